@@ -45,6 +45,7 @@ var routeAudiences = []struct {
 	{forAnyRole, "GET", "/admin/v2", "clusters brokers/version"},
 	{forAnyAdmin, "GET", "", "metrics admin/v2/tenants geminga/v1/ledgers"},
 
+	{forSuperuser, "GET", "/debug/pprof", "{profile}"},
 	{forSuperuser, "GET PUT POST DELETE", atCluster, "."},
 	{forSuperuser, "GET", atCluster + "/namespaceIsolationPolicies", ". brokers brokers/{broker}"},
 	{forSuperuser, "GET POST DELETE", atCluster + "/namespaceIsolationPolicies", "{policy}"},

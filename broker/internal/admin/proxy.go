@@ -17,6 +17,7 @@ var ownRoutes = []route{
 	{get, v2 + "/brokers/health", anyone, (*api).health},
 	{get, v2 + "/brokers/ready", anyone, (*api).health},
 	{get, "/metrics", mayMonitor, (*api).getMetrics},
+	{get, "/debug/pprof/{profile}", superuser, (*api).getProfile},
 }
 
 // relay has a broker answer the request. Any will do, so each attempt takes the next.
