@@ -13,32 +13,42 @@ import (
 const maxRole = 255 // bytes
 
 // Settings say how a node tells who its callers are. Secrets are named by file, so settings may be shown.
+// The fields' comments are rows of the manual: see package config.
 type Settings struct {
 	Tokens Tokens `yaml:"tokens"`
-	// PasswordFile is in htpasswd's format. A user's name is its role.
+	// Users and passwords, in htpasswd's format. A user's name is its role.
 	PasswordFile string `yaml:"passwordFile"`
-	// ClientCertificates takes the common name of a certificate that TLS has verified as the role.
+	// Takes the common name of a client's certificate as its role.
 	ClientCertificates bool `yaml:"clientCertificates"`
 
-	// Superusers are the roles that may do everything.
+	// The roles that may do everything.
 	Superusers []string `yaml:"superusers"`
-	// MetricsRoles may read every metric, and gain nothing else by it.
+	// The roles that may read every metric, and gain nothing else by it.
 	MetricsRoles []string `yaml:"metricsRoles"`
-	// AnonymousRole is that of a caller with no credentials, who is refused if it is empty.
+	// The role of a caller with no credentials, who is otherwise refused.
 	AnonymousRole string `yaml:"anonymousRole"`
-	// RevealMissingTenants tells a caller who is refused that the tenant does not exist, if so, as Pulsar does.
+	// Answers 404 in place of a refusal if the tenant does not exist, as Pulsar does.
 	RevealMissingTenants bool `yaml:"revealMissingTenants"`
 }
 
 // Tokens say which JSON Web Tokens count in every tenant. Any of the keys may have signed one.
 type Tokens struct {
-	SecretFile    string `yaml:"secretFile"`
+	// A secret that checks tokens.
+	SecretFile string `yaml:"secretFile"`
+	// Public keys that check tokens.
 	PublicKeyFile string `yaml:"publicKeyFile"`
-	JWKS          string `yaml:"jwks"` // a URL or a file
+	// A key set that checks tokens: an https URL, or a file.
+	JWKS string `yaml:"jwks"`
 
-	Issuer    string `yaml:"issuer"`    // what "iss" must be, if not empty
-	Audience  string `yaml:"audience"`  // what "aud" must include, if not empty
-	RoleClaim string `yaml:"roleClaim"` // "sub" if empty
+	// What a token's `iss` must be.
+	// Default: any
+	Issuer string `yaml:"issuer"`
+	// What a token's `aud` must include.
+	// Default: any
+	Audience string `yaml:"audience"`
+	// The claim that holds the role.
+	// Default: `sub`
+	RoleClaim string `yaml:"roleClaim"`
 }
 
 func (t Tokens) enabled() bool { return t.SecretFile != "" || t.PublicKeyFile != "" || t.JWKS != "" }

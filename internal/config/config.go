@@ -1,6 +1,12 @@
 // Package config holds a node's settings and reads them from a YAML file,
 // GEMINGA_* variables and flags, each over the one before.
+//
+// The comment above a setting's field is its row in docs/configuration.md: the meaning, in Markdown, and then
+// a line "Default: ..." if what Default returns does not tell it all. A section with a comment is one row for
+// all of its keys. After a change, run go generate ./internal/config.
 package config
+
+//go:generate go test -run TestManualIsUpToDate -update
 
 import (
 	"time"
@@ -11,59 +17,87 @@ import (
 
 // Config is everything that one node is told at start-up.
 type Config struct {
-	Region  string `yaml:"region"`
-	Node    string `yaml:"node"`
+	// The node's region. Pulsar's API calls it a cluster.
+	// Default: required
+	Region string `yaml:"region"`
+	// The node's name. Required if `nodes` lists several.
+	// Default: `REGION-1`
+	Node string `yaml:"node"`
+	// Its data folder, relative to the working directory. One process uses it at a time.
+	// Default: required
 	DataDir string `yaml:"dataDir"`
-	// Insecure allows listeners off loopback, although they lack authentication or TLS.
-	Insecure bool          `yaml:"insecure"`
-	TLS      TLS           `yaml:"tls"`
-	Auth     auth.Settings `yaml:"auth"`
+	// Allows a listener off loopback although it lacks authentication or TLS. It turns off nothing that is configured.
+	Insecure bool `yaml:"insecure"`
 
-	Log Log `yaml:"log"`
-	// Nodes is the whole region, and the same for each of them. Without it the node is alone.
-	Nodes    []Node   `yaml:"nodes"`
-	External External `yaml:"external"`
-	// Listen is where the node binds. Port 0 picks a free one. Load empties the address of a listener
-	// for clients that is not to be opened.
-	Listen Addresses `yaml:"listen"`
-	// Advertise is what others are told to dial. An empty address means the one listened on.
+	TLS  TLS           `yaml:"tls"`
+	Auth auth.Settings `yaml:"auth"`
+	Log  Log           `yaml:"log"`
+
+	// All the nodes of the region: see [below](#a-region-of-several-nodes).
+	// Default: this node alone
+	Nodes    []Node    `yaml:"nodes"`
+	External External  `yaml:"external"`
+	Listen   Addresses `yaml:"listen"`
+	// The `host:port` that others are told to dial. A listener on `0.0.0.0` needs it.
+	// Default: as listened on
 	Advertise Addresses `yaml:"advertise"`
 
-	// Regions are entered into the catalog. The node's own region may be among them.
-	Regions   []Region  `yaml:"regions"`
+	// The other regions: see [below](#regions-tenants-and-namespaces).
+	Regions []Region `yaml:"regions"`
+	// Made once, if missing: see [below](#regions-tenants-and-namespaces).
 	Bootstrap Bootstrap `yaml:"bootstrap"`
-	Storage   Storage   `yaml:"storage"`
-	Broker    Broker    `yaml:"broker"`
+
+	Storage Storage `yaml:"storage"`
+	Broker  Broker  `yaml:"broker"`
 }
 
 // Log says how much the node logs, and in which form.
 type Log struct {
-	Level  string `yaml:"level"`
+	// `debug`, `info`, `warn` or `error`. The log goes to standard error.
+	Level string `yaml:"level"`
+	// `text` or `json`.
 	Format string `yaml:"format"`
 }
 
-// Addresses has one host:port for each of a node's listeners.
+// Addresses has one host:port for each of a node's listeners. Load empties that of a listener for
+// clients that is not to be opened.
 type Addresses struct {
-	Pulsar string `yaml:"pulsar"` // clients, binary protocol
-	HTTP   string `yaml:"http"`   // admin API, lookup and metrics
-	Node   string `yaml:"node"`   // the other nodes of the region
-	Geo    string `yaml:"geo"`    // other regions
-
+	// Clients. In any listener, port 0 picks a free port.
+	Pulsar string `yaml:"pulsar"`
+	// Admin API, lookup and `/metrics`.
+	HTTP string `yaml:"http"`
+	// Clients over TLS, given a certificate.
+	// Default: `127.0.0.1:6651`
 	PulsarTLS string `yaml:"pulsarTLS"`
-	HTTPS     string `yaml:"https"`
+	// What `listen.http` serves, over TLS, given a certificate. Any of these four may be `off`.
+	// Default: `127.0.0.1:8443`
+	HTTPS string `yaml:"https"`
+	// The other nodes of the region.
+	Node string `yaml:"node"`
+	// Other regions.
+	Geo string `yaml:"geo"`
 }
 
 // External has the URLs of servers that the region uses in place of embedded ones.
 type External struct {
-	Etcd             []string    `yaml:"etcd"`
-	EtcdTLS          certs.Files `yaml:"etcdTLS"`
-	EtcdUser         string      `yaml:"etcdUser"`
-	EtcdPasswordFile string      `yaml:"etcdPasswordFile"`
+	// `http://host:port` or `https://host:port` of each member of an etcd to use in place of embedded members.
+	Etcd []string `yaml:"etcd"`
+	// For its `https` URLs.
+	// Default: the system's authorities; no certificate
+	EtcdTLS certs.Files `yaml:"etcdTLS"`
+	// The user that logs in to it.
+	EtcdUser string `yaml:"etcdUser"`
+	// That user's password. The file is read at start-up.
+	EtcdPasswordFile string `yaml:"etcdPasswordFile"`
 
+	// `nats://host:port` or `tls://host:port` of each server of a NATS to use in place of the embedded ones. Other
+	// regions dial it. Here and in a region's `geo`, a URL may hold `user:password@` or `token@`.
 	NATS []string `yaml:"nats"`
-	// These two are also for the external NATS of other regions.
-	NATSTLS             certs.Files `yaml:"natsTLS"`
-	NATSCredentialsFile string      `yaml:"natsCredentialsFile"`
+	// For `tls://` URLs, here and in a region's `geo`.
+	// Default: the system's authorities; no certificate
+	NATSTLS certs.Files `yaml:"natsTLS"`
+	// A NATS `.creds` file, for the URLs here and in a region's `geo`.
+	NATSCredentialsFile string `yaml:"natsCredentialsFile"`
 }
 
 // Region says how to reach a region.
@@ -95,22 +129,34 @@ type Namespace struct {
 
 // Storage says how messages are kept, and sizes the node's use of memory and disk for them.
 type Storage struct {
-	// Copies is how many bookies keep each ledger. Its default depends on how many there are.
-	Copies      int      `yaml:"copies"`
+	// How many bookies keep each ledger. Odd, and at most the number of bookies. A majority must sync each entry.
+	// Default: `3`; `1` with one bookie
+	Copies int `yaml:"copies"`
+	// How long a bookie may be down before its ledgers are copied to another. 1 s to 30 days.
 	RepairDelay Duration `yaml:"repairDelay"`
 
-	CacheSize   Size `yaml:"cacheSize"`
-	LedgerSize  Size `yaml:"ledgerSize"`
-	VolumeSize  Size `yaml:"volumeSize"`
+	// Memory for the newest messages of all topics. At least 1 MiB.
+	CacheSize Size `yaml:"cacheSize"`
+	// A topic starts a new ledger at this size. 64 KiB to 16 GiB.
+	LedgerSize Size `yaml:"ledgerSize"`
+	// The node starts a new Badger volume at this size. At least 1 MiB.
+	VolumeSize Size `yaml:"volumeSize"`
+	// With less disk free than this, producers are refused. At least 1 MiB.
 	DiskReserve Size `yaml:"diskReserve"`
-	DiskLimit   Size `yaml:"diskLimit"` // 0 for none
+	// The most that the node's ledgers may take up, as if the disk had this size. A `diskReserve` of up to 1 GiB
+	// shrinks to an eighth of it. At least 64 MiB.
+	// Default: `0`, for none
+	DiskLimit Size `yaml:"diskLimit"`
 }
 
 // Broker holds the limits on clients.
 type Broker struct {
-	MaxMessageSize Size     `yaml:"maxMessageSize"`
-	KeepAlive      Duration `yaml:"keepAlive"`
-	PublishBuffer  Size     `yaml:"publishBuffer"`
+	// The largest message or batch. 1 KiB to 32 MiB.
+	MaxMessageSize Size `yaml:"maxMessageSize"`
+	// How often a silent client is pinged. 100 ms to 1 h.
+	KeepAlive Duration `yaml:"keepAlive"`
+	// Bytes received but not yet stored. Beyond it, producers wait. At least `maxMessageSize`.
+	PublishBuffer Size `yaml:"publishBuffer"`
 }
 
 // Default returns the defaults. Region, Node and DataDir have none.

@@ -195,15 +195,3 @@ func TestThreeRegionExamplesAgree(t *testing.T) {
 		}
 	}
 }
-
-func TestManualListsEverySetting(t *testing.T) {
-	page, err := os.ReadFile("../../docs/configuration.md")
-	if err != nil {
-		t.Fatal(err)
-	}
-	for _, key := range settings() {
-		if !strings.Contains(string(page), "`"+key+"`") {
-			t.Errorf("%s is missing", key)
-		}
-	}
-}

@@ -15,11 +15,14 @@ import (
 
 // TLS names a node's certificates.
 type TLS struct {
-	// Cert, Key and CA are the node's own: with them it proves its region to other nodes and regions, and checks theirs.
+	// The node's certificate, which names its region. It turns on TLS for every port: see [below](#securing-a-node).
 	Cert string `yaml:"cert"`
-	Key  string `yaml:"key"`
-	CA   string `yaml:"ca"`
-	// Clients may give clients another certificate to see, and other authorities to get theirs from.
+	// That certificate's key.
+	Key string `yaml:"key"`
+	// The authorities for other nodes and regions.
+	CA string `yaml:"ca"`
+	// Another certificate for clients to see, such as one from a public CA, and the authorities for clients' certificates.
+	// Default: `tls.cert`, `tls.key`, `tls.ca`
 	Clients certs.Files `yaml:"clients"`
 }
 
