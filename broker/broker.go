@@ -48,6 +48,7 @@ type Options struct {
 	// PublishBuffer bounds the bytes that were received but are not yet durable;
 	// 64 MiB if zero. One connection may fill a quarter of it.
 	PublishBuffer int64
+	Limits        Limits
 	// PolicyInterval is how often time to live, quotas and inactivity are checked; 1 s if zero.
 	PolicyInterval time.Duration
 
@@ -72,11 +73,13 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 	logger := cmp.Or(o.Logger, slog.New(slog.DiscardHandler))
 	metrics := cmp.Or(o.Metrics, prometheus.NewRegistry())
 
+	limits := o.Limits.withDefaults()
+
 	s := &Server{replicator: replicator.New(o.Links, logger)}
 	var err error
 	s.topics, err = topic.OpenRegistry(ctx, topic.Options{
 		Node: o.Node, Storage: o.Storage, Catalog: o.Catalog, Links: o.Links, Replicator: s.replicator, Logger: logger,
-		PolicyInterval: o.PolicyInterval,
+		PolicyInterval: o.PolicyInterval, MaxTopics: limits.Topics, MaxSubscriptions: limits.SubscriptionsPerTopic,
 	})
 	if err != nil {
 		s.replicator.Close()
@@ -95,6 +98,7 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 
 	maxMessageSize, keepAlive := cmp.Or(o.MaxMessageSize, 5<<20), cmp.Or(o.KeepAlive, 30*time.Second)
 	s.pulsar = binary.Serve(listening(o.Pulsar, o.PulsarTLS, binary.Relayed(o.Node.Listen(binary.RelayService))), binary.Options{
+		Door: limits.pulsarDoor(logger), MaxAttached: limits.ProducersAndConsumers,
 		Topics: s.topics, Catalog: o.Catalog, Auth: o.Auth, Logger: logger,
 		MaxMessageSize: maxMessageSize, KeepAlive: keepAlive, PublishBuffer: cmp.Or(o.PublishBuffer, 64<<20),
 	})
@@ -102,6 +106,7 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 		Node: o.Node, Topics: s.topics, MaxMessageSize: maxMessageSize, KeepAlive: keepAlive, Secured: o.Auth != nil, Logger: logger,
 	})
 	s.http = admin.Serve(listening(o.HTTP, o.HTTPS), admin.Options{
+		Door: limits.httpDoor(logger),
 		Node: o.Node, Catalog: o.Catalog, Links: o.Links, Storage: o.Storage,
 		Topics: s.topics, Sockets: s.sockets, Failover: s.failover, Metrics: metrics, Auth: o.Auth, Logger: logger,
 	})

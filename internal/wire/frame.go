@@ -77,6 +77,9 @@ func cutSized(b []byte) (run, rest []byte, ok bool) {
 
 // Decode copies the frame's command into body.
 func (f Frame) Decode(body proto.Message) error {
+	if len(f.Body) > 2*maxNested && countNested(f.Body, body.ProtoReflect().Descriptor()) > maxNested {
+		return fmt.Errorf("%w: %v has more than %d properties, ids and ranges", ErrTooLarge, f.Kind, maxNested)
+	}
 	if err := proto.Unmarshal(f.Body, body); err != nil {
 		return malformed("%v: %v", f.Kind, err)
 	}

@@ -20,6 +20,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
+	"github.com/geminga-mq/geminga/broker/internal/admission"
 	"github.com/geminga-mq/geminga/broker/internal/failover"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/broker/internal/websocket"
@@ -47,6 +48,7 @@ type Options struct {
 	Sockets  *websocket.Gateway
 	Metrics  prometheus.Gatherer // may be nil
 	Auth     *auth.Authenticator // if nil, every caller is a superuser
+	Door     *admission.Door     // may be nil
 	Logger   *slog.Logger
 }
 

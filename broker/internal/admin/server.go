@@ -28,7 +28,7 @@ type fromNode struct{}
 // Serve starts answering. The listeners are the server's from then on. Without a catalog the node is
 // no broker, and passes on what is not about itself.
 func Serve(listeners []net.Listener, o Options) *Server {
-	a := newAPI(o)
+	a, guard := newAPI(o), &doorman{door: o.Door}
 	var nodes net.Listener
 	if !a.proxy {
 		a.inquiries.listen(o.Links, o.Catalog)
@@ -37,7 +37,7 @@ func Serve(listeners []net.Listener, o Options) *Server {
 		listeners = append([]net.Listener{nodes}, listeners...)
 	}
 	s := &Server{api: a, http: &http.Server{
-		Handler: a,
+		Handler: guard.before(a), ConnContext: guard.arrive, ConnState: guard.change,
 		BaseContext: func(l net.Listener) context.Context {
 			return context.WithValue(context.Background(), fromNode{}, l == nodes)
 		},

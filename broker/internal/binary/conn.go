@@ -51,13 +51,16 @@ type conn struct {
 
 	session atomic.Pointer[session] // nil until the handshake
 
+	turnedAway error // why the handshake is to fail, whoever the client is
+
 	// Set by the handshake.
 	connected     bool
 	clientVersion string
 	protocol      int32
 	refreshes     bool // it answers AUTH_CHALLENGE
 
-	ack wire.Ack // the read loop's scratch
+	ack    wire.Ack // the read loop's scratch
+	weight int64    // what the command in its hands counts for among the requests
 
 	// Packages topic and dispatch call in with their locks held, so they are
 	// never called under this one.
@@ -116,7 +119,7 @@ func (c *conn) close() {
 
 func (c *conn) report(err error) {
 	hungUp := errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
-	if err != nil && !hungUp && c.ctx.Err() == nil {
+	if err != nil && !hungUp && c.ctx.Err() == nil && c.turnedAway == nil {
 		c.logger.Warn("closing a client's connection", "error", err)
 	}
 }
@@ -124,7 +127,8 @@ func (c *conn) report(err error) {
 func (c *conn) detachAll() {
 	c.mu.Lock()
 	producers, consumers := c.producers, c.consumers
-	c.producers, c.consumers = nil, nil
+	c.server.freePlaces(len(producers) + len(consumers) + len(c.watchers))
+	c.producers, c.consumers, c.watchers = nil, nil, nil
 	if c.expiry != nil {
 		c.expiry.Stop()
 	}
@@ -163,6 +167,7 @@ func (c *conn) readLoop() error {
 // a topic or namespace gives its permission to background. One that names a
 // producer or consumer rests on that one's, which is held as long as it is attached.
 func (c *conn) handle(frame wire.Frame) error {
+	c.weight = 1 + int64(len(frame.Body)/requestUnit)
 	switch frame.Kind {
 	case pb.Kind_SEND:
 		return c.send(frame)
@@ -232,18 +237,19 @@ func decoded[T any, P interface {
 // lacks what it needs, it fails, or too many are under way. The command outlives
 // a client that hangs up, so that nothing is left half done.
 func (c *conn) background(needs permission, fail func(error), run func(context.Context) error) {
-	if !c.requests.TryAcquire(1) {
-		fail(errOverloaded)
+	weight := c.weight
+	if !c.requests.TryAcquire(weight) {
+		fail(errConnOverloaded)
 		return
 	}
-	if !c.server.requests.TryAcquire(1) {
-		c.requests.Release(1)
-		fail(errOverloaded)
+	if !c.server.requests.TryAcquire(weight) {
+		c.requests.Release(weight)
+		fail(errNodeOverloaded)
 		return
 	}
 	c.server.tasks.Go(func(ctx context.Context) {
-		defer c.requests.Release(1)
-		defer c.server.requests.Release(1)
+		defer c.requests.Release(weight)
+		defer c.server.requests.Release(weight)
 		ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 		defer cancel()
 		err := c.authorize(ctx, needs)

@@ -1,6 +1,7 @@
 package binary
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -42,7 +43,10 @@ func (c *conn) handshake(frames *wire.Reader) error {
 	}
 	c.clientVersion, c.protocol = command.GetClientVersion(), min(command.GetProtocol(), protocolVersion)
 	c.refreshes = command.GetFeatures().GetRefreshesCredentials()
-	s, err := c.signIn(&command)
+	var s *session
+	if err = cmp.Or(c.turnedAway, checkLabel("client version", c.clientVersion)); err == nil {
+		s, err = c.signIn(&command)
+	}
 	if err != nil {
 		// Nothing is queued yet, and the outbox would be closed before it had written this.
 		failure := &pb.Failure{Request: new(unasked), Code: codeOf(err), Reason: new(err.Error())}

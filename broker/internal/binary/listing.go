@@ -95,7 +95,12 @@ func (c *conn) addWatcher(w *watcher) error {
 		former.stop()
 	case len(c.watchers) >= maxWatchers:
 		return notAllowed("a connection may have at most %d topic watchers", maxWatchers)
-	case c.watchers == nil:
+	default:
+		if err := c.server.takePlace(); err != nil {
+			return err
+		}
+	}
+	if c.watchers == nil {
 		c.watchers = map[uint64]*watcher{}
 	}
 	c.watchers[w.id] = w
@@ -108,6 +113,7 @@ func (w *watcher) close() {
 	defer c.mu.Unlock()
 	if w.stop(); c.watchers[w.id] == w {
 		delete(c.watchers, w.id)
+		c.server.freePlaces(1)
 	}
 }
 

@@ -36,6 +36,10 @@ func (c *conn) openProducer(command *pb.OpenProducer) {
 		c.fail(request, notSupported("the producer access mode "+command.GetAccess().String()+" is"))
 		return
 	}
+	if err := checkProperties("producer", command.GetProperties()); err != nil {
+		c.fail(request, err)
+		return
+	}
 	p := &producer{conn: c, id: command.GetProducer(), needs: mayProduce(command.GetTopic())}
 	existing, attached, err := c.addProducer(p)
 	if err != nil {
@@ -64,6 +68,9 @@ func (c *conn) addProducer(p *producer) (*producer, *topic.Producer, error) {
 		return nil, nil, errPending
 	case len(c.producers) >= maxAttached:
 		return nil, nil, errTooMany
+	}
+	if err := c.server.takePlace(); err != nil {
+		return nil, nil, err
 	}
 	c.producers[p.id] = p
 	return nil, nil, nil
@@ -149,6 +156,7 @@ func (c *conn) removeProducer(p *producer) bool {
 		return false
 	}
 	delete(c.producers, p.id)
+	c.server.freePlaces(1)
 	if p.giveUp != nil {
 		p.giveUp()
 	}

@@ -21,11 +21,12 @@ type refusal struct {
 func (r *refusal) Error() string { return r.reason }
 
 var (
-	errOverloaded = errors.New("too many requests are under way: try again")
-	errPending    = errors.New("an earlier request with this id is still under way")
-	errClosed     = errors.New("it was closed while it was being opened")
-	errTooMany    = notAllowed("a connection may have at most %d producers and as many consumers", maxAttached)
-	errNoConsumer = &refusal{pb.Code_CONSUMER_NOT_FOUND, "the consumer is not attached on this connection"}
+	errConnOverloaded = fmt.Errorf("this connection has reached its limit of %d requests under way: try again", connRequests)
+	errNodeOverloaded = fmt.Errorf("the node has reached its limit of %d requests under way: try again", nodeRequests)
+	errPending        = errors.New("an earlier request with this id is still under way")
+	errClosed         = errors.New("it was closed while it was being opened")
+	errTooMany        = notAllowed("a connection may have at most %d producers and as many consumers", maxAttached)
+	errNoConsumer     = &refusal{pb.Code_CONSUMER_NOT_FOUND, "the consumer is not attached on this connection"}
 
 	errTransactions = notSupported("transactions are")
 )

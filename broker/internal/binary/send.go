@@ -97,6 +97,8 @@ func (c *conn) checkMessage(command wire.Send, metadata *wire.Metadata, size int
 		return notAllowed("the batch claims %d messages, which its %d bytes cannot hold", metadata.Count, metadata.PlainSize)
 	case metadata.Count > 1 && metadata.PlainSize > maxInflated:
 		return notAllowed("the batch claims to inflate to %d bytes, and the limit is %d", metadata.PlainSize, maxInflated)
+	case len(metadata.ReplicateTo) > maxAudience:
+		return notAllowed("the message is addressed to %d regions, and the limit is %d", len(metadata.ReplicateTo), maxAudience)
 	case metadata.Marker:
 		return notSupported("marker messages are")
 	}

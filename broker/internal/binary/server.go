@@ -12,10 +12,12 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/geminga-mq/geminga/broker/internal/admission"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -35,6 +37,8 @@ type Options struct {
 	Topics         *topic.Registry
 	Catalog        *policy.Catalog
 	Auth           *auth.Authenticator // if nil, every client is a superuser
+	Door           *admission.Door
+	MaxAttached    int // producers, consumers and topic watchers together
 	MaxMessageSize int
 	// KeepAlive is the silence after which a client is pinged. After twice as
 	// long it is dropped, as is one that takes no bytes for that long.
@@ -53,6 +57,7 @@ type Server struct {
 	tasks     *tasks.Group
 	inFlight  budget
 	requests  *semaphore.Weighted
+	attached  atomic.Int64
 
 	mu    sync.Mutex
 	conns map[*conn]struct{} // nil once closed
@@ -102,9 +107,12 @@ func (s *Server) start(socket net.Conn) {
 		return
 	}
 	c := newConn(s, socket)
+	ticket := s.options.Door.Enter(socket, c.isRelayed())
+	c.turnedAway = ticket.Refusal
 	s.conns[c] = struct{}{}
 	s.tasks.Go(func(context.Context) {
 		c.serve()
+		ticket.Return()
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		delete(s.conns, c)

@@ -1,6 +1,7 @@
 package binary
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync/atomic"
@@ -44,7 +45,8 @@ func checkSubscribe(command *pb.Subscribe) error {
 	case command.GetCompacted() && mode.Spreads():
 		return notAllowed("a %v subscription cannot read compacted", mode)
 	}
-	return checkKeys(command)
+	return cmp.Or(checkKeys(command), checkLabel("consumer name", command.GetName()),
+		checkProperties("consumer", command.GetProperties()), checkProperties("subscription", command.GetSubscriptionProperties()))
 }
 
 func startOf(command *pb.Subscribe) topic.Place {
@@ -108,6 +110,10 @@ func (c *conn) addConsumer(k *consumer) (former *consumer, err error) {
 		return nil, errPending
 	case former == nil && len(c.consumers) >= maxAttached:
 		return nil, errTooMany
+	case former == nil:
+		if err := c.server.takePlace(); err != nil {
+			return nil, err
+		}
 	}
 	c.consumers[k.id] = k
 	return former, nil
@@ -174,6 +180,7 @@ func (c *conn) removeConsumer(k *consumer) bool {
 		return false
 	}
 	delete(c.consumers, k.id)
+	c.server.freePlaces(1)
 	return k.attached != nil
 }
 

@@ -14,6 +14,13 @@ import (
 
 // OpenForClient is Open for a producer or a consumer, whose topic is made only as the namespace's policies allow.
 func (r *Registry) OpenForClient(ctx context.Context, name names.Topic, mayCreate bool) (*Topic, error) {
+	if _, exists := r.catalog.Namespace(name.Namespace); mayCreate && exists && r.full() && !r.isPartition(name) && !events.IsTopic(name) {
+		t, err := r.Open(ctx, name, false)
+		if CodeOf(err) == NotFound {
+			err = refuse(Exceeded, "topic %s does not exist, and its node has reached its limit of %d topics (broker.maxTopics)", name, r.maxTopics)
+		}
+		return t, err
+	}
 	auto, maxTopics := r.creation(name)
 	if unhindered := auto == (policy.AutoTopicCreation{Allow: true}) && maxTopics == 0; unhindered || !mayCreate || r.isPartition(name) {
 		return r.Open(ctx, name, mayCreate)
@@ -49,6 +56,13 @@ func (r *Registry) OpenForClient(ctx context.Context, name names.Topic, mayCreat
 		}
 	}
 	return t, err
+}
+
+// full holds back only topics that are new. One that exists is always loaded, or a takeover would strand it.
+func (r *Registry) full() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return reached(len(r.slots), r.maxTopics)
 }
 
 // PartitionsForClient is Partitions for a client that is about to use the topic.

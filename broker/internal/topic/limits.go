@@ -92,6 +92,9 @@ func (t *Topic) roomForSubscription() error {
 	if limit := t.rules.Load().maxSubscriptions; reached(len(*t.listeners.Load()), limit) {
 		return refuse(Exceeded, "topic %s has reached its limit of %d subscriptions (policy maxSubscriptionsPerTopic)", t.name, limit)
 	}
+	if limit := t.maxSubscriptions; reached(len(*t.listeners.Load()), limit) {
+		return refuse(Exceeded, "topic %s has reached its limit of %d subscriptions (broker.maxSubscriptionsPerTopic)", t.name, limit)
+	}
 	return nil
 }
 

@@ -30,26 +30,30 @@ type Options struct {
 
 	// PolicyInterval is how often the policies that depend on time or on a whole tenant are checked; a second if zero.
 	PolicyInterval time.Duration
+	// MaxTopics is how many are loaded when clients can no longer make one. MaxSubscriptions bounds
+	// those of each, whatever its policies say. Zero is no limit.
+	MaxTopics, MaxSubscriptions int
 }
 
 // Registry finds the owner of any topic, and holds the topics that this node owns.
 type Registry struct {
-	node                    *cluster.Node
-	storage                 *storage.Service
-	catalog                 *policy.Catalog
-	links                   *geo.Links
-	replicator              *replicator.Service
-	logger                  *slog.Logger
-	events                  *events.Service
-	schemas                 *schema.Registry
-	ownership               *cluster.Ownership
-	owning                  chan struct{} // closed once ownership is set, which may be after its first lease
-	tasks                   *tasks.Group
-	stopWatch, stopSettling func()
-	stopAnswering           func()
-	enforcer                enforcer
-	forwarder               *forwarder
-	listings                listings
+	node                        *cluster.Node
+	storage                     *storage.Service
+	catalog                     *policy.Catalog
+	links                       *geo.Links
+	replicator                  *replicator.Service
+	logger                      *slog.Logger
+	events                      *events.Service
+	schemas                     *schema.Registry
+	ownership                   *cluster.Ownership
+	owning                      chan struct{} // closed once ownership is set, which may be after its first lease
+	tasks                       *tasks.Group
+	stopWatch, stopSettling     func()
+	stopAnswering               func()
+	enforcer                    enforcer
+	forwarder                   *forwarder
+	listings                    listings
+	maxTopics, maxSubscriptions int
 
 	mu      sync.Mutex
 	slots   map[names.Topic]*slot
@@ -60,6 +64,7 @@ type Registry struct {
 func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 	r := &Registry{
 		node: o.Node, storage: o.Storage, catalog: o.Catalog, links: o.Links, replicator: o.Replicator, logger: o.Logger,
+		maxTopics: o.MaxTopics, maxSubscriptions: o.MaxSubscriptions,
 		owning: make(chan struct{}), slots: map[names.Topic]*slot{}, replays: map[*cluster.Lease]*replay{},
 	}
 	var err error

@@ -33,6 +33,8 @@ type Topic struct {
 	forwarder *forwarder
 
 	compactor compactor
+	// maxSubscriptions is the node's limit, which no policy lifts.
+	maxSubscriptions int
 
 	in, out dispatch.Meter
 	// listeners is a copy of subs that appends can walk without a lock.
@@ -71,7 +73,7 @@ func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Log
 		accounts: r.enforcer.tenants, tenant: r.enforcer.tenants.acquire(name.Namespace.Tenant),
 		turn: make(chan struct{}, 1), producers: map[string]*Producer{}, subs: map[string]*subscription{},
 	}
-	t.forwarder = r.forwarder
+	t.forwarder, t.maxSubscriptions = r.forwarder, r.maxSubscriptions
 	t.rules.Store(&rules{})
 	t.compactor.slots = r.enforcer.compactions
 	t.publishing = throttle.Chain{&t.publishRate, &t.tenant.bandwidth}

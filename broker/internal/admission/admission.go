@@ -1,0 +1,112 @@
+// Package admission counts the connections of a door, and turns away those beyond its limits.
+package admission
+
+import (
+	"fmt"
+	"log/slog"
+	"net"
+	"sync"
+	"syscall"
+	"time"
+)
+
+const (
+	// A connection that is turned away stays open for grace, so that it can ask and be told why.
+	// Beyond maxRefused of those, it is closed at once.
+	grace      = 5 * time.Second
+	maxRefused = 256
+
+	warnEvery = time.Minute
+)
+
+// Limits bound the connections of one door. Zero is no limit.
+type Limits struct {
+	Total, PerAddress int
+	// FileShare keeps Total within one part in so many of the process's limit on open files.
+	// Storage needs the rest, and fails without.
+	FileShare int
+}
+
+// Door is the count of one protocol's connections.
+type Door struct {
+	protocol string
+	limits   Limits
+	source   string // of limits.Total
+	logger   *slog.Logger
+
+	mu                sync.Mutex
+	admitted, refused int
+	byAddress         map[string]int
+	warned            time.Time
+}
+
+// NewDoor returns a door with no connections.
+func NewDoor(protocol string, limits Limits, logger *slog.Logger) *Door {
+	d := &Door{protocol: protocol, limits: limits, source: "broker.maxConnections", logger: logger, byAddress: map[string]int{}}
+	var files syscall.Rlimit
+	if limits.FileShare > 0 && syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files) == nil {
+		if share := files.Cur / uint64(limits.FileShare); share < uint64(limits.Total) {
+			d.limits.Total, d.source = int(share), fmt.Sprintf("1/%d of its limit on open files, ulimit -n", limits.FileShare)
+		}
+	}
+	return d
+}
+
+// Ticket is one connection's place.
+type Ticket struct {
+	// Refusal, if set, is to be told to the client in answer to whatever it asks first.
+	Refusal error
+	// Return gives the place back. It may be called more than once.
+	Return func()
+}
+
+// Enter counts a new connection. One from a node stands for many clients, so its address does not count.
+func (d *Door) Enter(socket net.Conn, fromNode bool) Ticket {
+	var address string
+	if !fromNode && d.limits.PerAddress > 0 {
+		address, _, _ = net.SplitHostPort(socket.RemoteAddr().String())
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	switch {
+	case d.limits.Total > 0 && d.admitted >= d.limits.Total:
+		return d.refuse(socket, fmt.Errorf("the node has reached its limit of %d %s connections (%s)", d.limits.Total, d.protocol, d.source))
+	case address != "" && d.byAddress[address] >= d.limits.PerAddress:
+		return d.refuse(socket, fmt.Errorf("%s has reached its limit of %d %s connections to this node (broker.maxConnectionsPerAddress)",
+			address, d.limits.PerAddress, d.protocol))
+	}
+	d.admitted++
+	d.byAddress[address]++
+	return d.ticket(nil, func() {
+		d.admitted--
+		if d.byAddress[address]--; d.byAddress[address] == 0 {
+			delete(d.byAddress, address)
+		}
+	})
+}
+
+// refuse is called with d.mu held.
+func (d *Door) refuse(socket net.Conn, why error) Ticket {
+	if time.Since(d.warned) > warnEvery {
+		d.warned = time.Now()
+		d.logger.Warn("turning connections away", "reason", why)
+	}
+	if d.refused >= maxRefused {
+		_ = socket.Close()
+		return Ticket{Refusal: why, Return: func() {}}
+	}
+	d.refused++
+	cut := time.AfterFunc(grace, func() { _ = socket.Close() })
+	return d.ticket(why, func() {
+		cut.Stop()
+		d.refused--
+	})
+}
+
+func (d *Door) ticket(refusal error, undo func()) Ticket {
+	return Ticket{Refusal: refusal, Return: sync.OnceFunc(func() {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		undo()
+	})}
+}

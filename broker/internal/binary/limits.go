@@ -1,0 +1,52 @@
+package binary
+
+import (
+	"fmt"
+
+	"github.com/geminga-mq/geminga/internal/wire/pb"
+)
+
+// The limits on what a client can have the node keep for it. docs/limits.md lists them all.
+
+const (
+	// maxLabel bounds a consumer's name and a client's version, which stats show.
+	maxLabel = 1024
+	// These bound the properties of one producer, consumer or subscription.
+	maxProperties    = 256
+	maxPropertyBytes = 16 << 10
+	// A request is kept until it is answered, so it counts once more for each requestUnit of its size.
+	requestUnit = 8 << 10
+	// maxAudience bounds a message's replication list, which is stored apart from it.
+	maxAudience = 256
+)
+
+func checkLabel(what, text string) error {
+	if len(text) > maxLabel {
+		return notAllowed("the %s is %d bytes long, and the limit is %d", what, len(text), maxLabel)
+	}
+	return nil
+}
+
+func checkProperties(owner string, properties []*pb.Property) error {
+	size := 0
+	for _, property := range properties {
+		size += len(property.GetKey()) + len(property.GetValue())
+	}
+	if len(properties) > maxProperties || size > maxPropertyBytes {
+		return notAllowed("the %s has %d properties of %d bytes, and the limits are %d of them and %d bytes in all",
+			owner, len(properties), size, maxProperties, maxPropertyBytes)
+	}
+	return nil
+}
+
+// takePlace counts one more producer, consumer or topic watcher on the node. Its refusal is one that clients
+// try again after, since those that come back after a move would otherwise give up for good.
+func (s *Server) takePlace() error {
+	if limit := int64(s.options.MaxAttached); s.attached.Add(1) > limit {
+		s.attached.Add(-1)
+		return fmt.Errorf("the node has reached its limit of %d producers and consumers (broker.maxProducersAndConsumers)", limit)
+	}
+	return nil
+}
+
+func (s *Server) freePlaces(count int) { s.attached.Add(-int64(count)) }
