@@ -2,6 +2,7 @@ package storage
 
 import (
 	"context"
+	"slices"
 	"sync"
 
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -24,11 +25,14 @@ type LedgerInfo struct {
 	Metadata        map[string]string `json:"metadata"`
 }
 
-// Ledgers lists the region's ledgers in order of id, asking their members what they hold.
-func (s *Service) Ledgers(ctx context.Context) ([]LedgerInfo, error) {
+// Ledgers lists, in order of id, the region's ledgers whose metadata passes every filter, asking their members what they hold.
+func (s *Service) Ledgers(ctx context.Context, filters ...func(metadata map[string]string) bool) ([]LedgerInfo, error) {
 	records, err := s.ledgers.List(ctx)
 	if err != nil {
 		return nil, err
+	}
+	for _, passes := range filters {
+		records = slices.DeleteFunc(records, func(record ledger.Ledger) bool { return !passes(record.Metadata) })
 	}
 	var mu sync.Mutex
 	censuses := make(map[int64]ledger.Census, len(records))
@@ -47,15 +51,20 @@ func (s *Service) Ledgers(ctx context.Context) ([]LedgerInfo, error) {
 		if exact, ok := written[record.ID]; ok && record.State != ledger.Closed {
 			size = exact
 		}
-		infos[i] = LedgerInfo{
-			ID: record.ID, State: string(record.State), WriteQuorum: len(record.Members), AckQuorum: record.AckQuorum,
-			Entries: size.Entries, Bytes: size.Bytes, UnderReplicated: !census.Complete, Metadata: record.Metadata,
-		}
-		for _, member := range record.Members {
-			infos[i].Members = append(infos[i].Members, member.Node())
-		}
+		infos[i] = describeLedger(record, size, census.Complete)
 	}
 	return infos, ctx.Err()
+}
+
+func describeLedger(record ledger.Ledger, size ledger.Point, complete bool) LedgerInfo {
+	info := LedgerInfo{
+		ID: record.ID, State: string(record.State), WriteQuorum: len(record.Members), AckQuorum: record.AckQuorum,
+		Entries: size.Entries, Bytes: size.Bytes, UnderReplicated: !complete, Metadata: record.Metadata,
+	}
+	for _, member := range record.Members {
+		info.Members = append(info.Members, member.Node())
+	}
+	return info
 }
 
 // openLedgers returns the sizes of the ledgers that this node's logs are writing.

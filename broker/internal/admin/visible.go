@@ -8,25 +8,12 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	dto "github.com/prometheus/client_model/go"
-
-	"github.com/geminga-mq/geminga/storage"
 )
 
 // Listings that span tenants. A tenant's admin gets what is known to be its own, so what names no tenant
 // is left out.
 
 func (a *api) listTenants(r *request) (any, error) { return list(a.tenantsOf(r)), nil }
-
-func (a *api) listLedgers(r *request) (any, error) {
-	ledgers, err := a.Storage.Ledgers(r.ctx)
-	if r.caller.Superuser {
-		return list(ledgers), err
-	}
-	tenants := a.tenantsOf(r)
-	return list(slices.DeleteFunc(ledgers, func(l storage.LedgerInfo) bool {
-		return !within(tenants, l.Metadata["pulsar/managed-ledger"])
-	})), err
-}
 
 func (a *api) getMetrics(r *request) (any, error) {
 	if r.caller.ReadsMetrics {
