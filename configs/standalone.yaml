@@ -104,3 +104,8 @@ broker:
   maxMessageSize: 5MiB
   keepAlive: 30s        # how often a silent client is pinged
   publishBuffer: 64MiB  # bytes received but not yet stored; beyond it, producers wait
+  maxConnections: 20000        # of the binary protocol, and as many of HTTP
+  maxConnectionsPerAddress: 0  # no limit
+  maxProducersAndConsumers: 500000
+  maxTopics: 100000            # beyond it, none is made on first use
+  maxSubscriptionsPerTopic: 10000

@@ -44,6 +44,11 @@ func (l *loader) check() error {
 		within(l, "storage.diskReserve", c.Storage.DiskReserve, MiB, 1024*TiB),
 		within(l, "storage.diskLimit", cmp.Or(c.Storage.DiskLimit, TiB), 64*MiB, 1024*TiB),
 		within(l, "broker.maxMessageSize", c.Broker.MaxMessageSize, KiB, 32*MiB),
+		within(l, "broker.maxConnections", c.Broker.MaxConnections, 1, maxCount),
+		within(l, "broker.maxConnectionsPerAddress", c.Broker.MaxConnectionsPerAddress, 0, maxCount),
+		within(l, "broker.maxProducersAndConsumers", c.Broker.MaxProducersAndConsumers, 1, maxCount),
+		within(l, "broker.maxTopics", c.Broker.MaxTopics, 1, maxCount),
+		within(l, "broker.maxSubscriptionsPerTopic", c.Broker.MaxSubscriptionsPerTopic, 1, maxCount),
 		within(l, "broker.keepAlive", c.Broker.KeepAlive, Duration(100*time.Millisecond), Duration(time.Hour)),
 		within(l, "broker.publishBuffer", c.Broker.PublishBuffer, c.Broker.MaxMessageSize, TiB),
 	)
@@ -87,7 +92,9 @@ func (l *loader) oneOf(key, value string, choices ...string) error {
 	return l.wrong(key, value, fmt.Errorf("write one of %s", strings.Join(choices, ", ")))
 }
 
-func within[T Size | Duration](l *loader, key string, value, least, most T) error {
+const maxCount = 100_000_000
+
+func within[T Size | Duration | int](l *loader, key string, value, least, most T) error {
 	if least <= value && value <= most {
 		return nil
 	}

@@ -157,6 +157,17 @@ type Broker struct {
 	KeepAlive Duration `yaml:"keepAlive"`
 	// Bytes received but not yet stored. Beyond it, producers wait. At least `maxMessageSize`.
 	PublishBuffer Size `yaml:"publishBuffer"`
+
+	// The most connections of the binary protocol, and as many of HTTP. See [limits](limits.md).
+	MaxConnections int `yaml:"maxConnections"`
+	// The same for each IP address; 0 is no limit.
+	MaxConnectionsPerAddress int `yaml:"maxConnectionsPerAddress"`
+	// The most producers and consumers on this node, together.
+	MaxProducersAndConsumers int `yaml:"maxProducersAndConsumers"`
+	// With so many topics loaded, this node makes no more on a client's first use.
+	MaxTopics int `yaml:"maxTopics"`
+	// The most subscriptions of a topic, readers included, whatever its policies say.
+	MaxSubscriptionsPerTopic int `yaml:"maxSubscriptionsPerTopic"`
 }
 
 // Default returns the defaults. Region, Node and DataDir have none.
@@ -173,7 +184,10 @@ func Default() Config {
 			Copies: 1, RepairDelay: Duration(time.Minute),
 			CacheSize: 128 * MiB, LedgerSize: 64 * MiB, VolumeSize: 512 * MiB, DiskReserve: GiB,
 		},
-		Broker: Broker{MaxMessageSize: 5 * MiB, KeepAlive: Duration(30 * time.Second), PublishBuffer: 64 * MiB},
+		Broker: Broker{
+			MaxMessageSize: 5 * MiB, KeepAlive: Duration(30 * time.Second), PublishBuffer: 64 * MiB,
+			MaxConnections: 20_000, MaxProducersAndConsumers: 500_000, MaxTopics: 100_000, MaxSubscriptionsPerTopic: 10_000,
+		},
 	}
 }
 

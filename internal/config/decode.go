@@ -13,6 +13,8 @@ import (
 	"github.com/geminga-mq/geminga/internal/geoaddr"
 )
 
+const maxValues = 100_000
+
 // decoder copies YAML into the settings. The library's own decoding would not say which key was
 // meant, nor remember the lines for the checks that come afterwards.
 type decoder struct {
@@ -28,7 +30,10 @@ func (d decoder) decode(node *yaml.Node, target reflect.Value, key string) error
 	if isNull(node) {
 		return nil
 	}
-	d.origins[key] = where
+	// An alias repeats all that its anchor holds, so a small file can stand for a huge one.
+	if d.origins[key] = where; len(d.origins) > maxValues {
+		return fmt.Errorf("%s: the settings have more than %d values", where, maxValues)
+	}
 	switch target.Kind() {
 	case reflect.Struct:
 		if node.Kind != yaml.MappingNode {

@@ -95,11 +95,12 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 		n.closers = append(n.closers, logs.Close)
 	}
 	if !n.self.Broker {
-		n.onClose(broker.Proxy(broker.Options{Node: member, HTTP: ports.http, HTTPS: ports.https, Auth: trust.auth, Logger: logger, Metrics: metrics}))
+		n.onClose(broker.Proxy(broker.Options{Limits: limits(cfg.Broker), Node: member, HTTP: ports.http, HTTPS: ports.https, Auth: trust.auth, Logger: logger, Metrics: metrics}))
 		return nil
 	}
 	return n.startBroker(ctx, cfg, trust, broker.Options{
-		Node: member, Storage: logs, Auth: trust.auth, Logger: logger, Metrics: metrics,
+		Limits: limits(cfg.Broker),
+		Node:   member, Storage: logs, Auth: trust.auth, Logger: logger, Metrics: metrics,
 		Pulsar: ports.pulsar, PulsarTLS: ports.pulsarTLS, HTTP: ports.http, HTTPS: ports.https,
 		MaxMessageSize: int(cfg.Broker.MaxMessageSize), KeepAlive: time.Duration(cfg.Broker.KeepAlive),
 		PublishBuffer: int64(cfg.Broker.PublishBuffer),
@@ -162,4 +163,11 @@ func (n *Node) Close() (err error) {
 	}
 	n.closers = nil
 	return err
+}
+
+func limits(b config.Broker) broker.Limits {
+	return broker.Limits{
+		Connections: b.MaxConnections, ConnectionsPerAddress: b.MaxConnectionsPerAddress,
+		ProducersAndConsumers: b.MaxProducersAndConsumers, Topics: b.MaxTopics, SubscriptionsPerTopic: b.MaxSubscriptionsPerTopic,
+	}
 }
