@@ -65,20 +65,20 @@ A region that is only to be rebuilt need not be retired.`,
 			if err := s.fetch(ctx, route, &st.topics, &raw); err != nil {
 				return err
 			}
-			if err := s.fetch(ctx, regionsRoute, &st.regions); err != nil {
+			if err := s.fetch(ctx, regionsRoute, &st.Regions); err != nil {
 				return err
 			}
-			i := slices.IndexFunc(st.regions, func(r regionRow) bool { return r.Name == region })
+			i := slices.IndexFunc(st.Regions, func(r regionRow) bool { return r.Name == region })
 			switch {
-			case i < 0 || st.regions[i].State == "local":
+			case i < 0 || st.Regions[i].State == "local":
 				return fmt.Errorf("region %s cannot retire itself: give the --url of a region that is to stay", region)
 			case asJSON:
 				return json.NewEncoder(out).Encode(raw)
-			case st.regions[i].Retired:
+			case st.Regions[i].Retired:
 				_, err := fmt.Fprintln(out, region, "is retired already.")
 				return err
 			}
-			st.printLoss(out, st.regions[i])
+			st.printLoss(out, st.Regions[i])
 			if dryRun {
 				return nil
 			}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"slices"
 	"strings"
 	"text/tabwriter"
@@ -18,6 +19,7 @@ import (
 )
 
 const (
+	statusRoute  = "geminga/v1/status"
 	regionsRoute = "geminga/v1/regions"
 	lagRoute     = "geminga/v1/lag"
 )
@@ -39,18 +41,24 @@ type lag struct {
 }
 
 type regionRow struct {
-	Name, State, Problem    string
-	Retired, BacklogPartial bool
-	RoundTripMillis         float64
-	Topics, TopicsWaiting   int
+	Name, State, Problem string
+	Retired              bool
+	RoundTripMillis      float64
+	Topics               int
 	lag
 	OnlyHere                            unsent
 	ReplicationSkipped, ReceiptsWaiting int64
 }
 
 type nodeRow struct {
-	Name            string
-	Alive, Draining bool
+	Name                            string
+	Alive, Draining, Broker, Bookie bool
+	Bundles, Ledgers                int
+	Load                            struct {
+		Topics            int
+		Rate, CPU, Memory float64
+		Overloaded        bool
+	}
 }
 
 type lagRows struct {
@@ -62,11 +70,14 @@ type lagRows struct {
 	Partial bool
 }
 
-// status is a region's view of itself and of the others.
+// status is a region's view of itself and of the others. The server says what is wrong, as it does for the console.
 type status struct {
-	regions []regionRow
-	nodes   []nodeRow
-	topics  lagRows
+	Healthy, LedgersUnknown bool
+	Problems                []string
+	Regions                 []regionRow
+	Nodes                   []nodeRow
+
+	topics lagRows
 }
 
 func statusCommand() *cobra.Command {
@@ -90,32 +101,23 @@ The exit code is 1 if anything is. A figure that is not known is shown as "?".`,
 			}
 			var st status
 			// The JSON is the server's own, so that it has every field that the routes have.
-			var whole struct {
-				Healthy  bool            `json:"healthy"`
-				Problems []string        `json:"problems"`
-				Regions  json.RawMessage `json:"regions"`
-				Nodes    json.RawMessage `json:"nodes"`
-				Lag      json.RawMessage `json:"lag,omitempty"`
-			}
-			if err := s.fetch(ctx, regionsRoute, &st.regions, &whole.Regions); err != nil {
+			var whole map[string]json.RawMessage
+			if err := s.fetch(ctx, statusRoute+"?maxLag="+url.QueryEscape(time.Duration(maxLag).String()), &st, &whole); err != nil {
 				return err
 			}
-			// A region that has lost its metadata cannot list its nodes, and can still tell of its links.
-			nodesErr := s.fetch(ctx, nodesRoute, &st.nodes, &whole.Nodes)
-			if topics = topics || all; topics {
-				if err := s.fetch(ctx, fmt.Sprint(lagRoute, "?all=", all), &st.topics, &whole.Lag); err != nil {
+			if topics || all {
+				var lag json.RawMessage
+				if err := s.fetch(ctx, fmt.Sprint(lagRoute, "?all=", all), &st.topics, &lag); err != nil {
 					return err
 				}
+				whole["lag"] = lag
 			}
-			if whole.Problems = st.problems(time.Duration(maxLag)); nodesErr != nil {
-				whole.Problems = append(whole.Problems, "the nodes cannot be listed: "+nodesErr.Error())
-			}
-			if whole.Healthy = len(whole.Problems) == 0; !asJSON {
-				st.print(out, topics, whole.Problems)
+			if !asJSON {
+				st.print(out)
 			} else if err := json.NewEncoder(out).Encode(whole); err != nil {
 				return err
 			}
-			if !whole.Healthy {
+			if !st.Healthy {
 				return fmt.Errorf("%s is not healthy", st.here().Name)
 			}
 			return nil
@@ -144,71 +146,26 @@ func (s *server) fetch(ctx context.Context, route string, results ...any) error 
 }
 
 func (st *status) here() regionRow {
-	if i := slices.IndexFunc(st.regions, func(r regionRow) bool { return r.State == "local" }); i >= 0 {
-		return st.regions[i]
+	if i := slices.IndexFunc(st.Regions, func(r regionRow) bool { return r.State == "local" }); i >= 0 {
+		return st.Regions[i]
 	}
 	return regionRow{}
 }
 
-func (st *status) problems(maxLag time.Duration) []string {
-	found := []string{}
-	note := func(format string, args ...any) { found = append(found, fmt.Sprintf(format, args...)) }
-	if here := st.here(); here.Retired {
-		note("%s has been retired: the other regions take nothing from it", here.Name)
-	}
-	if st.here().BacklogPartial {
-		note("some topics are between owners, and are not counted")
-	}
-	for _, n := range st.nodes {
-		if !n.Alive {
-			note("node %s is down", n.Name)
-		}
-	}
-	for _, r := range st.regions {
-		if r.State == "local" || r.Retired {
-			continue
-		}
-		if r.State != "up" {
-			note("the link to %s is down: %s", r.Name, r.Problem)
-		} else if r.Waiting != "" {
-			note("%s to %s: %s", counted(int64(r.TopicsWaiting), "stream waits", "streams wait"), r.Name, r.Waiting)
-		}
-		if r.Missing != "" {
-			note("%s", r.Missing)
-		}
-		if r.OldestAgeMillis != nil && *r.OldestAgeMillis > maxLag.Milliseconds() {
-			note("%s is %s behind", r.Name, age(r.OldestAgeMillis))
-		}
-		if r.AcksAgeMillis != nil && *r.AcksAgeMillis > maxLag.Milliseconds() {
-			note("acks last synced to %s %s ago", r.Name, age(r.AcksAgeMillis))
-		}
-	}
-	return found
-}
-
-func (st *status) print(out io.Writer, topics bool, problems []string) {
-	here := st.here()
-	var nodes []string
-	alive := 0
-	for _, n := range st.nodes {
+func (st *status) print(out io.Writer) {
+	here, alive := st.here(), 0
+	for _, n := range st.Nodes {
 		if n.Alive {
 			alive++
 		}
-		if n.Draining {
-			nodes = append(nodes, ", "+n.Name+" draining")
-		}
 	}
-	up := fmt.Sprintf("%d of %d", alive, len(st.nodes))
-	if st.nodes == nil {
-		up = "?"
-	}
-	fmt.Fprintf(out, "Region %s: %s nodes up%s, %s\n", here.Name, up, strings.Join(nodes, ""), counted(int64(here.Topics), "topic", "topics"))
-	if len(st.regions) > 1 {
+	fmt.Fprintf(out, "Region %s: %d of %d nodes up, %s\n", here.Name, alive, len(st.Nodes), counted(int64(here.Topics), "topic", "topics"))
+	if len(st.Regions) > 1 {
 		fmt.Fprintf(out, "In no other region yet: %s messages, %s. Receipts waiting: %d. Entries skipped: %d.\n\n",
 			figure(here.OnlyHere.BacklogMessages), byteSize(here.OnlyHere.BacklogBytes), here.ReceiptsWaiting, here.ReplicationSkipped)
 		table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 		fmt.Fprintln(table, "REGION\tLINK\tROUND TRIP\tTOPICS\t"+lagHeadings)
-		for _, r := range st.regions {
+		for _, r := range st.Regions {
 			trip := "?"
 			if r.State == "up" {
 				trip = fmt.Sprintf("%.1f ms", r.RoundTripMillis)
@@ -221,14 +178,42 @@ func (st *status) print(out io.Writer, topics bool, problems []string) {
 		}
 		table.Flush()
 	}
-	if topics {
-		st.topics.print(out, len(st.topics.Topics))
-	}
-	if len(problems) == 0 {
+	st.printNodes(out)
+	st.topics.print(out, len(st.topics.Topics))
+	if st.Healthy {
 		fmt.Fprintln(out, "\nAll is well.")
 	} else {
-		fmt.Fprintln(out, "\nProblems:\n  "+strings.Join(problems, "\n  "))
+		fmt.Fprintln(out, "\nProblems:\n  "+strings.Join(st.Problems, "\n  "))
 	}
+}
+
+func (st *status) printNodes(out io.Writer) {
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "\nNODE\tSTATE\tROLES\tCPU\tMEMORY\tTOPICS\tMESSAGES/S\tLEDGERS")
+	for _, n := range st.Nodes {
+		state, load, ledgers := "down", "?\t?\t?\t?", fmt.Sprint(n.Ledgers)
+		if n.Alive {
+			state, load = "up", fmt.Sprintf("%.0f%%\t%.0f%%\t%d\t%.0f", 100*n.Load.CPU, 100*n.Load.Memory, n.Load.Topics, n.Load.Rate)
+		}
+		if n.Load.Overloaded {
+			state += ", overloaded"
+		}
+		if n.Draining {
+			state += ", draining"
+		}
+		var roles []string
+		if n.Broker {
+			roles = append(roles, "broker")
+		}
+		if n.Bookie {
+			roles = append(roles, "bookie")
+		}
+		if st.LedgersUnknown {
+			ledgers = "?"
+		}
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\n", n.Name, state, cmp.Or(strings.Join(roles, ","), "-"), load, ledgers)
+	}
+	table.Flush()
 }
 
 const lagHeadings = "UNSENT\tSIZE\tOLDEST\tTO RELAY\tTO COME\tSKIPPED\tACKS SYNCED"

@@ -46,7 +46,7 @@ func (a *api) surveyLag(r *request, wanted func(*topicLag) bool) lagList {
 		}
 		return found
 	}
-	parts, complete := survey(a, r, own, func(part lagList) int { return part.Loaded })
+	parts, complete := survey(a, r, r.URL.RequestURI(), own, func(part lagList) int { return part.Loaded })
 	all := lagList{Topics: []topicLag{}, Partial: !complete}
 	for _, part := range parts {
 		all.Topics, all.Loaded = append(all.Topics, part.Topics...), all.Loaded+part.Loaded

@@ -31,6 +31,14 @@ func number(text, what string, least int64) (int64, error) {
 	return n, nil
 }
 
+// numberOr reads a whole number of the query that may be absent.
+func (r *request) numberOr(key string, absent, least int64) (int64, error) {
+	if !r.query.Has(key) {
+		return absent, nil
+	}
+	return number(r.query.Get(key), key, least)
+}
+
 // oneLog returns the topic that the path names, for a request that goes by the order or the ids of one log.
 func (a *api) oneLog(r *request) (names.Topic, error) {
 	name, partitions, err := a.servedTopic(r)
@@ -81,23 +89,25 @@ func (a *api) getMessage(r *request) (_ any, err error) {
 	return a.shown(r, m, err)
 }
 
-func (a *api) examineMessage(r *request) (_ any, err error) {
-	n := int64(1)
-	if r.query.Has("messagePosition") {
-		if n, err = number(r.query.Get("messagePosition"), "messagePosition", 1); err != nil {
-			return nil, err
-		}
+func (a *api) examineMessage(r *request) (any, error) {
+	m, err := a.examine(r)
+	return a.shown(r, m, err)
+}
+
+func (a *api) examine(r *request) (topic.Message, error) {
+	n, err := r.numberOr("messagePosition", 1, 1)
+	if err != nil {
+		return topic.Message{}, err
 	}
 	switch from := r.query.Get("initialPosition"); from {
 	case "earliest":
 	case "latest", "":
 		n = -n
 	default:
-		return nil, invalid("initialPosition is earliest or latest, not %.50q", from)
+		return topic.Message{}, invalid("initialPosition is earliest or latest, not %.50q", from)
 	}
 	c := call{method: get, path: "/examinemessage?" + r.query.Encode()}
-	m, err := withLog(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.Examine(r.ctx, n) })
-	return a.shown(r, m, err)
+	return withLog(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.Examine(r.ctx, n) })
 }
 
 func (a *api) findMessageID(r *request) (any, error) {

@@ -2,6 +2,7 @@ package admin
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"net/http"
 	"slices"
@@ -26,11 +27,11 @@ type nodeStatus struct {
 	storage.BookieInfo
 }
 
-func (a *api) listNodes(r *request) (any, error) {
-	bookies, err := a.Storage.Bookies(r.ctx)
-	if err != nil {
-		return nil, err
-	}
+func (a *api) listNodes(r *request) (any, error) { return a.nodeStatuses(r.ctx) }
+
+// nodeStatuses lists the nodes even with an error, which means that their ledgers could not be counted.
+func (a *api) nodeStatuses(ctx context.Context) ([]nodeStatus, error) {
+	bookies, err := a.Storage.Bookies(ctx)
 	bundles := map[string]int{}
 	for _, owner := range a.Topics.Ownership().Owners() {
 		bundles[owner]++
@@ -42,7 +43,7 @@ func (a *api) listNodes(r *request) (any, error) {
 			Alive: n.Alive, Load: n.Load, Bundles: bundles[n.Name], BookieInfo: bookies[n.Name],
 		})
 	}
-	return nodes, nil
+	return nodes, err
 }
 
 func (a *api) findNode(name string, is func(cluster.Status) bool) (cluster.Status, error) {

@@ -33,8 +33,21 @@ type outflow struct {
 	Topics        int   `json:"topics"`
 	TopicsWaiting int   `json:"topicsWaiting"`
 	Backlog       int64 `json:"backlog"` // entries that it has yet to get
+	linkRates
 	topic.Lag
 	*topic.Exposure
+}
+
+// linkRates are the copies to and from a region, per second.
+type linkRates struct {
+	MsgRateIn        float64 `json:"msgRateIn"`
+	MsgThroughputIn  float64 `json:"msgThroughputIn"`
+	MsgRateOut       float64 `json:"msgRateOut"`
+	MsgThroughputOut float64 `json:"msgThroughputOut"`
+}
+
+func (l linkRates) plus(m linkRates) linkRates {
+	return linkRates{l.MsgRateIn + m.MsgRateIn, l.MsgThroughputIn + m.MsgThroughputIn, l.MsgRateOut + m.MsgRateOut, l.MsgThroughputOut + m.MsgThroughputOut}
 }
 
 type outflows map[string]outflow
@@ -46,6 +59,7 @@ func (all outflows) add(region string, more outflow) {
 		return
 	}
 	o.Topics, o.TopicsWaiting, o.Backlog, o.Lag = o.Topics+more.Topics, o.TopicsWaiting+more.TopicsWaiting, o.Backlog+more.Backlog, o.Lag.Plus(more.Lag)
+	o.linkRates = o.plus(more.linkRates)
 	if o.Exposure != nil && more.Exposure != nil {
 		o.Exposure = new(o.Exposure.Plus(*more.Exposure))
 	}
@@ -53,10 +67,14 @@ func (all outflows) add(region string, more outflow) {
 }
 
 func (a *api) listRegions(r *request) (any, error) {
-	parts, complete := survey(a, r, a.ownOutflows, func(part outflows) int { return part[a.Node.Region()].Topics })
 	if r.forwarded() {
-		return parts[0], nil
+		return a.ownOutflows(), nil
 	}
+	return a.regionStatuses(r), nil
+}
+
+func (a *api) regionStatuses(r *request) []regionStatus {
+	parts, complete := survey(a, r, "/geminga/v1/regions", a.ownOutflows, func(part outflows) int { return part[a.Node.Region()].Topics })
 	sums := outflows{}
 	for _, part := range parts {
 		for region, o := range part {
@@ -67,7 +85,7 @@ func (a *api) listRegions(r *request) (any, error) {
 	for _, link := range a.Links.Status() {
 		status := regionStatus{Name: link.Region, State: "down", Problem: link.Problem}
 		if link.Up {
-			status.State, status.RoundTripMillis = "up", float64(link.RoundTrip.Microseconds())/1000
+			status.State, status.RoundTripMillis = "up", inMillis(link.RoundTrip)
 		}
 		statuses = append(statuses, status)
 	}
@@ -87,15 +105,14 @@ func (a *api) listRegions(r *request) (any, error) {
 		s.Retired = a.Catalog.Retired(s.Name)
 	}
 	slices.SortFunc(statuses, func(a, b regionStatus) int { return strings.Compare(a.Name, b.Name) })
-	return statuses, nil
+	return statuses
 }
 
-// survey gets a part of the answer from each broker, or if another node asks, gives this one's. A topic that
+// survey gets a part of the answer from each broker at a path, or if another node asks, gives this one's. A topic that
 // is between owners is counted by neither, so it goes round again until the parts have met every one.
-func survey[T any](a *api, r *request, own func() T, topics func(T) int) (parts []T, complete bool) {
-	parts = []T{own()}
+func survey[T any](a *api, r *request, path string, own func() T, topics func(T) int) (parts []T, complete bool) {
 	if r.forwarded() {
-		return parts, true
+		return []T{own()}, true
 	}
 	limited, cancel := r.within(surveyTimeout)
 	defer cancel()
@@ -107,7 +124,7 @@ func survey[T any](a *api, r *request, own func() T, topics func(T) int) (parts 
 		others := slices.DeleteFunc(a.brokers(), func(m cluster.Member) bool { return m.Name == a.Node.Self().Name })
 		// A broker that does not answer matters only if its topics are then missing.
 		parts, _ = gather(others, func(m cluster.Member) (part T, err error) {
-			err = a.forward(limited, m, call{method: get, path: r.URL.RequestURI()}, &part)
+			err = a.forward(limited, m, call{method: get, path: path}, &part)
 			return part, err
 		})
 		parts = append(parts, own())
@@ -119,6 +136,9 @@ func survey[T any](a *api, r *request, own func() T, topics func(T) int) (parts 
 		}
 		return nil
 	})
+	if parts == nil { // the metadata did not answer
+		parts = []T{own()}
+	}
 	return parts, err == nil
 }
 
@@ -129,7 +149,8 @@ func (a *api) ownOutflows() outflows {
 		peers, exposure, _ := t.Replication()
 		all.add(a.Node.Region(), outflow{Topics: 1, Lag: topic.NoLag(), Exposure: &exposure})
 		for region, peer := range peers {
-			all.add(region, outflow{Topics: 1, TopicsWaiting: min(len(peer.Waiting), 1), Backlog: peer.ReplicationBacklog, Lag: peer.Lag})
+			rates := linkRates{peer.MsgRateIn, peer.MsgThroughputIn, peer.MsgRateOut, peer.MsgThroughputOut}
+			all.add(region, outflow{Topics: 1, TopicsWaiting: min(len(peer.Waiting), 1), Backlog: peer.ReplicationBacklog, linkRates: rates, Lag: peer.Lag})
 		}
 	}
 	return all

@@ -33,6 +33,7 @@ func Serve(listeners []net.Listener, o Options) *Server {
 	if !a.proxy {
 		a.inquiries.listen(o.Links, o.Catalog)
 		geo.Answer(o.Links, objectionSubject, a.objection)
+		geo.Answer(o.Links, linksSubject, a.ownLinks)
 		nodes = o.Node.Listen(peerService)
 		listeners = append([]net.Listener{nodes}, listeners...)
 	}

@@ -22,10 +22,11 @@ var callFormat = stored.Format{Name: "call about topic policies", Version: 1}
 type call struct {
 	Namespace names.Namespace
 	// These are for the node that has the journal.
-	Write *request `json:",omitempty"`
-	Read  string   `json:",omitempty"` // a topic
-	Since *cursor  `json:",omitempty"`
-	Poll  *cursor  `json:",omitempty"` // Since, waiting until there is news
+	Write *request   `json:",omitempty"`
+	Read  string     `json:",omitempty"` // a topic
+	Since *cursor    `json:",omitempty"`
+	Poll  *cursor    `json:",omitempty"` // Since, waiting until there is news
+	Past  *pastQuery `json:",omitempty"`
 	// CatchUp is for a node that follows it.
 	CatchUp bool `json:",omitempty"`
 }
@@ -96,6 +97,9 @@ func (j *Journal) answer(ctx context.Context, c call) (news, error) {
 	switch {
 	case c.Write != nil:
 		return news{}, j.write(ctx, *c.Write)
+	case c.Past != nil:
+		past, err := j.past(ctx, *c.Past)
+		return news{Past: past}, err
 	case c.Since != nil:
 		return j.since(ctx, *c.Since, 0)
 	case c.Poll != nil:

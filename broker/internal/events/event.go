@@ -117,16 +117,19 @@ func (e event) entry(topic names.Topic, sequence, millis int64) storage.Entry {
 	return storage.Entry{Count: 1, Local: !e.Change.Global, Data: draft.Encode()}
 }
 
+func eventIn(entry *storage.Entry) (e event, err error) {
+	payload, err := wire.Payload(entry.Data)
+	if err == nil {
+		err = eventFormat.Unmarshal(payload, &e)
+	}
+	return e, err
+}
+
 // setsIn returns what an entry has to merge.
 func setsIn(entry *storage.Entry) ([]set, error) {
 	switch entry.Kind {
 	case storage.Message:
-		payload, err := wire.Payload(entry.Data)
-		if err != nil {
-			return nil, err
-		}
-		var e event
-		err = eventFormat.Unmarshal(payload, &e)
+		e, err := eventIn(entry)
 		return []set{e.Change}, err
 	case storage.Note:
 		var part snapshotPart

@@ -302,6 +302,7 @@ func (j *Journal) historyOf(topic string) history {
 type news struct {
 	Cursor cursor
 	Topics map[string]history
+	Past   Past `json:",omitzero"`
 }
 
 // since waits for news for as long as it is given, and then returns even none.

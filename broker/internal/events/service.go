@@ -123,17 +123,22 @@ func (s *Service) used(ctx context.Context, namespace names.Namespace) (bool, er
 	return s.raised(namespace, record), err
 }
 
-// Read returns a topic's policies as they are now, on any node. Those of a partition are its topic's.
-func (s *Service) Read(ctx context.Context, topic names.Topic) (Own, error) {
-	topic, _ = topic.Partition()
-	var n news
-	err := persist(ctx, func() error {
-		used, err := s.used(ctx, topic.Namespace)
+// askIfUsed has no news of a namespace without events, for which asking would make the topic.
+func (s *Service) askIfUsed(ctx context.Context, c call) (n news, err error) {
+	err = persist(ctx, func() error {
+		used, err := s.used(ctx, c.Namespace)
 		if used {
-			n, err = s.ask(ctx, call{Namespace: topic.Namespace, Read: Key(topic)})
+			n, err = s.ask(ctx, c)
 		}
 		return err
 	})
+	return n, err
+}
+
+// Read returns a topic's policies as they are now, on any node. Those of a partition are its topic's.
+func (s *Service) Read(ctx context.Context, topic names.Topic) (Own, error) {
+	topic, _ = topic.Partition()
+	n, err := s.askIfUsed(ctx, call{Namespace: topic.Namespace, Read: Key(topic)})
 	if err != nil {
 		return Own{}, fmt.Errorf("reading the policies of %s: %w", topic, err)
 	}

@@ -1,0 +1,164 @@
+package admin
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/geminga-mq/geminga/geo"
+)
+
+// What is wrong with a region is decided here alone. The console and `geminga status` only show it.
+
+const (
+	defaultMaxLag = time.Minute
+	linksSubject  = "links"
+)
+
+type status struct {
+	Region   string         `json:"region"`
+	Healthy  bool           `json:"healthy"`
+	Problems []string       `json:"problems"`
+	Regions  []regionStatus `json:"regions"`
+	Nodes    []nodeStatus   `json:"nodes"`
+	// FarLinks are those between other regions, as told by the ones that answer.
+	FarLinks []farLink `json:"farLinks"`
+	// LedgersUnknown says that the nodes' counts of ledgers could not be read.
+	LedgersUnknown bool `json:"ledgersUnknown,omitempty"`
+}
+
+type farLink struct {
+	From            string  `json:"from"`
+	To              string  `json:"to"`
+	Up              bool    `json:"up"`
+	RoundTripMillis float64 `json:"roundTripMillis"`
+	Problem         string  `json:"problem,omitempty"`
+}
+
+// getStatus answers within seconds even if the metadata store does not, since that is when it is needed.
+func (a *api) getStatus(r *request) (any, error) {
+	maxLag := defaultMaxLag
+	if r.query.Has("maxLag") {
+		var err error
+		if maxLag, err = time.ParseDuration(r.query.Get("maxLag")); err != nil || maxLag < 0 {
+			return nil, invalid("maxLag should be a time such as 30s or 5m, not %.50q", r.query.Get("maxLag"))
+		}
+	}
+	s := status{Region: a.Node.Region()}
+	var metadataErr error
+	var asking sync.WaitGroup
+	asking.Go(func() { s.FarLinks = a.farLinks(r) })
+	asking.Go(func() {
+		ctx, cancel := context.WithTimeout(r.ctx, healthTimeout)
+		defer cancel()
+		s.Nodes, metadataErr = a.nodeStatuses(ctx)
+	})
+	s.Regions = a.regionStatuses(r)
+	asking.Wait()
+
+	s.Problems, s.LedgersUnknown = []string{}, metadataErr != nil
+	if metadataErr != nil {
+		s.note("node %s cannot read its region's metadata: %v", a.Node.Self().Name, metadataErr)
+	}
+	if err := a.Storage.Writable(); err != nil {
+		s.note("messages cannot be stored: %v", err)
+	}
+	s.judge(maxLag)
+	return s, nil
+}
+
+func (s *status) note(format string, args ...any) {
+	s.Problems = append(s.Problems, fmt.Sprintf(format, args...))
+}
+
+// judge adds the problems that the figures show, and gives the verdict.
+func (s *status) judge(maxLag time.Duration) {
+	for _, n := range s.Nodes {
+		if !n.Alive {
+			s.note("node %s is down", n.Name)
+		}
+	}
+	var linked []string
+	for _, r := range s.Regions {
+		switch {
+		case r.State == "local":
+			s.judgeOwn(r)
+		case !r.Retired:
+			s.judgePeer(r, maxLag)
+			if r.State == "up" {
+				linked = append(linked, r.Name)
+			}
+		}
+	}
+	// A region that this one cannot reach either has been reported already.
+	for _, l := range s.FarLinks {
+		if !l.Up && slices.Contains(linked, l.From) && slices.Contains(linked, l.To) {
+			s.note("the link from %s to %s is down: %s", l.From, l.To, l.Problem)
+		}
+	}
+	s.Healthy = len(s.Problems) == 0
+}
+
+func (s *status) judgeOwn(r regionStatus) {
+	if r.Retired {
+		s.note("%s has been retired: the other regions take nothing from it", r.Name)
+	}
+	if r.BacklogPartial {
+		s.note("some topics are between owners, and are not counted")
+	}
+}
+
+func (s *status) judgePeer(r regionStatus, maxLag time.Duration) {
+	switch {
+	case r.State != "up":
+		s.note("the link to %s is down: %s", r.Name, r.Problem)
+	case r.Waiting != "" && r.TopicsWaiting == 1:
+		s.note("1 stream waits to %s: %s", r.Name, r.Waiting)
+	case r.Waiting != "":
+		s.note("%d streams wait to %s: %s", r.TopicsWaiting, r.Name, r.Waiting)
+	}
+	if r.Missing != "" {
+		s.note("%s", r.Missing)
+	}
+	if age, over := beyond(r.OldestAgeMillis, maxLag); over {
+		s.note("%s is %s behind", r.Name, age)
+	}
+	if age, over := beyond(r.AcksAgeMillis, maxLag); over {
+		s.note("acks last synced to %s %s ago", r.Name, age)
+	}
+}
+
+// beyond reports whether an age is known and over a limit, and rounds it for a sentence.
+func beyond(millis *int64, limit time.Duration) (age time.Duration, over bool) {
+	if millis == nil {
+		return 0, false
+	}
+	age = time.Duration(*millis) * time.Millisecond
+	if over = age > limit; age > 10*time.Second {
+		age = age.Round(time.Second)
+	}
+	return age, over
+}
+
+// farLinks tells a region that is gone from one that only this region cannot reach.
+func (a *api) farLinks(r *request) []farLink {
+	ctx, cancel := context.WithTimeout(r.ctx, surveyTimeout)
+	defer cancel()
+	linked := slices.DeleteFunc(a.Links.Status(), func(l geo.LinkStatus) bool { return !l.Up })
+	// The links of a region that does not answer are left out, as unknown.
+	told, _ := gather(linked, func(l geo.LinkStatus) ([]farLink, error) {
+		return geo.Ask[[]farLink](ctx, a.Links, geo.Address{Region: l.Region}, linksSubject, none{})
+	})
+	return list(slices.DeleteFunc(slices.Concat(told...), func(l farLink) bool { return l.To == a.Node.Region() }))
+}
+
+func (a *api) ownLinks(context.Context, none) (links []farLink, _ error) {
+	for _, l := range a.Links.Status() {
+		links = append(links, farLink{From: a.Node.Region(), To: l.Region, Up: l.Up, RoundTripMillis: inMillis(l.RoundTrip), Problem: l.Problem})
+	}
+	return links, nil
+}
+
+func inMillis(d time.Duration) float64 { return float64(d.Microseconds()) / 1000 }

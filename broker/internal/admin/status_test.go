@@ -1,0 +1,35 @@
+package admin
+
+import (
+	"encoding/json"
+	"slices"
+	"testing"
+	"time"
+)
+
+func TestWhatIsWrong(t *testing.T) {
+	var s status
+	if err := json.Unmarshal([]byte(`{
+		"nodes": [{"name": "a-1", "alive": true}, {"name": "a-2"}],
+		"regions": [
+			{"name": "a", "state": "local"},
+			{"name": "b", "state": "down", "problem": "no answer", "backlog": 7},
+			{"name": "c", "state": "up", "oldestAgeMillis": 61400, "acksAgeMillis": 60000},
+			{"name": "d", "state": "down", "retired": true},
+			{"name": "e", "state": "up", "topicsWaiting": 2, "waiting": "its disk is full"}
+		],
+		"farLinks": [
+			{"from": "c", "to": "b", "problem": "no answer"}, {"from": "c", "to": "d"},
+			{"from": "c", "to": "e", "problem": "refused"}, {"from": "e", "to": "c", "up": true}
+		]}`), &s); err != nil {
+		t.Fatal(err)
+	}
+	s.judge(time.Minute)
+	want := []string{
+		"node a-2 is down", "the link to b is down: no answer", "c is 1m1s behind", "2 streams wait to e: its disk is full",
+		"the link from c to e is down: refused",
+	}
+	if s.Healthy || !slices.Equal(s.Problems, want) {
+		t.Errorf("got %q", s.Problems)
+	}
+}

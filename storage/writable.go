@@ -1,0 +1,6 @@
+package storage
+
+import "github.com/geminga-mq/geminga/storage/internal/ledger"
+
+// Writable returns why this node could not start a ledger now, such as too few bookies being up, or nil.
+func (s *Service) Writable() error { return s.roster.Writable(ledger.Placement{}) }
