@@ -5,42 +5,50 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"math/bits"
 	"sync"
+
+	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
 // ErrTooLarge is wrapped by the error about a frame above the reader's limit.
 var ErrTooLarge = errors.New("frame too large")
 
-// ownSize is the buffer that a reader keeps. For larger frames it borrows one.
-const ownSize = 32 << 10
+const (
+	// A reader keeps a buffer of idleSize. Once that fills, it borrows one of busySize until the next ping or pong.
+	idleSize = 1 << 10
+	busySize = 32 << 10
+)
 
-var largeBuffers sync.Pool // of *[]byte
-
-// Reader cuts a stream into frames. Its memory grows with the bytes that have
-// arrived, never with the size that a frame claims.
+// Reader cuts a stream into frames. A frame that is larger than its buffer gets one of its own,
+// but not for the size that it claims alone: its first 32 KiB must have arrived.
 type Reader struct {
-	src        io.Reader
-	limit      int
-	own        []byte
-	borrowed   *[]byte
-	buf        []byte // own or *borrowed
-	start, end int    // the unread part of buf
+	// Admit, if set, is asked before a frame gets a buffer of its own, and may block. The head has
+	// the frame's command, or no kind if that has not all arrived.
+	Admit func(head Frame, size int) error
+
+	src         io.Reader
+	limit       int
+	own         []byte
+	busy, large *[]byte // borrowed, or nil
+	buf         []byte  // own or *busy
+	start, end  int     // the unread part of buf
 }
 
 // NewReader returns a reader that refuses frames of more than limit bytes.
 func NewReader(src io.Reader, limit int) *Reader {
-	own := make([]byte, ownSize)
+	own := make([]byte, idleSize)
 	return &Reader{src: src, limit: limit, own: own, buf: own}
 }
 
 // SetLimit changes the limit for the frames that follow.
 func (r *Reader) SetLimit(limit int) { r.limit = limit }
 
-// Next returns the next frame, which is valid until the following call.
+// Next returns the next frame, which is valid until the following call of Next or Release.
 func (r *Reader) Next() (Frame, error) {
+	r.Release()
 	if r.start == r.end {
 		r.start, r.end = 0, 0
-		r.use(nil)
 	}
 	if err := r.fill(4); err != nil {
 		return Frame{}, err
@@ -50,24 +58,61 @@ func (r *Reader) Next() (Frame, error) {
 		return Frame{}, fmt.Errorf("%w: %d bytes, and the limit is %d", ErrTooLarge, size, r.limit)
 	}
 	whole := 4 + int(size)
-	if err := r.fill(whole); err != nil {
+	if err := r.fill(min(whole, busySize)); err != nil {
 		return Frame{}, err
 	}
+	if whole > busySize {
+		return r.nextLarge(int(size))
+	}
 	r.start += whole
-	return parseFrame(r.buf[r.start-int(size) : r.start : r.start])
+	frame, err := parseFrame(r.buf[r.start-int(size) : r.start : r.start])
+	if (frame.Kind == pb.Kind_PING || frame.Kind == pb.Kind_PONG) && r.start == r.end && r.busy != nil {
+		giveBack(r.busy)
+		r.busy, r.buf, r.start, r.end = nil, r.own, 0, 0
+		return Frame{Kind: frame.Kind}, err
+	}
+	return frame, err
 }
 
-// fill reads until n bytes are unread.
+// Release gives up the memory of a large frame without waiting for the next one.
+func (r *Reader) Release() {
+	if r.large != nil {
+		giveBack(r.large)
+		r.large = nil
+	}
+}
+
+// nextLarge reads the rest of a frame whose beginning fills the buffer.
+func (r *Reader) nextLarge(size int) (Frame, error) {
+	beginning := r.buf[4:]
+	if r.Admit != nil {
+		head, _ := parseFrame(beginning) // a fault shows again in the whole frame
+		if err := r.Admit(head, size); err != nil {
+			return Frame{}, err
+		}
+	}
+	r.large, r.start, r.end = borrow(size), 0, 0
+	whole := (*r.large)[:size:size]
+	if _, err := io.ReadFull(r.src, whole[copy(whole, beginning):]); errors.Is(err, io.EOF) {
+		return Frame{}, io.ErrUnexpectedEOF
+	} else if err != nil {
+		return Frame{}, err
+	}
+	return parseFrame(whole)
+}
+
+// fill reads until n bytes are unread. n is at most busySize.
 func (r *Reader) fill(n int) error {
 	for r.end-r.start < n {
 		if r.start > 0 && r.start+n > len(r.buf) {
 			r.start, r.end = 0, copy(r.buf, r.buf[r.start:r.end])
 		}
-		if r.end == len(r.buf) {
-			r.grow()
-		}
 		got, err := r.src.Read(r.buf[r.end:])
-		r.end += got
+		if r.end += got; r.end == idleSize && r.busy == nil {
+			r.busy = borrow(busySize)
+			r.buf = *r.busy
+			copy(r.buf, r.own)
+		}
 		if err != nil && r.end-r.start < n {
 			if errors.Is(err, io.EOF) && r.end > r.start {
 				return io.ErrUnexpectedEOF
@@ -78,23 +123,24 @@ func (r *Reader) fill(n int) error {
 	return nil
 }
 
-// grow moves the contents of a full buffer to a larger one.
-func (r *Reader) grow() {
-	larger, _ := largeBuffers.Get().(*[]byte)
-	if larger == nil || len(*larger) <= len(r.buf) {
-		larger = new(make([]byte, 2*len(r.buf)))
-	}
-	copy(*larger, r.buf)
-	r.use(larger)
+// buffers are pooled in four sizes to each power of two, so that none is much larger than its frame.
+var buffers [4 * 32]sync.Pool // of *[]byte
+
+func sizeClass(size int) (class, rounded int) {
+	shift := bits.Len(uint(size-1)) - 3
+	steps := (size-1)>>shift + 1 // from 5 to 8
+	return 4*shift + steps - 5, steps << shift
 }
 
-// use switches to a borrowed buffer, or with nil to the reader's own.
-func (r *Reader) use(borrowed *[]byte) {
-	if borrowed == nil && r.borrowed != nil {
-		largeBuffers.Put(r.borrowed)
+func borrow(size int) *[]byte {
+	class, rounded := sizeClass(size)
+	if buffer, ok := buffers[class].Get().(*[]byte); ok {
+		return buffer
 	}
-	r.borrowed, r.buf = borrowed, r.own
-	if borrowed != nil {
-		r.buf = *borrowed
-	}
+	return new(make([]byte, rounded))
+}
+
+func giveBack(buffer *[]byte) {
+	class, _ := sizeClass(len(*buffer))
+	buffers[class].Put(buffer)
 }

@@ -25,7 +25,7 @@ func (c choppy) Read(b []byte) (int, error) {
 
 func TestReaderFindsFramesHoweverTheyArrive(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		sizes := rapid.SliceOfN(rapid.OneOf(rapid.IntRange(0, 100), rapid.IntRange(ownSize-30, 5*ownSize)), 0, 12).Draw(t, "sizes")
+		sizes := rapid.SliceOfN(rapid.OneOf(rapid.IntRange(0, 100), rapid.IntRange(idleSize-30, idleSize), rapid.IntRange(busySize-30, 5*busySize)), 0, 12).Draw(t, "sizes")
 		var stream []byte
 		for i, size := range sizes {
 			stream = AppendFrame(stream, pb.Kind_SEND, &pb.Send{Sequence: new(uint64(i))}, bytes.Repeat([]byte{byte(i)}, size))
@@ -41,16 +41,40 @@ func TestReaderFindsFramesHoweverTheyArrive(t *testing.T) {
 				t.Fatalf("frame %d differs: %v %+v, %v", i, frame.Kind, send, err)
 			}
 		}
-		if _, err := reader.Next(); !errors.Is(err, io.EOF) || reader.borrowed != nil {
-			t.Fatalf("at the end: %v, and borrowed is %t", err, reader.borrowed != nil)
+		if _, err := reader.Next(); !errors.Is(err, io.EOF) || reader.large != nil {
+			t.Fatalf("at the end: %v, and large is %t", err, reader.large != nil)
 		}
 	})
 }
 
 func TestClaimedSizeTakesNoMemory(t *testing.T) {
 	reader := NewReader(bytes.NewReader(append(binary.BigEndian.AppendUint32(nil, 1<<30), "a few bytes"...)), 1<<30)
-	if _, err := reader.Next(); !errors.Is(err, io.ErrUnexpectedEOF) || len(reader.buf) != ownSize {
+	if _, err := reader.Next(); !errors.Is(err, io.ErrUnexpectedEOF) || len(reader.buf) != idleSize || reader.large != nil {
 		t.Errorf("got %v with a buffer of %d bytes", err, len(reader.buf))
+	}
+}
+
+func TestReaderIsSmallAgainAfterAPing(t *testing.T) {
+	stream := AppendFrame(nil, pb.Kind_SEND, &pb.Send{}, make([]byte, 2*idleSize))
+	reader := NewReader(bytes.NewReader(AppendFrame(stream, pb.Kind_PING, nil, nil)), 1<<20)
+	for _, want := range []int{busySize, idleSize} {
+		if _, err := reader.Next(); err != nil || len(reader.buf) != want {
+			t.Fatalf("got %v with a buffer of %d bytes, want %d", err, len(reader.buf), want)
+		}
+	}
+}
+
+func TestLargeFrameIsAdmittedBeforeItTakesMemory(t *testing.T) {
+	stream := AppendFrame(nil, pb.Kind_SEND, &pb.Send{Producer: new(uint64(7))}, make([]byte, 1<<19))
+	reader, refusal := NewReader(bytes.NewReader(stream), 1<<20), errors.New("no room")
+	reader.Admit = func(head Frame, size int) error {
+		if send, err := ParseSend(head.Body); err != nil || send.Producer != 7 || size != len(stream)-4 {
+			t.Errorf("asked about %d bytes of %+v, %v", size, send, err)
+		}
+		return refusal
+	}
+	if _, err := reader.Next(); !errors.Is(err, refusal) || reader.large != nil {
+		t.Errorf("got %v, and large is %t", err, reader.large != nil)
 	}
 }
 
