@@ -26,7 +26,14 @@ const (
 type packet struct {
 	data []byte
 	due  time.Time
+	// lent, unless nil, holds data and goes back to buffers afterwards.
+	lent *buffer
 }
+
+type buffer [readSize]byte
+
+// buffers spare bulk data a copy, so that the link takes little CPU from what is being measured over it.
+var buffers = sync.Pool{New: func() any { return new(buffer) }}
 
 // flight holds what has been read and is not yet due.
 type flight struct {
@@ -54,7 +61,7 @@ func (l lane) carry(ctx context.Context, from, to *net.TCPConn) {
 }
 
 func (l lane) read(ctx context.Context, from net.Conn, f *flight) {
-	buffer := make([]byte, readSize)
+	room := new(buffer)
 	// Not reading during a cut fills the sender's socket, as a dead link would.
 	for l.gate.wait(ctx) == nil {
 		if f.bytes.Load() >= maxBytes {
@@ -64,10 +71,16 @@ func (l lane) read(ctx context.Context, from net.Conn, f *flight) {
 			}
 			continue
 		}
-		n, _ := from.Read(buffer) // TCP gives bytes or an error, never both
+		n, _ := from.Read(room[:]) // TCP gives bytes or an error, never both
 		f.bytes.Add(int64(n))
+		next := packet{data: room[:n], due: time.Now().Add(l.delay)}
+		if n < readSize/4 {
+			next.data = bytes.Clone(next.data)
+		} else {
+			next.lent, room = room, buffers.Get().(*buffer)
+		}
 		select {
-		case f.packets <- packet{data: bytes.Clone(buffer[:n]), due: time.Now().Add(l.delay)}:
+		case f.packets <- next:
 		case <-ctx.Done():
 		}
 		if n == 0 {
@@ -91,6 +104,9 @@ func (l lane) deliver(ctx context.Context, f *flight, to *net.TCPConn) {
 		}
 		if l.write(ctx, to, next.data) != nil {
 			return
+		}
+		if next.lent != nil {
+			buffers.Put(next.lent)
 		}
 		f.bytes.Add(-int64(len(next.data)))
 		select {
