@@ -2,6 +2,7 @@ package geo
 
 import (
 	"errors"
+	"sync"
 	"time"
 
 	"github.com/klauspost/compress/s2"
@@ -26,11 +27,13 @@ type assembler struct {
 	senders    map[Address]*sender
 	assembling int // bytes
 	expired    time.Time
+	spare      sync.Pool // of *[]byte
 }
 
 type sender struct {
 	boot, number uint64 // of its latest datagram
-	partial      []byte // what has arrived of it; the capacity is its size
+	partial      []byte // what has arrived of it
+	size         int    // of all of it, while it is partial
 	heard        time.Time
 	receipted    time.Time
 }
@@ -68,9 +71,27 @@ func (a *assembler) expire(now time.Time) {
 
 func (a *assembler) take(s *sender) []byte {
 	payload := s.partial
-	a.assembling -= cap(payload)
-	s.partial = nil
+	a.assembling -= s.size
+	s.partial, s.size = nil, 0
 	return payload
+}
+
+// recycle takes back a datagram that nobody holds any more.
+func (a *assembler) recycle(payload []byte) {
+	if len(payload) > chunkSize {
+		a.spare.Put(new(payload))
+	}
+}
+
+// room returns an empty buffer for a datagram. A new one is a little too large, so as to fit those of about its size.
+func (a *assembler) room(size int) []byte {
+	if size <= chunkSize {
+		return make([]byte, 0, size)
+	}
+	if spare, ok := a.spare.Get().(*[]byte); ok && size <= cap(*spare) && cap(*spare) <= 2*size {
+		return (*spare)[:0]
+	}
+	return make([]byte, 0, size+min(size/4, 4*chunkSize))
 }
 
 // add takes one chunk. It returns the datagram, never nil, once it is whole; that may be body itself.
@@ -88,10 +109,10 @@ func (a *assembler) add(s *sender, e envelope, body []byte) ([]byte, error) {
 		if a.assembling+e.size > maxAssembling {
 			return nil, errNoRoom
 		}
-		s.partial = make([]byte, 0, e.size)
+		s.partial, s.size = a.room(e.size), e.size
 		a.assembling += e.size
 	}
-	if e.boot != s.boot || e.number != s.number || e.offset != len(s.partial) || e.size != cap(s.partial) {
+	if e.boot != s.boot || e.number != s.number || e.offset != len(s.partial) || e.size != s.size {
 		return nil, errGap
 	}
 	n, ok := unpackInto(s.partial[e.offset:e.size], e.kind, body)

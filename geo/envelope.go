@@ -53,9 +53,12 @@ var (
 	errMalformed = errors.New("it is damaged, or not from a Geminga node")
 )
 
-// seal returns the whole message, written over buffer if that has the room.
-func (e *envelope) seal(buffer, body []byte) []byte {
-	dst := append(buffer[:0], version, 0, 0, 0, 0, byte(e.kind))
+// seal returns the whole message.
+func (e *envelope) seal(body []byte) []byte { return checksummed(append(e.appendTo(nil), body...)) }
+
+// appendTo appends the envelope, with its checksum left blank.
+func (e *envelope) appendTo(dst []byte) []byte {
+	dst = append(dst, version, 0, 0, 0, 0, byte(e.kind))
 	dst = binary.BigEndian.AppendUint64(dst, e.boot)
 	dst = binary.BigEndian.AppendUint64(dst, e.number)
 	dst = binary.BigEndian.AppendUint32(dst, uint32(e.size))
@@ -63,9 +66,13 @@ func (e *envelope) seal(buffer, body []byte) []byte {
 	for _, text := range [...]string{e.from.Region, e.from.Node, e.to, e.service} {
 		dst = append(append(dst, byte(len(text))), text...)
 	}
-	dst = append(dst, body...)
-	binary.BigEndian.PutUint32(dst[1:], crc32.Checksum(dst[5:], castagnoli))
 	return dst
+}
+
+// checksummed fills in a message's checksum.
+func checksummed(message []byte) []byte {
+	binary.BigEndian.PutUint32(message[1:], crc32.Checksum(message[5:], castagnoli))
+	return message
 }
 
 func parseEnvelope(data []byte) (e envelope, body []byte, err error) {

@@ -90,7 +90,11 @@ type Links struct {
 	onUp     map[*func(string)]struct{}
 }
 
-type handler func(from Address, payload []byte)
+type handler struct {
+	take func(from Address, payload []byte)
+	// borrows says that take keeps nothing of the payload.
+	borrows bool
+}
 
 // Start listens, and from then on dials every other region of the catalog. It does not wait for them,
 // or for an external NATS.
@@ -275,19 +279,19 @@ func (l *Links) ListenAddress() string {
 	return l.server.Addr().String()
 }
 
-// Send queues a datagram of up to 64 MiB, and never blocks. The payload must not be changed afterwards.
+// Send queues a datagram of up to 64 MiB, in any number of parts, and never blocks. They must not be changed afterwards.
 // Datagrams for one address arrive in order, or not at all. It reports false if the link is down or
 // already holds 48 MiB. The region may be this one.
-func (l *Links) Send(to Address, service string, payload []byte) bool {
+func (l *Links) Send(to Address, service string, parts ...[]byte) bool {
 	k := l.link(to.Region)
-	if k == nil || len(payload) > maxDatagram || len(service) > maxText || len(to.Node) > maxText {
+	if k == nil || sizeOf(parts) > maxDatagram || len(service) > maxText || len(to.Node) > maxText {
 		return false
 	}
 	s := k.session.Load()
 	if s == nil {
 		return false
 	}
-	queued := s.outbox.add(datagram{to.Node, service, payload})
+	queued := s.outbox.add(datagram{to.Node, service, parts})
 	if !queued {
 		l.metrics.dropped.WithLabelValues("queue_full").Inc()
 	}
@@ -297,7 +301,15 @@ func (l *Links) Send(to Address, service string, payload []byte) bool {
 // Handle passes a service's datagrams to h, in place of any former handler. Handlers are called one
 // at a time, so h must not block; it may keep the payload. Stop does not wait for a call under way.
 func (l *Links) Handle(service string, h func(from Address, payload []byte)) (stop func()) {
-	entry := (*handler)(&h)
+	return l.handle(service, &handler{take: h})
+}
+
+// HandleBorrowed is Handle for a handler that keeps nothing of the payload, whose memory is then used again.
+func (l *Links) HandleBorrowed(service string, h func(from Address, payload []byte)) (stop func()) {
+	return l.handle(service, &handler{take: h, borrows: true})
+}
+
+func (l *Links) handle(service string, entry *handler) (stop func()) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.handlers[service] = entry

@@ -195,7 +195,7 @@ func TestANewerFormatIsRefusedByName(t *testing.T) {
 	must(t, err)
 	defer conn.Close()
 	e := envelope{kind: kindChunk, number: 1, from: Address{"b", "b1"}, to: "a", service: "test"}
-	message := e.seal(nil, nil)
+	message := e.seal(nil)
 	message[0]++
 	must(t, conn.Publish(nodeSubject(a.Self(), "b"), message))
 	regiontest.Eventually(t, "the log says why", func() bool { return a.log.has("link format 2, which is newer") })

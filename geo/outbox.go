@@ -9,7 +9,7 @@ const (
 
 type datagram struct {
 	node, service string
-	payload       []byte
+	parts         [][]byte
 }
 
 // outbox holds the datagrams that wait for a connection. The catalog has a lane of its own, which goes
@@ -28,7 +28,7 @@ type lane struct {
 
 // add lets a datagram above the limit into an empty lane; otherwise it could never be sent.
 func (o *outbox) add(d datagram) bool {
-	l, cost := &o.lanes[1], len(d.payload)+queueCharge
+	l, cost := &o.lanes[1], sizeOf(d.parts)+queueCharge
 	if d.service == catalogService {
 		l = &o.lanes[0]
 	}
@@ -53,7 +53,7 @@ func (o *outbox) next() (d datagram, ok bool) {
 		if l := &o.lanes[i]; len(l.queue) > 0 {
 			d, l.queue[0] = l.queue[0], datagram{}
 			l.queue = l.queue[1:]
-			l.bytes -= len(d.payload) + queueCharge
+			l.bytes -= sizeOf(d.parts) + queueCharge
 			return d, true
 		}
 	}

@@ -152,7 +152,7 @@ func (r *receiver) pong(m *nats.Msg, ping envelope) {
 	} else if _, known := r.links.catalog.Region(ping.from.Region); !known {
 		pong.kind = kindStrangerPong
 	}
-	_ = m.Respond(pong.seal(nil, r.links.standing().encode())) // the other end acts on silence
+	_ = m.Respond(pong.seal(r.links.standing().encode())) // the other end acts on silence
 }
 
 func (r *receiver) chunk(m *nats.Msg, e envelope, body []byte, now time.Time) {
@@ -176,7 +176,9 @@ func (r *receiver) chunk(m *nats.Msg, e envelope, body []byte, now time.Time) {
 		return
 	}
 	if h := r.links.handler(e.service); h != nil {
-		(*h)(e.from, payload)
+		if h.take(e.from, payload); h.borrows {
+			r.assembler.recycle(payload)
+		}
 	} else {
 		dropped.WithLabelValues("no_handler").Inc()
 	}

@@ -11,7 +11,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/klauspost/compress/s2"
 	"github.com/nats-io/nats.go"
 
 	"github.com/geminga-mq/geminga/internal/geoaddr"
@@ -21,7 +20,6 @@ const (
 	pingInterval = 500 * time.Millisecond
 	silenceLimit = 2500 * time.Millisecond
 
-	minPackedLen  = 512
 	minMaxPayload = 4 << 10 // of an external NATS; below it, envelopes would be most of the traffic
 )
 
@@ -139,7 +137,7 @@ func (s *session) envelope(kind kind, number uint64) envelope {
 
 func (s *session) ping() []byte {
 	e := s.envelope(kindPing, uint64(s.now()))
-	return e.seal(nil, nil)
+	return e.seal(nil)
 }
 
 // sendPings asks after the contact. If that is late or cut off, it also asks whoever else is behind
@@ -229,7 +227,7 @@ func (s *session) write(ctx context.Context) error {
 			e := s.envelope(kindChunk, s.link.owner.numbers.Add(1))
 			e.service = d.service
 			subject := nodeSubject(Address{s.link.region, cmp.Or(d.node, s.contact().node)}, e.from.Region)
-			err := chunks.split(e, d.payload, func(message []byte) error {
+			err := chunks.split(e, d.parts, func(message []byte) error {
 				sent.Add(float64(len(message)))
 				return s.conn.PublishRequest(subject, s.receipts, message)
 			})
@@ -256,30 +254,3 @@ var awake = func() chan struct{} {
 	close(c)
 	return c
 }()
-
-// chunker cuts datagrams into messages. It packs each chunk alone, so that neither end needs a second
-// buffer of the datagram's size.
-type chunker struct {
-	size            int // of a chunk, before packing
-	message, packed []byte
-}
-
-// split passes each message to emit, which must not keep it.
-func (c *chunker) split(e envelope, payload []byte, emit func(message []byte) error) error {
-	e.size = len(payload)
-	for {
-		body := payload[e.offset:min(e.offset+c.size, e.size)]
-		end := e.offset + len(body)
-		e.kind = kindChunk
-		if len(body) >= minPackedLen {
-			if c.packed = s2.Encode(c.packed[:cap(c.packed)], body); len(c.packed) <= len(body)-len(body)/8 {
-				e.kind, body = kindPackedChunk, c.packed
-			}
-		}
-		c.message = e.seal(c.message, body)
-		if err := emit(c.message); err != nil || end == e.size {
-			return err
-		}
-		e.offset = end
-	}
-}

@@ -65,7 +65,7 @@ func TestARegionIsHeldToItsOwnName(t *testing.T) {
 	}
 	message := func(from, text string) []byte {
 		e := envelope{kind: kindChunk, number: 1, size: len(text), from: Address{from, "x"}, to: "a", service: "test"}
-		return e.seal(nil, []byte(text))
+		return e.seal([]byte(text))
 	}
 	for _, as := range []string{"a", "b"} {
 		for _, subject := range []string{nodeSubject(a.Self(), as), helloSubject("a", as), replyPrefix("a", as) + ".x"} {
@@ -148,8 +148,8 @@ func TestARegionOutsideTheCatalogCannotChangeIt(t *testing.T) {
 	regiontest.Eventually(t, "the link is dropped", func() bool { return len(a.Status()) == 0 })
 	chunk := envelope{kind: kindChunk, number: 1, from: Address{"d", "x"}, to: "a", service: "test"}
 	ping := envelope{kind: kindPing, from: chunk.from, to: "a"}
-	must(t, conn.Publish(nodeSubject(a.Self(), "d"), chunk.seal(nil, nil)))
-	reply, err := conn.Request(nodeSubject(a.Self(), "d"), ping.seal(nil, nil), time.Minute)
+	must(t, conn.Publish(nodeSubject(a.Self(), "d"), chunk.seal(nil)))
+	reply, err := conn.Request(nodeSubject(a.Self(), "d"), ping.seal(nil), time.Minute)
 	must(t, err)
 	if pong, _, _ := parseEnvelope(reply.Data); pong.kind != kindShunningPong || len(a.received) != 0 {
 		t.Errorf("it got a pong of kind %d, and delivered %d datagrams", pong.kind, len(a.received))

@@ -30,7 +30,8 @@ func TestLostAndLateChunksNeverCorruptOrReorder(t *testing.T) {
 				clear(payload[len(payload)/5:])
 			}
 			payloads = append(payloads, payload)
-			_ = c.split(envelope{boot: 7, number: uint64(i + 1)}, payload, func(m []byte) error {
+			at := rapid.IntRange(0, len(payload)).Draw(t, "cut")
+			_ = c.split(envelope{boot: 7, number: uint64(i + 1)}, [][]byte{payload[:at], nil, payload[at:]}, func(m []byte) error {
 				messages = append(messages, bytes.Clone(m))
 				return nil
 			})
@@ -53,6 +54,10 @@ func TestLostAndLateChunksNeverCorruptOrReorder(t *testing.T) {
 				}
 				last = e.number
 				delivered++
+				if len(got) > chunkSize {
+					clear(got)
+					a.recycle(got)
+				}
 			}
 		}
 		if !faulty && delivered != uint64(len(payloads)) {
@@ -66,7 +71,7 @@ func TestLostAndLateChunksNeverCorruptOrReorder(t *testing.T) {
 
 func TestDamagedMessagesAreRefused(t *testing.T) {
 	var message []byte
-	_ = (&chunker{size: chunkSize}).split(envelope{number: 1, from: Address{"r", "n"}, to: "q", service: "s"}, make([]byte, 4096), func(m []byte) error {
+	_ = (&chunker{size: chunkSize}).split(envelope{number: 1, from: Address{"r", "n"}, to: "q", service: "s"}, [][]byte{make([]byte, 4096)}, func(m []byte) error {
 		message = m
 		return nil
 	})
@@ -109,7 +114,7 @@ func TestReassemblyIsBounded(t *testing.T) {
 
 func TestTheCatalogPassesAFullQueue(t *testing.T) {
 	var o outbox
-	bulk := datagram{service: "bulk", payload: make([]byte, queueLimit)}
+	bulk := datagram{service: "bulk", parts: [][]byte{make([]byte, queueLimit)}}
 	if !o.add(bulk) || o.add(datagram{service: "bulk"}) || !o.add(datagram{service: catalogService}) {
 		t.Fatal("want the first and the catalog's accepted, and no more")
 	}

@@ -163,10 +163,16 @@ func readHeader(f *stored.Fields) (header, error) {
 	}}, nil
 }
 
-func (o *offer) encode() []byte {
+// sharedFrom is the size from which an entry's data is sent from where it lies, and not copied into its offer.
+const sharedFrom = 8 << 10
+
+// encode returns the parts of the frame, which share the data of its large entries.
+func (o *offer) encode() (parts [][]byte) {
 	size := 512 + len(o.topic) + len(o.schemas)
 	for i := range o.entries {
-		size += entrySize(&o.entries[i])
+		if size += entrySize(&o.entries[i]); len(o.entries[i].Data) >= sharedFrom {
+			size -= len(o.entries[i].Data)
+		}
 	}
 	data := stored.AppendBytes(stored.AppendBytes(o.append(make([]byte, 0, size)), o.from.Region), o.from.Node)
 	data = appendList(appendOrigin(stored.AppendBytes(data, o.generation), o.origin), o.originOnly, stored.AppendBytes)
@@ -175,13 +181,20 @@ func (o *offer) encode() []byte {
 		e := &o.entries[i]
 		data = binary.AppendUvarint(append(data, byte(e.Kind)), e.Sequence)
 		data = stored.AppendInt(stored.AppendInt(data, e.Time), int64(e.Count))
-		data = stored.AppendBytes(appendList(data, e.Audience, stored.AppendBytes), e.Data)
+		data = stored.AppendInt(appendList(data, e.Audience, stored.AppendBytes), int64(len(e.Data)))
+		if len(e.Data) < sharedFrom {
+			data = append(data, e.Data...)
+		} else {
+			parts, data = append(parts, data, e.Data), data[len(data):]
+		}
 	}
-	return data
+	return append(parts, data)
 }
 
+const entryHeader = 32
+
 // entrySize is about what an entry takes in an offer.
-func entrySize(e *storage.Entry) int { return 32 + 16*len(e.Audience) + len(e.Data) }
+func entrySize(e *storage.Entry) int { return entryHeader + 16*len(e.Audience) + len(e.Data) }
 
 // decodeOffer returns an offer whose entries share data.
 func decodeOffer(data []byte) (*offer, error) {

@@ -16,7 +16,7 @@ type limit struct{ messages, bytes float64 }
 
 // portion returns how much to read for one offer.
 func (l *limit) portion() (entries, bytes int) {
-	entries, bytes = offerEntries, offerBytes/2
+	entries, bytes = offerEntries, offerData
 	if l.messages > 0 {
 		entries = int(min(float64(entries), l.messages/offersPerSecond))
 	}

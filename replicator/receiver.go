@@ -3,6 +3,7 @@ package replicator
 import (
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/geminga-mq/geminga/geo"
@@ -13,6 +14,10 @@ import (
 // maxReceiving bounds the copies and acks that are in memory and not yet on disk.
 const maxReceiving = 128 << 20
 
+// stamps are the buffers in which a message is given its origin's name, on its way into the log.
+var stamps = sync.Pool{New: func() any { return new([]byte) }}
+
+// receiveOffer only borrows the payload.
 func (s *Service) receiveOffer(from geo.Address, payload []byte) {
 	o, err := decodeOffer(payload)
 	passedOn := from.Region == s.links.Self().Region
@@ -26,10 +31,10 @@ func (s *Service) receiveOffer(from geo.Address, payload []byte) {
 	s.deliver(&parcel{
 		finding: finding{topic: o.topic, region: o.from.Region}, generation: o.generation, passedOn: passedOn, ownList: o.only != nil,
 		// The entries are let go rather than queued: the report will ask for them again.
-		lighten: func() { o.entries = nil },
+		lighten: func() { o.entries, o.schemas = nil, nil },
 		take:    func(t *Topic) { t.receive(o) },
 		refuse:  func(why error) { s.refuse(o, why) },
-		passOn:  func(to geo.Address) { s.links.Send(to, offerService, o.encode()) },
+		passOn:  func(to geo.Address) { s.links.Send(to, offerService, o.encode()...) },
 	})
 }
 
@@ -90,13 +95,14 @@ func (t *Topic) receive(o *offer) {
 	if len(o.entries) == 0 {
 		redundant = storage.Origin{}
 	}
-	var stamped []byte
+	stamped := stamps.Get().(*[]byte)
+	defer stamps.Put(stamped)
 	for _, e := range o.entries {
 		if e.Kind == storage.Message {
-			if stamped, err = wire.AppendReplicated(stamped[:0], e.Data, e.Origin.Region); err != nil {
+			if *stamped, err = wire.AppendReplicated((*stamped)[:0], e.Data, e.Origin.Region); err != nil {
 				break
 			}
-			e.Data, e.Due = stamped, wire.DeliverAt(stamped)
+			e.Data, e.Due = *stamped, wire.DeliverAt(*stamped)
 		}
 		messages, bytes := int64(e.Count), int64(len(e.Data))
 		appender.Append(e, func(_ storage.Position, err error) {
@@ -109,7 +115,7 @@ func (t *Topic) receive(o *offer) {
 			}
 		})
 	}
-	o.entries = nil
+	o.entries, o.schemas = nil, nil
 	// Number 0 is always a duplicate, so this stores nothing. It is answered after
 	// all that the log took before it, or with the appender's first failure.
 	appender.Append(storage.Entry{Origin: storage.Origin{Region: o.from.Region}}, func(_ storage.Position, outcome error) {

@@ -102,8 +102,16 @@ func (r *region) Handle(service string, handler func(geo.Address, []byte)) func(
 	return func() {}
 }
 
-func (r *region) Send(to geo.Address, service string, payload []byte) bool {
-	n := r.network
+// HandleBorrowed spoils each payload afterwards, which shows if anything was kept of it.
+func (r *region) HandleBorrowed(service string, handler func(geo.Address, []byte)) func() {
+	return r.Handle(service, func(from geo.Address, payload []byte) {
+		handler(from, payload)
+		clear(payload)
+	})
+}
+
+func (r *region) Send(to geo.Address, service string, parts ...[]byte) bool {
+	n, payload := r.network, bytes.Join(parts, nil)
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	handler := n.handlers[[2]string{to.Region, service}]
@@ -375,7 +383,7 @@ func TestIdleTopicRefillsARebuiltPeer(t *testing.T) {
 }
 
 func TestFrameThatIsCutShortOrNewerIsRefused(t *testing.T) {
-	frame := (&offer{header: header{topic: topicName}, from: geo.Address{Region: "a"}, entries: []storage.Entry{{Audience: []string{"b"}, Data: []byte("x")}}}).encode()
+	frame := bytes.Join((&offer{header: header{topic: topicName}, from: geo.Address{Region: "a"}, entries: []storage.Entry{{Audience: []string{"b"}, Data: []byte("x")}}}).encode(), nil)
 	for size := range len(frame) {
 		if _, err := decodeOffer(frame[:size]); err == nil {
 			t.Errorf("the first %d of %d bytes were accepted", size, len(frame))
@@ -384,5 +392,18 @@ func TestFrameThatIsCutShortOrNewerIsRefused(t *testing.T) {
 	frame[0]++
 	if _, err := decodeOffer(frame); err == nil || !strings.Contains(err.Error(), "replication frame has format version 2") {
 		t.Errorf("got %v", err)
+	}
+}
+
+func TestAnOfferKeepsLargeAndSmallEntriesInOrder(t *testing.T) {
+	var sent offer
+	for i, size := range []int{sharedFrom, 0, sharedFrom - 1, 3 * sharedFrom, sharedFrom, 1} {
+		sent.entries = append(sent.entries, storage.Entry{Sequence: uint64(i), Data: bytes.Repeat([]byte{byte(i)}, size)})
+	}
+	got, err := decodeOffer(bytes.Join(sent.encode(), nil))
+	must(t, err)
+	same := func(a, b storage.Entry) bool { return a.Sequence == b.Sequence && bytes.Equal(a.Data, b.Data) }
+	if !slices.EqualFunc(got.entries, sent.entries, same) {
+		t.Fatal("the entries have changed on the way")
 	}
 }

@@ -12,8 +12,10 @@ import (
 )
 
 const (
-	offerBytes   = 512 << 10
+	offerBytes   = 1 << 20
 	offerEntries = 4096
+	// offerData leaves room in an offer for its entries' headers.
+	offerData = offerBytes - offerEntries*entryHeader
 	// peerWindow bounds what all topics have on their way to one peer. They take turns at it.
 	peerWindow = 32 << 20
 )
@@ -126,5 +128,5 @@ func (t *Topic) send(st *stream, o *offer) bool {
 	if schemas := t.schemas.Load(); schemas != nil && len(o.entries) > 0 {
 		o.schemas = (*schemas).Outgoing(o.entries)
 	}
-	return links.Send(geo.Address{Region: st.region, Node: st.node}, offerService, o.encode())
+	return links.Send(geo.Address{Region: st.region, Node: st.node}, offerService, o.encode()...)
 }

@@ -35,8 +35,9 @@ const (
 // Links carries datagrams between regions, as geo.Links does.
 type Links interface {
 	Self() geo.Address
-	Send(to geo.Address, service string, payload []byte) bool
+	Send(to geo.Address, service string, parts ...[]byte) bool
 	Handle(service string, handler func(from geo.Address, payload []byte)) (stop func())
+	HandleBorrowed(service string, handler func(from geo.Address, payload []byte)) (stop func())
 	Up(region string) bool
 	OnUp(up func(region string)) (stop func())
 }
@@ -89,7 +90,7 @@ func New(links Links, logger *slog.Logger) *Service {
 // Serve starts taking entries from other regions. It is called once.
 func (s *Service) Serve(topics Topics) {
 	s.topics = topics
-	s.stops = append(s.stops, s.links.Handle(offerService, s.receiveOffer), s.links.Handle(updateService, s.receiveUpdate))
+	s.stops = append(s.stops, s.links.HandleBorrowed(offerService, s.receiveOffer), s.links.Handle(updateService, s.receiveUpdate))
 }
 
 // SetRetired has the service refuse the regions for which retired, which must not block, holds.

@@ -8,8 +8,9 @@ import (
 )
 
 const (
-	// streamWindow bounds what one topic has on its way to one peer: 200 MB/s at 80 ms.
-	streamWindow = 16 << 20
+	// streamWindow bounds what one topic has on its way to one peer: 360 MB/s at 80 ms.
+	// It is below peerWindow, so that a topic which gets no answer does not stop the others.
+	streamWindow = 28 << 20
 	// patience is how long a stream waits for a report before it asks for one.
 	patience = time.Second
 	// A stream that is refused or held up asks again after a pause that doubles between these.

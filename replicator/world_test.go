@@ -1,6 +1,7 @@
 package replicator
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"maps"
@@ -299,7 +300,7 @@ func (w *world) pump(s *site, st *stream) {
 
 func (w *world) sendOffer(s *site, st *stream, o *offer) {
 	o.from.Region, w.lastPost = s.name, w.now
-	frame := o.encode()
+	frame := bytes.Join(o.encode(), nil)
 	w.post(s, st.region, func(to *site) {
 		o, err := decodeOffer(frame)
 		if err != nil {
