@@ -21,6 +21,7 @@ import (
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/auth"
+	"github.com/geminga-mq/geminga/internal/probes"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/replicator"
 	"github.com/geminga-mq/geminga/storage"
@@ -37,6 +38,8 @@ type Options struct {
 	// The listeners are the server's to close once Start has succeeded. Any may
 	// be nil. PulsarTLS and HTTPS must give TLS connections.
 	Pulsar, PulsarTLS, HTTP, HTTPS net.Listener
+	// Probes has answered on HTTP and HTTPS while the node started. It may be nil.
+	Probes *probes.Probes
 	// Auth tells who callers are. If it is nil, each is a superuser.
 	Auth *auth.Authenticator
 
@@ -108,7 +111,7 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 	s.http = admin.Serve(listening(o.HTTP, o.HTTPS), admin.Options{
 		Door: limits.httpDoor(logger),
 		Node: o.Node, Catalog: o.Catalog, Links: o.Links, Storage: o.Storage,
-		Topics: s.topics, Sockets: s.sockets, Failover: s.failover, Metrics: metrics, Auth: o.Auth, Logger: logger,
+		Topics: s.topics, Sockets: s.sockets, Failover: s.failover, Metrics: metrics, Probes: o.Probes, Auth: o.Auth, Logger: logger,
 	})
 	return s, nil
 }

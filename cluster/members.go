@@ -205,7 +205,7 @@ func (n *Node) confirmDeath(ctx context.Context, name string) {
 		cancel()
 
 		n.mu.Lock()
-		doubted := n.doubted[name]
+		doubted, stopped := n.doubted[name], n.stopped[name] == n.alive[name].Life
 		if doubted && err != nil {
 			delete(n.doubted, name)
 			delete(n.alive, name)
@@ -215,7 +215,11 @@ func (n *Node) confirmDeath(ctx context.Context, name string) {
 		}
 		n.mu.Unlock()
 		if doubted && err != nil && ctx.Err() == nil {
-			n.logger.Warn("a node is down", "peer", name)
+			if stopped {
+				n.logger.Info("a node has stopped", "peer", name)
+			} else {
+				n.logger.Warn("a node is down", "peer", name)
+			}
 			n.client.HangUp(name, errors.New("it is down"))
 		}
 		if !doubted || err != nil || !tasks.Sleep(ctx, pingTimeout/10) {

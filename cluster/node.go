@@ -64,6 +64,7 @@ type Node struct {
 	lost       map[string]time.Time // when gossip gave up on each
 	doubted    map[string]bool      // those that gossip has given up on, but that may still answer
 	silent     map[string]time.Time // since when each has not answered pings
+	stopped    map[string]int64     // the life in which each said farewell
 	started    time.Time
 	changed    chan struct{}
 }
@@ -74,7 +75,7 @@ func Join(ctx context.Context, opts Options) (*Node, error) {
 		region: opts.Region, self: card{Member: opts.Self}, logger: opts.Logger, tasks: tasks.NewGroup(),
 		alive: map[string]card{}, registered: map[string]card{}, changed: make(chan struct{}),
 		lost: map[string]time.Time{}, silent: map[string]time.Time{}, doubted: map[string]bool{},
-		failed: make(chan error, 1),
+		stopped: map[string]int64{}, failed: make(chan error, 1),
 	}
 	if err := n.start(ctx, opts); err != nil {
 		n.Close()
@@ -103,6 +104,7 @@ func (n *Node) start(ctx context.Context, opts Options) (err error) {
 
 	// Until now an answer would have passed for one from this node's former life, and kept its bundles from being taken over.
 	n.server.Handle(pingMethod, func(_ []byte, reply rpc.Reply) { reply(nil) })
+	n.server.Handle(farewellMethod, n.hearFarewell)
 
 	n.mu.Lock()
 	n.alive[n.self.Name] = n.self
@@ -114,7 +116,7 @@ func (n *Node) start(ctx context.Context, opts Options) (err error) {
 	if err != nil {
 		return err
 	}
-	n.closers = append(n.closers, n.pool.Close)
+	n.closers = append(n.closers, n.pool.Close, n.sayFarewell)
 	n.meetTheMissing(ctx)
 	n.mu.Lock()
 	n.started = time.Now()

@@ -67,11 +67,17 @@ func newLink(owner *Links, region string, addresses []geoaddr.Address, dial dial
 	return k
 }
 
+// worryAfter is how long a link may be down without a warning.
+const worryAfter = 10 * time.Second
+
 func (k *link) run(ctx context.Context) {
 	logger := k.owner.logger.With("peer", k.region)
 	up := k.owner.metrics.up.WithLabelValues(k.region)
 	for len(k.addresses) > 0 {
+		// A link drops whenever the node at its other end restarts, and then moves to another.
+		worry := time.AfterFunc(worryAfter, func() { logger.Warn("the link to a region is down", "error", *k.problem.Load()) })
 		s := k.connect(ctx)
+		worry.Stop()
 		if s == nil {
 			return
 		}
@@ -91,7 +97,7 @@ func (k *link) run(ctx context.Context) {
 		if ctx.Err() != nil {
 			return
 		}
-		logger.Warn("the link to a region is down", "error", err)
+		logger.Info("the link to a region has dropped", "error", err)
 		tasks.Sleep(ctx, firstRetry)
 	}
 }

@@ -61,12 +61,18 @@ func execute(ctx context.Context, root *cobra.Command) int {
 	if err == nil {
 		return 0
 	}
+	if errors.Is(err, errLogged) {
+		return exitFailed
+	}
 	fmt.Fprintln(root.ErrOrStderr(), "geminga:", strings.ReplaceAll(strings.TrimSpace(err.Error()), "\n", "; "))
 	if errors.As(err, new(usageError)) || errors.Is(err, testbed.ErrUsage) {
 		return exitUsage
 	}
 	return exitFailed
 }
+
+// errLogged ends a command that has told of its failure in its own log.
+var errLogged = errors.New("see the log")
 
 // usageError is a fault in the command line itself.
 type usageError struct{ error }

@@ -3,7 +3,6 @@ package main
 import (
 	"cmp"
 	"fmt"
-	"io"
 	"log/slog"
 	"os"
 	"strconv"
@@ -12,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/geminga-mq/geminga/internal/config"
+	"github.com/geminga-mq/geminga/internal/logs"
 	"github.com/geminga-mq/geminga/internal/node"
 )
 
@@ -135,8 +135,22 @@ until interrupted.`,
 }
 
 func runNode(cmd *cobra.Command, cfg config.Config) error {
+	var level slog.Level
+	_ = level.UnmarshalText([]byte(cfg.Log.Level)) // checked when loaded
+	logger, flush := logs.New(cmd.ErrOrStderr(), level, cfg.Log.Format == "json")
+	logs.Capture(logger)
+	err := serveNode(cmd, cfg, logger)
+	flush()
+	if err != nil && cfg.Log.Format == "json" {
+		logger.Error("the node has failed", "error", err)
+		return errLogged
+	}
+	return err
+}
+
+func serveNode(cmd *cobra.Command, cfg config.Config, logger *slog.Logger) error {
 	ctx := cmd.Context()
-	n, err := node.Start(ctx, cfg, newLogger(cmd.ErrOrStderr(), cfg.Log))
+	n, err := node.Start(ctx, cfg, logger)
 	if err != nil {
 		if ctx.Err() != nil {
 			return nil
@@ -149,20 +163,12 @@ func runNode(cmd *cobra.Command, cfg config.Config) error {
 			doors = "clients at " + strings.Join(n.PulsarURLs(), " or ") + " and " + doors
 		}
 		fmt.Fprintln(cmd.OutOrStdout(), cfg.Node, "serves", doors)
+	} else {
+		logger.Info("the node serves", "region", cfg.Region, "node", cfg.Node, "pulsar", n.PulsarURLs(), "http", n.HTTPURLs())
 	}
 	select {
 	case <-ctx.Done():
 	case err = <-n.Failed():
 	}
 	return cmp.Or(err, n.Close())
-}
-
-func newLogger(to io.Writer, settings config.Log) *slog.Logger {
-	var level slog.Level
-	_ = level.UnmarshalText([]byte(settings.Level)) // checked when loaded
-	options := &slog.HandlerOptions{Level: level}
-	if settings.Format == "json" {
-		return slog.New(slog.NewJSONHandler(to, options))
-	}
-	return slog.New(slog.NewTextHandler(to, options))
 }

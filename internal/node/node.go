@@ -16,6 +16,7 @@ import (
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/config"
+	"github.com/geminga-mq/geminga/internal/probes"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -27,6 +28,7 @@ const handOverTimeout = 20 * time.Second
 type Node struct {
 	self    cluster.Member
 	failed  <-chan error
+	probes  *probes.Probes
 	closers []func() error
 }
 
@@ -57,6 +59,8 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 	if err != nil {
 		return err
 	}
+	n.probes = probes.Start(logger, ports.http, ports.https)
+	n.onClose(n.probes.Close)
 	n.onClose(ports.close)
 
 	n.self = cluster.Member{
@@ -95,13 +99,13 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 		n.closers = append(n.closers, logs.Close)
 	}
 	if !n.self.Broker {
-		n.onClose(broker.Proxy(broker.Options{Limits: limits(cfg.Broker), Node: member, HTTP: ports.http, HTTPS: ports.https, Auth: trust.auth, Logger: logger, Metrics: metrics}))
+		n.onClose(broker.Proxy(broker.Options{Limits: limits(cfg.Broker), Node: member, HTTP: ports.http, HTTPS: ports.https, Probes: n.probes, Auth: trust.auth, Logger: logger, Metrics: metrics}))
 		return nil
 	}
 	return n.startBroker(ctx, cfg, trust, broker.Options{
 		Limits: limits(cfg.Broker),
 		Node:   member, Storage: logs, Auth: trust.auth, Logger: logger, Metrics: metrics,
-		Pulsar: ports.pulsar, PulsarTLS: ports.pulsarTLS, HTTP: ports.http, HTTPS: ports.https,
+		Pulsar: ports.pulsar, PulsarTLS: ports.pulsarTLS, HTTP: ports.http, HTTPS: ports.https, Probes: n.probes,
 		MaxMessageSize: int(cfg.Broker.MaxMessageSize), KeepAlive: time.Duration(cfg.Broker.KeepAlive),
 		PublishBuffer: int64(cfg.Broker.PublishBuffer),
 	})
@@ -158,6 +162,9 @@ func (n *Node) Failed() <-chan error { return n.failed }
 
 // Close stops the parts in the reverse of the order they started in.
 func (n *Node) Close() (err error) {
+	if n.probes != nil {
+		n.probes.Stopping()
+	}
 	for _, closer := range slices.Backward(n.closers) {
 		err = errors.Join(err, closer())
 	}

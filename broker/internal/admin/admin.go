@@ -27,6 +27,7 @@ import (
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/auth"
+	"github.com/geminga-mq/geminga/internal/probes"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
@@ -47,6 +48,7 @@ type Options struct {
 	Failover *failover.Service
 	Sockets  *websocket.Gateway
 	Metrics  prometheus.Gatherer // may be nil
+	Probes   *probes.Probes      // may be nil
 	Auth     *auth.Authenticator // if nil, every caller is a superuser
 	Door     *admission.Door     // may be nil
 	Logger   *slog.Logger

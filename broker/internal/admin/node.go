@@ -11,19 +11,21 @@ import (
 // healthTimeout outlasts an election, and is short enough for a load balancer to wait for the reason.
 const healthTimeout = 3 * time.Second
 
-// health fails on a node that could not serve: one that cannot reach a majority of the metadata store,
+func (a *api) health(r *request) (any, error) { return text("ok"), a.checkHealth(r.ctx) }
+
+// checkHealth fails on a node that could not serve: one that cannot reach a majority of the metadata store,
 // or that reaches an external one but sees less than half of its region.
-func (a *api) health(r *request) (any, error) {
-	ctx, cancel := context.WithTimeout(r.ctx, healthTimeout)
+func (a *api) checkHealth(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, healthTimeout)
 	defer cancel()
 	self := a.Node.Self().Name
 	if _, err := a.Node.Store().Get(ctx, "health"); err != nil {
-		return nil, fmt.Errorf("node %s is cut off from its region's metadata: %w", self, err)
+		return fmt.Errorf("node %s is cut off from its region's metadata: %w", self, err)
 	}
 	if alive, all := len(a.Node.Members()), len(a.Node.Roll()); 2*alive < all {
-		return nil, fmt.Errorf("node %s is cut off from its region: it is in touch with %d of the other %d nodes", self, alive-1, all-1)
+		return fmt.Errorf("node %s is cut off from its region: it is in touch with %d of the other %d nodes", self, alive-1, all-1)
 	}
-	return text("ok"), nil
+	return nil
 }
 
 func (a *api) version(*request) (any, error) { return text(version.String()), nil }

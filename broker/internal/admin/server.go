@@ -1,15 +1,17 @@
 package admin
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"log/slog"
 	"net"
 	"net/http"
 	"sync"
 	"time"
 
 	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/logs"
+	"github.com/geminga-mq/geminga/internal/probes"
 )
 
 // grace is how long Close lets requests finish. The topics are closed by then, so none has much left to do.
@@ -37,8 +39,16 @@ func Serve(listeners []net.Listener, o Options) *Server {
 		nodes = o.Node.Listen(peerService)
 		listeners = append([]net.Listener{nodes}, listeners...)
 	}
+	// Probes come before the doorman: a node that is full is still alive.
+	state, guarded := cmp.Or(o.Probes, new(probes.Probes)), guard.before(a)
+	state.Started(a, a.checkHealth)
+	handler := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if !state.Answer(w, r) {
+			guarded.ServeHTTP(w, r)
+		}
+	})
 	s := &Server{api: a, http: &http.Server{
-		Handler: guard.before(a), ConnContext: guard.arrive, ConnState: guard.change,
+		Handler: handler, ConnContext: guard.arrive, ConnState: guard.change,
 		BaseContext: func(l net.Listener) context.Context {
 			return context.WithValue(context.Background(), fromNode{}, l == nodes)
 		},
@@ -47,7 +57,7 @@ func Serve(listeners []net.Listener, o Options) *Server {
 		WriteTimeout:      2 * time.Minute,
 		IdleTimeout:       2 * time.Minute,
 		MaxHeaderBytes:    64 << 10,
-		ErrorLog:          slog.NewLogLogger(a.Logger.Handler(), slog.LevelWarn),
+		ErrorLog:          logs.ForHTTP(a.Logger),
 	}}
 	for _, listener := range listeners {
 		s.serving.Go(func() {

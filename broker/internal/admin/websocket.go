@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"math/rand/v2"
 	"net"
 	"net/http"
@@ -13,6 +12,7 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/websocket"
 	"github.com/geminga-mq/geminga/internal/auth"
+	"github.com/geminga-mq/geminga/internal/logs"
 )
 
 const socketTopic = "/persistent/{tenant}/{namespace}/{topic}"
@@ -53,7 +53,7 @@ func (a *api) relaySocket() http.Handler {
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
 			a.answer(w, r, nil, fmt.Errorf("node %s is no broker, and cannot reach one: %w", a.Node.Self().Name, err))
 		},
-		ErrorLog: slog.NewLogLogger(a.Logger.Handler(), slog.LevelWarn),
+		ErrorLog: logs.ForHTTP(a.Logger),
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		// The server no longer closes a connection once it is upgraded.
