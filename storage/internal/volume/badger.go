@@ -1,13 +1,12 @@
 package volume
 
 import (
-	"errors"
 	"fmt"
 	"log/slog"
 	"math"
 	"runtime/debug"
 	"strings"
-	"sync/atomic"
+	"sync"
 	"time"
 
 	"github.com/dgraph-io/badger/v4"
@@ -24,12 +23,6 @@ const (
 	// without locking out readers.
 	maxEntrySize = 60 << 20
 
-	// Smaller values are kept with their keys, not in the value log.
-	inlineBelow = 256
-
-	// Badger logs this when the value log cannot be synced, and then reports the commit as done.
-	failedSyncText = "Error while curlf sync"
-
 	// Badger retries a failed flush for ever, so Close may never return on a bad disk.
 	closeTimeout = 30 * time.Second
 )
@@ -38,6 +31,10 @@ const (
 type database struct {
 	*badger.DB
 	log *badgerLog
+
+	mu       sync.Mutex
+	settled  []mapping // of the value logs that are no longer written, which stay put until Close
+	resident int       // bytes read since they were last shed
 }
 
 func openDatabase(dir string, readOnly bool, logger *slog.Logger) (*database, error) {
@@ -45,8 +42,8 @@ func openDatabase(dir string, readOnly bool, logger *slog.Logger) (*database, er
 	opts := badger.DefaultOptions(dir).
 		WithReadOnly(readOnly).
 		WithLogger(db.log).
-		WithSyncWrites(true).
-		WithValueThreshold(inlineBelow).
+		WithSyncWrites(false).              // it would sync both logs in turn, and only log a failure
+		WithValueThreshold(packHeaderSize). // every pack goes to the value log
 		WithValueLogFileSize(valueLogSize).
 		WithMemTableSize(memTableSize).
 		WithNumMemtables(3).
@@ -66,7 +63,34 @@ func openDatabase(dir string, readOnly bool, logger *slog.Logger) (*database, er
 	if err != nil {
 		return nil, fmt.Errorf("open %s: %w", dir, err)
 	}
+	if readOnly {
+		paths, _ := filesWithSuffix(dir, valueLogSuffix) // it only costs the advice
+		db.settle(paths...)
+	}
 	return db, nil
+}
+
+// settle notes value logs that are no longer written.
+func (db *database) settle(paths ...string) {
+	db.mu.Lock()
+	defer db.mu.Unlock()
+	for _, m := range findMappings(paths...) {
+		m.forReading()
+		m.shed()
+		db.settled = append(db.settled, m)
+	}
+}
+
+// touched keeps a backlog that is being read from piling up in the process's resident set.
+func (db *database) touched(bytes int) {
+	db.mu.Lock()
+	defer db.mu.Unlock()
+	if db.resident += bytes; db.resident >= shedEvery {
+		db.resident = 0
+		for _, m := range db.settled {
+			m.shed()
+		}
+	}
 }
 
 func (db *database) close() error {
@@ -97,6 +121,7 @@ func (db *database) iterate(prefix []byte, walk func(*badger.Iterator)) error {
 func (db *database) read(ledger int64, r *run) (unreadable Range) {
 	key := seekKey(ledger, r.next)
 	resume := int64(math.MaxInt64) // the lowest start of a pack that was passed over
+	touched := 0
 	err := db.iterate(key[:8], func(it *badger.Iterator) {
 		for it.Seek(key); it.Valid() && !r.done(); it.Next() {
 			item := it.Item()
@@ -110,6 +135,7 @@ func (db *database) read(ledger int64, r *run) (unreadable Range) {
 			default:
 				// Badger gives an empty value and no error for one that it cannot read.
 				_ = item.Value(func(value []byte) error {
+					touched += len(value)
 					if r.take(item.Key(), k, value) {
 						resume = math.MaxInt64
 					}
@@ -118,6 +144,7 @@ func (db *database) read(ledger int64, r *run) (unreadable Range) {
 			}
 		}
 	})
+	db.touched(touched)
 	if err != nil {
 		db.log.logger.Warn("a read of a volume faulted", "error", err)
 	}
@@ -138,20 +165,12 @@ func contain(f func() error) (err error) {
 	return f()
 }
 
-// badgerLog is Badger's logger, and the only way to learn of a failed sync.
-type badgerLog struct {
-	logger     *slog.Logger
-	failedSync atomic.Pointer[error]
-}
+// badgerLog is Badger's logger.
+type badgerLog struct{ logger *slog.Logger }
 
 // Errorf logs at debug level: the store reports what matters itself, once and not for every key.
 func (l *badgerLog) Errorf(format string, args ...any) {
-	text := strings.TrimSpace(fmt.Sprintf(format, args...))
-	if strings.HasPrefix(text, failedSyncText) {
-		err := errors.New(text)
-		l.failedSync.CompareAndSwap(nil, &err)
-	}
-	l.logger.Debug("badger reported an error", "error", text)
+	l.logger.Debug("badger reported an error", "error", strings.TrimSpace(fmt.Sprintf(format, args...)))
 }
 
 func (l *badgerLog) Warningf(format string, args ...any) { l.Errorf(format, args...) }

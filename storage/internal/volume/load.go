@@ -16,7 +16,7 @@ type finding struct {
 	sealErr error
 
 	ledgers   []int64
-	commits   uint64
+	logged    int64
 	rosterErr error
 }
 
@@ -50,8 +50,8 @@ func (s *Store) load(newest int64) error {
 	for _, f := range findings {
 		v := f.volume
 		ceiling, listed := inv.ceilings[v.id]
-		if !listed && inventoryErr == nil && f.sealErr != nil && f.commits == 0 {
-			// The crash came before its first commit, or during its removal.
+		if !listed && inventoryErr == nil && f.sealErr != nil && f.logged == 0 {
+			// The crash came before its first commit, while it was being copied to, or during its removal.
 			if err := v.removeFiles(); err != nil {
 				return err
 			}
@@ -136,7 +136,7 @@ func examine(v *volume) (finding, error) {
 		return f, f.sealErr
 	}
 	if f.sealErr != nil {
-		f.ledgers, f.commits, f.rosterErr = readRoster(v.rosterPath())
+		f.ledgers, f.logged, f.rosterErr = readRoster(v.rosterPath())
 	}
 	if isRefusal(f.rosterErr) {
 		return f, f.rosterErr
@@ -157,7 +157,7 @@ func (s *Store) restore(f finding) (suspect bool) {
 	if !errors.Is(f.sealErr, os.ErrNotExist) {
 		v.logger.Warn("rebuilding the volume's seal record", "error", f.sealErr)
 	}
-	whole, suspect, err := s.recoverVolume(v, f.commits)
+	whole, suspect, err := s.recoverVolume(v, f.logged)
 	switch {
 	case err == nil:
 		v.state, v.unsaved = sealed, true

@@ -118,12 +118,16 @@ func (m *model) check(t *rapid.T) {
 	}
 }
 
-func TestStoreMatchesAModel(t *testing.T) {
-	// Each case syncs hundreds of times, so fewer are run unless -rapid.checks asks for a number.
+// fewCases is for properties whose every case syncs many times. -rapid.checks overrides it.
+func fewCases(t *testing.T) {
 	if checks := flag.Lookup("rapid.checks"); checks.Value.String() == checks.DefValue {
 		_ = checks.Value.Set("15")
-		defer checks.Value.Set(checks.DefValue) //nolint:errcheck // it is the flag's own default
+		t.Cleanup(func() { _ = checks.Value.Set(checks.DefValue) })
 	}
+}
+
+func TestStoreMatchesAModel(t *testing.T) {
+	fewCases(t)
 	parent := t.TempDir()
 	rapid.Check(t, func(t *rapid.T) {
 		dir, err := os.MkdirTemp(parent, "")

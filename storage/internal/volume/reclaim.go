@@ -42,6 +42,7 @@ func (s *Store) copyForward(sources []*volume) error {
 	if err != nil {
 		return err
 	}
+	w.tentative = true
 	c := copier{store: s, writer: w}
 	for _, ledger := range slices.Sorted(maps.Keys(shares)) {
 		if err = c.copyLedger(shares[ledger]); err != nil {

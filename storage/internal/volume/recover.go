@@ -12,9 +12,9 @@ import (
 const decoyValueLog = 900_000
 
 // recoverVolume fills in a volume that has no usable seal record, from its keys alone, which is quick
-// whatever its size. whole says that none of the given commits is missing from the index; suspect,
+// whatever its size. whole says that the index covers the bytes that the roster saw synced; suspect,
 // that the value logs are too short for it.
-func (s *Store) recoverVolume(v *volume, commits uint64) (whole, suspect bool, err error) {
+func (s *Store) recoverVolume(v *volume, synced int64) (whole, suspect bool, err error) {
 	if err := removeNeedless(v.dir); err != nil {
 		return false, false, err
 	}
@@ -30,7 +30,7 @@ func (s *Store) recoverVolume(v *volume, commits uint64) (whole, suspect bool, e
 		}
 		valueLogBytes += size
 	}
-	if err := s.replayWAL(v); err != nil {
+	if err := s.replayWAL(v, synced); err != nil {
 		return false, false, err
 	}
 	tables, err := filesWithSuffix(v.dir, tableSuffix)
@@ -53,16 +53,13 @@ func (s *Store) recoverVolume(v *volume, commits uint64) (whole, suspect bool, e
 	err = db.iterate(nil, func(it *badger.Iterator) {
 		for it.Rewind(); it.Valid(); it.Next() {
 			if k, ok := parseKey(it.Item().Key()); ok {
-				size := it.Item().ValueSize()
-				v.note(k, size)
+				v.note(k, it.Item().ValueSize())
 				unseen--
-				if size > inlineBelow {
-					pointedAt += size
-				}
+				pointedAt += it.Item().EstimatedSize()
 			}
 		}
 	})
-	whole = unseen == 0 && db.MaxVersion() >= commits
+	whole = unseen == 0 && pointedAt >= synced
 	if err = errors.Join(err, db.close()); err == nil {
 		v.files, err = describeFiles(v.dir)
 	}
@@ -74,12 +71,30 @@ func (s *Store) recoverVolume(v *volume, commits uint64) (whole, suspect bool, e
 	return whole, pointedAt > valueLogBytes, nil
 }
 
-// replayWAL turns what a crash left in the write-ahead log into a table. This is the only time that
-// Badger opens written data for writing.
-func (s *Store) replayWAL(v *volume) error {
+// replayWAL turns what a crash left in the logs into a table. This is the only time that Badger
+// opens written data for writing.
+func (s *Store) replayWAL(v *volume, synced int64) error {
 	wals, err := mendLogs(v.dir, walSuffix)
-	if err != nil || len(wals) == 0 {
+	if err != nil {
 		return err
+	}
+	tables, err := filesWithSuffix(v.dir, tableSuffix)
+	if err != nil || len(wals) == 0 && len(tables) > 0 {
+		return err
+	}
+	// A volume's first log holds all of its index, so Badger can make the other files anew, whatever
+	// state they are in. Once that log is gone, they are all there is.
+	var stale []string
+	if len(tables) == 0 || wals[0] == firstWALPath(v.dir) {
+		stale = append(tables, filepath.Join(v.dir, badger.ManifestFilename))
+	} else if err := verifyTables(tables); err != nil {
+		return err
+	}
+	if len(wals) == 0 || len(wals) == 1 && wals[0] == firstWALPath(v.dir) {
+		if err := mendIndex(v.dir, synced, s.space.makeRoom); err != nil {
+			return err
+		}
+		wals = []string{firstWALPath(v.dir)}
 	}
 	var walBytes int64
 	for _, path := range wals {
@@ -90,19 +105,6 @@ func (s *Store) replayWAL(v *volume) error {
 		walBytes += size
 	}
 	if err := s.space.makeRoom(walBytes); err != nil {
-		return err
-	}
-
-	// A volume's first log holds all of its index, so Badger can make the other files anew, whatever
-	// state they are in. Once that log is gone, they are all there is.
-	tables, err := filesWithSuffix(v.dir, tableSuffix)
-	if err != nil {
-		return err
-	}
-	var stale []string
-	if len(tables) == 0 || wals[0] == firstWALPath(v.dir) {
-		stale = append(tables, filepath.Join(v.dir, badger.ManifestFilename))
-	} else if err := verifyTables(tables); err != nil {
 		return err
 	}
 	// Badger scans the newest value log and truncates it at the first bad checksum, with all the

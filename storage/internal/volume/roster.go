@@ -8,14 +8,14 @@ import (
 )
 
 // A roster is a witness kept outside a volume. It names the ledgers written to the volume and counts
-// its commits, because Badger takes a damaged write-ahead log for a torn one and says nothing.
+// the bytes that were synced, because the end of a damaged log looks just like that of a torn one.
 //
-//	frame of: commits (8) | ledgers named by then (8)
+//	frame of: bytes in the value logs (8) | ledgers named by then (8)
 //	then for each ledger: id (8) | CRC32C of the id (4)
 //
 // A ledger is synced here before its first entry is written. The counts are rewritten after each
-// commit but not synced: they are exact after a crash of the process, and a lower bound after a
-// loss of power.
+// commit, and synced at checkpoints: they are exact after a crash of the process, and a lower bound
+// after a loss of power.
 type roster struct {
 	file    *os.File
 	named   map[int64]struct{}
@@ -63,16 +63,16 @@ func (r *roster) flush() error {
 	return r.file.Sync()
 }
 
-func (r *roster) count(commits uint64) error {
+func (r *roster) count(logged int64) error {
 	var body [16]byte
-	binary.BigEndian.PutUint64(body[:], commits)
+	binary.BigEndian.PutUint64(body[:], uint64(logged))
 	binary.BigEndian.PutUint64(body[8:], uint64(len(r.named)))
 	r.header = frame(r.header[:0], kindRoster, body[:])
 	_, err := r.file.WriteAt(r.header, 0)
 	return err
 }
 
-func readRoster(path string) (ledgers []int64, commits uint64, err error) {
+func readRoster(path string) (ledgers []int64, logged int64, err error) {
 	body, names, err := readFrame(path, kindRoster)
 	if err != nil {
 		return nil, 0, err
@@ -89,5 +89,5 @@ func readRoster(path string) (ledgers []int64, commits uint64, err error) {
 	if uint64(len(ledgers)) < binary.BigEndian.Uint64(body[8:]) {
 		return nil, 0, fmt.Errorf("%w: %s has lost names", ErrDamaged, path)
 	}
-	return ledgers, binary.BigEndian.Uint64(body), nil
+	return ledgers, int64(binary.BigEndian.Uint64(body)), nil
 }

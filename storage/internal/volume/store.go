@@ -8,7 +8,7 @@
 //	inventory        which volumes there should be
 //	ballast          space to give up when another program fills the disk
 //	00000001/        Badger's files
-//	00000001.roster  the ledgers written to the volume, and its number of commits
+//	00000001.roster  the ledgers written to the volume, and how much of it was synced
 //	00000001.seal    what the finished volume holds, and the checksums of its index
 //
 // The store knows what it should hold from these records and not from Badger, which reports most

@@ -63,12 +63,20 @@ func TestBatchesOfAnyShapeSurviveARestart(t *testing.T) {
 func TestValueLogEndsWhereExpected(t *testing.T) {
 	f := newFixture(t, 0)
 	const overhead = packHeaderSize + lengthSize
-	for i, size := range []int{overhead, inlineBelow - 1, inlineBelow, 1<<14 - 1, 1 << 14, 1<<21 - 1, 1 << 21} {
+	for i, size := range []int{overhead, 1<<7 - 1, 1 << 7, 1<<14 - 1, 1 << 14, 1<<21 - 1, 1 << 21} {
 		f.must(f.send(Batch{First: int64(i), Entries: [][]byte{make([]byte, size-overhead)}}))
 	}
+	// The same pack twice in one commit, as two recoverers may send it.
+	f.writeMu.Lock()
+	for range 4 { // the committer may take the first alone
+		f.Append(f.batch(1, 0, 10), func(error) {})
+	}
+	f.writeMu.Unlock()
+	f.must(f.barrier())
+
 	expected := f.active.valueLog
 	f.close()
-	info, err := os.Stat(expected.path())
+	info, err := os.Stat(expected.file.Name())
 	f.must(err)
 	if info.Size() != expected.end {
 		t.Errorf("the value log ends at %d, not %d", info.Size(), expected.end)

@@ -48,7 +48,7 @@ func (s *Store) tidy(now time.Time) error {
 	defer s.tidyMu.Unlock()
 	s.watchSpace()
 
-	var failures []error
+	failures := []error{s.checkpoint()}
 	for _, v := range s.unsealed(now) {
 		failures = append(failures, s.seal(v))
 	}
@@ -67,6 +67,27 @@ func (s *Store) tidy(now time.Time) error {
 	}
 	s.restIdle(now)
 	return errors.Join(append(failures, s.space.keepBallast())...)
+}
+
+// checkpoint syncs the active volume's index and roster. No receipt rests on them, but after a loss
+// of power they tell damage from a torn end, and spare recovery the reading of the values.
+func (s *Store) checkpoint() error {
+	s.writeMu.Lock()
+	w := s.active
+	if w == nil || w.witnessed == w.logged {
+		s.writeMu.Unlock()
+		return nil
+	}
+	w.witnessed = w.logged
+	s.writeMu.Unlock()
+
+	v := w.volume
+	v.mu.RLock()
+	defer v.mu.RUnlock()
+	if v.writer == nil {
+		return nil // sealed meanwhile
+	}
+	return errors.Join(syncPath(firstWALPath(v.dir)), w.roster.file.Sync())
 }
 
 func (s *Store) watchSpace() {

@@ -8,71 +8,107 @@ import (
 	"syscall"
 )
 
-// minPrefill is the least that is worth a system call.
-const minPrefill = 32 << 10
+const (
+	// A commit below smallCommit waits for the disk's latency, not its bandwidth.
+	smallCommit = 32 << 10
+	// runway is how much is zeroed ahead of small commits.
+	runway = 256 << 10
+	// shedEvery bounds the bytes of a volume that stay resident after being written or read.
+	shedEvery = 8 << 20
+)
 
 // zeros is never written to, so it takes no memory.
 var zeros [1 << 20]byte
 
-// valueLog follows the file that Badger appends a volume's packs to.
+// valueLog follows the file that Badger appends a volume's packs to. It is the volume's journal:
+// the only file that a commit syncs.
 type valueLog struct {
-	dir    string
-	number int
-	end    int64 // where Badger will write next
+	db       *database
+	number   int
+	file     *os.File
+	mappings []mapping
+	end      int64 // where Badger will write next
+	zeroed   int64
+	shed     int64
 }
 
-// loggedSize is exactly what a pack of that size adds to the value log:
-//
-//	flags (2) | key length (1) | value length | expiry (1) | key | commit number (8) | value | checksum (4)
+// loggedSize is exactly what a pack of that size adds to the value log.
 func loggedSize(value int) int64 {
-	if value < inlineBelow {
-		return 0
-	}
 	var length [binary.MaxVarintLen64]byte
-	return int64(16 + binary.PutUvarint(length[:], uint64(value)) + keySize + value)
+	return int64(4 + binary.PutUvarint(length[:], uint64(value)) + loggedKeySize + value + checksumSize)
 }
 
-func (l *valueLog) path() string { return valueLogPath(l.dir, l.number) }
+// follow moves on to the file that Badger has just begun, and whose name it does not make durable.
+func (l *valueLog) follow() error {
+	dir := l.db.Opts().Dir
+	file, err := os.OpenFile(valueLogPath(dir, l.number+1), os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	*l = valueLog{db: l.db, number: l.number + 1, file: file, mappings: findMappings(file.Name()), end: logHeaderSize}
+	for _, m := range l.mappings {
+		m.forWriting()
+	}
+	return syncPath(dir)
+}
 
-// prefill writes zeros where the next commit will go. Badger would fault those pages in one by one,
-// which takes twice the processor time; the zeros are overwritten before they reach the disk. It
-// also makes an error of a disk that has just been filled by another program.
+// prefill writes zeros where the next commit will go, which makes an error of a disk that another
+// program has just filled.
+//
+// For a large commit, Badger would fault the pages in one by one, at twice the processor time; the
+// zeros are overwritten before they reach the disk. Ahead of a small one they do reach it, so that
+// the commits which follow allocate no block and do not wait for the file system's own journal.
 func (l *valueLog) prefill(size int64) error {
-	if size < minPrefill {
+	page, end := int64(os.Getpagesize()), l.end+size
+	if end <= l.zeroed {
 		return nil
 	}
-	f, err := os.OpenFile(l.path(), os.O_WRONLY, 0)
-	if err != nil {
-		return nil // the commit can do without
+	step := int64(len(zeros)) // aligned writes let the kernel use large folios
+	if size < smallCommit {
+		step, end = page, end+runway
 	}
-	defer f.Close()
-	page := int64(os.Getpagesize())
-	for at, end := (l.end+page-1)/page*page, l.end+size; at < end; {
-		// Aligned writes let the kernel use large folios.
-		n := min(end-at, int64(len(zeros))-at%int64(len(zeros)))
-		if _, err := f.WriteAt(zeros[:n], at); errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
+	end = roundUp(end, page)
+	for at := max(roundUp(l.end, page), l.zeroed); at < end; at = l.zeroed {
+		n := min(end-at, step-at%step)
+		if _, err := l.file.WriteAt(zeros[:n], at); errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
 			return fmt.Errorf("%w: %w", ErrFull, err)
 		} else if err != nil {
 			return err
 		}
-		at += n
+		l.zeroed = at + n
 	}
 	return nil
 }
 
-// advance follows a commit. Badger starts the next file at the end of the commit that fills one,
-// and does not make its name durable.
-func (l *valueLog) advance(size int64) error {
-	if l.end += size; l.end <= valueLogSize {
-		return nil
+func roundUp(n, unit int64) int64 { return (n + unit - 1) / unit * unit }
+
+// sync makes a commit of that size durable.
+func (l *valueLog) sync(size int64) error {
+	if err := syncMapped(l.db, l.file); err != nil {
+		return err
 	}
-	if info, err := os.Stat(l.path()); err != nil {
+	if l.end += size; l.end > valueLogSize {
+		return l.finish()
+	}
+	if l.end-l.shed >= shedEvery {
+		l.shed = l.end
+		for _, m := range l.mappings {
+			m.shed()
+		}
+	}
+	return nil
+}
+
+// finish follows Badger, which starts the next file at the end of the commit that fills one.
+func (l *valueLog) finish() error {
+	if info, err := l.file.Stat(); err != nil {
 		return err
 	} else if info.Size() != l.end {
-		return fmt.Errorf("%s ends at %d, not at %d as expected", l.path(), info.Size(), l.end)
+		return fmt.Errorf("%s ends at %d, not at %d as expected", l.file.Name(), info.Size(), l.end)
 	}
-	adviseWritten(l.path())
-	l.number, l.end = l.number+1, logHeaderSize
-	adviseWriting(l.path())
-	return syncPath(l.dir)
+	l.db.settle(l.file.Name())
+	if err := l.file.Close(); err != nil {
+		return err
+	}
+	return l.follow()
 }

@@ -92,17 +92,23 @@ type writer struct {
 	volume     *volume
 	db         *database
 	roster     *roster
+	valueLog   valueLog
 	commits    uint64
 	bytes      int64
+	logged     int64 // in all value logs
+	witnessed  int64 // the same, at the last checkpoint
 	indexBytes int64 // an upper estimate of the memtable, and of the table that sealing will write
 	ceiling    int64 // as listed in the inventory
-	valueLog   valueLog
+	// tentative says that nothing rests on the volume until it is sealed, so a crash may discard it.
+	tentative bool
+
+	keys map[packKey]struct{} // of the commit under way
 }
 
 // newWriter makes a volume that the store does not know of yet.
 func (s *Store) newWriter() (*writer, error) {
 	v := s.newVolume(s.lastID.Add(1))
-	w := &writer{volume: v, ceiling: -1, valueLog: valueLog{v.dir, 1, logHeaderSize}}
+	w := &writer{volume: v, ceiling: -1, keys: map[packKey]struct{}{}}
 	var err error
 	if w.roster, err = createRoster(v.rosterPath()); err != nil {
 		return nil, errors.Join(err, v.removeFiles())
@@ -110,29 +116,30 @@ func (s *Store) newWriter() (*writer, error) {
 	if w.db, err = openDatabase(v.dir, false, v.logger); err != nil {
 		return nil, errors.Join(err, w.roster.file.Close(), v.removeFiles())
 	}
-	v.db, v.writer = w.db, w
-	// Badger does not sync the folder after making its logs.
-	if err := errors.Join(syncPath(v.dir), syncPath(s.dir)); err != nil {
+	v.db, v.writer, w.valueLog.db = w.db, w, w.db
+	if err := errors.Join(w.valueLog.follow(), syncPath(s.dir)); err != nil {
 		return nil, errors.Join(err, s.discard(v))
 	}
-	adviseWriting(w.valueLog.path(), firstWALPath(v.dir))
+	for _, m := range findMappings(firstWALPath(v.dir)) {
+		m.forWriting()
+	}
 	return w, nil
 }
 
 // commit makes a group durable. After an error other than ErrFull the writer must not be used again.
 func (w *writer) commit(g *group) error {
-	var logged int64
-	for i := range g.packs {
-		logged += loggedSize(g.packs[i].size)
-	}
-	if err := w.valueLog.prefill(logged); err != nil {
-		return err
-	}
 	txn := w.db.NewTransactionAt(w.commits, true)
 	defer txn.Discard()
+	defer clear(w.keys)
 	g.values = slices.Grow(g.values[:0], g.bytes)
+	var logged int64
 	for i := range g.packs {
 		p := &g.packs[i]
+		// Two recoverers may write the same pack at once, and Badger would log only one.
+		if _, twice := w.keys[p.packKey]; twice {
+			continue
+		}
+		w.keys[p.packKey] = struct{}{}
 		w.roster.name(p.ledger)
 		start := len(g.values)
 		g.values = p.appendTo(g.values)
@@ -140,10 +147,10 @@ func (w *writer) commit(g *group) error {
 		if err := txn.Set(keyOf(value), value); err != nil {
 			return err
 		}
-		w.indexBytes += indexBytesPerPack
-		if len(value) < inlineBelow {
-			w.indexBytes += int64(len(value))
-		}
+		logged += loggedSize(len(value))
+	}
+	if err := w.valueLog.prefill(logged); err != nil {
+		return err
 	}
 	if err := w.roster.flush(); err != nil {
 		return err
@@ -151,20 +158,26 @@ func (w *writer) commit(g *group) error {
 	if err := txn.CommitAt(w.commits+1, nil); err != nil {
 		return err
 	}
-	if err := w.db.log.failedSync.Load(); err != nil {
-		return *err
+	if err := w.valueLog.sync(logged); err != nil {
+		return err
 	}
 	w.commits++
 	w.bytes += int64(g.bytes)
-	if err := w.valueLog.advance(logged); err != nil {
-		return err
+	w.logged += logged
+	w.indexBytes += indexBytesPerPack * int64(len(w.keys))
+	if w.tentative {
+		return nil
 	}
-	return w.roster.count(w.commits)
+	return w.roster.count(w.logged)
 }
 
 // close leaves the volume's files complete and unchanging.
 func (w *writer) close() error {
-	if err := errors.Join(w.db.close(), w.roster.file.Sync(), w.roster.file.Close()); err != nil {
+	err := errors.Join(w.valueLog.file.Close(), w.db.close())
+	if err == nil {
+		err = w.roster.count(w.logged)
+	}
+	if err := errors.Join(err, w.roster.file.Sync(), w.roster.file.Close()); err != nil {
 		return fmt.Errorf("close %s: %w", w.volume.dir, err)
 	}
 	return nil

@@ -1,0 +1,52 @@
+package volume
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"syscall"
+)
+
+// mapping is where Badger has mapped a file. Whoever uses one keeps Badger from unmapping it
+// meanwhile. Advice is only an optimisation, so its failures are ignored.
+type mapping struct{ start, end uintptr }
+
+// findMappings goes by file name, since Badger does not expose them.
+func findMappings(paths ...string) (found []mapping) {
+	maps, err := os.ReadFile("/proc/self/maps")
+	if err != nil {
+		return nil
+	}
+	for _, path := range paths {
+		suffix := []byte(" " + path + "\n")
+		for line := range bytes.Lines(maps) {
+			if !bytes.HasSuffix(line, suffix) {
+				continue
+			}
+			var m mapping
+			if _, err := fmt.Sscanf(string(line), "%x-%x", &m.start, &m.end); err == nil {
+				found = append(found, m)
+			}
+		}
+	}
+	return found
+}
+
+// forWriting keeps the kernel from mapping a log in large folios, each of which a sync writes
+// whole: without it a 1 KB commit sends some 350 KB to the device.
+func (m mapping) forWriting() { m.advise(syscall.MADV_RANDOM) }
+
+// forReading gives a finished log its read-ahead back.
+func (m mapping) forReading() { m.advise(syscall.MADV_NORMAL) }
+
+// shed takes the pages out of the process's resident set. They stay in the page cache.
+func (m mapping) shed() { m.advise(syscall.MADV_DONTNEED) }
+
+func (m mapping) advise(advice uintptr) {
+	_, _, _ = syscall.Syscall(syscall.SYS_MADVISE, m.start, m.end-m.start, advice)
+}
+
+// syncMapped makes durable what was written to a file through db's mapping of it.
+func syncMapped(_ *database, file *os.File) error {
+	return os.NewSyscallError("fdatasync", syscall.Fdatasync(int(file.Fd())))
+}
