@@ -98,12 +98,12 @@ func (c *Consumer) Flow(permits uint32) {
 	now := time.Now()
 	c.traffic.permitted.Add(now, int64(permits), 0)
 	c.sub.traffic.permitted.Add(now, int64(permits), 0)
-	c.change(func(*Subscription) { c.member.permits += int64(permits) })
+	c.change(func(s *Subscription) { s.core.permit(&c.member, int64(permits)) })
 }
 
 // Drained says that the sink takes entries again.
 func (c *Consumer) Drained() {
-	c.change(func(*Subscription) { c.member.backedUp = false })
+	c.change(func(s *Subscription) { s.core.setBackedUp(&c.member, false) })
 }
 
 // Ack acknowledges entries, or parts of them, whichever consumer they were sent

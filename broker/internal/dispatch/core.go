@@ -38,6 +38,10 @@ type member struct {
 
 	keys Keys
 
+	place    int    // in core.members
+	owedAt   int    // its place in takers.owed, counting from 1, or else 0
+	owedFrom uint64 // no entry that it could take from its own lanes is lower
+
 	// Only in the modes that spread.
 	unacked    int64 // messages
 	blocked    bool  // it reached the limit, and is not yet back at half of it
@@ -79,6 +83,7 @@ type core struct {
 	terms
 	members      []*member // by priority, and then by arrival
 	active       *member   // unless the mode spreads
+	takers       takers
 	shares       shares
 	redeliveries map[int64]uint32
 	progress
@@ -138,6 +143,7 @@ func (c *core) join(m *member, mode Mode) {
 		at--
 	}
 	c.members = slices.Insert(c.members, at, m)
+	c.awakenAll()
 	c.elect()
 }
 
@@ -155,6 +161,7 @@ func (c *core) leave(m *member) {
 	}
 	c.reconsider(&m.queue)
 	c.removeShare(m)
+	c.awakenAll()
 	c.elect()
 }
 
@@ -183,20 +190,32 @@ func (c *core) elect() {
 	}
 }
 
-// demand returns how many messages the consumers would take now.
-func (c *core) demand() (messages int64) {
-	if c.paused {
+// demand returns how many messages the consumers would take now, counting no further than it needs to reach enough.
+func (c *core) demand(enough int64) (messages int64) {
+	switch {
+	case c.paused, c.blocked && len(c.assemblies.byFirst) == 0:
+		return 0
+	case !c.mode.Spreads():
+		if c.active != nil && c.active.ready() {
+			return c.active.permits
+		}
 		return 0
 	}
-	for _, m := range c.members {
-		if m.ready() && !c.blocked && (c.mode.Spreads() || m == c.active) {
+	for m := range c.takersFrom(0) {
+		if m.ready() && !c.blocked {
 			messages += m.permits
-		} else if m.assembling > 0 && m.open() {
+		} else if m.assembling > 0 {
 			messages++ // its next chunk
+		}
+		if messages >= enough {
+			break
 		}
 	}
 	return messages
 }
+
+// sated reports whether nobody would take anything now.
+func (c *core) sated() bool { return c.demand(1) == 0 }
 
 // pick returns who should get the due entry. Failing that, it returns the lane
 // in which the entry can wait while later ones go ahead, if they may.
@@ -213,23 +232,15 @@ func (c *core) pick(it item) (*member, *lane) {
 	if c.mode == KeyShared {
 		return c.pickByKey(it)
 	}
-	if c.blocked {
+	best := c.readyFrom(0)
+	if best == nil {
 		return nil, &c.spare
 	}
-	best := -1
-	for i := range c.members {
-		at := (c.turn + i) % len(c.members)
-		if m := c.members[at]; m.ready() && (best < 0 || m.priority < c.members[best].priority) {
-			if best = at; m.priority == c.members[0].priority {
-				break
-			}
-		}
+	if next := c.readyFrom(c.turn); next != nil && next.priority == best.priority {
+		best = next
 	}
-	if best < 0 {
-		return nil, &c.spare
-	}
-	c.turn = best + 1
-	return c.members[best], nil
+	c.turn = best.place + 1
+	return best, nil
 }
 
 // handed records that m was sent the due entry.

@@ -73,7 +73,7 @@ func (w *world) noteSwitch() {
 
 func (w *world) flow(c *client, permits int64) {
 	c.permits += permits
-	c.member.permits += permits
+	w.core.permit(&c.member, permits)
 }
 
 func (w *world) ack(index int64) {
@@ -99,8 +99,8 @@ func (w *world) step(t *rapid.T) bool {
 	}
 	it := w.log[index]
 	m, _ := w.core.pick(it)
-	if (m == nil) != (w.core.demand() == 0) {
-		t.Fatalf("picked %v with a demand of %d", m, w.core.demand())
+	if (m == nil) != w.core.sated() {
+		t.Fatalf("picked %v with a demand of %d", m, w.core.demand(1))
 	}
 	if m == nil {
 		return false
@@ -151,7 +151,7 @@ func (w *world) actions() map[string]func(*rapid.T) {
 		},
 		"leave":   func(t *rapid.T) { w.leave(w.anyClient(t)) },
 		"flow":    func(t *rapid.T) { w.flow(w.anyClient(t), rapid.Int64Range(1, 12).Draw(t, "permits")) },
-		"back up": func(t *rapid.T) { w.anyClient(t).member.backedUp = rapid.Bool().Draw(t, "full") },
+		"back up": func(t *rapid.T) { w.core.setBackedUp(&w.anyClient(t).member, rapid.Bool().Draw(t, "full")) },
 		"ack":     func(t *rapid.T) { w.ack(anyIndex(t)) },
 		"pump": func(t *rapid.T) {
 			for n := rapid.IntRange(1, 10).Draw(t, "entries"); n > 0 && w.step(t); {
@@ -199,7 +199,7 @@ func TestCoreKeepsItsPromises(t *testing.T) {
 			}
 			for more := true; more; more = w.step(t) {
 				for _, c := range w.clients {
-					c.member.backedUp = false
+					w.core.setBackedUp(&c.member, false)
 					w.flow(c, 10)
 					for len(c.holds) > 0 {
 						w.ack(c.holds[0])
@@ -253,5 +253,30 @@ func TestUnackedLimitLiftsAtHalf(t *testing.T) {
 		if m.ready() != (left == 5) {
 			t.Errorf("with %d unacked, ready is %t", left, m.ready())
 		}
+	}
+}
+
+func TestSharedTakesTurnsAmongThoseOfManyWithPermits(t *testing.T) {
+	c := core{terms: terms{acks: ackSet{}}}
+	for range 200 {
+		c.join(&member{}, Shared)
+	}
+	if !c.sated() {
+		t.Fatal("there is demand, though nobody has permits")
+	}
+	places := []int{0, 63, 64, 130, 199}
+	for _, place := range places {
+		c.permit(c.members[place], 2)
+	}
+	for i, place := range slices.Repeat(places, 2) {
+		it := item{index: int64(i), messages: 1}
+		m, _ := c.pick(it)
+		if m != c.members[place] {
+			t.Fatalf("entry %d went to %+v, not to member %d", i, m, place)
+		}
+		c.handed(m, it)
+	}
+	if !c.sated() {
+		t.Fatal("there is demand, though the permits are spent")
 	}
 }

@@ -28,32 +28,18 @@ func (c *core) due() int64 {
 }
 
 // firstLane returns the lane that has the due entry, or nil if that is a new one.
-func (c *core) firstLane() (first *lane) {
-	var lowest uint64
-	consider := func(l *lane) {
-		if l.IsEmpty() {
-			return
-		}
-		if index := l.Minimum(); first == nil || index < lowest {
-			first, lowest = l, index
-		}
+func (c *core) firstLane() *lane {
+	first := earlier(c.firstOwed(), &c.replay)
+	if !c.spare.IsEmpty() && c.readyFrom(0) != nil {
+		first = earlier(first, &c.spare)
 	}
-	consider(&c.replay)
-	if c.mode != KeyShared && len(c.assemblies.byFirst) == 0 && c.spare.IsEmpty() {
-		return first
-	}
-	anyReady := false
-	for _, m := range c.members {
-		if m.open() {
-			consider(&m.chunks)
-		}
-		if m.ready() && !c.blocked {
-			consider(&m.queue)
-			anyReady = true
-		}
-	}
-	if anyReady {
-		consider(&c.spare)
+	return first
+}
+
+// earlier returns the lane with the lower entry. The first is nil rather than empty, and so is the result.
+func earlier(first, other *lane) *lane {
+	if !other.IsEmpty() && (first == nil || other.Minimum() < first.Minimum()) {
+		return other
 	}
 	return first
 }

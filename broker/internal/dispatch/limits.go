@@ -35,8 +35,14 @@ func (s *Subscription) SetLimits(l Limits) {
 func (c *core) countUnacked(m *member, messages int64) {
 	m.unacked += messages
 	c.unacked += messages
-	m.blocked = blocks(c.maxUnacked, m.unacked, m.blocked)
-	c.blocked = blocks(c.maxUnackedInAll, c.unacked, c.blocked)
+	was, allWere := m.blocked, c.blocked
+	m.blocked = blocks(c.maxUnacked, m.unacked, was)
+	c.blocked = blocks(c.maxUnackedInAll, c.unacked, allWere)
+	if allWere && !c.blocked {
+		c.awakenAll()
+	} else if was && !m.blocked {
+		c.awaken(m)
+	}
 }
 
 // limitUnacked changes the limits, and judges everybody afresh if they differ.
@@ -49,6 +55,7 @@ func (c *core) limitUnacked(each, inAll int64) {
 	for _, m := range c.members {
 		m.blocked = blocks(each, m.unacked, false)
 	}
+	c.awakenAll()
 }
 
 // blocks reports whether a limit holds delivery back: from reaching it until being back at half of it.

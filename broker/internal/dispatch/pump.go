@@ -31,18 +31,22 @@ func (s *Subscription) stir() {
 
 // plan returns what to read next. s.mu is held.
 func (s *Subscription) plan() (from int64, entries int) {
-	demand := s.core.demand()
-	if demand == 0 {
+	if s.core.sated() {
 		s.alarm.stop()
 		return 0, 0
-	}
-	if s.core.mode == KeyShared {
-		demand *= int64(len(s.core.members)) // what they want lies among the others' entries
 	}
 	end := s.survey()
 	s.setAlarm()
 	from = s.due()
-	return from, int(s.core.worthReading(max(0, min(end-from, demand/s.batch+1, readEntries))))
+	most, among := min(end-from, readEntries), int64(1)
+	if most <= 0 {
+		return from, 0
+	}
+	if s.core.mode == KeyShared {
+		among = int64(len(s.core.members)) // what they want lies among the others' entries
+	}
+	demand := among * s.core.demand(most*s.batch/among+1)
+	return from, int(s.core.worthReading(min(most, demand/s.batch+1)))
 }
 
 // pump reads and delivers until it runs out of entries or takers. An entry that
@@ -103,7 +107,7 @@ func (s *Subscription) deliver(entries []storage.Entry) (done int, pause time.Du
 	now := time.Now()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.core.demand() == 0 || s.reading != s.source() {
+	if s.core.sated() || s.reading != s.source() {
 		return 0, 0
 	}
 	s.survey()
@@ -120,7 +124,7 @@ func (s *Subscription) deliver(entries []storage.Entry) (done int, pause time.Du
 		case entry.Kind != storage.Message:
 			s.cursor.Ack(entry.Index)
 		default:
-			if pause := s.throttles.Pause(); pause > 0 && s.core.demand() > 0 {
+			if pause := s.throttles.Pause(); pause > 0 && !s.core.sated() {
 				return i, pause
 			}
 			if !s.handOut(entry, now) {
@@ -151,7 +155,7 @@ func (s *Subscription) handOut(entry *storage.Entry, now time.Time) bool {
 	for {
 		m, wait := s.core.pick(it)
 		if m == nil {
-			if wait == nil || s.core.demand() == 0 {
+			if wait == nil || s.core.sated() {
 				return false
 			}
 			s.core.passOver(it, wait)
@@ -163,7 +167,7 @@ func (s *Subscription) handOut(entry *storage.Entry, now time.Time) bool {
 			Redeliveries: s.core.redeliveries[entry.Index], Epoch: c.epoch,
 		})
 		if !taken {
-			m.backedUp = true
+			s.core.setBackedUp(m, true)
 			continue
 		}
 		s.core.handed(m, it)

@@ -135,7 +135,7 @@ func (w *spread) mayGet(m *member, it item) bool {
 // step deals with one entry if it can. If not, nothing may be waiting that somebody could get.
 func (w *spread) step(t *rapid.T) bool {
 	w.core.survey(w.now, int64(len(w.log)))
-	if index := w.core.due(); w.core.demand() > 0 && index < int64(len(w.log)) {
+	if index := w.core.due(); !w.core.sated() && index < int64(len(w.log)) {
 		it := w.log[index]
 		m, wait := w.core.pick(it)
 		if m == nil {
@@ -218,8 +218,8 @@ func (w *spread) actions() map[string]func(*rapid.T) {
 			w.join(keys)
 		},
 		"leave":   withMember(func(_ *rapid.T, m *member) { w.leave(m) }),
-		"flow":    withMember(func(t *rapid.T, m *member) { m.permits += rapid.Int64Range(1, 12).Draw(t, "permits") }),
-		"back up": withMember(func(_ *rapid.T, m *member) { m.backedUp = !m.backedUp }),
+		"flow":    withMember(func(t *rapid.T, m *member) { w.core.permit(m, rapid.Int64Range(1, 12).Draw(t, "permits")) }),
+		"back up": withMember(func(_ *rapid.T, m *member) { w.core.setBackedUp(m, !m.backedUp) }),
 		"redeliver all": withMember(func(_ *rapid.T, m *member) {
 			w.core.redeliverAll(m)
 			w.forget(m)
@@ -275,7 +275,8 @@ func (w *spread) finish(t *rapid.T) {
 	}
 	w.now += 10
 	for _, m := range w.members {
-		m.backedUp, m.permits = false, math.MaxInt32
+		w.core.setBackedUp(m, false)
+		w.core.permit(m, math.MaxInt32)
 	}
 	for more := true; more; more = w.step(t) {
 		for _, index := range w.complete() {
