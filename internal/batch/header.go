@@ -49,6 +49,27 @@ const (
 	singleNullKey      = 10
 )
 
+// These have a bit for each field that is of bytes. The others are varints.
+const (
+	entryTexts = 1<<entryProducer | 1<<entryProperty | 1<<entryReplicatedFrom | 1<<entryKey | 1<<entryReplicateTo | 1<<entryEncryptionKey |
+		1<<entryEncryptionAlgo | 1<<entryEncryptionParam | 1<<entrySchemaVersion | 1<<entryOrderingKey | 1<<entryChunkOf
+	singleTexts = 1<<singleProperty | 1<<singleKey | 1<<singleOrderingKey
+)
+
+// eachKnown visits the fields that are of the type which their number calls for. Clients pass over
+// any other, so a message would otherwise be one thing to them and another to compaction.
+func eachKnown(encoded []byte, texts uint64, visit func(wire.Field)) bool {
+	return wire.EachField(encoded, func(f wire.Field) {
+		want := protowire.VarintType
+		if texts>>f.Number&1 != 0 {
+			want = protowire.BytesType
+		}
+		if protowire.Type(f.Whole[0]&7) == want {
+			visit(f)
+		}
+	})
+}
+
 // Message is a single message. Its slices point into the entry that holds it.
 type Message struct {
 	// Key is nil if there is none. An empty key is a key.
@@ -83,7 +104,7 @@ func pairs(encoded []byte, number protowire.Number) iter.Seq2[string, string] {
 	return func(yield func(string, string) bool) {
 		more := true
 		wire.EachField(encoded, func(f wire.Field) {
-			if more && f.Number == number {
+			if more && f.Number == number && f.Bytes != nil {
 				key, value := readPair(f.Bytes)
 				more = yield(string(key), string(value))
 			}
@@ -92,7 +113,7 @@ func pairs(encoded []byte, number protowire.Number) iter.Seq2[string, string] {
 }
 
 func readPair(encoded []byte) (key, value []byte) {
-	wire.EachField(encoded, func(f wire.Field) {
+	eachKnown(encoded, 1<<1|1<<2, func(f wire.Field) {
 		switch f.Number {
 		case 1:
 			key = f.Bytes
@@ -138,7 +159,7 @@ func ReadHeader(stored []byte) (Header, error) {
 	}
 	h := Header{Message: Message{metadata: metadata, Payload: payload}, Count: 1}
 	var nullKey bool
-	ok := wire.EachField(metadata, func(f wire.Field) {
+	ok := eachKnown(metadata, entryTexts, func(f wire.Field) {
 		switch f.Number {
 		case entryProducer:
 			h.Producer = f.Bytes
@@ -153,7 +174,7 @@ func ReadHeader(stored []byte) (Header, error) {
 		case entryCompression:
 			h.Compression = Compression(f.Value)
 		case entryPlainSize:
-			h.PlainSize = f.Value
+			h.PlainSize = uint64(uint32(f.Value))
 		case entryCount:
 			h.Count, h.Batched = int(int32(f.Value)), true
 		case entryEventTime:
@@ -207,7 +228,7 @@ type EncryptionKey struct {
 
 // Encryption returns how the entry was encrypted.
 func (h *Header) Encryption() (e Encryption) {
-	wire.EachField(h.metadata, func(f wire.Field) {
+	eachKnown(h.metadata, entryTexts, func(f wire.Field) {
 		switch f.Number {
 		case entryEncryptionKey:
 			name, value := readPair(f.Bytes)

@@ -99,6 +99,15 @@ func (p *Pool) Say(card []byte) {
 // pack makes a card fit: it names the same long host several times.
 func pack(card []byte) []byte { return s2.EncodeBetter(nil, card) }
 
+// unpack looks at the size that a card claims first, since decoding allocates that much.
+func unpack(meta []byte) ([]byte, error) {
+	const maxCard = 64 << 10
+	if size, _ := s2.DecodedLen(meta); size > maxCard {
+		return nil, fmt.Errorf("a card claims %d bytes, and the limit is %d", size, maxCard)
+	}
+	return s2.Decode(nil, meta)
+}
+
 // Meet exchanges all that is known with the node at an address.
 func (p *Pool) Meet(address string) error {
 	_, err := p.list.Join([]string{address})
@@ -119,7 +128,7 @@ func (d delegate) NodeMeta(int) []byte           { return *d.card.Load() }
 func (d delegate) NotifyJoin(n *memberlist.Node) { d.NotifyUpdate(n) }
 
 func (d delegate) NotifyUpdate(n *memberlist.Node) {
-	if card, err := s2.Decode(nil, n.Meta); err == nil {
+	if card, err := unpack(n.Meta); err == nil {
 		d.onChange(n.Name, card)
 	}
 }

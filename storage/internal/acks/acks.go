@@ -200,5 +200,9 @@ func ReadBitmap(fields *stored.Fields) (*roaring64.Bitmap, error) {
 	if fields.Err() != nil {
 		return nil, fields.Err()
 	}
+	encoded, err := soundBitmap(encoded)
+	if err != nil {
+		return nil, err
+	}
 	return bitmap, bitmap.UnmarshalBinary(encoded)
 }
