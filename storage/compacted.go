@@ -101,10 +101,15 @@ func (c *compacted) readDirectory(data []byte) error {
 		return err
 	}
 	c.indexes, c.spans = *indexes, make([]span, fields.Count())
+	covered, before := int64(0), span{ledger: -1}
 	for i := range c.spans {
-		c.spans[i] = span{ledger: fields.Int(), start: fields.Int(), end: fields.Int()}
+		s := span{ledger: fields.Int(), start: fields.Int(), end: fields.Int()}
+		if s.ledger <= before.ledger || s.start < before.end || s.end <= s.start {
+			return errors.New("its ledgers are out of order")
+		}
+		c.spans[i], before, covered = s, s, covered+c.before(s.end)-c.before(s.start)
 	}
-	if int64(c.indexes.GetCardinality()) != c.Entries {
+	if int64(c.indexes.GetCardinality()) != c.Entries || covered != c.Entries {
 		return errors.New("it does not match the ledger")
 	}
 	return fields.Err()

@@ -25,6 +25,17 @@ type index struct {
 	Versions history `json:"versions"`
 }
 
+func readIndex(data []byte) (history, error) {
+	var i index
+	if err := indexFormat.Unmarshal(data, &i); err != nil {
+		return nil, err
+	}
+	if slices.ContainsFunc(i.Versions, func(v version) bool { return !v.valid() }) {
+		return nil, fmt.Errorf("the %s is damaged: a version lacks its digest or its count of turns", indexFormat.Name)
+	}
+	return i.Versions, nil
+}
+
 // subjectOf returns the name under which a topic's schemas are kept. As in Pulsar, its partitions share
 // them, and so does a non-persistent namesake.
 func subjectOf(topic names.Topic) names.Topic {
@@ -64,11 +75,9 @@ func (r *Registry) learn(shelf storage.Shelf) (rec record, err error) {
 		return rec, err
 	}
 	if shelf.Index != nil {
-		var i index
-		if err := indexFormat.Unmarshal(shelf.Index, &i); err != nil {
+		if rec.all, err = readIndex(shelf.Index); err != nil {
 			return rec, fmt.Errorf("topic %s: %w", rec.topic, err)
 		}
-		rec.all = i.Versions
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
