@@ -21,6 +21,7 @@ import (
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/auth"
+	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/probes"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/replicator"
@@ -48,8 +49,10 @@ type Options struct {
 	// KeepAlive is the silence after which a client is pinged; 30 s if zero.
 	// After twice as long the client is dropped.
 	KeepAlive time.Duration
-	// PublishBuffer bounds the bytes that were received but are not yet durable;
-	// 64 MiB if zero. One connection may fill a quarter of it.
+	// MemoryBudget is the whole node's, of which the broker's buffers take their shares; 1 GiB if zero.
+	MemoryBudget int64
+	// PublishBuffer bounds the bytes that were received but are not yet durable; a sixteenth
+	// of MemoryBudget if zero. One connection may fill a quarter of it.
 	PublishBuffer int64
 	Limits        Limits
 	// PolicyInterval is how often time to live, quotas and inactivity are checked; 1 s if zero.
@@ -76,7 +79,7 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 	logger := cmp.Or(o.Logger, slog.New(slog.DiscardHandler))
 	metrics := cmp.Or(o.Metrics, prometheus.NewRegistry())
 
-	limits := o.Limits.withDefaults()
+	limits, budget := o.Limits.withDefaults(), memory.Budget(o.MemoryBudget)
 
 	s := &Server{replicator: replicator.New(o.Links, logger)}
 	var err error
@@ -94,7 +97,6 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 		s.replicator.Close()
 		return nil, fmt.Errorf("registering the topics' metrics: %w", err)
 	}
-	s.unregister = func() { metrics.Unregister(collector) }
 	s.replicator.SetRetired(o.Catalog.Retired)
 	s.replicator.Serve(s.topics)
 	s.failover = failover.Start(failover.Options{Node: o.Node, Catalog: o.Catalog, Links: o.Links, Topics: s.topics, Auth: o.Auth})
@@ -103,8 +105,15 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 	s.pulsar = binary.Serve(listening(o.Pulsar, o.PulsarTLS, binary.Relayed(o.Node.Listen(binary.RelayService))), binary.Options{
 		Door: limits.pulsarDoor(logger), MaxAttached: limits.ProducersAndConsumers,
 		Topics: s.topics, Catalog: o.Catalog, Auth: o.Auth, Logger: logger,
-		MaxMessageSize: maxMessageSize, KeepAlive: keepAlive, PublishBuffer: cmp.Or(o.PublishBuffer, 64<<20),
+		MaxMessageSize: maxMessageSize, KeepAlive: keepAlive, PublishBuffer: cmp.Or(o.PublishBuffer, budget.Publishing()), Memory: budget,
 	})
+	buffers := s.pulsar.Collectors()
+	metrics.MustRegister(buffers...)
+	s.unregister = func() {
+		for _, c := range append(buffers, collector) {
+			metrics.Unregister(c)
+		}
+	}
 	s.sockets = websocket.New(websocket.Options{
 		Node: o.Node, Topics: s.topics, MaxMessageSize: maxMessageSize, KeepAlive: keepAlive, Secured: o.Auth != nil, Logger: logger,
 	})

@@ -7,6 +7,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
@@ -22,21 +23,59 @@ type budget struct {
 
 func newBudget(limit int64) budget { return budget{limit, semaphore.NewWeighted(limit)} }
 
-func (b budget) cost(size int) int64 { return min(int64(size)+bookkeeping, b.limit) }
+func costWithin(limit int64, size int) int64 { return min(int64(size)+bookkeeping, limit) }
 
-func (b budget) take(ctx context.Context, size int) error { return b.free.Acquire(ctx, b.cost(size)) }
+func (b budget) take(ctx context.Context, size int) error {
+	return b.free.Acquire(ctx, costWithin(b.limit, size))
+}
 
-func (b budget) giveBack(size int) { b.free.Release(b.cost(size)) }
+func (b budget) giveBack(size int) { b.free.Release(costWithin(b.limit, size)) }
+
+// arrival is the room that a large frame has while it is read and handled.
+type arrival struct {
+	account *account
+	size    int
+}
+
+// admit makes room for a large frame, of which only the beginning has been read.
+func (c *conn) admit(head wire.Frame, size int) error {
+	from := &c.server.commands
+	if command, err := wire.ParseSend(head.Body); head.Kind == pb.Kind_SEND && err == nil {
+		if p, _ := c.sender(command.Producer); p != nil { // send deals with one that is not there
+			if err := p.pace(); err != nil {
+				return err
+			}
+			from = p.arriving
+		}
+	}
+	c.paused.Store(true)
+	defer c.paused.Store(false)
+	if err := c.server.arriving.take(c.ctx, from, size); err != nil {
+		return err
+	}
+	c.arrival = arrival{from, size}
+	c.uploading.Store(true)
+	return nil
+}
+
+// endArrival gives back the room of the last frame, if that was large.
+func (c *conn) endArrival(frames *wire.Reader) {
+	if a := c.arrival; a.account != nil {
+		frames.Release()
+		c.arrival = arrival{}
+		c.server.arriving.giveBack(a.account, a.size)
+	}
+}
 
 // reserve makes room for a message of this size. Until there is some the socket
 // is not read, which is how a producer is slowed down.
-func (c *conn) reserve(size int) error {
+func (c *conn) reserve(a *account, size int) error {
 	c.paused.Store(true)
 	defer c.paused.Store(false)
 	if err := c.inFlight.take(c.ctx, size); err != nil {
 		return err
 	}
-	err := c.server.inFlight.take(c.ctx, size)
+	err := c.server.publishing.take(c.ctx, a, size)
 	if err != nil {
 		c.inFlight.giveBack(size)
 	}
@@ -66,7 +105,7 @@ func (p *producer) pace() error {
 	return nil
 }
 
-func (c *conn) release(size int) {
-	c.server.inFlight.giveBack(size)
+func (c *conn) release(a *account, size int) {
+	c.server.publishing.giveBack(a, size)
 	c.inFlight.giveBack(size)
 }

@@ -46,8 +46,10 @@ type conn struct {
 	cancel context.CancelFunc
 	gone   chan struct{} // closed once its producers and consumers are detached
 
-	reads  atomic.Int64 // how often bytes have arrived
-	paused atomic.Bool  // we are the reason that nothing arrives
+	received    atomic.Int64 // bytes
+	uploading   atomic.Bool  // the rest of a large frame is being read
+	senderWatch senderWatch
+	paused      atomic.Bool // we are the reason that nothing arrives
 
 	session atomic.Pointer[session] // nil until the handshake
 
@@ -59,8 +61,9 @@ type conn struct {
 	protocol      int32
 	refreshes     bool // it answers AUTH_CHALLENGE
 
-	ack    wire.Ack // the read loop's scratch
-	weight int64    // what the command in its hands counts for among the requests
+	ack     wire.Ack // the read loop's scratch
+	arrival arrival
+	weight  int64 // what the command in its hands counts for among the requests
 
 	// Packages topic and dispatch call in with their locks held, so they are
 	// never called under this one.
@@ -76,7 +79,7 @@ type conn struct {
 func newConn(s *Server, socket net.Conn) *conn {
 	c := &conn{
 		server: s, socket: socket, logger: s.options.Logger.With("client", socket.RemoteAddr().String()),
-		out:      newOutbox(socket, 2*s.options.KeepAlive),
+		out:      newOutbox(socket, 2*s.options.KeepAlive, s.delivering),
 		inFlight: newBudget(max(1, s.options.PublishBuffer/connShare)), requests: semaphore.NewWeighted(connRequests),
 		gone: make(chan struct{}), producers: map[uint64]*producer{}, consumers: map[uint64]*consumer{},
 	}
@@ -151,14 +154,20 @@ func (c *conn) readLoop() error {
 		return err
 	}
 	frames.SetLimit(c.server.options.MaxMessageSize + wire.FrameOverhead)
+	frames.Admit = c.admit
+	defer c.endArrival(frames)
 	for {
 		frame, err := frames.Next()
 		if err != nil {
 			return err
 		}
+		if c.arrival.account != nil {
+			c.uploading.Store(false)
+		}
 		if err := c.handle(frame); err != nil {
 			return err
 		}
+		c.endArrival(frames)
 		c.out.awaitRoom()
 	}
 }

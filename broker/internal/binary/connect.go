@@ -80,7 +80,7 @@ func (c keptAlive) Read(b []byte) (int, error) {
 		}
 		n, err := c.socket.Read(b)
 		if !errors.Is(err, os.ErrDeadlineExceeded) {
-			c.reads.Add(1)
+			c.received.Add(int64(n))
 			return n, err
 		}
 		if pinged {
@@ -103,7 +103,7 @@ func (c *conn) ponged() {
 // connection if there is no sign of life. It reports false only once the
 // connection's producers and consumers are detached.
 func (c *conn) alive(ctx context.Context) bool {
-	reads := c.reads.Load()
+	received := c.received.Load()
 	c.mu.Lock()
 	if c.pong == nil {
 		c.pong = make(chan struct{})
@@ -123,7 +123,7 @@ func (c *conn) alive(ctx context.Context) bool {
 			return true
 		case <-timeout:
 			// On a busy connection the answer may be stuck behind messages.
-			if c.ctx.Err() == nil && (c.paused.Load() || c.reads.Load() != reads) {
+			if c.ctx.Err() == nil && (c.paused.Load() || c.received.Load() != received) {
 				return true
 			}
 			c.report(errors.New("it did not answer a ping, and another client wants its place"))

@@ -74,7 +74,7 @@ func (c *conn) acknowledge(frame wire.Frame) error {
 // whenDurable calls done once the consumer's acks so far are durable. Waiting
 // calls count against the bytes in flight, so the read loop may pause here.
 func (k *consumer) whenDurable(done func(error)) {
-	if err := k.conn.reserve(0); err != nil {
+	if err := k.conn.reserve(&k.conn.server.acks, 0); err != nil {
 		done(err)
 		return
 	}
@@ -83,7 +83,7 @@ func (k *consumer) whenDurable(done func(error)) {
 			err = &refusal{pb.Code_PERSISTENCE_ERROR, "the ack could not be saved: " + err.Error()}
 		}
 		done(err)
-		k.conn.release(0)
+		k.conn.release(&k.conn.server.acks, 0)
 	})
 }
 

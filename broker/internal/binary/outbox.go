@@ -7,6 +7,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -16,12 +17,17 @@ import (
 )
 
 const (
-	// With maxQueued bytes unwritten, consumers get nothing more.
+	// With maxQueued bytes unwritten, consumers get nothing more. It is less while the node is short of memory.
 	maxQueued = 2 << 20
 	// With maxReplies bytes of other frames unwritten, commands are not read.
 	maxReplies = 4 << 20
 	// A message below copyBelow is cheaper to copy than to give a vector of its own.
 	copyBelow = 512
+	// A message below sharedBelow may be part of a larger read, all of which it keeps in memory.
+	// So it too is copied, once the write ahead of it has taken longer than blockedAfter.
+	sharedBelow, blockedAfter = 128 << 10, 20 * time.Millisecond
+	// A blocked write tells of its progress this often.
+	progressEvery = 200 * time.Millisecond
 )
 
 // batch is what goes out in one vectored write.
@@ -30,7 +36,8 @@ type batch struct {
 	splices []splice
 	vectors net.Buffers
 	size    int
-	replies int // the part of size that is not deliveries
+	copying bool // the write ahead of it is blocked
+	replies int  // the part of size that is not deliveries
 }
 
 // splice is a message that belongs at an offset of frames.
@@ -65,30 +72,38 @@ func (b *batch) recycle() {
 type outbox struct {
 	socket  net.Conn
 	timeout time.Duration // without any progress
+	sent    atomic.Int64  // bytes
 
 	mu       sync.Mutex
 	work     sync.Cond // for the writer
-	room     sync.Cond // for those in awaitRoom
+	drain    sync.Cond // for those in awaitRoom
 	next     *batch
 	queued   int // bytes in next and in the write under way
 	replies  int
 	waiting  []drainer
-	finished bool // it takes no more frames
+	finished bool      // it takes no more frames
+	began    time.Time // the last write
+	credit
 }
 
 // drainer wants to know when an outbox that turned it away has room again.
 type drainer interface{ drained() }
 
-func newOutbox(socket net.Conn, timeout time.Duration) *outbox {
-	o := &outbox{socket: socket, timeout: timeout}
-	o.work.L, o.room.L = &o.mu, &o.mu
+func newOutbox(socket net.Conn, timeout time.Duration, pool *creditPool) *outbox {
+	o := &outbox{socket: socket, timeout: timeout, credit: credit{pool: pool, room: ownRoom}}
+	o.work.L, o.drain.L = &o.mu, &o.mu
 	return o
 }
 
 // open returns the batch to add to. o.mu is held.
 func (o *outbox) open() *batch {
 	if o.next == nil {
-		o.next = batches.Get().(*batch)
+		// A pooled batch may have grown far beyond what this outbox would be allowed.
+		if o.pool.allowance.Load() >= maxQueued/4 {
+			o.next = batches.Get().(*batch)
+		} else {
+			o.next = new(batch)
+		}
 		o.work.Signal()
 	}
 	return o.next
@@ -121,18 +136,20 @@ func (o *outbox) deliver(d *wire.Delivery, message []byte, waiter drainer) bool 
 	if o.finished {
 		return false
 	}
-	if o.queued >= maxQueued {
-		o.waiting = append(o.waiting, waiter)
+	if o.queued+len(message) > o.room && !o.widen(len(message), waiter) {
 		return false
 	}
 	b := o.open()
 	before := len(b.frames)
 	b.frames = d.Append(b.frames, len(message))
 	size := len(b.frames) - before + len(message)
-	if len(message) < copyBelow {
+	if len(message) < copyBelow || b.copying && len(message) < sharedBelow {
 		b.frames = append(b.frames, message...)
 	} else {
 		b.splices = append(b.splices, splice{len(b.frames), message})
+		if len(b.splices)%8 == 0 && o.queued > b.size {
+			b.copying = time.Since(o.began) > blockedAfter
+		}
 	}
 	b.size += size
 	o.queued += size
@@ -143,8 +160,8 @@ func (o *outbox) deliver(d *wire.Delivery, message []byte, waiter drainer) bool 
 func (o *outbox) awaitRoom() {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	for o.replies >= maxReplies && !o.finished {
-		o.room.Wait()
+	for !o.finished && !o.roomForReplies() {
+		o.drain.Wait()
 	}
 }
 
@@ -154,20 +171,23 @@ func (o *outbox) finish() {
 	defer o.mu.Unlock()
 	o.finished = true
 	o.work.Signal()
-	o.room.Broadcast()
+	o.drain.Broadcast()
 }
 
 // run writes until the outbox is finished or the socket fails.
 func (o *outbox) run() error {
+	defer o.surrender()
 	defer o.finish()
 	for b := o.take(); b != nil; b = o.take() {
 		if err := o.write(b.gather()); err != nil {
 			return err
 		}
-		for _, waiter := range o.written(b) {
+		waiters, spare := o.written(b)
+		b.recycle()
+		o.pool.giveBack(spare)
+		for _, waiter := range waiters {
 			waiter.drained()
 		}
-		b.recycle()
 	}
 	return nil
 }
@@ -179,7 +199,7 @@ func (o *outbox) take() *batch {
 		o.work.Wait()
 	}
 	b := o.next
-	o.next = nil
+	o.next, o.began = nil, time.Now()
 	return b
 }
 
@@ -188,11 +208,18 @@ func (o *outbox) write(vectors net.Buffers) error {
 	if _, secure := o.socket.(*tls.Conn); secure {
 		return o.writePieces(vectors)
 	}
-	for {
-		if err := o.socket.SetWriteDeadline(time.Now().Add(o.timeout)); err != nil {
+	for now, moved := o.began, o.began; ; {
+		if err := o.socket.SetWriteDeadline(now.Add(progressEvery)); err != nil {
 			return err
 		}
-		if n, err := vectors.WriteTo(o.socket); n == 0 || !errors.Is(err, os.ErrDeadlineExceeded) {
+		n, err := vectors.WriteTo(o.socket)
+		o.sent.Add(n)
+		if !errors.Is(err, os.ErrDeadlineExceeded) {
+			return err
+		}
+		if now = time.Now(); n > 0 {
+			moved = now
+		} else if now.Sub(moved) >= o.timeout+progressEvery {
 			return err
 		}
 	}
@@ -209,19 +236,20 @@ func (o *outbox) writePieces(vectors net.Buffers) error {
 			if _, err := o.socket.Write(piece); err != nil {
 				return err
 			}
+			o.sent.Add(int64(len(piece)))
 		}
 	}
 	return nil
 }
 
-func (o *outbox) written(b *batch) (waiters []drainer) {
+func (o *outbox) written(b *batch) (waiters []drainer, spare int) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.queued -= b.size
 	o.replies -= b.replies
-	o.room.Broadcast()
-	if o.queued < maxQueued {
+	o.drain.Broadcast()
+	if o.queued < int(o.pool.allowance.Load()) {
 		waiters, o.waiting = o.waiting, nil
 	}
-	return waiters
+	return waiters, o.narrow()
 }

@@ -20,7 +20,7 @@ func (s signal) drained() { close(s) }
 func TestOutboxTurnsConsumersAwayUntilItDrains(t *testing.T) {
 	ours, theirs := net.Pipe()
 	defer ours.Close()
-	out, room := newOutbox(ours, time.Minute), make(signal)
+	out, room := newOutbox(ours, time.Minute, newCreditPool(1<<30)), make(signal)
 	message := func(i int) []byte { return bytes.Repeat([]byte{byte(i)}, []int{10, copyBelow, 100_000}[i%3]) }
 	taken := 0
 	for ; out.deliver(&wire.Delivery{}, message(taken), room); taken++ {
@@ -51,7 +51,7 @@ func TestOutboxTurnsConsumersAwayUntilItDrains(t *testing.T) {
 func TestOutboxBearsWithASlowClientButNotAStuckOne(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		ours, theirs := net.Pipe()
-		out, done := newOutbox(ours, time.Minute), make(chan error, 1)
+		out, done := newOutbox(ours, time.Minute, newCreditPool(1<<30)), make(chan error, 1)
 		out.deliver(&wire.Delivery{}, make([]byte, 1000), nil)
 		go func() { done <- out.run() }()
 		for range 10 {
@@ -73,12 +73,13 @@ func TestOutboxBearsWithASlowClientButNotAStuckOne(t *testing.T) {
 func TestReadingPausesWhileABudgetIsFull(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const size = 1000 - bookkeeping
-		server := &Server{inFlight: newBudget(3000)}
+		server := &Server{publishing: newFairBudget(3000, 3000)}
+		tenant := server.publishing.account("tenant")
 		newClient := func() *conn { return &conn{server: server, ctx: t.Context(), inFlight: newBudget(2000)} }
 		reserve := func(c *conn, size int, wantPaused bool) {
 			t.Helper()
 			go func() {
-				if err := c.reserve(size); err != nil {
+				if err := c.reserve(tenant, size); err != nil {
 					t.Error(err)
 				}
 			}()
@@ -93,12 +94,12 @@ func TestReadingPausesWhileABudgetIsFull(t *testing.T) {
 		reserve(a, size, true) // its own share is used up
 		reserve(b, size, false)
 		reserve(b, size, true) // and now the node's
-		a.release(size)
-		a.release(size)
+		a.release(tenant, size)
+		a.release(tenant, size)
 		synctest.Wait()
-		a.release(size)
-		b.release(size)
-		b.release(size)
+		a.release(tenant, size)
+		b.release(tenant, size)
+		b.release(tenant, size)
 		reserve(a, 1<<20, false) // larger than either budget
 	})
 }

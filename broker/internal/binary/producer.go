@@ -23,7 +23,9 @@ type producer struct {
 	attached *topic.Producer // nil while it is being opened; written under conn.mu
 	giveUp   func()          // ends its wait for the topic; under conn.mu
 
-	schemaVersion []byte // set before attached
+	// Set before attached.
+	schemaVersion        []byte
+	arriving, publishing *account // its tenant's
 
 	// The read loop's own.
 	corrupt    bool // a message failed its checksum, and has not come again
@@ -87,6 +89,8 @@ func (p *producer) open(ctx context.Context, command *pb.OpenProducer) error {
 	if err != nil {
 		return err
 	}
+	tenant := t.Name().Namespace.Tenant
+	p.arriving, p.publishing = c.server.arriving.account(tenant), c.server.publishing.account(tenant)
 	if p.schemaVersion, err = c.admitProducerSchema(ctx, t, command.GetSchema()); err != nil {
 		return err
 	}

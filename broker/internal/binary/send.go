@@ -59,7 +59,7 @@ func (c *conn) send(frame wire.Frame) error {
 	if err := p.pace(); err != nil {
 		return err
 	}
-	if err := c.reserve(ticket.Size); err != nil {
+	if err := c.reserve(p.publishing, ticket.Size); err != nil {
 		return err
 	}
 	p.corrupt, p.corruptSeq = !intact, command.Sequence
@@ -127,4 +127,4 @@ func (p *producer) Settled(ticket topic.Ticket, at storage.Position, err error) 
 }
 
 // Release gives back the room that a message took.
-func (p *producer) Release(ticket topic.Ticket) { p.conn.release(ticket.Size) }
+func (p *producer) Release(ticket topic.Ticket) { p.conn.release(p.publishing, ticket.Size) }

@@ -20,6 +20,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/admission"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/auth"
+	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
 )
@@ -45,6 +46,7 @@ type Options struct {
 	KeepAlive time.Duration
 	// PublishBuffer bounds the bytes that were read but are not yet durable.
 	PublishBuffer int64
+	Memory        memory.Budget
 	Logger        *slog.Logger
 }
 
@@ -55,9 +57,14 @@ type Server struct {
 	issuers   auth.Issuers
 	unwatch   func()
 	tasks     *tasks.Group
-	inFlight  budget
 	requests  *semaphore.Weighted
 	attached  atomic.Int64
+
+	arriving, publishing *fairBudget
+	commands             account // in arriving, for the large frames that are no messages
+	acks                 account // in publishing, for the acks that await a receipt
+	delivering           *creditPool
+	shed                 atomic.Int64 // connections closed for the memory that they held
 
 	mu    sync.Mutex
 	conns map[*conn]struct{} // nil once closed
@@ -67,9 +74,11 @@ type Server struct {
 func Serve(listeners []net.Listener, o Options) *Server {
 	s := &Server{
 		options: o, listeners: listeners, tasks: tasks.NewGroup(), conns: map[*conn]struct{}{},
-		inFlight: newBudget(o.PublishBuffer), requests: semaphore.NewWeighted(nodeRequests),
+		requests: semaphore.NewWeighted(nodeRequests), delivering: newCreditPool(int(o.Memory.Delivering())),
+		arriving: newFairBudget(o.Memory.Arriving(), o.Memory.Arriving()/4), publishing: newFairBudget(o.PublishBuffer, o.PublishBuffer/8),
 	}
 	s.guard()
+	s.tasks.Every(lookEvery, s.relieve)
 	for _, listener := range listeners {
 		s.tasks.Go(func(ctx context.Context) { s.accept(ctx, listener) })
 	}

@@ -1,0 +1,113 @@
+package binary
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+)
+
+// A slow client is left alone while there is memory for everybody. Once others wait for what it
+// holds, its connection is closed. It loses nothing by that: what has no receipt or ack is sent again.
+
+const (
+	lookEvery = 500 * time.Millisecond
+	// A reader is slow if it would need more than slowLooks to take what is queued for it.
+	slowLooks = 20
+	// A sender is slow if less than slowSender bytes of a large frame come within senderLooks.
+	slowSender, senderLooks = 128 << 10, 8
+)
+
+var (
+	errSlowReader = errors.New("it takes its messages too slowly, and others need the memory (memoryBudget)")
+	errSlowSender = errors.New("it sends a large frame too slowly, and others need the memory (memoryBudget)")
+)
+
+// relieve closes the connections that keep others from the node's buffers.
+func (s *Server) relieve(context.Context) {
+	s.publishing.look()
+	sendersWait := s.arriving.look()
+	_, readersWait := s.delivering.state()
+	if !sendersWait && !readersWait {
+		return
+	}
+	s.mu.Lock()
+	conns := slices.Collect(maps.Keys(s.conns))
+	s.mu.Unlock()
+	if readersWait {
+		for _, c := range slowReaders(conns, s.delivering.limit/4) {
+			c.shed(errSlowReader)
+		}
+	}
+	for _, c := range conns {
+		if sendersWait && c.sendsSlowly() {
+			c.shed(errSlowSender)
+		}
+	}
+}
+
+func (c *conn) shed(why error) {
+	if c.ctx.Err() == nil {
+		c.server.shed.Add(1)
+		c.report(why)
+		c.close()
+	}
+}
+
+// slowReaders returns the connections to close so that slow ones hold no more than tolerated.
+// Those nearest to their end stay, so that some always finish.
+func slowReaders(conns []*conn, tolerated int) (excess []*conn) {
+	type reader struct {
+		*conn
+		held, looks int
+	}
+	var slow []reader
+	for _, c := range conns {
+		if held, looks := c.out.look(); looks > slowLooks {
+			slow = append(slow, reader{c, held, looks})
+		}
+	}
+	slices.SortFunc(slow, func(a, b reader) int { return cmp.Compare(a.looks, b.looks) })
+	for _, r := range slow {
+		if tolerated -= r.held; tolerated < 0 {
+			excess = append(excess, r.conn)
+		}
+	}
+	return excess
+}
+
+// senderWatch is what relieve remembers of a connection's large frame.
+type senderWatch struct {
+	received int64
+	looks    int
+}
+
+func (c *conn) sendsSlowly() bool {
+	received, w := c.received.Load(), &c.senderWatch
+	if !c.uploading.Load() || received-w.received >= slowSender {
+		*w = senderWatch{received: received}
+	}
+	w.looks++
+	return w.looks > senderLooks
+}
+
+// Collectors returns the metrics of the server's buffers.
+func (s *Server) Collectors() []prometheus.Collector {
+	gauge := func(name, help string, value func() int64) prometheus.Collector {
+		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 { return float64(value()) })
+	}
+	return []prometheus.Collector{
+		gauge("geminga_publish_buffer_bytes", "Size of the messages that were received and are not yet durable.", s.publishing.inUse),
+		gauge("geminga_delivery_buffer_bytes", "Memory set aside for what clients' sockets have yet to take.", func() int64 {
+			used, _ := s.delivering.state()
+			return int64(used)
+		}),
+		prometheus.NewCounterFunc(prometheus.CounterOpts{
+			Name: "geminga_slow_connections_closed_total", Help: "Connections closed because they held memory that others waited for.",
+		}, func() float64 { return float64(s.shed.Load()) }),
+	}
+}
