@@ -37,6 +37,7 @@ type Options struct {
 	Warnings io.Writer // told when a node ends by itself
 	DataRoot string    // holds NODE/data; empty: Dir
 	Env      []string  // more variables for every node
+	Direct   bool      // the nodes of a region dial each other with no proxy between: faster, but no cut parts them
 }
 
 // Deployment is a set of regions and the links between them.
@@ -107,7 +108,7 @@ func (d *Deployment) prepare() error {
 	for _, name := range plan.Regions {
 		r := region{name: name}
 		for i := range plan.Nodes {
-			n := &node{name: nodeName(name, i), region: name, dir: d.path(nodeName(name, i)), binary: d.options.Binary}
+			n := &node{name: nodeName(name, i), region: name, dir: d.path(nodeName(name, i)), binary: d.options.Binary, direct: d.options.Direct}
 			n.data = filepath.Join(cmp.Or(d.options.DataRoot, d.options.Dir), n.name, "data")
 			_, err := os.Stat(n.dataDir())
 			n.blank.Store(err != nil)

@@ -43,6 +43,7 @@ func (p nodePorts) free() error {
 type node struct {
 	name, region, dir string
 	data, binary      string
+	direct            bool
 	block             *ports.Block
 	ports             nodePorts
 	run               *run // the latest; nil before the first
@@ -65,8 +66,13 @@ func (n *node) pulsarURL() string  { return "pulsar://" + ports.Address(n.ports.
 func (n *node) httpURL() string    { return "http://" + ports.Address(n.ports.http) }
 func (n *node) alive() bool        { return n.run != nil && n.run.Alive() }
 
-// advertised is where the other nodes of the region dial this one: a proxy.
-func (n *node) advertised() string { return n.block.Listener().Addr().String() }
+// advertised is where the other nodes of the region dial this one: as a rule, a proxy.
+func (n *node) advertised() string {
+	if n.direct {
+		return ports.Address(n.ports.node)
+	}
+	return n.block.Listener().Addr().String()
+}
 
 func (n *node) spawn(env []string) error {
 	log, err := os.OpenFile(n.logPath(), os.O_CREATE|os.O_WRONLY|os.O_APPEND, 0o644)

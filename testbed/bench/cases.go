@@ -1,0 +1,192 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/geminga-mq/geminga/testbed/internal/load"
+)
+
+const (
+	manyTopics = 1000
+	remoteRate = 10_000
+	// tailLead keeps a consumer near the tail: the producer waits when it is this many messages ahead.
+	tailLead = 40_000
+)
+
+// A benchCase is one piece of work. Cases of one shape share their servers, and run in the order of allCases.
+type benchCase struct {
+	name, about string
+	shape       shape
+	systems     []string
+	mode        mode // empty: the system's fastest
+	everyMode   bool // run it once in each of the system's bulk modes
+	extra       bool // run it only if it is named
+	run         func(context.Context, *trial) (figures, error)
+}
+
+func allCases() []benchCase {
+	var (
+		nearest   = []string{ours, jetStream, jetStreamSynced}
+		clustered = []string{ours, jetStream, jetStreamSynced, kafka, kafkaFlushed}
+		every     = []string{ours, jetStream, jetStreamSynced, kafka, kafkaFlushed, apachePulsar}
+		pair      = []string{ours, jetStream}
+	)
+	return []benchCase{
+		{name: "disk-small", about: "Append 1 KB and fdatasync", systems: []string{bareDisk}, run: appendAndSync(1)},
+		{name: "disk-large", about: "Append 4 MB and fdatasync", systems: []string{bareDisk}, run: appendAndSync(4096)},
+		{name: "publish", about: "Batched publish, 1 copy", shape: oneNode, systems: every, everyMode: true, run: publishTo(1)},
+		{name: "unbatched", about: "Unbatched async publish, 1 copy", shape: oneNode, systems: []string{ours, jetStream, jetStreamSynced, apachePulsar}, mode: async, run: publishTo(1)},
+		{name: "latency", about: "One message at a time, 1 copy", shape: oneNode, systems: every, mode: single, run: publishTo(1)},
+		{name: "tail", about: "Consume with acks from the tail", shape: oneNode, systems: every, run: consumeTail},
+		{name: "backlog", about: "Consume with acks from a backlog on disk", shape: oneNode, systems: pair, run: consumeBacklog},
+		{name: "topics", about: "1,000 topics publishing at once", shape: oneNode, systems: pair, mode: batched, run: publishTo(manyTopics)},
+		{name: "publish-3", about: "Batched publish, 3 copies", shape: threeNodes, systems: clustered, everyMode: true, run: publishTo(1)},
+		{name: "latency-3", about: "One message at a time, 3 copies", shape: threeNodes, systems: nearest, mode: single, run: publishTo(1)},
+		{name: "remote", about: "Cross-region delivery at 10,000 msg/s, 80 ms round trip", shape: twoRegions, systems: pair, mode: prompt, run: deliverRemotely},
+		{name: "catch-up", about: "Catching up a backlog over an 80 ms link", shape: twoRegions, systems: pair, run: catchUp},
+	}
+}
+
+func publishTo(count int) func(context.Context, *trial) (figures, error) {
+	return func(ctx context.Context, t *trial) (figures, error) {
+		topics, err := t.create(ctx, count)
+		if err != nil {
+			return nil, err
+		}
+		sender, err := t.server.sender(ctx, topics, t.mode)
+		if err != nil {
+			return nil, err
+		}
+		defer sender.Close()
+		// A topic's first message may cost far more than the rest, so every topic has one before the warm-up.
+		if err := t.meter.Publish(ctx, sender, load.Plan{Size: messageSize, Count: int64(count)}); err != nil {
+			return nil, err
+		}
+		measured, published, err := t.warmAndMeasure(ctx, func(d time.Duration) error {
+			return t.meter.Publish(ctx, sender, load.Plan{Size: messageSize, Duration: d, TimeReceipts: t.mode == single})
+		})
+		if err != nil {
+			return nil, err
+		}
+		measured.addLatency(&t.meter.ToReceipt)
+		return measured, t.checkStored(ctx, topics, published)
+	}
+}
+
+func consumeTail(ctx context.Context, t *trial) (figures, error) {
+	return publishAndConsume(ctx, t, load.Plan{Size: messageSize, Lead: tailLead}, t.meter.Receive)
+}
+
+func deliverRemotely(ctx context.Context, t *trial) (figures, error) {
+	return publishAndConsume(ctx, t, load.Plan{Size: messageSize, Rate: remoteRate, Stamp: true}, t.meter.ReceiveStamped)
+}
+
+func publishAndConsume(ctx context.Context, t *trial, plan load.Plan, receive func([]byte)) (figures, error) {
+	topics, err := t.create(ctx, 1)
+	if err != nil {
+		return nil, err
+	}
+	stop, err := t.server.consume(ctx, topics[0], receive, t.meter.Fail)
+	if err != nil {
+		return nil, err
+	}
+	defer stop()
+	sender, err := t.server.sender(ctx, topics, t.mode)
+	if err != nil {
+		return nil, err
+	}
+	defer sender.Close()
+	measured, published, err := t.warmAndMeasure(ctx, func(d time.Duration) error {
+		plan.Duration = d
+		if err := t.meter.Publish(ctx, sender, plan); err != nil {
+			return err
+		}
+		return t.awaitConsumed(ctx, topics[0])
+	})
+	if err != nil {
+		return nil, err
+	}
+	measured.addLatency(&t.meter.ToDelivery)
+	return measured, t.checkStored(ctx, topics, published)
+}
+
+func consumeBacklog(ctx context.Context, t *trial) (figures, error) {
+	topics, err := t.create(ctx, 1)
+	if err != nil {
+		return nil, err
+	}
+	if err := t.fill(ctx, topics[0], t.backlog); err != nil {
+		return nil, err
+	}
+	if err := t.server.(restarter).restart(ctx, func() error { return evict(t.dir) }); err != nil {
+		return nil, err
+	}
+	// A server that is still starting is not yet slow to read.
+	if err := until(ctx, func() error { _, err := t.server.stored(ctx, topics[0]); return err }); err != nil {
+		return nil, err
+	}
+	stop := func() {}
+	defer func() { stop() }()
+	return t.measure(ctx, func() (int64, error) {
+		started, err := t.server.consume(ctx, topics[0], t.meter.Receive, t.meter.Fail)
+		if err != nil {
+			return 0, err
+		}
+		stop = started
+		return t.backlog, t.awaitConsumed(ctx, topics[0])
+	})
+}
+
+// catchUp is timed from the first arrival, which leaves out how long a system takes to notice that the link is there.
+func catchUp(ctx context.Context, t *trial) (figures, error) {
+	regions := t.server.(replicator)
+	topics, err := t.create(ctx, 1)
+	if err != nil {
+		return nil, err
+	}
+	release, err := regions.holdBack(ctx, topics[0])
+	if err != nil {
+		return nil, err
+	}
+	if err := t.fill(ctx, topics[0], t.catchUp); err != nil {
+		return nil, err
+	}
+	if err := errors.Join(evict(t.dir), release()); err != nil {
+		return nil, err
+	}
+	var arrived int64
+	advance := func() error {
+		return until(ctx, func() error {
+			n, err := regions.arrived(ctx, topics[0])
+			if err == nil && n <= arrived {
+				return fmt.Errorf("only %d of %d messages have arrived", n, t.catchUp)
+			}
+			arrived = max(arrived, n)
+			return err
+		})
+	}
+	released := time.Now()
+	if err := advance(); err != nil {
+		return nil, err
+	} else if arrived >= t.catchUp {
+		return nil, errors.New("the backlog was too small to time; raise -catch-up")
+	}
+	waited, early := time.Since(released), arrived
+	measured, err := t.measure(ctx, func() (_ int64, err error) {
+		for err == nil && arrived < t.catchUp {
+			load.Sleep(ctx, pollInterval)
+			err = advance()
+		}
+		return arrived - early, err
+	})
+	if err != nil {
+		return nil, err
+	} else if arrived != t.catchUp {
+		return nil, fmt.Errorf("%d messages arrived, but %d were published", arrived, t.catchUp)
+	}
+	measured[firstArrival] = milliseconds(waited)
+	return measured, nil
+}
