@@ -6,6 +6,8 @@ import (
 	"slices"
 
 	"github.com/hamba/avro/v2"
+
+	"github.com/geminga-mq/geminga/internal/avroschema"
 )
 
 // maxSteps bounds the comparison of two schemas, which for wide unions grows with the product of their sizes.
@@ -136,7 +138,7 @@ func (r *resolution) readsRecord(reader, writer *avro.RecordSchema) error {
 				source = written[alias]
 			}
 		}
-		if source == nil && field.Prop(defaultProperty) == nil {
+		if source == nil && field.Prop(avroschema.DefaultProperty) == nil {
 			return fmt.Errorf("field %s of %s is not written, and has no default", field.Name(), reader.Name())
 		}
 		if source == nil {

@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/types/descriptorpb"
 	"pgregory.net/rapid"
 
+	"github.com/geminga-mq/geminga/internal/avroschema"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -75,7 +76,7 @@ func TestInvalidSchemasAreRefused(t *testing.T) {
 		"OfAnotherTenant": fieldOf(`"OfAnotherTenant"`),
 		"duplicate":       recordOf(`{"name":"f","type":"int"},{"name":"f","type":"int"}`),
 		"deeper":          avroOf(strings.Repeat(`{"type":"array","items":`, 500) + `"int"` + strings.Repeat("}", 500)),
-		"more than":       avroOf("[" + strings.Repeat(`"int",`, maxAvroTypes) + `"int"]`),
+		"more than":       avroOf("[" + strings.Repeat(`"int",`, avroschema.MaxTypes) + `"int"]`),
 		"limit":           {Type: 1, Properties: map[string]string{"p": strings.Repeat("x", maxSize)}},
 		"type 99":         {Type: 99},
 		"type -1":         {Type: -1},
