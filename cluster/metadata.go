@@ -56,7 +56,7 @@ func (n *Node) connectStore(ctx context.Context, opts Options) error {
 		return err
 	}
 	n.closers = append(n.closers, func() { _ = client.Close() })
-	n.store = &Store{client: client, root: "/geminga/" + n.region + "/", cutOff: func() bool { return n.majorityGone() || n.Detached() }}
+	n.store = &Store{client: client, root: rootOf(n.region), cutOff: func() bool { return n.majorityGone() || n.Detached() }}
 	return nil
 }
 

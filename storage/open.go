@@ -210,22 +210,11 @@ func (l *Log) erase(ctx context.Context) error {
 	for some := range slices.Chunk(parts, partsPerChange) {
 		var change cluster.Change
 		for _, record := range some {
-			var s segment
-			var j journalRecord
-			if strings.HasPrefix(record.Key, l.records.partKey(segmentPart)) {
-				err = segmentFormat.Unmarshal(record.Value, &s)
-				j.Ledgers = []int64{s.Ledger}
-			} else if record.Key == l.records.partKey(compactedPart) {
-				var c compactedRecord
-				err = compactedFormat.Unmarshal(record.Value, &c)
-				j.Ledgers = c.ledgers()
-			} else {
-				err = journalFormat.Unmarshal(record.Value, &j)
-			}
+			ids, err := referredBy(record)
 			if err != nil {
 				return err
 			}
-			change.Deletes = append(append(change.Deletes, record.Key), ledgerKeys(j.Ledgers)...)
+			change.Deletes = append(append(change.Deletes, record.Key), ledgerKeys(ids)...)
 		}
 		if _, err := l.records.commit(ctx, change); err != nil {
 			return err

@@ -112,6 +112,7 @@ func (s *Service) start(ctx context.Context, opts Options) (err error) {
 		return err
 	}
 	if s.local != nil {
+		s.local.Answer(s.ledgers)
 		s.local.Collect(s.ledgers)
 		s.local.Repair(s.ledgers, s.logger, opts.Metrics)
 	}

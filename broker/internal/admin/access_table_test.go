@@ -44,6 +44,8 @@ var routeAudiences = []struct {
 	{forAll, "GET", "/admin/v2/brokers", "health ready"},
 	{forAnyRole, "GET", "/admin/v2", "clusters brokers/version"},
 	{forAnyAdmin, "GET", "", "metrics admin/v2/tenants geminga/v1/ledgers"},
+	{forAnyAdmin, "GET", "/geminga/v1", "ledgers/{ledger} changes"},
+	{forSuperuser, "GET", "/geminga/v1", "ledgers/{ledger}/verify orphans"},
 
 	{forSuperuser, "GET", "/debug/pprof", "{profile}"},
 	{forSuperuser, "GET PUT POST DELETE", atCluster, "."},
@@ -108,7 +110,7 @@ var routeAudiences = []struct {
 	{forUsers, "GET POST", atTopic, "subscription/{subscription}/replicatedSubscriptionStatus"},
 	{forAdmins, "GET", atTopic, "permissions backlogQuotaMap internal-info"},
 	{forAdmins, "GET POST DELETE", atTopic, "subscribeRate deduplicationSnapshotInterval"},
-	{forUsers, "GET", atTopic, "subscription/{subscription}/position/{count} ledger/{ledger}/entry/{entry} examinemessage messageid/{time} lastMessageId"},
+	{forUsers, "GET", atTopic, "subscription/{subscription}/position/{count} ledger/{ledger}/entry/{entry} examinemessage messageid/{time} lastMessageId entries"},
 	{forUsers, "POST", atTopic + "/subscription/{subscription}", "skip/{count} skip_all expireMessages expireMessages/{seconds} resetcursor resetcursor/{time}"},
 	{forAdmins, "POST", atTopic, "terminate terminate/partitions all_subscription/expireMessages/{seconds}"},
 	{forAdmins, "DELETE", atTopic, "truncate"},

@@ -155,7 +155,11 @@ func (a *api) serve(w http.ResponseWriter, r *http.Request) (any, error) {
 	if redirect, err := a.sendToPin(req); redirect != nil || err != nil {
 		return redirect, err
 	}
-	return route.handle(a, req)
+	result, err := route.handle(a, req)
+	if err == nil {
+		a.recordChange(req, route)
+	}
+	return result, err
 }
 
 func (a *api) unknown(r *request) (any, error) {

@@ -1,11 +1,26 @@
 package admin
 
 import (
+	"cmp"
+	"errors"
+	"net/http"
 	"slices"
 
 	"github.com/geminga-mq/geminga/internal/ledgerlabel"
 	"github.com/geminga-mq/geminga/storage"
 )
+
+const ledgersPath = "/geminga/v1/ledgers"
+
+// auditRoutes show what is stored and who changed what.
+var auditRoutes = []route{
+	{get, ledgersPath, anyAdmin, (*api).listLedgers},
+	{get, ledgersPath + "/{ledger}", anyAdmin, (*api).getLedger},
+	{get, ledgersPath + "/{ledger}/verify", superuser, (*api).verifyLedger},
+	{get, "/geminga/v1/orphans", superuser, func(a *api, r *request) (any, error) { return a.Storage.Orphans(r.ctx) }},
+	{get, "/geminga/v1/changes", anyAdmin, (*api).listChanges},
+	{get, topicPath + "/entries", mayConsume, (*api).scanEntries},
+}
 
 type labelledLedger struct {
 	storage.LedgerInfo
@@ -35,4 +50,34 @@ func (a *api) listLedgers(r *request) (any, error) {
 		labelled[i] = labelledLedger{l, ledgerlabel.Of(l.Metadata)}
 	}
 	return labelled, err
+}
+
+func (a *api) getLedger(r *request) (any, error) {
+	return a.withLedger(r, func(id int64) (storage.LedgerDetail, error) { return a.Storage.Ledger(r.ctx, id) })
+}
+
+func (a *api) verifyLedger(r *request) (any, error) {
+	from, err := number(cmp.Or(r.query.Get("from"), "0"), "from", 0)
+	if err != nil {
+		return nil, err
+	}
+	return a.withLedger(r, func(id int64) (storage.LedgerDetail, error) { return a.Storage.VerifyLedger(r.ctx, id, from) })
+}
+
+// withLedger takes an id as it is stored or as clients see it. Another tenant's ledger is as good as absent.
+func (a *api) withLedger(r *request, describe func(id int64) (storage.LedgerDetail, error)) (any, error) {
+	id, err := number(r.values["ledger"], "the ledger", 0)
+	if err != nil {
+		return nil, err
+	}
+	stored, _ := storage.Position{Ledger: id}.Unmoved()
+	detail, err := describe(stored.Ledger)
+	label := ledgerlabel.Of(detail.Metadata)
+	if errors.Is(err, storage.ErrNoLedger) || err == nil && !a.seesLedger(r)(label) {
+		return nil, fail(http.StatusNotFound, "region %s has no ledger %d", a.Node.Region(), id)
+	}
+	return struct {
+		storage.LedgerDetail
+		ledgerlabel.Label
+	}{detail, label}, err
 }

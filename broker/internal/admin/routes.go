@@ -29,7 +29,7 @@ type route struct {
 
 // routes is the whole API, with ownRoutes. The first match wins.
 var routes = slices.Concat(permissionRoutes, brokerRoutes, baseRoutes, compactionRoutes, socketRoutes, namespacePolicyRoutes, policyRoutes(topicLevel), isolationRoutes, placementRoutes, schemaRoutes, tenantLimitRoutes, failoverRoutes,
-	messageRoutes, cursorRoutes, replicatedRoutes, consoleRoutes)
+	messageRoutes, cursorRoutes, replicatedRoutes, auditRoutes, consoleRoutes)
 
 var baseRoutes = []route{
 	{get, v2 + "/clusters", signedIn, (*api).listClusters},
@@ -81,7 +81,6 @@ var baseRoutes = []route{
 	{get, v2 + "/brokers/{cluster}/{broker}/ownedNamespaces", superuser, (*api).listOwnedBundles},
 
 	{get, "/geminga/v1/conflicts", superuser, (*api).listConflicts},
-	{get, "/geminga/v1/ledgers", anyAdmin, (*api).listLedgers},
 	{get, "/geminga/v1/regions", superuser, (*api).listRegions},
 	{get, "/geminga/v1/regions/{cluster}/retirement", superuser, (*api).previewRetirement},
 	{post, "/geminga/v1/regions/{cluster}/retirement", superuser, (*api).retireRegion},

@@ -1,0 +1,134 @@
+package admin
+
+import (
+	"context"
+	"crypto/rand"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/stored"
+)
+
+// The catalog keeps only its latest values, so the calls that change it are recorded in the metadata of the
+// region that took them. Topics' policies have __change_events instead.
+//
+//	changes/<tenant, or ~ for none>/<Unix nanoseconds>-<random>
+const (
+	changesPrefix = "changes/"
+	// Each tenant has its own allowance, so that none can push out another's history.
+	maxChanges     = 1000
+	maxChangeValue = 2048
+	prunedAtOnce   = 100
+)
+
+var changeFormat = stored.Format{Name: "record of an admin call", Version: 1}
+
+type change struct {
+	Time      time.Time `json:"time"`
+	ChangedBy string    `json:"changedBy"`
+	Region    string    `json:"region"`
+	Tenant    string    `json:"tenant,omitempty"`
+	Namespace string    `json:"namespace,omitempty"`
+	// Policy is what the path names within the tenant or namespace, or without those the whole path.
+	Policy string `json:"policy,omitempty"`
+	Method string `json:"method"`
+	Value  string `json:"value,omitempty"`
+}
+
+// isRecorded leaves out work on topics, but for their grants, and the many steps of a failover.
+func isRecorded(r *request, route route) bool {
+	onTopic := r.values["topic"] != "" && !strings.Contains(route.pattern, "/permissions")
+	return slices.Contains([]string{put, post, del}, r.Method) && !r.forwarded() && !onTopic && !strings.Contains(route.pattern, "/failover/")
+}
+
+func (a *api) changeOf(r *request, route route) change {
+	c := change{Time: time.Now().UTC(), ChangedBy: r.role(), Region: a.Node.Region(), Tenant: r.values["tenant"], Method: r.Method}
+	if namespace, err := r.namespace(); err == nil {
+		c.Namespace = namespace.String()
+	}
+	var path []string
+	for part := range strings.SplitSeq(strings.TrimPrefix(strings.TrimPrefix(route.pattern, v2), "/geminga/v1")[1:], "/") {
+		if part == "{tenant}" || part == "{namespace}" {
+			path = nil
+		} else if value, variable := r.values[strings.Trim(part, "{}")]; variable && part[0] == '{' {
+			path = append(path, value)
+		} else {
+			path = append(path, part)
+		}
+	}
+	if c.Policy = strings.Join(path, "/"); strings.HasPrefix(route.pattern, v2+"/resource-quotas/") {
+		c.Policy = "resource-quotas/" + c.Policy
+	}
+	if quota := r.query.Get("backlogQuotaType"); quota != "" {
+		c.Policy += "/" + quota
+	}
+	// These bodies may hold keys or passwords.
+	if !r.bodiless() && !slices.Contains([]string{"/issuer", "/offloadPolicies", "/{cluster}"}, route.pattern[strings.LastIndex(route.pattern, "/"):]) {
+		c.Value = strings.TrimSpace(string(r.body))
+	}
+	for _, text := range []*string{&c.Policy, &c.Value} {
+		if len(*text) > maxChangeValue {
+			*text = strings.ToValidUTF8((*text)[:maxChangeValue], "") + "…"
+		}
+	}
+	return c
+}
+
+// recordChange follows a call that has succeeded, even if its caller has gone.
+func (a *api) recordChange(r *request, route route) {
+	if !isRecorded(r, route) {
+		return
+	}
+	c, ctx, store := a.changeOf(r, route), context.WithoutCancel(r.ctx), a.Node.Store()
+	prefix := changesPrefix + "~/"
+	if c.Tenant != "" {
+		prefix = changesPrefix + c.Tenant + "/"
+	}
+	key := fmt.Sprintf("%s%019d-%s", prefix, c.Time.UnixNano(), rand.Text()[:6])
+	write := cluster.Change{Puts: []cluster.Record{{Key: key, Value: changeFormat.Marshal(c)}}}
+	earlier, err := store.List(ctx, prefix)
+	if err == nil {
+		for _, record := range earlier[:min(max(len(earlier)+1-maxChanges, 0), prunedAtOnce)] {
+			write.Deletes = append(write.Deletes, record.Key)
+		}
+		_, err = store.Commit(ctx, write)
+	}
+	if err != nil {
+		a.Logger.Warn("an admin call took effect, but could not be recorded", "role", c.ChangedBy, "method", c.Method, "path", r.URL.EscapedPath(), "error", err)
+	}
+}
+
+// listChanges gives a tenant's admin those of its tenants, oldest first.
+func (a *api) listChanges(r *request) (any, error) {
+	prefixes := []string{changesPrefix}
+	if !r.caller.Superuser {
+		prefixes = nil
+		for _, tenant := range a.tenantsOf(r) {
+			prefixes = append(prefixes, changesPrefix+tenant+"/")
+		}
+	}
+	changes := []change{}
+	for _, prefix := range prefixes {
+		records, err := a.Node.Store().List(r.ctx, prefix)
+		if err != nil {
+			return nil, err
+		}
+		var life []change
+		for _, record := range records {
+			var c change
+			if err := changeFormat.Unmarshal(record.Value, &c); err != nil {
+				return nil, err
+			}
+			// A tenant that is made again may be someone else's.
+			if life = append(life, c); !r.caller.Superuser && c.Method == del && c.Namespace == "" && c.Policy == "" {
+				life = nil
+			}
+		}
+		changes = append(changes, life...)
+	}
+	slices.SortStableFunc(changes, func(a, b change) int { return a.Time.Compare(b.Time) })
+	return changes, nil
+}

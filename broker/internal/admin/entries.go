@@ -1,0 +1,40 @@
+package admin
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"net/http"
+
+	"github.com/geminga-mq/geminga/broker/internal/events"
+	"github.com/geminga-mq/geminga/broker/internal/topic"
+)
+
+// scanEntries answers with a page of a topic's entries, between the indexes from and end.
+func (a *api) scanEntries(r *request) (any, error) {
+	from, err := number(cmp.Or(r.query.Get("from"), "0"), "from", 0)
+	if err != nil {
+		return nil, err
+	}
+	end, err := number(cmp.Or(r.query.Get("end"), fmt.Sprint(int64(math.MaxInt64))), "end", 0)
+	if err != nil {
+		return nil, err
+	}
+	name, partitions, err := a.servedTopic(r)
+	if err != nil || partitions > 0 {
+		return object{"partitions": partitions}, err
+	}
+	c := call{method: get, path: fmt.Sprintf("/entries?from=%d&end=%d", from, end)}
+	page, err := withTopic(a, r, name, c, func(t *topic.Topic) (topic.Page, error) { return t.Scan(r.ctx, from, end) })
+	if events.IsTopic(name) && err != nil && statusOf(err) == http.StatusNotFound {
+		return topic.Page{Entries: []topic.PageEntry{}}, nil // it is made at the first change
+	}
+	if err != nil {
+		return nil, err
+	}
+	moves, err := a.asClientsSee(r, 0) // just the bits that a failover sets
+	for i := range page.Entries {
+		page.Entries[i].Ledger |= moves
+	}
+	return page, err
+}

@@ -1,0 +1,147 @@
+package ledger
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/storage/internal/bookie"
+	"github.com/geminga-mq/geminga/storage/internal/volume"
+)
+
+const (
+	auditMethod = "bookie.audit"
+	// checkTime keeps a call far below the silence after which a node is taken for down.
+	checkTime = time.Second
+)
+
+var auditFormat = stored.Format{Name: "call about a bookie's ledgers", Version: 1}
+
+// inquiry asks a bookie about one ledger, or with none for the ids of all that it has.
+type inquiry struct {
+	Bookie bookie.ID
+	Ledger int64
+	// Read has it read its copy first, starting at From.
+	Read bool
+	From int64
+}
+
+type statement struct {
+	volume.Account
+	Resume  int64
+	Ledgers []int64
+}
+
+// Answer tells the region's nodes what this bookie holds, until Close.
+func (l *Local) Answer(c *Client) {
+	c.node.Handle(auditMethod, func(request []byte, reply func(error, ...[]byte)) {
+		var q inquiry
+		if err := auditFormat.Unmarshal(request, &q); err != nil {
+			reply(err)
+			return
+		}
+		l.offload(func() {
+			s, err := l.state(c, q)
+			reply(err, auditFormat.Marshal(s))
+		})
+	})
+}
+
+func (l *Local) state(c *Client, q inquiry) (s statement, err error) {
+	switch {
+	case q.Ledger == 0:
+		// What a late add brought back would otherwise wait for the slow pass, and look forgotten.
+		c.mu.Lock()
+		c.deletions++
+		c.mu.Unlock()
+		return statement{Ledgers: l.disk.Ledgers()}, nil
+	case q.Bookie != l.ID:
+		return s, nil // its disk was emptied, so it has nothing of that one's
+	case q.Read:
+		s.Resume, err = l.disk.Check(q.Ledger, q.From, time.Now().Add(checkTime))
+	}
+	s.Account = l.disk.Account(q.Ledger)
+	return s, err
+}
+
+func (c *Client) inquire(ctx context.Context, node string, q inquiry) (s statement, err error) {
+	if !c.node.Alive(node) {
+		return s, errors.New("it is down")
+	}
+	reply, err := await(ctx, func(done func([]byte, error)) {
+		c.node.Send(node, auditMethod, [][]byte{auditFormat.Marshal(q)}, done)
+	})
+	if err == nil {
+		err = auditFormat.Unmarshal(reply, &s)
+	}
+	return s, err
+}
+
+// HeldBy returns the ids of the ledgers on a node's disk.
+func (c *Client) HeldBy(ctx context.Context, node string) ([]int64, error) {
+	s, err := c.inquire(ctx, node, inquiry{})
+	return s.Ledgers, err
+}
+
+// Copy is what one member has of a ledger, unless Err says why that is not known.
+type Copy struct {
+	Node string
+	volume.Account
+	Err error
+}
+
+// Copies asks each member of a ledger what it has. With read, they first read their copies from an entry
+// on, for about a second; resume is where to go on, or 0 once they have all reached the end.
+func (c *Client) Copies(ctx context.Context, l Ledger, read bool, from int64) (copies []Copy, resume int64) {
+	for _, member := range l.Members {
+		s, err := c.inquire(ctx, member.Node(), inquiry{Bookie: member, Ledger: l.ID, Read: read, From: from})
+		copies = append(copies, Copy{Node: member.Node(), Account: s.Account, Err: err})
+		if s.Resume > 0 && (resume == 0 || s.Resume < resume) {
+			resume = s.Resume
+		}
+	}
+	return copies, resume
+}
+
+// Extent returns the size of a closed ledger, or as much of an open one as its copies show.
+func (l Ledger) Extent(copies []Copy) Point {
+	size := Point{Entries: l.Entries, Bytes: l.Bytes}
+	if l.State == Closed {
+		return size
+	}
+	for _, c := range copies {
+		size = Point{Entries: max(size.Entries, c.Confirmed.Entries), Bytes: max(size.Bytes, c.Confirmed.Bytes)}
+		for _, r := range slices.Concat(c.Intact, c.Damaged) {
+			size.Entries = max(size.Entries, r.End)
+		}
+	}
+	return size
+}
+
+// Lacking returns those of the first count entries that are in none of the ranges, which may be in any order.
+func Lacking(count int64, held ...[]volume.Range) (missing []volume.Range) {
+	all := slices.Concat(held...)
+	slices.SortFunc(all, func(a, b volume.Range) int { return cmp.Compare(a.First, b.First) })
+	for i := 1; i < len(all); i++ {
+		all[i].End = max(all[i].End, all[i-1].End)
+	}
+	return lacking(all, count)
+}
+
+// ReadStopped returns the records in a stopped node's copy of the metadata, if it has one.
+func ReadStopped(dir, region string) ([]Ledger, error) {
+	records, err := cluster.ReadStopped(dir, region, prefix)
+	if err != nil {
+		return nil, fmt.Errorf("cannot read the metadata in %s: %w", dir, err)
+	}
+	ledgers := make([]Ledger, len(records))
+	for i := 0; i < len(records) && err == nil; i++ {
+		ledgers[i], err = parse(records[i])
+	}
+	return ledgers, err
+}

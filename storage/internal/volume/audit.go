@@ -1,0 +1,136 @@
+package volume
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"time"
+)
+
+// Account is what a store has of one ledger, as an operator is told.
+type Account struct {
+	// Intact and Damaged do not overlap. Damage is known only once a read has met it.
+	Intact, Damaged []Range
+	Confirmed       Point
+}
+
+// Account reads nothing.
+func (s *Store) Account(ledger int64) Account {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	var a Account
+	var damaged ranges
+	for _, sh := range s.ledgers[ledger] {
+		a.Confirmed, damaged = a.Confirmed.max(sh.confirmed), damaged.add(sh.damaged...)
+	}
+	a.Intact = s.intact(ledger)
+	a.Damaged = damaged.without(a.Intact)
+	return a
+}
+
+// Check reads a ledger's entries from first on, so that damage to them becomes known. It returns where
+// to go on if the deadline came first, and otherwise 0.
+func (s *Store) Check(ledger, first int64, deadline time.Time) (resume int64, err error) {
+	for todo := ranges(s.Holding(ledger).Ranges).without(ranges{{0, first}}); len(todo) > 0; {
+		next := todo[0].First
+		entries, err := s.Read(ledger, next, todo[0].End, walkBytes)
+		done := ranges{{next, next + int64(len(entries))}}
+		if err != nil {
+			intact := ranges(s.Holding(ledger).Ranges)
+			if _, still := intact.find(next); still {
+				return 0, err // which is no verdict on the entry
+			}
+			done = todo.without(intact)
+		}
+		if todo = todo.without(done); len(todo) > 0 && time.Now().After(deadline) {
+			return todo[0].First, nil
+		}
+	}
+	return 0, nil
+}
+
+// Survey accounts for every ledger in the folder of a store that is not open, and changes nothing there.
+// Unreadable names the volumes that it had to leave out.
+func Survey(dir string) (accounts map[int64]Account, unreadable []string, err error) {
+	s := &Store{dir: dir, logger: slog.New(slog.DiscardHandler), volumes: map[int64]*volume{}, ledgers: map[int64][]*share{}}
+	if s.inventory, err = readInventory(filepath.Join(dir, inventoryName)); isRefusal(err) {
+		return nil, nil, err
+	}
+	ids, _, err := s.listFolder()
+	if err != nil {
+		return nil, nil, err
+	}
+	for _, id := range ids {
+		f, err := examine(s.newVolume(id))
+		if err != nil {
+			return nil, nil, err
+		}
+		if f.sealErr != nil {
+			_, listed := s.inventory.ceilings[id]
+			// A crash before a volume's first commit may leave files that never held anything.
+			if whole, err := s.recoverAside(f); (err != nil || !whole) && (listed || f.logged > 0) {
+				unreadable = append(unreadable, f.volume.dir)
+			}
+		}
+		s.attach(f.volume)
+	}
+	accounts = map[int64]Account{}
+	for ledger := range s.ledgers {
+		accounts[ledger] = s.Account(ledger)
+	}
+	return accounts, unreadable, nil
+}
+
+// recoverAside recovers a copy of a volume that was never sealed, since recovery writes.
+func (s *Store) recoverAside(f finding) (whole bool, err error) {
+	scratch, err := os.MkdirTemp("", "geminga-volume-")
+	if err != nil {
+		return false, err
+	}
+	v, original := f.volume, f.volume.dir
+	defer func() { v.dir, err = original, errors.Join(err, os.RemoveAll(scratch)) }()
+	paths, err := filesWithSuffix(original, "")
+	if err != nil {
+		return false, err
+	}
+	for _, path := range paths {
+		if err := copySparse(path, filepath.Join(scratch, filepath.Base(path))); err != nil {
+			return false, err
+		}
+	}
+	probe := func() (free, total int64, err error) { return probeDisk(scratch) }
+	if s.space, err = newSpace(probe, minReserve, filepath.Join(scratch, ballastName)); err != nil {
+		return false, err
+	}
+	v.dir = scratch
+	whole, _, err = s.recoverVolume(v, f.logged)
+	return whole, err
+}
+
+// copySparse leaves holes where a file is zeros, as most of a log that was being written is.
+func copySparse(from, to string) error {
+	source, err := os.Open(from)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = source.Close() }()
+	target, err := os.Create(to)
+	if err != nil {
+		return err
+	}
+	var size int64
+	for block := make([]byte, 64<<10); err == nil; {
+		var n int
+		if n, err = source.Read(block); bytes.Count(block[:n], []byte{0}) < n {
+			_, err = target.WriteAt(block[:n], size)
+		}
+		size += int64(n)
+	}
+	if errors.Is(err, io.EOF) {
+		err = target.Truncate(size)
+	}
+	return errors.Join(err, target.Close())
+}
