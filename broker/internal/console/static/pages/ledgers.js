@@ -1,0 +1,47 @@
+import { bytes, count, counted } from "../format.js";
+import { card, note, notice, pageOf, pager, searched, state, table, tag, topicLink } from "../parts.js";
+
+/** @import {Ledger, Page, Place} from "../types.js" */
+
+/** The ledgers that lack a copy come first, and then the newest. @param {Place} place @param {Ledger[]} ledgers */
+function ledgerList(place, ledgers) {
+  const short = ledgers.filter((l) => l.underReplicated).length;
+  ledgers.sort((a, b) => Number(b.underReplicated) - Number(a.underReplicated) || b.id - a.id);
+  const size = bytes(ledgers.reduce((sum, l) => sum + l.bytes, 0));
+  return [
+    short > 0 && notice("warn", `For ${counted(short, "ledger")}, a bookie lacks entries or did not answer.`),
+    card(
+      `${counted(ledgers.length, "ledger")}, ${size}`,
+      pager(place, ledgers.length),
+      table(pageOf(place, ledgers), "There are none.", [
+        { name: "Ledger", kind: "number", cell: (l) => String(l.id) },
+        { name: "Component", cell: (l) => l.component },
+        { name: "Of", kind: "text", cell: (l) => [l.topic && topicLink(l.topic, "ledgers"), note(l.cursor)] },
+        { name: "State", cell: (l) => l.state.toLowerCase().replace("_", " ") },
+        { name: "Entries", kind: "number", cell: (l) => count(l.entries) },
+        { name: "Size", kind: "number", cell: (l) => bytes(l.bytes) },
+        { name: "Copies", cell: (l) => (l.underReplicated ? state("warn", "not all whole") : state("good", `${l.members.length} whole`)) },
+        { name: "On", cell: (l) => l.members.map((node) => tag(node)) },
+        { name: "Ack quorum", kind: "number", cell: (l) => `${l.ackQuorum} of ${l.writeQuorum}` },
+      ]),
+    ),
+  ];
+}
+
+/** @type {import("./topic.js").View} */
+export const topicLedgers = async (get, topic, place) => ledgerList(place, await get("geminga/v1/ledgers", { topic: topic.name }));
+
+/** It is still, since listing them asks every bookie about each. @param {Place} place @returns {Page} */
+export const ledgersPage = (place) => ({
+  title: "Ledgers",
+  search: "ids, topics, components and nodes",
+  still: true,
+  async load(get) {
+    /** @type {Ledger[]} */
+    const all = await get("geminga/v1/ledgers");
+    return ledgerList(
+      place,
+      searched(place, all, (l) => [l.id, l.component, l.topic, l.cursor, ...l.members]),
+    );
+  },
+});
