@@ -75,7 +75,7 @@ func Parse(name string, text []byte) (Plan, error) {
 	if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
 		return p, errors.New("it is empty; a drill needs at least `steps`")
 	} else if err != nil {
-		return p, errors.New(strings.TrimPrefix(err.Error(), "yaml: "))
+		return p, syntaxError(text, err)
 	}
 	if !errors.Is(decoder.Decode(new(yaml.Node)), io.EOF) {
 		return p, errors.New("it has more than one YAML document; put each drill in a file of its own")
@@ -113,6 +113,21 @@ func Parse(name string, text []byte) (Plan, error) {
 		}
 	}
 	return p, nil
+}
+
+// syntaxError names the slips that come with pasted text, where the library names only a symptom, on another line.
+func syntaxError(text []byte, err error) error {
+	for i, line := range strings.Split(string(text), "\n") {
+		switch rest := strings.TrimLeft(line, " -"); {
+		case strings.HasPrefix(line, "```"):
+			return fmt.Errorf("line %d is a Markdown code fence, not YAML", i+1)
+		case strings.HasPrefix(rest, "\t") && strings.TrimSpace(rest) != "":
+			return fmt.Errorf("line %d has a tab, and YAML is indented with spaces", i+1)
+		case strings.HasPrefix(rest, "\u00a0") || strings.Contains(rest, ":\u00a0"):
+			return fmt.Errorf("line %d has a no-break space where YAML needs a plain one", i+1)
+		}
+	}
+	return errors.New(strings.TrimPrefix(err.Error(), "yaml: "))
 }
 
 func (p *Plan) set(key string, value *yaml.Node) (err error) {
