@@ -4,7 +4,7 @@ nodes: 3
 steps:
   - pick owner us-west
   - isolate it
-  - wait 1s
+  - replaced
   - progress
   - wait 1s
   - heal

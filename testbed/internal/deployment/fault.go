@@ -101,6 +101,18 @@ func (d *Deployment) rewire(f Fault) error {
 	return nil
 }
 
+// CutOff reports whether no node of a region can send to any other region.
+func (d *Deployment) CutOff(region string) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for way, gate := range d.network.gates {
+		if way.from.region == region && way.to.region != region && gate.IsOpen() {
+			return false
+		}
+	}
+	return true
+}
+
 func (d *Deployment) nodesOf(targets ...string) []*node {
 	return slices.DeleteFunc(slices.Clone(d.nodes), func(n *node) bool {
 		return !slices.Contains(targets, n.name) && !slices.Contains(targets, n.region)

@@ -100,14 +100,15 @@ func (a admin) callNode(ctx context.Context, address, method, path string, body,
 func eventually(ctx context.Context, limit time.Duration, attempt func() error) error {
 	for deadline := time.Now().Add(limit); ; {
 		late := time.Now().After(deadline)
-		switch err := attempt(); {
+		err := attempt()
+		switch {
 		case err == nil, final(err):
 			return err
 		case late:
 			return fmt.Errorf("after %v, %w", limit, err)
 		}
-		if err := sleep(ctx, pollInterval); err != nil {
-			return err
+		if stopped := sleep(ctx, pollInterval); stopped != nil {
+			return fmt.Errorf("%w (%w)", err, stopped)
 		}
 	}
 }

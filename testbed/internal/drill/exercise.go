@@ -26,8 +26,12 @@ import (
 	"github.com/geminga-mq/geminga/testbed/internal/workload"
 )
 
-// calm is how long the clients run undisturbed before the first step, and after the last.
-const calm = 1500 * time.Millisecond
+const (
+	// calm is how long the clients run undisturbed before the first step, and after the last.
+	calm = 1500 * time.Millisecond
+	// setupTimeout bounds all that comes before the first step. A plan's patience is for recovery.
+	setupTimeout = 2 * time.Minute
+)
 
 // Options are common to all the drills of a run.
 type Options struct {
@@ -92,7 +96,9 @@ func (e *exercise) conduct(ctx context.Context, body func() error) review.Result
 // run takes the steps under load, undoes what they left, and judges. It judges after a step has failed, too.
 func (e *exercise) run(ctx context.Context) error {
 	e.history.Regions = e.plan.Regions
-	if err := e.setPolicies(ctx); err != nil {
+	setup, cancel := context.WithTimeout(ctx, setupTimeout)
+	defer cancel()
+	if err := e.setPolicies(setup); err != nil {
 		return fmt.Errorf("cannot prepare %s: %w", e.namespace, err)
 	}
 	clientLog, err := os.Create(filepath.Join(e.dir, "clients.log"))
@@ -101,12 +107,12 @@ func (e *exercise) run(ctx context.Context) error {
 	}
 	defer clientLog.Close()
 	logger := slog.New(slog.NewTextHandler(clientLog, nil))
-	attaching, cancel := context.WithTimeout(ctx, e.plan.Patience)
-	defer cancel()
-	e.load, err = workload.Start(attaching, workload.Options{
+	e.load, err = workload.Start(setup, workload.Options{
 		Namespace: e.namespace, Regions: e.plan.Regions, Rate: e.plan.Rate,
-		Local:        e.plan.RemoteAcks == 0,        // or the broker refuses them
-		ReplicateAll: e.plan.Uses("force-failover"), // or they would start afresh, and stand in the way of the failback
+		Local: e.plan.RemoteAcks == 0, // or the broker refuses them
+		Trim:  e.site != nil,          // another's ledgers are too large to fill
+		// A subscription that is lost with its region starts afresh, and stands in the way of a failback.
+		ReplicateAll: e.plan.Uses("force-failover") || e.plan.RemoteAcks > 0 && e.plan.Uses("wipe"),
 		Client: func(region string) pulsar.ClientOptions {
 			options := e.client(region)
 			options.Logger = log.NewLoggerWithSlog(logger.With("region", region))
@@ -118,7 +124,10 @@ func (e *exercise) run(ctx context.Context) error {
 	}
 	defer e.load.Close()
 
-	e.awaitProgress(ctx, e.plan.Regions)
+	e.post()
+	if err := eventually(setup, setupTimeout, func() error { return e.load.Progressed(e.plan.Regions, 0) }); err != nil {
+		return fmt.Errorf("the clients made no progress before the first step: %w", err)
+	}
 	err = sleep(ctx, calm)
 	for _, step := range e.plan.Steps {
 		if err == nil {
@@ -164,9 +173,10 @@ func (e *exercise) settle(ctx context.Context) error {
 		}
 	}
 	_ = e.eventually(ctx, func() error { // the checks say what is wrong
-		h.Policies, h.Ledgers = e.readPolicies(ctx), e.readLedgers(ctx)
+		h.Policies = e.readPolicies(ctx)
+		h.Ledgers, h.Untrimmed = e.readLedgers(ctx)
 		if e.site != nil {
-			h.Crashes = e.site.crashes.lines()
+			h.Crashes = append(e.site.crashes.lines(), e.site.panics()...)
 		}
 		e.load.Record(h)
 		if e.result.Checks = judge.Judge(h); !judge.Holds(e.result.Checks) {

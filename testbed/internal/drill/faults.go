@@ -27,6 +27,8 @@ func (e *exercise) inject(ctx context.Context, step plan.Step) (remark string, e
 	case "pick":
 		err = e.pick(ctx, words[0], words[1])
 		return e.site.picked, err
+	case "replaced":
+		return e.awaitTakeover(ctx)
 	case "truncate":
 		return truncate(nodes)
 	case "skew":
@@ -51,6 +53,11 @@ func (e *exercise) inject(ctx context.Context, step plan.Step) (remark string, e
 // fault injects one of the deployment's own faults, and keeps track of it.
 func (e *exercise) fault(ctx context.Context, verb string, targets ...string) (remark string, err error) {
 	s, began := e.site, e.load.Now()
+	if verb == "heal" {
+		for i, cut := range e.history.Cuts {
+			e.history.Cuts[i].Until = cmp.Or(cut.Until, began)
+		}
+	}
 	if remark, err = s.Inject(ctx, deployment.Fault{Verb: verb, Targets: targets}); err != nil {
 		return "", err
 	}
@@ -70,6 +77,9 @@ func (e *exercise) fault(ctx context.Context, verb string, targets ...string) (r
 		}
 	}
 	for _, region := range e.plan.Regions {
+		if s.CutOff(region) && !slices.ContainsFunc(e.history.Cuts, func(c judge.Cut) bool { return c.Region == region && c.Until == 0 }) {
+			e.history.Cuts = append(e.history.Cuts, judge.Cut{Region: region, Span: judge.Span{From: e.load.Now()}})
+		}
 		nodes := s.nodesOf(region)
 		if _, known := s.outages[region]; !known && !slices.ContainsFunc(nodes, func(n *node) bool { return !n.down }) {
 			s.outages[region] = judge.Break{Region: region, From: began, Until: e.load.Now()}
@@ -87,20 +97,40 @@ func (e *exercise) pick(ctx context.Context, how, region string) error {
 		e.site.picked = nodes[e.random.IntN(len(nodes))].Name
 		return nil
 	}
-	path := "/lookup/v2/topic/persistent/" + e.namespace + "/" + workload.Topics[0] + "?authoritative=true"
-	return e.eventually(ctx, func() error {
-		var owner struct{ BrokerURL string }
-		if err := e.admin.call(ctx, region, http.MethodGet, path, nil, &owner); err != nil {
-			return err
-		}
-		// After a failover the owner may be in another region.
-		i := slices.IndexFunc(e.site.nodes, func(n *node) bool { return n.Pulsar == owner.BrokerURL })
-		if i < 0 {
-			return fmt.Errorf("the lookup names %q, which is no node", owner.BrokerURL)
-		}
-		e.site.picked = e.site.nodes[i].Name
-		return nil
+	return e.eventually(ctx, func() (err error) {
+		e.site.picked, err = e.owner(ctx, e.admin, region)
+		return err
 	})
+}
+
+// owner names the node that owns the first topic. After a failover it may be in another region.
+func (e *exercise) owner(ctx context.Context, asked admin, region string) (string, error) {
+	var owner struct{ BrokerURL string }
+	path := "/lookup/v2/topic/persistent/" + e.namespace + "/" + workload.Topics[0] + "?authoritative=true"
+	if err := asked.call(ctx, region, http.MethodGet, path, nil, &owner); err != nil {
+		return "", err
+	}
+	i := slices.IndexFunc(e.site.nodes, func(n *node) bool { return n.Pulsar == owner.BrokerURL })
+	if i < 0 {
+		return "", fmt.Errorf("the lookup names %q, which is no node", owner.BrokerURL)
+	}
+	return e.site.nodes[i].Name, nil
+}
+
+// awaitTakeover waits until the others of its region name another owner than the picked node.
+func (e *exercise) awaitTakeover(ctx context.Context) (remark string, err error) {
+	picked, others := e.site.nodesOf(e.site.picked)[0], e.admin
+	others.addresses = func(region string) []string {
+		return slices.DeleteFunc(e.site.addresses(region), func(address string) bool { return address == picked.HTTP })
+	}
+	err = e.eventually(ctx, func() error {
+		owner, err := e.owner(ctx, others, picked.Region)
+		if remark = "by " + owner; owner == picked.Name {
+			return fmt.Errorf("%s is still the owner", owner)
+		}
+		return err
+	})
+	return remark, err
 }
 
 func refuseRunning(nodes []*node) error {

@@ -8,6 +8,7 @@ import (
 	"hash/fnv"
 	"math/rand/v2"
 	"net"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -25,6 +26,9 @@ import (
 	"github.com/geminga-mq/geminga/testbed/internal/review"
 	"github.com/geminga-mq/geminga/testbed/internal/skew"
 )
+
+// The nodes' ledgers and volumes are so small that every fault meets some being closed, trimmed and removed.
+const ledgerSize, volumeSize = 256 << 10, 1 << 20
 
 // Run carries out a plan on a deployment of its own, whose nodes run the binary.
 func Run(ctx context.Context, binary string, p plan.Plan, options Options) review.Result {
@@ -77,9 +81,10 @@ func (s *site) open(ctx context.Context, binary, dir string, p *plan.Plan) (err 
 	options := deployment.Options{
 		Binary: binary, Dir: dir, DataRoot: filepath.Join(dir, "disks"),
 		Regions: p.Regions, Nodes: &p.Nodes, BasePort: new(0), RTT: p.RTT, Warnings: &s.crashes,
+		Env: []string{fmt.Sprint("GEMINGA_STORAGE_LEDGER_SIZE=", ledgerSize), fmt.Sprint("GEMINGA_STORAGE_VOLUME_SIZE=", volumeSize)},
 	}
 	if p.Uses("hoard") {
-		options.Env = hoardSettings
+		options.Env = append(options.Env, hoardSettings...)
 	}
 	for _, region := range p.Regions {
 		for _, name := range p.NodesOf(region) {
@@ -197,6 +202,23 @@ func (s *site) undoing() (steps []plan.Step) {
 		steps = append(steps, plan.Step{Verb: "release", Words: []string{region}})
 	}
 	return steps
+}
+
+// panics returns the first line of each node's log that tells of one. The HTTP server, for one, outlives them.
+func (s *site) panics() (lines []string) {
+	for _, n := range s.nodes {
+		text, err := os.ReadFile(n.Log)
+		if err != nil {
+			lines = append(lines, err.Error())
+		}
+		for line := range strings.Lines(string(text)) {
+			if strings.Contains(line, "panic") {
+				lines = append(lines, fmt.Sprintf("%s logged %.200q; see %s", n.Name, line, n.Log))
+				break
+			}
+		}
+	}
+	return lines
 }
 
 // notes collects the lines that are written to it.

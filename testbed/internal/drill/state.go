@@ -26,29 +26,53 @@ const (
 
 func (e *exercise) policyPath(name string) string {
 	if policy, ok := strings.CutPrefix(name, ofTopic); ok {
-		return "/admin/v2/persistent/" + e.namespace + "/" + workload.Topics[0] + "/" + policy + "?isGlobal=true"
+		return e.topicPolicyPath(workload.Topics[0], policy)
 	} else if name == whole {
 		return "/admin/v2/namespaces/" + e.namespace
 	}
 	return "/admin/v2/namespaces/" + e.namespace + "/" + name
 }
 
-// setPolicies has producers' resends dropped, and every message kept until it has been read back.
+func (e *exercise) topicPath(topic string) string {
+	return "/admin/v2/persistent/" + e.namespace + "/" + topic
+}
+
+func (e *exercise) topicPolicyPath(topic, policy string) string {
+	return e.topicPath(topic) + "/" + policy + "?isGlobal=true"
+}
+
+// setPolicies has producers' resends dropped, and every message but the trimmed topic's kept until it has been read back.
 func (e *exercise) setPolicies(ctx context.Context) error {
-	policies := map[string]any{"deduplication": true, "retention": map[string]int{"retentionTimeInMinutes": -1, "retentionSizeInMB": -1}}
-	if e.plan.RemoteAcks > 0 {
-		policies["remoteAcks"] = e.plan.RemoteAcks
+	retention := func(limit int) any {
+		return map[string]int{"retentionTimeInMinutes": limit, "retentionSizeInMB": limit}
 	}
-	for name, value := range policies {
-		if err := e.setPolicy(ctx, e.plan.Regions[0], name, value); err != nil {
+	values := map[string]any{e.policyPath("deduplication"): true, e.policyPath("retention"): retention(-1)}
+	if e.plan.RemoteAcks > 0 {
+		values[e.policyPath("remoteAcks")] = e.plan.RemoteAcks
+	}
+	if e.site != nil {
+		create := func() error {
+			err := e.admin.call(ctx, e.plan.Regions[0], http.MethodPut, e.topicPath(workload.Trimmed), nil, nil)
+			if hasStatus(err, http.StatusConflict) {
+				return nil
+			}
+			return err
+		}
+		if err := eventually(ctx, setupTimeout, create); err != nil {
+			return err
+		}
+		values[e.topicPolicyPath(workload.Trimmed, "retention")] = retention(0)
+	}
+	for path, value := range values {
+		if err := eventually(ctx, setupTimeout, e.setter(ctx, e.plan.Regions[0], path, value)); err != nil {
 			return err
 		}
 	}
-	return e.awaitAgreement(ctx)
+	return eventually(ctx, setupTimeout, func() error { return e.agreed(ctx) })
 }
 
-func (e *exercise) setPolicy(ctx context.Context, region, name string, value any) error {
-	return e.eventually(ctx, func() error { return e.admin.call(ctx, region, http.MethodPost, e.policyPath(name), value, nil) })
+func (e *exercise) setter(ctx context.Context, region, path string, value any) func() error {
+	return func() error { return e.admin.call(ctx, region, http.MethodPost, path, value, nil) }
 }
 
 func (e *exercise) changePolicy(ctx context.Context, step plan.Step) error {
@@ -57,7 +81,7 @@ func (e *exercise) changePolicy(ctx context.Context, step plan.Step) error {
 		name = ofTopic + name
 	}
 	value, _ := strconv.Atoi(step.Words[2]) // the plan has checked it
-	if err := e.setPolicy(ctx, region, name, value); err != nil {
+	if err := e.eventually(ctx, e.setter(ctx, region, e.policyPath(name), value)); err != nil {
 		return err
 	}
 	e.history.Changes = append(e.history.Changes, judge.Change{Policy: name, Region: region, Value: strconv.Itoa(value), Round: e.round})
@@ -84,41 +108,60 @@ func (e *exercise) readPolicies(ctx context.Context) map[string]map[string]strin
 // awaitAgreement ends a round of changes: whatever is set after it must win over all that came before.
 func (e *exercise) awaitAgreement(ctx context.Context) error {
 	e.round++
-	return e.eventually(ctx, func() error {
-		for name, values := range e.readPolicies(ctx) {
-			if len(values) < len(e.plan.Regions) || len(slices.Compact(slices.Collect(maps.Values(values)))) > 1 {
-				return fmt.Errorf("the regions do not agree on %s: %v", name, values)
-			}
-		}
-		return nil
-	})
+	return e.eventually(ctx, func() error { return e.agreed(ctx) })
 }
 
-// readLedgers lists the under-replicated ledgers of each region that answers. On another's deployment, only the drill's count.
-func (e *exercise) readLedgers(ctx context.Context) map[string][]int64 {
-	lacking := map[string][]int64{}
-	for _, region := range e.plan.Regions {
-		var ledgers []struct {
-			ID              int64
-			UnderReplicated bool
-			Metadata        map[string]string
+func (e *exercise) agreed(ctx context.Context) error {
+	for name, values := range e.readPolicies(ctx) {
+		if len(values) < len(e.plan.Regions) || len(slices.Compact(slices.Collect(maps.Values(values)))) > 1 {
+			return fmt.Errorf("the regions do not agree on %s: %v", name, values)
 		}
-		if e.admin.call(ctx, region, http.MethodGet, "/geminga/v1/ledgers", nil, &ledgers) != nil {
+	}
+	return nil
+}
+
+type ledgerInfo struct {
+	ID, Bytes       int64
+	State           string
+	Members         []string
+	UnderReplicated *bool
+	Metadata        map[string]string
+}
+
+// of reports whether the ledger holds a topic's messages.
+func (l ledgerInfo) of(namespace, topic string) bool {
+	return l.Metadata["pulsar/managed-ledger"] == namespace+"/persistent/"+topic && l.Metadata["pulsar/cursor"] == ""
+}
+
+// readLedgers returns, by region, the ledgers that lack a copy, and those of the trimmed topic that are closed or
+// should be. On another's deployment, only the drill's count. A list without the first topic is no answer.
+func (e *exercise) readLedgers(ctx context.Context) (lacking, untrimmed map[string][]int64) {
+	lacking, untrimmed = map[string][]int64{}, map[string][]int64{}
+	for _, region := range e.plan.Regions {
+		var ledgers []ledgerInfo
+		if e.admin.call(ctx, region, http.MethodGet, "/geminga/v1/ledgers", nil, &ledgers) != nil ||
+			!slices.ContainsFunc(ledgers, func(l ledgerInfo) bool { return l.of(e.namespace, workload.Topics[0]) }) {
 			continue
 		}
 		lacking[region] = []int64{}
 		for _, l := range ledgers {
-			if l.UnderReplicated && (e.site != nil || strings.HasPrefix(l.Metadata["pulsar/managed-ledger"], e.namespace+"/")) {
+			if e.site == nil && !strings.HasPrefix(l.Metadata["pulsar/managed-ledger"], e.namespace+"/") {
+				continue
+			}
+			if l.UnderReplicated == nil || *l.UnderReplicated || len(l.Members) < min(e.plan.Nodes, 3) {
 				lacking[region] = append(lacking[region], l.ID)
+			}
+			if l.of(e.namespace, workload.Trimmed) && (l.State != "OPEN" || l.Bytes > 2*ledgerSize) {
+				untrimmed[region] = append(untrimmed[region], l.ID)
 			}
 		}
 	}
-	return lacking
+	return lacking, untrimmed
 }
 
 func (e *exercise) awaitRepair(ctx context.Context) error {
 	return e.eventually(ctx, func() (err error) {
-		lacking := e.readLedgers(ctx)
+		lacking, _ := e.readLedgers(ctx)
 		for _, region := range e.plan.Regions {
 			if ids, answered := lacking[region]; !answered {
 				err = errors.Join(err, fmt.Errorf("%s does not list its ledgers", region))

@@ -1,6 +1,7 @@
 package drill
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -100,6 +101,9 @@ func (s failoverStep) problems() (problems []string) {
 func (e *exercise) move(ctx context.Context, move judge.Move, undo bool) (remark string, err error) {
 	request := map[string]any{"from": move.From, "to": move.To, "force": move.Forced && !undo, "undo": undo}
 	began := time.Now()
+	for i, posting := range e.history.Postings {
+		e.history.Postings[i].Until = cmp.Or(posting.Until, e.load.Now())
+	}
 	err = e.eventually(ctx, func() error {
 		var step failoverStep
 		if err := e.admin.call(ctx, move.To, http.MethodPost, failoverPath(e.namespace), request, &step); err != nil || step.Stage == "done" {
@@ -110,6 +114,19 @@ func (e *exercise) move(ctx context.Context, move judge.Move, undo bool) (remark
 	return fmt.Sprintf("took %.1f s", time.Since(began).Seconds()), err
 }
 
+// post tells the judge where each region's clients are from now on.
+func (e *exercise) post() {
+	for _, region := range e.plan.Regions {
+		host := region
+		for _, move := range e.moves {
+			if move.From == host {
+				host = move.To
+			}
+		}
+		e.history.Postings = append(e.history.Postings, judge.Posting{Region: region, Host: host, Span: judge.Span{From: e.load.Now()}})
+	}
+}
+
 func (e *exercise) failOver(ctx context.Context, move judge.Move) (remark string, err error) {
 	if move.Forced {
 		if _, down := e.site.outages[move.From]; !down {
@@ -118,10 +135,14 @@ func (e *exercise) failOver(ctx context.Context, move judge.Move) (remark string
 		e.noteBreak(move.From, false)
 	}
 	e.history.Moves, e.moves = append(e.history.Moves, move), append(e.moves, move)
-	if remark, err = e.move(ctx, move, false); err == nil && move.Forced {
+	if remark, err = e.move(ctx, move, false); err != nil {
+		return "", err
+	}
+	if move.Forced {
 		e.site.pointClients(move.From, move.To)
 	}
-	return remark, err
+	e.post()
+	return remark, nil
 }
 
 func (e *exercise) failBack(ctx context.Context, region string) (remark string, err error) {
@@ -150,6 +171,7 @@ func (e *exercise) failBack(ctx context.Context, region string) (remark string, 
 	}
 	if remark, err = e.move(ctx, move, true); err == nil {
 		e.moves = slices.Delete(e.moves, i, i+1)
+		e.post()
 	}
 	return remark, err
 }

@@ -18,12 +18,17 @@ type History struct {
 
 	Moves  []Move
 	Breaks []Break
+	// Postings and Cuts are what the steps are meant to have brought about.
+	Postings []Posting
+	Cuts     []Cut
 
 	Changes []Change
 	// Policies has, by name and then by region, the value in the end.
 	Policies map[string]map[string]string
 	// Ledgers has, for each region that answered, the ledgers that lack a copy in the end.
 	Ledgers map[string][]int64
+	// Untrimmed has, for each such region, the ledgers that should have gone by then.
+	Untrimmed map[string][]int64
 
 	// Steps has the moment at which each step began.
 	Steps []time.Duration
@@ -31,7 +36,7 @@ type History struct {
 	Healed, Stopped time.Duration
 	// Stalls are the waits for progress that ran out.
 	Stalls []string
-	// Crashes are the nodes that ended when nobody had told them to.
+	// Crashes are the nodes that ended when nobody had told them to, or that logged a panic.
 	Crashes []string
 }
 
@@ -74,6 +79,8 @@ type Read struct {
 	// Place is the message id, and From the region that it was copied from, if any.
 	Place string
 	From  string `json:",omitempty"`
+	// Acked is when the receipt for its ack came, if one was asked for.
+	Acked time.Duration `json:",omitempty"`
 }
 
 // Consumer acks whatever it gets.
@@ -81,6 +88,8 @@ type Consumer struct {
 	Name, Region, Topic string
 	// Ordered says that its kind of subscription promises order.
 	Ordered bool
+	// Trimmed says that the topic keeps nothing that is acked. What the consumer got then stands for its region's log.
+	Trimmed bool
 	Reads   []Read
 }
 
@@ -104,6 +113,25 @@ type Break struct {
 	Wiped       bool
 }
 
+// Span is a stretch of time. Until is zero while it lasts.
+type Span struct{ From, Until time.Duration }
+
+func (s Span) covers(from, until time.Duration) bool {
+	return s.From <= from && (s.Until == 0 || until < s.Until)
+}
+
+// Posting says which region serves the clients of a region, between one move and the next.
+type Posting struct {
+	Region, Host string
+	Span
+}
+
+// Cut is a time in which a region could send nothing to any other.
+type Cut struct {
+	Region string
+	Span
+}
+
 // Change is a policy that a region said it had set.
 type Change struct {
 	Policy, Region, Value string
@@ -123,6 +151,11 @@ func (h *History) hosts(region string) []string {
 }
 
 func (h *History) moved(region string) bool { return len(h.hosts(region)) > 1 }
+
+// keepsIDs reports whether a region's consumers see one id for each message. Ids change with a move, and with a region's disks.
+func (h *History) keepsIDs(region string) bool {
+	return len(h.Moves) == 0 && len(h.breaks(region)) == 0
+}
 
 // breaks returns those that a region's clients may have met.
 func (h *History) breaks(region string) []Break {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"time"
 )
 
 const maxExamples = 5
@@ -36,6 +37,10 @@ var checks = []struct {
 	{"a message once read stays", (*trial).stays},
 	{"a local message stays local", (*trial).local},
 	{"no consumer skipped a message", (*trial).delivered},
+	{"a confirmed ack holds", (*trial).acks},
+	{"what is acked is trimmed", (*trial).trimmed},
+	{"clients are served where they were sent", (*trial).posted},
+	{"nothing crosses a cut", (*trial).severed},
 	{"policies agree", (*trial).policies},
 	{"every ledger has its copies", (*trial).copies},
 	{"progress resumed unaided", (*trial).progress},
@@ -77,6 +82,17 @@ func newTrial(h *History) *trial {
 	for _, log := range h.Logs {
 		for _, read := range log.Reads {
 			t.places[log.Region][read.Message] = append(t.places[log.Region][read.Message], read.Place)
+		}
+	}
+	for _, consumer := range h.Consumers {
+		if !consumer.Trimmed {
+			continue
+		}
+		places, keepsIDs := t.places[consumer.Region], h.keepsIDs(consumer.Region)
+		for _, read := range consumer.Reads {
+			if known := places[read.Message]; len(known) == 0 || keepsIDs && !slices.Contains(known, read.Place) {
+				places[read.Message] = append(known, read.Place)
+			}
 		}
 	}
 	return t
@@ -218,9 +234,7 @@ func (t *trial) genuine(c *Check) {
 
 func (t *trial) stays(c *Check) {
 	for _, consumer := range t.Consumers {
-		hosts := t.hosts(consumer.Region)
-		// Ids change with a move, and with a region's disks.
-		sameIDs := len(t.Moves) == 0 && len(t.breaks(consumer.Region)) == 0
+		hosts, sameIDs := t.hosts(consumer.Region), t.keepsIDs(consumer.Region)
 		for _, read := range consumer.Reads {
 			p, s := t.sent(read.Message)
 			if p == nil {
@@ -274,6 +288,40 @@ func (t *trial) delivered(c *Check) {
 					c.Failf("%s never got %v, which is at %s", consumer.Name, read.Message, read.Place)
 				}
 			}
+		}
+	}
+}
+
+// acks looks for a message that comes again after its ack was confirmed. A delivery may have been on its way by
+// then, so it counts only behind one of a message that was sent later still. Acks may go with a lost region.
+func (t *trial) acks(c *Check) {
+	for _, consumer := range t.Consumers {
+		if len(t.breaks(consumer.Region)) > 0 {
+			continue
+		}
+		acked, latestSent := map[Message]time.Duration{}, time.Duration(0)
+		for _, read := range consumer.Reads {
+			p, s := t.sent(read.Message)
+			if p == nil || t.resends(p, s) > 0 {
+				continue
+			}
+			if at := acked[read.Message]; at == 0 {
+				acked[read.Message] = read.Acked
+			} else if at < latestSent {
+				c.Failf("%s got %v again at %.1f s; its ack was confirmed at %.1f s", consumer.Name, read.Message, read.At.Seconds(), at.Seconds())
+			}
+			latestSent = max(latestSent, s.Sent)
+		}
+		if consumer.Trimmed && !slices.ContainsFunc(consumer.Reads, func(r Read) bool { return r.Acked > t.Healed }) {
+			c.Failf("%s had no ack confirmed after the last fault was undone", consumer.Name)
+		}
+	}
+}
+
+func (t *trial) trimmed(c *Check) {
+	for _, region := range t.Regions {
+		for _, id := range t.Untrimmed[region] {
+			c.Failf("%s still has ledger %d", region, id)
 		}
 	}
 }

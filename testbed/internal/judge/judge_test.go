@@ -74,6 +74,29 @@ func (h *History) loseWest(wiped bool) {
 	h.Moves, h.Breaks = []Move{{west, east, true}}, []Break{{west, 2002 * ms, 2005 * ms, wiped}}
 }
 
+// trim leaves only the consumers to tell what the regions held. Each ack is confirmed in 10 ms.
+func (h *History) trim() {
+	h.Logs = nil
+	for i := range h.Consumers {
+		h.Consumers[i].Trimmed = true
+		for j, read := range h.Consumers[i].Reads {
+			h.Consumers[i].Reads[j].Acked = read.At + 10*ms
+		}
+	}
+}
+
+// redeliver has east's consumer get its nth message again, just behind the one at index after.
+func (h *History) redeliver(n, after int) {
+	*h.got(east) = slices.Insert(*h.got(east), after+1, (*h.got(east))[n])
+}
+
+// moveWest has west's clients move to east between #1 and #2.
+func (h *History) moveWest() {
+	h.Moves = []Move{{From: west, To: east}}
+	h.Postings = []Posting{{west, west, Span{0, 1200 * ms}}, {west, east, Span{From: 1800 * ms}}}
+	h.Producers[1].Sends[0] = Send{0, 10 * ms, Receipted}
+}
+
 func TestEachFaultFailsItsCheckAndNoOther(t *testing.T) {
 	for _, c := range []struct {
 		name, fails string
@@ -113,7 +136,29 @@ func TestEachFaultFailsItsCheckAndNoOther(t *testing.T) {
 		{"a stall under a fault", "progress", func(h *History) { h.Stalls = []string{"no receipt"} }},
 		{"a crash", "crashed", func(h *History) { h.Crashes = []string{"west-1 has ended"} }},
 
+		{"a trimmed topic", "", func(h *History) { h.trim() }},
+		{"a message trimmed unread", "every receipted", func(h *History) { h.holds(east, "p0 p2 p3"); h.trim() }},
+		{"a duplicate that is trimmed since", "twice", func(h *History) { h.holds(east, "p0 p1 p1 p2 p3"); h.trim() }},
+		{"a delivery that crossed its ack", "", func(h *History) { h.trim(); h.redeliver(1, 1) }},
+		{"a confirmed ack forgotten", "confirmed ack", func(h *History) { h.trim(); h.redeliver(1, 2) }},
+		{"acks never confirmed", "confirmed ack", func(h *History) { h.trim(); *h.got(south) = reads(south, "p0 p1 p2 p3") }},
+		{"an acked ledger kept", "trimmed", func(h *History) { h.Untrimmed = map[string][]int64{east: {7}} }},
+
+		{"a move", "", func(h *History) { h.moveWest(); h.allHold("p0 p1 p2@east p3@east") }},
+		{"a move that moved nobody", "served where", func(h *History) { h.moveWest() }},
+		{"another region's log", "served where", func(h *History) {
+			h.Postings = []Posting{{Region: west, Host: west}}
+			h.holds(south, "p0@south p1@south p2@south p3@south")
+		}},
+		{"a cut", "", func(h *History) { h.Cuts = []Cut{{west, Span{1050 * ms, 2050 * ms}}} }},
+		{"a cut that leaks", "crosses", func(h *History) { h.Cuts = []Cut{{west, Span{1050 * ms, 2500 * ms}}} }},
+
 		{"a resend after a loss", "", func(h *History) { h.loseWest(false); h.allHold("p0 p2@east p3@east p1 p2") }},
+		{"a resend after a loss, behind the ack of the first copy", "", func(h *History) {
+			h.loseWest(false)
+			h.allHold("p0 p1 p2 p3@east p2@east")
+			h.trim()
+		}},
 		{"two resends after one loss", "twice", func(h *History) { h.loseWest(false); h.allHold("p0 p1 p2 p2@east p2@east p3@east") }},
 		{"a duplicate from before a loss", "twice", func(h *History) { h.loseWest(false); h.allHold("p0 p1 p1@east p2@east p3@east") }},
 		{"a swap before a loss", "order", func(h *History) { h.loseWest(false); h.allHold("p1 p0 p2@east p3@east") }},

@@ -29,7 +29,7 @@ func (s Step) Duration() time.Duration {
 
 // grammar has the words that each verb takes. The last may end in "..." for one or more, or in "?" for any number.
 var grammar = map[string]string{
-	"wait": "DURATION", "progress": "REGION?", "repaired": "", "agree": "", "pick": "owner|any REGION",
+	"wait": "DURATION", "progress": "REGION?", "repaired": "", "agree": "", "replaced": "", "pick": "owner|any REGION",
 	"kill": "TARGET...", "stop": "TARGET...", "start": "TARGET...", "pause": "TARGET...", "resume": "TARGET...",
 	"cut": "TARGET TARGET", "cut-one-way": "TARGET TARGET", "isolate": "TARGET...", "heal": "",
 	"wipe": "TARGET...", "corrupt": "TARGET...", "truncate": "TARGET...", "skew": "TARGET OFFSET",
@@ -66,6 +66,9 @@ func (p *Plan) Add(line string) error {
 		if err := p.checkWord(kinds[min(i, len(kinds)-1)], word); err != nil {
 			return fmt.Errorf("%s: %w", step.Verb, err)
 		}
+	}
+	if step.Verb == "replaced" && !p.Uses("pick") {
+		return errors.New("replaced needs a `pick` step before it")
 	}
 	if len(kinds) == 2 && kinds[0] == kinds[1] && step.Words[0] == step.Words[1] {
 		return fmt.Errorf("%s: both sides are %s", step.Verb, step.Words[0])

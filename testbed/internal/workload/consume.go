@@ -9,12 +9,19 @@ import (
 	"github.com/geminga-mq/geminga/testbed/internal/judge"
 )
 
+// maxAcks bounds the messages that share one ack receipt.
+const maxAcks = 256
+
 func (w *Workload) subscribe(ctx context.Context, region string, topic int) error {
-	record := &judge.Consumer{Name: region + "/" + Topics[topic], Region: region, Topic: Topics[topic], Ordered: topic == 0}
+	record := &judge.Consumer{
+		Name: region + "/" + Topics[topic], Region: region, Topic: Topics[topic], Ordered: topic != sharedTopic, Trimmed: topic == trimmedTopic,
+	}
 	options := pulsar.ConsumerOptions{
+		MessageChannel: make(chan pulsar.ConsumerMessage, maxAcks),
+
 		Topic: w.fullName(record.Topic), SubscriptionName: "drill-" + region, Type: pulsar.Shared,
 		SubscriptionInitialPosition: pulsar.SubscriptionPositionEarliest, BackOffPolicyFunc: retrySteadily,
-		ReplicateSubscriptionState: record.Ordered || w.options.ReplicateAll,
+		ReplicateSubscriptionState: topic == orderedTopic || w.options.ReplicateAll, AckWithResponse: record.Trimmed,
 	}
 	if record.Ordered {
 		options.Type = pulsar.Exclusive
@@ -27,16 +34,38 @@ func (w *Workload) subscribe(ctx context.Context, region string, topic int) erro
 	w.readers.Go(func() {
 		for message, err := consumer.Receive(w.ctx); err == nil; message, err = consumer.Receive(w.ctx) {
 			w.note(&record.Reads, message)
-			_ = consumer.Ack(message) // if it is lost, the message comes again
+			if record.Trimmed {
+				w.confirm(consumer, record, message)
+			} else {
+				_ = consumer.Ack(message) // if it is lost, the message comes again
+			}
 		}
 	})
 	return nil
 }
 
-// Audit starts to read each topic in each region from its first message, and goes on until Close.
+// confirm acks a message together with those that wait behind it, and notes when the receipt comes.
+func (w *Workload) confirm(consumer pulsar.Consumer, record *judge.Consumer, message pulsar.Message) {
+	ids := []pulsar.MessageID{message.ID()}
+	for range len(consumer.Chan()) {
+		next := <-consumer.Chan()
+		w.note(&record.Reads, next.Message)
+		ids = append(ids, next.ID())
+	}
+	if consumer.AckIDList(ids) != nil {
+		return // they come again
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for i := range ids {
+		record.Reads[len(record.Reads)-1-i].Acked = w.Now()
+	}
+}
+
+// Audit starts to read each retained topic in each region from its first message, and goes on until Close.
 func (w *Workload) Audit() {
 	for _, region := range w.options.Regions {
-		for _, topic := range Topics {
+		for _, topic := range Topics[:trimmedTopic] {
 			record := &judge.Log{Region: region, Topic: topic}
 			w.logs = append(w.logs, record)
 			w.readers.Go(func() { w.audit(record) })

@@ -5,15 +5,22 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"math/rand/v2"
+	"strings"
 
 	"github.com/geminga-mq/geminga/testbed/internal/judge"
 )
 
-const paddingSize = 256
+// paddingSize is larger for the trimmed topic, so that a few messages fill a ledger and a volume.
+func paddingSize(producer string) int {
+	if strings.HasSuffix(producer, "/"+heavy) {
+		return 8 << 10
+	}
+	return 256
+}
 
 // payload is the message's name, and bytes that follow from the name, so that a change to any of it shows.
 func payload(m judge.Message) []byte {
-	name, padding := fmt.Appendf(nil, "%s %d\n", m.Producer, m.Number), make([]byte, paddingSize)
+	name, padding := fmt.Appendf(nil, "%s %d\n", m.Producer, m.Number), make([]byte, paddingSize(m.Producer))
 	_, _ = rand.NewChaCha8(sha256.Sum256(name)).Read(padding) // it never fails
 	return append(name, padding...)
 }

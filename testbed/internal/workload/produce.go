@@ -16,6 +16,8 @@ const (
 	tick = 25 * time.Millisecond
 	// An impatient producer gives up on a send after sendTimeout, and is refused those beyond a short queue.
 	sendTimeout, shortQueue = 2 * time.Second, 64
+	// heavy names the producer of the trimmed topic. It sends heavyRate messages a second, on top of the region's rate.
+	heavy, heavyRate = "heavy", 10
 )
 
 // kind is one of the producers that each region has.
@@ -32,6 +34,7 @@ var kinds = []kind{
 	{name: "local", topic: 0, share: 0.05, local: true},
 	{name: "bulk", topic: 1, share: 0.4, batched: true},
 	{name: "impatient", topic: 1, share: 0.1, impatient: true},
+	{name: heavy, topic: trimmedTopic},
 }
 
 type sender struct {
@@ -46,7 +49,7 @@ func (w *Workload) window() int { return w.options.Rate }
 
 func (w *Workload) createProducers(ctx context.Context, region string) (senders []*sender, err error) {
 	for _, k := range kinds {
-		if k.local && !w.options.Local {
+		if k.local && !w.options.Local || k.topic >= len(w.topics()) {
 			continue
 		}
 		s := &sender{kind: k, record: &judge.Producer{Name: region + "/" + k.name, Region: region, Topic: Topics[k.topic], Local: k.local}}
@@ -69,13 +72,17 @@ func (w *Workload) createProducers(ctx context.Context, region string) (senders 
 func (w *Workload) produce(s *sender) {
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
+	rate := s.share * float64(w.options.Rate)
+	if s.name == heavy {
+		rate = heavyRate
+	}
 	for owed := 0.0; ; {
 		select {
 		case <-w.sending.Done():
 			return
 		case <-ticker.C:
 		}
-		for owed += s.share * float64(w.options.Rate) * tick.Seconds(); owed >= 1; owed-- {
+		for owed += rate * tick.Seconds(); owed >= 1; owed-- {
 			if s.impatient || s.pending.Load() < int64(w.window()) {
 				w.send(s)
 			}

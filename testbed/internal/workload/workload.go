@@ -24,8 +24,17 @@ const (
 	closeTimeout = 10 * time.Second
 )
 
-// Topics are the local names of the topics. The first has Exclusive subscriptions, and the second Shared ones.
-var Topics = [2]string{"drill-ordered", "drill-shared"}
+// Topics are the local names of the topics. The second has Shared subscriptions, and the others Exclusive ones.
+var Topics = [...]string{orderedTopic: "drill-ordered", sharedTopic: "drill-shared", trimmedTopic: Trimmed}
+
+const (
+	orderedTopic = iota
+	sharedTopic
+	trimmedTopic
+)
+
+// Trimmed is the topic that is to have no retention. It is not read back.
+const Trimmed = "drill-trimmed"
 
 // Options describe a workload.
 type Options struct {
@@ -37,7 +46,9 @@ type Options struct {
 	Rate int
 	// Local adds producers whose messages have replication disabled.
 	Local bool
-	// ReplicateAll replicates the Shared subscriptions, and not only the Exclusive ones.
+	// Trim adds the trimmed topic.
+	Trim bool
+	// ReplicateAll replicates every subscription, and not only those of the first topic.
 	ReplicateAll bool
 }
 
@@ -88,12 +99,19 @@ func (w *Workload) attach(ctx context.Context, region string) ([]*sender, error)
 		return nil, err
 	}
 	w.clients[region] = client
-	for i := range Topics {
+	for i := range w.topics() {
 		if err := w.subscribe(ctx, region, i); err != nil {
 			return nil, err
 		}
 	}
 	return w.createProducers(ctx, region)
+}
+
+func (w *Workload) topics() []string {
+	if w.options.Trim {
+		return Topics[:]
+	}
+	return Topics[:trimmedTopic]
 }
 
 func (w *Workload) fullName(topic string) string {
@@ -110,10 +128,11 @@ func (w *Workload) Record(h *judge.History) {
 	h.Producers, h.Consumers, h.Logs = nil, nil, nil
 	for _, p := range w.producers {
 		h.Producers = append(h.Producers, *p)
-		h.Producers[len(h.Producers)-1].Sends = slices.Clone(p.Sends) // outcomes change; reads only grow
+		h.Producers[len(h.Producers)-1].Sends = slices.Clone(p.Sends) // outcomes change
 	}
 	for _, c := range w.consumers {
 		h.Consumers = append(h.Consumers, *c)
+		h.Consumers[len(h.Consumers)-1].Reads = slices.Clone(c.Reads) // and acks are confirmed
 	}
 	for _, l := range w.logs {
 		h.Logs = append(h.Logs, *l)
