@@ -30,7 +30,7 @@ func Parse(text string) (Address, error) {
 			port = cmp.Or(port, defaultPort)
 		}
 		_, err := strconv.ParseUint(port, 10, 16)
-		bare := strings.Trim(u.Path, "/") == "" && !strings.ContainsAny(text, "?#")
+		bare := strings.Trim(u.Path, "/") == "" && !strings.ContainsAny(text, "?#") && !strings.ContainsAny(u.Hostname(), "[]")
 		if err == nil && bare && (u.Hostname() != "" || !isURL) && (u.User == nil || isURL) {
 			u.Host, u.Path = net.JoinHostPort(u.Hostname(), port), ""
 			return Address{hostPort: u.Host, url: u.String(), public: Public(text)}, nil
