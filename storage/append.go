@@ -213,6 +213,7 @@ func (l *Log) settle(confirmed int64) {
 	if settled == 0 {
 		return
 	}
+	l.seat.Stir()
 	l.queue.pop(settled)
 	l.handed = max(l.handed-settled, 0)
 	if l.queue.len() == 0 {

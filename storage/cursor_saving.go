@@ -44,6 +44,7 @@ func (c *Cursor) changed() {
 		return
 	}
 	c.unsaved = true
+	c.log.seat.Stir()
 	c.startSaving()
 }
 

@@ -12,7 +12,7 @@ import (
 
 // timing holds the periods by which logs are kept tidy.
 type timing struct {
-	// tick is how often each log is looked at.
+	// tick is how often logs are looked at. Where there are many, the idle ones take turns.
 	tick time.Duration
 	// An open ledger is closed after ledgerIdle without a write, or at ledgerAge. One
 	// that stands in the way of trimming is closed after trimDelay.
@@ -75,6 +75,7 @@ func (l *Log) SetRetention(r Retention) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.retention, l.retentionSet = r, true
+	l.seat.Stir()
 }
 
 // Hold keeps the entries from an index on, in place of any earlier hold. Unlike
@@ -99,6 +100,7 @@ func (l *Log) check(now time.Time) {
 	}
 	if due && !l.tidying {
 		l.tidying = l.tasks.Go(l.tidy)
+		l.seat.Stir()
 	}
 	l.queue.shrink()
 	if open := l.open; open != nil {

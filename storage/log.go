@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/rota"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
 )
@@ -49,6 +50,7 @@ type Log struct {
 	records  *records
 	tasks    *tasks.Group
 	fleeting bool
+	seat     rota.Seat[*Log]
 	// readable is chain.end, for those who cannot take mu.
 	readable atomic.Int64
 	placed   atomic.Pointer[ledger.Placement]

@@ -109,6 +109,7 @@ func (l *Log) SetPeer(region string, p Peer) {
 		l.unsaved = map[string]time.Time{}
 	}
 	l.heard[region] = p
+	l.seat.Stir()
 	if changed, waiting := l.unsaved[region]; !sameList || (waiting && changed.IsZero()) {
 		l.unsaved[region] = time.Time{} // a list is saved without delay
 	} else {

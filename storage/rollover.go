@@ -45,6 +45,7 @@ func (l *Log) startRolling() {
 	if l.rolling != nil {
 		return
 	}
+	l.seat.Stir()
 	rolling := make(chan struct{})
 	started := l.tasks.Go(func(ctx context.Context) {
 		defer close(rolling)

@@ -7,6 +7,7 @@ import (
 	"context"
 	"log/slog"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 	"sync"
@@ -16,6 +17,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/rota"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
@@ -64,8 +66,11 @@ type Service struct {
 	// unreadShare is how much a log with no subscription may keep.
 	unreadShare atomic.Int64
 
-	mu   sync.Mutex
-	logs map[*Log]struct{}
+	rota rota.Rota[*Log]
+
+	mu sync.Mutex
+	// logs has the open ones, each with its unreadSize as last seen.
+	logs map[*Log]int64
 }
 
 // Open starts a node's storage.
@@ -80,7 +85,7 @@ func open(ctx context.Context, opts Options, t timing) (*Service, error) {
 	s := &Service{
 		node: opts.Node, logger: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)), timing: t,
 		ledgerSize: cmp.Or(opts.LedgerSize, 64<<20), cache: cache{budget: cmp.Or(opts.CacheSize, 128<<20)},
-		tasks: tasks.NewGroup(), logs: map[*Log]struct{}{},
+		tasks: tasks.NewGroup(), logs: map[*Log]int64{},
 	}
 	s.unreadShare.Store(unreadBudget)
 	s.metrics = newMetrics(opts.Metrics, &s.cache)
@@ -153,28 +158,43 @@ func (s *Service) HasLog(ctx context.Context, name string) (bool, error) {
 func (s *Service) track(l *Log) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.logs[l] = struct{}{}
+	s.logs[l] = 0
+	s.rota.Join(&l.seat, l)
 }
 
 func (s *Service) untrack(l *Log) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.logs, l)
+	l.seat.Leave()
 }
 
 // checkLogs is the one timer that all logs share.
 func (s *Service) checkLogs(context.Context) {
-	s.mu.Lock()
-	logs := slices.Collect(maps.Keys(s.logs))
-	s.mu.Unlock()
-	now := time.Now()
+	logs, now := s.rota.Round(), time.Now()
 	s.cache.evict(now)
+	s.shareUnreadBudget(logs)
+	for _, l := range logs {
+		l.check(now)
+	}
+}
+
+// shareUnreadBudget measures some of the logs again.
+func (s *Service) shareUnreadBudget(logs []*Log) {
 	sizes := make([]int64, len(logs))
 	for i, l := range logs {
 		sizes[i] = l.unreadSize()
 	}
-	s.unreadShare.Store(fairShare(sizes, unreadBudget))
-	for _, l := range logs {
-		l.check(now)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	// A log that has been closed may have left room.
+	changed := s.unreadShare.Load() != math.MaxInt64
+	for i, l := range logs {
+		if before, open := s.logs[l]; open && before != sizes[i] {
+			s.logs[l], changed = sizes[i], true
+		}
+	}
+	if changed {
+		s.unreadShare.Store(fairShare(slices.Collect(maps.Values(s.logs)), unreadBudget))
 	}
 }

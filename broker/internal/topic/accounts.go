@@ -129,10 +129,11 @@ func (all *accounts) others() []cluster.Member {
 
 // balance is one round: it measures the limited tenants' topics, sets what is measured
 // against what the other brokers last said, and asks them again.
-func (all *accounts) balance(topics []*Topic) {
+func (all *accounts) balance(loaded func() []*Topic) {
 	own := all.measureDemand()
-	if len(own) == 0 {
-		topics = nil
+	var topics []*Topic
+	if len(own) > 0 {
+		topics = loaded()
 	}
 	for _, t := range topics {
 		if u := own[t.tenant]; u != nil && t.rules.Load().storageQuota > 0 {

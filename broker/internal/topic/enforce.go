@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/rota"
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
@@ -22,6 +23,7 @@ const (
 // enforcer is the registry's state for the policies that reach beyond one topic.
 type enforcer struct {
 	tenants  *accounts
+	rota     rota.Rota[*Topic]
 	checking sync.Mutex // held for a round of checks
 	// creating has a turn for each namespace with a limit, which is held while its topics are counted and one is made.
 	creating    sync.Map
@@ -35,22 +37,26 @@ func (r *Registry) startEnforcing(interval time.Duration) {
 	interval = cmp.Or(interval, defaultInterval)
 	r.enforcer.compactions = make(chan struct{}, compactionsAtOnce)
 	r.enforcer.tenants = newAccounts(r.node, r.catalog)
-	r.tasks.Every(interval, func(context.Context) { r.enforcer.tenants.balance(r.Loaded()) })
-	r.tasks.Every(interval, func(ctx context.Context) { r.CheckPolicies(ctx, time.Now()) })
+	r.tasks.Every(interval, func(context.Context) { r.enforcer.tenants.balance(r.Loaded) })
+	r.tasks.Every(interval, func(ctx context.Context) { r.checkTopics(ctx, r.enforcer.rota.Round(), time.Now()) })
 }
 
-// CheckPolicies is one round of the policies that depend on time, as of now.
+// CheckPolicies applies to every topic the policies that depend on time, as of now.
 func (r *Registry) CheckPolicies(ctx context.Context, now time.Time) {
+	r.checkTopics(ctx, r.Loaded(), now)
+}
+
+func (r *Registry) checkTopics(ctx context.Context, topics []*Topic, now time.Time) {
 	r.enforcer.checking.Lock()
 	defer r.enforcer.checking.Unlock()
-	loaded := r.Loaded()
-	for _, t := range loaded {
+	for _, t := range topics {
 		t.followInflow(now)
 	}
-	due := slices.DeleteFunc(loaded, func(t *Topic) bool { return !t.needsCheck(now) })
+	due := slices.DeleteFunc(topics, func(t *Topic) bool { return !t.needsCheck(now) })
 	tasks.Each(due, checksAtOnce, func(t *Topic) {
 		ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 		defer cancel()
+		t.seat.Stir()
 		rules := t.rules.Load()
 		err := errors.Join(t.expireSubscriptions(ctx, rules, now), t.checkBacklog(ctx, rules, now))
 		t.evictIfRefused()

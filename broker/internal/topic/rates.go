@@ -48,6 +48,7 @@ func (t *Topic) followInflow(now time.Time) {
 	if !t.rules.Load().rates.relative() {
 		return
 	}
+	t.seat.Stir()
 	t.policyMu.Lock()
 	defer t.policyMu.Unlock()
 	r := t.rules.Load()

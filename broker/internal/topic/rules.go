@@ -172,6 +172,7 @@ func (t *Topic) applyPolicies(s settings) {
 	t.mu.Lock()
 	before := t.rules.Swap(r)
 	t.mu.Unlock()
+	t.seat.Stir()
 	for _, sub := range *t.listeners.Load() {
 		sub.SetLimits(r.subscription)
 		if !r.served {

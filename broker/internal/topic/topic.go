@@ -17,6 +17,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/throttle"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/rota"
 	"github.com/geminga-mq/geminga/replicator"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -52,6 +53,7 @@ type Topic struct {
 	lastUsed                  atomic.Int64   // in Unix milliseconds
 	// overdue says that a subscription was beyond the quota by age when it was last checked.
 	overdue atomic.Bool
+	seat    rota.Seat[*Topic]
 	// Only the registry's round of checks uses these.
 	oldestOwed, oldestUnacked, oldestUnsifted dated
 
@@ -85,6 +87,7 @@ func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Log
 	t.replica.SetAdmit(t.refusesCopies)
 	t.receipts.ofNode = &r.enforcer.waitingReceipts
 	t.replica.OnHeld(t.sendReceipts)
+	r.enforcer.rota.Join(&t.seat, t)
 	return t
 }
 
@@ -97,6 +100,7 @@ func (t *Topic) appended() {
 		sub.Notify()
 	}
 	t.replica.Notify()
+	t.seat.Stir()
 	// A fast producer would be far beyond the quota by the next round of checks.
 	if t.rules.Load().sizeQuota.blocks() {
 		t.evictIfRefused()
@@ -165,6 +169,7 @@ func (t *Topic) close(ctx context.Context, deleting bool) error {
 	t.mu.Unlock()
 	t.policyMu.Unlock()
 
+	t.seat.Leave()
 	t.evictProducers()
 	for _, sub := range *t.listeners.Load() {
 		sub.Close(nil)

@@ -32,8 +32,9 @@ type Client struct {
 	mu sync.Mutex
 	// known follows every record, without its metadata. It may lag, so nothing unsafe rests on it.
 	known map[int64]Ledger
-	// changes counts writes of records, and deletions those that removed one.
-	changes, deletions int64
+	// changed has those that the repairer has yet to look at. It is nil if there is no repairer.
+	changed   map[int64]bool
+	deletions int64
 }
 
 // NewClient fails if a record is of a newer format.
@@ -48,15 +49,17 @@ func NewClient(ctx context.Context, node *cluster.Node, network *bookie.Network,
 		l.Metadata = nil
 		c.mu.Lock()
 		defer c.mu.Unlock()
-		c.changes++
 		switch {
 		case err != nil:
 			unreadable = err
 		case record.Value == nil:
 			delete(c.known, l.ID)
+			delete(c.changed, l.ID)
 			c.deletions++
 		default:
-			c.known[l.ID] = l
+			if c.known[l.ID] = l; c.changed != nil {
+				c.changed[l.ID] = true
+			}
 		}
 	})
 	if err != nil {

@@ -7,7 +7,7 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
-	"sync/atomic"
+	"sync"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -20,13 +20,15 @@ import (
 )
 
 const (
-	// A pass follows each change of the records within repairInterval, and comes every slowRepairInterval regardless.
-	repairInterval     = 250 * time.Millisecond
-	slowRepairInterval = 3 * time.Second
-	repairsAtOnce      = 8
-	repairTimeout      = 10 * time.Minute
-	scrubInterval      = 24 * time.Hour
-	complaintInterval  = time.Minute
+	// A ledger is looked at within repairInterval of a change of its record, and all are every
+	// slowRepairInterval regardless. Where there are very many that is longer, so as to cost no more.
+	repairInterval          = 250 * time.Millisecond
+	slowRepairInterval      = 3 * time.Second
+	repairIntervalPerLedger = time.Millisecond
+	repairsAtOnce           = 8
+	repairTimeout           = 10 * time.Minute
+	scrubInterval           = 24 * time.Hour
+	complaintInterval       = time.Minute
 )
 
 // repairer brings ledgers back to all their copies. Each bookie looks after its
@@ -37,10 +39,10 @@ type repairer struct {
 	client *Client
 	logger *slog.Logger
 
-	lastPass, lastComplaint time.Time
-	handled                 int64 // changes of the records
-	copied                  prometheus.Counter
-	unfinished              prometheus.Gauge
+	lastFullPass, lastComplaint time.Time
+	failed                      map[int64]bool // in the last pass
+	copied                      prometheus.Counter
+	unfinished                  prometheus.Gauge
 }
 
 // Repair keeps this bookie's ledgers whole, and checks its sealed volumes, until Close.
@@ -65,38 +67,56 @@ func (l *Local) Repair(c *Client, logger *slog.Logger, metrics prometheus.Regist
 	})
 }
 
-func (r *repairer) pass(ctx context.Context) {
+// toExamine returns every ledger now and then. In between it returns those whose records have changed,
+// and with them those that could not be repaired.
+func (r *repairer) toExamine() (ledgers []Ledger, due bool) {
 	c := r.client
 	c.mu.Lock()
-	if c.changes == r.handled && time.Since(r.lastPass) < slowRepairInterval {
-		c.mu.Unlock()
+	defer c.mu.Unlock()
+	if time.Since(r.lastFullPass) >= max(slowRepairInterval, time.Duration(len(c.known))*repairIntervalPerLedger) {
+		r.lastFullPass, c.changed = time.Now(), map[int64]bool{}
+		return slices.AppendSeq(make([]Ledger, 0, len(c.known)), maps.Values(c.known)), true
+	}
+	if len(c.changed) == 0 {
+		return nil, false
+	}
+	maps.Copy(c.changed, r.failed)
+	for id := range c.changed {
+		if l, ok := c.known[id]; ok {
+			ledgers = append(ledgers, l)
+		}
+	}
+	c.changed = map[int64]bool{}
+	return ledgers, true
+}
+
+func (r *repairer) pass(ctx context.Context) {
+	ledgers, due := r.toExamine()
+	if !due {
 		return
 	}
-	r.handled, r.lastPass = c.changes, time.Now()
-	ledgers := slices.Collect(maps.Values(c.known))
-	c.mu.Unlock()
-
-	view := c.roster.survey()
-	var jobs []func(context.Context) error
+	view, jobs := r.client.roster.survey(), map[int64]func(context.Context) error{}
 	for _, l := range ledgers {
 		if job := r.plan(l, view); job != nil {
-			jobs = append(jobs, job)
+			jobs[l.ID] = job
 		}
 	}
-	var failures atomic.Int64
-	var failure atomic.Pointer[error]
-	tasks.Each(jobs, repairsAtOnce, func(job func(context.Context) error) {
+	var mu sync.Mutex
+	var failure error
+	r.failed = map[int64]bool{}
+	tasks.Each(slices.Collect(maps.Keys(jobs)), repairsAtOnce, func(id int64) {
 		ctx, cancel := context.WithTimeout(ctx, repairTimeout)
 		defer cancel()
-		if err := job(ctx); err != nil && !errors.Is(err, ErrDeleted) && !errors.Is(err, cluster.ErrConflict) {
-			failures.Add(1)
-			failure.Store(&err)
+		if err := jobs[id](ctx); err != nil && !errors.Is(err, ErrDeleted) && !errors.Is(err, cluster.ErrConflict) {
+			mu.Lock()
+			defer mu.Unlock()
+			r.failed[id], failure = true, err
 		}
 	})
-	r.unfinished.Set(float64(failures.Load()))
-	if failures.Load() > 0 && ctx.Err() == nil && time.Since(r.lastComplaint) > complaintInterval {
+	r.unfinished.Set(float64(len(r.failed)))
+	if failure != nil && ctx.Err() == nil && time.Since(r.lastComplaint) > complaintInterval {
 		r.lastComplaint = time.Now()
-		r.logger.Warn("some ledgers cannot be repaired yet", "ledgers", failures.Load(), "error", *failure.Load())
+		r.logger.Warn("some ledgers cannot be repaired yet", "ledgers", len(r.failed), "error", failure)
 	}
 }
 
