@@ -98,8 +98,14 @@ func (r *run) take(key []byte, k packKey, value []byte) bool {
 	length := func(entry int64) int {
 		return int(binary.BigEndian.Uint32(value[packHeaderSize+lengthSize*int(entry-k.First):]))
 	}
-	for entry := k.First; entry < r.next; entry++ {
-		dataAt += length(entry)
+	left := len(value) - dataAt
+	for entry := k.First; entry < k.End; entry++ {
+		if left -= length(entry); entry < r.next {
+			dataAt += length(entry)
+		}
+	}
+	if left != 0 {
+		return false
 	}
 	size, end := 0, r.next
 	for ; end < min(k.End, r.end); end++ {

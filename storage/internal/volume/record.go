@@ -149,7 +149,12 @@ func (d *decoder) ranges() ranges {
 	var rs ranges
 	for range d.count() {
 		first := d.number()
-		rs = rs.add(Range{first, first + d.number()})
+		r := Range{first, first + d.number()}
+		if r.First < 0 || r.End < r.First {
+			d.data, d.bad = nil, true
+			return nil
+		}
+		rs = rs.add(r)
 	}
 	return rs
 }
