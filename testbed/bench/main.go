@@ -55,7 +55,10 @@ func main() {
 	defer stop()
 	var err error
 	if flag.NArg() > 0 {
-		err = mergeFiles(o.out, flag.Args())
+		var merged *report
+		if merged, err = mergeFiles(o.out, flag.Args()); err == nil {
+			fmt.Print(merged.targetTable())
+		}
 	} else {
 		err = run(ctx, o)
 	}

@@ -124,12 +124,12 @@ func (r *report) merge(later report) error {
 	return nil
 }
 
-func mergeFiles(out string, paths []string) error {
-	merged := report{Builds: map[string]string{}}
+func mergeFiles(out string, paths []string) (*report, error) {
+	merged := &report{Builds: map[string]string{}}
 	for _, path := range paths {
 		text, err := os.ReadFile(path)
 		if err != nil {
-			return err
+			return nil, err
 		}
 		var part report
 		if err = json.Unmarshal(text, &part); err == nil && len(part.Results) == 0 {
@@ -138,14 +138,13 @@ func mergeFiles(out string, paths []string) error {
 			err = merged.merge(part)
 		}
 		if err != nil {
-			return fmt.Errorf("cannot merge %s: %w", path, err)
+			return nil, fmt.Errorf("cannot merge %s: %w", path, err)
 		}
 	}
 	if err := os.MkdirAll(out, 0o755); err != nil {
-		return err
+		return nil, err
 	}
-	fmt.Print(merged.targetTable())
-	return merged.save(out)
+	return merged, merged.save(out)
 }
 
 // A series is the rounds of one case, system and mode.
