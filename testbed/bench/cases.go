@@ -34,7 +34,7 @@ func allCases() []benchCase {
 		every     = []string{ours, jetStream, jetStreamSynced, kafka, kafkaFlushed, apachePulsar}
 		pair      = []string{ours, jetStream}
 	)
-	return []benchCase{
+	return append([]benchCase{
 		{name: "disk-small", about: "Append 1 KB and fdatasync", systems: []string{bareDisk}, run: appendAndSync(1)},
 		{name: "disk-large", about: "Append 4 MB and fdatasync", systems: []string{bareDisk}, run: appendAndSync(4096)},
 		{name: "publish", about: "Batched publish, 1 copy", shape: oneNode, systems: every, everyMode: true, run: publishTo(1)},
@@ -47,7 +47,7 @@ func allCases() []benchCase {
 		{name: "latency-3", about: "One message at a time, 3 copies", shape: threeNodes, systems: nearest, mode: single, run: publishTo(1)},
 		{name: "remote", about: "Cross-region delivery at 10,000 msg/s, 80 ms round trip", shape: twoRegions, systems: pair, mode: prompt, run: deliverRemotely},
 		{name: "catch-up", about: "Catching up a backlog over an 80 ms link", shape: twoRegions, systems: pair, run: catchUp},
-	}
+	}, growthCases()...)
 }
 
 func publishTo(count int) func(context.Context, *trial) (figures, error) {

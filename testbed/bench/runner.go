@@ -89,7 +89,7 @@ func (r *runner) run(ctx context.Context, sessions []session) error {
 			return err
 		}
 	}
-	fmt.Print(r.report.targetTable())
+	fmt.Print(r.report.targetTable(), r.report.growthTable())
 	fmt.Fprintln(os.Stderr, "The results are in", r.options.out)
 	if r.failures > 0 {
 		return fmt.Errorf("%d of %d runs failed", r.failures, len(r.report.Results))

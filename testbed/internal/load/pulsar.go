@@ -27,6 +27,8 @@ type Producing struct {
 	// OneAtATime waits for each receipt before the next message.
 	OneAtATime bool
 	Timeout    time.Duration
+	// Edit, unless nil, may change each message before it is sent.
+	Edit func(*pulsar.ProducerMessage)
 }
 
 // pulsarSender gives each topic a message in turn.
@@ -34,11 +36,12 @@ type pulsarSender struct {
 	producers []pulsar.Producer
 	next      int
 	wait      bool
+	edit      func(*pulsar.ProducerMessage)
 }
 
 // Produce opens a producer on each topic.
 func Produce(client pulsar.Client, topics []string, how Producing) (Sender, error) {
-	s := &pulsarSender{producers: make([]pulsar.Producer, len(topics)), wait: how.OneAtATime}
+	s := &pulsarSender{producers: make([]pulsar.Producer, len(topics)), wait: how.OneAtATime, edit: how.Edit}
 	err := Each(len(topics), func(i int) (err error) {
 		s.producers[i], err = client.CreateProducer(pulsar.ProducerOptions{
 			Topic: topics[i], SendTimeout: how.Timeout, MaxPendingMessages: max(window/len(topics), leastWindow),
@@ -56,6 +59,9 @@ func Produce(client pulsar.Client, topics []string, how Producing) (Sender, erro
 func (s *pulsarSender) Send(ctx context.Context, payload []byte, done func(error)) error {
 	producer, message := s.producers[s.next], &pulsar.ProducerMessage{Payload: payload}
 	s.next = (s.next + 1) % len(s.producers)
+	if s.edit != nil {
+		s.edit(message)
+	}
 	if s.wait {
 		_, err := producer.Send(ctx, message)
 		done(err)
