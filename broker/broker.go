@@ -61,6 +61,8 @@ type Options struct {
 	Logger *slog.Logger
 	// Metrics gains the topics' metrics, and is served at /metrics.
 	Metrics *prometheus.Registry
+	// SumTopics gives those metrics by namespace, and none by topic or subscription.
+	SumTopics bool
 }
 
 // Server is a running broker.
@@ -91,7 +93,7 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 		s.replicator.Close()
 		return nil, err
 	}
-	collector := s.topics.Collector()
+	collector := s.topics.Collector(!o.SumTopics)
 	if err := metrics.Register(collector); err != nil {
 		s.topics.Close(ctx)
 		s.replicator.Close()

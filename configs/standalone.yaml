@@ -40,6 +40,9 @@ log:
   level: info   # debug, info, warn or error
   format: text  # text or json
 
+metrics:
+  perTopic: true  # false sums the series of topics and subscriptions by namespace
+
 # The nodes of a region that has several. three-nodes.yaml is an example.
 nodes: []
 

@@ -81,6 +81,9 @@ func open(files Files, region string, logger *slog.Logger) (*Store, error) {
 // Close stops following the files.
 func (s *Store) Close() { s.tasks.Stop() }
 
+// Expiry returns when the certificate ends. The store must have one.
+func (s *Store) Expiry() time.Time { return s.current.Load().pair.Leaf.NotAfter }
+
 // Follow is for a library that can only read files. It calls changed now and after every reload, with
 // the certificate and its key in one PEM text, and the authorities in another.
 func (s *Store) Follow(changed func(keyPair, authorities []byte)) (stop func()) {

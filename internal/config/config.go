@@ -29,9 +29,10 @@ type Config struct {
 	// Allows a listener off loopback although it lacks authentication or TLS. It turns off nothing that is configured.
 	Insecure bool `yaml:"insecure"`
 
-	TLS  TLS           `yaml:"tls"`
-	Auth auth.Settings `yaml:"auth"`
-	Log  Log           `yaml:"log"`
+	TLS     TLS           `yaml:"tls"`
+	Auth    auth.Settings `yaml:"auth"`
+	Log     Log           `yaml:"log"`
+	Metrics Metrics       `yaml:"metrics"`
 
 	// All the nodes of the region: see [below](#a-region-of-several-nodes).
 	// Default: this node alone
@@ -59,12 +60,18 @@ type Log struct {
 	Format string `yaml:"format"`
 }
 
+// Metrics says how much detail /metrics has.
+type Metrics struct {
+	// Gives each topic and subscription [series of its own](monitoring.md#many-topics). Without it they are summed by namespace.
+	PerTopic bool `yaml:"perTopic"`
+}
+
 // Addresses has one host:port for each of a node's listeners. Load empties that of a listener for
 // clients that is not to be opened.
 type Addresses struct {
 	// Clients. In any listener, port 0 picks a free port.
 	Pulsar string `yaml:"pulsar"`
-	// Admin API, lookup and `/metrics`.
+	// Admin API, lookup, and [probes and metrics](monitoring.md).
 	HTTP string `yaml:"http"`
 	// Clients over TLS, given a certificate.
 	// Default: `127.0.0.1:6651`
@@ -173,7 +180,8 @@ type Broker struct {
 // Default returns the defaults. Region, Node and DataDir have none.
 func Default() Config {
 	return Config{
-		Log: Log{Level: "info", Format: "text"},
+		Log:     Log{Level: "info", Format: "text"},
+		Metrics: Metrics{PerTopic: true},
 		Listen: Addresses{
 			Pulsar: "127.0.0.1:6650",
 			HTTP:   "127.0.0.1:8080",

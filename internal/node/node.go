@@ -29,6 +29,7 @@ type Node struct {
 	self    cluster.Member
 	failed  <-chan error
 	probes  *probes.Probes
+	metrics *prometheus.Registry
 	closers []func() error
 }
 
@@ -71,8 +72,8 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 		HTTP:      reachedAt("http://", cfg.Advertise.HTTP, cfg.Listen.HTTP, ports.http),
 		HTTPS:     reachedAt("https://", cfg.Advertise.HTTPS, cfg.Listen.HTTPS, ports.https),
 	}
-	metrics := prometheus.NewRegistry()
-	metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	n.metrics = prometheus.NewRegistry()
+	n.metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 
 	member, err := cluster.Join(ctx, cluster.Options{
 		Region: cfg.Region, Self: n.self, Listener: ports.node, Identity: trust.identity, Logger: logger,
@@ -83,12 +84,13 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 	}
 	n.onClose(member.Close)
 	n.failed = member.Failed()
+	n.labelled(cfg).MustRegister(standing{member, trust.certificates})
 	ctx = cluster.Starting(ctx)
 
 	var logs *storage.Service
 	if n.self.Broker || n.self.Bookie {
 		logs, err = storage.Open(ctx, storage.Options{
-			Node: member, Dir: filepath.Join(cfg.DataDir, "ledgers"), Logger: logger, Metrics: metrics,
+			Node: member, Dir: filepath.Join(cfg.DataDir, "ledgers"), Logger: logger, Metrics: n.labelled(cfg),
 			Copies: cfg.Storage.Copies, RepairDelay: time.Duration(cfg.Storage.RepairDelay),
 			CacheSize: int64(cfg.Storage.CacheSize), LedgerSize: int64(cfg.Storage.LedgerSize), VolumeSize: int64(cfg.Storage.VolumeSize),
 			DiskReserve: int64(cfg.Storage.DiskReserve), DiskLimit: int64(cfg.Storage.DiskLimit),
@@ -99,12 +101,12 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 		n.closers = append(n.closers, logs.Close)
 	}
 	if !n.self.Broker {
-		n.onClose(broker.Proxy(broker.Options{Limits: limits(cfg.Broker), Node: member, HTTP: ports.http, HTTPS: ports.https, Probes: n.probes, Auth: trust.auth, Logger: logger, Metrics: metrics}))
+		n.onClose(broker.Proxy(broker.Options{Limits: limits(cfg.Broker), Node: member, HTTP: ports.http, HTTPS: ports.https, Probes: n.probes, Auth: trust.auth, Logger: logger, Metrics: n.metrics}))
 		return nil
 	}
 	return n.startBroker(ctx, cfg, trust, broker.Options{
 		Limits: limits(cfg.Broker),
-		Node:   member, Storage: logs, Auth: trust.auth, Logger: logger, Metrics: metrics,
+		Node:   member, Storage: logs, Auth: trust.auth, Logger: logger, Metrics: n.metrics, SumTopics: !cfg.Metrics.PerTopic,
 		Pulsar: ports.pulsar, PulsarTLS: ports.pulsarTLS, HTTP: ports.http, HTTPS: ports.https, Probes: n.probes,
 		MaxMessageSize: int(cfg.Broker.MaxMessageSize), KeepAlive: time.Duration(cfg.Broker.KeepAlive),
 		PublishBuffer: int64(cfg.Broker.PublishBuffer),
@@ -123,7 +125,7 @@ func (n *Node) startBroker(ctx context.Context, cfg config.Config, trust trust, 
 
 	o.Links, err = geo.Start(ctx, geo.Options{
 		Region: cfg.Region, Node: cfg.Node, Listen: cfg.Listen.Geo, Dial: dialled(cfg),
-		Mesh: o.Node, URLs: cfg.External.NATS, Catalog: o.Catalog, Logger: o.Logger, Metrics: o.Metrics,
+		Mesh: o.Node, URLs: cfg.External.NATS, Catalog: o.Catalog, Logger: o.Logger, Metrics: n.labelled(cfg),
 		Identity: trust.identity, ExternalTLS: trust.nats, CredentialsFile: cfg.External.NATSCredentialsFile,
 	})
 	if err != nil {
@@ -141,6 +143,11 @@ func (n *Node) startBroker(ctx context.Context, cfg config.Config, trust trust, 
 		server.Close(ctx)
 	})
 	return nil
+}
+
+// labelled registers metrics under the region's name, as Pulsar has all of its own.
+func (n *Node) labelled(cfg config.Config) prometheus.Registerer {
+	return prometheus.WrapRegistererWith(prometheus.Labels{"cluster": cfg.Region}, n.metrics)
 }
 
 func (n *Node) onClose(closer func()) {

@@ -23,10 +23,12 @@ type trust struct {
 	auth         *auth.Authenticator
 	etcd, nats   *certs.Store
 	etcdPassword string
+	certificates map[string]*certs.Store // that the node shows, by setting
 }
 
 // loadTrust reads every certificate and secret, so that a bad one stops the node before it starts anything.
 func (n *Node) loadTrust(cfg config.Config, logger *slog.Logger) (t trust, err error) {
+	t.certificates = map[string]*certs.Store{}
 	open := func(setting string, files certs.Files) *certs.Store {
 		if err != nil || files == (certs.Files{}) {
 			return nil
@@ -37,6 +39,9 @@ func (n *Node) loadTrust(cfg config.Config, logger *slog.Logger) (t trust, err e
 			return nil
 		}
 		n.onClose(store.Close)
+		if files.Cert != "" {
+			t.certificates[setting+".cert"] = store
+		}
 		return store
 	}
 
@@ -46,7 +51,7 @@ func (n *Node) loadTrust(cfg config.Config, logger *slog.Logger) (t trust, err e
 			return t, fmt.Errorf("tls: %w", err)
 		}
 		n.onClose(t.identity.Close)
-		own = t.identity.Store
+		own, t.certificates["tls.cert"] = t.identity.Store, t.identity.Store
 	}
 	shown := cmp.Or(open("tls.clients", certs.Files{Cert: cfg.TLS.Clients.Cert, Key: cfg.TLS.Clients.Key}), own)
 	var clientCAs *certs.Store

@@ -185,10 +185,10 @@ func (n node) awaitAllCopies() {
 	n.awaitLedgers("", "fully replicated", func(l ledgerInfo) bool { return !l.UnderReplicated })
 }
 
-// metric returns the value of one that has no labels.
+// metric returns the value of one that has no label but the region.
 func (n node) metric(name string) float64 {
 	n.t.Helper()
-	match := regexp.MustCompile(`(?m)^` + name + ` (\S+)$`).FindStringSubmatch(n.get("/metrics"))
+	match := regexp.MustCompile(`(?m)^` + name + `(?:\{cluster="[^"]*"\})? (\S+)$`).FindStringSubmatch(n.get("/metrics"))
 	if match == nil {
 		n.t.Fatalf("%s has no metric %s", n.Name, name)
 	}

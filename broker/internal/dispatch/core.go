@@ -95,6 +95,7 @@ type terms struct {
 	schedule  Schedule // nil if nothing is ever delayed
 	partition int      // the topic's index in a partitioned topic, or -1
 	mode      Mode
+	typed     bool // a consumer has said what the mode is
 	// Per consumer, and for all together. Zero is no limit.
 	maxUnacked, maxUnackedInAll int64
 	ignoreDelays, paused        bool
@@ -130,6 +131,7 @@ func (c *core) admits(mode Mode, keys Keys) bool {
 }
 
 func (c *core) join(m *member, mode Mode) {
+	c.typed = true
 	if mode != c.mode {
 		c.mode = mode
 		c.restart()

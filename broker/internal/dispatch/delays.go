@@ -28,11 +28,15 @@ type delays struct {
 	nextDue int64 // nothing in waiting is due sooner
 }
 
+// delaying reports whether entries are held back. Until a consumer says otherwise they are taken to
+// be, so that a subscription that has just been loaded does not show them as a backlog that is due.
+func (c *core) delaying() bool { return c.mode.Spreads() || !c.typed }
+
 // survey brings the delays up to a time and to an end of the log. No entry
 // beyond the last survey's end may be handed out.
 func (c *core) survey(now, end int64) {
 	d := &c.delays
-	if c.schedule == nil || !c.mode.Spreads() {
+	if c.schedule == nil || !c.delaying() {
 		return
 	}
 	if c.ignoreDelays {
@@ -120,7 +124,7 @@ func (s *Subscription) survey() (end int64) {
 	first, end := s.source().Bounds()
 	s.passTrimmed(first)
 	s.core.trimmed(first)
-	if s.core.mode.Spreads() {
+	if s.core.delaying() {
 		s.core.survey(time.Now().UnixMilli(), end)
 	}
 	return end

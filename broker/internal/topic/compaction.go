@@ -41,6 +41,12 @@ type CompactionStats struct {
 	Duration  int64 `json:"lastCompactionDurationTimeInMills"`
 }
 
+// compactionTotals count a topic's compactions since it was loaded.
+type compactionTotals struct {
+	succeeded, failed, removed int64
+	took                       time.Duration
+}
+
 // compactor runs a topic's compactions, one at a time.
 type compactor struct {
 	slots chan struct{} // the node's
@@ -51,6 +57,7 @@ type compactor struct {
 	pauses    int // interruptions that have not ended
 	status    CompactionStatus
 	stats     CompactionStats
+	totals    compactionTotals
 	wanted    int64 // the index to compact up to
 	restUntil time.Time
 }
@@ -105,12 +112,15 @@ func (t *Topic) compact(ctx context.Context) {
 	now := time.Now()
 	took := now.Sub(started)
 	c.stats.Removed, c.stats.Duration, c.restUntil = removed, took.Milliseconds(), now.Add(compactionRest*took)
+	c.totals.removed, c.totals.took = c.totals.removed+removed, c.totals.took+took
 	if err == nil {
 		c.status.Status, c.stats.Succeeded = CompactionSucceeded, now.UnixMilli()
+		c.totals.succeeded++
 	} else if ctx.Err() == nil {
 		t.logger.Warn("compaction failed", "error", err)
 		c.status, c.stats.Failed = CompactionStatus{CompactionFailed, err.Error()}, now.UnixMilli()
 		c.restUntil = c.restUntil.Add(compactionRetry)
+		c.totals.failed++
 	}
 }
 
@@ -153,6 +163,12 @@ func (t *Topic) Compaction() (CompactionStatus, CompactionStats) {
 		return CompactionStatus{Status: CompactionNotRun}, c.stats
 	}
 	return c.status, c.stats
+}
+
+func (c *compactor) readTotals() compactionTotals {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.totals
 }
 
 // DropCompacted deletes the topic's compacted ledger, so that it holds nothing back for compaction any more.

@@ -117,29 +117,3 @@ func (t *Topic) Replication() (peers map[string]ReplicationStats, e Exposure, re
 	peers = t.replicationStats(time.Now())
 	return peers, t.exposure(peers), t.remoteAcks(t.rules.Load())
 }
-
-// known makes a gauge of a figure that may be unknown, and then has no sample.
-func known[T any](name, help string, unit float64, value func(*T) *int64) metric[T] {
-	return gauge(name, help, func(t *T) float64 {
-		if n := value(t); n != nil {
-			return float64(*n) * unit
-		}
-		return math.NaN()
-	})
-}
-
-var lagMetrics = []metric[ReplicationStats]{
-	known("pulsar_replication_delay_in_seconds", "Age of the oldest entry that the region has yet to get.", 1e-3, func(s *ReplicationStats) *int64 { return s.OldestAgeMillis }),
-	known("geminga_replication_backlog_messages", "This region's messages that the other has yet to get.", 1, func(s *ReplicationStats) *int64 { return s.BacklogMessages }),
-	known("geminga_replication_backlog_bytes", "The size of those messages.", 1, func(s *ReplicationStats) *int64 { return s.BacklogBytes }),
-	known("geminga_replication_incoming_backlog", "Entries that the region last said it had, and that have not come.", 1, func(s *ReplicationStats) *int64 { return s.IncomingBacklog }),
-	gauge("geminga_replication_relay_backlog", "Entries of other origins that the region is not known to hold.", func(s *ReplicationStats) int64 { return s.RelayBacklog }),
-	gauge("geminga_replication_missing", "1 while this region waits for an entry that the other may have.", func(s *ReplicationStats) int { return min(len(s.Missing), 1) }),
-}
-
-var exposureMetrics = []metric[Stats]{
-	known("geminga_topic_only_here_messages", "Messages of a replicated topic that no other region holds.", 1, func(s *Stats) *int64 { return s.OnlyHere.BacklogMessages }),
-	known("geminga_topic_only_here_bytes", "The size of those messages.", 1, func(s *Stats) *int64 { return s.OnlyHere.BacklogBytes }),
-	counter("geminga_topic_skipped_total", "Entries passed over, of every origin.", func(s *Stats) uint64 { return s.ReplicationSkipped }),
-	gauge("geminga_topic_receipts_waiting", "Receipts that wait for other regions.", func(s *Stats) int64 { return s.ReceiptsWaiting }),
-}

@@ -2,184 +2,194 @@ package topic
 
 import (
 	"math"
-	"slices"
 
 	"github.com/prometheus/client_golang/prometheus"
 )
 
-// metric is one series, read from a T.
+// metric is one series, read from a T. A value of NaN has no sample. The help texts are the rows of docs/monitoring.md.
 type metric[T any] struct {
 	name, help string
 	kind       prometheus.ValueType
 	value      func(*T) float64
+	applies    func(*T) bool // nil for always
+	// lifelong says that a counter is stored with its topic. Others start again when the topic is loaded.
+	lifelong bool
+	// merge makes a namespace's figure of those of its topics. Without it the namespace has none.
+	merge func(a, b float64) float64
 }
 
+func add(a, b float64) float64 { return a + b }
+
 func gauge[T any, N int | int64 | float64](name, help string, value func(*T) N) metric[T] {
-	return metric[T]{name, help, prometheus.GaugeValue, func(t *T) float64 { return float64(value(t)) }}
+	return metric[T]{name: name, help: help, kind: prometheus.GaugeValue, value: func(t *T) float64 { return float64(value(t)) }, merge: add}
 }
 
 func counter[T any, N int64 | uint64](name, help string, value func(*T) N) metric[T] {
-	return metric[T]{name, help, prometheus.CounterValue, func(t *T) float64 { return float64(value(t)) }}
+	return metric[T]{name: name, help: help, kind: prometheus.CounterValue, value: func(t *T) float64 { return float64(value(t)) }, merge: add}
 }
 
-// summed are given per topic as pulsar_NAME, and per node as pulsar_broker_NAME.
-var summed = []metric[Stats]{
-	gauge("subscriptions_count", "Subscriptions.", func(s *Stats) int { return len(s.Subscriptions) }),
-	gauge("producers_count", "Connected producers.", func(s *Stats) int { return len(s.Publishers) }),
-	gauge("consumers_count", "Connected consumers.", func(s *Stats) (n int) {
-		for _, sub := range s.Subscriptions {
-			n += len(sub.Consumers)
+// known makes a gauge of a figure that may be unknown.
+func known[T any](name, help string, unit float64, value func(*T) *int64) metric[T] {
+	return gauge(name, help, func(t *T) float64 {
+		if n := value(t); n != nil {
+			return float64(*n) * unit
 		}
-		return n
-	}),
-	gauge("rate_in", "Messages stored per second.", func(s *Stats) float64 { return s.MsgRateIn }),
-	gauge("rate_out", "Messages delivered per second.", func(s *Stats) float64 { return s.MsgRateOut }),
-	gauge("throughput_in", "Bytes stored per second.", func(s *Stats) float64 { return s.MsgThroughputIn }),
-	gauge("throughput_out", "Bytes delivered per second.", func(s *Stats) float64 { return s.MsgThroughputOut }),
-	gauge("storage_size", "Bytes retained, counting one copy.", func(s *Stats) int64 { return s.StorageSize }),
-	gauge("msg_backlog", "Unacked entries, summed over the subscriptions.", func(s *Stats) (n int64) {
-		for _, sub := range s.Subscriptions {
-			n += sub.MsgBacklog
+		return math.NaN()
+	})
+}
+
+func whether[T any](name, help string, value func(*T) bool) metric[T] {
+	return gauge(name, help, func(t *T) int {
+		if value(t) {
+			return 1
 		}
-		return n
-	}),
+		return 0
+	})
 }
 
-var perTopic = []metric[Stats]{
-	counter("in_messages_total", "Messages stored since the topic was loaded.", func(s *Stats) int64 { return s.MsgInCounter }),
-	counter("in_bytes_total", "Bytes stored since the topic was loaded.", func(s *Stats) int64 { return s.BytesInCounter }),
-	counter("out_messages_total", "Messages delivered since the topic was loaded.", func(s *Stats) int64 { return s.MsgOutCounter }),
-	counter("out_bytes_total", "Bytes delivered since the topic was loaded.", func(s *Stats) int64 { return s.BytesOutCounter }),
-	gauge("storage_logical_size", "Bytes retained, counting one copy.", func(s *Stats) int64 { return s.StorageSize }),
-	gauge("storage_backlog_size", "Bytes from the oldest unacked entry on.", func(s *Stats) int64 { return s.BacklogSize }),
+func (m metric[T]) stored() metric[T] {
+	m.lifelong = true
+	return m
 }
 
-var perSubscription = []metric[SubscriptionStats]{
-	gauge("back_log", "Unacked entries.", func(s *SubscriptionStats) int64 { return s.MsgBacklog }),
-	gauge("back_log_no_delayed", "Unacked entries that are due.", func(s *SubscriptionStats) int64 { return s.MsgBacklogNoDelayed }),
-	gauge("delayed", "Entries that are held back until their time.", func(s *SubscriptionStats) int64 { return s.MsgDelayed }),
-	gauge("unacked_messages", "Messages that Shared and Key_Shared consumers hold.", func(s *SubscriptionStats) int64 { return s.UnackedMessages }),
-	gauge("msg_rate_out", "Messages delivered per second.", func(s *SubscriptionStats) float64 { return s.MsgRateOut }),
-	gauge("msg_throughput_out", "Bytes delivered per second.", func(s *SubscriptionStats) float64 { return s.MsgThroughputOut }),
-	gauge("msg_rate_redeliver", "Messages given back per second.", func(s *SubscriptionStats) float64 { return s.MsgRateRedeliver }),
-	gauge("msg_ack_rate", "Acks per second.", func(s *SubscriptionStats) float64 { return s.MessageAckRate }),
-	gauge("msg_rate_expired", "Entries that outlived their time to live, per second.", func(s *SubscriptionStats) float64 { return s.MsgRateExpired }),
-	counter("total_msg_expired", "Entries that outlived their time to live.", func(s *SubscriptionStats) int64 { return s.TotalMsgExpired }),
-	gauge("consumers_count", "Connected consumers.", func(s *SubscriptionStats) int { return len(s.Consumers) }),
+func (m metric[T]) mergedBy(merge func(a, b float64) float64) metric[T] {
+	m.merge = merge
+	return m
 }
 
-var perPeer = []metric[ReplicationStats]{
+// only leaves a metric out for the topics that it says nothing about.
+func (m metric[T]) only(applies func(*T) bool) metric[T] {
+	m.applies = applies
+	return m
+}
+
+// topicSample is what a scrape reads of a topic.
+type topicSample struct {
+	Stats
+	compactions                      compactionTotals
+	compactedEntries, compactedBytes int64
+	sizeQuota                        int64
+	ageQuota                         float64
+}
+
+func (t *Topic) sample() *topicSample {
+	r := t.rules.Load()
+	compacted, _ := t.log.CompactedInfo()
+	return &topicSample{
+		Stats: t.Stats(), compactions: t.compactor.readTotals(), compactedEntries: compacted.Entries, compactedBytes: compacted.Bytes,
+		sizeQuota: r.sizeQuota.limit, ageQuota: r.ageQuota.limit.Seconds(),
+	}
+}
+
+func (s *topicSample) isCompacted() bool {
+	return s.compactions != compactionTotals{} || s.compactedEntries > 0
+}
+
+func (s *topicSample) isReplicated() bool { return len(s.Replication) > 0 || s.ReplicationSkipped > 0 }
+
+func overSubscriptions[N int | int64 | float64](value func(SubscriptionStats) N) func(*topicSample) N {
+	return func(s *topicSample) (sum N) {
+		for _, subscription := range s.Subscriptions {
+			sum += value(subscription)
+		}
+		return sum
+	}
+}
+
+var topicCount = []metric[topicSample]{gauge("topics_count", "Loaded topics.", func(*topicSample) int { return 1 })}
+
+// brokerMetrics are given for each topic as pulsar_NAME, and for the node as pulsar_broker_NAME.
+var brokerMetrics = []metric[topicSample]{
+	gauge("subscriptions_count", "Subscriptions.", func(s *topicSample) int { return len(s.Subscriptions) }),
+	gauge("producers_count", "Connected producers.", func(s *topicSample) int { return len(s.Publishers) }),
+	gauge("consumers_count", "Connected consumers.", overSubscriptions(func(s SubscriptionStats) int { return len(s.Consumers) })),
+	gauge("rate_in", "Messages stored per second, copies from other regions included.", func(s *topicSample) float64 { return s.MsgRateIn }),
+	gauge("rate_out", "Messages delivered per second.", func(s *topicSample) float64 { return s.MsgRateOut }),
+	gauge("throughput_in", "Bytes stored per second.", func(s *topicSample) float64 { return s.MsgThroughputIn }),
+	gauge("throughput_out", "Bytes delivered per second.", func(s *topicSample) float64 { return s.MsgThroughputOut }),
+	gauge("storage_size", "Bytes retained, counting one copy.", func(s *topicSample) int64 { return s.StorageSize }),
+	gauge("storage_logical_size", "Bytes retained, counting one copy.", func(s *topicSample) int64 { return s.StorageSize }),
+	gauge("msg_backlog", "Unacked entries, summed over the subscriptions.", overSubscriptions(func(s SubscriptionStats) int64 { return s.MsgBacklog })),
+}
+
+var topicMetrics = []metric[topicSample]{
+	counter("pulsar_in_messages_total", "Messages stored.", func(s *topicSample) int64 { return s.MsgInCounter }),
+	counter("pulsar_in_bytes_total", "Bytes stored.", func(s *topicSample) int64 { return s.BytesInCounter }),
+	counter("pulsar_out_messages_total", "Messages delivered.", func(s *topicSample) int64 { return s.MsgOutCounter }),
+	counter("pulsar_out_bytes_total", "Bytes delivered.", func(s *topicSample) int64 { return s.BytesOutCounter }),
+	gauge("pulsar_consumer_msg_ack_rate", "Acks per second.", overSubscriptions(func(s SubscriptionStats) float64 { return s.MessageAckRate })),
+	gauge("pulsar_storage_backlog_size", "Bytes from the oldest unacked entry on.", func(s *topicSample) int64 { return s.BacklogSize }),
+	gauge("pulsar_storage_backlog_quota_limit", "The backlog quota in bytes, if there is one.",
+		func(s *topicSample) int64 { return s.sizeQuota }).only(func(s *topicSample) bool { return s.sizeQuota > 0 }).mergedBy(nil),
+	gauge("pulsar_storage_backlog_quota_limit_time", "The backlog quota in seconds, if there is one.",
+		func(s *topicSample) float64 { return s.ageQuota }).only(func(s *topicSample) bool { return s.ageQuota > 0 }).mergedBy(nil),
+
+	counter("pulsar_compaction_succeed_count", "Compactions that have succeeded.",
+		func(s *topicSample) int64 { return s.compactions.succeeded }).only((*topicSample).isCompacted),
+	counter("pulsar_compaction_failed_count", "Compactions that have failed.",
+		func(s *topicSample) int64 { return s.compactions.failed }).only((*topicSample).isCompacted),
+	counter("pulsar_compaction_removed_event_count", "Messages that compactions have removed.",
+		func(s *topicSample) int64 { return s.compactions.removed }).only((*topicSample).isCompacted),
+	counter("pulsar_compaction_duration_time_in_mills", "Milliseconds that compactions have taken.",
+		func(s *topicSample) int64 { return s.compactions.took.Milliseconds() }).only((*topicSample).isCompacted),
+	gauge("pulsar_compaction_compacted_entries_count", "Entries in the compacted ledger.",
+		func(s *topicSample) int64 { return s.compactedEntries }).only((*topicSample).isCompacted),
+	gauge("pulsar_compaction_compacted_entries_size", "Bytes in the compacted ledger.",
+		func(s *topicSample) int64 { return s.compactedBytes }).only((*topicSample).isCompacted),
+
+	known("geminga_topic_only_here_messages", "Messages of a replicated topic that no other region holds.", 1,
+		func(s *topicSample) *int64 { return s.OnlyHere.BacklogMessages }).only((*topicSample).isReplicated),
+	known("geminga_topic_only_here_bytes", "Bytes of a replicated topic that no other region holds.", 1,
+		func(s *topicSample) *int64 { return s.OnlyHere.BacklogBytes }).only((*topicSample).isReplicated),
+	counter("geminga_topic_skipped_total", "Entries of any other region that were dropped before they could be copied here.",
+		func(s *topicSample) uint64 { return s.ReplicationSkipped }).stored().only((*topicSample).isReplicated),
+	gauge("geminga_topic_receipts_waiting", "Receipts that wait for other regions.",
+		func(s *topicSample) int64 { return s.ReceiptsWaiting }).only((*topicSample).isReplicated),
+}
+
+var subscriptionMetrics = []metric[SubscriptionStats]{
+	gauge("pulsar_subscription_back_log", "Unacked entries.", func(s *SubscriptionStats) int64 { return s.MsgBacklog }),
+	gauge("pulsar_subscription_back_log_no_delayed", "Unacked entries that are due.", func(s *SubscriptionStats) int64 { return s.MsgBacklogNoDelayed }),
+	gauge("pulsar_subscription_delayed", "Entries that are held back until their time.", func(s *SubscriptionStats) int64 { return s.MsgDelayed }),
+	gauge("pulsar_subscription_unacked_messages", "Messages that Shared and Key_Shared consumers hold.", func(s *SubscriptionStats) int64 { return s.UnackedMessages }),
+	whether("pulsar_subscription_blocked_on_unacked_messages", "1 while the limit on its unacked messages stops delivery.",
+		func(s *SubscriptionStats) bool { return s.BlockedSubscriptionOnUnackedMsgs }),
+	gauge("pulsar_subscription_msg_rate_out", "Messages delivered per second.", func(s *SubscriptionStats) float64 { return s.MsgRateOut }),
+	gauge("pulsar_subscription_msg_throughput_out", "Bytes delivered per second.", func(s *SubscriptionStats) float64 { return s.MsgThroughputOut }),
+	gauge("pulsar_subscription_msg_rate_redeliver", "Messages given back per second.", func(s *SubscriptionStats) float64 { return s.MsgRateRedeliver }),
+	gauge("pulsar_subscription_msg_ack_rate", "Acks per second.", func(s *SubscriptionStats) float64 { return s.MessageAckRate }),
+	gauge("pulsar_subscription_msg_rate_expired", "Entries that outlived their time to live, per second.", func(s *SubscriptionStats) float64 { return s.MsgRateExpired }),
+	counter("pulsar_subscription_total_msg_expired", "Entries that outlived their time to live.", func(s *SubscriptionStats) int64 { return s.TotalMsgExpired }),
+	gauge("pulsar_subscription_consumers_count", "Connected consumers.", func(s *SubscriptionStats) int { return len(s.Consumers) }),
+	gauge("pulsar_subscription_last_acked_timestamp", "When it was last acked, in Unix milliseconds, or 0.",
+		func(s *SubscriptionStats) int64 { return s.LastAckedTimestamp }).mergedBy(math.Max),
+	gauge("pulsar_subscription_last_consumed_timestamp", "When it last delivered, in Unix milliseconds, or 0.",
+		func(s *SubscriptionStats) int64 { return s.LastConsumedTimestamp }).mergedBy(math.Max),
+	counter("geminga_subscription_evicted_total", "Entries that a backlog quota dropped.", func(s *SubscriptionStats) int64 { return s.TotalMsgEvicted }),
+	counter("geminga_subscription_dropped_total", "Non-persistent entries that no consumer took in time.", func(s *SubscriptionStats) int64 { return s.TotalMsgDropped }),
+}
+
+var peerMetrics = []metric[ReplicationStats]{
 	gauge("pulsar_replication_rate_in", "Messages received per second.", func(s *ReplicationStats) float64 { return s.MsgRateIn }),
 	gauge("pulsar_replication_rate_out", "Messages sent per second.", func(s *ReplicationStats) float64 { return s.MsgRateOut }),
 	gauge("pulsar_replication_throughput_in", "Bytes received per second.", func(s *ReplicationStats) float64 { return s.MsgThroughputIn }),
 	gauge("pulsar_replication_throughput_out", "Bytes sent per second.", func(s *ReplicationStats) float64 { return s.MsgThroughputOut }),
-	gauge("pulsar_replication_backlog", "Entries that the region has yet to get.", func(s *ReplicationStats) int64 { return s.ReplicationBacklog }),
-	gauge("pulsar_replication_connected_count", "1 while the region answers for this topic.", func(s *ReplicationStats) int {
-		if s.Connected {
-			return 1
-		}
-		return 0
-	}),
-	counter("geminga_replication_skipped_total", "Entries dropped before they could be copied.", func(s *ReplicationStats) uint64 { return s.Skipped }),
+	gauge("pulsar_replication_backlog", "Entries that the other region has yet to get.", func(s *ReplicationStats) int64 { return s.ReplicationBacklog }),
+	whether("pulsar_replication_connected_count", "1 while the other region answers for this topic.", func(s *ReplicationStats) bool { return s.Connected }),
+	known("pulsar_replication_delay_in_seconds", "Age of the oldest entry that the other region has yet to get.", 1e-3,
+		func(s *ReplicationStats) *int64 { return s.OldestAgeMillis }).mergedBy(math.Max),
+	known("geminga_replication_backlog_messages", "This region's messages that the other has yet to get.", 1, func(s *ReplicationStats) *int64 { return s.BacklogMessages }),
+	known("geminga_replication_backlog_bytes", "This region's bytes that the other has yet to get.", 1, func(s *ReplicationStats) *int64 { return s.BacklogBytes }),
+	known("geminga_replication_incoming_backlog", "Entries that the other region last said it had, and that have not come.", 1,
+		func(s *ReplicationStats) *int64 { return s.IncomingBacklog }),
+	gauge("geminga_replication_relay_backlog", "Entries of third regions that the other is not known to hold.", func(s *ReplicationStats) int64 { return s.RelayBacklog }),
+	whether("geminga_replication_missing", "1 while this region waits for an entry that the other may have.", func(s *ReplicationStats) bool { return s.Missing != "" }),
+	counter("geminga_replication_skipped_total", "The other region's entries that were dropped before they could be copied here.",
+		func(s *ReplicationStats) uint64 { return s.Skipped }).stored(),
 }
 
-// family is a set of metrics with the same labels.
-type family[T any] struct {
-	metrics []metric[T]
-	descs   []*prometheus.Desc
-}
-
-func newFamily[T any](prefix, region string, metrics []metric[T], labels ...string) family[T] {
-	f := family[T]{metrics: metrics}
-	for _, m := range metrics {
-		f.descs = append(f.descs, prometheus.NewDesc(prefix+m.name, m.help, labels, prometheus.Labels{"cluster": region}))
-	}
-	return f
-}
-
-func (f family[T]) collect(out chan<- prometheus.Metric, from *T, labels ...string) {
-	for i, m := range f.metrics {
-		if value := m.value(from); !math.IsNaN(value) {
-			emit(out, f.descs[i], m.kind, value, labels...)
-		}
-	}
-}
-
-func emit(out chan<- prometheus.Metric, desc *prometheus.Desc, kind prometheus.ValueType, value float64, labels ...string) {
-	m, err := prometheus.NewConstMetric(desc, kind, value, labels...)
-	if err != nil {
-		m = prometheus.NewInvalidMetric(desc, err)
-	}
-	out <- m
-}
-
-type collector struct {
-	registry                       *Registry
-	node, summed, topics, exposure family[Stats]
-	subscriptions                  family[SubscriptionStats]
-	peers                          family[ReplicationStats]
-	acks                           family[AckSyncStats]
-	nodeCount, count               *prometheus.Desc
-}
-
-// Collector reports the loaded topics under Pulsar's metric names. It reads
-// their statistics when scraped, and costs nothing in between.
-func (r *Registry) Collector() prometheus.Collector {
-	region := r.node.Region()
-	cluster := prometheus.Labels{"cluster": region}
-	return &collector{
-		registry:      r,
-		node:          newFamily("pulsar_broker_", region, summed),
-		summed:        newFamily("pulsar_", region, summed, "namespace", "topic"),
-		topics:        newFamily("pulsar_", region, perTopic, "namespace", "topic"),
-		exposure:      newFamily("", region, exposureMetrics, "namespace", "topic"),
-		subscriptions: newFamily("pulsar_subscription_", region, perSubscription, "namespace", "topic", "subscription"),
-		peers:         newFamily("", region, slices.Concat(perPeer, lagMetrics), "namespace", "topic", "remote_cluster"),
-		acks:          newFamily("", region, ackSyncMetrics, "namespace", "topic", "subscription", "remote_cluster"),
-		nodeCount:     prometheus.NewDesc("pulsar_broker_topics_count", "Loaded topics.", nil, cluster),
-		count:         prometheus.NewDesc("pulsar_topics_count", "Loaded topics.", []string{"namespace"}, cluster),
-	}
-}
-
-func (c *collector) Describe(out chan<- *prometheus.Desc) {
-	for _, descs := range [][]*prometheus.Desc{
-		c.node.descs, c.summed.descs, c.topics.descs, c.exposure.descs, c.subscriptions.descs, c.peers.descs, c.acks.descs, {c.nodeCount, c.count},
-	} {
-		for _, desc := range descs {
-			out <- desc
-		}
-	}
-}
-
-func (c *collector) Collect(out chan<- prometheus.Metric) {
-	topics := c.registry.Loaded()
-	totals, counts := make([]float64, len(summed)), map[string]float64{}
-	for _, t := range topics {
-		stats, namespace, name := t.Stats(), t.name.Namespace.String(), t.name.String()
-		counts[namespace]++
-		for i, m := range summed {
-			totals[i] += m.value(&stats)
-		}
-		c.summed.collect(out, &stats, namespace, name)
-		c.topics.collect(out, &stats, namespace, name)
-		if len(stats.Replication) > 0 || stats.ReplicationSkipped > 0 {
-			c.exposure.collect(out, &stats, namespace, name)
-		}
-		for subscription, s := range stats.Subscriptions {
-			c.subscriptions.collect(out, &s, namespace, name, subscription)
-			for region, acks := range s.AckSync {
-				c.acks.collect(out, &acks, namespace, name, subscription, region)
-			}
-		}
-		for region, s := range stats.Replication {
-			c.peers.collect(out, &s, namespace, name, region)
-		}
-	}
-	for i, total := range totals {
-		emit(out, c.node.descs[i], prometheus.GaugeValue, total)
-	}
-	for namespace, count := range counts {
-		emit(out, c.count, prometheus.GaugeValue, count, namespace)
-	}
-	emit(out, c.nodeCount, prometheus.GaugeValue, float64(len(topics)))
+var ackSyncMetrics = []metric[AckSyncStats]{
+	known("geminga_subscription_acks_last_sync_timestamp_seconds", "The time up to which the other region has the subscription's acks.", 1e-3,
+		func(s *AckSyncStats) *int64 { return s.LastSyncTimestamp }).mergedBy(math.Min),
+	whether("geminga_subscription_acks_synced", "1 while the other region has confirmed every ack.", func(s *AckSyncStats) bool { return s.Synced }).mergedBy(math.Min),
 }

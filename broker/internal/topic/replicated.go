@@ -89,17 +89,6 @@ func (s AckSyncStats) Worse(other AckSyncStats) AckSyncStats {
 	return s
 }
 
-var ackSyncMetrics = []metric[AckSyncStats]{
-	known("geminga_subscription_acks_last_sync_timestamp_seconds", "The time up to which the region has the subscription's acks.", 1e-3,
-		func(s *AckSyncStats) *int64 { return s.LastSyncTimestamp }),
-	gauge("geminga_subscription_acks_synced", "1 while the region has confirmed every ack.", func(s *AckSyncStats) int {
-		if s.Synced {
-			return 1
-		}
-		return 0
-	}),
-}
-
 // AckLag sums up how far one region is with the acks of some replicated subscriptions.
 type AckLag struct {
 	ReplicatedSubscriptions int `json:"replicatedSubscriptions"`

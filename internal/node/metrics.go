@@ -1,0 +1,49 @@
+package node
+
+import (
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/certs"
+	"github.com/geminga-mq/geminga/internal/version"
+)
+
+var (
+	infoDesc     = prometheus.NewDesc("geminga_node_info", "Always 1.", []string{"node", "rack", "version"}, nil)
+	peerDesc     = prometheus.NewDesc("geminga_node_peer_up", "1 while this node holds another of its region to be alive.", []string{"peer"}, nil)
+	detachedDesc = prometheus.NewDesc("geminga_node_detached", "1 while this broker has lost the metadata store, and so serves no topic.", nil, nil)
+	expiryDesc   = prometheus.NewDesc("geminga_certificate_expiry_timestamp_seconds", "When the certificate that a setting names expires.", []string{"setting"}, nil)
+)
+
+// standing reports the node's place in its region.
+type standing struct {
+	member       *cluster.Node
+	certificates map[string]*certs.Store // by setting
+}
+
+func (standing) Describe(out chan<- *prometheus.Desc) {
+	for _, desc := range []*prometheus.Desc{infoDesc, peerDesc, detachedDesc, expiryDesc} {
+		out <- desc
+	}
+}
+
+func (s standing) Collect(out chan<- prometheus.Metric) {
+	whether := func(desc *prometheus.Desc, holds bool, labels ...string) {
+		value := 0.0
+		if holds {
+			value = 1
+		}
+		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, labels...)
+	}
+	self := s.member.Self()
+	whether(infoDesc, true, self.Name, self.Rack, version.String())
+	whether(detachedDesc, s.member.Detached())
+	for _, peer := range s.member.Roll() {
+		if peer.Name != self.Name {
+			whether(peerDesc, peer.Alive, peer.Name)
+		}
+	}
+	for setting, store := range s.certificates {
+		out <- prometheus.MustNewConstMetric(expiryDesc, prometheus.GaugeValue, float64(store.Expiry().Unix()), setting)
+	}
+}
