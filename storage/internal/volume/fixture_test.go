@@ -107,15 +107,15 @@ func (f *fixture) crash() {
 		if err != nil || entry.IsDir() {
 			return errors.Join(err, os.Mkdir(target, 0o700))
 		}
-		return copySparse(path, target)
+		return copyWritten(path, target)
 	}))
 	f.close()
 	f.must(os.RemoveAll(f.opts.Dir))
 	f.must(os.Rename(image, f.opts.Dir))
 }
 
-// copySparse copies a file up to its first stretch of zeros, and leaves the rest a hole.
-func copySparse(from, to string) error {
+// copyWritten copies a file up to its first stretch of zeros, and leaves the rest a hole.
+func copyWritten(from, to string) error {
 	source, err := os.Open(from)
 	if err != nil {
 		return err
