@@ -36,6 +36,9 @@ func (d decoder) decode(node *yaml.Node, target reflect.Value, key string) error
 	}
 	switch target.Kind() {
 	case reflect.Struct:
+		if strings.Contains(node.Value, ":\u00a0") { // which makes one text of a key and its value
+			return fmt.Errorf("%s: this line has a no-break space where YAML needs a plain one", where)
+		}
 		if node.Kind != yaml.MappingNode {
 			return fmt.Errorf("%s: %s must hold settings, such as \"%s: ...\"", where, orFile(key), keyOf(target.Type().Field(0)))
 		}

@@ -38,6 +38,13 @@ func TestAliasesCannotMultiplyAFile(t *testing.T) {
 	}
 }
 
+func TestANoBreakSpaceThatLeavesValidYAMLIsNamed(t *testing.T) {
+	_, err := load(t, minimal+"log:\n  level:\u00a0debug\n", Sources{})
+	if err == nil || !strings.Contains(err.Error(), "line 4: this line has a no-break space") {
+		t.Fatalf("got %v", err)
+	}
+}
+
 func FuzzVariable(f *testing.F) {
 	f.Add("REGIONS=[{name: east, geo: 'a:1, b:2'}]")
 	f.Add("STORAGE_CACHE_SIZE=2 gib")
