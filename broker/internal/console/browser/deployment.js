@@ -20,7 +20,11 @@ const running = [];
 
 /** Starts a command that goes on until `stopAll`. @param {...string} args */
 export function start(...args) {
-  const child = spawn(binary, args, { cwd: dir, stdio: ["ignore", "ignore", "inherit"], env: { ...process.env, GEMINGA_LOG_LEVEL: "error" } });
+  const child = spawn(binary, args, {
+    cwd: dir,
+    stdio: ["ignore", "ignore", "inherit"],
+    env: { ...process.env, GEMINGA_LOG_LEVEL: "error" },
+  });
   running.unshift(child);
 }
 
@@ -54,7 +58,11 @@ export function adminOf(url, token) {
   /** @param {string} request @param {unknown} [body] */
   return async (request, body) => {
     const [method, path] = request.split(" ");
-    const response = await fetch(url + path, { method, body: JSON.stringify(body), headers: token ? { authorization: `Bearer ${token}` } : {} });
+    const response = await fetch(url + path, {
+      method,
+      body: JSON.stringify(body),
+      headers: token ? { authorization: `Bearer ${token}` } : {},
+    });
     const answer = await response.text();
     assert.ok(response.ok, `${request}: ${response.status} ${answer}`);
     return answer;
