@@ -57,6 +57,7 @@ In another terminal, publish in %[2]s and read in %[3]s:
   echo hello | %[1]s produce public/global/hello --url %[4]s
   %[1]s consume public/global/hello -s demo --count 1 --url %[5]s
 
+The console is at %[4]s/console/
 Press Ctrl-C to stop.
 `, r.options.Command, first.Region, last.Region, first.HTTP, last.HTTP)
 	_, _ = r.options.Output.Write(out.Bytes()) // a closed terminal is no reason to stop the nodes

@@ -21,6 +21,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/geminga-mq/geminga/broker/internal/admission"
+	"github.com/geminga-mq/geminga/broker/internal/console"
 	"github.com/geminga-mq/geminga/broker/internal/failover"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/broker/internal/websocket"
@@ -79,6 +80,9 @@ func newAPI(o Options) *api {
 }
 
 func (a *api) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if console.Serve(w, r) {
+		return
+	}
 	result, err := a.serve(w, r)
 	a.answer(w, r, result, err)
 }

@@ -108,5 +108,5 @@ func TestWhatIsNotBuiltIsRefusedByName(t *testing.T) {
 	} {
 		r.expect(request, "", 501, feature+" not supported")
 	}
-	r.expect("GET /console/", "", 501, "is not implemented")
+	r.expect("POST /console/", "", 501, "is not implemented")
 }
