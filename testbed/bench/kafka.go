@@ -92,7 +92,13 @@ func (k *kafkaServer) client(options ...kgo.Opt) (*kgo.Client, error) {
 
 func (k *kafkaServer) create(ctx context.Context, topics []string) error {
 	created, err := k.admin.CreateTopics(ctx, 1, int16(len(k.peerNodes)), nil, topics...)
-	return cmp.Or(err, created.Error())
+	if err := cmp.Or(err, created.Error()); err != nil {
+		return err
+	}
+	// The controller answers before the brokers have heard.
+	return load.Each(len(topics), func(i int) error {
+		return until(ctx, func() error { _, err := k.stored(ctx, topics[i]); return err })
+	})
 }
 
 func (k *kafkaServer) remove(ctx context.Context, topics []string) error {
