@@ -77,7 +77,7 @@ func (k *kafkaServer) start(ctx context.Context, classPath string, flushed bool)
 		return err
 	}
 	k.admin = kadm.NewClient(client)
-	return until(ctx, func() error {
+	return within(ctx, startTimeout, func() error {
 		cluster, err := k.admin.BrokerMetadata(ctx)
 		if err == nil && len(cluster.Brokers) < copies {
 			return fmt.Errorf("only %d brokers have joined", len(cluster.Brokers))

@@ -14,6 +14,8 @@ import (
 	"github.com/geminga-mq/geminga/testbed/internal/process"
 )
 
+const startTimeout = 3 * time.Minute
+
 // output runs a program to its end, and returns what it printed.
 func output(ctx context.Context, program string, args ...string) (string, error) {
 	text, err := exec.CommandContext(ctx, program, args...).CombinedOutput()
@@ -76,7 +78,7 @@ func (n *peerNode) start(program string, args ...string) error {
 
 // awaitListening returns once every node takes connections on its first port, which is the clients'.
 func (nodes peerNodes) awaitListening(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, 3*patience)
+	ctx, cancel := context.WithTimeout(ctx, startTimeout)
 	defer cancel()
 	for _, n := range nodes {
 		for {

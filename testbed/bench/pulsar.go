@@ -40,7 +40,7 @@ func (p *pulsarServer) start(ctx context.Context, classPath string) error {
 	}
 	args := []string{
 		"-Xms2g", "-Xmx2g", "-XX:MaxDirectMemorySize=4g", "-XX:+UseG1GC", "-Djava.net.preferIPv4Stack=true", "-Djava.io.tmpdir=" + node.dir,
-		"-Dio.netty.tryReflectionSetAccessible=true", "-Dlog4j2.level=WARN",
+		"-Dio.netty.tryReflectionSetAccessible=true",
 	}
 	// Without these, Netty and BookKeeper fall back to slower ways.
 	for _, pkg := range []string{"java.base/java.io", "java.base/java.nio", "java.base/java.util.zip", "java.base/jdk.internal.misc", "java.base/jdk.internal.platform", "java.base/sun.net", "java.management/sun.management"} {
@@ -55,7 +55,7 @@ func (p *pulsarServer) start(ctx context.Context, classPath string) error {
 		return err
 	}
 	p.pulsarAPI = pulsarAPI{namespace: "public/default", regions: []pulsarRegion{{brokerURL: "pulsar://" + node.address(0), adminURL: "http://" + node.address(1)}}}
-	err = until(ctx, func() error {
+	err = within(ctx, startTimeout, func() error {
 		return call(ctx, http.MethodGet, p.first().adminURL+"/admin/v2/namespaces/"+p.namespace, nil)
 	})
 	if err != nil {

@@ -108,9 +108,12 @@ func (t *trial) awaitConsumed(ctx context.Context, topic string) error {
 }
 
 // until tries until an attempt succeeds, or patience runs out.
-func until(ctx context.Context, attempt func() error) error {
-	for deadline := time.Now().Add(patience); ; load.Sleep(ctx, pollInterval) {
-		if err := attempt(); err == nil || ctx.Err() != nil || time.Now().After(deadline) {
+func until(ctx context.Context, attempt func() error) error { return within(ctx, patience, attempt) }
+
+// within asks less often as time passes, so that it does not slow the server that it waits for.
+func within(ctx context.Context, limit time.Duration, attempt func() error) error {
+	for began := time.Now(); ; load.Sleep(ctx, max(pollInterval, time.Since(began)/20)) {
+		if err := attempt(); err == nil || ctx.Err() != nil || time.Since(began) > limit {
 			return cmp.Or(ctx.Err(), err)
 		}
 	}
