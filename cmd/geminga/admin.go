@@ -5,8 +5,6 @@ import (
 	"cmp"
 	"context"
 	"encoding/json"
-	"errors"
-	"fmt"
 	"io"
 	"net/http"
 	"net/url"
@@ -192,9 +190,9 @@ func (r *adminRequest) send() (status int, answer []byte, err error) {
 	request.Header.Set("Content-Type", "application/json")
 	switch status, r.answered, answer, err = r.server.do(request, maxAdminAnswer); {
 	case err != nil:
-		err = fmt.Errorf("%s did not answer: %w", address, err)
+		err = unanswered(address, err)
 	case status >= http.StatusMultipleChoices:
-		err = errors.New(cmp.Or(reason(fmt.Errorf("%s", answer)), http.StatusText(status)))
+		err = refusalOf(status, answer)
 	}
 	return status, answer, err
 }

@@ -119,7 +119,7 @@ func (c *consumption) run(ctx context.Context, topic string, output io.Writer) e
 	options.MessageChannel = make(chan pulsar.ConsumerMessage, maxRoundMessages)
 	consumer, err := await(ctx, time.Duration(c.node.timeout), func() (pulsar.Consumer, error) { return client.Subscribe(options) })
 	if err != nil {
-		return fmt.Errorf("cannot subscribe to %s: %s", topic, reason(err))
+		return fmt.Errorf("cannot subscribe to %s: %s", topic, advised(reason(err)))
 	}
 	return c.copy(ctx, consumer, output)
 }

@@ -44,6 +44,7 @@ func rootCommand() *cobra.Command {
 	})
 	root.AddCommand(upCommand(), standaloneCommand(), serveCommand(), initCommand(), certsCommand(), tokensCommand())
 	root.AddCommand(produceCommand(), consumeCommand(), adminCommand(), statusCommand(), retireCommand(), drainCommand(), failoverCommand(), faultCommand(), drillCommand(), versionCommand())
+	root.AddCommand(ledgersCommand(), sqlCommand())
 	root.InitDefaultHelpCmd()
 	help, _, _ := root.Find([]string{"help"})
 	help.Args = func(_ *cobra.Command, args []string) error {
@@ -64,7 +65,7 @@ func execute(ctx context.Context, root *cobra.Command) int {
 	if errors.Is(err, errLogged) {
 		return exitFailed
 	}
-	fmt.Fprintln(root.ErrOrStderr(), "geminga:", strings.ReplaceAll(strings.TrimSpace(err.Error()), "\n", "; "))
+	fmt.Fprintln(root.ErrOrStderr(), "geminga:", printable(strings.ReplaceAll(strings.TrimSpace(err.Error()), "\n", "; ")))
 	if errors.As(err, new(usageError)) || errors.Is(err, testbed.ErrUsage) {
 		return exitUsage
 	}

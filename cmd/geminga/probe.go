@@ -48,7 +48,7 @@ func (s *server) probe(ctx context.Context) error {
 	)
 	switch {
 	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, os.ErrDeadlineExceeded):
-		return fmt.Errorf("%s does not answer", address)
+		return fmt.Errorf("%s does not answer; check the node, or name another with --url", address)
 	case errors.Is(err, context.Canceled):
 		return errInterrupted
 	case errors.As(err, &untrusted):
@@ -114,7 +114,7 @@ func (s *server) probePulsar(ctx context.Context, address *url.URL) error {
 	var failure pb.Failure
 	frame, err := wire.NewReader(io.MultiReader(bytes.NewReader(answer), conn), maxProbeBody).Next()
 	if err == nil && frame.Kind == pb.Kind_ERROR && frame.Decode(&failure) == nil {
-		return fmt.Errorf("%s refused the connection: %s", address, failure.GetReason())
+		return fmt.Errorf("%s refused the connection: %s", address, advised(failure.GetReason()))
 	}
 	return nil
 }

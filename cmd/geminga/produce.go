@@ -63,7 +63,7 @@ TOPIC is a name in public/default, tenant/namespace/name, or persistent://tenant
 				return client.CreateProducer(pulsar.ProducerOptions{Topic: topic, SendTimeout: time.Duration(node.timeout), MaxPendingMessages: maxPending})
 			})
 			if err != nil {
-				return fmt.Errorf("cannot publish to %s: %s", topic, reason(err))
+				return fmt.Errorf("cannot publish to %s: %s", topic, advised(reason(err)))
 			}
 			return publishLines(cmd.Context(), producer, template, cmd.InOrStdin())
 		},

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -45,6 +46,13 @@ func (s *server) admin(ctx context.Context, method, route string, result any) er
 // errUnanswered marks a call that may or may not have been acted on.
 var errUnanswered = errors.New("did not answer")
 
+func unanswered(address *url.URL, cause error) error {
+	if errors.Is(cause, context.DeadlineExceeded) {
+		return fmt.Errorf("%s %w in time; check the node, or allow more with --timeout", address, errUnanswered)
+	}
+	return fmt.Errorf("%s %w (%w); check the node, or name another with --url", address, errUnanswered, cause)
+}
+
 // adminWith is admin with a body, which is sent as JSON.
 func (s *server) adminWith(ctx context.Context, method, route string, body, result any) error {
 	address, err := s.address()
@@ -66,12 +74,14 @@ func (s *server) adminWith(ctx context.Context, method, route string, body, resu
 		return err
 	}
 	switch status, _, answer, err := s.do(request, maxAnswer); {
+	case errors.Is(ctx.Err(), context.Canceled):
+		return errInterrupted
 	case err != nil:
-		return fmt.Errorf("%s %w: %w", address, errUnanswered, err)
+		return unanswered(address, err)
 	case status >= http.StatusMultipleChoices:
-		return errors.New(reason(fmt.Errorf("%s", answer)))
-	case result != nil:
-		return json.Unmarshal(answer, result)
+		return refusalOf(status, answer)
+	case result != nil && json.Unmarshal(answer, result) != nil:
+		return fmt.Errorf("the answer of %s cannot be read; check that --url names a node of this version", address)
 	}
 	return nil
 }

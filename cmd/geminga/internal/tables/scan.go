@@ -1,0 +1,144 @@
+package tables
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/geminga-mq/geminga/internal/batch"
+	"github.com/geminga-mq/geminga/internal/names"
+)
+
+const openedAtOnce = 16
+
+// page is an answer of a topic's route "entries". A partitioned topic's has only the count.
+type page struct {
+	Partitions       int
+	Life             string
+	First, End, Next int64
+	Entries          []entry
+}
+
+type entry struct {
+	Ledger, Entry int64
+	Origin        string
+	Surviving     []uint64
+	Data          []byte
+}
+
+// message is valid only while it is visited.
+type message struct {
+	batch.Message
+	header    *batch.Header
+	id        string
+	origin    string
+	partition int
+	// problem says why the payload is not to be had.
+	problem error
+}
+
+// scan reads a topic's logs as far as they went when it was opened.
+type scan struct {
+	region Region
+	topic  names.Topic
+	logs   []names.Topic
+	bounds []page
+}
+
+func entriesRoute(topic names.Topic, from, end int64) string {
+	return fmt.Sprintf("admin/v2/persistent/%s/%s/entries?from=%d&end=%d", topic.Namespace.Path(), names.Escape(topic.Local), from, end)
+}
+
+func (r Region) openScan(ctx context.Context, topic names.Topic) (*scan, error) {
+	var whole page
+	if err := r.Get(ctx, entriesRoute(topic, 0, 0), &whole); err != nil || whole.Partitions == 0 {
+		return &scan{r, topic, []names.Topic{topic}, []page{whole}}, err
+	}
+	s := &scan{r, topic, make([]names.Topic, whole.Partitions), make([]page, whole.Partitions)}
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(openedAtOnce)
+	for i := range s.logs {
+		s.logs[i] = topic.WithPartition(i)
+		group.Go(func() error { return r.Get(ctx, entriesRoute(s.logs[i], 0, 0), &s.bounds[i]) })
+	}
+	return s, group.Wait()
+}
+
+// each visits the messages in order, partition by partition.
+func (s *scan) each(ctx context.Context, visit func(*message) error) error {
+	var total, passed, messages int64
+	for _, b := range s.bounds {
+		total += b.End - b.First
+	}
+	count := func(m *message) error { messages++; return visit(m) }
+	for i, log := range s.logs {
+		bounds, trimmed := s.bounds[i], false
+		chunks := assembler{}
+		for next := bounds.First; next < bounds.End; {
+			var p page
+			if err := s.region.Get(ctx, entriesRoute(log, next, bounds.End), &p); err != nil {
+				return err
+			}
+			if p.Life != bounds.Life || p.Next <= next {
+				return fmt.Errorf("%s was deleted while it was being read; run the query again", log)
+			}
+			for _, e := range p.Entries {
+				if err := open(ctx, log, e, &chunks, count); err != nil {
+					return err
+				}
+			}
+			trimmed = trimmed || p.First > next
+			passed, next = passed+min(p.Next, bounds.End)-next, p.Next
+			s.region.Progress("Reading %s: %d%%, %d messages", s.topic.Local, 100*passed/total, messages)
+		}
+		if trimmed {
+			s.region.Notice(fmt.Sprintf("Some messages of %s were trimmed before they could be read.", log))
+		}
+		if unfinished := chunks.unfinished(); unfinished > 0 {
+			s.region.Notice(fmt.Sprintf("Chunked messages of %s that are left out, since not all their chunks are there: %d.", log, unfinished))
+		}
+	}
+	return nil
+}
+
+// open visits the messages of one entry, or a single one that says why it cannot be opened.
+func open(ctx context.Context, log names.Topic, e entry, chunks *assembler, visit func(*message) error) error {
+	m := message{origin: e.Origin}
+	_, m.partition = log.Partition()
+	identify := func(index int) { m.id = fmt.Sprintf("%d:%d:%d:%d", e.Ledger, e.Entry, m.partition, index) }
+	header, err := batch.ReadHeader(e.Data)
+	if err == nil && header.Chunks > 1 {
+		if e.Data, err = chunks.add(&header); e.Data == nil && err == nil {
+			return nil
+		}
+	}
+	var b *batch.Batch
+	if err == nil {
+		b, err = batch.Open(ctx, e.Data)
+	}
+	if errors.Is(err, batch.ErrOpaque) {
+		err = errors.New("it is encrypted")
+	}
+	if err != nil {
+		identify(-1)
+		m.Message, m.header, m.problem = header.Message, &header, err
+		return visit(&m)
+	}
+	defer b.Close()
+	for i, single := range b.Messages() {
+		if single.CompactedOut || e.Surviving != nil && (i/64 >= len(e.Surviving) || e.Surviving[i/64]>>(i%64)&1 == 0) {
+			continue
+		}
+		if !b.Batched {
+			i = -1
+		}
+		identify(i)
+		m.Message, m.header = single, &b.Header
+		if err := visit(&m); err != nil {
+			return err
+		}
+	}
+	return nil
+}

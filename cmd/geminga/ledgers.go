@@ -1,0 +1,278 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"maps"
+	"net/http"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/geminga-mq/geminga/internal/ledgerlabel"
+	"github.com/geminga-mq/geminga/internal/node"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+const ledgersRoute = "geminga/v1/ledgers"
+
+type listedLedger struct {
+	storage.LedgerInfo
+	ledgerlabel.Label
+}
+
+type shownLedger struct {
+	storage.LedgerDetail
+	ledgerlabel.Label
+}
+
+// ledgerSource holds the flags that say which ledgers to look at: a region's, or those in a stopped node's folder.
+type ledgerSource struct {
+	node    server
+	dir     string
+	json    bool
+	filters map[string]*string
+}
+
+func ledgersCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "ledgers",
+		Short: "List, measure and verify what a region stores",
+		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) > 0 {
+				return usagef("ledgers has no verb %q; write list, show, usage or verify", args[0])
+			}
+			return nil
+		},
+	}
+	cmd.AddCommand(listLedgersCommand(), showLedgerCommand(), usageCommand(), verifyCommand())
+	return cmd
+}
+
+func (s *ledgerSource) register(cmd *cobra.Command) {
+	s.node.registerAdmin(cmd)
+	cmd.Flags().BoolVar(&s.json, "json", false, "print JSON")
+}
+
+func (s *ledgerSource) registerDir(cmd *cobra.Command) {
+	cmd.Flags().StringVar(&s.dir, "dir", "", "read the data `folder` of a stopped node, in place of asking a running one")
+}
+
+func (s *ledgerSource) registerFilters(cmd *cobra.Command) {
+	s.filters = map[string]*string{}
+	for name, usage := range map[string]string{
+		"tenant":    "only this `tenant`'s ledgers",
+		"namespace": "only those of this `tenant/namespace`",
+		"topic":     "only those of this `topic` and its partitions",
+		"component": "only those of this `component`: managed-ledger, compacted-ledger or schema",
+		"cursor":    "only those of the cursors with this `name`",
+	} {
+		s.filters[name] = cmd.Flags().String(name, "", usage)
+	}
+}
+
+func (s *ledgerSource) query() url.Values {
+	query := url.Values{}
+	for name, value := range s.filters {
+		if *value != "" {
+			query.Set(name, *value)
+		}
+	}
+	return query
+}
+
+func (s *ledgerSource) readFolder(notices io.Writer) (ledgers []shownLedger, err error) {
+	if s.node.url != "" {
+		return nil, usagef("give only one of --dir and --url")
+	}
+	details, unreadable, err := node.StoppedLedgers(s.dir)
+	for _, volume := range unreadable {
+		fmt.Fprintf(notices, "The volume %s is damaged, and may hold more than is shown.\n", printable(volume))
+	}
+	for _, detail := range details {
+		ledgers = append(ledgers, shownLedger{detail, ledgerlabel.Of(detail.Metadata)})
+	}
+	return ledgers, err
+}
+
+func (s *ledgerSource) list(ctx context.Context, notices io.Writer) ([]listedLedger, error) {
+	filter, err := ledgerlabel.ParseFilter(s.query())
+	if err != nil {
+		return nil, usageError{err}
+	}
+	listed := []listedLedger{}
+	if s.dir != "" {
+		all, err := s.readFolder(notices)
+		for _, l := range all {
+			if filter.Selects(l.Label) {
+				listed = append(listed, listedLedger{l.LedgerInfo, l.Label})
+			}
+		}
+		return listed, err
+	}
+	if err := s.node.probeAdmin(ctx); err != nil {
+		return nil, err
+	}
+	if err := s.node.admin(ctx, http.MethodGet, ledgersRoute+"?"+s.query().Encode(), &listed); err != nil {
+		return nil, err
+	}
+	// A mistyped topic must not pass for one that stores nothing, or is sound.
+	if topic := s.query().Get("topic"); topic != "" && len(listed) == 0 {
+		path, _ := pathOf("TOPIC", topic) // the filter has checked it
+		err = s.node.admin(ctx, http.MethodGet, "admin/v2/"+path+"/entries?end=0", nil)
+	}
+	return listed, err
+}
+
+func listLedgersCommand() *cobra.Command {
+	var s ledgerSource
+	cmd := &cobra.Command{
+		Use:   "list",
+		Short: "List ledgers, and what each is for",
+		Example: `  geminga ledgers list --topic acme/shop/orders
+  geminga ledgers list --component compacted-ledger --json`,
+		Args: noArguments,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			ledgers, err := s.list(cmd.Context(), cmd.ErrOrStderr())
+			if err != nil {
+				return err
+			}
+			if s.json {
+				return writeJSON(cmd.OutOrStdout(), ledgers)
+			}
+			table := newColumns(cmd.OutOrStdout())
+			table.add("ID", "STATE", "ENTRIES", "SIZE", "MEMBERS", "COMPONENT", "TOPIC", "NOTES")
+			for _, l := range ledgers {
+				table.add(l.ID, l.State, l.Entries, byteSize(&l.Bytes), cmp.Or(strings.Join(l.Members, ","), "-"),
+					cmp.Or(l.Component, "-"), shortTopic(l.Topic), l.notes())
+			}
+			return table.Flush()
+		},
+	}
+	s.register(cmd)
+	s.registerDir(cmd)
+	s.registerFilters(cmd)
+	return cmd
+}
+
+func shortTopic(name string) string { return cmp.Or(strings.TrimPrefix(name, "persistent://"), "-") }
+
+func (l listedLedger) notes() string {
+	var notes []string
+	if l.Cursor != "" {
+		notes = append(notes, "cursor "+l.Cursor)
+	}
+	if l.CompactedTo != "" {
+		notes = append(notes, "compacted to "+l.CompactedTo)
+	}
+	if l.UnderReplicated {
+		notes = append(notes, "under-replicated")
+	}
+	return cmp.Or(strings.Join(notes, ", "), "-")
+}
+
+func showLedgerCommand() *cobra.Command {
+	var s ledgerSource
+	cmd := &cobra.Command{
+		Use:   "show ID",
+		Short: "Show a ledger's record, and what each member holds of it",
+		Example: `  geminga ledgers show 139743
+  geminga ledgers show 139743 --dir /var/lib/geminga`,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			id, err := strconv.ParseUint(strings.Join(args, " "), 10, 63)
+			if err != nil {
+				return usagef("show takes the id of one ledger; `geminga ledgers list` has them")
+			}
+			l, err := s.find(cmd.Context(), int64(id), cmd.ErrOrStderr())
+			if err != nil {
+				return err
+			}
+			if s.json {
+				return writeJSON(cmd.OutOrStdout(), l)
+			}
+			return l.print(cmd.OutOrStdout())
+		},
+	}
+	s.register(cmd)
+	s.registerDir(cmd)
+	return cmd
+}
+
+func (s *ledgerSource) find(ctx context.Context, id int64, notices io.Writer) (l shownLedger, err error) {
+	if s.dir == "" {
+		if err = s.node.probeAdmin(ctx); err == nil {
+			err = s.node.admin(ctx, http.MethodGet, fmt.Sprint(ledgersRoute, "/", id), &l)
+		}
+		return l, err
+	}
+	all, err := s.readFolder(notices)
+	if err != nil {
+		return l, err
+	}
+	stored, _ := storage.Position{Ledger: id}.Unmoved()
+	if i := slices.IndexFunc(all, func(l shownLedger) bool { return l.ID == stored.Ledger }); i >= 0 {
+		return all[i], nil
+	}
+	return l, fmt.Errorf("%s has nothing of ledger %d; see `geminga ledgers list --dir %s`", s.dir, id, shellQuote(s.dir))
+}
+
+func (l shownLedger) print(out io.Writer) error {
+	table := newColumns(out)
+	field := func(name, value string) {
+		if value != "" {
+			table.add(name, value)
+		}
+	}
+	table.add("Ledger", l.ID)
+	field("State", l.State)
+	field("Component", l.Component)
+	field("Topic", l.Topic)
+	field("Cursor", l.Cursor)
+	field("Compacted to", l.CompactedTo)
+	table.add("Size", counted(l.Entries, "entry", "entries")+", "+byteSize(&l.Bytes))
+	if len(l.Members) > 0 {
+		table.add("Members", fmt.Sprintf("%s (ack quorum %d)", strings.Join(l.Members, ", "), l.AckQuorum))
+	}
+	field("Lost entries", rangesText(l.Lost))
+	if len(l.Copies) > 0 {
+		table.add()
+		table.add("COPY", "ENTRIES", "MISSING", "DAMAGED")
+	}
+	for _, c := range l.Copies {
+		if c.Error != "" {
+			table.add(c.Node, "?", "?", "? ("+c.Error+")")
+		} else {
+			table.add(c.Node, c.Entries, cmp.Or(rangesText(c.Missing), "-"), cmp.Or(rangesText(c.Damaged), "-"))
+		}
+	}
+	if len(l.Metadata) > 0 {
+		table.add()
+		table.add("METADATA", "VALUE")
+	}
+	for _, name := range slices.Sorted(maps.Keys(l.Metadata)) {
+		table.add(name, l.Metadata[name])
+	}
+	return table.Flush()
+}
+
+func rangesText(ranges []storage.EntryRange) string {
+	const most = 5
+	var parts []string
+	for _, r := range ranges[:min(len(ranges), most)] {
+		if r[0] == r[1] {
+			parts = append(parts, fmt.Sprint(r[0]))
+		} else {
+			parts = append(parts, fmt.Sprintf("%d-%d", r[0], r[1]))
+		}
+	}
+	if len(ranges) > most {
+		parts = append(parts, "...")
+	}
+	return strings.Join(parts, ",")
+}

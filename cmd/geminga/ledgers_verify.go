@@ -1,0 +1,247 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"maps"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/geminga-mq/geminga/internal/config"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+const (
+	orphansRoute    = "geminga/v1/orphans"
+	verifiedAtOnce  = 4
+	recheckInterval = 250 * time.Millisecond
+)
+
+// findingKinds are in order of gravity.
+var findingKinds = []string{"lost", "dangling", "damaged", "missing", "unchecked", "orphan-record", "orphan-data"}
+
+type finding struct {
+	Kind    string               `json:"kind"`
+	Ledger  int64                `json:"ledger,omitempty"`
+	Topic   string               `json:"topic,omitempty"`
+	Node    string               `json:"node,omitempty"`
+	Entries []storage.EntryRange `json:"entries,omitempty"`
+	Detail  string               `json:"detail"`
+}
+
+// mayPass reports whether a healthy region shows this for a moment: one member is slower than the others,
+// or a deleted ledger has yet to be dropped.
+func (f finding) mayPass() bool {
+	return f.Kind == "missing" || f.Kind == "lost" || f.Kind == "orphan-data"
+}
+
+// persistsIn reports whether a later look found the same. A member that keeps up with a busy ledger lacks other entries by then.
+func (f finding) persistsIn(later []finding) bool {
+	return slices.ContainsFunc(later, func(g finding) bool {
+		return g.Kind == f.Kind && g.Ledger == f.Ledger && g.Node == f.Node &&
+			(len(f.Entries) == 0 || g.Entries[0][0] <= f.Entries[len(f.Entries)-1][1])
+	})
+}
+
+type verification struct {
+	ledgerSource
+	settle   config.Duration
+	progress *progress
+}
+
+func verifyCommand() *cobra.Command {
+	v := verification{settle: config.Duration(10 * time.Second)}
+	cmd := &cobra.Command{
+		Use:   "verify",
+		Short: "Read every copy of every ledger, and look for orphans",
+		Long: `Have each bookie read its copies, and compare them with the ledgers' records and with what refers to those.
+It can run on a busy region, and exits 1 on any finding. With a filter, it does not look for orphans.`,
+		Example: `  geminga ledgers verify
+  geminga ledgers verify --topic acme/shop/orders --json`,
+		Args: noArguments,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			ledgers, err := v.list(cmd.Context(), cmd.ErrOrStderr())
+			if err != nil {
+				return err
+			}
+			v.progress = newProgress(cmd.ErrOrStderr())
+			findings, err := v.run(cmd.Context(), ledgers)
+			if v.progress.end(); err != nil {
+				return err
+			}
+			return v.report(cmd.OutOrStdout(), ledgers, findings)
+		},
+	}
+	v.register(cmd)
+	v.registerFilters(cmd)
+	cmd.Flags().Var(&v.settle, "settle", "how long a copy may stay behind, or a deleted ledger on disk, before that is a finding")
+	return cmd
+}
+
+func (v *verification) run(ctx context.Context, ledgers []listedLedger) ([]finding, error) {
+	ids := make([]int64, len(ledgers))
+	for i, l := range ledgers {
+		ids[i] = l.ID
+	}
+	findings, err := v.look(ctx, ids, true, len(v.query()) == 0)
+	for deadline := time.Now().Add(time.Duration(v.settle)); err == nil && slices.ContainsFunc(findings, finding.mayPass) && time.Now().Before(deadline); {
+		if !tasks.Sleep(ctx, recheckInterval) {
+			return nil, errInterrupted
+		}
+		suspects, strays := map[int64]bool{}, false
+		for _, f := range findings {
+			if f.Kind == "orphan-data" {
+				strays = true
+			} else if f.mayPass() {
+				suspects[f.Ledger] = true
+			}
+		}
+		var later []finding
+		later, err = v.look(ctx, slices.Collect(maps.Keys(suspects)), false, strays)
+		byLedger := map[int64][]finding{}
+		for _, f := range later {
+			byLedger[f.Ledger] = append(byLedger[f.Ledger], f)
+			// A bookie that has fallen silent has not been seen to recover.
+			if f.Kind == "unchecked" && !f.persistsIn(findings) {
+				findings = append(findings, f)
+			}
+		}
+		findings = slices.DeleteFunc(findings, func(f finding) bool { return f.mayPass() && !f.persistsIn(byLedger[f.Ledger]) })
+	}
+	slices.SortFunc(findings, func(a, b finding) int {
+		return cmp.Or(slices.Index(findingKinds, a.Kind)-slices.Index(findingKinds, b.Kind), cmp.Compare(a.Ledger, b.Ledger), cmp.Compare(a.Node, b.Node))
+	})
+	return findings, err
+}
+
+// look gives a bookie that does not answer one finding, however many ledgers it has.
+func (v *verification) look(ctx context.Context, ids []int64, read, orphans bool) (findings []finding, err error) {
+	var mu sync.Mutex
+	silent := map[string]bool{}
+	add := func(found []finding) {
+		for _, f := range found {
+			if f.Kind != "unchecked" || !silent[f.Node] {
+				findings, silent[f.Node] = append(findings, f), silent[f.Node] || f.Kind == "unchecked"
+			}
+		}
+	}
+	group, groupCtx := errgroup.WithContext(ctx)
+	group.SetLimit(verifiedAtOnce)
+	done := 0
+	for _, id := range ids {
+		group.Go(func() error {
+			found, err := v.checkLedger(groupCtx, id, read)
+			mu.Lock()
+			defer mu.Unlock()
+			if add(found); read {
+				done++
+				v.progress.show("Read %d of %d ledgers", done, len(ids))
+			}
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil || !orphans {
+		return findings, err
+	}
+	found, err := v.findOrphans(ctx)
+	add(found)
+	return findings, err
+}
+
+func (v *verification) checkLedger(ctx context.Context, id int64, read bool) ([]finding, error) {
+	// Repair may mend what one step of the reading has found before the last is done.
+	kept := map[[2]string]finding{}
+	for l := (shownLedger{}); ; {
+		route := fmt.Sprint(ledgersRoute, "/", id)
+		if read {
+			route += fmt.Sprint("/verify?from=", l.Resume)
+		}
+		l = shownLedger{}
+		if err := v.node.admin(ctx, http.MethodGet, route, &l); refusedWith(err, http.StatusNotFound) {
+			return nil, nil // deleted meanwhile
+		} else if err != nil {
+			return nil, err
+		}
+		for _, f := range l.findings() {
+			kept[[2]string{f.Kind, f.Node}] = f
+		}
+		if l.Resume == 0 {
+			return slices.Collect(maps.Values(kept)), nil
+		}
+	}
+}
+
+func unchecked(node, why string) finding {
+	return finding{Kind: "unchecked", Node: node, Detail: "not all its copies could be checked: " + why}
+}
+
+func (l shownLedger) findings() (found []finding) {
+	note := func(kind, node string, entries []storage.EntryRange, format string) {
+		if len(entries) > 0 {
+			found = append(found, finding{kind, l.ID, l.Topic, node, entries, fmt.Sprintf(format, rangesText(entries))})
+		}
+	}
+	note("lost", "", l.Lost, "no member has entries %s intact")
+	for _, c := range l.Copies {
+		note("damaged", c.Node, c.Damaged, "entries %s could not be read")
+		note("missing", c.Node, c.Missing, "it lacks entries %s")
+		if c.Error != "" {
+			found = append(found, unchecked(c.Node, c.Error))
+		}
+	}
+	return found
+}
+
+func (v *verification) findOrphans(ctx context.Context) (found []finding, err error) {
+	var o storage.Orphans
+	err = v.node.admin(ctx, http.MethodGet, orphansRoute, &o)
+	for _, id := range o.Unreferenced {
+		found = append(found, finding{Kind: "orphan-record", Ledger: id, Detail: "no log, cursor or schema refers to it"})
+	}
+	for _, l := range o.Dangling {
+		found = append(found, finding{Kind: "dangling", Ledger: l.Ledger, Detail: "it has no record, yet " + l.Where + " refers to it"})
+	}
+	for _, l := range o.Stray {
+		found = append(found, finding{Kind: "orphan-data", Ledger: l.Ledger, Node: l.Where, Detail: "it is on disk, and has no record"})
+	}
+	for node, why := range o.Silent {
+		found = append(found, unchecked(node, why))
+	}
+	return found, err
+}
+
+func (v *verification) report(out io.Writer, ledgers []listedLedger, findings []finding) (err error) {
+	var total diskUse
+	for _, l := range ledgers {
+		total = total.with(l)
+	}
+	checked := fmt.Sprintf("%s, %s with all copies", counted(int64(total.Ledgers), "ledger", "ledgers"), byteSize(&total.StoredBytes))
+	table := newColumns(out)
+	switch {
+	case v.json:
+		err = writeJSON(out, map[string]any{"ledgers": total.Ledgers, "storedBytes": total.StoredBytes, "findings": append([]finding{}, findings...)})
+	case len(findings) == 0:
+		table.add("Verified " + checked + ": nothing is wrong.")
+	default:
+		table.add("FINDING", "LEDGER", "TOPIC", "NODE", "DETAIL")
+		for _, f := range findings {
+			ledger := fmt.Sprint(f.Ledger)
+			if f.Ledger == 0 {
+				ledger = "-"
+			}
+			table.add(f.Kind, ledger, shortTopic(f.Topic), cmp.Or(f.Node, "-"), f.Detail)
+		}
+	}
+	if err = cmp.Or(err, table.Flush()); err == nil && len(findings) > 0 {
+		err = fmt.Errorf("%s in %s; see `geminga ledgers show ID`, and verify again once repair has run", counted(int64(len(findings)), "finding", "findings"), checked)
+	}
+	return err
+}

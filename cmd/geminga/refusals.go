@@ -1,0 +1,60 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"net/http"
+	"regexp"
+	"strings"
+)
+
+// refusal is a node's answer that it will not do something.
+type refusal struct {
+	status int
+	reason string
+}
+
+func (r refusal) Error() string { return r.reason }
+
+// refusalOf gives the node's words, and what to do about them.
+func refusalOf(status int, answer []byte) error {
+	words := cmp.Or(strings.TrimSpace(reason(errors.New(string(answer)))), http.StatusText(status))
+	if status == http.StatusUnauthorized {
+		return refusal{status, words + "; " + signInAdvice}
+	}
+	return refusal{status, advised(words)}
+}
+
+func refusedWith(err error, status int) bool {
+	r, refused := errors.AsType[refusal](err)
+	return refused && r.status == status
+}
+
+const signInAdvice = "give a valid token with --token-file or $GEMINGA_TOKEN"
+
+// advice has the next step after a refusal that is all of a pattern. The binary protocol's have only their words to go by.
+var advice = []struct {
+	refusal *regexp.Regexp
+	next    string
+}{
+	{regexp.MustCompile(`^.*(no credentials|needs credentials|the token).*$`), signInAdvice},
+	{regexp.MustCompile(`^(this role|role .*) may not .*$`), "ask an admin for that, or use another token"},
+	{regexp.MustCompile(`^topic [\w-]+://(.+)/[^/]+ does not exist$`), "see `geminga admin topics list $1`"},
+	{regexp.MustCompile(`(?i)^namespace (\S+ )?does not exist$`), "see `geminga admin namespaces list TENANT`"},
+	{regexp.MustCompile(`(?i)^tenant (\S+ )?does not exist$`), "see `geminga admin tenants list`"},
+	{regexp.MustCompile(`^the topic or its namespace does not exist$`), "check the name, or make it with `geminga admin`"},
+	{regexp.MustCompile(`^region \S+ has no ledger \d+$`), "see `geminga ledgers list`"},
+	{regexp.MustCompile(`^region \S+ has no node \S+$`), "see `geminga status`"},
+}
+
+func advised(words string) string {
+	if words == "AuthorizationError" { // from a lookup, the client keeps only the code
+		words = "this role may not use the topic"
+	}
+	for _, a := range advice {
+		if a.refusal.MatchString(words) {
+			return words + "; " + a.refusal.ReplaceAllString(words, a.next)
+		}
+	}
+	return words
+}
