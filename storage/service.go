@@ -116,6 +116,9 @@ func (s *Service) start(ctx context.Context, opts Options) (err error) {
 	if s.ledgers, err = ledger.NewClient(ctx, s.node, network, s.roster); err != nil {
 		return err
 	}
+	if opts.Metrics != nil {
+		opts.Metrics.MustRegister(s.ledgers.Collector())
+	}
 	if s.local != nil {
 		s.local.Answer(s.ledgers)
 		s.local.Collect(s.ledgers)

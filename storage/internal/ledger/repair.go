@@ -42,7 +42,7 @@ type repairer struct {
 	lastFullPass, lastComplaint time.Time
 	failed                      map[int64]bool // in the last pass
 	copied                      prometheus.Counter
-	unfinished                  prometheus.Gauge
+	pending, unfinished         prometheus.Gauge
 }
 
 // Repair keeps this bookie's ledgers whole, and checks its sealed volumes, until Close.
@@ -51,6 +51,9 @@ func (l *Local) Repair(c *Client, logger *slog.Logger, metrics prometheus.Regist
 		local: l, client: c, logger: logger,
 		copied: promauto.With(metrics).NewCounter(prometheus.CounterOpts{
 			Name: "geminga_repair_copied_bytes_total", Help: "Bytes that this bookie has fetched to complete its copies of ledgers.",
+		}),
+		pending: promauto.With(metrics).NewGauge(prometheus.GaugeOpts{
+			Name: "geminga_repair_pending_ledgers", Help: "Ledgers that this bookie has yet to see to in its current pass of repair.",
 		}),
 		unfinished: promauto.With(metrics).NewGauge(prometheus.GaugeOpts{
 			Name: "geminga_repair_unfinished_ledgers", Help: "Ledgers that this bookie's last pass could not repair.",
@@ -104,7 +107,9 @@ func (r *repairer) pass(ctx context.Context) {
 	var mu sync.Mutex
 	var failure error
 	r.failed = map[int64]bool{}
+	r.pending.Set(float64(len(jobs)))
 	tasks.Each(slices.Collect(maps.Keys(jobs)), repairsAtOnce, func(id int64) {
+		defer r.pending.Dec()
 		ctx, cancel := context.WithTimeout(ctx, repairTimeout)
 		defer cancel()
 		if err := jobs[id](ctx); err != nil && !errors.Is(err, ErrDeleted) && !errors.Is(err, cluster.ErrConflict) {
