@@ -55,6 +55,7 @@ type Store struct {
 	root   string // lets regions share an external etcd
 	// cutOff says that trying again is pointless for now, and would only keep clients waiting.
 	cutOff func() bool
+	turns  *turns
 }
 
 // Get reads one record.
@@ -241,7 +242,13 @@ func retry[T any](ctx context.Context, s *Store, call func(context.Context) (T, 
 	if patient {
 		limit = startTimeout
 	}
-	ctx, cancel := context.WithTimeout(ctx, limit)
+	from, end, err := s.turns.take(ctx, limit, func() bool { return !patient && s.cutOff() })
+	if err != nil {
+		var none T
+		return none, notAnswering(err)
+	}
+	defer end()
+	ctx, cancel := context.WithDeadline(ctx, from.Add(limit))
 	defer cancel()
 	for patience, attempts := firstAttempt, 1; ; attempts++ {
 		attempt, cancel := context.WithTimeout(ctx, patience)
@@ -251,12 +258,17 @@ func retry[T any](ctx context.Context, s *Store, call func(context.Context) (T, 
 		}
 		cancel()
 		if err == nil {
+			s.turns.heard()
 			return reply, nil
 		}
 		if hopeless(err) || (attempts > 1 && !patient && s.cutOff()) || !tasks.Sleep(ctx, retryPause) {
-			return reply, fmt.Errorf("the region's metadata store is not answering: %w", err)
+			return reply, notAnswering(err)
 		}
 	}
+}
+
+func notAnswering(err error) error {
+	return fmt.Errorf("the region's metadata store is not answering: %w", err)
 }
 
 func hopeless(err error) bool {
