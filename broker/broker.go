@@ -15,6 +15,7 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/admin"
 	"github.com/geminga-mq/geminga/broker/internal/binary"
+	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/failover"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/broker/internal/websocket"
@@ -87,6 +88,7 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 	var err error
 	s.topics, err = topic.OpenRegistry(ctx, topic.Options{
 		Node: o.Node, Storage: o.Storage, Catalog: o.Catalog, Links: o.Links, Replicator: s.replicator, Logger: logger,
+		Tracking:       &dispatch.Tracking{Limit: budget.Tracking()},
 		PolicyInterval: o.PolicyInterval, MaxTopics: limits.Topics, MaxSubscriptions: limits.SubscriptionsPerTopic,
 	})
 	if err != nil {

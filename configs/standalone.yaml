@@ -11,6 +11,9 @@ dataDir: geminga-data/standalone  # relative to the working directory
 # A listener off loopback needs auth and tls, unless this is true. `geminga init` writes both.
 insecure: false
 
+# The most memory that the node uses. Its buffers are sized from it: see docs/limits.md.
+memoryBudget: 1GiB
+
 # Certificates and secrets are named by file, relative to this one. See docs/security.md.
 tls:
   cert:     # this node's, which names its region
@@ -97,7 +100,7 @@ bootstrap:
 storage:
   copies: 1           # bookies that keep each ledger; 3 in a region that has as many
   repairDelay: 1m     # how long a bookie may be down before its ledgers are copied to another
-  cacheSize: 128MiB   # memory for the newest messages of all topics
+  cacheSize: 32MiB    # memory for the newest messages of all topics; default: memoryBudget / 32
   ledgerSize: 64MiB   # a topic starts a new ledger at this size; disk is trimmed by whole ledgers
   volumeSize: 512MiB  # the node starts a new Badger volume at this size
   diskReserve: 1GiB   # with less disk free than this, producers are refused
@@ -106,7 +109,7 @@ storage:
 broker:
   maxMessageSize: 5MiB
   keepAlive: 30s        # how often a silent client is pinged
-  publishBuffer: 64MiB  # bytes received but not yet stored; beyond it, producers wait
+  publishBuffer: 64MiB  # bytes received but not yet stored; default: memoryBudget / 16
   maxConnections: 20000        # of the binary protocol, and as many of HTTP
   maxConnectionsPerAddress: 0  # no limit
   maxProducersAndConsumers: 500000

@@ -38,7 +38,6 @@ func (l *loader) check() error {
 		l.checkRegions(),
 		l.checkBootstrap(),
 		within(l, "storage.repairDelay", c.Storage.RepairDelay, Duration(time.Second), Duration(30*24*time.Hour)),
-		within(l, "storage.cacheSize", c.Storage.CacheSize, MiB, TiB),
 		within(l, "storage.ledgerSize", c.Storage.LedgerSize, 64*KiB, 16*GiB),
 		within(l, "storage.volumeSize", c.Storage.VolumeSize, MiB, TiB),
 		within(l, "storage.diskReserve", c.Storage.DiskReserve, MiB, 1024*TiB),
@@ -50,7 +49,7 @@ func (l *loader) check() error {
 		within(l, "broker.maxTopics", c.Broker.MaxTopics, 1, maxCount),
 		within(l, "broker.maxSubscriptionsPerTopic", c.Broker.MaxSubscriptionsPerTopic, 1, maxCount),
 		within(l, "broker.keepAlive", c.Broker.KeepAlive, Duration(100*time.Millisecond), Duration(time.Hour)),
-		within(l, "broker.publishBuffer", c.Broker.PublishBuffer, c.Broker.MaxMessageSize, TiB),
+		l.settleMemory(),
 	)
 }
 

@@ -13,6 +13,7 @@ import (
 
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/certs"
+	"github.com/geminga-mq/geminga/internal/memory"
 )
 
 // Config is everything that one node is told at start-up.
@@ -28,6 +29,9 @@ type Config struct {
 	DataDir string `yaml:"dataDir"`
 	// Allows a listener off loopback although it lacks authentication or TLS. It turns off nothing that is configured.
 	Insecure bool `yaml:"insecure"`
+	// The most memory that the node uses: see [limits](limits.md#memory). At least 256 MiB, and three times `storage.cacheSize` and `broker.publishBuffer` together.
+	// Default: `1GiB`, or more if those two need it
+	MemoryBudget Size `yaml:"memoryBudget"`
 
 	TLS     TLS           `yaml:"tls"`
 	Auth    auth.Settings `yaml:"auth"`
@@ -143,6 +147,7 @@ type Storage struct {
 	RepairDelay Duration `yaml:"repairDelay"`
 
 	// Memory for the newest messages of all topics. At least 1 MiB.
+	// Default: `memoryBudget` / 32
 	CacheSize Size `yaml:"cacheSize"`
 	// A topic starts a new ledger at this size. 64 KiB to 16 GiB.
 	LedgerSize Size `yaml:"ledgerSize"`
@@ -163,6 +168,7 @@ type Broker struct {
 	// How often a silent client is pinged. 100 ms to 1 h.
 	KeepAlive Duration `yaml:"keepAlive"`
 	// Bytes received but not yet stored. Beyond it, producers wait. At least `maxMessageSize`.
+	// Default: `memoryBudget` / 16
 	PublishBuffer Size `yaml:"publishBuffer"`
 
 	// The most connections of the binary protocol, and as many of HTTP. See [limits](limits.md).
@@ -180,8 +186,9 @@ type Broker struct {
 // Default returns the defaults. Region, Node and DataDir have none.
 func Default() Config {
 	return Config{
-		Log:     Log{Level: "info", Format: "text"},
-		Metrics: Metrics{PerTopic: true},
+		MemoryBudget: memory.Default,
+		Log:          Log{Level: "info", Format: "text"},
+		Metrics:      Metrics{PerTopic: true},
 		Listen: Addresses{
 			Pulsar: "127.0.0.1:6650",
 			HTTP:   "127.0.0.1:8080",
@@ -190,7 +197,7 @@ func Default() Config {
 		},
 		Storage: Storage{
 			Copies: 1, RepairDelay: Duration(time.Minute),
-			CacheSize: 128 * MiB, LedgerSize: 64 * MiB, VolumeSize: 512 * MiB, DiskReserve: GiB,
+			CacheSize: 32 * MiB, LedgerSize: 64 * MiB, VolumeSize: 512 * MiB, DiskReserve: GiB,
 		},
 		Broker: Broker{
 			MaxMessageSize: 5 * MiB, KeepAlive: Duration(30 * time.Second), PublishBuffer: 64 * MiB,

@@ -37,7 +37,7 @@ func TestFlagsWinOverVariablesAndVariablesOverTheFile(t *testing.T) {
 	want := Default()
 	want.Region, want.Node, want.DataDir, want.Log.Level = "west", "west-1", "a #b: null", "debug"
 	want.Listen.Pulsar, want.Listen.HTTP, want.Listen.Geo = "127.0.0.1:1", "127.0.0.1:4", "localhost:6"
-	want.Storage.CacheSize = 2 * GiB
+	want.Storage.CacheSize, want.MemoryBudget = 2*GiB, 3*(2*GiB+want.Broker.PublishBuffer)
 	want.Regions = []Region{{Name: "east", Geo: []string{"a:1", "b:2"}}}
 	if err != nil || !reflect.DeepEqual(got, want) {
 		t.Fatalf("got %+v, %v\nwant %+v", got, err, want)

@@ -75,6 +75,8 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 	n.metrics = prometheus.NewRegistry()
 	n.metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 
+	n.keepToBudget(cfg.MemoryBudget, n.labelled(cfg), logger)
+
 	member, err := cluster.Join(ctx, cluster.Options{
 		Region: cfg.Region, Self: n.self, Listener: ports.node, Identity: trust.identity, Logger: logger,
 		Metadata: trust.metadata(cfg), Dir: filepath.Join(cfg.DataDir, "metadata"),
@@ -84,7 +86,7 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 	}
 	n.onClose(member.Close)
 	n.failed = member.Failed()
-	n.labelled(cfg).MustRegister(standing{member, trust.certificates})
+	n.labelled(cfg).MustRegister(standing{member, trust.certificates}, metadataKeys(member.Store()))
 	ctx = cluster.Starting(ctx)
 
 	var logs *storage.Service
@@ -93,7 +95,7 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 			Node: member, Dir: filepath.Join(cfg.DataDir, "ledgers"), Logger: logger, Metrics: n.labelled(cfg),
 			Copies: cfg.Storage.Copies, RepairDelay: time.Duration(cfg.Storage.RepairDelay),
 			CacheSize: int64(cfg.Storage.CacheSize), LedgerSize: int64(cfg.Storage.LedgerSize), VolumeSize: int64(cfg.Storage.VolumeSize),
-			DiskReserve: int64(cfg.Storage.DiskReserve), DiskLimit: int64(cfg.Storage.DiskLimit),
+			DiskReserve: int64(cfg.Storage.DiskReserve), DiskLimit: int64(cfg.Storage.DiskLimit), MemoryBudget: int64(cfg.MemoryBudget),
 		})
 		if err != nil {
 			return err
@@ -109,7 +111,7 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 		Node:   member, Storage: logs, Auth: trust.auth, Logger: logger, Metrics: n.metrics, SumTopics: !cfg.Metrics.PerTopic,
 		Pulsar: ports.pulsar, PulsarTLS: ports.pulsarTLS, HTTP: ports.http, HTTPS: ports.https, Probes: n.probes,
 		MaxMessageSize: int(cfg.Broker.MaxMessageSize), KeepAlive: time.Duration(cfg.Broker.KeepAlive),
-		PublishBuffer: int64(cfg.Broker.PublishBuffer),
+		MemoryBudget: int64(cfg.MemoryBudget), PublishBuffer: int64(cfg.Broker.PublishBuffer),
 	})
 }
 

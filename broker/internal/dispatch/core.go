@@ -44,6 +44,7 @@ type member struct {
 
 	// Only in the modes that spread.
 	unacked    int64 // messages
+	entries    int   // that those are in
 	blocked    bool  // it reached the limit, and is not yet back at half of it
 	assembling int   // chunked messages that it has a part of
 	chunks     lane  // further parts of those, which wait until it is open
@@ -84,6 +85,7 @@ type core struct {
 	members      []*member // by priority, and then by arrival
 	active       *member   // unless the mode spreads
 	takers       takers
+	scarce       bool // the node's Tracking is used up
 	shares       shares
 	redeliveries map[int64]uint32
 	progress
@@ -119,6 +121,10 @@ type progress struct {
 	turn       int
 	unacked    int64 // messages, of all members
 	blocked    bool  // as a member's
+
+	mostHeld  int
+	laneBytes int64 // as last measured
+	laneMoves int   // since then
 }
 
 // admits reports whether a consumer of this kind may join the present ones.
@@ -254,6 +260,7 @@ func (c *core) handed(m *member, it item) {
 		return
 	}
 	put(&c.held, it.index, holding{m, it.messages, it.slot})
+	m.entries++
 	c.countUnacked(m, it.messages)
 	c.holdSlot(m, it.slot)
 	if it.chunkOf != "" {
@@ -345,6 +352,7 @@ func (c *core) unhold(index int64) bool {
 	h, ok := c.held[index]
 	if ok {
 		delete(c.held, index)
+		h.by.entries--
 		c.countUnacked(h.by, -h.messages)
 		c.releaseSlot(h.slot)
 	}

@@ -4,8 +4,8 @@ import "github.com/RoaringBitmap/roaring/v2/roaring64"
 
 // lane is a set of entries that were passed over and wait for the same thing. It
 // holds only their indexes, compressed as a cursor's acks are, and they are read
-// again when their turn comes. So there is no limit to how far the other
-// consumers can get ahead of a stuck one.
+// again when their turn comes. So the other consumers can get far ahead
+// of a stuck one: until the node's Tracking is used up.
 //
 // The due entry is the lowest in any lane whose wait is over. That keeps each key
 // in order: whatever holds one of its entries back holds the later ones too.
@@ -72,13 +72,20 @@ func (c *core) take(index int64) {
 		c.next = index + 1
 	} else {
 		c.lane.Remove(uint64(index))
+		c.laneMoves++
 	}
+}
+
+// mayPassOver reports whether the due entry can wait in a lane, which may be nil, for the sake of later ones.
+func (c *core) mayPassOver(it item, in *lane) bool {
+	return in != nil && !c.sated() && (it.index < c.next || !c.clogged())
 }
 
 // passOver has the due entry wait in a lane.
 func (c *core) passOver(it item, in *lane) {
 	c.take(it.index)
 	in.Add(uint64(it.index))
+	c.laneMoves++
 	if it.first {
 		c.noteChunk(nil, it)
 	}
@@ -104,7 +111,13 @@ func (c *core) trimmed(first int64) {
 			c.endAssembly(a)
 		}
 	}
-	lanes := []*lane{&c.replay, &c.spare, &c.unowned, &c.delays.waiting}
+	for _, l := range append(c.lanes(), &c.delays.waiting) {
+		l.RemoveRange(0, uint64(first))
+	}
+}
+
+func (c *core) lanes() []*lane {
+	lanes := []*lane{&c.replay, &c.spare, &c.unowned}
 	for _, m := range c.members {
 		lanes = append(lanes, &m.queue, &m.chunks)
 	}
@@ -113,7 +126,5 @@ func (c *core) trimmed(first int64) {
 			lanes = append(lanes, t.parked)
 		}
 	}
-	for _, l := range lanes {
-		l.RemoveRange(0, uint64(first))
-	}
+	return lanes
 }

@@ -31,6 +31,7 @@ func (s *Subscription) stir() {
 
 // plan returns what to read next. s.mu is held.
 func (s *Subscription) plan() (from int64, entries int) {
+	s.track()
 	if s.core.sated() {
 		s.alarm.stop()
 		return 0, 0
@@ -155,7 +156,7 @@ func (s *Subscription) handOut(entry *storage.Entry, now time.Time) bool {
 	for {
 		m, wait := s.core.pick(it)
 		if m == nil {
-			if wait == nil || s.core.sated() {
+			if !s.core.mayPassOver(it, wait) {
 				return false
 			}
 			s.core.passOver(it, wait)

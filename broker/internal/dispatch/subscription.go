@@ -63,6 +63,7 @@ type Options struct {
 	Partition int            // the topic's index in a partitioned topic, or -1
 	Out       *Meter         // also counts what this subscription delivers
 	Throttles throttle.Chain // that it has in common with other subscriptions
+	Tracking  *Tracking      // the node's, or nil for no bound
 	Logger    *slog.Logger
 	// Fleeting counts an entry as acked once it is sent, and ignores delays.
 	Fleeting bool
@@ -85,6 +86,7 @@ type Subscription struct {
 
 	mu       sync.Mutex
 	core     core
+	tracked  tracked
 	alarm    alarm
 	expiry   expiry
 	closed   bool
@@ -105,6 +107,7 @@ func New(o Options) *Subscription {
 		log: o.Log, cursor: o.Cursor, logger: o.Logger, topicOut: o.Out, fleeting: o.Fleeting, tasks: tasks.NewGroup(),
 		core: core{terms: terms{acks: o.Cursor, schedule: o.Schedule, partition: o.Partition}}, batch: 1, lastLeft: time.Now(),
 	}
+	s.tracked.node = o.Tracking
 	s.throttles = append(throttle.Chain{&s.rate}, o.Throttles...)
 	return s
 }
@@ -199,6 +202,7 @@ func (s *Subscription) evict(untold *Consumer, closing bool) {
 	}
 	s.core, s.expiry = core{terms: s.core.terms}, expiry{}
 	s.alarm.stop()
+	s.track()
 	s.closed = s.closed || closing
 	s.mu.Unlock()
 	for _, m := range members {

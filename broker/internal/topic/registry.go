@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/schema"
 	"github.com/geminga-mq/geminga/cluster"
@@ -26,6 +27,7 @@ type Options struct {
 	Catalog    *policy.Catalog
 	Links      *geo.Links
 	Replicator *replicator.Service
+	Tracking   *dispatch.Tracking // nil for no bound
 	Logger     *slog.Logger
 
 	// PolicyInterval is how often the policies that depend on time or on a whole tenant are checked; a second if zero.
@@ -50,6 +52,7 @@ type Registry struct {
 	tasks                       *tasks.Group
 	stopWatch, stopSettling     func()
 	stopAnswering               func()
+	tracking                    *dispatch.Tracking
 	enforcer                    enforcer
 	forwarder                   *forwarder
 	listings                    listings
@@ -63,7 +66,7 @@ type Registry struct {
 // OpenRegistry starts owning bundles, and loads their topics in the background.
 func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 	r := &Registry{
-		node: o.Node, storage: o.Storage, catalog: o.Catalog, links: o.Links, replicator: o.Replicator, logger: o.Logger,
+		node: o.Node, tracking: o.Tracking, storage: o.Storage, catalog: o.Catalog, links: o.Links, replicator: o.Replicator, logger: o.Logger,
 		maxTopics: o.MaxTopics, maxSubscriptions: o.MaxSubscriptions,
 		owning: make(chan struct{}), slots: map[names.Topic]*slot{}, replays: map[*cluster.Lease]*replay{},
 	}

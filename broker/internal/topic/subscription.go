@@ -30,7 +30,7 @@ func (t *Topic) newSubscription(cursor *storage.Cursor) *subscription {
 	_, partition := t.name.Partition()
 	sub := &subscription{cursor: cursor, Subscription: dispatch.New(dispatch.Options{
 		Log: t.log, Cursor: cursor, Schedule: cursor, Partition: partition, Out: &t.out, Throttles: throttle.Chain{&t.dispatchRate},
-		Logger: t.logger.With("subscription", cursor.Name()), Fleeting: !t.name.Persistent,
+		Logger: t.logger.With("subscription", cursor.Name()), Fleeting: !t.name.Persistent, Tracking: t.tracking,
 	})}
 	sub.SetLimits(t.rules.Load().subscription)
 	return sub

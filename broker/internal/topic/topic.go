@@ -31,6 +31,7 @@ type Topic struct {
 	replica  *replicator.Topic
 	receipts receipts
 	// forwarder stands in for replica if the topic is non-persistent.
+	tracking  *dispatch.Tracking
 	forwarder *forwarder
 
 	compactor compactor
@@ -76,6 +77,7 @@ func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Log
 		turn: make(chan struct{}, 1), producers: map[string]*Producer{}, subs: map[string]*subscription{},
 	}
 	t.forwarder, t.maxSubscriptions = r.forwarder, r.maxSubscriptions
+	t.tracking = r.tracking
 	t.rules.Store(&rules{})
 	t.compactor.slots = r.enforcer.compactions
 	t.publishing = throttle.Chain{&t.publishRate, &t.tenant.bandwidth}

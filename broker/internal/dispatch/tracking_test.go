@@ -1,0 +1,75 @@
+package dispatch
+
+import "testing"
+
+// handOutAll deals with due entries until nobody takes one, and returns how many there were.
+func handOutAll(c *core, slot func(index int64) int32) (count int) {
+	for ; count < 100*ration; count++ {
+		it := item{index: c.due(), messages: 1}
+		it.slot = slot(it.index)
+		if m, wait := c.pick(it); m != nil {
+			c.handed(m, it)
+		} else if c.mayPassOver(it, wait) {
+			c.passOver(it, wait)
+		} else {
+			break
+		}
+	}
+	return count
+}
+
+func TestConsumersThatNeverAckShareOneBound(t *testing.T) {
+	node, anySlot := &Tracking{Limit: 1 << 20}, func(int64) int32 { return 0 }
+	subscribe := func(permits int64) *Subscription {
+		s := &Subscription{core: core{terms: terms{acks: ackSet{}}}, tracked: tracked{node: node}}
+		s.mu.Lock()
+		t.Cleanup(func() {
+			if s.tracked.timer != nil {
+				s.tracked.timer.Stop()
+			}
+		})
+		s.core.join(&member{}, Shared)
+		s.core.permit(s.core.members[0], permits)
+		handOutAll(&s.core, anySlot)
+		s.track()
+		return s
+	}
+	hoarder, modest := subscribe(20*ration), subscribe(ration/2)
+	for _, s := range []*Subscription{hoarder, modest} {
+		s.core.permit(s.core.members[0], 10*ration)
+	}
+	if more := handOutAll(&hoarder.core, anySlot); more != 0 {
+		t.Errorf("the consumer that filled the bound got %d more", more)
+	}
+	if handOutAll(&modest.core, anySlot); len(modest.core.held) != ration {
+		t.Errorf("another holds %d, want its ration", len(modest.core.held))
+	}
+	if modest.core.acked(0); handOutAll(&modest.core, anySlot) != 1 {
+		t.Error("its ack did not let one more through")
+	}
+
+	hoarder.core.leave(hoarder.core.members[0])
+	hoarder.track()
+	if modest.track(); handOutAll(&modest.core, anySlot) < 9*ration {
+		t.Error("it is still held back after the other has left")
+	}
+}
+
+func TestEntriesBehindAStuckKeyHaveABound(t *testing.T) {
+	c := core{terms: terms{acks: ackSet{}}}
+	stuck, idle := &member{}, &member{}
+	c.join(stuck, KeyShared)
+	c.join(idle, KeyShared)
+	c.permit(idle, 1)
+	stuckSlot := func(int64) int32 { return slots - 1 }
+	for index := range uint64(laneRation) {
+		stuck.queue.Add(100 * index)
+	}
+	c.next = 100 * laneRation
+	if c.measureLanes(); handOutAll(&c, stuckSlot) == 0 {
+		t.Error("nothing was passed over, though the node has room")
+	}
+	if c.setScarce(true); handOutAll(&c, stuckSlot) != 0 {
+		t.Error("entries were passed over, though the node has no room")
+	}
+}

@@ -1,0 +1,38 @@
+package node
+
+import (
+	"context"
+	"log/slog"
+	"os"
+	"runtime/debug"
+	"runtime/metrics"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/geminga-mq/geminga/internal/config"
+	"github.com/geminga-mq/geminga/internal/memory"
+	"github.com/geminga-mq/geminga/internal/tasks"
+)
+
+// keepToBudget has the garbage collector stay within the budget, and warns when what is
+// still in use leaves it too little room to work in.
+func (n *Node) keepToBudget(budget config.Size, registry prometheus.Registerer, logger *slog.Logger) {
+	if os.Getenv("GOMEMLIMIT") == "" {
+		debug.SetMemoryLimit(memory.Budget(budget).SoftLimit())
+	}
+	promauto.With(registry).NewGauge(prometheus.GaugeOpts{
+		Name: "geminga_memory_budget_bytes", Help: "The setting memoryBudget.",
+	}).Set(float64(budget))
+
+	watcher := tasks.NewGroup()
+	n.onClose(watcher.Stop)
+	inUse := []metrics.Sample{{Name: "/gc/heap/live:bytes"}, {Name: "/memory/classes/heap/stacks:bytes"}}
+	watcher.Every(time.Minute, func(context.Context) {
+		metrics.Read(inUse)
+		if used := config.Size(inUse[0].Value.Uint64() + inUse[1].Value.Uint64()); used > budget/4*3 {
+			logger.Warn("the node is short of memory and slows down: raise memoryBudget", "used", used/config.MiB*config.MiB, "budget", budget)
+		}
+	})
+}
