@@ -221,6 +221,11 @@ const readTimeout = 30 * time.Second
 func (l *Log) readSegment(ctx context.Context, s *segment, from, end int64, maxBytes int) ([]Entry, error) {
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
+	leave, err := l.service.reading.enter(ctx, s, maxBytes)
+	if err != nil {
+		return nil, err
+	}
+	defer leave()
 	first := from - s.Start
 	run, err := l.service.ledgers.Read(ctx, s.Ledger, first, end-s.Start, maxBytes)
 	if err != nil {

@@ -17,6 +17,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/rota"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
@@ -33,7 +34,9 @@ type Options struct {
 	Copies int
 	// RepairDelay is how long a bookie may be down before its ledgers are copied elsewhere.
 	RepairDelay time.Duration
-	// CacheSize bounds the entries that all logs keep in memory, in bytes.
+	// MemoryBudget is the whole node's, of which the storage's buffers take their shares; 1 GiB if zero.
+	MemoryBudget int64
+	// CacheSize bounds the entries that all logs keep in memory, in bytes; a share of MemoryBudget if zero.
 	CacheSize int64
 	// LedgerSize is the size at which a log moves on to a new ledger.
 	LedgerSize int64
@@ -62,6 +65,7 @@ type Service struct {
 	roster  *ledger.Roster
 	ledgers *ledger.Client
 	cache   cache
+	reading readGate
 	tasks   *tasks.Group
 	// unreadShare is how much a log with no subscription may keep.
 	unreadShare atomic.Int64
@@ -82,9 +86,11 @@ func Open(ctx context.Context, opts Options) (*Service, error) {
 }
 
 func open(ctx context.Context, opts Options, t timing) (*Service, error) {
+	budget := memory.Budget(opts.MemoryBudget)
 	s := &Service{
-		node: opts.Node, logger: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)), timing: t,
-		ledgerSize: cmp.Or(opts.LedgerSize, 64<<20), cache: cache{budget: cmp.Or(opts.CacheSize, 128<<20)},
+		reading: newReadGate(budget.Reading()),
+		node:    opts.Node, logger: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)), timing: t,
+		ledgerSize: cmp.Or(opts.LedgerSize, 64<<20), cache: cache{budget: cmp.Or(opts.CacheSize, budget.Cache())},
 		tasks: tasks.NewGroup(), logs: map[*Log]int64{},
 	}
 	s.unreadShare.Store(unreadBudget)
