@@ -15,6 +15,7 @@ import (
 const (
 	defaultMaxLag = time.Minute
 	linksSubject  = "links"
+	linksTimeout  = time.Second // a link that has just been cut still counts as up
 )
 
 type status struct {
@@ -144,7 +145,7 @@ func beyond(millis *int64, limit time.Duration) (age time.Duration, over bool) {
 
 // farLinks tells a region that is gone from one that only this region cannot reach.
 func (a *api) farLinks(r *request) []farLink {
-	ctx, cancel := context.WithTimeout(r.ctx, surveyTimeout)
+	ctx, cancel := context.WithTimeout(r.ctx, linksTimeout)
 	defer cancel()
 	linked := slices.DeleteFunc(a.Links.Status(), func(l geo.LinkStatus) bool { return !l.Up })
 	// The links of a region that does not answer are left out, as unknown.

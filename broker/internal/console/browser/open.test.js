@@ -63,7 +63,9 @@ test("markup in names, properties and payloads stays text", async (t) => {
   await follow("Policies", `property/k${markup} v${markup} topic, local`);
   await follow("History", `property/k${markup} v${markup}`);
   await follow("Ledgers", topic, "1 whole");
-  await photograph(page, "ledgers");
+  await main.locator("tbody a").first().click();
+  await shows(main, "Holds 2 entries", "us-west-1 whole 2");
+  await photograph(page, "ledger");
 });
 
 test("the keyboard reaches everything, and keeps its place", async (t) => {
@@ -133,7 +135,9 @@ test("a cut shows as status has it, and so does what it leaves behind", async (t
   await photograph(page, "cut");
   const { code, stdout } = await geminga(["status", "--json", "--url", west]).catch((failure) => failure);
   assert.equal(code, 1);
-  assert.deepEqual(await page.locator(".notice li").allInnerTexts(), JSON.parse(stdout).problems);
+  /** Why a link is down changes with each attempt to dial. @param {string[]} problems */
+  const withoutCauses = (problems) => problems.map((problem) => problem.split(":")[0]);
+  assert.deepEqual(withoutCauses(await page.locator(".notice li").allInnerTexts()), withoutCauses(JSON.parse(stdout).problems));
 
   await fault("heal");
   await shows(main, "All is well", "At risk 0");

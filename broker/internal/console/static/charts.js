@@ -39,14 +39,15 @@ function plot(lines) {
   const peak = Math.max(1, ...all.map((s) => s.value ?? 0));
   const power = 10 ** Math.floor(Math.log10(peak));
   const top = power * ([1, 2, 4, 6, 8].find((n) => n * power >= peak) ?? 10);
-  const paths = lines.map((samples, i) => {
+  const paths = lines.flatMap((samples, i) => {
     const steps = samples.map((s, j) => {
       if (s.value === null) return "";
       const joined = samples[j - 1]?.spell === s.spell && samples[j - 1]?.value !== null;
       const point = `${(100 - (100 * (now - s.at)) / span).toFixed(2)} ${(100 - (100 * s.value) / top).toFixed(2)}`;
       return joined ? `L${point}` : `M${point}h0`;
     });
-    return svg("path", { class: `line-${i}`, d: steps.join("") });
+    const latest = steps.at(-1)?.replace(/^L(.*)/, "M$1h0");
+    return [svg("path", { class: `line-${i}`, d: steps.join("") }), svg("path", { class: `line-${i} latest`, d: latest })];
   });
   return { span, top, paths };
 }

@@ -10,7 +10,7 @@ import { askToSignIn } from "./session.js";
 /** @import {Page} from "./types.js" */
 
 const interval = 2000;
-const longestRest = 30_000;
+const longestRest = 10_000;
 /** An answer that takes this long is reported as late, while it is still awaited. */
 const lateAfter = 5000;
 
@@ -71,7 +71,7 @@ async function read() {
   stop();
   describe();
   // The slower the node, the longer the rest: an open console must not add to its trouble.
-  const rest = trouble ? interval : Math.min(Math.max(interval, 10 * (performance.now() - started)), longestRest);
+  const rest = trouble ? interval : Math.min(Math.max(interval, 4 * (performance.now() - started)), longestRest);
   if (trouble || !page.still) timer = setTimeout(() => document.hidden || read(), rest);
 }
 

@@ -5,7 +5,7 @@ import { byId, inputById, show } from "./dom.js";
 import { sentence } from "./format.js";
 import { follow } from "./live.js";
 import { conflictsPage } from "./pages/conflicts.js";
-import { ledgersPage } from "./pages/ledgers.js";
+import { ledgerPage, ledgersPage } from "./pages/ledgers.js";
 import { namespacesPage } from "./pages/namespaces.js";
 import { nodesPage } from "./pages/nodes.js";
 import { overviewPage } from "./pages/overview.js";
@@ -27,7 +27,11 @@ const sections = [
   { name: "Nodes", page: nodesPage, offered: (c) => c.superuser },
   { name: "Topics", page: (place, c) => (place.path[1] ? topicPage(place, c) : topicsPage(place)), offered: () => true },
   { name: "Namespaces", page: namespacesPage, offered: () => true },
-  { name: "Ledgers", page: ledgersPage, offered: (c) => c.superuser || c.tenants.length > 0 },
+  {
+    name: "Ledgers",
+    page: (place) => (place.path[1] ? ledgerPage(place.path[1]) : ledgersPage(place)),
+    offered: (c) => c.superuser || c.tenants.length > 0,
+  },
   { name: "Conflicts", page: conflictsPage, offered: (c) => c.superuser },
 ];
 

@@ -6,8 +6,8 @@ import { count, counted, duration, rate } from "./format.js";
 /** @import {FarLink, Region, Status} from "./types.js" */
 /** @import {Tone} from "./parts.js" */
 
-const [width, pitch, boxWidth, boxHeight] = [700, 124, 144, 66];
-const [hereX, labelX, peerX] = [88, 352, 530];
+const [width, pitch, boxWidth, boxHeight] = [660, 136, 136, 66];
+const [hereX, labelX, peerX] = [82, 322, 496];
 
 /** @param {Region} region @returns {[Tone, string]} */
 export function linkState(region) {
@@ -37,14 +37,16 @@ function regionBox(x, y, tone, name, lines) {
 function nearLink(peer, fromY, y) {
   const [tone, word] = linkState(peer);
   const start = hereX + boxWidth / 2;
+  // A rate looks back 10 to 20 s, so that of a link which has just gone down is not yet zero.
+  const flowing = peer.state === "up";
   const unsent = peer.backlogMessages !== 0 && `${count(peer.backlogMessages)} unsent, oldest ${duration(peer.oldestAgeMillis)}`;
   return svg(
     "g",
     { class: tone },
-    svg("path", { d: `M${start} ${fromY}C${start + 50} ${fromY} ${start + 40} ${y} ${start + 90} ${y}H${peerX - boxWidth / 2}` }),
+    svg("path", { d: `M${start} ${fromY}C${start + 40} ${fromY} ${start + 20} ${y} ${start + 64} ${y}H${peerX - boxWidth / 2}` }),
     text(labelX, y - 9, "word", peer.state === "up" ? `${word} · ${duration(peer.roundTripMillis)}` : word),
-    !peer.retired && text(labelX, y + 19, "quiet", `${rate(peer.msgRateOut)}/s out · ${rate(peer.msgRateIn)}/s in`),
-    !peer.retired && unsent && text(labelX, y + 36, tone === "good" ? "quiet" : tone, unsent),
+    flowing && text(labelX, y + 19, "quiet", `${rate(peer.msgRateOut)}/s out · ${rate(peer.msgRateIn)}/s in`),
+    !peer.retired && unsent && text(labelX, y + (flowing ? 36 : 19), tone === "good" ? "quiet" : tone, unsent),
   );
 }
 

@@ -54,7 +54,9 @@
  * @typedef {{kind: string, subject: string, field?: string, lost?: Version, kept?: Version, reason: string,
  *   foundAt?: string}} Conflict
  * @typedef {{id: number, state: string, members: string[], writeQuorum: number, ackQuorum: number, entries: number,
- *   bytes: number, underReplicated: boolean, component?: string, topic?: string, cursor?: string}} Ledger
+ *   bytes: number, underReplicated: boolean, component?: string, topic?: string, cursor?: string, compactedTo?: string}} Ledger
+ * @typedef {[first: number, last: number][]} Ranges
+ * @typedef {{node: string, entries: number, missing?: Ranges, damaged?: Ranges, error?: string}} Copy
  */
 
 /**

@@ -33,10 +33,10 @@ export async function activity(get, topic, place) {
     tiles([
       ["In", `${rate(stats.msgRateIn)}/s`, byteRate(stats.msgThroughputIn)],
       ["Out", `${rate(stats.msgRateOut)}/s`, byteRate(stats.msgThroughputOut)],
-      ["Backlog", count(backlog), `entries; the largest is ${bytes(stats.backlogSize)}`],
+      ["Backlog", count(backlog), `entries, over ${bytes(stats.backlogSize)}`],
       ["Stored", bytes(stats.storageSize), "one copy"],
       ["Last published here", ago(stats.lastPublishTimeStamp)],
-      peers.length > 0 && ["At risk", count(stats.onlyHere.backlogMessages), "messages in no other region yet"],
+      peers.length > 0 && ["At risk", count(stats.onlyHere.backlogMessages), "messages only here"],
       partitions > 0 && ["Partitions", link(toPartitions, count(partitions))],
     ]),
     row(loadCharts(topic.name, { ...stats, backlog, replicationBacklog: sum(peers.map((p) => p.replicationBacklog)) })),

@@ -1,7 +1,11 @@
 import { bytes, count, counted } from "../format.js";
-import { card, note, notice, pageOf, pager, searched, state, table, tag, topicLink } from "../parts.js";
+import { card, facts, link, note, notice, pageOf, pager, searched, state, table, tag, topicLink } from "../parts.js";
+import { href } from "../place.js";
 
-/** @import {Ledger, Page, Place} from "../types.js" */
+/** @import {Copy, Ledger, Page, Place} from "../types.js" */
+
+/** @param {Ledger} ledger */
+const stateText = (ledger) => ledger.state.toLowerCase().replace("_", " ");
 
 /** The ledgers that lack a copy come first, and then the newest. @param {Place} place @param {Ledger[]} ledgers */
 function ledgerList(place, ledgers) {
@@ -14,10 +18,10 @@ function ledgerList(place, ledgers) {
       `${counted(ledgers.length, "ledger")}, ${size}`,
       pager(place, ledgers.length),
       table(pageOf(place, ledgers), "There are none.", [
-        { name: "Ledger", kind: "number", cell: (l) => String(l.id) },
+        { name: "Ledger", kind: "number", cell: (l) => link(href(["ledgers", String(l.id)]), String(l.id)) },
         { name: "Component", cell: (l) => l.component },
         { name: "Of", kind: "text", cell: (l) => [l.topic && topicLink(l.topic, "ledgers"), note(l.cursor)] },
-        { name: "State", cell: (l) => l.state.toLowerCase().replace("_", " ") },
+        { name: "State", cell: stateText },
         { name: "Entries", kind: "number", cell: (l) => count(l.entries) },
         { name: "Size", kind: "number", cell: (l) => bytes(l.bytes) },
         { name: "Copies", cell: (l) => (l.underReplicated ? state("warn", "not all whole") : state("good", `${l.members.length} whole`)) },
@@ -43,5 +47,51 @@ export const ledgersPage = (place) => ({
       place,
       searched(place, all, (l) => [l.id, l.component, l.topic, l.cursor, ...l.members]),
     );
+  },
+});
+
+/** @param {Copy["missing"]} ranges */
+const rangesText = (ranges) => ranges?.map((range) => range.join("–")).join(", ") ?? "–";
+
+/** @param {Copy} copy */
+function copyState({ error, damaged, missing }) {
+  if (error) return [state("quiet", "unknown"), note(error)];
+  if (damaged) return state("bad", "damaged");
+  return missing ? state("warn", "lacks entries") : state("good", "whole");
+}
+
+/** @param {string} id @returns {Page} */
+export const ledgerPage = (id) => ({
+  title: `Ledger ${id}`,
+  trail: link(href(["ledgers"]), "Ledgers"),
+  async load(get) {
+    /** @type {Ledger & {copies: Copy[]}} */
+    const ledger = await get(`geminga/v1/ledgers/${encodeURIComponent(id)}`);
+    return [
+      card(
+        "Record",
+        null,
+        facts([
+          ["Component", ledger.component],
+          ["Topic", ledger.topic && topicLink(ledger.topic, "ledgers")],
+          ["Cursor", ledger.cursor],
+          ["Compacted to", ledger.compactedTo],
+          ["State", stateText(ledger)],
+          ["Holds", `${counted(ledger.entries, "entry", "entries")}, ${bytes(ledger.bytes)}`],
+          ["Ack quorum", `${ledger.ackQuorum} of ${ledger.writeQuorum}`],
+        ]),
+      ),
+      card(
+        "Copies",
+        "one of an open ledger may be a moment behind",
+        table(ledger.copies, "There are none.", [
+          { name: "Node", cell: (c) => c.node },
+          { name: "State", kind: "text", cell: copyState },
+          { name: "Entries", kind: "number", cell: (c) => count(c.error ? null : c.entries) },
+          { name: "Missing", kind: "text", cell: (c) => rangesText(c.missing) },
+          { name: "Damaged", kind: "text", cell: (c) => rangesText(c.damaged) },
+        ]),
+      ),
+    ];
   },
 });

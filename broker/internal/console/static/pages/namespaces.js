@@ -38,7 +38,11 @@ export const namespacesPage = (place, caller) => ({
           { name: "Namespace", cell: namespaceLink },
           { name: "Topics", kind: "number", sort: sortBy(place, "topics"), cell: (n) => count(n.topics) },
           ...loadColumns(place, (/** @type {NamespaceLoad} */ n) => n.namespace),
-          { name: "Replicated between", kind: "text", cell: (n) => (n.replication?.[1] ? n.replication.join(", ") : toned("quiet", "–")) },
+          {
+            name: "Replicated between",
+            kind: "text",
+            cell: (n) => (n.replication?.[1] ? n.replication.flatMap((region) => [tag(region), " "]) : toned("quiet", "–")),
+          },
         ]),
       ),
       unused.length > 0 &&

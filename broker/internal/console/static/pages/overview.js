@@ -53,7 +53,7 @@ function figures({ total, partial }, here) {
     ["Out", `${least}${rate(total.msgRateOut)}/s`, byteRate(total.msgThroughputOut)],
     ["Backlog", least + count(total.backlog), `entries, in ${counted(total.subscriptionCount, "subscription")}`],
     ["Stored", least + bytes(total.storageSize), "one copy"],
-    here && ["At risk", count(here.onlyHere?.backlogMessages), "messages in no other region yet"],
+    here && ["At risk", count(here.onlyHere?.backlogMessages), "messages only here"],
   ]);
 }
 

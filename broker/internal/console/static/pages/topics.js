@@ -24,7 +24,7 @@ export const loadColumns = (place, key) => [
   { name: "In/s", kind: "number", sort: sortBy(place, "msgRateIn"), cell: (l) => trend(`${key(l)} in`, l.msgRateIn, rate) },
   { name: "Out/s", kind: "number", sort: sortBy(place, "msgRateOut"), cell: (l) => rate(l.msgRateOut) },
   { name: "Backlog", kind: "number", sort: sortBy(place, "backlog"), cell: (l) => trend(`${key(l)} backlog`, l.backlog, count) },
-  { name: "Unsent", kind: "number", sort: sortBy(place, "replicationBacklog"), cell: (l) => count(l.replicationBacklog) },
+  { name: "To copy", kind: "number", sort: sortBy(place, "replicationBacklog"), cell: (l) => count(l.replicationBacklog) },
   { name: "Stored", kind: "number", sort: sortBy(place, "storageSize"), cell: (l) => bytes(l.storageSize) },
   { name: "Producers", kind: "number", cell: (l) => count(l.producerCount) },
   { name: "Consumers", kind: "number", cell: (l) => count(l.consumerCount) },
