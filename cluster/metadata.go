@@ -56,7 +56,10 @@ func (n *Node) connectStore(ctx context.Context, opts Options) error {
 		return err
 	}
 	n.closers = append(n.closers, func() { _ = client.Close() })
-	n.store = &Store{client: client, root: rootOf(n.region), cutOff: func() bool { return n.majorityGone() || n.Detached() }}
+	n.store = &Store{
+		client: client, root: rootOf(n.region), turns: newTurns(),
+		cutOff: func() bool { return n.majorityGone() || n.Detached() },
+	}
 	return nil
 }
 
