@@ -129,6 +129,7 @@ func decode(data []byte) (Record, error) {
 	if r.Key == "" || len(r.Generation) == 0 {
 		return Record{}, errors.New("the catalog record is damaged: it lacks a key or a generation")
 	}
+	r.Ended = History(nil).with(r.Ended...) // merging gives one result only if it is sorted, with one stamp for each region
 	return r, nil
 }
 
