@@ -1,0 +1,119 @@
+package volume
+
+import (
+	"bytes"
+	"encoding/binary"
+	"hash/crc32"
+	"os"
+	"path/filepath"
+	"slices"
+	"testing"
+
+	"github.com/geminga-mq/geminga/internal/fuzztest"
+)
+
+// These give their inputs a right checksum, which the search would never find, to reach what lies behind it.
+
+func FuzzPack(f *testing.F) {
+	f.Add(uint8(2), uint8(1), uint16(99), []byte("\x00\x00\x00\x01\x00\x00\x00\x02abc"))
+	f.Add(uint8(2), uint8(0), uint16(99), []byte("\x00\x00\x00\x01\x00\x00\x00\x09abc"))
+	f.Add(uint8(2), uint8(1), uint16(0), []byte("\xff\xff\xff\xff\x00\x00\x00\x00"))
+	f.Fuzz(func(t *testing.T, count, from uint8, room uint16, body []byte) {
+		if from >= count {
+			return
+		}
+		k := packKey{ledger: 1, Range: Range{0, int64(count)}}
+		value := slices.Clip(append(appendKey([]byte{formatVersion, 0, 0, 0, 0}, k), body...))
+		binary.BigEndian.PutUint32(value[1:], crc32.Checksum(value[5:], castagnoli))
+		part, all := run{next: int64(from), end: k.End, room: int(room)}, run{end: k.End, room: len(value)}
+		if !part.take(keyOf(value), k, value) {
+			return
+		}
+		all.take(keyOf(value), k, value)
+		if again := (&pack{packKey: k, entries: all.entries}).appendTo(nil); !bytes.Equal(again, value) ||
+			len(part.entries) == 0 || !slices.EqualFunc(part.entries, all.entries[from:part.next], bytes.Equal) {
+			t.Fatalf("it holds %q, and from entry %d on %q", all.entries, from, part.entries)
+		}
+	})
+}
+
+func FuzzRecord(f *testing.F) {
+	sealed := &volume{bytes: 9, files: []fileInfo{{"1.sst", 4, 5}}, shares: map[int64]*share{
+		7: {ledger: 7, bytes: 9, unsure: true, written: ranges{{0, 4}, {6, 9}}, damaged: ranges{{1, 2}}},
+	}}
+	f.Add(sealed.encodeSeal(), []byte{})
+	f.Add([]byte{0, 2, 1, 9, 2, 9}, []byte{})                                                                            // an inventory
+	f.Add(make([]byte, 16), binary.BigEndian.AppendUint32(make([]byte, 8), crc32.Checksum(make([]byte, 8), castagnoli))) // a roster
+	var wrapping encoder
+	wrapping.put(0, 0, 1, 7, 0, 0, 0, 0, 2, 5, 1, -1<<63, 1, 0)
+	f.Add([]byte(wrapping), []byte{})
+	dir := filepath.Join(f.TempDir(), "volume")
+	f.Fuzz(func(t *testing.T, body, tail []byte) {
+		path := (&volume{dir: dir}).sealPath()
+		write := func(kind byte, body []byte) {
+			if err := os.WriteFile(path, append(frame(nil, kind, body), tail...), 0o600); err != nil {
+				t.Fatal(err)
+			}
+		}
+		fuzztest.Lean(t, len(body)+len(tail), func() {
+			_, _, _ = parseFrame(path, kindSeal, body)
+			cutField(body)
+			write(kindInventory, body)
+			_, _ = readInventory(path)
+			write(kindRoster, body)
+			_, _, _ = readRoster(path)
+		})
+		v, ok := fuzztest.Decode(t, body, func(body []byte) (*volume, error) {
+			write(kindSeal, body)
+			v := &volume{dir: dir}
+			return v, v.readSeal()
+		})
+		if !ok {
+			return
+		}
+		for _, sh := range v.shares {
+			for i, r := range sh.written {
+				if found, _ := sh.written.find(r.First); found != r || i > 0 && sh.written[i-1].End >= r.First {
+					t.Fatalf("these ranges are out of order: %v", sh.written)
+				}
+			}
+		}
+		write(kindSeal, v.encodeSeal())
+		if again := (&volume{dir: dir}); again.readSeal() != nil || !bytes.Equal(again.encodeSeal(), v.encodeSeal()) {
+			t.Fatal("it is not the same once written")
+		}
+	})
+}
+
+// A scan finds every record that was logged and stops within the file, whatever follows them.
+func FuzzLogScan(f *testing.F) {
+	f.Add(uint8(2), []byte("\x02\x00\x01\x03\x00kabc"), false)
+	f.Add(uint8(0), encodeIndex([]pointer{{file: 1}})[logHeaderSize:][:5+loggedKeySize+pointerSize], true)
+	f.Add(uint8(1), []byte("\x02\x00\x2a\xff\xff\xff\x1c\x00"), false) // claims 58 MiB
+	dir := f.TempDir()
+	f.Fuzz(func(t *testing.T, count uint8, tail []byte, summed bool) {
+		logged := slices.Repeat([]pointer{{file: 1, length: 9, offset: logHeaderSize}}, int(count))
+		data := append(encodeIndex(logged), tail...)
+		if summed {
+			data = binary.BigEndian.AppendUint32(data, crc32.Checksum(tail, castagnoli))
+		}
+		if err := os.WriteFile(valueLogPath(dir, 1), data, 0o600); err != nil {
+			t.Fatal(err)
+		}
+		index, ok := fuzztest.Decode(t, data, func([]byte) ([]pointer, error) { return readIndex(valueLogPath(dir, 1)) })
+		if !ok || len(index) < len(logged) || !slices.Equal(index[:len(logged)], logged) {
+			t.Fatalf("of %d records it finds %v", len(logged), index)
+		}
+		packs, err := extendIndex(dir, nil)
+		end := uint32(logHeaderSize)
+		for _, p := range packs {
+			if p.offset != end {
+				t.Fatalf("a pack at %d follows one that ends at %d", p.offset, end)
+			}
+			end += p.length
+		}
+		if err != nil || len(packs) < len(logged) || int(end) > len(data) {
+			t.Fatalf("%d packs end at %d of %d bytes: %v", len(packs), end, len(data), err)
+		}
+	})
+}
