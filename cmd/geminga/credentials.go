@@ -146,7 +146,8 @@ func (c *credentials) proof() (method *string, secret []byte) {
 // apply gives the credentials, once loaded, to a client.
 func (c *credentials) apply(options *pulsar.ClientOptions) (err error) {
 	// The client's lookups over HTTPS heed only the settings that name files.
-	options.TLSTrustCertsFilePath, options.TLSValidateHostname = cmp.Or(c.ca, os.Getenv("GEMINGA_CA_FILE")), true
+	// It checks each node's name anyway. With TLSValidateHostname, it would want the name in --url of every node.
+	options.TLSTrustCertsFilePath = cmp.Or(c.ca, os.Getenv("GEMINGA_CA_FILE"))
 	options.TLSCertificateFile, options.TLSKeyFilePath = c.cert, c.key
 	switch {
 	case c.token != "":

@@ -245,3 +245,23 @@ func TestASecuredRegionOfThreeNodesOutlivesARenewal(t *testing.T) {
 	check(t, d.nodes[0].Stop(patience))
 	d.cross(d.nodes[1], d.nodes[2], "after")
 }
+
+func TestCommandsCheckEachNodeAgainstItsOwnName(t *testing.T) {
+	t.Parallel()
+	d := initSecured(t, 1, west, eu)
+	asked, serving := d.nodes[0], d.nodes[1]
+	// Only the first has the name localhost.
+	check(t, errors.Join(os.Remove(d.path(serving.name, "cert.pem")), os.Remove(d.path(serving.name, "key.pem")), os.Remove(d.path(serving.name, "ca.pem"))))
+	d.certs("node", serving.name, "--region", eu, "--hosts", "127.0.0.1", "-o", d.path(serving.name))
+	check(t, os.WriteFile(d.path(serving.name, "ca.pem"), []byte(d.read("admin", "ca.pem")), 0o644))
+	d.start(d.nodes...)
+	eventually(t, func() error {
+		moved := d.command("", "failover", "public/global", "--from", west, "--to", eu, "--url", "https://"+asked.https, "--token", d.token)
+		return equal("the exit code after "+moved.stdout+moved.stderr, moved.code, 0)
+	})
+	produce := func(n *securedNode) result {
+		return d.command("hello\n", "produce", "public/global/named", "--url", "pulsar+ssl://"+strings.Replace(n.pulsar, "127.0.0.1", "localhost", 1), "--token", d.token)
+	}
+	produce(asked).succeeds()
+	produce(serving).fails(1, "localhost")
+}
