@@ -143,6 +143,10 @@ test("a cut shows as status has it, and so does what it leaves behind", async (t
   await shows(main, "All is well", "At risk 0");
   await click(page, "Conflicts");
   await shows(main, /maxProducersPerTopic overridden 7 ap-south.* 8 us-west/);
+  // The conflict may arrive before the event that lost, and this page is read only once.
+  await eventually(async () =>
+    assert.match(await adminOf(west)(`GET ${orders.replace("admin/v2", "geminga/v1/topics")}/history`), /ap-south/),
+  );
   await click(page, "public/global/orders");
   await shows(main, "ap-south not authenticated topic, global maxProducersPerTopic 7", "overridden");
   await photograph(page, "history");
