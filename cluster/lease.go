@@ -125,7 +125,7 @@ func (o *Ownership) confirm(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, leaseTimeout/2)
 	defer cancel()
 	asked := time.Now()
-	_, err := o.node.store.Get(ctx, bundlesPrefix)
+	_, err := o.node.store.Get(Urgent(ctx), bundlesPrefix)
 
 	o.mu.Lock()
 	defer o.mu.Unlock()

@@ -96,6 +96,7 @@ type growing struct {
 }
 
 func (d dimension) measure(ctx context.Context, t *trial, amount int) (figures, error) {
+	amount = max(int(float64(amount)*t.growthScale), 1)
 	t.dir = filepath.Join(t.dir, t.name)
 	started, err := startGeminga(ctx, t.program, t.dir, d.shape)
 	if err != nil {

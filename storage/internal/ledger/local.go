@@ -101,7 +101,8 @@ func (l *Local) Holds(id int64) bool { return len(l.disk.Holding(id).Ranges) > 0
 
 func (l *Local) isOpen(id int64, done func(bool, error)) {
 	if !l.tasks.Go(func(ctx context.Context) {
-		record, err := get(ctx, l.store, id)
+		// The ledger has had its turn at the store, and its writer will not wait long.
+		record, err := get(cluster.Urgent(ctx), l.store, id)
 		if errors.Is(err, ErrDeleted) {
 			err = nil
 		}
