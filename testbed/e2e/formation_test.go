@@ -25,14 +25,16 @@ type formation struct {
 	file    string
 }
 
-// form starts nodes that are each described by a name and more keys, such as "a, roles: [bookie]".
-func form(t testing.TB, entries ...string) *formation {
-	t.Helper()
-	f := &formation{t: t, dir: t.TempDir(), nodes: map[string]node{}, daemons: map[string]*daemon{}, file: `
+const oneRegion = `
 region: us-west
 bootstrap: {tenants: [{name: public}], namespaces: [{name: public/default}]}
 nodes:
-`}
+`
+
+// form starts nodes that are each described by a name and more keys, such as "a, roles: [bookie]".
+func form(t testing.TB, entries ...string) *formation {
+	t.Helper()
+	f := &formation{t: t, dir: t.TempDir(), nodes: map[string]node{}, daemons: map[string]*daemon{}, file: oneRegion}
 	f.start(f.list(entries...)...)
 	return f
 }
@@ -54,10 +56,16 @@ func (f *formation) list(entries ...string) (names []string) {
 	return names
 }
 
+// launch does not wait for the node to serve.
+func (f *formation) launch(name string) *daemon {
+	f.daemons[name] = launch(f.t, geminga(f.t, "serve", "--config", filepath.Join(f.dir, "region.yaml"), "--node", name, "--dir", filepath.Join(f.dir, name)))
+	return f.daemons[name]
+}
+
 func (f *formation) start(names ...string) {
 	f.t.Helper()
 	for _, name := range names {
-		f.daemons[name] = launch(f.t, geminga(f.t, "serve", "--config", filepath.Join(f.dir, "region.yaml"), "--node", name, "--dir", filepath.Join(f.dir, name)))
+		f.launch(name)
 	}
 	for _, name := range names {
 		d := f.daemons[name]

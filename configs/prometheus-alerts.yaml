@@ -1,0 +1,188 @@
+# Prometheus alert rules. They expect the nodes to be scraped as the job "geminga": see docs/monitoring.md.
+# Critical means that clients are refused, or that messages are at risk or lost. A warning can wait for the morning.
+groups:
+  - name: geminga-nodes
+    rules:
+      - alert: GemingaNodeDown
+        expr: up{job="geminga"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped."
+          action: >-
+            Ask it for /healthz. If that fails, start the node. If only /readyz fails, it waits for a majority of
+            its region's metadata members: start them. If both pass, check the scraper's credentials.
+      - alert: GemingaPeerOutOfReach
+        expr: min by (cluster, peer) (geminga_node_peer_up) == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Nodes of {{ $labels.cluster }} cannot reach {{ $labels.peer }}."
+          action: >-
+            Start it, or open its listen.node port to the others. If it is gone for good, remove it with
+            DELETE /geminga/v1/nodes/{{ $labels.peer }}.
+      - alert: GemingaMetadataLost
+        expr: geminga_node_detached == 1
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has lost the metadata store of {{ $labels.cluster }}, and serves no topic."
+          action: >-
+            Run `geminga status`. Start the metadata members that are down, or mend the network between them.
+            The node resumes by itself.
+      - alert: GemingaCertificateExpiring
+        expr: geminga_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.setting }} of {{ $labels.instance }} expires in {{ $value | humanizeDuration }}."
+          action: Put a new certificate and key in place of the files. The node takes them up without a restart.
+      - alert: GemingaFileDescriptorsLow
+        expr: process_open_fds{job="geminga"} / process_max_fds > 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} uses {{ $value | humanizePercentage }} of its file descriptors."
+          action: Look for a client that opens connections and keeps them, or raise the limit and restart the node.
+
+  - name: geminga-storage
+    rules:
+      - alert: GemingaTooFewBookies
+        expr: min by (cluster) (geminga_ledgers_writable) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Too few bookies of {{ $labels.cluster }} take writes, so producers are refused."
+          action: Run `geminga status`. Start the bookies that are down, and make room on those that are full.
+      - alert: GemingaBookieRefusesWrites
+        expr: geminga_volume_writable == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The disk of {{ $labels.instance }} is full or has failed."
+          action: >-
+            Read the node's log. If it is full, add space, shorten retention or clear a backlog, and writing resumes.
+            If a sync has failed, check the disk and restart the node.
+      - alert: GemingaDiskFilling
+        expr: predict_linear(geminga_volume_free_bytes[1h], 6 * 3600) < 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "At this rate the disk of {{ $labels.instance }} is full within 6 hours."
+          action: >-
+            Find what grows with `geminga ledgers usage`. A backlog, or a region that is behind, keeps ledgers from
+            being deleted. Otherwise shorten retention or add space.
+      - alert: GemingaDamageFound
+        expr: increase(geminga_volume_damage_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has found damaged entries on its disk."
+          action: >-
+            They are fetched again if another bookie has them: confirm that with `geminga ledgers verify`.
+            If it happens again, replace the disk and start the node with an empty folder.
+      - alert: GemingaLedgersShortOfCopies
+        expr: max by (cluster) (geminga_ledgers_degraded) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} ledgers of {{ $labels.cluster }} have a copy on a bookie that is gone."
+          action: Start that bookie, or add one to take its place. Stop no other node until this clears.
+      - alert: GemingaRepairStuck
+        expr: geminga_repair_unfinished_ledgers > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot repair {{ $value }} ledgers."
+          action: The node's log says why. Most often its disk is full, or the bookie with the sound copy is down.
+      - alert: GemingaSyncsSlow
+        expr: histogram_quantile(0.99, rate(geminga_volume_commit_seconds_bucket[5m])) > 0.25
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "One sync in 100 on {{ $labels.instance }} takes {{ $value | humanizeDuration }} or more."
+          action: Receipts wait for syncs. See what else uses the disk, and whether it is throttled or failing.
+
+  - name: geminga-regions
+    rules:
+      - alert: GemingaLinkDown
+        expr: min by (cluster, remote_cluster) (geminga_geo_link_up) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "A broker of {{ $labels.cluster }} has no link to {{ $labels.remote_cluster }}."
+          action: >-
+            `geminga status` gives the cause, and the messages at risk. They are kept, and copied when the link
+            returns. If the region is lost, follow docs/failover.md.
+      - alert: GemingaReplicationBehind
+        expr: max by (cluster, remote_cluster, namespace) (pulsar_replication_delay_in_seconds) > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.remote_cluster }} is {{ $value | humanizeDuration }} behind {{ $labels.cluster }} in {{ $labels.namespace }}."
+          action: >-
+            Run `geminga status --topics`: WAITS FOR names the cause. If it names none, the link is slower than the
+            producers, or policy replicatorDispatchRate holds it back.
+      - alert: GemingaReplicationGap
+        expr: max by (cluster, namespace) (geminga_replication_missing) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.cluster }} waits for entries of {{ $labels.namespace }} that no region within reach has."
+          action: >-
+            `geminga status --topics` says which region may have them. Bring it back or, if it is lost for good,
+            give it up with `geminga retire`.
+      - alert: GemingaEntriesSkipped
+        expr: sum by (cluster, namespace) (increase(geminga_topic_skipped_total[30m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.cluster }} has passed over entries of {{ $labels.namespace }}, and will never get them."
+          action: >-
+            They expired or were evicted before they were copied, or their region was lost. `geminga status --topics`
+            lists the topics. Raise the time to live or the backlog quota to outlast an outage.
+      - alert: GemingaAcksBehind
+        expr: >-
+          max by (cluster, remote_cluster, namespace) (
+            time() - geminga_subscription_acks_last_sync_timestamp_seconds and geminga_subscription_acks_synced == 0
+          ) > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.remote_cluster }} lacks {{ $value | humanizeDuration }} of the acks of {{ $labels.cluster }} in {{ $labels.namespace }}."
+          action: >-
+            Consumers that fail over now get those messages again. Mend the link, or read ackSync.waiting in the
+            subscription's stats.
+
+  - name: geminga-topics
+    rules:
+      - alert: GemingaSubscriptionStalled
+        expr: >-
+          pulsar_subscription_back_log_no_delayed > 0
+          and pulsar_subscription_consumers_count > 0 and pulsar_subscription_msg_ack_rate == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Consumers of {{ or $labels.topic $labels.namespace }} in {{ $labels.cluster }} have a backlog and ack nothing."
+          action: >-
+            Read the topic's stats. A consumer with no availablePermits is stuck or slow, and one that is
+            blockedConsumerOnUnackedMsgs must ack what it holds.
+      - alert: GemingaBacklogNearQuota
+        expr: pulsar_storage_backlog_size / pulsar_storage_backlog_quota_limit > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The backlog of {{ $labels.topic }} in {{ $labels.cluster }} is at {{ $value | humanizePercentage }} of its quota."
+          action: >-
+            At the quota, producers are held or messages dropped. Speed up the slowest subscription, delete it if
+            nobody reads it, or raise the quota.
+      - alert: GemingaBacklogEvicted
+        expr: sum by (cluster, namespace) (increase(geminga_subscription_evicted_total[30m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A backlog quota has dropped unacked messages of {{ $labels.namespace }} in {{ $labels.cluster }}."
+          action: Find the subscription by totalMsgEvicted in the topics' stats. Speed it up, or raise the quota.
+      - alert: GemingaCompactionFailing
+        expr: sum by (cluster, namespace) (increase(pulsar_compaction_failed_count[30m])) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "Compaction keeps failing in {{ $labels.namespace }} of {{ $labels.cluster }}, so its topics grow."
+          action: The broker's log has the topic and the cause, under "compaction failed".
