@@ -112,10 +112,12 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 		MaxMessageSize: maxMessageSize, KeepAlive: keepAlive, PublishBuffer: cmp.Or(o.PublishBuffer, budget.Publishing()), Memory: budget,
 	})
 	buffers := s.pulsar.Collectors()
-	metrics.MustRegister(buffers...)
+	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"cluster": o.Node.Region()}, metrics)
+	labelled.MustRegister(buffers...)
 	s.unregister = func() {
-		for _, c := range append(buffers, collector) {
-			metrics.Unregister(c)
+		metrics.Unregister(collector)
+		for _, c := range buffers {
+			labelled.Unregister(c)
 		}
 	}
 	s.sockets = websocket.New(websocket.Options{

@@ -26,7 +26,7 @@ type described struct {
 }
 
 // A Desc shows its parts only as text.
-var descText = regexp.MustCompile(`fqName: "(\w+)", help: ("(?:[^"\\]|\\.)*"), .*constLabels: \{(.*)\}, variableLabels: \{(.*)\}`)
+var descText = regexp.MustCompile(`fqName: "(\w+)", help: ("(?:[^"\\]|\\.)*"), .*constLabels: \{(.*)\}, variableLabels: \{([^}]*)\}`)
 
 // describeMetrics starts a node, and returns every metric that it can have, by name.
 func describeMetrics(t *testing.T) map[string]described {
