@@ -72,7 +72,7 @@ func (g *growing) withDelays(ctx context.Context, count int) error {
 	if err != nil {
 		return err
 	}
-	firstDue := time.Now().Add(time.Duration(count)*time.Second/delayedInRate*5/4 + time.Second)
+	firstDue := time.Now().Add(time.Duration(count)*time.Second/delayedInRate*3/2 + time.Second)
 	sender, err := g.editingSender(topic, func(i int, m *pulsar.ProducerMessage) {
 		m.DeliverAt = firstDue.Add(time.Duration(i*scatter%count) * time.Second / delayedOutRate)
 		m.Payload = bytes.Clone(m.Payload)

@@ -59,7 +59,7 @@ func main() {
 	if flag.NArg() > 0 {
 		var merged *report
 		if merged, err = mergeFiles(o.out, flag.Args()); err == nil {
-			fmt.Print(merged.targetTable())
+			fmt.Print(merged.targetTable(), merged.growthTable())
 		}
 	} else {
 		err = run(ctx, o)
