@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -238,7 +237,7 @@ func (b *bench) print(out io.Writer, result testbed.Measurement, complete bool) 
 	if result == (testbed.Measurement{}) {
 		return nil
 	} else if b.asJSON {
-		return json.NewEncoder(out).Encode(struct {
+		return writeJSON(out, struct {
 			Run              string  `json:"run"`
 			Complete         bool    `json:"complete"`
 			Topics           int     `json:"topics"`
