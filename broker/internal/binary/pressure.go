@@ -19,7 +19,7 @@ const (
 	// A reader is slow if it would need more than slowLooks to take what is queued for it.
 	slowLooks = 20
 	// A sender is slow if less than slowSender bytes of a large frame come within senderLooks.
-	slowSender, senderLooks = 128 << 10, 8
+	slowSender, senderLooks = 128 << 10, 20
 )
 
 var (
