@@ -1,0 +1,138 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"strconv"
+	"time"
+
+	"github.com/apache/pulsar-client-go/pulsar"
+	"github.com/apache/pulsar-client-go/pulsar/log"
+	"golang.org/x/sync/semaphore"
+)
+
+const largeMessage = 5e6
+
+// zeros are every payload. Nothing on the way compresses them.
+var zeros = make([]byte, largeMessage)
+
+// client returns a stock client, with a connection of its own.
+func (n *node) client() (pulsar.Client, error) {
+	return pulsar.NewClient(pulsar.ClientOptions{
+		URL: "pulsar://" + n.address, Logger: log.DefaultNopLogger(), MemoryLimitBytes: -1,
+		ConnectionTimeout: time.Minute, OperationTimeout: time.Minute, MetricsCardinality: pulsar.MetricsCardinalityNone,
+	})
+}
+
+// topic is a topic's name without its scheme: tenant/namespace/name.
+type topic string
+
+func (t topic) name() string { return "persistent://" + string(t) }
+func (t topic) path() string { return "/admin/v2/persistent/" + string(t) }
+
+// stream describes the messages of one producer, each an entry of its own.
+type stream struct {
+	topic       topic
+	count, size int
+	keyed       bool
+	receipted   func() // may be nil
+}
+
+// produce returns once every message has its receipt.
+func (n *node) produce(ctx context.Context, s stream) error {
+	client, err := n.client()
+	if err != nil {
+		return err
+	}
+	defer client.Close()
+	window := min(max(16*mib/s.size, 2), 5000)
+	producer, err := client.CreateProducer(pulsar.ProducerOptions{
+		Topic: s.topic.name(), DisableBatching: true, SendTimeout: -1, MaxPendingMessages: window + 1,
+	})
+	if err != nil {
+		return err
+	}
+	defer producer.Close()
+	sending, fail := context.WithCancelCause(ctx)
+	defer fail(nil)
+	room := semaphore.NewWeighted(int64(window))
+	settled := func(_ pulsar.MessageID, _ *pulsar.ProducerMessage, err error) {
+		if err != nil {
+			fail(fmt.Errorf("sending to %s: %w", s.topic, err))
+		} else if s.receipted != nil {
+			s.receipted()
+		}
+		room.Release(1)
+	}
+	for i := 0; i < s.count && room.Acquire(sending, 1) == nil; i++ {
+		message := &pulsar.ProducerMessage{Payload: zeros[:s.size]}
+		if s.keyed {
+			message.Key = strconv.Itoa(i)
+		}
+		producer.SendAsync(sending, message, settled)
+	}
+	_ = room.Acquire(sending, int64(window)) // its error is the one below
+	return context.Cause(sending)
+}
+
+// fill makes a subscription, so that the messages are kept, and then produces them.
+func (n *node) fill(ctx context.Context, s stream, subscription string) error {
+	if _, err := n.call(ctx, http.MethodPut, s.topic.path()+"/subscription/"+subscription, ""); err != nil {
+		return err
+	}
+	return n.produce(ctx, s)
+}
+
+// reading describes one consumer.
+type reading struct {
+	subscription string
+	mode         pulsar.SubscriptionType
+	count        int
+	ackEvery     int
+}
+
+// consume returns once it has got so many of a stream's messages, and its acks are saved.
+func (n *node) consume(ctx context.Context, s stream, r reading) error {
+	client, err := n.client()
+	if err != nil {
+		return err
+	}
+	defer client.Close()
+	consumer, err := client.Subscribe(pulsar.ConsumerOptions{
+		Topic: s.topic.name(), SubscriptionName: r.subscription, Type: r.mode,
+		SubscriptionInitialPosition: pulsar.SubscriptionPositionEarliest, ReceiverQueueSize: min(max(32*mib/s.size, 2), 5000),
+	})
+	if err != nil {
+		return err
+	}
+	defer consumer.Close()
+	for i := 1; i <= r.count; i++ {
+		message, err := consumer.Receive(ctx)
+		if err == nil && len(message.Payload()) != s.size {
+			err = fmt.Errorf("it has %d bytes, not %d", len(message.Payload()), s.size)
+		}
+		if err == nil && i%r.ackEvery == 0 {
+			err = consumer.Ack(message)
+		}
+		if err != nil {
+			return fmt.Errorf("message %d of %d from %s: %w", i, r.count, s.topic, err)
+		}
+	}
+	return nil
+}
+
+type subscriptionStats struct {
+	MsgBacklog, AckedAhead, UnackedMessages int
+	Consumers                               []struct{ BlockedConsumerOnUnackedMsgs bool }
+}
+
+func (n *node) subscriptions(ctx context.Context, t topic) (map[string]subscriptionStats, error) {
+	var stats struct{ Subscriptions map[string]subscriptionStats }
+	answer, err := n.call(ctx, http.MethodGet, t.path()+"/stats", "")
+	if err == nil {
+		err = json.Unmarshal(answer, &stats)
+	}
+	return stats.Subscriptions, err
+}
