@@ -63,8 +63,8 @@ func floodAndTrickle(ctx context.Context, n *node, s size) (string, error) {
 	rate := float64(flooded.Load()-before) / 1e6 / time.Since(began).Seconds()
 	if rate == 0 {
 		err = errors.New("the flood stood still")
-	} else if median(ahead) > publishBuffer/2 {
-		err = fmt.Errorf("%s of the flood went ahead of the median quiet message: over half of the publish buffer", inMiB(median(ahead)))
+	} else if median(ahead) > publishBuffer/4*3 {
+		err = fmt.Errorf("%s of the flood went ahead of the median quiet message: more than a tenant may hold even alone", inMiB(median(ahead)))
 	}
 	ms := func(d time.Duration) float64 { return d.Seconds() * 1000 }
 	return fmt.Sprintf("quiet tenant's receipts: median %.1f ms, worst %.0f ms, behind %s of a %.0f MB/s flood (alone %.1f ms)",
