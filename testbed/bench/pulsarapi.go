@@ -14,6 +14,9 @@ import (
 	"github.com/geminga-mq/geminga/testbed/internal/load"
 )
 
+// messagesPerBatch nearly fill the client's batch of 128 KiB.
+const messagesPerBatch = 120
+
 // pulsarAPI drives Geminga and Apache Pulsar alike: the stock Go client, and the admin API.
 type pulsarAPI struct {
 	namespace string
@@ -78,6 +81,8 @@ func (p *pulsarAPI) sender(_ context.Context, topics []string, m mode) (load.Sen
 	case m == batched && len(topics) > 1:
 		// The client runs a timer for each topic. At its default, a thousand of them would take most of a core.
 		how.BatchDelay = 100 * time.Millisecond
+	case m == inRuns:
+		how.BatchDelay, how.Run = 100*time.Millisecond, messagesPerBatch
 	case m == batched:
 		how.BatchDelay = 10 * time.Millisecond
 	}

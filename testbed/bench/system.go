@@ -17,6 +17,7 @@ const (
 	fastBatch   mode = "fast"    // JetStream's fast batch
 	atomicBatch mode = "atomic"  // JetStream's atomic batch
 	prompt      mode = "prompt"  // many in flight, and none held back for more than a millisecond
+	inRuns      mode = "runs"    // batched, and each topic in turn gets a whole batch
 	single      mode = "single"  // each message waits for its receipt
 )
 

@@ -26,22 +26,24 @@ type Producing struct {
 	BatchDelay time.Duration
 	// OneAtATime waits for each receipt before the next message.
 	OneAtATime bool
-	Timeout    time.Duration
+	// Run is how many messages in a row go to one topic; 1 if zero.
+	Run     int
+	Timeout time.Duration
 	// Edit, unless nil, may change each message before it is sent.
 	Edit func(*pulsar.ProducerMessage)
 }
 
-// pulsarSender gives each topic a message in turn.
+// pulsarSender gives each topic a run of messages in turn.
 type pulsarSender struct {
 	producers []pulsar.Producer
-	next      int
+	sent, run int
 	wait      bool
 	edit      func(*pulsar.ProducerMessage)
 }
 
 // Produce opens a producer on each topic.
 func Produce(client pulsar.Client, topics []string, how Producing) (Sender, error) {
-	s := &pulsarSender{producers: make([]pulsar.Producer, len(topics)), wait: how.OneAtATime, edit: how.Edit}
+	s := &pulsarSender{producers: make([]pulsar.Producer, len(topics)), run: max(how.Run, 1), wait: how.OneAtATime, edit: how.Edit}
 	err := Each(len(topics), func(i int) (err error) {
 		s.producers[i], err = client.CreateProducer(pulsar.ProducerOptions{
 			Topic: topics[i], SendTimeout: how.Timeout, MaxPendingMessages: max(window/len(topics), leastWindow),
@@ -57,8 +59,8 @@ func Produce(client pulsar.Client, topics []string, how Producing) (Sender, erro
 }
 
 func (s *pulsarSender) Send(ctx context.Context, payload []byte, done func(error)) error {
-	producer, message := s.producers[s.next], &pulsar.ProducerMessage{Payload: payload}
-	s.next = (s.next + 1) % len(s.producers)
+	producer, message := s.producers[s.sent/s.run%len(s.producers)], &pulsar.ProducerMessage{Payload: payload}
+	s.sent++
 	if s.edit != nil {
 		s.edit(message)
 	}
