@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -47,6 +48,10 @@ func (n *node) openSocket(ctx context.Context) (raw, error) {
 // dial returns a connection that is kept alive until the scenario ends.
 func (n *node) dial(ctx context.Context) (raw, error) {
 	r, err := n.openSocket(ctx)
+	// The other loads can keep this process from sending CONNECT in time. A stock client would dial again too.
+	for retries := 3; retries > 0 && errors.Is(err, io.EOF); retries-- {
+		r, err = n.openSocket(ctx)
+	}
 	if err != nil {
 		return r, err
 	}
