@@ -69,6 +69,8 @@ type Service struct {
 	finding map[finding]*parcel            // the latest that each is for
 	// watched holds the topics that have something due, and when. The others cost nothing.
 	watched map[*Topic]time.Time
+	// watching gets a token when watched stops being empty.
+	watching chan struct{}
 }
 
 // New returns a service that can send. Serve lets it receive.
@@ -76,14 +78,10 @@ func New(links Links, logger *slog.Logger) *Service {
 	s := &Service{
 		links: links, logger: logger, tasks: tasks.NewGroup(),
 		loaded: map[string]*Topic{}, windows: map[string]*semaphore.Weighted{},
-		finding: map[finding]*parcel{}, watched: map[*Topic]time.Time{},
+		finding: map[finding]*parcel{}, watched: map[*Topic]time.Time{}, watching: make(chan struct{}, 1),
 	}
 	s.stops = []func(){links.Handle(reportService, s.receiveReport), links.Handle(receiptService, s.receiveReceipt), links.OnUp(s.linkCameUp)}
-	s.tasks.Every(watchInterval, func(context.Context) {
-		for _, waiting := range s.dueTopics(time.Now()) {
-			waiting.Notify()
-		}
-	})
+	s.tasks.Go(s.watch)
 	return s
 }
 
@@ -148,12 +146,31 @@ func (s *Service) wakeAt(t *Topic, due time.Time) {
 	defer s.mu.Unlock()
 	if due.IsZero() {
 		delete(s.watched, t)
-	} else {
-		s.watched[t] = due
+	} else if s.watched[t] = due; len(s.watched) == 1 {
+		select {
+		case s.watching <- struct{}{}:
+		default:
+		}
 	}
 }
 
-func (s *Service) dueTopics(now time.Time) (topics []*Topic) {
+// watch wakes the topics that are due. While none has anything ahead, it sleeps.
+func (s *Service) watch(ctx context.Context) {
+	for tasks.Sleep(ctx, watchInterval) {
+		due, watched := s.dueTopics(time.Now())
+		for _, t := range due {
+			t.Notify()
+		}
+		if watched == 0 {
+			select {
+			case <-s.watching:
+			case <-ctx.Done():
+			}
+		}
+	}
+}
+
+func (s *Service) dueTopics(now time.Time) (topics []*Topic, watched int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for t, due := range s.watched {
@@ -161,7 +178,7 @@ func (s *Service) dueTopics(now time.Time) (topics []*Topic) {
 			topics = append(topics, t)
 		}
 	}
-	return topics
+	return topics, len(s.watched)
 }
 
 func (s *Service) linkCameUp(region string) {

@@ -102,7 +102,9 @@ func (l *Log) check(now time.Time) {
 		l.tidying = l.tasks.Go(l.tidy)
 		l.seat.Stir()
 	}
-	l.queue.shrink()
+	if l.queue.shrink(); l.queue.len() == 0 {
+		l.aheadMarks, l.aheadProducers = nil, nil
+	}
 	if open := l.open; open != nil {
 		t, idle := &l.service.timing, now.Sub(time.UnixMilli(open.segment.Written))
 		age := now.Sub(open.opened)

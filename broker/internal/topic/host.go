@@ -2,6 +2,7 @@ package topic
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -13,6 +14,10 @@ import (
 
 // atOnce is how many topics of one bundle are loaded or closed at a time.
 const atOnce = 32
+
+// A node with thousands of topics adds up their rates less often than it is asked for them,
+// but more often than the balancer moves bundles.
+const stalePerTopic, stalest = time.Millisecond, 3 * time.Second
 
 // host is the registry as bundle ownership sees it.
 type host struct{ *Registry }
@@ -45,9 +50,18 @@ func (h host) Eligible(namespace, node string) bool {
 }
 
 func (h host) Activity() map[*cluster.Lease]cluster.Activity {
-	now, activity := time.Now(), map[*cluster.Lease]cluster.Activity{}
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	if now := time.Now(); now.Sub(h.counted) >= min(time.Duration(len(h.slots))*stalePerTopic, stalest) {
+		h.activity, h.counted = h.countActivity(now), now
+	}
+	maps.DeleteFunc(h.activity, func(lease *cluster.Lease, _ cluster.Activity) bool { return lease.Ended() })
+	return maps.Clone(h.activity)
+}
+
+// countActivity goes through every topic. h.mu is held.
+func (h host) countActivity(now time.Time) map[*cluster.Lease]cluster.Activity {
+	activity := map[*cluster.Lease]cluster.Activity{}
 	for _, s := range h.slots {
 		if t := s.topic.Load(); t != nil {
 			a := activity[s.lease]

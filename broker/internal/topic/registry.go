@@ -61,6 +61,9 @@ type Registry struct {
 	mu      sync.Mutex
 	slots   map[names.Topic]*slot
 	replays map[*cluster.Lease]*replay
+	// activity is as it was at counted.
+	activity map[*cluster.Lease]cluster.Activity
+	counted  time.Time
 }
 
 // OpenRegistry starts owning bundles, and loads their topics in the background.

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
-	"github.com/geminga-mq/geminga/replicator"
 )
 
 // Stats describe a topic, under the JSON names of Pulsar's admin API. Rates are
@@ -234,13 +233,13 @@ func (t *Topic) replicationStats(now time.Time) map[string]ReplicationStats {
 		if !known {
 			s.older.at, s.newer.at = t.loadedAt, t.loadedAt
 		}
-		since := s.advance(sample{now, peer})
+		since := s.advance(sample{now, peer.MessagesIn, peer.BytesIn, peer.MessagesOut, peer.BytesOut})
 		rates[region] = s
 		perSecond := func(n int64) float64 { return ratio(float64(max(0, n)), now.Sub(since.at).Seconds()) }
 		stats[region] = ReplicationStats{
 			Connected: peer.Connected, ReplicationBacklog: peer.Backlog, ReplicationDelayInSeconds: delayInSeconds(peer),
-			MsgRateIn: perSecond(peer.MessagesIn - since.MessagesIn), MsgThroughputIn: perSecond(peer.BytesIn - since.BytesIn),
-			MsgRateOut: perSecond(peer.MessagesOut - since.MessagesOut), MsgThroughputOut: perSecond(peer.BytesOut - since.BytesOut),
+			MsgRateIn: perSecond(peer.MessagesIn - since.messagesIn), MsgThroughputIn: perSecond(peer.BytesIn - since.bytesIn),
+			MsgRateOut: perSecond(peer.MessagesOut - since.messagesOut), MsgThroughputOut: perSecond(peer.BytesOut - since.bytesOut),
 			MsgInCount: peer.MessagesIn, BytesInCount: peer.BytesIn, MsgOutCount: peer.MessagesOut, BytesOutCount: peer.BytesOut,
 			Lag: lagOf(peer),
 		}
@@ -255,8 +254,8 @@ func (t *Topic) replicationStats(now time.Time) map[string]ReplicationStats {
 type samples struct{ older, newer sample }
 
 type sample struct {
-	at time.Time
-	replicator.PeerStats
+	at                                         time.Time
+	messagesIn, bytesIn, messagesOut, bytesOut int64
 }
 
 // advance takes in the latest sample, and returns the one to compare it with.
