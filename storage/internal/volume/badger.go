@@ -56,6 +56,15 @@ func openDatabase(dir string, readOnly bool, logger *slog.Logger) (*database, er
 		WithBypassLockGuard(true).     // the store locks the folder above
 		WithVerifyValueChecksum(true). // without it, a flipped length leaks a lock that Close needs
 		WithChecksumVerificationMode(options.OnBlockRead)
+	var finished []string
+	if readOnly {
+		finished, _ = filesWithSuffix(dir, valueLogSuffix) // it only costs the advice
+		// An instance whose Close timed out may unmap them at any moment, and shedding what then
+		// takes their place would erase it. Its mappings cannot be told from the new ones.
+		if len(findMappings(finished...)) > 0 {
+			finished = nil
+		}
+	}
 	err := contain(func() (err error) {
 		db.DB, err = badger.OpenManaged(opts)
 		return err
@@ -64,8 +73,7 @@ func openDatabase(dir string, readOnly bool, logger *slog.Logger) (*database, er
 		return nil, fmt.Errorf("open %s: %w", dir, err)
 	}
 	if readOnly {
-		paths, _ := filesWithSuffix(dir, valueLogSuffix) // it only costs the advice
-		db.settle(paths...)
+		db.settle(finished...)
 	}
 	return db, nil
 }

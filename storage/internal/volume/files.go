@@ -200,6 +200,7 @@ func mendLogs(dir, suffix string) ([]string, error) {
 }
 
 // trimLog cuts the hole off the end of a log that Badger did not get to close, and returns its size.
+// It syncs the log, since a killed process leaves records that can be read and are not on the disk.
 func trimLog(path string) (int64, error) {
 	f, err := os.OpenFile(path, os.O_RDWR, 0)
 	if err != nil {
@@ -207,7 +208,7 @@ func trimLog(path string) (int64, error) {
 	}
 	defer func() { _ = f.Close() }()
 	size, err := f.Seek(0, io.SeekEnd)
-	if err != nil {
+	if err = errors.Join(err, f.Sync()); err != nil {
 		return 0, err
 	}
 	var end int64

@@ -4,7 +4,9 @@ import (
 	"bytes"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
+	"time"
 
 	"pgregory.net/rapid"
 )
@@ -100,6 +102,42 @@ func TestIndexIsMadeAgainAcrossValueLogs(t *testing.T) {
 	f.open()
 	f.wantHolding(1, false, Range{0, 15})
 	f.wantEntries(1, 12, 15)
+}
+
+// A commit that finds the disk full has named its ledgers, and sealing then counts.
+func TestARosterCountsOnlyTheNamesThatItHasWritten(t *testing.T) {
+	f := closedFixture(t, t.TempDir(), 0)
+	r, err := createRoster(filepath.Join(f.opts.Dir, "roster"))
+	f.must(err)
+	defer r.file.Close()
+	r.name(1)
+	f.must(r.flush())
+	r.name(2)
+	f.must(r.count(100))
+	if ledgers, _, err := readRoster(r.file.Name()); err != nil || !slices.Equal(ledgers, []int64{1}) {
+		t.Fatalf("it names %v: %v", ledgers, err)
+	}
+}
+
+func TestCheckpointsDoNotWaitForTidying(t *testing.T) {
+	f := closedFixture(t, t.TempDir(), 0)
+	var err error
+	f.Store, err = open(f.opts, f.probe, time.Millisecond)
+	f.must(err)
+	defer f.close()
+	f.tidyMu.Lock() // as while a large volume is copied
+	defer f.tidyMu.Unlock()
+	f.write(1, 0, 10)
+	witnessed := func() bool {
+		f.writeMu.Lock()
+		defer f.writeMu.Unlock()
+		return f.active.witnessed > 0
+	}
+	for deadline := time.Now().Add(10 * time.Second); !witnessed(); time.Sleep(time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatal("there was no checkpoint")
+		}
+	}
 }
 
 func FuzzScanLog(f *testing.F) {

@@ -2,6 +2,7 @@ package volume
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"hash/crc32"
 	"os"
@@ -34,7 +35,8 @@ func createRoster(path string) (*roster, error) {
 		return nil, err
 	}
 	r := &roster{file: file, named: map[int64]struct{}{}}
-	if err := r.count(0); err != nil {
+	// A listed volume without a roster would put every ledger in doubt.
+	if err := errors.Join(r.count(0), file.Sync()); err != nil {
 		_ = file.Close()
 		return nil, err
 	}
@@ -51,11 +53,14 @@ func (r *roster) name(ledger int64) {
 	r.pending = binary.BigEndian.AppendUint32(r.pending, crc32.Checksum(r.pending[len(r.pending)-8:], castagnoli))
 }
 
+// written is how many names are in the file. A commit that was refused leaves others pending.
+func (r *roster) written() int { return len(r.named) - len(r.pending)/rosterNameSize }
+
 func (r *roster) flush() error {
 	if len(r.pending) == 0 {
 		return nil
 	}
-	at := rosterHeaderSize + rosterNameSize*len(r.named) - len(r.pending)
+	at := rosterHeaderSize + rosterNameSize*r.written()
 	if _, err := r.file.WriteAt(r.pending, int64(at)); err != nil {
 		return err
 	}
@@ -66,7 +71,7 @@ func (r *roster) flush() error {
 func (r *roster) count(logged int64) error {
 	var body [16]byte
 	binary.BigEndian.PutUint64(body[:], uint64(logged))
-	binary.BigEndian.PutUint64(body[8:], uint64(len(r.named)))
+	binary.BigEndian.PutUint64(body[8:], uint64(r.written()))
 	r.header = frame(r.header[:0], kindRoster, body[:])
 	_, err := r.file.WriteAt(r.header, 0)
 	return err

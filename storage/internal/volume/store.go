@@ -123,6 +123,7 @@ func open(opts Options, probe func(dir string) (free, total int64, err error), t
 	}
 	s.workers.Go(func() { s.pending.serve(s.commitAll) })
 	s.workers.Go(func() { s.keepTidy(tidyEvery) })
+	s.workers.Go(func() { s.keepCheckpointing(tidyEvery) })
 	s.completer.Go(func() { s.finished.serve(s.complete) })
 	return s, nil
 }

@@ -42,13 +42,13 @@ func (s *Store) keepTidy(every time.Duration) {
 	}
 }
 
-// tidy does one round of all that is done in the background.
+// tidy does one round of sealing, removing and copying.
 func (s *Store) tidy(now time.Time) error {
 	s.tidyMu.Lock()
 	defer s.tidyMu.Unlock()
 	s.watchSpace()
 
-	failures := []error{s.checkpoint()}
+	var failures []error
 	for _, v := range s.unsealed(now) {
 		failures = append(failures, s.seal(v))
 	}
@@ -67,6 +67,22 @@ func (s *Store) tidy(now time.Time) error {
 	}
 	s.restIdle(now)
 	return errors.Join(append(failures, s.space.keepBallast())...)
+}
+
+// keepCheckpointing runs apart from tidying, of which a round may take seconds.
+func (s *Store) keepCheckpointing(every time.Duration) {
+	for tick, failing := time.Tick(every), false; ; {
+		select {
+		case <-s.stop:
+			return
+		case <-tick:
+		}
+		err := s.checkpoint()
+		if err != nil && !failing {
+			s.logger.Warn("cannot sync the active volume's index", "error", err)
+		}
+		failing = err != nil
+	}
 }
 
 // checkpoint syncs the active volume's index and roster. No receipt rests on them, but after a loss
