@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"syscall"
 	"time"
 
 	"github.com/geminga-mq/geminga/testbed/internal/load"
@@ -63,6 +64,7 @@ func (t *trial) warmAndMeasure(ctx context.Context, work func(time.Duration) err
 	}
 	published = t.meter.Receipted.Load()
 	t.meter.Reset()
+	syscall.Sync() // or a system that syncs late would pay for its warm-up, which for a JVM is gigabytes
 	measured, err := t.measure(ctx, func() (int64, error) {
 		err := work(t.duration)
 		return t.meter.Receipted.Load(), err
