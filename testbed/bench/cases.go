@@ -63,7 +63,11 @@ func publishTo(count int) func(context.Context, *trial) (figures, error) {
 		}
 		defer sender.Close()
 		// A topic's first message may cost far more than the rest, so every topic has one before the warm-up.
-		if err := t.meter.Publish(ctx, sender, load.Plan{Size: messageSize, Count: int64(count)}); err != nil {
+		first := load.Plan{Size: messageSize, Count: int64(count)}
+		if t.mode == inRuns {
+			first.Count *= messagesPerBatch
+		}
+		if err := t.meter.Publish(ctx, sender, first); err != nil {
 			return nil, err
 		}
 		measured, published, err := t.warmAndMeasure(ctx, func(d time.Duration) error {
