@@ -33,8 +33,8 @@ type outflow struct {
 	Topics        int   `json:"topics"`
 	TopicsWaiting int   `json:"topicsWaiting"`
 	Backlog       int64 `json:"backlog"` // entries that it has yet to get
-	linkRates
 	topic.Lag
+	linkRates
 	*topic.Exposure
 }
 

@@ -5,8 +5,6 @@ import (
 	"slices"
 	"testing"
 	"time"
-
-	"github.com/geminga-mq/geminga/replicator"
 )
 
 func TestReplicationListBecomesAnAudience(t *testing.T) {
@@ -37,11 +35,11 @@ func TestHugeRetentionDoesNotWrapAroundToASmallOne(t *testing.T) {
 
 func TestFrequentLooksDoNotShortenAPeersRate(t *testing.T) {
 	at := func(second int64) sample {
-		return sample{time.Unix(second, 0), replicator.PeerStats{MessagesIn: second}}
+		return sample{at: time.Unix(second, 0), messagesIn: second}
 	}
 	s := samples{at(0), at(0)}
 	for second := range int64(60) {
-		if span := second - s.advance(at(second)).MessagesIn; span < min(second, 10) || span >= 20 {
+		if span := second - s.advance(at(second)).messagesIn; span < min(second, 10) || span >= 20 {
 			t.Fatalf("at second %d the rate covers %d seconds", second, span)
 		}
 	}
