@@ -205,7 +205,8 @@ func (o *outbox) take() *batch {
 
 // write gives a slow client all the time it needs, as long as it takes some bytes.
 func (o *outbox) write(vectors net.Buffers) error {
-	if _, secure := o.socket.(*tls.Conn); secure {
+	switch o.socket.(type) {
+	case *tls.Conn, *relayed: // the port between nodes may have TLS too
 		return o.writePieces(vectors)
 	}
 	for now, moved := o.began, o.began; ; {

@@ -2,6 +2,10 @@ package binary
 
 import (
 	"bytes"
+	"crypto/ed25519"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"net"
 	"os"
@@ -66,6 +70,31 @@ func TestOutboxBearsWithASlowClientButNotAStuckOne(t *testing.T) {
 		}
 		if err := <-done; !errors.Is(err, os.ErrDeadlineExceeded) {
 			t.Errorf("got %v", err)
+		}
+	})
+}
+
+func TestRelayedClientMayPauseUnderTLS(t *testing.T) {
+	public, key, _ := ed25519.GenerateKey(nil)
+	certificate, err := x509.CreateCertificate(rand.Reader, &x509.Certificate{}, &x509.Certificate{}, public, key)
+	if err != nil {
+		t.Fatal(err)
+	}
+	synctest.Test(t, func(t *testing.T) {
+		ours, theirs := net.Pipe()
+		defer ours.Close()
+		server := tls.Server(ours, &tls.Config{Certificates: []tls.Certificate{{Certificate: [][]byte{certificate}, PrivateKey: key}}})
+		client := tls.Client(theirs, &tls.Config{InsecureSkipVerify: true})
+		out, message := newOutbox(&relayed{Conn: server}, time.Minute, newCreditPool(1<<30)), make([]byte, 100_000)
+		defer out.finish()
+		out.deliver(&wire.Delivery{}, message, nil)
+		go func() { _ = out.run() }()
+		if err := client.Handshake(); err != nil {
+			t.Fatal(err)
+		}
+		time.Sleep(30 * time.Second)
+		if frame, err := wire.NewReader(client, 1<<20).Next(); err != nil || !bytes.Equal(frame.Message, message) {
+			t.Errorf("got %d bytes, %v", len(frame.Message), err)
 		}
 	})
 }
