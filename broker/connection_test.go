@@ -30,8 +30,6 @@ func TestBadFrameClosesItsConnectionAndNothingElse(t *testing.T) {
 		c.expectClosed(name + " in place of CONNECT")
 	}
 	for name, frame := range map[string][]byte{
-		"oversized":           {0, 0x50, 0x28, 1},
-		"negative size":       {0xff, 0xff, 0xff, 0xff},
 		"empty":               {0, 0, 0, 0},
 		"command too long":    {0, 0, 0, 5, 0, 0, 0, 9, 8},
 		"no protobuf":         {0, 0, 0, 6, 0, 0, 0, 2, 0xff, 0xff},
@@ -54,6 +52,29 @@ func TestBadFrameClosesItsConnectionAndNothingElse(t *testing.T) {
 	bystander.write(sendOf(0, "still here"))
 	bystander.receipt(0)
 	same(t, r.stored("t"), []string{"still here"})
+}
+
+func TestOversizedFrameIsToldItsLimit(t *testing.T) {
+	r := startRegion(t)
+	wide := &pb.ID{Ledger: new(int64(1)), Entry: new(int64(0)), Remaining: make([]uint64, wire.MaxBatch/64+1)}
+	for name, tried := range map[string]struct {
+		frame []byte
+		limit string
+	}{
+		"a size alone":  {[]byte{0, 0x50, 0x28, 1}, "5253120"},
+		"negative size": {[]byte{0xff, 0xff, 0xff, 0xff}, "5253120"},
+		"a whole frame": {sendFrame(0, make([]byte, 5<<20+wire.FrameOverhead)), "5253120"},
+		"a batch":       {sendWith(0, "x", &pb.Metadata{BatchSize: new(int32(wire.MaxBatch + 1))}), "1048576"},
+		"an ack":        {wire.AppendFrame(nil, pb.Kind_ACK, &pb.Ack{Consumer: one, Ids: []*pb.ID{wide}}, nil), "1048576"},
+	} {
+		var failure pb.Failure
+		c := r.raw()
+		c.produce("t", name)
+		c.write(tried.frame)
+		c.expect(pb.Kind_ERROR, &failure)
+		refused(t, errors.New(failure.GetReason()), "the limit is "+tried.limit)
+		c.expectClosed(name)
+	}
 }
 
 func TestSilentClientsAreDropped(t *testing.T) {

@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"fmt"
 	"google.golang.org/protobuf/encoding/protowire"
 
 	"github.com/geminga-mq/geminga/internal/wire/pb"
@@ -102,6 +103,9 @@ func (a *Ack) Parse(body []byte) error {
 			if !a.parseID(f.bytes) {
 				return malformed("ACK has a message id that cannot be read")
 			}
+			if bits := 64 * len(a.IDs[len(a.IDs)-1].Remaining); bits > MaxBatch {
+				return fmt.Errorf("%w: the ack of a batch has %d bits, and the limit is %d", ErrTooLarge, bits, MaxBatch)
+			}
 		case f.isVarint(6), f.isVarint(7):
 			a.Transactional = true
 		case f.isVarint(8):
@@ -141,7 +145,7 @@ func (a *Ack) parseID(b []byte) bool {
 		id.Remaining = a.words[first:end:end]
 	}
 	a.IDs = append(a.IDs, id)
-	return !f.broken && hasLedger && hasEntry && len(id.Remaining) <= MaxBatch/64
+	return !f.broken && hasLedger && hasEntry
 }
 
 // Receipt tells a producer where its message is stored.

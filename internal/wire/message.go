@@ -3,6 +3,7 @@ package wire
 import (
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"hash/crc32"
 	"slices"
 
@@ -137,8 +138,10 @@ func ScanMetadata(message []byte) (Metadata, error) {
 		return Metadata{}, malformed("the message's metadata cannot be read")
 	case m.Producer == nil || !sequenced || !timed:
 		return Metadata{}, malformed("the message lacks a producer name, a sequence id or a publish time")
-	case m.Count < 1 || m.Count > MaxBatch:
-		return Metadata{}, malformed("a batch of %d messages is not between 1 and %d", m.Count, MaxBatch)
+	case m.Count < 1:
+		return Metadata{}, malformed("a batch claims %d messages", m.Count)
+	case m.Count > MaxBatch:
+		return Metadata{}, fmt.Errorf("%w: a batch claims %d messages, and the limit is %d", ErrTooLarge, m.Count, MaxBatch)
 	}
 	return m, nil
 }

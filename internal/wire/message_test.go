@@ -55,13 +55,15 @@ func TestScanMetadataRefusesWhatNoConsumerCouldRead(t *testing.T) {
 		"nothing":            nil,
 		"no required fields": messageOf(t, &pb.Metadata{}, nil),
 		"an empty batch":     batchOf(0),
-		"an absurd batch":    batchOf(MaxBatch + 1),
 		"a size too large":   AppendChecksummed(nil, []byte{0xff, 0xff, 0xff, 0xff, 1}),
 		"broken metadata":    AppendChecksummed(nil, []byte{0, 0, 0, 1, 0xff}),
 	} {
 		if _, err := ScanMetadata(message); !errors.Is(err, ErrMalformed) {
 			t.Errorf("%s: %v", name, err)
 		}
+	}
+	if _, err := ScanMetadata(batchOf(MaxBatch + 1)); !errors.Is(err, ErrTooLarge) {
+		t.Errorf("an absurd batch: got %v", err)
 	}
 }
 

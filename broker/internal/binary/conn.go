@@ -91,7 +91,9 @@ func newConn(s *Server, socket net.Conn) *conn {
 func (c *conn) serve() {
 	var writer sync.WaitGroup
 	writer.Go(c.writeLoop)
-	c.report(c.readLoop())
+	err := c.readLoop()
+	c.report(err)
+	c.nameLimit(err)
 	c.close()
 	c.detachAll()
 	close(c.gone)

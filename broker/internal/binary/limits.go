@@ -1,8 +1,12 @@
 package binary
 
 import (
+	"errors"
 	"fmt"
+	"io"
+	"time"
 
+	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
@@ -37,6 +41,20 @@ func checkProperties(owner string, properties []*pb.Property) error {
 			owner, len(properties), size, maxProperties, maxPropertyBytes)
 	}
 	return nil
+}
+
+// nameLimit tells a client which limit it has passed, if that is why its connection is to be closed.
+// A node is not told: it would end its WebSocket, where attaching again mends all.
+func (c *conn) nameLimit(why error) {
+	if !errors.Is(why, wire.ErrTooLarge) || !c.connected || c.isRelayed() {
+		return
+	}
+	c.fail(unasked, notAllowed("%v", why))
+	c.out.finish()
+	// The client may not read until it has written the rest, and closing over unread input would lose the answer.
+	if c.socket.SetReadDeadline(time.Now().Add(farewell)) == nil {
+		_, _ = io.Copy(io.Discard, c.socket) // it is closed either way
+	}
 }
 
 // takePlace counts one more producer, consumer or topic watcher on the node. Its refusal is one that clients
