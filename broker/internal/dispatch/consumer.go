@@ -1,6 +1,7 @@
 package dispatch
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -108,8 +109,10 @@ func (c *Consumer) Drained() {
 
 // Ack acknowledges entries, or parts of them, whichever consumer they were sent
 // to. An id that is not in the log is ignored: it may be another region's.
+// It overwrites ids.
 func (c *Consumer) Ack(ids []wire.ID) error {
-	return c.ack(int64(len(ids)), func(s *Subscription) {
+	ids, unread := c.sub.fitMasks(ids)
+	err := c.ack(int64(len(ids)), func(s *Subscription) {
 		whole := s.indexes[:0]
 		for _, id := range ids {
 			index, ok := s.find(id)
@@ -132,11 +135,15 @@ func (c *Consumer) Ack(ids []wire.ID) error {
 			s.indexes = whole
 		}
 	})
+	return cmp.Or(err, unread)
 }
 
 // AckThrough acknowledges everything up to an id. Shared and Key_Shared ignore
 // it, since it would cover what other consumers hold.
 func (c *Consumer) AckThrough(id wire.ID) error {
+	if err := c.sub.fitMask(&id); err != nil {
+		return err
+	}
 	return c.ack(1, func(s *Subscription) {
 		index, ok := s.find(id)
 		switch {

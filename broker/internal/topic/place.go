@@ -70,6 +70,9 @@ func (c *Consumer) Seek(ctx context.Context, to Place, remaining []uint64) error
 	if c.reads.PositionOf(index) != to.Position {
 		remaining = nil
 	}
+	if remaining, err = dispatch.FitMask(ctx, c.reads, index, remaining); err != nil {
+		return err
+	}
 	return t.rewind(ctx, c.reads, sub, c.Consumer, index, remaining)
 }
 
