@@ -25,3 +25,10 @@ func FuzzFrame(f *testing.F) {
 		fuzztest.RoundTrip(t, data, decodeReport, (*report).encode)
 	})
 }
+
+func FuzzLetter(f *testing.F) {
+	encode := func(l *letter) []byte { return append(l.appendHeader(nil), l.body...) }
+	f.Add(encode(&letter{topic: "t", subscription: "s", generation: "g", from: geo.Address{Region: "eu", Node: "n"}, flight: 3, ownList: true, body: []byte("body")}))
+	f.Add(encode(&letter{}))
+	f.Fuzz(func(t *testing.T, data []byte) { fuzztest.RoundTrip(t, data, decodeLetter, encode) })
+}

@@ -40,17 +40,21 @@ func (l *letter) appendHeader(dst []byte) []byte {
 	return appendFlag(binary.AppendUvarint(dst, l.flight), l.ownList)
 }
 
-// open reads a frame's header, or complains and returns nil.
-func (s *Service) open(service string, from geo.Address, payload []byte) *letter {
+func decodeLetter(payload []byte) (*letter, error) {
 	f := stored.Read(payload)
-	err := frameFormat.Check(int(f.Byte()))
+	if err := frameFormat.Check(int(f.Byte())); err != nil {
+		return nil, err
+	}
 	l := &letter{
-		service: service, topic: f.Text(), subscription: f.Text(), generation: f.Text(),
+		topic: f.Text(), subscription: f.Text(), generation: f.Text(),
 		from: geo.Address{Region: f.Text(), Node: f.Text()}, flight: f.Uint(), ownList: f.Byte() == 1, body: f.Rest(),
 	}
-	if err == nil {
-		err = damaged(f.Err())
-	}
+	return l, damaged(f.Err())
+}
+
+// open reads a frame's header, or complains and returns nil.
+func (s *Service) open(service string, from geo.Address, payload []byte) *letter {
+	l, err := decodeLetter(payload)
 	if self := s.links.Self().Region; err == nil && (l.from.Region == self || (from.Region != self && from.Region != l.from.Region)) {
 		err = fmt.Errorf("it claims to come from %s", l.from.Region)
 	}
@@ -58,6 +62,7 @@ func (s *Service) open(service string, from geo.Address, payload []byte) *letter
 		s.complain(from, err)
 		return nil
 	}
+	l.service = service
 	return l
 }
 

@@ -39,6 +39,16 @@ func (a *api) getNamespace(r *request) (any, error) {
 	}, n), err
 }
 
+func namespaceObject(n *policy.Namespace, bundles *bundlesData) object {
+	return object{
+		"replication_clusters":   &n.Replication,
+		"allowed_clusters":       &n.Regions,
+		"bundles":                object{"numBundles": &bundles.Count, "boundaries": &bundles.Boundaries},
+		"auth_policies":          authObject(&n.Grants),
+		"subscription_auth_mode": (*authMode)(&n.Grants.Prefixed),
+	}
+}
+
 func (a *api) createNamespace(r *request) (any, error) {
 	name, err := r.namespace()
 	if err != nil {
@@ -46,13 +56,7 @@ func (a *api) createNamespace(r *request) (any, error) {
 	}
 	n := policy.Namespace{Name: name}
 	var bundles bundlesData
-	n.Policies, err = r.decodePolicies(object{
-		"replication_clusters":   &n.Replication,
-		"allowed_clusters":       &n.Regions,
-		"bundles":                object{"numBundles": &bundles.Count, "boundaries": &bundles.Boundaries},
-		"auth_policies":          authObject(&n.Grants),
-		"subscription_auth_mode": (*authMode)(&n.Grants.Prefixed),
-	})
+	n.Policies, err = r.decodePolicies(namespaceObject(&n, &bundles))
 	if err != nil {
 		return nil, err
 	}

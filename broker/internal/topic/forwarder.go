@@ -61,6 +61,8 @@ type arrival struct {
 	topic, message []byte
 }
 
+func (a arrival) size() int64 { return int64(len(a.topic) + len(a.message)) }
+
 func (r *Registry) startForwarder(links *geo.Links) *forwarder {
 	f := &forwarder{registry: r, links: links, arrivals: make(chan arrival, maxArrivals), flows: map[string]*flow{}}
 	f.stop = links.Handle(forwardService, f.receive)
@@ -69,7 +71,7 @@ func (r *Registry) startForwarder(links *geo.Links) *forwarder {
 			select {
 			case a := <-f.arrivals:
 				f.pass(ctx, a)
-				f.arrivalBytes.Add(-int64(len(a.message)))
+				f.arrivalBytes.Add(-a.size())
 			case <-ctx.Done():
 				return
 			}
@@ -124,8 +126,8 @@ func (f *forwarder) receive(from geo.Address, datagram []byte) {
 	case forwardedMessage:
 		a := arrival{from: from.Region, topic: fields.Bytes(), message: fields.Rest()}
 		// Handlers run one at a time, so there is still room after looking.
-		if len(f.arrivals) < maxArrivals && f.arrivalBytes.Load() < maxArrivalBytes {
-			f.arrivalBytes.Add(int64(len(a.message)))
+		if fields.Err() == nil && len(f.arrivals) < maxArrivals && f.arrivalBytes.Load() < maxArrivalBytes {
+			f.arrivalBytes.Add(a.size())
 			f.arrivals <- a
 		}
 	}

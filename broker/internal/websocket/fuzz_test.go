@@ -2,9 +2,13 @@ package websocket
 
 import (
 	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
 	"maps"
 	"math/bits"
 	"testing"
+	"time"
 
 	"github.com/geminga-mq/geminga/internal/batch"
 	"github.com/geminga-mq/geminga/internal/fuzztest"
@@ -50,6 +54,42 @@ func FuzzMessageID(f *testing.F) {
 		}
 		if id.index >= 0 && left != int(id.count)-1 {
 			t.Fatalf("%+v leaves %d messages", id, left)
+		}
+	})
+}
+
+// A frame is refused as the client's fault and changes nothing, or else settles no message but the one that it names.
+func FuzzCommand(f *testing.F) {
+	held := messageID{entryID{1, 2, -1}, 3, 5}
+	f.Add([]byte(`{"messageId":"`+held.String()+`"}`), false)
+	f.Add([]byte(`{"type":"negativeAcknowledge","messageId":"`+held.String()+`"}`), false)
+	f.Add([]byte(`{"messageId":"`+messageID{entryID{1, 2, 7}, -1, 0}.String()+`"}`), false)
+	f.Add([]byte(`{"type":"permit","permitMessages":9223372036854775807}`), false)
+	f.Add([]byte(`{"type":"permit","permitMessages":-1}`), false)
+	f.Add([]byte(`{"type":"unsubscribe"}`), false)
+	f.Add([]byte(`{}`), true)
+	f.Fuzz(func(t *testing.T, frame []byte, reader bool) {
+		var m command
+		if json.Unmarshal(frame, &m) == nil && m.Type == "isEndOfTopic" {
+			return // its answer needs a socket
+		}
+		ctx, end := context.WithCancel(t.Context())
+		end() // so that an ack waits for no link
+		c := &consumer{session: &session{ctx: ctx, Request: Request{Role: Consumer}}, window: newWindow(1)}
+		if reader {
+			c.Role = Reader
+		}
+		w := c.window
+		c.feeds.all, w.pull, w.unanswered[held] = []*feed{{consumer: c, partition: -1}}, true, time.Now()
+
+		var err error
+		fuzztest.Lean(t, len(frame), func() { err = c.handle(frame) })
+		named, _ := parseID(m.MessageID)
+		if settled := len(w.unanswered) == 0; w.permits < 0 || settled && named != held || err != nil && (settled || w.permits > 0 || len(w.nacks) > 0) {
+			t.Fatalf("with error %v it leaves %d permits, %v unanswered and %v turned down", err, w.permits, w.unanswered, w.nacks)
+		}
+		if err != nil && !errors.Is(err, errUnsubscribed) && codeOf(err) != codeJSON {
+			t.Fatalf("it is refused with %v", err)
 		}
 	})
 }

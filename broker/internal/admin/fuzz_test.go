@@ -1,0 +1,53 @@
+package admin
+
+import (
+	"cmp"
+	"encoding/json"
+	"net/http"
+	"testing"
+
+	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/internal/fuzztest"
+	"github.com/geminga-mq/geminga/policy"
+)
+
+// A body that cannot be used is the caller's fault: no refusal tells it to try again.
+func FuzzBody(f *testing.F) {
+	for _, row := range policyTable {
+		if row.key != "" && json.Valid([]byte(row.example)) {
+			value := row.example
+			if row.byRegion() {
+				value = `{"eu": ` + value + `}`
+			}
+			f.Add([]byte(`{"` + row.key + `": ` + value + `}`))
+		}
+	}
+	f.Add([]byte(`{"backlog_quota_map": {"message_age": ` + quotaExample + `}, "properties": {"a": "b"}, "bundles": {"numBundles": 4}, "other": {"a": []}}`))
+	f.Add([]byte(`{"auth_policies": {"namespace_auth": {"role": ["produce"]}}, "subscription_auth_mode": "Prefix", "replication_clusters": ["eu"]}`))
+	f.Add([]byte(`{"serviceUrl": "http://a:1,b:2", "brokerServiceUrlTls": "pulsar+ssl://[::1]:1", "geoAddresses": ["nats://a:1"]}`))
+	f.Add([]byte(`{"adminRoles": ["a"], "allowedClusters": ["eu"]}`))
+	f.Add([]byte(`{"ledgerId": 1, "entryId": -1, "batchIndex": -1, "excluded": true}`))
+	f.Fuzz(func(t *testing.T, body []byte) {
+		r := &request{body: body, values: map[string]string{"cluster": "eu", "tenant": "acme"}}
+		for kind, read := range map[string]func() error{
+			"cluster": func() error { _, err := r.region(); return err },
+			"tenant":  func() error { _, err := r.tenant(); return err },
+			"target":  func() error { return r.decodeObject(targetObject(new(topic.Target))) },
+			"namespace": func() error {
+				var n policy.Namespace
+				var bundles bundlesData
+				_, err := r.decodePolicies(namespaceObject(&n, &bundles))
+				_, miscounted := bundles.count()
+				return cmp.Or(err, miscounted)
+			},
+		} {
+			var err error
+			if fuzztest.Lean(t, len(body), func() { err = read() }); err == nil {
+				continue
+			}
+			if status := statusOf(err); status >= http.StatusInternalServerError && status != http.StatusNotImplemented {
+				t.Fatalf("as a %s it gets %d: %v", kind, status, err)
+			}
+		}
+	})
+}
