@@ -28,6 +28,9 @@ func (n *Node) keepToBudget(budget config.Size, registry prometheus.Registerer, 
 
 	watcher := tasks.NewGroup()
 	n.onClose(watcher.Stop)
+	if os.Getenv("GOGC") == "" {
+		watcher.Every(time.Second, paceCollector())
+	}
 	inUse := []metrics.Sample{{Name: "/gc/heap/live:bytes"}, {Name: "/memory/classes/heap/stacks:bytes"}}
 	watcher.Every(time.Minute, func(context.Context) {
 		metrics.Read(inUse)
@@ -35,4 +38,23 @@ func (n *Node) keepToBudget(budget config.Size, registry prometheus.Registerer, 
 			logger.Warn("the node is short of memory and slows down: raise memoryBudget", "used", used/config.MiB*config.MiB, "budget", budget)
 		}
 	})
+}
+
+// largeHeap is where room for as much garbage as live data, Go's default, begins to cost more than it saves.
+const largeHeap = 128 << 20
+
+// paceCollector returns a task that lets a large heap grow by only a half between collections.
+func paceCollector() func(context.Context) {
+	live, current := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}, 100
+	return func(context.Context) {
+		metrics.Read(live)
+		percent := 100
+		if live[0].Value.Uint64() > largeHeap {
+			percent = 50
+		}
+		if percent != current { // setting it stops the world
+			current = percent
+			debug.SetGCPercent(percent)
+		}
+	}
 }
