@@ -19,8 +19,9 @@ const (
 	packHeaderSize = 5 + keySize
 	lengthSize     = 4
 
-	maxPackBytes   = 128 << 10 // a larger entry is a pack of its own
-	maxPackEntries = 1024      // bounds the search among overlapping packs
+	// Reading one entry checks its whole pack. A larger entry is a pack of its own.
+	maxPackBytes   = 16 << 10
+	maxPackEntries = 1024 // bounds the search among overlapping packs
 )
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
