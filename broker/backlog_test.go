@@ -106,7 +106,7 @@ func TestBacklogQuotaStopsProducersUntilThereIsRoom(t *testing.T) {
 }
 
 func TestAQuotaBySizeDoesNotWaitForARoundOfChecks(t *testing.T) {
-	g := governed{startRegion(t, func(o *broker.Options) { o.PolicyInterval = time.Hour })}
+	g := governed{startRegion(t, func(o *broker.Options) { o.SetPolicyInterval(time.Hour) })}
 	g.govern(policy.Policies{BacklogSize: &policy.BacklogQuota{Size: 5000, Action: policy.HoldProducers}})
 	g.idleSubscription("t")
 	producer := g.eager("t")

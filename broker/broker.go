@@ -56,14 +56,15 @@ type Options struct {
 	// of MemoryBudget if zero. One connection may fill a quarter of it.
 	PublishBuffer int64
 	Limits        Limits
-	// PolicyInterval is how often time to live, quotas and inactivity are checked; 1 s if zero.
-	PolicyInterval time.Duration
 
 	Logger *slog.Logger
 	// Metrics gains the topics' metrics, and is served at /metrics.
 	Metrics *prometheus.Registry
 	// SumTopics gives those metrics by namespace, and none by topic or subscription.
 	SumTopics bool
+
+	// policyInterval is how often time to live, quotas and inactivity are checked; 1 s if zero.
+	policyInterval time.Duration
 }
 
 // Server is a running broker.
@@ -89,7 +90,7 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 	s.topics, err = topic.OpenRegistry(ctx, topic.Options{
 		Node: o.Node, Storage: o.Storage, Catalog: o.Catalog, Links: o.Links, Replicator: s.replicator, Logger: logger,
 		Tracking:       &dispatch.Tracking{Limit: budget.Tracking()},
-		PolicyInterval: o.PolicyInterval, MaxTopics: limits.Topics, MaxSubscriptions: limits.SubscriptionsPerTopic,
+		PolicyInterval: o.policyInterval, MaxTopics: limits.Topics, MaxSubscriptions: limits.SubscriptionsPerTopic,
 	})
 	if err != nil {
 		s.replicator.Close()

@@ -88,7 +88,8 @@ func startGovernedNodes(t *testing.T, count int) (all []governed) {
 func governedParts(t *testing.T, region, node string, metadata cluster.Metadata, tune ...func(*storage.Options)) broker.Options {
 	ctx, logger := t.Context(), slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn}))
 	listen := func() net.Listener { return must(net.Listen("tcp", "127.0.0.1:0")) }
-	o, port := broker.Options{Logger: logger, Pulsar: listen(), HTTP: listen(), PolicyInterval: briskInterval}, listen()
+	o, port := broker.Options{Logger: logger, Pulsar: listen(), HTTP: listen()}, listen()
+	o.SetPolicyInterval(briskInterval)
 	o.Node = must(cluster.Join(ctx, cluster.Options{
 		Region: region, Listener: port, Metadata: metadata, Dir: t.TempDir(), Logger: slog.New(slog.DiscardHandler),
 		Self: cluster.Member{

@@ -15,3 +15,6 @@ func (s *Server) CheckPoliciesAt(ctx context.Context, at time.Time) { s.topics.C
 func (s *Server) Serves(local string) bool {
 	return slices.ContainsFunc(s.topics.Loaded(), func(t *topic.Topic) bool { return t.Name().Local == local })
 }
+
+// SetPolicyInterval has the policies that depend on time checked more or less often than each second.
+func (o *Options) SetPolicyInterval(interval time.Duration) { o.policyInterval = interval }

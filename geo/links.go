@@ -36,8 +36,9 @@ type Options struct {
 	Region, Node string
 	// Listen is the host:port of the embedded NATS server; port 0 picks one.
 	Listen string
-	// Mesh routes the embedded server to those of the region's other brokers. It may be nil in a region of one node.
-	Mesh Mesh
+	// Mesh, a [*cluster.Node], routes the embedded server to those of the region's other brokers.
+	// It may be nil in a region of one node.
+	Mesh membership
 	// URLs are those of an external NATS for this region. With any, no server is embedded.
 	URLs []string
 	// Identity turns on mutual TLS with the other regions' brokers, and shuts out regions that the catalog lacks.
@@ -66,7 +67,7 @@ type Links struct {
 	boot    uint64
 	numbers atomic.Uint64
 	catalog *policy.Catalog
-	mesh    Mesh
+	mesh    membership
 	dial    map[string][]geoaddr.Address
 	logger  *slog.Logger
 	metrics *metrics

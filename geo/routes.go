@@ -39,7 +39,7 @@ const (
 // as though the other server had dialled that. The port is on loopback, and its secret stays in this process.
 type routes struct {
 	self     Address
-	mesh     Mesh
+	mesh     membership
 	server   *embedded
 	listener net.Listener
 	group    *tasks.Group
@@ -49,7 +49,7 @@ type routes struct {
 	tunnels  map[string]*impatient // by node
 }
 
-func startRoutes(self Address, mesh Mesh, server *embedded) *routes {
+func startRoutes(self Address, mesh membership, server *embedded) *routes {
 	r := &routes{
 		self: self, mesh: mesh, server: server, listener: mesh.Listen(routeService), group: tasks.NewGroup(),
 		dialling: map[string]bool{}, tunnels: map[string]*impatient{},

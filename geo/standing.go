@@ -14,14 +14,14 @@ const (
 	storePatience = 2 * time.Second // longer than an election
 )
 
-// Mesh is a node's place in a region of several. A [*cluster.Node] is one.
-type Mesh interface {
+// membership is a node's place in a region of several. A [*cluster.Node] is one.
+type membership interface {
 	Roll() []cluster.Status
 	Listen(service string) net.Listener
 	Dial(ctx context.Context, node, service string) (net.Conn, error)
 }
 
-func liveBrokers(mesh Mesh) (names []string) {
+func liveBrokers(mesh membership) (names []string) {
 	for _, node := range mesh.Roll() {
 		if node.Alive && node.Broker {
 			names = append(names, node.Name)

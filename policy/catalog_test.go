@@ -191,11 +191,11 @@ func TestWatchSeesTheChange(t *testing.T) {
 
 func TestATenantBoundsItsNamespaces(t *testing.T) {
 	ctx, c := t.Context(), seeded(t, "a")
-	if n, _ := c.Namespace(shop); !n.ServedIn("b") || !slices.Equal(n.Peers("a"), []string{"b"}) {
+	if n, _ := c.Namespace(shop); !n.ServedIn("b") || !slices.Equal(c.PeersOf(shop, nil, "a"), []string{"b"}) {
 		t.Fatalf("got %+v", n)
 	}
 	must(t, c.SetRegions(ctx, shop, both), c.SetReplication(ctx, shop, []string{"b"}))
-	if n, _ := c.Namespace(shop); !n.ServedIn("a") || n.Peers("a") != nil {
+	if n, _ := c.Namespace(shop); !n.ServedIn("a") || c.PeersOf(shop, nil, "a") != nil {
 		t.Fatalf("a region off the replication list must serve and not copy: %+v", n)
 	}
 	narrowed, other := policy.Tenant{Name: "acme", Regions: []string{"a"}}, seeded(t, "b")
@@ -204,7 +204,7 @@ func TestATenantBoundsItsNamespaces(t *testing.T) {
 	}
 	must(t, other.SetReplication(ctx, shop, []string{"a"}), other.UpdateTenant(ctx, narrowed), c.SetReplication(ctx, shop, both))
 	heal(t, other, c)
-	if n, _ := c.Namespace(shop); n.ServedIn("b") || n.Peers("a") != nil || n.Peers("b") != nil {
+	if n, _ := c.Namespace(shop); n.ServedIn("b") || c.PeersOf(shop, nil, "a") != nil || c.PeersOf(shop, nil, "b") != nil {
 		t.Fatalf("a region that the tenant dropped is still in use: %+v", n)
 	}
 	must(t, c.SetRegions(ctx, shop, []string{"a"}), c.SetReplication(ctx, shop, nil))

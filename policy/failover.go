@@ -14,8 +14,8 @@ const (
 	failoverField = "failover"
 	movesPrefix   = "moves/"
 
-	// MaxMoves is the highest count that fits above a ledger's id.
-	MaxMoves = 1<<10 - 1
+	// maxMoves is the highest count that fits above a ledger's id.
+	maxMoves = 1<<10 - 1
 )
 
 // Move takes a namespace's clients from one region to another.
@@ -80,7 +80,7 @@ func failoverOf(r record.Record) Failover {
 	own := f.Counts[f.Into]
 	for region, count := range f.Counts {
 		if f.Into != "" && region != f.Into && count >= own {
-			f.Counts[f.Into] = max(f.Counts[f.Into], min(count+1, MaxMoves))
+			f.Counts[f.Into] = max(f.Counts[f.Into], min(count+1, maxMoves))
 		}
 	}
 	return f
@@ -141,7 +141,7 @@ func (f *Failover) count(name names.Namespace, region string) error {
 		last = max(last, count)
 	}
 	f.Counts[region] = last + 1
-	return require(last < MaxMoves, "namespace %s has been moved %d times, which is all that message ids have room for", name, last)
+	return require(last < maxMoves, "namespace %s has been moved %d times, which is all that message ids have room for", name, last)
 }
 
 func (c *Catalog) changeFailover(ctx context.Context, name names.Namespace, change func(*Failover) error) error {

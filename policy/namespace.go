@@ -40,10 +40,6 @@ func (n Namespace) ServedIn(region string) bool {
 	return slices.Contains(served, region) && slices.Contains(n.tenantRegions, region)
 }
 
-// Peers returns the regions that a region's messages are copied to: the rest of the replication list
-// if it is on that list. A region that does not serve the namespace counts as off the list.
-func (n Namespace) Peers(region string) []string { return n.peersAmong(n.Replication, region) }
-
 func (n Namespace) peersAmong(replication []string, region string) []string {
 	if !slices.Contains(replication, region) || !n.ServedIn(region) {
 		return nil
@@ -57,8 +53,9 @@ func (n Namespace) peersAmong(replication []string, region string) []string {
 	return peers
 }
 
-// PeersOf is [Namespace.Peers] for a topic with a replication list of its own; nil takes the namespace's.
-// It leaves out the regions that have been retired.
+// PeersOf returns the regions that a region's messages are copied to: the rest of a topic's replication list,
+// if it is on that list. A nil list takes the namespace's. A region that does not serve the namespace counts
+// as off the list, and those that have been retired are left out.
 func (c *Catalog) PeersOf(name names.Namespace, replication []string, region string) []string {
 	n, _ := c.Namespace(name)
 	if replication == nil {

@@ -32,8 +32,8 @@ const (
 	complaintInterval = 10 * time.Second
 )
 
-// Links carries datagrams between regions, as geo.Links does.
-type Links interface {
+// carrier takes datagrams between regions, as geo.Links does.
+type carrier interface {
 	Self() geo.Address
 	Send(to geo.Address, service string, parts ...[]byte) bool
 	Handle(service string, handler func(from geo.Address, payload []byte)) (stop func())
@@ -53,7 +53,7 @@ type Topics interface {
 
 // Service replicates the topics of one node.
 type Service struct {
-	links  Links
+	links  carrier
 	logger *slog.Logger
 	topics Topics
 	tasks  *tasks.Group
@@ -73,8 +73,8 @@ type Service struct {
 	watching chan struct{}
 }
 
-// New returns a service that can send. Serve lets it receive.
-func New(links Links, logger *slog.Logger) *Service {
+// New returns a service that can send over a [*geo.Links]. Serve lets it receive.
+func New(links carrier, logger *slog.Logger) *Service {
 	s := &Service{
 		links: links, logger: logger, tasks: tasks.NewGroup(),
 		loaded: map[string]*Topic{}, windows: map[string]*semaphore.Weighted{},
