@@ -13,7 +13,6 @@ import (
 
 // history is a log as an exchange sees it. None of these does I/O.
 type history interface {
-	Origin() storage.Origin
 	Mark(origin storage.Origin) uint64
 	Marks() storage.Marks
 	Passed() storage.Marks

@@ -161,7 +161,6 @@ type memoryLog struct {
 	flaw         *flaw
 }
 
-func (l *memoryLog) Origin() storage.Origin            { return l.origin }
 func (l *memoryLog) Mark(origin storage.Origin) uint64 { return l.marks[origin] }
 func (l *memoryLog) Marks() storage.Marks              { return maps.Clone(l.marks) }
 func (l *memoryLog) Passed() storage.Marks             { return maps.Clone(l.passed) }

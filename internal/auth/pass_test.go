@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 	"testing"
+
+	"golang.org/x/crypto/bcrypt"
 )
 
 func TestAnotherRegionsPassIsHeldToThisOnesSettings(t *testing.T) {
@@ -13,7 +15,7 @@ func TestAnotherRegionsPassIsHeldToThisOnesSettings(t *testing.T) {
 	secret, other := write(t, filepath.Join(dir, "secret"), NewSecret()), write(t, filepath.Join(dir, "other"), NewSecret())
 	var settings Settings
 	settings.Tokens.SecretFile, settings.Superusers = secret, []string{"root"}
-	settings.PasswordFile = write(t, filepath.Join(dir, "passwords"), []byte(must(PasswordLine("clerk", "sesame"))))
+	settings.PasswordFile = write(t, filepath.Join(dir, "passwords"), fmt.Appendf(nil, "clerk:%s\n", must(bcrypt.GenerateFromPassword([]byte("sesame"), bcrypt.DefaultCost))))
 	a := open(t, settings)
 
 	for _, c := range []struct {

@@ -18,18 +18,6 @@ const maxPassword = 1024
 
 var errPassword = errors.New("the user or the password is wrong")
 
-// PasswordLine returns a line for a password file.
-func PasswordLine(user, password string) (string, error) {
-	if err := CheckRole(user); err != nil {
-		return "", err
-	}
-	if strings.Contains(user, ":") || strings.HasPrefix(user, "#") || user != strings.TrimSpace(user) {
-		return "", errors.New(`a user's name cannot contain ":", start with "#", or start or end with a space`)
-	}
-	hash, err := bcrypt.GenerateFromPassword([]byte(password), bcrypt.DefaultCost)
-	return user + ":" + string(hash) + "\n", err
-}
-
 type passwordTable struct {
 	users map[string]*user
 	decoy string // some user's hash, which makes an unknown name as slow to refuse as a known one

@@ -19,6 +19,7 @@ import (
 	"github.com/apache/pulsar-client-go/pulsar"
 	pulsarlog "github.com/apache/pulsar-client-go/pulsar/log"
 	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/crypto/bcrypt"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/geminga-mq/geminga/broker"
@@ -75,7 +76,7 @@ func startGuarded(t *testing.T, brokers, others int, configure ...func(*auth.Set
 		Superusers: []string{"root"}, MetricsRoles: []string{"prometheus"},
 	}
 	must(t, os.WriteFile(settings.Tokens.SecretFile, g.secret, 0o600),
-		os.WriteFile(g.passwordFile, []byte(sure(auth.PasswordLine("pat", patsPassword))), 0o600))
+		os.WriteFile(g.passwordFile, fmt.Appendf(nil, "pat:%s\n", sure(bcrypt.GenerateFromPassword([]byte(patsPassword), bcrypt.DefaultCost))), 0o600))
 	log := sure(os.Create(g.logFile))
 	t.Cleanup(func() { log.Close() })
 	shared := broker.Options{Logger: slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: slog.LevelDebug}))}
