@@ -97,6 +97,15 @@ func (s *Store) list(ctx context.Context, prefix string) (records []Record, revi
 	}
 }
 
+// Count returns how many records the region has, as the nearest member knows. It needs no majority.
+func (s *Store) Count(ctx context.Context) (int64, error) {
+	found, err := s.client.Get(ctx, s.root, clientv3.WithPrefix(), clientv3.WithCountOnly(), clientv3.WithSerializable())
+	if err != nil {
+		return 0, err
+	}
+	return found.Count, nil
+}
+
 // Commit applies a change if its guards hold, and returns the revision of what it wrote.
 //
 // When a reply is lost, Commit tries again, and knows its own earlier attempt by

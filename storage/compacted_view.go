@@ -137,15 +137,3 @@ func (l *Log) lowest(compacted bool) int64 {
 	}
 	return l.chain.first
 }
-
-// AckRange acks the entries from one index up to another, which is exclusive.
-func (c *Cursor) AckRange(from, end int64) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	end = min(end, c.log.readable.Load())
-	if fresh := c.noting(); fresh != nil {
-		fresh.AckRange(from, end)
-	}
-	c.acks.AckRange(from, end)
-	c.changed()
-}

@@ -183,6 +183,18 @@ func (c *Cursor) AckPart(index int64, remaining []uint64) (whole bool) {
 	return c.acks.Acked(index)
 }
 
+// AckRange acks the entries from one index up to another, which is exclusive.
+func (c *Cursor) AckRange(from, end int64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	end = min(end, c.log.readable.Load())
+	if fresh := c.noting(); fresh != nil {
+		fresh.AckRange(from, end)
+	}
+	c.acks.AckRange(from, end)
+	c.changed()
+}
+
 // AckThrough acks an entry and all before it.
 func (c *Cursor) AckThrough(index int64) {
 	c.mu.Lock()

@@ -2,6 +2,7 @@ package wire
 
 import (
 	"fmt"
+
 	"google.golang.org/protobuf/encoding/protowire"
 
 	"github.com/geminga-mq/geminga/internal/wire/pb"

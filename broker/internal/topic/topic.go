@@ -31,12 +31,12 @@ type Topic struct {
 	replica  *replicator.Topic
 	receipts receipts
 	// forwarder stands in for replica if the topic is non-persistent.
-	tracking  *dispatch.Tracking
 	forwarder *forwarder
 
 	compactor compactor
 	// maxSubscriptions is the node's limit, which no policy lifts.
 	maxSubscriptions int
+	tracking         *dispatch.Tracking // the node's
 
 	in, out dispatch.Meter
 	// listeners is a copy of subs that appends can walk without a lock.
@@ -74,10 +74,9 @@ func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Log
 	t := &Topic{
 		name: name, region: r.node.Region(), log: log, logger: logger, loadedAt: time.Now(),
 		accounts: r.enforcer.tenants, tenant: r.enforcer.tenants.acquire(name.Namespace.Tenant),
+		forwarder: r.forwarder, tracking: r.tracking, maxSubscriptions: r.maxSubscriptions,
 		turn: make(chan struct{}, 1), producers: map[string]*Producer{}, subs: map[string]*subscription{},
 	}
-	t.forwarder, t.maxSubscriptions = r.forwarder, r.maxSubscriptions
-	t.tracking = r.tracking
 	t.rules.Store(&rules{})
 	t.compactor.slots = r.enforcer.compactions
 	t.publishing = throttle.Chain{&t.publishRate, &t.tenant.bandwidth}
