@@ -45,11 +45,7 @@ func (a *api) changeTopic(r *request, name names.Topic, c call, work func(*topic
 
 // onSubscription does some work for the subscription of the path, on each partition that has it.
 func (a *api) onSubscription(r *request, work func(name names.Topic, subscription string) error) (any, error) {
-	targets, err := a.targets(r)
-	if err != nil {
-		return nil, err
-	}
-	subscription, err := r.subscription()
+	targets, subscription, err := a.subscriptionTargets(r)
 	if err != nil {
 		return nil, err
 	}
@@ -58,9 +54,7 @@ func (a *api) onSubscription(r *request, work func(name names.Topic, subscriptio
 
 // onSubscriptions does some work for every subscription of a topic.
 func (a *api) onSubscriptions(r *request, name names.Topic, work func(subscription string) error) error {
-	all, err := withTopic(a, r, name, call{method: get, path: "/subscriptions"}, func(t *topic.Topic) ([]string, error) {
-		return t.Subscriptions(), nil
-	})
+	all, err := a.subscriptionsOf(r, name)
 	if err != nil {
 		return err
 	}

@@ -24,21 +24,28 @@ func (a *api) listSubscriptions(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	lists, err := gather(targets, func(name names.Topic) ([]string, error) {
-		return withTopic(a, r, name, call{method: get, path: "/subscriptions"}, func(t *topic.Topic) ([]string, error) {
-			return t.Subscriptions(), nil
-		})
-	})
+	lists, err := gather(targets, func(name names.Topic) ([]string, error) { return a.subscriptionsOf(r, name) })
 	return list(slices.Compact(slices.Sorted(slices.Values(slices.Concat(lists...))))), err
+}
+
+func (a *api) subscriptionsOf(r *request, name names.Topic) ([]string, error) {
+	return withTopic(a, r, name, call{method: get, path: "/subscriptions"}, func(t *topic.Topic) ([]string, error) {
+		return t.Subscriptions(), nil
+	})
+}
+
+// subscriptionTargets is targets, with the subscription that the path names.
+func (a *api) subscriptionTargets(r *request) (targets []names.Topic, subscription string, err error) {
+	if targets, err = a.targets(r); err != nil {
+		return nil, "", err
+	}
+	subscription, err = r.subscription()
+	return targets, subscription, err
 }
 
 // createSubscription makes the topic too, as subscribing would.
 func (a *api) createSubscription(r *request) (any, error) {
-	targets, err := a.targets(r)
-	if err != nil {
-		return nil, err
-	}
-	subscription, err := r.subscription()
+	targets, subscription, err := a.subscriptionTargets(r)
 	if err != nil {
 		return nil, err
 	}
@@ -70,11 +77,7 @@ func (a *api) subscribe(r *request, name names.Topic, subscription string, start
 }
 
 func (a *api) deleteSubscription(r *request) (any, error) {
-	targets, err := a.targets(r)
-	if err != nil {
-		return nil, err
-	}
-	subscription, err := r.subscription()
+	targets, subscription, err := a.subscriptionTargets(r)
 	if err != nil {
 		return nil, err
 	}

@@ -36,7 +36,7 @@ func (c *core) countUnacked(m *member, messages int64) {
 	m.unacked += messages
 	c.unacked += messages
 	was, allWere := m.blocked, c.blocked
-	m.blocked = blocks(c.maxUnacked, m.unacked, was) || c.scarce && m.entries >= ration
+	m.blocked = blocks(c.maxUnacked, m.unacked, was) || c.rationed(m)
 	c.blocked = blocks(c.maxUnackedInAll, c.unacked, allWere)
 	if allWere && !c.blocked {
 		c.awakenAll()
@@ -53,7 +53,7 @@ func (c *core) limitUnacked(each, inAll int64) {
 	c.maxUnacked, c.maxUnackedInAll = each, inAll
 	c.blocked = blocks(inAll, c.unacked, false)
 	for _, m := range c.members {
-		m.blocked = blocks(each, m.unacked, false) || c.scarce && m.entries >= ration
+		m.blocked = blocks(each, m.unacked, false) || c.rationed(m)
 	}
 	c.awakenAll()
 }

@@ -75,6 +75,9 @@ func (c *core) setScarce(scarce bool) {
 	}
 }
 
+// rationed reports whether a member may be handed no further entry.
+func (c *core) rationed(m *member) bool { return c.scarce && m.entries >= ration }
+
 // clogged reports whether no further entry may be passed over.
 func (c *core) clogged() bool { return c.scarce && c.laneBytes >= laneRation }
 
