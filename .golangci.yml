@@ -95,6 +95,13 @@ linters:
             - github.com/geminga-mq/geminga/testbed
           deny:
             - {pkg: github.com/geminga-mq/geminga/, desc: "the testbed runs the binary, as a user would"}
+        deploy:
+          list-mode: lax
+          files: ["${config-path}/deploy/**"]
+          allow:
+            - github.com/geminga-mq/geminga/internal/version
+          deny:
+            - {pkg: github.com/geminga-mq/geminga/, desc: "deploy may import only internal/version"}
         shared:
           list-mode: lax
           files: ["${config-path}/internal/**", "!${config-path}/internal/node/**", "!${config-path}/internal/regiontest/**"]
