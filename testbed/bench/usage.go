@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"regexp"
 	"runtime"
 	"strings"
 	"time"
@@ -91,12 +92,17 @@ func watchMemory(pids []int, peak footprint, stop <-chan struct{}) footprint {
 	}
 }
 
+// cpuModel stands in for procfs's own parser, which builds only on Linux.
+var cpuModel = regexp.MustCompile(`(?m)^model name\s*: (.+)$`)
+
 func describeMachine() string {
 	text := fmt.Sprintf("%d cores", runtime.NumCPU())
-	if fs, err := procfs.NewDefaultFS(); err == nil {
-		if cpus, err := fs.CPUInfo(); err == nil && len(cpus) > 0 && cpus[0].ModelName != "" {
-			text += " of " + cpus[0].ModelName
+	if cpus, err := os.ReadFile("/proc/cpuinfo"); err == nil {
+		if model := cpuModel.FindSubmatch(cpus); model != nil {
+			text += " of " + string(model[1])
 		}
+	}
+	if fs, err := procfs.NewDefaultFS(); err == nil {
 		if memory, err := fs.Meminfo(); err == nil && memory.MemTotalBytes != nil {
 			text += fmt.Sprintf(", %.0f GiB of memory", float64(*memory.MemTotalBytes)/(1<<30))
 		}
