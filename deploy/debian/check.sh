@@ -18,7 +18,7 @@ fi
 work=$(mktemp -d) running=
 clean_up() {
   if [[ -n $running ]]; then
-    kill "$running" && wait "$running" || true
+    if kill "$running"; then wait "$running" || true; fi
     cat "$work/log" >&2
   fi
   dpkg --purge geminga >/dev/null 2>&1 || true

@@ -111,7 +111,7 @@ func Consume(client pulsar.Client, topics []string, size int, receive func([]byt
 		for {
 			select {
 			case message := <-options.MessageChannel:
-				if err := message.Consumer.AckID(message.ID()); err != nil {
+				if err := message.AckID(message.ID()); err != nil {
 					fail(err)
 				}
 				receive(message.Payload())

@@ -43,7 +43,8 @@ func New(s Schema, littleEndian bool) *Decoder {
 	if littleEndian {
 		order = binary.LittleEndian
 	}
-	d, err := new(Decoder), error(nil)
+	d := new(Decoder)
+	var err error
 	if s.Type == "KEY_VALUE" && s.Properties["kv.encoding.type"] == "SEPARATED" {
 		d.key, d.value, err = halves(s, order)
 	} else {
