@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"syscall"
 	"time"
 )
 
@@ -41,10 +42,17 @@ func (p *Port) secureIncoming(socket net.Conn) net.Conn {
 	if plain := (tls.RecordHeaderError{}); errors.As(err, &plain) && plain.Conn != nil {
 		_, _ = fmt.Fprintln(socket, "NO this port requires TLS, with the certificate of one of the region's nodes")
 	}
-	if !errors.Is(err, io.EOF) && !errors.Is(err, net.ErrClosed) { // as from a check that the port is open
+	if !hungUp(err) {
 		p.warn(socket.RemoteAddr(), err)
 	}
 	return nil
+}
+
+// hungUp is true of a check that the port is open, and of a node that no longer needs what it dialled.
+// Either may reset the connection, where it does not end it.
+func hungUp(err error) bool {
+	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, net.ErrClosed) ||
+		errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
 }
 
 func (p *Port) warn(caller net.Addr, err error) {

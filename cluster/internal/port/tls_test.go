@@ -3,6 +3,7 @@ package port
 import (
 	"crypto/tls"
 	"io"
+	"log/slog"
 	"net"
 	"strings"
 	"testing"
@@ -74,5 +75,40 @@ func TestAMismatchOfTrustIsExplainedToTheDialler(t *testing.T) {
 		if _, err := c.from.Dial(t.Context(), c.address, AnyNode, "calls"); err == nil || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("got %v, want %q", err, c.want)
 		}
+	}
+}
+
+func TestACallerThatHangsUpIsNoWarning(t *testing.T) {
+	identity := certstest.NewCA(t).Identity("west")
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer listener.Close()
+	for _, c := range []struct {
+		says         string
+		resets, warn bool
+	}{
+		{says: ""}, {says: "", resets: true}, {says: "\x16\x03\x01\x02\x00cut short"}, {says: "GET / HTTP/1.1\r\n", warn: true},
+	} {
+		caller, err := net.DialTCP("tcp", nil, listener.Addr().(*net.TCPAddr))
+		if err != nil {
+			t.Fatal(err)
+		}
+		socket, err := listener.Accept()
+		if err != nil {
+			t.Fatal(err)
+		}
+		if c.resets {
+			_ = caller.SetLinger(0)
+		}
+		_, _ = io.WriteString(caller, c.says)
+		_ = caller.Close()
+		var log strings.Builder
+		p := &Port{region: "west", identity: identity, logger: slog.New(slog.NewTextHandler(&log, nil))}
+		if p.secureIncoming(socket) != nil || (log.Len() > 0) != c.warn {
+			t.Errorf("after %+v the log has %q", c, log.String())
+		}
+		_ = socket.Close()
 	}
 }
