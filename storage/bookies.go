@@ -39,6 +39,12 @@ func (s *Service) Bookies(ctx context.Context) (map[string]BookieInfo, error) {
 	return bookies, err
 }
 
+// Shortfall counts the ledgers that have fewer copies than they should.
+type Shortfall = ledger.Shortfall
+
+// Shortfall asks each bookie once, so it is cheap where Ledgers is not.
+func (s *Service) Shortfall(ctx context.Context) Shortfall { return s.ledgers.Shortfall(ctx) }
+
 // Drain starts or stops moving a node's ledgers to other bookies. They move in the background.
 func (s *Service) Drain(ctx context.Context, node string, on bool) error {
 	return s.roster.Drain(ctx, node, on)

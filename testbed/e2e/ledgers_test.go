@@ -72,4 +72,7 @@ func TestLedgersOfARunningAKilledAndADamagedNode(t *testing.T) {
 	found := n.command("ledgers verify --settle 0s", "")
 	check(t, equal("exit code", found.code, 1))
 	says(found.stdout, "lost ", "damaged ", "could not be read")
+	status := n.command("status", "")
+	check(t, equal("exit code", status.code, 1))
+	says(status.stdout, "node "+n.Name+" lacks entries of")
 }

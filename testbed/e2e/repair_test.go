@@ -97,9 +97,13 @@ func TestUnderReplicatedUntilTheHolesAreFilled(t *testing.T) {
 	for _, l := range c[1].ledgers(topic) {
 		check(t, equal(fmt.Sprintf("underReplicated of %+v", l), l.UnderReplicated, true))
 	}
+	eventually(t, func() error {
+		return contains("status", c[1].command("status", "").stdout, "is on a node that is down")
+	})
 
 	d.fault("start", absent.Name)
 	c[1].awaitAllCopies()
+	eventually(t, func() error { return contains("status", c[1].command("status", "").stdout, "All is well") })
 	if written := absent.metric("geminga_volume_written_bytes_total"); written < 100*size {
 		t.Errorf("every ledger counts as whole, but %s has written only %v bytes since it came back", absent.Name, written)
 	}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/storage"
 )
 
 // What is wrong with a region is decided here alone. The console and `geminga status` only show it.
@@ -28,6 +29,8 @@ type status struct {
 	FarLinks []farLink `json:"farLinks"`
 	// LedgersUnknown says that the nodes' counts of ledgers could not be read.
 	LedgersUnknown bool `json:"ledgersUnknown,omitempty"`
+
+	copies storage.Shortfall
 }
 
 type farLink struct {
@@ -56,6 +59,11 @@ func (a *api) getStatus(r *request) (any, error) {
 		defer cancel()
 		s.Nodes, metadataErr = a.nodeStatuses(ctx)
 	})
+	asking.Go(func() {
+		ctx, cancel := context.WithTimeout(r.ctx, healthTimeout)
+		defer cancel()
+		s.copies = a.Storage.Shortfall(ctx)
+	})
 	s.Regions = a.regionStatuses(r)
 	asking.Wait()
 
@@ -81,6 +89,7 @@ func (s *status) judge(maxLag time.Duration) {
 			s.note("node %s is down", n.Name)
 		}
 	}
+	s.judgeCopies()
 	var linked []string
 	for _, r := range s.Regions {
 		switch {
@@ -100,6 +109,26 @@ func (s *status) judge(maxLag time.Duration) {
 		}
 	}
 	s.Healthy = len(s.Problems) == 0
+}
+
+func (s *status) judgeCopies() {
+	ledgers := func(count int) string {
+		if count == 1 {
+			return "1 ledger"
+		}
+		return fmt.Sprint(count, " ledgers")
+	}
+	if s.copies.Degraded > 0 {
+		s.note("a copy of %s is on a node that is down or was emptied; stop no other node", ledgers(s.copies.Degraded))
+	}
+	for _, n := range s.Nodes {
+		if count := s.copies.Incomplete[n.Name]; count > 0 {
+			s.note("node %s lacks entries of %s; if that lasts, run `geminga ledgers verify`", n.Name, ledgers(count))
+		}
+		if n.Alive && slices.Contains(s.copies.Silent, n.Name) {
+			s.note("node %s does not say which copies it has", n.Name)
+		}
+	}
 }
 
 func (s *status) judgeOwn(r regionStatus) {

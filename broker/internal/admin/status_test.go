@@ -5,12 +5,14 @@ import (
 	"slices"
 	"testing"
 	"time"
+
+	"github.com/geminga-mq/geminga/storage"
 )
 
 func TestWhatIsWrong(t *testing.T) {
 	var s status
 	if err := json.Unmarshal([]byte(`{
-		"nodes": [{"name": "a-1", "alive": true}, {"name": "a-2"}],
+		"nodes": [{"name": "a-1", "alive": true}, {"name": "a-2"}, {"name": "a-3", "alive": true}],
 		"regions": [
 			{"name": "a", "state": "local"},
 			{"name": "b", "state": "down", "problem": "no answer", "backlog": 7},
@@ -24,9 +26,12 @@ func TestWhatIsWrong(t *testing.T) {
 		]}`), &s); err != nil {
 		t.Fatal(err)
 	}
+	s.copies = storage.Shortfall{Degraded: 1, Incomplete: map[string]int{"a-1": 4}, Silent: []string{"a-2", "a-3"}}
 	s.judge(time.Minute)
 	want := []string{
-		"node a-2 is down", "the link to b is down: no answer", "c is 1m1s behind", "2 streams wait to e: its disk is full",
+		"node a-2 is down", "a copy of 1 ledger is on a node that is down or was emptied; stop no other node",
+		"node a-1 lacks entries of 4 ledgers; if that lasts, run `geminga ledgers verify`", "node a-3 does not say which copies it has",
+		"the link to b is down: no answer", "c is 1m1s behind", "2 streams wait to e: its disk is full",
 		"the link from c to e is down: refused",
 	}
 	if s.Healthy || !slices.Equal(s.Problems, want) {

@@ -39,6 +39,7 @@ type statement struct {
 
 // Answer tells the region's nodes what this bookie holds, until Close.
 func (l *Local) Answer(c *Client) {
+	l.answerShortfall(c)
 	c.node.Handle(auditMethod, func(request []byte, reply func(error, ...[]byte)) {
 		var q inquiry
 		if err := auditFormat.Unmarshal(request, &q); err != nil {

@@ -1,12 +1,6 @@
 package ledger
 
-import (
-	"slices"
-
-	"github.com/prometheus/client_golang/prometheus"
-
-	"github.com/geminga-mq/geminga/storage/internal/bookie"
-)
+import "github.com/prometheus/client_golang/prometheus"
 
 var (
 	countDesc    = prometheus.NewDesc("geminga_ledgers", "The region's ledgers: OPEN, IN_RECOVERY or CLOSED.", []string{"state"}, nil)
@@ -26,17 +20,10 @@ func (collector) Describe(out chan<- *prometheus.Desc) {
 }
 
 func (m collector) Collect(out chan<- prometheus.Metric) {
-	c, up := m.client, map[bookie.ID]bool{}
-	for _, b := range c.roster.survey().bookies {
-		up[b.ID] = !b.down
-	}
-	counts, degraded, writable := map[State]float64{Open: 0, Recovering: 0, Closed: 0}, 0.0, 0.0
+	c, counts, writable := m.client, map[State]float64{Open: 0, Recovering: 0, Closed: 0}, 0.0
 	c.mu.Lock()
 	for _, l := range c.known {
 		counts[l.State]++
-		if slices.ContainsFunc(l.Members, func(member bookie.ID) bool { return !up[member] }) {
-			degraded++
-		}
 	}
 	c.mu.Unlock()
 	if c.roster.Writable(Placement{}) == nil {
@@ -45,6 +32,6 @@ func (m collector) Collect(out chan<- prometheus.Metric) {
 	for state, count := range counts {
 		out <- prometheus.MustNewConstMetric(countDesc, prometheus.GaugeValue, count, string(state))
 	}
-	out <- prometheus.MustNewConstMetric(degradedDesc, prometheus.GaugeValue, degraded)
+	out <- prometheus.MustNewConstMetric(degradedDesc, prometheus.GaugeValue, float64(c.degraded(c.roster.up())))
 	out <- prometheus.MustNewConstMetric(writableDesc, prometheus.GaugeValue, writable)
 }

@@ -128,13 +128,8 @@ func (r *repairer) pass(ctx context.Context) {
 // plan returns what this bookie should do about a ledger, if anything. It does no I/O.
 func (r *repairer) plan(l Ledger, view survey) func(context.Context) error {
 	if slices.Contains(l.Members, r.local.ID) {
-		holding := r.local.disk.Holding(l.ID)
-		// Of an open ledger, only what its writer has confirmed is final.
-		final := holding.Confirmed.Entries
-		if l.State == Closed {
-			final = l.Entries
-		}
-		if len(lacking(holding.Ranges, final)) == 0 {
+		final, short := r.local.lacks(l)
+		if !short {
 			return nil
 		}
 		return func(ctx context.Context) error { return r.fill(ctx, l.ID, final) }

@@ -1,0 +1,117 @@
+package ledger
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/storage/internal/bookie"
+	"github.com/geminga-mq/geminga/storage/internal/volume"
+)
+
+const (
+	shortfallMethod = "bookie.shortfall"
+	// The slowest member of a sound ledger is behind for a moment, which is no shortfall.
+	catchUpTime = 500 * time.Millisecond
+)
+
+// Shortfall counts the ledgers that have fewer copies than they should.
+type Shortfall struct {
+	// Degraded ledgers have a member which is down, emptied or removed.
+	Degraded int
+	// Incomplete has, by node, how many ledgers it is a member of and lacks entries of.
+	Incomplete map[string]int
+	// Silent are the nodes that count as up, and did not answer.
+	Silent []string
+}
+
+// Shortfall makes one call to each bookie, however many ledgers there are. It reads no entries.
+func (c *Client) Shortfall(ctx context.Context) Shortfall {
+	up := c.roster.up()
+	s := Shortfall{Degraded: c.degraded(up), Incomplete: map[string]int{}}
+	var mu sync.Mutex
+	tasks.Each(slices.Collect(maps.Keys(up)), len(up), func(id bookie.ID) {
+		var answer statement
+		reply, err := await(ctx, func(done func([]byte, error)) { c.node.Send(id.Node(), shortfallMethod, nil, done) })
+		if err == nil {
+			err = auditFormat.Unmarshal(reply, &answer)
+		}
+		mu.Lock()
+		defer mu.Unlock()
+		if err != nil {
+			s.Silent = append(s.Silent, id.Node())
+		} else if len(answer.Ledgers) > 0 {
+			s.Incomplete[id.Node()] = len(answer.Ledgers)
+		}
+	})
+	slices.Sort(s.Silent)
+	return s
+}
+
+// up returns the bookies that are on the roster and not down.
+func (r *Roster) up() map[bookie.ID]bool {
+	up := map[bookie.ID]bool{}
+	for _, b := range r.survey().bookies {
+		if !b.down {
+			up[b.ID] = true
+		}
+	}
+	return up
+}
+
+func (c *Client) degraded(up map[bookie.ID]bool) (count int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, l := range c.known {
+		if slices.ContainsFunc(l.Members, func(member bookie.ID) bool { return !up[member] }) {
+			count++
+		}
+	}
+	return count
+}
+
+func (l *Local) answerShortfall(c *Client) {
+	c.node.Handle(shortfallMethod, func(_ []byte, reply func(error, ...[]byte)) {
+		if !l.tasks.Go(func(ctx context.Context) { reply(nil, auditFormat.Marshal(statement{Ledgers: l.incomplete(ctx, c)})) }) {
+			reply(volume.ErrClosed)
+		}
+	})
+}
+
+// incomplete returns the ledgers that this bookie has yet to fill.
+func (l *Local) incomplete(ctx context.Context, c *Client) []int64 {
+	c.mu.Lock()
+	ledgers := slices.Collect(maps.Values(c.known))
+	c.mu.Unlock()
+	due := map[int64]int64{}
+	for _, record := range ledgers {
+		if !slices.Contains(record.Members, l.ID) {
+			continue
+		}
+		if final, short := l.lacks(record); short {
+			due[record.ID] = final
+		}
+	}
+	if len(due) > 0 && tasks.Sleep(ctx, catchUpTime) {
+		maps.DeleteFunc(due, func(id, final int64) bool {
+			c.mu.Lock()
+			_, known := c.known[id]
+			c.mu.Unlock()
+			return !known || len(lacking(l.disk.Holding(id).Ranges, final)) == 0
+		})
+	}
+	return slices.Collect(maps.Keys(due))
+}
+
+// lacks returns how many of a ledger's entries are final, and whether this bookie lacks any of those.
+func (l *Local) lacks(record Ledger) (final int64, short bool) {
+	holding := l.disk.Holding(record.ID)
+	// Of an open ledger, only what its writer has confirmed is final.
+	if final = holding.Confirmed.Entries; record.State == Closed {
+		final = record.Entries
+	}
+	return final, len(lacking(holding.Ranges, final)) > 0
+}
