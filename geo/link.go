@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -200,6 +201,9 @@ func (k *link) attempt(ctx context.Context, address geoaddr.Address, opened chan
 		if limited.Err() != nil {
 			err = limited.Err()
 		}
+		if errors.Is(err, context.DeadlineExceeded) || errors.Is(err, os.ErrDeadlineExceeded) {
+			err = unanswered{err}
+		}
 		select {
 		case failed <- fmt.Errorf("%s: %w", address, err):
 		case <-ctx.Done():
@@ -212,6 +216,12 @@ func (k *link) attempt(ctx context.Context, address geoaddr.Address, opened chan
 		s.close()
 	}
 }
+
+// unanswered is a timeout in an operator's words.
+type unanswered struct{ cause error }
+
+func (unanswered) Error() string   { return fmt.Sprint("no answer came within ", attemptTimeout) }
+func (u unanswered) Unwrap() error { return u.cause }
 
 // heardFrom starts an attempt now if the link is down: the region has just reached us, and will want answers.
 func (k *link) heardFrom() {
