@@ -33,6 +33,8 @@ type server struct {
 	credentials
 	url     string
 	timeout config.Duration
+	// httpOnly says that the command cannot use a client port.
+	httpOnly bool
 }
 
 func (s *server) register(cmd *cobra.Command) {

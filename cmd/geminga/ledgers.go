@@ -122,12 +122,30 @@ func (s *ledgerSource) list(ctx context.Context, notices io.Writer) ([]listedLed
 	if err := s.node.admin(ctx, http.MethodGet, ledgersRoute+"?"+s.query().Encode(), &listed); err != nil {
 		return nil, err
 	}
-	// A mistyped topic must not pass for one that stores nothing, or is sound.
-	if topic := s.query().Get("topic"); topic != "" && len(listed) == 0 {
-		path, _ := pathOf("TOPIC", topic) // the filter has checked it
-		err = s.node.admin(ctx, http.MethodGet, "admin/v2/"+path+"/entries?end=0", nil)
+	if len(listed) == 0 {
+		err = s.checkNames(ctx)
 	}
 	return listed, err
+}
+
+// checkNames keeps a mistyped name from passing for one that stores nothing, or is sound.
+func (s *ledgerSource) checkNames(ctx context.Context) error {
+	for _, named := range []struct{ filter, route string }{
+		{"tenant", "admin/v2/namespaces/%s"}, {"namespace", "admin/v2/namespaces/%s"}, {"topic", "admin/v2/%s/entries?end=0"},
+	} {
+		name := s.query().Get(named.filter)
+		if name == "" {
+			continue
+		}
+		path, err := pathOf(strings.ToUpper(named.filter), name)
+		if err != nil {
+			return usageError{err}
+		}
+		if err := s.node.admin(ctx, http.MethodGet, fmt.Sprintf(named.route, path), nil); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func listLedgersCommand() *cobra.Command {

@@ -68,6 +68,8 @@ func (s *server) probeHTTP(ctx context.Context, address *url.URL) error {
 	switch {
 	case errors.Is(err, http.ErrSchemeMismatch):
 		return fmt.Errorf("%s has no TLS; write http://%s", address, address.Host)
+	case err != nil && s.httpOnly:
+		return fmt.Errorf("%s does not speak HTTP (%w); give --url a node's HTTP port, such as 8080 or 8443", address, err)
 	case err != nil:
 		return fmt.Errorf("%s does not speak HTTP (%w); if it is a node's client port, write pulsar://%s", address, err, address.Host)
 	case status == http.StatusBadRequest && bytes.Contains(body, []byte("HTTPS server")):

@@ -60,23 +60,26 @@ func TestBadInputGetsOneSentenceThatSaysWhatToDo(t *testing.T) {
 			check(command, "--timeout 20ms --url "+scheme+"://"+mute.Addr().String(), "check the node")
 		}
 	}
+	check("status", "--url "+strings.TrimPrefix(binary, "pulsar://"), "a node's HTTP port")
 	for command, want := range map[string]string{
-		"admin topics stats absent":            "geminga admin topics list public/default",
-		"ledgers list --topic absent":          "geminga admin topics list public/default",
-		"ledgers verify --topic absent":        "geminga admin topics list public/default",
-		"sql SELECT * FROM absent":             "geminga admin topics list public/default",
-		`sql SELECT * FROM "public/absent/t"`:  "geminga admin namespaces list TENANT",
-		"produce public/absent/t":              "geminga admin",
-		"consume public/absent/t -s s":         "geminga admin",
-		"admin tenants get absent":             "geminga admin tenants list",
-		"ledgers show 1":                       "geminga ledgers list",
-		"ledgers show 1 --dir " + os.TempDir(): "the one that holds node.json",
-		"drain absent":                         "geminga status",
-		"sql SELEC 1":                          "write a SELECT",
-		"sql SELECT FROM":                      "correct it",
-		"sql SELECT * FROM public/default/t":   "in double quotes",
-		`sql SELECT "colour" FROM t`:           "use one of id, time, key",
-		`sql SELECT * FROM "a/b"`:              `name a table like`,
+		"admin topics stats absent":               "geminga admin topics list public/default",
+		"ledgers list --topic absent":             "geminga admin topics list public/default",
+		"ledgers verify --topic absent":           "geminga admin topics list public/default",
+		"ledgers verify --tenant absent":          "geminga admin tenants list",
+		"ledgers usage --namespace public/absent": "geminga admin namespaces list TENANT",
+		"sql SELECT * FROM absent":                "geminga admin topics list public/default",
+		`sql SELECT * FROM "public/absent/t"`:     "geminga admin namespaces list TENANT",
+		"produce public/absent/t":                 "geminga admin",
+		"consume public/absent/t -s s":            "geminga admin",
+		"admin tenants get absent":                "geminga admin tenants list",
+		"ledgers show 1":                          "geminga ledgers list",
+		"ledgers show 1 --dir " + os.TempDir():    "the one that holds node.json",
+		"drain absent":                            "geminga status",
+		"sql SELEC 1":                             "write a SELECT",
+		"sql SELECT FROM":                         "correct it",
+		"sql SELECT * FROM public/default/t":      "in double quotes",
+		`sql SELECT "colour" FROM t`:              "use one of id, time, key",
+		`sql SELECT * FROM "a/b"`:                 `name a table like`,
 	} {
 		check(command, "--token "+root, want)
 	}

@@ -21,6 +21,7 @@ const maxAnswer = 256 << 20
 // registerAdmin is register for a command that needs the admin API.
 func (s *server) registerAdmin(cmd *cobra.Command) {
 	s.register(cmd)
+	s.httpOnly = true
 	cmd.Flags().Lookup("url").Usage = "a node's http(s):// `address` (default $GEMINGA_URL, or " + defaultURL + ")"
 }
 
