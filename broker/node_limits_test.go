@@ -151,5 +151,6 @@ func TestWhatAClientSaysOfItselfIsBounded(t *testing.T) {
 		t.Fatal(reason)
 	}
 	c.write(wire.AppendFrame(nil, pb.Kind_REDELIVER_UNACKNOWLEDGED_MESSAGES, &pb.Redeliver{Ids: slices.Repeat([]*pb.ID{{}}, 1<<17+1)}, nil))
+	c.expectRefusal(pb.Code_NOT_ALLOWED, "more than 131072 properties, ids and ranges")
 	c.expectClosed("more ids than a command may have")
 }
