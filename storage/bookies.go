@@ -40,10 +40,19 @@ func (s *Service) Bookies(ctx context.Context) (map[string]BookieInfo, error) {
 }
 
 // Shortfall counts the ledgers that have fewer copies than they should.
-type Shortfall = ledger.Shortfall
+type Shortfall struct {
+	// Degraded ledgers have a member which is down, emptied or removed.
+	Degraded int
+	// Incomplete has, by node, how many ledgers it is a member of and lacks entries of.
+	Incomplete map[string]int
+	// Silent are the nodes that count as up, and did not answer.
+	Silent []string
+}
 
 // Shortfall asks each bookie once, so it is cheap where Ledgers is not.
-func (s *Service) Shortfall(ctx context.Context) Shortfall { return s.ledgers.Shortfall(ctx) }
+func (s *Service) Shortfall(ctx context.Context) Shortfall {
+	return Shortfall(s.ledgers.Shortfall(ctx))
+}
 
 // Drain starts or stops moving a node's ledgers to other bookies. They move in the background.
 func (s *Service) Drain(ctx context.Context, node string, on bool) error {
