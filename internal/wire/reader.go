@@ -55,7 +55,7 @@ func (r *Reader) Next() (Frame, error) {
 	}
 	size := binary.BigEndian.Uint32(r.buf[r.start:])
 	if int64(size) > int64(r.limit) {
-		return Frame{}, fmt.Errorf("%w: %d bytes, and the limit is %d", ErrTooLarge, size, r.limit)
+		return Frame{}, fmt.Errorf("%w: %d bytes, and the limit is %d%s", ErrTooLarge, size, r.limit, otherProtocol(r.buf[r.start:]))
 	}
 	whole := 4 + int(size)
 	if err := r.fill(min(whole, busySize)); err != nil {
@@ -72,6 +72,18 @@ func (r *Reader) Next() (Frame, error) {
 		return Frame{Kind: frame.Kind}, err
 	}
 	return frame, err
+}
+
+// otherProtocol explains a frame's size that is really the opening of a client with the wrong port or scheme.
+func otherProtocol(opening []byte) string {
+	switch string(opening[:4]) {
+	case "GET ", "HEAD", "POST", "PUT ", "DELE":
+		return "; it looks like HTTP, which has a port of its own"
+	}
+	if string(opening[:2]) == "\x16\x03" {
+		return "; it looks like TLS, and this port takes pulsar://, not pulsar+ssl://"
+	}
+	return ""
 }
 
 // Release gives up the memory of a large frame without waiting for the next one.

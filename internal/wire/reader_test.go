@@ -6,6 +6,7 @@ import (
 	"errors"
 	"io"
 	"math/rand/v2"
+	"strings"
 	"testing"
 
 	"pgregory.net/rapid"
@@ -112,4 +113,12 @@ func FuzzFrame(f *testing.F) {
 		_, _ = ScanMetadata(frame.Message)
 		_, _ = AppendReplicated(nil, AppendChecksummed(nil, frame.Message), "eu")
 	})
+}
+
+func TestAnotherProtocolIsNamed(t *testing.T) {
+	for opening, want := range map[string]string{"GET / HTTP/1.1": "like HTTP", "\x16\x03\x01\x05\xc0": "like TLS"} {
+		if _, err := NewReader(strings.NewReader(opening), 1024).Next(); !errors.Is(err, ErrTooLarge) || !strings.Contains(err.Error(), want) {
+			t.Errorf("%q gave %v, want %q", opening, err, want)
+		}
+	}
 }
