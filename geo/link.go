@@ -203,6 +203,8 @@ func (k *link) attempt(ctx context.Context, address geoaddr.Address, opened chan
 		}
 		if errors.Is(err, context.DeadlineExceeded) || errors.Is(err, os.ErrDeadlineExceeded) {
 			err = unanswered{err}
+		} else if dial, ok := errors.AsType[*net.OpError](err); ok && dial.Op == "dial" {
+			err = dial.Err // the rest repeats the address
 		}
 		select {
 		case failed <- fmt.Errorf("%s: %w", address, err):

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"net"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -187,6 +188,18 @@ func TestAnotherRegionThanTheOneDialledIsRefused(t *testing.T) {
 	if a.Up("b") || len(c.catalog.Regions()) != 0 {
 		t.Error("the wrong region was trusted")
 	}
+}
+
+func TestAClosedPortIsNamedOnce(t *testing.T) {
+	a := startRegion(t, "a")
+	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
+	must(t, err)
+	address := listener.Addr().String()
+	must(t, listener.Close(), a.catalog.CreateRegion(t.Context(), policy.Region{Name: "b", Geo: []string{address}}))
+	regiontest.Eventually(t, "the status says why", func() bool {
+		links := a.Status()
+		return len(links) == 1 && links[0].Problem == address+": connect: connection refused"
+	})
 }
 
 func TestANewerFormatIsRefusedByName(t *testing.T) {
