@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"go.yaml.in/yaml/v3"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
 
 	"github.com/geminga-mq/geminga/testbed/internal/deployment"
 )
@@ -69,6 +71,11 @@ func Parse(name string, text []byte) (Plan, error) {
 	p := Defaults(name)
 	if len(text) > MaxSize {
 		return p, fmt.Errorf("a drill has at most %d MiB", MaxSize>>20)
+	}
+	// A byte that is not UTF-8, as in a comment saved in Latin-1, becomes U+FFFD.
+	text, _, err := transform.Bytes(unicode.BOMOverride(unicode.UTF8.NewDecoder()), text)
+	if err != nil {
+		return p, err
 	}
 	var document yaml.Node
 	decoder := yaml.NewDecoder(bytes.NewReader(text))

@@ -22,7 +22,7 @@ func TestADrillReadsTheSameHoweverItWasSaved(t *testing.T) {
 	for _, unit := range utf16.Encode([]rune(windows)) {
 		wide = append(wide, byte(unit), byte(unit>>8))
 	}
-	for _, text := range []string{example, windows, "\uFEFF# first\r\n" + example, string(wide)} {
+	for _, text := range []string{example, windows, "\uFEFF# first\r\n" + example, "# Z\xfcrich\n" + example, string(wide)} {
 		if got, err := Parse("trial", []byte(text)); err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("%q gives %+v, %v", text, got, err)
 		}
