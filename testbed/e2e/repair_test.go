@@ -56,6 +56,7 @@ func TestCorruptionIsNeverDeliveredAndIsRepaired(t *testing.T) {
 			var hit int
 			_, err := fmt.Sscanf(d.fault("corrupt", victim.Name), victim.Name+": flipped bytes in %d", &hit)
 			check(t, err)
+			hit-- // the first is the short message with which `up` proves itself
 			d.fault("start", victim.Name)
 			if readAtOnce {
 				c.moveTo(victim, topic) // an owner reads its own copy first
