@@ -300,7 +300,7 @@ func (x *exchange) heard(now time.Time, region, node string, r *report) {
 	if s == nil || r.serial <= max(s.stale, s.answered) || r.serial > s.serial {
 		return
 	}
-	if s.asked = false; r.withheld {
+	if s.asked, s.withheld = false, r.withheld; r.withheld {
 		s.excuse(now)
 	}
 	if r.life != 0 {

@@ -142,11 +142,25 @@ func (s *sender) stats(now time.Time) PeerStats {
 	return stats
 }
 
+// confirming reports whether the stream is in the short pause that follows each new replicated subscription.
+func (s *sender) confirming(now time.Time) bool {
+	if !s.stream.withheld && !s.topic.exchange.isShut(s.stream.region) {
+		s.confirmingSince = time.Time{}
+		return false
+	}
+	if s.confirmingSince.IsZero() {
+		s.confirmingSince = now
+	}
+	return now.Sub(s.confirmingSince) <= silenceLimit
+}
+
 func (s *sender) waiting(now time.Time) string {
 	st := s.stream
 	switch {
 	case !s.topic.service.links.Up(st.region):
 		return "the link to " + st.region + " is down"
+	case s.confirming(now):
+		return "" // no cause to refuse a failover, or to call the region unwell
 	case s.topic.exchange.isShut(st.region):
 		return st.region + " has yet to confirm a replicated subscription"
 	case st.trouble != "":

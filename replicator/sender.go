@@ -33,6 +33,8 @@ type sender struct {
 	pumping bool
 	pace    pace // only the pump uses it
 	gauge   gauge
+	// confirmingSince is when either side began to wait for a subscription to be confirmed, or zero.
+	confirmingSince time.Time
 	// logged says that the stream's divergence has been.
 	logged bool
 }
@@ -44,6 +46,7 @@ func (s *sender) follow(now time.Time) {
 		s.pumping = s.tasks.Go(s.pump)
 	}
 	s.followLag(now)
+	s.confirming(now)
 	if s.stream.diverged && !s.logged {
 		s.topic.service.logger.Error("replication has stopped", "topic", s.topic.name, "reason", s.stream.trouble)
 	}

@@ -44,8 +44,9 @@ type stream struct {
 	known bool
 	// node is the peer's owner of the topic, or empty if any node will have to find it.
 	node string
-	// trouble is the peer's last refusal.
-	trouble string
+	// trouble is the peer's last refusal, and withheld says that it only waits for a subscription to be confirmed.
+	trouble  string
+	withheld bool
 	// diverged says that the peer has more of this log's entries than the log does.
 	diverged bool
 

@@ -274,6 +274,31 @@ func TestPeerGetsNoMessageBeforeTheSubscription(t *testing.T) {
 	b.wantUnacked("a-0", "b-0")
 }
 
+func TestConfirmingASubscriptionIsTroubleOnlyIfItLasts(t *testing.T) {
+	n, a, b := twoRegions(t)
+	n.setLoss(func(_, _, service string) bool { return service == updateService })
+	a.subscribe(0)
+	b.publish(storage.Entry{}, "b-0")
+	for r, peer := range map[*region]string{a: "b", b: "a"} {
+		topic := r.load()
+		var atFirst, later string
+		regiontest.Eventually(t, r.name+" is held up", func() bool {
+			topic.mu.Lock()
+			defer topic.mu.Unlock()
+			s := topic.senders[peer]
+			since := s.confirmingSince
+			if since.IsZero() {
+				return false
+			}
+			atFirst, later = s.waiting(since), s.waiting(since.Add(2*silenceLimit))
+			return true
+		})
+		if atFirst != "" || !strings.Contains(later, "confirm a replicated subscription") {
+			t.Errorf("%s waits for %q at first, and for %q later", r.name, atFirst, later)
+		}
+	}
+}
+
 func TestTwoCreationsTakeTheEarlierStart(t *testing.T) {
 	n, a, b := twoRegions(t)
 	a.publish(storage.Entry{}, "0", "1", "2", "3", "4")

@@ -128,7 +128,7 @@ func run(t testing.TB, cmd *exec.Cmd, input string) result {
 func (r result) succeeds() string {
 	r.t.Helper()
 	if r.code != 0 || r.stderr != "" {
-		r.t.Fatalf("%s: exit %d, %s", r.command, r.code, r.stderr)
+		r.t.Fatalf("%s: exit %d, %s%s", r.command, r.code, r.stdout, r.stderr)
 	}
 	return r.stdout
 }
