@@ -59,6 +59,7 @@ func TestCorruptionIsNeverDeliveredAndIsRepaired(t *testing.T) {
 			hit-- // the first is the short message with which `up` proves itself
 			d.fault("start", victim.Name)
 			if readAtOnce {
+				hit--                   // the last may lie past the confirmed end, where recovery writes it again and repair need not
 				c.moveTo(victim, topic) // an owner reads its own copy first
 				c.any().expect(topic, texts...)
 			}
