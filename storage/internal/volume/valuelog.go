@@ -11,8 +11,9 @@ import (
 const (
 	// A commit below smallCommit waits for the disk's latency, not its bandwidth.
 	smallCommit = 32 << 10
-	// runway is how much is zeroed ahead of small commits.
-	runway = 256 << 10
+	// What is zeroed ahead of small commits doubles between these, for as long as no large one comes.
+	// The commit that zeroes it is slow, so a long runway keeps those rare.
+	minRunway, maxRunway = 64 << 10, 1 << 20
 	// shedEvery bounds the bytes of a volume that stay resident after being written or read.
 	shedEvery = 8 << 20
 )
@@ -29,6 +30,7 @@ type valueLog struct {
 	mappings []mapping
 	end      int64 // where Badger will write next
 	zeroed   int64
+	runway   int64
 	shed     int64
 }
 
@@ -60,12 +62,16 @@ func (l *valueLog) follow() error {
 // the commits which follow allocate no block and do not wait for the file system's own journal.
 func (l *valueLog) prefill(size int64) error {
 	page, end := int64(os.Getpagesize()), l.end+size
+	if size >= smallCommit {
+		l.runway = 0
+	}
 	if end <= l.zeroed {
 		return nil
 	}
 	step := int64(len(zeros)) // aligned writes let the kernel use large folios
 	if size < smallCommit {
-		step, end = page, end+runway
+		l.runway = min(max(2*l.runway, minRunway), maxRunway)
+		step, end = page, end+l.runway
 	}
 	end = roundUp(end, page)
 	for at := max(roundUp(l.end, page), l.zeroed); at < end; at = l.zeroed {
