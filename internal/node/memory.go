@@ -29,7 +29,7 @@ func (n *Node) keepToBudget(budget config.Size, registry prometheus.Registerer, 
 	watcher := tasks.NewGroup()
 	n.onClose(watcher.Stop)
 	if os.Getenv("GOGC") == "" {
-		watcher.Every(time.Second, paceCollector())
+		watcher.Every(time.Second/4, paceCollector())
 	}
 	inUse := []metrics.Sample{{Name: "/gc/heap/live:bytes"}, {Name: "/memory/classes/heap/stacks:bytes"}}
 	watcher.Every(time.Minute, func(context.Context) {
@@ -41,7 +41,7 @@ func (n *Node) keepToBudget(budget config.Size, registry prometheus.Registerer, 
 }
 
 // largeHeap is where room for as much garbage as live data, Go's default, begins to cost more than it saves.
-const largeHeap = 128 << 20
+const largeHeap = 64 << 20
 
 // paceCollector returns a task that lets a large heap grow by only a half between collections.
 func paceCollector() func(context.Context) {
