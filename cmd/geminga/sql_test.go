@@ -166,3 +166,18 @@ func TestResultsStayText(t *testing.T) {
 		}
 	}
 }
+
+func TestCSVHasNoFormulaUnderAnotherSeparator(t *testing.T) {
+	for text, want := range map[string]string{
+		"a;=1+1;":      `"a;'=1+1;"`,
+		`a; "@b`:       `"a; ""'@b"`,
+		"a\t+1\n-2":    "\"a\t'+1\n'-2\"",
+		"=a;=b":        `"'=a;'=b"`,
+		"a=1; b=-2, c": `"a=1; b=-2, c"`,
+	} {
+		_, got, stderr := invoke(t.Context(), "sql", "--csv", "SELECT '"+text+"' AS v")
+		if got != `"v"`+"\n"+want+"\n" {
+			t.Errorf("%q: %s\n got %s\nwant %s", text, stderr, got, want)
+		}
+	}
+}
