@@ -23,6 +23,9 @@ const (
 	// without locking out readers.
 	maxEntrySize = 60 << 20
 
+	// A read of minSweep bytes or more is likely to be followed by one of what comes next.
+	minSweep = 256 << 10
+
 	// Badger retries a failed flush for ever, so Close may never return on a bad disk.
 	closeTimeout = 30 * time.Second
 )
@@ -35,6 +38,7 @@ type database struct {
 	mu       sync.Mutex
 	settled  []mapping // of the value logs that are no longer written, which stay put until Close
 	resident int       // bytes read since they were last shed
+	sweeping bool      // the last read was part of a sweep
 }
 
 func openDatabase(dir string, readOnly bool, logger *slog.Logger) (*database, error) {
@@ -83,16 +87,23 @@ func (db *database) settle(paths ...string) {
 	db.mu.Lock()
 	defer db.mu.Unlock()
 	for _, m := range findMappings(paths...) {
-		m.forReading()
+		m.forReading(db.sweeping)
 		m.shed()
 		db.settled = append(db.settled, m)
 	}
 }
 
-// touched keeps a backlog that is being read from piling up in the process's resident set.
-func (db *database) touched(bytes int) {
+// touched keeps a backlog that is being read from piling up in the process's resident set, and
+// tells the kernel what kind of read to expect next.
+func (db *database) touched(bytes int, dense bool) {
 	db.mu.Lock()
 	defer db.mu.Unlock()
+	if sweeping := dense && bytes >= minSweep; sweeping != db.sweeping {
+		db.sweeping = sweeping
+		for _, m := range db.settled {
+			m.forReading(sweeping)
+		}
+	}
 	if db.resident += bytes; db.resident >= shedEvery {
 		db.resident = 0
 		for _, m := range db.settled {
@@ -125,8 +136,9 @@ func (db *database) iterate(prefix []byte, walk func(*badger.Iterator)) error {
 }
 
 // read fills r from the packs of a ledger. Where it stops at an entry that no intact pack holds, it
-// returns the entries from there that are certain to be no better off.
-func (db *database) read(ledger int64, r *run) (unreadable Range) {
+// returns the entries from there that are certain to be no better off. A dense ledger has
+// so much of the volume that what lies after its packs is worth reading ahead.
+func (db *database) read(ledger int64, dense bool, r *run) (unreadable Range) {
 	key := seekKey(ledger, r.next)
 	resume := int64(math.MaxInt64) // the lowest start of a pack that was passed over
 	touched := 0
@@ -152,7 +164,7 @@ func (db *database) read(ledger int64, r *run) (unreadable Range) {
 			}
 		}
 	})
-	db.touched(touched)
+	db.touched(touched, dense)
 	if err != nil {
 		db.log.logger.Warn("a read of a volume faulted", "error", err)
 	}

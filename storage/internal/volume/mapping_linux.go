@@ -36,8 +36,15 @@ func findMappings(paths ...string) (found []mapping) {
 // whole: without it a 1 KB commit sends some 350 KB to the device.
 func (m mapping) forWriting() { m.advise(syscall.MADV_RANDOM) }
 
-// forReading gives a finished log its read-ahead back.
-func (m mapping) forReading() { m.advise(syscall.MADV_NORMAL) }
+// forReading gives a finished log its read-ahead back. For a sweep the kernel reads on in the background
+// and in large folios, at a quarter of the processor time, but would do so for scattered reads as well.
+func (m mapping) forReading(sweep bool) {
+	if sweep {
+		m.advise(syscall.MADV_SEQUENTIAL)
+	} else {
+		m.advise(syscall.MADV_NORMAL)
+	}
+}
 
 // shed takes the pages out of the process's resident set. They stay in the page cache.
 func (m mapping) shed() { m.advise(syscall.MADV_DONTNEED) }

@@ -9,9 +9,9 @@ type mapping struct{}
 
 func findMappings(...string) []mapping { return nil }
 
-func (mapping) forWriting() {}
-func (mapping) forReading() {}
-func (mapping) shed()       {}
+func (mapping) forWriting()     {}
+func (mapping) forReading(bool) {}
+func (mapping) shed()           {}
 
 // syncMapped takes two steps: only Linux promises that a file's sync covers its mappings, and on
 // macOS only a file's sync empties the drive's cache.

@@ -63,7 +63,7 @@ func (s *Store) readShare(sh *share, first, end int64, maxBytes int) ([][]byte, 
 	v := sh.volume
 	s.mu.RLock()
 	intactEnd, ok := sh.intactFrom(first)
-	rewrites := sh.rewrites
+	rewrites, dense := sh.rewrites, sh.bytes >= v.bytes/4
 	s.mu.RUnlock()
 	if !ok {
 		return nil, nil
@@ -73,7 +73,7 @@ func (s *Store) readShare(sh *share, first, end int64, maxBytes int) ([][]byte, 
 		return nil, err
 	}
 	r := run{next: first, end: min(end, intactEnd), room: maxBytes}
-	unreadable := db.read(sh.ledger, &r)
+	unreadable := db.read(sh.ledger, dense, &r)
 	v.mu.RUnlock()
 	if unreadable == (Range{}) {
 		return r.entries, nil
