@@ -241,7 +241,14 @@ func (v *verification) report(out io.Writer, ledgers []listedLedger, findings []
 		}
 	}
 	if err = cmp.Or(err, table.Flush()); err == nil && len(findings) > 0 {
-		err = fmt.Errorf("%s in %s; see `geminga ledgers show ID`, and verify again once repair has run", counted(int64(len(findings)), "finding", "findings"), checked)
+		err = fmt.Errorf("%s in %s; %s", counted(int64(len(findings)), "finding", "findings"), checked, adviceOn(findings))
 	}
 	return err
+}
+
+func adviceOn(findings []finding) string {
+	if slices.ContainsFunc(findings, func(f finding) bool { return f.Kind != "unchecked" }) {
+		return "see `geminga ledgers show ID`, and verify again once repair has run"
+	}
+	return "verify again once `geminga status` shows every node up"
 }

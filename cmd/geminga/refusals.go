@@ -45,6 +45,8 @@ var advice = []struct {
 	{regexp.MustCompile(`^the topic or its namespace does not exist$`), "check the name, or make it with `geminga admin`"},
 	{regexp.MustCompile(`^region \S+ has no ledger \d+$`), "see `geminga ledgers list`"},
 	{regexp.MustCompile(`^region \S+ has no node \S+$`), "see `geminga status`"},
+	{regexp.MustCompile(`^.*the region's metadata store is not answering.*$`), "start the nodes that `geminga status` shows as down, or name another with --url"},
+	{regexp.MustCompile(`^.*no broker that may serve namespace \S+ is up$`), "see `geminga status`, and `geminga admin ns-isolation-policy list REGION`"},
 }
 
 func advised(words string) string {
