@@ -41,7 +41,7 @@ func (l *loader) doors(n *Node) []door {
 
 func (l *loader) opens(n *Node, d door) bool {
 	c := &l.config
-	certified := c.TLS.ForClients().Cert != ""
+	certified := c.TLS.forClients().Cert != ""
 	switch {
 	case d.name == "geo":
 		return n.Is(RoleBroker) && len(c.External.NATS) == 0
@@ -59,7 +59,7 @@ func (l *loader) opens(n *Node, d door) bool {
 // unlisted reports whether a door that is open is left out of the list of nodes: a plain one beside
 // TLS, asked for by listen alone, as for a scraper on the same machine.
 func (l *loader) unlisted(d door) bool {
-	return d.audience == plainClients && *d.listed == "" && l.config.TLS.ForClients().Cert != ""
+	return d.audience == plainClients && *d.listed == "" && l.config.TLS.forClients().Cert != ""
 }
 
 func isOff(address string) bool {
@@ -73,7 +73,7 @@ func (l *loader) checkListeners() error {
 	for _, d := range c.allDoors(&self) {
 		listen, advertise := "listen."+d.name, "advertise."+d.name
 		if !l.opens(&self, d) {
-			if written := *d.listen + *d.listed; d.audience == tlsClients && written != "" && !isOff(written) && c.TLS.ForClients().Cert == "" {
+			if written := *d.listen + *d.listed; d.audience == tlsClients && written != "" && !isOff(written) && c.TLS.forClients().Cert == "" {
 				return l.fault(listen, fmt.Errorf("the %s listener needs a certificate: set tls.cert or tls.clients.cert", d.name))
 			}
 			continue
@@ -115,7 +115,7 @@ func (c *Config) lacks(d door) string {
 	switch {
 	case !c.Auth.Enabled():
 		return "authentication; set auth and tls (`geminga init` writes both)"
-	case d.audience == plainClients && c.TLS.ForClients().Cert != "":
+	case d.audience == plainClients && c.TLS.forClients().Cert != "":
 		return "TLS; set it to off"
 	case d.audience != tlsClients && c.TLS.Cert == "":
 		return "TLS; set tls.cert, tls.key and tls.ca"

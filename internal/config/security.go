@@ -29,8 +29,8 @@ type TLS struct {
 // ForNodes returns the files of the node's identity.
 func (t TLS) ForNodes() certs.Files { return certs.Files{Cert: t.Cert, Key: t.Key, CA: t.CA} }
 
-// ForClients returns the files of the listeners for clients.
-func (t TLS) ForClients() certs.Files {
+// forClients returns the files of the listeners for clients.
+func (t TLS) forClients() certs.Files {
 	return certs.Files{Cert: cmp.Or(t.Clients.Cert, t.Cert), Key: cmp.Or(t.Clients.Key, t.Key), CA: cmp.Or(t.Clients.CA, t.CA)}
 }
 
@@ -74,7 +74,7 @@ func (l *loader) checkSecurity() error {
 	if slices.ContainsFunc(c.Auth.Files(), func(path *string) bool { return isContent(*path) }) {
 		return l.fault("auth", errors.New("auth takes the paths of files, not what is in them"))
 	}
-	e, clients := c.External, c.TLS.ForClients()
+	e, clients := c.External, c.TLS.forClients()
 	if err := cmp.Or(
 		l.together("tls", "cert", c.TLS.Cert, "key", c.TLS.Key),
 		l.together("tls", "cert", c.TLS.Cert, "ca", c.TLS.CA),
@@ -165,7 +165,7 @@ func (l *loader) checkExternalNATS() error {
 // exposes reports whether plain traffic to a host would undo what the node's other settings secure.
 func (l *loader) exposes(host string) bool {
 	c := &l.config
-	return !c.Insecure && !isLoopback(host) && (c.Auth.Enabled() || c.TLS.ForClients().Cert != "")
+	return !c.Insecure && !isLoopback(host) && (c.Auth.Enabled() || c.TLS.forClients().Cert != "")
 }
 
 func errUnencrypted(key, scheme string) error {

@@ -56,7 +56,7 @@ func (p *parsed) parseKeyValue(meaning io.Writer, depth int) error {
 func (p *parsed) encoding() string { return cmp.Or(p.Properties["kv.encoding.type"], "INLINE") }
 
 func (p *parsed) half(which string, data []byte, depth int) (*parsed, error) {
-	t, err := ParseType(cmp.Or(p.Properties[which+".schema.type"], "BYTES"))
+	t, err := parseType(cmp.Or(p.Properties[which+".schema.type"], "BYTES"))
 	if err != nil {
 		return nil, err
 	}
@@ -88,7 +88,7 @@ func (s Schema) Text() string {
 
 // FromText is the inverse of [Schema.Text].
 func FromText(typeName, text string, properties map[string]string) (Schema, error) {
-	t, err := ParseType(typeName)
+	t, err := parseType(typeName)
 	s := Schema{Type: t, Data: []byte(text), Properties: properties}
 	if t != KeyValue {
 		return s, err

@@ -48,8 +48,8 @@ var typeNames = []string{
 	"TIMESTAMP", "KEY_VALUE", "INSTANT", "LOCAL_DATE", "LOCAL_TIME", "LOCAL_DATE_TIME", "PROTOBUF_NATIVE", "AUTO_CONSUME", "EXTERNAL",
 }
 
-// ParseType reads a type as the admin API names it.
-func ParseType(name string) (Type, error) {
+// parseType reads a type as the admin API names it.
+func parseType(name string) (Type, error) {
 	if i := slices.Index(typeNames, name); i >= 0 || name == "BYTES" {
 		return Type(max(i, 0)), nil
 	}

@@ -53,8 +53,8 @@ func (t *Topic) Epoch() uint64 {
 	return epoch
 }
 
-// RaiseEpoch makes the epoch at least this, durably, and closes a holder of an earlier one.
-func (t *Topic) RaiseEpoch(ctx context.Context, atLeast uint64) error {
+// raiseEpoch makes the epoch at least this, durably, and closes a holder of an earlier one.
+func (t *Topic) raiseEpoch(ctx context.Context, atLeast uint64) error {
 	t.mu.Lock()
 	t.access.granted = max(t.access.granted, atLeast)
 	holder := t.access.holder
@@ -152,7 +152,7 @@ func (t *Topic) grant(p *Producer) {
 // establish lets a new holder write once its epoch is durable, and all that others sent is in the log.
 func (p *Producer) establish(ctx context.Context) error {
 	t := p.topic
-	err := t.RaiseEpoch(ctx, p.epoch)
+	err := t.raiseEpoch(ctx, p.epoch)
 	if err == nil {
 		err = t.awaitQuiet(ctx)
 	}

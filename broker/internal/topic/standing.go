@@ -240,5 +240,5 @@ func (t *Topic) Inherit(ctx context.Context, legacy Legacy) error {
 			return refuse(Unavailable, "storing the sequence ids of the producers of %s: %v", t.name, ctx.Err())
 		}
 	}
-	return t.RaiseEpoch(ctx, legacy.Epoch)
+	return t.raiseEpoch(ctx, legacy.Epoch)
 }

@@ -52,12 +52,12 @@ func (t *Topic) announceEnds() {
 	}
 }
 
-// AtEnd reports whether the topic is terminated, and the consumer's subscription has acked all of it.
-func (c *Consumer) AtEnd() bool { return c.topic.atEnd(c.sub) }
+// atEnd reports whether the topic is terminated, and the consumer's subscription has acked all of it.
+func (c *Consumer) atEnd() bool { return c.topic.atEnd(c.sub) }
 
 // CheckEnd tells the subscription's consumers if they are at the end.
 func (c *Consumer) CheckEnd() {
-	if c.AtEnd() {
+	if c.atEnd() {
 		c.sub.AnnounceEnd()
 	}
 }

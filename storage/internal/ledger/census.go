@@ -21,7 +21,7 @@ func (c *Client) Census(ctx context.Context, l Ledger) Census {
 	census := Census{Size: Point{Entries: l.Entries, Bytes: l.Bytes}, Complete: len(holdings) == len(l.Members)}
 	due := l.Entries
 	if l.State != Closed {
-		census.Complete = census.Complete && l.State == Open && !c.roster.Stale(l)
+		census.Complete = census.Complete && l.State == Open && !c.roster.stale(l)
 		for _, holding := range holdings {
 			census.Size.Bytes = max(census.Size.Bytes, holding.Confirmed.Bytes)
 			if n := len(holding.Ranges); n > 0 {

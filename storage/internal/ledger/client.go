@@ -146,7 +146,7 @@ func (c *Client) Recover(ctx context.Context, id int64, owner cluster.Guard) (Le
 		if l.State == Open {
 			next.State = Recovering
 		} else {
-			end, err := await(ctx, func(done func(Point, error)) { FindEnd(c.bookies, l, done) })
+			end, err := await(ctx, func(done func(Point, error)) { findEnd(c.bookies, l, done) })
 			if err != nil {
 				return Ledger{}, err
 			}

@@ -13,10 +13,10 @@ import (
 // runBytes is how much recovery and repair read at a time.
 const runBytes = 2 << 20
 
-// FindEnd stops the writer of a ledger whose record is already marked Recovering,
+// findEnd stops the writer of a ledger whose record is already marked Recovering,
 // and calls done with an end that covers all the writer can have confirmed.
 // Every entry before that end has been on an ack quorum. After an error, try again.
-func FindEnd(bookies Bookies, l Ledger, done func(Point, error)) {
+func findEnd(bookies Bookies, l Ledger, done func(Point, error)) {
 	r := &recovery{bookies: bookies, ledger: l, done: done}
 	r.fence()
 }

@@ -210,9 +210,9 @@ func (r *Roster) Writable(p Placement) error {
 	return err
 }
 
-// Stale reports whether a member of an open ledger has restarted, been replaced
+// stale reports whether a member of an open ledger has restarted, been replaced
 // or begun to drain since it was made. Repair can see to it only once it is closed.
-func (r *Roster) Stale(l Ledger) bool {
+func (r *Roster) stale(l Ledger) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return slices.ContainsFunc(l.Members, func(member bookie.ID) bool {
@@ -225,7 +225,7 @@ func (r *Roster) Stale(l Ledger) bool {
 func (r *Roster) ShouldRoll(w *Writer, p Placement) bool {
 	l := w.ledger
 	barred := func(member bookie.ID) bool { return p.Bookies != nil && !p.Bookies(member.Node()) }
-	if r.Stale(l) || l.AckQuorum != cmp.Or(p.AckQuorum, r.quorum.Ack) || slices.ContainsFunc(l.Members, barred) {
+	if r.stale(l) || l.AckQuorum != cmp.Or(p.AckQuorum, r.quorum.Ack) || slices.ContainsFunc(l.Members, barred) {
 		return true
 	}
 	if !w.degraded() && !slices.ContainsFunc(l.Members, func(member bookie.ID) bool { return !r.node.Alive(member.Node()) }) {
