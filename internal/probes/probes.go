@@ -18,7 +18,7 @@ import (
 
 // Any other request that comes before the node has started waits for it, within these bounds.
 const (
-	longestWait = 30 * time.Second
+	longestWait = 20 * time.Second // less than clients wait, so that they hear the reason
 	mostWaiting = 1024
 )
 
