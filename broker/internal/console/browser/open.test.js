@@ -165,3 +165,21 @@ test("figures that are no longer live say so", async (t) => {
   await shows(page.locator("#freshness"), "Live");
   assert.equal(await page.locator("#trouble").isVisible(), false);
 });
+
+test("ten thousand topics can be paged and searched", async (t) => {
+  let made = 0;
+  const make = async () => {
+    while (made < 10_000) await adminOf(south)(`PUT /admin/v2/persistent/public/default/crowd-${10_000 + made++}`);
+  };
+  await Promise.all(Array.from({ length: 32 }, make));
+  const page = await visit(t, browser, `${south}/console/#/topics?search=crowd-`);
+  const main = page.locator("main");
+  await shows(main, "1–50 of 10,000", "crowd-10000");
+  await main.getByText("Next").click();
+  await shows(main, "51–100 of 10,000", "crowd-10050");
+  await photograph(page, "crowd");
+  await page.keyboard.type("/crowd-19999");
+  await shows(main, "1 topic");
+  await click(page, "public/default/crowd-19999");
+  await shows(page.locator("#title"), "crowd-19999");
+});
