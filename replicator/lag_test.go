@@ -17,7 +17,8 @@ func TestLagIsExactAndOutlivesAReload(t *testing.T) {
 	b.publish(storage.Entry{}, numbered("b", 0, 50)...)
 	a.drain()
 	b.drain()
-	b.load().SetAdmit(func() error { return errors.New("full") })
+	b.objection.Store(new(errors.New("full")))
+	b.load()
 	a.publish(storage.Entry{Time: time.Now().Add(-time.Hour).UnixMilli()}, "a-333")
 	a.publish(storage.Entry{Local: true}, "no backlog")
 	a.publish(storage.Entry{}, numbered("a", 334, 900)...)
@@ -40,7 +41,7 @@ func TestLagIsExactAndOutlivesAReload(t *testing.T) {
 	a.load().Forfeit(end-100, 0)
 	wantLag("once the oldest have expired", 100, func(d time.Duration) bool { return d > 0 && d < time.Hour })
 
-	b.load().SetAdmit(func() error { return nil })
+	b.objection.Store(nil)
 	wantLag("when the peer is level", 0, func(d time.Duration) bool { return d == 0 })
 	if skipped := b.load().Stats()["a"].Skipped; skipped != 467 {
 		t.Errorf("%d are counted as skipped", skipped)

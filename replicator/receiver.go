@@ -131,16 +131,16 @@ func (t *Topic) admits(o *offer) error {
 	if t.unlisted.Load() && o.only == nil {
 		return ErrUnlisted
 	}
-	if admit := t.admit.Load(); admit != nil {
-		if err := (*admit)(); err != nil {
+	if t.hooks.Admit != nil {
+		if err := t.hooks.Admit(); err != nil {
 			return err
 		}
 	}
 	if len(o.entries) == 0 {
 		return t.log.Writable()
 	}
-	if schemas := t.schemas.Load(); schemas != nil && len(o.schemas) > 0 {
-		return (*schemas).Incoming(o.from, o.schemas)
+	if t.hooks.Schemas != nil && len(o.schemas) > 0 {
+		return t.hooks.Schemas.Incoming(o.from, o.schemas)
 	}
 	return nil
 }

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -74,6 +75,16 @@ type region struct {
 	log     *storage.Log
 	topic   *Topic
 	refusal error
+
+	// objection is why its topic takes no copies, if it takes none.
+	objection atomic.Pointer[error]
+}
+
+func (r *region) admit() error {
+	if objection := r.objection.Load(); objection != nil {
+		return *objection
+	}
+	return nil
 }
 
 func (n *network) region(t *testing.T, name string, peers ...string) *region {
@@ -140,7 +151,7 @@ func (r *region) Replica(ctx context.Context, _, _ string, _ bool) (*Topic, stri
 	if err != nil {
 		return nil, "", err
 	}
-	topic := r.service.Attach(topicName, log)
+	topic := r.service.Attach(topicName, log, Hooks{Admit: r.admit})
 	topic.Subscriptions().Serve(&host{log: log, turn: make(chan struct{}, 1)})
 	topic.SetPeers(r.peers)
 	r.log, r.topic = log, topic
@@ -353,11 +364,12 @@ func TestPoliciesHoldAStreamBack(t *testing.T) {
 			return strings.Contains(stats.Waiting, reason) && stats.Backlog == 100 && stats.BacklogBytes > 0
 		})
 	}
-	b.load().SetAdmit(func() error { return errors.New("over quota") })
+	b.objection.Store(new(errors.New("over quota")))
+	b.load()
 	a.publish(storage.Entry{}, numbered("a", 0, 100)...)
 	waitsFor("over quota")
 	must(t, b.load().log.SetGeneration(t.Context(), "2"))
-	b.load().SetAdmit(func() error { return nil })
+	b.objection.Store(nil)
 	waitsFor("has been deleted")
 
 	a.load().log.Forfeit(40)
@@ -368,6 +380,23 @@ func TestPoliciesHoldAStreamBack(t *testing.T) {
 	b.wantTexts("a", numbered("a", 40, 100))
 	if took, skipped := time.Since(start), b.load().log.Skipped()["a"]; took < 500*time.Millisecond || skipped != 40 {
 		t.Errorf("60 messages at 100 a second took %s, and %d of 40 were skipped", took, skipped)
+	}
+}
+
+func TestATopicIsAskedAboutTheFirstOfferAfterItIsAttached(t *testing.T) {
+	b := newNetwork(t).region(t, "b")
+	log, err := b.storage.OpenLog(t.Context(), "x", storage.LogOptions{Create: true})
+	must(t, err)
+	asked := 0
+	topic := b.service.Attach(topicName, log, Hooks{Admit: func() error { asked++; return errors.New("not served") }})
+
+	o := &offer{from: geo.Address{Region: "a"}, origin: storage.Origin{Region: "a", Life: 1}, entries: []storage.Entry{{Kind: storage.Note, Sequence: 1}}}
+	o.topic, o.life = topicName, 1
+	b.service.receiveOffer(o.from, bytes.Join(o.encode(), nil))
+	topic.Close()
+	must(t, log.Close(t.Context())) // which waits for the appends under way
+	if _, end := log.Bounds(); asked != 1 || end != 0 {
+		t.Errorf("the topic was asked %d times, and took %d entries", asked, end)
 	}
 }
 

@@ -128,8 +128,8 @@ func (s *sender) read(ctx context.Context, from int64) (entries []storage.Entry,
 func (t *Topic) send(st *stream, o *offer) bool {
 	links := t.service.links
 	o.topic, o.from, o.generation = t.name, links.Self(), t.log.Generation()
-	if schemas := t.schemas.Load(); schemas != nil && len(o.entries) > 0 {
-		o.schemas = (*schemas).Outgoing(o.entries)
+	if t.hooks.Schemas != nil && len(o.entries) > 0 {
+		o.schemas = t.hooks.Schemas.Outgoing(o.entries)
 	}
 	return links.Send(geo.Address{Region: st.region, Node: st.node}, offerService, o.encode()...)
 }

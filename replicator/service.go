@@ -103,8 +103,8 @@ func (s *Service) Close() {
 }
 
 // Attach starts replication for a topic, by its full name.
-func (s *Service) Attach(topic string, log *storage.Log) *Topic {
-	t := &Topic{service: s, name: topic, log: log, senders: map[string]*sender{}, inflows: map[string]*inflow{}}
+func (s *Service) Attach(topic string, log *storage.Log, hooks Hooks) *Topic {
+	t := &Topic{service: s, name: topic, log: log, hooks: hooks, senders: map[string]*sender{}, inflows: map[string]*inflow{}}
 	t.exchange = exchange{log: log, self: log.Origin(), random: rand.Uint64, onArrival: func(region string, f flight) {
 		t.senders[region].gauge.arrived(f)
 	}}

@@ -19,13 +19,11 @@ type Topic struct {
 	name    string
 	log     *storage.Log
 
+	hooks         Hooks
 	subscriptions *Subscriptions
 
-	admit   atomic.Pointer[func() error]
 	limit   atomic.Pointer[limit]
-	schemas atomic.Pointer[Schemas]
 	holders atomic.Pointer[Holders]
-	onHeld  atomic.Pointer[func()]
 	// ownList says that exchange.only is set, for those who do not take mu.
 	ownList, unlisted atomic.Bool
 
@@ -39,6 +37,17 @@ type Topic struct {
 	inflows  map[string]*inflow
 	// due is when the service's timer is to wake the topic, or zero.
 	due time.Time
+}
+
+// Hooks are what a topic asks of its owner. They are called from the moment that it is
+// attached, since frames may be waiting for it. None may block, and each may be nil.
+type Hooks struct {
+	// Admit is asked before copies are taken. An error makes their sender wait, and shows in its stats.
+	Admit func() error
+	// Schemas is consulted on every offer with entries.
+	Schemas Schemas
+	// OnHeld is called, with no lock held, whenever Holders has changed.
+	OnHeld func()
 }
 
 // Schemas keeps a topic's schemas ahead of the entries that use them. Neither method may block.
@@ -98,19 +107,6 @@ var ErrUnlisted = errors.New("it is not on the topic's replication list")
 // It then takes entries and subscriptions only from a region that has a list of its own.
 func (t *Topic) SetUnlisted(unlisted bool) { t.unlisted.Store(unlisted) }
 
-// SetAdmit has admit asked before copies are taken. An error makes their sender
-// wait, and shows in its stats. admit must not block.
-func (t *Topic) SetAdmit(admit func() error) { t.admit.Store(&admit) }
-
-// SetSchemas has the topic's schemas consulted on every offer with entries.
-func (t *Topic) SetSchemas(schemas Schemas) {
-	if schemas == nil {
-		t.schemas.Store(nil)
-	} else {
-		t.schemas.Store(&schemas)
-	}
-}
-
 // SetRate limits what is sent to each peer in a second. Zero is no limit.
 func (t *Topic) SetRate(messages, bytes float64) {
 	if next := (limit{messages: messages, bytes: bytes}); *t.limit.Load() != next {
@@ -120,9 +116,6 @@ func (t *Topic) SetRate(messages, bytes float64) {
 
 // Holders returns how far each peer holds this region's entries.
 func (t *Topic) Holders() Holders { return *t.holders.Load() }
-
-// OnHeld has changed called, with no lock held, whenever Holders has. It must not block.
-func (t *Topic) OnHeld(changed func()) { t.onHeld.Store(&changed) }
 
 // Forfeit gives up copying the entries below an index, which a policy has dropped, except
 // for this region's own that fewer than some number of peers hold. Those may have no
@@ -174,7 +167,7 @@ func (t *Topic) update(change func(x *exchange, now time.Time)) {
 		t.service.wakeAt(t, due)
 	}
 	holders := x.holders()
-	moved := !slices.Equal(holders, t.Holders())
+	moved, closed := !slices.Equal(holders, t.Holders()), t.closed
 	if moved {
 		t.holders.Store(new(holders))
 	}
@@ -183,8 +176,8 @@ func (t *Topic) update(change func(x *exchange, now time.Time)) {
 	for _, gap := range actions.gaps {
 		t.passOver(gap)
 	}
-	if changed := t.onHeld.Load(); moved && changed != nil {
-		(*changed)()
+	if moved && !closed && t.hooks.OnHeld != nil {
+		t.hooks.OnHeld()
 	}
 }
 
@@ -204,7 +197,6 @@ func (t *Topic) Close() {
 	defer t.changing.Unlock()
 	t.service.detach(t)
 	t.subscriptions.close()
-	t.onHeld.Store(nil)
 	var gone []*sender
 	t.update(func(x *exchange, _ time.Time) {
 		t.closed, x.streams = true, nil

@@ -112,7 +112,6 @@ func (r *Registry) fill(ctx context.Context, s *slot) {
 		return
 	}
 	t := r.newTopic(s.name, log, logger)
-	t.replica.SetSchemas(r.schemas.Gate(s.name))
 	// In this order, a change of policy is seen either here or by whoever brings the news.
 	s.topic.Store(t)
 	r.resolve(s)

@@ -84,10 +84,8 @@ func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Log
 		t.subs[cursor.Name()] = t.newSubscription(cursor)
 	}
 	t.subsChanged()
-	t.replica = r.replicator.Attach(name.String(), log)
-	t.replica.SetAdmit(t.refusesCopies)
 	t.receipts.ofNode = &r.enforcer.waitingReceipts
-	t.replica.OnHeld(t.sendReceipts)
+	t.replica = r.replicator.Attach(name.String(), log, replicator.Hooks{Admit: t.refusesCopies, Schemas: r.schemas.Gate(name), OnHeld: t.sendReceipts})
 	r.enforcer.rota.Join(&t.seat, t)
 	return t
 }
