@@ -97,6 +97,9 @@ bootstrap:
       regions: [standalone]
       replication: [standalone]
 
+metadata:
+  quota: 8GiB
+
 storage:
   copies: 1           # bookies that keep each ledger; 3 in a region that has as many
   repairDelay: 1m     # how long a bookie may be down before its ledgers are copied to another

@@ -52,8 +52,16 @@ type Config struct {
 	// Made once, if missing: see [below](#regions-tenants-and-namespaces).
 	Bootstrap Bootstrap `yaml:"bootstrap"`
 
-	Storage Storage `yaml:"storage"`
-	Broker  Broker  `yaml:"broker"`
+	Metadata Metadata `yaml:"metadata"`
+	Storage  Storage  `yaml:"storage"`
+	Broker   Broker   `yaml:"broker"`
+}
+
+// Metadata sizes the region's metadata store.
+type Metadata struct {
+	// The most that the [metadata store](operations.md#a-full-metadata-store) may hold. Give every node the same. An
+	// external etcd's own quota counts if it is less. 8 MiB to 64 GiB.
+	Quota Size `yaml:"quota"`
 }
 
 // Log says how much the node logs, and in which form.
@@ -195,6 +203,7 @@ func Default() Config {
 			Node:   "127.0.0.1:6660",
 			Geo:    "127.0.0.1:6670",
 		},
+		Metadata: Metadata{Quota: 8 * GiB},
 		Storage: Storage{
 			Copies: 1, RepairDelay: Duration(time.Minute),
 			CacheSize: 32 * MiB, LedgerSize: 64 * MiB, VolumeSize: 512 * MiB, DiskReserve: GiB,
