@@ -11,6 +11,7 @@ import (
 
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/version"
 )
 
 const nodesPrefix = "nodes/"
@@ -38,6 +39,8 @@ type card struct {
 	Member
 	// Life grows each time the node starts.
 	Life int64 `json:"life"`
+	// Build is only in the metadata, since gossip has little room.
+	Build
 	// Phase and Load are only gossiped.
 	Phase phase `json:"phase,omitempty"`
 	Load  Load  `json:"load,omitzero"`
@@ -159,7 +162,9 @@ func (n *Node) register(ctx context.Context) (err error) {
 	if n.self.Life, err = n.store.Next(ctx); err != nil {
 		return err
 	}
-	record := Record{Key: nodesPrefix + n.self.Name, Value: cardFormat.Marshal(n.self)}
+	self := n.self
+	self.Build = Build{Release: version.String(), MaxVersion: version.Newest}
+	record := Record{Key: nodesPrefix + self.Name, Value: cardFormat.Marshal(self)}
 	if _, err := n.store.Commit(ctx, Change{Puts: []Record{record}}); err != nil {
 		return err
 	}

@@ -2,18 +2,13 @@ package cluster
 
 import (
 	"context"
-	"crypto/rand"
 	"crypto/tls"
 	"errors"
-	"fmt"
 	"slices"
-	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/geminga-mq/geminga/cluster/internal/etcd"
-	"github.com/geminga-mq/geminga/internal/stored"
-	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
 // Metadata says where a region keeps its metadata. If it is empty, this node does, alone.
@@ -96,48 +91,4 @@ func (n *Node) majorityGone() bool {
 		}
 	}
 	return !n.started.IsZero() && 2*down > len(n.voters)
-}
-
-const regionKey = "region"
-
-// The region record's version stands for the layout of all the metadata.
-var regionFormat = stored.Format{Name: "region's metadata", Version: 1}
-
-type regionRecord struct {
-	ID string `json:"id"`
-}
-
-// identifyRegion founds the region if it is new. Nodes start in any order, so it waits for the store.
-func (n *Node) identifyRegion(ctx context.Context) error {
-	founding := Change{
-		Guards: []Guard{{Key: regionKey}},
-		Puts:   []Record{{Key: regionKey, Value: regionFormat.Marshal(regionRecord{ID: rand.Text()})}},
-	}
-	for {
-		_, err := n.store.Commit(ctx, founding)
-		if err == nil || errors.Is(err, ErrConflict) {
-			break
-		}
-		if !tasks.Sleep(ctx, retryPause) {
-			return ctx.Err()
-		}
-		n.logger.Warn("waiting for the metadata store", "error", err)
-	}
-	found, err := n.store.Get(ctx, regionKey)
-	if err != nil {
-		return err
-	}
-	var record regionRecord
-	if err := regionFormat.Unmarshal(found.Value, &record); err != nil {
-		return err
-	}
-	n.regionID = record.ID
-
-	// In a store that was emptied under a running node, every ledger would look deleted.
-	n.tasks.Every(2*time.Second, func(ctx context.Context) {
-		if now, err := n.store.Get(ctx, regionKey); err == nil && string(now.Value) != string(found.Value) {
-			n.fail(fmt.Errorf("the metadata of region %s has been emptied or replaced", n.region))
-		}
-	})
-	return nil
 }

@@ -45,6 +45,7 @@ type Options struct {
 type Node struct {
 	region   string
 	regionID string
+	version  regionVersion
 	self     card // as it registered; alive has what it says now
 	logger   *slog.Logger
 
@@ -105,6 +106,7 @@ func (n *Node) start(ctx context.Context, opts Options) (err error) {
 	// Until now an answer would have passed for one from this node's former life, and kept its bundles from being taken over.
 	n.server.Handle(pingMethod, func(_ []byte, reply rpc.Reply) { reply(nil) })
 	n.server.Handle(farewellMethod, n.hearFarewell)
+	n.server.Handle(checkRegionMethod, n.serveCheckRegion)
 
 	n.mu.Lock()
 	n.alive[n.self.Name] = n.self

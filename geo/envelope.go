@@ -18,10 +18,10 @@ import (
 //	4  offset  of this chunk in it
 //	   the sender's region, its node, the region meant, the service: each a length byte and text
 const (
-	version   = 1
-	fixedSize = 30
-	maxText   = 255
-	maxHeader = fixedSize + 4*(1+maxText)
+	envelopeVersion = 1
+	fixedSize       = 30
+	maxText         = 255
+	maxHeader       = fixedSize + 4*(1+maxText)
 
 	maxDatagram = 64 << 20
 	// Each chunk that arrives is a sign of life, so a link stays up while it moves one per silenceLimit.
@@ -58,7 +58,7 @@ func (e *envelope) seal(body []byte) []byte { return checksummed(append(e.append
 
 // appendTo appends the envelope, with its checksum left blank.
 func (e *envelope) appendTo(dst []byte) []byte {
-	dst = append(dst, version, 0, 0, 0, 0, byte(e.kind))
+	dst = append(dst, envelopeVersion, 0, 0, 0, 0, byte(e.kind))
 	dst = binary.BigEndian.AppendUint64(dst, e.boot)
 	dst = binary.BigEndian.AppendUint64(dst, e.number)
 	dst = binary.BigEndian.AppendUint32(dst, uint32(e.size))
@@ -76,10 +76,10 @@ func checksummed(message []byte) []byte {
 }
 
 func parseEnvelope(data []byte) (e envelope, body []byte, err error) {
-	if len(data) > 0 && data[0] > version {
-		return e, nil, fmt.Errorf("it has link format %d, which is newer than this binary's %d: upgrade this node", data[0], version)
+	if len(data) > 0 && data[0] > envelopeVersion {
+		return e, nil, fmt.Errorf("it has link format %d, which is newer than this binary's %d: upgrade this node", data[0], envelopeVersion)
 	}
-	if len(data) < fixedSize || data[0] != version || binary.BigEndian.Uint32(data[1:]) != crc32.Checksum(data[5:], castagnoli) {
+	if len(data) < fixedSize || data[0] != envelopeVersion || binary.BigEndian.Uint32(data[1:]) != crc32.Checksum(data[5:], castagnoli) {
 		return e, nil, errMalformed
 	}
 	size, offset := binary.BigEndian.Uint32(data[22:]), binary.BigEndian.Uint32(data[26:])

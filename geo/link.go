@@ -89,7 +89,6 @@ func (k *link) run(ctx context.Context) {
 			if k.region != k.owner.self.Region {
 				logger.Info("the link to a region is up", "address", s.address.String(), "node", s.contact().node)
 			}
-			k.onUp()
 			s, err = k.use(ctx, s)
 		}
 		k.note(err)
@@ -246,7 +245,9 @@ func (k *link) warn(message string, err error) {
 
 func (k *link) status() LinkStatus {
 	if s := k.session.Load(); s != nil {
-		return LinkStatus{Region: k.region, Up: true, RoundTrip: time.Duration(s.roundTrip.Load())}
+		return LinkStatus{
+			Region: k.region, Up: true, RoundTrip: time.Duration(s.roundTrip.Load()), Version: s.version(), PeerVersion: s.contact().version,
+		}
 	}
 	return LinkStatus{Region: k.region, Problem: *k.problem.Load()}
 }

@@ -59,6 +59,8 @@ type LinkStatus struct {
 	Up        bool
 	RoundTrip time.Duration // of the last ping, time spent behind data included; zero while down
 	Problem   string        // why it is down
+	// Version is the link's, and PeerVersion the other region's. Both are zero while it is down.
+	Version, PeerVersion int
 }
 
 // Links is one node's links to all regions.
@@ -335,7 +337,16 @@ func (l *Links) Up(region string) bool {
 	return k != nil && k.session.Load() != nil
 }
 
-// OnUp calls up, which must not block, whenever the link to another region comes up or moves to another
+// Version says which formats may be sent to a region: the newest version that both it and this one have. It is zero
+// while the link is down. It can fall, as when the other region is rebuilt with an older release.
+func (l *Links) Version(region string) int {
+	if k := l.link(region); k != nil {
+		return k.status().Version
+	}
+	return 0
+}
+
+// OnUp calls up, which must not block, whenever the link to another region comes up, changes its version or moves to another
 // server. What was sent before then may have been lost. Stop does not wait for a call under way.
 func (l *Links) OnUp(up func(region string)) (stop func()) {
 	l.mu.Lock()

@@ -18,6 +18,7 @@ import (
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -174,7 +175,7 @@ func TestRoutesFollowGossipAndTakeOnlyTheTunnel(t *testing.T) {
 			t.Errorf("a server has dialled for itself, at %v", n.Self())
 		}
 	}
-	if a.server.NumRoutes() != 1 || a.standing() != (standing{reach: 2, roll: 3}) {
+	if a.server.NumRoutes() != 1 || a.standing() != (standing{reach: 2, roll: 3, version: version.Newest}) {
 		t.Errorf("across the cut, there are %d routes and a standing of %+v", a.server.NumRoutes(), a.standing())
 	}
 	r.cuts.Clear()

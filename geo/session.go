@@ -28,12 +28,13 @@ const (
 // NATS's own pings and reconnects are off. Its pings wait behind data, so they would take a slow link
 // for a dead one; and in a cut its calls block on a lock that only closing the socket frees.
 type session struct {
-	link     *link
-	address  geoaddr.Address
-	socket   net.Conn
-	conn     *nats.Conn
-	stranger bool // the region did not know ours when it answered
-	current  atomic.Pointer[contact]
+	link      *link
+	address   geoaddr.Address
+	socket    net.Conn
+	conn      *nats.Conn
+	stranger  bool // the region did not know ours when it answered
+	announced int  // the version that the link's users were last told of
+	current   atomic.Pointer[contact]
 
 	pongs, receipts string // reply subjects
 	started         time.Time
@@ -51,6 +52,10 @@ type contact struct {
 }
 
 func (s *session) contact() contact { return *s.current.Load() }
+
+// version is the newest that both regions have. A region's version, and not its node's, counts: any of its nodes
+// may be sent to, and may go back to the last release until the region is finalized.
+func (s *session) version() int { return min(s.link.owner.regionVersion(), s.contact().version) }
 
 // dialled hands nats.go a socket that we can close under it.
 type dialled struct{ socket net.Conn }
@@ -202,6 +207,10 @@ func (s *session) run(ctx context.Context) error {
 	check := time.NewTicker(pingInterval)
 	defer check.Stop()
 	for {
+		if now := s.version(); now != s.announced {
+			s.announced = now
+			s.link.onUp()
+		}
 		roundTrip.Set(time.Duration(s.roundTrip.Load()).Seconds())
 		select {
 		case <-check.C:

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/version"
 )
 
 const (
@@ -17,6 +18,7 @@ const (
 // membership is a node's place in a region of several. A [*cluster.Node] is one.
 type membership interface {
 	Roll() []cluster.Status
+	RegionVersion() int
 	Listen(service string) net.Listener
 	Dial(ctx context.Context, node, service string) (net.Conn, error)
 }
@@ -30,35 +32,51 @@ func liveBrokers(mesh membership) (names []string) {
 	return names
 }
 
-// standing is how good a way into its region a node is. It is the body of each pong: two big-endian
-// numbers of two bytes.
+// standing is how good a way into its region a node is. It is the body of each pong: three big-endian
+// numbers of two bytes. A pong that ends after the second is from a region of version 1.
 //
 // A node cannot tell being cut off from being the last one alive, so it never refuses a link. It says
 // how much of its region it reaches, and a dialler that hears of less than all looks for a better one.
 type standing struct {
-	reach int // nodes, itself included; none if it has lost the metadata store
-	roll  int // nodes that have joined the region
+	reach   int // nodes, itself included; none if it has lost the metadata store
+	roll    int // nodes that have joined the region
+	version int // of the region
 }
 
 func (s standing) partial() bool { return s.reach < s.roll }
 
 func (s standing) encode() []byte {
-	return binary.BigEndian.AppendUint16(binary.BigEndian.AppendUint16(nil, uint16(s.reach)), uint16(s.roll))
+	var body []byte
+	for _, number := range []int{s.reach, s.roll, s.version} {
+		body = binary.BigEndian.AppendUint16(body, uint16(number))
+	}
+	return body
 }
 
 func parseStanding(body []byte) standing {
-	if len(body) < 4 {
-		return standing{}
+	s := standing{version: version.V1}
+	if len(body) >= 4 {
+		s.reach, s.roll = int(binary.BigEndian.Uint16(body)), int(binary.BigEndian.Uint16(body[2:]))
 	}
-	return standing{reach: int(binary.BigEndian.Uint16(body)), roll: int(binary.BigEndian.Uint16(body[2:]))}
+	if len(body) >= 6 {
+		s.version = max(int(binary.BigEndian.Uint16(body[4:])), version.V1)
+	}
+	return s
+}
+
+func (l *Links) regionVersion() int {
+	if l.mesh == nil {
+		return version.Newest
+	}
+	return l.mesh.RegionVersion()
 }
 
 func (l *Links) standing() standing {
 	if l.mesh == nil {
-		return standing{reach: 1, roll: 1}
+		return standing{reach: 1, roll: 1, version: l.regionVersion()}
 	}
 	roll := l.mesh.Roll()
-	s := standing{roll: len(roll)}
+	s := standing{roll: len(roll), version: l.regionVersion()}
 	if l.detached.Load() {
 		return s
 	}

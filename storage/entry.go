@@ -78,6 +78,8 @@ const (
 	addressed
 	deduplicated
 	delayed
+
+	knownEntryFlags = numbered | addressed | deduplicated | delayed
 )
 
 // encode returns an entry as it is stored. Numbers are varints and texts have
@@ -126,6 +128,9 @@ func decodeEntry(raw []byte) (Entry, error) {
 		return Entry{}, err
 	}
 	kind, flags := Kind(fields.Byte()), fields.Byte()
+	if kind > Note || flags&^knownEntryFlags != 0 {
+		return Entry{}, fmt.Errorf("the %s has the kind %d and the flags %#x, which this binary does not know", entryFormat.Name, kind, flags)
+	}
 	e := Entry{Kind: kind, Time: fields.Int(), Count: int32(fields.Int()), Local: flags&numbered == 0}
 	if !e.Local {
 		e.Origin, e.Sequence = readOrigin(&fields), fields.Uint()

@@ -43,7 +43,7 @@ func rootCommand() *cobra.Command {
 		return usagef("%w; see `%s --help`", err, cmd.CommandPath())
 	})
 	root.AddCommand(upCommand(), standaloneCommand(), serveCommand(), initCommand(), certsCommand(), tokensCommand())
-	root.AddCommand(produceCommand(), consumeCommand(), adminCommand(), statusCommand(), retireCommand(), drainCommand(), failoverCommand(), faultCommand(), drillCommand(), benchCommand(), benchCommand(), versionCommand())
+	root.AddCommand(produceCommand(), consumeCommand(), adminCommand(), statusCommand(), retireCommand(), drainCommand(), failoverCommand(), faultCommand(), drillCommand(), benchCommand(), versionCommand())
 	root.AddCommand(ledgersCommand(), sqlCommand())
 	root.InitDefaultHelpCmd()
 	help, _, _ := root.Find([]string{"help"})

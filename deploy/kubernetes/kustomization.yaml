@@ -4,4 +4,4 @@ resources: [region.yaml]
 images:
   - name: geminga
     newName: registry.example.com/geminga  # no image is published: push your own, and name it here
-    newTag: 0.1.0
+    newTag: 0.2.0

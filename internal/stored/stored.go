@@ -9,7 +9,8 @@ import (
 	"path/filepath"
 )
 
-// Format names a stored format and the newest version of it that this binary knows.
+// Format names a stored format and the newest version of it that this binary reads. Every older one is read too.
+// A writer uses the lowest version that can express its value, and one above the first only where the region's version allows it.
 type Format struct {
 	Name    string
 	Version int
@@ -27,13 +28,26 @@ func (f Format) Check(version int) error {
 	return nil
 }
 
-// Marshal encodes a struct as a JSON object whose first field is the version.
+// Versioned is a record that may need more than the first version of its format.
+type Versioned interface {
+	// FormatVersion returns the lowest version that can express the record.
+	FormatVersion() int
+}
+
+// Marshal encodes a struct as a JSON object whose first field is the version: 1, unless the record is [Versioned].
 func (f Format) Marshal(record any) []byte {
+	version := 1
+	if versioned, ok := record.(Versioned); ok {
+		version = versioned.FormatVersion()
+	}
+	if err := f.Check(version); err != nil {
+		panic(err)
+	}
 	fields, err := json.Marshal(record)
 	if err != nil || fields[0] != '{' {
 		panic(fmt.Sprintf("a %s must be a plain struct: %v", f.Name, err))
 	}
-	data := fmt.Appendf(nil, `{"version":%d`, f.Version)
+	data := fmt.Appendf(nil, `{"version":%d`, version)
 	if len(fields) > len("{}") {
 		data = append(data, ',')
 	}
@@ -42,18 +56,23 @@ func (f Format) Marshal(record any) []byte {
 
 // Unmarshal decodes what Marshal wrote.
 func (f Format) Unmarshal(data []byte, record any) error {
+	_, err := f.Decode(data, record)
+	return err
+}
+
+// Decode is Unmarshal for a reader that needs to know the version.
+func (f Format) Decode(data []byte, record any) (version int, err error) {
 	var header struct{ Version int }
-	err := json.Unmarshal(data, &header)
-	if err == nil {
+	if err = json.Unmarshal(data, &header); err == nil {
 		if err := f.Check(header.Version); err != nil {
-			return err
+			return 0, err
 		}
 		err = json.Unmarshal(data, record)
 	}
 	if err != nil {
-		return fmt.Errorf("the %s is damaged: %w", f.Name, err)
+		return 0, fmt.Errorf("the %s is damaged: %w", f.Name, err)
 	}
-	return nil
+	return header.Version, nil
 }
 
 // ReadFile decodes a file that WriteFile wrote. A missing file gives fs.ErrNotExist.

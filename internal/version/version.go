@@ -1,15 +1,15 @@
-// Package version says which build of Geminga is running.
+// Package version says which build of Geminga is running, and which formats it has.
 package version
 
 import "runtime/debug"
 
 // Release is the version that the source is heading for.
-const Release = "0.1.0"
+const Release = "0.2.0"
 
 // stamp is the commit, if the linker was told it.
 var stamp string
 
-// String returns the release and, if the build recorded one, the commit: "0.1.0+3f2a9c1d8e7b".
+// String returns the release and, if the build recorded one, the commit: "0.2.0+3f2a9c1d8e7b".
 // It has no spaces, so it can stand in a protocol's version field.
 func String() string {
 	if stamp != "" {

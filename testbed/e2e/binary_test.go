@@ -41,6 +41,9 @@ func TestMain(m *testing.M) {
 }
 
 var build = sync.OnceValues(func() (string, error) {
+	if given := os.Getenv("GEMINGA"); given != "" { // to see that a test fails on a release that has its fault
+		return filepath.Abs(given)
+	}
 	// The test cache knows only of files that the test itself looks at.
 	for _, folder := range []string{"broker", "cluster", "cmd", "geo", "internal", "policy", "replicator", "storage", "testbed"} {
 		_ = filepath.WalkDir(filepath.Join(moduleRoot, folder), func(string, fs.DirEntry, error) error { return nil })

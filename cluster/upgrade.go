@@ -1,0 +1,122 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/geminga-mq/geminga/cluster/internal/rpc"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/version"
+)
+
+const (
+	checkRegionMethod = "region.check"
+	// firstRelease wrote no build into a node's record.
+	firstRelease = "0.1.0"
+)
+
+// ErrOlderNodes refuses to raise a region's version while one of its nodes lacks the new one.
+var ErrOlderNodes = errors.New("some nodes run an older release")
+
+// Build is the binary that a node last started with.
+type Build struct {
+	Release string `json:"release,omitempty"`
+	// MaxVersion is the highest region version that it has.
+	MaxVersion int `json:"maxVersion,omitempty"`
+}
+
+// NodeBuild is one node's part in an upgrade.
+type NodeBuild struct {
+	Name  string `json:"name"`
+	Alive bool   `json:"alive"`
+	Build
+}
+
+// Upgrade is how far a region's upgrade has come.
+type Upgrade struct {
+	Version int
+	// Nodes are all that have joined the region, by name. One that is down counts, since it may return.
+	Nodes []NodeBuild
+
+	record   regionRecord
+	revision int64
+}
+
+// OlderNodes names the nodes that lack a version.
+func (u Upgrade) OlderNodes(than int) (names []string) {
+	for _, node := range u.Nodes {
+		if node.MaxVersion < than {
+			names = append(names, node.Name)
+		}
+	}
+	return names
+}
+
+// Upgrade reads the region's version and its nodes' builds from the metadata.
+func (n *Node) Upgrade(ctx context.Context) (Upgrade, error) {
+	found, err := n.store.Get(ctx, regionKey)
+	if err != nil {
+		return Upgrade{}, err
+	}
+	record, err := decodeRegion(found.Value)
+	if err != nil {
+		return Upgrade{}, err
+	}
+	nodes, err := n.store.List(ctx, nodesPrefix)
+	if err != nil {
+		return Upgrade{}, err
+	}
+	u := Upgrade{Version: record.version, record: record, revision: found.Revision}
+	for _, node := range nodes {
+		var c card
+		if err := cardFormat.Unmarshal(node.Value, &c); err != nil {
+			return Upgrade{}, fmt.Errorf("%s: %w", node.Key, err)
+		}
+		build := cmp.Or(c.Build, Build{Release: firstRelease, MaxVersion: version.V1})
+		u.Nodes = append(u.Nodes, NodeBuild{Name: c.Name, Alive: n.Alive(c.Name), Build: build})
+	}
+	return u, nil
+}
+
+// FinalizeUpgrade raises the region's version to the newest that this build has, after which no node can go back.
+// It does nothing if the region has that version.
+//
+// A node that starts with an older build while this runs is not seen, and stops itself at its next check of the record.
+func (n *Node) FinalizeUpgrade(ctx context.Context) error {
+	u, err := n.Upgrade(ctx)
+	if err != nil {
+		return err
+	}
+	if u.Version < version.Newest {
+		if older := u.OlderNodes(version.Newest); len(older) > 0 {
+			return fmt.Errorf("%w, which lacks version %d: %s. Upgrade them, or remove any that is gone for good",
+				ErrOlderNodes, version.Newest, strings.Join(older, ", "))
+		}
+		u.record.version = version.Newest
+		_, err := n.store.Commit(ctx, Change{
+			Guards: []Guard{{Key: regionKey, Revision: u.revision}},
+			Puts:   []Record{{Key: regionKey, Value: regionFormat.Marshal(u.record)}},
+		})
+		if err != nil && !errors.Is(err, ErrConflict) { // a conflict is another call that did the same
+			return err
+		}
+	}
+	// The operator's next command may use a new feature through any node. One that misses this reads the record within seconds.
+	told, cancel := context.WithTimeout(ctx, regionCheckInterval)
+	defer cancel()
+	tasks.Each(n.cards(), 16, func(c card) {
+		if c.Name != n.self.Name {
+			_ = n.call(told, c.Name, checkRegionMethod, nil)
+		}
+	})
+	return n.checkRegion(ctx)
+}
+
+func (n *Node) serveCheckRegion(_ []byte, reply rpc.Reply) {
+	if !n.tasks.Go(func(ctx context.Context) { reply(n.checkRegion(ctx)) }) {
+		reply(errors.New("the node is stopping"))
+	}
+}
