@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"net/http"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"text/tabwriter"
@@ -32,6 +33,8 @@ type DrillOptions struct {
 	Report string
 	// Version is the program's, for the report.
 	Version string
+	// Binary is the program that the nodes run; empty is the running one. Previous is the release that a drill upgrades from.
+	Binary, Previous string
 	// Repeat gives the command that runs one drill again. The drill is empty for a rehearsal.
 	Repeat func(drill string) string
 	// Output is told the results.
@@ -57,10 +60,10 @@ type job struct {
 	run            func(drill.Options) review.Result
 }
 
-// Drill runs drills, each on a deployment of its own whose nodes are the running program. A name is that of a
+// Drill runs drills, each on a deployment of its own. A name is that of a
 // built-in drill, "all", or a file's. It fails if any drill does, or if one that was asked for by name could not be run.
 func Drill(ctx context.Context, options DrillOptions, names ...string) error {
-	binary, err := os.Executable()
+	binaries, err := options.binaries()
 	if err != nil {
 		return err
 	}
@@ -76,10 +79,26 @@ func Drill(ctx context.Context, options DrillOptions, names ...string) error {
 			if err != nil {
 				return usageError{err}
 			}
-			jobs = append(jobs, job{p.Name, argument, func(o drill.Options) review.Result { return drill.Run(ctx, binary, p, o) }})
+			jobs = append(jobs, job{p.Name, argument, func(o drill.Options) review.Result { return drill.Run(ctx, binaries, p, o) }})
 		}
 	}
 	return options.run(ctx, jobs, required)
+}
+
+func (o DrillOptions) binaries() (b drill.Binaries, err error) {
+	b = drill.Binaries{Current: o.Binary, Previous: o.Previous}
+	for _, given := range []*string{&b.Current, &b.Previous} {
+		if *given == "" {
+			continue
+		}
+		if *given, err = exec.LookPath(*given); err != nil {
+			return b, usageError{err}
+		}
+	}
+	if b.Current == "" {
+		b.Current, err = os.Executable()
+	}
+	return b, err
 }
 
 // Rehearse moves canary clients of a running deployment to another region and back, and judges them as Drill does.

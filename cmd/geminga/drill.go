@@ -28,7 +28,7 @@ func drillCommand() *cobra.Command {
 		Short: "Inject faults under load, and check that nothing is lost",
 		Long: `Start a deployment for each drill, run stock clients in every region, inject the drill's faults, undo
 them, and judge what the clients saw. The exit code is 0 only if every check holds. A drill that needs
-root and lacks it is reported as not run, which is an error unless it was only one of "all".
+root or --previous and lacks it is reported as not run, which is an error unless it was only one of "all".
 
 With --namespace, rehearse a planned failover and its undo on the running deployment at --url.
 Canary clients do that in a namespace of their own, which is deleted afterwards. The given
@@ -36,6 +36,7 @@ namespace only lends its regions, and is put through a dry run. That needs a sup
 		Example: `  geminga drill --list
   geminga drill region-loss --report drills
   geminga drill all --seed 1
+  geminga drill upgrade --previous /usr/bin/geminga
   geminga drill ./my-drill.yaml
   geminga drill --url http://localhost:8080 --namespace public/global`,
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -48,7 +49,9 @@ namespace only lends its regions, and is put through a dry run. That needs a sup
 			}
 			words, remote := []string{commandFor(binary), "drill"}, []string(nil)
 			cmd.Flags().Visit(func(flag *pflag.Flag) {
-				if !slices.Contains([]string{"seed", "report", "list"}, flag.Name) {
+				if flag.Name == "binary" || flag.Name == "previous" {
+					words = append(words, "--"+flag.Name, shellQuote(flag.Value.String()))
+				} else if !slices.Contains([]string{"seed", "report", "list"}, flag.Name) {
 					value := shellQuote(flag.Value.String())
 					if flag.Name == "token" {
 						value = "TOKEN" // the command ends up in the report
@@ -69,6 +72,8 @@ namespace only lends its regions, and is put through a dry run. That needs a sup
 				return testbed.ListDrills(cmd.OutOrStdout())
 			case len(remote) > 0 && len(args) > 0:
 				return usagef("%s is for a rehearsal, which takes no drill: a drill starts a deployment of its own", remote[0])
+			case len(remote) > 0 && options.Binary+options.Previous != "":
+				return usagef("a rehearsal starts no node, so it takes neither --binary nor --previous")
 			case len(remote) > 0:
 				return s.rehearse(cmd.Context(), options, rehearsal)
 			case len(args) == 0:
@@ -82,6 +87,8 @@ namespace only lends its regions, and is put through a dry run. That needs a sup
 	flags.BoolVar(&list, "list", false, "list the built-in drills")
 	flags.Uint64Var(&options.Seed, "seed", 0, "the `number` that decides what a drill leaves to chance (default: a new one)")
 	flags.StringVar(&options.Report, "report", "", "`folder` for report.html, report.json and failed drills' logs")
+	flags.StringVar(&options.Binary, "binary", "", "the `program` that the nodes run (default: this one)")
+	flags.StringVar(&options.Previous, "previous", "", "the previous release's `program`, from which a drill upgrades")
 	flags.StringVar(&rehearsal.Namespace, "namespace", "", "rehearse a failover of this `TENANT/NAMESPACE`")
 	flags.StringVar(&rehearsal.From, "from", "", "the `region` that a rehearsal leaves (default: that of --url)")
 	flags.StringVar(&rehearsal.To, "to", "", "the `region` that it moves to (default: the first other one)")

@@ -44,7 +44,7 @@ func rootCommand() *cobra.Command {
 	})
 	root.AddCommand(upCommand(), standaloneCommand(), serveCommand(), initCommand(), certsCommand(), tokensCommand())
 	root.AddCommand(produceCommand(), consumeCommand(), adminCommand(), statusCommand(), retireCommand(), drainCommand(), failoverCommand(), faultCommand(), drillCommand(), benchCommand(), versionCommand())
-	root.AddCommand(ledgersCommand(), sqlCommand())
+	root.AddCommand(ledgersCommand(), upgradeCommand(), sqlCommand())
 	root.InitDefaultHelpCmd()
 	help, _, _ := root.Find([]string{"help"})
 	help.Args = func(_ *cobra.Command, args []string) error {

@@ -1,25 +1,18 @@
 package main
 
 import (
-	"bufio"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"net/http"
 	"slices"
-	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/geminga-mq/geminga/internal/names"
 )
 
-const (
-	shownTopics = 15
-	answerTime  = time.Hour
-)
+const shownTopics = 15
 
 func retireCommand() *cobra.Command {
 	var (
@@ -83,11 +76,8 @@ A region that is only to be rebuilt need not be retired.`,
 				return nil
 			}
 			if !yes {
-				fmt.Fprintf(out, "\nRetire %s? [y/N] ", region)
-				line, _ := await(ctx, answerTime, func() (string, error) { return bufio.NewReader(cmd.InOrStdin()).ReadString('\n') })
-				if !slices.Contains([]string{"y", "yes"}, strings.ToLower(strings.TrimSpace(line))) {
-					fmt.Fprintln(out)
-					return errors.New("nothing was changed; answer yes, or give --yes")
+				if err := confirm(cmd, "Retire "+region+"?"); err != nil {
+					return err
 				}
 			}
 			if err := s.admin(ctx, http.MethodPost, route, nil); err != nil {

@@ -12,49 +12,84 @@ import (
 	"testing"
 
 	"github.com/apache/pulsar-client-go/pulsar"
+	"go.yaml.in/yaml/v3"
 
 	"github.com/geminga-mq/geminga/testbed/internal/specimen"
 )
 
+const specimens = "testdata/specimens"
+
 // Every later version must pass this with the specimens as they are. See CONTRIBUTING.md.
 func TestDataOfEveryReleaseOpensWhole(t *testing.T) {
 	t.Parallel()
-	const folder = "testdata/specimens"
-	files, err := os.ReadDir(folder)
+	files, err := os.ReadDir(specimens)
 	check(t, err)
 	for _, file := range files {
 		t.Run(file.Name(), func(t *testing.T) {
-			packed, err := os.ReadFile(filepath.Join(folder, file.Name()))
-			check(t, err)
-			dir := t.TempDir()
-			contents, err := specimen.Unpack(packed, dir)
-			check(t, err)
-			if len(contents.Answers) == 0 || len(contents.Streams) == 0 {
-				t.Fatal("the specimen does not say what it holds")
-			}
-			d := startUp(t, dir, geminga(t, "up", "--dir", dir, "--base-port", "0", "--regions", strings.Join(contents.Regions, ",")))
+			t.Parallel()
+			d, contents := upOnSpecimen(t, file.Name())
+			d.fault("start", contents.Regions...)
 			for _, answer := range contents.Answers {
-				d.in(answer.Region).answers(answer)
+				d.cluster(answer.Region)[0].answers(answer)
 			}
 			// Each stream has nothing more if a new message comes next. That also shows that its topic still takes one.
 			var ends []func()
 			clients := map[string]pulsar.Client{}
 			for _, region := range contents.Regions {
-				clients[region] = d.in(region).client()
+				clients[region] = d.cluster(region)[0].client()
 			}
 			for _, stream := range contents.Streams {
 				ends = append(ends, readStream(t, clients[stream.Region], stream))
+			}
+			for _, region := range contents.Regions {
+				d.cluster(region)[0].upgrade("finalize").succeeds()
 			}
 			for _, end := range ends {
 				end()
 			}
 			for _, region := range contents.Regions {
 				eventually(t, func() error {
-					return equal("a ledger lacks entries in "+region, strings.Contains(d.in(region).get("/geminga/v1/ledgers"), `"underReplicated":true`), false)
+					return equal("a ledger lacks entries in "+region, strings.Contains(d.cluster(region)[0].get("/geminga/v1/ledgers"), `"underReplicated":true`), false)
 				})
 			}
 		})
 	}
+}
+
+// upOnSpecimen returns a deployment whose nodes are down, and have the folders of a specimen.
+func upOnSpecimen(t *testing.T, name string) (*deployment, specimen.Contents) {
+	packed, err := os.ReadFile(filepath.Join(specimens, name))
+	check(t, err)
+	unpacked := t.TempDir()
+	contents, err := specimen.Unpack(packed, unpacked)
+	check(t, err)
+	if len(contents.Answers) == 0 || len(contents.Streams) == 0 {
+		t.Fatal("the specimen does not say what it holds")
+	}
+	d := up(t, "--regions", strings.Join(contents.Regions, ","), "--nodes", fmt.Sprint(max(contents.Nodes, 1)))
+	d.fault("kill", contents.Regions...)
+	for _, region := range contents.Regions {
+		for _, n := range d.cluster(region) {
+			data := filepath.Join(n.Dir, "data")
+			check(t, cmp.Or(os.RemoveAll(data), os.Rename(filepath.Join(unpacked, n.Name, "data"), data)))
+			if contents.Nodes > 1 {
+				check(t, specimen.Readdress(data, n.memberAddresses()))
+			}
+		}
+	}
+	return d, contents
+}
+
+// memberAddresses reads where the nodes of its region are from a node's configuration.
+func (n node) memberAddresses() map[string]string {
+	var config struct{ Nodes []struct{ Name, Node string } }
+	text, err := os.ReadFile(filepath.Join(n.Dir, "geminga.yaml"))
+	check(n.t, cmp.Or(err, yaml.Unmarshal(text, &config)))
+	addresses := map[string]string{}
+	for _, member := range config.Nodes {
+		addresses[member.Name] = member.Node
+	}
+	return addresses
 }
 
 func (n node) answers(answer specimen.Answer) {

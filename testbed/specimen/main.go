@@ -1,6 +1,6 @@
 // Specimen has a binary write two regions' data folders, with every stored format in them, and packs them.
 //
-//	go run ./testbed/specimen GEMINGA testbed/e2e/testdata/specimens/VERSION.tar.gz
+//	go run ./testbed/specimen [-nodes 3] GEMINGA testbed/e2e/testdata/specimens/VERSION.tar.gz
 //
 // Nothing in them may expire: retention has no limit, and no policy acts on age or inactivity.
 package main
@@ -8,6 +8,7 @@ package main
 import (
 	"cmp"
 	"context"
+	"flag"
 	"fmt"
 	"log"
 	"os"
@@ -27,10 +28,11 @@ const (
 
 func main() {
 	log.SetFlags(0)
-	if len(os.Args) != 3 {
-		log.Fatal("Usage: go run ./testbed/specimen GEMINGA FILE.tar.gz")
+	nodes := flag.Int("nodes", 1, "nodes in each region")
+	if flag.Parse(); flag.NArg() != 2 {
+		log.Fatal("Usage: go run ./testbed/specimen [-nodes N] GEMINGA FILE.tar.gz")
 	}
-	binary, out := os.Args[1], os.Args[2]
+	binary, out := flag.Arg(0), flag.Arg(1)
 	if _, err := os.Stat(out); err == nil {
 		log.Fatalf("%s exists, and a specimen is never replaced", out)
 	}
@@ -43,9 +45,9 @@ func main() {
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
 	w := &writer{ctx: ctx, logs: map[place][]specimen.Message{}}
-	w.contents = specimen.Contents{Version: strings.TrimSpace(string(version)), Regions: []string{west, east}}
+	w.contents = specimen.Contents{Version: strings.TrimSpace(string(version)), Regions: []string{west, east}, Nodes: *nodes}
 	w.deployment, err = deployment.Start(ctx, deployment.Options{
-		Binary: binary, Dir: dir, Regions: w.contents.Regions, BasePort: new(0), Warnings: os.Stderr,
+		Binary: binary, Dir: dir, Regions: w.contents.Regions, Nodes: nodes, BasePort: new(0), Warnings: os.Stderr,
 		Env: []string{"GEMINGA_STORAGE_LEDGER_SIZE=64KiB"},
 	})
 	must(err)

@@ -62,6 +62,7 @@ var routeAudiences = []struct {
 	{forAnyAdmin, "GET", "/admin/v2/namespaces/{cluster}", "antiAffinity/{group}"},
 	{forSuperuser, "GET", "/geminga/v1", "conflicts regions nodes lag"},
 	{forSuperuser, "GET", "/geminga/v1", "status"},
+	{forSuperuser, "GET POST", "/geminga/v1", "upgrade"},
 	{forAnyRole, "GET", "/geminga/v1", "caller namespaces topics"},
 	{forAdmins, "GET", "/geminga/v1/topics/persistent/{tenant}/{namespace}/{topic}", "policies history"},
 	{forUsers, "GET", "/geminga/v1/topics/persistent/{tenant}/{namespace}/{topic}", "messages subscription/{subscription}/messages"},

@@ -29,7 +29,7 @@ type route struct {
 
 // routes is the whole API, with ownRoutes. The first match wins.
 var routes = slices.Concat(permissionRoutes, brokerRoutes, baseRoutes, compactionRoutes, socketRoutes, namespacePolicyRoutes, policyRoutes(topicLevel), isolationRoutes, placementRoutes, schemaRoutes, tenantLimitRoutes, failoverRoutes,
-	messageRoutes, cursorRoutes, replicatedRoutes, auditRoutes, consoleRoutes)
+	messageRoutes, cursorRoutes, replicatedRoutes, auditRoutes, consoleRoutes, upgradeRoutes)
 
 var baseRoutes = []route{
 	{get, v2 + "/clusters", signedIn, (*api).listClusters},

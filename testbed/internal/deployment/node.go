@@ -100,7 +100,7 @@ func (n *node) spawn(env []string) error {
 func overridesLayout(variable string) bool {
 	rest, ours := strings.CutPrefix(variable, "GEMINGA_")
 	section, _, _ := strings.Cut(rest, "_")
-	return ours && !slices.Contains([]string{"LOG", "METRICS", "STORAGE", "BROKER"}, section)
+	return ours && !slices.Contains([]string{"LOG", "METRICS", "STORAGE", "BROKER", "METADATA", "MEMORY"}, section)
 }
 
 // await polls until a run reaches a state.

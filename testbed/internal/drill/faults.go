@@ -42,6 +42,12 @@ func (e *exercise) inject(ctx context.Context, step plan.Step) (remark string, e
 			n.filled, err = false, cmp.Or(err, n.disk.Free())
 		}
 		return "", err
+	case "upgrade":
+		return e.roll(ctx, nodes, e.site.binaries.Current)
+	case "downgrade":
+		return e.roll(ctx, nodes, e.site.binaries.Previous)
+	case "finalize":
+		return e.finalize(ctx, words)
 	case "hoard":
 		return e.hoard(ctx, words[0])
 	case "release":

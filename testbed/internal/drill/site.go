@@ -30,8 +30,8 @@ import (
 // The nodes' ledgers and volumes are so small that every fault meets some being closed, trimmed and removed.
 const ledgerSize, volumeSize = 256 << 10, 1 << 20
 
-// Run carries out a plan on a deployment of its own, whose nodes run the binary.
-func Run(ctx context.Context, binary string, p plan.Plan, options Options) review.Result {
+// Run carries out a plan on a deployment of its own.
+func Run(ctx context.Context, binaries Binaries, p plan.Plan, options Options) review.Result {
 	// A drill draws the same numbers whether it is run alone or with others.
 	name := fnv.New64a()
 	name.Write([]byte(p.Name))
@@ -39,9 +39,9 @@ func Run(ctx context.Context, binary string, p plan.Plan, options Options) revie
 	e := &exercise{Options: options, plan: p.Expand(random), random: random, namespace: "public/global"}
 	e.result.Deployment = fmt.Sprintf("Regions: %d. Nodes in each: %d. Round trip: %v.", len(p.Regions), p.Nodes, p.RTT)
 	return e.conduct(ctx, func() (err error) {
-		e.site = &site{outages: map[string]judge.Break{}}
+		e.site = &site{binaries: binaries, outages: map[string]judge.Break{}}
 		defer func() { err = cmp.Or(err, e.site.close()) }()
-		if err := e.site.open(ctx, binary, e.dir, &e.plan); err != nil {
+		if err := e.site.open(ctx, e.dir, &e.plan); err != nil {
 			return err
 		}
 		e.admin, e.client = admin{addresses: e.site.addresses, send: loopback.Do}, e.site.client
@@ -52,8 +52,9 @@ func Run(ctx context.Context, binary string, p plan.Plan, options Options) revie
 // site is a deployment of the drill's own, and the faults that are in effect on it.
 type site struct {
 	*deployment.Deployment
-	nodes   []*node
-	crashes notes
+	binaries Binaries
+	nodes    []*node
+	crashes  notes
 
 	picked  string
 	cut     bool
@@ -68,11 +69,18 @@ type node struct {
 	// front stands for the service URL that an operator can point elsewhere. Clients make their lookups through it.
 	front  *proxy.Proxy
 	offset time.Duration // of its clock
+	binary string
 
 	down, paused, wiped, filled bool
 }
 
-func (s *site) open(ctx context.Context, binary, dir string, p *plan.Plan) (err error) {
+func (s *site) open(ctx context.Context, dir string, p *plan.Plan) (err error) {
+	binary := s.binaries.Current
+	if p.Uses("upgrade") {
+		if binary = s.binaries.Previous; binary == "" {
+			return notRun{errors.New("it needs the previous release: give --previous")}
+		}
+	}
 	if p.Uses("skew") {
 		if err := skew.Check(); err != nil {
 			return notRun{err}
@@ -88,7 +96,7 @@ func (s *site) open(ctx context.Context, binary, dir string, p *plan.Plan) (err 
 	}
 	for _, region := range p.Regions {
 		for _, name := range p.NodesOf(region) {
-			n := new(node)
+			n := &node{binary: binary}
 			s.nodes = append(s.nodes, n)
 			if !p.Uses("power-off", "fill", "free") {
 				continue

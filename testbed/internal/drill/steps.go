@@ -18,7 +18,7 @@ import (
 // faults are the verbs that a report counts.
 var faults = []string{
 	"kill", "stop", "pause", "cut", "cut-one-way", "isolate", "wipe", "corrupt", "truncate", "skew",
-	"power-off", "fill", "hoard", "failover", "force-failover",
+	"power-off", "fill", "hoard", "failover", "force-failover", "upgrade", "downgrade",
 }
 
 // take carries out a step, and puts it on the timeline.

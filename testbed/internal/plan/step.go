@@ -36,6 +36,7 @@ var grammar = map[string]string{
 	"power-off": "TARGET...", "fill": "TARGET...", "free": "TARGET...", "hoard": "REGION", "release": "REGION",
 	"policy": "REGION NAME NUMBER", "topic-policy": "REGION NAME NUMBER",
 	"failover": "REGION REGION", "force-failover": "REGION REGION", "failback": "REGION",
+	"upgrade": "TARGET...", "downgrade": "TARGET...", "finalize": "REGION...",
 	"chaos": "ROUNDS",
 }
 
@@ -69,6 +70,9 @@ func (p *Plan) Add(line string) error {
 	}
 	if step.Verb == "replaced" && !p.Uses("pick") {
 		return errors.New("replaced needs a `pick` step before it")
+	}
+	if step.Verb == "downgrade" && !p.Uses("upgrade") {
+		return errors.New("downgrade needs an `upgrade` step before it")
 	}
 	if len(kinds) == 2 && kinds[0] == kinds[1] && step.Words[0] == step.Words[1] {
 		return fmt.Errorf("%s: both sides are %s", step.Verb, step.Words[0])

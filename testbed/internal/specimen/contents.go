@@ -9,6 +9,8 @@ type Contents struct {
 	// Version is that of the binary which wrote it.
 	Version string
 	Regions []string
+	// Nodes is how many each region has, if more than one.
+	Nodes   int `json:",omitempty"`
 	Answers []Answer
 	Streams []Stream
 }
