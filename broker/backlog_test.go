@@ -176,7 +176,7 @@ func TestReplicationResumesOnceThePeersQuotaClears(t *testing.T) {
 
 func TestARegionWithNoClientsBuildsNoBacklog(t *testing.T) {
 	// With no subscription, a ledger is kept a while for a consumer that starts late.
-	regions := startTunedRegions(t, func(o *storage.Options) { o.UnreadLife = time.Second }, "a", "b")
+	regions := startTunedRegions(t, func(o *storage.Options) { o.UnsubscribedRetention = time.Second }, "a", "b")
 	a, b := regions[0], regions[1]
 	for _, g := range regions {
 		g.govern(policy.Policies{InactiveTopics: &policy.InactiveTopics{Delete: true, CaughtUp: true, After: time.Second}})

@@ -71,6 +71,8 @@ type Policies struct {
 type Retention struct {
 	Minutes   int64 `json:"retentionTimeInMinutes"`
 	Megabytes int64 `json:"retentionSizeInMB"`
+	// Unset marks the default. It reads as 0 and 0, as in Pulsar, but spares a topic that has no subscription.
+	Unset bool `json:"-"`
 }
 
 // BacklogQuota bounds what a topic keeps unacknowledged. A limit of 0 or less is no limit.
@@ -165,7 +167,7 @@ func (c *Catalog) Inherited(name names.Namespace) Policies {
 // defaults never discard a message that a subscription still needs.
 func defaults() Policies {
 	return Policies{
-		Retention:                   &Retention{},
+		Retention:                   &Retention{Unset: true},
 		MessageTTL:                  new(time.Duration),
 		TTLFromDueTime:              new(false),
 		DelayedDelivery:             &DelayedDelivery{Active: true, Tick: time.Second},

@@ -286,5 +286,8 @@ func (l *Log) Writable() error {
 	if err != nil || l.fleeting {
 		return err
 	}
-	return l.service.roster.Writable(l.placement())
+	if err := l.service.roster.Writable(l.placement()); !l.service.evictor.makingRoom(err) {
+		return err
+	}
+	return nil
 }

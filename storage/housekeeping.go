@@ -2,7 +2,6 @@ package storage
 
 import (
 	"context"
-	"math"
 	"slices"
 	"time"
 
@@ -19,9 +18,8 @@ type timing struct {
 	ledgerIdle, ledgerAge, trimDelay time.Duration
 	// cursorIdle is how long a cursor keeps a ledger open for acks that do not come.
 	cursorIdle time.Duration
-	// A log with no subscription and no retention keeps a ledger for unreadLife, so
-	// that a consumer that starts late finds it, and for unreadShareLife if there is room.
-	unreadLife, unreadShareLife time.Duration
+	// unsubscribedRetention is how long a log with no subscription and no retention policy keeps a ledger.
+	unsubscribedRetention time.Duration
 	// peerStall is how long a peer that is behind stands still before its marks are saved.
 	peerStall time.Duration
 }
@@ -29,14 +27,12 @@ type timing struct {
 var defaultTiming = timing{
 	tick:       time.Second,
 	ledgerIdle: 10 * time.Minute, ledgerAge: 4 * time.Hour, trimDelay: 30 * time.Second,
-	cursorIdle: 5 * time.Minute,
-	unreadLife: time.Minute, unreadShareLife: time.Hour,
-	peerStall: 2 * time.Second,
+	cursorIdle:            5 * time.Minute,
+	unsubscribedRetention: 24 * time.Hour,
+	peerStall:             2 * time.Second,
 }
 
 const (
-	// unreadBudget is the room that a node's unsubscribed logs share.
-	unreadBudget = 128 << 20
 	// worthClosing is the least for which a ledger that is still being written is closed early.
 	worthClosing = 256 << 10
 	// snapshotBytes bounds the replay after a crash, give or take a tick's worth of writes.
@@ -48,6 +44,8 @@ const (
 type Retention struct {
 	Time time.Duration
 	Size int64
+	// Unset says that no policy gives the limits. A log with no subscription then keeps its entries for one to come.
+	Unset bool
 }
 
 func (r Retention) forever() bool { return r.Time < 0 && r.Size < 0 }
@@ -62,6 +60,9 @@ type keeping struct {
 	held *int64
 	// truncated is the index below which retention has none.
 	truncated int64
+	// evictThrough is the last ledger that an eviction under way may take.
+	evictThrough int64
+	evictions    Evictions
 	// Nothing is trimmed until the log has been told both.
 	retentionSet, peersSet bool
 
@@ -186,26 +187,16 @@ func (l *Log) subscribed() bool {
 	return false
 }
 
-// unreadSize returns the size of a log that is kept only in case somebody subscribes, or else zero.
-func (l *Log) unreadSize() int64 {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.subscribed() || !l.retention.none() {
-		return 0
+// needed returns the first index that a cursor, a hold or compaction needs. l.mu is held.
+func (l *Log) needed() int64 {
+	needed := min(l.chain.end, l.uncompactedFrom())
+	for _, c := range l.cursors {
+		needed = min(needed, c.keeps())
 	}
-	return l.chain.bytesFrom(l.chain.first)
-}
-
-// fairShare returns the most that each may keep, for all to fit in a budget when the small ones keep what they have.
-func fairShare(sizes []int64, budget int64) int64 {
-	slices.Sort(sizes)
-	for i, size := range sizes {
-		if share := budget / int64(len(sizes)-i); size > share {
-			return share
-		}
-		budget -= size
+	if l.held != nil {
+		needed = min(needed, *l.held)
 	}
-	return math.MaxInt64
+	return needed
 }
 
 // expired returns how many of the oldest segments nothing has a claim on. l.mu is held.
@@ -213,14 +204,7 @@ func (l *Log) expired(now time.Time) (count int) {
 	if !l.retentionSet || !l.peersSet || len(l.chain.segments) == 0 {
 		return 0
 	}
-	needed, subscribed := min(l.chain.end, l.uncompactedFrom()), l.subscribed()
-	for _, c := range l.cursors {
-		needed = min(needed, c.keeps())
-	}
-	if l.held != nil {
-		needed = min(needed, *l.held)
-	}
-	r, t := l.retention, &l.service.timing
+	needed, unsubscribed, r := l.needed(), l.unsubscribed(), l.retention
 	if first := l.chain.segments[0].end(); first > needed || r.forever() && first > l.truncated {
 		return 0
 	}
@@ -229,7 +213,7 @@ func (l *Log) expired(now time.Time) (count int) {
 	for _, s := range l.chain.segments {
 		newer -= s.Bytes
 		age := now.Sub(time.UnixMilli(s.Written))
-		kept := !subscribed && (age < t.unreadLife || (newer+s.Bytes <= l.service.unreadShare.Load() && age < t.unreadShareLife))
+		kept := unsubscribed && l.awaitsSubscription(s, now) && s.Ledger > l.evictThrough
 		if !r.none() {
 			kept = (r.Time < 0 || age < r.Time) && (r.Size < 0 || newer < r.Size)
 		}
@@ -247,23 +231,27 @@ func (l *Log) trim(ctx context.Context, now time.Time) error {
 		// They leave memory first, under the lock that a new cursor needs to claim them.
 		l.mu.Lock()
 		var change cluster.Change
-		count := 0
+		count, unsubscribed := 0, l.unsubscribed()
 		for _, s := range l.chain.segments[:min(l.expired(now), partsPerChange)] {
 			// While a ledger rolls, the last one's seal may not be on record yet.
 			if !s.Sealed || s.end() > l.snapshotEnd || (l.rolling != nil && s.end() == l.chain.end) {
 				break
 			}
 			change.Deletes = append(change.Deletes, l.records.partKey(s.part()), ledger.Key(s.Ledger))
+			if unsubscribed && l.awaitsSubscription(s, now) {
+				l.evictions = l.evictions.Plus(Evictions{Entries: s.Entries, Bytes: s.Bytes, Last: now.UnixMilli()})
+				l.service.metrics.evictedEntries.Add(float64(s.Entries))
+			}
 			l.chain.first = s.end()
 			count++
 		}
 		l.chain.segments = slices.Delete(l.chain.segments, 0, count)
-		first := l.chain.first
+		first, evictions := l.chain.first, l.evictions
 		l.mu.Unlock()
 		if count == 0 {
 			return nil
 		}
-		if _, err := l.records.commitHead(ctx, change, func(h *head) { h.Start = first }); err != nil {
+		if _, err := l.records.commitHead(ctx, change, func(h *head) { h.Start, h.Evictions = first, evictions }); err != nil {
 			return err
 		}
 	}

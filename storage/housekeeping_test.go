@@ -1,7 +1,6 @@
 package storage
 
 import (
-	"math"
 	"testing"
 	"time"
 
@@ -88,10 +87,10 @@ func TestRetention(t *testing.T) {
 
 func TestUnsubscribedLogKeepsEntriesForLateConsumers(t *testing.T) {
 	timing := quickTiming
-	timing.unreadShareLife = time.Hour
+	timing.unsubscribedRetention = time.Hour
 	_, l := tenLedgers(t, timing)
 	l.SetPeers(nil)
-	l.SetRetention(Retention{})
+	l.SetRetention(Retention{Unset: true})
 	wantFirst(t, l, 0, "with no subscription")
 
 	reader, err := l.NewCursor(t.Context(), "reader", 35, false)
@@ -103,14 +102,6 @@ func TestUnsubscribedLogKeepsEntriesForLateConsumers(t *testing.T) {
 	wantFirst(t, l, 50, "with a hold at 59")
 	l.Hold(100)
 	wantFirst(t, l, 100, "with everything acked")
-}
-
-func TestUnreadLogsShareOneBudget(t *testing.T) {
-	for want, sizes := range map[int64][]int64{math.MaxInt64: {0, 30, 70}, 90: {500, 0, 10}, 45: {60, 10, 900}, 25: {26, 26, 26, 26}} {
-		if got := fairShare(sizes, 100); got != want {
-			t.Errorf("logs of %v get %d each, want %d", sizes, got, want)
-		}
-	}
 }
 
 func TestTrickleDoesNotKeepAckedEntries(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 type metrics struct {
 	cacheReads, diskReads prometheus.Counter
 	recoveries            prometheus.Counter
+	evictedEntries        prometheus.Counter
 }
 
 func newMetrics(registerer prometheus.Registerer, c *cache) metrics {
@@ -21,6 +22,9 @@ func newMetrics(registerer prometheus.Registerer, c *cache) metrics {
 	return metrics{
 		cacheReads: reads.WithLabelValues("cache"),
 		diskReads:  reads.WithLabelValues("bookie"),
+		evictedEntries: factory.NewCounter(prometheus.CounterOpts{
+			Name: "geminga_log_evicted_entries_total", Help: "Entries of topics with no subscription that were deleted early, because a disk was nearly full.",
+		}),
 		recoveries: factory.NewCounter(prometheus.CounterOpts{
 			Name: "geminga_log_recoveries_total", Help: "Logs opened with a ledger that their last owner had not closed.",
 		}),

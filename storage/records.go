@@ -37,7 +37,8 @@ type head struct {
 	// Properties are the broker's. The map is replaced, never changed.
 	Properties map[string]string `json:"properties,omitempty"`
 	// Start is the index of the first entry that has not been trimmed.
-	Start int64 `json:"start"`
+	Start     int64     `json:"start"`
+	Evictions Evictions `json:"evictions,omitzero"`
 	// Deleting says that the parts are being removed, and what is left of them means nothing.
 	Deleting bool `json:"deleting,omitempty"`
 	// Stamp is new in every write, so that a write whose reply was lost can be recognised.

@@ -78,6 +78,7 @@ func (l *Log) roll(ctx context.Context) error {
 		return nil
 	}
 
+	l.awaitRoom(ctx)
 	record, err := l.service.ledgers.Prepare(ctx, l.ledgerMetadata(""), l.placement(), false)
 	if err != nil {
 		return err

@@ -7,11 +7,9 @@ import (
 	"context"
 	"log/slog"
 	"maps"
-	"math"
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -46,8 +44,8 @@ type Options struct {
 	DiskReserve int64
 	// DiskLimit, if set, is the most that the bookie may use, its reserve included.
 	DiskLimit int64
-	// UnreadLife is the longest that a log with no subscription and no retention keeps a ledger; an hour if zero.
-	UnreadLife time.Duration
+	// UnsubscribedRetention is how long a log with no subscription and no retention policy keeps a ledger; 24 hours if zero.
+	UnsubscribedRetention time.Duration
 
 	Logger  *slog.Logger
 	Metrics prometheus.Registerer
@@ -67,21 +65,18 @@ type Service struct {
 	cache   cache
 	reading readGate
 	tasks   *tasks.Group
-	// unreadShare is how much a log with no subscription may keep.
-	unreadShare atomic.Int64
+	evictor evictor
 
 	rota rota.Rota[*Log]
 
-	mu sync.Mutex
-	// logs has the open ones, each with its unreadSize as last seen.
-	logs map[*Log]int64
+	mu   sync.Mutex
+	logs map[*Log]struct{} // the open ones
 }
 
 // Open starts a node's storage.
 func Open(ctx context.Context, opts Options) (*Service, error) {
 	t := defaultTiming
-	t.unreadShareLife = cmp.Or(opts.UnreadLife, t.unreadShareLife)
-	t.unreadLife = min(t.unreadLife, t.unreadShareLife)
+	t.unsubscribedRetention = cmp.Or(opts.UnsubscribedRetention, t.unsubscribedRetention)
 	return open(ctx, opts, t)
 }
 
@@ -91,9 +86,9 @@ func open(ctx context.Context, opts Options, t timing) (*Service, error) {
 		reading: newReadGate(budget.Reading()),
 		node:    opts.Node, logger: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)), timing: t,
 		ledgerSize: cmp.Or(opts.LedgerSize, 64<<20), cache: cache{budget: cmp.Or(opts.CacheSize, budget.Cache())},
-		tasks: tasks.NewGroup(), logs: map[*Log]int64{},
+		tasks: tasks.NewGroup(), logs: map[*Log]struct{}{},
 	}
-	s.unreadShare.Store(unreadBudget)
+	s.evictor.service = s
 	s.metrics = newMetrics(opts.Metrics, &s.cache)
 	if err := s.start(ctx, opts); err != nil {
 		_ = s.Close() // the first error is the one to tell
@@ -125,7 +120,11 @@ func (s *Service) start(ctx context.Context, opts Options) (err error) {
 	if opts.Metrics != nil {
 		opts.Metrics.MustRegister(s.ledgers.Collector())
 	}
+	s.ledgers.AnswerEvictions(s.tasks, &s.evictor)
 	if s.local != nil {
+		// Space comes back a ledger at a time, so a small disk needs small ones.
+		s.ledgerSize = min(s.ledgerSize, s.local.DiskSize()/16)
+		s.local.KeepRoom(s.ledgers)
 		s.local.Answer(s.ledgers)
 		s.local.Collect(s.ledgers)
 		s.local.Repair(s.ledgers, s.logger, opts.Metrics)
@@ -164,10 +163,17 @@ func (s *Service) HasLog(ctx context.Context, name string) (bool, error) {
 	return record.Revision != 0, err
 }
 
-func (s *Service) track(l *Log) {
+func (s *Service) openLogs() []*Log {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.logs[l] = 0
+	return slices.Collect(maps.Keys(s.logs))
+}
+
+func (s *Service) track(l *Log) {
+	l.evictions = l.records.head.Evictions
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.logs[l] = struct{}{}
 	s.rota.Join(&l.seat, l)
 }
 
@@ -182,28 +188,7 @@ func (s *Service) untrack(l *Log) {
 func (s *Service) checkLogs(context.Context) {
 	logs, now := s.rota.Round(), time.Now()
 	s.cache.evict(now)
-	s.shareUnreadBudget(logs)
 	for _, l := range logs {
 		l.check(now)
-	}
-}
-
-// shareUnreadBudget measures some of the logs again.
-func (s *Service) shareUnreadBudget(logs []*Log) {
-	sizes := make([]int64, len(logs))
-	for i, l := range logs {
-		sizes[i] = l.unreadSize()
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	// A log that has been closed may have left room.
-	changed := s.unreadShare.Load() != math.MaxInt64
-	for i, l := range logs {
-		if before, open := s.logs[l]; open && before != sizes[i] {
-			s.logs[l], changed = sizes[i], true
-		}
-	}
-	if changed {
-		s.unreadShare.Store(fairShare(slices.Collect(maps.Values(s.logs)), unreadBudget))
 	}
 }

@@ -38,6 +38,7 @@ func (l *loader) check() error {
 		l.checkRegions(),
 		l.checkBootstrap(),
 		within(l, "metadata.quota", c.Metadata.Quota, 8*MiB, 64*GiB),
+		within(l, "storage.unsubscribedRetention", c.Storage.UnsubscribedRetention, Duration(time.Second), Duration(3650*24*time.Hour)),
 		within(l, "storage.repairDelay", c.Storage.RepairDelay, Duration(time.Second), Duration(30*24*time.Hour)),
 		within(l, "storage.ledgerSize", c.Storage.LedgerSize, 64*KiB, 16*GiB),
 		within(l, "storage.volumeSize", c.Storage.VolumeSize, MiB, TiB),

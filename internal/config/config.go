@@ -153,6 +153,8 @@ type Storage struct {
 	Copies int `yaml:"copies"`
 	// How long a bookie may be down before its ledgers are copied to another. 1 s to 30 days.
 	RepairDelay Duration `yaml:"repairDelay"`
+	// How long a topic with no subscription and no retention policy [keeps its messages](architecture.md#trimming). 1 s to 10 years.
+	UnsubscribedRetention Duration `yaml:"unsubscribedRetention"`
 
 	// Memory for the newest messages of all topics. At least 1 MiB.
 	// Default: `memoryBudget` / 32
@@ -205,7 +207,7 @@ func Default() Config {
 		},
 		Metadata: Metadata{Quota: 8 * GiB},
 		Storage: Storage{
-			Copies: 1, RepairDelay: Duration(time.Minute),
+			Copies: 1, RepairDelay: Duration(time.Minute), UnsubscribedRetention: Duration(24 * time.Hour),
 			CacheSize: 32 * MiB, LedgerSize: 64 * MiB, VolumeSize: 512 * MiB, DiskReserve: GiB,
 		},
 		Broker: Broker{

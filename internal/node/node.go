@@ -93,7 +93,7 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 	if n.self.Broker || n.self.Bookie {
 		logs, err = storage.Open(ctx, storage.Options{
 			Node: member, Dir: filepath.Join(cfg.DataDir, "ledgers"), Logger: logger, Metrics: n.labelled(cfg),
-			Copies: cfg.Storage.Copies, RepairDelay: time.Duration(cfg.Storage.RepairDelay),
+			Copies: cfg.Storage.Copies, RepairDelay: time.Duration(cfg.Storage.RepairDelay), UnsubscribedRetention: time.Duration(cfg.Storage.UnsubscribedRetention),
 			CacheSize: int64(cfg.Storage.CacheSize), LedgerSize: int64(cfg.Storage.LedgerSize), VolumeSize: int64(cfg.Storage.VolumeSize),
 			DiskReserve: int64(cfg.Storage.DiskReserve), DiskLimit: int64(cfg.Storage.DiskLimit), MemoryBudget: int64(cfg.MemoryBudget),
 		})

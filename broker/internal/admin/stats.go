@@ -98,6 +98,7 @@ func sumStats(all []topic.Stats) topic.Stats {
 		sum.BytesOutCounter += s.BytesOutCounter
 		sum.StorageSize += s.StorageSize
 		sum.BacklogSize += s.BacklogSize
+		sum.Evictions = sum.Evictions.Plus(s.Evictions)
 		sum.LastPublishTimestamp = max(sum.LastPublishTimestamp, s.LastPublishTimestamp)
 		if sum.CreationTimestamp == 0 || s.CreationTimestamp < sum.CreationTimestamp {
 			sum.CreationTimestamp = s.CreationTimestamp

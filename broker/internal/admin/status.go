@@ -64,6 +64,12 @@ func (a *api) getStatus(r *request) (any, error) {
 		defer cancel()
 		s.copies = a.Storage.Shortfall(ctx)
 	})
+	var shortages []string
+	asking.Go(func() {
+		ctx, cancel := context.WithTimeout(r.ctx, surveyTimeout)
+		defer cancel()
+		shortages = a.Topics.Shortages(ctx)
+	})
 	s.Regions = a.regionStatuses(r)
 	asking.Wait()
 
@@ -74,6 +80,7 @@ func (a *api) getStatus(r *request) (any, error) {
 	if err := a.Storage.Writable(); err != nil {
 		s.note("messages cannot be stored: %v", err)
 	}
+	s.Problems = append(s.Problems, shortages...)
 	s.judge(maxLag)
 	return s, nil
 }

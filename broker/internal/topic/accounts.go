@@ -48,7 +48,8 @@ func (a *account) refusesCopies() error { return a.checkStored(a.stored.Load() -
 
 func (a *account) checkStored(size int64) error {
 	if quota := a.quota.Load(); quota > 0 && size > quota {
-		return refuse(QuotaRefuses, "storage quota exceeded: tenant %s stores %d bytes in this region, and its policy storageQuota allows %d",
+		return refuse(QuotaRefuses, "storage quota exceeded: tenant %s stores %d bytes in this region, and its policy storageQuota allows %d "+
+			"(what topics keep for a first subscription counts too)",
 			a.tenant, a.stored.Load(), quota)
 	}
 	return nil

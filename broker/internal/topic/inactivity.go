@@ -72,7 +72,7 @@ func (t *Topic) inactive(r *rules, now time.Time) bool {
 	}
 	first, end := t.log.Bounds()
 	keep := r.retention
-	if first < end && keep.Size != 0 && (keep.Time < 0 || unused <= keep.Time) {
+	if first < end && keep.Size != 0 && (keep.Time < 0 || unused <= keep.Time) || t.log.AwaitsSubscription(now) {
 		return false
 	}
 	// A region that only receives has no peers, but it has the others' marks.

@@ -82,6 +82,7 @@ func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 	r.tasks = tasks.NewGroup()
 	r.forwarder = r.startForwarder(o.Links)
 	r.startEnforcing(o.PolicyInterval)
+	r.answerShortages()
 	r.stopSettling = r.settleDeletes()
 	r.stopAnswering = geo.Answer(r.links, pinnedSubject, r.answerPinned)
 	r.stopWatch = r.catalog.Watch(func() { r.resolveAll(func(names.Topic) bool { return true }) })

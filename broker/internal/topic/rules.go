@@ -89,7 +89,7 @@ func (s settings) rules() *rules {
 		return r
 	}
 	keep := valueOf(p.Retention)
-	r.retention = storage.Retention{Time: time.Duration(scale(keep.Minutes, int64(time.Minute))), Size: scale(keep.Megabytes, 1<<20)}
+	r.retention = storage.Retention{Time: time.Duration(scale(keep.Minutes, int64(time.Minute))), Size: scale(keep.Megabytes, 1<<20), Unset: keep.Unset}
 	if s.system {
 		return r
 	}

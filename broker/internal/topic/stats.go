@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
+	"github.com/geminga-mq/geminga/storage"
 )
 
 // Stats describe a topic, under the JSON names of Pulsar's admin API. Rates are
@@ -32,6 +33,8 @@ type Stats struct {
 	Replication          map[string]ReplicationStats  `json:"replication"`
 	Exposure
 	Compaction CompactionStats `json:"compaction"`
+	// Ours: what the topic lost to a nearly full disk while it had no subscription.
+	Evictions storage.Evictions `json:"evictedForDiskSpace"`
 }
 
 // ClientStats say who is behind a producer or a consumer.
@@ -137,6 +140,7 @@ func (t *Topic) Stats() Stats {
 		Publishers: t.publisherStats(now), Subscriptions: map[string]SubscriptionStats{}, Replication: t.replicationStats(now),
 	}
 	_, stats.Compaction = t.Compaction()
+	stats.Evictions = t.log.Evictions()
 	if t.rules.Load().deduplicate {
 		stats.DeduplicationStatus = "Enabled"
 	}

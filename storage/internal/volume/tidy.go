@@ -139,11 +139,11 @@ func (s *Store) unsealed(now time.Time) []*volume {
 // wasteful reports whether a volume holds enough dead data to be worth the copying. s.mu is held.
 func (s *Store) wasteful(v *volume, now time.Time) bool {
 	dead := v.bytes - v.live
-	enough := dead >= min(1<<20, s.volumeSize/16)
-	if enough && s.space.full.Load() && dead >= v.bytes/8 {
+	pressing := s.space.low() && s.worthCopyingWhenLow(v)
+	if pressing && s.space.full.Load() {
 		return true
 	}
-	if !enough || dead <= v.bytes/2 {
+	if !pressing && (dead < min(1<<20, s.volumeSize/16) || dead <= v.bytes/2) {
 		v.wastefulSince = time.Time{}
 		return false
 	}

@@ -1,0 +1,51 @@
+package broker_test
+
+import (
+	"net/http"
+	"testing"
+	"time"
+
+	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/policy"
+)
+
+func TestARetentionOfZeroDiffersFromNoneAtEveryLevel(t *testing.T) {
+	g := startGoverned(t)
+	const zero = `{"retentionTimeInMinutes": 0, "retentionSizeInMB": 0}`
+	payloads := kilobytes(100)
+	for _, name := range []string{"none", "local", "global"} {
+		g.sendAll(g.eager(name), payloads)
+	}
+	awaitDrop := func(name string) {
+		t.Helper()
+		g.await("the messages are dropped", name, func(s topic.Stats) bool { return s.StorageSize < 2*smallLedger && s.Evictions.Entries == 0 })
+	}
+	g.governTopic("local", "retention", zero)
+	g.governTopic("global", "retention?isGlobal=true", zero)
+	awaitDrop("local")
+	awaitDrop("global")
+	same(t, g.stored("none"), payloads)
+
+	const namespace = "/admin/v2/namespaces/public/default/retention"
+	if status, reason := g.request(http.MethodPost, namespace, zero); status != http.StatusNoContent {
+		t.Fatal(status, reason)
+	}
+	awaitDrop("none")
+	g.http(http.MethodDelete, namespace)
+	g.sendAll(g.eager("none-again"), payloads)
+	g.sendAll(g.eager("local"), payloads)
+	awaitDrop("local")
+	same(t, g.stored("none-again"), payloads)
+}
+
+func TestAnInactiveTopicIsKeptWhileItsMessagesAwaitASubscription(t *testing.T) {
+	g := startGoverned(t)
+	g.publish("t", "m")
+	g.govern(policy.Policies{InactiveTopics: &policy.InactiveTopics{Delete: true, After: time.Minute}}, "t")
+	if g.checkAfter(23 * time.Hour); !g.holdsTopic("t") {
+		t.Fatal("the topic was deleted with a message of 23 hours")
+	}
+	if g.checkAfter(25 * time.Hour); g.holdsTopic("t") {
+		t.Fatal("the topic is still there after 25 hours")
+	}
+}

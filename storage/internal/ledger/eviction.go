@@ -1,0 +1,152 @@
+package ledger
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/storage/internal/bookie"
+	"github.com/geminga-mq/geminga/storage/internal/volume"
+)
+
+// A bookie whose disk is low asks every broker which of its ledgers may be evicted, picks the time
+// up to which that frees enough, and has each broker evict its own. Only a log's owner deletes.
+
+const (
+	evictableMethod = "ledgers.evictable"
+	evictMethod     = "ledgers.evict"
+
+	evictInterval = 100 * time.Millisecond
+	// evictPause follows a round that found nothing, since each has the brokers look at all their logs.
+	evictPause   = time.Second
+	evictTimeout = 5 * time.Second
+)
+
+var evictionFormat = stored.Format{Name: "eviction call", Version: 1}
+
+// Evictable is a ledger that may be deleted for its space.
+type Evictable struct {
+	// Written is when its last entry was, in Unix milliseconds.
+	Written int64 `json:"written"`
+	Bytes   int64 `json:"bytes"`
+}
+
+// eviction is the request and the reply of both calls.
+type eviction struct {
+	Bookie bookie.ID `json:"bookie,omitempty"`
+	// Wanted asks for the oldest ledgers that add up to so many bytes.
+	Wanted    int64       `json:"wanted,omitempty"`
+	Evictable []Evictable `json:"evictable,omitempty"`
+	// Through asks to evict those that were written by that time. With zero it only says that space is coming back.
+	Through int64   `json:"through,omitempty"`
+	Evicted []int64 `json:"evicted,omitempty"`
+}
+
+// Evictor is a broker's side of that. Both calls are about the ledgers for which held is true.
+type Evictor interface {
+	Evictable(held func(ledger int64) bool) []Evictable
+	Evict(ctx context.Context, held func(ledger int64) bool, through int64) (ledgers []int64)
+}
+
+// AnswerEvictions serves the calls of bookies that are low, as tasks of a group.
+func (c *Client) AnswerEvictions(group *tasks.Group, evictor Evictor) {
+	serve := func(method string, answer func(ctx context.Context, request eviction, held func(int64) bool) eviction) {
+		c.node.Handle(method, func(data []byte, reply func(error, ...[]byte)) {
+			var request eviction
+			if err := evictionFormat.Unmarshal(data, &request); err != nil {
+				reply(err)
+				return
+			}
+			held := func(id int64) bool {
+				c.mu.Lock()
+				defer c.mu.Unlock()
+				return slices.Contains(c.known[id].Members, request.Bookie)
+			}
+			if !group.Go(func(ctx context.Context) { reply(nil, evictionFormat.Marshal(answer(ctx, request, held))) }) {
+				reply(volume.ErrClosed)
+			}
+		})
+	}
+	serve(evictableMethod, func(_ context.Context, request eviction, held func(int64) bool) eviction {
+		return eviction{Evictable: oldest(evictor.Evictable(held), request.Wanted)}
+	})
+	serve(evictMethod, func(ctx context.Context, request eviction, held func(int64) bool) eviction {
+		ctx, cancel := context.WithTimeout(ctx, evictTimeout)
+		defer cancel()
+		return eviction{Evicted: evictor.Evict(ctx, held, request.Through)}
+	})
+}
+
+// oldest returns the fewest of the oldest ledgers that add up to so many bytes, or else all, oldest first.
+func oldest(ledgers []Evictable, bytes int64) []Evictable {
+	slices.SortFunc(ledgers, func(a, b Evictable) int { return cmp.Compare(a.Written, b.Written) })
+	count := 0
+	for ; count < len(ledgers) && bytes > 0; count++ {
+		bytes -= ledgers[count].Bytes
+	}
+	return ledgers[:count]
+}
+
+// DiskSize returns that of the bookie's disk, or its limit if that is less.
+func (l *Local) DiskSize() int64 { return l.disk.Size() }
+
+// KeepRoom has ledgers evicted whenever the disk is low, until Close.
+func (l *Local) KeepRoom(c *Client) {
+	l.tasks.Every(evictInterval, func(ctx context.Context) {
+		if wanted, returning := l.disk.Shortage(); wanted+returning > 0 && !l.makeRoom(ctx, c) {
+			tasks.Sleep(ctx, evictPause)
+		}
+	})
+}
+
+// makeRoom is one round. It reports false if more is wanted and there is nothing to evict.
+func (l *Local) makeRoom(ctx context.Context, c *Client) bool {
+	var ledgers []Evictable
+	wanted, returning := l.disk.Shortage()
+	if wanted > 0 {
+		ledgers = c.askBrokers(ctx, evictableMethod, eviction{Bookie: l.ID, Wanted: wanted}).Evictable
+		// What was trimmed meanwhile, or evicted for another of its members, must not be made up for twice.
+		if len(ledgers) > 0 && l.collect(ctx, c) != nil {
+			return false
+		}
+		wanted, returning = l.disk.Shortage()
+	}
+	request := eviction{Bookie: l.ID}
+	if ledgers = oldest(ledgers, wanted); len(ledgers) > 0 {
+		request.Through = ledgers[len(ledgers)-1].Written
+	} else if returning == 0 {
+		return false
+	}
+	for _, id := range c.askBrokers(ctx, evictMethod, request).Evicted {
+		if _, err := c.Get(ctx, id); errors.Is(err, ErrDeleted) {
+			l.disk.Drop(id)
+		}
+	}
+	return wanted == 0 || len(ledgers) > 0
+}
+
+// askBrokers joins the replies. A broker that gives none is asked again in the next round.
+func (c *Client) askBrokers(ctx context.Context, method string, request eviction) (all eviction) {
+	ctx, cancel := context.WithTimeout(ctx, evictTimeout)
+	defer cancel()
+	brokers := slices.DeleteFunc(c.node.Members(), func(m cluster.Member) bool { return !m.Broker })
+	encoded := [][]byte{evictionFormat.Marshal(request)}
+	var mu sync.Mutex
+	tasks.Each(brokers, len(brokers), func(broker cluster.Member) {
+		var reply eviction
+		data, err := await(ctx, func(done func([]byte, error)) { c.node.Send(broker.Name, method, encoded, done) })
+		if err != nil || evictionFormat.Unmarshal(data, &reply) != nil {
+			return
+		}
+		mu.Lock()
+		defer mu.Unlock()
+		all.Evictable, all.Evicted = append(all.Evictable, reply.Evictable...), append(all.Evicted, reply.Evicted...)
+	})
+	return all
+}
