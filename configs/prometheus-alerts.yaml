@@ -72,6 +72,14 @@ groups:
           action: >-
             Find what grows with `geminga ledgers usage`. A backlog, or a region that is behind, keeps ledgers from
             being deleted. Otherwise shorten retention or add space.
+      - alert: GemingaEntriesEvicted
+        expr: sum by (cluster) (increase(geminga_log_evicted_entries_total[1h])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A disk of {{ $labels.cluster }} was nearly full, so topics with no subscription have lost their oldest messages."
+          action: >-
+            `geminga status` names a topic. Add space, and give the topics whose messages matter a subscription or a
+            retention policy. A retention of 0 drops those of the others at once.
       - alert: GemingaDamageFound
         expr: increase(geminga_volume_damage_total[1h]) > 0
         labels: {severity: warning}

@@ -103,6 +103,7 @@ metadata:
 storage:
   copies: 1           # bookies that keep each ledger; 3 in a region that has as many
   repairDelay: 1m     # how long a bookie may be down before its ledgers are copied to another
+  unsubscribedRetention: 24h  # how long a topic with no subscription and no retention policy keeps its messages
   cacheSize: 32MiB    # memory for the newest messages of all topics; default: memoryBudget / 32
   ledgerSize: 64MiB   # a topic starts a new ledger at this size; disk is trimmed by whole ledgers
   volumeSize: 512MiB  # the node starts a new Badger volume at this size
