@@ -4,7 +4,6 @@ import (
 	"context"
 	"crypto/tls"
 	"errors"
-	"slices"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -28,8 +27,10 @@ func (n *Node) connectStore(ctx context.Context, opts Options) error {
 	var peers []etcd.Peer
 	for name, address := range opts.Metadata.Members {
 		peers = append(peers, etcd.Peer{Name: name, Address: address})
-		n.voters = append(n.voters, name)
 	}
+
+	_, embeds := opts.Metadata.Members[self.Name]
+	dialled := len(peers) > 0 && !embeds
 
 	var client *clientv3.Client
 	var err error
@@ -37,7 +38,7 @@ func (n *Node) connectStore(ctx context.Context, opts Options) error {
 	case len(opts.Metadata.URLs) > 0:
 		m := opts.Metadata
 		client, err = etcd.Dial(ctx, etcd.External{URLs: m.URLs, TLS: m.TLS, User: m.User, Password: m.Password}, n.logger)
-	case len(peers) > 0 && !slices.Contains(n.voters, self.Name):
+	case dialled:
 		client, err = etcd.DialMembers(n.port, peers, n.logger)
 	default:
 		if len(peers) == 0 {
@@ -51,6 +52,9 @@ func (n *Node) connectStore(ctx context.Context, opts Options) error {
 		return err
 	}
 	n.closers = append(n.closers, func() { _ = client.Close() })
+	if len(opts.Metadata.URLs) == 0 {
+		n.followMetadataMembers(ctx, client, opts.Metadata.Members, dialled)
+	}
 	n.store = &Store{
 		client: client, root: rootOf(n.region), turns: newTurns(),
 		cutOff: func() bool { return n.majorityGone() || n.Detached() },
@@ -85,10 +89,10 @@ func (n *Node) majorityGone() bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	down := 0
-	for _, name := range n.voters {
+	for _, name := range n.metadataMembers.Voters {
 		if _, alive := n.alive[name]; !alive {
 			down++
 		}
 	}
-	return !n.started.IsZero() && 2*down > len(n.voters)
+	return !n.started.IsZero() && 2*down > len(n.metadataMembers.Voters)
 }

@@ -50,7 +50,6 @@ type Node struct {
 	logger   *slog.Logger
 
 	port    *port.Port
-	voters  []string // the nodes that embed a metadata member
 	failed  chan error
 	store   *Store
 	pool    *gossip.Pool
@@ -68,6 +67,8 @@ type Node struct {
 	stopped    map[string]int64     // the life in which each said farewell
 	started    time.Time
 	changed    chan struct{}
+
+	metadataMembers MetadataMembers // guarded by mu
 }
 
 // Join starts a node and returns once it knows who else is alive.

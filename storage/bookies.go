@@ -43,6 +43,8 @@ func (s *Service) Bookies(ctx context.Context) (map[string]BookieInfo, error) {
 type Shortfall struct {
 	// Degraded ledgers have a member which is down, emptied or removed.
 	Degraded int
+	// TooFewMembers counts those that were made with fewer copies than are wanted now.
+	TooFewMembers int
 	// Incomplete has, by node, how many ledgers it is a member of and lacks entries of.
 	Incomplete map[string]int
 	// Silent are the nodes that count as up, and did not answer.

@@ -69,6 +69,7 @@ func (s *Service) askMembers(ctx context.Context, id int64, read bool, from int6
 	}
 	detail := detailOf(record, size, copies)
 	detail.Resume = resume
+	detail.want(s.roster.Wanted(record))
 	if exact, ok := s.openLedgers()[id]; ok && record.State != ledger.Closed {
 		detail.Bytes = exact.Bytes
 	}

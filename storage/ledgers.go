@@ -20,7 +20,9 @@ type LedgerInfo struct {
 	AckQuorum   int      `json:"ackQuorum"`
 	Entries     int64    `json:"entries"`
 	Bytes       int64    `json:"bytes"`
-	// UnderReplicated is true unless every member answers that it has every entry.
+	// WantedCopies is how many the region's setting or the topic's policy asks for now. A stopped node does not say.
+	WantedCopies int `json:"wantedCopies,omitempty"`
+	// UnderReplicated is true unless it has that many members, and every one answers that it has every entry.
 	UnderReplicated bool              `json:"underReplicated"`
 	Metadata        map[string]string `json:"metadata"`
 }
@@ -52,6 +54,7 @@ func (s *Service) Ledgers(ctx context.Context, filters ...func(metadata map[stri
 			size = exact
 		}
 		infos[i] = describeLedger(record, size, census.Complete)
+		infos[i].want(s.roster.Wanted(record))
 	}
 	return infos, ctx.Err()
 }

@@ -21,8 +21,11 @@ type Placement struct {
 	Policy  string
 }
 
-// SetPlacement holds for every entry appended from now on. Earlier ones stay where they are.
+// SetPlacement holds for every entry appended from now on. Earlier ones stay where they are, and may get more copies.
 func (l *Log) SetPlacement(p Placement) {
+	if before := l.placement(); before.AckQuorum != p.AckQuorum || before.Policy != p.Policy {
+		defer l.service.roster.PlacementChanged()
+	}
 	l.placed.Store((*ledger.Placement)(&p))
 	l.mu.Lock()
 	if l.open != nil && l.service.roster.ShouldRoll(l.open.writer, l.placement()) {

@@ -26,7 +26,7 @@ const (
 )
 
 // findingKinds are in order of gravity.
-var findingKinds = []string{"lost", "dangling", "damaged", "missing", "unchecked", "orphan-record", "orphan-data"}
+var findingKinds = []string{"lost", "dangling", "damaged", "missing", "under-replicated", "unchecked", "orphan-record", "orphan-data"}
 
 type finding struct {
 	Kind    string               `json:"kind"`
@@ -190,6 +190,10 @@ func (l shownLedger) findings() (found []finding) {
 		}
 	}
 	note("lost", "", l.Lost, "no member has entries %s intact")
+	if len(l.Members) < l.WantedCopies {
+		detail := fmt.Sprintf("it has %d of the %d copies that are wanted", len(l.Members), l.WantedCopies)
+		found = append(found, finding{Kind: "under-replicated", Ledger: l.ID, Topic: l.Topic, Detail: detail})
+	}
 	for _, c := range l.Copies {
 		note("damaged", c.Node, c.Damaged, "entries %s could not be read")
 		note("missing", c.Node, c.Missing, "it lacks entries %s")

@@ -16,6 +16,7 @@ var (
 	infoDesc     = prometheus.NewDesc("geminga_node_info", "Always 1.", []string{"node", "rack", "version"}, nil)
 	peerDesc     = prometheus.NewDesc("geminga_node_peer_up", "1 while this node holds another of its region to be alive.", []string{"peer"}, nil)
 	detachedDesc = prometheus.NewDesc("geminga_node_detached", "1 while this broker has lost the metadata store, and so serves no topic.", nil, nil)
+	awaitedDesc  = prometheus.NewDesc("geminga_metadata_members_awaited", "Nodes that are to keep the region's metadata, and have not joined it.", nil, nil)
 	expiryDesc   = prometheus.NewDesc("geminga_certificate_expiry_timestamp_seconds", "When the certificate that a setting names expires.", []string{"setting"}, nil)
 )
 
@@ -26,7 +27,7 @@ type standing struct {
 }
 
 func (standing) Describe(out chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{infoDesc, peerDesc, detachedDesc, expiryDesc} {
+	for _, desc := range []*prometheus.Desc{infoDesc, peerDesc, detachedDesc, awaitedDesc, expiryDesc} {
 		out <- desc
 	}
 }
@@ -42,6 +43,7 @@ func (s standing) Collect(out chan<- prometheus.Metric) {
 	self := s.member.Self()
 	whether(infoDesc, true, self.Name, self.Rack, version.String())
 	whether(detachedDesc, s.member.Detached())
+	out <- prometheus.MustNewConstMetric(awaitedDesc, prometheus.GaugeValue, float64(len(s.member.MetadataMembers().Awaited)))
 	for _, peer := range s.member.Roll() {
 		if peer.Name != self.Name {
 			whether(peerDesc, peer.Alive, peer.Name)

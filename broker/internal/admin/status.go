@@ -81,6 +81,7 @@ func (a *api) getStatus(r *request) (any, error) {
 		s.note("messages cannot be stored: %v", err)
 	}
 	s.Problems = append(s.Problems, shortages...)
+	s.judgeMetadataMembers(a.Node.MetadataMembers())
 	s.judge(maxLag)
 	return s, nil
 }
@@ -127,6 +128,9 @@ func (s *status) judgeCopies() {
 	}
 	if s.copies.Degraded > 0 {
 		s.note("a copy of %s is on a node that is down or was emptied; stop no other node", ledgers(s.copies.Degraded))
+	}
+	if s.copies.TooFewMembers > 0 {
+		s.note("there are fewer copies than are wanted of %s; stop no node until repair has made more", ledgers(s.copies.TooFewMembers))
 	}
 	for _, n := range s.Nodes {
 		if count := s.copies.Incomplete[n.Name]; count > 0 {

@@ -37,24 +37,24 @@ type Options struct {
 
 // Registry finds the owner of any topic, and holds the topics that this node owns.
 type Registry struct {
-	node                        *cluster.Node
-	storage                     *storage.Service
-	catalog                     *policy.Catalog
-	links                       *geo.Links
-	replicator                  *replicator.Service
-	logger                      *slog.Logger
-	events                      *events.Service
-	schemas                     *schema.Registry
-	ownership                   *cluster.Ownership
-	owning                      chan struct{} // closed once ownership is set, which may be after its first lease
-	tasks                       *tasks.Group
-	stopWatch, stopSettling     func()
-	stopAnswering               func()
-	tracking                    *dispatch.Tracking
-	enforcer                    enforcer
-	forwarder                   *forwarder
-	listings                    listings
-	maxTopics, maxSubscriptions int
+	node                         *cluster.Node
+	storage                      *storage.Service
+	catalog                      *policy.Catalog
+	links                        *geo.Links
+	replicator                   *replicator.Service
+	logger                       *slog.Logger
+	events                       *events.Service
+	schemas                      *schema.Registry
+	ownership                    *cluster.Ownership
+	owning                       chan struct{} // closed once ownership is set, which may be after its first lease
+	tasks                        *tasks.Group
+	stopWatch, stopSettling      func()
+	stopAnswering, stopExtending func()
+	tracking                     *dispatch.Tracking
+	enforcer                     enforcer
+	forwarder                    *forwarder
+	listings                     listings
+	maxTopics, maxSubscriptions  int
 
 	mu      sync.Mutex
 	slots   map[names.Topic]*slot
@@ -91,6 +91,7 @@ func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 		return nil, refuse(Unavailable, "taking up this node's bundles: %v", err)
 	}
 	close(r.owning)
+	r.stopExtending = r.storage.ExtendLedgers(host{r}.placementOf)
 	r.events.Serve()
 	r.schemas.Serve()
 	return r, nil
@@ -98,6 +99,7 @@ func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 
 // Close closes every topic and hands the bundles over.
 func (r *Registry) Close(ctx context.Context) {
+	r.stopExtending()
 	r.ownership.Close(ctx)
 	r.stop()
 }

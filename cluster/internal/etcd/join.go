@@ -20,7 +20,7 @@ import (
 // disk was emptied. If it took its former place in Raft, it would have forgotten
 // its votes and what it acknowledged. So it asks the other members, and founds
 // the region only if every one of them agrees that it has never taken part.
-// Otherwise one of them removes its former self and adds it as a new member.
+// Otherwise one of them removes its former self, if it had one, and adds it as a new member.
 
 const (
 	joinService       = "metadata-join"
@@ -29,6 +29,13 @@ const (
 	complaintInterval = 5 * time.Second
 	maxMessage        = 64 << 10
 )
+
+// joinRequest is the question of a node that has no data.
+type joinRequest struct {
+	Peer
+	// Members are the addresses of all that it is configured with. A node that gives none cannot start as a learner.
+	Members []string `json:"members,omitempty"`
+}
 
 // verdict is a member's answer to a node that has no data.
 type verdict struct {
@@ -79,7 +86,11 @@ func (m *Member) ask(ctx context.Context, peer Peer) (v verdict, err error) {
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	_ = conn.SetDeadline(time.Now().Add(2 * changeTimeout))
-	if err := json.NewEncoder(conn).Encode(m.opts.Self); err != nil {
+	request := joinRequest{Peer: m.opts.Self}
+	for _, member := range m.opts.Peers {
+		request.Members = append(request.Members, member.Address)
+	}
+	if err := json.NewEncoder(conn).Encode(request); err != nil {
 		return v, err
 	}
 	if err = json.NewDecoder(io.LimitReader(conn, maxMessage)).Decode(&v); err == nil && v.Error != "" {
@@ -108,7 +119,7 @@ func (m *Member) answer(ctx context.Context, conn net.Conn) {
 	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
 	defer cancel()
 	_ = conn.SetReadDeadline(time.Now().Add(time.Second))
-	var newcomer Peer
+	var newcomer joinRequest
 	if json.NewDecoder(io.LimitReader(conn, maxMessage)).Decode(&newcomer) != nil {
 		return
 	}
@@ -119,7 +130,8 @@ func (m *Member) answer(ctx context.Context, conn net.Conn) {
 	_ = json.NewEncoder(conn).Encode(v) // if it does not hear, it asks again
 }
 
-func (m *Member) judge(ctx context.Context, newcomer Peer) (verdict, error) {
+func (m *Member) judge(ctx context.Context, request joinRequest) (verdict, error) {
+	newcomer := request.Peer
 	if m.blank.Load() {
 		return verdict{Founder: true}, nil
 	}
@@ -143,6 +155,8 @@ func (m *Member) judge(ctx context.Context, newcomer Peer) (verdict, error) {
 		return verdict{Founder: true}, nil
 	case server.Server.Leader() == 0:
 		return verdict{}, errors.New("too few metadata members are up to admit another")
+	case !m.settled.Load():
+		return verdict{}, errors.New("it is starting")
 	case former != nil && former.ID == server.Server.MemberID():
 		return verdict{}, errors.New("it has the same name or address as this node")
 	case former != nil:
@@ -151,7 +165,14 @@ func (m *Member) judge(ctx context.Context, newcomer Peer) (verdict, error) {
 			return verdict{}, fmt.Errorf("removing the former member: %w", err)
 		}
 	}
-	if _, err := m.Client.MemberAdd(ctx, []string{m.url(newcomer)}); err != nil {
+	// One that replaces a voter leaves the majority as it was, so it votes at once.
+	var err error
+	if former != nil && !former.IsLearner || len(request.Members) == 0 {
+		_, err = m.Client.MemberAdd(ctx, []string{m.url(newcomer)})
+	} else {
+		err = m.admitLearner(ctx, server.Server, request)
+	}
+	if err != nil {
 		return verdict{}, fmt.Errorf("adding the member: %w", err)
 	}
 	return m.roll(newcomer), nil

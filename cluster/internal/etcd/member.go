@@ -62,6 +62,7 @@ type Member struct {
 
 	opts    Options
 	blank   atomic.Bool // it has no data, and has not decided how to start
+	settled atomic.Bool // it serves, and the store has its present address
 	server  atomic.Pointer[embed.Etcd]
 	tasks   *tasks.Group
 	closers []func()
@@ -94,11 +95,16 @@ func (m *Member) start(ctx context.Context) error {
 		return err
 	}
 	m.serve(server)
+	m.tasks.Go(func(ctx context.Context) { campaignIfAlone(ctx, server.Server) })
 
 	for patience := time.Tick(complaintInterval); ; {
 		select {
 		case <-server.Server.ReadyNotify():
-			return m.updateAddress(ctx, server)
+			if err := m.updateAddress(ctx, server); err != nil {
+				return err
+			}
+			m.settled.Store(true)
+			return m.awaitVote(ctx, server.Server)
 		case <-patience:
 			m.opts.Logger.Warn("waiting for a majority of the region's metadata members")
 		case <-server.Server.StopNotify():
@@ -135,9 +141,6 @@ func (m *Member) configure() *embed.Config {
 	config.AdvertiseClientUrls = config.AdvertisePeerUrls
 	config.InitialCluster = m.initialCluster(m.opts.Peers)
 	config.TickMs, config.ElectionMs = 50, 500
-	if len(m.opts.Peers) == 1 {
-		config.TickMs, config.ElectionMs = 20, 100 // start-up waits for an election
-	}
 	// The check has a wiped node wait five seconds, and a change needs a majority anyway.
 	config.StrictReconfigCheck = false
 	config.AutoCompactionMode, config.AutoCompactionRetention = embed.CompactorModePeriodic, "5m"

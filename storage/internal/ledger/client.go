@@ -8,8 +8,10 @@ import (
 	"hash/crc32"
 	"slices"
 	"sync"
+	"unique"
 
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/ledgerlabel"
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
 	"github.com/geminga-mq/geminga/storage/internal/volume"
 )
@@ -35,6 +37,8 @@ type Client struct {
 	// changed has those that the repairer has yet to look at. It is nil if there is no repairer.
 	changed   map[int64]bool
 	deletions int64
+	// followed is the revision of the latest change that known has.
+	followed int64
 }
 
 // NewClient fails if a record is of a newer format.
@@ -46,9 +50,10 @@ func NewClient(ctx context.Context, node *cluster.Node, network *bookie.Network,
 	var unreadable error
 	stop, err := node.Store().Follow(ctx, prefix, func(record cluster.Record) {
 		l, err := parse(record)
-		l.Metadata = nil
+		l.Metadata, l.topic = nil, unique.Make(ledgerlabel.Of(l.Metadata).Owner())
 		c.mu.Lock()
 		defer c.mu.Unlock()
+		c.followed = max(c.followed, record.Revision)
 		switch {
 		case err != nil:
 			unreadable = err
@@ -91,7 +96,7 @@ func (c *Client) Prepare(ctx context.Context, metadata map[string]string, p Plac
 	if err != nil {
 		return Ledger{}, err
 	}
-	l := Ledger{State: Open, AckQuorum: s.quorum.Ack, Group: s.group, Metadata: metadata}
+	l := Ledger{State: Open, AckQuorum: s.quorum.Ack, Group: s.group, Copies: s.policyCopies, Metadata: metadata}
 	for _, member := range chosen {
 		l.Members = append(l.Members, member.ID)
 	}

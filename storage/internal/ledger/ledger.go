@@ -1,6 +1,6 @@
 // Package ledger keeps append-only runs of entries on a fixed set of bookies.
 //
-// A ledger has one writer and W members for life. An entry is confirmed once A
+// A ledger has one writer and the same W members for as long as it is open. An entry is confirmed once A
 // members have synced it and every earlier entry is confirmed. Whoever takes
 // over from a writer recovers the ledger: it stops the writer, finds an end that
 // covers everything the writer may have confirmed, and records that end for good.
@@ -13,8 +13,10 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"unique"
 
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
 	"github.com/geminga-mq/geminga/storage/internal/volume"
@@ -55,10 +57,15 @@ type Ledger struct {
 	Members   []bookie.ID `json:"members"`
 	AckQuorum int         `json:"ackQuorum"`
 	Group     *Group      `json:"group,omitempty"`
+	// Copies is how many a persistence policy wants. If it is zero, the region's number holds.
+	Copies int `json:"copies,omitempty"`
 	// Entries and Bytes are set when the ledger is closed.
 	Entries  int64             `json:"entries"`
 	Bytes    int64             `json:"bytes"`
 	Metadata map[string]string `json:"metadata"`
+
+	// topic stands for the metadata in a record that a Client follows.
+	topic unique.Handle[names.Topic]
 }
 
 // Key returns where a ledger's record is kept. Keys sort as ids do.

@@ -40,6 +40,8 @@ type survey struct {
 	quorum  Quorum
 	bookies []condition
 	group   *Group // that the bookies were narrowed to
+	// policyCopies is the write quorum if a policy has set it, or else zero.
+	policyCopies int
 }
 
 type condition struct {
@@ -53,7 +55,7 @@ type condition struct {
 func (c condition) fit() bool { return c.trouble == nil }
 
 func (r *Roster) survey() survey {
-	s := survey{quorum: r.quorum}
+	s := survey{quorum: r.quorum()}
 	r.mu.Lock()
 	for _, l := range r.listings {
 		s.bookies = append(s.bookies, condition{listing: l, trouble: r.refusals[l.ID]})
@@ -89,6 +91,7 @@ func (s survey) under(p Placement) survey {
 	}
 	if p.AckQuorum > 0 {
 		s.quorum = Quorum{Write: max(min(2*p.AckQuorum-1, len(s.bookies)), p.AckQuorum), Ack: p.AckQuorum}
+		s.policyCopies = s.quorum.Write
 	}
 	return s
 }

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/geminga-mq/geminga/cluster"
@@ -40,6 +41,8 @@ type listing struct {
 	Rack string    `json:"rack,omitempty"`
 	// Draining says that the bookie is to get no new ledger, and give up those it has.
 	Draining bool `json:"draining,omitempty"`
+	// Copies is the node's setting of how many each ledger should have.
+	Copies int `json:"copies,omitempty"`
 
 	revision int64
 }
@@ -49,8 +52,11 @@ type Quorum struct{ Write, Ack int }
 
 // Roster knows the region's bookies, and chooses among them.
 type Roster struct {
-	node   *cluster.Node
-	quorum Quorum
+	node       *cluster.Node
+	configured Quorum
+	// raised is the copies that another bookie is set to keep, if that is more than configured.
+	raised           atomic.Int64
+	placementChanged atomic.Bool
 	// repairDelay is how long a bookie may be down before it is replaced in its ledgers.
 	repairDelay time.Duration
 	local       *Local // nil on a node that stores nothing
@@ -65,13 +71,13 @@ type Roster struct {
 // NewRoster lists this node's bookie, if it has one, and follows the others.
 func NewRoster(ctx context.Context, node *cluster.Node, network *bookie.Network, quorum Quorum, repairDelay time.Duration, local *Local) (*Roster, error) {
 	r := &Roster{
-		node: node, quorum: quorum, repairDelay: repairDelay, local: local,
+		node: node, configured: quorum, repairDelay: repairDelay, local: local,
 		listings: map[string]listing{}, refusals: map[bookie.ID]error{}, tasks: tasks.NewGroup(),
 	}
 	var err error
 	if local != nil {
 		err = r.edit(ctx, node.Self().Name, func(l *listing) error {
-			*l = listing{ID: local.ID, Rack: node.Self().Rack, Draining: l.Draining && l.ID == local.ID}
+			*l = listing{ID: local.ID, Rack: node.Self().Rack, Draining: l.Draining && l.ID == local.ID, Copies: quorum.Write}
 			return nil
 		})
 	}
@@ -130,6 +136,23 @@ func (r *Roster) observe(record cluster.Record) {
 	} else {
 		delete(r.listings, name)
 	}
+	raised := 0
+	for _, other := range r.listings {
+		if other.Copies > r.configured.Write && other.Copies <= len(r.listings) && !other.Draining {
+			raised = max(raised, other.Copies)
+		}
+	}
+	r.raised.Store(int64(raised))
+	r.PlacementChanged()
+}
+
+// quorum is the highest that this node or any bookie is set to, once the region has the bookies for that.
+// So all nodes agree on what is wanted, and one that has not been restarted with a new setting follows it too.
+func (r *Roster) quorum() Quorum {
+	if copies := int(r.raised.Load()); copies > 0 {
+		return Quorum{Write: copies, Ack: copies/2 + 1}
+	}
+	return r.configured
 }
 
 // edit changes a node's listing, which is zero if it has none. The roster is up to
@@ -183,8 +206,8 @@ func (r *Roster) Drain(ctx context.Context, node string, on bool) error {
 				others++
 			}
 		}
-		if on && others < r.quorum.Write {
-			return fmt.Errorf("%w: ledgers have %d copies, and only %d other bookies can take them", ErrNeeded, r.quorum.Write, others)
+		if copies := r.quorum().Write; on && others < copies {
+			return fmt.Errorf("%w: ledgers have %d copies, and only %d other bookies can take them", ErrNeeded, copies, others)
 		}
 		l.Draining = on
 		return nil
@@ -225,7 +248,7 @@ func (r *Roster) stale(l Ledger) bool {
 func (r *Roster) ShouldRoll(w *Writer, p Placement) bool {
 	l := w.ledger
 	barred := func(member bookie.ID) bool { return p.Bookies != nil && !p.Bookies(member.Node()) }
-	if r.stale(l) || l.AckQuorum != cmp.Or(p.AckQuorum, r.quorum.Ack) || slices.ContainsFunc(l.Members, barred) {
+	if r.stale(l) || l.AckQuorum != cmp.Or(p.AckQuorum, r.quorum().Ack) || slices.ContainsFunc(l.Members, barred) || r.outgrown(l, p) {
 		return true
 	}
 	if !w.degraded() && !slices.ContainsFunc(l.Members, func(member bookie.ID) bool { return !r.node.Alive(member.Node()) }) {

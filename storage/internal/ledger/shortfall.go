@@ -2,6 +2,7 @@ package ledger
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"sync"
@@ -15,13 +16,16 @@ import (
 const (
 	shortfallMethod = "bookie.shortfall"
 	// The slowest member of a sound ledger is behind for a moment, which is no shortfall.
-	catchUpTime = 500 * time.Millisecond
+	catchUpTime   = 500 * time.Millisecond
+	followTimeout = 2 * time.Second
 )
 
 // Shortfall counts the ledgers that have fewer copies than they should.
 type Shortfall struct {
 	// Degraded ledgers have a member which is down, emptied or removed.
 	Degraded int
+	// TooFewMembers counts those that were made with fewer copies than are wanted now.
+	TooFewMembers int
 	// Incomplete has, by node, how many ledgers it is a member of and lacks entries of.
 	Incomplete map[string]int
 	// Silent are the nodes that count as up, and did not answer.
@@ -31,11 +35,12 @@ type Shortfall struct {
 // Shortfall makes one call to each bookie, however many ledgers there are. It reads no entries.
 func (c *Client) Shortfall(ctx context.Context) Shortfall {
 	up := c.roster.up()
-	s := Shortfall{Degraded: c.degraded(up), Incomplete: map[string]int{}}
+	s := Shortfall{Degraded: c.degraded(up), TooFewMembers: c.withTooFewMembers(), Incomplete: map[string]int{}}
+	request := [][]byte{auditFormat.Marshal(shortfallQuery{Revision: c.newestRevision()})}
 	var mu sync.Mutex
 	tasks.Each(slices.Collect(maps.Keys(up)), len(up), func(id bookie.ID) {
 		var answer statement
-		reply, err := await(ctx, func(done func([]byte, error)) { c.node.Send(id.Node(), shortfallMethod, nil, done) })
+		reply, err := await(ctx, func(done func([]byte, error)) { c.node.Send(id.Node(), shortfallMethod, request, done) })
 		if err == nil {
 			err = auditFormat.Unmarshal(reply, &answer)
 		}
@@ -49,6 +54,35 @@ func (c *Client) Shortfall(ctx context.Context) Shortfall {
 	})
 	slices.Sort(s.Silent)
 	return s
+}
+
+// shortfallQuery has a bookie answer only once it knows the records as well as the asker does.
+// Otherwise one that has just been made a member would say that it lacks nothing.
+type shortfallQuery struct{ Revision int64 }
+
+func (c *Client) newestRevision() (revision int64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, l := range c.known {
+		revision = max(revision, l.Revision)
+	}
+	return revision
+}
+
+func (c *Client) awaitRevision(ctx context.Context, revision int64) error {
+	ctx, cancel := context.WithTimeout(ctx, followTimeout)
+	defer cancel()
+	for {
+		c.mu.Lock()
+		followed := c.followed
+		c.mu.Unlock()
+		if followed >= revision {
+			return nil
+		}
+		if !tasks.Sleep(ctx, followTimeout/100) {
+			return errors.New("its view of the ledgers is behind")
+		}
+	}
 }
 
 // up returns the bookies that are on the roster and not down.
@@ -74,8 +108,21 @@ func (c *Client) degraded(up map[bookie.ID]bool) (count int) {
 }
 
 func (l *Local) answerShortfall(c *Client) {
-	c.node.Handle(shortfallMethod, func(_ []byte, reply func(error, ...[]byte)) {
-		if !l.tasks.Go(func(ctx context.Context) { reply(nil, auditFormat.Marshal(statement{Ledgers: l.incomplete(ctx, c)})) }) {
+	c.node.Handle(shortfallMethod, func(request []byte, reply func(error, ...[]byte)) {
+		var q shortfallQuery
+		if len(request) > 0 {
+			if err := auditFormat.Unmarshal(request, &q); err != nil {
+				reply(err)
+				return
+			}
+		}
+		if !l.tasks.Go(func(ctx context.Context) {
+			if err := c.awaitRevision(ctx, q.Revision); err != nil {
+				reply(err)
+				return
+			}
+			reply(nil, auditFormat.Marshal(statement{Ledgers: l.incomplete(ctx, c)}))
+		}) {
 			reply(volume.ErrClosed)
 		}
 	})

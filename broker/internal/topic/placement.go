@@ -1,0 +1,34 @@
+package topic
+
+import (
+	"context"
+
+	"github.com/geminga-mq/geminga/broker/internal/events"
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// placementOf says what a topic's policies ask of its ledgers. The owner of its bundle is responsible for them,
+// whether or not the topic is loaded: a schema may have no topic, and a damaged topic may not load.
+func (h host) placementOf(ctx context.Context, name names.Topic) (p storage.Placement, responsible bool, err error) {
+	var own events.Own
+	lease, hasBundle := h.ownership.Held(name.Namespace.String(), name.String())
+	h.mu.Lock()
+	replay := h.replays[lease]
+	h.mu.Unlock()
+	switch {
+	case !hasBundle:
+		own, err = h.events.Read(ctx, name)
+	case replay == nil:
+		return p, false, nil
+	default:
+		err = h.awaitReplay(ctx, &slot{name: name, replay: replay})
+		own = h.events.Own(name)
+	}
+	// Policies that were read after the lease had ended may have been missed.
+	if err != nil || hasBundle && lease.Ended() {
+		return p, false, err
+	}
+	persistence, isolation := own.Policies().Or(h.catalog.Inherited(name.Namespace)).Persistence, h.catalog.Isolation(name.Namespace)
+	return storage.Placement{AckQuorum: valueOf(persistence).AckQuorum, Bookies: isolation.Bookies, Policy: isolation.Policy}, true, nil
+}

@@ -1,0 +1,206 @@
+package ledger
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/storage/internal/bookie"
+)
+
+const (
+	placementTimeout = 5 * time.Second
+	// While there is work, passes are this many times as far apart as the last took to look at the ledgers.
+	pausePerScan = 10
+)
+
+// Placements gives what a topic's policies ask of its ledgers. If another node is to see to them, responsible is false.
+type Placements func(ctx context.Context, topic names.Topic) (p Placement, responsible bool, err error)
+
+// Wanted returns how many copies a ledger should have now.
+func (r *Roster) Wanted(l Ledger) int { return cmp.Or(l.Copies, r.quorum().Write) }
+
+// outgrown reports whether an open ledger has too few members for what is wanted now, or seems so to other nodes.
+// Its record is its writer's alone, so it can get more only once it is closed.
+func (r *Roster) outgrown(l Ledger, p Placement) bool {
+	if len(l.Members) >= max(r.Wanted(l), 2*p.AckQuorum-1) {
+		return false
+	}
+	s := r.survey().under(p)
+	return len(l.Members) < s.quorum.Write || l.Copies != s.policyCopies
+}
+
+// extend returns a closed ledger with as many more members as it should have and can get, and whether its record
+// is worth writing: it has new members, or tells other nodes wrongly whether it has enough.
+func (s survey) extend(l Ledger, wantedOnRecord int) (extended Ledger, changed bool) {
+	had := len(l.Members)
+	if had >= max(s.quorum.Write, wantedOnRecord) {
+		return l, false
+	}
+	var members, candidates []condition
+	for _, c := range s.bookies {
+		// A node with a new disk is left to take the place of its former self.
+		if slices.ContainsFunc(l.Members, func(member bookie.ID) bool { return member.Node() == c.ID.Node() }) {
+			members = append(members, c)
+		} else if c.fit() {
+			candidates = append(candidates, c)
+		}
+	}
+	extended = l
+	extended.Members, extended.Copies = slices.Clone(l.Members), s.policyCopies
+	for _, c := range spread(members, candidates, len(members)+s.quorum.Write-had)[len(members):] {
+		extended.Members, extended.Group = append(extended.Members, c.ID), s.group
+	}
+	return extended, len(extended.Members) > had || extended.Copies != l.Copies
+}
+
+// extender gives closed ledgers more members when more copies are wanted than they were made with.
+// It only names them. To repair, a new member is one that has missed every entry.
+type extender struct {
+	client     *Client
+	placements Placements
+	logger     *slog.Logger
+
+	lastPass, lastComplaint time.Time
+	scanTime                time.Duration
+	ledgers                 int
+	// unfinished says that the last pass met a ledger with too few members.
+	unfinished bool
+}
+
+// Extend keeps the ledgers that placements makes this node responsible for at the number of members that is wanted, until stop.
+func (c *Client) Extend(placements Placements, logger *slog.Logger) (stop func()) {
+	e, group := &extender{client: c, placements: placements, logger: logger}, tasks.NewGroup()
+	group.Every(repairInterval, func(ctx context.Context) {
+		if e.due() {
+			e.pass(ctx)
+		}
+	})
+	return group.Stop
+}
+
+// PlacementChanged has the ledgers looked at soon, since more copies of some may be wanted.
+func (r *Roster) PlacementChanged() { r.placementChanged.Store(true) }
+
+func (e *extender) due() bool {
+	since := time.Since(e.lastPass)
+	if since < pausePerScan*e.scanTime {
+		return false
+	}
+	return e.client.roster.placementChanged.Swap(false) || e.unfinished ||
+		since >= max(slowRepairInterval, time.Duration(e.ledgers)*repairIntervalPerLedger)
+}
+
+func (e *extender) pass(ctx context.Context) {
+	began := time.Now()
+	jobs, failure := e.plan(ctx)
+	e.scanTime = min(time.Since(began), time.Second) // more than that was spent waiting
+
+	var mu sync.Mutex
+	tasks.Each(jobs, repairsAtOnce, func(job func(context.Context) error) {
+		if err := job(ctx); err != nil && !errors.Is(err, ErrDeleted) && !errors.Is(err, cluster.ErrConflict) {
+			mu.Lock()
+			defer mu.Unlock()
+			failure = err
+		}
+	})
+	e.lastPass, e.unfinished = time.Now(), e.unfinished || failure != nil
+	if failure != nil && e.client.withTooFewMembers() > 0 && ctx.Err() == nil && time.Since(e.lastComplaint) > complaintInterval {
+		e.lastComplaint = time.Now()
+		e.logger.Warn("some ledgers cannot be given more copies yet", "error", failure)
+	}
+}
+
+func (e *extender) plan(ctx context.Context) (jobs []func(context.Context) error, failure error) {
+	c, roster := e.client, e.client.roster
+	// Of one topic's ledgers, most are alike.
+	type shape struct {
+		members, copies int
+	}
+	byTopic := map[names.Topic]map[shape][]int64{}
+	e.unfinished = false
+	c.mu.Lock()
+	e.ledgers = len(c.known)
+	for _, l := range c.known {
+		e.unfinished = e.unfinished || len(l.Members) < roster.Wanted(l)
+		topic, key := l.topic.Value(), shape{len(l.Members), l.Copies}
+		if byTopic[topic] == nil {
+			byTopic[topic] = map[shape][]int64{}
+		}
+		byTopic[topic][key] = append(byTopic[topic][key], l.ID)
+	}
+	c.mu.Unlock()
+
+	unreachable := map[names.Namespace]bool{}
+	for topic, shapes := range byTopic {
+		if unreachable[topic.Namespace] {
+			continue
+		}
+		p, responsible, err := e.placementOf(ctx, topic)
+		if err != nil {
+			unreachable[topic.Namespace], failure = true, err
+		}
+		if err != nil || !responsible {
+			continue
+		}
+		most := cmp.Or(max(2*p.AckQuorum-1, 0), roster.quorum().Write)
+		for shape, ids := range shapes {
+			if shape.members >= max(most, roster.Wanted(Ledger{Copies: shape.copies})) {
+				continue
+			}
+			view := roster.survey().under(p)
+			for _, id := range ids {
+				c.mu.Lock()
+				l, known := c.known[id]
+				c.mu.Unlock()
+				_, changed := view.extend(l, roster.Wanted(l))
+				if e.unfinished = e.unfinished || known && changed; changed && l.State == Closed {
+					jobs = append(jobs, func(ctx context.Context) error { return e.extend(ctx, id, p) })
+				}
+			}
+		}
+	}
+	return jobs, failure
+}
+
+func (e *extender) placementOf(ctx context.Context, topic names.Topic) (p Placement, responsible bool, err error) {
+	if topic == (names.Topic{}) {
+		return Placement{}, true, nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, placementTimeout)
+	defer cancel()
+	return e.placements(ctx, topic)
+}
+
+func (e *extender) extend(ctx context.Context, id int64, p Placement) error {
+	l, err := e.client.Get(ctx, id)
+	if err != nil {
+		return err
+	}
+	roster := e.client.roster
+	l, changed := roster.survey().under(p).extend(l, roster.Wanted(l))
+	if changed {
+		l.Metadata = roster.withPlacement(l)
+		_, err = e.client.node.Store().Commit(ctx, l.Save())
+	}
+	return err
+}
+
+// withTooFewMembers counts the ledgers that have fewer members than copies are wanted.
+func (c *Client) withTooFewMembers() (count int) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, l := range c.known {
+		if len(l.Members) < c.roster.Wanted(l) {
+			count++
+		}
+	}
+	return count
+}
