@@ -30,6 +30,13 @@ groups:
           action: >-
             Run `geminga status`. Start the metadata members that are down, or mend the network between them.
             The node resumes by itself.
+      - alert: GemingaMetadataMemberAwaited
+        expr: max by (cluster) (geminga_metadata_members_awaited) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.cluster }} has fewer metadata members than it is configured with."
+          action: "`geminga status` names the nodes that have not joined. Start them all, and stop no other until this clears."
       - alert: GemingaCertificateExpiring
         expr: geminga_certificate_expiry_timestamp_seconds - time() < 14 * 86400
         for: 10m
@@ -95,6 +102,15 @@ groups:
         annotations:
           summary: "{{ $value }} ledgers of {{ $labels.cluster }} have a copy on a bookie that is gone."
           action: Start that bookie, or add one to take its place. Stop no other node until this clears.
+      - alert: GemingaLedgersUnderReplicated
+        expr: max by (cluster) (geminga_ledgers_under_replicated) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} ledgers of {{ $labels.cluster }} have fewer copies than are wanted."
+          action: >-
+            After a region has grown or a policy has risen, the copying may take this long. If the count does not fall, run
+            `geminga status`, and add bookies or make room on them. Stop no node until this clears.
       - alert: GemingaRepairStuck
         expr: geminga_repair_unfinished_ledgers > 0
         for: 15m
