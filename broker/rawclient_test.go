@@ -32,9 +32,11 @@ func (r *region) dial() *raw {
 	return &raw{t: r.t, socket: socket, frames: wire.NewReader(socket, 8<<20)}
 }
 
-func (r *region) raw() *raw {
+func (r *region) raw() *raw { return r.rawAs("raw") }
+
+func (r *region) rawAs(clientVersion string) *raw {
 	c := r.dial()
-	c.send(pb.Kind_CONNECT, &pb.Connect{ClientVersion: new("raw"), Protocol: new(int32(21))})
+	c.send(pb.Kind_CONNECT, &pb.Connect{ClientVersion: &clientVersion, Protocol: new(int32(21))})
 	c.expect(pb.Kind_CONNECTED, nil)
 	return c
 }

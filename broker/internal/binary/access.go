@@ -123,10 +123,10 @@ func (c *conn) review() {
 		}
 	}
 	for _, k := range consumers {
-		if err := c.permits(k.needs); err != nil && c.removeConsumer(k) {
+		if err := c.permits(k.needs); err != nil {
 			c.logger.Info("closing a consumer", "reason", err)
 			k.attached.Close()
-			c.out.send(pb.Kind_CLOSE_CONSUMER, &pb.ClientRequest{Client: &k.id, Request: new(unasked)})
+			k.Evicted()
 		}
 	}
 }

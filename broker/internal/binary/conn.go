@@ -58,6 +58,8 @@ type conn struct {
 	// Set by the handshake.
 	connected     bool
 	clientVersion string
+	library       library
+	resubscribes  bool // its consumers may need a resubscription
 	protocol      int32
 	refreshes     bool // it answers AUTH_CHALLENGE
 
@@ -71,7 +73,9 @@ type conn struct {
 	producers map[uint64]*producer
 	consumers map[uint64]*consumer
 	watchers  map[uint64]*watcher
-	departed  recentIDs     // of producers
+	departed  recentIDs // of producers
+	evicted   recentIDs // of consumers that were told so, and had no other reconnect to come
+	closing   closeNotices
 	pong      chan struct{} // closed by the next PONG
 	expiry    *time.Timer   // of the session
 }
@@ -134,6 +138,10 @@ func (c *conn) detachAll() {
 	producers, consumers := c.producers, c.consumers
 	c.server.freePlaces(len(producers) + len(consumers) + len(c.watchers))
 	c.producers, c.consumers, c.watchers = nil, nil, nil
+	for _, k := range consumers {
+		k.resubscription.stop()
+		c.server.lost.add(k)
+	}
 	if c.expiry != nil {
 		c.expiry.Stop()
 	}

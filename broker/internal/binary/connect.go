@@ -42,6 +42,7 @@ func (c *conn) handshake(frames *wire.Reader) error {
 		return err
 	}
 	c.clientVersion, c.protocol = command.GetClientVersion(), min(command.GetProtocol(), protocolVersion)
+	c.library, c.resubscribes = libraryOf(c.clientVersion), listensWhileSubscribing(c.clientVersion)
 	c.refreshes = command.GetFeatures().GetRefreshesCredentials()
 	var s *session
 	if err = cmp.Or(c.turnedAway, checkLabel("client version", c.clientVersion)); err == nil {
@@ -93,6 +94,7 @@ func (c keptAlive) Read(b []byte) (int, error) {
 func (c *conn) ponged() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.closing.confirmOldest()
 	if c.pong != nil {
 		close(c.pong)
 		c.pong = nil

@@ -14,7 +14,15 @@ func (c *conn) flow(frame wire.Frame) error {
 	if err != nil {
 		return err
 	}
-	if k := c.consumer(command.Consumer); k != nil {
+	c.mu.Lock()
+	k := c.consumers[command.Consumer]
+	ready := k != nil && k.attached != nil
+	if ready && k.resubscription != nil {
+		k.withholdPermits()
+		ready = false
+	}
+	c.mu.Unlock()
+	if ready {
 		k.attached.Flow(command.Permits)
 		k.attached.CheckEnd()
 	}
@@ -23,7 +31,7 @@ func (c *conn) flow(frame wire.Frame) error {
 
 // Deliver sends MESSAGE.
 func (k *consumer) Deliver(d dispatch.Delivery) bool {
-	return k.conn.out.deliver(&wire.Delivery{
+	return k.seeks.Load() == 0 && k.conn.out.deliver(&wire.Delivery{
 		Consumer: k.id, ID: wire.ID{Ledger: d.Position.Moved(k.moves).Ledger, Entry: d.Position.Entry, Remaining: d.Remaining},
 		Partition: k.partition, Redeliveries: d.Redeliveries, Epoch: d.Epoch, HasEpoch: k.hasEpoch || d.Epoch > 0,
 	}, d.Data, k)

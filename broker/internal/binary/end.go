@@ -1,10 +1,6 @@
 package binary
 
-import (
-	"strings"
-
-	"github.com/geminga-mq/geminga/internal/wire/pb"
-)
+import "github.com/geminga-mq/geminga/internal/wire/pb"
 
 // endOfTopicSince is the first version that knows REACHED_END_OF_TOPIC.
 const endOfTopicSince = 9
@@ -13,7 +9,7 @@ const endOfTopicSince = 9
 // has the command, and yet drop their connection when it comes.
 func (k *consumer) EndOfTopic() {
 	c := k.conn
-	if c.protocol >= endOfTopicSince && (c.isRelayed() || strings.HasPrefix(c.clientVersion, "Pulsar-Java")) && !k.toldOfEnd.Swap(true) {
+	if c.protocol >= endOfTopicSince && (c.isRelayed() || c.library == javaLibrary) && !k.toldOfEnd.Swap(true) {
 		c.out.send(pb.Kind_REACHED_END_OF_TOPIC, &pb.EndOfTopic{Consumer: &k.id})
 	}
 }

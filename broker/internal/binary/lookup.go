@@ -37,13 +37,34 @@ func (c *conn) openTopic(ctx context.Context, name string, create bool) (*topic.
 	return c.server.options.Topics.OpenForClient(ctx, parsed, create)
 }
 
+// failingLookup returns what answers a lookup or a partition count that has failed. reply sends the command's own response.
+//
+// SERVICE_NOT_READY in that response makes the Go, Java and C++ clients drop the connection, with all that is attached to
+// it, which is right only if this node can serve nobody. Java and C++ try again after METADATA_ERROR. Go does so after no
+// failed response while it makes a producer or a consumer, but after any ERROR, at its next address.
+func (c *conn) failingLookup(request uint64, reply func(code *pb.Code, reason *string)) func(error) {
+	return func(err error) {
+		code, detached := codeOf(err), c.server.options.Topics.Detached()
+		switch {
+		case *code != pb.Code_SERVICE_NOT_READY:
+		case c.library == goLibrary:
+			c.fail(request, err)
+			if detached {
+				c.out.finish() // behind a load balancer, only a new connection leads to another node
+			}
+			return
+		case !detached && !c.isRelayed():
+			code = pb.Code_METADATA_ERROR.Enum()
+		}
+		reply(code, new(err.Error()))
+	}
+}
+
 func (c *conn) lookup(command *pb.Lookup) {
 	request := new(command.GetRequest())
-	c.background(mayLookUp(command.GetTopic()), func(err error) {
-		c.out.send(pb.Kind_LOOKUP_RESPONSE, &pb.LookupReply{
-			Request: request, Outcome: pb.LookupReply_FAILED.Enum(), Code: codeOf(err), Reason: new(err.Error()),
-		})
-	}, func(ctx context.Context) error {
+	c.background(mayLookUp(command.GetTopic()), c.failingLookup(*request, func(code *pb.Code, reason *string) {
+		c.out.send(pb.Kind_LOOKUP_RESPONSE, &pb.LookupReply{Request: request, Outcome: pb.LookupReply_FAILED.Enum(), Code: code, Reason: reason})
+	}), func(ctx context.Context) error {
 		if command.GetListener() != "" {
 			return notSupported("named listeners are")
 		}
@@ -80,11 +101,9 @@ func (c *conn) lookup(command *pb.Lookup) {
 
 func (c *conn) partitions(command *pb.Partitions) {
 	request, topics := new(command.GetRequest()), c.server.options.Topics
-	c.background(mayLookUp(command.GetTopic()), func(err error) {
-		c.out.send(pb.Kind_PARTITIONED_METADATA_RESPONSE, &pb.PartitionsReply{
-			Request: request, Failed: new(true), Code: codeOf(err), Reason: new(err.Error()),
-		})
-	}, func(ctx context.Context) error {
+	c.background(mayLookUp(command.GetTopic()), c.failingLookup(*request, func(code *pb.Code, reason *string) {
+		c.out.send(pb.Kind_PARTITIONED_METADATA_RESPONSE, &pb.PartitionsReply{Request: request, Failed: new(true), Code: code, Reason: reason})
+	}), func(ctx context.Context) error {
 		name, err := parseTopic(command.GetTopic())
 		if err != nil {
 			return err

@@ -179,15 +179,25 @@ func (p *producer) Alive(ctx context.Context) bool { return p.conn.alive(ctx) }
 
 // recentIDs remembers ids for some time, in two generations so that it needs no timer.
 type recentIDs struct {
-	older, newer map[uint64]bool
+	older, newer map[uint64]time.Time
 	since        time.Time
 }
 
 func (r *recentIDs) add(id uint64, now time.Time, keep time.Duration) {
 	if now.Sub(r.since) > keep || len(r.newer) >= maxAttached {
-		r.older, r.newer, r.since = r.newer, map[uint64]bool{}, now
+		r.older, r.newer, r.since = r.newer, map[uint64]time.Time{}, now
 	}
-	r.newer[id] = true
+	r.newer[id] = now
 }
 
-func (r *recentIDs) has(id uint64) bool { return r.newer[id] || r.older[id] }
+func (r *recentIDs) has(id uint64) bool { return !r.newer[id].IsZero() || !r.older[id].IsZero() }
+
+func (r *recentIDs) remove(id uint64) {
+	delete(r.newer, id)
+	delete(r.older, id)
+}
+
+// within reports whether an id was added less than so long ago.
+func (r *recentIDs) within(id uint64, age time.Duration) bool {
+	return time.Since(r.newer[id]) < age || time.Since(r.older[id]) < age
+}

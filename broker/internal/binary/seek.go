@@ -11,7 +11,18 @@ import (
 // SEEK and GET_LAST_MESSAGE_ID.
 
 func (c *conn) seek(command *pb.Seek) {
-	c.withConsumer(command.GetConsumer(), command.GetRequest(), func(ctx context.Context, k *consumer) error {
+	k := c.consumer(command.GetConsumer())
+	if k == nil {
+		c.fail(command.GetRequest(), errNoConsumer)
+		return
+	}
+	// The Go client has emptied its application's channel by now, and may pass on whatever still comes.
+	k.seeks.Add(1)
+	c.background(k.needs, func(err error) {
+		k.seeks.Add(-1)
+		k.attached.Drained()
+		c.fail(command.GetRequest(), err)
+	}, func(ctx context.Context) error {
 		var to topic.Place
 		switch {
 		case command.Id != nil:

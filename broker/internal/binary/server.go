@@ -59,6 +59,7 @@ type Server struct {
 	tasks     *tasks.Group
 	requests  *semaphore.Weighted
 	attached  atomic.Int64
+	lost      lostConsumers
 
 	arriving, publishing *fairBudget
 	commands             account // in arriving, for the large frames that are no messages
@@ -141,8 +142,7 @@ func (s *Server) Close(ctx context.Context) {
 	s.conns = nil
 	s.mu.Unlock()
 
-	// The Go client reconnects twice if its socket closes just as it is told to
-	// move, and the second time drops messages that it has been sent.
+	// The Go client reconnects twice if its socket closes just as it is told to move.
 	if len(conns) > 0 {
 		tasks.Sleep(ctx, linger)
 	}

@@ -22,12 +22,24 @@ const maxRollback = 100 * 365 * 24 * 60 * 60
 type consumer struct {
 	conn      *conn
 	id        uint64
+	identity  uint64
+	durable   bool
 	needs     permission
 	partition int32
 	hasEpoch  bool
 	toldOfEnd atomic.Bool
 	moves     int             // the count of failovers that its ids carry
 	attached  *topic.Consumer // nil while it is being opened; written under conn.mu
+	seeks     atomic.Int32    // that are under way, or have closed it
+
+	resubscription *resubscription // while it is sent nothing; under conn.mu
+}
+
+func (c *conn) newConsumer(command *pb.Subscribe) *consumer {
+	return &consumer{
+		conn: c, id: command.GetConsumer(), identity: identityOf(command), durable: command.GetDurable(), hasEpoch: command.Epoch != nil,
+		needs: maySubscribe(command.GetTopic(), command.GetSubscription()),
+	}
 }
 
 var modes = map[pb.Subscribe_Mode]dispatch.Mode{
@@ -79,12 +91,14 @@ func (c *conn) movesOf(ctx context.Context, t *topic.Topic, command *pb.Subscrib
 
 func (c *conn) subscribe(command *pb.Subscribe) {
 	request := command.GetRequest()
-	if err := checkSubscribe(command); err != nil {
+	if err := cmp.Or(checkSubscribe(command), c.checkNotClosing(command.GetConsumer())); err != nil {
 		c.fail(request, err)
 		return
 	}
-	k := &consumer{conn: c, id: command.GetConsumer(), hasEpoch: command.Epoch != nil}
-	k.needs = maySubscribe(command.GetTopic(), command.GetSubscription())
+	if c.resubscribe(command) {
+		return
+	}
+	k := c.newConsumer(command)
 	former, err := c.addConsumer(k)
 	if err != nil {
 		c.fail(request, err)
@@ -98,7 +112,7 @@ func (c *conn) subscribe(command *pb.Subscribe) {
 	c.background(k.needs, func(err error) {
 		c.removeConsumer(k)
 		c.fail(request, err)
-	}, func(ctx context.Context) error { return k.open(ctx, command) })
+	}, func(ctx context.Context) error { return k.open(ctx, command, c.resubscribes) })
 }
 
 // addConsumer claims k's id, and returns the attached consumer that had it, if any.
@@ -119,7 +133,8 @@ func (c *conn) addConsumer(k *consumer) (former *consumer, err error) {
 	return former, nil
 }
 
-func (k *consumer) open(ctx context.Context, command *pb.Subscribe) error {
+// open attaches the consumer and answers. mayReconnect says that its client may have a further reconnect to come.
+func (k *consumer) open(ctx context.Context, command *pb.Subscribe, mayReconnect bool) error {
 	c := k.conn
 	t, err := c.openTopic(ctx, command.GetTopic(), command.GetMayCreate())
 	if err != nil {
@@ -133,6 +148,7 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe) error {
 	if k.moves, err = c.movesOf(ctx, t, command); err != nil {
 		return err
 	}
+	expected := mayReconnect && t.ExpectsReconnects(command.GetSubscription(), k.durable, command.GetReplicated(), reconnectWindow)
 	attached, err := t.Subscribe(ctx, topic.SubscribeOptions{
 		Subscription: command.GetSubscription(), Durable: command.GetDurable(), Replicated: command.GetReplicated(), Start: startOf(command), Compacted: command.GetCompacted(),
 		Properties: propertyMap(command.GetSubscriptionProperties()),
@@ -144,6 +160,11 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe) error {
 	if err != nil {
 		return busyAs(pb.Code_CONSUMER_BUSY, err)
 	}
+	// Only now, since subscribing may have found its former connection dead.
+	var again *resubscription
+	if mayReconnect && t.Name().Persistent && (expected || c.server.lost.has(k)) {
+		again = k.newResubscription(command)
+	}
 
 	// Answering under the lock keeps a CLOSE_CONSUMER from overtaking the answer.
 	c.mu.Lock()
@@ -153,6 +174,12 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe) error {
 	}
 	if err == nil {
 		k.attached = attached
+		if again != nil && !c.evicted.within(k.id, promptReturn) {
+			k.resubscription = again
+			if partition < 0 {
+				k.closeBeforeSuccess()
+			}
+		}
 		c.succeed(command.GetRequest())
 	}
 	c.mu.Unlock()
@@ -176,9 +203,15 @@ func (c *conn) consumer(id uint64) *consumer {
 func (c *conn) removeConsumer(k *consumer) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	return c.dropConsumer(k)
+}
+
+// dropConsumer is removeConsumer with c.mu held.
+func (c *conn) dropConsumer(k *consumer) bool {
 	if c.consumers[k.id] != k {
 		return false
 	}
+	k.resubscription.stop()
 	delete(c.consumers, k.id)
 	c.server.freePlaces(1)
 	return k.attached != nil
@@ -226,12 +259,38 @@ func (c *conn) closeConsumer(command *pb.ClientRequest) {
 
 // Evicted makes the client look the topic up and subscribe again.
 func (k *consumer) Evicted() {
-	if k.conn.removeConsumer(k) {
-		k.conn.out.send(pb.Kind_CLOSE_CONSUMER, &pb.ClientRequest{Client: &k.id, Request: new(unasked)})
+	c := k.conn
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.dropConsumer(k) {
+		return
+	}
+	sought := k.seeks.Load() > 0
+	if k.resubscription != nil || !sought {
+		c.server.lost.add(k)
+	}
+	// A reader needs a resubscription, unless a seek has told it where to start.
+	if c.resubscribes && k.resubscription == nil && (k.durable || sought) {
+		c.evicted.add(k.id, time.Now(), promptReturn)
+	} else {
+		c.evicted.remove(k.id)
+	}
+	if !k.resubscription.told() {
+		c.sendClose(k.id)
 	}
 }
 
 func (k *consumer) Activated(active bool) {
+	k.conn.mu.Lock()
+	defer k.conn.mu.Unlock()
+	if k.resubscription.told() {
+		k.resubscription.active = &active
+	} else {
+		k.sendActive(active)
+	}
+}
+
+func (k *consumer) sendActive(active bool) {
 	if k.conn.protocol >= activeChangeSince {
 		k.conn.out.send(pb.Kind_ACTIVE_CONSUMER_CHANGE, &pb.ActiveChange{Consumer: &k.id, Active: &active})
 	}

@@ -38,6 +38,9 @@ type Topic struct {
 	maxSubscriptions int
 	tracking         *dispatch.Tracking // the node's
 
+	// takenOverAt is when the topic was loaded, or zero if it had no entry and no subscription then.
+	takenOverAt time.Time
+
 	in, out dispatch.Meter
 	// listeners is a copy of subs that appends can walk without a lock.
 	listeners atomic.Pointer[[]*subscription]
@@ -82,6 +85,9 @@ func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Log
 	t.publishing = throttle.Chain{&t.publishRate, &t.tenant.bandwidth}
 	for _, cursor := range log.Cursors() {
 		t.subs[cursor.Name()] = t.newSubscription(cursor)
+	}
+	if _, end := log.Bounds(); end > 0 || len(t.subs) > 0 {
+		t.takenOverAt = time.Now()
 	}
 	t.subsChanged()
 	t.receipts.ofNode = &r.enforcer.waitingReceipts

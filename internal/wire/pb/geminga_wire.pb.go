@@ -265,6 +265,7 @@ func (Kind) EnumDescriptor() ([]byte, []int) {
 type Code int32
 
 const (
+	Code_METADATA_ERROR                            Code = 1
 	Code_PERSISTENCE_ERROR                         Code = 2
 	Code_AUTHENTICATION_ERROR                      Code = 3
 	Code_AUTHORIZATION_ERROR                       Code = 4
@@ -288,6 +289,7 @@ const (
 // Enum value maps for Code.
 var (
 	Code_name = map[int32]string{
+		1:  "METADATA_ERROR",
 		2:  "PERSISTENCE_ERROR",
 		3:  "AUTHENTICATION_ERROR",
 		4:  "AUTHORIZATION_ERROR",
@@ -308,6 +310,7 @@ var (
 		25: "PRODUCER_FENCED",
 	}
 	Code_value = map[string]int32{
+		"METADATA_ERROR":                            1,
 		"PERSISTENCE_ERROR":                         2,
 		"AUTHENTICATION_ERROR":                      3,
 		"AUTHORIZATION_ERROR":                       4,
@@ -422,7 +425,7 @@ func (x *LookupReply_Outcome) UnmarshalJSON(b []byte) error {
 
 // Deprecated: Use LookupReply_Outcome.Descriptor instead.
 func (LookupReply_Outcome) EnumDescriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{10, 0}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{11, 0}
 }
 
 type ListTopics_Domain int32
@@ -481,7 +484,7 @@ func (x *ListTopics_Domain) UnmarshalJSON(b []byte) error {
 
 // Deprecated: Use ListTopics_Domain.Descriptor instead.
 func (ListTopics_Domain) EnumDescriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{13, 0}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{14, 0}
 }
 
 type OpenProducer_Access int32
@@ -543,7 +546,7 @@ func (x *OpenProducer_Access) UnmarshalJSON(b []byte) error {
 
 // Deprecated: Use OpenProducer_Access.Descriptor instead.
 func (OpenProducer_Access) EnumDescriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{18, 0}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{19, 0}
 }
 
 type Subscribe_Mode int32
@@ -605,7 +608,7 @@ func (x *Subscribe_Mode) UnmarshalJSON(b []byte) error {
 
 // Deprecated: Use Subscribe_Mode.Descriptor instead.
 func (Subscribe_Mode) EnumDescriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{28, 0}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{29, 0}
 }
 
 type Property struct {
@@ -969,6 +972,75 @@ func (x *ClientRequest) GetRequest() uint64 {
 	return 0
 }
 
+// Reconnect is a CLOSE_CONSUMER that says where to subscribe again, which spares a lookup.
+type Reconnect struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Consumer      *uint64                `protobuf:"varint,1,opt,name=consumer" json:"consumer,omitempty"`
+	Request       *uint64                `protobuf:"varint,2,opt,name=request" json:"request,omitempty"`
+	Url           *string                `protobuf:"bytes,3,opt,name=url" json:"url,omitempty"`
+	TlsUrl        *string                `protobuf:"bytes,4,opt,name=tls_url,json=tlsUrl" json:"tls_url,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Reconnect) Reset() {
+	*x = Reconnect{}
+	mi := &file_geminga_wire_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Reconnect) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Reconnect) ProtoMessage() {}
+
+func (x *Reconnect) ProtoReflect() protoreflect.Message {
+	mi := &file_geminga_wire_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Reconnect.ProtoReflect.Descriptor instead.
+func (*Reconnect) Descriptor() ([]byte, []int) {
+	return file_geminga_wire_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Reconnect) GetConsumer() uint64 {
+	if x != nil && x.Consumer != nil {
+		return *x.Consumer
+	}
+	return 0
+}
+
+func (x *Reconnect) GetRequest() uint64 {
+	if x != nil && x.Request != nil {
+		return *x.Request
+	}
+	return 0
+}
+
+func (x *Reconnect) GetUrl() string {
+	if x != nil && x.Url != nil {
+		return *x.Url
+	}
+	return ""
+}
+
+func (x *Reconnect) GetTlsUrl() string {
+	if x != nil && x.TlsUrl != nil {
+		return *x.TlsUrl
+	}
+	return ""
+}
+
 // Failure is ERROR, and the failed form of the replies about schemas and
 // consumer statistics.
 type Failure struct {
@@ -982,7 +1054,7 @@ type Failure struct {
 
 func (x *Failure) Reset() {
 	*x = Failure{}
-	mi := &file_geminga_wire_proto_msgTypes[5]
+	mi := &file_geminga_wire_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -994,7 +1066,7 @@ func (x *Failure) String() string {
 func (*Failure) ProtoMessage() {}
 
 func (x *Failure) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[5]
+	mi := &file_geminga_wire_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1007,7 +1079,7 @@ func (x *Failure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Failure.ProtoReflect.Descriptor instead.
 func (*Failure) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{5}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Failure) GetRequest() uint64 {
@@ -1021,7 +1093,7 @@ func (x *Failure) GetCode() Code {
 	if x != nil && x.Code != nil {
 		return *x.Code
 	}
-	return Code_PERSISTENCE_ERROR
+	return Code_METADATA_ERROR
 }
 
 func (x *Failure) GetReason() string {
@@ -1046,7 +1118,7 @@ type Connect struct {
 
 func (x *Connect) Reset() {
 	*x = Connect{}
-	mi := &file_geminga_wire_proto_msgTypes[6]
+	mi := &file_geminga_wire_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1058,7 +1130,7 @@ func (x *Connect) String() string {
 func (*Connect) ProtoMessage() {}
 
 func (x *Connect) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[6]
+	mi := &file_geminga_wire_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1071,7 +1143,7 @@ func (x *Connect) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Connect.ProtoReflect.Descriptor instead.
 func (*Connect) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{6}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Connect) GetClientVersion() string {
@@ -1127,7 +1199,7 @@ type Challenge struct {
 
 func (x *Challenge) Reset() {
 	*x = Challenge{}
-	mi := &file_geminga_wire_proto_msgTypes[7]
+	mi := &file_geminga_wire_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1139,7 +1211,7 @@ func (x *Challenge) String() string {
 func (*Challenge) ProtoMessage() {}
 
 func (x *Challenge) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[7]
+	mi := &file_geminga_wire_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1152,7 +1224,7 @@ func (x *Challenge) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Challenge.ProtoReflect.Descriptor instead.
 func (*Challenge) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{7}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Challenge) GetCredentials() *Challenge_Credentials {
@@ -1181,7 +1253,7 @@ type Connected struct {
 
 func (x *Connected) Reset() {
 	*x = Connected{}
-	mi := &file_geminga_wire_proto_msgTypes[8]
+	mi := &file_geminga_wire_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1193,7 +1265,7 @@ func (x *Connected) String() string {
 func (*Connected) ProtoMessage() {}
 
 func (x *Connected) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[8]
+	mi := &file_geminga_wire_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1206,7 +1278,7 @@ func (x *Connected) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Connected.ProtoReflect.Descriptor instead.
 func (*Connected) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{8}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Connected) GetServerVersion() string {
@@ -1249,7 +1321,7 @@ type Lookup struct {
 
 func (x *Lookup) Reset() {
 	*x = Lookup{}
-	mi := &file_geminga_wire_proto_msgTypes[9]
+	mi := &file_geminga_wire_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1261,7 +1333,7 @@ func (x *Lookup) String() string {
 func (*Lookup) ProtoMessage() {}
 
 func (x *Lookup) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[9]
+	mi := &file_geminga_wire_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1274,7 +1346,7 @@ func (x *Lookup) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lookup.ProtoReflect.Descriptor instead.
 func (*Lookup) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{9}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Lookup) GetTopic() string {
@@ -1320,7 +1392,7 @@ type LookupReply struct {
 
 func (x *LookupReply) Reset() {
 	*x = LookupReply{}
-	mi := &file_geminga_wire_proto_msgTypes[10]
+	mi := &file_geminga_wire_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1332,7 +1404,7 @@ func (x *LookupReply) String() string {
 func (*LookupReply) ProtoMessage() {}
 
 func (x *LookupReply) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[10]
+	mi := &file_geminga_wire_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1345,7 +1417,7 @@ func (x *LookupReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LookupReply.ProtoReflect.Descriptor instead.
 func (*LookupReply) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{10}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *LookupReply) GetUrl() string {
@@ -1387,7 +1459,7 @@ func (x *LookupReply) GetCode() Code {
 	if x != nil && x.Code != nil {
 		return *x.Code
 	}
-	return Code_PERSISTENCE_ERROR
+	return Code_METADATA_ERROR
 }
 
 func (x *LookupReply) GetReason() string {
@@ -1413,7 +1485,7 @@ const (
 
 func (x *Partitions) Reset() {
 	*x = Partitions{}
-	mi := &file_geminga_wire_proto_msgTypes[11]
+	mi := &file_geminga_wire_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1425,7 +1497,7 @@ func (x *Partitions) String() string {
 func (*Partitions) ProtoMessage() {}
 
 func (x *Partitions) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[11]
+	mi := &file_geminga_wire_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1438,7 +1510,7 @@ func (x *Partitions) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Partitions.ProtoReflect.Descriptor instead.
 func (*Partitions) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{11}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Partitions) GetTopic() string {
@@ -1475,7 +1547,7 @@ type PartitionsReply struct {
 
 func (x *PartitionsReply) Reset() {
 	*x = PartitionsReply{}
-	mi := &file_geminga_wire_proto_msgTypes[12]
+	mi := &file_geminga_wire_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1487,7 +1559,7 @@ func (x *PartitionsReply) String() string {
 func (*PartitionsReply) ProtoMessage() {}
 
 func (x *PartitionsReply) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[12]
+	mi := &file_geminga_wire_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1500,7 +1572,7 @@ func (x *PartitionsReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PartitionsReply.ProtoReflect.Descriptor instead.
 func (*PartitionsReply) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{12}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *PartitionsReply) GetCount() uint32 {
@@ -1528,7 +1600,7 @@ func (x *PartitionsReply) GetCode() Code {
 	if x != nil && x.Code != nil {
 		return *x.Code
 	}
-	return Code_PERSISTENCE_ERROR
+	return Code_METADATA_ERROR
 }
 
 func (x *PartitionsReply) GetReason() string {
@@ -1552,7 +1624,7 @@ type ListTopics struct {
 
 func (x *ListTopics) Reset() {
 	*x = ListTopics{}
-	mi := &file_geminga_wire_proto_msgTypes[13]
+	mi := &file_geminga_wire_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1564,7 +1636,7 @@ func (x *ListTopics) String() string {
 func (*ListTopics) ProtoMessage() {}
 
 func (x *ListTopics) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[13]
+	mi := &file_geminga_wire_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1577,7 +1649,7 @@ func (x *ListTopics) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTopics.ProtoReflect.Descriptor instead.
 func (*ListTopics) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{13}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ListTopics) GetRequest() uint64 {
@@ -1633,7 +1705,7 @@ const (
 
 func (x *ListTopicsReply) Reset() {
 	*x = ListTopicsReply{}
-	mi := &file_geminga_wire_proto_msgTypes[14]
+	mi := &file_geminga_wire_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1645,7 +1717,7 @@ func (x *ListTopicsReply) String() string {
 func (*ListTopicsReply) ProtoMessage() {}
 
 func (x *ListTopicsReply) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[14]
+	mi := &file_geminga_wire_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1658,7 +1730,7 @@ func (x *ListTopicsReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTopicsReply.ProtoReflect.Descriptor instead.
 func (*ListTopicsReply) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{14}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ListTopicsReply) GetRequest() uint64 {
@@ -1710,7 +1782,7 @@ type Watch struct {
 
 func (x *Watch) Reset() {
 	*x = Watch{}
-	mi := &file_geminga_wire_proto_msgTypes[15]
+	mi := &file_geminga_wire_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1722,7 +1794,7 @@ func (x *Watch) String() string {
 func (*Watch) ProtoMessage() {}
 
 func (x *Watch) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[15]
+	mi := &file_geminga_wire_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1735,7 +1807,7 @@ func (x *Watch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Watch.ProtoReflect.Descriptor instead.
 func (*Watch) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{15}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Watch) GetRequest() uint64 {
@@ -1785,7 +1857,7 @@ type WatchStarted struct {
 
 func (x *WatchStarted) Reset() {
 	*x = WatchStarted{}
-	mi := &file_geminga_wire_proto_msgTypes[16]
+	mi := &file_geminga_wire_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1797,7 +1869,7 @@ func (x *WatchStarted) String() string {
 func (*WatchStarted) ProtoMessage() {}
 
 func (x *WatchStarted) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[16]
+	mi := &file_geminga_wire_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1810,7 +1882,7 @@ func (x *WatchStarted) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchStarted.ProtoReflect.Descriptor instead.
 func (*WatchStarted) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{16}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *WatchStarted) GetRequest() uint64 {
@@ -1853,7 +1925,7 @@ type WatchUpdate struct {
 
 func (x *WatchUpdate) Reset() {
 	*x = WatchUpdate{}
-	mi := &file_geminga_wire_proto_msgTypes[17]
+	mi := &file_geminga_wire_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1865,7 +1937,7 @@ func (x *WatchUpdate) String() string {
 func (*WatchUpdate) ProtoMessage() {}
 
 func (x *WatchUpdate) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[17]
+	mi := &file_geminga_wire_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1878,7 +1950,7 @@ func (x *WatchUpdate) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchUpdate.ProtoReflect.Descriptor instead.
 func (*WatchUpdate) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{17}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *WatchUpdate) GetWatcher() uint64 {
@@ -1928,7 +2000,7 @@ type OpenProducer struct {
 
 func (x *OpenProducer) Reset() {
 	*x = OpenProducer{}
-	mi := &file_geminga_wire_proto_msgTypes[18]
+	mi := &file_geminga_wire_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1940,7 +2012,7 @@ func (x *OpenProducer) String() string {
 func (*OpenProducer) ProtoMessage() {}
 
 func (x *OpenProducer) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[18]
+	mi := &file_geminga_wire_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1953,7 +2025,7 @@ func (x *OpenProducer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenProducer.ProtoReflect.Descriptor instead.
 func (*OpenProducer) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{18}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *OpenProducer) GetTopic() string {
@@ -2046,7 +2118,7 @@ const (
 
 func (x *ProducerOpened) Reset() {
 	*x = ProducerOpened{}
-	mi := &file_geminga_wire_proto_msgTypes[19]
+	mi := &file_geminga_wire_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2058,7 +2130,7 @@ func (x *ProducerOpened) String() string {
 func (*ProducerOpened) ProtoMessage() {}
 
 func (x *ProducerOpened) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[19]
+	mi := &file_geminga_wire_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2071,7 +2143,7 @@ func (x *ProducerOpened) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ProducerOpened.ProtoReflect.Descriptor instead.
 func (*ProducerOpened) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{19}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ProducerOpened) GetRequest() uint64 {
@@ -2128,7 +2200,7 @@ type Schema struct {
 
 func (x *Schema) Reset() {
 	*x = Schema{}
-	mi := &file_geminga_wire_proto_msgTypes[20]
+	mi := &file_geminga_wire_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2140,7 +2212,7 @@ func (x *Schema) String() string {
 func (*Schema) ProtoMessage() {}
 
 func (x *Schema) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[20]
+	mi := &file_geminga_wire_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2153,7 +2225,7 @@ func (x *Schema) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Schema.ProtoReflect.Descriptor instead.
 func (*Schema) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{20}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Schema) GetName() string {
@@ -2195,7 +2267,7 @@ type GetSchema struct {
 
 func (x *GetSchema) Reset() {
 	*x = GetSchema{}
-	mi := &file_geminga_wire_proto_msgTypes[21]
+	mi := &file_geminga_wire_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2207,7 +2279,7 @@ func (x *GetSchema) String() string {
 func (*GetSchema) ProtoMessage() {}
 
 func (x *GetSchema) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[21]
+	mi := &file_geminga_wire_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2220,7 +2292,7 @@ func (x *GetSchema) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetSchema.ProtoReflect.Descriptor instead.
 func (*GetSchema) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{21}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *GetSchema) GetRequest() uint64 {
@@ -2255,7 +2327,7 @@ type SchemaFound struct {
 
 func (x *SchemaFound) Reset() {
 	*x = SchemaFound{}
-	mi := &file_geminga_wire_proto_msgTypes[22]
+	mi := &file_geminga_wire_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2267,7 +2339,7 @@ func (x *SchemaFound) String() string {
 func (*SchemaFound) ProtoMessage() {}
 
 func (x *SchemaFound) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[22]
+	mi := &file_geminga_wire_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2280,7 +2352,7 @@ func (x *SchemaFound) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SchemaFound.ProtoReflect.Descriptor instead.
 func (*SchemaFound) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{22}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *SchemaFound) GetRequest() uint64 {
@@ -2316,7 +2388,7 @@ type DeclareSchema struct {
 
 func (x *DeclareSchema) Reset() {
 	*x = DeclareSchema{}
-	mi := &file_geminga_wire_proto_msgTypes[23]
+	mi := &file_geminga_wire_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2328,7 +2400,7 @@ func (x *DeclareSchema) String() string {
 func (*DeclareSchema) ProtoMessage() {}
 
 func (x *DeclareSchema) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[23]
+	mi := &file_geminga_wire_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2341,7 +2413,7 @@ func (x *DeclareSchema) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeclareSchema.ProtoReflect.Descriptor instead.
 func (*DeclareSchema) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{23}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *DeclareSchema) GetRequest() uint64 {
@@ -2376,7 +2448,7 @@ type SchemaDeclared struct {
 
 func (x *SchemaDeclared) Reset() {
 	*x = SchemaDeclared{}
-	mi := &file_geminga_wire_proto_msgTypes[24]
+	mi := &file_geminga_wire_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2388,7 +2460,7 @@ func (x *SchemaDeclared) String() string {
 func (*SchemaDeclared) ProtoMessage() {}
 
 func (x *SchemaDeclared) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[24]
+	mi := &file_geminga_wire_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2401,7 +2473,7 @@ func (x *SchemaDeclared) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SchemaDeclared.ProtoReflect.Descriptor instead.
 func (*SchemaDeclared) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{24}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *SchemaDeclared) GetRequest() uint64 {
@@ -2431,7 +2503,7 @@ type Send struct {
 
 func (x *Send) Reset() {
 	*x = Send{}
-	mi := &file_geminga_wire_proto_msgTypes[25]
+	mi := &file_geminga_wire_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2443,7 +2515,7 @@ func (x *Send) String() string {
 func (*Send) ProtoMessage() {}
 
 func (x *Send) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[25]
+	mi := &file_geminga_wire_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2456,7 +2528,7 @@ func (x *Send) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Send.ProtoReflect.Descriptor instead.
 func (*Send) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{25}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Send) GetProducer() uint64 {
@@ -2506,7 +2578,7 @@ type Receipt struct {
 
 func (x *Receipt) Reset() {
 	*x = Receipt{}
-	mi := &file_geminga_wire_proto_msgTypes[26]
+	mi := &file_geminga_wire_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2518,7 +2590,7 @@ func (x *Receipt) String() string {
 func (*Receipt) ProtoMessage() {}
 
 func (x *Receipt) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[26]
+	mi := &file_geminga_wire_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2531,7 +2603,7 @@ func (x *Receipt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
 func (*Receipt) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{26}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Receipt) GetProducer() uint64 {
@@ -2574,7 +2646,7 @@ type SendFailure struct {
 
 func (x *SendFailure) Reset() {
 	*x = SendFailure{}
-	mi := &file_geminga_wire_proto_msgTypes[27]
+	mi := &file_geminga_wire_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2586,7 +2658,7 @@ func (x *SendFailure) String() string {
 func (*SendFailure) ProtoMessage() {}
 
 func (x *SendFailure) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[27]
+	mi := &file_geminga_wire_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2599,7 +2671,7 @@ func (x *SendFailure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SendFailure.ProtoReflect.Descriptor instead.
 func (*SendFailure) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{27}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *SendFailure) GetProducer() uint64 {
@@ -2620,7 +2692,7 @@ func (x *SendFailure) GetCode() Code {
 	if x != nil && x.Code != nil {
 		return *x.Code
 	}
-	return Code_PERSISTENCE_ERROR
+	return Code_METADATA_ERROR
 }
 
 func (x *SendFailure) GetReason() string {
@@ -2663,7 +2735,7 @@ const (
 
 func (x *Subscribe) Reset() {
 	*x = Subscribe{}
-	mi := &file_geminga_wire_proto_msgTypes[28]
+	mi := &file_geminga_wire_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2675,7 +2747,7 @@ func (x *Subscribe) String() string {
 func (*Subscribe) ProtoMessage() {}
 
 func (x *Subscribe) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[28]
+	mi := &file_geminga_wire_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2688,7 +2760,7 @@ func (x *Subscribe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Subscribe.ProtoReflect.Descriptor instead.
 func (*Subscribe) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{28}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Subscribe) GetTopic() string {
@@ -2834,7 +2906,7 @@ type Flow struct {
 
 func (x *Flow) Reset() {
 	*x = Flow{}
-	mi := &file_geminga_wire_proto_msgTypes[29]
+	mi := &file_geminga_wire_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2846,7 +2918,7 @@ func (x *Flow) String() string {
 func (*Flow) ProtoMessage() {}
 
 func (x *Flow) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[29]
+	mi := &file_geminga_wire_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2859,7 +2931,7 @@ func (x *Flow) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Flow.ProtoReflect.Descriptor instead.
 func (*Flow) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{29}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *Flow) GetConsumer() uint64 {
@@ -2890,7 +2962,7 @@ type Delivery struct {
 
 func (x *Delivery) Reset() {
 	*x = Delivery{}
-	mi := &file_geminga_wire_proto_msgTypes[30]
+	mi := &file_geminga_wire_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2902,7 +2974,7 @@ func (x *Delivery) String() string {
 func (*Delivery) ProtoMessage() {}
 
 func (x *Delivery) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[30]
+	mi := &file_geminga_wire_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2915,7 +2987,7 @@ func (x *Delivery) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Delivery.ProtoReflect.Descriptor instead.
 func (*Delivery) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{30}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *Delivery) GetConsumer() uint64 {
@@ -2968,7 +3040,7 @@ type Ack struct {
 
 func (x *Ack) Reset() {
 	*x = Ack{}
-	mi := &file_geminga_wire_proto_msgTypes[31]
+	mi := &file_geminga_wire_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2980,7 +3052,7 @@ func (x *Ack) String() string {
 func (*Ack) ProtoMessage() {}
 
 func (x *Ack) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[31]
+	mi := &file_geminga_wire_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2993,7 +3065,7 @@ func (x *Ack) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ack.ProtoReflect.Descriptor instead.
 func (*Ack) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{31}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *Ack) GetConsumer() uint64 {
@@ -3052,7 +3124,7 @@ type AckReply struct {
 
 func (x *AckReply) Reset() {
 	*x = AckReply{}
-	mi := &file_geminga_wire_proto_msgTypes[32]
+	mi := &file_geminga_wire_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3064,7 +3136,7 @@ func (x *AckReply) String() string {
 func (*AckReply) ProtoMessage() {}
 
 func (x *AckReply) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[32]
+	mi := &file_geminga_wire_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3077,7 +3149,7 @@ func (x *AckReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AckReply.ProtoReflect.Descriptor instead.
 func (*AckReply) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{32}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *AckReply) GetConsumer() uint64 {
@@ -3091,7 +3163,7 @@ func (x *AckReply) GetCode() Code {
 	if x != nil && x.Code != nil {
 		return *x.Code
 	}
-	return Code_PERSISTENCE_ERROR
+	return Code_METADATA_ERROR
 }
 
 func (x *AckReply) GetReason() string {
@@ -3119,7 +3191,7 @@ type Redeliver struct {
 
 func (x *Redeliver) Reset() {
 	*x = Redeliver{}
-	mi := &file_geminga_wire_proto_msgTypes[33]
+	mi := &file_geminga_wire_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3131,7 +3203,7 @@ func (x *Redeliver) String() string {
 func (*Redeliver) ProtoMessage() {}
 
 func (x *Redeliver) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[33]
+	mi := &file_geminga_wire_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3144,7 +3216,7 @@ func (x *Redeliver) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Redeliver.ProtoReflect.Descriptor instead.
 func (*Redeliver) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{33}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *Redeliver) GetConsumer() uint64 {
@@ -3178,7 +3250,7 @@ type ActiveChange struct {
 
 func (x *ActiveChange) Reset() {
 	*x = ActiveChange{}
-	mi := &file_geminga_wire_proto_msgTypes[34]
+	mi := &file_geminga_wire_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3190,7 +3262,7 @@ func (x *ActiveChange) String() string {
 func (*ActiveChange) ProtoMessage() {}
 
 func (x *ActiveChange) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[34]
+	mi := &file_geminga_wire_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3203,7 +3275,7 @@ func (x *ActiveChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ActiveChange.ProtoReflect.Descriptor instead.
 func (*ActiveChange) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{34}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *ActiveChange) GetConsumer() uint64 {
@@ -3229,7 +3301,7 @@ type EndOfTopic struct {
 
 func (x *EndOfTopic) Reset() {
 	*x = EndOfTopic{}
-	mi := &file_geminga_wire_proto_msgTypes[35]
+	mi := &file_geminga_wire_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3241,7 +3313,7 @@ func (x *EndOfTopic) String() string {
 func (*EndOfTopic) ProtoMessage() {}
 
 func (x *EndOfTopic) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[35]
+	mi := &file_geminga_wire_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3254,7 +3326,7 @@ func (x *EndOfTopic) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EndOfTopic.ProtoReflect.Descriptor instead.
 func (*EndOfTopic) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{35}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *EndOfTopic) GetConsumer() uint64 {
@@ -3275,7 +3347,7 @@ type Unsubscribe struct {
 
 func (x *Unsubscribe) Reset() {
 	*x = Unsubscribe{}
-	mi := &file_geminga_wire_proto_msgTypes[36]
+	mi := &file_geminga_wire_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3287,7 +3359,7 @@ func (x *Unsubscribe) String() string {
 func (*Unsubscribe) ProtoMessage() {}
 
 func (x *Unsubscribe) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[36]
+	mi := &file_geminga_wire_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3300,7 +3372,7 @@ func (x *Unsubscribe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Unsubscribe.ProtoReflect.Descriptor instead.
 func (*Unsubscribe) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{36}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *Unsubscribe) GetConsumer() uint64 {
@@ -3336,7 +3408,7 @@ type Seek struct {
 
 func (x *Seek) Reset() {
 	*x = Seek{}
-	mi := &file_geminga_wire_proto_msgTypes[37]
+	mi := &file_geminga_wire_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3348,7 +3420,7 @@ func (x *Seek) String() string {
 func (*Seek) ProtoMessage() {}
 
 func (x *Seek) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[37]
+	mi := &file_geminga_wire_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3361,7 +3433,7 @@ func (x *Seek) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Seek.ProtoReflect.Descriptor instead.
 func (*Seek) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{37}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *Seek) GetConsumer() uint64 {
@@ -3403,7 +3475,7 @@ type LastIDReply struct {
 
 func (x *LastIDReply) Reset() {
 	*x = LastIDReply{}
-	mi := &file_geminga_wire_proto_msgTypes[38]
+	mi := &file_geminga_wire_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3415,7 +3487,7 @@ func (x *LastIDReply) String() string {
 func (*LastIDReply) ProtoMessage() {}
 
 func (x *LastIDReply) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[38]
+	mi := &file_geminga_wire_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3428,7 +3500,7 @@ func (x *LastIDReply) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LastIDReply.ProtoReflect.Descriptor instead.
 func (*LastIDReply) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{38}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *LastIDReply) GetLast() *ID {
@@ -3461,7 +3533,7 @@ type Connect_Features struct {
 
 func (x *Connect_Features) Reset() {
 	*x = Connect_Features{}
-	mi := &file_geminga_wire_proto_msgTypes[39]
+	mi := &file_geminga_wire_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3473,7 +3545,7 @@ func (x *Connect_Features) String() string {
 func (*Connect_Features) ProtoMessage() {}
 
 func (x *Connect_Features) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[39]
+	mi := &file_geminga_wire_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3486,7 +3558,7 @@ func (x *Connect_Features) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Connect_Features.ProtoReflect.Descriptor instead.
 func (*Connect_Features) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{6, 0}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{7, 0}
 }
 
 func (x *Connect_Features) GetRefreshesCredentials() bool {
@@ -3506,7 +3578,7 @@ type Challenge_Credentials struct {
 
 func (x *Challenge_Credentials) Reset() {
 	*x = Challenge_Credentials{}
-	mi := &file_geminga_wire_proto_msgTypes[40]
+	mi := &file_geminga_wire_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3518,7 +3590,7 @@ func (x *Challenge_Credentials) String() string {
 func (*Challenge_Credentials) ProtoMessage() {}
 
 func (x *Challenge_Credentials) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[40]
+	mi := &file_geminga_wire_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3531,7 +3603,7 @@ func (x *Challenge_Credentials) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Challenge_Credentials.ProtoReflect.Descriptor instead.
 func (*Challenge_Credentials) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{7, 0}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{8, 0}
 }
 
 func (x *Challenge_Credentials) GetMethod() string {
@@ -3558,7 +3630,7 @@ type Connected_Features struct {
 
 func (x *Connected_Features) Reset() {
 	*x = Connected_Features{}
-	mi := &file_geminga_wire_proto_msgTypes[41]
+	mi := &file_geminga_wire_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3570,7 +3642,7 @@ func (x *Connected_Features) String() string {
 func (*Connected_Features) ProtoMessage() {}
 
 func (x *Connected_Features) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[41]
+	mi := &file_geminga_wire_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3583,7 +3655,7 @@ func (x *Connected_Features) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Connected_Features.ProtoReflect.Descriptor instead.
 func (*Connected_Features) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{8, 0}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{9, 0}
 }
 
 func (x *Connected_Features) GetTopicWatchers() bool {
@@ -3611,7 +3683,7 @@ type Subscribe_Range struct {
 
 func (x *Subscribe_Range) Reset() {
 	*x = Subscribe_Range{}
-	mi := &file_geminga_wire_proto_msgTypes[42]
+	mi := &file_geminga_wire_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3623,7 +3695,7 @@ func (x *Subscribe_Range) String() string {
 func (*Subscribe_Range) ProtoMessage() {}
 
 func (x *Subscribe_Range) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[42]
+	mi := &file_geminga_wire_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3636,7 +3708,7 @@ func (x *Subscribe_Range) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Subscribe_Range.ProtoReflect.Descriptor instead.
 func (*Subscribe_Range) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{28, 0}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{29, 0}
 }
 
 func (x *Subscribe_Range) GetFirst() int32 {
@@ -3664,7 +3736,7 @@ type Subscribe_Keys struct {
 
 func (x *Subscribe_Keys) Reset() {
 	*x = Subscribe_Keys{}
-	mi := &file_geminga_wire_proto_msgTypes[43]
+	mi := &file_geminga_wire_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3676,7 +3748,7 @@ func (x *Subscribe_Keys) String() string {
 func (*Subscribe_Keys) ProtoMessage() {}
 
 func (x *Subscribe_Keys) ProtoReflect() protoreflect.Message {
-	mi := &file_geminga_wire_proto_msgTypes[43]
+	mi := &file_geminga_wire_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3689,7 +3761,7 @@ func (x *Subscribe_Keys) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Subscribe_Keys.ProtoReflect.Descriptor instead.
 func (*Subscribe_Keys) Descriptor() ([]byte, []int) {
-	return file_geminga_wire_proto_rawDescGZIP(), []int{28, 1}
+	return file_geminga_wire_proto_rawDescGZIP(), []int{29, 1}
 }
 
 func (x *Subscribe_Keys) GetSticky() bool {
@@ -3748,7 +3820,12 @@ const file_geminga_wire_proto_rawDesc = "" +
 	"\arequest\x18\x01 \x01(\x04R\arequest\"A\n" +
 	"\rClientRequest\x12\x16\n" +
 	"\x06client\x18\x01 \x01(\x04R\x06client\x12\x18\n" +
-	"\arequest\x18\x02 \x01(\x04R\arequest\"c\n" +
+	"\arequest\x18\x02 \x01(\x04R\arequest\"l\n" +
+	"\tReconnect\x12\x1a\n" +
+	"\bconsumer\x18\x01 \x01(\x04R\bconsumer\x12\x18\n" +
+	"\arequest\x18\x02 \x01(\x04R\arequest\x12\x10\n" +
+	"\x03url\x18\x03 \x01(\tR\x03url\x12\x17\n" +
+	"\atls_url\x18\x04 \x01(\tR\x06tlsUrl\"c\n" +
 	"\aFailure\x12\x18\n" +
 	"\arequest\x18\x01 \x01(\x04R\arequest\x12&\n" +
 	"\x04code\x18\x02 \x01(\x0e2\x12.geminga.wire.CodeR\x04code\x12\x16\n" +
@@ -4061,8 +4138,9 @@ const file_geminga_wire_proto_rawDesc = "" +
 	"\x17END_TXN_ON_SUBSCRIPTION\x10<\x12$\n" +
 	" END_TXN_ON_SUBSCRIPTION_RESPONSE\x10=\x12\x1d\n" +
 	"\x19TC_CLIENT_CONNECT_REQUEST\x10>\x12\x1e\n" +
-	"\x1aTC_CLIENT_CONNECT_RESPONSE\x10?*\xcc\x03\n" +
-	"\x04Code\x12\x15\n" +
+	"\x1aTC_CLIENT_CONNECT_RESPONSE\x10?*\xe0\x03\n" +
+	"\x04Code\x12\x12\n" +
+	"\x0eMETADATA_ERROR\x10\x01\x12\x15\n" +
 	"\x11PERSISTENCE_ERROR\x10\x02\x12\x18\n" +
 	"\x14AUTHENTICATION_ERROR\x10\x03\x12\x17\n" +
 	"\x13AUTHORIZATION_ERROR\x10\x04\x12\x11\n" +
@@ -4095,7 +4173,7 @@ func file_geminga_wire_proto_rawDescGZIP() []byte {
 }
 
 var file_geminga_wire_proto_enumTypes = make([]protoimpl.EnumInfo, 6)
-var file_geminga_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 44)
+var file_geminga_wire_proto_msgTypes = make([]protoimpl.MessageInfo, 45)
 var file_geminga_wire_proto_goTypes = []any{
 	(Kind)(0),                     // 0: geminga.wire.Kind
 	(Code)(0),                     // 1: geminga.wire.Code
@@ -4108,69 +4186,70 @@ var file_geminga_wire_proto_goTypes = []any{
 	(*Metadata)(nil),              // 8: geminga.wire.Metadata
 	(*Request)(nil),               // 9: geminga.wire.Request
 	(*ClientRequest)(nil),         // 10: geminga.wire.ClientRequest
-	(*Failure)(nil),               // 11: geminga.wire.Failure
-	(*Connect)(nil),               // 12: geminga.wire.Connect
-	(*Challenge)(nil),             // 13: geminga.wire.Challenge
-	(*Connected)(nil),             // 14: geminga.wire.Connected
-	(*Lookup)(nil),                // 15: geminga.wire.Lookup
-	(*LookupReply)(nil),           // 16: geminga.wire.LookupReply
-	(*Partitions)(nil),            // 17: geminga.wire.Partitions
-	(*PartitionsReply)(nil),       // 18: geminga.wire.PartitionsReply
-	(*ListTopics)(nil),            // 19: geminga.wire.ListTopics
-	(*ListTopicsReply)(nil),       // 20: geminga.wire.ListTopicsReply
-	(*Watch)(nil),                 // 21: geminga.wire.Watch
-	(*WatchStarted)(nil),          // 22: geminga.wire.WatchStarted
-	(*WatchUpdate)(nil),           // 23: geminga.wire.WatchUpdate
-	(*OpenProducer)(nil),          // 24: geminga.wire.OpenProducer
-	(*ProducerOpened)(nil),        // 25: geminga.wire.ProducerOpened
-	(*Schema)(nil),                // 26: geminga.wire.Schema
-	(*GetSchema)(nil),             // 27: geminga.wire.GetSchema
-	(*SchemaFound)(nil),           // 28: geminga.wire.SchemaFound
-	(*DeclareSchema)(nil),         // 29: geminga.wire.DeclareSchema
-	(*SchemaDeclared)(nil),        // 30: geminga.wire.SchemaDeclared
-	(*Send)(nil),                  // 31: geminga.wire.Send
-	(*Receipt)(nil),               // 32: geminga.wire.Receipt
-	(*SendFailure)(nil),           // 33: geminga.wire.SendFailure
-	(*Subscribe)(nil),             // 34: geminga.wire.Subscribe
-	(*Flow)(nil),                  // 35: geminga.wire.Flow
-	(*Delivery)(nil),              // 36: geminga.wire.Delivery
-	(*Ack)(nil),                   // 37: geminga.wire.Ack
-	(*AckReply)(nil),              // 38: geminga.wire.AckReply
-	(*Redeliver)(nil),             // 39: geminga.wire.Redeliver
-	(*ActiveChange)(nil),          // 40: geminga.wire.ActiveChange
-	(*EndOfTopic)(nil),            // 41: geminga.wire.EndOfTopic
-	(*Unsubscribe)(nil),           // 42: geminga.wire.Unsubscribe
-	(*Seek)(nil),                  // 43: geminga.wire.Seek
-	(*LastIDReply)(nil),           // 44: geminga.wire.LastIDReply
-	(*Connect_Features)(nil),      // 45: geminga.wire.Connect.Features
-	(*Challenge_Credentials)(nil), // 46: geminga.wire.Challenge.Credentials
-	(*Connected_Features)(nil),    // 47: geminga.wire.Connected.Features
-	(*Subscribe_Range)(nil),       // 48: geminga.wire.Subscribe.Range
-	(*Subscribe_Keys)(nil),        // 49: geminga.wire.Subscribe.Keys
+	(*Reconnect)(nil),             // 11: geminga.wire.Reconnect
+	(*Failure)(nil),               // 12: geminga.wire.Failure
+	(*Connect)(nil),               // 13: geminga.wire.Connect
+	(*Challenge)(nil),             // 14: geminga.wire.Challenge
+	(*Connected)(nil),             // 15: geminga.wire.Connected
+	(*Lookup)(nil),                // 16: geminga.wire.Lookup
+	(*LookupReply)(nil),           // 17: geminga.wire.LookupReply
+	(*Partitions)(nil),            // 18: geminga.wire.Partitions
+	(*PartitionsReply)(nil),       // 19: geminga.wire.PartitionsReply
+	(*ListTopics)(nil),            // 20: geminga.wire.ListTopics
+	(*ListTopicsReply)(nil),       // 21: geminga.wire.ListTopicsReply
+	(*Watch)(nil),                 // 22: geminga.wire.Watch
+	(*WatchStarted)(nil),          // 23: geminga.wire.WatchStarted
+	(*WatchUpdate)(nil),           // 24: geminga.wire.WatchUpdate
+	(*OpenProducer)(nil),          // 25: geminga.wire.OpenProducer
+	(*ProducerOpened)(nil),        // 26: geminga.wire.ProducerOpened
+	(*Schema)(nil),                // 27: geminga.wire.Schema
+	(*GetSchema)(nil),             // 28: geminga.wire.GetSchema
+	(*SchemaFound)(nil),           // 29: geminga.wire.SchemaFound
+	(*DeclareSchema)(nil),         // 30: geminga.wire.DeclareSchema
+	(*SchemaDeclared)(nil),        // 31: geminga.wire.SchemaDeclared
+	(*Send)(nil),                  // 32: geminga.wire.Send
+	(*Receipt)(nil),               // 33: geminga.wire.Receipt
+	(*SendFailure)(nil),           // 34: geminga.wire.SendFailure
+	(*Subscribe)(nil),             // 35: geminga.wire.Subscribe
+	(*Flow)(nil),                  // 36: geminga.wire.Flow
+	(*Delivery)(nil),              // 37: geminga.wire.Delivery
+	(*Ack)(nil),                   // 38: geminga.wire.Ack
+	(*AckReply)(nil),              // 39: geminga.wire.AckReply
+	(*Redeliver)(nil),             // 40: geminga.wire.Redeliver
+	(*ActiveChange)(nil),          // 41: geminga.wire.ActiveChange
+	(*EndOfTopic)(nil),            // 42: geminga.wire.EndOfTopic
+	(*Unsubscribe)(nil),           // 43: geminga.wire.Unsubscribe
+	(*Seek)(nil),                  // 44: geminga.wire.Seek
+	(*LastIDReply)(nil),           // 45: geminga.wire.LastIDReply
+	(*Connect_Features)(nil),      // 46: geminga.wire.Connect.Features
+	(*Challenge_Credentials)(nil), // 47: geminga.wire.Challenge.Credentials
+	(*Connected_Features)(nil),    // 48: geminga.wire.Connected.Features
+	(*Subscribe_Range)(nil),       // 49: geminga.wire.Subscribe.Range
+	(*Subscribe_Keys)(nil),        // 50: geminga.wire.Subscribe.Keys
 }
 var file_geminga_wire_proto_depIdxs = []int32{
 	6,  // 0: geminga.wire.Metadata.properties:type_name -> geminga.wire.Property
 	1,  // 1: geminga.wire.Failure.code:type_name -> geminga.wire.Code
-	45, // 2: geminga.wire.Connect.features:type_name -> geminga.wire.Connect.Features
-	46, // 3: geminga.wire.Challenge.credentials:type_name -> geminga.wire.Challenge.Credentials
-	47, // 4: geminga.wire.Connected.features:type_name -> geminga.wire.Connected.Features
+	46, // 2: geminga.wire.Connect.features:type_name -> geminga.wire.Connect.Features
+	47, // 3: geminga.wire.Challenge.credentials:type_name -> geminga.wire.Challenge.Credentials
+	48, // 4: geminga.wire.Connected.features:type_name -> geminga.wire.Connected.Features
 	2,  // 5: geminga.wire.LookupReply.outcome:type_name -> geminga.wire.LookupReply.Outcome
 	1,  // 6: geminga.wire.LookupReply.code:type_name -> geminga.wire.Code
 	1,  // 7: geminga.wire.PartitionsReply.code:type_name -> geminga.wire.Code
 	3,  // 8: geminga.wire.ListTopics.domain:type_name -> geminga.wire.ListTopics.Domain
 	6,  // 9: geminga.wire.OpenProducer.properties:type_name -> geminga.wire.Property
-	26, // 10: geminga.wire.OpenProducer.schema:type_name -> geminga.wire.Schema
+	27, // 10: geminga.wire.OpenProducer.schema:type_name -> geminga.wire.Schema
 	4,  // 11: geminga.wire.OpenProducer.access:type_name -> geminga.wire.OpenProducer.Access
 	6,  // 12: geminga.wire.Schema.properties:type_name -> geminga.wire.Property
-	26, // 13: geminga.wire.SchemaFound.schema:type_name -> geminga.wire.Schema
-	26, // 14: geminga.wire.DeclareSchema.schema:type_name -> geminga.wire.Schema
+	27, // 13: geminga.wire.SchemaFound.schema:type_name -> geminga.wire.Schema
+	27, // 14: geminga.wire.DeclareSchema.schema:type_name -> geminga.wire.Schema
 	7,  // 15: geminga.wire.Receipt.id:type_name -> geminga.wire.ID
 	1,  // 16: geminga.wire.SendFailure.code:type_name -> geminga.wire.Code
 	5,  // 17: geminga.wire.Subscribe.mode:type_name -> geminga.wire.Subscribe.Mode
 	7,  // 18: geminga.wire.Subscribe.start:type_name -> geminga.wire.ID
 	6,  // 19: geminga.wire.Subscribe.properties:type_name -> geminga.wire.Property
-	26, // 20: geminga.wire.Subscribe.schema:type_name -> geminga.wire.Schema
-	49, // 21: geminga.wire.Subscribe.keys:type_name -> geminga.wire.Subscribe.Keys
+	27, // 20: geminga.wire.Subscribe.schema:type_name -> geminga.wire.Schema
+	50, // 21: geminga.wire.Subscribe.keys:type_name -> geminga.wire.Subscribe.Keys
 	6,  // 22: geminga.wire.Subscribe.subscription_properties:type_name -> geminga.wire.Property
 	7,  // 23: geminga.wire.Delivery.id:type_name -> geminga.wire.ID
 	7,  // 24: geminga.wire.Ack.ids:type_name -> geminga.wire.ID
@@ -4179,7 +4258,7 @@ var file_geminga_wire_proto_depIdxs = []int32{
 	7,  // 27: geminga.wire.Seek.id:type_name -> geminga.wire.ID
 	7,  // 28: geminga.wire.LastIDReply.last:type_name -> geminga.wire.ID
 	7,  // 29: geminga.wire.LastIDReply.acked_through:type_name -> geminga.wire.ID
-	48, // 30: geminga.wire.Subscribe.Keys.ranges:type_name -> geminga.wire.Subscribe.Range
+	49, // 30: geminga.wire.Subscribe.Keys.ranges:type_name -> geminga.wire.Subscribe.Range
 	31, // [31:31] is the sub-list for method output_type
 	31, // [31:31] is the sub-list for method input_type
 	31, // [31:31] is the sub-list for extension type_name
@@ -4198,7 +4277,7 @@ func file_geminga_wire_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_geminga_wire_proto_rawDesc), len(file_geminga_wire_proto_rawDesc)),
 			NumEnums:      6,
-			NumMessages:   44,
+			NumMessages:   45,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
