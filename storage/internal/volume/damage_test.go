@@ -119,7 +119,7 @@ func TestDamageIsNeverAbsence(t *testing.T) {
 		{"WAL truncated", crashed, harm{wals: cutAt(1000)}, 200, none},
 		{"WAL empty", crashed, harm{wals: cutAt(0)}, 200, none},
 		{"WAL missing", crashed, harm{wals: remove}, 200, none},
-		{"WAL missing, value log flipped", crashed, harm{wals: remove, valueLogs: flipAt(25_000)}, 20, named},
+		{"WAL missing, value log flipped", crashed, harm{wals: remove, valueLogs: flipAt(25_000)}, 190, named},
 		{"WAL and value log truncated", crashed, harm{wals: cutAt(1000), valueLogs: cutAt(155_000)}, 150, named},
 		{"folder missing", crashed, harm{"00000002": remove}, 0, named},
 		{"roster flipped", crashed, harm{roll: flipAt(-6)}, 200, capped},

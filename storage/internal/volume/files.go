@@ -16,6 +16,8 @@ import (
 	"github.com/dgraph-io/badger/v4/y"
 	"golang.org/x/sys/unix"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/geminga-mq/geminga/internal/pagecache"
 )
 
 // Badger panics on some damage to its files, in goroutines of its own, and answers other damage by
@@ -90,6 +92,15 @@ func describeFiles(dir string) ([]fileInfo, error) {
 		}
 	}
 	return files, syncPath(dir)
+}
+
+// evictFiles has a closed volume read from the disk, and not from what a failed sync left in memory.
+func evictFiles(dir string) error {
+	paths, err := filesWithSuffix(dir, "")
+	for _, path := range paths {
+		err = errors.Join(err, pagecache.Evict(path))
+	}
+	return err
 }
 
 func describeFile(path string) (fileInfo, error) {
@@ -200,15 +211,18 @@ func mendLogs(dir, suffix string) ([]string, error) {
 }
 
 // trimLog cuts the hole off the end of a log that Badger did not get to close, and returns its size.
-// It syncs the log, since a killed process leaves records that can be read and are not on the disk.
+// A killed process, or a failed sync, leaves records that can be read and are not on the disk. Afterwards there are none.
 func trimLog(path string) (int64, error) {
+	if err := pagecache.Evict(path); err != nil {
+		return 0, err
+	}
 	f, err := os.OpenFile(path, os.O_RDWR, 0)
 	if err != nil {
 		return 0, err
 	}
 	defer func() { _ = f.Close() }()
 	size, err := f.Seek(0, io.SeekEnd)
-	if err = errors.Join(err, f.Sync()); err != nil {
+	if err != nil {
 		return 0, err
 	}
 	var end int64

@@ -38,20 +38,31 @@ type pointer struct {
 func (p *pointer) commit() uint64 { return ^binary.BigEndian.Uint64(p.key[keySize:]) }
 
 // mendIndex rewrites a volume's write-ahead log to list exactly the packs that are known to have
-// been synced, and the intact ones that follow them. synced is from the roster.
-func mendIndex(dir string, synced int64, makeRoom func(bytes int64) error) error {
-	index, err := readIndex(firstWALPath(dir))
+// been synced, and the intact ones that follow them. synced is from the roster, and what is
+// returned is more if the values show that more was.
+func mendIndex(v *volume, synced int64, makeRoom func(bytes int64) error) (int64, error) {
+	index, err := readIndex(firstWALPath(v.dir))
 	if err != nil {
-		return err
+		return 0, err
 	}
-	if index, err = extendIndex(dir, certain(index, synced)); err != nil {
-		return err
+	if index, err = extendIndex(v.dir, certain(index, synced)); err != nil {
+		return 0, err
 	}
-	data := encodeIndex(index)
+	later, logged, err := packsPastDamage(v.dir, index)
+	if err != nil {
+		return 0, err
+	}
+	// The new index hides the gap, so the roster has to tell of it first.
+	if logged > synced {
+		if err := raiseRoster(v.rosterPath(), logged); err != nil {
+			return 0, err
+		}
+	}
+	data := encodeIndex(append(index, later...))
 	if err := makeRoom(int64(len(data))); err != nil {
-		return err
+		return 0, err
 	}
-	return writeFile(firstWALPath(dir), bytes.NewReader(data))
+	return max(synced, logged), writeFile(firstWALPath(v.dir), bytes.NewReader(data))
 }
 
 func readIndex(path string) (index []pointer, err error) {
@@ -76,8 +87,7 @@ func certain(index []pointer, synced int64) []pointer {
 	return index
 }
 
-// extendIndex adds the packs that follow the index's last, up to the first that is not intact. It
-// never looks for one beyond that, since a message may hold bytes that pass for a record.
+// extendIndex adds the packs that follow the index's last, up to the first that is not intact.
 func extendIndex(dir string, index []pointer) ([]pointer, error) {
 	file, from := uint32(1), int64(logHeaderSize)
 	if len(index) > 0 {

@@ -30,7 +30,7 @@ func (s *Store) recoverVolume(v *volume, synced int64) (whole, suspect bool, err
 		}
 		valueLogBytes += size
 	}
-	if err := s.replayWAL(v, synced); err != nil {
+	if synced, err = s.replayWAL(v, synced); err != nil {
 		return false, false, err
 	}
 	tables, err := filesWithSuffix(v.dir, tableSuffix)
@@ -72,15 +72,15 @@ func (s *Store) recoverVolume(v *volume, synced int64) (whole, suspect bool, err
 }
 
 // replayWAL turns what a crash left in the logs into a table. This is the only time that Badger
-// opens written data for writing.
-func (s *Store) replayWAL(v *volume, synced int64) error {
+// opens written data for writing. It returns the bytes that are known to have been synced.
+func (s *Store) replayWAL(v *volume, synced int64) (int64, error) {
 	wals, err := mendLogs(v.dir, walSuffix)
 	if err != nil {
-		return err
+		return synced, err
 	}
 	tables, err := filesWithSuffix(v.dir, tableSuffix)
 	if err != nil || len(wals) == 0 && len(tables) > 0 {
-		return err
+		return synced, err
 	}
 	// A volume's first log holds all of its index, so Badger can make the other files anew, whatever
 	// state they are in. Once that log is gone, they are all there is.
@@ -88,11 +88,11 @@ func (s *Store) replayWAL(v *volume, synced int64) error {
 	if len(tables) == 0 || wals[0] == firstWALPath(v.dir) {
 		stale = append(tables, filepath.Join(v.dir, badger.ManifestFilename))
 	} else if err := verifyTables(tables); err != nil {
-		return err
+		return synced, err
 	}
 	if len(wals) == 0 || len(wals) == 1 && wals[0] == firstWALPath(v.dir) {
-		if err := mendIndex(v.dir, synced, s.space.makeRoom); err != nil {
-			return err
+		if synced, err = mendIndex(v, synced, s.space.makeRoom); err != nil {
+			return synced, err
 		}
 		wals = []string{firstWALPath(v.dir)}
 	}
@@ -100,30 +100,30 @@ func (s *Store) replayWAL(v *volume, synced int64) error {
 	for _, path := range wals {
 		size, err := trimLog(path)
 		if err != nil {
-			return err
+			return synced, err
 		}
 		walBytes += size
 	}
 	if err := s.space.makeRoom(walBytes); err != nil {
-		return err
+		return synced, err
 	}
 	// Badger scans the newest value log and truncates it at the first bad checksum, with all the
 	// intact entries behind. It is given an empty one to scan instead.
 	decoys := []string{valueLogPath(v.dir, decoyValueLog), valueLogPath(v.dir, decoyValueLog+1)}
 	if err := removeAll(append(stale, decoys...)...); err != nil {
-		return err
+		return synced, err
 	}
 	if err := writeFile(decoys[0], bytes.NewReader(make([]byte, logHeaderSize))); err != nil {
-		return err
+		return synced, err
 	}
 	db, err := openDatabase(v.dir, false, v.logger)
 	if err != nil {
-		return err
+		return synced, err
 	}
 	if err := db.close(); err != nil {
-		return err
+		return synced, err
 	}
-	return errors.Join(removeAll(decoys...), removeNeedless(v.dir))
+	return synced, errors.Join(removeAll(decoys...), removeNeedless(v.dir))
 }
 
 // resumeRecovery recovers a volume that there was no room to recover at start-up.

@@ -62,7 +62,7 @@ func (r *roster) flush() error {
 	}
 	at := rosterHeaderSize + rosterNameSize*r.written()
 	if _, err := r.file.WriteAt(r.pending, int64(at)); err != nil {
-		return err
+		return asFull(err)
 	}
 	r.pending = r.pending[:0]
 	return r.file.Sync()
@@ -75,6 +75,23 @@ func (r *roster) count(logged int64) error {
 	r.header = frame(r.header[:0], kindRoster, body[:])
 	_, err := r.file.WriteAt(r.header, 0)
 	return err
+}
+
+// raiseRoster records that more had been synced than a roster counts. One that cannot be read is doubt enough.
+func raiseRoster(path string, logged int64) error {
+	body, _, err := readFrame(path, kindRoster)
+	if errors.Is(err, ErrDamaged) || errors.Is(err, os.ErrNotExist) || err == nil && len(body) != 16 {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	file, err := os.OpenFile(path, os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	binary.BigEndian.PutUint64(body, uint64(logged))
+	_, err = file.WriteAt(frame(nil, kindRoster, body), 0)
+	return errors.Join(err, file.Sync(), file.Close())
 }
 
 func readRoster(path string) (ledgers []int64, logged int64, err error) {

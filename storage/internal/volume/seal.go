@@ -75,6 +75,11 @@ func (s *Store) seal(v *volume) error {
 	if !v.closed {
 		return nil
 	}
+	if s.failure() != nil {
+		if err := evictFiles(v.dir); err != nil {
+			return err
+		}
+	}
 	files, err := describeFiles(v.dir)
 	if err != nil {
 		return err

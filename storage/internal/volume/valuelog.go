@@ -76,14 +76,20 @@ func (l *valueLog) prefill(size int64) error {
 	end = roundUp(end, page)
 	for at := max(roundUp(l.end, page), l.zeroed); at < end; at = l.zeroed {
 		n := min(end-at, step-at%step)
-		if _, err := l.file.WriteAt(zeros[:n], at); errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
-			return fmt.Errorf("%w: %w", ErrFull, err)
-		} else if err != nil {
-			return err
+		if _, err := l.file.WriteAt(zeros[:n], at); err != nil {
+			return asFull(err)
 		}
 		l.zeroed = at + n
 	}
 	return nil
+}
+
+// asFull marks the failure of a write for lack of space, which may be tried again.
+func asFull(err error) error {
+	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
+		return fmt.Errorf("%w: %w", ErrFull, err)
+	}
+	return err
 }
 
 func roundUp(n, unit int64) int64 { return (n + unit - 1) / unit * unit }

@@ -93,7 +93,9 @@ type writer struct {
 	db         *database
 	roster     *roster
 	valueLog   valueLog
+	index      indexLog
 	commits    uint64
+	commitBase uint64
 	bytes      int64
 	logged     int64 // in all value logs
 	witnessed  int64 // the same, at the last checkpoint
@@ -117,7 +119,10 @@ func (s *Store) newWriter() (*writer, error) {
 		return nil, errors.Join(err, w.roster.file.Close(), v.removeFiles())
 	}
 	v.db, v.writer, w.valueLog.db = w.db, w, w.db
-	if err := errors.Join(w.valueLog.follow(), syncPath(s.dir)); err != nil {
+	var indexErr error
+	w.index, indexErr = openIndexLog(v.dir)
+	w.commitBase, err = commitBase(v.dir)
+	if err := errors.Join(err, indexErr, w.valueLog.follow(), syncPath(s.dir)); err != nil {
 		return nil, errors.Join(err, s.discard(v))
 	}
 	for _, m := range findMappings(firstWALPath(v.dir)) {
@@ -128,7 +133,8 @@ func (s *Store) newWriter() (*writer, error) {
 
 // commit makes a group durable. After an error other than ErrFull the writer must not be used again.
 func (w *writer) commit(g *group) error {
-	txn := w.db.NewTransactionAt(w.commits, true)
+	number := w.commitBase + uint64(w.logged)
+	txn := w.db.NewTransactionAt(number-1, true)
 	defer txn.Discard()
 	defer clear(w.keys)
 	g.values = slices.Grow(g.values[:0], g.bytes)
@@ -152,10 +158,14 @@ func (w *writer) commit(g *group) error {
 	if err := w.valueLog.prefill(logged); err != nil {
 		return err
 	}
+	indexBytes := w.indexBytes + indexBytesPerPack*int64(len(w.keys))
+	if err := w.index.prefill(indexBytes); err != nil {
+		return err
+	}
 	if err := w.roster.flush(); err != nil {
 		return err
 	}
-	if err := txn.CommitAt(w.commits+1, nil); err != nil {
+	if err := txn.CommitAt(number, nil); err != nil {
 		return err
 	}
 	if err := w.valueLog.sync(logged); err != nil {
@@ -164,7 +174,7 @@ func (w *writer) commit(g *group) error {
 	w.commits++
 	w.bytes += int64(g.bytes)
 	w.logged += logged
-	w.indexBytes += indexBytesPerPack * int64(len(w.keys))
+	w.indexBytes = indexBytes
 	if w.tentative {
 		return nil
 	}
@@ -173,7 +183,7 @@ func (w *writer) commit(g *group) error {
 
 // close leaves the volume's files complete and unchanging.
 func (w *writer) close() error {
-	err := errors.Join(w.valueLog.file.Close(), w.db.close())
+	err := errors.Join(w.valueLog.file.Close(), w.index.file.Close(), w.db.close())
 	if err == nil {
 		err = w.roster.count(w.logged)
 	}
