@@ -20,6 +20,8 @@ type Metadata struct {
 	TLS *tls.Config
 	// User and Password log in to it, if it asks for that.
 	User, Password string
+	// Quota is the most that the store should hold, in bytes; 8 GiB if zero.
+	Quota int64
 }
 
 func (n *Node) connectStore(ctx context.Context, opts Options) error {
@@ -46,6 +48,7 @@ func (n *Node) connectStore(ctx context.Context, opts Options) error {
 		}
 		client, err = n.embed(ctx, etcd.Options{
 			Dir: opts.Dir, Region: n.region, Self: self, Peers: peers, Port: n.port, Identity: opts.Identity, Logger: n.logger,
+			Quota: opts.Metadata.quota(),
 		})
 	}
 	if err != nil {
@@ -59,7 +62,7 @@ func (n *Node) connectStore(ctx context.Context, opts Options) error {
 		client: client, root: rootOf(n.region), turns: newTurns(),
 		cutOff: func() bool { return n.majorityGone() || n.Detached() },
 	}
-	return nil
+	return n.keepSpace(ctx, opts.Metadata, peers)
 }
 
 func (n *Node) embed(ctx context.Context, opts etcd.Options) (*clientv3.Client, error) {

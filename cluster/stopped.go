@@ -7,7 +7,9 @@ import (
 	"github.com/geminga-mq/geminga/cluster/internal/etcd"
 )
 
-func rootOf(region string) string { return "/geminga/" + region + "/" }
+const regionsPrefix = "/geminga/"
+
+func rootOf(region string) string { return regionsPrefix + region + "/" }
 
 // ReadStopped is Store.List for the folder of a metadata member that is not running, which it leaves as it is.
 // It returns what the member last heard, or nothing if the folder has no member.

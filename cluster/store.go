@@ -13,6 +13,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/geminga-mq/geminga/cluster/internal/etcd"
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
@@ -23,7 +24,15 @@ const (
 	callTimeout  = 10 * time.Second
 	startTimeout = time.Minute
 	retryPause   = 25 * time.Millisecond
-	pageSize     = 2000
+)
+
+// For each page of a list etcd counts all the keys that are left, so small pages make a long list quadratic.
+// The first is small, since the size of its records is not known. Each later one doubles, up to about pageBytes.
+const (
+	pageSize  = 2000
+	pageBytes = 32 << 20
+	// listAttempts is how often a list starts, if compaction keeps taking away the revision that it reads.
+	listAttempts = 5
 )
 
 // ErrConflict reports that a guard did not hold, so nothing was changed.
@@ -56,6 +65,7 @@ type Store struct {
 	// cutOff says that trying again is pointless for now, and would only keep clients waiting.
 	cutOff func() bool
 	turns  *turns
+	space  *etcd.Space
 }
 
 // Get reads one record.
@@ -76,10 +86,19 @@ func (s *Store) List(ctx context.Context, prefix string) ([]Record, error) {
 }
 
 func (s *Store) list(ctx context.Context, prefix string) (records []Record, revision int64, err error) {
+	for range listAttempts {
+		if records, revision, err = s.listPages(ctx, prefix); !errors.Is(err, rpctypes.ErrCompacted) {
+			break
+		}
+	}
+	return records, revision, err
+}
+
+func (s *Store) listPages(ctx context.Context, prefix string) (records []Record, revision int64, err error) {
 	from, end := s.root+prefix, clientv3.GetPrefixRangeEnd(s.root+prefix)
-	for {
-		page, err := retry(ctx, s, func(ctx context.Context) (*clientv3.GetResponse, error) {
-			return s.client.Get(ctx, from, clientv3.WithRange(end), clientv3.WithLimit(pageSize), clientv3.WithRev(revision))
+	for limit, patience := pageSize, firstAttempt; ; patience = callTimeout / 4 {
+		page, err := retryPatiently(ctx, s, patience, func(ctx context.Context) (*clientv3.GetResponse, error) {
+			return s.client.Get(ctx, from, clientv3.WithRange(end), clientv3.WithLimit(int64(limit)), clientv3.WithRev(revision))
 		})
 		if err != nil {
 			return nil, 0, err
@@ -87,13 +106,16 @@ func (s *Store) list(ctx context.Context, prefix string) (records []Record, revi
 		if revision == 0 {
 			revision = page.Header.Revision
 		}
+		size := 0
 		for _, kv := range page.Kvs {
 			records = append(records, s.record(kv))
+			size += len(kv.Key) + len(kv.Value) + recordOverhead
 		}
 		if !page.More {
 			return records, revision, nil
 		}
 		from = string(page.Kvs[len(page.Kvs)-1].Key) + "\x00"
+		limit = max(1, min(2*limit, pageBytes/(size/len(page.Kvs))))
 	}
 }
 
@@ -120,6 +142,7 @@ func (s *Store) Commit(ctx context.Context, change Change) (revision int64, err 
 	var writes []clientv3.Op
 	for _, put := range change.Puts {
 		writes = append(writes, clientv3.OpPut(s.root+put.Key, string(put.Value)))
+		s.space.Wrote(len(put.Key) + len(put.Value) + recordOverhead)
 	}
 	for _, key := range change.Deletes {
 		writes = append(writes, clientv3.OpDelete(s.root+key))
@@ -127,7 +150,12 @@ func (s *Store) Commit(ctx context.Context, change Change) (revision int64, err 
 	attempts := 0
 	reply, err := retry(ctx, s, func(ctx context.Context) (*clientv3.TxnResponse, error) {
 		attempts++
-		return s.client.Txn(ctx).If(guards...).Then(writes...).Commit()
+		reply, err := s.client.Txn(ctx).If(guards...).Then(writes...).Commit()
+		if errors.Is(err, rpctypes.ErrNoSpace) {
+			s.space.Wake()
+			tasks.Sleep(ctx, 4*retryPause) // each attempt goes through Raft, and raises the alarm anew
+		}
+		return reply, err
 	})
 	switch {
 	case err != nil:
@@ -247,6 +275,11 @@ type starting struct{}
 func Starting(ctx context.Context) context.Context { return context.WithValue(ctx, starting{}, true) }
 
 func retry[T any](ctx context.Context, s *Store, call func(context.Context) (T, error)) (T, error) {
+	return retryPatiently(ctx, s, firstAttempt, call)
+}
+
+// retryPatiently is retry with a time of its own for the first attempt.
+func retryPatiently[T any](ctx context.Context, s *Store, patience time.Duration, call func(context.Context) (T, error)) (T, error) {
 	limit, patient := callTimeout, ctx.Value(starting{}) != nil
 	if patient {
 		limit = startTimeout
@@ -259,7 +292,8 @@ func retry[T any](ctx context.Context, s *Store, call func(context.Context) (T, 
 	defer end()
 	ctx, cancel := context.WithDeadline(ctx, from.Add(limit))
 	defer cancel()
-	for patience, attempts := firstAttempt, 1; ; attempts++ {
+	var noSpace error
+	for attempts := 1; ; attempts++ {
 		attempt, cancel := context.WithTimeout(ctx, patience)
 		reply, err := call(attempt)
 		if attempt.Err() != nil {
@@ -270,7 +304,13 @@ func retry[T any](ctx context.Context, s *Store, call func(context.Context) (T, 
 			s.turns.heard()
 			return reply, nil
 		}
+		if errors.Is(err, rpctypes.ErrNoSpace) {
+			noSpace = err
+		}
 		if hopeless(err) || (attempts > 1 && !patient && s.cutOff()) || !tasks.Sleep(ctx, retryPause) {
+			if noSpace != nil {
+				return reply, fmt.Errorf("%w: %w", ErrFull, noSpace)
+			}
 			return reply, notAnswering(err)
 		}
 	}

@@ -1,6 +1,7 @@
 package cluster
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -13,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/server/v3/storage/wal"
 	"go.uber.org/zap"
 )
@@ -162,6 +164,43 @@ func TestFollowerCatchesUpAfterCompaction(t *testing.T) {
 	}
 	if must(t, behind.reload(t.Context())); !late.is(want) {
 		t.Errorf("it has %v", late.values)
+	}
+}
+
+// compactingKV compacts the store after its first read, and counts its reads.
+type compactingKV struct {
+	clientv3.KV
+	reads int
+}
+
+func (kv *compactingKV) Get(ctx context.Context, key string, opts ...clientv3.OpOption) (*clientv3.GetResponse, error) {
+	reply, err := kv.KV.Get(ctx, key, opts...)
+	if kv.reads++; kv.reads == 1 && err == nil {
+		var written *clientv3.PutResponse
+		if written, err = kv.Put(ctx, "other", ""); err == nil {
+			_, err = kv.Compact(ctx, written.Header.Revision)
+		}
+	}
+	return reply, err
+}
+
+func TestLongListTakesFewPagesAndOutlivesCompaction(t *testing.T) {
+	const count = 15 * pageSize
+	s := newStore(t)
+	for first := 0; first < count; first += 125 {
+		var change Change
+		for i := range 125 {
+			change.Puts = append(change.Puts, Record{Key: fmt.Sprint("many/", first+i)})
+		}
+		_, err := s.Commit(t.Context(), change)
+		must(t, err)
+	}
+	kv := &compactingKV{KV: s.client.KV}
+	reader := &Store{client: &clientv3.Client{KV: kv}, root: s.root, turns: newTurns(), cutOff: s.cutOff}
+	got, err := reader.List(t.Context(), "many/")
+	// It takes six reads, and a few more if some time out. Pages of one size would take fifteen.
+	if err != nil || len(got) != count || kv.reads >= 15 {
+		t.Errorf("got %d of %d records in %d reads: %v", len(got), count, kv.reads, err)
 	}
 }
 

@@ -30,6 +30,22 @@ groups:
           action: >-
             Run `geminga status`. Start the metadata members that are down, or mend the network between them.
             The node resumes by itself.
+      - alert: GemingaMetadataFilling
+        expr: max by (cluster) (geminga_metadata_used_bytes / geminga_metadata_quota_bytes) > 0.6
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The metadata store of {{ $labels.cluster }} takes {{ $value | humanizePercentage }} of its quota."
+          action: At 75% new topics and admin writes are refused. Delete unused topics, shorten retention, or raise metadata.quota.
+      - alert: GemingaMetadataFull
+        expr: max by (cluster) (geminga_metadata_full) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The metadata store of {{ $labels.cluster }} is full, and new topics and admin writes are refused."
+          action: >-
+            Run `geminga status` for the figures. Delete topics or namespaces, or raise metadata.quota and restart one node
+            at a time. The region resumes by itself.
       - alert: GemingaMetadataMemberAwaited
         expr: max by (cluster) (geminga_metadata_members_awaited) > 0
         for: 5m

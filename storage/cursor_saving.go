@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/acks"
 )
 
@@ -69,6 +70,9 @@ func (c *Cursor) keepSaving(ctx context.Context) {
 		err := c.save(ctx)
 		for _, done := range waiters {
 			done(err)
+		}
+		if pause := c.inlinePause(); pause > 0 {
+			tasks.Sleep(ctx, pause)
 		}
 
 		c.mu.Lock()

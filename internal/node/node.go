@@ -87,6 +87,7 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 	n.onClose(member.Close)
 	n.failed = member.Failed()
 	n.labelled(cfg).MustRegister(standing{member, trust.certificates}, metadataKeys(member.Store()))
+	n.labelled(cfg).MustRegister(metadataSpace(member.Store())...)
 	ctx = cluster.Starting(ctx)
 
 	var logs *storage.Service

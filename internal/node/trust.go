@@ -96,6 +96,7 @@ func readSecret(setting, path string) (string, error) {
 
 func (t trust) metadata(cfg config.Config) cluster.Metadata {
 	m := cluster.Metadata{Members: map[string]string{}, URLs: cfg.External.Etcd, User: cfg.External.EtcdUser, Password: t.etcdPassword}
+	m.Quota = int64(cfg.Metadata.Quota)
 	for _, entry := range cfg.NodesWith(config.RoleMetadata) {
 		m.Members[entry.Name] = entry.Node
 	}

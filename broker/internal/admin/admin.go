@@ -159,6 +159,9 @@ func (a *api) serve(w http.ResponseWriter, r *http.Request) (any, error) {
 	if redirect, err := a.sendToPin(req); redirect != nil || err != nil {
 		return redirect, err
 	}
+	if err := a.checkRoom(req, route); err != nil {
+		return nil, err
+	}
 	result, err := route.handle(a, req)
 	if err == nil {
 		a.recordChange(req, route)

@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"time"
@@ -11,7 +12,13 @@ import (
 // healthTimeout outlasts an election, and is short enough for a load balancer to wait for the reason.
 const healthTimeout = 3 * time.Second
 
-func (a *api) health(r *request) (any, error) { return text("ok"), a.checkHealth(r.ctx) }
+// health fails while the metadata store is full, and ready does not: the node still serves its topics,
+// and an operator must be able to reach it to delete some.
+func (a *api) health(r *request) (any, error) {
+	return text("ok"), cmp.Or(a.checkHealth(r.ctx), a.Node.Store().Full())
+}
+
+func (a *api) ready(r *request) (any, error) { return text("ok"), a.checkHealth(r.ctx) }
 
 // checkHealth fails on a node that could not serve: one that cannot reach a majority of the metadata store,
 // or that reaches an external one but sees less than half of its region.

@@ -15,7 +15,7 @@ import (
 // ownRoutes are about the node that is asked, so even one that is no broker answers them itself.
 var ownRoutes = []route{
 	{get, v2 + "/brokers/health", anyone, (*api).health},
-	{get, v2 + "/brokers/ready", anyone, (*api).health},
+	{get, v2 + "/brokers/ready", anyone, (*api).ready},
 	{get, "/metrics", mayMonitor, (*api).getMetrics},
 	{get, "/debug/pprof/{profile}", superuser, (*api).getProfile},
 }

@@ -81,6 +81,9 @@ func (a *api) getStatus(r *request) (any, error) {
 		s.note("messages cannot be stored: %v", err)
 	}
 	s.Problems = append(s.Problems, shortages...)
+	if err := a.Node.Store().Full(); err != nil {
+		s.note("new topics and admin writes are refused: %v", err)
+	}
 	s.judgeMetadataMembers(a.Node.MetadataMembers())
 	s.judge(maxLag)
 	return s, nil

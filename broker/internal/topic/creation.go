@@ -83,6 +83,9 @@ func (r *Registry) PartitionsForClient(ctx context.Context, name names.Topic, ma
 	if exists, err := r.Exists(ctx, name); exists || err != nil {
 		return 0, err
 	}
+	if err := r.metadataRoomForTopic(ctx, name); err != nil {
+		return 0, err
+	}
 	err = r.WithRoom(ctx, name.Namespace, auto.Partitions, func() error {
 		if err := r.catalog.CreatePartitioned(ctx, name, auto.Partitions); err != nil && !errors.Is(err, policy.ErrExists) {
 			return refuse(Unavailable, "creating topic %s: %v", name, err)

@@ -16,7 +16,9 @@ func (r *Registry) Open(ctx context.Context, name names.Topic, create bool) (*To
 	// now, as when two regions made it a plain and a partitioned topic at once.
 	var obstacle error
 	if create {
-		obstacle = r.checkCreatable(ctx, name)
+		if obstacle = r.checkCreatable(ctx, name); obstacle == nil {
+			obstacle = r.metadataRoomForTopic(ctx, name)
+		}
 	}
 	s, err := r.loadOwned(ctx, name, create && obstacle == nil || r.isPartition(name))
 	if err == nil {
@@ -70,10 +72,13 @@ func (r *Registry) Replica(ctx context.Context, topic, generation string, ownLis
 		return nil, "", err
 	}
 	// The sender may know of partitions that this region has yet to hear of.
-	wanted := ownList || !r.unlisted(name)
-	s, err := r.loadOwned(ctx, name, wanted)
-	if !wanted && CodeOf(err) == NotFound {
-		err = replicator.ErrUnlisted
+	obstacle := replicator.ErrUnlisted
+	if ownList || !r.unlisted(name) {
+		obstacle = r.metadataRoomForTopic(ctx, name)
+	}
+	s, err := r.loadOwned(ctx, name, obstacle == nil)
+	if obstacle != nil && CodeOf(err) == NotFound {
+		err = obstacle
 	}
 	if err != nil {
 		return nil, "", err

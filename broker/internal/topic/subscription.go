@@ -120,6 +120,11 @@ func (t *Topic) subscribe(ctx context.Context, o SubscribeOptions) (*Consumer, e
 		if o.Durable && t.rules.Load().noAutoSubscriptions {
 			return nil, t.errNoAutoSubscription(NoSubscription, o.Subscription)
 		}
+		if o.Durable {
+			if err := noMetadataRoom("a subscription of "+t.name.String(), t.log.CheckMetadataRoom(ctx)); err != nil {
+				return nil, err
+			}
+		}
 		if err := t.create(ctx, t.readable(o.View), o.Subscription, o.Start, o.Durable); err != nil {
 			return nil, err
 		}

@@ -54,6 +54,8 @@ type Options struct {
 	Port     *port.Port
 	Identity *certs.Identity // the port's; nil without TLS
 	Logger   *slog.Logger
+	// Quota is what a Space keeps the store to.
+	Quota int64
 }
 
 // Member is a running etcd member with a client that calls it directly.
@@ -90,6 +92,7 @@ func (m *Member) start(ctx context.Context) error {
 		return err
 	}
 	m.Client = v3client.New(server.Server)
+	m.Client.Maintenance = ownMaintenance{m.Client.Maintenance, server.Server}
 	m.server.Store(server)
 	if err := m.checkScheme(server); err != nil {
 		return err
@@ -144,6 +147,10 @@ func (m *Member) configure() *embed.Config {
 	// The check has a wiped node wait five seconds, and a change needs a majority anyway.
 	config.StrictReconfigCheck = false
 	config.AutoCompactionMode, config.AutoCompactionRetention = embed.CompactorModePeriodic, "5m"
+	// At its own quota etcd refuses every put, and a delete, a takeover and a start each need one.
+	// So it has none, and the nodes refuse what the region can do without.
+	config.QuotaBackendBytes = -1
+	config.BootstrapDefragThresholdMegabytes = uint(max(m.opts.Quota/8, worthDefragment) >> 20)
 	config.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zapLogger(m.opts.Logger))
 	return config
 }

@@ -126,7 +126,7 @@ func (n *node) listening(ctx context.Context) bool {
 func (n *node) healthy(ctx context.Context) bool {
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, n.httpURL()+"/admin/v2/brokers/health", nil)
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, n.httpURL()+"/admin/v2/brokers/ready", nil)
 	if err != nil {
 		return false
 	}

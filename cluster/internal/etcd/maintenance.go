@@ -1,0 +1,250 @@
+package etcd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/server/v3/etcdserver"
+	"google.golang.org/grpc"
+)
+
+const (
+	// fullKey is there while the store is full, so that all nodes agree, and still do after a restart.
+	fullKey = "space/full"
+	// defragmentKey is held, under a lease, by the node that defragments the members.
+	defragmentKey = "space/defragmenting"
+
+	statusTimeout = time.Second
+	// maintenanceTimeout allows for a member that reads or rewrites a file of many gigabytes.
+	maintenanceTimeout = 10 * time.Minute
+)
+
+// maintenance makes etcd's maintenance calls, each with a deadline.
+type maintenance struct {
+	opts    SpaceOptions
+	client  *clientv3.Client
+	members []clientv3.Maintenance // each reaches one, whatever endpoint it is given
+	conns   []*grpc.ClientConn
+}
+
+// ownMaintenance mends the client of an embedded member, whose Defragment panics for want of a gRPC health service.
+type ownMaintenance struct {
+	clientv3.Maintenance
+	server *etcdserver.EtcdServer
+}
+
+func (m ownMaintenance) Defragment(context.Context, string) (*clientv3.DefragmentResponse, error) {
+	return &clientv3.DefragmentResponse{}, m.server.Defragment()
+}
+
+type memberStatus struct {
+	*clientv3.StatusResponse
+	member clientv3.Maintenance
+}
+
+func (m memberStatus) alarmed() bool {
+	return slices.ContainsFunc(m.Errors, func(text string) bool { return strings.Contains(text, etcdserverpb.AlarmType_NOSPACE.String()) })
+}
+
+func newMaintenance(opts SpaceOptions) (*maintenance, error) {
+	m := &maintenance{opts: opts, client: opts.Client}
+	if opts.Embedded {
+		m.members = append(m.members, opts.Client.Maintenance)
+	}
+	if opts.Remote == nil {
+		return m, nil
+	}
+	for _, endpoint := range opts.Remote.Endpoints() {
+		conn, err := opts.Remote.Dial(endpoint)
+		if err != nil {
+			m.close()
+			return nil, fmt.Errorf("dialling the metadata member at %s: %w", endpoint, err)
+		}
+		// Without the client's own options, a call to a member that is down fails at once.
+		m.members = append(m.members, clientv3.NewMaintenanceFromMaintenanceClient(etcdserverpb.NewMaintenanceClient(conn), nil))
+		m.conns = append(m.conns, conn)
+	}
+	return m, nil
+}
+
+func (m *maintenance) close() {
+	for _, conn := range m.conns {
+		_ = conn.Close()
+	}
+}
+
+// statuses leaves out the members that do not answer, or whose figures may be far behind.
+func (m *maintenance) statuses(ctx context.Context) []memberStatus {
+	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
+	defer cancel()
+	all := make([]memberStatus, len(m.members))
+	var asking sync.WaitGroup
+	for i, member := range m.members {
+		asking.Go(func() {
+			if status, err := member.Status(ctx, ""); err == nil && status.Leader != 0 && !status.IsLearner {
+				all[i] = memberStatus{status, member}
+			}
+		})
+	}
+	asking.Wait()
+	return slices.DeleteFunc(all, func(status memberStatus) bool { return status.member == nil })
+}
+
+func (m *maintenance) revision(ctx context.Context) (int64, error) {
+	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
+	defer cancel()
+	found, err := m.client.Get(ctx, m.opts.Root+fullKey)
+	if err != nil {
+		return 0, err
+	}
+	return found.Header.Revision, nil
+}
+
+// shared reports whether the store has, or may have, keys that are no region's.
+func (m *maintenance) shared(ctx context.Context) bool {
+	if !m.opts.External {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
+	defer cancel()
+	for _, outside := range [][2]string{{"\x00", m.opts.Regions}, {clientv3.GetPrefixRangeEnd(m.opts.Regions), "\x00"}} {
+		if found, err := m.client.Get(ctx, outside[0], clientv3.WithRange(outside[1]), clientv3.WithCountOnly()); err != nil || found.Count > 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// compact returns once the history before a revision is gone, even if another node asked first.
+func (m *maintenance) compact(ctx context.Context, revision int64) error {
+	ctx, cancel := context.WithTimeout(ctx, maintenanceTimeout)
+	defer cancel()
+	if _, err := m.client.Compact(ctx, revision, clientv3.WithCompactPhysical()); !errors.Is(err, rpctypes.ErrCompacted) {
+		return err
+	}
+	return nil
+}
+
+// compactAll drops all history, and returns once a member's status shows it.
+func (m *maintenance) compactAll(ctx context.Context) error {
+	revision, err := m.revision(ctx)
+	if err == nil {
+		err = m.compact(ctx, revision)
+	}
+	if err != nil {
+		return err
+	}
+	// A member counts freed pages only two commits later, which an idle one never makes.
+	// Revoking a lease forces a commit, and adds no revision.
+	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
+	defer cancel()
+	for range 3 {
+		lease, err := m.client.Grant(ctx, int64(time.Minute.Seconds()))
+		if err == nil {
+			_, err = m.client.Revoke(ctx, lease.ID)
+		}
+		if errors.Is(err, rpctypes.ErrNoSpace) {
+			break // defragmenting will count them
+		} else if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (m *maintenance) markedFull(ctx context.Context) (bool, error) {
+	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
+	defer cancel()
+	found, err := m.client.Get(ctx, m.opts.Root+fullKey)
+	return err == nil && len(found.Kvs) > 0, err
+}
+
+func (m *maintenance) markFull(ctx context.Context, full bool) error {
+	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
+	defer cancel()
+	write := clientv3.OpDelete(m.opts.Root + fullKey)
+	if full {
+		write = clientv3.OpPut(m.opts.Root+fullKey, "")
+	}
+	_, err := m.client.Txn(ctx).Then(write).Commit()
+	return err
+}
+
+// defragmentInTurn does the members that are due, one after another, unless another node is at it.
+func (m *maintenance) defragmentInTurn(ctx context.Context, members []memberStatus, due func(memberStatus) bool) error {
+	if !slices.ContainsFunc(members, due) {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, maintenanceTimeout)
+	defer cancel()
+	lease, err := m.client.Grant(ctx, int64(maintenanceTimeout.Seconds()))
+	if err != nil {
+		return err
+	}
+	defer func() {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopTimeout)
+		defer cancel()
+		_, _ = m.client.Revoke(ctx, lease.ID) // or else it expires
+	}()
+	key := m.opts.Root + defragmentKey
+	taken, err := m.client.Txn(ctx).If(clientv3.Compare(clientv3.ModRevision(key), "=", 0)).
+		Then(clientv3.OpPut(key, "", clientv3.WithLease(lease.ID))).Commit()
+	if err != nil || !taken.Succeeded {
+		return err
+	}
+	return m.defragment(ctx, due)
+}
+
+// defragment asks each member how it stands just before its turn, since another node may have done it.
+func (m *maintenance) defragment(ctx context.Context, due func(memberStatus) bool) error {
+	for _, member := range m.members {
+		asking, cancel := context.WithTimeout(ctx, changeTimeout)
+		status, err := member.Status(asking, "")
+		cancel()
+		if err != nil || !due(memberStatus{status, member}) {
+			continue
+		}
+		if _, err := member.Defragment(ctx, ""); err != nil {
+			return fmt.Errorf("defragmenting member %x: %w", status.Header.MemberId, err)
+		}
+		m.opts.Logger.Info("defragmented a metadata member", "member", fmt.Sprintf("%x", status.Header.MemberId), "size_before", status.DbSize)
+	}
+	return nil
+}
+
+// disarm ends the NOSPACE alarm, after defragmenting each member whose file has reached the limit.
+// That takes no turns: no lock can be written, and the store takes no writes that it could hold up.
+func (m *maintenance) disarm(ctx context.Context, limit int64) error {
+	ctx, cancel := context.WithTimeout(ctx, maintenanceTimeout)
+	defer cancel()
+	defragmenting := m.defragment(ctx, func(member memberStatus) bool { return member.DbSize >= limit })
+	for _, member := range m.statuses(ctx) {
+		if member.DbSizeQuota > 0 && member.DbSize >= member.DbSizeQuota-member.DbSizeQuota/50 {
+			return errors.Join(defragmenting, fmt.Errorf("member %x still takes %d of its %d bytes: raise its --quota-backend-bytes",
+				member.Header.MemberId, member.DbSize, member.DbSizeQuota))
+		}
+	}
+	ctx, cancel = context.WithTimeout(ctx, changeTimeout)
+	defer cancel()
+	raised, err := m.client.AlarmList(ctx)
+	if err != nil {
+		return fmt.Errorf("listing the alarms: %w", err)
+	}
+	for _, alarm := range raised.Alarms {
+		if alarm.Alarm != etcdserverpb.AlarmType_NOSPACE {
+			continue
+		}
+		if _, err := m.client.AlarmDisarm(ctx, (*clientv3.AlarmMember)(alarm)); err != nil {
+			return fmt.Errorf("disarming the alarm: %w", err)
+		}
+	}
+	return defragmenting
+}

@@ -1,0 +1,300 @@
+package etcd
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/geminga-mq/geminga/internal/tasks"
+)
+
+const (
+	measureInterval = time.Second
+	// A full store is compacted again and again, to find what has been deleted. That ends other
+	// users' watches and lists, so it is done less often to one that is shared.
+	fullPause, sharedFullPause = 2 * time.Second, time.Minute
+	// alarmPause is between attempts to end an alarm, each of which defragments.
+	alarmPause = 10 * time.Second
+	// historyLife is how long an old revision is kept while there is room for it.
+	historyLife = 5 * time.Minute
+	// A member serves nothing while it is defragmented, for a time that grows with what it holds.
+	// Up to quickDefragment that is too short to notice, so it is done for as little gain as worthDefragment.
+	quickDefragment, worthDefragment = 32 << 20, 64 << 20
+	defragmentRetryPause             = time.Minute
+)
+
+// Usage is how much of its quota the store takes. The sizes are zero while no member tells them.
+type Usage struct {
+	// Size is that of the largest member's file, and InUse what records and their history take of it.
+	Size, InUse, Quota int64
+	// Full says that compaction did not make enough room.
+	Full bool
+	// Alarm says that etcd has raised NOSPACE, and refuses every put.
+	Alarm bool
+	// Trouble is why the last attempt to make room failed.
+	Trouble error
+}
+
+// Limit is where the store counts as full. The rest of the quota is for the writes that must go on.
+func (u Usage) Limit() int64 { return u.Quota / 4 * 3 }
+
+// Resume is where a full store has room again.
+func (u Usage) Resume() int64 { return u.Quota / 10 * 7 }
+
+// SpaceOptions describes the store that a Space looks after.
+type SpaceOptions struct {
+	Client *clientv3.Client
+	// Embedded says that Client calls a member in this process. Remote, if set, has the endpoints of all the others.
+	Embedded bool
+	Remote   *clientv3.Client
+	// External says that somebody else runs the store: it may have other users, and may never compact itself.
+	External bool
+	// Regions is the prefix of all regions' keys, and Root that of this one's.
+	Regions, Root string
+	Quota         int64
+	Logger        *slog.Logger
+}
+
+// Space keeps the store within its quota: it compacts, defragments and disarms the NOSPACE alarm.
+// Every node runs one. Each step is harmless to repeat, so there is no leader, whose election would need a put.
+type Space struct {
+	opts        SpaceOptions
+	maintenance *maintenance
+	tasks       *tasks.Group
+	wake        chan struct{}
+	written     atomic.Int64 // by this node, since the last measurement
+
+	mu       sync.Mutex
+	usage    Usage
+	measured chan struct{} // closed when usage is replaced
+
+	// The rest belongs to the goroutine that runs check.
+	lowest                         int64 // in use, since the last compaction
+	nextCompaction, nextDefragment time.Time
+	historyLife                    time.Duration
+	sampledAt                      time.Time
+	sampledRevision                int64
+}
+
+// KeepSpace starts looking after a store, which need not answer yet.
+func KeepSpace(ctx context.Context, opts SpaceOptions) (*Space, error) {
+	s, err := newSpace(opts)
+	if err != nil {
+		return nil, err
+	}
+	s.measure(ctx) // so that a node which starts on a full store knows it from its first request
+	s.tasks.Go(func(ctx context.Context) {
+		for more := true; more; more = tasks.Sleep(ctx, 10*time.Millisecond) {
+			s.check(ctx)
+			select {
+			case <-s.wake:
+			case <-time.After(measureInterval):
+			case <-ctx.Done():
+			}
+		}
+	})
+	return s, nil
+}
+
+func newSpace(opts SpaceOptions) (*Space, error) {
+	m, err := newMaintenance(opts)
+	return &Space{
+		opts: opts, maintenance: m, tasks: tasks.NewGroup(), historyLife: historyLife,
+		wake: make(chan struct{}, 1), measured: make(chan struct{}),
+	}, err
+}
+
+// Close waits for a compaction or defragmentation of this node's member that is under way.
+func (s *Space) Close() {
+	s.tasks.Stop()
+	s.maintenance.close()
+}
+
+// Usage returns the last measurement.
+func (s *Space) Usage() Usage {
+	usage, _ := s.latest()
+	return usage
+}
+
+func (s *Space) latest() (Usage, <-chan struct{}) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.usage, s.measured
+}
+
+// Settled is Usage for a write that can wait. If the store has reached its limit, it waits
+// for compaction to show whether that was only history.
+func (s *Space) Settled(ctx context.Context) (Usage, error) {
+	for {
+		usage, measured := s.latest()
+		if usage.Full || (!usage.Alarm && (usage.Quota == 0 || usage.InUse+s.written.Load() < usage.Limit())) {
+			return usage, nil
+		}
+		s.Wake()
+		select {
+		case <-measured:
+		case <-ctx.Done():
+			return usage, ctx.Err()
+		}
+	}
+}
+
+// Wrote counts a write, so that a burst of them does not outrun the measurements.
+func (s *Space) Wrote(bytes int) {
+	if quota := s.Usage().Quota; s.written.Add(int64(bytes)) > quota/32 && quota > 0 {
+		s.Wake()
+	}
+}
+
+// Wake has the store measured at once.
+func (s *Space) Wake() {
+	select {
+	case s.wake <- struct{}{}:
+	default:
+	}
+}
+
+// check measures the store, and makes what room it should.
+func (s *Space) check(ctx context.Context) {
+	members := s.measure(ctx)
+	usage := s.Usage()
+	s.expireHistory(ctx, usage)
+	if len(members) == 0 {
+		return
+	}
+	if usage.Alarm || usage.InUse >= usage.Limit() || usage.Full {
+		if !usage.Full || time.Now().After(s.nextCompaction) {
+			members = s.relieve(ctx, usage)
+		}
+	} else if usage.InUse-s.lowest >= usage.Quota/8 {
+		if s.lowest = usage.InUse; !s.maintenance.shared(ctx) {
+			s.complain(ctx, "the metadata store cannot be compacted", s.maintenance.compactAll(ctx))
+			members = s.measure(ctx)
+		}
+	}
+	s.defragment(ctx, members)
+}
+
+// measure publishes what the members say.
+func (s *Space) measure(ctx context.Context) []memberStatus {
+	written := s.written.Load()
+	members := s.maintenance.statuses(ctx)
+	before := s.Usage()
+	usage := Usage{Full: before.Full, Trouble: before.Trouble}
+	if len(members) > 0 {
+		usage.InUse, usage.Quota = members[0].DbSizeInUse, s.opts.Quota
+		for _, member := range members {
+			// All hold the same records. One that shows more has yet to finish a compaction.
+			usage.Size, usage.InUse = max(usage.Size, member.DbSize), min(usage.InUse, member.DbSizeInUse)
+			if usage.Alarm = usage.Alarm || member.alarmed(); member.DbSizeQuota > 0 {
+				usage.Quota = min(usage.Quota, member.DbSizeQuota)
+			}
+		}
+		s.lowest = min(s.lowest, usage.InUse)
+		if marked, err := s.maintenance.markedFull(ctx); err == nil {
+			usage.Full = (usage.Alarm && before.Full) || (marked && usage.InUse >= usage.Resume())
+			if marked && !usage.Full {
+				_ = s.maintenance.markFull(ctx, false) // the next measurement tries again
+			}
+		}
+	}
+	s.publish(usage)
+	s.written.Add(-written)
+	return members
+}
+
+func (s *Space) publish(usage Usage) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if usage.Full && !s.usage.Full {
+		s.opts.Logger.Error("the metadata store is full", "in_use", usage.InUse, "quota", usage.Quota, "alarm", usage.Alarm)
+	} else if !usage.Full && s.usage.Full {
+		s.opts.Logger.Info("the metadata store has room again", "in_use", usage.InUse, "quota", usage.Quota)
+	}
+	close(s.measured)
+	s.usage, s.measured = usage, make(chan struct{})
+}
+
+// relieve drops all history of a store that has reached its limit. If that is not enough, it is full.
+// Writes that can wait are held meanwhile, so what is left is not history that they have added since.
+func (s *Space) relieve(ctx context.Context, before Usage) []memberStatus {
+	began := time.Now()
+	trouble := s.maintenance.compactAll(ctx)
+	refused := errors.Is(trouble, rpctypes.ErrPermissionDenied)
+	if trouble != nil && !refused && !before.Alarm {
+		s.complain(ctx, "the metadata store cannot be compacted", trouble)
+		tasks.Sleep(ctx, measureInterval)
+		return nil
+	}
+	if before.Alarm {
+		s.opts.Logger.Warn("the metadata store has run out of space, and is being compacted and defragmented")
+		trouble = errors.Join(trouble, s.maintenance.disarm(ctx, before.Limit()))
+	}
+	s.complain(ctx, "no room can be made in the metadata store", trouble)
+	members := s.measure(ctx)
+	usage := s.Usage()
+	s.lowest, usage.Trouble = usage.InUse, trouble
+	switch {
+	case usage.Alarm:
+		usage.Full = true
+	case !usage.Full && len(members) > 0 && usage.InUse >= usage.Limit():
+		usage.Full = true
+		s.complain(ctx, "the other nodes cannot be told that the metadata store is full", s.maintenance.markFull(ctx, true))
+	}
+	s.publish(usage)
+
+	// Compaction ends the lists that are under way, so they are left time to finish.
+	pause := max(fullPause, 4*time.Since(began))
+	if usage.Alarm {
+		pause = max(pause, alarmPause)
+	} else if usage.Full && s.maintenance.shared(ctx) {
+		pause = max(pause, sharedFullPause)
+	}
+	s.nextCompaction = time.Now().Add(pause)
+	return members
+}
+
+// expireHistory does for an external store what an embedded member does itself. Compaction is of the whole
+// store, so one that has other users keeps its history until that takes half of the quota.
+func (s *Space) expireHistory(ctx context.Context, usage Usage) {
+	if !s.opts.External || time.Since(s.sampledAt) < s.historyLife {
+		return
+	}
+	revision, err := s.maintenance.revision(ctx)
+	if err != nil {
+		return
+	}
+	if s.sampledRevision > 0 && (2*usage.InUse > usage.Quota || !s.maintenance.shared(ctx)) {
+		s.complain(ctx, "the external etcd cannot be compacted", s.maintenance.compact(ctx, s.sampledRevision))
+	}
+	s.sampledAt, s.sampledRevision = time.Now(), revision
+}
+
+// defragment gives back the disk that compaction has freed, while all members are there to stand in for each other.
+func (s *Space) defragment(ctx context.Context, members []memberStatus) {
+	usage := s.Usage()
+	if usage.Alarm || len(members) < len(s.maintenance.members) || time.Now().Before(s.nextDefragment) {
+		return
+	}
+	due := func(member memberStatus) bool {
+		free := member.DbSize - member.DbSizeInUse
+		return (member.DbSize >= usage.Limit() && free >= usage.Quota/8) ||
+			(free >= worthDefragment && member.DbSizeInUse <= quickDefragment && !s.maintenance.shared(ctx))
+	}
+	if err := s.maintenance.defragmentInTurn(ctx, members, due); err != nil {
+		s.complain(ctx, "the metadata store cannot be defragmented", err)
+		s.nextDefragment = time.Now().Add(defragmentRetryPause)
+	}
+}
+
+func (s *Space) complain(ctx context.Context, message string, err error) {
+	if err != nil && ctx.Err() == nil {
+		s.opts.Logger.Warn(message, "error", err)
+	}
+}
