@@ -180,8 +180,15 @@ func TestAcksThatDoNotApplyAreAnsweredAndIgnored(t *testing.T) {
 	c.subscribe(subscription("t", pb.Subscribe_SHARED))
 	c.flow(2)
 	a, b := c.delivery().Id, c.delivery().Id
-	c.ack(true, b)
-	c.ack(false,
+	refusedAck := func(cumulative bool, ids ...*pb.ID) {
+		var reply pb.AckReply
+		c.send(pb.Kind_ACK, &pb.Ack{Consumer: one, Request: one, Cumulative: &cumulative, Ids: ids})
+		if c.expect(pb.Kind_ACK_RESPONSE, &reply); reply.GetCode() != pb.Code_NOT_ALLOWED {
+			t.Errorf("got %v, want a refusal", &reply)
+		}
+	}
+	refusedAck(true, b)
+	refusedAck(false,
 		&pb.ID{Ledger: a.Ledger, Entry: new(int64(2))},
 		&pb.ID{Ledger: new(a.GetLedger() ^ 0xffff), Entry: a.Entry},
 		&pb.ID{Ledger: new(int64(-1)), Entry: new(int64(-1))},

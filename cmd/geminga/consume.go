@@ -165,6 +165,10 @@ func (c *consumption) copy(ctx context.Context, consumer receiver, output io.Wri
 func (c *consumption) acknowledge(consumer receiver, ids []pulsar.MessageID) error {
 	for deadline := time.Now().Add(time.Duration(c.node.timeout)); ; time.Sleep(100 * time.Millisecond) {
 		err := consumer.AckIDList(ids)
+		// After a failover the ids are another region's, and this one sends those messages again.
+		if err != nil && strings.Contains(err.Error(), "each region has ids of its own") {
+			return nil
+		}
 		if err == nil || time.Now().After(deadline) {
 			var each pulsar.AckError // its text lists every id
 			if errors.As(err, &each) {

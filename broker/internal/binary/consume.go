@@ -1,6 +1,8 @@
 package binary
 
 import (
+	"errors"
+
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
@@ -56,8 +58,13 @@ func (c *conn) acknowledge(frame wire.Frame) error {
 		err = k.attached.Ack(ack.IDs)
 	case len(ack.IDs) == 1:
 		err = k.attached.AckThrough(ack.IDs[0])
+	default:
+		err = notAllowed("a cumulative ack takes one message id, and this has %d", len(ack.IDs))
 	}
-	if err == nil {
+	if errors.Is(err, dispatch.ErrAckIgnored) {
+		err = notAllowed("%v", err)
+	}
+	if k != nil {
 		k.attached.CheckEnd()
 	}
 	if !ack.WantsReceipt {

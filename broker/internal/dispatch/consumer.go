@@ -3,6 +3,8 @@ package dispatch
 import (
 	"cmp"
 	"context"
+	"errors"
+	"fmt"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/auth"
@@ -69,6 +71,8 @@ type Consumer struct {
 	member member
 	epoch  uint64
 	gone   bool
+	// ackFailure is why an ack that had to wait was not applied, until Sync has told.
+	ackFailure error
 }
 
 // change runs f on a consumer that is still a member, and then looks for work.
@@ -107,24 +111,26 @@ func (c *Consumer) Drained() {
 	c.change(func(s *Subscription) { s.core.setBackedUp(&c.member, false) })
 }
 
+// ErrAckIgnored is an ack that can never be applied.
+var ErrAckIgnored = errors.New("the ack is ignored")
+
 // Ack acknowledges entries, or parts of them, whichever consumer they were sent
-// to. An id that is not in the log is ignored: it may be another region's.
-// It overwrites ids.
+// to. If it cannot apply one, it still applies the others.
 func (c *Consumer) Ack(ids []wire.ID) error {
-	ids, unread := c.sub.fitMasks(ids)
+	var failure error
 	err := c.ack(int64(len(ids)), func(s *Subscription) {
 		whole := s.indexes[:0]
 		for _, id := range ids {
 			index, ok := s.find(id)
 			switch {
+			case !ok && failure == nil:
+				failure = s.checkGone(id)
 			case !ok:
 			case len(id.Remaining) == 0:
 				whole = append(whole, index)
 				s.core.acked(index)
-			case s.cursor.AckPart(index, id.Remaining):
-				s.core.acked(index)
 			default:
-				s.core.partlyAcked(index, countBits(s.cursor.Remaining(index)))
+				failure = cmp.Or(failure, c.ackPart(index, id.Remaining))
 			}
 		}
 		s.cursor.Ack(whole...)
@@ -135,26 +141,45 @@ func (c *Consumer) Ack(ids []wire.ID) error {
 			s.indexes = whole
 		}
 	})
-	return cmp.Or(err, unread)
+	return cmp.Or(err, failure)
 }
 
-// AckThrough acknowledges everything up to an id. Shared and Key_Shared ignore
+// AckThrough acknowledges everything up to an id. Shared and Key_Shared refuse
 // it, since it would cover what other consumers hold.
 func (c *Consumer) AckThrough(id wire.ID) error {
-	if err := c.sub.fitMask(&id); err != nil {
-		return err
-	}
-	return c.ack(1, func(s *Subscription) {
-		index, ok := s.find(id)
+	var failure error
+	err := c.ack(1, func(s *Subscription) {
+		// Clients name the entry before a batch that they have begun, also if that is its ledger's first.
+		index, ok := s.find(wire.ID{Ledger: id.Ledger, Entry: max(id.Entry, 0)})
 		switch {
-		case !ok || s.core.mode.Spreads():
+		case s.core.mode.Spreads():
+			failure = fmt.Errorf("%w: a %v subscription takes no cumulative ack", ErrAckIgnored, s.core.mode)
+		case !ok:
+			failure = s.checkGone(id)
+		case id.Entry < 0:
+			s.cursor.AckThrough(index - 1)
 		case len(id.Remaining) == 0:
 			s.cursor.AckThrough(index)
 		default:
 			s.cursor.AckThrough(index - 1)
-			s.cursor.AckPart(index, id.Remaining)
+			failure = c.ackPart(index, id.Remaining)
 		}
 	})
+	return cmp.Or(err, failure)
+}
+
+// checkGone returns nil if an id that the log does not hold is from before its first entry, and so needs no ack.
+func (s *Subscription) checkGone(id wire.ID) error {
+	index, match := s.log.IndexOf(storage.Position{Ledger: id.Ledger, Entry: id.Entry})
+	switch first, _ := s.log.Bounds(); {
+	case s.fleeting, match == storage.Exact: // it was acked when it was sent, or compacted away
+		return nil
+	case match == storage.Foreign:
+		return fmt.Errorf("%w: no message has the id %d:%d here, and each region has ids of its own", ErrAckIgnored, id.Ledger, id.Entry)
+	case index > first:
+		return fmt.Errorf("%w: no message of the topic has the id %d:%d", ErrAckIgnored, id.Ledger, id.Entry)
+	}
+	return nil
 }
 
 func (c *Consumer) ack(count int64, apply func(*Subscription)) error {
@@ -171,9 +196,6 @@ func (s *Subscription) find(id wire.ID) (int64, bool) {
 	index, match := s.source().IndexOf(storage.Position{Ledger: id.Ledger, Entry: id.Entry})
 	return index, match == storage.Exact
 }
-
-// Sync calls done once every ack so far is durable. done must not block.
-func (c *Consumer) Sync(done func(error)) { c.sub.cursor.Sync(done) }
 
 // Redeliver has entries sent again: in the modes that spread, those of ids that
 // this consumer holds, or with no ids all that it holds. In the other modes the

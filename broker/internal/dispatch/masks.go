@@ -2,17 +2,23 @@ package dispatch
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/wire"
 )
 
 // The mask of a partly acked batch is kept, saved, copied to other regions and sent with each redelivery.
-// So one that is wider than narrowMask words is first cut down to its batch, which costs one read for each batch.
+// So one that is wider than narrowMask words is first cut down to its batch. The size of a batch that was sent is
+// remembered. Any other costs a read, for which only that ack waits, and not its connection.
 const (
 	narrowMask = 16 // enough for a stock client's batch of 1,000
 	fitTimeout = 5 * time.Second
+	// These bound the sizes that a subscription remembers, and the words of the masks that wait.
+	maxWidths, maxUnfittedWords = 1024, 4 * wire.MaxBatch / 64
 )
 
 // FitMask returns a mask without the words that lie beyond the messages of its entry.
@@ -29,42 +35,126 @@ func FitMask(ctx context.Context, log Log, index int64, mask []uint64) ([]uint64
 	if len(entries) == 0 || entries[0].Index != index {
 		return nil, fmt.Errorf("entry %d, which is partly acked, is no longer in the log", index)
 	}
-	return mask[:min(len(mask), max(1, (int(entries[0].Count)+63)/64))], nil
+	return mask[:min(len(mask), wordsFor(entries[0].Count))], nil
 }
 
-// fitMask may read the log, so s.mu is not held.
-func (s *Subscription) fitMask(id *wire.ID) (err error) {
-	if len(id.Remaining) <= narrowMask {
-		return nil
-	}
-	s.mu.Lock()
-	log := s.source()
-	index, found := s.find(*id)
-	s.mu.Unlock()
-	if !found || s.cursor.NextUnacked(index) != index {
-		return nil // nothing of it is kept
-	}
-	if kept := s.cursor.Remaining(index); kept != nil {
-		id.Remaining = id.Remaining[:min(len(id.Remaining), len(kept))]
-		return nil
-	}
-	id.Remaining, err = FitMask(context.Background(), log, index, id.Remaining)
-	return err
+func wordsFor(messages int32) int { return max(1, (int(messages)+63)/64) }
+
+var errTooManyMasks = errors.New("too many acks of large batches are waiting for a read: try again")
+
+// wideMasks is what a subscription keeps for such masks. s.mu guards it.
+type wideMasks struct {
+	widths map[int64]int // of the large batches that were sent
+	// waiting is served in order, by a task that runs while it is not empty.
+	waiting []unfitted
+	words   int
+	resets  int // an ack from before a seek must not be applied after it
 }
 
-// fitMasks leaves out the wide masks from the first whose entry cannot be read. Their messages stay unacked.
-func (s *Subscription) fitMasks(ids []wire.ID) (fitted []wire.ID, err error) {
-	fitted = ids[:0]
-	for _, id := range ids {
-		if len(id.Remaining) > narrowMask {
-			if err == nil {
-				err = s.fitMask(&id)
-			}
-			if err != nil {
-				continue
-			}
+// unfitted is an ack whose batch has to be read, or a Sync that came after one.
+type unfitted struct {
+	by     *Consumer
+	log    Log
+	index  int64
+	mask   []uint64
+	resets int
+	synced func(error)
+}
+
+// noteWidth remembers the size of a batch that is being sent. s.mu is held.
+func (s *Subscription) noteWidth(index int64, messages int32) {
+	words, w := wordsFor(messages), &s.wide
+	if words <= narrowMask {
+		return
+	}
+	if len(w.widths) >= maxWidths {
+		maps.DeleteFunc(w.widths, func(index int64, _ int) bool { return s.cursor.NextUnacked(index) != index })
+	}
+	if len(w.widths) < maxWidths {
+		put(&w.widths, index, words)
+	}
+}
+
+// ackPart acks the messages of a batch that a mask leaves out, now or once the batch is read. s.mu is held.
+func (c *Consumer) ackPart(index int64, mask []uint64) error {
+	s, w := c.sub, &c.sub.wide
+	if len(mask) <= narrowMask || s.cursor.NextUnacked(index) != index {
+		s.applyMask(index, mask[:min(len(mask), narrowMask)])
+		return nil
+	}
+	if words := max(w.widths[index], len(s.cursor.Remaining(index))); words > 0 {
+		s.applyMask(index, mask[:min(len(mask), words)])
+		return nil
+	}
+	if w.words+len(mask) > maxUnfittedWords {
+		return errTooManyMasks
+	}
+	if len(w.waiting) == 0 && !s.tasks.Go(s.fitMasks) {
+		return ErrClosed
+	}
+	w.waiting = append(w.waiting, unfitted{by: c, log: s.source(), index: index, mask: slices.Clone(mask), resets: w.resets})
+	w.words += len(mask)
+	return nil
+}
+
+func (s *Subscription) applyMask(index int64, mask []uint64) {
+	if s.cursor.AckPart(index, mask) {
+		s.core.acked(index)
+	} else {
+		s.core.partlyAcked(index, countBits(s.cursor.Remaining(index)))
+	}
+}
+
+func (s *Subscription) fitMasks(ctx context.Context) {
+	w := &s.wide
+	for more := true; more; {
+		s.mu.Lock()
+		next := w.waiting[0]
+		s.mu.Unlock()
+		mask, err := FitMask(ctx, next.log, next.index, next.mask)
+
+		s.mu.Lock()
+		switch {
+		case next.synced != nil:
+			err, next.by.ackFailure = next.by.ackFailure, nil
+		case err != nil:
+			next.by.ackFailure = err
+		case next.resets != w.resets:
+			next.by.ackFailure = ErrClosed
+		default:
+			s.applyMask(next.index, mask)
+			s.stir()
 		}
-		fitted = append(fitted, id)
+		w.waiting[0] = unfitted{}
+		w.waiting, w.words = w.waiting[1:], w.words-len(next.mask)
+		more = len(w.waiting) > 0
+		s.mu.Unlock()
+		if next.synced != nil {
+			s.syncAcks(err, next.synced)
+		}
 	}
-	return fitted, err
+}
+
+// Sync calls done once every ack so far is durable, or with the reason why one is not. done must not block.
+func (c *Consumer) Sync(done func(error)) {
+	s := c.sub
+	s.mu.Lock()
+	if len(s.wide.waiting) > 0 {
+		s.wide.waiting = append(s.wide.waiting, unfitted{by: c, synced: done})
+		s.mu.Unlock()
+		return
+	}
+	failure := c.ackFailure
+	c.ackFailure = nil
+	s.mu.Unlock()
+	s.syncAcks(failure, done)
+}
+
+// syncAcks saves the other acks even if one has failed, since a consumer that closes counts on that.
+func (s *Subscription) syncAcks(failure error, done func(error)) {
+	if failure == nil {
+		s.cursor.Sync(done)
+		return
+	}
+	s.cursor.Sync(func(error) { done(failure) })
 }

@@ -172,6 +172,7 @@ func (s *Subscription) handOut(entry *storage.Entry, now time.Time) bool {
 			continue
 		}
 		s.core.handed(m, it)
+		s.noteWidth(entry.Index, entry.Count)
 		if s.fleeting {
 			s.cursor.Ack(it.index)
 			s.core.unhold(it.index) // further chunks must still follow it

@@ -89,6 +89,7 @@ type Subscription struct {
 	tracked  tracked
 	alarm    alarm
 	expiry   expiry
+	wide     wideMasks
 	closed   bool
 	lastLeft time.Time // when a consumer did, or else when the subscription was loaded
 	pumping  bool
@@ -208,6 +209,7 @@ func (s *Subscription) evict(untold *Consumer, closing bool) {
 		m.consumer.gone, s.lastLeft = true, time.Now()
 	}
 	s.core, s.expiry = core{terms: s.core.terms}, expiry{}
+	s.wide.resets++
 	s.alarm.stop()
 	s.track()
 	s.closed = s.closed || closing
