@@ -85,7 +85,7 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 
 	limits, budget := o.Limits.withDefaults(), memory.Budget(o.MemoryBudget)
 
-	s := &Server{replicator: replicator.New(o.Links, logger)}
+	s := &Server{replicator: replicator.New(o.Links, o.Node.RegionVersion, logger)}
 	var err error
 	s.topics, err = topic.OpenRegistry(ctx, topic.Options{
 		Node: o.Node, Storage: o.Storage, Catalog: o.Catalog, Links: o.Links, Replicator: s.replicator, Logger: logger,

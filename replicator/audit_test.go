@@ -14,6 +14,8 @@ type audit struct {
 	logs []*memoryLog
 	// published has each origin's entries by number, from 1.
 	published map[storage.Origin][]storage.Entry
+	// earlier has the origins that a log had before each one.
+	earlier map[storage.Origin]storage.OwnOrigins
 	// storedAt is when a log got a message's content.
 	storedAt map[holding]time.Time
 	// troubled is when two regions last had their link come up, and lossyAt when frames were last at risk.
@@ -22,7 +24,7 @@ type audit struct {
 	// remoteAcks is how many other regions a receipt needs.
 	remoteAcks int
 	// These show that a run got as far as the rules that it is to check.
-	relayed, gaps, receipts int
+	relayed, gaps, receipts, restores int
 }
 
 type holding struct {
@@ -55,8 +57,11 @@ func (w *world) auditEntry(s *site, e *storage.Entry) {
 		return
 	}
 	if e.Origin == l.origin {
-		a.published[e.Origin] = append(a.published[e.Origin], *e)
+		// Numbers that were lost in every region may be given out again.
+		w.auditNumber(s, e)
+		a.published[e.Origin] = append(a.published[e.Origin][:e.Sequence-1], *e)
 	}
+	w.auditOrderOfOrigins(s, e)
 	mark := l.marks[e.Origin]
 	if e.Sequence <= mark || (e.Kind != storage.Gap && e.Sequence != mark+1) || e.Sequence > uint64(len(a.published[e.Origin])) {
 		w.failf("order: %s stores entry %d of %s after %d", s.name, e.Sequence, e.Origin.Region, mark)
@@ -79,7 +84,8 @@ func (w *world) auditEntry(s *site, e *storage.Entry) {
 func (w *world) auditGap(s *site, gap storage.Entry) {
 	a := &w.audit
 	for _, other := range w.sites {
-		if other == s || other.log == nil || !slices.Contains(w.members, other.name) {
+		// One that has just been put back may have what it had lost when it last answered.
+		if other == s || other.log == nil || !slices.Contains(w.members, other.name) || other.log.putBackAt.After(s.exchange.stalledSince(gap.Origin, w.now)) {
 			continue
 		}
 		l := other.log
@@ -90,7 +96,7 @@ func (w *world) auditGap(s *site, gap storage.Entry) {
 			if !passed || e.Kind != storage.Message || !w.isFor(&e, s.name) {
 				continue
 			}
-			if l.origin == e.Origin {
+			if e.Sequence <= l.own.Last(e.Origin) {
 				w.failf("origin has it: %s passes over entry %d of %s", s.name, e.Sequence, other.name)
 			} else if inReach && w.now.Sub(a.storedAt[holding{l, e.Origin, e.Sequence}]) > 3*time.Second {
 				w.failf("peer has it: %s passes over entry %d of %s, which %s holds", s.name, e.Sequence, e.Origin.Region, other.name)
@@ -181,8 +187,8 @@ func (w *world) auditEnd() {
 				w.failf("stall: %s keeps entries for %s", name, peer)
 			}
 		}
-		if len(s.waiting) > 0 {
-			w.failf("stall: %s owes %d receipts", name, len(s.waiting))
+		if len(s.waiting)+s.unsent > 0 {
+			w.failf("stall: %s owes %d receipts", name, len(s.waiting)+s.unsent)
 		}
 		w.auditDelete(s)
 	}

@@ -13,7 +13,12 @@ import (
 
 // history is a log as an exchange sees it. None of these does I/O.
 type history interface {
+	Own() storage.OwnOrigins
+	OriginState() storage.OriginState
+	Preceding(origin storage.Origin) storage.Marks
+	Holding(origin storage.Origin) []string
 	Mark(origin storage.Origin) uint64
+	MarkAhead(origin storage.Origin) uint64
 	Marks() storage.Marks
 	Passed() storage.Marks
 	After(origin storage.Origin, mark uint64) int64
@@ -26,8 +31,10 @@ type history interface {
 // believes of them. It does no I/O and reads no clock. After any event, its
 // owner calls step and does what that returns.
 type exchange struct {
-	log  history
-	self storage.Origin
+	log history
+	// self is the log's present origin. readOrigin sets it.
+	self   storage.Origin
+	origin originCheck
 	// only is this region's own replication list for the topic, if it has one.
 	only    []string
 	streams []*stream
@@ -36,7 +43,8 @@ type exchange struct {
 	random func() uint64
 	// shut, unless nil, says that a region is for now to be sent no entries and told no marks.
 	shut func(region string) bool
-	// onArrival is told of each flight of this log's own entries that a peer has confirmed.
+	// onArrival is told of each flight of this log's own entries that a peer has confirmed,
+	// with its numbers counted across the log's origins.
 	onArrival func(region string, f flight)
 }
 
@@ -46,6 +54,8 @@ type actions struct {
 	asks []*stream
 	// gaps are to be appended to the log.
 	gaps []storage.Entry
+	// verdict is to be stored in the log.
+	verdict verdict
 	// due is when to step again if nothing happens, or zero for never.
 	due time.Time
 }
@@ -86,6 +96,7 @@ func (x *exchange) ensureStream(region string) *stream {
 }
 
 func (x *exchange) setPeers(regions []string) {
+	x.origin.setPeers(regions)
 	x.streams = slices.DeleteFunc(x.streams, func(s *stream) bool { return s.peer != slices.Contains(regions, s.region) })
 	for _, region := range regions {
 		x.ensureStream(region).peer = true
@@ -114,6 +125,7 @@ func (x *exchange) linkUp(now time.Time, region string) {
 }
 
 func (x *exchange) step(now time.Time, up func(region string) bool) (a actions) {
+	x.reviewOrigin(now, up, &a)
 	if len(x.streams) == 0 {
 		x.stalls = nil
 		return a
@@ -150,7 +162,7 @@ func (x *exchange) follow(now time.Time, s *stream, marks storage.Marks) {
 		for _, origin := range slices.SortedFunc(maps.Keys(marks), compareOrigins) {
 			if s.lane(origin) == nil {
 				at := place{sequence: s.theirs.marks[origin]}
-				s.lanes = append(s.lanes, &lane{origin: origin, open: origin == x.self, acked: at, sent: at})
+				s.lanes = append(s.lanes, &lane{origin: origin, open: x.origin.own.Last(origin) > 0, acked: at, sent: at})
 			}
 		}
 	}
@@ -169,6 +181,9 @@ func (x *exchange) follow(now time.Time, s *stream, marks storage.Marks) {
 			}
 		}
 		l.open = l.open || slices.Contains(s.theirs.wants, l.origin)
+	}
+	for _, l := range s.lanes {
+		l.waits = l.behind() && x.mustWait(s, l)
 	}
 }
 
@@ -211,6 +226,9 @@ func (x *exchange) deliver(now time.Time, s *stream, e errand, read []storage.En
 	}
 	o := x.offer(s)
 	o.origin, o.originOnly, o.entries = l.origin, x.log.Peer(l.origin.Region).Only, entries
+	for origin, mark := range x.log.Preceding(l.origin) {
+		o.sent[origin] = max(o.sent[origin], mark)
+	}
 	return o
 }
 
@@ -229,6 +247,7 @@ func (x *exchange) offer(s *stream) *offer {
 // standing returns what to tell a region.
 func (x *exchange) standing(region string) standing {
 	st := standing{life: x.self.Life, marks: x.log.Marks(), passed: x.log.Passed(), only: x.only}
+	st.acked = x.ackedAhead(region, st.marks)
 	if s := x.stream(region); s != nil {
 		st.sends = s.peer && !s.diverged
 		for _, l := range s.lanes {
@@ -263,6 +282,9 @@ func (x *exchange) offered(now time.Time, o *offer) error {
 	st := o.standing
 	st.marks, st.passed = highest(st.marks, s.theirs.marks), highest(st.passed, s.theirs.passed)
 	x.believe(now, s, st)
+	if x.overtakes(o) {
+		o.entries = nil // the report shows the sender what is missing
+	}
 	if home := o.origin.Region; o.originOnly != nil && home != x.self.Region && x.log.Peer(home).Life == 0 {
 		x.log.SetPeer(home, storage.Peer{Only: o.originOnly})
 	}
@@ -307,7 +329,10 @@ func (x *exchange) heard(now time.Time, region, node string, r *report) {
 		if r.life != s.theirs.life && s.theirs.life != 0 {
 			s.lanes, s.known, s.diverged = nil, false, false
 		}
-		s.answered, s.silentSince = r.serial, time.Time{}
+		s.answered, s.answeredAt, s.silentSince = r.serial, now, time.Time{}
+		if s.firstAnswerAt.IsZero() {
+			s.firstAnswerAt = now
+		}
 		if s.inquiring() {
 			s.silentSince = now
 		}
@@ -319,7 +344,7 @@ func (x *exchange) heard(now time.Time, region, node string, r *report) {
 		s.pause(now, r.refusal)
 	default:
 		s.accepted(now, node, r)
-		if l := s.lane(r.redundant); l != nil && l.origin != x.self {
+		if l := s.lane(r.redundant); l != nil && l.acked.sequence >= x.origin.own.Last(l.origin) {
 			l.open, l.behindSince = false, now // the peer is getting them elsewhere
 		}
 	}
@@ -330,11 +355,11 @@ func (x *exchange) believe(now time.Time, s *stream, st standing) {
 	if s.diverged {
 		return
 	}
-	if theirs, ours := st.marks[x.self], x.log.Mark(x.self); theirs > ours {
-		// Going on would have the peer drop new entries as duplicates.
+	if x.overtaken(&st) {
+		// Its marks would be taken for those of this log's entries.
 		s.interrupt(now)
 		s.diverged = true
-		s.trouble = fmt.Sprintf("%s holds %d entries of this topic, which has written only %d: was it restored from a backup?", s.region, theirs, ours)
+		s.trouble = "the topic was put back from a copy, and is starting a new origin"
 		return
 	}
 	s.theirs = st
@@ -347,7 +372,8 @@ func (x *exchange) believe(now time.Time, s *stream, st standing) {
 		}
 		for _, f := range l.settle(now, mark) {
 			s.messages, s.bytes = s.messages+f.messages, s.bytes+int64(f.size)
-			if l.origin == x.self && x.onArrival != nil {
+			if end, own := x.origin.own.Count(l.origin, f.end.sequence); own && x.onArrival != nil {
+				f.after, f.end.sequence = end-(f.end.sequence-f.after), end
 				x.onArrival(s.region, f)
 			}
 		}

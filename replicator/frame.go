@@ -3,6 +3,7 @@ package replicator
 import (
 	"encoding/binary"
 	"fmt"
+	"slices"
 
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/stored"
@@ -40,6 +41,9 @@ type standing struct {
 	holes []hole
 	// wants are the origins on which this region is held up by someone's hole.
 	wants []storage.Origin
+	// acked has the highest numbers of the other region's origins that acks have named, where they are beyond
+	// the marks. Each travels as an empty hole, which blocks nothing.
+	acked storage.Marks
 }
 
 // hole is the numbers of an origin above after, up to and including through.
@@ -58,7 +62,7 @@ type header struct {
 	topic string
 	// serial grows with each offer of a stream.
 	serial uint64
-	// sent has the highest number sent so far of each origin that is in flight.
+	// sent has the highest number sent so far of each origin that is in flight, or whose entries have to be stored before this offer's.
 	sent storage.Marks
 	standing
 }
@@ -150,17 +154,31 @@ func (h *header) append(dst []byte) []byte {
 	dst = binary.AppendUvarint(stored.AppendBytes(append(dst, byte(frameFormat.Version)), h.topic), h.serial)
 	dst = binary.AppendUvarint(appendMarks(dst, h.sent), h.life)
 	dst = appendList(appendMarks(appendMarks(dst, h.marks), h.passed), h.only, stored.AppendBytes)
-	return appendList(appendList(appendFlag(dst, h.sends), h.holes, appendHole), h.wants, appendOrigin)
+	holes := slices.Clip(h.holes)
+	for origin, number := range h.acked {
+		holes = append(holes, hole{origin: origin, after: number, through: number})
+	}
+	return appendList(appendList(appendFlag(dst, h.sends), holes, appendHole), h.wants, appendOrigin)
 }
 
 func readHeader(f *stored.Fields) (header, error) {
 	if err := frameFormat.Check(int(f.Byte())); err != nil {
 		return header{}, err
 	}
-	return header{topic: f.Text(), serial: f.Uint(), sent: readMarks(f), standing: standing{
+	h := header{topic: f.Text(), serial: f.Uint(), sent: readMarks(f), standing: standing{
 		life: f.Uint(), marks: readMarks(f), passed: readMarks(f), only: readList(f, (*stored.Fields).Text),
 		sends: f.Byte() == 1, holes: readList(f, readHole), wants: readList(f, readOrigin),
-	}}, nil
+	}}
+	h.holes = slices.DeleteFunc(h.holes, func(empty hole) bool {
+		if empty.after == empty.through {
+			if h.acked == nil {
+				h.acked = storage.Marks{}
+			}
+			h.acked[empty.origin] = empty.through
+		}
+		return empty.after == empty.through
+	})
+	return h, nil
 }
 
 // sharedFrom is the size from which an entry's data is sent from where it lies, and not copied into its offer.

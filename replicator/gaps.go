@@ -107,8 +107,8 @@ func (x *exchange) judge(now time.Time, held *stall) (through uint64, awaited st
 		}
 		switch {
 		case answered && (lacks || s.theirs.marks[held.origin] <= held.mark):
-		case s.region == held.origin.Region && (!answered || s.theirs.life == held.origin.Life) && x.expected(now, held):
-			// However long an origin is away, it may come back with them. Retiring it ends that.
+		case s.region == held.origin.Region && x.expected(now, held):
+			// However long an origin's region is away, it may come back with them. Retiring it ends that.
 			return 0, s.region
 		case s.outOfReach(now):
 		case answered && !s.theirs.sends && (s.theirs.only != nil || now.Sub(held.since) > absence):

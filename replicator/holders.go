@@ -10,7 +10,7 @@ import (
 
 // Claim stands for a message of this region whose receipt waits for other regions.
 type Claim struct {
-	// The message's number is above After and at most Through.
+	// Counted among the log's own entries, as [storage.Log.End] does, the message is above After and at most Through.
 	After, Through uint64
 	// Audience is its replication list, or nil.
 	Audience []string
@@ -32,7 +32,7 @@ func (x *exchange) holders() (all Holders) {
 		if h := (holder{region: s.region}); s.peer {
 			// Marks from a snapshot come without the gaps below them.
 			if !s.diverged && s.theirs.passed != nil {
-				h.passed, h.mark = s.theirs.passed[x.self], s.theirs.marks[x.self]
+				h.passed, h.mark = x.origin.own.Highest(s.theirs.passed), x.origin.own.Held(s.theirs.marks)
 			}
 			all = append(all, h)
 		}
@@ -80,11 +80,8 @@ func (x *exchange) forfeitable(needed int) int64 {
 		if !s.peer {
 			continue
 		}
-		var acked place
-		if l := s.lane(x.self); l != nil {
-			acked = l.acked
-		}
-		indexes = append(indexes, max(acked.index, x.log.After(x.self, acked.sequence)))
+		l := x.ownProgress(s).lane
+		indexes = append(indexes, max(l.acked.index, x.log.After(l.origin, l.acked.sequence)))
 	}
 	if needed = min(needed, len(indexes)); needed == 0 {
 		return math.MaxInt64

@@ -1,6 +1,7 @@
 package replicator
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync/atomic"
@@ -66,17 +67,9 @@ func (g *gauge) arrived(f flight) {
 	}
 }
 
-// ownLane returns the lane of this log's own entries, or an empty one if there are none.
-func (s *sender) ownLane() *lane {
-	if l := s.stream.lane(s.topic.exchange.self); l != nil {
-		return l
-	}
-	return &lane{}
-}
-
 func (s *sender) followLag(now time.Time) {
-	g, l, log := &s.gauge, s.ownLane(), s.topic.log
-	acked := l.acked.sequence
+	g, l, log := &s.gauge, s.topic.exchange.ownProgress(s.stream), s.topic.log
+	acked := l.held
 	if !l.behind() {
 		if end := log.End(); end.Sequence == acked {
 			g.point, g.mark, g.valid, g.level, g.rough = end, acked, true, true, false
@@ -87,18 +80,18 @@ func (s *sender) followLag(now time.Time) {
 		g.point.Time, g.level = now.UnixMilli(), false // the entry has only just been written
 	}
 	current := g.valid && g.mark == acked
-	dated := !g.rough && (g.point.Time != 0 || l.mark <= g.point.Sequence)
-	if g.reading || now.Before(g.retryAt) || (current && (len(l.flights) > 0 || (dated && g.point.Index >= log.After(l.origin, acked)))) {
+	dated := !g.rough && (g.point.Time != 0 || l.through <= g.point.Sequence)
+	if g.reading || now.Before(g.retryAt) || (current && (len(l.flights) > 0 || (dated && g.point.Index >= log.After(l.origin, l.acked.sequence)))) {
 		return
 	}
 	earlier := g.point
 	g.reading = s.tasks.Go(func(ctx context.Context) {
 		point, err := log.Locate(ctx, acked, earlier)
-		s.topic.update(func(_ *exchange, now time.Time) {
+		s.topic.update(func(x *exchange, now time.Time) {
 			switch {
 			case err != nil:
 				g.retryAt = now.Add(lastRetry)
-			case !g.valid || g.mark != s.ownLane().acked.sequence || g.mark == acked:
+			case !g.valid || g.mark != x.ownProgress(s.stream).held || g.mark == acked:
 				g.point, g.mark, g.valid, g.level, g.rough = point, acked, true, false, false
 			}
 			g.reading = false
@@ -108,9 +101,10 @@ func (s *sender) followLag(now time.Time) {
 
 func (s *sender) stats(now time.Time) PeerStats {
 	s.followLag(now)
-	st, log, own, g := s.stream, s.topic.log, s.ownLane(), &s.gauge
+	x, st, log, g := &s.topic.exchange, s.stream, s.topic.log, &s.gauge
+	own := x.ownProgress(st)
 	stats := PeerStats{Waiting: s.waiting(now), MessagesOut: st.messages, BytesOut: st.bytes}
-	stats.Connected, stats.Missing = stats.Waiting == "", s.topic.exchange.waitsFor(st.region)
+	stats.Connected, stats.Missing = stats.Waiting == "", cmp.Or(s.topic.reusedProblem(now), x.waitsFor(st.region))
 	for origin, mark := range st.theirs.marks {
 		stats.Incoming += int64(mark - min(log.Mark(origin), mark))
 	}
@@ -122,14 +116,17 @@ func (s *sender) stats(now time.Time) PeerStats {
 		if !l.behind() || (l.origin.Region == st.region && st.theirs.life == 0) {
 			continue
 		}
-		count, size := int64(l.mark-l.acked.sequence), log.BytesFrom(max(l.acked.index, log.After(l.origin, l.acked.sequence)))
-		if stats.KeptBytes = max(stats.KeptBytes, size); l == own {
-			stats.Backlog, stats.BacklogBytes = count, size
-		} else {
-			stats.RelayBacklog, stats.Relaying = stats.RelayBacklog+count, stats.Relaying || l.open
+		size := log.BytesFrom(max(l.acked.index, log.After(l.origin, l.acked.sequence)))
+		stats.KeptBytes = max(stats.KeptBytes, size)
+		lastOwn := max(min(l.mark, x.origin.own.Last(l.origin)), l.acked.sequence)
+		if lastOwn > l.acked.sequence {
+			stats.Backlog, stats.BacklogBytes = stats.Backlog+int64(lastOwn-l.acked.sequence), max(stats.BacklogBytes, size)
+		}
+		if l.mark > lastOwn {
+			stats.RelayBacklog, stats.Relaying = stats.RelayBacklog+int64(l.mark-lastOwn), stats.Relaying || l.open
 		}
 	}
-	if stats.Measured = !own.behind() || (g.valid && g.mark == own.acked.sequence); own.behind() && stats.Measured {
+	if stats.Measured = !own.behind() || (g.valid && g.mark == own.held); own.behind() && stats.Measured {
 		end, oldest := log.End(), g.point.Time
 		stats.BacklogMessages, stats.BacklogBytes = end.Messages-g.point.Messages, end.Bytes-g.point.Bytes
 		if len(own.flights) > 0 {

@@ -16,6 +16,8 @@ type lane struct {
 	// once the peer has stayed behind on them, as it has since behindSince.
 	open        bool
 	behindSince time.Time
+	// waits says that none may go yet, as before the peer holds an earlier origin of their region.
+	waits bool
 
 	// acked is what the peer holds, and sent what it will hold if nothing is lost.
 	acked, sent place
@@ -46,9 +48,9 @@ type flight struct {
 func (l *lane) behind() bool { return l.acked.sequence < l.mark }
 
 // blocked says that the peer has to get its next numbers elsewhere, or pass over them.
-func (l *lane) blocked() bool { return l.behind() && l.hole.blocks(l.sent.sequence) }
+func (l *lane) blocked() bool { return l.behind() && !l.waits && l.hole.blocks(l.sent.sequence) }
 
-func (l *lane) canSend() bool { return l.open && l.sent.sequence < l.mark && !l.blocked() }
+func (l *lane) canSend() bool { return l.open && !l.waits && l.sent.sequence < l.mark && !l.blocked() }
 
 // meantFor reports whether a region is to have an entry's content. Its origin's
 // region always is, which matters once that has been rebuilt.

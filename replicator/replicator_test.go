@@ -15,8 +15,10 @@ import (
 	"testing"
 	"time"
 
+	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -69,6 +71,9 @@ type region struct {
 	network *network
 	storage *storage.Service
 	service *Service
+	store   *cluster.Store
+	version int
+	down    atomic.Bool
 
 	mu      sync.Mutex
 	peers   []string
@@ -88,11 +93,13 @@ func (r *region) admit() error {
 }
 
 func (n *network) region(t *testing.T, name string, peers ...string) *region {
-	r := &region{t: t, name: name, network: n, peers: peers}
+	r := &region{t: t, name: name, network: n, peers: peers, version: version.Newest}
+	node := regiontest.Named(t, name)
+	r.store = node.Store()
 	var err error
-	r.storage, err = storage.Open(t.Context(), storage.Options{Node: regiontest.Named(t, name), Dir: t.TempDir(), LedgerSize: 10_000})
+	r.storage, err = storage.Open(t.Context(), storage.Options{Node: node, Dir: t.TempDir(), LedgerSize: 10_000})
 	must(t, err)
-	r.service = New(r, slog.New(slog.DiscardHandler))
+	r.service = New(r, func() int { return r.version }, slog.New(slog.DiscardHandler))
 	r.service.Serve(r)
 	t.Cleanup(func() {
 		r.service.Close()
@@ -103,7 +110,8 @@ func (n *network) region(t *testing.T, name string, peers ...string) *region {
 }
 
 func (r *region) Self() geo.Address        { return geo.Address{Region: r.name, Node: r.name + "-1"} }
-func (r *region) Up(string) bool           { return true }
+func (r *region) Up(string) bool           { return !r.down.Load() }
+func (r *region) Version(string) int       { return r.version }
 func (r *region) OnUp(func(string)) func() { return func() {} }
 
 func (r *region) Handle(service string, handler func(geo.Address, []byte)) func() {
@@ -183,6 +191,7 @@ func numbered(region string, from, to int) (texts []string) {
 
 // publish stores each text as a message like the template.
 func (r *region) publish(template storage.Entry, texts ...string) {
+	must(r.t, r.load().AwaitOrigin(r.t.Context()))
 	appender, outcomes := r.load().log.NewAppender(), make(chan error, len(texts))
 	for _, text := range texts {
 		noMetadata := binary.BigEndian.AppendUint32(nil, 0)

@@ -35,8 +35,6 @@ type sender struct {
 	gauge   gauge
 	// confirmingSince is when either side began to wait for a subscription to be confirmed, or zero.
 	confirmingSince time.Time
-	// logged says that the stream's divergence has been.
-	logged bool
 }
 
 // follow starts what the stream's state calls for.
@@ -47,10 +45,6 @@ func (s *sender) follow(now time.Time) {
 	}
 	s.followLag(now)
 	s.confirming(now)
-	if s.stream.diverged && !s.logged {
-		s.topic.service.logger.Error("replication has stopped", "topic", s.topic.name, "reason", s.stream.trouble)
-	}
-	s.logged = s.stream.diverged
 }
 
 // refund gives back to the peer's window what is no longer in flight.
@@ -109,6 +103,7 @@ func (s *sender) read(ctx context.Context, from int64) (entries []storage.Entry,
 	}
 	maxEntries, maxBytes := s.topic.limit.Load().portion()
 	entries, err = s.topic.log.Read(ctx, from, maxEntries, maxBytes)
+	entries = withholdReused(entries, s.topic.log.OriginState().Reused)
 	size := 0
 	for i := range entries {
 		size += entrySize(&entries[i])

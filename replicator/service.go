@@ -39,6 +39,7 @@ type carrier interface {
 	Handle(service string, handler func(from geo.Address, payload []byte)) (stop func())
 	HandleBorrowed(service string, handler func(from geo.Address, payload []byte)) (stop func())
 	Up(region string) bool
+	Version(region string) int
 	OnUp(up func(region string)) (stop func())
 }
 
@@ -59,6 +60,9 @@ type Service struct {
 	tasks  *tasks.Group
 	stops  []func()
 
+	regionVersion func() int
+	started       time.Time
+
 	receiving     atomic.Int64 // bytes
 	lastComplaint atomic.Int64
 	retired       atomic.Pointer[func(region string) bool]
@@ -74,9 +78,9 @@ type Service struct {
 }
 
 // New returns a service that can send over a [*geo.Links]. Serve lets it receive.
-func New(links carrier, logger *slog.Logger) *Service {
+func New(links carrier, regionVersion func() int, logger *slog.Logger) *Service {
 	s := &Service{
-		links: links, logger: logger, tasks: tasks.NewGroup(),
+		links: links, logger: logger, tasks: tasks.NewGroup(), regionVersion: regionVersion, started: time.Now(),
 		loaded: map[string]*Topic{}, windows: map[string]*semaphore.Weighted{},
 		finding: map[finding]*parcel{}, watched: map[*Topic]time.Time{}, watching: make(chan struct{}, 1),
 	}
@@ -104,11 +108,16 @@ func (s *Service) Close() {
 
 // Attach starts replication for a topic, by its full name.
 func (s *Service) Attach(topic string, log *storage.Log, hooks Hooks) *Topic {
-	t := &Topic{service: s, name: topic, log: log, hooks: hooks, senders: map[string]*sender{}, inflows: map[string]*inflow{}}
-	t.exchange = exchange{log: log, self: log.Origin(), random: rand.Uint64, onArrival: func(region string, f flight) {
+	t := &Topic{
+		service: s, name: topic, log: log, hooks: hooks, tasks: tasks.NewGroup(), originReady: make(chan struct{}),
+		senders: map[string]*sender{}, inflows: map[string]*inflow{},
+	}
+	t.exchange = exchange{log: log, random: rand.Uint64, onArrival: func(region string, f flight) {
 		t.senders[region].gauge.arrived(f)
 	}}
 	t.subscriptions = newSubscriptions(t)
+	t.exchange.origin = originCheck{linksDue: s.started.Add(linkWait), keepsOrder: t.keepsOrder, acked: t.subscriptions.highestAcked}
+	t.exchange.readOrigin(time.Now())
 	t.exchange.shut = func(region string) bool { return !t.subscriptions.introduced(region) }
 	t.holders.Store(&Holders{})
 	t.limit.Store(&limit{})

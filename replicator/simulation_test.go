@@ -23,7 +23,7 @@ func simulate(seed uint64, f flaw, passengers ...func(*world) passenger) *world 
 	w := &world{random: rand.New(rand.NewPCG(seed, 0)), now: time.Unix(3600, 0), cut: map[[2]string]bool{}, flaw: f}
 	w.audit = audit{
 		published: map[storage.Origin][]storage.Entry{}, storedAt: map[holding]time.Time{}, troubled: map[[2]string]time.Time{},
-		remoteAcks: w.random.IntN(3),
+		earlier: map[storage.Origin]storage.OwnOrigins{}, remoteAcks: w.random.IntN(3),
 	}
 	for _, name := range []string{"a", "b", "c", "d"}[:3+seed%2] {
 		w.sites, w.members = append(w.sites, &site{name: name}), append(w.members, name)
@@ -53,6 +53,7 @@ func simulate(seed uint64, f flaw, passengers ...func(*world) passenger) *world 
 
 	w.setLossy(false)
 	w.heal()
+	w.run(restoreTime)
 	for _, name := range w.members {
 		if s := w.site(name); !s.running() {
 			w.start(s)
@@ -69,18 +70,23 @@ func simulate(seed uint64, f flaw, passengers ...func(*world) passenger) *world 
 // happen does one random thing.
 func (w *world) happen() {
 	s := w.site(w.members[w.random.IntN(len(w.members))])
-	luck := w.random.IntN(100)
+	luck := w.random.IntN(110)
 	if !s.running() {
-		if luck < 30 {
+		if luck < 30 && w.now.After(s.downUntil) {
 			w.start(s)
+		} else if luck >= 100 && s.log != nil {
+			s.backup = w.copyOf(s.log)
 		}
 		return
 	}
 	switch l := s.log; {
+	case luck >= 105 && s.backup != nil:
+		w.putBack(s)
+	case luck >= 100:
+		s.backup = w.copyOf(l)
 	case luck < 45:
-		for range 1 + w.random.IntN(3) {
-			w.publish(s)
-		}
+		s.unsent += 1 + w.random.IntN(3)
+		s.exchange.wantOrigin(w.now)
 	case luck < 57:
 		w.trim(s, w.random.Int64N(l.end()+1))
 	case luck < 62: // a time to live
@@ -100,7 +106,7 @@ func (w *world) happen() {
 		w.crash(s)
 	case luck < 96: // it is rebuilt from empty disks
 		w.crash(s)
-		s.log, s.waiting = nil, nil
+		s.log, s.backup, s.waiting = nil, nil, nil
 	case luck < 97 && len(w.members) > 2:
 		w.crash(s)
 		w.setMembers(slices.DeleteFunc(slices.Clone(w.members), func(name string) bool { return name == s.name }))
@@ -139,10 +145,10 @@ func (w *world) publish(s *site) {
 		}
 	}
 	l := s.log
-	claim := Claim{After: l.marks[l.origin], Audience: e.Audience}
+	claim := Claim{After: l.own.Held(l.marks), Audience: e.Audience}
 	_ = w.append(s, e, func() { // a log refuses only copies
-		if claim.Through = l.marks[l.origin]; w.audit.remoteAcks > 0 && !e.Local {
-			s.waiting = append(s.waiting, unreceipted{claim, l.origin, claim.Through})
+		if claim.Through = l.own.Held(l.marks); w.audit.remoteAcks > 0 && !e.Local {
+			s.waiting = append(s.waiting, unreceipted{claim, l.origin, l.marks[l.origin]})
 		}
 	})
 }
@@ -170,16 +176,17 @@ func (w *world) setMembers(members []string) {
 
 func TestSimulation(t *testing.T) {
 	t.Parallel()
-	var relayed, gaps, receipts int
+	var relayed, gaps, receipts, restores int
 	for seed := *firstSeed; seed < *firstSeed+*schedules; seed++ {
 		w := simulate(seed, flaw{})
 		if w.failure != nil {
 			t.Fatalf("-schedule %d: %v", seed, w.failure)
 		}
 		relayed, gaps, receipts = relayed+w.audit.relayed, gaps+w.audit.gaps, receipts+w.audit.receipts
+		restores += w.audit.restores
 	}
-	if *schedules > 20 && (relayed == 0 || gaps == 0 || receipts == 0) {
-		t.Errorf("the schedules had %d relayed offers, %d gaps and %d receipts", relayed, gaps, receipts)
+	if *schedules > 20 && (relayed == 0 || gaps == 0 || receipts == 0 || restores == 0) {
+		t.Errorf("the schedules had %d relayed offers, %d gaps, %d receipts and %d restores", relayed, gaps, receipts, restores)
 	}
 }
 
@@ -187,6 +194,7 @@ func TestSimulation(t *testing.T) {
 // so that a region acts as it would without the rule.
 type flaw struct {
 	noRelay, keepOnlyOwn, earlyMarks, noAskingAtLinkUp, expireUnreceipted bool
+	trustsOrigin, overlooksAcks, noOrderOfOrigins                         bool
 	// tolerated is a refusal of a copy that the log overlooks.
 	tolerated error
 	read      func(e *storage.Entry, peer string)
@@ -217,10 +225,10 @@ func TestSimulationFailsWithoutEachRule(t *testing.T) {
 	}{
 		{"a log drops what it has", "order", 0, flaw{tolerated: storage.ErrDuplicate}},
 		{"a log takes only the next number", "order", 0, flaw{tolerated: storage.ErrOutOfOrder}},
-		{"a mark is reported once it is durable", "receipt", 16, flaw{earlyMarks: true}},
+		{"a mark is reported once it is durable", "receipt", 17, flaw{earlyMarks: true}},
 		{"other origins are relayed", "stall", 0, flaw{noRelay: true}},
 		{"other origins are kept for peers", "trim", 0, flaw{keepOnlyOwn: true}},
-		{"a peer is asked when its link comes up", "stall", 0, flaw{noAskingAtLinkUp: true}},
+		{"a peer is asked when its link comes up", "stall", 451, flaw{noAskingAtLinkUp: true}},
 		{"content goes only to its audience", "leak", 0, flaw{read: func(e *storage.Entry, _ string) {
 			if e.Kind == storage.Message {
 				e.Audience = nil
@@ -233,8 +241,8 @@ func TestSimulationFailsWithoutEachRule(t *testing.T) {
 		}}},
 		{"a relay keeps to the origin's own list", "leak", 0, flaw{frame: func(_ *world, _ *site, _ string, st *standing) { st.only = nil }}},
 		{"a gap waits for the origin", "origin has it", 0, flaw{offer: believeHoles(func(hole, string) bool { return true })}},
-		{"a gap waits for peers within reach", "peer has it", 156, flaw{offer: believeHoles(func(h hole, from string) bool { return h.origin.Region == from })}},
-		{"a former life is not heard", "former life", 11, flaw{offer: func(_ *world, to *site, o *offer) {
+		{"a gap waits for peers within reach", "peer has it", 411, flaw{offer: believeHoles(func(h hole, from string) bool { return h.origin.Region == from })}},
+		{"a former life is not heard", "former life", 17, flaw{offer: func(_ *world, to *site, o *offer) {
 			if s := to.exchange.stream(o.from.Region); s != nil && s.theirs.life != 0 {
 				o.life = s.theirs.life
 			}
@@ -243,8 +251,10 @@ func TestSimulationFailsWithoutEachRule(t *testing.T) {
 			st.marks = highest(st.marks, to.log.heard[from].Marks)
 		}}},
 		{"a stub is no remote ack", "receipt", 0, flaw{claim: func(c *Claim) { c.Audience = nil }}},
-		{"a gap is no remote ack", "receipt", 60, flaw{frame: func(_ *world, _ *site, _ string, st *standing) { clear(st.passed) }}},
-		{"what has no receipt does not expire", "receipt", 74, flaw{expireUnreceipted: true}},
+		{"a gap is no remote ack", "receipt", 122, flaw{frame: func(_ *world, _ *site, _ string, st *standing) { clear(st.passed) }}},
+		{"what has no receipt does not expire", "receipt", 262, flaw{expireUnreceipted: true}},
+		{"an origin goes on only once the peers have confirmed it", "reuse", 0, flaw{trustsOrigin: true}},
+		{"a region's earlier origins are stored first", "overtaking", 0, flaw{noOrderOfOrigins: true}},
 		{"a delete has not seen what it passed over", "delete", 0, flaw{sight: func(s *Sight) { s.Passed = 0 }}},
 		{"a delete has not seen its stubs", "delete", 0, flaw{sight: func(s *Sight) { s.Regions = []string{"a", "b", "c", "d"} }}},
 	} {

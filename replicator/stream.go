@@ -37,6 +37,8 @@ type stream struct {
 	serial, stale uint64
 	// answered is the last offer that the region has given its standing for.
 	answered uint64
+	// answeredAt is when it last did, and firstAnswerAt when it first did.
+	answeredAt, firstAnswerAt time.Time
 	// inquiry is an offer that has to be answered, or one after it, and silentSince how long that has taken.
 	inquiry     uint64
 	silentSince time.Time
@@ -47,7 +49,7 @@ type stream struct {
 	// trouble is the peer's last refusal, and withheld says that it only waits for a subscription to be confirmed.
 	trouble  string
 	withheld bool
-	// diverged says that the peer has more of this log's entries than the log does.
+	// diverged says that the peer knows of numbers that this log has not sent. It lasts until the origin is replaced.
 	diverged bool
 
 	// askAt is when to ask for a report, if one is expected and has not come.

@@ -21,6 +21,8 @@ type ackAudit struct {
 	// replays has, for the epoch of each seek, the numbers before which it went.
 	replays   map[progress.Epoch]storage.Marks
 	creations []creation
+	// ended has the logs in which the subscription has ended at some time, and so stopped holding peers back.
+	ended map[*memoryLog]bool
 	// passed is the furthest that each region's cursor has come, in any epoch (the zero one) and in each.
 	passed map[regionEpoch]storage.Marks
 	// unasked is the furthest that some region came while it did not count the given one as a peer.
@@ -55,7 +57,7 @@ type creation struct {
 
 func newAckAudit() ackAudit {
 	return ackAudit{
-		given: map[number]bool{}, replays: map[progress.Epoch]storage.Marks{},
+		given: map[number]bool{}, ended: map[*memoryLog]bool{}, replays: map[progress.Epoch]storage.Marks{},
 		passed: map[regionEpoch]storage.Marks{}, unasked: map[string]storage.Marks{},
 	}
 }
@@ -95,7 +97,7 @@ func (u *subscriber) notePassed(d *desk, passed storage.Marks) {
 		u.passed[key] = highest(u.passed[key], passed)
 	}
 	for _, other := range u.sites {
-		if other != s && !slices.Contains(u.site(s.name).peers, other.name) && s.only == nil {
+		if other != s && !slices.Contains(u.site(s.name).peers, other.name) && (s.only == nil || slices.Contains(s.only, other.name)) {
 			u.unasked[other.name] = highest(u.unasked[other.name], passed)
 		}
 	}
@@ -124,6 +126,9 @@ func (u *subscriber) auditDiscard(d *desk, e *storage.Entry, mask uint64) {
 // auditRelease checks that a region which has not heard of the subscription lets go of nothing that it needs.
 func (u *subscriber) auditRelease(s *site, d *desk) {
 	firstLife := u.audit.logs[slices.IndexFunc(u.audit.logs, func(l *memoryLog) bool { return l.origin.Region == s.name })] == s.log
+	if d.progress.Ended() {
+		u.ended[s.log] = true
+	}
 	for ; d.trimmed < s.log.first; d.trimmed++ {
 		e := &s.log.entries[d.trimmed]
 		if e.Kind != storage.Message || e.Local || e.Index < s.log.expired || len(d.records) > 0 || !firstLife {
@@ -131,7 +136,11 @@ func (u *subscriber) auditRelease(s *site, d *desk) {
 		}
 		for _, c := range u.creations {
 			maker := u.site(c.log.origin.Region)
-			if maker.log == c.log && slices.Contains(c.peers, s.name) && slices.Contains(s.peers, maker.name) &&
+			// A region that has lost its folders may have reported the entry before it made the subscription.
+			reported := slices.ContainsFunc(u.audit.logs, func(l *memoryLog) bool {
+				return l != c.log && l.origin.Region == maker.name && l.marks[e.Origin] >= e.Sequence
+			})
+			if maker.log == c.log && !u.ended[c.log] && !reported && slices.Contains(c.peers, s.name) && slices.Contains(s.peers, maker.name) &&
 				e.Sequence > c.marks[e.Origin] && u.isFor(e, maker.name) {
 				u.failf("release: %s lets entry %d of %s go before it knows of %s's subscription", s.name, e.Sequence, e.Origin.Region, maker.name)
 			}
@@ -167,7 +176,7 @@ func (u *subscriber) verify() {
 			u.verifyResumes(d, mesh)
 		}
 	}
-	if first.Live() && len(mesh) == len(u.members) {
+	if u.failure == nil && first.Live() && len(mesh) == len(u.members) {
 		u.verifyDetour(mesh)
 		u.verifyHolesClose(mesh)
 	}
@@ -261,6 +270,17 @@ func TestSimulationOfAcks(t *testing.T) {
 	if *schedules > 20 && (acks == 0 || seeks == 0) {
 		t.Errorf("the schedules had %d acks and %d seeks", acks, seeks)
 	}
+}
+
+func TestSimulationFailsIfAcksAheadOfTheirEntriesAreOverlooked(t *testing.T) {
+	t.Parallel()
+	for seed := range uint64(100) {
+		if err := simulate(seed, flaw{overlooksAcks: true}, subscribing(ackFlaw{})).failure; err != nil && strings.Contains(err.Error(), ": acked reuse") {
+			t.Logf("schedule %d: %v", seed, err)
+			return
+		}
+	}
+	t.Error("no schedule shows that the rule is needed")
 }
 
 func TestSimulationFailsWithoutEachRuleForAcks(t *testing.T) {

@@ -103,16 +103,21 @@ func maskIn(n storage.Numbers, e *storage.Entry) uint64 {
 	return 0
 }
 
+// restore gives a desk the state that it has saved.
+func (u *subscriber) restore(d *desk) {
+	d.progress = progress.New(d.log.origin.Region, u.random.Uint64(), d.log.Owed)
+	if err := d.progress.Restore(d.records...); err != nil {
+		u.failf("restoring: %v", err)
+	}
+}
+
 func (u *subscriber) started(s *site) {
 	d := u.desks[s.log]
 	if d == nil {
 		d = &desk{log: s.log}
 		u.desks[s.log] = d
 	}
-	d.progress = progress.New(s.name, u.random.Uint64(), s.log.Owed)
-	if err := d.progress.Restore(d.records...); err != nil {
-		u.failf("restoring: %v", err)
-	}
+	u.restore(d)
 	s.exchange.shut = func(peer string) bool { return !d.progress.Standing(peer).Introduced && !u.rules.noGate }
 	d.cursor, d.applied = maps.Clone(d.savedCursor), storage.Numbers{}
 	d.dirty, d.saving, d.afterSave, d.due, d.caughtUp = false, false, nil, time.Time{}, [2]int64{}

@@ -44,6 +44,8 @@ type Subscriptions struct {
 	tasks *tasks.Group
 	// gate is nil unless some peer has yet to learn of a subscription.
 	gate atomic.Pointer[gate]
+	// acked has the highest number of each origin that a state has named. Only the goroutine raises it.
+	acked atomic.Pointer[storage.Marks]
 
 	mu        sync.Mutex
 	followers map[string]*follower
@@ -128,6 +130,9 @@ func newSubscriptions(t *Topic) *Subscriptions {
 	}
 	if err := a.loadFarewells(); err != nil {
 		t.service.logger.Error("a topic has forgotten which subscriptions have ended", "topic", t.name, "error", err)
+	}
+	for _, f := range a.followers {
+		a.noteAcked(f.progress.State().Start, f.progress.State().Acks)
 	}
 	a.setGate()
 	return a

@@ -215,6 +215,10 @@ func (a *Subscriptions) receive(ctx context.Context, l *letter) error {
 	if err != nil {
 		return err
 	}
+	a.noteAcked(theirs.Start, theirs.Acks)
+	if own := a.topic.log.Origin(); a.highestAcked()[own] > a.topic.log.Mark(own) {
+		a.topic.Notify() // the log was put back from a copy
+	}
 	if a.advance(l, theirs) {
 		return nil
 	}

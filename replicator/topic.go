@@ -21,6 +21,9 @@ type Topic struct {
 
 	hooks         Hooks
 	subscriptions *Subscriptions
+	tasks         *tasks.Group
+	// originReady is closed once the log may number entries.
+	originReady chan struct{}
 
 	limit   atomic.Pointer[limit]
 	holders atomic.Pointer[Holders]
@@ -151,10 +154,15 @@ func (t *Topic) update(change func(x *exchange, now time.Time)) {
 	t.mu.Lock()
 	x, now := &t.exchange, time.Now()
 	change(x, now)
-	if t.closed {
+	var actions actions
+	if wasReady := x.origin.ready; t.closed {
 		x.streams = nil
+	} else if actions = x.step(now, t.service.links.Up); x.origin.ready && !wasReady {
+		close(t.originReady)
 	}
-	actions := x.step(now, t.service.links.Up)
+	if actions.verdict != undecided {
+		t.storeVerdict(actions.verdict)
+	}
 	for _, st := range actions.asks {
 		t.send(st, x.offer(st))
 	}
@@ -202,6 +210,7 @@ func (t *Topic) Close() {
 		t.closed, x.streams = true, nil
 		gone = t.matchSenders()
 	})
+	t.tasks.Stop()
 	for _, s := range gone {
 		s.close()
 	}

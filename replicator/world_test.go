@@ -44,6 +44,10 @@ type passenger interface {
 	linkedUp(s *site, peer string)
 	// step follows every event in a running site. Use world.poke to be stepped later.
 	step(s *site)
+	// copied follows a copy being made of a log's folders.
+	copied(from, to *memoryLog)
+	// acked returns the highest number of each origin that a log takes for acked.
+	acked(l *memoryLog) storage.Marks
 	// hold returns the index from which a site must trim nothing.
 	hold(s *site) int64
 	// verify runs at the end, long after the last fault.
@@ -140,13 +144,23 @@ type site struct {
 	reading     map[*stream]bool
 	// waiting are the messages that have no receipt yet.
 	waiting []unreceipted
+	// unsent counts the messages whose producers wait to be let in.
+	unsent int
+	// backup is a copy of its folders, if it has one, and downUntil is when that has been put back.
+	backup    *memoryLog
+	downUntil time.Time
 }
 
 func (s *site) running() bool { return s.exchange != nil }
 
 // memoryLog has a log's rules for marks, durability and trimming.
 type memoryLog struct {
-	origin storage.Origin
+	origin    storage.Origin
+	own       storage.OwnOrigins
+	state     storage.OriginState
+	putBackAt time.Time
+	// members is the replication list as it was when the log was copied, until its origin has been decided on.
+	members []string
 	// entries has all that were ever durable, by index. Those below first are trimmed.
 	entries          []storage.Entry
 	first, forfeited int64
@@ -192,15 +206,31 @@ func (l *memoryLog) After(origin storage.Origin, mark uint64) int64 {
 
 // start runs a site, on a new log if it has none.
 func (w *world) start(s *site) {
-	if s.log == nil {
+	if s.log != nil {
+		// Now and then it is a node that was running all along which takes the log over.
+		s.log.state.Confirmed = (s.log.state.Confirmed && w.random.IntN(3) == 0) || w.flaw.trustsOrigin
+	} else {
 		origin := storage.Origin{Region: s.name, Life: w.random.Uint64() | 1}
 		s.log = &memoryLog{origin: origin, marks: storage.Marks{}, passed: storage.Marks{}, saved: storage.Peers{}, flaw: &w.flaw}
+		s.log.own, s.log.state.Confirmed = storage.FirstOrigin(origin), true
 		w.audit.logs = append(w.audit.logs, s.log)
 	}
 	l := s.log
 	l.queue, l.ahead, l.heard, l.forfeited = nil, maps.Clone(l.marks), maps.Clone(l.saved), 0
-	s.exchange = &exchange{log: l, self: l.origin, only: s.only, random: w.random.Uint64}
+	s.exchange = &exchange{log: l, only: s.only, random: w.random.Uint64}
+	s.exchange.origin = originCheck{linksDue: w.now.Add(linkWait), keepsOrder: func() bool { return true }, acked: func() (acked storage.Marks) {
+		for _, p := range w.passengers {
+			if !w.flaw.overlooksAcks {
+				acked = p.acked(l)
+			}
+		}
+		return acked
+	}}
+	s.exchange.readOrigin(w.now)
 	s.due, s.reading = time.Time{}, map[*stream]bool{}
+	if l.members != nil {
+		s.exchange.setPeers(s.peersAmong(l.members))
+	}
 	w.learnMembers(s)
 	for _, p := range w.passengers {
 		p.started(s)
@@ -238,10 +268,14 @@ func (w *world) crash(s *site) {
 	}
 }
 
-func (w *world) learnMembers(s *site) {
-	s.peers = slices.DeleteFunc(slices.Clone(w.members), func(name string) bool {
+func (s *site) peersAmong(members []string) []string {
+	return slices.DeleteFunc(slices.Clone(members), func(name string) bool {
 		return name == s.name || (s.only != nil && !slices.Contains(s.only, name))
 	})
+}
+
+func (w *world) learnMembers(s *site) {
+	s.peers = s.peersAmong(w.members)
 	s.exchange.setPeers(s.peers)
 }
 
@@ -251,6 +285,12 @@ func (w *world) step(s *site) {
 		p.step(s)
 	}
 	actions := x.step(w.now, func(region string) bool { return w.linked(s.name, region) })
+	if actions.verdict != undecided {
+		w.store(s, actions.verdict)
+	}
+	for ; x.origin.ready && s.unsent > 0; s.unsent-- {
+		w.publish(s)
+	}
 	for _, st := range actions.asks {
 		w.sendOffer(s, st, x.offer(st))
 	}

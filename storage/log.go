@@ -45,7 +45,6 @@ type LogOptions struct {
 type Log struct {
 	service  *Service
 	opts     LogOptions
-	origin   Origin
 	created  int64
 	records  *records
 	tasks    *tasks.Group
@@ -53,7 +52,10 @@ type Log struct {
 	seat     rota.Seat[*Log]
 	// readable is chain.end, for those who cannot take mu.
 	readable atomic.Int64
-	placed   atomic.Pointer[ledger.Placement]
+	// own and originState are the head's, likewise.
+	own         atomic.Pointer[OwnOrigins]
+	originState atomic.Pointer[OriginState]
+	placed      atomic.Pointer[ledger.Placement]
 	// generation is the head's, for those who cannot wait for a commit.
 	generation atomic.Pointer[string]
 	// So are the properties, which settingProperty keeps in the order of their commits.
@@ -66,6 +68,7 @@ type Log struct {
 	farewells    farewells
 
 	mu      sync.Mutex
+	origin  Origin
 	chain   chain
 	summary summary
 	tail    tail
@@ -91,8 +94,8 @@ const (
 	Foreign
 )
 
-// Origin returns the origin of the entries that producers append to this log.
-func (l *Log) Origin() Origin { return l.origin }
+// Origin returns the origin of the entries that producers append to this log. It can be replaced.
+func (l *Log) Origin() Origin { return l.Own().Present() }
 
 // Created returns when the log was made, in Unix milliseconds.
 func (l *Log) Created() int64 { return l.created }

@@ -91,6 +91,15 @@ func (n Numbers) Floors() Marks {
 	return floors
 }
 
+// Highest returns the last number of each origin that the set has any part of.
+func (n Numbers) Highest() Marks {
+	highest := make(Marks, len(n.sets))
+	for origin, set := range n.sets {
+		highest[origin] = uint64(set.Last())
+	}
+	return highest
+}
+
 // Ragged reports whether the set has anything of an origin beyond its floor.
 func (n Numbers) Ragged(origin Origin) bool { return n.of(origin).Ragged() }
 

@@ -48,7 +48,9 @@ func (l *Log) start(ctx context.Context, opts LogOptions) error {
 	case opts.Create:
 		_, err = l.records.commitHead(ctx, cluster.Change{}, func(h *head) {
 			h.Life, h.Generation, h.Created = rand.Uint64(), opts.Generation, time.Now().UnixMilli()
+			h.Confirmed = true
 		})
+		l.publishOrigin(&l.records.head)
 	default:
 		err = ErrNoLog
 	}
@@ -58,7 +60,6 @@ func (l *Log) start(ctx context.Context, opts LogOptions) error {
 	l.created = l.records.head.Created
 	l.generation.Store(new(l.records.head.Generation))
 	l.properties.Store(new(l.records.head.Properties))
-	l.origin = Origin{Region: l.service.node.Region(), Life: l.records.head.Life}
 	return err
 }
 
@@ -68,7 +69,7 @@ func (l *Log) load(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	l.origin = Origin{Region: l.service.node.Region(), Life: l.records.head.Life}
+	l.loadOrigin()
 	l.chain.first, l.chain.end = l.records.head.Start, l.records.head.Start
 	for _, record := range parts {
 		switch part := strings.TrimPrefix(record.Key, prefix); {
@@ -99,6 +100,7 @@ func (l *Log) load(ctx context.Context) error {
 	if err := l.replay(ctx); err != nil {
 		return err
 	}
+	l.forgetOrigins()
 	l.readable.Store(l.chain.end)
 	for _, c := range l.cursors {
 		c.acks.AckBelow(l.lowest(true))
@@ -141,7 +143,7 @@ func (l *Log) replay(ctx context.Context) error {
 			return err
 		}
 		for i := range entries {
-			l.summary.add(&entries[i], l.origin)
+			l.summary.add(&entries[i], l.tallied(&entries[i]))
 			l.unsnapshotted += int64(len(entries[i].Data))
 		}
 	}

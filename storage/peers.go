@@ -32,6 +32,16 @@ func (ps Peers) Owed(region string, origin Origin) bool {
 	return only == nil || slices.Contains(only, region)
 }
 
+// Holding returns the regions that are known to hold any entry of an origin.
+func (ps Peers) Holding(origin Origin) (regions []string) {
+	for region, p := range ps {
+		if p.Marks[origin] > 0 {
+			regions = append(regions, region)
+		}
+	}
+	return regions
+}
+
 // Holds reports whether a region is known to hold all that it is owed up to some marks.
 func (ps Peers) Holds(region string, marks Marks) bool {
 	for origin, mark := range marks {
@@ -131,6 +141,13 @@ func (l *Log) Owed(region string, origin Origin) bool {
 	return l.heard.Owed(region, origin)
 }
 
+// Holding returns the regions that are known to hold any entry of an origin. SetPeers forgets those that it leaves out.
+func (l *Log) Holding(origin Origin) []string {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.heard.Holding(origin)
+}
+
 // Forfeit gives up copying the entries below an index, which a policy has dropped.
 // A peer that had not got them counts them as skipped. It is not saved: the policy says so again.
 func (l *Log) Forfeit(below int64) {
@@ -167,6 +184,9 @@ func (l *Log) Skipped() map[string]uint64 {
 	counts := map[string]uint64{}
 	for origin, skipped := range l.summary.skipped {
 		counts[origin.Region] += skipped
+	}
+	if missing := l.OriginState().Reused.Missing(); missing > 0 {
+		counts[l.origin.Region] += missing
 	}
 	return counts
 }
@@ -208,6 +228,9 @@ func (l *Log) FirstOwed() int64 {
 
 // peersHave reports whether no peer still needs an entry of a segment. l.mu is held.
 func (l *Log) peersHave(s *segment) bool {
+	if l.OriginState().Reused.Pending() {
+		return false // their marks stand for other messages
+	}
 	if len(l.keptFor) == 0 || s.end() <= l.forfeited {
 		return true
 	}

@@ -30,7 +30,8 @@ var headFormat = stored.Format{Name: "log record", Version: 1}
 
 type head struct {
 	// Life is the random part of the log's origin.
-	Life       uint64 `json:"life,string"`
+	Life uint64 `json:"life,string"`
+	originRecord
 	Generation string `json:"generation,omitempty"`
 	// Created is in Unix milliseconds.
 	Created int64 `json:"created,omitempty"`

@@ -18,7 +18,7 @@ func (t *Tally) Add(e *Entry) {
 // Point is a place among the entries that a log has numbered itself. The difference
 // between two tallies is exactly what lies between their points.
 type Point struct {
-	// Sequence is the last number before the point, and Tally counts all up to it.
+	// Sequence counts those entries before the point, across its origins, and Tally their messages.
 	Sequence uint64
 	Tally
 	// Index is at or before the next such entry, and Time is that entry's, or zero if there is none.
@@ -33,16 +33,17 @@ func (l *Log) End() Point {
 }
 
 func (l *Log) endPoint() Point {
-	return Point{Sequence: l.summary.marks[l.origin], Tally: l.summary.tally, Index: l.chain.end}
+	return Point{Sequence: l.Own().Held(l.summary.marks), Tally: l.summary.tally, Index: l.chain.end}
 }
 
-// Locate returns the point before the first of the log's own entries above a mark
+// Locate returns the point before the first of the log's own entries above a count
 // that is still to be copied. It reads about a ledger at most, and less from an earlier point nearby.
 func (l *Log) Locate(ctx context.Context, mark uint64, earlier Point) (Point, error) {
 	const scanBytes = 1 << 20
+	own := l.Own()
 	for at, count := earlier, 1; ; count = min(4*count, 4096) {
 		l.mu.Lock()
-		from, end := l.after(l.origin, mark), l.endPoint()
+		from, end := l.after(own.after(mark)), l.endPoint()
 		if from < end.Index {
 			if s := l.chain.holding(from); at.Index <= s.Start || at.Sequence > mark && at.Index > from {
 				at = Point{Index: s.Start, Tally: s.Before}
@@ -61,12 +62,12 @@ func (l *Log) Locate(ctx context.Context, mark uint64, earlier Point) (Point, er
 			if e.Index != at.Index {
 				break // they were trimmed meanwhile
 			}
-			if e.Origin == l.origin {
-				if e.Sequence > mark && e.Index >= from {
-					at.Sequence, at.Time = e.Sequence-1, e.Time
+			if sequence, is := own.Count(e.Origin, e.Sequence); is {
+				if sequence > mark && e.Index >= from {
+					at.Sequence, at.Time = sequence-1, e.Time
 					return at, nil
 				}
-				at.Sequence = e.Sequence
+				at.Sequence = sequence
 				at.Add(e)
 			}
 			at.Index++

@@ -42,6 +42,8 @@ type Journal struct {
 	logger    *slog.Logger
 	clock     *hlc.Clock
 	tasks     *tasks.Group
+	// awaitOrigin comes before an append that takes a number.
+	awaitOrigin func(context.Context) error
 
 	// turn is held to read or write the log, and guards the fields down to mu.
 	turn chan struct{}
@@ -74,8 +76,10 @@ type cursor struct {
 }
 
 // OpenJournal replays a namespace's events from the last snapshot. The log's retention must not be
-// set before it returns.
-func OpenJournal(ctx context.Context, namespace names.Namespace, log *storage.Log, catalog *policy.Catalog, logger *slog.Logger) (*Journal, error) {
+// set before it returns. awaitOrigin returns once the log may number entries.
+func OpenJournal(ctx context.Context, namespace names.Namespace, log *storage.Log, awaitOrigin func(context.Context) error,
+	catalog *policy.Catalog, logger *slog.Logger,
+) (*Journal, error) {
 	snapshot, err := lastSnapshot(ctx, log)
 	if err != nil {
 		return nil, err
@@ -83,7 +87,7 @@ func OpenJournal(ctx context.Context, namespace names.Namespace, log *storage.Lo
 	log.Hold(snapshot.From)
 	j := &Journal{
 		namespace: namespace, log: log, catalog: catalog, logger: logger, clock: hlc.New(log.Origin().Region, time.Now),
-		turn: make(chan struct{}, 1), next: snapshot.From, sharedWith: snapshot.Peers,
+		awaitOrigin: awaitOrigin, turn: make(chan struct{}, 1), next: snapshot.From, sharedWith: snapshot.Peers,
 		topics: map[string]versioned{}, cursor: cursor{Spell: rand.Uint64() | 1}, changed: make(chan struct{}),
 	}
 	if err := j.catchUp(ctx); err != nil {
@@ -198,6 +202,11 @@ func (j *Journal) write(ctx context.Context, r request) error {
 }
 
 func (j *Journal) append(ctx context.Context, entries ...storage.Entry) error {
+	if slices.ContainsFunc(entries, func(e storage.Entry) bool { return !e.Local }) {
+		if err := j.awaitOrigin(ctx); err != nil {
+			return fmt.Errorf("writing to %s: %w", TopicOf(j.namespace), err)
+		}
+	}
 	appender, outcomes := j.log.NewAppender(), make(chan error, len(entries))
 	for _, e := range entries {
 		appender.Append(e, func(_ storage.Position, err error) { outcomes <- err })
@@ -233,7 +242,7 @@ func (j *Journal) catchUp(ctx context.Context) error {
 }
 
 func (j *Journal) take(e *storage.Entry) error {
-	copied := !e.Local && e.Origin != j.log.Origin()
+	copied := !j.log.StartedHere(e)
 	sets, err := setsIn(e)
 	switch {
 	case err != nil && !copied:

@@ -2,6 +2,7 @@ package events
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"fmt"
 	"log/slog"
@@ -52,7 +53,7 @@ func (b *bench) log(name string) *storage.Log {
 }
 
 func (b *bench) open(log *storage.Log) *Journal {
-	j, err := OpenJournal(b.t.Context(), orders.Namespace, log, b.catalog, slog.New(slog.DiscardHandler))
+	j, err := OpenJournal(b.t.Context(), orders.Namespace, log, context.Cause, b.catalog, slog.New(slog.DiscardHandler))
 	check(b.t, err)
 	b.t.Cleanup(j.Close)
 	return j
@@ -160,7 +161,7 @@ func TestANewerEventIsRefusedByNameUnlessItIsAnotherRegions(t *testing.T) {
 	b.set(b.open(log), "orders", false, "1")
 
 	check(t, j.append(t.Context(), storage.Entry{Local: true, Data: newer}))
-	if _, err := OpenJournal(t.Context(), orders.Namespace, log, b.catalog, j.logger); err == nil || !strings.Contains(err.Error(), "topic policy event has format version 2") {
+	if _, err := OpenJournal(t.Context(), orders.Namespace, log, context.Cause, b.catalog, j.logger); err == nil || !strings.Contains(err.Error(), "topic policy event has format version 2") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -151,7 +151,7 @@ func (t *Topic) findOlder(ctx context.Context, last *dated, low, cutoff int64, f
 		if err != nil {
 			return err
 		}
-		if entry == nil || entry.Time < cutoff && (entry.Local || entry.Origin == t.log.Origin()) {
+		if entry == nil || entry.Time < cutoff && t.log.StartedHere(entry) {
 			low = middle + 1
 		} else {
 			high = middle

@@ -97,6 +97,9 @@ func (t *Topic) AddProducer(ctx context.Context, o ProducerOptions) (*Producer, 
 	if err := t.log.Writable(); err != nil {
 		return nil, refuse(Unavailable, "topic %s takes no messages for now: %v", t.name, err)
 	}
+	if err := t.replica.AwaitOrigin(ctx); err != nil {
+		return nil, refuse(Unavailable, "topic %s takes no messages yet: %v", t.name, err)
+	}
 	p := &Producer{ProducerOptions: o, topic: t, appender: t.log.NewAppender()}
 	p.stored = p.settle
 	for {

@@ -35,7 +35,7 @@ type Releaser interface {
 type receipts struct {
 	count  atomic.Int64
 	ofNode *atomic.Int64
-	// shedAt is the log's mark when too many last waited. No producer is let in until the peers have reached it.
+	// shedAt is the log's count of its own entries when too many last waited. No producer is let in until the peers have reached it.
 	shedAt atomic.Uint64
 
 	mu        sync.Mutex // taken after a producer's
@@ -74,7 +74,7 @@ func (t *Topic) claim(r *rules, e *storage.Entry) (*replicator.Claim, error) {
 	if e.Local {
 		return nil, refuse(NotAllowed, "policy remoteAcks of topic %s is %d, and the message is not to leave its region", t.name, needed)
 	}
-	claim := &replicator.Claim{After: t.log.Mark(t.log.Origin()), Audience: e.Audience}
+	claim := &replicator.Claim{After: t.log.End().Sequence, Audience: e.Audience}
 	if _, err := t.replica.Holders().Confirm(*claim, needed); err != nil {
 		return nil, refuse(NotAllowed, "policy remoteAcks of topic %s is %d, and %v", t.name, needed, err)
 	}
@@ -100,7 +100,7 @@ func (t *Topic) lacksPeers(r *rules) error {
 func (t *Topic) shedIfClogged() {
 	r := &t.receipts
 	if count := r.count.Load(); count > waitingPerTopic || (count > waitingWhenCrowded && r.ofNode.Load() > waitingPerNode) {
-		r.shedAt.Store(t.log.Mark(t.log.Origin()))
+		r.shedAt.Store(t.log.End().Sequence)
 		t.evictProducers()
 	}
 }
@@ -109,9 +109,9 @@ func (t *Topic) shedIfClogged() {
 func (p *Producer) answer(m pending, at storage.Position, err error) {
 	a := answer{ticket: m.ticket, at: at, err: err}
 	if err == nil && m.claim != nil {
-		// The log's mark is at or soon after the message's number, and for a duplicate the original's.
+		// The log's count is at or soon after the message's, and for a duplicate the original's.
 		t := p.topic
-		a.claim, m.claim.Through, m.claim.Duplicate = m.claim, t.log.Mark(t.log.Origin()), at.Ledger < 0
+		a.claim, m.claim.Through, m.claim.Duplicate = m.claim, t.log.End().Sequence, at.Ledger < 0
 	}
 	if a.claim == nil && len(p.answers.line) == 0 && !p.answers.expired {
 		p.Sink.Settled(a.ticket, at, err)

@@ -153,7 +153,9 @@ func (r *Registry) prepare(ctx context.Context, s *slot, logger *slog.Logger) (*
 			err = r.inheritSubscriptions(ctx, s, log)
 		}
 	} else if err = r.events.Announce(ctx, s.name.Namespace, s.generation, s.lease.Guard); err == nil {
-		s.journal, err = events.OpenJournal(ctx, s.name.Namespace, log, r.catalog, logger)
+		// Nothing is written to the journal before the slot has its topic.
+		awaitOrigin := func(ctx context.Context) error { return s.topic.Load().replica.AwaitOrigin(ctx) }
+		s.journal, err = events.OpenJournal(ctx, s.name.Namespace, log, awaitOrigin, r.catalog, logger)
 	}
 	if err != nil {
 		r.closeLog(s, log)

@@ -148,7 +148,7 @@ func (t *Topic) Standing(peer string, vacated bool) Standing {
 			s.Legacy.Running[producer.Producer] = t.log.LastProduced(producer.Producer)
 		}
 		// With too few peers on its list the topic refuses every send, resends included.
-		held, never := t.replica.Holders().Confirm(replicator.Claim{Through: t.log.Mark(t.log.Origin()), Duplicate: true}, s.RemoteAcks)
+		held, never := t.replica.Holders().Confirm(replicator.Claim{Through: t.log.End().Sequence, Duplicate: true}, s.RemoteAcks)
 		s.Unconfirmed = !held && never == nil
 	}
 	for name, sub := range subs {

@@ -1,0 +1,113 @@
+package replicator
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/geminga-mq/geminga/internal/version"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// reusedNotice is the least time for which stats tell of numbers that were given out twice.
+const reusedNotice = 24 * time.Hour
+
+// AwaitOrigin returns once the log may number entries, and comes before every append that takes a number.
+// It takes time only after the node has started, until the peers have been heard or given up on.
+func (t *Topic) AwaitOrigin(ctx context.Context) error {
+	select {
+	case <-t.originReady:
+		return nil
+	default:
+	}
+	t.update(func(x *exchange, now time.Time) { x.wantOrigin(now) })
+	select {
+	case <-t.originReady:
+		return nil
+	case <-t.tasks.Context().Done():
+		return errors.New("the topic is being unloaded")
+	case <-ctx.Done():
+		return fmt.Errorf("asking the other regions what they hold of this one's messages: %w", ctx.Err())
+	}
+}
+
+// keepsOrder is false while a node that knows only version 1 may come to send this log's entries. t.mu is held.
+func (t *Topic) keepsOrder() bool {
+	return t.service.regionVersion() >= version.V2 && !slices.ContainsFunc(t.exchange.streams, func(s *stream) bool {
+		return s.peer && t.service.links.Version(s.region) == version.V1
+	})
+}
+
+// storeVerdict has the log store what the exchange has decided. t.mu is held.
+func (t *Topic) storeVerdict(v verdict) {
+	safe, elsewhere, logger := t.exchange.origin.safe, t.exchange.origin.elsewhere, t.service.logger
+	t.tasks.Go(func(ctx context.Context) {
+		var err error
+		switch v {
+		case confirmOrigin:
+			err = t.log.ConfirmOrigin(ctx)
+		case extendUnchecked:
+			err = t.log.ExtendUnchecked(ctx)
+		case noteReused:
+			if err = t.log.NoteReused(ctx, safe, elsewhere); err == nil {
+				return // the topic is loaded again
+			}
+		case replaceOrigin:
+			if elsewhere > 0 {
+				logger.Warn("a topic was put back from a copy: it starts a new origin, and is refilled", "topic", t.name, "missing", elsewhere-safe)
+			} else {
+				logger.Info("a topic starts a new origin, since not all of its peers have confirmed the last", "topic", t.name)
+			}
+			err = t.log.ReplaceOrigin(ctx)
+		}
+		if err != nil && ctx.Err() == nil {
+			logger.Warn("a topic takes no producers until its origin is stored", "topic", t.name, "error", err)
+		}
+		t.update(func(x *exchange, now time.Time) { x.originStored(now, err) })
+	})
+}
+
+// withholdReused turns the entries whose numbers stand for other messages elsewhere into gaps, so that
+// no peer is given them. Their messages go under the next origin. The entries may be shared, and are not changed.
+func withholdReused(entries []storage.Entry, reused *storage.Reused) []storage.Entry {
+	if reused == nil {
+		return entries
+	}
+	entries = slices.Clone(entries)
+	for i := range entries {
+		if reused.Covers(&entries[i]) {
+			entries[i].Kind = storage.Gap
+		}
+	}
+	return entries
+}
+
+// reusedProblem says which messages this log can never get, if any. It does so while the log keeps those that have their numbers.
+func (t *Topic) reusedProblem(now time.Time) string {
+	reused, region := t.exchange.origin.Reused, t.exchange.self.Region
+	if reused.Missing() == 0 ||
+		(now.Sub(time.UnixMilli(reused.Found)) > reusedNotice && t.log.Released()[storage.Origin{Region: region, Life: reused.Life}] >= reused.Through) {
+		return ""
+	}
+	return fmt.Sprintf("%s was put back from a copy, and lacks %d entries of %s that its peers have: once nothing is unsent, rebuild it from empty disks to get them",
+		region, reused.Missing(), t.name)
+}
+
+// noteAcked raises the highest numbers that other regions' acks have named.
+func (a *Subscriptions) noteAcked(sets ...storage.Numbers) {
+	acked := a.highestAcked()
+	for _, numbers := range sets {
+		acked = highest(acked, numbers.Highest())
+	}
+	a.acked.Store(&acked)
+}
+
+// highestAcked does not block. The marks must not be changed.
+func (a *Subscriptions) highestAcked() storage.Marks {
+	if acked := a.acked.Load(); acked != nil {
+		return *acked
+	}
+	return nil
+}

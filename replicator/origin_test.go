@@ -1,0 +1,84 @@
+package replicator
+
+import (
+	"bytes"
+	"testing"
+	"time"
+
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/internal/version"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// restart unloads a region's topic, and leaves its log as a node that has just started finds it.
+func (r *region) restart() {
+	r.unload((*storage.Log).Close)
+	head, err := r.store.Get(r.t.Context(), "logs/x")
+	must(r.t, err)
+	head.Value = bytes.Replace(head.Value, []byte(`"confirmed":true`), []byte(`"confirmed":false`), 1)
+	_, err = r.store.Commit(r.t.Context(), cluster.Change{Puts: []cluster.Record{head}})
+	must(r.t, err)
+}
+
+// cutOff takes the links of a region down, or brings them up again.
+func (r *region) cutOff(cut bool) {
+	r.service.started = time.Time{}
+	r.down.Store(cut)
+	r.network.setLoss(func(from, to, _ string) bool { return cut && (from == r.name || to == r.name) })
+	for _, peer := range r.peers {
+		r.service.linkCameUp(peer)
+	}
+}
+
+func TestAnOriginGoesOnThroughRestartsAndMoves(t *testing.T) {
+	n := newNetwork(t)
+	a, b := n.region(t, "a", "b"), n.region(t, "b", "a")
+	for i := range 6 {
+		a.publish(storage.Entry{}, numbered("a", i, i+1)...)
+		a.restart()
+	}
+	a.publish(storage.Entry{}, "a-6")
+	a.cutOff(true)
+	for i := 7; i < 10; i++ {
+		a.unload((*storage.Log).Close)
+		a.publish(storage.Entry{}, numbered("a", i, i+1)...)
+	}
+	a.cutOff(false)
+	a.drain()
+	b.wantTexts("a", numbered("a", 0, 10))
+	if marks := b.log.Marks(); len(marks) != 1 {
+		t.Errorf("the marks are %v", marks)
+	}
+}
+
+func TestOriginsOfRestartsDuringACutCountAndArriveAsOne(t *testing.T) {
+	for regionVersion, origins := range map[int]int{version.V1: 1, version.V2: 3} {
+		n := newNetwork(t)
+		a, b := n.region(t, "a", "b"), n.region(t, "b", "a")
+		a.version = regionVersion
+		a.cutOff(true)
+		for i := range 3 {
+			a.publish(storage.Entry{}, numbered("a", 500*i, 500*(i+1))...)
+			a.restart()
+		}
+		regiontest.Eventually(t, "all are unsent", func() bool {
+			stats := a.load().Stats()["b"]
+			return stats.Measured && stats.Backlog == 1500 && stats.BacklogMessages == 1500 && stats.RelayBacklog == 0
+		})
+		held := func() bool {
+			held, err := a.load().Holders().Confirm(Claim{Through: a.log.End().Sequence, Duplicate: true}, 1)
+			must(t, err)
+			return held
+		}
+		if held() {
+			t.Error("a resend would get its receipt")
+		}
+		a.cutOff(false)
+		regiontest.Eventually(t, "b holds them", held)
+		b.wantTexts("a", numbered("a", 0, 1500))
+		if marks := b.log.Marks(); len(marks) != origins {
+			t.Errorf("at version %d the marks are %v", regionVersion, marks)
+		}
+	}
+}

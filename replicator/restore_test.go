@@ -1,0 +1,132 @@
+package replicator
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// restoreTime is how long a region is down when it is put back. No frame that it has sent outlasts that.
+const restoreTime = 21 * time.Second
+
+func (l *memoryLog) Own() storage.OwnOrigins          { return l.own }
+func (l *memoryLog) OriginState() storage.OriginState { return l.state }
+
+func (l *memoryLog) Holding(origin storage.Origin) []string { return l.heard.Holding(origin) }
+func (l *memoryLog) MarkAhead(origin storage.Origin) uint64 { return l.ahead[origin] }
+
+func (l *memoryLog) Preceding(origin storage.Origin) storage.Marks {
+	if l.flaw.noOrderOfOrigins || len(l.marks) < 2 {
+		return nil
+	}
+	marks, begun := storage.Marks{}, false
+	for i := range l.entries {
+		switch e := &l.entries[i]; {
+		case e.Origin == origin && e.Kind != storage.Gap:
+			return marks
+		case e.Origin == origin:
+			begun = true
+		case e.Origin.Region == origin.Region && e.Origin != l.origin && (!begun || marks[e.Origin] > 0):
+			marks[e.Origin] = e.Sequence
+		}
+	}
+	return marks
+}
+
+// copyOf returns what a copy of a log's folders would hold, whether or not its site is running.
+func (w *world) copyOf(l *memoryLog) *memoryLog {
+	c := &memoryLog{
+		origin: l.origin, own: l.own, entries: slices.Clone(l.entries), first: l.first, expired: l.expired,
+		marks: maps.Clone(l.marks), passed: maps.Clone(l.passed), saved: maps.Clone(l.saved), flaw: l.flaw,
+		members: l.members,
+	}
+	if c.members == nil {
+		c.members = w.members
+	}
+	c.ahead, c.heard = maps.Clone(c.marks), maps.Clone(c.saved)
+	for _, e := range c.entries {
+		if at, stored := w.audit.storedAt[holding{l, e.Origin, e.Sequence}]; stored {
+			w.audit.storedAt[holding{c, e.Origin, e.Sequence}] = at
+		}
+	}
+	for _, p := range w.passengers {
+		p.copied(l, c)
+	}
+	return c
+}
+
+// putBack stops a site and replaces its log with the copy, which can be used again.
+func (w *world) putBack(s *site) {
+	w.crash(s)
+	if s.log.marks[s.backup.origin] > s.backup.marks[s.backup.origin] || s.log.origin != s.backup.origin {
+		w.audit.restores++
+	}
+	s.log, s.waiting, s.downUntil = w.copyOf(s.backup), nil, w.now.Add(restoreTime)
+	s.log.putBackAt = w.now
+	w.audit.logs = append(w.audit.logs, s.log)
+}
+
+// store carries out a verdict, which takes a moment.
+func (w *world) store(s *site, v verdict) {
+	w.within(s, w.upTo(20*time.Millisecond), func() {
+		switch l := s.log; v {
+		case replaceOrigin:
+			l.own = l.own.Replaced(l.marks[l.origin], w.random.Uint64()|1)
+			l.origin = l.own.Present()
+			w.audit.earlier[l.origin] = l.own[:len(l.own)-1]
+		case noteReused:
+			w.failf("reuse: %s finds out only after it was let go on", s.name)
+		}
+		s.log.state.Confirmed, s.log.members = true, nil
+		s.exchange.originStored(w.now, nil)
+	})
+}
+
+// auditNumber checks that a site gives out no number that means something else to one of its peers.
+func (w *world) auditNumber(s *site, e *storage.Entry) {
+	for _, name := range s.peers {
+		peer := w.site(name)
+		if peer.log == nil {
+			continue
+		}
+		if peer.log.marks[e.Origin] >= e.Sequence {
+			w.failf("reuse: %s gives out number %d, which %s holds", s.name, e.Sequence, name)
+		}
+		for _, p := range w.passengers {
+			if p.acked(peer.log)[e.Origin] >= e.Sequence {
+				w.failf("acked reuse: %s gives out number %d, which %s takes for acked", s.name, e.Sequence, name)
+			}
+		}
+	}
+}
+
+// auditOrderOfOrigins checks that a log stores a message only after all that its writer had written before.
+func (w *world) auditOrderOfOrigins(s *site, e *storage.Entry) {
+	for _, earlier := range w.audit.earlier[e.Origin] {
+		if mark := s.log.marks[earlier.Origin]; e.Kind == storage.Message && mark < earlier.Last {
+			w.failf("overtaking: %s stores entry %d of a later origin of %s, with %d of %d of an earlier", s.name, e.Sequence, e.Origin.Region, mark, earlier.Last)
+		}
+	}
+}
+
+func (u *subscriber) copied(from, to *memoryLog) {
+	d := u.desks[from]
+	u.desks[to] = &desk{log: to, savedCursor: maps.Clone(d.savedCursor), records: slices.Clone(d.records), trimmed: d.trimmed}
+	u.restore(u.desks[to])
+}
+
+func (u *subscriber) acked(l *memoryLog) storage.Marks {
+	state := u.desks[l].progress.State()
+	return highest(state.Start.Highest(), state.Acks.Highest())
+}
+
+func (x *exchange) stalledSince(origin storage.Origin, now time.Time) time.Time {
+	for _, held := range x.stalls {
+		if held.origin == origin {
+			return held.since
+		}
+	}
+	return now
+}
