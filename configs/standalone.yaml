@@ -30,7 +30,7 @@ auth:
     publicKeyFile:
     jwks:       # an https URL, or a file
     issuer:
-    audience:
+    audience:   # required if jwks is a URL
     roleClaim:  # default: sub
   passwordFile:
   clientCertificates: false

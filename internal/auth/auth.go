@@ -133,11 +133,12 @@ func (a *Authenticator) readFiles() (files []reloader, err error) {
 	t := a.settings.Tokens
 	for _, source := range []struct {
 		setting, path string
-		parse         func([]byte) ([]Key, error)
+		// Keys of no use are a mistake at start, and later a withdrawal of those before.
+		parse, reparse func([]byte) ([]Key, error)
 	}{
-		{"auth.tokens.secretFile", t.SecretFile, secretKeys},
-		{"auth.tokens.publicKeyFile", t.PublicKeyFile, parsePublicKeys},
-		{"auth.tokens.jwks", t.JWKS, parseJWKS},
+		{"auth.tokens.secretFile", t.SecretFile, secretKeys, secretKeys},
+		{"auth.tokens.publicKeyFile", t.PublicKeyFile, parsePublicKeys, parsePublicKeys},
+		{"auth.tokens.jwks", t.JWKS, parseJWKS, keysInForce},
 	} {
 		if source.path == "" || isURL(source.path) {
 			continue
@@ -146,6 +147,7 @@ func (a *Authenticator) readFiles() (files []reloader, err error) {
 		if err != nil {
 			return nil, err
 		}
+		f.parse = source.reparse
 		a.keyFiles, files = append(a.keyFiles, f), append(files, f)
 	}
 	if path := a.settings.PasswordFile; path != "" {

@@ -1,6 +1,7 @@
 package auth
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -44,6 +45,8 @@ func (i Issuer) Check() error {
 		return fmt.Errorf("issuer, audience, roleClaim and jwksUrl may each have at most %d bytes", maxIssuerText)
 	case sources != 1:
 		return errors.New("give exactly one of publicKey, jwks and jwksUrl")
+	case i.LacksAudience():
+		return cmp.Or(checkURL(i.JWKSURL), fmt.Errorf("give an audience with jwksUrl: %w", errNoAudience))
 	case i.JWKSURL != "":
 		return checkURL(i.JWKSURL)
 	case len(i.PublicKey)+len(i.JWKS) > maxIssuerSize:
@@ -55,6 +58,9 @@ func (i Issuer) Check() error {
 	}
 	return err
 }
+
+// LacksAudience reports an issuer whose tokens are all refused, since they might be meant for anybody.
+func (i Issuer) LacksAudience() bool { return i.JWKSURL != "" && i.Audience == "" }
 
 func (i Issuer) keys() ([]Key, error) {
 	if i.PublicKey != "" {

@@ -22,16 +22,28 @@ type webKey struct {
 	D, K                    string // private
 }
 
+var errNoUsableKey = errors.New("the key set has no key that can verify tokens")
+
+// keysInForce reads a set that replaces another. An issuer that leaves no key for tokens has withdrawn them all.
+func keysInForce(data []byte) ([]Key, error) {
+	keys, err := parseJWKS(data)
+	if errors.Is(err, errNoUsableKey) {
+		return []Key{}, nil
+	}
+	return keys, err
+}
+
 // parseJWKS passes over keys that cannot verify tokens here, since issuers publish keys for other uses too.
 func parseJWKS(data []byte) (keys []Key, err error) {
 	var set struct{ Keys []webKey }
-	if json.Unmarshal(withoutBOM(data), &set) != nil {
+	if json.Unmarshal(withoutBOM(data), &set) != nil || set.Keys == nil {
 		return nil, errors.New(`this is no JSON Web Key Set, which looks like {"keys":[...]}`)
 	}
 	if len(set.Keys) > maxKeys {
 		return nil, fmt.Errorf("the key set has %d keys; the limit is %d", len(set.Keys), maxKeys)
 	}
-	problem := errors.New("it is empty")
+	keys = []Key{}
+	var problem error
 	for _, w := range set.Keys {
 		if w.D != "" || w.K != "" {
 			return nil, errors.New("the key set holds a private key or a secret: give only public keys")
@@ -42,8 +54,8 @@ func parseJWKS(data []byte) (keys []Key, err error) {
 			keys = append(keys, key)
 		}
 	}
-	if len(keys) == 0 {
-		return nil, fmt.Errorf("the key set has no key that can verify tokens: %w", problem)
+	if len(keys) == 0 && problem != nil {
+		return nil, fmt.Errorf("%w: %w", errNoUsableKey, problem)
 	}
 	return keys, nil
 }

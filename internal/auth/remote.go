@@ -29,6 +29,8 @@ const (
 	forgetAfter = 24 * time.Hour
 )
 
+var errNoAudience = errors.New("an issuer that publishes its keys may sign for other applications too, and only the audience tells their tokens apart")
+
 func isURL(text string) bool { return strings.Contains(text, "://") }
 
 // checkURL does not repeat the URL, which may hold a password.
@@ -60,7 +62,7 @@ type remoteKeys struct {
 }
 
 type remoteSet struct {
-	keys                 []Key
+	keys                 []Key // nil until they are known, which an empty set is
 	fetched, tried, used time.Time
 	fetching             chan struct{} // closed when the fetch under way ends; nil if there is none
 }
@@ -77,6 +79,9 @@ func newRemoteKeys(group *tasks.Group, logger *slog.Logger) *remoteKeys {
 func (r *remoteKeys) verify(ctx context.Context, address string, t *token, d demands) (Claims, error) {
 	if strings.HasPrefix(t.Method.Alg(), "HS") || t.Method.Alg() == "none" {
 		return Claims{}, errUnsigned // no public key can have signed it
+	}
+	if d.audience == "" {
+		return Claims{}, fmt.Errorf("the token's issuer is set up with no audience: %w", errNoAudience)
 	}
 	keys, _ := r.get(address, false)
 	if claims, err := t.verify(keys, d); !errors.Is(err, errUnsigned) {
@@ -161,7 +166,7 @@ func (r *remoteKeys) fetch(ctx context.Context, address string) ([]Key, error) {
 	if len(data) > maxFetched {
 		return nil, fmt.Errorf("its answer is larger than %d bytes", maxFetched)
 	}
-	keys, err := parseJWKS(data)
+	keys, err := keysInForce(data)
 	if err == nil {
 		r.save(address, data)
 	}

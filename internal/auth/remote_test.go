@@ -60,8 +60,8 @@ func TestKeySetsAreFetchedRarelyAndOutliveTheirIssuer(t *testing.T) {
 	issuer := startIssuer(t)
 	first, _ := pair(t, "ES256")
 	second, _ := pair(t, "EdDSA")
-	old, next := must(first.Sign(Claims{Role: "ann"})), must(second.Sign(Claims{Role: "bob"}))
-	a, started := open(t, Settings{Tokens: Tokens{JWKS: issuer.URL}}), time.Now()
+	old, next := must(first.Sign(Claims{Role: "ann", Audience: "geminga"})), must(second.Sign(Claims{Role: "bob", Audience: "geminga"}))
+	a, started := open(t, Settings{Tokens: Tokens{JWKS: issuer.URL, Audience: "geminga"}}), time.Now()
 	a.remote.now = func() time.Time { return started.Add(time.Duration(issuer.ages.Load())) }
 	after := func(pause time.Duration, token, want string, fetches int64) {
 		t.Helper()
@@ -102,8 +102,8 @@ func TestATenantsKeySetIsBoundedAndConfersNoMore(t *testing.T) {
 	key, _ := pair(t, "ES256")
 	a := open(t, Settings{ClientCertificates: true, Superusers: []string{"root"}})
 	try := func(path string) (Identity, error) {
-		token := Secret(must(key.Sign(Claims{Role: "root", Issuer: "login"})))
-		return a.Authenticate(t.Context(), Credentials{Method: Token, Secret: token}, oneIssuer{Name: "login", JWKSURL: issuer.URL + path})
+		token := Secret(must(key.Sign(Claims{Role: "root", Issuer: "login", Audience: "geminga"})))
+		return a.Authenticate(t.Context(), Credentials{Method: Token, Secret: token}, oneIssuer{Name: "login", JWKSURL: issuer.URL + path, Audience: "geminga"})
 	}
 	issuer.keys.Store(new(keySet(key)))
 	if id := must(try("/")); id.Superuser || id.ReadsMetrics || id.RoleIn("acme") != "root" || id.RoleIn("rival") != "" {

@@ -9,9 +9,9 @@ func TestASavedKeySetStandsInForItsIssuerAfterARestart(t *testing.T) {
 	issuer, dir := startIssuer(t), t.TempDir()
 	first, _ := pair(t, "ES256")
 	second, _ := pair(t, "EdDSA")
-	old, next := must(first.Sign(Claims{Role: "ann"})), must(second.Sign(Claims{Role: "bob"}))
+	old, next := must(first.Sign(Claims{Role: "ann", Audience: "geminga"})), must(second.Sign(Claims{Role: "bob", Audience: "geminga"}))
 	restarted := func(path string) *Authenticator {
-		a := open(t, Settings{Tokens: Tokens{JWKS: issuer.URL + path}})
+		a := open(t, Settings{Tokens: Tokens{JWKS: issuer.URL + path, Audience: "geminga"}})
 		a.SaveKeySetsIn(dir)
 		return a
 	}

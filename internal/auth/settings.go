@@ -43,7 +43,7 @@ type Tokens struct {
 	// What a token's `iss` must be.
 	// Default: any
 	Issuer string `yaml:"issuer"`
-	// What a token's `aud` must include.
+	// What a token's `aud` must include. Required if `jwks` is a URL.
 	// Default: any
 	Audience string `yaml:"audience"`
 	// The claim that holds the role.
@@ -85,6 +85,9 @@ func (s Settings) Check() error {
 	if isURL(t.JWKS) {
 		if err := checkURL(t.JWKS); err != nil {
 			return fmt.Errorf("auth.tokens.jwks: %w", err)
+		}
+		if t.Audience == "" {
+			return fmt.Errorf("auth.tokens.jwks is a URL, so set auth.tokens.audience: %w", errNoAudience)
 		}
 	}
 	for _, role := range slices.Concat(s.Superusers, s.MetricsRoles, []string{cmp.Or(s.AnonymousRole, "none")}) {

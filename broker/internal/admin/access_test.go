@@ -234,9 +234,10 @@ func TestATenantSeesAndRaisesNothingBeyondItself(t *testing.T) {
 	g.expect("acme-admin", "POST "+guardedNamespace+"/replication", `["a", "b"]`, http.StatusForbidden)
 
 	// No token names this issuer, so its URL is never fetched.
-	const issuer, remote = "/geminga/v1/tenants/acme/issuer", `{"issuer": "x", "jwksUrl": "http://127.0.0.1:1/keys"}`
+	const issuer, remote = "/geminga/v1/tenants/acme/issuer", `{"issuer": "x", "audience": "geminga", "jwksUrl": "http://127.0.0.1:1/keys"}`
 	g.expect("acme-admin", "PUT "+issuer, remote, http.StatusForbidden)
 	g.do("acme-admin", "GET "+issuer, "")
+	g.expect("root", "PUT "+issuer, `{"issuer": "x", "jwksUrl": "http://127.0.0.1:1/keys"}`, http.StatusPreconditionFailed)
 	g.do("root", "PUT "+issuer, remote)
 
 	// A tenant that takes another's issuer name neither gets in nor shuts that one out.
