@@ -13,14 +13,22 @@ import (
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
-// A node that leaves a call unanswered for callTimeout, or lets maxOutstanding
-// bytes of calls pile up, is treated as down: nothing more is queued for it.
+// A call that is unanswered after callTimeout fails. The others on its connection go on, unless the node has
+// answered nothing for as long, or such calls add up to maxAbandoned bytes, which both ends hold until it closes.
+// Nothing more is queued for a node that lets maxOutstanding bytes of calls pile up.
 const (
 	callTimeout    = 10 * time.Second
 	maxOutstanding = 2 * maxBody
+	maxAbandoned   = maxOutstanding / 4
+
+	// Any answer to this shows that a node is there, even that it has no such method.
+	probeMethod = "ping"
 )
 
-var errClosed = errors.New("this node is shutting down")
+var (
+	errClosed  = errors.New("this node is shutting down")
+	errTimeout = fmt.Errorf("no answer within %s", callTimeout)
+)
 
 // Done receives a call's outcome. The reply is its to keep. It must not block.
 type Done = func(reply []byte, err error)
@@ -41,10 +49,12 @@ type line struct {
 	lastID      uint64
 	calls       map[uint64]call
 	outstanding int
+	answered    bool // since the last look for calls that are overdue
+	heard       time.Time
 }
 
 type call struct {
-	done   Done
+	done   Done // nil once the call has timed out
 	weight int
 	sent   time.Time
 }
@@ -87,13 +97,17 @@ func (c *Client) enqueue(node, method string, request [][]byte, done Done) error
 	l := c.lines[node]
 	if l == nil {
 		ctx, hangUp := context.WithCancelCause(c.tasks.Context())
-		l = &line{out: newOutbox(), hangUp: hangUp, calls: map[uint64]call{}}
+		l = &line{out: newOutbox(), hangUp: hangUp, calls: map[uint64]call{}, heard: time.Now()}
 		if !c.tasks.Go(func(context.Context) { c.fail(node, l, c.run(ctx, node, l)) }) {
 			hangUp(nil)
 			return errClosed
 		}
 		c.lines[node] = l
 	}
+	return l.put(method, request, size, done)
+}
+
+func (l *line) put(method string, request [][]byte, size int, done Done) error {
 	weight := size + callWeight
 	if l.outstanding+weight > maxOutstanding {
 		return errors.New("it is too far behind")
@@ -134,10 +148,12 @@ func (c *Client) readReplies(node string, l *line, reader *bufio.Reader) error {
 		answered, ok := l.calls[h.id]
 		delete(l.calls, h.id)
 		l.outstanding -= answered.weight
+		l.answered = true
 		c.mu.Unlock()
 		switch {
 		case !ok:
 			return fmt.Errorf("it answered call %d, which was not made", h.id)
+		case answered.done == nil:
 		case h.label == errorLabel:
 			answered.done(nil, fmt.Errorf("node %s: %s", node, body))
 		default:
@@ -154,19 +170,47 @@ func (c *Client) fail(node string, l *line, cause error) {
 	c.mu.Unlock()
 	err := fmt.Errorf("node %s: %w", node, cause)
 	for _, unanswered := range l.calls {
-		unanswered.done(nil, err)
+		if unanswered.done != nil {
+			unanswered.done(nil, err)
+		}
 	}
 }
 
 func (c *Client) expire() {
+	overdue := map[string][]Done{}
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, l := range c.lines {
-		for _, waiting := range l.calls {
-			if time.Since(waiting.sent) > callTimeout {
-				l.hangUp(fmt.Errorf("no answer within %s", callTimeout))
-				break
-			}
+	for node, l := range c.lines {
+		overdue[node] = l.expire(time.Now())
+	}
+	c.mu.Unlock()
+	for node, calls := range overdue {
+		for _, done := range calls {
+			done(nil, fmt.Errorf("node %s: %w", node, errTimeout))
 		}
 	}
+}
+
+// expire takes the calls that are overdue from a line, and hangs up one that is of no more use.
+func (l *line) expire(now time.Time) (overdue []Done) {
+	if l.answered {
+		l.answered, l.heard = false, now
+	}
+	abandoned, longest := 0, time.Duration(0)
+	for id, waiting := range l.calls {
+		age := now.Sub(waiting.sent)
+		if waiting.done != nil && age > callTimeout {
+			overdue, waiting.done = append(overdue, waiting.done), nil
+			l.calls[id] = waiting
+		}
+		if longest = max(longest, age); waiting.done == nil {
+			abandoned += waiting.weight
+		}
+	}
+	switch silence := min(now.Sub(l.heard), longest); {
+	case silence > callTimeout || abandoned > maxAbandoned:
+		l.hangUp(errTimeout)
+	case silence > callTimeout/2:
+		_ = l.put(probeMethod, nil, 0, func([]byte, error) {}) // a line that has no room for it is soon hung up
+	}
+	return overdue
 }
