@@ -48,7 +48,7 @@ func appendHolding(dst []byte, h volume.Holding) []byte {
 	for _, r := range h.Ranges {
 		dst = appendInts(dst, r.First, r.End)
 	}
-	return dst
+	return appendFlag(dst, h.Doubtful)
 }
 
 func readHolding(f *stored.Fields) volume.Holding {
@@ -56,6 +56,8 @@ func readHolding(f *stored.Fields) volume.Holding {
 	for range f.Count() {
 		h.Ranges = append(h.Ranges, volume.Range{First: f.Int(), End: f.Int()})
 	}
+	// A bookie that does not say vouches for no gap.
+	h.Doubtful = len(f.Rest()) == 0 || f.Byte() == 1
 	return h
 }
 
