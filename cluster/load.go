@@ -5,8 +5,6 @@ import (
 	"runtime"
 	"syscall"
 	"time"
-
-	"github.com/prometheus/procfs"
 )
 
 // A node that has used more than pressureLimit of its CPU or memory counts as
@@ -28,7 +26,7 @@ type Activity struct {
 // Load is what a broker gossips about how busy it is.
 type Load struct {
 	Activity
-	// CPU is the share of its cores that the process uses, and Memory the share of the machine's that is in use.
+	// CPU is the share of its cores that the process uses, and Memory the share of its container's, or else the machine's, that is in use.
 	CPU        float64 `json:"cpu"`
 	Memory     float64 `json:"memory"`
 	Overloaded bool    `json:"overloaded,omitempty"`
@@ -64,17 +62,4 @@ func cpuTime() time.Duration {
 	var usage syscall.Rusage
 	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // it fails only for wrong arguments
 	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
-}
-
-// memoryInUse is zero where there is no /proc.
-func memoryInUse() float64 {
-	fs, err := procfs.NewDefaultFS()
-	if err != nil {
-		return 0
-	}
-	info, err := fs.Meminfo()
-	if err != nil || info.MemTotal == nil || info.MemAvailable == nil {
-		return 0
-	}
-	return 1 - float64(*info.MemAvailable)/float64(*info.MemTotal)
 }

@@ -112,7 +112,7 @@ func (n *Node) start(ctx context.Context, opts Options) (err error) {
 	n.mu.Lock()
 	n.alive[n.self.Name] = n.self
 	n.mu.Unlock()
-	n.pool, err = gossip.Start(gossip.Options{
+	n.pool, err = gossip.Start(ctx, gossip.Options{
 		Port: n.port, Name: n.self.Name, Address: n.self.Address,
 		Card: cardFormat.Marshal(n.self), OnChange: n.heard, Logger: n.logger,
 	})

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"net/netip"
 	"sync/atomic"
 	"time"
 
@@ -25,6 +26,8 @@ type Options struct {
 	Port    *port.Port
 	Name    string
 	Address string
+	// Lookup resolves the host of Address; DNS does if it is nil.
+	Lookup Lookup
 	// Card is what this node says of itself.
 	Card []byte
 	// OnChange gets a node's latest card, or nil when it has died or left. It must not block.
@@ -34,28 +37,70 @@ type Options struct {
 
 // Pool is one node's part in its region's gossip.
 type Pool struct {
-	list      *memberlist.Memberlist
-	transport *transport
-	card      atomic.Pointer[[]byte]
-	onChange  func(name string, card []byte)
-	news      chan struct{}
-	tasks     *tasks.Group
+	opts  Options
+	list  atomic.Pointer[memberlist.Memberlist] // replaced when this node's address changes
+	left  *memberlist.Memberlist                // which panics if it is left again
+	card  atomic.Pointer[[]byte]
+	news  chan struct{}
+	tasks *tasks.Group
 }
 
-// Start returns a pool that knows only this node.
-func Start(opts Options) (*Pool, error) {
+// Start returns a pool that knows only this node. It waits for the node's own name to resolve.
+func Start(ctx context.Context, opts Options) (*Pool, error) {
 	packed := pack(opts.Card)
 	if len(packed) > maxFirstCard {
 		return nil, fmt.Errorf("this node's name, rack and addresses take %d bytes, over the %d that gossip carries",
 			len(packed), maxFirstCard)
 	}
-	self, err := net.ResolveTCPAddr("tcp", opts.Address)
-	if err != nil {
-		return nil, fmt.Errorf("this node's address: %w", err)
+	if opts.Lookup == nil {
+		opts.Lookup = lookUpInDNS
 	}
-	p := &Pool{transport: newTransport(opts.Port, self), onChange: opts.OnChange, news: make(chan struct{}, 1), tasks: tasks.NewGroup()}
+	self, err := opts.awaitAddress(ctx)
+	if err != nil {
+		return nil, err
+	}
+	p := &Pool{opts: opts, news: make(chan struct{}, 1), tasks: tasks.NewGroup()}
 	p.card.Store(&packed)
+	if err := p.listen(self); err != nil {
+		return nil, err
+	}
+	p.tasks.Go(func(ctx context.Context) {
+		for {
+			select {
+			case <-p.news:
+				_ = p.list.Load().UpdateNode(time.Millisecond) // it would wait to see it sent, and is sent regardless
+			case <-ctx.Done():
+				return
+			}
+		}
+	})
+	p.tasks.Every(lookupInterval, func(ctx context.Context) {
+		if now, err := opts.resolve(ctx, self); err == nil && now != self && p.move(now) {
+			self = now
+		}
+	})
+	return p, nil
+}
 
+// move starts afresh at another address, which memberlist cannot change. The others are reported as gone until they are met again.
+func (p *Pool) move(address netip.AddrPort) (moved bool) {
+	p.opts.Logger.Info("this node's name has a new address", "address", address)
+	members := p.list.Load().Members()
+	p.leave()
+	if err := p.listen(address); err != nil {
+		p.opts.Logger.Error("this node is out of its region's gossip", "error", err)
+		return false
+	}
+	for _, member := range members {
+		p.opts.OnChange(member.Name, nil)
+	}
+	p.announce() // the card may have changed meanwhile
+	return true
+}
+
+// listen joins the gossip as a node at an address.
+func (p *Pool) listen(self netip.AddrPort) error {
+	opts, transport := p.opts, newTransport(p.opts.Port, net.TCPAddrFromAddrPort(self))
 	// These timings notice a dead node in about a second; the defaults take five to seven.
 	config := memberlist.DefaultLANConfig()
 	config.ProbeInterval = 200 * time.Millisecond
@@ -66,30 +111,26 @@ func Start(opts Options) (*Pool, error) {
 	config.TCPTimeout = time.Second
 	config.DeadNodeReclaimTime = time.Millisecond // a node may come back at another address
 	config.Name = opts.Name
-	config.Transport = p.transport
-	config.Delegate = delegate{p}
-	config.Events = delegate{p}
+	config.Transport = transport
+	config.Delegate = delegate{p, transport}
+	config.Events = delegate{p, transport}
 	config.Logger = slog.NewLogLogger(opts.Logger.Handler(), slog.LevelDebug)
-	if p.list, err = memberlist.Create(config); err != nil {
-		_ = p.transport.Shutdown()
-		return nil, fmt.Errorf("starting gossip: %w", err)
+	list, err := memberlist.Create(config)
+	if err != nil {
+		_ = transport.Shutdown()
+		return fmt.Errorf("starting gossip: %w", err)
 	}
-	p.tasks.Go(func(ctx context.Context) {
-		for {
-			select {
-			case <-p.news:
-				_ = p.list.UpdateNode(time.Millisecond) // it would wait to see it sent, and is sent regardless
-			case <-ctx.Done():
-				return
-			}
-		}
-	})
-	return p, nil
+	p.list.Store(list)
+	return nil
 }
 
 // Say replaces this node's card. It does not block.
 func (p *Pool) Say(card []byte) {
 	p.card.Store(new(pack(card)))
+	p.announce()
+}
+
+func (p *Pool) announce() {
 	select {
 	case p.news <- struct{}{}:
 	default:
@@ -110,32 +151,42 @@ func unpack(meta []byte) ([]byte, error) {
 
 // Meet exchanges all that is known with the node at an address.
 func (p *Pool) Meet(address string) error {
-	_, err := p.list.Join([]string{address})
+	_, err := p.list.Load().Join([]string{address})
 	return err
 }
 
 // Close tells the others that this node is leaving, and stops.
 func (p *Pool) Close() {
 	p.tasks.Stop()
-	_ = p.list.Leave(300 * time.Millisecond) // if they do not hear, they notice
-	_ = p.list.Shutdown()
+	p.leave()
+}
+
+func (p *Pool) leave() {
+	if list := p.list.Load(); list != p.left {
+		_ = list.Leave(300 * time.Millisecond) // if they do not hear, they notice
+		_ = list.Shutdown()
+		p.left = list
+	}
 }
 
 // delegate keeps memberlist's callbacks out of Pool's methods.
-type delegate struct{ *Pool }
+type delegate struct {
+	*Pool
+	transport *transport
+}
 
 func (d delegate) NodeMeta(int) []byte           { return *d.card.Load() }
 func (d delegate) NotifyJoin(n *memberlist.Node) { d.NotifyUpdate(n) }
 
 func (d delegate) NotifyUpdate(n *memberlist.Node) {
 	if card, err := unpack(n.Meta); err == nil {
-		d.onChange(n.Name, card)
+		d.opts.OnChange(n.Name, card)
 	}
 }
 
 func (d delegate) NotifyLeave(n *memberlist.Node) {
 	d.transport.hangUp(n.Address(), nil)
-	d.onChange(n.Name, nil)
+	d.opts.OnChange(n.Name, nil)
 }
 
 func (delegate) NotifyMsg([]byte)                {}

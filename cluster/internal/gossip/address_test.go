@@ -1,0 +1,64 @@
+package gossip
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"net/netip"
+	"slices"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/hashicorp/memberlist"
+
+	"github.com/geminga-mq/geminga/cluster/internal/port"
+)
+
+func startPool(t *testing.T, name string, lookup Lookup) (p *Pool, address string) {
+	t.Helper()
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	logger := slog.New(slog.DiscardHandler)
+	opened := port.Open(listener, "test", name, nil, logger)
+	t.Cleanup(opened.Close)
+	address = listener.Addr().String()
+	_, number, _ := net.SplitHostPort(address)
+	p, err = Start(t.Context(), Options{
+		Port: opened, Name: name, Address: net.JoinHostPort(name, number), Lookup: lookup,
+		Card: []byte(name), OnChange: func(string, []byte) {}, Logger: logger,
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(p.Close)
+	return p, address
+}
+
+func TestANodeFollowsItsOwnName(t *testing.T) {
+	right, stale := []netip.Addr{netip.MustParseAddr("127.0.0.1")}, []netip.Addr{netip.MustParseAddr("::1")}
+	peer, _ := startPool(t, "peer", func(context.Context, string) ([]netip.Addr, error) { return slices.Clone(right), nil })
+
+	var lookups atomic.Int64
+	_, address := startPool(t, "pod", func(context.Context, string) ([]netip.Addr, error) {
+		switch lookups.Add(1) {
+		case 1:
+			return nil, errors.New("no such host")
+		case 2:
+			return slices.Clone(stale), nil
+		}
+		return slices.Clone(right), nil
+	})
+	known := func() bool {
+		_ = peer.Meet(address) // as a node does with those that it misses
+		return slices.ContainsFunc(peer.list.Load().Members(), func(n *memberlist.Node) bool { return n.Name == "pod" && n.Address() == address })
+	}
+	for deadline := time.Now().Add(time.Minute); !known(); time.Sleep(50 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatalf("the peer knows %v, and not the pod at %s", peer.list.Load().Members(), address)
+		}
+	}
+}
