@@ -24,6 +24,7 @@ type writing struct {
 	// aheadMarks and aheadProducers are where the summary will be once the queue is stored.
 	aheadMarks     Marks
 	aheadProducers map[string]int64
+	dedup          deduplication
 
 	open *openLedger
 	// rolling is not nil while a task is closing or making a ledger, and is closed when it ends.
@@ -115,8 +116,11 @@ func (l *Log) admit(e *Entry) error {
 		return l.admitCopy(e)
 	}
 	if e.Producer != "" {
+		if e.ProducerRevision != 0 && e.ProducerRevision != l.revisionOf(e.Producer) {
+			return errStaleIDs
+		}
 		last, known := l.aheadProducers[e.Producer]
-		if stored, ok := l.summary.producers[e.Producer]; ok && !known {
+		if stored := l.summary.producers[e.Producer]; !known && stored != nil && stored.time != 0 {
 			last, known = stored.last, true
 		}
 		// A note sets the id, even to a lower one.
@@ -234,6 +238,7 @@ func (l *Log) confirm(e *Entry, size int) {
 	l.chain.end++
 	l.unsnapshotted += int64(size)
 	l.summary.add(e, l.origin)
+	e.SequenceIDs = nil
 	l.tail.add(e)
 	if e.Kind != Message || l.expectsAcked {
 		l.expectsAcked = false

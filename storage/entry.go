@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"fmt"
 
+	"github.com/geminga-mq/geminga/internal/sequence"
 	"github.com/geminga-mq/geminga/internal/stored"
 )
 
@@ -63,6 +64,12 @@ type Entry struct {
 	// ProducerFirst is above the last ProducerLast under that name.
 	Producer                    string
 	ProducerFirst, ProducerLast int64
+	// The next three are not stored. SequenceIDs, if set, are those of the entry's messages, which the log would otherwise
+	// have to work out. InOrder says that they follow on from the producer's earlier ones, which it need then not tell apart.
+	SequenceIDs *sequence.Set
+	InOrder     bool
+	// ProducerRevision, unless zero, has the append fail if StoredIDs would give another by now.
+	ProducerRevision int64
 
 	// Surviving is set in a batch that compaction has thinned: a 1 for each message that is left.
 	Surviving []uint64

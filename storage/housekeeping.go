@@ -103,6 +103,7 @@ func (l *Log) check(now time.Time) {
 		l.tidying = l.tasks.Go(l.tidy)
 		l.seat.Stir()
 	}
+	l.checkNames(now)
 	if l.queue.shrink(); l.queue.len() == 0 {
 		l.aheadMarks, l.aheadProducers = nil, nil
 	}
@@ -120,7 +121,7 @@ func (l *Log) check(now time.Time) {
 }
 
 func (l *Log) wantsSnapshot(now time.Time) bool {
-	if l.unsnapshotted >= max(snapshotBytes, replayPerDelayed*l.summary.schedule.Len(), replayPerPiece*l.summary.numbering.pieces()) || (l.open == nil && l.snapshotEnd < l.chain.end) {
+	if l.unsnapshotted >= max(snapshotBytes, replayPerDelayed*l.summary.schedule.Len(), replayPerPiece*l.summary.numbering.pieces(), l.summary.producerBytes) || (l.open == nil && l.snapshotEnd < l.chain.end) {
 		return true
 	}
 	return l.peersWantSaving(now)
@@ -158,8 +159,8 @@ func (l *Log) tidy(ctx context.Context) {
 // saveSnapshot saves the summary and the peers' marks, if either has changed. l.housekeeping is held.
 func (l *Log) saveSnapshot(ctx context.Context) error {
 	l.mu.Lock()
-	end, size, changed := l.summary.end, l.unsnapshotted, l.summary.end != l.snapshotEnd || len(l.unsaved) > 0
-	l.unsaved = nil
+	end, size, changed := l.summary.end, l.unsnapshotted, l.summary.end != l.snapshotEnd || len(l.unsaved) > 0 || l.dedup.unsaved
+	l.unsaved, l.dedup.unsaved = nil, false
 	if !changed {
 		l.mu.Unlock()
 		return nil
@@ -169,11 +170,13 @@ func (l *Log) saveSnapshot(ctx context.Context) error {
 	snapshot := encodeSnapshot(&l.summary, l.heard)
 	l.mu.Unlock()
 
-	if err := l.snapshots.park(ctx, snapshot); err != nil {
-		return err
-	}
+	err := l.snapshots.park(ctx, snapshot)
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	if err != nil {
+		l.dedup.unsaved = true
+		return err
+	}
 	l.snapshotEnd, l.unsnapshotted = end, l.unsnapshotted-size
 	return nil
 }
@@ -227,6 +230,10 @@ func (l *Log) expired(now time.Time) (count int) {
 
 // trim deletes the expired ledgers, as far as the snapshot reaches. l.housekeeping is held.
 func (l *Log) trim(ctx context.Context, now time.Time) error {
+	below, err := l.saveIDsOfExpired(ctx, now)
+	if err != nil {
+		return err
+	}
 	for {
 		// They leave memory first, under the lock that a new cursor needs to claim them.
 		l.mu.Lock()
@@ -234,7 +241,7 @@ func (l *Log) trim(ctx context.Context, now time.Time) error {
 		count, unsubscribed := 0, l.unsubscribed()
 		for _, s := range l.chain.segments[:min(l.expired(now), partsPerChange)] {
 			// While a ledger rolls, the last one's seal may not be on record yet.
-			if !s.Sealed || s.end() > l.snapshotEnd || (l.rolling != nil && s.end() == l.chain.end) {
+			if !s.Sealed || s.end() > min(l.snapshotEnd, below) || (l.rolling != nil && s.end() == l.chain.end) {
 				break
 			}
 			change.Deletes = append(change.Deletes, l.records.partKey(s.part()), ledger.Key(s.Ledger))

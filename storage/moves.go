@@ -35,7 +35,9 @@ func (l *Log) Produced() map[string]int64 {
 	defer l.mu.Unlock()
 	last := make(map[string]int64, len(l.summary.producers))
 	for name, p := range l.summary.producers {
-		last[name] = p.last
+		if p.time != 0 {
+			last[name] = p.last
+		}
 	}
 	return last
 }

@@ -1,9 +1,9 @@
 package storage
 
 import (
+	"cmp"
 	"encoding/binary"
 	"fmt"
-	"maps"
 	"time"
 
 	"github.com/RoaringBitmap/roaring/v2/roaring64"
@@ -13,28 +13,25 @@ import (
 	"github.com/geminga-mq/geminga/storage/internal/schedule"
 )
 
-// producerMemory is how long a silent producer's last sequence id is kept.
-const producerMemory = 6 * time.Hour
-
 // summary is what follows from a log's entries up to end. It is saved now and
 // then as a snapshot, and brought up to date at open by replaying the entries
 // after that, so it cannot disagree with the log.
 type summary struct {
 	end       int64
 	marks     Marks
-	skipped   Marks // how many numbers of each origin were passed over
-	passed    Marks // and the last of them
-	tally     Tally // of the log's own numbered entries
-	producers map[string]produced
+	skipped   Marks             // how many numbers of each origin were passed over
+	passed    Marks             // and the last of them
+	tally     Tally             // of the log's own numbered entries
 	hidden    *roaring64.Bitmap // the indexes of entries that are not messages
 	schedule  schedule.Schedule
 	numbering numbering
+
+	producers     map[string]*produced
+	producerBytes int64
 }
 
-type produced struct{ last, time int64 }
-
 func newSummary() summary {
-	return summary{marks: Marks{}, skipped: Marks{}, passed: Marks{}, producers: map[string]produced{}, hidden: roaring64.New()}
+	return summary{marks: Marks{}, skipped: Marks{}, passed: Marks{}, producers: map[string]*produced{}, hidden: roaring64.New()}
 }
 
 func (s *summary) add(e *Entry, own Origin) {
@@ -57,7 +54,7 @@ func (s *summary) add(e *Entry, own Origin) {
 		s.numbering.add(e)
 	}
 	if e.Producer != "" {
-		s.producers[e.Producer] = produced{last: e.ProducerLast, time: e.Time}
+		s.changeProducer(e.Producer, func(p *produced, keep int) { p.add(e, keep) })
 	}
 }
 
@@ -65,39 +62,33 @@ func (s *summary) add(e *Entry, own Origin) {
 func (s *summary) forget(first int64, now time.Time) {
 	s.hidden.RemoveRange(0, uint64(first))
 	s.numbering.forget(first)
-	maps.DeleteFunc(s.producers, func(_ string, p produced) bool { return now.Sub(time.UnixMilli(p.time)) > producerMemory })
+	s.forgetProducers(func(_ string, p *produced) bool { return p.silentFor(now) > producerMemory })
 }
 
 // encodeSnapshot writes a summary and what peers last reported. Lists have their length before them.
 //
 //	end | marks | skipped | producers (name, last, time) | numbering | schedule | bitmap of hidden | passed
-//	| own messages | own bytes | peers (region, life, marks, only)
+//	| own messages | own bytes | peers (region, life, marks, only) | sections
 //
 // Marks are a list of: region | u64 life | number.
 func encodeSnapshot(s *summary, peers Peers) []byte {
 	data := s.skipped.append(s.marks.append(stored.AppendInt(nil, s.end)))
-	data = stored.AppendInt(data, int64(len(s.producers)))
-	for name, p := range s.producers {
-		data = stored.AppendInt(stored.AppendInt(stored.AppendBytes(data, name), p.last), p.time)
-	}
+	data, sequenceIDs := s.appendProducers(data)
 	data = s.passed.append(acks.AppendBitmap(s.schedule.Append(s.numbering.append(data)), s.hidden))
-	return peers.append(stored.AppendInt(stored.AppendInt(data, s.tally.Messages), s.tally.Bytes))
+	data = peers.append(stored.AppendInt(stored.AppendInt(data, s.tally.Messages), s.tally.Bytes))
+	return appendSection(data, sequenceIDsSection, sequenceIDs)
 }
 
 func decodeSnapshot(data []byte) (s summary, peers Peers, err error) {
 	fields := stored.Read(data)
-	s = summary{end: fields.Int(), marks: readMarks(&fields), skipped: readMarks(&fields), producers: map[string]produced{}}
-	for range fields.Count() {
-		name := fields.Text()
-		s.producers[name] = produced{last: fields.Int(), time: fields.Int()}
-	}
+	s = summary{end: fields.Int(), marks: readMarks(&fields), skipped: readMarks(&fields), producers: map[string]*produced{}}
+	producers := readProducerList(&fields)
 	s.numbering = readNumbering(&fields)
 	s.schedule = schedule.Read(&fields)
 	s.hidden, err = acks.ReadBitmap(&fields)
 	s.passed, s.tally, peers = readMarks(&fields), Tally{Messages: fields.Int(), Bytes: fields.Int()}, readPeers(&fields)
-	if err == nil {
-		err = fields.Err()
-	}
+	sections := readSections(&fields)
+	err = cmp.Or(err, fields.Err(), s.restoreProducers(producers, sections[sequenceIDsSection]))
 	if err != nil {
 		err = fmt.Errorf("the snapshot is damaged: %w", err)
 	}

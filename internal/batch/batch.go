@@ -157,7 +157,7 @@ func readSingle(rest []byte) (m Message, ok bool) {
 		case singleOrderingKey:
 			m.OrderingKey = f.Bytes
 		case singleSequence:
-			m.Sequence = f.Value
+			m.Sequence, m.sequenced = f.Value, true
 		case singleNull:
 			m.Null = f.Value != 0
 		case singleNullKey:

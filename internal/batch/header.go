@@ -87,6 +87,8 @@ type Message struct {
 	metadata []byte
 	single   bool   // the metadata is that of a message in a batch
 	framed   []byte // all of it, in its batch
+	// sequenced says that a message in a batch has a sequence id of its own.
+	sequenced bool
 }
 
 // Size returns the size of the message with its metadata.

@@ -1,0 +1,343 @@
+// Package dedup takes out of a producer's entries the messages that its topic already holds.
+//
+// A log drops an entry whose first sequence id is not above the last of the entry before. That is right for a
+// client library, which resends the same batches. An application that sends its messages again has them batched
+// anew, and what a SEND shows of a batch depends on the client:
+//
+//	Java                             the first id and the last
+//	C++, and Java batching by key    the last
+//	Go                               the first
+//
+// Batching by key also interleaves the ids of batches. So a batch is opened unless its SEND shows that it follows on
+// from the one before, and a message is taken out only on the evidence of ids that were seen to be stored.
+package dedup
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/geminga-mq/geminga/internal/batch"
+	"github.com/geminga-mq/geminga/internal/sequence"
+	"github.com/geminga-mq/geminga/internal/wire"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+const (
+	// probation is how many batches in a row must have consecutive ids, after one that had not, before the next is
+	// taken at its word. A wrong guess costs a read from the log.
+	probation = 64
+	// timeout allows for the log giving up on a batch that it cannot read.
+	timeout = 25 * time.Second
+	// A batch that is compressed again may grow. It may not beyond this, or a consumer could refuse its frame.
+	safeSize = 1 << 20
+)
+
+// Log is what a Filter needs of a *storage.Log.
+type Log interface {
+	StoredIDs(ctx context.Context, producer string) (storage.StoredIDs, error)
+}
+
+// Outcome says what became of an entry.
+type Outcome int
+
+const (
+	// Whole is an entry that the log stores as it came, or drops as a duplicate.
+	Whole Outcome = iota
+	// Thinned is a batch of which only the new messages are left.
+	Thinned
+	// Inseparable is a batch that is stored as it came, though some of its messages may be stored already.
+	Inseparable
+)
+
+// shown says which id of a batch a client puts in its SEND.
+type shown int
+
+const (
+	notKnown shown = iota
+	showsFirst
+	showsLast
+	noIDs // its batches cannot be opened, or their messages have no ids
+)
+
+// Filter serves one attachment of a producer, and one goroutine.
+type Filter struct {
+	log  Log
+	name string
+	// goClient decides what to make of a batch that cannot be opened.
+	goClient bool
+	// keptCounting says that the client numbers its messages from what an earlier attachment was told.
+	keptCounting bool
+	atAttach     int64
+
+	shows shown
+	// last is the highest id shown by a SEND that came in order. The Go client lets
+	// a delayed or addressed message overtake the batch that it is filling.
+	last int64
+	// highest is the highest id stored. If guessed, it takes those of the latest batch to be consecutive.
+	highest   int64
+	guessed   bool
+	probation int
+}
+
+// New returns the filter of a producer whose earlier appends have their outcomes.
+func New(ctx context.Context, log Log, name, clientVersion string, reconnected bool) (*Filter, error) {
+	stored, err := log.StoredIDs(ctx, name)
+	if err != nil {
+		return nil, err
+	}
+	f := &Filter{
+		log: log, name: name, goClient: strings.Contains(clientVersion, "Go"), keptCounting: reconnected,
+		last: stored.Last, highest: max(stored.Last, stored.Highest()),
+	}
+	f.atAttach = f.highest
+	if stored.Estimated && !f.goClient {
+		f.atAttach = stored.Last
+	}
+	return f, nil
+}
+
+// LastID returns the highest id that was stored when the producer attached. Any goroutine may call it.
+func (f *Filter) LastID() int64 { return f.atAttach }
+
+// Apply readies an entry for its log, given the ids in its SEND. It may take messages out of it.
+// It blocks only if the entry may overlap what is stored.
+func (f *Filter) Apply(e *storage.Entry, m *wire.Metadata, id, highestID int64) (Outcome, error) {
+	e.Producer, e.ProducerFirst, e.ProducerLast = f.name, id, max(id, highestID)
+	if m.Partial() {
+		// The chunks of a message share a sequence id, which only the last uses up.
+		e.ProducerLast, e.SequenceIDs = id-1, &sequence.Set{}
+	}
+	if id < 0 || f.followsOn(e, m) {
+		return Whole, nil
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	if e.Count == 1 {
+		return Whole, f.applyToMessage(ctx, e, m)
+	}
+	return f.applyToBatch(ctx, e, m)
+}
+
+func overtakes(m *wire.Metadata) bool {
+	return !m.Batched && (m.DeliverAt > 0 || len(m.ReplicateTo) > 0)
+}
+
+// interleaves reports whether the producer may be batching by key. Java sends a batch of one as a plain message.
+func (f *Filter) interleaves() bool { return f.shows == showsLast && f.probation > 0 }
+
+// followsOn takes an entry whose SEND shows that it is new.
+func (f *Filter) followsOn(e *storage.Entry, m *wire.Metadata) bool {
+	id, count := e.ProducerFirst, int64(e.Count)
+	if id <= f.highest || f.guessed && id != f.highest+1 {
+		return false
+	}
+	switch trusted := f.probation == 0; {
+	case m.Partial():
+		return true
+	case overtakes(m):
+		if f.guessed {
+			return false
+		}
+		f.highest = id
+		return true
+	case count == 1:
+		e.InOrder, f.highest, f.guessed = !m.Batched && !f.interleaves(), id, false
+	case e.ProducerLast > id:
+		e.InOrder, f.highest, f.guessed = true, e.ProducerLast, false
+	case m.Encrypted || f.shows == noIDs:
+		e.SequenceIDs, f.highest, f.guessed = f.estimate(e), id, false
+	case trusted && f.shows == showsFirst && id == f.highest+1:
+		e.InOrder, f.highest, f.guessed = true, consecutive(id, e.Count).Last, true
+	case trusted && f.shows == showsLast && id-f.highest == count:
+		e.InOrder, f.highest = true, id
+	default:
+		return false
+	}
+	f.last = e.ProducerLast
+	return true
+}
+
+// estimate returns the ids of a batch that cannot be opened.
+func (f *Filter) estimate(e *storage.Entry) *sequence.Set {
+	if f.goClient {
+		return estimate(e.ProducerFirst, e.Count)
+	}
+	return &sequence.Set{Ranges: []sequence.Range{{First: e.ProducerFirst, Last: e.ProducerLast}}}
+}
+
+// lookUp asks the log, and has it refuse the entry if the answer no longer holds by then.
+func (f *Filter) lookUp(ctx context.Context, e *storage.Entry) (storage.StoredIDs, error) {
+	stored, err := f.log.StoredIDs(ctx, f.name)
+	if err == nil {
+		e.ProducerRevision, f.highest, f.guessed = stored.Revision, max(stored.Last, stored.Highest()), false
+		if stored.Estimated {
+			f.highest = stored.Last
+		}
+	}
+	return stored, err
+}
+
+// trusts reports whether the stored ids above the last one shown tell a duplicate from a new message.
+func (f *Filter) trusts(stored *storage.StoredIDs) bool {
+	return !stored.Estimated && (!stored.Replayed || !f.keptCounting)
+}
+
+// drop has the log answer that an entry is a duplicate, once the original is safe.
+func drop(e *storage.Entry, stored *storage.StoredIDs) {
+	e.ProducerFirst, e.ProducerLast = stored.Last, stored.Last
+}
+
+// store has the log take an entry whose ids are not those that its SEND shows, or are not in order.
+// A first id above the last tells whoever replays the log to open the entry.
+func store(e *storage.Entry, stored *storage.StoredIDs, ids *sequence.Set) {
+	e.ProducerLast = max(e.ProducerLast, stored.Last)
+	e.ProducerFirst, e.SequenceIDs = e.ProducerLast+1, ids
+}
+
+func (f *Filter) applyToMessage(ctx context.Context, e *storage.Entry, m *wire.Metadata) error {
+	id := e.ProducerFirst
+	stored, err := f.lookUp(ctx, e)
+	if err != nil {
+		return err
+	}
+	// Where batches go in the order of their last ids, one that is missing may come after higher ones.
+	late := (m.Batched && !f.goClient || f.interleaves()) && id >= stored.Horizon
+	if id <= f.last && !late || stored.Contains(id) && (id <= stored.Last || f.trusts(&stored)) {
+		drop(e, &stored)
+		return nil
+	}
+	if m.Partial() {
+		if id <= stored.Last {
+			store(e, &stored, e.SequenceIDs)
+		}
+		return nil
+	}
+	if id <= stored.Last {
+		store(e, &stored, sequence.Of(id))
+	}
+	f.highest = max(f.highest, id)
+	if !overtakes(m) {
+		f.last = max(f.last, id)
+	}
+	return nil
+}
+
+func (f *Filter) applyToBatch(ctx context.Context, e *storage.Entry, m *wire.Metadata) (Outcome, error) {
+	var ids []int64
+	if !m.Encrypted {
+		// The log may open batches too, so this one is not kept open meanwhile.
+		b, inside, err := open(ctx, e.Data)
+		if err != nil {
+			return Whole, err
+		}
+		if ids = inside; b != nil {
+			b.Close()
+		}
+	}
+	switch id := e.ProducerFirst; {
+	case ids != nil && ids[0] == id:
+		f.shows = showsFirst
+	case ids != nil && ids[len(ids)-1] == id:
+		f.shows = showsLast
+	default:
+		if m.PlainSize <= batch.MaxSize {
+			f.shows = noIDs
+		}
+		return f.applyToSealed(ctx, e)
+	}
+
+	all := setOf(ids)
+	if len(all.Ranges) > 1 || f.highest >= 0 && all.Ranges[0].First != f.highest+1 {
+		f.probation = probation
+	} else if f.probation > 0 {
+		f.probation--
+	}
+	if !f.guessed && slices.Min(ids) > f.highest {
+		e.SequenceIDs = all
+		f.last, f.highest = e.ProducerLast, all.Highest()
+		return Whole, nil
+	}
+	stored, err := f.lookUp(ctx, e)
+	if err != nil {
+		return Whole, err
+	}
+	if stored.Estimated {
+		return f.applyToSealed(ctx, e)
+	}
+	return f.thin(ctx, e, &stored, ids)
+}
+
+// thin leaves in a batch the messages that are new.
+func (f *Filter) thin(ctx context.Context, e *storage.Entry, stored *storage.StoredIDs, ids []int64) (Outcome, error) {
+	// A batch that overlaps what is remembered is taken to overlap what is forgotten too. One
+	// that does not can have lower ids only because its key's turn came late.
+	repeats := e.ProducerFirst <= f.last ||
+		(f.trusts(stored) || e.ProducerFirst <= stored.Last) && slices.ContainsFunc(ids, stored.Contains)
+	horizon := stored.Horizon
+	if f.shows == showsFirst {
+		// Such a client sends batches in the order of their first ids, so it has sent every id before those.
+		horizon = max(horizon, f.last+1)
+	}
+	isNew := func(i int) bool { return !repeats || ids[i] >= horizon && !stored.Contains(ids[i]) }
+	var kept []int64
+	for i, id := range ids {
+		if isNew(i) {
+			kept = append(kept, id)
+		}
+	}
+	fresh, count := setOf(kept), int32(len(kept))
+	if count == 0 {
+		drop(e, stored)
+		return Whole, nil
+	}
+	f.last, f.highest = max(f.last, e.ProducerLast), max(f.highest, fresh.Highest())
+	if count == e.Count {
+		e.SequenceIDs = fresh
+		if e.ProducerFirst <= stored.Last {
+			store(e, stored, fresh)
+		}
+		return Whole, nil
+	}
+
+	b, err := batch.Open(ctx, e.Data)
+	if err != nil {
+		return Whole, err
+	}
+	defer b.Close()
+	data, err := b.Select(isNew)
+	if err != nil {
+		return Whole, err
+	}
+	store(e, stored, fresh)
+	if len(data) > max(len(e.Data), safeSize) {
+		return Inseparable, nil
+	}
+	e.Data, e.Count = data, count
+	return Thinned, nil
+}
+
+// applyToSealed takes a batch whose ids cannot be compared. It is dropped only if none of its messages can be new.
+func (f *Filter) applyToSealed(ctx context.Context, e *storage.Entry) (Outcome, error) {
+	stored, err := f.lookUp(ctx, e)
+	if err != nil {
+		return Whole, err
+	}
+	ids, outcome := f.estimate(e), Whole
+	span := ids.Ranges[0]
+	if repeats := e.ProducerFirst <= f.last || e.ProducerFirst <= stored.Last && stored.Contains(e.ProducerFirst); repeats {
+		remembered := sequence.Range{First: max(span.First, stored.Horizon), Last: span.Last}
+		if span.Last < stored.Horizon || stored.Covers(remembered) || !f.goClient && span.Last <= stored.Last {
+			drop(e, &stored)
+			return Whole, nil
+		}
+		outcome = Inseparable
+	}
+	f.last, f.highest = max(f.last, e.ProducerLast), max(f.highest, e.ProducerLast)
+	e.SequenceIDs = ids
+	if e.ProducerFirst <= stored.Last {
+		store(e, &stored, ids)
+	}
+	return outcome, nil
+}

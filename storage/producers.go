@@ -1,0 +1,181 @@
+package storage
+
+import (
+	"slices"
+
+	"github.com/geminga-mq/geminga/internal/sequence"
+	"github.com/geminga-mq/geminga/internal/stored"
+)
+
+const (
+	// A producer whose ids come out of order has so many ranges of them remembered, and as many
+	// batches that have not been opened.
+	manyRanges = sequence.MaxRanges
+	// fewRanges is for one whose ids come in order, and for all once the log's producers take maxProducerBytes.
+	fewRanges        = 2
+	maxProducerBytes = 32 << 20
+
+	producerOverhead, rangeBytes = 192, 16
+)
+
+// produced is what a log remembers of one producer name.
+type produced struct {
+	// last is the ProducerLast of its latest entry, and time that entry's, or zero if it has none.
+	last, time int64
+	ids        sequence.Set
+	// unopened are its latest batches whose ids are not in ids, oldest first.
+	unopened []unopenedBatch
+	// replayed says that the highest ids were stored before the log was opened, perhaps by a node
+	// of version 1, which told the producer only the first id of its last batch.
+	replayed bool
+
+	// These are not saved.
+	appends  int64
+	attached int32
+	finished bool // its client has closed it for good
+}
+
+// unopenedBatch names an entry, and has its ProducerLast. The index is unknownIndex if only the producer's time leads to it.
+type unopenedBatch struct{ index, last int64 }
+
+const unknownIndex = -1
+
+func (p *produced) size(name string) int64 {
+	return int64(producerOverhead + len(name) + rangeBytes*(len(p.ids.Ranges)+len(p.unopened)))
+}
+
+// headerIDs returns the ids that an entry is known to hold without opening it, and whether those are all.
+func headerIDs(e *Entry) (ids sequence.Range, all bool) {
+	if e.Count > 1 {
+		return sequence.Range{First: e.ProducerFirst, Last: e.ProducerLast}, e.ProducerFirst < e.ProducerLast
+	}
+	return sequence.Range{First: e.ProducerFirst, Last: e.ProducerFirst}, e.ProducerFirst <= e.ProducerLast
+}
+
+// add takes in one of the producer's entries, and keeps at most so many ranges and batches.
+func (p *produced) add(e *Entry, keep int) {
+	p.last, p.time = e.ProducerLast, e.Time
+	p.appends++
+	if e.InOrder {
+		keep, p.replayed, p.ids.Estimated = fewRanges, false, false
+	}
+	switch ids, all := headerIDs(e); {
+	case e.Kind == Note:
+		highest := max(e.ProducerFirst, e.ProducerLast)
+		p.ids, p.unopened, p.replayed = *sequence.Of(highest), nil, false
+		p.ids.Forget(highest)
+	case e.SequenceIDs != nil:
+		if r := e.SequenceIDs.Ranges; len(r) > 0 && len(p.unopened) == 0 && r[0].First > p.ids.Highest() {
+			p.replayed, p.ids.Estimated = false, false
+		}
+		p.ids.Merge(e.SequenceIDs)
+	case all:
+		p.ids.Add(ids)
+	default:
+		p.unopened, p.replayed = append(p.unopened, unopenedBatch{e.Index, e.ProducerLast}), !e.InOrder
+	}
+	p.ids.Keep(keep)
+	p.forgetUnopened(len(p.unopened) - keep)
+}
+
+// forgetUnopened gives up so many of the oldest batches.
+func (p *produced) forgetUnopened(count int) {
+	if count <= 0 {
+		return
+	}
+	p.ids.Forget(p.unopened[count-1].last)
+	p.unopened = slices.Delete(p.unopened, 0, count)
+	if cap(p.unopened) > 4*len(p.unopened)+4 {
+		p.unopened = append([]unopenedBatch(nil), p.unopened...)
+	}
+}
+
+// changeProducer edits a name's record, which it makes if need be. keep is how many ranges there is room for.
+func (s *summary) changeProducer(name string, edit func(p *produced, keep int)) {
+	p, keep := s.producers[name], manyRanges
+	if p == nil {
+		p = &produced{last: -1}
+		s.producers[name] = p
+	} else {
+		s.producerBytes -= p.size(name)
+	}
+	if s.producerBytes > maxProducerBytes {
+		keep = fewRanges
+	}
+	edit(p, keep)
+	s.producerBytes += p.size(name)
+}
+
+// forgetProducers removes the names that are not attached and that gone chooses, and counts them.
+func (s *summary) forgetProducers(gone func(name string, p *produced) bool) (count int) {
+	for name, p := range s.producers {
+		if p.attached == 0 && gone(name, p) {
+			s.producerBytes -= p.size(name)
+			delete(s.producers, name)
+			count++
+		}
+	}
+	return count
+}
+
+// appendProducers encodes the producers that have an entry: a list of name | last | time.
+// details has, in the same order:
+//
+//	1 if replayed | ids | list of unopened batches (index | last)
+func (s *summary) appendProducers(dst []byte) (list, details []byte) {
+	var count int64
+	for name, p := range s.producers {
+		if p.time == 0 {
+			continue
+		}
+		count++
+		list = stored.AppendInt(stored.AppendInt(stored.AppendBytes(list, name), p.last), p.time)
+		var replayed byte
+		if p.replayed {
+			replayed = 1
+		}
+		details = stored.AppendInt(p.ids.Append(append(details, replayed)), int64(len(p.unopened)))
+		for _, b := range p.unopened {
+			details = stored.AppendInt(stored.AppendInt(details, b.index), b.last)
+		}
+	}
+	return append(stored.AppendInt(dst, count), list...), details
+}
+
+// listedProducer is an item of the list that appendProducers wrote.
+type listedProducer struct {
+	name       string
+	last, time int64
+}
+
+func readProducerList(fields *stored.Fields) []listedProducer {
+	var list []listedProducer
+	for range fields.Count() {
+		list = append(list, listedProducer{name: fields.Text(), last: fields.Int(), time: fields.Int()})
+	}
+	return list
+}
+
+// restoreProducers takes what appendProducers wrote. A node of version 1 writes no details.
+func (s *summary) restoreProducers(list []listedProducer, details []byte) (err error) {
+	fields := stored.Read(details)
+	for _, listed := range list {
+		read := produced{last: listed.last, time: listed.time}
+		if len(details) == 0 {
+			read.unopened, read.replayed = []unopenedBatch{{unknownIndex, listed.last}}, true
+			read.ids.Forget(listed.last)
+		} else {
+			read.replayed = fields.Byte() == 1
+			if read.ids, err = sequence.Read(&fields); err != nil {
+				return err
+			}
+			for range fields.Count() {
+				read.unopened = append(read.unopened, unopenedBatch{index: fields.Int(), last: fields.Int()})
+			}
+		}
+		if read.time != 0 {
+			s.changeProducer(listed.name, func(p *produced, _ int) { *p = read })
+		}
+	}
+	return fields.Err()
+}
