@@ -17,6 +17,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/binary"
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/failover"
+	"github.com/geminga-mq/geminga/broker/internal/isolation"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/broker/internal/websocket"
 	"github.com/geminga-mq/geminga/cluster"
@@ -112,7 +113,7 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 		Topics: s.topics, Catalog: o.Catalog, Auth: o.Auth, Logger: logger,
 		MaxMessageSize: maxMessageSize, KeepAlive: keepAlive, PublishBuffer: cmp.Or(o.PublishBuffer, budget.Publishing()), Memory: budget,
 	})
-	buffers := s.pulsar.Collectors()
+	buffers := append(s.pulsar.Collectors(), isolation.Check{Node: o.Node, Storage: o.Storage, Catalog: o.Catalog}, admin.IssuerCollector(o.Catalog))
 	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"cluster": o.Node.Region()}, metrics)
 	labelled.MustRegister(buffers...)
 	s.unregister = func() {

@@ -84,6 +84,7 @@ func (a *api) getStatus(r *request) (any, error) {
 	if err := a.Node.Store().Full(); err != nil {
 		s.note("new topics and admin writes are refused: %v", err)
 	}
+	s.judgePolicies(a)
 	s.judgeMetadataMembers(a.Node.MetadataMembers())
 	s.judge(maxLag)
 	return s, nil
