@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
 
 	"github.com/geminga-mq/geminga/internal/config"
@@ -166,9 +167,22 @@ func serveNode(cmd *cobra.Command, cfg config.Config, logger *slog.Logger) error
 	} else {
 		logger.Info("the node serves", "region", cfg.Region, "node", cfg.Node, "pulsar", n.PulsarURLs(), "http", n.HTTPURLs())
 	}
-	select {
-	case <-ctx.Done():
-	case err = <-n.Failed():
+	for ready := n.Ready(); err == nil && ctx.Err() == nil; {
+		select {
+		case <-ready:
+			notifySystemd(daemon.SdNotifyReady, logger)
+			ready = nil
+		case <-ctx.Done():
+		case err = <-n.Failed():
+		}
 	}
+	notifySystemd(daemon.SdNotifyStopping, logger)
 	return cmp.Or(err, n.Close())
+}
+
+// notifySystemd does nothing unless the node is a service of Type=notify.
+func notifySystemd(state string, logger *slog.Logger) {
+	if _, err := daemon.SdNotify(false, state); err != nil {
+		logger.Warn("cannot tell systemd the node's state", "state", state, "error", err)
+	}
 }

@@ -9,7 +9,7 @@ spec:
   ordinals: {start: 1}
   serviceName: geminga
   podManagementPolicy: Parallel  # no node of a new region is ready until all have met
-  minReadySeconds: 30            # a restarted node first fetches what it missed
+  minReadySeconds: 30            # for bundles to settle; a node is ready once it has what it missed
   selector:
     matchLabels: {app.kubernetes.io/name: geminga}
   template:

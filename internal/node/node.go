@@ -26,11 +26,12 @@ const handOverTimeout = 20 * time.Second
 
 // Node is a running node.
 type Node struct {
-	self    cluster.Member
-	failed  <-chan error
-	probes  *probes.Probes
-	metrics *prometheus.Registry
-	closers []func() error
+	self     cluster.Member
+	failed   <-chan error
+	caughtUp <-chan struct{} // nil if the node stores nothing
+	probes   *probes.Probes
+	metrics  *prometheus.Registry
+	closers  []func() error
 }
 
 // Start returns once the node serves.
@@ -102,6 +103,8 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 			return err
 		}
 		n.closers = append(n.closers, logs.Close)
+		n.caughtUp = logs.CaughtUp()
+		n.probes.ReadyAfter(n.caughtUp)
 	}
 	if !n.self.Broker {
 		n.onClose(broker.Proxy(broker.Options{Limits: limits(cfg.Broker), Node: member, HTTP: ports.http, HTTPS: ports.https, Probes: n.probes, Auth: trust.auth, Logger: logger, Metrics: n.metrics}))
@@ -165,6 +168,16 @@ func (n *Node) HTTPURLs() []string { return present(n.self.HTTP, n.self.HTTPS) }
 
 func present(texts ...string) []string {
 	return slices.DeleteFunc(texts, func(text string) bool { return text == "" })
+}
+
+// Ready is closed once the node has what it missed while it was down, so that another may be stopped.
+func (n *Node) Ready() <-chan struct{} {
+	if n.caughtUp == nil {
+		ready := make(chan struct{})
+		close(ready)
+		return ready
+	}
+	return n.caughtUp
 }
 
 // Failed gives the reason once the node can no longer serve. It is then to be closed.

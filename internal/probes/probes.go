@@ -26,6 +26,7 @@ const (
 type Probes struct {
 	api      atomic.Pointer[api]
 	stopping atomic.Bool
+	awaited  atomic.Pointer[<-chan struct{}]
 
 	early   *http.Server
 	serving sync.WaitGroup
@@ -99,6 +100,9 @@ func (p *Probes) Started(handler http.Handler, check func(context.Context) error
 	}
 }
 
+// ReadyAfter keeps a node that has started unready until a channel is closed. It serves meanwhile.
+func (p *Probes) ReadyAfter(closed <-chan struct{}) { p.awaited.Store(&closed) }
+
 // Stopping makes the node unready for good.
 func (p *Probes) Stopping() { p.stopping.Store(true) }
 
@@ -120,6 +124,13 @@ func (p *Probes) Answer(w http.ResponseWriter, r *http.Request) bool {
 }
 
 func (p *Probes) ready(ctx context.Context) bool {
+	if awaited := p.awaited.Load(); awaited != nil {
+		select {
+		case <-*awaited:
+		default:
+			return false
+		}
+	}
 	api := p.api.Load()
 	return api != nil && !p.stopping.Load() && api.check(ctx) == nil
 }

@@ -42,6 +42,9 @@ type Local struct {
 	store *cluster.Store
 	tasks *tasks.Group
 	reads chan struct{}
+
+	caughtUp     context.Context
+	markCaughtUp context.CancelFunc
 }
 
 // OpenLocal opens the bookie in a folder, or starts a new one there.
@@ -71,6 +74,7 @@ func OpenLocal(ctx context.Context, node *cluster.Node, opts volume.Options) (*L
 		}
 	}
 	l := &Local{ID: id, disk: disk, store: node.Store(), tasks: tasks.NewGroup(), reads: make(chan struct{}, maxDiskReads)}
+	l.caughtUp, l.markCaughtUp = context.WithCancel(context.Background())
 	l.Bookie = bookie.New(bookie.Env{Disk: disk, IsOpen: l.isOpen, Offload: l.offload})
 	l.tasks.Every(sweepInterval, func(context.Context) { l.Bookie.Sweep() })
 	return l, nil

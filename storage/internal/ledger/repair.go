@@ -59,7 +59,12 @@ func (l *Local) Repair(c *Client, logger *slog.Logger, metrics prometheus.Regist
 			Name: "geminga_repair_unfinished_ledgers", Help: "Ledgers that this bookie's last pass could not repair.",
 		}),
 	}
-	l.tasks.Every(repairInterval, r.pass)
+	catchUp := l.startCatchUp(c)
+	l.tasks.Go(func(ctx context.Context) {
+		for more := true; more; more = tasks.Sleep(ctx, repairInterval) {
+			catchUp.during(ctx, r.pass)
+		}
+	})
 	l.tasks.Go(func(ctx context.Context) {
 		// The first check comes at once, since much damage is done while a node is down.
 		for more := true; more; more = tasks.Sleep(ctx, scrubInterval) {
