@@ -4,6 +4,8 @@ import (
 	"math"
 
 	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/geminga-mq/geminga/storage"
 )
 
 // metric is one series, read from a T. A value of NaN has no sample. The help texts are the rows of docs/monitoring.md.
@@ -70,6 +72,8 @@ type topicSample struct {
 	compactedEntries, compactedBytes int64
 	sizeQuota                        int64
 	ageQuota                         float64
+	producerNames                    storage.ProducerNames
+	inseparableBatches               int64
 }
 
 func (t *Topic) sample() *topicSample {
@@ -78,12 +82,15 @@ func (t *Topic) sample() *topicSample {
 	return &topicSample{
 		Stats: t.Stats(), compactions: t.compactor.readTotals(), compactedEntries: compacted.Entries, compactedBytes: compacted.Bytes,
 		sizeQuota: r.sizeQuota.limit, ageQuota: r.ageQuota.limit.Seconds(),
+		producerNames: t.log.ProducerNames(), inseparableBatches: t.inseparableBatches.Load(),
 	}
 }
 
 func (s *topicSample) isCompacted() bool {
 	return s.compactions != compactionTotals{} || s.compactedEntries > 0
 }
+
+func (s *topicSample) isDeduplicated() bool { return s.producerNames != storage.ProducerNames{} }
 
 func (s *topicSample) isReplicated() bool { return len(s.Replication) > 0 || s.ReplicationSkipped > 0 }
 
@@ -136,6 +143,13 @@ var topicMetrics = []metric[topicSample]{
 		func(s *topicSample) int64 { return s.compactedEntries }).only((*topicSample).isCompacted),
 	gauge("pulsar_compaction_compacted_entries_size", "Bytes in the compacted ledger.",
 		func(s *topicSample) int64 { return s.compactedBytes }).only((*topicSample).isCompacted),
+
+	gauge("geminga_deduplication_producer_names", "Producer names that deduplication remembers.",
+		func(s *topicSample) int { return s.producerNames.Count }).only((*topicSample).isDeduplicated),
+	counter("geminga_deduplication_names_forgotten_total", "Generated producer names that were forgotten before their time, to make room for others.",
+		func(s *topicSample) int64 { return s.producerNames.ForgottenEarly }).only((*topicSample).isDeduplicated),
+	counter("geminga_deduplication_inseparable_batches_total", "Batches that were stored whole, though they may repeat messages, since they could not be taken apart.",
+		func(s *topicSample) int64 { return s.inseparableBatches }).only((*topicSample).isDeduplicated),
 
 	known("geminga_topic_only_here_messages", "Messages of a replicated topic that no other region holds.", 1,
 		func(s *topicSample) *int64 { return s.OnlyHere.BacklogMessages }).only((*topicSample).isReplicated),

@@ -110,6 +110,8 @@ type Legacy struct {
 	Epoch uint64 `json:"epoch,omitempty"`
 	// Produced has each producer's last sequence id. It is filled only once the topic is vacated.
 	Produced map[string]int64 `json:"produced,omitempty"`
+	// Highest has the highest id inside a producer's last batches, where their SENDs did not show it.
+	Highest map[string]int64 `json:"highest,omitempty"`
 	// Running has the last sequence id, or -1, of each producer that is attached. Such a client goes on
 	// counting whatever it is told, so a higher id under its name would have its messages dropped.
 	Running map[string]int64 `json:"running,omitempty"`
@@ -178,9 +180,16 @@ func (t *Topic) Standing(peer string, vacated bool) Standing {
 		s.Level = (!vacated || !writing && !s.Unconfirmed) && t.replica.Level(peer) && t.replica.AcksLevel(peer)
 	}
 	if vacated {
-		s.Legacy.Produced = t.log.Produced()
+		s.Legacy.Produced, s.Legacy.Highest = t.log.Produced(), t.highestProduced()
 	}
 	return s
+}
+
+// highestProduced is quick, since a move waits for it. What it has opened stays known for the next call.
+func (t *Topic) highestProduced() map[string]int64 {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+	defer cancel()
+	return t.log.HighestProduced(ctx)
 }
 
 func byOrigin(marks storage.Marks) map[string]uint64 {
@@ -228,6 +237,9 @@ func (t *Topic) Inherit(ctx context.Context, legacy Legacy) error {
 	outcomes, appender := make(chan error, len(changed)), t.log.NewAppender()
 	for name, last := range changed {
 		note := storage.Entry{Kind: storage.Note, Local: true, Producer: name, ProducerFirst: last, ProducerLast: last}
+		if highest, shown := legacy.Highest[name]; shown && last == legacy.Produced[name] {
+			note.ProducerFirst = highest
+		}
 		appender.Append(note, func(_ storage.Position, err error) { outcomes <- err })
 	}
 	for range len(changed) {

@@ -14,6 +14,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/internal/dedup"
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/throttle"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -42,6 +43,8 @@ type Topic struct {
 	takenOverAt time.Time
 
 	in, out dispatch.Meter
+	// inseparableBatches counts those that deduplication had to store whole.
+	inseparableBatches atomic.Int64
 	// listeners is a copy of subs that appends can walk without a lock.
 	listeners atomic.Pointer[[]*subscription]
 	// turn is held while a subscription is made, moved or deleted, which can take I/O.
@@ -81,6 +84,7 @@ func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Log
 		turn: make(chan struct{}, 1), producers: map[string]*Producer{}, subs: map[string]*subscription{},
 	}
 	t.rules.Store(&rules{})
+	log.SetProducerFormat(dedup.Format{})
 	t.compactor.slots = r.enforcer.compactions
 	t.publishing = throttle.Chain{&t.publishRate, &t.tenant.bandwidth}
 	for _, cursor := range log.Cursors() {
