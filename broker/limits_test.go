@@ -118,17 +118,14 @@ func TestTopicLimitHoldsForClientsThatComeAtOnce(t *testing.T) {
 }
 
 func TestMessageSizeLimit(t *testing.T) {
-	g, log := startGoverned(t).overhear()
+	g := startGoverned(t)
 	producer := g.producer(pulsar.ProducerOptions{Topic: "t", DisableBatching: true})
 	large := strings.Repeat("x", 2000)
 	g.sendAll(producer, []string{large})
 	g.govern(policy.Policies{MaxMessageSize: new(1000)}, "t")
 	g.sendAll(producer, []string{"small"})
 
-	// The Go client only logs this refusal, and lets the send time out.
-	impatient := g.producer(pulsar.ProducerOptions{Topic: "t", DisableBatching: true, SendTimeout: 300 * time.Millisecond})
-	refused(t, g.outcome(g.sendLater(impatient, large)), "timeout")
-	log.await("policy maxMessageSize")
+	refused(t, g.outcome(g.sendLater(producer, large)), "policy maxMessageSize")
 	c := g.raw()
 	c.produce("t", "raw")
 	c.write(sendOf(0, large), sendOf(1, "after"))

@@ -3,6 +3,8 @@ package binary
 import (
 	"context"
 	"math"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/topic"
@@ -26,6 +28,12 @@ type producer struct {
 	// Set before attached.
 	schemaVersion        []byte
 	arriving, publishing *account // its tenant's
+	replicates           bool     // it is a Pulsar cluster's replicator
+
+	unsettled                        atomic.Int64 // messages
+	dropping                         atomic.Bool  // what it sends, from a refusal until it has opened again
+	suspension                       atomic.Pointer[suspension]
+	warnedOfMarkers, warnedOfRefusal sync.Once
 
 	// The read loop's own.
 	corrupt    bool // a message failed its checksum, and has not come again
@@ -42,7 +50,7 @@ func (c *conn) openProducer(command *pb.OpenProducer) {
 		c.fail(request, err)
 		return
 	}
-	p := &producer{conn: c, id: command.GetProducer(), needs: mayProduce(command.GetTopic())}
+	p := &producer{conn: c, id: command.GetProducer(), needs: mayProduce(command.GetTopic()), replicates: topic.IsReplicator(command.GetName())}
 	existing, attached, err := c.addProducer(p)
 	if err != nil {
 		c.fail(request, err)
@@ -65,7 +73,7 @@ func (c *conn) addProducer(p *producer) (*producer, *topic.Producer, error) {
 	defer c.mu.Unlock()
 	switch existing := c.producers[p.id]; {
 	case existing != nil && existing.attached != nil:
-		return existing, existing.attached, nil
+		return existing, existing.attached, existing.resume()
 	case existing != nil:
 		return nil, nil, errPending
 	case len(c.producers) >= maxAttached:
@@ -170,7 +178,7 @@ func (c *conn) removeProducer(p *producer) bool {
 
 // Evicted makes the client look the topic up again, and resend what has no receipt.
 func (p *producer) Evicted() {
-	if p.conn.removeProducer(p) {
+	if p.conn.removeProducer(p) && p.suspension.Load() == nil {
 		p.conn.out.send(pb.Kind_CLOSE_PRODUCER, &pb.ClientRequest{Client: &p.id, Request: new(unasked)})
 	}
 }

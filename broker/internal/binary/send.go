@@ -24,7 +24,12 @@ const (
 	maxInflated  = 256 << 20
 )
 
-var errChecksum = &refusal{pb.Code_CHECKSUM_ERROR, wire.ErrChecksum.Error()}
+var (
+	errChecksum = &refusal{pb.Code_CHECKSUM_ERROR, wire.ErrChecksum.Error()}
+	// errMarker settles a replicator's marker, which is not stored. It gets a duplicate's receipt: after a failure,
+	// the replicator would send it and the messages after it again.
+	errMarker = errors.New("markers are not stored")
+)
 
 func (c *conn) send(frame wire.Frame) error {
 	command, err := wire.ParseSend(frame.Body)
@@ -32,7 +37,7 @@ func (c *conn) send(frame wire.Frame) error {
 		return err
 	}
 	p, err := c.sender(command.Producer)
-	if p == nil {
+	if p == nil || p.dropping.Load() {
 		return err
 	}
 
@@ -55,7 +60,7 @@ func (c *conn) send(frame wire.Frame) error {
 		p.attached.Evict()
 		return nil
 	}
-	ticket := topic.Ticket{Sequence: command.Sequence, HighestSequence: command.HighestSequence, Size: len(message)}
+	ticket := topic.Ticket{Sequence: command.Sequence, HighestSequence: command.HighestSequence, Size: len(message), PublishTime: metadata.PublishTime}
 	if err := p.pace(); err != nil {
 		return err
 	}
@@ -63,14 +68,32 @@ func (c *conn) send(frame wire.Frame) error {
 		return err
 	}
 	p.corrupt, p.corruptSeq = !intact, command.Sequence
-	if !intact {
-		p.attached.Refuse(ticket, errChecksum)
-	} else if err := c.checkMessage(command, &metadata, len(message)); err != nil {
-		p.attached.Refuse(ticket, err)
-	} else {
-		p.attached.Publish(ticket, message, &metadata)
+	p.unsettled.Add(1)
+	if !p.publish(command, ticket, message, &metadata, intact) && p.stopsAtRefusal() {
+		p.dropping.Store(true)
 	}
 	return nil
+}
+
+// publish reports false if the message is refused.
+func (p *producer) publish(command wire.Send, ticket topic.Ticket, message []byte, metadata *wire.Metadata, intact bool) bool {
+	if !intact {
+		p.attached.Refuse(ticket, errChecksum)
+		return false
+	}
+	if metadata.Marker && p.replicates {
+		p.warnedOfMarkers.Do(func() {
+			p.conn.logger.Warn("a Pulsar cluster sends markers of replicated subscriptions, whose positions are not followed here",
+				"producer", p.attached.Name, "topic", p.needs.subject)
+		})
+		p.attached.Refuse(ticket, errMarker)
+		return true
+	}
+	if err := p.conn.checkMessage(command, metadata, len(message)); err != nil {
+		p.attached.Refuse(ticket, err)
+		return false
+	}
+	return p.attached.Publish(ticket, message, metadata)
 }
 
 // sender returns the producer of a SEND. It returns nothing for one that was
@@ -107,7 +130,13 @@ func (c *conn) checkMessage(command wire.Send, metadata *wire.Metadata, size int
 
 // Settled answers a SEND.
 func (p *producer) Settled(ticket topic.Ticket, at storage.Position, err error) {
+	suspended := p.suspension.Load() != nil
+	p.unsettled.Add(-1)
+	if errors.Is(err, errMarker) {
+		at, err = storage.Position{Ledger: -1, Entry: -1}, nil
+	}
 	switch {
+	case suspended:
 	case err == nil:
 		at = at.Moved(p.moves)
 		receipt := wire.Receipt{
@@ -116,10 +145,7 @@ func (p *producer) Settled(ticket topic.Ticket, at storage.Position, err error) 
 		}
 		p.conn.out.reply(receipt.Append)
 	case !errors.Is(err, topic.ErrDropped):
-		p.conn.out.send(pb.Kind_SEND_ERROR, &pb.SendFailure{
-			Producer: &p.id, Sequence: new(max(ticket.Sequence, ticket.HighestSequence)),
-			Code: codeOf(err), Reason: new(err.Error()),
-		})
+		p.refuse(ticket, err)
 	}
 	if !ticket.Released {
 		p.Release(ticket)

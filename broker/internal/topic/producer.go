@@ -30,6 +30,7 @@ var ErrDropped = errors.New("the producer was closed")
 type Ticket struct {
 	Sequence, HighestSequence uint64
 	Size                      int
+	PublishTime               int64 // in Unix milliseconds, on the client's clock
 	// Released says that the sink's Release has been called for the message.
 	Released bool
 }
@@ -178,16 +179,18 @@ func (p *Producer) LastSequence() int64 {
 	return p.topic.log.LastProduced(p.Name)
 }
 
-// Publish stores a message, which it copies. It does not block.
-func (p *Producer) Publish(ticket Ticket, message []byte, metadata *wire.Metadata) {
+// Publish stores a message, which it copies. It does not block, and reports false if it has refused the message.
+func (p *Producer) Publish(ticket Ticket, message []byte, metadata *wire.Metadata) (taken bool) {
 	rules := p.topic.rules.Load()
 	if err := p.topic.checkMessage(rules, metadata, len(message)); err != nil {
 		p.Refuse(ticket, err)
-		return
+		return false
 	}
 	entry := storage.Entry{Count: metadata.Count, Due: metadata.DeliverAt, Data: message}
 	entry.Audience, entry.Local = audience(metadata.ReplicateTo, p.topic.region)
-	if rules.deduplicate {
+	if rules.deduplicate && IsReplicator(p.Name) {
+		identifyCopy(&entry, p.Name)
+	} else if rules.deduplicate {
 		entry.Producer = p.Name
 		entry.ProducerFirst = int64(ticket.Sequence)
 		entry.ProducerLast = max(entry.ProducerFirst, int64(ticket.HighestSequence))
@@ -199,7 +202,7 @@ func (p *Producer) Publish(ticket Ticket, message []byte, metadata *wire.Metadat
 	claim, err := p.topic.claim(rules, &entry)
 	if err != nil {
 		p.Refuse(ticket, err)
-		return
+		return false
 	}
 	if p.enqueue(pending{ticket: ticket, count: metadata.Count, claim: claim}) {
 		p.topic.publishing.Spend(int64(metadata.Count), int64(len(message)))
@@ -208,6 +211,7 @@ func (p *Producer) Publish(ticket Ticket, message []byte, metadata *wire.Metadat
 		}
 		p.appender.Append(entry, p.stored)
 	}
+	return true
 }
 
 // Refuse settles a message with the given error, after those before it.
