@@ -1,3 +1,4 @@
+import queue
 import random
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -134,6 +135,34 @@ def four_part_names(c: Check) -> None:
             consumer = c.consumer(topic, client)
             c.producer(topic, client).send(url.encode())
             expect(consumer, [url.encode()])
+
+
+def refused_sends(c: Check) -> None:
+    consumer, large = c.consumer(), b"x" * 2000
+    call("POST", c.topic + "/maxMessageSize", 1000)
+    producer = c.producer(send_timeout_millis=0)
+    results: queue.Queue[pulsar.Result] = queue.Queue()
+
+    def outcomes(sender: pulsar.Producer, *values: bytes) -> list[pulsar.Result]:
+        for value in values:
+            sender.send_async(value, lambda result, _: results.put(result))
+        return [results.get(timeout=PATIENCE) for _ in values]
+
+    # A refusal that comes a second or more after its message was made has the second form, and may take later sends with it.
+    failures = (pulsar.Result.ChecksumError, pulsar.Result.ProducerBlockedQuotaExceededException)
+    before, refusal, behind = outcomes(producer, b"before", large, b"behind")
+    holds(before == pulsar.Result.Ok and refusal in failures, f"got {before} and {refusal}")
+    holds(behind == pulsar.Result.Ok or refusal == failures[1], f"got {refusal} and {behind}")
+
+    slow = c.producer(send_timeout_millis=0, batching_enabled=True, batching_max_publish_delay_ms=1500)
+    same(outcomes(slow, large)[0] in failures, True)
+    slow.send(b"batched")
+    producer.send(b"after")
+
+    got = [receive(consumer).data()]
+    while got[-1] != b"after":
+        got.append(receive(consumer).data())
+    same(got, [b"before"] + [b"behind"] * (behind == pulsar.Result.Ok or b"behind" in got) + [b"batched", b"after"])
 
 
 def across_regions(c: Check) -> None:
