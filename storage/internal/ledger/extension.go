@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -19,6 +20,8 @@ const (
 	placementTimeout = 5 * time.Second
 	// While there is work, passes are this many times as far apart as the last took to look at the ledgers.
 	pausePerScan = 10
+	// A change of policy or of the bookies starts a pass. The rest, such as the policy of a topic that is not loaded, can wait.
+	extendIntervalPerLedger = 10 * time.Millisecond
 )
 
 // Placements gives what a topic's policies ask of its ledgers. If another node is to see to them, responsible is false.
@@ -70,7 +73,6 @@ type extender struct {
 
 	lastPass, lastComplaint time.Time
 	scanTime                time.Duration
-	ledgers                 int
 	// unfinished says that the last pass met a ledger with too few members.
 	unfinished bool
 }
@@ -94,8 +96,11 @@ func (e *extender) due() bool {
 	if since < pausePerScan*e.scanTime {
 		return false
 	}
+	e.client.mu.Lock()
+	ledgers := len(e.client.known)
+	e.client.mu.Unlock()
 	return e.client.roster.placementChanged.Swap(false) || e.unfinished ||
-		since >= max(slowRepairInterval, time.Duration(e.ledgers)*repairIntervalPerLedger)
+		since >= max(slowRepairInterval, time.Duration(ledgers)*extendIntervalPerLedger)
 }
 
 func (e *extender) pass(ctx context.Context) {
@@ -118,25 +123,30 @@ func (e *extender) pass(ctx context.Context) {
 	}
 }
 
-func (e *extender) plan(ctx context.Context) (jobs []func(context.Context) error, failure error) {
-	c, roster := e.client, e.client.roster
-	// Of one topic's ledgers, most are alike.
-	type shape struct {
-		members, copies int
-	}
-	byTopic := map[names.Topic]map[shape][]int64{}
-	e.unfinished = false
+// shape is all that decides whether a ledger has enough members. Most of one topic's ledgers are alike in it.
+type shape struct{ members, copies int }
+
+// shapesByTopic sorts the ledgers' ids, and reports whether any has too few members by its record.
+func (c *Client) shapesByTopic() (byTopic map[names.Topic]map[shape][]int64, short bool) {
 	c.mu.Lock()
-	e.ledgers = len(c.known)
-	for _, l := range c.known {
-		e.unfinished = e.unfinished || len(l.Members) < roster.Wanted(l)
+	ledgers := slices.AppendSeq(make([]Ledger, 0, len(c.known)), maps.Values(c.known))
+	c.mu.Unlock()
+	byTopic = map[names.Topic]map[shape][]int64{}
+	for _, l := range ledgers {
+		short = short || len(l.Members) < c.roster.Wanted(l)
 		topic, key := l.topic.Value(), shape{len(l.Members), l.Copies}
 		if byTopic[topic] == nil {
 			byTopic[topic] = map[shape][]int64{}
 		}
 		byTopic[topic][key] = append(byTopic[topic][key], l.ID)
 	}
-	c.mu.Unlock()
+	return byTopic, short
+}
+
+func (e *extender) plan(ctx context.Context) (jobs []func(context.Context) error, failure error) {
+	c, roster := e.client, e.client.roster
+	byTopic, short := c.shapesByTopic()
+	e.unfinished = short
 
 	unreachable := map[names.Namespace]bool{}
 	for topic, shapes := range byTopic {
@@ -161,7 +171,8 @@ func (e *extender) plan(ctx context.Context) (jobs []func(context.Context) error
 				l, known := c.known[id]
 				c.mu.Unlock()
 				_, changed := view.extend(l, roster.Wanted(l))
-				if e.unfinished = e.unfinished || known && changed; changed && l.State == Closed {
+				e.unfinished = e.unfinished || known && changed
+				if changed && l.State == Closed {
 					jobs = append(jobs, func(ctx context.Context) error { return e.extend(ctx, id, p) })
 				}
 			}
