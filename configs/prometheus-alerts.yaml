@@ -53,6 +53,19 @@ groups:
         annotations:
           summary: "{{ $labels.cluster }} has fewer metadata members than it is configured with."
           action: "`geminga status` names the nodes that have not joined. Start them all, and stop no other until this clears."
+      - alert: GemingaNamespaceLacksNodes
+        expr: max by (cluster, role) (geminga_namespaces_lacking_nodes) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The policies of {{ $value }} namespaces of {{ $labels.cluster }} leave them short of a {{ $labels.role }}."
+          action: "`geminga status` names them. Start the nodes that they may use, or change their isolation, affinity or persistence policy."
+      - alert: GemingaIssuerWithoutAudience
+        expr: max by (cluster) (geminga_tenant_issuers_without_audience) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The tokens of {{ $value }} tenants are refused in {{ $labels.cluster }}."
+          action: "`geminga status` names them. Set each one's issuer again, with an audience beside jwksUrl."
       - alert: GemingaCertificateExpiring
         expr: geminga_certificate_expiry_timestamp_seconds - time() < 14 * 86400
         for: 10m
