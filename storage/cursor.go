@@ -249,7 +249,8 @@ func (c *Cursor) drop(below int64, pass func(end int64) (news bool)) {
 func (c *Cursor) Seek(ctx context.Context, index int64) error { return c.seek(ctx, index, false) }
 
 func (c *Cursor) seek(ctx context.Context, index int64, compacted bool) error {
-	return c.log.run(ctx, func(ctx context.Context) error {
+	// Were ctx to cut the wait short, the cursor would move later, under a consumer that had attached meanwhile.
+	return c.log.run(context.WithoutCancel(ctx), func(ctx context.Context) error {
 		c.saving.Lock()
 		defer c.saving.Unlock()
 		c.move(min(index, c.log.readable.Load()), compacted)
@@ -283,7 +284,8 @@ func (c *Cursor) Delete(ctx context.Context) error {
 		forget()
 		return nil
 	}
-	return c.log.run(ctx, func(ctx context.Context) error {
+	// Were ctx to cut the wait short, the caller would go on using a cursor that saves nothing and holds nothing.
+	return c.log.run(context.WithoutCancel(ctx), func(ctx context.Context) error {
 		if !c.retire() {
 			return nil
 		}

@@ -1,6 +1,9 @@
 package main
 
-import "strings"
+import (
+	"slices"
+	"strings"
+)
 
 // policySetting is a policy as pulsar-admin knows it. Each level has "name path", or nothing if the
 // policy cannot be set there.
@@ -134,16 +137,14 @@ func policyVerbs(ofTopic bool) (all []adminVerb) {
 		}
 		verbs := settingVerbs(name+argument, setting.what, route+"/"+path, setting.options...)
 		get, set, remove := &verbs[0], &verbs[1], &verbs[2]
+		// The server reads a switch that is left out as off.
+		if i := slices.IndexFunc(setting.options, func(o adminOption) bool { return strings.HasPrefix(o.flag, "disable") }); i >= 0 {
+			set.prepare = needsChoice(setting.options[i].key)
+		}
 		switch name {
 		case "backlog-quota":
 			get.use, get.route, set.prepare = "get-backlog-quotas"+argument, get.route+"Map", needsQuotaLimit
 			remove.options = setting.options[len(setting.options)-1:]
-		case "deduplication", "encryption-required":
-			set.prepare = needsChoice("")
-		case "auto-topic-creation":
-			set.prepare = needsChoice("allowAutoTopicCreation")
-		case "inactive-topic-policies":
-			set.prepare = needsChoice("deleteWhileInactive")
 		case "compaction-threshold":
 			if !ofTopic {
 				set.route = strings.Replace(set.route, "POST", "PUT", 1)

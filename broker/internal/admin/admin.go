@@ -35,8 +35,10 @@ import (
 )
 
 const (
-	maxBody        = 1 << 20
-	requestTimeout = time.Minute
+	maxBody     = 1 << 20
+	readTimeout = time.Minute
+	// changeTimeout leaves time to delete or unload a namespace of many thousand topics.
+	changeTimeout = 10 * time.Minute
 )
 
 // Options are the parts of a node that the API works on.
@@ -64,7 +66,7 @@ type api struct {
 	dial    func(ctx context.Context, node, service string) (net.Conn, error)
 
 	inquiries inquiries
-	relayed   *tasks.Group // the sockets that a proxy passes on
+	running   *tasks.Group // ends with the server: the changes under way, and the sockets that a proxy passes on
 }
 
 func newAPI(o Options) *api {
@@ -72,7 +74,7 @@ func newAPI(o Options) *api {
 	if o.Metrics == nil {
 		o.Metrics = prometheus.Gatherers{}
 	}
-	a := &api{Options: o, relayed: tasks.NewGroup(), proxy: o.Catalog == nil, dial: o.Node.Dial, metrics: promhttp.HandlerFor(o.Metrics, promhttp.HandlerOpts{})}
+	a := &api{Options: o, running: tasks.NewGroup(), proxy: o.Catalog == nil, dial: o.Node.Dial, metrics: promhttp.HandlerFor(o.Metrics, promhttp.HandlerOpts{})}
 	if !a.proxy {
 		a.issuers = o.Catalog.Issuers()
 	}
@@ -120,7 +122,7 @@ func (a *api) serve(w http.ResponseWriter, r *http.Request) (any, error) {
 	if err := a.origins.Check(r); err != nil {
 		return nil, fail(http.StatusForbidden, "%v", err)
 	}
-	ctx, cancel := context.WithTimeout(r.Context(), requestTimeout)
+	ctx, cancel := requestContext(a.running.Context(), w, r)
 	defer cancel()
 	req := &request{Request: r, ctx: ctx, query: r.URL.Query()}
 	path := a.translate(req, segments(r.URL))
@@ -167,6 +169,18 @@ func (a *api) serve(w http.ResponseWriter, r *http.Request) (any, error) {
 		a.recordChange(req, route)
 	}
 	return result, err
+}
+
+// requestContext ends a read when its caller hangs up. A change has many steps, and runs to its end unless the server stops.
+// It keeps its connection's place meanwhile, so the limit on connections bounds such changes too.
+func requestContext(server context.Context, w http.ResponseWriter, r *http.Request) (context.Context, context.CancelFunc) {
+	if r.Method == get {
+		return context.WithTimeout(r.Context(), readTimeout)
+	}
+	_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(changeTimeout + writeTimeout)) // if not, only the answer is lost
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), changeTimeout)
+	stop := context.AfterFunc(server, cancel)
+	return ctx, func() { stop(); cancel() }
 }
 
 func (a *api) unknown(r *request) (any, error) {

@@ -2,7 +2,9 @@ package admin
 
 import (
 	"bytes"
+	"maps"
 	"net/http"
+	"slices"
 
 	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
@@ -94,8 +96,8 @@ func (a *api) createPartitioned(r *request) (any, error) {
 
 var errCountIsShared = fail(http.StatusNotImplemented, "a partition count is shared by all regions, so it cannot be set for this one only")
 
-// growPartitioned gives the new partitions the first one's subscriptions. They would otherwise miss what
-// is published before their consumers notice. Repeating the request finishes one that failed half way.
+// growPartitioned makes the new partitions at once if they have subscriptions to inherit, which they do as they are
+// loaded, and has those replicated that are so on the first partition. Repeating the request finishes one that failed half way.
 func (a *api) growPartitioned(r *request) (any, error) {
 	name, had, err := a.servedTopic(r)
 	if err != nil {
@@ -118,22 +120,21 @@ func (a *api) growPartitioned(r *request) (any, error) {
 	if err := a.Topics.WithRoom(r.ctx, name.Namespace, count-had, grow); err != nil {
 		return nil, err
 	}
-	if had >= count {
-		had = 1
+	if !slices.ContainsFunc(slices.Collect(maps.Values(first.Subscriptions)), func(s topic.SubscriptionStats) bool { return s.IsDurable }) {
+		return nil, nil
 	}
-	return nil, each(partitionsOf(name, count)[had:], func(partition names.Topic) error {
-		for subscription, stats := range first.Subscriptions {
-			if !stats.IsDurable {
-				continue
-			}
-			err := except(http.StatusConflict, a.subscribe(r, partition, subscription, topic.Earliest))
-			if err == nil && stats.IsReplicated {
+	if had >= count {
+		if had, err = a.Topics.FirstAddedPartition(r.ctx, name); err != nil {
+			return nil, err
+		}
+	}
+	return nil, each(partitionsOf(name, count)[min(had, count):], func(partition names.Topic) error {
+		inherited, err := a.subscriptionsOf(r, partition)
+		for _, subscription := range inherited {
+			if err == nil && first.Subscriptions[subscription].IsReplicated {
 				err = a.replicate(r, partition, subscription, true)
 			}
-			if err != nil {
-				return err
-			}
 		}
-		return nil
+		return err
 	})
 }

@@ -14,8 +14,11 @@ import (
 	"github.com/geminga-mq/geminga/internal/probes"
 )
 
-// grace is how long Close lets requests finish. The topics are closed by then, so none has much left to do.
-const grace = time.Second
+const (
+	// grace is how long Close lets requests finish. The topics are closed by then, so none has much left to do.
+	grace        = time.Second
+	writeTimeout = 2 * time.Minute
+)
 
 // Server answers clients on a node's HTTP ports, and the region's other nodes on the port between nodes.
 type Server struct {
@@ -54,7 +57,7 @@ func Serve(listeners []net.Listener, o Options) *Server {
 		},
 		ReadHeaderTimeout: 10 * time.Second,
 		ReadTimeout:       time.Minute,
-		WriteTimeout:      2 * time.Minute,
+		WriteTimeout:      writeTimeout,
 		IdleTimeout:       2 * time.Minute,
 		MaxHeaderBytes:    64 << 10,
 		ErrorLog:          logs.ForHTTP(a.Logger),
@@ -76,6 +79,6 @@ func (s *Server) Close(ctx context.Context) {
 	if s.http.Shutdown(ctx) != nil {
 		s.http.Close()
 	}
-	s.api.relayed.Stop()
+	s.api.running.Stop()
 	s.serving.Wait()
 }

@@ -49,7 +49,7 @@ func (a *api) relaySocket() http.Handler {
 			r.Out.Header.Del(callerHeader)
 			r.Out.Header.Set(certifiedHeader, url.PathEscape(auth.CommonName(r.In.TLS)))
 		},
-		Transport: &http.Transport{DisableKeepAlives: true, DialContext: a.dialAnyBroker, ResponseHeaderTimeout: requestTimeout},
+		Transport: &http.Transport{DisableKeepAlives: true, DialContext: a.dialAnyBroker, ResponseHeaderTimeout: readTimeout},
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
 			a.answer(w, r, nil, fmt.Errorf("node %s is no broker, and cannot reach one: %w", a.Node.Self().Name, err))
 		},
@@ -60,7 +60,7 @@ func (a *api) relaySocket() http.Handler {
 		ctx, cancel := context.WithCancel(r.Context())
 		defer cancel()
 		done := make(chan struct{})
-		if a.relayed.Go(func(closing context.Context) {
+		if a.running.Go(func(closing context.Context) {
 			defer close(done)
 			defer context.AfterFunc(closing, cancel)()
 			proxy.ServeHTTP(w, r.WithContext(ctx))

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"strconv"
 
+	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -36,6 +37,13 @@ func (r *Registry) inheritSubscriptions(ctx context.Context, s *slot, log *stora
 		}
 	}
 	return log.SetProperty(ctx, partitionsProperty, strconv.Itoa(r.catalog.Partitions(parent)))
+}
+
+// FirstAddedPartition returns the lowest partition that the topic has gained since its first one was made.
+func (r *Registry) FirstAddedPartition(ctx context.Context, name names.Topic) (int, error) {
+	first, err := r.storage.Outline(ctx, name.WithPartition(0).LogName())
+	had, _ := strconv.Atoi(first.Properties[partitionsProperty])
+	return max(had, 1), err
 }
 
 // ended reports whether a log belongs to a life of its topic that a delete has ended.

@@ -260,6 +260,7 @@ func (t *Topic) remove(ctx context.Context, name string, by *dispatch.Consumer, 
 		return err
 	}
 	sub.Close(by)
+	ctx = context.WithoutCancel(ctx) // other regions are about to be told, so there is no way back
 	if err = t.replica.Subscriptions().Unsubscribe(ctx, name); err == nil {
 		err = sub.cursor.Delete(ctx)
 	}
