@@ -119,3 +119,18 @@ func TestAFailoverGivesNoReceiptThatTooFewRegionsBack(t *testing.T) {
 	check(t, a.outcome(send))
 	same(t, c.stored("t"), []string{"local", "once"})
 }
+
+func TestAMoveEndsAfterItsCallerHasGone(t *testing.T) {
+	regions := startMovable(t, "a", "b")
+	a, b := regions[0], regions[1]
+	b.fill("t")
+	producer := a.eager("t")
+	a.sendAll(producer, []string{"before"})
+	a.awaitRefusalBy("b", "t")
+	if p := a.step(failover.Request{From: "a", To: "b", SkipChecks: true}); p.Stage != failover.HandingOver {
+		t.Fatalf("the move is at %+v, though b lacks a message", p)
+	}
+	b.makeRoom("t")
+	check(t, a.outcome(a.sendLater(producer, "after")))
+	same(t, b.stored("t"), []string{"local", "before", "after"})
+}

@@ -79,7 +79,7 @@ they can be served. A node of any region may be asked. If the command is interru
 
 // failOver asks for one step after another, and prints what is new in each.
 func (s *server) failOver(ctx context.Context, namespace names.Namespace, request failoverRequest, asJSON bool, out io.Writer) error {
-	again := "run the command again to finish the move, or with --undo to call it off"
+	again := "a move that has closed its clients goes on by itself; run the command again to finish it, or with --undo to call it off"
 	if request.Undo {
 		again = "run the command again to finish the undo, or with --from, --to and no --undo to call it off"
 	}

@@ -35,7 +35,8 @@ type Options struct {
 // Service leads the moves that this node is asked for, and does its part in the others.
 type Service struct {
 	Options
-	stops []func()
+	stops      []func()
+	unattended unattended
 }
 
 // Start has the node answer other nodes' questions until Close.
@@ -47,6 +48,7 @@ func Start(o Options) *Service {
 
 // Close stops answering.
 func (s *Service) Close() {
+	s.unattended.close()
 	for _, stop := range s.stops {
 		stop()
 	}
@@ -87,7 +89,7 @@ type Progress struct {
 }
 
 // Step takes a move as far as it goes in a few seconds. A caller that gives up does not interrupt it,
-// since clients may be waiting for it to end.
+// and once the clients are waiting this node takes the further steps even if nobody asks.
 func (s *Service) Step(ctx context.Context, namespace names.Namespace, request Request) (Progress, error) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stepTimeout)
 	defer cancel()
@@ -101,6 +103,10 @@ func (s *Service) Step(ctx context.Context, namespace names.Namespace, request R
 		return Progress{}, &topic.Error{Code: topic.Invalid, Reason: err.Error()}
 	}
 	m := &mover{Service: s, namespace: n, Move: p.move, request: request, progress: Progress{From: p.move.From, To: p.move.To}}
+	if !request.DryRun {
+		s.unattended.stop(namespace)
+		defer s.unattended.start(namespace, m.handOverUnattended)
+	}
 	switch {
 	case p.action == confirm:
 		err = m.confirm(ctx)

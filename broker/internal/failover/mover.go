@@ -141,10 +141,31 @@ func (m *mover) handOver(ctx context.Context) error {
 		m.reach(Refused, "The clients stay in %s.", m.From)
 		return m.Catalog.CancelMove(ctx, m.namespace.Name)
 	}
-	if err := m.Catalog.FinishMove(ctx, m.namespace.Name, m.Move); err != nil {
+	// Another node may have been taking the same step.
+	if err := m.Catalog.FinishMove(ctx, m.namespace.Name, m.Move); err != nil && !m.arrived() {
 		return err
 	}
 	return m.confirm(ctx)
+}
+
+// handOverUnattended takes the step again for a caller that has gone, unless the move has ended or never began.
+func (m *mover) handOverUnattended(ctx context.Context) (ended bool) {
+	if m.underWay() {
+		ctx, cancel := context.WithTimeout(ctx, stepTimeout)
+		defer cancel()
+		_ = m.handOver(ctx) // whatever has failed, the move is still under way
+	}
+	return !m.underWay()
+}
+
+func (m *mover) underWay() bool {
+	under := m.Catalog.Failover(m.namespace.Name).Under
+	return under != nil && *under == m.Move
+}
+
+func (m *mover) arrived() bool {
+	state := m.Catalog.Failover(m.namespace.Name)
+	return state.Under == nil && state.Into == m.To
 }
 
 // level gives the target all that the source's clients rely on.
@@ -163,6 +184,9 @@ func (m *mover) level(ctx context.Context) (v view, err error) {
 	}
 	if !v.source.level() {
 		return v, errors.New(v.source.lagging(m.To))
+	}
+	if !m.underWay() { // the target may be serving the producers by now
+		return v, errors.New("another call has ended the move")
 	}
 	v.target, err = m.ask(ctx, m.To, question{Create: v.source.copiedTopics(), Inherit: v.source.legacies()})
 	return v, err
