@@ -1,6 +1,8 @@
 about: Three regions are rolled from the previous release to this build, run mixed, go back, go forward again, and are finalized.
 nodes: 3
 rate: 100
+# The others would find faults of the previous release.
+workloads: []
 steps:
   # Nodes of both releases in one region, and regions of each, take over from one another.
   - upgrade us-west eu-central-1

@@ -40,7 +40,7 @@ type scopeSettings struct {
 func (d *Deployment) writeConfig(n *node) error {
 	s := settings{Region: n.region, Node: n.name, DataDir: n.dataDir()}
 	s.Listen.Node = ports.Address(n.ports.node)
-	for i, peer := range d.nodesOf(n.region) {
+	for i, peer := range d.listed(d.nodesOf(n.region)) {
 		s.Nodes = append(s.Nodes, nodeSettings{
 			Name: peer.name, Rack: fmt.Sprint("rack-", i+1), Node: peer.advertised(),
 			Pulsar: ports.Address(peer.ports.pulsar), HTTP: ports.Address(peer.ports.http), Geo: ports.Address(peer.ports.geo),

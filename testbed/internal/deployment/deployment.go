@@ -37,6 +37,7 @@ type Options struct {
 	Warnings io.Writer // told when a node ends by itself
 	DataRoot string    // holds NODE/data; empty: Dir
 	Env      []string  // more variables for every node
+	Small    []string  // regions that are their first node alone until Grow
 	Direct   bool      // the nodes of a region dial each other with no proxy between: faster, but no cut parts them
 }
 
@@ -71,7 +72,7 @@ func Start(ctx context.Context, options Options) (_ *Deployment, err error) {
 		return nil, err
 	}
 	if err = d.prepare(); err == nil {
-		_, err = d.start(ctx, d.nodes)
+		_, err = d.start(ctx, d.listed(d.nodes))
 	}
 	if err != nil {
 		_ = d.Close() // the reason for not starting matters more

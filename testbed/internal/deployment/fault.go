@@ -57,7 +57,7 @@ func (d *Deployment) Inject(ctx context.Context, f Fault) (remark string, err er
 			return "", d.unknownTarget(target)
 		}
 	}
-	switch nodes := d.nodesOf(f.Targets...); f.Verb {
+	switch nodes := d.listed(d.nodesOf(f.Targets...)); f.Verb {
 	case "kill":
 		err = each(nodes, (*node).kill)
 	case "stop":

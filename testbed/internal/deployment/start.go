@@ -58,7 +58,7 @@ func (d *Deployment) start(ctx context.Context, nodes []*node) (remark string, e
 
 // lacks says what a running node must wait for, if anything.
 func (d *Deployment) lacks(n *node) string {
-	members := d.nodesOf(n.region)
+	members := d.listed(d.nodesOf(n.region))
 	members = members[:min(len(members), metadataMembers)]
 	var all []string
 	var reachable, withData int

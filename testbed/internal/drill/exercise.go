@@ -59,6 +59,10 @@ type exercise struct {
 	result  review.Result
 	round   int          // of policy changes
 	moves   []judge.Move // that have yet to be undone
+
+	statuses *statusPoller
+	// siteTroubles are those that the steps bring about, and ledgerTroubles those that a list of ledgers shows.
+	siteTroubles, ledgerTroubles troubles
 }
 
 // notRun is the reason why a drill cannot be run here.
@@ -95,7 +99,7 @@ func (e *exercise) conduct(ctx context.Context, body func() error) review.Result
 
 // run takes the steps under load, undoes what they left, and judges. It judges after a step has failed, too.
 func (e *exercise) run(ctx context.Context) error {
-	e.history.Regions = e.plan.Regions
+	e.history.Regions, e.history.Watched = e.plan.Regions, e.site != nil
 	setup, cancel := context.WithTimeout(ctx, setupTimeout)
 	defer cancel()
 	if err := e.setPolicies(setup); err != nil {
@@ -107,10 +111,15 @@ func (e *exercise) run(ctx context.Context) error {
 	}
 	defer clientLog.Close()
 	logger := slog.New(slog.NewTextHandler(clientLog, nil))
+	cumulative := 0
+	if e.plan.Runs(plan.Cumulative) {
+		cumulative = e.plan.Consumers
+	}
 	e.load, err = workload.Start(setup, workload.Options{
 		Namespace: e.namespace, Regions: e.plan.Regions, Rate: e.plan.Rate,
-		Local: e.plan.RemoteAcks == 0, // or the broker refuses them
-		Trim:  e.site != nil,          // another's ledgers are too large to fill
+		Local:      e.plan.RemoteAcks == 0, // or the broker refuses them
+		Trim:       e.site != nil,          // another's ledgers are too large to fill
+		Cumulative: cumulative, Seek: e.plan.Runs(plan.Seeks), Restart: e.plan.Runs(plan.Restarts), Compact: e.plan.Runs(plan.Compaction),
 		// A subscription that is lost with its region starts afresh, and stands in the way of a failback.
 		ReplicateAll: e.plan.Uses("force-failover") || e.plan.RemoteAcks > 0 && e.plan.Uses("wipe"),
 		Client: func(region string) pulsar.ClientOptions {
@@ -123,6 +132,8 @@ func (e *exercise) run(ctx context.Context) error {
 		return err
 	}
 	defer e.load.Close()
+	e.statuses = pollStatuses(ctx, e.admin, e.plan.Regions, e.load.Now)
+	defer e.statuses.stop()
 
 	e.post()
 	if err := eventually(setup, setupTimeout, func() error { return e.load.Progressed(e.plan.Regions, 0) }); err != nil {
@@ -142,7 +153,7 @@ func (e *exercise) run(ctx context.Context) error {
 	}
 	e.history.Healed = e.load.Now()
 	e.awaitProgress(ctx, e.plan.Regions)
-	return cmp.Or(err, sleep(ctx, calm), e.settle(ctx))
+	return errors.Join(cmp.Or(err, sleep(ctx, calm)), e.settle(ctx))
 }
 
 // awaitProgress leaves a stall for the judge.
@@ -155,37 +166,6 @@ func (e *exercise) awaitProgress(ctx context.Context, regions []string) {
 
 func (e *exercise) eventually(ctx context.Context, attempt func() error) error {
 	return eventually(ctx, e.plan.Patience, attempt)
-}
-
-// settle stops the producers, and reads everything back until the checks hold or patience runs out.
-// What was read is never forgotten, so waiting can only mend what was late.
-func (e *exercise) settle(ctx context.Context) error {
-	h := &e.history
-	e.load.StopSending()
-	h.Stopped = e.load.Now()
-	e.load.Audit()
-	if err := e.eventually(ctx, e.load.Answered); err != nil {
-		h.Stalls = append(h.Stalls, err.Error())
-	} else {
-		e.load.SendLast()
-		if err := e.eventually(ctx, e.load.Answered); err != nil {
-			h.Stalls = append(h.Stalls, err.Error())
-		}
-	}
-	_ = e.eventually(ctx, func() error { // the checks say what is wrong
-		h.Policies = e.readPolicies(ctx)
-		h.Ledgers, h.Untrimmed = e.readLedgers(ctx)
-		if e.site != nil {
-			h.Crashes = append(e.site.crashes.lines(), e.site.panics()...)
-		}
-		e.load.Record(h)
-		if e.result.Checks = judge.Judge(h); !judge.Holds(e.result.Checks) {
-			return errors.New("a check fails")
-		}
-		return nil
-	})
-	e.result.Figures = judge.Measure(h)
-	return ctx.Err()
 }
 
 func seconds(d time.Duration) float64 { return math.Round(d.Seconds()*100) / 100 }

@@ -48,6 +48,27 @@ func (e *exercise) inject(ctx context.Context, step plan.Step) (remark string, e
 		return e.roll(ctx, nodes, e.site.binaries.Previous)
 	case "finalize":
 		return e.finalize(ctx, words)
+	case "kill-majority":
+		return e.killMajority(ctx, nodes)
+	case "grow":
+		return "", e.grow(ctx, words[0])
+	case "starve":
+		return "", e.starve(nodes)
+	case "relieve":
+		relieve(nodes)
+		return "", nil
+	case "damage":
+		return e.damage(words[0], words[1] == "copied")
+	case "give-up":
+		return e.giveUp(ctx, words[0])
+	case "copy":
+		return "", e.copyFolders(nodes)
+	case "put-back":
+		return "", e.putBack(nodes)
+	case "fill-metadata":
+		return e.fillMetadata(ctx, words[0])
+	case "free-metadata":
+		return "", e.freeMetadata(ctx)
 	case "hoard":
 		return e.hoard(ctx, words[0])
 	case "release":
@@ -64,6 +85,9 @@ func (e *exercise) fault(ctx context.Context, verb string, targets ...string) (r
 			e.history.Cuts[i].Until = cmp.Or(cut.Until, began)
 		}
 	}
+	if slices.Contains([]string{"kill", "stop", "pause"}, verb) {
+		relieve(s.nodesOf(targets...))
+	}
 	if remark, err = s.Inject(ctx, deployment.Fault{Verb: verb, Targets: targets}); err != nil {
 		return "", err
 	}
@@ -77,7 +101,7 @@ func (e *exercise) fault(ctx context.Context, verb string, targets ...string) (r
 		case "wipe":
 			n.wiped = true
 		case "start":
-			n.down, n.wiped = false, false
+			n.down, n.wiped, n.putBack = false, false, false
 			delete(s.outages, n.Region)
 			err = cmp.Or(err, checkClock(ctx, n))
 		}
@@ -97,6 +121,38 @@ func (e *exercise) fault(ctx context.Context, verb string, targets ...string) (r
 	return remark, err
 }
 
+func (e *exercise) killMajority(ctx context.Context, nodes []*node) (remark string, err error) {
+	var names []string
+	for _, i := range e.random.Perm(len(nodes))[:len(nodes)/2+1] {
+		names = append(names, nodes[i].Name)
+	}
+	_, err = e.fault(ctx, "kill", names...)
+	return strings.Join(names, ", "), err
+}
+
+// grow follows the manual: the first node is stopped, and started with the new ones from a file that lists them all.
+func (e *exercise) grow(ctx context.Context, region string) error {
+	if _, err := e.fault(ctx, "stop", region); err != nil {
+		return err
+	}
+	if err := e.site.Grow(region); err != nil {
+		return err
+	}
+	for _, n := range e.site.nodes {
+		if n.Region == region && n.unlisted {
+			n.unlisted, n.down = false, true
+		}
+	}
+	// Until the new nodes have served, a start takes them for wiped ones, and does not wait for them.
+	return e.eventually(ctx, func() error {
+		remark, err := e.fault(ctx, "start", region)
+		if err == nil && remark != "" {
+			return fmt.Errorf("the new nodes of %s do not serve", region)
+		}
+		return err
+	})
+}
+
 func (e *exercise) pick(ctx context.Context, how, region string) error {
 	nodes := e.site.nodesOf(region)
 	if how == "any" {
@@ -112,7 +168,7 @@ func (e *exercise) pick(ctx context.Context, how, region string) error {
 // owner names the node that owns the first topic. After a failover it may be in another region.
 func (e *exercise) owner(ctx context.Context, asked admin, region string) (string, error) {
 	var owner struct{ BrokerURL string }
-	path := "/lookup/v2/topic/persistent/" + e.namespace + "/" + workload.Topics[0] + "?authoritative=true"
+	path := "/lookup/v2/topic/persistent/" + e.namespace + "/" + workload.Ordered + "?authoritative=true"
 	if err := asked.call(ctx, region, http.MethodGet, path, nil, &owner); err != nil {
 		return "", err
 	}

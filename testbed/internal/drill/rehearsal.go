@@ -40,7 +40,7 @@ func Rehearse(ctx context.Context, target Target, options Options) review.Result
 		Options: options, plan: plan.Defaults("rehearsal"), random: mathrand.New(mathrand.NewPCG(options.Seed, 0)),
 		namespace: tenant + "/geminga-drill-" + strings.ToLower(rand.Text()[:8]), admin: admin{send: target.Send},
 	}
-	e.plan.Rate = rehearsalRate
+	e.plan.Rate, e.plan.Workloads = rehearsalRate, []string{plan.Cumulative}
 	return e.conduct(ctx, func() (err error) {
 		move, err := e.survey(ctx, target)
 		if err != nil {

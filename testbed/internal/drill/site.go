@@ -39,7 +39,7 @@ func Run(ctx context.Context, binaries Binaries, p plan.Plan, options Options) r
 	e := &exercise{Options: options, plan: p.Expand(random), random: random, namespace: "public/global"}
 	e.result.Deployment = fmt.Sprintf("Regions: %d. Nodes in each: %d. Round trip: %v.", len(p.Regions), p.Nodes, p.RTT)
 	return e.conduct(ctx, func() (err error) {
-		e.site = &site{binaries: binaries, outages: map[string]judge.Break{}}
+		e.site = &site{binaries: binaries, outages: map[string]judge.Break{}, copies: map[string]time.Duration{}}
 		defer func() { err = cmp.Or(err, e.site.close()) }()
 		if err := e.site.open(ctx, e.dir, &e.plan); err != nil {
 			return err
@@ -59,6 +59,14 @@ type site struct {
 	picked  string
 	cut     bool
 	hoarded []string
+	// fillers are the namespaces that fill the metadata stores, and filledThrough the region that took them.
+	fillers       []string
+	filledThrough string
+	metadataFull  bool
+	// copies has, by node, when its folder was copied.
+	copies map[string]time.Duration
+	// damaged has the regions that hold a message with no sound copy anywhere.
+	damaged []string
 	// outages has the regions of which no node runs.
 	outages map[string]judge.Break
 }
@@ -67,11 +75,16 @@ type node struct {
 	deployment.Node
 	disk *disk.Disk // nil unless the plan needs one
 	// front stands for the service URL that an operator can point elsewhere. Clients make their lookups through it.
+	// It is nil unless the plan needs it: without it lookups share a connection with all else, and can upset that.
 	front  *proxy.Proxy
 	offset time.Duration // of its clock
 	binary string
 
 	down, paused, wiped, filled bool
+	// unlisted is set until its region has grown, and putBack from when its folder was replaced by the copy until it starts.
+	unlisted, putBack bool
+	// relieve ends its starvation. It is nil if there is none.
+	relieve func()
 }
 
 func (s *site) open(ctx context.Context, dir string, p *plan.Plan) (err error) {
@@ -94,9 +107,15 @@ func (s *site) open(ctx context.Context, dir string, p *plan.Plan) (err error) {
 	if p.Uses("hoard") {
 		options.Env = append(options.Env, hoardSettings...)
 	}
+	if p.Uses("fill-metadata") {
+		options.Env = append(options.Env, smallMetadataQuota)
+	}
 	for _, region := range p.Regions {
-		for _, name := range p.NodesOf(region) {
-			n := &node{binary: binary}
+		if p.Grows(region) {
+			options.Small = append(options.Small, region)
+		}
+		for i, name := range p.NodesOf(region) {
+			n := &node{binary: binary, unlisted: i > 0 && p.Grows(region)}
 			s.nodes = append(s.nodes, n)
 			if !p.Uses("power-off", "fill", "free") {
 				continue
@@ -113,11 +132,14 @@ func (s *site) open(ctx context.Context, dir string, p *plan.Plan) (err error) {
 	}
 	open := proxy.Fixed(proxy.Link{Out: new(proxy.Gate), Back: new(proxy.Gate)})
 	for i, started := range slices.Concat(s.Regions()...) {
+		s.nodes[i].Node = started
+		if !p.Uses("force-failover") {
+			continue
+		}
 		listener, err := net.Listen("tcp", ports.Address(0))
 		if err != nil {
 			return err
 		}
-		s.nodes[i].Node = started
 		s.nodes[i].front = proxy.Start(listener, s.nodes[i].clientAddress(), 0, open)
 	}
 	return nil
@@ -126,6 +148,7 @@ func (s *site) open(ctx context.Context, dir string, p *plan.Plan) (err error) {
 func (n *node) clientAddress() string { return strings.TrimPrefix(n.Pulsar, "pulsar://") }
 
 func (s *site) close() (err error) {
+	relieve(s.nodes)
 	if s.Deployment != nil {
 		// Their data is about to go, so the nodes need not hand it over.
 		_, err = s.Inject(context.Background(), deployment.Fault{Verb: "kill", Targets: s.names(func(n *node) bool { return n.Name != "" })})
@@ -145,7 +168,7 @@ func (s *site) close() (err error) {
 // nodesOf returns the nodes that targets name, by themselves or by their region.
 func (s *site) nodesOf(targets ...string) []*node {
 	return slices.DeleteFunc(slices.Clone(s.nodes), func(n *node) bool {
-		return !slices.Contains(targets, n.Name) && !slices.Contains(targets, n.Region)
+		return n.unlisted || !slices.Contains(targets, n.Name) && !slices.Contains(targets, n.Region)
 	})
 }
 
@@ -168,17 +191,21 @@ func (s *site) addresses(region string) (addresses []string) {
 }
 
 func (s *site) client(region string) pulsar.ClientOptions {
-	var fronts []string
-	for _, n := range s.nodesOf(region) {
-		fronts = append(fronts, n.front.Address())
+	var addresses []string
+	for _, n := range s.nodes {
+		if n.Region == region && n.front != nil {
+			addresses = append(addresses, n.front.Address())
+		} else if n.Region == region {
+			addresses = append(addresses, n.clientAddress())
+		}
 	}
-	return pulsar.ClientOptions{URL: "pulsar://" + strings.Join(fronts, ",")}
+	return pulsar.ClientOptions{URL: "pulsar://" + strings.Join(addresses, ",")}
 }
 
 func (s *site) pointClients(of, at string) {
 	targets := s.nodesOf(at)
 	for i, n := range s.nodesOf(of) {
-		n.front.Redirect(targets[i].clientAddress())
+		n.front.Redirect(targets[i%len(targets)].clientAddress())
 	}
 }
 
@@ -198,6 +225,7 @@ func (s *site) undoing() (steps []plan.Step) {
 		steps = append(steps, plan.Step{Verb: "heal"})
 	}
 	for _, step := range []plan.Step{
+		{Verb: "relieve", Words: s.names(func(n *node) bool { return n.relieve != nil })},
 		{Verb: "free", Words: s.names(func(n *node) bool { return n.filled })},
 		{Verb: "resume", Words: s.names(func(n *node) bool { return n.paused })},
 		{Verb: "start", Words: s.names(func(n *node) bool { return n.down })},
@@ -205,6 +233,9 @@ func (s *site) undoing() (steps []plan.Step) {
 		if len(step.Words) > 0 {
 			steps = append(steps, step)
 		}
+	}
+	if len(s.fillers) > 0 {
+		steps = append(steps, plan.Step{Verb: "free-metadata"})
 	}
 	for _, region := range s.hoarded {
 		steps = append(steps, plan.Step{Verb: "release", Words: []string{region}})
@@ -216,7 +247,7 @@ func (s *site) undoing() (steps []plan.Step) {
 func (s *site) panics() (lines []string) {
 	for _, n := range s.nodes {
 		text, err := os.ReadFile(n.Log)
-		if err != nil {
+		if err != nil && !n.unlisted {
 			lines = append(lines, err.Error())
 		}
 		for line := range strings.Lines(string(text)) {

@@ -1,6 +1,7 @@
 package drill
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -22,11 +23,16 @@ const (
 	ofTopic = "the topic's "
 	// whole stands for all of the namespace's policies at once.
 	whole = "the namespace"
+
+	// compactionThreshold has the compacted topic compacted every few seconds.
+	compactionThreshold = 32 << 10
+	// wantedCopies is how many a ledger has by default, in a region with that many bookies.
+	wantedCopies = 3
 )
 
 func (e *exercise) policyPath(name string) string {
 	if policy, ok := strings.CutPrefix(name, ofTopic); ok {
-		return e.topicPolicyPath(workload.Topics[0], policy)
+		return e.topicPolicyPath(workload.Ordered, policy)
 	} else if name == whole {
 		return "/admin/v2/namespaces/" + e.namespace
 	}
@@ -51,17 +57,18 @@ func (e *exercise) setPolicies(ctx context.Context) error {
 		values[e.policyPath("remoteAcks")] = e.plan.RemoteAcks
 	}
 	if e.site != nil {
-		create := func() error {
-			err := e.admin.call(ctx, e.plan.Regions[0], http.MethodPut, e.topicPath(workload.Trimmed), nil, nil)
-			if hasStatus(err, http.StatusConflict) {
-				return nil
-			}
-			return err
-		}
-		if err := eventually(ctx, setupTimeout, create); err != nil {
+		if err := e.createTopic(ctx, workload.Trimmed); err != nil {
 			return err
 		}
 		values[e.topicPolicyPath(workload.Trimmed, "retention")] = retention(0)
+	}
+	if e.plan.Runs(plan.Compaction) {
+		// The threshold comes first, since it alone keeps what is yet to be compacted.
+		threshold := e.setter(ctx, e.plan.Regions[0], e.topicPolicyPath(workload.Compacted, "compactionThreshold"), compactionThreshold)
+		if err := cmp.Or(e.createTopic(ctx, workload.Compacted), eventually(ctx, setupTimeout, threshold)); err != nil {
+			return err
+		}
+		values[e.topicPolicyPath(workload.Compacted, "retention")] = retention(0)
 	}
 	for path, value := range values {
 		if err := eventually(ctx, setupTimeout, e.setter(ctx, e.plan.Regions[0], path, value)); err != nil {
@@ -69,6 +76,16 @@ func (e *exercise) setPolicies(ctx context.Context) error {
 		}
 	}
 	return eventually(ctx, setupTimeout, func() error { return e.agreed(ctx) })
+}
+
+func (e *exercise) createTopic(ctx context.Context, topic string) error {
+	return eventually(ctx, setupTimeout, func() error {
+		err := e.admin.call(ctx, e.plan.Regions[0], http.MethodPut, e.topicPath(topic), nil, nil)
+		if hasStatus(err, http.StatusConflict) {
+			return nil
+		}
+		return err
+	})
 }
 
 func (e *exercise) setter(ctx context.Context, region, path string, value any) func() error {
@@ -133,33 +150,61 @@ func (l ledgerInfo) of(namespace, topic string) bool {
 	return l.Metadata["pulsar/managed-ledger"] == namespace+"/persistent/"+topic && l.Metadata["pulsar/cursor"] == ""
 }
 
+// lacksCopies counts the region's bookies among the members, whatever number the ledger itself is content with.
+func (l ledgerInfo) lacksCopies(bookies []string) bool {
+	members := slices.DeleteFunc(slices.Clone(bookies), func(name string) bool { return !slices.Contains(l.Members, name) })
+	return l.UnderReplicated == nil || *l.UnderReplicated || len(members) < min(len(bookies), wantedCopies)
+}
+
 // readLedgers returns, by region, the ledgers that lack a copy, and those of the trimmed topic that are closed or
 // should be. On another's deployment, only the drill's count. A list without the first topic is no answer.
 func (e *exercise) readLedgers(ctx context.Context) (lacking, untrimmed map[string][]int64) {
 	lacking, untrimmed = map[string][]int64{}, map[string][]int64{}
 	for _, region := range e.plan.Regions {
 		var ledgers []ledgerInfo
-		if e.admin.call(ctx, region, http.MethodGet, "/geminga/v1/ledgers", nil, &ledgers) != nil ||
-			!slices.ContainsFunc(ledgers, func(l ledgerInfo) bool { return l.of(e.namespace, workload.Topics[0]) }) {
+		bookies, err := e.bookies(ctx, region)
+		if err != nil || e.admin.call(ctx, region, http.MethodGet, "/geminga/v1/ledgers", nil, &ledgers) != nil ||
+			!slices.ContainsFunc(ledgers, func(l ledgerInfo) bool { return l.of(e.namespace, workload.Ordered) }) {
 			continue
 		}
 		lacking[region] = []int64{}
+		var troubles []string
 		for _, l := range ledgers {
 			if e.site == nil && !strings.HasPrefix(l.Metadata["pulsar/managed-ledger"], e.namespace+"/") {
 				continue
 			}
-			if l.UnderReplicated == nil || *l.UnderReplicated || len(l.Members) < min(e.plan.Nodes, 3) {
-				lacking[region] = append(lacking[region], l.ID)
+			if l.lacksCopies(bookies) {
+				lacking[region], troubles = append(lacking[region], l.ID), append(troubles, fmt.Sprintf("ledger %d lacked a copy", l.ID))
 			}
 			if l.of(e.namespace, workload.Trimmed) && (l.State != "OPEN" || l.Bytes > 2*ledgerSize) {
 				untrimmed[region] = append(untrimmed[region], l.ID)
 			}
 		}
+		e.ledgerTroubles.observe(region, troubles, e.load.Now())
 	}
 	return lacking, untrimmed
 }
 
+// bookies names a region's. Only of another's deployment does the drill have to ask.
+func (e *exercise) bookies(ctx context.Context, region string) (names []string, err error) {
+	if e.site != nil {
+		return e.site.names(func(n *node) bool { return n.Region == region && !n.unlisted }), nil
+	}
+	var nodes []struct {
+		Name   string
+		Bookie bool
+	}
+	err = e.admin.call(ctx, region, http.MethodGet, "/geminga/v1/nodes", nil, &nodes)
+	for _, n := range nodes {
+		if n.Bookie {
+			names = append(names, n.Name)
+		}
+	}
+	return names, err
+}
+
 func (e *exercise) awaitRepair(ctx context.Context) error {
+	defer e.ledgerTroubles.end()
 	return e.eventually(ctx, func() (err error) {
 		lacking, _ := e.readLedgers(ctx)
 		for _, region := range e.plan.Regions {

@@ -19,6 +19,7 @@ import (
 var faults = []string{
 	"kill", "stop", "pause", "cut", "cut-one-way", "isolate", "wipe", "corrupt", "truncate", "skew",
 	"power-off", "fill", "hoard", "failover", "force-failover", "upgrade", "downgrade",
+	"kill-majority", "grow", "starve", "damage", "put-back", "fill-metadata",
 }
 
 // take carries out a step, and puts it on the timeline.
@@ -32,7 +33,9 @@ func (e *exercise) take(ctx context.Context, step plan.Step) error {
 	}
 	event := review.Event{At: seconds(e.load.Now()), Step: step.String(), Fault: slices.Contains(faults, step.Verb)}
 	e.history.Steps = append(e.history.Steps, e.load.Now())
+	e.noteTroubles()
 	remark, err := e.carryOut(ctx, step)
+	e.noteTroubles()
 	if err != nil {
 		remark, err = "failed", fmt.Errorf("the step `%v` failed: %w", step, err)
 	} else if event.Fault {

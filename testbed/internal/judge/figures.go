@@ -20,10 +20,12 @@ type Figures struct {
 	// AtRisk is the most messages, as any step began, that had a receipt and of which no consumer had yet read a copy.
 	// It is nil where there is only one region.
 	AtRisk *int `json:"atRisk"`
-	// Lost counts the receipted messages that are in no region.
-	Lost int `json:"lost"`
-	// Repeated counts the messages that some region stores more than once.
-	Repeated int `json:"repeated"`
+	// Lost counts the receipted messages that are in no region, and Repeated those that some region stores more than once.
+	// Both are nil if the logs could not be read back.
+	Lost     *int `json:"lost"`
+	Repeated *int `json:"repeated"`
+	// Destroyed counts the receipted messages whose every copy the steps themselves destroyed. They are not in Lost.
+	Destroyed int `json:"destroyed"`
 	// Redelivered counts the deliveries of a message to a consumer after the first.
 	Redelivered int `json:"redelivered"`
 	// SecondsWithoutService is that of the region that had the most.
@@ -52,10 +54,13 @@ func Measure(h *History) Figures {
 		arrived[region] = map[Message]time.Duration{}
 	}
 	for _, consumer := range h.Consumers {
+		got := map[Message]bool{}
 		for _, read := range consumer.Reads {
-			if _, again := arrived[consumer.Region][read.Message]; again {
+			if got[read.Message] {
 				f.Redelivered++
-			} else {
+			}
+			got[read.Message] = true
+			if _, known := arrived[consumer.Region][read.Message]; !known {
 				arrived[consumer.Region][read.Message], end = read.At, max(end, read.At)
 			}
 			if at, ok := copied[read.Message]; read.From != "" && (!ok || read.At < at) {
@@ -74,10 +79,10 @@ func Measure(h *History) Figures {
 	for _, region := range h.Regions {
 		f.Regions = append(f.Regions, Timeline{Region: region, Throughput: make([]int, samples), Lag: make([]int, samples)})
 	}
-	risks := make([]int, len(h.Steps))
+	risks, lost, repeated := make([]int, len(h.Steps)), 0, 0
 	t.eachSend(func(p *Producer, m Message, s Send) {
 		if slices.ContainsFunc(h.Regions, func(region string) bool { return len(t.places[region][m]) > 1 }) {
-			f.Repeated++
+			repeated++
 		}
 		switch s.Outcome {
 		case Failed:
@@ -87,12 +92,14 @@ func Measure(h *History) Figures {
 			f.Unknown++
 			return
 		}
-		if f.Receipted++; len(t.holders(m)) == 0 {
-			f.Lost++
+		if f.Receipted++; t.lost(p, m, s) {
+			lost++
+		} else if !p.Compacted && t.readBack(p.Topic, h.Regions...) && t.destroyed(p, m, s) {
+			f.Destroyed++
 		}
 		first := min(int(s.Done/SampleInterval), samples-1)
 		f.Regions[slices.Index(h.Regions, p.Region)].Throughput[first] += int(time.Second / SampleInterval)
-		if p.Local {
+		if p.Local || p.Compacted {
 			return
 		}
 		// When all consumers have moved to a message's own region, none sees when it is copied.
@@ -108,6 +115,9 @@ func Measure(h *History) Figures {
 			}
 		}
 	})
+	if ReadBack(h) == nil {
+		f.Lost, f.Repeated = &lost, &repeated
+	}
 	if len(h.Regions) > 1 {
 		f.AtRisk = new(slices.Max(append(risks, 0)))
 	}

@@ -15,12 +15,22 @@ type History struct {
 	Consumers []Consumer
 	// Logs is what each region held of each topic in the end.
 	Logs []Log
+	// Seeking says that the workload had consumers that seek.
+	Seeking bool
+	Seeks   []Seek
 
 	Moves  []Move
 	Breaks []Break
 	// Postings and Cuts are what the steps are meant to have brought about.
 	Postings []Posting
 	Cuts     []Cut
+
+	// Damaged is the most messages that the steps can have left without a sound copy.
+	Damaged int
+	GivenUp []Entries
+
+	Statuses []Status
+	Troubles []Trouble
 
 	Changes []Change
 	// Policies has, by name and then by region, the value in the end.
@@ -29,6 +39,8 @@ type History struct {
 	Ledgers map[string][]int64
 	// Untrimmed has, for each such region, the ledgers that should have gone by then.
 	Untrimmed map[string][]int64
+	// Backlogs has, for each region that answered, that of the subscription that read the compacted topic and acked it all.
+	Backlogs map[string]int64
 
 	// Steps has the moment at which each step began.
 	Steps []time.Duration
@@ -36,6 +48,8 @@ type History struct {
 	Healed, Stopped time.Duration
 	// Stalls are the waits for progress that ran out.
 	Stalls []string
+	// Watched says that the nodes' ends and logs could be seen.
+	Watched bool
 	// Crashes are the nodes that ended when nobody had told them to, or that logged a panic.
 	Crashes []string
 }
@@ -53,6 +67,11 @@ const (
 type Send struct {
 	Sent, Done time.Duration
 	Outcome    Outcome
+	// Place is the message id in the receipt.
+	Place string `json:",omitempty"`
+	Key   string `json:",omitempty"`
+	// Resent is the end of the last attempt to send it again, by a producer that had restarted.
+	Resent time.Duration `json:",omitempty"`
 }
 
 // Producer is a client of the region in which it started, wherever a failover takes it.
@@ -60,6 +79,8 @@ type Producer struct {
 	Name, Region, Topic string
 	// Local says that its messages have replication disabled.
 	Local bool
+	// Compacted says that its topic keeps only the latest message of each key.
+	Compacted bool
 	// Sends is indexed by the messages' numbers.
 	Sends []Send
 }
@@ -79,6 +100,8 @@ type Read struct {
 	// Place is the message id, and From the region that it was copied from, if any.
 	Place string
 	From  string `json:",omitempty"`
+	// Published is its publish time, in milliseconds since 1970.
+	Published int64
 	// Acked is when the receipt for its ack came, if one was asked for.
 	Acked time.Duration `json:",omitempty"`
 }
@@ -96,7 +119,39 @@ type Consumer struct {
 // Log is a topic as one region stores it, read from its first message.
 type Log struct {
 	Region, Topic string
+	// Compacted says that it was read compacted.
+	Compacted bool
+	// Whole says that it was read to the end that it had after the last receipt. If not, what it lacks is unknown.
+	Whole bool
+	Reads []Read
+}
+
+// Seek is a seek to a message that a consumer had got, or to its publish time, and the first messages after it.
+type Seek struct {
+	Region, Topic string
+	Target        Read
+	ByTime        bool
 	Reads         []Read
+}
+
+// Entries are a run of a ledger's that an operator gave up, as the command listed them.
+type Entries struct {
+	Region              string
+	Ledger, First, Last int64
+}
+
+// Status is a region's verdict on itself. Answered is zero if there was none.
+type Status struct {
+	Region          string
+	Asked, Answered time.Duration
+	Healthy         bool
+	Problems        []string `json:",omitempty"`
+}
+
+// Trouble is something that the drill knew to be wrong with a region. With no region, any one may be to blame.
+type Trouble struct {
+	Region, What string
+	Span
 }
 
 // Move is a failover. Its undo is not listed.
@@ -106,11 +161,13 @@ type Move struct {
 }
 
 // Break is the loss of a region whose producers went on without its memory of them: in another
-// region after a forced move, or on emptied disks. The region went down between From and Until.
+// region after a forced move, on emptied disks, or on a copy of its folders. The region went down between From and Until.
 type Break struct {
 	Region      string
 	From, Until time.Duration
 	Wiped       bool
+	// Copied is when the copy was made that it went on from, if it did.
+	Copied time.Duration
 }
 
 // Span is a stretch of time. Until is zero while it lasts.
@@ -164,4 +221,11 @@ func (h *History) breaks(region string) []Break {
 }
 
 // caught reports whether a send was waiting for its answer when the region went down.
-func (b Break) caught(s Send) bool { return s.Sent <= b.Until && (s.Done == 0 || s.Done >= b.From) }
+func (b Break) caught(s Send) bool {
+	return s.Sent <= b.Until && (s.Done == 0 || max(s.Done, s.Resent) >= b.From)
+}
+
+// undid reports whether a send may have been stored after the copy that the region went on from.
+func (b Break) undid(s Send) bool {
+	return b.Copied > 0 && s.Sent <= b.Until && (s.Outcome != Receipted || s.Done >= b.Copied)
+}

@@ -15,45 +15,70 @@ type Check struct {
 	Holds    bool     `json:"holds"`
 	Problems int      `json:"problems"`
 	Examples []string `json:"examples,omitempty"`
+	// Unknown says which data was lacking, if no problem was found and yet the check cannot be said to hold.
+	Unknown string `json:"unknown,omitempty"`
 }
 
 // Failf records one problem.
 func (c *Check) Failf(format string, args ...any) {
-	c.Holds = false
+	c.Holds, c.Unknown = false, ""
 	if c.Problems++; len(c.Examples) < maxExamples {
 		c.Examples = append(c.Examples, fmt.Sprintf(format, args...))
+	}
+}
+
+// unknownf records that data is lacking. A problem that is found all the same outweighs that.
+func (c *Check) unknownf(format string, args ...any) {
+	if c.Holds {
+		c.Holds, c.Unknown = false, fmt.Sprintf(format, args...)
 	}
 }
 
 var checks = []struct {
 	name  string
 	apply func(*trial, *Check)
+	// needsLogs says that it can hold only if every log was read back.
+	needsLogs bool
+	// concerns says whether the drill did anything that the check is about. Nil is always.
+	concerns func(*trial) bool
 }{
-	{"every receipted message is in every region", (*trial).receipted},
-	{"the regions hold the same messages", (*trial).level},
-	{"nothing is stored twice", (*trial).once},
-	{"order holds per producer", (*trial).order},
-	{"nothing appears that was not sent", (*trial).genuine},
-	{"a message once read stays", (*trial).stays},
-	{"a local message stays local", (*trial).local},
-	{"no consumer skipped a message", (*trial).delivered},
-	{"a confirmed ack holds", (*trial).acks},
-	{"what is acked is trimmed", (*trial).trimmed},
-	{"clients are served where they were sent", (*trial).posted},
-	{"nothing crosses a cut", (*trial).severed},
-	{"policies agree", (*trial).policies},
-	{"every ledger has its copies", (*trial).copies},
-	{"progress resumed unaided", (*trial).progress},
-	{"no node crashed", (*trial).crashes},
+	{"every receipted message is in every region", (*trial).receipted, true, nil},
+	{"the regions hold the same messages", (*trial).level, true, func(t *trial) bool { return len(t.Regions) > 1 }},
+	{"nothing is stored twice", (*trial).once, true, nil},
+	{"order holds per producer", (*trial).order, true, nil},
+	{"nothing appears that was not sent", (*trial).genuine, true, nil},
+	{"a message once read stays", (*trial).stays, true, nil},
+	{"a local message stays local", (*trial).local, true, (*trial).sendsLocally},
+	{"no consumer skipped a message", (*trial).delivered, true, nil},
+	{"a confirmed ack holds", (*trial).acks, false, (*trial).confirmsAcks},
+	{"what is acked is trimmed", (*trial).trimmed, false, (*trial).trims},
+	{"a seek goes to its message", (*trial).sought, false, func(t *trial) bool { return t.Seeking }},
+	{"compaction keeps each key's latest value", (*trial).compacted, false, (*trial).compacts},
+	{"acking what is compacted leaves no backlog", (*trial).drained, false, (*trial).compacts},
+	{"only what was damaged is given up", (*trial).sparing, true, func(t *trial) bool { return len(t.GivenUp) > 0 }},
+	{"clients are served where they were sent", (*trial).posted, true, nil},
+	{"nothing crosses a cut", (*trial).severed, false, func(t *trial) bool { return len(t.Cuts) > 0 && len(t.Regions) > 1 }},
+	{"policies agree", (*trial).policies, false, nil},
+	{"every ledger has its copies", (*trial).copies, false, nil},
+	{"progress resumed unaided", (*trial).progress, false, nil},
+	{"status says all is well only when it is", (*trial).truthful, false, nil},
+	{"no node crashed", (*trial).crashes, false, func(t *trial) bool { return t.Watched }},
 }
 
-// Judge applies every check.
-func Judge(h *History) []Check {
+// Judge applies every check that concerns the history.
+func Judge(h *History) (results []Check) {
 	t := newTrial(h)
-	results := make([]Check, len(checks))
-	for i, check := range checks {
-		results[i] = Check{Name: check.name, Holds: true}
-		check.apply(t, &results[i])
+	unread := ReadBack(h)
+	for _, check := range checks {
+		if check.concerns != nil && !check.concerns(t) {
+			continue
+		}
+		result := Check{Name: check.name, Holds: true}
+		if check.needsLogs && unread != nil {
+			result.unknownf("%v", unread)
+		}
+		check.apply(t, &result)
+		results = append(results, result)
 	}
 	return results
 }
@@ -63,80 +88,13 @@ func Holds(checks []Check) bool {
 	return !slices.ContainsFunc(checks, func(c Check) bool { return !c.Holds })
 }
 
-// trial is a history with its indexes.
-type trial struct {
-	*History
-	producers map[string]*Producer
-	// places has, by region, the ids under which each message is stored.
-	places map[string]map[Message][]string
-}
-
-func newTrial(h *History) *trial {
-	t := &trial{History: h, producers: map[string]*Producer{}, places: map[string]map[Message][]string{}}
-	for i := range h.Producers {
-		t.producers[h.Producers[i].Name] = &h.Producers[i]
-	}
-	for _, region := range h.Regions {
-		t.places[region] = map[Message][]string{}
-	}
-	for _, log := range h.Logs {
-		for _, read := range log.Reads {
-			t.places[log.Region][read.Message] = append(t.places[log.Region][read.Message], read.Place)
-		}
-	}
-	for _, consumer := range h.Consumers {
-		if !consumer.Trimmed {
-			continue
-		}
-		places, keepsIDs := t.places[consumer.Region], h.keepsIDs(consumer.Region)
-		for _, read := range consumer.Reads {
-			if known := places[read.Message]; len(known) == 0 || keepsIDs && !slices.Contains(known, read.Place) {
-				places[read.Message] = append(known, read.Place)
-			}
-		}
-	}
-	return t
-}
-
-// sent finds a message's send. The producer is nil if there was none.
-func (t *trial) sent(m Message) (*Producer, Send) {
-	if p := t.producers[m.Producer]; p != nil && m.Number >= 0 && m.Number < len(p.Sends) {
-		return p, p.Sends[m.Number]
-	}
-	return nil, Send{}
-}
-
-func (t *trial) eachSend(visit func(*Producer, Message, Send)) {
-	for i := range t.Producers {
-		for number, send := range t.Producers[i].Sends {
-			visit(&t.Producers[i], Message{t.Producers[i].Name, number}, send)
-		}
-	}
-}
-
-func (t *trial) holds(region string, m Message) bool { return len(t.places[region][m]) > 0 }
-
-func (t *trial) holders(m Message) []string {
-	return slices.DeleteFunc(slices.Clone(t.Regions), func(region string) bool { return !t.holds(region, m) })
-}
-
-// resends counts the breaks after which a producer had to send a message again to a region that could not know it.
-func (t *trial) resends(p *Producer, s Send) (count int) {
-	for _, b := range t.breaks(p.Region) {
-		if b.caught(s) {
-			count++
-		}
-	}
-	return count
-}
-
 func (t *trial) receipted(c *Check) {
 	t.eachSend(func(p *Producer, m Message, s Send) {
 		switch holders := t.holders(m); {
-		case s.Outcome != Receipted:
-		case len(holders) == 0:
+		case s.Outcome != Receipted || p.Compacted:
+		case t.lost(p, m, s):
 			c.Failf("%v, receipted at %.1f s, is in no region", m, s.Done.Seconds())
-		case !p.Local && len(holders) < len(t.Regions):
+		case len(holders) > 0 && len(t.lacking(p, m, s)) > 0:
 			c.Failf("%v, receipted at %.1f s, is only in %v", m, s.Done.Seconds(), holders)
 		}
 	})
@@ -145,7 +103,7 @@ func (t *trial) receipted(c *Check) {
 // level is about the sends whose outcome is unknown. They may go either way, but the same way everywhere.
 func (t *trial) level(c *Check) {
 	t.eachSend(func(p *Producer, m Message, s Send) {
-		if holders := t.holders(m); s.Outcome == Unknown && !p.Local && len(holders) > 0 && len(holders) < len(t.Regions) {
+		if holders := t.holders(m); s.Outcome == Unknown && !p.Compacted && len(holders) > 0 && len(t.lacking(p, m, s)) > 0 {
 			c.Failf("%v, which had no receipt, is only in %v", m, holders)
 		}
 	})
@@ -188,7 +146,6 @@ func (t *trial) inOrder(c *Check, region, who string, reads []Read) {
 		producer, origin string
 		breaks           int
 	}
-	bystander := slices.ContainsFunc(t.Moves, func(m Move) bool { return m.Forced || m.From != region && m.To != region })
 	last := map[run]int{}
 	for _, read := range reads {
 		p, s := t.sent(read.Message)
@@ -196,7 +153,7 @@ func (t *trial) inOrder(c *Check, region, who string, reads []Read) {
 			continue
 		}
 		r := run{producer: p.Name}
-		if bystander && t.moved(p.Region) {
+		if t.interleaves(region, p) {
 			r.origin = read.From
 		}
 		for _, b := range t.breaks(p.Region) {
@@ -209,6 +166,11 @@ func (t *trial) inOrder(c *Check, region, who string, reads []Read) {
 		}
 		last[r] = read.Number
 	}
+}
+
+// interleaves reports whether a region may mix what a producer wrote before a move with what it wrote after.
+func (t *trial) interleaves(region string, p *Producer) bool {
+	return slices.ContainsFunc(t.Moves, func(m Move) bool { return m.Forced || m.From != region && m.To != region }) && t.moved(p.Region)
 }
 
 func (t *trial) genuine(c *Check) {
@@ -230,6 +192,9 @@ func (t *trial) genuine(c *Check) {
 	for _, consumer := range t.Consumers {
 		inspect(consumer.Name+" got", consumer.Topic, consumer.Reads)
 	}
+	for _, seek := range t.Seeks {
+		inspect("a seek in "+seek.Region+" got", seek.Topic, seek.Reads)
+	}
 }
 
 func (t *trial) stays(c *Check) {
@@ -237,14 +202,14 @@ func (t *trial) stays(c *Check) {
 		hosts, sameIDs := t.hosts(consumer.Region), t.keepsIDs(consumer.Region)
 		for _, read := range consumer.Reads {
 			p, s := t.sent(read.Message)
-			if p == nil {
+			if p == nil || !t.readBack(p.Topic, hosts...) {
 				continue
 			}
 			// A region delivers a message before others hold it. Only the receipt promises that it outlives the region.
 			forfeit := s.Outcome != Receipted && slices.ContainsFunc(t.breaks(p.Region), func(b Break) bool { return b.Wiped && s.Sent <= b.Until })
 			switch places := t.places[consumer.Region][read.Message]; {
 			case !slices.ContainsFunc(hosts, func(region string) bool { return t.holds(region, read.Message) }):
-				if !forfeit {
+				if !forfeit && !t.destroyed(p, read.Message, s) {
 					c.Failf("%s got %v at %.1f s, and %s no longer has it", consumer.Name, read.Message, read.At.Seconds(), consumer.Region)
 				}
 			case sameIDs && !slices.Contains(places, read.Place):
@@ -252,6 +217,10 @@ func (t *trial) stays(c *Check) {
 			}
 		}
 	}
+}
+
+func (t *trial) sendsLocally() bool {
+	return slices.ContainsFunc(t.Producers, func(p Producer) bool { return p.Local })
 }
 
 func (t *trial) local(c *Check) {
@@ -273,11 +242,21 @@ func (t *trial) local(c *Check) {
 	}
 }
 
+// delivered holds what each application got against what its region stores. Where that could not be read back, a
+// receipted message counts as skipped once a later one of its producer has come in order.
 func (t *trial) delivered(c *Check) {
 	for _, consumer := range t.Consumers {
-		got := map[Message]bool{}
+		got, highest := map[Message]bool{}, map[string]int{}
 		for _, read := range consumer.Reads {
-			got[read.Message] = true
+			got[read.Message], highest[read.Producer] = true, max(highest[read.Producer], read.Number)
+		}
+		if consumer.Ordered && !t.readBack(consumer.Topic, consumer.Region) && t.keepsIDs(consumer.Region) {
+			t.eachSend(func(p *Producer, m Message, s Send) {
+				if s.Outcome == Receipted && m.Number < highest[p.Name] && !got[m] && len(t.breaks(p.Region)) == 0 && !t.destroyed(p, m, s) {
+					c.Failf("%s never got %v, though it got #%d", consumer.Name, m, highest[p.Name])
+				}
+			})
+			continue
 		}
 		for _, log := range t.Logs {
 			if log.Region != consumer.Region || log.Topic != consumer.Topic {
@@ -292,11 +271,14 @@ func (t *trial) delivered(c *Check) {
 	}
 }
 
+func (t *trial) confirms(c Consumer) bool { return c.Trimmed && len(t.breaks(c.Region)) == 0 }
+func (t *trial) confirmsAcks() bool       { return slices.ContainsFunc(t.Consumers, t.confirms) }
+
 // acks looks for a message that comes again after its ack was confirmed. A delivery may have been on its way by
 // then, so it counts only behind one of a message that was sent later still. Acks may go with a lost region.
 func (t *trial) acks(c *Check) {
 	for _, consumer := range t.Consumers {
-		if len(t.breaks(consumer.Region)) > 0 {
+		if !t.confirms(consumer) {
 			continue
 		}
 		acked, latestSent := map[Message]time.Duration{}, time.Duration(0)
@@ -312,14 +294,21 @@ func (t *trial) acks(c *Check) {
 			}
 			latestSent = max(latestSent, s.Sent)
 		}
-		if consumer.Trimmed && !slices.ContainsFunc(consumer.Reads, func(r Read) bool { return r.Acked > t.Healed }) {
+		if !slices.ContainsFunc(consumer.Reads, func(r Read) bool { return r.Acked > t.Healed }) {
 			c.Failf("%s had no ack confirmed after the last fault was undone", consumer.Name)
 		}
 	}
 }
 
+func (t *trial) trims() bool {
+	return slices.ContainsFunc(t.Consumers, func(c Consumer) bool { return c.Trimmed })
+}
+
 func (t *trial) trimmed(c *Check) {
 	for _, region := range t.Regions {
+		if _, answered := t.Ledgers[region]; !answered {
+			c.unknownf("%s did not list its ledgers", region)
+		}
 		for _, id := range t.Untrimmed[region] {
 			c.Failf("%s still has ledger %d", region, id)
 		}
@@ -339,12 +328,13 @@ func (t *trial) policies(c *Check) {
 	slices.Sort(names)
 	for _, name := range slices.Compact(names) {
 		values, allowed := t.Policies[name], slices.Sorted(maps.Values(winners[name]))
+		tellers := slices.Sorted(maps.Keys(values))
 		for _, region := range t.Regions {
 			switch value, answered := values[region]; {
 			case !answered:
-				c.Failf("%s did not tell its %s", region, name)
-			case value != values[t.Regions[0]]:
-				c.Failf("%s is %q in %s, and %q in %s", name, values[t.Regions[0]], t.Regions[0], value, region)
+				c.unknownf("%s did not tell the value of %s", region, name)
+			case value != values[tellers[0]]:
+				c.Failf("%s is %q in %s, and %q in %s", name, values[tellers[0]], tellers[0], value, region)
 			case len(allowed) > 0 && !slices.Contains(allowed, value):
 				c.Failf("%s is %q in %s, and was last set to one of %v", name, value, region, allowed)
 			}
@@ -356,7 +346,7 @@ func (t *trial) copies(c *Check) {
 	for _, region := range t.Regions {
 		lacking, answered := t.Ledgers[region]
 		if !answered {
-			c.Failf("%s did not list its ledgers", region)
+			c.unknownf("%s did not list its ledgers", region)
 		}
 		for _, id := range lacking {
 			c.Failf("ledger %d of %s is under-replicated", id, region)

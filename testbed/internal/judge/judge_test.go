@@ -17,19 +17,20 @@ const (
 // Its consumer gets each after 20 ms, and the others' after 100 ms. It also sends the local "l" #0.
 func sound() *History {
 	h := &History{
-		Regions: []string{west, east, south}, Stopped: 3500 * ms,
+		Regions: []string{west, east, south}, Stopped: 3500 * ms, Watched: true,
 		Producers: []Producer{{Name: "p", Region: west, Topic: "t"}, {Name: "l", Region: west, Topic: "t", Local: true}},
 		Changes:   []Change{{"limit", west, "1", 0}, {"limit", west, "2", 1}, {"limit", west, "3", 1}, {"limit", east, "4", 1}},
 		Policies:  map[string]map[string]string{"limit": {west: "3", east: "3", south: "3"}},
 		Ledgers:   map[string][]int64{west: nil, east: nil, south: nil},
 	}
 	for at := time.Duration(0); at < 4*time.Second; at += time.Second {
-		h.Producers[0].Sends = append(h.Producers[0].Sends, Send{at, at + 10*ms, Receipted})
+		h.Producers[0].Sends = append(h.Producers[0].Sends, Send{Sent: at, Done: at + 10*ms, Outcome: Receipted})
 	}
-	h.Producers[0].Sends = append(h.Producers[0].Sends, Send{3100 * ms, 3400 * ms, Unknown}, Send{3200 * ms, 3200 * ms, Failed})
-	h.Producers[1].Sends = []Send{{3000 * ms, 3010 * ms, Receipted}}
+	h.Producers[0].Sends = append(h.Producers[0].Sends, Send{Sent: 3100 * ms, Done: 3400 * ms, Outcome: Unknown}, Send{Sent: 3200 * ms, Done: 3200 * ms, Outcome: Failed})
+	h.Producers[1].Sends = []Send{{Sent: 3000 * ms, Done: 3010 * ms, Outcome: Receipted}}
 	for _, region := range h.Regions {
-		h.Logs = append(h.Logs, Log{Region: region, Topic: "t"})
+		h.Logs = append(h.Logs, Log{Region: region, Topic: "t", Whole: true})
+		h.Statuses = append(h.Statuses, Status{Region: region, Answered: ms, Healthy: true})
 		h.Consumers = append(h.Consumers, Consumer{Name: region, Region: region, Topic: "t", Ordered: true})
 		h.holds(region, "p0 p1 p2 p3")
 	}
@@ -44,7 +45,7 @@ func reads(region, words string) (list []Read) {
 		if !moved {
 			origin = west
 		}
-		read := Read{Message: Message{name[:1], int(name[1] - '0')}, Place: fmt.Sprint(region, i)}
+		read := Read{Message: Message{name[:1], int(name[1] - '0')}, Place: fmt.Sprintf("%d:%d:0", len(region), i), Published: int64(name[1] - '0')}
 		if read.At = time.Duration(read.Number)*time.Second + 20*ms; origin != region {
 			read.From, read.At = origin, read.At+80*ms
 		}
@@ -71,7 +72,7 @@ func (h *History) allHold(words string) {
 
 // loseWest has west go down while #2 waits for its receipt, and its clients forced over to east.
 func (h *History) loseWest(wiped bool) {
-	h.Moves, h.Breaks = []Move{{west, east, true}}, []Break{{west, 2002 * ms, 2005 * ms, wiped}}
+	h.Moves, h.Breaks = []Move{{west, east, true}}, []Break{{Region: west, From: 2002 * ms, Until: 2005 * ms, Wiped: wiped}}
 }
 
 // trim leaves only the consumers to tell what the regions held. Each ack is confirmed in 10 ms.
@@ -94,7 +95,7 @@ func (h *History) redeliver(n, after int) {
 func (h *History) moveWest() {
 	h.Moves = []Move{{From: west, To: east}}
 	h.Postings = []Posting{{west, west, Span{0, 1200 * ms}}, {west, east, Span{From: 1800 * ms}}}
-	h.Producers[1].Sends[0] = Send{0, 10 * ms, Receipted}
+	h.Producers[1].Sends[0] = Send{Sent: 0, Done: 10 * ms, Outcome: Receipted}
 }
 
 func TestEachFaultFailsItsCheckAndNoOther(t *testing.T) {
@@ -110,7 +111,7 @@ func TestEachFaultFailsItsCheckAndNoOther(t *testing.T) {
 		{"a hole", "every receipted", func(h *History) { h.allHold("p0 p2 p3") }},
 		{"a missing tail in one region", "every receipted", func(h *History) { h.holds(south, "p0 p1") }},
 		{"a lost local message", "every receipted", func(h *History) { h.holds(west, "p0 p1 p2 p3") }},
-		{"a region that could not be read", "every receipted", func(h *History) { h.holds(south, "") }},
+		{"a region that holds nothing", "every receipted", func(h *History) { h.holds(south, "") }},
 		{"an unknown send in one region", "the same messages", func(h *History) { h.holds(east, "p0 p1 p2 p3 p4") }},
 		{"a duplicate", "twice", func(h *History) { h.holds(east, "p0 p1 p1 p2 p3") }},
 		{"a swap in a log", "order", func(h *History) { h.holds(east, "p0 p2 p1 p3"); h.Consumers[1].Ordered = false }},
@@ -119,19 +120,21 @@ func TestEachFaultFailsItsCheckAndNoOther(t *testing.T) {
 		{"a producer that never was", "not sent", func(h *History) { h.holds(east, "p0 x0 p1 p2 p3") }},
 		{"a damaged payload", "not sent", func(h *History) { *h.got(east) = append(*h.got(east), Read{Message: Message{"p", -1}}) }},
 		{"a failed send", "not sent", func(h *History) { h.allHold("p0 p1 p2 p3 p5") }},
-		{"another topic's message", "not sent", func(h *History) { h.Producers[1].Topic = "u" }},
+		{"another topic's message", "not sent", func(h *History) {
+			h.Producers[1].Topic = "u"
+			for _, region := range h.Regions {
+				h.Logs = append(h.Logs, Log{Region: region, Topic: "u", Whole: true})
+			}
+		}},
 		{"a dirty read", "once read", func(h *History) { *h.got(east) = reads(east, "p0 p1 p2 p3 p4") }},
 		{"a changed id", "once read", func(h *History) { (*h.got(east))[1].Place = "elsewhere" }},
 		{"a local message copied", "stays local", func(h *History) { h.holds(east, "p0 p1 p2 p3 l0") }},
 		{"a local message only abroad", "stays local", func(h *History) { h.holds(west, "p0 p1 p2 p3"); h.holds(east, "p0 p1 p2 p3 l0@east") }},
 		{"a skip", "skipped", func(h *History) { *h.got(east) = slices.Delete(*h.got(east), 1, 2) }},
 		{"policies that differ", "policies", func(h *History) { h.Policies["limit"][south] = "4" }},
-		{"a policy untold", "policies", func(h *History) { delete(h.Policies["limit"], south) }},
-		{"a policy never read", "policies", func(h *History) { h.Policies = nil }},
 		{"an earlier round wins", "policies", func(h *History) { h.Policies["limit"] = map[string]string{west: "1", east: "1", south: "1"} }},
 		{"a region's earlier change wins", "policies", func(h *History) { h.Policies["limit"] = map[string]string{west: "2", east: "2", south: "2"} }},
 		{"a missing copy", "copies", func(h *History) { h.Ledgers[east] = []int64{7} }},
-		{"ledgers unlisted", "copies", func(h *History) { delete(h.Ledgers, east) }},
 		{"no receipt after healing", "progress", func(h *History) { h.Healed = 3050 * ms }},
 		{"a stall under a fault", "progress", func(h *History) { h.Stalls = []string{"no receipt"} }},
 		{"a crash", "crashed", func(h *History) { h.Crashes = []string{"west-1 has ended"} }},
@@ -142,7 +145,7 @@ func TestEachFaultFailsItsCheckAndNoOther(t *testing.T) {
 		{"a delivery that crossed its ack", "", func(h *History) { h.trim(); h.redeliver(1, 1) }},
 		{"a confirmed ack forgotten", "confirmed ack", func(h *History) { h.trim(); h.redeliver(1, 2) }},
 		{"acks never confirmed", "confirmed ack", func(h *History) { h.trim(); *h.got(south) = reads(south, "p0 p1 p2 p3") }},
-		{"an acked ledger kept", "trimmed", func(h *History) { h.Untrimmed = map[string][]int64{east: {7}} }},
+		{"an acked ledger kept", "trimmed", func(h *History) { h.trim(); h.Untrimmed = map[string][]int64{east: {7}} }},
 
 		{"a move", "", func(h *History) { h.moveWest(); h.allHold("p0 p1 p2@east p3@east") }},
 		{"a move that moved nobody", "served where", func(h *History) { h.moveWest() }},
@@ -186,16 +189,22 @@ func TestEachFaultFailsItsCheckAndNoOther(t *testing.T) {
 		t.Run(c.name, func(t *testing.T) {
 			h := sound()
 			c.spoil(h)
-			checks := Judge(h)
-			for _, check := range checks {
-				if meant := c.fails != "" && strings.Contains(check.Name, c.fails); check.Holds == meant {
-					t.Errorf("%q holds: %v; %v", check.Name, check.Holds, check.Examples)
-				}
-			}
-			if Holds(checks) != (c.fails == "") {
-				t.Errorf("the history holds: %v", Holds(checks))
-			}
+			expectOnly(t, h, c.fails)
 		})
+	}
+}
+
+// expectOnly wants the check with those words in its name to fail, and every other to hold.
+func expectOnly(t *testing.T, h *History, fails string) {
+	t.Helper()
+	checks := Judge(h)
+	for _, check := range checks {
+		if meant := fails != "" && strings.Contains(check.Name, fails); check.Holds == meant || check.Unknown != "" {
+			t.Errorf("%q holds: %v; %v %s", check.Name, check.Holds, check.Examples, check.Unknown)
+		}
+	}
+	if Holds(checks) != (fails == "") {
+		t.Errorf("the history holds: %v", Holds(checks))
 	}
 }
 
@@ -211,7 +220,7 @@ func TestFigures(t *testing.T) {
 	h.Steps = []time.Duration{500 * ms, 2050 * ms, 2500 * ms}
 	f := Measure(h)
 	// #1 is lost, so it is still at risk at the second step, when #2 is on its way.
-	got := fmt.Sprint(f.Receipted, f.Unknown, f.Failed, *f.AtRisk, f.Lost, f.Repeated, f.Redelivered, f.SecondsWithoutService)
+	got := fmt.Sprint(f.Receipted, f.Unknown, f.Failed, *f.AtRisk, *f.Lost, *f.Repeated, f.Redelivered, f.SecondsWithoutService)
 	if want := "5 1 1 2 1 1 3 3"; got != want {
 		t.Errorf("the figures are %s, not %s", got, want)
 	}

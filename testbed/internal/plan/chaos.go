@@ -10,23 +10,33 @@ import (
 
 // Expand returns the plan with each `chaos` step replaced by rounds of faults drawn from random.
 func (p Plan) Expand(random *rand.Rand) Plan {
-	steps := p.Steps
+	planned := p
 	p.Steps = nil
-	for _, step := range steps {
+	for _, step := range planned.Steps {
 		if step.Verb != "chaos" {
 			p.Steps = append(p.Steps, step)
 			continue
 		}
 		rounds, _ := strconv.Atoi(step.Words[0])
+		// A region is small only before its first fault, so growth can only be the first round.
+		if region := p.Regions[random.IntN(len(p.Regions))]; len(p.Steps) == 0 && p.Nodes > 1 && random.IntN(6) == 0 && !planned.Uses("grow") {
+			p.addScript("grow " + region + "; repaired; kill " + p.NodesOf(region)[0] + "; progress; start " + region)
+			rounds--
+		}
 		for range rounds {
-			for _, line := range p.round(random) {
-				if err := p.Add(line); err != nil {
-					panic(err)
-				}
-			}
+			p.addScript(p.round(random))
 		}
 	}
 	return p
+}
+
+// addScript adds steps that have semicolons between them.
+func (p *Plan) addScript(script string) {
+	for line := range strings.FieldsFuncSeq(script, func(r rune) bool { return r == ';' }) {
+		if err := p.Add(line); err != nil {
+			panic(err)
+		}
+	}
 }
 
 // episode is a fault and its undoing, as steps with semicolons between them.
@@ -34,7 +44,7 @@ type episode struct{ begin, end string }
 
 // round overlaps a fault of a region's nodes with one of the links. It stays within what the deployment
 // promises to survive: a disk is harmed only while every ledger has its copies.
-func (p *Plan) round(random *rand.Rand) []string {
+func (p *Plan) round(random *rand.Rand) string {
 	regions := slices.Clone(p.Regions)
 	random.Shuffle(len(regions), func(i, j int) { regions[i], regions[j] = regions[j], regions[i] })
 	here, there := regions[0], regions[len(regions)-1]
@@ -48,11 +58,18 @@ func (p *Plan) round(random *rand.Rand) []string {
 		{"pick owner " + here + "; pause it", "resume it"},
 		{"stop " + node, "start " + node},
 		{"isolate " + node, "heal"},
+		{"kill-majority " + here, "start " + here},
+		{"starve " + here, "relieve " + here},
+		{"fill-metadata " + here, "free-metadata"},
+	}
+	if here != there {
+		onNodes = append(onNodes, episode{"repaired; kill " + here + "; damage " + here + " copied", "start " + here})
 	}
 	if p.Nodes > 1 {
 		pair := node + " " + nodes[1]
 		onNodes = append(onNodes,
-			episode{"kill " + pair, "start " + pair},
+			episode{"starve " + node, "relieve " + node},
+			episode{"stop " + node + "; copy " + node + "; start " + node + "; progress; repaired; stop " + node + "; put-back " + node, "start " + node + "; repaired"},
 			episode{"cut " + pair, "heal"},
 			episode{"cut-one-way " + pair, "heal"},
 			episode{"repaired; kill " + node + "; wipe " + node, "start " + node + "; repaired"},
@@ -73,6 +90,5 @@ func (p *Plan) round(random *rand.Rand) []string {
 	if inner.end == outer.end {
 		outer.end = ""
 	}
-	script := strings.Join([]string{outer.begin, change, inner.begin, wait, inner.end, outer.end, "progress"}, ";")
-	return strings.FieldsFunc(script, func(r rune) bool { return r == ';' })
+	return strings.Join([]string{outer.begin, change, inner.begin, wait, inner.end, outer.end, "progress"}, ";")
 }

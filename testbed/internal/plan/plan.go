@@ -28,7 +28,14 @@ const (
 	maxWait    = time.Hour
 	minRate    = 50
 	maxRate    = 10_000
+
+	maxConsumers = 100
 )
+
+// The optional workloads.
+const Cumulative, Seeks, Restarts, Compaction = "cumulative", "seeks", "restarts", "compaction"
+
+var workloads = []string{Cumulative, Seeks, Restarts, Compaction}
 
 var regionName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$`)
 
@@ -40,6 +47,9 @@ type Plan struct {
 	RTT         time.Duration
 	Rate        int // messages a second in each region
 	RemoteAcks  int
+	// Workloads are those of the optional ones that run, and Consumers how many ack cumulatively in each region.
+	Workloads []string
+	Consumers int
 	// Patience bounds each wait for the deployment to recover.
 	Patience time.Duration
 	Steps    []Step
@@ -49,13 +59,21 @@ type Plan struct {
 func Defaults(name string) Plan {
 	return Plan{
 		Name: name, Regions: []string{"us-west", "eu-central", "ap-south"}, Nodes: 1,
-		RTT: 20 * time.Millisecond, Rate: 200, Patience: time.Minute,
+		RTT: 20 * time.Millisecond, Rate: 200, Patience: time.Minute, Workloads: slices.Clone(workloads), Consumers: 1,
 	}
 }
 
 // Uses reports whether a step has one of the verbs.
 func (p *Plan) Uses(verbs ...string) bool {
 	return slices.ContainsFunc(p.Steps, func(s Step) bool { return slices.Contains(verbs, s.Verb) })
+}
+
+// Runs reports whether the plan has one of the optional workloads.
+func (p *Plan) Runs(workload string) bool { return slices.Contains(p.Workloads, workload) }
+
+// Grows reports whether a region starts with one node, and gets the others by a step.
+func (p *Plan) Grows(region string) bool {
+	return slices.ContainsFunc(p.Steps, func(s Step) bool { return s.Verb == "grow" && s.Words[0] == region })
 }
 
 // NodesOf names the nodes of a region.
@@ -165,6 +183,16 @@ func (p *Plan) set(key string, value *yaml.Node) (err error) {
 		p.Rate, err = number(key, value.Value, minRate, maxRate)
 	case "remoteAcks":
 		p.RemoteAcks, err = number(key, value.Value, 0, maxRegions-1)
+	case "workloads":
+		p.Workloads = nil
+		for _, item := range value.Content {
+			p.Workloads = append(p.Workloads, item.Value)
+		}
+		if value.Kind != yaml.SequenceNode || slices.ContainsFunc(p.Workloads, func(name string) bool { return !slices.Contains(workloads, name) }) {
+			return fmt.Errorf("workloads must be a list of any of [%s]", strings.Join(workloads, ", "))
+		}
+	case "consumers":
+		p.Consumers, err = number(key, value.Value, 1, maxConsumers)
 	case "patience":
 		p.Patience, err = duration(key, value.Value, time.Second, maxWait)
 	case "steps":
@@ -172,7 +200,7 @@ func (p *Plan) set(key string, value *yaml.Node) (err error) {
 			return fmt.Errorf("steps must be a list of 1 to %d lines", maxSteps)
 		}
 	default:
-		return fmt.Errorf("there is no key %q; the keys are about, regions, nodes, rtt, rate, remoteAcks, patience and steps", key)
+		return fmt.Errorf("there is no key %q; the keys are about, regions, nodes, rtt, rate, remoteAcks, workloads, consumers, patience and steps", key)
 	}
 	return err
 }

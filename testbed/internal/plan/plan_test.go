@@ -55,6 +55,12 @@ var mistakes = map[string]string{
 	"steps: [pick best us-west]":         "write owner or any",
 	"steps: [failover us-west us-west]":  "both sides",
 	"steps: [failover us-west mars]":     `no region "mars"`,
+	"steps: [put-back us-west]":          "needs the step `copy`",
+	"steps: [grow us-west]":              "must be 3 or more",
+	"steps: [damage us-west all]":        "write copied or uncopied",
+	"workloads: [seeks, sums]":           "any of [cumulative,",
+	"workloads: seeks":                   "must be a list",
+	"consumers: 0":                       "consumers must be",
 	"steps: [wait -1s]":                  "the wait must be",
 	"steps: [policy us-west ../stats 1]": "cannot name a policy",
 }
@@ -94,6 +100,14 @@ func TestChaosFollowsFromItsSeed(t *testing.T) {
 		one := expand(1)
 		if !reflect.DeepEqual(one, expand(1)) || reflect.DeepEqual(one, expand(2)) || one.Uses("chaos") {
 			t.Errorf("with %s, the seed does not decide the steps", shape)
+		}
+		for _, verb := range []string{"kill-majority", "starve", "fill-metadata"} {
+			if !one.Uses(verb) {
+				t.Errorf("with %s, %s is never drawn", shape, verb)
+			}
+		}
+		if one.Uses("damage") != (len(p.Regions) > 1) || one.Uses("give-up") {
+			t.Errorf("with %s, every copy in a region is damaged: %v", shape, one.Uses("damage"))
 		}
 		if one.Uses("wipe", "corrupt") != (p.Nodes > 1) {
 			t.Errorf("with %s, disks are harmed: %v", shape, one.Uses("wipe", "corrupt"))

@@ -37,7 +37,15 @@ var grammar = map[string]string{
 	"policy": "REGION NAME NUMBER", "topic-policy": "REGION NAME NUMBER",
 	"failover": "REGION REGION", "force-failover": "REGION REGION", "failback": "REGION",
 	"upgrade": "TARGET...", "downgrade": "TARGET...", "finalize": "REGION...",
+	"kill-majority": "REGION", "grow": "REGION", "starve": "TARGET...", "relieve": "TARGET...",
+	"damage": "REGION copied|uncopied", "give-up": "REGION", "copy": "TARGET...", "put-back": "TARGET...",
+	"fill-metadata": "REGION", "free-metadata": "",
 	"chaos": "ROUNDS",
+}
+
+// prerequisites has, for a verb, the one that an earlier step must have.
+var prerequisites = map[string]string{
+	"replaced": "pick", "downgrade": "upgrade", "give-up": "damage", "put-back": "copy", "relieve": "starve", "free-metadata": "fill-metadata",
 }
 
 var policyName = regexp.MustCompile(`^[A-Za-z]+$`)
@@ -68,11 +76,11 @@ func (p *Plan) Add(line string) error {
 			return fmt.Errorf("%s: %w", step.Verb, err)
 		}
 	}
-	if step.Verb == "replaced" && !p.Uses("pick") {
-		return errors.New("replaced needs a `pick` step before it")
+	if earlier, ok := prerequisites[step.Verb]; ok && !p.Uses(earlier) {
+		return fmt.Errorf("%s needs the step `%s` before it", step.Verb, earlier)
 	}
-	if step.Verb == "downgrade" && !p.Uses("upgrade") {
-		return errors.New("downgrade needs an `upgrade` step before it")
+	if step.Verb == "grow" && (p.Nodes == 1 || p.Grows(step.Words[0])) {
+		return errors.New("a region grows once, from one node to `nodes`, which must be 3 or more")
 	}
 	if len(kinds) == 2 && kinds[0] == kinds[1] && step.Words[0] == step.Words[1] {
 		return fmt.Errorf("%s: both sides are %s", step.Verb, step.Words[0])

@@ -102,9 +102,16 @@ func (r Result) Cells() []string {
 		atRisk = fmt.Sprint(*r.AtRisk)
 	}
 	return []string{
-		fmt.Sprint(r.Faults), fmt.Sprint(r.Receipted), atRisk, fmt.Sprint(r.Lost), fmt.Sprint(r.Redelivered),
+		fmt.Sprint(r.Faults), fmt.Sprint(r.Receipted), atRisk, figure(r.Lost), fmt.Sprint(r.Redelivered),
 		fmt.Sprintf("%.1f s", r.SecondsWithoutService), fmt.Sprintf("%.0f s", r.Seconds),
 	}
+}
+
+func figure(count *int) string {
+	if count == nil {
+		return "?"
+	}
+	return fmt.Sprint(*count)
 }
 
 // Table prints a row as each drill ends, so its columns cannot depend on the figures.
@@ -143,7 +150,9 @@ func (r *Report) Explain(out io.Writer) {
 				fmt.Fprintf(out, "  %s\n", result.Reason)
 			}
 			for _, check := range result.Checks {
-				if !check.Holds {
+				if check.Unknown != "" {
+					fmt.Fprintf(out, "  Unknown: %s, since %s\n", check.Name, check.Unknown)
+				} else if !check.Holds {
 					fmt.Fprintf(out, "  Does not hold: %s. Cases: %d\n    %s\n", check.Name, check.Problems, strings.Join(check.Examples, "\n    "))
 				}
 			}

@@ -3,28 +3,58 @@ package workload
 import (
 	"context"
 	"fmt"
+	"time"
 
 	"github.com/apache/pulsar-client-go/pulsar"
 
 	"github.com/geminga-mq/geminga/testbed/internal/judge"
 )
 
-// maxAcks bounds the messages that share one ack receipt.
-const maxAcks = 256
+const (
+	// maxAcks bounds the messages that share one ack receipt.
+	maxAcks = 256
+	// A consumer that acks cumulatively takes coldStart over its first message after a silence of coldAfter.
+	// So the rest wait in the client library's queue just when a reconnect could make it drop them.
+	coldAfter, coldStart = time.Second, 200 * time.Millisecond
+)
 
-func (w *Workload) subscribe(ctx context.Context, region string, topic int) error {
-	record := &judge.Consumer{
-		Name: region + "/" + Topics[topic], Region: region, Topic: Topics[topic], Ordered: topic != sharedTopic, Trimmed: topic == trimmedTopic,
+// subscription is one of those that each region has. One with a suffix acks cumulatively.
+type subscription struct{ topic, suffix string }
+
+// delivery is a message that a consumer got, with its id as the client library has it.
+type delivery struct {
+	judge.Read
+	id pulsar.MessageID
+}
+
+func (w *Workload) subscriptions() []subscription {
+	all := []subscription{{topic: Ordered}, {topic: Shared}}
+	if w.options.Trim {
+		all = append(all, subscription{topic: Trimmed})
 	}
+	for i := range w.options.Cumulative {
+		all = append(all, subscription{Ordered, fmt.Sprint("-cumulative-", i+1)})
+	}
+	return all
+}
+
+func (w *Workload) subscribe(ctx context.Context, region string, s subscription) error {
+	record := &judge.Consumer{
+		Name: region + "/" + s.topic + s.suffix, Region: region, Topic: s.topic, Ordered: s.topic != Shared, Trimmed: s.topic == Trimmed,
+	}
+	first := s == subscription{topic: Ordered}
 	options := pulsar.ConsumerOptions{
 		MessageChannel: make(chan pulsar.ConsumerMessage, maxAcks),
 
-		Topic: w.fullName(record.Topic), SubscriptionName: "drill-" + region, Type: pulsar.Shared,
+		Topic: w.fullName(record.Topic), SubscriptionName: "drill-" + region + s.suffix, Type: pulsar.Shared,
 		SubscriptionInitialPosition: pulsar.SubscriptionPositionEarliest, BackOffPolicyFunc: retrySteadily,
-		ReplicateSubscriptionState: topic == orderedTopic || w.options.ReplicateAll, AckWithResponse: record.Trimmed,
+		ReplicateSubscriptionState: first || w.options.ReplicateAll, AckWithResponse: record.Trimmed,
 	}
 	if record.Ordered {
 		options.Type = pulsar.Exclusive
+	}
+	if s.suffix != "" {
+		options.BackOffPolicyFunc, options.MessageChannel = retryLate, make(chan pulsar.ConsumerMessage)
 	}
 	consumer, err := persist(ctx, w.clients[region].Subscribe, options)
 	if err != nil {
@@ -32,12 +62,25 @@ func (w *Workload) subscribe(ctx context.Context, region string, topic int) erro
 	}
 	w.consumers = append(w.consumers, record)
 	w.readers.Go(func() {
+		var previous time.Duration
 		for message, err := consumer.Receive(w.ctx); err == nil; message, err = consumer.Receive(w.ctx) {
-			w.note(&record.Reads, message)
-			if record.Trimmed {
+			read := w.note(&record.Reads, message)
+			if first {
+				w.mu.Lock()
+				w.latest[region] = delivery{read, message.ID()}
+				w.mu.Unlock()
+			}
+			// If an ack is lost, its message comes again.
+			switch {
+			case record.Trimmed:
 				w.confirm(consumer, record, message)
-			} else {
-				_ = consumer.Ack(message) // if it is lost, the message comes again
+			case s.suffix != "":
+				if read.At-previous > coldAfter {
+					pause(w.ctx, coldStart)
+				}
+				_, previous = consumer.AckCumulative(message), read.At
+			default:
+				_ = consumer.Ack(message)
 			}
 		}
 	})
@@ -62,47 +105,18 @@ func (w *Workload) confirm(consumer pulsar.Consumer, record *judge.Consumer, mes
 	}
 }
 
-// Audit starts to read each retained topic in each region from its first message, and goes on until Close.
-func (w *Workload) Audit() {
-	for _, region := range w.options.Regions {
-		for _, topic := range Topics[:trimmedTopic] {
-			record := &judge.Log{Region: region, Topic: topic}
-			w.logs = append(w.logs, record)
-			w.readers.Go(func() { w.audit(record) })
-		}
+// note records a message that the application has taken from the client library.
+func (w *Workload) note(reads *[]judge.Read, message pulsar.Message) judge.Read {
+	read := judge.Read{
+		Message: identify(message.Payload()), Place: place(message.ID()), From: message.GetReplicatedFrom(), Published: message.PublishTime().UnixMilli(),
 	}
-}
-
-func (w *Workload) audit(record *judge.Log) {
-	reader, err := persist(w.ctx, w.clients[record.Region].CreateReader, pulsar.ReaderOptions{
-		Topic: w.fullName(record.Topic), StartMessageID: pulsar.EarliestMessageID(), BackoffPolicyFunc: retrySteadily,
-	})
-	if err != nil {
-		return // the drill is over, and the log is empty
-	}
-	type copyAt struct {
-		place   string
-		message judge.Message
-	}
-	seen := map[copyAt]bool{}
-	for message, err := reader.Next(w.ctx); err == nil; message, err = reader.Next(w.ctx) {
-		// A reader that reconnects may be given its last messages again.
-		if key := (copyAt{place(message), identify(message.Payload())}); !seen[key] {
-			seen[key] = true
-			w.note(&record.Reads, message)
-		}
-	}
-}
-
-func (w *Workload) note(reads *[]judge.Read, message pulsar.Message) {
-	read := judge.Read{Message: identify(message.Payload()), Place: place(message), From: message.GetReplicatedFrom()}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	read.At = w.Now()
 	*reads = append(*reads, read)
+	return read
 }
 
-func place(message pulsar.Message) string {
-	id := message.ID()
+func place(id pulsar.MessageID) string {
 	return fmt.Sprintf("%d:%d:%d", id.LedgerID(), id.EntryID(), id.BatchIdx())
 }

@@ -18,8 +18,8 @@ func paddingSize(producer string) int {
 	return 256
 }
 
-// payload is the message's name, and bytes that follow from the name, so that a change to any of it shows.
-func payload(m judge.Message) []byte {
+// Payload is the message's name, and bytes that follow from the name, so that a change to any of it shows.
+func Payload(m judge.Message) []byte {
 	name, padding := fmt.Appendf(nil, "%s %d\n", m.Producer, m.Number), make([]byte, paddingSize(m.Producer))
 	_, _ = rand.NewChaCha8(sha256.Sum256(name)).Read(padding) // it never fails
 	return append(name, padding...)
@@ -27,7 +27,7 @@ func payload(m judge.Message) []byte {
 
 func identify(data []byte) (m judge.Message) {
 	name, _, _ := bytes.Cut(data, []byte("\n"))
-	if _, err := fmt.Sscanf(string(name), "%s %d", &m.Producer, &m.Number); err != nil || !bytes.Equal(data, payload(m)) {
+	if _, err := fmt.Sscanf(string(name), "%s %d", &m.Producer, &m.Number); err != nil || !bytes.Equal(data, Payload(m)) {
 		return judge.Message{Producer: fmt.Sprintf("%.40q", data), Number: -1}
 	}
 	return m

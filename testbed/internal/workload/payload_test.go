@@ -9,7 +9,7 @@ import (
 
 func TestAPayloadThatIsChangedAnywhereIsNobodys(t *testing.T) {
 	m := judge.Message{Producer: "us-west/steady", Number: 120}
-	data := payload(m)
+	data := Payload(m)
 	if got := identify(data); got != m {
 		t.Fatalf("%v reads as %v", m, got)
 	}

@@ -16,32 +16,43 @@ const (
 	tick = 25 * time.Millisecond
 	// An impatient producer gives up on a send after sendTimeout, and is refused those beyond a short queue.
 	sendTimeout, shortQueue = 2 * time.Second, 64
-	// heavy names the producer of the trimmed topic. It sends heavyRate messages a second, on top of the region's rate.
-	heavy, heavyRate = "heavy", 10
+	// heavy names the producer of the trimmed topic.
+	heavy = "heavy"
+	// The compacted topic's producer writes one in onceEvery messages under a key that it never uses again.
+	// The rest share so few keys that a batch has some twice.
+	onceEvery, sharedKeys = 5, 2
 )
+
+// Steady and Bulk name, behind their region's name and a slash, the main producers of the ordered and of the shared topic.
+const Steady, Bulk = "steady", "bulk"
 
 // kind is one of the producers that each region has.
 type kind struct {
-	name             string
-	topic            int
-	share            float64 // of the region's rate
-	batched          bool
-	impatient, local bool
+	name, topic                string
+	share                      float64 // of the region's rate
+	extra                      float64 // messages a second, on top of that rate
+	batched                    bool
+	impatient, local, restarts bool
 }
 
 var kinds = []kind{
-	{name: "steady", topic: 0, share: 0.45, batched: true},
-	{name: "local", topic: 0, share: 0.05, local: true},
-	{name: "bulk", topic: 1, share: 0.4, batched: true},
-	{name: "impatient", topic: 1, share: 0.1, impatient: true},
-	{name: heavy, topic: trimmedTopic},
+	{name: Steady, topic: Ordered, share: 0.45, batched: true},
+	{name: "local", topic: Ordered, share: 0.05, local: true},
+	{name: "restarting", topic: Ordered, batched: true, restarts: true},
+	{name: Bulk, topic: Shared, share: 0.4, batched: true},
+	{name: "impatient", topic: Shared, share: 0.1, impatient: true},
+	{name: heavy, topic: Trimmed, extra: 10},
+	{name: "keyed", topic: Compacted, extra: 20, batched: true},
 }
 
 type sender struct {
 	kind
+	options  pulsar.ProducerOptions
 	producer pulsar.Producer
 	record   *judge.Producer
 	pending  atomic.Int64
+	// restarting is set until a producer that restarts has had its last answer.
+	restarting atomic.Bool
 }
 
 // window is the most messages that a patient producer has without a receipt.
@@ -49,19 +60,24 @@ func (w *Workload) window() int { return w.options.Rate }
 
 func (w *Workload) createProducers(ctx context.Context, region string) (senders []*sender, err error) {
 	for _, k := range kinds {
-		if k.local && !w.options.Local || k.topic >= len(w.topics()) {
+		if o := w.options; k.local && !o.Local || k.restarts && !o.Restart || k.topic == Trimmed && !o.Trim || k.topic == Compacted && !o.Compact {
 			continue
 		}
-		s := &sender{kind: k, record: &judge.Producer{Name: region + "/" + k.name, Region: region, Topic: Topics[k.topic], Local: k.local}}
-		options := pulsar.ProducerOptions{
+		s := &sender{kind: k, record: &judge.Producer{Name: region + "/" + k.name, Region: region, Topic: k.topic, Local: k.local, Compacted: k.topic == Compacted}}
+		s.options = pulsar.ProducerOptions{
 			Topic: w.fullName(s.record.Topic), Name: s.record.Name, BackOffPolicyFunc: retrySteadily,
 			DisableBatching: !k.batched, BatchingMaxPublishDelay: tick,
 			SendTimeout: -1, MaxPendingMessages: 2 * w.window(), DisableBlockIfQueueFull: true,
 		}
-		if k.impatient {
-			options.SendTimeout, options.MaxPendingMessages = sendTimeout, shortQueue
+		switch {
+		case k.impatient:
+			s.options.SendTimeout, s.options.MaxPendingMessages = sendTimeout, shortQueue
+		case k.restarts:
+			s.options.BatchingMaxPublishDelay = time.Hour // it flushes
+		case k.topic == Compacted:
+			s.options.BatchingMaxPublishDelay = 8 * tick
 		}
-		if s.producer, err = persist(ctx, w.clients[region].CreateProducer, options); err != nil {
+		if s.producer, err = persist(ctx, w.clients[region].CreateProducer, s.options); err != nil {
 			return nil, err
 		}
 		senders, w.producers = append(senders, s), append(w.producers, s.record)
@@ -72,10 +88,7 @@ func (w *Workload) createProducers(ctx context.Context, region string) (senders 
 func (w *Workload) produce(s *sender) {
 	ticker := time.NewTicker(tick)
 	defer ticker.Stop()
-	rate := s.share * float64(w.options.Rate)
-	if s.name == heavy {
-		rate = heavyRate
-	}
+	rate := s.share*float64(w.options.Rate) + s.extra
 	for owed := 0.0; ; {
 		select {
 		case <-w.sending.Done():
@@ -90,20 +103,39 @@ func (w *Workload) produce(s *sender) {
 	}
 }
 
+func (s *sender) key(number int) string {
+	switch {
+	case s.topic != Compacted:
+		return ""
+	case number%onceEvery == 0:
+		return fmt.Sprint(s.record.Name, "/once-", number)
+	}
+	return fmt.Sprint(s.record.Name, "/often-", number%sharedKeys)
+}
+
+func (s *sender) message(number int) *pulsar.ProducerMessage {
+	message := &pulsar.ProducerMessage{
+		Payload: Payload(judge.Message{Producer: s.record.Name, Number: number}), Key: s.key(number), DisableReplication: s.local,
+	}
+	if s.restarts {
+		message.SequenceID = new(int64(number))
+	}
+	return message
+}
+
 func (w *Workload) send(s *sender) {
 	w.mu.Lock()
 	number := len(s.record.Sends)
-	s.record.Sends = append(s.record.Sends, judge.Send{Sent: w.Now(), Outcome: judge.Unknown})
+	s.record.Sends = append(s.record.Sends, judge.Send{Sent: w.Now(), Outcome: judge.Unknown, Key: s.key(number)})
 	w.mu.Unlock()
 	s.pending.Add(1)
-	message := &pulsar.ProducerMessage{Payload: payload(judge.Message{Producer: s.record.Name, Number: number}), DisableReplication: s.local}
-	s.producer.SendAsync(w.ctx, message, func(_ pulsar.MessageID, _ *pulsar.ProducerMessage, err error) {
+	s.producer.SendAsync(w.ctx, s.message(number), func(id pulsar.MessageID, _ *pulsar.ProducerMessage, err error) {
 		s.pending.Add(-1)
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		send := &s.record.Sends[number]
 		if send.Done = w.Now(); err == nil {
-			send.Outcome = judge.Receipted
+			send.Outcome, send.Place = judge.Receipted, place(id)
 		} else if errors.Is(err, pulsar.ErrSendQueueIsFull) {
 			send.Outcome = judge.Failed
 		}
@@ -120,7 +152,7 @@ func (w *Workload) StopSending() {
 // is its last in every log, so no repeat can lie unread behind it.
 func (w *Workload) SendLast() {
 	for _, s := range w.senders {
-		if !s.impatient {
+		if !s.impatient && !s.restarts {
 			w.send(s)
 		}
 	}
@@ -130,6 +162,11 @@ func (w *Workload) SendLast() {
 func (w *Workload) Answered() error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	for _, s := range w.senders {
+		if s.restarting.Load() {
+			return fmt.Errorf("producer %s has not finished", s.record.Name)
+		}
+	}
 	for _, p := range w.producers {
 		for number, send := range p.Sends {
 			if send.Done == 0 {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"sync"
 	"time"
@@ -24,17 +25,15 @@ const (
 	closeTimeout = 10 * time.Second
 )
 
-// Topics are the local names of the topics. The second has Shared subscriptions, and the others Exclusive ones.
-var Topics = [...]string{orderedTopic: "drill-ordered", sharedTopic: "drill-shared", trimmedTopic: Trimmed}
-
+// The local names of the topics.
 const (
-	orderedTopic = iota
-	sharedTopic
-	trimmedTopic
+	// Ordered has Exclusive subscriptions, and Shared has Shared ones. Both are to retain everything.
+	Ordered, Shared = "drill-ordered", "drill-shared"
+	// Trimmed is to have no retention. It is not read back.
+	Trimmed = "drill-trimmed"
+	// Compacted is to have no retention, and a threshold for compaction. It has no subscription until it is read back.
+	Compacted = "drill-compacted"
 )
-
-// Trimmed is the topic that is to have no retention. It is not read back.
-const Trimmed = "drill-trimmed"
 
 // Options describe a workload.
 type Options struct {
@@ -48,6 +47,10 @@ type Options struct {
 	Local bool
 	// Trim adds the trimmed topic.
 	Trim bool
+	// Cumulative is how many consumers in each region ack cumulatively.
+	Cumulative int
+	// Seek adds consumers that seek, Restart producers that restart, and Compact the compacted topic.
+	Seek, Restart, Compact bool
 	// ReplicateAll replicates every subscription, and not only those of the first topic.
 	ReplicateAll bool
 }
@@ -63,15 +66,18 @@ type Workload struct {
 	pacers, readers   sync.WaitGroup
 	senders           []*sender
 
-	mu        sync.Mutex // guards what the three lists point to
+	mu        sync.Mutex // guards the lists, and what they point to
 	producers []*judge.Producer
 	consumers []*judge.Consumer
-	logs      []*judge.Log
+	logs      []*audit
+	seeks     []judge.Seek
+	// latest has the last message that each region's first consumer got.
+	latest map[string]delivery
 }
 
 // Start returns once every client is attached, which ctx bounds, and the producers are sending.
 func Start(ctx context.Context, options Options) (*Workload, error) {
-	w := &Workload{options: options, clients: map[string]pulsar.Client{}, began: time.Now()}
+	w := &Workload{options: options, clients: map[string]pulsar.Client{}, latest: map[string]delivery{}, began: time.Now()}
 	w.ctx, w.stop = context.WithCancel(context.Background())
 	w.sending, w.stopSending = context.WithCancel(w.ctx)
 	for _, region := range options.Regions {
@@ -86,7 +92,17 @@ func Start(ctx context.Context, options Options) (*Workload, error) {
 	w.began = time.Now()
 	w.mu.Unlock()
 	for _, s := range w.senders {
-		w.pacers.Go(func() { w.produce(s) })
+		if s.restarts {
+			s.restarting.Store(true)
+			w.readers.Go(func() { w.restart(s) })
+		} else {
+			w.pacers.Go(func() { w.produce(s) })
+		}
+	}
+	for _, region := range options.Regions {
+		if options.Seek {
+			w.readers.Go(func() { w.seek(region) })
+		}
 	}
 	return w, nil
 }
@@ -99,19 +115,12 @@ func (w *Workload) attach(ctx context.Context, region string) ([]*sender, error)
 		return nil, err
 	}
 	w.clients[region] = client
-	for i := range w.topics() {
-		if err := w.subscribe(ctx, region, i); err != nil {
+	for _, s := range w.subscriptions() {
+		if err := w.subscribe(ctx, region, s); err != nil {
 			return nil, err
 		}
 	}
 	return w.createProducers(ctx, region)
-}
-
-func (w *Workload) topics() []string {
-	if w.options.Trim {
-		return Topics[:]
-	}
-	return Topics[:trimmedTopic]
 }
 
 func (w *Workload) fullName(topic string) string {
@@ -134,9 +143,19 @@ func (w *Workload) Record(h *judge.History) {
 		h.Consumers = append(h.Consumers, *c)
 		h.Consumers[len(h.Consumers)-1].Reads = slices.Clone(c.Reads) // and acks are confirmed
 	}
-	for _, l := range w.logs {
-		h.Logs = append(h.Logs, *l)
+	receipts := map[string]time.Duration{}
+	for _, p := range w.producers {
+		for _, s := range p.Sends {
+			if s.Outcome == judge.Receipted {
+				receipts[p.Topic] = max(receipts[p.Topic], s.Done)
+			}
+		}
 	}
+	for _, l := range w.logs {
+		l.Whole = l.ended > receipts[l.Topic]
+		h.Logs = append(h.Logs, l.Log)
+	}
+	h.Seeking, h.Seeks = w.options.Seek, slices.Clone(w.seeks)
 }
 
 // Progressed says which client of the regions has had nothing to show for a message that was sent after since.
@@ -204,3 +223,19 @@ func retrySteadily() backoff.Policy           { return steadyRetry{} }
 func (steadyRetry) Next() time.Duration       { return retryInterval }
 func (steadyRetry) IsMaxBackoffReached() bool { return false }
 func (steadyRetry) Reset()                    {}
+
+// lateRetry has consumers come back one by one, and mostly after the producers, so that a backlog meets them as they do.
+type lateRetry struct{ steadyRetry }
+
+func retryLate() backoff.Policy       { return lateRetry{} }
+func (lateRetry) Next() time.Duration { return rand.N(6 * retryInterval) }
+
+// pause reports whether the time passed before ctx ended.
+func pause(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
+}

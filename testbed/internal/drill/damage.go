@@ -1,0 +1,131 @@
+package drill
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os/exec"
+	"path/filepath"
+	"slices"
+
+	"github.com/geminga-mq/geminga/testbed/internal/damage"
+	"github.com/geminga-mq/geminga/testbed/internal/judge"
+	"github.com/geminga-mq/geminga/testbed/internal/workload"
+)
+
+// How a message loses every copy that its region has, and how it is given up.
+
+// packMessages is the most messages of the workload that share a checksum: 16 KiB of entries, or one batch.
+const packMessages = 64
+
+// damage changes a byte of one of the region's own messages, on each node. A copied one is of the topic that has no
+// local messages, and far from its end, since its neighbours on disk go with it.
+func (e *exercise) damage(region string, copied bool) (remark string, err error) {
+	nodes := e.site.nodesOf(region)
+	if err := refuseRunning(nodes); err != nil {
+		return "", err
+	}
+	var h judge.History
+	e.load.Record(&h)
+	producer, kind := region+"/"+workload.Steady, "uncopied"
+	if copied {
+		producer, kind = region+"/"+workload.Bulk, "copied"
+	}
+	candidates := receipted(&h, producer, region, copied)
+	if !copied {
+		candidates = slices.DeleteFunc(candidates, func(m judge.Message) bool { return !e.confined(&h, region, m) })
+	}
+	if len(candidates) == 0 {
+		return "", fmt.Errorf("%s has no receipted message that is sure to be %s", region, kind)
+	}
+	victim, hit := candidates[e.random.IntN((len(candidates)+1)/2)], 0
+	for _, n := range nodes {
+		count, err := damage.Payload(filepath.Join(n.Data, "ledgers"), workload.Payload(victim))
+		if hit += count; err != nil {
+			return "", err
+		}
+	}
+	if hit == 0 {
+		return "", fmt.Errorf("%v is on no disk of %s", victim, region)
+	}
+	if !copied {
+		e.history.Damaged += max(packMessages, e.plan.Rate/10)
+		e.site.damaged = append(e.site.damaged, region)
+	}
+	return fmt.Sprintf("%v, in %d places", victim, hit), nil
+}
+
+// receipted returns a producer's receipted messages of which a consumer has got a copy from the region, or the others.
+func receipted(h *judge.History, producer, region string, copied bool) (messages []judge.Message) {
+	abroad := map[int]bool{}
+	for _, consumer := range h.Consumers {
+		for _, read := range consumer.Reads {
+			if read.Producer == producer && read.From == region {
+				abroad[read.Number] = true
+			}
+		}
+	}
+	for _, p := range h.Producers {
+		for number, send := range p.Sends {
+			if p.Name == producer && send.Outcome == judge.Receipted && abroad[number] == copied {
+				messages = append(messages, judge.Message{Producer: producer, Number: number})
+			}
+		}
+	}
+	return messages
+}
+
+// confined reports whether a message cannot have left its region: there is no other, or it has been cut off since before the send.
+func (e *exercise) confined(h *judge.History, region string, m judge.Message) bool {
+	p := h.Producers[slices.IndexFunc(h.Producers, func(p judge.Producer) bool { return p.Name == m.Producer })]
+	return len(e.plan.Regions) == 1 || slices.ContainsFunc(e.history.Cuts, func(c judge.Cut) bool {
+		return c.Region == region && c.Until == 0 && c.From <= p.Sends[m.Number].Sent
+	})
+}
+
+// giveUp does as an operator would: it waits until the status names the topic, and runs the command.
+func (e *exercise) giveUp(ctx context.Context, region string) (remark string, err error) {
+	if err := e.awaitProblem(ctx, region, "no sound copy", workload.Ordered); err != nil {
+		return "", err
+	}
+	e.site.damaged = slices.DeleteFunc(e.site.damaged, func(damaged string) bool { return damaged == region })
+	var listed struct {
+		Ledgers []struct {
+			Ledger  int64
+			Entries [][2]int64
+		}
+	}
+	// It is refused while a region that may hold a copy is out of reach.
+	err = e.eventually(ctx, func() error {
+		addresses := e.site.addresses(region)
+		if len(addresses) == 0 {
+			return fmt.Errorf("no node of %s is running", region)
+		}
+		ctx, cancel := context.WithTimeout(ctx, e.plan.Patience)
+		defer cancel()
+		var complaint bytes.Buffer
+		command := exec.CommandContext(ctx, e.site.binaries.Current, "ledgers", "give-up", e.namespace+"/"+workload.Ordered, "--yes", "--json", "--url", addresses[0])
+		command.Stderr = &complaint
+		output, err := command.Output()
+		if err != nil {
+			return fmt.Errorf("%w: %s", err, bytes.TrimSpace(complaint.Bytes()))
+		}
+		return json.Unmarshal(output, &listed)
+	})
+	if err != nil {
+		return "", err
+	}
+	var count int64
+	for _, ledger := range listed.Ledgers {
+		for _, run := range ledger.Entries {
+			e.history.GivenUp = append(e.history.GivenUp, judge.Entries{Region: region, Ledger: ledger.Ledger, First: run[0], Last: run[1]})
+			count += run[1] - run[0] + 1
+		}
+	}
+	if count == 0 {
+		return "", errors.New("it listed no entry")
+	}
+	return fmt.Sprint("entries given up: ", count), nil
+}
