@@ -66,6 +66,15 @@ groups:
         annotations:
           summary: "The tokens of {{ $value }} tenants are refused in {{ $labels.cluster }}."
           action: "`geminga status` names them. Set each one's issuer again, with an audience beside jwksUrl."
+      - alert: GemingaUpgradeNotFinalized
+        expr: max by (cluster) (geminga_node_max_version) > max by (cluster) (geminga_region_version)
+        for: 7d
+        labels: {severity: warning}
+        annotations:
+          summary: "The upgrade of {{ $labels.cluster }} has not been finalized for a week."
+          action: >-
+            Run `geminga upgrade status`, upgrade the nodes that it names, and run `geminga upgrade finalize`.
+            Until then the region lacks the fixes and features that need the new version.
       - alert: GemingaCertificateExpiring
         expr: geminga_certificate_expiry_timestamp_seconds - time() < 14 * 86400
         for: 10m

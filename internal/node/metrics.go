@@ -13,11 +13,13 @@ import (
 )
 
 var (
-	infoDesc     = prometheus.NewDesc("geminga_node_info", "Always 1.", []string{"node", "rack", "version"}, nil)
-	peerDesc     = prometheus.NewDesc("geminga_node_peer_up", "1 while this node holds another of its region to be alive.", []string{"peer"}, nil)
-	detachedDesc = prometheus.NewDesc("geminga_node_detached", "1 while this broker has lost the metadata store, and so serves no topic.", nil, nil)
-	awaitedDesc  = prometheus.NewDesc("geminga_metadata_members_awaited", "Nodes that are to keep the region's metadata, and have not joined it.", nil, nil)
-	expiryDesc   = prometheus.NewDesc("geminga_certificate_expiry_timestamp_seconds", "When the certificate that a setting names expires.", []string{"setting"}, nil)
+	infoDesc          = prometheus.NewDesc("geminga_node_info", "Always 1.", []string{"node", "rack", "version"}, nil)
+	peerDesc          = prometheus.NewDesc("geminga_node_peer_up", "1 while this node holds another of its region to be alive.", []string{"peer"}, nil)
+	detachedDesc      = prometheus.NewDesc("geminga_node_detached", "1 while this broker has lost the metadata store, and so serves no topic.", nil, nil)
+	awaitedDesc       = prometheus.NewDesc("geminga_metadata_members_awaited", "Nodes that are to keep the region's metadata, and have not joined it.", nil, nil)
+	regionVersionDesc = prometheus.NewDesc("geminga_region_version", "The region's version, which says what its nodes may write.", nil, nil)
+	maxVersionDesc    = prometheus.NewDesc("geminga_node_max_version", "The highest region version that this node's build has.", nil, nil)
+	expiryDesc        = prometheus.NewDesc("geminga_certificate_expiry_timestamp_seconds", "When the certificate that a setting names expires.", []string{"setting"}, nil)
 )
 
 // standing reports the node's place in its region.
@@ -44,6 +46,8 @@ func (s standing) Collect(out chan<- prometheus.Metric) {
 	whether(infoDesc, true, self.Name, self.Rack, version.String())
 	whether(detachedDesc, s.member.Detached())
 	out <- prometheus.MustNewConstMetric(awaitedDesc, prometheus.GaugeValue, float64(len(s.member.MetadataMembers().Awaited)))
+	out <- prometheus.MustNewConstMetric(regionVersionDesc, prometheus.GaugeValue, float64(s.member.RegionVersion()))
+	out <- prometheus.MustNewConstMetric(maxVersionDesc, prometheus.GaugeValue, version.Newest)
 	for _, peer := range s.member.Roll() {
 		if peer.Name != self.Name {
 			whether(peerDesc, peer.Alive, peer.Name)
