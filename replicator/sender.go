@@ -78,7 +78,7 @@ func (s *sender) sendNext(ctx context.Context) (more bool) {
 		return false
 	}
 
-	read, reserved, err := s.read(ctx, errand.from)
+	read, reserved, err := s.read(ctx, errand)
 	t.update(func(x *exchange, now time.Time) {
 		s.charged += reserved
 		if t.senders[s.stream.region] != s {
@@ -97,12 +97,12 @@ func (s *sender) sendNext(ctx context.Context) (more bool) {
 }
 
 // read waits for room in the peer's window before it reads, so that waiting senders hold no entries.
-func (s *sender) read(ctx context.Context, from int64) (entries []storage.Entry, reserved int, err error) {
+func (s *sender) read(ctx context.Context, e errand) (entries []storage.Entry, reserved int, err error) {
 	if err := s.window.Acquire(ctx, offerBytes); err != nil {
 		return nil, 0, err
 	}
 	maxEntries, maxBytes := s.topic.limit.Load().portion()
-	entries, err = s.topic.log.Read(ctx, from, maxEntries, maxBytes)
+	entries, err = s.topic.readFor(ctx, e, maxEntries, maxBytes)
 	entries = withholdReused(entries, s.topic.log.OriginState().Reused)
 	size := 0
 	for i := range entries {

@@ -27,6 +27,8 @@ type Topic struct {
 
 	limit   atomic.Pointer[limit]
 	holders atomic.Pointer[Holders]
+	// suspended, unless nil or pointing to nil, is why no entries are sent.
+	suspended atomic.Pointer[error]
 	// ownList says that exchange.only is set, for those who do not take mu.
 	ownList, unlisted atomic.Bool
 

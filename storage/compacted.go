@@ -45,6 +45,8 @@ type compacted struct {
 	// indexes are those of the survivors. The nth is entry n of the ledger.
 	indexes roaring64.Bitmap
 	spans   []span
+	// directoryLost says that the survivors cannot be placed. Entries is then zero.
+	directoryLost bool
 }
 
 // span is a ledger that survivors came from, up to the last of them. It outlives that ledger.
@@ -181,7 +183,13 @@ func (l *Log) loadCompacted(ctx context.Context, record []byte) error {
 	for next, end := c.Entries, c.Entries+c.Pieces; next < end; {
 		pieces, err := l.service.ledgers.Read(ctx, c.Ledger, next, end, replayBytes)
 		if err != nil {
-			return err
+			loss, _ := l.service.ledgers.Loss(ctx, c.Ledger) // the read's error is the one to tell
+			if _, c.directoryLost = loss.Run(next); !c.directoryLost {
+				return err
+			}
+			c.Entries = 0
+			l.compacted.Store(c)
+			return nil
 		}
 		directory, next = append(directory, slices.Concat(pieces...)...), next+int64(len(pieces))
 	}

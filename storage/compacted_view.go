@@ -2,6 +2,7 @@ package storage
 
 import (
 	"context"
+	"fmt"
 	"math"
 )
 
@@ -61,6 +62,9 @@ func (v CompactedView) Next(from int64) int64 {
 func (v CompactedView) Read(ctx context.Context, from int64, maxEntries, maxBytes int) ([]Entry, error) {
 	for {
 		c, boundary := v.parts()
+		if c.directoryLost && v.horizon > 0 {
+			return nil, fmt.Errorf("the directory of compacted ledger %d has no sound copy", c.Ledger)
+		}
 		var n, end int64
 		if from < boundary {
 			n, end = c.before(from), c.before(boundary)

@@ -45,6 +45,8 @@ type journal struct {
 	key    string
 	cursor string
 	record journalRecord
+	// lostEntries says that load had to do without some writes.
+	lostEntries bool
 
 	// writer is nil unless the last ledger is open.
 	writer   *ledger.Writer
@@ -73,7 +75,20 @@ func (j *journal) load(ctx context.Context, record []byte, apply func(whole bool
 			return fmt.Errorf("cursor %s: %w", j.cursor, err)
 		}
 	}
+	if j.lostEntries {
+		return j.log.addNotice(ctx, j.lossNotice())
+	}
 	return nil
+}
+
+func (j *journal) lossNotice() string {
+	switch j {
+	case j.log.snapshots:
+		return "its snapshot had no sound copy and is made again from its messages, so what only trimmed ones told of producers and other regions is lost"
+	case j.log.farewells.journal:
+		return "its list of the replicated subscriptions that have ended had no sound copy, so another region may bring one back"
+	}
+	return fmt.Sprintf("some acks of subscription %q had no sound copy, so their messages are delivered again", j.cursor)
 }
 
 func (j *journal) loadLedger(ctx context.Context, id int64, apply func(whole bool, data []byte) error) error {
@@ -82,11 +97,20 @@ func (j *journal) loadLedger(ctx context.Context, id int64, apply func(whole boo
 	if err != nil {
 		return err
 	}
+	j.lostEntries = j.lostEntries || closed.EndUnknown()
 	var data []byte
+	// After a lost entry, there is no telling whether the next starts a write. Changes merge by union, so any may be left out.
+	midWrite := false
 	for next := int64(0); next < closed.Entries; {
 		entries, err := ledgers.Read(ctx, id, next, closed.Entries, replayBytes)
 		if err != nil {
-			return err
+			loss, _ := ledgers.Loss(ctx, id) // the read's error is the one to tell
+			end, lost := loss.Run(next)
+			if !lost {
+				return err
+			}
+			next, data, midWrite, j.lostEntries = end, nil, true, true
+			continue
 		}
 		next += int64(len(entries))
 		for _, entry := range entries {
@@ -95,6 +119,10 @@ func (j *journal) loadLedger(ctx context.Context, id int64, apply func(whole boo
 				return err
 			}
 			flags := fields.Byte()
+			if midWrite {
+				midWrite = flags&continues != 0
+				continue
+			}
 			if data = append(data, fields.Rest()...); flags&continues != 0 {
 				continue
 			}

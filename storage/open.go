@@ -93,10 +93,6 @@ func (l *Log) load(ctx context.Context) error {
 			return err
 		}
 	}
-	if l.summary.end < l.chain.first || l.summary.end > l.chain.end {
-		return fmt.Errorf("its snapshot ends at entry %d, outside its entries %d to %d", l.summary.end, l.chain.first, l.chain.end)
-	}
-	l.snapshotEnd = l.summary.end
 	if err := l.replay(ctx); err != nil {
 		return err
 	}
@@ -127,26 +123,10 @@ func (l *Log) loadSegment(ctx context.Context, record []byte) error {
 		if err != nil {
 			return err
 		}
-		s.Entries, s.Bytes = closed.Entries, closed.Bytes
+		s.Entries, s.Bytes, s.endUnknown = closed.Entries, closed.Bytes, closed.EndUnknown()
 		l.service.metrics.recoveries.Inc()
 	}
 	l.chain.segments, l.chain.end = append(l.chain.segments, s), s.end()
-	return nil
-}
-
-// replay brings the summary from the snapshot to the end of the log.
-func (l *Log) replay(ctx context.Context) error {
-	for l.summary.end < l.chain.end {
-		s := l.chain.holding(l.summary.end)
-		entries, err := l.readSegment(ctx, s, l.summary.end, s.end(), replayBytes)
-		if err != nil {
-			return err
-		}
-		for i := range entries {
-			l.summary.add(&entries[i], l.tallied(&entries[i]))
-			l.unsnapshotted += int64(len(entries[i].Data))
-		}
-	}
 	return nil
 }
 

@@ -98,7 +98,7 @@ func (r *records) commitHead(ctx context.Context, change cluster.Change, edit fu
 func (r *records) removeHead(ctx context.Context) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	_, err := r.guarded(ctx, cluster.Change{Deletes: []string{r.key()}})
+	_, err := r.guarded(ctx, cluster.Change{Deletes: []string{r.key(), lossesPrefix + r.name}})
 	r.head, r.revision = head{}, 0
 	return err
 }

@@ -103,7 +103,7 @@ func (s *Service) start(ctx context.Context, opts Options) (err error) {
 	if s.node.Self().Bookie {
 		s.local, err = ledger.OpenLocal(ctx, s.node, volume.Options{
 			Dir: opts.Dir, VolumeSize: opts.VolumeSize, Reserve: opts.DiskReserve, Limit: opts.DiskLimit,
-			Logger: s.logger, Metrics: opts.Metrics,
+			ChecksumAt: checksumAt, Logger: s.logger, Metrics: opts.Metrics,
 		})
 		if err != nil {
 			return err

@@ -46,12 +46,12 @@ func ledgersCommand() *cobra.Command {
 		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) > 0 {
-				return usagef("ledgers has no verb %q; write list, show, usage or verify", args[0])
+				return usagef("ledgers has no verb %q; write list, show, usage, verify or give-up", args[0])
 			}
 			return nil
 		},
 	}
-	cmd.AddCommand(listLedgersCommand(), showLedgerCommand(), usageCommand(), verifyCommand())
+	cmd.AddCommand(listLedgersCommand(), showLedgerCommand(), usageCommand(), verifyCommand(), giveUpCommand())
 	return cmd
 }
 

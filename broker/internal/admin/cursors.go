@@ -104,7 +104,7 @@ func (a *api) skipMessages(r *request) (any, error) {
 		if err != nil {
 			return err
 		}
-		last, err := a.peek(r, subscription, count)
+		last, err := a.locateUnacked(r, subscription, count)
 		if err != nil {
 			if statusOf(err) != http.StatusNotFound {
 				return err

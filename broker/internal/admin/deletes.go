@@ -26,7 +26,7 @@ func (a *api) deleteTopic(r *request) (any, error) {
 	case !exists:
 		return nil, errNoTopic(name)
 	}
-	peers, err := a.Topics.Peers(r.ctx, name)
+	peers, err := a.Topics.Peers(r.ctx, name, r.flag("force"))
 	if err != nil {
 		return nil, err
 	}
@@ -70,7 +70,7 @@ func (a *api) deletePartitioned(r *request) (any, error) {
 			return nil, err
 		}
 	}
-	peers, err := a.Topics.Peers(r.ctx, name)
+	peers, err := a.Topics.Peers(r.ctx, name, force)
 	if err != nil {
 		return nil, err
 	}
@@ -83,7 +83,7 @@ func (a *api) deletePartitioned(r *request) (any, error) {
 	if err := a.removeTopics(r, partitions, force); err != nil {
 		return nil, err
 	}
-	if err := a.Topics.DeletePartitioned(r.ctx, name, peers, r.role()); err != nil {
+	if err := a.Topics.DeletePartitioned(r.ctx, name, peers, force, r.role()); err != nil {
 		return nil, err
 	}
 	// Until it had gone, the clients that were thrown out could make partitions again.

@@ -20,6 +20,8 @@ var auditRoutes = []route{
 	{get, "/geminga/v1/orphans", superuser, func(a *api, r *request) (any, error) { return a.Storage.Orphans(r.ctx) }},
 	{get, "/geminga/v1/changes", anyAdmin, (*api).listChanges},
 	{get, topicPath + "/entries", mayConsume, (*api).scanEntries},
+	{get, topicPath + lostEntriesPath, tenantAdmin, (*api).listLostEntries},
+	{post, topicPath + lostEntriesPath, tenantAdmin, (*api).giveUpLostEntries},
 }
 
 type labelledLedger struct {

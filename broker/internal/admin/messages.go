@@ -62,6 +62,12 @@ func (a *api) peek(r *request, subscription string, n int64) (topic.Message, err
 	return withLog(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.Peek(r.ctx, subscription, n) })
 }
 
+// locateUnacked is peek for only the message's id, which one that cannot be read has too.
+func (a *api) locateUnacked(r *request, subscription string, n int64) (topic.Message, error) {
+	c := call{method: get, path: fmt.Sprintf("%s/position/%d?idOnly=true", subscriptionPath(subscription), n)}
+	return withLog(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.LocateUnacked(subscription, n) })
+}
+
 func (a *api) peekMessage(r *request) (any, error) {
 	subscription, err := r.subscription()
 	if err != nil {
@@ -70,6 +76,9 @@ func (a *api) peekMessage(r *request) (any, error) {
 	n, err := number(r.values["count"], "the position", 1)
 	if err != nil {
 		return nil, err
+	}
+	if r.forwarded() && r.flag("idOnly") {
+		return a.locateUnacked(r, subscription, n)
 	}
 	m, err := a.peek(r, subscription, n)
 	return a.shown(r, m, err)

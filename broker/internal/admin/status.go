@@ -70,6 +70,8 @@ func (a *api) getStatus(r *request) (any, error) {
 		defer cancel()
 		shortages = a.Topics.Shortages(ctx)
 	})
+	var losses []string
+	asking.Go(func() { losses = a.lossProblems(r.ctx) })
 	s.Regions = a.regionStatuses(r)
 	asking.Wait()
 
@@ -80,6 +82,7 @@ func (a *api) getStatus(r *request) (any, error) {
 	if err := a.Storage.Writable(); err != nil {
 		s.note("messages cannot be stored: %v", err)
 	}
+	s.Problems = append(s.Problems, losses...)
 	s.Problems = append(s.Problems, shortages...)
 	if err := a.Node.Store().Full(); err != nil {
 		s.note("new topics and admin writes are refused: %v", err)

@@ -48,6 +48,8 @@ type Journal struct {
 	// turn is held to read or write the log, and guards the fields down to mu.
 	turn chan struct{}
 	next int64 // the first entry that has not been merged
+	// missing are those before it that have no sound copy.
+	missing []indexRange
 	// uncovered counts the changes since the last snapshot.
 	uncovered      int
 	uncoveredSince time.Time
@@ -62,6 +64,8 @@ type Journal struct {
 	peers   []string
 	// tending says that a goroutine is catching up, and behind that it must go round again.
 	tending, behind bool
+	// incomplete says that some are missing.
+	incomplete bool
 }
 
 type versioned struct {
@@ -224,23 +228,6 @@ func (j *Journal) append(ctx context.Context, entries ...storage.Entry) error {
 	return nil
 }
 
-// catchUp merges the entries that are in the log by now.
-func (j *Journal) catchUp(ctx context.Context) error {
-	for _, end := j.log.Bounds(); j.next < end; {
-		entries, err := j.log.Read(ctx, j.next, readEntries, readBytes)
-		if err == nil && (len(entries) == 0 || entries[0].Index != j.next) {
-			err = fmt.Errorf("entry %d is gone, and no snapshot covers it", j.next)
-		}
-		for i := 0; err == nil && i < len(entries); i++ {
-			err = j.take(&entries[i])
-		}
-		if err != nil {
-			return fmt.Errorf("reading %s: %w", TopicOf(j.namespace), err)
-		}
-	}
-	return nil
-}
-
 func (j *Journal) take(e *storage.Entry) error {
 	copied := !j.log.StartedHere(e)
 	sets, err := setsIn(e)
@@ -263,7 +250,7 @@ func (j *Journal) take(e *storage.Entry) error {
 			j.uncoveredSince = time.UnixMilli(e.Time)
 		}
 	}
-	j.next = e.Index + 1
+	j.next = max(j.next, e.Index+1)
 	return nil
 }
 
@@ -282,10 +269,8 @@ func (j *Journal) merge(s set) (changed bool) {
 	defer j.mu.Unlock()
 	version := j.topics[s.Topic].version
 	if changed {
-		j.cursor.Version++
+		j.moveCursor()
 		version = j.cursor.Version
-		close(j.changed)
-		j.changed = make(chan struct{})
 	}
 	j.topics[s.Topic] = versioned{history: merged, version: version}
 	return changed
@@ -312,6 +297,8 @@ type news struct {
 	Cursor cursor
 	Topics map[string]history
 	Past   Past `json:",omitzero"`
+	// Incomplete says that some events have no sound copy.
+	Incomplete bool `json:",omitempty"`
 }
 
 // since waits for news for as long as it is given, and then returns even none.
@@ -334,7 +321,7 @@ func (j *Journal) since(ctx context.Context, known cursor, patience time.Duratio
 
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	n := news{Cursor: j.cursor, Topics: map[string]history{}}
+	n := news{Cursor: j.cursor, Topics: map[string]history{}, Incomplete: j.incomplete}
 	if known == j.cursor {
 		return n, nil
 	}

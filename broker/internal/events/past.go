@@ -70,6 +70,12 @@ func (j *Journal) past(ctx context.Context, q pastQuery) (p Past, err error) {
 func (j *Journal) changesBetween(ctx context.Context, topic string, from, end int64) (changes []PastChange, err error) {
 	for from < end {
 		entries, err := j.log.Read(ctx, from, int(end-from), readBytes)
+		if err != nil {
+			if lostEnd, lost := j.log.LostRun(ctx, from); lost {
+				from = lostEnd
+				continue
+			}
+		}
 		if err != nil || len(entries) == 0 {
 			return changes, err
 		}

@@ -40,14 +40,23 @@ type snapshotEnd struct {
 // lastSnapshot searches the log from its end. If there is no snapshot, a replay starts at 0.
 func lastSnapshot(ctx context.Context, log *storage.Log) (snapshotEnd, error) {
 	first, end := log.Bounds()
+	// Where the last snapshot may be lost, an earlier one does too, and so does all that trimming has left.
+	var earliest int64
 	for ; end > first; end -= readEntries {
 		var found *snapshotEnd
 		for next := max(first, end-readEntries); next < end; {
 			entries, err := log.Read(ctx, next, int(end-next), readBytes)
 			if err != nil {
-				return snapshotEnd{}, err
+				lostEnd, lost := log.LostRun(ctx, next)
+				if !lost {
+					return snapshotEnd{}, err
+				}
+				next, earliest = lostEnd, first
 			}
 			for _, e := range entries {
+				if e.Kind == storage.Stub || e.Kind == storage.Gap {
+					earliest = first
+				}
 				var part snapshotPart
 				if e.Kind == storage.Note && e.Local {
 					if err := snapshotFormat.Unmarshal(e.Data, &part); err != nil {
@@ -60,10 +69,11 @@ func lastSnapshot(ctx context.Context, log *storage.Log) (snapshotEnd, error) {
 			}
 		}
 		if found != nil {
+			found.From = max(found.From, earliest)
 			return *found, nil
 		}
 	}
-	return snapshotEnd{}, nil
+	return snapshotEnd{From: earliest}, nil
 }
 
 // snapshotIfDue is called with the turn, and the log read to j.next.
@@ -73,7 +83,8 @@ func (j *Journal) snapshotIfDue(ctx context.Context) error {
 	j.mu.Unlock()
 	joined := j.anyGlobal && slices.ContainsFunc(peers, func(peer string) bool { return !slices.Contains(j.sharedWith, peer) })
 	stale := j.uncovered > 0 && time.Since(j.uncoveredSince) > snapshotAge
-	if !joined && !stale && j.uncovered < max(snapshotChanges, topics) {
+	// A snapshot would let a lost event be trimmed before it is back or given up.
+	if len(j.missing) > 0 || !joined && !stale && j.uncovered < max(snapshotChanges, topics) {
 		return nil
 	}
 

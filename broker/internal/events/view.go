@@ -20,6 +20,8 @@ type view struct {
 	// nothing new knows that they do.
 	applying sync.Mutex
 	cursor   atomic.Pointer[cursor]
+	// incomplete says that the journal lacks events.
+	incomplete atomic.Bool
 
 	mu     sync.Mutex
 	topics map[string]history
@@ -146,13 +148,17 @@ func (s *Service) take(namespace names.Namespace, v *view, asked cursor, n news)
 	if !afresh && n.Cursor.Version <= held.Version {
 		return true
 	}
+	// It is set before the policies change and cleared after, so that no topic takes incomplete ones for whole.
+	concernsAll := afresh || v.incomplete.Load() != n.Incomplete
+	v.incomplete.CompareAndSwap(false, n.Incomplete)
 	v.mu.Lock()
 	if afresh {
 		v.topics = make(map[string]history, len(n.Topics))
 	}
 	maps.Copy(v.topics, n.Topics)
 	v.mu.Unlock()
+	v.incomplete.Store(n.Incomplete)
 	v.cursor.Store(&n.Cursor)
-	s.host.Apply(namespace, func(topic string) bool { return afresh || n.Topics[topic] != nil })
+	s.host.Apply(namespace, func(topic string) bool { return concernsAll || n.Topics[topic] != nil })
 	return true
 }

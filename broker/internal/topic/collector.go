@@ -97,12 +97,14 @@ func prefixed[T any](prefix string, metrics []metric[T]) []metric[T] {
 }
 
 func (c *collector) Describe(out chan<- *prometheus.Desc) {
+	c.registry.losses.describe(out)
 	for _, desc := range slices.Concat(c.node.descs, c.counts.descs, c.topics.descs, c.subscriptions.descs, c.peers.descs, c.acks.descs) {
 		out <- desc
 	}
 }
 
 func (c *collector) Collect(out chan<- prometheus.Metric) {
+	c.registry.losses.collect(out)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	s := &scrape{collector: c, out: out, sums: map[series]float64{}, tallies: map[tally]float64{}}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -23,7 +24,10 @@ func passedKey(origin storage.Origin) string { return originKey(origin) + "/pass
 // Delete removes a topic that this node owns, with its policies and grants, here and in its peers. Without
 // force it refuses while the topic has clients, or entries that a peer has yet to get. By is the caller's role.
 func (r *Registry) Delete(ctx context.Context, name names.Topic, force bool, by string) error {
-	s, err := r.loadOwned(ctx, name, false)
+	s, err := r.loadToDelete(ctx, name, force)
+	if force && err != nil && CodeOf(err) == Unavailable {
+		return r.deleteUnloaded(ctx, name, by)
+	}
 	if err != nil {
 		return err
 	}
@@ -54,7 +58,7 @@ func (s *slot) beginDeleting(force bool) error {
 	defer s.resolving.Unlock()
 	switch {
 	case s.journal != nil:
-		return refuse(NotAllowed, "%s holds the topic policies of its namespace, and is deleted only with that", s.name)
+		return errEventsStay(s.name)
 	case s.deleting:
 		return errUnloading(s.name)
 	case !force:
@@ -67,37 +71,42 @@ func (s *slot) beginDeleting(force bool) error {
 }
 
 func (r *Registry) forgetLoaded(ctx context.Context, s *slot, force bool, by string) error {
+	log := s.topic.Load().log
+	return r.forgetLog(ctx, s.name, s.generation, storage.Remains{Origin: log.Origin(), Marks: log.Marks(), Passed: log.Passed()}, force, by)
+}
+
+func (r *Registry) forgetLog(ctx context.Context, name names.Topic, generation policy.Generation, log storage.Remains, force bool, by string) error {
 	if err := r.refresh(ctx); err != nil {
 		return err
 	}
-	t, seen := s.topic.Load(), map[string]uint64{}
-	switch ended := r.catalog.Lives(s.name).Ended(s.generation); {
+	seen := map[string]uint64{}
+	switch ended := r.catalog.Lives(name).Ended(generation); {
 	case ended && force:
 		// Clients that a forced delete threw out may have written this log while it went on. Peers
 		// are not to keep their copies of that.
-		return r.catalog.NoteSeen(ctx, s.name, originKey(t.log.Origin()), seenWhole)
-	case ended, r.catalog.Partitions(s.name) > 0:
+		return r.catalog.NoteSeen(ctx, name, originKey(log.Origin), seenWhole)
+	case ended, r.catalog.Partitions(name) > 0:
 		return nil // the name belongs to another topic by now
 	}
-	for origin, mark := range t.log.Marks() {
+	for origin, mark := range log.Marks {
 		seen[originKey(origin)] = mark
 	}
-	for origin, passed := range t.log.Passed() {
+	for origin, passed := range log.Passed {
 		seen[passedKey(origin)] = passed
 	}
-	seen[originKey(t.log.Origin())] = seenWhole
-	return r.forget(ctx, s.name, r.peersOf(s.name, r.events.Own(s.name)), seen, by)
+	seen[originKey(log.Origin)] = seenWhole
+	return r.forget(ctx, name, r.peersOf(name, r.events.Own(name)), seen, force, by)
 }
 
 // forget drops all that the name of a topic has besides logs.
-func (r *Registry) forget(ctx context.Context, name names.Topic, peers []string, seen map[string]uint64, by string) error {
+func (r *Registry) forget(ctx context.Context, name names.Topic, peers []string, seen map[string]uint64, force bool, by string) error {
 	// With peers, the new generation leaves the policies and schemas behind.
 	if _, index := name.Partition(); len(peers) == 0 && index < 0 {
-		own, err := r.events.Read(ctx, name)
-		if err == nil && len(own.Global) > 0 {
+		own, current, err := r.policiesToDelete(ctx, name, force)
+		if err == nil && (len(own.Global) > 0 || !current) {
 			err = r.catalog.Track(ctx, name)
 		}
-		if err == nil {
+		if err == nil && current {
 			err = r.events.Clear(ctx, name, by)
 		}
 		if err == nil {
@@ -111,16 +120,16 @@ func (r *Registry) forget(ctx context.Context, name names.Topic, peers []string,
 }
 
 // DeletePartitioned removes what is left of a partitioned topic after its partitions, here and in its peers.
-func (r *Registry) DeletePartitioned(ctx context.Context, name names.Topic, peers []string, by string) error {
-	if err := r.forget(ctx, name, peers, nil, by); err != nil {
+func (r *Registry) DeletePartitioned(ctx context.Context, name names.Topic, peers []string, force bool, by string) error {
+	if err := r.forget(ctx, name, peers, nil, force, by); err != nil {
 		return refuse(Unavailable, "deleting topic %s: %v", name, err)
 	}
 	return nil
 }
 
 // Peers returns the regions that a topic is copied to, and that deleting it here concerns. Any node can tell.
-func (r *Registry) Peers(ctx context.Context, name names.Topic) ([]string, error) {
-	own, err := r.events.Read(ctx, name)
+func (r *Registry) Peers(ctx context.Context, name names.Topic, force bool) ([]string, error) {
+	own, _, err := r.policiesToDelete(ctx, name, force)
 	if err != nil {
 		return nil, refuse(Unavailable, "%v", err)
 	}

@@ -99,6 +99,19 @@ func (t *Topic) Peek(ctx context.Context, subscription string, n int64) (Message
 	return t.message(ctx, index, found)
 }
 
+// LocateUnacked is Peek without the message's data. It reads no entry.
+func (t *Topic) LocateUnacked(subscription string, n int64) (Message, error) {
+	sub, err := t.subscriptionNamed(subscription)
+	if err != nil {
+		return Message{}, err
+	}
+	index, found := t.nthUnacked(sub.cursor, n)
+	if !found {
+		return Message{}, refuse(NotFound, "topic %s has no such message", t.name)
+	}
+	return Message{Position: t.log.Held().PositionOf(index)}, nil
+}
+
 func (t *Topic) message(ctx context.Context, index int64, found bool) (Message, error) {
 	if err := t.checkStores("searched"); err != nil {
 		return Message{}, err

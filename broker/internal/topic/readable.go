@@ -78,8 +78,14 @@ func (t *Topic) lastEntry(ctx context.Context, log readable) (*storage.Entry, er
 		if !ok {
 			return nil, nil
 		}
+		entry, err := t.entryFrom(ctx, log, index)
+		if err != nil {
+			if _, lost := t.log.LostRun(ctx, index); lost {
+				return &storage.Entry{Index: index, Position: log.PositionOf(index)}, nil // its id is all that is wanted
+			}
+		}
 		// Unless it has been trimmed or compacted away meanwhile.
-		if entry, err := t.entryFrom(ctx, log, index); err != nil || entry != nil && entry.Index == index {
+		if err != nil || entry != nil && entry.Index == index {
 			return entry, err
 		}
 		if err := ctx.Err(); err != nil {

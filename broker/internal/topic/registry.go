@@ -52,6 +52,7 @@ type Registry struct {
 	stopAnswering, stopExtending func()
 	tracking                     *dispatch.Tracking
 	enforcer                     enforcer
+	losses                       *Losses
 	forwarder                    *forwarder
 	listings                     listings
 	maxTopics, maxSubscriptions  int
@@ -79,6 +80,11 @@ func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 		r.events.Close()
 		return nil, refuse(Unavailable, "reading the topics' schemas: %v", err)
 	}
+	if r.losses, err = watchLosses(ctx, r); err != nil {
+		r.schemas.Close()
+		r.events.Close()
+		return nil, err
+	}
 	r.tasks = tasks.NewGroup()
 	r.forwarder = r.startForwarder(o.Links)
 	r.startEnforcing(o.PolicyInterval)
@@ -94,6 +100,7 @@ func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 	r.stopExtending = r.storage.ExtendLedgers(host{r}.placementOf)
 	r.events.Serve()
 	r.schemas.Serve()
+	r.losses.serve()
 	return r, nil
 }
 
@@ -105,6 +112,7 @@ func (r *Registry) Close(ctx context.Context) {
 }
 
 func (r *Registry) stop() {
+	r.losses.close()
 	r.stopAnswering()
 	r.stopWatch()
 	r.forwarder.stop()

@@ -22,6 +22,11 @@ func (r *Registry) resolve(s *slot) {
 	t := s.topic.Load()
 	before := t.rules.Load()
 	t.replica.SetUnlisted(r.unlisted(s.name))
+	var suspended error
+	if s.journal == nil && r.events.Incomplete(s.name.Namespace) {
+		suspended, settings.policies = errPoliciesLost, withoutDropping(settings.policies)
+	}
+	t.replica.Suspend(suspended)
 	t.applyPolicies(settings)
 	r.renewSchemaVersions(t, before)
 	if s.journal != nil {

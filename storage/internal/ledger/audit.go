@@ -29,17 +29,23 @@ type inquiry struct {
 	// Read has it read its copy first, starting at From.
 	Read bool
 	From int64
+	// Findings asks for those too.
+	Findings bool `json:",omitempty"`
 }
 
 type statement struct {
 	volume.Account
 	Resume  int64
 	Ledgers []int64
+	// Emptied says that the node no longer has the bookie that was asked.
+	Emptied  bool             `json:",omitempty"`
+	Findings *volume.Findings `json:",omitempty"`
 }
 
 // Answer tells the region's nodes what this bookie holds, until Close.
 func (l *Local) Answer(c *Client) {
 	l.answerShortfall(c)
+	l.answerSuspects(c)
 	c.node.Handle(auditMethod, func(request []byte, reply func(error, ...[]byte)) {
 		var q inquiry
 		if err := auditFormat.Unmarshal(request, &q); err != nil {
@@ -62,7 +68,9 @@ func (l *Local) state(c *Client, q inquiry) (s statement, err error) {
 		c.mu.Unlock()
 		return statement{Ledgers: l.disk.Ledgers()}, nil
 	case q.Bookie != l.ID:
-		return s, nil // its disk was emptied, so it has nothing of that one's
+		return statement{Emptied: true}, nil // so it has nothing of that one's
+	case q.Findings:
+		return statement{Findings: new(l.disk.Findings(q.Ledger))}, nil
 	case q.Read:
 		s.Resume, err = l.disk.Check(q.Ledger, q.From, time.Now().Add(checkTime))
 	}

@@ -150,12 +150,8 @@ func (c *Client) Recover(ctx context.Context, id int64, owner cluster.Guard) (Le
 		next := l
 		if l.State == Open {
 			next.State = Recovering
-		} else {
-			end, err := await(ctx, func(done func(Point, error)) { findEnd(c.bookies, l, done) })
-			if err != nil {
-				return Ledger{}, err
-			}
-			next = l.ClosedAt(end)
+		} else if next, err = c.closePastDamage(ctx, l); err != nil {
+			return Ledger{}, err
 		}
 		change := next.Save()
 		change.Guards = append(change.Guards, owner)

@@ -16,10 +16,20 @@ const runBytes = 2 << 20
 // findEnd stops the writer of a ledger whose record is already marked Recovering,
 // and calls done with an end that covers all the writer can have confirmed.
 // Every entry before that end has been on an ack quorum. After an error, try again.
-func findEnd(bookies Bookies, l Ledger, done func(Point, error)) {
-	r := &recovery{bookies: bookies, ledger: l, done: done}
+// What lies before from is kept without being read.
+func findEnd(bookies Bookies, l Ledger, from Point, done func(Point, error)) {
+	r := &recovery{bookies: bookies, ledger: l, done: done, end: from}
 	r.fence()
 }
+
+// undecided is the error of a recovery that has met an entry which is neither readable nor absent.
+type undecided struct {
+	at    Point
+	cause error
+}
+
+func (u *undecided) Error() string { return u.cause.Error() }
+func (u *undecided) Unwrap() error { return u.cause }
 
 // recovery runs one poll at a time, so its fields need no lock of their own.
 type recovery struct {
@@ -46,7 +56,9 @@ func (r *recovery) fence() {
 			case p.yes < r.ledger.vetoes():
 				r.fail("fence it", p)
 			default:
-				r.end = r.start
+				if r.start.Entries >= r.end.Entries {
+					r.end = r.start
+				}
 				r.read()
 			}
 		})
@@ -75,7 +87,7 @@ func (r *recovery) read() {
 			case absent >= r.ledger.vetoes():
 				r.done(r.end, nil)
 			default:
-				r.fail(fmt.Sprintf("tell whether entry %d exists", query.First), p)
+				r.done(Point{}, &undecided{r.end, r.tooFew(fmt.Sprintf("tell whether entry %d exists", query.First), p)})
 			}
 		})
 	}
@@ -100,8 +112,10 @@ func (r *recovery) writeBack(entries [][]byte) {
 	}
 }
 
-func (r *recovery) fail(step string, p *poll) {
-	r.done(Point{}, fmt.Errorf("too few bookies of ledger %d answered to %s: %w", r.ledger.ID, step, p.trouble))
+func (r *recovery) fail(step string, p *poll) { r.done(Point{}, r.tooFew(step, p)) }
+
+func (r *recovery) tooFew(step string, p *poll) error {
+	return fmt.Errorf("too few bookies of ledger %d answered to %s: %w", r.ledger.ID, step, p.trouble)
 }
 
 // poll counts the members' answers to one question. Once decided, it never changes.

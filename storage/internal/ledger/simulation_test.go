@@ -64,7 +64,7 @@ func takeOver(w *world, bookies Bookies) {
 		seen.State = Recovering
 		w.later(func() { w.swap(seen); again() })
 	case Recovering:
-		findEnd(bookies, seen, func(end Point, err error) {
+		findEnd(bookies, seen, Point{}, func(end Point, err error) {
 			w.later(func() {
 				if err == nil {
 					w.swap(seen.ClosedAt(end))

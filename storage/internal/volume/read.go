@@ -79,6 +79,10 @@ func (s *Store) readShare(sh *share, first, end int64, maxBytes int) ([][]byte, 
 		return r.entries, nil
 	}
 
+	// Before the damage is known, so that nobody takes the pack's sound entries for lost.
+	if err := s.salvage(v, true); err != nil {
+		v.logger.Warn("cannot salvage the sound entries of damaged packs yet", "error", err)
+	}
 	unreadable.End = min(unreadable.End, intactEnd)
 	s.mu.Lock()
 	known := len(sh.damaged) > 0

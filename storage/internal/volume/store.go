@@ -35,7 +35,7 @@ const defaultVolumeSize = 512 << 20
 
 // Store holds the entries of many ledgers. Its methods may be called from any goroutine.
 //
-// Locks are taken in this order: tidyMu, writeMu, a volume's mu, mu.
+// Locks are taken in this order: tidyMu, salvageMu, writeMu, a volume's mu, mu.
 type Store struct {
 	dir        string
 	volumeSize int64
@@ -62,6 +62,9 @@ type Store struct {
 	ledgers map[int64][]*share
 	awake   map[*volume]struct{} // sealed volumes that are open
 	excused map[int64]struct{}   // ledgers that the inventory doubts, but that were dropped
+
+	salvageMu  sync.Mutex
+	checksumAt func(entry []byte) int
 
 	tidyMu  sync.Mutex
 	wasBusy bool
@@ -121,6 +124,7 @@ func open(opts Options, probe func(dir string) (free, total int64, err error), t
 	if err != nil {
 		return nil, errors.Join(err, s.Close())
 	}
+	s.checksumAt = opts.ChecksumAt // only now, since salvaging waits for the committer
 	s.workers.Go(func() { s.pending.serve(s.commitAll) })
 	s.workers.Go(func() { s.keepTidy(tidyEvery) })
 	s.workers.Go(func() { s.keepCheckpointing(tidyEvery) })

@@ -75,7 +75,10 @@ type Options struct {
 	// a loss found at this start casts no doubt on the ledgers above it.
 	Newest int64
 	// Limit, if set, makes the store act as on a disk of that size, or the real one if that is tighter.
-	Limit   int64
-	Logger  *slog.Logger
-	Metrics prometheus.Registerer
+	Limit int64
+	// ChecksumAt, if set, returns where an entry has a big-endian CRC-32C of all that follows it, or -1.
+	// By those, the sound entries of a damaged pack are salvaged.
+	ChecksumAt func(entry []byte) int
+	Logger     *slog.Logger
+	Metrics    prometheus.Registerer
 }

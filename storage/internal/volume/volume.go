@@ -49,6 +49,8 @@ type volume struct {
 	// Guarded by Store.tidyMu.
 	wastefulSince time.Time
 	postponed     bool // unrecovered only for lack of space
+
+	salvaging
 }
 
 // share is what one volume has of one ledger. It is guarded by Store.mu.
@@ -61,6 +63,8 @@ type share struct {
 	confirmed Point
 	bytes     int64
 	rewrites  int // lets a reader tell that the damage it met may have been mended since
+	// headers has the sound start of some damaged entries. It is not saved.
+	headers map[int64][]byte
 }
 
 func (sh *share) intact() ranges { return sh.written.without(sh.damaged) }

@@ -1,0 +1,131 @@
+package topic
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+const (
+	lostEntriesSubject = "lost-entries"
+	fetchTimeout       = 5 * time.Second
+)
+
+// lostEntries asks another region for an origin's entries from one number to another.
+type lostEntries struct {
+	Topic      string `json:"topic"`
+	Generation string `json:"generation"`
+	// Region is the one that asks.
+	Region       string `json:"region"`
+	OriginRegion string `json:"originRegion"`
+	OriginLife   uint64 `json:"originLife,string"`
+	First        uint64 `json:"first"`
+	Last         uint64 `json:"last"`
+}
+
+// heldEntries is the answer. A node that does not own the topic names the one that does.
+type heldEntries struct {
+	Owner   string      `json:"owner,omitempty"`
+	Entries []heldEntry `json:"entries,omitempty"`
+}
+
+type heldEntry struct {
+	Kind     storage.Kind `json:"kind"`
+	Sequence uint64       `json:"sequence"`
+	Time     int64        `json:"time"`
+	Count    int32        `json:"count"`
+	Audience []string     `json:"audience"`
+	Data     []byte       `json:"data"`
+}
+
+func (w *Losses) answer(ctx context.Context, q lostEntries) (a heldEntries, err error) {
+	r := w.registry
+	name, err := names.ParseTopic(q.Topic)
+	if err != nil {
+		return a, err
+	}
+	if exists, err := r.storage.HasLog(ctx, name.LogName()); !exists || r.catalog.Retired(q.Region) {
+		return a, err
+	}
+	owner, local, err := r.Locate(ctx, name)
+	if err != nil || !local {
+		return heldEntries{Owner: owner.Name}, err
+	}
+	s, err := r.loadOwned(ctx, name, false)
+	if err != nil {
+		return a, err
+	}
+	t := s.topic.Load()
+	if t.log.Generation() != q.Generation {
+		return a, nil
+	}
+	held, err := t.replica.Held(ctx, q.Region, storage.Origin{Region: q.OriginRegion, Life: q.OriginLife}, q.First, q.Last)
+	for _, e := range held {
+		a.Entries = append(a.Entries, heldEntry{e.Kind, e.Sequence, e.Time, e.Count, e.Audience, e.Data})
+	}
+	return a, err
+}
+
+// fetcher asks other regions for one topic's lost entries. It asks no more of one that has failed to answer.
+type fetcher struct {
+	registry    *Registry
+	topic       *Topic
+	unreachable map[string]error
+}
+
+// fetch is a storage.Fetch. Its caller goes on after the last that it returns, so it merges all that the regions
+// have up to where the shortest answer ends.
+func (f *fetcher) fetch(ctx context.Context, origin storage.Origin, first, last uint64) (found []storage.Entry) {
+	regions := f.topic.rules.Load().peers
+	// A region with a replication list of its own may send to this one without being its peer.
+	if home := origin.Region; !slices.Contains(regions, home) && slices.Contains(f.registry.catalog.ServedElsewhere(f.topic.name.Namespace), home) {
+		regions = append(slices.Clone(regions), home)
+	}
+	bySequence := map[uint64]storage.Entry{}
+	for _, region := range regions {
+		if f.unreachable[region] != nil || f.registry.catalog.Retired(region) || uint64(len(bySequence)) > last-first {
+			continue
+		}
+		entries, err := f.ask(ctx, region, origin, first, last)
+		if err != nil {
+			f.unreachable[region] = err
+		}
+		for _, e := range entries {
+			bySequence[e.Sequence] = e
+		}
+		if len(entries) > 0 {
+			last = max(min(last, entries[len(entries)-1].Sequence), first)
+		}
+	}
+	for _, sequence := range slices.Sorted(maps.Keys(bySequence)) {
+		if first <= sequence && sequence <= last {
+			found = append(found, bySequence[sequence])
+		}
+	}
+	return found
+}
+
+func (f *fetcher) ask(ctx context.Context, region string, origin storage.Origin, first, last uint64) ([]storage.Entry, error) {
+	ctx, cancel := context.WithTimeout(ctx, fetchTimeout)
+	defer cancel()
+	t := f.topic
+	q := lostEntries{t.name.String(), t.log.Generation(), t.region, origin.Region, origin.Life, first, last}
+	a, err := geo.Ask[heldEntries](ctx, f.registry.links, geo.Address{Region: region}, lostEntriesSubject, q)
+	if err == nil && a.Owner != "" {
+		a, err = geo.Ask[heldEntries](ctx, f.registry.links, geo.Address{Region: region, Node: a.Owner}, lostEntriesSubject, q)
+	}
+	if err == nil && a.Owner != "" {
+		err = errors.New("the topic is moving to another node there")
+	}
+	var held []storage.Entry
+	for _, e := range a.Entries {
+		held = append(held, storage.Entry{Origin: origin, Kind: e.Kind, Sequence: e.Sequence, Time: e.Time, Count: e.Count, Audience: e.Audience, Data: e.Data})
+	}
+	return t.replica.Adopt(held, origin), err
+}

@@ -1,0 +1,163 @@
+package topic
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+const (
+	// loadPatience is how long an admin waits for a topic that may never load.
+	loadPatience = 5 * time.Second
+	// abandonRounds allows for a load that stops at each of its ledgers in turn.
+	abandonRounds = 8
+)
+
+// ErrNotGivenUp is the cause of a refusal to give entries up.
+var ErrNotGivenUp = errors.New("nothing was given up")
+
+// LossReport lists the entries of a topic that have no sound copy, or those that have just been given up.
+type LossReport struct {
+	Entries int64 `json:"entries"`
+	// GivenUp counts all that ever were.
+	GivenUp int64        `json:"givenUp"`
+	Ledgers []LostLedger `json:"ledgers"`
+	// Notices tell of losses that the topic has gone on without.
+	Notices []string `json:"notices"`
+}
+
+// Refusal returns why the entries should not be given up unless an operator insists, or nil.
+func (r LossReport) Refusal() error {
+	var places []string
+	for _, l := range r.Ledgers {
+		for _, node := range l.UnreachableNodes {
+			places = append(places, "node "+node)
+		}
+		for _, region := range l.UnreachableRegions {
+			places = append(places, "region "+region)
+		}
+	}
+	if len(places) == 0 {
+		return nil
+	}
+	slices.Sort(places)
+	return fmt.Errorf("%w, because a sound copy may be in %s: bring that back, or insist with force", ErrNotGivenUp, strings.Join(slices.Compact(places), ", "))
+}
+
+// List reports on a topic that this node owns, whether or not it loads. It first fetches what other regions can give.
+func (w *Losses) List(ctx context.Context, name names.Topic) (LossReport, error) {
+	e, err := w.examine(ctx, name)
+	return e.LossReport, err
+}
+
+// examination is a report, with the topic's slot or else why it has none.
+type examination struct {
+	LossReport
+	slot    *slot
+	loadErr error
+	notices []string // as the log has them
+}
+
+func (w *Losses) examine(ctx context.Context, name names.Topic) (e examination, err error) {
+	r := w.registry
+	loading, cancel := context.WithTimeout(ctx, loadPatience)
+	defer cancel()
+	if e.slot, e.loadErr = r.loadOwned(loading, name, false); CodeOf(e.loadErr) == NotFound {
+		return e, e.loadErr
+	}
+	ledgers, err := r.storage.LedgersOf(ctx, name.LogName())
+	if err != nil {
+		return e, err
+	}
+	for _, version := range r.schemas.Ledgers(name) {
+		ledgers = append(ledgers, version.Ledger)
+	}
+	losses, err := r.storage.LossesIn(ctx, ledgers)
+	if err != nil {
+		return e, err
+	}
+	ledgers, unreachable := nil, map[int64][]string{}
+	for _, l := range labelled(losses) {
+		// With no bookie to write to, the operator has to abandon the copies first.
+		if unreachable[l.Ledger], err = w.restore(ctx, l, e.slot); err != nil && len(l.UnreachableNodes) == 0 {
+			return e, err
+		}
+		ledgers = append(ledgers, l.Ledger)
+	}
+	if losses, err = r.storage.LossesIn(ctx, ledgers); err != nil {
+		return e, err
+	}
+	record, err := r.storage.LossRecord(ctx, name.LogName())
+	e.LossReport, e.notices = LossReport{GivenUp: record.GivenUp, Ledgers: labelled(losses), Notices: []string{}}, record.Notices
+	for i, l := range e.Ledgers {
+		e.Entries += l.Count
+		e.Ledgers[i].UnreachableRegions = append(l.UnreachableRegions, unreachable[l.Ledger]...)
+	}
+	for _, notice := range record.Notices {
+		e.Notices = append(e.Notices, fmt.Sprintf("%s: %s", name, notice))
+	}
+	if len(e.Ledgers) == 0 {
+		err = cmp.Or(err, e.loadErr)
+	}
+	return e, err
+}
+
+// GiveUp passes over what List reports, unless that is more than most entries, and returns it. Without force it
+// refuses while a node or a region that may have a copy is out of reach.
+func (w *Losses) GiveUp(ctx context.Context, name names.Topic, force bool, most int64) (LossReport, error) {
+	r := w.registry
+	e, err := w.examine(ctx, name)
+	switch {
+	case err != nil:
+		return LossReport{}, err
+	case e.Entries > most:
+		return LossReport{}, fmt.Errorf("%w, because %d entries of %s have no sound copy by now: look again", ErrNotGivenUp, e.Entries, name)
+	case !force && e.Refusal() != nil:
+		return LossReport{}, e.Refusal()
+	}
+	waitsForNode := func(l LostLedger) bool { return len(l.UnreachableNodes) > 0 }
+	for round := 0; force && round < abandonRounds && (e.slot == nil || slices.ContainsFunc(e.Ledgers, waitsForNode)); round++ {
+		for _, l := range e.Ledgers {
+			if err := r.storage.AbandonCopies(ctx, l.Ledger); err != nil && !errors.Is(err, storage.ErrNoLedger) {
+				return LossReport{}, err
+			}
+		}
+		tasks.Sleep(ctx, firstRetry)
+		if e, err = w.examine(ctx, name); err != nil && e.loadErr == nil {
+			return LossReport{}, err
+		}
+	}
+	if e.slot == nil {
+		return LossReport{}, e.loadErr
+	}
+
+	log := e.slot.topic.Load().log
+	defer e.slot.entriesReplaced()
+	e.Entries = 0
+	for i, l := range e.Ledgers {
+		e.Ledgers[i].Loss, err = log.GiveUp(ctx, l.Loss)
+		if err == nil && l.isSchema() && e.Ledgers[i].Count > 0 {
+			err = r.schemas.GiveUp(ctx, name, l.Ledger, len(l.UnreachableRegions) > 0)
+		}
+		if err != nil {
+			return LossReport{}, fmt.Errorf("giving up entries of ledger %d of %s: %w", l.Ledger, name, err)
+		}
+		e.Entries += e.Ledgers[i].Count
+	}
+	if len(e.notices) > 0 {
+		if err := log.ClearNotices(ctx, e.notices); err != nil {
+			return LossReport{}, err
+		}
+	}
+	record, err := r.storage.LossRecord(ctx, name.LogName())
+	e.GivenUp = record.GivenUp
+	return e.LossReport, err
+}

@@ -1,0 +1,143 @@
+package main
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/geminga-mq/geminga/internal/ledgerlabel"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+type lossReport struct {
+	Entries int64
+	Ledgers []struct {
+		storage.Loss
+		ledgerlabel.Label
+		UnreachableRegions []string
+	}
+	Notices []string
+}
+
+func giveUpCommand() *cobra.Command {
+	var (
+		s                  ledgerSource
+		yes, force, dryRun bool
+	)
+	cmd := &cobra.Command{
+		Use:   "give-up TOPIC",
+		Short: "Pass over the entries of a topic that have no sound copy",
+		Long: `List the entries of a topic that have no sound copy, and pass over them for good: subscriptions, readers,
+compaction and other regions then go on without them. Whatever another region still holds is fetched first.
+The command refuses while a node or a region that may have a copy is out of reach, unless it is given --force.`,
+		Example: `  geminga ledgers give-up acme/shop/orders --dry-run
+  geminga ledgers give-up acme/shop/orders --yes`,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			topic, err := topicArgument(cmd, args)
+			if err != nil {
+				return err
+			}
+			path, err := pathOf("TOPIC", topic)
+			if err != nil {
+				return usageError{err}
+			}
+			ctx, out, route := cmd.Context(), cmd.OutOrStdout(), "admin/v2/"+path+"/lostEntries"
+			if err := s.node.probeAdmin(ctx); err != nil {
+				return err
+			}
+			var listed lossReport
+			var raw json.RawMessage
+			if err := s.node.fetch(ctx, route, &listed, &raw); err != nil {
+				return err
+			}
+			// With --json, standard output holds the result alone.
+			if s.json {
+				cmd.SetOut(cmd.ErrOrStderr())
+			}
+			if err := listed.print(cmd.OutOrStdout()); err != nil {
+				return err
+			}
+			if !dryRun && len(listed.Ledgers)+len(listed.Notices) > 0 {
+				if err := listed.agree(cmd, force, yes); err != nil {
+					return err
+				}
+				if err := s.node.admin(ctx, http.MethodPost, fmt.Sprintf("%s?force=%t&maxEntries=%d", route, force, listed.Entries), &raw); err != nil {
+					return err
+				}
+				var done lossReport
+				if err := json.Unmarshal(raw, &done); err != nil {
+					return err
+				}
+				done.printOutcome(cmd.OutOrStdout(), listed)
+			}
+			if s.json {
+				return writeJSON(out, raw)
+			}
+			return nil
+		},
+	}
+	s.register(cmd)
+	flags := cmd.Flags()
+	flags.BoolVarP(&yes, "yes", "y", false, "do not ask")
+	flags.BoolVar(&force, "force", false, "give up even what a node or a region that is out of reach may hold")
+	flags.BoolVar(&dryRun, "dry-run", false, "only list the entries")
+	return cmd
+}
+
+func (r lossReport) agree(cmd *cobra.Command, force, yes bool) error {
+	for _, l := range r.Ledgers {
+		if !force && len(l.UnreachableNodes)+len(l.UnreachableRegions) > 0 {
+			return errors.New("nothing was given up, because a sound copy may be out of reach; bring it back, or give --force")
+		}
+	}
+	if yes {
+		return nil
+	}
+	return confirm(cmd, "Give this up for good?")
+}
+
+func (r lossReport) print(out io.Writer) error {
+	if len(r.Ledgers) == 0 {
+		fmt.Fprintln(out, "Every entry has a sound copy, as far as it has been read; `geminga ledgers verify` reads them all.")
+	} else {
+		table := newColumns(out)
+		table.add("LEDGER", "COMPONENT", "TOPIC", "CURSOR", "COUNT", "ENTRIES WITH NO SOUND COPY")
+		for _, l := range r.Ledgers {
+			entries := rangesText(l.Entries)
+			if l.EndUnknown {
+				entries = cmp.Or(entries, "none known") + ", and its end is unknown"
+			}
+			table.add(l.Ledger, l.Component, shortTopic(l.Topic), cmp.Or(l.Cursor, "-"), l.Count, entries)
+		}
+		if err := table.Flush(); err != nil {
+			return err
+		}
+	}
+	for _, l := range r.Ledgers {
+		for _, node := range l.UnreachableNodes {
+			fmt.Fprintf(out, "Ledger %d may have a sound copy on node %s.\n", l.Ledger, printable(node))
+		}
+		for _, region := range l.UnreachableRegions {
+			fmt.Fprintf(out, "The entries of ledger %d may be in region %s.\n", l.Ledger, printable(region))
+		}
+	}
+	for _, notice := range r.Notices {
+		fmt.Fprintf(out, "%s.\n", printable(notice))
+	}
+	return nil
+}
+
+func (r lossReport) printOutcome(out io.Writer, listed lossReport) {
+	for _, notice := range r.Notices {
+		if !slices.Contains(listed.Notices, notice) {
+			fmt.Fprintf(out, "%s.\n", printable(notice))
+		}
+	}
+	fmt.Fprintf(out, "Gave up %s.\n", counted(r.Entries, "entry", "entries"))
+}

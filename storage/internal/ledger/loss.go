@@ -1,0 +1,244 @@
+package ledger
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/storage/internal/bookie"
+	"github.com/geminga-mq/geminga/storage/internal/volume"
+)
+
+const (
+	suspectsMethod = "bookie.suspects"
+
+	// These are keys of a ledger's metadata. The first says that it may have had confirmed entries beyond its
+	// recorded end, and the second that an operator has given up waiting for copies that were out of reach.
+	endUnknownKey = "geminga/endUnknown"
+	abandonedKey  = "geminga/copiesAbandoned"
+)
+
+// EndUnknown reports whether the ledger was closed where its copies end, though they had lost an unknown amount.
+func (l Ledger) EndUnknown() bool { return l.Metadata[endUnknownKey] != "" }
+
+func (l Ledger) marked(key string) Ledger {
+	metadata := map[string]string{key: "true"}
+	maps.Copy(metadata, l.Metadata)
+	l.Metadata = metadata
+	return l
+}
+
+// Loss is what a ledger's members lack between them.
+type Loss struct {
+	Ledger Ledger
+	// Entries are those that no member which answered can read.
+	Entries []volume.Range
+	// Headers has the start of some of them: see volume.Findings.
+	Headers map[int64][]byte
+	// Unreachable says, by node, why a member may have a copy all the same.
+	Unreachable map[string]string
+	// Unrecoverable says that the ledger is not closed, and that its end cannot be found without those members.
+	Unrecoverable bool
+
+	// present are the members that answered, with the disk that the ledger was written to.
+	present         []bookie.ID
+	intact, damaged []volume.Range
+	unsure          bool
+}
+
+// Run returns the end of the run of entries, from the given one, that are certain to have no sound copy.
+func (s Loss) Run(entry int64) (end int64, lost bool) {
+	r, found := holding(s.Entries, entry)
+	return r.End, found && len(s.Unreachable) == 0
+}
+
+func holding(ranges []volume.Range, entry int64) (volume.Range, bool) {
+	if i := slices.IndexFunc(ranges, func(r volume.Range) bool { return r.First <= entry && entry < r.End }); i >= 0 {
+		return ranges[i], true
+	}
+	return volume.Range{}, false
+}
+
+// Loss asks every member of a ledger. It reads no entries, so it knows only of damage that has been come upon.
+func (c *Client) Loss(ctx context.Context, id int64) (Loss, error) {
+	l, err := c.Get(ctx, id)
+	if err != nil {
+		return Loss{}, err
+	}
+	return c.lossOf(ctx, l), ctx.Err()
+}
+
+func (c *Client) lossOf(ctx context.Context, l Ledger) Loss {
+	s := Loss{Ledger: l, Headers: map[int64][]byte{}, Unreachable: map[string]string{}}
+	var copies []Copy
+	var emptied []string
+	for _, member := range l.Members {
+		answer, err := c.inquire(ctx, member.Node(), inquiry{Bookie: member, Ledger: l.ID, Findings: true})
+		f := answer.Findings
+		switch {
+		case err != nil:
+			s.Unreachable[member.Node()] = err.Error()
+			continue
+		case answer.Emptied:
+			emptied = append(emptied, member.Node())
+			continue
+		case f == nil:
+			f = &volume.Findings{Account: answer.Account, Pending: "it runs a release that cannot tell what it has lost"}
+		}
+		if f.Pending != "" && l.Metadata[abandonedKey] == "" {
+			s.Unreachable[member.Node()] = f.Pending
+		}
+		maps.Copy(s.Headers, f.Headers)
+		s.present, copies = append(s.present, member), append(copies, Copy{Account: f.Account})
+		s.intact, s.damaged, s.unsure = append(s.intact, f.Intact...), append(s.damaged, f.Damaged...), s.unsure || f.Unsure
+	}
+	s.Entries = Lacking(l.Extent(copies).Entries, s.intact)
+	tooFew := l.State != Closed && len(s.present) < max(l.vetoes(), l.AckQuorum)
+	if tooFew || len(s.present) == 0 {
+		// The disk may only have been left unmounted.
+		for _, node := range emptied {
+			s.Unreachable[node] = "it has been started with another disk"
+		}
+	}
+	s.Unrecoverable = tooFew || l.State != Closed && len(s.Unreachable) > 0 && (s.unsure || l.State == Recovering)
+	return s
+}
+
+// closePastDamage finds a ledger's end as findEnd does, and goes on past entries of which every copy is damaged.
+// Those may have been confirmed, so they stay part of the ledger.
+func (c *Client) closePastDamage(ctx context.Context, l Ledger) (Ledger, error) {
+	for from := (Point{}); ; {
+		end, err := await(ctx, func(done func(Point, error)) { findEnd(c.bookies, l, from, done) })
+		stuck, undecidable := errors.AsType[*undecided](err)
+		if !undecidable {
+			return l.ClosedAt(end), err
+		}
+		s, at := c.lossOf(ctx, l), stuck.at
+		_, readable := holding(s.intact, at.Entries)
+		damaged, written := holding(s.damaged, at.Entries)
+		if len(s.Unreachable) > 0 || readable || !written && !s.unsure {
+			return l, err
+		}
+		next := damaged.End
+		for _, r := range slices.Concat(s.intact, s.damaged) {
+			if r.First > at.Entries && (next == 0 || r.First < next) {
+				next = r.First
+			}
+		}
+		if next == 0 {
+			return l.marked(endUnknownKey).ClosedAt(at), nil
+		}
+		// The size of what is lost can only be estimated.
+		from = Point{Entries: next, Bytes: at.Bytes + (next-at.Entries)*(at.Bytes/max(at.Entries, 1))}
+	}
+}
+
+// Replace stores entries in the place of lost ones, on every member that answered.
+func (c *Client) Replace(ctx context.Context, s Loss, first int64, entries [][]byte) error {
+	if len(s.present) == 0 {
+		return fmt.Errorf("no bookie of ledger %d is within reach", s.Ledger.ID)
+	}
+	batch := volume.Batch{Ledger: s.Ledger.ID, First: first, Entries: entries, Urgent: true}
+	for _, member := range s.present {
+		if _, err := await(ctx, func(done func(struct{}, error)) {
+			c.bookies.Restore(member, batch, func(err error) { done(struct{}{}, err) })
+		}); err != nil {
+			return fmt.Errorf("writing to ledger %d on node %s: %w", s.Ledger.ID, member.Node(), err)
+		}
+	}
+	return nil
+}
+
+// AbandonCopies stops waiting for a ledger's members that are out of reach, so that what only they hold counts as
+// lost. They leave the record, and so are not read if they return.
+func (c *Client) AbandonCopies(ctx context.Context, id int64) error {
+	s, err := c.Loss(ctx, id)
+	if err != nil || len(s.Unreachable) == 0 {
+		return err
+	}
+	l, left := s.Ledger.marked(abandonedKey), len(s.Ledger.Members)-len(s.present)
+	if l.State != Closed {
+		l.State = Recovering
+		if left >= l.AckQuorum {
+			l = l.marked(endUnknownKey)
+		}
+	}
+	l.Members, l.AckQuorum = s.present, max(l.AckQuorum-left, 1)
+	if len(l.Members) == 0 {
+		bookies := c.roster.survey().bookies
+		i := slices.IndexFunc(bookies, condition.fit)
+		if i < 0 {
+			return fmt.Errorf("no bookie can take ledger %d over", id)
+		}
+		l.Members = []bookie.ID{bookies[i].ID}
+	}
+	l.Metadata = c.roster.withPlacement(l)
+	_, err = c.node.Store().Commit(ctx, l.Save())
+	return err
+}
+
+// Suspects returns the ledgers that may have entries with no sound copy. It makes one call to each bookie.
+func (c *Client) Suspects(ctx context.Context) []int64 {
+	var mu sync.Mutex
+	suspects, listed := map[int64]bool{}, map[bookie.ID]bool{}
+	bookies := c.roster.survey().bookies
+	tasks.Each(bookies, len(bookies), func(b condition) {
+		var answer statement
+		if !b.down {
+			// One that does not answer shows in the shortfall.
+			if reply, err := await(ctx, func(done func([]byte, error)) { c.node.Send(b.ID.Node(), suspectsMethod, nil, done) }); err == nil {
+				_ = auditFormat.Unmarshal(reply, &answer)
+			}
+		}
+		mu.Lock()
+		defer mu.Unlock()
+		listed[b.ID] = true
+		for _, id := range answer.Ledgers {
+			suspects[id] = true
+		}
+	})
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for id, l := range c.known {
+		gone := 0
+		for _, member := range l.Members {
+			if !listed[member] {
+				gone++
+			}
+		}
+		if gone >= l.AckQuorum || l.State == Recovering {
+			suspects[id] = true
+		}
+	}
+	return slices.Sorted(maps.Keys(suspects))
+}
+
+func (l *Local) answerSuspects(c *Client) {
+	c.node.Handle(suspectsMethod, func(_ []byte, reply func(error, ...[]byte)) {
+		l.offload(func() { reply(nil, auditFormat.Marshal(statement{Ledgers: l.suspects(c)})) })
+	})
+}
+
+// suspects leaves out the closed ledgers that this bookie has whole, whatever it may have lost beyond their ends.
+func (l *Local) suspects(c *Client) (ids []int64) {
+	damaged, doubted := l.disk.Suspects()
+	slices.Sort(damaged)
+	var records []Ledger
+	c.mu.Lock()
+	for id, record := range c.known {
+		if _, listed := slices.BinarySearch(damaged, id); (listed || id <= doubted) && slices.Contains(record.Members, l.ID) {
+			records = append(records, record)
+		}
+	}
+	c.mu.Unlock()
+	for _, record := range records {
+		if record.State != Closed || len(lacking(l.disk.Holding(record.ID).Ranges, record.Entries)) > 0 {
+			ids = append(ids, record.ID)
+		}
+	}
+	return ids
+}

@@ -1,0 +1,230 @@
+package volume
+
+import (
+	"bufio"
+	"bytes"
+	"cmp"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"maps"
+	"os"
+	"slices"
+	"time"
+)
+
+const (
+	// salvageInterval spaces the searches of one volume, each of which reads all of it.
+	salvageInterval = time.Minute
+	// maxHeaders bounds those that are kept of one share.
+	maxHeaders = 4096
+)
+
+// salvaging is what has been done about a volume's damaged packs. Store.salvageMu guards it.
+type salvaging struct {
+	salvagedAt time.Time
+	salvageErr error
+}
+
+// Findings is all that a store can say of a ledger that may have lost entries.
+type Findings struct {
+	Account
+	// Unsure says that entries may have been lost beyond those known to be damaged.
+	Unsure bool
+	// Headers has, for some damaged entries, the part before their own checksum, which is proved sound.
+	Headers map[int64][]byte
+	// Pending says why entries that cannot be read now may be readable later.
+	Pending string
+}
+
+// Findings first salvages what it can, if that has not been tried since the store was opened.
+func (s *Store) Findings(ledger int64) Findings {
+	var f Findings
+	s.mu.RLock()
+	var damaged []*volume
+	for _, sh := range s.ledgers[ledger] {
+		if len(sh.damaged) > 0 && len(sh.damaged.without(s.intact(ledger))) > 0 {
+			damaged = append(damaged, sh.volume)
+		}
+	}
+	s.mu.RUnlock()
+	for _, v := range damaged {
+		if err := s.salvage(v, false); err != nil {
+			f.Pending = fmt.Sprintf("its sound entries have yet to be salvaged: %v", err)
+		}
+	}
+
+	f.Account, f.Headers = s.Account(ledger), map[int64][]byte{}
+	s.mu.RLock()
+	f.Unsure = s.doubted(ledger)
+	var unopened []string
+	for _, v := range s.volumes {
+		sh := v.shares[ledger]
+		if v.state == unrecovered && sh != nil || v.state == anonymous && s.doubted(ledger) {
+			unopened = append(unopened, v.dir)
+		}
+		if sh != nil {
+			f.Unsure = f.Unsure || sh.unsure
+			maps.Copy(f.Headers, sh.headers)
+		}
+	}
+	s.mu.RUnlock()
+	if i := slices.IndexFunc(unopened, exists); i >= 0 {
+		f.Pending = fmt.Sprintf("its volume %s cannot be opened", unopened[i])
+	}
+	return f
+}
+
+// Suspects returns the ledgers that the store has lost entries of, or may have. So may any up to doubted.
+func (s *Store) Suspects() (ledgers []int64, doubted int64) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	for ledger, shares := range s.ledgers {
+		if slices.ContainsFunc(shares, func(sh *share) bool {
+			return sh.unsure || len(sh.damaged) > 0 && len(sh.damaged.without(s.intact(ledger))) > 0
+		}) {
+			ledgers = append(ledgers, ledger)
+		}
+	}
+	return ledgers, s.inventory.doubted.Load()
+}
+
+// salvage writes again the sound entries of a volume's damaged packs. Fresh says that a read has just met one.
+// Badger returns nothing of such a pack, so they are looked for in its value logs.
+func (s *Store) salvage(v *volume, fresh bool) error {
+	if s.checksumAt == nil {
+		return nil
+	}
+	s.salvageMu.Lock()
+	defer s.salvageMu.Unlock()
+	if tried := !v.salvagedAt.IsZero(); tried && (time.Since(v.salvagedAt) < salvageInterval || !fresh && v.salvageErr == nil) {
+		return v.salvageErr
+	}
+	paths, err := filesWithSuffix(v.dir, valueLogSuffix)
+	if errors.Is(err, os.ErrNotExist) {
+		err = nil
+	}
+	for _, path := range paths {
+		err = cmp.Or(err, eachBrokenRecord(path, func(value []byte) error { return s.salvagePack(v, value) }))
+	}
+	v.salvagedAt, v.salvageErr = time.Now(), err
+	return err
+}
+
+func (s *Store) salvagePack(v *volume, value []byte) error {
+	k, entries, broken, ok := provePack(value, s.checksumAt)
+	if !ok {
+		return nil
+	}
+	wanted := ranges{k.Range}
+	s.mu.Lock()
+	own := v.shares[k.ledger]
+	if own == nil || len(wanted.without(own.written)) > 0 {
+		s.mu.Unlock()
+		return nil // dropped, or never acknowledged
+	}
+	for entry, header := range broken {
+		if own.headers == nil {
+			own.headers = map[int64][]byte{}
+		}
+		if len(own.headers) < maxHeaders {
+			own.headers[entry] = bytes.Clone(header)
+		}
+		wanted = wanted.without(ranges{{entry, entry + 1}})
+	}
+	for _, sh := range s.ledgers[k.ledger] {
+		if sh != own {
+			wanted = wanted.without(sh.intact())
+		}
+	}
+	s.mu.Unlock()
+
+	for _, r := range wanted {
+		done := make(chan error, 1)
+		batch := Batch{Ledger: k.ledger, First: r.First, Entries: entries[r.First-k.First : r.End-k.First], Confirmed: k.confirmed, Urgent: true}
+		s.Append(batch, func(err error) { done <- err })
+		select {
+		case err := <-done:
+			if err != nil {
+				return err
+			}
+		case <-s.stop:
+			return ErrClosed
+		}
+	}
+	return nil
+}
+
+// provePack reports whether all the damage to a pack lies under checksums that its entries have of their own.
+// If so, broken has the header of each entry that fails its own, and the other entries are sound.
+//
+// A CRC is linear. The difference between what an entry's checksum is and what it should be is also what its
+// damage has done to the pack's checksum at that point. With that taken out, the pack's checksum covers the rest.
+func provePack(value []byte, checksumAt func(entry []byte) int) (k packKey, entries [][]byte, broken map[int64][]byte, ok bool) {
+	if len(value) < packHeaderSize || value[0] != formatVersion {
+		return k, nil, nil, false
+	}
+	k, _ = parseKey(keyOf(value))
+	dataAt := packHeaderSize + lengthSize*int(k.End-k.First)
+	if dataAt > len(value) || k.First < 0 {
+		return k, nil, nil, false
+	}
+	sum, rest := crc32.Checksum(value[5:dataAt], castagnoli), value[dataAt:]
+	// The damage may instead be to the entries' checksums themselves, and resealed is the pack's with those made anew.
+	resealed, repairs := sum, map[int64][]byte{}
+	broken = map[int64][]byte{}
+	for id := k.First; id < k.End; id++ {
+		size := int64(binary.BigEndian.Uint32(value[packHeaderSize+lengthSize*int(id-k.First):]))
+		if size > int64(len(rest)) {
+			return k, nil, nil, false
+		}
+		entry := rest[:size]
+		entries, rest, sum = append(entries, entry), rest[size:], crc32.Update(sum, castagnoli, entry)
+		if at := checksumAt(entry); at >= 0 && at+checksumSize <= len(entry) {
+			actual := crc32.Checksum(entry[at+checksumSize:], castagnoli)
+			if difference := actual ^ binary.BigEndian.Uint32(entry[at:]); difference != 0 {
+				sum, broken[id], entry = sum^difference, entry[:at], bytes.Clone(entry)
+				binary.BigEndian.PutUint32(entry[at:], actual)
+				repairs[id] = entry
+			}
+		}
+		resealed = crc32.Update(resealed, castagnoli, entry)
+	}
+	stored := binary.BigEndian.Uint32(value[1:])
+	if len(rest) == 0 && resealed == stored {
+		for id, entry := range repairs {
+			entries[id-k.First] = entry
+		}
+		return k, entries, nil, true
+	}
+	return k, entries, broken, len(rest) == 0 && sum == stored
+}
+
+// eachBrokenRecord visits the values of a log's records that fail their checksum. It goes from one record to the
+// next by their lengths, and never searches, since a message may hold bytes that pass for a record.
+func eachBrokenRecord(path string, visit func(value []byte) error) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil // a log that cannot be read has nothing to salvage
+	}
+	defer func() { _ = file.Close() }()
+	reader := bufio.NewReaderSize(file, 256<<10)
+	_, _ = reader.Discard(logHeaderSize) // if it is shorter, no record follows
+	for buffer := new(bytes.Buffer); ; buffer.Reset() {
+		header, _ := reader.Peek(maxRecordHeader)
+		_, valueAt, sumAt, ok := parseRecordHeader(header)
+		if !ok {
+			return nil
+		}
+		if _, err := io.CopyN(buffer, reader, int64(sumAt+checksumSize)); err != nil {
+			return nil
+		}
+		if record := buffer.Bytes(); binary.BigEndian.Uint32(record[sumAt:]) != crc32.Checksum(record[:sumAt], castagnoli) {
+			if err := visit(bytes.Clone(record[valueAt:sumAt])); err != nil {
+				return err
+			}
+		}
+	}
+}

@@ -1,0 +1,201 @@
+package storage
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/storage/internal/ledger"
+)
+
+const (
+	lossesPrefix = "losses/"
+	maxNotices   = 32
+	lossesAtOnce = 16
+)
+
+var lossesFormat = stored.Format{Name: "record of a log's losses", Version: 1}
+
+// Loss is the entries of one ledger that no bookie within reach can read.
+type Loss struct {
+	Ledger   int64             `json:"ledger"`
+	Metadata map[string]string `json:"-"`
+	Entries  []EntryRange      `json:"entries"`
+	Count    int64             `json:"count"`
+	// UnreachableNodes says of each node that may have a copy all the same why it cannot be asked.
+	UnreachableNodes []string `json:"unreachableNodes"`
+	// EndUnknown says that the ledger cannot be closed without those nodes, so its log does not open.
+	EndUnknown bool `json:"endUnknown,omitempty"`
+}
+
+func describeLoss(s ledger.Loss) (loss Loss, lacks bool) {
+	loss = Loss{Ledger: s.Ledger.ID, Metadata: s.Ledger.Metadata, Entries: []EntryRange{}, UnreachableNodes: []string{}, EndUnknown: s.Unrecoverable}
+	for _, r := range s.Entries {
+		loss.Entries, loss.Count = append(loss.Entries, EntryRange{r.First, r.End - 1}), loss.Count+r.End-r.First
+	}
+	for _, node := range slices.Sorted(maps.Keys(s.Unreachable)) {
+		loss.UnreachableNodes = append(loss.UnreachableNodes, node+" ("+s.Unreachable[node]+")")
+	}
+	return loss, loss.Count > 0 || loss.EndUnknown
+}
+
+// Losses returns those that the region's bookies have come upon. With none, it costs one call to each.
+func (s *Service) Losses(ctx context.Context) ([]Loss, error) {
+	return s.LossesIn(ctx, s.ledgers.Suspects(ctx))
+}
+
+// LossesIn asks the members of some ledgers.
+func (s *Service) LossesIn(ctx context.Context, ledgers []int64) (losses []Loss, failure error) {
+	var mu sync.Mutex
+	found := map[int64]Loss{}
+	tasks.Each(ledgers, lossesAtOnce, func(id int64) {
+		answer, err := s.ledgers.Loss(ctx, id)
+		mu.Lock()
+		defer mu.Unlock()
+		if err != nil && !errors.Is(err, ErrNoLedger) {
+			failure = err
+		} else if loss, lacks := describeLoss(answer); lacks {
+			found[id] = loss
+		}
+	})
+	for _, id := range slices.Sorted(maps.Keys(found)) {
+		losses = append(losses, found[id])
+	}
+	return losses, failure
+}
+
+// LedgersOf returns the ledgers of a log, whether or not it can be opened.
+func (s *Service) LedgersOf(ctx context.Context, name string) (ledgers []int64, err error) {
+	parts, err := s.node.Store().List(ctx, (&records{name: name}).partKey(""))
+	for i := 0; i < len(parts) && err == nil; i++ {
+		var ids []int64
+		ids, err = referredBy(parts[i])
+		ledgers = append(ledgers, ids...)
+	}
+	return ledgers, err
+}
+
+// AbandonCopies stops waiting for the members of a ledger that are out of reach. What only they hold is then lost.
+func (s *Service) AbandonCopies(ctx context.Context, id int64) error {
+	return s.ledgers.AbandonCopies(ctx, id)
+}
+
+// ReplaceDocument stores a document of a shelf again, if no sound copy of it is left.
+func (s *Service) ReplaceDocument(ctx context.Context, id int64, document []byte) error {
+	loss, err := s.ledgers.Loss(ctx, id)
+	if err != nil || len(loss.Entries) == 0 {
+		return err
+	}
+	return s.ledgers.Replace(ctx, loss, 0, [][]byte{document})
+}
+
+// LostRun returns the end of the run of entries, from an index on, that are certain to have no sound copy in this region.
+func (l *Log) LostRun(ctx context.Context, index int64) (end int64, lost bool) {
+	l.mu.Lock()
+	if index < l.chain.first || index >= l.chain.end {
+		l.mu.Unlock()
+		return 0, false
+	}
+	s := *l.chain.holding(index)
+	l.mu.Unlock()
+	loss, _ := l.service.ledgers.Loss(ctx, s.Ledger) // then nothing is certain
+	end, lost = loss.Run(index - s.Start)
+	return min(s.Start+end, s.end()), lost
+}
+
+// LossRecord is what a log has lost for good.
+type LossRecord struct {
+	// Created tells the log from an earlier one of its name, which a release that keeps no such record has deleted.
+	Created int64 `json:"created"`
+	// GivenUp counts the entries that an operator has given up.
+	GivenUp int64 `json:"givenUp,omitempty"`
+	// Notices tell of losses that the log has gone on without, until an operator has seen them.
+	Notices []string `json:"notices,omitempty"`
+	// LastLedger and LastEntries are what was last given up, so that an attempt which is repeated counts once.
+	LastLedger  int64        `json:"lastLedger,omitempty"`
+	LastEntries []EntryRange `json:"lastEntries,omitempty"`
+}
+
+// LossRecord returns that of a log, or ErrNoLog.
+func (s *Service) LossRecord(ctx context.Context, name string) (LossRecord, error) {
+	r := &records{store: s.node.Store(), name: name}
+	found, err := r.load(ctx)
+	if err == nil && !found {
+		err = ErrNoLog
+	}
+	if err != nil {
+		return LossRecord{}, err
+	}
+	record, err := r.store.Get(ctx, lossesPrefix+name)
+	var losses LossRecord
+	if err == nil && record.Revision != 0 {
+		err = lossesFormat.Unmarshal(record.Value, &losses)
+	}
+	if losses.Created != r.head.Created {
+		losses = LossRecord{Created: r.head.Created}
+	}
+	return losses, err
+}
+
+// FollowLossRecords passes each log's record to seen, returns, and then passes each change until stop.
+// That of a deleted log is zero.
+func (s *Service) FollowLossRecords(ctx context.Context, seen func(log string, record LossRecord)) (stop func(), err error) {
+	return s.node.Store().Follow(ctx, lossesPrefix, func(record cluster.Record) {
+		var losses LossRecord
+		if record.Value != nil {
+			if err := lossesFormat.Unmarshal(record.Value, &losses); err != nil {
+				losses.Notices = []string{err.Error()}
+			}
+		}
+		seen(strings.TrimPrefix(record.Key, lossesPrefix), losses)
+	})
+}
+
+// editLossRecord is called while the log is being opened, or under l.housekeeping.
+func (l *Log) editLossRecord(ctx context.Context, edit func(*LossRecord)) error {
+	losses, err := l.service.LossRecord(ctx, l.records.name)
+	if err != nil {
+		return err
+	}
+	edit(&losses)
+	_, err = l.records.commit(ctx, cluster.Change{Puts: []cluster.Record{{Key: lossesPrefix + l.records.name, Value: lossesFormat.Marshal(losses)}}})
+	return err
+}
+
+func (l *Log) addNotice(ctx context.Context, notice string) error {
+	l.service.logger.Error("a log has lost data", "log", l.records.name, "loss", notice)
+	return l.editLossRecord(ctx, func(r *LossRecord) {
+		if !slices.Contains(r.Notices, notice) {
+			r.Notices = append(r.Notices[max(len(r.Notices)+1-maxNotices, 0):], notice)
+		}
+	})
+}
+
+// ClearNotices records that an operator has seen them.
+func (l *Log) ClearNotices(ctx context.Context, seen []string) error {
+	return l.whileOpen(ctx, func(ctx context.Context) error {
+		return l.editLossRecord(ctx, func(r *LossRecord) {
+			r.Notices = slices.DeleteFunc(r.Notices, func(notice string) bool { return slices.Contains(seen, notice) })
+		})
+	})
+}
+
+// messageMagic starts a message, and is followed by the CRC-32C of the rest.
+const messageMagic = 0x0e01
+
+// checksumAt finds the producer's checksum in an entry of a log or of a compacted ledger, or returns -1.
+func checksumAt(raw []byte) int {
+	for _, decode := range []func([]byte) (Entry, error){decodeEntry, decodeSurvivor} {
+		if e, err := decode(raw); err == nil && e.Kind == Message && len(e.Data) > 2 && binary.BigEndian.Uint16(e.Data) == messageMagic {
+			return len(raw) - len(e.Data) + 2
+		}
+	}
+	return -1
+}

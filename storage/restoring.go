@@ -1,0 +1,353 @@
+package storage
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"sort"
+
+	"github.com/geminga-mq/geminga/storage/internal/ledger"
+	"github.com/geminga-mq/geminga/storage/internal/volume"
+)
+
+// restoreEntries is how many lost entries are dealt with at a time.
+const restoreEntries = 1024
+
+// Fetch returns, in order and as this log would store them, some of an origin's entries from one number to
+// another. It returns none if none is to be had.
+type Fetch func(ctx context.Context, origin Origin, first, last uint64) []Entry
+
+// lostEntry is what is known of an entry that has no sound copy.
+type lostEntry struct {
+	// id is its place in its ledger.
+	id int64
+	// Entry has no Data. Unless headerSound, it has only its index and perhaps its number.
+	Entry
+	headerSound bool
+}
+
+// restorer puts entries in the place of those that one ledger of a log has lost.
+type restorer struct {
+	log  *Log
+	loss ledger.Loss
+	// One of these is set, unless the ledger holds no messages of the log.
+	segment   *segment
+	compacted *compacted
+}
+
+func (l *Log) newRestorer(ctx context.Context, id int64) (*restorer, error) {
+	loss, err := l.service.ledgers.Loss(ctx, id)
+	r := &restorer{log: l, loss: loss}
+	if c := l.compacted.Load(); c != nil && c.Ledger == id {
+		r.compacted = c
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if i := slices.IndexFunc(l.chain.segments, func(s *segment) bool { return s.Ledger == id }); i >= 0 {
+		r.segment = new(*l.chain.segments[i])
+	}
+	return r, err
+}
+
+// Restore stores again, under their own ids, those lost entries of a ledger that memory, the log or fetch can give.
+func (l *Log) Restore(ctx context.Context, id int64, fetch Fetch) (restored int64, err error) {
+	l.restoring.Lock()
+	defer l.restoring.Unlock()
+	r, err := l.newRestorer(ctx, id)
+	if err != nil || len(r.loss.Entries) == 0 {
+		return 0, err
+	}
+	if name, isJournal := r.loss.Ledger.Metadata["pulsar/cursor"]; isJournal {
+		return 0, l.whileOpen(ctx, func(ctx context.Context) error { return l.rewriteJournal(ctx, name) })
+	}
+	if err := r.restoreDirectory(ctx); err != nil {
+		return 0, err
+	}
+	err = r.each(func(lost []lostEntry) error {
+		found := r.find(ctx, lost, fetch)
+		if err := r.write(ctx, found); err != nil {
+			return err
+		}
+		restored += int64(len(found))
+		return ctx.Err()
+	})
+	return restored, err
+}
+
+// GiveUp counts the lost entries of a ledger, and puts in their place entries that nobody is given. To a
+// peer, those are numbers that this region cannot give it. Of a ledger that is not the log's, it only counts.
+// Entries that were lost after the listing stay, since no other region has been asked for them.
+func (l *Log) GiveUp(ctx context.Context, listed Loss) (Loss, error) {
+	l.restoring.Lock()
+	defer l.restoring.Unlock()
+	id := listed.Ledger
+	r, err := l.newRestorer(ctx, id)
+	r.loss.Entries = slices.DeleteFunc(r.loss.Entries, func(now volume.Range) bool { return !covers(listed.Entries, EntryRange{now.First, now.End - 1}) })
+	loss, lacks := describeLoss(r.loss)
+	if err != nil || !lacks {
+		return loss, err
+	}
+	if len(loss.UnreachableNodes) > 0 {
+		return loss, errors.New("a node that may have a copy is out of reach")
+	}
+	if c := r.compacted; c != nil && c.directoryLost {
+		loss.Count = r.loss.Ledger.Entries
+	}
+	err = l.whileOpen(ctx, func(ctx context.Context) error {
+		return l.editLossRecord(ctx, func(record *LossRecord) {
+			repeated := record.LastLedger == id && !slices.ContainsFunc(loss.Entries, func(now EntryRange) bool { return !covers(record.LastEntries, now) })
+			if !repeated {
+				record.GivenUp += loss.Count
+			}
+			record.LastLedger, record.LastEntries = id, loss.Entries[:min(len(loss.Entries), restoreEntries)]
+		})
+	})
+	if err != nil {
+		return loss, err
+	}
+	l.service.logger.Warn("giving up entries that have no sound copy", "log", l.records.name, "ledger", id, "entries", loss.Entries)
+	if c := r.compacted; c != nil && c.directoryLost {
+		return loss, l.DropCompacted()
+	}
+	err = r.each(func(lost []lostEntry) error {
+		r.blank(ctx, lost)
+		return r.write(ctx, lost)
+	})
+	if err == nil && r.segment != nil {
+		err = l.whileOpen(ctx, l.rewriteSnapshot)
+	}
+	return loss, err
+}
+
+func covers(ranges []EntryRange, r EntryRange) bool {
+	return slices.ContainsFunc(ranges, func(outer EntryRange) bool { return outer[0] <= r[0] && r[1] <= outer[1] })
+}
+
+// each passes the lost messages to work, some at a time.
+func (r *restorer) each(work func([]lostEntry) error) error {
+	var count int64
+	if r.segment != nil {
+		count = r.segment.Entries
+	} else if r.compacted != nil {
+		count = r.compacted.Entries
+	}
+	for _, run := range r.loss.Entries {
+		for first, end := run.First, min(run.End, count); first < end; first += restoreEntries {
+			if err := work(r.describe(first, min(first+restoreEntries, end))); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (r *restorer) describe(first, end int64) (lost []lostEntry) {
+	l := r.log
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for id := first; id < end; id++ {
+		decode, index := decodeEntry, id
+		if r.compacted != nil {
+			decode, index = decodeSurvivor, r.compacted.nth(id)
+		} else {
+			index += r.segment.Start
+		}
+		e, err := decode(r.loss.Headers[id])
+		if err != nil {
+			e = Entry{}
+			if index >= l.chain.first {
+				e.Origin, e.Sequence = l.summary.numbering.numberAt(index)
+			}
+			e.Local = e.Sequence == 0
+		}
+		e.Index, e.Data = index, nil
+		lost = append(lost, lostEntry{id: id, Entry: e, headerSound: err == nil})
+	}
+	return lost
+}
+
+// find returns those of some lost entries that it could give their content back.
+func (r *restorer) find(ctx context.Context, lost []lostEntry, fetch Fetch) (found []lostEntry) {
+	take := func(e lostEntry, original Entry) {
+		// What compaction had left of a batch cannot be told from the batch.
+		if r.compacted != nil && (e.Surviving != nil || !e.headerSound && original.Count > 1) {
+			return
+		}
+		if original.Index = e.Index; e.headerSound && original.Kind == e.Kind {
+			e.Data = original.Data
+		} else {
+			e.Entry = original
+		}
+		found = append(found, e)
+	}
+	wanted := map[Origin][]lostEntry{}
+	for _, e := range lost {
+		if r.compacted != nil {
+			if entries, _ := r.log.Read(ctx, e.Index, 1, 1); len(entries) > 0 && entries[0].Index == e.Index && entries[0].Kind == Message {
+				take(e, entries[0])
+				continue
+			}
+		}
+		if !e.Local {
+			wanted[e.Origin] = append(wanted[e.Origin], e)
+		}
+	}
+	for origin, rest := range wanted {
+		for len(rest) > 0 {
+			before := len(rest)
+			for _, fetched := range fetch(ctx, origin, rest[0].Sequence, rest[len(rest)-1].Sequence) {
+				for ; len(rest) > 0 && rest[0].Sequence <= fetched.Sequence; rest = rest[1:] {
+					if rest[0].Sequence == fetched.Sequence {
+						take(rest[0], fetched)
+					}
+				}
+			}
+			if len(rest) == before {
+				break
+			}
+		}
+	}
+	slices.SortFunc(found, func(a, b lostEntry) int { return cmp.Compare(a.id, b.id) })
+	return found
+}
+
+// blank turns consecutive lost entries into ones that only keep their place, and their number.
+func (r *restorer) blank(ctx context.Context, lost []lostEntry) {
+	// Searches by time take the log's own entries to be in order, so a time that is unknown must not be too early.
+	l, time := r.log, int64(0)
+	if r.segment != nil {
+		time = r.segment.Written
+	}
+	if before, _ := l.Read(ctx, lost[0].Index-1, 1, 1); len(before) > 0 && (before[0].Local || before[0].Origin == l.Origin()) {
+		time = before[0].Time
+	}
+	for i, e := range lost {
+		blank := Entry{Index: e.Index, Kind: Stub, Local: true, Time: cmp.Or(e.Time, time)}
+		if !e.Local {
+			blank.Kind, blank.Local, blank.Origin, blank.GapStart, blank.Sequence = Gap, false, e.Origin, e.Sequence, e.Sequence
+		}
+		lost[i].Entry = blank
+	}
+}
+
+// write stores entries, which are in order, and tells the cursors of those that are no messages.
+func (r *restorer) write(ctx context.Context, entries []lostEntry) error {
+	l := r.log
+	for len(entries) > 0 {
+		var raw [][]byte
+		for size := 0; len(raw) < len(entries) && size < replayBytes && entries[len(raw)].id == entries[0].id+int64(len(raw)); {
+			e := &entries[len(raw)].Entry
+			if size += len(e.Data); r.compacted != nil {
+				raw = append(raw, encodeSurvivor(e))
+			} else {
+				raw = append(raw, e.encode())
+			}
+		}
+		if err := l.service.ledgers.Replace(ctx, r.loss, entries[0].id, raw); err != nil {
+			return err
+		}
+		if r.segment != nil {
+			l.hide(entries[:len(raw)])
+		}
+		entries = entries[len(raw):]
+	}
+	return nil
+}
+
+func (l *Log) hide(entries []lostEntry) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for i := range entries {
+		e := &entries[i].Entry
+		if e.Kind == Message {
+			continue
+		}
+		l.summary.hidden.Add(uint64(e.Index))
+		if e.Kind == Gap {
+			l.summary.passOver(e.Origin, e.Sequence, l.origin)
+		}
+		for _, c := range l.cursors {
+			c.arrived(e)
+		}
+	}
+}
+
+// restoreDirectory writes again the directory of a compacted ledger, which was read before it was damaged.
+func (r *restorer) restoreDirectory(ctx context.Context) error {
+	c := r.compacted
+	if c == nil || c.directoryLost || r.loss.Entries[len(r.loss.Entries)-1].End <= c.Entries {
+		return nil
+	}
+	pieces := slices.Collect(slices.Chunk(c.directory(), pieceSize))
+	return r.log.service.ledgers.Replace(ctx, r.loss, c.Entries, pieces)
+}
+
+// rewriteJournal saves afresh, from memory, the state whose ledgers go by a name.
+func (l *Log) rewriteJournal(ctx context.Context, name string) (err error) {
+	switch name {
+	case snapshotCursor:
+		err = l.rewriteSnapshot(ctx)
+	case farewellsCursor:
+		l.farewells.mu.Lock()
+		err = l.farewells.journal.park(ctx, l.farewells.data)
+		l.farewells.mu.Unlock()
+	}
+	l.mu.Lock()
+	c := l.cursors[name]
+	l.mu.Unlock()
+	if err != nil || c == nil {
+		return err
+	}
+	c.saving.Lock()
+	defer c.saving.Unlock()
+	return c.saveWhole(ctx, (*journal).park)
+}
+
+// rewriteSnapshot is saveSnapshot, whether or not the log has grown.
+func (l *Log) rewriteSnapshot(ctx context.Context) error {
+	l.mu.Lock()
+	l.snapshotEnd = -1
+	l.mu.Unlock()
+	return l.saveSnapshot(ctx)
+}
+
+// whileOpen runs work under l.housekeeping, unless the log is being closed or deleted.
+func (l *Log) whileOpen(ctx context.Context, work func(context.Context) error) error {
+	return l.run(ctx, func(ctx context.Context) error {
+		l.housekeeping.Lock()
+		defer l.housekeeping.Unlock()
+		l.mu.Lock()
+		err := l.err
+		l.mu.Unlock()
+		if err != nil {
+			return err
+		}
+		return work(ctx)
+	})
+}
+
+// numberAt returns the number of the entry at an index, or 0 if it has none.
+func (n numbering) numberAt(index int64) (Origin, uint64) {
+	for i := range n {
+		_, next := n[i].around(index)
+		if last, _ := n[i].around(index + 1); last == next {
+			return n[i].origin, last
+		}
+	}
+	return Origin{}, 0
+}
+
+// IndexAfter returns the index of an origin's first entry above a number, gaps aside, or else the log's end.
+func (l *Log) IndexAfter(origin Origin, number uint64) int64 {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	line, first := l.summary.numbering.line(origin), l.chain.first
+	if line == nil {
+		return l.chain.end
+	}
+	return first + int64(sort.Search(int(l.chain.end-first), func(i int) bool {
+		last, _ := line.around(first + int64(i) + 1)
+		return last > number
+	}))
+}
