@@ -154,6 +154,7 @@ func (c *conn) closeProducer(command *pb.ClientRequest) {
 	p := c.producers[command.GetClient()]
 	c.mu.Unlock()
 	if p != nil && c.removeProducer(p) {
+		p.attached.Finish()
 		p.attached.Close(func() { c.succeed(request) })
 	} else {
 		c.succeed(request)

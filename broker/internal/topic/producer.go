@@ -2,13 +2,12 @@ package topic
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/internal/dedup"
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/replicator"
@@ -38,7 +37,7 @@ type Ticket struct {
 // ProducerSink is the way to a producer. Only Alive may block or call back into this package.
 type ProducerSink interface {
 	// Settled is called once for every Publish and Refuse, in their order. A
-	// duplicate has the position -1:-1 and no error.
+	// duplicate, or a batch that held one, has the position -1:-1 and no error.
 	Settled(Ticket, storage.Position, error)
 	// Evicted says that the broker has closed the producer, after settling all it had sent.
 	Evicted()
@@ -68,6 +67,7 @@ type Producer struct {
 	appender *storage.Appender
 	stored   func(storage.Position, error) // bound once, so that a message needs no closure
 	in       dispatch.Meter
+	dedup    deduplicator
 	epoch    uint64
 	called   chan struct{} // wakes a producer that waits for the topic
 
@@ -83,6 +83,7 @@ type Producer struct {
 type pending struct {
 	ticket  Ticket
 	count   int32
+	thinned bool // deduplication has taken messages out of it
 	refusal error
 	claim   *replicator.Claim // if its receipt waits for other regions
 }
@@ -93,7 +94,7 @@ func (t *Topic) AddProducer(ctx context.Context, o ProducerOptions) (*Producer, 
 		return nil, refuse(Invalid, "the producer name is %d bytes long, and the limit is %d", len(o.Name), maxProducerName)
 	}
 	if o.Name == "" {
-		o.Name = t.region + "-" + strings.ToLower(rand.Text()[:12])
+		o.Name = dedup.GenerateName(t.region)
 	}
 	if err := t.log.Writable(); err != nil {
 		return nil, refuse(Unavailable, "topic %s takes no messages for now: %v", t.name, err)
@@ -125,6 +126,12 @@ func (t *Topic) AddProducer(ctx context.Context, o ProducerOptions) (*Producer, 
 	}
 	if p.Access != Shared && !p.Waiting() {
 		if err := p.establish(ctx); err != nil {
+			return nil, err
+		}
+	}
+	if !p.Waiting() {
+		if err := p.startDeduplicating(ctx); err != nil {
+			p.Close(func() {})
 			return nil, err
 		}
 	}
@@ -171,15 +178,8 @@ func (t *Topic) holds(p *Producer) bool {
 	return t.producers[p.Name] == p
 }
 
-// LastSequence returns the highest sequence id that deduplication has seen stored, or -1.
-func (p *Producer) LastSequence() int64 {
-	if !p.topic.rules.Load().deduplicate {
-		return -1
-	}
-	return p.topic.log.LastProduced(p.Name)
-}
-
-// Publish stores a message, which it copies. It does not block, and reports false if it has refused the message.
+// Publish stores a message, which it copies. It reports false if it has refused the message.
+// It blocks only while deduplication reads an earlier batch that this one may overlap.
 func (p *Producer) Publish(ticket Ticket, message []byte, metadata *wire.Metadata) (taken bool) {
 	rules := p.topic.rules.Load()
 	if err := p.topic.checkMessage(rules, metadata, len(message)); err != nil {
@@ -188,23 +188,19 @@ func (p *Producer) Publish(ticket Ticket, message []byte, metadata *wire.Metadat
 	}
 	entry := storage.Entry{Count: metadata.Count, Due: metadata.DeliverAt, Data: message}
 	entry.Audience, entry.Local = audience(metadata.ReplicateTo, p.topic.region)
-	if rules.deduplicate && IsReplicator(p.Name) {
-		identifyCopy(&entry, p.Name)
-	} else if rules.deduplicate {
-		entry.Producer = p.Name
-		entry.ProducerFirst = int64(ticket.Sequence)
-		entry.ProducerLast = max(entry.ProducerFirst, int64(ticket.HighestSequence))
-		// The chunks of a message share a sequence id, which only the last uses up.
-		if metadata.Partial() {
-			entry.ProducerLast = entry.ProducerFirst - 1
-		}
-	}
 	claim, err := p.topic.claim(rules, &entry)
 	if err != nil {
 		p.Refuse(ticket, err)
 		return false
 	}
-	if p.enqueue(pending{ticket: ticket, count: metadata.Count, claim: claim}) {
+	thinned := false
+	if rules.deduplicate {
+		if thinned, err = p.deduplicate(&entry, ticket, metadata); err != nil {
+			p.Refuse(ticket, err)
+			return true
+		}
+	}
+	if p.enqueue(pending{ticket: ticket, count: entry.Count, thinned: thinned, claim: claim}) {
 		p.topic.publishing.Spend(int64(metadata.Count), int64(len(message)))
 		if !p.topic.name.Persistent {
 			p.topic.forward(rules, &entry)
@@ -272,6 +268,10 @@ func (p *Producer) settle(at storage.Position, err error) {
 		p.in.Add(now, int64(m.count), int64(m.ticket.Size))
 		p.topic.in.Add(now, int64(m.count), int64(m.ticket.Size))
 	}
+	if m.thinned {
+		// A client gives each message its own batch index, which would now name another.
+		at = storage.Position{Ledger: -1, Entry: -1}
+	}
 	p.answer(m, at, err)
 	for p.head++; p.head < len(p.pending) && p.pending[p.head].refusal != nil; p.head++ {
 		if m = p.pending[p.head]; p.failed {
@@ -311,7 +311,7 @@ func (t *Topic) unregister(p *Producer) bool {
 
 func (p *Producer) stop(drained func()) {
 	p.mu.Lock()
-	p.stopped, p.drained = true, append(p.drained, drained)
+	p.stopped, p.drained = true, append(p.drained, p.detachName, drained)
 	p.unlockAndDrain()
 }
 

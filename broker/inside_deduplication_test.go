@@ -1,0 +1,9 @@
+package broker
+
+// ProducerNames counts the names that deduplication remembers, of all topics.
+func (s *Server) ProducerNames() (count int) {
+	for _, t := range s.topics.Loaded() {
+		count += len(t.Standing("", true).Legacy.Produced)
+	}
+	return count
+}
