@@ -37,7 +37,7 @@ func OpenCatalog(ctx context.Context, store *cluster.Store, region string, logge
 	}
 	c := &Catalog{region: region, watchers: map[*watcher]struct{}{}}
 	var err error
-	if c.records, err = record.Open(ctx, store, region, logger, c.wakeWatchers); err != nil {
+	if c.records, err = record.Open(ctx, store, region, parentKey, logger, c.wakeWatchers); err != nil {
 		return nil, err
 	}
 	return c, nil

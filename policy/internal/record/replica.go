@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -41,8 +42,9 @@ type Replica struct {
 }
 
 // Open loads the records and follows them. It calls changed, which must not block, after each commit.
-func Open(ctx context.Context, store *cluster.Store, region string, logger *slog.Logger, changed func()) (*Replica, error) {
+func Open(ctx context.Context, store *cluster.Store, region string, parents Parents, logger *slog.Logger, changed func()) (*Replica, error) {
 	r := &Replica{
+		Table:    Table{parents: parents},
 		Clock:    hlc.New(region, time.Now),
 		store:    store,
 		logger:   logger,
@@ -66,7 +68,8 @@ func (r *Replica) Close() { r.stop() }
 
 func (r *Replica) apply(stored cluster.Record) {
 	if stored.Value == nil {
-		return // deletes are records too; nothing of ours removes a key
+		r.removed(strings.TrimPrefix(stored.Key, recordPrefix)) // a page of the archive has superseded it
+		return
 	}
 	if stored.Key == headKey {
 		r.progress.Lock()
@@ -173,6 +176,36 @@ func (r *Replica) commit(ctx context.Context, head int64, records []Record) erro
 		return fmt.Errorf("write the catalog: %w", err)
 	}
 	return r.await(ctx, revision)
+}
+
+// RemoveDropped deletes from the store the records that the table has dropped.
+func (r *Replica) RemoveDropped(ctx context.Context) error {
+	for len(r.toRemove(1)) > 0 {
+		if err := r.removeSome(ctx); err != nil && !errors.Is(err, cluster.ErrConflict) {
+			return err
+		}
+	}
+	return nil
+}
+
+// removeSome leaves the head as it is, since no table changes. The guard on it keeps a key that has been written again.
+func (r *Replica) removeSome(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	head, err := r.catchUp(ctx)
+	keys := r.toRemove(batchRecords)
+	if err != nil || len(keys) == 0 {
+		return err
+	}
+	change := cluster.Change{Guards: []cluster.Guard{{Key: headKey, Revision: head}}}
+	for _, key := range keys {
+		change.Deletes = append(change.Deletes, recordPrefix+key)
+	}
+	if _, err := r.store.Commit(ctx, change); err != nil {
+		return fmt.Errorf("remove archived records from the catalog: %w", err)
+	}
+	r.removed(keys...)
+	return nil
 }
 
 // Add merges in any number of records, a batch at a time.

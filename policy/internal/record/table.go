@@ -35,6 +35,12 @@ type Table struct {
 	mu       sync.RWMutex
 	buckets  [bucketCount]bucket
 	sequence uint64 // counts changes
+
+	parents Parents
+	// pages has the archive's records, by their parent's key and their own.
+	pages map[string]map[string]Record
+	// dropped has the keys that the store still holds an obsolete record under.
+	dropped map[string]struct{}
 }
 
 type bucket struct {
@@ -45,6 +51,7 @@ type bucket struct {
 
 type row struct {
 	Record
+	parent         string
 	hash, sequence uint64
 }
 
@@ -58,6 +65,11 @@ func (t *Table) put(r Record) {
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	if t.obsolete(r) {
+		t.drop(r.Key)
+		return
+	}
+	delete(t.dropped, r.Key)
 	b := t.bucket(r.Key)
 	if b.rows == nil {
 		b.rows = map[string]row{}
@@ -65,15 +77,24 @@ func (t *Table) put(r Record) {
 	t.sequence++
 	b.hash ^= b.rows[r.Key].hash ^ hash
 	b.sequence = t.sequence
-	b.rows[r.Key] = row{r, hash, t.sequence}
+	b.rows[r.Key] = row{r, t.parent(r.Key), hash, t.sequence}
+	if isPage(r.Key) {
+		t.notePage(r)
+	}
 }
 
-// Get returns what is held under a key, live or not.
+// Get returns what is held under a key, live or not, or else what the archive has of it.
 func (t *Table) Get(key string) (Record, bool) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	r, ok := t.bucket(key).rows[key]
-	return r.Record, ok
+	return t.get(key)
+}
+
+func (t *Table) get(key string) (Record, bool) {
+	if r, ok := t.bucket(key).rows[key]; ok {
+		return r.Record, true
+	}
+	return t.archived(key)
 }
 
 // Find returns the record at path, if it and its ancestors live and it belongs to their present lives.
@@ -132,7 +153,8 @@ func (t *Table) Generation(path Path) []uint64 {
 	var generation []uint64
 	for _, key := range path {
 		generation = append(generation, 0)
-		if held := t.bucket(key).rows[key].Generation; len(held) == len(generation) && slices.Compare(held, generation) > 0 {
+		r, _ := t.get(key)
+		if held := r.Generation; len(held) == len(generation) && slices.Compare(held, generation) > 0 {
 			copy(generation, held)
 		}
 	}
@@ -169,7 +191,7 @@ func (t *Table) news(records []Record) []Record {
 	}
 	var news []Record
 	for _, key := range keys {
-		if !t.holds(merged[key]) {
+		if !t.holds(merged[key]) && !t.Obsolete(merged[key]) {
 			news = append(news, merged[key])
 		}
 	}

@@ -1,0 +1,218 @@
+package record
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/base64"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/geminga-mq/geminga/internal/hlc"
+)
+
+// A delete cannot simply be forgotten. A region that was retired, or is put back from a copy, would bring back what
+// it still has, and a generation that fell to zero would let the old delete end what has been made since. So the
+// generation alone is archived, under a hash of the key, in a page that thousands of deletes share. A page is a record
+// like any other, and goes with its parent. A record that the archive supersedes is dropped, wherever it comes from.
+//
+//	deleted/<hash of the shared counts>-<number>/<parent's key>
+const (
+	pagePrefix = "deleted/"
+	pageKeys   = 4096
+	// sharedField has the counts that all of a page's tombstones have.
+	sharedField = "counts"
+)
+
+// Parents returns the key of the record that another belongs to, or "" if it belongs to none.
+type Parents func(key string) string
+
+func keyHash(key string) string {
+	sum := sha256.Sum256([]byte(key))
+	return base64.RawURLEncoding.EncodeToString(sum[:12])
+}
+
+// Tombstone reports whether a record says only that its key was deleted.
+func (r Record) Tombstone() bool { return !r.Live && len(r.Fields) == 0 && !isPage(r.Key) }
+
+func isPage(key string) bool { return strings.HasPrefix(key, pagePrefix) }
+
+func (t *Table) parent(key string) string {
+	if page, is := strings.CutPrefix(key, pagePrefix); is {
+		_, parent, _ := strings.Cut(page, "/")
+		return parent
+	}
+	if t.parents == nil {
+		return ""
+	}
+	return t.parents(key)
+}
+
+// Archived returns the tombstone that the archive has for a key, whatever else is held under it.
+func (t *Table) Archived(key string) (Record, bool) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.archived(key)
+}
+
+func (t *Table) archived(key string) (tombstone Record, found bool) {
+	if len(t.pages) == 0 || isPage(key) {
+		return Record{}, false
+	}
+	var hash string
+	for _, page := range t.pages[t.parent(key)] {
+		if hash == "" {
+			hash = keyHash(key)
+		}
+		if deletes, has := page.Counts[hash]; has {
+			r := Record{Key: key, Generation: slices.Clone(page.Generation), Counts: Value[map[string]int](page, sharedField), Ended: page.Ended}
+			r.Generation[len(r.Generation)-1] = uint64(max(deletes, 0))
+			tombstone, found = Merge(tombstone, r), true
+		}
+	}
+	return tombstone, found
+}
+
+// obsolete reports whether the archive says all that a record does, or that the life it belongs to is over.
+func (t *Table) obsolete(r Record) bool {
+	if len(t.pages) == 0 {
+		return false
+	}
+	if tombstone, found := t.archived(r.Key); found {
+		if order := slices.Compare(r.Generation, tombstone.Generation); order < 0 || (order == 0 && r.Tombstone()) {
+			return true
+		}
+	}
+	for key := t.parent(r.Key); key != ""; key = t.parent(key) {
+		ancestor, found := t.archived(key)
+		if depth := len(ancestor.Generation); found && depth < len(r.Generation) && slices.Compare(r.Generation[:depth], ancestor.Generation) < 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// Obsolete reports whether the table would drop a record.
+func (t *Table) Obsolete(r Record) bool {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.obsolete(r)
+}
+
+// notePage indexes a page that has been put, and drops what it supersedes. t.mu is held.
+func (t *Table) notePage(page Record) {
+	parent := t.parent(page.Key)
+	if t.pages == nil {
+		t.pages = map[string]map[string]Record{}
+	}
+	if t.pages[parent] == nil {
+		t.pages[parent] = map[string]Record{}
+	}
+	t.pages[parent][page.Key] = page
+
+	below := map[string]bool{} // by key of a parent: whether it is the page's, or under that
+	var superseded []string
+	for i := range t.buckets {
+		for key, r := range t.buckets[i].rows {
+			if t.within(r.parent, parent, below) && t.obsolete(r.Record) {
+				superseded = append(superseded, key)
+			}
+		}
+	}
+	for _, key := range superseded {
+		t.drop(key)
+	}
+}
+
+func (t *Table) within(key, ancestor string, known map[string]bool) bool {
+	if key == ancestor || key == "" {
+		return key == ancestor
+	}
+	is, seen := known[key]
+	if !seen {
+		is = t.within(t.parent(key), ancestor, known)
+		known[key] = is
+	}
+	return is
+}
+
+// drop takes a key out of the table, and notes that the store has yet to lose it. t.mu is held.
+func (t *Table) drop(key string) {
+	b := t.bucket(key)
+	if r, held := b.rows[key]; held {
+		b.hash ^= r.hash
+		t.sequence++
+		delete(b.rows, key)
+		if delete(t.pages[r.parent], key); len(t.pages[r.parent]) == 0 {
+			delete(t.pages, r.parent)
+		}
+	}
+	if t.dropped == nil {
+		t.dropped = map[string]struct{}{}
+	}
+	t.dropped[key] = struct{}{}
+}
+
+// removed says that the store no longer has some keys.
+func (t *Table) removed(keys ...string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, key := range keys {
+		delete(t.dropped, key)
+	}
+}
+
+// toRemove returns some of the keys that have been dropped and are still in the store.
+func (t *Table) toRemove(limit int) (keys []string) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	for key := range t.dropped {
+		if keys = append(keys, key); len(keys) == limit {
+			break
+		}
+	}
+	return keys
+}
+
+// Pages returns the changes that archive some tombstones, each with the counts that are to be kept of it.
+// It returns no more than a commit takes, and the number of tombstones that this is for.
+func (t *Table) Pages(tombstones []Record) (pages []Record, count int) {
+	const pagesAtOnce = 8
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	changes := map[string]Record{}
+	for ; count < len(tombstones); count++ {
+		page, hash := t.pageFor(tombstones[count], changes)
+		if _, changed := changes[page.Key]; !changed && len(changes) == pagesAtOnce {
+			break
+		}
+		generation := tombstones[count].Generation
+		page.Counts[hash], page.Ended = int(generation[len(generation)-1]), page.Ended.with(tombstones[count].Ended...)
+		changes[page.Key] = page
+	}
+	return slices.SortedFunc(maps.Values(changes), func(a, b Record) int { return cmp.Compare(a.Key, b.Key) }), count
+}
+
+// pageFor returns the change to the first page that has a tombstone's key already, or has room for it.
+func (t *Table) pageFor(tombstone Record, changes map[string]Record) (change Record, hash string) {
+	parent, generation := t.parent(tombstone.Key), slices.Clone(tombstone.Generation)
+	generation[len(generation)-1] = 0
+	shared := marshal(tombstone.Counts)
+	family, hash := keyHash(string(shared))[:8], keyHash(tombstone.Key)
+	for number := 0; ; number++ {
+		key := fmt.Sprintf("%s%s-%d/%s", pagePrefix, family, number, parent)
+		held := t.pages[parent][key]
+		if !slices.Equal(held.Generation, generation) {
+			held = Record{}
+		}
+		change, changed := changes[key]
+		if _, has := held.Counts[hash]; !has && len(held.Counts)+len(change.Counts) >= pageKeys {
+			continue
+		}
+		if !changed {
+			change = Record{Key: key, Generation: generation, Counts: map[string]int{}}.With(sharedField, tombstone.Counts, hlc.Stamp{})
+		}
+		return change, hash
+	}
+}

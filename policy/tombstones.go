@@ -1,0 +1,130 @@
+package policy
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/policy/internal/record"
+)
+
+// Tombstone is a delete of a tenant, a namespace or a topic that still takes records of its own. They say what
+// the deleting region had seen, which is of no more use once every region has acted on the delete.
+type Tombstone struct {
+	Key        string   `json:"key"`
+	Generation []uint64 `json:"generation"`
+}
+
+// parentKey returns the key of a topic's namespace, or of a namespace's tenant.
+func parentKey(key string) string {
+	switch kind, name, _ := strings.Cut(key, "/"); kind + "/" {
+	case namespacePrefix:
+		tenant, _, _ := strings.Cut(name, "/")
+		return tenantPrefix + tenant
+	case topicPrefix, deletionPrefix:
+		if topic, err := names.TopicOfLog(name); err == nil {
+			return namespacePrefix + topic.Namespace.String()
+		}
+	}
+	return ""
+}
+
+func pathOf(key string) (path record.Path) {
+	for ; key != ""; key = parentKey(key) {
+		path = append(path, key)
+	}
+	slices.Reverse(path)
+	return path
+}
+
+// LogPrefix returns what the names of the logs start with that the delete may have ended.
+func (t Tombstone) LogPrefix() string {
+	path := pathOf(t.Key)
+	if len(path) == 0 {
+		return ""
+	}
+	_, name, _ := strings.Cut(path[min(len(path), 2)-1], "/")
+	return name + "/"
+}
+
+// TombstoneKeys returns the keys of the tombstones that a log of a deleted topic may need.
+func TombstoneKeys(topic names.Topic) []string {
+	parent, _ := topic.Partition()
+	return append(topicPath(parent), deletionKey(parent), deletionKey(topic))
+}
+
+// Tombstones returns the deletes that have not been archived. One below a later delete goes with that, and is left out.
+func (c *Catalog) Tombstones() (all []Tombstone) {
+	for _, prefix := range []string{tenantPrefix, namespacePrefix, topicPrefix, deletionPrefix} {
+		for _, r := range c.records.Scan(prefix) {
+			if c.awaitsArchive(r) {
+				all = append(all, Tombstone{Key: r.Key, Generation: r.Generation})
+			}
+		}
+	}
+	return all
+}
+
+// awaitsArchive also holds for a tenant or a namespace that has been made again: the records of its former life remain.
+func (c *Catalog) awaitsArchive(r record.Record) bool {
+	deleted := r.Tombstone() || (r.Generation[len(r.Generation)-1] > 0 && !strings.HasPrefix(r.Key, topicPrefix))
+	if !deleted || !slices.Equal(c.records.Generation(pathOf(r.Key)), r.Generation) {
+		return false
+	}
+	archived, _ := c.records.Archived(r.Key)
+	return slices.Compare(archived.Generation, r.Generation) < 0
+}
+
+// Heard reports whether this region knows of a delete, or of a later one that covers it.
+func (c *Catalog) Heard(t Tombstone) bool {
+	return slices.Compare(c.records.Generation(pathOf(t.Key)), t.Generation) >= 0
+}
+
+// Archive keeps only the generations of some deletes, here and then in every region. It is for those on which every
+// region that has not been retired has acted, and needs version 2 in all of them.
+func (c *Catalog) Archive(ctx context.Context, tombstones []Tombstone) error {
+	for more := true; more; {
+		err := c.records.Update(ctx, func() ([]record.Record, error) {
+			var due []record.Record
+			for _, t := range tombstones {
+				if r, held := c.records.Get(t.Key); held && slices.Equal(r.Generation, t.Generation) && c.awaitsArchive(r) {
+					due = append(due, record.Record{Key: r.Key, Generation: r.Generation, Counts: sparedBy(r), Ended: r.Ended})
+				}
+			}
+			pages, count := c.records.Pages(due)
+			more = count < len(due)
+			return pages, nil
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// sparedBy returns the counts of a topic's delete that name the regions which it did not concern.
+func sparedBy(r record.Record) map[string]int {
+	counts := maps.Clone(r.Counts)
+	maps.DeleteFunc(counts, func(name string, last int) bool {
+		return !strings.HasPrefix(name, lastPrefix) || uint64(last) == r.Generation[len(r.Generation)-1]
+	})
+	if len(counts) == 0 {
+		return nil
+	}
+	return counts
+}
+
+// RemoveArchived deletes from the metadata the records that the archive has superseded. It needs version 2.
+func (c *Catalog) RemoveArchived(ctx context.Context) error { return c.records.RemoveDropped(ctx) }
+
+// Archived reports whether the delete that ended a generation of a topic has been archived. What the deleting
+// region had seen is then no longer known.
+func (c *Catalog) Archived(topic names.Topic, g Generation) bool {
+	parent, _ := topic.Partition()
+	ended := func(key string, deletes uint64) bool {
+		return c.records.Obsolete(record.Record{Key: key, Generation: []uint64{g[0], g[1], deletes}, Live: true})
+	}
+	return ended(deletionKey(parent), g[2]) || (topic != parent && ended(deletionKey(topic), g[3]))
+}
