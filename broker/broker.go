@@ -18,6 +18,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/failover"
 	"github.com/geminga-mq/geminga/broker/internal/isolation"
+	"github.com/geminga-mq/geminga/broker/internal/tombstones"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/broker/internal/websocket"
 	"github.com/geminga-mq/geminga/cluster"
@@ -71,6 +72,7 @@ type Options struct {
 // Server is a running broker.
 type Server struct {
 	replicator *replicator.Service
+	tombstones *tombstones.Collector
 	topics     *topic.Registry
 	failover   *failover.Service
 	pulsar     *binary.Server
@@ -105,6 +107,10 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 	}
 	s.replicator.SetRetired(o.Catalog.Retired)
 	s.replicator.Serve(s.topics)
+	s.tombstones = tombstones.Start(tombstones.Options{
+		Node: o.Node, Catalog: o.Catalog, Storage: o.Storage, Links: o.Links, Logger: logger, Ownership: s.topics.Ownership(),
+		PruneChanges: func(ctx context.Context) error { return admin.PruneChanges(ctx, o.Node.Store(), o.Catalog) },
+	})
 	s.failover = failover.Start(failover.Options{Node: o.Node, Catalog: o.Catalog, Links: o.Links, Topics: s.topics, Auth: o.Auth})
 
 	maxMessageSize, keepAlive := cmp.Or(o.MaxMessageSize, 5<<20), cmp.Or(o.KeepAlive, 30*time.Second)
@@ -142,6 +148,7 @@ func listening(listeners ...net.Listener) []net.Listener {
 // it stops being graceful.
 func (s *Server) Close(ctx context.Context) {
 	s.unregister()
+	s.tombstones.Close()
 	s.failover.Close()
 	s.sockets.Close() // first, so that their acks reach this node's topics
 	s.topics.Close(ctx)

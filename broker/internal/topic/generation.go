@@ -114,7 +114,7 @@ func (r *Registry) judge(ctx context.Context, s *slot, log *storage.Log) (doomed
 		return true, nil
 	}
 	deletion := r.catalog.Deletion(s.name)
-	unseen, err := holdsUnseen(ctx, log, deletion)
+	unseen, err := holdsUnseen(ctx, log, r.seenBy(deletion, s, log))
 	if err != nil || !unseen {
 		return err == nil, err
 	}
@@ -125,6 +125,18 @@ func (r *Registry) judge(ctx context.Context, s *slot, log *storage.Log) (doomed
 	s.kept = &keeping{deletion: deletion, reason: fmt.Sprintf(
 		"topic %s was deleted in a region that had not seen all of its messages, so %s keeps it for reading only: %s", s.name, r.node.Region(), advice)}
 	return false, nil
+}
+
+// seenBy returns what a delete is known to have seen. Of an archived one, which only a region that was retired or put
+// back meets, that is what all of the log's peers had confirmed.
+func (r *Registry) seenBy(d policy.Deletion, s *slot, log *storage.Log) policy.Deletion {
+	if len(d.Seen) == 0 && r.catalog.Archived(s.name, s.generation) {
+		d = policy.Deletion{Seen: map[string]uint64{}}
+		for origin, mark := range log.HeldByPeers() {
+			d.Seen[originKey(origin)] = mark
+		}
+	}
+	return d
 }
 
 // holdsUnseen reads the whole log if it must: marks say nothing of messages that were not to be copied.

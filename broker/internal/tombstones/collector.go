@@ -1,0 +1,176 @@
+// Package tombstones ends the records that deletes leave in the metadata, once every region has acted on them.
+package tombstones
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/version"
+	"github.com/geminga-mq/geminga/policy"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+const (
+	subject = "tombstones"
+
+	// interval is the pause between rounds. While some region still needs a tombstone, it doubles up to longestPause.
+	interval, longestPause = 3 * time.Second, 5 * time.Minute
+	roundTimeout           = time.Minute
+	perQuestion            = 2000
+)
+
+// Options are what a Collector is built on. It closes none of them.
+type Options struct {
+	Node      *cluster.Node
+	Catalog   *policy.Catalog
+	Storage   *storage.Service
+	Links     *geo.Links
+	Logger    *slog.Logger
+	Ownership *cluster.Ownership
+	// PruneChanges bounds the record of admin calls on tenants that have been deleted.
+	PruneChanges func(context.Context) error
+}
+
+// Collector archives a region's tombstones if its node is the first broker by name, and answers other regions' in any
+// case. Two that work at once only repeat each other.
+type Collector struct {
+	Options
+	tasks *tasks.Group
+	stops []func()
+	// changed says that the catalog has changed or a link has come up since the last round.
+	changed atomic.Bool
+
+	// Only the rounds use these. due is zero while nothing is left over.
+	leftovers leftovers
+	due       time.Time
+	pause     time.Duration
+}
+
+// Start returns a collector that works until Close.
+func Start(o Options) *Collector {
+	c := &Collector{Options: o, leftovers: leftovers{Options: o}, tasks: tasks.NewGroup()}
+	c.changed.Store(true)
+	c.stops = []func(){
+		geo.Answer(o.Links, subject, c.needed),
+		o.Catalog.Watch(func() { c.changed.Store(true) }),
+		o.Links.OnUp(func(string) { c.changed.Store(true) }),
+	}
+	c.tasks.Every(interval, c.tick)
+	return c
+}
+
+// Close stops the collector.
+func (c *Collector) Close() {
+	for _, stop := range c.stops {
+		stop()
+	}
+	c.tasks.Stop()
+}
+
+func (c *Collector) tick(ctx context.Context) {
+	self := c.Node.Self().Name
+	if slices.ContainsFunc(c.Node.Members(), func(m cluster.Member) bool { return m.Broker && m.Name < self }) {
+		return
+	}
+	if c.changed.Swap(false) || c.leftovers.overdue() {
+		c.pause = 0
+	} else if c.due.IsZero() || time.Now().Before(c.due) {
+		return
+	}
+	round, cancel := context.WithTimeout(ctx, roundTimeout)
+	defer cancel()
+	left, err := c.leftovers.remove(round)
+	if c.Node.RegionVersion() >= version.V2 {
+		needed, archiving := c.collect(round)
+		left, err = left || needed, errors.Join(err, archiving, c.Catalog.RemoveArchived(round))
+	}
+	if err != nil && ctx.Err() == nil {
+		c.Logger.Warn("the records of what has been deleted stay for now", "error", err)
+	}
+	c.due = time.Time{}
+	if left || err != nil {
+		c.due, c.pause = time.Now().Add(c.pause), min(2*c.pause+interval, longestPause)
+	}
+}
+
+// collect archives the tombstones that no region needs, and reports whether any are left.
+func (c *Collector) collect(ctx context.Context) (left bool, err error) {
+	others := slices.DeleteFunc(c.Catalog.Regions(), func(region string) bool { return region == c.Node.Region() || c.Catalog.Retired(region) })
+	// A region that is cut off has yet to hear, and one of version 1 would never understand the archive.
+	if slices.ContainsFunc(others, func(region string) bool { return c.Links.Version(region) < version.V2 }) {
+		return false, nil
+	}
+	for tombstones := range slices.Chunk(c.Catalog.Tombstones(), perQuestion) {
+		needed, err := c.needed(ctx, tombstones)
+		for i := 0; i < len(others) && err == nil; i++ {
+			var theirs []int
+			theirs, err = geo.Ask[[]int](ctx, c.Links, geo.Address{Region: others[i]}, subject, tombstones)
+			needed = append(needed, theirs...)
+		}
+		if err != nil {
+			return true, err
+		}
+		slices.Sort(needed)
+		var spent []policy.Tombstone
+		for i, t := range tombstones {
+			if _, is := slices.BinarySearch(needed, i); !is {
+				spent = append(spent, t)
+			}
+		}
+		left = left || len(needed) > 0
+		if len(spent) > 0 {
+			if err := c.Catalog.Archive(ctx, spent); err != nil {
+				return true, err
+			}
+		}
+	}
+	return left, nil
+}
+
+// needed returns the places of the tombstones that this region has not heard of, or has a log for that the delete
+// has ended. Such a log is yet to be judged by what the deleting region had seen, or is kept.
+func (c *Collector) needed(ctx context.Context, tombstones []policy.Tombstone) (places []int, err error) {
+	if err := c.Catalog.Refresh(ctx); err != nil {
+		return nil, err
+	}
+	// Asked before the logs are looked at, or a delete could come between the two.
+	heard := make([]bool, len(tombstones))
+	for i, t := range tombstones {
+		heard[i] = c.Catalog.Heard(t)
+	}
+	listed, inUse := map[string]bool{}, map[string]bool{}
+	for i, t := range tombstones {
+		if prefix := t.LogPrefix(); heard[i] && !listed[prefix] {
+			listed[prefix] = true
+			if err := c.noteEndedLogs(ctx, prefix, inUse); err != nil {
+				return nil, err
+			}
+		}
+		if !heard[i] || inUse[t.Key] {
+			places = append(places, i)
+		}
+	}
+	return places, nil
+}
+
+func (c *Collector) noteEndedLogs(ctx context.Context, prefix string, inUse map[string]bool) error {
+	generations, err := c.Storage.Generations(ctx, prefix)
+	for log, text := range generations {
+		topic, notATopic := names.TopicOfLog(log)
+		generation, unreadable := policy.ParseGeneration(text)
+		if notATopic == nil && (unreadable != nil || c.Catalog.Lives(topic).Ended(generation)) {
+			for _, key := range policy.TombstoneKeys(topic) {
+				inUse[key] = true
+			}
+		}
+	}
+	return err
+}

@@ -1,0 +1,16 @@
+package storage
+
+// HeldByPeers returns how far every region that has been heard holds each origin. It is empty if none has been.
+func (l *Log) HeldByPeers() Marks {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	held := Marks{}
+	for origin := range l.summary.marks {
+		for _, p := range l.heard {
+			if least, known := held[origin]; p.Life != 0 && (!known || p.Marks[origin] < least) {
+				held[origin] = p.Marks[origin]
+			}
+		}
+	}
+	return held
+}
