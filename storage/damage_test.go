@@ -349,3 +349,35 @@ func TestInferenceNeverReusesANumberAndKeepsEachOriginInOrder(t *testing.T) {
 		}
 	})
 }
+
+func TestAnEntryIsNotGivenUpWhileItsCopyIsOnANodeThatIsDown(t *testing.T) {
+	t.Parallel()
+	b := startBookies(t, Options{}, "", "", "")
+	l := openLog(t, b.services[0])
+	fillChecksummed(t, l, 100)
+	must(t, l.Close(t.Context()))
+	b.awaitRepair(0)
+	b.closeStorage(2)
+	b.Stop(2)
+	// Both at once, or each would be repaired from the other.
+	b.closeStorage(0)
+	b.closeStorage(1)
+	for i := range 2 {
+		(&onlyCopy{t: t, opts: Options{Dir: b.dirs[i]}}).flip(payloadOf(50), 1)
+		b.openStorage(i)
+	}
+	c := &onlyCopy{Service: b.services[0], t: t}
+	l = openLog(t, c.Service)
+	regiontest.Eventually(t, "one node is named", func() bool {
+		loss := c.awaitLoss()
+		return loss.Count == 1 && len(loss.UnreachableNodes) == 1 && strings.HasPrefix(loss.UnreachableNodes[0], regiontest.NodeName(2))
+	})
+	if _, err := l.GiveUp(t.Context(), c.awaitLoss()); err == nil || c.record().GivenUp != 0 {
+		t.Fatal("the entry was given up")
+	}
+	b.start(2)
+	b.awaitRepair(0)
+	if e := readAll(t, l)[50]; !bytes.Equal(e.Data, checksummed(50).Data) {
+		t.Fatalf("the entry is %+v", e)
+	}
+}

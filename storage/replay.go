@@ -112,6 +112,7 @@ func (r *replay) segment(ctx context.Context, s *segment) error {
 					e, unknown = Entry{Count: 1, Local: true, Time: s.Written}, append(unknown, len(run)+len(entries))
 				}
 				e.Index, e.Position, e.Data = s.Start+id, Position{Ledger: s.Ledger, Entry: id}, nil
+				e.Producer = "" // a resend must not get a receipt on the strength of this copy
 				entries = append(entries, e)
 			}
 		}

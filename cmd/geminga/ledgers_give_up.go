@@ -17,12 +17,14 @@ import (
 
 type lossReport struct {
 	Entries int64
-	Ledgers []struct {
-		storage.Loss
-		ledgerlabel.Label
-		UnreachableRegions []string
-	}
+	Ledgers []lostLedger
 	Notices []string
+}
+
+type lostLedger struct {
+	storage.Loss
+	ledgerlabel.Label
+	UnreachableRegions []string
 }
 
 func giveUpCommand() *cobra.Command {
@@ -56,8 +58,10 @@ The command refuses while a node or a region that may have a copy is out of reac
 			if err := s.node.fetch(ctx, route, &listed, &raw); err != nil {
 				return err
 			}
-			// With --json, standard output holds the result alone.
-			if s.json {
+			// With --json, standard output holds the result alone, and the list is only for one who is asked or refused.
+			if s.json && (dryRun || yes && (force || !listed.mayHaveCopy())) {
+				cmd.SetOut(io.Discard)
+			} else if s.json {
 				cmd.SetOut(cmd.ErrOrStderr())
 			}
 			if err := listed.print(cmd.OutOrStdout()); err != nil {
@@ -90,11 +94,13 @@ The command refuses while a node or a region that may have a copy is out of reac
 	return cmd
 }
 
+func (r lossReport) mayHaveCopy() bool {
+	return slices.ContainsFunc(r.Ledgers, func(l lostLedger) bool { return len(l.UnreachableNodes)+len(l.UnreachableRegions) > 0 })
+}
+
 func (r lossReport) agree(cmd *cobra.Command, force, yes bool) error {
-	for _, l := range r.Ledgers {
-		if !force && len(l.UnreachableNodes)+len(l.UnreachableRegions) > 0 {
-			return errors.New("nothing was given up, because a sound copy may be out of reach; bring it back, or give --force")
-		}
+	if !force && r.mayHaveCopy() {
+		return errors.New("nothing was given up, because a sound copy may be out of reach; bring it back, or give --force")
 	}
 	if yes {
 		return nil

@@ -189,7 +189,7 @@ func (l shownLedger) findings() (found []finding) {
 			found = append(found, finding{kind, l.ID, l.Topic, node, entries, fmt.Sprintf(format, rangesText(entries))})
 		}
 	}
-	note("lost", "", l.Lost, "no member has entries %s intact")
+	note("lost", "", l.Lost, "no member has entries %s intact; see `geminga ledgers give-up`")
 	if len(l.Members) < l.WantedCopies {
 		detail := fmt.Sprintf("it has %d of the %d copies that are wanted", len(l.Members), l.WantedCopies)
 		found = append(found, finding{Kind: "under-replicated", Ledger: l.ID, Topic: l.Topic, Detail: detail})

@@ -19,7 +19,7 @@ import (
 // flipStored changes one byte of a text wherever a stopped node has stored it. The offset counts from its start.
 func (n node) flipStored(text string, offset int) {
 	n.t.Helper()
-	paths, err := filepath.Glob(filepath.Join(n.Dir, "ledgers", "volumes", "*", "*.vlog"))
+	paths, err := filepath.Glob(filepath.Join(n.Dir, "data", "ledgers", "volumes", "*", "*.vlog"))
 	check(n.t, err)
 	hit := false
 	for _, path := range paths {
@@ -94,12 +94,12 @@ func TestDamageToTheOnlyCopyStallsOnlyWhatNeedsIt(t *testing.T) {
 			d := up(t, "--regions", west)
 			n, texts := d.in(west), textsOf("kept", 1000)
 			n.command("admin namespaces create public/doomed", "").succeeds()
-			for _, topic := range []string{"kept", "skipped", "truncated", "deleted", "public/doomed/orders"} {
+			for _, topic := range []string{"kept", "skipped", "truncated", "expired", "deleted", "public/doomed/orders"} {
 				n.subscribe(topic).Close()
 				n.publishAtOnce(topic, textsOf(filepath.Base(topic), 1000))
 			}
 			d.fault(end, west)
-			for _, topic := range []string{"kept", "skipped", "truncated", "deleted", "orders"} {
+			for _, topic := range []string{"kept", "skipped", "truncated", "expired", "deleted", "orders"} {
 				n.flipStored(topic+"-0500.", 1)
 			}
 			d.fault("start", west)
@@ -114,6 +114,8 @@ func TestDamageToTheOnlyCopyStallsOnlyWhatNeedsIt(t *testing.T) {
 			const topics = "/admin/v2/persistent/public/default/"
 			for _, call := range [][2]string{
 				{http.MethodPost, topics + "skipped/subscription/" + subscription + "/skip/501"},
+				{http.MethodPost, topics + "expired/subscription/" + subscription + "/expireMessages/0"},
+				{http.MethodGet, topics + "expired/messageid/1"},
 				{http.MethodDelete, topics + "truncated/truncate"},
 				{http.MethodDelete, topics + "deleted?force=true"},
 				{http.MethodDelete, "/admin/v2/namespaces/public/doomed?force=true"},
@@ -123,6 +125,8 @@ func TestDamageToTheOnlyCopyStallsOnlyWhatNeedsIt(t *testing.T) {
 			}
 			n.expect("skipped", textsOf("skipped", 1000)[501:]...)
 			check(t, equal("entries given up", n.giveUp("skipped"), 1))
+			check(t, equal("backlog", n.stats("expired").Subscriptions[subscription].MsgBacklog, 0))
+			n.giveUp("expired")
 			n.awaitAnswer(statusPath, healthy)
 
 			d.fault("kill", west)
@@ -139,8 +143,6 @@ func TestALostEntryComesBackFromAnotherRegionOrIsPassedOverThereToo(t *testing.T
 	d := up(t, "--regions", west+","+eu)
 	a, b := d.in(west), d.in(eu)
 	const topics = "public/global/"
-	a.command("admin namespaces create public/global --clusters "+west+","+eu, "").succeeds()
-	b.awaitAnswer("/admin/v2/namespaces/public", "public/global")
 	for _, topic := range []string{"own", "copied", "unsent"} {
 		a.subscribe(topics + topic).Close()
 		b.subscribe(topics + topic).Close()
@@ -173,7 +175,7 @@ func TestALostEntryComesBackFromAnotherRegionOrIsPassedOverThereToo(t *testing.T
 	for i, text := range own {
 		m, err := receive()
 		check(t, err)
-		check(t, equal("message", fmt.Sprint(string(m.Payload()), m.ID().LedgerID(), ":", m.ID().EntryID(), m.IsReplicated()), fmt.Sprint(text, ids[i], false)))
+		check(t, equal("message", fmt.Sprintf("%s %d:%d %t", m.Payload(), m.ID().LedgerID(), m.ID().EntryID(), m.IsReplicated()), text+" "+ids[i]+" false"))
 	}
 	a.expect(topics+"copied", copied...)
 	b.expect(topics+"own", append(own, "later")...)
@@ -189,7 +191,6 @@ func TestLostPoliciesAndSchemasHoldNoTopicUp(t *testing.T) {
 	t.Parallel()
 	d := up(t, "--regions", west+","+eu)
 	a, b := d.in(west), d.in(eu)
-	a.command("admin namespaces create public/global --clusters "+west+","+eu, "").succeeds()
 	a.command("admin namespaces create public/local --clusters "+west, "").succeeds()
 	definition := func(namespace string) pulsar.Schema {
 		return pulsar.NewJSONSchema(`{"type":"record","name":"Order","fields":[{"name":"in_`+namespace+`","type":"string"}]}`, nil)
@@ -244,7 +245,7 @@ func TestATopicWhoseDiskIsGoneIsGivenUpOnlyByForceAndCanBeDeleted(t *testing.T) 
 	_, err := n.request(http.MethodPost, "/admin/v2/persistent/acme/shop/orders/messageTTL?messageTTL=600")
 	check(t, err)
 	d.fault("kill", west)
-	check(t, os.RemoveAll(filepath.Join(n.Dir, "ledgers")))
+	check(t, os.RemoveAll(filepath.Join(n.Dir, "data", "ledgers")))
 	d.fault("start", west)
 
 	n.awaitAnswer(statusPath, "public/default/kept: no sound copy of the end of ledger")

@@ -149,7 +149,13 @@ func (t *Topic) findOlder(ctx context.Context, last *dated, low, cutoff int64, f
 		middle := low + (high-low)/2
 		entry, err := t.entryAt(ctx, middle)
 		if err != nil {
-			return err
+			// An entry with no sound copy is as old as the next that can be read shows it to be.
+			if entry, err = t.entryFrom(ctx, pastLost{t.log, t.log}, middle); err != nil {
+				return err
+			} else if entry == nil {
+				high = middle
+				continue
+			}
 		}
 		if entry == nil || entry.Time < cutoff && t.log.StartedHere(entry) {
 			low = middle + 1
@@ -181,7 +187,7 @@ type dated struct{ index, time int64 }
 // that entry only once the last one that it read for the purpose has grown old.
 func (t *Topic) olderThan(ctx context.Context, last *dated, index, cutoff int64) (bool, error) {
 	if known := last.time != 0 && (last.index == index || last.index < index && last.time >= cutoff); !known {
-		entries, err := t.log.Read(ctx, index, 1, 1)
+		entries, err := pastLost{t.log, t.log}.Read(ctx, index, 1, 1)
 		if len(entries) == 0 {
 			return false, err
 		}

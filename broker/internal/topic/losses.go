@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/ledgerlabel"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -189,6 +190,25 @@ func (s *slot) entriesReplaced() {
 	t.appended()
 	if s.journal != nil {
 		s.journal.Notify()
+	}
+}
+
+// pastLost reads as if the log's entries that have no sound copy were not there, for a search by time.
+type pastLost struct {
+	dispatch.Log
+	whole *storage.Log
+}
+
+func (p pastLost) Read(ctx context.Context, from int64, maxEntries, maxBytes int) ([]storage.Entry, error) {
+	for {
+		entries, err := p.Log.Read(ctx, from, maxEntries, maxBytes)
+		if err == nil {
+			return entries, nil
+		}
+		var lost bool
+		if from, lost = p.whole.LostRun(ctx, from); !lost {
+			return nil, err
+		}
 	}
 }
 

@@ -24,7 +24,7 @@ func (t *Topic) searchIn(ctx context.Context, log readable, millis int64) (int64
 		next, _ = log.Bounds() // a compacted view may reach further back
 	}
 	for next < found {
-		entries, err := log.Read(ctx, next, int(min(found-next, scanEntries)), scanBytes)
+		entries, err := pastLost{log, t.log}.Read(ctx, next, int(min(found-next, scanEntries)), scanBytes)
 		if err != nil {
 			return 0, refuse(Unavailable, "reading %s: %v", t.name, err)
 		}
@@ -33,6 +33,9 @@ func (t *Topic) searchIn(ctx context.Context, log readable, millis int64) (int64
 		}
 		for i := range entries {
 			if entries[i].Kind == storage.Message && publishTime(&entries[i]) >= millis {
+				if i == 0 {
+					return next, nil // a lost entry just before it may come back, and be the first
+				}
 				return min(found, entries[i].Index), nil
 			}
 		}
@@ -51,7 +54,7 @@ func (t *Topic) bisect(ctx context.Context, log readable, millis int64) (int64, 
 	low, high := log.Bounds()
 	for low < high {
 		middle := low + (high-low)/2
-		entry, err := t.entryFrom(ctx, log, middle)
+		entry, err := t.entryFrom(ctx, pastLost{log, t.log}, middle)
 		if err != nil {
 			return 0, err
 		}

@@ -104,7 +104,7 @@ func (c *Client) lossOf(ctx context.Context, l Ledger) Loss {
 			s.Unreachable[node] = "it has been started with another disk"
 		}
 	}
-	s.Unrecoverable = tooFew || l.State != Closed && len(s.Unreachable) > 0 && (s.unsure || l.State == Recovering)
+	s.Unrecoverable = tooFew || l.State != Closed && len(s.Unreachable) > 0 && (s.unsure || l.State == Recovering && len(s.Entries) > 0)
 	return s
 }
 
