@@ -26,11 +26,14 @@ func (m *Member) admitLearner(ctx context.Context, server *etcdserver.EtcdServer
 	if i := slices.IndexFunc(members, func(member *membership.Member) bool { return member.IsLearner }); i >= 0 {
 		learner, address := uint64(members[i].ID), addressOf(members[i].PeerURLs[0])
 		var err error
-		if slices.Contains(newcomer.Members, address) {
-			_, err = server.PromoteMember(ctx, learner)
-		} else {
+		switch {
+		case !slices.Contains(newcomer.Members, address):
 			m.opts.Logger.Warn("removing a new metadata member that is no longer configured", "address", address)
 			_, err = server.RemoveMember(ctx, learner)
+		case len(members[i].ClientURLs) == 0:
+			err = errors.New("it has not started")
+		default:
+			_, err = server.PromoteMember(ctx, learner)
 		}
 		if err != nil {
 			return fmt.Errorf("the new member at %s has to join first: %w", address, err)

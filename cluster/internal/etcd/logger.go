@@ -39,8 +39,9 @@ func (c slogCore) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zap
 }
 
 func (c slogCore) Write(entry zapcore.Entry, fields []zapcore.Field) error {
-	if entry.Message == "failed to update storage version" {
-		entry.Level = zapcore.InfoLevel // a new member tries this before its first commit, and again after
+	// A new member tries the first before its first commit, and the second until it has caught up.
+	if entry.Message == "failed to update storage version" || entry.Message == "rejecting promote learner: learner is not ready" {
+		entry.Level = zapcore.InfoLevel
 	}
 	c.logger.Log(context.Background(), level(entry.Level), entry.Message, attributes(fields)...)
 	return nil
