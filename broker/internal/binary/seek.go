@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
@@ -26,7 +27,7 @@ func (c *conn) seek(command *pb.Seek) {
 		var to topic.Place
 		switch {
 		case command.Id != nil:
-			to.Position = positionOf(command.Id)
+			to.Position, to.BatchSize = positionOf(command.Id), batchSizeOf(command.Id)
 		case command.PublishTime != nil:
 			to.Time = time.UnixMilli(max(0, command.GetPublishTime()))
 		default:
@@ -38,6 +39,17 @@ func (c *conn) seek(command *pb.Seek) {
 		c.succeed(command.GetRequest())
 		return nil
 	})
+}
+
+// batchSizeOf reads a field that only a seek needs, so that every other id can do without it.
+func batchSizeOf(id *pb.ID) (size int32) {
+	const batchSize = 6
+	wire.EachField(id.ProtoReflect().GetUnknown(), func(f wire.Field) {
+		if f.Number == batchSize {
+			size = int32(f.Value)
+		}
+	})
+	return size
 }
 
 func (c *conn) lastMessageID(command *pb.ClientRequest) {

@@ -7,6 +7,8 @@ type View interface {
 	Log
 	// Next returns the first index from the given one that the view may have.
 	Next(from int64) int64
+	// Compacts reports whether an index is in the part that compaction has been through.
+	Compacts(index int64) bool
 }
 
 // passer is a cursor that can go past what was compacted away. That counts as acked: were other regions

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/auth"
@@ -46,6 +47,11 @@ type Client struct {
 	Pass       auth.Pass
 }
 
+// IsGo reports whether the client is the Go library, which has spelt its name in several ways.
+func (c *Client) IsGo() bool {
+	return strings.HasPrefix(c.Version, "Pulsar-Go") || strings.HasPrefix(c.Version, "Pulsar Go")
+}
+
 // ConsumerOptions describe a consumer that wants to join.
 type ConsumerOptions struct {
 	Name     string
@@ -56,6 +62,8 @@ type ConsumerOptions struct {
 	Client   Client
 	Sink     Sink
 	View     View // if set, is read in place of the log; only for Exclusive and Failover
+	// Renumber takes the placeholders out of the View's thinned batches.
+	Renumber bool
 }
 
 // Consumer is one member of a subscription. Once it is closed or evicted, its
@@ -66,6 +74,8 @@ type Consumer struct {
 	view    View
 	client  Client
 	traffic traffic
+	// renumbering is nil unless it was asked for.
+	renumbering *renumbering
 
 	// Guarded by sub.mu.
 	member member

@@ -78,6 +78,12 @@ func (s *Subscription) noteWidth(index int64, messages int32) {
 // ackPart acks the messages of a batch that a mask leaves out, now or once the batch is read. s.mu is held.
 func (c *Consumer) ackPart(index int64, mask []uint64) error {
 	s, w := c.sub, &c.sub.wide
+	if c.renumbering != nil {
+		var sure bool
+		if mask, sure = c.renumbering.incoming(index, mask, s); !sure {
+			return fmt.Errorf("%w: its batch may have been compacted since it was sent, and comes again", ErrAckIgnored)
+		}
+	}
 	if len(mask) <= narrowMask || s.cursor.NextUnacked(index) != index {
 		s.applyMask(index, mask[:min(len(mask), narrowMask)])
 		return nil

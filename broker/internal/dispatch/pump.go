@@ -162,9 +162,12 @@ func (s *Subscription) handOut(entry *storage.Entry, now time.Time) bool {
 			s.core.passOver(it, wait)
 			return true
 		}
-		c := m.consumer
+		c, mask := m.consumer, remaining
+		if c.renumbering != nil {
+			mask = c.renumbering.outgoing(entry, remaining, s.cursor)
+		}
 		taken := c.sink.Deliver(Delivery{
-			Position: entry.Position, Data: entry.Data, Remaining: remaining,
+			Position: entry.Position, Data: entry.Data, Remaining: mask,
 			Redeliveries: s.core.redeliveries[entry.Index], Epoch: c.epoch,
 		})
 		if !taken {

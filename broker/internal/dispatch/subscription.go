@@ -96,6 +96,7 @@ type Subscription struct {
 	reading  Log     // what the pump last read; only the pump changes it
 	stirred  bool    // something has changed since the pump last looked
 	batch    int64   // messages in an entry, as last seen
+	sought   int64   // see KeepBatchIndexes
 	indexes  []int64 // scratch for acks
 }
 
@@ -106,7 +107,7 @@ func New(o Options) *Subscription {
 	}
 	s := &Subscription{
 		log: o.Log, cursor: o.Cursor, logger: o.Logger, topicOut: o.Out, fleeting: o.Fleeting, tasks: tasks.NewGroup(),
-		core: core{terms: terms{acks: o.Cursor, schedule: o.Schedule, partition: o.Partition}}, batch: 1, lastLeft: time.Now(),
+		core: core{terms: terms{acks: o.Cursor, schedule: o.Schedule, partition: o.Partition}}, batch: 1, sought: -1, lastLeft: time.Now(),
 	}
 	s.tracked.node = o.Tracking
 	s.throttles = append(throttle.Chain{&s.rate}, o.Throttles...)
@@ -127,6 +128,10 @@ func (s *Subscription) Join(o ConsumerOptions) (*Consumer, error) {
 		return nil, err
 	}
 	c := &Consumer{sub: s, sink: o.Sink, view: o.View, client: o.Client, epoch: o.Epoch}
+	if o.Renumber && o.View != nil {
+		c.renumbering = &renumbering{view: renumbered{o.View, s.sought}}
+		c.view = c.renumbering.view
+	}
 	c.member = member{name: o.Name, priority: o.Priority, keys: o.Keys, consumer: c}
 	before := s.core.active
 	s.core.join(&c.member, o.Mode)

@@ -24,6 +24,8 @@ var (
 type Place struct {
 	Position storage.Position
 	Time     time.Time
+	// BatchSize is that of the message id which a client seeks, if it has one.
+	BatchSize int32
 }
 
 func (t *Topic) indexIn(ctx context.Context, log readable, place Place) (int64, error) {
@@ -73,7 +75,26 @@ func (c *Consumer) Seek(ctx context.Context, to Place, remaining []uint64) error
 	if remaining, err = dispatch.FitMask(ctx, c.reads, index, remaining); err != nil {
 		return err
 	}
+	if err := c.noteSought(ctx, index, to); err != nil {
+		return err
+	}
 	return t.rewind(ctx, c.reads, sub, c.Consumer, index, remaining)
+}
+
+// noteSought keeps a batch from being renumbered if the id that is sought counts its messages as the producer did.
+func (c *Consumer) noteSought(ctx context.Context, index int64, to Place) error {
+	sought := int64(-1)
+	if to.BatchSize > 1 && c.reads.PositionOf(index) == to.Position {
+		entry, err := c.topic.entryIn(ctx, c.reads, index)
+		if err != nil {
+			return err
+		}
+		if entry != nil && entry.Count == to.BatchSize {
+			sought = index
+		}
+	}
+	c.sub.KeepBatchIndexes(sought)
+	return nil
 }
 
 // rewind moves a subscription, for one of its consumers or else for an admin. The caller has the turn.
@@ -133,7 +154,7 @@ func (c *Consumer) Progress(ctx context.Context) (Progress, error) {
 	}
 	progress.Last = entry.Position
 	if metadata, err := wire.ScanMetadata(entry.Data); err == nil && metadata.Batched {
-		progress.BatchIndex = lastIndex(entry.Surviving, metadata.Count)
+		progress.BatchIndex = c.LastBatchIndex(entry)
 	}
 	return progress, nil
 }

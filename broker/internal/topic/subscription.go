@@ -104,7 +104,8 @@ func (t *Topic) subscribe(ctx context.Context, o SubscribeOptions) (*Consumer, e
 	}
 	defer t.endTurn()
 	if o.Compacted {
-		o.View = t.log.Compacted()
+		// A reader has no backlog to be stuck with, so it keeps the ids that the producer was given.
+		o.View, o.Renumber = t.log.Compacted(), o.Durable && o.Client.IsGo()
 	}
 	for {
 		consumer, err := t.join(o)
