@@ -162,3 +162,25 @@ func TestOlderGoConsumerIsAnsweredAtOnce(t *testing.T) {
 	c.flow(1)
 	c.delivery()
 }
+
+// This node has never seen the consumer, which may have lost its connection to a node that has died.
+func TestGoConsumerOfATopicThatWasJustLoadedGetsNothingUntilItSubscribesAgain(t *testing.T) {
+	r := startRegion(t)
+	r.publish("t", "a")
+	r.consumer(pulsar.ConsumerOptions{Topic: "t"}).Close()
+	r.unload("t")
+	c, command := r.rawAs("Pulsar-Go-v0.20.0"), subscription("t", pb.Subscribe_EXCLUSIVE)
+	c.send(pb.Kind_SUBSCRIBE, command)
+	var told pb.Reconnect
+	c.expect(pb.Kind_CLOSE_CONSUMER, &told)
+	same(t, []string{told.GetUrl()}, []string{r.options.Node.Self().Pulsar})
+	c.expect(pb.Kind_SUCCESS, nil)
+	c.flow(10)
+	c.sync()
+	if consumers := r.stats("t").Subscriptions["s"].Consumers; len(consumers) != 1 || consumers[0].AvailablePermits != 0 {
+		t.Fatalf("got %+v, want it attached and with no permits", consumers)
+	}
+	c.subscribe(command)
+	c.flow(10)
+	c.delivery()
+}
