@@ -81,9 +81,9 @@ func TestPartitionsShareVersionsThatMessagesName(t *testing.T) {
 	refused(t, err, "AVRO cannot be read as STRING")
 	r.answers("GET", topics+"t-partition-0/internalStats", "", 200, `"schemaLedgers":[{`)
 
+	producer.Close() // the Go client leaves a producer attached that is closed while it reconnects
 	r.answers("DELETE", topics+"t-partition-0?force=true", "", 204, "")
 	r.answers("GET", schemasOfPublic+"t-partition-1/schema", "", 200, `"version":1`)
-	producer.Close()
 	consumer.Close()
 	r.answers("DELETE", topics+"t/partitions", "", 204, "")
 	same(t, []int{r.schemaLedgers("t")}, []int{0})

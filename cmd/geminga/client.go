@@ -103,6 +103,14 @@ func await[T any](ctx context.Context, timeout time.Duration, call func() (T, er
 	case r := <-done:
 		return r.value, r.err
 	case <-time.After(timeout):
+		// The client tries a refused lookup again for just as long, and only then gives the server's words.
+		select {
+		case r := <-done:
+			if r.err == nil || clientWrapping.MatchString(r.err.Error()) {
+				return r.value, r.err
+			}
+		case <-time.After(timeout / 20):
+		}
 		return none, fmt.Errorf("no answer came within %v", timeout)
 	case <-ctx.Done():
 		return none, errInterrupted
