@@ -62,6 +62,9 @@ func NewClient(ctx context.Context, node *cluster.Node, network *bookie.Network,
 			delete(c.changed, l.ID)
 			c.deletions++
 		default:
+			if len(l.Members) < roster.Wanted(l) {
+				roster.PlacementChanged()
+			}
 			if c.known[l.ID] = l; c.changed != nil {
 				c.changed[l.ID] = true
 			}
