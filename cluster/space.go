@@ -7,8 +7,6 @@ import (
 	"fmt"
 	"slices"
 
-	clientv3 "go.etcd.io/etcd/client/v3"
-
 	"github.com/geminga-mq/geminga/cluster/internal/etcd"
 )
 
@@ -29,19 +27,18 @@ func (m Metadata) quota() int64 { return cmp.Or(m.Quota, defaultQuota) }
 // keepSpace starts looking after the store's size. That comes before any write, which a store with an alarm would refuse.
 func (n *Node) keepSpace(ctx context.Context, m Metadata, peers []etcd.Peer) (err error) {
 	opts := etcd.SpaceOptions{
-		Client: n.store.client, Remote: n.store.client, External: len(m.URLs) > 0,
+		Client: n.store.client, External: len(m.URLs) > 0,
 		Regions: regionsPrefix, Root: n.store.root, Quota: m.quota(), Logger: n.logger,
 	}
 	others := slices.DeleteFunc(slices.Clone(peers), func(peer etcd.Peer) bool { return peer.Name == n.self.Name })
-	if !opts.External && len(others) < len(peers) {
-		opts.Embedded, opts.Remote = true, nil
-		if len(others) > 0 {
-			var remote *clientv3.Client
-			if remote, err = etcd.DialMembers(n.port, others, n.logger); err != nil {
-				return err
-			}
-			opts.Remote, n.closers = remote, append(n.closers, func() { _ = remote.Close() })
+	opts.Embedded = !opts.External && len(others) < len(peers)
+	if opts.External {
+		opts.Remote = n.store.client
+	} else if len(others) > 0 {
+		if opts.Remote, err = etcd.DialMaintenance(n.port, others, n.logger); err != nil {
+			return err
 		}
+		n.closers = append(n.closers, func() { _ = opts.Remote.Close() })
 	}
 	if n.store.space, err = etcd.KeepSpace(ctx, opts); err == nil {
 		n.closers = append(n.closers, n.store.space.Close)

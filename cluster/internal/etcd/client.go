@@ -20,12 +20,16 @@ import (
 
 // DialMembers returns a client of the members that other nodes embed. It connects in the background.
 func DialMembers(p *port.Port, peers []Peer, logger *slog.Logger) (*clientv3.Client, error) {
+	return dialService(p, peers, clientService, logger)
+}
+
+func dialService(p *port.Port, peers []Peer, service string, logger *slog.Logger) (*clientv3.Client, error) {
 	urls := make([]string, len(peers))
 	for i, peer := range peers {
 		urls[i] = "http://" + peer.Address // any TLS is the port's
 	}
 	return clientv3.New(clientConfig(urls, logger, grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
-		return p.Dial(ctx, address, port.AnyNode, clientService)
+		return p.Dial(ctx, address, port.AnyNode, service)
 	})))
 }
 

@@ -12,7 +12,6 @@ import (
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
-	"go.etcd.io/etcd/server/v3/etcdserver"
 	"google.golang.org/grpc"
 )
 
@@ -33,16 +32,6 @@ type maintenance struct {
 	client  *clientv3.Client
 	members []clientv3.Maintenance // each reaches one, whatever endpoint it is given
 	conns   []*grpc.ClientConn
-}
-
-// ownMaintenance mends the client of an embedded member, whose Defragment panics for want of a gRPC health service.
-type ownMaintenance struct {
-	clientv3.Maintenance
-	server *etcdserver.EtcdServer
-}
-
-func (m ownMaintenance) Defragment(context.Context, string) (*clientv3.DefragmentResponse, error) {
-	return &clientv3.DefragmentResponse{}, m.server.Defragment()
 }
 
 type memberStatus struct {

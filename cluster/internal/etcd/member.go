@@ -11,6 +11,7 @@ import (
 	"net/url"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -68,6 +69,9 @@ type Member struct {
 	server  atomic.Pointer[embed.Etcd]
 	tasks   *tasks.Group
 	closers []func()
+
+	maintaining sync.RWMutex
+	closing     bool
 }
 
 // Start returns once the member can serve, which takes a majority of the members.
@@ -92,7 +96,7 @@ func (m *Member) start(ctx context.Context) error {
 		return err
 	}
 	m.Client = v3client.New(server.Server)
-	m.Client.Maintenance = ownMaintenance{m.Client.Maintenance, server.Server}
+	m.Client.Maintenance = ownMaintenance{m.Client.Maintenance, m}
 	m.server.Store(server)
 	if err := m.checkScheme(server); err != nil {
 		return err
@@ -171,11 +175,13 @@ func (m *Member) serve(server *embed.Etcd) {
 		IdleTimeout:       time.Minute,
 		ErrorLog:          slog.NewLogLogger(m.opts.Logger.Handler(), slog.LevelDebug),
 	}
-	clients := v3rpc.Server(server.Server, nil, nil,
+	clients := v3rpc.Server(server.Server, nil, m.interceptMaintenance,
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Second, PermitWithoutStream: true}))
 	forMembers, forClients := m.opts.Port.Listen(port.Plain), m.opts.Port.Listen(clientService)
 	m.tasks.Go(func(context.Context) { _ = members.Serve(forMembers) })
 	m.tasks.Go(func(context.Context) { _ = clients.Serve(forClients) })
+	forMaintenance := m.opts.Port.Listen(maintenanceService)
+	m.tasks.Go(func(context.Context) { _ = clients.Serve(forMaintenance) })
 	m.closers = append(m.closers, clients.Stop, func() { _ = members.Close() })
 }
 
@@ -203,6 +209,7 @@ func (m *Member) Close() {
 		closed := make(chan struct{})
 		go func() {
 			defer close(closed)
+			m.endMaintenance()
 			server.Close()
 		}()
 		select {

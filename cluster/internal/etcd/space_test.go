@@ -140,6 +140,25 @@ func TestExternalStoreKeepsHistoryOnlyForOtherUsersAndWhileThereIsRoom(t *testin
 	}
 }
 
+func TestStatusOfAMemberThatHasStoppedIsAnError(t *testing.T) {
+	m := startAlone(t, t.TempDir())
+	defer m.Close()
+	remote, err := DialMaintenance(m.opts.Port, m.opts.Peers, m.opts.Logger)
+	must(t, err)
+	defer remote.Close()
+	calls, err := newMaintenance(SpaceOptions{Client: m.Client, Embedded: true, Remote: remote})
+	must(t, err)
+	defer calls.close()
+	for _, stopped := range []bool{false, true} {
+		for i, member := range calls.members {
+			if _, err := member.Status(t.Context(), ""); (err != nil) != stopped {
+				t.Errorf("stopped: %v; by way %d: %v", stopped, i, err)
+			}
+		}
+		m.server.Load().Server.Stop()
+	}
+}
+
 // slowMember counts how many members are being defragmented at once, and lets other nodes try meanwhile.
 type slowMember struct {
 	clientv3.Maintenance
