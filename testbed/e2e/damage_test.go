@@ -255,9 +255,36 @@ func TestATopicWhoseDiskIsGoneIsGivenUpOnlyByForceAndCanBeDeleted(t *testing.T) 
 	n.giveUp("kept --force")
 	n.publish("kept", "later")
 	n.expect("kept", "later")
-	for _, path := range []string{"/admin/v2/persistent/public/default/deleted", "/admin/v2/tenants/acme"} {
+	for _, path := range []string{"/admin/v2/persistent/public/default/deleted", "/admin/v2/namespaces/public/global", "/admin/v2/tenants/acme"} {
 		_, err := n.request(http.MethodDelete, path+"?force=true")
 		check(t, err)
 	}
 	n.awaitAnswer(statusPath, healthy)
+}
+
+func TestAllThreeCopiesComeBackFromARegionOfThreeNodes(t *testing.T) {
+	t.Parallel()
+	d := up(t, "--regions", west+","+eu, "--nodes", "3")
+	a, b := d.cluster(west), d.cluster(eu)
+	// Several topics, so that some are owned by another node than the one which is asked.
+	topics := []string{"oak", "elm", "ash", "yew"}
+	for _, topic := range topics {
+		a[0].subscribe("public/global/" + topic).Close()
+		b[0].subscribe("public/global/" + topic).Close()
+		a[0].publishAtOnce("public/global/"+topic, textsOf(topic, 100))
+		b[0].expect("public/global/"+topic, textsOf(topic, 100)...)
+	}
+	a[0].awaitAnswer(statusPath, healthy)
+	d.fault("stop", west)
+	for _, n := range a {
+		for _, topic := range topics {
+			n.flipStored(topic+"-0050.", 1)
+		}
+	}
+	d.fault("start", west)
+	for _, topic := range topics {
+		a[1].expect("public/global/"+topic, textsOf(topic, 100)...)
+		check(t, equal("entries given up", a[2].giveUp("public/global/"+topic), 0))
+	}
+	a[0].awaitAnswer(statusPath, healthy)
 }

@@ -30,6 +30,7 @@ const (
 // from other regions, reports the rest, and gives them up when told to.
 type Losses struct {
 	registry *Registry
+	metrics  lossMetrics
 	stops    []func()
 
 	mu sync.Mutex
@@ -67,7 +68,7 @@ func (r *Registry) Losses() *Losses { return r.losses }
 
 // watchLosses returns a Losses that leaves the topics alone until it is asked to serve.
 func watchLosses(ctx context.Context, r *Registry) (*Losses, error) {
-	w := &Losses{registry: r, records: map[names.Topic]storage.LossRecord{}}
+	w := &Losses{registry: r, metrics: newLossMetrics(r.node.Region()), records: map[names.Topic]storage.LossRecord{}}
 	stop, err := r.storage.FollowLossRecords(ctx, w.observe)
 	if err != nil {
 		return nil, refuse(Unavailable, "reading what the topics have lost: %v", err)

@@ -2,27 +2,28 @@ package topic
 
 import "github.com/prometheus/client_golang/prometheus"
 
-var (
-	lossLabels = []string{"cluster", "topic"}
+// lossMetrics have series only for the topics that have lost something. Every broker reports the whole region's.
+type lossMetrics struct{ lost, givenUp, notices *prometheus.Desc }
 
-	lostDesc = prometheus.NewDesc("geminga_ledger_lost_entries",
-		"Entries of a topic that have no sound copy in the region. Every broker reports the whole region's.", lossLabels, nil)
-	givenUpDesc = prometheus.NewDesc("geminga_ledger_given_up_entries_total",
-		"Entries of a topic that `geminga ledgers give-up` has passed over.", lossLabels, nil)
-	noticesDesc = prometheus.NewDesc("geminga_ledger_loss_notices",
-		"Losses of a topic that are no known entries, such as acks or the end of a ledger, until `geminga ledgers give-up`.", lossLabels, nil)
-)
-
-func (*Losses) describe(out chan<- *prometheus.Desc) {
-	out <- lostDesc
-	out <- givenUpDesc
-	out <- noticesDesc
+func newLossMetrics(region string) lossMetrics {
+	desc := func(name, help string) *prometheus.Desc {
+		return prometheus.NewDesc(name, help, []string{"topic"}, prometheus.Labels{"cluster": region})
+	}
+	return lossMetrics{
+		lost:    desc("geminga_ledger_lost_entries", "Entries of a topic that have no sound copy in the region. Every broker reports all topics."),
+		givenUp: desc("geminga_ledger_given_up_entries_total", "Entries of a topic that an operator has given up."),
+		notices: desc("geminga_ledger_loss_notices", "Other losses of a topic, such as acks or the end of a ledger, until an operator gives them up."),
+	}
 }
 
-// collect has series only for the topics that have lost something.
+func (w *Losses) describe(out chan<- *prometheus.Desc) {
+	out <- w.metrics.lost
+	out <- w.metrics.givenUp
+	out <- w.metrics.notices
+}
+
 func (w *Losses) collect(out chan<- prometheus.Metric) {
 	type counts struct{ lost, givenUp, notices int64 }
-	region := w.registry.node.Region()
 	topics := map[string]counts{}
 	w.mu.Lock()
 	for name, record := range w.records {
@@ -37,8 +38,8 @@ func (w *Losses) collect(out chan<- prometheus.Metric) {
 	}
 	w.mu.Unlock()
 	for topic, c := range topics {
-		out <- prometheus.MustNewConstMetric(lostDesc, prometheus.GaugeValue, float64(c.lost), region, topic)
-		out <- prometheus.MustNewConstMetric(givenUpDesc, prometheus.CounterValue, float64(c.givenUp), region, topic)
-		out <- prometheus.MustNewConstMetric(noticesDesc, prometheus.GaugeValue, float64(c.notices), region, topic)
+		out <- prometheus.MustNewConstMetric(w.metrics.lost, prometheus.GaugeValue, float64(c.lost), topic)
+		out <- prometheus.MustNewConstMetric(w.metrics.givenUp, prometheus.CounterValue, float64(c.givenUp), topic)
+		out <- prometheus.MustNewConstMetric(w.metrics.notices, prometheus.GaugeValue, float64(c.notices), topic)
 	}
 }
