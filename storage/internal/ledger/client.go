@@ -17,7 +17,7 @@ import (
 )
 
 // An id is a number that only grows, above a tag of the region. Ids stay below
-// 2^53, where JSON keeps them exact, for the store's first trillion writes.
+// 2^53, where JSON keeps them exact, for some decades.
 const tagBits = 13
 
 // ErrDeleted reports a ledger that has no record.
@@ -28,6 +28,7 @@ type Client struct {
 	node    *cluster.Node
 	bookies Bookies
 	roster  *Roster
+	ids     idSequence
 	tag     int64
 	stop    func()
 
@@ -44,7 +45,7 @@ type Client struct {
 // NewClient fails if a record is of a newer format.
 func NewClient(ctx context.Context, node *cluster.Node, network *bookie.Network, roster *Roster) (*Client, error) {
 	c := &Client{
-		node: node, bookies: watched{network, roster}, roster: roster, known: map[int64]Ledger{},
+		node: node, ids: idSequence{node: node}, bookies: watched{network, roster}, roster: roster, known: map[int64]Ledger{},
 		tag: int64(crc32.ChecksumIEEE([]byte(node.RegionID())) % (1 << tagBits)),
 	}
 	var unreadable error
@@ -104,7 +105,7 @@ func (c *Client) Prepare(ctx context.Context, metadata map[string]string, p Plac
 		l.Members = append(l.Members, member.ID)
 	}
 	l.Metadata = c.roster.withPlacement(l)
-	next, err := c.node.Store().Next(ctx)
+	next, err := c.ids.next(ctx)
 	l.ID = next<<tagBits | c.tag
 	return l, err
 }

@@ -56,7 +56,7 @@ func OpenLocal(ctx context.Context, node *cluster.Node, opts volume.Options) (*L
 	}
 	ours := found.RegionID == node.RegionID()
 	if ours {
-		next, err := node.Store().Next(ctx)
+		next, err := (&idSequence{node: node}).next(ctx)
 		if err != nil {
 			return nil, err
 		}

@@ -1,0 +1,100 @@
+package ledger
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/internal/version"
+)
+
+// The number in an id is a revision of the metadata store, which repeats once the region's folders have been put back
+// from a copy. Clients would then drop new messages for their ids, and ack them with old ones. So an offset is added,
+// which each node raises after its start until the numbers have caught up with the clock.
+const (
+	offsetKey   = "ledger-id-offset"
+	sequenceKey = "sequence"
+
+	// clockTick is the time that a number stands for. A region that writes its metadata more often than that, on
+	// average since a node last started, runs ahead of the clock. Its ids still grow, but may repeat those of a lost history.
+	clockTick = 2 * time.Millisecond
+	// maxClockNumber leaves room for writes after a clock that is decades ahead.
+	maxClockNumber = 3 << (53 - tagBits - 2)
+)
+
+var (
+	clockEpoch   = time.Date(2026, time.January, 1, 0, 0, 0, 0, time.UTC)
+	offsetFormat = stored.Format{Name: "ledger id offset", Version: 1}
+)
+
+type offset struct {
+	Offset   int64 `json:"offset"`
+	revision int64
+}
+
+// idSequence draws the numbers of ledger ids.
+type idSequence struct {
+	node *cluster.Node
+	// known is the offset as it was last read, or nil.
+	known    atomic.Pointer[offset]
+	caughtUp atomic.Bool
+}
+
+// next returns a number greater than any that has been drawn on any node of the region.
+func (s *idSequence) next(ctx context.Context) (int64, error) {
+	for {
+		number, err := s.draw(ctx)
+		if !errors.Is(err, cluster.ErrConflict) {
+			return number, err
+		}
+		s.known.Store(nil)
+	}
+}
+
+// draw returns cluster.ErrConflict if the offset has changed.
+func (s *idSequence) draw(ctx context.Context) (int64, error) {
+	o, err := s.offset(ctx)
+	if err != nil {
+		return 0, err
+	}
+	store, guards := s.node.Store(), []cluster.Guard{{Key: offsetKey, Revision: o.revision}}
+	revision, err := store.Commit(ctx, cluster.Change{Guards: guards, Puts: []cluster.Record{{Key: sequenceKey, Value: []byte(rand.Text())}}})
+	if err != nil {
+		return 0, err
+	}
+	// A node of version 1 would draw lower numbers again.
+	if s.caughtUp.Load() || s.node.RegionVersion() < version.V2 {
+		return revision + o.Offset, nil
+	}
+	due := min(int64(time.Since(clockEpoch)/clockTick), maxClockNumber)
+	if due <= revision+o.Offset {
+		s.caughtUp.Store(true)
+		return revision + o.Offset, nil
+	}
+	raised := cluster.Record{Key: offsetKey, Value: offsetFormat.Marshal(offset{Offset: due - revision})}
+	if _, err := store.Commit(ctx, cluster.Change{Guards: guards, Puts: []cluster.Record{raised}}); err != nil {
+		return 0, err
+	}
+	s.caughtUp.Store(true)
+	return 0, cluster.ErrConflict
+}
+
+func (s *idSequence) offset(ctx context.Context) (*offset, error) {
+	if o := s.known.Load(); o != nil {
+		return o, nil
+	}
+	record, err := s.node.Store().Get(ctx, offsetKey)
+	o := &offset{revision: record.Revision}
+	if err == nil && record.Revision != 0 {
+		err = offsetFormat.Unmarshal(record.Value, o)
+	}
+	if err != nil {
+		return nil, err
+	}
+	s.known.Store(o)
+	return o, nil
+}
