@@ -15,7 +15,6 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/admin"
 	"github.com/geminga-mq/geminga/broker/internal/binary"
-	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/failover"
 	"github.com/geminga-mq/geminga/broker/internal/isolation"
 	"github.com/geminga-mq/geminga/broker/internal/tombstones"
@@ -54,6 +53,8 @@ type Options struct {
 	KeepAlive time.Duration
 	// MemoryBudget is the whole node's, of which the broker's buffers take their shares; 1 GiB if zero.
 	MemoryBudget int64
+	// Shares are those of MemoryBudget that are charged to tenants; new ones if zero.
+	Shares memory.Shares
 	// PublishBuffer bounds the bytes that were received but are not yet durable; a sixteenth
 	// of MemoryBudget if zero. One connection may fill a quarter of it.
 	PublishBuffer int64
@@ -87,12 +88,13 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 	metrics := cmp.Or(o.Metrics, prometheus.NewRegistry())
 
 	limits, budget := o.Limits.withDefaults(), memory.Budget(o.MemoryBudget)
+	shares := cmp.Or(o.Shares, budget.Shares())
 
 	s := &Server{replicator: replicator.New(o.Links, o.Node.RegionVersion, logger)}
 	var err error
 	s.topics, err = topic.OpenRegistry(ctx, topic.Options{
 		Node: o.Node, Storage: o.Storage, Catalog: o.Catalog, Links: o.Links, Replicator: s.replicator, Logger: logger,
-		Tracking:       &dispatch.Tracking{Limit: budget.Tracking()},
+		Memory:         shares,
 		PolicyInterval: o.policyInterval, MaxTopics: limits.Topics, MaxSubscriptions: limits.SubscriptionsPerTopic,
 	})
 	if err != nil {
@@ -120,6 +122,7 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 		MaxMessageSize: maxMessageSize, KeepAlive: keepAlive, PublishBuffer: cmp.Or(o.PublishBuffer, budget.Publishing()), Memory: budget,
 	})
 	buffers := append(s.pulsar.Collectors(), isolation.Check{Node: o.Node, Storage: o.Storage, Catalog: o.Catalog}, admin.IssuerCollector(o.Catalog))
+	buffers = append(buffers, shareCollector(shares))
 	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"cluster": o.Node.Region()}, metrics)
 	labelled.MustRegister(buffers...)
 	s.unregister = func() {
@@ -129,7 +132,7 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 		}
 	}
 	s.sockets = websocket.New(websocket.Options{
-		Node: o.Node, Topics: s.topics, MaxMessageSize: maxMessageSize, KeepAlive: keepAlive, Secured: o.Auth != nil, Logger: logger,
+		Node: o.Node, Topics: s.topics, MaxMessageSize: maxMessageSize, KeepAlive: keepAlive, Secured: o.Auth != nil, Memory: shares, Logger: logger,
 	})
 	s.http = admin.Serve(listening(o.HTTP, o.HTTPS), admin.Options{
 		Door: limits.httpDoor(logger),

@@ -7,9 +7,6 @@ import "cmp"
 const Default = 1 << 30
 
 // Budget is the most memory that a node means to use, in bytes. Zero stands for Default.
-//
-// The shares of a broker add up to less than half of it. The rest is for what grows with the number of
-// connections and topics, for the metadata and Badger, and for garbage between two collections.
 type Budget int64
 
 func (b Budget) part(divisor int64) int64 { return cmp.Or(int64(b), Default) / divisor }
@@ -29,8 +26,61 @@ func (b Budget) Reading() int64 { return b.part(16) }
 // Delivering holds what clients' sockets have yet to take.
 func (b Budget) Delivering() int64 { return b.part(8) }
 
-// Tracking is for remembering which consumer holds, or waits for, which entry.
-func (b Budget) Tracking() int64 { return b.part(16) }
+// Opening holds the entries that are decompressed for compaction, WebSockets and peeks.
+func (b Budget) Opening() int64 { return b.part(16) }
+
+// Calls holds what other nodes have sent, entries for this bookie above all, until it is answered.
+func (b Budget) Calls() int64 { return b.part(16) }
+
+// Copying holds the entries of other regions that are not yet durable here, and again those that have half arrived.
+func (b Budget) Copying() int64 { return b.part(16) }
+
+// Links holds what has come from other regions and is yet to be looked at.
+func (b Budget) Links() int64 { return b.part(8) }
+
+// Lagging is what may wait for one bookie, given the size of the publish buffer, or zero for its default.
+// It has room for all that Publishing, Calls and Copying hold, so only a bookie that lags behind its quorum fills it.
+func (b Budget) Lagging(publishing int64) int64 {
+	return max(publishing, b.Publishing()) + b.Calls() + b.Copying()
+}
+
+// Short is how much may be in use, garbage aside, before the node counts as short of memory.
+func (b Budget) Short() int64 { return b.part(4) * 3 }
+
+// Shares are the parts of a budget that are charged to tenants. One that is nil bounds nothing.
+type Shares struct {
+	// Topics is for the loaded topics themselves, their subscriptions, and their producers and consumers.
+	Topics *Share
+	// LogState is for what grows with a topic's entries: its ledgers, delayed messages and deduplicated producers.
+	LogState *Share
+	// Acks is for subscriptions' acks beyond their first unacked message.
+	Acks *Share
+	// Tracking is for remembering which consumer holds, or waits for, which entry.
+	Tracking *Share
+	// WebSockets is for the messages on their way through sockets.
+	WebSockets *Share
+}
+
+// Shares returns new ones, of which nothing is used.
+func (b Budget) Shares() Shares {
+	return Shares{
+		Topics: NewShare("topics", b.part(4)), LogState: NewShare("log state", b.part(8)), Acks: NewShare("acks", b.part(32)),
+		Tracking: NewShare("unacked messages", b.part(16)), WebSockets: NewShare("WebSockets", b.part(16)),
+	}
+}
+
+// SetShort says whether the node as a whole is short of memory. The shares are not all full at once on any
+// ordinary node, so they add up to more than it has. While it is short, whoever holds the average of one or more is full.
+func (s Shares) SetShort(short bool) {
+	for _, share := range s.All() {
+		share.short.Store(short)
+	}
+}
+
+// All lists the shares.
+func (s Shares) All() []*Share {
+	return []*Share{s.Topics, s.LogState, s.Acks, s.Tracking, s.WebSockets}
+}
 
 // SoftLimit is where the garbage collector is to keep the runtime's memory. The collector passes
 // its limit a little under load, and the program's own variables do not count towards it.

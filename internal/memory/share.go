@@ -9,12 +9,14 @@ import (
 )
 
 const (
-	// A tenant may hold up to headroom times what is still free. So one alone gets three quarters of a
-	// share, the one that holds most is the first to be stopped, and there is room left for the next.
-	headroom = 3
-	// Stored state is loaded whatever its size, and can fill a share. One part in guaranteed of the share
-	// is therefore divided evenly, and a tenant within its part is never stopped.
-	guaranteed = 8
+	// A tenant may hold up to a multiple of what is still free. So the one that holds most is the first to
+	// be stopped, and room is left for the next. Alone it is nearly full at two thirds, and full at three quarters.
+	halfFull, nearlyFull, full = 1, 2, 3
+	// Stored state is loaded whatever its size, and can fill a share. So a part of the share is divided
+	// evenly, and a tenant within its piece of that is never stopped: 1/24 for nearlyFull, and 1/16 for full.
+	guaranteed = 48
+	// largeHolder is the part of a share from which one holder is stopped before the rest of its tenant's.
+	largeHolder = 64
 )
 
 // Share is a part of the budget that tenants hold for as long as they like. It only counts: those
@@ -24,12 +26,13 @@ type Share struct {
 	limit   int64
 	used    atomic.Int64
 	holders atomic.Int64
+	short   atomic.Bool // the node as a whole is
 
 	mu       sync.Mutex
 	accounts map[string]*Account
 }
 
-// NewShare returns a share of so many bytes. Its name is a plural, as in "the share for topics".
+// NewShare returns a share of so many bytes. Its name completes "the memory for".
 func NewShare(name string, limit int64) *Share {
 	return &Share{name: name, limit: limit, accounts: map[string]*Account{}}
 }
@@ -60,16 +63,19 @@ func (s *Share) Account(tenant string) *Account {
 	return a
 }
 
-// Full returns the accounts that may not grow, by tenant.
-func (s *Share) Full() (full []*Account) {
+// NearlyFull returns the accounts that are, by tenant.
+func (s *Share) NearlyFull() (accounts []*Account) {
+	if s == nil {
+		return nil
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, tenant := range slices.Sorted(maps.Keys(s.accounts)) {
-		if a := s.accounts[tenant]; a.Full() {
-			full = append(full, a)
+		if a := s.accounts[tenant]; a.NearlyFull() {
+			accounts = append(accounts, a)
 		}
 	}
-	return full
+	return accounts
 }
 
 // Account is what one tenant holds of a share. A nil one counts nothing and is never full.
@@ -103,30 +109,38 @@ func (a *Account) Add(bytes int64) {
 	}
 }
 
-// Full reports whether the tenant may hold no more.
-func (a *Account) Full() bool { return a.FullWith(0) }
+// HalfFull reports whether the tenant is to take nothing before it is needed.
+func (a *Account) HalfFull() bool { return a.reaches(halfFull) }
 
-// FullWith reports whether it would be so with some more bytes.
-func (a *Account) FullWith(bytes int64) bool {
+// NearlyFull reports whether the tenant is to be refused what it can best do without.
+func (a *Account) NearlyFull() bool { return a.reaches(nearlyFull) }
+
+// Full reports whether the tenant may hold no more.
+func (a *Account) Full() bool { return a.reaches(full) }
+
+// Stops reports whether one holder of so many bytes may not grow. The large holders of a tenant are
+// stopped first, so that its others go on, and one within an allowance never is.
+func (a *Account) Stops(bytes, allowance int64) bool {
+	return bytes > allowance && a.NearlyFull() && (bytes >= a.share.limit/largeHolder || a.Full())
+}
+
+func (a *Account) reaches(multiple int64) bool {
 	if a == nil {
 		return false
 	}
-	s, held := a.share, a.held.Load()+bytes
-	return held >= headroom*(s.limit-s.used.Load()-bytes) && held > s.limit/guaranteed/max(s.holders.Load(), 1)
+	s, held := a.share, a.held.Load()
+	used, holders := s.used.Load(), max(s.holders.Load(), 1)
+	exceeds := held >= multiple*(s.limit-used) || s.short.Load() && held*holders >= used
+	return exceeds && held > s.limit*multiple/guaranteed/holders
 }
 
-// Refusal returns nil unless the account is full, and then an error that names the limit.
+// Refusal returns an error that names the limit, for an account that has been found to be full or nearly so.
 func (a *Account) Refusal() error {
-	if !a.Full() {
-		return nil
+	if a.share.short.Load() {
+		return fmt.Errorf("the node is short of memory, and tenant %s holds %d KiB for %s (memoryBudget)", a.tenant, a.held.Load()>>10, a.share.name)
 	}
-	return fmt.Errorf("%v", a)
-}
-
-// String says how the tenant stands against the limit.
-func (a *Account) String() string {
-	return fmt.Sprintf("tenant %s holds %d KiB of the %d KiB that this node has for %s, which is all that it may (memoryBudget)",
-		a.tenant, a.held.Load()>>10, a.share.limit>>10, a.share.name)
+	return fmt.Errorf("tenant %s has used up its part of the memory for %s: it holds %d KiB, and all tenants share %d KiB (memoryBudget)",
+		a.tenant, a.share.name, a.held.Load()>>10, a.share.limit>>10)
 }
 
 // Charge is what one holder, such as a topic, has added to an account. Its owner's lock guards it.

@@ -51,6 +51,11 @@ var scenarios = []scenario{
 	{"backlog", "5 GB written, and then read", longBacklog},
 	{"holes", "every second one of two million messages acked", ackHoles},
 	{"all", "idle, unread, large, backlog and holes at once", together(idleConnections, unreadSockets, largeMessages, longBacklog, ackHoles)},
+	{"topics", "topics with a subscription and a message each, until they are refused", manyTopics},
+	{"readers", "readers with 15 KiB of properties each, until they are refused", heavyConsumers},
+	{"delayed", "delayed messages for 400 subscriptions, until they are held", delayedMessages},
+	{"partly", "half of every batch acked, until delivery pauses", partlyAckedBatches},
+	{"sockets", "200 WebSockets that ask for nothing of a backlog, and one that does", idleSockets},
 	{"fairness", "one tenant floods while another sends a message at a time", floodAndTrickle},
 	{"leaks", "10,000 rounds of connect, subscribe, send, ack and delete", manyRounds},
 }

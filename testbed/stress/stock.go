@@ -32,11 +32,13 @@ type topic string
 func (t topic) name() string { return "persistent://" + string(t) }
 func (t topic) path() string { return "/admin/v2/persistent/" + string(t) }
 
-// stream describes the messages of one producer, each an entry of its own.
+// stream describes the messages of one producer.
 type stream struct {
 	topic       topic
 	count, size int
 	keyed       bool
+	delay       time.Duration
+	batch       uint   // messages in an entry, if more than one
 	receipted   func() // may be nil
 }
 
@@ -49,7 +51,7 @@ func (n *node) produce(ctx context.Context, s stream) error {
 	defer client.Close()
 	window := min(max(16*mib/s.size, 2), 5000)
 	producer, err := client.CreateProducer(pulsar.ProducerOptions{
-		Topic: s.topic.name(), DisableBatching: true, SendTimeout: -1, MaxPendingMessages: window + 1,
+		Topic: s.topic.name(), DisableBatching: s.batch == 0, BatchingMaxMessages: s.batch, SendTimeout: -1, MaxPendingMessages: window + 1,
 	})
 	if err != nil {
 		return err
@@ -67,7 +69,7 @@ func (n *node) produce(ctx context.Context, s stream) error {
 		room.Release(1)
 	}
 	for i := 0; i < s.count && room.Acquire(sending, 1) == nil; i++ {
-		message := &pulsar.ProducerMessage{Payload: zeros[:s.size]}
+		message := &pulsar.ProducerMessage{Payload: zeros[:s.size], DeliverAfter: s.delay}
 		if s.keyed {
 			message.Key = strconv.Itoa(i)
 		}
@@ -124,8 +126,9 @@ func (n *node) consume(ctx context.Context, s stream, r reading) error {
 }
 
 type subscriptionStats struct {
-	MsgBacklog, AckedAhead, UnackedMessages int
-	Consumers                               []struct{ BlockedConsumerOnUnackedMsgs bool }
+	MsgBacklog, AckedAhead, UnackedMessages, MsgOutCounter int
+	BlockedOnAckState                                      bool
+	Consumers                                              []struct{ BlockedConsumerOnUnackedMsgs bool }
 }
 
 func (n *node) subscriptions(ctx context.Context, t topic) (map[string]subscriptionStats, error) {

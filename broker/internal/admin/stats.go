@@ -98,6 +98,7 @@ func sumStats(all []topic.Stats) topic.Stats {
 		sum.BytesOutCounter += s.BytesOutCounter
 		sum.StorageSize += s.StorageSize
 		sum.BacklogSize += s.BacklogSize
+		sum.MemoryBytes, sum.BlockedOnMemory = sum.MemoryBytes+s.MemoryBytes, max(sum.BlockedOnMemory, s.BlockedOnMemory)
 		sum.Evictions = sum.Evictions.Plus(s.Evictions)
 		sum.LastPublishTimestamp = max(sum.LastPublishTimestamp, s.LastPublishTimestamp)
 		if sum.CreationTimestamp == 0 || s.CreationTimestamp < sum.CreationTimestamp {
@@ -141,6 +142,9 @@ func addSubscription(sum, s topic.SubscriptionStats) topic.SubscriptionStats {
 	sum.MsgBacklogNoDelayed += s.MsgBacklogNoDelayed
 	sum.BacklogSize += s.BacklogSize
 	sum.AckedAhead += s.AckedAhead
+	sum.AckStateBytes += s.AckStateBytes
+	sum.RefusedAcks += s.RefusedAcks
+	sum.BlockedOnAckState = sum.BlockedOnAckState || s.BlockedOnAckState
 	sum.MsgRateExpired += s.MsgRateExpired
 	sum.TotalMsgExpired += s.TotalMsgExpired
 	sum.TotalMsgEvicted += s.TotalMsgEvicted

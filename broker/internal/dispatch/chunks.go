@@ -1,5 +1,7 @@
 package dispatch
 
+import "crypto/sha256"
+
 // assembly is a chunked message that no consumer has all of yet. Its chunks go
 // to one consumer, in order, even if their key moves meanwhile. That consumer can
 // ack none until it has them all, so the unacked limits do not hold them back.
@@ -8,6 +10,16 @@ type assembly struct {
 	first   int64   // the index of the chunk that began it
 	by      *member // nil while that chunk waits
 	rest    lane    // the chunks that wait with it
+}
+
+// chunkedMessage identifies the message that a chunk is of, in few bytes however long its producer has made the names.
+func chunkedMessage(producer, id []byte) string {
+	name := string(producer) + "/" + string(id)
+	if len(name) <= 128 {
+		return name
+	}
+	sum := sha256.Sum256([]byte(name))
+	return string(sum[:])
 }
 
 type assemblies struct {

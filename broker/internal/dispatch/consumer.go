@@ -132,10 +132,17 @@ func (c *Consumer) Ack(ids []wire.ID) error {
 		whole := s.indexes[:0]
 		for _, id := range ids {
 			index, ok := s.find(id)
+			if s.ackState.paused {
+				// Whether this ack is refused may depend on those before it.
+				s.cursor.Ack(whole...)
+				whole = whole[:0]
+			}
 			switch {
 			case !ok && failure == nil:
 				failure = s.checkGone(id)
 			case !ok:
+			case !s.admitAck(index, len(id.Remaining)):
+				failure = s.ackState.refusal(failure)
 			case len(id.Remaining) == 0:
 				whole = append(whole, index)
 				s.core.acked(index)
@@ -147,6 +154,7 @@ func (c *Consumer) Ack(ids []wire.ID) error {
 		if len(whole) > 0 {
 			s.passPartlyRead(whole[len(whole)-1])
 		}
+		s.followAcks()
 		if cap(whole) <= 4*readEntries {
 			s.indexes = whole
 		}
@@ -174,6 +182,7 @@ func (c *Consumer) AckThrough(id wire.ID) error {
 			s.cursor.AckThrough(index - 1)
 			failure = c.ackPart(index, id.Remaining)
 		}
+		s.followAcks()
 	})
 	return cmp.Or(err, failure)
 }

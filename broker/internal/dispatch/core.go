@@ -85,7 +85,7 @@ type core struct {
 	members      []*member // by priority, and then by arrival
 	active       *member   // unless the mode spreads
 	takers       takers
-	scarce       bool // the node's Tracking is used up
+	scarcity     int // as tracked last gave it
 	shares       shares
 	redeliveries map[int64]uint32
 	progress

@@ -5,7 +5,7 @@ import "github.com/RoaringBitmap/roaring/v2/roaring64"
 // lane is a set of entries that were passed over and wait for the same thing. It
 // holds only their indexes, compressed as a cursor's acks are, and they are read
 // again when their turn comes. So the other consumers can get far ahead
-// of a stuck one: until the node's Tracking is used up.
+// of a stuck one: until their tenant has used up its memory for that.
 //
 // The due entry is the lowest in any lane whose wait is over. That keeps each key
 // in order: whatever holds one of its entries back holds the later ones too.

@@ -36,7 +36,7 @@ func (s *Subscription) plan() (from int64, entries int) {
 		s.alarm.stop()
 		return 0, 0
 	}
-	end := s.survey()
+	end := s.ackState.deliverable(s.survey())
 	s.setAlarm()
 	from = s.due()
 	most, among := min(end-from, readEntries), int64(1)
@@ -199,7 +199,7 @@ func (s *Subscription) describe(entry *storage.Entry, remaining []uint64) item {
 	}
 	if s.core.mode.Spreads() && entry.Count <= 1 {
 		if m, err := wire.ScanMetadata(entry.Data); err == nil && m.Chunks > 1 {
-			it.chunkOf, it.first, it.last = string(m.Producer)+"/"+string(m.ChunkOf), m.Chunk == 0, !m.Partial()
+			it.chunkOf, it.first, it.last = chunkedMessage(m.Producer, m.ChunkOf), m.Chunk == 0, !m.Partial()
 		}
 	}
 	return it

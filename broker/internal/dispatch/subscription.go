@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/throttle"
+	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -36,6 +37,8 @@ type Cursor interface {
 	Drop(below int64)
 	DropEach(indexes ...int64)
 	Sync(done func(error))
+	Footprint() (bytes, end int64)
+	Scatters(index int64, partly bool) bool
 }
 
 // ErrClosed means that the subscription or the consumer has been closed.
@@ -63,8 +66,9 @@ type Options struct {
 	Partition int            // the topic's index in a partitioned topic, or -1
 	Out       *Meter         // also counts what this subscription delivers
 	Throttles throttle.Chain // that it has in common with other subscriptions
-	Tracking  *Tracking      // the node's, or nil for no bound
-	Logger    *slog.Logger
+	// The tenant's accounts for what is acked and for what is not, or nil for no bound.
+	Acks, Tracking *memory.Account
+	Logger         *slog.Logger
 	// Fleeting counts an entry as acked once it is sent, and ignores delays.
 	Fleeting bool
 }
@@ -87,6 +91,7 @@ type Subscription struct {
 	mu       sync.Mutex
 	core     core
 	tracked  tracked
+	ackState ackState
 	alarm    alarm
 	expiry   expiry
 	wide     wideMasks
@@ -109,7 +114,8 @@ func New(o Options) *Subscription {
 		log: o.Log, cursor: o.Cursor, logger: o.Logger, topicOut: o.Out, fleeting: o.Fleeting, tasks: tasks.NewGroup(),
 		core: core{terms: terms{acks: o.Cursor, schedule: o.Schedule, partition: o.Partition}}, batch: 1, sought: -1, lastLeft: time.Now(),
 	}
-	s.tracked.node = o.Tracking
+	s.tracked.charge.Account, s.ackState.charge.Account = o.Tracking, o.Acks
+	s.measureAcks()
 	s.throttles = append(throttle.Chain{&s.rate}, o.Throttles...)
 	return s
 }
@@ -218,6 +224,7 @@ func (s *Subscription) evict(untold *Consumer, closing bool) {
 	s.alarm.stop()
 	s.track()
 	s.closed = s.closed || closing
+	s.measureAcks()
 	s.mu.Unlock()
 	for _, m := range members {
 		if m.consumer != untold {

@@ -1,42 +1,49 @@
 package dispatch
 
 import (
-	"sync/atomic"
 	"time"
+
+	"github.com/geminga-mq/geminga/internal/memory"
 )
 
 const (
-	// heldCost is about what core.held spends on an entry.
-	heldCost = 64
-	// While a node's Tracking is used up, a consumer may still hold ration entries, and a subscription
+	// About what the core spends on an entry that is held, on a count of redeliveries, and on a chunked message.
+	heldCost, redeliveryCost, assemblyCost = 64, 32, 512
+	// While its tenant's account is nearly full, a consumer may still hold ration entries, and a subscription
 	// may still fill its lanes to laneRation bytes. So those that ack go on, whatever the others do.
 	ration, laneRation = 1000, 256 << 10
+	// Once the account is full, the rations shrink to this part, since there may be any number of consumers.
+	shortRation = 100
 
 	// A subscription reports to the node only after so many bytes of change, and measures its lanes after so many moves.
-	reportStep, measureStep = 16 << 10, 4096
+	reportStep, measureStep = 1 << 10, 4096
 	// A map that has been so large is dropped once empty, since it never shrinks.
 	largeHeld = 1 << 14
 	recheck   = time.Second
 )
 
-// Tracking bounds the memory in which all of a node's Shared and Key_Shared subscriptions
-// remember who holds an entry, and which entries wait for a consumer that is stuck.
-type Tracking struct {
-	Limit int64
-	used  atomic.Int64
+// tracked is the memory in which a Shared or Key_Shared subscription remembers who holds an entry, how
+// often it was sent, and which entries wait for a consumer that is stuck. The subscription's lock guards it.
+type tracked struct {
+	charge memory.Charge
+	timer  *time.Timer
 }
 
-// tracked is a subscription's part in that. Its lock guards it.
-type tracked struct {
-	node     *Tracking // nil for no bound
-	reported int64
-	timer    *time.Timer
+// scarcity returns what the rations are divided by, or zero if there are none.
+func (t *tracked) scarcity() int {
+	switch account := t.charge.Account; {
+	case t.charge.Bytes() == 0 || !account.NearlyFull():
+		return 0
+	case account.Full():
+		return shortRation
+	}
+	return 1
 }
 
 // track follows any change to the core. s.mu is held.
 func (s *Subscription) track() {
 	t, c := &s.tracked, &s.core
-	if t.node == nil || t.reported == 0 && !c.mode.Spreads() {
+	if t.charge.Account == nil || t.charge.Bytes() == 0 && !c.mode.Spreads() {
 		return
 	}
 	if c.laneMoves >= measureStep || c.clogged() {
@@ -45,19 +52,19 @@ func (s *Subscription) track() {
 	if c.mostHeld = max(c.mostHeld, len(c.held)); len(c.held) == 0 && c.mostHeld > largeHeld {
 		c.held, c.mostHeld = nil, 0
 	}
-	size := (heldCost*int64(len(c.held)) + c.laneBytes) / reportStep * reportStep
-	if size != t.reported {
-		t.node.used.Add(size - t.reported)
-		t.reported = size
+	// Counts that no consumer is there to use up give way, as they do at an unload. That only puts off a dead letter.
+	if len(c.redeliveries) == 0 || len(c.members) == 0 && t.charge.Account.Full() {
+		c.redeliveries = nil
 	}
-	c.setScarce(size > 0 && t.node.used.Load() >= t.node.Limit)
+	t.charge.Set((heldCost*int64(len(c.held)) + redeliveryCost*int64(len(c.redeliveries)) + c.laneBytes) / reportStep * reportStep)
+	c.setScarcity(t.scarcity())
 	// Other subscriptions may end the scarcity, and they do not know of this one.
-	if c.scarce && t.timer == nil {
+	if c.scarcity > 0 && t.timer == nil {
 		t.timer = time.AfterFunc(recheck, func() {
 			s.mu.Lock()
 			defer s.mu.Unlock()
 			t.timer = nil
-			if t.node.used.Load() < t.node.Limit {
+			if t.scarcity() != c.scarcity {
 				s.stir()
 			} else {
 				s.track()
@@ -66,9 +73,9 @@ func (s *Subscription) track() {
 	}
 }
 
-func (c *core) setScarce(scarce bool) {
-	if scarce != c.scarce {
-		c.scarce = scarce
+func (c *core) setScarcity(scarcity int) {
+	if scarcity != c.scarcity {
+		c.scarcity = scarcity
 		for _, m := range c.members {
 			c.countUnacked(m, 0)
 		}
@@ -76,13 +83,13 @@ func (c *core) setScarce(scarce bool) {
 }
 
 // rationed reports whether a member may be handed no further entry.
-func (c *core) rationed(m *member) bool { return c.scarce && m.entries >= ration }
+func (c *core) rationed(m *member) bool { return c.scarcity > 0 && m.entries >= ration/c.scarcity }
 
 // clogged reports whether no further entry may be passed over.
-func (c *core) clogged() bool { return c.scarce && c.laneBytes >= laneRation }
+func (c *core) clogged() bool { return c.scarcity > 0 && c.laneBytes >= int64(laneRation/c.scarcity) }
 
 func (c *core) measureLanes() {
-	c.laneMoves, c.laneBytes = 0, 0
+	c.laneMoves, c.laneBytes = 0, assemblyCost*int64(len(c.assemblies.byFirst))
 	for _, l := range c.lanes() {
 		c.laneBytes += int64(l.GetSizeInBytes())
 	}

@@ -1,6 +1,10 @@
 package dispatch
 
-import "testing"
+import (
+	"testing"
+
+	"github.com/geminga-mq/geminga/internal/memory"
+)
 
 // handOutAll deals with due entries until nobody takes one, and returns how many there were.
 func handOutAll(c *core, slot func(index int64) int32) (count int) {
@@ -19,9 +23,10 @@ func handOutAll(c *core, slot func(index int64) int32) (count int) {
 }
 
 func TestConsumersThatNeverAckShareOneBound(t *testing.T) {
-	node, anySlot := &Tracking{Limit: 1 << 20}, func(int64) int32 { return 0 }
+	// The hoarder holds between two thirds and three quarters of it.
+	account, anySlot := memory.NewShare("unacked messages", 20*ration*heldCost*10/7).Account("tenant"), func(int64) int32 { return 0 }
 	subscribe := func(permits int64) *Subscription {
-		s := &Subscription{core: core{terms: terms{acks: ackSet{}}}, tracked: tracked{node: node}}
+		s := &Subscription{core: core{terms: terms{acks: ackSet{}}}, tracked: tracked{charge: memory.Charge{Account: account}}}
 		s.mu.Lock()
 		t.Cleanup(func() {
 			if s.tracked.timer != nil {
@@ -48,6 +53,12 @@ func TestConsumersThatNeverAckShareOneBound(t *testing.T) {
 		t.Error("its ack did not let one more through")
 	}
 
+	account.Add(1 << 20)
+	if modest.track(); !modest.core.rationed(&member{entries: ration / shortRation}) {
+		t.Error("the ration is no smaller once the account is full")
+	}
+	account.Add(-1 << 20)
+
 	hoarder.core.leave(hoarder.core.members[0])
 	hoarder.track()
 	if modest.track(); handOutAll(&modest.core, anySlot) < 9*ration {
@@ -69,7 +80,7 @@ func TestEntriesBehindAStuckKeyHaveABound(t *testing.T) {
 	if c.measureLanes(); handOutAll(&c, stuckSlot) == 0 {
 		t.Error("nothing was passed over, though the node has room")
 	}
-	if c.setScarce(true); handOutAll(&c, stuckSlot) != 0 {
+	if c.setScarcity(1); handOutAll(&c, stuckSlot) != 0 {
 		t.Error("entries were passed over, though the node has no room")
 	}
 }

@@ -51,6 +51,7 @@ func (r *Registry) checkTopics(ctx context.Context, topics []*Topic, now time.Ti
 	defer r.enforcer.checking.Unlock()
 	for _, t := range topics {
 		t.followInflow(now)
+		t.measure(now)
 	}
 	due := slices.DeleteFunc(topics, func(t *Topic) bool { return !t.needsCheck(now) })
 	tasks.Each(due, checksAtOnce, func(t *Topic) {
@@ -81,7 +82,7 @@ func (t *Topic) needsCheck(now time.Time) bool {
 			return true
 		}
 	}
-	if t.overdue.Load() || t.compactionDue(now) || slices.ContainsFunc(*t.listeners.Load(), func(s *subscription) bool { return s.expired(r, now) }) {
+	if t.overdue.Load() || t.footprint.stoppedBy() != nil || t.compactionDue(now) || slices.ContainsFunc(*t.listeners.Load(), func(s *subscription) bool { return s.expired(r, now) }) {
 		return true
 	}
 	t.mu.Lock()

@@ -56,7 +56,7 @@ func (r *Registry) openLog(ctx context.Context, s *slot, o storage.LogOptions) (
 func (r *Registry) openOrCreate(ctx context.Context, s *slot, o storage.LogOptions) (*storage.Log, error) {
 	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
 	defer cancel()
-	if s.create {
+	if s.create && s.noRoom == nil {
 		// A log made in a generation that is over would be taken for the deleted topic.
 		if err := r.catalog.Refresh(ctx); err != nil {
 			return nil, err

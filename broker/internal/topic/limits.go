@@ -29,6 +29,9 @@ func (t *Topic) refusesProducers() error {
 	if err := t.tenant.refusesProducers(); err != nil {
 		return err
 	}
+	if err := t.refusesGrowth(); err != nil {
+		return err
+	}
 	if err := t.lacksPeers(r); err != nil {
 		return err
 	}
@@ -45,6 +48,9 @@ func (t *Topic) refusesCopies() error {
 		return nil
 	}
 	if err := t.tenant.refusesCopies(); err != nil {
+		return err
+	}
+	if err := t.refusesGrowthByCopies(); err != nil {
 		return err
 	}
 	// What this region has yet to send does not count here: two regions

@@ -1,6 +1,7 @@
 package topic
 
 import (
+	"cmp"
 	"context"
 
 	"github.com/geminga-mq/geminga/internal/names"
@@ -17,7 +18,7 @@ func (r *Registry) Open(ctx context.Context, name names.Topic, create bool) (*To
 	var obstacle error
 	if create {
 		if obstacle = r.checkCreatable(ctx, name); obstacle == nil {
-			obstacle = r.metadataRoomForTopic(ctx, name)
+			obstacle = cmp.Or(r.metadataRoomForTopic(ctx, name), r.memoryRoomForTopic(name))
 		}
 	}
 	s, err := r.loadOwned(ctx, name, create && obstacle == nil || r.isPartition(name))

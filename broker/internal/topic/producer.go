@@ -169,7 +169,13 @@ func (t *Topic) admitsProducer(p *Producer) error {
 	if p.Plaintext && t.rules.Load().encrypted {
 		return t.errNotEncrypted()
 	}
-	return t.refusesProducers()
+	if err := t.refusesProducers(); err != nil {
+		return err
+	}
+	if err := t.refusesName(p.Name); err != nil {
+		return err
+	}
+	return t.chargeClient(p.Client.Footprint(p.Name), len(t.producers) == 0)
 }
 
 func (t *Topic) holds(p *Producer) bool {

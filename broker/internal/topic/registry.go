@@ -6,11 +6,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/schema"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
@@ -25,7 +25,7 @@ type Options struct {
 	Catalog    *policy.Catalog
 	Links      *geo.Links
 	Replicator *replicator.Service
-	Tracking   *dispatch.Tracking // nil for no bound
+	Memory     memory.Shares
 	Logger     *slog.Logger
 
 	// PolicyInterval is how often the policies that depend on time or on a whole tenant are checked; a second if zero.
@@ -50,7 +50,7 @@ type Registry struct {
 	tasks                        *tasks.Group
 	stopWatch, stopSettling      func()
 	stopAnswering, stopExtending func()
-	tracking                     *dispatch.Tracking
+	memory                       memory.Shares
 	enforcer                     enforcer
 	losses                       *Losses
 	forwarder                    *forwarder
@@ -69,7 +69,7 @@ type Registry struct {
 func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 	r := &Registry{
 		node: o.Node, storage: o.Storage, catalog: o.Catalog, links: o.Links, replicator: o.Replicator, logger: o.Logger,
-		tracking: o.Tracking, maxTopics: o.MaxTopics, maxSubscriptions: o.MaxSubscriptions,
+		memory: o.Memory, maxTopics: o.MaxTopics, maxSubscriptions: o.MaxSubscriptions,
 		owning: make(chan struct{}), slots: map[names.Topic]*slot{}, replays: map[*cluster.Lease]*replay{},
 	}
 	var err error

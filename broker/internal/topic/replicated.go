@@ -141,7 +141,7 @@ func (h subscriptionHost) Acked(name string) {
 	}
 }
 
-// Claim puts no limit on subscriptions: the region that made this one has applied its own.
+// Claim puts no limit on the number of subscriptions, since the region that made this one has applied its own. Only memory can be short.
 func (h subscriptionHost) Claim(ctx context.Context, name string) (*storage.Cursor, error) {
 	if err := names.CheckSubscription(name); err != nil {
 		return nil, err
@@ -149,7 +149,7 @@ func (h subscriptionHost) Claim(ctx context.Context, name string) (*storage.Curs
 	sub, err := h.subscriptionNamed(name)
 	switch {
 	case CodeOf(err) == NotFound:
-		return nil, nil
+		return nil, h.chargeSubscription(name, true)
 	case err != nil:
 		return nil, err
 	case sub.cursor.Durable():

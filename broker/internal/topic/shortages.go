@@ -50,7 +50,11 @@ func (r *Registry) answerShortages() {
 	})
 }
 
-func (r *Registry) ownShortages(now time.Time) (problems []string) {
+func (r *Registry) ownShortages(now time.Time) []string {
+	return append(r.diskShortages(now), r.memoryShortages()...)
+}
+
+func (r *Registry) diskShortages(now time.Time) []string {
 	var latest *Topic
 	var evictions storage.Evictions
 	count := 0

@@ -1,6 +1,7 @@
 package topic
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,6 +33,7 @@ type slot struct {
 	lease  *cluster.Lease
 	replay *replay
 	create bool
+	noRoom error              // why the topic is not made after all, if it is missing
 	abort  context.CancelFunc // of the load
 
 	topic    atomic.Pointer[Topic]
@@ -63,7 +65,7 @@ func (r *Registry) load(ctx context.Context, name names.Topic, lease *cluster.Le
 		}
 		if s.lease != lease || (s.loadErr == nil && r.outlived(s)) {
 			r.retire(s, false)
-		} else if s.loadErr != nil && (s.create || !create) {
+		} else if s.loadErr != nil && (s.create || !create) && (create || s.noRoom == nil) {
 			return nil, s.loadErr
 		} else if s.loadErr == nil && !r.isClosing(s) {
 			return s, nil
@@ -102,11 +104,16 @@ func (r *Registry) fill(ctx context.Context, s *slot) {
 	defer close(s.loaded)
 	defer s.abort()
 	logger := r.logger.With("topic", s.name.String())
+	if s.create {
+		var release func()
+		release, s.noRoom = r.reserveTopic(s.name)
+		defer release()
+	}
 	log, err := r.prepare(ctx, s, logger)
 	if err != nil {
 		s.loadErr = refuse(Unavailable, "loading topic %s: %v", s.name, err)
 		if errors.Is(err, storage.ErrNoLog) {
-			s.loadErr = refuse(NotFound, "topic %s does not exist", s.name)
+			s.loadErr = cmp.Or(s.noRoom, refuse(NotFound, "topic %s does not exist", s.name))
 		}
 		r.vacate(s)
 		return

@@ -35,6 +35,9 @@ type Stats struct {
 	Compaction CompactionStats `json:"compaction"`
 	// Ours: what the topic lost to a nearly full disk while it had no subscription.
 	Evictions storage.Evictions `json:"evictedForDiskSpace"`
+	// Ours: about what the topic takes of its node's memory, and why that keeps messages out, if it does.
+	MemoryBytes     int64  `json:"memoryBytes"`
+	BlockedOnMemory string `json:"blockedOnMemory,omitempty"`
 }
 
 // ClientStats say who is behind a producer or a consumer.
@@ -94,6 +97,11 @@ type SubscriptionStats struct {
 	TotalMsgDropped                  int64   `json:"totalMsgDropped"` // ours: non-persistent entries that no consumer took in time
 	BlockedSubscriptionOnUnackedMsgs bool    `json:"blockedSubscriptionOnUnackedMsgs"`
 
+	// Ours: the memory that its acks take, whether that has paused it, and how many acks were refused for it.
+	AckStateBytes     int64 `json:"ackStateBytes"`
+	BlockedOnAckState bool  `json:"blockedOnAckState"`
+	RefusedAcks       int64 `json:"refusedAcks"`
+
 	// Pulsar's clients differ in which of the two names they read.
 	IsReplicated bool                    `json:"isReplicated"`
 	Replicated   bool                    `json:"replicated"`
@@ -140,13 +148,17 @@ func (t *Topic) Stats() Stats {
 		Publishers: t.publisherStats(now), Subscriptions: map[string]SubscriptionStats{}, Replication: t.replicationStats(now),
 	}
 	_, stats.Compaction = t.Compaction()
-	stats.Evictions = t.log.Evictions()
+	stats.Evictions, stats.MemoryBytes = t.log.Evictions(), t.footprint.bytes()
+	if err := t.footprint.stoppedBy(); err != nil {
+		stats.BlockedOnMemory = err.Error()
+	}
 	if t.rules.Load().deduplicate {
 		stats.DeduplicationStatus = "Enabled"
 	}
 	for _, sub := range *t.listeners.Load() {
 		s := t.subscriptionStats(sub, now)
 		stats.Subscriptions[sub.cursor.Name()] = s
+		stats.MemoryBytes += s.AckStateBytes
 		if s.IsDurable {
 			stats.BacklogSize = max(stats.BacklogSize, s.BacklogSize)
 		}
@@ -189,6 +201,8 @@ func (t *Topic) subscriptionStats(sub *subscription, now time.Time) Subscription
 		Properties:    orEmpty(valueOf(sub.properties.Load())),
 		KeySharedMode: keySharedMode(state), AllowOutOfOrderDelivery: state.Keys.OutOfOrder,
 	}
+	acks := sub.AckState()
+	stats.AckStateBytes, stats.BlockedOnAckState, stats.RefusedAcks = acks.Bytes, acks.Paused, acks.Refused
 	stats.AckSync = t.ackSyncStats(sub.cursor.Name(), now)
 	stats.IsReplicated, stats.Replicated = stats.AckSync != nil, stats.AckSync != nil
 	for i, c := range state.Consumers {

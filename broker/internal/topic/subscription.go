@@ -30,7 +30,8 @@ func (t *Topic) newSubscription(cursor *storage.Cursor) *subscription {
 	_, partition := t.name.Partition()
 	sub := &subscription{cursor: cursor, Subscription: dispatch.New(dispatch.Options{
 		Log: t.log, Cursor: cursor, Schedule: cursor, Partition: partition, Out: &t.out, Throttles: throttle.Chain{&t.dispatchRate},
-		Logger: t.logger.With("subscription", cursor.Name()), Fleeting: !t.name.Persistent, Tracking: t.tracking,
+		Logger: t.logger.With("subscription", cursor.Name()), Fleeting: !t.name.Persistent,
+		Acks: t.footprint.acks, Tracking: t.footprint.tracking,
 	})}
 	sub.SetLimits(t.rules.Load().subscription)
 	return sub
@@ -146,6 +147,9 @@ func (t *Topic) join(o SubscribeOptions) (*Consumer, error) {
 	if sub.cursor.Durable() != o.Durable {
 		return nil, refuse(NotAllowed, "subscription %q of %s cannot be both durable and non-durable", o.Subscription, t.name)
 	}
+	if err := t.chargeClient(o.Footprint()+dispatch.PropertiesFootprint(o.Properties), sub.Consumers() == 0); err != nil {
+		return nil, err
+	}
 	consumer, err := sub.Join(o.ConsumerOptions)
 	if err != nil {
 		return nil, err
@@ -167,6 +171,9 @@ func (t *Topic) create(ctx context.Context, log readable, name string, start Pla
 		return t.checkStores("given a subscription that has no consumer")
 	}
 	if err := t.roomForSubscription(); err != nil {
+		return err
+	}
+	if err := t.chargeSubscription(name, false); err != nil {
 		return err
 	}
 	index, err := t.indexIn(ctx, log, start)

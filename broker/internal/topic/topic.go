@@ -37,7 +37,7 @@ type Topic struct {
 	compactor compactor
 	// maxSubscriptions is the node's limit, which no policy lifts.
 	maxSubscriptions int
-	tracking         *dispatch.Tracking // the node's
+	footprint        footprint
 
 	// takenOverAt is when the topic was loaded, or zero if it had no entry and no subscription then.
 	takenOverAt time.Time
@@ -80,9 +80,10 @@ func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Log
 	t := &Topic{
 		name: name, region: r.node.Region(), log: log, logger: logger, loadedAt: time.Now(),
 		accounts: r.enforcer.tenants, tenant: r.enforcer.tenants.acquire(name.Namespace.Tenant),
-		forwarder: r.forwarder, tracking: r.tracking, maxSubscriptions: r.maxSubscriptions,
+		forwarder: r.forwarder, maxSubscriptions: r.maxSubscriptions,
 		turn: make(chan struct{}, 1), producers: map[string]*Producer{}, subs: map[string]*subscription{},
 	}
+	t.footprint.open(r.memory, name)
 	t.rules.Store(&rules{})
 	log.SetProducerFormat(dedup.Format{})
 	t.compactor.slots = r.enforcer.compactions
@@ -96,6 +97,7 @@ func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Log
 	t.subsChanged()
 	t.receipts.ofNode = &r.enforcer.waitingReceipts
 	t.replica = r.replicator.Attach(name.String(), log, replicator.Hooks{Admit: t.refusesCopies, Schemas: r.schemas.Gate(name), OnHeld: t.sendReceipts})
+	t.measure(time.Now())
 	r.enforcer.rota.Join(&t.seat, t)
 	return t
 }
@@ -120,6 +122,7 @@ func (t *Topic) appended() {
 func (t *Topic) subsChanged() {
 	t.listeners.Store(new(slices.Collect(maps.Values(t.subs))))
 	t.touch()
+	t.seat.Stir()
 }
 
 // admitting returns why the topic takes no clients, if so. t.mu is held.
@@ -187,6 +190,7 @@ func (t *Topic) close(ctx context.Context, deleting bool) error {
 	t.awaitReceipts(ctx)
 	t.replica.Close()
 	t.accounts.release(t.tenant)
+	t.footprint.close()
 	if deleting {
 		return t.log.Delete(ctx)
 	}

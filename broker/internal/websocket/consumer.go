@@ -7,9 +7,8 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"sync/atomic"
 	"time"
-
-	"golang.org/x/sync/semaphore"
 
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
@@ -23,9 +22,10 @@ type consumer struct {
 	feeds     partitions[*feed]
 	permits   uint32 // of each feed
 
-	room     *semaphore.Weighted
 	arrivals chan arrival
 	window   *window
+	// assembling is the size of the chunks that are held.
+	assembling atomic.Int64
 
 	// Only send uses these.
 	chunks      assembler
@@ -35,7 +35,7 @@ type consumer struct {
 func newConsumer(s *session, q *query) *consumer {
 	size := q.size("receiverQueueSize")
 	c := &consumer{
-		session: s, permits: uint32(size), room: semaphore.NewWeighted(socketBuffer), arrivals: make(chan arrival, size),
+		session: s, permits: uint32(size), arrivals: make(chan arrival, size),
 		window:    newWindow(size),
 		subscribe: &pb.Subscribe{Consumer: only, Request: only, Compacted: new(q.flag("readCompacted")), Properties: s.properties()},
 	}
@@ -109,7 +109,11 @@ type command struct {
 	PermitMessages *int64 `json:"permitMessages"`
 }
 
+// account charges for what the socket remembers.
+func (c *consumer) account() { c.buffer.remember(c.assembling.Load() + c.window.footprint()) }
+
 func (c *consumer) handle(frame []byte) error {
+	defer c.account()
 	var m command
 	if err := json.Unmarshal(frame, &m); err != nil {
 		return badInput(codeJSON, "Failed to de-serialize from JSON: %v", err)
@@ -181,6 +185,7 @@ func (c *consumer) redeliverInTime() error {
 					f.redeliver(ids)
 				}
 			}
+			c.account()
 		case <-c.ctx.Done():
 			return nil
 		}

@@ -59,7 +59,9 @@ func (c *consumer) send() error {
 		select {
 		case a := <-c.arrivals:
 			err := c.deliver(&a)
-			c.room.Release(a.cost)
+			c.assembling.Store(int64(c.chunks.size()))
+			c.account()
+			c.buffer.release(a.cost)
 			if err != nil {
 				return err
 			}

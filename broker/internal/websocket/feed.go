@@ -15,7 +15,7 @@ import (
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
-// A frame up to smallFrame takes no room in the socket's buffer, so that it is read even once the session has ended.
+// A frame up to smallFrame is read before it has room in the socket's buffer, and so even once the session has ended.
 const smallFrame = 1 << 10
 
 // arrival is an entry on its way from a feed to the socket.
@@ -124,7 +124,7 @@ func (f *feed) receive(l *link) error {
 		}
 		var cost int64
 		if size > smallFrame {
-			if cost = min(int64(size), socketBuffer); c.room.Acquire(c.ctx, cost) != nil {
+			if cost = costOf(int64(size), 0); c.buffer.acquire(c.ctx, cost, c.window.wantsMore) != nil {
 				if _, err := io.CopyN(io.Discard, l.in, int64(size)); err != nil {
 					return err
 				}
@@ -137,7 +137,7 @@ func (f *feed) receive(l *link) error {
 				continue
 			}
 		}
-		c.room.Release(cost)
+		c.buffer.correct(-cost)
 		if err != nil || frame.Kind == pb.Kind_SUCCESS {
 			return err
 		}
@@ -147,12 +147,18 @@ func (f *feed) receive(l *link) error {
 	}
 }
 
-func (f *feed) queue(l *link, frame wire.Frame, cost int64) error {
-	a := arrival{feed: f, link: l, Delivery: &pb.Delivery{}, stored: frame.Message, cost: cost}
+// queue takes over what has been reserved of the buffer, unless it fails.
+func (f *feed) queue(l *link, frame wire.Frame, reserved int64) error {
+	a := arrival{feed: f, link: l, Delivery: &pb.Delivery{}, stored: frame.Message, cost: costOfEntry(frame.Message)}
 	if err := frame.Decode(a.Delivery); err != nil {
 		return err
 	}
 	a.id = entryID{a.GetId().GetLedger(), a.GetId().GetEntry(), f.partition}
+	if c := f.consumer; reserved > 0 {
+		c.buffer.correct(a.cost - reserved)
+	} else if c.buffer.acquire(c.ctx, a.cost, c.window.wantsMore) != nil {
+		return nil // the session has ended
+	}
 	select {
 	case f.consumer.arrivals <- a:
 	case <-f.consumer.ctx.Done():

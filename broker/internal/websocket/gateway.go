@@ -7,9 +7,11 @@
 package websocket
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
 	"net/http"
@@ -24,12 +26,10 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/auth"
+	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
-
-// socketBuffer bounds the bytes of the messages that are on their way through one socket.
-const socketBuffer = 8 << 20
 
 // Options configure a Gateway. All are required.
 type Options struct {
@@ -40,17 +40,23 @@ type Options struct {
 	KeepAlive time.Duration
 	// Secured says that the node checks credentials.
 	Secured bool
+	Memory  memory.Shares
 	Logger  *slog.Logger
 }
 
 // Gateway serves a node's sockets.
 type Gateway struct {
 	Options
-	tasks *tasks.Group
+	tasks    *tasks.Group
+	sessions sessions
 }
 
 // New returns a gateway with no sockets.
-func New(o Options) *Gateway { return &Gateway{Options: o, tasks: tasks.NewGroup()} }
+func New(o Options) *Gateway {
+	g := &Gateway{Options: o, tasks: tasks.NewGroup(), sessions: sessions{open: map[*session]struct{}{}}}
+	g.tasks.Every(relieveEvery, g.sessions.relieve)
+	return g
+}
 
 // Close closes every socket, and waits for its goroutines.
 func (g *Gateway) Close() { g.tasks.Stop() }
@@ -132,6 +138,7 @@ type session struct {
 	Request
 	address string
 	socket  *ws.Conn
+	buffer  *buffer
 	paused  atomic.Bool // we are the reason that the socket is not read
 
 	ctx     context.Context // ends with the session, for a cause that the client is told
@@ -149,8 +156,10 @@ func (s *session) spawn(part func() error) {
 }
 
 func (g *Gateway) serve(ctx context.Context, w http.ResponseWriter, r *http.Request, request Request) error {
-	s := &session{Gateway: g, Request: request, address: r.RemoteAddr}
+	s := &session{Gateway: g, Request: request, address: r.RemoteAddr, buffer: newBuffer(g.Memory, request.Topic.Namespace.Tenant)}
+	defer s.buffer.close()
 	s.ctx, s.end = context.WithCancelCause(context.Background())
+	defer g.sessions.add(s)()
 	defer s.running.Wait()
 	defer s.end(nil)
 	defer context.AfterFunc(ctx, func() { s.end(errStopping) })()
@@ -180,7 +189,7 @@ func (g *Gateway) serve(ctx context.Context, w http.ResponseWriter, r *http.Requ
 	// The socket is read until it is closed, which is after the links have been.
 	var reading sync.WaitGroup
 	defer reading.Wait()
-	reading.Go(func() { s.end(s.read(e)) })
+	reading.Go(func() { s.end(s.read(e, readLimit)) })
 	s.spawn(e.send)
 	s.spawn(s.keepAlive)
 	<-s.ctx.Done()
@@ -195,9 +204,9 @@ func (g *Gateway) serve(ctx context.Context, w http.ResponseWriter, r *http.Requ
 	return nil
 }
 
-func (s *session) read(e endpoint) error {
+func (s *session) read(e endpoint, limit int64) error {
 	for s.ctx.Err() == nil {
-		_, frame, err := s.socket.Read(context.Background())
+		frame, err := s.readFrame(limit)
 		if err != nil {
 			return errHungUp
 		}
@@ -209,6 +218,34 @@ func (s *session) read(e endpoint) error {
 		}
 	}
 	return nil
+}
+
+// readFrame returns the next frame. A producer's holds its cost of the buffer. A large one is
+// read only once there is room, and since its size shows only at its end, that is room for the largest.
+func (s *session) readFrame(limit int64) ([]byte, error) {
+	_, in, err := s.socket.Reader(context.Background())
+	if err != nil {
+		return nil, err
+	}
+	if s.Role != Producer {
+		return io.ReadAll(in)
+	}
+	var frame bytes.Buffer
+	if _, err := frame.ReadFrom(io.LimitReader(in, maxCommand)); err != nil {
+		return nil, err
+	}
+	whole, reserved := frame.Len() < maxCommand, limit
+	if whole {
+		reserved = costOf(int64(frame.Len()), 0)
+	}
+	s.paused.Store(true)
+	err = s.buffer.acquire(s.ctx, reserved, func() bool { return true })
+	s.paused.Store(false)
+	if err == nil && !whole {
+		_, err = frame.ReadFrom(in)
+		s.buffer.correct(costOf(int64(frame.Len()), 0) - reserved)
+	}
+	return frame.Bytes(), err
 }
 
 // write is not cut short when the session ends, since that would leave no way to say why.

@@ -110,6 +110,9 @@ func (p *partitions[A]) grow(count int, late bool) error {
 }
 
 func (p *partitions[A]) add(added []names.Topic, late bool) (err error) {
+	if err := p.session.buffer.addLinks(len(added)); err != nil {
+		return err
+	}
 	opened := make(chan error, len(added))
 	for _, name := range added {
 		a := p.build(name, late)

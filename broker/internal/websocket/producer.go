@@ -14,7 +14,6 @@ import (
 	"unicode/utf16"
 
 	"github.com/twmb/murmur3"
-	"golang.org/x/sync/semaphore"
 
 	"github.com/geminga-mq/geminga/internal/batch"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -63,9 +62,8 @@ type producer struct {
 	compression batch.Compression
 	timeout     time.Duration
 
-	// A frame holds a slot, and its size of room, until its receipt is written.
+	// A frame holds a slot, and its cost of the buffer, until its receipt is written.
 	slots    chan struct{}
-	room     *semaphore.Weighted
 	receipts chan receipt
 }
 
@@ -78,7 +76,7 @@ func newProducer(s *session, q *query) *producer {
 			rotate: q.choice("messageRoutingMode", "SinglePartition", "RoundRobinPartition") == 1,
 			murmur: q.choice("hashingScheme", "JavaStringHash", "Murmur3_32Hash") == 1, turn: mathrand.IntN(maxPartitions),
 		},
-		slots: make(chan struct{}, pending), room: semaphore.NewWeighted(socketBuffer), receipts: make(chan receipt, pending),
+		slots: make(chan struct{}, pending), receipts: make(chan receipt, pending),
 	}
 	if q.values.Has("encryptionKeys") {
 		q.refuse("encryptionKeys", "left out, since the broker encrypts nothing for a client")
@@ -103,14 +101,11 @@ func (p *producer) attach() error {
 }
 
 func (p *producer) handle(frame []byte) error {
-	cost := min(int64(len(frame)), socketBuffer)
+	cost := costOf(int64(len(frame)), 0)
 	select {
 	case p.slots <- struct{}{}:
 	case <-p.ctx.Done():
 		return nil
-	}
-	if p.room.Acquire(p.ctx, cost) != nil {
-		return nil // the session has ended
 	}
 	var m publication
 	draft, err := m.parse(frame)
@@ -209,7 +204,7 @@ func (p *producer) reply(r receipt) error {
 	if err == nil {
 		err = p.write(frame)
 	}
-	p.room.Release(r.cost)
+	p.buffer.release(r.cost)
 	<-p.slots
 	return err
 }

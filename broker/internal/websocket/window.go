@@ -58,6 +58,9 @@ func (w *window) await(ctx context.Context, id messageID) bool {
 	return ctx.Err() == nil
 }
 
+// wantsMore reports whether there is room for a message that the client does not have.
+func (w *window) wantsMore() bool { return w.hasRoom(messageID{}) }
+
 func (w *window) hasRoom(id messageID) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -136,4 +139,12 @@ func (w *window) overdue(now time.Time) map[int32][]*pb.ID {
 		signal(w.wake)
 	}
 	return byPartition
+}
+
+// footprint returns about how many bytes of memory the window takes.
+func (w *window) footprint() int64 {
+	const idCost = 96
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return idCost * int64(len(w.unanswered)+len(w.nacks)+len(w.chunks))
 }

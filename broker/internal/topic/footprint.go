@@ -1,0 +1,247 @@
+package topic
+
+import (
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/geminga-mq/geminga/broker/internal/dispatch"
+	"github.com/geminga-mq/geminga/broker/internal/events"
+	"github.com/geminga-mq/geminga/internal/memory"
+	"github.com/geminga-mq/geminga/internal/names"
+)
+
+// What a loaded topic holds is charged to its tenant. Whatever is stored is loaded, or a takeover would
+// strand it, so only growth is refused. What a region's own clients and admins ask for is refused
+// first, which leaves room for what other regions have already taken.
+
+// About what each takes in bytes, with its records and with ledgers open. A name is kept in several places.
+const (
+	topicCost        = 8 << 10
+	subscriptionCost = 3 << 10
+	replicatedCost   = 3 << 10
+	nameCopies       = 8
+
+	// logAllowance is what a log's state may take, however much its tenant holds.
+	logAllowance = 8 << 10
+	// firstClientAllowance is the same for a topic's first producer, and for a subscription's first consumer.
+	firstClientAllowance = 4 << 10
+)
+
+// footprint is one topic's part of its tenant's accounts. Its lock comes after all others.
+type footprint struct {
+	acks, tracking *memory.Account // the subscriptions charge these
+
+	mu       sync.Mutex
+	closed   bool
+	objects  memory.Charge // the topic, its subscriptions and its clients
+	logState memory.Charge
+	// stopped is why the log's state may not grow, or nil.
+	stopped atomic.Pointer[error]
+	// namesStopped says that deduplication is to remember no further producer.
+	namesStopped atomic.Bool
+}
+
+func (f *footprint) open(shares memory.Shares, name names.Topic) {
+	tenant := name.Namespace.Tenant
+	f.acks, f.tracking = shares.Acks.Account(tenant), shares.Tracking.Account(tenant)
+	f.objects.Account, f.logState.Account = shares.Topics.Account(tenant), shares.LogState.Account(tenant)
+}
+
+// close follows the closing of the subscriptions.
+func (f *footprint) close() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.closed = true
+	f.objects.Set(0)
+	f.logState.Set(0)
+	for _, account := range []*memory.Account{f.acks, f.tracking, f.objects.Account, f.logState.Account} {
+		account.Close()
+	}
+}
+
+// add charges for what is being made, until the next measurement finds it.
+func (f *footprint) add(bytes int64) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if !f.closed {
+		f.objects.Set(f.objects.Bytes() + bytes)
+	}
+}
+
+func (f *footprint) set(objects, logState, producerNames int64) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.closed {
+		return
+	}
+	f.objects.Set(objects)
+	f.logState.Set(logState + producerNames)
+	f.namesStopped.Store(producerNames > logAllowance && f.logState.Account.NearlyFull())
+	if !f.logState.Account.Stops(logState, logAllowance) {
+		f.stopped.Store(nil)
+		return
+	}
+	f.stopped.Store(new(fmt.Errorf("its ledgers and delayed messages take %d KiB of memory, and %w", logState>>10, f.logState.Account.Refusal())))
+}
+
+func (f *footprint) bytes() int64 {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.objects.Bytes() + f.logState.Bytes()
+}
+
+// stoppedBy returns why the log's state may not grow, or nil.
+func (f *footprint) stoppedBy() error { return valueOf(f.stopped.Load()) }
+
+func costOfTopic(name names.Topic) int64 { return topicCost + nameCopies*int64(len(name.Local)) }
+
+func (t *Topic) costOfSubscription(name string) int64 {
+	return subscriptionCost + nameCopies*int64(len(name)+len(t.name.Local))/2
+}
+
+// measure brings the topic's charges up to date. No lock is held.
+func (t *Topic) measure(now time.Time) {
+	objects, waiting := costOfTopic(t.name)+replicatedCost*int64(t.replica.Subscriptions().Remembered()), false
+	for _, sub := range *t.listeners.Load() {
+		waiting = sub.CheckAckState(now) || waiting
+		objects += t.costOfSubscription(sub.cursor.Name()) + sub.ConsumersFootprint() + dispatch.PropertiesFootprint(valueOf(sub.properties.Load()))
+		// A reader whose acks were refused has just been closed. One that is being made has refused none.
+		if !sub.cursor.Durable() && sub.AckState().Refused > 0 {
+			t.dropIfUnused(sub)
+		}
+	}
+	t.mu.Lock()
+	for _, p := range t.producers {
+		objects += p.Client.Footprint(p.Name)
+	}
+	t.mu.Unlock()
+	if t.footprint.logState.Account.NearlyFull() {
+		t.log.Shrink(now)
+	}
+	logState, producerNames := t.log.Footprint()
+	t.footprint.set(objects, logState, producerNames)
+	// What ends a wait may happen in another topic.
+	if waiting || t.footprint.stoppedBy() != nil || t.footprint.namesStopped.Load() {
+		t.seat.Stir()
+	}
+}
+
+// refusesGrowth returns why the topic takes no messages from producers, for lack of memory.
+func (t *Topic) refusesGrowth() error {
+	if err := t.footprint.stoppedBy(); err != nil {
+		return refuse(QuotaHolds, "topic %s takes no messages for now: %v", t.name, err)
+	}
+	return nil
+}
+
+// refusesName returns why deduplication cannot take up a producer, for lack of memory. One that it knows costs nothing more.
+func (t *Topic) refusesName(name string) error {
+	if t.refusesNewNames() && !t.log.Remembers(name) {
+		return refuse(QuotaHolds, "topic %s takes no producer that is new to deduplication for now: %v", t.name, t.footprint.logState.Account.Refusal())
+	}
+	return nil
+}
+
+func (t *Topic) refusesNewNames() bool {
+	return t.footprint.namesStopped.Load() && t.rules.Load().deduplicate
+}
+
+// refusesGrowthByCopies spares a topic that a peer is behind on: its state may be kept only for that
+// peer, which may in turn be waiting for this region.
+func (t *Topic) refusesGrowthByCopies() error {
+	if err := t.refusesGrowth(); err != nil && !t.owesPeers() {
+		return err
+	}
+	return nil
+}
+
+// chargeSubscription makes room for a new subscription, or says why there is none.
+func (t *Topic) chargeSubscription(name string, fromPeer bool) error {
+	account := t.footprint.objects.Account
+	if account.Full() || account.NearlyFull() && !fromPeer {
+		return refuse(Exceeded, "subscription %q of %s cannot be made: %v", name, t.name, account.Refusal())
+	}
+	// Each one adds to the state of a log with delayed entries. But a topic needs one to be drained.
+	if err := t.footprint.stoppedBy(); err != nil && !fromPeer && len(*t.listeners.Load()) > 0 {
+		return refuse(Exceeded, "topic %s takes no further subscription for now: %v", t.name, err)
+	}
+	t.footprint.add(t.costOfSubscription(name))
+	t.seat.Stir()
+	return nil
+}
+
+// chargeClient makes room for a producer or a consumer, or says why there is none. The first is let in, so
+// that a node which has taken over more than its share still serves every topic and subscription.
+func (t *Topic) chargeClient(cost int64, first bool) error {
+	t.seat.Stir()
+	if account := t.footprint.objects.Account; account.Full() && (!first || cost > firstClientAllowance) {
+		return refuse(Unavailable, "topic %s takes no further client for now: %v", t.name, account.Refusal())
+	}
+	t.footprint.add(cost)
+	return nil
+}
+
+// memoryRoomForTopic returns why a client or an admin may not make a topic on this node.
+func (r *Registry) memoryRoomForTopic(name names.Topic) error {
+	account := r.memory.Topics.Account(name.Namespace.Tenant)
+	defer account.Close()
+	if account.NearlyFull() && !events.IsTopic(name) {
+		return errNoRoomForTopic(name, account)
+	}
+	return nil
+}
+
+// reserveTopic charges for a topic while it is being made, whoever asks, or says why there is no room.
+// The brokers' own topic is always made: a tenant needs its policies to get back within its bounds.
+func (r *Registry) reserveTopic(name names.Topic) (release func(), err error) {
+	account, cost := r.memory.Topics.Account(name.Namespace.Tenant), costOfTopic(name)
+	if account.Full() && !events.IsTopic(name) {
+		err = errNoRoomForTopic(name, account)
+	}
+	account.Add(cost)
+	return func() {
+		account.Add(-cost)
+		account.Close()
+	}, err
+}
+
+func errNoRoomForTopic(name names.Topic, account *memory.Account) error {
+	return refuse(Exceeded, "topic %s does not exist, and cannot be made: %v", name, account.Refusal())
+}
+
+// memoryShortages says what this node refuses or holds up for lack of memory.
+func (r *Registry) memoryShortages() (problems []string) {
+	var stopped, nameless, paused []string
+	for _, t := range r.Loaded() {
+		if t.footprint.stoppedBy() != nil {
+			stopped = append(stopped, "topic "+t.name.String())
+		} else if t.refusesNewNames() {
+			nameless = append(nameless, "topic "+t.name.String())
+		}
+		for _, sub := range *t.listeners.Load() {
+			if sub.AckState().Paused {
+				paused = append(paused, fmt.Sprintf("subscription %q of %s", sub.cursor.Name(), t.name))
+			}
+		}
+	}
+	note := func(subjects []string, problem string) {
+		if len(subjects) == 0 {
+			return
+		}
+		problem = fmt.Sprintf("%s %s on node %s (memoryBudget)", slices.Min(subjects), problem, r.node.Self().Name)
+		if len(subjects) > 1 {
+			problem += fmt.Sprintf("; the same holds for %d more", len(subjects)-1)
+		}
+		problems = append(problems, problem)
+	}
+	note(stopped, "takes no messages, because its ledgers and delayed messages take too much memory")
+	note(nameless, "takes no producer that is new to deduplication, because its tenant's log state takes too much memory")
+	note(paused, "is sent no new messages until its oldest are acked, because its acks take too much memory")
+	for _, account := range r.memory.Topics.NearlyFull() {
+		problems = append(problems, fmt.Sprintf("node %s refuses new topics and subscriptions: %v", r.node.Self().Name, account.Refusal()))
+	}
+	return problems
+}

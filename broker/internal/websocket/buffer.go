@@ -1,0 +1,188 @@
+package websocket
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/geminga-mq/geminga/internal/batch"
+	"github.com/geminga-mq/geminga/internal/memory"
+)
+
+const (
+	// socketBuffer is what one socket may hold of the messages on their way through it, and then one more.
+	socketBuffer = 8 << 20
+	// About what a socket and each of its links take in bytes, with their goroutines and the owner's end.
+	socketCost, linkCost = 128 << 10, 32 << 10
+	// messageCost is what one takes besides its bytes. The copies that are made of one below largeMessage count as its socket's.
+	messageCost, largeMessage = 256, 16 << 10
+
+	// While its tenant may hold no more, a socket that holds stuckHolding and has passed nothing on for stuckAfter is closed.
+	stuckHolding = 64 << 10
+	stuckAfter   = 10 * time.Second
+	relieveEvery = time.Second
+	// A socket that holds no message looks whether others have made room, less and less often.
+	firstPoll, lastPoll = time.Millisecond, 250 * time.Millisecond
+)
+
+var errStuck = errors.New("the socket has passed nothing on for too long, and others need its memory (memoryBudget)")
+
+// costOf returns what a message takes on its way through a socket: as it came, opened, and as JSON.
+func costOf(size, opened int64) int64 {
+	if opened = max(size, opened); opened < largeMessage {
+		return messageCost + size
+	}
+	return messageCost + size + 2*opened
+}
+
+// costOfEntry is costOf for what an owner has sent.
+func costOfEntry(stored []byte) int64 {
+	h, _ := batch.ReadHeader(stored) // one that cannot be read is not opened either
+	return costOf(int64(len(stored)), int64(min(h.PlainSize, batch.MaxSize)))
+}
+
+// buffer is what one socket holds of its tenant's memory.
+type buffer struct {
+	// released wakes a feed or the reader that waits for the socket's own messages to move on.
+	released chan struct{}
+
+	mu     sync.Mutex
+	closed bool
+	// links is for the socket and its links, which last as a client does.
+	links memory.Charge
+	// charge is for the rest: the chunks and ids that it remembers, and the messages.
+	charge               memory.Charge
+	remembered, messages int64
+	moved                time.Time // when a message last left, or came into the empty buffer
+}
+
+func newBuffer(shares memory.Shares, tenant string) *buffer {
+	return &buffer{
+		released: make(chan struct{}, 1), moved: time.Now(),
+		links: memory.Charge{Account: shares.Topics.Account(tenant)}, charge: memory.Charge{Account: shares.WebSockets.Account(tenant)},
+	}
+}
+
+func (b *buffer) change(edit func()) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if edit(); !b.closed {
+		b.charge.Set(b.remembered + b.messages)
+	}
+}
+
+func (b *buffer) close() {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.closed = true
+	for _, charge := range []*memory.Charge{&b.links, &b.charge} {
+		charge.Set(0)
+		charge.Account.Close()
+	}
+}
+
+// acquire waits until the socket may hold another message. While its tenant is nearly full, that is one at a time.
+// One that is not wanted yet is read ahead only while the tenant has plenty of room.
+func (b *buffer) acquire(ctx context.Context, cost int64, wanted func() bool) error {
+	account := b.charge.Account
+	for pause := firstPoll; ; pause = min(2*pause, lastPoll) {
+		var granted bool
+		var poll <-chan time.Time
+		early := account.HalfFull() && !wanted()
+		b.change(func() {
+			switch {
+			case early:
+			case b.messages > 0:
+				granted = b.messages < socketBuffer && !account.NearlyFull()
+			case account.Full():
+				poll = time.After(pause)
+			default:
+				granted, b.moved = true, time.Now()
+			}
+			if granted {
+				b.messages += cost
+			}
+		})
+		if granted {
+			signal(b.released) // another feed may wait too
+			return nil
+		}
+		select {
+		case <-b.released:
+		case <-poll:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// correct changes the cost of a message that is held, once its size is known.
+func (b *buffer) correct(by int64) {
+	b.change(func() { b.messages += by })
+	if by < 0 {
+		signal(b.released)
+	}
+}
+
+func (b *buffer) release(cost int64) {
+	b.change(func() { b.messages, b.moved = b.messages-cost, time.Now() })
+	signal(b.released)
+}
+
+// addLinks charges for so many more, and with the first for the socket. Only a new socket is refused.
+func (b *buffer) addLinks(count int) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	first := b.links.Bytes() == 0
+	b.links.Set(max(b.links.Bytes(), socketCost) + int64(count)*linkCost)
+	if first && b.links.Account.Full() {
+		return &problem{status: http.StatusServiceUnavailable, reason: "the node takes no further WebSocket for now: " + b.links.Account.Refusal().Error()}
+	}
+	return nil
+}
+
+// remember follows any change to a consumer's window, which may also have made a message wanted.
+func (b *buffer) remember(bytes int64) {
+	b.change(func() { b.remembered = bytes })
+	signal(b.released)
+}
+
+func (b *buffer) stuck(now time.Time) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.remembered+b.messages >= stuckHolding && now.Sub(b.moved) >= stuckAfter && b.charge.Account.Full()
+}
+
+// sessions are a gateway's open sockets.
+type sessions struct {
+	mu   sync.Mutex
+	open map[*session]struct{}
+}
+
+func (all *sessions) add(s *session) (remove func()) {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	all.open[s] = struct{}{}
+	return func() {
+		all.mu.Lock()
+		defer all.mu.Unlock()
+		delete(all.open, s)
+	}
+}
+
+// relieve closes the sockets that keep their tenant's others waiting. What had no receipt or ack is sent again.
+func (all *sessions) relieve(context.Context) {
+	all.mu.Lock()
+	open := slices.Collect(maps.Keys(all.open))
+	all.mu.Unlock()
+	now := time.Now()
+	for _, s := range open {
+		if s.buffer.stuck(now) {
+			s.end(errStuck)
+		}
+	}
+}
