@@ -82,6 +82,15 @@ groups:
         annotations:
           summary: "{{ $labels.setting }} of {{ $labels.instance }} expires in {{ $value | humanizeDuration }}."
           action: Put a new certificate and key in place of the files. The node takes them up without a restart.
+      - alert: GemingaTenantOutOfMemory
+        expr: geminga_memory_share_limited_tenants{share=~"topics|log state|acks"} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "A tenant has used up its part of the memory for {{ $labels.share }} on {{ $labels.instance }}, and is refused or paused."
+          action: >-
+            `geminga status` names what is held up. Have it ack its oldest messages or delete what it does not
+            need, add a node, or raise memoryBudget.
       - alert: GemingaFileDescriptorsLow
         expr: process_open_fds{job="geminga"} / process_max_fds > 0.8
         for: 10m
