@@ -91,6 +91,7 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 	shares := cmp.Or(o.Shares, budget.Shares())
 
 	s := &Server{replicator: replicator.New(o.Links, o.Node.RegionVersion, logger)}
+	s.replicator.SetBudget(budget)
 	var err error
 	s.topics, err = topic.OpenRegistry(ctx, topic.Options{
 		Node: o.Node, Storage: o.Storage, Catalog: o.Catalog, Links: o.Links, Replicator: s.replicator, Logger: logger,

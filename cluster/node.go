@@ -16,6 +16,7 @@ import (
 	"github.com/geminga-mq/geminga/cluster/internal/port"
 	"github.com/geminga-mq/geminga/cluster/internal/rpc"
 	"github.com/geminga-mq/geminga/internal/certs"
+	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
@@ -39,6 +40,8 @@ type Options struct {
 	// Dir holds this node's copy of the metadata, if it has one.
 	Dir    string
 	Logger *slog.Logger
+	// MemoryBudget and PublishBuffer size the buffers for calls between nodes. Zero is the default.
+	MemoryBudget, PublishBuffer int64
 }
 
 // Node is this process's place in its region.
@@ -88,10 +91,11 @@ func Join(ctx context.Context, opts Options) (*Node, error) {
 
 func (n *Node) start(ctx context.Context, opts Options) (err error) {
 	n.port = port.Open(opts.Listener, n.region, n.self.Name, opts.Identity, n.logger)
-	n.server = rpc.Serve(n.port.Listen(rpcService))
+	budget := memory.Budget(opts.MemoryBudget)
+	n.server = rpc.Serve(n.port.Listen(rpcService), budget.Calls())
 	n.client = rpc.NewClient(func(ctx context.Context, node string) (net.Conn, error) {
 		return n.Dial(ctx, node, rpcService)
-	})
+	}, budget.Lagging(opts.PublishBuffer))
 	n.closers = append(n.closers, n.port.Close, n.server.Close, n.client.Close)
 
 	if err := n.connectStore(ctx, opts); err != nil {

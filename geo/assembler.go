@@ -9,9 +9,8 @@ import (
 )
 
 const (
-	maxSenders    = 4096
-	maxAssembling = 256 << 20 // bytes, over all senders
-	senderIdle    = 30 * time.Second
+	maxSenders = 4096
+	senderIdle = 30 * time.Second
 )
 
 var (
@@ -24,10 +23,11 @@ var (
 // assembler joins chunks into datagrams. A sender writes one datagram at a time, so it has at most
 // one half received, and a chunk out of step means that one is lost.
 type assembler struct {
-	senders    map[Address]*sender
-	assembling int // bytes
-	expired    time.Time
-	spare      sync.Pool // of *[]byte
+	senders map[Address]*sender
+	// assembling counts the bytes of all senders. It passes the limit only with one datagram, which could not come otherwise.
+	assembling, limit int
+	expired           time.Time
+	spare             sync.Pool // of *[]byte
 }
 
 type sender struct {
@@ -106,7 +106,7 @@ func (a *assembler) add(s *sender, e envelope, body []byte) ([]byte, error) {
 		if e.kind == kindChunk && len(body) == e.size {
 			return body, nil
 		}
-		if a.assembling+e.size > maxAssembling {
+		if a.assembling > 0 && a.assembling+e.size > a.limit {
 			return nil, errNoRoom
 		}
 		s.partial, s.size = a.room(e.size), e.size

@@ -17,7 +17,7 @@ func FuzzEnvelope(f *testing.F) {
 	f.Add(first, e.seal(s2.Encode(nil, []byte(" more"))))
 	f.Add(first, e.seal([]byte("\xff\xff\xff\xff\x0f")))
 	f.Fuzz(func(t *testing.T, first, second []byte) {
-		var a assembler
+		a := assembler{limit: maxDatagram}
 		s := a.sender(Address{}, time.Now())
 		for _, data := range [][]byte{slices.Clone(first), slices.Clone(second)} {
 			if len(data) >= 5 {
@@ -31,7 +31,7 @@ func FuzzEnvelope(f *testing.F) {
 				t.Fatalf("%+v is not what was sent", e)
 			}
 			if e.size > 1<<20 {
-				continue // such a claim is charged to maxAssembling, and would only slow the search
+				continue // such a claim is charged to the limit, and would only slow the search
 			}
 			if datagram, _ := a.add(s, e, body); datagram != nil && len(datagram) != e.size || a.assembling != s.size {
 				t.Fatalf("%+v gave %d bytes, and %d are counted for %d", e, len(datagram), a.assembling, s.size)

@@ -22,6 +22,7 @@ import (
 
 	"github.com/geminga-mq/geminga/internal/certs"
 	"github.com/geminga-mq/geminga/internal/geoaddr"
+	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
@@ -51,6 +52,8 @@ type Options struct {
 	Dial    map[string][]string
 	Logger  *slog.Logger
 	Metrics prometheus.Registerer // may be nil
+	// MemoryBudget is the whole node's, of which the links' buffers take their shares; 1 GiB if zero.
+	MemoryBudget int64
 }
 
 // LinkStatus describes the link to one other region.
@@ -67,6 +70,7 @@ type LinkStatus struct {
 type Links struct {
 	self    Address
 	boot    uint64
+	memory  memory.Budget
 	numbers atomic.Uint64
 	catalog *policy.Catalog
 	mesh    membership
@@ -108,6 +112,7 @@ func Start(ctx context.Context, o Options) (*Links, error) {
 	l := &Links{
 		self:     Address{o.Region, o.Node},
 		boot:     rand.Uint64(),
+		memory:   memory.Budget(o.MemoryBudget),
 		catalog:  o.Catalog,
 		mesh:     o.Mesh,
 		dial:     map[string][]geoaddr.Address{},

@@ -14,7 +14,6 @@ import (
 
 const (
 	// Messages that wait for the handlers; NATS drops what comes beyond it.
-	pendingBytes    = 128 << 20
 	pendingMessages = 500_000
 
 	receiptInterval = 100 * time.Millisecond
@@ -36,7 +35,7 @@ type receiver struct {
 
 // startReceiver connects to the embedded server, or keeps trying the external ones.
 func startReceiver(l *Links, external []geoaddr.Address) (*receiver, error) {
-	r := &receiver{links: l}
+	r := &receiver{links: l, assembler: assembler{limit: int(l.memory.Copying())}}
 	o := nats.GetDefaultOptions()
 	// A server drops a client that falls behind, even in its own process.
 	o.Name, o.MaxReconnect, o.ReconnectWait, o.ReconnectBufSize = l.self.Region+"/"+l.self.Node, -1, firstRetry, -1
@@ -69,7 +68,7 @@ func startReceiver(l *Links, external []geoaddr.Address) (*receiver, error) {
 		return r, err
 	}
 	_, err = r.conn.QueueSubscribe(hellos, "nodes", r.receive)
-	return r, errors.Join(err, own.SetPendingLimits(pendingMessages, pendingBytes))
+	return r, errors.Join(err, own.SetPendingLimits(pendingMessages, int(l.memory.Links())))
 }
 
 // line dials for nats.go, which uses one socket at a time but leaves it open if its handshake times out.

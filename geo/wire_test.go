@@ -101,13 +101,13 @@ func TestDamagedMessagesAreRefused(t *testing.T) {
 }
 
 func TestReassemblyIsBounded(t *testing.T) {
-	var a assembler
+	a := assembler{limit: 2 * maxDatagram}
 	var err error
 	for i := 0; err == nil && i < 10; i++ {
 		from := a.sender(Address{Node: fmt.Sprint(i)}, time.Now())
 		_, err = a.add(from, envelope{kind: kindChunk, number: 1, size: maxDatagram}, []byte{1})
 	}
-	if !errors.Is(err, errNoRoom) || a.assembling > maxAssembling {
+	if !errors.Is(err, errNoRoom) || a.assembling != a.limit {
 		t.Fatalf("holding %d bytes, got %v", a.assembling, err)
 	}
 }

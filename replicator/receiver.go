@@ -11,9 +11,6 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// maxReceiving bounds the copies and acks that are in memory and not yet on disk.
-const maxReceiving = 128 << 20
-
 // stamps are the buffers in which a message is given its origin's name, on its way into the log.
 var stamps = sync.Pool{New: func() any { return new([]byte) }}
 
@@ -82,8 +79,8 @@ func (t *Topic) receive(o *offer) {
 	for i := range o.entries {
 		size += int64(entrySize(&o.entries[i]))
 	}
-	if receiving := s.receiving.Add(size); err == nil && receiving > maxReceiving {
-		err = errors.New("its disks are behind")
+	if receiving := s.receiving.Add(size); err == nil && receiving > max(s.maxReceiving, size) {
+		err = errors.New("its disks are behind (memoryBudget)")
 	}
 	if err != nil {
 		s.receiving.Add(-size)

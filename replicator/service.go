@@ -23,6 +23,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -63,7 +64,9 @@ type Service struct {
 	regionVersion func() int
 	started       time.Time
 
-	receiving     atomic.Int64 // bytes
+	// receiving counts the bytes of the copies and acks that are in memory and not yet on disk.
+	receiving     atomic.Int64
+	maxReceiving  int64
 	lastComplaint atomic.Int64
 	retired       atomic.Pointer[func(region string) bool]
 
@@ -84,10 +87,14 @@ func New(links carrier, regionVersion func() int, logger *slog.Logger) *Service 
 		loaded: map[string]*Topic{}, windows: map[string]*semaphore.Weighted{},
 		finding: map[finding]*parcel{}, watched: map[*Topic]time.Time{}, watching: make(chan struct{}, 1),
 	}
+	s.SetBudget(memory.Default)
 	s.stops = []func(){links.Handle(reportService, s.receiveReport), links.Handle(receiptService, s.receiveReceipt), links.OnUp(s.linkCameUp)}
 	s.tasks.Go(s.watch)
 	return s
 }
+
+// SetBudget sizes the service's buffers as shares of a node's memory. It comes before Attach and Serve.
+func (s *Service) SetBudget(budget memory.Budget) { s.maxReceiving = budget.Copying() }
 
 // Serve starts taking entries from other regions. It is called once.
 func (s *Service) Serve(topics Topics) {

@@ -75,7 +75,7 @@ func (a *Subscriptions) stir() {
 func (a *Subscriptions) post(l *letter) {
 	receiving := &a.topic.service.receiving
 	a.waking.Lock()
-	full := (receiving.Add(l.size()) > maxReceiving && len(a.letters) > 0) || len(a.letters) == maxLetters
+	full := (receiving.Add(l.size()) > a.topic.service.maxReceiving && len(a.letters) > 0) || len(a.letters) == maxLetters
 	if full || a.tasks.Context().Err() != nil {
 		receiving.Add(-l.size())
 	} else {

@@ -34,6 +34,8 @@ type Options struct {
 	RepairDelay time.Duration
 	// MemoryBudget is the whole node's, of which the storage's buffers take their shares; 1 GiB if zero.
 	MemoryBudget int64
+	// PublishBuffer is the broker's, for all of which the bookie's queue has room; a share of MemoryBudget if zero.
+	PublishBuffer int64
 	// CacheSize bounds the entries that all logs keep in memory, in bytes; a share of MemoryBudget if zero.
 	CacheSize int64
 	// LedgerSize is the size at which a log moves on to a new ledger.
@@ -102,7 +104,7 @@ func (s *Service) start(ctx context.Context, opts Options) (err error) {
 	network := bookie.Connect(s.node, "", nil)
 	if s.node.Self().Bookie {
 		s.local, err = ledger.OpenLocal(ctx, s.node, volume.Options{
-			Dir: opts.Dir, VolumeSize: opts.VolumeSize, Reserve: opts.DiskReserve, Limit: opts.DiskLimit,
+			Dir: opts.Dir, QueueSize: memory.Budget(opts.MemoryBudget).Lagging(opts.PublishBuffer), VolumeSize: opts.VolumeSize, Reserve: opts.DiskReserve, Limit: opts.DiskLimit,
 			ChecksumAt: checksumAt, Logger: s.logger, Metrics: opts.Metrics,
 		})
 		if err != nil {

@@ -15,8 +15,6 @@ import (
 	"fmt"
 	"iter"
 
-	"golang.org/x/sync/semaphore"
-
 	"github.com/geminga-mq/geminga/internal/wire"
 )
 
@@ -27,11 +25,7 @@ const (
 	copies = 3
 	// codecState is about what a decompressor needs besides.
 	codecState = 128 << 10
-	// budgetSize has room for two of the largest entries.
-	budgetSize = 2 * (copies*MaxSize + codecState)
 )
-
-var budget = semaphore.NewWeighted(budgetSize)
 
 var (
 	// ErrUnreadable is wrapped by every error about an entry that is not what it claims to be, or is too large.
@@ -52,7 +46,7 @@ type Batch struct {
 	// Plain is the payload, decompressed. That of a batch still has its framing.
 	Plain []byte
 
-	charged int64
+	release func() // of its room, if it holds any
 }
 
 // Open decompresses an entry and checks its framing, waiting for room in the
@@ -84,11 +78,11 @@ func (b *Batch) inflate(ctx context.Context) error {
 	if b.PlainSize > MaxSize {
 		return fmt.Errorf("%w, to %d", ErrTooLarge, b.PlainSize)
 	}
-	cost := copies*int64(b.PlainSize) + codecState
-	if err := budget.Acquire(ctx, cost); err != nil {
+	release, err := reserve(ctx, copies*int64(b.PlainSize)+codecState)
+	if err != nil {
 		return err
 	}
-	b.charged, b.Plain = cost, make([]byte, b.PlainSize)
+	b.release, b.Plain = release, make([]byte, b.PlainSize)
 	if err := b.Compression.decompress(b.Plain, b.Payload); err != nil {
 		return unreadable("%v: %v", b.Compression, err)
 	}
@@ -97,10 +91,10 @@ func (b *Batch) inflate(ctx context.Context) error {
 
 // Close gives the batch's room back. Whatever is still needed of Plain or of its messages is to be copied first.
 func (b *Batch) Close() {
-	if b.charged > 0 {
-		budget.Release(b.charged)
+	if b.release != nil {
+		b.release()
 	}
-	b.charged, b.Plain = 0, nil
+	b.release, b.Plain = nil, nil
 }
 
 // Messages yields each message with its batch index, those that are compacted out included.

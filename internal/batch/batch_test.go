@@ -111,30 +111,30 @@ func TestFalseClaimsAreRefusedCheaply(t *testing.T) {
 			t.Errorf("%s: %v, after allocating %d bytes", name, err, spent)
 		}
 	}
-	if !budget.TryAcquire(budgetSize) {
+	all := budget.Load()
+	if !all.TryAcquire(all.size) {
 		t.Fatal("a refused entry kept its room")
 	}
-	budget.Release(budgetSize)
+	all.Release(all.size)
 }
 
 func TestCallersShareOneBudget(t *testing.T) {
 	plain := frame(make([]byte, MaxSize-100))
 	stored := entry(LZ4, 1, len(plain), pack(t, LZ4, plain))
-	first, second := open(t, stored), open(t, stored)
-	defer second.Close()
-	if budget.TryAcquire(codecState) {
-		t.Fatal("there is room beside two of the largest entries")
+	first := open(t, stored)
+	if budget.Load().TryAcquire(codecState) {
+		t.Fatal("there is room beside the largest entry")
 	}
-	third := make(chan error)
+	second := make(chan error)
 	go func() {
 		b, err := Open(t.Context(), stored)
 		if err == nil {
 			b.Close()
 		}
-		third <- err
+		second <- err
 	}()
 	first.Close()
-	if err := <-third; err != nil {
+	if err := <-second; err != nil {
 		t.Fatal(err)
 	}
 }

@@ -11,17 +11,20 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
+	"github.com/geminga-mq/geminga/internal/batch"
 	"github.com/geminga-mq/geminga/internal/config"
 	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
-// keepToBudget has the garbage collector stay within the budget, and warns when what is
-// still in use leaves it too little room to work in.
+// keepToBudget has the garbage collector stay within the budget. When what is still in use leaves
+// it too little room to work in, it warns, and the tenants that hold most are stopped.
 func (n *Node) keepToBudget(budget config.Size, registry prometheus.Registerer, logger *slog.Logger) {
 	if os.Getenv("GOMEMLIMIT") == "" {
 		debug.SetMemoryLimit(memory.Budget(budget).SoftLimit())
 	}
+	batch.SetBudget(memory.Budget(budget).Opening())
+	n.shares = memory.Budget(budget).Shares()
 	promauto.With(registry).NewGauge(prometheus.GaugeOpts{
 		Name: "geminga_memory_budget_bytes", Help: "The setting memoryBudget.",
 	}).Set(float64(budget))
@@ -32,9 +35,14 @@ func (n *Node) keepToBudget(budget config.Size, registry prometheus.Registerer, 
 		watcher.Every(time.Second/4, paceCollector())
 	}
 	inUse := []metrics.Sample{{Name: "/gc/heap/live:bytes"}, {Name: "/memory/classes/heap/stacks:bytes"}}
-	watcher.Every(time.Minute, func(context.Context) {
+	var warned time.Time
+	watcher.Every(time.Second/4, func(context.Context) {
 		metrics.Read(inUse)
-		if used := config.Size(inUse[0].Value.Uint64() + inUse[1].Value.Uint64()); used > budget/4*3 {
+		used := config.Size(inUse[0].Value.Uint64() + inUse[1].Value.Uint64())
+		short := int64(used) > memory.Budget(budget).Short()
+		n.shares.SetShort(short)
+		if short && time.Since(warned) >= time.Minute {
+			warned = time.Now()
 			logger.Warn("the node is short of memory and slows down: raise memoryBudget", "used", used/config.MiB*config.MiB, "budget", budget)
 		}
 	})

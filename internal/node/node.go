@@ -16,6 +16,7 @@ import (
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/config"
+	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/probes"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
@@ -31,6 +32,7 @@ type Node struct {
 	caughtUp <-chan struct{} // nil if the node stores nothing
 	probes   *probes.Probes
 	metrics  *prometheus.Registry
+	shares   memory.Shares
 	closers  []func() error
 }
 
@@ -79,6 +81,7 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 	n.keepToBudget(cfg.MemoryBudget, n.labelled(cfg), logger)
 
 	member, err := cluster.Join(ctx, cluster.Options{
+		MemoryBudget: int64(cfg.MemoryBudget), PublishBuffer: int64(cfg.Broker.PublishBuffer),
 		Region: cfg.Region, Self: n.self, Listener: ports.node, Identity: trust.identity, Logger: logger,
 		Metadata: trust.metadata(cfg), Dir: filepath.Join(cfg.DataDir, "metadata"),
 	})
@@ -97,7 +100,8 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 			Node: member, Dir: filepath.Join(cfg.DataDir, "ledgers"), Logger: logger, Metrics: n.labelled(cfg),
 			Copies: cfg.Storage.Copies, RepairDelay: time.Duration(cfg.Storage.RepairDelay), UnsubscribedRetention: time.Duration(cfg.Storage.UnsubscribedRetention),
 			CacheSize: int64(cfg.Storage.CacheSize), LedgerSize: int64(cfg.Storage.LedgerSize), VolumeSize: int64(cfg.Storage.VolumeSize),
-			DiskReserve: int64(cfg.Storage.DiskReserve), DiskLimit: int64(cfg.Storage.DiskLimit), MemoryBudget: int64(cfg.MemoryBudget),
+			DiskReserve: int64(cfg.Storage.DiskReserve), DiskLimit: int64(cfg.Storage.DiskLimit),
+			MemoryBudget: int64(cfg.MemoryBudget), PublishBuffer: int64(cfg.Broker.PublishBuffer),
 		})
 		if err != nil {
 			return err
@@ -115,7 +119,7 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 		Node:   member, Storage: logs, Auth: trust.auth, Logger: logger, Metrics: n.metrics, SumTopics: !cfg.Metrics.PerTopic,
 		Pulsar: ports.pulsar, PulsarTLS: ports.pulsarTLS, HTTP: ports.http, HTTPS: ports.https, Probes: n.probes,
 		MaxMessageSize: int(cfg.Broker.MaxMessageSize), KeepAlive: time.Duration(cfg.Broker.KeepAlive),
-		MemoryBudget: int64(cfg.MemoryBudget), PublishBuffer: int64(cfg.Broker.PublishBuffer),
+		MemoryBudget: int64(cfg.MemoryBudget), Shares: n.shares, PublishBuffer: int64(cfg.Broker.PublishBuffer),
 	})
 }
 
@@ -133,6 +137,7 @@ func (n *Node) startBroker(ctx context.Context, cfg config.Config, trust trust, 
 		Region: cfg.Region, Node: cfg.Node, Listen: cfg.Listen.Geo, Dial: dialled(cfg),
 		Mesh: o.Node, URLs: cfg.External.NATS, Catalog: o.Catalog, Logger: o.Logger, Metrics: n.labelled(cfg),
 		Identity: trust.identity, ExternalTLS: trust.nats, CredentialsFile: cfg.External.NATSCredentialsFile,
+		MemoryBudget: int64(cfg.MemoryBudget),
 	})
 	if err != nil {
 		return err

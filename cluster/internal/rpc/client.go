@@ -14,12 +14,10 @@ import (
 )
 
 // A call that is unanswered after callTimeout fails. The others on its connection go on, unless the node has
-// answered nothing for as long, or such calls add up to maxAbandoned bytes, which both ends hold until it closes.
-// Nothing more is queued for a node that lets maxOutstanding bytes of calls pile up.
+// answered nothing for as long, or such calls add up to a quarter of the limit, which both ends hold until it closes.
+// Nothing more is queued for a node that lets too many calls or bytes pile up.
 const (
-	callTimeout    = 10 * time.Second
-	maxOutstanding = 2 * maxBody
-	maxAbandoned   = maxOutstanding / 4
+	callTimeout = 10 * time.Second
 
 	// Any answer to this shows that a node is there, even that it has no such method.
 	probeMethod = "ping"
@@ -37,6 +35,7 @@ type Done = func(reply []byte, err error)
 type Client struct {
 	dial  func(ctx context.Context, node string) (net.Conn, error)
 	tasks *tasks.Group
+	limit int
 
 	mu    sync.Mutex
 	lines map[string]*line
@@ -48,7 +47,8 @@ type line struct {
 	hangUp      context.CancelCauseFunc
 	lastID      uint64
 	calls       map[uint64]call
-	outstanding int
+	outstanding int // bytes
+	limit       int
 	answered    bool // since the last look for calls that are overdue
 	heard       time.Time
 }
@@ -59,9 +59,9 @@ type call struct {
 	sent   time.Time
 }
 
-// NewClient returns a client that connects with dial when it first needs a node.
-func NewClient(dial func(ctx context.Context, node string) (net.Conn, error)) *Client {
-	c := &Client{dial: dial, tasks: tasks.NewGroup(), lines: map[string]*line{}}
+// NewClient returns a client that connects with dial when it first needs a node, and has at most limit bytes under way to each.
+func NewClient(dial func(ctx context.Context, node string) (net.Conn, error), limit int64) *Client {
+	c := &Client{dial: dial, limit: int(limit), tasks: tasks.NewGroup(), lines: map[string]*line{}}
 	c.tasks.Every(time.Second, func(context.Context) { c.expire() })
 	return c
 }
@@ -97,7 +97,7 @@ func (c *Client) enqueue(node, method string, request [][]byte, done Done) error
 	l := c.lines[node]
 	if l == nil {
 		ctx, hangUp := context.WithCancelCause(c.tasks.Context())
-		l = &line{out: newOutbox(), hangUp: hangUp, calls: map[uint64]call{}, heard: time.Now()}
+		l = &line{out: newOutbox(), hangUp: hangUp, calls: map[uint64]call{}, heard: time.Now(), limit: c.limit}
 		if !c.tasks.Go(func(context.Context) { c.fail(node, l, c.run(ctx, node, l)) }) {
 			hangUp(nil)
 			return errClosed
@@ -108,13 +108,13 @@ func (c *Client) enqueue(node, method string, request [][]byte, done Done) error
 }
 
 func (l *line) put(method string, request [][]byte, size int, done Done) error {
-	weight := size + callWeight
-	if l.outstanding+weight > maxOutstanding {
+	// A small call, such as a ping, goes behind entries that have used up the limit. A large one always fits alone.
+	if len(l.calls) >= maxUnanswered || size >= smallRequest && l.outstanding+size > max(l.limit, 2*size) {
 		return errors.New("it is too far behind")
 	}
 	l.lastID++
-	l.outstanding += weight
-	l.calls[l.lastID] = call{done: done, weight: weight, sent: time.Now()}
+	l.outstanding += size
+	l.calls[l.lastID] = call{done: done, weight: size, sent: time.Now()}
 	l.out.put(l.lastID, method, request)
 	return nil
 }
@@ -203,11 +203,11 @@ func (l *line) expire(now time.Time) (overdue []Done) {
 			l.calls[id] = waiting
 		}
 		if longest = max(longest, age); waiting.done == nil {
-			abandoned += waiting.weight
+			abandoned += max(waiting.weight, smallRequest)
 		}
 	}
 	switch silence := min(now.Sub(l.heard), longest); {
-	case silence > callTimeout || abandoned > maxAbandoned:
+	case silence > callTimeout || abandoned > l.limit/4:
 		l.hangUp(errTimeout)
 	case silence > callTimeout/2:
 		_ = l.put(probeMethod, nil, 0, func([]byte, error) {}) // a line that has no room for it is soon hung up

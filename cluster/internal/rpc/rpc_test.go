@@ -15,16 +15,18 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
+const testLimit = 16 << 20
+
 func connect(t *testing.T) (*Server, *Client) {
 	t.Helper()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
-	server := Serve(listener)
+	server := Serve(listener, testLimit)
 	client := NewClient(func(ctx context.Context, _ string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "tcp", listener.Addr().String())
-	})
+	}, 2*testLimit)
 	t.Cleanup(server.Close)
 	t.Cleanup(client.Close)
 	return server, client
@@ -89,10 +91,30 @@ func TestEveryCallGetsAnOutcome(t *testing.T) {
 	// A node that does not answer is queued only so much.
 	block := make([]byte, 1<<20)
 	waiting = start(client, "ignore")
-	for range maxOutstanding / len(block) {
+	for range 2 * testLimit / len(block) {
 		start(client, "ignore", block)
 	}
 	want(start(client, "ignore", block), "too far behind")
 	server.Close()
 	want(waiting, "node peer")
+}
+
+func TestUnansweredRequestsHaveOneBound(t *testing.T) {
+	server, client := connect(t)
+	block := make([]byte, 1<<20)
+	fitting := testLimit / len(block)
+	replies := make(chan Reply, fitting+1)
+	server.Handle("hold", func(_ []byte, reply Reply) { replies <- reply })
+	for range fitting + 1 {
+		start(client, "hold", block)
+	}
+	first := <-replies
+	for range fitting - 1 {
+		<-replies
+	}
+	if server.room.TryAcquire(1) || len(replies) > 0 {
+		t.Fatal("the server has room beyond its limit")
+	}
+	first(nil)
+	<-replies
 }

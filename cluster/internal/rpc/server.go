@@ -13,10 +13,11 @@ import (
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
-// A connection is not read while its unanswered requests weigh maxUnanswered.
 const (
-	maxUnanswered = 2 * maxBody
-	callWeight    = 4 << 10
+	// A connection is not read while so many of its requests are unanswered.
+	maxUnanswered = 1 << 16
+	// A request below smallRequest does not wait for room, which the entries for a slow disk may have taken.
+	smallRequest = 1 << 10
 )
 
 // Reply answers a request, once. The parts must never change afterwards.
@@ -31,11 +32,14 @@ type Server struct {
 	listener net.Listener
 	tasks    *tasks.Group
 	handlers sync.Map // method name to Handler
+	// room is for the bytes of all connections' unanswered requests.
+	room  *semaphore.Weighted
+	limit int64
 }
 
-// Serve takes over listener.
-func Serve(listener net.Listener) *Server {
-	s := &Server{listener: listener, tasks: tasks.NewGroup()}
+// Serve takes over listener. It reads no further request while those that are unanswered take limit bytes.
+func Serve(listener net.Listener, limit int64) *Server {
+	s := &Server{listener: listener, tasks: tasks.NewGroup(), room: semaphore.NewWeighted(limit), limit: limit}
 	s.tasks.Go(func(context.Context) {
 		for {
 			conn, err := listener.Accept()
@@ -76,12 +80,20 @@ func (s *Server) serve(ctx context.Context, conn net.Conn) {
 	unanswered := semaphore.NewWeighted(maxUnanswered)
 	for {
 		h, err := readHeader(reader)
-		weight := int64(h.size + callWeight)
-		if err != nil || unanswered.Acquire(ctx, weight) != nil {
+		if err != nil || unanswered.Acquire(ctx, 1) != nil {
 			return
+		}
+		var weight int64
+		if h.size >= smallRequest {
+			// A node that stops half way through a large one must leave room for the others.
+			weight = min(int64(h.size), s.limit/2)
+			if s.room.Acquire(ctx, weight) != nil {
+				return
+			}
 		}
 		request := borrow(h.size)
 		if _, err := io.ReadFull(reader, *request); err != nil {
+			s.room.Release(weight)
 			return
 		}
 		s.dispatch(h.label, *request, func(err error, parts ...[]byte) {
@@ -91,7 +103,8 @@ func (s *Server) serve(ctx context.Context, conn net.Conn) {
 				out.put(h.id, "", parts)
 			}
 			giveBack(request)
-			unanswered.Release(weight)
+			s.room.Release(weight)
+			unanswered.Release(1)
 		})
 	}
 }

@@ -43,7 +43,7 @@ func TestASlowCallFailsAlone(t *testing.T) {
 func TestANodeThatAnswersNothingIsHungUpOn(t *testing.T) {
 	var cause error
 	start := time.Now()
-	l := &line{out: newOutbox(), hangUp: func(err error) { cause = err }, calls: map[uint64]call{}, heard: start.Add(-time.Hour)}
+	l := &line{out: newOutbox(), hangUp: func(err error) { cause = err }, calls: map[uint64]call{}, heard: start.Add(-time.Hour), limit: testLimit}
 	if err := l.put("slow", nil, 0, func([]byte, error) {}); err != nil {
 		t.Fatal(err)
 	}

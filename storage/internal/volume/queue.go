@@ -7,7 +7,7 @@ import (
 )
 
 const (
-	maxQueuedBytes = 256 << 20
+	defaultQueueSize = 256 << 20
 	// requestOverhead makes tiny batches count against the bound too.
 	requestOverhead = 256
 )
@@ -90,9 +90,10 @@ func (s *Store) Append(b Batch, done func(error)) {
 		s.refuse(done, err)
 		return
 	}
-	if s.queued.Add(size) > maxQueuedBytes {
+	// The largest batch fits alone.
+	if queued := s.queued.Add(size); queued > s.queueSize && queued > size {
 		s.queued.Add(-size)
-		s.refuse(done, fmt.Errorf("%w: the bound is %d MiB", ErrBusy, maxQueuedBytes>>20))
+		s.refuse(done, fmt.Errorf("%w: the bound is %d MiB", ErrBusy, s.queueSize>>20))
 		return
 	}
 	if !s.pending.put(request{batch: b, size: size, done: done}) {

@@ -39,6 +39,7 @@ const defaultVolumeSize = 512 << 20
 type Store struct {
 	dir        string
 	volumeSize int64
+	queueSize  int64
 	logger     *slog.Logger
 	metrics    *metrics
 	lock       *flock.Flock
@@ -92,6 +93,7 @@ func open(opts Options, probe func(dir string) (free, total int64, err error), t
 	s := &Store{
 		dir:        dir,
 		volumeSize: cmp.Or(opts.VolumeSize, defaultVolumeSize),
+		queueSize:  cmp.Or(opts.QueueSize, defaultQueueSize),
 		logger:     cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)),
 		metrics:    newMetrics(),
 		lock:       flock.New(filepath.Join(dir, "lock")),

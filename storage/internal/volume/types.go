@@ -68,6 +68,8 @@ type Options struct {
 	// VolumeSize is the size at which a volume is sealed: 512 MiB by default, and at most a
 	// sixteenth of the file system.
 	VolumeSize int64
+	// QueueSize bounds the bytes that wait to be written: 256 MiB by default.
+	QueueSize int64
 	// Reserve is the free space below which writes are refused: 1 GiB by default. Up to that
 	// size it is cut to an eighth of a small file system; a larger one is taken as given.
 	Reserve int64
