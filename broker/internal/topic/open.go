@@ -38,10 +38,17 @@ func (r *Registry) Open(ctx context.Context, name names.Topic, create bool) (*To
 
 // loadOwned loads a topic, waiting out a hand-over that may end on this node.
 func (r *Registry) loadOwned(ctx context.Context, name names.Topic, create bool) (*slot, error) {
-	for {
+	for reread := false; ; {
 		owner, lease, err := r.owner(ctx, name)
 		if err != nil {
 			return nil, err
+		}
+		// The node that sent the client here may have seen a hand-over before this one has.
+		if lease == nil && !reread {
+			reread = true
+			if _, err := r.ownership.Bundles(ctx, name.Namespace.String()); err == nil {
+				continue
+			}
 		}
 		if lease == nil {
 			return nil, refuse(Unavailable, "topic %s is served by node %s: look it up again", name, owner.Name)
