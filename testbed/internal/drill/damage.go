@@ -54,7 +54,7 @@ func (e *exercise) damage(region string, copied bool) (remark string, err error)
 		e.history.Damaged += max(packMessages, e.plan.Rate/10)
 		e.site.damaged = append(e.site.damaged, region)
 	}
-	return fmt.Sprintf("%v, in %d places", victim, hit), nil
+	return fmt.Sprintf("%v; copies hit: %d", victim, hit), nil
 }
 
 // receipted returns a producer's receipted messages of which a consumer has got a copy from the region, or the others.

@@ -62,8 +62,9 @@ func (p *Plan) round(random *rand.Rand) string {
 		{"starve " + here, "relieve " + here},
 		{"fill-metadata " + here, "free-metadata"},
 	}
+	damaged := episode{"repaired; kill " + here + "; damage " + here + " copied", "start " + here}
 	if here != there {
-		onNodes = append(onNodes, episode{"repaired; kill " + here + "; damage " + here + " copied", "start " + here})
+		onNodes = append(onNodes, damaged)
 	}
 	if p.Nodes > 1 {
 		pair := node + " " + nodes[1]
@@ -89,6 +90,9 @@ func (p *Plan) round(random *rand.Rand) string {
 	wait := fmt.Sprintf("wait %dms", 500+random.IntN(5500))
 	if inner.end == outer.end {
 		outer.end = ""
+	}
+	if inner == damaged {
+		outer.end += "; repaired" // which takes the link, and the next round may cut that
 	}
 	return strings.Join([]string{outer.begin, change, inner.begin, wait, inner.end, outer.end, "progress"}, ";")
 }
