@@ -37,7 +37,7 @@ func runDrill(t *testing.T, text string, flags ...string) (result, drillResult) 
 
 func TestADrillThatLosesNothingPasses(t *testing.T) {
 	t.Parallel()
-	ended, drill := runDrill(t, "workloads: [cumulative]\nsteps: [kill solo]")
+	ended, drill := runDrill(t, "steps: [kill solo]")
 	ended.succeeds()
 	if drill.Verdict != "passed" || drill.Faults != 1 || drill.Receipted == 0 || drill.Lost == nil || *drill.Lost != 0 || drill.Kept != "" {
 		t.Errorf("the report has %+v", drill)

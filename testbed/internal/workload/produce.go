@@ -77,8 +77,10 @@ func (w *Workload) createProducers(ctx context.Context, region string) (senders 
 		case k.topic == Compacted:
 			s.options.BatchingMaxPublishDelay = 8 * tick
 		}
-		if s.producer, err = persist(ctx, w.clients[region].CreateProducer, s.options); err != nil {
-			return nil, err
+		if !k.restarts {
+			if s.producer, err = persist(ctx, w.clients[region].CreateProducer, s.options); err != nil {
+				return nil, err
+			}
 		}
 		senders, w.producers = append(senders, s), append(w.producers, s.record)
 	}

@@ -16,23 +16,30 @@ const (
 // under the same name. Its first batch overlaps what is stored, and starts within an earlier batch or with one.
 func (w *Workload) restart(s *sender) {
 	defer s.restarting.Store(false)
-	for life, sent := 0, 0; ; life++ {
-		overlap := min(sent, life%(maxOverlap+1))
-		for range batchesPerLife {
-			if !w.sendBatch(s, sent-overlap, sent) {
-				return
-			}
-			sent, overlap = sent+newPerBatch, 0
-			if !pause(w.sending, batchInterval) {
-				return
-			}
-		}
-		s.producer.Close()
-		var err error
-		if s.producer, err = persist(w.sending, w.clients[s.record.Region].CreateProducer, s.options); err != nil {
-			return
-		}
+	for life := 0; w.live(s, life%(maxOverlap+1)); {
+		life++
 	}
+}
+
+// live is one run of that application, and reports whether another is due. It has a client of its own, as a process
+// would: the library can leave a producer that was closed while it reconnected attached until its connection ends.
+func (w *Workload) live(s *sender, overlap int) bool {
+	client, err := w.newClient(s.record.Region)
+	if err != nil {
+		return false
+	}
+	defer client.Close()
+	if s.producer, err = persist(w.sending, client.CreateProducer, s.options); err != nil {
+		return false
+	}
+	for range batchesPerLife {
+		sent := len(s.record.Sends) // which only this goroutine adds to
+		if !w.sendBatch(s, max(sent-overlap, 0), sent) || !pause(w.sending, batchInterval) {
+			return false
+		}
+		overlap = 0
+	}
+	return true
 }
 
 // sendBatch sends the messages from first to before next again, and new ones behind them. It reports whether all were answered.

@@ -107,10 +107,14 @@ func Start(ctx context.Context, options Options) (*Workload, error) {
 	return w, nil
 }
 
-func (w *Workload) attach(ctx context.Context, region string) ([]*sender, error) {
+func (w *Workload) newClient(region string) (pulsar.Client, error) {
 	options := w.options.Client(region)
 	options.KeepAliveInterval, options.OperationTimeout, options.ConnectionTimeout = keepAlive, requestTimeout, requestTimeout
-	client, err := pulsar.NewClient(options)
+	return pulsar.NewClient(options)
+}
+
+func (w *Workload) attach(ctx context.Context, region string) ([]*sender, error) {
+	client, err := w.newClient(region)
 	if err != nil {
 		return nil, err
 	}
