@@ -77,11 +77,13 @@ func receipted(h *judge.History, producer, region string, copied bool) (messages
 	return messages
 }
 
-// confined reports whether a message cannot have left its region: there is no other, or it has been cut off since before the send.
+// confined reports whether a message cannot have left its region: every other has been down since before the send.
+// A cut is not enough, since it holds bytes back and lets them through when it heals.
 func (e *exercise) confined(h *judge.History, region string, m judge.Message) bool {
 	p := h.Producers[slices.IndexFunc(h.Producers, func(p judge.Producer) bool { return p.Name == m.Producer })]
-	return len(e.plan.Regions) == 1 || slices.ContainsFunc(e.history.Cuts, func(c judge.Cut) bool {
-		return c.Region == region && c.Until == 0 && c.From <= p.Sends[m.Number].Sent
+	return !slices.ContainsFunc(e.plan.Regions, func(other string) bool {
+		outage, down := e.site.outages[other]
+		return other != region && (!down || outage.Until > p.Sends[m.Number].Sent)
 	})
 }
 
