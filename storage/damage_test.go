@@ -381,3 +381,24 @@ func TestAnEntryIsNotGivenUpWhileItsCopyIsOnANodeThatIsDown(t *testing.T) {
 		t.Fatalf("the entry is %+v", e)
 	}
 }
+
+func TestADamagedIndexCostsNothing(t *testing.T) {
+	t.Parallel()
+	c := startOnlyCopy(t, 0)
+	l := openLog(t, c.Service)
+	fill(t, l, 3000)
+	must(t, l.Close(t.Context()))
+	c.restartAfter(func() {
+		tables, _ := filepath.Glob(filepath.Join(c.opts.Dir, "volumes", "*", "*.sst"))
+		data, err := os.ReadFile(tables[0])
+		must(t, err)
+		data[len(data)/4] ^= 1
+		must(t, os.WriteFile(tables[0], data, 0o600))
+	})
+	l = openLog(t, c.Service)
+	_, _ = l.Read(t.Context(), 0, 1, 1) // comes upon the damage, unless the scrub has
+	if losses, err := c.Losses(t.Context()); err != nil || len(losses) > 0 {
+		t.Fatalf("lost: %v, %v", losses, err)
+	}
+	wantFilled(t, l, 3000)
+}

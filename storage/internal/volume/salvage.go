@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	// salvageInterval spaces the searches of one volume, each of which reads all of it.
+	// salvageInterval spaces the searches that reads start, and those that fail. Each reads all of a volume.
 	salvageInterval = time.Minute
 	// maxHeaders bounds those that are kept of one share.
 	maxHeaders = 4096
@@ -26,6 +26,8 @@ const (
 type salvaging struct {
 	salvagedAt time.Time
 	salvageErr error
+	// searched is the damage that was known before the last search that ended well, by ledger.
+	searched map[int64]ranges
 }
 
 // Findings is all that a store can say of a ledger that may have lost entries.
@@ -39,7 +41,7 @@ type Findings struct {
 	Pending string
 }
 
-// Findings first salvages what it can, if that has not been tried since the store was opened.
+// Findings first salvages what it can, of damage that no search has seen to yet.
 func (s *Store) Findings(ledger int64) Findings {
 	var f Findings
 	s.mu.RLock()
@@ -91,30 +93,72 @@ func (s *Store) Suspects() (ledgers []int64, doubted int64) {
 	return ledgers, s.inventory.doubted.Load()
 }
 
-// salvage writes again the sound entries of a volume's damaged packs. Fresh says that a read has just met one.
-// Badger returns nothing of such a pack, so they are looked for in its value logs.
+// salvage writes again the sound entries of a volume's damaged packs, and of those that a damaged index hides.
+// Badger returns nothing of either, so they are looked for in its value logs. Fresh says that a read has just met damage.
 func (s *Store) salvage(v *volume, fresh bool) error {
 	if s.checksumAt == nil {
 		return nil
 	}
 	s.salvageMu.Lock()
 	defer s.salvageMu.Unlock()
-	if tried := !v.salvagedAt.IsZero(); tried && (time.Since(v.salvagedAt) < salvageInterval || !fresh && v.salvageErr == nil) {
+	if time.Since(v.salvagedAt) < salvageInterval && (fresh || v.salvageErr != nil) {
 		return v.salvageErr
+	}
+	known, news := map[int64]ranges{}, fresh
+	s.mu.RLock()
+	for ledger, sh := range v.shares {
+		if len(sh.damaged) > 0 {
+			known[ledger], news = slices.Clone(sh.damaged), news || len(sh.damaged.without(v.searched[ledger])) > 0
+		}
+	}
+	s.mu.RUnlock()
+	if !news {
+		return nil
 	}
 	paths, err := filesWithSuffix(v.dir, valueLogSuffix)
 	if errors.Is(err, os.ErrNotExist) {
 		err = nil
 	}
-	for _, path := range paths {
-		err = cmp.Or(err, eachBrokenRecord(path, func(value []byte) error { return s.salvagePack(v, value) }))
+	w := salvager{store: s, volume: v}
+	for i := 0; i < len(paths) && err == nil; i++ {
+		err = eachRecord(paths[i], w.take)
 	}
-	v.salvagedAt, v.salvageErr = time.Now(), err
-	return err
+	v.salvageErr = cmp.Or(w.await(), err)
+	v.salvagedAt = time.Now()
+	if v.salvageErr == nil {
+		v.searched = known
+	}
+	return v.salvageErr
 }
 
-func (s *Store) salvagePack(v *volume, value []byte) error {
-	k, entries, broken, ok := provePack(value, s.checksumAt)
+// salvager is one search of a volume.
+type salvager struct {
+	store  *Store
+	volume *volume
+	// writes are under way, with about so many bytes.
+	writes []chan error
+	bytes  int
+}
+
+// lacks reports whether a sound pack holds entries that cannot be read, as when the index is damaged.
+func (w *salvager) lacks(value []byte) bool {
+	if len(value) < packHeaderSize {
+		return false
+	}
+	k, _ := parseKey(keyOf(value))
+	w.store.mu.RLock()
+	defer w.store.mu.RUnlock()
+	sh := w.volume.shares[k.ledger]
+	return sh != nil && sh.damaged.overlaps(k.Range)
+}
+
+// take only borrows the value.
+func (w *salvager) take(value []byte, sound bool) error {
+	if sound && !w.lacks(value) {
+		return nil
+	}
+	s, v := w.store, w.volume
+	k, entries, broken, ok := provePack(bytes.Clone(value), s.checksumAt)
 	if !ok {
 		return nil
 	}
@@ -142,19 +186,29 @@ func (s *Store) salvagePack(v *volume, value []byte) error {
 	s.mu.Unlock()
 
 	for _, r := range wanted {
+		batch := Batch{Ledger: k.ledger, First: r.First, Entries: entries[r.First-k.First : r.End-k.First], Confirmed: k.confirmed, Urgent: !sound}
 		done := make(chan error, 1)
-		batch := Batch{Ledger: k.ledger, First: r.First, Entries: entries[r.First-k.First : r.End-k.First], Confirmed: k.confirmed, Urgent: true}
 		s.Append(batch, func(err error) { done <- err })
+		w.writes, w.bytes = append(w.writes, done), w.bytes+len(value)
+	}
+	if w.bytes < maxCommitBytes {
+		return nil
+	}
+	return w.await()
+}
+
+// await returns once all that was salvaged is durable.
+func (w *salvager) await() (failure error) {
+	for _, done := range w.writes {
 		select {
 		case err := <-done:
-			if err != nil {
-				return err
-			}
-		case <-s.stop:
+			failure = cmp.Or(failure, err)
+		case <-w.store.stop:
 			return ErrClosed
 		}
 	}
-	return nil
+	w.writes, w.bytes = nil, 0
+	return failure
 }
 
 // provePack reports whether all the damage to a pack lies under checksums that its entries have of their own.
@@ -202,9 +256,9 @@ func provePack(value []byte, checksumAt func(entry []byte) int) (k packKey, entr
 	return k, entries, broken, len(rest) == 0 && sum == stored
 }
 
-// eachBrokenRecord visits the values of a log's records that fail their checksum. It goes from one record to the
+// eachRecord visits the values of a log's records, sound or not. It goes from one record to the
 // next by their lengths, and never searches, since a message may hold bytes that pass for a record.
-func eachBrokenRecord(path string, visit func(value []byte) error) error {
+func eachRecord(path string, visit func(value []byte, sound bool) error) error {
 	file, err := os.Open(path)
 	if err != nil {
 		return nil // a log that cannot be read has nothing to salvage
@@ -221,10 +275,9 @@ func eachBrokenRecord(path string, visit func(value []byte) error) error {
 		if _, err := io.CopyN(buffer, reader, int64(sumAt+checksumSize)); err != nil {
 			return nil
 		}
-		if record := buffer.Bytes(); binary.BigEndian.Uint32(record[sumAt:]) != crc32.Checksum(record[:sumAt], castagnoli) {
-			if err := visit(bytes.Clone(record[valueAt:sumAt])); err != nil {
-				return err
-			}
+		record := buffer.Bytes()
+		if err := visit(record[valueAt:sumAt], binary.BigEndian.Uint32(record[sumAt:]) == crc32.Checksum(record[:sumAt], castagnoli)); err != nil {
+			return err
 		}
 	}
 }
