@@ -141,7 +141,16 @@ groups:
           summary: "{{ $labels.instance }} has found damaged entries on its disk."
           action: >-
             They are fetched again if another bookie has them: confirm that with `geminga ledgers verify`.
-            If it happens again, replace the disk and start the node with an empty folder.
+            If it happens again, replace the disk and start the node with an empty folder, unless it has the only copies.
+      - alert: GemingaEntriesLost
+        expr: max by (cluster, topic) (geminga_ledger_lost_entries + geminga_ledger_loss_notices) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.topic }} has data of which {{ $labels.cluster }} has no sound copy."
+          action: >-
+            `geminga status` names the entries. Bring back any node or region that may hold them, and they are fetched.
+            Otherwise `geminga ledgers give-up` passes over them, so that consumers and other regions go on.
       - alert: GemingaLedgersShortOfCopies
         expr: max by (cluster) (geminga_ledgers_degraded) > 0
         for: 15m
