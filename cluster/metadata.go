@@ -22,6 +22,10 @@ type Metadata struct {
 	User, Password string
 	// Quota is the most that the store should hold, in bytes; 8 GiB if zero.
 	Quota int64
+	// HeartbeatFile is where the node keeps what shows a restore of the store or of its own folder; in Options.Dir if empty.
+	HeartbeatFile string
+	// AcceptRestore lets the node go on with a store that has gone back in time, at its first start with this value.
+	AcceptRestore string
 }
 
 func (n *Node) connectStore(ctx context.Context, opts Options) error {
@@ -62,11 +66,24 @@ func (n *Node) connectStore(ctx context.Context, opts Options) error {
 		client: client, root: rootOf(n.region), turns: newTurns(),
 		cutOff: func() bool { return n.majorityGone() || n.Detached() },
 	}
+	n.store.rollback.onFound = n.fail
 	return n.keepSpace(ctx, opts.Metadata, peers)
 }
 
 func (n *Node) embed(ctx context.Context, opts etcd.Options) (*clientv3.Client, error) {
+	var err error
+	if len(opts.Peers) > 1 {
+		if opts.Outdated, err = n.memberOutdated(ctx, opts.Peers); err != nil {
+			return nil, err
+		}
+	}
+	logLost := func() error {
+		return errors.Join(etcd.ErrLogLost, n.heartbeat.save(func(f *heartbeatFile) { f.LogLost = true }))
+	}
 	member, err := etcd.Start(ctx, opts)
+	if errors.Is(err, etcd.ErrLogLost) {
+		err = logLost()
+	}
 	if err != nil {
 		return nil, err
 	}
@@ -75,6 +92,8 @@ func (n *Node) embed(ctx context.Context, opts etcd.Options) (*clientv3.Client, 
 		select {
 		case <-member.Stopped():
 			n.fail(errors.New("this node's metadata member has stopped; if another has replaced it, empty this node's data folder"))
+		case <-member.LogLost():
+			n.fail(logLost())
 		case <-ctx.Done():
 		}
 	})

@@ -37,7 +37,7 @@ type Options struct {
 	// Identity turns on mutual TLS for that port. All of a region's nodes have one, or none.
 	Identity *certs.Identity
 	Metadata Metadata
-	// Dir holds this node's copy of the metadata, if it has one.
+	// Dir holds this node's copy of the metadata, if it has one, and by default its heartbeat file.
 	Dir    string
 	Logger *slog.Logger
 	// MemoryBudget and PublishBuffer size the buffers for calls between nodes. Zero is the default.
@@ -52,14 +52,15 @@ type Node struct {
 	self     card // as it registered; alive has what it says now
 	logger   *slog.Logger
 
-	port    *port.Port
-	failed  chan error
-	store   *Store
-	pool    *gossip.Pool
-	server  *rpc.Server
-	client  *rpc.Client
-	tasks   *tasks.Group
-	closers []func()
+	port      *port.Port
+	failed    chan error
+	store     *Store
+	heartbeat *heartbeat
+	pool      *gossip.Pool
+	server    *rpc.Server
+	client    *rpc.Client
+	tasks     *tasks.Group
+	closers   []func()
 
 	mu         sync.Mutex
 	alive      map[string]card      // by gossip
@@ -98,10 +99,17 @@ func (n *Node) start(ctx context.Context, opts Options) (err error) {
 	}, budget.Lagging(opts.PublishBuffer))
 	n.closers = append(n.closers, n.port.Close, n.server.Close, n.client.Close)
 
+	if n.heartbeat, err = openHeartbeat(opts); err != nil {
+		return err
+	}
+	n.answerMembers()
 	if err := n.connectStore(ctx, opts); err != nil {
 		return err
 	}
 	if err := n.identifyRegion(ctx); err != nil {
+		return err
+	}
+	if err := n.startHeartbeat(ctx, opts.Metadata); err != nil {
 		return err
 	}
 	if err := n.register(ctx); err != nil {

@@ -66,12 +66,14 @@ type Store struct {
 	cutOff func() bool
 	turns  *turns
 	space  *etcd.Space
+
+	rollback rollbackGuard
 }
 
 // Get reads one record.
 func (s *Store) Get(ctx context.Context, key string) (Record, error) {
 	reply, err := retry(ctx, s, func(ctx context.Context) (*clientv3.GetResponse, error) {
-		return s.client.Get(ctx, s.root+key)
+		return s.get(ctx, s.root+key)
 	})
 	if err != nil || len(reply.Kvs) == 0 {
 		return Record{Key: key}, err
@@ -98,7 +100,7 @@ func (s *Store) listPages(ctx context.Context, prefix string) (records []Record,
 	from, end := s.root+prefix, clientv3.GetPrefixRangeEnd(s.root+prefix)
 	for limit, patience := pageSize, firstAttempt; ; patience = callTimeout / 4 {
 		page, err := retryPatiently(ctx, s, patience, func(ctx context.Context) (*clientv3.GetResponse, error) {
-			return s.client.Get(ctx, from, clientv3.WithRange(end), clientv3.WithLimit(int64(limit)), clientv3.WithRev(revision))
+			return s.get(ctx, from, clientv3.WithRange(end), clientv3.WithLimit(int64(limit)), clientv3.WithRev(revision))
 		})
 		if err != nil {
 			return nil, 0, err
@@ -150,7 +152,7 @@ func (s *Store) Commit(ctx context.Context, change Change) (revision int64, err 
 	attempts := 0
 	reply, err := retry(ctx, s, func(ctx context.Context) (*clientv3.TxnResponse, error) {
 		attempts++
-		reply, err := s.client.Txn(ctx).If(guards...).Then(writes...).Commit()
+		reply, err := s.txn(ctx, guards, writes)
 		if errors.Is(err, rpctypes.ErrNoSpace) {
 			s.space.Wake()
 			tasks.Sleep(ctx, 4*retryPause) // each attempt goes through Raft, and raises the alarm anew
@@ -308,6 +310,9 @@ func retryPatiently[T any](ctx context.Context, s *Store, patience time.Duration
 			noSpace = err
 		}
 		if hopeless(err) || (attempts > 1 && !patient && s.cutOff()) || !tasks.Sleep(ctx, retryPause) {
+			if errors.Is(err, ErrRolledBack) {
+				return reply, err
+			}
 			if noSpace != nil {
 				return reply, fmt.Errorf("%w: %w", ErrFull, noSpace)
 			}
@@ -322,6 +327,6 @@ func notAnswering(err error) error {
 
 func hopeless(err error) bool {
 	return slices.ContainsFunc(
-		[]error{rpctypes.ErrRequestTooLarge, rpctypes.ErrTooManyOps, rpctypes.ErrDuplicateKey, rpctypes.ErrCompacted},
+		[]error{rpctypes.ErrRequestTooLarge, rpctypes.ErrTooManyOps, rpctypes.ErrDuplicateKey, rpctypes.ErrCompacted, ErrRolledBack},
 		func(kind error) bool { return errors.Is(err, kind) })
 }

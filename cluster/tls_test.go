@@ -97,7 +97,7 @@ func TestExternalEtcdWithTLSAndAPassword(t *testing.T) {
 		listener := listen(t)
 		return cluster.Join(ctx, cluster.Options{
 			Region: "test", Self: cluster.Member{Name: "one", Address: listener.Addr().String()}, Listener: listener,
-			Logger: slog.New(slog.DiscardHandler),
+			Dir: t.TempDir(), Logger: slog.New(slog.DiscardHandler),
 			Metadata: cluster.Metadata{
 				URLs: []string{"https://" + server.Clients[0].Addr().String()}, User: "root", Password: password,
 				TLS: certstest.Open(t, ca.Client("geminga")).Client("127.0.0.1"),

@@ -98,7 +98,8 @@ bootstrap:
       replication: [standalone]
 
 metadata:
-  quota: 8GiB
+  quota: 8GiB        # from three quarters of it, new topics and admin writes are refused
+  acceptRestore: ""  # any new text lets the node go on, once, with a metadata store that was restored from a backup
 
 storage:
   copies: 1           # bookies that keep each ledger; 3 in a region that has as many

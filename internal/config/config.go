@@ -57,11 +57,14 @@ type Config struct {
 	Broker   Broker   `yaml:"broker"`
 }
 
-// Metadata sizes the region's metadata store.
+// Metadata sizes the region's metadata store, and says what to do after a restore of it.
 type Metadata struct {
 	// The most that the [metadata store](operations.md#a-full-metadata-store) may hold. Give every node the same. An
 	// external etcd's own quota counts if it is less. 8 MiB to 64 GiB.
 	Quota Size `yaml:"quota"`
+	// Any new text, such as the date, lets the node go on with a [restored store](operations.md#restoring-the-metadata)
+	// and give up what was stored since. Each text works at one start, so it is safe to leave.
+	AcceptRestore string `yaml:"acceptRestore"`
 }
 
 // Log says how much the node logs, and in which form.

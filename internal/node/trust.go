@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"net/url"
 	"os"
+	"path/filepath"
 	"strings"
 
 	"github.com/geminga-mq/geminga/cluster"
@@ -96,7 +97,8 @@ func readSecret(setting, path string) (string, error) {
 
 func (t trust) metadata(cfg config.Config) cluster.Metadata {
 	m := cluster.Metadata{Members: map[string]string{}, URLs: cfg.External.Etcd, User: cfg.External.EtcdUser, Password: t.etcdPassword}
-	m.Quota = int64(cfg.Metadata.Quota)
+	m.Quota, m.AcceptRestore = int64(cfg.Metadata.Quota), cfg.Metadata.AcceptRestore
+	m.HeartbeatFile = filepath.Join(cfg.DataDir, "heartbeat.json")
 	for _, entry := range cfg.NodesWith(config.RoleMetadata) {
 		m.Members[entry.Name] = entry.Node
 	}

@@ -107,6 +107,9 @@ func (r *Region) Stall(i int) {
 	r.t.Cleanup(joining.Wait)
 }
 
+// Dir returns the folder of a node's copy of the metadata.
+func (r *Region) Dir(i int) string { return r.options[i].Dir }
+
 // Wipe empties a stopped node's copy of the metadata.
 func (r *Region) Wipe(i int) {
 	r.t.Helper()

@@ -49,15 +49,22 @@ func clearIfBlank(dir string) (blank bool, err error) {
 			return false, nil
 		}
 	}
+	err = setAside(dir)
+	return err == nil, err
+}
+
+// setAside moves a member's data out of etcd's way, in place of whatever was set aside before.
+func setAside(dir string) error {
 	member := datadir.ToMemberDir(dir)
 	if _, err := os.Stat(member); errors.Is(err, fs.ErrNotExist) {
-		return true, nil
+		return nil
 	}
-	if err = os.RemoveAll(member + ".unused"); err == nil {
+	err := os.RemoveAll(member + ".unused")
+	if err == nil {
 		err = os.Rename(member, member+".unused")
 	}
 	if err != nil {
-		return false, fmt.Errorf("setting aside what a first start left: %w", err)
+		return fmt.Errorf("setting aside the former metadata member: %w", err)
 	}
-	return true, nil
+	return nil
 }

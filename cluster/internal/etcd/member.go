@@ -21,6 +21,7 @@ import (
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3client"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/v3rpc"
 	"go.etcd.io/etcd/server/v3/storage/wal"
+	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/keepalive"
 
@@ -57,6 +58,8 @@ type Options struct {
 	Logger   *slog.Logger
 	// Quota is what a Space keeps the store to.
 	Quota int64
+	// Outdated says that Dir is an older copy, whose member must not return to Raft.
+	Outdated bool
 }
 
 // Member is a running etcd member with a client that calls it directly.
@@ -67,6 +70,7 @@ type Member struct {
 	blank   atomic.Bool // it has no data, and has not decided how to start
 	settled atomic.Bool // it serves, and the store has its present address
 	server  atomic.Pointer[embed.Etcd]
+	logLost chan struct{}
 	tasks   *tasks.Group
 	closers []func()
 
@@ -76,7 +80,7 @@ type Member struct {
 
 // Start returns once the member can serve, which takes a majority of the members.
 func Start(ctx context.Context, opts Options) (*Member, error) {
-	m := &Member{opts: opts, tasks: tasks.NewGroup()}
+	m := &Member{opts: opts, tasks: tasks.NewGroup(), logLost: make(chan struct{})}
 	blank, err := clearIfBlank(opts.Dir)
 	if err != nil {
 		return nil, err
@@ -112,6 +116,8 @@ func (m *Member) start(ctx context.Context) error {
 			}
 			m.settled.Store(true)
 			return m.awaitVote(ctx, server.Server)
+		case <-m.logLost:
+			return ErrLogLost
 		case <-patience:
 			m.opts.Logger.Warn("waiting for a majority of the region's metadata members")
 		case <-server.Server.StopNotify():
@@ -129,6 +135,10 @@ func (m *Member) launch(ctx context.Context) (*embed.Etcd, error) {
 	}
 	if m.blank.Load() {
 		if err := m.findPlace(ctx, config); err != nil {
+			return nil, err
+		}
+	} else if m.opts.Outdated {
+		if err := m.rejoin(ctx, config); err != nil {
 			return nil, err
 		}
 	}
@@ -155,7 +165,7 @@ func (m *Member) configure() *embed.Config {
 	// So it has none, and the nodes refuse what the region can do without.
 	config.QuotaBackendBytes = -1
 	config.BootstrapDefragThresholdMegabytes = uint(max(m.opts.Quota/8, worthDefragment) >> 20)
-	config.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zapLogger(m.opts.Logger))
+	config.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zapLogger(m.opts.Logger).WithOptions(zap.WithPanicHook(logLostHook{m})))
 	return config
 }
 

@@ -102,7 +102,12 @@ func (m *image) replay(dir string) error {
 // apply knows the one kind of write that a region makes: puts and deletes of single keys, guarded by revisions.
 func (m *image) apply(txn *etcdserverpb.TxnRequest) {
 	for _, guard := range txn.Compare {
-		if m.keys[string(guard.Key)].GetModRevision() != guard.GetModRevision() {
+		revision := m.keys[string(guard.Key)].GetModRevision()
+		holds := revision == guard.GetModRevision()
+		if guard.Result == etcdserverpb.Compare_GREATER {
+			holds = revision > guard.GetModRevision()
+		}
+		if !holds {
 			return
 		}
 	}

@@ -3,7 +3,6 @@ package ledger
 import (
 	"cmp"
 	"context"
-	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -123,11 +122,7 @@ func (l *Local) makeRoom(ctx context.Context, c *Client) bool {
 	} else if returning == 0 {
 		return false
 	}
-	for _, id := range c.askBrokers(ctx, evictMethod, request).Evicted {
-		if _, err := c.Get(ctx, id); errors.Is(err, ErrDeleted) {
-			l.disk.Drop(id)
-		}
-	}
+	_ = l.dropDeleted(ctx, c.askBrokers(ctx, evictMethod, request).Evicted) // the next round collects what is left
 	return wanted == 0 || len(ledgers) > 0
 }
 

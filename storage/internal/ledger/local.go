@@ -31,6 +31,9 @@ var identityFormat = stored.Format{Name: "bookie's identity", Version: 1}
 type identity struct {
 	RegionID string    `json:"regionId"`
 	Bookie   bookie.ID `json:"bookie"`
+	// RestoredAt is cluster.Node's as the bookie last saw it. Of ledgers below FirstCertain it may have lost entries then.
+	RestoredAt   int64 `json:"restoredAt,omitempty"`
+	FirstCertain int64 `json:"firstCertain,omitempty"`
 }
 
 // Local is this node's bookie, with its disk.
@@ -55,40 +58,50 @@ func OpenLocal(ctx context.Context, node *cluster.Node, opts volume.Options) (*L
 		return nil, err
 	}
 	ours := found.RegionID == node.RegionID()
+	ids := &idSequence{node: node}
+	before, err := ids.offset(ctx)
+	if err != nil {
+		return nil, err
+	}
 	if ours {
-		next, err := (&idSequence{node: node}).next(ctx)
+		next, err := ids.next(ctx)
 		if err != nil {
 			return nil, err
 		}
 		opts.Newest = next << tagBits
+		found.noteRestore(node, path, opts.Newest)
 	}
 	opts.Dir = filepath.Join(opts.Dir, "volumes")
 	disk, err := volume.Open(opts)
 	if err != nil {
 		return nil, err
 	}
-	id := found.Bookie
 	if !ours {
-		if id, err = newIdentity(path, node, disk); err != nil {
-			return nil, errors.Join(err, disk.Close())
-		}
+		found, err = newIdentity(path, node, disk)
 	}
-	l := &Local{ID: id, disk: disk, store: node.Store(), tasks: tasks.NewGroup(), reads: make(chan struct{}, maxDiskReads)}
+	if err == nil {
+		err = checkNotAhead(ctx, node, disk, before.Offset)
+	}
+	if err != nil {
+		return nil, errors.Join(err, disk.Close())
+	}
+	l := &Local{ID: found.Bookie, disk: disk, store: node.Store(), tasks: tasks.NewGroup(), reads: make(chan struct{}, maxDiskReads)}
 	l.caughtUp, l.markCaughtUp = context.WithCancel(context.Background())
-	l.Bookie = bookie.New(bookie.Env{Disk: disk, IsOpen: l.isOpen, Offload: l.offload})
+	l.Bookie = bookie.New(bookie.Env{Disk: restoredDisk{disk, found.FirstCertain}, IsOpen: l.isOpen, Offload: l.offload})
 	l.tasks.Every(sweepInterval, func(context.Context) { l.Bookie.Sweep() })
 	return l, nil
 }
 
 // newIdentity ties an empty disk to its region's metadata. Against other metadata,
 // every ledger on a disk would look deleted, and would be collected.
-func newIdentity(path string, node *cluster.Node, disk *volume.Store) (bookie.ID, error) {
+func newIdentity(path string, node *cluster.Node, disk *volume.Store) (identity, error) {
 	if len(disk.Ledgers()) > 0 {
-		return "", fmt.Errorf("the ledgers in %s do not belong to the metadata of region %s; restore that metadata, or move the folder away",
+		return identity{}, fmt.Errorf("the ledgers in %s do not belong to the metadata of region %s; restore that metadata, or move the folder away",
 			filepath.Dir(path), node.Region())
 	}
 	fresh := identity{RegionID: node.RegionID(), Bookie: bookie.ID(node.Self().Name + "/" + strings.ToLower(rand.Text()[:12]))}
-	return fresh.Bookie, identityFormat.WriteFile(path, fresh)
+	fresh.RestoredAt = node.RestoredAt()
+	return fresh, identityFormat.WriteFile(path, fresh)
 }
 
 // Close waits for the writes under way.
@@ -142,18 +155,10 @@ func (l *Local) Collect(c *Client) {
 
 // collect lets the followed records only nominate: a direct read decides, and an error means keep.
 func (l *Local) collect(ctx context.Context, c *Client) error {
-	for _, id := range l.disk.Ledgers() {
+	return l.dropDeleted(ctx, slices.DeleteFunc(l.disk.Ledgers(), func(id int64) bool {
 		c.mu.Lock()
+		defer c.mu.Unlock()
 		_, known := c.known[id]
-		c.mu.Unlock()
-		if known {
-			continue
-		}
-		if _, err := c.Get(ctx, id); errors.Is(err, ErrDeleted) {
-			l.disk.Drop(id)
-		} else if err != nil {
-			return err
-		}
-	}
-	return nil
+		return known
+	}))
 }

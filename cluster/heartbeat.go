@@ -1,0 +1,317 @@
+package cluster
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"maps"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/internal/version"
+)
+
+// A node counts its heartbeats, first in the store and then in a file. So the store's count is the file's or one more,
+// unless one of the two was restored from an older copy, and which one shows from which way they differ.
+// Nobody else writes a node's count, so no other node's work can cover a difference up.
+
+const (
+	heartbeatsPrefix  = "heartbeats/"
+	heartbeatInterval = 2 * time.Second
+	// lastBeatsTimeout bounds the wait of a stopping node for a store that may be stopping too.
+	lastBeatsTimeout = 500 * time.Millisecond
+	// revisionMargin allows for what other nodes saw of a store after this one last did.
+	revisionMargin = 1000
+	// maxAdvance is more revisions than could be written in a day.
+	maxAdvance = 1 << 30
+)
+
+var (
+	heartbeatFormat     = stored.Format{Name: "heartbeat record", Version: 1}
+	heartbeatFileFormat = stored.Format{Name: "heartbeat file", Version: 1}
+)
+
+type heartbeatRecord struct {
+	Count int64 `json:"count"`
+}
+
+// heartbeatFile is what a node's folder remembers of the store.
+type heartbeatFile struct {
+	RegionID string `json:"regionId"`
+	Count    int64  `json:"count"`
+	// Revision is the highest that the node has seen.
+	Revision int64 `json:"revision"`
+	// Others has the other nodes' counts, if this node is a metadata member.
+	Others map[string]int64 `json:"others,omitempty"`
+	// RestoredAt is the store's revision when this folder was last found to be an older copy.
+	RestoredAt int64 `json:"restoredAt,omitempty"`
+	// LogLost and RolledBack are findings that the counts do not show: that this node's metadata member
+	// lacks entries which it acknowledged, and that the store is older than this node's ledgers.
+	LogLost    bool `json:"logLost,omitempty"`
+	RolledBack bool `json:"rolledBack,omitempty"`
+	// TLS says that the node's port had it.
+	TLS bool `json:"tls,omitempty"`
+	// Accepted is the value of Metadata.AcceptRestore that has been used.
+	Accepted string `json:"accepted,omitempty"`
+}
+
+// olderThan reports whether the folder lacks a heartbeat that no crash could have kept from it.
+func (f heartbeatFile) olderThan(count int64) bool { return count > f.Count+1 }
+
+// heartbeat tells a node that its folder, or its store, has gone back in time.
+type heartbeat struct {
+	node, path string
+	tls        bool
+	logger     *slog.Logger
+	// accept is Metadata.AcceptRestore, and accepting says that this start is the one that it is for.
+	accept    string
+	accepting bool
+
+	store         *Store
+	startRevision int64 // before this node wrote anything
+	issuedChecked atomic.Bool
+
+	saving sync.Mutex
+	mu     sync.Mutex
+	file   heartbeatFile
+	saved  int64 // the count that is on disk
+}
+
+func openHeartbeat(opts Options) (*heartbeat, error) {
+	h := &heartbeat{
+		node: opts.Self.Name, path: cmp.Or(opts.Metadata.HeartbeatFile, filepath.Join(opts.Dir, "heartbeat.json")),
+		tls: opts.Identity != nil, logger: opts.Logger, accept: opts.Metadata.AcceptRestore,
+	}
+	data, err := os.ReadFile(h.path)
+	if err == nil && json.Valid(data) {
+		err = heartbeatFileFormat.Unmarshal(data, &h.file)
+	} else if err == nil {
+		h.logger.Warn("the heartbeat file is damaged, so this node takes its folder for an older copy", "path", h.path)
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("reading %s: %w", h.path, err)
+	}
+	h.saved, h.accepting = h.file.Count, h.accept != "" && h.accept != h.file.Accepted
+	return h, nil
+}
+
+// edit changes what the next save writes, and returns it.
+func (h *heartbeat) edit(change func(*heartbeatFile)) heartbeatFile {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	change(&h.file)
+	file := h.file
+	file.Others = maps.Clone(file.Others)
+	return file
+}
+
+func (h *heartbeat) current() heartbeatFile { return h.edit(func(*heartbeatFile) {}) }
+
+func (h *heartbeat) save(change func(*heartbeatFile)) error {
+	h.saving.Lock()
+	defer h.saving.Unlock()
+	file := h.edit(change)
+	err := os.MkdirAll(filepath.Dir(h.path), 0o700)
+	if err == nil {
+		err = heartbeatFileFormat.WriteFile(h.path, file)
+	}
+	if err != nil {
+		h.logger.Warn("this node cannot record its heartbeat, and would not notice an older copy of its folder", "error", err)
+		return err
+	}
+	h.saved = file.Count
+	return nil
+}
+
+func (h *heartbeat) key() string { return heartbeatsPrefix + h.node }
+
+func (h *heartbeat) read(ctx context.Context) (count, revision int64, err error) {
+	found, err := h.store.Get(ctx, h.key())
+	var record heartbeatRecord
+	if err == nil && found.Revision != 0 {
+		err = heartbeatFormat.Unmarshal(found.Value, &record)
+	}
+	return record.Count, found.Revision, err
+}
+
+// compare judges the folder and the store by each other, before the node writes to the store.
+// A node that is the only metadata member has the store in its folder, which therefore cannot be the older.
+func (h *heartbeat) compare(ctx context.Context, store *Store, regionID string, onlyMember bool) error {
+	h.store = store
+	count, written, err := h.read(ctx)
+	if err != nil {
+		return err
+	}
+	h.startRevision = store.rollback.revision.Load()
+	file := h.current()
+	if file.RegionID != "" && file.RegionID != regionID {
+		// The counts of two regions say nothing of each other. A bookie refuses to start here, unless it is empty.
+		file = heartbeatFile{Count: count}
+	}
+
+	if count < file.Count || h.startRevision < file.Revision || file.RolledBack {
+		if !h.accepting {
+			return rolledBack("it has heartbeat %d of node %s at revision %d, and the node's folder has heartbeat %d at revision %d",
+				count, h.node, h.startRevision, file.Count, file.Revision)
+		}
+		if err := h.acceptRollback(ctx, file.Revision); err != nil {
+			return err
+		}
+	}
+	if (file.olderThan(count) || file.LogLost) && !onlyMember {
+		// An emptied folder has nothing that could mislead.
+		if file.RestoredAt = h.startRevision; file.RegionID != "" {
+			h.logger.Warn("this node's folder is an older copy; its bookie keeps what it has, and fetches the rest",
+				"heartbeat", file.Count, "heartbeat_in_store", count)
+		}
+	}
+	// No count is used twice: the other members remember the highest.
+	if count < file.Count {
+		if written, err = h.write(ctx, file.Count, written); err != nil {
+			return err
+		}
+	}
+	if written != 0 {
+		store.rollback.heartbeat.Store(&Guard{Key: h.key(), Revision: written})
+	}
+	next := heartbeatFile{
+		RegionID: regionID, Count: max(count, file.Count), Revision: store.rollback.revision.Load(),
+		Others: file.Others, RestoredAt: file.RestoredAt, TLS: h.tls, Accepted: cmp.Or(h.accept, file.Accepted),
+	}
+	// A node must start on a full disk. Its folder then stays as it was, and is judged the same next time.
+	if h.save(func(f *heartbeatFile) { *f = next }) != nil {
+		h.saved = -1
+	}
+	return nil
+}
+
+// acceptRollback takes an older store for the region's own, and sees to it that no id is given out again.
+func (h *heartbeat) acceptRollback(ctx context.Context, seen int64) error {
+	h.logger.Warn("going on with an older metadata store, as metadata.acceptRestore says; what was stored since its backup is given up",
+		"revision", h.startRevision, "revision_seen", seen)
+	return h.store.advancePast(ctx, seen+revisionMargin)
+}
+
+func (h *heartbeat) write(ctx context.Context, count, over int64) (revision int64, err error) {
+	return h.store.Commit(ctx, Change{
+		Guards: []Guard{{Key: h.key(), Revision: over}},
+		Puts:   []Record{{Key: h.key(), Value: heartbeatFormat.Marshal(heartbeatRecord{Count: count})}},
+	})
+}
+
+// beat raises the count by one. A file that cannot be written holds it back, and is no error.
+func (h *heartbeat) beat(ctx context.Context) error {
+	count, written, err := h.read(ctx)
+	if err != nil {
+		return err
+	}
+	if last := h.store.rollback.heartbeat.Load(); last != nil {
+		if err := h.store.rollback.checkHeartbeat(last, written); err != nil {
+			return err
+		}
+	}
+	record := func(f *heartbeatFile) { f.Count, f.Revision = count, h.store.rollback.revision.Load() }
+	h.saving.Lock()
+	behind := h.saved != count
+	h.saving.Unlock()
+	if behind && h.save(record) != nil {
+		return nil
+	}
+	count++
+	if written, err = h.write(ctx, count, written); err != nil {
+		return err
+	}
+	h.store.rollback.heartbeat.Store(&Guard{Key: h.key(), Revision: written})
+	_ = h.save(record) // the next beat tries again
+	return nil
+}
+
+// beatTwice sets the folder apart from every copy that was made of it before.
+func (h *heartbeat) beatTwice(ctx context.Context) error {
+	for beats := 0; beats < 2; {
+		// A conflict is a beat of the last process that has arrived late.
+		if err := h.beat(ctx); err == nil {
+			beats++
+		} else if !errors.Is(err, ErrConflict) {
+			return err
+		}
+	}
+	return nil
+}
+
+// observe remembers another node's count.
+func (h *heartbeat) observe(record Record) {
+	var beat heartbeatRecord
+	if name := strings.TrimPrefix(record.Key, heartbeatsPrefix); name != h.node && heartbeatFormat.Unmarshal(record.Value, &beat) == nil {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		if h.file.Others == nil {
+			h.file.Others = map[string]int64{}
+		}
+		h.file.Others[name] = beat.Count
+	}
+}
+
+// startHeartbeat refuses a store that has gone back in time, and from then on watches for that.
+func (n *Node) startHeartbeat(ctx context.Context, m Metadata) error {
+	ctx, h := Starting(ctx), n.heartbeat
+	_, listed := m.Members[n.self.Name]
+	member := len(m.URLs) == 0 && (listed || len(m.Members) == 0)
+	if err := h.compare(ctx, n.store, n.regionID, member && len(m.Members) <= 1); err != nil {
+		return err
+	}
+	if member {
+		stop, err := n.store.Follow(ctx, heartbeatsPrefix, h.observe)
+		if err != nil {
+			return err
+		}
+		n.closers = append(n.closers, stop)
+	}
+	if err := h.beatTwice(ctx); err != nil {
+		return err
+	}
+	n.tasks.Every(heartbeatInterval, func(ctx context.Context) {
+		// A node that is its whole region has nobody to fall behind, and leaves an idle disk alone.
+		if !member || len(n.Roll()) > 1 {
+			_ = h.beat(ctx) // silence is the lease's business, and a rollback stops the node
+		}
+	})
+	n.closers = append(n.closers, func() {
+		ctx, cancel := context.WithTimeout(context.Background(), lastBeatsTimeout)
+		defer cancel()
+		if h.beatTwice(ctx) != nil {
+			_ = h.save(func(f *heartbeatFile) { f.Revision = n.store.rollback.revision.Load() }) // it has logged why
+		}
+	})
+	return nil
+}
+
+// RestoredAt changes at each start that finds this node's folder to be an older copy, or empty: the node may have lost
+// writes that it acknowledged. It is the store's revision at the last such start, or zero.
+func (n *Node) RestoredAt() int64 { return n.heartbeat.current().RestoredAt }
+
+// CheckIssued takes a revision that this node's folder has an id from, and refuses a store that has yet to reach it.
+// That finds a rollback where the folder has no heartbeat to show it. Only the first call counts: later the folder has ids of this run.
+func (n *Node) CheckIssued(ctx context.Context, revision int64) error {
+	h := n.heartbeat
+	switch {
+	case h.issuedChecked.Swap(true), revision <= h.startRevision:
+		return nil
+	case h.accepting && (n.RegionVersion() >= version.V2 || revision-h.startRevision > maxAdvance):
+		return nil // such ids follow the clock, which has moved on
+	case h.accepting:
+		return h.acceptRollback(ctx, revision)
+	}
+	// Each start adds a few revisions, so the finding would not last by itself.
+	saving := h.save(func(f *heartbeatFile) { f.RolledBack = true })
+	return errors.Join(n.store.rollback.fail(rolledBack("this node holds a ledger whose id the store has yet to give out")), saving)
+}

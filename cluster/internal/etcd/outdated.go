@@ -1,0 +1,74 @@
+package etcd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"strings"
+	"time"
+
+	"go.etcd.io/etcd/server/v3/embed"
+	"go.uber.org/zap/zapcore"
+
+	"github.com/geminga-mq/geminga/cluster/internal/port"
+	"github.com/geminga-mq/geminga/internal/tasks"
+)
+
+// ErrLogLost reports a member that lacks entries which it has acknowledged to its leader.
+var ErrLogLost = errors.New("this node's metadata member has lost part of its log, as happens when its folder is an older copy; " +
+	"start the node again, and it joins as a new member")
+
+// Serves reports whether another node's member is up.
+func Serves(ctx context.Context, p *port.Port, peer Peer) bool {
+	conn, err := p.Dial(ctx, peer.Address, peer.Name, clientService)
+	if err == nil {
+		_ = conn.Close()
+	}
+	return err == nil
+}
+
+// rejoin has a majority replace this member with a new one, as if its disk had been emptied. Its data is set
+// aside only then: if most members are older copies there is no such majority, and they are all that the region has.
+func (m *Member) rejoin(ctx context.Context, config *embed.Config) error {
+	m.opts.Logger.Warn("this node's metadata is an older copy, so it asks to join as a new member")
+	for complained := time.Now(); ; {
+		var trouble error
+		for _, peer := range m.opts.Peers {
+			if peer.Name == m.opts.Self.Name {
+				continue
+			}
+			v, err := m.ask(ctx, peer)
+			if len(v.Members) > 0 {
+				config.ClusterState, config.InitialCluster = embed.ClusterStateFlagExisting, m.initialCluster(v.Members)
+				return setAside(m.opts.Dir)
+			}
+			if err != nil {
+				trouble = fmt.Errorf("node %s: %w", peer.Name, err)
+			}
+		}
+		if time.Since(complained) > complaintInterval {
+			complained = time.Now()
+			m.opts.Logger.Warn("this node's metadata is an older copy, so it has no vote until a majority of the others admits it; "+
+				"start them, or if theirs are older copies too, follow docs/operations.md and set metadata.acceptRestore", "error", trouble)
+		}
+		if !tasks.Sleep(ctx, askInterval) {
+			return ctx.Err()
+		}
+	}
+}
+
+// logLostHook stands in for the panic with which Raft meets a commit index beyond the end of its log.
+// It ends Raft's goroutine, so the member answers nothing more. Any other panic goes ahead.
+type logLostHook struct{ member *Member }
+
+func (h logLostHook) OnWrite(entry *zapcore.CheckedEntry, _ []zapcore.Field) {
+	if !strings.Contains(entry.Message, "Was the raft log corrupted, truncated, or lost?") {
+		panic(entry.Message)
+	}
+	close(h.member.logLost)
+	runtime.Goexit()
+}
+
+// LogLost is closed if the member has found that it lacks entries which it has acknowledged.
+func (m *Member) LogLost() <-chan struct{} { return m.logLost }

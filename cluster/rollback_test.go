@@ -1,0 +1,81 @@
+package cluster
+
+import (
+	"errors"
+	"os"
+	"path/filepath"
+	"testing"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+func TestStoreBelowARevisionThatWasSeenIsUsedNoMore(t *testing.T) {
+	for name, call := range map[string]func(*Store) error{
+		"a read": func(s *Store) error { _, err := s.Get(t.Context(), "a"); return err },
+		"a list": func(s *Store) error { _, err := s.List(t.Context(), "a"); return err },
+		"an id":  func(s *Store) error { _, err := s.Next(t.Context()); return err },
+	} {
+		n := joinAlone(t, t.TempDir())
+		t.Cleanup(n.Close)
+		last, err := n.store.Next(t.Context())
+		must(t, err)
+		n.store.rollback.revision.Store(last + 1) // as if the store had lost one write
+		if err := call(n.store); !errors.Is(err, ErrRolledBack) || !errors.Is(<-n.Failed(), ErrRolledBack) {
+			t.Fatalf("%s gives %v", name, err)
+		}
+		_, err = n.store.client.Put(t.Context(), "other", "")
+		must(t, err)
+		if _, err := n.store.Next(t.Context()); !errors.Is(err, ErrRolledBack) {
+			t.Errorf("after %s, and once the revision has caught up, an id gives %v", name, err)
+		}
+	}
+}
+
+// A restore that raises the revision leaves old records under new numbers.
+func TestStoreThatLacksTheHeartbeatTakesNoChangeAndProvesNoAbsence(t *testing.T) {
+	for name, call := range map[string]func(*Node) error{
+		"a change":    func(n *Node) error { _, err := n.store.Commit(t.Context(), put("a", "1")); return err },
+		"an absence":  func(n *Node) error { return n.store.CheckNotRolledBack(t.Context()) },
+		"a heartbeat": func(n *Node) error { return n.heartbeat.beat(t.Context()) },
+	} {
+		n := joinAlone(t, t.TempDir())
+		t.Cleanup(n.Close)
+		must(t, n.store.CheckNotRolledBack(t.Context()))
+		_, err := n.store.client.Delete(t.Context(), n.store.root+n.heartbeat.key())
+		must(t, err)
+		if err := call(n); !errors.Is(err, ErrRolledBack) {
+			t.Errorf("%s gives %v", name, err)
+		}
+		written, err := n.store.client.Get(t.Context(), n.store.root+"a", clientv3.WithCountOnly())
+		if must(t, err); written.Count != 0 {
+			t.Errorf("%s was written", name)
+		}
+	}
+}
+
+func TestCrashOrFullDiskBetweenTheStoreAndTheFileIsNoRestore(t *testing.T) {
+	dir := t.TempDir()
+	n := joinAlone(t, dir)
+	defer n.Close()
+	// With a folder in the place of its draft, the file cannot be written.
+	draft := filepath.Join(dir, "heartbeat.json.new")
+	must(t, os.Mkdir(draft, 0o700))
+	for range 5 {
+		must(t, n.heartbeat.beat(t.Context()))
+		again, err := openHeartbeat(Options{Self: n.Self(), Dir: dir, Logger: n.logger})
+		must(t, err)
+		must(t, again.compare(t.Context(), n.store, n.regionID, false))
+		if again.current().RestoredAt != 0 {
+			t.Fatal("the folder was taken for an older copy")
+		}
+	}
+
+	older, err := openHeartbeat(Options{Self: n.Self(), Dir: dir, Logger: n.logger})
+	must(t, err)
+	must(t, os.Remove(draft))
+	must(t, n.heartbeat.beat(t.Context()))
+	must(t, older.compare(t.Context(), n.store, n.regionID, false))
+	if older.current().RestoredAt == 0 {
+		t.Error("a folder that lacks two heartbeats was taken for the newest")
+	}
+}
