@@ -42,13 +42,29 @@ func (s *stream) holeAt(held *stall) (hole, bool) {
 	return hole{}, false
 }
 
-// expected reports whether a region within reach still counts on a stall's origin. This
-// region may not have it as a peer: it may have a list of its own, or one that is out of date.
+// expected reports whether some region still counts on a stall's origin. This region may not have it as a
+// peer: it may have a list of its own, or one that is out of date. The word of one that is out of reach
+// stands until another has the hole too, which may have heard since that the origin's region was given up.
 func (x *exchange) expected(now time.Time, held *stall) bool {
-	return held.origin.Region != x.self.Region && slices.ContainsFunc(x.streams, func(s *stream) bool {
+	if held.origin.Region == x.self.Region {
+		return false
+	}
+	var formerly, denied bool
+	for _, s := range x.streams {
 		h, found := s.holeAt(held)
-		return (s.peer && s.region == held.origin.Region) || (found && h.expected && !s.outOfReach(now))
-	})
+		switch {
+		case s.peer && s.region == held.origin.Region:
+			return true
+		case !found:
+		case s.outOfReach(now):
+			formerly = formerly || h.expected
+		case h.expected:
+			return true
+		default:
+			denied = true
+		}
+	}
+	return formerly && !denied
 }
 
 func (x *exchange) reviewStalls(now time.Time, marks storage.Marks, a *actions) {

@@ -3,6 +3,7 @@ package replicator
 import (
 	"maps"
 	"slices"
+	"testing"
 	"time"
 
 	"github.com/geminga-mq/geminga/storage"
@@ -129,4 +130,17 @@ func (x *exchange) stalledSince(origin storage.Origin, now time.Time) time.Time 
 		}
 	}
 	return now
+}
+
+func TestAGapWaitsForItsOriginWhenTheRegionThatToldOfItGoesAway(t *testing.T) {
+	now, origin := time.Unix(3600, 0), storage.Origin{Region: "c", Life: 1}
+	told := &stream{region: "b", peer: true, silentSince: now.Add(-2 * absence), theirs: standing{holes: []hole{{origin: origin, through: 5, expected: true}}}}
+	x, held := &exchange{self: storage.Origin{Region: "a", Life: 1}, streams: []*stream{told}}, &stall{origin: origin}
+	if !x.expected(now, held) {
+		t.Error("c is given up because b is away")
+	}
+	x.streams = append(x.streams, &stream{region: "d", peer: true, theirs: standing{holes: []hole{{origin: origin, through: 5}}}})
+	if x.expected(now, held) {
+		t.Error("c is waited for, though d has given it up since")
+	}
 }
