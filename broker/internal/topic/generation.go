@@ -167,7 +167,7 @@ func seen(e *storage.Entry, d policy.Deletion) bool {
 func (r *Registry) listKept(s *slot) {
 	conflict := policy.Conflict{
 		Kind: policy.Impossible, Subject: s.name.String(), Field: "delete", Reason: s.kept.reason,
-		Lost: policy.Version{Value: strconv.Quote(originKey(s.topic.Load().log.Origin()))},
+		Lost: policy.Version{Value: strconv.Quote(originKey(s.topic.Load().log.Own()[0].Origin))},
 		Kept: policy.Version{Region: r.node.Region()},
 	}
 	r.tasks.Go(func(ctx context.Context) {
