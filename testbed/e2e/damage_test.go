@@ -143,18 +143,23 @@ func TestALostEntryComesBackFromAnotherRegionOrIsPassedOverThereToo(t *testing.T
 	d := up(t, "--regions", west+","+eu)
 	a, b := d.in(west), d.in(eu)
 	const topics = "public/global/"
-	for _, topic := range []string{"own", "copied", "unsent"} {
+	for _, topic := range []string{"own", "copied", "unsent", "deleted"} {
 		a.subscribe(topics + topic).Close()
 		b.subscribe(topics + topic).Close()
 	}
 	own, copied, unsent := textsOf("own", 1000), textsOf("copied", 1000), textsOf("unsent", 1000)
 	ids := a.publishAtOnce(topics+"own", own)
 	b.publishAtOnce(topics+"copied", copied)
+	b.publish(topics+"deleted", "deleted-0001.", "deleted-0002.")
+	a.expect(topics+"deleted", "deleted-0001.", "deleted-0002.")
 	b.expect(topics+"own", own...)
 	a.expect(topics+"copied", copied...)
 	d.fault("cut", west, eu)
 	a.publishAtOnce(topics+"unsent", unsent)
+	_, err := b.request(http.MethodDelete, "/admin/v2/persistent/"+topics+"deleted?force=true")
+	check(t, err)
 	d.fault("kill", west)
+	a.flipStored("deleted-0001.", 1)
 	a.flipStored("own-0500.", 1)
 	a.flipStored("own-0999.", 1)
 	a.flipStored("copied-0500.", 1)
@@ -165,7 +170,7 @@ func TestALostEntryComesBackFromAnotherRegionOrIsPassedOverThereToo(t *testing.T
 	refused := a.command("ledgers give-up --yes "+topics+"own", "")
 	refused.fails(1, "give --force")
 	check(t, equal("the region is named", strings.Contains(refused.stdout, "may be in region "+eu), true))
-	_, err := a.request(http.MethodPost, "/admin/v2/persistent/"+topics+"own/lostEntries")
+	_, err = a.request(http.MethodPost, "/admin/v2/persistent/"+topics+"own/lostEntries")
 	check(t, equal(fmt.Sprint("a conflict in ", err), strings.Contains(fmt.Sprint(err), "409"), true))
 	a.publish(topics+"own", "later")
 
