@@ -165,7 +165,7 @@ func (m *Member) configure() *embed.Config {
 	// So it has none, and the nodes refuse what the region can do without.
 	config.QuotaBackendBytes = -1
 	config.BootstrapDefragThresholdMegabytes = uint(max(m.opts.Quota/8, worthDefragment) >> 20)
-	config.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zapLogger(m.opts.Logger).WithOptions(zap.WithPanicHook(logLostHook{m})))
+	config.ZapLoggerBuilder = embed.NewZapLoggerBuilder(zapLogger(m.opts.Logger).WithOptions(zap.WithPanicHook(panicHook{m})))
 	return config
 }
 

@@ -4,12 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"runtime"
-	"strings"
 	"time"
 
 	"go.etcd.io/etcd/server/v3/embed"
-	"go.uber.org/zap/zapcore"
 
 	"github.com/geminga-mq/geminga/cluster/internal/port"
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -56,18 +53,6 @@ func (m *Member) rejoin(ctx context.Context, config *embed.Config) error {
 			return ctx.Err()
 		}
 	}
-}
-
-// logLostHook stands in for the panic with which Raft meets a commit index beyond the end of its log.
-// It ends Raft's goroutine, so the member answers nothing more. Any other panic goes ahead.
-type logLostHook struct{ member *Member }
-
-func (h logLostHook) OnWrite(entry *zapcore.CheckedEntry, _ []zapcore.Field) {
-	if !strings.Contains(entry.Message, "Was the raft log corrupted, truncated, or lost?") {
-		panic(entry.Message)
-	}
-	close(h.member.logLost)
-	runtime.Goexit()
 }
 
 // LogLost is closed if the member has found that it lacks entries which it has acknowledged.
