@@ -119,6 +119,9 @@ func (j *journal) loadLedger(ctx context.Context, id int64, apply func(whole boo
 				return err
 			}
 			flags := fields.Byte()
+			if flags&^(replacesAll|continues) != 0 {
+				return fmt.Errorf("the %s has the flags %#x, which this binary does not know", journalFormat.Name, flags)
+			}
 			if midWrite {
 				midWrite = flags&continues != 0
 				continue

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -60,6 +61,7 @@ func (l *Log) start(ctx context.Context, opts LogOptions) error {
 	l.created = l.records.head.Created
 	l.generation.Store(new(l.records.head.Generation))
 	l.properties.Store(new(l.records.head.Properties))
+	l.truncated, _ = strconv.ParseInt(l.Property(truncatedProperty), 10, 64) // zero if it never was
 	return err
 }
 

@@ -1,6 +1,12 @@
 package storage
 
-import "context"
+import (
+	"context"
+	"strconv"
+)
+
+// truncatedProperty keeps what Truncated returns.
+const truncatedProperty = "truncated"
 
 // Truncated returns the index below which entries only wait to be deleted.
 func (l *Log) Truncated() int64 {
@@ -10,8 +16,11 @@ func (l *Log) Truncated() int64 {
 }
 
 // Truncate deletes the ledgers below an index, whatever the retention. Those that a cursor
-// or a peer still needs go once it does not, unless the log is opened again before.
+// or a peer still needs go once it does not.
 func (l *Log) Truncate(ctx context.Context, below int64) error {
+	if err := l.SetProperty(ctx, truncatedProperty, strconv.FormatInt(max(below, l.Truncated()), 10)); err != nil {
+		return err
+	}
 	return l.run(ctx, func(ctx context.Context) error {
 		l.mu.Lock()
 		l.truncated = max(l.truncated, below)
