@@ -316,7 +316,7 @@ func TestSimulationFailsWithoutEachRuleForAcks(t *testing.T) {
 	} {
 		t.Run(c.rule, func(t *testing.T) {
 			t.Parallel()
-			for seed := range uint64(100) {
+			for seed := range uint64(1000) {
 				if err := simulate(seed, flaw{}, subscribing(c.ackFlaw)).failure; err != nil && strings.Contains(err.Error(), ": "+c.failure) {
 					t.Logf("schedule %d: %v", seed, err)
 					return

@@ -226,7 +226,9 @@ func (w *world) start(s *site) {
 		}
 		return acked
 	}}
-	s.exchange.readOrigin(w.now)
+	if s.exchange.readOrigin(w.now); s.unsent > 0 {
+		s.exchange.wantOrigin(w.now) // their producers come back
+	}
 	s.due, s.reading = time.Time{}, map[*stream]bool{}
 	if l.members != nil {
 		s.exchange.setPeers(s.peersAmong(l.members))
