@@ -145,8 +145,8 @@ func holdsUnseen(ctx context.Context, log *storage.Log, d policy.Deletion) (bool
 		return false, nil // it was deleted here, and the node stopped half way
 	}
 	for next, end := log.Bounds(); next < end; {
-		entries, err := log.Read(ctx, next, judgeEntries, judgeBytes)
-		if err != nil {
+		entries, err := pastLost{log, log}.Read(ctx, next, judgeEntries, judgeBytes)
+		if len(entries) == 0 {
 			return false, err
 		}
 		for i := range entries {

@@ -194,7 +194,7 @@ func (s *slot) entriesReplaced() {
 	}
 }
 
-// pastLost reads as if the log's entries that have no sound copy were not there, for a search by time.
+// pastLost reads as if the log's entries that have no sound copy were not there.
 type pastLost struct {
 	dispatch.Log
 	whole *storage.Log
