@@ -118,6 +118,11 @@ func (a *Account) NearlyFull() bool { return a.reaches(nearlyFull) }
 // Full reports whether the tenant may hold no more.
 func (a *Account) Full() bool { return a.reaches(full) }
 
+// Overdrawn reports whether the tenant is full, and allowances have taken what that had left free as well.
+func (a *Account) Overdrawn() bool {
+	return a.Full() && (a.share.used.Load() >= a.share.limit || a.share.short.Load())
+}
+
 // Stops reports whether one holder of so many bytes may not grow. The large holders of a tenant are
 // stopped first, so that its others go on, and one within an allowance never is.
 func (a *Account) Stops(bytes, allowance int64) bool {

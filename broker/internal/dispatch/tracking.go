@@ -12,7 +12,7 @@ const (
 	// While its tenant's account is nearly full, a consumer may still hold ration entries, and a subscription
 	// may still fill its lanes to laneRation bytes. So those that ack go on, whatever the others do.
 	ration, laneRation = 1000, 256 << 10
-	// Once the account is full, the rations shrink to this part, since there may be any number of consumers.
+	// Once the account is overdrawn, the rations shrink to this part, since there may be any number of consumers.
 	shortRation = 100
 
 	// A subscription reports to the node only after so many bytes of change, and measures its lanes after so many moves.
@@ -34,7 +34,7 @@ func (t *tracked) scarcity() int {
 	switch account := t.charge.Account; {
 	case t.charge.Bytes() == 0 || !account.NearlyFull():
 		return 0
-	case account.Full():
+	case account.Overdrawn():
 		return shortRation
 	}
 	return 1
@@ -53,7 +53,7 @@ func (s *Subscription) track() {
 		c.held, c.mostHeld = nil, 0
 	}
 	// Counts that no consumer is there to use up give way, as they do at an unload. That only puts off a dead letter.
-	if len(c.redeliveries) == 0 || len(c.members) == 0 && t.charge.Account.Full() {
+	if len(c.redeliveries) == 0 || len(c.members) == 0 && t.charge.Account.Overdrawn() {
 		c.redeliveries = nil
 	}
 	t.charge.Set((heldCost*int64(len(c.held)) + redeliveryCost*int64(len(c.redeliveries)) + c.laneBytes) / reportStep * reportStep)

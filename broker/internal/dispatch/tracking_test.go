@@ -55,7 +55,7 @@ func TestConsumersThatNeverAckShareOneBound(t *testing.T) {
 
 	account.Add(1 << 20)
 	if modest.track(); !modest.core.rationed(&member{entries: ration / shortRation}) {
-		t.Error("the ration is no smaller once the account is full")
+		t.Error("the ration is no smaller once the account is overdrawn")
 	}
 	account.Add(-1 << 20)
 
