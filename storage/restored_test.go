@@ -9,14 +9,32 @@ import (
 
 func TestBookiePutBackFromACopyCallsNoEntryAbsent(t *testing.T) {
 	t.Parallel()
-	b := startBookies(t, Options{}, "", "", "")
-	b.stop(2)
-	backups := map[string]string{b.Dir(2): t.TempDir(), b.dirs[2]: t.TempDir()}
-	for dir, backup := range backups {
-		must(t, os.CopyFS(backup, os.DirFS(dir)))
-	}
-	b.start(2)
+	t.Run("its ledgers, copied while it was stopped", func(t *testing.T) {
+		b := startBookies(t, Options{}, "", "", "")
+		b.stop(2)
+		ledgers := copyFolder(t, b.dirs[2])
+		b.start(2)
+		b.wantNoLossAfterRestoring(map[string]string{b.dirs[2]: ledgers})
+	})
+	t.Run("its whole folder, copied while it ran", func(t *testing.T) {
+		b := startBookies(t, Options{}, "", "", "")
+		// An idle bookie writes nothing, but a metadata member does, so that alone is stopped for the copy.
+		b.stop(2)
+		metadata := copyFolder(t, b.Dir(2))
+		b.start(2)
+		b.wantNoLossAfterRestoring(map[string]string{b.Dir(2): metadata, b.dirs[2]: copyFolder(t, b.dirs[2])})
+	})
+}
 
+func copyFolder(t *testing.T, dir string) string {
+	backup := t.TempDir()
+	must(t, os.CopyFS(backup, os.DirFS(dir)))
+	return backup
+}
+
+// wantNoLossAfterRestoring takes the copies of some of the last node's folders, by folder.
+func (b *bookies) wantNoLossAfterRestoring(backups map[string]string) {
+	t := b.t
 	// Only the first and the last bookie get these entries.
 	b.closeStorage(1)
 	l := openLog(t, b.services[0])

@@ -152,8 +152,17 @@ type externalEtcd struct {
 
 func onExternalEtcd(t *testing.T, args ...string) *externalEtcd {
 	t.Helper()
-	outside, addresses := claimAddresses(t), claimAddresses(t)
-	e := &externalEtcd{t: t, dir: filepath.Join(t.TempDir(), "etcd"), url: "http://" + outside[0], node: newServed(t, "west-1", addresses)}
+	e := etcdOn(t, filepath.Join(t.TempDir(), "etcd"), args...)
+	e.node = newServed(t, "west-1", claimAddresses(t))
+	e.configure("")
+	return e
+}
+
+// etcdOn starts a stock etcd on a folder, with no region.
+func etcdOn(t *testing.T, dir string, args ...string) *externalEtcd {
+	t.Helper()
+	outside := claimAddresses(t)
+	e := &externalEtcd{t: t, dir: dir, url: "http://" + outside[0]}
 	peer := "http://" + outside[1]
 	e.args = append(args, "--data-dir", e.dir, "--listen-client-urls", e.url, "--advertise-client-urls", e.url,
 		"--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer, "--initial-cluster", "default="+peer)
@@ -162,7 +171,6 @@ func onExternalEtcd(t *testing.T, args ...string) *externalEtcd {
 	e.client, err = clientv3.New(clientv3.Config{Endpoints: []string{e.url}, Logger: zap.NewNop()})
 	check(t, err)
 	t.Cleanup(func() { _ = e.client.Close() })
-	e.configure("")
 	return e
 }
 
@@ -193,6 +201,23 @@ func (e *externalEtcd) raiseAlarm() {
 		check(e.t, err)
 	}
 	e.t.Fatal("etcd has raised no alarm")
+}
+
+func TestNodeStartsOnAFolderWhoseMetadataRanOutOfSpace(t *testing.T) {
+	const topic = "public/default/kept"
+	f := form(t, "a")
+	n := f.nodes["a"]
+	n.subscribe(topic).Close()
+	n.publish(topic, "a")
+	check(t, f.daemons["a"].Stop(patience))
+	e := etcdOn(t, filepath.Join(f.dir, "a", "metadata"), "--quota-backend-bytes", fmt.Sprint(4<<20), "--backend-batch-limit", "1")
+	e.raiseAlarm()
+	e.Kill()
+
+	f.start("a")
+	n.publish(topic, "b")
+	n.expect(topic, "a", "b")
+	n.awaitFullMetadata(false)
 }
 
 func TestExternalEtcdIsKeptWithinItsQuota(t *testing.T) {

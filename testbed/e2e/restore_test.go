@@ -48,6 +48,7 @@ func (n node) ledgerOfNext(topic, text string) int64 {
 
 func TestRestoredExternalEtcdStopsTheNodeUntilThatIsAccepted(t *testing.T) {
 	const early, late, fresh = "public/default/early", "public/default/late", "public/default/fresh"
+	const deleted = "public/default/deleted"
 	e := onExternalEtcd(t)
 	n := e.node
 	swapStore := func(backup string) (former string) {
@@ -62,7 +63,14 @@ func TestRestoredExternalEtcdStopsTheNodeUntilThatIsAccepted(t *testing.T) {
 	n.awaitHealth()
 	n.subscribe(early).Close()
 	n.publish(early, "early")
+	n.subscribe(deleted).Close()
+	n.publish(deleted, "deleted")
+	check(t, n.admin().Topics().Unload(topicName(t, deleted)))
 	older := swapStore("")
+	eventually(t, func() error {
+		_, err := n.request(http.MethodDelete, "/admin/v2/persistent/"+deleted+"?force=true")
+		return err
+	})
 	n.subscribe(late).Close()
 	highest := n.ledgerOfNext(late, "late")
 
@@ -86,6 +94,11 @@ func TestRestoredExternalEtcdStopsTheNodeUntilThatIsAccepted(t *testing.T) {
 	if id := n.ledgerOfNext(fresh, "fresh"); id <= highest {
 		t.Errorf("ledger %d was made after ledger %d", id, highest)
 	}
+
+	// The topic that was deleted since is back, whatever is left of its ledger, and can be deleted again.
+	n.awaitLedgers(deleted, "from before the backup", func(l ledgerInfo) bool { return l.ID < highest })
+	_, err := n.request(http.MethodDelete, "/admin/v2/persistent/"+deleted+"?force=true")
+	check(t, err)
 
 	// A value that has been used lets no further restore pass.
 	check(t, n.Stop(patience))

@@ -31,7 +31,8 @@ var identityFormat = stored.Format{Name: "bookie's identity", Version: 1}
 type identity struct {
 	RegionID string    `json:"regionId"`
 	Bookie   bookie.ID `json:"bookie"`
-	// RestoredAt is cluster.Node's as the bookie last saw it. Of ledgers below FirstCertain it may have lost entries then.
+	Starts   int64     `json:"starts,omitempty"`
+	// RestoredAt is cluster.Node's as the bookie last saw it. Of ledgers below FirstCertain it may have lost entries in a restore.
 	RestoredAt   int64 `json:"restoredAt,omitempty"`
 	FirstCertain int64 `json:"firstCertain,omitempty"`
 }
@@ -69,7 +70,9 @@ func OpenLocal(ctx context.Context, node *cluster.Node, opts volume.Options) (*L
 			return nil, err
 		}
 		opts.Newest = next << tagBits
-		found.noteRestore(node, path, opts.Newest)
+		if err := found.countStart(ctx, node, path, opts.Newest); err != nil {
+			return nil, err
+		}
 	}
 	opts.Dir = filepath.Join(opts.Dir, "volumes")
 	disk, err := volume.Open(opts)
