@@ -60,6 +60,10 @@ func (s *server) address() (*url.URL, error) {
 
 // connect returns a client for a node that answers. Call disconnect when done with it.
 func (s *server) connect(ctx context.Context) (pulsar.Client, error) {
+	return s.connectLogging(ctx, log.DefaultNopLogger())
+}
+
+func (s *server) connectLogging(ctx context.Context, logger log.Logger) (pulsar.Client, error) {
 	address, err := s.address()
 	if err != nil {
 		return nil, err
@@ -74,7 +78,7 @@ func (s *server) connect(ctx context.Context) (pulsar.Client, error) {
 		URL:               address.String(),
 		ConnectionTimeout: probeTimeout,
 		OperationTimeout:  time.Duration(s.timeout),
-		Logger:            log.DefaultNopLogger(),
+		Logger:            logger,
 	}
 	if err := s.apply(&options); err != nil {
 		return nil, err

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"maps"
 	"slices"
 	"strings"
@@ -14,16 +15,25 @@ import (
 	"unicode/utf8"
 
 	"github.com/apache/pulsar-client-go/pulsar"
+	"github.com/apache/pulsar-client-go/pulsar/log"
 	"github.com/spf13/cobra"
 
 	"github.com/geminga-mq/geminga/internal/config"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/wire"
 )
 
 // One write to standard output, and the ack that follows it, covers at most this much.
 const (
 	maxRoundMessages = 1000
 	maxRoundBytes    = 1 << 20
+)
+
+const (
+	// drainTime is how long the messages that came before an entry which cannot be written may still take.
+	drainTime = time.Second
+	// chunkPatience replaces the minute after which the library acks the chunks of a message that is not yet whole.
+	chunkPatience = 24 * time.Hour
 )
 
 var (
@@ -41,6 +51,7 @@ type consumption struct {
 	count                  int
 	idle                   config.Duration
 	json, replicated       bool
+	unreadable             unreadable
 }
 
 func consumeCommand() *cobra.Command {
@@ -87,6 +98,7 @@ func (c *consumption) options(topic string) (options pulsar.ConsumerOptions, err
 	options = pulsar.ConsumerOptions{
 		Topic: topic, SubscriptionName: c.subscription, AckWithResponse: true, ReplicateSubscriptionState: c.replicated,
 		EnableBatchIndexAcknowledgment: true, // --count may end in the middle of a batch
+		ExpireTimeOfIncompleteChunk:    chunkPatience, Properties: map[string]string{wire.KeepUnreadable: "true"},
 	}
 	if c.subscription == "" {
 		return options, usagef("consume needs a subscription: add -s NAME")
@@ -111,7 +123,8 @@ func (c *consumption) run(ctx context.Context, topic string, output io.Writer) e
 	if err != nil {
 		return err
 	}
-	client, err := c.node.connect(ctx)
+	c.unreadable.found = make(chan struct{})
+	client, err := c.node.connectLogging(ctx, log.NewLoggerWithSlog(slog.New(unreadableHandler{unreadable: &c.unreadable})))
 	if err != nil {
 		return err
 	}
@@ -133,6 +146,8 @@ type receiver interface {
 // copy works in rounds: it takes the messages that are at hand, writes them, then acks them.
 func (c *consumption) copy(ctx context.Context, consumer receiver, output io.Writer) error {
 	var text bytes.Buffer
+	found := c.unreadable.found
+	var drained <-chan time.Time
 	for written := 0; c.count == 0 || written < c.count; {
 		var idle <-chan time.Time
 		if c.idle > 0 {
@@ -141,8 +156,16 @@ func (c *consumption) copy(ctx context.Context, consumer receiver, output io.Wri
 		var ids []pulsar.MessageID
 		select {
 		case <-ctx.Done():
-			return nil
+			return c.unreadable.err()
+		case <-found:
+			found, drained = nil, time.After(drainTime)
+			continue
+		case <-drained:
+			return c.unreadable.err()
 		case <-idle:
+			if err := c.unreadable.err(); err != nil {
+				return err
+			}
 			return c.explainSilence(ctx, written)
 		case message := <-consumer.Chan():
 			ids = append(ids, c.format(&text, message))
@@ -158,7 +181,7 @@ func (c *consumption) copy(ctx context.Context, consumer receiver, output io.Wri
 			return fmt.Errorf("the last messages were written but not acknowledged, so they will come again: %s", reason(err))
 		}
 	}
-	return nil
+	return c.unreadable.err()
 }
 
 // acknowledge tries until the timeout, which carries it over a node's restart. An interrupt does not stop it.

@@ -76,12 +76,16 @@ type Ack struct {
 	Consumer      uint64
 	Cumulative    bool
 	Transactional bool
+	Unreadable    bool // the client library gives it for an entry that it cannot open
 	WantsReceipt  bool
 	Request       uint64
 	IDs           []ID
 
 	words []uint64 // backs every Remaining
 }
+
+// KeepUnreadable is the property by which a consumer has its Unreadable acks ignored.
+const KeepUnreadable = "geminga.keepUnreadable"
 
 // maxReused is how many ids and words an Ack keeps room for, so that one huge
 // command does not cost its connection memory for good.
@@ -107,6 +111,8 @@ func (a *Ack) Parse(body []byte) error {
 			if bits := 64 * len(a.IDs[len(a.IDs)-1].Remaining); bits > MaxBatch {
 				return fmt.Errorf("%w: the ack of a batch has %d bits, and the limit is %d", ErrTooLarge, bits, MaxBatch)
 			}
+		case f.isVarint(4):
+			a.Unreadable = true
 		case f.isVarint(6), f.isVarint(7):
 			a.Transactional = true
 		case f.isVarint(8):

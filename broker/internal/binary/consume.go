@@ -54,6 +54,8 @@ func (c *conn) acknowledge(frame wire.Frame) error {
 		err = errNoConsumer
 	case ack.Transactional:
 		err = errTransactions
+	case ack.Unreadable && k.keepsUnreadable:
+		err = notAllowed("the consumer has asked to keep what it cannot read (property %s)", wire.KeepUnreadable)
 	case !ack.Cumulative:
 		err = k.attached.Ack(ack.IDs)
 	case len(ack.IDs) == 1:

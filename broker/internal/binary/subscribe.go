@@ -9,6 +9,7 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -31,6 +32,8 @@ type consumer struct {
 	moves     int             // the count of failovers that its ids carry
 	attached  *topic.Consumer // nil while it is being opened; written under conn.mu
 	seeks     atomic.Int32    // that are under way, or have closed it
+	// keepsUnreadable says that it has the property wire.KeepUnreadable.
+	keepsUnreadable bool
 
 	resubscription *resubscription // while it is sent nothing; under conn.mu
 }
@@ -38,7 +41,8 @@ type consumer struct {
 func (c *conn) newConsumer(command *pb.Subscribe) *consumer {
 	return &consumer{
 		conn: c, id: command.GetConsumer(), identity: identityOf(command), durable: command.GetDurable(), hasEpoch: command.Epoch != nil,
-		needs: maySubscribe(command.GetTopic(), command.GetSubscription()),
+		needs:           maySubscribe(command.GetTopic(), command.GetSubscription()),
+		keepsUnreadable: propertyMap(command.GetProperties())[wire.KeepUnreadable] == "true",
 	}
 }
 
