@@ -56,6 +56,9 @@ func TestAMessageTooLargeForASocketStaysInTheBacklog(t *testing.T) {
 	r := startRegion(t)
 	r.put(pulsar.ProducerOptions{Topic: "t", DisableBatching: true, CompressionType: pulsar.LZ4}, "="+strings.Repeat("x", batch.MaxSize+1), "=small")
 	consumer := r.socket("consumer", "t/s?subscriptionInitialPosition=Earliest")
+	if large := consumer.next(); large.MessageID == "" || large.Payload != nil {
+		t.Fatalf("got %.100v, want the id of the large message and no payload", large)
+	}
 	consumer.ack(consumer.expect("small")...)
 	consumer.send(fields{"type": "permit"})
 	consumer.expectClose(4003) // by then its acks have arrived

@@ -1,6 +1,7 @@
 package websocket
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 
@@ -13,6 +14,8 @@ const (
 	maxAssembling = 100
 	maxChunks     = 10_000
 )
+
+var errChunksMissing = errors.New("the socket has not been sent all chunks of the message, or has had no room to keep them")
 
 // assembler joins the chunks of messages, in at most batch.MaxSize bytes.
 type assembler struct {
@@ -28,22 +31,21 @@ type assembly struct {
 }
 
 // add returns a message's entry, and the ids of its earlier chunks, once it is given the last.
-// Chunks that it gives up on are not acked, so they come again with the next consumer.
+// If it lacks an earlier one by then, the error is errChunksMissing.
 func (s *assembler) add(a *arrival, h *batch.Header) (stored []byte, earlier []*pb.ID, err error) {
 	of := string(h.Producer) + "/" + string(h.ChunkOf)
 	i := slices.IndexFunc(s.open, func(m *assembly) bool { return m.feed == a.feed && m.of == of })
-	if i < 0 && h.Chunk == 0 {
+	if i < 0 {
 		i, s.open = len(s.open), append(s.open, &assembly{feed: a.feed, of: of})
-	} else if i < 0 {
-		return nil, nil, nil
 	}
 	m := s.open[i]
 	if h.Chunk == 0 {
 		// The owner or the producer has started again. What the producer repeats is acked with the rest.
 		m.payload, m.next = nil, 0
 	}
-	if id := a.id.onWire(); h.Chunk != h.Chunks-1 || h.Chunk != m.next {
-		m.ids = append(m.ids, id)
+	last := h.Chunk >= h.Chunks-1
+	if !last {
+		m.ids = append(m.ids, a.id.onWire())
 	}
 	if h.Chunk == m.next {
 		m.payload, m.next = append(m.payload, h.Payload...), m.next+1
@@ -51,9 +53,19 @@ func (s *assembler) add(a *arrival, h *batch.Header) (stored []byte, earlier []*
 	if len(m.payload) > batch.MaxSize || len(m.ids) > maxChunks {
 		return nil, nil, fmt.Errorf("a chunked message is over %d bytes or %d chunks, which is the most for a WebSocket", batch.MaxSize, maxChunks)
 	}
-	if m.next == h.Chunks {
+	if last {
 		s.open = slices.Delete(s.open, i, i+1)
+		if m.next != h.Chunks {
+			return nil, m.ids, errChunksMissing
+		}
 		return h.Unchunk(m.payload), m.ids, nil
+	}
+	// The oldest give up their bytes first, and keep the ids that an ack of theirs needs.
+	for _, oldest := range s.open {
+		if s.size() <= batch.MaxSize {
+			break
+		}
+		oldest.payload, oldest.next = nil, 0
 	}
 	for len(s.open) > maxAssembling || s.size() > batch.MaxSize {
 		s.open = slices.Delete(s.open, 0, 1)

@@ -32,7 +32,10 @@ func newDeadLetters(s *session, q *query) *deadLetters {
 	}}
 }
 
-func (d *deadLetters) takes(m *message) bool { return d != nil && m.RedeliveryCount > d.most }
+func (d *deadLetters) takes(m *message) bool {
+	// The chunks of a message that could not be joined are not at hand.
+	return d != nil && m.RedeliveryCount > d.most && (m.unopened == nil || m.Stored != nil)
+}
 
 // publish returns once the message is stored.
 func (d *deadLetters) publish(from names.Topic, m *message) error {
@@ -55,6 +58,10 @@ func (d *deadLetters) publish(from names.Topic, m *message) error {
 		for name, key := range e.Keys {
 			draft.Sealed.Keys = append(draft.Sealed.Keys, batch.EncryptionKey{Name: name, Value: key.Value, Metadata: key.Metadata})
 		}
+	}
+	if u := m.unopened; u != nil {
+		draft.Payload, draft.Compression = u.Stored, u.compression
+		draft.Sealed = &batch.Sealed{PlainSize: int(u.PlainSize), Count: u.BatchSize}
 	}
 	outlets, stored := d.outlets.list(), make(chan error, 1)
 	outlets[d.router.pick(m.Key, len(outlets))].publish(draft, nil, func(_ messageID, err error) { stored <- err })

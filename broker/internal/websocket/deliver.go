@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"maps"
 	"math/bits"
 	"time"
@@ -24,13 +23,14 @@ const (
 // message is a frame to a consumer or a reader.
 type message struct {
 	MessageID       string             `json:"messageId"`
-	Payload         []byte             `json:"payload"`
+	Payload         []byte             `json:"payload,omitzero"`
 	Properties      map[string]string  `json:"properties"`
 	PublishTime     string             `json:"publishTime"`
 	RedeliveryCount uint32             `json:"redeliveryCount"`
 	EventTime       string             `json:"eventTime,omitempty"`
 	Key             *string            `json:"key,omitempty"`
 	Encryption      *encryptionContext `json:"encryptionContext,omitempty"`
+	*unopened
 
 	id        messageID
 	eventTime int64
@@ -75,7 +75,7 @@ func (c *consumer) send() error {
 func (c *consumer) deliver(a *arrival) error {
 	h, err := batch.ReadHeader(a.stored)
 	if err != nil {
-		return c.discard(a, err)
+		h = batch.Header{Count: 1, Message: batch.Message{Payload: a.stored}}
 	}
 	defer a.repay(a.charged(h.Count))
 	if a.stale() {
@@ -83,14 +83,18 @@ func (c *consumer) deliver(a *arrival) error {
 	}
 	var earlier []*pb.ID
 	if h.Chunks > 1 {
-		if a.stored, earlier, err = c.chunks.add(a, &h); a.stored == nil {
+		a.stored, earlier, err = c.chunks.add(a, &h)
+		if a.stored == nil && !errors.Is(err, errChunksMissing) {
 			return err
 		}
 	}
 	for next := 0; next < h.Count; {
 		var messages []message
-		if messages, next, err = c.open(a, next); errors.Is(err, batch.ErrUnreadable) {
-			return c.discard(a, err)
+		if err == nil {
+			messages, next, err = c.open(a, next)
+		}
+		if errors.Is(err, batch.ErrUnreadable) || errors.Is(err, errChunksMissing) {
+			messages, next = c.describeUnopened(a, &h, err), h.Count
 		} else if err != nil {
 			return err
 		}
@@ -102,16 +106,6 @@ func (c *consumer) deliver(a *arrival) error {
 	}
 	if c.Role == Reader {
 		a.link.send(pb.Kind_ACK, &pb.Ack{Consumer: only, Cumulative: new(true), Ids: []*pb.ID{a.id.onWire()}}, nil)
-	}
-	return nil
-}
-
-// discard drops an entry that no client could open, as the stock clients do. One that
-// is only too large for a socket stays in the backlog, since they would deliver it.
-func (c *consumer) discard(a *arrival, why error) error {
-	c.Logger.Warn("a WebSocket consumer passes over an entry", "topic", a.feed.topic.String(), "id", fmt.Sprintf("%d:%d", a.id.ledger, a.id.entry), "error", why)
-	if !errors.Is(why, batch.ErrTooLarge) {
-		a.feed.ack(a.id.onWire())
 	}
 	return nil
 }
