@@ -41,6 +41,7 @@ func (l *Log) Remembers(producer string) bool {
 func (l *Log) Shrink(now time.Time) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.sweepNames(now, true)
 	l.summary.forget(l.chain.first, now)
 	l.forgetDue(now)
 }
