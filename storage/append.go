@@ -235,6 +235,7 @@ func (l *Log) confirm(e *Entry, size int) {
 	s.Entries++
 	s.Newest = max(s.Newest, e.Time)
 	s.Bytes += int64(size)
+	s.add(l.publishTime(e), size)
 	l.chain.end++
 	l.unsnapshotted += int64(size)
 	l.summary.add(e, l.origin)

@@ -28,6 +28,7 @@ type segment struct {
 	Newest int64 `json:"newest,omitempty"`
 	// Marks are the log's marks after its last entry, encoded as in a snapshot.
 	Marks []byte `json:"marks,omitempty"`
+	timeIndex
 
 	// endUnknown says that it has just been recovered, and may have had more entries.
 	endUnknown bool

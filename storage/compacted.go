@@ -30,6 +30,7 @@ type compactedRecord struct {
 	// A small directory is kept here. A large one follows the entries in the ledger, in so many pieces.
 	Directory []byte `json:"directory,omitempty"`
 	Pieces    int64  `json:"pieces,omitempty"`
+	timeIndex
 
 	Draft int64 `json:"draft,omitempty"`
 }
@@ -45,6 +46,8 @@ type compacted struct {
 	// indexes are those of the survivors. The nth is entry n of the ledger.
 	indexes roaring64.Bitmap
 	spans   []span
+	// tombstones are the indexes of the entries from which one was dropped.
+	tombstones roaring64.Bitmap
 	// directoryLost says that the survivors cannot be placed. Entries is then zero.
 	directoryLost bool
 }
@@ -88,10 +91,14 @@ func (c *compacted) indexOf(p Position) (index int64, exact bool) {
 // directory encodes, in varints:
 //
 //	size, bitmap of the survivors' indexes | number of spans | for each: ledger, start, end
+//	| unless there are none: size, bitmap of the tombstones
 func (c *compacted) directory() []byte {
 	data := stored.AppendInt(acks.AppendBitmap(nil, &c.indexes), int64(len(c.spans)))
 	for _, s := range c.spans {
 		data = stored.AppendInt(stored.AppendInt(stored.AppendInt(data, s.ledger), s.start), s.end)
+	}
+	if !c.tombstones.IsEmpty() {
+		data = acks.AppendBitmap(data, &c.tombstones)
 	}
 	return data
 }
@@ -113,6 +120,13 @@ func (c *compacted) readDirectory(data []byte) error {
 	}
 	if int64(c.indexes.GetCardinality()) != c.Entries || covered != c.Entries {
 		return errors.New("it does not match the ledger")
+	}
+	if len(fields.Rest()) > 0 {
+		tombstones, err := acks.ReadBitmap(&fields)
+		if err != nil {
+			return err
+		}
+		c.tombstones = *tombstones
 	}
 	return fields.Err()
 }

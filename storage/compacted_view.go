@@ -14,6 +14,7 @@ import (
 type CompactedView struct {
 	log     *Log
 	horizon int64
+	resumed *Cursor // see Resumed
 }
 
 // Compacted returns a view for one reader. Of a log that was never compacted, it shows every entry.
@@ -52,10 +53,11 @@ func (v CompactedView) Next(from int64) int64 {
 	if from >= boundary || c.indexes.Contains(uint64(from)) {
 		return from
 	}
+	next := v.nextTombstone(c, from, boundary)
 	if n := c.before(from); n < c.Entries {
-		return min(c.nth(n), boundary)
+		return min(c.nth(n), next)
 	}
-	return boundary
+	return next
 }
 
 // Read is Log.Read, except that the indexes of the entries need not be consecutive.
@@ -67,7 +69,14 @@ func (v CompactedView) Read(ctx context.Context, from int64, maxEntries, maxByte
 		}
 		var n, end int64
 		if from < boundary {
-			n, end = c.before(from), c.before(boundary)
+			tombstone := v.nextTombstone(c, from, boundary)
+			if n, end = c.before(from), c.before(tombstone); n == end && tombstone < boundary {
+				entries, err := v.readTombstones(ctx, c, tombstone, boundary, maxEntries, maxBytes)
+				if len(entries) > 0 || err != nil && v.log.compacted.Load() == c {
+					return entries, err
+				}
+				continue
+			}
 		}
 		if n == end {
 			return v.log.Read(ctx, max(from, boundary), maxEntries, maxBytes)
@@ -102,6 +111,9 @@ func (v CompactedView) PositionOf(index int64) Position {
 	if index >= boundary {
 		return v.log.PositionOf(index)
 	}
+	if tombstone := v.lastTombstone(c, index+1); tombstone >= 0 && c.before(tombstone) == c.before(index+1) {
+		return v.log.PositionOf(tombstone)
+	}
 	if n := c.before(index + 1); n > 0 {
 		return c.positionOf(c.nth(n - 1))
 	}
@@ -118,10 +130,11 @@ func (v CompactedView) LastMessage() (index int64, ok bool) {
 	if ok && index >= boundary {
 		return index, true
 	}
+	index = v.lastTombstone(c, boundary)
 	if n := c.before(boundary); n > 0 {
-		return c.nth(n - 1), true
+		index = max(index, c.nth(n-1))
 	}
-	return 0, false
+	return max(index, 0), index >= 0
 }
 
 // NewCursor is Log.NewCursor, for a start that may lie before what the log itself still holds.

@@ -39,7 +39,7 @@ func (l *Log) uncompactedFrom() int64 {
 	if c := l.compacted.Load(); c != nil {
 		return c.Horizon
 	}
-	if l.compactionDue || l.compactionRunning {
+	if l.compactionDue || l.compactionRunning || l.requestedCompaction() > 0 {
 		return max(l.chain.first, l.truncated)
 	}
 	return math.MaxInt64
@@ -131,6 +131,11 @@ func (c *Compaction) Begin(ctx context.Context, horizon int64, metadata map[stri
 	}
 	c.written = ledger.Point{}
 	c.next = &compacted{compactedRecord: compactedRecord{Ledger: c.open.ID, Horizon: horizon}}
+	if former := l.compacted.Load(); former != nil {
+		first, _ := l.Bounds()
+		c.next.tombstones = *former.tombstones.Clone()
+		c.next.tombstones.RemoveRange(0, uint64(first))
+	}
 	c.writer = l.service.ledgers.Write(c.open, false, func() {
 		select {
 		case c.progress <- struct{}{}:
@@ -154,6 +159,10 @@ func (c *Compaction) Add(ctx context.Context, e *Entry) error {
 	next.spans[last].end = e.Index + 1
 	next.indexes.Add(uint64(e.Index))
 	next.Entries++
+	c.log.mu.Lock()
+	published := c.log.publishTime(e)
+	c.log.mu.Unlock()
+	next.add(published, len(e.Data))
 	return c.write(ctx, encodeSurvivor(e))
 }
 

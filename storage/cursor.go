@@ -141,9 +141,13 @@ func (c *Cursor) Remaining(index int64) []uint64 {
 
 // Backlog returns the number of entries that are not acked.
 func (c *Cursor) Backlog() int64 {
+	var first int64
+	if c.log.compacted.Load() != nil {
+		first, _ = c.log.Bounds()
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return max(c.log.readable.Load()-c.acks.Floor()-c.acks.Holes(), 0)
+	return max(c.log.readable.Load()-c.acks.Floor()-c.acks.Holes()-c.goneFromBacklog(first), 0)
 }
 
 // Holes returns the number of acked entries beyond the floor.

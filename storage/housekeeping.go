@@ -110,7 +110,7 @@ func (l *Log) check(now time.Time) {
 	if open := l.open; open != nil {
 		t, idle := &l.service.timing, now.Sub(time.UnixMilli(open.segment.Written))
 		age := now.Sub(open.opened)
-		drained := idle > t.trimDelay && expired == len(l.chain.segments)
+		drained := idle > t.trimDelay && max(expired, l.expiredOnceCompacted(now)) == len(l.chain.segments)
 		// A trickle of writes would keep a ledger open, and all that is in it, for hours.
 		// Where older ledgers are held anyway, nothing is gained by making more.
 		nextInLine := age > t.trimDelay && open.size >= worthClosing && len(l.chain.segments) <= 2 && !l.retention.forever()
@@ -191,8 +191,11 @@ func (l *Log) subscribed() bool {
 }
 
 // needed returns the first index that a cursor, a hold or compaction needs. l.mu is held.
-func (l *Log) needed() int64 {
-	needed := min(l.chain.end, l.uncompactedFrom())
+func (l *Log) needed() int64 { return min(l.neededByReaders(), l.uncompactedFrom()) }
+
+// neededByReaders is needed, but for compaction.
+func (l *Log) neededByReaders() int64 {
+	needed := l.chain.end
 	for _, c := range l.cursors {
 		needed = min(needed, c.keeps())
 	}
@@ -203,11 +206,13 @@ func (l *Log) needed() int64 {
 }
 
 // expired returns how many of the oldest segments nothing has a claim on. l.mu is held.
-func (l *Log) expired(now time.Time) (count int) {
+func (l *Log) expired(now time.Time) int { return l.expiredBelow(now, l.needed()) }
+
+func (l *Log) expiredBelow(now time.Time, needed int64) (count int) {
 	if !l.retentionSet || !l.peersSet || len(l.chain.segments) == 0 {
 		return 0
 	}
-	needed, unsubscribed, r := l.needed(), l.unsubscribed(), l.retention
+	unsubscribed, r := l.unsubscribed(), l.retention
 	if first := l.chain.segments[0].end(); first > needed || r.forever() && first > l.truncated {
 		return 0
 	}

@@ -12,7 +12,8 @@ import (
 	"github.com/geminga-mq/geminga/internal/sequence"
 )
 
-// byteFormat takes each byte of an entry for a sequence id, and a name that starts with "made" for a generated one.
+// byteFormat takes each byte of an entry for a sequence id, the first also for its publish time,
+// and a name that starts with "made" for a generated one.
 type byteFormat struct{}
 
 func (byteFormat) SequenceIDs(_ context.Context, e *Entry) (*sequence.Set, error) {
@@ -22,6 +23,8 @@ func (byteFormat) SequenceIDs(_ context.Context, e *Entry) (*sequence.Set, error
 	}
 	return ids, nil
 }
+
+func (byteFormat) PublishTime(e *Entry) int64 { return int64(e.Data[0]) }
 
 func (byteFormat) Generated(name string) bool { return strings.HasPrefix(name, "made") }
 

@@ -32,11 +32,12 @@ const (
 )
 
 // Run compacts a topic's log up to an index, and returns how many messages it left out.
-func Run(ctx context.Context, topic string, log *storage.Log, end int64) (removed int64, err error) {
-	return run(ctx, topic, log, end, keysPerRound)
+// If the entries that are new to it have expired, it keeps none of their messages that has no key.
+func Run(ctx context.Context, topic string, log *storage.Log, end int64, expired bool) (removed int64, err error) {
+	return run(ctx, topic, log, end, expired, keysPerRound)
 }
 
-func run(ctx context.Context, topic string, log *storage.Log, end int64, maxKeys int) (removed int64, err error) {
+func run(ctx context.Context, topic string, log *storage.Log, end int64, expired bool, maxKeys int) (removed int64, err error) {
 	compaction, err := log.NewCompaction()
 	if err != nil {
 		return 0, err
@@ -50,6 +51,10 @@ func run(ctx context.Context, topic string, log *storage.Log, end int64, maxKeys
 			return removed, nil
 		}
 		r := &round{view: log.Compacted(), maxKeys: maxKeys, latest: map[key]place{}, sealedKeys: map[key]struct{}{}}
+		r.expiredFrom = end
+		if expired {
+			r.expiredFrom = from
+		}
 		if err := r.findLatest(ctx, from, end); err != nil {
 			return removed, err
 		}
@@ -95,6 +100,8 @@ type round struct {
 	horizon int64
 	latest  map[key]place
 	removed int64
+	// expiredFrom is the index from which a message is kept only for the sake of its key.
+	expiredFrom int64
 
 	// An entry that cannot be opened is sealed, and survives whole. A tombstone
 	// after it must then stay too, or the key would come back. sealedKeys are
@@ -166,7 +173,7 @@ func (r *round) copySurvivors(ctx context.Context, from int64, to *storage.Compa
 	for e, err := range r.entries(ctx, from, r.horizon) {
 		var survivor *storage.Entry
 		if err == nil && e.Kind == storage.Message {
-			survivor, err = r.sift(ctx, *e)
+			survivor, err = r.sift(ctx, *e, to)
 		}
 		if survivor != nil {
 			err = to.Add(ctx, survivor)
@@ -179,9 +186,12 @@ func (r *round) copySurvivors(ctx context.Context, from int64, to *storage.Compa
 }
 
 // sift returns what survives of an entry, or nil.
-func (r *round) sift(ctx context.Context, e storage.Entry) (*storage.Entry, error) {
+func (r *round) sift(ctx context.Context, e storage.Entry, to *storage.Compaction) (*storage.Entry, error) {
 	b, err := batch.Open(ctx, e.Data)
 	if isSealed(err) {
+		if h, err := batch.ReadHeader(e.Data); err == nil && !h.Batched && h.Key == nil && e.Index >= r.expiredFrom {
+			return nil, nil
+		}
 		r.noteSealed(e.Data)
 		return &e, nil
 	} else if err != nil {
@@ -194,7 +204,7 @@ func (r *round) sift(ctx context.Context, e storage.Entry) (*storage.Entry, erro
 	for i, m := range b.Messages() {
 		switch {
 		case m.CompactedOut:
-		case r.survives(&m, place{e.Index, i}):
+		case r.survives(&m, place{e.Index, i}, to):
 			surviving[i/64] |= 1 << (i % 64)
 			kept++
 		default:
@@ -216,9 +226,9 @@ func (r *round) sift(ctx context.Context, e storage.Entry) (*storage.Entry, erro
 	return &e, nil
 }
 
-func (r *round) survives(m *batch.Message, at place) bool {
+func (r *round) survives(m *batch.Message, at place, to *storage.Compaction) bool {
 	if m.Key == nil {
-		return true
+		return at.index < r.expiredFrom
 	}
 	k := keyOf(m)
 	if latest, seen := r.latest[k]; seen && latest != at {
@@ -227,7 +237,10 @@ func (r *round) survives(m *batch.Message, at place) bool {
 	// Only some clients mark a tombstone as null. The others send an empty value.
 	if m.Null || len(m.Payload) == 0 {
 		_, sealed := r.sealedKeys[k]
-		return sealed || r.sealedAny
+		if !sealed && !r.sealedAny {
+			to.DroppedTombstone(at.index)
+			return false
+		}
 	}
 	return true
 }

@@ -108,7 +108,7 @@ func TestAReaderOfTheViewArrivesWhereAReaderOfTheLogDoes(t *testing.T) {
 		}
 		// The second run takes several rounds, since its table holds few keys.
 		for i, end := range []int{len(all) / 2, len(all)} {
-			_, err := run(ctx, "topic", log, int64(end), []int{100, 3}[i])
+			_, err := run(ctx, "topic", log, int64(end), false, []int{100, 3}[i])
 			check(err)
 		}
 

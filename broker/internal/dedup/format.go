@@ -11,6 +11,7 @@ import (
 
 	"github.com/geminga-mq/geminga/internal/batch"
 	"github.com/geminga-mq/geminga/internal/sequence"
+	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -40,6 +41,14 @@ func setOf(ids []int64) *sequence.Set {
 	set := sequence.Of(ids...)
 	set.Keep(sequence.MaxRanges)
 	return set
+}
+
+// PublishTime returns the time in an entry's metadata.
+func (Format) PublishTime(e *storage.Entry) int64 {
+	if millis, ok := wire.PublishTime(e.Data); ok {
+		return millis
+	}
+	return e.Time
 }
 
 // open returns a batch and its ids, or nothing if they cannot be read. It fails only if ctx ends.

@@ -15,8 +15,12 @@ const (
 	// After a compaction, the threshold starts no other for so many times as long as it
 	// took. A small threshold would otherwise have a large ledger rewritten without end.
 	compactionRest = 4
+	// One that only lets the log be trimmed, which nobody has asked for, takes a smaller share of the time.
+	compactionLongRest = 20
 	// Nor does it for this long after one that failed.
 	compactionRetry = 10 * time.Second
+	// requestTimeout is for recording that a compaction was asked for.
+	requestTimeout = 25 * time.Second
 )
 
 // The states of a topic's compaction, under Pulsar's names.
@@ -51,22 +55,41 @@ type compactionTotals struct {
 type compactor struct {
 	slots chan struct{} // the node's
 
-	mu        sync.Mutex
-	tasks     *tasks.Group // nil until the first compaction
-	stopped   bool
-	pauses    int // interruptions that have not ended
-	status    CompactionStatus
-	stats     CompactionStats
-	totals    compactionTotals
-	wanted    int64 // the index to compact up to
-	restUntil time.Time
+	mu      sync.Mutex
+	tasks   *tasks.Group // nil until the first compaction
+	stopped bool
+	pauses  int // interruptions that have not ended
+	status  CompactionStatus
+	stats   CompactionStats
+	totals  compactionTotals
+	wanted  compactionGoal
+	// restUntil holds back the threshold, and longRestUntil a compaction for the sake of trimming.
+	restUntil, longRestUntil time.Time
 }
 
-// Compact starts compacting what the topic holds now. A compaction that is under way goes on to include that.
+// Compact starts compacting what the topic holds now, and whoever loads it next goes on
+// with that. A compaction that is under way goes on to include it.
 func (t *Topic) Compact() error {
 	if err := t.checkStores("compacted"); err != nil {
 		return err
 	}
+	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
+	defer cancel()
+	_, end := t.log.Bounds()
+	if err := t.log.RequestCompaction(ctx, end); err != nil {
+		return refuse(Unavailable, "recording the compaction of %s: %v", t.name, err)
+	}
+	return t.startCompacting(compactionGoal{below: end})
+}
+
+// compactionGoal is the index to compact up to. Zero is none.
+type compactionGoal struct {
+	below int64
+	// expired says that nothing but compaction keeps those entries.
+	expired bool
+}
+
+func (t *Topic) startCompacting(goal compactionGoal) error {
 	c := &t.compactor
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -76,14 +99,17 @@ func (t *Topic) Compact() error {
 	if c.pauses > 0 {
 		return refuse(Unavailable, "topic %s is being truncated", t.name)
 	}
-	_, c.wanted = t.log.Bounds()
-	if c.status.Status != CompactionRunning {
-		if c.tasks == nil {
-			c.tasks = tasks.NewGroup()
+	if c.status.Status == CompactionRunning {
+		if !goal.expired && goal.below > c.wanted.below {
+			c.wanted = goal
 		}
-		c.status = CompactionStatus{Status: CompactionRunning}
-		c.tasks.Go(t.compact)
+		return nil
 	}
+	if c.tasks == nil {
+		c.tasks = tasks.NewGroup()
+	}
+	c.wanted, c.status = goal, CompactionStatus{Status: CompactionRunning}
+	c.tasks.Go(t.compact)
 	return nil
 }
 
@@ -100,11 +126,11 @@ func (t *Topic) compact(ctx context.Context) {
 	var err error
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for done := int64(0); done < c.wanted && err == nil; {
+	for done := (compactionGoal{}); done.below < c.wanted.below && err == nil; {
 		done = c.wanted
 		c.mu.Unlock()
 		var n int64
-		n, err = compaction.Run(ctx, t.name.String(), t.log, done)
+		n, err = compaction.Run(ctx, t.name.String(), t.log, done.below, done.expired)
 		removed += n
 		c.mu.Lock()
 	}
@@ -112,6 +138,7 @@ func (t *Topic) compact(ctx context.Context) {
 	now := time.Now()
 	took := now.Sub(started)
 	c.stats.Removed, c.stats.Duration, c.restUntil = removed, took.Milliseconds(), now.Add(compactionRest*took)
+	c.longRestUntil = now.Add(compactionLongRest * took)
 	c.totals.removed, c.totals.took = c.totals.removed+removed, c.totals.took+took
 	if err == nil {
 		c.status.Status, c.stats.Succeeded = CompactionSucceeded, now.UnixMilli()
@@ -159,6 +186,9 @@ func (t *Topic) Compaction() (CompactionStatus, CompactionStats) {
 	c := &t.compactor
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if c.status.Status == "" && t.log.RequestedCompaction() > 0 {
+		return CompactionStatus{Status: CompactionRunning}, c.stats // the next round of checks resumes it
+	}
 	if c.status.Status == "" {
 		return CompactionStatus{Status: CompactionNotRun}, c.stats
 	}
@@ -176,10 +206,15 @@ func (t *Topic) DropCompacted() error {
 	c := &t.compactor
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	switch _, exists := t.log.CompactedInfo(); {
-	case c.status.Status == CompactionRunning:
+	if c.status.Status == CompactionRunning {
 		return refuse(Busy, "topic %s is being compacted", t.name)
-	case !exists:
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
+	defer cancel()
+	if err := t.log.RequestCompaction(ctx, 0); err != nil {
+		return refuse(Unavailable, "calling off the compaction of %s: %v", t.name, err)
+	}
+	if _, exists := t.log.CompactedInfo(); !exists {
 		return nil
 	}
 	if err := t.log.DropCompacted(); err != nil {
@@ -189,18 +224,36 @@ func (t *Topic) DropCompacted() error {
 	return nil
 }
 
-// compactionDue applies the policy compactionThreshold. It does no I/O.
-func (t *Topic) compactionDue(now time.Time) bool {
-	threshold := t.rules.Load().compactionThreshold
-	if threshold <= 0 || !t.name.Persistent {
-		return false
+// compactionDue reports whether a compaction is to start unasked. It does no I/O.
+func (t *Topic) compactionDue(now time.Time) bool { return t.dueCompaction(now).below > 0 }
+
+// compactIfDue starts that compaction.
+func (t *Topic) compactIfDue(now time.Time) error {
+	if goal := t.dueCompaction(now); goal.below > 0 {
+		return t.startCompacting(goal)
 	}
+	return nil
+}
+
+// dueCompaction applies the policy compactionThreshold, resumes a compaction that was
+// asked for, and sees that a compacted ledger holds nothing in the log beyond its retention.
+func (t *Topic) dueCompaction(now time.Time) compactionGoal {
 	c := &t.compactor
 	c.mu.Lock()
-	idle := c.pauses == 0 && c.status.Status != CompactionRunning && !now.Before(c.restUntil)
+	idle, rested := c.pauses == 0 && c.status.Status != CompactionRunning && !now.Before(c.restUntil), !now.Before(c.longRestUntil)
 	c.mu.Unlock()
+	if !idle || !t.name.Persistent {
+		return compactionGoal{}
+	}
 	info, _ := t.log.CompactedInfo()
-	return idle && t.log.BytesFrom(max(info.Horizon, t.log.Truncated())) > threshold
+	if threshold := t.rules.Load().compactionThreshold; threshold > 0 && t.log.BytesFrom(max(info.Horizon, t.log.Truncated())) > threshold {
+		_, end := t.log.Bounds()
+		return compactionGoal{below: end}
+	}
+	if requested := t.log.RequestedCompaction(); requested > 0 || !rested {
+		return compactionGoal{below: requested}
+	}
+	return compactionGoal{below: t.log.KeptForCompaction(now), expired: true}
 }
 
 // compactedSize returns the size of the compacted ledger.

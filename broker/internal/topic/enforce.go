@@ -61,9 +61,7 @@ func (r *Registry) checkTopics(ctx context.Context, topics []*Topic, now time.Ti
 		rules := t.rules.Load()
 		err := errors.Join(t.expireSubscriptions(ctx, rules, now), t.checkBacklog(ctx, rules, now))
 		t.evictIfRefused()
-		if t.compactionDue(now) {
-			err = errors.Join(err, t.Compact())
-		}
+		err = errors.Join(err, t.compactIfDue(now))
 		t.announceEnds()
 		if rules.inactive.Delete {
 			err = errors.Join(err, r.deleteIfInactive(ctx, t, now))

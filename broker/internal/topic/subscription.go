@@ -108,8 +108,8 @@ func (t *Topic) subscribe(ctx context.Context, o SubscribeOptions) (*Consumer, e
 		// A reader has no backlog to be stuck with, so it keeps the ids that the producer was given.
 		o.View, o.Renumber = t.log.Compacted(), o.Durable && o.Client.IsGo()
 	}
-	for {
-		consumer, err := t.join(o)
+	for fresh := false; ; fresh = o.Start.isFresh() {
+		consumer, err := t.join(o, fresh)
 		if consumer != nil && o.Replicated {
 			if err := t.replicate(ctx, consumer.sub); err != nil {
 				consumer.Close()
@@ -133,8 +133,8 @@ func (t *Topic) subscribe(ctx context.Context, o SubscribeOptions) (*Consumer, e
 	}
 }
 
-// join returns nothing if the subscription does not exist.
-func (t *Topic) join(o SubscribeOptions) (*Consumer, error) {
+// join returns nothing if the subscription does not exist. fresh says that it has just been made, and follows on from nothing.
+func (t *Topic) join(o SubscribeOptions, fresh bool) (*Consumer, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	sub := t.subs[o.Subscription]
@@ -150,6 +150,7 @@ func (t *Topic) join(o SubscribeOptions) (*Consumer, error) {
 	if err := t.chargeClient(o.Footprint()+dispatch.PropertiesFootprint(o.Properties), sub.Consumers() == 0); err != nil {
 		return nil, err
 	}
+	o.View = sub.viewFor(o.View, fresh)
 	consumer, err := sub.Join(o.ConsumerOptions)
 	if err != nil {
 		return nil, err
