@@ -260,6 +260,16 @@ groups:
         annotations:
           summary: "A backlog quota has dropped unacked messages of {{ $labels.namespace }} in {{ $labels.cluster }}."
           action: Find the subscription by totalMsgEvicted in the topics' stats. Speed it up, or raise the quota.
+      - alert: GemingaDuplicatesPossible
+        expr: >-
+          sum by (cluster, namespace) (increase(geminga_deduplication_inseparable_batches_total[30m])
+          + increase(geminga_deduplication_names_forgotten_total[30m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Deduplication may have stored some messages of {{ $labels.namespace }} in {{ $labels.cluster }} twice."
+          action: >-
+            Have a producer that encrypts go on after the last id that it is told, or turn its batching off.
+            Have producers with no name closed before their programs exit.
       - alert: GemingaCompactionFailing
         expr: sum by (cluster, namespace) (increase(pulsar_compaction_failed_count[30m])) > 2
         labels: {severity: warning}
