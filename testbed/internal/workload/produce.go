@@ -72,8 +72,6 @@ func (w *Workload) createProducers(ctx context.Context, region string) (senders 
 		switch {
 		case k.impatient:
 			s.options.SendTimeout, s.options.MaxPendingMessages = sendTimeout, shortQueue
-		case k.restarts:
-			s.options.BatchingMaxPublishDelay = time.Hour // it flushes
 		case k.topic == Compacted:
 			s.options.BatchingMaxPublishDelay = 8 * tick
 		}
@@ -116,13 +114,9 @@ func (s *sender) key(number int) string {
 }
 
 func (s *sender) message(number int) *pulsar.ProducerMessage {
-	message := &pulsar.ProducerMessage{
+	return &pulsar.ProducerMessage{
 		Payload: Payload(judge.Message{Producer: s.record.Name, Number: number}), Key: s.key(number), DisableReplication: s.local,
 	}
-	if s.restarts {
-		message.SequenceID = new(int64(number))
-	}
-	return message
 }
 
 func (w *Workload) send(s *sender) {
