@@ -125,6 +125,13 @@ func (w *Losses) GiveUp(ctx context.Context, name names.Topic, force bool, most 
 	}
 	waitsForNode := func(l LostLedger) bool { return len(l.UnreachableNodes) > 0 }
 	for round := 0; force && round < abandonRounds && (e.slot == nil || slices.ContainsFunc(e.Ledgers, waitsForNode)); round++ {
+		// A writer that went on could get receipts from members that have left its ledger.
+		if e.slot != nil {
+			r.reload(e.slot)
+			if err := await(ctx, e.slot.gone, name); err != nil {
+				return LossReport{}, err
+			}
+		}
 		for _, l := range e.Ledgers {
 			if err := r.storage.AbandonCopies(ctx, l.Ledger); err != nil && !errors.Is(err, storage.ErrNoLedger) {
 				return LossReport{}, err
