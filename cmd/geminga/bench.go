@@ -143,10 +143,10 @@ func (b *bench) execute(ctx context.Context, namespace names.Namespace, out io.W
 		}
 	}
 
-	made, err := b.node.callEach(ctx, http.MethodPut, routes, "")
+	made, err := b.node.callEach(ctx, http.MethodPut, routes, "", nil)
 	defer func() {
 		// This runs after an interrupt too. A delete reaches the other regions by itself.
-		if _, left := b.node.callEach(context.WithoutCancel(ctx), http.MethodDelete, made, "?force=true"); left != nil {
+		if _, left := b.node.callEach(context.WithoutCancel(ctx), http.MethodDelete, made, "?force=true", nil); left != nil {
 			err = errors.Join(err, fmt.Errorf("the topics %s/%s-* may be left; delete them with --force: %w", namespace, prefix, left))
 		}
 	}()
@@ -190,14 +190,14 @@ func (b *bench) checkFarRegion(ctx context.Context) error {
 }
 
 // callEach starts no more calls once one has failed or ctx has ended. It returns the routes whose call succeeded.
-func (s *server) callEach(ctx context.Context, method string, routes []string, query string) (done []string, err error) {
+func (s *server) callEach(ctx context.Context, method string, routes []string, suffix string, body any) (done []string, err error) {
 	group, going := errgroup.WithContext(ctx)
 	group.SetLimit(benchCalls)
 	done = make([]string, len(routes))
 	for i := 0; i < len(routes) && going.Err() == nil; i++ {
 		group.Go(func() error {
 			// A call that was cut short could leave a topic that nobody knows of.
-			err := s.admin(context.WithoutCancel(ctx), method, routes[i]+query, nil)
+			err := s.adminWith(context.WithoutCancel(ctx), method, routes[i]+suffix, body, nil)
 			if err == nil {
 				done[i] = routes[i]
 			}
@@ -214,12 +214,18 @@ func (b *bench) measure(ctx context.Context, routes []string) (result testbed.Me
 		return result, err
 	}
 	defer disconnect(w.From)
-	if b.run != "publish" {
+	if b.run == "publish" {
+		// With no subscription, a long run would fill the disks and have other topics' messages evicted.
+		nothing := map[string]int{"retentionTimeInMinutes": 0, "retentionSizeInMB": 0}
+		if _, err := b.node.callEach(ctx, http.MethodPost, routes, "/retention?isGlobal=true", nothing); err != nil {
+			return result, fmt.Errorf("cannot set the topics' retention: %w", err)
+		}
+	} else {
 		consumers := &b.node
 		if b.toURL != "" {
 			// The namespace may not let a consumer create its topic. If it is there already, so much the better.
 			consumers = &b.far
-			_, _ = consumers.callEach(ctx, http.MethodPut, routes, "")
+			_, _ = consumers.callEach(ctx, http.MethodPut, routes, "", nil)
 		}
 		if w.To, err = consumers.connect(ctx); err != nil {
 			return result, err
