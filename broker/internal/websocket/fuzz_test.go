@@ -12,6 +12,7 @@ import (
 
 	"github.com/geminga-mq/geminga/internal/batch"
 	"github.com/geminga-mq/geminga/internal/fuzztest"
+	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/wire"
 )
 
@@ -75,7 +76,7 @@ func FuzzCommand(f *testing.F) {
 		}
 		ctx, end := context.WithCancel(t.Context())
 		end() // so that an ack waits for no link
-		c := &consumer{session: &session{ctx: ctx, Request: Request{Role: Consumer}}, window: newWindow(1)}
+		c := &consumer{session: &session{ctx: ctx, Request: Request{Role: Consumer}, buffer: newBuffer(memory.Shares{}, "")}, window: newWindow(1)}
 		if reader {
 			c.Role = Reader
 		}
