@@ -33,6 +33,8 @@ const (
 	revisionMargin = 1000
 	// maxAdvance is more revisions than could be written in a day.
 	maxAdvance = 1 << 30
+	// maxFormerRegions bounds how many stores a folder remembers besides the present one.
+	maxFormerRegions = 8
 )
 
 var (
@@ -47,6 +49,7 @@ type heartbeatRecord struct {
 // heartbeatFile is what a node's folder remembers of the store.
 type heartbeatFile struct {
 	RegionID string `json:"regionId"`
+	Node     string `json:"node,omitempty"`
 	Count    int64  `json:"count"`
 	// Revision is the highest that the node has seen.
 	Revision int64 `json:"revision"`
@@ -62,6 +65,31 @@ type heartbeatFile struct {
 	TLS bool `json:"tls,omitempty"`
 	// Accepted is the value of Metadata.AcceptRestore that has been used.
 	Accepted string `json:"accepted,omitempty"`
+	// Former is what the folder remembered of other regions' stores, the latest first. A node founds a region
+	// in a store that has been emptied, and must still know the backup for an older store when that is restored.
+	Former []heartbeatFile `json:"former,omitempty"`
+}
+
+// about returns what the folder remembers of one node in one region's store. Count is that node's there.
+func (f heartbeatFile) about(regionID, node string, count int64) heartbeatFile {
+	if f.RegionID != "" && f.RegionID != regionID {
+		// The counts of two regions say nothing of each other. A bookie refuses to start here, unless it is empty.
+		left := heartbeatFile{RegionID: f.RegionID, Node: f.Node, Count: f.Count, Revision: f.Revision, RestoredAt: f.RestoredAt, RolledBack: f.RolledBack}
+		next, former := heartbeatFile{Count: count}, []heartbeatFile{left}
+		for _, other := range f.Former {
+			if other.RegionID == regionID {
+				next = other
+			} else if len(former) < maxFormerRegions {
+				former = append(former, other)
+			}
+		}
+		next.Former, next.Accepted = former, f.Accepted
+		f = next
+	}
+	if f.Node != "" && f.Node != node {
+		f.Count = 0 // it was another name's
+	}
+	return f
 }
 
 // olderThan reports whether the folder lacks a heartbeat that no crash could have kept from it.
@@ -152,11 +180,7 @@ func (h *heartbeat) compare(ctx context.Context, store *Store, regionID string, 
 		return err
 	}
 	h.startRevision = store.rollback.revision.Load()
-	file := h.current()
-	if file.RegionID != "" && file.RegionID != regionID {
-		// The counts of two regions say nothing of each other. A bookie refuses to start here, unless it is empty.
-		file = heartbeatFile{Count: count}
-	}
+	file := h.current().about(regionID, h.node, count)
 
 	if count < file.Count || h.startRevision < file.Revision || file.RolledBack {
 		if !h.accepting {
@@ -184,8 +208,8 @@ func (h *heartbeat) compare(ctx context.Context, store *Store, regionID string, 
 		store.rollback.heartbeat.Store(&Guard{Key: h.key(), Revision: written})
 	}
 	next := heartbeatFile{
-		RegionID: regionID, Count: max(count, file.Count), Revision: store.rollback.revision.Load(),
-		Others: file.Others, RestoredAt: file.RestoredAt, TLS: h.tls, Accepted: cmp.Or(h.accept, file.Accepted),
+		RegionID: regionID, Node: h.node, Count: max(count, file.Count), Revision: store.rollback.revision.Load(),
+		Others: file.Others, RestoredAt: file.RestoredAt, TLS: h.tls, Accepted: cmp.Or(h.accept, file.Accepted), Former: file.Former,
 	}
 	// A node must start on a full disk. Its folder then stays as it was, and is judged the same next time.
 	if h.save(func(f *heartbeatFile) { *f = next }) != nil {

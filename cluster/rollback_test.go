@@ -79,3 +79,36 @@ func TestCrashOrFullDiskBetweenTheStoreAndTheFileIsNoRestore(t *testing.T) {
 		t.Error("a folder that lacks two heartbeats was taken for the newest")
 	}
 }
+
+// A node that is restarted against an emptied store founds a region there, long before anybody restores a backup.
+func TestAnOlderStoreIsNoticedAfterAnEmptyOne(t *testing.T) {
+	dir := t.TempDir()
+	n := joinAlone(t, dir)
+	defer n.Close()
+	start := func(store *Store, regionID string) error {
+		h, err := openHeartbeat(Options{Self: n.Self(), Dir: dir, Logger: n.logger})
+		must(t, err)
+		return h.compare(t.Context(), store, regionID, false)
+	}
+	empty := newStore(t)
+	for _, regionID := range []string{"second", "second", "third"} {
+		must(t, start(empty, regionID))
+	}
+	must(t, start(n.store, n.regionID))
+
+	must(t, start(empty, "second"))
+	_, err := n.store.client.Put(t.Context(), n.store.root+n.heartbeat.key(), string(heartbeatFormat.Marshal(heartbeatRecord{Count: 1})))
+	must(t, err)
+	if err := start(n.store, n.regionID); !errors.Is(err, ErrRolledBack) {
+		t.Errorf("the backup gives %v", err)
+	}
+}
+
+func TestANodeWithANewNameIsNoRestore(t *testing.T) {
+	dir := t.TempDir()
+	n := joinAlone(t, dir)
+	defer n.Close()
+	renamed, err := openHeartbeat(Options{Self: Member{Name: "another"}, Dir: dir, Logger: n.logger})
+	must(t, err)
+	must(t, renamed.compare(t.Context(), n.store, n.regionID, false))
+}
