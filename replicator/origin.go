@@ -43,6 +43,7 @@ func (t *Topic) keepsOrder() bool {
 // storeVerdict has the log store what the exchange has decided. t.mu is held.
 func (t *Topic) storeVerdict(v verdict) {
 	safe, elsewhere, logger := t.exchange.origin.safe, t.exchange.origin.elsewhere, t.service.logger
+	origin, holders := t.exchange.self, t.exchange.holdersOfUnchecked()
 	t.tasks.Go(func(ctx context.Context) {
 		var err error
 		switch v {
@@ -51,6 +52,9 @@ func (t *Topic) storeVerdict(v verdict) {
 		case extendUnchecked:
 			err = t.log.ExtendUnchecked(ctx)
 		case noteReused:
+			for _, region := range holders {
+				safe = t.lastInCommon(ctx, region, origin, safe, min(elsewhere, t.log.Mark(origin)))
+			}
 			if err = t.log.NoteReused(ctx, safe, elsewhere); err == nil {
 				return // the topic is loaded again
 			}
@@ -67,6 +71,45 @@ func (t *Topic) storeVerdict(v verdict) {
 		}
 		t.update(func(x *exchange, now time.Time) { x.originStored(now, err) })
 	})
+}
+
+// holdersOfUnchecked returns the regions that have numbers which the log has gone past without word from its peers.
+func (x *exchange) holdersOfUnchecked() (regions []string) {
+	for _, s := range x.streams {
+		if s.diverged && x.origin.Unchecked != nil {
+			regions = append(regions, s.region)
+		}
+	}
+	return regions
+}
+
+// lastInCommon returns the highest number, from known up to last, that is seen to stand for the same entry here and in
+// a region. All below it then do too. Any start may be the one at which the log was put back, so most of what it
+// has written unchecked may have come with the copy, and would reach the peers twice if it were appended again.
+func (t *Topic) lastInCommon(ctx context.Context, region string, origin storage.Origin, known, last uint64) uint64 {
+	for first := known + 1; first <= last && t.hooks.Fetch != nil; {
+		middle := first + (last-first)/2
+		theirs, err := t.hooks.Fetch(ctx, region, origin, middle, last)
+		if err != nil {
+			break
+		}
+		if len(theirs) == 0 || theirs[0].Sequence < middle || theirs[0].Sequence > last {
+			last = middle - 1
+			continue
+		}
+		e := &theirs[0]
+		switch ours, err := t.Held(ctx, origin.Region, origin, e.Sequence, e.Sequence); {
+		case err != nil:
+			return known
+		case len(ours) == 0: // trimmed
+			first = e.Sequence + 1
+		case ours[0].Time == e.Time:
+			known, first = e.Sequence, e.Sequence+1
+		default:
+			last = middle - 1
+		}
+	}
+	return known
 }
 
 // withholdReused turns the entries whose numbers stand for other messages elsewhere into gaps, so that

@@ -1,6 +1,7 @@
 package replicator
 
 import (
+	"context"
 	"errors"
 	"slices"
 	"sync"
@@ -45,7 +46,7 @@ type Topic struct {
 }
 
 // Hooks are what a topic asks of its owner. They are called from the moment that it is
-// attached, since frames may be waiting for it. None may block, and each may be nil.
+// attached, since frames may be waiting for it. Only Fetch may block, and each may be nil.
 type Hooks struct {
 	// Admit is asked before copies are taken. An error makes their sender wait, and shows in its stats.
 	Admit func() error
@@ -53,6 +54,8 @@ type Hooks struct {
 	Schemas Schemas
 	// OnHeld is called, with no lock held, whenever Holders has changed.
 	OnHeld func()
+	// Fetch returns what Held does in another region.
+	Fetch func(ctx context.Context, region string, origin storage.Origin, first, last uint64) ([]storage.Entry, error)
 }
 
 // Schemas keeps a topic's schemas ahead of the entries that use them. Neither method may block.

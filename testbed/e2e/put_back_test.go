@@ -239,7 +239,11 @@ func TestNumbersThatWereGivenOutTwiceAreMadeGoodAndTold(t *testing.T) {
 	check(t, namespaces.CreateNamespace(namespace))
 	check(t, namespaces.SetNamespaceReplicationClusters(namespace, []string{west}))
 	d.in(west).consumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: subscription, ReplicateSubscriptionState: true}).Close()
-	d.in(west).publish(topic, before...)
+	// What follows an ordinary restart goes unchecked too, and is not to be taken for reused.
+	d.in(west).publish(topic, before[:3]...)
+	d.fault("kill", west)
+	d.fault("start", west)
+	d.in(west).publish(topic, before[3:]...)
 	putBack := d.copyFolders(west, true)
 	d.in(west).publish(topic, lost...)
 	check(t, namespaces.SetNamespaceReplicationClusters(namespace, []string{west, eu}))

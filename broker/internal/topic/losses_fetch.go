@@ -92,10 +92,11 @@ func (f *fetcher) fetch(ctx context.Context, origin storage.Origin, first, last 
 		if f.unreachable[region] != nil || f.registry.catalog.Retired(region) || uint64(len(bySequence)) > last-first {
 			continue
 		}
-		entries, err := f.ask(ctx, region, origin, first, last)
+		held, err := f.ask(ctx, region, origin, first, last)
 		if err != nil {
 			f.unreachable[region] = err
 		}
+		entries := f.topic.replica.Adopt(held, origin)
 		for _, e := range entries {
 			bySequence[e.Sequence] = e
 		}
@@ -127,5 +128,5 @@ func (f *fetcher) ask(ctx context.Context, region string, origin storage.Origin,
 	for _, e := range a.Entries {
 		held = append(held, storage.Entry{Origin: origin, Kind: e.Kind, Sequence: e.Sequence, Time: e.Time, Count: e.Count, Audience: e.Audience, Data: e.Data})
 	}
-	return t.replica.Adopt(held, origin), err
+	return held, err
 }

@@ -96,7 +96,9 @@ func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Log
 	}
 	t.subsChanged()
 	t.receipts.ofNode = &r.enforcer.waitingReceipts
-	t.replica = r.replicator.Attach(name.String(), log, replicator.Hooks{Admit: t.refusesCopies, Schemas: r.schemas.Gate(name), OnHeld: t.sendReceipts})
+	t.replica = r.replicator.Attach(name.String(), log, replicator.Hooks{
+		Admit: t.refusesCopies, Schemas: r.schemas.Gate(name), OnHeld: t.sendReceipts, Fetch: (&fetcher{registry: r, topic: t}).ask,
+	})
 	t.measure(time.Now())
 	r.enforcer.rota.Join(&t.seat, t)
 	return t
