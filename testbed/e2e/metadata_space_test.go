@@ -48,12 +48,12 @@ func (n node) createBulky(namespace string) (int, string) {
 	return n.submit(http.MethodPut, "/admin/v2/namespaces/"+namespace, map[string]any{"properties": properties})
 }
 
-// churnMetadata rewrites one record until its history has taken about 20 MB. Every call must succeed.
-func (n node) churnMetadata() {
+// churnMetadata rewrites one record until its history has taken more than a quota, in MiB. Every call must succeed.
+func (n node) churnMetadata(quota int) {
 	n.t.Helper()
 	status, answer := n.createBulky("public/churned")
 	check(n.t, equal("creating a namespace: "+answer, status, http.StatusNoContent))
-	for i := range 320 {
+	for i := range 19 * quota {
 		status, answer := n.submit(http.MethodPost, "/admin/v2/namespaces/public/churned/messageTTL", 1000+i)
 		check(n.t, equal(fmt.Sprint("change ", i, ": ", answer), status, http.StatusNoContent))
 	}
@@ -98,7 +98,7 @@ func TestFullMetadataStoreRefusesWhatIsNewAndServesTheRest(t *testing.T) {
 	c.any().subscribe(kept).Close()
 	c.any().publish(kept, "before")
 	c.any().publish(doomed, "a")
-	c[0].churnMetadata()
+	c[0].churnMetadata(8)
 
 	made := c[0].fillMetadata()
 	for _, n := range c {
@@ -222,14 +222,14 @@ func TestNodeStartsOnAFolderWhoseMetadataRanOutOfSpace(t *testing.T) {
 
 func TestExternalEtcdIsKeptWithinItsQuota(t *testing.T) {
 	const topic = "public/default/kept"
-	e := onExternalEtcd(t, "--quota-backend-bytes", fmt.Sprint(12<<20), "--backend-batch-limit", "1")
+	e := onExternalEtcd(t, "--quota-backend-bytes", fmt.Sprint(8<<20), "--backend-batch-limit", "1")
 	n := e.node
 	e.raiseAlarm()
 	n.start()
 	n.awaitHealth()
 	n.subscribe(topic).Close()
 	n.publish(topic, "a")
-	n.churnMetadata()
+	n.churnMetadata(8)
 
 	check(t, n.Pause())
 	e.raiseAlarm()

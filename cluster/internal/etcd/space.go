@@ -29,7 +29,7 @@ const (
 	defragmentRetryPause             = time.Minute
 )
 
-// Usage is how much of its quota the store takes. The sizes are zero while no member tells them.
+// Usage is how much of its quota the store takes. The sizes are zero while no member tells them, unless it is full.
 type Usage struct {
 	// Size is that of the largest member's file, and InUse what records and their history take of it.
 	Size, InUse, Quota int64
@@ -187,7 +187,9 @@ func (s *Space) measure(ctx context.Context) []memberStatus {
 	members := s.maintenance.statuses(ctx)
 	before := s.Usage()
 	usage := Usage{Full: before.Full, Trouble: before.Trouble}
-	if len(members) > 0 {
+	if len(members) == 0 && before.Full {
+		usage = before // a refusal keeps its figures
+	} else if len(members) > 0 {
 		usage.InUse, usage.Quota = members[0].DbSizeInUse, s.opts.Quota
 		for _, member := range members {
 			// All hold the same records. One that shows more has yet to finish a compaction.
