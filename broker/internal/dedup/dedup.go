@@ -15,7 +15,6 @@ package dedup
 import (
 	"context"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/batch"
@@ -82,13 +81,13 @@ type Filter struct {
 }
 
 // New returns the filter of a producer whose earlier appends have their outcomes.
-func New(ctx context.Context, log Log, name, clientVersion string, reconnected bool) (*Filter, error) {
+func New(ctx context.Context, log Log, name string, goClient, reconnected bool) (*Filter, error) {
 	stored, err := log.StoredIDs(ctx, name)
 	if err != nil {
 		return nil, err
 	}
 	f := &Filter{
-		log: log, name: name, goClient: strings.Contains(clientVersion, "Go"), keptCounting: reconnected,
+		log: log, name: name, goClient: goClient, keptCounting: reconnected,
 		last: stored.Last, highest: max(stored.Last, stored.Highest()),
 	}
 	f.atAttach = f.highest

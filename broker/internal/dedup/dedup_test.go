@@ -121,7 +121,7 @@ func openLog(t *testing.T) (*storage.Log, *atomic.Int64) {
 }
 
 func attach(t failer, log *storage.Log, name string, c client) *run {
-	filter, err := New(context.Background(), log, name, c.version, false)
+	filter, err := New(context.Background(), log, name, c.version == goDefault.version, false)
 	if err != nil {
 		t.Fatalf("attaching: %v", err)
 	}

@@ -85,7 +85,7 @@ func (p *Producer) startDeduplicating(ctx context.Context) error {
 	err := t.log.AwaitProducer(ctx, p.Name)
 	if err == nil {
 		// The Go client names an epoch whenever it has been attached before.
-		filter, err = dedup.New(ctx, t.log, p.Name, p.Client.Version, p.FormerEpoch != nil)
+		filter, err = dedup.New(ctx, t.log, p.Name, p.Client.IsGo(), p.FormerEpoch != nil)
 	}
 	if err != nil {
 		return refuse(Unavailable, "reading the sequence ids of producer %q of %s: %v", p.Name, t.name, err)
