@@ -13,7 +13,7 @@ func (t *trial) posted(c *Check) {
 				continue
 			}
 			for _, posting := range t.Postings {
-				if origin := cmp.Or(read.From, log.Region); posting.Region == p.Region && posting.covers(s.Sent, s.Done) && origin != posting.Host {
+				if origin := cmp.Or(read.From, log.Region); posting.Region == p.Region && posting.covers(s.Sent, max(s.Done, s.Resent)) && origin != posting.Host {
 					c.Failf("%s has %v from %s, though at %.1f s %s was to serve its producer", log.Region, read.Message, origin, s.Sent.Seconds(), posting.Host)
 				}
 			}

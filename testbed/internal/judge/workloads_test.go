@@ -64,6 +64,7 @@ func TestEachWorkloadHasACheckThatFails(t *testing.T) {
 		{"an overlapping batch stored whole", "twice", func(h *History) { h.Producers[0].Sends[1].Resent = 3 * time.Second; h.allHold("p0 p1 p1 p2 p3") }},
 		{"an overlap sent to a region that could not know it", "", func(h *History) {
 			h.loseWest(false)
+			h.Postings = []Posting{{west, west, Span{0, 2002 * ms}}}
 			h.Producers[0].Sends[1].Resent = 3 * time.Second
 			h.allHold("p0 p1 p1@east p2@east p3@east")
 		}},
