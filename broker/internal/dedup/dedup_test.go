@@ -275,3 +275,27 @@ func TestAGeneratedNameIsToldFromAChosenOne(t *testing.T) {
 		}
 	}
 }
+
+func TestARegionThatInheritsAProducerKnowsTheRestOfItsLastBatch(t *testing.T) {
+	log, _ := openLog(t)
+	r := attach(t, log, "there", goDefault)
+	r.send(0, 1)
+	r.send(2, 5, 9)
+	r.await()
+	last, highest := log.Produced()["there"], log.HighestProduced(t.Context())["there"]
+
+	stored := make(chan error, 1)
+	note := storage.Entry{Kind: storage.Note, Local: true, Producer: "here", ProducerFirst: highest, ProducerLast: last}
+	log.NewAppender().Append(note, func(_ storage.Position, err error) { stored <- err })
+	if err := <-stored; err != nil {
+		t.Fatal(err)
+	}
+	_, start := log.Bounds()
+	r = attach(t, log, "here", goDefault)
+	r.send(2, 5, 9)
+	r.send(5, 9, 10)
+	r.await()
+	if got := storedFrom(t, log, start); !slices.Equal(got, []int64{10}) || r.filter.LastID() != 9 {
+		t.Errorf("it is told %d, and %v is stored", r.filter.LastID(), got)
+	}
+}
