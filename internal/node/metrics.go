@@ -29,7 +29,7 @@ type standing struct {
 }
 
 func (standing) Describe(out chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{infoDesc, regionVersionDesc, maxVersionDesc, peerDesc, detachedDesc, awaitedDesc, regionVersionDesc, maxVersionDesc, expiryDesc} {
+	for _, desc := range []*prometheus.Desc{infoDesc, regionVersionDesc, maxVersionDesc, peerDesc, detachedDesc, awaitedDesc, expiryDesc} {
 		out <- desc
 	}
 }

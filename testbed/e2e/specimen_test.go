@@ -134,8 +134,9 @@ func readStream(t *testing.T, client pulsar.Client, stream specimen.Stream) (end
 	}
 	consumer, err := whenReady(func() (pulsar.Consumer, error) { return client.Subscribe(options) })
 	check(t, err)
+	receive := firstDeliveries(t, consumer)
 	expect := func(want specimen.Message) {
-		message, err := consumer.Receive(ctx)
+		message, err := receive()
 		if err != nil {
 			t.Fatalf("%s: waiting for %.100q: %v", what, want.Value, err)
 		}
