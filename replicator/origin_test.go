@@ -1,11 +1,9 @@
 package replicator
 
 import (
-	"bytes"
 	"testing"
 	"time"
 
-	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/storage"
@@ -14,11 +12,7 @@ import (
 // restart unloads a region's topic, and leaves its log as a node that has just started finds it.
 func (r *region) restart() {
 	r.unload((*storage.Log).Close)
-	head, err := r.store.Get(r.t.Context(), "logs/x")
-	must(r.t, err)
-	head.Value = bytes.Replace(head.Value, []byte(`"confirmed":true`), []byte(`"confirmed":false`), 1)
-	_, err = r.store.Commit(r.t.Context(), cluster.Change{Puts: []cluster.Record{head}})
-	must(r.t, err)
+	r.metadata.Replace("logs/x", `"confirmed":true`, `"confirmed":false`)
 }
 
 // cutOff takes the links of a region down, or brings them up again.

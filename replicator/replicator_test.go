@@ -15,7 +15,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/internal/version"
@@ -66,14 +65,14 @@ func (n *network) setLoss(lose func(from, to, service string) bool) {
 
 // region is one node with one topic, and its own end of the network.
 type region struct {
-	t       *testing.T
-	name    string
-	network *network
-	storage *storage.Service
-	service *Service
-	store   *cluster.Store
-	version int
-	down    atomic.Bool
+	t        *testing.T
+	name     string
+	network  *network
+	storage  *storage.Service
+	service  *Service
+	metadata regiontest.Metadata
+	version  int
+	down     atomic.Bool
 
 	mu      sync.Mutex
 	peers   []string
@@ -95,7 +94,7 @@ func (r *region) admit() error {
 func (n *network) region(t *testing.T, name string, peers ...string) *region {
 	r := &region{t: t, name: name, network: n, peers: peers, version: version.Newest}
 	node := regiontest.Named(t, name)
-	r.store = node.Store()
+	r.metadata = regiontest.MetadataOf(t, node)
 	var err error
 	r.storage, err = storage.Open(t.Context(), storage.Options{Node: node, Dir: t.TempDir(), LedgerSize: 10_000})
 	must(t, err)

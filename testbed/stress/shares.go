@@ -122,7 +122,7 @@ func delayedMessages(ctx context.Context, n *node, s size) (string, error) {
 		return "", err
 	}
 	stop()
-	<-sent // it has been cut short
+	_ = <-sent // it has been cut short
 	return fmt.Sprintf("held after %d messages", stored.Load()), n.serveAnother(ctx, "delayed")
 }
 

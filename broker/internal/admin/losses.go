@@ -140,10 +140,10 @@ func describeLoss(l topic.LostLedger) string {
 	case l.Component != "managed-ledger":
 		what += " (" + l.Component + ")"
 	}
-	switch {
-	case l.Count == 0:
+	switch l.Count {
+	case 0:
 		what = "the end of " + what
-	case l.Count == 1:
+	case 1:
 		what = fmt.Sprintf("entry %d of %s", l.Entries[0][0], what)
 	default:
 		what = fmt.Sprintf("%d entries (%s) of %s", l.Count, rangesText(l.Entries), what)
