@@ -300,3 +300,58 @@ func TestAllThreeCopiesComeBackFromARegionOfThreeNodes(t *testing.T) {
 	}
 	a[0].awaitAnswer(statusPath, healthy)
 }
+
+// A wait for each topic to load would add up to more than the request is given.
+func TestAForcedDeleteWaitsForNoTopicThatIsKnownNotToLoad(t *testing.T) {
+	t.Parallel()
+	d := up(t, "--regions", west)
+	n := d.in(west)
+	n.command("admin namespaces create public/doomed", "").succeeds()
+	for i := range 400 {
+		_, err := n.request(http.MethodPut, fmt.Sprint("/admin/v2/persistent/public/doomed/orders", i))
+		check(t, err)
+	}
+	_, err := n.request(http.MethodPost, "/admin/v2/persistent/public/doomed/orders0/messageTTL?messageTTL=600")
+	check(t, err)
+	d.fault("kill", west)
+	check(t, os.RemoveAll(filepath.Join(n.Dir, "data", "ledgers")))
+	d.fault("start", west)
+
+	n.awaitAnswer(statusPath, "public/doomed/__change_events: no sound copy of the end of ledger")
+	for _, namespace := range []string{"doomed", "global"} {
+		_, err = n.request(http.MethodDelete, "/admin/v2/namespaces/public/"+namespace+"?force=true")
+		check(t, err)
+	}
+	n.awaitAnswer(statusPath, healthy)
+}
+
+func TestAPartitionedTopicIsGivenUpWithItsSchema(t *testing.T) {
+	t.Parallel()
+	d := up(t, "--regions", west)
+	n := d.in(west)
+	n.command("admin topics create-partitioned-topic orders --partitions 4", "").succeeds()
+	definition := pulsar.NewJSONSchema(`{"type":"record","name":"Order","fields":[{"name":"amount","type":"string"}]}`, nil)
+	trees := []string{"oak", "elm", "ash"} // the last partition is never used
+	partition := func(i int) string { return fmt.Sprint("orders-partition-", i) }
+	for i, tree := range trees {
+		n.subscribe(partition(i)).Close()
+		n.publishAtOnce(partition(i), textsOf(tree, 10))
+	}
+	n.producer(pulsar.ProducerOptions{Topic: partition(0), Schema: definition}).Close()
+	d.fault("kill", west)
+	n.flipStored("oak-0005.", 1)
+	n.flipStored("ash-0005.", 1)
+	stored, err := json.Marshal([]byte(definition.GetSchemaInfo().Schema))
+	check(t, err)
+	n.flipStored(string(stored), 5)
+	d.fault("start", west)
+
+	n.awaitAnswer(statusPath, partition(0)+": no sound copy", partition(2)+": no sound copy", "orders: no sound copy")
+	_, err = n.request(http.MethodPost, "/admin/v2/persistent/public/default/orders/lostEntries?maxEntries=2")
+	check(t, equal(fmt.Sprint("a conflict in ", err), strings.Contains(fmt.Sprint(err), "409"), true))
+	check(t, equal("entries given up", n.giveUp("orders"), 3))
+	n.expect(partition(0), slices.Delete(textsOf("oak", 10), 5, 6)...)
+	n.expect(partition(1), textsOf("elm", 10)...)
+	n.expect(partition(2), slices.Delete(textsOf("ash", 10), 5, 6)...)
+	n.awaitAnswer(statusPath, healthy)
+}

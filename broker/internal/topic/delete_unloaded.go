@@ -16,6 +16,9 @@ const policiesPatience = 3 * time.Second
 
 // loadToDelete waits only so long for a forced delete, which can do without.
 func (r *Registry) loadToDelete(ctx context.Context, name names.Topic, force bool) (*slot, error) {
+	if force && r.losses.keepFromLoading(name) && r.losses.loaded(name) == nil {
+		return nil, refuse(Unavailable, "topic %s does not load", name)
+	}
 	if force {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeout(ctx, loadPatience)
@@ -80,7 +83,9 @@ func (r *Registry) policiesToDelete(ctx context.Context, name names.Topic, force
 		reading, cancel = context.WithTimeout(ctx, policiesPatience)
 		defer cancel()
 	}
-	if own, err = r.events.Read(reading, name); err == nil || !force {
+	if force && r.losses.keepFromLoading(events.TopicOf(name.Namespace)) {
+		err = errors.New("the topic that holds them does not load")
+	} else if own, err = r.events.Read(reading, name); err == nil || !force {
 		return own, true, err
 	}
 	r.logger.Warn("deleting a topic whose policies cannot be read; they may hold for a new topic of its name", "topic", name.String(), "error", err)

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
+	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/ledgerlabel"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -35,9 +36,11 @@ type Losses struct {
 
 	mu sync.Mutex
 	// lost is the region's, as of the last round.
-	lost    []LostLedger
-	records map[names.Topic]storage.LossRecord
-	retries map[int64]retry // by ledger
+	lost []LostLedger
+	// unloadable has the topics of those whose end is unknown.
+	unloadable map[names.Topic]bool
+	records    map[names.Topic]storage.LossRecord
+	retries    map[int64]retry // by ledger
 }
 
 type retry struct {
@@ -130,6 +133,12 @@ func (w *Losses) round(ctx context.Context) {
 	}
 	lost, retries, now := labelled(losses), map[int64]retry{}, time.Now()
 	var due []LostLedger
+	unloadable := map[names.Topic]bool{}
+	for _, l := range lost {
+		if l.EndUnknown {
+			unloadable[l.Owner()] = true
+		}
+	}
 	w.mu.Lock()
 	for _, l := range lost {
 		next := w.retries[l.Ledger]
@@ -138,13 +147,20 @@ func (w *Losses) round(ctx context.Context) {
 		}
 		retries[l.Ledger] = next
 	}
-	w.lost, w.retries = lost, retries
+	w.lost, w.unloadable, w.retries = lost, unloadable, retries
 	w.mu.Unlock()
 	tasks.Each(due, restoresAtOnce, func(l LostLedger) {
 		if _, err := w.restore(ctx, l, w.loaded(l.Owner())); err != nil && ctx.Err() == nil {
 			w.registry.logger.Warn("lost entries cannot be stored again yet", "topic", l.Topic, "ledger", l.Ledger, "error", err)
 		}
 	})
+}
+
+// keepFromLoading reports whether a topic, if it is not open yet, is known not to load until an operator acts.
+func (w *Losses) keepFromLoading(name names.Topic) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.unloadable[name] || w.unloadable[events.TopicOf(name.Namespace)]
 }
 
 // loaded returns the slot of a topic that is open on this node, or nil.
