@@ -130,6 +130,10 @@ func TestAMoveEndsAfterItsCallerHasGone(t *testing.T) {
 	if p := a.step(failover.Request{From: "a", To: "b", SkipChecks: true}); p.Stage != failover.HandingOver {
 		t.Fatalf("the move is at %+v, though b lacks a message", p)
 	}
+	// This has nothing to undo, and is no reason to leave the move where it is.
+	if p := a.step(failover.Request{From: "b", Undo: true}); p.Stage != failover.Done {
+		t.Fatalf("an undo of no move is at %+v", p)
+	}
 	b.makeRoom("t")
 	check(t, a.outcome(a.sendLater(producer, "after")))
 	same(t, b.stored("t"), []string{"local", "before", "after"})

@@ -103,7 +103,8 @@ func (s *Service) Step(ctx context.Context, namespace names.Namespace, request R
 		return Progress{}, &topic.Error{Code: topic.Invalid, Reason: err.Error()}
 	}
 	m := &mover{Service: s, namespace: n, Move: p.move, request: request, progress: Progress{From: p.move.From, To: p.move.To}}
-	if !request.DryRun {
+	// A step that only confirms leaves alone whatever other move is under way.
+	if !request.DryRun && p.action != confirm {
 		s.unattended.stop(namespace)
 		defer s.unattended.start(namespace, m.handOverUnattended)
 	}
