@@ -106,6 +106,26 @@ func TestTopicsSubscriptionsAndClientsAreChargedToTheirTenant(t *testing.T) {
 	g.publish("new", "m")
 }
 
+// A reader's subscription is made anew when its topic moves, and the Go client gives up for good on NotAllowedError.
+func TestAReaderOutlivesAMoveWhileItsTenantMayMakeNoSubscription(t *testing.T) {
+	g := startWithBudget(t, tinyBudget)
+	g.idleSubscription("kept")
+	reader := must(g.client.CreateReader(pulsar.ReaderOptions{Topic: "kept", StartMessageID: pulsar.EarliestMessageID()}))
+	defer reader.Close()
+	g.untilRefused("t")
+	for range 5 {
+		g.producer(pulsar.ProducerOptions{Topic: "t0", Properties: map[string]string{"k": strings.Repeat("v", 2000)}})
+	}
+
+	g.unload("kept")
+	g.publish("kept", "m")
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	defer cancel()
+	message, err := reader.Next(ctx)
+	check(t, err)
+	same(t, []string{string(message.Payload())}, []string{"m"})
+}
+
 func TestWhatAnotherRegionMakesWaitsForMemory(t *testing.T) {
 	regions := startGovernedRegions(t, "a", "b")
 	a, b := regions[0], regions[1].withBudget(tinyBudget)

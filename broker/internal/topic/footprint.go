@@ -173,6 +173,15 @@ func (t *Topic) chargeSubscription(name string, fromPeer bool) error {
 	return nil
 }
 
+// chargeReader is chargeSubscription for one that is not durable. That is made anew whenever its client reconnects, so
+// it is let in as long as a client is, and refused in a way that the client tries again.
+func (t *Topic) chargeReader(name string) error {
+	if err := t.footprint.stoppedBy(); err != nil && len(*t.listeners.Load()) > 0 {
+		return refuse(Unavailable, "topic %s takes no further reader for now: %v", t.name, err)
+	}
+	return t.chargeClient(t.costOfSubscription(name), false)
+}
+
 // chargeClient makes room for a producer or a consumer, or says why there is none. The first is let in, so
 // that a node which has taken over more than its share still serves every topic and subscription.
 func (t *Topic) chargeClient(cost int64, first bool) error {

@@ -174,7 +174,11 @@ func (t *Topic) create(ctx context.Context, log readable, name string, start Pla
 	if err := t.roomForSubscription(); err != nil {
 		return err
 	}
-	if err := t.chargeSubscription(name, false); err != nil {
+	if durable {
+		if err := t.chargeSubscription(name, false); err != nil {
+			return err
+		}
+	} else if err := t.chargeReader(name); err != nil {
 		return err
 	}
 	index, err := t.indexIn(ctx, log, start)
