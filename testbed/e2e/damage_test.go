@@ -355,3 +355,32 @@ func TestAPartitionedTopicIsGivenUpWithItsSchema(t *testing.T) {
 	n.expect(partition(2), slices.Delete(textsOf("ash", 10), 5, 6)...)
 	n.awaitAnswer(statusPath, healthy)
 }
+
+func TestTheLostSchemaOfATopicWithNoLogIsGivenUp(t *testing.T) {
+	t.Parallel()
+	d := up(t, "--regions", west)
+	n := d.in(west)
+	n.command("admin topics create-partitioned-topic unused --partitions 2", "").succeeds()
+	topics := []string{"absent", "unused"}
+	definition := func(topic string) string {
+		return `{"type":"record","name":"Order","fields":[{"name":"in_` + topic + `","type":"string"}]}`
+	}
+	for _, topic := range topics {
+		status, _ := n.submit(http.MethodPost, "/admin/v2/schemas/public/default/"+topic+"/schema", map[string]string{"type": "JSON", "schema": definition(topic)})
+		check(t, equal("the schema is added", status < http.StatusMultipleChoices, true))
+	}
+	d.fault("kill", west)
+	for _, topic := range topics {
+		stored, err := json.Marshal([]byte(definition(topic)))
+		check(t, err)
+		n.flipStored(string(stored), 5)
+	}
+	d.fault("start", west)
+
+	n.awaitAnswer(statusPath, "absent: no sound copy", "unused: no sound copy")
+	for _, topic := range topics {
+		check(t, equal("schemas given up", n.giveUp(topic), 1))
+	}
+	n.awaitAnswer(statusPath, healthy)
+	n.command("ledgers give-up --yes absent", "").fails(1, "does not exist")
+}

@@ -49,8 +49,8 @@ func (a *api) giveUpLostEntries(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	force, limits := r.flag("force"), []int64{most}
-	if len(targets) > 1 {
+	force, limits, partitioned := r.flag("force"), []int64{most}, len(targets) > 1
+	if partitioned {
 		// A refusal must not come after some partitions have given theirs up.
 		reports, err := gather(targets, func(name names.Topic) (topic.LossReport, error) { return a.lostEntriesOf(r, name, true) })
 		all := mergeReports(reports)
@@ -80,6 +80,9 @@ func (a *api) giveUpLostEntries(r *request) (any, error) {
 			report, err := a.Topics.Losses().GiveUp(r.ctx, name, force, limits[i])
 			return report, asConflict(err)
 		})
+		if partitioned {
+			err = except(http.StatusNotFound, err) // it has never been used, and had only a schema to lose
+		}
 		if err != nil {
 			return nil, err
 		}

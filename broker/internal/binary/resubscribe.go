@@ -139,6 +139,7 @@ func (k *consumer) awaitSubscribe(stage resubscriptionStage, timeout time.Durati
 		if !overdue {
 			return
 		}
+		c.logger.Warn("closing a Go consumer that has not subscribed again; it never does if its MaxReconnectToBroker is 0", "topic", k.needs.subject)
 		k.attached.Close()
 		// An older client that does not know its version has not heard the last close, and hears this one.
 		c.mu.Lock()

@@ -66,13 +66,14 @@ type examination struct {
 	notices []string // as the log has them
 }
 
+// hasNoLog reports whether the name can have lost only schemas, which need no topic.
+func (e examination) hasNoLog() bool { return e.loadErr != nil && CodeOf(e.loadErr) == NotFound }
+
 func (w *Losses) examine(ctx context.Context, name names.Topic) (e examination, err error) {
 	r := w.registry
 	loading, cancel := context.WithTimeout(ctx, loadPatience)
 	defer cancel()
-	if e.slot, e.loadErr = r.loadOwned(loading, name, false); CodeOf(e.loadErr) == NotFound {
-		return e, e.loadErr
-	}
+	e.slot, e.loadErr = r.loadOwned(loading, name, false)
 	ledgers, err := r.storage.LedgersOf(ctx, name.LogName())
 	if err != nil {
 		return e, err
@@ -96,6 +97,9 @@ func (w *Losses) examine(ctx context.Context, name names.Topic) (e examination, 
 		return e, err
 	}
 	record, err := r.storage.LossRecord(ctx, name.LogName())
+	if e.hasNoLog() {
+		err = nil
+	}
 	e.LossReport, e.notices = LossReport{GivenUp: record.GivenUp, Ledgers: labelled(losses), Notices: []string{}}, record.Notices
 	for i, l := range e.Ledgers {
 		e.Entries += l.Count
@@ -124,7 +128,7 @@ func (w *Losses) GiveUp(ctx context.Context, name names.Topic, force bool, most 
 		return LossReport{}, e.Refusal()
 	}
 	waitsForNode := func(l LostLedger) bool { return len(l.UnreachableNodes) > 0 }
-	for round := 0; force && round < abandonRounds && (e.slot == nil || slices.ContainsFunc(e.Ledgers, waitsForNode)); round++ {
+	for round := 0; force && round < abandonRounds && (e.slot == nil && !e.hasNoLog() || slices.ContainsFunc(e.Ledgers, waitsForNode)); round++ {
 		// A writer that went on could get receipts from members that have left its ledger.
 		if e.slot != nil {
 			r.reload(e.slot)
@@ -141,6 +145,9 @@ func (w *Losses) GiveUp(ctx context.Context, name names.Topic, force bool, most 
 		if e, err = w.examine(ctx, name); err != nil && e.loadErr == nil {
 			return LossReport{}, err
 		}
+	}
+	if e.hasNoLog() && !slices.ContainsFunc(e.Ledgers, waitsForNode) {
+		return e.LossReport, w.giveUpSchemas(ctx, name, e.Ledgers)
 	}
 	if e.slot == nil {
 		return LossReport{}, e.loadErr
@@ -167,4 +174,14 @@ func (w *Losses) GiveUp(ctx context.Context, name names.Topic, force bool, most 
 	record, err := r.storage.LossRecord(ctx, name.LogName())
 	e.GivenUp = record.GivenUp
 	return e.LossReport, err
+}
+
+func (w *Losses) giveUpSchemas(ctx context.Context, name names.Topic, lost []LostLedger) error {
+	for _, l := range lost {
+		w.registry.logger.Warn("giving up a schema that has no sound copy", "topic", name.String(), "ledger", l.Ledger)
+		if err := w.registry.schemas.GiveUp(ctx, name, l.Ledger, len(l.UnreachableRegions) > 0); err != nil {
+			return fmt.Errorf("giving up the schema in ledger %d of %s: %w", l.Ledger, name, err)
+		}
+	}
+	return nil
 }
