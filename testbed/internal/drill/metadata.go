@@ -1,10 +1,14 @@
 package drill
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
+	"sync"
+	"sync/atomic"
 )
 
 // How a region's metadata store is filled: with namespaces that have all the properties they may.
@@ -13,6 +17,7 @@ const (
 	smallMetadataQuota = "GEMINGA_METADATA_QUOTA=8MiB"
 	// maxFillers hold four times that quota.
 	maxFillers                     = 560
+	fillersAtOnce                  = 8
 	fillerProperties, propertySize = 15, 4000
 )
 
@@ -25,57 +30,70 @@ func (e *exercise) fillMetadata(ctx context.Context, region string) (remark stri
 	for i := range fillerProperties {
 		properties[fmt.Sprint("filler-", i)] = strings.Repeat("x", propertySize)
 	}
-	for count, full := 0, false; !full; count++ {
-		if count == maxFillers {
+	var full atomic.Bool
+	count := 0
+	for !full.Load() {
+		if count >= maxFillers {
 			return "", fmt.Errorf("%s took %d MiB of properties, and refused nothing", region, count*fillerProperties*propertySize>>20)
 		}
-		path := fillerPath(fmt.Sprint(len(e.history.Steps), "-", count))
-		e.site.fillers = append(e.site.fillers, path)
-		err := e.eventually(ctx, func() error {
+		var paths []string
+		for range fillersAtOnce {
+			paths, count = append(paths, fillerPath(fmt.Sprint(len(e.history.Steps), "-", count))), count+1
+		}
+		e.site.fillers = append(e.site.fillers, paths...)
+		err := e.eachFiller(ctx, paths, func(path string) error {
 			err := e.admin.call(ctx, region, http.MethodPut, path, map[string]any{"properties": properties}, nil)
-			if full = hasStatus(err, http.StatusInsufficientStorage); full || hasStatus(err, http.StatusConflict) {
+			if hasStatus(err, http.StatusInsufficientStorage) {
+				full.Store(true)
 				return nil
 			}
-			return err
+			return unless(err, http.StatusConflict)
 		})
 		if err != nil {
 			return "", err
 		}
-		remark = fmt.Sprintf("refused after %d namespaces", count)
 	}
 	e.site.metadataFull = true
-	return remark, e.awaitProblem(ctx, region, "metadata store")
+	return fmt.Sprintf("refused within %d namespaces", count), e.awaitProblem(ctx, region, "metadata store")
 }
 
-// freeMetadata deletes those namespaces, and waits until the region takes an admin's write again.
+// freeMetadata deletes half of those namespaces, and waits until the region takes a new one.
 func (e *exercise) freeMetadata(ctx context.Context) error {
-	fillers, region := e.site.fillers, e.site.filledThrough
-	e.site.fillers, e.site.filledThrough, e.site.metadataFull = nil, "", false
+	s := e.site
+	region, doomed := s.filledThrough, s.fillers[:len(s.fillers)/2]
+	if region == "" {
+		return nil
+	}
+	s.fillers, s.filledThrough, s.metadataFull = s.fillers[len(doomed):], "", false
 	e.noteTroubles()
-	remove := func(region, path string) error {
-		return e.eventually(ctx, func() error {
-			err := e.admin.call(ctx, region, http.MethodDelete, path, nil, nil)
-			if hasStatus(err, http.StatusNotFound) {
-				return nil
-			}
-			return err
+	for paths := range slices.Chunk(doomed, fillersAtOnce) {
+		err := e.eachFiller(ctx, paths, func(path string) error {
+			return unless(e.admin.call(ctx, region, http.MethodDelete, path, nil, nil), http.StatusNotFound)
 		})
-	}
-	for _, path := range fillers {
-		if err := remove(region, path); err != nil {
+		if err != nil {
 			return err
 		}
 	}
-	probe := fillerPath(fmt.Sprint(len(e.history.Steps)))
-	err := e.eventually(ctx, func() error {
-		err := e.admin.call(ctx, region, http.MethodPut, probe, nil, nil)
-		if hasStatus(err, http.StatusConflict) {
-			return nil
-		}
-		return err
+	return e.eventually(ctx, func() error {
+		return unless(e.admin.call(ctx, region, http.MethodPut, fillerPath(fmt.Sprint(len(e.history.Steps))), nil, nil), http.StatusConflict)
 	})
-	if err != nil {
-		return err
+}
+
+// eachFiller makes a call for all the paths at once, each until it succeeds.
+func (e *exercise) eachFiller(ctx context.Context, paths []string, call func(path string) error) error {
+	errs := make([]error, len(paths))
+	var calling sync.WaitGroup
+	for i, path := range paths {
+		calling.Go(func() { errs[i] = e.eventually(ctx, func() error { return call(path) }) })
 	}
-	return remove(region, probe)
+	calling.Wait()
+	return cmp.Or(errs...)
+}
+
+// unless takes a refusal with the status for success.
+func unless(err error, status int) error {
+	if hasStatus(err, status) {
+		return nil
+	}
+	return err
 }

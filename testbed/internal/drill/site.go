@@ -59,7 +59,7 @@ type site struct {
 	picked  string
 	cut     bool
 	hoarded []string
-	// fillers are the namespaces that fill the metadata stores, and filledThrough the region that took them.
+	// fillers are the namespaces that fill the metadata stores, and filledThrough the region that took them, until it is freed.
 	fillers       []string
 	filledThrough string
 	metadataFull  bool
@@ -234,7 +234,7 @@ func (s *site) undoing() (steps []plan.Step) {
 			steps = append(steps, step)
 		}
 	}
-	if len(s.fillers) > 0 {
+	if s.filledThrough != "" {
 		steps = append(steps, plan.Step{Verb: "free-metadata"})
 	}
 	for _, region := range s.hoarded {
