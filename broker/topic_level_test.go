@@ -85,6 +85,8 @@ var topicEffects = map[string]func(g governed, name string){
 		g.publish(name, "old")
 		g.governTopic(name, "inactiveTopicPolicies", `{"deleteWhileInactive": true, "maxInactiveDurationSeconds": 3600}`)
 		g.checkAfter(2 * time.Hour)
+		same(g.t, g.stored(name), []string{"old"}) // it is kept for a first subscription
+		g.checkAfter(25 * time.Hour)
 		g.publish(name, "anew")
 		same(g.t, g.stored(name), []string{"anew"})
 	},
