@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/version"
+	"github.com/geminga-mq/geminga/replicator/internal/progress"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -48,7 +50,10 @@ func (t *Topic) storeVerdict(v verdict) {
 		var err error
 		switch v {
 		case confirmOrigin:
-			err = t.log.ConfirmOrigin(ctx)
+			unchecked := t.log.OriginState().Unchecked != nil
+			if err = t.log.ConfirmOrigin(ctx); unchecked && err == nil {
+				t.subscriptions.releaseAcks()
+			}
 		case extendUnchecked:
 			err = t.log.ExtendUnchecked(ctx)
 		case noteReused:
@@ -125,6 +130,31 @@ func withholdReused(entries []storage.Entry, reused *storage.Reused) []storage.E
 		}
 	}
 	return entries
+}
+
+// withholdAcks takes out of an update the acks of numbers that stand, or may stand, for other messages in another
+// region, which would never deliver those. The rest has to go: a peer that lacks it is not asked about the origin.
+func withholdAcks(update *progress.State, log *storage.Log) *progress.State {
+	state, present := log.OriginState(), log.Origin()
+	if state.Unchecked != nil {
+		update = update.WithoutAcks(present, *state.Unchecked+1, math.MaxUint64)
+	}
+	if reused := state.Reused; reused != nil {
+		last := reused.Through
+		if reused.Pending() {
+			last = math.MaxUint64
+		}
+		update = update.WithoutAcks(storage.Origin{Region: present.Region, Life: reused.Life}, reused.After+1, last)
+	}
+	return update
+}
+
+// releaseAcks sends the peers what withholdAcks has kept from them.
+func (a *Subscriptions) releaseAcks() {
+	_, peers := a.all()
+	for _, region := range peers {
+		a.resync(region)
+	}
 }
 
 // reusedProblem says which messages this log can never get, if any. It does so while the log keeps those that have their numbers.

@@ -183,7 +183,7 @@ func (a *Subscriptions) send(f *follower, region string) {
 	f.sent[region] = flight
 	t, links := a.topic, a.topic.service.links
 	l := letter{topic: t.name, subscription: f.name, generation: t.log.Generation(), from: links.Self(), flight: flight, ownList: t.ownList.Load()}
-	links.Send(geo.Address{Region: region, Node: a.nodes[region]}, updateService, update.Append(l.appendHeader(nil)))
+	links.Send(geo.Address{Region: region, Node: a.nodes[region]}, updateService, withholdAcks(update, t.log).Append(l.appendHeader(nil)))
 }
 
 func (a *Subscriptions) confirm(l *letter) {

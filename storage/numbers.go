@@ -4,6 +4,8 @@ import (
 	"errors"
 	"maps"
 
+	"github.com/RoaringBitmap/roaring/v2/roaring64"
+
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/storage/internal/acks"
 )
@@ -127,6 +129,27 @@ func (n Numbers) Common(other Numbers) (both Numbers) {
 		both.put(origin, set.Common(other.of(origin)))
 	}
 	return both
+}
+
+// Without returns the set less those of an origin's numbers, from first to last, that another set has any part of.
+func (n Numbers) Without(other Numbers, origin Origin, first, last uint64) Numbers {
+	theirs := other.of(origin)
+	if last = min(last, uint64(theirs.Last())); first > last {
+		return n
+	}
+	dropped := roaring64.New()
+	dropped.AddRange(first, last+1)
+	dropped.AndNot(theirs.Unacked(int64(first), int64(last)+1))
+	for number := range theirs.Partial() {
+		if first <= uint64(number) && uint64(number) <= last {
+			dropped.Add(uint64(number))
+		}
+	}
+	rest, set := Numbers{sets: maps.Clone(n.sets)}, n.of(origin).Clone()
+	set.Unack(dropped)
+	delete(rest.sets, origin)
+	rest.put(origin, set)
+	return rest
 }
 
 // Append encodes the set as a list of: region | u64 life | size, the numbers as a cursor stores indexes.

@@ -60,6 +60,14 @@ type State struct {
 // Done returns all that the subscription will not deliver.
 func (s *State) Done() storage.Numbers { return s.Start.With(s.Acks) }
 
+// WithoutAcks returns the state as it would be had no consumer acked an origin's numbers from first to last.
+// Acks also move Start, so it loses them too. The result shares memory with s.
+func (s *State) WithoutAcks(origin storage.Origin, first, last uint64) *State {
+	rest := *s
+	rest.Start, rest.Acks = s.Start.Without(s.Acks, origin, first, last), s.Acks.Without(s.Acks, origin, first, last)
+	return &rest
+}
+
 // lacks reports whether there is anything among some numbers that the state is not done with.
 func (s *State) lacks(numbers storage.Numbers) bool { return !numbers.Beyond(s.Done()).Empty() }
 
