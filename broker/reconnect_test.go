@@ -170,6 +170,7 @@ func TestGoConsumerOfATopicThatWasJustLoadedGetsNothingUntilItSubscribesAgain(t 
 	r.consumer(pulsar.ConsumerOptions{Topic: "t"}).Close()
 	r.unload("t")
 	c, command := r.rawAs("Pulsar-Go-v0.20.0"), subscription("t", pb.Subscribe_EXCLUSIVE)
+	command.Request = new(uint64(3)) // its first SUBSCRIBE, and the one that failed, went to that node
 	c.send(pb.Kind_SUBSCRIBE, command)
 	var told pb.Reconnect
 	c.expect(pb.Kind_CLOSE_CONSUMER, &told)

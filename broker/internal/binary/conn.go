@@ -60,6 +60,7 @@ type conn struct {
 	clientVersion string
 	library       library
 	resubscribes  bool // its consumers may need a resubscription
+	requestIDs    requestIDs
 	protocol      int32
 	refreshes     bool // it answers AUTH_CHALLENGE
 
@@ -203,38 +204,38 @@ func (c *conn) handle(frame wire.Frame) error {
 	case pb.Kind_AUTH_RESPONSE:
 		return c.refresh(frame)
 	case pb.Kind_LOOKUP:
-		return decoded(frame, c.lookup)
+		return decoded(c, frame, c.lookup)
 	case pb.Kind_PARTITIONED_METADATA:
-		return decoded(frame, c.partitions)
+		return decoded(c, frame, c.partitions)
 	case pb.Kind_GET_TOPICS_OF_NAMESPACE:
-		return decoded(frame, c.listTopics)
+		return decoded(c, frame, c.listTopics)
 	case pb.Kind_WATCH_TOPIC_LIST:
-		return decoded(frame, c.watchTopics)
+		return decoded(c, frame, c.watchTopics)
 	case pb.Kind_WATCH_TOPIC_LIST_CLOSE:
-		return decoded(frame, c.unwatchTopics)
+		return decoded(c, frame, c.unwatchTopics)
 	case pb.Kind_PRODUCER:
-		return decoded(frame, c.openProducer)
+		return decoded(c, frame, c.openProducer)
 	case pb.Kind_CLOSE_PRODUCER:
-		return decoded(frame, c.closeProducer)
+		return decoded(c, frame, c.closeProducer)
 	case pb.Kind_GET_OR_CREATE_SCHEMA:
-		return decoded(frame, c.declareSchema)
+		return decoded(c, frame, c.declareSchema)
 	case pb.Kind_GET_SCHEMA:
-		return decoded(frame, c.getSchema)
+		return decoded(c, frame, c.getSchema)
 	case pb.Kind_SUBSCRIBE:
-		return decoded(frame, c.subscribe)
+		return decoded(c, frame, c.subscribe)
 	case pb.Kind_REDELIVER_UNACKNOWLEDGED_MESSAGES:
-		return decoded(frame, c.redeliver)
+		return decoded(c, frame, c.redeliver)
 	case pb.Kind_UNSUBSCRIBE:
-		return decoded(frame, c.unsubscribe)
+		return decoded(c, frame, c.unsubscribe)
 	case pb.Kind_CLOSE_CONSUMER:
-		return decoded(frame, c.closeConsumer)
+		return decoded(c, frame, c.closeConsumer)
 	case pb.Kind_SEEK:
-		return decoded(frame, c.seek)
+		return decoded(c, frame, c.seek)
 	case pb.Kind_GET_LAST_MESSAGE_ID:
-		return decoded(frame, c.lastMessageID)
+		return decoded(c, frame, c.lastMessageID)
 	}
 	if feature, ok := unsupported[frame.Kind]; ok {
-		return decoded(frame, func(command *pb.Request) { c.refuseCommand(frame.Kind, command.GetRequest(), feature) })
+		return decoded(c, frame, func(command *pb.Request) { c.refuseCommand(frame.Kind, command.GetRequest(), feature) })
 	}
 	return fmt.Errorf("%w: command %v is not expected from a client here", wire.ErrMalformed, frame.Kind)
 }
@@ -243,10 +244,13 @@ func (c *conn) handle(frame wire.Frame) error {
 func decoded[T any, P interface {
 	*T
 	proto.Message
-}](frame wire.Frame, handler func(P)) error {
+}](c *conn, frame wire.Frame, handler func(P)) error {
 	command := P(new(T))
 	if err := frame.Decode(command); err != nil {
 		return err
+	}
+	if request, ok := any(command).(interface{ GetRequest() uint64 }); ok {
+		c.requestIDs.note(request.GetRequest())
 	}
 	handler(command)
 	return nil

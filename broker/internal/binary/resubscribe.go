@@ -39,6 +39,18 @@ const (
 	flowTimeout = time.Second
 )
 
+// requestIDs follows a Go client's request ids, which count from 1 across all of its connections. It belongs to the read loop.
+type requestIDs struct{ unbroken uint64 }
+
+func (r *requestIDs) note(id uint64) {
+	if id == r.unbroken+1 {
+		r.unbroken = id
+	}
+}
+
+// allThrough reports whether this connection has carried every request up to one.
+func (r *requestIDs) allThrough(id uint64) bool { return id <= r.unbroken }
+
 // lostConsumers remembers the consumers that left this node without asking to.
 type lostConsumers struct {
 	mu     sync.Mutex

@@ -34,6 +34,8 @@ type consumer struct {
 	seeks     atomic.Int32    // that are under way, or have closed it
 	// keepsUnreadable says that it has the property wire.KeepUnreadable.
 	keepsUnreadable bool
+	// firstConnection says that its client has asked nothing on another connection, so it has not come from another owner.
+	firstConnection bool
 
 	resubscription *resubscription // while it is sent nothing; under conn.mu
 }
@@ -103,6 +105,7 @@ func (c *conn) subscribe(command *pb.Subscribe) {
 		return
 	}
 	k := c.newConsumer(command)
+	k.firstConnection = c.requestIDs.allThrough(request)
 	former, err := c.addConsumer(k)
 	if err != nil {
 		c.fail(request, err)
@@ -152,7 +155,7 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, mayReconnect
 	if k.moves, err = c.movesOf(ctx, t, command); err != nil {
 		return err
 	}
-	expected := mayReconnect && t.ExpectsReconnects(command.GetSubscription(), k.durable, command.GetReplicated(), reconnectWindow)
+	expected := mayReconnect && !k.firstConnection && t.ExpectsReconnects(command.GetSubscription(), k.durable, command.GetReplicated(), reconnectWindow)
 	attached, err := t.Subscribe(ctx, topic.SubscribeOptions{
 		Subscription: command.GetSubscription(), Durable: command.GetDurable(), Replicated: command.GetReplicated(), Start: startOf(command), Compacted: command.GetCompacted(),
 		Properties: propertyMap(command.GetSubscriptionProperties()),
