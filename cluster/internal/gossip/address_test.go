@@ -16,7 +16,7 @@ import (
 	"github.com/geminga-mq/geminga/cluster/internal/port"
 )
 
-func startPool(t *testing.T, name string, lookup Lookup) (p *Pool, address string) {
+func startPool(t *testing.T, name string, onChange func(string, []byte), lookup Lookup) (p *Pool, address string) {
 	t.Helper()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
@@ -29,7 +29,7 @@ func startPool(t *testing.T, name string, lookup Lookup) (p *Pool, address strin
 	_, number, _ := net.SplitHostPort(address)
 	p, err = Start(t.Context(), Options{
 		Port: opened, Name: name, Address: net.JoinHostPort(name, number), Lookup: lookup,
-		Card: []byte(name), OnChange: func(string, []byte) {}, Logger: logger,
+		Card: []byte(name), OnChange: onChange, Logger: logger,
 	})
 	if err != nil {
 		t.Fatal(err)
@@ -40,10 +40,18 @@ func startPool(t *testing.T, name string, lookup Lookup) (p *Pool, address strin
 
 func TestANodeFollowsItsOwnName(t *testing.T) {
 	right, stale := []netip.Addr{netip.MustParseAddr("127.0.0.1")}, []netip.Addr{netip.MustParseAddr("::1")}
-	peer, _ := startPool(t, "peer", func(context.Context, string) ([]netip.Addr, error) { return slices.Clone(right), nil })
+	// memberlist changes a node's address in place, under the lock that it also holds while it reports a change.
+	var node atomic.Pointer[memberlist.Node]
+	var knownAt atomic.Value
+	look := func(string, []byte) {
+		if n := node.Load(); n != nil {
+			knownAt.Store(n.Address())
+		}
+	}
+	peer, _ := startPool(t, "peer", look, func(context.Context, string) ([]netip.Addr, error) { return slices.Clone(right), nil })
 
 	var lookups atomic.Int64
-	_, address := startPool(t, "pod", func(context.Context, string) ([]netip.Addr, error) {
+	pod, address := startPool(t, "pod", func(string, []byte) {}, func(context.Context, string) ([]netip.Addr, error) {
 		switch lookups.Add(1) {
 		case 1:
 			return nil, errors.New("no such host")
@@ -54,11 +62,17 @@ func TestANodeFollowsItsOwnName(t *testing.T) {
 	})
 	known := func() bool {
 		_ = peer.Meet(address) // as a node does with those that it misses
-		return slices.ContainsFunc(peer.list.Load().Members(), func(n *memberlist.Node) bool { return n.Name == "pod" && n.Address() == address })
+		for _, n := range peer.list.Load().Members() {
+			if n.Name == "pod" {
+				node.Store(n)
+			}
+		}
+		pod.Say([]byte(time.Now().String()))
+		return knownAt.Load() == address
 	}
 	for deadline := time.Now().Add(time.Minute); !known(); time.Sleep(50 * time.Millisecond) {
 		if time.Now().After(deadline) {
-			t.Fatalf("the peer knows %v, and not the pod at %s", peer.list.Load().Members(), address)
+			t.Fatalf("the peer knows the pod at %v, and not at %s", knownAt.Load(), address)
 		}
 	}
 }
