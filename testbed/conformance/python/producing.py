@@ -148,7 +148,8 @@ def refused_sends(c: Check) -> None:
             sender.send_async(value, lambda result, _: results.put(result))
         return [results.get(timeout=PATIENCE) for _ in values]
 
-    # A refusal that comes a second or more after its message was made has the second form, and may take later sends with it.
+    # A refusal that comes a second or more after its message was made has the second form,
+    # and may take later sends with it.
     failures = (pulsar.Result.ChecksumError, pulsar.Result.ProducerBlockedQuotaExceededException)
     before, refusal, behind = outcomes(producer, b"before", large, b"behind")
     holds(before == pulsar.Result.Ok and refusal in failures, f"got {before} and {refusal}")
