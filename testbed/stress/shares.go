@@ -122,7 +122,7 @@ func delayedMessages(ctx context.Context, n *node, s size) (string, error) {
 		return "", err
 	}
 	stop()
-	_ = <-sent // it has been cut short
+	<-sent //nolint:errcheck // it has been cut short, so its error says nothing
 	return fmt.Sprintf("held after %d messages", stored.Load()), n.serveAnother(ctx, "delayed")
 }
 
