@@ -21,6 +21,7 @@ var definitions = []definition{
 		plain(func(n int64) error { return require(n >= 0, "compactionThreshold must be 0 or more") })),
 	define("topicReplication", TopicLevel, func(p *Policies) *[]string { return &p.TopicReplication }, regionList),
 	limit("remoteAcks", bothLevels, func(p *Policies) **int { return &p.RemoteAcks }),
+	define(AutoFailoverPolicy, NamespaceLevel, func(p *Policies) **AutoFailover { return &p.AutoFailover }, plain(AutoFailover.check)),
 
 	define("publishRate", bothLevels, func(p *Policies) **Rate { return &p.PublishRate }, publishRate),
 	define("dispatchRate", bothLevels, func(p *Policies) **Rate { return &p.DispatchRate }, dispatchRate),

@@ -155,7 +155,7 @@ func (c *Catalog) CreateNamespace(ctx context.Context, n Namespace) error {
 			return r, refuse(ErrExists, "namespace %s exists already", n.Name)
 		}
 		n.tenantRegions = record.Value[[]string](tenant, "regions")
-		if err := n.checkRegions(slices.Concat(n.Regions, n.Replication)); err != nil {
+		if err := cmp.Or(n.checkRegions(slices.Concat(n.Regions, n.Replication)), c.checkAutoFailover(n)); err != nil {
 			return record.Record{}, err
 		}
 		return c.create(tenant, namespacePrefix+n.Name.String(), n.fields())
@@ -195,7 +195,11 @@ func (c *Catalog) SetPolicies(ctx context.Context, name names.Namespace, change 
 		maps.DeleteFunc(checked, func(name string, value json.RawMessage) bool {
 			return removed(value) && r.Fields[name].Value == nil && strings.HasPrefix(name, PropertyPrefix)
 		})
-		return c.set(r, checked.fields()), err
+		r = c.set(r, checked.fields())
+		if checked[AutoFailoverPolicy] != nil {
+			err = cmp.Or(err, c.checkAutoFailover(c.namespaceOf(name, r)))
+		}
+		return r, err
 	})
 }
 
@@ -244,5 +248,5 @@ func (n Namespace) checkRegions(named []string) error {
 			return refuse(ErrForbidden, "namespace %s cannot be replicated to %s while it is allowed only in %v", n.Name, region, n.Regions)
 		}
 	}
-	return nil
+	return n.checkStandbys()
 }

@@ -24,6 +24,8 @@ type Policies struct {
 	TopicReplication []string
 	// RemoteAcks is how many other regions must hold a message before its receipt.
 	RemoteAcks *int
+	// AutoFailover is a namespace's alone.
+	AutoFailover *AutoFailover
 
 	DelayedDelivery *DelayedDelivery
 	// TTLFromDueTime starts a delayed message's time to live when it is due, and not when it is published.

@@ -21,6 +21,7 @@ func TestEveryPolicyIsStoredAndInherited(t *testing.T) {
 		BacklogAge:      &policy.BacklogQuota{Age: time.Hour, Action: policy.EvictBacklog},
 		Persistence:     &policy.Persistence{Ensemble: 3, WriteQuorum: 2, AckQuorum: 1},
 		DelayedDelivery: &policy.DelayedDelivery{Active: true, Tick: time.Second, MaxDelay: time.Hour}, TTLFromDueTime: new(true),
+		AutoFailover:       &policy.AutoFailover{Regions: both, AfterSeconds: 3},
 		EncryptionRequired: new(true), CompactionThreshold: new(int64(9)),
 		PublishRate: &policy.Rate{Bytes: 1}, DispatchRate: rate(2), SubscriptionDispatchRate: rate(3), ReplicatorDispatchRate: rate(4),
 		MaxProducers: new(0), MaxConsumers: new(1), MaxConsumersPerSubscription: new(2), MaxSubscriptions: new(3), MaxTopics: new(4),

@@ -75,6 +75,10 @@ func policySettings() []policySetting {
 			option("interval i", "", aTime, "the interval").required("2m")),
 		sameAtBothLevels("remote-acks remoteAcks", "how many other regions must hold a message before its receipt",
 			option("regions r", "", aNumber, "their number, or 0 for none").required("1")),
+		{"auto-failover autoFailover", "", "which region serves it, and which take over when that one is lost", []adminOption{
+			option("regions r", "regions", aList, "the home, then its standbys in order").required("us-west,eu-central"),
+			option("after a", "afterSeconds", aTime, "how long the home may be silent").or("10s").shown("3s"),
+		}},
 		sameAtBothLevels("compaction-threshold compactionThreshold", "how much may gather before a topic is compacted",
 			option("threshold t", "", aSize, "its size, or 0 for never").required("100M")),
 		sameAtBothLevels("max-message-size maxMessageSize", "the largest message", option("max-message-size m", "", aSize, "its size").required("1M")),

@@ -89,7 +89,7 @@ var routeAudiences = []struct {
 	{forAdmins, "GET PUT DELETE", atNamespace, ". properties compactionThreshold offloadThreshold offloadThresholdInSeconds offloadDeletionLagMs"},
 	{forAdmins, "GET POST", atNamespace, "replication allowedClusters subscriptionAuthMode"},
 	{forAdmins, "GET POST DELETE", atNamespace, `retention messageTTL deduplication persistence maxProducersPerTopic maxConsumersPerTopic
-		maxConsumersPerSubscription maxSubscriptionsPerTopic maxTopicsPerNamespace remoteAcks maxMessageSize maxUnackedMessagesPerConsumer
+		maxConsumersPerSubscription maxSubscriptionsPerTopic maxTopicsPerNamespace remoteAcks autoFailover maxMessageSize maxUnackedMessagesPerConsumer
 		maxUnackedMessagesPerSubscription autoTopicCreation autoSubscriptionCreation inactiveTopicPolicies subscriptionExpirationTime offloadPolicies
 		delayedDelivery messageTTLFromDueTime encryptionRequired`},
 	{forAdmins, "POST DELETE", atNamespace, "backlogQuota permissions/{role}"},

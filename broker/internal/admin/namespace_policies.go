@@ -44,6 +44,11 @@ func (a *api) changeNamespace(r *request, change policy.Values) error {
 	if err != nil {
 		return err
 	}
+	if change.Policies().AutoFailover != nil {
+		if err := a.checkAutoFailoverVersions(name); err != nil {
+			return err
+		}
+	}
 	return a.Catalog.SetPolicies(r.ctx, name, change)
 }
 
