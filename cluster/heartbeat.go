@@ -183,6 +183,9 @@ func (h *heartbeat) compare(ctx context.Context, store *Store, regionID string, 
 	file := h.current().about(regionID, h.node, count)
 
 	if count < file.Count || h.startRevision < file.Revision || file.RolledBack {
+		if !h.accepting && file.RolledBack {
+			return errLedgerAhead
+		}
 		if !h.accepting {
 			return rolledBack("it has heartbeat %d of node %s at revision %d, and the node's folder has heartbeat %d at revision %d",
 				count, h.node, h.startRevision, file.Count, file.Revision)
@@ -337,5 +340,5 @@ func (n *Node) CheckIssued(ctx context.Context, revision int64) error {
 	}
 	// Each start adds a few revisions, so the finding would not last by itself.
 	saving := h.save(func(f *heartbeatFile) { f.RolledBack = true })
-	return errors.Join(n.store.rollback.fail(rolledBack("this node holds a ledger whose id the store has yet to give out")), saving)
+	return errors.Join(n.store.rollback.fail(errLedgerAhead), saving)
 }

@@ -15,6 +15,11 @@ import (
 // ledger ids again, and every ledger made since would look deleted.
 var ErrRolledBack = errors.New("the region's metadata store has gone back in time")
 
+// errLedgerAhead is found with no heartbeat to go by, so the node cannot tell when the newer store is back.
+var errLedgerAhead = fmt.Errorf("%w: this node holds a ledger whose id the store has yet to give out. It was emptied, replaced or "+
+	"restored from a backup. Bring the newer store back, or else follow docs/operations.md to give up what was stored since. "+
+	"Either way, then set metadata.acceptRestore", ErrRolledBack)
+
 func rolledBack(evidence string, args ...any) error {
 	return fmt.Errorf("%w: %s. It was emptied, replaced or restored from a backup. Bring the newer store back; "+
 		"or, to go on with this one and give up what was stored since, follow docs/operations.md and set metadata.acceptRestore",

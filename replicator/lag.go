@@ -162,6 +162,8 @@ func (s *sender) waiting(now time.Time) string {
 		return st.region + " has yet to confirm a replicated subscription"
 	case st.trouble != "":
 		return st.trouble
+	case s.topic.exchange.origin.Unchecked != nil && !st.answeredAt.IsZero() && now.Sub(st.firstAnswerAt) > silenceLimit:
+		return "the topic has just got its first peers, and sends nothing until each of them has answered"
 	case st.expecting && !st.silentSince.IsZero() && now.Sub(st.silentSince) > silenceLimit:
 		return fmt.Sprintf("%s has not answered for %s", st.region, now.Sub(st.silentSince).Round(time.Second))
 	}

@@ -46,7 +46,11 @@ func (t *Topic) keepsOrder() bool {
 func (t *Topic) storeVerdict(v verdict) {
 	safe, elsewhere, logger := t.exchange.origin.safe, t.exchange.origin.elsewhere, t.service.logger
 	origin, holders := t.exchange.self, t.exchange.holdersOfUnchecked()
+	askOthers := v == extendUnchecked && len(t.senders) == 0 && t.hooks.Others != nil && t.keepsOrder()
 	t.tasks.Go(func(ctx context.Context) {
+		if askOthers {
+			v = t.judgeWithoutPeers(ctx, origin, safe)
+		}
 		var err error
 		switch v {
 		case confirmOrigin:

@@ -186,8 +186,8 @@ func (x *exchange) judgeOrigin(now time.Time, up func(region string) bool, a *ac
 			return replaceOrigin // so that what follows the copy is stored after what was lost with it
 		}
 		return confirmOrigin
-	case c.Unchecked != nil && answers.given > 0:
-		// The entries wait for this, and a peer that is away must not keep them from the others.
+	case c.Unchecked != nil && answers.given > 0 && !c.keepsOrder():
+		// Version 1 goes unchecked after an ordinary restart, and a peer that is away must not keep the entries from the others.
 		if deadline := answers.first.Add(patience); answers.awaited > 0 && now.Before(deadline) {
 			a.wakeAt(deadline)
 			return undecided

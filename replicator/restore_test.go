@@ -144,3 +144,16 @@ func TestAGapWaitsForItsOriginWhenTheRegionThatToldOfItGoesAway(t *testing.T) {
 		t.Error("c is waited for, though d has given it up since")
 	}
 }
+
+func TestWhatWentUncheckedWaitsForEveryPeerUnlessOneHasVersion1(t *testing.T) {
+	now := time.Unix(3600, 0)
+	onlyB := func(region string) bool { return region == "b" }
+	for keepsOrder, want := range map[bool]verdict{true: undecided, false: confirmOrigin} {
+		x := &exchange{streams: []*stream{{region: "b", peer: true, answeredAt: now, firstAnswerAt: now}, {region: "c", peer: true}}}
+		x.origin.Confirmed, x.origin.Unchecked = true, new(uint64(7))
+		x.origin.keepsOrder = func() bool { return keepsOrder }
+		if got := x.judgeOrigin(now, onlyB, &actions{}); got != want {
+			t.Errorf("with c away and version 2 = %v, the verdict is %d, not %d", keepsOrder, got, want)
+		}
+	}
+}

@@ -46,7 +46,7 @@ type Topic struct {
 }
 
 // Hooks are what a topic asks of its owner. They are called from the moment that it is
-// attached, since frames may be waiting for it. Only Fetch may block, and each may be nil.
+// attached, since frames may be waiting for it. Only Others and Fetch may block, and each may be nil.
 type Hooks struct {
 	// Admit is asked before copies are taken. An error makes their sender wait, and shows in its stats.
 	Admit func() error
@@ -54,6 +54,8 @@ type Hooks struct {
 	Schemas Schemas
 	// OnHeld is called, with no lock held, whenever Holders has changed.
 	OnHeld func()
+	// Others is asked after a start, if the topic has no peers.
+	Others OtherRegions
 	// Fetch returns what Held does in another region.
 	Fetch func(ctx context.Context, region string, origin storage.Origin, first, last uint64) ([]storage.Entry, error)
 }

@@ -229,8 +229,8 @@ func TestWhatWasAckedOrSetAfterACopyHoldsOnlyForWhatItMeant(t *testing.T) {
 	r.expect(eu, r.subscribe(eu), span(25, 55), 0)
 }
 
-// The copy knows of no peer, so nothing keeps it from giving out numbers again.
-func TestNumbersThatWereGivenOutTwiceAreMadeGoodAndTold(t *testing.T) {
+// The copy knows of no peer, and the only region that has what came after it is away while the topic writes past that.
+func TestATopicThatGotItsPeersAfterTheCopyIsRefilled(t *testing.T) {
 	t.Parallel()
 	d := up(t, "--regions", west+","+eu)
 	const namespace, topic = "public/alone", "public/alone/put-back"
@@ -239,7 +239,6 @@ func TestNumbersThatWereGivenOutTwiceAreMadeGoodAndTold(t *testing.T) {
 	check(t, namespaces.CreateNamespace(namespace))
 	check(t, namespaces.SetNamespaceReplicationClusters(namespace, []string{west}))
 	d.in(west).consumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: subscription, ReplicateSubscriptionState: true}).Close()
-	// What follows an ordinary restart goes unchecked too, and is not to be taken for reused.
 	d.in(west).publish(topic, before[:3]...)
 	d.fault("kill", west)
 	d.fault("start", west)
@@ -260,9 +259,8 @@ func TestNumbersThatWereGivenOutTwiceAreMadeGoodAndTold(t *testing.T) {
 	d.fault("start", west)
 	d.fault("heal")
 	d.in(eu).holds(topic, before, lost, after)
-	d.fault("kill", west)
-	d.fault("start", west)
-	d.in(west).awaitVerdict("lacks 20 entries of persistent://" + topic)
+	d.in(west).holds(topic, before, after, lost)
+	d.in(west).awaitVerdict(`"healthy":true`)
 }
 
 func TestARegionThatIsPutBackBeforeItIsFinalizedIsRefilled(t *testing.T) {

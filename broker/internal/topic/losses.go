@@ -83,7 +83,8 @@ func watchLosses(ctx context.Context, r *Registry) (*Losses, error) {
 func (w *Losses) serve() {
 	r, rounds := w.registry, tasks.NewGroup()
 	rounds.Every(lossInterval, w.round)
-	w.stops = append(w.stops, geo.Answer(r.links, lostEntriesSubject, w.answer), r.schemas.AnswerLosses(), rounds.Stop)
+	w.stops = append(w.stops, geo.Answer(r.links, lostEntriesSubject, w.answer), geo.Answer(r.links, originMarkSubject, r.answerOriginMark),
+		r.schemas.AnswerLosses(), rounds.Stop)
 }
 
 func (w *Losses) close() {

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/geo"
-	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -46,22 +45,13 @@ type heldEntry struct {
 
 func (w *Losses) answer(ctx context.Context, q lostEntries) (a heldEntries, err error) {
 	r := w.registry
-	name, err := names.ParseTopic(q.Topic)
-	if err != nil {
-		return a, err
+	if r.catalog.Retired(q.Region) {
+		return a, nil
 	}
-	if exists, err := r.storage.HasLog(ctx, name.LogName()); !exists || r.catalog.Retired(q.Region) {
-		return a, err
+	t, owner, err := r.loadForRegion(ctx, q.Topic)
+	if t == nil {
+		return heldEntries{Owner: owner}, err
 	}
-	owner, local, err := r.Locate(ctx, name)
-	if err != nil || !local {
-		return heldEntries{Owner: owner.Name}, err
-	}
-	s, err := r.loadOwned(ctx, name, false)
-	if err != nil {
-		return a, err
-	}
-	t := s.topic.Load()
 	if t.log.Generation() != q.Generation {
 		return a, nil
 	}

@@ -98,6 +98,7 @@ func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Log
 	t.receipts.ofNode = &r.enforcer.waitingReceipts
 	t.replica = r.replicator.Attach(name.String(), log, replicator.Hooks{
 		Admit: t.refusesCopies, Schemas: r.schemas.Gate(name), OnHeld: t.sendReceipts, Fetch: (&fetcher{registry: r, topic: t}).ask,
+		Others: originMarks{r, name},
 	})
 	t.measure(time.Now())
 	r.enforcer.rota.Join(&t.seat, t)
