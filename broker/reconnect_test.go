@@ -1,14 +1,18 @@
 package broker_test
 
 import (
+	"bytes"
 	"context"
 	"net/http"
 	"testing"
 	"time"
 
 	"github.com/apache/pulsar-client-go/pulsar"
+	"github.com/apache/pulsar-client-go/pulsar/log"
 
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
@@ -90,7 +94,27 @@ func TestGoReaderSkipsNothingAcrossAnUnload(t *testing.T) {
 	same(t, got, payloads)
 }
 
-// The broker cannot tell a new consumer of a topic that it has just taken up from one that reconnects.
+// Such a consumer never hears of the broker again once it has been closed.
+func TestGoConsumerThatNeverReconnectsIsServedByATopicThatWasJustLoaded(t *testing.T) {
+	r := startRegion(t)
+	r.partitioned("t", 1)
+	for _, topic := range []string{"plain", "t-partition-0"} {
+		r.publish(topic, "a")
+		r.http(http.MethodPut, topics+topic+"/subscription/s")
+		// The second is a program that has been started again, with the same name and ids.
+		for range 2 {
+			r.unload(topic)
+			// As in a region of several nodes, the owner does not see all of its requests.
+			client := must(regiontest.Stock(pulsar.NewClient, pulsar.ClientOptions{URL: r.options.Node.Self().Pulsar, MaxConnectionsPerBroker: 2, Logger: log.DefaultNopLogger()}))
+			consumer := must(client.Subscribe(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "s", Name: "worker", MaxReconnectToBroker: new(uint)}))
+			r.publish(topic, "b")
+			check(t, consumer.Ack(r.expect(consumer, "b")[0]))
+			consumer.Close()
+			client.Close()
+		}
+	}
+}
+
 func TestNewGoClientsOfATopicThatWasJustLoadedMissNothing(t *testing.T) {
 	r := startRegion(t)
 	r.publish("t", "old")
@@ -147,8 +171,7 @@ func TestGoSubscribeThatOvertakesItsOwnCloseIsTriedAgain(t *testing.T) {
 	c.expectRefusal(pb.Code_SERVICE_NOT_READY, "has not finished closing")
 	c.send(pb.Kind_PONG, nil)
 	c.send(pb.Kind_SUBSCRIBE, command)
-	for must(c.frames.Next()).Kind != pb.Kind_SUCCESS { // a slow return is closed once more first
-	}
+	c.expect(pb.Kind_SUCCESS, nil)
 }
 
 // It would not hear a close that came before the answer, and has no need of one.
@@ -163,14 +186,19 @@ func TestOlderGoConsumerIsAnsweredAtOnce(t *testing.T) {
 	c.delivery()
 }
 
-// This node has never seen the consumer, which may have lost its connection to a node that has died.
-func TestGoConsumerOfATopicThatWasJustLoadedGetsNothingUntilItSubscribesAgain(t *testing.T) {
-	r := startRegion(t)
+// As after a failover, a topic that has never had the consumer or its subscription gets the SUBSCRIBE with which a stock client reconnects.
+func TestGoConsumerFromAnotherRegionGetsNothingUntilItSubscribesAgain(t *testing.T) {
+	r, tap := startTappedRegion(t)
+	r.consumer(pulsar.ConsumerOptions{Topic: "former", Name: "worker"})
+	again := tap.hold(pb.Kind_SUBSCRIBE)
+	r.unload("former")
+	sent, command := again(), &pb.Subscribe{}
+	check(t, must(wire.NewReader(bytes.NewReader(sent.frame), len(sent.frame)).Next()).Decode(command))
+	sent.pass()
+
+	command.Topic = new("t")
 	r.publish("t", "a")
-	r.consumer(pulsar.ConsumerOptions{Topic: "t"}).Close()
-	r.unload("t")
-	c, command := r.rawAs("Pulsar-Go-v0.20.0"), subscription("t", pb.Subscribe_EXCLUSIVE)
-	command.Request = new(uint64(3)) // its first SUBSCRIBE, and the one that failed, went to that node
+	c := r.rawAs("Pulsar-Go-v0.20.0")
 	c.send(pb.Kind_SUBSCRIBE, command)
 	var told pb.Reconnect
 	c.expect(pb.Kind_CLOSE_CONSUMER, &told)
@@ -178,8 +206,8 @@ func TestGoConsumerOfATopicThatWasJustLoadedGetsNothingUntilItSubscribesAgain(t 
 	c.expect(pb.Kind_SUCCESS, nil)
 	c.flow(10)
 	c.sync()
-	if consumers := r.stats("t").Subscriptions["s"].Consumers; len(consumers) != 1 || consumers[0].AvailablePermits != 0 {
-		t.Fatalf("got %+v, want it attached and with no permits", consumers)
+	if consumers := r.stats("t").Subscriptions["s"].Consumers; len(consumers) != 1 || consumers[0].AvailablePermits != 0 || consumers[0].ConsumerName != "worker" {
+		t.Fatalf("got %+v, want it attached under its own name and with no permits", consumers)
 	}
 	c.subscribe(command)
 	c.flow(10)

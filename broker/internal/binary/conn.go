@@ -60,7 +60,6 @@ type conn struct {
 	clientVersion string
 	library       library
 	resubscribes  bool // its consumers may need a resubscription
-	requestIDs    requestIDs
 	protocol      int32
 	refreshes     bool // it answers AUTH_CHALLENGE
 
@@ -141,7 +140,6 @@ func (c *conn) detachAll() {
 	c.producers, c.consumers, c.watchers = nil, nil, nil
 	for _, k := range consumers {
 		k.resubscription.stop()
-		c.server.lost.add(k)
 	}
 	if c.expiry != nil {
 		c.expiry.Stop()
@@ -248,9 +246,6 @@ func decoded[T any, P interface {
 	command := P(new(T))
 	if err := frame.Decode(command); err != nil {
 		return err
-	}
-	if request, ok := any(command).(interface{ GetRequest() uint64 }); ok {
-		c.requestIDs.note(request.GetRequest())
 	}
 	handler(command)
 	return nil

@@ -20,7 +20,7 @@ func (c *conn) flow(frame wire.Frame) error {
 	k := c.consumers[command.Consumer]
 	ready := k != nil && k.attached != nil
 	if ready && k.resubscription != nil {
-		k.withholdPermits()
+		k.resubscription.noteFlow()
 		ready = false
 	}
 	c.mu.Unlock()

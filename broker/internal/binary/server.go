@@ -59,7 +59,6 @@ type Server struct {
 	tasks     *tasks.Group
 	requests  *semaphore.Weighted
 	attached  atomic.Int64
-	lost      lostConsumers
 
 	arriving, publishing *fairBudget
 	commands             account // in arriving, for the large frames that are no messages

@@ -23,7 +23,6 @@ const maxRollback = 100 * 365 * 24 * 60 * 60
 type consumer struct {
 	conn      *conn
 	id        uint64
-	identity  uint64
 	durable   bool
 	needs     permission
 	partition int32
@@ -34,15 +33,13 @@ type consumer struct {
 	seeks     atomic.Int32    // that are under way, or have closed it
 	// keepsUnreadable says that it has the property wire.KeepUnreadable.
 	keepsUnreadable bool
-	// firstConnection says that its client has asked nothing on another connection, so it has not come from another owner.
-	firstConnection bool
 
 	resubscription *resubscription // while it is sent nothing; under conn.mu
 }
 
 func (c *conn) newConsumer(command *pb.Subscribe) *consumer {
 	return &consumer{
-		conn: c, id: command.GetConsumer(), identity: identityOf(command), durable: command.GetDurable(), hasEpoch: command.Epoch != nil,
+		conn: c, id: command.GetConsumer(), durable: command.GetDurable(), hasEpoch: command.Epoch != nil,
 		needs:           maySubscribe(command.GetTopic(), command.GetSubscription()),
 		keepsUnreadable: propertyMap(command.GetProperties())[wire.KeepUnreadable] == "true",
 	}
@@ -96,7 +93,10 @@ func (c *conn) movesOf(ctx context.Context, t *topic.Topic, command *pb.Subscrib
 }
 
 func (c *conn) subscribe(command *pb.Subscribe) {
-	request := command.GetRequest()
+	request, reason := command.GetRequest(), firstSubscribe
+	if c.resubscribes && restoreName(command) {
+		reason = reconnected
+	}
 	if err := cmp.Or(checkSubscribe(command), c.checkNotClosing(command.GetConsumer())); err != nil {
 		c.fail(request, err)
 		return
@@ -105,7 +105,6 @@ func (c *conn) subscribe(command *pb.Subscribe) {
 		return
 	}
 	k := c.newConsumer(command)
-	k.firstConnection = c.requestIDs.allThrough(request)
 	former, err := c.addConsumer(k)
 	if err != nil {
 		c.fail(request, err)
@@ -119,7 +118,7 @@ func (c *conn) subscribe(command *pb.Subscribe) {
 	c.background(k.needs, func(err error) {
 		c.removeConsumer(k)
 		c.fail(request, err)
-	}, func(ctx context.Context) error { return k.open(ctx, command, c.resubscribes) })
+	}, func(ctx context.Context) error { return k.open(ctx, command, reason) })
 }
 
 // addConsumer claims k's id, and returns the attached consumer that had it, if any.
@@ -140,8 +139,8 @@ func (c *conn) addConsumer(k *consumer) (former *consumer, err error) {
 	return former, nil
 }
 
-// open attaches the consumer and answers. mayReconnect says that its client may have a further reconnect to come.
-func (k *consumer) open(ctx context.Context, command *pb.Subscribe, mayReconnect bool) error {
+// open attaches the consumer and answers.
+func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subscribeReason) error {
 	c := k.conn
 	t, err := c.openTopic(ctx, command.GetTopic(), command.GetMayCreate())
 	if err != nil {
@@ -155,7 +154,6 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, mayReconnect
 	if k.moves, err = c.movesOf(ctx, t, command); err != nil {
 		return err
 	}
-	expected := mayReconnect && !k.firstConnection && t.ExpectsReconnects(command.GetSubscription(), k.durable, command.GetReplicated(), reconnectWindow)
 	attached, err := t.Subscribe(ctx, topic.SubscribeOptions{
 		Subscription: command.GetSubscription(), Durable: command.GetDurable(), Replicated: command.GetReplicated(), Start: startOf(command), Compacted: command.GetCompacted(),
 		Properties: propertyMap(command.GetSubscriptionProperties()),
@@ -167,11 +165,6 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, mayReconnect
 	if err != nil {
 		return busyAs(pb.Code_CONSUMER_BUSY, err)
 	}
-	// Only now, since subscribing may have found its former connection dead.
-	var again *resubscription
-	if mayReconnect && t.Name().Persistent && (expected || c.server.lost.has(k)) {
-		again = k.newResubscription(command)
-	}
 
 	// Answering under the lock keeps a CLOSE_CONSUMER from overtaking the answer.
 	c.mu.Lock()
@@ -181,13 +174,14 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, mayReconnect
 	}
 	if err == nil {
 		k.attached = attached
-		if again != nil && !c.evicted.within(k.id, promptReturn) {
-			k.resubscription = again
-			if partition < 0 {
-				k.closeBeforeSuccess()
-			}
+		if reason == reconnected && t.Name().Persistent && !c.evicted.within(k.id, promptReturn) {
+			k.askToResubscribe(command)
 		}
-		c.succeed(command.GetRequest())
+		if reason == firstSubscribe && c.resubscribes {
+			c.succeedAndRename(command)
+		} else {
+			c.succeed(command.GetRequest())
+		}
 	}
 	c.mu.Unlock()
 	if err != nil {
@@ -272,17 +266,13 @@ func (k *consumer) Evicted() {
 	if !c.dropConsumer(k) {
 		return
 	}
-	sought := k.seeks.Load() > 0
-	if k.resubscription != nil || !sought {
-		c.server.lost.add(k)
-	}
 	// A reader needs a resubscription, unless a seek has told it where to start.
-	if c.resubscribes && k.resubscription == nil && (k.durable || sought) {
+	if c.resubscribes && k.resubscription == nil && (k.durable || k.seeks.Load() > 0) {
 		c.evicted.add(k.id, time.Now(), promptReturn)
 	} else {
 		c.evicted.remove(k.id)
 	}
-	if !k.resubscription.told() {
+	if k.resubscription == nil {
 		c.sendClose(k.id)
 	}
 }
@@ -290,7 +280,7 @@ func (k *consumer) Evicted() {
 func (k *consumer) Activated(active bool) {
 	k.conn.mu.Lock()
 	defer k.conn.mu.Unlock()
-	if k.resubscription.told() {
+	if k.resubscription != nil {
 		k.resubscription.active = &active
 	} else {
 		k.sendActive(active)

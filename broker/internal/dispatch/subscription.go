@@ -166,13 +166,6 @@ func (s *Subscription) Consumers() int {
 	return len(s.core.members)
 }
 
-// HasHadConsumers reports whether any has joined since the subscription was loaded.
-func (s *Subscription) HasHadConsumers() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.core.typed
-}
-
 // Notify says that the log has grown. It does not block.
 func (s *Subscription) Notify() {
 	s.mu.Lock()

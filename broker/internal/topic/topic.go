@@ -39,9 +39,6 @@ type Topic struct {
 	maxSubscriptions int
 	footprint        footprint
 
-	// takenOverAt is when the topic was loaded, or zero if it had no entry and no subscription then.
-	takenOverAt time.Time
-
 	in, out dispatch.Meter
 	// inseparableBatches counts those that deduplication had to store whole.
 	inseparableBatches atomic.Int64
@@ -90,9 +87,6 @@ func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Log
 	t.publishing = throttle.Chain{&t.publishRate, &t.tenant.bandwidth}
 	for _, cursor := range log.Cursors() {
 		t.subs[cursor.Name()] = t.newSubscription(cursor)
-	}
-	if _, end := log.Bounds(); end > 0 || len(t.subs) > 0 {
-		t.takenOverAt = time.Now()
 	}
 	t.subsChanged()
 	t.receipts.ofNode = &r.enforcer.waitingReceipts
