@@ -14,6 +14,8 @@ import (
 
 	"github.com/apache/pulsar-client-go/pulsar"
 	"github.com/spf13/cobra"
+
+	"github.com/geminga-mq/geminga/internal/bom"
 )
 
 const maxSecretFile = 64 << 10
@@ -106,7 +108,7 @@ func readSecretFile(flag, path string) (string, error) {
 
 func readSecret(what string, from io.Reader) (string, error) {
 	data, err := io.ReadAll(io.LimitReader(from, maxSecretFile))
-	secret := strings.TrimRight(strings.TrimPrefix(string(data), "\uFEFF"), "\r\n")
+	secret := strings.TrimRight(string(bom.Decode(data)), "\r\n")
 	switch {
 	case err != nil:
 		return "", fmt.Errorf("cannot read %s: %w", what, err)

@@ -1,7 +1,6 @@
 package auth
 
 import (
-	"bytes"
 	"crypto/sha256"
 	"errors"
 	"fmt"
@@ -82,6 +81,3 @@ func readFile(path string) ([]byte, error) {
 	}
 	return data, err
 }
-
-// withoutBOM drops the mark that some editors put before UTF-8.
-func withoutBOM(data []byte) []byte { return bytes.TrimPrefix(data, []byte("\uFEFF")) }

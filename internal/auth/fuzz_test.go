@@ -1,22 +1,25 @@
 package auth
 
 import (
+	"bytes"
 	"crypto/ed25519"
 	"encoding/base64"
 	"strings"
 	"testing"
 
+	"github.com/geminga-mq/geminga/internal/bom"
 	"github.com/geminga-mq/geminga/internal/fuzztest"
 )
 
 func FuzzPasswords(f *testing.F) {
-	f.Add([]byte("# users\r\nann:" + apr1("secret", "salt") + ":a comment\nbob:$2y$04$" + strings.Repeat("a", 53)))
+	f.Add([]byte("# users\r\nann:$apr1$abc12345$lyYKhyZfqZ57nvCvtKTm4.:a comment\nbob:$2y$04$" + strings.Repeat("a", 53)))
+	f.Add([]byte("bob:$apr1$x$OwkEXzHRPZTLI21kLcWfu1"))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		table, ok := fuzztest.Decode(t, data, parsePasswords)
 		for name, u := range table.users {
 			// A bcrypt hash names its own cost, which may be hours.
-			if _, quick := apr1Salt(u.hash); ok && (CheckRole(name) != nil || quick && matches(u.hash, "another")) {
-				t.Fatalf("user %q has the hash %q", name, u.hash)
+			if quick := !bytes.Contains(bom.Decode(data), []byte("$2")); ok && (CheckRole(name) != nil || quick && u.hash.MatchesPassword("another")) {
+				t.Fatalf("user %q has the hash %v", name, u.hash)
 			}
 		}
 	})

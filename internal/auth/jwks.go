@@ -1,18 +1,15 @@
 package auth
 
 import (
-	"crypto/ecdsa"
-	"crypto/ed25519"
-	"crypto/elliptic"
-	"crypto/rsa"
-	"encoding/base64"
 	"encoding/json"
 	"errors"
 	"fmt"
-	"math"
-	"math/big"
 	"slices"
 	"strings"
+
+	"github.com/go-jose/go-jose/v4"
+
+	"github.com/geminga-mq/geminga/internal/bom"
 )
 
 // webKey is one key of a JSON Web Key Set (RFC 7517).
@@ -36,7 +33,7 @@ func keysInForce(data []byte) ([]Key, error) {
 // parseJWKS passes over keys that cannot verify tokens here, since issuers publish keys for other uses too.
 func parseJWKS(data []byte) (keys []Key, err error) {
 	var set struct{ Keys []webKey }
-	if json.Unmarshal(withoutBOM(data), &set) != nil || set.Keys == nil {
+	if json.Unmarshal(bom.Decode(data), &set) != nil || set.Keys == nil {
 		return nil, errors.New(`this is no JSON Web Key Set, which looks like {"keys":[...]}`)
 	}
 	if len(set.Keys) > maxKeys {
@@ -78,31 +75,16 @@ func (w webKey) key() (Key, error) {
 	return key, nil
 }
 
-// public returns nil for what is no valid key.
+// public returns nil for what is no valid key. The library gets only the numbers: it would refuse
+// a key for their padding, or for a faulty thumbprint or certificate, which some issuers publish.
 func (w webKey) public() any {
-	switch x := unbase64(w.X); w.Kty {
-	case "RSA":
-		if e := new(big.Int).SetBytes(unbase64(w.E)); e.IsInt64() && e.Int64() > 1 && e.Int64() <= math.MaxInt32 {
-			return &rsa.PublicKey{N: new(big.Int).SetBytes(unbase64(w.N)), E: int(e.Int64())}
-		}
-	case "EC":
-		if curve, ok := map[string]elliptic.Curve{"P-256": elliptic.P256(), "P-384": elliptic.P384(), "P-521": elliptic.P521()}[w.Crv]; ok {
-			if key, err := ecdsa.ParseUncompressedPublicKey(curve, slices.Concat([]byte{4}, x, unbase64(w.Y))); err == nil {
-				return key
-			}
-		}
-	case "OKP":
-		if w.Crv == "Ed25519" && len(x) == ed25519.PublicKeySize {
-			return ed25519.PublicKey(x)
-		}
+	fields := map[string]string{"kty": w.Kty, "crv": w.Crv}
+	for name, number := range map[string]string{"n": w.N, "e": w.E, "x": w.X, "y": w.Y} {
+		fields[name] = strings.TrimRight(number, "=")
 	}
-	return nil
-}
-
-func unbase64(text string) []byte {
-	data, err := base64.RawURLEncoding.DecodeString(strings.TrimRight(text, "="))
-	if err != nil {
+	var key jose.JSONWebKey
+	if bare, err := json.Marshal(fields); err != nil || key.UnmarshalJSON(bare) != nil {
 		return nil
 	}
-	return data
+	return key.Key
 }

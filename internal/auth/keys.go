@@ -14,6 +14,8 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+
+	"github.com/geminga-mq/geminga/internal/bom"
 )
 
 const (
@@ -117,7 +119,7 @@ func secretKeys(data []byte) ([]Key, error) {
 	if err != nil {
 		return nil, err
 	}
-	decoded, err := base64.StdEncoding.DecodeString(string(bytes.TrimSpace(withoutBOM(data))))
+	decoded, err := base64.StdEncoding.DecodeString(string(bytes.TrimSpace(bom.Decode(data))))
 	if err != nil || len(decoded) < minSecret {
 		return []Key{key}, nil
 	}
@@ -174,7 +176,7 @@ func parsePublicKeys(data []byte) (keys []Key, err error) {
 
 // blocks returns the contents of PEM's blocks, or the data itself if it has none.
 func blocks(data []byte) (found [][]byte) {
-	for block, rest := pem.Decode(withoutBOM(data)); block != nil; block, rest = pem.Decode(rest) {
+	for block, rest := pem.Decode(bom.Decode(data)); block != nil; block, rest = pem.Decode(rest) {
 		found = append(found, block.Bytes)
 	}
 	if found == nil {

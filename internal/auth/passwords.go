@@ -4,14 +4,17 @@ import (
 	"context"
 	"crypto/hmac"
 	"crypto/sha256"
-	"crypto/subtle"
 	"errors"
 	"fmt"
+	"regexp"
 	"runtime"
 	"strings"
 	"sync/atomic"
 
+	"github.com/tg123/go-htpasswd"
 	"golang.org/x/crypto/bcrypt"
+
+	"github.com/geminga-mq/geminga/internal/bom"
 )
 
 const maxPassword = 1024
@@ -20,11 +23,11 @@ var errPassword = errors.New("the user or the password is wrong")
 
 type passwordTable struct {
 	users map[string]*user
-	decoy string // some user's hash, which makes an unknown name as slow to refuse as a known one
+	decoy htpasswd.EncodedPasswd // some user's hash, which makes an unknown name as slow to refuse as a known one
 }
 
 type user struct {
-	hash string
+	hash htpasswd.EncodedPasswd
 	// accepted is a keyed digest of the password once that was right. HTTP sends it with every request,
 	// and bcrypt is slow on purpose.
 	accepted atomic.Pointer[[]byte]
@@ -33,17 +36,17 @@ type user struct {
 // parsePasswords names a bad line by its number only: it may be a password that was never hashed.
 func parsePasswords(data []byte) (passwordTable, error) {
 	table := passwordTable{users: map[string]*user{}}
-	for i, line := range strings.Split(string(withoutBOM(data)), "\n") {
+	for i, line := range strings.Split(string(bom.Decode(data)), "\n") {
 		if line = strings.TrimSpace(line); line == "" || line[0] == '#' {
 			continue
 		}
 		name, rest, ok := strings.Cut(line, ":")
-		hash, _, _ := strings.Cut(rest, ":") // a comment may follow
-		_, notBcrypt := bcrypt.Cost([]byte(hash))
-		switch _, isAPR1 := apr1Salt(hash); {
+		text, _, _ := strings.Cut(rest, ":") // a comment may follow
+		hash := parseHash(text)
+		switch {
 		case !ok || CheckRole(name) != nil:
 			return table, fmt.Errorf("line %d is not of the form user:hash, in UTF-8", i+1)
-		case notBcrypt != nil && !isAPR1:
+		case hash == nil:
 			return table, fmt.Errorf("line %d has neither a bcrypt nor an apr1 hash: make it with htpasswd -B", i+1)
 		case table.users[name] != nil:
 			return table, fmt.Errorf("line %d repeats the user of an earlier line", i+1)
@@ -55,6 +58,19 @@ func parsePasswords(data []byte) (passwordTable, error) {
 		return table, errors.New("the file is empty: to have no users, leave a comment in it")
 	}
 	return table, nil
+}
+
+// Apache's variant of MD5-crypt is weak, but it is htpasswd's default and what Pulsar's files hold.
+var apr1Hash = regexp.MustCompile(`^\$apr1\$[^$]{0,8}\$.{22}$`)
+
+// parseHash returns nil for a hash of another kind, or one that is cut short.
+func parseHash(text string) (hash htpasswd.EncodedPasswd) {
+	if apr1Hash.MatchString(text) {
+		hash, _ = htpasswd.AcceptMd5(text)
+	} else if _, err := bcrypt.Cost([]byte(text)); err == nil {
+		hash, _ = htpasswd.AcceptBcrypt(text)
+	}
+	return hash
 }
 
 type passwords struct {
@@ -90,7 +106,7 @@ func (p *passwords) check(ctx context.Context, credentials string) (role string,
 		return "", fmt.Errorf("%w: too many passwords are waiting", ErrUnavailable)
 	}
 	// Clients that connect together have queued behind the first of them.
-	if !u.accepts(digest) && !matches(u.hash, password) || !known {
+	if u.hash == nil || (!u.accepts(digest) && !u.hash.MatchesPassword(password)) || !known {
 		return "", errPassword
 	}
 	u.accepted.Store(&digest)
@@ -100,11 +116,4 @@ func (p *passwords) check(ctx context.Context, credentials string) (role string,
 func (u *user) accepts(digest []byte) bool {
 	accepted := u.accepted.Load()
 	return accepted != nil && hmac.Equal(*accepted, digest)
-}
-
-func matches(hash, password string) bool {
-	if salt, ok := apr1Salt(hash); ok {
-		return subtle.ConstantTimeCompare([]byte(apr1(password, salt)), []byte(hash)) == 1
-	}
-	return bcrypt.CompareHashAndPassword([]byte(hash), []byte(password)) == nil
 }

@@ -50,6 +50,7 @@ func checkURL(text string) error {
 }
 
 // remoteKeys caches key sets by URL. Only settings and superusers give URLs; a token never does.
+// The libraries for this forget a set at a restart, so a region that is cut off from its issuer would shut everyone out.
 type remoteKeys struct {
 	tasks  *tasks.Group
 	logger *slog.Logger

@@ -109,6 +109,7 @@ func (t *token) issuer() string {
 // demands are made of a token's claims. An empty one is not made.
 type demands struct{ issuer, audience, roleClaim string }
 
+// verify checks the claims itself: the library's leeway for clocks would also lengthen a token's life, and see token.time.
 func (t *token) verify(keys []Key, d demands) (Claims, error) {
 	if !t.signedBy(keys) {
 		return Claims{}, errUnsigned

@@ -18,6 +18,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/bom"
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
@@ -167,7 +168,7 @@ func readFile(path string) (string, error) {
 	if len(text) > maxFileSize {
 		return "", fmt.Errorf("%s is too large to be a certificate or a key", path)
 	}
-	return string(bytes.TrimPrefix(text, []byte("\uFEFF"))), err
+	return string(bom.Decode(text)), err
 }
 
 func (s *Store) parse(c contents) (*material, error) {

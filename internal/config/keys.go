@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"reflect"
 	"strings"
+
+	"github.com/hbollon/go-edlib"
 )
 
 func keyOf(field reflect.StructField) string { return field.Tag.Get("yaml") }
@@ -68,24 +70,5 @@ var separators = strings.NewReplacer("_", "", "-", "")
 // distance counts the slips of the hand between two keys: a letter added, left out, changed, or
 // swapped with its neighbour. Letter case and word separators cost nothing.
 func distance(from, to string) int {
-	a, b := []rune(separators.Replace(strings.ToLower(from))), []rune(separators.Replace(strings.ToLower(to)))
-	older, previous, row := make([]int, len(b)+1), make([]int, len(b)+1), make([]int, len(b)+1)
-	for j := range row {
-		row[j] = j
-	}
-	for i := range a {
-		older, previous, row = previous, row, older
-		row[0] = i + 1
-		for j := range b {
-			change := previous[j]
-			if a[i] != b[j] {
-				change++
-			}
-			row[j+1] = min(change, previous[j+1]+1, row[j]+1)
-			if i > 0 && j > 0 && a[i] == b[j-1] && a[i-1] == b[j] {
-				row[j+1] = min(row[j+1], older[j-1]+1)
-			}
-		}
-	}
-	return row[len(b)]
+	return edlib.OSADamerauLevenshteinDistance(separators.Replace(strings.ToLower(from)), separators.Replace(strings.ToLower(to)))
 }

@@ -13,8 +13,8 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v3"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+
+	"github.com/geminga-mq/geminga/internal/bom"
 )
 
 // maxFileSize stops a data file or a device that was named by mistake from filling memory.
@@ -112,14 +112,7 @@ func readText(path string) ([]byte, error) {
 	if Size(len(raw)) > maxFileSize {
 		return nil, fmt.Errorf("it is larger than %s", maxFileSize)
 	}
-	unmarked := unicode.UTF8
-	if len(raw) >= 2 && raw[0] == 0 {
-		unmarked = unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM)
-	} else if len(raw) >= 2 && raw[1] == 0 {
-		unmarked = unicode.UTF16(unicode.LittleEndian, unicode.IgnoreBOM)
-	}
-	text, _, err := transform.Bytes(unicode.BOMOverride(unmarked.NewDecoder()), raw)
-	return bytes.ToValidUTF8(text, []byte("\uFFFD")), err
+	return bytes.ToValidUTF8(bom.Decode(raw), []byte("\uFFFD")), nil
 }
 
 var yamlProblem = regexp.MustCompile(`^yaml: (?:line (\d+): )?(.*)`)
@@ -129,6 +122,7 @@ var slips = []struct {
 	pattern *regexp.Regexp
 	cause   string
 }{
+	{regexp.MustCompile(`\x00`), "this line has a NUL byte: save the file as UTF-8"},
 	{regexp.MustCompile(`(?m)^ *\t[ \t]*[^\s#]`), "YAML is indented with spaces, and this line has a tab"},
 	{regexp.MustCompile(`(?m)^(?:[ -]*|[^#\n]*:)\x{a0}`), "this line has a no-break space where YAML needs a plain one"},
 	{regexp.MustCompile("(?m)^```"), "this line is a Markdown code fence, not YAML"},

@@ -140,8 +140,6 @@ func TestEncodingsAndLineEndings(t *testing.T) {
 		"UTF-8 with BOM":      unicode.UTF8BOM,
 		"UTF-16LE with BOM":   unicode.UTF16(unicode.LittleEndian, unicode.UseBOM),
 		"UTF-16BE with BOM":   unicode.UTF16(unicode.BigEndian, unicode.UseBOM),
-		"UTF-16LE":            unicode.UTF16(unicode.LittleEndian, unicode.IgnoreBOM),
-		"UTF-16BE":            unicode.UTF16(unicode.BigEndian, unicode.IgnoreBOM),
 		"Windows-1252 remark": charmap.Windows1252,
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -154,6 +152,15 @@ func TestEncodingsAndLineEndings(t *testing.T) {
 				t.Errorf("got %+v, %v", got, err)
 			}
 		})
+	}
+}
+
+func TestUTF16WithoutAByteOrderMarkIsRefusedWithTheCause(t *testing.T) {
+	for _, order := range []unicode.Endianness{unicode.LittleEndian, unicode.BigEndian} {
+		encoded, _ := unicode.UTF16(order, unicode.IgnoreBOM).NewEncoder().String("region: west\n")
+		if _, err := load(t, encoded, Sources{}); err == nil || !strings.Contains(err.Error(), "save the file as UTF-8") {
+			t.Errorf("got %v", err)
+		}
 	}
 }
 

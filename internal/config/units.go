@@ -54,6 +54,7 @@ func cutQuantity(text string) (number float64, unit, rest string, ok bool) {
 	return number, strings.ToLower(match[2]), text[len(match[0]):], err == nil
 }
 
+// parseSize is ours because the libraries guess what "128M" means, and know no pasted no-break space.
 func parseSize(text string) (Size, error) {
 	number, unit, rest, ok := cutQuantity(text)
 	multiple, known := sizeUnits[unit]

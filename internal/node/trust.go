@@ -13,6 +13,7 @@ import (
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/auth"
+	"github.com/geminga-mq/geminga/internal/bom"
 	"github.com/geminga-mq/geminga/internal/certs"
 	"github.com/geminga-mq/geminga/internal/config"
 )
@@ -88,7 +89,7 @@ func readSecret(setting, path string) (string, error) {
 	if err != nil {
 		return "", fmt.Errorf("cannot read the file that %s names: %w", setting, errors.Unwrap(err))
 	}
-	secret := strings.TrimRight(strings.TrimPrefix(string(data), "\uFEFF"), "\r\n")
+	secret := strings.TrimRight(string(bom.Decode(data)), "\r\n")
 	if secret == "" {
 		return "", fmt.Errorf("the file that %s names is empty", setting)
 	}

@@ -8,6 +8,8 @@ import (
 	"strings"
 
 	"modernc.org/sqlite"
+
+	"github.com/geminga-mq/geminga/internal/bom"
 )
 
 const example = `SELECT * FROM "tenant/namespace/topic"`
@@ -23,7 +25,7 @@ var (
 
 // soleSelect returns the text's one statement, and the names that are quoted in it. The driver would run a whole script.
 func soleSelect(text string) (statement string, quoted []string, err error) {
-	text = strings.TrimPrefix(text, "\uFEFF")
+	text = string(bom.Decode([]byte(text)))
 	if strings.ContainsRune(text, 0) {
 		return "", nil, errors.New("the query has a NUL byte; save it as UTF-8")
 	}
