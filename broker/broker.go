@@ -24,6 +24,7 @@ import (
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/memory"
+	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/probes"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/replicator"
@@ -68,6 +69,8 @@ type Options struct {
 
 	// policyInterval is how often time to live, quotas and inactivity are checked; 1 s if zero.
 	policyInterval time.Duration
+	// moveSecond is the unit of the brokers' patience with a move; 1 s if zero.
+	moveSecond time.Duration
 }
 
 // Server is a running broker.
@@ -114,7 +117,12 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 		Node: o.Node, Catalog: o.Catalog, Storage: o.Storage, Links: o.Links, Logger: logger, Ownership: s.topics.Ownership(),
 		PruneChanges: func(ctx context.Context) error { return admin.PruneChanges(ctx, o.Node.Store(), o.Catalog) },
 	})
-	s.failover = failover.Start(failover.Options{Node: o.Node, Catalog: o.Catalog, Links: o.Links, Topics: s.topics, Auth: o.Auth})
+	s.failover = failover.Start(failover.Options{
+		Node: o.Node, Catalog: o.Catalog, Links: o.Links, Topics: s.topics, Auth: o.Auth, Logger: logger, Second: o.moveSecond,
+		Record: func(ctx context.Context, name names.Namespace, report policy.MoveReport) error {
+			return admin.RecordMove(ctx, o.Node.Store(), name, report)
+		},
+	})
 
 	maxMessageSize, keepAlive := cmp.Or(o.MaxMessageSize, 5<<20), cmp.Or(o.KeepAlive, 30*time.Second)
 	s.pulsar = binary.Serve(listening(o.Pulsar, o.PulsarTLS, binary.Relayed(o.Node.Listen(binary.RelayService))), binary.Options{

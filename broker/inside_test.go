@@ -18,3 +18,6 @@ func (s *Server) Serves(local string) bool {
 
 // SetPolicyInterval has the policies that depend on time checked more or less often than each second.
 func (o *Options) SetPolicyInterval(interval time.Duration) { o.policyInterval = interval }
+
+// SetMoveSecond shortens the brokers' patience with a move.
+func (o *Options) SetMoveSecond(second time.Duration) { o.moveSecond = second }

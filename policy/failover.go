@@ -36,6 +36,8 @@ type Failover struct {
 	Forced bool `json:"forced,omitempty"`
 	// Into is the region that the last step gave the clients to, or left them in.
 	Into string `json:"into,omitempty"`
+	// Last tells of the latest move.
+	Last *MoveReport `json:"last,omitempty"`
 
 	// Counts has the number of the last move into each region. Its message ids carry that number, which
 	// makes them higher than any that the clients who came with the move have seen.
@@ -87,11 +89,15 @@ func failoverOf(r record.Record) Failover {
 }
 
 // BeginMove has a region take no more clients, while what they need is handed over.
-func (c *Catalog) BeginMove(ctx context.Context, name names.Namespace, m Move) error {
+func (c *Catalog) BeginMove(ctx context.Context, name names.Namespace, m Move, cause Cause) error {
 	return c.changeFailover(ctx, name, func(f *Failover) error {
-		if f.Under != nil {
-			return require(*f.Under == m, "namespace %s is being moved from %s to %s: finish or undo that first", name, f.Under.From, f.Under.To)
+		if err := f.requireOnly(name, m); err != nil || f.Under != nil {
+			return err
 		}
+		if f.Unfinished() == nil {
+			f.Last = c.report(m, CatchingUp, cause)
+		}
+		f.Last = f.Last.at(HandingOver)
 		f.Under, f.Forced, f.Into = &m, false, m.To
 		return f.count(name, m.To)
 	})
@@ -104,13 +110,17 @@ func (c *Catalog) FinishMove(ctx context.Context, name names.Namespace, m Move) 
 			return refuse(ErrInUse, "another admin has ended the move of namespace %s from %s to %s: run the command again", name, m.From, m.To)
 		}
 		f.arrive(m)
+		f.Last = f.Last.at(Done)
 		return nil
 	})
 }
 
 // CancelMove lets a region keep the clients that it was about to send on.
-func (c *Catalog) CancelMove(ctx context.Context, name names.Namespace) error {
+func (c *Catalog) CancelMove(ctx context.Context, name names.Namespace, cause Cause) error {
 	return c.changeFailover(ctx, name, func(f *Failover) error {
+		if m := f.Unfinished(); m != nil {
+			f.Last = c.report(*m, CalledOff, cause)
+		}
 		if f.Under != nil {
 			f.Under, f.Into = nil, f.Under.From
 		}
@@ -119,10 +129,11 @@ func (c *Catalog) CancelMove(ctx context.Context, name names.Namespace) error {
 }
 
 // ForceMove sends clients on with nothing handed over, in place of any move that is under way.
-func (c *Catalog) ForceMove(ctx context.Context, name names.Namespace, m Move) error {
+func (c *Catalog) ForceMove(ctx context.Context, name names.Namespace, m Move, cause Cause) error {
 	return c.changeFailover(ctx, name, func(f *Failover) error {
 		f.arrive(m)
-		f.Forced = true
+		f.Last = c.report(m, Done, cause)
+		f.Forced, f.Last.Forced = true, true
 		return f.count(name, m.To)
 	})
 }
@@ -151,7 +162,7 @@ func (c *Catalog) changeFailover(ctx context.Context, name names.Namespace, chan
 			return r, err
 		}
 		held := failoverOf(r)
-		f := Failover{Moved: map[string]string{}, Under: held.Under, Forced: held.Forced, Into: held.Into, Counts: map[string]int{}}
+		f := Failover{Moved: map[string]string{}, Under: held.Under, Forced: held.Forced, Into: held.Into, Last: held.Last, Counts: map[string]int{}}
 		maps.Copy(f.Moved, held.Moved)
 		maps.Copy(f.Counts, held.Counts)
 		if err := change(&f); err != nil {

@@ -11,17 +11,17 @@ func TestTheRegionThatWinsTheClientsHasTheHighestCount(t *testing.T) {
 	toB, toC := policy.Move{From: "a", To: "b"}, policy.Move{From: "a", To: "c"}
 	for what, race := range map[string]func(first, second *policy.Catalog) (winner string){
 		"two forced moves": func(first, second *policy.Catalog) string {
-			must(t, first.ForceMove(t.Context(), shop, toB))
+			must(t, first.ForceMove(t.Context(), shop, toB, policy.Cause{}))
 			stampLater(t, first, second)
-			must(t, second.ForceMove(t.Context(), shop, toC))
+			must(t, second.ForceMove(t.Context(), shop, toC, policy.Cause{}))
 			return "c"
 		},
 		"a move that is ended and called off": func(first, second *policy.Catalog) string {
-			must(t, first.BeginMove(t.Context(), shop, toB))
+			must(t, first.BeginMove(t.Context(), shop, toB, policy.Cause{}))
 			heal(t, first, second)
 			must(t, first.FinishMove(t.Context(), shop, toB))
 			stampLater(t, first, second)
-			must(t, second.CancelMove(t.Context(), shop))
+			must(t, second.CancelMove(t.Context(), shop, policy.Cause{}))
 			return "a"
 		},
 	} {
@@ -32,7 +32,7 @@ func TestTheRegionThatWinsTheClientsHasTheHighestCount(t *testing.T) {
 		if f.Home("a") != winner || f.Counts[winner] <= f.Counts["b"] {
 			t.Errorf("%s: the clients are in %s, and the counts are %v", what, f.Home("a"), f.Counts)
 		}
-		must(t, first.ForceMove(t.Context(), shop, policy.Move{From: winner, To: "b"}))
+		must(t, first.ForceMove(t.Context(), shop, policy.Move{From: winner, To: "b"}, policy.Cause{}))
 		if next := first.Failover(shop).Counts; next[winner] != f.Counts[winner] || next["b"] <= next[winner] {
 			t.Errorf("%s: the next move takes the counts from %v to %v", what, f.Counts, next)
 		}

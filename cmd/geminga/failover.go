@@ -16,11 +16,7 @@ import (
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
-const (
-	failoverInterval = 250 * time.Millisecond
-	// handOverFor is how long clients are kept waiting before the operator is asked to decide.
-	handOverFor = 2 * time.Minute
-)
+const failoverInterval = 250 * time.Millisecond
 
 type failoverRequest struct {
 	From       string `json:"from"`
@@ -29,11 +25,13 @@ type failoverRequest struct {
 	Force      bool   `json:"force"`
 	DryRun     bool   `json:"dryRun"`
 	SkipChecks bool   `json:"skipChecks"`
+	Follow     bool   `json:"follow,omitempty"`
 }
 
 type failoverProgress struct {
-	Stage, Detail string
-	Checks        []struct{ Name, Result, Detail string }
+	From, To, Stage, Detail string
+	Unfinished              bool
+	Checks                  []struct{ Name, Result, Detail string }
 }
 
 func failoverCommand() *cobra.Command {
@@ -46,7 +44,7 @@ func failoverCommand() *cobra.Command {
 		Use:   "failover TENANT/NAMESPACE --from REGION --to REGION",
 		Short: "Move a namespace's clients to another region",
 		Long: `Check that a region can take a namespace's clients, move them there while they run, and return once
-they can be served. A node of any region may be asked. If the command is interrupted, run it again.`,
+they can be served. A node of any region may be asked. The brokers end the move even if the command is interrupted.`,
 		Example: `  geminga failover shop/orders --from us-west --to eu-central --dry-run
   geminga failover shop/orders --from us-west --to eu-central
   geminga failover shop/orders --from us-west --to eu-central --undo
@@ -79,11 +77,11 @@ they can be served. A node of any region may be asked. If the command is interru
 
 // failOver asks for one step after another, and prints what is new in each.
 func (s *server) failOver(ctx context.Context, namespace names.Namespace, request failoverRequest, asJSON bool, out io.Writer) error {
-	again := "a move that has closed its clients goes on by itself; run the command again to finish it, or with --undo to call it off"
+	again := "a move that has begun goes on by itself; run the command again to follow it, or with --undo to call it off"
 	if request.Undo {
-		again = "run the command again to finish the undo, or with --from, --to and no --undo to call it off"
+		again = "an undo that has begun goes on by itself; run the command again to follow it, or with --from, --to and no --undo to call it off"
 	}
-	for shown, served := (failoverProgress{}), time.Now(); ; {
+	for shown := (failoverProgress{}); ; {
 		var step failoverProgress
 		var raw json.RawMessage
 		err := s.adminWith(ctx, http.MethodPost, "geminga/v1/failover/"+namespace.String(), request, &raw)
@@ -108,11 +106,10 @@ func (s *server) failOver(ctx context.Context, namespace names.Namespace, reques
 			return errors.New(step.Detail)
 		case "ready", "done":
 			return nil
-		case "catching up":
-			served = time.Now()
 		}
-		if time.Since(served) > handOverFor {
-			return fmt.Errorf("%s; %s, or with --force if the region is lost", step.Detail, again)
+		// Asking as before would begin the move anew, if it had been called off meanwhile.
+		if step.Unfinished {
+			request = failoverRequest{From: step.From, To: step.To, Follow: true}
 		}
 		if !tasks.Sleep(ctx, failoverInterval) {
 			return fmt.Errorf("interrupted; %s", again)

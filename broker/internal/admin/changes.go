@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"fmt"
@@ -15,7 +16,7 @@ import (
 // The catalog keeps only its latest values, so the calls that change it are recorded in the metadata of the
 // region that took them. Topics' policies have __change_events instead.
 //
-//	changes/<tenant, or ~ for none>/<Unix nanoseconds>-<random>
+//	changes/<tenant, or ~ for none>/<Unix nanoseconds>-<random, or for a move its stage>
 const (
 	changesPrefix = "changes/"
 	// Each tenant has its own allowance, so that none can push out another's history.
@@ -38,7 +39,7 @@ type change struct {
 	Value  string `json:"value,omitempty"`
 }
 
-// isRecorded leaves out work on topics, but for their grants, and the many steps of a failover.
+// isRecorded leaves out work on topics, but for their grants, and the calls of a failover, which has [RecordMove].
 func isRecorded(r *request, route route) bool {
 	onTopic := r.values["topic"] != "" && !strings.Contains(route.pattern, "/permissions")
 	return slices.Contains([]string{put, post, del}, r.Method) && !r.forwarded() && !onTopic && !strings.Contains(route.pattern, "/failover/")
@@ -82,23 +83,26 @@ func (a *api) recordChange(r *request, route route) {
 	if !isRecorded(r, route) {
 		return
 	}
-	c, ctx, store := a.changeOf(r, route), context.WithoutCancel(r.ctx), a.Node.Store()
-	prefix := changesPrefix + "~/"
-	if c.Tenant != "" {
-		prefix = changesPrefix + c.Tenant + "/"
-	}
-	key := fmt.Sprintf("%s%019d-%s", prefix, c.Time.UnixNano(), rand.Text()[:6])
-	write := cluster.Change{Puts: []cluster.Record{{Key: key, Value: changeFormat.Marshal(c)}}}
-	earlier, err := store.List(ctx, prefix)
-	if err == nil {
-		for _, record := range earlier[:min(max(len(earlier)+1-maxChanges, 0), prunedAtOnce)] {
-			write.Deletes = append(write.Deletes, record.Key)
-		}
-		_, err = store.Commit(ctx, write)
-	}
-	if err != nil {
+	c := a.changeOf(r, route)
+	if err := storeChange(context.WithoutCancel(r.ctx), a.Node.Store(), rand.Text()[:6], c); err != nil {
 		a.Logger.Warn("an admin call took effect, but could not be recorded", "role", c.ChangedBy, "method", c.Method, "path", r.URL.EscapedPath(), "error", err)
 	}
+}
+
+// storeChange drops the tenant's oldest to make room. It stores a change with the same time and suffix once.
+func storeChange(ctx context.Context, store *cluster.Store, suffix string, c change) error {
+	prefix := changesPrefix + cmp.Or(c.Tenant, "~") + "/"
+	key := fmt.Sprintf("%s%019d-%s", prefix, c.Time.UnixNano(), suffix)
+	earlier, err := store.List(ctx, prefix)
+	if err != nil || slices.ContainsFunc(earlier, func(record cluster.Record) bool { return record.Key == key }) {
+		return err
+	}
+	write := cluster.Change{Puts: []cluster.Record{{Key: key, Value: changeFormat.Marshal(c)}}}
+	for _, record := range earlier[:min(max(len(earlier)+1-maxChanges, 0), prunedAtOnce)] {
+		write.Deletes = append(write.Deletes, record.Key)
+	}
+	_, err = store.Commit(ctx, write)
+	return err
 }
 
 // listChanges gives a tenant's admin those of its tenants, oldest first.

@@ -22,8 +22,10 @@ func (a *api) stepFailover(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	var q failover.Request
-	err = r.decodeObject(object{"from": &q.From, "to": &q.To, "undo": &q.Undo, "force": &q.Force, "dryRun": &q.DryRun, "skipChecks": &q.SkipChecks})
+	q := failover.Request{By: r.role()}
+	err = r.decodeObject(object{
+		"from": &q.From, "to": &q.To, "undo": &q.Undo, "force": &q.Force, "dryRun": &q.DryRun, "skipChecks": &q.SkipChecks, "follow": &q.Follow,
+	})
 	if err != nil {
 		return nil, err
 	}

@@ -62,6 +62,7 @@ type answer struct {
 }
 
 func versionOf(f policy.Failover) string {
+	f.Last = nil                                // a node of version 1 does not read it
 	text, _ := json.Marshal([]any{f, f.Counts}) // maps are written in order
 	return string(text)
 }

@@ -1,13 +1,14 @@
 // Package failover moves a namespace's clients from one region to another.
 //
 // All that a move remembers is in the catalog, so any node of any region can take it a step further,
-// and a step that was interrupted can be taken again.
+// and a step that was interrupted can be taken again. The brokers of its two regions do so until it has ended.
 package failover
 
 import (
 	"cmp"
 	"context"
 	"fmt"
+	"log/slog"
 	"maps"
 	"slices"
 	"time"
@@ -17,6 +18,7 @@ import (
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -30,25 +32,35 @@ type Options struct {
 	Links   *geo.Links
 	Topics  *topic.Registry
 	Auth    *auth.Authenticator
+	Logger  *slog.Logger
+	// Record adds a stage of a move to the audit. It may be given the same one again.
+	Record func(context.Context, names.Namespace, policy.MoveReport) error
+	// Second is the unit of the brokers' patience with a move; a second if zero.
+	Second time.Duration
 }
 
 // Service leads the moves that this node is asked for, and does its part in the others.
 type Service struct {
 	Options
-	stops      []func()
-	unattended unattended
+	stops    []func()
+	follower follower
 }
 
 // Start has the node answer other nodes' questions until Close.
 func Start(o Options) *Service {
+	o.Second = cmp.Or(o.Second, time.Second)
 	s := &Service{Options: o}
-	s.stops = []func(){geo.Answer(o.Links, regionSubject, s.answerForRegion), geo.Answer(o.Links, brokerSubject, s.answerForBroker)}
+	s.follower = follower{service: s, running: tasks.NewGroup(), known: map[names.Namespace]*followed{}}
+	s.stops = []func(){
+		geo.Answer(o.Links, regionSubject, s.answerForRegion), geo.Answer(o.Links, brokerSubject, s.answerForBroker),
+		o.Catalog.Watch(s.follower.lookAtAll), s.follower.running.Stop,
+	}
+	s.follower.lookAtAll()
 	return s
 }
 
-// Close stops answering.
+// Close stops answering, and leaves the unfinished moves to other nodes.
 func (s *Service) Close() {
-	s.unattended.close()
 	for _, stop := range s.stops {
 		stop()
 	}
@@ -64,6 +76,10 @@ type Request struct {
 	Force      bool `json:"force"`
 	DryRun     bool `json:"dryRun"`
 	SkipChecks bool `json:"skipChecks"`
+	// Follow asks after the move of an earlier step, with the From and To of its Progress, and never begins it anew.
+	Follow bool `json:"follow,omitempty"`
+	// By is the caller's role.
+	By string `json:"-"`
 }
 
 // Stage says how far a move has come.
@@ -86,10 +102,11 @@ type Progress struct {
 	Stage  Stage   `json:"stage"`
 	Detail string  `json:"detail"`
 	Checks []Check `json:"checks,omitempty"`
+	// Unfinished says that the move goes on by itself, and that the next request should only follow it.
+	Unfinished bool `json:"unfinished,omitempty"`
 }
 
-// Step takes a move as far as it goes in a few seconds. A caller that gives up does not interrupt it,
-// and once the clients are waiting this node takes the further steps even if nobody asks.
+// Step takes a move as far as it goes in a few seconds. A caller that gives up does not interrupt it.
 func (s *Service) Step(ctx context.Context, namespace names.Namespace, request Request) (Progress, error) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stepTimeout)
 	defer cancel()
@@ -98,16 +115,16 @@ func (s *Service) Step(ctx context.Context, namespace names.Namespace, request R
 		return Progress{}, &topic.Error{Code: topic.NotFound, Reason: fmt.Sprintf("namespace %s does not exist", namespace)}
 	}
 	state := s.Catalog.Failover(namespace)
+	if request.Follow {
+		m := &mover{Service: s, namespace: n, Move: policy.Move{From: request.From, To: request.To}, progress: Progress{From: request.From, To: request.To}}
+		err := m.follow(ctx)
+		return m.progress, err
+	}
 	p, err := planFor(n, state, request)
 	if err != nil {
 		return Progress{}, &topic.Error{Code: topic.Invalid, Reason: err.Error()}
 	}
 	m := &mover{Service: s, namespace: n, Move: p.move, request: request, progress: Progress{From: p.move.From, To: p.move.To}}
-	// A step that only confirms leaves alone whatever other move is under way.
-	if !request.DryRun && p.action != confirm {
-		s.unattended.stop(namespace)
-		defer s.unattended.start(namespace, m.handOverUnattended)
-	}
 	switch {
 	case p.action == confirm:
 		err = m.confirm(ctx)
@@ -115,12 +132,13 @@ func (s *Service) Step(ctx context.Context, namespace names.Namespace, request R
 		err = m.callOff(ctx)
 	case request.Force:
 		err = m.force(ctx)
-	case state.Under != nil && !request.DryRun:
-		err = m.handOver(ctx)
 	default:
-		err = m.begin(ctx)
+		err = m.advance(ctx, state)
 	}
-	return m.outcome(ctx, err)
+	progress, err := m.outcome(ctx, err)
+	// A step that another node has overtaken reports no end, and its caller must not begin the move anew either.
+	progress.Unfinished = m.heldUp != nil || !request.DryRun && m.unfinished()
+	return progress, err
 }
 
 // outcome has the caller ask again if the step has only run out of time, as with very many
@@ -165,7 +183,7 @@ func planFor(n policy.Namespace, state policy.Failover, r Request) (plan, error)
 		}
 	}
 
-	home, under := state.Home(r.From), state.Under
+	home, under := state.Home(r.From), state.Unfinished()
 	p := plan{move: policy.Move{From: home, To: r.To}}
 	switch {
 	case r.Undo && under != nil && under.From == r.From && !under.Back:
@@ -190,7 +208,7 @@ func planFor(n policy.Namespace, state policy.Failover, r Request) (plan, error)
 // undone returns the regions of the move that an undo means. It may name them either way round, or not at all.
 func undone(state policy.Failover, from, to string) (string, string) {
 	moves := maps.Clone(state.Moved)
-	if under := state.Under; under != nil && !under.Back {
+	if under := state.Unfinished(); under != nil && !under.Back {
 		moves = map[string]string{under.From: under.To}
 	}
 	switch {

@@ -27,6 +27,8 @@ const (
 	pollPause = 20 * time.Millisecond
 )
 
+var errOvertaken = errors.New("another node has taken the move further")
+
 // mover takes one step of a move.
 type mover struct {
 	*Service
@@ -34,6 +36,66 @@ type mover struct {
 	namespace policy.Namespace
 	request   Request
 	progress  Progress
+	// resumed says that the move was asked for earlier, and so may have been called off since.
+	resumed bool
+	// heldUp is why the hand-over did not end in this step.
+	heldUp error
+}
+
+// resuming returns the mover of a namespace's unfinished move.
+func (s *Service) resuming(n policy.Namespace, state policy.Failover) *mover {
+	return &mover{Service: s, Move: *state.Unfinished(), namespace: n, resumed: true, request: Request{SkipChecks: state.Last != nil && state.Last.SkipChecks}}
+}
+
+func (m *mover) cause() policy.Cause {
+	return policy.Cause{By: m.request.By, SkipChecks: m.request.SkipChecks}
+}
+
+// advance takes the next step of a planned move.
+func (m *mover) advance(ctx context.Context, state policy.Failover) error {
+	if state.Under != nil && !m.request.DryRun {
+		return m.handOver(ctx)
+	}
+	return m.begin(ctx)
+}
+
+// follow reports on a move that goes on by itself. It takes a step only for the sake of its figures, and of regions of version 1.
+func (m *mover) follow(ctx context.Context) error {
+	state := m.Catalog.Failover(m.namespace.Name)
+	if move := state.Unfinished(); move != nil && move.From == m.From && move.To == m.To {
+		next := m.resuming(m.namespace, state)
+		next.progress = m.progress
+		progress, err := next.outcome(ctx, next.advance(ctx, state))
+		if m.progress = progress; progress.Stage == Refused || next.unfinished() {
+			m.progress.Unfinished = next.unfinished()
+			return err
+		}
+		state = m.Catalog.Failover(m.namespace.Name)
+	}
+	switch last := state.Last; {
+	case last == nil && m.arrived(), last != nil && last.To == m.To && last.Stage == policy.Done:
+		if err := m.confirm(ctx); err != nil || last == nil || !last.Forced {
+			return err
+		}
+		m.progress.Detail += fmt.Sprintf(" Nothing more was handed over (%s).", last.Why())
+	case last == nil:
+		m.reach(Refused, "The move has been called off.")
+	case last.To == m.To && last.Stage == policy.CalledOff:
+		m.reach(Refused, "The move has been called off (%s). The clients stay in %s.", last.Why(), m.From)
+	default:
+		m.reach(Refused, "Another move has taken its place: %v.", last)
+	}
+	return nil
+}
+
+// refuse ends the step, and the move if it had been accepted.
+func (m *mover) refuse(ctx context.Context, format string, args ...any) error {
+	m.reach(Refused, format, args...)
+	if m.request.DryRun || !m.unfinished() {
+		return nil
+	}
+	check := m.progress.Checks[slices.IndexFunc(m.progress.Checks, func(c Check) bool { return c.Result == Failed })]
+	return m.Catalog.CancelMove(ctx, m.namespace.Name, policy.Cause{Automatic: true, Reason: fmt.Sprintf("check %s failed: %s", check.Name, check.Detail)})
 }
 
 func (m *mover) reach(stage Stage, format string, args ...any) {
@@ -43,23 +105,28 @@ func (m *mover) reach(stage Stage, format string, args ...any) {
 // ask returns a region's answer, once all its brokers know as much of the move as this node does.
 func (m *mover) ask(ctx context.Context, region string, q question) (answer, error) {
 	q.Namespace, q.Peer = m.namespace.Name.String(), m.To
-	q.Expect = versionOf(m.Catalog.Failover(m.namespace.Name))
 	for started := time.Now(); ; {
+		// Another node may take the move further meanwhile. What was to be handed over is then out of date.
+		known := versionOf(m.Catalog.Failover(m.namespace.Name))
+		if q.Expect != "" && q.Expect != known && q.Inherit != nil {
+			return answer{}, errOvertaken
+		}
+		q.Expect = known
 		a, err := geo.Ask[answer](ctx, m.Links, geo.Address{Region: region}, regionSubject, q)
 		if err == nil {
 			return a, nil
 		}
 		if errors.Is(err, geo.ErrNoAnswer) || time.Since(started) > askFor || !tasks.Sleep(ctx, pollPause) {
-			return a, fmt.Errorf("region %s: %w", region, err)
+			return a, regionError{region, err}
 		}
 	}
 }
 
-// poll asks the source until its answer is good enough or the time is up, and returns the last.
+// poll asks the source until its answer is good enough, the move has ended or the time is up, and returns the last.
 func (m *mover) poll(ctx context.Context, q question, limit time.Duration, enough func(answer) bool) (answer, error) {
 	for started := time.Now(); ; {
 		a, err := m.ask(ctx, m.From, q)
-		if err != nil || enough(a) || time.Since(started) > limit || !tasks.Sleep(ctx, pollPause) {
+		if err != nil || enough(a) || !m.underWay() || time.Since(started) > limit || !tasks.Sleep(ctx, pollPause) {
 			return a, err
 		}
 	}
@@ -68,16 +135,19 @@ func (m *mover) poll(ctx context.Context, q question, limit time.Duration, enoug
 // begin checks the target, readies it, and if it is nearly level goes on to hand over.
 func (m *mover) begin(ctx context.Context) error {
 	view, err := m.look(ctx)
+	// Another node has taken the move further meanwhile, so what the regions said no longer counts.
+	if m.resumed && (m.underWay() || !m.unfinished()) {
+		m.reach(HandingOver, "clients are waiting")
+		return nil
+	}
 	if err != nil {
 		m.progress.Checks = []Check{{Name: "link", Result: Failed, Detail: err.Error()}}
-		m.reach(Refused, "Nothing was moved. If %s is lost, use --force.", m.From)
-		return nil
+		return m.refuse(ctx, "Nothing was moved. If %s is lost, use --force.", m.From)
 	}
 	m.progress.Checks = view.checks()
 	switch {
 	case failed(m.progress.Checks) && !m.request.SkipChecks:
-		m.reach(Refused, "Nothing was moved. Mend what failed, or use --skip-checks to move all the same.")
-		return nil
+		return m.refuse(ctx, "Nothing was moved. Mend what failed, or use --skip-checks to move all the same.")
 	case m.request.DryRun:
 		m.reach(Ready, "%s can take the clients of %s. Nothing was changed.", m.To, m.From)
 		return nil
@@ -90,11 +160,14 @@ func (m *mover) begin(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if backlog := source.backlog(); backlog > shortBacklog {
+	if backlog := source.backlog(); backlog > shortBacklog || m.resumed && !m.unfinished() {
 		m.reach(CatchingUp, "%s has yet to get %d entries; clients are still served in %s", m.To, backlog, m.From)
-		return nil
+		if m.resumed {
+			return nil
+		}
+		return m.Catalog.AskMove(ctx, m.namespace.Name, m.Move, m.cause())
 	}
-	if err := m.Catalog.BeginMove(ctx, m.namespace.Name, m.Move); err != nil {
+	if err := m.Catalog.BeginMove(ctx, m.namespace.Name, m.Move, m.cause()); err != nil {
 		return err
 	}
 	return m.handOver(ctx)
@@ -132,14 +205,14 @@ func (m *mover) look(ctx context.Context) (v view, err error) {
 func (m *mover) handOver(ctx context.Context) error {
 	v, err := m.level(ctx)
 	if err != nil {
+		m.heldUp = err
 		m.reach(HandingOver, "clients are waiting: %v", err)
 		return nil
 	}
 	// Until it learnt of the subscriptions, the target was free to let go of their messages.
 	if check := v.history(); check.Result == Failed && !m.request.SkipChecks {
 		m.progress.Checks = []Check{check}
-		m.reach(Refused, "The clients stay in %s.", m.From)
-		return m.Catalog.CancelMove(ctx, m.namespace.Name)
+		return m.refuse(ctx, "The clients stay in %s.", m.From)
 	}
 	// Another node may have been taking the same step.
 	if err := m.Catalog.FinishMove(ctx, m.namespace.Name, m.Move); err != nil && !m.arrived() {
@@ -148,14 +221,9 @@ func (m *mover) handOver(ctx context.Context) error {
 	return m.confirm(ctx)
 }
 
-// handOverUnattended takes the step again for a caller that has gone, unless the move has ended or never began.
-func (m *mover) handOverUnattended(ctx context.Context) (ended bool) {
-	if m.underWay() {
-		ctx, cancel := context.WithTimeout(ctx, stepTimeout)
-		defer cancel()
-		_ = m.handOver(ctx) // whatever has failed, the move is still under way
-	}
-	return !m.underWay()
+func (m *mover) unfinished() bool {
+	move := m.Catalog.Failover(m.namespace.Name).Unfinished()
+	return move != nil && *move == m.Move
 }
 
 func (m *mover) underWay() bool {
@@ -186,7 +254,7 @@ func (m *mover) level(ctx context.Context) (v view, err error) {
 		return v, errors.New(v.source.lagging(m.To))
 	}
 	if !m.underWay() { // the target may be serving the producers by now
-		return v, errors.New("another call has ended the move")
+		return v, errOvertaken
 	}
 	v.target, err = m.ask(ctx, m.To, question{Create: v.source.copiedTopics(), Inherit: v.source.legacies()})
 	return v, err
@@ -203,7 +271,7 @@ func (m *mover) force(ctx context.Context) error {
 		m.reach(Ready, "%s can take the clients of %s without it. Nothing was changed.", m.To, m.From)
 		return nil
 	}
-	if err := m.Catalog.ForceMove(ctx, m.namespace.Name, m.Move); err != nil {
+	if err := m.Catalog.ForceMove(ctx, m.namespace.Name, m.Move, m.cause()); err != nil {
 		return err
 	}
 	return m.confirm(ctx)
@@ -214,7 +282,7 @@ func (m *mover) callOff(ctx context.Context) error {
 		m.reach(Ready, "No client has left %s yet. Nothing was changed.", m.To)
 		return nil
 	}
-	if err := m.Catalog.CancelMove(ctx, m.namespace.Name); err != nil {
+	if err := m.Catalog.CancelMove(ctx, m.namespace.Name, m.cause()); err != nil {
 		return err
 	}
 	return m.confirm(ctx)

@@ -1,0 +1,102 @@
+package failover
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/policy"
+)
+
+// These count in units of [Options.Second].
+const (
+	// Most moves have ended before either region sees a need to step in.
+	sourceStepsInAfter, targetStepsInAfter = 2, 5
+	// The source gives up first. If both regions are up, the target hears of that before it would force the move.
+	callOffAfter, forceAfter = 10, 20
+	// longestWait is how long clients wait for a hand-over that both regions work on.
+	longestWait = 120
+)
+
+// driver takes one move to its end, whatever becomes of its caller. Each broker of the two regions has one for every
+// unfinished move, and the first that is alive in each region acts. Either region is enough to end the move: the source
+// by calling it off, and the target by forcing it.
+type driver struct {
+	*Service
+	name names.Namespace
+	move policy.Move
+
+	waiting, failing time.Time // since when the clients have waited, and a region has not answered; zero if not
+}
+
+// regionError is a region's failure to answer.
+type regionError struct {
+	region string
+	cause  error
+}
+
+func (e regionError) Error() string { return fmt.Sprintf("region %s: %v", e.region, e.cause) }
+func (e regionError) Unwrap() error { return e.cause }
+
+func (d *driver) inSource() bool { return d.Node.Region() == d.move.From }
+
+// run returns when ctx ends, which is when the move has.
+func (d *driver) run(ctx context.Context) {
+	pause := targetStepsInAfter * d.Second
+	if d.inSource() {
+		pause = sourceStepsInAfter * d.Second
+	}
+	for ; tasks.Sleep(ctx, pause); pause = d.Second {
+		members := d.Node.Members()
+		if first := slices.IndexFunc(members, func(m cluster.Member) bool { return m.Broker }); first < 0 || members[first].Name != d.Node.Self().Name {
+			d.failing = time.Time{}
+		} else if err := d.step(ctx); err != nil && ctx.Err() == nil {
+			d.Logger.Warn("a move is held up", "namespace", d.name.String(), "from", d.move.From, "to", d.move.To, "error", err)
+		}
+	}
+}
+
+func (d *driver) step(ctx context.Context) error {
+	state := d.Catalog.Failover(d.name)
+	n, exists := d.Catalog.Namespace(d.name)
+	if unfinished := state.Unfinished(); !exists || unfinished == nil || *unfinished != d.move {
+		return nil
+	}
+	if state.Under != nil && d.waiting.IsZero() {
+		d.waiting = time.Now()
+	}
+	m := d.resuming(n, state)
+	limited, cancel := context.WithTimeout(ctx, stepTimeout)
+	err := m.advance(limited, state)
+	outOfTime := limited.Err() != nil
+	cancel()
+	if state.Under == nil || !m.underWay() {
+		return err
+	}
+
+	// A step that runs out of time, as with very many topics, says nothing against either region.
+	silent, failed := errors.AsType[regionError](m.heldUp)
+	if !failed || outOfTime || !d.inSource() && silent.region != d.move.From {
+		d.failing = time.Time{}
+	} else if d.failing.IsZero() {
+		d.failing = time.Now()
+	}
+	over := func(since time.Time, limit time.Duration) bool {
+		return !since.IsZero() && time.Since(since) > limit*d.Second
+	}
+	ctx, cancel = context.WithTimeout(ctx, stepTimeout)
+	defer cancel()
+	switch {
+	case d.inSource() && (over(d.failing, callOffAfter) || over(d.waiting, longestWait)):
+		return d.Catalog.CancelMove(ctx, d.name, policy.Cause{Automatic: true, Reason: fmt.Sprintf("the hand-over was held up: %v", errors.Join(m.heldUp, err))})
+	// Under autoFailover, only a majority may say that the source is lost.
+	case !d.inSource() && over(d.failing, forceAfter) && n.AutoFailover == nil:
+		return d.Catalog.ForceMove(ctx, d.name, d.move, policy.Cause{Automatic: true, Reason: fmt.Sprintf("%s was lost during a planned move", d.move.From)})
+	}
+	return err
+}
