@@ -7,17 +7,19 @@ import (
 
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/storage"
 )
 
 // There are two frames, each one datagram. Numbers are varints, and texts and
 // lists have their length before them.
 //
-//	offer:     header | region | node | generation | origin | its only | schemas | entries
-//	report:    header | refusal | redundant origin | u8 withheld
+//	offer:     header | region | node | generation | origin | its only | schemas | in version 2, dependencies | entries
+//	report:    header | refusal | redundant origin | u8 withheld | in version 2, taken marks
 //	header:    u8 version | topic | serial | sent marks | standing
 //	standing:  life | marks | passed marks | only | u8 sends | holes (origin, after, through, u8 expected) | wanted origins
-//	entry:     u8 kind | sequence | time | count | audience | data
+//	entry:     u8 kind and flags | sequence | time | count | audience | stamp less time | producer, first, last | data
+//	dependency: first number that it binds | origin | mark
 //	marks:     list of (origin, number)
 //	origin:    region | life
 const (
@@ -25,7 +27,17 @@ const (
 	reportService = "report"
 )
 
-var frameFormat = stored.Format{Name: "replication frame", Version: 1}
+var frameFormat = stored.Format{Name: "replication frame", Version: 2}
+
+// In version 2, these flags share a byte with an entry's kind.
+const (
+	stamped = 0x10 << iota
+	stampedAhead
+	named
+	resent
+
+	kindBits = stamped - 1
+)
 
 // standing is what one region tells another of its log, in every frame.
 type standing struct {
@@ -59,7 +71,9 @@ func (h hole) blocks(mark uint64) bool { return h.after <= mark && mark < h.thro
 
 // header starts both frames. A report repeats its offer's, but for the standing.
 type header struct {
-	topic string
+	// extended says that the frame is of version 2. Version 1 leaves out what it has no place for.
+	extended bool
+	topic    string
 	// serial grows with each offer of a stream.
 	serial uint64
 	// sent has the highest number sent so far of each origin that is in flight, or whose entries have to be stored before this offer's.
@@ -79,7 +93,16 @@ type offer struct {
 	originOnly []string
 	// schemas says which of them the entries need.
 	schemas []byte
-	entries []storage.Entry
+	// dependencies are in the order of the entries that they bind.
+	dependencies []dependency
+	entries      []storage.Entry
+}
+
+// dependency says that an offer's entries, from a number on, are to be stored after another origin's up to a mark.
+type dependency struct {
+	from   uint64
+	origin storage.Origin
+	mark   uint64
 }
 
 // report answers an offer once the receiver has done all it can with it and with
@@ -92,6 +115,8 @@ type report struct {
 	withheld bool
 	// redundant is the offer's origin, if the receiver had all of its entries already.
 	redundant storage.Origin
+	// taken says how far the receiver has what was sent, where that is beyond its marks since it holds entries back.
+	taken storage.Marks
 }
 
 func appendList[T any](dst []byte, list []T, appendItem func([]byte, T) []byte) []byte {
@@ -151,7 +176,11 @@ func readHole(f *stored.Fields) hole {
 }
 
 func (h *header) append(dst []byte) []byte {
-	dst = binary.AppendUvarint(stored.AppendBytes(append(dst, byte(frameFormat.Version)), h.topic), h.serial)
+	format := byte(version.V1)
+	if h.extended {
+		format = version.V2
+	}
+	dst = binary.AppendUvarint(stored.AppendBytes(append(dst, format), h.topic), h.serial)
 	dst = binary.AppendUvarint(appendMarks(dst, h.sent), h.life)
 	dst = appendList(appendMarks(appendMarks(dst, h.marks), h.passed), h.only, stored.AppendBytes)
 	holes := slices.Clip(h.holes)
@@ -162,10 +191,11 @@ func (h *header) append(dst []byte) []byte {
 }
 
 func readHeader(f *stored.Fields) (header, error) {
-	if err := frameFormat.Check(int(f.Byte())); err != nil {
+	format := int(f.Byte())
+	if err := frameFormat.Check(format); err != nil {
 		return header{}, err
 	}
-	h := header{topic: f.Text(), serial: f.Uint(), sent: readMarks(f), standing: standing{
+	h := header{extended: format >= version.V2, topic: f.Text(), serial: f.Uint(), sent: readMarks(f), standing: standing{
 		life: f.Uint(), marks: readMarks(f), passed: readMarks(f), only: readList(f, (*stored.Fields).Text),
 		sends: f.Byte() == 1, holes: readList(f, readHole), wants: readList(f, readOrigin),
 	}}
@@ -194,12 +224,13 @@ func (o *offer) encode() (parts [][]byte) {
 	}
 	data := stored.AppendBytes(stored.AppendBytes(o.append(make([]byte, 0, size)), o.from.Region), o.from.Node)
 	data = appendList(appendOrigin(stored.AppendBytes(data, o.generation), o.origin), o.originOnly, stored.AppendBytes)
-	data = stored.AppendInt(stored.AppendBytes(data, o.schemas), int64(len(o.entries)))
+	if data = stored.AppendBytes(data, o.schemas); o.extended {
+		data = appendList(data, o.dependencies, appendDependency)
+	}
+	data = stored.AppendInt(data, int64(len(o.entries)))
 	for i := range o.entries {
 		e := &o.entries[i]
-		data = binary.AppendUvarint(append(data, byte(e.Kind)), e.Sequence)
-		data = stored.AppendInt(stored.AppendInt(data, e.Time), int64(e.Count))
-		data = stored.AppendInt(appendList(data, e.Audience, stored.AppendBytes), int64(len(e.Data)))
+		data = stored.AppendInt(o.appendEntryHeader(data, e), int64(len(e.Data)))
 		if len(e.Data) < sharedFrom {
 			data = append(data, e.Data...)
 		} else {
@@ -209,10 +240,67 @@ func (o *offer) encode() (parts [][]byte) {
 	return append(parts, data)
 }
 
+func appendDependency(dst []byte, d dependency) []byte {
+	return binary.AppendUvarint(appendOrigin(binary.AppendUvarint(dst, d.from), d.origin), d.mark)
+}
+
+func readDependency(f *stored.Fields) dependency {
+	return dependency{from: f.Uint(), origin: readOrigin(f), mark: f.Uint()}
+}
+
+func (o *offer) appendEntryHeader(dst []byte, e *storage.Entry) []byte {
+	kind := len(dst)
+	dst = binary.AppendUvarint(append(dst, byte(e.Kind)), e.Sequence)
+	dst = stored.AppendInt(stored.AppendInt(dst, e.Time), int64(e.Count))
+	if dst = appendList(dst, e.Audience, stored.AppendBytes); !o.extended {
+		return dst
+	}
+	if e.Stamp != 0 {
+		if dst[kind] |= stamped; e.Stamp != e.Time {
+			dst[kind] |= stampedAhead
+			dst = stored.AppendInt(dst, e.Stamp-e.Time)
+		}
+	}
+	if e.Producer != "" {
+		dst[kind] |= named
+		dst = stored.AppendInt(stored.AppendInt(stored.AppendBytes(dst, e.Producer), e.ProducerFirst), e.ProducerLast)
+	}
+	if e.Resent {
+		dst[kind] |= resent
+	}
+	return dst
+}
+
+func (o *offer) readEntry(f *stored.Fields) storage.Entry {
+	kind, flags := f.Byte(), byte(0)
+	if o.extended {
+		kind, flags = kind&kindBits, kind&^kindBits
+	}
+	e := storage.Entry{
+		Origin: o.origin, Kind: storage.Kind(kind), Sequence: f.Uint(), Time: f.Int(), Count: int32(f.Int()),
+		Audience: readList(f, (*stored.Fields).Text), Resent: flags&resent != 0,
+	}
+	if flags&stamped != 0 {
+		e.Stamp = e.Time
+	}
+	if flags&stampedAhead != 0 {
+		e.Stamp = e.Time + f.Int()
+	}
+	if flags&named != 0 {
+		if name, first, last := f.Text(), f.Int(), f.Int(); name != "" {
+			e.Producer, e.ProducerFirst, e.ProducerLast = name, first, last
+		}
+	}
+	e.Data = f.Bytes()
+	return e
+}
+
 const entryHeader = 32
 
 // entrySize is about what an entry takes in an offer.
-func entrySize(e *storage.Entry) int { return entryHeader + 16*len(e.Audience) + len(e.Data) }
+func entrySize(e *storage.Entry) int {
+	return entryHeader + 16*len(e.Audience) + len(e.Producer) + len(e.Data)
+}
 
 // decodeOffer returns an offer whose entries share data.
 func decodeOffer(data []byte) (*offer, error) {
@@ -223,21 +311,19 @@ func decodeOffer(data []byte) (*offer, error) {
 	}
 	o := &offer{header: h, from: geo.Address{Region: f.Text(), Node: f.Text()}, generation: f.Text(), origin: readOrigin(&f)}
 	o.originOnly, o.schemas = readList(&f, (*stored.Fields).Text), f.Bytes()
-	o.entries = readList(&f, func(f *stored.Fields) storage.Entry {
-		return storage.Entry{
-			Origin: o.origin, Kind: storage.Kind(f.Byte()), Sequence: f.Uint(), Time: f.Int(), Count: int32(f.Int()),
-			Audience: readList(f, (*stored.Fields).Text), Data: f.Bytes(),
-		}
-	})
+	if o.extended {
+		o.dependencies = readList(&f, readDependency)
+	}
+	o.entries = readList(&f, o.readEntry)
 	return o, damaged(f.Err())
 }
 
 func (r *report) encode() []byte {
 	data := appendOrigin(stored.AppendBytes(r.append(make([]byte, 0, 256)), r.refusal), r.redundant)
-	if r.withheld {
-		return append(data, 1)
+	if data = appendFlag(data, r.withheld); r.extended {
+		data = appendMarks(data, r.taken)
 	}
-	return append(data, 0)
+	return data
 }
 
 func decodeReport(data []byte) (*report, error) {
@@ -247,6 +333,9 @@ func decodeReport(data []byte) (*report, error) {
 		return nil, err
 	}
 	r := &report{header: h, refusal: f.Text(), redundant: readOrigin(&f), withheld: f.Byte() != 0}
+	if r.extended {
+		r.taken = readMarks(&f)
+	}
 	return r, damaged(f.Err())
 }
 

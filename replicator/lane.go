@@ -58,6 +58,11 @@ func meantFor(e *storage.Entry, region string) bool {
 	return e.Audience == nil || e.Origin.Region == region || slices.Contains(e.Audience, region)
 }
 
+// stubOf returns all that a region learns of an entry that is not meant for it.
+func stubOf(e *storage.Entry) storage.Entry {
+	return storage.Entry{Index: e.Index, Kind: storage.Stub, Origin: e.Origin, Sequence: e.Sequence, Time: e.Time, Stamp: e.Stamp, Audience: e.Audience}
+}
+
 // pack takes the entries that the log has from l.sent.index, and returns those to
 // offer to a peer. It stops at the first number that it cannot give: one that is
 // trimmed or was passed over here, or a stub of something that the peer is to have.
@@ -77,7 +82,7 @@ func (l *lane) pack(read []storage.Entry, mark uint64, peer string) (entries []s
 			} else {
 				f.tally.Add(&e)
 				if !meantFor(&e, peer) {
-					e.Kind, e.Count, e.Data = storage.Stub, 0, nil
+					e = stubOf(&e)
 				}
 				f.size, f.messages = f.size+entrySize(&e), f.messages+int64(e.Count)
 				entries, l.sent.sequence = append(entries, e), e.Sequence

@@ -6,6 +6,7 @@ import (
 
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/replicator/internal/progress"
 )
 
@@ -33,7 +34,7 @@ type letter struct {
 func (l *letter) size() int64 { return int64(len(l.body)) }
 
 func (l *letter) appendHeader(dst []byte) []byte {
-	dst = append(dst, byte(frameFormat.Version))
+	dst = append(dst, version.V1)
 	for _, text := range [...]string{l.topic, l.subscription, l.generation, l.from.Region, l.from.Node} {
 		dst = stored.AppendBytes(dst, text)
 	}

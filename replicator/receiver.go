@@ -39,7 +39,7 @@ func (s *Service) receiveOffer(from geo.Address, payload []byte) {
 func (s *Service) refuse(o *offer, why error) { s.report(o, &report{}, why) }
 
 func (s *Service) report(o *offer, r *report, refusal error) {
-	r.topic, r.serial, r.sent = o.topic, o.serial, o.sent
+	r.extended, r.topic, r.serial, r.sent = o.extended, o.topic, o.serial, o.sent
 	if refusal != nil {
 		r.refusal = fmt.Sprintf("%s refuses: %v", s.links.Self().Region, refusal)
 	}

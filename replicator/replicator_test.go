@@ -426,8 +426,8 @@ func TestFrameThatIsCutShortOrNewerIsRefused(t *testing.T) {
 			t.Errorf("the first %d of %d bytes were accepted", size, len(frame))
 		}
 	}
-	frame[0]++
-	if _, err := decodeOffer(frame); err == nil || !strings.Contains(err.Error(), "replication frame has format version 2") {
+	frame[0] = version.Newest + 1
+	if _, err := decodeOffer(frame); err == nil || !strings.Contains(err.Error(), "replication frame has format version 3") {
 		t.Errorf("got %v", err)
 	}
 }

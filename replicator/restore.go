@@ -3,6 +3,7 @@ package replicator
 import (
 	"context"
 
+	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -41,10 +42,11 @@ func (t *Topic) Held(ctx context.Context, region string, origin storage.Origin, 
 				continue
 			}
 			if !meantFor(&e, region) {
-				e.Kind, e.Count, e.Data = storage.Stub, 0, nil
+				e = stubOf(&e)
 			}
 			held = append(held, storage.Entry{
 				Origin: origin, Kind: e.Kind, Sequence: e.Sequence, Time: e.Time, Count: e.Count, Audience: e.Audience, Data: e.Data,
+				Stamp: e.Stamp, Producer: e.Producer, ProducerFirst: e.ProducerFirst, ProducerLast: e.ProducerLast, Resent: e.Resent,
 			})
 		}
 	}
@@ -72,6 +74,9 @@ func (t *Topic) Adopt(held []storage.Entry, origin storage.Origin) (adopted []st
 				continue
 			}
 			e.Due = wire.DeliverAt(e.Data)
+		}
+		if t.service.regionVersion() < version.V2 {
+			e.Stamp, e.Producer, e.Resent = 0, "", false
 		}
 		adopted = append(adopted, e)
 	}

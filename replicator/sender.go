@@ -8,6 +8,7 @@ import (
 
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -122,6 +123,11 @@ func (s *sender) read(ctx context.Context, e errand) (entries []storage.Entry, r
 // send addresses an offer and queues it. t.mu is held, which keeps offers in order.
 func (t *Topic) send(st *stream, o *offer) bool {
 	links := t.service.links
+	linkVersion := links.Version(st.region)
+	if linkVersion == 0 {
+		return false // the link is down, and may come up with either version
+	}
+	o.extended = linkVersion >= version.V2
 	o.topic, o.from, o.generation = t.name, links.Self(), t.log.Generation()
 	if t.hooks.Schemas != nil && len(o.entries) > 0 {
 		o.schemas = t.hooks.Schemas.Outgoing(o.entries)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
 )
 
@@ -21,8 +22,9 @@ type writing struct {
 	// of them are with the open ledger's writer.
 	queue  fifo[pending]
 	handed int
-	// aheadMarks and aheadProducers are where the summary will be once the queue is stored.
+	// aheadMarks, aheadClock and aheadProducers are where the summary will be once the queue is stored.
 	aheadMarks     Marks
+	aheadClock     Clock
 	aheadProducers map[string]int64
 	dedup          deduplication
 
@@ -69,10 +71,15 @@ type outcome struct {
 type Appender struct {
 	log *Log
 	err error
+	// after is what the log must have before it takes anything from the appender.
+	after Marks
 }
 
 // NewAppender returns an appender, which needs no closing.
 func (l *Log) NewAppender() *Appender { return &Appender{log: l} }
+
+// NewAppenderAfter returns an appender that fails with ErrOutOfOrder unless its entries would be stored after some marks.
+func (l *Log) NewAppenderAfter(marks Marks) *Appender { return &Appender{log: l, after: marks} }
 
 // Append copies an entry into the log, and never blocks: the caller bounds what it has in flight.
 //
@@ -86,10 +93,16 @@ func (a *Appender) Append(e Entry, done func(Position, error)) {
 	}
 	l.mu.Lock()
 	p := pending{err: a.err, from: a, done: done}
+	for origin, mark := range a.after {
+		if p.err == nil && l.markAhead(origin) < mark {
+			p.err = ErrOutOfOrder
+		}
+	}
 	if p.err == nil {
 		p.err = l.admit(&e)
 	}
 	if p.err == nil {
+		a.after = nil // if an earlier append fails, so does this one
 		p.raw = e.encode()
 		e.Data = p.raw[len(p.raw)-len(e.Data):]
 		p.entry = e
@@ -110,7 +123,7 @@ func (l *Log) admit(e *Entry) error {
 		return l.err
 	}
 	if l.aheadMarks == nil {
-		l.aheadMarks, l.aheadProducers = Marks{}, map[string]int64{}
+		l.aheadMarks, l.aheadClock, l.aheadProducers = Marks{}, l.summary.clock, map[string]int64{}
 	}
 	if e.Origin != (Origin{}) {
 		return l.admitCopy(e)
@@ -133,6 +146,9 @@ func (l *Log) admit(e *Entry) error {
 		e.Origin, e.Sequence = l.origin, l.markAhead(l.origin)+1
 		l.aheadMarks[e.Origin] = e.Sequence
 	}
+	if l.service.node.RegionVersion() >= version.V2 {
+		l.aheadClock.Stamp(e, l.origin)
+	}
 	return nil
 }
 
@@ -140,6 +156,7 @@ func (l *Log) admitCopy(e *Entry) error {
 	err := CheckCopy(e, l.markAhead(e.Origin), l.origin)
 	if err == nil {
 		l.aheadMarks[e.Origin] = e.Sequence
+		l.aheadClock.Observe(e)
 	}
 	return err
 }

@@ -44,6 +44,8 @@ type Entry struct {
 	Kind Kind
 	// Time is when the origin took the entry, in Unix milliseconds. The log sets it if it is zero.
 	Time int64
+	// Stamp, unless zero, is what Rank goes by in place of Time. The log sets it, in a region of version 2.
+	Stamp int64
 	// Count is the number of messages in Data.
 	Count int32
 	// Due, if above zero, is when a delayed message is to be delivered, in Unix milliseconds.
@@ -61,9 +63,11 @@ type Entry struct {
 	Audience []string
 
 	// Producer, if set, has the log refuse the entry as a duplicate unless
-	// ProducerFirst is above the last ProducerLast under that name.
+	// ProducerFirst is above the last ProducerLast under that name. A copy only keeps them.
 	Producer                    string
 	ProducerFirst, ProducerLast int64
+	// Resent says that the producer may have sent the entry before. It needs a region of version 2.
+	Resent bool
 	// The next three are not stored. SequenceIDs, if set, are those of the entry's messages, which the log would otherwise
 	// have to work out. InOrder says that they follow on from the producer's earlier ones, which it need then not tell apart.
 	SequenceIDs *sequence.Set
@@ -78,52 +82,77 @@ type Entry struct {
 	Data []byte
 }
 
-var entryFormat = stored.Format{Name: "log entry", Version: 1}
+var entryFormat = stored.Format{Name: "log entry", Version: 2}
 
 const (
 	numbered = 1 << iota
 	addressed
 	deduplicated
 	delayed
+	// These need version 2.
+	stamped
+	stampedAhead
+	resent
 
-	knownEntryFlags = numbered | addressed | deduplicated | delayed
+	firstEntryFlags = stamped - 1
+	knownEntryFlags = firstEntryFlags | stamped | stampedAhead | resent
 )
+
+func (e *Entry) flags() (flags uint64) {
+	set := func(flag uint64, is bool) {
+		if is {
+			flags |= flag
+		}
+	}
+	set(numbered, !e.Local)
+	set(addressed, e.Audience != nil)
+	set(deduplicated, e.Producer != "")
+	set(delayed, e.Due > 0)
+	set(stamped, e.Stamp != 0)
+	set(stampedAhead, e.Stamp != 0 && e.Stamp != e.Time)
+	set(resent, e.Resent)
+	return flags
+}
 
 // encode returns an entry as it is stored. Numbers are varints and texts have
 // their size before them, unless a width is given.
 //
-//	u8 version | u8 kind | u8 flags | time | count
+//	u8 version | u8 kind | flags | time | count
 //	if numbered:      region | u64 life | sequence | for a gap, its start
 //	if addressed:     number of regions | regions
 //	if deduplicated:  producer | first | last
 //	if delayed:       due
+//	if stampedAhead:  stamp, less the time
 //	data
 func (e *Entry) encode() []byte {
 	var scratch [128]byte
-	header := append(scratch[:0], byte(entryFormat.Version), byte(e.Kind), 0)
+	version, flags := byte(1), e.flags()
+	if flags > firstEntryFlags {
+		version = 2
+	}
+	header := binary.AppendUvarint(append(scratch[:0], version, byte(e.Kind)), flags)
 	header = stored.AppendInt(stored.AppendInt(header, e.Time), int64(e.Count))
 	if !e.Local {
-		header[2] |= numbered
 		header = binary.AppendUvarint(e.Origin.append(header), e.Sequence)
 		if e.Kind == Gap {
 			header = binary.AppendUvarint(header, e.GapStart)
 		}
 	}
 	if e.Audience != nil {
-		header[2] |= addressed
 		header = stored.AppendInt(header, int64(len(e.Audience)))
 		for _, region := range e.Audience {
 			header = stored.AppendBytes(header, region)
 		}
 	}
 	if e.Producer != "" {
-		header[2] |= deduplicated
 		header = stored.AppendBytes(header, e.Producer)
 		header = stored.AppendInt(stored.AppendInt(header, e.ProducerFirst), e.ProducerLast)
 	}
 	if e.Due > 0 {
-		header[2] |= delayed
 		header = stored.AppendInt(header, e.Due)
+	}
+	if flags&stampedAhead != 0 {
+		header = stored.AppendInt(header, e.Stamp-e.Time)
 	}
 	return bytes.Join([][]byte{header, e.Data}, nil) // allocates without zeroing
 }
@@ -131,14 +160,15 @@ func (e *Entry) encode() []byte {
 // decodeEntry returns an entry whose Data shares raw.
 func decodeEntry(raw []byte) (Entry, error) {
 	fields := stored.Read(raw)
-	if err := entryFormat.Check(int(fields.Byte())); err != nil {
+	version := int(fields.Byte())
+	if err := entryFormat.Check(version); err != nil {
 		return Entry{}, err
 	}
-	kind, flags := Kind(fields.Byte()), fields.Byte()
-	if kind > Note || flags&^knownEntryFlags != 0 {
+	kind, flags := Kind(fields.Byte()), fields.Uint()
+	if kind > Note || flags&^knownEntryFlags != 0 || version == 1 && flags > firstEntryFlags {
 		return Entry{}, fmt.Errorf("the %s has the kind %d and the flags %#x, which this binary does not know", entryFormat.Name, kind, flags)
 	}
-	e := Entry{Kind: kind, Time: fields.Int(), Count: int32(fields.Int()), Local: flags&numbered == 0}
+	e := Entry{Kind: kind, Time: fields.Int(), Count: int32(fields.Int()), Local: flags&numbered == 0, Resent: flags&resent != 0}
 	if !e.Local {
 		e.Origin, e.Sequence = readOrigin(&fields), fields.Uint()
 		if e.Kind == Gap {
@@ -156,6 +186,12 @@ func decodeEntry(raw []byte) (Entry, error) {
 	}
 	if flags&delayed != 0 {
 		e.Due = fields.Int()
+	}
+	if flags&stamped != 0 {
+		e.Stamp = e.Time
+	}
+	if flags&stampedAhead != 0 {
+		e.Stamp = e.Time + fields.Int()
 	}
 	e.Data = fields.Rest()
 	if fields.Err() != nil {

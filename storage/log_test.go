@@ -129,7 +129,12 @@ func TestEntryEncodingRoundTrips(t *testing.T) {
 		if e.Producer = rapid.String().Draw(t, "producer"); e.Producer != "" {
 			e.ProducerFirst, e.ProducerLast = rapid.Int64().Draw(t, "first"), rapid.Int64().Draw(t, "last")
 		}
+		e.Stamp = rapid.OneOf(rapid.Just(e.Time), rapid.Just[int64](0), rapid.Int64()).Draw(t, "stamp")
+		e.Resent = rapid.Bool().Draw(t, "resent")
 		raw := e.encode()
+		if needed := e.Stamp != 0 || e.Resent; (raw[0] == 2) != needed {
+			t.Fatalf("%+v is written in version %d", e, raw[0])
+		}
 		if got, err := decodeEntry(raw); err != nil || !reflect.DeepEqual(got, e) {
 			t.Fatalf("got %+v, %v", got, err)
 		}

@@ -87,7 +87,7 @@ func (l *Log) StoredIDs(ctx context.Context, name string) (StoredIDs, error) {
 	queue := l.queue.items()
 	for i := range queue {
 		e := &queue[i].entry
-		if e.Producer != name {
+		if e.Producer != name || !l.StartedHere(e) {
 			continue
 		}
 		ids.Last = e.ProducerLast
@@ -118,7 +118,7 @@ func (l *Log) revisionOf(name string) int64 {
 		revision += p.appends
 	}
 	for i := range queue {
-		if queue[i].entry.Producer == name {
+		if e := &queue[i].entry; e.Producer == name && l.StartedHere(e) {
 			revision++
 		}
 	}
@@ -204,7 +204,7 @@ func (l *Log) readIDs(ctx context.Context, format ProducerFormat, name string, i
 	ctx, cancel := context.WithTimeout(ctx, openTimeout)
 	defer cancel()
 	take := func(e *Entry) error {
-		if e.Producer != name || e.Kind != Message {
+		if e.Producer != name || e.Kind != Message || !l.StartedHere(e) {
 			return nil
 		}
 		inside, err := format.SequenceIDs(ctx, e)

@@ -6,6 +6,7 @@ import "github.com/geminga-mq/geminga/internal/stored"
 // so a section holds only what a log can do without, and one with an unknown tag is passed over.
 const (
 	sequenceIDsSection = iota + 1
+	clockSection
 )
 
 func appendSection(dst []byte, tag int64, section []byte) []byte {

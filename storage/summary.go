@@ -25,6 +25,7 @@ type summary struct {
 	hidden    *roaring64.Bitmap // the indexes of entries that are not messages
 	schedule  schedule.Schedule
 	numbering numbering
+	clock     Clock
 
 	producers     map[string]*produced
 	producerBytes int64
@@ -53,7 +54,8 @@ func (s *summary) add(e *Entry, own Origin) {
 		s.marks[e.Origin] = e.Sequence
 		s.numbering.add(e)
 	}
-	if e.Producer != "" {
+	s.clock.Observe(e)
+	if e.Producer != "" && (e.Local || e.Origin == own) {
 		s.changeProducer(e.Producer, func(p *produced, keep int) { p.add(e, keep) })
 	}
 }
@@ -76,6 +78,9 @@ func encodeSnapshot(s *summary, peers Peers) []byte {
 	data, sequenceIDs := s.appendProducers(data)
 	data = s.passed.append(acks.AppendBitmap(s.schedule.Append(s.numbering.append(data)), s.hidden))
 	data = peers.append(stored.AppendInt(stored.AppendInt(data, s.tally.Messages), s.tally.Bytes))
+	if stamp := s.clock.highest.Stamp; stamp != 0 {
+		data = appendSection(data, clockSection, s.clock.highest.Origin.append(stored.AppendInt(nil, stamp)))
+	}
 	return appendSection(data, sequenceIDsSection, sequenceIDs)
 }
 
@@ -88,6 +93,10 @@ func decodeSnapshot(data []byte) (s summary, peers Peers, err error) {
 	s.hidden, err = acks.ReadBitmap(&fields)
 	s.passed, s.tally, peers = readMarks(&fields), Tally{Messages: fields.Int(), Bytes: fields.Int()}, readPeers(&fields)
 	sections := readSections(&fields)
+	clock := stored.Read(sections[clockSection])
+	if stamp := clock.Int(); stamp != 0 {
+		s.clock.highest = Rank{Stamp: stamp, Origin: readOrigin(&clock)}
+	}
 	err = cmp.Or(err, fields.Err(), s.restoreProducers(producers, sections[sequenceIDsSection]))
 	if err != nil {
 		err = fmt.Errorf("the snapshot is damaged: %w", err)

@@ -41,6 +41,12 @@ type heldEntry struct {
 	Count    int32        `json:"count"`
 	Audience []string     `json:"audience"`
 	Data     []byte       `json:"data"`
+	// Version 1 lacks the rest.
+	Stamp         int64  `json:"stamp,omitempty"`
+	Producer      string `json:"producer,omitempty"`
+	ProducerFirst int64  `json:"producerFirst,omitempty"`
+	ProducerLast  int64  `json:"producerLast,omitempty"`
+	Resent        bool   `json:"resent,omitempty"`
 }
 
 func (w *Losses) answer(ctx context.Context, q lostEntries) (a heldEntries, err error) {
@@ -57,7 +63,9 @@ func (w *Losses) answer(ctx context.Context, q lostEntries) (a heldEntries, err 
 	}
 	held, err := t.replica.Held(ctx, q.Region, storage.Origin{Region: q.OriginRegion, Life: q.OriginLife}, q.First, q.Last)
 	for _, e := range held {
-		a.Entries = append(a.Entries, heldEntry{e.Kind, e.Sequence, e.Time, e.Count, e.Audience, e.Data})
+		a.Entries = append(a.Entries, heldEntry{
+			e.Kind, e.Sequence, e.Time, e.Count, e.Audience, e.Data, e.Stamp, e.Producer, e.ProducerFirst, e.ProducerLast, e.Resent,
+		})
 	}
 	return a, err
 }
@@ -116,7 +124,10 @@ func (f *fetcher) ask(ctx context.Context, region string, origin storage.Origin,
 	}
 	var held []storage.Entry
 	for _, e := range a.Entries {
-		held = append(held, storage.Entry{Origin: origin, Kind: e.Kind, Sequence: e.Sequence, Time: e.Time, Count: e.Count, Audience: e.Audience, Data: e.Data})
+		held = append(held, storage.Entry{
+			Origin: origin, Kind: e.Kind, Sequence: e.Sequence, Time: e.Time, Count: e.Count, Audience: e.Audience, Data: e.Data,
+			Stamp: e.Stamp, Producer: e.Producer, ProducerFirst: e.ProducerFirst, ProducerLast: e.ProducerLast, Resent: e.Resent,
+		})
 	}
 	return held, err
 }

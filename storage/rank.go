@@ -1,0 +1,52 @@
+package storage
+
+import "cmp"
+
+// Rank is an entry's place in one order that all regions share, whatever order their logs have. An entry ranks
+// above every entry that its writer held, even if clocks disagree. Other entries rank by the time of writing.
+// Entries of one origin may have the same rank, and then go by their numbers.
+type Rank struct {
+	Stamp  int64
+	Origin Origin
+}
+
+// Rank returns the entry's rank. That of an entry with no Stamp is only as good as its writer's clock.
+func (e *Entry) Rank() Rank { return Rank{Stamp: cmp.Or(e.Stamp, e.Time), Origin: e.Origin} }
+
+// Compare returns a negative number if r is the lower, and a positive one if it is the higher.
+func (r Rank) Compare(other Rank) int {
+	return cmp.Or(cmp.Compare(r.Stamp, other.Stamp), r.Origin.Compare(other.Origin))
+}
+
+// Compare orders origins by name and life, which says nothing about their age.
+func (o Origin) Compare(other Origin) int {
+	return cmp.Or(cmp.Compare(o.Region, other.Region), cmp.Compare(o.Life, other.Life))
+}
+
+// Clock is the hybrid logical clock that stamps a log's own entries. The zero value has seen no entry.
+type Clock struct{ highest Rank }
+
+// Observe takes note of an entry that the log holds.
+func (c *Clock) Observe(e *Entry) {
+	if rank := e.Rank(); e.Stamp != 0 && rank.Compare(c.highest) > 0 {
+		c.highest = rank
+	}
+}
+
+// Stamp gives a new entry, which has its Time, a rank above those observed. own is the log's present origin.
+func (c *Clock) Stamp(e *Entry, own Origin) {
+	stamp := c.highest.Stamp
+	if own != c.highest.Origin {
+		stamp++
+	}
+	e.Stamp = max(stamp, e.Time)
+	c.highest = Rank{Stamp: e.Stamp, Origin: own}
+}
+
+// MarksBefore returns how far the log had each origin before an index, or a little more: numbers that it
+// has passed over count as early as they can, and trimmed entries lie before every index.
+func (l *Log) MarksBefore(index int64) Marks {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.summary.numbering.through(max(index, l.chain.first))
+}
