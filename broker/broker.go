@@ -127,11 +127,11 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 	maxMessageSize, keepAlive := cmp.Or(o.MaxMessageSize, 5<<20), cmp.Or(o.KeepAlive, 30*time.Second)
 	s.pulsar = binary.Serve(listening(o.Pulsar, o.PulsarTLS, binary.Relayed(o.Node.Listen(binary.RelayService))), binary.Options{
 		Door: limits.pulsarDoor(logger), MaxAttached: limits.ProducersAndConsumers,
-		Topics: s.topics, Catalog: o.Catalog, Auth: o.Auth, Logger: logger,
+		Topics: s.topics, Catalog: o.Catalog, Auth: o.Auth, Logger: logger, Outdated: s.failover.Outdated,
 		MaxMessageSize: maxMessageSize, KeepAlive: keepAlive, PublishBuffer: cmp.Or(o.PublishBuffer, budget.Publishing()), Memory: budget,
 	})
 	buffers := append(s.pulsar.Collectors(), isolation.Check{Node: o.Node, Storage: o.Storage, Catalog: o.Catalog}, admin.IssuerCollector(o.Catalog))
-	buffers = append(buffers, shareCollector(shares))
+	buffers = append(buffers, shareCollector(shares), s.failover)
 	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"cluster": o.Node.Region()}, metrics)
 	labelled.MustRegister(buffers...)
 	s.unregister = func() {

@@ -25,20 +25,21 @@ const (
 
 func certsCommand() *cobra.Command {
 	var (
-		region string
-		hosts  []string
+		region        string
+		hosts, fronts []string
 	)
 	node := issuing("node NAME --region REGION --hosts HOST,...", "Make the certificate of another node",
 		func(ca *certs.Authority, name string, life time.Duration) (certs.Pair, error) {
-			for _, err := range []error{names.Check("node", name), names.Check("region", region), checkHosts(hosts)} {
+			for _, err := range []error{names.Check("node", name), names.Check("region", region), checkHosts(hosts), checkNames("--front", fronts)} {
 				if err != nil {
 					return certs.Pair{}, usageError{err}
 				}
 			}
-			return ca.Node(region, name, hosts, life)
+			return ca.Node(region, name, append(hosts, fronts...), life)
 		})
 	node.Flags().StringVar(&region, "region", "", "the node's `region`")
 	node.Flags().StringSliceVar(&hosts, "hosts", nil, "`names` and IP addresses at which clients reach it")
+	registerFronts(node, &fronts)
 
 	client := issuing("client ROLE", "Make a client's certificate", func(ca *certs.Authority, role string, life time.Duration) (certs.Pair, error) {
 		if err := auth.CheckRole(role); err != nil {
@@ -111,7 +112,10 @@ func issuing(use, short string, issue func(ca *certs.Authority, name string, lif
 }
 
 func renewCommand() *cobra.Command {
-	var s signing
+	var (
+		s      signing
+		fronts []string
+	)
 	cmd := &cobra.Command{
 		Use:   "renew FOLDER...",
 		Short: "Replace the " + certFile + " and " + keyFile + " in folders, keeping their names",
@@ -119,13 +123,16 @@ func renewCommand() *cobra.Command {
 			if len(folders) == 0 {
 				return usagef("renew takes the folders of nodes or clients; see `geminga certs renew --help`")
 			}
+			if err := checkNames("--front", fronts); err != nil {
+				return usageError{err}
+			}
 			ca, err := s.open()
 			if err != nil {
 				return err
 			}
 			var files []newFile
 			for _, folder := range folders {
-				pair, err := ca.Renew(filepath.Join(folder, certFile), time.Duration(s.life))
+				pair, err := ca.Renew(filepath.Join(folder, certFile), time.Duration(s.life), fronts...)
 				if err != nil {
 					return err
 				}
@@ -135,7 +142,12 @@ func renewCommand() *cobra.Command {
 		},
 	}
 	s.register(cmd)
+	registerFronts(cmd, &fronts)
 	return cmd
+}
+
+func registerFronts(cmd *cobra.Command, fronts *[]string) {
+	cmd.Flags().StringSliceVar(fronts, "front", nil, "`names` or IP addresses of balancers in front of the nodes, to add to each node's certificate")
 }
 
 var hostName = regexp.MustCompile(`^\w[\w-]*(\.\w[\w-]*)*$`)
@@ -144,9 +156,13 @@ func checkHosts(hosts []string) error {
 	if len(hosts) == 0 {
 		return errors.New("--hosts is empty")
 	}
+	return checkNames("--hosts", hosts)
+}
+
+func checkNames(flag string, hosts []string) error {
 	for _, host := range hosts {
 		if ip := net.ParseIP(host); ip.IsUnspecified() || (ip == nil && !hostName.MatchString(host)) {
-			return fmt.Errorf("--hosts: %q is not a host's name or IP address; write it without a scheme or port", host)
+			return fmt.Errorf("%s: %q is not a host's name or IP address; write it without a scheme or port", flag, host)
 		}
 	}
 	return nil

@@ -41,6 +41,7 @@ var nodeConfig string
 type blueprint struct {
 	dir, dataDir string
 	life         config.Duration
+	fronts       []string
 	regions      []plannedRegion
 }
 
@@ -66,7 +67,7 @@ one with an admin's token, and one with the keys that sign certificates and toke
 --hosts and the port flags take one value for all nodes, or one for each, region by region.
 Nodes that share a host count up from a single port.`,
 		Example: `  geminga init
-  geminga init --hosts us.example.org,eu.example.org,ap.example.org --data-dir /var/lib/geminga
+  geminga init --hosts us.example.org,eu.example.org,ap.example.org --front pulsar.example.org --data-dir /var/lib/geminga
   geminga init --regions east,west --nodes 3 --hosts 10.0.0.1,10.0.0.2,10.0.0.3,10.1.0.1,10.1.0.2,10.1.0.3`,
 		Args: noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -94,6 +95,7 @@ Nodes that share a host count up from a single port.`,
 	flags.StringVar(&regions, "regions", "us-west,eu-central,ap-south", "the regions' `names`")
 	flags.IntVar(&nodes, "nodes", 1, "nodes in each region: 1, or 3 and more")
 	flags.StringSliceVar(&hosts, "hosts", []string{"127.0.0.1"}, "the nodes' `names` or IP addresses")
+	registerFronts(cmd, &b.fronts)
 	for i, door := range initDoors {
 		flags.IntSliceVar(&ports[i], door.flag, []int{door.port}, "`ports` for "+door.purpose)
 	}
@@ -122,7 +124,7 @@ func (b *blueprint) plan(regions []string, nodes int, hosts []string, ports [4][
 	case len(hosts) != 1 && len(hosts) != total:
 		return fmt.Errorf("--hosts has %d values; give one, or one for each of the %d nodes", len(hosts), total)
 	}
-	if err := checkHosts(hosts); err != nil {
+	if err := cmp.Or(checkHosts(hosts), checkNames("--front", b.fronts)); err != nil {
 		return err
 	}
 	taken, sharing := map[string]string{}, map[string]int{}
@@ -194,7 +196,7 @@ func (b *blueprint) files() ([]newFile, error) {
 	layout := template.Must(template.New("").Parse(nodeConfig))
 	for _, region := range b.regions {
 		for _, n := range region.Nodes {
-			hosts := []string{n.Host}
+			hosts := append([]string{n.Host}, b.fronts...)
 			if n.Host == "localhost" || net.ParseIP(n.Host).IsLoopback() {
 				hosts = append(hosts, "localhost", "127.0.0.1", "::1")
 			}

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"crypto/tls"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -57,6 +58,32 @@ func TestInitWritesWhatNodesAcceptOffLoopback(t *testing.T) {
 	} {
 		expect(t, "init --dir other "+flags, 2, want)
 	}
+}
+
+func TestCertificatesNameAFrontAddress(t *testing.T) {
+	t.Chdir(t.TempDir())
+	names := func(folder string, hosts ...string) {
+		t.Helper()
+		pair, err := tls.LoadX509KeyPair(filepath.Join(folder, certFile), filepath.Join(folder, keyFile))
+		if err != nil {
+			t.Fatal(err)
+		}
+		for _, host := range hosts {
+			if err := pair.Leaf.VerifyHostname(host); err != nil {
+				t.Errorf("%s: %v", folder, err)
+			}
+		}
+	}
+	expect(t, "init --regions a,b --hosts a.example,b.example --front pulsar.example,10.0.0.9", 0, "")
+	a := filepath.Join(defaultInitDir, "a-1")
+	names(a, "a.example", "pulsar.example", "10.0.0.9")
+	names(filepath.Join(defaultInitDir, "b-1"), "b.example", "pulsar.example", "10.0.0.9")
+	expect(t, "certs node c-1 --region c --hosts c.example --front pulsar.example -o c-1", 0, "")
+	names("c-1", "c.example", "pulsar.example")
+	expect(t, "certs renew --front new.example "+a, 0, "")
+	names(a, "a.example", "pulsar.example", "10.0.0.9", "new.example")
+	expect(t, "certs renew --front b.region.geminga.internal "+a, 1, "names 2 regions")
+	expect(t, "init --dir other --front pulsar.example:6651", 2, "--front")
 }
 
 func TestTokens(t *testing.T) {

@@ -76,6 +76,7 @@ type status struct {
 	Problems                []string
 	Regions                 []regionRow
 	Nodes                   []nodeRow
+	Failovers               []failoverRow
 
 	topics lagRows
 }
@@ -179,6 +180,7 @@ func (st *status) print(out io.Writer) {
 		table.Flush()
 	}
 	st.printNodes(out)
+	printFailovers(out, st.Failovers)
 	st.topics.print(out, len(st.topics.Topics))
 	if st.Healthy {
 		fmt.Fprintln(out, "\nAll is well.")

@@ -65,10 +65,15 @@ func (a *Authority) Node(region, node string, hosts []string, life time.Duration
 		Subject: pkix.Name{CommonName: node}, DNSNames: []string{RegionName(region)},
 		KeyUsage: x509.KeyUsageDigitalSignature, ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},
 	}
-	for _, host := range slices.Compact(slices.Sorted(slices.Values(hosts))) {
-		if ip := net.ParseIP(host); ip != nil {
+	return a.issueForHosts(template, hosts, life)
+}
+
+// issueForHosts adds to a node's certificate the hosts that it does not name yet.
+func (a *Authority) issueForHosts(template *x509.Certificate, hosts []string, life time.Duration) (Pair, error) {
+	for _, host := range slices.Sorted(slices.Values(hosts)) {
+		if ip := net.ParseIP(host); ip != nil && !slices.ContainsFunc(template.IPAddresses, ip.Equal) {
 			template.IPAddresses = append(template.IPAddresses, ip)
-		} else {
+		} else if ip == nil && !slices.Contains(template.DNSNames, host) {
 			template.DNSNames = append(template.DNSNames, host)
 		}
 	}
@@ -87,7 +92,8 @@ func (a *Authority) Client(role string, life time.Duration) (Pair, error) {
 
 // Renew issues a certificate with the names and uses of one that this authority has signed, even if
 // that has expired, and a new key.
-func (a *Authority) Renew(certFile string, life time.Duration) (Pair, error) {
+// A node's gains the hosts.
+func (a *Authority) Renew(certFile string, life time.Duration, hosts ...string) (Pair, error) {
 	text, err := readFile(certFile)
 	if err != nil {
 		return Pair{}, err
@@ -100,9 +106,13 @@ func (a *Authority) Renew(certFile string, life time.Duration) (Pair, error) {
 	if old.IsCA || old.CheckSignatureFrom(a.certificate) != nil {
 		return Pair{}, fmt.Errorf("%s is not a certificate that %q has issued to a node or client", certFile, a.certificate.Subject.CommonName)
 	}
-	return a.issue(&x509.Certificate{
+	template := &x509.Certificate{
 		Subject: old.Subject, DNSNames: old.DNSNames, IPAddresses: old.IPAddresses, KeyUsage: old.KeyUsage, ExtKeyUsage: old.ExtKeyUsage,
-	}, life)
+	}
+	if _, err := RegionOf(old); err == nil {
+		return a.issueForHosts(template, hosts, life)
+	}
+	return a.issue(template, life)
 }
 
 // issue signs template, with its own new key if the authority has none yet.

@@ -78,6 +78,7 @@ var routeAudiences = []struct {
 	{forSuperuser, "POST DELETE", atTenant, "storageQuota bandwidth messageTTL"},
 	{forAdmins, "GET PUT DELETE", atTenant, "issuer"},
 	{forAdmins, "GET POST", "/geminga/v1/failover/{tenant}/{namespace}", "."},
+	{forUsers, "GET", "/geminga/v1/failover/{tenant}/{namespace}", "serviceUrl"},
 
 	{forUsers, "GET", atNamespace, "topics"},
 	{forUsers, "GET", "/admin/v2/persistent/{tenant}/{namespace}", ". partitioned"},

@@ -7,6 +7,7 @@ const failoverPath = "/geminga/v1/failover/{tenant}/{namespace}"
 var failoverRoutes = []route{
 	{get, failoverPath, tenantAdmin, (*api).getFailover},
 	{post, failoverPath, tenantAdmin, (*api).stepFailover},
+	{get, failoverPath + "/serviceUrl", mayList, (*api).getServiceURL},
 }
 
 func (a *api) getFailover(r *request) (any, error) {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/http"
+	"time"
 
 	"github.com/geminga-mq/geminga/policy"
 )
@@ -43,6 +44,9 @@ func (a *api) lookUp(r *request) (any, error) {
 	}
 	if region, moved := a.Topics.Elsewhere(r.ctx, name, r.flag("authoritative")); moved {
 		return r.redirect(region, r.URL.EscapedPath()+"?authoritative=true")
+	}
+	if !r.flag("authoritative") && a.Failover.Outdated(name.Namespace, time.Now().Add(-r.connectionAge())) {
+		return r.redial(), nil
 	}
 	owner, _, err := a.Topics.Locate(r.ctx, name)
 	// A client reads only the URL of the kind that it came by.

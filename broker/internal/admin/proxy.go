@@ -48,8 +48,12 @@ func (a *api) relayTo(r *request, to cluster.Member) (reply, error) {
 	out.Header.Del(callerHeader)
 	out.Header.Set(certifiedHeader, url.PathEscape(auth.CommonName(r.TLS)))
 	out.Header.Set(schemeHeader, r.scheme())
+	out.Header.Set(connectionAgeHeader, r.connectionAge().String())
 	out.Host = r.Host // which the broker holds a browser's origin against
 	answer, err := a.roundTrip(out, to)
+	if err == nil && answer.header.Get("Location") == r.URL.RequestURI() {
+		return r.redial(), nil // the broker has closed only this node's connection
+	}
 	if err == nil && answer.status == http.StatusServiceUnavailable && r.Method == get {
 		err = answer.refusal(to)
 	}

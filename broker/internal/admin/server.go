@@ -51,7 +51,10 @@ func Serve(listeners []net.Listener, o Options) *Server {
 		}
 	})
 	s := &Server{api: a, http: &http.Server{
-		Handler: handler, ConnContext: guard.arrive, ConnState: guard.change,
+		Handler: handler, ConnState: guard.change,
+		ConnContext: func(ctx context.Context, socket net.Conn) context.Context {
+			return guard.arrive(noteOpened(ctx), socket)
+		},
 		BaseContext: func(l net.Listener) context.Context {
 			return context.WithValue(context.Background(), fromNode{}, l == nodes)
 		},

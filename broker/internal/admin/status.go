@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/internal/failover"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -27,6 +28,8 @@ type status struct {
 	Nodes    []nodeStatus   `json:"nodes"`
 	// FarLinks are those between other regions, as told by the ones that answer.
 	FarLinks []farLink `json:"farLinks"`
+	// Failovers are the namespaces that have been moved, or have a home.
+	Failovers []failover.Summary `json:"failovers"`
 	// LedgersUnknown says that the nodes' counts of ledgers could not be read.
 	LedgersUnknown bool `json:"ledgersUnknown,omitempty"`
 
@@ -88,6 +91,7 @@ func (a *api) getStatus(r *request) (any, error) {
 		s.note("new topics and admin writes are refused: %v", err)
 	}
 	s.judgePolicies(a)
+	s.judgeMoves(a.Failover.Summaries())
 	s.judgeMetadataMembers(a.Node.MetadataMembers())
 	s.judge(maxLag)
 	return s, nil

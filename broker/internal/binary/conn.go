@@ -36,6 +36,7 @@ const (
 type conn struct {
 	server   *Server
 	socket   net.Conn
+	opened   time.Time
 	logger   *slog.Logger
 	out      *outbox
 	inFlight budget
@@ -82,7 +83,7 @@ type conn struct {
 
 func newConn(s *Server, socket net.Conn) *conn {
 	c := &conn{
-		server: s, socket: socket, logger: s.options.Logger.With("client", socket.RemoteAddr().String()),
+		server: s, socket: socket, opened: time.Now(), logger: s.options.Logger.With("client", socket.RemoteAddr().String()),
 		out:      newOutbox(socket, 2*s.options.KeepAlive, s.delivering),
 		inFlight: newBudget(max(1, s.options.PublishBuffer/connShare)), requests: semaphore.NewWeighted(connRequests),
 		gone: make(chan struct{}), producers: map[uint64]*producer{}, consumers: map[uint64]*consumer{},

@@ -77,6 +77,9 @@ func (c *conn) lookup(command *pb.Lookup) {
 		if region, moved := c.server.options.Topics.Elsewhere(ctx, name, command.GetRedirected()); moved {
 			where, plain, secured = "region "+region.Name, region.Pulsar, region.PulsarTLS
 			reply.Outcome = pb.LookupReply_REDIRECT.Enum()
+		} else if !command.GetRedirected() && c.server.options.Outdated(name.Namespace, c.opened) && c.onlyLooksUp() {
+			c.close()
+			return nil
 		} else {
 			owner, _, err := c.server.options.Topics.Locate(ctx, name)
 			if err != nil {
@@ -97,6 +100,14 @@ func (c *conn) lookup(command *pb.Lookup) {
 		c.out.send(pb.Kind_LOOKUP_RESPONSE, reply)
 		return nil
 	})
+}
+
+// onlyLooksUp reports whether the connection may have come through a balancer. One with producers or
+// consumers was made to this node's own address, so dialling again would change nothing.
+func (c *conn) onlyLooksUp() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return len(c.producers)+len(c.consumers) == 0
 }
 
 func (c *conn) partitions(command *pb.Partitions) {

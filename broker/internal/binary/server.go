@@ -21,6 +21,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/memory"
+	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
 )
@@ -48,6 +49,8 @@ type Options struct {
 	PublishBuffer int64
 	Memory        memory.Budget
 	Logger        *slog.Logger
+	// Outdated reports whether a move has made a connection of that age the wrong one for a namespace's lookups.
+	Outdated func(namespace names.Namespace, opened time.Time) bool
 }
 
 // Server serves the clients of some listeners.

@@ -191,7 +191,11 @@ func (v view) clients() Check {
 	if readers > 0 {
 		f.warn("%s will be closed, and must start again from a time or an end: message ids hold only in %s", several(readers, "reader", "readers"), v.From)
 	}
-	return f.as("clients", "%s and %s will move", several(producers, "producer", "producers"), several(consumers, "consumer", "consumers"))
+	attached := several(producers, "producer", "producers") + " and " + several(consumers, "consumer", "consumers")
+	if v.Back {
+		return f.as("clients", "%s will dial their service URL again: those that it leads to %s will move, and the others stay", attached, v.To)
+	}
+	return f.as("clients", "%s will move", attached)
 }
 
 func (v view) permissions() Check {

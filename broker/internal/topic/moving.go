@@ -86,10 +86,15 @@ func (r *Registry) Elsewhere(ctx context.Context, name names.Topic, sentHere boo
 	for !sentHere && f.Unsettled(here) && tasks.Sleep(ctx, holdPause) {
 		f = r.catalog.Failover(name.Namespace)
 	}
-	if f.Home(here) == here {
+	home := f.Home(here)
+	// The region that sent the client has yet to hear of the last step. Served here, the client would be left behind.
+	if sentHere && home == here && f.Under == nil && f.Into != "" && len(f.SentTo(here)) == 0 {
+		home = f.Home(f.Into)
+	}
+	if home == here {
 		return region, false
 	}
-	return r.addressesOf(f.Home(here)), true
+	return r.addressesOf(home), true
 }
 
 func (r *Registry) addressesOf(name string) policy.Region {

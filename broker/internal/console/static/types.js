@@ -14,8 +14,10 @@
  * @typedef {{name: string, address: string, rack: string, broker: boolean, bookie: boolean, alive: boolean,
  *   draining: boolean, bundles: number, ledgers: number,
  *   load: {topics: number, rate: number, cpu: number, memory: number, overloaded?: boolean}}} Member
+ * @typedef {{namespace: string, home: string, why?: string,
+ *   last?: {from: string, to: string, stage: string, time: string}}} Failover
  * @typedef {{healthy: boolean, problems: string[], regions: Region[], farLinks: FarLink[], nodes: Member[],
- *   ledgersUnknown?: boolean}} Status
+ *   failovers?: Failover[], ledgersUnknown?: boolean}} Status
  */
 
 /**

@@ -1,12 +1,12 @@
 import { loadCharts } from "../charts.js";
 import { h } from "../dom.js";
-import { byteRate, bytes, count, counted, duration, rate } from "../format.js";
+import { byteRate, bytes, count, counted, duration, moment, rate } from "../format.js";
 import { linkState, regionMap } from "../map.js";
 import { card, link, notice, row, state, table, tiles, topicLink } from "../parts.js";
 import { href } from "../place.js";
 import { nodeTable } from "./nodes.js";
 
-/** @import {Lag, Page, Region, Status, TopicList} from "../types.js" */
+/** @import {Failover, Lag, Page, Region, Status, TopicList} from "../types.js" */
 /** @import {Column} from "../parts.js" */
 
 /** @returns {Page} */
@@ -24,6 +24,7 @@ export const overviewPage = () => ({
       figures(list, peers.length > 0 && here),
       map ? row(map, h("div", { class: "stack" }, charts)) : row(charts),
       peers.length > 0 && card("Links", "rates over the last 10 to 20 s", linkTable(peers)),
+      !!status.failovers?.length && card("Failover", "the latest move of each namespace", failoverTable(status.failovers)),
       row(card("Nodes", link(href(["nodes"]), "More"), nodeTable(status)), backlogs(list)),
     ];
   },
@@ -80,6 +81,16 @@ const linkTable = (peers) =>
     { name: "Link", cell: (r) => state(...linkState(r)) },
     { name: "Round trip", kind: "number", cell: (r) => duration(r.state === "up" ? r.roundTripMillis : null) },
     ...lagColumns,
+  ]);
+
+/** @param {Failover[]} failovers */
+const failoverTable = (failovers) =>
+  table(failovers, "", [
+    { name: "Namespace", cell: (f) => f.namespace },
+    { name: "Served in", cell: (f) => f.home },
+    { name: "Last move", cell: ({ last }) => (last ? `${last.from} to ${last.to}, ${last.stage}` : "–") },
+    { name: "Time", cell: ({ last }) => (last ? moment(last.time) : "–") },
+    { name: "Cause", kind: "text", cell: (f) => f.why ?? "–" },
   ]);
 
 /** @param {TopicList} list */

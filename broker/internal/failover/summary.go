@@ -1,0 +1,76 @@
+package failover
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/policy"
+)
+
+// Summary tells an operator where a namespace's clients are, and why.
+type Summary struct {
+	Namespace string `json:"namespace"`
+	// Home is the region that serves the clients who ask this one.
+	Home string             `json:"home"`
+	Last *policy.MoveReport `json:"last,omitempty"`
+	// Why is the cause of the last move, in words.
+	Why     string `json:"why,omitempty"`
+	Waiting bool   `json:"waiting,omitempty"` // the clients are being handed over
+
+	Problems []string `json:"-"`
+}
+
+// Summaries returns one for each namespace that has had a move, by name. It asks no other node.
+func (s *Service) Summaries() (all []Summary) {
+	states := s.Catalog.Failovers()
+	byName := func(a, b names.Namespace) int { return strings.Compare(a.String(), b.String()) }
+	for _, name := range slices.SortedFunc(maps.Keys(states), byName) {
+		state := states[name]
+		summary := Summary{Namespace: name.String(), Home: state.Home(s.Node.Region()), Last: state.Last, Waiting: state.Under != nil}
+		if state.Last != nil {
+			summary.Why = state.Last.Why()
+		}
+		if state.Under != nil {
+			summary.note("the clients of namespace %s wait while it is moved from %s to %s", name, state.Under.From, state.Under.To)
+		}
+		all = append(all, summary)
+	}
+	return all
+}
+
+func (s *Summary) note(format string, args ...any) {
+	s.Problems = append(s.Problems, fmt.Sprintf(format, args...))
+}
+
+var (
+	lastMoveDesc = prometheus.NewDesc("geminga_failover_last_move_timestamp_seconds",
+		"When a namespace's latest move was asked for, decided or called off. Its cause is planned, forced or automatic.",
+		[]string{"namespace", "from", "to", "stage", "cause"}, nil)
+	waitingDesc = prometheus.NewDesc("geminga_failover_clients_waiting",
+		"1 while a namespace's clients wait to be handed over to another region.", []string{"namespace"}, nil)
+)
+
+// Describe implements [prometheus.Collector].
+func (*Service) Describe(out chan<- *prometheus.Desc) {
+	out <- lastMoveDesc
+	out <- waitingDesc
+}
+
+// Collect implements [prometheus.Collector].
+func (s *Service) Collect(out chan<- prometheus.Metric) {
+	for _, summary := range s.Summaries() {
+		flag := func(desc *prometheus.Desc, set bool) {
+			out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, map[bool]float64{true: 1}[set], summary.Namespace)
+		}
+		flag(waitingDesc, summary.Waiting)
+		if last := summary.Last; last != nil {
+			out <- prometheus.MustNewConstMetric(lastMoveDesc, prometheus.GaugeValue, float64(last.Time.Unix()),
+				summary.Namespace, last.From, last.To, string(last.Stage), last.Kind())
+		}
+	}
+}
