@@ -1,5 +1,5 @@
-about: Faults of nodes, disks and links, moves and policy changes, drawn from the seed.
-regions: [us-west, eu-central]
+about: Faults of nodes, disks and links, policy changes, and planned, unannounced and automatic moves, drawn from the seed.
 nodes: 3
+rate: 100
 steps:
   - chaos 4

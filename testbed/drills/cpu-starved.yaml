@@ -1,10 +1,12 @@
-about: A topic's owner gets a seventh of the time, in fits and starts, and then its whole region does.
+about: A topic's owner gets a seventh of the time, in fits and starts, and then its whole region does, under many consumers that ack cumulatively.
 regions: [us-west, eu-central]
 nodes: 3
+consumers: 24
 steps:
   - pick owner us-west
   - starve it
   - wait 6s
   - starve us-west
-  - wait 10s
+  # Long enough for owners to change while consumers are subscribing again.
+  - wait 45s
   - relieve us-west

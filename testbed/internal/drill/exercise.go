@@ -50,7 +50,8 @@ type exercise struct {
 	dir       string // for logs and data, until the drill ends
 	namespace string
 	admin     admin
-	client    func(region string) pulsar.ClientOptions
+	// client is for the clients of a region, and direct for one that is to reach just that region.
+	client, direct func(region string) pulsar.ClientOptions
 	// site is nil on a deployment that is not the drill's own.
 	site *site
 
@@ -59,6 +60,10 @@ type exercise struct {
 	result  review.Result
 	round   int          // of policy changes
 	moves   []judge.Move // that have yet to be undone
+	// repointed has the region that each one's service URL was last pointed at.
+	repointed map[string]string
+	// home is the region that was last seen to serve, under autoFailover.
+	home string
 
 	statuses *statusPoller
 	// siteTroubles are those that the steps bring about, and ledgerTroubles those that a list of ledgers shows.
@@ -100,6 +105,10 @@ func (e *exercise) conduct(ctx context.Context, body func() error) review.Result
 // run takes the steps under load, undoes what they left, and judges. It judges after a step has failed, too.
 func (e *exercise) run(ctx context.Context) error {
 	e.history.Regions, e.history.Watched = e.plan.Regions, e.site != nil
+	e.history.RemoteAcks, e.history.AutoFailover, e.repointed = e.plan.RemoteAcks > 0, e.plan.Automatic(), map[string]string{}
+	if e.plan.Automatic() {
+		e.home = e.plan.AutoFailover[0]
+	}
 	setup, cancel := context.WithTimeout(ctx, setupTimeout)
 	defer cancel()
 	if err := e.setPolicies(setup); err != nil {
@@ -111,22 +120,26 @@ func (e *exercise) run(ctx context.Context) error {
 	}
 	defer clientLog.Close()
 	logger := slog.New(slog.NewTextHandler(clientLog, nil))
+	logged := func(client func(string) pulsar.ClientOptions) func(string) pulsar.ClientOptions {
+		return func(region string) pulsar.ClientOptions {
+			options := client(region)
+			options.Logger = log.NewLoggerWithSlog(logger.With("region", region))
+			return options
+		}
+	}
 	cumulative := 0
 	if e.plan.Runs(plan.Cumulative) {
 		cumulative = e.plan.Consumers
 	}
 	e.load, err = workload.Start(setup, workload.Options{
 		Namespace: e.namespace, Regions: e.plan.Regions, Rate: e.plan.Rate,
-		Local:      e.plan.RemoteAcks == 0, // or the broker refuses them
-		Trim:       e.site != nil,          // another's ledgers are too large to fill
+		Local:      e.plan.RemoteAcks == 0 && !e.plan.Automatic(), // the broker refuses them, or they stay behind in a former home
+		Trim:       e.site != nil,                                 // another's ledgers are too large to fill
 		Cumulative: cumulative, Seek: e.plan.Runs(plan.Seeks), Restart: e.plan.Runs(plan.Restarts), Compact: e.plan.Runs(plan.Compaction),
-		// A subscription that is lost with its region starts afresh, and stands in the way of a failback.
-		ReplicateAll: e.plan.Uses("force-failover") || e.plan.RemoteAcks > 0 && e.plan.Uses("wipe"),
-		Client: func(region string) pulsar.ClientOptions {
-			options := e.client(region)
-			options.Logger = log.NewLoggerWithSlog(logger.With("region", region))
-			return options
-		},
+		Read: e.plan.Runs(plan.Readers), Probe: e.plan.Automatic(),
+		// A subscription that is lost with its region starts afresh, and stands in the way of a failback. autoFailover sees to that itself.
+		ReplicateAll: !e.plan.Automatic() && (e.plan.Uses("force-failover", "repoint") || e.plan.RemoteAcks > 0 && e.plan.Uses("wipe")),
+		Client:       logged(e.client), Direct: logged(e.direct),
 	})
 	if err != nil {
 		return err
@@ -152,6 +165,9 @@ func (e *exercise) run(ctx context.Context) error {
 		err = cmp.Or(err, e.take(ctx, step))
 	}
 	e.history.Healed = e.load.Now()
+	if err == nil && e.plan.Automatic() {
+		_, err = e.awaitHome(ctx, e.plan.AutoFailover)
+	}
 	e.awaitProgress(ctx, e.plan.Regions)
 	return errors.Join(cmp.Or(err, sleep(ctx, calm)), e.settle(ctx))
 }

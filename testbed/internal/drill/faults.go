@@ -48,6 +48,8 @@ func (e *exercise) inject(ctx context.Context, step plan.Step) (remark string, e
 		return e.roll(ctx, nodes, e.site.binaries.Previous)
 	case "finalize":
 		return e.finalize(ctx, words)
+	case "isolate-outbound", "isolate-inbound":
+		return "", e.isolateOneWay(ctx, words[0], step.Verb == "isolate-outbound")
 	case "kill-majority":
 		return e.killMajority(ctx, nodes)
 	case "grow":
@@ -106,6 +108,7 @@ func (e *exercise) fault(ctx context.Context, verb string, targets ...string) (r
 			err = cmp.Or(err, checkClock(ctx, n))
 		}
 	}
+	s.balance()
 	for _, region := range e.plan.Regions {
 		if s.CutOff(region) && !slices.ContainsFunc(e.history.Cuts, func(c judge.Cut) bool { return c.Region == region && c.Until == 0 }) {
 			e.history.Cuts = append(e.history.Cuts, judge.Cut{Region: region, Span: judge.Span{From: e.load.Now()}})
@@ -115,7 +118,7 @@ func (e *exercise) fault(ctx context.Context, verb string, targets ...string) (r
 			s.outages[region] = judge.Break{Region: region, From: began, Until: e.load.Now()}
 		}
 		if !slices.ContainsFunc(nodes, func(n *node) bool { return !n.wiped }) {
-			e.noteBreak(region, true)
+			e.noteBreak(region, func(b *judge.Break) { b.Wiped, b.Left = true, b.Left || e.plan.Automatic() })
 		}
 	}
 	return remark, err

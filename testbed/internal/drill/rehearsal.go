@@ -128,6 +128,7 @@ func (e *exercise) survey(ctx context.Context, target Target) (move judge.Move, 
 		options.URL = clientURLs[region]
 		return options
 	}
+	e.direct = e.client
 	// Nothing is made that could not be deleted again.
 	for _, region := range regions {
 		if err := e.admin.call(ctx, region, http.MethodGet, namespacePath, nil, nil); err != nil {

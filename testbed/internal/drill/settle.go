@@ -23,7 +23,6 @@ func (e *exercise) settle(ctx context.Context) error {
 	h := &e.history
 	e.load.StopSending()
 	h.Stopped = e.load.Now()
-	e.load.Audit()
 	err := e.eventually(ctx, e.load.Answered)
 	if err == nil {
 		e.load.SendLast()
@@ -32,6 +31,13 @@ func (e *exercise) settle(ctx context.Context) error {
 	if err != nil {
 		h.Stalls = append(h.Stalls, err.Error())
 	}
+	if e.plan.Automatic() {
+		if err := e.endAutoFailover(ctx); err != nil {
+			e.judge(ctx)
+			return fmt.Errorf("the regions' logs could not be read back: %w", err)
+		}
+	}
+	e.load.Audit()
 	if unread := e.readBack(ctx); unread != nil {
 		if e.judge(ctx); judge.ReadBack(h) != nil {
 			return cmp.Or(ctx.Err(), unread)
@@ -71,6 +77,9 @@ func (e *exercise) readBack(ctx context.Context) error {
 func (e *exercise) compact(ctx context.Context, region string, asked map[string]bool) error {
 	path := e.topicPath(workload.Compacted) + "/compaction"
 	if !asked[region] {
+		if err := e.level(ctx, workload.Compacted); err != nil {
+			return err
+		}
 		if err := e.admin.call(ctx, region, http.MethodPut, path, nil, nil); err != nil {
 			return err
 		}
@@ -82,6 +91,24 @@ func (e *exercise) compact(ctx context.Context, region string, asked map[string]
 	}
 	asked[region] = compaction.Status == "RUNNING"
 	return fmt.Errorf("its status is %s %s", compaction.Status, compaction.LastError)
+}
+
+// level says which region has entries of a topic that a peer lacks.
+func (e *exercise) level(ctx context.Context, topic string) error {
+	for _, region := range e.plan.Regions {
+		var stats struct {
+			Replication map[string]struct{ ReplicationBacklog, RelayBacklog int64 }
+		}
+		if err := e.admin.call(ctx, region, http.MethodGet, e.topicPath(topic)+"/stats", nil, &stats); err != nil {
+			return err
+		}
+		for peer, lag := range stats.Replication {
+			if lag.ReplicationBacklog+lag.RelayBacklog > 0 {
+				return fmt.Errorf("%s has entries that %s lacks", region, peer)
+			}
+		}
+	}
+	return nil
 }
 
 // judge completes the history as it stands, and puts the verdicts and figures into the result.

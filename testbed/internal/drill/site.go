@@ -37,14 +37,21 @@ func Run(ctx context.Context, binaries Binaries, p plan.Plan, options Options) r
 	name.Write([]byte(p.Name))
 	random := rand.New(rand.NewPCG(options.Seed, name.Sum64()))
 	e := &exercise{Options: options, plan: p.Expand(random), random: random, namespace: "public/global"}
+	// Only this program can be given another clock, and only on some machines. Chaos does without.
+	if self, _ := os.Executable(); !p.Uses("skew") && e.plan.Uses("skew") && (binaries.Current != self || skew.Check() != nil) {
+		e.plan.Steps = slices.DeleteFunc(e.plan.Steps, func(s plan.Step) bool { return s.Verb == "skew" })
+	}
 	e.result.Deployment = fmt.Sprintf("Regions: %d. Nodes in each: %d. Round trip: %v.", len(p.Regions), p.Nodes, p.RTT)
+	if e.plan.Automatic() {
+		e.result.Deployment += fmt.Sprintf(" autoFailover: %s, after %d s. remoteAcks: %d.", strings.Join(e.plan.AutoFailover, ", "), p.AfterSeconds, e.plan.RemoteAcks)
+	}
 	return e.conduct(ctx, func() (err error) {
 		e.site = &site{binaries: binaries, outages: map[string]judge.Break{}, copies: map[string]time.Duration{}}
 		defer func() { err = cmp.Or(err, e.site.close()) }()
 		if err := e.site.open(ctx, e.dir, &e.plan); err != nil {
 			return err
 		}
-		e.admin, e.client = admin{addresses: e.site.addresses, send: loopback.Do}, e.site.client
+		e.admin, e.client, e.direct = admin{addresses: e.site.addresses, send: loopback.Do}, e.site.client, e.site.direct
 		return e.run(ctx)
 	})
 }
@@ -55,6 +62,9 @@ type site struct {
 	binaries Binaries
 	nodes    []*node
 	crashes  notes
+	// balancer leads to each node that runs, of any region, and balanced is the region whose clients use it. Both are for autoFailover.
+	balancer *proxy.Proxy
+	balanced string
 
 	picked  string
 	cut     bool
@@ -130,19 +140,45 @@ func (s *site) open(ctx context.Context, dir string, p *plan.Plan) (err error) {
 	if s.Deployment, err = deployment.Start(ctx, options); err != nil {
 		return err
 	}
-	open := proxy.Fixed(proxy.Link{Out: new(proxy.Gate), Back: new(proxy.Gate)})
 	for i, started := range slices.Concat(s.Regions()...) {
 		s.nodes[i].Node = started
-		if !p.Uses("force-failover") {
+		if !p.Uses("force-failover", "repoint") {
 			continue
 		}
-		listener, err := net.Listen("tcp", ports.Address(0))
-		if err != nil {
+		if s.nodes[i].front, err = openFront(s.nodes[i]); err != nil {
 			return err
 		}
-		s.nodes[i].front = proxy.Start(listener, s.nodes[i].clientAddress(), 0, open)
 	}
-	return nil
+	if p.Automatic() {
+		s.balanced = p.Regions[1]
+		s.balancer, err = openFront(s.nodes[0])
+		s.balance()
+	}
+	return err
+}
+
+func openFront(n *node) (*proxy.Proxy, error) {
+	listener, err := net.Listen("tcp", ports.Address(0))
+	if err != nil {
+		return nil, err
+	}
+	return proxy.Start(listener, n.clientAddress(), 0, proxy.Fixed(proxy.Link{Out: new(proxy.Gate), Back: new(proxy.Gate)})), nil
+}
+
+// balance stands for the balancer's health check, which knows of dead and frozen nodes, and nothing of cuts.
+func (s *site) balance() {
+	if running := s.clientAddresses(func(n *node) bool { return !n.down && !n.paused && !n.unlisted }); s.balancer != nil && len(running) > 0 {
+		s.balancer.Balance(running[0], running[1:]...)
+	}
+}
+
+func (s *site) clientAddresses(wanted func(*node) bool) (addresses []string) {
+	for _, n := range s.nodes {
+		if wanted(n) {
+			addresses = append(addresses, n.clientAddress())
+		}
+	}
+	return addresses
 }
 
 func (n *node) clientAddress() string { return strings.TrimPrefix(n.Pulsar, "pulsar://") }
@@ -153,6 +189,9 @@ func (s *site) close() (err error) {
 		// Their data is about to go, so the nodes need not hand it over.
 		_, err = s.Inject(context.Background(), deployment.Fault{Verb: "kill", Targets: s.names(func(n *node) bool { return n.Name != "" })})
 		err = cmp.Or(err, s.Close())
+	}
+	if s.balancer != nil {
+		s.balancer.Close()
 	}
 	for _, n := range s.nodes {
 		if n.front != nil {
@@ -190,21 +229,35 @@ func (s *site) addresses(region string) (addresses []string) {
 	return addresses
 }
 
+func serviceURL(addresses ...string) pulsar.ClientOptions {
+	return pulsar.ClientOptions{URL: "pulsar://" + strings.Join(addresses, ",")}
+}
+
+func (s *site) direct(region string) pulsar.ClientOptions {
+	return serviceURL(s.clientAddresses(func(n *node) bool { return n.Region == region })...)
+}
+
 func (s *site) client(region string) pulsar.ClientOptions {
-	var addresses []string
+	switch {
+	case region == s.balanced:
+		return serviceURL(s.balancer.Address())
+	case s.balancer != nil:
+		return serviceURL(s.clientAddresses(func(*node) bool { return true })...)
+	case s.nodes[0].front == nil:
+		return s.direct(region)
+	}
+	var fronts []string
 	for _, n := range s.nodes {
-		if n.Region == region && n.front != nil {
-			addresses = append(addresses, n.front.Address())
-		} else if n.Region == region {
-			addresses = append(addresses, n.clientAddress())
+		if n.Region == region {
+			fronts = append(fronts, n.front.Address())
 		}
 	}
-	return pulsar.ClientOptions{URL: "pulsar://" + strings.Join(addresses, ",")}
+	return serviceURL(fronts...)
 }
 
 func (s *site) pointClients(of, at string) {
 	targets := s.nodesOf(at)
-	for i, n := range s.nodesOf(of) {
+	for i, n := range slices.DeleteFunc(slices.Clone(s.nodes), func(n *node) bool { return n.Region != of }) {
 		n.front.Redirect(targets[i%len(targets)].clientAddress())
 	}
 }

@@ -70,6 +70,14 @@ func (e *exercise) setPolicies(ctx context.Context) error {
 		}
 		values[e.topicPolicyPath(workload.Compacted, "retention")] = retention(0)
 	}
+	if e.plan.Automatic() {
+		if err := e.createTopic(ctx, workload.Probed); err != nil {
+			return err
+		}
+		// Under remoteAcks a region that is cut off would give no receipt, even if it went on serving.
+		values[e.topicPolicyPath(workload.Probed, "remoteAcks")] = 0
+		values[e.policyPath(autoFailoverPolicy)] = map[string]any{"regions": e.plan.AutoFailover, "afterSeconds": e.plan.AfterSeconds}
+	}
 	for path, value := range values {
 		if err := eventually(ctx, setupTimeout, e.setter(ctx, e.plan.Regions[0], path, value)); err != nil {
 			return err

@@ -19,7 +19,7 @@ import (
 var faults = []string{
 	"kill", "stop", "pause", "cut", "cut-one-way", "isolate", "wipe", "corrupt", "truncate", "skew",
 	"power-off", "fill", "hoard", "failover", "force-failover", "upgrade", "downgrade",
-	"kill-majority", "grow", "starve", "damage", "put-back", "fill-metadata",
+	"kill-majority", "grow", "starve", "damage", "put-back", "fill-metadata", "repoint", "isolate-outbound", "isolate-inbound",
 }
 
 // take carries out a step, and puts it on the timeline.
@@ -33,6 +33,9 @@ func (e *exercise) take(ctx context.Context, step plan.Step) error {
 	}
 	event := review.Event{At: seconds(e.load.Now()), Step: step.String(), Fault: slices.Contains(faults, step.Verb)}
 	e.history.Steps = append(e.history.Steps, e.load.Now())
+	if event.Fault && e.plan.Automatic() {
+		e.endPostings()
+	}
 	e.noteTroubles()
 	remark, err := e.carryOut(ctx, step)
 	e.noteTroubles()
@@ -65,9 +68,18 @@ func (e *exercise) carryOut(ctx context.Context, step plan.Step) (remark string,
 	case "policy", "topic-policy":
 		return "", e.changePolicy(ctx, step)
 	case "failover", "force-failover":
-		return e.failOver(ctx, judge.Move{From: words[0], To: words[1], Forced: step.Verb == "force-failover"})
+		return e.failOver(ctx, judge.Move{From: words[0], To: words[1], Forced: step.Verb == "force-failover", Unfinalized: e.plan.Uses("upgrade")})
 	case "failback":
+		if e.plan.Automatic() {
+			return e.bringHome(ctx, words[0])
+		}
 		return e.failBack(ctx, words[0])
+	case "home":
+		return e.awaitHome(ctx, words)
+	case "unmoved":
+		return e.expectUnmoved(ctx)
+	case "repoint":
+		return "", e.repoint(ctx, words[0], words[1])
 	}
 	return e.inject(ctx, step)
 }
@@ -79,6 +91,11 @@ func (e *exercise) undoing() (steps []plan.Step) {
 	}
 	for _, move := range slices.Backward(e.moves) {
 		steps = append(steps, plan.Step{Verb: "failback", Words: []string{move.From}})
+	}
+	for _, region := range e.plan.Regions {
+		if cmp.Or(e.repointed[region], region) != region {
+			steps = append(steps, plan.Step{Verb: "repoint", Words: []string{region, region}})
+		}
 	}
 	return steps
 }
@@ -104,9 +121,7 @@ func (s failoverStep) problems() (problems []string) {
 func (e *exercise) move(ctx context.Context, move judge.Move, undo bool) (remark string, err error) {
 	request := map[string]any{"from": move.From, "to": move.To, "force": move.Forced && !undo, "undo": undo}
 	began := time.Now()
-	for i, posting := range e.history.Postings {
-		e.history.Postings[i].Until = cmp.Or(posting.Until, e.load.Now())
-	}
+	e.endPostings()
 	err = e.eventually(ctx, func() error {
 		var step failoverStep
 		if err := e.admin.call(ctx, move.To, http.MethodPost, failoverPath(e.namespace), request, &step); err != nil || step.Stage == "done" {
@@ -120,14 +135,26 @@ func (e *exercise) move(ctx context.Context, move judge.Move, undo bool) (remark
 // post tells the judge where each region's clients are from now on.
 func (e *exercise) post() {
 	for _, region := range e.plan.Regions {
-		host := region
-		for _, move := range e.moves {
-			if move.From == host {
-				host = move.To
-			}
-		}
-		e.history.Postings = append(e.history.Postings, judge.Posting{Region: region, Host: host, Span: judge.Span{From: e.load.Now()}})
+		e.history.Postings = append(e.history.Postings, judge.Posting{Region: region, Host: e.hostOf(region), Span: judge.Span{From: e.load.Now()}})
 	}
+}
+
+// endPostings tells the judge that it is not known where the clients are, until the next post.
+func (e *exercise) endPostings() {
+	for i, posting := range e.history.Postings {
+		e.history.Postings[i].Until = cmp.Or(posting.Until, e.load.Now())
+	}
+}
+
+// hostOf names the region that is to serve the clients of another.
+func (e *exercise) hostOf(region string) string {
+	host := cmp.Or(e.home, e.repointed[region], region)
+	for _, move := range e.moves {
+		if move.From == host {
+			host = move.To
+		}
+	}
+	return host
 }
 
 func (e *exercise) failOver(ctx context.Context, move judge.Move) (remark string, err error) {
@@ -135,7 +162,7 @@ func (e *exercise) failOver(ctx context.Context, move judge.Move) (remark string
 		if _, down := e.site.outages[move.From]; !down {
 			return "", fmt.Errorf("%s is running; kill it first", move.From)
 		}
-		e.noteBreak(move.From, false)
+		e.noteBreak(move.From, func(b *judge.Break) { b.Left = true })
 	}
 	e.history.Moves, e.moves = append(e.history.Moves, move), append(e.moves, move)
 	if remark, err = e.move(ctx, move, false); err != nil {
@@ -180,12 +207,11 @@ func (e *exercise) failBack(ctx context.Context, region string) (remark string, 
 }
 
 // noteBreak tells the judge that the producers of a region that is down will go on without what it knew.
-func (e *exercise) noteBreak(region string, wiped bool) {
-	b, breaks := e.site.outages[region], &e.history.Breaks
-	if i := slices.Index(*breaks, b); i >= 0 {
-		(*breaks)[i].Wiped = wiped
-	} else if !slices.ContainsFunc(*breaks, func(known judge.Break) bool { return known.Region == region && known.From == b.From }) {
-		b.Wiped = wiped
-		*breaks = append(*breaks, b)
+func (e *exercise) noteBreak(region string, describe func(*judge.Break)) {
+	h, outage := &e.history, e.site.outages[region]
+	i := slices.IndexFunc(h.Breaks, func(known judge.Break) bool { return known.Region == region && known.From == outage.From })
+	if i < 0 {
+		i, h.Breaks = len(h.Breaks), append(h.Breaks, outage)
 	}
+	describe(&h.Breaks[i])
 }

@@ -1,18 +1,61 @@
 package judge
 
-import "slices"
+import (
+	"maps"
+	"slices"
+)
 
 func (t *trial) compacts() bool {
 	return slices.ContainsFunc(t.Producers, func(p Producer) bool { return p.Compacted })
 }
 
-// compacted goes by a consumer that read the topic compacted once the faults were over. Each key has one producer.
+// compacted goes by a consumer that read the topic compacted once the faults were over and the regions level.
 func (t *trial) compacted(c *Check) {
 	for i := range t.Producers {
 		if p := &t.Producers[i]; p.Compacted {
 			for _, region := range t.Regions {
 				t.latestValues(c, p, region)
 			}
+		}
+	}
+	t.sameValues(c)
+}
+
+// sameValues wants one value of each key in all regions, whichever producer's it is.
+func (t *trial) sameValues(c *Check) {
+	values := map[string]map[string]Message{} // by key and region
+	t.eachSend(func(p *Producer, _ Message, s Send) {
+		if p.Compacted && s.Outcome == Receipted {
+			values[s.Key] = map[string]Message{}
+		}
+	})
+	var regions []string
+	for _, log := range t.Logs {
+		if !log.Compacted || !log.Whole {
+			continue
+		}
+		regions = append(regions, log.Region)
+		for _, read := range log.Reads {
+			if _, s := t.sent(read.Message); values[s.Key] != nil {
+				values[s.Key][log.Region] = read.Message
+			}
+		}
+	}
+	excused := map[[2]string]bool{}
+	t.eachSend(func(p *Producer, m Message, s Send) {
+		for _, region := range regions {
+			if p.Compacted && (t.beyondRefill(region, p, m, s) || t.destroyed(p, m, s)) {
+				excused[[2]string{s.Key, region}] = true
+			}
+		}
+	})
+	for _, key := range slices.Sorted(maps.Keys(values)) {
+		bound := slices.DeleteFunc(slices.Clone(regions), func(region string) bool { return excused[[2]string{key, region}] })
+		if slices.ContainsFunc(bound, func(region string) bool {
+			value, ok := values[key][region]
+			return !ok || value != values[key][bound[0]]
+		}) {
+			c.Failf("the key %s should have one value in %v, and has %v", key, bound, values[key])
 		}
 	}
 }
@@ -30,7 +73,7 @@ func (t *trial) latestValues(c *Check, p *Producer, region string) {
 		}
 	}
 	// Where order is not promised, neither is which value comes last.
-	ordered := len(t.breaks(p.Region)) == 0 && !t.interleaves(region, p)
+	ordered := !t.interleaves(region, p) && !slices.ContainsFunc(t.breaks(p.Region), func(b Break) bool { return !t.seamless(b) })
 	superseded, kept := 0, 0
 	for number, s := range p.Sends {
 		m := Message{p.Name, number}

@@ -18,7 +18,7 @@ type Figures struct {
 	Failed    int `json:"failed"`
 	Unknown   int `json:"unknown"`
 	// AtRisk is the most messages, as any step began, that had a receipt and of which no consumer had yet read a copy.
-	// It is nil where there is only one region.
+	// It is nil where only one region has consumers.
 	AtRisk *int `json:"atRisk"`
 	// Lost counts the receipted messages that are in no region, and Repeated those that some region stores more than once.
 	// Both are nil if the logs could not be read back.
@@ -118,7 +118,7 @@ func Measure(h *History) Figures {
 	if ReadBack(h) == nil {
 		f.Lost, f.Repeated = &lost, &repeated
 	}
-	if len(h.Regions) > 1 {
+	if len(h.Regions) > 1 && !h.AutoFailover {
 		f.AtRisk = new(slices.Max(append(risks, 0)))
 	}
 	for _, p := range h.Producers {

@@ -10,7 +10,10 @@ import (
 
 // History is all that a drill did and saw.
 type History struct {
-	Regions   []string
+	Regions []string
+	// RemoteAcks says that a receipt waits for another region. AutoFailover says that all clients are served by one, the home.
+	RemoteAcks, AutoFailover bool
+
 	Producers []Producer
 	Consumers []Consumer
 	// Logs is what each region held of each topic in the end.
@@ -18,6 +21,7 @@ type History struct {
 	// Seeking says that the workload had consumers that seek.
 	Seeking bool
 	Seeks   []Seek
+	Probes  []Probe
 
 	Moves  []Move
 	Breaks []Break
@@ -113,7 +117,9 @@ type Consumer struct {
 	Ordered bool
 	// Trimmed says that the topic keeps nothing that is acked. What the consumer got then stands for its region's log.
 	Trimmed bool
-	Reads   []Read
+	// Reader says that it keeps its own position, and acks nothing.
+	Reader bool
+	Reads  []Read
 }
 
 // Log is a topic as one region stores it, read from its first message.
@@ -132,6 +138,12 @@ type Seek struct {
 	Target        Read
 	ByTime        bool
 	Reads         []Read
+}
+
+// Probe is a producer that was attached once, to one region. Each receipt has the time from the send.
+type Probe struct {
+	Region   string
+	Receipts []Span
 }
 
 // Entries are a run of a ledger's that an operator gave up, as the command listed them.
@@ -154,18 +166,22 @@ type Trouble struct {
 	Span
 }
 
-// Move is a failover. Its undo is not listed.
+// Move is a failover, or a change of where a service URL leads. An undo is not listed.
 type Move struct {
 	From, To string
 	Forced   bool
+	// Unfinalized says that some region still had the previous release's version.
+	Unfinalized bool
 }
 
-// Break is the loss of a region whose producers went on without its memory of them: in another
-// region after a forced move, on emptied disks, or on a copy of its folders. The region went down between From and Until.
+// Break is a time after which a region's producers went on with nothing handed over: in
+// another region, on emptied disks, or on a copy of its folders. It came between From and Until.
 type Break struct {
 	Region      string
 	From, Until time.Duration
 	Wiped       bool
+	// Left says that the region was lost, and another took its clients.
+	Left bool
 	// Copied is when the copy was made that it went on from, if it did.
 	Copied time.Duration
 }
@@ -199,6 +215,9 @@ type Change struct {
 // hosts returns the regions that may have served the clients of a region, that one first.
 func (h *History) hosts(region string) []string {
 	hosts := []string{region}
+	if h.AutoFailover {
+		return append(hosts, slices.DeleteFunc(slices.Clone(h.Regions), func(other string) bool { return other == region })...)
+	}
 	for _, move := range h.Moves {
 		if slices.Contains(hosts, move.From) && !slices.Contains(hosts, move.To) {
 			hosts = append(hosts, move.To)
@@ -211,7 +230,7 @@ func (h *History) moved(region string) bool { return len(h.hosts(region)) > 1 }
 
 // keepsIDs reports whether a region's consumers see one id for each message. Ids change with a move, and with a region's disks.
 func (h *History) keepsIDs(region string) bool {
-	return len(h.Moves) == 0 && len(h.breaks(region)) == 0
+	return !h.AutoFailover && len(h.Moves) == 0 && len(h.breaks(region)) == 0
 }
 
 // breaks returns those that a region's clients may have met.
@@ -219,6 +238,9 @@ func (h *History) breaks(region string) []Break {
 	hosts := h.hosts(region)
 	return slices.DeleteFunc(slices.Clone(h.Breaks), func(b Break) bool { return !slices.Contains(hosts, b.Region) })
 }
+
+// seamless reports whether a break may leave no trace: the survivors had all that was receipted.
+func (h *History) seamless(b Break) bool { return h.RemoteAcks && b.Left && b.Copied == 0 }
 
 // caught reports whether a send was waiting for its answer when the region went down.
 func (b Break) caught(s Send) bool {

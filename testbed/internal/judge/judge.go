@@ -49,14 +49,16 @@ var checks = []struct {
 	{"nothing appears that was not sent", (*trial).genuine, true, nil},
 	{"a message once read stays", (*trial).stays, true, nil},
 	{"a local message stays local", (*trial).local, true, (*trial).sendsLocally},
-	{"no consumer skipped a message", (*trial).delivered, true, nil},
+	{"no consumer skipped a message", func(t *trial, c *Check) { t.delivered(c, false) }, true, nil},
+	{"no reader missed a message", func(t *trial, c *Check) { t.delivered(c, true) }, true, (*trial).reads},
 	{"a confirmed ack holds", (*trial).acks, false, (*trial).confirmsAcks},
 	{"what is acked is trimmed", (*trial).trimmed, false, (*trial).trims},
 	{"a seek goes to its message", (*trial).sought, false, func(t *trial) bool { return t.Seeking }},
-	{"compaction keeps each key's latest value", (*trial).compacted, false, (*trial).compacts},
+	{"compaction keeps each key's latest value, the same in every region", (*trial).compacted, false, (*trial).compacts},
 	{"acking what is compacted leaves no backlog", (*trial).drained, false, (*trial).compacts},
 	{"only what was damaged is given up", (*trial).sparing, true, func(t *trial) bool { return len(t.GivenUp) > 0 }},
 	{"clients are served where they were sent", (*trial).posted, true, nil},
+	{"two regions never serve at once", (*trial).oneHome, false, func(t *trial) bool { return t.AutoFailover }},
 	{"nothing crosses a cut", (*trial).severed, false, func(t *trial) bool { return len(t.Cuts) > 0 && len(t.Regions) > 1 }},
 	{"policies agree", (*trial).policies, false, nil},
 	{"every ledger has its copies", (*trial).copies, false, nil},
@@ -117,60 +119,20 @@ func (t *trial) once(c *Check) {
 			}
 		}
 	})
-}
-
-func (t *trial) order(c *Check) {
+	// No break excuses a region that takes from a producer what it already holds.
 	for _, log := range t.Logs {
-		t.inOrder(c, log.Region, log.Region+" stores", log.Reads)
-	}
-	for _, consumer := range t.Consumers {
-		if !consumer.Ordered {
+		if slices.ContainsFunc(t.Breaks, func(b Break) bool { return b.Region == log.Region && (b.Wiped || b.Copied > 0) }) {
 			continue
 		}
-		var firsts []Read
-		seen := map[Message]bool{}
-		for _, read := range consumer.Reads {
-			// A local message waits in its region for a consumer that has moved away.
-			if p, _ := t.sent(read.Message); p != nil && !seen[read.Message] && (!p.Local || !t.moved(consumer.Region)) {
-				firsts, seen[read.Message] = append(firsts, read), true
+		copied := map[Message]bool{}
+		for _, read := range log.Reads {
+			if p, s := t.sent(read.Message); read.From != "" {
+				copied[read.Message] = true
+			} else if p != nil && copied[read.Message] && t.resends(p, s) > 0 {
+				c.Failf("%s stored %v again at %s, though it held a copy", log.Region, read.Message, read.Place)
 			}
 		}
-		t.inOrder(c, consumer.Region, consumer.Name+" got", firsts)
 	}
-}
-
-// inOrder holds each producer's messages to their order. That starts afresh at a break, since what the lost
-// region had not copied comes late. And only the two regions of a planned move order one's messages after the other's.
-func (t *trial) inOrder(c *Check, region, who string, reads []Read) {
-	type run struct {
-		producer, origin string
-		breaks           int
-	}
-	last := map[run]int{}
-	for _, read := range reads {
-		p, s := t.sent(read.Message)
-		if p == nil || t.resends(p, s) > 0 {
-			continue
-		}
-		r := run{producer: p.Name}
-		if t.interleaves(region, p) {
-			r.origin = read.From
-		}
-		for _, b := range t.breaks(p.Region) {
-			if s.Sent > b.Until {
-				r.breaks++
-			}
-		}
-		if before, ok := last[r]; ok && read.Number < before {
-			c.Failf("%s %v after #%d", who, read.Message, before)
-		}
-		last[r] = read.Number
-	}
-}
-
-// interleaves reports whether a region may mix what a producer wrote before a move with what it wrote after.
-func (t *trial) interleaves(region string, p *Producer) bool {
-	return slices.ContainsFunc(t.Moves, func(m Move) bool { return m.Forced || m.From != region && m.To != region }) && t.moved(p.Region)
 }
 
 func (t *trial) genuine(c *Check) {
@@ -242,10 +204,17 @@ func (t *trial) local(c *Check) {
 	}
 }
 
+func (t *trial) reads() bool {
+	return slices.ContainsFunc(t.Consumers, func(c Consumer) bool { return c.Reader })
+}
+
 // delivered holds what each application got against what its region stores. Where that could not be read back, a
 // receipted message counts as skipped once a later one of its producer has come in order.
-func (t *trial) delivered(c *Check) {
+func (t *trial) delivered(c *Check, readers bool) {
 	for _, consumer := range t.Consumers {
+		if consumer.Reader != readers {
+			continue
+		}
 		got, highest := map[Message]bool{}, map[string]int{}
 		for _, read := range consumer.Reads {
 			got[read.Message], highest[read.Producer] = true, max(highest[read.Producer], read.Number)
@@ -263,7 +232,8 @@ func (t *trial) delivered(c *Check) {
 				continue
 			}
 			for _, read := range log.Reads {
-				if !got[read.Message] {
+				// A reader has one position, which a move takes past the local messages of the region that it left.
+				if p, _ := t.sent(read.Message); !got[read.Message] && (!readers || p == nil || !p.Local || !t.moved(consumer.Region)) {
 					c.Failf("%s never got %v, which is at %s", consumer.Name, read.Message, read.Place)
 				}
 			}

@@ -72,7 +72,7 @@ func (h *History) allHold(words string) {
 
 // loseWest has west go down while #2 waits for its receipt, and its clients forced over to east.
 func (h *History) loseWest(wiped bool) {
-	h.Moves, h.Breaks = []Move{{west, east, true}}, []Break{{Region: west, From: 2002 * ms, Until: 2005 * ms, Wiped: wiped}}
+	h.Moves, h.Breaks = []Move{{From: west, To: east, Forced: true}}, []Break{{Region: west, From: 2002 * ms, Until: 2005 * ms, Wiped: wiped, Left: true}}
 }
 
 // trim leaves only the consumers to tell what the regions held. Each ack is confirmed in 10 ms.
@@ -156,7 +156,11 @@ func TestEachFaultFailsItsCheckAndNoOther(t *testing.T) {
 		{"a cut", "", func(h *History) { h.Cuts = []Cut{{west, Span{1050 * ms, 2050 * ms}}} }},
 		{"a cut that leaks", "crosses", func(h *History) { h.Cuts = []Cut{{west, Span{1050 * ms, 2500 * ms}}} }},
 
-		{"a resend after a loss", "", func(h *History) { h.loseWest(false); h.allHold("p0 p2@east p3@east p1 p2") }},
+		{"a resend after a loss", "", func(h *History) {
+			h.loseWest(false)
+			h.allHold("p0 p2@east p3@east p1 p2")
+			h.holds(west, "p0 p1 p2 p2@east p3@east l0")
+		}},
 		{"a resend after a loss, behind the ack of the first copy", "", func(h *History) {
 			h.loseWest(false)
 			h.allHold("p0 p1 p2 p3@east p2@east")
@@ -178,7 +182,11 @@ func TestEachFaultFailsItsCheckAndNoOther(t *testing.T) {
 			h.allHold("p0 p1 p3@east")
 			*h.got(west) = reads(west, "p0 p1 p2 p3@east l0")
 		}},
-		{"a bystander interleaves a move", "", func(h *History) { h.Moves = []Move{{From: west, To: east}}; h.holds(south, "p0 p2@east p1 p3@east") }},
+		{"a bystander interleaves a move", "order", func(h *History) { h.Moves = []Move{{From: west, To: east}}; h.holds(south, "p0 p2@east p1 p3@east") }},
+		{"it does so before the upgrade is finalized", "", func(h *History) {
+			h.Moves = []Move{{From: west, To: east, Unfinalized: true}}
+			h.holds(south, "p0 p2@east p1 p3@east")
+		}},
 		{"the target interleaves a move", "order", func(h *History) { h.Moves = []Move{{From: west, To: east}}; h.holds(east, "p0 p2@east p1 p3@east") }},
 		{"a duplicate in a planned move", "twice", func(h *History) { h.Moves = []Move{{From: west, To: east}}; h.allHold("p0 p1 p1@east p2 p3") }},
 		{"a local message on both sides of a move", "stays local", func(h *History) {

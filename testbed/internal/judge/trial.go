@@ -19,7 +19,7 @@ type trial struct {
 	copied map[Message]bool
 	// givenUp has the messages in the entries that were given up.
 	givenUp map[Message]bool
-	// superseded has the messages that a later receipted one of their key replaces.
+	// superseded has the messages that a later receipted one of their key replaces, or that one of another producer may.
 	superseded map[Message]bool
 }
 
@@ -55,18 +55,20 @@ func newTrial(h *History) *trial {
 			}
 		}
 	}
-	latest := map[string]Message{}
+	byKey := map[string][]Message{}
 	t.eachSend(func(p *Producer, m Message, s Send) {
 		if h.gaveUp(p.Region, s.Place) {
 			t.givenUp[m] = true
 		}
 		if p.Compacted && s.Outcome == Receipted {
-			if earlier, ok := latest[s.Key]; ok {
-				t.superseded[earlier] = true
-			}
-			latest[s.Key] = m
+			byKey[s.Key] = append(byKey[s.Key], m)
 		}
 	})
+	for _, messages := range byKey {
+		for i, m := range messages {
+			t.superseded[m] = i < len(messages)-1 || m.Producer != messages[0].Producer
+		}
+	}
 	return t
 }
 
@@ -155,7 +157,7 @@ func (t *trial) holders(m Message) []string {
 // resends counts the breaks after which a producer had to send a message again to a region that could not know it.
 func (t *trial) resends(p *Producer, s Send) (count int) {
 	for _, b := range t.breaks(p.Region) {
-		if b.caught(s) {
+		if b.caught(s) && !t.seamless(b) {
 			count++
 		}
 	}

@@ -67,6 +67,7 @@ func TestEachWorkloadHasACheckThatFails(t *testing.T) {
 			h.Postings = []Posting{{west, west, Span{0, 2002 * ms}}}
 			h.Producers[0].Sends[1].Resent = 3 * time.Second
 			h.allHold("p0 p1 p1@east p2@east p3@east")
+			h.holds(east, "p0 p1@east p2@east p3@east p1")
 		}},
 
 		{"seeks", "", func(h *History) { h.seek(false, "p1", "p1 p2"); h.seek(true, "p2", "p2 p3") }},

@@ -30,12 +30,15 @@ const (
 	maxRate    = 10_000
 
 	maxConsumers = 100
+
+	// A majority that can decide without the home takes autoFailoverRegions.
+	autoFailoverRegions = 3
 )
 
 // The optional workloads.
-const Cumulative, Seeks, Restarts, Compaction = "cumulative", "seeks", "restarts", "compaction"
+const Cumulative, Seeks, Readers, Restarts, Compaction = "cumulative", "seeks", "readers", "restarts", "compaction"
 
-var workloads = []string{Cumulative, Seeks, Restarts, Compaction}
+var workloads = []string{Cumulative, Seeks, Readers, Restarts, Compaction}
 
 var regionName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$`)
 
@@ -47,6 +50,9 @@ type Plan struct {
 	RTT         time.Duration
 	Rate        int // messages a second in each region
 	RemoteAcks  int
+	// AutoFailover is the home and its standbys, if the namespace has that policy.
+	AutoFailover []string
+	AfterSeconds int
 	// Workloads are those of the optional ones that run, and Consumers how many ack cumulatively in each region.
 	Workloads []string
 	Consumers int
@@ -59,7 +65,7 @@ type Plan struct {
 func Defaults(name string) Plan {
 	return Plan{
 		Name: name, Regions: []string{"us-west", "eu-central", "ap-south"}, Nodes: 1,
-		RTT: 20 * time.Millisecond, Rate: 200, Patience: time.Minute, Workloads: slices.Clone(workloads), Consumers: 1,
+		RTT: 20 * time.Millisecond, Rate: 200, Patience: time.Minute, Workloads: slices.Clone(workloads), Consumers: 1, AfterSeconds: 3,
 	}
 }
 
@@ -67,6 +73,9 @@ func Defaults(name string) Plan {
 func (p *Plan) Uses(verbs ...string) bool {
 	return slices.ContainsFunc(p.Steps, func(s Step) bool { return slices.Contains(verbs, s.Verb) })
 }
+
+// Automatic reports whether the namespace fails over by itself.
+func (p *Plan) Automatic() bool { return len(p.AutoFailover) > 0 }
 
 // Runs reports whether the plan has one of the optional workloads.
 func (p *Plan) Runs(workload string) bool { return slices.Contains(p.Workloads, workload) }
@@ -126,6 +135,11 @@ func Parse(name string, text []byte) (Plan, error) {
 	if p.RemoteAcks >= len(p.Regions) {
 		return p, fmt.Errorf("line %d: remoteAcks must be less than the number of regions, %d", values["remoteAcks"].Line, len(p.Regions))
 	}
+	if list := values["autoFailover"]; list != nil {
+		if err := p.checkAutoFailover(); err != nil {
+			return p, fmt.Errorf("line %d: %w", list.Line, err)
+		}
+	}
 	if values["steps"] == nil {
 		return p, errors.New("it has no `steps`")
 	}
@@ -138,6 +152,21 @@ func Parse(name string, text []byte) (Plan, error) {
 		}
 	}
 	return p, nil
+}
+
+func (p *Plan) checkAutoFailover() error {
+	if len(p.Regions) < autoFailoverRegions {
+		return fmt.Errorf("autoFailover needs %d regions or more", autoFailoverRegions)
+	}
+	if distinct := slices.Compact(slices.Sorted(slices.Values(p.AutoFailover))); len(distinct) < max(2, len(p.AutoFailover)) {
+		return errors.New("autoFailover must be a list of the home and its standbys, each once")
+	}
+	for _, region := range p.AutoFailover {
+		if err := p.checkWord("REGION", region); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // syntaxError names the slips that come with pasted text, where the library names only a symptom, on another line.
@@ -183,6 +212,12 @@ func (p *Plan) set(key string, value *yaml.Node) (err error) {
 		p.Rate, err = number(key, value.Value, minRate, maxRate)
 	case "remoteAcks":
 		p.RemoteAcks, err = number(key, value.Value, 0, maxRegions-1)
+	case "autoFailover":
+		for _, item := range value.Content {
+			p.AutoFailover = append(p.AutoFailover, item.Value)
+		}
+	case "afterSeconds":
+		p.AfterSeconds, err = number(key, value.Value, 2, 3600)
 	case "workloads":
 		p.Workloads = nil
 		for _, item := range value.Content {
@@ -200,7 +235,7 @@ func (p *Plan) set(key string, value *yaml.Node) (err error) {
 			return fmt.Errorf("steps must be a list of 1 to %d lines", maxSteps)
 		}
 	default:
-		return fmt.Errorf("there is no key %q; the keys are about, regions, nodes, rtt, rate, remoteAcks, workloads, consumers, patience and steps", key)
+		return fmt.Errorf("there is no key %q; the keys are about, regions, nodes, rtt, rate, remoteAcks, autoFailover, afterSeconds, workloads, consumers, patience and steps", key)
 	}
 	return err
 }

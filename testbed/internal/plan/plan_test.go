@@ -30,36 +30,42 @@ func TestADrillReadsTheSameHoweverItWasSaved(t *testing.T) {
 }
 
 var mistakes = map[string]string{
-	"":                                   "it is empty",
-	"- kill a":                           "line 1: a drill is",
-	"about: x":                           "no `steps`",
-	"steps: []":                          "line 1: steps must be a list",
-	"steps: [heal":                       "line 1: did not find",
-	"steps: [heal]\n---\nsteps: [heal]":  "more than one",
-	"steps: [heal]\nstep: 1":             `line 2: there is no key "step"`,
-	"steps: [heal]\nsteps: [heal]":       "line 2: steps comes twice",
-	"nodes: 2":                           "two nodes",
-	"nodes: many":                        "nodes must be a whole number",
-	"rtt: 80":                            "with its unit",
-	"regions: []":                        "line 1: there must be at least one region",
-	"regions: [a, a]":                    "comes twice",
-	"regions: [../a]":                    "cannot name a region",
-	"remoteAcks: 3":                      "less than the number of regions",
-	"steps:\n- heal\n- explode":          `line 3: there is no step "explode"`,
-	"steps:\n- kill: us-west":            "line 2: a step is one line",
-	"steps:\n-":                          "the step is empty",
-	"steps: [kill]":                      "write `kill TARGET...`",
-	"steps: [heal us-west]":              "write `heal`",
-	"steps: [kill us-west-2]":            `no region or node "us-west-2"`,
-	"steps: [kill it]":                   "needs a `pick`",
-	"steps: [pick best us-west]":         "write owner or any",
-	"steps: [failover us-west us-west]":  "both sides",
-	"steps: [failover us-west mars]":     `no region "mars"`,
-	"steps: [put-back us-west]":          "needs the step `copy`",
-	"steps: [grow us-west]":              "must be 3 or more",
-	"steps: [damage us-west all]":        "write copied or uncopied",
-	"workloads: [seeks, sums]":           "any of [cumulative,",
-	"workloads: seeks":                   "must be a list",
+	"":                                      "it is empty",
+	"- kill a":                              "line 1: a drill is",
+	"about: x":                              "no `steps`",
+	"steps: []":                             "line 1: steps must be a list",
+	"steps: [heal":                          "line 1: did not find",
+	"steps: [heal]\n---\nsteps: [heal]":     "more than one",
+	"steps: [heal]\nstep: 1":                `line 2: there is no key "step"`,
+	"steps: [heal]\nsteps: [heal]":          "line 2: steps comes twice",
+	"nodes: 2":                              "two nodes",
+	"nodes: many":                           "nodes must be a whole number",
+	"rtt: 80":                               "with its unit",
+	"regions: []":                           "line 1: there must be at least one region",
+	"regions: [a, a]":                       "comes twice",
+	"regions: [../a]":                       "cannot name a region",
+	"remoteAcks: 3":                         "less than the number of regions",
+	"steps:\n- heal\n- explode":             `line 3: there is no step "explode"`,
+	"steps:\n- kill: us-west":               "line 2: a step is one line",
+	"steps:\n-":                             "the step is empty",
+	"steps: [kill]":                         "write `kill TARGET...`",
+	"steps: [heal us-west]":                 "write `heal`",
+	"steps: [kill us-west-2]":               `no region or node "us-west-2"`,
+	"steps: [kill it]":                      "needs a `pick`",
+	"steps: [pick best us-west]":            "write owner or any",
+	"steps: [failover us-west us-west]":     "both sides",
+	"steps: [failover us-west mars]":        `no region "mars"`,
+	"steps: [put-back us-west]":             "needs the step `copy`",
+	"steps: [grow us-west]":                 "must be 3 or more",
+	"steps: [damage us-west all]":           "write copied or uncopied",
+	"workloads: [seeks, sums]":              "any of [cumulative,",
+	"workloads: seeks":                      "must be a list",
+	"autoFailover: [us-west]":               "line 1: autoFailover must be a list",
+	"autoFailover: us-west":                 "line 1: autoFailover must be a list",
+	"autoFailover: [us-west, mars]":         `no region "mars"`,
+	"regions: [a, b]\nautoFailover: [a, b]": "line 2: autoFailover needs 3 regions",
+	"steps: [home us-west]":                 "needs the key `autoFailover`",
+	"autoFailover: [us-west, ap-south]\nsteps: [failover us-west ap-south]": "cannot be used with",
 	"consumers: 0":                       "consumers must be",
 	"steps: [wait -1s]":                  "the wait must be",
 	"steps: [policy us-west ../stats 1]": "cannot name a policy",
@@ -106,11 +112,33 @@ func TestChaosFollowsFromItsSeed(t *testing.T) {
 				t.Errorf("with %s, %s is never drawn", shape, verb)
 			}
 		}
-		if one.Uses("damage") != (len(p.Regions) > 1) || one.Uses("give-up") {
+		if one.Uses("damage") != (len(p.Regions) > 1 && !one.Automatic()) || one.Uses("give-up") {
 			t.Errorf("with %s, every copy in a region is damaged: %v", shape, one.Uses("damage"))
 		}
-		if one.Uses("wipe", "corrupt") != (p.Nodes > 1) {
-			t.Errorf("with %s, disks are harmed: %v", shape, one.Uses("wipe", "corrupt"))
+		if one.Uses("corrupt") != (p.Nodes > 1) {
+			t.Errorf("with %s, disks are harmed: %v", shape, one.Uses("corrupt"))
+		}
+	}
+}
+
+func TestChaosDrawsEveryKindOfMove(t *testing.T) {
+	p, err := Parse("trial", []byte("steps: [chaos 4]"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	drawn := map[string]bool{}
+	for seed := range uint64(50) {
+		expanded := p.Expand(rand.New(rand.NewPCG(seed, 0)))
+		for _, step := range expanded.Steps {
+			drawn[step.Verb] = true
+		}
+		if expanded.Uses("wipe") && expanded.RemoteAcks == 0 {
+			t.Errorf("seed %d wipes a region that may have the only copy of a message", seed)
+		}
+	}
+	for _, verb := range []string{"failover", "failback", "repoint", "home", "unmoved", "isolate-outbound", "isolate-inbound", "pause", "skew"} {
+		if !drawn[verb] {
+			t.Errorf("%s is never drawn", verb)
 		}
 	}
 }

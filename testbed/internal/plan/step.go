@@ -35,7 +35,8 @@ var grammar = map[string]string{
 	"wipe": "TARGET...", "corrupt": "TARGET...", "truncate": "TARGET...", "skew": "TARGET OFFSET",
 	"power-off": "TARGET...", "fill": "TARGET...", "free": "TARGET...", "hoard": "REGION", "release": "REGION",
 	"policy": "REGION NAME NUMBER", "topic-policy": "REGION NAME NUMBER",
-	"failover": "REGION REGION", "force-failover": "REGION REGION", "failback": "REGION",
+	"failover": "REGION REGION", "force-failover": "REGION REGION", "failback": "REGION", "repoint": "REGION REGION",
+	"home": "REGION...", "unmoved": "", "isolate-outbound": "REGION", "isolate-inbound": "REGION",
 	"upgrade": "TARGET...", "downgrade": "TARGET...", "finalize": "REGION...",
 	"kill-majority": "REGION", "grow": "REGION", "starve": "TARGET...", "relieve": "TARGET...",
 	"damage": "REGION copied|uncopied", "give-up": "REGION", "copy": "TARGET...", "put-back": "TARGET...",
@@ -47,6 +48,9 @@ var grammar = map[string]string{
 var prerequisites = map[string]string{
 	"replaced": "pick", "downgrade": "upgrade", "give-up": "damage", "put-back": "copy", "relieve": "starve", "free-metadata": "fill-metadata",
 }
+
+// automatic has the verbs that need autoFailover, as true, and those that cannot be used with it.
+var automatic = map[string]bool{"home": true, "unmoved": true, "failover": false, "force-failover": false, "repoint": false, "upgrade": false}
 
 var policyName = regexp.MustCompile(`^[A-Za-z]+$`)
 
@@ -79,10 +83,15 @@ func (p *Plan) Add(line string) error {
 	if earlier, ok := prerequisites[step.Verb]; ok && !p.Uses(earlier) {
 		return fmt.Errorf("%s needs the step `%s` before it", step.Verb, earlier)
 	}
+	if needed, ok := automatic[step.Verb]; ok && needed && !p.Automatic() {
+		return fmt.Errorf("%s needs the key `autoFailover`", step.Verb)
+	} else if ok && !needed && p.Automatic() {
+		return fmt.Errorf("%s cannot be used with `autoFailover`; `failback REGION` moves the home", step.Verb)
+	}
 	if step.Verb == "grow" && (p.Nodes == 1 || p.Grows(step.Words[0])) {
 		return errors.New("a region grows once, from one node to `nodes`, which must be 3 or more")
 	}
-	if len(kinds) == 2 && kinds[0] == kinds[1] && step.Words[0] == step.Words[1] {
+	if len(kinds) == 2 && kinds[0] == kinds[1] && step.Words[0] == step.Words[1] && step.Verb != "repoint" {
 		return fmt.Errorf("%s: both sides are %s", step.Verb, step.Words[0])
 	}
 	p.Steps = append(p.Steps, step)

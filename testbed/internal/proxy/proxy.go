@@ -24,7 +24,7 @@ func Fixed(link Link) Router {
 	return func(io.Reader) (Link, []byte, error) { return link, nil, nil }
 }
 
-// Proxy relays the connections that it accepts to one target.
+// Proxy relays the connections that it accepts to one target, or to several in turn.
 type Proxy struct {
 	listener net.Listener
 	delay    time.Duration // in each direction
@@ -34,7 +34,8 @@ type Proxy struct {
 	running sync.WaitGroup
 
 	mu         sync.Mutex
-	target     string
+	targets    []string
+	turn       int
 	redirected context.Context // ends when the target changes
 	redirect   context.CancelFunc
 }
@@ -42,7 +43,7 @@ type Proxy struct {
 // Start takes over a TCP listener and relays to target, adding rtt to every round trip.
 func Start(listener net.Listener, target string, rtt time.Duration, route Router) *Proxy {
 	ctx, stop := context.WithCancel(context.Background())
-	p := &Proxy{listener: listener, target: target, delay: rtt / 2, route: route, stop: stop}
+	p := &Proxy{listener: listener, targets: []string{target}, delay: rtt / 2, route: route, stop: stop}
 	p.redirected, p.redirect = context.WithCancel(context.Background())
 	p.running.Go(func() { p.accept(ctx) })
 	return p
@@ -56,8 +57,15 @@ func (p *Proxy) Redirect(target string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.redirect()
-	p.target = target
+	p.targets = []string{target}
 	p.redirected, p.redirect = context.WithCancel(context.Background())
+}
+
+// Balance relays new connections to each of the targets in turn, and leaves the open ones alone.
+func (p *Proxy) Balance(first string, others ...string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.targets = append([]string{first}, others...)
 }
 
 // Close closes the port and every connection.
@@ -82,7 +90,8 @@ func (p *Proxy) relay(ctx context.Context, client *net.TCPConn) {
 	ctx, hangUp := context.WithCancel(ctx)
 	defer hangUp()
 	p.mu.Lock()
-	target := p.target
+	p.turn++
+	target := p.targets[p.turn%len(p.targets)]
 	defer context.AfterFunc(p.redirected, hangUp)()
 	p.mu.Unlock()
 	defer client.Close()

@@ -208,3 +208,15 @@ func TestRedirectHangsUpAndSendsCallersElsewhere(t *testing.T) {
 	send(t, l.dial(), "hello")
 	expect(t, other.accept(), "hello")
 }
+
+func TestBalanceTakesTargetsInTurnAndHangsUpOnNobody(t *testing.T) {
+	l, other := newLink(t, 0), newLink(t, 0)
+	before, served := l.dial(), l.accept()
+	l.Balance(l.server.Addr().String(), other.server.Addr().String())
+	l.dial()
+	l.dial()
+	l.accept()
+	other.accept()
+	send(t, before, "hello")
+	expect(t, served, "hello")
+}

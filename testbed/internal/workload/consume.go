@@ -16,10 +16,16 @@ const (
 	// A consumer that acks cumulatively takes coldStart over its first message after a silence of coldAfter.
 	// So the rest wait in the client library's queue just when a reconnect could make it drop them.
 	coldAfter, coldStart = time.Second, 200 * time.Millisecond
+	// The consumer that has sought goes to its message number soughtMessage, once. Its channel has room for any backlog,
+	// since after a seek the library drops what it holds in its own queue at a reconnect, whatever the broker does.
+	soughtMessage, soughtChannel = 50, 1 << 16
 )
 
-// subscription is one of those that each region has. One with a suffix acks cumulatively.
-type subscription struct{ topic, suffix string }
+// subscription is one of those that each region has.
+type subscription struct {
+	topic, suffix      string
+	cumulative, sought bool
+}
 
 // delivery is a message that a consumer got, with its id as the client library has it.
 type delivery struct {
@@ -33,7 +39,10 @@ func (w *Workload) subscriptions() []subscription {
 		all = append(all, subscription{topic: Trimmed})
 	}
 	for i := range w.options.Cumulative {
-		all = append(all, subscription{Ordered, fmt.Sprint("-cumulative-", i+1)})
+		all = append(all, subscription{topic: Ordered, suffix: fmt.Sprint("-cumulative-", i+1), cumulative: true})
+	}
+	if w.options.Seek {
+		all = append(all, subscription{topic: Ordered, suffix: "-sought", sought: true})
 	}
 	return all
 }
@@ -44,7 +53,7 @@ func (w *Workload) subscribe(ctx context.Context, region string, s subscription)
 	}
 	first := s == subscription{topic: Ordered}
 	options := pulsar.ConsumerOptions{
-		MessageChannel: make(chan pulsar.ConsumerMessage, maxAcks),
+		MessageChannel: make(chan pulsar.ConsumerMessage, maxAcks), Name: record.Name,
 
 		Topic: w.fullName(record.Topic), SubscriptionName: "drill-" + region + s.suffix, Type: pulsar.Shared,
 		SubscriptionInitialPosition: pulsar.SubscriptionPositionEarliest, BackOffPolicyFunc: retrySteadily,
@@ -53,8 +62,10 @@ func (w *Workload) subscribe(ctx context.Context, region string, s subscription)
 	if record.Ordered {
 		options.Type = pulsar.Exclusive
 	}
-	if s.suffix != "" {
+	if s.cumulative {
 		options.BackOffPolicyFunc, options.MessageChannel = retryLate, make(chan pulsar.ConsumerMessage)
+	} else if s.sought {
+		options.StartMessageIDInclusive, options.MessageChannel = true, make(chan pulsar.ConsumerMessage, soughtChannel)
 	}
 	consumer, err := persist(ctx, w.clients[region].Subscribe, options)
 	if err != nil {
@@ -74,7 +85,9 @@ func (w *Workload) subscribe(ctx context.Context, region string, s subscription)
 			switch {
 			case record.Trimmed:
 				w.confirm(consumer, record, message)
-			case s.suffix != "":
+			case s.sought && len(record.Reads) >= soughtMessage:
+				s.sought = consumer.Seek(message.ID()) != nil
+			case s.cumulative:
 				if read.At-previous > coldAfter {
 					pause(w.ctx, coldStart)
 				}

@@ -18,8 +18,9 @@ const (
 	sendTimeout, shortQueue = 2 * time.Second, 64
 	// heavy names the producer of the trimmed topic.
 	heavy = "heavy"
-	// The compacted topic's producer writes one in onceEvery messages under a key that it never uses again.
-	// The rest share so few keys that a batch has some twice.
+	// The compacted topic's producer writes one in onceEvery messages under a key that it never uses again, and one
+	// under a key that every region's producer writes once, at about the same time. The rest share
+	// so few keys that a batch has some twice.
 	onceEvery, sharedKeys = 5, 2
 )
 
@@ -109,6 +110,8 @@ func (s *sender) key(number int) string {
 		return ""
 	case number%onceEvery == 0:
 		return fmt.Sprint(s.record.Name, "/once-", number)
+	case number%onceEvery == 1:
+		return fmt.Sprint("everywhere-", number)
 	}
 	return fmt.Sprint(s.record.Name, "/often-", number%sharedKeys)
 }

@@ -43,7 +43,7 @@ func (r *restarter) finished() bool {
 // live has a client of its own, as a process would, and never reconnects: the library can leave a producer
 // that is closed while it reconnects attached for good, and its name taken.
 func (r *restarter) live(overlap int) {
-	client, err := r.newClient(r.record.Region)
+	client, err := newClient(r.Workload.options.Client(r.record.Region))
 	if err != nil {
 		pause(r.ctx, retryInterval)
 		return

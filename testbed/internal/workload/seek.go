@@ -18,7 +18,7 @@ const (
 // seek goes back to a message that the region's first consumer got a moment ago: by its id, and the next time by its time.
 func (w *Workload) seek(region string) {
 	options := pulsar.ConsumerOptions{
-		Topic: w.fullName(Ordered), SubscriptionName: "drill-" + region + "-seeking", Type: pulsar.Exclusive,
+		Topic: w.fullName(Ordered), SubscriptionName: "drill-" + region + "-seeking", Type: pulsar.Exclusive, Name: region + "/seeking",
 		ReceiverQueueSize: readsAfterSeek, StartMessageIDInclusive: true,
 		ReplicateSubscriptionState: w.options.ReplicateAll, BackOffPolicyFunc: retrySteadily,
 	}

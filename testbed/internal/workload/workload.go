@@ -33,6 +33,8 @@ const (
 	Trimmed = "drill-trimmed"
 	// Compacted is to have no retention, and a threshold for compaction. It has no subscription until it is read back.
 	Compacted = "drill-compacted"
+	// Probed is to give receipts without waiting for another region. It is not read back.
+	Probed = "drill-probed"
 )
 
 // Options describe a workload.
@@ -41,6 +43,8 @@ type Options struct {
 	Regions   []string
 	// Client gives the address and credentials for a region's clients.
 	Client func(region string) pulsar.ClientOptions
+	// Direct gives those of the region itself, wherever its clients' address leads.
+	Direct func(region string) pulsar.ClientOptions
 	// Rate is how many messages a second each region's producers send in all.
 	Rate int
 	// Local adds producers whose messages have replication disabled.
@@ -51,6 +55,8 @@ type Options struct {
 	Cumulative int
 	// Seek adds consumers that seek, Restart producers that restart, and Compact the compacted topic.
 	Seek, Restart, Compact bool
+	// Read adds readers, and Probe a producer for each region that only that region may serve.
+	Read, Probe bool
 	// ReplicateAll replicates every subscription, and not only those of the first topic.
 	ReplicateAll bool
 }
@@ -60,6 +66,8 @@ type Workload struct {
 	options Options
 	began   time.Time
 	clients map[string]pulsar.Client
+	// auditors read each region's own logs back.
+	auditors map[string]pulsar.Client
 
 	ctx, sending      context.Context
 	stop, stopSending context.CancelFunc
@@ -71,13 +79,14 @@ type Workload struct {
 	consumers []*judge.Consumer
 	logs      []*audit
 	seeks     []judge.Seek
+	probes    []*judge.Probe
 	// latest has the last message that each region's first consumer got.
 	latest map[string]delivery
 }
 
 // Start returns once every client is attached, which ctx bounds, and the producers are sending.
 func Start(ctx context.Context, options Options) (*Workload, error) {
-	w := &Workload{options: options, clients: map[string]pulsar.Client{}, latest: map[string]delivery{}, began: time.Now()}
+	w := &Workload{options: options, clients: map[string]pulsar.Client{}, auditors: map[string]pulsar.Client{}, latest: map[string]delivery{}, began: time.Now()}
 	w.ctx, w.stop = context.WithCancel(context.Background())
 	w.sending, w.stopSending = context.WithCancel(w.ctx)
 	for _, region := range options.Regions {
@@ -103,24 +112,36 @@ func Start(ctx context.Context, options Options) (*Workload, error) {
 		if options.Seek {
 			w.readers.Go(func() { w.seek(region) })
 		}
+		if options.Probe {
+			w.readers.Go(func() { w.probe(region) })
+		}
 	}
 	return w, nil
 }
 
-func (w *Workload) newClient(region string) (pulsar.Client, error) {
-	options := w.options.Client(region)
+func newClient(options pulsar.ClientOptions) (pulsar.Client, error) {
 	options.KeepAliveInterval, options.OperationTimeout, options.ConnectionTimeout = keepAlive, requestTimeout, requestTimeout
 	return pulsar.NewClient(options)
 }
 
 func (w *Workload) attach(ctx context.Context, region string) ([]*sender, error) {
-	client, err := w.newClient(region)
+	client, err := newClient(w.options.Client(region))
 	if err != nil {
 		return nil, err
 	}
 	w.clients[region] = client
+	auditor, err := newClient(w.options.Direct(region))
+	if err != nil {
+		return nil, err
+	}
+	w.auditors[region] = auditor
 	for _, s := range w.subscriptions() {
 		if err := w.subscribe(ctx, region, s); err != nil {
+			return nil, err
+		}
+	}
+	if w.options.Read {
+		if err := w.startReaders(ctx, region); err != nil {
 			return nil, err
 		}
 	}
@@ -138,7 +159,10 @@ func (w *Workload) Now() time.Duration { return time.Since(w.began) }
 func (w *Workload) Record(h *judge.History) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	h.Producers, h.Consumers, h.Logs = nil, nil, nil
+	h.Producers, h.Consumers, h.Logs, h.Probes = nil, nil, nil, nil
+	for _, p := range w.probes {
+		h.Probes = append(h.Probes, *p)
+	}
 	for _, p := range w.producers {
 		h.Producers = append(h.Producers, *p)
 		h.Producers[len(h.Producers)-1].Sends = slices.Clone(p.Sends) // outcomes change
@@ -192,6 +216,9 @@ func (w *Workload) Close() {
 	go func() {
 		var closing sync.WaitGroup
 		for _, client := range w.clients {
+			closing.Go(client.Close)
+		}
+		for _, client := range w.auditors {
 			closing.Go(client.Close)
 		}
 		closing.Wait()

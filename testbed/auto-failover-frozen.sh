@@ -1,0 +1,3 @@
+#!/bin/sh
+# Runs drills/auto-failover-frozen.yaml. Takes --seed N and --report DIR.
+exec "$(dirname "$0")/drill.sh" auto-failover-frozen "$@"
