@@ -14,7 +14,7 @@ var (
 
 	javaSuite = programSuite("java", "our checks on the Java client "+currentJava.version+" and its admin client", currentJava, twoRegionsAndTLS,
 		"Producing", "Consuming", "Reading", "Schemas", "Administering")
-	javaFailoverSuite = programSuite("java-failover", "the same client, while its namespace is moved", currentJava, twoRegionsWithFront, "Failover")
+	javaFailoverSuite = programSuite("java-failover", "the same client, while its namespace is moved", currentJava, regionsForFailover, "Failover")
 	olderJavaSuite    = programSuite("java-older", "four-part names on the Java client "+olderJava.version, olderJava, plainStandalone, "FourPartNames")
 )
 

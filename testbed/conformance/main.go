@@ -2,6 +2,7 @@
 //
 //	go run ./testbed/conformance                    every suite
 //	go run ./testbed/conformance -run Seek go       the tests of one suite whose names match
+//	go run ./testbed/conformance failover-time      a benchmark, which is no part of "every suite"
 //
 // It exits with 1 if a test fails or does not run, and with 2 for wrong usage.
 package main
@@ -15,6 +16,7 @@ import (
 	"os/signal"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 )
@@ -25,6 +27,7 @@ type options struct {
 	geminga     string
 	cache       string
 	parallel    int
+	rounds      int
 	hostNetwork bool
 	list        bool
 	verbose     bool
@@ -65,6 +68,7 @@ func parseOptions() (o options, err error) {
 	flag.StringVar(&o.geminga, "geminga", "", "the `binary` to test (default: built from this checkout)")
 	flag.StringVar(&o.cache, "cache", userCache, "the `folder` in which clients are installed")
 	flag.IntVar(&o.parallel, "parallel", 4, "how many shards of a suite run at once, each with servers of its own")
+	flag.IntVar(&o.rounds, "rounds", 9, "how many times failover-time measures")
 	flag.BoolVar(&o.hostNetwork, "host-network", false, "use this machine's loopback, one shard at a time, in place of network namespaces")
 	flag.BoolVar(&o.list, "list", false, "print the tests' names, and run none")
 	flag.BoolVar(&o.verbose, "v", false, "print each test's verdict and time")
@@ -72,7 +76,7 @@ func parseOptions() (o options, err error) {
 	flag.Usage = func() {
 		fmt.Fprint(os.Stderr, "Usage: go run ./testbed/conformance [flags] [SUITE...]\n\nSuites:\n")
 		for _, s := range suites {
-			fmt.Fprintf(os.Stderr, "  %-14s%s\n", s.name, s.about)
+			fmt.Fprintf(os.Stderr, "  %-16s%s\n", s.name, s.about)
 		}
 		fmt.Fprint(os.Stderr, "\nFlags:\n")
 		flag.PrintDefaults()
@@ -90,13 +94,13 @@ func parseOptions() (o options, err error) {
 		o.suites = append(o.suites, s)
 	}
 	if o.suites == nil {
-		o.suites = suites
+		o.suites = slices.DeleteFunc(slices.Clone(suites), func(s suite) bool { return s.onRequest })
 	}
 	switch {
 	case o.cache == "":
 		return o, errors.New("this user has no cache folder; name one with -cache")
-	case o.parallel < 1:
-		return o, errors.New("-parallel must be at least 1")
+	case o.parallel < 1 || o.rounds < 1:
+		return o, errors.New("-parallel and -rounds must be at least 1")
 	case o.hostNetwork:
 		o.parallel = 1 // the ports are fixed
 	}

@@ -56,6 +56,11 @@ func programSuite(name, about string, p program, start stage, groups ...string) 
 }
 
 func (s *shard) runProgram(ctx context.Context, name string, p program, given settings, tests []string) error {
+	return s.runChecks(ctx, name, p, given, tests, func(test string, took time.Duration, failure error) error { return s.record(test, took, failure) })
+}
+
+// runChecks hands each verdict to heed.
+func (s *shard) runChecks(ctx context.Context, name string, p program, given settings, tests []string, heed func(string, time.Duration, error) error) error {
 	if len(tests) == 0 {
 		return nil
 	}
@@ -77,7 +82,7 @@ func (s *shard) runProgram(ctx context.Context, name string, p program, given se
 			failure = errors.New(fields[2])
 		}
 		seconds, err := strconv.ParseFloat(fields[1], 64)
-		ended = errors.Join(ended, err, s.record(fields[0], time.Duration(seconds*float64(time.Second)), failure))
+		ended = errors.Join(ended, err, heed(fields[0], time.Duration(seconds*float64(time.Second)), failure))
 	}
 	return ended
 }

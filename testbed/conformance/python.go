@@ -9,7 +9,7 @@ import (
 var (
 	pythonSuite = programSuite("python", "our checks on the Python client 3.13.0, which wraps the C++ client", pythonProgram{}, twoRegionsAndTLS,
 		"producing", "consuming", "reading", "schemas")
-	pythonFailoverSuite = programSuite("python-failover", "the same client, while its namespace is moved", pythonProgram{}, twoRegionsWithFront, "failover")
+	pythonFailoverSuite = programSuite("python-failover", "the same client, while its namespace is moved", pythonProgram{}, regionsForFailover, "failover")
 )
 
 const requirements = "python/requirements.txt"

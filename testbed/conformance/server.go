@@ -84,7 +84,11 @@ func (s *server) stop() error {
 
 // call makes an admin call to the shard's first server. The token and the JSON body may be empty.
 func call(ctx context.Context, method, path, token, body string) error {
-	request, err := http.NewRequestWithContext(ctx, method, httpURL+path, strings.NewReader(body))
+	return callAt(ctx, httpURL, method, path, token, body)
+}
+
+func callAt(ctx context.Context, server, method, path, token, body string) error {
+	request, err := http.NewRequestWithContext(ctx, method, server+path, strings.NewReader(body))
 	if err != nil {
 		return err
 	}

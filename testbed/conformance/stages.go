@@ -22,17 +22,23 @@ func twoRegionsAndTLS(ctx context.Context, s *shard) (settings, error) {
 	if err != nil {
 		return nil, err
 	}
-	regions, err := s.startRegions(ctx, "3")
+	regions, err := s.startTwoRegions(ctx, "3")
 	maps.Copy(given, regions)
 	return given, err
 }
 
-// twoRegionsWithFront has an address of each kind that leads to west, and to east once the file FRONT_SWITCH exists.
-func twoRegionsWithFront(ctx context.Context, s *shard) (settings, error) {
-	given, err := s.startRegions(ctx, "1")
+// regionsForFailover has an address of each kind that leads to west, and to east once the file FRONT_SWITCH exists.
+// Beside them are three regions of another deployment, for automatic failover.
+func regionsForFailover(ctx context.Context, s *shard) (settings, error) {
+	given, err := s.startTwoRegions(ctx, "1")
 	if err != nil {
 		return nil, err
 	}
+	three, err := s.startThreeRegions(ctx, "three-regions")
+	if err != nil {
+		return nil, err
+	}
+	maps.Copy(given, three)
 	given["FRONT_SWITCH"] = s.path("front-to-east")
 	for _, kind := range []string{"PULSAR", "HTTP"} {
 		if given["FRONT_"+kind], err = openFront(given["WEST_"+kind], given["EAST_"+kind], given["FRONT_SWITCH"]); err != nil {
@@ -42,16 +48,39 @@ func twoRegionsWithFront(ctx context.Context, s *shard) (settings, error) {
 	return given, nil
 }
 
-func (s *shard) startRegions(ctx context.Context, nodes string) (settings, error) {
+func (s *shard) startTwoRegions(ctx context.Context, nodes string) (settings, error) {
+	given, err := s.startRegions(ctx, "up", "--regions", "west,east", "--nodes", nodes)
+	given["DEPLOYMENT"] = s.path("up")
+	return given, err
+}
+
+var threeRegions = []string{"home", "standby", "third"}
+
+// startThreeRegions has them 80 ms apart, and a service URL of each kind that lists them all.
+func (s *shard) startThreeRegions(ctx context.Context, dir string) (settings, error) {
+	given, err := s.startRegions(ctx, dir, "--regions", strings.Join(threeRegions, ","), "--rtt", "80ms")
+	given["THREE_REGIONS"] = s.path(dir)
+	for _, kind := range []string{"PULSAR", "HTTP"} {
+		var hosts []string
+		for _, region := range threeRegions {
+			_, host, _ := strings.Cut(given[strings.ToUpper(region)+"_"+kind], "://")
+			hosts = append(hosts, host)
+		}
+		given["ALL_"+kind] = strings.ToLower(kind) + "://" + strings.Join(hosts, ",")
+	}
+	return given, err
+}
+
+func (s *shard) startRegions(ctx context.Context, dir string, flags ...string) (settings, error) {
 	var deployment struct {
 		Regions map[string][]struct{ Pulsar, HTTP string }
 	}
 	described := func() bool {
-		description, err := os.ReadFile(s.path("up/testbed.json"))
+		description, err := os.ReadFile(s.path(dir + "/testbed.json"))
 		return err == nil && json.Unmarshal(description, &deployment) == nil
 	}
-	err := s.startServer(ctx, described, "up", "--regions", "west,east", "--nodes", nodes, "--base-port", "0", "--dir", s.path("up"))
-	given := settings{"GEMINGA": s.Geminga, "DEPLOYMENT": s.path("up")}
+	err := s.startServer(ctx, described, append([]string{"up", "--base-port", "0", "--dir", s.path(dir)}, flags...)...)
+	given := settings{"GEMINGA": s.Geminga}
 	for region, nodes := range deployment.Regions {
 		given[strings.ToUpper(region)+"_PULSAR"], given[strings.ToUpper(region)+"_HTTP"] = nodes[0].Pulsar, nodes[0].HTTP
 	}

@@ -15,6 +15,7 @@ var suites = []suite{
 	javaFailoverSuite,
 	pythonFailoverSuite,
 	webSocketSuite,
+	failoverTimeSuite,
 }
 
 // A suite is one client's tests. Its two steps run in different processes, and share only files.
@@ -24,6 +25,8 @@ type suite struct {
 	prepare func(context.Context, *workshop) (plan, error)
 	// run starts servers, and records a result for each of the shard's tests. Its network is a loopback of its own.
 	run func(context.Context, *shard) error
+	// onRequest says that it runs only if it is named.
+	onRequest bool
 	// testsPerShard is the most that one call of run is given. Zero means all.
 	testsPerShard int
 	// racy says, for each test that can fail against a faultless broker, what in its source makes it so.

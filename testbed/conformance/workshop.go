@@ -19,6 +19,7 @@ type workshop struct {
 	Geminga  string // the binary under test
 	Cache    string // outlives the run
 	Scratch  string // goes with the run, unless something failed
+	Rounds   int    // of a benchmark
 }
 
 func openWorkshop(ctx context.Context, o options) (*workshop, error) {
@@ -30,7 +31,7 @@ func openWorkshop(ctx context.Context, o options) (*workshop, error) {
 		return nil, err
 	}
 	scratch, err := os.MkdirTemp("", "geminga-conformance-")
-	return &workshop{Checkout: checkout, Geminga: o.geminga, Cache: o.cache, Scratch: scratch}, err
+	return &workshop{Checkout: checkout, Geminga: o.geminga, Cache: o.cache, Scratch: scratch, Rounds: o.rounds}, err
 }
 
 func (w *workshop) buildGeminga(ctx context.Context) error {

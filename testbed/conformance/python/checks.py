@@ -80,6 +80,15 @@ def find(path: str, at: str = "WEST_HTTP") -> Any:
         return {}
 
 
+def owner(topic: str, at: str) -> Any:
+    """Returns the broker URL to which a region's lookups lead, or None while they fail."""
+    try:
+        with _web.open(f"{given(at)}/lookup/v2/topic/{topic.replace('://', '/')}", timeout=PATIENCE) as response:
+            return json.load(response)["brokerUrl"]
+    except urllib.error.HTTPError:
+        return None
+
+
 def await_subscription(topic: str, what: str, condition: Callable[[Any], bool]) -> None:
     eventually(what, lambda: condition(call("GET", topic + "/stats")["subscriptions"]["s"]))
 

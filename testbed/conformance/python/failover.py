@@ -1,4 +1,4 @@
-"""Clients that run on, untouched, while geminga failover moves their namespace."""
+"""Clients that run on, untouched, while their namespace is moved."""
 
 import subprocess
 import time
@@ -7,7 +7,7 @@ from typing import Any
 
 import pulsar
 
-from checks import Check, call, eventually, find, given, numbers, rest, same
+from checks import Check, call, eventually, find, given, numbers, owner, rest, same
 
 
 class Traffic:
@@ -72,6 +72,8 @@ class Traffic:
         eventually(f"the clients are in {region}", lambda: clients(find(self.topic + "/stats", at)) == (1, 3))
 
     def await_stored_once_in(self, region: str) -> None:
+        own = given(region + "_PULSAR")
+        eventually(f"{region} serves its own copy", lambda: owner(self.topic, region + "_HTTP") == own)
         reader = self.check.connect(region + "_PULSAR").create_reader(self.topic, pulsar.MessageId.earliest)
         stored: list[bytes] = []
 
@@ -83,16 +85,18 @@ class Traffic:
         same(stored, numbers(0, self.sent))
 
 
-def _make_namespace(c: Check) -> str:
+def _make_namespace(c: Check, *regions: str) -> str:
     namespace, forever = "public/" + c.name, {"retentionTimeInMinutes": -1, "retentionSizeInMB": -1}
-    policies = {"replication_clusters": ["west", "east"], "deduplicationEnabled": True, "retention_policies": forever}
-    call("PUT", "namespaces/" + namespace, policies)
-    eventually("east has the namespace", lambda: bool(find("namespaces/" + namespace, "EAST_HTTP")))
+    policies = {"replication_clusters": regions, "deduplicationEnabled": True, "retention_policies": forever}
+    call("PUT", "namespaces/" + namespace, policies, at=regions[0].upper() + "_HTTP")
+    paths = [("namespaces/" + namespace, region.upper() + "_HTTP") for region in regions]
+    eventually("every region has the namespace", lambda: all(find(*path) for path in paths))
     return namespace
 
 
 def _there_and_back(c: Check, url: str, source: str, target: str) -> None:
-    move = ("failover", _make_namespace(c), "--from", source, "--to", target, "--url", given("WEST_HTTP"))
+    namespace = _make_namespace(c, "west", "east")
+    move = ("failover", namespace, "--from", source, "--to", target, "--url", given("WEST_HTTP"))
     traffic = Traffic(c, url, "t")
     traffic.await_served_in(source)
     traffic.run_during(*move)
@@ -125,7 +129,7 @@ def through_a_front(c: Check) -> None:
 
 def lost_region(c: Check) -> None:
     """It kills the region west, so it is run after all others."""
-    namespace = _make_namespace(c)
+    namespace = _make_namespace(c, "west", "east")
     call("POST", f"namespaces/{namespace}/remoteAcks", 1)
     both = Traffic(c, "FRONT_PULSAR", "binary"), Traffic(c, "FRONT_HTTP", "http")
     for traffic in both:
@@ -136,3 +140,22 @@ def lost_region(c: Check) -> None:
     Path(given("FRONT_SWITCH")).touch()
     for traffic in both:
         traffic.await_served_in("east")
+
+
+def lost_home(c: Check) -> None:
+    """Nobody runs a command or changes a service URL. It has a deployment of its own."""
+    path = "namespaces/" + _make_namespace(c, "home", "standby", "third")
+    call("POST", path + "/remoteAcks", 1, at="HOME_HTTP")
+    call("POST", path + "/autoFailover", {"regions": ["home", "standby"], "afterSeconds": 3}, at="HOME_HTTP")
+    both = Traffic(c, "ALL_PULSAR", "binary"), Traffic(c, "ALL_HTTP", "http")
+    for traffic in both:
+        traffic.await_served_in("home")
+    for sending, verb in zip(both, ("kill", "start"), strict=True):
+        sending.run_during("fault", "--dir", given("THREE_REGIONS"), verb, "home")
+        for traffic in both:
+            traffic.await_served_in("standby")
+    # Only without the policy can each region's own copy be read.
+    call("DELETE", path + "/autoFailover", at="STANDBY_HTTP")
+    for traffic in both:
+        for region in ("HOME", "STANDBY", "THIRD"):
+            traffic.await_stored_once_in(region)

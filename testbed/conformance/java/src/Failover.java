@@ -16,7 +16,7 @@ import org.apache.pulsar.client.api.PulsarClient;
 import org.apache.pulsar.client.api.Schema;
 import org.apache.pulsar.client.api.SubscriptionType;
 
-/** Clients that run on, untouched, while geminga failover moves their namespace. */
+/** Clients that run on, untouched, while their namespace is moved. */
 final class Failover extends Checks {
     public void westToEastOverBinary() throws Exception {
         thereAndBack("WEST_PULSAR", "west", "east");
@@ -47,11 +47,7 @@ final class Failover extends Checks {
         traffic.runDuring(geminga("failover", "public/" + name, "--from", from, "--to", to, "--undo", "--url", given("WEST_HTTP")));
         traffic.awaitServedIn(from);
         traffic.awaitHeard();
-        for (String region : List.of("WEST", "EAST")) {
-            PulsarClient client = connect(region + "_PULSAR");
-            eventually(region + " has every message", () -> traffic.stored(client).size() >= traffic.receipts.size());
-            same(traffic.stored(client), numbers(0, traffic.receipts.size()));
-        }
+        traffic.awaitStoredOnceIn("WEST", "EAST");
     }
 
     /** It kills the region west, so it is run after all others. */
@@ -69,6 +65,34 @@ final class Failover extends Checks {
         for (Traffic traffic : all) {
             traffic.awaitServedIn("east");
             traffic.awaitHeard();
+        }
+    }
+
+    /** Nobody runs a command or changes a service URL. It has a deployment of its own. */
+    public void lostHome() throws Exception {
+        String path = "/admin/v2/namespaces/public/" + name;
+        call("HOME_HTTP", "PUT", path, """
+                {"replication_clusters": ["home", "standby", "third"], "deduplicationEnabled": true,
+                 "retention_policies": {"retentionTimeInMinutes": -1, "retentionSizeInMB": -1}}""");
+        call("HOME_HTTP", "POST", path + "/remoteAcks", "1");
+        call("HOME_HTTP", "POST", path + "/autoFailover", """
+                {"regions": ["home", "standby"], "afterSeconds": 3}""");
+        List<Traffic> all = List.of(new Traffic("ALL_PULSAR", "binary"), new Traffic("ALL_HTTP", "http"));
+        for (Traffic traffic : all) {
+            traffic.awaitServedIn("home");
+        }
+        all.get(0).runDuring(geminga("fault", "--dir", given("THREE_REGIONS"), "kill", "home"));
+        for (Traffic traffic : all) {
+            traffic.awaitServedIn("standby");
+        }
+        all.get(1).runDuring(geminga("fault", "--dir", given("THREE_REGIONS"), "start", "home"));
+        for (Traffic traffic : all) {
+            traffic.awaitServedIn("standby");
+        }
+        // Only without the policy can each region's own copy be read.
+        call("STANDBY_HTTP", "DELETE", path + "/autoFailover", "");
+        for (Traffic traffic : all) {
+            traffic.awaitStoredOnceIn("HOME", "STANDBY", "THIRD");
         }
     }
 
@@ -148,7 +172,17 @@ final class Failover extends Checks {
             });
         }
 
-        List<String> stored(PulsarClient client) throws Exception {
+        void awaitStoredOnceIn(String... regions) throws Exception {
+            for (String region : regions) {
+                String lookup = "/lookup/v2/topic/" + topic.replace("://", "/"), own = '"' + given(region + "_PULSAR") + '"';
+                eventually(region + " serves its own copy", () -> request(region + "_HTTP", "GET", lookup, "").body().contains(own));
+                PulsarClient client = connect(region + "_PULSAR");
+                eventually(region + " has every message", () -> stored(client).size() >= receipts.size());
+                same(stored(client), numbers(0, receipts.size()));
+            }
+        }
+
+        private List<String> stored(PulsarClient client) throws Exception {
             try (var reader = client.newReader(Schema.STRING).topic(topic).startMessageId(MessageId.earliest).create()) {
                 return rest(reader);
             }
