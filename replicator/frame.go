@@ -14,8 +14,9 @@ import (
 // There are two frames, each one datagram. Numbers are varints, and texts and
 // lists have their length before them.
 //
-//	offer:     header | region | node | generation | origin | its only | schemas | in version 2, dependencies | entries
-//	report:    header | refusal | redundant origin | u8 withheld | in version 2, taken marks
+//	offer:     header | region | node | generation | origin | its only | schemas | in version 2, dependencies | entries | trailer
+//	report:    header | refusal | redundant origin | u8 withheld | in version 2, taken marks | trailer
+//	trailer:   nothing, or with its size before it: holdings | earlier origins, as marks
 //	header:    u8 version | topic | serial | sent marks | standing
 //	standing:  life | marks | passed marks | only | u8 sends | holes (origin, after, through, u8 expected) | wanted origins
 //	entry:     u8 kind and flags | sequence | time | count | audience | stamp less time | producer, first, last | data
@@ -56,6 +57,27 @@ type standing struct {
 	// acked has the highest numbers of the other region's origins that acks have named, where they are beyond
 	// the marks. Each travels as an empty hole, which blocks nothing.
 	acked storage.Marks
+	// holdings is nil in the word of a node of version 1, which passes over the trailer that has the last two.
+	holdings *storage.Holdings
+	// earlier has the last number that the region's log has given out under each origin but its present one.
+	earlier storage.Marks
+}
+
+func (st *standing) appendTrailer(dst []byte) []byte {
+	if st.holdings == nil {
+		return dst
+	}
+	return stored.AppendBytes(dst, appendMarks(st.holdings.Append(nil), st.earlier))
+}
+
+// readTrailer returns the frame's error, or else the trailer's.
+func (st *standing) readTrailer(frame *stored.Fields) error {
+	if len(frame.Rest()) == 0 {
+		return frame.Err()
+	}
+	f := stored.Read(frame.Bytes())
+	st.holdings, st.earlier = storage.ReadHoldings(&f), readMarks(&f)
+	return f.Err()
 }
 
 // hole is the numbers of an origin above after, up to and including through.
@@ -237,7 +259,7 @@ func (o *offer) encode() (parts [][]byte) {
 			parts, data = append(parts, data, e.Data), data[len(data):]
 		}
 	}
-	return append(parts, data)
+	return append(parts, o.appendTrailer(data))
 }
 
 func appendDependency(dst []byte, d dependency) []byte {
@@ -315,7 +337,7 @@ func decodeOffer(data []byte) (*offer, error) {
 		o.dependencies = readList(&f, readDependency)
 	}
 	o.entries = readList(&f, o.readEntry)
-	return o, damaged(f.Err())
+	return o, damaged(o.readTrailer(&f))
 }
 
 func (r *report) encode() []byte {
@@ -323,7 +345,7 @@ func (r *report) encode() []byte {
 	if data = appendFlag(data, r.withheld); r.extended {
 		data = appendMarks(data, r.taken)
 	}
-	return data
+	return r.appendTrailer(data)
 }
 
 func decodeReport(data []byte) (*report, error) {
@@ -336,7 +358,7 @@ func decodeReport(data []byte) (*report, error) {
 	if r.extended {
 		r.taken = readMarks(&f)
 	}
-	return r, damaged(f.Err())
+	return r, damaged(r.readTrailer(&f))
 }
 
 func damaged(err error) error {

@@ -88,7 +88,7 @@ func (l *Log) addCursor(ctx context.Context, c *Cursor, start int64, compacted b
 // and c.mu unless the cursor is new.
 func (c *Cursor) place(start int64, compacted bool) {
 	l := c.log
-	start = min(max(start, l.lowest(compacted)), l.chain.end)
+	start = min(max(start, l.lowestFor(c, compacted)), l.chain.end)
 	c.acks, c.unsaved = acks.From(start), c.Durable()
 	c.acks.AckAll(l.summary.hidden)
 	c.placed, c.fresh, c.early = l.summary.numbering.through(start), nil, Numbers{}
@@ -266,6 +266,11 @@ func (c *Cursor) move(index int64, compacted bool) {
 	if c.companion != nil {
 		c.companion.Lock()
 		defer c.companion.Unlock()
+		c.log.mu.Lock()
+		c.mu.Lock()
+		index = max(index, c.log.lowestFor(c, compacted))
+		c.mu.Unlock()
+		c.log.mu.Unlock()
 		c.companion.Seeking(c.log.PlaceOf(index))
 	}
 	c.log.mu.Lock()

@@ -14,7 +14,8 @@ import (
 )
 
 // A log with no subscription and no retention policy keeps its ledgers for a consumer that starts
-// late. Nobody has a claim on them, so they are evicted when a bookie that holds them is low on disk.
+// late. Nobody has a claim on them, so they are evicted when a bookie that holds them is low on disk. So are
+// the ledgers that any log has declared unneeded, and keeps only because a peer keeps them.
 
 const (
 	// roomNotice is how long a bookie's word that space is coming back holds, and how long a writer waits for one.
@@ -65,10 +66,13 @@ func (l *Log) awaitsSubscription(s *segment, now time.Time) bool {
 func (l *Log) evictable(held func(ledger int64) bool) (segments []segment) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.err != nil || l.fleeting || !l.peersSet || !l.unsubscribed() {
+	if l.err != nil || l.fleeting || !l.peersSet {
 		return nil
 	}
 	needed := l.needed()
+	if !l.unsubscribed() {
+		needed = min(needed, l.unneeded)
+	}
 	for _, s := range l.chain.segments {
 		if s.end() > needed || !l.peersHave(s) {
 			break

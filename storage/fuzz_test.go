@@ -3,6 +3,7 @@ package storage
 import (
 	"math"
 	"reflect"
+	"slices"
 	"testing"
 	"time"
 
@@ -45,7 +46,9 @@ func FuzzSnapshot(f *testing.F) {
 	for _, e := range fuzzedEntries() {
 		s.add(&e, fuzzedOrigin)
 	}
-	f.Add(encodeSnapshot(&s, Peers{"us": {Life: 1, Marks: Marks{fuzzedOrigin: 2}, Only: []string{"eu"}}}))
+	f.Add(encodeSnapshot(&s, Peers{"us": {Life: 1, Marks: Marks{fuzzedOrigin: 2}, Only: []string{"eu"}, Holdings: &Holdings{
+		Unneeded: Marks{fuzzedOrigin: 1}, Missing: []Span{{fuzzedOrigin, 1, 1}},
+	}}}))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		var peers Peers
 		s, ok := fuzztest.Decode(t, data, func(data []byte) (s summary, err error) {
@@ -56,10 +59,10 @@ func FuzzSnapshot(f *testing.F) {
 			return
 		}
 		again, peersAgain, err := decodeSnapshot(encodeSnapshot(&s, peers))
-		if err != nil || !again.hidden.Equals(s.hidden) || !reflect.DeepEqual(peersAgain, peers) {
+		if err != nil || !again.hidden.Equals(s.hidden) || !slices.Equal(again.audiences.append(nil), s.audiences.append(nil)) || !reflect.DeepEqual(peersAgain, peers) {
 			t.Fatalf("it is not the same once written: %v", err)
 		}
-		if again.hidden = s.hidden; !reflect.DeepEqual(again, s) {
+		if again.hidden, again.audiences = s.hidden, s.audiences; !reflect.DeepEqual(again, s) {
 			t.Fatalf("read %+v, and then %+v", s, again)
 		}
 		s.numbering.through(2)

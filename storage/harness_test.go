@@ -124,6 +124,7 @@ func tidyNow(t *testing.T, l *Log) (first int64) {
 	l.housekeeping.Lock()
 	defer l.housekeeping.Unlock()
 	must(t, l.saveSnapshot(t.Context()))
+	must(t, l.declareUnneeded(t.Context(), time.Now()))
 	must(t, l.trim(t.Context(), time.Now()))
 	first, _ = l.Bounds()
 	return first

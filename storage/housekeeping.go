@@ -46,6 +46,9 @@ type Retention struct {
 	Size int64
 	// Unset says that no policy gives the limits. A log with no subscription then keeps its entries for one to come.
 	Unset bool
+	// Independent says that this region has chosen the limits for itself. It then keeps nothing for what its peers
+	// keep, and they keep nothing for it.
+	Independent bool
 }
 
 func (r Retention) forever() bool { return r.Time < 0 && r.Size < 0 }
@@ -56,6 +59,7 @@ func (r Retention) none() bool { return r.Time == 0 || r.Size == 0 }
 type keeping struct {
 	retention Retention
 	peering
+	releasing
 	// held, unless nil, is an index from which nothing is trimmed.
 	held *int64
 	// truncated is the index below which retention has none.
@@ -95,7 +99,7 @@ func (l *Log) check(now time.Time) {
 		return
 	}
 	expired := l.expired(now)
-	due := l.wantsSnapshot(now) || (expired > 0 && l.chain.segments[0].Sealed)
+	due := l.wantsSnapshot(now) || l.toDeclare(expired) > 0 || l.trimmable(min(expired, 1)) > 0
 	for _, c := range l.cursors {
 		due = due || c.wantsParking(now)
 	}
@@ -132,13 +136,16 @@ func (l *Log) tidy(ctx context.Context) {
 	defer l.housekeeping.Unlock()
 	now := time.Now()
 	l.mu.Lock()
-	expired, closed := l.expired(now), l.err != nil
-	snapshot := l.wantsSnapshot(now) || (expired > 0 && l.chain.segments[0].Sealed && l.chain.segments[expired-1].end() > l.snapshotEnd)
+	expired, closed, first, declared := l.trimmable(l.expired(now)), l.err != nil, l.chain.first, l.declared
+	snapshot := l.wantsSnapshot(now) || (expired > 0 && l.chain.segments[expired-1].end() > l.snapshotEnd)
 	l.mu.Unlock()
 
 	var err error
 	if snapshot && !closed {
 		err = l.saveSnapshot(ctx)
+	}
+	if err == nil && !closed {
+		err = l.declareUnneeded(ctx, now)
 	}
 	if err == nil && !closed {
 		err = l.trim(ctx, now)
@@ -153,7 +160,11 @@ func (l *Log) tidy(ctx context.Context) {
 	}
 	l.mu.Lock()
 	l.tidying = false
+	news := len(l.keptFor) > 0 && (l.chain.first != first || l.declared != declared)
 	l.mu.Unlock()
+	if news && l.opts.OnAppend != nil {
+		l.opts.OnAppend()
+	}
 }
 
 // saveSnapshot saves the summary and the peers' marks, if either has changed. l.housekeeping is held.
@@ -205,15 +216,15 @@ func (l *Log) neededByReaders() int64 {
 	return needed
 }
 
-// expired returns how many of the oldest segments nothing has a claim on. l.mu is held.
+// expired returns how many of the oldest segments nothing in this region has a claim on. l.mu is held.
 func (l *Log) expired(now time.Time) int { return l.expiredBelow(now, l.needed()) }
 
 func (l *Log) expiredBelow(now time.Time, needed int64) (count int) {
 	if !l.retentionSet || !l.peersSet || len(l.chain.segments) == 0 {
 		return 0
 	}
-	unsubscribed, r := l.unsubscribed(), l.retention
-	if first := l.chain.segments[0].end(); first > needed || r.forever() && first > l.truncated {
+	unsubscribed, r, unretained := l.unsubscribed(), l.retention, max(l.truncated, l.unneeded)
+	if first := l.chain.segments[0].end(); first > needed || r.forever() && first > unretained {
 		return 0
 	}
 	// newer is the size of the acked entries after the segment in hand.
@@ -225,7 +236,7 @@ func (l *Log) expiredBelow(now time.Time, needed int64) (count int) {
 		if !r.none() {
 			kept = (r.Time < 0 || age < r.Time) && (r.Size < 0 || newer < r.Size)
 		}
-		if kept && s.end() > l.truncated || s.end() > needed || !l.peersHave(s) {
+		if kept && s.end() > unretained || s.end() > needed || s.end() > l.unneeded && !l.peersHave(s) {
 			break
 		}
 		count++
@@ -244,13 +255,13 @@ func (l *Log) trim(ctx context.Context, now time.Time) error {
 		l.mu.Lock()
 		var change cluster.Change
 		count, unsubscribed := 0, l.unsubscribed()
-		for _, s := range l.chain.segments[:min(l.expired(now), partsPerChange)] {
+		for _, s := range l.chain.segments[:l.trimmable(min(l.expired(now), partsPerChange))] {
 			// While a ledger rolls, the last one's seal may not be on record yet.
 			if !s.Sealed || s.end() > min(l.snapshotEnd, below) || (l.rolling != nil && s.end() == l.chain.end) {
 				break
 			}
 			change.Deletes = append(change.Deletes, l.records.partKey(s.part()), ledger.Key(s.Ledger))
-			if unsubscribed && l.awaitsSubscription(s, now) {
+			if unsubscribed && l.awaitsSubscription(s, now) && s.Ledger <= l.evictThrough {
 				l.evictions = l.evictions.Plus(Evictions{Entries: s.Entries, Bytes: s.Bytes, Last: now.UnixMilli()})
 				l.service.metrics.evictedEntries.Add(float64(s.Entries))
 			}

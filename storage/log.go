@@ -32,7 +32,7 @@ type LogOptions struct {
 	Fleeting bool
 	// Generation is stored with a log that is created.
 	Generation string
-	// OnAppend says that there is more to read.
+	// OnAppend says that there is more to read, or that the log's Holdings have changed.
 	OnAppend func()
 	// OnFail says that the log can do no more, and should be closed and opened again.
 	OnFail func(error)
@@ -55,6 +55,7 @@ type Log struct {
 	// own and originState are the head's, likewise.
 	own         atomic.Pointer[OwnOrigins]
 	originState atomic.Pointer[OriginState]
+	originLists atomic.Pointer[OriginLists]
 	placed      atomic.Pointer[ledger.Placement]
 	// generation is the head's, for those who cannot wait for a commit.
 	generation atomic.Pointer[string]
@@ -68,6 +69,7 @@ type Log struct {
 	housekeeping sync.Mutex
 	snapshots    *journal
 	farewells    farewells
+	measurer     measurer
 
 	mu      sync.Mutex
 	origin  Origin

@@ -62,7 +62,8 @@ func (l *Log) start(ctx context.Context, opts LogOptions) error {
 	l.generation.Store(new(l.records.head.Generation))
 	l.properties.Store(new(l.records.head.Properties))
 	l.truncated, _ = strconv.ParseInt(l.Property(truncatedProperty), 10, 64) // zero if it never was
-	return err
+	l.loadUnneeded()
+	return cmp.Or(err, l.loadOriginLists())
 }
 
 func (l *Log) load(ctx context.Context) error {

@@ -18,6 +18,8 @@ type Peer struct {
 	Marks Marks
 	// Only, unless nil, names all the regions that may get the entries which start in this one.
 	Only []string
+	// Holdings is nil unless the region has told them, which version 1 does not.
+	Holdings *Holdings
 }
 
 // Peers is what is known of other regions, by name.
@@ -109,7 +111,7 @@ func (l *Log) SetPeer(region string, p Peer) {
 	defer l.mu.Unlock()
 	before := l.heard[region]
 	sameList := slices.Equal(before.Only, p.Only)
-	if sameList && before.Life == p.Life && maps.Equal(before.Marks, p.Marks) {
+	if sameList && before.Life == p.Life && maps.Equal(before.Marks, p.Marks) && before.Holdings.Equal(p.Holdings) {
 		return
 	}
 	if l.heard == nil {
@@ -138,7 +140,16 @@ func (l *Log) Peer(region string) Peer {
 func (l *Log) Owed(region string, origin Origin) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.heard.Owed(region, origin)
+	return l.owed(region, origin)
+}
+
+func (l *Log) owed(region string, origin Origin) bool {
+	return l.heard.Owed(region, origin) && l.OriginLists().Allow(region, origin)
+}
+
+// holds reports whether a region is known to hold all that it is owed up to some marks. l.mu is held.
+func (l *Log) holds(region string, marks Marks) bool {
+	return l.heard.Holds(region, l.OriginLists().Narrow(region, marks))
 }
 
 // Holding returns the regions that are known to hold any entry of an origin. SetPeers forgets those that it leaves out.
@@ -218,7 +229,7 @@ func (l *Log) FirstOwed() int64 {
 	index := l.chain.end
 	for _, region := range l.keptFor {
 		for origin := range l.summary.marks {
-			if l.heard.Owed(region, origin) {
+			if l.owed(region, origin) {
 				index = min(index, l.after(origin, l.heard[region].Marks[origin]))
 			}
 		}
@@ -238,14 +249,14 @@ func (l *Log) peersHave(s *segment) bool {
 	if s.Sealed {
 		marks = s.marks()
 	}
-	return !slices.ContainsFunc(l.keptFor, func(region string) bool { return !l.heard.Holds(region, marks) })
+	return !slices.ContainsFunc(l.keptFor, func(region string) bool { return !l.holds(region, marks) })
 }
 
 // peersWantSaving reports whether a crash now would forget something of use. l.mu is held.
 func (l *Log) peersWantSaving(now time.Time) bool {
 	for region, changed := range l.unsaved {
 		// Otherwise a crash during an outage would count as backlog what the peer had before it.
-		stalled := now.Sub(changed) > l.service.timing.peerStall && !l.heard.Holds(region, l.summary.marks)
+		stalled := now.Sub(changed) > l.service.timing.peerStall && !l.holds(region, l.summary.marks)
 		if stalled || changed.IsZero() || l.open == nil {
 			return true
 		}

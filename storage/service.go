@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -68,6 +69,8 @@ type Service struct {
 	reading readGate
 	tasks   *tasks.Group
 	evictor evictor
+	// measureRests is the time, in Unix nanoseconds, until which nobody waits for a log to measure what is only in it.
+	measureRests atomic.Int64
 
 	rota rota.Rota[*Log]
 

@@ -9,6 +9,11 @@ const (
 	clockSection
 )
 
+const (
+	audiencesSection = iota + 8
+	holdingsSection
+)
+
 func appendSection(dst []byte, tag int64, section []byte) []byte {
 	if len(section) == 0 {
 		return dst

@@ -25,6 +25,7 @@ type summary struct {
 	hidden    *roaring64.Bitmap // the indexes of entries that are not messages
 	schedule  schedule.Schedule
 	numbering numbering
+	audiences audiences
 	clock     Clock
 
 	producers     map[string]*produced
@@ -54,6 +55,7 @@ func (s *summary) add(e *Entry, own Origin) {
 		s.marks[e.Origin] = e.Sequence
 		s.numbering.add(e)
 	}
+	s.audiences.add(e)
 	s.clock.Observe(e)
 	if e.Producer != "" && (e.Local || e.Origin == own) {
 		s.changeProducer(e.Producer, func(p *produced, keep int) { p.add(e, keep) })
@@ -64,6 +66,7 @@ func (s *summary) add(e *Entry, own Origin) {
 func (s *summary) forget(first int64, now time.Time) {
 	s.hidden.RemoveRange(0, uint64(first))
 	s.numbering.forget(first)
+	s.audiences.forget(first)
 	s.forgetProducers(func(_ string, p *produced) bool { return p.silentFor(now) > producerMemory })
 }
 
@@ -81,6 +84,7 @@ func encodeSnapshot(s *summary, peers Peers) []byte {
 	if stamp := s.clock.highest.Stamp; stamp != 0 {
 		data = appendSection(data, clockSection, s.clock.highest.Origin.append(stored.AppendInt(nil, stamp)))
 	}
+	data = appendSection(appendSection(data, audiencesSection, s.audiences.append(nil)), holdingsSection, peers.appendHoldings(nil))
 	return appendSection(data, sequenceIDsSection, sequenceIDs)
 }
 
@@ -97,7 +101,10 @@ func decodeSnapshot(data []byte) (s summary, peers Peers, err error) {
 	if stamp := clock.Int(); stamp != 0 {
 		s.clock.highest = Rank{Stamp: stamp, Origin: readOrigin(&clock)}
 	}
-	err = cmp.Or(err, fields.Err(), s.restoreProducers(producers, sections[sequenceIDsSection]))
+	if err == nil {
+		s.audiences, err = readAudiences(sections[audiencesSection], s.end)
+	}
+	err = cmp.Or(err, fields.Err(), peers.restoreHoldings(sections[holdingsSection]), s.restoreProducers(producers, sections[sequenceIDsSection]))
 	if err != nil {
 		err = fmt.Errorf("the snapshot is damaged: %w", err)
 	}

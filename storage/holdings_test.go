@@ -1,0 +1,57 @@
+package storage
+
+import (
+	"math"
+	"slices"
+	"testing"
+)
+
+func TestALogKeepsWhatAPeerKeeps(t *testing.T) {
+	s, l := tenLedgers(t, quickTiming)
+	origin := l.Origin()
+	hear := func(h Holdings) { l.SetPeer("east", Peer{Life: 1, Marks: Marks{origin: 100}, Holdings: &h}) }
+	open := func() {
+		l.SetPeers([]string{"east"})
+		l.SetRetention(Retention{})
+	}
+	newCursor(t, l, "sub").AckThrough(74)
+	hear(Holdings{Unneeded: Marks{origin: 25}})
+	open()
+	wantFirst(t, l, 20, "with a peer that is done with 25")
+	if h := l.Holdings(); h.Unneeded[origin] != 70 || !slices.Equal(h.Missing, []Span{{origin, 1, 20}}) {
+		t.Fatalf("it tells %+v", h)
+	}
+
+	// The peer may trim on that word, so it holds for the next owner too.
+	crash(l)
+	l = openLog(t, s)
+	open()
+	wantFirst(t, l, 20, "after a crash")
+	late, sub := newCursor(t, l, "late"), l.Cursors()[1]
+	sub.AckThrough(74)
+	must(t, sub.Seek(t.Context(), 0))
+	reader, err := l.NewCursor(t.Context(), "reader", 0, false)
+	must(t, err)
+	if late.Floor() != 70 || sub.Floor() != 70 || reader.Floor() != 20 {
+		t.Errorf("a new subscription starts at %d, a seek goes to %d, and a reader starts at %d", late.Floor(), sub.Floor(), reader.Floor())
+	}
+	must(t, reader.Delete(t.Context()))
+
+	l.Forfeit(30)
+	wantFirst(t, l, 30, "once a policy has dropped 30")
+	ledger := l.Stats().Ledgers[0].Ledger
+	s.evictor.Evict(t.Context(), func(id int64) bool { return id == ledger }, math.MaxInt64)
+	wantFirst(t, l, 40, "once a disk is nearly full")
+	hear(Holdings{Independent: true})
+	wantFirst(t, l, 70, "with a peer that has a retention of its own")
+}
+
+func TestOriginListsOutlastACrash(t *testing.T) {
+	s := startService(t, Options{}, quickTiming)
+	l, origin := openLog(t, s), Origin{Region: "east", Life: math.MaxUint64}
+	must(t, l.SetOriginLists(t.Context(), OriginLists{origin: {"east", "west"}}))
+	crash(l)
+	if l = openLog(t, s); !l.Owed("west", origin) || l.Owed("north", origin) || !l.Owed("north", Origin{Region: "east", Life: 1}) {
+		t.Errorf("the next owner goes by %v", l.OriginLists())
+	}
+}
