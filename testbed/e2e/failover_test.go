@@ -217,7 +217,7 @@ func TestFailoverChecksTheTargetFirst(t *testing.T) {
 	d.awaitClients(topic, west, 1, 0)
 }
 
-func TestAnInterruptedFailoverIsRunAgainOrCalledOff(t *testing.T) {
+func TestAnInterruptedFailoverEndsByItselfOrIsCalledOff(t *testing.T) {
 	t.Parallel()
 	const topic = movedNamespace + "/orders"
 	d := up(t)
@@ -249,10 +249,12 @@ func TestAnInterruptedFailoverIsRunAgainOrCalledOff(t *testing.T) {
 	d.awaitClients(topic, west, 1, 1)
 
 	interrupt()
-	source.failover("--from us-west --to eu-central").succeeds()
-	d.fault("start", south)
 	s.advance()
+	d.fault("start", south)
 	d.awaitClients(topic, eu, 1, 1)
+	if out := source.command("status", "").stdout; !strings.Contains(out, "us-west to eu-central  done") {
+		t.Errorf("the status does not show the move:\n%s", out)
+	}
 	m.await(t, s.finish().sent.Load())
 	s.expectExact(source)
 }

@@ -185,6 +185,9 @@ func (s *Service) visit(ctx context.Context, name string, q *question) (topic.St
 	if legacy, given := q.Inherit[name]; given && err == nil {
 		err = t.Inherit(ctx, legacy)
 	}
+	if q.Vacate && err == nil {
+		err = s.terminations.announce(ctx, announcement{t, q.Peer})
+	}
 	standing := t.Standing(q.Peer, q.Vacate)
 	if q.Schemas && err == nil {
 		standing.Schemas, err = s.Topics.Schemas().Versions(ctx, parsed)

@@ -73,6 +73,7 @@ type view struct {
 	source, target answer
 	others         map[string]answer
 	silent         []string // the other regions that did not answer
+	older          bool     // the source or the target has version 1
 }
 
 func (v view) checks() []Check {
@@ -168,7 +169,10 @@ func (v view) clients() Check {
 	producers, consumers, readers := 0, 0, 0
 	for name, t := range v.source.Topics {
 		there := v.target.Topics[name]
-		if t.Terminated && !there.Terminated {
+		producing := slices.ContainsFunc(there.Clients, func(c topic.Attached) bool { return c.Subscription == "" })
+		if t.Terminated && producing && !v.older {
+			f.fail("%s is terminated in %s, so the producers that it has in %s would be closed", name, v.From, v.To)
+		} else if t.Terminated && !there.Terminated && v.older {
 			f.warn("%s is not terminated in %s, where it takes producers and has no end", name, v.To)
 		}
 		for _, c := range t.Clients {
@@ -177,6 +181,9 @@ func (v view) clients() Check {
 				if producers++; c.Sole && there.Legacy.Epoch > t.Legacy.Epoch {
 					f.fail("%v of %s would be fenced: %s has had exclusive producers of its own", c, name, v.To)
 				}
+			case c.Reader && !v.older:
+				consumers++
+				continue
 			case c.Reader:
 				readers++
 				continue

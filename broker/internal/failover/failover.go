@@ -42,8 +42,9 @@ type Options struct {
 // Service leads the moves that this node is asked for, and does its part in the others.
 type Service struct {
 	Options
-	stops    []func()
-	follower follower
+	stops        []func()
+	follower     follower
+	terminations terminations
 }
 
 // Start has the node answer other nodes' questions until Close.
@@ -51,11 +52,14 @@ func Start(o Options) *Service {
 	o.Second = cmp.Or(o.Second, time.Second)
 	s := &Service{Options: o}
 	s.follower = follower{service: s, running: tasks.NewGroup(), known: map[names.Namespace]*followed{}}
+	s.terminations.service = s
 	s.stops = []func(){
+		geo.Answer(o.Links, terminationSubject, s.answerTermination), o.Links.OnUp(s.terminations.linkUp),
 		geo.Answer(o.Links, regionSubject, s.answerForRegion), geo.Answer(o.Links, brokerSubject, s.answerForBroker),
 		o.Catalog.Watch(s.follower.lookAtAll), s.follower.running.Stop,
 	}
 	s.follower.lookAtAll()
+	s.follower.running.Every(o.Second, s.terminations.announceAll)
 	return s
 }
 

@@ -12,6 +12,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -175,7 +176,7 @@ func (m *mover) begin(ctx context.Context) error {
 
 // look gathers what the checks need. A third region is asked too, since replicating a subscription reaches it.
 func (m *mover) look(ctx context.Context) (v view, err error) {
-	v = view{Move: m.Move, others: map[string]answer{}}
+	v = view{Move: m.Move, others: map[string]answer{}, older: min(m.versionIn(m.From), m.versionIn(m.To)) < version.V2}
 	v.regions[0], _ = m.Catalog.Region(m.From)
 	v.regions[1], _ = m.Catalog.Region(m.To)
 	if v.source, err = m.ask(ctx, m.From, question{Schemas: true}); err != nil {
@@ -199,6 +200,14 @@ func (m *mover) look(ctx context.Context) (v view, err error) {
 		}
 	})
 	return v, nil
+}
+
+// versionIn returns the version of a region, or of this one if that is lower.
+func (s *Service) versionIn(region string) int {
+	if region == s.Node.Region() {
+		return s.Node.RegionVersion()
+	}
+	return s.Links.Version(region)
 }
 
 // handOver closes the source's clients, brings the target level, and sends them there.
@@ -285,7 +294,12 @@ func (m *mover) callOff(ctx context.Context) error {
 	if err := m.Catalog.CancelMove(ctx, m.namespace.Name, m.cause()); err != nil {
 		return err
 	}
-	return m.confirm(ctx)
+	err := m.confirm(ctx)
+	// Another region may have ended the move before it heard of this, and its step may be the one that holds.
+	if last := m.Catalog.Failover(m.namespace.Name).Last; err == nil && last != nil && last.Stage == policy.Done {
+		m.reach(HandingOver, "the clients had just gone to %s, and will be brought back", m.From)
+	}
+	return err
 }
 
 // confirm waits until the target serves. The other region is waited for only while it is within reach.

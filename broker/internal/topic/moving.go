@@ -3,6 +3,7 @@ package topic
 import (
 	"context"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"time"
 
@@ -28,11 +29,14 @@ type moving struct {
 	to string
 	// forced is the count of the last move into this region, if nothing was handed over.
 	forced int
+	// servesFor names the other regions whose clients are served here.
+	servesFor []string
 }
 
 func (r *Registry) movingOf(namespace names.Namespace) moving {
 	f, region := r.catalog.Failover(namespace), r.node.Region()
 	m := moving{leaving: f.Leaving(region), to: f.Moved[region]}
+	m.servesFor = slices.DeleteFunc(r.catalog.Regions(), func(other string) bool { return other == region || f.Home(other) != region })
 	if f.Forced {
 		m.forced = f.Counts[region]
 	}

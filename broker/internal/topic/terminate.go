@@ -1,13 +1,56 @@
 package topic
 
-import "context"
+import (
+	"context"
+	"slices"
+)
 
 // A terminated topic takes nothing more from this region's producers. Copies from other regions still
-// arrive, since those have given their receipts.
+// arrive, since those have given their receipts. A region that serves another's clients after a move
+// treats a topic as terminated if that region has terminated it, and for no longer than it serves them.
 
-const terminatedProperty = "terminated"
+const (
+	terminatedProperty = "terminated"
+	terminatedInPrefix = "terminatedIn/" // and a peer's name
+)
 
-func (t *Topic) terminated() bool { return t.log.Property(terminatedProperty) != "" }
+func (t *Topic) terminatedHere() bool { return t.log.Property(terminatedProperty) != "" }
+
+func (t *Topic) terminated() bool {
+	return t.terminatedHere() || slices.ContainsFunc(t.rules.Load().moving.servesFor, func(region string) bool {
+		return t.log.Property(terminatedInPrefix+region) != ""
+	})
+}
+
+// Termination tells a peer that a region has terminated a topic.
+type Termination struct {
+	Region string `json:"region"`
+	// Generation keeps it from a topic that has been deleted and made again.
+	Generation string `json:"generation"`
+}
+
+// Termination returns the peers that should know of this region's termination of the topic, which are none if there is none.
+func (t *Topic) Termination() (_ Termination, peers []string) {
+	if !t.terminatedHere() {
+		return Termination{}, nil
+	}
+	return Termination{Region: t.region, Generation: t.log.Generation()}, t.rules.Load().peers
+}
+
+// NoteTermination stores a peer's termination. It may be repeated.
+func (t *Topic) NoteTermination(ctx context.Context, of Termination) error {
+	property := terminatedInPrefix + of.Region
+	if of.Generation != t.log.Generation() {
+		return refuse(Unavailable, "topic %s has been deleted in one of the two regions", t.name)
+	}
+	if t.log.Property(property) == "" {
+		if err := t.log.SetProperty(ctx, property, "true"); err != nil {
+			return refuse(Unavailable, "noting that %s has terminated topic %s: %v", of.Region, t.name, err)
+		}
+	}
+	t.evictIfRefused()
+	return nil
+}
 
 // Terminate closes the topic to producers for good, and returns its last message. It may be repeated.
 func (t *Topic) Terminate(ctx context.Context) (MessageID, error) {
@@ -19,7 +62,7 @@ func (t *Topic) Terminate(ctx context.Context) (MessageID, error) {
 	}
 	// Clients give up for good once they hear of it, so it is stored first. The producers
 	// must then be closed, whether or not the caller is still there.
-	if !t.terminated() {
+	if !t.terminatedHere() {
 		if err := t.log.SetProperty(context.WithoutCancel(ctx), terminatedProperty, "true"); err != nil {
 			return MessageID{}, refuse(Unavailable, "terminating topic %s: %v", t.name, err)
 		}
