@@ -106,6 +106,74 @@ func TestTopicsSubscriptionsAndClientsAreChargedToTheirTenant(t *testing.T) {
 	g.publish("new", "m")
 }
 
+// untilMetadataIsRefused repeats a call with a rising number in its path, and returns how often it succeeded.
+func (g governed) untilMetadataIsRefused(call func(i int) (status int, reason string)) int {
+	g.t.Helper()
+	for i := range 500 {
+		if status, reason := call(i); status >= http.StatusMultipleChoices {
+			if status != http.StatusPreconditionFailed || !strings.Contains(reason, "memory for metadata") {
+				g.t.Fatalf("the refusal is %d %s", status, reason)
+			}
+			g.awaitProblem("refuses new namespaces", true)
+			return i
+		}
+	}
+	g.t.Fatal("nothing was refused")
+	return 0
+}
+
+func TestNamespacesAndSchemasAreChargedToTheirTenant(t *testing.T) {
+	g := startWithBudget(t, tinyBudget)
+	other := g.otherTenant()
+	namespace := func(i int) string { return fmt.Sprint("/admin/v2/namespaces/public/n", i) }
+	for i := range g.untilMetadataIsRefused(func(i int) (int, string) { return g.request(http.MethodPut, namespace(i), "") }) {
+		g.http(http.MethodDelete, namespace(i))
+	}
+	g.awaitProblem("memoryBudget", false)
+
+	g.publish("t", "m")
+	g.untilMetadataIsRefused(func(i int) (int, string) {
+		return g.request(http.MethodPost, fmt.Sprintf("/admin/v2/schemas/public/default/s%d/schema", i), `{"type": "STRING"}`)
+	})
+	_, err := g.client.CreateProducer(pulsar.ProducerOptions{Topic: "t", Schema: pulsar.NewStringSchema(nil)})
+	refused(t, err, "memoryBudget")
+	refused(t, g.producerRefusal("new"), "memoryBudget")
+	g.publish("t", "m")
+	g.publish(other, "m")
+}
+
+func TestTopicPoliciesAreChargedToTheirTenantUntilTheirTopicsAreDeleted(t *testing.T) {
+	g := startWithBudget(t, 2*tinyBudget)
+	const count = 20
+	for i := range count {
+		g.http(http.MethodPut, fmt.Sprint(topics, "t", i))
+	}
+	g.untilMetadataIsRefused(func(i int) (int, string) {
+		return g.request(http.MethodPut, fmt.Sprint(topics, "t", i%count, "/properties"), fmt.Sprintf(`{"p%d": %q}`, i, strings.Repeat("v", 4000)))
+	})
+	for i := range count {
+		g.http(http.MethodDelete, fmt.Sprint(topics, "t", i))
+	}
+	g.awaitProblem("memoryBudget", false)
+}
+
+func TestAPartitionIsNotMadeUnlessTheSubscriptionsThatItInheritsFit(t *testing.T) {
+	g := startWithBudget(t, tinyBudget)
+	g.partitioned("t", 1)
+	made := g.untilRefused("t-partition-0/subscription/s")
+	check(t, g.options.Catalog.GrowPartitioned(t.Context(), must(names.ParseTopic("t")), 2))
+	refused(t, g.producerRefusal("t-partition-1"), "memoryBudget")
+
+	for i := 1; i < made; i++ {
+		g.http(http.MethodDelete, fmt.Sprint(topics, "t-partition-0/subscription/s", i))
+	}
+	g.awaitProblem("memoryBudget", false)
+	g.publish("t-partition-1", "m")
+	if inherited := g.inspect("t-partition-1").Subscriptions; len(inherited) != 1 {
+		t.Fatalf("the partition has %v, want the one subscription that is left", inherited)
+	}
+}
+
 // A reader's subscription is made anew when its topic moves, and the Go client gives up for good on NotAllowedError.
 func TestAReaderOutlivesAMoveWhileItsTenantMayMakeNoSubscription(t *testing.T) {
 	g := startWithBudget(t, tinyBudget)

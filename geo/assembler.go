@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/klauspost/compress/s2"
+
+	"github.com/geminga-mq/geminga/internal/memory"
 )
 
 const (
@@ -106,7 +108,7 @@ func (a *assembler) add(s *sender, e envelope, body []byte) ([]byte, error) {
 		if e.kind == kindChunk && len(body) == e.size {
 			return body, nil
 		}
-		if a.assembling > 0 && a.assembling+e.size > a.limit {
+		if a.assembling > 0 && a.assembling+e.size > memory.Scaled(a.limit) {
 			return nil, errNoRoom
 		}
 		s.partial, s.size = a.room(e.size), e.size

@@ -4,6 +4,8 @@ import (
 	"sync"
 	"time"
 	"unsafe"
+
+	"github.com/geminga-mq/geminga/internal/memory"
 )
 
 // cacheLife is how long an entry stays cached even if there is room. A reader
@@ -90,7 +92,7 @@ func (c *cache) takeOldest(now time.Time) (oldest charge, due bool) {
 		c.charges.shrink()
 		return charge{}, false
 	}
-	if oldest = c.charges.items()[0]; c.used <= c.budget && now.Sub(oldest.at) < cacheLife {
+	if oldest = c.charges.items()[0]; c.used <= memory.Scaled(c.budget) && now.Sub(oldest.at) < cacheLife {
 		return charge{}, false
 	}
 	c.charges.pop(1)

@@ -4,6 +4,8 @@ import (
 	"context"
 
 	"golang.org/x/sync/semaphore"
+
+	"github.com/geminga-mq/geminga/internal/memory"
 )
 
 // readGate bounds the bytes that all logs are reading from bookies at one time. Readers take turns.
@@ -17,7 +19,7 @@ func newReadGate(limit int64) readGate { return readGate{limit, semaphore.NewWei
 // enter waits for room to read from a ledger. A read returns its first entry whatever the size, and
 // only the ledger's average tells what that may be.
 func (g readGate) enter(ctx context.Context, s *segment, maxBytes int) (leave func(), err error) {
-	size := min(max(min(int64(maxBytes), s.Bytes), s.Bytes/max(s.Entries, 1)), g.limit)
+	size := min(memory.Weight(max(min(int64(maxBytes), s.Bytes), s.Bytes/max(s.Entries, 1))), g.limit)
 	if err := g.free.Acquire(ctx, size); err != nil {
 		return nil, err
 	}

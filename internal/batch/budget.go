@@ -24,7 +24,7 @@ func SetBudget(size int64) { budget.Store(&room{semaphore.NewWeighted(size), siz
 // reserve waits for room. An entry that needs more than there is waits until it is the only one.
 func reserve(ctx context.Context, bytes int64) (release func(), err error) {
 	r := budget.Load()
-	bytes = min(bytes, r.size)
+	bytes = min(memory.Weight(bytes), r.size)
 	if err := r.Acquire(ctx, bytes); err != nil {
 		return nil, err
 	}

@@ -44,9 +44,6 @@ func (b Budget) Lagging(publishing int64) int64 {
 	return max(publishing, b.Publishing()) + b.Calls() + b.Copying()
 }
 
-// Short is how much may be in use, garbage aside, before the node counts as short of memory.
-func (b Budget) Short() int64 { return b.part(4) * 3 }
-
 // Shares are the parts of a budget that are charged to tenants. One that is nil bounds nothing.
 type Shares struct {
 	// Topics is for the loaded topics themselves, their subscriptions, and their producers and consumers.
@@ -59,6 +56,8 @@ type Shares struct {
 	Tracking *Share
 	// WebSockets is for the messages on their way through sockets.
 	WebSockets *Share
+	// Metadata is for what nodes know of namespaces, topics, policies and schemas, wherever those are served.
+	Metadata *Share
 }
 
 // Shares returns new ones, of which nothing is used.
@@ -66,11 +65,11 @@ func (b Budget) Shares() Shares {
 	return Shares{
 		Topics: NewShare("topics", b.part(4)), LogState: NewShare("log state", b.part(8)), Acks: NewShare("acks", b.part(32)),
 		Tracking: NewShare("unacked messages", b.part(16)), WebSockets: NewShare("WebSockets", b.part(16)),
+		Metadata: NewShare("metadata", b.part(16)),
 	}
 }
 
-// SetShort says whether the node as a whole is short of memory. The shares are not all full at once on any
-// ordinary node, so they add up to more than it has. While it is short, whoever holds the average of one or more is full.
+// SetShort says whether the node as a whole is short of memory. While it is, whoever holds the average of a share or more is full.
 func (s Shares) SetShort(short bool) {
 	for _, share := range s.All() {
 		share.short.Store(short)
@@ -79,7 +78,7 @@ func (s Shares) SetShort(short bool) {
 
 // All lists the shares.
 func (s Shares) All() []*Share {
-	return []*Share{s.Topics, s.LogState, s.Acks, s.Tracking, s.WebSockets}
+	return []*Share{s.Topics, s.LogState, s.Acks, s.Tracking, s.WebSockets, s.Metadata}
 }
 
 // SoftLimit is where the garbage collector is to keep the runtime's memory. The collector passes

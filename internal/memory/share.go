@@ -63,6 +63,23 @@ func (s *Share) Account(tenant string) *Account {
 	return a
 }
 
+// Add counts so many bytes more, or fewer, for a tenant.
+func (s *Share) Add(tenant string, bytes int64) {
+	account := s.Account(tenant)
+	defer account.Close()
+	account.Add(bytes)
+}
+
+// CheckRoom returns the refusal for a tenant that is nearly full, or else nil.
+func (s *Share) CheckRoom(tenant string) error {
+	account := s.Account(tenant)
+	defer account.Close()
+	if account.NearlyFull() {
+		return account.Refusal()
+	}
+	return nil
+}
+
 // NearlyFull returns the accounts that are, by tenant.
 func (s *Share) NearlyFull() (accounts []*Account) {
 	if s == nil {
@@ -87,7 +104,7 @@ type Account struct {
 	users  int // guarded by share.mu
 }
 
-// Close ends one use of the account. What that use added is to be taken off first.
+// Close ends one use of the account. What that use added stays.
 func (a *Account) Close() {
 	if a == nil {
 		return
@@ -95,7 +112,7 @@ func (a *Account) Close() {
 	s := a.share
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if a.users--; a.users == 0 {
+	if a.users--; a.users == 0 && a.held.Load() == 0 {
 		delete(s.accounts, a.tenant)
 		s.holders.Add(-1)
 	}
@@ -123,18 +140,23 @@ func (a *Account) Overdrawn() bool {
 	return a.Full() && (a.share.used.Load() >= a.share.limit || a.share.short.Load())
 }
 
+// Admits reports whether the tenant would not be full with so many bytes more.
+func (a *Account) Admits(bytes int64) bool { return !a.wouldReach(full, bytes) }
+
 // Stops reports whether one holder of so many bytes may not grow. The large holders of a tenant are
 // stopped first, so that its others go on, and one within an allowance never is.
 func (a *Account) Stops(bytes, allowance int64) bool {
 	return bytes > allowance && a.NearlyFull() && (bytes >= a.share.limit/largeHolder || a.Full())
 }
 
-func (a *Account) reaches(multiple int64) bool {
+func (a *Account) reaches(multiple int64) bool { return a.wouldReach(multiple, 0) }
+
+func (a *Account) wouldReach(multiple, added int64) bool {
 	if a == nil {
 		return false
 	}
-	s, held := a.share, a.held.Load()
-	used, holders := s.used.Load(), max(s.holders.Load(), 1)
+	s, held := a.share, a.held.Load()+added
+	used, holders := s.used.Load()+added, max(s.holders.Load(), 1)
 	exceeds := held >= multiple*(s.limit-used) || s.short.Load() && held*holders >= used
 	return exceeds && held > s.limit*multiple/guaranteed/holders
 }

@@ -17,8 +17,8 @@ import (
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
-// keepToBudget has the garbage collector stay within the budget. When what is still in use leaves
-// it too little room to work in, it warns, and the tenants that hold most are stopped.
+// keepToBudget has the garbage collector stay within the budget, and the buffers within what tenants leave of it.
+// When what is still in use leaves the collector too little room to work in, it warns, and the tenants that hold most are stopped.
 func (n *Node) keepToBudget(budget config.Size, registry prometheus.Registerer, logger *slog.Logger) {
 	if os.Getenv("GOMEMLIMIT") == "" {
 		debug.SetMemoryLimit(memory.Budget(budget).SoftLimit())
@@ -39,9 +39,8 @@ func (n *Node) keepToBudget(budget config.Size, registry prometheus.Registerer, 
 	watcher.Every(time.Second/4, func(context.Context) {
 		metrics.Read(inUse)
 		used := config.Size(inUse[0].Value.Uint64() + inUse[1].Value.Uint64())
-		short := int64(used) > memory.Budget(budget).Short()
-		n.shares.SetShort(short)
-		if short && time.Since(warned) >= time.Minute {
+		memory.Budget(budget).Balance(n.shares, int64(used))
+		if memory.Short() && time.Since(warned) >= time.Minute {
 			warned = time.Now()
 			logger.Warn("the node is short of memory and slows down: raise memoryBudget", "used", used/config.MiB*config.MiB, "budget", budget)
 		}

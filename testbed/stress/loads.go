@@ -33,8 +33,8 @@ func idleConnections(ctx context.Context, n *node, s size) (string, error) {
 // large messages, and half in small.
 func unreadSockets(ctx context.Context, n *node, s size) (string, error) {
 	streams := []stream{
-		{topic: "public/default/unread-large", count: 8, size: largeMessage},
-		{topic: "public/default/unread-small", count: 20_000, size: 1000},
+		{topic: s.topic("unread-large"), count: 8, size: largeMessage},
+		{topic: s.topic("unread-small"), count: 20_000, size: 1000},
 	}
 	if err := each(ctx, len(streams), len(streams), func(ctx context.Context, i int) error { return n.fill(ctx, streams[i], healthy) }); err != nil {
 		return "", err
@@ -47,7 +47,7 @@ func unreadSockets(ctx context.Context, n *node, s size) (string, error) {
 		return "", err
 	}
 	err = each(ctx, len(streams), len(streams), func(ctx context.Context, i int) error {
-		return n.consume(ctx, streams[i], reading{subscription: healthy, count: streams[i].count, ackEvery: 1})
+		return n.consume(ctx, streams[i], reading{subscription: healthy, count: streams[i].count})
 	})
 	if err != nil {
 		return "", err
@@ -93,24 +93,24 @@ func unackedMessages(ctx context.Context, n *node, s size) (string, error) {
 	if _, err := n.subscribe(ctx, messages.topic, healthy, pulsar.KeyShared, 1); err != nil {
 		return "", err
 	}
-	err = n.consume(ctx, messages, reading{subscription: healthy, mode: pulsar.KeyShared, count: messages.count * 45 / 100, ackEvery: 1})
+	err = n.consume(ctx, messages, reading{subscription: healthy, mode: pulsar.KeyShared, count: messages.count * 45 / 100})
 	return fmt.Sprintf("%d of %d messages handed out; the healthy consumer went on", held, s.consumers*messages.count), err
 }
 
 func largeMessages(ctx context.Context, n *node, s size) (string, error) {
 	err := each(ctx, s.producers, s.producers, func(ctx context.Context, i int) error {
-		return n.produce(ctx, stream{topic: topic(fmt.Sprint("public/default/large-", i)), count: s.largeEach, size: largeMessage})
+		return n.produce(ctx, stream{topic: s.topic(fmt.Sprint("large-", i)), count: s.largeEach, size: largeMessage})
 	})
 	return fmt.Sprintf("%d messages receipted", s.producers*s.largeEach), err
 }
 
 func longBacklog(ctx context.Context, n *node, s size) (string, error) {
 	const size = 25_000
-	messages := stream{topic: "public/default/backlog", count: s.backlog / size, size: size}
+	messages := stream{topic: s.topic("backlog"), count: s.backlog / size, size: size}
 	if err := n.fill(ctx, messages, healthy); err != nil {
 		return "", err
 	}
-	err := n.consume(ctx, messages, reading{subscription: healthy, count: messages.count, ackEvery: 1})
+	err := n.consume(ctx, messages, reading{subscription: healthy, count: messages.count})
 	return fmt.Sprintf("%d MB written and read", s.backlog/1e6), err
 }
 
@@ -119,7 +119,7 @@ func ackHoles(ctx context.Context, n *node, s size) (string, error) {
 	if err := n.fill(ctx, messages, healthy); err != nil {
 		return "", err
 	}
-	if err := n.consume(ctx, messages, reading{subscription: healthy, count: messages.count, ackEvery: 2}); err != nil {
+	if err := n.ackEverySecond(ctx, messages); err != nil {
 		return "", err
 	}
 	if _, err := n.call(ctx, http.MethodPut, messages.topic.path()+"/unload", ""); err != nil {

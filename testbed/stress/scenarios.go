@@ -13,6 +13,7 @@ import (
 // size says how large the loads are.
 type size struct {
 	budget      int64
+	namespace   string // of the loads that fill buffers
 	connections int
 	consumers   int // that never read, or never ack
 	unacked     int // messages on offer to each of the latter
@@ -26,14 +27,16 @@ type size struct {
 
 var (
 	full = size{
-		budget: 1024 * mib, connections: 5000, consumers: 200, unacked: 50_000, producers: 50, largeEach: 6,
+		budget: 1024 * mib, namespace: "public/default", connections: 5000, consumers: 200, unacked: 50_000, producers: 50, largeEach: 6,
 		backlog: 5e9, holes: 1_000_000, probes: 100, rounds: 10_000,
 	}
 	small = size{
-		budget: 256 * mib, connections: 3000, consumers: 40, unacked: 20_000, producers: 24, largeEach: 1,
+		budget: 256 * mib, namespace: "public/default", connections: 3000, consumers: 40, unacked: 20_000, producers: 24, largeEach: 1,
 		backlog: 300e6, holes: 20_000, probes: 20, rounds: 100,
 	}
 )
+
+func (s size) topic(name string) topic { return topic(s.namespace + "/" + name) }
 
 // A load returns what it saw, in a few words. What it leaves open stays so until the scenario ends.
 type load func(context.Context, *node, size) (outcome string, err error)
@@ -56,6 +59,10 @@ var scenarios = []scenario{
 	{"delayed", "delayed messages for 400 subscriptions, until they are held", delayedMessages},
 	{"partly", "half of every batch acked, until delivery pauses", partlyAckedBatches},
 	{"sockets", "200 WebSockets that ask for nothing of a backlog, and one that does", idleSockets},
+	{"namespaces", "namespaces with a property of 4 KB each, until they are refused", manyNamespaces},
+	{"schemas", "schema versions of 2,000 topics with long names, until they are refused", manySchemas},
+	{"crowded", "unacked, delayed, readers and namespaces, and then idle, unread, large and backlog at once", crowded},
+	{"short", "readers, and then connections in the middle of a frame, until the node is short of memory", heavyConnections},
 	{"fairness", "one tenant floods while another sends a message at a time", floodAndTrickle},
 	{"leaks", "10,000 rounds of connect, subscribe, send, ack and delete", manyRounds},
 }

@@ -46,7 +46,7 @@ func (n *node) serveAnother(ctx context.Context, name string) error {
 	if err := n.fill(ctx, messages, healthy); err != nil {
 		return err
 	}
-	return n.consume(ctx, messages, reading{subscription: healthy, count: messages.count, ackEvery: 1})
+	return n.consume(ctx, messages, reading{subscription: healthy, count: messages.count})
 }
 
 func manyTopics(ctx context.Context, n *node, s size) (string, error) {

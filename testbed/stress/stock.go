@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -92,10 +93,9 @@ type reading struct {
 	subscription string
 	mode         pulsar.SubscriptionType
 	count        int
-	ackEvery     int
 }
 
-// consume returns once it has got so many of a stream's messages, and its acks are saved.
+// consume returns once it has got and acked so many of a stream's messages.
 func (n *node) consume(ctx context.Context, s stream, r reading) error {
 	client, err := n.client()
 	if err != nil {
@@ -115,11 +115,48 @@ func (n *node) consume(ctx context.Context, s stream, r reading) error {
 		if err == nil && len(message.Payload()) != s.size {
 			err = fmt.Errorf("it has %d bytes, not %d", len(message.Payload()), s.size)
 		}
-		if err == nil && i%r.ackEvery == 0 {
+		if err == nil {
 			err = consumer.Ack(message)
 		}
 		if err != nil {
 			return fmt.Errorf("message %d of %d from %s: %w", i, r.count, s.topic, err)
+		}
+	}
+	return nil
+}
+
+// ackEverySecond returns once every second message of a stream has an ack receipt. Without receipts, the Go client
+// loses the acks that its timer is flushing while the consumer closes, and those on their way when a connection ends.
+func (n *node) ackEverySecond(ctx context.Context, s stream) error {
+	client, err := n.client()
+	if err != nil {
+		return err
+	}
+	defer client.Close()
+	consumer, err := client.Subscribe(pulsar.ConsumerOptions{Topic: s.topic.name(), SubscriptionName: healthy, AckWithResponse: true, ReceiverQueueSize: 5000})
+	if err != nil {
+		return err
+	}
+	defer consumer.Close()
+	var due []pulsar.MessageID
+	last := pulsar.EarliestMessageID()
+	for got := 0; got < s.count; {
+		message, err := consumer.Receive(ctx)
+		if err != nil {
+			return fmt.Errorf("message %d of %d from %s: %w", got+1, s.count, s.topic, err)
+		}
+		id := message.ID()
+		if cmp.Or(cmp.Compare(id.LedgerID(), last.LedgerID()), cmp.Compare(id.EntryID(), last.EntryID())) <= 0 {
+			continue // it has come again after a reconnect
+		}
+		if last, got = id, got+1; got%2 == 0 {
+			due = append(due, id)
+		}
+		if len(due) == 5000 || got == s.count {
+			if err := until(ctx, func() (bool, error) { return consumer.AckIDList(due) == nil, nil }); err != nil {
+				return fmt.Errorf("acking messages of %s: %w", s.topic, err)
+			}
+			due = nil
 		}
 	}
 	return nil

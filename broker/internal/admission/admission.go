@@ -8,6 +8,8 @@ import (
 	"sync"
 	"syscall"
 	"time"
+
+	"github.com/geminga-mq/geminga/internal/memory"
 )
 
 const (
@@ -15,6 +17,9 @@ const (
 	// Beyond maxRefused of those, it is closed at once.
 	grace      = 5 * time.Second
 	maxRefused = 256
+
+	// whileShort is how many connections a node that is short of memory still takes.
+	whileShort = 1000
 
 	warnEvery = time.Minute
 )
@@ -71,6 +76,8 @@ func (d *Door) Enter(socket net.Conn, fromNode bool) Ticket {
 	switch {
 	case d.limits.Total > 0 && d.admitted >= d.limits.Total:
 		return d.refuse(socket, fmt.Errorf("the node has reached its limit of %d %s connections (%s)", d.limits.Total, d.protocol, d.source))
+	case d.admitted >= whileShort && memory.Short():
+		return d.refuse(socket, fmt.Errorf("the node is short of memory, and has %d %s connections (memoryBudget)", d.admitted, d.protocol))
 	case address != "" && d.byAddress[address] >= d.limits.PerAddress:
 		return d.refuse(socket, fmt.Errorf("%s has reached its limit of %d %s connections to this node (broker.maxConnectionsPerAddress)",
 			address, d.limits.PerAddress, d.protocol))

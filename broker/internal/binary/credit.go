@@ -3,6 +3,8 @@ package binary
 import (
 	"sync"
 	"sync/atomic"
+
+	"github.com/geminga-mq/geminga/internal/memory"
 )
 
 const (
@@ -40,25 +42,28 @@ func newCreditPool(limit int) *creditPool {
 	return p
 }
 
+func (p *creditPool) size() int { return memory.Scaled(p.limit) }
+
 func (p *creditPool) adjust() {
 	parts := 32
 	if len(p.line) > 0 {
 		parts = 128
 	}
-	p.allowance.Store(int64(min(max((p.limit-p.used)/parts, ownRoom), maxQueued)))
+	p.allowance.Store(int64(min(max((p.size()-p.used)/parts, ownRoom), maxQueued)))
 }
 
 // capped keeps a request small enough to be granted some time.
 func (p *creditPool) capped(size int) int { return min(size, p.limit/2) }
 
-func (p *creditPool) fitsLarge(size int) bool { return p.used+size <= p.limit/8*7 }
+// fitsLarge lets a message pass the size of a pool that has shrunk, or it might never fit.
+func (p *creditPool) fitsLarge(size int) bool { return p.used+min(size, p.size()/2) <= p.size()/8*7 }
 
 // take gives credit at once or not at all. In the second case it puts orElse in line, if that names an outbox.
 func (p *creditPool) take(size int, orElse claim) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	defer p.adjust()
-	if size <= smallCredit && p.used+size <= p.limit || len(p.line) == 0 && p.fitsLarge(size) {
+	if size <= smallCredit && p.used+size <= p.size() || len(p.line) == 0 && p.fitsLarge(size) {
 		p.used += size
 		return true
 	}
@@ -70,11 +75,15 @@ func (p *creditPool) take(size int, orElse claim) bool {
 
 // giveBack wakes those whose turn has come, so no outbox's lock may be held.
 func (p *creditPool) giveBack(size int) {
-	if size == 0 {
-		return
+	if size > 0 {
+		p.serve(size)
 	}
+}
+
+// serve takes some credit back, and grants what fits.
+func (p *creditPool) serve(returned int) {
 	p.mu.Lock()
-	p.used -= size
+	p.used -= returned
 	served := 0
 	for ; served < len(p.line) && p.fitsLarge(p.line[served].size); served++ {
 		p.used += p.line[served].size
@@ -93,7 +102,7 @@ func (p *creditPool) giveBack(size int) {
 func (p *creditPool) state() (used int, scarce bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return p.used, len(p.line) > 0 || p.used > p.limit/8*7
+	return p.used, len(p.line) > 0 || p.used > p.size()/8*7
 }
 
 // credit is an outbox's part. The outbox's lock guards it.

@@ -4,6 +4,8 @@ import (
 	"context"
 	"slices"
 	"sync"
+
+	"github.com/geminga-mq/geminga/internal/memory"
 )
 
 // activeFor is the number of looks, after its last message, for which a tenant counts as active.
@@ -60,7 +62,7 @@ func (b *fairBudget) take(ctx context.Context, a *account, size int) error {
 		}
 		a.looksLeft = activeFor
 	}
-	if len(b.waiting) == 0 && b.withinShare(a) && b.used+cost <= b.limit {
+	if len(b.waiting) == 0 && b.withinShare(a) && b.fits(cost) {
 		b.used, a.used = b.used+cost, a.used+cost
 		b.mu.Unlock()
 		return nil
@@ -96,12 +98,16 @@ func (b *fairBudget) giveBack(a *account, size int) {
 	b.serve()
 }
 
+func (b *fairBudget) fits(cost int64) bool {
+	return b.used == 0 || b.used+cost <= memory.Scaled(b.limit)
+}
+
 // withinShare lets the last message pass the share, so that any message fits.
 func (b *fairBudget) withinShare(a *account) bool {
 	if len(b.active) > 1 {
-		return a.used <= b.crowdedShare
+		return a.used <= memory.Scaled(b.crowdedShare)
 	}
-	return a.used <= b.limit/4*3
+	return a.used <= memory.Scaled(b.limit)/4*3
 }
 
 // serve grants what it can. Nobody overtakes a request that lacks room, or large ones would starve.
@@ -114,7 +120,7 @@ func (b *fairBudget) serve() {
 			}
 		}
 		r := least.line[0]
-		if !b.withinShare(least) || b.used+r.cost > b.limit {
+		if !b.withinShare(least) || !b.fits(r.cost) {
 			return
 		}
 		b.used, least.used = b.used+r.cost, least.used+r.cost

@@ -31,6 +31,7 @@ var (
 func (s *Server) relieve(context.Context) {
 	s.publishing.look()
 	sendersWait := s.arriving.look()
+	s.delivering.serve(0) // the pool may have grown
 	_, readersWait := s.delivering.state()
 	if !sendersWait && !readersWait {
 		return
@@ -39,7 +40,7 @@ func (s *Server) relieve(context.Context) {
 	conns := slices.Collect(maps.Keys(s.conns))
 	s.mu.Unlock()
 	if readersWait {
-		for _, c := range slowReaders(conns, s.delivering.limit/4) {
+		for _, c := range slowReaders(conns, s.delivering.size()/4) {
 			c.shed(errSlowReader)
 		}
 	}

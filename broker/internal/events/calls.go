@@ -38,7 +38,7 @@ func (s *Service) ask(ctx context.Context, c call) (news, error) {
 	case err != nil:
 		return news{}, err
 	case journal != nil:
-		return journal.answer(ctx, c)
+		return s.answerFrom(ctx, journal, c)
 	}
 	return s.send(ctx, owner, c)
 }
@@ -90,10 +90,13 @@ func (s *Service) answer(ctx context.Context, c call) (news, error) {
 	case journal == nil:
 		return news{}, errClosed // passing the call on could loop
 	}
-	return journal.answer(ctx, c)
+	return s.answerFrom(ctx, journal, c)
 }
 
-func (j *Journal) answer(ctx context.Context, c call) (news, error) {
+func (s *Service) answerFrom(ctx context.Context, j *Journal, c call) (news, error) {
+	if err := s.checkMemory(c.Write); err != nil {
+		return news{}, err
+	}
 	switch {
 	case c.Write != nil:
 		return news{}, j.write(ctx, *c.Write)
@@ -103,6 +106,9 @@ func (j *Journal) answer(ctx context.Context, c call) (news, error) {
 	case c.Since != nil:
 		return j.since(ctx, *c.Since, 0)
 	case c.Poll != nil:
+		if err := s.pruneIfScarce(ctx, j); err != nil {
+			return news{}, err
+		}
 		return j.since(ctx, *c.Poll, pollPatience)
 	}
 	return news{Topics: map[string]history{c.Read: j.historyOf(c.Read)}}, nil

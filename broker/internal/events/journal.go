@@ -56,6 +56,7 @@ type Journal struct {
 	sharedWith     []string
 	anyGlobal      bool
 	unlisted       []policy.Conflict
+	pruned         time.Time
 
 	mu      sync.Mutex
 	topics  map[string]versioned
@@ -75,7 +76,7 @@ type versioned struct {
 
 // cursor says how much of a journal's state a follower has.
 type cursor struct {
-	// Spell is drawn whenever a journal is opened, and Version counts the changes within it.
+	// Spell is drawn whenever a journal is opened or pruned, and Version counts the changes within it.
 	Spell, Version uint64
 }
 

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -45,6 +46,7 @@ type Service struct {
 	node      *cluster.Node
 	catalog   *policy.Catalog
 	host      Host
+	memory    *memory.Share // is charged for the views
 	logger    *slog.Logger
 	tasks     *tasks.Group
 	stopWatch func()
@@ -55,9 +57,9 @@ type Service struct {
 }
 
 // Start returns a service that does not call its host until it is asked to follow a namespace, or to serve.
-func Start(ctx context.Context, node *cluster.Node, catalog *policy.Catalog, host Host, logger *slog.Logger) (*Service, error) {
+func Start(ctx context.Context, node *cluster.Node, catalog *policy.Catalog, host Host, share *memory.Share, logger *slog.Logger) (*Service, error) {
 	s := &Service{
-		node: node, catalog: catalog, host: host, logger: logger, tasks: tasks.NewGroup(),
+		node: node, catalog: catalog, host: host, memory: share, logger: logger, tasks: tasks.NewGroup(),
 		flags: map[names.Namespace]cluster.Record{}, views: map[names.Namespace]*view{},
 	}
 	var err error

@@ -2,7 +2,6 @@ package events
 
 import (
 	"context"
-	"maps"
 	"sync"
 	"sync/atomic"
 
@@ -23,8 +22,10 @@ type view struct {
 	// incomplete says that the journal lacks events.
 	incomplete atomic.Bool
 
-	mu     sync.Mutex
-	topics map[string]history
+	mu      sync.Mutex
+	topics  map[string]history
+	charged int64
+	left    bool
 }
 
 // Follow keeps a namespace's policies at hand for Own, until Leave has been called as often. It does not block.
@@ -46,6 +47,10 @@ func (s *Service) Leave(namespace names.Namespace) {
 	v := s.views[namespace]
 	if v.users--; v.users == 0 {
 		delete(s.views, namespace)
+		v.mu.Lock()
+		s.charge(namespace, v, -v.charged)
+		v.left = true
+		v.mu.Unlock()
 		if v.stop != nil {
 			v.stop()
 		}
@@ -154,8 +159,12 @@ func (s *Service) take(namespace names.Namespace, v *view, asked cursor, n news)
 	v.mu.Lock()
 	if afresh {
 		v.topics = make(map[string]history, len(n.Topics))
+		s.charge(namespace, v, followingCost-v.charged)
 	}
-	maps.Copy(v.topics, n.Topics)
+	for topic, h := range n.Topics {
+		s.charge(namespace, v, h.footprint()-v.topics[topic].footprint())
+		v.topics[topic] = h
+	}
 	v.mu.Unlock()
 	v.incomplete.Store(n.Incomplete)
 	v.cursor.Store(&n.Cursor)

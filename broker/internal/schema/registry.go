@@ -14,6 +14,7 @@ import (
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
@@ -36,6 +37,8 @@ type Options struct {
 	Storage *storage.Service
 	Catalog *policy.Catalog
 	Links   *geo.Links
+	// Memory is charged for the lists of versions.
+	Memory *memory.Share
 	// Rules answers for any topic of a namespace that is served here, whether or not the topic exists.
 	Rules  func(context.Context, names.Topic) (Rules, error)
 	Logger *slog.Logger
@@ -47,6 +50,7 @@ type Registry struct {
 	storage *storage.Service
 	catalog *policy.Catalog
 	links   *geo.Links
+	memory  *memory.Share
 	rulesOf func(context.Context, names.Topic) (Rules, error)
 	logger  *slog.Logger
 	courier *courier
@@ -64,7 +68,7 @@ type Registry struct {
 // Open reads the indexes of the region's schemas, and follows them.
 func Open(ctx context.Context, o Options) (*Registry, error) {
 	r := &Registry{
-		node: o.Node, storage: o.Storage, catalog: o.Catalog, links: o.Links, rulesOf: o.Rules, logger: o.Logger,
+		node: o.Node, storage: o.Storage, catalog: o.Catalog, links: o.Links, memory: o.Memory, rulesOf: o.Rules, logger: o.Logger,
 		seed: maphash.MakeSeed(), working: make(chan struct{}, max(runtime.GOMAXPROCS(0)/2, 1)), known: map[names.Topic]record{},
 	}
 	for i := range r.turns {
@@ -160,6 +164,9 @@ func (r *Registry) add(ctx context.Context, topic names.Topic, p *parsed, rules 
 			}
 			if len(live) >= maxVersions {
 				return refuse(ErrIncompatible, "topic %s has %d versions, which is the limit", e.topic, len(live))
+			}
+			if err := r.memory.CheckRoom(topic.Namespace.Tenant); err != nil {
+				return refuse(ErrIncompatible, "topic %s takes no further version: %v", e.topic, err)
 			}
 			if err := mayAdd(live); err != nil {
 				return err

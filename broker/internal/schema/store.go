@@ -51,6 +51,12 @@ type record struct {
 	all   history
 }
 
+// footprint returns about how many bytes of memory each node spends on the record, and on those of its versions' ledgers.
+func (rec record) footprint() int64 {
+	const versionCost = 1 << 10
+	return int64(len(rec.all) * (versionCost + len(rec.topic.Local)))
+}
+
 // view is a record in the light of the catalog.
 type view struct {
 	record
@@ -81,6 +87,7 @@ func (r *Registry) learn(shelf storage.Shelf) (rec record, err error) {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	before := r.known[rec.topic].footprint()
 	switch {
 	case shelf.Revision < r.known[rec.topic].shelf.Revision:
 	case shelf.Index == nil:
@@ -88,6 +95,7 @@ func (r *Registry) learn(shelf storage.Shelf) (rec record, err error) {
 	default:
 		r.known[rec.topic] = record{topic: rec.topic, shelf: storage.Shelf{Revision: shelf.Revision}, all: rec.all}
 	}
+	r.memory.Add(rec.topic.Namespace.Tenant, r.known[rec.topic].footprint()-before)
 	return rec, nil
 }
 

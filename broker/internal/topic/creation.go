@@ -21,6 +21,8 @@ func (r *Registry) OpenForClient(ctx context.Context, name names.Topic, mayCreat
 		}
 		return t, err
 	}
+	// The brokers make their own topic whenever they need it, but a client could have one made in each namespace.
+	mayCreate = mayCreate && (!events.IsTopic(name) || r.CheckMetadataMemory(name.Namespace.Tenant) == nil)
 	auto, maxTopics := r.creation(name)
 	if unhindered := auto == (policy.AutoTopicCreation{Allow: true}) && maxTopics == 0; unhindered || !mayCreate || r.isPartition(name) {
 		return r.Open(ctx, name, mayCreate)

@@ -1,6 +1,7 @@
 package topic
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"sync"
@@ -98,8 +99,8 @@ func (f *footprint) stoppedBy() error { return valueOf(f.stopped.Load()) }
 
 func costOfTopic(name names.Topic) int64 { return topicCost + nameCopies*int64(len(name.Local)) }
 
-func (t *Topic) costOfSubscription(name string) int64 {
-	return subscriptionCost + nameCopies*int64(len(name)+len(t.name.Local))/2
+func costOfSubscription(topic names.Topic, name string) int64 {
+	return subscriptionCost + nameCopies*int64(len(name)+len(topic.Local))/2
 }
 
 // measure brings the topic's charges up to date. No lock is held.
@@ -107,7 +108,7 @@ func (t *Topic) measure(now time.Time) {
 	objects, waiting := costOfTopic(t.name)+replicatedCost*int64(t.replica.Subscriptions().Remembered()), false
 	for _, sub := range *t.listeners.Load() {
 		waiting = sub.CheckAckState(now) || waiting
-		objects += t.costOfSubscription(sub.cursor.Name()) + sub.ConsumersFootprint() + dispatch.PropertiesFootprint(valueOf(sub.properties.Load()))
+		objects += costOfSubscription(t.name, sub.cursor.Name()) + sub.ConsumersFootprint() + dispatch.PropertiesFootprint(valueOf(sub.properties.Load()))
 		// A reader whose acks were refused has just been closed. One that is being made has refused none.
 		if !sub.cursor.Durable() && sub.AckState().Refused > 0 {
 			t.dropIfUnused(sub)
@@ -168,7 +169,7 @@ func (t *Topic) chargeSubscription(name string, fromPeer bool) error {
 	if err := t.footprint.stoppedBy(); err != nil && !fromPeer && len(*t.listeners.Load()) > 0 {
 		return refuse(Exceeded, "topic %s takes no further subscription for now: %v", t.name, err)
 	}
-	t.footprint.add(t.costOfSubscription(name))
+	t.footprint.add(costOfSubscription(t.name, name))
 	t.seat.Stir()
 	return nil
 }
@@ -179,7 +180,7 @@ func (t *Topic) chargeReader(name string) error {
 	if err := t.footprint.stoppedBy(); err != nil && len(*t.listeners.Load()) > 0 {
 		return refuse(Unavailable, "topic %s takes no further reader for now: %v", t.name, err)
 	}
-	return t.chargeClient(t.costOfSubscription(name), false)
+	return t.chargeClient(costOfSubscription(t.name, name), false)
 }
 
 // chargeClient makes room for a producer or a consumer, or says why there is none. The first is let in, so
@@ -203,14 +204,24 @@ func (r *Registry) memoryRoomForTopic(name names.Topic) error {
 	return nil
 }
 
-// reserveTopic charges for a topic while it is being made, whoever asks, or says why there is no room.
+// reserveTopic charges for a topic while it is being made, with the subscriptions that it inherits, whoever asks,
+// or says why there is no room.
 // The brokers' own topic is always made: a tenant needs its policies to get back within its bounds.
-func (r *Registry) reserveTopic(name names.Topic) (release func(), err error) {
+func (r *Registry) reserveTopic(ctx context.Context, name names.Topic) (release func(), err error) {
+	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
+	defer cancel()
+	inherited, err := r.inheritedBy(ctx, name)
+	if err != nil {
+		return func() {}, refuse(Unavailable, "topic %s cannot be made yet: %v", name, err)
+	}
 	account, cost := r.memory.Topics.Account(name.Namespace.Tenant), costOfTopic(name)
+	for _, subscription := range inherited {
+		cost += costOfSubscription(name, subscription)
+	}
+	account.Add(cost)
 	if account.Full() && !events.IsTopic(name) {
 		err = errNoRoomForTopic(name, account)
 	}
-	account.Add(cost)
 	return func() {
 		account.Add(-cost)
 		account.Close()
@@ -251,6 +262,9 @@ func (r *Registry) memoryShortages() (problems []string) {
 	note(paused, "is sent no new messages until its oldest are acked, because its acks take too much memory")
 	for _, account := range r.memory.Topics.NearlyFull() {
 		problems = append(problems, fmt.Sprintf("node %s refuses new topics and subscriptions: %v", r.node.Self().Name, account.Refusal()))
+	}
+	for _, account := range r.memory.Metadata.NearlyFull() {
+		problems = append(problems, fmt.Sprintf("node %s refuses new namespaces, topics, policies and schemas: %v", r.node.Self().Name, account.Refusal()))
 	}
 	return problems
 }

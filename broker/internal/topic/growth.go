@@ -21,22 +21,33 @@ func (r *Registry) inheritSubscriptions(ctx context.Context, s *slot, log *stora
 	if index < 0 || !s.name.Persistent || s.kept != nil || log.Property(partitionsProperty) != "" {
 		return nil
 	}
-	if index > 0 {
-		first, err := r.storage.Outline(ctx, parent.WithPartition(0).LogName())
-		if err != nil && !errors.Is(err, storage.ErrNoLog) {
+	inherited, err := r.inheritedBy(ctx, s.name)
+	if err != nil {
+		return err
+	}
+	for _, name := range inherited {
+		if _, err := log.NewCursor(ctx, name, 0, true); err != nil && !errors.Is(err, storage.ErrCursorExists) {
 			return err
-		}
-		// A subscription that is missing from a partition as old as the first was not meant for it.
-		if had, _ := strconv.Atoi(first.Properties[partitionsProperty]); index < had || ended(r.catalog.Lives(parent.WithPartition(0)), first) {
-			first.Cursors = nil
-		}
-		for _, name := range first.Cursors {
-			if _, err := log.NewCursor(ctx, name, 0, true); err != nil && !errors.Is(err, storage.ErrCursorExists) {
-				return err
-			}
 		}
 	}
 	return log.SetProperty(ctx, partitionsProperty, strconv.Itoa(r.catalog.Partitions(parent)))
+}
+
+// inheritedBy returns the subscriptions that a topic would be given if it were made now.
+func (r *Registry) inheritedBy(ctx context.Context, name names.Topic) ([]string, error) {
+	parent, index := name.Partition()
+	if index <= 0 || !name.Persistent {
+		return nil, nil
+	}
+	first, err := r.storage.Outline(ctx, parent.WithPartition(0).LogName())
+	if err != nil && !errors.Is(err, storage.ErrNoLog) {
+		return nil, err
+	}
+	// A subscription that is missing from a partition as old as the first was not meant for it.
+	if had, _ := strconv.Atoi(first.Properties[partitionsProperty]); index < had || ended(r.catalog.Lives(parent.WithPartition(0)), first) {
+		return nil, nil
+	}
+	return first.Cursors, nil
 }
 
 // FirstAddedPartition returns the lowest partition that the topic has gained since its first one was made.

@@ -26,5 +26,13 @@ func (r *Registry) metadataRoomForTopic(ctx context.Context, name names.Topic) e
 	if events.IsTopic(name) || r.isPartition(name) {
 		return nil
 	}
+	if err := r.CheckMetadataMemory(name.Namespace.Tenant); err != nil {
+		return refuse(Exceeded, "topic %s cannot be created: %v", name, err)
+	}
 	return noMetadataRoom("topic "+name.String(), r.node.Store().CheckRoom(ctx))
+}
+
+// CheckMetadataMemory returns why a tenant may add nothing to what every node knows of it.
+func (r *Registry) CheckMetadataMemory(tenant string) error {
+	return r.memory.Metadata.CheckRoom(tenant)
 }

@@ -73,7 +73,8 @@ func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 		owning: make(chan struct{}), slots: map[names.Topic]*slot{}, replays: map[*cluster.Lease]*replay{},
 	}
 	var err error
-	if r.events, err = events.Start(ctx, r.node, r.catalog, eventsHost{r}, r.logger); err != nil {
+	r.catalog.ChargeTo(r.memory.Metadata)
+	if r.events, err = events.Start(ctx, r.node, r.catalog, eventsHost{r}, r.memory.Metadata, r.logger); err != nil {
 		return nil, refuse(Unavailable, "finding the namespaces that have topic policies: %v", err)
 	}
 	if err := r.openSchemas(ctx, o); err != nil {

@@ -14,7 +14,7 @@ func (r *Registry) Schemas() *schema.Registry { return r.schemas }
 
 func (r *Registry) openSchemas(ctx context.Context, o Options) (err error) {
 	r.schemas, err = schema.Open(ctx, schema.Options{
-		Node: o.Node, Storage: o.Storage, Catalog: o.Catalog, Links: o.Links, Logger: o.Logger,
+		Node: o.Node, Storage: o.Storage, Catalog: o.Catalog, Links: o.Links, Memory: o.Memory.Metadata, Logger: o.Logger,
 		Rules: func(ctx context.Context, name names.Topic) (schema.Rules, error) {
 			if err := r.checkServed(ctx, name); err != nil {
 				return schema.Rules{}, err

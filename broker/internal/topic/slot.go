@@ -106,7 +106,7 @@ func (r *Registry) fill(ctx context.Context, s *slot) {
 	logger := r.logger.With("topic", s.name.String())
 	if s.create {
 		var release func()
-		release, s.noRoom = r.reserveTopic(s.name)
+		release, s.noRoom = r.reserveTopic(ctx, s.name)
 		defer release()
 	}
 	log, err := r.prepare(ctx, s, logger)

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
@@ -86,7 +87,7 @@ func (s *Server) serve(ctx context.Context, conn net.Conn) {
 		var weight int64
 		if h.size >= smallRequest {
 			// A node that stops half way through a large one must leave room for the others.
-			weight = min(int64(h.size), s.limit/2)
+			weight = min(memory.Weight(int64(h.size)), s.limit/2)
 			if s.room.Acquire(ctx, weight) != nil {
 				return
 			}

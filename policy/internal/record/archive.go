@@ -141,6 +141,7 @@ func (t *Table) within(key, ancestor string, known map[string]bool) bool {
 func (t *Table) drop(key string) {
 	b := t.bucket(key)
 	if r, held := b.rows[key]; held {
+		t.tell(r.Record, -1)
 		b.hash ^= r.hash
 		t.sequence++
 		delete(b.rows, key)

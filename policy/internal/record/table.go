@@ -36,7 +36,8 @@ type Table struct {
 	buckets  [bucketCount]bucket
 	sequence uint64 // counts changes
 
-	parents Parents
+	parents  Parents
+	observer Observer
 	// pages has the archive's records, by their parent's key and their own.
 	pages map[string]map[string]Record
 	// dropped has the keys that the store still holds an obsolete record under.
@@ -75,6 +76,8 @@ func (t *Table) put(r Record) {
 		b.rows = map[string]row{}
 	}
 	t.sequence++
+	t.tell(b.rows[r.Key].Record, -1)
+	t.tell(r, 1)
 	b.hash ^= b.rows[r.Key].hash ^ hash
 	b.sequence = t.sequence
 	b.rows[r.Key] = row{r, t.parent(r.Key), hash, t.sequence}
