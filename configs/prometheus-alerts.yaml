@@ -83,7 +83,7 @@ groups:
           summary: "{{ $labels.setting }} of {{ $labels.instance }} expires in {{ $value | humanizeDuration }}."
           action: Put a new certificate and key in place of the files. The node takes them up without a restart.
       - alert: GemingaTenantOutOfMemory
-        expr: geminga_memory_share_limited_tenants{share=~"topics|log state|acks"} > 0
+        expr: geminga_memory_share_limited_tenants{share=~"topics|log state|acks|metadata"} > 0
         for: 2m
         labels: {severity: critical}
         annotations:
