@@ -21,10 +21,13 @@ type audit struct {
 	// troubled is when two regions last had their link come up, and lossyAt when frames were last at risk.
 	troubled map[[2]string]time.Time
 	lossyAt  time.Time
+	// writerHeld has the messages of other origins that each entry's writer had, and excused those that it may overtake.
+	writerHeld map[number]storage.Marks
+	excused    map[overtaking]bool
 	// remoteAcks is how many other regions a receipt needs.
 	remoteAcks int
 	// These show that a run got as far as the rules that it is to check.
-	relayed, gaps, receipts, restores int
+	relayed, gaps, receipts, restores, heldBack, offered int
 }
 
 type holding struct {
@@ -59,9 +62,11 @@ func (w *world) auditEntry(s *site, e *storage.Entry) {
 	if e.Origin == l.origin {
 		// Numbers that were lost in every region may be given out again.
 		w.auditNumber(s, e)
+		w.auditWriting(s, e)
 		a.published[e.Origin] = append(a.published[e.Origin][:e.Sequence-1], *e)
 	}
 	w.auditOrderOfOrigins(s, e)
+	w.auditCausalOrder(s, e)
 	mark := l.marks[e.Origin]
 	if e.Sequence <= mark || (e.Kind != storage.Gap && e.Sequence != mark+1) || e.Sequence > uint64(len(a.published[e.Origin])) {
 		w.failf("order: %s stores entry %d of %s after %d", s.name, e.Sequence, e.Origin.Region, mark)
@@ -121,7 +126,7 @@ func (w *world) auditLife(s *site, o *offer, life uint64) {
 	if from.log != nil && life != from.log.origin.Life && s.exchange.stream(from.name).theirs.life == from.log.origin.Life {
 		w.failf("former life: %s takes an offer from one of %s", s.name, from.name)
 	}
-	if len(o.entries) > 0 && o.origin.Region != from.name {
+	if w.audit.offered += len(o.entries); len(o.entries) > 0 && o.origin.Region != from.name {
 		w.audit.relayed++
 	}
 }

@@ -1,7 +1,6 @@
 package replicator
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -15,7 +14,7 @@ import (
 type history interface {
 	Own() storage.OwnOrigins
 	OriginState() storage.OriginState
-	Preceding(origin storage.Origin) storage.Marks
+	MarksBefore(index int64) storage.Marks
 	Holding(origin storage.Origin) []string
 	Mark(origin storage.Origin) uint64
 	MarkAhead(origin storage.Origin) uint64
@@ -39,6 +38,8 @@ type exchange struct {
 	only    []string
 	streams []*stream
 	stalls  []*stall
+	// receiving is the queue of an offer that is between holdBack and keepHeldBack.
+	receiving *holdback
 	// random starts a stream's serials, so that a report to an earlier owner matches nothing.
 	random func() uint64
 	// shut, unless nil, says that a region is for now to be sent no entries and told no marks.
@@ -54,6 +55,8 @@ type actions struct {
 	asks []*stream
 	// gaps are to be appended to the log.
 	gaps []storage.Entry
+	// release says that nextRelease has entries to be appended.
+	release bool
 	// verdict is to be stored in the log.
 	verdict verdict
 	// due is when to step again if nothing happens, or zero for never.
@@ -138,6 +141,7 @@ func (x *exchange) step(now time.Time, up func(region string) bool) (a actions) 
 		}
 	}
 	x.reviewStalls(now, marks, &a)
+	x.reviewHoldbacks(now, up, &a)
 	for _, s := range x.streams {
 		if s.peer {
 			x.follow(now, s, marks)
@@ -146,8 +150,8 @@ func (x *exchange) step(now time.Time, up func(region string) bool) (a actions) 
 		if !up(s.region) || x.isShut(s.region) {
 			continue
 		}
-		if s.shouldAsk(now) {
-			a.asks = append(a.asks, s)
+		if s.shouldAsk(now) || s.news {
+			a.asks, s.news = append(a.asks, s), false
 		}
 		if s.expecting {
 			a.wakeAt(s.askAt)
@@ -159,7 +163,7 @@ func (x *exchange) step(now time.Time, up func(region string) bool) (a actions) 
 // follow brings a peer's lanes up to the log's marks.
 func (x *exchange) follow(now time.Time, s *stream, marks storage.Marks) {
 	if len(s.lanes) < len(marks) {
-		for _, origin := range slices.SortedFunc(maps.Keys(marks), compareOrigins) {
+		for _, origin := range slices.SortedFunc(maps.Keys(marks), storage.Origin.Compare) {
 			if s.lane(origin) == nil {
 				at := place{sequence: s.theirs.marks[origin]}
 				s.lanes = append(s.lanes, &lane{origin: origin, open: x.origin.own.Last(origin) > 0, acked: at, sent: at})
@@ -181,14 +185,8 @@ func (x *exchange) follow(now time.Time, s *stream, marks storage.Marks) {
 			}
 		}
 		l.open = l.open || slices.Contains(s.theirs.wants, l.origin)
+		l.waits = l.behind() && x.mustWait(l.origin)
 	}
-	for _, l := range s.lanes {
-		l.waits = l.behind() && x.mustWait(s, l)
-	}
-}
-
-func compareOrigins(a, b storage.Origin) int {
-	return cmp.Or(cmp.Compare(a.Region, b.Region), cmp.Compare(a.Life, b.Life))
 }
 
 // errand is a read of the log that a stream is waiting for.
@@ -206,7 +204,6 @@ func (x *exchange) nextErrand(s *stream) (errand, bool) {
 	if l == nil || x.isShut(s.region) {
 		return errand{}, false
 	}
-	s.turn++
 	return errand{lane: l, from: max(l.sent.index, x.log.After(l.origin, l.sent.sequence)), sent: l.sent, mark: l.mark}, true
 }
 
@@ -226,9 +223,7 @@ func (x *exchange) deliver(now time.Time, s *stream, e errand, read []storage.En
 	}
 	o := x.offer(s)
 	o.origin, o.originOnly, o.entries = l.origin, x.log.Peer(l.origin.Region).Only, entries
-	for origin, mark := range x.log.Preceding(l.origin) {
-		o.sent[origin] = max(o.sent[origin], mark)
-	}
+	o.dependencies = x.dependencies(s.region, read, entries)
 	return o
 }
 
@@ -250,6 +245,9 @@ func (x *exchange) standing(region string) standing {
 	st.acked = x.ackedAhead(region, st.marks)
 	if s := x.stream(region); s != nil {
 		st.sends = s.peer && !s.diverged
+		for _, q := range s.heldBack {
+			st.wants = append(st.wants, q.wants...)
+		}
 		for _, l := range s.lanes {
 			if home := x.stream(l.origin.Region); l.blocked() {
 				l.hole.expected = home != nil && home.peer
@@ -282,9 +280,8 @@ func (x *exchange) offered(now time.Time, o *offer) error {
 	st := o.standing
 	st.marks, st.passed = highest(st.marks, s.theirs.marks), highest(st.passed, s.theirs.passed)
 	x.believe(now, s, st)
-	if x.overtakes(o) {
-		o.entries = nil // the report shows the sender what is missing
-	}
+	// A sender that has been put back may give out again the numbers that no mark shows it.
+	s.heldBack = slices.DeleteFunc(s.heldBack, func(q *holdback) bool { return q.last() > o.marks[q.origin] })
 	if home := o.origin.Region; o.originOnly != nil && home != x.self.Region && x.log.Peer(home).Life == 0 {
 		x.log.SetPeer(home, storage.Peer{Only: o.originOnly})
 	}

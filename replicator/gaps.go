@@ -1,6 +1,7 @@
 package replicator
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -114,6 +115,7 @@ func (x *exchange) reviewStalls(now time.Time, marks storage.Marks, a *actions) 
 }
 
 // judge returns how far a stall's numbers are to be had nowhere, or else a region to wait for.
+// That is one within reach, if there is any.
 func (x *exchange) judge(now time.Time, held *stall) (through uint64, awaited string) {
 	for _, s := range x.streams {
 		h, lacks := s.holeAt(held)
@@ -125,7 +127,10 @@ func (x *exchange) judge(now time.Time, held *stall) (through uint64, awaited st
 		case answered && (lacks || s.theirs.marks[held.origin] <= held.mark):
 		case s.region == held.origin.Region && x.expected(now, held):
 			// However long an origin's region is away, it may come back with them. Retiring it ends that.
-			return 0, s.region
+			if !s.outOfReach(now) {
+				return 0, s.region
+			}
+			awaited = cmp.Or(awaited, s.region)
 		case s.outOfReach(now):
 		case answered && !s.theirs.sends && (s.theirs.only != nil || now.Sub(held.since) > absence):
 			// It has had time to hear that this region is on the replication list.

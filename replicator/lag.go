@@ -168,6 +168,9 @@ func (s *sender) waiting(now time.Time) string {
 		return fmt.Sprintf("%s has not answered for %s", st.region, now.Sub(st.silentSince).Round(time.Second))
 	}
 	for _, l := range st.lanes {
+		if l.taken > l.acked.sequence && now.Sub(l.behindSince) > silenceLimit && len(st.theirs.wants) > 0 {
+			return fmt.Sprintf("%s holds entries back until it has earlier ones of %s", st.region, st.theirs.wants[0].Region)
+		}
 		if l.blocked() && len(l.flights) == 0 && now.Sub(l.behindSince) > silenceLimit {
 			return fmt.Sprintf("%s needs entry %d of %s, which this region cannot give it", st.region, l.sent.sequence+1, l.origin.Region)
 		}

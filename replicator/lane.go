@@ -16,12 +16,14 @@ type lane struct {
 	// once the peer has stayed behind on them, as it has since behindSince.
 	open        bool
 	behindSince time.Time
-	// waits says that none may go yet, as before the peer holds an earlier origin of their region.
+	// waits says that none may go yet, since their numbers may stand for other entries elsewhere.
 	waits bool
 
 	// acked is what the peer holds, and sent what it will hold if nothing is lost.
 	acked, sent place
 	flights     []flight
+	// taken is how far the peer last said it had them, where that was beyond its mark.
+	taken uint64
 	// hole is the last run of numbers that the lane has found it cannot give.
 	hole hole
 }
@@ -122,4 +124,14 @@ func (l *lane) settle(now time.Time, mark uint64) (arrived []flight) {
 	return arrived
 }
 
-func (l *lane) rewind() { l.sent, l.flights = l.acked, nil }
+func (l *lane) rewind() { l.sent, l.flights, l.taken = l.acked, nil, 0 }
+
+// sizeAbove returns the bytes of the flights that end above a number.
+func (l *lane) sizeAbove(number uint64) (size int) {
+	for i := range l.flights {
+		if l.flights[i].end.sequence > number {
+			size += l.flights[i].size
+		}
+	}
+	return size
+}

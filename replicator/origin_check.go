@@ -252,37 +252,10 @@ func (x *exchange) peersHoldOwn() bool {
 	return !slices.ContainsFunc(x.streams, func(s *stream) bool { return s.peer && own.Held(s.theirs.marks) < all })
 }
 
-// mustWait reports whether a lane that is behind may not send yet.
-func (x *exchange) mustWait(s *stream, l *lane) bool {
+// mustWait reports whether an origin's entries may not be sent yet.
+func (x *exchange) mustWait(origin storage.Origin) bool {
 	c := &x.origin
-	if (l.origin == x.self && (c.Unchecked != nil || c.elsewhere > 0)) || (c.Reused.Pending() && l.origin.Region == x.self.Region) {
-		return true
-	}
-	// Logs may hold unrelated origins in either order, so two senders could otherwise wait for each other. A peer
-	// is held up on an origin only by a sender that had given it all which comes first.
-	if slices.Contains(s.theirs.wants, l.origin) {
-		return false
-	}
-	if !slices.ContainsFunc(s.lanes, func(other *lane) bool { return other != l && other.origin.Region == l.origin.Region && other.behind() }) {
-		return false
-	}
-	for origin, mark := range x.log.Preceding(l.origin) {
-		if earlier := s.lane(origin); earlier != nil && earlier.acked.sequence < min(mark, earlier.mark) {
-			return true
-		}
-	}
-	return false
-}
-
-// overtakes reports whether an offer's entries would be stored before those of an earlier origin of their region.
-// The sender takes it that this log has those, so it has lost them since it last reported.
-func (x *exchange) overtakes(o *offer) bool {
-	for origin, mark := range o.sent {
-		if origin != o.origin && origin.Region == o.origin.Region && x.log.MarkAhead(origin) < mark {
-			return !slices.ContainsFunc(x.stalls, func(held *stall) bool { return held.origin == o.origin })
-		}
-	}
-	return false
+	return (origin == x.self && (c.Unchecked != nil || c.elsewhere > 0)) || (c.Reused.Pending() && origin.Region == x.self.Region)
 }
 
 // ownProgress is how far a peer is with the log's own entries, which are counted across its origins.

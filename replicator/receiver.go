@@ -1,8 +1,11 @@
 package replicator
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -28,7 +31,7 @@ func (s *Service) receiveOffer(from geo.Address, payload []byte) {
 	s.deliver(&parcel{
 		finding: finding{topic: o.topic, region: o.from.Region}, generation: o.generation, passedOn: passedOn, ownList: o.only != nil,
 		// The entries are let go rather than queued: the report will ask for them again.
-		lighten: func() { o.entries, o.schemas = nil, nil },
+		lighten: func() { o.entries, o.dependencies, o.schemas = nil, nil, nil },
 		take:    func(t *Topic) { t.receive(o) },
 		refuse:  func(why error) { s.refuse(o, why) },
 		passOn:  func(to geo.Address) { s.links.Send(to, offerService, o.encode()...) },
@@ -53,10 +56,11 @@ func (t *Topic) report(o *offer, redundant storage.Origin, refusal error) {
 		t.service.report(o, &report{withheld: true}, errors.New("it waits for the sender to confirm a replicated subscription"))
 		return
 	}
-	t.service.report(o, &report{header: header{standing: t.exchange.standing(o.from.Region)}, redundant: redundant}, refusal)
+	st := t.exchange.standing(o.from.Region)
+	t.service.report(o, &report{header: header{standing: st}, redundant: redundant, taken: t.exchange.taken(o, st.marks)}, refusal)
 }
 
-// receive appends an offer's entries, and reports once they are durable or have failed.
+// receive appends an offer's entries, and reports once they are durable, have failed or are held back.
 // The log's marks alone decide which of them are new.
 func (t *Topic) receive(o *offer) {
 	s := t.service
@@ -65,20 +69,15 @@ func (t *Topic) receive(o *offer) {
 		return
 	}
 	var err error
-	var counts *inflow
 	t.update(func(x *exchange, now time.Time) {
 		if err = x.offered(now, o); err == nil && t.inflows[o.from.Region] == nil {
 			t.inflows[o.from.Region] = &inflow{}
 		}
-		counts = t.inflows[o.from.Region]
 	})
 	if err == nil {
 		err = t.admits(o)
 	}
-	var size int64
-	for i := range o.entries {
-		size += int64(entrySize(&o.entries[i]))
-	}
+	size := int64(sizeOf(o.entries))
 	if receiving := s.receiving.Add(size); err == nil && receiving > max(s.maxReceiving, size) {
 		err = errors.New("its disks are behind (memoryBudget)")
 	}
@@ -88,40 +87,98 @@ func (t *Topic) receive(o *offer) {
 		return
 	}
 
-	appender, redundant := t.log.NewAppender(), o.origin
-	if len(o.entries) == 0 {
-		redundant = storage.Origin{}
+	t.appending.Lock()
+	defer t.appending.Unlock()
+	var redundant storage.Origin
+	t.mu.Lock()
+	if t.exchange.holdBack(time.Now(), o) {
+		redundant = o.origin
 	}
-	stamped := stamps.Get().(*[]byte)
+	t.mu.Unlock()
+	o.entries, o.dependencies, o.schemas = nil, nil, nil
+	t.appendReleases(o.from.Region, func(err error) {
+		s.receiving.Add(-size)
+		t.report(o, redundant, err)
+	})
+}
+
+// releaseHeldBack appends the entries that something other than an offer has released, such as a gap.
+func (t *Topic) releaseHeldBack(context.Context) {
+	t.appending.Lock()
+	defer t.appending.Unlock()
+	t.mu.Lock()
+	t.releasing = false
+	t.mu.Unlock()
+	t.appendReleases("", func(error) {})
+}
+
+// appendReleases appends all entries that need wait no longer. Once they are durable it calls done,
+// with the first failure among those of one sender, and tells the other senders. t.appending is held.
+func (t *Topic) appendReleases(sender string, done func(error)) {
+	s := t.service
+	var others []string
+	var unfit, failure error
+	fail := func(err error) {
+		if failure == nil && !errors.Is(err, storage.ErrDuplicate) && !errors.Is(err, storage.ErrOutOfOrder) {
+			failure = err
+		}
+	}
+	for {
+		t.mu.Lock()
+		r, found := t.exchange.nextRelease(time.Now())
+		if !found {
+			break
+		}
+		counts := t.inflows[r.from]
+		t.mu.Unlock()
+		if r.from == sender {
+			unfit = cmp.Or(unfit, t.appendCopies(r, counts, fail))
+			continue
+		}
+		// A failure shows when the entries are sent again, and wait for nothing.
+		_ = t.appendCopies(r, counts, func(error) {})
+		if !slices.Contains(others, r.from) {
+			others = append(others, r.from)
+		}
+	}
+	t.exchange.keepHeldBack(int(s.maxReceiving/2 - s.heldBack.Load()))
+	review := t.heldBack > 0 || t.exchange.heldBackSize() > 0
+	t.mu.Unlock()
+	if review {
+		t.Notify()
+	}
+	// Number 0 is always a duplicate, so this stores nothing. It is answered after all that the log took before it.
+	t.log.NewAppender().Append(storage.Entry{Origin: t.log.Origin()}, func(_ storage.Position, outcome error) {
+		fail(outcome)
+		done(cmp.Or(unfit, failure))
+		for _, region := range others {
+			t.update(func(x *exchange, _ time.Time) { x.releaseStored(region) })
+		}
+	})
+}
+
+// appendCopies stops with an error at a message that cannot be read. The log's refusals go to fail, in its own time.
+func (t *Topic) appendCopies(r release, counts *inflow, fail func(error)) (err error) {
+	appender, stamped := t.log.NewAppenderAfter(r.after), stamps.Get().(*[]byte)
 	defer stamps.Put(stamped)
-	for _, e := range o.entries {
+	for _, e := range r.entries {
 		if e.Kind == storage.Message {
 			if *stamped, err = wire.AppendReplicated((*stamped)[:0], e.Data, e.Origin.Region); err != nil {
-				break
+				return err
 			}
 			e.Data, e.Due = *stamped, wire.DeliverAt(*stamped)
 		}
 		messages, bytes := int64(e.Count), int64(len(e.Data))
 		appender.Append(e, func(_ storage.Position, err error) {
-			if err == nil {
-				counts.messages.Add(messages)
-				counts.bytes.Add(bytes)
+			if err != nil {
+				fail(err)
+				return
 			}
-			if !errors.Is(err, storage.ErrDuplicate) {
-				redundant = storage.Origin{}
-			}
+			counts.messages.Add(messages)
+			counts.bytes.Add(bytes)
 		})
 	}
-	o.entries, o.schemas = nil, nil
-	// Number 0 is always a duplicate, so this stores nothing. It is answered after
-	// all that the log took before it, or with the appender's first failure.
-	appender.Append(storage.Entry{Origin: storage.Origin{Region: o.from.Region}}, func(_ storage.Position, outcome error) {
-		s.receiving.Add(-size)
-		if err == nil && !errors.Is(outcome, storage.ErrDuplicate) && !errors.Is(outcome, storage.ErrOutOfOrder) {
-			err = outcome
-		}
-		t.report(o, redundant, err)
-	})
+	return nil
 }
 
 func (t *Topic) admits(o *offer) error {

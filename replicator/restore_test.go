@@ -18,30 +18,12 @@ func (l *memoryLog) OriginState() storage.OriginState { return l.state }
 func (l *memoryLog) Holding(origin storage.Origin) []string { return l.heard.Holding(origin) }
 func (l *memoryLog) MarkAhead(origin storage.Origin) uint64 { return l.ahead[origin] }
 
-func (l *memoryLog) Preceding(origin storage.Origin) storage.Marks {
-	if l.flaw.noOrderOfOrigins || len(l.marks) < 2 {
-		return nil
-	}
-	marks, begun := storage.Marks{}, false
-	for i := range l.entries {
-		switch e := &l.entries[i]; {
-		case e.Origin == origin && e.Kind != storage.Gap:
-			return marks
-		case e.Origin == origin:
-			begun = true
-		case e.Origin.Region == origin.Region && e.Origin != l.origin && (!begun || marks[e.Origin] > 0):
-			marks[e.Origin] = e.Sequence
-		}
-	}
-	return marks
-}
-
 // copyOf returns what a copy of a log's folders would hold, whether or not its site is running.
 func (w *world) copyOf(l *memoryLog) *memoryLog {
 	c := &memoryLog{
 		origin: l.origin, own: l.own, entries: slices.Clone(l.entries), first: l.first, expired: l.expired,
 		marks: maps.Clone(l.marks), passed: maps.Clone(l.passed), saved: maps.Clone(l.saved), flaw: l.flaw,
-		members: l.members,
+		members: l.members, clock: l.clock,
 	}
 	if c.members == nil {
 		c.members = w.members
@@ -106,7 +88,7 @@ func (w *world) auditNumber(s *site, e *storage.Entry) {
 // auditOrderOfOrigins checks that a log stores a message only after all that its writer had written before.
 func (w *world) auditOrderOfOrigins(s *site, e *storage.Entry) {
 	for _, earlier := range w.audit.earlier[e.Origin] {
-		if mark := s.log.marks[earlier.Origin]; e.Kind == storage.Message && mark < earlier.Last {
+		if mark := s.log.marks[earlier.Origin]; e.Kind == storage.Message && mark < earlier.Last && !w.mixed {
 			w.failf("overtaking: %s stores entry %d of a later origin of %s, with %d of %d of an earlier", s.name, e.Sequence, e.Origin.Region, mark, earlier.Last)
 		}
 	}

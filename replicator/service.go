@@ -1,4 +1,4 @@
-// Package replicator copies topics' entries between regions, each once and in its origin's order.
+// Package replicator copies topics' entries between regions, each once and in causal order.
 //
 // Every entry that a producer writes takes the next number of its origin, and a
 // log takes a copy only if its number is the next that it lacks. That makes a
@@ -6,7 +6,7 @@
 // moment: the sender asks for the receiver's mark and goes on from there. It also
 // makes it harmless for any region that holds an entry to pass it on.
 //
-// The decisions are in exchange, stream and lane, which do no I/O, so that a
+// The decisions are in exchange, stream, lane and holdback, which do no I/O, so that a
 // simulation runs them as they are. Topic, sender and Service carry them out.
 package replicator
 
@@ -65,8 +65,10 @@ type Service struct {
 	started       time.Time
 
 	// receiving counts the bytes of the copies and acks that are in memory and not yet on disk.
-	receiving     atomic.Int64
-	maxReceiving  int64
+	receiving    atomic.Int64
+	maxReceiving int64
+	// heldBack counts the bytes of the copies that wait for others, which may take half as much again.
+	heldBack      atomic.Int64
 	lastComplaint atomic.Int64
 	retired       atomic.Pointer[func(region string) bool]
 

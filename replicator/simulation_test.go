@@ -18,15 +18,24 @@ var (
 	firstSeed = flag.Uint64("schedule", 0, "the first of them")
 )
 
-// simulate runs one seed: faults for a minute or two, and then none.
-func simulate(seed uint64, f flaw, passengers ...func(*world) passenger) *world {
-	w := &world{random: rand.New(rand.NewPCG(seed, 0)), now: time.Unix(3600, 0), cut: map[[2]string]bool{}, flaw: f}
+func newWorld(random *rand.Rand, f flaw, regions []string) *world {
+	w := &world{random: random, now: time.Unix(3600, 0), cut: map[[2]string]bool{}, flaw: f, members: regions, room: streamWindow}
 	w.audit = audit{
 		published: map[storage.Origin][]storage.Entry{}, storedAt: map[holding]time.Time{}, troubled: map[[2]string]time.Time{},
-		earlier: map[storage.Origin]storage.OwnOrigins{}, remoteAcks: w.random.IntN(3),
+		earlier: map[storage.Origin]storage.OwnOrigins{}, writerHeld: map[number]storage.Marks{}, excused: map[overtaking]bool{},
 	}
-	for _, name := range []string{"a", "b", "c", "d"}[:3+seed%2] {
-		w.sites, w.members = append(w.sites, &site{name: name}), append(w.members, name)
+	for _, name := range regions {
+		w.sites = append(w.sites, &site{name: name})
+	}
+	return w
+}
+
+// simulate runs one seed: faults for a minute or two, and then none.
+func simulate(seed uint64, f flaw, passengers ...func(*world) passenger) *world {
+	w := newWorld(rand.New(rand.NewPCG(seed, 0)), f, []string{"a", "b", "c", "d"}[:3+seed%2])
+	w.audit.remoteAcks, w.mixed = w.random.IntN(3), seed%11 == 10
+	if seed%5 == 4 {
+		w.room = 0
 	}
 	if w.random.IntN(3) == 0 {
 		w.members = w.members[:len(w.members)-1] // it joins late
@@ -133,7 +142,7 @@ func (w *world) holdersToKeepFor() int {
 }
 
 func (w *world) publish(s *site) {
-	e := storage.Entry{Count: 1, Time: w.now.UnixMilli(), Data: fmt.Appendf(nil, "%s-%x", s.name, w.random.Uint32())}
+	e := storage.Entry{Count: 1, Data: fmt.Appendf(nil, "%s-%x", s.name, w.random.Uint32())}
 	switch w.random.IntN(8) {
 	case 0:
 		e.Local = true
@@ -176,17 +185,17 @@ func (w *world) setMembers(members []string) {
 
 func TestSimulation(t *testing.T) {
 	t.Parallel()
-	var relayed, gaps, receipts, restores int
+	var relayed, gaps, receipts, restores, heldBack int
 	for seed := *firstSeed; seed < *firstSeed+*schedules; seed++ {
 		w := simulate(seed, flaw{})
 		if w.failure != nil {
 			t.Fatalf("-schedule %d: %v", seed, w.failure)
 		}
 		relayed, gaps, receipts = relayed+w.audit.relayed, gaps+w.audit.gaps, receipts+w.audit.receipts
-		restores += w.audit.restores
+		restores, heldBack = restores+w.audit.restores, heldBack+w.audit.heldBack
 	}
-	if *schedules > 20 && (relayed == 0 || gaps == 0 || receipts == 0 || restores == 0) {
-		t.Errorf("the schedules had %d relayed offers, %d gaps, %d receipts and %d restores", relayed, gaps, receipts, restores)
+	if *schedules > 20 && (relayed == 0 || gaps == 0 || receipts == 0 || restores == 0 || heldBack == 0) {
+		t.Errorf("the schedules had %d relayed offers, %d gaps, %d receipts, %d restores and %d offers held back", relayed, gaps, receipts, restores, heldBack)
 	}
 }
 
@@ -194,7 +203,7 @@ func TestSimulation(t *testing.T) {
 // so that a region acts as it would without the rule.
 type flaw struct {
 	noRelay, keepOnlyOwn, earlyMarks, noAskingAtLinkUp, expireUnreceipted bool
-	trustsOrigin, overlooksAcks, noOrderOfOrigins                         bool
+	trustsOrigin, overlooksAcks, wallClock                                bool
 	// tolerated is a refusal of a copy that the log overlooks.
 	tolerated error
 	read      func(e *storage.Entry, peer string)
@@ -215,6 +224,12 @@ func believeHoles(believed func(h hole, from string) bool) func(*world, *site, *
 	}
 }
 
+func dropDependencies(dropped func(*offer, dependency) bool) func(*world, *site, *offer) {
+	return func(_ *world, _ *site, o *offer) {
+		o.dependencies = slices.DeleteFunc(o.dependencies, func(d dependency) bool { return dropped(o, d) })
+	}
+}
+
 func TestSimulationFailsWithoutEachRule(t *testing.T) {
 	t.Parallel()
 	for _, c := range []struct {
@@ -228,7 +243,7 @@ func TestSimulationFailsWithoutEachRule(t *testing.T) {
 		{"a mark is reported once it is durable", "receipt", 17, flaw{earlyMarks: true}},
 		{"other origins are relayed", "stall", 0, flaw{noRelay: true}},
 		{"other origins are kept for peers", "trim", 0, flaw{keepOnlyOwn: true}},
-		{"a peer is asked when its link comes up", "stall", 451, flaw{noAskingAtLinkUp: true}},
+		{"a peer is asked when its link comes up", "stall", 580, flaw{noAskingAtLinkUp: true}},
 		{"content goes only to its audience", "leak", 0, flaw{read: func(e *storage.Entry, _ string) {
 			if e.Kind == storage.Message {
 				e.Audience = nil
@@ -241,8 +256,8 @@ func TestSimulationFailsWithoutEachRule(t *testing.T) {
 		}}},
 		{"a relay keeps to the origin's own list", "leak", 0, flaw{frame: func(_ *world, _ *site, _ string, st *standing) { st.only = nil }}},
 		{"a gap waits for the origin", "origin has it", 0, flaw{offer: believeHoles(func(hole, string) bool { return true })}},
-		{"a gap waits for peers within reach", "peer has it", 411, flaw{offer: believeHoles(func(h hole, from string) bool { return h.origin.Region == from })}},
-		{"a former life is not heard", "former life", 17, flaw{offer: func(_ *world, to *site, o *offer) {
+		{"a gap waits for peers within reach", "peer has it", 452, flaw{offer: believeHoles(func(h hole, from string) bool { return h.origin.Region == from })}},
+		{"a former life is not heard", "former life", 26, flaw{offer: func(_ *world, to *site, o *offer) {
 			if s := to.exchange.stream(o.from.Region); s != nil && s.theirs.life != 0 {
 				o.life = s.theirs.life
 			}
@@ -251,10 +266,31 @@ func TestSimulationFailsWithoutEachRule(t *testing.T) {
 			st.marks = highest(st.marks, to.log.heard[from].Marks)
 		}}},
 		{"a stub is no remote ack", "receipt", 0, flaw{claim: func(c *Claim) { c.Audience = nil }}},
-		{"a gap is no remote ack", "receipt", 122, flaw{frame: func(_ *world, _ *site, _ string, st *standing) { clear(st.passed) }}},
+		{"a gap is no remote ack", "receipt", 229, flaw{frame: func(_ *world, _ *site, _ string, st *standing) { clear(st.passed) }}},
 		{"what has no receipt does not expire", "receipt", 262, flaw{expireUnreceipted: true}},
 		{"an origin goes on only once the peers have confirmed it", "reuse", 0, flaw{trustsOrigin: true}},
-		{"a region's earlier origins are stored first", "overtaking", 0, flaw{noOrderOfOrigins: true}},
+		{"a region's earlier origins are stored first", "overtaking", 0, flaw{offer: dropDependencies(func(o *offer, d dependency) bool {
+			return d.origin.Region == o.origin.Region
+		})}},
+		{"an entry waits for what its writer held", "causal", 0, flaw{offer: dropDependencies(func(o *offer, d dependency) bool {
+			return d.origin.Region != o.origin.Region
+		})}},
+		{"each entry of an offer has its own dependencies", "causal", 13, flaw{offer: dropDependencies(func(o *offer, d dependency) bool {
+			return d.from > o.entries[0].Sequence
+		})}},
+		{"what a peer is not owed is no dependency", "stall", 0, flaw{offer: func(w *world, _ *site, o *offer) {
+			for origin, mark := range o.marks {
+				if len(o.entries) > 0 && origin.Region != o.origin.Region && w.site(origin.Region).only != nil {
+					o.dependencies = slices.Insert(o.dependencies, 0, dependency{from: o.entries[0].Sequence, origin: origin, mark: min(mark, 1)})
+				}
+			}
+		}}},
+		{"ranks part senders that wait for each other", "stall", 48, flaw{offer: func(_ *world, to *site, o *offer) {
+			for _, s := range to.exchange.streams {
+				s.heldBack = slices.DeleteFunc(s.heldBack, func(q *holdback) bool { return len(o.entries) > 0 && q.origin != o.origin })
+			}
+		}}},
+		{"a stamp is above those that the log holds", "rank", 0, flaw{wallClock: true}},
 		{"a delete has not seen what it passed over", "delete", 0, flaw{sight: func(s *Sight) { s.Passed = 0 }}},
 		{"a delete has not seen its stubs", "delete", 0, flaw{sight: func(s *Sight) { s.Regions = []string{"a", "b", "c", "d"} }}},
 	} {

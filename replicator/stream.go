@@ -31,7 +31,13 @@ type stream struct {
 	peer   bool
 	theirs standing
 	lanes  []*lane
-	turn   int // among the lanes
+
+	// heldBack has the region's entries that wait for others. The last of its own came at arrivedAt, from the origin arriving.
+	heldBack  []*holdback
+	arriving  storage.Origin
+	arrivedAt time.Time
+	// news says that the region is to be given this log's standing at once.
+	news bool
 
 	// serial is that of the last offer. Reports on those up to stale are ignored.
 	serial, stale uint64
@@ -72,12 +78,11 @@ func (s *stream) lane(origin storage.Origin) *lane {
 	return nil
 }
 
-// flying returns the bytes that have not been reported on.
+// flying returns the bytes that have not been reported on. Those that the peer holds back
+// do not count: they would leave no room for what they wait for.
 func (s *stream) flying() (size int) {
 	for _, l := range s.lanes {
-		for i := range l.flights {
-			size += l.flights[i].size
-		}
+		size += l.sizeAbove(l.taken)
 	}
 	return size
 }
@@ -87,13 +92,17 @@ func (s *stream) inFlight() bool {
 }
 
 // nextLane returns a lane that has something to send and room to send it, if there is one.
-func (s *stream) nextLane() *lane {
-	for i := range s.lanes {
-		if l := s.lanes[(s.turn+i)%len(s.lanes)]; s.known && !s.diverged && l.canSend() && s.flying() < streamWindow {
-			return l
+// It is the one furthest back in the log, so that the peer has little to hold back.
+func (s *stream) nextLane() (next *lane) {
+	for _, l := range s.lanes {
+		if l.canSend() && (next == nil || l.sent.index < next.sent.index) && (l.taken == 0 || l.sizeAbove(0) < streamWindow) {
+			next = l
 		}
 	}
-	return nil
+	if next == nil || !s.known || s.diverged || s.flying() >= streamWindow {
+		return nil
+	}
+	return next
 }
 
 // inquire has the stream ask until it gets a standing from after now.
@@ -144,7 +153,8 @@ func (s *stream) shouldAsk(now time.Time) bool {
 func (s *stream) accepted(now time.Time, node string, r *report) {
 	lost := !s.known
 	for _, l := range s.lanes {
-		lost = lost || l.acked.sequence < r.sent[l.origin]
+		l.taken = min(r.taken[l.origin], r.sent[l.origin])
+		lost = lost || max(l.acked.sequence, l.taken) < r.sent[l.origin]
 		if l.behind() && now.Sub(l.behindSince) >= relayDelay {
 			l.open = true
 		}

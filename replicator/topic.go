@@ -35,12 +35,17 @@ type Topic struct {
 
 	// changing lets one SetPeers or Close run at a time.
 	changing sync.Mutex
+	// appending is held, before mu, from when copies are released until the log has them.
+	appending sync.Mutex
 
 	mu       sync.Mutex
 	closed   bool
 	exchange exchange
 	senders  map[string]*sender
 	inflows  map[string]*inflow
+	// heldBack is this topic's part of the service's, and releasing says that a task is about to append some of it.
+	heldBack  int
+	releasing bool
 	// due is when the service's timer is to wake the topic, or zero.
 	due time.Time
 }
@@ -169,6 +174,13 @@ func (t *Topic) update(change func(x *exchange, now time.Time)) {
 	}
 	if actions.verdict != undecided {
 		t.storeVerdict(actions.verdict)
+	}
+	if actions.release && !t.releasing {
+		t.releasing = t.tasks.Go(t.releaseHeldBack)
+	}
+	if size := x.heldBackSize(); size != t.heldBack {
+		t.service.heldBack.Add(int64(size - t.heldBack))
+		t.heldBack = size
 	}
 	for _, st := range actions.asks {
 		t.send(st, x.offer(st))

@@ -26,6 +26,12 @@ type world struct {
 	// lossy says that frames are lost and late.
 	lossy    bool
 	lastPost time.Time
+	// extraDelay is added to the way between two regions.
+	extraDelay map[[2]string]time.Duration
+	// mixed says that the links of the second site have version 1.
+	mixed bool
+	// room is the memory that a site has for entries that it holds back.
+	room int
 
 	audit      audit
 	flaw       flaw
@@ -112,7 +118,7 @@ func (w *world) linked(a, b string) bool {
 
 // post sends a datagram, which may be lost, or overtaken, or outlive its sender by far.
 func (w *world) post(from *site, to string, deliver func(to *site)) {
-	delay := 40 * time.Millisecond
+	delay := 40*time.Millisecond + w.extraDelay[pair(from.name, to)]
 	if w.lossy {
 		switch luck := w.random.IntN(100); {
 		case luck < 15:
@@ -170,6 +176,7 @@ type memoryLog struct {
 	// queue is not yet durable, and ahead is where it will bring the marks.
 	queue []func()
 	ahead storage.Marks
+	clock storage.Clock
 	// heard is lost in a crash, but for what has been saved.
 	heard, saved storage.Peers
 	flaw         *flaw
@@ -293,6 +300,9 @@ func (w *world) step(s *site) {
 	for ; x.origin.ready && s.unsent > 0; s.unsent-- {
 		w.publish(s)
 	}
+	if actions.release {
+		w.within(s, 0, func() { w.appendReleases(s, "") })
+	}
 	for _, st := range actions.asks {
 		w.sendOffer(s, st, x.offer(st))
 	}
@@ -341,6 +351,7 @@ func (w *world) pump(s *site, st *stream) {
 
 func (w *world) sendOffer(s *site, st *stream, o *offer) {
 	o.from.Region, w.lastPost = s.name, w.now
+	o.extended = !w.mixed || (s.name != "b" && st.region != "b")
 	frame := bytes.Join(o.encode(), nil)
 	w.post(s, st.region, func(to *site) {
 		o, err := decodeOffer(frame)
@@ -355,7 +366,8 @@ func (w *world) sendOffer(s *site, st *stream, o *offer) {
 func (w *world) receive(s *site, o *offer) {
 	x, life, redundant := s.exchange, o.life, storage.Origin{}
 	answer := func(refusal error) {
-		r := &report{header: header{serial: o.serial, sent: o.sent, standing: x.standing(o.from.Region)}, redundant: redundant}
+		r := &report{header: header{extended: o.extended, serial: o.serial, sent: o.sent, standing: x.standing(o.from.Region)}, redundant: redundant}
+		r.taken = x.taken(o, r.marks)
 		if refusal != nil {
 			r.refusal = refusal.Error()
 		}
@@ -379,16 +391,10 @@ func (w *world) receive(s *site, o *offer) {
 		return
 	}
 	w.auditLife(s, o, life)
-	fresh := len(o.entries) == 0
-	for _, e := range o.entries {
-		err := w.append(s, e, func() {})
-		if fresh = fresh || !errors.Is(err, storage.ErrDuplicate); errors.Is(err, storage.ErrOutOfOrder) {
-			break
-		}
-	}
-	if !fresh {
+	if x.holdBack(w.now, o) {
 		redundant = o.origin
 	}
+	w.appendReleases(s, o.from.Region)
 	w.enqueue(s, func() {
 		if s.exchange == x {
 			answer(nil)
@@ -427,6 +433,12 @@ func (w *world) append(s *site, e storage.Entry, stored func()) error {
 	}
 	if !e.Local {
 		l.ahead[e.Origin] = e.Sequence
+	}
+	if e.Local || e.Origin == l.origin {
+		e.Time = w.now.Add(skews[s.name]).UnixMilli()
+		l.clock.Stamp(&e, l.origin)
+	} else if !w.flaw.wallClock {
+		l.clock.Observe(&e)
 	}
 	w.enqueue(s, func() {
 		e.Index = l.end()

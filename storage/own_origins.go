@@ -103,30 +103,6 @@ func (l *Log) tallied(e *Entry) Origin {
 	return l.Origin()
 }
 
-// Preceding returns how far the log held the other origins of a region when it took its first entry of one of them,
-// or a little more. A producer's messages are in order across those origins only if every region stores these first.
-func (l *Log) Preceding(origin Origin) (marks Marks) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	lines := l.summary.numbering // in the order of their first entries
-	at := slices.IndexFunc(lines, func(each line) bool { return each.origin == origin })
-	for i := range at {
-		if lines[i].origin.Region != origin.Region || lines[i].origin == l.origin {
-			continue
-		}
-		start := l.chain.end
-		if first := lines[at].piece(0); first.count > 0 {
-			start = first.index
-		}
-		if marks == nil {
-			marks = Marks{}
-		}
-		_, next := lines[i].around(start)
-		marks[lines[i].origin] = next - 1
-	}
-	return marks
-}
-
 // MarkAhead returns where the mark of an origin will be once the appends under way are stored.
 func (l *Log) MarkAhead(origin Origin) uint64 {
 	l.mu.Lock()
