@@ -15,6 +15,7 @@ import org.apache.pulsar.client.api.Producer;
 import org.apache.pulsar.client.api.PulsarClient;
 import org.apache.pulsar.client.api.Schema;
 import org.apache.pulsar.client.api.SubscriptionType;
+import org.apache.pulsar.client.impl.ControlledClusterFailover;
 
 /** Clients that run on, untouched, while their namespace is moved. */
 final class Failover extends Checks {
@@ -36,6 +37,25 @@ final class Failover extends Checks {
 
     public void throughAFront() throws Exception {
         thereAndBack("FRONT_PULSAR", "west", "east");
+    }
+
+    /** The client polls east for the service URL of the clients of west. */
+    public void controlledClusterFailover() throws Exception {
+        makeNamespace();
+        var provider = (ControlledClusterFailover) ControlledClusterFailover.builder()
+                .defaultServiceUrl(given("WEST_PULSAR"))
+                .urlProvider(given("EAST_HTTP") + "/geminga/v1/failover/public/" + name + "/serviceUrl?region=west")
+                .checkInterval(100, MILLISECONDS)
+                .build();
+        Traffic traffic = new Traffic(keep(PulsarClient.builder().serviceUrlProvider(provider).build()), "t");
+        traffic.awaitServedIn("west");
+        traffic.runDuring(geminga("failover", "public/" + name, "--from", "west", "--to", "east", "--url", given("WEST_HTTP")));
+        eventually("the service URL is east's", () -> provider.getCurrentPulsarServiceUrl().equals(given("EAST_PULSAR")));
+        traffic.awaitServedIn("east");
+        traffic.runDuring(geminga("failover", "public/" + name, "--undo", "--url", given("WEST_HTTP")));
+        eventually("the service URL is west's", () -> provider.getCurrentPulsarServiceUrl().equals(given("WEST_PULSAR")));
+        traffic.awaitServedIn("west");
+        traffic.awaitStoredOnceIn("WEST", "EAST");
     }
 
     private void thereAndBack(String url, String from, String to) throws Exception {
@@ -118,8 +138,11 @@ final class Failover extends Checks {
         private final Producer<String> producer;
 
         Traffic(String url, String local) throws Exception {
+            this(connect(url), local);
+        }
+
+        Traffic(PulsarClient client, String local) throws Exception {
             topic = "persistent://public/" + name + "/" + local;
-            PulsarClient client = connect(url);
             producer = client.newProducer(Schema.STRING).topic(topic).sendTimeout(0, SECONDS).batchingMaxPublishDelay(20, MILLISECONDS).create();
             listen(consumer(client, Schema.STRING).subscriptionName("cumulative"), true);
             listen(consumer(client, Schema.STRING).subscriptionName("shared").subscriptionType(SubscriptionType.Shared), false);
