@@ -7,18 +7,21 @@ const (
 	queueCharge = 128      // per datagram, so that empty ones are bounded too
 )
 
+// LeaseService carries the votes of automatic failover, which go before everything else.
+const LeaseService = "lease"
+
 type datagram struct {
 	node, service string
 	parts         [][]byte
 }
 
-// outbox holds the datagrams that wait for a connection. The catalog has a lane of its own, which goes
-// first, so that an admin's change does not wait for a backlog of messages to cross a slow link.
+// outbox holds the datagrams that wait for a connection. Leases and the catalog have lanes of their own, which go
+// first, so that neither a vote nor an admin's change waits for a backlog of messages to cross a slow link.
 type outbox struct {
 	wake chan struct{} // holds a token after add
 
 	mu    sync.Mutex
-	lanes [2]lane
+	lanes [3]lane
 }
 
 type lane struct {
@@ -28,9 +31,12 @@ type lane struct {
 
 // add lets a datagram above the limit into an empty lane; otherwise it could never be sent.
 func (o *outbox) add(d datagram) bool {
-	l, cost := &o.lanes[1], sizeOf(d.parts)+queueCharge
-	if d.service == catalogService {
+	l, cost := &o.lanes[2], sizeOf(d.parts)+queueCharge
+	switch d.service {
+	case LeaseService:
 		l = &o.lanes[0]
+	case catalogService:
+		l = &o.lanes[1]
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()

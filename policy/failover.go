@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"strings"
@@ -42,10 +43,15 @@ type Failover struct {
 	// Counts has the number of the last move into each region. Its message ids carry that number, which
 	// makes them higher than any that the clients who came with the move have seen.
 	Counts map[string]int `json:"-"`
+	// Term names the one region that serves, if the namespace has the policy autoFailover.
+	Term Term `json:"-"`
 }
 
 // Home returns the region that serves the clients who ask for this one.
 func (f Failover) Home(region string) string {
+	if f.Term.Home != "" {
+		return f.Term.Home
+	}
 	for range len(f.Moved) {
 		if next, moved := f.Moved[region]; moved {
 			region = next
@@ -70,6 +76,7 @@ func (c *Catalog) Failover(name names.Namespace) Failover {
 
 func failoverOf(r record.Record) Failover {
 	f := record.Value[Failover](r, failoverField)
+	f.underTerm(termOf(r))
 	for name, count := range r.Counts {
 		if region, ok := strings.CutPrefix(name, movesPrefix); ok {
 			if f.Counts == nil {
@@ -91,7 +98,7 @@ func failoverOf(r record.Record) Failover {
 // BeginMove has a region take no more clients, while what they need is handed over.
 func (c *Catalog) BeginMove(ctx context.Context, name names.Namespace, m Move, cause Cause) error {
 	return c.changeFailover(ctx, name, func(f *Failover) error {
-		if err := f.requireOnly(name, m); err != nil || f.Under != nil {
+		if err := cmp.Or(f.checkTarget(name, m), f.requireOnly(name, m)); err != nil || f.Under != nil {
 			return err
 		}
 		if f.Unfinished() == nil {
@@ -133,13 +140,14 @@ func (c *Catalog) ForceMove(ctx context.Context, name names.Namespace, m Move, c
 	return c.changeFailover(ctx, name, func(f *Failover) error {
 		f.arrive(m)
 		f.Last = c.report(m, Done, cause)
-		f.Forced, f.Last.Forced = true, true
-		return f.count(name, m.To)
+		f.Forced, f.Last.Forced, f.Term.Forced = true, true, true
+		return cmp.Or(f.checkTarget(name, m), f.count(name, m.To))
 	})
 }
 
 func (f *Failover) arrive(m Move) {
 	f.Under, f.Into = nil, m.To
+	f.Term.Number, f.Term.Home, f.Term.Forced = f.Term.Number+1, m.To, false
 	delete(f.Moved, m.To)
 	if !m.Back {
 		f.Moved[m.From] = m.To
@@ -162,7 +170,7 @@ func (c *Catalog) changeFailover(ctx context.Context, name names.Namespace, chan
 			return r, err
 		}
 		held := failoverOf(r)
-		f := Failover{Moved: map[string]string{}, Under: held.Under, Forced: held.Forced, Into: held.Into, Last: held.Last, Counts: map[string]int{}}
+		f := Failover{Moved: map[string]string{}, Under: held.Under, Forced: held.Forced, Into: held.Into, Last: held.Last, Counts: map[string]int{}, Term: held.Term}
 		maps.Copy(f.Moved, held.Moved)
 		maps.Copy(f.Counts, held.Counts)
 		if err := change(&f); err != nil {
@@ -174,6 +182,12 @@ func (c *Catalog) changeFailover(ctx context.Context, name names.Namespace, chan
 			counts[movesPrefix+region] = count
 		}
 		r.Counts = counts
+		if held.Term.Home != "" {
+			f.Moved = nil // it follows from the term
+			if f.Term.Number != held.Term.Number {
+				r = c.withTerm(r, f.Term)
+			}
+		}
 		return c.set(r, fields{failoverField: f}), nil
 	})
 }

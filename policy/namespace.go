@@ -195,8 +195,10 @@ func (c *Catalog) SetPolicies(ctx context.Context, name names.Namespace, change 
 		maps.DeleteFunc(checked, func(name string, value json.RawMessage) bool {
 			return removed(value) && r.Fields[name].Value == nil && strings.HasPrefix(name, PropertyPrefix)
 		})
+		before := termOf(r)
 		r = c.set(r, checked.fields())
 		if checked[AutoFailoverPolicy] != nil {
+			r = c.followPolicy(before, r)
 			err = cmp.Or(err, c.checkAutoFailover(c.namespaceOf(name, r)))
 		}
 		return r, err

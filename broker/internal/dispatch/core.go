@@ -101,6 +101,7 @@ type terms struct {
 	// Per consumer, and for all together. Zero is no limit.
 	maxUnacked, maxUnackedInAll int64
 	ignoreDelays, paused        bool
+	lease                       Lease
 }
 
 // progress is what has become of the entries since delivery last started from the first unacked one.

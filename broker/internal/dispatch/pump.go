@@ -140,6 +140,9 @@ func (s *Subscription) deliver(entries []storage.Entry) (done int, pause time.Du
 
 // handOut sends the due entry or passes over it, and reports false if it could do neither.
 func (s *Subscription) handOut(entry *storage.Entry, now time.Time) bool {
+	if s.core.lease != nil && s.core.lease.Over() {
+		return false
+	}
 	if s.passCompactedOut(entry) {
 		return true
 	}

@@ -189,7 +189,13 @@ func planFor(n policy.Namespace, state policy.Failover, r Request) (plan, error)
 
 	home, under := state.Home(r.From), state.Unfinished()
 	p := plan{move: policy.Move{From: home, To: r.To}}
+	// Under autoFailover even the present home may need the operator's word, to serve without a majority.
+	vouched := r.Force && state.Term.Home != ""
 	switch {
+	case vouched && r.Undo && home == r.From:
+		return plan{carry, policy.Move{From: r.To, To: home, Back: true}}, nil
+	case vouched && !r.Undo && home == r.To:
+		return plan{carry, policy.Move{From: r.From, To: home}}, nil
 	case r.Undo && under != nil && under.From == r.From && !under.Back:
 		return plan{callOff, policy.Move{From: under.To, To: r.From}}, nil
 	case r.Undo && home == r.From:

@@ -59,7 +59,7 @@ func (r *Registry) checkTopics(ctx context.Context, topics []*Topic, now time.Ti
 		defer cancel()
 		t.seat.Stir()
 		rules := t.rules.Load()
-		err := errors.Join(t.expireSubscriptions(ctx, rules, now), t.checkBacklog(ctx, rules, now))
+		err := errors.Join(t.expireSubscriptions(ctx, rules, now), t.checkBacklog(ctx, rules, now), t.replicateUnderPolicy(ctx, rules))
 		t.evictIfRefused()
 		err = errors.Join(err, t.compactIfDue(now))
 		t.announceEnds()
@@ -79,6 +79,9 @@ func (t *Topic) needsCheck(now time.Time) bool {
 		if _, exists := t.backlogStart(r); exists {
 			return true
 		}
+	}
+	if t.lacksReplication(r) {
+		return true
 	}
 	if t.overdue.Load() || t.footprint.stoppedBy() != nil || t.compactionDue(now) || slices.ContainsFunc(*t.listeners.Load(), func(s *subscription) bool { return s.expired(r, now) }) {
 		return true

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/events"
+	"github.com/geminga-mq/geminga/broker/internal/home"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
@@ -31,6 +32,11 @@ type moving struct {
 	forced int
 	// servesFor names the other regions whose clients are served here.
 	servesFor []string
+
+	// automatic says that the namespace has the policy autoFailover. Its clients are then served only under
+	// lease, which is the latest that this broker has held. unleased says that there was none that held.
+	automatic, unleased bool
+	lease               *home.Lease
 }
 
 func (r *Registry) movingOf(namespace names.Namespace) moving {
@@ -40,22 +46,25 @@ func (r *Registry) movingOf(namespace names.Namespace) moving {
 	if f.Forced {
 		m.forced = f.Counts[region]
 	}
-	return m
+	return r.underLease(m, namespace, f.Term)
 }
 
 // refusal has every client look the topic up again. The C++ client keeps its connection when it reads "is being unloaded".
 func (m moving) refusal(name names.Topic) error {
-	if !m.leaving && m.to == "" {
-		return nil
+	switch {
+	case m.leaving || m.to != "":
+		return refuse(Unavailable, "topic %s is being unloaded, since its clients move to another region: look it up again", name)
+	case m.unleased || m.lease.Over():
+		return refuse(Unavailable, "topic %s is being unloaded, since no majority of the regions vouches for this one (policy autoFailover): look it up again", name)
 	}
-	return refuse(Unavailable, "topic %s is being unloaded, since its clients move to another region: look it up again", name)
+	return nil
 }
 
 // follow acts on a change of the rules.
 func (t *Topic) follow(before, now moving) {
 	switch {
-	case now.to != "":
-		t.Vacate()
+	case now.to != "" || now.unleased || before.lease.Over():
+		t.closeClients()
 	case now.forced > before.forced:
 		// A consumer that came before the move was declared has been given ids that it may have dropped as old.
 		for _, sub := range *t.listeners.Load() {
@@ -64,13 +73,19 @@ func (t *Topic) follow(before, now moving) {
 			}
 		}
 	}
+	for _, sub := range *t.listeners.Load() {
+		sub.SetLease(now.lease)
+	}
 }
 
 // Vacate closes the topic's clients, if they are to be served in another region.
 func (t *Topic) Vacate() {
-	if t.rules.Load().moving.refusal(t.name) == nil {
-		return
+	if t.rules.Load().moving.refusal(t.name) != nil {
+		t.closeClients()
 	}
+}
+
+func (t *Topic) closeClients() {
 	t.evictProducers()
 	for _, sub := range *t.listeners.Load() {
 		sub.Reset()
@@ -81,6 +96,10 @@ func (t *Topic) Vacate() {
 // Elsewhere returns one address of each kind in the region that now serves a topic's clients, if that is
 // not this one. A client that was itself sent here is not kept waiting: it may belong where it came from.
 func (r *Registry) Elsewhere(ctx context.Context, name names.Topic, sentHere bool) (region policy.Region, moved bool) {
+	if r.catalog.Failover(name.Namespace).Term.Home != "" && !events.IsTopic(name) {
+		home := r.awaitHome(ctx, name.Namespace, sentHere)
+		return r.addressesOf(home), home != r.node.Region()
+	}
 	if region, moved = r.PinnedElsewhere(name.Namespace); moved || events.IsTopic(name) {
 		return region, moved
 	}

@@ -10,6 +10,7 @@ import (
 
 // A namespace with a region in its name is served there alone, and other regions send its clients on. A client asks
 // for a topic's partitions before it looks it up, and that answer cannot redirect. So the question is passed on.
+// A region that only votes on the home of a namespace does the same, as if that were pinned to its home.
 
 const pinnedSubject = "pinned-topic"
 
@@ -25,6 +26,9 @@ type pinnedAnswer struct {
 
 // PinnedElsewhere returns one address of each kind in the region that a namespace is pinned to, if that is not this one.
 func (r *Registry) PinnedElsewhere(name names.Namespace) (region policy.Region, elsewhere bool) {
+	if home := r.catalog.HomeIfUnserved(name); home != "" {
+		return r.addressesOf(home), true
+	}
 	if name.Region == "" || name.Region == r.node.Region() {
 		return region, false
 	}
@@ -35,9 +39,10 @@ func (r *Registry) PinnedElsewhere(name names.Namespace) (region policy.Region, 
 }
 
 func (r *Registry) askPin(ctx context.Context, name names.Topic, mayCreate bool) (pinnedAnswer, error) {
-	answer, err := geo.Ask[pinnedAnswer](ctx, r.links, geo.Address{Region: name.Namespace.Region}, pinnedSubject, pinnedQuestion{name.String(), mayCreate})
+	region := r.regionToAsk(ctx, name.Namespace)
+	answer, err := geo.Ask[pinnedAnswer](ctx, r.links, geo.Address{Region: region}, pinnedSubject, pinnedQuestion{name.String(), mayCreate})
 	if err != nil {
-		return answer, refuse(Unavailable, "asking region %s, which topic %s is pinned to: %v", name.Namespace.Region, name, err)
+		return answer, refuse(Unavailable, "asking region %s, which serves topic %s: %v", region, name, err)
 	}
 	return answer, nil
 }
@@ -47,7 +52,7 @@ func (r *Registry) answerPinned(ctx context.Context, q pinnedQuestion) (answer p
 	if err != nil {
 		return answer, err
 	}
-	if name.Namespace.Region != r.node.Region() {
+	if _, elsewhere := r.PinnedElsewhere(name.Namespace); elsewhere {
 		return answer, errNotServed(name.Namespace, r.node.Region())
 	}
 	if answer.Partitions, err = r.PartitionsForClient(ctx, name, q.MayCreate); err == nil {

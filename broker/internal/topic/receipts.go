@@ -48,6 +48,8 @@ type answers struct {
 	// expiry ends the wait of a closed producer, and expired says that it has.
 	expiry  *time.Timer
 	expired bool
+	// leaseOver says that the region's lease has ended since the producer attached.
+	leaseOver bool
 }
 
 type answer struct {
@@ -98,6 +100,9 @@ func (t *Topic) lacksPeers(r *rules) error {
 
 // shedIfClogged bounds the answers that wait. A client that times its sends out would add to them for ever.
 func (t *Topic) shedIfClogged() {
+	if t.rules.Load().moving.lease.Over() {
+		t.evictProducers()
+	}
 	r := &t.receipts
 	if count := r.count.Load(); count > waitingPerTopic || (count > waitingWhenCrowded && r.ofNode.Load() > waitingPerNode) {
 		r.shedAt.Store(t.log.End().Sequence)
@@ -113,7 +118,7 @@ func (p *Producer) answer(m pending, at storage.Position, err error) {
 		t := p.topic
 		a.claim, m.claim.Through, m.claim.Duplicate = m.claim, t.log.End().Sequence, at.Ledger < 0
 	}
-	if a.claim == nil && len(p.answers.line) == 0 && !p.answers.expired {
+	if a.claim == nil && len(p.answers.line) == 0 && !p.answers.expired && !p.leaseOver() {
 		p.Sink.Settled(a.ticket, at, err)
 		return
 	}
@@ -151,7 +156,8 @@ func (p *Producer) sendAnswers() {
 	holders, needed := t.replica.Holders(), t.remoteAcks(t.rules.Load())
 	sent := 0
 	for _, a := range line {
-		if a.claim != nil && !p.answers.expired {
+		dropped := p.answers.expired || p.leaseOver()
+		if a.claim != nil && !dropped {
 			held, never := holders.Confirm(*a.claim, needed)
 			if never != nil && !p.stopped {
 				a.err = refuse(NotAllowed, "the message is stored in %s but has no receipt: policy remoteAcks of topic %s is %d, and %v", t.region, t.name, needed, never)
@@ -159,7 +165,7 @@ func (p *Producer) sendAnswers() {
 				break
 			}
 		}
-		if p.answers.expired {
+		if dropped {
 			a.err = ErrDropped
 		}
 		p.Sink.Settled(a.ticket, a.at, a.err)

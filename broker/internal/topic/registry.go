@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/events"
+	"github.com/geminga-mq/geminga/broker/internal/home"
 	"github.com/geminga-mq/geminga/broker/internal/schema"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
@@ -54,6 +55,7 @@ type Registry struct {
 	enforcer                     enforcer
 	losses                       *Losses
 	forwarder                    *forwarder
+	leases                       *home.Keeper
 	listings                     listings
 	maxTopics, maxSubscriptions  int
 
@@ -92,6 +94,7 @@ func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 	r.answerShortages()
 	r.stopSettling = r.settleDeletes()
 	r.stopAnswering = geo.Answer(r.links, pinnedSubject, r.answerPinned)
+	r.leases = r.keepLeases()
 	r.stopWatch = r.catalog.Watch(func() { r.resolveAll(func(names.Topic) bool { return true }) })
 	if r.ownership, err = r.node.Own(ctx, host{r}); err != nil {
 		r.stop()
@@ -116,6 +119,7 @@ func (r *Registry) stop() {
 	r.losses.close()
 	r.stopAnswering()
 	r.stopWatch()
+	r.leases.Close()
 	r.forwarder.stop()
 	r.schemas.Close()
 	r.stopSettling()

@@ -34,6 +34,7 @@ func (t *Topic) newSubscription(cursor *storage.Cursor) *subscription {
 		Acks: t.footprint.acks, Tracking: t.footprint.tracking,
 	})}
 	sub.SetLimits(t.rules.Load().subscription)
+	sub.SetLease(t.rules.Load().moving.lease)
 	return sub
 }
 
@@ -189,7 +190,14 @@ func (t *Topic) create(ctx context.Context, log readable, name string, start Pla
 	if err != nil {
 		return refuse(Unavailable, "creating subscription %q of %s: %v", name, t.name, err)
 	}
-	return t.adopt(cursor)
+	if err := t.adopt(cursor); err != nil || !durable || !t.rules.Load().moving.automatic {
+		return err
+	}
+	sub, err := t.subscriptionNamed(name)
+	if err != nil {
+		return err
+	}
+	return t.replicate(ctx, sub)
 }
 
 func (t *Topic) adopt(cursor *storage.Cursor) error {

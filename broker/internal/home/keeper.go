@@ -1,0 +1,305 @@
+// Package home runs the protocol of package lease on a broker. It feeds it the catalog, the links and
+// the clock, writes its decisions to the catalog, and holds the leases under which topics are served.
+// While no namespace has the policy autoFailover, it sends nothing and polls nothing.
+package home
+
+import (
+	"context"
+	"log/slog"
+	"math"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"github.com/geminga-mq/geminga/broker/internal/lease"
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/version"
+	"github.com/geminga-mq/geminga/policy"
+)
+
+const (
+	inboxMessages = 1024
+	// readPause keeps a stream of changes to the catalog from being read one by one.
+	readPause = 10 * time.Millisecond
+)
+
+// Options are the parts of a node that a Keeper works on.
+type Options struct {
+	Node    *cluster.Node
+	Catalog *policy.Catalog
+	Links   *geo.Links
+	Logger  *slog.Logger
+	// Changed is called, from one goroutine, after the leases of some namespaces have begun or ended.
+	Changed func(namespaces map[string]bool)
+}
+
+// Keeper keeps this broker's leases.
+type Keeper struct {
+	Options
+	tasks                  *tasks.Group
+	stopWatch, stopHandler func()
+	inbox                  chan letter
+	// Each holds a token when there is work for one goroutine.
+	catalogChanged, viewRead, leasesChanged, decided chan struct{}
+
+	mu      sync.Mutex
+	machine *lease.Machine
+	idle    bool
+	// held has the leases that the machine last yielded, and latest also those that have ended since.
+	held, latest map[string]*Lease
+	changed      map[string]bool // since the last call of Changed
+	begun        uint64          // counts leases
+}
+
+type letter struct {
+	from    geo.Address
+	payload []byte
+}
+
+// Start has the broker vote, and ask for votes, until Close.
+func Start(o Options) *Keeper {
+	token := func() chan struct{} { return make(chan struct{}, 1) }
+	k := &Keeper{
+		Options: o, tasks: tasks.NewGroup(), inbox: make(chan letter, inboxMessages),
+		catalogChanged: token(), viewRead: token(), leasesChanged: token(), decided: token(),
+		machine: lease.New(lease.Address(o.Links.Self()), rand.Uint64(), clock()), idle: true,
+		latest: map[string]*Lease{}, changed: map[string]bool{},
+	}
+	k.stopWatch = o.Catalog.Watch(func() { wake(k.catalogChanged) })
+	k.stopHandler = o.Links.Handle(geo.LeaseService, func(from geo.Address, payload []byte) {
+		select {
+		case k.inbox <- letter{from, payload}:
+		default: // the next round makes up for it
+		}
+	})
+	k.tasks.Go(k.run)
+	k.tasks.Go(k.readCatalog)
+	k.whenWoken(k.decided, k.writeDecisions)
+	k.whenWoken(k.leasesChanged, func(context.Context) {
+		k.mu.Lock()
+		changed := k.changed
+		k.changed = map[string]bool{}
+		k.mu.Unlock()
+		k.Changed(changed)
+	})
+	return k
+}
+
+// Close stops asking for votes. The leases run out by themselves.
+func (k *Keeper) Close() {
+	k.stopWatch()
+	k.stopHandler()
+	k.tasks.Stop()
+}
+
+func wake(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+func (k *Keeper) whenWoken(c chan struct{}, task func(context.Context)) {
+	k.tasks.Go(func(ctx context.Context) {
+		for {
+			select {
+			case <-c:
+				task(ctx)
+			case <-ctx.Done():
+				return
+			}
+		}
+	})
+}
+
+// nextInterval never fires on a broker that has no namespace to look after.
+func nextInterval(idle bool) <-chan time.Time {
+	if idle {
+		return nil
+	}
+	return time.After(lease.Interval)
+}
+
+// run does nothing that can block, so that a slow store or a busy topic holds up no vote.
+func (k *Keeper) run(ctx context.Context) {
+	for idle := true; ; {
+		var letters []letter
+		select {
+		case <-ctx.Done():
+			return
+		case <-nextInterval(idle):
+		case <-k.viewRead:
+		case first := <-k.inbox:
+			for letters = append(letters, first); len(k.inbox) > 0 && len(letters) < inboxMessages; {
+				letters = append(letters, <-k.inbox)
+			}
+		}
+		var out []lease.Envelope
+		out, idle = k.step(letters)
+		for _, e := range out {
+			if e.To.Region == k.Node.Region() || k.Links.Version(e.To.Region) >= version.V2 {
+				k.Links.Send(geo.Address(e.To), geo.LeaseService, e.Encode())
+			}
+		}
+	}
+}
+
+func (k *Keeper) step(letters []letter) (out []lease.Envelope, idle bool) {
+	var live []string
+	for _, member := range k.Node.Members() {
+		if member.Broker {
+			live = append(live, member.Name)
+		}
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.machine.SetLive(live)
+	for _, l := range letters {
+		if message, err := lease.Decode(l.payload); err != nil {
+			k.Logger.Warn("dropped a message about leases", "peer", l.from.Region, "error", err)
+		} else {
+			out = append(out, k.machine.Receive(clock(), lease.Address(l.from), message)...)
+		}
+	}
+	out = append(out, k.machine.Tick(clock())...)
+	k.applyLeases()
+	wake(k.decided)
+	return out, k.idle
+}
+
+// applyLeases brings the leases in line with the machine. k.mu is held.
+func (k *Keeper) applyLeases() {
+	held, begun, ended := make(map[string]*Lease, len(k.held)), 0, 0
+	for name, until := range k.machine.Leases(clock()) {
+		l := k.held[name]
+		if l == nil || !l.extend(until) {
+			k.begun, begun = k.begun+1, begun+1
+			l = &Lease{id: k.begun}
+			l.until.Store(int64(until))
+			k.latest[name], k.changed[name] = l, true
+		}
+		held[name] = l
+	}
+	for name, l := range k.held {
+		if held[name] != l {
+			l.end()
+			k.changed[name], ended = true, ended+1
+		}
+	}
+	if k.held = held; begun+ended > 0 {
+		k.Logger.Info("this node's leases under policy autoFailover have changed", "begun", begun, "ended", ended, "held", len(held))
+		wake(k.leasesChanged)
+	}
+}
+
+// dropLeases lets go of the namespaces that no longer have the policy, whose receipts need no lease. k.mu is held.
+func (k *Keeper) dropLeases(view *lease.View) {
+	for name, l := range k.latest {
+		if _, needed := view.Terms[name]; !needed {
+			l.extend(math.MaxInt64)
+			delete(k.latest, name)
+			delete(k.held, name)
+			k.changed[name] = true
+			wake(k.leasesChanged)
+		}
+	}
+}
+
+// readCatalog reads at each change, and at each interval to learn that there has been none.
+func (k *Keeper) readCatalog(ctx context.Context) {
+	revision, lastRead := int64(-1), clock()
+	for idle := false; ; {
+		began := clock()
+		err := k.Catalog.Refresh(ctx)
+		var view *lease.View
+		// After a long time with no read, brokers may have joined and voted unseen.
+		read := k.Catalog.Revision()
+		if err == nil && (read != revision || clock()-lastRead > lease.MaxLease/2) {
+			view, err = k.view(ctx)
+		}
+		if err == nil {
+			k.mu.Lock()
+			if revision, lastRead = read, began; view != nil {
+				idle = len(view.Terms) == 0
+				k.dropLeases(view)
+			}
+			k.machine.Read(began, clock(), view)
+			k.idle = idle
+			k.mu.Unlock()
+			wake(k.viewRead)
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-nextInterval(idle && err == nil):
+		case <-k.catalogChanged:
+			tasks.Sleep(ctx, readPause)
+		}
+	}
+}
+
+func (k *Keeper) view(ctx context.Context) (view *lease.View, err error) {
+	view = &lease.View{Terms: map[string]lease.Term{}, Regions: k.Catalog.Voters()}
+	for name, t := range k.Catalog.Terms() {
+		view.Terms[name.String()] = lease.Term{Number: t.Number, Home: t.Home, Forced: t.Forced, Regions: t.Regions, After: t.After, Voters: t.Voters}
+	}
+	if len(view.Terms) > 0 {
+		// After the terms, so that a broker which is missing here has never read earlier ones.
+		view.Brokers, err = k.Node.Brokers(ctx)
+	}
+	return view, err
+}
+
+func (k *Keeper) writeDecisions(ctx context.Context) {
+	k.mu.Lock()
+	decisions := k.machine.Decisions(clock())
+	k.mu.Unlock()
+	var changes []policy.TermChange
+	for _, d := range decisions {
+		name, _ := names.ParseNamespace(d.Namespace) // it came from the catalog
+		changes = append(changes, policy.TermChange{
+			Namespace: name, Term: d.Term, TakeOver: d.Kind == lease.TakeOver, Confirm: d.Kind == lease.Confirm, Voters: d.Voters,
+		})
+	}
+	if err := k.Catalog.ChangeTerms(ctx, changes); err != nil && ctx.Err() == nil {
+		k.Logger.Warn("could not record a decision under policy autoFailover", "namespaces", len(changes), "error", err)
+	}
+	tasks.Sleep(ctx, lease.Interval/4) // looking at every namespace after each message would be wasted
+}
+
+// Lease returns the latest that this broker has held for a namespace, which may be over, or else nil.
+func (k *Keeper) Lease(name names.Namespace) *Lease {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.latest[name.String()]
+}
+
+// Status is how a namespace with the policy autoFailover stands, as this broker finds it.
+type Status struct {
+	Home string
+	Term int
+	// Serving says that this broker holds the lease, and Forced that the home needs no majority for that.
+	Serving, Forced bool
+	// Voters are the regions of which it takes a majority. Reachable are those that answer, and Majority says that they are enough.
+	Voters, Reachable []string
+	Majority          bool
+	// CutOff says that there is no majority, and not just because the broker has only begun to ask.
+	CutOff bool
+	// HomeAnswers says that some region has heard from the home just now.
+	HomeAnswers bool
+}
+
+// Status reports false if the namespace lacks the policy, or got it a moment ago.
+func (k *Keeper) Status(name names.Namespace) (Status, bool) {
+	l := k.Lease(name)
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	s, known := k.machine.Status(clock(), name.String())
+	return Status{
+		Home: s.Home, Term: s.Number, Serving: l != nil && !l.Over(), Forced: s.Forced,
+		Voters: s.Deployment, Reachable: s.Reachable, Majority: s.Majority, CutOff: s.CutOff, HomeAnswers: s.HomeAnswers,
+	}, known
+}

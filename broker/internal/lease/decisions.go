@@ -1,0 +1,148 @@
+package lease
+
+import (
+	"slices"
+	"time"
+)
+
+// region is what this broker has heard of one. Its times are those of the requests, so a reply
+// that has waited in a queue, or for the end of a pause, is not taken for a sign of life.
+type region struct {
+	// answered is the last request that a broker with its metadata answered, and able the last
+	// for which that broker also reached a majority, and so could have served.
+	answered, able Time
+	contacts       []string
+}
+
+func (m *Machine) region(name string) *region {
+	if m.regions[name] == nil {
+		m.regions[name] = &region{answered: never, able: never}
+	}
+	return m.regions[name]
+}
+
+func (m *Machine) hear(from Address, reply *Reply) {
+	if last := m.replies[from]; last != nil && last.Sent > reply.Sent {
+		return
+	}
+	m.replies[from] = reply
+	r := m.region(from.Region)
+	if reply.Age > staleAfter && m.without != stopWithoutMetadata {
+		// It may be cut off from the rest of its region, but it knows who they are.
+		if len(r.contacts) == 0 {
+			r.contacts = reply.Contacts
+		}
+		return
+	}
+	r.answered, r.contacts = max(r.answered, reply.Sent), reply.Contacts
+	if reply.Silent != nil {
+		r.able = max(r.able, reply.Sent)
+	}
+}
+
+func (m *Machine) reaches(now Time, name string) bool {
+	r := m.regions[name]
+	return r != nil && now-r.answered <= reachFor
+}
+
+// review notes since when the conditions that must last have held.
+func (m *Machine) review(now Time) {
+	since := func(start *Time, holds bool) {
+		if !holds {
+			*start = never
+		} else if *start == never {
+			*start = now
+		}
+	}
+	since(&m.reachSince, majorityOf(m.view.Regions, func(name string) bool { return m.reaches(now, name) }))
+	since(&m.agreedSince, !slices.ContainsFunc(m.view.Regions, func(name string) bool {
+		return !m.says(now, name, func(r *Reply) bool { return slices.Equal(r.Regions, m.view.Regions) })
+	}))
+}
+
+// silences counts only the time in which this broker could have heard, so that the end of its own outage moves nothing.
+func (m *Machine) silences(now Time) map[string]time.Duration {
+	if m.reachSince == never {
+		return nil
+	}
+	silent := map[string]time.Duration{}
+	for _, name := range m.view.Regions {
+		if name != m.self.Region {
+			silent[name] = now - max(m.region(name).able, m.reachSince)
+		}
+	}
+	return silent
+}
+
+// says reports whether a region has just answered, and each of its brokers that could serve agrees.
+func (m *Machine) says(now Time, name string, agrees func(*Reply) bool) (answered bool) {
+	for from, reply := range m.replies {
+		if from.Region == name && now-reply.Sent <= freshFor && reply.Age <= staleAfter && reply.Silent != nil {
+			if !agrees(reply) {
+				return false
+			}
+			answered = true
+		}
+	}
+	return answered
+}
+
+// Decisions returns what is to be written to the catalog. Each is returned again until the view has it.
+func (m *Machine) Decisions(now Time) (all []Decision) {
+	if m.review(now); !m.current(now) {
+		return nil
+	}
+	type question struct {
+		voter, suspect string
+		after          time.Duration
+	}
+	answers := map[question]bool{} // most namespaces ask the same
+	lost := func(n *namespace, suspect string) bool {
+		findsSilent := func(voter string) bool {
+			q := question{voter, suspect, n.After}
+			if _, known := answers[q]; !known {
+				answers[q] = m.says(now, voter, func(r *Reply) bool { return r.Silent[suspect] >= n.After })
+			}
+			return answers[q]
+		}
+		return !slices.Contains(m.view.Regions, suspect) || m.majority(n.Term, findsSilent) || m.without == needMajorityToMove && findsSilent(m.self.Region)
+	}
+	for name, n := range m.namespaces {
+		d := Decision{Namespace: name, Term: n.Number}
+		switch home := n.Home == m.self.Region; {
+		case !home && m.succeeds(now, n, lost):
+			d.Kind = TakeOver
+		case home && n.Forced && m.votedUntil(n) > now:
+			d.Kind = Confirm
+		case home && m.mayChangeVoters(now, n):
+			d.Kind, d.Voters = ChangeVoters, m.view.Regions
+		default:
+			continue
+		}
+		all = append(all, d)
+	}
+	return all
+}
+
+// succeeds reports whether the home is lost, and so is each region between it and this one on the list.
+// A home that serves on an operator's word would not stop, so only an operator replaces it.
+func (m *Machine) succeeds(now Time, n *namespace, lost func(*namespace, string) bool) bool {
+	if n.Forced || m.reachSince == never || now-n.termSince < n.After || !slices.Contains(m.view.Regions, m.self.Region) || !lost(n, n.Home) {
+		return false
+	}
+	place := slices.Index(n.Regions, n.Home)
+	for i := range n.Regions {
+		if next := n.Regions[(place+1+i)%len(n.Regions)]; next == m.self.Region || !lost(n, next) {
+			return next == m.self.Region
+		}
+	}
+	return false
+}
+
+// mayChangeVoters waits until every present region has had the list for so long that no vote under another holds.
+func (m *Machine) mayChangeVoters(now Time, n *namespace) bool {
+	if slices.Equal(n.Voters, m.view.Regions) || m.votedUntil(n) <= now {
+		return false
+	}
+	return len(n.Voters) == 0 || m.agreedSince != never && now-m.agreedSince >= waitOut
+}

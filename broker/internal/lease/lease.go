@@ -1,0 +1,139 @@
+// Package lease decides when a region may serve a namespace that has the policy autoFailover, and when it
+// is to replace that namespace's home. It does no I/O and reads no clock: each broker runs one [Machine],
+// and hands it the time, its region's catalog and the other brokers' messages.
+//
+// The catalog names each namespace's home, by numbered terms. It is only eventually consistent, so safety
+// does not rest on it, but on three rules:
+//
+//   - A broker serves only while it holds unexpired votes from a majority of the regions.
+//   - A region's unexpired votes for a namespace are all for one region, whichever of its brokers gave them.
+//   - Any two majorities share a region, also while regions are added and retired.
+//
+// Votes are never stored. A broker that starts gives none until any that it may have forgotten have expired.
+// Times on different nodes are never compared. Their clocks must only run at rates within 2% of each other.
+package lease
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"fmt"
+	"slices"
+	"time"
+)
+
+const (
+	// MaxLease is the longest that a vote lasts, and so how long a broker waits out the votes that it cannot know of.
+	MaxLease = 4 * time.Second
+	// Interval is the time between two rounds of requests, and between two reads of the catalog.
+	Interval = 200 * time.Millisecond
+
+	// A holder takes one part in driftMargin off each vote.
+	driftMargin = 50
+	// A broker that has not read the catalog for staleAfter has lost its region's metadata, and cannot serve.
+	staleAfter = 1500 * time.Millisecond
+	// A region is within reach for reachFor after a request that it answered. What it said holds for freshFor.
+	reachFor, freshFor = 2 * time.Second, time.Second
+	// lateAfter is a silence that one lost message does not explain.
+	lateAfter = 3*Interval + Interval/2
+	// contacts is how many brokers of each region are asked, so that the loss of one goes unnoticed.
+	contacts = 3
+)
+
+// Time is a reading of one node's monotonic clock.
+type Time = time.Duration
+
+// never is before every reading, and far enough from the lowest to be subtracted.
+const never = Time(-1 << 60)
+
+// Address names a broker. With no Node, it is any broker of the region.
+type Address struct{ Region, Node string }
+
+// Term is what a region's catalog says of one namespace.
+type Term struct {
+	// Number rises with each change of home.
+	Number int
+	Home   string
+	// Forced says that an operator has vouched for the home, and no majority has yet.
+	Forced bool
+	// Regions may be the home, each after the one before it, and the first after the last.
+	Regions []string
+	// After is how long the home may be silent.
+	After time.Duration
+	// Voters are the deployment's regions as they last all agreed on them, sorted. While
+	// they differ from the present ones, a majority is one of both lists.
+	Voters []string
+}
+
+func (t Term) lease() time.Duration { return min(t.After, MaxLease) }
+
+// View is the outcome of a linearizable read of a region's metadata.
+type View struct {
+	Terms map[string]Term // by namespace
+	// Regions are those that have not been retired, sorted.
+	Regions []string
+	// Brokers are all of this region, dead or alive.
+	Brokers []string
+}
+
+// Decision is a change to a namespace's term that the catalog is to take, unless that term is over.
+type Decision struct {
+	Namespace string
+	Term      int
+	Kind      DecisionKind
+	// Voters are the new ones, for ChangeVoters.
+	Voters []string
+}
+
+// DecisionKind says what a Decision changes.
+type DecisionKind int
+
+const (
+	// TakeOver starts the next term, with this region as the home.
+	TakeOver DecisionKind = iota
+	// Confirm ends the need for the operator's word, since a majority has voted for the forced term.
+	Confirm
+	// ChangeVoters ends the time in which a majority is one of two lists.
+	ChangeVoters
+)
+
+// rule is one that the simulation takes out, to show that it is needed.
+type rule int
+
+const (
+	_ rule = iota
+	countFromRequest
+	allowForDrift
+	countViewAge
+	waitAfterStart
+	waitForOwnVotes
+	waitForOtherBrokers
+	doubtAfterGap
+	dropReleasedVotes
+	refuseEarlierTerms
+	needBothMajorities
+	needMajorityToMove
+	stopWithoutMetadata
+)
+
+// majorityOf reports whether enough of the regions agree. Retiring all the others does not make one region enough.
+func majorityOf(regions []string, agrees func(region string) bool) bool {
+	count := 0
+	for _, region := range regions {
+		if agrees(region) {
+			count++
+		}
+	}
+	return count >= max(2, len(regions)/2+1)
+}
+
+// majority is majorityOf for the voters of one namespace.
+func (m *Machine) majority(t Term, agrees func(region string) bool) bool {
+	oneList := len(t.Voters) == 0 || slices.Equal(t.Voters, m.view.Regions) || m.without == needBothMajorities
+	return majorityOf(m.view.Regions, agrees) && (oneList || majorityOf(t.Voters, agrees))
+}
+
+// digestOf stands for a list in messages. It is never zero.
+func digestOf[T any](list []T) uint64 {
+	sum := sha256.Sum256(fmt.Append(nil, list))
+	return binary.BigEndian.Uint64(sum[:]) | 1
+}

@@ -1,0 +1,182 @@
+package lease
+
+import (
+	"maps"
+	"slices"
+	"time"
+)
+
+// Machine is one broker's part in the protocol: it votes for its region, and asks for votes for itself.
+// It is for one goroutine. Whoever runs it must apply [Machine.Leases] before sending what a call has returned,
+// since a request gives up the votes that it does not claim.
+type Machine struct {
+	self    Address
+	boot    uint64
+	started Time
+	without rule
+
+	view       View
+	viewAt     Time // when the read that last confirmed the view began
+	namespaces map[string]*namespace
+	homes      uint64   // a digest of the view's
+	contacts   []string // of this region
+
+	// As a voter.
+	candidates map[candidateID]*candidate
+	unsettled  map[string]*namespace
+
+	// As a candidate.
+	claims    *claims
+	rounds    map[Time]*claims // those whose votes may still count
+	nextRound Time
+	replies   map[Address]*Reply // the latest of each broker
+	regions   map[string]*region
+	// reachSince is when a majority last came within reach, and agreedSince when all the regions came to have one list of regions.
+	reachSince, agreedSince Time
+}
+
+// namespace is a term, and what this broker knows about it.
+type namespace struct {
+	Term
+	// termSince is when this broker first saw the term as it is, and homeSince when it first saw its home.
+	termSince, homeSince Time
+	// unsettledSince is the time before which the region may have voted for another home.
+	unsettledSince Time
+	// votes says until when each region's holds, if this one is the home.
+	votes map[string]Time
+}
+
+// New returns the machine of a broker that has just started. Boot must differ from that of each earlier start.
+func New(self Address, boot uint64, now Time) *Machine {
+	return &Machine{
+		self: self, boot: boot, started: now, viewAt: never, reachSince: never, agreedSince: never,
+		namespaces: map[string]*namespace{}, candidates: map[candidateID]*candidate{}, unsettled: map[string]*namespace{},
+		claims: newClaims(nil), rounds: map[Time]*claims{}, replies: map[Address]*Reply{}, regions: map[string]*region{},
+	}
+}
+
+// Read takes the outcome of a read of the metadata that ran from began until now. The view is nil if it has not changed.
+func (m *Machine) Read(began, now Time, view *View) {
+	gap := now - m.viewAt
+	if m.viewAt = began; view != nil {
+		m.adopt(now, *view)
+	}
+	// That was time enough for the other brokers to vote for a home which came and went.
+	if gap >= MaxLease && m.without != doubtAfterGap {
+		for name, n := range m.namespaces {
+			n.unsettledSince, m.unsettled[name] = now, n
+		}
+	}
+}
+
+func (m *Machine) adopt(now Time, view View) {
+	m.view = view
+	gone := func(name string, n *namespace) bool { return view.Terms[name].Home != n.Home }
+	maps.DeleteFunc(m.namespaces, gone)
+	maps.DeleteFunc(m.unsettled, gone)
+	var homes []string
+	var own []Claim
+	for _, name := range slices.Sorted(maps.Keys(view.Terms)) {
+		term, n := view.Terms[name], m.namespaces[name]
+		if n == nil {
+			n = &namespace{termSince: now, homeSince: now, unsettledSince: now, votes: map[string]Time{}}
+			m.namespaces[name], m.unsettled[name] = n, n
+		}
+		if term.Number != n.Number || term.Forced != n.Forced {
+			n.termSince = now
+		}
+		n.Term, homes = term, append(homes, name, term.Home)
+		if term.Home == m.self.Region {
+			own = append(own, Claim{Namespace: name, Term: term.Number, Lease: term.lease()})
+		}
+	}
+	m.claims = newClaims(own)
+	if digest := digestOf(homes); digest != m.homes {
+		m.homes, m.nextRound = digest, now
+	}
+}
+
+// SetLive names the brokers of this region that seem to be alive, sorted. It is only a hint of whom to ask.
+func (m *Machine) SetLive(brokers []string) { m.contacts = brokers[:min(len(brokers), contacts)] }
+
+func (m *Machine) current(now Time) bool { return now-m.viewAt <= staleAfter }
+
+// Tick is due at least every [Interval], and after each Read. It returns the messages to send.
+func (m *Machine) Tick(now Time) []Envelope {
+	m.review(now)
+	if now < m.nextRound || m.rounds[now] != nil {
+		return nil
+	}
+	m.nextRound = now + Interval*3/4 // so that a tick which comes a little early is not passed over
+	m.forget(now)
+	if len(m.namespaces) == 0 || !m.current(now) && m.without != stopWithoutMetadata {
+		return nil
+	}
+	return m.ask(now)
+}
+
+// Receive takes another broker's message, and returns those to send.
+func (m *Machine) Receive(now Time, from Address, message Message) []Envelope {
+	m.review(now)
+	if message.Reply != nil {
+		m.count(now, from, message.Reply)
+	} else if reply := m.vote(now, from, message.Request); reply != nil {
+		return []Envelope{{from, Message{Reply: reply}}}
+	}
+	return nil
+}
+
+// forget drops what can no longer count.
+func (m *Machine) forget(now Time) {
+	maps.DeleteFunc(m.rounds, func(sent Time, _ *claims) bool { return now-sent > MaxLease })
+	maps.DeleteFunc(m.replies, func(_ Address, r *Reply) bool { return now-r.Sent > MaxLease })
+	maps.DeleteFunc(m.candidates, func(_ candidateID, c *candidate) bool { return now-c.heard > MaxLease })
+	maps.DeleteFunc(m.regions, func(name string, _ *region) bool { return !slices.Contains(m.view.Regions, name) })
+}
+
+// Status is how one namespace stands, as a broker finds it.
+type Status struct {
+	Term
+	// Deployment has the regions that vote. Reachable are those that answer, and Majority says that they are enough.
+	Deployment, Reachable []string
+	Majority              bool
+	// HomeAnswers says that some region has heard from the home just now.
+	HomeAnswers bool
+	// CutOff says that the broker has been asking for long enough, and reaches no majority.
+	CutOff bool
+}
+
+// Status reports false if the view lacks the namespace.
+func (m *Machine) Status(now Time, name string) (Status, bool) {
+	n := m.namespaces[name]
+	if n == nil {
+		return Status{}, false
+	}
+	reaches := func(region string) bool { return m.reaches(now, region) }
+	s := Status{Term: n.Term, Deployment: m.view.Regions, Majority: m.majority(n.Term, reaches)}
+	for _, region := range m.view.Regions {
+		if reaches(region) {
+			s.Reachable = append(s.Reachable, region)
+		}
+	}
+	s.CutOff = !s.Majority && now-n.homeSince > reachFor
+	for from, reply := range m.replies {
+		silent, told := reply.Silent[n.Home]
+		if from.Region == n.Home {
+			silent, told = 0, reply.Age <= staleAfter
+		}
+		s.HomeAnswers = s.HomeAnswers || told && max(silent, now-reply.Sent) <= lateAfter
+	}
+	return s, true
+}
+
+// shortened is a span on another node's clock that has certainly not passed there.
+func (m *Machine) shortened(span time.Duration) time.Duration {
+	if m.without == allowForDrift {
+		return span
+	}
+	return span - span/driftMargin
+}
+
+// waitOut is long enough on this node's clock for any vote to have expired.
+const waitOut = MaxLease + MaxLease/driftMargin

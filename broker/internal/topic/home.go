@@ -1,0 +1,108 @@
+package topic
+
+import (
+	"context"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/geminga-mq/geminga/broker/internal/home"
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/policy"
+)
+
+// What the policy autoFailover means for topics: only the home serves them, and only under a lease.
+
+// holdForHome is how long a lookup waits for a namespace to have a home that serves. It is below the time for which clients wait.
+const holdForHome = 10 * time.Second
+
+func (r *Registry) keepLeases() *home.Keeper {
+	return home.Start(home.Options{
+		Node: r.node, Catalog: r.catalog, Links: r.links, Logger: r.logger,
+		Changed: func(changed map[string]bool) {
+			r.resolveAll(func(name names.Topic) bool { return changed[name.Namespace.String()] })
+		},
+	})
+}
+
+// Leases returns this broker's part in automatic failover.
+func (r *Registry) Leases() *home.Keeper { return r.leases }
+
+// awaitHome returns the region that a lookup is to go to. While that is in doubt the lookup waits: a client that is
+// refused, or sent to a dead region, doubles its pause, and would sleep through the end of the move.
+func (r *Registry) awaitHome(ctx context.Context, namespace names.Namespace, sentHere bool) string {
+	ctx, cancel := context.WithTimeout(ctx, holdForHome)
+	defer cancel()
+	for here := r.node.Region(); ; {
+		f := r.catalog.Failover(namespace)
+		status, _ := r.leases.Status(namespace)
+		switch home := f.Home(here); {
+		case f.Term.Home == "":
+			return home
+		case status.Home != home: // the keeper has yet to read this term
+		case home == here && status.Serving && !f.Leaving(here), home != here && status.HomeAnswers && f.Under == nil:
+			return home
+		case status.CutOff && !sentHere:
+			// Behind a balancer, a client that is only refused would keep asking this region.
+			if others := slices.DeleteFunc(f.Term.Regions, func(region string) bool { return region == here }); len(others) > 0 {
+				return others[rand.IntN(len(others))]
+			}
+		}
+		if !tasks.Sleep(ctx, holdPause) {
+			return r.catalog.Failover(namespace).Home(here)
+		}
+	}
+}
+
+// underLease adds what a term means for this broker.
+func (r *Registry) underLease(m moving, namespace names.Namespace, term policy.Term) moving {
+	if term.Home == "" {
+		return m
+	}
+	// No client comes before a move is declared, so none has to be closed for it.
+	m.automatic, m.lease, m.forced = true, r.leases.Lease(namespace), 0
+	if m.unleased = m.lease == nil || m.lease.Over(); term.Home != r.node.Region() {
+		m.to = term.Home
+	}
+	return m
+}
+
+// leaseOver reports whether the producer is to get no more receipts, and have nothing more stored.
+// That lasts, so that what its client sends again follows on from its last receipt. p.mu is held.
+func (p *Producer) leaseOver() bool {
+	if p.topic.rules.Load().moving.lease.Over() {
+		p.answers.leaseOver = true
+	}
+	return p.answers.leaseOver
+}
+
+// lacksReplication reports whether the policy wants a subscription replicated that is not.
+func (t *Topic) lacksReplication(r *rules) bool {
+	return r.moving.automatic && len(r.peers) > 0 && slices.ContainsFunc(*t.listeners.Load(), func(sub *subscription) bool {
+		return sub.cursor.Durable() && !t.replica.Subscriptions().Replicated(sub.cursor.Name())
+	})
+}
+
+// replicateUnderPolicy has the subscriptions replicated that are older than the policy.
+func (t *Topic) replicateUnderPolicy(ctx context.Context, r *rules) error {
+	if !t.lacksReplication(r) {
+		return nil
+	}
+	return t.ReplicateSubscriptions(ctx, nil)
+}
+
+// regionToAsk returns one that serves a namespace which this region does not. A standby will do if the home is out of reach.
+func (r *Registry) regionToAsk(ctx context.Context, namespace names.Namespace) string {
+	if namespace.Region != "" {
+		return namespace.Region
+	}
+	home := r.awaitHome(ctx, namespace, false)
+	status, _ := r.leases.Status(namespace)
+	for _, region := range append([]string{home}, r.catalog.Failover(namespace).Term.Regions...) {
+		if slices.Contains(status.Reachable, region) {
+			return region
+		}
+	}
+	return home
+}

@@ -1,0 +1,205 @@
+package policy
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/policy/internal/record"
+)
+
+// Terms are counts, which merge to the larger, so no clock decides which region is a namespace's home.
+const (
+	termPrefix      = "term/"      // the last term in which a region was the home
+	forcedPrefix    = "forced/"    // the last of those that an operator vouched for
+	confirmedPrefix = "confirmed/" // the last of those that a majority then voted for
+	votersField     = "voters"
+
+	termsPerCommit = 90
+)
+
+// Term is the time in which one region is the home of a namespace that has the policy autoFailover.
+type Term struct {
+	Number int
+	// Home is empty if the namespace lacks the policy.
+	Home string
+	// Forced says that the home serves on an operator's word, until a majority has voted for it.
+	Forced bool
+	// Regions and After are the policy's.
+	Regions []string
+	After   time.Duration
+	// Voters are the deployment's regions as they last all agreed on them.
+	Voters []string
+}
+
+// termOf finds the region on the policy's list that has the highest term, or else the first.
+func termOf(r record.Record) Term {
+	p := record.Value[*AutoFailover](r, AutoFailoverPolicy)
+	if p == nil || len(p.Regions) == 0 {
+		return Term{}
+	}
+	t := Term{Home: p.Regions[0], Regions: p.Regions, After: p.After(), Voters: record.Value[[]string](r, votersField)}
+	for _, region := range p.Regions {
+		if number := r.Counts[termPrefix+region]; number > t.Number {
+			t.Number, t.Home = number, region
+		}
+	}
+	t.Forced = r.Counts[forcedPrefix+t.Home] == t.Number && r.Counts[confirmedPrefix+t.Home] < t.Number
+	return t
+}
+
+// HomeIfUnserved returns a namespace's home if it has the policy autoFailover, and this region does not serve it.
+func (c *Catalog) HomeIfUnserved(name names.Namespace) string {
+	r, _ := c.findNamespace(name)
+	if t := termOf(r); t.Home != "" && t.Home != c.region && !c.namespaceOf(name, r).ServedIn(c.region) {
+		return t.Home
+	}
+	return ""
+}
+
+// Voters returns the regions that vote on homes, sorted: all that have not been retired.
+func (c *Catalog) Voters() []string { return c.unretired(c.Regions()) }
+
+// Revision differs after any change that this node's reads can see.
+func (c *Catalog) Revision() int64 { return c.records.Revision() }
+
+// Terms returns that of each namespace with the policy autoFailover. Its Regions leave out those that could not serve it.
+func (c *Catalog) Terms() map[names.Namespace]Term {
+	all := map[names.Namespace]Term{}
+	for _, r := range c.records.Scan(namespacePrefix) {
+		name, err := names.ParseNamespace(strings.TrimPrefix(r.Key, namespacePrefix))
+		if err != nil || r.Fields[AutoFailoverPolicy].Value == nil {
+			continue
+		}
+		r, _ = c.findNamespace(name) // an ancestor may have been deleted
+		if t := termOf(r); t.Home != "" {
+			tenant, _ := c.findTenant(name.Tenant)
+			n := Namespace{
+				Regions: record.Value[[]string](r, "regions"), Replication: record.Value[[]string](r, "replication"),
+				tenantRegions: record.Value[[]string](tenant, "regions"),
+			}
+			t.Regions = slices.DeleteFunc(t.Regions, func(region string) bool { return region != t.Home && !n.ServedIn(region) })
+			all[name] = t
+		}
+	}
+	return all
+}
+
+// TermChange is what the regions' votes allow this one to do about a namespace.
+type TermChange struct {
+	Namespace names.Namespace
+	// Term is the one in which they voted. If it is over, nothing is changed.
+	Term int
+	// TakeOver makes this region the home, by a forced move. Confirm ends Term.Forced. Voters, if any, replace the term's.
+	TakeOver, Confirm bool
+	Voters            []string
+}
+
+// ChangeTerms makes many changes in each write to the store.
+func (c *Catalog) ChangeTerms(ctx context.Context, changes []TermChange) error {
+	for batch := range slices.Chunk(changes, termsPerCommit) {
+		err := c.records.Update(ctx, func() (changed []record.Record, err error) {
+			for _, change := range batch {
+				r, _ := c.findNamespace(change.Namespace)
+				switch t := termOf(r); {
+				case t.Home == "" || t.Number != change.Term:
+				case change.TakeOver && t.Home != c.region:
+					reason := fmt.Sprintf("a majority of the regions had not heard from %s for %v", t.Home, t.After)
+					changed = append(changed, c.moveHome(r, Move{From: t.Home, To: c.region}, reason))
+				case change.Confirm && t.Home == c.region:
+					changed = append(changed, withCount(r, confirmedPrefix+t.Home, t.Number))
+				case change.Voters != nil:
+					changed = append(changed, c.update(r, fields{votersField: change.Voters}))
+				}
+			}
+			return changed, nil
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// moveHome is a forced move that no operator has vouched for.
+func (c *Catalog) moveHome(r record.Record, m Move, reason string) record.Record {
+	f := Failover{Forced: true, Into: m.To, Last: c.report(m, Done, Cause{Automatic: true, Reason: reason})}
+	f.Last.Forced = true
+	return c.set(startTerm(r, m.To), fields{failoverField: f})
+}
+
+// startTerm outranks every term that the record knows of.
+func startTerm(r record.Record, home string) record.Record {
+	last := 0
+	for name, number := range r.Counts {
+		if strings.HasPrefix(name, termPrefix) {
+			last = max(last, number)
+		}
+	}
+	return withCount(r, termPrefix+home, last+1)
+}
+
+func withCount(r record.Record, name string, count int) record.Record {
+	counts := map[string]int{}
+	maps.Copy(counts, r.Counts)
+	counts[name] = count
+	r.Counts = counts
+	return r
+}
+
+// withTerm records the term that a move has asked for. An operator who forces one also vouches for the list of
+// regions, which is the way forward when most of the former ones are gone for good.
+func (c *Catalog) withTerm(r record.Record, t Term) record.Record {
+	if r = startTerm(r, t.Home); t.Forced {
+		r = c.update(withCount(r, forcedPrefix+t.Home, r.Counts[termPrefix+t.Home]), fields{votersField: c.Voters()})
+	}
+	return r
+}
+
+// followPolicy gives a namespace the home that its new policy asks for: the first region of the list, unless that
+// is the same as before. So writing a policy again, as deployment tools do, takes no namespace back.
+func (c *Catalog) followPolicy(before Term, r record.Record) record.Record {
+	now := termOf(r)
+	switch {
+	case now.Home == "":
+		return r
+	case before.Home == "":
+		r = c.update(startTerm(r, now.Regions[0]), fields{votersField: c.Voters()})
+		if f := record.Value[Failover](r, failoverField); len(f.Moved) > 0 {
+			f.Moved = nil // they would hold again once the policy is removed
+			r = c.set(r, fields{failoverField: f})
+		}
+		return r
+	case before.Home == now.Regions[0], before.Regions[0] == now.Regions[0] && slices.Contains(now.Regions, before.Home):
+		if now.Home != before.Home { // a region that is back on the list had a later term
+			r = startTerm(r, before.Home)
+		}
+		return r
+	}
+	return c.moveHome(r, Move{From: before.Home, To: now.Regions[0]}, "the policy autoFailover was given another home")
+}
+
+// underTerm makes a namespace's moves agree with its term, which outranks them.
+func (f *Failover) underTerm(t Term) {
+	f.Term = t
+	if t.Home == "" {
+		return
+	}
+	f.Moved = map[string]string{}
+	for _, region := range t.Regions[:slices.Index(t.Regions, t.Home)] {
+		f.Moved[region] = t.Home
+	}
+	if f.Under != nil && f.Under.From != t.Home {
+		f.Under = nil
+	}
+}
+
+// checkTarget refuses a move to a region that may not be the home.
+func (f Failover) checkTarget(name names.Namespace, m Move) error {
+	return require(f.Term.Home == "" || slices.Contains(f.Term.Regions, m.To),
+		"the policy autoFailover of namespace %s names %v: add %s to it first", name, f.Term.Regions, m.To)
+}
