@@ -1,4 +1,4 @@
-about: A topic's owner gets a seventh of the time, in fits and starts, and then its whole region does, under many consumers that ack cumulatively.
+about: A topic's owner gets a seventh of the time, in fits and starts, and then its whole region does, four times, under many consumers that ack cumulatively.
 regions: [us-west, eu-central]
 nodes: 3
 consumers: 24
@@ -7,6 +7,21 @@ steps:
   - starve it
   - wait 6s
   - starve us-west
-  # Long enough for owners to change while consumers are subscribing again.
-  - wait 45s
+  - wait 12s
   - relieve us-west
+  - progress
+  - wait 1s
+  - starve us-west
+  - wait 12s
+  - relieve us-west
+  - progress
+  - wait 1s
+  - starve us-west
+  - wait 12s
+  - relieve us-west
+  - progress
+  - wait 1s
+  - starve us-west
+  - wait 12s
+  - relieve us-west
+  - progress
