@@ -171,7 +171,7 @@ func (e *exercise) pick(ctx context.Context, how, region string) error {
 // owner names the node that owns the first topic. After a failover it may be in another region.
 func (e *exercise) owner(ctx context.Context, asked admin, region string) (string, error) {
 	var owner struct{ BrokerURL string }
-	path := "/lookup/v2/topic/persistent/" + e.namespace + "/" + workload.Ordered + "?authoritative=true"
+	path := "/lookup/v2/topic/persistent/" + e.namespace + "/" + workload.Ordered
 	if err := asked.call(ctx, region, http.MethodGet, path, nil, &owner); err != nil {
 		return "", err
 	}
