@@ -32,12 +32,13 @@ var frameFormat = stored.Format{Name: "replication frame", Version: 2}
 
 // In version 2, these flags share a byte with an entry's kind.
 const (
-	stamped = 0x10 << iota
+	explicitIDs = 0x08 << iota
+	stamped
 	stampedAhead
 	named
 	resent
 
-	kindBits = stamped - 1
+	kindBits = explicitIDs - 1
 )
 
 // standing is what one region tells another of its log, in every frame.
@@ -290,6 +291,9 @@ func (o *offer) appendEntryHeader(dst []byte, e *storage.Entry) []byte {
 	if e.Resent {
 		dst[kind] |= resent
 	}
+	if e.ExplicitIDs {
+		dst[kind] |= explicitIDs
+	}
 	return dst
 }
 
@@ -300,7 +304,7 @@ func (o *offer) readEntry(f *stored.Fields) storage.Entry {
 	}
 	e := storage.Entry{
 		Origin: o.origin, Kind: storage.Kind(kind), Sequence: f.Uint(), Time: f.Int(), Count: int32(f.Int()),
-		Audience: readList(f, (*stored.Fields).Text), Resent: flags&resent != 0,
+		Audience: readList(f, (*stored.Fields).Text), Resent: flags&resent != 0, ExplicitIDs: flags&explicitIDs != 0,
 	}
 	if flags&stamped != 0 {
 		e.Stamp = e.Time

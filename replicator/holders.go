@@ -2,6 +2,7 @@ package replicator
 
 import (
 	"fmt"
+	"maps"
 	"math"
 	"slices"
 
@@ -16,6 +17,8 @@ type Claim struct {
 	Audience []string
 	// Duplicate says that it was stored earlier, under any number up to Through.
 	Duplicate bool
+	// Copies has the numbers of other origins up to which it may have been stored instead.
+	Copies storage.Marks
 }
 
 // Holders is how far each peer holds this log's own entries. It is never changed.
@@ -25,6 +28,37 @@ type holder struct {
 	region string
 	// The peer has all that was meant for it above passed, up to mark.
 	passed, mark uint64
+	// These say the same of every origin.
+	allPassed, allMarks storage.Marks
+	// away says that the link to it is down.
+	away bool
+}
+
+func (hs Holders) equal(other Holders) bool {
+	return slices.EqualFunc(hs, other, func(a, b holder) bool {
+		return a.region == b.region && a.passed == b.passed && a.mark == b.mark && a.away == b.away && maps.Equal(a.allMarks, b.allMarks)
+	})
+}
+
+// reaching notes which of the peers are away, before the list is shared.
+func (hs Holders) reaching(up func(region string) bool) Holders {
+	for i := range hs {
+		hs[i].away = !up(hs[i].region)
+	}
+	return hs
+}
+
+// has reports whether the peer holds a claim's copies, and whether it ever can. The region that a producer
+// has left does not count while it is away: it is the one that may have been lost.
+func (h *holder) has(c *Claim) (holds, able bool) {
+	holds = true
+	for origin, number := range c.Copies {
+		if c.Audience != nil && h.allPassed[origin] >= number {
+			return false, false
+		}
+		holds = holds && h.allMarks[origin] >= number && (!h.away || origin.Region != h.region)
+	}
+	return holds, true
 }
 
 func (x *exchange) holders() (all Holders) {
@@ -33,6 +67,7 @@ func (x *exchange) holders() (all Holders) {
 			// Marks from a snapshot come without the gaps below them.
 			if !s.diverged && s.theirs.passed != nil {
 				h.passed, h.mark = x.origin.own.Highest(s.theirs.passed), x.origin.own.Held(s.theirs.marks)
+				h.allPassed, h.allMarks = s.theirs.passed, s.theirs.marks
 			}
 			all = append(all, h)
 		}
@@ -56,8 +91,9 @@ func (hs Holders) Confirm(c Claim, needed int) (held bool, err error) {
 		if c.Audience != nil && !slices.Contains(c.Audience, h.region) {
 			continue
 		}
-		if meant++; h.passed <= after {
-			if able++; h.mark >= c.Through {
+		hasCopies, mayHaveCopies := h.has(&c)
+		if meant++; h.passed <= after && mayHaveCopies {
+			if able++; h.mark >= c.Through && hasCopies {
 				holding++
 			}
 		}

@@ -41,12 +41,12 @@ func (t *Topic) Held(ctx context.Context, region string, origin storage.Origin, 
 			if e.Sequence > last || e.Kind == storage.Gap || e.Kind == storage.Stub && meantFor(&e, region) || reused.Covers(&e) {
 				continue
 			}
-			if !meantFor(&e, region) {
+			if e.ForPeers(); !meantFor(&e, region) {
 				e = stubOf(&e)
 			}
 			held = append(held, storage.Entry{
 				Origin: origin, Kind: e.Kind, Sequence: e.Sequence, Time: e.Time, Count: e.Count, Audience: e.Audience, Data: e.Data,
-				Stamp: e.Stamp, Producer: e.Producer, ProducerFirst: e.ProducerFirst, ProducerLast: e.ProducerLast, Resent: e.Resent,
+				Stamp: e.Stamp, Producer: e.Producer, ProducerFirst: e.ProducerFirst, ProducerLast: e.ProducerLast, Resent: e.Resent, ExplicitIDs: e.ExplicitIDs,
 			})
 		}
 	}
@@ -76,7 +76,7 @@ func (t *Topic) Adopt(held []storage.Entry, origin storage.Origin) (adopted []st
 			e.Due = wire.DeliverAt(e.Data)
 		}
 		if t.service.regionVersion() < version.V2 {
-			e.Stamp, e.Producer, e.Resent = 0, "", false
+			e.Stamp, e.Producer, e.Resent, e.ExplicitIDs = 0, "", false, false
 		}
 		adopted = append(adopted, e)
 	}
@@ -94,8 +94,11 @@ func (t *Topic) readFor(ctx context.Context, e errand, maxEntries, maxBytes int)
 	entries, err := t.log.Read(ctx, e.from, maxEntries, maxBytes)
 	if err != nil {
 		if next := t.log.IndexAfter(e.lane.origin, e.sent.sequence); next > e.from {
-			return t.log.Read(ctx, next, maxEntries, maxBytes)
+			entries, err = t.log.Read(ctx, next, maxEntries, maxBytes)
 		}
+	}
+	for i := range entries {
+		entries[i].ForPeers()
 	}
 	return entries, err
 }

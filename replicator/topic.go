@@ -193,8 +193,8 @@ func (t *Topic) update(change func(x *exchange, now time.Time)) {
 		t.due = due
 		t.service.wakeAt(t, due)
 	}
-	holders := x.holders()
-	moved, closed := !slices.Equal(holders, t.Holders()), t.closed
+	holders := x.holders().reaching(t.service.links.Up)
+	moved, closed := !holders.equal(t.Holders()), t.closed
 	if moved {
 		t.holders.Store(new(holders))
 	}

@@ -58,6 +58,8 @@ type pending struct {
 	err  error
 	from *Appender
 	done func(Position, error)
+	// check is set if the entry may be a Repeat.
+	check *repeatCheck
 }
 
 type outcome struct {
@@ -201,9 +203,12 @@ func (l *Log) advance() {
 		confirmed, broken := open.writer.Confirmed()
 		l.settle(confirmed.Entries)
 		for ; l.handed < l.queue.len() && !open.spent; l.handed++ {
-			if raw := l.queue.items()[l.handed].raw; raw != nil {
-				open.writer.Add(raw)
-				open.size += int64(len(raw))
+			if p := &l.queue.items()[l.handed]; p.raw != nil {
+				if !l.readyToWrite(p) {
+					break
+				}
+				open.writer.Add(p.raw)
+				open.size += int64(len(p.raw))
 				open.spent = open.size >= l.service.ledgerSize
 				flush = open.writer
 			}

@@ -209,10 +209,12 @@ func (c *Cursor) Apply(numbers Numbers) bool {
 			c.awaited[origin] = uint64(set.Last())
 		}
 	}
+	repeats := c.log.summary.repeats.from(first)
 	c.mu.Unlock()
 	c.log.mu.Unlock()
 
 	indexes := v.indexes(numbers, first)
+	repeats.passAcks(numbers, indexes)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	news := indexes.Beyond(c.acks, 0)
@@ -228,6 +230,9 @@ func (c *Cursor) Apply(numbers Numbers) bool {
 func (c *Cursor) arrived(e *Entry) (expects bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if e.Kind == Repeat && repeatOf(e).passAck(c.early, c.acks) {
+		c.changed()
+	}
 	if e.Kind != Message || c.early.Has(e.Origin, e.Sequence) {
 		if c.acks.Ack(e.Index); c.companion != nil {
 			c.companion.Stirred()

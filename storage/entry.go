@@ -21,6 +21,9 @@ const (
 	Gap
 	// Note holds something of the broker's own. It is copied to peers as it is, unless it is local.
 	Note
+	// Repeat holds a producer's bytes whose messages earlier entries of the log have too. Peers
+	// get it as a Message. Only the log makes one, and only in a region of version 2.
+	Repeat
 )
 
 // Position is an entry's place in its ledger, which clients know as a message id.
@@ -68,6 +71,10 @@ type Entry struct {
 	ProducerFirst, ProducerLast int64
 	// Resent says that the producer may have sent the entry before. It needs a region of version 2.
 	Resent bool
+	// ExplicitIDs says that the application chooses the sequence ids. It needs the same.
+	ExplicitIDs bool
+	// Repeated is what a Repeat repeats.
+	Repeated []Repeated
 	// The next three are not stored. SequenceIDs, if set, are those of the entry's messages, which the log would otherwise
 	// have to work out. InOrder says that they follow on from the producer's earlier ones, which it need then not tell apart.
 	SequenceIDs *sequence.Set
@@ -82,6 +89,19 @@ type Entry struct {
 	Data []byte
 }
 
+// HasMessages reports whether Data is a producer's, whether or not this log delivers it.
+func (e *Entry) HasMessages() bool { return e.Kind == Message || e.Kind == Repeat }
+
+// ForPeers makes an entry what other regions are to get: each finds out for itself whether it is a Repeat.
+func (e *Entry) ForPeers() {
+	if e.Kind == Repeat {
+		e.Kind, e.Repeated = Message, nil
+	}
+}
+
+// Duplicate returns an entry that every log answers with ErrDuplicate, in its turn.
+func Duplicate() Entry { return Entry{Origin: Origin{Life: 1}} }
+
 var entryFormat = stored.Format{Name: "log entry", Version: 2}
 
 const (
@@ -93,9 +113,10 @@ const (
 	stamped
 	stampedAhead
 	resent
+	explicitIDs
 
 	firstEntryFlags = stamped - 1
-	knownEntryFlags = firstEntryFlags | stamped | stampedAhead | resent
+	knownEntryFlags = firstEntryFlags | stamped | stampedAhead | resent | explicitIDs
 )
 
 func (e *Entry) flags() (flags uint64) {
@@ -111,6 +132,7 @@ func (e *Entry) flags() (flags uint64) {
 	set(stamped, e.Stamp != 0)
 	set(stampedAhead, e.Stamp != 0 && e.Stamp != e.Time)
 	set(resent, e.Resent)
+	set(explicitIDs, e.ExplicitIDs)
 	return flags
 }
 
@@ -123,11 +145,12 @@ func (e *Entry) flags() (flags uint64) {
 //	if deduplicated:  producer | first | last
 //	if delayed:       due
 //	if stampedAhead:  stamp, less the time
+//	for a repeat:     list of (index | list of words)
 //	data
 func (e *Entry) encode() []byte {
 	var scratch [128]byte
 	version, flags := byte(1), e.flags()
-	if flags > firstEntryFlags {
+	if flags > firstEntryFlags || e.Kind == Repeat {
 		version = 2
 	}
 	header := binary.AppendUvarint(append(scratch[:0], version, byte(e.Kind)), flags)
@@ -154,6 +177,9 @@ func (e *Entry) encode() []byte {
 	if flags&stampedAhead != 0 {
 		header = stored.AppendInt(header, e.Stamp-e.Time)
 	}
+	if e.Kind == Repeat {
+		header = appendRepeated(header, e.Repeated)
+	}
 	return bytes.Join([][]byte{header, e.Data}, nil) // allocates without zeroing
 }
 
@@ -165,10 +191,10 @@ func decodeEntry(raw []byte) (Entry, error) {
 		return Entry{}, err
 	}
 	kind, flags := Kind(fields.Byte()), fields.Uint()
-	if kind > Note || flags&^knownEntryFlags != 0 || version == 1 && flags > firstEntryFlags {
+	if kind > Repeat || flags&^knownEntryFlags != 0 || version == 1 && (flags > firstEntryFlags || kind == Repeat) {
 		return Entry{}, fmt.Errorf("the %s has the kind %d and the flags %#x, which this binary does not know", entryFormat.Name, kind, flags)
 	}
-	e := Entry{Kind: kind, Time: fields.Int(), Count: int32(fields.Int()), Local: flags&numbered == 0, Resent: flags&resent != 0}
+	e := Entry{Kind: kind, Time: fields.Int(), Count: int32(fields.Int()), Local: flags&numbered == 0, Resent: flags&resent != 0, ExplicitIDs: flags&explicitIDs != 0}
 	if !e.Local {
 		e.Origin, e.Sequence = readOrigin(&fields), fields.Uint()
 		if e.Kind == Gap {
@@ -192,6 +218,9 @@ func decodeEntry(raw []byte) (Entry, error) {
 	}
 	if flags&stampedAhead != 0 {
 		e.Stamp = e.Time + fields.Int()
+	}
+	if kind == Repeat {
+		e.Repeated = readRepeated(&fields)
 	}
 	e.Data = fields.Rest()
 	if fields.Err() != nil {

@@ -193,7 +193,7 @@ const messageMagic = 0x0e01
 // checksumAt finds the producer's checksum in an entry of a log or of a compacted ledger, or returns -1.
 func checksumAt(raw []byte) int {
 	for _, decode := range []func([]byte) (Entry, error){decodeEntry, decodeSurvivor} {
-		if e, err := decode(raw); err == nil && e.Kind == Message && len(e.Data) > 2 && binary.BigEndian.Uint16(e.Data) == messageMagic {
+		if e, err := decode(raw); err == nil && e.HasMessages() && len(e.Data) > 2 && binary.BigEndian.Uint16(e.Data) == messageMagic {
 			return len(raw) - len(e.Data) + 2
 		}
 	}

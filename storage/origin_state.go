@@ -191,6 +191,7 @@ func (l *Log) repeat(ctx context.Context, reused *Reused) error {
 		}
 		outcomes, appended := make(chan error, len(entries)), 0
 		for _, e := range entries {
+			e.ForPeers()
 			switch next = e.Index + 1; {
 			case !reused.Covers(&e) || (e.Kind != Message && e.Kind != Note):
 			case done > 0:

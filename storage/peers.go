@@ -226,6 +226,10 @@ func (l *Log) after(origin Origin, mark uint64) int64 {
 func (l *Log) FirstOwed() int64 {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	return l.firstOwed()
+}
+
+func (l *Log) firstOwed() int64 {
 	index := l.chain.end
 	for _, region := range l.keptFor {
 		for origin := range l.summary.marks {

@@ -88,12 +88,16 @@ func (l *Log) sweepNames(now time.Time, crowded bool) {
 			return p.silentFor(now) > generatedMemory && d.generated(name)
 		}))
 	}
+	if len(s.runs.names) > 0 {
+		s.runs.sweep(now, l.firstOwed())
+	}
 	d.swept, d.namesAfterSweep, d.finished = now, len(s.producers), 0
 }
 
 // checkNames frees the names of a log that is idle. l.mu is held.
 func (l *Log) checkNames(now time.Time) {
-	if len(l.summary.producers) > 0 && now.Sub(l.dedup.swept) > nameSweep {
+	l.dedup.index.forgetIfIdle(now)
+	if len(l.summary.producers)+len(l.summary.runs.names) > 0 && now.Sub(l.dedup.swept) > nameSweep {
 		l.sweepNames(now, false)
 	}
 }

@@ -24,6 +24,13 @@ func (byteFormat) SequenceIDs(_ context.Context, e *Entry) (*sequence.Set, error
 	return ids, nil
 }
 
+func (byteFormat) Digests(_ context.Context, e *Entry) (digests []Digest, _ error) {
+	for _, id := range e.Data {
+		digests = append(digests, Digest{ID: int64(id)})
+	}
+	return digests, nil
+}
+
 func (byteFormat) PublishTime(e *Entry) int64 { return int64(e.Data[0]) }
 
 func (byteFormat) Generated(name string) bool { return strings.HasPrefix(name, "made") }

@@ -174,7 +174,7 @@ func (r *restorer) find(ctx context.Context, lost []lostEntry, fetch Fetch) (fou
 		if r.compacted != nil && (e.Surviving != nil || !e.headerSound && original.Count > 1) {
 			return
 		}
-		if original.Index = e.Index; e.headerSound && original.Kind == e.Kind {
+		if original.Index = e.Index; e.headerSound && (original.Kind == e.Kind || original.HasMessages() && e.HasMessages()) {
 			e.Data = original.Data
 		} else {
 			e.Entry = original

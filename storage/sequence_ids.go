@@ -29,6 +29,8 @@ var errStaleIDs = errors.New("another connection has published under the produce
 type ProducerFormat interface {
 	// SequenceIDs returns the ids of an entry's messages.
 	SequenceIDs(ctx context.Context, e *Entry) (*sequence.Set, error)
+	// Digests stands for an entry's messages, in their order.
+	Digests(ctx context.Context, e *Entry) ([]Digest, error)
 	// PublishTime returns when an entry's producer says that it was published, in Unix milliseconds.
 	PublishTime(e *Entry) int64
 	// Generated reports whether a name was made up for one producer, rather than chosen by an application.
@@ -40,6 +42,8 @@ type deduplication struct {
 	format ProducerFormat
 	// unsaved says that the snapshot lacks the ids of a batch that has been opened.
 	unsaved bool
+	index   messageIndex
+	handed  handedOver
 
 	swept                     time.Time
 	namesAfterSweep, finished int

@@ -30,6 +30,8 @@ type summary struct {
 
 	producers     map[string]*produced
 	producerBytes int64
+	runs          producerRuns
+	repeats       repeats
 }
 
 func newSummary() summary {
@@ -57,6 +59,10 @@ func (s *summary) add(e *Entry, own Origin) {
 	}
 	s.audiences.add(e)
 	s.clock.Observe(e)
+	s.repeats.add(e)
+	if e.Producer != "" {
+		s.runs.add(e, e.Local || e.Origin == own, s.producers[e.Producer])
+	}
 	if e.Producer != "" && (e.Local || e.Origin == own) {
 		s.changeProducer(e.Producer, func(p *produced, keep int) { p.add(e, keep) })
 	}
@@ -65,6 +71,7 @@ func (s *summary) add(e *Entry, own Origin) {
 // forget drops what no longer matters once the log starts at first.
 func (s *summary) forget(first int64, now time.Time) {
 	s.hidden.RemoveRange(0, uint64(first))
+	s.repeats = s.repeats.from(first)
 	s.numbering.forget(first)
 	s.audiences.forget(first)
 	s.forgetProducers(func(_ string, p *produced) bool { return p.silentFor(now) > producerMemory })
@@ -81,6 +88,7 @@ func encodeSnapshot(s *summary, peers Peers) []byte {
 	data, sequenceIDs := s.appendProducers(data)
 	data = s.passed.append(acks.AppendBitmap(s.schedule.Append(s.numbering.append(data)), s.hidden))
 	data = peers.append(stored.AppendInt(stored.AppendInt(data, s.tally.Messages), s.tally.Bytes))
+	data = appendSection(appendSection(data, runsSection, s.runs.encode()), repeatsSection, s.repeats.encode())
 	if stamp := s.clock.highest.Stamp; stamp != 0 {
 		data = appendSection(data, clockSection, s.clock.highest.Origin.append(stored.AppendInt(nil, stamp)))
 	}
@@ -104,7 +112,8 @@ func decodeSnapshot(data []byte) (s summary, peers Peers, err error) {
 	if err == nil {
 		s.audiences, err = readAudiences(sections[audiencesSection], s.end)
 	}
-	err = cmp.Or(err, fields.Err(), peers.restoreHoldings(sections[holdingsSection]), s.restoreProducers(producers, sections[sequenceIDsSection]))
+	err = cmp.Or(err, fields.Err(), peers.restoreHoldings(sections[holdingsSection]), s.restoreProducers(producers, sections[sequenceIDsSection]),
+		s.runs.decode(sections[runsSection]), s.repeats.decode(sections[repeatsSection]))
 	if err != nil {
 		err = fmt.Errorf("the snapshot is damaged: %w", err)
 	}

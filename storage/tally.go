@@ -10,7 +10,7 @@ type Tally struct {
 
 // Add counts one more entry.
 func (t *Tally) Add(e *Entry) {
-	if e.Kind == Message {
+	if e.HasMessages() {
 		t.Messages, t.Bytes = t.Messages+int64(e.Count), t.Bytes+int64(len(e.Data))
 	}
 }

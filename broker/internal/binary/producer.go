@@ -112,7 +112,7 @@ func (p *producer) open(ctx context.Context, command *pb.OpenProducer) error {
 	}
 	attached, err := t.AddProducer(ctx, topic.ProducerOptions{
 		Name: command.GetName(), ID: p.id, Client: c.client(command.GetProperties()), Sink: p,
-		Access: accessModes[command.GetAccess()], FormerEpoch: command.TopicEpoch,
+		Access: accessModes[command.GetAccess()], FormerEpoch: command.TopicEpoch, Attempt: command.GetAttempt(),
 		Plaintext: command.Encrypted != nil && !command.GetEncrypted(),
 	})
 	if err == nil && attached.Waiting() {
@@ -141,11 +141,8 @@ func (p *producer) open(ctx context.Context, command *pb.OpenProducer) error {
 }
 
 func opened(request uint64, p *topic.Producer, schemaVersion []byte) *pb.ProducerOpened {
-	reply := &pb.ProducerOpened{Request: &request, Name: &p.Name, LastSequence: new(p.LastSequence()), SchemaVersion: schemaVersion}
-	if p.Access != topic.Shared {
-		reply.TopicEpoch = new(p.Epoch())
-	}
-	return reply
+	// Even a shared producer is told an epoch: by naming it later, its client shows that it has been attached before.
+	return &pb.ProducerOpened{Request: &request, Name: &p.Name, LastSequence: new(p.LastSequence()), SchemaVersion: schemaVersion, TopicEpoch: new(p.Epoch())}
 }
 
 func (c *conn) closeProducer(command *pb.ClientRequest) {

@@ -10,6 +10,8 @@
 //
 // Batching by key also interleaves the ids of batches. So a batch is opened unless its SEND shows that it follows on
 // from the one before, and a message is taken out only on the evidence of ids that were seen to be stored.
+//
+// That is a Filter, which goes by one region's ids. An Arrival decides whether those hold for a producer.
 package dedup
 
 import (
@@ -78,6 +80,8 @@ type Filter struct {
 	highest   int64
 	guessed   bool
 	probation int
+	// dropped counts the entries that were duplicates.
+	dropped int
 }
 
 // New returns the filter of a producer whose earlier appends have their outcomes.
@@ -184,7 +188,8 @@ func (f *Filter) trusts(stored *storage.StoredIDs) bool {
 }
 
 // drop has the log answer that an entry is a duplicate, once the original is safe.
-func drop(e *storage.Entry, stored *storage.StoredIDs) {
+func (f *Filter) drop(e *storage.Entry, stored *storage.StoredIDs) {
+	f.dropped++
 	e.ProducerFirst, e.ProducerLast = stored.Last, stored.Last
 }
 
@@ -204,7 +209,7 @@ func (f *Filter) applyToMessage(ctx context.Context, e *storage.Entry, m *wire.M
 	// Where batches go in the order of their last ids, one that is missing may come after higher ones.
 	late := (m.Batched && !f.goClient || f.interleaves()) && id >= stored.Horizon
 	if id <= f.last && !late || stored.Contains(id) && (id <= stored.Last || f.trusts(&stored)) {
-		drop(e, &stored)
+		f.drop(e, &stored)
 		return nil
 	}
 	if m.Partial() {
@@ -279,7 +284,11 @@ func (f *Filter) thin(ctx context.Context, e *storage.Entry, stored *storage.Sto
 		// Such a client sends batches in the order of their first ids, so it has sent every id before those.
 		horizon = max(horizon, f.last+1)
 	}
-	isNew := func(i int) bool { return !repeats || ids[i] >= horizon && !stored.Contains(ids[i]) }
+	return f.keep(ctx, e, stored, ids, func(i int) bool { return !repeats || ids[i] >= horizon && !stored.Contains(ids[i]) })
+}
+
+// keep leaves in a batch, which has some ids, the messages that isNew chooses.
+func (f *Filter) keep(ctx context.Context, e *storage.Entry, stored *storage.StoredIDs, ids []int64, isNew func(int) bool) (Outcome, error) {
 	var kept []int64
 	for i, id := range ids {
 		if isNew(i) {
@@ -288,7 +297,7 @@ func (f *Filter) thin(ctx context.Context, e *storage.Entry, stored *storage.Sto
 	}
 	fresh, count := setOf(kept), int32(len(kept))
 	if count == 0 {
-		drop(e, stored)
+		f.drop(e, stored)
 		return Whole, nil
 	}
 	f.last, f.highest = max(f.last, e.ProducerLast), max(f.highest, fresh.Highest())
@@ -328,7 +337,7 @@ func (f *Filter) applyToSealed(ctx context.Context, e *storage.Entry) (Outcome, 
 	if repeats := e.ProducerFirst <= f.last || e.ProducerFirst <= stored.Last && stored.Contains(e.ProducerFirst); repeats {
 		remembered := sequence.Range{First: max(span.First, stored.Horizon), Last: span.Last}
 		if span.Last < stored.Horizon || stored.Covers(remembered) || !f.goClient && span.Last <= stored.Last {
-			drop(e, &stored)
+			f.drop(e, &stored)
 			return Whole, nil
 		}
 		outcome = Inseparable

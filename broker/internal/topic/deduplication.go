@@ -2,12 +2,17 @@ package topic
 
 import (
 	"context"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/dedup"
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/internal/wire"
+	"github.com/geminga-mq/geminga/replicator"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -16,11 +21,34 @@ const (
 	maxProducerNames = 100_000
 	// sequenceIDsTimeout allows for the log giving up on a batch that it cannot read.
 	sequenceIDsTimeout = 25 * time.Second
+
+	javaClient, cppClient = "Pulsar-Java-v", "Pulsar-CPP-v"
 )
+
+// roaming tells a topic whether its producers may also run in other regions.
+type roaming struct {
+	registry  *Registry
+	namespace names.Namespace
+}
+
+// regions returns the others that serve the namespace. It counts retired ones, whose clients may still be on their way.
+func (r roaming) regions() []string {
+	namespace, _ := r.registry.catalog.Namespace(r.namespace)
+	return slices.DeleteFunc(r.registry.catalog.Regions(), func(region string) bool {
+		return region == r.registry.node.Region() || !namespace.ServedIn(region)
+	})
+}
+
+// givesEpochs reports whether every broker that a producer may have been attached to is known to have told it an epoch.
+func (r roaming) givesEpochs() bool {
+	return r.canFlag() && !slices.ContainsFunc(r.regions(), func(region string) bool { return r.registry.links.Version(region) < version.V2 })
+}
+
+func (r roaming) canFlag() bool { return r.registry.node.RegionVersion() >= version.V2 }
 
 // deduplicator is a producer's part in deduplication. It starts when it is first needed, since the policy may come later.
 type deduplicator struct {
-	filter atomic.Pointer[dedup.Filter]
+	filter atomic.Pointer[dedup.Arrival]
 	// sent says that the client has published, and finished that it has then closed the producer.
 	sent, finished atomic.Bool
 	// source is the name under which a replicator's last copy was stored.
@@ -81,11 +109,15 @@ func (p *Producer) startDeduplicating(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, sequenceIDsTimeout)
 	defer cancel()
-	var filter *dedup.Filter
+	var filter *dedup.Arrival
 	err := t.log.AwaitProducer(ctx, p.Name)
 	if err == nil {
-		// The Go client names an epoch whenever it has been attached before.
-		filter, err = dedup.New(ctx, t.log, p.Name, p.Client.IsGo(), p.FormerEpoch != nil)
+		at := dedup.Attachment{
+			Name: p.Name, GoClient: p.Client.IsGo(), Renumbers: strings.HasPrefix(p.Client.Version, cppClient),
+			Reconnected: p.reconnected(), KeptCounting: p.FormerEpoch != nil, Roaming: len(t.roaming.regions()) > 0, CanFlag: t.roaming.canFlag,
+		}
+		t.log.FollowProducers(at.Roaming)
+		filter, err = dedup.Attach(ctx, t.log, at)
 	}
 	if err != nil {
 		return refuse(Unavailable, "reading the sequence ids of producer %q of %s: %v", p.Name, t.name, err)
@@ -94,15 +126,27 @@ func (p *Producer) startDeduplicating(ctx context.Context) error {
 	return nil
 }
 
-// LastSequence returns the highest sequence id that deduplication has seen stored, or -1.
+// reconnected reports whether the client may number its messages from something other than the id that it is told now.
+func (p *Producer) reconnected() bool {
+	if p.FormerEpoch != nil || p.dedup.sent.Load() {
+		return true
+	}
+	// The Go client names an epoch whenever it has been attached before, and those of Java and C++ if they were told one.
+	// A count of attempts includes those that failed.
+	echoes := strings.HasPrefix(p.Client.Version, javaClient) || strings.HasPrefix(p.Client.Version, cppClient)
+	return p.Attempt > 0 && !p.Client.IsGo() && (!echoes || !p.topic.roaming.givesEpochs())
+}
+
+// LastSequence returns the highest stored sequence id of the name's latest run, or -1.
 func (p *Producer) LastSequence() int64 {
 	if !p.topic.rules.Load().deduplicate {
 		return -1
 	}
 	last := p.topic.log.LastProduced(p.Name)
 	if p.startDeduplicating(context.Background()) == nil {
-		if filter := p.dedup.filter.Load(); filter != nil {
-			last = max(last, filter.LastID())
+		// The region's own id may be that of a run long past.
+		if filter := p.dedup.filter.Load(); filter != nil && (filter.LastID() > last || !p.dedup.sent.Load()) {
+			last = filter.LastID()
 		}
 	}
 	return last
@@ -113,17 +157,19 @@ func (p *Producer) LastSequence() int64 {
 func (p *Producer) Finish() { p.dedup.finished.Store(p.dedup.sent.Load()) }
 
 // deduplicate readies an entry for the log's check, and reports whether it took messages out of it.
-func (p *Producer) deduplicate(e *storage.Entry, ticket Ticket, metadata *wire.Metadata) (thinned bool, err error) {
+// It adds to the entry's claim, if that has one, the copies that were found to have its messages.
+func (p *Producer) deduplicate(e *storage.Entry, ticket Ticket, metadata *wire.Metadata, claim *replicator.Claim) (thinned bool, err error) {
 	if !p.dedup.sent.Load() {
 		p.dedup.sent.Store(true)
 	}
 	err = p.startDeduplicating(context.Background())
-	outcome := dedup.Whole
+	var verdict dedup.Verdict
 	if err == nil && IsReplicator(p.Name) {
 		identifyCopy(e, p.Name)
 		err = p.roomForSource(e.Producer)
 	} else if filter := p.dedup.filter.Load(); err == nil && filter != nil {
-		outcome, err = filter.Apply(e, metadata, int64(ticket.Sequence), int64(ticket.HighestSequence))
+		usable := func(origin storage.Origin) bool { return claim == nil || p.topic.mayConfirm(origin, claim.Audience) }
+		verdict, err = filter.Apply(e, metadata, int64(ticket.Sequence), int64(ticket.HighestSequence), usable)
 	}
 	if err != nil {
 		p.topic.logger.Warn("closing a producer whose message could not be deduplicated", "producer", p.Name, "error", err)
@@ -131,10 +177,24 @@ func (p *Producer) deduplicate(e *storage.Entry, ticket Ticket, metadata *wire.M
 		p.Evict()
 		return false, ErrDropped
 	}
-	if outcome == dedup.Inseparable {
+	if claim != nil {
+		claim.Copies = verdict.Copies
+	}
+	if verdict.Outcome == dedup.Inseparable {
 		p.topic.inseparableBatches.Add(1)
 		p.topic.logger.Warn("a batch that cannot be taken apart is stored whole, though some of its messages may be stored already",
 			"producer", p.Name, "sequence", ticket.Sequence)
 	}
-	return outcome == dedup.Thinned, nil
+	return verdict.Outcome == dedup.Thinned, nil
+}
+
+// mayConfirm reports whether enough peers for a receipt are given an origin's entries with some replication list.
+func (t *Topic) mayConfirm(origin storage.Origin, audience []string) bool {
+	r, given := t.rules.Load(), 0
+	for _, peer := range r.peers {
+		if (audience == nil || slices.Contains(audience, peer)) && (peer == origin.Region || t.log.Owed(peer, origin)) {
+			given++
+		}
+	}
+	return given >= t.remoteAcks(r)
 }

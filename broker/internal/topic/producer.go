@@ -58,6 +58,8 @@ type ProducerOptions struct {
 	Access    Access
 	// FormerEpoch is what Epoch returned when the client was last attached, if it was.
 	FormerEpoch *uint64
+	// Attempt counts the times that the client has tried to attach this producer before.
+	Attempt uint64
 }
 
 // Producer publishes to a topic. Publish and Refuse are for one goroutine.
@@ -201,7 +203,7 @@ func (p *Producer) Publish(ticket Ticket, message []byte, metadata *wire.Metadat
 	}
 	thinned := false
 	if rules.deduplicate {
-		if thinned, err = p.deduplicate(&entry, ticket, metadata); err != nil {
+		if thinned, err = p.deduplicate(&entry, ticket, metadata, claim); err != nil {
 			p.Refuse(ticket, err)
 			return true
 		}

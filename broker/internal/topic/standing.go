@@ -33,7 +33,7 @@ type Standing struct {
 	RemoteAcks int      `json:"remoteAcks,omitempty"`
 	Reachable  []string `json:"reachable,omitempty"`
 	// Unconfirmed says that too few peers hold a deduplicated message. The topic is not level until
-	// they do, since a region that inherits its sequence id answers a resend at once.
+	// they do, since a node of version 1 that inherits its sequence id answers a resend at once.
 	Unconfirmed bool `json:"unconfirmed,omitempty"`
 
 	// Each region terminates and compacts for itself.
@@ -112,8 +112,10 @@ type Legacy struct {
 	Produced map[string]int64 `json:"produced,omitempty"`
 	// Highest has the highest id inside a producer's last batches, where their SENDs did not show it.
 	Highest map[string]int64 `json:"highest,omitempty"`
+	// Published has the publish time of each producer's last message. Version 1 leaves it out.
+	Published map[string]int64 `json:"published,omitempty"`
 	// Running has the last sequence id, or -1, of each producer that is attached. Such a client goes on
-	// counting whatever it is told, so a higher id under its name would have its messages dropped.
+	// counting whatever it is told, and a node of version 1 would drop its messages up to a higher id under its name.
 	Running map[string]int64 `json:"running,omitempty"`
 }
 
@@ -180,7 +182,7 @@ func (t *Topic) Standing(peer string, vacated bool) Standing {
 		s.Level = (!vacated || !writing && !s.Unconfirmed) && t.replica.Level(peer) && t.replica.AcksLevel(peer)
 	}
 	if vacated {
-		s.Legacy.Produced, s.Legacy.Highest = t.log.Produced(), t.highestProduced()
+		s.Legacy.Produced, s.Legacy.Highest, s.Legacy.Published = t.log.Produced(), t.highestProduced(), t.log.PublishTimes()
 	}
 	return s
 }
@@ -215,17 +217,13 @@ func (t *Topic) ReplicateSubscriptions(ctx context.Context, except []string) err
 	return nil
 }
 
-// Inherit takes over another region's legacy, durably. It lowers only the sequence ids of running producers,
-// and leaves alone those of the producers that are attached here.
+// Inherit takes over another region's legacy, durably. It takes the sequence ids of the names that last ran
+// there, and leaves alone those of the producers that are attached here.
 func (t *Topic) Inherit(ctx context.Context, legacy Legacy) error {
-	changed := map[string]int64{}
+	changed, ours := map[string]int64{}, t.log.PublishTimes()
 	for name, last := range legacy.Produced {
-		if last > t.log.LastProduced(name) {
-			changed[name] = last
-		}
-	}
-	for name, last := range legacy.Running {
-		if last < t.log.LastProduced(name) {
+		published, timed := legacy.Published[name]
+		if higher := last > t.log.LastProduced(name); published > ours[name] || higher && (!timed || published == ours[name]) {
 			changed[name] = last
 		}
 	}
@@ -236,10 +234,11 @@ func (t *Topic) Inherit(ctx context.Context, legacy Legacy) error {
 	// Sequence ids are derived from the log, so each becomes an entry that holds nothing else.
 	outcomes, appender := make(chan error, len(changed)), t.log.NewAppender()
 	for name, last := range changed {
-		note := storage.Entry{Kind: storage.Note, Local: true, Producer: name, ProducerFirst: last, ProducerLast: last}
-		if highest, shown := legacy.Highest[name]; shown && last == legacy.Produced[name] {
-			note.ProducerFirst = highest
+		highest, hidden := legacy.Highest[name]
+		if !hidden {
+			highest = last
 		}
+		note := storage.SequenceNote(name, last, highest, legacy.Published[name])
 		appender.Append(note, func(_ storage.Position, err error) { outcomes <- err })
 	}
 	for range len(changed) {

@@ -31,6 +31,7 @@ type Topic struct {
 	log      *storage.Log
 	replica  *replicator.Topic
 	receipts receipts
+	roaming  roaming
 	// forwarder stands in for replica if the topic is non-persistent.
 	forwarder *forwarder
 
@@ -77,7 +78,7 @@ func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Log
 	t := &Topic{
 		name: name, region: r.node.Region(), log: log, logger: logger, loadedAt: time.Now(),
 		accounts: r.enforcer.tenants, tenant: r.enforcer.tenants.acquire(name.Namespace.Tenant),
-		forwarder: r.forwarder, maxSubscriptions: r.maxSubscriptions,
+		forwarder: r.forwarder, maxSubscriptions: r.maxSubscriptions, roaming: roaming{r, name.Namespace},
 		turn: make(chan struct{}, 1), producers: map[string]*Producer{}, subs: map[string]*subscription{},
 	}
 	t.footprint.open(r.memory, name)

@@ -1,0 +1,246 @@
+package dedup
+
+import (
+	"context"
+	"time"
+
+	"github.com/geminga-mq/geminga/internal/wire"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+const (
+	// After a reconnect, an entry may be a resend if it comes within resendBurst, or was published before
+	// then. resendLimit ends that for a client whose clock is behind.
+	resendBurst, resendLimit = 2 * time.Second, 5 * time.Minute
+)
+
+// Attachment describes a producer that has attached.
+type Attachment struct {
+	Name     string
+	GoClient bool
+	// Reconnected says that the client may have been attached before, in any region. It then goes on
+	// counting whatever id it is told. KeptCounting says that it is known to.
+	Reconnected, KeptCounting bool
+	// Renumbers says that its library, if it has had no receipt yet, counts on from the id that it is told
+	// after a reconnect, though it has given higher ones to messages that it resends. That of C++ does.
+	Renumbers bool
+	// Roaming says that other regions serve the topic too.
+	Roaming bool
+	// CanFlag reports whether entries may carry Resent and ExplicitIDs.
+	CanFlag func() bool
+}
+
+// Verdict says what is to become of an entry.
+type Verdict struct {
+	Outcome
+	// Copies has the last number of each other origin that holds messages which were left out as duplicates.
+	// A receipt for them rests on those.
+	Copies storage.Marks
+}
+
+// Arrival is the Filter of a producer that may have come from another region. It serves one attachment, and one goroutine.
+//
+// A region's own sequence ids tell a duplicate only for a producer that continues the run which they describe. So until the
+// producer has sent something new, its messages are compared with those that the log holds of its name, from every region.
+// Its first new one makes it the name's latest run, and if its ids are lower than the region's, those are forgotten.
+// Where the evidence is lacking a message is stored.
+type Arrival struct {
+	Attachment
+	log      *storage.Log
+	filter   *Filter
+	place    storage.ProducerPlace
+	attached time.Time
+	lastID   int64
+	// settled says that the filter describes this producer, and resending that its client may still be resending.
+	settled, resending bool
+	// renumbered says that its client has been seen to give out ids a second time.
+	renumbered bool
+}
+
+// Attach returns the state of a producer whose earlier appends have their outcomes.
+func Attach(ctx context.Context, log *storage.Log, at Attachment) (*Arrival, error) {
+	filter, err := New(ctx, log, at.Name, at.GoClient, at.KeptCounting)
+	if err != nil {
+		return nil, err
+	}
+	a := &Arrival{
+		Attachment: at, log: log, filter: filter, attached: time.Now(), lastID: filter.LastID(),
+		settled: !at.Roaming, resending: at.Roaming && at.Reconnected,
+	}
+	if at.Roaming {
+		if a.place = log.ProducerPlace(ctx, at.Name); a.place.Resumes {
+			a.lastID = a.place.LastID
+		}
+	}
+	return a, nil
+}
+
+// LastID returns the highest id of the name's latest run when the producer attached. Any goroutine may call it.
+func (a *Arrival) LastID() int64 { return a.lastID }
+
+// Apply readies an entry for its log, as Filter.Apply does. Only a copy whose origin is usable makes it a duplicate.
+func (a *Arrival) Apply(e *storage.Entry, m *wire.Metadata, id, highestID int64, usable func(storage.Origin) bool) (v Verdict, err error) {
+	switch {
+	case !a.settled && id >= 0:
+		v, err = a.compare(e, m, id, highestID, usable)
+	case a.Renumbers && a.Reconnected && !a.place.Explicit && (a.renumbered || a.filter.highest > a.lastID):
+		v.Outcome, err = a.applyUnlessRenumbered(e, m, id, highestID)
+	default:
+		v.Outcome, err = a.filter.Apply(e, m, id, highestID)
+	}
+	if (a.resending || a.place.Explicit) && a.CanFlag() {
+		e.Resent, e.ExplicitIDs = a.mayBeResent(m), a.place.Explicit
+	}
+	return v, err
+}
+
+// applyUnlessRenumbered keeps every message from the one with which the client goes back to the id after the one it was told.
+func (a *Arrival) applyUnlessRenumbered(e *storage.Entry, m *wire.Metadata, id, highestID int64) (Outcome, error) {
+	sent, before := *e, a.filter.dropped
+	outcome, err := a.filter.Apply(e, m, id, highestID)
+	if err != nil || outcome != Thinned && a.filter.dropped == before {
+		return outcome, err
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	sent.ProducerFirst, sent.ProducerLast = id, id
+	ids, err := Format{}.SequenceIDs(ctx, &sent)
+	if err != nil || !a.renumbered && !ids.Contains(a.lastID+1) {
+		return outcome, err
+	}
+	a.renumbered, *e = true, sent
+	if err := a.forgetOwnRun(ctx); err != nil {
+		return Whole, err
+	}
+	return a.filter.Apply(e, m, id, highestID)
+}
+
+func (a *Arrival) mayBeResent(m *wire.Metadata) bool {
+	if !a.resending {
+		return false
+	}
+	since := time.Since(a.attached)
+	a.resending = since < resendLimit
+	return since < resendBurst || m.PublishTime < a.attached.Add(resendBurst).UnixMilli()
+}
+
+func (a *Arrival) compare(e *storage.Entry, m *wire.Metadata, id, highestID int64, usable func(storage.Origin) bool) (v Verdict, err error) {
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	e.Producer, e.ProducerFirst, e.ProducerLast = a.Name, id, max(id, highestID)
+	digests, err := Format{}.Digests(ctx, e)
+	if err != nil {
+		return v, err
+	}
+	lowest := id
+	for _, d := range digests {
+		lowest = min(lowest, d.ID)
+	}
+	// A library that numbers messages itself goes on from the id that it is first told.
+	// One that a move has brought here resends only what it had published by then.
+	anew := !a.Reconnected || a.place.HandedOver && !a.place.Elsewhere && m.PublishTime > a.place.Published && !a.Renumbers
+	if anew && !a.place.Explicit && lowest <= a.lastID {
+		a.place.Explicit = true
+		if err := a.log.NoteExplicitIDs(ctx, a.Name); err != nil {
+			return v, err
+		}
+	}
+	var held storage.Comparison
+	if a.Reconnected || a.place.Explicit && a.place.Copies {
+		held = a.log.Compare(ctx, e, digests, a.place.Explicit)
+	}
+	continues := a.continuesOwnRun(m, &held)
+	found := 0
+	for i, o := range held.Originals {
+		switch {
+		case !o.Found:
+		case o.Sequence == 0:
+			found++
+		case usable(o.Origin):
+			found++
+			v.restOn(o.Origin, o.Sequence)
+		default:
+			held.Originals[i].Found = false
+		}
+	}
+	if found > 0 && found == len(digests) {
+		*e = storage.Duplicate()
+		return v, nil
+	}
+	if !continues && lowest <= a.filter.highest {
+		if err := a.forgetOwnRun(ctx); err != nil {
+			return v, err
+		}
+	}
+	before := a.filter.dropped
+	if found > 0 {
+		v.Outcome, err = a.thin(ctx, e, digests, held.Originals)
+	} else {
+		v.Outcome, err = a.filter.Apply(e, m, id, highestID)
+	}
+	dropped := a.filter.dropped != before
+	if continues && (dropped || v.Outcome == Thinned) && (a.place.Inherited || a.place.Copies) {
+		// Ids alone do not say which entry is the original.
+		for origin, mark := range a.log.Marks() {
+			if a.log.Own().Last(origin) == 0 && usable(origin) {
+				v.restOn(origin, mark)
+			}
+		}
+	}
+	// A message's chunks share its id, so only the last shows where the producer is.
+	a.settled = !dropped && !m.Partial()
+	return v, err
+}
+
+func (v *Verdict) restOn(origin storage.Origin, number uint64) {
+	if v.Copies == nil {
+		v.Copies = storage.Marks{}
+	}
+	v.Copies[origin] = max(v.Copies[origin], number)
+}
+
+// continuesOwnRun reports whether the region's own sequence ids hold for messages that were not found.
+func (a *Arrival) continuesOwnRun(m *wire.Metadata, held *storage.Comparison) bool {
+	if held.Differs {
+		return false
+	}
+	if a.Reconnected && (held.Unsure || a.place.Inherited && m.PublishTime <= a.place.Published) {
+		return true
+	}
+	// A client that has reconnected may have been told its first id by a region that knew nothing of this one's.
+	return !a.place.Elsewhere && (!a.Reconnected || a.place.Explicit)
+}
+
+// forgetOwnRun makes the log forget the name's sequence ids, durably.
+func (a *Arrival) forgetOwnRun(ctx context.Context) (err error) {
+	outcome := make(chan error, 1)
+	a.log.NewAppender().Append(storage.SequenceNote(a.Name, -1, -1, 0), func(_ storage.Position, err error) { outcome <- err })
+	select {
+	case err = <-outcome:
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	if err != nil {
+		return err
+	}
+	filter, err := New(ctx, a.log, a.Name, a.GoClient, a.KeptCounting)
+	if err == nil {
+		a.filter = filter
+	}
+	return err
+}
+
+// thin takes out of a batch the messages that were found, and those that the region's own ids show to be stored.
+func (a *Arrival) thin(ctx context.Context, e *storage.Entry, digests []storage.Digest, originals []storage.Original) (Outcome, error) {
+	stored, err := a.filter.lookUp(ctx, e)
+	if err != nil {
+		return Whole, err
+	}
+	ids := make([]int64, len(digests))
+	for i, d := range digests {
+		ids[i] = d.ID
+	}
+	return a.filter.keep(ctx, e, &stored, ids, func(i int) bool {
+		return !originals[i].Found && ids[i] >= stored.Horizon && (stored.Estimated || !stored.Contains(ids[i]))
+	})
+}

@@ -1,0 +1,465 @@
+package dedup
+
+import (
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"github.com/geminga-mq/geminga/internal/batch"
+	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/internal/wire"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// message is what an application sends. The broker cannot see its tag, by which the test knows it.
+type message struct {
+	id, tag int64
+	payload string
+}
+
+// sending is a batch as a client library keeps it until it has a receipt.
+type sending struct {
+	messages []message
+	data     []byte
+}
+
+// The tag lies in a field of a single message's metadata that the protocol does not have.
+const tagField = 15
+
+func (c client) batchOf(messages []message, published int64) sending {
+	id, _ := c.shows(idsOf(messages))
+	metadata := number(number(number([]byte{1<<3 | 2, 1, 'p'}, 2, id), 3, published), 11, int64(len(messages)))
+	var payload []byte
+	for _, m := range messages {
+		single := number(number(number(nil, 3, int64(len(m.payload))), 8, m.id), tagField, m.tag)
+		payload = append(append(binary.BigEndian.AppendUint32(payload, uint32(len(single))), single...), m.payload...)
+	}
+	return sending{messages, wire.FromParts(metadata, payload)}
+}
+
+func idsOf(messages []message) (ids []int64) {
+	for _, m := range messages {
+		ids = append(ids, m.id)
+	}
+	return ids
+}
+
+func tagsOf(t failer, data []byte) (tags []int64) {
+	h, err := batch.ReadHeader(data)
+	succeeds(t, err)
+	for rest := h.Payload; len(rest) > 0; {
+		end := 4 + int(binary.BigEndian.Uint32(rest))
+		wire.EachField(rest[4:end], func(f wire.Field) {
+			switch f.Number {
+			case 3:
+				end += int(f.Value)
+			case tagField:
+				tags = append(tags, int64(f.Value))
+			}
+		})
+		rest = rest[end:]
+	}
+	return tags
+}
+
+func succeeds(t failer, err error) {
+	if err != nil {
+		t.Fatalf("%v", err)
+	}
+}
+
+// site is one region's log of a topic, with a replicated subscription.
+type site struct {
+	t       failer
+	service *storage.Service
+	name    string
+	log     *storage.Log
+	cursor  *storage.Cursor
+}
+
+// threeRegions returns a function that makes a new topic in each.
+func threeRegions(t *testing.T) func(failer) []*site {
+	var services []*storage.Service
+	for _, region := range []string{"a", "b", "c"} {
+		service, err := storage.Open(t.Context(), storage.Options{Node: regiontest.Named(t, region), Dir: t.TempDir()})
+		succeeds(t, err)
+		t.Cleanup(func() { service.Close() })
+		services = append(services, service)
+	}
+	topics := 0
+	return func(t failer) (sites []*site) {
+		topics++
+		for _, service := range services {
+			s := &site{t: t, service: service, name: fmt.Sprint("t/n/persistent/", topics)}
+			s.open()
+			sites = append(sites, s)
+		}
+		return sites
+	}
+}
+
+func (s *site) open() {
+	var err error
+	s.log, err = s.service.OpenLog(context.Background(), s.name, storage.LogOptions{Create: true})
+	succeeds(s.t, err)
+	s.log.SetProducerFormat(Format{})
+	s.cursor, err = s.log.NewCursor(context.Background(), "s", 0, false)
+	succeeds(s.t, err)
+}
+
+func (s *site) close() { succeeds(s.t, s.log.Close(context.Background())) }
+
+func (s *site) entries() (all []storage.Entry) {
+	for _, end := s.log.Bounds(); int64(len(all)) < end; {
+		entries, err := s.log.Read(context.Background(), int64(len(all)), 1000, 1<<20)
+		succeeds(s.t, err)
+		all = append(all, entries...)
+	}
+	return all
+}
+
+// append returns how many of the entries were no duplicates.
+func (s *site) append(entries ...storage.Entry) (stored int) {
+	outcomes, appender := make(chan error, len(entries)), s.log.NewAppender()
+	for _, e := range entries {
+		appender.Append(e, func(_ storage.Position, err error) { outcomes <- err })
+	}
+	for range entries {
+		if err := <-outcomes; !errors.Is(err, storage.ErrDuplicate) {
+			succeeds(s.t, err)
+			stored++
+		}
+	}
+	return stored
+}
+
+// copyFrom takes so many of the entries that a peer has beyond this site's, in the peer's order.
+func (s *site) copyFrom(peer *site, most int) {
+	var copies []storage.Entry
+	for _, e := range peer.entries() {
+		if !e.Local && e.Sequence > s.log.Mark(e.Origin) && len(copies) < most {
+			e.ForPeers()
+			var err error
+			e.Data, err = wire.AppendReplicated(nil, e.Data, e.Origin.Region)
+			succeeds(s.t, err)
+			copies = append(copies, e)
+		}
+	}
+	s.append(copies...)
+}
+
+// backlog returns the tags of the messages that the subscription is still to get.
+func (s *site) backlog() (tags []int64) {
+	for _, e := range s.entries() {
+		if e.Kind != storage.Message || s.cursor.Acked(e.Index) {
+			continue
+		}
+		remaining := s.cursor.Remaining(e.Index)
+		for i, tag := range tagsOf(s.t, e.Data) {
+			if remaining == nil || remaining[i/64]>>(i%64)&1 == 1 {
+				tags = append(tags, tag)
+			}
+		}
+	}
+	return tags
+}
+
+// consume acks so many entries, and adds them to the numbers that all regions share.
+func (s *site) consume(most int, acked *storage.Numbers) (tags []int64) {
+	for _, e := range s.entries() {
+		if e.Kind == storage.Message && !s.cursor.Acked(e.Index) && most > 0 {
+			s.cursor.Ack(e.Index)
+			acked.Add(e.Origin, e.Sequence, e.Sequence)
+			tags, most = append(tags, tagsOf(s.t, e.Data)...), most-1
+		}
+	}
+	return tags
+}
+
+func level(sites []*site) {
+	for _, s := range sites {
+		for _, peer := range sites {
+			s.copyFrom(peer, 1<<20)
+		}
+	}
+}
+
+// producer is a client library's producer named "p".
+type producer struct {
+	client  client
+	site    *site
+	arrival *Arrival
+}
+
+func (p *producer) attach(s *site, reconnected bool) {
+	var err error
+	isGo := p.client == goDefault
+	p.site = s
+	p.arrival, err = Attach(context.Background(), s.log, Attachment{
+		Name: "p", GoClient: isGo, Renumbers: p.client == cpp, Reconnected: reconnected, KeptCounting: isGo && reconnected, Roaming: true, CanFlag: func() bool { return true },
+	})
+	succeeds(s.t, err)
+}
+
+func (p *producer) send(b sending) (v Verdict, stored bool) {
+	metadata, err := wire.ScanMetadata(b.data)
+	succeeds(p.site.t, err)
+	e := storage.Entry{Count: metadata.Count, Data: b.data}
+	id, highest := p.client.shows(idsOf(b.messages))
+	v, err = p.arrival.Apply(&e, &metadata, id, highest, func(storage.Origin) bool { return true })
+	succeeds(p.site.t, err)
+	return v, p.site.append(e) == 1
+}
+
+// application sends through a producer, which may lose its connection, and may itself start again.
+type application struct {
+	producer
+	// explicit says that it numbers its messages, and starts again from at or before the first that had no receipt.
+	explicit bool
+	sent     []message
+	nextID   int64
+	// pending have no receipt, and the first written of them have reached the present site.
+	pending []sending
+	written int
+}
+
+func TestProducersThatMoveRestartAndResendAreStoredOnceInEveryRegion(t *testing.T) {
+	t.Parallel()
+	newTopic := threeRegions(t)
+	rapid.Check(t, func(t *rapid.T) {
+		sites := newTopic(t)
+		defer func() {
+			for _, s := range sites {
+				s.close()
+			}
+		}()
+		draw := func(label string, low, high int) int { return rapid.IntRange(low, high).Draw(t, label) }
+		explicit, shared := rapid.Bool().Draw(t, "explicit"), rapid.Bool().Draw(t, "shared")
+		// Two applications that choose the same ids under one name can only be told apart by what they send.
+		alike := !(explicit && shared) && rapid.Bool().Draw(t, "alike")
+		apps := []*application{{explicit: explicit}}
+		if shared {
+			apps = append(apps, &application{explicit: explicit})
+		}
+		for i, app := range apps {
+			app.client = rapid.SampledFrom([]client{goDefault, java, cpp}).Draw(t, "client")
+			app.attach(sites[i], false)
+		}
+		clock, tags := time.Now().Add(-time.Hour).UnixMilli(), int64(0)
+		// In doubt is what an application has sent anew to a region that lacked it, or that its library has taken to one
+		// which does not know that it numbers its messages. That may be delivered twice.
+		receipted, inDoubt, firstPublished := map[int64]bool{}, map[int64]bool{}, map[int64]int64{}
+		var acked storage.Numbers
+		consumed := map[int64]bool{}
+
+		queue := func(app *application, messages []message) {
+			clock++
+			app.pending = append(app.pending, app.client.batchOf(messages, clock))
+		}
+		write := func(app *application, count int) {
+			for end := min(app.written+count, len(app.pending)); app.written < end; app.written++ {
+				b := app.pending[app.written]
+				published, _ := wire.PublishTime(b.data)
+				var held []int64
+				for _, e := range app.site.entries() {
+					if e.HasMessages() {
+						held = append(held, tagsOf(t, e.Data)...)
+					}
+				}
+				for _, m := range b.messages {
+					if first := firstPublished[m.tag]; first == 0 {
+						firstPublished[m.tag] = published
+					} else if first != published && (!slices.Contains(held, m.tag) || app.arrival.Reconnected && !app.arrival.place.Explicit) {
+						inDoubt[m.tag] = true
+					}
+				}
+				app.send(b)
+			}
+		}
+		confirm := func(app *application, count int) {
+			for _, b := range app.pending[:count] {
+				for _, m := range b.messages {
+					receipted[m.tag] = true
+				}
+			}
+			app.pending, app.written = app.pending[count:], app.written-count
+		}
+		// Within a region a name and an id make a message, so applications that share both keep to their regions.
+		destination := func(app *application) *site {
+			s := sites[draw("site", 0, 2)]
+			if explicit && shared || slices.ContainsFunc(apps, func(other *application) bool { return other.site == s }) {
+				return app.site
+			}
+			return s
+		}
+		for range draw("steps", 5, 30) {
+			app := apps[draw("application", 0, len(apps)-1)]
+			switch draw("action", 0, 9) {
+			case 0, 1, 2:
+				var messages []message
+				for range draw("messages", 1, 3) {
+					tags++
+					m := message{id: app.nextID, tag: tags, payload: fmt.Sprint(tags)}
+					if app.nextID++; alike {
+						m.payload = "alike"
+					}
+					messages = append(messages, m)
+				}
+				app.sent = append(app.sent, messages...)
+				queue(app, messages)
+				write(app, draw("written", 0, 4))
+				confirm(app, draw("receipts", 0, app.written))
+			case 3, 4:
+				app.attach(destination(app), true)
+				app.written = 0
+				write(app, draw("written", 0, 4))
+			case 5:
+				app.attach(destination(app), false)
+				if app.pending, app.written = nil, 0; !app.explicit {
+					app.nextID = app.arrival.LastID() + 1
+					continue
+				}
+				from := slices.IndexFunc(app.sent, func(m message) bool { return !receipted[m.tag] })
+				if from < 0 {
+					from = len(app.sent)
+				}
+				for messages := range slices.Chunk(app.sent[max(from-draw("overlap", 0, 4), 0):], draw("batch", 1, 3)) {
+					queue(app, messages)
+				}
+				// Its first send shows what kind of application it is, and no reconnect comes before that.
+				write(app, draw("written", 1, 4))
+			case 6, 7:
+				sites[draw("to", 0, 2)].copyFrom(sites[draw("from", 0, 2)], draw("copies", 1, 6))
+			case 8:
+				s := sites[draw("site", 0, 2)]
+				for _, tag := range s.consume(draw("acks", 1, 3), &acked) {
+					consumed[tag] = true
+				}
+				sites[draw("told", 0, 2)].cursor.Apply(acked)
+			case 9:
+				s := app.site
+				s.close()
+				s.open()
+				app.attach(s, true)
+				app.written = 0
+			}
+		}
+		for _, app := range apps {
+			write(app, len(app.pending))
+			confirm(app, len(app.pending))
+		}
+		level(sites)
+		for i, s := range sites {
+			delivered := map[int64]int{}
+			for _, e := range s.entries() {
+				if e.Kind == storage.Message {
+					for _, tag := range tagsOf(t, e.Data) {
+						delivered[tag]++
+					}
+				}
+			}
+			s.cursor.Apply(acked)
+			backlog := s.backlog()
+			for tag := int64(1); tag <= tags; tag++ {
+				switch waiting := slices.Contains(backlog, tag); {
+				case receipted[tag] && delivered[tag] == 0:
+					t.Fatalf("region %d has lost message %d", i, tag)
+				case receipted[tag] && !consumed[tag] && !waiting:
+					t.Fatalf("region %d takes message %d for acked", i, tag)
+				case inDoubt[tag]:
+				case delivered[tag] > 1:
+					t.Fatalf("region %d has message %d %d times", i, tag, delivered[tag])
+				case consumed[tag] && waiting:
+					t.Fatalf("region %d would deliver message %d, which was acked", i, tag)
+				}
+			}
+		}
+	})
+}
+
+func TestALateOriginalIsRecognisedInOtherBatches(t *testing.T) {
+	t.Parallel()
+	sites := threeRegions(t)(t)
+	a, b := sites[0], sites[1]
+	p, clock := producer{client: goDefault}, time.Now().UnixMilli()
+	send := func(ids ...int64) (Verdict, bool) {
+		var messages []message
+		for _, id := range ids {
+			messages = append(messages, message{id: id, tag: id, payload: fmt.Sprint(id)})
+		}
+		clock++
+		return p.send(p.client.batchOf(messages, clock))
+	}
+	p.attach(a, false)
+	send(1, 2, 3)
+	b.copyFrom(a, 1)
+	send(4, 5, 6, 7)
+
+	if p.attach(b, false); p.arrival.LastID() != 3 {
+		t.Errorf("the producer is told %d, and its last batch ends with 3", p.arrival.LastID())
+	}
+	if v, stored := send(1, 2); stored || v.Copies[a.log.Origin()] != 1 {
+		t.Errorf("a resend is stored (%v), or its receipt rests on %v", stored, v.Copies)
+	}
+	send(3, 4, 5)
+	send(6, 7)
+	send(8)
+	var acked storage.Numbers
+	b.consume(2, &acked)
+	a.cursor.Apply(acked)
+	level(sites)
+	for i, s := range sites {
+		defer s.close()
+		if s.cursor.Apply(acked); !slices.Equal(s.backlog(), []int64{6, 7, 8}) {
+			t.Errorf("region %d would deliver %v", i, s.backlog())
+		}
+	}
+	if p.attach(b, false); p.arrival.LastID() != 8 {
+		t.Errorf("once the late original has come, the producer is told %d", p.arrival.LastID())
+	}
+}
+
+func TestAClientThatRenumbersAfterAReconnectLosesNothing(t *testing.T) {
+	t.Parallel()
+	sites := threeRegions(t)(t)
+	p, want := producer{client: cpp}, []int64(nil)
+	p.attach(sites[0], true)
+	for _, ids := range [][]int64{{0, 1, 2}, {3, 4, 0}, {1, 2}, {3}, {4, 5}} {
+		var messages []message
+		for _, id := range ids {
+			want = append(want, int64(len(want)))
+			messages = append(messages, message{id: id, tag: int64(len(want) - 1)})
+		}
+		p.send(cpp.batchOf(messages, int64(len(want))))
+	}
+	if got := sites[0].backlog(); !slices.Equal(got, want) {
+		t.Errorf("the log has messages %v of %d", got, len(want))
+	}
+	for _, s := range sites {
+		s.close()
+	}
+}
+
+func TestAnApplicationThatTriesAMessageAgainInAnotherRegionHasItStoredOnce(t *testing.T) {
+	t.Parallel()
+	sites := threeRegions(t)(t)
+	p, messages := producer{client: java}, []message{{0, 0, "first"}, {1, 1, "second"}, {2, 2, "third"}}
+	p.attach(sites[0], false)
+	p.send(java.batchOf(messages[:2], 1))
+	level(sites)
+	p.attach(sites[1], true)
+	p.send(java.batchOf(messages[1:], 2))
+	level(sites)
+	for i, s := range sites {
+		if got := s.backlog(); !slices.Equal(got, []int64{0, 1, 2}) {
+			t.Errorf("region %d has messages %v", i, got)
+		}
+		s.close()
+	}
+}

@@ -1,0 +1,209 @@
+package storage
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/internal/wire"
+)
+
+const (
+	// maxRunNames and maxRuns bound what a log remembers. Beyond them the oldest go, whose resends may then be stored twice.
+	maxRunNames, maxRuns = 32 << 10, 16
+	runNameCost, runCost = 96, 160
+	// Two runs of a name that publish within so many milliseconds of each other may be two applications.
+	concurrentMillis = 60_000
+)
+
+// run is the entries of one producer name and one origin, for as long as their sequence ids do not go down.
+type run struct {
+	// origin is zero for local entries. own says that the entries started in this log.
+	origin Origin
+	own    bool
+	// first and last are the indexes of its first and last entry, firstID and lastID their ProducerLast, and time the last one's Time.
+	first, last, firstID, lastID, time int64
+	// earliest and latest are publish times, by the client's clock. So is resent: the latest of an entry that is Resent.
+	earliest, latest, resent int64
+	// trailing says that another region's run of the name, at the same time, was ahead of its last entry.
+	trailing bool
+	// late says that the region had sequence ids under the name before its first entry, for which there is no run.
+	late bool
+
+	// The others are not saved. highest is the highest id in the last entry, if highestKnown.
+	highest      int64
+	highestKnown bool
+	// rival is an origin that has used its ids for other messages, and rivalSeen when that was last seen.
+	rival     Origin
+	rivalSeen time.Time
+	// unreadable is when its entries could last not be read.
+	unreadable time.Time
+}
+
+func (r *run) overlaps(other *run) bool {
+	return other != r && other.firstID <= r.lastID && r.firstID <= other.lastID
+}
+
+// nameRuns is the runs of one name, in the order in which they began.
+type nameRuns struct {
+	runs []*run
+	// explicit says that the name's application has been seen to choose its sequence ids.
+	explicit bool
+	// noted is the Time of the last SequenceNote, and notedPublished the publish time in it.
+	noted, notedPublished int64
+	// wanted is when the name last had an entry that some peer lacked, in Unix milliseconds. It is not saved.
+	wanted int64
+}
+
+// producerRuns says where in a log each deduplicated producer's entries lie, whichever region took them. It only guides
+// the search for a message. Sequence ids alone never make a duplicate of another region's message, since two
+// applications may share a name, and a client that is cut off may be told an id that is in use.
+type producerRuns struct {
+	names map[string]*nameRuns
+	// off is set for a topic that only one region serves.
+	off bool
+}
+
+func publishTimeOf(e *Entry) int64 {
+	if millis, ok := wire.PublishTime(e.Data); ok {
+		return millis
+	}
+	return e.Time
+}
+
+func (t *producerRuns) name(name string) *nameRuns {
+	n := t.names[name]
+	if n == nil {
+		if t.names == nil {
+			t.names = map[string]*nameRuns{}
+		} else if len(t.names) >= maxRunNames {
+			t.forgetOldest(maxRunNames / 4)
+		}
+		n = &nameRuns{}
+		t.names[name] = n
+	}
+	return n
+}
+
+// add takes in a deduplicated entry that has been stored. before is what the log has known of the name's own entries.
+func (t *producerRuns) add(e *Entry, own bool, before *produced) {
+	if t.off {
+		return
+	}
+	if !e.HasMessages() {
+		if fields := stored.Read(e.Data); e.Kind == Note && len(e.Data) > 0 {
+			n := t.name(e.Producer)
+			n.noted, n.notedPublished = e.Time, fields.Int()
+		}
+		return
+	}
+	n, published := t.name(e.Producer), publishTimeOf(e)
+	n.explicit = n.explicit || e.ExplicitIDs
+	r := n.latestOf(e.Origin)
+	if r == nil || e.ProducerLast < r.lastID || r.own != own {
+		r = &run{origin: e.Origin, own: own, first: e.Index, firstID: e.ProducerLast, earliest: published, latest: published}
+		r.late = own && before != nil && before.last >= 0 && !slices.ContainsFunc(n.runs, func(r *run) bool { return r.own })
+		n.runs = append(slices.Delete(n.runs, 0, max(len(n.runs)+1-maxRuns, 0)), r)
+	}
+	r.last, r.lastID, r.time = e.Index, e.ProducerLast, e.Time
+	r.earliest, r.latest = min(r.earliest, published), max(r.latest, published)
+	r.highest, r.highestKnown = e.ProducerLast, e.Count == 1 && e.ProducerFirst == e.ProducerLast || e.ProducerFirst < e.ProducerLast
+	if e.Resent {
+		r.resent = max(r.resent, published)
+	} else if own {
+		r.trailing = slices.ContainsFunc(n.runs, func(other *run) bool {
+			return !other.own && other.lastID >= r.lastID && other.latest > published-concurrentMillis
+		})
+	}
+}
+
+func (n *nameRuns) latestOf(origin Origin) *run {
+	for _, r := range slices.Backward(n.runs) {
+		if r.origin == origin {
+			return r
+		}
+	}
+	return nil
+}
+
+// active returns when the name was last of use, in Unix milliseconds.
+func (n *nameRuns) active() int64 {
+	active := max(n.wanted, n.noted)
+	for _, r := range n.runs {
+		active = max(active, r.time)
+	}
+	return active
+}
+
+func (t *producerRuns) forgetOldest(count int) {
+	names := slices.SortedFunc(maps.Keys(t.names), func(a, b string) int { return cmp.Compare(t.names[a].active(), t.names[b].active()) })
+	for _, name := range names[:count] {
+		delete(t.names, name)
+	}
+}
+
+// sweep forgets the names that have long been silent. One with an entry from the index owed on is kept:
+// the peer that lacks it may return with the same messages.
+func (t *producerRuns) sweep(now time.Time, owed int64) {
+	maps.DeleteFunc(t.names, func(_ string, n *nameRuns) bool {
+		if slices.ContainsFunc(n.runs, func(r *run) bool { return r.last >= owed }) {
+			n.wanted = now.UnixMilli()
+		}
+		return now.Sub(time.UnixMilli(n.active())) > producerMemory
+	})
+}
+
+// footprint takes a name to have two runs, so as not to visit them.
+func (t *producerRuns) footprint() int64 { return int64(len(t.names)) * (runNameCost + 2*runCost) }
+
+const runsSection = 5
+
+const (
+	ownRun = 1 << iota
+	trailingRun
+	lateRun
+)
+
+// encode returns a snapshot's section, which is empty if there are no names.
+//
+//	name:  text | u8 explicit | noted | its publish time | list of runs
+//	run:   region | u64 life | u8 flags | first | last | first id | last id | time | earliest | latest | resent
+func (t *producerRuns) encode() (dst []byte) {
+	for name, n := range t.names {
+		dst = append(stored.AppendBytes(dst, name), flagIf(n.explicit, 1))
+		dst = stored.AppendInt(stored.AppendInt(stored.AppendInt(dst, n.noted), n.notedPublished), int64(len(n.runs)))
+		for _, r := range n.runs {
+			dst = append(r.origin.append(dst), flagIf(r.own, ownRun)|flagIf(r.trailing, trailingRun)|flagIf(r.late, lateRun))
+			for _, field := range [...]int64{r.first, r.last, r.firstID, r.lastID, r.time, r.earliest, r.latest, r.resent} {
+				dst = stored.AppendInt(dst, field)
+			}
+		}
+	}
+	return dst
+}
+
+func flagIf(set bool, flag byte) byte {
+	if set {
+		return flag
+	}
+	return 0
+}
+
+func (t *producerRuns) decode(section []byte) error {
+	fields := stored.Read(section)
+	for len(fields.Rest()) > 0 {
+		n := t.name(fields.Text())
+		n.explicit, n.noted, n.notedPublished = fields.Byte() == 1, fields.Int(), fields.Int()
+		for range fields.Count() {
+			origin, flags := readOrigin(&fields), fields.Byte()
+			n.runs = append(n.runs, &run{
+				origin: origin, own: flags&ownRun != 0, trailing: flags&trailingRun != 0, late: flags&lateRun != 0,
+				first: fields.Int(), last: fields.Int(), firstID: fields.Int(), lastID: fields.Int(), time: fields.Int(),
+				earliest: fields.Int(), latest: fields.Int(), resent: fields.Int(),
+			})
+		}
+	}
+	return fields.Err()
+}

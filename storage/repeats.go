@@ -1,0 +1,278 @@
+package storage
+
+import (
+	"context"
+	"slices"
+	"sort"
+	"time"
+
+	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/storage/internal/acks"
+)
+
+// A producer that changes regions resends what had no receipt, and the region that it left may have stored that too.
+// The two entries then reach each log in either order. A log stores the second as a Repeat: whole and numbered, since a
+// peer may get that one first, but not delivered. An ack of a Repeat in another region counts here for its originals.
+
+const repeatsSection = 6
+
+// maxRepeats bounds the repeats whose originals a log remembers. A subscription may get those of older ones again after a move.
+const maxRepeats = 128 << 10
+
+// Repeated is the messages of one earlier entry that a Repeat has too.
+type Repeated struct {
+	Index int64
+	// Others has a 1 for each message of that entry which it has not. It is nil if the two have the same messages in the same order.
+	Others []uint64
+}
+
+func appendRepeated(dst []byte, list []Repeated) []byte {
+	dst = stored.AppendInt(dst, int64(len(list)))
+	for _, r := range list {
+		dst = stored.AppendInt(stored.AppendInt(dst, r.Index), int64(len(r.Others)))
+		for _, word := range r.Others {
+			dst = stored.AppendInt(dst, int64(word))
+		}
+	}
+	return dst
+}
+
+func readRepeated(fields *stored.Fields) (list []Repeated) {
+	for range fields.Count() {
+		r := Repeated{Index: fields.Int()}
+		for range fields.Count() {
+			r.Others = append(r.Others, fields.Uint())
+		}
+		list = append(list, r)
+	}
+	return list
+}
+
+// repeatedBy groups the originals of all of an entry's messages. It returns nil if some message has none.
+func repeatedBy(originals []Original) (list []Repeated) {
+	identical := true
+	for i, o := range originals {
+		if !o.Found {
+			return nil
+		}
+		identical = identical && o.Index == originals[0].Index && int(o.place) == i && int(o.count) == len(originals)
+	}
+	if identical && len(originals) > 0 {
+		return []Repeated{{Index: originals[0].Index}}
+	}
+	for _, o := range originals {
+		at := slices.IndexFunc(list, func(r Repeated) bool { return r.Index == o.Index })
+		if at < 0 {
+			others := make([]uint64, (o.count+63)/64)
+			for i := range o.count {
+				others[i/64] |= 1 << (i % 64)
+			}
+			at, list = len(list), append(list, Repeated{Index: o.Index, Others: others})
+		}
+		list[at].Others[o.place/64] &^= 1 << (o.place % 64)
+	}
+	return list
+}
+
+// repeat is what a log remembers of a numbered Repeat.
+type repeat struct {
+	index    int64
+	origin   Origin
+	sequence uint64
+	repeated []Repeated
+}
+
+// passAck adds to a set of indexes what some acks of the repeat say of its originals, and reports whether they name it.
+func (r *repeat) passAck(acked Numbers, indexes *acks.Set) bool {
+	whole, remaining := acked.Has(r.origin, r.sequence), acked.Remaining(r.origin, r.sequence)
+	for _, original := range r.repeated {
+		switch {
+		case whole && original.Others == nil:
+			indexes.Ack(original.Index)
+		case whole:
+			indexes.AckPart(original.Index, original.Others)
+		case remaining != nil && original.Others == nil:
+			indexes.AckPart(original.Index, remaining)
+		}
+	}
+	return whole || remaining != nil
+}
+
+// repeats are in the order of their indexes. An item never changes, so a copy of the slice can be read without a lock.
+type repeats []repeat
+
+func repeatOf(e *Entry) *repeat {
+	return &repeat{index: e.Index, origin: e.Origin, sequence: e.Sequence, repeated: e.Repeated}
+}
+
+func (rs *repeats) add(e *Entry) {
+	if e.Kind == Repeat && !e.Local {
+		*rs = append((*rs)[max(len(*rs)+1-maxRepeats, 0):], *repeatOf(e))
+	}
+}
+
+// from returns those from an index on.
+func (rs repeats) from(index int64) repeats {
+	if rs = rs[sort.Search(len(rs), func(i int) bool { return rs[i].index >= index }):]; len(rs) == 0 {
+		return nil
+	}
+	return rs
+}
+
+func (rs repeats) passAcks(acked Numbers, indexes *acks.Set) {
+	for i := range rs {
+		rs[i].passAck(acked, indexes)
+	}
+}
+
+// encode returns a snapshot's section. Each repeat is: index | region | u64 life | sequence | what it repeats.
+func (rs repeats) encode() (dst []byte) {
+	for _, r := range rs {
+		dst = appendRepeated(stored.AppendInt(r.origin.append(stored.AppendInt(dst, r.index)), int64(r.sequence)), r.repeated)
+	}
+	return dst
+}
+
+func (rs *repeats) decode(section []byte) error {
+	fields := stored.Read(section)
+	for len(fields.Rest()) > 0 {
+		*rs = append(*rs, repeat{index: fields.Int(), origin: readOrigin(&fields), sequence: fields.Uint(), repeated: readRepeated(&fields)})
+	}
+	return fields.Err()
+}
+
+// repeatCheck is the search for the originals of an append. l.mu guards it.
+type repeatCheck struct {
+	done     bool
+	repeated []Repeated
+}
+
+// handedOver describes the entries that were last given to a writer, so that most appends need no look at those before them.
+type handedOver struct {
+	origin Origin
+	// sameOrigin counts the latest entries of that origin, and sinceResent those after the last that is Resent.
+	sameOrigin, sinceResent int
+}
+
+func (h *handedOver) add(e *Entry) {
+	if e.Origin != h.origin {
+		h.origin, h.sameOrigin = e.Origin, 0
+	}
+	if h.sameOrigin, h.sinceResent = h.sameOrigin+1, h.sinceResent+1; e.Resent {
+		h.sinceResent = 0
+	}
+}
+
+// readyToWrite reports whether the next append can go to the writer, and makes it a Repeat if it is one.
+// If it cannot, advance will be called again. l.mu is held.
+func (l *Log) readyToWrite(p *pending) bool {
+	e := &p.entry
+	if p.check == nil && e.Producer != "" && e.Kind == Message {
+		if l.originalUnderWay(e) {
+			return false
+		}
+		p.check = l.startRepeatCheck(e)
+	}
+	if c := p.check; c != nil && !c.done {
+		return false
+	} else if c != nil && c.repeated != nil && e.Kind == Message {
+		e.Kind, e.Repeated = Repeat, c.repeated
+		p.raw = e.encode()
+		e.Data = p.raw[len(p.raw)-len(e.Data):]
+	}
+	l.dedup.handed.add(e)
+	return true
+}
+
+// originalUnderWay reports whether an entry that the writer has yet to confirm may have the same messages.
+func (l *Log) originalUnderWay(e *Entry) bool {
+	h, unknown := &l.dedup.handed, l.handed
+	if e.Origin == h.origin {
+		unknown -= h.sameOrigin
+	}
+	if unknown <= 0 {
+		return false
+	}
+	n := l.summary.runs.names[e.Producer]
+	explicit := e.ExplicitIDs || n != nil && n.explicit
+	if !explicit && !e.Resent && h.sinceResent >= l.handed {
+		return false
+	}
+	under := l.queue.items()[:l.handed]
+	for i := range under {
+		other := &under[i].entry
+		if other.Producer != e.Producer || other.Origin == e.Origin || l.StartedHere(other) && l.StartedHere(e) {
+			continue
+		}
+		if (e.Resent || other.Resent) && publishTimeOf(other) == publishTimeOf(e) || explicit && !n.rivals(e.Origin, n.runOf(other.Origin)) {
+			return true
+		}
+	}
+	return false
+}
+
+func (n *nameRuns) runOf(origin Origin) *run {
+	if n == nil {
+		return nil
+	}
+	return n.latestOf(origin)
+}
+
+// rivals reports whether an origin's present run and another have lately used one id for different messages.
+// Those are two applications, and comparing all that they send would slow both.
+func (n *nameRuns) rivals(origin Origin, other *run) bool {
+	against := func(r *run, origin Origin) bool {
+		return r != nil && r.rival == origin && time.Since(r.rivalSeen) < indexIdle
+	}
+	return other != nil && (against(other, origin) || against(n.runOf(origin), other.origin))
+}
+
+// suspects returns the runs that may have all of an entry's messages, and whether their publish times may differ.
+func (l *Log) suspects(e *Entry) (runs []*run, explicit bool) {
+	n := l.summary.runs.names[e.Producer]
+	if n == nil {
+		return nil, false
+	}
+	explicit = n.explicit || e.ExplicitIDs
+	for _, r := range n.runs {
+		if r.origin == e.Origin || r.last < l.chain.first || r.highestKnown && e.ProducerLast > r.highest || r.own && l.StartedHere(e) {
+			continue
+		}
+		published := publishTimeOf(e)
+		resent := (e.Resent || published <= r.resent) && r.earliest <= published && published <= r.latest
+		if (resent || explicit && !n.rivals(e.Origin, r)) && time.Since(r.unreadable) > indexIdle {
+			runs = append(runs, r)
+		}
+	}
+	return runs, explicit
+}
+
+// startRepeatCheck returns nil for an entry that can be no repeat.
+func (l *Log) startRepeatCheck(e *Entry) *repeatCheck {
+	runs, explicit := l.suspects(e)
+	format := l.dedup.format
+	if len(runs) == 0 || format == nil {
+		return nil
+	}
+	return l.checkRepeat(*e, format, runs, explicit)
+}
+
+func (l *Log) checkRepeat(e Entry, format ProducerFormat, runs []*run, explicit bool) *repeatCheck {
+	check := &repeatCheck{}
+	check.done = !l.tasks.Go(func(ctx context.Context) {
+		var c Comparison
+		var differing []*run
+		opening, cancel := context.WithTimeout(ctx, openTimeout)
+		defer cancel()
+		if digests, err := format.Digests(opening, &e); err == nil && len(digests) > 0 {
+			c, differing = l.compare(ctx, &search{name: e.Producer, digests: digests, published: publishTimeOf(&e), explicit: explicit, resent: e.Resent}, runs)
+		}
+		l.mu.Lock()
+		for _, r := range differing {
+			r.rival, r.rivalSeen = e.Origin, time.Now()
+		}
+		check.done, check.repeated = true, repeatedBy(c.Originals)
+		l.advance()
+	})
+	return check
+}
