@@ -62,7 +62,7 @@ func meantFor(e *storage.Entry, region string) bool {
 
 // stubOf returns all that a region learns of an entry that is not meant for it.
 func stubOf(e *storage.Entry) storage.Entry {
-	return storage.Entry{Index: e.Index, Kind: storage.Stub, Origin: e.Origin, Sequence: e.Sequence, Time: e.Time, Stamp: e.Stamp, Audience: e.Audience}
+	return storage.Entry{Index: e.Index, Kind: storage.Stub, Origin: e.Origin, Sequence: e.Sequence, Time: e.Time, Stamp: e.Stamp, Seen: e.Seen, Audience: e.Audience}
 }
 
 // pack takes the entries that the log has from l.sent.index, and returns those to

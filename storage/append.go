@@ -26,6 +26,7 @@ type writing struct {
 	aheadMarks     Marks
 	aheadClock     Clock
 	aheadProducers map[string]int64
+	seen           seenSoFar
 	dedup          deduplication
 
 	open *openLedger
@@ -125,7 +126,7 @@ func (l *Log) admit(e *Entry) error {
 		return l.err
 	}
 	if l.aheadMarks == nil {
-		l.aheadMarks, l.aheadClock, l.aheadProducers = Marks{}, l.summary.clock, map[string]int64{}
+		l.aheadMarks, l.aheadClock, l.aheadProducers, l.seen = Marks{}, l.summary.clock, map[string]int64{}, seenSoFar{}
 	}
 	if e.Origin != (Origin{}) {
 		return l.admitCopy(e)
@@ -150,6 +151,7 @@ func (l *Log) admit(e *Entry) error {
 	}
 	if l.service.node.RegionVersion() >= version.V2 {
 		l.aheadClock.Stamp(e, l.origin)
+		e.Seen = l.seen.take(e, l.summary.marks, l.aheadMarks)
 	}
 	return nil
 }
@@ -158,7 +160,9 @@ func (l *Log) admitCopy(e *Entry) error {
 	err := CheckCopy(e, l.markAhead(e.Origin), l.origin)
 	if err == nil {
 		l.aheadMarks[e.Origin] = e.Sequence
-		l.aheadClock.Observe(e)
+		l.seen.add(e)
+		e.Late = l.aheadClock.Receive(e, time.Now())
+		l.summary.clock.lead = l.aheadClock.lead // no entry tells when it came
 	}
 	return err
 }

@@ -49,6 +49,11 @@ type Entry struct {
 	Time int64
 	// Stamp, unless zero, is what Rank goes by in place of Time. The log sets it, in a region of version 2.
 	Stamp int64
+	// Late says that an earlier entry of this log ranks higher. The log sets it.
+	Late bool
+	// Seen has those of its writer's marks of other origins that have changed since the origin's
+	// entry before it, and now and then all. The log sets it along with Stamp. See SeenBy.
+	Seen Marks
 	// Count is the number of messages in Data.
 	Count int32
 	// Due, if above zero, is when a delayed message is to be delivered, in Unix milliseconds.
@@ -112,11 +117,13 @@ const (
 	// These need version 2.
 	stamped
 	stampedAhead
+	late
+	seen
 	resent
 	explicitIDs
 
 	firstEntryFlags = stamped - 1
-	knownEntryFlags = firstEntryFlags | stamped | stampedAhead | resent | explicitIDs
+	knownEntryFlags = firstEntryFlags | stamped | stampedAhead | late | seen | resent | explicitIDs
 )
 
 func (e *Entry) flags() (flags uint64) {
@@ -131,6 +138,8 @@ func (e *Entry) flags() (flags uint64) {
 	set(delayed, e.Due > 0)
 	set(stamped, e.Stamp != 0)
 	set(stampedAhead, e.Stamp != 0 && e.Stamp != e.Time)
+	set(late, e.Late)
+	set(seen, len(e.Seen) > 0)
 	set(resent, e.Resent)
 	set(explicitIDs, e.ExplicitIDs)
 	return flags
@@ -145,6 +154,7 @@ func (e *Entry) flags() (flags uint64) {
 //	if deduplicated:  producer | first | last
 //	if delayed:       due
 //	if stampedAhead:  stamp, less the time
+//	if seen:          marks
 //	for a repeat:     list of (index | list of words)
 //	data
 func (e *Entry) encode() []byte {
@@ -176,6 +186,9 @@ func (e *Entry) encode() []byte {
 	}
 	if flags&stampedAhead != 0 {
 		header = stored.AppendInt(header, e.Stamp-e.Time)
+	}
+	if flags&seen != 0 {
+		header = e.Seen.append(header)
 	}
 	if e.Kind == Repeat {
 		header = appendRepeated(header, e.Repeated)
@@ -218,6 +231,12 @@ func decodeEntry(raw []byte) (Entry, error) {
 	}
 	if flags&stampedAhead != 0 {
 		e.Stamp = e.Time + fields.Int()
+	}
+	e.Late = flags&late != 0
+	if flags&seen != 0 {
+		if marks := readMarks(&fields); len(marks) > 0 {
+			e.Seen = marks
+		}
 	}
 	if kind == Repeat {
 		e.Repeated = readRepeated(&fields)

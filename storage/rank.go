@@ -1,6 +1,9 @@
 package storage
 
-import "cmp"
+import (
+	"cmp"
+	"time"
+)
 
 // Rank is an entry's place in one order that all regions share, whatever order their logs have. An entry ranks
 // above every entry that its writer held, even if clocks disagree. Other entries rank by the time of writing.
@@ -24,7 +27,22 @@ func (o Origin) Compare(other Origin) int {
 }
 
 // Clock is the hybrid logical clock that stamps a log's own entries. The zero value has seen no entry.
-type Clock struct{ highest Rank }
+type Clock struct {
+	highest Rank
+	// lead is how far, in milliseconds, another region's stamps have been seen to run ahead of this one's time.
+	// To keep up with that ranks what is written here above what a lost region wrote earlier and had not sent.
+	lead int64
+}
+
+// Receive observes a copy as it arrives, and reports whether it ranks below one that came before.
+func (c *Clock) Receive(e *Entry, now time.Time) (late bool) {
+	if e.Stamp == 0 {
+		return false
+	}
+	c.Observe(e)
+	c.lead = max(c.lead, e.Stamp-now.UnixMilli())
+	return e.Rank() != c.highest
+}
 
 // Observe takes note of an entry that the log holds.
 func (c *Clock) Observe(e *Entry) {
@@ -39,7 +57,7 @@ func (c *Clock) Stamp(e *Entry, own Origin) {
 	if own != c.highest.Origin {
 		stamp++
 	}
-	e.Stamp = max(stamp, e.Time)
+	e.Stamp = max(stamp, e.Time+c.lead)
 	c.highest = Rank{Stamp: e.Stamp, Origin: own}
 }
 
