@@ -31,6 +31,8 @@ type compactedRecord struct {
 	Directory []byte `json:"directory,omitempty"`
 	Pieces    int64  `json:"pieces,omitempty"`
 	timeIndex
+	// Unsettled counts the tombstones that it keeps only until they are settled.
+	Unsettled int64 `json:"unsettled,omitempty"`
 
 	Draft int64 `json:"draft,omitempty"`
 }

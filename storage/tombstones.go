@@ -21,6 +21,21 @@ func (v CompactedView) Compacts(index int64) bool {
 // DroppedTombstone notes that an entry, which need not survive, holds a tombstone that does not.
 func (c *Compaction) DroppedTombstone(index int64) { c.next.tombstones.Add(uint64(index)) }
 
+// Sifted reports whether the view has only what compaction has left of an entry.
+func (v CompactedView) Sifted(index int64) bool {
+	c, boundary := v.parts()
+	return index < boundary && (v.resumed == nil || !c.tombstones.Contains(uint64(index)))
+}
+
+// KeptUnsettled notes that a tombstone survives because it is not settled. See Settlement.
+func (c *Compaction) KeptUnsettled() { c.next.Unsettled++ }
+
+// KeepsUnsettled reports whether the compacted ledger has tombstones that another compaction may drop.
+func (l *Log) KeepsUnsettled() bool {
+	c := l.compacted.Load()
+	return c != nil && c.Unsettled > 0
+}
+
 // nextTombstone returns the first index from one on that the view has for its tombstone, or else the boundary.
 func (v CompactedView) nextTombstone(c *compacted, from, boundary int64) int64 {
 	if v.resumed == nil {

@@ -5,8 +5,9 @@
 // the new entries, and copies those messages that nothing later replaces. Only
 // the new keys are held in memory, and a round that has too many stops short.
 //
-// "Latest" is by the log's own order, so compacting never changes the state at
-// which a reader of the whole log arrives.
+// "Latest" is by [storage.Rank], on which all regions agree whatever order their logs have.
+// A tombstone stays until no message of a lower rank can follow it. A [View] applies
+// the same rule to the entries that are yet to be compacted.
 package compaction
 
 import (
@@ -43,25 +44,30 @@ func run(ctx context.Context, topic string, log *storage.Log, end int64, expired
 		return 0, err
 	}
 	defer compaction.Close()
-	for {
+	// Tombstones may have settled since the last run, so there is work even with no new entry.
+	for due := log.KeepsUnsettled(); ; due = false {
 		info, _ := log.CompactedInfo()
 		first, _ := log.Bounds()
 		from := max(info.Horizon, first, log.Truncated())
-		if from >= end {
+		if from >= end && !due {
 			return removed, nil
 		}
-		r := &round{view: log.Compacted(), maxKeys: maxKeys, latest: map[key]place{}, sealedKeys: map[key]struct{}{}}
-		r.expiredFrom = end
+		r := &round{
+			view: log.Compacted(), maxKeys: maxKeys, truncated: log.Truncated(), from: from, horizon: from,
+			latest: map[key]winner{}, highest: map[storage.Origin]storage.Rank{}, sealedKeys: map[key]struct{}{},
+		}
+		r.expiredFrom = max(end, from)
 		if expired {
 			r.expiredFrom = from
 		}
 		if err := r.findLatest(ctx, from, end); err != nil {
 			return removed, err
 		}
+		r.settlement = log.Settlement(r.horizon, r.highest)
 		if err := compaction.Begin(ctx, r.horizon, ledgerMetadata(topic, log.PositionOf(r.horizon-1))); err != nil {
 			return removed, err
 		}
-		if err := r.copySurvivors(ctx, log.Truncated(), compaction); err != nil {
+		if err := r.copySurvivors(ctx, compaction); err != nil {
 			return removed, err
 		}
 		if err := compaction.Commit(ctx); err != nil {
@@ -94,12 +100,22 @@ type place struct {
 	at    int
 }
 
+// winner is the latest message of a key.
+type winner struct {
+	place
+	version version
+}
+
 type round struct {
 	view    storage.CompactedView
 	maxKeys int
-	horizon int64
-	latest  map[key]place
-	removed int64
+	// The entries between from and horizon are new. highest has the rank of each origin's last.
+	from, horizon int64
+	truncated     int64
+	latest        map[key]winner
+	highest       map[storage.Origin]storage.Rank
+	settlement    *storage.Settlement
+	removed       int64
 	// expiredFrom is the index from which a message is kept only for the sake of its key.
 	expiredFrom int64
 
@@ -110,11 +126,17 @@ type round struct {
 	sealedAny  bool
 }
 
-// entries yields the view's entries in a range.
-func (r *round) entries(ctx context.Context, from, end int64) iter.Seq2[*storage.Entry, error] {
+// source is a log that may lack some indexes.
+type source interface {
+	Next(from int64) int64
+	Read(ctx context.Context, from int64, maxEntries, maxBytes int) ([]storage.Entry, error)
+}
+
+// entries yields a view's entries in a range.
+func entries(ctx context.Context, view source, from, end int64) iter.Seq2[*storage.Entry, error] {
 	return func(yield func(*storage.Entry, error) bool) {
-		for r.view.Next(from) < end {
-			run, err := r.view.Read(ctx, from, readEntries, readBytes)
+		for view.Next(from) < end {
+			run, err := view.Read(ctx, from, int(min(end-from, readEntries)), readBytes)
 			if err = errors.Join(err, ctx.Err()); err == nil && len(run) == 0 {
 				err = errors.New("the log ends early")
 			}
@@ -138,8 +160,8 @@ func isSealed(err error) bool {
 
 // findLatest is the first phase. It sets the horizon.
 func (r *round) findLatest(ctx context.Context, from, end int64) error {
-	for e, err := range r.entries(ctx, from, end) {
-		if err == nil && e.Kind == storage.Message {
+	for e, err := range entries(ctx, r.view, from, end) {
+		if err == nil {
 			err = r.note(ctx, e)
 		}
 		if err != nil {
@@ -153,6 +175,40 @@ func (r *round) findLatest(ctx context.Context, from, end int64) error {
 }
 
 func (r *round) note(ctx context.Context, e *storage.Entry) error {
+	if e.Stamp != 0 {
+		r.highest[e.Origin] = e.Rank()
+	}
+	later := versionOf(e)
+	compete := func(e *storage.Entry, except []uint64) error {
+		return eachKey(ctx, e, func(k key, at int) {
+			excepted := at/64 < len(except) && except[at/64]>>(at%64)&1 != 0
+			if !excepted && !r.latest[k].version.outranks(later) {
+				r.latest[k] = winner{place{e.Index, at}, later}
+			}
+		})
+	}
+	if e.Kind == storage.Message {
+		return compete(e, nil)
+	}
+	// Regions differ in which copy of a resent message they deliver, so it takes the higher of the two ranks.
+	for _, repeated := range e.Repeated {
+		for original, err := range entries(ctx, r.view, repeated.Index, repeated.Index+1) {
+			if err == nil && original.Kind == storage.Message && original.Index >= r.truncated {
+				err = compete(original, repeated.Others)
+			}
+			if err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// eachKey visits the key and the batch index of each message of an entry that has one, unless it is sealed.
+func eachKey(ctx context.Context, e *storage.Entry, visit func(k key, at int)) error {
+	if !e.HasMessages() {
+		return nil
+	}
 	b, err := batch.Open(ctx, e.Data)
 	if isSealed(err) {
 		return nil
@@ -162,15 +218,15 @@ func (r *round) note(ctx context.Context, e *storage.Entry) error {
 	defer b.Close()
 	for i, m := range b.Messages() {
 		if m.Key != nil && !m.CompactedOut {
-			r.latest[keyOf(&m)] = place{e.Index, i}
+			visit(keyOf(&m), i)
 		}
 	}
 	return nil
 }
 
 // copySurvivors is the second phase.
-func (r *round) copySurvivors(ctx context.Context, from int64, to *storage.Compaction) error {
-	for e, err := range r.entries(ctx, from, r.horizon) {
+func (r *round) copySurvivors(ctx context.Context, to *storage.Compaction) error {
+	for e, err := range entries(ctx, r.view, r.truncated, r.horizon) {
 		var survivor *storage.Entry
 		if err == nil && e.Kind == storage.Message {
 			survivor, err = r.sift(ctx, *e, to)
@@ -199,50 +255,59 @@ func (r *round) sift(ctx context.Context, e storage.Entry, to *storage.Compactio
 	}
 	defer b.Close()
 
+	kept, removed, err := thin(b, &e, func(at int, m *batch.Message) bool { return r.survives(&e, m, place{e.Index, at}, to) })
+	if r.removed += int64(removed); kept == 0 || err != nil {
+		return nil, err
+	}
+	return &e, nil
+}
+
+// thin takes out of an opened entry the messages that keep turns down. It leaves one that has none left as it is.
+func thin(b *batch.Batch, e *storage.Entry, keep func(at int, m *batch.Message) bool) (kept, removed int, err error) {
 	surviving := make([]uint64, (b.Count+63)/64)
-	kept, removed := 0, 0
 	for i, m := range b.Messages() {
 		switch {
 		case m.CompactedOut:
-		case r.survives(&m, place{e.Index, i}, to):
+		case keep(i, &m):
 			surviving[i/64] |= 1 << (i % 64)
 			kept++
 		default:
 			removed++
 		}
 	}
-	r.removed += int64(removed)
-	if kept == 0 {
-		return nil, nil
-	}
-	if kept < b.Count {
+	if kept > 0 && kept < b.Count {
 		e.Surviving = surviving
 	}
-	if removed > 0 {
-		if e.Data, err = b.Retain(func(i int) bool { return surviving[i/64]&(1<<(i%64)) != 0 }); err != nil {
-			return nil, err
-		}
+	if kept > 0 && removed > 0 {
+		e.Data, err = b.Retain(func(i int) bool { return surviving[i/64]&(1<<(i%64)) != 0 })
 	}
-	return &e, nil
+	return kept, removed, err
 }
 
-func (r *round) survives(m *batch.Message, at place, to *storage.Compaction) bool {
+func (r *round) survives(e *storage.Entry, m *batch.Message, at place, to *storage.Compaction) bool {
 	if m.Key == nil {
 		return at.index < r.expiredFrom
 	}
 	k := keyOf(m)
-	if latest, seen := r.latest[k]; seen && latest != at {
-		return false
-	}
-	// Only some clients mark a tombstone as null. The others send an empty value.
-	if m.Null || len(m.Payload) == 0 {
-		_, sealed := r.sealedKeys[k]
-		if !sealed && !r.sealedAny {
-			to.DroppedTombstone(at.index)
+	if latest, seen := r.latest[k]; seen && latest.place != at {
+		// The first phase has not seen the survivors of earlier rounds, which come before all that it has.
+		if at.index >= r.from || !versionOf(e).outranks(latest.version) {
 			return false
 		}
+		r.latest[k] = winner{at, versionOf(e)}
+	} else if e.Stamp != 0 {
+		e.Stamp = max(e.Stamp, latest.version.stamp) // it may have won as a resend
 	}
-	return true
+	// Only some clients mark a tombstone as null. The others send an empty value.
+	if _, sealed := r.sealedKeys[k]; sealed || r.sealedAny || (!m.Null && len(m.Payload) > 0) {
+		return true
+	}
+	if !r.settlement.Settled(e) {
+		to.KeptUnsettled()
+		return true
+	}
+	to.DroppedTombstone(at.index)
+	return false
 }
 
 func (r *round) noteSealed(data []byte) {

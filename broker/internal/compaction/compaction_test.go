@@ -113,8 +113,7 @@ func TestAReaderOfTheViewArrivesWhereAReaderOfTheLogDoes(t *testing.T) {
 		}
 
 		got, seen, sealed := map[string]string{}, map[string]bool{}, 0
-		r := &round{view: log.Compacted()}
-		for e, err := range r.entries(ctx, 0, int64(len(all))) {
+		for e, err := range entries(ctx, log.Compacted(), 0, int64(len(all))) {
 			check(err)
 			original := all[e.Index]
 			if original.sealed {

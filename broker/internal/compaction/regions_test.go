@@ -1,0 +1,200 @@
+package compaction
+
+import (
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"testing"
+
+	"pgregory.net/rapid"
+
+	"github.com/geminga-mq/geminga/internal/batch"
+	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/internal/wire"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// replica is one region's log, with a reader that has followed it from the start.
+type replica struct {
+	t      *testing.T
+	name   string
+	log    *storage.Log
+	view   *View
+	next   int64
+	follow map[string]string
+}
+
+func (r *replica) append(e storage.Entry) {
+	stored := make(chan error, 1)
+	r.log.NewAppender().Append(e, func(_ storage.Position, err error) { stored <- err })
+	must(r.t, <-stored)
+}
+
+// copyFrom takes some of what another log has and this one lacks, in the other's order, and hears of its marks.
+func (r *replica) copyFrom(other *replica, most int) {
+	for e, err := range entries(r.t.Context(), other.log.Held(), 0, other.end()) {
+		if must(r.t, err); e.Sequence > r.log.Mark(e.Origin) && most > 0 {
+			r.append(*e)
+			most--
+		}
+	}
+	r.log.SetPeer(other.name, storage.Peer{Life: other.log.Origin().Life, Marks: other.log.Marks()})
+}
+
+func (r *replica) end() int64 {
+	_, end := r.log.Bounds()
+	return end
+}
+
+// read applies a view's messages from an index on to a table, and returns how many tombstones it met.
+func (r *replica) read(view *View, from int64, table map[string]string) (tombstones int) {
+	last := int64(-1)
+	for e, err := range entries(r.t.Context(), view, from, r.end()) {
+		if must(r.t, err); e.Kind != storage.Message {
+			continue
+		}
+		b, err := batch.Open(r.t.Context(), e.Data)
+		must(r.t, err)
+		for _, m := range b.Messages() {
+			if !m.CompactedOut {
+				apply(table, []write{{string(m.Key), string(m.Payload)}})
+				tombstones += 1 - min(len(m.Payload), 1)
+			}
+		}
+		b.Close()
+		last = e.Index
+	}
+	promised, err := view.LastEntry(r.t.Context(), r.end())
+	if must(r.t, err); last >= 0 && (promised == nil || promised.Index != last) {
+		r.t.Fatalf("the last message in %s is in entry %d, and a reader is promised %+v", r.name, last, promised)
+	}
+	return tombstones
+}
+
+func (r *replica) newView(maxKeys int) *View {
+	view := NewView(r.log, r.log.Compacted())
+	view.maxKeys = maxKeys
+	return view
+}
+
+func TestRegionsAndTheirReadersAgreeOnEveryKey(t *testing.T) {
+	names, services := []string{"a", "b", "c"}, map[string]*storage.Service{}
+	for _, name := range names {
+		service, err := storage.Open(t.Context(), storage.Options{Node: regiontest.Named(t, name), Dir: t.TempDir()})
+		must(t, err)
+		defer service.Close()
+		services[name] = service
+	}
+	for seed := range 8 {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			random, serial := rand.New(rand.NewPCG(uint64(seed), 0)), 0
+			var replicas []*replica
+			for i, name := range names {
+				log, err := services[name].OpenLog(t.Context(), fmt.Sprint("t/n/persistent/", seed), storage.LogOptions{Create: true})
+				must(t, err)
+				defer func() { must(t, log.Close(t.Context())) }()
+				log.SetPeers([]string{names[(i+1)%3], names[(i+2)%3]})
+				r := &replica{t: t, name: name, log: log, follow: map[string]string{}}
+				r.view, replicas = r.newView([]int{2, 100}[seed%2]), append(replicas, r)
+			}
+			// causal has what a region wrote to a key while it held all that had been written.
+			causal, total := map[string]string{}, int64(0)
+			for step, e := range rapid.SliceOfN(rapid.Custom(func(t *rapid.T) written { return drawOpenEntry(t, &serial) }), 60, 60).Example(seed) {
+				i := random.IntN(3)
+				r, level := replicas[i], replicas[i].end() == total
+				// The clocks are hours apart.
+				r.append(storage.Entry{Time: int64((1+(i+seed)%3)*3_600_000 + step/3), Count: int32(len(e.writes)), Data: e.data})
+				total++
+				for _, w := range e.writes {
+					if delete(causal, w.key); level && w.key != "" {
+						causal[w.key] = w.value
+					}
+				}
+				for range random.IntN(4) {
+					if from, to := replicas[random.IntN(3)], replicas[random.IntN(3)]; from != to {
+						to.copyFrom(from, random.IntN(20))
+					}
+				}
+				if r = replicas[random.IntN(3)]; random.IntN(5) == 0 {
+					_, err := run(t.Context(), "topic", r.log, r.end(), false, 3+random.IntN(5))
+					must(t, err)
+				}
+				r.read(r.view, r.next, r.follow)
+				r.next = r.end()
+			}
+			for range 2 {
+				for i, r := range replicas {
+					r.copyFrom(replicas[(i+1)%3], 100)
+					r.copyFrom(replicas[(i+2)%3], 100)
+				}
+			}
+
+			want := replicas[0].follow
+			for _, r := range replicas {
+				r.read(r.view, r.next, r.follow)
+				before, after := map[string]string{}, map[string]string{}
+				r.read(r.newView(100), 0, before)
+				_, err := Run(t.Context(), "topic", r.log, r.end(), false)
+				must(t, err)
+				if tombstones := r.read(r.newView(100), 0, after); tombstones > 0 {
+					t.Errorf("%s keeps %d tombstones that are settled", r.name, tombstones)
+				}
+				if !maps.Equal(r.follow, want) || !maps.Equal(before, want) || !maps.Equal(after, want) {
+					t.Errorf("in %s, want %v\nfollowed: %v\nbefore compacting: %v\nafter: %v", r.name, want, r.follow, before, after)
+				}
+			}
+			for key, value := range causal {
+				if want[key] != value {
+					t.Errorf("%s is %q, though %q was written after all else", key, want[key], value)
+				}
+			}
+		})
+	}
+}
+
+func TestAResentMessageHasTheSameRankWhereverItsCopiesLie(t *testing.T) {
+	service, err := storage.Open(t.Context(), storage.Options{Node: regiontest.Node(t), Dir: t.TempDir()})
+	must(t, err)
+	defer service.Close()
+	log, err := service.OpenLog(t.Context(), "t/n/persistent/resent", storage.LogOptions{Create: true})
+	must(t, err)
+	defer func() { must(t, log.Close(t.Context())) }()
+	r := &replica{t: t, log: log}
+	copyOf := func(region string, stamp int64, value string) storage.Entry {
+		origin := storage.Origin{Region: region, Life: 1}
+		data := wire.FromParts(text(number(number(text(nil, 1, "producer"), 2, 1), 3, 1), 6, "k"), []byte(value))
+		return storage.Entry{Origin: origin, Sequence: log.Mark(origin) + 1, Time: stamp, Stamp: stamp, Count: 1, Data: data}
+	}
+	wantResent := func() {
+		t.Helper()
+		_, err := Run(t.Context(), "topic", log, r.end(), false)
+		must(t, err)
+		table := map[string]string{}
+		if r.read(r.newView(100), 0, table); table["k"] != "resent" {
+			t.Errorf("got %v", table)
+		}
+	}
+	r.append(copyOf("a", 10, "resent"))
+	r.append(copyOf("b", 30, "between"))
+	repeat := copyOf("b", 50, "resent")
+	repeat.Kind, repeat.Repeated = storage.Repeat, []storage.Repeated{{Index: 0}}
+	r.append(repeat)
+	wantResent()
+	r.append(copyOf("c", 40, "late"))
+	wantResent()
+}
+
+func drawOpenEntry(t *rapid.T, serial *int) written {
+	for {
+		if e := drawEntry(t, serial); !e.sealed {
+			return e
+		}
+	}
+}

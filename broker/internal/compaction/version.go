@@ -1,0 +1,29 @@
+package compaction
+
+import (
+	"unique"
+
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// version decides which of two messages of a key holds. It is their entry's rank, in half the space.
+// The zero value is that of an entry with no stamp.
+type version struct {
+	stamp  int64
+	origin unique.Handle[storage.Origin]
+}
+
+func versionOf(e *storage.Entry) version {
+	if e.Stamp == 0 {
+		return version{}
+	}
+	return version{e.Stamp, unique.Make(e.Origin)}
+}
+
+func (v version) rank() storage.Rank { return storage.Rank{Stamp: v.stamp, Origin: v.origin.Value()} }
+
+// outranks reports whether a message holds against one that comes later in the log. If either has no
+// stamp, only the log says which was written first. A local message follows all that the log had.
+func (v version) outranks(later version) bool {
+	return v.stamp != 0 && later.stamp != 0 && later.origin.Value() != storage.Origin{} && v.rank().Compare(later.rank()) > 0
+}

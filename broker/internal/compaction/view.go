@@ -1,0 +1,218 @@
+package compaction
+
+import (
+	"context"
+	"slices"
+	"sync"
+
+	"github.com/geminga-mq/geminga/internal/batch"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+const (
+	// keysPerView keeps a view's table to a few megabytes.
+	keysPerView = 1 << 15
+	// probeEntries is how many entries are looked at in each step back through the log.
+	probeEntries = 32
+)
+
+// View is what one consumer that reads compacted gets. It leaves out each message that an earlier one of its key
+// outranks, as when a region returns with old writes. So a table view ends on the value that compaction keeps,
+// in every region, without waiting for a compaction.
+//
+// What is left out of an entry depends only on the entries before it. Only a [storage.Entry.Late] entry
+// is opened, along with those before it that may rank higher, so a topic with one writer costs nothing.
+type View struct {
+	storage.CompactedView
+	held    storage.CompactedView
+	maxKeys int
+
+	mu    sync.Mutex
+	table table
+	// outranked is a run of indexes in which nothing is left to deliver; end is exclusive.
+	outranked struct{ from, end int64 }
+}
+
+// NewView returns a view over that of a log's compacted ledger.
+func NewView(log *storage.Log, compacted storage.CompactedView) *View {
+	return &View{CompactedView: compacted, held: log.Held(), maxKeys: keysPerView}
+}
+
+// table has the highest version of keys among the entries before next, if that is above floor.
+type table struct {
+	versions map[key]version
+	floor    storage.Rank
+	next     int64
+	// onlyBelow, unless zero, says that it has just the keys of the late entries from next up to that index.
+	onlyBelow int64
+}
+
+// Read returns an entry of which nothing is left as a stub, and a batch of which some is left thinned.
+func (v *View) Read(ctx context.Context, from int64, maxEntries, maxBytes int) ([]storage.Entry, error) {
+	read, err := v.CompactedView.Read(ctx, from, maxEntries, maxBytes)
+	if err != nil || !slices.ContainsFunc(read, func(e storage.Entry) bool { return e.Late }) {
+		return read, err
+	}
+	v.mu.Lock()
+	defer v.mu.Unlock()
+	read = slices.Clone(read) // the log's cache may share them
+	for i := range read {
+		if e := &read[i]; e.Late && e.Kind == storage.Message && !v.Sifted(e.Index) {
+			if err := v.sift(ctx, e); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return read, nil
+}
+
+func (v *View) sift(ctx context.Context, e *storage.Entry) error {
+	// The table comes first, so that no two batches are open at once.
+	if err := v.bringTableTo(ctx, e); err != nil {
+		return err
+	}
+	b, err := batch.Open(ctx, e.Data)
+	if isSealed(err) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	defer b.Close()
+	own := versionOf(e)
+	left, _, err := thin(b, e, func(_ int, m *batch.Message) bool { return m.Key == nil || !v.table.versions[keyOf(m)].outranks(own) })
+	if left == 0 {
+		e.Kind, e.Count, e.Data = storage.Stub, 0, nil
+	}
+	return err
+}
+
+// bringTableTo has the table cover the entries before a late one that may outrank it.
+func (v *View) bringTableTo(ctx context.Context, e *storage.Entry) (err error) {
+	t := &v.table
+	fits := t.versions != nil && t.next <= e.Index && t.floor.Compare(e.Rank()) <= 0 && (t.onlyBelow == 0 || e.Index < t.onlyBelow)
+	if fits && (t.onlyBelow > 0 || e.Index-t.next <= readEntries) {
+		if whole, err := v.fillTable(ctx, e.Index); whole || err != nil {
+			return err
+		}
+		fits = false
+	}
+	start, err := v.startAbove(ctx, e.Index, e.Rank())
+	if err != nil {
+		return err
+	}
+	if !fits || start > t.next {
+		*t = table{versions: map[key]version{}, floor: e.Rank(), next: start}
+	}
+	if whole, err := v.fillTable(ctx, e.Index); whole || err != nil {
+		return err
+	}
+	// Too many keys were written meanwhile. Each pass over them then serves as many late keys as fit.
+	if *t, err = v.tableOfLateKeys(ctx, e); err == nil {
+		_, err = v.fillTable(ctx, e.Index)
+	}
+	return err
+}
+
+// fillTable notes the entries up to an index, and reports false if their keys are too many.
+func (v *View) fillTable(ctx context.Context, end int64) (whole bool, err error) {
+	t := &v.table
+	for e, err := range entries(ctx, v.held, t.next, end) {
+		if err != nil {
+			return false, err
+		}
+		if t.onlyBelow == 0 && len(t.versions) >= v.maxKeys {
+			return false, nil
+		}
+		if e.Stamp == 0 || e.Rank().Compare(t.floor) > 0 {
+			later := versionOf(e)
+			err = eachKey(ctx, e, func(k key, _ int) {
+				if earlier, found := t.versions[k]; (found || t.onlyBelow == 0) && !earlier.outranks(later) {
+					t.versions[k] = later
+				}
+			})
+		}
+		if err != nil {
+			return false, err
+		}
+		t.next = e.Index + 1
+	}
+	t.next = end
+	return true, nil
+}
+
+// tableOfLateKeys returns an empty table for the keys of a late entry, and of those that follow it.
+func (v *View) tableOfLateKeys(ctx context.Context, first *storage.Entry) (t table, err error) {
+	t = table{versions: map[key]version{}, floor: first.Rank()}
+	_, end := v.held.Bounds()
+	for e, err := range entries(ctx, v.held, first.Index, min(end, first.Index+int64(4*v.maxKeys))) {
+		if err == nil && e.Late {
+			if e.Rank().Compare(t.floor) < 0 {
+				t.floor = e.Rank()
+			}
+			err = eachKey(ctx, e, func(k key, _ int) { t.versions[k] = version{} })
+		}
+		if err != nil {
+			return table{}, err
+		}
+		if t.onlyBelow = e.Index + 1; len(t.versions) >= v.maxKeys {
+			break
+		}
+	}
+	if t.next, err = v.startAbove(ctx, first.Index, t.floor); err != nil {
+		return table{}, err
+	}
+	t.onlyBelow = max(t.onlyBelow, first.Index+1)
+	return t, nil
+}
+
+// startAbove returns an index before which no entry, of those before another, is above a rank.
+// An entry that is not late ranks as high as all before it.
+func (v *View) startAbove(ctx context.Context, before int64, rank storage.Rank) (int64, error) {
+	first := v.held.Next(0)
+	for step := int64(probeEntries); before-step > first; step *= 2 {
+		probe, err := v.held.Read(ctx, before-step, probeEntries, readBytes)
+		if err != nil {
+			return 0, err
+		}
+		for _, e := range slices.Backward(probe) {
+			if e.Index < before && e.Kind == storage.Message && !e.Late && (e.Stamp == 0 || e.Stamp < rank.Stamp) {
+				return e.Index + 1, nil
+			}
+		}
+	}
+	return first, nil
+}
+
+// LastEntry returns the last entry before an index of which something is left, or nil. A reader
+// that was promised one which is left out would wait for it for ever.
+func (v *View) LastEntry(ctx context.Context, before int64) (*storage.Entry, error) {
+	v.mu.Lock()
+	known := v.outranked
+	v.mu.Unlock()
+	first, end := v.Next(0), before
+	for step := int64(1); end > first; step *= 2 {
+		from := max(end-step, first)
+		if known.from < end && end <= known.end {
+			end, step = known.from, 1
+			from = max(end-step, first)
+		} else if end > known.end {
+			from = max(from, known.end)
+		}
+		var last *storage.Entry
+		for e, err := range entries(ctx, v, from, end) {
+			if err != nil {
+				return nil, err
+			}
+			if e.Kind == storage.Message {
+				last = e
+			}
+		}
+		if end = from; last != nil {
+			v.mu.Lock()
+			v.outranked.from, v.outranked.end = last.Index+1, before
+			v.mu.Unlock()
+			return last, nil
+		}
+	}
+	return nil, nil
+}

@@ -1,0 +1,53 @@
+package storage
+
+import "slices"
+
+// Settlement tells which entries below a horizon are settled: no entry of a lower rank can be stored from the
+// horizon on. A peer ranks all that it writes above what it holds. So an entry is settled once every peer holds
+// it, and whatever they held by then lies below the horizon or is known to rank higher.
+type Settlement struct {
+	// confirmed is how far all peers that are owed an origin hold it. It leaves out those that none is owed.
+	confirmed Marks
+	// outstanding are the other origins of which this log or a peer has entries that are not below the horizon.
+	outstanding []Origin
+	// highest has ranks that those entries are not below.
+	highest map[Origin]Rank
+}
+
+// Settlement returns what is known now of the entries below a horizon. Highest has the rank
+// of the last of those entries, for any origins of which that is known.
+func (l *Log) Settlement(horizon int64, highest map[Origin]Rank) *Settlement {
+	before := l.MarksBefore(horizon)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	s := &Settlement{confirmed: Marks{}, highest: highest}
+	await := func(marks Marks) {
+		for origin, mark := range marks {
+			if mark > before[origin] && origin != l.origin && l.owed(l.origin.Region, origin) && !slices.Contains(s.outstanding, origin) {
+				s.outstanding = append(s.outstanding, origin)
+			}
+		}
+	}
+	await(l.summary.marks)
+	for _, region := range l.keptFor {
+		theirs := l.heard[region].Marks
+		await(theirs)
+		for origin := range l.summary.marks {
+			if lowest, found := s.confirmed[origin]; l.owed(region, origin) && (!found || theirs[origin] < lowest) {
+				s.confirmed[origin] = theirs[origin]
+			}
+		}
+	}
+	return s
+}
+
+// Settled reports whether an entry is settled. One that has no stamp outranks nothing, and so is.
+func (s *Settlement) Settled(e *Entry) bool {
+	if e.Stamp == 0 {
+		return true
+	}
+	if mark, owed := s.confirmed[e.Origin]; owed && mark < e.Sequence {
+		return false
+	}
+	return !slices.ContainsFunc(s.outstanding, func(origin Origin) bool { return s.highest[origin].Compare(e.Rank()) < 0 })
+}
