@@ -16,6 +16,11 @@ type audit struct {
 	published map[storage.Origin][]storage.Entry
 	// earlier has the origins that a log had before each one.
 	earlier map[storage.Origin]storage.OwnOrigins
+	// lists has the replication list that each origin's region had for itself, and hadList that of each region's first disks.
+	lists   map[storage.Origin][]string
+	hadList map[string][]string
+	// trimmedAmong has a log's peers at the time when it trimmed an entry.
+	trimmedAmong map[holding][]string
 	// storedAt is when a log got a message's content.
 	storedAt map[holding]time.Time
 	// troubled is when two regions last had their link come up, and lossyAt when frames were last at risk.
@@ -50,7 +55,7 @@ func (a *audit) saw(l *memoryLog, origin storage.Origin, sequence uint64) bool {
 // isFor says who is to get a message, without the code under test.
 func (w *world) isFor(e *storage.Entry, region string) bool {
 	named := func(list []string) bool { return list == nil || slices.Contains(list, region) }
-	return e.Origin.Region == region || (!e.Local && named(e.Audience) && named(w.site(e.Origin.Region).only))
+	return e.Origin.Region == region || (!e.Local && named(e.Audience) && named(w.audit.lists[e.Origin]))
 }
 
 // auditEntry checks that a log stores each message once, in order, and only where it is meant to be.
@@ -62,6 +67,7 @@ func (w *world) auditEntry(s *site, e *storage.Entry) {
 	if e.Origin == l.origin {
 		// Numbers that were lost in every region may be given out again.
 		w.auditNumber(s, e)
+		a.lists[e.Origin] = s.only
 		w.auditWriting(s, e)
 		a.published[e.Origin] = append(a.published[e.Origin][:e.Sequence-1], *e)
 	}
@@ -105,6 +111,9 @@ func (w *world) auditGap(s *site, gap storage.Entry) {
 				w.failf("origin has it: %s passes over entry %d of %s", s.name, e.Sequence, other.name)
 			} else if inReach && w.now.Sub(a.storedAt[holding{l, e.Origin, e.Sequence}]) > 3*time.Second {
 				w.failf("peer has it: %s passes over entry %d of %s, which %s holds", s.name, e.Sequence, e.Origin.Region, other.name)
+			} else if slices.Contains(other.peers, s.name) && slices.Contains(s.peers, other.name) && !w.dropped(e.Origin, e.Sequence) &&
+				a.storedAt[holding{l, e.Origin, e.Sequence}].Before(s.exchange.stalledSince(gap.Origin, w.now)) {
+				w.failf("absent peer has it: %s passes over entry %d of %s, which %s holds", s.name, e.Sequence, e.Origin.Region, other.name)
 			}
 		}
 	}
@@ -183,12 +192,12 @@ func (w *world) auditEnd() {
 		s := w.site(name)
 		for _, peer := range s.peers {
 			for origin, mark := range s.log.marks {
-				only := w.site(origin.Region).only
+				only := w.audit.lists[origin]
 				if theirs := w.site(peer).log.marks[origin]; theirs < mark && (only == nil || slices.Contains(only, peer)) {
 					w.failf("stall: %s has %d entries of %s, and %s only %d", name, mark, origin.Region, peer, theirs)
 				}
 			}
-			if !s.log.heard.Holds(peer, s.log.marks) {
+			if !s.log.heard.Holds(peer, s.log.lists.Narrow(peer, s.log.marks)) {
 				w.failf("stall: %s keeps entries for %s", name, peer)
 			}
 		}
@@ -199,5 +208,8 @@ func (w *world) auditEnd() {
 	}
 	if w.now.Sub(w.lastPost) < 5*time.Second {
 		w.failf("stall: regions that are level still send frames")
+	}
+	if len(w.passengers) == 0 {
+		w.auditDisksAreReleased()
 	}
 }

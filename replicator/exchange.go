@@ -24,6 +24,8 @@ type history interface {
 	Peer(region string) storage.Peer
 	SetPeer(region string, p storage.Peer)
 	Owed(region string, origin storage.Origin) bool
+	Holdings() *storage.Holdings
+	OriginLists() storage.OriginLists
 }
 
 // exchange decides everything that one log says to other regions, and what it
@@ -38,6 +40,9 @@ type exchange struct {
 	only    []string
 	streams []*stream
 	stalls  []*stall
+	lists   listKeeper
+	// told is the log's holdings as of the last step.
+	told *storage.Holdings
 	// receiving is the queue of an offer that is between holdBack and keepHeldBack.
 	receiving *holdback
 	// random starts a stream's serials, so that a report to an earlier owner matches nothing.
@@ -59,6 +64,8 @@ type actions struct {
 	release bool
 	// verdict is to be stored in the log.
 	verdict verdict
+	// lists, unless nil, are to be stored in the log.
+	lists storage.OriginLists
 	// due is when to step again if nothing happens, or zero for never.
 	due time.Time
 }
@@ -92,7 +99,7 @@ func (x *exchange) ensureStream(region string) *stream {
 	s := x.stream(region)
 	if s == nil {
 		p, serial := x.log.Peer(region), x.random()>>16
-		s = &stream{region: region, theirs: standing{life: p.Life, marks: p.Marks}, serial: serial, stale: serial}
+		s = &stream{region: region, theirs: standing{life: p.Life, marks: p.Marks, holdings: p.Holdings}, serial: serial, stale: serial}
 		x.streams = append(x.streams, s)
 	}
 	return s
@@ -133,6 +140,8 @@ func (x *exchange) step(now time.Time, up func(region string) bool) (a actions) 
 		x.stalls = nil
 		return a
 	}
+	x.tellHoldings(now)
+	x.reviewLists(now, &a)
 	marks := x.log.Marks()
 	x.streams = slices.DeleteFunc(x.streams, func(s *stream) bool { return !s.peer && s.outOfReach(now) })
 	for _, s := range x.streams {
@@ -222,7 +231,7 @@ func (x *exchange) deliver(now time.Time, s *stream, e errand, read []storage.En
 		s.askAt, s.expecting = now.Add(patience), true
 	}
 	o := x.offer(s)
-	o.origin, o.originOnly, o.entries = l.origin, x.log.Peer(l.origin.Region).Only, entries
+	o.origin, o.originOnly, o.entries = l.origin, x.wantedLists()[l.origin], entries
 	o.dependencies = x.dependencies(s.region, read, entries)
 	return o
 }
@@ -242,7 +251,8 @@ func (x *exchange) offer(s *stream) *offer {
 // standing returns what to tell a region.
 func (x *exchange) standing(region string) standing {
 	st := standing{life: x.self.Life, marks: x.log.Marks(), passed: x.log.Passed(), only: x.only}
-	st.acked = x.ackedAhead(region, st.marks)
+	st.acked, st.holdings = x.ackedAhead(region, st.marks), x.log.Holdings()
+	st.earlier, st.lists = x.earlierOrigins(), x.wantedLists()
 	if s := x.stream(region); s != nil {
 		st.sends = s.peer && !s.diverged
 		for _, q := range s.heldBack {
@@ -279,13 +289,11 @@ func (x *exchange) offered(now time.Time, o *offer) error {
 	// It may be older than the last report, so it cannot lower a mark either.
 	st := o.standing
 	st.marks, st.passed = highest(st.marks, s.theirs.marks), highest(st.passed, s.theirs.passed)
+	st.holdings = s.holdingsAfter(now, st.holdings)
 	x.believe(now, s, st)
 	// A sender that has been put back may give out again the numbers that no mark shows it.
 	s.heldBack = slices.DeleteFunc(s.heldBack, func(q *holdback) bool { return q.last() > o.marks[q.origin] })
-	if home := o.origin.Region; o.originOnly != nil && home != x.self.Region && x.log.Peer(home).Life == 0 {
-		x.log.SetPeer(home, storage.Peer{Only: o.originOnly})
-	}
-	return nil
+	return x.admitList(o)
 }
 
 func highest(a, b storage.Marks) storage.Marks {
@@ -333,6 +341,7 @@ func (x *exchange) heard(now time.Time, region, node string, r *report) {
 		if s.inquiring() {
 			s.silentSince = now
 		}
+		x.hearList(region, &r.standing)
 		x.believe(now, s, r.standing)
 	}
 	switch {
@@ -360,7 +369,7 @@ func (x *exchange) believe(now time.Time, s *stream, st standing) {
 		return
 	}
 	s.theirs = st
-	x.log.SetPeer(s.region, storage.Peer{Life: st.life, Marks: st.marks, Only: st.only})
+	x.log.SetPeer(s.region, storage.Peer{Life: st.life, Marks: st.marks, Only: st.only, Holdings: st.holdings})
 	lowered := false
 	for _, l := range s.lanes {
 		mark := st.marks[l.origin]

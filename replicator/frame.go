@@ -16,7 +16,7 @@ import (
 //
 //	offer:     header | region | node | generation | origin | its only | schemas | in version 2, dependencies | entries | trailer
 //	report:    header | refusal | redundant origin | u8 withheld | in version 2, taken marks | trailer
-//	trailer:   nothing, or with its size before it: holdings | earlier origins, as marks
+//	trailer:   nothing, or with its size before it: holdings | earlier origins, as marks | lists (origin, regions) | u8 shared list
 //	header:    u8 version | topic | serial | sent marks | standing
 //	standing:  life | marks | passed marks | only | u8 sends | holes (origin, after, through, u8 expected) | wanted origins
 //	entry:     u8 kind and flags | sequence | time | count | audience | stamp less time | producer, first, last | data
@@ -58,17 +58,25 @@ type standing struct {
 	// acked has the highest numbers of the other region's origins that acks have named, where they are beyond
 	// the marks. Each travels as an empty hole, which blocks nothing.
 	acked storage.Marks
-	// holdings is nil in the word of a node of version 1, which passes over the trailer that has the last two.
+	// holdings is nil in the word of a node of version 1, which passes over the trailer with this and the rest.
 	holdings *storage.Holdings
 	// earlier has the last number that the region's log has given out under each origin but its present one.
 	earlier storage.Marks
+	// lists are those that bind origins there.
+	lists storage.OriginLists
+	// sharedList, in an offer, says that the topic has a replication list for all regions.
+	sharedList bool
 }
 
 func (st *standing) appendTrailer(dst []byte) []byte {
 	if st.holdings == nil {
 		return dst
 	}
-	return stored.AppendBytes(dst, appendMarks(st.holdings.Append(nil), st.earlier))
+	trailer := stored.AppendInt(appendMarks(st.holdings.Append(nil), st.earlier), int64(len(st.lists)))
+	for origin, only := range st.lists {
+		trailer = appendList(appendOrigin(trailer, origin), only, stored.AppendBytes)
+	}
+	return stored.AppendBytes(dst, appendFlag(trailer, st.sharedList))
 }
 
 // readTrailer returns the frame's error, or else the trailer's.
@@ -77,7 +85,12 @@ func (st *standing) readTrailer(frame *stored.Fields) error {
 		return frame.Err()
 	}
 	f := stored.Read(frame.Bytes())
-	st.holdings, st.earlier = storage.ReadHoldings(&f), readMarks(&f)
+	st.holdings, st.earlier, st.lists = storage.ReadHoldings(&f), readMarks(&f), storage.OriginLists{}
+	for left := f.Count(); left > 0 && f.Err() == nil; left-- {
+		origin := readOrigin(&f)
+		st.lists[origin] = readList(&f, (*stored.Fields).Text)
+	}
+	st.sharedList = f.Byte() == 1
 	return f.Err()
 }
 

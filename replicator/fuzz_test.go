@@ -20,7 +20,7 @@ func FuzzFrame(f *testing.F) {
 	f.Add(encodeOffer(&offer{header: h, from: geo.Address{Region: "eu", Node: "n"}, origin: origin, schemas: []byte{1, 1}, entries: []storage.Entry{
 		{Sequence: 4, Count: 1, Audience: []string{"us"}, Data: []byte("data")}, {Kind: storage.Stub, Sequence: 5},
 	}}))
-	h.extended, h.earlier = true, marks
+	h.extended, h.earlier, h.lists = true, marks, storage.OriginLists{origin: {"eu"}}
 	h.holdings = &storage.Holdings{Unneeded: marks, Missing: []storage.Span{{Origin: origin, First: 1, Last: 2}}}
 	f.Add((&report{header: h, taken: marks}).encode())
 	f.Add(encodeOffer(&offer{header: h, dependencies: []dependency{{from: 4, origin: origin, mark: 2}}, entries: []storage.Entry{

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"time"
 
@@ -117,6 +118,7 @@ func (x *exchange) reviewStalls(now time.Time, marks storage.Marks, a *actions) 
 // judge returns how far a stall's numbers are to be had nowhere, or else a region to wait for.
 // That is one within reach, if there is any.
 func (x *exchange) judge(now time.Time, held *stall) (through uint64, awaited string) {
+	dropped, limit := x.droppedThrough(held), uint64(math.MaxUint64)
 	for _, s := range x.streams {
 		h, lacks := s.holeAt(held)
 		answered := s.answered >= held.asked[s]
@@ -131,14 +133,17 @@ func (x *exchange) judge(now time.Time, held *stall) (through uint64, awaited st
 				return 0, s.region
 			}
 			awaited = cmp.Or(awaited, s.region)
+		case s.outOfReach(now) && (dropped > 0 || lacks):
+			limit = cmp.Or(dropped, limit)
 		case s.outOfReach(now):
+			awaited = cmp.Or(awaited, s.region) // it may have the only copy
 		case answered && !s.theirs.sends && (s.theirs.only != nil || now.Sub(held.since) > absence):
 			// It has had time to hear that this region is on the replication list.
 		default:
 			awaited = s.region
 		}
 	}
-	return through, awaited
+	return min(through, limit), awaited
 }
 
 // waitsFor says what this log waits to get of a region's entries, if anything.

@@ -185,6 +185,9 @@ func (t *Topic) admits(o *offer) error {
 	if t.unlisted.Load() && o.only == nil {
 		return ErrUnlisted
 	}
+	if err := t.awaitsSharedList(o); err != nil {
+		return err
+	}
 	if t.hooks.Admit != nil {
 		if err := t.hooks.Admit(); err != nil {
 			return err

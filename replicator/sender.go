@@ -129,6 +129,7 @@ func (t *Topic) send(st *stream, o *offer) bool {
 	}
 	o.extended = linkVersion >= version.V2
 	o.topic, o.from, o.generation = t.name, links.Self(), t.log.Generation()
+	o.sharedList = t.sharedList.Load()
 	if t.hooks.Schemas != nil && len(o.entries) > 0 {
 		o.schemas = t.hooks.Schemas.Outgoing(o.entries)
 	}

@@ -23,6 +23,7 @@ func newWorld(random *rand.Rand, f flaw, regions []string) *world {
 	w.audit = audit{
 		published: map[storage.Origin][]storage.Entry{}, storedAt: map[holding]time.Time{}, troubled: map[[2]string]time.Time{},
 		earlier: map[storage.Origin]storage.OwnOrigins{}, writerHeld: map[number]storage.Marks{}, excused: map[overtaking]bool{},
+		lists: map[storage.Origin][]string{}, hadList: map[string][]string{}, trimmedAmong: map[holding][]string{},
 	}
 	for _, name := range regions {
 		w.sites = append(w.sites, &site{name: name})
@@ -34,6 +35,7 @@ func newWorld(random *rand.Rand, f flaw, regions []string) *world {
 func simulate(seed uint64, f flaw, passengers ...func(*world) passenger) *world {
 	w := newWorld(rand.New(rand.NewPCG(seed, 0)), f, []string{"a", "b", "c", "d"}[:3+seed%2])
 	w.audit.remoteAcks, w.mixed = w.random.IntN(3), seed%11 == 10
+	w.independent = seed%4 >= 2
 	if seed%5 == 4 {
 		w.room = 0
 	}
@@ -42,6 +44,7 @@ func simulate(seed uint64, f flaw, passengers ...func(*world) passenger) *world 
 	}
 	if w.random.IntN(6) == 0 {
 		w.sites[0].only = []string{"a", "b", "d"}
+		w.audit.hadList["a"] = w.sites[0].only
 	}
 	for _, board := range passengers {
 		w.passengers = append(w.passengers, board(w))
@@ -115,7 +118,7 @@ func (w *world) happen() {
 		w.crash(s)
 	case luck < 96: // it is rebuilt from empty disks
 		w.crash(s)
-		s.log, s.backup, s.waiting = nil, nil, nil
+		s.log, s.backup, s.waiting, s.only = nil, nil, nil, nil
 	case luck < 97 && len(w.members) > 2:
 		w.crash(s)
 		w.setMembers(slices.DeleteFunc(slices.Clone(w.members), func(name string) bool { return name == s.name }))
@@ -204,6 +207,7 @@ func TestSimulation(t *testing.T) {
 type flaw struct {
 	noRelay, keepOnlyOwn, earlyMarks, noAskingAtLinkUp, expireUnreceipted bool
 	trustsOrigin, overlooksAcks, wallClock                                bool
+	keepsNothingForPeers, declaresAtTrim, storesBeforeList                bool
 	// tolerated is a refusal of a copy that the log overlooks.
 	tolerated error
 	read      func(e *storage.Entry, peer string)
@@ -255,6 +259,10 @@ func TestSimulationFailsWithoutEachRule(t *testing.T) {
 			}
 		}}},
 		{"a relay keeps to the origin's own list", "leak", 0, flaw{frame: func(_ *world, _ *site, _ string, st *standing) { st.only = nil }}},
+		{"a list is stored before its entries", "leak", 0, flaw{storesBeforeList: true}},
+		{"a list goes with its entries", "leak", 0, flaw{offer: func(_ *world, _ *site, o *offer) { o.originOnly = nil }, frame: func(_ *world, _ *site, _ string, st *standing) { st.lists = nil }}},
+		{"a gap waits for a peer that is away", "absent peer has it", 0, flaw{frame: func(_ *world, _ *site, _ string, st *standing) { st.holdings = nil }}},
+		{"entries are declared unneeded before the peers have done so", "pinned", 0, flaw{declaresAtTrim: true}},
 		{"a gap waits for the origin", "origin has it", 0, flaw{offer: believeHoles(func(hole, string) bool { return true })}},
 		{"a gap waits for peers within reach", "peer has it", 452, flaw{offer: believeHoles(func(h hole, from string) bool { return h.origin.Region == from })}},
 		{"a former life is not heard", "former life", 26, flaw{offer: func(_ *world, to *site, o *offer) {
@@ -280,7 +288,7 @@ func TestSimulationFailsWithoutEachRule(t *testing.T) {
 		})}},
 		{"what a peer is not owed is no dependency", "stall", 0, flaw{offer: func(w *world, _ *site, o *offer) {
 			for origin, mark := range o.marks {
-				if len(o.entries) > 0 && origin.Region != o.origin.Region && w.site(origin.Region).only != nil {
+				if len(o.entries) > 0 && origin.Region != o.origin.Region && w.audit.lists[origin] != nil {
 					o.dependencies = slices.Insert(o.dependencies, 0, dependency{from: o.entries[0].Sequence, origin: origin, mark: min(mark, 1)})
 				}
 			}

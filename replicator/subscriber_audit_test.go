@@ -174,6 +174,7 @@ func (u *subscriber) verify() {
 		}
 		if d.progress.Live() {
 			u.verifyResumes(d, mesh)
+			u.auditBacklogIsKept(u.site(name), max(d.floor(d.cursor), d.log.unneeded))
 		}
 	}
 	if u.failure == nil && first.Live() && len(mesh) == len(u.members) {
@@ -241,7 +242,8 @@ func (u *subscriber) verifyHolesClose(mesh []*desk) {
 		for origin := range d.log.marks {
 			// Acks may stay beyond the marks, for messages that were lost with their region.
 			floor := state.Acks.Floors()[origin]
-			if state.Acks.Ragged(origin) && !slices.ContainsFunc(mesh, func(d *desk) bool { return d.log.marks[origin] <= floor }) {
+			// So do the holes of a region that has been retired, since it may come back with them.
+			if state.Acks.Ragged(origin) && slices.Contains(u.members, origin.Region) && !slices.ContainsFunc(mesh, func(d *desk) bool { return d.log.marks[origin] <= floor }) {
 				u.failf("pinned: %s keeps holes in the acks of %s, which every region has passed", d.log.origin.Region, origin.Region)
 			}
 		}
@@ -250,7 +252,7 @@ func (u *subscriber) verifyHolesClose(mesh []*desk) {
 
 // ackFlaw takes a rule of replicated subscriptions out.
 type ackFlaw struct {
-	dropsAreAcks, cumulativeFloors, seenThrough, noEarlyAcks, noPassingOn, noResync, noGate bool
+	dropsAreAcks, cumulativeFloors, seenThrough, noEarlyAcks, noPassingOn, noResync, noGate, startsAmongUnneeded bool
 
 	update  func(mine, theirs *progress.State)
 	receipt func(*progress.Receipt)
@@ -283,6 +285,17 @@ func TestSimulationFailsIfAcksAheadOfTheirEntriesAreOverlooked(t *testing.T) {
 	t.Error("no schedule shows that the rule is needed")
 }
 
+func TestSimulationFailsIfNothingIsKeptForThePeersSubscriptions(t *testing.T) {
+	t.Parallel()
+	for seed := range uint64(100) {
+		if err := simulate(seed, flaw{keepsNothingForPeers: true}, subscribing(ackFlaw{})).failure; err != nil && strings.Contains(err.Error(), ": backlog") {
+			t.Logf("schedule %d: %v", seed, err)
+			return
+		}
+	}
+	t.Error("no schedule shows that the rule is needed")
+}
+
 func TestSimulationFailsWithoutEachRuleForAcks(t *testing.T) {
 	t.Parallel()
 	for _, c := range []struct {
@@ -296,6 +309,7 @@ func TestSimulationFailsWithoutEachRuleForAcks(t *testing.T) {
 		{"acks are passed on", "detour", ackFlaw{noPassingOn: true}},
 		{"a peer whose link comes up is told everything", "apart", ackFlaw{noResync: true}},
 		{"a peer learns of a subscription first", "release", ackFlaw{noGate: true}},
+		{"a subscription does not start among unneeded entries", "backlog", ackFlaw{startsAmongUnneeded: true}},
 		{"acks from before a seek do not count after it", "discard", ackFlaw{update: func(mine, theirs *progress.State) {
 			if !theirs.Whole && theirs.Epoch.Compare(mine.Epoch) < 0 {
 				theirs.Epoch = mine.Epoch

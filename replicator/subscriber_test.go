@@ -67,18 +67,8 @@ func (d *desk) floor(cursor map[int64]uint64) int64 {
 	return index
 }
 
-func (d *desk) through(index int64) storage.Marks {
-	marks := maps.Clone(d.log.marks)
-	for _, e := range slices.Backward(d.log.entries[index:]) {
-		if !e.Local && e.Kind != storage.Gap {
-			marks[e.Origin] = e.Sequence - 1
-		}
-	}
-	return marks
-}
-
 func (d *desk) place(index int64) storage.Place {
-	p := storage.Place{Through: d.through(index)}
+	p := storage.Place{Through: d.log.through(index)}
 	for _, e := range d.log.entries[:index] {
 		if !e.Local && e.Kind == storage.Message {
 			p.Seen.Add(e.Origin, e.Sequence, e.Sequence)
@@ -146,6 +136,7 @@ func (u *subscriber) act(s *site) {
 	somewhere := l.first + u.random.Int64N(l.end()-l.first+1)
 	switch luck := u.random.IntN(100); {
 	case d.cursor == nil && luck < 25:
+		somewhere = u.startFrom(s, somewhere, l.end())
 		d.moveTo(somewhere)
 		u.replicate(d)
 	case d.cursor == nil:
@@ -168,6 +159,7 @@ func (u *subscriber) act(s *site) {
 		u.drop(d, somewhere)
 	case u.calm:
 	case luck < 70:
+		somewhere = u.startFrom(s, somewhere, d.floor(d.cursor))
 		d.progress.Seek(u.clock(s), u.placeFor(d, somewhere))
 		d.moveTo(somewhere)
 		u.noteSeek(d, somewhere)
@@ -181,6 +173,17 @@ func (u *subscriber) act(s *site) {
 		d.progress.Stop(u.clock(s))
 		u.saveWhole(d)
 	}
+}
+
+// startFrom returns where a cursor with a floor comes to stand if it is put to an index.
+func (u *subscriber) startFrom(s *site, index, floor int64) int64 {
+	if u.rules.startsAmongUnneeded {
+		u.auditBacklogIsKept(s, index)
+		return index
+	}
+	// What lies below the promise is kept by the subscription itself, in the regions that have it.
+	u.auditBacklogIsKept(s, max(index, s.log.unneeded))
+	return max(index, min(s.log.unneeded, floor))
 }
 
 // clock is a region's own, which may be minutes off.
@@ -271,7 +274,7 @@ func (u *subscriber) catchUp(s *site, d *desk) {
 	if d.progress.SetPeers(s.peers); d.progress.Live() && d.caughtUp != bounds {
 		d.caughtUp = bounds
 		u.apply(d, storage.Numbers{})
-		passed := d.through(d.floor(d.cursor))
+		passed := d.log.through(d.floor(d.cursor))
 		u.notePassed(d, passed)
 		d.progress.Pass(passed)
 	}

@@ -20,6 +20,8 @@ type Host interface {
 	Turn(ctx context.Context) (end func(), err error)
 	// Acked says that a subscription's cursor has taken acks from another region.
 	Acked(name string)
+	// Extend has another partition of the topic Inherit a subscription's state.
+	Extend(ctx context.Context, partition int, name string, state []byte) error
 
 	// The rest are called only during a turn.
 
@@ -53,6 +55,7 @@ type Subscriptions struct {
 	peers []string
 
 	mailbox
+	growth
 	// nodes has the node at which each peer last answered. Only the goroutine uses it.
 	nodes map[string]string
 }
@@ -246,12 +249,21 @@ func (a *Subscriptions) Replicate(ctx context.Context, cursor *storage.Cursor) e
 	defer a.install(f)
 	return cursor.Rearrange(ctx, f, func() {
 		f.cursor = cursor
-		f.progress.Create(time.Now(), a.topic.log.PlaceOf(cursor.Floor()), cursor.Consumed())
+		f.progress.Create(time.Now(), cursor.Began(), cursor.Consumed())
+		f.progress.Cover(int(a.partitions.Load()))
 	})
 }
 
 // Replicated reports whether a subscription is.
 func (a *Subscriptions) Replicated(name string) bool { return a.follower(name).live() }
+
+// Confirmed reports whether some peer has confirmed, since the topic was loaded, that it has a subscription.
+func (a *Subscriptions) Confirmed(name string) bool {
+	a.mu.Lock()
+	f, peers := a.followers[name], a.peers
+	a.mu.Unlock()
+	return f.live() && slices.ContainsFunc(peers, func(region string) bool { return f.standing(region).Introduced })
+}
 
 // AckStanding is how far one peer is with a subscription's acks.
 type AckStanding struct {

@@ -153,6 +153,7 @@ func (a *Subscriptions) round(ctx context.Context) (next time.Time) {
 			dueAt(time.Now().Add(endRetry))
 		}
 	}
+	a.followGrowth(followers)
 	if a.setGate(); before != nil {
 		a.topic.Notify()
 	}
@@ -327,7 +328,7 @@ func (a *Subscriptions) rearrange(ctx context.Context, host Host, l *letter, the
 	err = cursor.Rearrange(ctx, f, func() {
 		if f.takeAcks(); begins {
 			f.cursor = cursor
-			f.progress.Enlist(theirs, a.topic.log.PlaceOf(cursor.Floor()), cursor.Consumed())
+			f.progress.Enlist(theirs, cursor.Began(), cursor.Consumed())
 		}
 		merge()
 		cursor.Reopen(f.progress.State().Done())

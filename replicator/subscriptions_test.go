@@ -44,6 +44,8 @@ func (h *host) Remove(ctx context.Context, name string) error {
 	return cursor.Delete(ctx)
 }
 
+func (h *host) Extend(context.Context, int, string, []byte) error { return nil }
+
 func (h *host) Acked(string)                         {}
 func (h *host) Adopt(*storage.Cursor) error          { return nil }
 func (h *host) Evict(string) bool                    { return false }
@@ -165,6 +167,16 @@ func TestCumulativeAckCoversOnlyWhatItsLogHeld(t *testing.T) {
 	b.wantUnacked("b-local", "b-stub")
 }
 
+func TestASubscriptionFromTheEarliestKeepsWhatItsRegionHasOnlyStubsOf(t *testing.T) {
+	_, a, b := twoRegions(t)
+	b.publish(storage.Entry{Audience: []string{"b"}}, "only for b")
+	b.publish(storage.Entry{}, "for all")
+	settle(a, b)
+	a.subscribe(0)
+	settle(a, b)
+	b.wantUnacked("for all", "only for b")
+}
+
 func TestDroppingIsNoAckAndPinsNoFloor(t *testing.T) {
 	_, a, b := twoRegions(t)
 	a.subscribe(0)
@@ -184,6 +196,39 @@ func TestDroppingIsNoAckAndPinsNoFloor(t *testing.T) {
 	}
 }
 
+func TestARegionThatComesBackDeliversWhatTheOthersPassedOver(t *testing.T) {
+	n, a, b := twoRegions(t)
+	a.subscribe(0)
+	settle(a, b)
+	n.setLoss(loseAll)
+	b.publish(storage.Entry{}, "only in b")
+	a.load().SetPeers(nil)
+	a.publish(storage.Entry{Kind: storage.Gap, Origin: b.load().log.Origin(), GapStart: 1, Sequence: 1}, "")
+	a.publish(storage.Entry{}, "acked")
+	a.cursor().AckThrough(1)
+	origin := a.load().log.Origin()
+	regiontest.Eventually(t, "a has taken its acks", func() bool {
+		f := a.load().subscriptions.follower(subscriptionName)
+		f.Lock()
+		defer f.Unlock()
+		f.catchUp()
+		return f.progress.State().Acks.Has(origin, 1)
+	})
+	a.load().SetPeers([]string{"b"})
+	n.setLoss(nil)
+	settle(a, b)
+	b.wantUnacked("only in b")
+}
+
+func TestANewLogTakesNoEntriesBeforeItHasTheTopicsList(t *testing.T) {
+	_, a, b := twoRegions(t)
+	a.load().SetSharedList([]string{"a", "b"})
+	a.publish(storage.Entry{}, "0")
+	regiontest.Eventually(t, "b refuses", func() bool { return strings.Contains(a.load().Stats()["b"].Waiting, "replication list") })
+	b.load().SetSharedList([]string{"a", "b"})
+	settle(a, b)
+}
+
 func TestStandbyReleasesWhatIsAckedElsewhere(t *testing.T) {
 	_, a, b := twoRegions(t)
 	a.subscribe(0)
@@ -191,6 +236,7 @@ func TestStandbyReleasesWhatIsAckedElsewhere(t *testing.T) {
 	settle(a, b)
 	log := b.load().log
 	log.SetRetention(storage.Retention{})
+	a.load().log.SetRetention(storage.Retention{})
 	a.cursor().AckThrough(899)
 	regiontest.Eventually(t, "b has deleted ledgers", func() bool {
 		first, _ := log.Bounds()
@@ -243,7 +289,7 @@ func TestPeerThatLosesOnlyTheTopicIsToldAgain(t *testing.T) {
 
 func TestUnlistedRegionHearsOnlyOneWithItsOwnList(t *testing.T) {
 	_, a, b := twoRegions(t)
-	b.load().SetUnlisted(true)
+	b.load().SetSharedList([]string{"a"})
 	a.publish(storage.Entry{}, "0")
 	regiontest.Eventually(t, "the entry is refused", func() bool { return strings.Contains(a.load().Stats()["b"].Waiting, ErrUnlisted.Error()) })
 	a.subscribe(0)

@@ -31,7 +31,7 @@ type Topic struct {
 	// suspended, unless nil or pointing to nil, is why no entries are sent.
 	suspended atomic.Pointer[error]
 	// ownList says that exchange.only is set, for those who do not take mu.
-	ownList, unlisted atomic.Bool
+	ownList, sharedList, unlisted atomic.Bool
 
 	// changing lets one SetPeers or Close run at a time.
 	changing sync.Mutex
@@ -118,9 +118,12 @@ func (t *Topic) SetOnly(regions []string) {
 // just been rebuilt. It goes by the namespace's meanwhile, and would relay to everyone on that.
 var ErrUnlisted = errors.New("it is not on the topic's replication list")
 
-// SetUnlisted says whether the topic has a replication list for all regions that leaves this one out.
-// It then takes entries and subscriptions only from a region that has a list of its own.
-func (t *Topic) SetUnlisted(unlisted bool) { t.unlisted.Store(unlisted) }
+// SetSharedList gives the topic's replication list for all regions, or nil. If that leaves this
+// one out, the topic takes entries and subscriptions only from a region that has a list of its own.
+func (t *Topic) SetSharedList(regions []string) {
+	t.sharedList.Store(regions != nil)
+	t.unlisted.Store(regions != nil && !slices.Contains(regions, t.log.Origin().Region))
+}
 
 // SetRate limits what is sent to each peer in a second. Zero is no limit.
 func (t *Topic) SetRate(messages, bytes float64) {
@@ -174,6 +177,9 @@ func (t *Topic) update(change func(x *exchange, now time.Time)) {
 	}
 	if actions.verdict != undecided {
 		t.storeVerdict(actions.verdict)
+	}
+	if actions.lists != nil {
+		t.storeLists(actions.lists)
 	}
 	if actions.release && !t.releasing {
 		t.releasing = t.tasks.Go(t.releaseHeldBack)
@@ -234,3 +240,6 @@ func (t *Topic) Close() {
 		s.close()
 	}
 }
+
+// SetUnlisted says whether the topic has a replication list for all regions that leaves this one out.
+func (t *Topic) SetUnlisted(unlisted bool) { t.unlisted.Store(unlisted) }

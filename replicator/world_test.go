@@ -30,6 +30,8 @@ type world struct {
 	extraDelay map[[2]string]time.Duration
 	// mixed says that the links of the second site have version 1.
 	mixed bool
+	// independent says that each region has a retention of its own.
+	independent bool
 	// room is the memory that a site has for entries that it holds back.
 	room int
 
@@ -179,7 +181,12 @@ type memoryLog struct {
 	clock storage.Clock
 	// heard is lost in a crash, but for what has been saved.
 	heard, saved storage.Peers
-	flaw         *flaw
+	// The entries below unneeded have been declared so. Holdings is nil once that, or what the log lacks, has changed.
+	unneeded    int64
+	holdings    *storage.Holdings
+	independent bool
+	lists       storage.OriginLists
+	flaw        *flaw
 }
 
 func (l *memoryLog) Mark(origin storage.Origin) uint64 { return l.marks[origin] }
@@ -189,15 +196,10 @@ func (l *memoryLog) Peer(region string) storage.Peer   { return l.heard[region] 
 func (l *memoryLog) end() int64                        { return int64(len(l.entries)) }
 
 func (l *memoryLog) Owed(region string, origin storage.Origin) bool {
-	return l.heard.Owed(region, origin) && (!l.flaw.noRelay || origin == l.origin)
+	return l.heard.Owed(region, origin) && l.lists.Allow(region, origin) && (!l.flaw.noRelay || origin == l.origin)
 }
 
-func (l *memoryLog) SetPeer(region string, p storage.Peer) {
-	changed := !slices.Equal(l.heard[region].Only, p.Only)
-	if l.heard[region] = p; changed {
-		l.saved = maps.Clone(l.heard)
-	}
-}
+func (l *memoryLog) SetPeer(region string, p storage.Peer) { l.heard[region] = p }
 
 // After is as coarse as a log with ledgers of four entries.
 func (l *memoryLog) After(origin storage.Origin, mark uint64) int64 {
@@ -223,6 +225,7 @@ func (w *world) start(s *site) {
 		w.audit.logs = append(w.audit.logs, s.log)
 	}
 	l := s.log
+	l.independent = w.independent
 	l.queue, l.ahead, l.heard, l.forfeited = nil, maps.Clone(l.marks), maps.Clone(l.saved), 0
 	s.exchange = &exchange{log: l, only: s.only, random: w.random.Uint64}
 	s.exchange.origin = originCheck{linksDue: w.now.Add(linkWait), keepsOrder: func() bool { return true }, acked: func() (acked storage.Marks) {
@@ -299,6 +302,9 @@ func (w *world) step(s *site) {
 	}
 	for ; x.origin.ready && s.unsent > 0; s.unsent-- {
 		w.publish(s)
+	}
+	if actions.lists != nil {
+		w.storeLists(s, actions.lists)
 	}
 	if actions.release {
 		w.within(s, 0, func() { w.appendReleases(s, "") })
@@ -383,6 +389,9 @@ func (w *world) receive(s *site, o *offer) {
 		w.flaw.offer(w, s, o)
 	}
 	err := x.offered(w.now, o)
+	if w.flaw.storesBeforeList && errors.Is(err, errListUnsaved) {
+		err = nil
+	}
 	if err == nil && w.lossy && w.random.IntN(20) == 0 {
 		err = errors.New("it is full")
 	}
@@ -447,7 +456,7 @@ func (w *world) append(s *site, e storage.Entry, stored func()) error {
 			l.marks[e.Origin] = e.Sequence
 		}
 		if e.Kind == storage.Gap {
-			l.passed[e.Origin] = e.Sequence
+			l.passed[e.Origin], l.holdings = e.Sequence, nil
 		}
 		stored()
 	})
@@ -471,24 +480,4 @@ func (w *world) enqueue(s *site, store func()) {
 			store()
 		}
 	})
-}
-
-// trim drops the oldest entries that nothing has a claim on, up to an index.
-func (w *world) trim(s *site, below int64) {
-	l := s.log
-	for _, p := range w.passengers {
-		below = min(below, p.hold(s))
-	}
-	for ; l.first < below; l.first++ {
-		e := &l.entries[l.first]
-		if e.Local || l.first < l.forfeited {
-			continue
-		}
-		for _, peer := range s.peers {
-			if !l.heard.Holds(peer, storage.Marks{e.Origin: e.Sequence}) && (!w.flaw.keepOnlyOwn || e.Origin == l.origin) {
-				return
-			}
-		}
-		w.auditTrim(s, e)
-	}
 }

@@ -37,6 +37,7 @@ type lag struct {
 	Waiting, Missing      string
 
 	ReplicatedSubscriptions, UnsyncedSubscriptions int
+	MissingBacklog                                 int64
 	AcksAgeMillis                                  *int64
 }
 
@@ -46,8 +47,9 @@ type regionRow struct {
 	RoundTripMillis      float64
 	Topics               int
 	lag
-	OnlyHere                            unsent
-	ReplicationSkipped, ReceiptsWaiting int64
+	OnlyHere                               unsent
+	ReplicationSkipped, ReceiptsWaiting    int64
+	SubscriptionsOnlyHere, BacklogOnlyHere int64
 }
 
 type nodeRow struct {
@@ -162,8 +164,13 @@ func (st *status) print(out io.Writer) {
 	}
 	fmt.Fprintf(out, "Region %s: %d of %d nodes up, %s\n", here.Name, alive, len(st.Nodes), counted(int64(here.Topics), "topic", "topics"))
 	if len(st.Regions) > 1 {
-		fmt.Fprintf(out, "In no other region yet: %s messages, %s. Receipts waiting: %d. Entries skipped: %d.\n\n",
+		fmt.Fprintf(out, "In no other region yet: %s messages, %s. Receipts waiting: %d. Entries skipped: %d.\n",
 			figure(here.OnlyHere.BacklogMessages), byteSize(here.OnlyHere.BacklogBytes), here.ReceiptsWaiting, here.ReplicationSkipped)
+		if here.SubscriptionsOnlyHere > 0 {
+			fmt.Fprintf(out, "Only in this region: %s of replicated topics, with a backlog of %s.\n",
+				counted(here.SubscriptionsOnlyHere, "subscription", "subscriptions"), counted(here.BacklogOnlyHere, "entry", "entries"))
+		}
+		fmt.Fprintln(out)
 		table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 		fmt.Fprintln(table, "REGION\tLINK\tROUND TRIP\tTOPICS\t"+lagHeadings)
 		for _, r := range st.Regions {
@@ -231,8 +238,11 @@ func (l lag) cells() string {
 		acks = "-"
 	case l.AcksAgeMillis == nil:
 		acks = "?"
-	case l.UnsyncedSubscriptions > 0:
+	case l.UnsyncedSubscriptions > 0 && (*l.AcksAgeMillis > 0 || l.MissingBacklog == 0):
 		acks = age(l.AcksAgeMillis) + " ago"
+	}
+	if l.MissingBacklog > 0 {
+		acks += fmt.Sprintf(" (lacks %d)", l.MissingBacklog)
 	}
 	return fmt.Sprintf("%s\t%s\t%s\t%s\t%s\t%d\t%s",
 		figure(l.BacklogMessages), byteSize(l.BacklogBytes), age(l.OldestAgeMillis), relay, figure(l.IncomingBacklog), l.Skipped, acks)

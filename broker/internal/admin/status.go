@@ -116,6 +116,7 @@ func (s *status) judge(maxLag time.Duration) {
 			s.judgeOwn(r)
 		case !r.Retired:
 			s.judgePeer(r, maxLag)
+			s.judgeLostBacklog(r)
 			if r.State == "up" {
 				linked = append(linked, r.Name)
 			}

@@ -138,7 +138,7 @@ func (all *accounts) balance(loaded func() []*Topic) {
 	}
 	for _, t := range topics {
 		if u := own[t.tenant]; u != nil && t.rules.Load().storageQuota > 0 {
-			size := t.log.BytesFrom(0) + t.compactedSize()
+			size := t.log.BytesFrom(t.log.Retained()) + t.compactedSize()
 			if u.Stored += size; t.owesPeers() {
 				u.Owing += size
 			}

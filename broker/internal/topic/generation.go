@@ -144,7 +144,8 @@ func holdsUnseen(ctx context.Context, log *storage.Log, d policy.Deletion) (bool
 	if d.Seen[originKey(log.Origin())] >= seenWhole {
 		return false, nil // it was deleted here, and the node stopped half way
 	}
-	for next, end := log.Bounds(); next < end; {
+	_, end := log.Bounds()
+	for next := log.Retained(); next < end; {
 		entries, err := pastLost{log, log}.Read(ctx, next, judgeEntries, judgeBytes)
 		if len(entries) == 0 {
 			return false, err

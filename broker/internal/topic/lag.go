@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/replicator"
+	"github.com/geminga-mq/geminga/storage"
 )
 
 // Unsent measures some of this region's messages that others lack. Nil is unknown, as just after a restart.
@@ -88,6 +89,10 @@ func delayInSeconds(peer replicator.PeerStats) int64 {
 type Exposure struct {
 	// OnlyHere measures the messages that no peer holds. For a topic with no peers it is nothing.
 	OnlyHere Unsent `json:"onlyHere"`
+	// SubscriptionsOnlyHere counts the durable subscriptions of a topic with peers that none of them is
+	// known to have, and BacklogOnlyHere the entries that those have not acked.
+	SubscriptionsOnlyHere int   `json:"subscriptionsOnlyHere"`
+	BacklogOnlyHere       int64 `json:"backlogOnlyHere"`
 	// ReplicationSkipped counts the entries passed over, of retired regions and former lives too.
 	ReplicationSkipped uint64 `json:"replicationSkipped"`
 	// ReceiptsWaiting counts the answers that policy remoteAcks holds back.
@@ -96,10 +101,13 @@ type Exposure struct {
 
 // Plus adds those of two topics.
 func (e Exposure) Plus(more Exposure) Exposure {
-	return Exposure{e.OnlyHere.Plus(more.OnlyHere), e.ReplicationSkipped + more.ReplicationSkipped, e.ReceiptsWaiting + more.ReceiptsWaiting}
+	return Exposure{
+		e.OnlyHere.Plus(more.OnlyHere), e.SubscriptionsOnlyHere + more.SubscriptionsOnlyHere, e.BacklogOnlyHere + more.BacklogOnlyHere,
+		e.ReplicationSkipped + more.ReplicationSkipped, e.ReceiptsWaiting + more.ReceiptsWaiting,
+	}
 }
 
-func (t *Topic) exposure(peers map[string]ReplicationStats) Exposure {
+func (t *Topic) exposure(peers map[string]ReplicationStats, compared storage.Exposure) Exposure {
 	e, least := Exposure{OnlyHere: NothingUnsent(), ReceiptsWaiting: t.receipts.count.Load()}, int64(math.MaxInt64)
 	for _, peer := range peers {
 		if peer.ReplicationBacklog < least {
@@ -109,11 +117,36 @@ func (t *Topic) exposure(peers map[string]ReplicationStats) Exposure {
 	for _, skipped := range t.log.Skipped() {
 		e.ReplicationSkipped += skipped
 	}
+	// What a region keeps to itself in the topic of its policies is no application's message.
+	if len(peers) == 0 || t.rules.Load().system {
+		return e
+	}
+	e.OnlyHere = e.OnlyHere.Plus(t.reachedButNotHeld(compared))
+	for _, sub := range *t.listeners.Load() {
+		if sub.cursor.Durable() && !t.replica.Subscriptions().Confirmed(sub.cursor.Name()) {
+			e.SubscriptionsOnlyHere, e.BacklogOnlyHere = e.SubscriptionsOnlyHere+1, e.BacklogOnlyHere+sub.cursor.Backlog()
+		}
+	}
 	return e
+}
+
+// reachedButNotHeld measures the messages that are only here, apart from the backlog of the peer that is least behind.
+func (t *Topic) reachedButNotHeld(compared storage.Exposure) Unsent {
+	tally, oldest, known := t.log.OnlyHere(compared)
+	if !known {
+		return Unsent{}
+	}
+	u := Unsent{&tally.Messages, &tally.Bytes, new(int64)}
+	if oldest > 0 {
+		*u.OldestAgeMillis = max(time.Now().UnixMilli()-oldest, 0)
+	}
+	return u
 }
 
 // Replication returns the part of Stats that concerns other regions, and how many of them a receipt needs.
 func (t *Topic) Replication() (peers map[string]ReplicationStats, e Exposure, remoteAcks int) {
-	peers = t.replicationStats(time.Now())
-	return peers, t.exposure(peers), t.remoteAcks(t.rules.Load())
+	now, compared := time.Now(), t.log.Exposure()
+	peers = t.replicationStats(now)
+	t.addAckLags(peers, compared, now)
+	return peers, t.exposure(peers, compared), t.remoteAcks(t.rules.Load())
 }

@@ -155,6 +155,10 @@ var topicMetrics = []metric[topicSample]{
 		func(s *topicSample) *int64 { return s.OnlyHere.BacklogMessages }).only((*topicSample).isReplicated),
 	known("geminga_topic_only_here_bytes", "Bytes of a replicated topic that no other region holds.", 1,
 		func(s *topicSample) *int64 { return s.OnlyHere.BacklogBytes }).only((*topicSample).isReplicated),
+	gauge("geminga_topic_only_here_subscriptions", "Durable subscriptions of a replicated topic that no other region is known to have.",
+		func(s *topicSample) int { return s.SubscriptionsOnlyHere }).only((*topicSample).isReplicated),
+	gauge("geminga_topic_only_here_backlog", "Unacked entries of the subscriptions that no other region is known to have.",
+		func(s *topicSample) int64 { return s.BacklogOnlyHere }).only((*topicSample).isReplicated),
 	counter("geminga_topic_skipped_total", "Entries of any other region that were dropped before they could be copied here.",
 		func(s *topicSample) uint64 { return s.ReplicationSkipped }).stored().only((*topicSample).isReplicated),
 	gauge("geminga_topic_receipts_waiting", "Receipts that wait for other regions.",
@@ -205,5 +209,8 @@ var peerMetrics = []metric[ReplicationStats]{
 var ackSyncMetrics = []metric[AckSyncStats]{
 	known("geminga_subscription_acks_last_sync_timestamp_seconds", "The time up to which the other region has the subscription's acks.", 1e-3,
 		func(s *AckSyncStats) *int64 { return s.LastSyncTimestamp }).mergedBy(math.Min),
-	whether("geminga_subscription_acks_synced", "1 while the other region has confirmed every ack.", func(s *AckSyncStats) bool { return s.Synced }).mergedBy(math.Min),
+	whether("geminga_subscription_acks_synced", "1 while the other region has confirmed every ack, and holds all of the backlog.",
+		func(s *AckSyncStats) bool { return s.Synced }).mergedBy(math.Min),
+	gauge("geminga_subscription_missing_backlog", "Unacked entries that the other region does not hold.", func(s *AckSyncStats) int64 { return s.MissingBacklog }),
+	gauge("geminga_subscription_lost_backlog", "Unacked entries that the other region has trimmed or passed over.", func(s *AckSyncStats) int64 { return s.LostBacklog }),
 }

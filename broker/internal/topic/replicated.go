@@ -55,23 +55,41 @@ func (t *Topic) Replicated(name string) (bool, error) {
 
 // AckSyncStats say how far one other region is with a subscription's acks.
 type AckSyncStats struct {
-	// Synced says that the region has confirmed every ack so far.
+	// Synced says that the region has confirmed every ack so far, and holds all of the backlog.
 	Synced bool `json:"synced"`
+	BacklogShortfall
 	// The region has at least the acks up to this time. Both are null if it has confirmed nothing since the topic was loaded.
 	LastSyncTimestamp *int64   `json:"lastSyncTimestamp"`
 	SecondsSinceSync  *float64 `json:"secondsSinceSync"`
 	Waiting           string   `json:"waiting,omitempty"`
+
+	acksLevel bool
+}
+
+// BacklogShortfall is what another region lacks of the backlog of some replicated subscriptions.
+type BacklogShortfall struct {
+	// MissingBacklog counts the unacked entries that it does not hold, and LostBacklog those of them that it has trimmed or passed over.
+	MissingBacklog int64 `json:"missingBacklog"`
+	LostBacklog    int64 `json:"lostBacklog"`
+}
+
+func (s BacklogShortfall) plus(more BacklogShortfall) BacklogShortfall {
+	return BacklogShortfall{s.MissingBacklog + more.MissingBacklog, s.LostBacklog + more.LostBacklog}
 }
 
 // ackSyncStats returns nil unless the subscription is replicated.
-func (t *Topic) ackSyncStats(name string, now time.Time) map[string]AckSyncStats {
-	standings := t.replica.Subscriptions().Standings(name)
+func (t *Topic) ackSyncStats(cursor *storage.Cursor, exposure storage.Exposure, now time.Time) map[string]AckSyncStats {
+	standings := t.replica.Subscriptions().Standings(cursor.Name())
 	if standings == nil {
 		return nil
 	}
 	stats := make(map[string]AckSyncStats, len(standings))
 	for region, standing := range standings {
-		s := AckSyncStats{Synced: standing.Level, Waiting: standing.Waiting}
+		missing := exposure.MissingBacklog(cursor, region)
+		s := AckSyncStats{
+			Synced: standing.Level && missing == storage.MissingBacklog{}, acksLevel: standing.Level,
+			BacklogShortfall: BacklogShortfall{missing.Entries, missing.Lost}, Waiting: standing.Waiting,
+		}
 		if at := standing.Synced; !at.IsZero() {
 			s.LastSyncTimestamp, s.SecondsSinceSync = new(at.UnixMilli()), new(max(now.Sub(at), 0).Round(time.Millisecond).Seconds())
 		}
@@ -82,7 +100,7 @@ func (t *Topic) ackSyncStats(name string, now time.Time) map[string]AckSyncStats
 
 // Worse combines two partitions' standings with one region.
 func (s AckSyncStats) Worse(other AckSyncStats) AckSyncStats {
-	s.Synced, s.Waiting = s.Synced && other.Synced, cmp.Or(s.Waiting, other.Waiting)
+	s.Synced, s.Waiting, s.BacklogShortfall = s.Synced && other.Synced, cmp.Or(s.Waiting, other.Waiting), s.plus(other.BacklogShortfall)
 	if other.LastSyncTimestamp == nil || (s.LastSyncTimestamp != nil && *other.LastSyncTimestamp < *s.LastSyncTimestamp) {
 		s.LastSyncTimestamp, s.SecondsSinceSync = other.LastSyncTimestamp, other.SecondsSinceSync
 	}
@@ -93,13 +111,14 @@ func (s AckSyncStats) Worse(other AckSyncStats) AckSyncStats {
 type AckLag struct {
 	ReplicatedSubscriptions int `json:"replicatedSubscriptions"`
 	UnsyncedSubscriptions   int `json:"unsyncedSubscriptions"`
-	// AcksAgeMillis is the longest that one of the unsynced has been so. Nil is unknown.
+	BacklogShortfall
+	// AcksAgeMillis is the longest that one of them has had acks which the region has not confirmed. Nil is unknown.
 	AcksAgeMillis *int64 `json:"acksAgeMillis"`
 }
 
 // Plus adds two sums.
 func (l AckLag) Plus(more AckLag) AckLag {
-	sum := AckLag{l.ReplicatedSubscriptions + more.ReplicatedSubscriptions, l.UnsyncedSubscriptions + more.UnsyncedSubscriptions, nil}
+	sum := AckLag{l.ReplicatedSubscriptions + more.ReplicatedSubscriptions, l.UnsyncedSubscriptions + more.UnsyncedSubscriptions, l.plus(more.BacklogShortfall), nil}
 	if l.AcksAgeMillis != nil && more.AcksAgeMillis != nil {
 		sum.AcksAgeMillis = new(max(*l.AcksAgeMillis, *more.AcksAgeMillis))
 	}
@@ -107,15 +126,17 @@ func (l AckLag) Plus(more AckLag) AckLag {
 }
 
 // addAckLags adds each replicated subscription to the lags of a topic's peers.
-func (t *Topic) addAckLags(peers map[string]ReplicationStats, now time.Time) {
+func (t *Topic) addAckLags(peers map[string]ReplicationStats, exposure storage.Exposure, now time.Time) {
 	for _, sub := range *t.listeners.Load() {
-		for region, standing := range t.replica.Subscriptions().Standings(sub.cursor.Name()) {
-			one := AckLag{ReplicatedSubscriptions: 1, AcksAgeMillis: new(int64)}
-			if !standing.Level {
-				one.UnsyncedSubscriptions, one.AcksAgeMillis = 1, nil
+		for region, s := range t.ackSyncStats(sub.cursor, exposure, now) {
+			one := AckLag{ReplicatedSubscriptions: 1, BacklogShortfall: s.BacklogShortfall}
+			if !s.Synced {
+				one.UnsyncedSubscriptions = 1
 			}
-			if !standing.Level && !standing.Synced.IsZero() {
-				one.AcksAgeMillis = new(max(now.Sub(standing.Synced), 0).Milliseconds())
+			if s.acksLevel {
+				one.AcksAgeMillis = new(int64)
+			} else if s.LastSyncTimestamp != nil {
+				one.AcksAgeMillis = new(max(now.UnixMilli()-*s.LastSyncTimestamp, 0))
 			}
 			if peer, listed := peers[region]; listed {
 				peer.AckLag = peer.AckLag.Plus(one)
@@ -128,7 +149,7 @@ func (t *Topic) addAckLags(peers map[string]ReplicationStats, now time.Time) {
 // subscriptionHost is a topic as the replication of its subscriptions sees it.
 type subscriptionHost struct {
 	*Topic
-	catalog *policy.Catalog
+	registry *Registry
 }
 
 func (h subscriptionHost) Turn(ctx context.Context) (end func(), err error) {
@@ -177,7 +198,7 @@ func (h subscriptionHost) Remove(ctx context.Context, name string) error {
 func (h subscriptionHost) Kept(ctx context.Context, name, by string) {
 	reason := fmt.Sprintf("subscription %q of %s was deleted in %s, which had not seen all of its messages, so %s keeps it "+
 		"for those, not replicated: consume what you need, and then delete it there", name, h.name, by, h.region)
-	err := h.catalog.NoteConflict(ctx, policy.Conflict{
+	err := h.registry.catalog.NoteConflict(ctx, policy.Conflict{
 		Kind: policy.Impossible, Subject: h.name.String(), Field: "unsubscribe", Reason: reason,
 		Lost: policy.Version{Value: strconv.Quote(name), Region: by}, Kept: policy.Version{Region: h.region},
 	})

@@ -21,10 +21,12 @@ type settings struct {
 	moving   moving
 	peers    []string
 	// only is the replication list that this region has set for the topic and itself alone.
-	only      []string
-	policies  policy.Policies
-	tenant    policy.Tenant
-	isolation policy.Isolation
+	only []string
+	// ownRetention says that this region has set the topic's retention for itself alone.
+	ownRetention bool
+	policies     policy.Policies
+	tenant       policy.Tenant
+	isolation    policy.Isolation
 }
 
 // rules are settings in the form in which they are applied. They never change,
@@ -90,6 +92,7 @@ func (s settings) rules() *rules {
 	}
 	keep := valueOf(p.Retention)
 	r.retention = storage.Retention{Time: time.Duration(scale(keep.Minutes, int64(time.Minute))), Size: scale(keep.Megabytes, 1<<20), Unset: keep.Unset}
+	r.retention.Independent = s.ownRetention || s.system
 	if s.system {
 		return r
 	}
@@ -167,6 +170,7 @@ func (t *Topic) applyPolicies(s settings) {
 	t.replica.SetPeers(r.peers)
 	t.log.KeepUncompacted(r.compactionThreshold > 0 && t.name.Persistent)
 	t.log.SetRetention(r.retention)
+	t.replica.Notify() // so that the peers hear of it
 
 	// Under the lock, a client or a subscription either meets the new rules or is found below.
 	t.mu.Lock()

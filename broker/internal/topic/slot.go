@@ -122,7 +122,7 @@ func (r *Registry) fill(ctx context.Context, s *slot) {
 	// In this order, a change of policy is seen either here or by whoever brings the news.
 	s.topic.Store(t)
 	r.resolve(s)
-	t.replica.Subscriptions().Serve(subscriptionHost{t, r.catalog})
+	t.replica.Subscriptions().Serve(subscriptionHost{t, r})
 	if s.journal != nil {
 		s.journal.Notify()
 	}

@@ -140,7 +140,7 @@ type ReplicationStats struct {
 // Stats returns the topic's state. What comes in counts copies from other regions too.
 func (t *Topic) Stats() Stats {
 	now := time.Now()
-	in, out := t.in.Read(now), t.out.Read(now)
+	in, out, exposure := t.in.Read(now), t.out.Read(now), t.log.Exposure()
 	stats := Stats{
 		MsgRateIn: in.MessageRate, MsgThroughputIn: in.ByteRate, MsgInCounter: in.Messages, BytesInCounter: in.Bytes,
 		MsgRateOut: out.MessageRate, MsgThroughputOut: out.ByteRate, MsgOutCounter: out.Messages, BytesOutCounter: out.Bytes,
@@ -156,7 +156,7 @@ func (t *Topic) Stats() Stats {
 		stats.DeduplicationStatus = "Enabled"
 	}
 	for _, sub := range *t.listeners.Load() {
-		s := t.subscriptionStats(sub, now)
+		s := t.subscriptionStats(sub, exposure, now)
 		stats.Subscriptions[sub.cursor.Name()] = s
 		stats.MemoryBytes += s.AckStateBytes
 		if s.IsDurable {
@@ -169,7 +169,8 @@ func (t *Topic) Stats() Stats {
 		stats.MsgInCounter += peer.MsgInCount
 		stats.BytesInCounter += peer.BytesInCount
 	}
-	stats.Exposure = t.exposure(stats.Replication)
+	t.addAckLags(stats.Replication, exposure, now)
+	stats.Exposure = t.exposure(stats.Replication, exposure)
 	stats.AverageMsgSize = ratio(stats.MsgThroughputIn, stats.MsgRateIn)
 	return stats
 }
@@ -190,7 +191,7 @@ func (t *Topic) publisherStats(now time.Time) []PublisherStats {
 	return stats
 }
 
-func (t *Topic) subscriptionStats(sub *subscription, now time.Time) SubscriptionStats {
+func (t *Topic) subscriptionStats(sub *subscription, exposure storage.Exposure, now time.Time) SubscriptionStats {
 	state, backlog := sub.Stats(now), sub.cursor.Backlog()
 	stats := SubscriptionStats{
 		DeliveryStats: deliveryStats(state.Traffic, 0), Type: state.Mode.String(), IsDurable: sub.cursor.Durable(),
@@ -203,7 +204,7 @@ func (t *Topic) subscriptionStats(sub *subscription, now time.Time) Subscription
 	}
 	acks := sub.AckState()
 	stats.AckStateBytes, stats.BlockedOnAckState, stats.RefusedAcks = acks.Bytes, acks.Paused, acks.Refused
-	stats.AckSync = t.ackSyncStats(sub.cursor.Name(), now)
+	stats.AckSync = t.ackSyncStats(sub.cursor, exposure, now)
 	stats.IsReplicated, stats.Replicated = stats.AckSync != nil, stats.AckSync != nil
 	for i, c := range state.Consumers {
 		stats.Consumers[i] = ConsumerStats{
@@ -263,7 +264,6 @@ func (t *Topic) replicationStats(now time.Time) map[string]ReplicationStats {
 		}
 	}
 	t.peerRates = rates
-	t.addAckLags(stats, now)
 	return stats
 }
 

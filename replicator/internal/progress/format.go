@@ -3,6 +3,7 @@ package progress
 import (
 	"encoding/binary"
 	"fmt"
+	"math"
 
 	"github.com/geminga-mq/geminga/internal/hlc"
 	"github.com/geminga-mq/geminga/internal/stored"
@@ -11,7 +12,7 @@ import (
 
 // A state is the same on disk and on a link. Numbers are varints, and texts and lists have their length before them.
 //
-//	state:    u8 version | u8 phase | stamp | u8 whole | acks | if whole: born | ended by (region, life) | start
+//	state:    u8 version | u8 phase | stamp | u8 whole | acks | if whole: born | ended by (region, life) | start | unless zero: partitions
 //	stamp:    milliseconds | counter | region
 //	receipt:  u8 version | flight | u8 outcome | refusal | passed (region, life, number) | peers
 var format = stored.Format{Name: "state of a replicated subscription", Version: 1}
@@ -23,7 +24,10 @@ func (s *State) Append(dst []byte) []byte {
 		return s.Acks.Append(append(dst, 0))
 	}
 	dst = appendStamp(s.Acks.Append(append(dst, 1)), s.Born)
-	return s.Start.Append(appendOrigin(dst, s.EndedBy))
+	if dst = s.Start.Append(appendOrigin(dst, s.EndedBy)); s.Partitions > 0 {
+		dst = stored.AppendInt(dst, int64(s.Partitions))
+	}
+	return dst
 }
 
 // Decode reads what State.Append wrote.
@@ -37,6 +41,9 @@ func Decode(data []byte) (*State, error) {
 	if s.Acks, err = storage.ReadNumbers(&f); err == nil && s.Whole {
 		s.Born, s.EndedBy = readStamp(&f), readOrigin(&f)
 		s.Start, err = storage.ReadNumbers(&f)
+	}
+	if err == nil && s.Whole && len(f.Rest()) > 0 {
+		s.Partitions, err = int(min(f.Uint(), math.MaxInt32)), f.Err()
 	}
 	if err == nil && s.Epoch.Phase > Renewed {
 		err = fmt.Errorf("it is in phase %d", s.Epoch.Phase)

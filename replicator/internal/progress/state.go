@@ -55,7 +55,20 @@ type State struct {
 	// EndedBy is the log in which it was ended.
 	EndedBy     storage.Origin
 	Start, Acks storage.Numbers
+	// Partitions, on a topic's first partition, is how many of them are known to have this subscription or its end. It is zero elsewhere.
+	Partitions int
 }
+
+// ForAddedPartition returns the state for a partition that this one does not cover: the same end, or else the subscription from the earliest message.
+func (s *State) ForAddedPartition() *State {
+	if s.Epoch.Ended() {
+		return &State{Epoch: s.Epoch, Whole: true, EndedBy: s.EndedBy}
+	}
+	return &State{Whole: true, Born: s.Born}
+}
+
+// fewerPartitions returns the lower of two counts, of which zero is unknown.
+func fewerPartitions(a, b int) int { return min(cmp.Or(a, b), cmp.Or(b, a)) }
 
 // Done returns all that the subscription will not deliver.
 func (s *State) Done() storage.Numbers { return s.Start.With(s.Acks) }

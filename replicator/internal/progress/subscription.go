@@ -64,7 +64,11 @@ func (s *Subscription) begin(at storage.Place, acked storage.Numbers) {
 		next.Epoch, next.Start = Epoch{Stamp: s.state.Epoch.Stamp, Phase: Renewed}, s.state.before(at)
 	}
 	s.replace(next)
+	s.state.Partitions = 0
 }
+
+// Cover says how many of the topic's partitions have the subscription, or its end.
+func (s *Subscription) Cover(partitions int) { s.state.Partitions, s.rearranged = partitions, true }
 
 // Seek makes a live subscription start again at a place.
 func (s *Subscription) Seek(now time.Time, to storage.Place) {
@@ -83,6 +87,9 @@ func (s *Subscription) Unsubscribe(now time.Time, log storage.Origin, end storag
 
 func (s *Subscription) replace(next State) {
 	wasLive := s.Live()
+	if wasLive {
+		next.Partitions = fewerPartitions(next.Partitions, s.state.Partitions)
+	}
 	s.state, s.exists = next, true
 	s.state.Whole = true
 	s.rearrange()
@@ -188,6 +195,9 @@ func (s *Subscription) Receive(from string, theirs *State) (news storage.Numbers
 
 	if theirs.Whole {
 		mine.Born = later(mine.Born, theirs.Born)
+		if partitions := fewerPartitions(mine.Partitions, theirs.Partitions); partitions != mine.Partitions {
+			s.Cover(partitions)
+		}
 		if s.startsLater(theirs) {
 			mine.Start = mine.Start.Common(theirs.Start)
 			s.rearrange()
@@ -229,6 +239,10 @@ func (s *Subscription) closeHoles() {
 		return
 	}
 	floors := maps.Clone(s.passed)
+	// A region that was retired, or taken off the list, may come back with messages of its own that the others have passed over.
+	maps.DeleteFunc(floors, func(origin storage.Origin, _ uint64) bool {
+		return origin.Region != s.region && s.peers[origin.Region] == nil
+	})
 	for region, p := range s.peers {
 		if p.passed == nil || slices.ContainsFunc(p.sendsTo, func(other string) bool { return other != s.region && s.peers[other] == nil }) {
 			return // the floor would reach a region that has not been asked

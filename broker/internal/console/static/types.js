@@ -9,7 +9,8 @@
 
 /**
  * @typedef {Lag & {name: string, state: "local" | "up" | "down", retired: boolean, roundTripMillis: number,
- *   topics: number, http?: string, onlyHere?: Unsent, receiptsWaiting?: number}} Region
+ *   topics: number, http?: string, onlyHere?: Unsent, subscriptionsOnlyHere?: number, backlogOnlyHere?: number,
+ *   receiptsWaiting?: number}} Region
  * @typedef {{from: string, to: string, up: boolean, roundTripMillis: number}} FarLink
  * @typedef {{name: string, address: string, rack: string, broker: boolean, bookie: boolean, alive: boolean,
  *   draining: boolean, bundles: number, ledgers: number,
@@ -34,8 +35,10 @@
  * @typedef {Client & Delivery & {consumerName: string, availablePermits: number,
  *   blockedConsumerOnUnackedMsgs: boolean}} Consumer
  * @typedef {Delivery & {type: string, isDurable: boolean, isReplicated: boolean, msgBacklog: number, msgDelayed: number,
- *   msgRateRedeliver: number, blockedSubscriptionOnUnackedMsgs: boolean, consumers: Consumer[]}} Subscription
+ *   msgRateRedeliver: number, blockedSubscriptionOnUnackedMsgs: boolean, consumers: Consumer[],
+ *   ackSync?: Record<string, {missingBacklog: number}>}} Subscription
  * @typedef {Rates & {storageSize: number, backlogSize: number, lastPublishTimeStamp: number, onlyHere: Unsent,
+ *   subscriptionsOnlyHere: number, backlogOnlyHere: number,
  *   publishers: (Client & {producerName: string, accessMode: string, msgRateIn: number, msgThroughputIn: number})[],
  *   subscriptions: Record<string, Subscription>,
  *   replication: Record<string, Lag & {connected: boolean, replicationBacklog: number}>}} Stats

@@ -4,7 +4,7 @@ import { loadCharts, trend } from "../charts.js";
 import { ago, byteRate, bytes, count, counted, moment, rate } from "../format.js";
 import { card, link, note, pageSize, row, searched, state, table, tag, tiles } from "../parts.js";
 import { href } from "../place.js";
-import { lagColumns } from "./overview.js";
+import { atRisk, lagColumns } from "./overview.js";
 
 /** @import {Child, Client, Get, Place, Stats, Subscription} from "../types.js" */
 /** @import {Column} from "../parts.js" */
@@ -36,7 +36,7 @@ export async function activity(get, topic, place) {
       ["Backlog", count(backlog), `entries, over ${bytes(stats.backlogSize)}`],
       ["Stored", bytes(stats.storageSize), "one copy"],
       ["Last published here", ago(stats.lastPublishTimeStamp)],
-      peers.length > 0 && ["At risk", count(stats.onlyHere.backlogMessages), "messages only here"],
+      peers.length > 0 && atRisk(stats),
       partitions > 0 && ["Partitions", link(toPartitions, count(partitions))],
     ]),
     row(loadCharts(topic.name, { ...stats, backlog, replicationBacklog: sum(peers.map((p) => p.replicationBacklog)) })),
@@ -97,6 +97,7 @@ const subscriptionList = (topic, place, subscriptions) =>
     { name: "State", cell: subscriptionState },
     { name: "Type", cell: (s) => [tag(s.type), s.isReplicated && tag("replicated"), !s.isDurable && tag("not durable")] },
     { name: "Backlog", kind: "number", cell: (s) => trend(`${topic.name} subscription ${s.name}`, s.msgBacklog, count) },
+    { name: "Not copied", cell: (s) => Object.entries(s.ackSync ?? {}).map(([region, p]) => p.missingBacklog > 0 && tag(`${region} lacks ${count(p.missingBacklog)}`)) },
     { name: "Delayed", kind: "number", cell: (s) => count(s.msgDelayed) },
     { name: "Unacked", kind: "number", cell: (s) => count(s.unackedMessages) },
     { name: "Out/s", kind: "number", cell: (s) => rate(s.msgRateOut) },

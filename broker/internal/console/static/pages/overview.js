@@ -54,8 +54,18 @@ function figures({ total, partial }, here) {
     ["Out", `${least}${rate(total.msgRateOut)}/s`, byteRate(total.msgThroughputOut)],
     ["Backlog", least + count(total.backlog), `entries, in ${counted(total.subscriptionCount, "subscription")}`],
     ["Stored", least + bytes(total.storageSize), "one copy"],
-    here && ["At risk", count(here.onlyHere?.backlogMessages), "messages only here"],
+    here && atRisk(here),
   ]);
+}
+
+/**
+ * The tile of what losing this region would lose.
+ * @param {{onlyHere?: {backlogMessages: number | null}, subscriptionsOnlyHere?: number, backlogOnlyHere?: number}} exposure
+ * @returns {[string, string, string]}
+ */
+export function atRisk({ onlyHere, subscriptionsOnlyHere, backlogOnlyHere }) {
+  const subscriptions = subscriptionsOnlyHere ? `, and ${counted(subscriptionsOnlyHere, "subscription")} with a backlog of ${count(backlogOnlyHere)}` : "";
+  return ["At risk", count(onlyHere?.backlogMessages), `messages only here${subscriptions}`];
 }
 
 /** @type {Column<Lag>[]} */

@@ -1,0 +1,124 @@
+package replicator
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/geminga-mq/geminga/storage"
+)
+
+func (l *memoryLog) OriginLists() storage.OriginLists { return l.lists }
+
+// through returns the numbers that lie before an index.
+func (l *memoryLog) through(index int64) storage.Marks {
+	marks := maps.Clone(l.marks)
+	for _, e := range slices.Backward(l.entries[index:]) {
+		if !e.Local && e.Kind != storage.Gap {
+			marks[e.Origin] = e.Sequence - 1
+		}
+	}
+	return marks
+}
+
+func (l *memoryLog) Holdings() *storage.Holdings {
+	if l.holdings != nil {
+		return l.holdings
+	}
+	h := &storage.Holdings{Unneeded: l.through(l.unneeded), Independent: l.independent}
+	trimmed := l.through(l.first)
+	for _, origin := range slices.SortedFunc(maps.Keys(trimmed), storage.Origin.Compare) {
+		if trimmed[origin] > 0 {
+			h.Missing = append(h.Missing, storage.Span{Origin: origin, First: 1, Last: trimmed[origin]})
+		}
+	}
+	for _, e := range l.entries[l.first:] {
+		if e.Kind == storage.Gap {
+			h.Missing = append(h.Missing, storage.Span{Origin: e.Origin, First: e.GapStart, Last: e.Sequence})
+		}
+	}
+	l.holdings = h
+	return h
+}
+
+// trim declares unneeded the oldest entries that nothing has a claim on, up to an index, and drops those that no peer may need.
+func (w *world) trim(s *site, below int64) {
+	l := s.log
+	for _, p := range w.passengers {
+		below = min(below, p.hold(s))
+	}
+	anyPeer := func(e *storage.Entry, needs func(peer string, marks storage.Marks) bool) bool {
+		return !e.Local && e.Index >= l.forfeited && slices.ContainsFunc(s.peers, func(peer string) bool {
+			return needs(peer, l.lists.Narrow(peer, storage.Marks{e.Origin: e.Sequence}))
+		})
+	}
+	lacked := func(e *storage.Entry) bool {
+		return (!w.flaw.keepOnlyOwn || e.Origin == l.origin) && anyPeer(e, func(peer string, marks storage.Marks) bool { return !l.heard.Holds(peer, marks) })
+	}
+	kept := func(e *storage.Entry) bool {
+		return !l.independent && !w.flaw.keepsNothingForPeers && anyPeer(e, func(peer string, marks storage.Marks) bool { return l.heard.MayNeed(peer, s.name, marks) })
+	}
+	for l.unneeded < below && !lacked(&l.entries[l.unneeded]) && (!w.flaw.declaresAtTrim || !kept(&l.entries[l.unneeded])) {
+		l.unneeded++
+	}
+	for ; l.first < min(below, l.unneeded) && !lacked(&l.entries[l.first]) && !kept(&l.entries[l.first]); l.first++ {
+		if e := &l.entries[l.first]; !e.Local && l.first >= l.forfeited {
+			w.auditTrim(s, e)
+			w.audit.trimmedAmong[holding{l, e.Origin, e.Sequence}] = s.peers
+		}
+	}
+	l.holdings = nil
+}
+
+// storeLists takes a moment, in which the site may crash.
+func (w *world) storeLists(s *site, lists storage.OriginLists) {
+	delay := w.upTo(20 * time.Millisecond)
+	if w.lossy {
+		delay = w.upTo(2 * time.Second)
+	}
+	w.within(s, delay, func() {
+		s.log.lists = lists
+		s.exchange.listsStored(w.now, nil)
+	})
+}
+
+// dropped reports whether any log has ever trimmed, expired or passed over an entry.
+func (w *world) dropped(origin storage.Origin, sequence uint64) bool {
+	return slices.ContainsFunc(w.audit.logs, func(l *memoryLog) bool {
+		return l.through(min(max(l.first, l.expired), l.end()))[origin] >= sequence || l.passed[origin] >= sequence
+	})
+}
+
+// auditBacklogIsKept checks that the peers still have all that a subscription, which starts at an index, can ask of them.
+func (w *world) auditBacklogIsKept(s *site, start int64) {
+	for _, e := range s.log.entries[start:] {
+		// A region that has lost its folders may have given its word before.
+		promised := func(l *memoryLog) bool {
+			return l != s.log && l.origin.Region == s.name && l.through(l.unneeded)[e.Origin] >= e.Sequence
+		}
+		for _, peer := range s.peers {
+			peers := w.audit.trimmedAmong[holding{w.site(peer).log, e.Origin, e.Sequence}]
+			if e.Kind == storage.Message && !s.log.independent && slices.Contains(peers, s.name) && !slices.ContainsFunc(w.audit.logs, promised) &&
+				(w.audit.hadList[s.name] == nil || slices.Contains(w.audit.hadList[s.name], peer)) {
+				w.failf("backlog: %s has trimmed entry %d of %s, which a subscription of %s starts before", peer, e.Sequence, e.Origin.Region, s.name)
+			}
+		}
+	}
+}
+
+// auditDisksAreReleased checks that regions which need nothing do not keep each other's entries.
+func (w *world) auditDisksAreReleased() {
+	for range 2 {
+		for _, name := range w.members {
+			s := w.site(name)
+			w.trim(s, s.log.end())
+			w.step(s)
+		}
+		w.run(5 * time.Second)
+	}
+	for _, name := range w.members {
+		if l := w.site(name).log; l.first < l.end() {
+			w.failf("pinned: %s keeps %d entries that no region needs", name, l.end()-l.first)
+		}
+	}
+}
