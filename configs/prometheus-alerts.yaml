@@ -193,6 +193,41 @@ groups:
           action: >-
             `geminga status` gives the cause, and the messages at risk. They are kept, and copied when the link
             returns. If the region is lost, follow docs/failover.md.
+      - alert: GemingaUnplannedMove
+        expr: time() - max by (namespace, from, to, stage, cause) (geminga_failover_last_move_timestamp_seconds{cause!="planned"}) < 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "The move of {{ $labels.namespace }} from {{ $labels.from }} to {{ $labels.to }} is {{ $labels.stage }} ({{ $labels.cause }})."
+          action: >-
+            `geminga status` gives the cause, and where the clients are. Once the region is sound, follow the way
+            back in docs/failover.md.
+      - alert: GemingaMoveStuck
+        expr: max by (namespace) (geminga_failover_clients_waiting) > 0
+        for: 45s
+        labels: {severity: critical}
+        annotations:
+          summary: "The clients of {{ $labels.namespace }} wait for a move to end."
+          action: >-
+            Run the `geminga failover` command again to see what holds it up, or add `--undo`. The brokers call
+            it off after two minutes.
+      - alert: GemingaMajorityLost
+        expr: max by (cluster, namespace) (geminga_failover_majority_lost) > 0
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.cluster }} reaches no majority of the regions, which {{ $labels.namespace }} needs."
+          action: >-
+            Mend the links. If the other regions are gone, and not just cut off, run `geminga failover --force`
+            in a survivor.
+      - alert: GemingaHomeSilent
+        expr: max by (namespace) (geminga_failover_home_silent) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The home of {{ $labels.namespace }} does not answer, and no standby has taken over."
+          action: >-
+            Start the home or a standby, or add a region to policy autoFailover. If its afterSeconds is long,
+            `geminga failover --force` moves the namespace sooner.
       - alert: GemingaReplicationBehind
         expr: max by (cluster, remote_cluster, namespace) (pulsar_replication_delay_in_seconds) > 300
         for: 5m

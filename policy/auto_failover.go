@@ -4,9 +4,6 @@ import (
 	"cmp"
 	"slices"
 	"time"
-
-	"github.com/geminga-mq/geminga/internal/names"
-	"github.com/geminga-mq/geminga/policy/internal/record"
 )
 
 // AutoFailoverPolicy is the name of [AutoFailover] in [Values].
@@ -47,7 +44,7 @@ func (c *Catalog) checkAutoFailover(n Namespace) error {
 	if n.AutoFailover == nil {
 		return nil
 	}
-	if voting := c.unretired(c.Regions()); len(voting) < minVotingRegions {
+	if voting := c.Voters(); len(voting) < minVotingRegions {
 		return refuse(ErrInvalid, "autoFailover needs at least three regions, since a majority must agree that the home is lost, and this deployment has %v: "+
 			"add a region, which need not serve the namespace", voting)
 	}
@@ -73,18 +70,4 @@ func (n Namespace) checkStandbys() error {
 		}
 	}
 	return nil
-}
-
-// AutoFailovers returns the policy of each namespace that has one.
-func (c *Catalog) AutoFailovers() map[names.Namespace]AutoFailover {
-	all := map[names.Namespace]AutoFailover{}
-	for _, tenant := range c.Tenants() {
-		for _, name := range c.Namespaces(tenant) {
-			r, _ := c.findNamespace(name)
-			if p := record.Value[*AutoFailover](r, AutoFailoverPolicy); p != nil {
-				all[name] = *p
-			}
-		}
-	}
-	return all
 }

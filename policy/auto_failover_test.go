@@ -6,7 +6,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -29,13 +28,13 @@ func TestAutoFailoverIsRefusedWithTheReason(t *testing.T) {
 	refused(set(3, "a", "c"), "replication list")
 	refused(set(1, "a", "b"), "afterSeconds")
 	refused(set(3601, "a", "b"), "afterSeconds")
-	if got := c.AutoFailovers(); len(got) > 0 {
+	if got := c.Inherited(shop).AutoFailover; got != nil {
 		t.Errorf("the refusals have left %v", got)
 	}
 
 	must(t, set(3, "b", "a"))
-	want := map[names.Namespace]policy.AutoFailover{shop: {Regions: []string{"b", "a"}, AfterSeconds: 3}}
-	if got := c.AutoFailovers(); !reflect.DeepEqual(got, want) {
+	want := &policy.AutoFailover{Regions: []string{"b", "a"}, AfterSeconds: 3}
+	if got := c.Inherited(shop).AutoFailover; !reflect.DeepEqual(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
 	refused(c.SetReplication(ctx, shop, []string{"a"}), "autoFailover names it")

@@ -25,6 +25,7 @@ import (
 
 const (
 	rulesFile     = "configs/prometheus-alerts.yaml"
+	ruleTestFile  = "testbed/monitoring/failover_rules.yaml"
 	dashboardFile = "configs/grafana-dashboard.json"
 	// patience bounds each wait. It is only ever used up by a failure.
 	patience = time.Minute
@@ -57,6 +58,11 @@ func (t *trial) run(ctx context.Context) error {
 	queries, err := dashboardQueries()
 	if err != nil {
 		return fmt.Errorf("%w; run this from the root of the checkout", err)
+	}
+	// It comes with Prometheus, and is found the same way.
+	folder, _ := filepath.Split(t.prometheus)
+	if err := command(ctx, "", folder+"promtool", "test", "rules", ruleTestFile); err != nil {
+		return err
 	}
 	if t.geminga == "" {
 		t.geminga = filepath.Join(t.dir, "geminga")

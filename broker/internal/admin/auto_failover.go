@@ -1,25 +1,55 @@
 package admin
 
 import (
-	"github.com/geminga-mq/geminga/internal/names"
+	"slices"
+
 	"github.com/geminga-mq/geminga/internal/version"
+	"github.com/geminga-mq/geminga/policy"
 )
 
+var autoFailoverRoutes = []route{
+	namespaceLevel.route(get, "autoFailover", func(a *api, r *request) (any, error) { return namespaceLevel.get(a, r, policy.AutoFailoverPolicy) }),
+	namespaceLevel.route(post, "autoFailover", (*api).changeAutoFailover),
+	namespaceLevel.route(del, "autoFailover", (*api).changeAutoFailover),
+}
+
+// changeAutoFailover answers 204 once every region acts on the change, and otherwise 202 with those that will later.
+func (a *api) changeAutoFailover(r *request) (any, error) {
+	n, err := a.findNamespace(r)
+	if err == nil && r.Method == post {
+		err = a.checkAutoFailoverVersions(n)
+	}
+	if err == nil {
+		err = namespaceLevel.change(a, r, policy.AutoFailoverPolicy, `{"regions": ["us-west", "eu-central"], "afterSeconds": 10}`)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if pending := a.Failover.AwaitRegions(r.ctx, n); len(pending) > 0 {
+		return pendingRegions{pending}, nil
+	}
+	return nil, nil
+}
+
 // checkAutoFailoverVersions refuses the policy while a region could ignore it, and serve the namespace beside its home.
-func (a *api) checkAutoFailoverVersions(name names.Namespace) error {
+func (a *api) checkAutoFailoverVersions(n policy.Namespace) error {
 	if err := version.Require(a.Node.RegionVersion(), version.V2, "policy autoFailover"); err != nil {
 		return invalid("%v", err)
 	}
 	// A policy that is set can be changed while a region is away: that is when it needs changing.
-	n, _ := a.Catalog.Namespace(name)
 	for _, link := range a.Links.Status() {
-		switch {
-		case a.Catalog.Retired(link.Region):
-		case link.Up && link.Version < version.V2:
-			return invalid("policy autoFailover needs version %d in every region, and %s has version %d: there, %v", version.V2, link.Region, link.Version, version.ErrNotFinalized)
-		case !link.Up && n.AutoFailover == nil:
+		if !link.Up && n.AutoFailover == nil && !a.Catalog.Retired(link.Region) {
 			return invalid("policy autoFailover needs version %d in every region, and %s cannot be asked for its own, since the link to it is down: "+
 				"mend the link, or retire the region", version.V2, link.Region)
+		}
+	}
+	return a.refuseOlderRegions(a.Catalog.Voters())
+}
+
+func (a *api) refuseOlderRegions(regions []string) error {
+	for _, link := range a.Links.Status() {
+		if link.Up && link.Version < version.V2 && slices.Contains(regions, link.Region) {
+			return invalid("policy autoFailover needs version %d in every region, and %s has version %d: there, %v", version.V2, link.Region, link.Version, version.ErrNotFinalized)
 		}
 	}
 	return nil

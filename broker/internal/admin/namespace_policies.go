@@ -26,7 +26,7 @@ var namespaceLevel = policyLevel{
 	write: (*api).changeNamespace,
 }
 
-var namespacePolicyRoutes = append(policyRoutes(namespaceLevel),
+var namespacePolicyRoutes = append(slices.Concat(policyRoutes(namespaceLevel), autoFailoverRoutes),
 	namespaceLevel.route(get, "replication", (*api).getReplication),
 	namespaceLevel.route(post, "replication", (*api).setReplication),
 	namespaceLevel.route(get, "allowedClusters", (*api).getAllowedClusters),
@@ -43,11 +43,6 @@ func (a *api) changeNamespace(r *request, change policy.Values) error {
 	name, err := r.namespace()
 	if err != nil {
 		return err
-	}
-	if change.Policies().AutoFailover != nil {
-		if err := a.checkAutoFailoverVersions(name); err != nil {
-			return err
-		}
 	}
 	return a.Catalog.SetPolicies(r.ctx, name, change)
 }
@@ -66,14 +61,14 @@ func (a *api) getAllowedClusters(r *request) (any, error) {
 }
 
 func (a *api) setReplication(r *request) (any, error) {
-	return nil, setRegionList(r, a.Catalog.SetReplication)
+	return nil, a.setRegionList(r, a.Catalog.SetReplication)
 }
 
 func (a *api) setAllowedClusters(r *request) (any, error) {
-	return nil, setRegionList(r, a.Catalog.SetRegions)
+	return nil, a.setRegionList(r, a.Catalog.SetRegions)
 }
 
-func setRegionList(r *request, set func(context.Context, names.Namespace, []string) error) error {
+func (a *api) setRegionList(r *request, set func(context.Context, names.Namespace, []string) error) error {
 	name, err := r.namespace()
 	if err != nil {
 		return err
@@ -81,6 +76,11 @@ func setRegionList(r *request, set func(context.Context, names.Namespace, []stri
 	var regions []string
 	if err := r.decode(&regions, regionsExample); err != nil {
 		return err
+	}
+	if n, _ := a.Catalog.Namespace(name); n.AutoFailover != nil {
+		if err := a.refuseOlderRegions(regions); err != nil {
+			return err
+		}
 	}
 	return set(r.ctx, name, regions)
 }

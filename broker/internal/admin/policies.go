@@ -35,8 +35,7 @@ var policyTable = []policyRow{
 	{"compactionThreshold", "compactionThreshold", "", "compaction_threshold", "104857600", put},
 	{"compactionThreshold", "", "compactionThreshold", "", "104857600", ""},
 	{"topicReplication", "", "replication", "", regionsExample, ""},
-	{"remoteAcks", "remoteAcks", "remoteAcks", "", "1", ""},                                                               // Pulsar does not have it
-	{policy.AutoFailoverPolicy, "autoFailover", "", "", `{"regions": ["us-west", "eu-central"], "afterSeconds": 10}`, ""}, // nor this
+	{"remoteAcks", "remoteAcks", "remoteAcks", "", "1", ""}, // Pulsar does not have it
 
 	{"publishRate", "publishRate", "publishRate", "publishMaxMessageRate", `{"publishThrottlingRateInMsg": 1000, "publishThrottlingRateInByte": -1}`, ""},
 	{"dispatchRate", "dispatchRate", "dispatchRate", "topicDispatchRate", dispatchExample, ""},

@@ -42,6 +42,8 @@ type question struct {
 	Vacate  bool                    `json:"vacate,omitempty"`
 	Inherit map[string]topic.Legacy `json:"inherit,omitempty"`
 	Schemas bool                    `json:"schemas,omitempty"` // asks for their versions
+	// Serving has a broker of the home answer only once it holds the lease.
+	Serving bool `json:"serving,omitempty"`
 	// Visitors are another region's clients, to be held against this one's permissions.
 	Visitors []visitor `json:"visitors,omitempty"`
 
@@ -59,11 +61,16 @@ type answer struct {
 	// Unwelcome says why some of the visitors would be refused.
 	Unwelcome []string `json:"unwelcome,omitempty"`
 	KeyPrints []string `json:"keyPrints,omitempty"`
+	// NoMajority says that the region could not be the home under the policy autoFailover.
+	NoMajority bool `json:"noMajority,omitempty"`
 }
 
 func versionOf(f policy.Failover) string {
 	f.Last = nil                                // a node of version 1 does not read it
 	text, _ := json.Marshal([]any{f, f.Counts}) // maps are written in order
+	if f.Term.Home != "" {
+		return fmt.Sprint(string(text), f.Term.Number, f.Term.Regions, f.Term.After)
+	}
 	return string(text)
 }
 
@@ -89,7 +96,8 @@ func (s *Service) answerForRegion(ctx context.Context, q question) (answer, erro
 		return answer{}, err
 	}
 	whole := answer{Topics: map[string]topic.Standing{}, Unwelcome: s.unwelcome(q.Visitors), KeyPrints: s.Auth.KeyPrints()}
-	q.Visitors = nil
+	lease, _ := s.Topics.Leases().Status(namespace)
+	whole.NoMajority, q.Visitors = lease.CutOff, nil
 	var mu sync.Mutex
 	tasks.Each(slices.Collect(maps.Keys(shares)), atOnce, func(broker string) {
 		own := q
@@ -152,6 +160,9 @@ func (s *Service) answerForBroker(ctx context.Context, q question) (answer, erro
 	namespace, err := s.catchUp(ctx, &q)
 	if err != nil {
 		return answer{}, err
+	}
+	if lease, _ := s.Topics.Leases().Status(namespace); q.Serving && !lease.Serving && s.Catalog.Failover(namespace).Term.Home == s.Node.Region() {
+		return answer{}, errors.New("it is the home, and will serve once a majority of the regions has voted for it")
 	}
 	s.Topics.Review(namespace, q.Vacate)
 	a := answer{Topics: map[string]topic.Standing{}}

@@ -74,6 +74,7 @@ type view struct {
 	others         map[string]answer
 	silent         []string // the other regions that did not answer
 	older          bool     // the source or the target has version 1
+	hasHome        bool     // the namespace has the policy autoFailover
 }
 
 func (v view) checks() []Check {
@@ -93,6 +94,9 @@ func (v view) link() Check {
 	}
 	if to.Pulsar == "" && to.PulsarTLS == "" {
 		f.fail("cluster %s has no brokerServiceUrl to send clients to", v.To)
+	}
+	if v.target.NoMajority {
+		f.fail("%s reaches no majority of the regions, and could not serve under policy autoFailover", v.To)
 	}
 	return f.as("link", "every broker of %s and %s answers", v.From, v.To)
 }
@@ -199,7 +203,7 @@ func (v view) clients() Check {
 		f.warn("%s will be closed, and must start again from a time or an end: message ids hold only in %s", several(readers, "reader", "readers"), v.From)
 	}
 	attached := several(producers, "producer", "producers") + " and " + several(consumers, "consumer", "consumers")
-	if v.Back {
+	if v.Back && !v.hasHome {
 		return f.as("clients", "%s will dial their service URL again: those that it leads to %s will move, and the others stay", attached, v.To)
 	}
 	return f.as("clients", "%s will move", attached)
@@ -284,7 +288,7 @@ func forcedChecks(m policy.Move, target answer, sourceUp bool) []Check {
 			quotas.warn("%s takes no producers: %s", m.To, t.Refusal)
 		}
 		if needs(t, m.From) {
-			receipts.warn("without %s, %s gives no receipts until policy remoteAcks is lowered from %d", m.From, m.To, t.RemoteAcks)
+			receipts.warn("%s reaches too few other regions, and gives no receipts until policy remoteAcks is lowered from %d", m.To, t.RemoteAcks)
 		}
 	}
 	subscriptions.warn("only replicated subscriptions resume, of which %s has %d; what %s had not copied waits for its return", m.To, replicated, m.From)
@@ -294,4 +298,8 @@ func forcedChecks(m policy.Move, target answer, sourceUp bool) []Check {
 		quotas.as("quotas", "no quota of %s stands in the way", m.To),
 		receipts.as("receipts", "policy remoteAcks holds nothing up"),
 	}
+}
+
+func forcedHome(region string) Check {
+	return Check{"majority", Warning, region + " will serve without a majority: if the other regions are only cut off, one of them may serve as well"}
 }

@@ -23,6 +23,7 @@ func TestEachCheckFindsItsFault(t *testing.T) {
 	}{
 		{"", Passed, "", func(pair) {}},
 		{"link", Failed, "no brokerServiceUrlTls", func(p pair) { p.regions[0].PulsarTLS = "pulsar+ssl://a" }},
+		{"link", Failed, "no majority", func(p pair) { p.target.NoMajority = true }},
 		{"backlog", Failed, "its disks are full", func(p pair) { p.here.Level, p.here.Waiting = false, "its disks are full" }},
 		{"history", Failed, "no longer keeps", func(p pair) { p.there.Released = map[string]uint64{"a/1": 6} }},
 		{"subscriptions", Failed, "a and c each have", func(p pair) { p.others = map[string]answer{"c": {Topics: map[string]topic.Standing{"t": *p.here}}} }},

@@ -91,7 +91,9 @@ func (d *driver) step(ctx context.Context) error {
 	}
 	ctx, cancel = context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
+	lease, _ := d.Topics.Leases().Status(d.name)
 	switch {
+	case lease.CutOff: // it could not serve the clients either way, and the majority may have moved them
 	case d.inSource() && (over(d.failing, callOffAfter) || over(d.waiting, longestWait)):
 		return d.Catalog.CancelMove(ctx, d.name, policy.Cause{Automatic: true, Reason: fmt.Sprintf("the hand-over was held up: %v", errors.Join(m.heldUp, err))})
 	// Under autoFailover, only a majority may say that the source is lost.

@@ -145,6 +145,13 @@ func (s *Service) Step(ctx context.Context, namespace names.Namespace, request R
 	return progress, err
 }
 
+// AwaitRegions returns the regions of a namespace that, after a few seconds, do not act on its policy autoFailover as this node knows it.
+func (s *Service) AwaitRegions(ctx context.Context, n policy.Namespace) []string {
+	m := &mover{Service: s, namespace: n}
+	_, silent := m.askEach(ctx, slices.DeleteFunc(s.Catalog.Voters(), func(region string) bool { return !n.ServedIn(region) }))
+	return silent
+}
+
 // outcome has the caller ask again if the step has only run out of time, as with very many
 // topics. What it did is kept, and an error would leave the clients waiting for the operator.
 func (m *mover) outcome(ctx context.Context, err error) (Progress, error) {
@@ -173,12 +180,14 @@ func planFor(n policy.Namespace, state policy.Failover, r Request) (plan, error)
 	if r.Undo {
 		r.From, r.To = undone(state, r.From, r.To)
 	}
+	// Under autoFailover even the present home may need the operator's word, to serve without a majority.
+	vouched := r.Force && state.Term.Home != ""
 	switch {
 	case r.From == "" && r.Undo:
 		return plan{}, fmt.Errorf("namespace %s has %d moves to undo: name the region whose clients are to come back, with --from", n.Name, len(state.Moved))
 	case r.From == "" || r.To == "" && !r.Undo:
 		return plan{}, fmt.Errorf("name the two regions, with --from and --to")
-	case r.From == r.To:
+	case r.From == r.To && !vouched:
 		return plan{}, fmt.Errorf("the clients of %.255s cannot move to the same region", r.From)
 	}
 	for _, region := range []string{r.From, cmp.Or(r.To, r.From)} {
@@ -189,13 +198,9 @@ func planFor(n policy.Namespace, state policy.Failover, r Request) (plan, error)
 
 	home, under := state.Home(r.From), state.Unfinished()
 	p := plan{move: policy.Move{From: home, To: r.To}}
-	// Under autoFailover even the present home may need the operator's word, to serve without a majority.
-	vouched := r.Force && state.Term.Home != ""
 	switch {
-	case vouched && r.Undo && home == r.From:
-		return plan{carry, policy.Move{From: r.To, To: home, Back: true}}, nil
-	case vouched && !r.Undo && home == r.To:
-		return plan{carry, policy.Move{From: r.From, To: home}}, nil
+	case vouched && (r.Undo && home == r.From || !r.Undo && home == r.To):
+		return plan{carry, policy.Move{From: home, To: home}}, nil
 	case r.Undo && under != nil && under.From == r.From && !under.Back:
 		return plan{callOff, policy.Move{From: under.To, To: r.From}}, nil
 	case r.Undo && home == r.From:
@@ -212,6 +217,9 @@ func planFor(n policy.Namespace, state policy.Failover, r Request) (plan, error)
 	if under != nil && *under != p.move && !r.Force {
 		return plan{}, fmt.Errorf("namespace %s is being moved from %s to %s: finish or undo that first", n.Name, under.From, under.To)
 	}
+	if term := state.Term; term.Home != "" && !slices.Contains(term.Regions, p.move.To) {
+		return plan{}, fmt.Errorf("the policy autoFailover of namespace %s names %v: add %s to it first", n.Name, term.Regions, p.move.To)
+	}
 	return p, nil
 }
 
@@ -220,6 +228,9 @@ func undone(state policy.Failover, from, to string) (string, string) {
 	moves := maps.Clone(state.Moved)
 	if under := state.Unfinished(); under != nil && !under.Back {
 		moves = map[string]string{under.From: under.To}
+	} else if state.Term.Home != "" {
+		// However many moves it took, the way back leads to the policy's first region.
+		return cmp.Or(from, state.Term.Regions[0]), to
 	}
 	switch {
 	case from == "" && to == "" && len(moves) == 1:

@@ -44,6 +44,9 @@ func TestARequestIsAboutTheClientsWhereverTheyAre(t *testing.T) {
 		moved       = policy.Failover{Moved: map[string]string{"a": "b"}}
 		twice       = policy.Failover{Moved: map[string]string{"a": "b", "b": "c"}}
 		returning   = policy.Failover{Moved: moved.Moved, Under: &back}
+		homeIn      = func(home string) policy.Failover {
+			return policy.Failover{Term: policy.Term{Home: home, Regions: []string{"a", "b"}}}
+		}
 	)
 	for what, c := range map[string]struct {
 		state   policy.Failover
@@ -65,10 +68,15 @@ func TestARequestIsAboutTheClientsWhereverTheyAre(t *testing.T) {
 		"an undo after two moves":   {state: twice, request: Request{From: "a", Undo: true}, want: plan{carry, policy.Move{From: "c", To: "a", Back: true}}},
 		"force during another move": {state: policy.Failover{Under: &forth}, request: Request{From: "a", To: "c", Force: true}, want: plan{carry, policy.Move{From: "a", To: "c"}}},
 
-		"two moves at once":   {state: policy.Failover{Under: &forth}, request: Request{From: "a", To: "c"}, refusal: "finish or undo that first"},
-		"clients that left":   {state: moved, request: Request{From: "a", To: "c"}, refusal: "are in b now"},
-		"which undo":          {state: twice, request: Request{Undo: true}, refusal: "has 2 moves to undo"},
-		"a region not served": {request: Request{From: "a", To: "d"}, refusal: `not served in region "d"`},
+		"an undo to the first home": {state: homeIn("b"), request: Request{Undo: true}, want: plan{carry, back}},
+		"an undo in the first home": {state: homeIn("a"), request: Request{Undo: true}, want: plan{confirm, policy.Move{To: "a"}}},
+		"force to the home":         {state: homeIn("b"), request: Request{From: "a", To: "b", Force: true}, want: plan{carry, policy.Move{From: "b", To: "b"}}},
+
+		"a region that is no standby": {state: homeIn("a"), request: Request{From: "a", To: "c"}, refusal: "add c to it first"},
+		"two moves at once":           {state: policy.Failover{Under: &forth}, request: Request{From: "a", To: "c"}, refusal: "finish or undo that first"},
+		"clients that left":           {state: moved, request: Request{From: "a", To: "c"}, refusal: "are in b now"},
+		"which undo":                  {state: twice, request: Request{Undo: true}, refusal: "has 2 moves to undo"},
+		"a region not served":         {request: Request{From: "a", To: "d"}, refusal: `not served in region "d"`},
 	} {
 		got, err := planFor(namespace, c.state, c.request)
 		if got != c.want || (err != nil) != (c.refusal != "") || err != nil && !strings.Contains(err.Error(), c.refusal) {

@@ -176,7 +176,7 @@ func (m *mover) begin(ctx context.Context) error {
 
 // look gathers what the checks need. A third region is asked too, since replicating a subscription reaches it.
 func (m *mover) look(ctx context.Context) (v view, err error) {
-	v = view{Move: m.Move, others: map[string]answer{}, older: min(m.versionIn(m.From), m.versionIn(m.To)) < version.V2}
+	v = view{Move: m.Move, hasHome: m.namespace.AutoFailover != nil, older: min(m.versionIn(m.From), m.versionIn(m.To)) < version.V2}
 	v.regions[0], _ = m.Catalog.Region(m.From)
 	v.regions[1], _ = m.Catalog.Region(m.To)
 	if v.source, err = m.ask(ctx, m.From, question{Schemas: true}); err != nil {
@@ -188,18 +188,26 @@ func (m *mover) look(ctx context.Context) (v view, err error) {
 	others := slices.DeleteFunc(m.Catalog.Regions(), func(region string) bool {
 		return region == m.From || region == m.To || !m.namespace.ServedIn(region) || m.Catalog.Retired(region)
 	})
+	v.others, v.silent = m.askEach(ctx, others)
+	return v, nil
+}
+
+// askEach also returns the regions that did not answer, sorted.
+func (m *mover) askEach(ctx context.Context, regions []string) (answers map[string]answer, silent []string) {
 	ctx, cancel := context.WithTimeout(ctx, askFor/2)
 	defer cancel()
+	answers = map[string]answer{}
 	var mu sync.Mutex
-	tasks.Each(others, atOnce, func(region string) {
+	tasks.Each(regions, atOnce, func(region string) {
 		a, err := m.ask(ctx, region, question{})
 		mu.Lock()
 		defer mu.Unlock()
-		if v.others[region] = a; err != nil {
-			v.silent = append(v.silent, region)
+		if answers[region] = a; err != nil {
+			silent = append(silent, region)
 		}
 	})
-	return v, nil
+	slices.Sort(silent)
+	return answers, silent
 }
 
 // versionIn returns the version of a region, or of this one if that is lower.
@@ -275,7 +283,10 @@ func (m *mover) force(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	m.progress.Checks = forcedChecks(m.Move, target, m.Links.Up(m.From))
+	m.progress.Checks = forcedChecks(m.Move, target, m.From != m.To && m.Links.Up(m.From))
+	if m.namespace.AutoFailover != nil {
+		m.progress.Checks = append(m.progress.Checks, forcedHome(m.To))
+	}
 	if m.request.DryRun {
 		m.reach(Ready, "%s can take the clients of %s without it. Nothing was changed.", m.To, m.From)
 		return nil
@@ -304,7 +315,7 @@ func (m *mover) callOff(ctx context.Context) error {
 
 // confirm waits until the target serves. The other region is waited for only while it is within reach.
 func (m *mover) confirm(ctx context.Context) error {
-	if _, err := m.ask(ctx, m.To, question{}); err != nil {
+	if _, err := m.ask(ctx, m.To, question{Serving: true}); err != nil {
 		return err
 	}
 	m.reach(Done, "%s serves the clients of %s.", m.To, m.namespace.Name)

@@ -22,12 +22,20 @@ type Summary struct {
 	Why     string `json:"why,omitempty"`
 	Waiting bool   `json:"waiting,omitempty"` // the clients are being handed over
 
+	// Automatic says that the namespace has the policy autoFailover, which the rest is about.
+	Automatic    bool `json:"automatic,omitempty"`
+	MajorityLost bool `json:"majorityLost,omitempty"`
+	HomeSilent   bool `json:"homeSilent,omitempty"`
+
 	Problems []string `json:"-"`
 }
 
-// Summaries returns one for each namespace that has had a move, by name. It asks no other node.
+// Summaries returns one for each namespace that has had a move or has a home, by name. It asks no other node.
 func (s *Service) Summaries() (all []Summary) {
-	states := s.Catalog.Failovers()
+	states, terms := s.Catalog.Failovers(), s.Catalog.Terms()
+	for name := range terms {
+		states[name] = s.Catalog.Failover(name)
+	}
 	byName := func(a, b names.Namespace) int { return strings.Compare(a.String(), b.String()) }
 	for _, name := range slices.SortedFunc(maps.Keys(states), byName) {
 		state := states[name]
@@ -38,9 +46,29 @@ func (s *Service) Summaries() (all []Summary) {
 		if state.Under != nil {
 			summary.note("the clients of namespace %s wait while it is moved from %s to %s", name, state.Under.From, state.Under.To)
 		}
+		if term, automatic := terms[name]; automatic {
+			s.judgeHome(&summary, name, term)
+		}
 		all = append(all, summary)
 	}
 	return all
+}
+
+func (s *Service) judgeHome(summary *Summary, name names.Namespace, term policy.Term) {
+	lease, _ := s.Topics.Leases().Status(name)
+	summary.Automatic, summary.MajorityLost, summary.HomeSilent = true, lease.CutOff, lease.Majority && !lease.HomeAnswers
+	lost := fmt.Sprintf("%s reaches no majority of the regions (only %v of %v)", s.Node.Region(), lease.Reachable, lease.Voters)
+	switch {
+	case lease.CutOff && lease.Forced:
+		summary.note("%s, so namespace %s cannot fail over: %s serves it on an operator's word", lost, name, term.Home)
+	case lease.CutOff:
+		summary.note("%s, so namespace %s is not served here: if the others are gone, run `geminga failover --force`", lost, name)
+	case summary.HomeSilent:
+		summary.note("%s, the home of namespace %s, does not answer, and no standby has taken over", term.Home, name)
+	}
+	if !slices.ContainsFunc(term.Regions, func(region string) bool { return region != term.Home && !s.Catalog.Retired(region) }) {
+		summary.note("namespace %s has no standby left: set its policy autoFailover again", name)
+	}
 }
 
 func (s *Summary) note(format string, args ...any) {
@@ -53,12 +81,18 @@ var (
 		[]string{"namespace", "from", "to", "stage", "cause"}, nil)
 	waitingDesc = prometheus.NewDesc("geminga_failover_clients_waiting",
 		"1 while a namespace's clients wait to be handed over to another region.", []string{"namespace"}, nil)
+	majorityDesc = prometheus.NewDesc("geminga_failover_majority_lost",
+		"1 while this region reaches no majority of the regions, for a namespace with the policy autoFailover.", []string{"namespace"}, nil)
+	homeDesc = prometheus.NewDesc("geminga_failover_home_silent",
+		"1 while a majority of the regions is within reach, and none of them hears from a namespace's home.", []string{"namespace"}, nil)
 )
 
 // Describe implements [prometheus.Collector].
 func (*Service) Describe(out chan<- *prometheus.Desc) {
 	out <- lastMoveDesc
 	out <- waitingDesc
+	out <- majorityDesc
+	out <- homeDesc
 }
 
 // Collect implements [prometheus.Collector].
@@ -68,6 +102,10 @@ func (s *Service) Collect(out chan<- prometheus.Metric) {
 			out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, map[bool]float64{true: 1}[set], summary.Namespace)
 		}
 		flag(waitingDesc, summary.Waiting)
+		if summary.Automatic {
+			flag(majorityDesc, summary.MajorityLost)
+			flag(homeDesc, summary.HomeSilent)
+		}
 		if last := summary.Last; last != nil {
 			out <- prometheus.MustNewConstMetric(lastMoveDesc, prometheus.GaugeValue, float64(last.Time.Unix()),
 				summary.Namespace, last.From, last.To, string(last.Stage), last.Kind())

@@ -6,11 +6,7 @@ import "github.com/geminga-mq/geminga/internal/names"
 func (r *Registry) CloseClients(namespace names.Namespace) {
 	for _, t := range r.Loaded() {
 		if t.name.Namespace == namespace && !t.rules.Load().system {
-			t.evictProducers()
-			for _, sub := range *t.listeners.Load() {
-				sub.Reset()
-				t.dropIfUnused(sub)
-			}
+			t.closeClients()
 		}
 	}
 }
