@@ -42,7 +42,7 @@ func (l *Log) Shrink(now time.Time) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.sweepNames(now, true)
-	l.summary.forget(l.chain.first, now)
+	l.summary.forget(l.chain.first, l.compacted.Load(), now)
 	l.forgetDue(now)
 }
 

@@ -68,7 +68,7 @@ func FuzzSnapshot(f *testing.F) {
 		s.numbering.through(2)
 		s.schedule.Due(0, math.MaxInt64, 3, 99)
 		s.schedule.First(0, s.end, 3)
-		s.forget(2, time.Now())
+		s.forget(2, nil, time.Now())
 	})
 }
 

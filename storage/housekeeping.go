@@ -176,7 +176,7 @@ func (l *Log) saveSnapshot(ctx context.Context) error {
 		l.mu.Unlock()
 		return nil
 	}
-	l.summary.forget(l.chain.first, time.Now())
+	l.summary.forget(l.chain.first, l.compacted.Load(), time.Now())
 	l.forgetDue(time.Now())
 	snapshot := encodeSnapshot(&l.summary, l.heard)
 	l.mu.Unlock()

@@ -2,21 +2,29 @@ package storage
 
 import "math"
 
-// Stock consumers drop a message whose id is lower than one they have acked or sought, and two regions'
-// ids have no order. So clients are shown a ledger's id with a count of failovers in the bits above it.
+// Stock consumers drop a message whose id is lower than one they have acked or sought, and two regions' positions have
+// no order. So where clients are shown positions, a ledger's id has a count of failovers in the bits above it.
 const moveShift = 53
+
+// PortableBit is set in both halves of a portable message id, which is no position: only the broker can read it.
+const PortableBit = 1 << 62
+
+// Portable reports whether what a client has named is a portable id.
+func (p Position) Portable() bool {
+	return p.Ledger >= PortableBit && p.Entry >= PortableBit && p.Ledger != math.MaxInt64
+}
 
 // Moved returns the position as a client is to see it after so many moves.
 func (p Position) Moved(count int) Position {
-	if p.Ledger >= 0 {
+	if p.Ledger >= 0 && !p.Portable() {
 		p.Ledger |= int64(count) << moveShift
 	}
 	return p
 }
 
-// Unmoved takes apart a position that a client has sent. The two ends of a log have no count.
+// Unmoved takes apart a position that a client has sent. The two ends of a log and portable ids have no count.
 func (p Position) Unmoved() (plain Position, count int) {
-	if p.Ledger < 0 || p.Ledger == math.MaxInt64 {
+	if p.Ledger < 0 || p.Ledger == math.MaxInt64 || p.Portable() {
 		return p, 0
 	}
 	return Position{Ledger: p.Ledger & (1<<moveShift - 1), Entry: p.Entry}, int(p.Ledger >> moveShift)

@@ -15,6 +15,8 @@ const (
 	pieceSpan = 1024
 	// replayPerPiece spaces snapshots so that a long numbering adds at most an eighth to what is written.
 	replayPerPiece = 8 * (pieceSpan/8 + 16)
+	// maxSurvivorPieces bounds what is remembered of each origin's trimmed entries.
+	maxSurvivorPieces = 4096
 )
 
 // numbering maps a log's indexes to origins and numbers, and back, without reading an entry.
@@ -176,12 +178,19 @@ func (n numbering) frozen() numbering {
 	return n
 }
 
-// forget drops pieces that lie before an index.
-func (n numbering) forget(first int64) {
+// forget drops pieces that lie before an index, but for the latest of those that span a survivor of compaction. c may be nil.
+func (n numbering) forget(first int64, c *compacted) {
 	for i := range n {
 		l := &n[i]
-		if count := sort.Search(len(l.pieces), func(i int) bool { return l.piece(i+1).index > first }); count > 0 {
-			l.pieces = slices.Clone(l.pieces[count:])
+		count := sort.Search(len(l.pieces), func(i int) bool { return l.piece(i+1).index > first })
+		var kept []piece
+		for j := 0; j < count && c != nil; j++ {
+			if p := l.pieces[j]; c.before(p.end()) > c.before(p.index) {
+				kept = append(kept, p)
+			}
+		}
+		if kept = kept[max(len(kept)-maxSurvivorPieces, 0):]; len(kept) < count {
+			l.pieces = slices.Concat(kept, l.pieces[count:])
 		}
 	}
 }

@@ -41,7 +41,7 @@ func TestNumberingAgreesWithTheEntries(t *testing.T) {
 		entries, n := drawLog(t)
 		end := int64(len(entries))
 		first := rapid.Int64Range(0, end).Draw(t, "first")
-		n.forget(first)
+		n.forget(first, nil)
 		fields := stored.Read(n.frozen().append(nil))
 		n = readNumbering(&fields)
 

@@ -69,10 +69,10 @@ func (s *summary) add(e *Entry, own Origin) {
 }
 
 // forget drops what no longer matters once the log starts at first.
-func (s *summary) forget(first int64, now time.Time) {
+func (s *summary) forget(first int64, survivors *compacted, now time.Time) {
 	s.hidden.RemoveRange(0, uint64(first))
 	s.repeats = s.repeats.from(first)
-	s.numbering.forget(first)
+	s.numbering.forget(first, survivors)
 	s.audiences.forget(first)
 	s.forgetProducers(func(_ string, p *produced) bool { return p.silentFor(now) > producerMemory })
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/storage"
 )
 
 // scanEntries answers with a page of a topic's entries, between the indexes from and end.
@@ -32,9 +33,11 @@ func (a *api) scanEntries(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	moves, err := a.asClientsSee(r, 0) // just the bits that a failover sets
-	for i := range page.Entries {
-		page.Entries[i].Ledger |= moves
+	moves, err := a.asClientsSee(r, storage.Position{}) // just the bits that a failover sets
+	for i, e := range page.Entries {
+		if !(storage.Position{Ledger: e.Ledger, Entry: e.Entry}).Portable() {
+			page.Entries[i].Ledger |= moves.Ledger
+		}
 	}
 	return page, err
 }

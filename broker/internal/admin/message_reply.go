@@ -23,20 +23,22 @@ import (
 // encryptionKeyField is in an entry's metadata. Clients take each key as it is encoded there.
 const encryptionKeyField = 13
 
-// asClientsSee puts the namespace's count of failovers into a ledger's id. Another node gets the id as it is stored.
-func (a *api) asClientsSee(r *request, ledger int64) (int64, error) {
+// asClientsSee puts the namespace's count of failovers into an id, unless it is portable. Another node gets the id as it is stored.
+func (a *api) asClientsSee(r *request, id storage.Position) (storage.Position, error) {
 	namespace, err := r.namespace()
-	if err != nil || r.forwarded() {
-		return ledger, err
+	if err != nil || r.forwarded() || id.Portable() {
+		return id, err
 	}
 	moves, err := a.Topics.Moves(r.ctx, namespace)
-	return storage.Position{Ledger: ledger}.Moved(moves).Ledger, err
+	return id.Moved(moves), err
 }
 
 func (a *api) shownID(r *request, id topic.MessageID, err error) (topic.MessageID, error) {
-	if err == nil {
-		id.Ledger, err = a.asClientsSee(r, id.Ledger)
+	if err != nil {
+		return id, err
 	}
+	shown, err := a.asClientsSee(r, storage.Position{Ledger: id.Ledger, Entry: id.Entry})
+	id.Ledger = shown.Ledger
 	return id, err
 }
 
@@ -44,7 +46,7 @@ func (a *api) shownID(r *request, id topic.MessageID, err error) (topic.MessageI
 // An encrypted entry or a chunk is given as it is stored. Another node gets the entry itself.
 func (a *api) shown(r *request, m topic.Message, err error) (any, error) {
 	if err == nil {
-		m.Position.Ledger, err = a.asClientsSee(r, m.Position.Ledger)
+		m.Position, err = a.asClientsSee(r, m.Position)
 	}
 	if err != nil || r.forwarded() {
 		return m, err

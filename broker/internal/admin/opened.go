@@ -71,13 +71,13 @@ func (a *api) peekOpened(r *request) (any, error) {
 }
 
 func (a *api) opened(r *request, m topic.Message) (any, error) {
-	ledger, err := a.asClientsSee(r, m.Position.Ledger)
+	id, err := a.asClientsSee(r, m.Position)
 	if err != nil {
 		return nil, err
 	}
 	h, err := batch.ReadHeader(m.Data)
 	e := openedEntry{
-		ID: fmt.Sprintf("%d:%d", ledger, m.Position.Entry), Producer: string(h.Producer), PublishTime: timeOf(h.PublishTime), DeliverAt: timeOf(h.DeliverAt),
+		ID: fmt.Sprintf("%d:%d", id.Ledger, id.Entry), Producer: string(h.Producer), PublishTime: timeOf(h.PublishTime), DeliverAt: timeOf(h.DeliverAt),
 		ReplicatedFrom: string(h.ReplicatedFrom), Encrypted: h.Encrypted, Chunked: h.Chunks > 1, Count: h.Count, Messages: []openedMessage{},
 	}
 	if err == nil && h.Opaque() {

@@ -33,8 +33,12 @@ func (c *conn) flow(frame wire.Frame) error {
 
 // Deliver sends MESSAGE.
 func (k *consumer) Deliver(d dispatch.Delivery) bool {
-	return k.seeks.Load() == 0 && k.conn.out.deliver(&wire.Delivery{
-		Consumer: k.id, ID: wire.ID{Ledger: d.Position.Moved(k.moves).Ledger, Entry: d.Position.Entry, Remaining: d.Remaining},
+	if k.seeks.Load() > 0 {
+		return false
+	}
+	id := k.attached.IDs.Sending(d.Entry)
+	return k.conn.out.deliver(&wire.Delivery{
+		Consumer: k.id, ID: wire.ID{Ledger: id.Ledger, Entry: id.Entry, Remaining: d.Remaining},
 		Partition: k.partition, Redeliveries: d.Redeliveries, Epoch: d.Epoch, HasEpoch: k.hasEpoch || d.Epoch > 0,
 	}, d.Data, k)
 }

@@ -31,6 +31,9 @@ import (
 const (
 	// attachedSuffix ends the name of a Go consumer that has been attached before. Only its SUBSCRIBE commands show it.
 	attachedSuffix = "~geminga-attached"
+	// soughtSuffix comes before that in the name of one that has sought to an id. At each reconnect, its client
+	// then takes to dropping every id up to the head of its queue, and so also the entry that it had taken out of there.
+	soughtSuffix = "~geminga-sought"
 	// A consumer that is back on the same connection within promptReturn has had no time to lose another.
 	promptReturn = 3 * time.Second
 	// subscribeAgainTimeout is how long a consumer that has been told to subscribe again keeps its place.
@@ -48,19 +51,23 @@ const (
 	resubscribed // as it was asked to, so it has no further reconnect to come
 )
 
-// restoreName takes attachedSuffix off a consumer's name, and reports whether it was there.
-func restoreName(command *pb.Subscribe) bool {
-	name, found := strings.CutSuffix(command.GetName(), attachedSuffix)
+// cutName takes a suffix off a consumer's name, and reports whether it was there.
+func cutName(command *pb.Subscribe, suffix string) bool {
+	name, found := strings.CutSuffix(command.GetName(), suffix)
 	if found {
 		command.Name = &name
 	}
 	return found
 }
 
-// succeedAndRename answers the first SUBSCRIBE of a Go consumer.
-func (c *conn) succeedAndRename(command *pb.Subscribe) {
+// succeedAndRename answers the SUBSCRIBE of a Go consumer that is new, or is back from a seek.
+func (c *conn) succeedAndRename(command *pb.Subscribe, sought bool) {
+	name := command.GetName()
+	if sought {
+		name += soughtSuffix
+	}
 	c.out.reply(func(dst []byte) []byte {
-		return wire.AppendRenamingSuccess(dst, command.GetRequest(), command.GetName()+attachedSuffix)
+		return wire.AppendRenamingSuccess(dst, command.GetRequest(), name+attachedSuffix)
 	})
 }
 

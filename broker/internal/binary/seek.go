@@ -58,7 +58,6 @@ func (c *conn) lastMessageID(command *pb.ClientRequest) {
 		if err != nil {
 			return err
 		}
-		p.Last, p.AckedThrough = p.Last.Moved(k.moves), p.AckedThrough.Moved(k.moves)
 		c.out.send(pb.Kind_GET_LAST_MESSAGE_ID_RESPONSE, &pb.LastIDReply{
 			Request:      new(command.GetRequest()),
 			Last:         &pb.ID{Ledger: &p.Last.Ledger, Entry: &p.Last.Entry, Partition: &k.partition, BatchIndex: &p.BatchIndex},

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
+	"github.com/geminga-mq/geminga/broker/internal/messageid"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
@@ -28,11 +29,12 @@ type consumer struct {
 	partition int32
 	hasEpoch  bool
 	toldOfEnd atomic.Bool
-	moves     int             // the count of failovers that its ids carry
 	attached  *topic.Consumer // nil while it is being opened; written under conn.mu
 	seeks     atomic.Int32    // that are under way, or have closed it
 	// keepsUnreadable says that it has the property wire.KeepUnreadable.
 	keepsUnreadable bool
+	// hasSought says that its name had soughtSuffix.
+	hasSought bool
 
 	resubscription *resubscription // while it is sent nothing; under conn.mu
 }
@@ -77,14 +79,13 @@ func startOf(command *pb.Subscribe) topic.Place {
 }
 
 func positionOf(id *pb.ID) storage.Position {
-	position, _ := storage.Position{Ledger: id.GetLedger(), Entry: id.GetEntry()}.Unmoved()
-	return position
+	return storage.Position{Ledger: id.GetLedger(), Entry: id.GetEntry()}
 }
 
 // movesOf returns the count of failovers for a consumer's ids. A reader keeps that of the id which it
 // starts from, because its client compares the two.
 func (c *conn) movesOf(ctx context.Context, t *topic.Topic, command *pb.Subscribe) (int, error) {
-	start := storage.Position{Ledger: command.GetStart().GetLedger()}
+	start := positionOf(command.GetStart())
 	if !command.GetDurable() && start.Ledger > 0 && start.Ledger != topic.Latest.Ledger {
 		_, moves := start.Unmoved()
 		return moves, nil
@@ -94,9 +95,10 @@ func (c *conn) movesOf(ctx context.Context, t *topic.Topic, command *pb.Subscrib
 
 func (c *conn) subscribe(command *pb.Subscribe) {
 	request, reason := command.GetRequest(), firstSubscribe
-	if c.resubscribes && restoreName(command) {
+	if c.resubscribes && cutName(command, attachedSuffix) {
 		reason = reconnected
 	}
+	hasSought := reason == reconnected && cutName(command, soughtSuffix)
 	if err := cmp.Or(checkSubscribe(command), c.checkNotClosing(command.GetConsumer())); err != nil {
 		c.fail(request, err)
 		return
@@ -105,6 +107,7 @@ func (c *conn) subscribe(command *pb.Subscribe) {
 		return
 	}
 	k := c.newConsumer(command)
+	k.hasSought = hasSought
 	former, err := c.addConsumer(k)
 	if err != nil {
 		c.fail(request, err)
@@ -151,12 +154,13 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 	}
 	_, partition := t.Name().Partition()
 	k.partition = int32(partition)
-	if k.moves, err = c.movesOf(ctx, t, command); err != nil {
+	ids := messageid.Consumer{Key: fmt.Sprintf("%p/%d", c, k.id), Filters: k.hasSought}
+	if ids.Moves, err = c.movesOf(ctx, t, command); err != nil {
 		return err
 	}
 	attached, err := t.Subscribe(ctx, topic.SubscribeOptions{
 		Subscription: command.GetSubscription(), Durable: command.GetDurable(), Replicated: command.GetReplicated(), Start: startOf(command), Compacted: command.GetCompacted(),
-		Properties: propertyMap(command.GetSubscriptionProperties()),
+		Properties: propertyMap(command.GetSubscriptionProperties()), IDs: ids, Arrival: c.arrivalFor(reason), NamesStart: command.Start != nil,
 		ConsumerOptions: dispatch.ConsumerOptions{
 			Name: command.GetName(), Mode: modes[command.GetMode()], Priority: command.GetPriority(), Keys: keysOf(command),
 			Epoch: command.GetEpoch(), Client: c.client(command.GetProperties()), Sink: k,
@@ -177,8 +181,8 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 		if reason == reconnected && t.Name().Persistent && !c.evicted.within(k.id, promptReturn) {
 			k.askToResubscribe(command)
 		}
-		if reason == firstSubscribe && c.resubscribes {
-			c.succeedAndRename(command)
+		if sought := k.durable && attached.IDs.Sought; c.resubscribes && (reason == firstSubscribe || sought) {
+			c.succeedAndRename(command, sought)
 		} else {
 			c.succeed(command.GetRequest())
 		}
@@ -188,6 +192,16 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 		attached.Close()
 	}
 	return err
+}
+
+func (c *conn) arrivalFor(reason subscribeReason) topic.Arrival {
+	switch {
+	case !c.resubscribes:
+		return topic.MayHaveMoved
+	case reason == firstSubscribe:
+		return topic.New
+	}
+	return topic.Reconnected
 }
 
 // consumer returns the attached consumer of that id, or nil.

@@ -29,8 +29,7 @@ type Sink interface {
 
 // Delivery is an entry on its way to a consumer. Its slices are read-only.
 type Delivery struct {
-	Position     storage.Position
-	Data         []byte
+	*storage.Entry
 	Remaining    []uint64 // of a partly acked batch: a bit for each message that is not acked
 	Redeliveries uint32
 	// Epoch is the highest that the consumer had named when the entry was

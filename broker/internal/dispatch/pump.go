@@ -170,7 +170,7 @@ func (s *Subscription) handOut(entry *storage.Entry, now time.Time) bool {
 			mask = c.renumbering.outgoing(entry, remaining, s.cursor)
 		}
 		taken := c.sink.Deliver(Delivery{
-			Position: entry.Position, Data: entry.Data, Remaining: mask,
+			Entry: entry, Remaining: mask,
 			Redeliveries: s.core.redeliveries[entry.Index], Epoch: c.epoch,
 		})
 		if !taken {

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
+	"github.com/geminga-mq/geminga/broker/internal/messageid"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -49,11 +50,11 @@ func (t *Topic) moving(ctx context.Context, name string, work func(*subscription
 
 // indexAfter returns the index of the first entry that is beyond a position.
 func (t *Topic) indexAfter(ctx context.Context, p storage.Position) (int64, error) {
-	held := t.log.Held()
-	if index, match := held.IndexOf(p); match == storage.Exact {
-		return index + 1, nil
+	start, err := t.startIn(ctx, t.log.Held(), Place{Position: p})
+	if start.Exact {
+		start.Index++
 	}
-	return t.indexIn(ctx, held, Place{Position: p})
+	return start.Index, err
 }
 
 // Skip acks a subscription's entries up to and including one.
@@ -84,22 +85,23 @@ func (t *Topic) ExpireThrough(ctx context.Context, name string, last Target) err
 		last.Excluded = !last.Excluded // what stays starts after the message, unless that is to stay
 		below, _, err := t.startAt(ctx, t.log.Held(), last)
 		if err == nil {
-			sub.Drop(below, dispatch.Expired)
+			sub.Drop(below.Index, dispatch.Expired)
 		}
 		return err
 	})
 }
 
 // startAt returns the first entry from a target on, and which of its messages count if not all do.
-func (t *Topic) startAt(ctx context.Context, log readable, to Target) (index int64, remaining []uint64, err error) {
-	index, match := log.IndexOf(to.Position)
-	if match != storage.Exact {
-		index, err = t.indexIn(ctx, log, Place{Position: to.Position})
-		return index, nil, err
+func (t *Topic) startAt(ctx context.Context, log readable, to Target) (start messageid.Start, remaining []uint64, err error) {
+	if to.Excluded && to.BatchIndex < 0 {
+		to.Position = messageid.Excluding(to.Position)
 	}
-	entry, err := t.entryIn(ctx, log, index)
+	if start, err = t.startIn(ctx, log, Place{Position: to.Position}); !start.Exact {
+		return start, nil, err
+	}
+	entry, err := t.entryIn(ctx, log, start.Index)
 	if entry == nil {
-		return index, nil, err
+		return start, nil, err
 	}
 	first := int64(max(to.BatchIndex, 0))
 	if to.Excluded {
@@ -108,25 +110,25 @@ func (t *Topic) startAt(ctx context.Context, log readable, to Target) (index int
 	switch count := int64(entry.Count); {
 	case first == 0:
 	case first >= count || to.BatchIndex < 0:
-		index++
+		start.Index++
 	default:
 		remaining = make([]uint64, (count+63)/64)
 		for i := first; i < count; i++ {
 			remaining[i/64] |= 1 << (i % 64)
 		}
 	}
-	return index, remaining, nil
+	return start, remaining, nil
 }
 
 // ResetTo makes a message the next that a subscription delivers. Its consumers are closed, and come back.
 func (t *Topic) ResetTo(ctx context.Context, name string, to Target) error {
 	return t.moving(ctx, name, func(sub *subscription) error {
 		log := t.reach(sub)
-		index, remaining, err := t.startAt(ctx, log, to)
+		start, remaining, err := t.startAt(ctx, log, to)
 		if err != nil {
 			return err
 		}
-		return t.rewind(ctx, log, sub, nil, index, remaining)
+		return t.rewind(ctx, log, sub, nil, start, remaining)
 	})
 }
 
@@ -138,7 +140,7 @@ func (t *Topic) ResetToTime(ctx context.Context, name string, millis int64) erro
 		if err != nil {
 			return err
 		}
-		return t.rewind(ctx, log, sub, nil, index, nil)
+		return t.rewind(ctx, log, sub, nil, messageid.Start{Index: index}, nil)
 	})
 }
 

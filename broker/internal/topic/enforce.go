@@ -61,7 +61,7 @@ func (r *Registry) checkTopics(ctx context.Context, topics []*Topic, now time.Ti
 		rules := t.rules.Load()
 		err := errors.Join(t.expireSubscriptions(ctx, rules, now), t.checkBacklog(ctx, rules, now), t.replicateUnderPolicy(ctx, rules))
 		t.evictIfRefused()
-		err = errors.Join(err, t.compactIfDue(now))
+		err = errors.Join(err, t.compactIfDue(now), t.ids.Save(ctx))
 		t.announceEnds()
 		if rules.inactive.Delete {
 			err = errors.Join(err, r.deleteIfInactive(ctx, t, now))
@@ -81,6 +81,9 @@ func (t *Topic) needsCheck(now time.Time) bool {
 		}
 	}
 	if t.lacksReplication(r) {
+		return true
+	}
+	if t.ids.NeedsSave() {
 		return true
 	}
 	if t.overdue.Load() || t.footprint.stoppedBy() != nil || t.compactionDue(now) || slices.ContainsFunc(*t.listeners.Load(), func(s *subscription) bool { return s.expired(r, now) }) {

@@ -25,6 +25,7 @@ type Message struct {
 
 func (t *Topic) idOf(p storage.Position) MessageID {
 	_, partition := t.name.Partition()
+	p = t.ids.Of(p)
 	return MessageID{Ledger: p.Ledger, Entry: p.Entry, Partition: partition, BatchIndex: -1}
 }
 
@@ -71,8 +72,9 @@ func (t *Topic) MessageIDAt(ctx context.Context, millis int64) (MessageID, error
 
 // MessageAt returns the entry that has an id.
 func (t *Topic) MessageAt(ctx context.Context, p storage.Position) (Message, error) {
+	p, held := t.ids.Find(p)
 	index, match := t.log.Held().IndexOf(p)
-	return t.message(ctx, index, match == storage.Exact)
+	return t.message(ctx, index, held && match == storage.Exact)
 }
 
 // Examine returns the nth entry from the start of the topic, or from its end if n is negative.
@@ -122,7 +124,7 @@ func (t *Topic) message(ctx context.Context, index int64, found bool) (Message, 
 			return Message{}, err
 		}
 		if entry != nil && entry.Kind == storage.Message {
-			return Message{Position: entry.Position, Data: entry.Data}, nil
+			return Message{Position: t.ids.Of(entry.Position), Data: entry.Data}, nil
 		}
 	}
 	return Message{}, refuse(NotFound, "topic %s has no such message", t.name)

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
+	"github.com/geminga-mq/geminga/broker/internal/messageid"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -20,27 +21,12 @@ var (
 )
 
 // Place says which entry is to be delivered next: the first that was published
-// at or after Time if that is set, and otherwise the one at Position.
+// at or after Time if that is set, and otherwise the one whose id, as a client names it, is Position.
 type Place struct {
 	Position storage.Position
 	Time     time.Time
 	// BatchSize is that of the message id which a client seeks, if it has one.
 	BatchSize int32
-}
-
-func (t *Topic) indexIn(ctx context.Context, log readable, place Place) (int64, error) {
-	if !place.Time.IsZero() {
-		return t.searchIn(ctx, log, place.Time.UnixMilli())
-	}
-	if p := place.Position; p.Ledger < -1 || p.Entry < -1 {
-		return 0, refuse(Invalid, "%d:%d is not a message id: neither part can be below -1", p.Ledger, p.Entry)
-	}
-	index, match := log.IndexOf(place.Position)
-	if match == storage.Foreign {
-		return 0, refuse(NotAllowed, "message id %d:%d is not from region %s, and each region has ids of its own",
-			place.Position.Ledger, place.Position.Entry, t.region)
-	}
-	return index, nil
 }
 
 // entryAt returns nil for an entry that has been trimmed.
@@ -65,26 +51,32 @@ func (c *Consumer) Seek(ctx context.Context, to Place, remaining []uint64) error
 		return err
 	}
 	defer t.endTurn()
-	index, err := t.indexIn(ctx, c.reads, to)
+	start, err := t.startIn(ctx, c.reads, to)
 	if err != nil {
 		return err
 	}
-	if c.reads.PositionOf(index) != to.Position {
-		remaining = nil
+	if at, _ := t.ids.Find(to.Position); c.reads.PositionOf(start.Index) != at {
+		remaining, to.BatchSize = nil, 0
 	}
-	if remaining, err = dispatch.FitMask(ctx, c.reads, index, remaining); err != nil {
+	if remaining, err = dispatch.FitMask(ctx, c.reads, start.Index, remaining); err != nil {
 		return err
 	}
-	if err := c.noteSought(ctx, index, to); err != nil {
+	if err := c.noteSought(ctx, start.Index, to); err != nil {
 		return err
 	}
-	return t.rewind(ctx, c.reads, sub, c.Consumer, index, remaining)
+	if err := t.rewind(ctx, c.reads, sub, c.Consumer, start, remaining); err != nil {
+		return err
+	}
+	if err := sub.ids.Started(ctx, start, c.key); err != nil {
+		return refuse(Unavailable, "moving subscription %q of %s: %v", sub.cursor.Name(), t.name, err)
+	}
+	return nil
 }
 
 // noteSought keeps a batch from being renumbered if the id that is sought counts its messages as the producer did.
 func (c *Consumer) noteSought(ctx context.Context, index int64, to Place) error {
 	sought := int64(-1)
-	if to.BatchSize > 1 && c.reads.PositionOf(index) == to.Position {
+	if to.BatchSize > 1 {
 		entry, err := c.topic.entryIn(ctx, c.reads, index)
 		if err != nil {
 			return err
@@ -98,7 +90,7 @@ func (c *Consumer) noteSought(ctx context.Context, index int64, to Place) error 
 }
 
 // rewind moves a subscription, for one of its consumers or else for an admin. The caller has the turn.
-func (t *Topic) rewind(ctx context.Context, log readable, sub *subscription, by *dispatch.Consumer, index int64, remaining []uint64) error {
+func (t *Topic) rewind(ctx context.Context, log readable, sub *subscription, by *dispatch.Consumer, to messageid.Start, remaining []uint64) error {
 	if err := t.checkStores("rewound"); err != nil {
 		return err
 	}
@@ -106,11 +98,12 @@ func (t *Topic) rewind(ctx context.Context, log readable, sub *subscription, by 
 		return err
 	}
 	sub.Reset()
-	if err := log.Seek(ctx, sub.cursor, index); err != nil {
+	if err := log.Seek(ctx, sub.cursor, to.Index); err != nil {
 		return refuse(Unavailable, "moving subscription %q of %s: %v", sub.cursor.Name(), t.name, err)
 	}
+	sub.ids.Moved(to)
 	if len(remaining) > 0 {
-		sub.cursor.AckPart(index, remaining)
+		sub.cursor.AckPart(to.Index, remaining)
 	}
 	return nil
 }
@@ -138,7 +131,7 @@ func (t *Topic) grantReprieve(sub *subscription, by *dispatch.Consumer) error {
 	return nil
 }
 
-// Progress is what a reader needs to tell whether more is to come.
+// Progress is what a reader needs to tell whether more is to come, in the ids that it sees.
 type Progress struct {
 	Last         storage.Position // of the last message, or Earliest if there is none
 	BatchIndex   int32            // of the last message, or -1 if it is in no batch
@@ -147,12 +140,12 @@ type Progress struct {
 
 // Progress returns the end of the topic, and how far the subscription has come.
 func (c *Consumer) Progress(ctx context.Context) (Progress, error) {
-	progress := Progress{Last: Earliest, BatchIndex: -1, AckedThrough: c.reads.PositionOf(c.sub.cursor.Floor() - 1)}
-	entry, err := c.topic.lastEntry(ctx, c.reads)
+	progress := Progress{Last: Earliest, BatchIndex: -1, AckedThrough: c.IDs.Of(c.reads.PositionOf(c.sub.cursor.Floor() - 1))}
+	entry, err := c.topic.lastEntry(ctx, unpassed{c.reads, c.topic.log, c.IDs})
 	if entry == nil {
 		return progress, err
 	}
-	progress.Last = entry.Position
+	progress.Last = c.IDs.Of(entry.Position)
 	if metadata, err := wire.ScanMetadata(entry.Data); err == nil && metadata.Batched {
 		progress.BatchIndex = c.LastBatchIndex(entry)
 	}

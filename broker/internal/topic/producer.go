@@ -255,6 +255,9 @@ func (p *Producer) enqueue(m pending) bool {
 
 // settle takes the log's answer for the oldest pending message.
 func (p *Producer) settle(at storage.Position, err error) {
+	if err == nil {
+		at = p.topic.ids.Of(at)
+	}
 	duplicate := errors.Is(err, storage.ErrDuplicate)
 	if duplicate {
 		at, err = storage.Position{Ledger: -1, Entry: -1}, nil

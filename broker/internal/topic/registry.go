@@ -8,6 +8,7 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/home"
+	"github.com/geminga-mq/geminga/broker/internal/messageid"
 	"github.com/geminga-mq/geminga/broker/internal/schema"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
@@ -46,6 +47,7 @@ type Registry struct {
 	logger                       *slog.Logger
 	events                       *events.Service
 	schemas                      *schema.Registry
+	ids                          *messageid.Regions
 	ownership                    *cluster.Ownership
 	owning                       chan struct{} // closed once ownership is set, which may be after its first lease
 	tasks                        *tasks.Group
@@ -88,6 +90,12 @@ func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 		r.events.Close()
 		return nil, err
 	}
+	if r.ids, err = messageid.StartRegions(ctx, r.node, r.links, r.logger); err != nil {
+		r.losses.close()
+		r.schemas.Close()
+		r.events.Close()
+		return nil, refuse(Unavailable, "reading the clock of message ids: %v", err)
+	}
 	r.tasks = tasks.NewGroup()
 	r.forwarder = r.startForwarder(o.Links)
 	r.startEnforcing(o.PolicyInterval)
@@ -105,6 +113,7 @@ func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 	r.events.Serve()
 	r.schemas.Serve()
 	r.losses.serve()
+	r.ids.Serve(r.findIDs)
 	return r, nil
 }
 
@@ -116,6 +125,7 @@ func (r *Registry) Close(ctx context.Context) {
 }
 
 func (r *Registry) stop() {
+	r.ids.Close()
 	r.losses.close()
 	r.stopAnswering()
 	r.stopWatch()

@@ -27,6 +27,9 @@ func (r *Registry) resolve(s *slot) {
 		suspended, settings.policies = errPoliciesLost, withoutDropping(settings.policies)
 	}
 	t.replica.Suspend(suspended)
+	if s.name.Persistent && !settings.system {
+		t.ids.SetPeers(settings.peers)
+	}
 	t.applyPolicies(settings)
 	r.renewSchemaVersions(t, before)
 	if s.journal != nil {

@@ -48,8 +48,9 @@ func (t *Topic) Scan(ctx context.Context, from, end int64) (Page, error) {
 	}
 	for _, e := range entries {
 		if page.Next = e.Index + 1; e.Kind == storage.Message && e.Index < end {
+			id := t.ids.Of(e.Position)
 			page.Entries = append(page.Entries, PageEntry{
-				Ledger: e.Position.Ledger, Entry: e.Position.Entry, Origin: cmp.Or(e.Origin.Region, origin.Region), Surviving: e.Surviving, Data: e.Data,
+				Ledger: id.Ledger, Entry: id.Entry, Origin: cmp.Or(e.Origin.Region, origin.Region), Surviving: e.Surviving, Data: e.Data,
 			})
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
+	"github.com/geminga-mq/geminga/broker/internal/messageid"
 	"github.com/geminga-mq/geminga/broker/internal/throttle"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/storage"
@@ -17,6 +18,7 @@ import (
 type subscription struct {
 	*dispatch.Subscription
 	cursor *storage.Cursor
+	ids    *messageid.Subscription // used with the turn
 	// properties are those of the first consumer that brought any since the topic was loaded.
 	properties atomic.Pointer[map[string]string]
 	// readsOnlyLog says that the last consumer since then did not read compacted.
@@ -28,7 +30,7 @@ type subscription struct {
 
 func (t *Topic) newSubscription(cursor *storage.Cursor) *subscription {
 	_, partition := t.name.Partition()
-	sub := &subscription{cursor: cursor, Subscription: dispatch.New(dispatch.Options{
+	sub := &subscription{cursor: cursor, ids: t.ids.Subscription(cursor), Subscription: dispatch.New(dispatch.Options{
 		Log: t.log, Cursor: cursor, Schedule: cursor, Partition: partition, Out: &t.out, Throttles: throttle.Chain{&t.dispatchRate},
 		Logger: t.logger.With("subscription", cursor.Name()), Fleeting: !t.name.Persistent,
 		Acks: t.footprint.acks, Tracking: t.footprint.tracking,
@@ -54,11 +56,18 @@ type SubscribeOptions struct {
 	Start        Place             // of a subscription that does not exist yet
 	Compacted    bool              // read the compacted ledger as far as it goes
 	Properties   map[string]string // of the subscription
+
+	IDs     messageid.Consumer // but for Epoch and Compacted
+	Arrival Arrival
+	// NamesStart says that the client names its place again whenever it reconnects, as a reader does.
+	NamesStart bool
 }
 
 // Consumer is a consumer of one of a topic's subscriptions.
 type Consumer struct {
 	*dispatch.Consumer
+	IDs   *messageid.View
+	key   string // see messageid.Consumer
 	topic *Topic
 	sub   *subscription
 	reads readable
@@ -72,6 +81,7 @@ func (t *Topic) Subscribe(ctx context.Context, o SubscribeOptions) (*Consumer, e
 	if !t.name.Persistent {
 		o.Durable, o.Replicated, o.Start = false, false, Place{Position: Latest}
 	}
+	o.IDs.Epoch = t.epochFor(ctx, &o)
 	for {
 		consumer, err := t.subscribe(ctx, o)
 		if busy, ok := errors.AsType[*dispatch.BusyError](err); ok {
@@ -113,6 +123,12 @@ func (t *Topic) subscribe(ctx context.Context, o SubscribeOptions) (*Consumer, e
 		consumer, err := t.join(o, fresh)
 		if consumer != nil && o.Replicated {
 			if err := t.replicate(ctx, consumer.sub); err != nil {
+				consumer.Close()
+				return nil, err
+			}
+		}
+		if consumer != nil {
+			if err := consumer.attachIDs(ctx, &o); err != nil {
 				consumer.Close()
 				return nil, err
 			}
@@ -182,22 +198,29 @@ func (t *Topic) create(ctx context.Context, log readable, name string, start Pla
 	} else if err := t.chargeReader(name); err != nil {
 		return err
 	}
-	index, err := t.indexIn(ctx, log, start)
+	at, err := t.startIn(ctx, log, start)
 	if err != nil {
 		return err
 	}
-	cursor, err := log.NewCursor(ctx, name, index, durable)
+	cursor, err := log.NewCursor(ctx, name, at.Index, durable)
 	if err != nil {
 		return refuse(Unavailable, "creating subscription %q of %s: %v", name, t.name, err)
 	}
-	if err := t.adopt(cursor); err != nil || !durable || !t.rules.Load().moving.automatic {
+	if err := t.adopt(cursor); err != nil {
 		return err
 	}
 	sub, err := t.subscriptionNamed(name)
 	if err != nil {
 		return err
 	}
-	return t.replicate(ctx, sub)
+	sub.ids.Moved(at)
+	switch {
+	case !durable:
+		return sub.ids.Started(ctx, at, "")
+	case t.rules.Load().moving.automatic:
+		return t.replicate(ctx, sub)
+	}
+	return nil
 }
 
 func (t *Topic) adopt(cursor *storage.Cursor) error {

@@ -16,6 +16,7 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/dedup"
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
+	"github.com/geminga-mq/geminga/broker/internal/messageid"
 	"github.com/geminga-mq/geminga/broker/internal/throttle"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/rota"
@@ -31,6 +32,7 @@ type Topic struct {
 	log      *storage.Log
 	replica  *replicator.Topic
 	receipts receipts
+	ids      *messageid.Topic
 	roaming  roaming
 	// forwarder stands in for replica if the topic is non-persistent.
 	forwarder *forwarder
@@ -81,6 +83,7 @@ func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Log
 		forwarder: r.forwarder, maxSubscriptions: r.maxSubscriptions, roaming: roaming{r, name.Namespace},
 		turn: make(chan struct{}, 1), producers: map[string]*Producer{}, subs: map[string]*subscription{},
 	}
+	t.ids = r.ids.Open(name.String(), log)
 	t.footprint.open(r.memory, name)
 	t.rules.Store(&rules{})
 	log.SetProducerFormat(dedup.Format{})

@@ -19,9 +19,9 @@ const (
 	offsetKey   = "ledger-id-offset"
 	sequenceKey = "sequence"
 
-	// clockTick is the time that a number stands for. A region that writes its metadata more often than that, on
+	// ClockTick is the time that a number stands for. A region that writes its metadata more often than that, on
 	// average since a node last started, runs ahead of the clock. Its ids still grow, but may repeat those of a lost history.
-	clockTick = 2 * time.Millisecond
+	ClockTick = 2 * time.Millisecond
 	// maxClockNumber leaves room for writes after a clock that is decades ahead.
 	maxClockNumber = 3 << (53 - tagBits - 2)
 )
@@ -42,6 +42,26 @@ type idSequence struct {
 	// known is the offset as it was last read, or nil.
 	known    atomic.Pointer[offset]
 	caughtUp atomic.Bool
+	// least is a number that the next one is to reach.
+	least atomic.Int64
+}
+
+// ClockNumber returns the number that stands for a time.
+func ClockNumber(t time.Time) int64 {
+	return min(max(int64(t.Sub(clockEpoch)/ClockTick), 0), maxClockNumber)
+}
+
+// NumberOf returns the number in a ledger's id.
+func NumberOf(id int64) int64 { return id >> tagBits }
+
+// FirstID returns the lowest id that has a number.
+func FirstID(number int64) int64 { return number << tagBits }
+
+// SkipTo has the ledgers that this node makes from now on take at least a number, in a region of version 2.
+func (c *Client) SkipTo(number int64) {
+	for least := c.ids.least.Load(); least < number && !c.ids.least.CompareAndSwap(least, number); {
+		least = c.ids.least.Load()
+	}
 }
 
 // next returns a number greater than any that has been drawn on any node of the region.
@@ -67,10 +87,11 @@ func (s *idSequence) draw(ctx context.Context) (int64, error) {
 		return 0, err
 	}
 	// A node of version 1 would draw lower numbers again.
-	if s.caughtUp.Load() || s.node.RegionVersion() < version.V2 {
+	least := s.least.Load()
+	if s.caughtUp.Load() && least <= revision+o.Offset || s.node.RegionVersion() < version.V2 {
 		return revision + o.Offset, nil
 	}
-	due := min(int64(time.Since(clockEpoch)/clockTick), maxClockNumber)
+	due := max(ClockNumber(time.Now()), least)
 	if due <= revision+o.Offset {
 		s.caughtUp.Store(true)
 		return revision + o.Offset, nil

@@ -1,0 +1,238 @@
+package messageid
+
+import (
+	"context"
+	"log/slog"
+	"maps"
+	"reflect"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/version"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+const (
+	subject   = "message-ids"
+	keyPrefix = "message-ids/"
+
+	exchangeInterval = time.Second
+	// askTimeout is how long a consumer waits for a peer, before the clock is gone by.
+	askTimeout  = time.Second
+	saveTimeout = 5 * time.Second
+	// leadPrecision keeps drift from causing writes.
+	leadPrecision = 100 * time.Millisecond
+)
+
+var knowledgeFormat = stored.Format{Name: "message id record", Version: 1}
+
+// knowledge is what a node must still know of the other regions if it starts while they are away.
+type knowledge struct {
+	// Lead is how far the clock is ahead of the node's time, in epochs.
+	Lead int64 `json:"lead,omitempty"`
+	// Older has the regions whose link had version 1 when it was last up.
+	Older map[string]bool `json:"older,omitempty"`
+	// IDs tell each region from a rebuilt one of its name, which has forgotten what it gave out.
+	IDs map[string]string `json:"ids,omitempty"`
+	// Rebuilt is the epoch at which one was last found to be rebuilt, and RebuiltTime the time in Unix milliseconds.
+	Rebuilt     int64 `json:"rebuilt,omitempty"`
+	RebuiltTime int64 `json:"rebuiltTime,omitempty"`
+}
+
+// message is a question or its answer. Without a topic it only tells the clock.
+type message struct {
+	Region   string `json:"region"`
+	RegionID string `json:"regionId"`
+	Clock    int64  `json:"clock"`
+
+	Topic        string `json:"topic,omitempty"`
+	Subscription string `json:"subscription,omitempty"`
+
+	Highest int64 `json:"highest,omitempty,string"`
+	// Owner is the node to ask instead.
+	Owner string `json:"owner,omitempty"`
+}
+
+// Find returns the ids of a topic, or the name of the node that owns it, or neither if the region has no such topic.
+type Find func(ctx context.Context, topic string) (ids *Topic, owner string, err error)
+
+// Regions is a broker's part in keeping ids in order across regions: their common clock, and the questions about what each has given out.
+type Regions struct {
+	own    string
+	node   *cluster.Node
+	links  *geo.Links
+	logger *slog.Logger
+	clock  clock
+	tasks  *tasks.Group
+	stop   func()
+
+	mu    sync.Mutex
+	known knowledge
+	saved knowledge // only the exchange uses it
+}
+
+// StartRegions reads what the node knew when it stopped, and starts exchanging clocks.
+func StartRegions(ctx context.Context, node *cluster.Node, links *geo.Links, logger *slog.Logger) (*Regions, error) {
+	r := &Regions{own: node.Region(), node: node, links: links, logger: logger, stop: func() {}}
+	record, err := node.Store().Get(ctx, r.key())
+	if err == nil && record.Revision != 0 {
+		err = knowledgeFormat.Unmarshal(record.Value, &r.saved)
+	}
+	if err != nil {
+		return nil, err
+	}
+	r.known = r.saved.clone()
+	r.clock.started = time.Now()
+	r.clock.observe(storage.LedgerNumberAt(r.clock.started) + r.known.Lead)
+	r.noteVersions()
+	r.tasks = tasks.NewGroup()
+	r.tasks.Every(exchangeInterval, r.exchange)
+	return r, nil
+}
+
+func (r *Regions) key() string { return keyPrefix + r.node.Self().Name }
+
+func (k knowledge) clone() knowledge {
+	older, ids := map[string]bool{}, map[string]string{}
+	maps.Copy(older, k.Older)
+	maps.Copy(ids, k.IDs)
+	k.Older, k.IDs = older, ids
+	return k
+}
+
+// Serve answers the other regions.
+func (r *Regions) Serve(find Find) {
+	r.stop = geo.Answer(r.links, subject, func(ctx context.Context, question message) (answer message, err error) {
+		r.hear(question)
+		var t *Topic
+		if question.Topic != "" {
+			t, answer.Owner, err = find(ctx, question.Topic)
+		}
+		if t != nil {
+			answer.Highest = t.Highest(question.Subscription)
+		}
+		return r.signed(answer), err
+	})
+}
+
+// Close stops asking and answering.
+func (r *Regions) Close() {
+	r.stop()
+	r.tasks.Stop()
+}
+
+func (r *Regions) signed(m message) message {
+	m.Region, m.RegionID, m.Clock = r.own, r.node.RegionID(), r.clock.now()
+	return m
+}
+
+func (r *Regions) hear(m message) {
+	r.clock.observe(m.Clock)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if former := r.known.IDs[m.Region]; former != "" && former != m.RegionID {
+		r.known.Rebuilt, r.known.RebuiltTime = r.clock.now()+1, time.Now().UnixMilli()
+	}
+	r.known.IDs[m.Region] = m.RegionID
+}
+
+func (r *Regions) ask(ctx context.Context, to geo.Address, question message) (message, error) {
+	answer, err := geo.Ask[message](ctx, r.links, to, subject, r.signed(question))
+	if err == nil {
+		r.hear(answer)
+	}
+	return answer, err
+}
+
+// askHighest returns the highest order that some regions have given a subscription, and whether all have answered.
+func (r *Regions) askHighest(ctx context.Context, regions []string, topic, subscription string) (order int64, all bool) {
+	ctx, cancel := context.WithTimeout(ctx, askTimeout)
+	defer cancel()
+	var highest, silent atomic.Int64
+	tasks.Each(regions, len(regions), func(region string) {
+		if r.links.Version(region) == version.V1 {
+			return // its ids are below every portable one
+		}
+		question := message{Topic: topic, Subscription: subscription}
+		answer, err := r.ask(ctx, geo.Address{Region: region}, question)
+		if err == nil && answer.Owner != "" {
+			answer, err = r.ask(ctx, geo.Address{Region: region, Node: answer.Owner}, question)
+		}
+		if err != nil || answer.Owner != "" || answer.Highest>>epochShift > maxEpoch()+ticks(maxLead) {
+			silent.Add(1)
+			return
+		}
+		raiseTo(&highest, answer.Highest)
+	})
+	return highest.Load(), silent.Load() == 0
+}
+
+// rebuiltSince returns an epoch above what a region gave out that has been rebuilt since a time in Unix milliseconds, or 0.
+func (r *Regions) rebuiltSince(millis int64) int64 {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.known.RebuiltTime < millis {
+		return 0
+	}
+	return r.known.Rebuilt
+}
+
+// upgraded reports whether this region has portable ids, and none of some others is known to lack them.
+func (r *Regions) upgraded(regions []string) bool {
+	if r.node.RegionVersion() < version.V2 {
+		return false
+	}
+	r.noteVersions()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return !slices.ContainsFunc(regions, func(region string) bool { return r.known.Older[region] })
+}
+
+func (r *Regions) noteVersions() {
+	links, older := r.links.Status(), r.node.RegionVersion() < version.V2
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, link := range links {
+		switch {
+		case link.PeerVersion >= version.V2:
+			delete(r.known.Older, link.Region)
+		case link.PeerVersion == version.V1 || older:
+			r.known.Older[link.Region] = true
+		}
+	}
+}
+
+// exchange tells each region the clock and hears its own, and then saves what has changed.
+func (r *Regions) exchange(ctx context.Context) {
+	r.noteVersions()
+	links := slices.DeleteFunc(r.links.Status(), func(link geo.LinkStatus) bool { return link.Version < version.V2 })
+	tasks.Each(links, len(links), func(link geo.LinkStatus) {
+		ctx, cancel := context.WithTimeout(ctx, askTimeout)
+		defer cancel()
+		_, _ = r.ask(ctx, geo.Address{Region: link.Region}, message{}) // the next exchange tries again
+	})
+
+	r.mu.Lock()
+	known := r.known.clone()
+	r.mu.Unlock()
+	if known.Lead = r.clock.lead(); max(known.Lead-r.saved.Lead, r.saved.Lead-known.Lead) < ticks(leadPrecision) {
+		known.Lead = r.saved.Lead
+	}
+	if reflect.DeepEqual(known, r.saved.clone()) {
+		return
+	}
+	saving, cancel := context.WithTimeout(ctx, saveTimeout)
+	defer cancel()
+	_, err := r.node.Store().Commit(saving, cluster.Change{Puts: []cluster.Record{{Key: r.key(), Value: knowledgeFormat.Marshal(known)}}})
+	if err == nil {
+		r.saved = known
+	} else if ctx.Err() == nil {
+		r.logger.Debug("saving the clock of message ids, which will be tried again", "error", err)
+	}
+}

@@ -1,0 +1,171 @@
+package messageid
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// Log is a topic's entries as a consumer sees them: the whole log, or its compacted view.
+type Log interface {
+	Bounds() (first, end int64)
+	IndexOf(storage.Position) (int64, storage.Match)
+}
+
+// Start is where delivery begins for an id that a client names.
+type Start struct {
+	// Index is that of the first entry to deliver.
+	Index int64
+	// Exact says that the id is that of the entry at Index.
+	Exact bool
+
+	named storage.Position // zero for a start that is no id
+	id    id               // if that is portable
+	// seen is what the id's owner has had of each origin. In another region's order, some of it may lie beyond Index, or be yet to arrive.
+	seen storage.Marks
+	// expected is the index that the id's entry has or will have, or -1.
+	expected int64
+	// epoch puts what follows above the id.
+	epoch int64
+}
+
+// Resolve finds where delivery begins for an id, or for one of the two ends. The error is ErrInvalid or ErrForeign, unless an entry cannot be read.
+//
+// For an id of this log, that is its entry. Another region's log has its own order, of which this is certain: it had that
+// origin's earlier entries before the entry, and whatever the origin had held when it wrote them. Everything else is delivered.
+func (t *Topic) Resolve(ctx context.Context, log Log, p storage.Position) (Start, error) {
+	if p.Ledger < -1 || p.Entry < -1 {
+		return Start{}, fmt.Errorf("%d:%d is %w: neither part can be below -1", p.Ledger, p.Entry, ErrInvalid)
+	}
+	if !p.Portable() {
+		index, match := log.IndexOf(p)
+		if match == storage.Foreign {
+			return Start{}, t.errForeign(p)
+		}
+		return Start{Index: index, Exact: match == storage.Exact, named: p}, nil
+	}
+	i, err := decode(p)
+	if err != nil {
+		return Start{}, err
+	}
+	if i.order>>epochShift > maxEpoch() {
+		return Start{}, fmt.Errorf("%d:%d is %w: it is years ahead of the clock", p.Ledger, p.Entry, ErrInvalid)
+	}
+	s, f := Start{named: p, id: i, expected: -1}, t.find(i)
+	switch {
+	case f.own:
+		s.Index, s.expected = f.Next, f.Next
+		if i.side == after {
+			s.Index++
+		}
+	case f.number == 0 && !t.portable():
+		return Start{}, t.errForeign(p)
+	case f.number == 0:
+	case t.reused(&f, i):
+		s.Index, _ = log.IndexOf(storage.StartOfLedgerNumber(i.order>>epochShift + 1))
+		s.Index = min(s.Index, f.Next)
+	case i.tag == t.tag && !f.Exact && f.number <= f.Mark:
+		s.Index = f.Previous + 1 // it is trimmed and forgotten
+	default:
+		if err := t.translate(ctx, &s, &f); err != nil {
+			return Start{}, err
+		}
+	}
+	first, _ := log.Bounds()
+	s.Index = max(s.Index, first)
+	if s.Exact = f.Held && s.Index == s.expected && i.side == at; f.own {
+		s.epoch = (i.order - f.Next) >> epochShift
+	} else {
+		s.epoch = epochAbove(i.order, s.Index)
+	}
+	return s, nil
+}
+
+func (t *Topic) errForeign(p storage.Position) error {
+	return fmt.Errorf("message id %d:%d is not from region %s, and an id %w works only if its topic was replicated when it was given out",
+		p.Ledger, p.Entry, t.regions.own, ErrForeign)
+}
+
+// translate places an id that another log gave out, of an origin that this one knows.
+func (t *Topic) translate(ctx context.Context, s *Start, f *found) error {
+	nearest, passed := f.Previous, s.id.side == after || s.id.unnumbered
+	if f.Exact {
+		nearest = f.Next
+	}
+	s.seen = storage.Marks{}
+	if nearest >= 0 {
+		seen, err := t.log.SeenBy(ctx, nearest)
+		if err != nil {
+			return err
+		}
+		for origin, mark := range seen {
+			s.seen[origin] = mark
+		}
+	}
+	if s.seen[f.origin] = f.number - 1; passed {
+		s.seen[f.origin] = f.number
+	}
+
+	// Local entries count as passed if they lie before the nearest entry.
+	if s.Index = nearest + 1; f.Exact && !passed {
+		s.Index = nearest
+	}
+	for origin := range t.log.Marks() {
+		s.Index = min(s.Index, t.firstMessageAbove(origin, s.seen[origin]))
+	}
+	_, end := t.log.Bounds()
+	switch next := t.nextMessage(s.Index); {
+	case s.id.unnumbered:
+	case f.Exact && next == f.Next:
+		s.Index, s.expected = next, next
+	case f.number > f.Mark && next == end:
+		s.expected = end + int64(f.number-f.Mark-1)
+	}
+	return nil
+}
+
+// firstMessageAbove returns an index before which an origin has no message with a number above a mark.
+func (t *Topic) firstMessageAbove(origin storage.Origin, mark uint64) int64 {
+	for {
+		at := t.log.FindNumber(origin, mark+1)
+		if !at.Exact || t.nextMessage(at.Next) == at.Next {
+			return at.Next
+		}
+		mark++
+	}
+}
+
+// nextMessage passes over the entries that are never delivered.
+func (t *Topic) nextMessage(index int64) int64 {
+	first, end := t.log.Bounds()
+	if index < first {
+		return index
+	}
+	if next, found := t.log.NthMessage(index, 1); found {
+		return next
+	}
+	return end
+}
+
+// Excluding returns the id after a portable one, which stands for what follows its entry. It returns any other as it is.
+func Excluding(p storage.Position) storage.Position {
+	if p.Portable() && side(p.Entry&sideMask) == at {
+		p.Entry++
+	}
+	return p
+}
+
+// Find returns the position of the entry that an id names, if the log holds it. An id that is not portable is its own position.
+func (t *Topic) Find(p storage.Position) (position storage.Position, held bool) {
+	if !p.Portable() {
+		p, _ = p.Unmoved()
+		return p, true
+	}
+	i, err := decode(p)
+	if err != nil || i.side != at {
+		return p, false
+	}
+	f := t.find(i)
+	return f.Position, f.Held && (f.own || !i.unnumbered && !t.reused(&f, i))
+}

@@ -1,0 +1,112 @@
+package messageid
+
+import (
+	"context"
+	"sync/atomic"
+
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// Subscription is the ids of one subscription. Its methods are for one goroutine at a time.
+type Subscription struct {
+	topic  *Topic
+	cursor *storage.Cursor
+	// epoch and highest are those of a subscription that is not durable, and so has no slot.
+	epoch   int64
+	highest atomic.Int64
+
+	// start is the id that a consumer last named, or nil.
+	start *Start
+	// startEpoch is the subscription's epoch once it had been put there.
+	startEpoch int64
+	// seeker is the consumer that has sought, until it is back.
+	seeker string
+}
+
+// Subscription returns the ids of a cursor's consumers.
+func (t *Topic) Subscription(cursor *storage.Cursor) *Subscription {
+	return &Subscription{topic: t, cursor: cursor}
+}
+
+// raise gives the subscription at least an epoch, which may be acted on after save.
+func (s *Subscription) raise(least int64) (epoch int64, highest *atomic.Int64) {
+	if s.cursor.Durable() {
+		return s.topic.raise(s.cursor.Name(), least)
+	}
+	s.epoch = max(s.epoch, least)
+	return s.epoch, &s.highest
+}
+
+func (s *Subscription) save(ctx context.Context) error {
+	if !s.cursor.Durable() {
+		return nil
+	}
+	return s.topic.Save(ctx)
+}
+
+// Moved follows the cursor's being put at a start.
+func (s *Subscription) Moved(to Start) {
+	if len(to.seen) > 0 {
+		s.cursor.Apply(storage.NumbersThrough(to.seen))
+	}
+	s.start, s.seeker = nil, ""
+}
+
+// Started follows Moved if the start is a reader's, or one that the consumer of that key has sought.
+func (s *Subscription) Started(ctx context.Context, at Start, seeker string) error {
+	if at.named == (storage.Position{}) {
+		return nil
+	}
+	epoch, highest := s.raise(at.epoch)
+	raiseTo(highest, at.id.order)
+	s.start, s.startEpoch, s.seeker = &at, epoch, seeker
+	return s.save(ctx)
+}
+
+// Consumer describes a consumer that attaches.
+type Consumer struct {
+	// Key tells it from the others, and stays the same when it subscribes again on one connection.
+	Key string
+	// Moves is the count of failovers for ids that are not portable.
+	Moves int
+	// Epoch is what EpochNeeded returned, if the consumer may have come from another region.
+	Epoch     int64
+	Compacted bool
+	// Filters says that its client may drop every id up to some that it had been sent, acked or not.
+	Filters bool
+}
+
+// Attach returns the ids of a consumer that has joined the subscription.
+func (s *Subscription) Attach(ctx context.Context, c Consumer) (*View, error) {
+	t := s.topic
+	v := &View{topic: t, moves: c.Moves, compacted: c.Compacted, Sought: s.seeker != "" && s.seeker == c.Key}
+	epoch, _ := s.raise(0)
+	_, end := t.log.Bounds()
+	least, last := c.Epoch, t.log.PositionOf(end).LedgerNumber()
+	if c.Filters && !v.Sought && s.cursor.Backlog() > 0 {
+		least = max(least, epochAbove(orderOf(max(epoch, last), end), s.cursor.Floor()))
+	}
+	v.epoch, v.highest = s.raise(least)
+	if err := s.save(ctx); err != nil {
+		return nil, err
+	}
+	if v.epoch > max(epoch, last) && t.portable() && t.regions.clock.follow(v.epoch) {
+		t.log.SkipLedgerNumbers(v.epoch) // so that later receipts have the ids that this consumer gets
+	}
+	v.waits = !t.portable() && (!c.Filters || v.epoch == 0)
+
+	// A consumer that has had higher ids since would drop the start's entry under the id that was named.
+	if start := s.start; start != nil && (v.Sought || v.epoch == s.startEpoch) && s.cursor.Floor() >= start.Index {
+		v.follow(start)
+	}
+	if v.Sought {
+		s.seeker = ""
+	}
+	return v, nil
+}
+
+func raiseTo(value *atomic.Int64, least int64) {
+	for held := value.Load(); held < least && !value.CompareAndSwap(held, least); {
+		held = value.Load()
+	}
+}

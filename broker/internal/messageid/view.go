@@ -1,0 +1,151 @@
+package messageid
+
+import (
+	"fmt"
+	"math"
+	"sync/atomic"
+
+	"github.com/geminga-mq/geminga/internal/wire"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// View is the ids of one attached consumer. An entry keeps its id for as long as that lasts, and ids rise along the log.
+type View struct {
+	// Sought says that the consumer is back from seeking to an id.
+	Sought bool
+
+	topic     *Topic
+	epoch     int64
+	highest   *atomic.Int64
+	compacted bool
+
+	// The entries below an index are shown by their positions, with a count of failovers. If the
+	// view waits for the topic to have portable ids, that index is the topic's, and else positionsBelow.
+	waits          bool
+	positionsBelow int64
+	moves          int
+
+	// start is the portable id that the subscription began at, or nil. A client does not say whether it wants that id's
+	// message: it drops it, or a part of its batch, if it comes under that very id. So that is how it is sent.
+	start *Start
+
+	lastLedger int64 // whose number the clock has been told
+	hadChunk   atomic.Bool
+}
+
+func (v *View) follow(start *Start) {
+	switch p := start.named; {
+	case p.Portable():
+		v.start, v.waits = start, false
+	case p.Ledger > 0 && p.Ledger != math.MaxInt64 && !v.waits:
+		_, v.moves = p.Unmoved()
+		if v.positionsBelow = start.Index; start.Exact {
+			v.positionsBelow++
+		}
+	}
+}
+
+func (v *View) showsPosition(index int64) bool {
+	if v.waits {
+		return index < v.topic.portableFrom.Load()
+	}
+	return index < v.positionsBelow
+}
+
+func (v *View) idOf(index int64, position storage.Position, n name) id {
+	if s := v.start; s != nil && index == s.expected && n == s.id.name {
+		return s.id.on(at)
+	}
+	return v.topic.idOf(index, position, n, v.epoch)
+}
+
+// Sending returns the id under which an entry is sent. It is for one goroutine at a time.
+func (v *View) Sending(e *storage.Entry) storage.Position {
+	if v.showsPosition(e.Index) {
+		return e.Position.Moved(v.moves)
+	}
+	n := numberedName(e.Origin, e.Sequence)
+	if e.Local || v.compacted { // the log may have forgotten a survivor's number
+		n = v.topic.nameAt(e.Index)
+	}
+	i := v.idOf(e.Index, e.Position, n)
+	raiseTo(v.highest, i.order)
+	if e.Position.Ledger != v.lastLedger {
+		v.lastLedger = e.Position.Ledger
+		v.topic.regions.clock.observe(e.Position.LedgerNumber())
+	}
+	if e.Count <= 1 && !v.hadChunk.Load() {
+		if m, err := wire.ScanMetadata(e.Data); err == nil && m.Chunks > 1 {
+			v.hadChunk.Store(true)
+		}
+	}
+	return i.encode()
+}
+
+// Of returns the id for the position of a last or an acked entry. One that the start has passed is not above the start:
+// a reader compares them to learn whether more is to come.
+func (v *View) Of(p storage.Position) storage.Position {
+	index, match := v.topic.log.Held().IndexOf(p)
+	switch {
+	case v.showsPosition(index):
+		return p.Moved(v.moves)
+	case match != storage.Exact:
+		return storage.Position{Ledger: -1, Entry: -1}
+	}
+	i := v.idOf(index, p, v.topic.nameAt(index))
+	if s := v.start; s != nil && i.order > s.id.order && (index < s.Index || v.Passed(index)) {
+		i = s.id.on(max(s.id.side-1, before))
+	}
+	return i.encode()
+}
+
+// Passed reports whether an entry is not delivered because the consumer had it in another region.
+func (v *View) Passed(index int64) bool {
+	if v.start == nil || v.start.seen == nil || index < v.start.Index {
+		return false
+	}
+	e, found := v.topic.log.NumberedAt(index)
+	return found && e.Index == index && e.Number <= v.start.seen[e.Origin]
+}
+
+// Acked returns the position for an id that the consumer acks or gives back. Without an error,
+// it reports false if the entry is gone, and so needs no ack.
+func (v *View) Acked(acked wire.ID, cumulative bool) (position storage.Position, held bool, err error) {
+	p := storage.Position{Ledger: acked.Ledger, Entry: acked.Entry}
+	// A client that gets a chunk again under another id takes the first for a producer's resend, and acks it.
+	suspect := !cumulative && v.hadChunk.Load()
+	if !p.Portable() {
+		if suspect {
+			if index, match := v.topic.log.Held().IndexOf(p); match == storage.Exact && !v.showsPosition(index) {
+				return p, false, errSentAgain(p)
+			}
+		}
+		return p, true, nil
+	}
+	i, err := decode(p)
+	if err != nil {
+		return p, false, err
+	}
+	f := v.topic.find(i)
+	present := f.Held && (f.own || !i.unnumbered) && v.idOf(f.Next, f.Position, i.name) == i.on(at) && !v.topic.reused(&f, i)
+	switch {
+	case !f.Held && (f.own || f.number != 0 && f.number <= f.Mark):
+		return p, false, nil
+	case !f.Held || !f.own && (i.unnumbered || v.topic.reused(&f, i)) || i.side == after || i.side == before && !cumulative:
+		return p, false, fmt.Errorf("no message in region %s has the id %d:%d", v.topic.regions.own, p.Ledger, p.Entry)
+	case present:
+	case suspect:
+		return p, false, errSentAgain(p)
+	case !f.own && (cumulative || v.compacted && len(acked.Remaining) > 0):
+		// That region had other entries before this one, or compacted its batch otherwise.
+		return p, false, fmt.Errorf("the id %d:%d is from another region, where it covers other messages; they are sent again", p.Ledger, p.Entry)
+	}
+	if i.side == before {
+		f.Position.Entry--
+	}
+	return f.Position, true, nil
+}
+
+func errSentAgain(p storage.Position) error {
+	return fmt.Errorf("the message %d:%d is sent again under another id", p.Ledger, p.Entry)
+}
