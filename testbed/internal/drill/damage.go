@@ -95,8 +95,7 @@ func (e *exercise) giveUp(ctx context.Context, region string) (remark string, er
 	e.site.damaged = slices.DeleteFunc(e.site.damaged, func(damaged string) bool { return damaged == region })
 	var listed struct {
 		Ledgers []struct {
-			Ledger  int64
-			Entries [][2]int64
+			Entries [][2]int
 		}
 	}
 	// It is refused while a region that may hold a copy is out of reach.
@@ -119,15 +118,18 @@ func (e *exercise) giveUp(ctx context.Context, region string) (remark string, er
 	if err != nil {
 		return "", err
 	}
-	var count int64
+	count := 0
 	for _, ledger := range listed.Ledgers {
 		for _, run := range ledger.Entries {
-			e.history.GivenUp = append(e.history.GivenUp, judge.Entries{Region: region, Ledger: ledger.Ledger, First: run[0], Last: run[1]})
 			count += run[1] - run[0] + 1
 		}
 	}
 	if count == 0 {
 		return "", errors.New("it listed no entry")
 	}
+	if e.history.GivenUp == nil {
+		e.history.GivenUp = map[string]int{}
+	}
+	e.history.GivenUp[region] += count
 	return fmt.Sprint("entries given up: ", count), nil
 }

@@ -31,7 +31,8 @@ type History struct {
 
 	// Damaged is the most messages that the steps can have left without a sound copy.
 	Damaged int
-	GivenUp []Entries
+	// GivenUp has, by region, how many entries an operator gave up, as the command listed them.
+	GivenUp map[string]int
 
 	Statuses []Status
 	Troubles []Trouble
@@ -144,12 +145,6 @@ type Seek struct {
 type Probe struct {
 	Region   string
 	Receipts []Span
-}
-
-// Entries are a run of a ledger's that an operator gave up, as the command listed them.
-type Entries struct {
-	Region              string
-	Ledger, First, Last int64
 }
 
 // Status is a region's verdict on itself. Answered is zero if there was none.

@@ -3,6 +3,7 @@ package judge
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 )
@@ -47,19 +48,16 @@ func newTrial(h *History) *trial {
 			if read.From != "" {
 				t.copied[read.Message] = true
 			}
-			if h.gaveUp(consumer.Region, read.Place) {
-				t.givenUp[read.Message] = true
-			}
 			if known := places[read.Message]; consumer.Trimmed && (len(known) == 0 || keepsIDs && !slices.Contains(known, read.Place)) {
 				places[read.Message] = append(known, read.Place)
 			}
 		}
 	}
+	for region, listed := range h.GivenUp {
+		t.findGivenUp(region, listed)
+	}
 	byKey := map[string][]Message{}
 	t.eachSend(func(p *Producer, m Message, s Send) {
-		if h.gaveUp(p.Region, s.Place) {
-			t.givenUp[m] = true
-		}
 		if p.Compacted && s.Outcome == Receipted {
 			byKey[s.Key] = append(byKey[s.Key], m)
 		}
@@ -121,15 +119,33 @@ func (t *trial) readBack(topic string, regions ...string) bool {
 	return !slices.ContainsFunc(regions, func(region string) bool { return !t.whole[regionTopic{region, topic}] })
 }
 
-func (h *History) gaveUp(region, place string) bool {
-	if len(h.GivenUp) == 0 {
-		return false
+// findGivenUp takes a region's messages that are now nowhere for those that it gave up, unless they fill more entries
+// than it listed. It has to count, since the list is of positions, which a client's ids do not show.
+func (t *trial) findGivenUp(region string, listed int) {
+	gone := map[Message]string{}
+	note := func(m Message, place string) {
+		if p, _ := t.sent(m); p != nil && p.Region == region && !p.Compacted && len(t.holders(m)) == 0 && t.readBack(p.Topic, t.Regions...) {
+			gone[m] = p.Topic + " " + entryOf(Read{Place: place})
+		}
 	}
-	var ledger, entry int64
-	_, err := fmt.Sscanf(place, "%d:%d", &ledger, &entry)
-	return err == nil && slices.ContainsFunc(h.GivenUp, func(e Entries) bool {
-		return e.Region == region && e.Ledger == ledger && e.First <= entry && entry <= e.Last
+	t.eachSend(func(_ *Producer, m Message, s Send) {
+		if s.Outcome == Receipted {
+			note(m, s.Place)
+		}
 	})
+	// The receipt of a duplicate names no entry.
+	for _, consumer := range t.Consumers {
+		for _, read := range consumer.Reads {
+			if consumer.Region == region {
+				note(read.Message, read.Place)
+			}
+		}
+	}
+	if len(slices.Compact(slices.Sorted(maps.Values(gone)))) <= listed {
+		for m := range gone {
+			t.givenUp[m] = true
+		}
+	}
 }
 
 // sent finds a message's send. The producer is nil if there was none.

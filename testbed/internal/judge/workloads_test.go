@@ -29,7 +29,7 @@ func (h *History) compact(words string) {
 func (h *History) giveUp() {
 	h.allHold("p0 p2 p3")
 	h.Producers[0].Sends[1].Place = "9:1:0"
-	h.Damaged, h.GivenUp = 1, []Entries{{west, 9, 1, 1}}
+	h.Damaged, h.GivenUp = 1, map[string]int{west: 1}
 }
 
 // putBack has west go back, between #2 and #3, to a copy from before #1.
@@ -91,7 +91,7 @@ func TestEachWorkloadHasACheckThatFails(t *testing.T) {
 		{"more given up than was damaged", "given up", func(h *History) {
 			h.giveUp()
 			h.allHold("p0 p3")
-			h.Producers[0].Sends[2].Place, h.GivenUp[0].Last = "9:2:0", 2
+			h.Producers[0].Sends[2].Place, h.GivenUp[west] = "9:2:0", 2
 		}},
 
 		{"a region put back and refilled", "", func(h *History) { h.putBack(); h.holds(west, "p0 p3 p1 p2 l0") }},

@@ -130,6 +130,10 @@ func (w *Workload) note(reads *[]judge.Read, message pulsar.Message) judge.Read 
 	return read
 }
 
+// place names the stored copy that an id stands for. In a portable id the entry does, and the ledger may rise with each delivery.
 func place(id pulsar.MessageID) string {
+	if id.LedgerID() >= 1<<62 {
+		return fmt.Sprintf("%d:%d", id.EntryID(), id.BatchIdx())
+	}
 	return fmt.Sprintf("%d:%d:%d", id.LedgerID(), id.EntryID(), id.BatchIdx())
 }
