@@ -53,7 +53,7 @@ func (m measure) plus(more measure) measure {
 }
 
 func (a *audiences) add(e *Entry) {
-	if e.Kind != Message || !e.Local && e.Audience == nil {
+	if !e.HasMessages() || !e.Local && e.Audience == nil {
 		return
 	}
 	if a.restricted == nil {

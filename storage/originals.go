@@ -5,6 +5,7 @@ import (
 	"math"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -83,6 +84,8 @@ type messageIndex struct {
 	mu       sync.Mutex
 	messages map[indexKey][]indexedMessage
 	used     time.Time
+	// size is that of messages after the last search, for those who cannot wait for one.
+	size atomic.Int64
 }
 
 // forgetIfIdle does not wait for a search, so l.mu may be held.
@@ -91,8 +94,15 @@ func (x *messageIndex) forgetIfIdle(now time.Time) {
 		defer x.mu.Unlock()
 		if now.Sub(x.used) > indexIdle {
 			x.messages = nil
+			x.size.Store(0)
 		}
 	}
+}
+
+// resendFootprint returns about how much memory the log spends on finding what is sent to more than one region. l.mu is held.
+func (l *Log) resendFootprint() int64 {
+	const nameCost, repeatCost, indexedCost = 480, 96, 128 // a name is taken to have two runs
+	return nameCost*int64(len(l.summary.runs.names)) + repeatCost*int64(len(l.summary.repeats)) + indexedCost*l.dedup.index.size.Load()
 }
 
 // Compare looks in all of a name's runs for the messages of an entry that a producer sends. What cannot be read is not found.
@@ -124,6 +134,7 @@ func (l *Log) compare(ctx context.Context, s *search, runs []*run) (c Comparison
 	if x.used = time.Now(); x.messages == nil || len(x.messages) > maxIndexedMessages {
 		x.messages = map[indexKey][]indexedMessage{}
 	}
+	defer func() { x.size.Store(int64(len(x.messages))) }()
 	c.Originals = make([]Original, len(s.digests))
 	taken := make([]bool, len(s.digests))
 	for _, r := range slices.Backward(runs) {
@@ -217,6 +228,9 @@ func (l *Log) indexRun(ctx context.Context, s *search, r *run) error {
 	if s.digests[0].Chunks > 0 {
 		low-- // all chunks but the last show the id before their own
 	}
+	if after, err := reader.startsAfter(ctx, high); after || err != nil {
+		return err
+	}
 	from, err := reader.seek(ctx, low)
 	if err == nil {
 		err = reader.index(ctx, from, high, aheadEntries, aheadBytes)
@@ -261,6 +275,16 @@ func (r *runReader) each(ctx context.Context, from, end int64, visit func(*Entry
 		}
 	}
 	return nil
+}
+
+// startsAfter reports whether what is left of the run is well beyond an id, as when that has been trimmed.
+func (r *runReader) startsAfter(ctx context.Context, id int64) (after bool, err error) {
+	after = true
+	err = r.each(ctx, r.first, min(r.end, r.first+aheadEntries), func(e *Entry) bool {
+		after = r.has(e) && lowestID(e)-disorderEntries > id
+		return !r.has(e)
+	})
+	return after, err
 }
 
 // seek returns the index of the run's last entry that showed only ids below one, or else where the run starts.

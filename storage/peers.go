@@ -93,6 +93,7 @@ func (l *Log) SetPeers(regions []string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.keptFor, l.peersSet = slices.Clone(regions), true
+	l.summary.runs.off = l.summary.runs.off && len(regions) == 0
 	for region, p := range l.heard {
 		switch {
 		case slices.Contains(regions, region):

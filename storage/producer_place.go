@@ -35,7 +35,7 @@ func SequenceNote(name string, last, highest, published int64) Entry {
 	return note
 }
 
-// FollowProducers says whether the log's producers may also run in other regions. They may until it is called.
+// FollowProducers says whether the log's producers may also run in other regions. They may until it is called, and once it has peers.
 func (l *Log) FollowProducers(follow bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()

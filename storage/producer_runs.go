@@ -13,7 +13,6 @@ import (
 const (
 	// maxRunNames and maxRuns bound what a log remembers. Beyond them the oldest go, whose resends may then be stored twice.
 	maxRunNames, maxRuns = 32 << 10, 16
-	runNameCost, runCost = 96, 160
 	// Two runs of a name that publish within so many milliseconds of each other may be two applications.
 	concurrentMillis = 60_000
 )
@@ -25,6 +24,8 @@ type run struct {
 	own    bool
 	// first and last are the indexes of its first and last entry, firstID and lastID their ProducerLast, and time the last one's Time.
 	first, last, firstID, lastID, time int64
+	// lowest is at most its first entry's lowest id, if those are consecutive or the entry showed it.
+	lowest int64
 	// earliest and latest are publish times, by the client's clock. So is resent: the latest of an entry that is Resent.
 	earliest, latest, resent int64
 	// trailing says that another region's run of the name, at the same time, was ahead of its last entry.
@@ -35,9 +36,11 @@ type run struct {
 	// The others are not saved. highest is the highest id in the last entry, if highestKnown.
 	highest      int64
 	highestKnown bool
-	// rival is an origin that has used its ids for other messages, and rivalSeen when that was last seen.
+	// rival is an origin that has used its ids for other messages, or ids that lie between them, and rivalSeen when that was last seen.
 	rival     Origin
 	rivalSeen time.Time
+	// misses counts the entries in a row that were searched for in it in vain.
+	misses int
 	// unreadable is when its entries could last not be read.
 	unreadable time.Time
 }
@@ -73,6 +76,9 @@ func publishTimeOf(e *Entry) int64 {
 	return e.Time
 }
 
+// lowestID allows for a SEND showing the first id of a batch, the last, or both.
+func lowestID(e *Entry) int64 { return min(e.ProducerFirst, e.ProducerLast-int64(e.Count)+1) }
+
 func (t *producerRuns) name(name string) *nameRuns {
 	n := t.names[name]
 	if n == nil {
@@ -103,7 +109,7 @@ func (t *producerRuns) add(e *Entry, own bool, before *produced) {
 	n.explicit = n.explicit || e.ExplicitIDs
 	r := n.latestOf(e.Origin)
 	if r == nil || e.ProducerLast < r.lastID || r.own != own {
-		r = &run{origin: e.Origin, own: own, first: e.Index, firstID: e.ProducerLast, earliest: published, latest: published}
+		r = &run{origin: e.Origin, own: own, first: e.Index, firstID: e.ProducerLast, lowest: lowestID(e), earliest: published, latest: published}
 		r.late = own && before != nil && before.last >= 0 && !slices.ContainsFunc(n.runs, func(r *run) bool { return r.own })
 		n.runs = append(slices.Delete(n.runs, 0, max(len(n.runs)+1-maxRuns, 0)), r)
 	}
@@ -155,9 +161,6 @@ func (t *producerRuns) sweep(now time.Time, owed int64) {
 	})
 }
 
-// footprint takes a name to have two runs, so as not to visit them.
-func (t *producerRuns) footprint() int64 { return int64(len(t.names)) * (runNameCost + 2*runCost) }
-
 const runsSection = 5
 
 const (
@@ -169,14 +172,14 @@ const (
 // encode returns a snapshot's section, which is empty if there are no names.
 //
 //	name:  text | u8 explicit | noted | its publish time | list of runs
-//	run:   region | u64 life | u8 flags | first | last | first id | last id | time | earliest | latest | resent
+//	run:   region | u64 life | u8 flags | first | last | first id | last id | lowest | time | earliest | latest | resent
 func (t *producerRuns) encode() (dst []byte) {
 	for name, n := range t.names {
 		dst = append(stored.AppendBytes(dst, name), flagIf(n.explicit, 1))
 		dst = stored.AppendInt(stored.AppendInt(stored.AppendInt(dst, n.noted), n.notedPublished), int64(len(n.runs)))
 		for _, r := range n.runs {
 			dst = append(r.origin.append(dst), flagIf(r.own, ownRun)|flagIf(r.trailing, trailingRun)|flagIf(r.late, lateRun))
-			for _, field := range [...]int64{r.first, r.last, r.firstID, r.lastID, r.time, r.earliest, r.latest, r.resent} {
+			for _, field := range [...]int64{r.first, r.last, r.firstID, r.lastID, r.lowest, r.time, r.earliest, r.latest, r.resent} {
 				dst = stored.AppendInt(dst, field)
 			}
 		}
@@ -200,7 +203,7 @@ func (t *producerRuns) decode(section []byte) error {
 			origin, flags := readOrigin(&fields), fields.Byte()
 			n.runs = append(n.runs, &run{
 				origin: origin, own: flags&ownRun != 0, trailing: flags&trailingRun != 0, late: flags&lateRun != 0,
-				first: fields.Int(), last: fields.Int(), firstID: fields.Int(), lastID: fields.Int(), time: fields.Int(),
+				first: fields.Int(), last: fields.Int(), firstID: fields.Int(), lastID: fields.Int(), lowest: fields.Int(), time: fields.Int(),
 				earliest: fields.Int(), latest: fields.Int(), resent: fields.Int(),
 			})
 		}

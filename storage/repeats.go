@@ -16,6 +16,9 @@ import (
 
 const repeatsSection = 6
 
+// maxMisses is how many entries in a row may be sought in a run in vain, before they are taken for another application's.
+const maxMisses = 64
+
 // maxRepeats bounds the repeats whose originals a log remembers. A subscription may get those of older ones again after a move.
 const maxRepeats = 128 << 10
 
@@ -227,25 +230,28 @@ func (n *nameRuns) rivals(origin Origin, other *run) bool {
 	return other != nil && (against(other, origin) || against(n.runOf(origin), other.origin))
 }
 
-// suspects returns the runs that may have all of an entry's messages, and whether their publish times may differ.
+// suspects returns the runs that may have an entry's messages, if they may have all, and whether publish times may differ.
 func (l *Log) suspects(e *Entry) (runs []*run, explicit bool) {
 	n := l.summary.runs.names[e.Producer]
 	if n == nil {
 		return nil, false
 	}
 	explicit = n.explicit || e.ExplicitIDs
-	for _, r := range n.runs {
-		if r.origin == e.Origin || r.last < l.chain.first || r.highestKnown && e.ProducerLast > r.highest || r.own && l.StartedHere(e) {
-			continue
+	eligible := func(r *run) bool {
+		if r.origin == e.Origin || r.last < l.chain.first || r.own && l.StartedHere(e) {
+			return false
 		}
 		published := publishTimeOf(e)
 		resent := (e.Resent || published <= r.resent) && r.earliest <= published && published <= r.latest
-		if (resent || explicit && !n.rivals(e.Origin, r)) && time.Since(r.unreadable) > indexIdle {
-			runs = append(runs, r)
-		}
+		return (resent || explicit && !n.rivals(e.Origin, r)) && time.Since(r.unreadable) > indexIdle
 	}
-	return runs, explicit
+	if !slices.ContainsFunc(n.runs, func(r *run) bool { return r.mayHave(e.ProducerLast) && eligible(r) }) {
+		return nil, false
+	}
+	return slices.DeleteFunc(slices.Clone(n.runs), func(r *run) bool { return !eligible(r) }), explicit
 }
+
+func (r *run) mayHave(id int64) bool { return id >= r.lowest && (!r.highestKnown || id <= r.highest) }
 
 // startRepeatCheck returns nil for an entry that can be no repeat.
 func (l *Log) startRepeatCheck(e *Entry) *repeatCheck {
@@ -268,10 +274,17 @@ func (l *Log) checkRepeat(e Entry, format ProducerFormat, runs []*run, explicit 
 			c, differing = l.compare(ctx, &search{name: e.Producer, digests: digests, published: publishTimeOf(&e), explicit: explicit, resent: e.Resent}, runs)
 		}
 		l.mu.Lock()
-		for _, r := range differing {
-			r.rival, r.rivalSeen = e.Origin, time.Now()
-		}
 		check.done, check.repeated = true, repeatedBy(c.Originals)
+		for _, r := range runs {
+			if check.repeated != nil {
+				r.misses = 0
+			} else if r.mayHave(e.ProducerLast) {
+				r.misses++
+			}
+			if r.misses > maxMisses || slices.Contains(differing, r) {
+				r.rival, r.rivalSeen, r.misses = e.Origin, time.Now(), 0
+			}
+		}
 		l.advance()
 	})
 	return check

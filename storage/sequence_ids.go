@@ -208,7 +208,7 @@ func (l *Log) readIDs(ctx context.Context, format ProducerFormat, name string, i
 	ctx, cancel := context.WithTimeout(ctx, openTimeout)
 	defer cancel()
 	take := func(e *Entry) error {
-		if e.Producer != name || e.Kind != Message || !l.StartedHere(e) {
+		if e.Producer != name || !e.HasMessages() || !l.StartedHere(e) {
 			return nil
 		}
 		inside, err := format.SequenceIDs(ctx, e)

@@ -141,9 +141,7 @@ func (a *Arrival) compare(e *storage.Entry, m *wire.Metadata, id, highestID int6
 	anew := !a.Reconnected || a.place.HandedOver && !a.place.Elsewhere && m.PublishTime > a.place.Published && !a.Renumbers
 	if anew && !a.place.Explicit && lowest <= a.lastID {
 		a.place.Explicit = true
-		if err := a.log.NoteExplicitIDs(ctx, a.Name); err != nil {
-			return v, err
-		}
+		_ = a.log.NoteExplicitIDs(ctx, a.Name) // if it cannot be saved now, the next snapshot has it
 	}
 	var held storage.Comparison
 	if a.Reconnected || a.place.Explicit && a.place.Copies {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -460,6 +461,81 @@ func TestAnApplicationThatTriesAMessageAgainInAnotherRegionHasItStoredOnce(t *te
 		if got := s.backlog(); !slices.Equal(got, []int64{0, 1, 2}) {
 			t.Errorf("region %d has messages %v", i, got)
 		}
+		s.close()
+	}
+}
+
+// chunk returns one of the three chunks of a message.
+func chunk(id int64, part int, content string, published int64) sending {
+	metadata := number(number(number(number([]byte{1<<3 | 2, 1, 'p'}, 2, id), 3, published), 27, 3), 29, int64(part))
+	return sending{[]message{{id: id}}, wire.FromParts(metadata, fmt.Append(nil, content, part))}
+}
+
+func TestChunksThatAreSentToTwoRegionsAreDeliveredWholeAndInOrder(t *testing.T) {
+	t.Parallel()
+	newTopic := threeRegions(t)
+	for _, c := range []struct {
+		name        string
+		reconnected bool
+		// The first region has stored so many chunks, and the second holds some of those.
+		stored, held int
+		want         string
+	}{
+		{"resent by the library", true, 3, 1, "x0 x1 x2"},
+		{"resent when all are held", true, 3, 3, "x0 x1 x2"},
+		{"sent anew when all are held", false, 3, 3, "x0 x1 x2"},
+		{"sent anew after a part", false, 2, 2, "x0 x1 x0 x1 x2"},
+	} {
+		sites, p, published := newTopic(t), producer{client: java}, int64(1)
+		p.attach(sites[0], false)
+		for part := range c.stored {
+			p.send(chunk(0, part, "x", published))
+		}
+		sites[1].copyFrom(sites[0], c.held)
+		if p.attach(sites[1], c.reconnected); !c.reconnected {
+			published++
+		}
+		for part := range 3 {
+			p.send(chunk(0, part, "x", published))
+		}
+		level(sites)
+		for i, s := range sites {
+			var got []string
+			for _, e := range s.entries() {
+				if _, payload, _ := wire.Parts(e.Data); e.Kind == storage.Message {
+					got = append(got, string(payload))
+				}
+			}
+			if strings.Join(got, " ") != c.want {
+				t.Errorf("%s: region %d delivers %v", c.name, i, got)
+			}
+			s.close()
+		}
+	}
+}
+
+func TestAResendIsFoundAmongManyOtherEntries(t *testing.T) {
+	t.Parallel()
+	sites := threeRegions(t)(t)
+	p, batches := producer{client: goDefault}, []sending(nil)
+	var entries []storage.Entry
+	for id := range int64(3000) {
+		b := goDefault.batchOf([]message{{id: 2 * id, tag: 2 * id}, {id: 2*id + 1, tag: 2*id + 1}}, 1+id)
+		batches = append(batches, b)
+		entries = append(entries, storage.Entry{Producer: "p", ProducerFirst: 2 * id, ProducerLast: 2 * id, Count: 2, Data: b.data},
+			storage.Entry{Count: 1, Data: goDefault.batchOf([]message{{}}, 1).data})
+	}
+	sites[0].append(entries...)
+	sites[1].copyFrom(sites[0], len(entries))
+	sites[1].close()
+	sites[1].open()
+	for _, at := range []int{2999, 0, 1500, 1501, 700} {
+		p.attach(sites[1], true)
+		if v, stored := p.send(batches[at]); stored || v.Copies[sites[0].log.Origin()] != uint64(2*at+1) {
+			t.Errorf("batch %d is stored again (%v), or is taken for %v", at, stored, v.Copies)
+		}
+	}
+	for _, s := range sites {
 		s.close()
 	}
 }
