@@ -19,7 +19,7 @@ import (
 //	trailer:   nothing, or with its size before it: holdings | earlier origins, as marks | lists (origin, regions) | u8 shared list
 //	header:    u8 version | topic | serial | sent marks | standing
 //	standing:  life | marks | passed marks | only | u8 sends | holes (origin, after, through, u8 expected) | wanted origins
-//	entry:     u8 kind and flags | sequence | time | count | audience | stamp less time | producer, first, last | data
+//	entry:     u8 kind and flags | sequence | time | count | audience | stamp less time | marks seen | producer, first, last | data
 //	dependency: first number that it binds | origin | mark
 //	marks:     list of (origin, number)
 //	origin:    region | life
@@ -32,13 +32,14 @@ var frameFormat = stored.Format{Name: "replication frame", Version: 2}
 
 // In version 2, these flags share a byte with an entry's kind.
 const (
-	explicitIDs = 0x08 << iota
+	seen = 0x04 << iota
+	explicitIDs
 	stamped
 	stampedAhead
 	named
 	resent
 
-	kindBits = explicitIDs - 1
+	kindBits = seen - 1
 )
 
 // standing is what one region tells another of its log, in every frame.
@@ -53,7 +54,7 @@ type standing struct {
 	sends bool
 	// holes are the next numbers that the other region needs and this one cannot give it.
 	holes []hole
-	// wants are the origins on which this region is held up by someone's hole.
+	// wants are the origins on which this region is held up by someone's hole, or for which the other's entries wait.
 	wants []storage.Origin
 	// acked has the highest numbers of the other region's origins that acks have named, where they are beyond
 	// the marks. Each travels as an empty hole, which blocks nothing.
@@ -112,7 +113,7 @@ type header struct {
 	topic    string
 	// serial grows with each offer of a stream.
 	serial uint64
-	// sent has the highest number sent so far of each origin that is in flight, or whose entries have to be stored before this offer's.
+	// sent has the highest number sent so far of each origin that is in flight.
 	sent storage.Marks
 	standing
 }
@@ -142,7 +143,7 @@ type dependency struct {
 }
 
 // report answers an offer once the receiver has done all it can with it and with
-// those before it. So a mark below what was sent means that something was lost.
+// those before it. So a mark below what was sent means that something was lost, unless it is taken.
 type report struct {
 	header
 	// refusal says why the receiver takes nothing now.
@@ -297,6 +298,10 @@ func (o *offer) appendEntryHeader(dst []byte, e *storage.Entry) []byte {
 			dst = stored.AppendInt(dst, e.Stamp-e.Time)
 		}
 	}
+	if len(e.Seen) > 0 {
+		dst[kind] |= seen
+		dst = appendMarks(dst, e.Seen)
+	}
 	if e.Producer != "" {
 		dst[kind] |= named
 		dst = stored.AppendInt(stored.AppendInt(stored.AppendBytes(dst, e.Producer), e.ProducerFirst), e.ProducerLast)
@@ -325,6 +330,11 @@ func (o *offer) readEntry(f *stored.Fields) storage.Entry {
 	if flags&stampedAhead != 0 {
 		e.Stamp = e.Time + f.Int()
 	}
+	if flags&seen != 0 {
+		if marks := readMarks(f); len(marks) > 0 {
+			e.Seen = marks
+		}
+	}
 	if flags&named != 0 {
 		if name, first, last := f.Text(), f.Int(), f.Int(); name != "" {
 			e.Producer, e.ProducerFirst, e.ProducerLast = name, first, last
@@ -338,7 +348,7 @@ const entryHeader = 32
 
 // entrySize is about what an entry takes in an offer.
 func entrySize(e *storage.Entry) int {
-	return entryHeader + 16*len(e.Audience) + len(e.Producer) + len(e.Data)
+	return entryHeader + 16*len(e.Audience) + 32*len(e.Seen) + len(e.Producer) + len(e.Data)
 }
 
 // decodeOffer returns an offer whose entries share data.

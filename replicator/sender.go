@@ -105,10 +105,7 @@ func (s *sender) read(ctx context.Context, e errand) (entries []storage.Entry, r
 	maxEntries, maxBytes := s.topic.limit.Load().portion()
 	entries, err = s.topic.readFor(ctx, e, maxEntries, maxBytes)
 	entries = withholdReused(entries, s.topic.log.OriginState().Reused)
-	size := 0
-	for i := range entries {
-		size += entrySize(&entries[i])
-	}
+	size := sizeOf(entries)
 	if size <= offerBytes {
 		return entries, offerBytes, err
 	}

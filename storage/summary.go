@@ -90,7 +90,7 @@ func encodeSnapshot(s *summary, peers Peers) []byte {
 	data = peers.append(stored.AppendInt(stored.AppendInt(data, s.tally.Messages), s.tally.Bytes))
 	data = appendSection(appendSection(data, runsSection, s.runs.encode()), repeatsSection, s.repeats.encode())
 	if stamp := s.clock.highest.Stamp; stamp != 0 {
-		data = appendSection(data, clockSection, s.clock.highest.Origin.append(stored.AppendInt(nil, stamp)))
+		data = appendSection(data, clockSection, stored.AppendInt(s.clock.highest.Origin.append(stored.AppendInt(nil, stamp)), s.clock.lead))
 	}
 	data = appendSection(appendSection(data, audiencesSection, s.audiences.append(nil)), holdingsSection, peers.appendHoldings(nil))
 	return appendSection(data, sequenceIDsSection, sequenceIDs)
@@ -107,7 +107,7 @@ func decodeSnapshot(data []byte) (s summary, peers Peers, err error) {
 	sections := readSections(&fields)
 	clock := stored.Read(sections[clockSection])
 	if stamp := clock.Int(); stamp != 0 {
-		s.clock.highest = Rank{Stamp: stamp, Origin: readOrigin(&clock)}
+		s.clock = Clock{highest: Rank{Stamp: stamp, Origin: readOrigin(&clock)}, lead: clock.Int()}
 	}
 	if err == nil {
 		s.audiences, err = readAudiences(sections[audiencesSection], s.end)

@@ -1,0 +1,58 @@
+package storage
+
+import (
+	"maps"
+	"testing"
+	"time"
+)
+
+func TestALogKeepsUpWithAClockThatIsAhead(t *testing.T) {
+	ahead, here, now := Origin{Region: "a"}, Origin{Region: "b"}, time.UnixMilli(1_000_000)
+	const skew = 3_600_000
+	var clock Clock
+	clock.Receive(&Entry{Origin: ahead, Stamp: now.UnixMilli() + skew}, now)
+	unsent := Entry{Origin: ahead, Stamp: now.UnixMilli() + skew + 100}
+	later := Entry{Origin: here, Time: now.UnixMilli() + 3000}
+	if clock.Stamp(&later, here); later.Rank().Compare(unsent.Rank()) <= 0 {
+		t.Errorf("an entry that was written seconds later has the stamp %d, below %d", later.Stamp, unsent.Stamp)
+	}
+	if !clock.Receive(&unsent, now.Add(time.Minute)) {
+		t.Error("the earlier entry is not late")
+	}
+}
+
+func TestEntriesTellWhatTheirWriterHeld(t *testing.T) {
+	service := startService(t, Options{}, defaultTiming)
+	log := openLog(t, service)
+	add := func(e Entry) (stored Entry) {
+		t.Helper()
+		must(t, appendAll(log, e)[0])
+		_, end := log.Bounds()
+		read, err := log.Read(t.Context(), end-1, 1, 1)
+		must(t, err)
+		return read[0]
+	}
+	alone := add(Entry{Data: []byte("x")})
+	plain := alone
+	if plain.Stamp = 0; alone.Stamp == 0 || len(alone.encode()) != len(plain.encode()) {
+		t.Errorf("an entry of the only origin takes %d bytes, and %d in version 1", len(alone.encode()), len(plain.encode()))
+	}
+
+	a, b, highest := Origin{Region: "a", Life: 1}, Origin{Region: "b", Life: 1}, int64(0)
+	held := Marks{}
+	for i := range 3 * seenInterval {
+		if origin := map[int]Origin{0: a, 1: b, 5: b, 100: b}[i]; origin != (Origin{}) {
+			held[origin]++
+			highest = add(Entry{Origin: origin, Sequence: held[origin], Stamp: time.Now().Add(time.Duration(i+1) * time.Hour).UnixMilli()}).Stamp
+		}
+		if i == 101 {
+			must(t, log.Close(t.Context()))
+			log = openLog(t, service)
+		}
+		e := add(Entry{})
+		seen, err := log.SeenBy(t.Context(), e.Index)
+		if must(t, err); !maps.Equal(seen, held) || e.Stamp <= highest {
+			t.Fatalf("entry %d has seen %v of %v, and has the stamp %d after %d", e.Sequence, seen, held, e.Stamp, highest)
+		}
+	}
+}
