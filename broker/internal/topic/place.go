@@ -5,6 +5,7 @@ import (
 	"math"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/internal/compaction"
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/messageid"
 	"github.com/geminga-mq/geminga/internal/wire"
@@ -142,6 +143,11 @@ type Progress struct {
 func (c *Consumer) Progress(ctx context.Context) (Progress, error) {
 	progress := Progress{Last: Earliest, BatchIndex: -1, AckedThrough: c.IDs.Of(c.reads.PositionOf(c.sub.cursor.Floor() - 1))}
 	entry, err := c.topic.lastEntry(ctx, unpassed{c.reads, c.topic.log, c.IDs})
+	if view, compacted := c.reads.(*compaction.View); compacted {
+		for err == nil && entry != nil && (entry.Kind != storage.Message || c.IDs.Passed(entry.Index)) {
+			entry, err = view.LastEntry(ctx, entry.Index)
+		}
+	}
 	if entry == nil {
 		return progress, err
 	}

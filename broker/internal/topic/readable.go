@@ -26,7 +26,7 @@ func (wholeLog) Seek(ctx context.Context, cursor *storage.Cursor, index int64) e
 }
 
 func (t *Topic) readable(view dispatch.View) readable {
-	if compacted, ok := view.(storage.CompactedView); ok {
+	if compacted, ok := view.(readable); ok {
 		return compacted
 	}
 	return wholeLog{t.log}

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/internal/compaction"
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/messageid"
 	"github.com/geminga-mq/geminga/broker/internal/throttle"
@@ -167,7 +168,9 @@ func (t *Topic) join(o SubscribeOptions, fresh bool) (*Consumer, error) {
 	if err := t.chargeClient(o.Footprint()+dispatch.PropertiesFootprint(o.Properties), sub.Consumers() == 0); err != nil {
 		return nil, err
 	}
-	o.View = sub.viewFor(o.View, fresh)
+	if compacted, ok := o.View.(storage.CompactedView); ok {
+		o.View = compaction.NewView(t.log, sub.viewFor(compacted, fresh))
+	}
 	consumer, err := sub.Join(o.ConsumerOptions)
 	if err != nil {
 		return nil, err
