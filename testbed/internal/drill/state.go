@@ -164,8 +164,8 @@ func (l ledgerInfo) lacksCopies(bookies []string) bool {
 	return l.UnderReplicated == nil || *l.UnderReplicated || len(members) < min(len(bookies), wantedCopies)
 }
 
-// readLedgers returns, by region, the ledgers that lack a copy, and those of the trimmed topic that are closed or
-// should be. On another's deployment, only the drill's count. A list without the first topic is no answer.
+// readLedgers returns, by region, the ledgers that lack a copy, and those of the trimmed topic that should have
+// gone or been closed. On another's deployment, only the drill's count. A list without the first topic is no answer.
 func (e *exercise) readLedgers(ctx context.Context) (lacking, untrimmed map[string][]int64) {
 	lacking, untrimmed = map[string][]int64{}, map[string][]int64{}
 	for _, region := range e.plan.Regions {
@@ -177,6 +177,9 @@ func (e *exercise) readLedgers(ctx context.Context) (lacking, untrimmed map[stri
 		}
 		lacking[region] = []int64{}
 		var troubles []string
+		// A region keeps what a peer has in its open ledger, which may begin anywhere in the last ledgerSize of the topic.
+		overlap, later := int64(min(len(e.plan.Regions)-1, 1))*ledgerSize*5/4, int64(0)
+		slices.SortFunc(ledgers, func(a, b ledgerInfo) int { return cmp.Compare(b.ID, a.ID) })
 		for _, l := range ledgers {
 			if e.site == nil && !strings.HasPrefix(l.Metadata["pulsar/managed-ledger"], e.namespace+"/") {
 				continue
@@ -184,9 +187,13 @@ func (e *exercise) readLedgers(ctx context.Context) (lacking, untrimmed map[stri
 			if l.lacksCopies(bookies) {
 				lacking[region], troubles = append(lacking[region], l.ID), append(troubles, fmt.Sprintf("ledger %d lacked a copy", l.ID))
 			}
-			if l.of(e.namespace, workload.Trimmed) && (l.State != "OPEN" || l.Bytes > 2*ledgerSize) {
+			if !l.of(e.namespace, workload.Trimmed) {
+				continue
+			}
+			if l.State != "OPEN" && later >= overlap || l.Bytes > 2*ledgerSize {
 				untrimmed[region] = append(untrimmed[region], l.ID)
 			}
+			later += l.Bytes
 		}
 		e.ledgerTroubles.observe(region, troubles, e.load.Now())
 	}
