@@ -23,7 +23,7 @@ func (x *exchange) tellHoldings(now time.Time) {
 
 // holdingsAfter returns what to believe of a region's holdings after an offer.
 func (s *stream) holdingsAfter(now time.Time, offered *storage.Holdings) *storage.Holdings {
-	if !s.theirs.holdings.Equal(offered) {
+	if known := s.theirs.holdings; known != nil && !known.Equal(offered) {
 		s.inquire(now)
 	}
 	return cmp.Or(s.theirs.holdings, offered)

@@ -61,7 +61,9 @@ func TestPassiveRegionsReleaseTheirDisksAndFallSilent(t *testing.T) {
 	log := b.load().log
 	cursor, err := log.NewCursor(t.Context(), "sub", 0, true)
 	must(t, err)
-	log.SetRetention(storage.Retention{})
+	for _, r := range []*region{a, b, c} {
+		r.load().log.SetRetention(storage.Retention{})
+	}
 	a.publish(storage.Entry{}, numbered("a", 0, 1000)...)
 	a.drain()
 	cursor.AckThrough(999)

@@ -1,6 +1,7 @@
 package replicator
 
 import (
+	"context"
 	"testing"
 	"time"
 
@@ -11,8 +12,11 @@ import (
 
 // restart unloads a region's topic, and leaves its log as a node that has just started finds it.
 func (r *region) restart() {
-	r.unload((*storage.Log).Close)
-	r.metadata.Replace("logs/x", `"confirmed":true`, `"confirmed":false`)
+	r.unload(func(log *storage.Log, ctx context.Context) error {
+		// No frame from a peer can load it again meanwhile.
+		defer r.metadata.Replace("logs/x", `"confirmed":true`, `"confirmed":false`)
+		return log.Close(ctx)
+	})
 }
 
 // cutOff takes the links of a region down, or brings them up again.

@@ -276,7 +276,7 @@ func TestSimulationOfAcks(t *testing.T) {
 
 func TestSimulationFailsIfAcksAheadOfTheirEntriesAreOverlooked(t *testing.T) {
 	t.Parallel()
-	for seed := range uint64(100) {
+	for seed := range uint64(1000) {
 		if err := simulate(seed, flaw{overlooksAcks: true}, subscribing(ackFlaw{})).failure; err != nil && strings.Contains(err.Error(), ": acked reuse") {
 			t.Logf("schedule %d: %v", seed, err)
 			return

@@ -176,16 +176,19 @@ func (l *Log) retained() int64 { return max(l.chain.first, min(l.unneeded, l.nee
 
 // lowestFor returns the first index to which a cursor may be put. The log's mu is held, and the cursor's unless it is new.
 func (l *Log) lowestFor(c *Cursor, compacted bool) int64 {
-	lowest := l.lowest(compacted)
+	lowest, promised := l.lowest(compacted), l.unneeded
+	if ledger := l.compacted.Load(); compacted && ledger != nil && ledger.Entries > 0 {
+		promised = min(promised, ledger.nth(0)) // every region keeps its own survivors
+	}
 	switch {
-	case !c.Durable() || lowest < l.chain.first:
+	case !c.Durable():
 		return lowest
 	case l.cursors[c.name] == c:
-		return max(lowest, min(l.unneeded, c.acks.Floor()))
+		return max(lowest, min(promised, c.acks.Floor()))
 	case c.companion != nil: // it comes from a peer, which has kept the entries too
 		return lowest
 	}
-	return max(lowest, l.unneeded)
+	return max(lowest, promised)
 }
 
 // waitsForPeers reports whether entries are released in two steps. l.mu is held.

@@ -46,6 +46,19 @@ func TestALogKeepsWhatAPeerKeeps(t *testing.T) {
 	wantFirst(t, l, 70, "with a peer that has a retention of its own")
 }
 
+func TestSurvivorsOfCompactionAreNeverUnneeded(t *testing.T) {
+	_, l := tenLedgers(t, quickTiming)
+	compact(t, l, func(index int64) bool { return index%10 == 5 })
+	l.SetPeer("east", Peer{Life: 1, Marks: l.Marks(), Holdings: &Holdings{}})
+	l.SetPeers([]string{"east"})
+	l.SetRetention(Retention{})
+	wantFirst(t, l, 0, "with a peer that keeps all")
+	c, err := l.Compacted().NewCursor(t.Context(), "sub", 0, true)
+	if must(t, err); c.Floor() != 5 || l.Holdings().Unneeded[l.Origin()] != 100 {
+		t.Errorf("a subscription starts at %d, and the log tells %+v", c.Floor(), l.Holdings())
+	}
+}
+
 func TestOriginListsOutlastACrash(t *testing.T) {
 	s := startService(t, Options{}, quickTiming)
 	l, origin := openLog(t, s), Origin{Region: "east", Life: math.MaxUint64}

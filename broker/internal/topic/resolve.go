@@ -21,7 +21,7 @@ func (r *Registry) resolve(s *slot) {
 	}
 	t := s.topic.Load()
 	before := t.rules.Load()
-	t.replica.SetUnlisted(r.unlisted(s.name))
+	t.replica.SetSharedList(r.events.Own(s.name).Global.Policies().TopicReplication)
 	var suspended error
 	if s.journal == nil && r.events.Incomplete(s.name.Namespace) {
 		suspended, settings.policies = errPoliciesLost, withoutDropping(settings.policies)
@@ -31,6 +31,7 @@ func (r *Registry) resolve(s *slot) {
 		t.ids.SetPeers(settings.peers)
 	}
 	t.applyPolicies(settings)
+	t.replica.Subscriptions().SetPartitions(r.partitionsFrom(s))
 	r.renewSchemaVersions(t, before)
 	if s.journal != nil {
 		s.journal.SetPeers(settings.peers)
@@ -74,6 +75,7 @@ func (r *Registry) settingsOf(s *slot) settings {
 	default:
 		own := r.events.Own(s.name)
 		all.policies, all.only = own.Policies().Or(inherited), own.Local.Policies().TopicReplication
+		all.ownRetention = own.Local.Policies().Retention != nil
 		all.moving = r.movingOf(name)
 		all.peers = r.catalog.PeersOf(name, all.policies.TopicReplication, region)
 	}
