@@ -48,6 +48,8 @@ type link struct {
 	onUp      func()
 	group     *tasks.Group
 	hurry     chan struct{}
+	side      sideLinks
+	isSide    bool
 
 	session atomic.Pointer[session] // nil while down
 	problem atomic.Pointer[string]
@@ -237,7 +239,7 @@ func (k *link) heardFrom() {
 func (k *link) note(problem error) { k.problem.Store(new(problem.Error())) }
 
 func (k *link) warn(message string, err error) {
-	if time.Since(k.warned) > warnInterval {
+	if !k.isSide && time.Since(k.warned) > warnInterval {
 		k.warned = time.Now()
 		k.owner.logger.Error(message, "peer", k.region, "error", err)
 	}

@@ -296,6 +296,9 @@ func (l *Links) Send(to Address, service string, parts ...[]byte) bool {
 		return false
 	}
 	s := k.session.Load()
+	if service == LeaseService {
+		s = k.leaseSession(to.Node)
+	}
 	if s == nil {
 		return false
 	}

@@ -7,9 +7,6 @@ const (
 	queueCharge = 128      // per datagram, so that empty ones are bounded too
 )
 
-// LeaseService carries the votes of automatic failover, which go before everything else.
-const LeaseService = "lease"
-
 type datagram struct {
 	node, service string
 	parts         [][]byte

@@ -156,7 +156,11 @@ func (r *receiver) pong(m *nats.Msg, ping envelope) {
 
 func (r *receiver) chunk(m *nats.Msg, e envelope, body []byte, now time.Time) {
 	dropped := r.links.metrics.dropped
-	from := r.assembler.sender(e.from, now)
+	sender := e.from
+	if e.service == LeaseService {
+		sender.Node += " " + LeaseService // they come on side links, between the chunks of other datagrams
+	}
+	from := r.assembler.sender(sender, now)
 	if from == nil {
 		dropped.WithLabelValues("too_many_senders").Inc()
 		return

@@ -135,6 +135,9 @@ func (s *session) handshake(ctx context.Context) (err error) {
 
 func (s *session) now() int64 { return int64(time.Since(s.started)) }
 
+// silence is how long nothing has been heard.
+func (s *session) silence() time.Duration { return time.Duration(s.now() - s.heard.Load()) }
+
 func (s *session) envelope(kind kind, number uint64) envelope {
 	owner := s.link.owner
 	return envelope{kind: kind, boot: owner.boot, number: number, from: owner.self, to: s.link.region}
@@ -211,10 +214,12 @@ func (s *session) run(ctx context.Context) error {
 			s.announced = now
 			s.link.onUp()
 		}
-		roundTrip.Set(time.Duration(s.roundTrip.Load()).Seconds())
+		if !s.link.isSide {
+			roundTrip.Set(time.Duration(s.roundTrip.Load()).Seconds())
+		}
 		select {
 		case <-check.C:
-			if time.Duration(s.now()-s.heard.Load()) > silenceLimit {
+			if s.silence() > silenceLimit {
 				return fmt.Errorf("nothing was heard from it for %v", silenceLimit)
 			}
 		case err := <-s.failed:

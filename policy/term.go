@@ -52,13 +52,11 @@ func termOf(r record.Record) Term {
 	return t
 }
 
-// HomeIfUnserved returns a namespace's home if it has the policy autoFailover, and this region does not serve it.
-func (c *Catalog) HomeIfUnserved(name names.Namespace) string {
+// OnlyVotesOn reports whether a namespace has the policy autoFailover, and this region does not serve it.
+func (c *Catalog) OnlyVotesOn(name names.Namespace) bool {
 	r, _ := c.findNamespace(name)
-	if t := termOf(r); t.Home != "" && t.Home != c.region && !c.namespaceOf(name, r).ServedIn(c.region) {
-		return t.Home
-	}
-	return ""
+	t := termOf(r)
+	return t.Home != "" && t.Home != c.region && !c.namespaceOf(name, r).ServedIn(c.region)
 }
 
 // Voters returns the regions that vote on homes, sorted: all that have not been retired.
@@ -193,8 +191,9 @@ func (f *Failover) underTerm(t Term) {
 	for _, region := range t.Regions[:slices.Index(t.Regions, t.Home)] {
 		f.Moved[region] = t.Home
 	}
-	if f.Under != nil && f.Under.From != t.Home {
-		f.Under = nil
+	// A home that was cut off may have begun a move after it was replaced.
+	if m := f.Unfinished(); m != nil && m.From != t.Home {
+		f.Under, f.Last = nil, f.Last.at(CalledOff)
 	}
 }
 

@@ -109,7 +109,13 @@ func (r *request) spelled(topics []names.Topic) []string {
 }
 
 // sendToPin returns a redirect for a request about a topic that is pinned to another region, and otherwise nil.
+// It does the same with what clients ask before a lookup, in a region that only votes on the namespace's home.
 func (a *api) sendToPin(r *request) (http.Handler, error) {
+	if path := r.URL.Path; r.Method == get && (strings.HasPrefix(path, "/admin/v2/schemas/") || strings.HasSuffix(path, "/partitions") || strings.HasSuffix(path, "/topics")) {
+		if namespace, err := r.namespace(); err == nil && a.Topics.OnlyVotesOn(namespace) {
+			return r.redirect(a.Topics.RegionToAsk(r.ctx, namespace), r.URL.RequestURI())
+		}
+	}
 	if r.values["topic"] == "" {
 		return nil, nil
 	}

@@ -37,7 +37,7 @@ func (c *conn) listTopics(command *pb.ListTopics) {
 			}
 		}
 		c.out.awaitRoom()
-		topics, err := c.server.options.Topics.List(ctx, namespace)
+		topics, err := c.server.options.Topics.ListForClient(ctx, namespace)
 		if err != nil {
 			return err
 		}
@@ -138,6 +138,9 @@ func (w *watcher) start(ctx context.Context, command *pb.Watch) error {
 	defer c.listing.Unlock()
 	if w.filter, err = compilePattern(command.GetPattern()); err != nil {
 		return err
+	}
+	if c.server.options.Topics.OnlyVotesOn(namespace) {
+		return notAllowed("this region holds no topic of namespace %s to watch: ask for the list instead", namespace)
 	}
 	listing, err := c.server.options.Topics.Watch(namespace)
 	if err != nil {

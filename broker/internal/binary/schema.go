@@ -89,11 +89,11 @@ func (c *conn) getSchema(command *pb.GetSchema) {
 			return err
 		}
 		var v schema.Version
-		switch schemas, asked := c.server.options.Topics.Schemas(), command.SchemaVersion; {
+		switch topics, asked := c.server.options.Topics, command.SchemaVersion; {
 		case asked == nil:
-			v, err = schemas.Latest(ctx, name)
+			v, err = topics.SchemaForClient(ctx, name, nil)
 		case len(asked) == 8:
-			v, err = schemas.Get(ctx, name, int64(binary.BigEndian.Uint64(asked)))
+			v, err = topics.SchemaForClient(ctx, name, new(int64(binary.BigEndian.Uint64(asked))))
 		default:
 			err = &refusal{pb.Code_INCOMPATIBLE_SCHEMA, "a schema version has 8 bytes"}
 		}

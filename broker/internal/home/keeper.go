@@ -1,6 +1,6 @@
 // Package home runs the protocol of package lease on a broker. It feeds it the catalog, the links and
 // the clock, writes its decisions to the catalog, and holds the leases under which topics are served.
-// While no namespace has the policy autoFailover, it sends nothing and polls nothing.
+// While no namespace has the policy autoFailover, it sends no heartbeat and polls nothing.
 package home
 
 import (
@@ -16,12 +16,13 @@ import (
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
-	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/policy"
 )
 
 const (
 	inboxMessages = 1024
+	// usualSilence leaves time for word of the home to come by way of a third region.
+	usualSilence = 1500 * time.Millisecond
 	// readPause keeps a stream of changes to the catalog from being read one by one.
 	readPause = 10 * time.Millisecond
 )
@@ -39,9 +40,10 @@ type Options struct {
 // Keeper keeps this broker's leases.
 type Keeper struct {
 	Options
-	tasks                  *tasks.Group
-	stopWatch, stopHandler func()
-	inbox                  chan letter
+	tasks    *tasks.Group
+	stops    []func()
+	newcomer newcomer
+	inbox    chan letter
 	// Each holds a token when there is work for one goroutine.
 	catalogChanged, viewRead, leasesChanged, decided chan struct{}
 
@@ -66,15 +68,13 @@ func Start(o Options) *Keeper {
 		Options: o, tasks: tasks.NewGroup(), inbox: make(chan letter, inboxMessages),
 		catalogChanged: token(), viewRead: token(), leasesChanged: token(), decided: token(),
 		machine: lease.New(lease.Address(o.Links.Self()), rand.Uint64(), clock()), idle: true,
-		latest: map[string]*Lease{}, changed: map[string]bool{},
+		newcomer: newcomer{started: time.Now(), asked: make(chan struct{})},
+		latest:   map[string]*Lease{}, changed: map[string]bool{},
 	}
-	k.stopWatch = o.Catalog.Watch(func() { wake(k.catalogChanged) })
-	k.stopHandler = o.Links.Handle(geo.LeaseService, func(from geo.Address, payload []byte) {
-		select {
-		case k.inbox <- letter{from, payload}:
-		default: // the next round makes up for it
-		}
-	})
+	k.stops = []func(){
+		o.Catalog.Watch(func() { wake(k.catalogChanged) }), o.Links.Handle(geo.LeaseService, k.accept), geo.Answer(o.Links, policiesSubject, k.namespacesWithPolicy),
+	}
+	k.tasks.Go(k.askForPolicies)
 	k.tasks.Go(k.run)
 	k.tasks.Go(k.readCatalog)
 	k.whenWoken(k.decided, k.writeDecisions)
@@ -90,9 +90,17 @@ func Start(o Options) *Keeper {
 
 // Close stops asking for votes. The leases run out by themselves.
 func (k *Keeper) Close() {
-	k.stopWatch()
-	k.stopHandler()
+	for _, stop := range k.stops {
+		stop()
+	}
 	k.tasks.Stop()
+}
+
+func (k *Keeper) accept(from geo.Address, payload []byte) {
+	select {
+	case k.inbox <- letter{from, payload}:
+	default: // the next round makes up for it
+	}
 }
 
 func wake(c chan struct{}) {
@@ -140,9 +148,7 @@ func (k *Keeper) run(ctx context.Context) {
 		var out []lease.Envelope
 		out, idle = k.step(letters)
 		for _, e := range out {
-			if e.To.Region == k.Node.Region() || k.Links.Version(e.To.Region) >= version.V2 {
-				k.Links.Send(geo.Address(e.To), geo.LeaseService, e.Encode())
-			}
+			k.Links.Send(geo.Address(e.To), geo.LeaseService, e.Encode())
 		}
 	}
 }
@@ -215,11 +221,12 @@ func (k *Keeper) readCatalog(ctx context.Context) {
 		began := clock()
 		err := k.Catalog.Refresh(ctx)
 		var view *lease.View
+		read, refreshed := k.Catalog.Revision(), clock()
 		// After a long time with no read, brokers may have joined and voted unseen.
-		read := k.Catalog.Revision()
-		if err == nil && (read != revision || clock()-lastRead > lease.MaxLease/2) {
+		if err == nil && (read != revision || refreshed-lastRead > lease.MaxLease/2) {
 			view, err = k.view(ctx)
 		}
+		took := clock() - refreshed
 		if err == nil {
 			k.mu.Lock()
 			if revision, lastRead = read, began; view != nil {
@@ -236,7 +243,7 @@ func (k *Keeper) readCatalog(ctx context.Context) {
 			return
 		case <-nextInterval(idle && err == nil):
 		case <-k.catalogChanged:
-			tasks.Sleep(ctx, readPause)
+			tasks.Sleep(ctx, min(max(readPause, 4*took), lease.Interval))
 		}
 	}
 }
@@ -270,6 +277,14 @@ func (k *Keeper) writeDecisions(ctx context.Context) {
 	tasks.Sleep(ctx, lease.Interval/4) // looking at every namespace after each message would be wasted
 }
 
+// Hurry has the other regions asked sooner than they would be.
+func (k *Keeper) Hurry() {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.machine.Hurry()
+	wake(k.viewRead)
+}
+
 // Lease returns the latest that this broker has held for a namespace, which may be over, or else nil.
 func (k *Keeper) Lease(name names.Namespace) *Lease {
 	k.mu.Lock()
@@ -288,7 +303,8 @@ type Status struct {
 	Majority          bool
 	// CutOff says that there is no majority, and not just because the broker has only begun to ask.
 	CutOff bool
-	// HomeAnswers says that some region has heard from the home just now.
+	// HomeSilent is how long ago some region last heard from the home, and HomeAnswers says that this is no longer than usual.
+	HomeSilent  time.Duration
 	HomeAnswers bool
 }
 
@@ -300,6 +316,7 @@ func (k *Keeper) Status(name names.Namespace) (Status, bool) {
 	s, known := k.machine.Status(clock(), name.String())
 	return Status{
 		Home: s.Home, Term: s.Number, Serving: l != nil && !l.Over(), Forced: s.Forced,
-		Voters: s.Deployment, Reachable: s.Reachable, Majority: s.Majority, CutOff: s.CutOff, HomeAnswers: s.HomeAnswers,
+		Voters: s.Deployment, Reachable: s.Reachable, Majority: s.Majority, CutOff: s.CutOff,
+		HomeSilent: s.HomeSilent, HomeAnswers: s.HomeSilent < usualSilence,
 	}, known
 }

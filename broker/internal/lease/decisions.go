@@ -34,9 +34,14 @@ func (m *Machine) hear(from Address, reply *Reply) {
 		}
 		return
 	}
-	r.answered, r.contacts = max(r.answered, reply.Sent), reply.Contacts
+	// A read that is overdue may be the first that never ends.
+	alive := reply.Sent
+	if m.without != stopWithoutMetadata {
+		alive -= max(0, reply.Age-2*Interval)
+	}
+	r.answered, r.contacts = max(r.answered, alive), reply.Contacts
 	if reply.Silent != nil {
-		r.able = max(r.able, reply.Sent)
+		r.able = max(r.able, alive)
 	}
 }
 

@@ -26,11 +26,11 @@ type Machine struct {
 	unsettled  map[string]*namespace
 
 	// As a candidate.
-	claims    *claims
-	rounds    map[Time]*claims // those whose votes may still count
-	nextRound Time
-	replies   map[Address]*Reply // the latest of each broker
-	regions   map[string]*region
+	claims               *claims
+	rounds               map[Time]*claims // those whose votes may still count
+	lastRound, nextRound Time
+	replies              map[Address]*Reply // the latest of each broker
+	regions              map[string]*region
 	// reachSince is when a majority last came within reach, and agreedSince when all the regions came to have one list of regions.
 	reachSince, agreedSince Time
 }
@@ -107,6 +107,7 @@ func (m *Machine) Tick(now Time) []Envelope {
 	if now < m.nextRound || m.rounds[now] != nil {
 		return nil
 	}
+	m.lastRound = now
 	m.nextRound = now + Interval*3/4 // so that a tick which comes a little early is not passed over
 	m.forget(now)
 	if len(m.namespaces) == 0 || !m.current(now) && m.without != stopWithoutMetadata {
@@ -114,6 +115,9 @@ func (m *Machine) Tick(now Time) []Envelope {
 	}
 	return m.ask(now)
 }
+
+// Hurry brings the next round forward, for a caller who waits to hear of the home.
+func (m *Machine) Hurry() { m.nextRound = min(m.nextRound, m.lastRound+Interval/4) }
 
 // Receive takes another broker's message, and returns those to send.
 func (m *Machine) Receive(now Time, from Address, message Message) []Envelope {
@@ -140,8 +144,8 @@ type Status struct {
 	// Deployment has the regions that vote. Reachable are those that answer, and Majority says that they are enough.
 	Deployment, Reachable []string
 	Majority              bool
-	// HomeAnswers says that some region has heard from the home just now.
-	HomeAnswers bool
+	// HomeSilent is how long ago the home is last known to have been alive, to this broker or to another region.
+	HomeSilent time.Duration
 	// CutOff says that the broker has been asking for long enough, and reaches no majority.
 	CutOff bool
 }
@@ -160,13 +164,13 @@ func (m *Machine) Status(now Time, name string) (Status, bool) {
 		}
 	}
 	s.CutOff = !s.Majority && now-n.homeSince > reachFor
+	heard := m.region(n.Home).answered
 	for from, reply := range m.replies {
-		silent, told := reply.Silent[n.Home]
-		if from.Region == n.Home {
-			silent, told = 0, reply.Age <= staleAfter
+		if silent, told := reply.Silent[n.Home]; told && from.Region != m.self.Region {
+			heard = max(heard, reply.Sent-silent)
 		}
-		s.HomeAnswers = s.HomeAnswers || told && max(silent, now-reply.Sent) <= lateAfter
 	}
+	s.HomeSilent = now - heard
 	return s, true
 }
 

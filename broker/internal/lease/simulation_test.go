@@ -166,7 +166,7 @@ var stories = []story{
 	}},
 	{"a home without metadata is replaced", threes, func(w *world) {
 		w.site("a").noMetadata = true
-		w.expectAfter(staleAfter+moveTakes, "b")
+		w.expectAfter(2*Interval+moveTakes, "b")
 	}},
 	{"a dead standby is passed over, and the list starts again after its end", fiveRegions, func(w *world) {
 		w.joinOrRetire("a", "d")
@@ -391,5 +391,25 @@ func TestSimulationFailsWithoutEachRule(t *testing.T) {
 			}
 			t.Errorf("%q does not fail without this rule", s.name)
 		})
+	}
+}
+
+func TestTrafficDoesNotGrowWithTheNamespaces(t *testing.T) {
+	t.Parallel()
+	traffic := func(namespaces int) (bytes int) {
+		w := newWorld(1, 0, 3, ones...)
+		for i := range namespaces {
+			w.setPolicy("a", fmt.Sprint("t/", i), after, "a", "b")
+		}
+		w.run(waitOut + time.Second)
+		w.onSend = func(_ Address, e Envelope) time.Duration { bytes += len(e.Encode()); return 0 }
+		w.run(time.Second)
+		if err := w.servedBy(fmt.Sprint("t/", namespaces-1), "a"); err != nil {
+			t.Error(err)
+		}
+		return bytes
+	}
+	if one, many := traffic(1), traffic(300); many > one+one/4 {
+		t.Errorf("a second takes %d bytes for one namespace, and %d for many", one, many)
 	}
 }

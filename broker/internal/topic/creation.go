@@ -70,7 +70,7 @@ func (r *Registry) full() bool {
 // PartitionsForClient is Partitions for a client that is about to use the topic.
 // That is when a partitioned topic is made, if the namespace's policy asks for one.
 func (r *Registry) PartitionsForClient(ctx context.Context, name names.Topic, mayCreate bool) (int, error) {
-	if _, elsewhere := r.PinnedElsewhere(name.Namespace); elsewhere {
+	if r.servedElsewhere(name.Namespace) {
 		answer, err := r.askPin(ctx, name, mayCreate)
 		return answer.Partitions, err
 	}

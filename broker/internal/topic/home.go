@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/home"
+	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
@@ -14,10 +15,16 @@ import (
 
 // What the policy autoFailover means for topics: only the home serves them, and only under a lease.
 
-// holdForHome is how long a lookup waits for a namespace to have a home that serves. It is below the time for which clients wait.
-const holdForHome = 10 * time.Second
+const (
+	// holdForHome is how long a lookup waits for a namespace to have a home that serves. It is below the time for which clients wait.
+	holdForHome = 10 * time.Second
+	// hurryFor is long enough for a lookup to start a round of requests of its own.
+	hurryFor = 4 * holdPause
+)
 
 func (r *Registry) keepLeases() *home.Keeper {
+	stop := geo.Answer(r.links, unservedSubject, r.answerUnserved)
+	context.AfterFunc(r.tasks.Context(), stop)
 	return home.Start(home.Options{
 		Node: r.node, Catalog: r.catalog, Links: r.links, Logger: r.logger,
 		Changed: func(changed map[string]bool) {
@@ -30,24 +37,28 @@ func (r *Registry) keepLeases() *home.Keeper {
 func (r *Registry) Leases() *home.Keeper { return r.leases }
 
 // awaitHome returns the region that a lookup is to go to. While that is in doubt the lookup waits: a client that is
-// refused, or sent to a dead region, doubles its pause, and would sleep through the end of the move.
+// refused, or sent to a dead region, doubles its pause, and would sleep through the end of the move. One that is sent to a
+// frozen region waits for its timeout. So it is sent on only once the home has been heard from since it came.
 func (r *Registry) awaitHome(ctx context.Context, namespace names.Namespace, sentHere bool) string {
 	ctx, cancel := context.WithTimeout(ctx, holdForHome)
 	defer cancel()
-	for here := r.node.Region(); ; {
+	for here, came := r.node.Region(), time.Now(); ; {
 		f := r.catalog.Failover(namespace)
 		status, _ := r.leases.Status(namespace)
 		switch home := f.Home(here); {
 		case f.Term.Home == "":
 			return home
 		case status.Home != home: // the keeper has yet to read this term
-		case home == here && status.Serving && !f.Leaving(here), home != here && status.HomeAnswers && f.Under == nil:
+		case home == here && status.Serving && !f.Leaving(here), home != here && status.HomeSilent <= time.Since(came) && f.Under == nil:
 			return home
 		case status.CutOff && !sentHere:
 			// Behind a balancer, a client that is only refused would keep asking this region.
 			if others := slices.DeleteFunc(f.Term.Regions, func(region string) bool { return region == here }); len(others) > 0 {
 				return others[rand.IntN(len(others))]
 			}
+		}
+		if time.Since(came) < hurryFor {
+			r.leases.Hurry()
 		}
 		if !tasks.Sleep(ctx, holdPause) {
 			return r.catalog.Failover(namespace).Home(here)
@@ -90,19 +101,4 @@ func (t *Topic) replicateUnderPolicy(ctx context.Context, r *rules) error {
 		return nil
 	}
 	return t.ReplicateSubscriptions(ctx, nil)
-}
-
-// regionToAsk returns one that serves a namespace which this region does not. A standby will do if the home is out of reach.
-func (r *Registry) regionToAsk(ctx context.Context, namespace names.Namespace) string {
-	if namespace.Region != "" {
-		return namespace.Region
-	}
-	home := r.awaitHome(ctx, namespace, false)
-	status, _ := r.leases.Status(namespace)
-	for _, region := range append([]string{home}, r.catalog.Failover(namespace).Term.Regions...) {
-		if slices.Contains(status.Reachable, region) {
-			return region
-		}
-	}
-	return home
 }

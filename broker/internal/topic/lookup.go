@@ -100,7 +100,7 @@ func (r *Registry) isPartition(name names.Topic) bool {
 
 // Exists reports whether a topic or a partition exists in this region, or in the one that it is pinned to.
 func (r *Registry) Exists(ctx context.Context, name names.Topic) (bool, error) {
-	if _, elsewhere := r.PinnedElsewhere(name.Namespace); elsewhere {
+	if r.servedElsewhere(name.Namespace) {
 		answer, err := r.askPin(ctx, name, false)
 		return answer.Exists, err
 	}

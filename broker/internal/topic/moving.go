@@ -96,6 +96,7 @@ func (t *Topic) closeClients() {
 // Elsewhere returns one address of each kind in the region that now serves a topic's clients, if that is
 // not this one. A client that was itself sent here is not kept waiting: it may belong where it came from.
 func (r *Registry) Elsewhere(ctx context.Context, name names.Topic, sentHere bool) (region policy.Region, moved bool) {
+	r.leases.AwaitPolicy(ctx, name.Namespace)
 	if r.catalog.Failover(name.Namespace).Term.Home != "" && !events.IsTopic(name) {
 		home := r.awaitHome(ctx, name.Namespace, sentHere)
 		return r.addressesOf(home), home != r.node.Region()

@@ -10,7 +10,7 @@ import (
 
 // A namespace with a region in its name is served there alone, and other regions send its clients on. A client asks
 // for a topic's partitions before it looks it up, and that answer cannot redirect. So the question is passed on.
-// A region that only votes on the home of a namespace does the same, as if that were pinned to its home.
+// A region that only votes on the home of a namespace does the same.
 
 const pinnedSubject = "pinned-topic"
 
@@ -26,9 +26,6 @@ type pinnedAnswer struct {
 
 // PinnedElsewhere returns one address of each kind in the region that a namespace is pinned to, if that is not this one.
 func (r *Registry) PinnedElsewhere(name names.Namespace) (region policy.Region, elsewhere bool) {
-	if home := r.catalog.HomeIfUnserved(name); home != "" {
-		return r.addressesOf(home), true
-	}
 	if name.Region == "" || name.Region == r.node.Region() {
 		return region, false
 	}
@@ -39,7 +36,7 @@ func (r *Registry) PinnedElsewhere(name names.Namespace) (region policy.Region, 
 }
 
 func (r *Registry) askPin(ctx context.Context, name names.Topic, mayCreate bool) (pinnedAnswer, error) {
-	region := r.regionToAsk(ctx, name.Namespace)
+	region := r.RegionToAsk(ctx, name.Namespace).Name
 	answer, err := geo.Ask[pinnedAnswer](ctx, r.links, geo.Address{Region: region}, pinnedSubject, pinnedQuestion{name.String(), mayCreate})
 	if err != nil {
 		return answer, refuse(Unavailable, "asking region %s, which serves topic %s: %v", region, name, err)
@@ -52,7 +49,7 @@ func (r *Registry) answerPinned(ctx context.Context, q pinnedQuestion) (answer p
 	if err != nil {
 		return answer, err
 	}
-	if _, elsewhere := r.PinnedElsewhere(name.Namespace); elsewhere {
+	if r.servedElsewhere(name.Namespace) {
 		return answer, errNotServed(name.Namespace, r.node.Region())
 	}
 	if answer.Partitions, err = r.PartitionsForClient(ctx, name, q.MayCreate); err == nil {
