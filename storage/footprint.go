@@ -27,7 +27,7 @@ func (l *Log) Footprint() (bytes, names int64) {
 	if !s.hidden.IsEmpty() {
 		bytes += int64(s.hidden.GetSizeInBytes())
 	}
-	return bytes + s.audiences.bytes(), s.producerBytes
+	return bytes + s.audiences.bytes() + l.resendFootprint(), s.producerBytes
 }
 
 // Remembers reports whether deduplication has a producer's name already.

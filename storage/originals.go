@@ -15,6 +15,8 @@ const (
 	// A search reads on for so many entries, since a resend is followed by the next.
 	aheadEntries, aheadBytes = 256, 1 << 20
 	maxIndexedMessages       = 256 << 10
+	// neighbours is how many ids on each side of a message show whether its content is peculiar to it.
+	neighbours = 16
 	// indexIdle is how long an index outlasts its last use, and how long a search that was in vain is not repeated.
 	indexIdle = time.Minute
 )
@@ -60,9 +62,9 @@ type search struct {
 	// explicit says that the application chooses its ids, so that an id and the content make a message.
 	// Otherwise only a client library sends one twice, with the same publish time, and resent says that this may be such a one.
 	explicit, resent bool
-	// retried, unless nil, is a run whose application may be sending a message anew after a failure, though it is not
-	// known to choose its ids. That is believed only of a message which is unlike its neighbour.
-	retried *run
+	// retried are runs whose application may have sent a message anew after a failure, though it is not known
+	// to choose its ids. That is believed only of a message which is unlike its neighbours.
+	retried []*run
 }
 
 type indexKey struct {
@@ -83,6 +85,7 @@ type indexedMessage struct {
 type messageIndex struct {
 	mu       sync.Mutex
 	messages map[indexKey][]indexedMessage
+	entries  map[int64]bool // by their indexes
 	used     time.Time
 	// size is that of messages after the last search, for those who cannot wait for one.
 	size atomic.Int64
@@ -93,7 +96,7 @@ func (x *messageIndex) forgetIfIdle(now time.Time) {
 	if x.mu.TryLock() {
 		defer x.mu.Unlock()
 		if now.Sub(x.used) > indexIdle {
-			x.messages = nil
+			x.messages, x.entries = nil, nil
 			x.size.Store(0)
 		}
 	}
@@ -111,7 +114,7 @@ func (l *Log) Compare(ctx context.Context, e *Entry, digests []Digest, explicit 
 	var runs []*run
 	l.mu.Lock()
 	if n := l.summary.runs.names[s.name]; n != nil {
-		runs, s.retried = slices.Clone(n.runs), l.retriedRun(s.name)
+		runs, s.retried = slices.Clone(n.runs), []*run{l.retriedRun(s.name)}
 	}
 	l.mu.Unlock()
 	c, _ := l.compare(ctx, &s, runs)
@@ -132,7 +135,7 @@ func (l *Log) compare(ctx context.Context, s *search, runs []*run) (c Comparison
 	ctx, cancel := context.WithTimeout(ctx, openTimeout)
 	defer cancel()
 	if x.used = time.Now(); x.messages == nil || len(x.messages) > maxIndexedMessages {
-		x.messages = map[indexKey][]indexedMessage{}
+		x.messages, x.entries = map[indexKey][]indexedMessage{}, map[int64]bool{}
 	}
 	defer func() { x.size.Store(int64(len(x.messages))) }()
 	c.Originals = make([]Original, len(s.digests))
@@ -173,7 +176,7 @@ func (x *messageIndex) find(s *search, r *run, d Digest) (original Original, oth
 		case same && m.repeat:
 			continue
 		case same && m.published == s.published && (s.explicit || s.resent || m.resent):
-		case same && (s.explicit || r == s.retried && x.unlikeNeighbour(r, d)):
+		case same && (s.explicit || slices.Contains(s.retried, r) && x.unlikeNeighbours(r, d)):
 			// Consumers give up on a message whose last chunk is long in coming, so one that is not whole has to start again.
 			if d.Chunks > 0 && x.messages[indexKey{r, d.ID, d.Chunks - 1}] == nil {
 				continue
@@ -191,17 +194,29 @@ func (x *messageIndex) find(s *search, r *run, d Digest) (original Original, oth
 	return Original{}, other
 }
 
-func (x *messageIndex) unlikeNeighbour(r *run, d Digest) bool {
-	return slices.ContainsFunc(slices.Concat(x.messages[indexKey{r, d.ID - 1, 0}], x.messages[indexKey{r, d.ID + 1, 0}]), func(m indexedMessage) bool {
-		return m.sum != d.Sum && d.Chunks == 0
-	})
+// unlikeNeighbours reports whether a message is known to have some in a run, and none of them has its content.
+// One that says "on" or "off" may well be like another that happens to have its id.
+func (x *messageIndex) unlikeNeighbours(r *run, d Digest) (unlike bool) {
+	for distance := int64(1); distance <= neighbours && d.Chunks == 0; distance++ {
+		for _, id := range [...]int64{d.ID - distance, d.ID + distance} {
+			for _, m := range x.messages[indexKey{r, id, 0}] {
+				if unlike = true; m.sum == d.Sum {
+					return false
+				}
+			}
+		}
+	}
+	return unlike
 }
 
 // indexRun reads the part of a run that may have the messages' ids, unless they are in the index.
 func (l *Log) indexRun(ctx context.Context, s *search, r *run) error {
-	lacking := func(highest int64) (low, high int64, lacks bool) {
+	// lacking returns the span of the ids up to highest for which the index has nothing that fits.
+	lacking := func(highest int64, fits func(Digest, indexedMessage) bool) (low, high int64, lacks bool) {
 		for _, d := range s.digests {
-			if d.ID <= highest && l.dedup.index.messages[indexKey{r, d.ID, max(d.Chunks-1, 0)}] == nil {
+			messages := l.dedup.index.messages
+			indexed := slices.ContainsFunc(messages[indexKey{r, d.ID, d.Chunk}], func(m indexedMessage) bool { return fits(d, m) })
+			if d.ID <= highest && (!indexed || messages[indexKey{r, d.ID, max(d.Chunks-1, 0)}] == nil) {
 				if !lacks {
 					low, high, lacks = d.ID, d.ID, true
 				}
@@ -221,7 +236,10 @@ func (l *Log) indexRun(ctx context.Context, s *search, r *run) error {
 	} else if s.explicit {
 		highest = max(highest, highest+disorderEntries)
 	}
-	low, high, lacks := lacking(highest)
+	// Another message under the id is not enough: the run may have used the id again since it was read.
+	low, high, lacks := lacking(highest, func(d Digest, m indexedMessage) bool {
+		return m.sum == d.Sum && (s.explicit || m.published == s.published)
+	})
 	if !lacks || reader.format == nil {
 		return nil
 	}
@@ -235,7 +253,7 @@ func (l *Log) indexRun(ctx context.Context, s *search, r *run) error {
 	if err == nil {
 		err = reader.index(ctx, from, high, aheadEntries, aheadBytes)
 	}
-	if _, _, lacks = lacking(highest); err != nil || !lacks {
+	if _, _, lacks = lacking(highest, func(Digest, indexedMessage) bool { return true }); err != nil || !lacks {
 		return err
 	}
 	back := int64(disorderEntries)
@@ -329,16 +347,19 @@ func (r *runReader) index(ctx context.Context, from, id int64, moreEntries, more
 }
 
 func (r *runReader) add(ctx context.Context, e *Entry) error {
+	x := &r.log.dedup.index
+	if x.entries[e.Index] {
+		return nil
+	}
 	digests, err := r.format.Digests(ctx, e)
-	messages, published := r.log.dedup.index.messages, publishTimeOf(e)
+	x.entries[e.Index] = err == nil
+	published := publishTimeOf(e)
 	for i, d := range digests {
 		key := indexKey{r.run, d.ID, d.Chunk}
-		if !slices.ContainsFunc(messages[key], func(m indexedMessage) bool { return m.index == e.Index && m.place == int32(i) }) {
-			messages[key] = append(messages[key], indexedMessage{
-				sum: d.Sum, sequence: e.Sequence, index: e.Index, published: published,
-				place: int32(i), count: int32(len(digests)), resent: e.Resent, repeat: e.Kind == Repeat,
-			})
-		}
+		x.messages[key] = append(x.messages[key], indexedMessage{
+			sum: d.Sum, sequence: e.Sequence, index: e.Index, published: published,
+			place: int32(i), count: int32(len(digests)), resent: e.Resent, repeat: e.Kind == Repeat,
+		})
 	}
 	return err
 }

@@ -17,7 +17,7 @@ const (
 	concurrentMillis = 60_000
 )
 
-// run is the entries of one producer name and one origin, for as long as their sequence ids do not go down.
+// run is the entries of one producer name and one origin, until their sequence ids go down or the producer has been elsewhere.
 type run struct {
 	// origin is zero for local entries. own says that the entries started in this log.
 	origin Origin
@@ -107,8 +107,8 @@ func (t *producerRuns) add(e *Entry, own bool, before *produced) {
 	}
 	n, published := t.name(e.Producer), publishTimeOf(e)
 	n.explicit = n.explicit || e.ExplicitIDs
-	r := n.latestOf(e.Origin)
-	if r == nil || e.ProducerLast < r.lastID || r.own != own {
+	r := n.continuedBy(e, published)
+	if r == nil || r.own != own {
 		r = &run{origin: e.Origin, own: own, first: e.Index, firstID: e.ProducerLast, lowest: lowestID(e), earliest: published, latest: published}
 		r.late = own && before != nil && before.last >= 0 && !slices.ContainsFunc(n.runs, func(r *run) bool { return r.own })
 		n.runs = append(slices.Delete(n.runs, 0, max(len(n.runs)+1-maxRuns, 0)), r)
@@ -132,6 +132,21 @@ func (n *nameRuns) latestOf(origin Origin) *run {
 		}
 	}
 	return nil
+}
+
+// continuedBy returns the run that an entry belongs to, or nil if it begins one.
+func (n *nameRuns) continuedBy(e *Entry, published int64) *run {
+	r := n.latestOf(e.Origin)
+	if r == nil || e.ProducerLast < r.lastID {
+		return nil
+	}
+	for _, other := range n.runs {
+		between := r.latest < other.earliest && other.latest < published
+		if between && r.firstID < other.firstID && other.firstID < e.ProducerLast {
+			return nil
+		}
+	}
+	return r
 }
 
 // active returns when the name was last of use, in Unix milliseconds.

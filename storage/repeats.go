@@ -170,11 +170,17 @@ func (h *handedOver) add(e *Entry) {
 // If it cannot, advance will be called again. l.mu is held.
 func (l *Log) readyToWrite(p *pending) bool {
 	e := &p.entry
-	if p.check == nil && e.Producer != "" && e.Kind == Message {
+	if p.check == nil && e.Producer != "" && e.Kind == Message && l.dedup.format != nil {
 		if l.originalUnderWay(e) {
 			return false
 		}
-		p.check = l.startRepeatCheck(e)
+		s := l.suspectsOf(e)
+		if l.handed > 0 && slices.ContainsFunc(s.successions, func(related succession) bool { return related.later == nil }) {
+			return false // its run may begin with an entry that is not yet confirmed
+		}
+		if len(s.runs) > 0 {
+			p.check = l.checkRepeat(*e, s)
+		}
 	}
 	if c := p.check; c != nil && !c.done {
 		return false
@@ -197,8 +203,9 @@ func (l *Log) originalUnderWay(e *Entry) bool {
 		return false
 	}
 	n := l.summary.runs.names[e.Producer]
-	explicit := e.ExplicitIDs || n != nil && n.explicit
-	if !explicit && !e.Resent && h.sinceResent >= l.handed {
+	moved := n == nil || len(n.runs) != 1 || n.runs[0].origin != e.Origin
+	anew := e.ExplicitIDs || n != nil && n.explicit || moved && l.dedup.receiptsWait
+	if !anew && !e.Resent && h.sinceResent >= l.handed {
 		return false
 	}
 	under := l.queue.items()[:l.handed]
@@ -207,7 +214,7 @@ func (l *Log) originalUnderWay(e *Entry) bool {
 		if other.Producer != e.Producer || other.Origin == e.Origin || l.StartedHere(other) && l.StartedHere(e) {
 			continue
 		}
-		if (e.Resent || other.Resent) && publishTimeOf(other) == publishTimeOf(e) || explicit && !n.rivals(e.Origin, n.runOf(other.Origin)) {
+		if (e.Resent || other.Resent) && publishTimeOf(other) == publishTimeOf(e) || anew && !n.rivals(e.Origin, n.runOf(other.Origin)) {
 			return true
 		}
 	}
@@ -230,48 +237,63 @@ func (n *nameRuns) rivals(origin Origin, other *run) bool {
 	return other != nil && (against(other, origin) || against(n.runOf(origin), other.origin))
 }
 
-// suspects returns the runs that may have an entry's messages, if they may have all, and whether publish times may differ.
-func (l *Log) suspects(e *Entry) (runs []*run, explicit bool) {
+// suspects is where an entry's originals may be.
+type suspects struct {
+	runs []*run
+	// explicit says that their publish times may differ in all of those, and successions in which they may otherwise.
+	explicit    bool
+	successions []succession
+}
+
+// suspectsOf returns no runs unless they may have all of an entry's messages.
+func (l *Log) suspectsOf(e *Entry) (s suspects) {
 	n := l.summary.runs.names[e.Producer]
 	if n == nil {
-		return nil, false
+		return s
 	}
-	explicit = n.explicit || e.ExplicitIDs
-	eligible := func(r *run) bool {
-		if r.origin == e.Origin || r.last < l.chain.first || r.own && l.StartedHere(e) {
-			return false
+	other := func(r *run) bool {
+		return r.origin != e.Origin && r.last >= l.chain.first && (!r.own || !l.StartedHere(e))
+	}
+	if !slices.ContainsFunc(n.runs, func(r *run) bool { return other(r) && r.mayHave(e.ProducerLast) }) {
+		return s
+	}
+	s.explicit = n.explicit || e.ExplicitIDs
+	published := publishTimeOf(e)
+	for _, r := range n.runs {
+		if !other(r) || time.Since(r.unreadable) < indexIdle {
+			continue
 		}
-		published := publishTimeOf(e)
-		resent := (e.Resent || published <= r.resent) && r.earliest <= published && published <= r.latest
-		return (resent || explicit && !n.rivals(e.Origin, r)) && time.Since(r.unreadable) > indexIdle
+		anew := s.explicit && !n.rivals(e.Origin, r)
+		if related, is := n.succession(e, r); is && !s.explicit && l.dedup.receiptsWait && !n.rivals(e.Origin, r) {
+			anew, s.successions = true, append(s.successions, related)
+		}
+		if anew || (e.Resent || published <= r.resent) && r.earliest <= published && published <= r.latest {
+			s.runs = append(s.runs, r)
+		}
 	}
-	if !slices.ContainsFunc(n.runs, func(r *run) bool { return r.mayHave(e.ProducerLast) && eligible(r) }) {
-		return nil, false
+	if !slices.ContainsFunc(s.runs, func(r *run) bool { return r.mayHave(e.ProducerLast) }) {
+		return suspects{}
 	}
-	return slices.DeleteFunc(slices.Clone(n.runs), func(r *run) bool { return !eligible(r) }), explicit
+	return s
 }
 
 func (r *run) mayHave(id int64) bool { return id >= r.lowest && (!r.highestKnown || id <= r.highest) }
 
-// startRepeatCheck returns nil for an entry that can be no repeat.
-func (l *Log) startRepeatCheck(e *Entry) *repeatCheck {
-	runs, explicit := l.suspects(e)
-	format := l.dedup.format
-	if len(runs) == 0 || format == nil {
-		return nil
-	}
-	return l.checkRepeat(*e, format, runs, explicit)
-}
-
-func (l *Log) checkRepeat(e Entry, format ProducerFormat, runs []*run, explicit bool) *repeatCheck {
-	check := &repeatCheck{}
+func (l *Log) checkRepeat(e Entry, suspected suspects) *repeatCheck {
+	check, format, runs := &repeatCheck{}, l.dedup.format, suspected.runs
 	check.done = !l.tasks.Go(func(ctx context.Context) {
 		var c Comparison
 		var differing []*run
 		opening, cancel := context.WithTimeout(ctx, openTimeout)
 		defer cancel()
 		if digests, err := format.Digests(opening, &e); err == nil && len(digests) > 0 {
-			c, differing = l.compare(ctx, &search{name: e.Producer, digests: digests, published: publishTimeOf(&e), explicit: explicit, resent: e.Resent}, runs)
+			s := search{name: e.Producer, digests: digests, published: publishTimeOf(&e), explicit: suspected.explicit, resent: e.Resent}
+			for _, related := range suspected.successions {
+				if l.takesOver(opening, related, format, digests) {
+					s.retried = append(s.retried, related.other)
+				}
+			}
+			c, differing = l.compare(ctx, &s, runs)
 		}
 		l.mu.Lock()
 		check.done, check.repeated = true, repeatedBy(c.Originals)

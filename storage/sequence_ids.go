@@ -44,6 +44,8 @@ type deduplication struct {
 	unsaved bool
 	index   messageIndex
 	handed  handedOver
+	// receiptsWait says that a message which no other region holds has had no receipt.
+	receiptsWait bool
 
 	swept                     time.Time
 	namesAfterSweep, finished int

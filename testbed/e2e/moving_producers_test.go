@@ -96,7 +96,8 @@ func (n node) awaitWaitingReceipts(topic string, count int64) {
 func TestWhatProducersResendAfterTheLossOfTheirRegionIsDeliveredOnce(t *testing.T) {
 	t.Parallel()
 	const stale, batched, chunked, restarted = movedNamespace + "/stale", movedNamespace + "/batched", movedNamespace + "/chunked", movedNamespace + "/restarted"
-	topics := []string{stale, batched, chunked, restarted}
+	const resumed = movedNamespace + "/resumed"
+	topics := []string{stale, batched, chunked, restarted, resumed}
 	d := up(t)
 	d.in(west).deduplicate(movedNamespace, true)
 	d.in(west).manage("namespaces set-remote-acks " + movedNamespace + " --regions 1")
@@ -114,7 +115,10 @@ func TestWhatProducersResendAfterTheLossOfTheirRegionIsDeliveredOnce(t *testing.
 	}
 	counter := pulsar.ProducerOptions{Topic: restarted, Name: "counter", DisableBatching: true}
 	first := d.in(west).sender(counter).sendNumbered("n", 0, 5).await()
+	resumer := pulsar.ProducerOptions{Topic: resumed, Name: "counter", DisableBatching: true}
+	second := d.in(west).sender(resumer).sendNumbered("n", 0, 5).await()
 	d.in(eu).expect(restarted, counting("n", 5)...)
+	d.in(eu).expect(resumed, counting("n", 5)...)
 
 	// What us-west stores from now on gets no receipt, and reaches nobody until it returns.
 	d.fault("cut", west, eu)
@@ -126,6 +130,8 @@ func TestWhatProducersResendAfterTheLossOfTheirRegionIsDeliveredOnce(t *testing.
 	generated := door.sender(pulsar.ProducerOptions{Topic: batched, BatchingMaxMessages: 4}).send(counting("b", 12)...)
 	chunks := door.sender(pulsar.ProducerOptions{Topic: chunked, DisableBatching: true, EnableChunking: true, ChunkMaxMessageSize: 1000}).send(large)
 	first.sendNumbered("n", 5, 9)
+	second.sendNumbered("n", 5, 9)
+	d.in(west).awaitWaitingReceipts(resumed, 4)
 	d.in(west).awaitWaitingReceipts(stale, 5)
 	d.in(west).awaitWaitingReceipts(chunked, 3)
 	d.in(west).awaitWaitingReceipts(restarted, 4)
@@ -133,6 +139,7 @@ func TestWhatProducersResendAfterTheLossOfTheirRegionIsDeliveredOnce(t *testing.
 
 	d.fault("kill", west)
 	first.Close()
+	second.Close()
 	d.in(eu).failover("--from us-west --to eu-central --force").succeeds()
 	door.point(d.in(eu))
 	p.send(counting("later", 20)...).await()
@@ -140,6 +147,7 @@ func TestWhatProducersResendAfterTheLossOfTheirRegionIsDeliveredOnce(t *testing.
 	chunks.send("later").await()
 	counter.DisableBatching = false
 	d.in(eu).sender(counter).sendNumbered("n", 2, 12).await()
+	d.in(eu).sender(resumer).sendNumbered("n", 5, 12).await()
 	consumer := d.in(eu).consumer(roaming)
 	for range 75 {
 		m, err := consumer.Receive(deadline(t))
@@ -164,6 +172,7 @@ func TestWhatProducersResendAfterTheLossOfTheirRegionIsDeliveredOnce(t *testing.
 	expectOnceEach(t, all, batched, counting("b", 12), []string{"later"})
 	expectOnceEach(t, all, chunked, []string{large, "later"})
 	expectOnceEach(t, all[1:], restarted, counting("n", 12))
+	expectOnceEach(t, all, resumed, counting("n", 12))
 }
 
 func TestNoNewMessageIsTakenForOneThatItsNameSentElsewhere(t *testing.T) {

@@ -110,6 +110,7 @@ func (s *site) open() {
 	s.log, err = s.service.OpenLog(context.Background(), s.name, storage.LogOptions{Create: true})
 	succeeds(s.t, err)
 	s.log.SetProducerFormat(Format{})
+	s.log.SetReceiptsWait(true)
 	s.cursor, err = s.log.NewCursor(context.Background(), "s", 0, false)
 	succeeds(s.t, err)
 }
@@ -537,5 +538,45 @@ func TestAResendIsFoundAmongManyOtherEntries(t *testing.T) {
 	}
 	for _, s := range sites {
 		s.close()
+	}
+}
+
+func TestAnApplicationThatGoesOnFromTheIDItIsToldHasLateOriginalsDeliveredOnce(t *testing.T) {
+	t.Parallel()
+	newTopic := threeRegions(t)
+	for _, c := range []struct {
+		name    string
+		payload func(id int64) string
+		// held is how many of the first region's messages the next has when it takes over.
+		held         int64
+		receiptsWait bool
+		want         []int64
+	}{
+		{"it takes over", func(id int64) string { return fmt.Sprint(id) }, 2, true, []int64{0, 1, 2, 3, 4, 5}},
+		{"the originals may have receipts", func(id int64) string { return fmt.Sprint(id) }, 2, false, []int64{0, 1, 2, 2, 3, 3, 4, 5}},
+		{"it may be another application", func(id int64) string { return fmt.Sprint(id) }, 0, true, []int64{0, 0, 1, 1, 2, 2, 3, 3, 4, 5}},
+		{"they may be alike by chance", func(int64) string { return "on" }, 2, true, []int64{0, 1, 2, 2, 3, 3, 4, 5}},
+	} {
+		sites, p, clock := newTopic(t), producer{client: goDefault}, int64(0)
+		for _, s := range sites {
+			s.log.SetReceiptsWait(c.receiptsWait)
+		}
+		run := func(s *site, end int64) {
+			p.attach(s, false)
+			for id := p.arrival.LastID() + 1; id < end; id += 2 {
+				clock++
+				p.send(goDefault.batchOf([]message{{id, id, c.payload(id)}, {id + 1, id + 1, c.payload(id + 1)}}, clock))
+			}
+		}
+		run(sites[0], 4)
+		sites[1].copyFrom(sites[0], int(c.held/2))
+		run(sites[1], 6)
+		level(sites)
+		for i, s := range sites {
+			if got := slices.Sorted(slices.Values(s.backlog())); !slices.Equal(got, c.want) {
+				t.Errorf("%s: region %d delivers %v", c.name, i, got)
+			}
+			s.close()
+		}
 	}
 }

@@ -170,6 +170,7 @@ func (t *Topic) applyPolicies(s settings) {
 	t.replica.SetPeers(r.peers)
 	t.log.KeepUncompacted(r.compactionThreshold > 0 && t.name.Persistent)
 	t.log.SetRetention(r.retention)
+	t.log.SetReceiptsWait(r.remoteAcks > 0)
 	t.replica.Notify() // so that the peers hear of it
 
 	// Under the lock, a client or a subscription either meets the new rules or is found below.
