@@ -19,8 +19,9 @@ const (
 	sourceStepsInAfter, targetStepsInAfter = 2, 5
 	// The source gives up first. If both regions are up, the target hears of that before it would force the move.
 	callOffAfter, forceAfter = 10, 20
-	// longestWait is how long clients wait for a hand-over that both regions work on.
-	longestWait = 120
+	// longestWait is how long clients wait for a hand-over that both regions work on. The target calls it off only
+	// if the source has not, as when that is of version 1.
+	longestWait, longestWaitInTarget = 120, 150
 )
 
 // driver takes one move to its end, whatever becomes of its caller. Each broker of the two regions has one for every
@@ -94,7 +95,7 @@ func (d *driver) step(ctx context.Context) error {
 	lease, _ := d.Topics.Leases().Status(d.name)
 	switch {
 	case lease.CutOff: // it could not serve the clients either way, and the majority may have moved them
-	case d.inSource() && (over(d.failing, callOffAfter) || over(d.waiting, longestWait)):
+	case d.inSource() && (over(d.failing, callOffAfter) || over(d.waiting, longestWait)), over(d.waiting, longestWaitInTarget):
 		return d.Catalog.CancelMove(ctx, d.name, policy.Cause{Automatic: true, Reason: fmt.Sprintf("the hand-over was held up: %v", errors.Join(m.heldUp, err))})
 	// Under autoFailover, only a majority may say that the source is lost.
 	case !d.inSource() && over(d.failing, forceAfter) && n.AutoFailover == nil:

@@ -141,6 +141,14 @@ def lost_region(c: Check) -> None:
     for traffic in both:
         traffic.await_served_in("east")
 
+    # The front keeps the connections that it has led to east.
+    subprocess.run([given("GEMINGA"), "fault", "--dir", given("DEPLOYMENT"), "start", "west"], check=True)
+    Path(given("FRONT_SWITCH")).unlink()
+    undo = [given("GEMINGA"), "failover", namespace, "--from", "west", "--undo", "--url", given("EAST_HTTP")]
+    eventually("the move is undone", lambda: subprocess.run(undo, check=False).returncode == 0)
+    for traffic in both:
+        traffic.await_served_in("west")
+
 
 def lost_home(c: Check) -> None:
     """Nobody runs a command or changes a service URL. It has a deployment of its own."""

@@ -86,6 +86,14 @@ final class Failover extends Checks {
             traffic.awaitServedIn("east");
             traffic.awaitHeard();
         }
+
+        // The front keeps the connections that it has led to east.
+        same(geminga("fault", "--dir", given("DEPLOYMENT"), "start", "west").waitFor(), 0);
+        Files.delete(Path.of(given("FRONT_SWITCH")));
+        eventually("the move is undone", () -> geminga("failover", "public/" + name, "--from", "west", "--undo", "--url", given("EAST_HTTP")).waitFor() == 0);
+        for (Traffic traffic : all) {
+            traffic.awaitServedIn("west");
+        }
     }
 
     /** Nobody runs a command or changes a service URL. It has a deployment of its own. */
