@@ -117,7 +117,8 @@ func (m *Machine) Decisions(now Time) (all []Decision) {
 		switch home := n.Home == m.self.Region; {
 		case !home && m.succeeds(now, n, lost):
 			d.Kind = TakeOver
-		case home && n.Forced && m.votedUntil(n) > now:
+		// Votes from before the operator's word may be those of the majority that has just been lost.
+		case home && n.Forced && m.votedUntil(n) > max(now, n.termSince+n.lease()):
 			d.Kind = Confirm
 		case home && m.mayChangeVoters(now, n):
 			d.Kind, d.Voters = ChangeVoters, m.view.Regions
