@@ -199,6 +199,6 @@ func (f *Failover) underTerm(t Term) {
 
 // checkTarget refuses a move to a region that may not be the home.
 func (f Failover) checkTarget(name names.Namespace, m Move) error {
-	return require(f.Term.Home == "" || slices.Contains(f.Term.Regions, m.To),
+	return require(len(f.Term.Regions) == 0 || slices.Contains(f.Term.Regions, m.To),
 		"the policy autoFailover of namespace %s names %v: add %s to it first", name, f.Term.Regions, m.To)
 }
