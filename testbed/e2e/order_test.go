@@ -103,3 +103,31 @@ func TestRegionsAgreeOnKeysThatTheyWroteAtOnce(t *testing.T) {
 		d.in(region).compactsTo(topic, keyAndValue, want...)
 	}
 }
+
+func TestACompactedReaderThatMovesEndsOnTheLaterValue(t *testing.T) {
+	t.Parallel()
+	d := up(t)
+	const topic = "public/global/table"
+	d.retain(topic)
+	d.fault("cut", eu, west)
+	d.fault("cut", eu, south)
+	d.in(eu).put(topic, false, "k=earlier")
+	d.in(west).put(topic, false, "k=later")
+	saved, err := d.in(west).producer(pulsar.ProducerOptions{Topic: topic}).Send(deadline(t), &pulsar.ProducerMessage{Key: "other", Payload: []byte("1")})
+	check(t, err)
+	d.fault("heal")
+	d.in(eu).awaitEntries(topic, 3)
+
+	// It has had the later value in one region. The other has the earlier one before that.
+	reader, err := d.in(eu).client().CreateReader(pulsar.ReaderOptions{Topic: topic, StartMessageID: saved, ReadCompacted: true})
+	check(t, err)
+	defer reader.Close()
+	d.in(eu).put(topic, false, "end=1")
+	for table := map[string]string{"k": "later"}; table["end"] == ""; {
+		message, err := reader.Next(deadline(t))
+		check(t, err)
+		if table[message.Key()] = string(message.Payload()); message.Key() == "end" {
+			check(t, equal("the last value", table["k"], "later"))
+		}
+	}
+}

@@ -82,6 +82,15 @@ func (t *Topic) Resolve(ctx context.Context, log Log, p storage.Position) (Start
 	return s, nil
 }
 
+// ForTable returns a start for a consumer that keeps the latest value of each key. If that is due messages
+// from before ones that it has had elsewhere, it gets those again: it would otherwise end on older values.
+func (t *Topic) ForTable(s Start) Start {
+	if _, end := t.log.Bounds(); len(t.log.Marks()) > 1 && t.nextMessage(s.Index) < end {
+		s.seen = nil
+	}
+	return s
+}
+
 func (t *Topic) errForeign(p storage.Position) error {
 	return fmt.Errorf("message id %d:%d is not from region %s, and an id %w works only if its topic was replicated when it was given out",
 		p.Ledger, p.Entry, t.regions.own, ErrForeign)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/geminga-mq/geminga/broker/internal/compaction"
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/messageid"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -71,6 +72,9 @@ func (t *Topic) startIn(ctx context.Context, log readable, place Place) (message
 		return messageid.Start{Index: index}, err
 	}
 	start, err := t.ids.Resolve(ctx, log, place.Position)
+	if _, compacted := log.(*compaction.View); compacted {
+		start = t.ids.ForTable(start)
+	}
 	switch {
 	case errors.Is(err, messageid.ErrInvalid):
 		err = refuse(Invalid, "%v", err)

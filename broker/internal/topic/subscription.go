@@ -118,7 +118,7 @@ func (t *Topic) subscribe(ctx context.Context, o SubscribeOptions) (*Consumer, e
 	defer t.endTurn()
 	if o.Compacted {
 		// A reader has no backlog to be stuck with, so it keeps the ids that the producer was given.
-		o.View, o.Renumber = t.log.Compacted(), o.Durable && o.Client.IsGo()
+		o.View, o.Renumber = compaction.NewView(t.log, t.log.Compacted()), o.Durable && o.Client.IsGo()
 	}
 	for fresh := false; ; fresh = o.Start.isFresh() {
 		consumer, err := t.join(o, fresh)
@@ -168,8 +168,8 @@ func (t *Topic) join(o SubscribeOptions, fresh bool) (*Consumer, error) {
 	if err := t.chargeClient(o.Footprint()+dispatch.PropertiesFootprint(o.Properties), sub.Consumers() == 0); err != nil {
 		return nil, err
 	}
-	if compacted, ok := o.View.(storage.CompactedView); ok {
-		o.View = compaction.NewView(t.log, sub.viewFor(compacted, fresh))
+	if compacted, ok := o.View.(*compaction.View); ok {
+		o.View = compaction.NewView(t.log, sub.viewFor(compacted.CompactedView, fresh))
 	}
 	consumer, err := sub.Join(o.ConsumerOptions)
 	if err != nil {
