@@ -266,6 +266,15 @@ groups:
           action: >-
             Consumers that fail over now get those messages again. Mend the link, or read ackSync.waiting in the
             subscription's stats.
+      - alert: GemingaBacklogOnlyHere
+        expr: sum by (cluster, remote_cluster, namespace) (geminga_subscription_lost_backlog) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.remote_cluster }} has dropped messages that subscriptions of {{ $labels.namespace }} in {{ $labels.cluster }} have yet to ack."
+          action: >-
+            Consumers that fail over now miss them. Let the subscriptions catch up first, and see whether that region
+            is short of disk or has a retention or a time to live of its own.
 
   - name: geminga-topics
     rules:
