@@ -1,22 +1,14 @@
 package storage
 
 import (
-	"cmp"
 	"context"
 	"math"
 	"slices"
-	"time"
 )
 
 const (
 	searchEntries = 1024
 	searchBytes   = 1 << 20
-
-	// A ledger has no timeIndex if it was recovered, or written by a node of version 1, until a search has read it.
-	// One reads so many bytes of those that were written before the time that it looks for, the newest first.
-	unindexedBudget = 256 << 20
-	// clockMargin is how far ahead of the broker's a producer's clock may then be, unless it always is.
-	clockMargin = 5 * time.Second
 )
 
 // publishTime returns the time by which an entry is searched for. l.mu is held.
@@ -36,50 +28,61 @@ func (l *Log) Search(ctx context.Context, millis int64) (int64, error) {
 	return l.searchFrom(ctx, 0, millis)
 }
 
+// timeSearch is how far one has come.
+type timeSearch struct {
+	millis, from int64
+	// An entry that has no sound copy is passed over, but it may come back. So it counts if the next one does.
+	lostFrom, lostEnd int64
+}
+
 func (l *Log) searchFrom(ctx context.Context, from, millis int64) (int64, error) {
 	l.mu.Lock()
 	segments, end := slices.Clone(l.chain.segments), l.chain.end
 	l.mu.Unlock()
-	trusted, err := l.unindexedFrom(ctx, segments, millis)
-	if err != nil {
-		return 0, err
-	}
-	// An entry that has no sound copy is passed over, but it may come back. So it counts if the next one does.
-	var lostFrom, lostEnd int64
-	for i, s := range segments {
-		for {
-			l.mu.Lock()
-			next := s.Start + s.next(max(from, l.chain.first, s.Start)-s.Start, millis)
-			stop, passed := min(s.end(), end), i < trusted && s.covered() < s.Entries
-			l.mu.Unlock()
-			if next >= stop || passed {
-				break
-			}
-			entries, err := l.Read(ctx, next, int(min(stop-next, searchEntries)), searchBytes)
-			if err != nil {
-				runEnd, lost := l.LostRun(ctx, next)
-				if !lost {
-					return 0, err
-				}
-				if next != lostEnd {
-					lostFrom = next
-				}
-				from, lostEnd = runEnd, runEnd
-				continue
-			}
-			if len(entries) == 0 || entries[0].Index >= stop {
-				break // it has been trimmed
-			}
-			if index, found := l.firstPublished(&s.timeIndex, entries[0].Index-s.Start, entries, millis); found {
-				if index == lostEnd {
-					return lostFrom, nil
-				}
-				return index, nil
-			}
-			from = entries[len(entries)-1].Index + 1
+	q := timeSearch{millis: millis, from: from}
+	for _, s := range segments {
+		if index, found, err := l.searchSegment(ctx, s, &q); found || err != nil {
+			return min(index, end), err
 		}
 	}
 	return end, nil
+}
+
+// searchSegment reads what the segment's index does not rule out, and extends the index by that.
+func (l *Log) searchSegment(ctx context.Context, s *segment, q *timeSearch) (index int64, found bool, err error) {
+	l.mu.Lock()
+	stop := min(s.end(), l.chain.end)
+	l.mu.Unlock()
+	for {
+		l.mu.Lock()
+		next := s.Start + s.next(max(q.from, l.chain.first, s.Start)-s.Start, q.millis)
+		l.mu.Unlock()
+		if next >= stop {
+			return 0, false, nil
+		}
+		entries, err := l.Read(ctx, next, int(min(stop-next, searchEntries)), searchBytes)
+		if err != nil {
+			runEnd, lost := l.LostRun(ctx, next)
+			if !lost {
+				return 0, false, err
+			}
+			if next != q.lostEnd {
+				q.lostFrom = next
+			}
+			q.from, q.lostEnd = runEnd, runEnd
+			continue
+		}
+		if len(entries) == 0 || entries[0].Index >= stop {
+			return 0, false, nil // it has been trimmed
+		}
+		if index, found := l.firstPublished(&s.timeIndex, entries[0].Index-s.Start, entries, q.millis); found {
+			if index == q.lostEnd {
+				index = q.lostFrom
+			}
+			return index, true, nil
+		}
+		q.from = entries[len(entries)-1].Index + 1
+	}
 }
 
 // firstPublished looks through a run of a ledger's entries from its nth, and adds to its index those that come next there.
@@ -97,41 +100,6 @@ func (l *Log) firstPublished(x *timeIndex, n int64, entries []Entry, millis int6
 		}
 	}
 	return index, found
-}
-
-// unindexedFrom returns the first of the segments that a search is to read if it has no index.
-func (l *Log) unindexedFrom(ctx context.Context, segments []*segment, millis int64) (int, error) {
-	l.mu.Lock()
-	first := slices.IndexFunc(segments, func(s *segment) bool {
-		return cmp.Or(s.Newest, s.Written) >= millis-clockMargin.Milliseconds()
-	})
-	l.mu.Unlock()
-	if first < 0 {
-		first = len(segments)
-	}
-	for budget := int64(unindexedBudget); first > 0; first-- {
-		l.mu.Lock()
-		s := *segments[first-1]
-		indexed := s.covered() == s.Entries
-		l.mu.Unlock()
-		if indexed {
-			continue
-		}
-		if budget -= s.Bytes; budget >= 0 {
-			continue
-		}
-		last, err := l.Read(ctx, s.end()-1, 1, 1)
-		if len(last) == 0 {
-			if _, lost := l.LostRun(ctx, s.end()-1); lost {
-				continue
-			}
-			return first, err
-		}
-		if _, ahead := l.firstPublished(&timeIndex{}, 0, last, millis); !ahead {
-			break
-		}
-	}
-	return first, nil
 }
 
 // Search is Log.Search, for the entries of the view.

@@ -1,13 +1,17 @@
 package storage
 
 import (
+	"bytes"
 	"cmp"
 	"math/rand/v2"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"pgregory.net/rapid"
+
+	"github.com/geminga-mq/geminga/cluster"
 )
 
 func TestATimeIndexPassesOverOnlyOlderEntries(t *testing.T) {
@@ -90,4 +94,55 @@ func TestASearchFindsTheFirstMessageFromATimeAndReadsLittle(t *testing.T) {
 	l = openLog(t, s)
 	l.SetProducerFormat(byteFormat{})
 	search("once compacted", func(millis int64) (int64, error) { return l.Compacted().Search(t.Context(), millis) }, survives)
+}
+
+// aheadFormat takes an entry that starts with 1 for that of a producer whose clock is a year ahead.
+type aheadFormat struct{ byteFormat }
+
+func (aheadFormat) PublishTime(e *Entry) int64 {
+	return e.Time + int64(e.Data[0])*(365*24*time.Hour).Milliseconds()
+}
+
+func TestASearchIsExactInLedgersThatHaveNoIndexAndTheyAreGivenOne(t *testing.T) {
+	s := startService(t, Options{LedgerSize: 64 << 10}, quickTiming)
+	l := openLog(t, s)
+	for i := range 40 {
+		e := Entry{Count: 1, Time: time.Now().UnixMilli(), Data: make([]byte, 8<<10)}
+		if i == 1 {
+			e.Data[0] = 1
+		}
+		must(t, cmp.Or(appendAll(l, e)...))
+	}
+	must(t, l.Close(t.Context()))
+	// As version 1 wrote them, and each claims a size at which reading it would cost a search dearly.
+	for _, old := range l.chain.segments {
+		old.timeIndex, old.Bytes = timeIndex{}, 1<<30
+		_, err := s.node.Store().Commit(t.Context(), cluster.Change{Puts: []cluster.Record{{Key: l.records.partKey(old.part()), Value: segmentFormat.Marshal(old)}}})
+		must(t, err)
+	}
+	openAndSearch := func() {
+		t.Helper()
+		l = openLog(t, s)
+		l.SetProducerFormat(aheadFormat{})
+		if got, err := l.Search(t.Context(), time.Now().Add(time.Hour).UnixMilli()); err != nil || got != 1 {
+			t.Fatalf("the search finds %d (%v), want 1", got, err)
+		}
+	}
+	openAndSearch()
+	must(t, l.Close(t.Context()))
+
+	l = openLog(t, s)
+	l.SetProducerFormat(aheadFormat{})
+	l.IndexTimes()
+	for end := time.Now().Add(time.Minute); ; time.Sleep(5 * time.Millisecond) {
+		records, err := s.node.Store().List(t.Context(), l.records.partKey(segmentPart))
+		must(t, err)
+		if !slices.ContainsFunc(records, func(r cluster.Record) bool { return !bytes.Contains(r.Value, []byte(`"published"`)) }) {
+			break
+		} else if time.Now().After(end) {
+			t.Fatal("the indexes were not saved")
+		}
+	}
+	must(t, l.Close(t.Context()))
+	openAndSearch()
 }
