@@ -108,6 +108,31 @@ func TestSharedDealsOutAndTakesBack(t *testing.T) {
 	}
 }
 
+func TestRedeliveryCountsOutliveAnUnloadButNotASeek(t *testing.T) {
+	r := startRegion(t)
+	consumer := r.consumer(pulsar.ConsumerOptions{Topic: "t", Type: pulsar.Shared, NackRedeliveryDelay: time.Millisecond})
+	r.publish("t", "poison")
+	expect := func(count uint32) pulsar.Message {
+		t.Helper()
+		message := r.expect(consumer, "poison")[0]
+		if message.RedeliveryCount() != count {
+			t.Fatalf("the redelivery count is %d, want %d", message.RedeliveryCount(), count)
+		}
+		return message
+	}
+	message := expect(0)
+	for count := uint32(1); count <= 2; count++ {
+		consumer.Nack(message)
+		expect(count)
+		r.unload("t")
+		message = expect(count)
+	}
+	check(t, consumer.SeekByTime(time.UnixMilli(1)))
+	expect(0)
+	r.unload("t")
+	expect(0)
+}
+
 func TestFailoverHandsOverFromTheFirstUnacked(t *testing.T) {
 	r := startRegion(t)
 	options := pulsar.ConsumerOptions{Topic: "t", Type: pulsar.Failover, AckWithResponse: true}

@@ -39,7 +39,8 @@ type Cursor struct {
 	savedAt time.Time
 	deleted bool
 	// missed counts the entries that a fleeting log lost before they were acked.
-	missed int64
+	missed       int64
+	redeliveries redeliveries
 	accompanied
 }
 
@@ -278,6 +279,7 @@ func (c *Cursor) move(index int64, compacted bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.place(index, compacted)
+	c.redeliveries = redeliveries{}
 }
 
 // Delete removes the cursor, so that it holds no entries in the log.

@@ -86,12 +86,12 @@ func (c *Cursor) save(ctx context.Context) error {
 	c.saving.Lock()
 	defer c.saving.Unlock()
 	c.mu.Lock()
-	unsaved := c.unsaved
+	unsaved, forgotten := c.unsaved, c.redeliveries.forgotten
 	c.mu.Unlock()
 	if !unsaved {
 		return nil
 	}
-	if c.journal.takesChanges() {
+	if c.journal.takesChanges() && !forgotten {
 		if changes, floor := c.record(false); c.journal.appendChanges(ctx, changes) == nil {
 			c.mu.Lock()
 			defer c.mu.Unlock()
@@ -170,7 +170,7 @@ func (c *Cursor) keeps() int64 {
 
 // record returns the cursor's next write, and the floor in it. c.saving is held.
 //
-//	size, acks | placed marks | list of the companion's records, each with its size
+//	size, acks | placed marks | list of the companion's records, each with its size | redelivery counts, if any
 func (c *Cursor) record(whole bool) (data []byte, floor int64) {
 	if c.companion != nil {
 		c.companion.Lock()
@@ -183,7 +183,8 @@ func (c *Cursor) record(whole bool) (data []byte, floor int64) {
 	} else {
 		data = c.acks.Changes()
 	}
-	data, floor, c.unsaved = c.placed.append(stored.AppendBytes(nil, data)), c.acks.Floor(), false
+	counts := c.redeliveries.append(nil, whole)
+	data, floor, c.unsaved = c.placed.append(stored.AppendBytes(nil, data)), c.acks.Floor(), c.redeliveries.forgotten
 	c.mu.Unlock()
 	// Being second, the companion has every ack that is written for the cursor.
 	if c.companion != nil {
@@ -193,7 +194,7 @@ func (c *Cursor) record(whole bool) (data []byte, floor int64) {
 	for _, record := range records {
 		data = stored.AppendBytes(data, record)
 	}
-	return data, floor
+	return append(data, counts...), floor
 }
 
 // replay takes in what record returned.
@@ -207,6 +208,7 @@ func (c *Cursor) replay(whole bool, data []byte) error {
 	for range fields.Count() {
 		c.records = append(c.records, fields.Bytes())
 	}
+	c.redeliveries.replay(whole, &fields)
 	if err == nil {
 		err = fields.Err()
 	}

@@ -94,6 +94,7 @@ type core struct {
 // terms are the part of a core that outlasts a move of the cursor.
 type terms struct {
 	acks      acks
+	counts    Counts   // nil if redelivery counts are not saved
 	schedule  Schedule // nil if nothing is ever delayed
 	partition int      // the topic's index in a partitioned topic, or -1
 	mode      Mode
@@ -138,13 +139,14 @@ func (c *core) admits(mode Mode, keys Keys) bool {
 }
 
 func (c *core) join(m *member, mode Mode) {
-	c.typed = true
-	if mode != c.mode {
-		c.mode = mode
+	c.typed, c.mode = true, mode
+	if len(c.members) == 0 {
+		// The cursor may have been moved.
 		c.restart()
-	} else if len(c.members) == 0 {
-		// The cursor may have been moved. Redelivery counts outlive consumers.
-		c.progress = progress{}
+		c.loadRedeliveries()
+	}
+	if !mode.Spreads() {
+		c.forgetRedeliveries()
 	}
 	c.addShare(m)
 	at := len(c.members)
@@ -176,9 +178,7 @@ func (c *core) leave(m *member) {
 
 // restart forgets what was handed out, so that delivery starts again from the
 // first unacked entry. No member may be holding entries.
-func (c *core) restart() {
-	c.progress, c.redeliveries = progress{}, nil
-}
+func (c *core) restart() { c.progress = progress{} }
 
 // elect picks the active consumer. Partitions pick by name, so that each of the
 // consumers gets a share whichever nodes serve them. On a plain topic the first
@@ -277,13 +277,15 @@ func (c *core) outstanding() bool {
 // acked records that a whole entry was acked, by whichever consumer. If it waits
 // in a lane, it leaves that when its turn comes.
 func (c *core) acked(index int64) {
+	if c.redeliveries[index] > 0 {
+		c.setRedeliveries(index, 0)
+	}
 	if !c.mode.Spreads() {
 		return
 	}
 	if !c.release(index) {
 		c.delays.waiting.Remove(uint64(index))
 	}
-	delete(c.redeliveries, index)
 }
 
 // reconcile takes in the acks that the core was not told of one by one.
@@ -324,7 +326,7 @@ func (c *core) redeliver(m *member, index int64) (messages int64) {
 		return 0
 	}
 	c.takeBack(index)
-	put(&c.redeliveries, index, c.redeliveries[index]+1)
+	c.setRedeliveries(index, c.redeliveries[index]+1)
 	return h.messages
 }
 

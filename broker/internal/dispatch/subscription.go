@@ -61,7 +61,7 @@ func (e *BusyError) Error() string {
 // Options configure a Subscription.
 type Options struct {
 	Log       Log
-	Cursor    Cursor
+	Cursor    Cursor         // which may be Counts too
 	Schedule  Schedule       // nil delivers delayed entries at once
 	Partition int            // the topic's index in a partitioned topic, or -1
 	Out       *Meter         // also counts what this subscription delivers
@@ -115,6 +115,9 @@ func New(o Options) *Subscription {
 		core: core{terms: terms{acks: o.Cursor, schedule: o.Schedule, partition: o.Partition}}, batch: 1, sought: -1, lastLeft: time.Now(),
 	}
 	s.tracked.charge.Account, s.ackState.charge.Account = o.Tracking, o.Acks
+	s.core.counts, _ = o.Cursor.(Counts)
+	s.core.loadRedeliveries()
+	s.track()
 	s.measureAcks()
 	s.throttles = append(throttle.Chain{&s.rate}, o.Throttles...)
 	return s
@@ -187,6 +190,7 @@ func (s *Subscription) Reconcile() {
 			}
 		}
 	}
+	s.measureAcks()
 	s.reconcile()
 }
 
@@ -213,6 +217,9 @@ func (s *Subscription) evict(untold *Consumer, closing bool) {
 		m.consumer.gone, s.lastLeft = true, time.Now()
 	}
 	s.core, s.expiry = core{terms: s.core.terms}, expiry{}
+	if !closing && !s.closed {
+		s.core.loadRedeliveries()
+	}
 	s.wide.resets++
 	s.alarm.stop()
 	s.track()

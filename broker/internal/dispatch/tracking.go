@@ -8,7 +8,7 @@ import (
 
 const (
 	// About what the core spends on an entry that is held, on a count of redeliveries, and on a chunked message.
-	heldCost, redeliveryCost, assemblyCost = 64, 32, 512
+	heldCost, redeliveryCost, assemblyCost = 64, 64, 512
 	// While its tenant's account is nearly full, a consumer may still hold ration entries, and a subscription
 	// may still fill its lanes to laneRation bytes. So those that ack go on, whatever the others do.
 	ration, laneRation = 1000, 256 << 10
@@ -43,7 +43,7 @@ func (t *tracked) scarcity() int {
 // track follows any change to the core. s.mu is held.
 func (s *Subscription) track() {
 	t, c := &s.tracked, &s.core
-	if t.charge.Account == nil || t.charge.Bytes() == 0 && !c.mode.Spreads() {
+	if t.charge.Account == nil || t.charge.Bytes() == 0 && !c.mode.Spreads() && len(c.redeliveries) == 0 {
 		return
 	}
 	if c.laneMoves >= measureStep || c.clogged() {
@@ -52,9 +52,9 @@ func (s *Subscription) track() {
 	if c.mostHeld = max(c.mostHeld, len(c.held)); len(c.held) == 0 && c.mostHeld > largeHeld {
 		c.held, c.mostHeld = nil, 0
 	}
-	// Counts that no consumer is there to use up give way, as they do at an unload. That only puts off a dead letter.
+	// Counts that no consumer is there to use up give way. That only puts off a dead letter.
 	if len(c.redeliveries) == 0 || len(c.members) == 0 && t.charge.Account.Overdrawn() {
-		c.redeliveries = nil
+		c.forgetRedeliveries()
 	}
 	t.charge.Set((heldCost*int64(len(c.held)) + redeliveryCost*int64(len(c.redeliveries)) + c.laneBytes) / reportStep * reportStep)
 	c.setScarcity(t.scarcity())
