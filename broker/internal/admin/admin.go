@@ -18,7 +18,6 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/geminga-mq/geminga/broker/internal/admission"
 	"github.com/geminga-mq/geminga/broker/internal/console"
@@ -59,8 +58,7 @@ type Options struct {
 
 type api struct {
 	Options
-	proxy   bool // the node is no broker, and has only Node, Metrics, Auth and Logger
-	metrics http.Handler
+	proxy   bool         // the node is no broker, and has only Node, Metrics, Auth and Logger
 	issuers auth.Issuers // nil in a proxy
 	origins http.CrossOriginProtection
 	dial    func(ctx context.Context, node, service string) (net.Conn, error)
@@ -74,7 +72,7 @@ func newAPI(o Options) *api {
 	if o.Metrics == nil {
 		o.Metrics = prometheus.Gatherers{}
 	}
-	a := &api{Options: o, running: tasks.NewGroup(), proxy: o.Catalog == nil, dial: o.Node.Dial, metrics: promhttp.HandlerFor(o.Metrics, promhttp.HandlerOpts{})}
+	a := &api{Options: o, running: tasks.NewGroup(), proxy: o.Catalog == nil, dial: o.Node.Dial}
 	if !a.proxy {
 		a.issuers = o.Catalog.Issuers()
 	}

@@ -25,9 +25,12 @@ type metricGroup struct {
 
 // getMetricsAsJSON gives the counters and gauges of /metrics, grouped by their labels.
 func (a *api) getMetricsAsJSON(*request) (any, error) {
-	families, err := a.Metrics.Gather()
+	families, err := a.gatherMetrics()
+	if err != nil {
+		return nil, err
+	}
 	groups := map[string]metricGroup{}
-	for _, family := range families {
+	for family := range families {
 		for _, metric := range family.Metric {
 			value := metric.GetGauge().GetValue() + metric.GetCounter().GetValue()
 			if kind := family.GetType(); kind != dto.MetricType_GAUGE && kind != dto.MetricType_COUNTER || math.IsNaN(value) || math.IsInf(value, 0) {
@@ -48,7 +51,7 @@ func (a *api) getMetricsAsJSON(*request) (any, error) {
 	for _, key := range slices.Sorted(maps.Keys(groups)) {
 		sorted = append(sorted, groups[key])
 	}
-	return sorted, err
+	return sorted, nil
 }
 
 // ownTopics returns the stats of this broker's topics, by bundle.

@@ -1,23 +1,34 @@
 package topic
 
 import (
+	"iter"
+	"maps"
 	"math"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/prometheus/client_golang/prometheus"
+	dto "github.com/prometheus/client_model/go"
 )
 
 // family is a set of metrics with the same labels.
 type family[T any] struct {
 	metrics []metric[T]
-	descs   []*prometheus.Desc
+	descs   []*description
+}
+
+// description is a prometheus.Desc that can be read.
+type description struct {
+	name, help, region string
+	kind               prometheus.ValueType
+	labels             []string
 }
 
 func newFamily[T any](prefix, region string, metrics []metric[T], labels ...string) family[T] {
 	f := family[T]{metrics: metrics}
 	for _, m := range metrics {
-		f.descs = append(f.descs, prometheus.NewDesc(prefix+m.name, m.help, labels, prometheus.Labels{"cluster": region}))
+		f.descs = append(f.descs, &description{prefix + m.name, m.help, region, m.kind, labels})
 	}
 	return f
 }
@@ -30,20 +41,33 @@ func (p place) labels() []string {
 }
 
 type series struct {
-	desc *prometheus.Desc
-	kind prometheus.ValueType
+	desc *description
 	place
 }
 
-func (s series) emit(out chan<- prometheus.Metric, value float64) {
-	if math.IsNaN(value) {
-		return
+// reading is the value of a series. All those of a place share it, since a node can have a million.
+type reading struct {
+	at    *place
+	value float64
+}
+
+func (d *description) family(samples []reading) *dto.MetricFamily {
+	f := &dto.MetricFamily{Name: &d.name, Help: &d.help, Type: d.kind.ToDTO()}
+	cluster := &dto.LabelPair{Name: new("cluster"), Value: &d.region}
+	for i := range samples {
+		m, values := &dto.Metric{Label: []*dto.LabelPair{cluster}}, samples[i].at.labels()
+		for j := range values {
+			m.Label = append(m.Label, &dto.LabelPair{Name: &d.labels[j], Value: &values[j]})
+		}
+		slices.SortFunc(m.Label, func(a, b *dto.LabelPair) int { return strings.Compare(*a.Name, *b.Name) })
+		if d.kind == prometheus.CounterValue {
+			m.Counter = &dto.Counter{Value: &samples[i].value}
+		} else {
+			m.Gauge = &dto.Gauge{Value: &samples[i].value}
+		}
+		f.Metric = append(f.Metric, m)
 	}
-	m, err := prometheus.NewConstMetric(s.desc, s.kind, value, s.labels()...)
-	if err != nil {
-		m = prometheus.NewInvalidMetric(s.desc, err)
-	}
-	out <- m
+	return f
 }
 
 // tally is one of the counters behind a namespace's.
@@ -68,8 +92,8 @@ type collector struct {
 	}
 }
 
-// Collector reports the loaded topics, each by itself or summed by namespace. It reads
-// their statistics when scraped, and costs nothing in between.
+// Collector describes the metrics of the loaded topics, each by itself or summed by namespace. It is called once. It collects
+// only their losses: a registry takes about 600 bytes for each series that it gathers, so the rest come from [Registry.Metrics].
 func (r *Registry) Collector(perTopic bool) prometheus.Collector {
 	region := r.node.Region()
 	topic, subscription := []string{"namespace"}, []string{"namespace"}
@@ -77,7 +101,7 @@ func (r *Registry) Collector(perTopic bool) prometheus.Collector {
 		topic, subscription = []string{"namespace", "topic"}, []string{"namespace", "topic", "subscription"}
 	}
 	remote := []string{"remote_cluster"}
-	return &collector{
+	r.metrics = &collector{
 		registry: r, perTopic: perTopic,
 		node:          newFamily("pulsar_broker_", region, slices.Concat(topicCount, brokerMetrics)),
 		counts:        newFamily("pulsar_", region, topicCount, "namespace"),
@@ -86,6 +110,7 @@ func (r *Registry) Collector(perTopic bool) prometheus.Collector {
 		peers:         newFamily("", region, peerMetrics, slices.Concat(topic, remote)...),
 		acks:          newFamily("", region, ackSyncMetrics, slices.Concat(subscription, remote)...),
 	}
+	return r.metrics
 }
 
 func prefixed[T any](prefix string, metrics []metric[T]) []metric[T] {
@@ -99,49 +124,70 @@ func prefixed[T any](prefix string, metrics []metric[T]) []metric[T] {
 func (c *collector) Describe(out chan<- *prometheus.Desc) {
 	c.registry.losses.describe(out)
 	for _, desc := range slices.Concat(c.node.descs, c.counts.descs, c.topics.descs, c.subscriptions.descs, c.peers.descs, c.acks.descs) {
-		out <- desc
+		out <- prometheus.NewDesc(desc.name, desc.help, desc.labels, prometheus.Labels{"cluster": desc.region})
 	}
 }
 
-func (c *collector) Collect(out chan<- prometheus.Metric) {
-	c.registry.losses.collect(out)
+func (c *collector) Collect(out chan<- prometheus.Metric) { c.registry.losses.collect(out) }
+
+// Metrics reads the topics' statistics, and builds one family at a time. They cost nothing between scrapes.
+func (r *Registry) Metrics() iter.Seq[*dto.MetricFamily] {
+	return func(yield func(*dto.MetricFamily) bool) {
+		samples := r.metrics.scrape()
+		for _, d := range slices.SortedFunc(maps.Keys(samples), func(a, b *description) int { return strings.Compare(a.name, b.name) }) {
+			if !yield(d.family(samples[d])) {
+				return
+			}
+			delete(samples, d)
+		}
+	}
+}
+
+func (c *collector) scrape() map[*description][]reading {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	s := &scrape{collector: c, out: out, sums: map[series]float64{}, tallies: map[tally]float64{}}
+	s := &scrape{collector: c, samples: map[*description][]reading{}, sums: map[series]float64{}, tallies: map[tally]float64{}}
 	for _, desc := range c.node.descs {
-		s.sums[series{desc: desc, kind: prometheus.GaugeValue}] = 0
+		s.sums[series{desc: desc}] = 0
 	}
 	for _, t := range c.registry.Loaded() {
 		s.topic(t)
 	}
 	for series, sum := range s.sums {
-		series.emit(out, sum)
+		s.add(series.desc, &series.place, sum)
 	}
 	c.last.sums, c.last.tallies = s.sums, s.tallies
+	return s.samples
 }
 
 // scrape is one reading of all the topics.
 type scrape struct {
 	*collector
-	out      chan<- prometheus.Metric
+	samples  map[*description][]reading
 	loadedAt int64 // of the topic that is being read
 	sums     map[series]float64
 	tallies  map[tally]float64
 }
 
+func (s *scrape) add(desc *description, at *place, value float64) {
+	if !math.IsNaN(value) {
+		s.samples[desc] = append(s.samples[desc], reading{at, value})
+	}
+}
+
 func (s *scrape) topic(t *Topic) {
-	sample, at := t.sample(), place{namespace: t.name.Namespace.String(), topic: t.name.String()}
+	stats, at := t.sample(), place{namespace: t.name.Namespace.String(), topic: t.name.String()}
 	s.loadedAt = t.loadedAt.UnixNano()
-	s.node.read(s, sample, place{})
-	s.counts.read(s, sample, place{namespace: at.namespace})
-	s.topics.read(s, sample, at)
-	for name, subscription := range sample.Subscriptions {
+	s.node.read(s, stats, place{})
+	s.counts.read(s, stats, place{namespace: at.namespace})
+	s.topics.read(s, stats, at)
+	for name, subscription := range stats.Subscriptions {
 		s.subscriptions.read(s, &subscription, place{at.namespace, at.topic, name, ""})
 		for region, acks := range subscription.AckSync {
 			s.acks.read(s, &acks, place{at.namespace, at.topic, name, region})
 		}
 	}
-	for region, peer := range sample.Replication {
+	for region, peer := range stats.Replication {
 		s.peers.read(s, &peer, place{at.namespace, at.topic, "", region})
 	}
 }
@@ -151,9 +197,9 @@ func (f family[T]) read(s *scrape, from *T, at place) {
 		if m.applies != nil && !m.applies(from) {
 			continue
 		}
-		own, value := series{f.descs[i], m.kind, at}, m.value(from)
+		own, value := series{f.descs[i], at}, m.value(from)
 		if s.perTopic && at.topic != "" {
-			own.emit(s.out, value)
+			s.add(own.desc, &at, value)
 		} else if m.merge != nil {
 			s.fold(own, value, m.merge, m.lifelong)
 		}
@@ -166,7 +212,7 @@ func (s *scrape) fold(own series, value float64, merge func(a, b float64) float6
 	whole.topic, whole.subscription = "", ""
 	sum, begun := s.sums[whole]
 	switch {
-	case own.kind == prometheus.CounterValue:
+	case own.desc.kind == prometheus.CounterValue:
 		// A plain sum would fall when a topic leaves, and Prometheus would count all the rest as new.
 		if !begun {
 			sum = s.last.sums[whole]

@@ -58,6 +58,7 @@ type Registry struct {
 	losses                       *Losses
 	forwarder                    *forwarder
 	leases                       *home.Keeper
+	metrics                      *collector
 	listings                     listings
 	maxTopics, maxSubscriptions  int
 
