@@ -228,6 +228,41 @@ func halfOf(id *pb.ID) *pb.ID {
 	return &pb.ID{Ledger: id.Ledger, Entry: id.Entry, Remaining: []uint64{2}}
 }
 
+func TestAcksOfAnotherRegionWaitForMemoryUntilTheirHolesAreFilled(t *testing.T) {
+	regions := startGovernedRegions(t, "a", "b")
+	a, b := regions[0], regions[1].withBudget(tinyBudget)
+	c, ids := a.batches("t", 2000)
+	if status, reason := a.request(http.MethodPost, topics+"t/subscription/s/replicatedSubscriptionStatus", "true"); status >= http.StatusMultipleChoices {
+		t.Fatal(reason)
+	}
+	backlogIs := func(entries int) {
+		t.Helper()
+		regiontest.Eventually(t, "b has the topic", func() bool { return b.holdsTopic("t") })
+		b.await(fmt.Sprint("the backlog is ", entries), "t", func(s topic.Stats) bool {
+			sub, exists := s.Subscriptions["s"]
+			return exists && sub.MsgBacklog == int64(entries)
+		})
+	}
+	backlogIs(len(ids))
+	var halves []*pb.ID
+	for _, id := range ids {
+		halves = append(halves, halfOf(id))
+	}
+	c.ack(false, halves...)
+	a.await("b refuses the acks", "t", func(s topic.Stats) bool {
+		return strings.Contains(s.Subscriptions["s"].AckSync["b"].Waiting, "memoryBudget")
+	})
+
+	c.ack(false, ids[:500]...)
+	backlogIs(len(ids) - 500)
+	if bytes := b.inspect("t").Subscriptions["s"].AckStateBytes; bytes > tinyBudget/32 {
+		t.Fatalf("the acks take %d bytes", bytes)
+	}
+	c.ack(false, ids[500:]...)
+	backlogIs(0)
+	a.await("b has every ack", "t", func(s topic.Stats) bool { return s.Subscriptions["s"].AckSync["b"].Synced })
+}
+
 func TestASubscriptionWithTooManyHolesIsSentOnlyWhatFillsThem(t *testing.T) {
 	g := startWithBudget(t, tinyBudget)
 	other := g.otherTenant()

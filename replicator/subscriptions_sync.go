@@ -1,6 +1,7 @@
 package replicator
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -220,6 +221,16 @@ func (a *Subscriptions) receive(ctx context.Context, l *letter) error {
 	if own := a.topic.log.Origin(); a.highestAcked()[own] > a.topic.log.Mark(own) {
 		a.topic.Notify() // the log was put back from a copy
 	}
+	refusal := a.fitAcks(l.subscription, theirs)
+	if refusal != nil {
+		// What is left of the update gets a receipt that names no flight, and so confirms nothing.
+		part := *l
+		part.flight, l = 0, &part
+	}
+	return cmp.Or(a.merge(ctx, l, theirs), refusal)
+}
+
+func (a *Subscriptions) merge(ctx context.Context, l *letter, theirs *progress.State) error {
 	if a.advance(l, theirs) {
 		return nil
 	}

@@ -55,6 +55,8 @@ type Topic struct {
 type Hooks struct {
 	// Admit is asked before copies are taken. An error makes their sender wait, and shows in its stats.
 	Admit func() error
+	// AdmitAcks is asked before another region's acks take so many more bytes of memory. An error makes them wait.
+	AdmitAcks func(bytes int64) error
 	// Schemas is consulted on every offer with entries.
 	Schemas Schemas
 	// OnHeld is called, with no lock held, whenever Holders has changed.

@@ -102,6 +102,14 @@ func (n Numbers) Highest() Marks {
 	return highest
 }
 
+// Footprint returns about how many bytes of memory a replicated subscription spends on these acks, beyond their floors.
+func (n Numbers) Footprint() (bytes int64) {
+	for _, set := range n.sets {
+		bytes += set.Footprint()
+	}
+	return companionCopies * bytes
+}
+
 // Ragged reports whether the set has anything of an origin beyond its floor.
 func (n Numbers) Ragged(origin Origin) bool { return n.of(origin).Ragged() }
 

@@ -166,7 +166,7 @@ func (r *Registry) add(ctx context.Context, topic names.Topic, p *parsed, rules 
 				return refuse(ErrIncompatible, "topic %s has %d versions, which is the limit", e.topic, len(live))
 			}
 			if err := r.memory.CheckRoom(topic.Namespace.Tenant); err != nil {
-				return refuse(ErrIncompatible, "topic %s takes no further version: %v", e.topic, err)
+				return refuse(ErrIncompatible, "no version can be added: %v", err)
 			}
 			if err := mayAdd(live); err != nil {
 				return err

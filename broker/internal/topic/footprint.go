@@ -94,6 +94,14 @@ func (f *footprint) bytes() int64 {
 	return f.objects.Bytes() + f.logState.Bytes()
 }
 
+// admitAcks returns why acks from another region may not take so many more bytes.
+func (f *footprint) admitAcks(bytes int64) error {
+	if bytes > 0 && !f.acks.Admits(bytes) {
+		return fmt.Errorf("its acks would take %d KiB more, and %w", bytes>>10, f.acks.Refusal())
+	}
+	return nil
+}
+
 // stoppedBy returns why the log's state may not grow, or nil.
 func (f *footprint) stoppedBy() error { return valueOf(f.stopped.Load()) }
 

@@ -87,6 +87,7 @@ func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Log
 	t.footprint.open(r.memory, name)
 	t.rules.Store(&rules{})
 	log.SetProducerFormat(dedup.Format{})
+	log.IndexTimes()
 	t.compactor.slots = r.enforcer.compactions
 	t.publishing = throttle.Chain{&t.publishRate, &t.tenant.bandwidth}
 	for _, cursor := range log.Cursors() {
@@ -96,7 +97,7 @@ func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Log
 	t.receipts.ofNode = &r.enforcer.waitingReceipts
 	t.replica = r.replicator.Attach(name.String(), log, replicator.Hooks{
 		Admit: t.refusesCopies, Schemas: r.schemas.Gate(name), OnHeld: t.sendReceipts, Fetch: (&fetcher{registry: r, topic: t}).ask,
-		Others: originMarks{r, name},
+		Others: originMarks{r, name}, AdmitAcks: t.footprint.admitAcks,
 	})
 	t.measure(time.Now())
 	r.enforcer.rota.Join(&t.seat, t)

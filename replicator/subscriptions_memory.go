@@ -1,0 +1,38 @@
+package replicator
+
+import (
+	"github.com/geminga-mq/geminga/replicator/internal/progress"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// ackAllowance is what a subscription's acks may take, however short memory is.
+const ackAllowance = 1 << 10
+
+// fitAcks returns nil if there is memory for an update's acks. Otherwise it cuts them down to those that leave no
+// hole, which only free memory, and returns why. The sender keeps the rest, and offers them again.
+func (a *Subscriptions) fitAcks(subscription string, theirs *progress.State) error {
+	admit := a.topic.hooks.AdmitAcks
+	if admit == nil || admit(theirs.Acks.Footprint()) == nil {
+		return nil
+	}
+	// Most of a whole state is here already, and acks may fill more holes than they make.
+	held, passed := theirs.Start, storage.Marks{}
+	if f := a.follower(subscription); f != nil {
+		f.Lock()
+		if f.takeAcks(); f.cursor != nil && f.progress.State().Epoch == theirs.Epoch {
+			held, passed = f.progress.State().Done(), f.cursor.Passed()
+		}
+		f.Unlock()
+	}
+	merged := held.With(theirs.Acks)
+	growth := merged.Footprint() - held.Footprint()
+	if growth <= 0 || merged.Footprint() <= ackAllowance {
+		return nil
+	}
+	err := admit(growth)
+	if err != nil {
+		merged.AddAll(storage.NumbersThrough(passed))
+		theirs.Acks = theirs.Acks.Common(storage.NumbersThrough(merged.Floors()))
+	}
+	return err
+}
