@@ -325,6 +325,35 @@ func TestAForcedDeleteWaitsForNoTopicThatIsKnownNotToLoad(t *testing.T) {
 	n.awaitAnswer(statusPath, healthy)
 }
 
+func TestATopicThatIsDeletedWhileItsPoliciesCannotBeReadLeavesThemToNoNamesake(t *testing.T) {
+	t.Parallel()
+	d := up(t, "--regions", west)
+	n := d.in(west)
+	const topic = "/admin/v2/persistent/public/default/orders"
+	call := func(method, path string) {
+		t.Helper()
+		eventually(t, func() error { _, err := n.request(method, path); return err })
+	}
+	call(http.MethodPut, topic)
+	call(http.MethodPost, topic+"/messageTTL?messageTTL=600")
+	disk := filepath.Join(n.Dir, "data", "ledgers")
+	d.fault("kill", west)
+	check(t, os.Rename(disk, disk+".unmounted"))
+	d.fault("start", west)
+	n.awaitAnswer(statusPath, "public/default/__change_events: no sound copy")
+	call(http.MethodDelete, topic+"?force=true")
+
+	d.fault("kill", west)
+	check(t, os.RemoveAll(disk))
+	check(t, os.Rename(disk+".unmounted", disk))
+	d.fault("start", west)
+	call(http.MethodPut, topic)
+	call(http.MethodGet, topic+"/messageTTL")
+	if ttl := n.get(topic + "/messageTTL"); strings.Contains(ttl, "600") {
+		t.Fatalf("the new topic has the TTL %s", ttl)
+	}
+}
+
 func TestAPartitionedTopicIsGivenUpWithItsSchema(t *testing.T) {
 	t.Parallel()
 	d := up(t, "--regions", west)

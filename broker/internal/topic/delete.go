@@ -103,7 +103,7 @@ func (r *Registry) forget(ctx context.Context, name names.Topic, peers []string,
 	// With peers, the new generation leaves the policies and schemas behind.
 	if _, index := name.Partition(); len(peers) == 0 && index < 0 {
 		own, current, err := r.policiesToDelete(ctx, name, force)
-		if err == nil && (len(own.Global) > 0 || !current) {
+		if err == nil && len(own.Global) > 0 {
 			err = r.catalog.Track(ctx, name)
 		}
 		if err == nil && current {
@@ -114,6 +114,10 @@ func (r *Registry) forget(ctx context.Context, name names.Topic, peers []string,
 		}
 		if err != nil {
 			return err
+		}
+		// Policies that cannot be cleared are left behind by a new generation, which concerns this region alone.
+		if !current {
+			peers = []string{r.node.Region()}
 		}
 	}
 	return r.catalog.DeleteTopic(ctx, name, peers, seen)

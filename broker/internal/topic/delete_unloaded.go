@@ -88,6 +88,6 @@ func (r *Registry) policiesToDelete(ctx context.Context, name names.Topic, force
 	} else if own, err = r.events.Read(reading, name); err == nil || !force {
 		return own, true, err
 	}
-	r.logger.Warn("deleting a topic whose policies cannot be read; they may hold for a new topic of its name", "topic", name.String(), "error", err)
+	r.logger.Warn("deleting a topic whose policies cannot be read", "topic", name.String(), "error", err)
 	return r.events.Own(name), false, ctx.Err()
 }
