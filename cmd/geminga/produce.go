@@ -59,13 +59,21 @@ TOPIC is a name in public/default, tenant/namespace/name, or persistent://tenant
 			if err := node.checkRegions(cmd.Context(), topic, template.ReplicationClusters); err != nil {
 				return err
 			}
-			producer, err := await(cmd.Context(), time.Duration(node.timeout), func() (pulsar.Producer, error) {
+			create := func() (pulsar.Producer, error) {
 				return client.CreateProducer(pulsar.ProducerOptions{Topic: topic, SendTimeout: time.Duration(node.timeout), MaxPendingMessages: maxPending})
-			})
+			}
+			producer, err := await(cmd.Context(), time.Duration(node.timeout), create)
 			if err != nil {
 				return fmt.Errorf("cannot publish to %s: %s", topic, advised(reason(err)))
 			}
-			return publishLines(cmd.Context(), producer, template, cmd.InOrStdin())
+			err = publishLines(cmd.Context(), producer, template, cmd.InOrStdin())
+			// The client keeps to itself why a producer is not taken back, but tells why a new one is refused.
+			if errors.Is(err, errNoAnswer) {
+				if _, refused := await(cmd.Context(), probeTimeout, create); refused != nil && clientWrapping.MatchString(refused.Error()) {
+					return fmt.Errorf("%w; it now refuses producers: %s", err, advised(reason(refused)))
+				}
+			}
+			return err
 		},
 	}
 	node.register(cmd)
@@ -150,12 +158,14 @@ func publishLines(ctx context.Context, producer sender, template pulsar.Producer
 	return nil
 }
 
+var errNoAnswer = errors.New("the server did not answer in time")
+
 func explainSend(err error, size int) error {
 	switch {
 	case errors.Is(err, pulsar.ErrMessageTooLarge), errors.Is(err, pulsar.ErrFailAddToBatch):
 		return fmt.Errorf("at %d bytes it is too large for the server's broker.maxMessageSize", size)
 	case errors.Is(err, pulsar.ErrSendTimeout):
-		return errors.New("the server did not answer in time")
+		return errNoAnswer
 	}
 	return errors.New(reason(err))
 }

@@ -52,6 +52,20 @@ func TestFullDisksRefuseWritesUntilMessagesAreAcked(t *testing.T) {
 	check(t, <-finished)
 }
 
+func TestProduceSaysThatTheDiskIsFull(t *testing.T) {
+	t.Parallel()
+	_, n := serve(t, append(standalone(t.TempDir()), "--set", "storage.diskLimit=64MiB")...)
+	n.subscribe("bulk").Close()
+	// On a busy machine a send may time out before the disk is full.
+	eventually(t, func() error {
+		said := n.command("produce bulk --timeout 3s", strings.Join(numbered("message", 256, 256<<10), "\n")).stderr
+		if strings.Contains(said, "cannot publish") {
+			t.Fatalf("the disk was filled by an attempt that did not say so: %s", said)
+		}
+		return equal("it names the disk in "+said, strings.Contains(said, "disk is full"), true)
+	})
+}
+
 func TestDeletesAmidKillsLeaveNoOrphans(t *testing.T) {
 	t.Parallel()
 	d, c := upThree(t, "GEMINGA_STORAGE_VOLUME_SIZE=4MiB")
