@@ -75,7 +75,7 @@ type lagRows struct {
 // status is a region's view of itself and of the others. The server says what is wrong, as it does for the console.
 type status struct {
 	Healthy, LedgersUnknown bool
-	Problems                []string
+	Problems, Notices       []string
 	Regions                 []regionRow
 	Nodes                   []nodeRow
 	Failovers               []failoverRow
@@ -189,6 +189,9 @@ func (st *status) print(out io.Writer) {
 	st.printNodes(out)
 	printFailovers(out, st.Failovers)
 	st.topics.print(out, len(st.topics.Topics))
+	for _, notice := range st.Notices {
+		fmt.Fprintf(out, "\nNote: %s.\n", notice)
+	}
 	if st.Healthy {
 		fmt.Fprintln(out, "\nAll is well.")
 	} else {

@@ -46,7 +46,9 @@ func TestAVersionRisesOnlyWhenEveryNodeIsUpgradedAndAnOperatorSaysSo(t *testing.
 	check(t, equal("after the refusal", here.versions(), "1 1 1"))
 
 	d.fault("start", west+"-3")
+	here.awaitAnswer(statusPath, "is not finalized")
 	here.upgrade("finalize").succeeds()
+	check(t, equal("the status mentions the upgrade", strings.Contains(here.get(statusPath), "is not finalized"), false))
 	for _, n := range d.cluster(west) {
 		check(t, equal(n.Name+" has the version at once", strings.Contains(n.get("/metrics"), `geminga_region_version{cluster="`+west+`"} 2`), true))
 	}

@@ -21,11 +21,13 @@ const (
 )
 
 type status struct {
-	Region   string         `json:"region"`
-	Healthy  bool           `json:"healthy"`
-	Problems []string       `json:"problems"`
-	Regions  []regionStatus `json:"regions"`
-	Nodes    []nodeStatus   `json:"nodes"`
+	Region   string   `json:"region"`
+	Healthy  bool     `json:"healthy"`
+	Problems []string `json:"problems"`
+	// Notices are worth knowing, and no problem.
+	Notices []string       `json:"notices,omitempty"`
+	Regions []regionStatus `json:"regions"`
+	Nodes   []nodeStatus   `json:"nodes"`
 	// FarLinks are those between other regions, as told by the ones that answer.
 	FarLinks []farLink `json:"farLinks"`
 	// Failovers are the namespaces that have been moved, or have a home.
@@ -90,6 +92,7 @@ func (a *api) getStatus(r *request) (any, error) {
 	if err := a.Node.Store().Full(); err != nil {
 		s.note("new topics and admin writes are refused: %v", err)
 	}
+	s.mentionUpgrade(a.Node.RegionVersion())
 	s.judgePolicies(a)
 	s.judgeMoves(a.Failover.Summaries())
 	s.judgeMetadataMembers(a.Node.MetadataMembers())

@@ -18,7 +18,7 @@
  * @typedef {{namespace: string, home: string, why?: string,
  *   last?: {from: string, to: string, stage: string, time: string}}} Failover
  * @typedef {{healthy: boolean, problems: string[], regions: Region[], farLinks: FarLink[], nodes: Member[],
- *   failovers?: Failover[], ledgersUnknown?: boolean}} Status
+ *   failovers?: Failover[], ledgersUnknown?: boolean, notices?: string[]}} Status
  */
 
 /**

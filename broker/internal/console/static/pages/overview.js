@@ -31,7 +31,7 @@ export const overviewPage = () => ({
 });
 
 /** @param {Status} status */
-export function verdict({ healthy, problems }) {
+export function verdict({ healthy, problems, notices = [] }) {
   const headline = h("b", { role: "status" }, healthy ? "All is well" : counted(problems.length, "problem"));
   return notice(
     healthy ? "good" : "bad",
@@ -42,6 +42,7 @@ export function verdict({ healthy, problems }) {
         {},
         problems.map((p) => h("li", {}, p)),
       ),
+    ...notices.map((text) => h("p", {}, `Note: ${text}.`)),
   );
 }
 
