@@ -100,18 +100,7 @@ func (l *Log) NewCompaction() (*Compaction, error) {
 
 // save changes the metadata. It is not cut short, so what follows knows the outcome.
 func (c *Compaction) save(change func(context.Context) error) error {
-	l := c.log
-	return l.run(context.Background(), func(ctx context.Context) error {
-		l.housekeeping.Lock()
-		defer l.housekeeping.Unlock()
-		l.mu.Lock()
-		err := l.err
-		l.mu.Unlock()
-		if err != nil {
-			return err
-		}
-		return change(ctx)
-	})
+	return c.log.whileOpen(context.Background(), change)
 }
 
 // Begin makes the ledger that is to stand for the entries below a horizon.

@@ -4,10 +4,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"maps"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
 	"github.com/geminga-mq/geminga/storage/internal/volume"
@@ -16,8 +18,28 @@ import (
 // ErrNoLedger reports a ledger that has no record.
 var ErrNoLedger = ledger.ErrDeleted
 
+// ErrOlderBookie refuses to abandon copies beside a node that has yet to be upgraded.
+var ErrOlderBookie = ledger.ErrOlderBookie
+
 // EntryRange is the ids of the first and the last of a run of entries.
 type EntryRange [2]int64
+
+// RangesText lists the first few runs, such as "3,7-9".
+func RangesText(ranges []EntryRange) string {
+	const most = 5
+	var parts []string
+	for _, r := range ranges[:min(len(ranges), most)] {
+		if r[0] == r[1] {
+			parts = append(parts, fmt.Sprint(r[0]))
+		} else {
+			parts = append(parts, fmt.Sprintf("%d-%d", r[0], r[1]))
+		}
+	}
+	if len(ranges) > most {
+		parts = append(parts, "...")
+	}
+	return strings.Join(parts, ",")
+}
 
 // LedgerCopy is what one node has of a ledger.
 type LedgerCopy struct {

@@ -382,6 +382,25 @@ func TestAnEntryIsNotGivenUpWhileItsCopyIsOnANodeThatIsDown(t *testing.T) {
 	}
 }
 
+func TestCopiesAreNotAbandonedOnANodeOfVersion1(t *testing.T) {
+	t.Parallel()
+	s := startService(t, Options{}, quickTiming)
+	l := openLog(t, s)
+	fillChecksummed(t, l, 100)
+	must(t, l.Close(t.Context()))
+	id := l.chain.segments[0].Ledger
+	// So it answers for a volume that it cannot open, and that a newer node would salvage.
+	s.node.Handle("bookie.audit", func(_ []byte, reply func(error, ...[]byte)) { reply(nil, []byte(`{"version": 1}`)) })
+
+	if err := s.AbandonCopies(t.Context(), id); !errors.Is(err, ErrOlderBookie) {
+		t.Errorf("abandoning the copies gives %v", err)
+	}
+	losses, err := s.LossesIn(t.Context(), []int64{id})
+	if must(t, err); len(losses) != 1 || len(losses[0].UnreachableNodes) != 1 {
+		t.Fatalf("got %+v, want the node named as one that may have a copy", losses)
+	}
+}
+
 func TestADamagedIndexCostsNothing(t *testing.T) {
 	t.Parallel()
 	c := startOnlyCopy(t, 0)

@@ -257,7 +257,7 @@ func (l shownLedger) print(out io.Writer) error {
 	if len(l.Members) > 0 {
 		table.add("Members", fmt.Sprintf("%s (ack quorum %d)", strings.Join(l.Members, ", "), l.AckQuorum))
 	}
-	field("Lost entries", rangesText(l.Lost))
+	field("Lost entries", storage.RangesText(l.Lost))
 	if len(l.Copies) > 0 {
 		table.add()
 		table.add("COPY", "ENTRIES", "MISSING", "DAMAGED")
@@ -266,7 +266,7 @@ func (l shownLedger) print(out io.Writer) error {
 		if c.Error != "" {
 			table.add(c.Node, "?", "?", "? ("+c.Error+")")
 		} else {
-			table.add(c.Node, c.Entries, cmp.Or(rangesText(c.Missing), "-"), cmp.Or(rangesText(c.Damaged), "-"))
+			table.add(c.Node, c.Entries, cmp.Or(storage.RangesText(c.Missing), "-"), cmp.Or(storage.RangesText(c.Damaged), "-"))
 		}
 	}
 	if len(l.Metadata) > 0 {
@@ -277,20 +277,4 @@ func (l shownLedger) print(out io.Writer) error {
 		table.add(name, l.Metadata[name])
 	}
 	return table.Flush()
-}
-
-func rangesText(ranges []storage.EntryRange) string {
-	const most = 5
-	var parts []string
-	for _, r := range ranges[:min(len(ranges), most)] {
-		if r[0] == r[1] {
-			parts = append(parts, fmt.Sprint(r[0]))
-		} else {
-			parts = append(parts, fmt.Sprintf("%d-%d", r[0], r[1]))
-		}
-	}
-	if len(ranges) > most {
-		parts = append(parts, "...")
-	}
-	return strings.Join(parts, ",")
 }

@@ -115,7 +115,7 @@ func (r lossReport) print(out io.Writer) error {
 		table := newColumns(out)
 		table.add("LEDGER", "COMPONENT", "TOPIC", "CURSOR", "COUNT", "ENTRIES WITH NO SOUND COPY")
 		for _, l := range r.Ledgers {
-			entries := rangesText(l.Entries)
+			entries := storage.RangesText(l.Entries)
 			if l.EndUnknown {
 				entries = cmp.Or(entries, "none known") + ", and its end is unknown"
 			}

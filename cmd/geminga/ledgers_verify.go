@@ -186,7 +186,7 @@ func unchecked(node, why string) finding {
 func (l shownLedger) findings() (found []finding) {
 	note := func(kind, node string, entries []storage.EntryRange, format string) {
 		if len(entries) > 0 {
-			found = append(found, finding{kind, l.ID, l.Topic, node, entries, fmt.Sprintf(format, rangesText(entries))})
+			found = append(found, finding{kind, l.ID, l.Topic, node, entries, fmt.Sprintf(format, storage.RangesText(entries))})
 		}
 	}
 	note("lost", "", l.Lost, "no member has entries %s intact; see `geminga ledgers give-up`")

@@ -19,7 +19,7 @@ import (
 const (
 	lostEntriesPath = "/lostEntries"
 	// The status names this many ledgers, and this many runs of entries in each.
-	shownLosses, shownRanges = 20, 5
+	shownLosses = 20
 )
 
 func (a *api) listLostEntries(r *request) (any, error) {
@@ -149,26 +149,11 @@ func describeLoss(l topic.LostLedger) string {
 	case 1:
 		what = fmt.Sprintf("entry %d of %s", l.Entries[0][0], what)
 	default:
-		what = fmt.Sprintf("%d entries (%s) of %s", l.Count, rangesText(l.Entries), what)
+		what = fmt.Sprintf("%d entries (%s) of %s", l.Count, storage.RangesText(l.Entries), what)
 	}
 	if len(l.UnreachableNodes) > 0 {
 		return fmt.Sprintf("topic %s: no sound copy of %s is within reach; bring back node %s, or else see %s",
 			l.Topic, what, strings.Join(l.UnreachableNodes, ", "), giveUpCommand(l.Topic))
 	}
 	return fmt.Sprintf("topic %s: no sound copy of %s is left here; unless another region gives it back, see %s", l.Topic, what, giveUpCommand(l.Topic))
-}
-
-func rangesText(ranges []storage.EntryRange) string {
-	var parts []string
-	for _, r := range ranges[:min(len(ranges), shownRanges)] {
-		if r[0] == r[1] {
-			parts = append(parts, fmt.Sprint(r[0]))
-		} else {
-			parts = append(parts, fmt.Sprintf("%d-%d", r[0], r[1]))
-		}
-	}
-	if len(ranges) > shownRanges {
-		parts = append(parts, "...")
-	}
-	return strings.Join(parts, ", ")
 }

@@ -137,7 +137,9 @@ func (w *Losses) GiveUp(ctx context.Context, name names.Topic, force bool, most 
 			}
 		}
 		for _, l := range e.Ledgers {
-			if err := r.storage.AbandonCopies(ctx, l.Ledger); err != nil && !errors.Is(err, storage.ErrNoLedger) {
+			if err := r.storage.AbandonCopies(ctx, l.Ledger); errors.Is(err, storage.ErrOlderBookie) {
+				return LossReport{}, fmt.Errorf("%w, because %w: upgrade it first, which may bring the entries back", ErrNotGivenUp, err)
+			} else if err != nil && !errors.Is(err, storage.ErrNoLedger) {
 				return LossReport{}, err
 			}
 		}

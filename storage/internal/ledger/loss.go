@@ -22,6 +22,9 @@ const (
 	abandonedKey  = "geminga/copiesAbandoned"
 )
 
+// ErrOlderBookie refuses to abandon what a running bookie of version 1 holds. It cannot salvage the sound entries beside damaged ones.
+var ErrOlderBookie = errors.New("runs a release that cannot tell what it has lost")
+
 // EndUnknown reports whether the ledger was closed where its copies end, though they had lost an unknown amount.
 func (l Ledger) EndUnknown() bool { return l.Metadata[endUnknownKey] != "" }
 
@@ -48,6 +51,7 @@ type Loss struct {
 	present         []bookie.ID
 	intact, damaged []volume.Range
 	unsure          bool
+	older           []string // nodes of version 1
 }
 
 // Run returns the end of the run of entries, from the given one, that are certain to have no sound copy.
@@ -87,7 +91,8 @@ func (c *Client) lossOf(ctx context.Context, l Ledger) Loss {
 			emptied = append(emptied, member.Node())
 			continue
 		case f == nil:
-			f = &volume.Findings{Account: answer.Account, Pending: "it runs a release that cannot tell what it has lost"}
+			f, s.older = &volume.Findings{Account: answer.Account}, append(s.older, member.Node())
+			s.Unreachable[member.Node()] = "it " + ErrOlderBookie.Error()
 		}
 		if f.Pending != "" && l.Metadata[abandonedKey] == "" {
 			s.Unreachable[member.Node()] = f.Pending
@@ -159,6 +164,9 @@ func (c *Client) AbandonCopies(ctx context.Context, id int64) error {
 	s, err := c.Loss(ctx, id)
 	if err != nil || len(s.Unreachable) == 0 {
 		return err
+	}
+	if len(s.older) > 0 {
+		return fmt.Errorf("node %s %w", s.older[0], ErrOlderBookie)
 	}
 	l, left := s.Ledger.marked(abandonedKey), len(s.Ledger.Members)-len(s.present)
 	if l.State != Closed {
