@@ -251,6 +251,7 @@ func (k *Keeper) readCatalog(ctx context.Context) {
 func (k *Keeper) view(ctx context.Context) (view *lease.View, err error) {
 	view = &lease.View{Terms: map[string]lease.Term{}, Regions: k.Catalog.Voters()}
 	for name, t := range k.Catalog.Terms() {
+		k.newcomer.named.Delete(name.String())
 		view.Terms[name.String()] = lease.Term{Number: t.Number, Home: t.Home, Forced: t.Forced, Regions: t.Regions, After: t.After, Voters: t.Voters}
 	}
 	if len(view.Terms) > 0 {

@@ -29,7 +29,7 @@ const (
 type newcomer struct {
 	started time.Time
 	asked   chan struct{} // closed once enough have answered, or the time is up
-	named   sync.Map      // the namespaces that have the policy there
+	named   sync.Map      // the namespaces that have the policy there, and have yet to get it here
 }
 
 func (k *Keeper) namespacesWithPolicy(context.Context, struct{}) (all []string, err error) {
@@ -68,6 +68,9 @@ func (k *Keeper) askRegion(ctx context.Context, region string) {
 		for _, name := range named {
 			k.newcomer.named.Store(name, true)
 		}
+		for name := range k.Catalog.Terms() {
+			k.newcomer.named.Delete(name.String())
+		}
 		if err == nil || !tasks.Sleep(ctx, pollPause) {
 			return
 		}
@@ -86,7 +89,9 @@ func (k *Keeper) AwaitPolicy(ctx context.Context, name names.Namespace) {
 	case <-k.newcomer.asked:
 	case <-ctx.Done():
 	}
-	for _, named := k.newcomer.named.Load(name.String()); named && lacksPolicy() && tasks.Sleep(ctx, pollPause); {
-		continue
+	for {
+		if _, named := k.newcomer.named.Load(name.String()); !named || !lacksPolicy() || !tasks.Sleep(ctx, pollPause) {
+			return
+		}
 	}
 }

@@ -236,6 +236,11 @@ var stories = []story{
 		w.split("b")
 		w.expectAfter(moveTakes, "a")
 	}},
+	{"votes of a majority that has just been lost do not end the operator's word", ones, func(w *world) {
+		w.kill(w.site("b").brokers[0], w.site("c").brokers[0])
+		w.force(ns, "a")
+		w.expect("a", 3*after)
+	}},
 	{"a forced move lets a home that a majority reaches stop first", ones, func(w *world) {
 		w.cutLink("a", "b")
 		w.run(after)

@@ -239,7 +239,7 @@ func (p *Producer) enqueue(m pending) bool {
 	p.topic.shedIfClogged()
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.stopped {
+	if p.stopped || p.leaseOver() {
 		m.refusal = ErrDropped
 	}
 	if m.refusal != nil && p.head == len(p.pending) {

@@ -100,9 +100,6 @@ func (t *Topic) lacksPeers(r *rules) error {
 
 // shedIfClogged bounds the answers that wait. A client that times its sends out would add to them for ever.
 func (t *Topic) shedIfClogged() {
-	if t.rules.Load().moving.lease.Over() {
-		t.evictProducers()
-	}
 	r := &t.receipts
 	if count := r.count.Load(); count > waitingPerTopic || (count > waitingWhenCrowded && r.ofNode.Load() > waitingPerNode) {
 		r.shedAt.Store(t.log.End().Sequence)

@@ -29,6 +29,9 @@ func (t *Topic) SetReplicated(ctx context.Context, name string, on bool) error {
 	if on {
 		return t.replicate(ctx, sub)
 	}
+	if t.rules.Load().moving.automatic {
+		return refuse(NotAllowed, "namespace %s has the policy autoFailover, under which every durable subscription is replicated", t.name.Namespace)
+	}
 	if err := t.replica.Subscriptions().Stop(ctx, name); err != nil {
 		return refuse(Unavailable, "ending the replication of subscription %q of %s: %v", name, t.name, err)
 	}
