@@ -15,8 +15,8 @@ const (
 	failoverField = "failover"
 	movesPrefix   = "moves/"
 
-	// maxMoves is the highest count that fits above a ledger's id.
-	maxMoves = 1<<10 - 1
+	// MaxMoves is where the count of moves stops. A higher one would put positions above portable message ids, which need no count.
+	MaxMoves = 1<<9 - 1
 )
 
 // Move takes a namespace's clients from one region to another.
@@ -89,7 +89,7 @@ func failoverOf(r record.Record) Failover {
 	own := f.Counts[f.Into]
 	for region, count := range f.Counts {
 		if f.Into != "" && region != f.Into && count >= own {
-			f.Counts[f.Into] = max(f.Counts[f.Into], min(count+1, maxMoves))
+			f.Counts[f.Into] = max(f.Counts[f.Into], min(count+1, MaxMoves))
 		}
 	}
 	return f
@@ -106,7 +106,8 @@ func (c *Catalog) BeginMove(ctx context.Context, name names.Namespace, m Move, c
 		}
 		f.Last = f.Last.at(HandingOver)
 		f.Under, f.Forced, f.Into = &m, false, m.To
-		return f.count(name, m.To)
+		f.count(m.To)
+		return nil
 	})
 }
 
@@ -141,7 +142,8 @@ func (c *Catalog) ForceMove(ctx context.Context, name names.Namespace, m Move, c
 		f.arrive(m)
 		f.Last = c.report(m, Done, cause)
 		f.Forced, f.Last.Forced, f.Term.Forced = true, true, true
-		return cmp.Or(f.checkTarget(name, m), f.count(name, m.To))
+		f.count(m.To)
+		return f.checkTarget(name, m)
 	})
 }
 
@@ -154,13 +156,12 @@ func (f *Failover) arrive(m Move) {
 	}
 }
 
-func (f *Failover) count(name names.Namespace, region string) error {
+func (f *Failover) count(region string) {
 	last := 0
 	for _, count := range f.Counts {
 		last = max(last, count)
 	}
-	f.Counts[region] = last + 1
-	return require(last < maxMoves, "namespace %s has been moved %d times, which is all that message ids have room for", name, last)
+	f.Counts[region] = max(last, min(last+1, MaxMoves))
 }
 
 func (c *Catalog) changeFailover(ctx context.Context, name names.Namespace, change func(*Failover) error) error {

@@ -38,3 +38,14 @@ func TestTheRegionThatWinsTheClientsHasTheHighestCount(t *testing.T) {
 		}
 	}
 }
+
+func TestANamespaceIsMovedAnyNumberOfTimes(t *testing.T) {
+	c, move := seeded(t, "a"), policy.Move{From: "a", To: "b"}
+	for range 1<<10 + 1 {
+		must(t, c.ForceMove(t.Context(), shop, move, policy.Cause{}))
+		move.From, move.To = move.To, move.From
+	}
+	if f := c.Failover(shop); f.Home("a") != "b" || f.Counts["b"] != policy.MaxMoves {
+		t.Errorf("the clients are in %s, and the counts are %v", f.Home("a"), f.Counts)
+	}
+}

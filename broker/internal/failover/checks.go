@@ -74,6 +74,7 @@ type view struct {
 	others         map[string]answer
 	silent         []string // the other regions that did not answer
 	older          bool     // the source or the target has version 1
+	moves          int      // the source's count of them
 	hasHome        bool     // the namespace has the policy autoFailover
 }
 
@@ -198,6 +199,9 @@ func (v view) clients() Check {
 				f.fail("%v of %s cannot attach beside %v in %s", c, name, there.Clients[i], v.To)
 			}
 		}
+	}
+	if v.older && v.moves >= policy.MaxMoves {
+		f.fail("message ids of version 1 have room for no further move, so consumers would drop messages: run `geminga upgrade finalize` in both regions")
 	}
 	if readers > 0 {
 		f.warn("%s will be closed, and must start again from a time or an end: message ids hold only in %s", several(readers, "reader", "readers"), v.From)

@@ -33,6 +33,8 @@ func TestEachCheckFindsItsFault(t *testing.T) {
 		{"clients", Failed, "would be fenced", func(p pair) { p.here.Clients[0].Sole, p.there.Legacy.Epoch = true, 2 }},
 		{"clients", Warning, "1 reader will be closed", func(p pair) { p.here.Clients[1].Reader, p.older = true, true }},
 		{"", Passed, "", func(p pair) { p.here.Clients[1].Reader, p.here.Terminated = true, true }},
+		{"clients", Failed, "room for no further move", func(p pair) { p.moves, p.older = policy.MaxMoves, true }},
+		{"", Passed, "", func(p pair) { p.moves = policy.MaxMoves }},
 		{"permissions", Failed, "it takes no tokens", func(p pair) { p.target.Unwelcome = []string{"it takes no tokens"} }},
 		{"permissions", Warning, "a key that b lacks", func(p pair) { p.source.KeyPrints, p.target.KeyPrints = []string{"x"}, []string{"y"} }},
 		{"schemas", Failed, "lacks a schema", func(p pair) { p.here.Schemas = []int64{7} }},

@@ -177,6 +177,7 @@ func (m *mover) begin(ctx context.Context) error {
 // look gathers what the checks need. A third region is asked too, since replicating a subscription reaches it.
 func (m *mover) look(ctx context.Context) (v view, err error) {
 	v = view{Move: m.Move, hasHome: m.namespace.AutoFailover != nil, older: min(m.versionIn(m.From), m.versionIn(m.To)) < version.V2}
+	v.moves = m.Catalog.Failover(m.namespace.Name).Counts[m.From]
 	v.regions[0], _ = m.Catalog.Region(m.From)
 	v.regions[1], _ = m.Catalog.Region(m.To)
 	if v.source, err = m.ask(ctx, m.From, question{Schemas: true}); err != nil {
