@@ -158,10 +158,12 @@ func TestFailoverHandsOverWhatProducersRelyOn(t *testing.T) {
 	source.expect(topic, "7", "8")
 	source.expectInAnyOrder(partitioned, texts...)
 
-	_, err := source.client().CreateReader(pulsar.ReaderOptions{Topic: topic, StartMessageID: first})
-	if err == nil || !strings.Contains(err.Error(), "is not from region eu-central") {
-		t.Errorf("a reader with an id from before the move got %v", err)
-	}
+	reader, err := source.client().CreateReader(pulsar.ReaderOptions{Topic: topic, StartMessageID: first})
+	check(t, err)
+	next, err := reader.Next(deadline(t))
+	check(t, err)
+	check(t, equal("the message after an id from before the move", string(next.Payload()), "8"))
+	reader.Close()
 	d.fault("kill", there.owner(topic).Name)
 	check(t, equal("the entry of a repeated message, after a takeover", send(clerk, 7).EntryID(), -1))
 }

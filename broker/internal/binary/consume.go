@@ -33,14 +33,19 @@ func (c *conn) flow(frame wire.Frame) error {
 
 // Deliver sends MESSAGE.
 func (k *consumer) Deliver(d dispatch.Delivery) bool {
-	if k.seeks.Load() > 0 {
+	if k.seeks.Load() > 0 || k.firstRead.holdsBack() {
 		return false
 	}
 	id := k.attached.IDs.Sending(d.Entry)
-	return k.conn.out.deliver(&wire.Delivery{
+	k.firstRead.sending(d, id)
+	sent := k.conn.out.deliver(&wire.Delivery{
 		Consumer: k.id, ID: wire.ID{Ledger: id.Ledger, Entry: id.Entry, Remaining: d.Remaining},
 		Partition: k.partition, Redeliveries: d.Redeliveries, Epoch: d.Epoch, HasEpoch: k.hasEpoch || d.Epoch > 0,
 	}, d.Data, k)
+	if !sent {
+		k.firstRead.unsent()
+	}
+	return sent
 }
 
 // Nothing is delivered before the first FLOW, so the consumer is attached by now.
@@ -71,6 +76,7 @@ func (c *conn) acknowledge(frame wire.Frame) error {
 		err = notAllowed("%v", err)
 	}
 	if k != nil {
+		k.noteAck()
 		k.attached.CheckEnd()
 	}
 	if !ack.WantsReceipt {
@@ -117,5 +123,6 @@ func (c *conn) redeliver(command *pb.Redeliver) {
 	for i, id := range command.Ids {
 		ids[i] = wire.ID{Ledger: id.GetLedger(), Entry: id.GetEntry()}
 	}
+	k.noteReading() // it could not open the entry, and will not ack it
 	k.attached.Redeliver(ids, command.GetEpoch())
 }

@@ -31,9 +31,9 @@ import (
 const (
 	// attachedSuffix ends the name of a Go consumer that has been attached before. Only its SUBSCRIBE commands show it.
 	attachedSuffix = "~geminga-attached"
-	// soughtSuffix comes before that in the name of one that has sought to an id. At each reconnect, its client
-	// then takes to dropping every id up to the head of its queue, and so also the entry that it had taken out of there.
-	soughtSuffix = "~geminga-sought"
+	// startSuffix comes before that in the name of a reader, and of a durable consumer that has sought to an id. Their client keeps a start, and
+	// drops every id up to it. At each reconnect it moves that to the head of its queue, and so past the entry that it had taken out of there.
+	startSuffix = "~geminga-start"
 	// A consumer that is back on the same connection within promptReturn has had no time to lose another.
 	promptReturn = 3 * time.Second
 	// subscribeAgainTimeout is how long a consumer that has been told to subscribe again keeps its place.
@@ -61,10 +61,10 @@ func cutName(command *pb.Subscribe, suffix string) bool {
 }
 
 // succeedAndRename answers the SUBSCRIBE of a Go consumer that is new, or is back from a seek.
-func (c *conn) succeedAndRename(command *pb.Subscribe, sought bool) {
+func (c *conn) succeedAndRename(command *pb.Subscribe, keepsStart bool) {
 	name := command.GetName()
-	if sought {
-		name += soughtSuffix
+	if keepsStart {
+		name += startSuffix
 	}
 	c.out.reply(func(dst []byte) []byte {
 		return wire.AppendRenamingSuccess(dst, command.GetRequest(), name+attachedSuffix)
@@ -168,6 +168,7 @@ func (k *consumer) answerResubscribe(command *pb.Subscribe) (successor *consumer
 	r := k.resubscription
 	if !proto.Equal(r.command.Start, command.Start) {
 		successor = c.newConsumer(command)
+		successor.keepsStart = k.keepsStart
 		c.consumers[k.id] = successor
 		return successor, nil
 	}

@@ -54,6 +54,7 @@ func batchSizeOf(id *pb.ID) (size int32) {
 
 func (c *conn) lastMessageID(command *pb.ClientRequest) {
 	c.withConsumer(command.GetClient(), command.GetRequest(), func(ctx context.Context, k *consumer) error {
+		k.noteReading()
 		p, err := k.attached.Progress(ctx)
 		if err != nil {
 			return err

@@ -33,8 +33,9 @@ type consumer struct {
 	seeks     atomic.Int32    // that are under way, or have closed it
 	// keepsUnreadable says that it has the property wire.KeepUnreadable.
 	keepsUnreadable bool
-	// hasSought says that its name had soughtSuffix.
-	hasSought bool
+	// keepsStart says that its name has startSuffix.
+	keepsStart bool
+	firstRead  firstRead
 
 	resubscription *resubscription // while it is sent nothing; under conn.mu
 }
@@ -98,7 +99,8 @@ func (c *conn) subscribe(command *pb.Subscribe) {
 	if c.resubscribes && cutName(command, attachedSuffix) {
 		reason = reconnected
 	}
-	hasSought := reason == reconnected && cutName(command, soughtSuffix)
+	// A new consumer names a start only if it is a reader.
+	keepsStart := c.resubscribes && (cutName(command, startSuffix) || reason == firstSubscribe && !command.GetDurable() && command.Start != nil)
 	if err := cmp.Or(checkSubscribe(command), c.checkNotClosing(command.GetConsumer())); err != nil {
 		c.fail(request, err)
 		return
@@ -107,7 +109,7 @@ func (c *conn) subscribe(command *pb.Subscribe) {
 		return
 	}
 	k := c.newConsumer(command)
-	k.hasSought = hasSought
+	k.keepsStart = keepsStart
 	former, err := c.addConsumer(k)
 	if err != nil {
 		c.fail(request, err)
@@ -154,7 +156,10 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 	}
 	_, partition := t.Name().Partition()
 	k.partition = int32(partition)
-	ids := messageid.Consumer{Key: fmt.Sprintf("%p/%d", c, k.id), Filters: k.hasSought}
+	ids := messageid.Consumer{Key: fmt.Sprintf("%p/%d", c, k.id), Filters: k.keepsStart && k.durable}
+	if k.keepsStart && !k.durable && t.Name().Persistent {
+		k.firstRead.await(command.Start)
+	}
 	if ids.Moves, err = c.movesOf(ctx, t, command); err != nil {
 		return err
 	}
@@ -182,7 +187,7 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 			k.askToResubscribe(command)
 		}
 		if sought := k.durable && attached.IDs.Sought; c.resubscribes && (reason == firstSubscribe || sought) {
-			c.succeedAndRename(command, sought)
+			c.succeedAndRename(command, sought || k.keepsStart)
 		} else {
 			c.succeed(command.GetRequest())
 		}
