@@ -74,16 +74,16 @@ func (w *Workload) newAudit(log judge.Log) *audit {
 
 // readBack takes messages until Close. Silence may be the log's end or a stall, so it then asks which message is the last.
 func (w *Workload) readBack(record *audit, next func(context.Context) (pulsar.Message, error), last func() (pulsar.MessageID, error)) {
-	type copyAt struct {
-		place   string
-		message judge.Message
-	}
-	seen, reached := map[copyAt]bool{}, pulsar.EarliestMessageID()
+	seen, reached := map[storedCopy]bool{}, pulsar.EarliestMessageID()
 	for w.ctx.Err() == nil {
 		ctx, cancel := context.WithTimeout(w.ctx, retryInterval)
 		if message, err := next(ctx); err == nil {
 			// A reader that reconnects may be given its last messages again.
-			if key := (copyAt{place(message.ID()), identify(message.Payload())}); !seen[key] {
+			key := copyOf(message)
+			if !record.Compacted {
+				key.place = message.ID().String() + key.place // a reader's ids do not rise, and tell two copies of a local message apart
+			}
+			if !seen[key] {
 				seen[key], reached = true, message.ID()
 				w.note(&record.Reads, message)
 			}
@@ -98,6 +98,16 @@ func (w *Workload) readBack(record *audit, next func(context.Context) (pulsar.Me
 		}
 		cancel()
 	}
+}
+
+// storedCopy has the message too, since local messages that follow each other have one place.
+type storedCopy struct {
+	place   string
+	message judge.Message
+}
+
+func copyOf(message pulsar.Message) storedCopy {
+	return storedCopy{place(message.ID()), identify(message.Payload())}
 }
 
 func compareIDs(a, b pulsar.MessageID) int {

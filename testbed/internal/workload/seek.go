@@ -62,13 +62,13 @@ func (w *Workload) readFromCursor(options pulsar.ConsumerOptions, seek *judge.Se
 	defer consumer.Close()
 	ctx, cancel := context.WithTimeout(w.ctx, 2*seekInterval)
 	defer cancel()
-	for seen := map[string]bool{}; len(seen) < readsAfterSeek; {
+	for seen := map[storedCopy]bool{}; len(seen) < readsAfterSeek; {
 		message, err := consumer.Receive(ctx)
 		if err != nil {
 			return
 		}
 		// Nothing is acked, so a consumer that reconnects starts over.
-		if id := place(message.ID()); !seen[id] {
+		if id := copyOf(message); !seen[id] {
 			seen[id] = true
 			w.note(&seek.Reads, message)
 		}
