@@ -7,11 +7,11 @@ from typing import Any
 
 import pulsar
 
-from checks import Check, call, eventually, find, given, numbers, owner, rest, same
+from checks import PATIENCE, Check, call, eventually, find, given, numbers, owner, rest, same
 
 
 class Traffic:
-    """A producer, and a consumer for each way in which the client decides that it has seen a message before."""
+    """A producer, a reader, and a consumer for each way in which the client decides that it has seen a message before."""
 
     def __init__(self, c: Check, url: str, local: str) -> None:
         self.check, self.client, self.topic = c, c.connect(url), f"persistent://public/{c.name}/{local}"
@@ -24,6 +24,8 @@ class Traffic:
         self.listen("cumulative", pulsar.ConsumerType.Exclusive)
         self.listen("shared", pulsar.ConsumerType.Shared)
         seeker = self.listen("seeker", pulsar.ConsumerType.Failover)
+        self.read: list[bytes] = []
+        self.reader = self.client.create_reader(self.topic, pulsar.MessageId.earliest)
         self.send_some()
         self.await_heard()
         seeker.seek(pulsar.MessageId.deserialize(self.receipts[2][1]))
@@ -58,9 +60,11 @@ class Traffic:
         finally:
             missed = {name: sorted(set(numbers(0, self.sent)) - values) for name, values in self.heard.items()}
             same({name: values for name, values in missed.items() if values}, {})
+        while len(set(self.read)) < self.sent:
+            self.read.append(self.reader.read_next(PATIENCE * 1000).data())
 
     def await_served_in(self, region: str) -> None:
-        """Sees new messages arrive, with the producer and all three consumers in one region."""
+        """Sees new messages arrive, with all the clients in one region, and reads on there from an id of the first."""
 
         def clients(stats: Any) -> tuple[int, int]:
             subscriptions = stats.get("subscriptions", {}).values()
@@ -69,7 +73,10 @@ class Traffic:
         self.send_some()
         self.await_heard()
         at = region.upper() + "_HTTP"
-        eventually(f"the clients are in {region}", lambda: clients(find(self.topic + "/stats", at)) == (1, 3))
+        eventually(f"the clients are in {region}", lambda: clients(find(self.topic + "/stats", at)) == (1, 4))
+        saved = self.client.create_reader(self.topic, pulsar.MessageId.deserialize(self.receipts[2][1]))
+        same(rest(saved), numbers(3, self.sent))
+        saved.close()
 
     def await_stored_once_in(self, region: str) -> None:
         own = given(region + "_PULSAR")
@@ -103,6 +110,7 @@ def _there_and_back(c: Check, url: str, source: str, target: str) -> None:
     traffic.await_served_in(target)
     traffic.run_during(*move, "--undo")
     traffic.await_served_in(source)
+    same(traffic.read, numbers(0, traffic.sent))
     for region in ("WEST", "EAST"):
         traffic.await_stored_once_in(region)
 

@@ -8,11 +8,13 @@ import java.util.List;
 import java.util.Set;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ConcurrentHashMap;
+import java.util.concurrent.CopyOnWriteArrayList;
 import org.apache.pulsar.client.api.Consumer;
 import org.apache.pulsar.client.api.ConsumerBuilder;
 import org.apache.pulsar.client.api.MessageId;
 import org.apache.pulsar.client.api.Producer;
 import org.apache.pulsar.client.api.PulsarClient;
+import org.apache.pulsar.client.api.Reader;
 import org.apache.pulsar.client.api.Schema;
 import org.apache.pulsar.client.api.SubscriptionType;
 import org.apache.pulsar.client.impl.ControlledClusterFailover;
@@ -67,6 +69,7 @@ final class Failover extends Checks {
         traffic.runDuring(geminga("failover", "public/" + name, "--from", from, "--to", to, "--undo", "--url", given("WEST_HTTP")));
         traffic.awaitServedIn(from);
         traffic.awaitHeard();
+        same(traffic.read, numbers(0, traffic.receipts.size()));
         traffic.awaitStoredOnceIn("WEST", "EAST");
     }
 
@@ -138,11 +141,13 @@ final class Failover extends Checks {
         return new ProcessBuilder(command).inheritIO().start();
     }
 
-    /** A producer, and a consumer for each way in which the client decides that it has seen a message before. */
+    /** A producer, a reader, and a consumer for each way in which the client decides that it has seen a message before. */
     private final class Traffic {
         final List<CompletableFuture<MessageId>> receipts = new ArrayList<>();
+        final List<String> read = new CopyOnWriteArrayList<>();
         private final List<Set<String>> heard = new ArrayList<>();
         private final String topic;
+        private final PulsarClient client;
         private final Producer<String> producer;
 
         Traffic(String url, String local) throws Exception {
@@ -150,11 +155,14 @@ final class Failover extends Checks {
         }
 
         Traffic(PulsarClient client, String local) throws Exception {
+            this.client = client;
             topic = "persistent://public/" + name + "/" + local;
             producer = client.newProducer(Schema.STRING).topic(topic).sendTimeout(0, SECONDS).batchingMaxPublishDelay(20, MILLISECONDS).create();
             listen(consumer(client, Schema.STRING).subscriptionName("cumulative"), true);
             listen(consumer(client, Schema.STRING).subscriptionName("shared").subscriptionType(SubscriptionType.Shared), false);
             Consumer<String> seeker = listen(consumer(client, Schema.STRING).subscriptionName("seeker").subscriptionType(SubscriptionType.Failover), true);
+            client.newReader(Schema.STRING).topic(topic).startMessageId(MessageId.earliest)
+                    .readerListener((reader, message) -> read.add(message.getValue())).create();
             sendSome();
             awaitHeard();
             seeker.seek(receipts.get(2).get());
@@ -190,17 +198,24 @@ final class Failover extends Checks {
                 Set<String> values = heard.get(i);
                 eventually("consumer " + i + " has all " + receipts.size() + " messages", () -> values.size() == receipts.size());
             }
+            eventually("the reader has all " + receipts.size() + " messages", () -> Set.copyOf(read).size() == receipts.size());
         }
 
-        /** Sees new messages arrive, with the producer and all three consumers in one region. */
+        /** Sees new messages arrive, with all the clients in one region, and reads on there from an id of the first region. */
         void awaitServedIn(String region) throws Exception {
             sendSome();
             awaitHeard();
             String path = "/admin/v2/" + topic.replace("://", "/") + "/stats";
             eventually("the clients are in " + region, () -> {
                 String stats = request(region.toUpperCase() + "_HTTP", "GET", path, "").body();
-                return stats.contains(producer.getProducerName()) && stats.split("\"consumerName\"").length == heard.size() + 1;
+                return stats.contains(producer.getProducerName()) && stats.split("\"consumerName\"").length == heard.size() + 2;
             });
+            MessageId saved = MessageId.fromByteArray(receipts.get(2).get().toByteArray());
+            try (Reader<String> reader = client.newReader(Schema.STRING).topic(topic).startMessageId(saved).create()) {
+                same(rest(reader), numbers(3, receipts.size()));
+                reader.seek(receipts.get(1).get());
+                same(rest(reader), numbers(2, receipts.size()));
+            }
         }
 
         void awaitStoredOnceIn(String... regions) throws Exception {
