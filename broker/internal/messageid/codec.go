@@ -92,7 +92,8 @@ func (c *codec) findNumber(named uint64) found {
 			f.origin, f.number = origin, number
 		}
 	}
-	if f.Location = c.log.FindNumber(f.origin, f.number); f.number == 0 || f.number > f.Mark+maxAhead {
+	f.Location = c.log.FindNumber(f.origin, f.number)
+	if f.number == 0 || f.number > f.Mark+maxAhead {
 		return found{}
 	}
 	return f
@@ -108,7 +109,8 @@ func (c *codec) unnumberedAt(index int64, i id, otherwise found) found {
 	if held.Next(index) == index {
 		f.Position, f.Held = held.PositionOf(index), true
 	}
-	if f.own = f.gave(i); !f.own {
+	f.own = f.gave(i)
+	if !f.own {
 		return otherwise
 	}
 	return f

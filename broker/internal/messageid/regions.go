@@ -221,7 +221,8 @@ func (r *Regions) exchange(ctx context.Context) {
 	r.mu.Lock()
 	known := r.known.clone()
 	r.mu.Unlock()
-	if known.Lead = r.clock.lead(); max(known.Lead-r.saved.Lead, r.saved.Lead-known.Lead) < ticks(leadPrecision) {
+	known.Lead = r.clock.lead()
+	if max(known.Lead-r.saved.Lead, r.saved.Lead-known.Lead) < ticks(leadPrecision) {
 		known.Lead = r.saved.Lead
 	}
 	if reflect.DeepEqual(known, r.saved.clone()) {

@@ -59,7 +59,7 @@ func (t *Topic) Resolve(ctx context.Context, log Log, p storage.Position) (Start
 		if i.side == after {
 			s.Index++
 		}
-	case f.number == 0 && !t.portable():
+	case f.number == 0 && !t.Portable():
 		return Start{}, t.errForeign(p)
 	case f.number == 0:
 	case t.reused(&f, i):
@@ -74,7 +74,8 @@ func (t *Topic) Resolve(ctx context.Context, log Log, p storage.Position) (Start
 	}
 	first, _ := log.Bounds()
 	s.Index = max(s.Index, first)
-	if s.Exact = f.Held && s.Index == s.expected && i.side == at; f.own {
+	s.Exact = f.Held && s.Index == s.expected && i.side == at
+	if f.own {
 		s.epoch = (i.order - f.Next) >> epochShift
 	} else {
 		s.epoch = epochAbove(i.order, s.Index)
@@ -112,12 +113,14 @@ func (t *Topic) translate(ctx context.Context, s *Start, f *found) error {
 			s.seen[origin] = mark
 		}
 	}
-	if s.seen[f.origin] = f.number - 1; passed {
+	s.seen[f.origin] = f.number - 1
+	if passed {
 		s.seen[f.origin] = f.number
 	}
 
 	// Local entries count as passed if they lie before the nearest entry.
-	if s.Index = nearest + 1; f.Exact && !passed {
+	s.Index = nearest + 1
+	if f.Exact && !passed {
 		s.Index = nearest
 	}
 	for origin := range t.log.Marks() {

@@ -90,10 +90,10 @@ func (s *Subscription) Attach(ctx context.Context, c Consumer) (*View, error) {
 	if err := s.save(ctx); err != nil {
 		return nil, err
 	}
-	if v.epoch > max(epoch, last) && t.portable() && t.regions.clock.follow(v.epoch) {
+	if v.epoch > max(epoch, last) && t.Portable() && t.regions.clock.follow(v.epoch) {
 		t.log.SkipLedgerNumbers(v.epoch) // so that later receipts have the ids that this consumer gets
 	}
-	v.waits = !t.portable() && (!c.Filters || v.epoch == 0)
+	v.waits = !t.Portable() && (!c.Filters || v.epoch == 0)
 
 	// A consumer that has had higher ids since would drop the start's entry under the id that was named.
 	if start := s.start; start != nil && (v.Sought || v.epoch == s.startEpoch) && s.cursor.Floor() >= start.Index {

@@ -69,7 +69,8 @@ func (r *Regions) Open(name string, log *storage.Log) *Topic {
 	return t
 }
 
-func (t *Topic) portable() bool { return t.portableFrom.Load() != math.MaxInt64 }
+// Portable reports whether clients that attach now are given portable ids.
+func (t *Topic) Portable() bool { return t.portableFrom.Load() != math.MaxInt64 }
 
 // SetPeers says which regions the topic is copied to now.
 func (t *Topic) SetPeers(peers []string) {
@@ -184,7 +185,7 @@ func (t *Topic) clockEpoch() int64 {
 // EpochNeeded returns the epoch that a consumer needs if it has come from another region. It asks the peers what they
 // have sent the subscription, and goes by the clock for those that do not answer.
 func (t *Topic) EpochNeeded(ctx context.Context, subscription string, durable bool) int64 {
-	if !t.portable() {
+	if !t.Portable() {
 		return 0
 	}
 	if !durable {
@@ -205,7 +206,7 @@ func (t *Topic) EpochNeeded(ctx context.Context, subscription string, durable bo
 
 // Of returns the id that a receipt gives for an entry that the log holds. One that is not portable has no count of failovers yet.
 func (t *Topic) Of(p storage.Position) storage.Position {
-	if !t.portable() || p.Entry < 0 {
+	if !t.Portable() || p.Entry < 0 {
 		return p
 	}
 	index, match := t.log.Held().IndexOf(p)

@@ -39,7 +39,8 @@ func (v *View) follow(start *Start) {
 		v.start, v.waits = start, false
 	case p.Ledger > 0 && p.Ledger != math.MaxInt64 && !v.waits:
 		_, v.moves = p.Unmoved()
-		if v.positionsBelow = start.Index; start.Exact {
+		v.positionsBelow = start.Index
+		if start.Exact {
 			v.positionsBelow++
 		}
 	}

@@ -39,7 +39,8 @@ func (t *Topic) epochFor(ctx context.Context, o *SubscribeOptions) int64 {
 // attachIDs gives a consumer that has just joined its ids. The caller has the turn.
 func (c *Consumer) attachIDs(ctx context.Context, o *SubscribeOptions) (err error) {
 	c.key, o.IDs.Compacted = o.IDs.Key, o.Compacted
-	if c.IDs, err = c.sub.ids.Attach(ctx, o.IDs); err != nil {
+	c.IDs, err = c.sub.ids.Attach(ctx, o.IDs)
+	if err != nil {
 		return refuse(Unavailable, "subscribing to %s: %v", c.topic.name, err)
 	}
 	return nil

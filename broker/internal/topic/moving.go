@@ -65,7 +65,7 @@ func (t *Topic) follow(before, now moving) {
 	switch {
 	case now.to != "" || now.unleased || before.lease.Over():
 		t.closeClients()
-	case now.forced > before.forced:
+	case now.forced > before.forced && !t.ids.Portable():
 		// A consumer that came before the move was declared has been given ids that it may have dropped as old.
 		for _, sub := range *t.listeners.Load() {
 			if sub.cursor.Durable() {
