@@ -37,7 +37,14 @@ func (l *Log) KeepUncompacted(keep bool) {
 // uncompactedFrom returns the index from which compaction has a claim on the entries. l.mu is held.
 func (l *Log) uncompactedFrom() int64 {
 	if c := l.compacted.Load(); c != nil {
-		return c.Horizon
+		// A Repeat may make its original the latest of a key, though that was compacted away.
+		from := c.Horizon
+		for _, r := range l.summary.repeats.from(c.Horizon) {
+			for _, original := range r.repeated {
+				from = min(from, max(original.Index, l.chain.first))
+			}
+		}
+		return from
 	}
 	if l.compactionDue || l.compactionRunning || l.requestedCompaction() > 0 {
 		return max(l.chain.first, l.truncated)

@@ -55,6 +55,7 @@ func run(ctx context.Context, topic string, log *storage.Log, end int64, expired
 		r := &round{
 			view: log.Compacted(), maxKeys: maxKeys, truncated: log.Truncated(), from: from, horizon: from,
 			latest: map[key]winner{}, highest: map[storage.Origin]storage.Rank{}, sealedKeys: map[key]struct{}{},
+			resent: resent{log: log, earlier: map[int64]bool{}},
 		}
 		r.expiredFrom = max(end, from)
 		if expired {
@@ -115,6 +116,7 @@ type round struct {
 	latest        map[key]winner
 	highest       map[storage.Origin]storage.Rank
 	settlement    *storage.Settlement
+	resent        resent
 	removed       int64
 	// expiredFrom is the index from which a message is kept only for the sake of its key.
 	expiredFrom int64
@@ -171,6 +173,22 @@ func (r *round) findLatest(ctx context.Context, from, end int64) error {
 			break
 		}
 	}
+	if len(r.resent.earlier) == 0 {
+		return nil
+	}
+	// An original may lie before a survivor that outranks its resend too.
+	for e, err := range entries(ctx, r.view, r.truncated, from) {
+		if err == nil {
+			err = eachKey(ctx, e, func(k key, at int) {
+				if latest, seen := r.latest[k]; seen && versionOf(e).outranks(latest.version) {
+					r.latest[k] = winner{place{e.Index, at}, versionOf(e)}
+				}
+			})
+		}
+		if err != nil {
+			return err
+		}
+	}
 	return nil
 }
 
@@ -181,8 +199,7 @@ func (r *round) note(ctx context.Context, e *storage.Entry) error {
 	later := versionOf(e)
 	compete := func(e *storage.Entry, except []uint64) error {
 		return eachKey(ctx, e, func(k key, at int) {
-			excepted := at/64 < len(except) && except[at/64]>>(at%64)&1 != 0
-			if !excepted && !r.latest[k].version.outranks(later) {
+			if !hasBit(except, at) && !r.latest[k].version.outranks(later) {
 				r.latest[k] = winner{place{e.Index, at}, later}
 			}
 		})
@@ -192,13 +209,15 @@ func (r *round) note(ctx context.Context, e *storage.Entry) error {
 	}
 	// Regions differ in which copy of a resent message they deliver, so it takes the higher of the two ranks.
 	for _, repeated := range e.Repeated {
-		for original, err := range entries(ctx, r.view, repeated.Index, repeated.Index+1) {
-			if err == nil && original.Kind == storage.Message && original.Index >= r.truncated {
-				err = compete(original, repeated.Others)
+		original, err := r.resent.original(ctx, repeated.Index)
+		if original != nil && original.Index >= r.truncated {
+			if original.Index < r.from {
+				r.resent.earlier[original.Index] = true
 			}
-			if err != nil {
-				return err
-			}
+			err = compete(original, repeated.Others)
+		}
+		if err != nil {
+			return err
 		}
 	}
 	return nil
@@ -226,7 +245,7 @@ func eachKey(ctx context.Context, e *storage.Entry, visit func(k key, at int)) e
 
 // copySurvivors is the second phase.
 func (r *round) copySurvivors(ctx context.Context, to *storage.Compaction) error {
-	for e, err := range entries(ctx, r.view, r.truncated, r.horizon) {
+	for e, err := range r.resent.among(ctx, r.view, r.truncated, r.horizon) {
 		var survivor *storage.Entry
 		if err == nil && e.Kind == storage.Message {
 			survivor, err = r.sift(ctx, *e, to)
@@ -255,12 +274,20 @@ func (r *round) sift(ctx context.Context, e storage.Entry, to *storage.Compactio
 	}
 	defer b.Close()
 
-	kept, removed, err := thin(b, &e, func(at int, m *batch.Message) bool { return r.survives(&e, m, place{e.Index, at}, to) })
+	ranked := e
+	kept, removed, err := thin(b, &e, func(at int, m *batch.Message) bool {
+		own := ranked
+		survives := r.survives(&own, m, place{e.Index, at}, to)
+		e.Stamp = max(e.Stamp, own.Stamp)
+		return survives
+	})
 	if r.removed += int64(removed); kept == 0 || err != nil {
 		return nil, err
 	}
 	return &e, nil
 }
+
+func hasBit(mask []uint64, i int) bool { return i/64 < len(mask) && mask[i/64]>>(i%64)&1 != 0 }
 
 // thin takes out of an opened entry the messages that keep turns down. It leaves one that has none left as it is.
 func thin(b *batch.Batch, e *storage.Entry, keep func(at int, m *batch.Message) bool) (kept, removed int, err error) {
@@ -275,28 +302,36 @@ func thin(b *batch.Batch, e *storage.Entry, keep func(at int, m *batch.Message) 
 			removed++
 		}
 	}
+	e.Surviving = nil
 	if kept > 0 && kept < b.Count {
 		e.Surviving = surviving
 	}
 	if kept > 0 && removed > 0 {
-		e.Data, err = b.Retain(func(i int) bool { return surviving[i/64]&(1<<(i%64)) != 0 })
+		e.Data, err = b.Retain(func(i int) bool { return hasBit(surviving, i) })
 	}
 	return kept, removed, err
 }
 
 func (r *round) survives(e *storage.Entry, m *batch.Message, at place, to *storage.Compaction) bool {
+	dropped := e.Surviving != nil && !hasBit(e.Surviving, at.at)
 	if m.Key == nil {
-		return at.index < r.expiredFrom
+		return !dropped && at.index < r.expiredFrom
 	}
 	k := keyOf(m)
-	if latest, seen := r.latest[k]; seen && latest.place != at {
+	if latest, seen := r.latest[k]; dropped && (!seen || latest.place != at) {
+		return false
+	} else if seen && latest.place != at {
 		// The first phase has not seen the survivors of earlier rounds, which come before all that it has.
 		if at.index >= r.from || !versionOf(e).outranks(latest.version) {
 			return false
 		}
 		r.latest[k] = winner{at, versionOf(e)}
-	} else if e.Stamp != 0 {
-		e.Stamp = max(e.Stamp, latest.version.stamp) // it may have won as a resend
+	} else if e.Stamp != 0 && latest.version.stamp > e.Stamp {
+		// It has won as a resend. Under its own origin it must not outrank what followed that within the millisecond.
+		e.Stamp = latest.version.stamp
+		if versionOf(e).outranks(latest.version) {
+			e.Stamp--
+		}
 	}
 	// Only some clients mark a tombstone as null. The others send an empty value.
 	if _, sealed := r.sealedKeys[k]; sealed || r.sealedAny || (!m.Null && len(m.Payload) > 0) {

@@ -191,6 +191,50 @@ func TestAResentMessageHasTheSameRankWhereverItsCopiesLie(t *testing.T) {
 	wantResent()
 }
 
+func TestAResendWinsThoughItsOriginalWasCompactedAway(t *testing.T) {
+	service, err := storage.Open(t.Context(), storage.Options{Node: regiontest.Node(t), Dir: t.TempDir()})
+	must(t, err)
+	defer service.Close()
+	log, err := service.OpenLog(t.Context(), "t/n/persistent/resent", storage.LogOptions{Create: true})
+	must(t, err)
+	defer func() { must(t, log.Close(t.Context())) }()
+	r := &replica{t: t, log: log}
+	add := func(region string, stamp, repeats int64, writes ...write) {
+		origin := storage.Origin{Region: region, Life: 1}
+		var payload []byte
+		for _, w := range writes {
+			single := number(text(nil, 2, w.key), 3, len(w.value))
+			payload = append(append(append(payload, 0, 0, 0, byte(len(single))), single...), w.value...)
+		}
+		data := wire.FromParts(number(number(number(text(nil, 1, "producer"), 2, 1), 3, 1), 11, len(writes)), payload)
+		e := storage.Entry{Origin: origin, Sequence: log.Mark(origin) + 1, Time: stamp, Stamp: stamp, Count: int32(len(writes)), Data: data}
+		if repeats >= 0 {
+			e.Kind, e.Repeated = storage.Repeat, []storage.Repeated{{Index: repeats}}
+		}
+		r.append(e)
+	}
+	want := func(want map[string]string) {
+		t.Helper()
+		_, err := Run(t.Context(), "topic", log, r.end(), false)
+		must(t, err)
+		got := map[string]string{}
+		if r.read(r.newView(100), 0, got); !maps.Equal(got, want) {
+			t.Errorf("got %v, want %v", got, want)
+		}
+	}
+	first, second := []write{{"k", "1"}, {"l", "1"}}, []write{{"k", "2"}, {"l", "2"}, {"m", "2"}}
+	add("z", 10, -1, first...)
+	add("z", 11, -1, second...)
+	add("z", 12, -1, write{"k", "3"})
+	add("c", 90, -1, write{"l", "4"})
+	want(map[string]string{"k": "3", "l": "4", "m": "2"})
+	add("b", 50, 2, write{"k", "3"})
+	add("b", 51, 1, second...)
+	want(map[string]string{"k": "2", "l": "4", "m": "2"})
+	add("b", 51, 0, first...)
+	want(map[string]string{"k": "1", "l": "4", "m": "2"})
+}
+
 func drawOpenEntry(t *rapid.T, serial *int) written {
 	for {
 		if e := drawEntry(t, serial); !e.sealed {
