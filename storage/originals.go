@@ -108,15 +108,30 @@ func (l *Log) resendFootprint() int64 {
 	return nameCost*int64(len(l.summary.runs.names)) + repeatCost*int64(len(l.summary.repeats)) + indexedCost*l.dedup.index.size.Load()
 }
 
+// Numbering is what is known of who chooses a producer's sequence ids.
+type Numbering int
+
+const (
+	// UnknownNumbering may be a client library's, which sends a message again only with the same publish time.
+	UnknownNumbering Numbering = iota
+	// LikelyExplicit is that of a producer which has not gone on from the id that it was told.
+	LikelyExplicit
+	// Explicit is an application's.
+	Explicit
+)
+
 // Compare looks in all of a name's runs for the messages of an entry that a producer sends. What cannot be read is not found.
-func (l *Log) Compare(ctx context.Context, e *Entry, digests []Digest, explicit bool) Comparison {
-	s := search{name: e.Producer, digests: digests, published: publishTimeOf(e), explicit: explicit, resent: true}
+func (l *Log) Compare(ctx context.Context, e *Entry, digests []Digest, by Numbering) Comparison {
+	s := search{name: e.Producer, digests: digests, published: publishTimeOf(e), explicit: by == Explicit, resent: true}
 	var runs []*run
 	l.mu.Lock()
 	if n := l.summary.runs.names[s.name]; n != nil {
 		runs, s.retried = slices.Clone(n.runs), []*run{l.retriedRun(s.name)}
 	}
 	l.mu.Unlock()
+	if by == LikelyExplicit {
+		s.retried = runs
+	}
 	c, _ := l.compare(ctx, &s, runs)
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -134,7 +149,8 @@ func (l *Log) compare(ctx context.Context, s *search, runs []*run) (c Comparison
 	defer x.mu.Unlock()
 	ctx, cancel := context.WithTimeout(ctx, openTimeout)
 	defer cancel()
-	if x.used = time.Now(); x.messages == nil || len(x.messages) > maxIndexedMessages {
+	x.used = time.Now()
+	if x.messages == nil || len(x.messages) > maxIndexedMessages {
 		x.messages, x.entries = map[indexKey][]indexedMessage{}, map[int64]bool{}
 	}
 	defer func() { x.size.Store(int64(len(x.messages))) }()
@@ -154,7 +170,8 @@ func (l *Log) compare(ctx context.Context, s *search, runs []*run) (c Comparison
 		differs := false
 		for i, d := range s.digests {
 			original, other := x.find(s, r, d)
-			if taken[i], differs = taken[i] || other, differs || other; original.Found {
+			taken[i], differs = taken[i] || other, differs || other
+			if original.Found {
 				c.Originals[i] = original
 			}
 		}

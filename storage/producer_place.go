@@ -18,6 +18,8 @@ type ProducerPlace struct {
 	Inherited, HandedOver bool
 	// Copies says that the log has taken entries of the name from other regions, and Elsewhere that one is the latest.
 	Copies, Elsewhere bool
+	// Overruled says that StoredIDs has been set by a note, so that it may leave out messages which the log holds.
+	Overruled bool
 	// Resumes says that a producer is to go on from LastID, which is another region's, and not from StoredIDs.
 	Resumes bool
 	LastID  int64
@@ -39,7 +41,8 @@ func SequenceNote(name string, last, highest, published int64) Entry {
 func (l *Log) FollowProducers(follow bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.summary.runs.off = !follow; !follow {
+	l.summary.runs.off = !follow
+	if !follow {
 		l.summary.runs.names = nil
 	}
 }
@@ -64,7 +67,7 @@ func (l *Log) producerPlace(name string, now time.Time) (place ProducerPlace, ow
 	if n == nil {
 		return place, nil, nil
 	}
-	if p != nil && p.time != 0 && p.time == n.noted {
+	if p != nil && p.time == n.noted && n.notedPublished != 0 {
 		place.Published, place.HandedOver = n.notedPublished, true
 	}
 	for _, r := range n.runs {
@@ -78,7 +81,7 @@ func (l *Log) producerPlace(name string, now time.Time) (place ProducerPlace, ow
 			latest = r
 		}
 	}
-	place.Explicit, place.Copies = n.explicit, latest != nil
+	place.Explicit, place.Copies, place.Overruled = n.explicit, latest != nil, n.noted != 0
 	if latest != nil {
 		place.Elsewhere = latest.latest > place.Published || latest.latest == place.Published && (p == nil || latest.lastID > p.last)
 		// An application that shares its name would skip messages if it went on from the other's id.

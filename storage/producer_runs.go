@@ -54,7 +54,7 @@ type nameRuns struct {
 	runs []*run
 	// explicit says that the name's application has been seen to choose its sequence ids.
 	explicit bool
-	// noted is the Time of the last SequenceNote, and notedPublished the publish time in it.
+	// noted is the Time of the last SequenceNote, and notedPublished the publish time in it, or zero.
 	noted, notedPublished int64
 	// wanted is when the name last had an entry that some peer lacked, in Unix milliseconds. It is not saved.
 	wanted int64
@@ -99,7 +99,7 @@ func (t *producerRuns) add(e *Entry, own bool, before *produced) {
 		return
 	}
 	if !e.HasMessages() {
-		if fields := stored.Read(e.Data); e.Kind == Note && len(e.Data) > 0 {
+		if fields := stored.Read(e.Data); e.Kind == Note {
 			n := t.name(e.Producer)
 			n.noted, n.notedPublished = e.Time, fields.Int()
 		}

@@ -161,7 +161,8 @@ func (h *handedOver) add(e *Entry) {
 	if e.Origin != h.origin {
 		h.origin, h.sameOrigin = e.Origin, 0
 	}
-	if h.sameOrigin, h.sinceResent = h.sameOrigin+1, h.sinceResent+1; e.Resent {
+	h.sameOrigin, h.sinceResent = h.sameOrigin+1, h.sinceResent+1
+	if e.Resent {
 		h.sinceResent = 0
 	}
 }

@@ -55,6 +55,8 @@ type Arrival struct {
 	settled, resending bool
 	// renumbered says that its client has been seen to give out ids a second time.
 	renumbered bool
+	// forgot says that the region's own ids have been forgotten for it.
+	forgot bool
 }
 
 // Attach returns the state of a producer whose earlier appends have their outcomes.
@@ -68,9 +70,10 @@ func Attach(ctx context.Context, log *storage.Log, at Attachment) (*Arrival, err
 		settled: !at.Roaming, resending: at.Roaming && at.Reconnected,
 	}
 	if at.Roaming {
-		if a.place = log.ProducerPlace(ctx, at.Name); a.place.Resumes {
-			a.lastID = a.place.LastID
-		}
+		a.place = log.ProducerPlace(ctx, at.Name)
+	}
+	if a.place.Resumes {
+		a.lastID = a.place.LastID
 	}
 	return a, nil
 }
@@ -144,8 +147,15 @@ func (a *Arrival) compare(e *storage.Entry, m *wire.Metadata, id, highestID int6
 		_ = a.log.NoteExplicitIDs(ctx, a.Name) // if it cannot be saved now, the next snapshot has it
 	}
 	var held storage.Comparison
-	if a.Reconnected || a.place.Explicit && a.place.Copies {
-		held = a.log.Compare(ctx, e, digests, a.place.Explicit)
+	switch {
+	case !a.Reconnected && !a.place.Copies && !a.place.Overruled:
+	case a.place.Explicit:
+		held = a.log.Compare(ctx, e, digests, storage.Explicit)
+	case a.Reconnected:
+		held = a.log.Compare(ctx, e, digests, storage.UnknownNumbering)
+	case lowest > a.lastID+1 && lowest <= a.filter.highest:
+		// It may have been told the id of another application that has its name.
+		held = a.log.Compare(ctx, e, digests, storage.LikelyExplicit)
 	}
 	continues := a.continuesOwnRun(m, &held)
 	found := 0
@@ -186,7 +196,8 @@ func (a *Arrival) compare(e *storage.Entry, m *wire.Metadata, id, highestID int6
 		}
 	}
 	// A message's chunks share its id, so only the last shows where the producer is.
-	a.settled = !dropped && !m.Partial()
+	// And once the region's ids are forgotten, only a comparison finds what it had taken of later resends.
+	a.settled = !dropped && !m.Partial() && (!a.forgot && !a.place.Overruled || !a.Reconnected || m.PublishTime > a.place.Published)
 	return v, err
 }
 
@@ -223,7 +234,7 @@ func (a *Arrival) forgetOwnRun(ctx context.Context) (err error) {
 	}
 	filter, err := New(ctx, a.log, a.Name, a.GoClient, a.KeptCounting)
 	if err == nil {
-		a.filter = filter
+		a.filter, a.forgot = filter, true
 	}
 	return err
 }

@@ -36,6 +36,9 @@ const tagField = 15
 func (c client) batchOf(messages []message, published int64) sending {
 	id, _ := c.shows(idsOf(messages))
 	metadata := number(number(number([]byte{1<<3 | 2, 1, 'p'}, 2, id), 3, published), 11, int64(len(messages)))
+	if c.encrypted {
+		metadata = append(metadata, 13<<3|2, 4, 1<<3|2, 0, 2<<3|2, 0)
+	}
 	var payload []byte
 	for _, m := range messages {
 		single := number(number(number(nil, 3, int64(len(m.payload))), 8, m.id), tagField, m.tag)
@@ -201,10 +204,10 @@ type producer struct {
 
 func (p *producer) attach(s *site, reconnected bool) {
 	var err error
-	isGo := p.client == goDefault
+	isGo := p.client.version == goDefault.version
 	p.site = s
 	p.arrival, err = Attach(context.Background(), s.log, Attachment{
-		Name: "p", GoClient: isGo, Renumbers: p.client == cpp, Reconnected: reconnected, KeptCounting: isGo && reconnected, Roaming: true, CanFlag: func() bool { return true },
+		Name: "p", GoClient: isGo, Renumbers: p.client.version == cpp.version, Reconnected: reconnected, KeptCounting: isGo && reconnected, Roaming: true, CanFlag: func() bool { return true },
 	})
 	succeeds(s.t, err)
 }
@@ -229,6 +232,8 @@ type application struct {
 	// pending have no receipt, and the first written of them have reached the present site.
 	pending []sending
 	written int
+	// known says that its present site can tell that it numbers its messages.
+	known bool
 }
 
 func TestProducersThatMoveRestartAndResendAreStoredOnceInEveryRegion(t *testing.T) {
@@ -254,8 +259,8 @@ func TestProducersThatMoveRestartAndResendAreStoredOnceInEveryRegion(t *testing.
 			app.attach(sites[i], false)
 		}
 		clock, tags := time.Now().Add(-time.Hour).UnixMilli(), int64(0)
-		// In doubt is what an application has sent anew to a region that lacked it, or that its library has taken to one
-		// which does not know that it numbers its messages. That may be delivered twice.
+		// In doubt is what an application has sent anew to a region that lacked it, or to one
+		// which cannot tell that it numbers its messages. That may be delivered twice.
 		receipted, inDoubt, firstPublished := map[int64]bool{}, map[int64]bool{}, map[int64]int64{}
 		var acked storage.Numbers
 		consumed := map[int64]bool{}
@@ -277,7 +282,7 @@ func TestProducersThatMoveRestartAndResendAreStoredOnceInEveryRegion(t *testing.
 				for _, m := range b.messages {
 					if first := firstPublished[m.tag]; first == 0 {
 						firstPublished[m.tag] = published
-					} else if first != published && (!slices.Contains(held, m.tag) || app.arrival.Reconnected && !app.arrival.place.Explicit) {
+					} else if first != published && (!slices.Contains(held, m.tag) || !app.known && !app.arrival.place.Explicit) {
 						inDoubt[m.tag] = true
 					}
 				}
@@ -319,7 +324,7 @@ func TestProducersThatMoveRestartAndResendAreStoredOnceInEveryRegion(t *testing.
 				confirm(app, draw("receipts", 0, app.written))
 			case 3, 4:
 				app.attach(destination(app), true)
-				app.written = 0
+				app.written, app.known = 0, false
 				write(app, draw("written", 0, 4))
 			case 5:
 				app.attach(destination(app), false)
@@ -331,7 +336,9 @@ func TestProducersThatMoveRestartAndResendAreStoredOnceInEveryRegion(t *testing.
 				if from < 0 {
 					from = len(app.sent)
 				}
-				for messages := range slices.Chunk(app.sent[max(from-draw("overlap", 0, 4), 0):], draw("batch", 1, 3)) {
+				from = max(from-draw("overlap", 0, 4), 0)
+				app.known = int64(from) <= app.arrival.LastID()
+				for messages := range slices.Chunk(app.sent[from:], draw("batch", 1, 3)) {
 					queue(app, messages)
 				}
 				// Its first send shows what kind of application it is, and no reconnect comes before that.
@@ -349,7 +356,7 @@ func TestProducersThatMoveRestartAndResendAreStoredOnceInEveryRegion(t *testing.
 				s.close()
 				s.open()
 				app.attach(s, true)
-				app.written = 0
+				app.written, app.known = 0, false
 			}
 		}
 		for _, app := range apps {
@@ -578,5 +585,89 @@ func TestAnApplicationThatGoesOnFromTheIDItIsToldHasLateOriginalsDeliveredOnce(t
 			}
 			s.close()
 		}
+	}
+}
+
+func TestALibraryThatBatchesByKeyOrEncryptsHasItsResendsStoredOnce(t *testing.T) {
+	t.Parallel()
+	newTopic := threeRegions(t)
+	for _, c := range []client{goByKey, javaByKey, cppByKey, {version: goDefault.version, encrypted: true}, {version: cpp.version, encrypted: true}} {
+		sites, p := newTopic(t), producer{client: c}
+		var batches []sending
+		for _, flush := range [][]int64{{0, 1, 2, 3, 4, 5, 6}, {7, 8, 9, 10, 11, 12, 13}} {
+			for _, ids := range c.flush(flush, func(id int64) int { return int(id*id) % 5 }) {
+				var messages []message
+				for _, id := range ids {
+					messages = append(messages, message{id: id, tag: id})
+				}
+				batches = append(batches, c.batchOf(messages, int64(1+len(batches))))
+			}
+		}
+		// It sends one batch further after each reconnect: first in one region, and then in one that lags behind.
+		for end := 1; end <= len(batches); end++ {
+			p.attach(sites[0], end > 1)
+			for _, b := range batches[:end] {
+				p.send(b)
+			}
+		}
+		sites[1].copyFrom(sites[0], len(batches)/2)
+		p.attach(sites[1], true)
+		for _, b := range batches {
+			p.send(b)
+		}
+		level(sites)
+		for i, s := range sites {
+			if got := slices.Sorted(slices.Values(s.backlog())); len(got) != 14 || len(slices.Compact(got)) != 14 {
+				t.Errorf("%+v: region %d delivers %v", c, i, s.backlog())
+			}
+			s.close()
+		}
+	}
+}
+
+func TestOnceItsEntriesAreTrimmedARegionStillTellsAResendFromANewcomersMessage(t *testing.T) {
+	t.Parallel()
+	sites := threeRegions(t)(t)
+	s, p := sites[0], producer{client: goDefault}
+	first := goDefault.batchOf([]message{{id: 0}, {id: 1}}, 100)
+	p.attach(s, false)
+	p.send(first)
+	s.close()
+	s.open()
+	s.cursor.AckThrough(0)
+	s.log.SetPeers(nil)
+	s.log.SetRetention(storage.Retention{})
+	regiontest.Eventually(t, "the log is trimmed", func() bool { first, _ := s.log.Bounds(); return first > 0 })
+
+	p.attach(s, true)
+	if _, stored := p.send(first); stored {
+		t.Error("a resend is stored again")
+	}
+	p.attach(s, true)
+	if _, stored := p.send(goDefault.batchOf([]message{{id: 0}, {id: 1}}, 200)); !stored {
+		t.Error("what was published later is dropped")
+	}
+	for _, s := range sites {
+		s.close()
+	}
+}
+
+func TestAnApplicationThatIsToldTheIDOfANamesakeHasItsResendsStoredOnce(t *testing.T) {
+	t.Parallel()
+	sites := threeRegions(t)(t)
+	p, namesake := producer{client: goDefault}, producer{client: goDefault}
+	messages := []message{{0, 0, "a"}, {1, 1, "b"}, {2, 2, "c"}, {3, 3, "d"}}
+	p.attach(sites[0], false)
+	p.send(goDefault.batchOf(messages[:3], 1))
+	namesake.attach(sites[1], false)
+	namesake.send(goDefault.batchOf([]message{{0, 9, "other"}}, 2))
+	level(sites)
+	p.attach(sites[0], false)
+	p.send(goDefault.batchOf(messages[2:], 3))
+	if got := sites[0].backlog(); !slices.Equal(got, []int64{0, 1, 2, 9, 3}) {
+		t.Errorf("the region has messages %v", got)
+	}
+	for _, s := range sites {
+		s.close()
 	}
 }

@@ -130,6 +130,12 @@ func overtakes(m *wire.Metadata) bool {
 // interleaves reports whether the producer may be batching by key. Java sends a batch of one as a plain message.
 func (f *Filter) interleaves() bool { return f.shows == showsLast && f.probation > 0 }
 
+// beyondResends reports whether a batch can no longer have an id that was stored before the producer attached.
+// Batching by key can put one in a batch whose size and last id look as if it followed on.
+func (f *Filter) beyondResends() bool {
+	return f.atAttach < 0 || f.highest-f.atAttach > sequence.MaxRanges
+}
+
 // followsOn takes an entry whose SEND shows that it is new.
 func (f *Filter) followsOn(e *storage.Entry, m *wire.Metadata) bool {
 	id, count := e.ProducerFirst, int64(e.Count)
@@ -153,7 +159,7 @@ func (f *Filter) followsOn(e *storage.Entry, m *wire.Metadata) bool {
 		e.SequenceIDs, f.highest, f.guessed = f.estimate(e), id, false
 	case trusted && f.shows == showsFirst && id == f.highest+1:
 		e.InOrder, f.highest, f.guessed = true, consecutive(id, e.Count).Last, true
-	case trusted && f.shows == showsLast && id-f.highest == count:
+	case trusted && f.shows == showsLast && id-f.highest == count && f.beyondResends():
 		e.InOrder, f.highest = true, id
 	default:
 		return false
