@@ -244,10 +244,10 @@ func TestSimulationFailsWithoutEachRule(t *testing.T) {
 	}{
 		{"a log drops what it has", "order", 0, flaw{tolerated: storage.ErrDuplicate}},
 		{"a log takes only the next number", "order", 0, flaw{tolerated: storage.ErrOutOfOrder}},
-		{"a mark is reported once it is durable", "receipt", 17, flaw{earlyMarks: true}},
+		{"a mark is reported once it is durable", "receipt", 53, flaw{earlyMarks: true}},
 		{"other origins are relayed", "stall", 0, flaw{noRelay: true}},
 		{"other origins are kept for peers", "trim", 0, flaw{keepOnlyOwn: true}},
-		{"a peer is asked when its link comes up", "stall", 580, flaw{noAskingAtLinkUp: true}},
+		{"a peer is asked when its link comes up", "stall", 655, flaw{noAskingAtLinkUp: true}},
 		{"content goes only to its audience", "leak", 0, flaw{read: func(e *storage.Entry, _ string) {
 			if e.Kind == storage.Message {
 				e.Audience = nil
@@ -259,13 +259,13 @@ func TestSimulationFailsWithoutEachRule(t *testing.T) {
 			}
 		}}},
 		{"a relay keeps to the origin's own list", "leak", 0, flaw{frame: func(_ *world, _ *site, _ string, st *standing) { st.only = nil }}},
-		{"a list is stored before its entries", "leak", 0, flaw{storesBeforeList: true}},
+		{"a list is stored before its entries", "leak", 57, flaw{storesBeforeList: true}},
 		{"a list goes with its entries", "leak", 0, flaw{offer: func(_ *world, _ *site, o *offer) { o.originOnly = nil }, frame: func(_ *world, _ *site, _ string, st *standing) { st.lists = nil }}},
 		{"a gap waits for a peer that is away", "absent peer has it", 0, flaw{frame: func(_ *world, _ *site, _ string, st *standing) { st.holdings = nil }}},
 		{"entries are declared unneeded before the peers have done so", "pinned", 0, flaw{declaresAtTrim: true}},
 		{"a gap waits for the origin", "origin has it", 0, flaw{offer: believeHoles(func(hole, string) bool { return true })}},
-		{"a gap waits for peers within reach", "peer has it", 452, flaw{offer: believeHoles(func(h hole, from string) bool { return h.origin.Region == from })}},
-		{"a former life is not heard", "former life", 26, flaw{offer: func(_ *world, to *site, o *offer) {
+		{"a gap waits for peers within reach", "peer has it", 487, flaw{offer: believeHoles(func(h hole, from string) bool { return h.origin.Region == from })}},
+		{"a former life is not heard", "former life", 31, flaw{offer: func(_ *world, to *site, o *offer) {
 			if s := to.exchange.stream(o.from.Region); s != nil && s.theirs.life != 0 {
 				o.life = s.theirs.life
 			}
@@ -274,8 +274,8 @@ func TestSimulationFailsWithoutEachRule(t *testing.T) {
 			st.marks = highest(st.marks, to.log.heard[from].Marks)
 		}}},
 		{"a stub is no remote ack", "receipt", 0, flaw{claim: func(c *Claim) { c.Audience = nil }}},
-		{"a gap is no remote ack", "receipt", 229, flaw{frame: func(_ *world, _ *site, _ string, st *standing) { clear(st.passed) }}},
-		{"what has no receipt does not expire", "receipt", 262, flaw{expireUnreceipted: true}},
+		{"a gap is no remote ack", "receipt", 265, flaw{frame: func(_ *world, _ *site, _ string, st *standing) { clear(st.passed) }}},
+		{"what has no receipt does not expire", "receipt", 390, flaw{expireUnreceipted: true}},
 		{"an origin goes on only once the peers have confirmed it", "reuse", 0, flaw{trustsOrigin: true}},
 		{"a region's earlier origins are stored first", "overtaking", 0, flaw{offer: dropDependencies(func(o *offer, d dependency) bool {
 			return d.origin.Region == o.origin.Region
@@ -293,7 +293,7 @@ func TestSimulationFailsWithoutEachRule(t *testing.T) {
 				}
 			}
 		}}},
-		{"ranks part senders that wait for each other", "stall", 48, flaw{offer: func(_ *world, to *site, o *offer) {
+		{"ranks part senders that wait for each other", "stall", 414, flaw{offer: func(_ *world, to *site, o *offer) {
 			for _, s := range to.exchange.streams {
 				s.heldBack = slices.DeleteFunc(s.heldBack, func(q *holdback) bool { return len(o.entries) > 0 && q.origin != o.origin })
 			}

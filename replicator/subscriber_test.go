@@ -178,8 +178,8 @@ func (u *subscriber) act(s *site) {
 // startFrom returns where a cursor with a floor comes to stand if it is put to an index.
 func (u *subscriber) startFrom(s *site, index, floor int64) int64 {
 	if u.rules.startsAmongUnneeded {
-		u.auditBacklogIsKept(s, index)
-		return index
+		u.auditBacklogIsKept(s, s.log.first)
+		return s.log.first
 	}
 	// What lies below the promise is kept by the subscription itself, in the regions that have it.
 	u.auditBacklogIsKept(s, max(index, s.log.unneeded))

@@ -242,6 +242,3 @@ func (t *Topic) Close() {
 		s.close()
 	}
 }
-
-// SetUnlisted says whether the topic has a replication list for all regions that leaves this one out.
-func (t *Topic) SetUnlisted(unlisted bool) { t.unlisted.Store(unlisted) }

@@ -186,6 +186,18 @@ func TestSubscriptionsOfACutOffRegionGetTheirMessagesInTheOthers(t *testing.T) {
 	}
 }
 
+func TestAddedPartitionsGetAReplicatedSubscriptionOnWhicheverNodeOwnsThem(t *testing.T) {
+	t.Parallel()
+	d := up(t, "--regions", west+","+eu, "--nodes", "3")
+	r := d.roaming(t, "spread", pulsar.Shared)
+	check(t, r.in(west).admin().Topics().Create(topicName(t, r.topic), 1))
+	r.subscribe(west).Close()
+	check(t, r.in(west).admin().Topics().Update(topicName(t, r.topic), 8))
+	for i := range 8 {
+		d.roaming(t, fmt.Sprint("spread-partition-", i), r.mode).awaitSynced(west, eu)
+	}
+}
+
 func TestAtRiskCountsAllThatLosingTheRegionWouldLose(t *testing.T) {
 	t.Parallel()
 	d := upWith(t, smallLedgers)

@@ -9,6 +9,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/version"
 )
 
 type partitionsData struct {
@@ -132,8 +133,23 @@ func (a *api) growPartitioned(r *request) (any, error) {
 		inherited, err := a.subscriptionsOf(r, partition)
 		for _, subscription := range inherited {
 			if err == nil && first.Subscriptions[subscription].IsReplicated {
-				err = a.replicate(r, partition, subscription, true)
+				err = a.awaitReplicated(r, partition, subscription)
 			}
+		}
+		return err
+	})
+}
+
+// awaitReplicated waits for the first partition to give an added one its replicated subscription. To make it here
+// would date it from now, and so undo an unsubscribe that has yet to come from another region.
+func (a *api) awaitReplicated(r *request, partition names.Topic, subscription string) error {
+	if a.Node.RegionVersion() < version.V2 { // the first partition's owner may not do so
+		return a.replicate(r, partition, subscription, true)
+	}
+	return persist(r, func() error {
+		stats, err := a.stats(r, partition)
+		if s, exists := stats.Subscriptions[subscription]; err == nil && exists && !s.IsReplicated {
+			return fail(http.StatusServiceUnavailable, "subscription %q is not replicated on %s yet", subscription, partition)
 		}
 		return err
 	})

@@ -53,6 +53,7 @@ type Registry struct {
 	tasks                        *tasks.Group
 	stopWatch, stopSettling      func()
 	stopAnswering, stopExtending func()
+	stopInheriting               func()
 	memory                       memory.Shares
 	enforcer                     enforcer
 	losses                       *Losses
@@ -103,6 +104,7 @@ func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 	r.answerShortages()
 	r.stopSettling = r.settleDeletes()
 	r.stopAnswering = geo.Answer(r.links, pinnedSubject, r.answerPinned)
+	r.stopInheriting = geo.Answer(r.links, inheritanceSubject, r.inherit)
 	r.leases = r.keepLeases()
 	r.stopWatch = r.catalog.Watch(func() { r.resolveAll(func(names.Topic) bool { return true }) })
 	if r.ownership, err = r.node.Own(ctx, host{r}); err != nil {
@@ -129,6 +131,7 @@ func (r *Registry) stop() {
 	r.ids.Close()
 	r.losses.close()
 	r.stopAnswering()
+	r.stopInheriting()
 	r.stopWatch()
 	r.leases.Close()
 	r.forwarder.stop()
