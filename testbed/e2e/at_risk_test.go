@@ -190,11 +190,13 @@ func TestAddedPartitionsGetAReplicatedSubscriptionOnWhicheverNodeOwnsThem(t *tes
 	t.Parallel()
 	d := up(t, "--regions", west+","+eu, "--nodes", "3")
 	r := d.roaming(t, "spread", pulsar.Shared)
+	r.nodes = map[string]node{west: d.cluster(west)[0]}
 	check(t, r.in(west).admin().Topics().Create(topicName(t, r.topic), 1))
 	r.subscribe(west).Close()
 	check(t, r.in(west).admin().Topics().Update(topicName(t, r.topic), 8))
 	for i := range 8 {
-		d.roaming(t, fmt.Sprint("spread-partition-", i), r.mode).awaitSynced(west, eu)
+		r.topic = fmt.Sprint("public/global/spread-partition-", i)
+		r.awaitSynced(west, eu)
 	}
 }
 
