@@ -260,7 +260,7 @@ func TestProducersThatMoveRestartAndResendAreStoredOnceInEveryRegion(t *testing.
 		}
 		clock, tags := time.Now().Add(-time.Hour).UnixMilli(), int64(0)
 		// In doubt is what an application has sent anew to a region that lacked it, or to one
-		// which cannot tell that it numbers its messages. That may be delivered twice.
+		// which cannot tell that it numbers its messages. That may be delivered twice, with the rest of its batch.
 		receipted, inDoubt, firstPublished := map[int64]bool{}, map[int64]bool{}, map[int64]int64{}
 		var acked storage.Numbers
 		consumed := map[int64]bool{}
@@ -283,7 +283,9 @@ func TestProducersThatMoveRestartAndResendAreStoredOnceInEveryRegion(t *testing.
 					if first := firstPublished[m.tag]; first == 0 {
 						firstPublished[m.tag] = published
 					} else if first != published && (!slices.Contains(held, m.tag) || !app.known && !app.arrival.place.Explicit) {
-						inDoubt[m.tag] = true
+						for _, along := range b.messages {
+							inDoubt[along.tag] = true
+						}
 					}
 				}
 				app.send(b)
