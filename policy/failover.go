@@ -189,6 +189,13 @@ func (c *Catalog) changeFailover(ctx context.Context, name names.Namespace, chan
 				r = c.withTerm(r, f.Term)
 			}
 		}
+		// Brokers call a move off when they are cut off, so the clients may have been sent on without their knowing.
+		// Stamped just after the step that it follows, that yields to every other step taken since.
+		earliest := r.Fields[failoverField].Stamp.Next(c.region)
+		c.records.Clock.Observe(earliest)
+		if last := f.Last; last != nil && last.Stage == CalledOff && last.Automatic {
+			return r.With(failoverField, f, earliest), nil
+		}
 		return c.set(r, fields{failoverField: f}), nil
 	})
 }

@@ -49,3 +49,30 @@ func TestANamespaceIsMovedAnyNumberOfTimes(t *testing.T) {
 		t.Errorf("the clients are in %s, and the counts are %v", f.Home("a"), f.Counts)
 	}
 }
+
+// A source that is cut off calls a move off by itself, possibly long after the clients have been sent to the target.
+func TestAnAutomaticCallOffYieldsToAnEndThatItHadNotHeardOf(t *testing.T) {
+	move := policy.Move{From: "a", To: "b"}
+	for _, automatic := range []bool{true, false} {
+		for what, end := range map[string]func(*policy.Catalog) error{
+			"forced":   func(c *policy.Catalog) error { return c.ForceMove(t.Context(), shop, move, policy.Cause{}) },
+			"finished": func(c *policy.Catalog) error { return c.FinishMove(t.Context(), shop, move) },
+		} {
+			source, target := seeded(t, "a"), seeded(t, "b")
+			must(t, source.BeginMove(t.Context(), shop, move, policy.Cause{}))
+			heal(t, source, target)
+			must(t, end(target))
+			stampLater(t, target, source)
+			must(t, source.CancelMove(t.Context(), shop, policy.Cause{Automatic: automatic}))
+			if f := source.Failover(shop); f.Unfinished() != nil {
+				t.Errorf("%s: the source has not called the move off: %v", what, f.Last)
+			}
+			heal(t, source, target)
+			for _, c := range []*policy.Catalog{source, target} {
+				if f := c.Failover(shop); (f.Home("a") == "b") != automatic {
+					t.Errorf("%s, and called off with automatic %t: the clients are in %s", what, automatic, f.Home("a"))
+				}
+			}
+		}
+	}
+}

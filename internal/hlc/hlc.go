@@ -24,6 +24,15 @@ func (s Stamp) Compare(other Stamp) int {
 	)
 }
 
+// Next returns the reading that a region's clock gives after s if no time has passed.
+func (s Stamp) Next(region string) Stamp {
+	next := Stamp{Millis: s.Millis, Counter: s.Counter + 1, Region: region}
+	if next.Counter == 0 {
+		next.Millis++
+	}
+	return next
+}
+
 // Clock hands out increasing stamps. It is safe for concurrent use.
 type Clock struct {
 	region string
@@ -42,10 +51,7 @@ func New(region string, wall func() time.Time) *Clock {
 func (c *Clock) Now() Stamp {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	next := Stamp{Millis: c.last.Millis, Counter: c.last.Counter + 1, Region: c.region}
-	if next.Counter == 0 {
-		next.Millis++
-	}
+	next := c.last.Next(c.region)
 	if wall := c.wall().UnixMilli(); wall > next.Millis {
 		next.Millis, next.Counter = wall, 0
 	}
