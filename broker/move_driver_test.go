@@ -128,6 +128,19 @@ func TestAMoveIsForcedWhenItsSourceIsLost(t *testing.T) {
 	}
 }
 
+// Forced, the move would take the clients from a healthy source once the target was back.
+func TestATargetThatReachesNoRegionDoesNotForceAMove(t *testing.T) {
+	a, b, c := startImpatient(t, 30*time.Millisecond)
+	beginStuck(a, b, c)
+	c.lose()
+	regiontest.Eventually(t, "b has lost c", func() bool { return !b.options.Links.Up("c") })
+	a.lose()
+	b.awaitMove("(automatic")
+	if last := b.options.Catalog.Failover(public).Last; last.Stage != policy.CalledOff {
+		t.Errorf("the move is %v", last)
+	}
+}
+
 func TestAMoveThatIsStuckIsCalledOff(t *testing.T) {
 	a, b, c := startImpatient(t, 20*time.Millisecond)
 	producer := beginStuck(a, b, c)

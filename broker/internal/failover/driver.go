@@ -46,6 +46,13 @@ func (e regionError) Unwrap() error { return e.cause }
 
 func (d *driver) inSource() bool { return d.Node.Region() == d.move.From }
 
+// isolated reports whether there are regions besides the move's two, and this one reaches none of them. The source is then
+// more likely to be serving its clients again than to be lost.
+func (d *driver) isolated() bool {
+	others := slices.DeleteFunc(d.Catalog.Voters(), func(region string) bool { return region == d.move.From || region == d.move.To })
+	return len(others) > 0 && !slices.ContainsFunc(others, d.Links.Up)
+}
+
 // run returns when ctx ends, which is when the move has.
 func (d *driver) run(ctx context.Context) {
 	pause := targetStepsInAfter * d.Second
@@ -98,7 +105,7 @@ func (d *driver) step(ctx context.Context) error {
 	case d.inSource() && (over(d.failing, callOffAfter) || over(d.waiting, longestWait)), over(d.waiting, longestWaitInTarget):
 		return d.Catalog.CancelMove(ctx, d.name, policy.Cause{Automatic: true, Reason: fmt.Sprintf("the hand-over was held up: %v", errors.Join(m.heldUp, err))})
 	// Under autoFailover, only a majority may say that the source is lost.
-	case !d.inSource() && over(d.failing, forceAfter) && n.AutoFailover == nil:
+	case !d.inSource() && over(d.failing, forceAfter) && n.AutoFailover == nil && !d.isolated():
 		return d.Catalog.ForceMove(ctx, d.name, d.move, policy.Cause{Automatic: true, Reason: fmt.Sprintf("%s was lost during a planned move", d.move.From)})
 	}
 	return err
