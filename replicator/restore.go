@@ -46,7 +46,7 @@ func (t *Topic) Held(ctx context.Context, region string, origin storage.Origin, 
 			}
 			held = append(held, storage.Entry{
 				Origin: origin, Kind: e.Kind, Sequence: e.Sequence, Time: e.Time, Count: e.Count, Audience: e.Audience, Data: e.Data,
-				Stamp: e.Stamp, Producer: e.Producer, ProducerFirst: e.ProducerFirst, ProducerLast: e.ProducerLast, Resent: e.Resent, ExplicitIDs: e.ExplicitIDs,
+				Stamp: e.Stamp, Seen: e.Seen, Producer: e.Producer, ProducerFirst: e.ProducerFirst, ProducerLast: e.ProducerLast, Resent: e.Resent, ExplicitIDs: e.ExplicitIDs,
 			})
 		}
 	}
@@ -76,7 +76,7 @@ func (t *Topic) Adopt(held []storage.Entry, origin storage.Origin) (adopted []st
 			e.Due = wire.DeliverAt(e.Data)
 		}
 		if t.service.regionVersion() < version.V2 {
-			e.Stamp, e.Producer, e.Resent, e.ExplicitIDs = 0, "", false, false
+			e.Stamp, e.Seen, e.Producer, e.Resent, e.ExplicitIDs = 0, nil, "", false, false
 		}
 		adopted = append(adopted, e)
 	}

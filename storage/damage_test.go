@@ -201,6 +201,27 @@ func TestALostPackIsRestoredUnderItsOwnIds(t *testing.T) {
 	}
 }
 
+func TestACopyWhoseHeaderIsLostComesBackLateOrAsARepeat(t *testing.T) {
+	t.Parallel()
+	c := startOnlyCopy(t, 0)
+	l := openLog(t, c.Service)
+	var sent, copies []Entry
+	for i := range 3 {
+		e := checksummed(i)
+		e.Origin, e.Sequence, e.Time, e.Stamp = Origin{Region: "far", Life: 1}, uint64(i+1), 5, 5
+		sent, copies = append(sent, e), append(copies, e)
+	}
+	copies[2].Kind, copies[2].Repeated = Repeat, []Repeated{{Index: 1}}
+	must(t, errors.Join(appendAll(l, append([]Entry{checksummed(9)}, copies...)...)...))
+
+	r := &restorer{log: l, segment: &segment{}}
+	lost := r.describe(1, 4) // as if no header were sound
+	found := r.find(t.Context(), lost, fetchFrom(sent))
+	if len(found) != 3 || !found[0].Late || found[1].Kind != Message || found[2].Kind != Repeat || found[2].Repeated[0].Index != 1 {
+		t.Fatalf("found %+v", found)
+	}
+}
+
 func TestALogWhoseEndIsLostStartsANewOrigin(t *testing.T) {
 	t.Parallel()
 	c := startOnlyCopy(t, 0)

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/storage/internal/acks"
 )
 
@@ -171,7 +172,7 @@ func (h *handedOver) add(e *Entry) {
 // If it cannot, advance will be called again. l.mu is held.
 func (l *Log) readyToWrite(p *pending) bool {
 	e := &p.entry
-	if p.check == nil && e.Producer != "" && e.Kind == Message && l.dedup.format != nil {
+	if p.check == nil && e.Producer != "" && e.Kind == Message && l.dedup.format != nil && l.service.node.RegionVersion() >= version.V2 {
 		if l.originalUnderWay(e) {
 			return false
 		}

@@ -177,7 +177,7 @@ func (r *restorer) find(ctx context.Context, lost []lostEntry, fetch Fetch) (fou
 		if original.Index = e.Index; e.headerSound && (original.Kind == e.Kind || original.HasMessages() && e.HasMessages()) {
 			e.Data = original.Data
 		} else {
-			e.Entry = original
+			e.Entry = r.asStoredHere(original)
 		}
 		found = append(found, e)
 	}
@@ -210,6 +210,18 @@ func (r *restorer) find(ctx context.Context, lost []lostEntry, fetch Fetch) (fou
 	}
 	slices.SortFunc(found, func(a, b lostEntry) int { return cmp.Compare(a.id, b.id) })
 	return found
+}
+
+// asStoredHere gives an entry whose header is lost what only this log had noted in it, or what is safe in place of that.
+func (r *restorer) asStoredHere(e Entry) Entry {
+	l := r.log
+	e.Late = e.Stamp != 0 && (e.Late || !l.StartedHere(&e))
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if rest := l.summary.repeats.from(e.Index); r.segment != nil && e.Kind == Message && len(rest) > 0 && rest[0].index == e.Index {
+		e.Kind, e.Repeated = Repeat, rest[0].repeated
+	}
+	return e
 }
 
 // blank turns consecutive lost entries into ones that only keep their place, and their number.

@@ -121,7 +121,7 @@ type round struct {
 	// expiredFrom is the index from which a message is kept only for the sake of its key.
 	expiredFrom int64
 
-	// An entry that cannot be opened is sealed, and survives whole. A tombstone
+	// An entry that cannot be opened is sealed, and survives whole unless it has an encryptedKey. A tombstone
 	// after it must then stay too, or the key would come back. sealedKeys are
 	// those seen so far, and sealedAny says that they could be any at all.
 	sealedKeys map[key]struct{}
@@ -223,13 +223,25 @@ func (r *round) note(ctx context.Context, e *storage.Entry) error {
 	return nil
 }
 
-// eachKey visits the key and the batch index of each message of an entry that has one, unless it is sealed.
+// encryptedKey returns the key of an encrypted message that is neither in a batch nor in chunks, which is in the clear.
+func encryptedKey(e *storage.Entry) (k key, known bool) {
+	h, err := batch.ReadHeader(e.Data)
+	if err != nil || !h.Encrypted || h.Batched || h.Chunks > 1 || h.Key == nil {
+		return k, false
+	}
+	return keyOf(&h.Message), true
+}
+
+// eachKey visits the key and the batch index of each message of an entry that has one which can be read.
 func eachKey(ctx context.Context, e *storage.Entry, visit func(k key, at int)) error {
 	if !e.HasMessages() {
 		return nil
 	}
 	b, err := batch.Open(ctx, e.Data)
 	if isSealed(err) {
+		if k, known := encryptedKey(e); known {
+			visit(k, 0)
+		}
 		return nil
 	} else if err != nil {
 		return err
@@ -267,6 +279,11 @@ func (r *round) sift(ctx context.Context, e storage.Entry, to *storage.Compactio
 		if h, err := batch.ReadHeader(e.Data); err == nil && !h.Batched && h.Key == nil && e.Index >= r.expiredFrom {
 			return nil, nil
 		}
+		if k, known := encryptedKey(&e); known && !r.isLatest(&e, k, place{e.Index, 0}) {
+			r.removed++
+			return nil, nil
+		}
+		e.Surviving = nil
 		r.noteSealed(e.Data)
 		return &e, nil
 	} else if err != nil {
@@ -312,26 +329,42 @@ func thin(b *batch.Batch, e *storage.Entry, keep func(at int, m *batch.Message) 
 	return kept, removed, err
 }
 
+// isLatest reports whether a message holds against the others of its key. If it does as a resend, e gets that one's stamp.
+func (r *round) isLatest(e *storage.Entry, k key, at place) bool {
+	latest, seen := r.latest[k]
+	switch {
+	case seen && latest.place == at:
+		if e.Stamp != 0 && latest.version.stamp > e.Stamp {
+			// Under its own origin it must not outrank what followed the resend within the millisecond.
+			e.Stamp = latest.version.stamp
+			if versionOf(e).outranks(latest.version) {
+				e.Stamp--
+			}
+		}
+		return true
+	case droppedEarlier(e, at.at):
+		return false
+	case !seen:
+		return true
+	case at.index >= r.from || !versionOf(e).outranks(latest.version):
+		return false
+	}
+	// The first phase has not seen the survivors of earlier rounds, which come before all that it has.
+	r.latest[k] = winner{at, versionOf(e)}
+	return true
+}
+
+func droppedEarlier(e *storage.Entry, at int) bool {
+	return e.Surviving != nil && !hasBit(e.Surviving, at)
+}
+
 func (r *round) survives(e *storage.Entry, m *batch.Message, at place, to *storage.Compaction) bool {
-	dropped := e.Surviving != nil && !hasBit(e.Surviving, at.at)
 	if m.Key == nil {
-		return !dropped && at.index < r.expiredFrom
+		return !droppedEarlier(e, at.at) && at.index < r.expiredFrom
 	}
 	k := keyOf(m)
-	if latest, seen := r.latest[k]; dropped && (!seen || latest.place != at) {
+	if !r.isLatest(e, k, at) {
 		return false
-	} else if seen && latest.place != at {
-		// The first phase has not seen the survivors of earlier rounds, which come before all that it has.
-		if at.index >= r.from || !versionOf(e).outranks(latest.version) {
-			return false
-		}
-		r.latest[k] = winner{at, versionOf(e)}
-	} else if e.Stamp != 0 && latest.version.stamp > e.Stamp {
-		// It has won as a resend. Under its own origin it must not outrank what followed that within the millisecond.
-		e.Stamp = latest.version.stamp
-		if versionOf(e).outranks(latest.version) {
-			e.Stamp--
-		}
 	}
 	// Only some clients mark a tombstone as null. The others send an empty value.
 	if _, sealed := r.sealedKeys[k]; sealed || r.sealedAny || (!m.Null && len(m.Payload) > 0) {

@@ -23,7 +23,8 @@ type write struct{ key, value string }
 type written struct {
 	data   []byte
 	writes []write
-	sealed bool
+	// sealed says that the broker cannot see its keys, and encrypted that it sees only the key.
+	sealed, encrypted bool
 }
 
 func number(dst []byte, field protowire.Number, value int) []byte {
@@ -60,7 +61,8 @@ func drawEntry(t *rapid.T, serial *int) written {
 	}
 	switch rapid.IntRange(0, 14).Draw(t, "kind") {
 	case 12:
-		metadata, e.sealed = text(metadata, 13, "encrypted"), true
+		e.encrypted = !batched && e.writes[0].key != ""
+		metadata, e.sealed = text(metadata, 13, "encrypted"), !e.encrypted
 	case 13:
 		metadata, e.sealed = number(metadata, 27, 2), true // a chunk
 	case 14:
@@ -120,6 +122,14 @@ func TestAReaderOfTheViewArrivesWhereAReaderOfTheLogDoes(t *testing.T) {
 				if sealed++; !slices.Equal(e.Data, original.data) {
 					t.Fatalf("seed %d: entry %d has changed", seed, e.Index)
 				}
+				apply(got, original.writes)
+				continue
+			}
+			if original.encrypted {
+				if key := original.writes[0].key; seen[key] || !slices.Equal(e.Data, original.data) {
+					t.Fatalf("seed %d: entry %d has changed, or its key has two values", seed, e.Index)
+				}
+				seen[original.writes[0].key] = true
 				apply(got, original.writes)
 				continue
 			}

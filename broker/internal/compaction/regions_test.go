@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"slices"
+	"sync"
 	"testing"
 
 	"pgregory.net/rapid"
@@ -58,6 +60,11 @@ func (r *replica) read(view *View, from int64, table map[string]string) (tombsto
 	last := int64(-1)
 	for e, err := range entries(r.t.Context(), view, from, r.end()) {
 		if must(r.t, err); e.Kind != storage.Message {
+			continue
+		}
+		if h, _ := batch.ReadHeader(e.Data); h.Encrypted {
+			apply(table, []write{{string(h.Key), string(h.Payload)}})
+			last = e.Index
 			continue
 		}
 		b, err := batch.Open(r.t.Context(), e.Data)
@@ -233,6 +240,50 @@ func TestAResendWinsThoughItsOriginalWasCompactedAway(t *testing.T) {
 	want(map[string]string{"k": "2", "l": "4", "m": "2"})
 	add("b", 51, 0, first...)
 	want(map[string]string{"k": "1", "l": "4", "m": "2"})
+}
+
+// silent is the companion of a subscription whose other regions need not be told anything.
+type silent struct{ sync.Mutex }
+
+func (*silent) Stirred()              {}
+func (*silent) Seeking(storage.Place) {}
+func (*silent) Encode(bool) []byte    { return []byte{0} }
+
+func TestASubscriptionThatMovesGetsNoValueOlderThanOneItHasAcked(t *testing.T) {
+	service, err := storage.Open(t.Context(), storage.Options{Node: regiontest.Node(t), Dir: t.TempDir()})
+	must(t, err)
+	defer service.Close()
+	log, err := service.OpenLog(t.Context(), "t/n/persistent/moved", storage.LogOptions{Create: true})
+	must(t, err)
+	defer func() { must(t, log.Close(t.Context())) }()
+	r := &replica{t: t, log: log}
+	add := func(region string, stamp int64, key string) {
+		origin := storage.Origin{Region: region, Life: 1}
+		data := wire.FromParts(text(number(number(text(nil, 1, "producer"), 2, 1), 3, 1), 6, key), []byte(region))
+		r.append(storage.Entry{Origin: origin, Sequence: log.Mark(origin) + 1, Time: stamp, Stamp: stamp, Count: 1, Data: data})
+	}
+	add("b", 10, "older")
+	add("b", 11, "only")
+	add("b", 12, "older too")
+	add("b", 40, "newer")
+	for _, key := range []string{"older", "older too", "newer"} {
+		add("a", 20, key)
+	}
+	cursor, err := log.NewAccompaniedCursor(t.Context(), "moved", &silent{})
+	must(t, err)
+	cursor.Apply(storage.NumbersThrough(storage.Marks{{Region: "a", Life: 1}: 3}))
+	for _, maxKeys := range []int{1, 100} {
+		view := r.newView(maxKeys).For(cursor)
+		var got []int64
+		for e, err := range entries(t.Context(), view, 0, 4) {
+			if must(t, err); e.Kind == storage.Message {
+				got = append(got, e.Index)
+			}
+		}
+		if !slices.Equal(got, []int64{1, 3}) || view.Footprint() == 0 {
+			t.Errorf("got the entries %v, and a footprint of %d", got, view.Footprint())
+		}
+	}
 }
 
 func drawOpenEntry(t *rapid.T, serial *int) written {

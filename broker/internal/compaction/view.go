@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/geminga-mq/geminga/internal/batch"
 	"github.com/geminga-mq/geminga/storage"
@@ -12,6 +13,8 @@ import (
 const (
 	// keysPerView keeps a view's table to a few megabytes.
 	keysPerView = 1 << 15
+	// keyCost is about what a key takes in a table, in bytes.
+	keyCost = 64
 	// probeEntries is how many entries are looked at in each step back through the log.
 	probeEntries = 32
 )
@@ -20,7 +23,7 @@ const (
 // outranks, as when a region returns with old writes. So a table view ends on the value that compaction keeps,
 // in every region, without waiting for a compaction.
 //
-// What is left out of an entry depends only on the entries before it. Only a [storage.Entry.Late] entry
+// What is left out of an entry depends only on the entries before it, and on those that [View.For] adds. Only a [storage.Entry.Late] entry
 // is opened, along with those before it that may rank higher, so a topic with one writer costs nothing.
 type View struct {
 	storage.CompactedView
@@ -29,6 +32,9 @@ type View struct {
 
 	mu    sync.Mutex
 	table table
+	ahead ahead
+	// keys counts those in the two tables.
+	keys atomic.Int64
 	// outranked is a run of indexes in which nothing is left to deliver; end is exclusive.
 	outranked struct{ from, end int64 }
 }
@@ -50,15 +56,24 @@ type table struct {
 // Read returns an entry of which nothing is left as a stub, and a batch of which some is left thinned.
 func (v *View) Read(ctx context.Context, from int64, maxEntries, maxBytes int) ([]storage.Entry, error) {
 	read, err := v.CompactedView.Read(ctx, from, maxEntries, maxBytes)
-	if err != nil || !slices.ContainsFunc(read, func(e storage.Entry) bool { return e.Late }) {
-		return read, err
+	if err != nil {
+		return nil, err
+	}
+	ackedEnd := v.ahead.end()
+	late := func(e *storage.Entry) bool { return e.Late && !v.Sifted(e.Index) }
+	suspect := func(e storage.Entry) bool {
+		return e.Kind == storage.Message && (late(&e) || e.Index < ackedEnd && v.ahead.concerns(&e))
+	}
+	if !slices.ContainsFunc(read, suspect) {
+		return read, nil
 	}
 	v.mu.Lock()
 	defer v.mu.Unlock()
+	defer func() { v.keys.Store(int64(len(v.table.versions) + len(v.ahead.versions))) }()
 	read = slices.Clone(read) // the log's cache may share them
 	for i := range read {
-		if e := &read[i]; e.Late && e.Kind == storage.Message && !v.Sifted(e.Index) {
-			if err := v.sift(ctx, e); err != nil {
+		if e := &read[i]; suspect(*e) {
+			if err := v.sift(ctx, e, late(e), e.Index < ackedEnd && v.ahead.concerns(e)); err != nil {
 				return nil, err
 			}
 		}
@@ -66,20 +81,43 @@ func (v *View) Read(ctx context.Context, from int64, maxEntries, maxBytes int) (
 	return read, nil
 }
 
-func (v *View) sift(ctx context.Context, e *storage.Entry) error {
-	// The table comes first, so that no two batches are open at once.
-	if err := v.bringTableTo(ctx, e); err != nil {
-		return err
+// Footprint returns about how many bytes of memory the view's tables take.
+func (v *View) Footprint() int64 { return keyCost * v.keys.Load() }
+
+// sift takes out of an entry what earlier ones outrank if it is late, and what acked ones do if it is overtaken.
+func (v *View) sift(ctx context.Context, e *storage.Entry, late, overtaken bool) error {
+	// The tables come first, so that no two batches are open at once.
+	if late {
+		if err := v.bringTableTo(ctx, e); err != nil {
+			return err
+		}
 	}
-	b, err := batch.Open(ctx, e.Data)
-	if isSealed(err) {
-		return nil
-	} else if err != nil {
-		return err
+	if overtaken {
+		if err := v.ahead.cover(ctx, v.CompactedView, v.held, e.Index, v.maxKeys); err != nil {
+			return err
+		}
 	}
-	defer b.Close()
 	own := versionOf(e)
-	left, _, err := thin(b, e, func(_ int, m *batch.Message) bool { return m.Key == nil || !v.table.versions[keyOf(m)].outranks(own) })
+	holds := func(k key) bool {
+		if late && v.table.versions[k].outranks(own) {
+			return false
+		}
+		return !overtaken || !v.ahead.versions[k].outranks(own)
+	}
+	left := 1
+	b, err := batch.Open(ctx, e.Data)
+	switch {
+	case isSealed(err):
+		if k, known := encryptedKey(e); known && !holds(k) {
+			left = 0
+		}
+		err = nil
+	case err != nil:
+		return err
+	default:
+		defer b.Close()
+		left, _, err = thin(b, e, func(_ int, m *batch.Message) bool { return m.Key == nil || holds(keyOf(m)) })
+	}
 	if left == 0 {
 		e.Kind, e.Count, e.Data = storage.Stub, 0, nil
 	}

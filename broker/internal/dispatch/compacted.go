@@ -2,13 +2,15 @@ package dispatch
 
 import "github.com/geminga-mq/geminga/storage"
 
-// View is a log from which compaction has taken entries, such as a storage.CompactedView.
+// View is a log from which compaction has taken entries, such as a compaction.View.
 type View interface {
 	Log
 	// Next returns the first index from the given one that the view may have.
 	Next(from int64) int64
 	// Compacts reports whether an index is in the part that compaction has been through.
 	Compacts(index int64) bool
+	// Footprint returns about how many bytes of memory it takes.
+	Footprint() int64
 }
 
 // passer is a cursor that can go past what was compacted away. That counts as acked: were other regions

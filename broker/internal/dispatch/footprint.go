@@ -31,6 +31,9 @@ func (s *Subscription) ConsumersFootprint() (bytes int64) {
 	defer s.mu.Unlock()
 	for _, m := range s.core.members {
 		bytes += m.consumer.client.Footprint(m.name)
+		if view := m.consumer.view; view != nil {
+			bytes += view.Footprint()
+		}
 	}
 	return bytes + rangeCost*int64(len(s.core.shares))
 }

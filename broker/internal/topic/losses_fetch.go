@@ -42,11 +42,20 @@ type heldEntry struct {
 	Audience []string     `json:"audience"`
 	Data     []byte       `json:"data"`
 	// Version 1 lacks the rest.
-	Stamp         int64  `json:"stamp,omitempty"`
-	Producer      string `json:"producer,omitempty"`
-	ProducerFirst int64  `json:"producerFirst,omitempty"`
-	ProducerLast  int64  `json:"producerLast,omitempty"`
-	Resent        bool   `json:"resent,omitempty"`
+	Stamp         int64      `json:"stamp,omitempty"`
+	Producer      string     `json:"producer,omitempty"`
+	ProducerFirst int64      `json:"producerFirst,omitempty"`
+	ProducerLast  int64      `json:"producerLast,omitempty"`
+	Resent        bool       `json:"resent,omitempty"`
+	ExplicitIDs   bool       `json:"explicitIds,omitempty"`
+	Seen          []seenMark `json:"seen,omitempty"`
+}
+
+// seenMark is one of an entry's Seen marks.
+type seenMark struct {
+	Region string `json:"region"`
+	Life   uint64 `json:"life"`
+	Mark   uint64 `json:"mark"`
 }
 
 func (w *Losses) answer(ctx context.Context, q lostEntries) (a heldEntries, err error) {
@@ -63,8 +72,12 @@ func (w *Losses) answer(ctx context.Context, q lostEntries) (a heldEntries, err 
 	}
 	held, err := t.replica.Held(ctx, q.Region, storage.Origin{Region: q.OriginRegion, Life: q.OriginLife}, q.First, q.Last)
 	for _, e := range held {
+		var seen []seenMark
+		for origin, mark := range e.Seen {
+			seen = append(seen, seenMark{origin.Region, origin.Life, mark})
+		}
 		a.Entries = append(a.Entries, heldEntry{
-			e.Kind, e.Sequence, e.Time, e.Count, e.Audience, e.Data, e.Stamp, e.Producer, e.ProducerFirst, e.ProducerLast, e.Resent,
+			e.Kind, e.Sequence, e.Time, e.Count, e.Audience, e.Data, e.Stamp, e.Producer, e.ProducerFirst, e.ProducerLast, e.Resent, e.ExplicitIDs, seen,
 		})
 	}
 	return a, err
@@ -124,9 +137,14 @@ func (f *fetcher) ask(ctx context.Context, region string, origin storage.Origin,
 	}
 	var held []storage.Entry
 	for _, e := range a.Entries {
+		seen := storage.Marks{}
+		for _, s := range e.Seen {
+			seen[storage.Origin{Region: s.Region, Life: s.Life}] = s.Mark
+		}
 		held = append(held, storage.Entry{
 			Origin: origin, Kind: e.Kind, Sequence: e.Sequence, Time: e.Time, Count: e.Count, Audience: e.Audience, Data: e.Data,
 			Stamp: e.Stamp, Producer: e.Producer, ProducerFirst: e.ProducerFirst, ProducerLast: e.ProducerLast, Resent: e.Resent,
+			ExplicitIDs: e.ExplicitIDs, Seen: seen,
 		})
 	}
 	return held, err

@@ -169,7 +169,7 @@ func (t *Topic) join(o SubscribeOptions, fresh bool) (*Consumer, error) {
 		return nil, err
 	}
 	if compacted, ok := o.View.(*compaction.View); ok {
-		o.View = compaction.NewView(t.log, sub.viewFor(compacted.CompactedView, fresh))
+		o.View = compaction.NewView(t.log, sub.viewFor(compacted.CompactedView, fresh)).For(sub.cursor)
 	}
 	consumer, err := sub.Join(o.ConsumerOptions)
 	if err != nil {
