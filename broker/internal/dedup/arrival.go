@@ -139,6 +139,14 @@ func (a *Arrival) compare(e *storage.Entry, m *wire.Metadata, id, highestID int6
 	for _, d := range digests {
 		lowest = min(lowest, d.ID)
 	}
+	// A region that has just come back may be catching up while the producer attaches.
+	if !a.place.Copies || !a.place.Explicit {
+		now := a.log.ProducerPlace(ctx, a.Name)
+		a.place.Explicit = a.place.Explicit || now.Explicit
+		if !a.place.Copies {
+			a.place.Copies, a.place.Elsewhere = now.Copies, now.Elsewhere
+		}
+	}
 	// A library that numbers messages itself goes on from the id that it is first told.
 	// One that a move has brought here resends only what it had published by then.
 	anew := !a.Reconnected || a.place.HandedOver && !a.place.Elsewhere && m.PublishTime > a.place.Published && !a.Renumbers

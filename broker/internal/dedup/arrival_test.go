@@ -673,3 +673,22 @@ func TestAnApplicationThatIsToldTheIDOfANamesakeHasItsResendsStoredOnce(t *testi
 		s.close()
 	}
 }
+
+func TestCopiesThatArriveAfterAProducerHasAttachedCountForItsFirstBatch(t *testing.T) {
+	t.Parallel()
+	sites := threeRegions(t)(t)
+	p, messages := producer{client: goDefault}, []message{{0, 0, "a"}, {1, 1, "b"}, {2, 2, "c"}, {3, 3, "d"}}
+	p.attach(sites[0], false)
+	p.send(goDefault.batchOf(messages[:1], 1))
+	p.attach(sites[0], false)
+	p.send(goDefault.batchOf(messages[:3], 2))
+	p.attach(sites[1], false)
+	level(sites)
+	p.send(goDefault.batchOf(messages[1:], 3))
+	if got := sites[1].backlog(); !slices.Equal(got, []int64{0, 1, 2, 3}) {
+		t.Errorf("the region has messages %v", got)
+	}
+	for _, s := range sites {
+		s.close()
+	}
+}
