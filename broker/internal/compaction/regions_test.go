@@ -1,6 +1,7 @@
 package compaction
 
 import (
+	"context"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -31,9 +32,19 @@ type replica struct {
 	view   *View
 	next   int64
 	follow map[string]string
+	// originals, unless nil, has the index of each entry by its data, so that a second is stored as a Repeat.
+	originals map[string]int64
 }
 
 func (r *replica) append(e storage.Entry) {
+	if r.originals != nil {
+		e.ForPeers()
+		if index, held := r.originals[string(e.Data)]; held {
+			e.Kind, e.Repeated = storage.Repeat, []storage.Repeated{{Index: index}}
+		} else {
+			r.originals[string(e.Data)] = r.end()
+		}
+	}
 	stored := make(chan error, 1)
 	r.log.NewAppender().Append(e, func(_ storage.Position, err error) { stored <- err })
 	must(r.t, <-stored)
@@ -91,25 +102,87 @@ func (r *replica) newView(maxKeys int) *View {
 	return view
 }
 
-func TestRegionsAndTheirReadersAgreeOnEveryKey(t *testing.T) {
+// threeRegions returns what opens a new topic in each.
+func threeRegions(t *testing.T) func(t *testing.T, topic int) []*replica {
 	names, services := []string{"a", "b", "c"}, map[string]*storage.Service{}
 	for _, name := range names {
 		service, err := storage.Open(t.Context(), storage.Options{Node: regiontest.Named(t, name), Dir: t.TempDir()})
 		must(t, err)
-		defer service.Close()
+		t.Cleanup(func() { must(t, service.Close()) })
 		services[name] = service
 	}
+	return func(t *testing.T, topic int) (replicas []*replica) {
+		for i, name := range names {
+			log, err := services[name].OpenLog(t.Context(), fmt.Sprint("t/n/persistent/", topic), storage.LogOptions{Create: true})
+			must(t, err)
+			t.Cleanup(func() { must(t, log.Close(context.Background())) })
+			log.SetPeers([]string{names[(i+1)%3], names[(i+2)%3]})
+			replicas = append(replicas, &replica{t: t, name: name, log: log, follow: map[string]string{}})
+		}
+		return replicas
+	}
+}
+
+func TestRegionsAgreeOnKeysThatWereResentWheneverTheyCompact(t *testing.T) {
+	open := threeRegions(t)
+	for seed := range 20 {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			random, replicas := rand.New(rand.NewPCG(uint64(seed), 0)), open(t, seed)
+			for _, r := range replicas {
+				r.originals = map[string]int64{}
+			}
+			var sent [][]byte
+			for step := range 12 {
+				r := replicas[random.IntN(3)]
+				var payload []byte
+				count := 1 + random.IntN(2)
+				for range count {
+					value := []string{"", fmt.Sprint(step), fmt.Sprint(step)}[random.IntN(3)]
+					single := number(text(nil, 2, fmt.Sprint("k", random.IntN(3))), 3, len(value))
+					payload = append(append(append(payload, 0, 0, 0, byte(len(single))), single...), value...)
+				}
+				sent = append(sent, wire.FromParts(number(number(number(text(nil, 1, "producer"), 2, step), 3, 1), 11, count), payload))
+				data := sent[step]
+				if step >= 6 {
+					data = sent[random.IntN(step+1)]
+				}
+				if _, held := r.originals[string(data)]; !held {
+					h, err := batch.ReadHeader(data)
+					must(t, err)
+					r.append(storage.Entry{Time: int64(1000 + step/2*3), Count: int32(h.Count), Data: data})
+				}
+				if from, to := replicas[random.IntN(3)], replicas[random.IntN(3)]; from != to && random.IntN(3) == 0 {
+					to.copyFrom(from, random.IntN(8))
+				}
+				if random.IntN(2) == 0 {
+					_, err := run(t.Context(), "topic", r.log, r.end(), false, 3+random.IntN(5))
+					must(t, err)
+				}
+			}
+			for range 2 {
+				for i, r := range replicas {
+					r.copyFrom(replicas[(i+1)%3], 100)
+					r.copyFrom(replicas[(i+2)%3], 100)
+				}
+			}
+			for _, r := range replicas {
+				_, err := Run(t.Context(), "topic", r.log, r.end(), false)
+				must(t, err)
+				if r.read(r.newView(100), 0, r.follow); !maps.Equal(r.follow, replicas[0].follow) {
+					t.Errorf("%s has %v, and a has %v", r.name, r.follow, replicas[0].follow)
+				}
+			}
+		})
+	}
+}
+
+func TestRegionsAndTheirReadersAgreeOnEveryKey(t *testing.T) {
+	open := threeRegions(t)
 	for seed := range 8 {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
-			random, serial := rand.New(rand.NewPCG(uint64(seed), 0)), 0
-			var replicas []*replica
-			for i, name := range names {
-				log, err := services[name].OpenLog(t.Context(), fmt.Sprint("t/n/persistent/", seed), storage.LogOptions{Create: true})
-				must(t, err)
-				defer func() { must(t, log.Close(t.Context())) }()
-				log.SetPeers([]string{names[(i+1)%3], names[(i+2)%3]})
-				r := &replica{t: t, name: name, log: log, follow: map[string]string{}}
-				r.view, replicas = r.newView([]int{2, 100}[seed%2]), append(replicas, r)
+			random, serial, replicas := rand.New(rand.NewPCG(uint64(seed), 0)), 0, open(t, seed)
+			for _, r := range replicas {
+				r.view = r.newView([]int{2, 100}[seed%2])
 			}
 			// causal has what a region wrote to a key while it held all that had been written.
 			causal, total := map[string]string{}, int64(0)
