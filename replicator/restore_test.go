@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -137,5 +138,18 @@ func TestWhatWentUncheckedWaitsForEveryPeerUnlessOneHasVersion1(t *testing.T) {
 		if got := x.judgeOrigin(now, onlyB, &actions{}); got != want {
 			t.Errorf("with c away and version 2 = %v, the verdict is %d, not %d", keepsOrder, got, want)
 		}
+	}
+}
+
+func TestAnEntryThatIsFetchedAgainSaysWhatItsWriterHeld(t *testing.T) {
+	_, a, b := twoRegions(t)
+	a.publish(storage.Entry{}, "first")
+	first := a.load().log.Origin()
+	regiontest.Eventually(t, "b has the first", func() bool { return b.load().log.Mark(first) == 1 })
+	b.publish(storage.Entry{}, "second")
+	second := b.load().log.Origin()
+	held, err := b.load().Held(t.Context(), "a", second, 1, 1)
+	if got := a.load().Adopt(held, second); err != nil || len(got) != 1 || got[0].Seen[first] != 1 {
+		t.Errorf("got %+v and %v", got, err)
 	}
 }
