@@ -141,6 +141,18 @@ func TestATargetThatReachesNoRegionDoesNotForceAMove(t *testing.T) {
 	}
 }
 
+// The source reports a refusal until it has tried again. One passes after each start of a region, too.
+func TestARefusalThatHasPassedFailsNoCheck(t *testing.T) {
+	a, b, c := startImpatient(t, 5*time.Second)
+	b.fill("t")
+	a.sendAll(a.eager("t"), []string{"before"})
+	a.awaitRefusalBy("b", "t")
+	b.makeRoom("t")
+	if p := c.step(failover.Request{From: "a", To: "b", DryRun: true}); p.Stage != failover.Ready {
+		t.Errorf("the caller is told %+v", p)
+	}
+}
+
 func TestAMoveThatIsStuckIsCalledOff(t *testing.T) {
 	a, b, c := startImpatient(t, 20*time.Millisecond)
 	producer := beginStuck(a, b, c)

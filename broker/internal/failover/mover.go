@@ -26,6 +26,8 @@ const (
 	// askFor outlasts a takeover, during which a region cannot answer for all its topics.
 	askFor    = 10 * time.Second
 	pollPause = 20 * time.Millisecond
+	// copyingResumesIn counts in units of [Options.Second].
+	copyingResumesIn = 3
 )
 
 var errOvertaken = errors.New("another node has taken the move further")
@@ -180,7 +182,7 @@ func (m *mover) look(ctx context.Context) (v view, err error) {
 	v.moves = m.Catalog.Failover(m.namespace.Name).Counts[m.From]
 	v.regions[0], _ = m.Catalog.Region(m.From)
 	v.regions[1], _ = m.Catalog.Region(m.To)
-	if v.source, err = m.ask(ctx, m.From, question{Schemas: true}); err != nil {
+	if v.source, err = m.askSourceOnceCopying(ctx); err != nil {
 		return v, err
 	}
 	if v.target, err = m.ask(ctx, m.To, question{Schemas: true, Visitors: v.source.visitors()}); err != nil {
@@ -191,6 +193,16 @@ func (m *mover) look(ctx context.Context) (v view, err error) {
 	})
 	v.others, v.silent = m.askEach(ctx, others)
 	return v, nil
+}
+
+// askSourceOnceCopying waits a little for topics that are not being copied, as some are not just after a start or a cut.
+func (m *mover) askSourceOnceCopying(ctx context.Context) (answer, error) {
+	for started := time.Now(); ; {
+		a, err := m.ask(ctx, m.From, question{Schemas: true})
+		if err != nil || !a.heldUp() || m.request.SkipChecks || time.Since(started) > copyingResumesIn*m.Second || !tasks.Sleep(ctx, 5*pollPause) {
+			return a, err
+		}
+	}
 }
 
 // askEach also returns the regions that did not answer, sorted.
@@ -346,6 +358,10 @@ func (a answer) backlog() (entries int64) {
 
 func (a answer) settled() bool {
 	return !slices.ContainsFunc(slices.Collect(maps.Values(a.Topics)), func(t topic.Standing) bool { return t.Outstanding })
+}
+
+func (a answer) heldUp() bool {
+	return slices.ContainsFunc(slices.Collect(maps.Values(a.Topics)), func(t topic.Standing) bool { return t.Waiting != "" && !t.Level })
 }
 
 func (a answer) level() bool { return a.lagging("") == "" }
