@@ -93,7 +93,7 @@ func (t *Topic) ForTable(s Start) Start {
 }
 
 func (t *Topic) errForeign(p storage.Position) error {
-	return fmt.Errorf("message id %d:%d is not from region %s, and an id %w works only if its topic was replicated when it was given out",
+	return fmt.Errorf("message id %d:%d is not from region %s, and an id %w works only if its topic was replicated, among regions that were all finalized, when it was given out",
 		p.Ledger, p.Entry, t.regions.own, ErrForeign)
 }
 
