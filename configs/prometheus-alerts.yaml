@@ -228,6 +228,15 @@ groups:
           action: >-
             Start the home or a standby, or add a region to policy autoFailover. If its afterSeconds is long,
             `geminga failover --force` moves the namespace sooner.
+      - alert: GemingaCannotFailOver
+        expr: max by (namespace) (geminga_failover_unprotected) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "No region could take over {{ $labels.namespace }} from its home."
+          action: >-
+            `geminga status` says whether it lacks a standby or a third region to vote. Add one, take a retired
+            one back, or remove policy autoFailover.
       - alert: GemingaReplicationBehind
         expr: max by (cluster, remote_cluster, namespace) (pulsar_replication_delay_in_seconds) > 300
         for: 5m

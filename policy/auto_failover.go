@@ -13,10 +13,10 @@ const (
 	// Below this, an election or a lost packet would move a namespace.
 	minAfterSeconds = 2
 	maxAfterSeconds = 3600
-
-	// Of two regions that are cut apart, neither can tell whether the other is lost.
-	minVotingRegions = 3
 )
+
+// MinVotingRegions is what [AutoFailover] needs: of two regions that are cut apart, neither can tell whether the other is lost.
+const MinVotingRegions = 3
 
 // AutoFailover has one region at a time serve a namespace, and a majority of the regions replace it when it is lost.
 type AutoFailover struct {
@@ -44,7 +44,7 @@ func (c *Catalog) checkAutoFailover(n Namespace) error {
 	if n.AutoFailover == nil {
 		return nil
 	}
-	if voting := c.Voters(); len(voting) < minVotingRegions {
+	if voting := c.Voters(); len(voting) < MinVotingRegions {
 		return refuse(ErrInvalid, "autoFailover needs at least three regions, since a majority must agree that the home is lost, and this deployment has %v: "+
 			"add a region, which need not serve the namespace", voting)
 	}

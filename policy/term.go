@@ -107,6 +107,9 @@ func (c *Catalog) ChangeTerms(ctx context.Context, changes []TermChange) error {
 				case t.Home == "" || t.Number != change.Term:
 				case change.TakeOver && t.Home != c.region:
 					reason := fmt.Sprintf("a majority of the regions had not heard from %s for %v", t.Home, t.After)
+					if c.Retired(t.Home) {
+						reason = t.Home + " was retired"
+					}
 					changed = append(changed, c.moveHome(r, Move{From: t.Home, To: c.region}, reason))
 				case change.Confirm && t.Home == c.region:
 					changed = append(changed, withCount(r, confirmedPrefix+t.Home, t.Number))

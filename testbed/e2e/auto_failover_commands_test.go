@@ -50,7 +50,7 @@ func TestAnOperatorSeesAndMovesANamespaceWithAHome(t *testing.T) {
 	servedBy(south, eu)
 
 	d.fault("kill", south)
-	d.in(eu).awaitOutput("status", "no majority", "is not served")
+	d.in(eu).awaitOutput("status", "no majority", "is not served", "geminga failover public/global --from eu-central --to eu-central --force")
 	check(t, equal("the metric", strings.Contains(d.in(eu).get("/metrics"), `geminga_failover_majority_lost{cluster="eu-central",namespace="public/global"} 1`), true))
 	d.in(eu).failover("--from eu-central --to eu-central --force").succeeds()
 	servedBy(eu, eu)
@@ -58,4 +58,25 @@ func TestAnOperatorSeesAndMovesANamespaceWithAHome(t *testing.T) {
 
 	d.in(eu).manage("namespaces remove-auto-failover " + movedNamespace)
 	check(t, equal("a problem is left", strings.Contains(d.in(eu).command("status", "").stdout, "majority"), false))
+}
+
+func TestStatusSaysThatTwoRegionsCannotFailOver(t *testing.T) {
+	t.Parallel()
+	d := up(t)
+	unprotected := func(value int) bool {
+		return strings.Contains(d.in(eu).get("/metrics"), fmt.Sprintf(`geminga_failover_unprotected{cluster="eu-central",namespace="public/global"} %d`, value))
+	}
+	d.in(eu).manage("namespaces set-auto-failover " + movedNamespace + " --regions us-west,eu-central,ap-south --after 2s")
+
+	d.in(eu).command("retire us-west --yes", "").succeeds()
+	d.in(eu).awaitOutput("status", "automatic: us-west was retired", "cannot fail over", "only [ap-south eu-central] are left to vote")
+	check(t, equal("unprotected with two regions", unprotected(1), true))
+
+	d.in(eu).command("retire us-west --undo", "").succeeds()
+	d.in(eu).awaitOutput("status", "All is well")
+	check(t, equal("protected with three", unprotected(0), true))
+
+	d.in(eu).manage("namespaces remove-auto-failover " + movedNamespace)
+	d.in(eu).manage("namespaces set-auto-failover " + movedNamespace + " --regions ap-south,eu-central --after 2s")
+	d.in(eu).awaitOutput("status", "us-west to eu-central", "overruled in favour of ap-south")
 }

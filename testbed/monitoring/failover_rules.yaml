@@ -29,6 +29,7 @@ tests:
       - {series: 'geminga_failover_majority_lost{cluster="a",namespace="t/alone"}', values: 0 1x20}
       - {series: 'geminga_failover_home_silent{cluster="a",namespace="t/brief"}', values: 0 1 0x20}
       - {series: 'geminga_failover_home_silent{cluster="a",namespace="t/homeless"}', values: 0 1x20}
+      - {series: 'geminga_failover_unprotected{cluster="a",namespace="t/last"}', values: 0 1x20}
     promql_expr_test:
       - {expr: 'ALERTS{alertstate="firing"}', eval_time: 30s, exp_samples: []}
       - expr: ALERTS
@@ -37,3 +38,4 @@ tests:
           - {labels: 'ALERTS{alertname="GemingaMoveStuck",alertstate="firing",severity="critical",namespace="t/stuck"}', value: 1}
           - {labels: 'ALERTS{alertname="GemingaMajorityLost",alertstate="firing",severity="critical",cluster="a",namespace="t/alone"}', value: 1}
           - {labels: 'ALERTS{alertname="GemingaHomeSilent",alertstate="firing",severity="critical",namespace="t/homeless"}', value: 1}
+          - {labels: 'ALERTS{alertname="GemingaCannotFailOver",alertstate="firing",severity="warning",namespace="t/last"}', value: 1}

@@ -26,6 +26,7 @@ type Summary struct {
 	Automatic    bool `json:"automatic,omitempty"`
 	MajorityLost bool `json:"majorityLost,omitempty"`
 	HomeSilent   bool `json:"homeSilent,omitempty"`
+	Unprotected  bool `json:"unprotected,omitempty"` // no region could take over from the home
 
 	Problems []string `json:"-"`
 }
@@ -57,18 +58,35 @@ func (s *Service) Summaries() (all []Summary) {
 func (s *Service) judgeHome(summary *Summary, name names.Namespace, term policy.Term) {
 	lease, _ := s.Topics.Leases().Status(name)
 	summary.Automatic, summary.MajorityLost, summary.HomeSilent = true, lease.CutOff, lease.Majority && !lease.HomeAnswers
+	// A new policy, or a move on the other side of a cut, may have chosen another home and left no report.
+	if last := summary.Last; last != nil && last.Stage == policy.Done && last.To != term.Home {
+		summary.Why += "; overruled in favour of " + term.Home
+	}
 	lost := fmt.Sprintf("%s reaches no majority of the regions (only %v of %v)", s.Node.Region(), lease.Reachable, lease.Voters)
 	switch {
 	case lease.CutOff && lease.Forced:
 		summary.note("%s, so namespace %s cannot fail over: %s serves it on an operator's word", lost, name, term.Home)
 	case lease.CutOff:
-		summary.note("%s, so namespace %s is not served here: if the others are gone, run `geminga failover --force`", lost, name)
+		summary.note("%s, so namespace %s is not served here: if the others are gone, run `geminga failover %s --from %s --to %s --force`",
+			lost, name, name, term.Home, s.survivor(term))
 	case summary.HomeSilent:
 		summary.note("%s, the home of namespace %s, does not answer, and no standby has taken over", term.Home, name)
 	}
-	if !slices.ContainsFunc(term.Regions, func(region string) bool { return region != term.Home && !s.Catalog.Retired(region) }) {
+	if voters := s.Catalog.Voters(); len(voters) < policy.MinVotingRegions {
+		summary.Unprotected = true
+		summary.note("namespace %s cannot fail over, and losing any region stops it, since only %v are left to vote: add a region, or remove its policy autoFailover", name, voters)
+	} else if !slices.ContainsFunc(term.Regions, func(region string) bool { return region != term.Home && !s.Catalog.Retired(region) }) {
+		summary.Unprotected = true
 		summary.note("namespace %s has no standby left: set its policy autoFailover again", name)
 	}
+}
+
+// survivor names this region as the target of a forced move, unless it only votes.
+func (s *Service) survivor(term policy.Term) string {
+	if slices.Contains(term.Regions, s.Node.Region()) {
+		return s.Node.Region()
+	}
+	return "REGION"
 }
 
 func (s *Summary) note(format string, args ...any) {
@@ -85,6 +103,8 @@ var (
 		"1 while this region reaches no majority of the regions, for a namespace with the policy autoFailover.", []string{"namespace"}, nil)
 	homeDesc = prometheus.NewDesc("geminga_failover_home_silent",
 		"1 while a majority of the regions is within reach, and none of them hears from a namespace's home.", []string{"namespace"}, nil)
+	unprotectedDesc = prometheus.NewDesc("geminga_failover_unprotected",
+		"1 while a namespace with the policy autoFailover has no standby left, or fewer than three regions to vote.", []string{"namespace"}, nil)
 )
 
 // Describe implements [prometheus.Collector].
@@ -93,6 +113,7 @@ func (*Service) Describe(out chan<- *prometheus.Desc) {
 	out <- waitingDesc
 	out <- majorityDesc
 	out <- homeDesc
+	out <- unprotectedDesc
 }
 
 // Collect implements [prometheus.Collector].
@@ -105,6 +126,7 @@ func (s *Service) Collect(out chan<- prometheus.Metric) {
 		if summary.Automatic {
 			flag(majorityDesc, summary.MajorityLost)
 			flag(homeDesc, summary.HomeSilent)
+			flag(unprotectedDesc, summary.Unprotected)
 		}
 		if last := summary.Last; last != nil {
 			out <- prometheus.MustNewConstMetric(lastMoveDesc, prometheus.GaugeValue, float64(last.Time.Unix()),
