@@ -161,6 +161,11 @@ func (c *Catalog) withTerm(r record.Record, t Term) record.Record {
 	return r
 }
 
+// KeepsHomeUnder reports whether the home stays when the policy is given a list of regions. Neither list may be empty.
+func (t Term) KeepsHomeUnder(regions []string) bool {
+	return t.Home == regions[0] || t.Regions[0] == regions[0] && slices.Contains(regions, t.Home)
+}
+
 // followPolicy gives a namespace the home that its new policy asks for: the first region of the list, unless that
 // is the same as before. So writing a policy again, as deployment tools do, takes no namespace back.
 func (c *Catalog) followPolicy(before Term, r record.Record) record.Record {
@@ -175,7 +180,7 @@ func (c *Catalog) followPolicy(before Term, r record.Record) record.Record {
 			r = c.set(r, fields{failoverField: f})
 		}
 		return r
-	case before.Home == now.Regions[0], before.Regions[0] == now.Regions[0] && slices.Contains(now.Regions, before.Home):
+	case before.KeepsHomeUnder(now.Regions):
 		if now.Home != before.Home { // a region that is back on the list had a later term
 			r = startTerm(r, before.Home)
 		}

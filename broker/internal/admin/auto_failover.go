@@ -1,6 +1,8 @@
 package admin
 
 import (
+	"cmp"
+	"encoding/json"
 	"slices"
 
 	"github.com/geminga-mq/geminga/internal/version"
@@ -17,7 +19,7 @@ var autoFailoverRoutes = []route{
 func (a *api) changeAutoFailover(r *request) (any, error) {
 	n, err := a.findNamespace(r)
 	if err == nil && r.Method == post {
-		err = a.checkAutoFailoverVersions(n)
+		err = cmp.Or(a.checkAutoFailoverVersions(n), a.checkNewHome(r, n))
 	}
 	if err == nil {
 		err = namespaceLevel.change(a, r, policy.AutoFailoverPolicy, `{"regions": ["us-west", "eu-central"], "afterSeconds": 10}`)
@@ -29,6 +31,20 @@ func (a *api) changeAutoFailover(r *request) (any, error) {
 		return pendingRegions{pending}, nil
 	}
 	return nil, nil
+}
+
+// checkNewHome refuses a policy that would move the namespace to a region which is out of reach, and so leave it unserved.
+func (a *api) checkNewHome(r *request, n policy.Namespace) error {
+	var p policy.AutoFailover
+	_ = json.Unmarshal(r.body, &p) // the change itself says what is wrong with a body
+	term := a.Catalog.Failover(n.Name).Term
+	if len(p.Regions) == 0 || term.Home == "" || term.KeepsHomeUnder(p.Regions) {
+		return nil
+	}
+	if home := p.Regions[0]; home != a.Node.Region() && slices.Contains(a.Catalog.Voters(), home) && !a.Links.Up(home) {
+		return invalid("this policy would move namespace %s from %s to %s, and the link to that is down: put a region that answers first", n.Name, term.Home, home)
+	}
+	return nil
 }
 
 // checkAutoFailoverVersions refuses the policy while a region could ignore it, and serve the namespace beside its home.
