@@ -52,6 +52,7 @@ func TestAnOperatorSeesAndMovesANamespaceWithAHome(t *testing.T) {
 	d.fault("kill", south)
 	d.in(eu).awaitOutput("status", "no majority", "is not served", "geminga failover public/global --from eu-central --to eu-central --force")
 	check(t, equal("the metric", strings.Contains(d.in(eu).get("/metrics"), `geminga_failover_majority_lost{cluster="eu-central",namespace="public/global"} 1`), true))
+	d.in(eu).command("admin namespaces set-auto-failover "+movedNamespace+" --regions ap-south,eu-central --after 3s", "").fails(1, "the link to that is down")
 	d.in(eu).failover("--from eu-central --to eu-central --force").succeeds()
 	servedBy(eu, eu)
 	d.in(eu).awaitOutput("status", "no majority", "serves it on an operator's word")
