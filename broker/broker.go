@@ -115,7 +115,7 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 	s.replicator.Serve(s.topics)
 	s.tombstones = tombstones.Start(tombstones.Options{
 		Node: o.Node, Catalog: o.Catalog, Storage: o.Storage, Links: o.Links, Logger: logger, Ownership: s.topics.Ownership(),
-		PruneChanges: func(ctx context.Context) error { return admin.PruneChanges(ctx, o.Node.Store(), o.Catalog) },
+		PruneChanges: func(ctx context.Context) error { return admin.PruneAuditRecords(ctx, o.Node.Store(), o.Catalog) },
 	})
 	s.failover = failover.Start(failover.Options{
 		Node: o.Node, Catalog: o.Catalog, Links: o.Links, Topics: s.topics, Auth: o.Auth, Logger: logger, Second: o.moveSecond,
@@ -125,9 +125,9 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 	})
 
 	maxMessageSize, keepAlive := cmp.Or(o.MaxMessageSize, 5<<20), cmp.Or(o.KeepAlive, 30*time.Second)
-	s.pulsar = binary.Serve(listening(o.Pulsar, o.PulsarTLS, binary.Relayed(o.Node.Listen(binary.RelayService))), binary.Options{
-		Door: limits.pulsarDoor(logger), MaxAttached: limits.ProducersAndConsumers,
-		Topics: s.topics, Catalog: o.Catalog, Auth: o.Auth, Logger: logger, Outdated: s.failover.Outdated,
+	s.pulsar = binary.Serve(nonNilListeners(o.Pulsar, o.PulsarTLS, binary.Relayed(o.Node.Listen(binary.RelayService))), binary.Options{
+		ConnLimiter: limits.pulsarConnLimiter(logger), MaxAttached: limits.ProducersAndConsumers,
+		Topics: s.topics, Catalog: o.Catalog, Auth: o.Auth, Logger: logger, Outdated: s.failover.ConnectionIsStale,
 		MaxMessageSize: maxMessageSize, KeepAlive: keepAlive, PublishBuffer: cmp.Or(o.PublishBuffer, budget.Publishing()), Memory: budget,
 	})
 	buffers := append(s.pulsar.Collectors(), isolation.Check{Node: o.Node, Storage: o.Storage, Catalog: o.Catalog}, admin.IssuerCollector(o.Catalog))
@@ -143,15 +143,15 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 	s.sockets = websocket.New(websocket.Options{
 		Node: o.Node, Topics: s.topics, MaxMessageSize: maxMessageSize, KeepAlive: keepAlive, Secured: o.Auth != nil, Memory: shares, Logger: logger,
 	})
-	s.http = admin.Serve(listening(o.HTTP, o.HTTPS), admin.Options{
-		Door: limits.httpDoor(logger),
-		Node: o.Node, Catalog: o.Catalog, Links: o.Links, Storage: o.Storage,
+	s.http = admin.Serve(nonNilListeners(o.HTTP, o.HTTPS), admin.Options{
+		ConnLimiter: limits.httpConnLimiter(logger),
+		Node:        o.Node, Catalog: o.Catalog, Links: o.Links, Storage: o.Storage,
 		Topics: s.topics, Sockets: s.sockets, Failover: s.failover, Metrics: metrics, Probes: o.Probes, Auth: o.Auth, Logger: logger,
 	})
 	return s, nil
 }
 
-func listening(listeners ...net.Listener) []net.Listener {
+func nonNilListeners(listeners ...net.Listener) []net.Listener {
 	return slices.DeleteFunc(listeners, func(l net.Listener) bool { return l == nil })
 }
 

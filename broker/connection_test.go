@@ -92,7 +92,7 @@ func TestSilentClientsAreDropped(t *testing.T) {
 func TestWhatIsNotBuiltIsRefusedByName(t *testing.T) {
 	r := startRegion(t)
 	for url, words := range map[string]string{r.options.Node.Self().Pulsar: "NotAllowedError", r.options.Node.Self().HTTP: "transactions are not supported"} {
-		_, err := regiontest.Stock(pulsar.NewClient, pulsar.ClientOptions{URL: url, EnableTransaction: true, Logger: pulsarlog.DefaultNopLogger()})
+		_, err := regiontest.NewStockClient(pulsar.NewClient, pulsar.ClientOptions{URL: url, EnableTransaction: true, Logger: pulsarlog.DefaultNopLogger()})
 		refused(t, err, words)
 	}
 

@@ -37,7 +37,7 @@ func idJSON(id pulsar.MessageID, more string) string {
 
 func TestAdminReadsMessages(t *testing.T) {
 	r := startRegion(t)
-	admin, name := must(regiontest.Stock(pulsaradmin.NewClient, &pulsaradmin.Config{WebServiceURL: r.options.Node.Self().HTTP})), *must(utils.GetTopicName("t"))
+	admin, name := must(regiontest.NewStockClient(pulsaradmin.NewClient, &pulsaradmin.Config{WebServiceURL: r.options.Node.Self().HTTP})), *must(utils.GetTopicName("t"))
 	consumer := r.consumer(pulsar.ConsumerOptions{Topic: "t", AckWithResponse: true})
 	ids := r.publish("t", "a", "b", "c")
 	const odd = "grüße 🛰\r\nX-Injected: 1\x00"

@@ -201,7 +201,7 @@ type overheard struct {
 func (g governed) overhear() (governed, *overheard) {
 	r, log := *g.region, &overheard{t: g.t}
 	logger := slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: slog.LevelDebug}))
-	r.client = must(regiontest.Stock(pulsar.NewClient, pulsar.ClientOptions{URL: g.options.Node.Self().Pulsar, Logger: pulsarlog.NewLoggerWithSlog(logger)}))
+	r.client = must(regiontest.NewStockClient(pulsar.NewClient, pulsar.ClientOptions{URL: g.options.Node.Self().Pulsar, Logger: pulsarlog.NewLoggerWithSlog(logger)}))
 	g.t.Cleanup(r.client.Close)
 	return governed{&r}, log
 }

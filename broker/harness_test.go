@@ -94,7 +94,7 @@ func same[T comparable](t *testing.T, got, want []T) {
 }
 
 func (r *region) connect(url string) pulsar.Client {
-	client := must(regiontest.Stock(pulsar.NewClient, pulsar.ClientOptions{URL: url, Logger: pulsarlog.DefaultNopLogger()}))
+	client := must(regiontest.NewStockClient(pulsar.NewClient, pulsar.ClientOptions{URL: url, Logger: pulsarlog.DefaultNopLogger()}))
 	r.t.Cleanup(client.Close)
 	return client
 }

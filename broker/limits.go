@@ -30,11 +30,15 @@ func (l Limits) withDefaults() Limits {
 // The two doors are counted apart, so that an operator can still reach a node that clients have filled.
 // Together they leave a quarter of the open files to storage and the other nodes.
 
-func (l Limits) pulsarDoor(logger *slog.Logger) *admission.Door { return l.door("Pulsar", 2, logger) }
+func (l Limits) pulsarConnLimiter(logger *slog.Logger) *admission.ConnLimiter {
+	return l.connLimiter("Pulsar", 2, logger)
+}
 
-func (l Limits) httpDoor(logger *slog.Logger) *admission.Door { return l.door("HTTP", 4, logger) }
+func (l Limits) httpConnLimiter(logger *slog.Logger) *admission.ConnLimiter {
+	return l.connLimiter("HTTP", 4, logger)
+}
 
-func (l Limits) door(protocol string, fileShare int, logger *slog.Logger) *admission.Door {
+func (l Limits) connLimiter(protocol string, fileShare int, logger *slog.Logger) *admission.ConnLimiter {
 	limits := admission.Limits{Total: l.withDefaults().Connections, PerAddress: l.ConnectionsPerAddress, FileShare: fileShare}
-	return admission.NewDoor(protocol, limits, cmp.Or(logger, slog.New(slog.DiscardHandler)))
+	return admission.NewConnLimiter(protocol, limits, cmp.Or(logger, slog.New(slog.DiscardHandler)))
 }

@@ -28,7 +28,7 @@ func TestLookupThatMayPassLeavesTheConnectionAlone(t *testing.T) {
 		t.Errorf("got %v, on which the Java and C++ clients drop their connection or give up", &reply)
 	}
 
-	client := must(regiontest.Stock(pulsar.NewClient, pulsar.ClientOptions{
+	client := must(regiontest.NewStockClient(pulsar.NewClient, pulsar.ClientOptions{
 		URL: r.options.Node.Self().Pulsar, Logger: pulsarlog.DefaultNopLogger(), OperationTimeout: 3 * time.Second,
 	}))
 	defer client.Close()

@@ -13,9 +13,9 @@ import (
 // and passes every other request to a live broker. Of the options it takes Node, HTTP, HTTPS, Probes, Auth,
 // Limits, Logger and Metrics. Stop closes the listeners.
 func Proxy(o Options) (stop func()) {
-	server := admin.Serve(listening(o.HTTP, o.HTTPS), admin.Options{
-		Door: o.Limits.httpDoor(o.Logger),
-		Node: o.Node, Metrics: cmp.Or(o.Metrics, prometheus.NewRegistry()), Probes: o.Probes, Auth: o.Auth, Logger: o.Logger,
+	server := admin.Serve(nonNilListeners(o.HTTP, o.HTTPS), admin.Options{
+		ConnLimiter: o.Limits.httpConnLimiter(o.Logger),
+		Node:        o.Node, Metrics: cmp.Or(o.Metrics, prometheus.NewRegistry()), Probes: o.Probes, Auth: o.Auth, Logger: o.Logger,
 	})
 	return func() { server.Close(context.Background()) }
 }

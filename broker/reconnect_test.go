@@ -105,7 +105,7 @@ func TestGoConsumerThatNeverReconnectsIsServedByATopicThatWasJustLoaded(t *testi
 		for range 2 {
 			r.unload(topic)
 			// As in a region of several nodes, the owner does not see all of its requests.
-			client := must(regiontest.Stock(pulsar.NewClient, pulsar.ClientOptions{URL: r.options.Node.Self().Pulsar, MaxConnectionsPerBroker: 2, Logger: log.DefaultNopLogger()}))
+			client := must(regiontest.NewStockClient(pulsar.NewClient, pulsar.ClientOptions{URL: r.options.Node.Self().Pulsar, MaxConnectionsPerBroker: 2, Logger: log.DefaultNopLogger()}))
 			consumer := must(client.Subscribe(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "s", Name: "worker", MaxReconnectToBroker: new(uint)}))
 			r.publish(topic, "b")
 			check(t, consumer.Ack(r.expect(consumer, "b")[0]))

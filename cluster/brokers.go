@@ -7,8 +7,8 @@ import "context"
 func (n *Node) Brokers(ctx context.Context) (names []string, err error) {
 	records, err := n.store.List(ctx, nodesPrefix)
 	for _, record := range records {
-		var c card
-		if err := cardFormat.Unmarshal(record.Value, &c); err != nil {
+		var c nodeInfo
+		if err := nodeInfoFormat.Unmarshal(record.Value, &c); err != nil {
 			return nil, err
 		}
 		if c.Broker {

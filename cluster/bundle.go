@@ -39,8 +39,8 @@ func (b Bundle) halves() [2]Bundle {
 	return [2]Bundle{{b.Namespace, b.Low, middle}, {b.Namespace, middle, b.High}}
 }
 
-// divide cuts a namespace into equal bundles.
-func divide(namespace string, count int) []Bundle {
+// initialBundles cuts a namespace into equal bundles.
+func initialBundles(namespace string, count int) []Bundle {
 	count = min(max(count, 1), maxBundles)
 	width := (math.MaxUint32 + 1) / uint64(count)
 	bundles := make([]Bundle, count)
@@ -51,44 +51,44 @@ func divide(namespace string, count int) []Bundle {
 	return bundles
 }
 
-var claimFormat = stored.Format{Name: "bundle record", Version: 1}
+var bundleRecordFormat = stored.Format{Name: "bundle record", Version: 1}
 
-// claim is a bundle's record: which life of which node owns it.
-type claim struct {
-	High uint32 `json:"high"`
-	Node string `json:"node,omitempty"`
-	Life int64  `json:"life,omitempty"`
+// bundleRecord is a bundle's record: which life of which node owns it.
+type bundleRecord struct {
+	High        uint32 `json:"high"`
+	Node        string `json:"node,omitempty"`
+	Incarnation int64  `json:"life,omitempty"`
 	// Shed says that the balancer put it there.
 	Shed bool `json:"shed,omitempty"`
 
 	bundle   Bundle
 	revision int64
-	// seen is when this node learnt of the revision; zero for what it found at start.
-	seen time.Time
+	// seenAt is when this node learnt of the revision; zero for what it found at start.
+	seenAt time.Time
 }
 
-func (c claim) guard() Guard { return Guard{Key: c.bundle.key(), Revision: c.revision} }
+func (c bundleRecord) guard() Guard { return Guard{Key: c.bundle.key(), Revision: c.revision} }
 
-func claimRecord(bundle Bundle, owner card) Record {
-	return claim{bundle: bundle, Node: owner.Name, Life: owner.Life}.record()
+func ownerRecord(bundle Bundle, owner nodeInfo) Record {
+	return bundleRecord{bundle: bundle, Node: owner.Name, Incarnation: owner.Incarnation}.encode()
 }
 
-func (c claim) record() Record {
+func (c bundleRecord) encode() Record {
 	c.High = c.bundle.High
-	return Record{Key: c.bundle.key(), Value: claimFormat.Marshal(c)}
+	return Record{Key: c.bundle.key(), Value: bundleRecordFormat.Marshal(c)}
 }
 
-// parseClaim reads a record. Of a deleted one, only the namespace and the lower end are known.
-func parseClaim(record Record) (claim, error) {
+// parseBundleRecord reads a record. Of a deleted one, only the namespace and the lower end are known.
+func parseBundleRecord(record Record) (bundleRecord, error) {
 	path := strings.TrimPrefix(record.Key, bundlesPrefix)
 	slash := strings.LastIndexByte(path, '/')
 	low, err := strconv.ParseUint(path[slash+1:], 16, 32)
 	if err != nil || slash < 0 {
-		return claim{}, fmt.Errorf("%q is not the key of a bundle", record.Key)
+		return bundleRecord{}, fmt.Errorf("%q is not the key of a bundle", record.Key)
 	}
-	c := claim{revision: record.Revision}
+	c := bundleRecord{revision: record.Revision}
 	if record.Value != nil {
-		err = claimFormat.Unmarshal(record.Value, &c)
+		err = bundleRecordFormat.Unmarshal(record.Value, &c)
 	}
 	c.bundle = Bundle{Namespace: path[:slash], Low: uint32(low), High: c.High}
 	return c, err

@@ -13,7 +13,7 @@ func (o *Ownership) Namespaces(ctx context.Context) ([]string, error) {
 	}
 	var namespaces []string
 	for _, record := range records {
-		c, err := parseClaim(record)
+		c, err := parseBundleRecord(record)
 		if err != nil {
 			return nil, err
 		}

@@ -10,15 +10,15 @@ import (
 
 const releaseMethod = "bundle.release"
 
-// release asks a bundle's owner to let it go, whole or in halves.
-type release struct {
+// releaseRequest asks a bundle's owner to let it go, whole or in halves.
+type releaseRequest struct {
 	Bundle Bundle
 	Split  bool
 }
 
 // Unload makes a bundle's owner close its topics and hand it to the least loaded other broker.
 func (o *Ownership) Unload(ctx context.Context, bundle Bundle) error {
-	return o.askOwner(ctx, release{Bundle: bundle})
+	return o.requestRelease(ctx, releaseRequest{Bundle: bundle})
 }
 
 // Split closes a bundle's topics and gives each half of it to the least loaded broker.
@@ -26,15 +26,15 @@ func (o *Ownership) Split(ctx context.Context, bundle Bundle) error {
 	if bundle.High-bundle.Low < 2 {
 		return fmt.Errorf("bundle %s is too narrow to split", bundle)
 	}
-	return o.askOwner(ctx, release{Bundle: bundle, Split: true})
+	return o.requestRelease(ctx, releaseRequest{Bundle: bundle, Split: true})
 }
 
-func (o *Ownership) askOwner(ctx context.Context, r release) error {
+func (o *Ownership) requestRelease(ctx context.Context, r releaseRequest) error {
 	claims, err := o.read(ctx, r.Bundle.Namespace)
 	if err != nil {
 		return err
 	}
-	if !slices.ContainsFunc(claims, func(c claim) bool { return c.bundle == r.Bundle }) {
+	if !slices.ContainsFunc(claims, func(c bundleRecord) bool { return c.bundle == r.Bundle }) {
 		return fmt.Errorf("namespace %s has no bundle %s", r.Bundle.Namespace, r.Bundle)
 	}
 	owner, lease, err := o.locate(ctx, r.Bundle.Namespace, func(b Bundle) bool { return b.Low == r.Bundle.Low })
@@ -42,7 +42,7 @@ func (o *Ownership) askOwner(ctx context.Context, r release) error {
 		return err
 	}
 	if lease != nil {
-		return o.releaseHere(ctx, r)
+		return o.releaseLocal(ctx, r)
 	}
 	request, err := json.Marshal(r)
 	if err != nil {
@@ -52,20 +52,20 @@ func (o *Ownership) askOwner(ctx context.Context, r release) error {
 }
 
 func (o *Ownership) serveRelease(request []byte, reply func(error, ...[]byte)) {
-	var r release
+	var r releaseRequest
 	if err := json.Unmarshal(request, &r); err != nil {
 		reply(err)
-	} else if !o.tasks.Go(func(ctx context.Context) { reply(o.releaseHere(ctx, r)) }) {
+	} else if !o.tasks.Go(func(ctx context.Context) { reply(o.releaseLocal(ctx, r)) }) {
 		reply(errors.New("it is shutting down"))
 	}
 }
 
-func (o *Ownership) releaseHere(ctx context.Context, r release) error {
+func (o *Ownership) releaseLocal(ctx context.Context, r releaseRequest) error {
 	// The caller may have seen a newer record than this node has.
 	if _, err := o.read(ctx, r.Bundle.Namespace); err != nil {
 		return err
 	}
-	s := o.weigh()
+	s := o.newPlacement()
 	o.mu.Lock()
 	lease := o.leases[r.Bundle.key()]
 	held := lease != nil && lease.Bundle == r.Bundle && !lease.Ended()
@@ -95,23 +95,23 @@ func (o *Ownership) releaseHere(ctx context.Context, r release) error {
 
 // handOver ends a lease gracefully, for one of the given brokers to take up.
 // With none, this node takes it again, unless it is closing. o.mu is held.
-func (o *Ownership) handOver(lease *Lease, s scales) {
+func (o *Ownership) handOver(lease *BundleLease, s placement) {
 	heir, err := s.place(lease.Bundle.Namespace)
 	if err != nil {
 		lease.end(nil)
 		return
 	}
-	o.give(lease, claim{Node: heir.Name, Life: heir.Life})
+	o.transfer(lease, bundleRecord{Node: heir.Name, Incarnation: heir.Incarnation})
 }
 
-// give ends a lease, and records the next owner once its topics are closed. o.mu is held.
-func (o *Ownership) give(lease *Lease, next claim) {
+// transfer ends a lease, and records the next owner once its topics are closed. o.mu is held.
+func (o *Ownership) transfer(lease *BundleLease, next bundleRecord) {
 	next.bundle = lease.Bundle
-	lease.end(func(ctx context.Context) error { return o.commit(ctx, []Guard{lease.Guard}, next.record()) })
+	lease.end(func(ctx context.Context) error { return o.commit(ctx, []Guard{lease.Guard}, next.encode()) })
 }
 
 // split ends a lease, and puts two bundles in its place. o.mu is held.
-func (o *Ownership) split(lease *Lease, s scales) {
+func (o *Ownership) split(lease *BundleLease, s placement) {
 	lease.end(func(ctx context.Context) error {
 		var records []Record
 		for _, half := range lease.Bundle.halves() {
@@ -119,7 +119,7 @@ func (o *Ownership) split(lease *Lease, s scales) {
 			if err != nil {
 				return err
 			}
-			records = append(records, claimRecord(half, heir))
+			records = append(records, ownerRecord(half, heir))
 		}
 		return o.commit(ctx, []Guard{lease.Guard}, records...)
 	})
@@ -131,15 +131,15 @@ func (o *Ownership) Close(ctx context.Context) {
 	o.closing = true
 	o.announcePhase()
 	o.mu.Unlock()
-	s := o.weigh()
+	s := o.newPlacement()
 
 	o.mu.Lock()
-	var leases []*Lease
+	var leases []*BundleLease
 	for _, lease := range o.leases {
 		o.handOver(lease, s)
 		leases = append(leases, lease)
 	}
-	o.announceChange()
+	o.notifyChange()
 	o.mu.Unlock()
 
 	// When a whole region stops, the last node must not wait for a store that has gone.
@@ -152,6 +152,6 @@ func (o *Ownership) Close(ctx context.Context) {
 		case <-ctx.Done():
 		}
 	}
-	o.stopFollower()
+	o.stopWatch()
 	o.tasks.Stop()
 }

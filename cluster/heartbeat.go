@@ -70,8 +70,8 @@ type heartbeatFile struct {
 	Former []heartbeatFile `json:"former,omitempty"`
 }
 
-// about returns what the folder remembers of one node in one region's store. Count is that node's there.
-func (f heartbeatFile) about(regionID, node string, count int64) heartbeatFile {
+// forRegion returns what the folder remembers of one node in one region's store. Count is that node's there.
+func (f heartbeatFile) forRegion(regionID, node string, count int64) heartbeatFile {
 	if f.RegionID != "" && f.RegionID != regionID {
 		// The counts of two regions say nothing of each other. A bookie refuses to start here, unless it is empty.
 		left := heartbeatFile{RegionID: f.RegionID, Node: f.Node, Count: f.Count, Revision: f.Revision, RestoredAt: f.RestoredAt, RolledBack: f.RolledBack}
@@ -171,16 +171,16 @@ func (h *heartbeat) read(ctx context.Context) (count, revision int64, err error)
 	return record.Count, found.Revision, err
 }
 
-// compare judges the folder and the store by each other, before the node writes to the store.
+// checkAgainstStore judges the folder and the store by each other, before the node writes to the store.
 // A node that is the only metadata member has the store in its folder, which therefore cannot be the older.
-func (h *heartbeat) compare(ctx context.Context, store *Store, regionID string, onlyMember bool) error {
+func (h *heartbeat) checkAgainstStore(ctx context.Context, store *Store, regionID string, onlyMember bool) error {
 	h.store = store
 	count, written, err := h.read(ctx)
 	if err != nil {
 		return err
 	}
 	h.startRevision = store.rollback.revision.Load()
-	file := h.current().about(regionID, h.node, count)
+	file := h.current().forRegion(regionID, h.node, count)
 
 	if count < file.Count || h.startRevision < file.Revision || file.RolledBack {
 		if !h.accepting && file.RolledBack {
@@ -293,11 +293,11 @@ func (n *Node) startHeartbeat(ctx context.Context, m Metadata) error {
 	ctx, h := Starting(ctx), n.heartbeat
 	_, listed := m.Members[n.self.Name]
 	member := len(m.URLs) == 0 && (listed || len(m.Members) == 0)
-	if err := h.compare(ctx, n.store, n.regionID, member && len(m.Members) <= 1); err != nil {
+	if err := h.checkAgainstStore(ctx, n.store, n.regionID, member && len(m.Members) <= 1); err != nil {
 		return err
 	}
 	if member {
-		stop, err := n.store.Follow(ctx, heartbeatsPrefix, h.observe)
+		stop, err := n.store.Watch(ctx, heartbeatsPrefix, h.observe)
 		if err != nil {
 			return err
 		}
@@ -308,7 +308,7 @@ func (n *Node) startHeartbeat(ctx context.Context, m Metadata) error {
 	}
 	n.tasks.Every(heartbeatInterval, func(ctx context.Context) {
 		// A node that is its whole region has nobody to fall behind, and leaves an idle disk alone.
-		if !member || len(n.Roll()) > 1 {
+		if !member || len(n.RegisteredNodes()) > 1 {
 			_ = h.beat(ctx) // silence is the lease's business, and a rollback stops the node
 		}
 	})
@@ -326,9 +326,9 @@ func (n *Node) startHeartbeat(ctx context.Context, m Metadata) error {
 // writes that it acknowledged. It is the store's revision at the last such start, or zero.
 func (n *Node) RestoredAt() int64 { return n.heartbeat.current().RestoredAt }
 
-// CheckIssued takes a revision that this node's folder has an id from, and refuses a store that has yet to reach it.
+// CheckIssuedRevision takes a revision that this node's folder has an id from, and refuses a store that has yet to reach it.
 // That finds a rollback where the folder has no heartbeat to show it. Only the first call counts: later the folder has ids of this run.
-func (n *Node) CheckIssued(ctx context.Context, revision int64) error {
+func (n *Node) CheckIssuedRevision(ctx context.Context, revision int64) error {
 	h := n.heartbeat
 	switch {
 	case h.issuedChecked.Swap(true), revision <= h.startRevision:

@@ -9,9 +9,9 @@ import (
 // replaced without knowing it. Guards already keep it from writing; giving up
 // its leases sends its clients to look for the new owner.
 const (
-	confirmInterval = 500 * time.Millisecond
-	leaseTimeout    = 4 * time.Second
-	releaseTimeout  = 15 * time.Second
+	storeCheckInterval = 500 * time.Millisecond
+	leaseTimeout       = 4 * time.Second
+	releaseTimeout     = 15 * time.Second
 )
 
 // Host is what serves the bundles that this node owns.
@@ -21,15 +21,15 @@ type Host interface {
 	// Eligible says whether a node may own a namespace's bundles. It must not call Ownership.
 	Eligible(namespace, node string) bool
 	// Acquired announces a lease. It must not block.
-	Acquired(*Lease)
+	Acquired(*BundleLease)
 	// Release closes everything that was opened under a lease, and returns when it has.
-	Release(context.Context, *Lease)
+	Release(context.Context, *BundleLease)
 	// Activity says how busy the topics under each lease are.
-	Activity() map[*Lease]Activity
+	Activity() map[*BundleLease]Activity
 }
 
-// Lease is one spell of this node owning a bundle.
-type Lease struct {
+// BundleLease is one spell of this node owning a bundle.
+type BundleLease struct {
 	Bundle Bundle
 	// Guard must be part of every metadata write for the bundle's topics.
 	Guard Guard
@@ -43,9 +43,9 @@ type Lease struct {
 }
 
 // Ended reports whether the lease is over. It is true before Host.Release is called.
-func (l *Lease) Ended() bool { return closed(l.ended) }
+func (l *BundleLease) Ended() bool { return isClosed(l.ended) }
 
-func closed(c <-chan struct{}) bool {
+func isClosed(c <-chan struct{}) bool {
 	select {
 	case <-c:
 		return true
@@ -55,7 +55,7 @@ func closed(c <-chan struct{}) bool {
 }
 
 // end starts the release. Ownership.mu is held.
-func (l *Lease) end(successor func(context.Context) error) {
+func (l *BundleLease) end(successor func(context.Context) error) {
 	if !l.Ended() {
 		l.successor = successor
 		close(l.ended)
@@ -63,8 +63,8 @@ func (l *Lease) end(successor func(context.Context) error) {
 }
 
 // reconcile makes this node's lease on a bundle agree with the bundle's record. o.mu is held.
-func (o *Ownership) reconcile(key string, c claim) {
-	mine := c.Node == o.node.self.Name && c.Life == o.node.self.Life && o.confirmed
+func (o *Ownership) reconcile(key string, c bundleRecord) {
+	mine := c.Node == o.node.self.Name && c.Incarnation == o.node.self.Incarnation && o.storeReachable
 	if lease := o.leases[key]; lease != nil {
 		if !mine || lease.Guard != c.guard() {
 			lease.end(nil)
@@ -74,18 +74,18 @@ func (o *Ownership) reconcile(key string, c claim) {
 	if !mine || o.closing {
 		return
 	}
-	lease := &Lease{
+	lease := &BundleLease{
 		Bundle: c.bundle, Guard: c.guard(),
 		announced: make(chan struct{}), ended: make(chan struct{}), released: make(chan struct{}),
 	}
-	if o.tasks.Go(func(ctx context.Context) { o.hold(ctx, lease) }) {
+	if o.tasks.Go(func(ctx context.Context) { o.runLease(ctx, lease) }) {
 		o.leases[key] = lease
 	}
 }
 
-// hold sees a lease through its life, so that the host hears of its steps in
+// runLease sees a lease through its life, so that the host hears of its steps in
 // order, and of the bundle's next lease only after the last of them.
-func (o *Ownership) hold(ctx context.Context, lease *Lease) {
+func (o *Ownership) runLease(ctx context.Context, lease *BundleLease) {
 	o.host.Acquired(lease)
 	close(lease.announced)
 	<-lease.ended
@@ -101,27 +101,27 @@ func (o *Ownership) hold(ctx context.Context, lease *Lease) {
 	defer o.mu.Unlock()
 	key := lease.Guard.Key
 	delete(o.leases, key)
-	o.reconcile(key, o.claims[lease.Bundle.Namespace][lease.Bundle.Low])
-	o.announceChange()
+	o.reconcile(key, o.records[lease.Bundle.Namespace][lease.Bundle.Low])
+	o.notifyChange()
 	close(lease.released)
 }
 
 // announcePhase tells the other nodes whether to give this one bundles, or take them. o.mu is held.
 func (o *Ownership) announcePhase() {
-	o.node.announce(func(c *card) {
+	o.node.announce(func(c *nodeInfo) {
 		switch {
-		case !o.confirmed:
-			c.Phase = detached
+		case !o.storeReachable:
+			c.Phase = phaseDetached
 		case o.closing:
 			c.Phase = ""
 		default:
-			c.Phase = serving
+			c.Phase = phaseServing
 		}
 	})
 }
 
-// confirm checks that this node can still reach the store, and so would hear of being replaced.
-func (o *Ownership) confirm(ctx context.Context) {
+// checkStore checks that this node can still reach the store, and so would hear of being replaced.
+func (o *Ownership) checkStore(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, leaseTimeout/2)
 	defer cancel()
 	asked := time.Now()
@@ -130,17 +130,17 @@ func (o *Ownership) confirm(ctx context.Context) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if err == nil {
-		o.confirmedAt = asked
+		o.storeReachedAt = asked
 	}
-	if confirmed := time.Since(o.confirmedAt) < leaseTimeout; confirmed != o.confirmed {
-		o.confirmed = confirmed
+	if confirmed := time.Since(o.storeReachedAt) < leaseTimeout; confirmed != o.storeReachable {
+		o.storeReachable = confirmed
 		o.announcePhase()
 		if !confirmed {
 			o.node.logger.Warn("giving up this node's bundles until it reaches the metadata store again", "error", err)
 		}
-		for c := range o.allClaims {
+		for c := range o.allRecords {
 			o.reconcile(c.bundle.key(), c)
 		}
-		o.announceChange()
+		o.notifyChange()
 	}
 }

@@ -10,8 +10,8 @@ import (
 // A node that has used more than pressureLimit of its CPU or memory counts as
 // overloaded for overloadMemory, so that what it sheds is not handed straight back.
 const (
-	pressureLimit  = 0.85
-	overloadMemory = 5 * time.Minute
+	pressureLimit    = 0.85
+	overloadCooldown = 5 * time.Minute
 	// smoothing is the share that a new reading has in the running average.
 	smoothing = 0.2
 )
@@ -32,29 +32,29 @@ type Load struct {
 	Overloaded bool    `json:"overloaded,omitempty"`
 }
 
-// gauge measures this process.
-type gauge struct {
+// loadMeter measures this process.
+type loadMeter struct {
 	at           time.Time
-	spent        time.Duration
+	cpuTime      time.Duration
 	cpu          float64
 	overloadedAt time.Time
 }
 
 // read rounds its figures, so that an idle node has nothing new to gossip.
-func (g *gauge) read(now time.Time, total Activity) Load {
+func (g *loadMeter) read(now time.Time, total Activity) Load {
 	spent := cpuTime()
 	if !g.at.IsZero() {
-		share := float64(spent-g.spent) / float64(now.Sub(g.at)) / float64(runtime.GOMAXPROCS(0))
+		share := float64(spent-g.cpuTime) / float64(now.Sub(g.at)) / float64(runtime.GOMAXPROCS(0))
 		g.cpu += smoothing * (share - g.cpu)
 	}
-	g.at, g.spent = now, spent
+	g.at, g.cpuTime = now, spent
 
 	total.Rate = math.Round(total.Rate)
 	load := Load{Activity: total, CPU: math.Round(g.cpu*20) / 20, Memory: math.Round(memoryInUse()*20) / 20}
 	if max(load.CPU, load.Memory) > pressureLimit {
 		g.overloadedAt = now
 	}
-	load.Overloaded = now.Sub(g.overloadedAt) < overloadMemory
+	load.Overloaded = now.Sub(g.overloadedAt) < overloadCooldown
 	return load
 }
 

@@ -32,13 +32,13 @@ type Member struct {
 	Bookie    bool   `json:"bookie,omitempty"`
 }
 
-var cardFormat = stored.Format{Name: "node record", Version: 1}
+var nodeInfoFormat = stored.Format{Name: "node record", Version: 1}
 
-// card is what a node says of itself, in gossip and in the metadata.
-type card struct {
+// nodeInfo is what a node says of itself, in gossip and in the metadata.
+type nodeInfo struct {
 	Member
-	// Life grows each time the node starts.
-	Life int64 `json:"life"`
+	// Incarnation grows each time the node starts.
+	Incarnation int64 `json:"life"`
 	// Build is only in the metadata, since gossip has little room.
 	Build
 	// Phase and Load are only gossiped.
@@ -51,37 +51,37 @@ type card struct {
 type phase string
 
 const (
-	serving phase = "serving"
-	// A detached broker has lost the metadata store, and has let its bundles go.
-	detached phase = "detached"
+	phaseServing phase = "serving"
+	// A phaseDetached broker has lost the metadata store, and has let its bundles go.
+	phaseDetached phase = "detached"
 )
 
 // announce changes what this node says of itself. It does not block.
-func (n *Node) announce(edit func(*card)) {
+func (n *Node) announce(edit func(*nodeInfo)) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	c := n.alive[n.self.Name]
 	if edit(&c); c != n.alive[n.self.Name] {
 		n.alive[n.self.Name] = c
-		n.pool.Say(cardFormat.Marshal(c))
+		n.pool.SetMeta(nodeInfoFormat.Marshal(c))
 	}
 }
 
-// Status is a node of the region, and what gossip says of it.
-type Status struct {
+// NodeStatus is a node of the region, and what gossip says of it.
+type NodeStatus struct {
 	Member
 	Alive bool `json:"alive"`
 	Load  Load `json:"load"`
 }
 
-// Roll returns every node that has joined the region, by name.
-func (n *Node) Roll() []Status {
+// RegisteredNodes returns every node that has joined the region, by name.
+func (n *Node) RegisteredNodes() []NodeStatus {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	var roll []Status
+	var roll []NodeStatus
 	for _, name := range slices.Sorted(maps.Keys(n.registered)) {
 		heard, alive := n.alive[name]
-		roll = append(roll, Status{Member: n.registered[name].Member, Alive: alive, Load: heard.Load})
+		roll = append(roll, NodeStatus{Member: n.registered[name].Member, Alive: alive, Load: heard.Load})
 	}
 	return roll
 }
@@ -105,7 +105,7 @@ func (n *Node) DownSince(name string) (since time.Time, down bool) {
 	if _, alive := n.alive[name]; alive {
 		return time.Time{}, false
 	}
-	return cmp.Or(n.lost[name], n.started), true
+	return cmp.Or(n.downSince[name], n.started), true
 }
 
 func (n *Node) seesMajority() bool {
@@ -120,7 +120,7 @@ func (n *Node) Self() Member { return n.self.Member }
 // Members returns the nodes that gossip holds to be alive, this one included, by name.
 func (n *Node) Members() []Member {
 	var members []Member
-	for _, c := range n.cards() {
+	for _, c := range n.liveNodes() {
 		members = append(members, c.Member)
 	}
 	return members
@@ -128,25 +128,25 @@ func (n *Node) Members() []Member {
 
 // Alive reports whether gossip holds a node to be alive.
 func (n *Node) Alive(name string) bool {
-	_, ok := n.card(name)
+	_, ok := n.liveNode(name)
 	return ok
 }
 
-func (n *Node) card(name string) (card, bool) {
+func (n *Node) liveNode(name string) (nodeInfo, bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	c, ok := n.alive[name]
 	return c, ok
 }
 
-func (n *Node) cards() []card {
+func (n *Node) liveNodes() []nodeInfo {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	cards := make([]card, 0, len(n.alive))
+	cards := make([]nodeInfo, 0, len(n.alive))
 	for _, c := range n.alive {
 		cards = append(cards, c)
 	}
-	slices.SortFunc(cards, func(a, b card) int { return cmp.Compare(a.Name, b.Name) })
+	slices.SortFunc(cards, func(a, b nodeInfo) int { return cmp.Compare(a.Name, b.Name) })
 	return cards
 }
 
@@ -159,19 +159,19 @@ func (n *Node) membersChanged() <-chan struct{} {
 
 // register enters this node in the metadata, which is how the others find it to gossip with.
 func (n *Node) register(ctx context.Context) (err error) {
-	if n.self.Life, err = n.store.Next(ctx); err != nil {
+	if n.self.Incarnation, err = n.store.NextRevision(ctx); err != nil {
 		return err
 	}
 	self := n.self
 	self.Build = Build{Release: version.String(), MaxVersion: version.Newest}
-	record := Record{Key: nodesPrefix + self.Name, Value: cardFormat.Marshal(self)}
+	record := Record{Key: nodesPrefix + self.Name, Value: nodeInfoFormat.Marshal(self)}
 	if _, err := n.store.Commit(ctx, Change{Puts: []Record{record}}); err != nil {
 		return err
 	}
-	stop, err := n.store.Follow(ctx, nodesPrefix, func(record Record) {
+	stop, err := n.store.Watch(ctx, nodesPrefix, func(record Record) {
 		n.mu.Lock()
 		defer n.mu.Unlock()
-		n.note(n.registered, strings.TrimPrefix(record.Key, nodesPrefix), record.Value)
+		n.storeNodeInfo(n.registered, strings.TrimPrefix(record.Key, nodesPrefix), record.Value)
 	})
 	if err == nil {
 		n.closers = append(n.closers, stop)
@@ -179,25 +179,25 @@ func (n *Node) register(ctx context.Context) (err error) {
 	return err
 }
 
-// heard takes gossip's word on a node: its card, or nil if it is said to be dead.
-func (n *Node) heard(name string, encoded []byte) {
+// onGossip takes gossip's word on a node: its card, or nil if it is said to be dead.
+func (n *Node) onGossip(name string, encoded []byte) {
 	if name == n.self.Name {
 		return
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if encoded == nil {
-		if !n.doubted[name] {
-			n.doubted[name] = n.tasks.Go(func(ctx context.Context) { n.confirmDeath(ctx, name) })
+		if !n.suspected[name] {
+			n.suspected[name] = n.tasks.Go(func(ctx context.Context) { n.confirmDeath(ctx, name) })
 		}
 		return
 	}
 	if _, wasAlive := n.alive[name]; !wasAlive {
 		n.logger.Info("a node is up", "peer", name)
 	}
-	delete(n.doubted, name)
-	n.note(n.alive, name, encoded)
-	n.announceMembers()
+	delete(n.suspected, name)
+	n.storeNodeInfo(n.alive, name, encoded)
+	n.notifyMembersChanged()
 }
 
 // confirmDeath keeps a node alive for as long as it answers. Gossip is tuned to
@@ -210,13 +210,13 @@ func (n *Node) confirmDeath(ctx context.Context, name string) {
 		cancel()
 
 		n.mu.Lock()
-		doubted, stopped := n.doubted[name], n.stopped[name] == n.alive[name].Life
+		doubted, stopped := n.suspected[name], n.leftIncarnation[name] == n.alive[name].Incarnation
 		if doubted && err != nil {
-			delete(n.doubted, name)
+			delete(n.suspected, name)
 			delete(n.alive, name)
-			delete(n.silent, name)
-			n.lost[name] = time.Now()
-			n.announceMembers()
+			delete(n.silentSince, name)
+			n.downSince[name] = time.Now()
+			n.notifyMembersChanged()
 		}
 		n.mu.Unlock()
 		if doubted && err != nil && ctx.Err() == nil {
@@ -225,7 +225,7 @@ func (n *Node) confirmDeath(ctx context.Context, name string) {
 			} else {
 				n.logger.Warn("a node is down", "peer", name)
 			}
-			n.client.HangUp(name, errors.New("it is down"))
+			n.client.Disconnect(name, errors.New("it is down"))
 		}
 		if !doubted || err != nil || !tasks.Sleep(ctx, pingTimeout/10) {
 			return
@@ -233,35 +233,35 @@ func (n *Node) confirmDeath(ctx context.Context, name string) {
 	}
 }
 
-func (n *Node) announceMembers() {
+func (n *Node) notifyMembersChanged() {
 	close(n.changed)
 	n.changed = make(chan struct{})
 }
 
-func (n *Node) note(cards map[string]card, name string, encoded []byte) {
-	var c card
+func (n *Node) storeNodeInfo(cards map[string]nodeInfo, name string, encoded []byte) {
+	var c nodeInfo
 	if encoded == nil {
 		delete(cards, name)
-	} else if err := cardFormat.Unmarshal(encoded, &c); err != nil {
+	} else if err := nodeInfoFormat.Unmarshal(encoded, &c); err != nil {
 		n.logger.Error("ignoring a node", "peer", name, "error", err)
 	} else {
 		cards[name] = c
 	}
 }
 
-// meetTheMissing greets the registered nodes that gossip has not heard from.
+// joinMissingNodes greets the registered nodes that gossip has not heard from.
 // Gossip alone does not bring two halves back together once each gave the other up.
-func (n *Node) meetTheMissing(context.Context) {
-	var missing []card
+func (n *Node) joinMissingNodes(context.Context) {
+	var missing []nodeInfo
 	n.mu.Lock()
 	for name, c := range n.registered {
-		if n.alive[name].Life < c.Life || n.doubted[name] {
+		if n.alive[name].Incarnation < c.Incarnation || n.suspected[name] {
 			missing = append(missing, c)
 		}
 	}
 	n.mu.Unlock()
-	tasks.Each(missing, 16, func(c card) {
-		if err := n.pool.Meet(c.Address); err != nil {
+	tasks.Each(missing, 16, func(c nodeInfo) {
+		if err := n.pool.Join(c.Address); err != nil {
 			n.logger.Debug("a node is out of reach", "peer", c.Name, "error", err)
 		}
 	})

@@ -26,7 +26,7 @@ var (
 func memoryInUse() float64 { return memoryShare(os.DirFS("/")) }
 
 func memoryShare(root fs.FS) float64 {
-	machine := readFigures(root, "proc/meminfo")
+	machine := readNumbers(root, "proc/meminfo")
 	total := machine["MemTotal:"]
 	if total == 0 {
 		return 0
@@ -57,36 +57,36 @@ func memoryShare(root fs.FS) float64 {
 
 // share reports false for a group with no limit below the machine's memory.
 func (f cgroupFiles) share(root fs.FS, dir string, machine float64) (share float64, limited bool) {
-	limit := readFigure(root, path.Join(dir, f.limit))
+	limit := readNumber(root, path.Join(dir, f.limit))
 	if limit == 0 || limit >= machine {
 		return 0, false
 	}
-	used, stat := readFigure(root, path.Join(dir, f.usage)), readFigures(root, path.Join(dir, "memory.stat"))
+	used, stat := readNumber(root, path.Join(dir, f.usage)), readNumbers(root, path.Join(dir, "memory.stat"))
 	for _, name := range f.reclaimable {
 		used -= stat[name]
 	}
 	return used / limit, true
 }
 
-// readFigure gives zero for a file that is missing or holds no number, such as "max".
-func readFigure(root fs.FS, name string) float64 {
+// readNumber gives zero for a file that is missing or holds no number, such as "max".
+func readNumber(root fs.FS, name string) float64 {
 	data, _ := fs.ReadFile(root, name)
-	return parseFigure(strings.TrimSpace(string(data)))
+	return parseNumber(strings.TrimSpace(string(data)))
 }
 
-// readFigures reads lines that start with a name and a number.
-func readFigures(root fs.FS, name string) map[string]float64 {
+// readNumbers reads lines that start with a name and a number.
+func readNumbers(root fs.FS, name string) map[string]float64 {
 	data, _ := fs.ReadFile(root, name)
 	figures := map[string]float64{}
 	for line := range strings.Lines(string(data)) {
 		if fields := strings.Fields(line); len(fields) >= 2 {
-			figures[fields[0]] = parseFigure(fields[1])
+			figures[fields[0]] = parseNumber(fields[1])
 		}
 	}
 	return figures
 }
 
-func parseFigure(text string) float64 {
+func parseNumber(text string) float64 {
 	figure, _ := strconv.ParseUint(text, 10, 64)
 	return float64(figure)
 }

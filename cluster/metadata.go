@@ -63,11 +63,11 @@ func (n *Node) connectStore(ctx context.Context, opts Options) error {
 		n.followMetadataMembers(ctx, client, opts.Metadata.Members, dialled)
 	}
 	n.store = &Store{
-		client: client, root: rootOf(n.region), turns: newTurns(),
+		client: client, root: rootOf(n.region), limiter: newCallLimiter(),
 		cutOff: func() bool { return n.majorityGone() || n.Detached() },
 	}
 	n.store.rollback.onFound = n.fail
-	return n.keepSpace(ctx, opts.Metadata, peers)
+	return n.startSpaceManager(ctx, opts.Metadata, peers)
 }
 
 func (n *Node) embed(ctx context.Context, opts etcd.Options) (*clientv3.Client, error) {
@@ -102,8 +102,8 @@ func (n *Node) embed(ctx context.Context, opts etcd.Options) (*clientv3.Client, 
 
 // Detached reports whether this broker has been without the store for so long that it has let its bundles go.
 func (n *Node) Detached() bool {
-	self, _ := n.card(n.self.Name)
-	return self.Phase == detached
+	self, _ := n.liveNode(n.self.Name)
+	return self.Phase == phaseDetached
 }
 
 // majorityGone reports whether gossip has given up on so many metadata members that the store cannot answer.

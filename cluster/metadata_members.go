@@ -40,7 +40,7 @@ func (n *Node) followMetadataMembers(ctx context.Context, client *clientv3.Clien
 			return // whoever needs the store reports that
 		}
 		if dialled {
-			etcd.DialAlso(client, listed)
+			etcd.AddEndpoints(client, listed)
 		}
 		members := compareMembers(listed, configured)
 		n.mu.Lock()
@@ -53,7 +53,7 @@ func (n *Node) followMetadataMembers(ctx context.Context, client *clientv3.Clien
 	n.tasks.Every(listMembersInterval, refresh)
 }
 
-func compareMembers(listed []etcd.Listed, configured map[string]string) (members MetadataMembers) {
+func compareMembers(listed []etcd.ListedMember, configured map[string]string) (members MetadataMembers) {
 	nameAt, awaited := map[string]string{}, map[string]bool{}
 	for name, address := range configured {
 		nameAt[address], awaited[name] = name, true

@@ -49,7 +49,7 @@ type Node struct {
 	region   string
 	regionID string
 	version  regionVersion
-	self     card // as it registered; alive has what it says now
+	self     nodeInfo // as it registered; alive has what it says now
 	logger   *slog.Logger
 
 	port      *port.Port
@@ -62,15 +62,15 @@ type Node struct {
 	tasks     *tasks.Group
 	closers   []func()
 
-	mu         sync.Mutex
-	alive      map[string]card      // by gossip
-	registered map[string]card      // by the metadata: every node that has ever joined
-	lost       map[string]time.Time // when gossip gave up on each
-	doubted    map[string]bool      // those that gossip has given up on, but that may still answer
-	silent     map[string]time.Time // since when each has not answered pings
-	stopped    map[string]int64     // the life in which each said farewell
-	started    time.Time
-	changed    chan struct{}
+	mu              sync.Mutex
+	alive           map[string]nodeInfo  // by gossip
+	registered      map[string]nodeInfo  // by the metadata: every node that has ever joined
+	downSince       map[string]time.Time // when gossip gave up on each
+	suspected       map[string]bool      // those that gossip has given up on, but that may still answer
+	silentSince     map[string]time.Time // since when each has not answered pings
+	leftIncarnation map[string]int64     // the life in which each said farewell
+	started         time.Time
+	changed         chan struct{}
 
 	metadataMembers MetadataMembers // guarded by mu
 }
@@ -78,10 +78,10 @@ type Node struct {
 // Join starts a node and returns once it knows who else is alive.
 func Join(ctx context.Context, opts Options) (*Node, error) {
 	n := &Node{
-		region: opts.Region, self: card{Member: opts.Self}, logger: opts.Logger, tasks: tasks.NewGroup(),
-		alive: map[string]card{}, registered: map[string]card{}, changed: make(chan struct{}),
-		lost: map[string]time.Time{}, silent: map[string]time.Time{}, doubted: map[string]bool{},
-		stopped: map[string]int64{}, failed: make(chan error, 1),
+		region: opts.Region, self: nodeInfo{Member: opts.Self}, logger: opts.Logger, tasks: tasks.NewGroup(),
+		alive: map[string]nodeInfo{}, registered: map[string]nodeInfo{}, changed: make(chan struct{}),
+		downSince: map[string]time.Time{}, silentSince: map[string]time.Time{}, suspected: map[string]bool{},
+		leftIncarnation: map[string]int64{}, failed: make(chan error, 1),
 	}
 	if err := n.start(ctx, opts); err != nil {
 		n.Close()
@@ -93,16 +93,16 @@ func Join(ctx context.Context, opts Options) (*Node, error) {
 func (n *Node) start(ctx context.Context, opts Options) (err error) {
 	n.port = port.Open(opts.Listener, n.region, n.self.Name, opts.Identity, n.logger)
 	budget := memory.Budget(opts.MemoryBudget)
-	n.server = rpc.Serve(n.port.Listen(rpcService), budget.Calls())
+	n.server = rpc.Serve(n.port.Listen(rpcService), budget.RPC())
 	n.client = rpc.NewClient(func(ctx context.Context, node string) (net.Conn, error) {
 		return n.Dial(ctx, node, rpcService)
-	}, budget.Lagging(opts.PublishBuffer))
+	}, budget.BookieQueue(opts.PublishBuffer))
 	n.closers = append(n.closers, n.port.Close, n.server.Close, n.client.Close)
 
 	if n.heartbeat, err = openHeartbeat(opts); err != nil {
 		return err
 	}
-	n.answerMembers()
+	n.serveHeartbeats()
 	if err := n.connectStore(ctx, opts); err != nil {
 		return err
 	}
@@ -118,7 +118,7 @@ func (n *Node) start(ctx context.Context, opts Options) (err error) {
 
 	// Until now an answer would have passed for one from this node's former life, and kept its bundles from being taken over.
 	n.server.Handle(pingMethod, func(_ []byte, reply rpc.Reply) { reply(nil) })
-	n.server.Handle(farewellMethod, n.hearFarewell)
+	n.server.Handle(leaveMethod, n.serveLeave)
 	n.server.Handle(checkRegionMethod, n.serveCheckRegion)
 
 	n.mu.Lock()
@@ -126,17 +126,17 @@ func (n *Node) start(ctx context.Context, opts Options) (err error) {
 	n.mu.Unlock()
 	n.pool, err = gossip.Start(ctx, gossip.Options{
 		Port: n.port, Name: n.self.Name, Address: n.self.Address,
-		Card: cardFormat.Marshal(n.self), OnChange: n.heard, Logger: n.logger,
+		Meta: nodeInfoFormat.Marshal(n.self), OnChange: n.onGossip, Logger: n.logger,
 	})
 	if err != nil {
 		return err
 	}
-	n.closers = append(n.closers, n.pool.Close, n.sayFarewell)
-	n.meetTheMissing(ctx)
+	n.closers = append(n.closers, n.pool.Close, n.announceLeave)
+	n.joinMissingNodes(ctx)
 	n.mu.Lock()
 	n.started = time.Now()
 	n.mu.Unlock()
-	n.tasks.Every(500*time.Millisecond, n.meetTheMissing)
+	n.tasks.Every(500*time.Millisecond, n.joinMissingNodes)
 	return nil
 }
 
@@ -197,9 +197,9 @@ func (n *Node) call(ctx context.Context, node, method string, request []byte) er
 // that. A node that stays silent while gossip vouches for it is only out of this one's reach.
 func (n *Node) seemsAlive(ctx context.Context, node string) bool {
 	n.mu.Lock()
-	since, silent := n.silent[node]
+	since, silent := n.silentSince[node]
 	if !silent {
-		n.silent[node] = time.Now()
+		n.silentSince[node] = time.Now()
 	}
 	n.mu.Unlock()
 
@@ -207,7 +207,7 @@ func (n *Node) seemsAlive(ctx context.Context, node string) bool {
 	n.Send(node, pingMethod, nil, func(_ []byte, err error) {
 		if err == nil {
 			n.mu.Lock()
-			delete(n.silent, node)
+			delete(n.silentSince, node)
 			n.mu.Unlock()
 		}
 		answered <- err == nil
@@ -231,7 +231,7 @@ func (n *Node) Listen(service string) net.Listener { return n.port.Listen(servic
 func (n *Node) Dial(ctx context.Context, node, service string) (net.Conn, error) {
 	n.mu.Lock()
 	known, ok := n.alive[node]
-	if registered, found := n.registered[node]; found && registered.Life > known.Life {
+	if registered, found := n.registered[node]; found && registered.Incarnation > known.Incarnation {
 		known, ok = registered, true
 	}
 	n.mu.Unlock()

@@ -19,50 +19,50 @@ const (
 // Ownership decides which node serves each bundle. Gossip says when a bundle
 // needs a new owner; a compare-and-set on its record says who that is.
 type Ownership struct {
-	node         *Node
-	host         Host
-	tasks        *tasks.Group
-	stopFollower func()
-	balancer     balancer
+	node      *Node
+	host      Host
+	tasks     *tasks.Group
+	stopWatch func()
+	balancer  balancer
 
-	mu          sync.Mutex
-	claims      map[string]map[uint32]claim // by namespace and lower end
-	followed    int64                       // the store's revision that claims has reached
-	following   bool                        // the first load is over
-	leases      map[string]*Lease           // by key
-	confirmed   bool
-	confirmedAt time.Time
-	closing     bool
-	changed     chan struct{}
+	mu              sync.Mutex
+	records         map[string]map[uint32]bundleRecord // by namespace and lower end
+	watchedRevision int64                              // the store's revision that claims has reached
+	loaded          bool                               // the first load is over
+	leases          map[string]*BundleLease            // by key
+	storeReachable  bool
+	storeReachedAt  time.Time
+	closing         bool
+	changed         chan struct{}
 }
 
-// Own lets this node own bundles, which host serves.
-func (n *Node) Own(ctx context.Context, host Host) (*Ownership, error) {
+// StartOwnership lets this node own bundles, which host serves.
+func (n *Node) StartOwnership(ctx context.Context, host Host) (*Ownership, error) {
 	o := &Ownership{
 		node: n, host: host, tasks: tasks.NewGroup(),
-		claims: map[string]map[uint32]claim{}, leases: map[string]*Lease{},
-		confirmed: true, confirmedAt: time.Now(), changed: make(chan struct{}),
+		records: map[string]map[uint32]bundleRecord{}, leases: map[string]*BundleLease{},
+		storeReachable: true, storeReachedAt: time.Now(), changed: make(chan struct{}),
 	}
 	var err error
-	o.stopFollower, err = n.store.Follow(ctx, bundlesPrefix, func(record Record) { o.observe(record, true) })
+	o.stopWatch, err = n.store.Watch(ctx, bundlesPrefix, func(record Record) { o.observe(record, true) })
 	if err != nil {
 		o.tasks.Stop()
 		return nil, err
 	}
 	o.mu.Lock()
-	o.following = true
+	o.loaded = true
 	o.announcePhase()
 	o.mu.Unlock()
 	n.Handle(releaseMethod, o.serveRelease)
 	o.tasks.Every(balanceInterval, o.balance)
-	o.tasks.Every(confirmInterval, o.confirm)
-	o.tasks.Go(o.adoptOrphans)
+	o.tasks.Every(storeCheckInterval, o.checkStore)
+	o.tasks.Go(o.watchOrphans)
 	return o, nil
 }
 
 // Locate returns the node that owns a topic, with the lease if that is this node.
 // It finds an owner if there is none, and waits out a hand-over. Errors are temporary.
-func (o *Ownership) Locate(ctx context.Context, namespace, topic string) (Member, *Lease, error) {
+func (o *Ownership) Locate(ctx context.Context, namespace, topic string) (Member, *BundleLease, error) {
 	owner, lease, err := o.locate(ctx, namespace, func(b Bundle) bool { return b.Contains(topic) })
 	if err != nil {
 		err = fmt.Errorf("finding the owner of %s: %w", topic, err)
@@ -70,14 +70,14 @@ func (o *Ownership) Locate(ctx context.Context, namespace, topic string) (Member
 	return owner, lease, err
 }
 
-func (o *Ownership) locate(ctx context.Context, namespace string, wanted func(Bundle) bool) (Member, *Lease, error) {
+func (o *Ownership) locate(ctx context.Context, namespace string, wanted func(Bundle) bool) (Member, *BundleLease, error) {
 	ctx, cancel := context.WithTimeout(ctx, locateTimeout)
 	defer cancel()
 	for {
 		news := o.node.membersChanged()
 		o.mu.Lock()
 		c, found := o.find(namespace, wanted)
-		lease, changed, confirmed, closing := o.leases[c.bundle.key()], o.changed, o.confirmed, o.closing
+		lease, changed, confirmed, closing := o.leases[c.bundle.key()], o.changed, o.storeReachable, o.closing
 		o.mu.Unlock()
 
 		var err error
@@ -90,7 +90,7 @@ func (o *Ownership) locate(ctx context.Context, namespace string, wanted func(Bu
 		case lease != nil && !lease.Ended():
 			<-lease.announced
 			return owner.Member, lease, nil
-		case !owned && o.mayTake(c):
+		case !owned && o.mayTakeOver(c):
 			err = o.reassign(ctx, c)
 		case !owned:
 		case owner.Name == o.node.self.Name && closing && lease == nil:
@@ -125,16 +125,16 @@ func (o *Ownership) Bundles(ctx context.Context, namespace string) ([]Bundle, er
 		return bundles, nil
 	}
 
-	bundles = divide(namespace, o.host.Bundles(namespace))
-	o.awaitStarters(ctx)
-	s := o.weigh()
+	bundles = initialBundles(namespace, o.host.Bundles(namespace))
+	o.awaitStartingBrokers(ctx)
+	s := o.newPlacement()
 	var records []Record
 	for _, bundle := range bundles {
 		owner, err := s.place(namespace)
 		if err != nil {
 			return nil, err
 		}
-		records = append(records, claimRecord(bundle, owner))
+		records = append(records, ownerRecord(bundle, owner))
 	}
 	if err = o.commit(ctx, []Guard{{Key: bundles[0].key()}}, records...); errors.Is(err, ErrConflict) {
 		return o.Bundles(ctx, namespace)
@@ -147,14 +147,14 @@ func (o *Ownership) Owners() map[Bundle]string {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	owners := map[Bundle]string{}
-	for c := range o.allClaims {
+	for c := range o.allRecords {
 		owners[c.bundle] = c.Node
 	}
 	return owners
 }
 
-// Forget removes the bundles of a namespace that has been deleted.
-func (o *Ownership) Forget(ctx context.Context, namespace string) error {
+// DeleteBundles removes the bundles of a namespace that has been deleted.
+func (o *Ownership) DeleteBundles(ctx context.Context, namespace string) error {
 	claims, err := o.read(ctx, namespace)
 	if err != nil {
 		return err
@@ -178,14 +178,14 @@ func (o *Ownership) Forget(ctx context.Context, namespace string) error {
 }
 
 // read returns a namespace's records as they are now, in order.
-func (o *Ownership) read(ctx context.Context, namespace string) ([]claim, error) {
+func (o *Ownership) read(ctx context.Context, namespace string) ([]bundleRecord, error) {
 	records, err := o.node.store.List(ctx, bundlesPrefix+namespace+"/")
 	if err != nil {
 		return nil, err
 	}
-	var claims []claim
+	var claims []bundleRecord
 	for _, record := range records {
-		c, err := parseClaim(record)
+		c, err := parseBundleRecord(record)
 		if err != nil {
 			return nil, err
 		}
@@ -212,7 +212,7 @@ func (o *Ownership) commit(ctx context.Context, guards []Guard, records ...Recor
 
 // observe takes in a record from the follower, or one that may be ahead of it or behind.
 func (o *Ownership) observe(record Record, followed bool) {
-	c, err := parseClaim(record)
+	c, err := parseBundleRecord(record)
 	if err != nil {
 		o.node.logger.Error("ignoring a bundle", "error", err)
 		return
@@ -220,47 +220,47 @@ func (o *Ownership) observe(record Record, followed bool) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if followed {
-		o.followed = max(o.followed, c.revision)
-	} else if c.revision < o.followed {
+		o.watchedRevision = max(o.watchedRevision, c.revision)
+	} else if c.revision < o.watchedRevision {
 		return
 	}
 	namespace, low := c.bundle.Namespace, c.bundle.Low
-	if c.revision <= o.claims[namespace][low].revision {
+	if c.revision <= o.records[namespace][low].revision {
 		return
 	}
-	if o.claims[namespace] == nil {
-		o.claims[namespace] = map[uint32]claim{}
+	if o.records[namespace] == nil {
+		o.records[namespace] = map[uint32]bundleRecord{}
 	}
-	if o.following {
-		c.seen = time.Now()
+	if o.loaded {
+		c.seenAt = time.Now()
 	}
-	o.claims[namespace][low] = c
+	o.records[namespace][low] = c
 	if record.Value == nil {
-		delete(o.claims[namespace], low)
+		delete(o.records[namespace], low)
 	}
-	if len(o.claims[namespace]) == 0 {
-		delete(o.claims, namespace)
+	if len(o.records[namespace]) == 0 {
+		delete(o.records, namespace)
 	}
 	o.reconcile(record.Key, c)
-	o.announceChange()
+	o.notifyChange()
 }
 
-func (o *Ownership) announceChange() {
+func (o *Ownership) notifyChange() {
 	close(o.changed)
 	o.changed = make(chan struct{})
 }
 
-func (o *Ownership) find(namespace string, wanted func(Bundle) bool) (claim, bool) {
-	for _, c := range o.claims[namespace] {
+func (o *Ownership) find(namespace string, wanted func(Bundle) bool) (bundleRecord, bool) {
+	for _, c := range o.records[namespace] {
 		if wanted(c.bundle) {
 			return c, true
 		}
 	}
-	return claim{}, false
+	return bundleRecord{}, false
 }
 
-func (o *Ownership) allClaims(yield func(claim) bool) {
-	for _, namespace := range o.claims {
+func (o *Ownership) allRecords(yield func(bundleRecord) bool) {
+	for _, namespace := range o.records {
 		for _, c := range namespace {
 			if !yield(c) {
 				return

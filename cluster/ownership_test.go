@@ -14,16 +14,16 @@ type recorder struct {
 	t  *testing.T
 	mu sync.Mutex
 	// held is by key, since a split keeps the lower end.
-	held map[string]*Lease
+	held map[string]*BundleLease
 }
 
 func (r *recorder) Bundles(string) int { return 4 }
 
-func (r *recorder) Activity() map[*Lease]Activity { return nil }
+func (r *recorder) Activity() map[*BundleLease]Activity { return nil }
 
 func (r *recorder) Eligible(_, _ string) bool { return true }
 
-func (r *recorder) Acquired(l *Lease) {
+func (r *recorder) Acquired(l *BundleLease) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.held[l.Guard.Key] != nil {
@@ -32,7 +32,7 @@ func (r *recorder) Acquired(l *Lease) {
 	r.held[l.Guard.Key] = l
 }
 
-func (r *recorder) Release(_ context.Context, l *Lease) {
+func (r *recorder) Release(_ context.Context, l *BundleLease) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.held[l.Guard.Key] != l || !l.Ended() {
@@ -49,8 +49,8 @@ func (r *recorder) count() int {
 
 func own(t *testing.T, n *Node) (*Ownership, *recorder) {
 	t.Helper()
-	host := &recorder{t: t, held: map[string]*Lease{}}
-	o, err := n.Own(t.Context(), host)
+	host := &recorder{t: t, held: map[string]*BundleLease{}}
+	o, err := n.StartOwnership(t.Context(), host)
 	must(t, err)
 	return o, host
 }
@@ -58,7 +58,7 @@ func own(t *testing.T, n *Node) (*Ownership, *recorder) {
 func TestEveryTopicIsInExactlyOneBundle(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		topic, holders := rapid.String().Draw(t, "topic"), 0
-		for _, bundle := range divide("t/ns", rapid.IntRange(1, maxBundles).Draw(t, "count")) {
+		for _, bundle := range initialBundles("t/ns", rapid.IntRange(1, maxBundles).Draw(t, "count")) {
 			if bundle.Contains(topic) {
 				holders++
 			}
@@ -73,7 +73,7 @@ func TestLeaseLifeCycle(t *testing.T) {
 	dir := t.TempDir()
 	n := joinAlone(t, dir)
 	o, host := own(t, n)
-	locate := func() *Lease {
+	locate := func() *BundleLease {
 		owner, lease, err := o.Locate(t.Context(), "t/ns", "persistent://t/ns/x")
 		must(t, err)
 		if owner.Name != "one" || lease == nil || lease.Ended() {
@@ -101,7 +101,7 @@ func TestLeaseLifeCycle(t *testing.T) {
 	if _, err := n.Store().Commit(t.Context(), put("x", "", second.Guard)); !errors.Is(err, ErrConflict) {
 		t.Errorf("a write under the former life's guard: %v", err)
 	}
-	must(t, o.Forget(t.Context(), "t/ns"))
+	must(t, o.DeleteBundles(t.Context(), "t/ns"))
 	eventually(t, "the bundles are released", func() bool { return host.count() == 0 })
 	locate()
 }

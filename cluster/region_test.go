@@ -76,7 +76,7 @@ type brokers struct {
 	ownerships []*cluster.Ownership
 
 	mu     sync.Mutex
-	served map[*cluster.Lease]int
+	served map[*cluster.BundleLease]int
 	barred string
 	rates  map[cluster.Bundle]float64
 }
@@ -88,10 +88,10 @@ type host struct {
 
 func (host) Bundles(string) int { return 12 }
 
-func (h host) Activity() map[*cluster.Lease]cluster.Activity {
+func (h host) Activity() map[*cluster.BundleLease]cluster.Activity {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	activity := map[*cluster.Lease]cluster.Activity{}
+	activity := map[*cluster.BundleLease]cluster.Activity{}
 	for lease, node := range h.served {
 		if node == h.node {
 			activity[lease] = cluster.Activity{Rate: h.rates[lease.Bundle]}
@@ -106,20 +106,20 @@ func (h host) Eligible(_, node string) bool {
 	return node != h.barred
 }
 
-func (h host) Acquired(lease *cluster.Lease) {
+func (h host) Acquired(lease *cluster.BundleLease) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.served[lease] = h.node
 }
 
-func (h host) Release(_ context.Context, lease *cluster.Lease) {
+func (h host) Release(_ context.Context, lease *cluster.BundleLease) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	delete(h.served, lease)
 }
 
 func startBrokers(t *testing.T) *brokers {
-	b := &brokers{t: t, region: regiontest.NewRegion(t, "", "", ""), ownerships: make([]*cluster.Ownership, 3), served: map[*cluster.Lease]int{}}
+	b := &brokers{t: t, region: regiontest.NewRegion(t, "", "", ""), ownerships: make([]*cluster.Ownership, 3), served: map[*cluster.BundleLease]int{}}
 	for i := range b.ownerships {
 		b.start(i)
 	}
@@ -136,11 +136,11 @@ func startBrokers(t *testing.T) *brokers {
 
 func (b *brokers) start(i int) {
 	var err error
-	b.ownerships[i], err = b.region.Nodes[i].Own(b.t.Context(), host{b, i})
+	b.ownerships[i], err = b.region.Nodes[i].StartOwnership(b.t.Context(), host{b, i})
 	must(b.t, err)
 }
 
-func (b *brokers) leases() map[*cluster.Lease]int {
+func (b *brokers) leases() map[*cluster.BundleLease]int {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return maps.Clone(b.served)
@@ -158,7 +158,7 @@ func (b *brokers) await(what string, holds func(counts []int) bool) {
 	})
 }
 
-func (b *brokers) leaseOn(node int) *cluster.Lease {
+func (b *brokers) leaseOn(node int) *cluster.BundleLease {
 	for lease, on := range b.leases() {
 		if on == node {
 			return lease

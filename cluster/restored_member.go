@@ -22,8 +22,8 @@ const (
 	maxAnswer        = 1 << 20
 )
 
-// answerMembers sends each caller what this node's heartbeat file holds.
-func (n *Node) answerMembers() {
+// serveHeartbeats sends each caller what this node's heartbeat file holds.
+func (n *Node) serveHeartbeats() {
 	listener := n.port.Listen(heartbeatService)
 	answering := tasks.NewGroup()
 	answering.Go(func(context.Context) {
@@ -101,7 +101,7 @@ func (n *Node) askMember(ctx context.Context, peer etcd.Peer) (answer heartbeatF
 	conn, err := n.port.Dial(ctx, peer.Address, peer.Name, heartbeatService)
 	if err != nil {
 		// A node whose member is up, and that has no such service, keeps no heartbeats and so has none to tell.
-		if !etcd.Serves(ctx, n.port, peer) {
+		if !etcd.IsServing(ctx, n.port, peer) {
 			return answer, err
 		}
 		if conn, err = n.port.Dial(ctx, peer.Address, peer.Name, heartbeatService); err != nil {

@@ -127,12 +127,12 @@ func (s *Store) CheckNotRolledBack(ctx context.Context) error {
 // advancePast writes until Next can only return more than a revision. etcd has no other way to raise it while it runs.
 func (s *Store) advancePast(ctx context.Context, revision int64) error {
 	for {
-		now, err := s.Next(ctx)
+		now, err := s.NextRevision(ctx)
 		if err != nil || now > revision {
 			return err
 		}
-		tasks.Each(make([]struct{}, min(revision-now, 8*callsAtOnce)), callsAtOnce, func(struct{}) {
-			_, _ = s.Next(ctx) // the loop's own call tells of a lasting failure
+		tasks.Each(make([]struct{}, min(revision-now, 8*maxConcurrentCalls)), maxConcurrentCalls, func(struct{}) {
+			_, _ = s.NextRevision(ctx) // the loop's own call tells of a lasting failure
 		})
 	}
 }

@@ -13,11 +13,11 @@ func TestStoreBelowARevisionThatWasSeenIsUsedNoMore(t *testing.T) {
 	for name, call := range map[string]func(*Store) error{
 		"a read": func(s *Store) error { _, err := s.Get(t.Context(), "a"); return err },
 		"a list": func(s *Store) error { _, err := s.List(t.Context(), "a"); return err },
-		"an id":  func(s *Store) error { _, err := s.Next(t.Context()); return err },
+		"an id":  func(s *Store) error { _, err := s.NextRevision(t.Context()); return err },
 	} {
 		n := joinAlone(t, t.TempDir())
 		t.Cleanup(n.Close)
-		last, err := n.store.Next(t.Context())
+		last, err := n.store.NextRevision(t.Context())
 		must(t, err)
 		n.store.rollback.revision.Store(last + 1) // as if the store had lost one write
 		if err := call(n.store); !errors.Is(err, ErrRolledBack) || !errors.Is(<-n.Failed(), ErrRolledBack) {
@@ -25,7 +25,7 @@ func TestStoreBelowARevisionThatWasSeenIsUsedNoMore(t *testing.T) {
 		}
 		_, err = n.store.client.Put(t.Context(), "other", "")
 		must(t, err)
-		if _, err := n.store.Next(t.Context()); !errors.Is(err, ErrRolledBack) {
+		if _, err := n.store.NextRevision(t.Context()); !errors.Is(err, ErrRolledBack) {
 			t.Errorf("after %s, and once the revision has caught up, an id gives %v", name, err)
 		}
 	}
@@ -64,7 +64,7 @@ func TestCrashOrFullDiskBetweenTheStoreAndTheFileIsNoRestore(t *testing.T) {
 		must(t, n.heartbeat.beat(t.Context()))
 		again, err := openHeartbeat(Options{Self: n.Self(), Dir: dir, Logger: n.logger})
 		must(t, err)
-		must(t, again.compare(t.Context(), n.store, n.regionID, false))
+		must(t, again.checkAgainstStore(t.Context(), n.store, n.regionID, false))
 		if again.current().RestoredAt != 0 {
 			t.Fatal("the folder was taken for an older copy")
 		}
@@ -74,7 +74,7 @@ func TestCrashOrFullDiskBetweenTheStoreAndTheFileIsNoRestore(t *testing.T) {
 	must(t, err)
 	must(t, os.Remove(draft))
 	must(t, n.heartbeat.beat(t.Context()))
-	must(t, older.compare(t.Context(), n.store, n.regionID, false))
+	must(t, older.checkAgainstStore(t.Context(), n.store, n.regionID, false))
 	if older.current().RestoredAt == 0 {
 		t.Error("a folder that lacks two heartbeats was taken for the newest")
 	}
@@ -88,7 +88,7 @@ func TestAnOlderStoreIsNoticedAfterAnEmptyOne(t *testing.T) {
 	start := func(store *Store, regionID string) error {
 		h, err := openHeartbeat(Options{Self: n.Self(), Dir: dir, Logger: n.logger})
 		must(t, err)
-		return h.compare(t.Context(), store, regionID, false)
+		return h.checkAgainstStore(t.Context(), store, regionID, false)
 	}
 	empty := newStore(t)
 	for _, regionID := range []string{"second", "second", "third"} {
@@ -110,5 +110,5 @@ func TestANodeWithANewNameIsNoRestore(t *testing.T) {
 	defer n.Close()
 	renamed, err := openHeartbeat(Options{Self: Member{Name: "another"}, Dir: dir, Logger: n.logger})
 	must(t, err)
-	must(t, renamed.compare(t.Context(), n.store, n.regionID, false))
+	must(t, renamed.checkAgainstStore(t.Context(), n.store, n.regionID, false))
 }

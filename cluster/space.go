@@ -24,8 +24,8 @@ type Usage = etcd.Usage
 
 func (m Metadata) quota() int64 { return cmp.Or(m.Quota, defaultQuota) }
 
-// keepSpace starts looking after the store's size. That comes before any write, which a store with an alarm would refuse.
-func (n *Node) keepSpace(ctx context.Context, m Metadata, peers []etcd.Peer) (err error) {
+// startSpaceManager starts looking after the store's size. That comes before any write, which a store with an alarm would refuse.
+func (n *Node) startSpaceManager(ctx context.Context, m Metadata, peers []etcd.Peer) (err error) {
 	opts := etcd.SpaceOptions{
 		Client: n.store.client, External: len(m.URLs) > 0,
 		Regions: regionsPrefix, Root: n.store.root, Quota: m.quota(), Logger: n.logger,
@@ -40,7 +40,7 @@ func (n *Node) keepSpace(ctx context.Context, m Metadata, peers []etcd.Peer) (er
 		}
 		n.closers = append(n.closers, func() { _ = opts.Remote.Close() })
 	}
-	if n.store.space, err = etcd.KeepSpace(ctx, opts); err == nil {
+	if n.store.space, err = etcd.StartSpaceManager(ctx, opts); err == nil {
 		n.closers = append(n.closers, n.store.space.Close)
 	}
 	return err
@@ -50,21 +50,21 @@ func (n *Node) keepSpace(ctx context.Context, m Metadata, peers []etcd.Peer) (er
 func (s *Store) Usage() Usage { return s.space.Usage() }
 
 // Full returns an ErrFull with its figures while the store is full, and otherwise nil. It does not wait.
-func (s *Store) Full() error { return full(s.Usage()) }
+func (s *Store) Full() error { return fullError(s.Usage()) }
 
 // CheckRoom is for work that adds to the store and that the region can do without: a new topic, say.
 // Commit itself refuses nothing, so that deletes, acks, rollover and takeover go on in a full store.
 func (s *Store) CheckRoom(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, 2*callTimeout)
 	defer cancel()
-	usage, err := s.space.Settled(ctx)
+	usage, err := s.space.UsageAfterCompaction(ctx)
 	if err != nil {
 		return fmt.Errorf("the region's metadata store is near its quota, and is still being compacted: %w", err)
 	}
-	return full(usage)
+	return fullError(usage)
 }
 
-func full(u Usage) error {
+func fullError(u Usage) error {
 	const mebibyte = 1 << 20
 	var err error
 	switch {
@@ -72,10 +72,10 @@ func full(u Usage) error {
 		err = fmt.Errorf("%w: etcd has raised its NOSPACE alarm, and takes no writes until room is made", ErrFull)
 	case u.Full:
 		err = fmt.Errorf("%w: it holds %.1f MiB of its quota of %.0f MiB; delete topics or namespaces until that is below %.1f MiB, or raise the quota (metadata.quota)",
-			ErrFull, float64(u.InUse)/mebibyte, float64(u.Quota)/mebibyte, float64(u.Resume())/mebibyte)
+			ErrFull, float64(u.InUse)/mebibyte, float64(u.Quota)/mebibyte, float64(u.ResumeBelow())/mebibyte)
 	}
-	if err != nil && u.Trouble != nil {
-		return fmt.Errorf("%w; making room failed: %w", err, u.Trouble)
+	if err != nil && u.LastError != nil {
+		return fmt.Errorf("%w; making room failed: %w", err, u.LastError)
 	}
 	return err
 }

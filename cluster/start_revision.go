@@ -2,4 +2,4 @@ package cluster
 
 // StartRevision returns the revision that the metadata store had when this node started. A record with a
 // higher one was written while the node was running, so it does not come from a copy that has been put back.
-func (n *Node) StartRevision() int64 { return n.self.Life }
+func (n *Node) StartRevision() int64 { return n.self.Incarnation }

@@ -20,10 +20,10 @@ import (
 // A request sent to a leader that has just died hangs for seconds, so the first
 // attempt is cut short and each later one is given longer.
 const (
-	firstAttempt = 500 * time.Millisecond
-	callTimeout  = 10 * time.Second
-	startTimeout = time.Minute
-	retryPause   = 25 * time.Millisecond
+	firstAttemptTimeout = 500 * time.Millisecond
+	callTimeout         = 10 * time.Second
+	startTimeout        = time.Minute
+	retryPause          = 25 * time.Millisecond
 )
 
 // For each page of a list etcd counts all the keys that are left, so small pages make a long list quadratic.
@@ -63,9 +63,9 @@ type Store struct {
 	client *clientv3.Client
 	root   string // lets regions share an external etcd
 	// cutOff says that trying again is pointless for now, and would only keep clients waiting.
-	cutOff func() bool
-	turns  *turns
-	space  *etcd.Space
+	cutOff  func() bool
+	limiter *callLimiter
+	space   *etcd.SpaceManager
 
 	rollback rollbackGuard
 }
@@ -98,8 +98,8 @@ func (s *Store) list(ctx context.Context, prefix string) (records []Record, revi
 
 func (s *Store) listPages(ctx context.Context, prefix string) (records []Record, revision int64, err error) {
 	from, end := s.root+prefix, clientv3.GetPrefixRangeEnd(s.root+prefix)
-	for limit, patience := pageSize, firstAttempt; ; patience = callTimeout / 4 {
-		page, err := retryPatiently(ctx, s, patience, func(ctx context.Context) (*clientv3.GetResponse, error) {
+	for limit, attemptTimeout := pageSize, firstAttemptTimeout; ; attemptTimeout = callTimeout / 4 {
+		page, err := retryWithTimeout(ctx, s, attemptTimeout, func(ctx context.Context) (*clientv3.GetResponse, error) {
 			return s.get(ctx, from, clientv3.WithRange(end), clientv3.WithLimit(int64(limit)), clientv3.WithRev(revision))
 		})
 		if err != nil {
@@ -144,7 +144,7 @@ func (s *Store) Commit(ctx context.Context, change Change) (revision int64, err 
 	var writes []clientv3.Op
 	for _, put := range change.Puts {
 		writes = append(writes, clientv3.OpPut(s.root+put.Key, string(put.Value)))
-		s.space.Wrote(len(put.Key) + len(put.Value) + recordOverhead)
+		s.space.RecordWrite(len(put.Key) + len(put.Value) + recordOverhead)
 	}
 	for _, key := range change.Deletes {
 		writes = append(writes, clientv3.OpDelete(s.root+key))
@@ -187,15 +187,15 @@ func (s *Store) findEarlierAttempt(ctx context.Context, change Change, now int64
 	return found.Revision, err
 }
 
-// Next returns a number greater than any that it has returned on any node of the region.
-func (s *Store) Next(ctx context.Context) (int64, error) {
+// NextRevision returns a number greater than any that it has returned on any node of the region.
+func (s *Store) NextRevision(ctx context.Context) (int64, error) {
 	return s.Commit(ctx, Change{Puts: []Record{{Key: "sequence"}}})
 }
 
-// Follow applies every record under a prefix, returns, and then applies each
+// Watch applies every record under a prefix, returns, and then applies each
 // change from one goroutine until stop. A deleted record has a nil Value.
-func (s *Store) Follow(ctx context.Context, prefix string, apply func(Record)) (stop func(), err error) {
-	f := follower{store: s, prefix: prefix, apply: apply, known: map[string]int64{}}
+func (s *Store) Watch(ctx context.Context, prefix string, apply func(Record)) (stop func(), err error) {
+	f := watcher{store: s, prefix: prefix, apply: apply, known: map[string]int64{}}
 	if err := f.reload(ctx); err != nil {
 		return nil, err
 	}
@@ -213,7 +213,7 @@ func (s *Store) Follow(ctx context.Context, prefix string, apply func(Record)) (
 	return group.Stop, nil
 }
 
-type follower struct {
+type watcher struct {
 	store    *Store
 	prefix   string
 	apply    func(Record)
@@ -221,7 +221,7 @@ type follower struct {
 	revision int64
 }
 
-func (f *follower) reload(ctx context.Context) error {
+func (f *watcher) reload(ctx context.Context) error {
 	records, revision, err := f.store.list(ctx, f.prefix)
 	if err != nil {
 		return err
@@ -241,7 +241,7 @@ func (f *follower) reload(ctx context.Context) error {
 	return nil
 }
 
-func (f *follower) watch(ctx context.Context) (compacted bool) {
+func (f *watcher) watch(ctx context.Context) (compacted bool) {
 	// Without a leader, a member that is cut off would let the watch fall silent.
 	ctx, cancel := context.WithCancel(clientv3.WithRequireLeader(ctx))
 	defer cancel()
@@ -270,23 +270,25 @@ func (s *Store) record(kv *mvccpb.KeyValue) Record {
 	return record
 }
 
-type starting struct{}
+type startingKey struct{}
 
 // Starting marks the calls of a node that is starting. No client waits for them and a failure ends the
 // process, so they sit out a longer silence, as when a whole region boots on busy disks.
-func Starting(ctx context.Context) context.Context { return context.WithValue(ctx, starting{}, true) }
-
-func retry[T any](ctx context.Context, s *Store, call func(context.Context) (T, error)) (T, error) {
-	return retryPatiently(ctx, s, firstAttempt, call)
+func Starting(ctx context.Context) context.Context {
+	return context.WithValue(ctx, startingKey{}, true)
 }
 
-// retryPatiently is retry with a time of its own for the first attempt.
-func retryPatiently[T any](ctx context.Context, s *Store, patience time.Duration, call func(context.Context) (T, error)) (T, error) {
-	limit, patient := callTimeout, ctx.Value(starting{}) != nil
+func retry[T any](ctx context.Context, s *Store, call func(context.Context) (T, error)) (T, error) {
+	return retryWithTimeout(ctx, s, firstAttemptTimeout, call)
+}
+
+// retryWithTimeout is retry with a time of its own for the first attempt.
+func retryWithTimeout[T any](ctx context.Context, s *Store, attemptTimeout time.Duration, call func(context.Context) (T, error)) (T, error) {
+	limit, patient := callTimeout, ctx.Value(startingKey{}) != nil
 	if patient {
 		limit = startTimeout
 	}
-	from, end, err := s.turns.take(ctx, limit, func() bool { return !patient && s.cutOff() })
+	from, end, err := s.limiter.acquire(ctx, limit, func() bool { return !patient && s.cutOff() })
 	if err != nil {
 		var none T
 		return none, notAnswering(err)
@@ -296,20 +298,20 @@ func retryPatiently[T any](ctx context.Context, s *Store, patience time.Duration
 	defer cancel()
 	var noSpace error
 	for attempts := 1; ; attempts++ {
-		attempt, cancel := context.WithTimeout(ctx, patience)
+		attempt, cancel := context.WithTimeout(ctx, attemptTimeout)
 		reply, err := call(attempt)
 		if attempt.Err() != nil {
-			patience += patience / 2
+			attemptTimeout += attemptTimeout / 2
 		}
 		cancel()
 		if err == nil {
-			s.turns.heard()
+			s.limiter.recordAnswer()
 			return reply, nil
 		}
 		if errors.Is(err, rpctypes.ErrNoSpace) {
 			noSpace = err
 		}
-		if hopeless(err) || (attempts > 1 && !patient && s.cutOff()) || !tasks.Sleep(ctx, retryPause) {
+		if isPermanent(err) || (attempts > 1 && !patient && s.cutOff()) || !tasks.Sleep(ctx, retryPause) {
 			if errors.Is(err, ErrRolledBack) {
 				return reply, err
 			}
@@ -325,7 +327,7 @@ func notAnswering(err error) error {
 	return fmt.Errorf("the region's metadata store is not answering: %w", err)
 }
 
-func hopeless(err error) bool {
+func isPermanent(err error) bool {
 	return slices.ContainsFunc(
 		[]error{rpctypes.ErrRequestTooLarge, rpctypes.ErrTooManyOps, rpctypes.ErrDuplicateKey, rpctypes.ErrCompacted, ErrRolledBack},
 		func(kind error) bool { return errors.Is(err, kind) })

@@ -146,10 +146,10 @@ func TestFollowerCatchesUpAfterCompaction(t *testing.T) {
 	commit(put("f/kept", "1"))
 	commit(put("f/deleted", "1"))
 	live, late := &mirror{values: map[string]string{}}, &mirror{values: map[string]string{}}
-	stop, err := s.Follow(t.Context(), "f/", live.apply)
+	stop, err := s.Watch(t.Context(), "f/", live.apply)
 	must(t, err)
 	defer stop()
-	behind := follower{store: s, prefix: "f/", apply: late.apply}
+	behind := watcher{store: s, prefix: "f/", apply: late.apply}
 	must(t, behind.reload(t.Context()))
 
 	commit(Change{Deletes: []string{"f/deleted"}})
@@ -196,7 +196,7 @@ func TestLongListTakesFewPagesAndOutlivesCompaction(t *testing.T) {
 		must(t, err)
 	}
 	kv := &compactingKV{KV: s.client.KV}
-	reader := &Store{client: &clientv3.Client{KV: kv}, root: s.root, turns: newTurns(), cutOff: s.cutOff}
+	reader := &Store{client: &clientv3.Client{KV: kv}, root: s.root, limiter: newCallLimiter(), cutOff: s.cutOff}
 	got, err := reader.List(t.Context(), "many/")
 	// It takes six reads, and a few more if some time out. Pages of one size would take fifteen.
 	if err != nil || len(got) != count || kv.reads >= 15 {
@@ -216,13 +216,13 @@ func TestStartsAfterACrashInTheFirstStart(t *testing.T) {
 func TestRegionKeepsItsIdentityAndSequenceAcrossRestarts(t *testing.T) {
 	dir := t.TempDir()
 	before := joinAlone(t, dir)
-	last, err := before.Store().Next(t.Context())
+	last, err := before.Store().NextRevision(t.Context())
 	must(t, err)
 	before.Close()
 
 	after := joinAlone(t, dir)
 	defer after.Close()
-	if next, err := after.Store().Next(t.Context()); err != nil || next <= last || after.RegionID() != before.RegionID() {
+	if next, err := after.Store().NextRevision(t.Context()); err != nil || next <= last || after.RegionID() != before.RegionID() {
 		t.Errorf("after %d came %d (%v), in region %s after %s", last, next, err, after.RegionID(), before.RegionID())
 	}
 }

@@ -10,48 +10,48 @@ import (
 )
 
 const (
-	adoptInterval = time.Second
-	// minorityPatience is how long a node that sees at most half of its region leaves the others' bundles alone.
-	minorityPatience = 15 * time.Second
+	orphanCheckInterval = time.Second
+	// minorityTakeoverDelay is how long a node that sees at most half of its region leaves the others' bundles alone.
+	minorityTakeoverDelay = 15 * time.Second
 )
 
 // ownerOf returns the node that a record names, if that life of it is still there to serve.
-func (o *Ownership) ownerOf(c claim) (card, bool) {
-	owner, alive := o.node.card(c.Node)
-	return owner, alive && (owner.Life < c.Life || (owner.Life == c.Life && owner.Phase != detached))
+func (o *Ownership) ownerOf(c bundleRecord) (nodeInfo, bool) {
+	owner, alive := o.node.liveNode(c.Node)
+	return owner, alive && (owner.Incarnation < c.Incarnation || (owner.Incarnation == c.Incarnation && owner.Phase != phaseDetached))
 }
 
-// mayTake says whether this node should replace an owner that it holds to be gone.
+// mayTakeOver says whether this node should replace an owner that it holds to be gone.
 //
 // When nodes are split but all reach the store, each side thinks the other dead.
 // So the smaller side waits, and far longer for what has been assigned since it
 // lost sight of the owner, who was then plainly alive.
-func (o *Ownership) mayTake(c claim) bool {
+func (o *Ownership) mayTakeOver(c bundleRecord) bool {
 	since, down := o.node.DownSince(c.Node)
 	return !down || o.node.seesMajority() ||
-		(time.Since(since) > minorityPatience && (c.seen.Before(since) || time.Since(c.seen) > settleTime))
+		(time.Since(since) > minorityTakeoverDelay && (c.seenAt.Before(since) || time.Since(c.seenAt) > shedCooldown))
 }
 
-func (o *Ownership) reassign(ctx context.Context, c claim) error {
-	heir, err := o.weigh().place(c.bundle.Namespace)
+func (o *Ownership) reassign(ctx context.Context, c bundleRecord) error {
+	heir, err := o.newPlacement().place(c.bundle.Namespace)
 	if err != nil {
 		return err
 	}
-	return o.commit(ctx, []Guard{c.guard()}, claimRecord(c.bundle, heir))
+	return o.commit(ctx, []Guard{c.guard()}, ownerRecord(c.bundle, heir))
 }
 
-// adoptOrphans finds owners for bundles that no client asks for, whose topics
+// watchOrphans finds owners for bundles that no client asks for, whose topics
 // may still have entries to replicate or trim. The first broker by name does it.
-func (o *Ownership) adoptOrphans(ctx context.Context) {
+func (o *Ownership) watchOrphans(ctx context.Context) {
 	for {
 		news := o.node.membersChanged()
-		cards := o.node.cards()
-		if i := slices.IndexFunc(cards, func(c card) bool { return c.Phase == serving }); i >= 0 && cards[i].Name == o.node.self.Name {
-			o.adopt(ctx)
+		cards := o.node.liveNodes()
+		if i := slices.IndexFunc(cards, func(c nodeInfo) bool { return c.Phase == phaseServing }); i >= 0 && cards[i].Name == o.node.self.Name {
+			o.reassignOrphans(ctx)
 		}
 		select {
 		case <-news:
-		case <-time.After(adoptInterval):
+		case <-time.After(orphanCheckInterval):
 		case <-ctx.Done():
 			return
 		}
@@ -61,20 +61,20 @@ func (o *Ownership) adoptOrphans(ctx context.Context) {
 	}
 }
 
-func (o *Ownership) adopt(ctx context.Context) {
+func (o *Ownership) reassignOrphans(ctx context.Context) {
 	o.mu.Lock()
-	claims := slices.Collect(o.allClaims)
+	claims := slices.Collect(o.allRecords)
 	o.mu.Unlock()
-	s := o.weigh()
+	s := o.newPlacement()
 	for _, c := range claims {
-		if _, owned := o.ownerOf(c); owned || !o.mayTake(c) {
+		if _, owned := o.ownerOf(c); owned || !o.mayTakeOver(c) {
 			continue
 		}
 		heir, err := s.place(c.bundle.Namespace)
 		if err != nil {
 			continue
 		}
-		if err := o.commit(ctx, []Guard{c.guard()}, claimRecord(c.bundle, heir)); err != nil && !errors.Is(err, ErrConflict) {
+		if err := o.commit(ctx, []Guard{c.guard()}, ownerRecord(c.bundle, heir)); err != nil && !errors.Is(err, ErrConflict) {
 			return
 		}
 	}

@@ -71,8 +71,8 @@ func (n *Node) Upgrade(ctx context.Context) (Upgrade, error) {
 	}
 	u := Upgrade{Version: record.version, record: record, revision: found.Revision}
 	for _, node := range nodes {
-		var c card
-		if err := cardFormat.Unmarshal(node.Value, &c); err != nil {
+		var c nodeInfo
+		if err := nodeInfoFormat.Unmarshal(node.Value, &c); err != nil {
 			return Upgrade{}, fmt.Errorf("%s: %w", node.Key, err)
 		}
 		build := cmp.Or(c.Build, Build{Release: firstRelease, MaxVersion: version.V1})
@@ -107,7 +107,7 @@ func (n *Node) FinalizeUpgrade(ctx context.Context) error {
 	// The operator's next command may use a new feature through any node. One that misses this reads the record within seconds.
 	told, cancel := context.WithTimeout(ctx, regionCheckInterval)
 	defer cancel()
-	tasks.Each(n.cards(), 16, func(c card) {
+	tasks.Each(n.liveNodes(), 16, func(c nodeInfo) {
 		if c.Name != n.self.Name {
 			_ = n.call(told, c.Name, checkRegionMethod, nil)
 		}

@@ -3,16 +3,16 @@ package geo
 import "github.com/klauspost/compress/s2"
 
 const (
-	minPackedLen = 512
+	minCompressedLen = 512
 	// After a chunk that does not shrink, so many of its datagram's next go as they are.
-	chunksUntried = 15
+	chunksUncompressed = 15
 )
 
 // chunker cuts datagrams into messages. It packs each chunk alone, so that neither end needs a second
 // buffer of the datagram's size.
 type chunker struct {
-	size            int // of a chunk, before packing
-	message, packed []byte
+	size                int // of a chunk, before packing
+	message, compressed []byte
 }
 
 // split passes each message of a datagram to emit, which must not keep it.
@@ -30,12 +30,12 @@ func (c *chunker) split(e envelope, parts [][]byte, emit func(message []byte) er
 			n := min(len(part), end-len(c.message))
 			c.message, part = append(c.message, part[:n]...), part[n:]
 		}
-		if size >= minPackedLen && untried <= 0 {
-			if c.packed = s2.Encode(c.packed[:cap(c.packed)], c.message[len(c.message)-size:]); len(c.packed) <= size-size/8 {
-				e.kind = kindPackedChunk
-				c.message = append(e.appendTo(c.message[:0]), c.packed...)
+		if size >= minCompressedLen && untried <= 0 {
+			if c.compressed = s2.Encode(c.compressed[:cap(c.compressed)], c.message[len(c.message)-size:]); len(c.compressed) <= size-size/8 {
+				e.kind = kindCompressedChunk
+				c.message = append(e.appendTo(c.message[:0]), c.compressed...)
 			} else {
-				untried = chunksUntried + 1
+				untried = chunksUncompressed + 1
 			}
 		}
 		if err := emit(checksummed(c.message)); err != nil || e.offset+size == e.size {

@@ -33,19 +33,19 @@ type kind byte
 const (
 	kindPing kind = iota + 1
 	kindPong
-	kindStrangerPong // from a region that has not heard of the one that pinged it
+	kindUnknownRegionPong // from a region that has not heard of the one that pinged it
 	kindChunk
-	kindPackedChunk  // one S2 block
-	kindShunningPong // from a region that takes nothing from the one that pinged it
+	kindCompressedChunk // one S2 block
+	kindRejectingPong   // from a region that takes nothing from the one that pinged it
 )
 
 type envelope struct {
-	kind         kind
-	boot, number uint64
-	size, offset int
-	from         Address
-	to           string
-	service      string
+	kind           kind
+	bootID, number uint64
+	size, offset   int
+	from           Address
+	to             string
+	service        string
 }
 
 var (
@@ -53,13 +53,13 @@ var (
 	errMalformed = errors.New("it is damaged, or not from a Geminga node")
 )
 
-// seal returns the whole message.
-func (e *envelope) seal(body []byte) []byte { return checksummed(append(e.appendTo(nil), body...)) }
+// encode returns the whole message.
+func (e *envelope) encode(body []byte) []byte { return checksummed(append(e.appendTo(nil), body...)) }
 
 // appendTo appends the envelope, with its checksum left blank.
 func (e *envelope) appendTo(dst []byte) []byte {
 	dst = append(dst, envelopeVersion, 0, 0, 0, 0, byte(e.kind))
-	dst = binary.BigEndian.AppendUint64(dst, e.boot)
+	dst = binary.BigEndian.AppendUint64(dst, e.bootID)
 	dst = binary.BigEndian.AppendUint64(dst, e.number)
 	dst = binary.BigEndian.AppendUint32(dst, uint32(e.size))
 	dst = binary.BigEndian.AppendUint32(dst, uint32(e.offset))
@@ -87,7 +87,7 @@ func parseEnvelope(data []byte) (e envelope, body []byte, err error) {
 		return e, nil, errMalformed
 	}
 	e.kind, e.size, e.offset = kind(data[5]), int(size), int(offset)
-	e.boot, e.number = binary.BigEndian.Uint64(data[6:]), binary.BigEndian.Uint64(data[14:])
+	e.bootID, e.number = binary.BigEndian.Uint64(data[6:]), binary.BigEndian.Uint64(data[14:])
 	body = data[fixedSize:]
 	for _, text := range [...]*string{&e.from.Region, &e.from.Node, &e.to, &e.service} {
 		if len(body) == 0 || len(body) <= int(body[0]) {

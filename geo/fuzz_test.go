@@ -11,11 +11,11 @@ import (
 
 // Two messages in a row give only datagrams of the size that they state, and leave the count of bytes right.
 func FuzzEnvelope(f *testing.F) {
-	e := envelope{kind: kindChunk, boot: 1, number: 1, size: 9, from: Address{Region: "eu", Node: "n"}, to: "us", service: "offer"}
-	first := e.seal([]byte("four"))
-	e.kind, e.offset = kindPackedChunk, 4
-	f.Add(first, e.seal(s2.Encode(nil, []byte(" more"))))
-	f.Add(first, e.seal([]byte("\xff\xff\xff\xff\x0f")))
+	e := envelope{kind: kindChunk, bootID: 1, number: 1, size: 9, from: Address{Region: "eu", Node: "n"}, to: "us", service: "offer"}
+	first := e.encode([]byte("four"))
+	e.kind, e.offset = kindCompressedChunk, 4
+	f.Add(first, e.encode(s2.Encode(nil, []byte(" more"))))
+	f.Add(first, e.encode([]byte("\xff\xff\xff\xff\x0f")))
 	f.Fuzz(func(t *testing.T, first, second []byte) {
 		a := assembler{limit: maxDatagram}
 		s := a.sender(Address{}, time.Now())
@@ -27,7 +27,7 @@ func FuzzEnvelope(f *testing.F) {
 			if err != nil {
 				continue
 			}
-			if parseStanding(body); !bytes.Equal(e.seal(body), data) {
+			if parseNodeHealth(body); !bytes.Equal(e.encode(body), data) {
 				t.Fatalf("%+v is not what was sent", e)
 			}
 			if e.size > 1<<20 {

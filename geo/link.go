@@ -24,8 +24,8 @@ const (
 	attemptInterval = 500 * time.Millisecond
 
 	// After a refusal, which is what a region that is still starting gives.
-	firstRetry = 10 * time.Millisecond
-	lastRetry  = 250 * time.Millisecond
+	minRetryDelay = 10 * time.Millisecond
+	maxRetryDelay = 250 * time.Millisecond
 
 	warnInterval = time.Minute
 )
@@ -36,49 +36,49 @@ func dialTCP(ctx context.Context, address string) (net.Conn, error) {
 	return new(net.Dialer).DialContext(ctx, "tcp", address)
 }
 
-// refusal is an answer from something that must not be sent data. Unlike silence, it needs an operator.
-type refusal struct{ error }
+// refusedError is an answer from something that must not be sent data. Unlike silence, it needs an operator.
+type refusedError struct{ error }
 
 // link keeps one session to a region, and makes another when that ends.
 type link struct {
-	owner     *Links
-	region    string
-	addresses []geoaddr.Address
-	dial      dialer
-	onUp      func()
-	group     *tasks.Group
-	hurry     chan struct{}
-	side      sideLinks
-	isSide    bool
+	owner       *Links
+	region      string
+	addresses   []geoaddr.Address
+	dial        dialer
+	onUp        func()
+	group       *tasks.Group
+	dialNow     chan struct{}
+	lease       leaseLinks
+	isLeaseLink bool
 
-	session atomic.Pointer[session] // nil while down
-	problem atomic.Pointer[string]
-	warned  time.Time
-	turn    int // counts through the addresses across sessions, so that one which has just failed comes last
+	session      atomic.Pointer[session] // nil while down
+	problem      atomic.Pointer[string]
+	warned       time.Time
+	addressIndex int // counts through the addresses across sessions, so that one which has just failed comes last
 }
 
 func newLink(owner *Links, region string, addresses []geoaddr.Address, dial dialer, onUp func()) *link {
 	k := &link{
 		owner: owner, region: region, addresses: addresses, dial: dial, onUp: onUp,
-		group: tasks.NewGroup(), hurry: make(chan struct{}, 1),
-		turn: rand.IntN(len(addresses) + 1), // spreads a region's nodes over the other's
+		group: tasks.NewGroup(), dialNow: make(chan struct{}, 1),
+		addressIndex: rand.IntN(len(addresses) + 1), // spreads a region's nodes over the other's
 	}
-	k.note(errors.New("it has not answered yet"))
+	k.setProblem(errors.New("it has not answered yet"))
 	if len(addresses) == 0 {
-		k.note(errors.New("it has no geo address"))
+		k.setProblem(errors.New("it has no geo address"))
 	}
 	return k
 }
 
-// worryAfter is how long a link may be down without a warning.
-const worryAfter = 10 * time.Second
+// downWarningDelay is how long a link may be down without a warning.
+const downWarningDelay = 10 * time.Second
 
 func (k *link) run(ctx context.Context) {
 	logger := k.owner.logger.With("peer", k.region)
 	up := k.owner.metrics.up.WithLabelValues(k.region)
 	for len(k.addresses) > 0 {
 		// A link drops whenever the node at its other end restarts, and then moves to another.
-		worry := time.AfterFunc(worryAfter, func() { logger.Warn("the link to a region is down", "error", *k.problem.Load()) })
+		worry := time.AfterFunc(downWarningDelay, func() { logger.Warn("the link to a region is down", "error", *k.problem.Load()) })
 		s := k.connect(ctx)
 		worry.Stop()
 		if s == nil {
@@ -91,27 +91,27 @@ func (k *link) run(ctx context.Context) {
 			if k.region != k.owner.self.Region {
 				logger.Info("the link to a region is up", "address", s.address.String(), "node", s.contact().node)
 			}
-			s, err = k.use(ctx, s)
+			s, err = k.runSession(ctx, s)
 		}
-		k.note(err)
+		k.setProblem(err)
 		k.session.Store(nil)
 		up.Set(0)
 		if ctx.Err() != nil {
 			return
 		}
 		logger.Info("the link to a region has dropped", "error", err)
-		tasks.Sleep(ctx, firstRetry)
+		tasks.Sleep(ctx, minRetryDelay)
 	}
 }
 
-// use runs a session until it fails, or until there is a better one, which it returns.
-func (k *link) use(ctx context.Context, s *session) (better *session, err error) {
+// runSession runs a session until it fails, or until there is a better one, which it returns.
+func (k *link) runSession(ctx context.Context, s *session) (better *session, err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	var search sync.WaitGroup
 	if k.region != k.owner.self.Region {
 		search.Go(func() {
 			defer cancel()
-			better = k.search(ctx, s)
+			better = k.findBetterSession(ctx, s)
 		})
 	}
 	err = s.run(ctx)
@@ -120,9 +120,9 @@ func (k *link) use(ctx context.Context, s *session) (better *session, err error)
 	return better, err
 }
 
-// search tries the addresses in turn whenever the node behind a session reaches only part of its region.
+// findBetterSession tries the addresses in turn whenever the node behind a session reaches only part of its region.
 // It returns a session to one that reaches more, or nil once ctx has ended.
-func (k *link) search(ctx context.Context, current *session) *session {
+func (k *link) findBetterSession(ctx context.Context, current *session) *session {
 	ctx, cancel := context.WithCancel(ctx)
 	var attempts sync.WaitGroup
 	defer attempts.Wait()
@@ -141,7 +141,7 @@ func (k *link) search(ctx context.Context, current *session) *session {
 		case err := <-failed:
 			k.owner.logger.Debug("found no better way into a region", "peer", k.region, "error", err)
 		case s := <-opened:
-			if ours, theirs := current.contact(), s.contact(); theirs.node != ours.node && theirs.reach > ours.reach {
+			if ours, theirs := current.contact(), s.contact(); theirs.node != ours.node && theirs.reachable > ours.reachable {
 				return s
 			}
 			s.close()
@@ -152,8 +152,8 @@ func (k *link) search(ctx context.Context, current *session) *session {
 }
 
 func (k *link) nextAddress() geoaddr.Address {
-	k.turn++
-	return k.addresses[k.turn%len(k.addresses)]
+	k.addressIndex++
+	return k.addresses[k.addressIndex%len(k.addresses)]
 }
 
 // connect tries the addresses in turn until one answers. It returns nil once ctx has ended.
@@ -166,25 +166,25 @@ func (k *link) connect(ctx context.Context) *session {
 	opened, failed := make(chan *session), make(chan error)
 	next := time.NewTimer(0)
 	defer next.Stop()
-	for retry := firstRetry; ; {
+	for retry := minRetryDelay; ; {
 		select {
 		case <-next.C:
 			address := k.nextAddress()
 			attempts.Go(func() { k.attempt(ctx, address, opened, failed) })
 			next.Reset(attemptInterval)
 		case err := <-failed:
-			k.note(err)
+			k.setProblem(err)
 			if k.region == k.owner.self.Region && k.owner.server == nil && !errors.Is(err, nats.ErrNoResponders) {
 				k.warn("cannot use this region's external NATS", err) // no status page shows this link
 			}
 			// Only a prompt failure may bring the next attempt forward, or a long cut would pile them up.
-			if errors.As(err, new(refusal)) || errors.Is(err, nats.ErrAuthorization) {
+			if errors.As(err, new(refusedError)) || errors.Is(err, nats.ErrAuthorization) {
 				k.warn("refused a link", err)
 			} else if !errors.Is(err, context.DeadlineExceeded) {
 				next.Reset(retry)
-				retry = min(2*retry, lastRetry)
+				retry = min(2*retry, maxRetryDelay)
 			}
-		case <-k.hurry:
+		case <-k.dialNow:
 			next.Reset(0)
 		case s := <-opened:
 			return s
@@ -203,7 +203,7 @@ func (k *link) attempt(ctx context.Context, address geoaddr.Address, opened chan
 			err = limited.Err()
 		}
 		if errors.Is(err, context.DeadlineExceeded) || errors.Is(err, os.ErrDeadlineExceeded) {
-			err = unanswered{err}
+			err = timeoutError{err}
 		} else if dial, ok := errors.AsType[*net.OpError](err); ok && dial.Op == "dial" {
 			err = dial.Err // the rest repeats the address
 		}
@@ -220,26 +220,26 @@ func (k *link) attempt(ctx context.Context, address geoaddr.Address, opened chan
 	}
 }
 
-// unanswered is a timeout in an operator's words.
-type unanswered struct{ cause error }
+// timeoutError is a timeout in an operator's words.
+type timeoutError struct{ cause error }
 
-func (unanswered) Error() string   { return fmt.Sprint("no answer came within ", attemptTimeout) }
-func (u unanswered) Unwrap() error { return u.cause }
+func (timeoutError) Error() string   { return fmt.Sprint("no answer came within ", attemptTimeout) }
+func (u timeoutError) Unwrap() error { return u.cause }
 
-// heardFrom starts an attempt now if the link is down: the region has just reached us, and will want answers.
-func (k *link) heardFrom() {
+// dialIfDown starts an attempt now if the link is down: the region has just reached us, and will want answers.
+func (k *link) dialIfDown() {
 	if k.session.Load() == nil {
 		select {
-		case k.hurry <- struct{}{}:
+		case k.dialNow <- struct{}{}:
 		default:
 		}
 	}
 }
 
-func (k *link) note(problem error) { k.problem.Store(new(problem.Error())) }
+func (k *link) setProblem(problem error) { k.problem.Store(new(problem.Error())) }
 
 func (k *link) warn(message string, err error) {
-	if !k.isSide && time.Since(k.warned) > warnInterval {
+	if !k.isLeaseLink && time.Since(k.warned) > warnInterval {
 		k.warned = time.Now()
 		k.owner.logger.Error(message, "peer", k.region, "error", err)
 	}

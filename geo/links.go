@@ -69,7 +69,7 @@ type LinkStatus struct {
 // Links is one node's links to all regions.
 type Links struct {
 	self    Address
-	boot    uint64
+	bootID  uint64
 	memory  memory.Budget
 	numbers atomic.Uint64
 	catalog *policy.Catalog
@@ -82,14 +82,14 @@ type Links struct {
 	externalTLS *certs.Store
 	credentials string
 
-	server    *embedded // nil with an external NATS
-	routes    *routes   // nil then too, and without a mesh
-	group     *tasks.Group
-	detached  atomic.Bool // from the metadata store
-	receiver  *receiver
-	exchange  *exchange
-	calls     *calls
-	stopWatch func()
+	server      *embeddedServer // nil with an external NATS
+	routes      *routes         // nil then too, and without a mesh
+	group       *tasks.Group
+	detached    atomic.Bool // from the metadata store
+	receiver    *receiver
+	catalogSync *catalogSync
+	rpc         *rpcEndpoint
+	stopWatch   func()
 
 	mu       sync.RWMutex
 	links    map[string]*link // by region, this one included
@@ -98,7 +98,7 @@ type Links struct {
 }
 
 type handler struct {
-	take func(from Address, payload []byte)
+	handle func(from Address, payload []byte)
 	// borrows says that take keeps nothing of the payload.
 	borrows bool
 }
@@ -111,7 +111,7 @@ func Start(ctx context.Context, o Options) (*Links, error) {
 	}
 	l := &Links{
 		self:     Address{o.Region, o.Node},
-		boot:     rand.Uint64(),
+		bootID:   rand.Uint64(),
 		memory:   memory.Budget(o.MemoryBudget),
 		catalog:  o.Catalog,
 		mesh:     o.Mesh,
@@ -145,7 +145,7 @@ func Start(ctx context.Context, o Options) (*Links, error) {
 			l.routes = startRoutes(l.self, l.mesh, l.server)
 		}
 	}
-	l.exchange, l.calls = startExchange(l), startCalls(l)
+	l.catalogSync, l.rpc = startCatalogSync(l), startRPC(l)
 	if l.receiver, err = startReceiver(l, external); err == nil {
 		err = l.linkOwnRegion(ctx, external)
 	}
@@ -157,8 +157,8 @@ func Start(ctx context.Context, o Options) (*Links, error) {
 	follow := func() {
 		following.Lock()
 		defer following.Unlock()
-		l.followRegions()
-		l.exchange.pushChanges()
+		l.reconcileLinks()
+		l.catalogSync.pushChanges()
 	}
 	l.stopWatch = l.catalog.Watch(follow)
 	follow()
@@ -187,8 +187,8 @@ func (l *Links) linkOwnRegion(ctx context.Context, external []geoaddr.Address) e
 	}
 }
 
-// followRegions makes the links match the catalog's regions and their addresses.
-func (l *Links) followRegions() {
+// reconcileLinks makes the links match the catalog's regions and their addresses.
+func (l *Links) reconcileLinks() {
 	wanted := map[string][]geoaddr.Address{}
 	for _, name := range l.catalog.Regions() {
 		region, _ := l.catalog.Region(name)
@@ -196,14 +196,14 @@ func (l *Links) followRegions() {
 			wanted[name], _ = geoaddr.ParseAll(region.Geo) // the catalog has checked them
 		}
 	}
-	for _, k := range l.others() {
+	for _, k := range l.remoteLinks() {
 		if addresses, ok := wanted[k.region]; !ok || !slices.Equal(addresses, k.addresses) {
 			l.remove(k)
 		}
 	}
 	for region, addresses := range wanted {
 		if l.link(region) == nil {
-			l.add(newLink(l, region, addresses, dialTCP, func() { l.announce(region) }))
+			l.add(newLink(l, region, addresses, dialTCP, func() { l.notifyUp(region) }))
 		}
 	}
 }
@@ -229,8 +229,8 @@ func (l *Links) link(region string) *link {
 	return l.links[region]
 }
 
-// others returns the links to other regions, in order of name.
-func (l *Links) others() []*link {
+// remoteLinks returns the links to other regions, in order of name.
+func (l *Links) remoteLinks() []*link {
 	l.mu.RLock()
 	defer l.mu.RUnlock()
 	var others []*link
@@ -242,8 +242,8 @@ func (l *Links) others() []*link {
 	return others
 }
 
-func (l *Links) announce(region string) {
-	l.exchange.speaker.review(l.group.Context())
+func (l *Links) notifyUp(region string) {
+	l.catalogSync.election.runRound(l.group.Context())
 	l.mu.RLock()
 	callbacks := slices.Collect(maps.Keys(l.onUp))
 	l.mu.RUnlock()
@@ -257,8 +257,8 @@ func (l *Links) Close() {
 	if l.stopWatch != nil {
 		l.stopWatch()
 	}
-	l.exchange.group.Stop()
-	for _, k := range append(l.others(), l.link(l.self.Region)) {
+	l.catalogSync.group.Stop()
+	for _, k := range append(l.remoteLinks(), l.link(l.self.Region)) {
 		if k != nil {
 			l.remove(k)
 		}
@@ -312,12 +312,12 @@ func (l *Links) Send(to Address, service string, parts ...[]byte) bool {
 // Handle passes a service's datagrams to h, in place of any former handler. Handlers are called one
 // at a time, so h must not block; it may keep the payload. Stop does not wait for a call under way.
 func (l *Links) Handle(service string, h func(from Address, payload []byte)) (stop func()) {
-	return l.handle(service, &handler{take: h})
+	return l.handle(service, &handler{handle: h})
 }
 
 // HandleBorrowed is Handle for a handler that keeps nothing of the payload, whose memory is then used again.
 func (l *Links) HandleBorrowed(service string, h func(from Address, payload []byte)) (stop func()) {
-	return l.handle(service, &handler{take: h, borrows: true})
+	return l.handle(service, &handler{handle: h, borrows: true})
 }
 
 func (l *Links) handle(service string, entry *handler) (stop func()) {
@@ -370,7 +370,7 @@ func (l *Links) OnUp(up func(region string)) (stop func()) {
 // Status describes the links to the other regions, in order of name.
 func (l *Links) Status() []LinkStatus {
 	var all []LinkStatus
-	for _, k := range l.others() {
+	for _, k := range l.remoteLinks() {
 		all = append(all, k.status())
 	}
 	return all

@@ -46,7 +46,7 @@ func (b *logBuffer) has(text string) bool {
 type region struct {
 	*Links
 	log      *logBuffer
-	received chan letter
+	received chan catalogMessage
 	stop     func()
 }
 
@@ -74,20 +74,20 @@ func join(t testing.TB, a, b *region) (toB, toA *proxy) {
 	return toB, toA
 }
 
-func (r *region) next(t testing.TB) letter {
+func (r *region) next(t testing.TB) catalogMessage {
 	t.Helper()
 	select {
 	case in := <-r.received:
 		return in
 	case <-time.After(time.Minute):
 		t.Fatal("nothing arrived")
-		return letter{}
+		return catalogMessage{}
 	}
 }
 
 func agree(t *testing.T, a, b *region) {
 	t.Helper()
-	regiontest.Eventually(t, "the catalogs agree", func() bool { return bytes.Equal(a.catalog.Summary(), b.catalog.Summary()) })
+	regiontest.Eventually(t, "the catalogs agree", func() bool { return bytes.Equal(a.catalog.Digest(), b.catalog.Digest()) })
 }
 
 func TestDatagramsArriveWholeAndInOrder(t *testing.T) {
@@ -208,7 +208,7 @@ func TestANewerFormatIsRefusedByName(t *testing.T) {
 	must(t, err)
 	defer conn.Close()
 	e := envelope{kind: kindChunk, number: 1, from: Address{"b", "b1"}, to: "a", service: "test"}
-	message := e.seal(nil)
+	message := e.encode(nil)
 	message[0]++
 	must(t, conn.Publish(nodeSubject(a.Self(), "b"), message))
 	regiontest.Eventually(t, "the log says why", func() bool { return a.log.has("link format 2, which is newer") })

@@ -17,23 +17,23 @@ type datagram struct {
 type outbox struct {
 	wake chan struct{} // holds a token after add
 
-	mu    sync.Mutex
-	lanes [3]lane
+	mu     sync.Mutex
+	queues [3]sendQueue
 }
 
-type lane struct {
+type sendQueue struct {
 	queue []datagram
 	bytes int
 }
 
 // add lets a datagram above the limit into an empty lane; otherwise it could never be sent.
 func (o *outbox) add(d datagram) bool {
-	l, cost := &o.lanes[2], sizeOf(d.parts)+queueCharge
+	l, cost := &o.queues[2], sizeOf(d.parts)+queueCharge
 	switch d.service {
 	case LeaseService:
-		l = &o.lanes[0]
+		l = &o.queues[0]
 	case catalogService:
-		l = &o.lanes[1]
+		l = &o.queues[1]
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
@@ -52,8 +52,8 @@ func (o *outbox) add(d datagram) bool {
 func (o *outbox) next() (d datagram, ok bool) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	for i := range o.lanes {
-		if l := &o.lanes[i]; len(l.queue) > 0 {
+	for i := range o.queues {
+		if l := &o.queues[i]; len(l.queue) > 0 {
 			d, l.queue[0] = l.queue[0], datagram{}
 			l.queue = l.queue[1:]
 			l.bytes -= sizeOf(d.parts) + queueCharge

@@ -18,14 +18,14 @@ const (
 
 	receiptInterval = 100 * time.Millisecond
 
-	externalPatience = time.Second // for the region's own external NATS, which is near
+	externalTimeout = time.Second // for the region's own external NATS, which is near
 )
 
 // receiver takes what other nodes send to this one from the region's NATS.
 type receiver struct {
-	links *Links
-	conn  *nats.Conn
-	line  line // to an external NATS
+	links  *Links
+	conn   *nats.Conn
+	dialer socketDialer // to an external NATS
 
 	mu        sync.Mutex // held while a message is handled, so that close can wait for it
 	closed    bool
@@ -35,16 +35,16 @@ type receiver struct {
 
 // startReceiver connects to the embedded server, or keeps trying the external ones.
 func startReceiver(l *Links, external []geoaddr.Address) (*receiver, error) {
-	r := &receiver{links: l, assembler: assembler{limit: int(l.memory.Copying())}}
+	r := &receiver{links: l, assembler: assembler{limit: int(l.memory.Replicating())}}
 	o := nats.GetDefaultOptions()
 	// A server drops a client that falls behind, even in its own process.
-	o.Name, o.MaxReconnect, o.ReconnectWait, o.ReconnectBufSize = l.self.Region+"/"+l.self.Node, -1, firstRetry, -1
+	o.Name, o.MaxReconnect, o.ReconnectWait, o.ReconnectBufSize = l.self.Region+"/"+l.self.Node, -1, minRetryDelay, -1
 	o.AsyncErrorCB = func(_ *nats.Conn, _ *nats.Subscription, err error) {
 		if !errors.Is(err, nats.ErrAuthorization) { // the link to this region reports that, and not at each attempt
 			l.logger.Warn("data from other regions was dropped, and will be sent again", "error", err)
 		}
 	}
-	hellos := helloSubject(l.self.Region, anyone)
+	hellos := helloSubject(l.self.Region, wildcard)
 	if l.server != nil {
 		o.InProcessServer = l.server
 		hellos = anyHello // to tell a dialler that it has the wrong address
@@ -52,18 +52,18 @@ func startReceiver(l *Links, external []geoaddr.Address) (*receiver, error) {
 		for _, address := range external {
 			o.Servers = append(o.Servers, address.URL())
 		}
-		o.CustomDialer = &r.line
-		if err := l.trustExternal(external...)(&o); err != nil {
+		o.CustomDialer = &r.dialer
+		if err := l.externalSecurityOption(external...)(&o); err != nil {
 			return nil, err
 		}
-		o.RetryOnFailedConnect, o.IgnoreAuthErrorAbort, o.ReconnectWait = true, true, lastRetry
-		o.Timeout, o.FlusherTimeout, o.PingInterval, o.MaxPingsOut = externalPatience, externalPatience, pingInterval, 4
+		o.RetryOnFailedConnect, o.IgnoreAuthErrorAbort, o.ReconnectWait = true, true, maxRetryDelay
+		o.Timeout, o.FlusherTimeout, o.PingInterval, o.MaxPingsOut = externalTimeout, externalTimeout, pingInterval, 4
 	}
 	var err error
 	if r.conn, err = o.Connect(); err != nil {
 		return nil, err
 	}
-	own, err := r.conn.Subscribe(nodeSubject(l.self, anyone), r.receive)
+	own, err := r.conn.Subscribe(nodeSubject(l.self, wildcard), r.receive)
 	if err != nil {
 		return r, err
 	}
@@ -71,19 +71,19 @@ func startReceiver(l *Links, external []geoaddr.Address) (*receiver, error) {
 	return r, errors.Join(err, own.SetPendingLimits(pendingMessages, int(l.memory.Links())))
 }
 
-// line dials for nats.go, which uses one socket at a time but leaves it open if its handshake times out.
-type line struct {
+// socketDialer dials for nats.go, which uses one socket at a time but leaves it open if its handshake times out.
+type socketDialer struct {
 	mu     sync.Mutex
 	socket net.Conn
 }
 
-func (l *line) Dial(network, address string) (net.Conn, error) {
-	socket, err := (&net.Dialer{Timeout: externalPatience}).Dial(network, address)
+func (l *socketDialer) Dial(network, address string) (net.Conn, error) {
+	socket, err := (&net.Dialer{Timeout: externalTimeout}).Dial(network, address)
 	l.replace(socket)
 	return socket, err
 }
 
-func (l *line) replace(socket net.Conn) {
+func (l *socketDialer) replace(socket net.Conn) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.socket != nil {
@@ -94,7 +94,7 @@ func (l *line) replace(socket net.Conn) {
 
 func (r *receiver) close() {
 	r.conn.Close()
-	r.line.replace(nil)
+	r.dialer.replace(nil)
 	r.mu.Lock()
 	r.closed = true
 	r.mu.Unlock()
@@ -114,7 +114,7 @@ func (r *receiver) receive(m *nats.Msg) {
 		r.refuse(fmt.Errorf("it claims to be from region %q, but came on the subject %.200q", e.from.Region, m.Subject), now)
 		return
 	}
-	if !leadsBack(m.Reply, m.Subject) {
+	if !isSendersReplySubject(m.Reply, m.Subject) {
 		m.Reply = ""
 	}
 	if err == nil && e.to != r.links.self.Region {
@@ -125,36 +125,36 @@ func (r *receiver) receive(m *nats.Msg) {
 	case err != nil:
 		r.refuse(err, now)
 		if hello {
-			r.pong(m, e) // so that the dialler can say what it reached
+			r.sendPong(m, e) // so that the dialler can say what it reached
 		}
-	case r.links.shuns(e.from.Region):
+	case r.links.rejects(e.from.Region):
 		r.refuse(fmt.Errorf("region %q is not in the catalog", e.from.Region), now)
 		if e.kind == kindPing {
-			r.pong(m, e)
+			r.sendPong(m, e)
 		}
 	case e.kind == kindPing:
 		if k := r.links.link(e.from.Region); k != nil && hello {
-			k.heardFrom()
+			k.dialIfDown()
 		}
-		r.pong(m, e)
-	case e.kind == kindChunk || e.kind == kindPackedChunk:
-		r.chunk(m, e, body, now)
+		r.sendPong(m, e)
+	case e.kind == kindChunk || e.kind == kindCompressedChunk:
+		r.receiveChunk(m, e, body, now)
 	default:
 		r.refuse(fmt.Errorf("its kind %d is unknown", e.kind), now)
 	}
 }
 
-func (r *receiver) pong(m *nats.Msg, ping envelope) {
-	pong := envelope{kind: kindPong, boot: r.links.boot, number: ping.number, from: r.links.self, to: ping.from.Region}
-	if r.links.shuns(ping.from.Region) {
-		pong.kind = kindShunningPong
+func (r *receiver) sendPong(m *nats.Msg, ping envelope) {
+	pong := envelope{kind: kindPong, bootID: r.links.bootID, number: ping.number, from: r.links.self, to: ping.from.Region}
+	if r.links.rejects(ping.from.Region) {
+		pong.kind = kindRejectingPong
 	} else if _, known := r.links.catalog.Region(ping.from.Region); !known {
-		pong.kind = kindStrangerPong
+		pong.kind = kindUnknownRegionPong
 	}
-	_ = m.Respond(pong.seal(r.links.standing().encode())) // the other end acts on silence
+	_ = m.Respond(pong.encode(r.links.health().encode())) // the other end acts on silence
 }
 
-func (r *receiver) chunk(m *nats.Msg, e envelope, body []byte, now time.Time) {
+func (r *receiver) receiveChunk(m *nats.Msg, e envelope, body []byte, now time.Time) {
 	dropped := r.links.metrics.dropped
 	sender := e.from
 	if e.service == LeaseService {
@@ -165,8 +165,8 @@ func (r *receiver) chunk(m *nats.Msg, e envelope, body []byte, now time.Time) {
 		dropped.WithLabelValues("too_many_senders").Inc()
 		return
 	}
-	if now.Sub(from.receipted) >= receiptInterval {
-		from.receipted = now
+	if now.Sub(from.lastReceipt) >= receiptInterval {
+		from.lastReceipt = now
 		_ = m.Respond(nil) // as for a pong
 	}
 	r.links.metrics.received.Add(float64(len(m.Data)))
@@ -179,7 +179,7 @@ func (r *receiver) chunk(m *nats.Msg, e envelope, body []byte, now time.Time) {
 		return
 	}
 	if h := r.links.handler(e.service); h != nil {
-		if h.take(e.from, payload); h.borrows {
+		if h.handle(e.from, payload); h.borrows {
 			r.assembler.recycle(payload)
 		}
 	} else {

@@ -92,9 +92,9 @@ func startWith(t testing.TB, o Options) *region {
 	o.Listen, o.Logger = "127.0.0.1:0", slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: slog.LevelDebug}))
 	links, err := Start(t.Context(), o)
 	must(t, err)
-	r := &region{Links: links, log: log, received: make(chan letter, 1024), stop: sync.OnceFunc(links.Close)}
+	r := &region{Links: links, log: log, received: make(chan catalogMessage, 1024), stop: sync.OnceFunc(links.Close)}
 	t.Cleanup(r.stop)
-	links.Handle("test", func(from Address, payload []byte) { r.received <- letter{from, payload} })
+	links.Handle("test", func(from Address, payload []byte) { r.received <- catalogMessage{from, payload} })
 	return r
 }
 
@@ -175,8 +175,8 @@ func TestRoutesFollowGossipAndTakeOnlyTheTunnel(t *testing.T) {
 			t.Errorf("a server has dialled for itself, at %v", n.Self())
 		}
 	}
-	if a.server.NumRoutes() != 1 || a.standing() != (standing{reach: 2, roll: 3, version: version.Newest}) {
-		t.Errorf("across the cut, there are %d routes and a standing of %+v", a.server.NumRoutes(), a.standing())
+	if a.server.NumRoutes() != 1 || a.health() != (nodeHealth{reachable: 2, registered: 3, version: version.Newest}) {
+		t.Errorf("across the cut, there are %d routes and a standing of %+v", a.server.NumRoutes(), a.health())
 	}
 	r.cuts.Clear()
 	r.awaitWhole(t)
@@ -256,8 +256,8 @@ func TestAStalledNodeDoesNotHoldUpTheOthers(t *testing.T) {
 	regiontest.Eventually(t, "its route has closed", func() bool { return door.server.NumRoutes() == 1 })
 	near, far := net.Pipe()
 	defer far.Close()
-	door.routes.group.Go(func(ctx context.Context) { door.routes.carry(ctx, near) })
-	_, err := fmt.Fprintf(far, "INFO {\"server_id\":\"X\",\"server_name\":\"b/node-1\",\"proto\":1}\r\nRS+ $G %s\r\n", nodeSubject(stalled.Self(), anyone))
+	door.routes.group.Go(func(ctx context.Context) { door.routes.pipe(ctx, near) })
+	_, err := fmt.Fprintf(far, "INFO {\"server_id\":\"X\",\"server_name\":\"b/node-1\",\"proto\":1}\r\nRS+ $G %s\r\n", nodeSubject(stalled.Self(), wildcard))
 	must(t, err)
 
 	payload := noise(1, 1<<20)
@@ -290,14 +290,14 @@ func TestOneNodeSpeaksForTheCatalog(t *testing.T) {
 					senders[tenant] = append(senders[tenant], from.Node)
 				}
 			}
-			n.exchange.accept(from, payload)
+			n.catalogSync.enqueue(from, payload)
 		})
 	}
 	speakers := func(want ...bool) {
 		t.Helper()
 		regiontest.Eventually(t, fmt.Sprint("the speakers are ", want), func() bool {
 			return slices.EqualFunc(a.nodes[3-len(want):], want, func(n *region, speaks bool) bool {
-				return n.Up("b") && speaks == (len(n.exchange.speaker.audience()) == 1)
+				return n.Up("b") && speaks == (len(n.catalogSync.election.electedRegions()) == 1)
 			})
 		})
 	}

@@ -20,13 +20,13 @@ import (
 )
 
 const (
-	routeService = "routes"
-	routeUser    = "geminga"
-	followPause  = 100 * time.Millisecond
+	routeService      = "routes"
+	routeUser         = "geminga"
+	reconcileInterval = 100 * time.Millisecond
 
 	// Servers ping a route four times within this, so silence means a cut or a stalled node. Closing
 	// the route then also frees the senders that NATS slows down while a route is full.
-	routeSilence = 2 * time.Second
+	routeTimeout = 2 * time.Second
 
 	// gossipDisabled, in a route's first INFO, keeps a server from telling its other routes of this one.
 	gossipDisabled = 1
@@ -40,23 +40,23 @@ const (
 type routes struct {
 	self     Address
 	mesh     membership
-	server   *embedded
+	server   *embeddedServer
 	listener net.Listener
 	group    *tasks.Group
 
 	mu       sync.Mutex
 	dialling map[string]bool
-	tunnels  map[string]*impatient // by node
+	tunnels  map[string]*deadlineConn // by node
 }
 
-func startRoutes(self Address, mesh membership, server *embedded) *routes {
+func startRoutes(self Address, mesh membership, server *embeddedServer) *routes {
 	r := &routes{
 		self: self, mesh: mesh, server: server, listener: mesh.Listen(routeService), group: tasks.NewGroup(),
-		dialling: map[string]bool{}, tunnels: map[string]*impatient{},
+		dialling: map[string]bool{}, tunnels: map[string]*deadlineConn{},
 	}
 	r.group.Go(r.accept)
-	r.follow(r.group.Context())
-	r.group.Every(followPause, r.follow)
+	r.reconcile(r.group.Context())
+	r.group.Every(reconcileInterval, r.reconcile)
 	return r
 }
 
@@ -71,8 +71,8 @@ func (r *routes) has(node string) bool {
 	return r.tunnels[node] != nil
 }
 
-// follow makes the tunnels match the brokers that gossip holds to be alive.
-func (r *routes) follow(context.Context) {
+// reconcile makes the tunnels match the brokers that gossip holds to be alive.
+func (r *routes) reconcile(context.Context) {
 	brokers := liveBrokers(r.mesh)
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -89,10 +89,10 @@ func (r *routes) follow(context.Context) {
 }
 
 func (r *routes) dial(ctx context.Context, node string) {
-	limited, cancel := context.WithTimeout(ctx, routeSilence)
+	limited, cancel := context.WithTimeout(ctx, routeTimeout)
 	defer cancel()
 	if tunnel, err := r.mesh.Dial(limited, node, routeService); err == nil {
-		r.carry(ctx, tunnel)
+		r.pipe(ctx, tunnel)
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -105,16 +105,16 @@ func (r *routes) accept(context.Context) {
 		if err != nil {
 			return
 		}
-		if !r.group.Go(func(ctx context.Context) { r.carry(ctx, tunnel) }) {
+		if !r.group.Go(func(ctx context.Context) { r.pipe(ctx, tunnel) }) {
 			tunnel.Close()
 		}
 	}
 }
 
-// carry passes bytes between a tunnel and the embedded server, until either ends.
-func (r *routes) carry(ctx context.Context, tunnel net.Conn) {
+// pipe passes bytes between a tunnel and the embedded server, until either ends.
+func (r *routes) pipe(ctx context.Context, tunnel net.Conn) {
 	defer tunnel.Close()
-	local, err := (&net.Dialer{Timeout: routeSilence}).DialContext(ctx, "tcp", r.server.ClusterAddr().String())
+	local, err := (&net.Dialer{Timeout: routeTimeout}).DialContext(ctx, "tcp", r.server.ClusterAddr().String())
 	if err != nil {
 		return
 	}
@@ -128,21 +128,21 @@ func (r *routes) carry(ctx context.Context, tunnel net.Conn) {
 	defer context.AfterFunc(ctx, hangUp)()
 	outward.Go(func() {
 		defer hangUp()
-		_, _ = io.Copy(impatient{tunnel}, local)
+		_, _ = io.Copy(deadlineConn{tunnel}, local)
 	})
 
-	inward := bufio.NewReader(impatient{tunnel})
-	node, opening, err := r.introduce(inward)
+	inward := bufio.NewReader(deadlineConn{tunnel})
+	node, opening, err := r.rewriteHandshake(inward)
 	if err == nil {
-		defer r.enter(node, &impatient{tunnel})()
-		_, err = io.Copy(impatient{local}, io.MultiReader(bytes.NewReader(opening), inward))
+		defer r.register(node, &deadlineConn{tunnel})()
+		_, err = io.Copy(deadlineConn{local}, io.MultiReader(bytes.NewReader(opening), inward))
 	}
 	r.server.log.logger.Debug("a route has closed", "peer", node, "error", err)
 }
 
-// introduce reads the INFO with which the other server opens, and returns what it would have said had
+// rewriteHandshake reads the INFO with which the other server opens, and returns what it would have said had
 // it dialled ours.
-func (r *routes) introduce(from *bufio.Reader) (node string, opening []byte, err error) {
+func (r *routes) rewriteHandshake(from *bufio.Reader) (node string, opening []byte, err error) {
 	line, err := from.ReadSlice('\n')
 	if err != nil {
 		return "", nil, err
@@ -161,8 +161,8 @@ func (r *routes) introduce(from *bufio.Reader) (node string, opening []byte, err
 	return strings.TrimPrefix(info.Name, r.self.Region+"/"), opening, errors.Join(infoErr, connectErr)
 }
 
-// enter notes a node's tunnel, and closes the one that the node has evidently given up.
-func (r *routes) enter(node string, tunnel *impatient) (leave func()) {
+// register notes a node's tunnel, and closes the one that the node has evidently given up.
+func (r *routes) register(node string, tunnel *deadlineConn) (leave func()) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if former := r.tunnels[node]; former != nil {
@@ -178,15 +178,15 @@ func (r *routes) enter(node string, tunnel *impatient) (leave func()) {
 	}
 }
 
-// impatient fails a read or a write that takes longer than routeSilence.
-type impatient struct{ conn net.Conn }
+// deadlineConn fails a read or a write that takes longer than routeSilence.
+type deadlineConn struct{ conn net.Conn }
 
-func (c impatient) Read(p []byte) (int, error) {
-	_ = c.conn.SetReadDeadline(time.Now().Add(routeSilence)) // if it is closed, the read says so
+func (c deadlineConn) Read(p []byte) (int, error) {
+	_ = c.conn.SetReadDeadline(time.Now().Add(routeTimeout)) // if it is closed, the read says so
 	return c.conn.Read(p)
 }
 
-func (c impatient) Write(p []byte) (int, error) {
-	_ = c.conn.SetWriteDeadline(time.Now().Add(routeSilence))
+func (c deadlineConn) Write(p []byte) (int, error) {
+	_ = c.conn.SetWriteDeadline(time.Now().Add(routeTimeout))
 	return c.conn.Write(p)
 }

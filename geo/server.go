@@ -18,22 +18,22 @@ import (
 	"github.com/geminga-mq/geminga/internal/certs"
 )
 
-// embedded is this node's own NATS server.
-type embedded struct {
+// embeddedServer is this node's own NATS server.
+type embeddedServer struct {
 	*server.Server
 	log         *serverLog
 	routeSecret string
 }
 
 // startServer returns once the server listens: for other regions, and if it is to be routed, for routes.
-func startServer(listen string, l *Links) (*embedded, error) {
+func startServer(listen string, l *Links) (*embeddedServer, error) {
 	self, routed := l.self, l.mesh != nil
 	host, portText, splitErr := net.SplitHostPort(listen)
 	port, err := strconv.ParseUint(portText, 10, 16)
 	if splitErr != nil || err != nil {
 		return nil, fmt.Errorf("the geo address %q is not of the form host:port", listen)
 	}
-	s := &embedded{log: &serverLog{logger: l.logger.With("part", "nats"), fatal: make(chan error, 1)}, routeSecret: rand.Text()}
+	s := &embeddedServer{log: &serverLog{logger: l.logger.With("part", "nats"), fatal: make(chan error, 1)}, routeSecret: rand.Text()}
 	options := &server.Options{
 		ServerName:      self.Region + "/" + self.Node,
 		Host:            host,
@@ -47,7 +47,7 @@ func startServer(listen string, l *Links) (*embedded, error) {
 		DisableShortFirstPing: true,
 	}
 	if l.identity != nil {
-		options.TLSConfig, options.CustomClientAuthentication = l.identity.Accepting(certs.AnyRegion), gate{l}
+		options.TLSConfig, options.CustomClientAuthentication = l.identity.ServerConfig(certs.AnyRegion), authenticator{l}
 		options.TLSTimeout, options.AuthTimeout = attemptTimeout.Seconds(), attemptTimeout.Seconds()
 	}
 	if routed {
@@ -78,12 +78,12 @@ func routeOptions(secret string) server.ClusterOpts {
 		Name: "geminga", Host: "127.0.0.1", Port: server.RANDOM_PORT, Username: routeUser, Password: secret,
 		NoAdvertise: true, PoolSize: -1, Compression: server.CompressionOpts{Mode: server.CompressionOff},
 		Permissions:  &server.RoutePermissions{Import: local, Export: local},
-		PingInterval: routeSilence / 4,
+		PingInterval: routeTimeout / 4,
 		MaxPingsOut:  20, // pings wait behind data; it is the tunnel that judges silence
 	}
 }
 
-func (s *embedded) dial(context.Context, string) (net.Conn, error) { return s.InProcessConn() }
+func (s *embeddedServer) dial(context.Context, string) (net.Conn, error) { return s.InProcessConn() }
 
 // serverLog keeps the server quiet, as links report what matters, but for whom it turns away and why it
 // could not start.

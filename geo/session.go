@@ -28,39 +28,39 @@ const (
 // NATS's own pings and reconnects are off. Its pings wait behind data, so they would take a slow link
 // for a dead one; and in a cut its calls block on a lock that only closing the socket frees.
 type session struct {
-	link      *link
-	address   geoaddr.Address
-	socket    net.Conn
-	conn      *nats.Conn
-	stranger  bool // the region did not know ours when it answered
-	announced int  // the version that the link's users were last told of
-	current   atomic.Pointer[contact]
+	link             *link
+	address          geoaddr.Address
+	socket           net.Conn
+	conn             *nats.Conn
+	unknownToPeer    bool // the region did not know ours when it answered
+	announcedVersion int  // the version that the link's users were last told of
+	current          atomic.Pointer[contactNode]
 
 	pongs, receipts string // reply subjects
 	started         time.Time
-	heard           atomic.Int64 // time since started
+	lastHeard       atomic.Int64 // time since started
 	roundTrip       atomic.Int64
 	failed          chan error
 	outbox          outbox
 }
 
-// contact is the node that is pinged, and that takes what is for any node.
-type contact struct {
+// contactNode is the node that is pinged, and that takes what is for any node.
+type contactNode struct {
 	node string
-	standing
-	asked int64 // when the last ping that it answered was sent
+	nodeHealth
+	pingSentAt int64 // when the last ping that it answered was sent
 }
 
-func (s *session) contact() contact { return *s.current.Load() }
+func (s *session) contact() contactNode { return *s.current.Load() }
 
 // version is the newest that both regions have. A region's version, and not its node's, counts: any of its nodes
 // may be sent to, and may go back to the last release until the region is finalized.
 func (s *session) version() int { return min(s.link.owner.regionVersion(), s.contact().version) }
 
-// dialled hands nats.go a socket that we can close under it.
-type dialled struct{ socket net.Conn }
+// fixedDialer hands nats.go a socket that we can close under it.
+type fixedDialer struct{ socket net.Conn }
 
-func (d dialled) Dial(string, string) (net.Conn, error) { return d.socket, nil }
+func (d fixedDialer) Dial(string, string) (net.Conn, error) { return d.socket, nil }
 
 func openSession(ctx context.Context, k *link, address geoaddr.Address) (*session, error) {
 	socket, err := k.dial(ctx, address.HostPort())
@@ -89,18 +89,18 @@ func (s *session) handshake(ctx context.Context) (err error) {
 	s.conn, err = nats.Connect("",
 		func(o *nats.Options) error { o.Servers = []string{s.address.URL()}; return nil }, // Connect would split it at a comma
 		nats.CustomInboxPrefix(replyPrefix(s.link.region, self.Region)),
-		s.link.trust(s.address),
+		s.link.securityOption(s.address),
 		nats.Name(self.Region+"/"+self.Node),
-		nats.SetCustomDialer(dialled{s.socket}), nats.SkipHostLookup(), nats.Timeout(attemptTimeout),
+		nats.SetCustomDialer(fixedDialer{s.socket}), nats.SkipHostLookup(), nats.Timeout(attemptTimeout),
 		nats.NoReconnect(), nats.PingInterval(0), nats.FlusherTimeout(0),
 		nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { s.fail(err) }),
 		nats.ClosedHandler(func(c *nats.Conn) { s.fail(cmp.Or(c.LastError(), nats.ErrConnectionClosed)) }),
 	)
 	if err != nil {
-		return distrust(err)
+		return asTLSRefusal(err)
 	}
 	if limit := s.conn.MaxPayload(); limit < minMaxPayload {
-		return refusal{fmt.Errorf("its max_payload is %d bytes, and must be at least %d", limit, minMaxPayload)}
+		return refusedError{fmt.Errorf("its max_payload is %d bytes, and must be at least %d", limit, minMaxPayload)}
 	}
 	subject := helloSubject(s.link.region, self.Region)
 	if s.link.region == self.Region {
@@ -115,16 +115,16 @@ func (s *session) handshake(ctx context.Context) (err error) {
 	}
 	pong, _, err := parseEnvelope(reply.Data)
 	if err != nil {
-		return refusal{fmt.Errorf("its answer was refused because %w", err)}
+		return refusedError{fmt.Errorf("its answer was refused because %w", err)}
 	}
 	if pong.from.Region != s.link.region {
-		return refusal{fmt.Errorf("it is region %q, not %q: correct the geo address", pong.from.Region, s.link.region)}
+		return refusedError{fmt.Errorf("it is region %q, not %q: correct the geo address", pong.from.Region, s.link.region)}
 	}
-	if pong.kind == kindShunningPong {
-		return s.shunned()
+	if pong.kind == kindRejectingPong {
+		return s.rejectedError()
 	}
-	s.stranger = pong.kind == kindStrangerPong
-	s.current.Store(&contact{node: pong.from.Node})
+	s.unknownToPeer = pong.kind == kindUnknownRegionPong
+	s.current.Store(&contactNode{node: pong.from.Node})
 	s.onPong(reply)
 	if _, err := s.conn.Subscribe(s.pongs, s.onPong); err != nil {
 		return err
@@ -136,16 +136,16 @@ func (s *session) handshake(ctx context.Context) (err error) {
 func (s *session) now() int64 { return int64(time.Since(s.started)) }
 
 // silence is how long nothing has been heard.
-func (s *session) silence() time.Duration { return time.Duration(s.now() - s.heard.Load()) }
+func (s *session) silence() time.Duration { return time.Duration(s.now() - s.lastHeard.Load()) }
 
 func (s *session) envelope(kind kind, number uint64) envelope {
 	owner := s.link.owner
-	return envelope{kind: kind, boot: owner.boot, number: number, from: owner.self, to: s.link.region}
+	return envelope{kind: kind, bootID: owner.bootID, number: number, from: owner.self, to: s.link.region}
 }
 
 func (s *session) ping() []byte {
 	e := s.envelope(kindPing, uint64(s.now()))
-	return e.seal(nil)
+	return e.encode(nil)
 }
 
 // sendPings asks after the contact. If that is late or cut off, it also asks whoever else is behind
@@ -153,7 +153,7 @@ func (s *session) ping() []byte {
 func (s *session) sendPings() error {
 	c, here := s.contact(), s.link.owner.self.Region
 	err := s.conn.PublishRequest(nodeSubject(Address{s.link.region, c.node}, here), s.pongs, s.ping())
-	late := time.Duration(s.now()-c.asked) > 2*pingInterval+time.Duration(s.roundTrip.Load())
+	late := time.Duration(s.now()-c.pingSentAt) > 2*pingInterval+time.Duration(s.roundTrip.Load())
 	if err == nil && (late || c.partial()) && s.link.region != here {
 		err = s.conn.PublishRequest(helloSubject(s.link.region, here), s.pongs, s.ping())
 	}
@@ -167,23 +167,23 @@ func (s *session) onPong(m *nats.Msg) {
 		s.fail(fmt.Errorf("node %s is gone", c.node))
 		return
 	}
-	if pong.kind == kindShunningPong {
-		s.fail(s.shunned())
+	if pong.kind == kindRejectingPong {
+		s.fail(s.rejectedError())
 		return
 	}
 	// Pings keep their order however slow the link is, so a contact that is overtaken by this much has stalled.
-	answerer := contact{node: pong.from.Node, standing: parseStanding(body), asked: int64(pong.number)}
-	if answerer.node == c.node || answerer.reach > c.reach || time.Duration(answerer.asked-c.asked) > silenceLimit {
+	answerer := contactNode{node: pong.from.Node, nodeHealth: parseNodeHealth(body), pingSentAt: int64(pong.number)}
+	if answerer.node == c.node || answerer.reachable > c.reachable || time.Duration(answerer.pingSentAt-c.pingSentAt) > silenceLimit {
 		s.current.Store(&answerer)
 	}
 	now := s.now()
 	roundTrip := time.Duration(now - int64(pong.number))
-	s.heard.Store(now)
+	s.lastHeard.Store(now)
 	s.roundTrip.Store(int64(roundTrip))
 }
 
 // onReceipt hears that data is arriving, while pings are still stuck behind it.
-func (s *session) onReceipt(*nats.Msg) { s.heard.Store(s.now()) }
+func (s *session) onReceipt(*nats.Msg) { s.lastHeard.Store(s.now()) }
 
 func (s *session) fail(err error) {
 	select {
@@ -210,11 +210,11 @@ func (s *session) run(ctx context.Context) error {
 	check := time.NewTicker(pingInterval)
 	defer check.Stop()
 	for {
-		if now := s.version(); now != s.announced {
-			s.announced = now
+		if now := s.version(); now != s.announcedVersion {
+			s.announcedVersion = now
 			s.link.onUp()
 		}
-		if !s.link.isSide {
+		if !s.link.isLeaseLink {
 			roundTrip.Set(time.Duration(s.roundTrip.Load()).Seconds())
 		}
 		select {
@@ -248,7 +248,7 @@ func (s *session) write(ctx context.Context) error {
 			if err != nil {
 				return err
 			}
-			wake = awake
+			wake = alwaysReady
 		}
 		select {
 		case <-ctx.Done():
@@ -262,8 +262,8 @@ func (s *session) write(ctx context.Context) error {
 	}
 }
 
-// awake lets a busy writer look for a ping that is due, without waiting.
-var awake = func() chan struct{} {
+// alwaysReady lets a busy writer look for a ping that is due, without waiting.
+var alwaysReady = func() chan struct{} {
 	c := make(chan struct{})
 	close(c)
 	return c

@@ -15,7 +15,7 @@ func TestALinkToANewerRegionSaysWhyItIsDown(t *testing.T) {
 	newer, err := nats.Connect(address, nats.UserInfo("me", password))
 	must(t, err)
 	defer newer.Close()
-	_, err = newer.Subscribe(helloSubject("b", anyone), func(m *nats.Msg) { _ = m.Respond([]byte{envelopeVersion + 1}) })
+	_, err = newer.Subscribe(helloSubject("b", wildcard), func(m *nats.Msg) { _ = m.Respond([]byte{envelopeVersion + 1}) })
 	must(t, err)
 	a := startExternal(t, "a", withPassword(address))
 	regiontest.Eventually(t, "the status says why", func() bool {

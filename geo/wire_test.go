@@ -31,7 +31,7 @@ func TestLostAndLateChunksNeverCorruptOrReorder(t *testing.T) {
 			}
 			payloads = append(payloads, payload)
 			at := rapid.IntRange(0, len(payload)).Draw(t, "cut")
-			_ = c.split(envelope{boot: 7, number: uint64(i + 1)}, [][]byte{payload[:at], nil, payload[at:]}, func(m []byte) error {
+			_ = c.split(envelope{bootID: 7, number: uint64(i + 1)}, [][]byte{payload[:at], nil, payload[at:]}, func(m []byte) error {
 				messages = append(messages, bytes.Clone(m))
 				return nil
 			})
@@ -94,7 +94,7 @@ func TestDamagedMessagesAreRefused(t *testing.T) {
 			return
 		}
 		var a assembler
-		if got, _ := a.add(&sender{}, e, body); got != nil && len(got) != e.size {
+		if got, _ := a.add(&senderState{}, e, body); got != nil && len(got) != e.size {
 			t.Fatalf("got %d bytes for a size of %d", len(got), e.size)
 		}
 	})

@@ -32,7 +32,7 @@ func (p AutoFailover) After() time.Duration { return time.Duration(p.AfterSecond
 // check covers what depends on no other record.
 func (p AutoFailover) check() error {
 	return cmp.Or(
-		checkTexts("regions", p.Regions),
+		checkStringList("regions", p.Regions),
 		require(len(p.Regions) >= 2, "autoFailover needs at least two regions, the home and then its standbys, and was given %d", len(p.Regions)),
 		require(len(sortedSet(p.Regions)) == len(p.Regions), "autoFailover names a region twice: %.255v", p.Regions),
 		require(p.AfterSeconds >= minAfterSeconds && p.AfterSeconds <= maxAfterSeconds,

@@ -10,7 +10,7 @@ import (
 )
 
 func TestAutoFailoverIsRefusedWithTheReason(t *testing.T) {
-	ctx, c := t.Context(), seeded(t, "a")
+	ctx, c := t.Context(), seedRecord(t, "a")
 	set := func(seconds int, regions ...string) error {
 		return c.SetPolicies(ctx, shop, policy.Policies{AutoFailover: &policy.AutoFailover{Regions: regions, AfterSeconds: seconds}}.Values())
 	}

@@ -109,13 +109,13 @@ func (c *Catalog) wakeWatchers() {
 func (c *Catalog) write(ctx context.Context, decide func() (record.Record, error)) error {
 	return c.records.Update(ctx, func() ([]record.Record, error) {
 		r, err := decide()
-		return []record.Record{r}, cmp.Or(err, c.checkGrowth(r))
+		return []record.Record{r}, cmp.Or(err, c.checkRecordSize(r))
 	})
 }
 
-// checkGrowth bounds the names in a record. Those of removed values stay, and a record too large for
+// checkRecordSize bounds the names in a record. Those of removed values stay, and a record too large for
 // the store would hold up every exchange that it is part of.
-func (c *Catalog) checkGrowth(r record.Record) error {
+func (c *Catalog) checkRecordSize(r record.Record) error {
 	const maxNameBytes, stampBytes = 512 << 10, 128
 	held, _ := c.records.Get(r.Key)
 	size := 0
@@ -129,8 +129,8 @@ func (c *Catalog) checkGrowth(r record.Record) error {
 // fields are the values of a record by name, ready to be written as JSON.
 type fields map[string]any
 
-// set returns r with the fields set now.
-func (c *Catalog) set(r record.Record, values fields) record.Record {
+// setFields returns r with the fields set now.
+func (c *Catalog) setFields(r record.Record, values fields) record.Record {
 	now := c.records.Clock.Now()
 	for name, value := range values {
 		r = r.With(name, value, now)
@@ -138,30 +138,30 @@ func (c *Catalog) set(r record.Record, values fields) record.Record {
 	return r
 }
 
-// update is set for a caller that replaces a whole object. What it leaves as it was is no change, and
+// setChangedFields is set for a caller that replaces a whole object. What it leaves as it was is no change, and
 // must not override one made in another region.
-func (c *Catalog) update(r record.Record, values fields) record.Record {
+func (c *Catalog) setChangedFields(r record.Record, values fields) record.Record {
 	maps.DeleteFunc(values, func(name string, value any) bool {
 		held, given := r.Fields[name], record.Field{Value: marshal(value)}
-		return bytes.Equal(held.Value, given.Value) || held.Value == nil && empty(given)
+		return bytes.Equal(held.Value, given.Value) || held.Value == nil && isEmptyValue(given)
 	})
-	return c.set(r, values)
+	return c.setFields(r, values)
 }
 
-// create starts the next life of a key. The fields that it leaves empty outrank a seed's, and yield to
+// newRecord starts the next life of a key. The fields that it leaves empty outrank a seed's, and yield to
 // whatever an admin set in a region that made the same thing meanwhile.
-func (c *Catalog) create(parent record.Record, key string, values fields) (record.Record, error) {
-	r, err := c.records.Created(parent, key)
-	r = c.set(r, values)
+func (c *Catalog) newRecord(parent record.Record, key string, values fields) (record.Record, error) {
+	r, err := c.records.NewRecord(parent, key)
+	r = c.setFields(r, values)
 	for name, f := range r.Fields {
-		if _, isPolicy := definitionsByName[name]; empty(f) && !isPolicy {
+		if _, isPolicy := definitionsByName[name]; isEmptyValue(f) && !isPolicy {
 			r = r.With(name, f.Value, hlc.Stamp{Millis: seedMillis + 1})
 		}
 	}
 	return r, err
 }
 
-func empty(f record.Field) bool {
+func isEmptyValue(f record.Field) bool {
 	value := string(f.Value)
 	return value == "null" || value == `""` || value == "[]" || value == "0"
 }

@@ -43,7 +43,7 @@ func open(t *testing.T, node *cluster.Node) *policy.Catalog {
 	return c
 }
 
-func seeded(t *testing.T, region string) *policy.Catalog {
+func seedRecord(t *testing.T, region string) *policy.Catalog {
 	t.Helper()
 	c := open(t, regiontest.Named(t, region))
 	must(t, c.Seed(t.Context(), seed))
@@ -54,19 +54,19 @@ func heal(t *testing.T, a, b *policy.Catalog) {
 	t.Helper()
 	// The third step carries the conflicts that the second has found.
 	for _, pair := range [][2]*policy.Catalog{{a, b}, {b, a}, {a, b}} {
-		batches, err := pair[0].Differences(pair[1].Summary())
+		batches, err := pair[0].Differences(pair[1].Digest())
 		must(t, err)
 		for _, batch := range batches {
 			must(t, pair[1].Merge(t.Context(), batch))
 		}
 	}
-	if !bytes.Equal(a.Summary(), b.Summary()) {
+	if !bytes.Equal(a.Digest(), b.Digest()) {
 		t.Fatal("the regions still differ")
 	}
 }
 
 func TestChangesMadeDuringACutMergeFieldByField(t *testing.T) {
-	ctx, a, b := t.Context(), seeded(t, "a"), seeded(t, "b")
+	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
 	must(t, retain(t, a, shop, forever), a.CreatePartitioned(ctx, orders, 5))
 	must(t, b.SetPolicies(ctx, shop, policy.Policies{Deduplication: new(true)}.Values()), b.CreatePartitioned(ctx, orders, 2))
 	heal(t, a, b)
@@ -83,7 +83,7 @@ func TestChangesMadeDuringACutMergeFieldByField(t *testing.T) {
 }
 
 func TestMakingTheSameThingElsewhereUnsetsNothing(t *testing.T) {
-	ctx, a, b := t.Context(), seeded(t, "a"), seeded(t, "b")
+	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
 	n := policy.Namespace{Name: names.Namespace{Tenant: "acme", Name: "twice"}, Replication: both}
 	must(t, a.CreateNamespace(ctx, n), retain(t, a, n.Name, forever), b.CreateNamespace(ctx, n))
 	heal(t, a, b)
@@ -93,7 +93,7 @@ func TestMakingTheSameThingElsewhereUnsetsNothing(t *testing.T) {
 }
 
 func TestWhatIsMadeAgainInheritsNothing(t *testing.T) {
-	ctx, a, b := t.Context(), seeded(t, "a"), seeded(t, "b")
+	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
 	unseen := names.Namespace{Tenant: "acme", Name: "unseen"}
 	must(t, a.DeleteNamespace(ctx, shop), a.DeleteTenant(ctx, "acme"),
 		a.CreateTenant(ctx, policy.Tenant{Name: "acme", Regions: both}), a.CreateNamespace(ctx, policy.Namespace{Name: shop}))
@@ -115,7 +115,7 @@ func TestWhatIsMadeAgainInheritsNothing(t *testing.T) {
 }
 
 func TestASeedNeverOverridesOrRevives(t *testing.T) {
-	ctx, a := t.Context(), seeded(t, "a")
+	ctx, a := t.Context(), seedRecord(t, "a")
 	made := names.Namespace{Tenant: "acme", Name: "made"}
 	must(t, a.DeleteNamespace(ctx, shop), a.CreateNamespace(ctx, policy.Namespace{Name: made}),
 		a.UpdateTenant(ctx, policy.Tenant{Name: "acme", Regions: []string{"a"}}), a.DeleteRegion(ctx, "b"))
@@ -134,7 +134,7 @@ func TestASeedNeverOverridesOrRevives(t *testing.T) {
 }
 
 func TestARegionsOwnAddressesFollowItsSeedUntilAnAdminSetsThem(t *testing.T) {
-	ctx, a, b := t.Context(), seeded(t, "a"), seeded(t, "b")
+	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
 	at := func(url string) policy.Seed { return policy.Seed{Regions: []policy.Region{{Name: "a", HTTP: url}}} }
 	expect := func(want string) {
 		t.Helper()
@@ -182,7 +182,7 @@ func TestNodesOfARegionWriteAtOnce(t *testing.T) {
 }
 
 func TestWatchSeesTheChange(t *testing.T) {
-	c := seeded(t, "a")
+	c := seedRecord(t, "a")
 	var seen atomic.Int64
 	defer c.Watch(func() { seen.Store(int64(c.Partitions(orders))) })()
 	must(t, c.CreatePartitioned(t.Context(), orders, 2), c.GrowPartitioned(t.Context(), orders, 3))
@@ -190,7 +190,7 @@ func TestWatchSeesTheChange(t *testing.T) {
 }
 
 func TestATenantBoundsItsNamespaces(t *testing.T) {
-	ctx, c := t.Context(), seeded(t, "a")
+	ctx, c := t.Context(), seedRecord(t, "a")
 	if n, _ := c.Namespace(shop); !n.ServedIn("b") || !slices.Equal(c.PeersOf(shop, nil, "a"), []string{"b"}) {
 		t.Fatalf("got %+v", n)
 	}
@@ -198,7 +198,7 @@ func TestATenantBoundsItsNamespaces(t *testing.T) {
 	if n, _ := c.Namespace(shop); !n.ServedIn("a") || c.PeersOf(shop, nil, "a") != nil {
 		t.Fatalf("a region off the replication list must serve and not copy: %+v", n)
 	}
-	narrowed, other := policy.Tenant{Name: "acme", Regions: []string{"a"}}, seeded(t, "b")
+	narrowed, other := policy.Tenant{Name: "acme", Regions: []string{"a"}}, seedRecord(t, "b")
 	if err := c.UpdateTenant(ctx, narrowed); !errors.Is(err, policy.ErrInUse) {
 		t.Fatalf("dropping a region that a namespace uses: %v", err)
 	}
@@ -211,9 +211,9 @@ func TestATenantBoundsItsNamespaces(t *testing.T) {
 }
 
 func TestARefusalChangesNothing(t *testing.T) {
-	ctx, c := t.Context(), seeded(t, "a")
+	ctx, c := t.Context(), seedRecord(t, "a")
 	must(t, c.CreatePartitioned(ctx, orders, 3))
-	before, missing := c.Summary(), names.Namespace{Tenant: "acme", Name: "missing"}
+	before, missing := c.Digest(), names.Namespace{Tenant: "acme", Name: "missing"}
 	for i, refused := range [][2]error{
 		{c.CreateRegion(ctx, policy.Region{Name: "b"}), policy.ErrExists},
 		{c.CreateRegion(ctx, policy.Region{Name: "c", Geo: []string{"no-port"}}), policy.ErrInvalid},
@@ -240,7 +240,7 @@ func TestARefusalChangesNothing(t *testing.T) {
 			t.Errorf("case %d: got %v, want %v", i, refused[0], refused[1])
 		}
 	}
-	if !bytes.Equal(before, c.Summary()) {
+	if !bytes.Equal(before, c.Digest()) {
 		t.Error("the catalog changed")
 	}
 }

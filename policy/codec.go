@@ -11,8 +11,8 @@ import (
 
 // codec converts between a field of Policies, of type F, and W, which has the shape of Pulsar's JSON.
 type codec[F, W any] struct {
-	show  func(F) *W // nil if the field is not set
-	parse func(W) (F, error)
+	encode func(F) *W // nil if the field is not set
+	decode func(W) (F, error)
 }
 
 func define[F, W any](name string, levels Level, field func(*Policies) *F, c codec[F, W]) definition {
@@ -20,7 +20,7 @@ func define[F, W any](name string, levels Level, field func(*Policies) *F, c cod
 		name:   name,
 		levels: levels,
 		encode: func(p *Policies) json.RawMessage {
-			if shown := c.show(*field(p)); shown != nil {
+			if shown := c.encode(*field(p)); shown != nil {
 				return marshal(shown)
 			}
 			return nil
@@ -30,14 +30,14 @@ func define[F, W any](name string, levels Level, field func(*Policies) *F, c cod
 			if err := unmarshal(name, data, &given, strict); err != nil {
 				return err
 			}
-			value, err := c.parse(given)
+			value, err := c.decode(given)
 			if err == nil {
 				*field(p) = value
 			}
 			return err
 		},
 		inherit: func(p, fallback *Policies) {
-			if c.show(*field(p)) == nil {
+			if c.encode(*field(p)) == nil {
 				*field(p) = *field(fallback)
 			}
 		},
@@ -70,23 +70,23 @@ func unmarshal[W any](name string, data []byte, into *W, strict bool) error {
 	return refuse(ErrMalformed, "the value of %s cannot be read: %.200s", name, problem)
 }
 
-// converted is the codec of a pointer field.
-func converted[T, W any](show func(T) W, parse func(W) (T, error)) codec[*T, W] {
+// convertingCodec is the codec of a pointer field.
+func convertingCodec[T, W any](show func(T) W, parse func(W) (T, error)) codec[*T, W] {
 	return codec[*T, W]{
-		show: func(value *T) *W {
+		encode: func(value *T) *W {
 			if value == nil {
 				return nil
 			}
 			return new(show(*value))
 		},
-		parse: func(given W) (*T, error) {
+		decode: func(given W) (*T, error) {
 			value, err := parse(given)
 			return &value, err
 		},
 	}
 }
 
-// plain is the codec of a type that has Pulsar's shape already.
-func plain[T any](check func(T) error) codec[*T, T] {
-	return converted(func(value T) T { return value }, func(value T) (T, error) { return value, check(value) })
+// plainCodec is the codec of a type that has Pulsar's shape already.
+func plainCodec[T any](check func(T) error) codec[*T, T] {
+	return convertingCodec(func(value T) T { return value }, func(value T) (T, error) { return value, check(value) })
 }

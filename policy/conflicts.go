@@ -37,31 +37,31 @@ const (
 // Conflict tells an admin of a change that was accepted and does not hold.
 type Conflict struct {
 	// ID is the same wherever one conflict is found. If empty, it is derived from Kind, Subject, Field and Lost.
-	ID      string       `json:"id"`
-	Kind    ConflictKind `json:"kind"`
-	Subject string       `json:"subject"` // such as "namespace/acme/shop", or a topic's full name
-	Field   string       `json:"field,omitempty"`
-	Lost    Version      `json:"lost,omitzero"`
-	Kept    Version      `json:"kept,omitzero"`
-	Reason  string       `json:"reason"`
+	ID      string        `json:"id"`
+	Kind    ConflictKind  `json:"kind"`
+	Subject string        `json:"subject"` // such as "namespace/acme/shop", or a topic's full name
+	Field   string        `json:"field,omitempty"`
+	Lost    ConflictValue `json:"lost,omitzero"`
+	Kept    ConflictValue `json:"kept,omitzero"`
+	Reason  string        `json:"reason"`
 	// The catalog fills these in.
 	FoundBy string    `json:"foundBy"`
 	FoundAt time.Time `json:"foundAt,omitzero"`
 }
 
-// Version is one side of a conflict.
-type Version struct {
+// ConflictValue is one side of a conflict.
+type ConflictValue struct {
 	Value  string    `json:"value,omitempty"` // JSON, cut short if it is long
 	Region string    `json:"region,omitempty"`
 	Time   time.Time `json:"time,omitzero"`
 }
 
-// NoteConflict lists a conflict in every region. Noting one that is listed changes nothing.
-func (c *Catalog) NoteConflict(ctx context.Context, conflict Conflict) error {
-	if len(c.noting([]Conflict{conflict})) == 0 {
+// RecordConflict lists a conflict in every region. Noting one that is listed changes nothing.
+func (c *Catalog) RecordConflict(ctx context.Context, conflict Conflict) error {
+	if len(c.withNewConflicts([]Conflict{conflict})) == 0 {
 		return nil
 	}
-	return c.records.Update(ctx, func() ([]record.Record, error) { return c.noting([]Conflict{conflict}), nil })
+	return c.records.Update(ctx, func() ([]record.Record, error) { return c.withNewConflicts([]Conflict{conflict}), nil })
 }
 
 // Conflicts returns what the regions have noted, oldest first, and then what is impossible at present.
@@ -69,10 +69,10 @@ func (c *Catalog) Conflicts(ctx context.Context) ([]Conflict, error) {
 	if err := c.Refresh(ctx); err != nil {
 		return nil, err
 	}
-	return append(c.noted(), c.contradictions()...), nil
+	return append(c.recordedConflicts(), c.impossibleSettings()...), nil
 }
 
-func (c *Catalog) noted() []Conflict {
+func (c *Catalog) recordedConflicts() []Conflict {
 	var all []Conflict
 	for _, r := range c.records.Scan(conflictsPrefix) {
 		all = append(all, record.Value[[]Conflict](r, "list")...)
@@ -86,20 +86,20 @@ func (c *Catalog) noted() []Conflict {
 	})
 }
 
-// noting returns this region's record with the conflicts added, or nothing if all are listed.
-func (c *Catalog) noting(found []Conflict) []record.Record {
+// withNewConflicts returns this region's record with the conflicts added, or nothing if all are listed.
+func (c *Catalog) withNewConflicts(found []Conflict) []record.Record {
 	if len(found) == 0 {
 		return nil
 	}
 	listed := map[string]bool{}
-	for _, conflict := range c.noted() {
+	for _, conflict := range c.recordedConflicts() {
 		listed[conflict.ID] = true
 	}
 	r, _ := c.records.Get(conflictsPrefix + c.region)
 	list := record.Value[[]Conflict](r, "list")
 	had := len(list)
 	for _, conflict := range found {
-		if conflict = c.completed(conflict); !listed[conflict.ID] {
+		if conflict = c.normalizeConflict(conflict); !listed[conflict.ID] {
 			listed[conflict.ID] = true
 			conflict.FoundAt = time.Now().UTC()
 			list = append(list, conflict)
@@ -113,10 +113,10 @@ func (c *Catalog) noting(found []Conflict) []record.Record {
 		size -= len(marshal(list[0]))
 	}
 	r = record.Record{Key: conflictsPrefix + c.region, Generation: []uint64{0}, Live: true}
-	return []record.Record{c.set(r, fields{"list": list})}
+	return []record.Record{c.setFields(r, fields{"list": list})}
 }
 
-func (c *Catalog) completed(conflict Conflict) Conflict {
+func (c *Catalog) normalizeConflict(conflict Conflict) Conflict {
 	if conflict.ID == "" {
 		sum := sha256.Sum256(marshal([]any{conflict.Kind, conflict.Subject, conflict.Field, conflict.Lost.Value, conflict.Lost.Region, conflict.Lost.Time.UnixMilli()}))
 		conflict.ID = hex.EncodeToString(sum[:8])
@@ -130,9 +130,9 @@ func (c *Catalog) completed(conflict Conflict) Conflict {
 	return conflict
 }
 
-// overriddenBy returns the record of the conflicts that merging in another region's records would cause.
+// mergeConflicts returns the record of the conflicts that merging in another region's records would cause.
 // It is committed with them, so that no crash comes between losing a value and saying so.
-func (c *Catalog) overriddenBy(arriving []record.Record) []record.Record {
+func (c *Catalog) mergeConflicts(arriving []record.Record) []record.Record {
 	var found []Conflict
 	for _, theirs := range arriving {
 		ours, held := c.records.Get(theirs.Key)
@@ -141,22 +141,22 @@ func (c *Catalog) overriddenBy(arriving []record.Record) []record.Record {
 		}
 		switch slices.Compare(ours.Generation, theirs.Generation) {
 		case 0:
-			found = append(found, concurrent(ours, theirs)...)
+			found = append(found, concurrentChanges(ours, theirs)...)
 		case 1:
-			found = append(found, lostToDelete(theirs, ours)...)
+			found = append(found, changesLostToDelete(theirs, ours)...)
 		case -1:
-			found = append(found, lostToDelete(ours, theirs)...)
-			for _, child := range c.below(ours.Key) {
-				if child.Under(ours) {
-					found = append(found, lostToDelete(child, theirs)...)
+			found = append(found, changesLostToDelete(ours, theirs)...)
+			for _, child := range c.descendants(ours.Key) {
+				if child.BelongsTo(ours) {
+					found = append(found, changesLostToDelete(child, theirs)...)
 				}
 			}
 		}
 	}
-	return c.noting(found)
+	return c.withNewConflicts(found)
 }
 
-func concurrent(a, b record.Record) (found []Conflict) {
+func concurrentChanges(a, b record.Record) (found []Conflict) {
 	for _, name := range slices.Sorted(maps.Keys(a.Fields)) {
 		lost, kept, ok := record.Concurrent(a.Fields[name], b.Fields[name])
 		if !ok {
@@ -170,20 +170,20 @@ func concurrent(a, b record.Record) (found []Conflict) {
 			}
 		}
 		found = append(found, Conflict{
-			Kind: Overridden, Subject: subjectOf(a.Key), Field: name, Lost: versionOf(lost), Kept: versionOf(kept),
+			Kind: Overridden, Subject: subjectOf(a.Key), Field: name, Lost: conflictValueOf(lost), Kept: conflictValueOf(kept),
 			Reason: fmt.Sprintf("%s and %s each changed this before hearing of the other: %s", lost.Stamp.Region, kept.Stamp.Region, rule),
 		})
 	}
 	return found
 }
 
-func lostToDelete(r, later record.Record) (found []Conflict) {
+func changesLostToDelete(r, later record.Record) (found []Conflict) {
 	for _, name := range slices.Sorted(maps.Keys(r.Fields)) {
 		// A removal has lost nothing to a delete.
-		removal := removed(r.Fields[name].Value) || aboutDeletes(name)
-		if f := r.Fields[name]; !removal && !later.Ended.Covers(f.Stamp) {
+		removal := isRemoved(r.Fields[name].Value) || isDeleteBookkeeping(name)
+		if f := r.Fields[name]; !removal && !later.KnownAtDelete.Covers(f.Stamp) {
 			found = append(found, Conflict{
-				Kind: Overridden, Subject: subjectOf(r.Key), Field: name, Lost: versionOf(f),
+				Kind: Overridden, Subject: subjectOf(r.Key), Field: name, Lost: conflictValueOf(f),
 				Reason: fmt.Sprintf("%s was deleted in a region that had not heard of this change", subjectOf(later.Key)),
 			})
 		}
@@ -198,16 +198,16 @@ func subjectOf(key string) string {
 	return key
 }
 
-func versionOf(f record.Field) Version {
-	return Version{Value: string(f.Value), Region: f.Stamp.Region, Time: time.UnixMilli(f.Stamp.Millis).UTC()}
+func conflictValueOf(f record.Field) ConflictValue {
+	return ConflictValue{Value: string(f.Value), Region: f.Stamp.Region, Time: time.UnixMilli(f.Stamp.Millis).UTC()}
 }
 
-// contradictions returns what no one region would have accepted, and changes in two have brought about.
+// impossibleSettings returns what no one region would have accepted, and changes in two have brought about.
 // They are read off the catalog, so each is listed until an admin has put it right.
-func (c *Catalog) contradictions() (found []Conflict) {
+func (c *Catalog) impossibleSettings() (found []Conflict) {
 	add := func(subject, field, region, format string, args ...any) {
-		found = append(found, c.completed(Conflict{
-			Kind: Impossible, Subject: subject, Field: field, Lost: Version{Value: string(marshal(region))}, Reason: fmt.Sprintf(format, args...),
+		found = append(found, c.normalizeConflict(Conflict{
+			Kind: Impossible, Subject: subject, Field: field, Lost: ConflictValue{Value: string(marshal(region))}, Reason: fmt.Sprintf(format, args...),
 		}))
 	}
 	for _, tenant := range c.Tenants() {

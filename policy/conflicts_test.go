@@ -25,7 +25,7 @@ func limitProducers(t *testing.T, c *policy.Catalog, name names.Namespace, limit
 // pull passes on what one region holds and the other lacks, in that direction alone.
 func pull(t *testing.T, to, from *policy.Catalog) {
 	t.Helper()
-	batches, err := from.Differences(to.Summary())
+	batches, err := from.Differences(to.Digest())
 	must(t, err)
 	for _, batch := range batches {
 		must(t, to.Merge(t.Context(), batch))
@@ -56,11 +56,11 @@ func expectConflicts(t *testing.T, a, b *policy.Catalog, want ...string) {
 
 // stampLater makes b's next change later than all of a's, which it does not hear of.
 func stampLater(t *testing.T, a, b *policy.Catalog) {
-	must(t, a.SetTenantLimit(t.Context(), "acme", policy.Bandwidth, 0), b.Merge(t.Context(), a.Lineage(names.Topic{Namespace: names.Namespace{Tenant: "acme"}})))
+	must(t, a.SetTenantLimit(t.Context(), "acme", policy.Bandwidth, 0), b.Merge(t.Context(), a.ExportTopicRecords(names.Topic{Namespace: names.Namespace{Tenant: "acme"}})))
 }
 
 func TestOnlyAConcurrentChangeIsAConflict(t *testing.T) {
-	a, b := seeded(t, "a"), seeded(t, "b")
+	a, b := seedRecord(t, "a"), seedRecord(t, "b")
 	must(t, limitProducers(t, a, shop, 1))
 	heal(t, a, b)
 	must(t, limitProducers(t, b, shop, 2), limitProducers(t, b, shop, 3), retain(t, a, shop, forever), retain(t, b, shop, forever))
@@ -77,7 +77,7 @@ func TestOnlyAConcurrentChangeIsAConflict(t *testing.T) {
 }
 
 func TestReplacingAWholeTenantOverridesOnlyWhatItChanges(t *testing.T) {
-	ctx, a, b := t.Context(), seeded(t, "a"), seeded(t, "b")
+	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
 	must(t, a.CreateTenant(ctx, policy.Tenant{Name: "zeta", Regions: []string{"a"}, AdminRoles: []string{"old"}}))
 	heal(t, a, b)
 	must(t, a.UpdateTenant(ctx, policy.Tenant{Name: "zeta", Regions: []string{"a"}, AdminRoles: []string{"new"}}),
@@ -89,7 +89,7 @@ func TestReplacingAWholeTenantOverridesOnlyWhatItChanges(t *testing.T) {
 }
 
 func TestTheSmallerPartitionCountIsWhatIsOverridden(t *testing.T) {
-	ctx, a, b := t.Context(), seeded(t, "a"), seeded(t, "b")
+	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
 	must(t, a.CreatePartitioned(ctx, orders, 10))
 	stampLater(t, a, b)
 	must(t, b.CreatePartitioned(ctx, orders, 9))
@@ -100,7 +100,7 @@ func TestTheSmallerPartitionCountIsWhatIsOverridden(t *testing.T) {
 }
 
 func TestADeleteOverridesOnlyWhatItHadNotHeardOf(t *testing.T) {
-	ctx, a, b := t.Context(), seeded(t, "a"), seeded(t, "b")
+	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
 	known := orders
 	known.Local = "known"
 	must(t, retain(t, b, shop, forever), b.CreatePartitioned(ctx, known, 2))
@@ -112,7 +112,7 @@ func TestADeleteOverridesOnlyWhatItHadNotHeardOf(t *testing.T) {
 }
 
 func TestAnImpossibleChangeIsListedUntilItIsPutRight(t *testing.T) {
-	ctx, a, b := t.Context(), seeded(t, "a"), seeded(t, "b")
+	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
 	wide := policy.Namespace{Name: names.Namespace{Tenant: "acme", Name: "wide"}, Replication: both}
 	must(t, a.DeleteNamespace(ctx, shop), a.UpdateTenant(ctx, policy.Tenant{Name: "acme", Regions: []string{"a"}}), b.CreateNamespace(ctx, wide))
 	expectConflicts(t, a, b, `impossible namespace/acme/wide replication "b"`)
@@ -130,9 +130,9 @@ func TestNotedConflictsAreDurableBoundedAndListedOnce(t *testing.T) {
 		conflict := policy.Conflict{Kind: policy.Impossible, Subject: strconv.Itoa(i)}
 		if i == 202 {
 			conflict.Reason = strings.Repeat("é", 9999)
-			must(t, c.NoteConflict(t.Context(), conflict))
+			must(t, c.RecordConflict(t.Context(), conflict))
 		}
-		must(t, c.NoteConflict(t.Context(), conflict))
+		must(t, c.RecordConflict(t.Context(), conflict))
 	}
 	got := conflictsOf(t, open(t, node))
 	if len(got) != 200 || got[0].Subject != "3" || got[199].Subject != "202" || len(got[199].Reason) > 600 {
@@ -185,11 +185,11 @@ func (w *world) record() {
 func (w *world) view(c *policy.Catalog) []any {
 	tenant, _ := c.Tenant(w.topic.Namespace.Tenant)
 	namespace, _ := c.Namespace(w.topic.Namespace)
-	return []any{tenant, namespace, c.Lives(w.topic).Current, c.Deletion(w.topic), string(c.Lineage(w.topic))}
+	return []any{tenant, namespace, c.Generations(w.topic).Current, c.Deletion(w.topic), string(c.ExportTopicRecords(w.topic))}
 }
 
 func TestCatalogsAgreeInAnyOrderOfArrival(t *testing.T) {
-	regions, latecomer := []*policy.Catalog{seeded(t, "a"), seeded(t, "b"), seeded(t, "c")}, seeded(t, "d")
+	regions, latecomer := []*policy.Catalog{seedRecord(t, "a"), seedRecord(t, "b"), seedRecord(t, "c")}, seedRecord(t, "d")
 	for seed := range uint64(12) {
 		name := names.Namespace{Tenant: fmt.Sprint("t", seed), Name: "n"}
 		w := &world{t: t, random: rand.New(rand.NewPCG(seed, 0)), regions: regions, topic: names.Topic{Persistent: true, Namespace: name, Local: "x"}}
@@ -228,7 +228,7 @@ func isRefusal(err error) bool {
 
 // Each write sets a value of its own. A model keeps which writes each region has heard of.
 func TestEveryLostWriteIsListedAndNoOther(t *testing.T) {
-	regions := []*policy.Catalog{seeded(t, "a"), seeded(t, "b"), seeded(t, "c")}
+	regions := []*policy.Catalog{seedRecord(t, "a"), seedRecord(t, "b"), seedRecord(t, "c")}
 	for seed := range uint64(25) {
 		random, name := rand.New(rand.NewPCG(seed, 1)), names.Namespace{Tenant: "acme", Name: fmt.Sprint("n", seed)}
 		must(t, regions[0].CreateNamespace(t.Context(), policy.Namespace{Name: name}))

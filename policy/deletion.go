@@ -55,9 +55,9 @@ func (c *Catalog) namespaceGeneration(name names.Namespace) (g Generation) {
 	return g
 }
 
-// deletes returns how often a topic has been deleted within a life of its namespace, and which of
+// deleteCounts returns how often a topic has been deleted within a life of its namespace, and which of
 // those deletes was the last to concern a region.
-func (c *Catalog) deletes(topic names.Topic, namespace Generation, region string) (count, last uint64) {
+func (c *Catalog) deleteCounts(topic names.Topic, namespace Generation, region string) (count, last uint64) {
 	r, _ := c.records.Get(deletionKey(topic))
 	if len(r.Generation) != 3 || !slices.Equal(r.Generation[:2], namespace[:2]) {
 		return 0, 0
@@ -68,8 +68,8 @@ func (c *Catalog) deletes(topic names.Topic, namespace Generation, region string
 	return r.Generation[2], r.Generation[2]
 }
 
-// Lives is the generations of a topic that no delete has ended in this region.
-type Lives struct {
+// Generations is the generations of a topic that no delete has ended in this region.
+type Generations struct {
 	// Current is the generation that the topic has, or will have when it is made.
 	Current Generation
 	// Cleared is when a namesake was last deleted while this region had none. No global policy from before holds here.
@@ -77,31 +77,31 @@ type Lives struct {
 	oldest  Generation
 }
 
-// Lives returns the generations of a topic, which need not exist. There is more than one if other
+// Generations returns the generations of a topic, which need not exist. There is more than one if other
 // regions have deleted their namesake of it.
-func (c *Catalog) Lives(topic names.Topic) Lives {
+func (c *Catalog) Generations(topic names.Topic) Generations {
 	namespace := c.namespaceGeneration(topic.Namespace)
-	l := Lives{Current: namespace, oldest: namespace}
+	l := Generations{Current: namespace, oldest: namespace}
 	parent, index := topic.Partition()
 	r, _ := c.records.Find(topicPath(parent))
-	l.Cleared = clearedIn(r, c.region)
-	l.Current[2], l.oldest[2] = c.deletes(parent, namespace, c.region)
+	l.Cleared = policiesClearedAt(r, c.region)
+	l.Current[2], l.oldest[2] = c.deleteCounts(parent, namespace, c.region)
 	if index >= 0 {
-		l.Current[3], l.oldest[3] = c.deletes(topic, namespace, c.region)
+		l.Current[3], l.oldest[3] = c.deleteCounts(topic, namespace, c.region)
 	}
 	return l
 }
 
-// Ended reports whether what belongs to a generation has been deleted in this region.
-func (l Lives) Ended(g Generation) bool {
+// IsDeleted reports whether what belongs to a generation has been deleted in this region.
+func (l Generations) IsDeleted(g Generation) bool {
 	if order := slices.Compare(g[:2], l.oldest[:2]); order != 0 {
 		return order < 0
 	}
 	return g[2] < l.oldest[2] || g[3] < l.oldest[3]
 }
 
-// Ahead reports whether a generation follows a delete that this node has yet to hear of.
-func (l Lives) Ahead(g Generation) bool {
+// IsAhead reports whether a generation follows a delete that this node has yet to hear of.
+func (l Generations) IsAhead(g Generation) bool {
 	if order := slices.Compare(g[:2], l.Current[:2]); order != 0 {
 		return order > 0
 	}
@@ -135,23 +135,23 @@ func (c *Catalog) Deletion(topic names.Topic) Deletion {
 // starts a new generation, and seen is the marks that this region had. The caller sees to this region's logs.
 func (c *Catalog) DeleteTopic(ctx context.Context, topic names.Topic, peers []string, seen map[string]uint64) error {
 	return c.records.Update(ctx, func() (records []record.Record, err error) {
-		r, err := c.topicToChange(topic)
+		r, err := c.findOrNewTopic(topic)
 		if err != nil {
 			return nil, err
 		}
 		if len(peers) > 0 {
-			records = append(records, c.deletion(topic, peers, seen))
+			records = append(records, c.newDeletionRecord(topic, peers, seen))
 		}
 		// A peer that is cut off may have a record where this region has none.
 		if _, index := topic.Partition(); len(r.Fields) > 0 || (len(peers) > 0 && index < 0) {
-			records = append(records, c.dropped(r, topic.Namespace, peers))
+			records = append(records, c.afterTopicDelete(r, topic.Namespace, peers))
 		}
 		return records, nil
 	})
 }
 
-// NoteSeen adds a mark to a topic's latest delete, so that no region keeps the topic for what that covers.
-func (c *Catalog) NoteSeen(ctx context.Context, topic names.Topic, origin string, mark uint64) error {
+// AddSeenMark adds a mark to a topic's latest delete, so that no region keeps the topic for what that covers.
+func (c *Catalog) AddSeenMark(ctx context.Context, topic names.Topic, origin string, mark uint64) error {
 	return c.write(ctx, func() (record.Record, error) {
 		r, ok := c.records.Get(deletionKey(topic))
 		if !ok {
@@ -162,13 +162,13 @@ func (c *Catalog) NoteSeen(ctx context.Context, topic names.Topic, origin string
 	})
 }
 
-func (c *Catalog) deletion(topic names.Topic, peers []string, seen map[string]uint64) record.Record {
+func (c *Catalog) newDeletionRecord(topic names.Topic, peers []string, seen map[string]uint64) record.Record {
 	namespace := c.namespaceGeneration(topic.Namespace)
-	count, _ := c.deletes(topic, namespace, c.region)
+	count, _ := c.deleteCounts(topic, namespace, c.region)
 	counts := map[string]int{byPrefix + c.region: 1}
 	// A region that no longer serves the namespace may still hold the topic, and is spared too.
 	for _, region := range c.Regions() {
-		_, last := c.deletes(topic, namespace, region)
+		_, last := c.deleteCounts(topic, namespace, region)
 		counts[lastPrefix+region] = int(last)
 	}
 	for _, region := range append([]string{c.region}, peers...) {
@@ -186,23 +186,25 @@ func (c *Catalog) deletion(topic names.Topic, peers []string, seen map[string]ui
 	return record.Record{Key: deletionKey(topic), Generation: []uint64{namespace[0], namespace[1], count + 1}, Counts: counts}
 }
 
-// spared returns the regions whose topics a delete here does not concern.
-func (c *Catalog) spared(namespace names.Namespace, peers []string) []string {
-	return slices.DeleteFunc(c.ServedElsewhere(namespace), func(region string) bool { return slices.Contains(peers, region) })
+// regionsOutsideDelete returns the regions whose topics a delete here does not concern.
+func (c *Catalog) regionsOutsideDelete(namespace names.Namespace, peers []string) []string {
+	return slices.DeleteFunc(c.OtherServingRegions(namespace), func(region string) bool { return slices.Contains(peers, region) })
 }
 
-// ServedElsewhere returns the other regions that serve a namespace and have not been retired, sorted.
-func (c *Catalog) ServedElsewhere(name names.Namespace) []string {
+// OtherServingRegions returns the other regions that serve a namespace and have not been retired, sorted.
+func (c *Catalog) OtherServingRegions(name names.Namespace) []string {
 	n, _ := c.Namespace(name)
 	return slices.DeleteFunc(slices.Clone(n.tenantRegions), func(region string) bool { return region == c.region || !n.ServedIn(region) || c.Retired(region) })
 }
 
-// deleted returns the state that ends r's life. It says which changes to r and below it this region knew
+// tombstoneFor returns the state that ends r's life. It says which changes to r and below it this region knew
 // of, so that another region can tell those that the delete overrode.
-func (c *Catalog) deleted(r record.Record) record.Record { return r.Deleted(c.below(r.Key)...) }
+func (c *Catalog) tombstoneFor(r record.Record) record.Record {
+	return r.Deleted(c.descendants(r.Key)...)
+}
 
-// below returns the records under a tenant's or a namespace's key, of whichever life.
-func (c *Catalog) below(key string) []record.Record {
+// descendants returns the records under a tenant's or a namespace's key, of whichever life.
+func (c *Catalog) descendants(key string) []record.Record {
 	switch kind, name, _ := strings.Cut(key, "/"); kind + "/" {
 	case tenantPrefix:
 		return append(c.records.Scan(namespacePrefix+name+"/"), c.records.Scan(topicPrefix+name+"/")...)

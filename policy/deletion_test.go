@@ -8,36 +8,36 @@ import (
 )
 
 func TestADeleteEndsATopicOnlyAmongItsReplicas(t *testing.T) {
-	ctx, a, b := t.Context(), seeded(t, "a"), seeded(t, "b")
+	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
 	partition := orders.WithPartition(2)
 	must(t, a.CreatePartitioned(ctx, orders, 3))
 	heal(t, a, b)
-	must(t, b.UsePartitions(ctx, orders))
-	first := b.Lives(partition).Current
+	must(t, b.RecordPartitionsUsed(ctx, orders))
+	first := b.Generations(partition).Current
 
 	// Region b serves the namespace, but is no peer of the topic, and misses both deletes.
 	must(t, a.DeleteTopic(ctx, partition, []string{"c"}, map[string]uint64{"one": 4}), a.DeleteTopic(ctx, orders, []string{"c"}, nil))
 	must(t, a.DeleteTopic(ctx, partition, []string{"c"}, map[string]uint64{"two": 5}))
-	if next := a.Lives(partition); !next.Ended(first) || next.Ended(next.Current) || !b.Lives(partition).Ahead(next.Current) {
+	if next := a.Generations(partition); !next.IsDeleted(first) || next.IsDeleted(next.Current) || !b.Generations(partition).IsAhead(next.Current) {
 		t.Errorf("in a, got %+v", next)
 	}
 	heal(t, a, b)
-	spared := b.Lives(partition)
-	if spared.Ended(first) || spared.Current != a.Lives(partition).Current || a.Partitions(orders) != 0 || b.Partitions(orders) != 3 {
+	spared := b.Generations(partition)
+	if spared.IsDeleted(first) || spared.Current != a.Generations(partition).Current || a.Partitions(orders) != 0 || b.Partitions(orders) != 3 {
 		t.Errorf("in b, got %+v with %d partitions", spared, b.Partitions(orders))
 	}
 
 	// A later delete that spares b brings back nothing which an earlier one ended there.
 	must(t, a.DeleteTopic(ctx, orders, []string{"b"}, nil), a.DeleteTopic(ctx, orders, []string{"c"}, nil))
 	heal(t, a, b)
-	if lives := b.Lives(partition); !lives.Ended(first) || !lives.Ended(spared.Current) || b.Partitions(orders) != 0 {
+	if lives := b.Generations(partition); !lives.IsDeleted(first) || !lives.IsDeleted(spared.Current) || b.Partitions(orders) != 0 {
 		t.Errorf("in b, got %+v with %d partitions", lives, b.Partitions(orders))
 	}
 
-	last := a.Lives(partition).Current
+	last := a.Generations(partition).Current
 	must(t, a.DeleteNamespace(ctx, shop))
 	heal(t, a, b)
-	if d := b.Deletion(partition); !b.Lives(partition).Ended(last) || !maps.Equal(d.Seen, map[string]uint64{"one": 4, "two": 5}) {
+	if d := b.Deletion(partition); !b.Generations(partition).IsDeleted(last) || !maps.Equal(d.Seen, map[string]uint64{"one": 4, "two": 5}) {
 		t.Errorf("once the namespace has gone, got %+v", d)
 	}
 	for _, g := range []policy.Generation{first, last} {

@@ -13,10 +13,10 @@ import (
 const (
 	// One field holds all of a namespace's moves, so that no merge can send clients round in a circle.
 	failoverField = "failover"
-	movesPrefix   = "moves/"
+	epochPrefix   = "moves/"
 
-	// MaxMoves is where the count of moves stops. A higher one would put positions above portable message ids, which need no count.
-	MaxMoves = 1<<9 - 1
+	// MaxFailoverEpoch is where the count of moves stops. A higher one would put positions above portable message ids, which need no count.
+	MaxFailoverEpoch = 1<<9 - 1
 )
 
 // Move takes a namespace's clients from one region to another.
@@ -29,20 +29,20 @@ type Move struct {
 
 // Failover says where a namespace's clients are sent.
 type Failover struct {
-	// Moved has, for each region that takes no clients, the region that it sends them to.
-	Moved map[string]string `json:"moved,omitempty"`
-	// Under is the move that has begun and not ended, if there is one.
-	Under *Move `json:"under,omitempty"`
+	// Redirects has, for each region that takes no clients, the region that it sends them to.
+	Redirects map[string]string `json:"moved,omitempty"`
+	// Handover is the move that has begun and not ended, if there is one.
+	Handover *Move `json:"under,omitempty"`
 	// Forced says that the last move was made without the region that it left.
 	Forced bool `json:"forced,omitempty"`
-	// Into is the region that the last step gave the clients to, or left them in.
-	Into string `json:"into,omitempty"`
-	// Last tells of the latest move.
-	Last *MoveReport `json:"last,omitempty"`
+	// LastTarget is the region that the last step gave the clients to, or left them in.
+	LastTarget string `json:"into,omitempty"`
+	// LastMove tells of the latest move.
+	LastMove *MoveReport `json:"last,omitempty"`
 
-	// Counts has the number of the last move into each region. Its message ids carry that number, which
+	// Epochs has the number of the last move into each region. Its message ids carry that number, which
 	// makes them higher than any that the clients who came with the move have seen.
-	Counts map[string]int `json:"-"`
+	Epochs map[string]int `json:"-"`
 	// Term names the one region that serves, if the namespace has the policy autoFailover.
 	Term Term `json:"-"`
 }
@@ -52,8 +52,8 @@ func (f Failover) Home(region string) string {
 	if f.Term.Home != "" {
 		return f.Term.Home
 	}
-	for range len(f.Moved) {
-		if next, moved := f.Moved[region]; moved {
+	for range len(f.Redirects) {
+		if next, moved := f.Redirects[region]; moved {
 			region = next
 		}
 	}
@@ -61,11 +61,11 @@ func (f Failover) Home(region string) string {
 }
 
 // Leaving reports whether a region's clients are being moved out.
-func (f Failover) Leaving(region string) bool { return f.Under != nil && f.Under.From == region }
+func (f Failover) Leaving(region string) bool { return f.Handover != nil && f.Handover.From == region }
 
-// Unsettled reports whether a region's answer to a lookup is about to change.
-func (f Failover) Unsettled(region string) bool {
-	return f.Leaving(region) || f.Under != nil && f.Under.To == region && f.Moved[region] != ""
+// RedirectPending reports whether a region's answer to a lookup is about to change.
+func (f Failover) RedirectPending(region string) bool {
+	return f.Leaving(region) || f.Handover != nil && f.Handover.To == region && f.Redirects[region] != ""
 }
 
 // Failover returns where a namespace's clients are sent.
@@ -76,37 +76,37 @@ func (c *Catalog) Failover(name names.Namespace) Failover {
 
 func failoverOf(r record.Record) Failover {
 	f := record.Value[Failover](r, failoverField)
-	f.underTerm(termOf(r))
+	f.applyTerm(termOf(r))
 	for name, count := range r.Counts {
-		if region, ok := strings.CutPrefix(name, movesPrefix); ok {
-			if f.Counts == nil {
-				f.Counts = map[string]int{}
+		if region, ok := strings.CutPrefix(name, epochPrefix); ok {
+			if f.Epochs == nil {
+				f.Epochs = map[string]int{}
 			}
-			f.Counts[region] = count
+			f.Epochs[region] = count
 		}
 	}
 	// A step that lost to this one in a merge may have served the clients elsewhere first, under a count as high.
-	own := f.Counts[f.Into]
-	for region, count := range f.Counts {
-		if f.Into != "" && region != f.Into && count >= own {
-			f.Counts[f.Into] = max(f.Counts[f.Into], min(count+1, MaxMoves))
+	own := f.Epochs[f.LastTarget]
+	for region, count := range f.Epochs {
+		if f.LastTarget != "" && region != f.LastTarget && count >= own {
+			f.Epochs[f.LastTarget] = max(f.Epochs[f.LastTarget], min(count+1, MaxFailoverEpoch))
 		}
 	}
 	return f
 }
 
 // BeginMove has a region take no more clients, while what they need is handed over.
-func (c *Catalog) BeginMove(ctx context.Context, name names.Namespace, m Move, cause Cause) error {
+func (c *Catalog) BeginMove(ctx context.Context, name names.Namespace, m Move, cause MoveCause) error {
 	return c.changeFailover(ctx, name, func(f *Failover) error {
-		if err := cmp.Or(f.checkTarget(name, m), f.requireOnly(name, m)); err != nil || f.Under != nil {
+		if err := cmp.Or(f.checkTarget(name, m), f.requireNoOtherMove(name, m)); err != nil || f.Handover != nil {
 			return err
 		}
-		if f.Unfinished() == nil {
-			f.Last = c.report(m, CatchingUp, cause)
+		if f.UnfinishedMove() == nil {
+			f.LastMove = c.newMoveReport(m, CatchingUp, cause)
 		}
-		f.Last = f.Last.at(HandingOver)
-		f.Under, f.Forced, f.Into = &m, false, m.To
-		f.count(m.To)
+		f.LastMove = f.LastMove.withStage(HandingOver)
+		f.Handover, f.Forced, f.LastTarget = &m, false, m.To
+		f.raiseEpoch(m.To)
 		return nil
 	})
 }
@@ -114,54 +114,54 @@ func (c *Catalog) BeginMove(ctx context.Context, name names.Namespace, m Move, c
 // FinishMove sends the clients on.
 func (c *Catalog) FinishMove(ctx context.Context, name names.Namespace, m Move) error {
 	return c.changeFailover(ctx, name, func(f *Failover) error {
-		if f.Under == nil || *f.Under != m {
+		if f.Handover == nil || *f.Handover != m {
 			return refuse(ErrInUse, "another admin has ended the move of namespace %s from %s to %s: run the command again", name, m.From, m.To)
 		}
-		f.arrive(m)
-		f.Last = f.Last.at(Done)
+		f.completeMove(m)
+		f.LastMove = f.LastMove.withStage(Done)
 		return nil
 	})
 }
 
 // CancelMove lets a region keep the clients that it was about to send on.
-func (c *Catalog) CancelMove(ctx context.Context, name names.Namespace, cause Cause) error {
+func (c *Catalog) CancelMove(ctx context.Context, name names.Namespace, cause MoveCause) error {
 	return c.changeFailover(ctx, name, func(f *Failover) error {
-		if m := f.Unfinished(); m != nil {
-			f.Last = c.report(*m, CalledOff, cause)
+		if m := f.UnfinishedMove(); m != nil {
+			f.LastMove = c.newMoveReport(*m, Cancelled, cause)
 		}
-		if f.Under != nil {
-			f.Under, f.Into = nil, f.Under.From
+		if f.Handover != nil {
+			f.Handover, f.LastTarget = nil, f.Handover.From
 		}
 		return nil
 	})
 }
 
 // ForceMove sends clients on with nothing handed over, in place of any move that is under way.
-func (c *Catalog) ForceMove(ctx context.Context, name names.Namespace, m Move, cause Cause) error {
+func (c *Catalog) ForceMove(ctx context.Context, name names.Namespace, m Move, cause MoveCause) error {
 	return c.changeFailover(ctx, name, func(f *Failover) error {
-		f.arrive(m)
-		f.Last = c.report(m, Done, cause)
-		f.Forced, f.Last.Forced, f.Term.Forced = true, true, true
-		f.count(m.To)
+		f.completeMove(m)
+		f.LastMove = c.newMoveReport(m, Done, cause)
+		f.Forced, f.LastMove.Forced, f.Term.Forced = true, true, true
+		f.raiseEpoch(m.To)
 		return f.checkTarget(name, m)
 	})
 }
 
-func (f *Failover) arrive(m Move) {
-	f.Under, f.Into = nil, m.To
+func (f *Failover) completeMove(m Move) {
+	f.Handover, f.LastTarget = nil, m.To
 	f.Term.Number, f.Term.Home, f.Term.Forced = f.Term.Number+1, m.To, false
-	delete(f.Moved, m.To)
+	delete(f.Redirects, m.To)
 	if !m.Back {
-		f.Moved[m.From] = m.To
+		f.Redirects[m.From] = m.To
 	}
 }
 
-func (f *Failover) count(region string) {
+func (f *Failover) raiseEpoch(region string) {
 	last := 0
-	for _, count := range f.Counts {
+	for _, count := range f.Epochs {
 		last = max(last, count)
 	}
-	f.Counts[region] = max(last, min(last+1, MaxMoves))
+	f.Epochs[region] = max(last, min(last+1, MaxFailoverEpoch))
 }
 
 func (c *Catalog) changeFailover(ctx context.Context, name names.Namespace, change func(*Failover) error) error {
@@ -171,20 +171,20 @@ func (c *Catalog) changeFailover(ctx context.Context, name names.Namespace, chan
 			return r, err
 		}
 		held := failoverOf(r)
-		f := Failover{Moved: map[string]string{}, Under: held.Under, Forced: held.Forced, Into: held.Into, Last: held.Last, Counts: map[string]int{}, Term: held.Term}
-		maps.Copy(f.Moved, held.Moved)
-		maps.Copy(f.Counts, held.Counts)
+		f := Failover{Redirects: map[string]string{}, Handover: held.Handover, Forced: held.Forced, LastTarget: held.LastTarget, LastMove: held.LastMove, Epochs: map[string]int{}, Term: held.Term}
+		maps.Copy(f.Redirects, held.Redirects)
+		maps.Copy(f.Epochs, held.Epochs)
 		if err := change(&f); err != nil {
 			return r, err
 		}
 		counts := map[string]int{}
 		maps.Copy(counts, r.Counts)
-		for region, count := range f.Counts {
-			counts[movesPrefix+region] = count
+		for region, count := range f.Epochs {
+			counts[epochPrefix+region] = count
 		}
 		r.Counts = counts
 		if held.Term.Home != "" {
-			f.Moved = nil // it follows from the term
+			f.Redirects = nil // it follows from the term
 			if f.Term.Number != held.Term.Number {
 				r = c.withTerm(r, f.Term)
 			}
@@ -193,9 +193,9 @@ func (c *Catalog) changeFailover(ctx context.Context, name names.Namespace, chan
 		// Stamped just after the step that it follows, that yields to every other step taken since.
 		earliest := r.Fields[failoverField].Stamp.Next(c.region)
 		c.records.Clock.Observe(earliest)
-		if last := f.Last; last != nil && last.Stage == CalledOff && last.Automatic {
+		if last := f.LastMove; last != nil && last.Stage == Cancelled && last.Automatic {
 			return r.With(failoverField, f, earliest), nil
 		}
-		return c.set(r, fields{failoverField: f}), nil
+		return c.setFields(r, fields{failoverField: f}), nil
 	})
 }

@@ -10,8 +10,8 @@ import (
 // bundleCost is about what a node spends on knowing who owns a bundle, and on owning it, in bytes.
 const bundleCost = 1 << 10
 
-// ChargeTo charges each tenant for its records, now and as they change.
-func (c *Catalog) ChargeTo(share *memory.Share) {
+// ChargeMemoryTo charges each tenant for its records, now and as they change.
+func (c *Catalog) ChargeMemoryTo(share *memory.Share) {
 	c.records.Observe(func(root string, r record.Record, sign int64) {
 		tenant, owned := strings.CutPrefix(root, tenantPrefix)
 		if !owned {

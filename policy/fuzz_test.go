@@ -28,7 +28,7 @@ func FuzzValues(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, name string, value []byte) {
 		given := policy.Values{name: json.RawMessage(value)}
-		fuzztest.Lean(t, len(value), func() { given.Policies() })
+		fuzztest.CheckAllocations(t, len(value), func() { given.Policies() })
 		for _, level := range []policy.Level{policy.NamespaceLevel, policy.TopicLevel} {
 			checked, err := given.Checked(level, policy.Policies{})
 			if err != nil || len(value) > 512 { // escaping may take a long one past the limit

@@ -27,8 +27,8 @@ type IsolationPolicy struct {
 	Failover map[string]string `json:"failover,omitempty"`
 }
 
-// Names reports on which of the policy's lists a node is.
-func (p IsolationPolicy) Names(node string) (primary, secondary bool) {
+// Matches reports on which of the policy's lists a node is.
+func (p IsolationPolicy) Matches(node string) (primary, secondary bool) {
 	matches := func(pattern string) bool {
 		re, err := compileWhole(pattern)
 		return err == nil && re.MatchString(node)
@@ -112,7 +112,7 @@ func (c *Catalog) matcher(patterns []string) func(name string) bool {
 }
 
 func checkPatterns(patterns []string) error {
-	if err := checkTexts("patterns", patterns); err != nil {
+	if err := checkStringList("patterns", patterns); err != nil {
 		return err
 	}
 	for _, pattern := range patterns {
@@ -156,7 +156,7 @@ func (c *Catalog) SetIsolationPolicy(ctx context.Context, region, name string, p
 		if _, held := c.IsolationPolicies(region)[name]; err != nil || p == nil && !held {
 			return r, err
 		}
-		return c.set(r, fields{isolationPrefix + name: p}), nil
+		return c.setFields(r, fields{isolationPrefix + name: p}), nil
 	})
 }
 

@@ -17,7 +17,7 @@ func (c *Catalog) SetIssuer(ctx context.Context, tenant string, issuer *auth.Iss
 	}
 	return c.write(ctx, func() (record.Record, error) {
 		r, err := c.findTenant(tenant)
-		return c.set(r, fields{issuerField: issuer}), err
+		return c.setFields(r, fields{issuerField: issuer}), err
 	})
 }
 

@@ -20,11 +20,11 @@ const (
 	CatchingUp  MoveStage = "catching up"
 	HandingOver MoveStage = "handing over"
 	Done        MoveStage = "done"
-	CalledOff   MoveStage = "called off"
+	Cancelled   MoveStage = "called off"
 )
 
-// Cause says who changed the course of a move, and why.
-type Cause struct {
+// MoveCause says who changed the course of a move, and why.
+type MoveCause struct {
 	// By is the role that asked. It is empty without authentication.
 	By string `json:"by,omitempty"`
 	// Automatic says that nobody asked, and Reason why the brokers acted.
@@ -38,7 +38,7 @@ type Cause struct {
 // that take the same step write the same value, and their writes do not conflict.
 type MoveReport struct {
 	Move
-	Cause
+	MoveCause
 	Stage  MoveStage `json:"stage"`
 	Forced bool      `json:"forced,omitempty"`
 	// Region and Time say where and when the move was asked for, decided or called off.
@@ -57,10 +57,10 @@ func (r MoveReport) Kind() string {
 	return "planned"
 }
 
-// Why names the cause in a few words.
-func (r MoveReport) Why() string {
+// DescribeCause names the cause in a few words.
+func (r MoveReport) DescribeCause() string {
 	why := r.Kind()
-	if r.Stage == CalledOff && !r.Automatic {
+	if r.Stage == Cancelled && !r.Automatic {
 		why = "asked for"
 	}
 	if r.By != "" {
@@ -73,18 +73,18 @@ func (r MoveReport) Why() string {
 }
 
 func (r MoveReport) String() string {
-	return fmt.Sprintf("from %s to %s, %s (%s)", r.From, r.To, r.Stage, r.Why())
+	return fmt.Sprintf("from %s to %s, %s (%s)", r.From, r.To, r.Stage, r.DescribeCause())
 }
 
-func (c *Catalog) report(m Move, stage MoveStage, cause Cause) *MoveReport {
+func (c *Catalog) newMoveReport(m Move, stage MoveStage, cause MoveCause) *MoveReport {
 	if len(cause.Reason) > maxTextLength {
 		cause.Reason = strings.ToValidUTF8(cause.Reason[:maxTextLength], "") + "…"
 	}
-	return &MoveReport{Move: m, Cause: cause, Stage: stage, Region: c.region, Time: time.Now().UTC()}
+	return &MoveReport{Move: m, MoveCause: cause, Stage: stage, Region: c.region, Time: time.Now().UTC()}
 }
 
-// at returns the report with another stage. A move that a node of version 1 has touched has no report.
-func (r *MoveReport) at(stage MoveStage) *MoveReport {
+// withStage returns the report with another stage. A move that a node of version 1 has touched has no report.
+func (r *MoveReport) withStage(stage MoveStage) *MoveReport {
 	if r == nil {
 		return nil
 	}
@@ -93,32 +93,32 @@ func (r *MoveReport) at(stage MoveStage) *MoveReport {
 	return &next
 }
 
-// Unfinished returns the move that has been asked for and has not ended, or nil.
-func (f Failover) Unfinished() *Move {
-	if f.Under == nil && f.Last != nil && f.Last.Stage == CatchingUp {
-		return &f.Last.Move
+// UnfinishedMove returns the move that has been asked for and has not ended, or nil.
+func (f Failover) UnfinishedMove() *Move {
+	if f.Handover == nil && f.LastMove != nil && f.LastMove.Stage == CatchingUp {
+		return &f.LastMove.Move
 	}
-	return f.Under
+	return f.Handover
 }
 
-// SentTo returns the other regions that send their clients to one, sorted.
-func (f Failover) SentTo(region string) []string {
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(f.Moved)), func(from string) bool { return f.Home(from) != region })
+// RegionsRedirectedTo returns the other regions that send their clients to one, sorted.
+func (f Failover) RegionsRedirectedTo(region string) []string {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(f.Redirects)), func(from string) bool { return f.Home(from) != region })
 }
 
-// AskMove notes a move that is to begin once its target has caught up, so that it outlasts its caller.
-func (c *Catalog) AskMove(ctx context.Context, name names.Namespace, m Move, cause Cause) error {
+// RequestMove notes a move that is to begin once its target has caught up, so that it outlasts its caller.
+func (c *Catalog) RequestMove(ctx context.Context, name names.Namespace, m Move, cause MoveCause) error {
 	return c.changeFailover(ctx, name, func(f *Failover) error {
-		if f.Unfinished() == nil {
-			f.Last = c.report(m, CatchingUp, cause)
+		if f.UnfinishedMove() == nil {
+			f.LastMove = c.newMoveReport(m, CatchingUp, cause)
 		}
-		return f.requireOnly(name, m)
+		return f.requireNoOtherMove(name, m)
 	})
 }
 
-// requireOnly refuses a move while another is unfinished.
-func (f Failover) requireOnly(name names.Namespace, m Move) error {
-	other := cmp.Or(f.Unfinished(), &m)
+// requireNoOtherMove refuses a move while another is unfinished.
+func (f Failover) requireNoOtherMove(name names.Namespace, m Move) error {
+	other := cmp.Or(f.UnfinishedMove(), &m)
 	return require(*other == m, "namespace %s is being moved from %s to %s: finish or undo that first", name, other.From, other.To)
 }
 

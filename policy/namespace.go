@@ -61,7 +61,7 @@ func (c *Catalog) PeersOf(name names.Namespace, replication []string, region str
 	if replication == nil {
 		replication = n.Replication
 	}
-	return c.unretired(n.peersAmong(replication, region))
+	return c.withoutRetired(n.peersAmong(replication, region))
 }
 
 func (n Namespace) fields() fields {
@@ -158,7 +158,7 @@ func (c *Catalog) CreateNamespace(ctx context.Context, n Namespace) error {
 		if err := cmp.Or(n.checkRegions(slices.Concat(n.Regions, n.Replication)), c.checkAutoFailover(n)); err != nil {
 			return record.Record{}, err
 		}
-		return c.create(tenant, namespacePrefix+n.Name.String(), n.fields())
+		return c.newRecord(tenant, namespacePrefix+n.Name.String(), n.fields())
 	})
 }
 
@@ -169,7 +169,7 @@ func (c *Catalog) DeleteNamespace(ctx context.Context, name names.Namespace) err
 		if err != nil {
 			return r, err
 		}
-		return c.deleted(r), nil
+		return c.tombstoneFor(r), nil
 	})
 }
 
@@ -193,12 +193,12 @@ func (c *Catalog) SetPolicies(ctx context.Context, name names.Namespace, change 
 		checked, err := change.Checked(NamespaceLevel, policiesOf(r))
 		// A removed value is kept for ever, so none is written for a name that was never used.
 		maps.DeleteFunc(checked, func(name string, value json.RawMessage) bool {
-			return removed(value) && r.Fields[name].Value == nil && strings.HasPrefix(name, PropertyPrefix)
+			return isRemoved(value) && r.Fields[name].Value == nil && strings.HasPrefix(name, PropertyPrefix)
 		})
 		before := termOf(r)
-		r = c.set(r, checked.fields())
+		r = c.setFields(r, checked.fields())
 		if checked[AutoFailoverPolicy] != nil {
-			r = c.followPolicy(before, r)
+			r = c.applyAutoFailoverChange(before, r)
 			err = cmp.Or(err, c.checkAutoFailover(c.namespaceOf(name, r)))
 		}
 		return r, err
@@ -212,7 +212,7 @@ func (c *Catalog) setPolicy(ctx context.Context, name names.Namespace, field str
 		if err != nil {
 			return r, err
 		}
-		r = c.set(r, fields{field: value})
+		r = c.setFields(r, fields{field: value})
 		return r, check(c.namespaceOf(name, r))
 	})
 }

@@ -16,10 +16,10 @@ const (
 	partitionsCount = "partitions"
 
 	// All regions share a topic's record, though a delete may concern only some. These say who has it.
-	droppedPrefix = "dropped/" // a field for each region: when the topic was deleted there
-	usedPrefix    = "used/"    // a count for each region: it has made the topic, or a partition's log
-	unusedPrefix  = "unused/"  // a field for each region: when a delete elsewhere took it that there was none
-	remadeField   = "remade"   // when the topic was given partitions again after any of that
+	droppedPrefix  = "dropped/" // a field for each region: when the topic was deleted there
+	usedPrefix     = "used/"    // a count for each region: it has made the topic, or a partition's log
+	unusedPrefix   = "unused/"  // a field for each region: when a delete elsewhere took it that there was none
+	recreatedField = "remade"   // when the topic was given partitions again after any of that
 
 	// A count can never be lowered, so a slip of the finger must not get in.
 	maxPartitions = 10_000
@@ -40,24 +40,24 @@ func topicOfKey(key string) (names.Topic, bool) {
 // withPartitions sets the count, which decides, and a field, whose stamp shows a conflict.
 func (c *Catalog) withPartitions(r record.Record, count int) record.Record {
 	r.Counts = map[string]int{partitionsCount: count}
-	return c.update(r, fields{partitionsCount: count})
+	return c.setChangedFields(r, fields{partitionsCount: count})
 }
 
 // topicRecord returns what holds of a topic's record in this region. It is for reading only.
 func (c *Catalog) topicRecord(topic names.Topic) record.Record {
 	r, _ := c.records.Find(topicPath(topic))
-	return heldIn(r, c.region)
+	return recordInRegion(r, c.region)
 }
 
-// heldIn returns a topic's record without what deletes have taken from a region.
-func heldIn(r record.Record, region string) record.Record {
+// recordInRegion returns a topic's record without what deletes have taken from a region.
+func recordInRegion(r record.Record, region string) record.Record {
 	stands := func(prefix string) bool {
-		return r.Fields[prefix+region].Stamp.Compare(r.Fields[remadeField].Stamp) > 0
+		return r.Fields[prefix+region].Stamp.Compare(r.Fields[recreatedField].Stamp) > 0
 	}
 	if stands(droppedPrefix) || (stands(unusedPrefix) && r.Counts[usedPrefix+region] == 0) {
 		r.Counts = nil
 	}
-	gone := slices.MaxFunc([]hlc.Stamp{r.Fields[droppedPrefix+region].Stamp, clearedIn(r, region)}, hlc.Stamp.Compare)
+	gone := slices.MaxFunc([]hlc.Stamp{r.Fields[droppedPrefix+region].Stamp, policiesClearedAt(r, region)}, hlc.Stamp.Compare)
 	if gone != (hlc.Stamp{}) {
 		r.Fields = maps.Clone(r.Fields)
 		maps.DeleteFunc(r.Fields, func(_ string, f record.Field) bool { return f.Stamp.Compare(gone) <= 0 })
@@ -65,8 +65,8 @@ func heldIn(r record.Record, region string) record.Record {
 	return r
 }
 
-// topicToChange returns a topic's record for a write, and starts one if it has none.
-func (c *Catalog) topicToChange(topic names.Topic) (record.Record, error) {
+// findOrNewTopic returns a topic's record for a write, and starts one if it has none.
+func (c *Catalog) findOrNewTopic(topic names.Topic) (record.Record, error) {
 	namespace, err := c.findNamespace(topic.Namespace)
 	if err != nil {
 		return namespace, err
@@ -74,15 +74,15 @@ func (c *Catalog) topicToChange(topic names.Topic) (record.Record, error) {
 	if r, ok := c.records.Find(topicPath(topic)); ok {
 		return r, nil
 	}
-	return c.records.Created(namespace, topicKey(topic))
+	return c.records.NewRecord(namespace, topicKey(topic))
 }
 
-// dropped returns a topic's record as a delete here and in its peers leaves it. While another region
+// afterTopicDelete returns a topic's record as a delete here and in its peers leaves it. While another region
 // serves the namespace, the record stays: that region may be cut off, and have a namesake.
-func (c *Catalog) dropped(r record.Record, namespace names.Namespace, peers []string) record.Record {
-	spared := c.spared(namespace, peers)
+func (c *Catalog) afterTopicDelete(r record.Record, namespace names.Namespace, peers []string) record.Record {
+	spared := c.regionsOutsideDelete(namespace, peers)
 	if len(spared) == 0 {
-		return c.deleted(r)
+		return c.tombstoneFor(r)
 	}
 	drops := fields{droppedPrefix + c.region: true}
 	for _, region := range peers {
@@ -91,12 +91,12 @@ func (c *Catalog) dropped(r record.Record, namespace names.Namespace, peers []st
 	for _, region := range spared {
 		drops[unusedPrefix+region] = true
 	}
-	return c.set(r, drops)
+	return c.setFields(r, drops)
 }
 
-// UsePartitions notes that this region is about to have logs of a partitioned topic. The topic then stays
+// RecordPartitionsUsed notes that this region is about to have logs of a partitioned topic. The topic then stays
 // here when a region that it is not replicated with deletes it.
-func (c *Catalog) UsePartitions(ctx context.Context, topic names.Topic) error {
+func (c *Catalog) RecordPartitionsUsed(ctx context.Context, topic names.Topic) error {
 	unnoted := func() bool {
 		counts := c.topicRecord(topic).Counts
 		return counts[partitionsCount] > 0 && counts[usedPrefix+c.region] == 0
@@ -108,7 +108,7 @@ func (c *Catalog) UsePartitions(ctx context.Context, topic names.Topic) error {
 		if !unnoted() {
 			return nil, nil
 		}
-		r, err := c.topicToChange(topic)
+		r, err := c.findOrNewTopic(topic)
 		r.Counts = map[string]int{usedPrefix + c.region: 1}
 		return []record.Record{r}, err
 	})
@@ -136,7 +136,7 @@ func (c *Catalog) PartitionedTopics(namespace names.Namespace) []names.Topic {
 }
 
 func (c *Catalog) findPartitioned(topic names.Topic) (record.Record, error) {
-	r, err := c.topicToChange(topic)
+	r, err := c.findOrNewTopic(topic)
 	if err == nil && c.Partitions(topic) == 0 {
 		err = refuse(ErrNotFound, "there is no partitioned topic %s", topic)
 	}
@@ -159,7 +159,7 @@ func (c *Catalog) CreatePartitioned(ctx context.Context, topic names.Topic, coun
 		return refuse(ErrInvalid, "%s is the name of a partition, so it cannot have partitions", topic)
 	}
 	return c.write(ctx, func() (record.Record, error) {
-		r, err := c.topicToChange(topic)
+		r, err := c.findOrNewTopic(topic)
 		if err != nil {
 			return r, err
 		}
@@ -167,17 +167,17 @@ func (c *Catalog) CreatePartitioned(ctx context.Context, topic names.Topic, coun
 			return r, refuse(ErrExists, "the partitioned topic %s exists already", topic)
 		}
 		if has := r.Counts[partitionsCount]; has > count {
-			for _, region := range c.ServedElsewhere(topic.Namespace) {
-				if heldIn(r, region).Counts != nil {
+			for _, region := range c.OtherServingRegions(topic.Namespace) {
+				if recordInRegion(r, region).Counts != nil {
 					return r, refuse(ErrExists, "region %s has %s with %d partitions, and regions share that count: ask for as many, or delete it there first", region, topic, has)
 				}
 			}
 			// Only a new generation can have a lower count. The grants of namesakes are carried over.
-			next := c.deleted(r)
-			r.Generation, r.Ended = next.Generation, next.Ended
+			next := c.tombstoneFor(r)
+			r.Generation, r.KnownAtDelete = next.Generation, next.KnownAtDelete
 		}
 		if slices.ContainsFunc(slices.Collect(maps.Keys(r.Fields)), func(name string) bool { return strings.HasPrefix(name, droppedPrefix) }) {
-			r = c.set(r, fields{remadeField: true})
+			r = c.setFields(r, fields{recreatedField: true})
 		}
 		r = c.withPartitions(r, count)
 		r.Counts[usedPrefix+c.region] = 1

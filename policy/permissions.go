@@ -119,11 +119,11 @@ func (g Grants) check() error {
 			}
 		}
 	}
-	return checkGrantRoom(record.Record{}, g.fields())
+	return checkGrantSize(record.Record{}, g.fields())
 }
 
-// checkGrantRoom never refuses a change to a role that the record has, so a revocation always fits.
-func checkGrantRoom(r record.Record, values fields) error {
+// checkGrantSize never refuses a change to a role that the record has, so a revocation always fits.
+func checkGrantSize(r record.Record, values fields) error {
 	size := 0
 	for field := range values {
 		if _, has := r.Fields[field]; !has {
@@ -168,8 +168,8 @@ func (c *Catalog) RevokeSubscription(ctx context.Context, namespace names.Namesp
 	return c.changeGrants(ctx, namespace, g, func(record.Record) fields { return fields{subscriberField(subscription, role): nil} })
 }
 
-// SetPrefixed sets [Grants.Prefixed].
-func (c *Catalog) SetPrefixed(ctx context.Context, namespace names.Namespace, on bool) error {
+// SetPrefixedSubscriptions sets [Grants.Prefixed].
+func (c *Catalog) SetPrefixedSubscriptions(ctx context.Context, namespace names.Namespace, on bool) error {
 	return c.changeGrants(ctx, namespace, Grants{}, func(record.Record) fields { return fields{prefixedField: on} })
 }
 
@@ -184,7 +184,7 @@ func (c *Catalog) changeGrants(ctx context.Context, namespace names.Namespace, n
 			return r, err
 		}
 		values := change(r)
-		return c.set(r, values), checkGrantRoom(r, values)
+		return c.setFields(r, values), checkGrantSize(r, values)
 	})
 }
 
@@ -199,8 +199,8 @@ func (c *Catalog) GrantTopic(ctx context.Context, topic names.Topic, role string
 		return err
 	}
 	return c.write(ctx, func() (record.Record, error) {
-		r, err := c.topicToChange(topic)
-		return c.set(r, g.fields()), cmp.Or(err, checkGrantRoom(r, g.fields()))
+		r, err := c.findOrNewTopic(topic)
+		return c.setFields(r, g.fields()), cmp.Or(err, checkGrantSize(r, g.fields()))
 	})
 }
 

@@ -11,7 +11,7 @@ import (
 )
 
 func TestGrantsMadeDuringACutAllSurvive(t *testing.T) {
-	ctx, a, b := t.Context(), seeded(t, "a"), seeded(t, "b")
+	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
 	produce, consume := []policy.Action{policy.Produce}, []policy.Action{policy.Consume}
 	must(t, a.Grant(ctx, shop, "former", produce))
 	heal(t, a, b)
@@ -48,7 +48,7 @@ func TestGrantsMadeDuringACutAllSurvive(t *testing.T) {
 }
 
 func TestAFullNamespaceStillTakesRevocations(t *testing.T) {
-	ctx, c := t.Context(), seeded(t, "a")
+	ctx, c := t.Context(), seedRecord(t, "a")
 	must(t, c.Grant(ctx, shop, "first", []policy.Action{policy.Produce}))
 	var err error
 	for round := 0; err == nil; round++ {

@@ -53,7 +53,7 @@ func TestValuesOfANewerBinaryAreRead(t *testing.T) {
 }
 
 func TestTheFirstLevelThatIsSetWins(t *testing.T) {
-	ctx, c := t.Context(), seeded(t, "a")
+	ctx, c := t.Context(), seedRecord(t, "a")
 	for _, step := range []struct {
 		change func() error
 		want   time.Duration
@@ -73,7 +73,7 @@ func TestTheFirstLevelThatIsSetWins(t *testing.T) {
 }
 
 func TestRemovedPropertiesCannotPileUpWithoutBound(t *testing.T) {
-	ctx, c := t.Context(), seeded(t, "a")
+	ctx, c := t.Context(), seedRecord(t, "a")
 	var err error
 	for round := 0; err == nil && round < 20; round++ {
 		set, remove := policy.Values{}, policy.Values{}
@@ -90,7 +90,7 @@ func TestRemovedPropertiesCannotPileUpWithoutBound(t *testing.T) {
 }
 
 func TestIsolation(t *testing.T) {
-	ctx, c := t.Context(), seeded(t, "a")
+	ctx, c := t.Context(), seedRecord(t, "a")
 	other := names.Namespace{Tenant: "acme", Name: "shop2"}
 	if got := c.Isolation(shop); got.Brokers != nil || got.Bookies != nil {
 		t.Fatalf("got %+v", got)

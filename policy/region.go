@@ -37,10 +37,10 @@ func (r Region) check() error {
 	if err := names.Check("region", r.Name); err != nil {
 		return invalid(err)
 	}
-	if err := checkTexts("addresses", append([]string{r.Pulsar, r.PulsarTLS, r.HTTP, r.HTTPS}, r.Geo...)); err != nil {
+	if err := checkStringList("addresses", append([]string{r.Pulsar, r.PulsarTLS, r.HTTP, r.HTTPS}, r.Geo...)); err != nil {
 		return err
 	}
-	if err := checkTexts("peers", r.Peers); err != nil {
+	if err := checkStringList("peers", r.Peers); err != nil {
 		return err
 	}
 	for _, address := range r.Geo {
@@ -55,7 +55,7 @@ func (r Region) check() error {
 	return nil
 }
 
-func checkTexts(what string, texts []string) error {
+func checkStringList(what string, texts []string) error {
 	if len(texts) > maxListLength || slices.ContainsFunc(texts, func(s string) bool { return len(s) > maxTextLength }) {
 		return refuse(ErrInvalid, "too many %s, or too long: the limits are %d of them and %d bytes each", what, maxListLength, maxTextLength)
 	}
@@ -99,7 +99,7 @@ func (c *Catalog) CreateRegion(ctx context.Context, region Region) error {
 		if r, err := c.findRegion(region.Name); err == nil {
 			return r, refuse(ErrExists, "region %s exists already", region.Name)
 		}
-		return c.create(record.Record{}, regionPrefix+region.Name, region.fields())
+		return c.newRecord(record.Record{}, regionPrefix+region.Name, region.fields())
 	})
 }
 
@@ -118,7 +118,7 @@ func (c *Catalog) UpdateRegion(ctx context.Context, region Region) error {
 	}
 	return c.write(ctx, func() (record.Record, error) {
 		r, err := c.findRegion(region.Name)
-		return c.update(r, values), err
+		return c.setChangedFields(r, values), err
 	})
 }
 
@@ -137,7 +137,7 @@ func (c *Catalog) DeleteRegion(ctx context.Context, name string) error {
 				return r, refuse(ErrInUse, "tenant %s still allows region %s: take it off that list first", tenant, name)
 			}
 		}
-		return c.deleted(r), nil
+		return c.tombstoneFor(r), nil
 	})
 }
 

@@ -25,11 +25,11 @@ func (c *Catalog) SetRetired(ctx context.Context, region string, retired bool) e
 		if retired && region == c.region {
 			return r, refuse(ErrInUse, "region %s cannot retire itself: ask a region that is to stay", region)
 		}
-		return c.update(r, fields{retiredField: retired}), nil
+		return c.setChangedFields(r, fields{retiredField: retired}), nil
 	})
 }
 
-func (c *Catalog) unretired(regions []string) []string {
+func (c *Catalog) withoutRetired(regions []string) []string {
 	if regions = slices.DeleteFunc(regions, c.Retired); len(regions) == 0 {
 		return nil
 	}

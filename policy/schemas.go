@@ -21,8 +21,8 @@ const (
 	FullTransitive     SchemaStrategy = "FULL_TRANSITIVE"
 )
 
-// olderStrategies are the names that schemaAutoUpdateCompatibilityStrategy has for them.
-var olderStrategies = map[string]SchemaStrategy{
+// legacyStrategies are the names that schemaAutoUpdateCompatibilityStrategy has for them.
+var legacyStrategies = map[string]SchemaStrategy{
 	"AlwaysCompatible": AlwaysCompatible, "AutoUpdateDisabled": AlwaysIncompatible,
 	"Backward": Backward, "Forward": Forward, "Full": Full,
 	"BackwardTransitive": BackwardTransitive, "ForwardTransitive": ForwardTransitive, "FullTransitive": FullTransitive,
@@ -34,23 +34,23 @@ func (p Policies) Strategy() SchemaStrategy {
 	case p.SchemaStrategy != nil:
 		return *p.SchemaStrategy
 	case p.OlderSchemaStrategy != nil:
-		return olderStrategies[*p.OlderSchemaStrategy]
+		return legacyStrategies[*p.OlderSchemaStrategy]
 	}
 	return Full
 }
 
-// schemaStrategy takes UNDEFINED for no strategy, which is how clients remove a namespace's.
-var schemaStrategy = codec[*SchemaStrategy, SchemaStrategy]{
-	show: func(s *SchemaStrategy) *SchemaStrategy { return s },
-	parse: func(s SchemaStrategy) (*SchemaStrategy, error) {
+// schemaStrategyCodec takes UNDEFINED for no strategy, which is how clients remove a namespace's.
+var schemaStrategyCodec = codec[*SchemaStrategy, SchemaStrategy]{
+	encode: func(s *SchemaStrategy) *SchemaStrategy { return s },
+	decode: func(s SchemaStrategy) (*SchemaStrategy, error) {
 		if s == "UNDEFINED" {
 			return nil, nil
 		}
-		all := slices.Sorted(maps.Values(olderStrategies))
+		all := slices.Sorted(maps.Values(legacyStrategies))
 		return &s, require(slices.Contains(all, s), "a schema compatibility strategy is one of %v, not %.100q", all, s)
 	},
 }
 
-var olderSchemaStrategy = plain(func(name string) error {
-	return require(olderStrategies[name] != "", "this strategy is one of %v, not %.100q", slices.Sorted(maps.Keys(olderStrategies)), name)
+var legacySchemaStrategyCodec = plainCodec(func(name string) error {
+	return require(legacyStrategies[name] != "", "this strategy is one of %v, not %.100q", slices.Sorted(maps.Keys(legacyStrategies)), name)
 })

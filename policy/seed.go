@@ -39,7 +39,7 @@ func (c *Catalog) Seed(ctx context.Context, seed Seed) error {
 }
 
 func (c *Catalog) seedRegions(ctx context.Context, regions []Region) error {
-	records := []record.Record{seeded(record.Path{regionPrefix + c.region}, nil)}
+	records := []record.Record{seedRecord(record.Path{regionPrefix + c.region}, nil)}
 	for _, region := range regions {
 		region.Geo = slices.Clone(region.Geo)
 		for i, address := range region.Geo {
@@ -48,17 +48,17 @@ func (c *Catalog) seedRegions(ctx context.Context, regions []Region) error {
 		if err := region.check(); err != nil {
 			return fmt.Errorf("configured region: %w", err)
 		}
-		r := seeded(record.Path{regionPrefix + region.Name}, region.fields())
+		r := seedRecord(record.Path{regionPrefix + region.Name}, region.fields())
 		if region.Name == c.region {
-			r = c.outrankSeeds(r)
+			r = c.restampAboveSeeds(r)
 		}
 		records = append(records, r)
 	}
 	return c.records.Add(ctx, records)
 }
 
-// outrankSeeds restamps r above the seeds held for it: a region knows its own addresses best.
-func (c *Catalog) outrankSeeds(r record.Record) record.Record {
+// restampAboveSeeds restamps r above the seeds held for it: a region knows its own addresses best.
+func (c *Catalog) restampAboveSeeds(r record.Record) record.Record {
 	held, _ := c.records.Get(r.Key)
 	for name, f := range r.Fields {
 		former := held.Fields[name]
@@ -81,7 +81,7 @@ func (c *Catalog) seedTenants(ctx context.Context, tenants []Tenant) error {
 		if err := c.checkTenant(t); err != nil {
 			return fmt.Errorf("configured tenant: %w", err)
 		}
-		records = append(records, seeded(record.Path{tenantPrefix + t.Name}, t.fields()))
+		records = append(records, seedRecord(record.Path{tenantPrefix + t.Name}, t.fields()))
 	}
 	return c.records.Add(ctx, records)
 }
@@ -110,15 +110,15 @@ func (c *Catalog) seedNamespaces(ctx context.Context, namespaces []Namespace) er
 		if err := n.checkRegions(nil); err != nil {
 			return fmt.Errorf("configured namespace: %w", err)
 		}
-		records = append(records, seeded(namespacePath(n.Name), n.fields()))
+		records = append(records, seedRecord(namespacePath(n.Name), n.fields()))
 	}
 	return c.records.Add(ctx, records)
 }
 
-func seeded(path record.Path, values fields) record.Record {
+func seedRecord(path record.Path, values fields) record.Record {
 	r := record.Record{Key: path[len(path)-1], Generation: make([]uint64, len(path)), Live: true}
 	for name, value := range values {
-		if with := r.With(name, value, hlc.Stamp{Millis: seedMillis}); !empty(with.Fields[name]) {
+		if with := r.With(name, value, hlc.Stamp{Millis: seedMillis}); !isEmptyValue(with.Fields[name]) {
 			r = with
 		}
 	}

@@ -78,7 +78,7 @@ func (c *Catalog) checkTenant(t Tenant) error {
 	if len(t.Regions) == 0 {
 		return refuse(ErrInvalid, "tenant %s must allow at least one region, out of %v", t.Name, c.Regions())
 	}
-	if err := checkTexts("regions", t.Regions); err != nil {
+	if err := checkStringList("regions", t.Regions); err != nil {
 		return err
 	}
 	for _, region := range t.Regions {
@@ -86,7 +86,7 @@ func (c *Catalog) checkTenant(t Tenant) error {
 			return refuse(ErrInvalid, "tenant %s cannot allow region %q, which does not exist: the regions are %v", t.Name, region, c.Regions())
 		}
 	}
-	return checkTexts("admin roles", t.AdminRoles)
+	return checkStringList("admin roles", t.AdminRoles)
 }
 
 // CreateTenant adds a tenant.
@@ -98,7 +98,7 @@ func (c *Catalog) CreateTenant(ctx context.Context, t Tenant) error {
 		if err := c.checkTenant(t); err != nil {
 			return record.Record{}, err
 		}
-		return c.create(record.Record{}, tenantPrefix+t.Name, t.fields())
+		return c.newRecord(record.Record{}, tenantPrefix+t.Name, t.fields())
 	})
 }
 
@@ -109,11 +109,11 @@ func (c *Catalog) UpdateTenant(ctx context.Context, t Tenant) error {
 		if err != nil {
 			return r, err
 		}
-		return c.update(r, t.fields()), cmp.Or(c.checkTenant(t), c.checkDropped(t))
+		return c.setChangedFields(r, t.fields()), cmp.Or(c.checkTenant(t), c.checkRemovedRegions(t))
 	})
 }
 
-func (c *Catalog) checkDropped(t Tenant) error {
+func (c *Catalog) checkRemovedRegions(t Tenant) error {
 	for _, name := range c.Namespaces(t.Name) {
 		n, _ := c.Namespace(name)
 		for _, region := range slices.Concat(n.Regions, n.Replication) {
@@ -138,7 +138,7 @@ func (c *Catalog) SetTenantLimit(ctx context.Context, tenant string, limit Tenan
 	}
 	return c.write(ctx, func() (record.Record, error) {
 		r, err := c.findTenant(tenant)
-		return c.set(r, fields{string(limit): value}), err
+		return c.setFields(r, fields{string(limit): value}), err
 	})
 }
 
@@ -152,6 +152,6 @@ func (c *Catalog) DeleteTenant(ctx context.Context, name string) error {
 		if left := c.Namespaces(name); len(left) > 0 {
 			return r, refuse(ErrInUse, "tenant %s still has namespaces, such as %s: delete them first", name, left[0])
 		}
-		return c.deleted(r), nil
+		return c.tombstoneFor(r), nil
 	})
 }

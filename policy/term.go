@@ -52,15 +52,15 @@ func termOf(r record.Record) Term {
 	return t
 }
 
-// OnlyVotesOn reports whether a namespace has the policy autoFailover, and this region does not serve it.
-func (c *Catalog) OnlyVotesOn(name names.Namespace) bool {
+// IsWitnessFor reports whether a namespace has the policy autoFailover, and this region does not serve it.
+func (c *Catalog) IsWitnessFor(name names.Namespace) bool {
 	r, _ := c.findNamespace(name)
 	t := termOf(r)
 	return t.Home != "" && t.Home != c.region && !c.namespaceOf(name, r).ServedIn(c.region)
 }
 
 // Voters returns the regions that vote on homes, sorted: all that have not been retired.
-func (c *Catalog) Voters() []string { return c.unretired(c.Regions()) }
+func (c *Catalog) Voters() []string { return c.withoutRetired(c.Regions()) }
 
 // Revision differs after any change that this node's reads can see.
 func (c *Catalog) Revision() int64 { return c.records.Revision() }
@@ -110,11 +110,11 @@ func (c *Catalog) ChangeTerms(ctx context.Context, changes []TermChange) error {
 					if c.Retired(t.Home) {
 						reason = t.Home + " was retired"
 					}
-					changed = append(changed, c.moveHome(r, Move{From: t.Home, To: c.region}, reason))
+					changed = append(changed, c.withAutomaticMove(r, Move{From: t.Home, To: c.region}, reason))
 				case change.Confirm && t.Home == c.region:
 					changed = append(changed, withCount(r, confirmedPrefix+t.Home, t.Number))
 				case change.Voters != nil:
-					changed = append(changed, c.update(r, fields{votersField: change.Voters}))
+					changed = append(changed, c.setChangedFields(r, fields{votersField: change.Voters}))
 				}
 			}
 			return changed, nil
@@ -126,11 +126,11 @@ func (c *Catalog) ChangeTerms(ctx context.Context, changes []TermChange) error {
 	return nil
 }
 
-// moveHome is a forced move that no operator has vouched for.
-func (c *Catalog) moveHome(r record.Record, m Move, reason string) record.Record {
-	f := Failover{Forced: true, Into: m.To, Last: c.report(m, Done, Cause{Automatic: true, Reason: reason})}
-	f.Last.Forced = true
-	return c.set(startTerm(r, m.To), fields{failoverField: f})
+// withAutomaticMove is a forced move that no operator has vouched for.
+func (c *Catalog) withAutomaticMove(r record.Record, m Move, reason string) record.Record {
+	f := Failover{Forced: true, LastTarget: m.To, LastMove: c.newMoveReport(m, Done, MoveCause{Automatic: true, Reason: reason})}
+	f.LastMove.Forced = true
+	return c.setFields(startTerm(r, m.To), fields{failoverField: f})
 }
 
 // startTerm outranks every term that the record knows of.
@@ -156,7 +156,7 @@ func withCount(r record.Record, name string, count int) record.Record {
 // regions, which is the way forward when most of the former ones are gone for good.
 func (c *Catalog) withTerm(r record.Record, t Term) record.Record {
 	if r = startTerm(r, t.Home); t.Forced {
-		r = c.update(withCount(r, forcedPrefix+t.Home, r.Counts[termPrefix+t.Home]), fields{votersField: c.Voters()})
+		r = c.setChangedFields(withCount(r, forcedPrefix+t.Home, r.Counts[termPrefix+t.Home]), fields{votersField: c.Voters()})
 	}
 	return r
 }
@@ -166,18 +166,18 @@ func (t Term) KeepsHomeUnder(regions []string) bool {
 	return t.Home == regions[0] || t.Regions[0] == regions[0] && slices.Contains(regions, t.Home)
 }
 
-// followPolicy gives a namespace the home that its new policy asks for: the first region of the list, unless that
+// applyAutoFailoverChange gives a namespace the home that its new policy asks for: the first region of the list, unless that
 // is the same as before. So writing a policy again, as deployment tools do, takes no namespace back.
-func (c *Catalog) followPolicy(before Term, r record.Record) record.Record {
+func (c *Catalog) applyAutoFailoverChange(before Term, r record.Record) record.Record {
 	now := termOf(r)
 	switch {
 	case now.Home == "":
 		return r
 	case before.Home == "":
-		r = c.update(startTerm(r, now.Regions[0]), fields{votersField: c.Voters()})
-		if f := record.Value[Failover](r, failoverField); len(f.Moved) > 0 {
-			f.Moved = nil // they would hold again once the policy is removed
-			r = c.set(r, fields{failoverField: f})
+		r = c.setChangedFields(startTerm(r, now.Regions[0]), fields{votersField: c.Voters()})
+		if f := record.Value[Failover](r, failoverField); len(f.Redirects) > 0 {
+			f.Redirects = nil // they would hold again once the policy is removed
+			r = c.setFields(r, fields{failoverField: f})
 		}
 		return r
 	case before.KeepsHomeUnder(now.Regions):
@@ -186,22 +186,22 @@ func (c *Catalog) followPolicy(before Term, r record.Record) record.Record {
 		}
 		return r
 	}
-	return c.moveHome(r, Move{From: before.Home, To: now.Regions[0]}, "the policy autoFailover was given another home")
+	return c.withAutomaticMove(r, Move{From: before.Home, To: now.Regions[0]}, "the policy autoFailover was given another home")
 }
 
-// underTerm makes a namespace's moves agree with its term, which outranks them.
-func (f *Failover) underTerm(t Term) {
+// applyTerm makes a namespace's moves agree with its term, which outranks them.
+func (f *Failover) applyTerm(t Term) {
 	f.Term = t
 	if t.Home == "" {
 		return
 	}
-	f.Moved = map[string]string{}
+	f.Redirects = map[string]string{}
 	for _, region := range t.Regions[:slices.Index(t.Regions, t.Home)] {
-		f.Moved[region] = t.Home
+		f.Redirects[region] = t.Home
 	}
 	// A home that was cut off may have begun a move after it was replaced.
-	if m := f.Unfinished(); m != nil && m.From != t.Home {
-		f.Under, f.Last = nil, f.Last.at(CalledOff)
+	if m := f.UnfinishedMove(); m != nil && m.From != t.Home {
+		f.Handover, f.LastMove = nil, f.LastMove.withStage(Cancelled)
 	}
 }
 

@@ -18,14 +18,14 @@ func guard(t *testing.T, c *policy.Catalog, name names.Namespace, seconds int, r
 func expectHome(t *testing.T, what, home string, forced bool, catalogs ...*policy.Catalog) {
 	t.Helper()
 	for _, c := range catalogs {
-		if f := c.Failover(shop); f.Home("a") != home || f.Home("c") != home || f.Term.Forced != forced || f.Unfinished() != nil {
+		if f := c.Failover(shop); f.Home("a") != home || f.Home("c") != home || f.Term.Forced != forced || f.UnfinishedMove() != nil {
 			t.Fatalf("%s: got %+v, want the home %s, forced %v and no move under way", what, f, home, forced)
 		}
 	}
 }
 
 func TestTermsDecideTheHome(t *testing.T) {
-	ctx, a, b := t.Context(), seeded(t, "a"), seeded(t, "b")
+	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
 	must(t, a.CreateRegion(ctx, policy.Region{Name: "c"}))
 	guard(t, a, shop, 3, "a", "b")
 	heal(t, a, b)
@@ -39,7 +39,7 @@ func TestTermsDecideTheHome(t *testing.T) {
 	takeOver := []policy.TermChange{{Namespace: shop, Term: first.Number, TakeOver: true}}
 	must(t, b.ChangeTerms(ctx, takeOver))
 	stampLater(t, a, b)
-	must(t, a.BeginMove(ctx, shop, policy.Move{From: "a", To: "b"}, policy.Cause{}))
+	must(t, a.BeginMove(ctx, shop, policy.Move{From: "a", To: "b"}, policy.MoveCause{}))
 	heal(t, a, b)
 	expectHome(t, "after a takeover", "b", false, a, b)
 	must(t, a.ChangeTerms(ctx, takeOver))
@@ -48,12 +48,12 @@ func TestTermsDecideTheHome(t *testing.T) {
 	expectHome(t, "after the policy was set again", "b", false, a)
 
 	back := policy.Move{From: "b", To: "a", Back: true}
-	must(t, a.BeginMove(ctx, shop, back, policy.Cause{}), a.FinishMove(ctx, shop, back))
+	must(t, a.BeginMove(ctx, shop, back, policy.MoveCause{}), a.FinishMove(ctx, shop, back))
 	expectHome(t, "after an undo", "a", false, a)
-	if a.ForceMove(ctx, shop, policy.Move{From: "a", To: "c"}, policy.Cause{}) == nil {
+	if a.ForceMove(ctx, shop, policy.Move{From: "a", To: "c"}, policy.MoveCause{}) == nil {
 		t.Error("a region that is not on the list became the home")
 	}
-	must(t, a.ForceMove(ctx, shop, policy.Move{From: "b", To: "a"}, policy.Cause{}))
+	must(t, a.ForceMove(ctx, shop, policy.Move{From: "b", To: "a"}, policy.MoveCause{}))
 	expectHome(t, "after a forced move", "a", true, a)
 	must(t, a.ChangeTerms(ctx, []policy.TermChange{{Namespace: shop, Term: a.Failover(shop).Term.Number, Confirm: true}}))
 	expectHome(t, "after a majority's vote", "a", false, a)
@@ -71,7 +71,7 @@ func TestTermsDecideTheHome(t *testing.T) {
 
 func TestManyHomesAreReplacedInFewWrites(t *testing.T) {
 	const count = 100
-	ctx, b := t.Context(), seeded(t, "b")
+	ctx, b := t.Context(), seedRecord(t, "b")
 	must(t, b.CreateRegion(ctx, policy.Region{Name: "c"}))
 	var changes []policy.TermChange
 	for i := range count {
@@ -86,7 +86,7 @@ func TestManyHomesAreReplacedInFewWrites(t *testing.T) {
 		t.Errorf("it took %d writes", writes)
 	}
 	for _, change := range changes {
-		if f := b.Failover(change.Namespace); f.Term.Home != "b" || !f.Last.Automatic {
+		if f := b.Failover(change.Namespace); f.Term.Home != "b" || !f.LastMove.Automatic {
 			t.Fatalf("%s has %+v", change.Namespace, f)
 		}
 	}

@@ -69,7 +69,7 @@ func (c *Catalog) Tombstones() (all []Tombstone) {
 
 // awaitsArchive also holds for a tenant or a namespace that has been made again: the records of its former life remain.
 func (c *Catalog) awaitsArchive(r record.Record) bool {
-	deleted := r.Tombstone() || (r.Generation[len(r.Generation)-1] > 0 && !strings.HasPrefix(r.Key, topicPrefix))
+	deleted := r.IsTombstone() || (r.Generation[len(r.Generation)-1] > 0 && !strings.HasPrefix(r.Key, topicPrefix))
 	if !deleted || !slices.Equal(c.records.Generation(pathOf(r.Key)), r.Generation) {
 		return false
 	}
@@ -77,8 +77,8 @@ func (c *Catalog) awaitsArchive(r record.Record) bool {
 	return slices.Compare(archived.Generation, r.Generation) < 0
 }
 
-// Heard reports whether this region knows of a delete, or of a later one that covers it.
-func (c *Catalog) Heard(t Tombstone) bool {
+// KnowsOfDelete reports whether this region knows of a delete, or of a later one that covers it.
+func (c *Catalog) KnowsOfDelete(t Tombstone) bool {
 	return slices.Compare(c.records.Generation(pathOf(t.Key)), t.Generation) >= 0
 }
 
@@ -90,10 +90,10 @@ func (c *Catalog) Archive(ctx context.Context, tombstones []Tombstone) error {
 			var due []record.Record
 			for _, t := range tombstones {
 				if r, held := c.records.Get(t.Key); held && slices.Equal(r.Generation, t.Generation) && c.awaitsArchive(r) {
-					due = append(due, record.Record{Key: r.Key, Generation: r.Generation, Counts: sparedBy(r), Ended: r.Ended})
+					due = append(due, record.Record{Key: r.Key, Generation: r.Generation, Counts: unaffectedRegionCounts(r), KnownAtDelete: r.KnownAtDelete})
 				}
 			}
-			pages, count := c.records.Pages(due)
+			pages, count := c.records.ArchivePages(due)
 			more = count < len(due)
 			return pages, nil
 		})
@@ -104,8 +104,8 @@ func (c *Catalog) Archive(ctx context.Context, tombstones []Tombstone) error {
 	return nil
 }
 
-// sparedBy returns the counts of a topic's delete that name the regions which it did not concern.
-func sparedBy(r record.Record) map[string]int {
+// unaffectedRegionCounts returns the counts of a topic's delete that name the regions which it did not concern.
+func unaffectedRegionCounts(r record.Record) map[string]int {
 	counts := maps.Clone(r.Counts)
 	maps.DeleteFunc(counts, func(name string, last int) bool {
 		return !strings.HasPrefix(name, lastPrefix) || uint64(last) == r.Generation[len(r.Generation)-1]
@@ -119,9 +119,9 @@ func sparedBy(r record.Record) map[string]int {
 // RemoveArchived deletes from the metadata the records that the archive has superseded. It needs version 2.
 func (c *Catalog) RemoveArchived(ctx context.Context) error { return c.records.RemoveDropped(ctx) }
 
-// Archived reports whether the delete that ended a generation of a topic has been archived. What the deleting
+// DeleteArchived reports whether the delete that ended a generation of a topic has been archived. What the deleting
 // region had seen is then no longer known.
-func (c *Catalog) Archived(topic names.Topic, g Generation) bool {
+func (c *Catalog) DeleteArchived(topic names.Topic, g Generation) bool {
 	parent, _ := topic.Partition()
 	ended := func(key string, deletes uint64) bool {
 		return c.records.Obsolete(record.Record{Key: key, Generation: []uint64{g[0], g[1], deletes}, Live: true})

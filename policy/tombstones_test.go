@@ -31,7 +31,7 @@ func keysOf(t *testing.T, node *cluster.Node) (keys []string) {
 }
 
 func TestArchivedDeletesTakeNoKeysAndStillHold(t *testing.T) {
-	ctx, node, stale := t.Context(), regiontest.Named(t, "a"), seeded(t, "b")
+	ctx, node, stale := t.Context(), regiontest.Named(t, "a"), seedRecord(t, "b")
 	a := open(t, node)
 	must(t, a.Seed(ctx, seed))
 	before := len(keysOf(t, node))
@@ -49,7 +49,7 @@ func TestArchivedDeletesTakeNoKeysAndStillHold(t *testing.T) {
 		must(t, a.DeleteTopic(ctx, topic, []string{"b"}, map[string]uint64{"one": 4}))
 	}
 	must(t, a.DeleteNamespace(ctx, gone.Name), a.DeleteTenant(ctx, "other"))
-	current := a.Lives(topics[1]).Current
+	current := a.Generations(topics[1]).Current
 	archive(t, a)
 	// There is a page for the tenants, one for acme's namespaces and one for shop's topics.
 	if keys := keysOf(t, node); len(keys) != before+3 {
@@ -67,12 +67,12 @@ func TestArchivedDeletesTakeNoKeysAndStillHold(t *testing.T) {
 			t.Errorf("there are %v and %v", c.Tenants(), c.Namespaces("acme"))
 		}
 		for _, topic := range topics {
-			if first := (policy.Generation{}); !c.Lives(topic).Ended(first) || !c.Archived(topic, first) {
-				t.Fatalf("%s has %+v", topic, c.Lives(topic))
+			if first := (policy.Generation{}); !c.Generations(topic).IsDeleted(first) || !c.DeleteArchived(topic, first) {
+				t.Fatalf("%s has %+v", topic, c.Generations(topic))
 			}
 		}
 		conflicts, err := c.Conflicts(ctx)
-		if lives := c.Lives(topics[1]); err != nil || len(conflicts) > 0 || lives.Current != current || c.Archived(topics[1], current) {
+		if lives := c.Generations(topics[1]); err != nil || len(conflicts) > 0 || lives.Current != current || c.DeleteArchived(topics[1], current) {
 			t.Errorf("the topic that was made again has %+v, with the conflicts %v, %v", lives, conflicts, err)
 		}
 	}
@@ -84,7 +84,7 @@ type step struct{ Region, Verb, Name int }
 // Two pairs of regions go through the same steps, and one of them archives whenever it likes.
 func TestArchivingChangesNothingThatIsRead(t *testing.T) {
 	ctx := t.Context()
-	plain, archiving := []*policy.Catalog{seeded(t, "a"), seeded(t, "b")}, []*policy.Catalog{seeded(t, "a"), seeded(t, "b")}
+	plain, archiving := []*policy.Catalog{seedRecord(t, "a"), seedRecord(t, "b")}, []*policy.Catalog{seedRecord(t, "a"), seedRecord(t, "b")}
 	random := rand.New(rand.NewPCG(1, 2))
 	topic := func(n int) names.Topic {
 		return names.Topic{Persistent: true, Namespace: names.Namespace{Tenant: "acme", Name: fmt.Sprint("n", n/2)}, Local: fmt.Sprint("t", n%2)}
@@ -111,7 +111,7 @@ func TestArchivingChangesNothingThatIsRead(t *testing.T) {
 	}
 	read := func(c *policy.Catalog) (all string) {
 		for n := range 4 {
-			all += fmt.Sprintln(c.Lives(topic(n).WithPartition(0)), c.Partitions(topic(n)))
+			all += fmt.Sprintln(c.Generations(topic(n).WithPartition(0)), c.Partitions(topic(n)))
 		}
 		return all + fmt.Sprint(c.Namespaces("acme"))
 	}

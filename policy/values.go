@@ -46,7 +46,7 @@ var definitionsByName = func() map[string]definition {
 	return byName
 }()
 
-func removed(value json.RawMessage) bool { return value == nil || string(value) == "null" }
+func isRemoved(value json.RawMessage) bool { return value == nil || string(value) == "null" }
 
 // Values returns the policies that are set.
 func (p Policies) Values() Values {
@@ -66,7 +66,7 @@ func (p Policies) Values() Values {
 func (v Values) Policies() Policies {
 	var p Policies
 	for name, value := range v {
-		if !removed(value) {
+		if !isRemoved(value) {
 			_ = p.read(name, value, false) // see above
 		}
 	}
@@ -103,7 +103,7 @@ func (v Values) Checked(level Level, held Policies) (Values, error) {
 			return nil, refuse(ErrInvalid, "there is no policy %.200q at this level", name)
 		case isProperty && (key == "" || len(key) > maxTextLength):
 			return nil, refuse(ErrInvalid, "the name of a property has from 1 to %d bytes, not %d", maxTextLength, len(key))
-		case removed(v[name]):
+		case isRemoved(v[name]):
 			continue
 		case len(v[name]) > maxValueBytes:
 			return nil, refuse(ErrInvalid, "the value of %s has %d bytes: the limit is %d", name, len(v[name]), maxValueBytes)

@@ -42,7 +42,7 @@ type holding struct {
 }
 
 type unreceipted struct {
-	Claim
+	PendingReceipt
 	origin   storage.Origin
 	sequence uint64
 }
@@ -55,7 +55,7 @@ func (a *audit) saw(l *memoryLog, origin storage.Origin, sequence uint64) bool {
 // isFor says who is to get a message, without the code under test.
 func (w *world) isFor(e *storage.Entry, region string) bool {
 	named := func(list []string) bool { return list == nil || slices.Contains(list, region) }
-	return e.Origin.Region == region || (!e.Local && named(e.Audience) && named(w.audit.lists[e.Origin]))
+	return e.Origin.Region == region || (!e.Local && named(e.ReplicateTo) && named(w.audit.lists[e.Origin]))
 }
 
 // auditEntry checks that a log stores each message once, in order, and only where it is meant to be.
@@ -81,9 +81,9 @@ func (w *world) auditEntry(s *site, e *storage.Entry) {
 	switch original := &a.published[e.Origin][e.Sequence-1]; {
 	case e.Kind == storage.Gap:
 		a.gaps++
-	case e.Kind == storage.Stub && (w.isFor(original, s.name) || len(e.Data) > 0):
+	case e.Kind == storage.Placeholder && (w.isFor(original, s.name) || len(e.Data) > 0):
 		w.failf("stub: %s has one for entry %d of %s", s.name, e.Sequence, e.Origin.Region)
-	case e.Kind == storage.Stub:
+	case e.Kind == storage.Placeholder:
 	case !w.isFor(original, s.name) || !bytes.Equal(e.Data, original.Data):
 		w.failf("leak: %s stores %q as entry %d of %s", s.name, e.Data, e.Sequence, e.Origin.Region)
 	default:
@@ -130,9 +130,9 @@ func (w *world) auditTrim(s *site, e *storage.Entry) {
 }
 
 // auditLife checks an offer that a site has taken. Its sender's life may have ended, if the site cannot know yet.
-func (w *world) auditLife(s *site, o *offer, life uint64) {
+func (w *world) auditLife(s *site, o *appendRequest, life uint64) {
 	from := w.site(o.from.Region)
-	if from.log != nil && life != from.log.origin.Life && s.exchange.stream(from.name).theirs.life == from.log.origin.Life {
+	if from.log != nil && life != from.log.origin.Incarnation && s.exchange.stream(from.name).remote.incarnation == from.log.origin.Incarnation {
 		w.failf("former life: %s takes an offer from one of %s", s.name, from.name)
 	}
 	if w.audit.offered += len(o.entries); len(o.entries) > 0 && o.origin.Region != from.name {
@@ -146,12 +146,12 @@ func (w *world) giveReceipts(s *site) {
 	if len(s.waiting) == 0 {
 		return
 	}
-	holders := s.exchange.holders()
+	holders := s.exchange.peerMarks()
 	s.waiting = slices.DeleteFunc(s.waiting, func(m unreceipted) bool {
 		if w.flaw.claim != nil {
-			w.flaw.claim(&m.Claim)
+			w.flaw.claim(&m.PendingReceipt)
 		}
-		held, err := holders.Confirm(m.Claim, a.remoteAcks)
+		held, err := holders.Confirm(m.PendingReceipt, a.remoteAcks)
 		if held {
 			a.receipts++
 			regions := map[string]bool{}
@@ -175,7 +175,7 @@ func (w *world) auditDelete(s *site) {
 			continue
 		}
 		for _, e := range other.log.entries[other.log.first:] {
-			sight := Sight{Passed: s.log.passed[e.Origin], Mark: s.log.marks[e.Origin], Regions: []string{s.name}}
+			sight := SeenRange{Passed: s.log.passed[e.Origin], Mark: s.log.marks[e.Origin], Regions: []string{s.name}}
 			if w.flaw.sight != nil {
 				w.flaw.sight(&sight)
 			}

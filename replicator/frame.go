@@ -24,36 +24,36 @@ import (
 //	marks:     list of (origin, number)
 //	origin:    region | life
 const (
-	offerService  = "offer"
-	reportService = "report"
+	appendRequestService  = "offer"
+	appendResponseService = "report"
 )
 
 var frameFormat = stored.Format{Name: "replication frame", Version: 2}
 
 // In version 2, these flags share a byte with an entry's kind.
 const (
-	seen = 0x04 << iota
-	explicitIDs
-	stamped
-	stampedAhead
-	named
-	resent
+	flagSeen = 0x04 << iota
+	flagExplicitIDs
+	flagStamped
+	flagStampedAhead
+	flagProducer
+	flagResent
 
-	kindBits = seen - 1
+	kindBits = flagSeen - 1
 )
 
-// standing is what one region tells another of its log, in every frame.
-type standing struct {
-	// life is zero in a refusal from a region that has not loaded the topic.
-	life uint64
+// logState is what one region tells another of its log, in every frame.
+type logState struct {
+	// incarnation is zero in a refusal from a region that has not loaded the topic.
+	incarnation uint64
 	// marks are durable, and passed is where each origin's last gap ends.
 	marks, passed storage.Marks
-	// only is the region's own replication list for the topic, if it has one.
-	only []string
-	// sends says that it counts the other region among its peers.
-	sends bool
-	// holes are the next numbers that the other region needs and this one cannot give it.
-	holes []hole
+	// localList is the region's own replication list for the topic, if it has one.
+	localList []string
+	// isSender says that it counts the other region among its peers.
+	isSender bool
+	// unavailable are the next numbers that the other region needs and this one cannot give it.
+	unavailable []unavailableRange
 	// wants are the origins on which this region is held up by someone's hole, or for which the other's entries wait.
 	wants []storage.Origin
 	// acked has the highest numbers of the other region's origins that acks have named, where they are beyond
@@ -61,73 +61,73 @@ type standing struct {
 	acked storage.Marks
 	// holdings is nil in the word of a node of version 1, which passes over the trailer with this and the rest.
 	holdings *storage.Holdings
-	// earlier has the last number that the region's log has given out under each origin but its present one.
-	earlier storage.Marks
+	// earlierOrigins has the last number that the region's log has given out under each origin but its present one.
+	earlierOrigins storage.Marks
 	// lists are those that bind origins there.
 	lists storage.OriginLists
-	// sharedList, in an offer, says that the topic has a replication list for all regions.
-	sharedList bool
+	// hasGlobalList, in an offer, says that the topic has a replication list for all regions.
+	hasGlobalList bool
 }
 
-func (st *standing) appendTrailer(dst []byte) []byte {
+func (st *logState) appendTrailer(dst []byte) []byte {
 	if st.holdings == nil {
 		return dst
 	}
-	trailer := stored.AppendInt(appendMarks(st.holdings.Append(nil), st.earlier), int64(len(st.lists)))
+	trailer := stored.AppendInt(appendMarks(st.holdings.Append(nil), st.earlierOrigins), int64(len(st.lists)))
 	for origin, only := range st.lists {
 		trailer = appendList(appendOrigin(trailer, origin), only, stored.AppendBytes)
 	}
-	return stored.AppendBytes(dst, appendFlag(trailer, st.sharedList))
+	return stored.AppendBytes(dst, appendFlag(trailer, st.hasGlobalList))
 }
 
 // readTrailer returns the frame's error, or else the trailer's.
-func (st *standing) readTrailer(frame *stored.Fields) error {
+func (st *logState) readTrailer(frame *stored.Fields) error {
 	if len(frame.Rest()) == 0 {
 		return frame.Err()
 	}
 	f := stored.Read(frame.Bytes())
-	st.holdings, st.earlier, st.lists = storage.ReadHoldings(&f), readMarks(&f), storage.OriginLists{}
+	st.holdings, st.earlierOrigins, st.lists = storage.ReadHoldings(&f), readMarks(&f), storage.OriginLists{}
 	for left := f.Count(); left > 0 && f.Err() == nil; left-- {
 		origin := readOrigin(&f)
 		st.lists[origin] = readList(&f, (*stored.Fields).Text)
 	}
-	st.sharedList = f.Byte() == 1
+	st.hasGlobalList = f.Byte() == 1
 	return f.Err()
 }
 
-// hole is the numbers of an origin above after, up to and including through.
-type hole struct {
+// unavailableRange is the numbers of an origin above after, up to and including through.
+type unavailableRange struct {
 	origin         storage.Origin
 	after, through uint64
-	// expected says that the origin's region is a peer of the one with the hole: it has not been given up.
-	expected bool
+	// originExpected says that the origin's region is a peer of the one with the hole: it has not been given up.
+	originExpected bool
 }
 
 // blocks reports whether the number that follows a mark is in the hole.
-func (h hole) blocks(mark uint64) bool { return h.after <= mark && mark < h.through }
+func (h unavailableRange) blocks(mark uint64) bool { return h.after <= mark && mark < h.through }
 
-// header starts both frames. A report repeats its offer's, but for the standing.
-type header struct {
-	// extended says that the frame is of version 2. Version 1 leaves out what it has no place for.
-	extended bool
-	topic    string
+// frameHeader starts both frames. A report repeats its offer's, but for the standing.
+type frameHeader struct {
+	// isV2 says that the frame is of version 2. Version 1 leaves out what it has no place for.
+	isV2  bool
+	topic string
 	// serial grows with each offer of a stream.
 	serial uint64
 	// sent has the highest number sent so far of each origin that is in flight.
 	sent storage.Marks
-	standing
+	logState
 }
 
-// offer carries entries of one origin. With none, it only asks for a report.
-type offer struct {
-	header
+// appendRequest carries entries of one origin. With none, it only asks for a report.
+type appendRequest struct {
+	frameHeader
 	// from is where the report goes, even if another node passes the offer on.
 	from geo.Address
 	// generation is that of the sender's log.
 	generation string
 	origin     storage.Origin
-	// originOnly is the own replication list of the origin's region, as far as the sender knows.
-	originOnly []string
+	// originLocalList is the own replication list of the origin's region, as far as the sender knows.
+	originLocalList []string
 	// schemas says which of them the entries need.
 	schemas []byte
 	// dependencies are in the order of the entries that they bind.
@@ -142,18 +142,18 @@ type dependency struct {
 	mark   uint64
 }
 
-// report answers an offer once the receiver has done all it can with it and with
+// appendResponse answers an offer once the receiver has done all it can with it and with
 // those before it. So a mark below what was sent means that something was lost, unless it is taken.
-type report struct {
-	header
+type appendResponse struct {
+	frameHeader
 	// refusal says why the receiver takes nothing now.
 	refusal string
-	// withheld says that the receiver is there, but keeps its standing to itself for now.
-	withheld bool
+	// paused says that the receiver is there, but keeps its standing to itself for now.
+	paused bool
 	// redundant is the offer's origin, if the receiver had all of its entries already.
 	redundant storage.Origin
-	// taken says how far the receiver has what was sent, where that is beyond its marks since it holds entries back.
-	taken storage.Marks
+	// received says how far the receiver has what was sent, where that is beyond its marks since it holds entries back.
+	received storage.Marks
 }
 
 func appendList[T any](dst []byte, list []T, appendItem func([]byte, T) []byte) []byte {
@@ -180,11 +180,11 @@ func appendFlag(dst []byte, set bool) []byte {
 }
 
 func appendOrigin(dst []byte, o storage.Origin) []byte {
-	return binary.AppendUvarint(stored.AppendBytes(dst, o.Region), o.Life)
+	return binary.AppendUvarint(stored.AppendBytes(dst, o.Region), o.Incarnation)
 }
 
 func readOrigin(f *stored.Fields) storage.Origin {
-	return storage.Origin{Region: f.Text(), Life: f.Uint()}
+	return storage.Origin{Region: f.Text(), Incarnation: f.Uint()}
 }
 
 func appendMarks(dst []byte, marks storage.Marks) []byte {
@@ -204,39 +204,39 @@ func readMarks(f *stored.Fields) storage.Marks {
 	return marks
 }
 
-func appendHole(dst []byte, h hole) []byte {
-	return appendFlag(binary.AppendUvarint(binary.AppendUvarint(appendOrigin(dst, h.origin), h.after), h.through), h.expected)
+func appendUnavailable(dst []byte, h unavailableRange) []byte {
+	return appendFlag(binary.AppendUvarint(binary.AppendUvarint(appendOrigin(dst, h.origin), h.after), h.through), h.originExpected)
 }
 
-func readHole(f *stored.Fields) hole {
-	return hole{origin: readOrigin(f), after: f.Uint(), through: f.Uint(), expected: f.Byte() == 1}
+func readUnavailable(f *stored.Fields) unavailableRange {
+	return unavailableRange{origin: readOrigin(f), after: f.Uint(), through: f.Uint(), originExpected: f.Byte() == 1}
 }
 
-func (h *header) append(dst []byte) []byte {
+func (h *frameHeader) append(dst []byte) []byte {
 	format := byte(version.V1)
-	if h.extended {
+	if h.isV2 {
 		format = version.V2
 	}
 	dst = binary.AppendUvarint(stored.AppendBytes(append(dst, format), h.topic), h.serial)
-	dst = binary.AppendUvarint(appendMarks(dst, h.sent), h.life)
-	dst = appendList(appendMarks(appendMarks(dst, h.marks), h.passed), h.only, stored.AppendBytes)
-	holes := slices.Clip(h.holes)
+	dst = binary.AppendUvarint(appendMarks(dst, h.sent), h.incarnation)
+	dst = appendList(appendMarks(appendMarks(dst, h.marks), h.passed), h.localList, stored.AppendBytes)
+	holes := slices.Clip(h.unavailable)
 	for origin, number := range h.acked {
-		holes = append(holes, hole{origin: origin, after: number, through: number})
+		holes = append(holes, unavailableRange{origin: origin, after: number, through: number})
 	}
-	return appendList(appendList(appendFlag(dst, h.sends), holes, appendHole), h.wants, appendOrigin)
+	return appendList(appendList(appendFlag(dst, h.isSender), holes, appendUnavailable), h.wants, appendOrigin)
 }
 
-func readHeader(f *stored.Fields) (header, error) {
+func readHeader(f *stored.Fields) (frameHeader, error) {
 	format := int(f.Byte())
 	if err := frameFormat.Check(format); err != nil {
-		return header{}, err
+		return frameHeader{}, err
 	}
-	h := header{extended: format >= version.V2, topic: f.Text(), serial: f.Uint(), sent: readMarks(f), standing: standing{
-		life: f.Uint(), marks: readMarks(f), passed: readMarks(f), only: readList(f, (*stored.Fields).Text),
-		sends: f.Byte() == 1, holes: readList(f, readHole), wants: readList(f, readOrigin),
+	h := frameHeader{isV2: format >= version.V2, topic: f.Text(), serial: f.Uint(), sent: readMarks(f), logState: logState{
+		incarnation: f.Uint(), marks: readMarks(f), passed: readMarks(f), localList: readList(f, (*stored.Fields).Text),
+		isSender: f.Byte() == 1, unavailable: readList(f, readUnavailable), wants: readList(f, readOrigin),
 	}}
-	h.holes = slices.DeleteFunc(h.holes, func(empty hole) bool {
+	h.unavailable = slices.DeleteFunc(h.unavailable, func(empty unavailableRange) bool {
 		if empty.after == empty.through {
 			if h.acked == nil {
 				h.acked = storage.Marks{}
@@ -248,27 +248,27 @@ func readHeader(f *stored.Fields) (header, error) {
 	return h, nil
 }
 
-// sharedFrom is the size from which an entry's data is sent from where it lies, and not copied into its offer.
-const sharedFrom = 8 << 10
+// zeroCopyFrom is the size from which an entry's data is sent from where it lies, and not copied into its offer.
+const zeroCopyFrom = 8 << 10
 
 // encode returns the parts of the frame, which share the data of its large entries.
-func (o *offer) encode() (parts [][]byte) {
+func (o *appendRequest) encode() (parts [][]byte) {
 	size := 512 + len(o.topic) + len(o.schemas)
 	for i := range o.entries {
-		if size += entrySize(&o.entries[i]); len(o.entries[i].Data) >= sharedFrom {
+		if size += entrySize(&o.entries[i]); len(o.entries[i].Data) >= zeroCopyFrom {
 			size -= len(o.entries[i].Data)
 		}
 	}
 	data := stored.AppendBytes(stored.AppendBytes(o.append(make([]byte, 0, size)), o.from.Region), o.from.Node)
-	data = appendList(appendOrigin(stored.AppendBytes(data, o.generation), o.origin), o.originOnly, stored.AppendBytes)
-	if data = stored.AppendBytes(data, o.schemas); o.extended {
+	data = appendList(appendOrigin(stored.AppendBytes(data, o.generation), o.origin), o.originLocalList, stored.AppendBytes)
+	if data = stored.AppendBytes(data, o.schemas); o.isV2 {
 		data = appendList(data, o.dependencies, appendDependency)
 	}
 	data = stored.AppendInt(data, int64(len(o.entries)))
 	for i := range o.entries {
 		e := &o.entries[i]
 		data = stored.AppendInt(o.appendEntryHeader(data, e), int64(len(e.Data)))
-		if len(e.Data) < sharedFrom {
+		if len(e.Data) < zeroCopyFrom {
 			data = append(data, e.Data...)
 		} else {
 			parts, data = append(parts, data, e.Data), data[len(data):]
@@ -285,57 +285,57 @@ func readDependency(f *stored.Fields) dependency {
 	return dependency{from: f.Uint(), origin: readOrigin(f), mark: f.Uint()}
 }
 
-func (o *offer) appendEntryHeader(dst []byte, e *storage.Entry) []byte {
+func (o *appendRequest) appendEntryHeader(dst []byte, e *storage.Entry) []byte {
 	kind := len(dst)
 	dst = binary.AppendUvarint(append(dst, byte(e.Kind)), e.Sequence)
 	dst = stored.AppendInt(stored.AppendInt(dst, e.Time), int64(e.Count))
-	if dst = appendList(dst, e.Audience, stored.AppendBytes); !o.extended {
+	if dst = appendList(dst, e.ReplicateTo, stored.AppendBytes); !o.isV2 {
 		return dst
 	}
 	if e.Stamp != 0 {
-		if dst[kind] |= stamped; e.Stamp != e.Time {
-			dst[kind] |= stampedAhead
+		if dst[kind] |= flagStamped; e.Stamp != e.Time {
+			dst[kind] |= flagStampedAhead
 			dst = stored.AppendInt(dst, e.Stamp-e.Time)
 		}
 	}
 	if len(e.Seen) > 0 {
-		dst[kind] |= seen
+		dst[kind] |= flagSeen
 		dst = appendMarks(dst, e.Seen)
 	}
 	if e.Producer != "" {
-		dst[kind] |= named
+		dst[kind] |= flagProducer
 		dst = stored.AppendInt(stored.AppendInt(stored.AppendBytes(dst, e.Producer), e.ProducerFirst), e.ProducerLast)
 	}
 	if e.Resent {
-		dst[kind] |= resent
+		dst[kind] |= flagResent
 	}
 	if e.ExplicitIDs {
-		dst[kind] |= explicitIDs
+		dst[kind] |= flagExplicitIDs
 	}
 	return dst
 }
 
-func (o *offer) readEntry(f *stored.Fields) storage.Entry {
+func (o *appendRequest) readEntry(f *stored.Fields) storage.Entry {
 	kind, flags := f.Byte(), byte(0)
-	if o.extended {
+	if o.isV2 {
 		kind, flags = kind&kindBits, kind&^kindBits
 	}
 	e := storage.Entry{
 		Origin: o.origin, Kind: storage.Kind(kind), Sequence: f.Uint(), Time: f.Int(), Count: int32(f.Int()),
-		Audience: readList(f, (*stored.Fields).Text), Resent: flags&resent != 0, ExplicitIDs: flags&explicitIDs != 0,
+		ReplicateTo: readList(f, (*stored.Fields).Text), Resent: flags&flagResent != 0, ExplicitIDs: flags&flagExplicitIDs != 0,
 	}
-	if flags&stamped != 0 {
+	if flags&flagStamped != 0 {
 		e.Stamp = e.Time
 	}
-	if flags&stampedAhead != 0 {
+	if flags&flagStampedAhead != 0 {
 		e.Stamp = e.Time + f.Int()
 	}
-	if flags&seen != 0 {
+	if flags&flagSeen != 0 {
 		if marks := readMarks(f); len(marks) > 0 {
 			e.Seen = marks
 		}
 	}
-	if flags&named != 0 {
+	if flags&flagProducer != 0 {
 		if name, first, last := f.Text(), f.Int(), f.Int(); name != "" {
 			e.Producer, e.ProducerFirst, e.ProducerLast = name, first, last
 		}
@@ -344,51 +344,51 @@ func (o *offer) readEntry(f *stored.Fields) storage.Entry {
 	return e
 }
 
-const entryHeader = 32
+const entryHeaderSize = 32
 
 // entrySize is about what an entry takes in an offer.
 func entrySize(e *storage.Entry) int {
-	return entryHeader + 16*len(e.Audience) + 32*len(e.Seen) + len(e.Producer) + len(e.Data)
+	return entryHeaderSize + 16*len(e.ReplicateTo) + 32*len(e.Seen) + len(e.Producer) + len(e.Data)
 }
 
-// decodeOffer returns an offer whose entries share data.
-func decodeOffer(data []byte) (*offer, error) {
+// decodeAppendRequest returns an offer whose entries share data.
+func decodeAppendRequest(data []byte) (*appendRequest, error) {
 	f := stored.Read(data)
 	h, err := readHeader(&f)
 	if err != nil {
 		return nil, err
 	}
-	o := &offer{header: h, from: geo.Address{Region: f.Text(), Node: f.Text()}, generation: f.Text(), origin: readOrigin(&f)}
-	o.originOnly, o.schemas = readList(&f, (*stored.Fields).Text), f.Bytes()
-	if o.extended {
+	o := &appendRequest{frameHeader: h, from: geo.Address{Region: f.Text(), Node: f.Text()}, generation: f.Text(), origin: readOrigin(&f)}
+	o.originLocalList, o.schemas = readList(&f, (*stored.Fields).Text), f.Bytes()
+	if o.isV2 {
 		o.dependencies = readList(&f, readDependency)
 	}
 	o.entries = readList(&f, o.readEntry)
-	return o, damaged(o.readTrailer(&f))
+	return o, wrapDamaged(o.readTrailer(&f))
 }
 
-func (r *report) encode() []byte {
+func (r *appendResponse) encode() []byte {
 	data := appendOrigin(stored.AppendBytes(r.append(make([]byte, 0, 256)), r.refusal), r.redundant)
-	if data = appendFlag(data, r.withheld); r.extended {
-		data = appendMarks(data, r.taken)
+	if data = appendFlag(data, r.paused); r.isV2 {
+		data = appendMarks(data, r.received)
 	}
 	return r.appendTrailer(data)
 }
 
-func decodeReport(data []byte) (*report, error) {
+func decodeAppendResponse(data []byte) (*appendResponse, error) {
 	f := stored.Read(data)
 	h, err := readHeader(&f)
 	if err != nil {
 		return nil, err
 	}
-	r := &report{header: h, refusal: f.Text(), redundant: readOrigin(&f), withheld: f.Byte() != 0}
-	if r.extended {
-		r.taken = readMarks(&f)
+	r := &appendResponse{frameHeader: h, refusal: f.Text(), redundant: readOrigin(&f), paused: f.Byte() != 0}
+	if r.isV2 {
+		r.received = readMarks(&f)
 	}
-	return r, damaged(r.readTrailer(&f))
+	return r, wrapDamaged(r.readTrailer(&f))
 }
 
-func damaged(err error) error {
+func wrapDamaged(err error) error {
 	if err == nil {
 		return nil
 	}

@@ -19,25 +19,25 @@ import (
 // relays it or tells of a hole, and holes end as they always do.
 
 const (
-	// arrivalPause is how long after an origin's last offer its entries count as on their way. Regions that write at
+	// arrivalGrace is how long after an origin's last offer its entries count as on their way. Regions that write at
 	// once depend on each other all the time, and to relay for that would double their traffic.
-	arrivalPause = 200 * time.Millisecond
-	// holdbackLimit is how long entries are held back while nothing that they wait for comes. They are then sent again.
-	holdbackLimit = 5 * time.Second
+	arrivalGrace = 200 * time.Millisecond
+	// holdbackTimeout is how long entries are held back while nothing that they wait for comes. They are then sent again.
+	holdbackTimeout = 5 * time.Second
 )
 
 // dependencies returns what a region is to store before some entries of one origin, which are among those read.
 // The first entry has all of its dependencies, and the others those that have changed.
-func (x *exchange) dependencies(region string, read, entries []storage.Entry) (all []dependency) {
+func (pr *protocol) dependencies(region string, read, entries []storage.Entry) (all []dependency) {
 	if len(entries) == 0 {
 		return nil
 	}
-	own, changed := entries[0].Origin, x.log.MarksBefore(entries[0].Index)
+	own, changed := entries[0].Origin, pr.log.MarksBefore(entries[0].Index)
 	delete(changed, own)
 	// A region is not owed its present origin, but may have been put back and lost some of that.
 	unowed := map[storage.Origin]bool{}
 	for origin := range changed {
-		unowed[origin] = origin.Region != region && !x.log.Owed(region, origin)
+		unowed[origin] = origin.Region != region && !pr.log.ShouldReplicate(region, origin)
 	}
 	for i := 0; len(entries) > 0 && len(unowed) > 0; i++ {
 		switch e := &read[i]; {
@@ -56,9 +56,9 @@ func (x *exchange) dependencies(region string, read, entries []storage.Entry) (a
 	return all
 }
 
-// holdback is a queue of consecutive entries of one origin, from one sender, that wait for those of others.
+// holdbackQueue is a queue of consecutive entries of one origin, from one sender, that wait for those of others.
 // It is never empty. To drop it is safe at any time: the next report shows the sender a loss.
-type holdback struct {
+type holdbackQueue struct {
 	origin  storage.Origin
 	entries []storage.Entry
 	size    int
@@ -78,10 +78,10 @@ type holdback struct {
 	timedAt time.Time
 }
 
-func (q *holdback) last() uint64 { return q.entries[len(q.entries)-1].Sequence }
+func (q *holdbackQueue) last() uint64 { return q.entries[len(q.entries)-1].Sequence }
 
-// release is entries that are to be appended now.
-type release struct {
+// releasedEntries is entries that are to be appended now.
+type releasedEntries struct {
 	// from is the region that sent them.
 	from    string
 	entries []storage.Entry
@@ -92,20 +92,20 @@ type release struct {
 // holdBack takes an offer's entries, and reports whether they need not have been sent: the log had all
 // of them already, or is getting their origin from its own region.
 // Its caller then appends each nextRelease until there is none, and calls keepHeldBack.
-func (x *exchange) holdBack(now time.Time, o *offer) (redundant bool) {
-	s := x.stream(o.from.Region)
+func (pr *protocol) holdBack(now time.Time, o *appendRequest) (redundant bool) {
+	s := pr.stream(o.from.Region)
 	if s == nil || len(o.entries) == 0 {
 		return false
 	}
 	if o.origin.Region == s.region {
 		s.arriving, s.arrivedAt = o.origin, now
 	}
-	mark, first := x.log.MarkAhead(o.origin), o.entries[0].Sequence
+	mark, first := pr.log.PendingMark(o.origin), o.entries[0].Sequence
 	q := s.holdback(o.origin)
 	switch {
 	case q == nil || first <= mark+1:
-		s.heldBack = slices.DeleteFunc(s.heldBack, func(other *holdback) bool { return other == q })
-		q = &holdback{origin: o.origin, entries: o.entries, since: now}
+		s.heldBack = slices.DeleteFunc(s.heldBack, func(other *holdbackQueue) bool { return other == q })
+		q = &holdbackQueue{origin: o.origin, entries: o.entries, since: now}
 		s.heldBack = append(s.heldBack, q)
 	case first == q.last()+1:
 		q.entries = append(q.entries, o.entries...)
@@ -113,23 +113,23 @@ func (x *exchange) holdBack(now time.Time, o *offer) (redundant bool) {
 		return false
 	}
 	q.dependencies = append(q.dependencies, o.dependencies...)
-	q.size, q.borrowed, x.receiving = q.size+sizeOf(o.entries), len(o.entries), q
-	return q.last() <= mark || (o.origin.Region != s.region && now.Before(x.arrivingUntil(o.origin)))
+	q.size, q.borrowed, pr.receiving = q.size+sizeOf(o.entries), len(o.entries), q
+	return q.last() <= mark || (o.origin.Region != s.region && now.Before(pr.arrivingUntil(o.origin)))
 }
 
 // arrivingUntil returns when an origin's entries no longer count as on their way from its region.
-func (x *exchange) arrivingUntil(origin storage.Origin) time.Time {
-	if home := x.stream(origin.Region); home != nil && home.arriving == origin {
-		return home.arrivedAt.Add(arrivalPause)
+func (pr *protocol) arrivingUntil(origin storage.Origin) time.Time {
+	if home := pr.stream(origin.Region); home != nil && home.arriving == origin {
+		return home.arrivedAt.Add(arrivalGrace)
 	}
 	return time.Time{}
 }
 
 // keepHeldBack copies what still waits of the last offer, or drops it if that is more than room. A queue
 // always keeps its first entry, without which two senders could wait for each other.
-func (x *exchange) keepHeldBack(room int) {
-	q := x.receiving
-	if x.receiving = nil; q == nil {
+func (pr *protocol) keepHeldBack(room int) {
+	q := pr.receiving
+	if pr.receiving = nil; q == nil {
 		return
 	}
 	start := max(len(q.entries)-q.borrowed, 0)
@@ -152,7 +152,7 @@ func sizeOf(entries []storage.Entry) (size int) {
 	return size
 }
 
-func (s *stream) holdback(origin storage.Origin) *holdback {
+func (s *peerStream) holdback(origin storage.Origin) *holdbackQueue {
 	for _, q := range s.heldBack {
 		if q.origin == origin {
 			return q
@@ -162,8 +162,8 @@ func (s *stream) holdback(origin storage.Origin) *holdback {
 }
 
 // heldBackSize returns the bytes of all entries that are held back.
-func (x *exchange) heldBackSize() (size int) {
-	for _, s := range x.streams {
+func (pr *protocol) heldBackSize() (size int) {
+	for _, s := range pr.streams {
 		for _, q := range s.heldBack {
 			size += q.size
 		}
@@ -172,31 +172,31 @@ func (x *exchange) heldBackSize() (size int) {
 }
 
 // nextRelease takes some entries that need wait no longer out of their queue.
-func (x *exchange) nextRelease(now time.Time) (release, bool) {
-	s, q, count := x.findRelease(now)
+func (pr *protocol) nextRelease(now time.Time) (releasedEntries, bool) {
+	s, q, count := pr.findRelease(now)
 	if q == nil {
-		return release{}, false
+		return releasedEntries{}, false
 	}
-	r := release{from: s.region, entries: q.entries[:count:count], after: maps.Clone(q.met)}
+	r := releasedEntries{from: s.region, entries: q.entries[:count:count], after: maps.Clone(q.met)}
 	if q.entries, q.size = q.entries[count:], q.size-sizeOf(r.entries); len(q.entries) == 0 {
-		s.heldBack = slices.DeleteFunc(s.heldBack, func(other *holdback) bool { return other == q })
+		s.heldBack = slices.DeleteFunc(s.heldBack, func(other *holdbackQueue) bool { return other == q })
 	}
 	return r, true
 }
 
-func (x *exchange) findRelease(now time.Time) (from *stream, queue *holdback, count int) {
-	for _, s := range x.streams {
+func (pr *protocol) findRelease(now time.Time) (from *peerStream, queue *holdbackQueue, count int) {
+	for _, s := range pr.streams {
 		for _, q := range s.heldBack {
-			if count := x.releasable(now, q); count > 0 {
+			if count := pr.releasable(now, q); count > 0 {
 				return s, q, count
 			}
 		}
 	}
 	// A sender's log has more before an entry than its writer's had. So two that have concurrent entries in opposite
 	// orders, and each a hole for the one that comes first, wait for each other. Ranks tell that no writer held both.
-	for _, s := range x.streams {
+	for _, s := range pr.streams {
 		for _, q := range s.heldBack {
-			if !slices.ContainsFunc(x.awaited(now, q), func(origin storage.Origin) bool { return !x.nextRanksAbove(origin, &q.entries[0]) }) {
+			if !slices.ContainsFunc(pr.awaitedOrigins(now, q), func(origin storage.Origin) bool { return !pr.nextRanksAbove(origin, &q.entries[0]) }) {
 				return s, q, 1
 			}
 		}
@@ -206,8 +206,8 @@ func (x *exchange) findRelease(now time.Time) (from *stream, queue *holdback, co
 
 // releasable returns how many of a queue's first entries wait for nothing. Those that the log
 // has already, or that do not follow on from its mark, are left for it to refuse.
-func (x *exchange) releasable(now time.Time, q *holdback) int {
-	next := x.log.MarkAhead(q.origin) + 1
+func (pr *protocol) releasable(now time.Time, q *holdbackQueue) int {
+	next := pr.log.PendingMark(q.origin) + 1
 	if q.entries[0].Sequence > next {
 		return len(q.entries)
 	}
@@ -215,14 +215,14 @@ func (x *exchange) releasable(now time.Time, q *holdback) int {
 	var unmet []dependency
 	for ; seen < len(q.dependencies) && limit == math.MaxUint64; seen++ {
 		d := q.dependencies[seen]
-		if x.log.MarkAhead(d.origin) >= d.mark {
+		if pr.log.PendingMark(d.origin) >= d.mark {
 			if q.met == nil {
 				q.met = storage.Marks{}
 			}
 			q.met[d.origin] = max(q.met[d.origin], d.mark)
 			continue
 		}
-		if unmet = append(unmet, d); !x.waived(now, q, d.origin) {
+		if unmet = append(unmet, d); !pr.dependencyWaived(now, q, d.origin) {
 			limit = max(d.from, next)
 		}
 	}
@@ -231,13 +231,13 @@ func (x *exchange) releasable(now time.Time, q *holdback) int {
 	return sort.Search(len(q.entries), func(i int) bool { return q.entries[i].Sequence >= limit })
 }
 
-// unmet returns the origins of which the log lacks entries that come before a queue's first.
-func (x *exchange) unmet(q *holdback) (origins []storage.Origin) {
+// unmetOrigins returns the origins of which the log lacks entries that come before a queue's first.
+func (pr *protocol) unmetOrigins(q *holdbackQueue) (origins []storage.Origin) {
 	for _, d := range q.dependencies {
 		if d.from > q.entries[0].Sequence {
 			break
 		}
-		if x.log.MarkAhead(d.origin) < d.mark && !slices.Contains(origins, d.origin) {
+		if pr.log.PendingMark(d.origin) < d.mark && !slices.Contains(origins, d.origin) {
 			origins = append(origins, d.origin)
 		}
 	}
@@ -245,80 +245,80 @@ func (x *exchange) unmet(q *holdback) (origins []storage.Origin) {
 	return origins
 }
 
-// awaited returns the origins for which a queue's first entry waits.
-func (x *exchange) awaited(now time.Time, q *holdback) []storage.Origin {
-	return slices.DeleteFunc(x.unmet(q), func(origin storage.Origin) bool { return x.waived(now, q, origin) })
+// awaitedOrigins returns the origins for which a queue's first entry waits.
+func (pr *protocol) awaitedOrigins(now time.Time, q *holdbackQueue) []storage.Origin {
+	return slices.DeleteFunc(pr.unmetOrigins(q), func(origin storage.Origin) bool { return pr.dependencyWaived(now, q, origin) })
 }
 
-// waived reports whether a queue goes on without an origin, since the next entry of that can come only from a region
+// dependencyWaived reports whether a queue goes on without an origin, since the next entry of that can come only from a region
 // that is out of reach. A lost region would otherwise stop all the others. Its own later origins do wait.
-func (x *exchange) waived(now time.Time, q *holdback, origin storage.Origin) bool {
-	if len(x.stalls) == 0 || origin.Region == q.origin.Region {
+func (pr *protocol) dependencyWaived(now time.Time, q *holdbackQueue, origin storage.Origin) bool {
+	if len(pr.stalls) == 0 || origin.Region == q.origin.Region {
 		return false
 	}
 	outOfReach := func(other storage.Origin) bool {
-		return other.Region == origin.Region && slices.ContainsFunc(x.stalls, func(held *stall) bool {
-			awaited := x.stream(held.awaited)
-			return held.origin == other && held.mark == x.log.MarkAhead(other) && awaited != nil && awaited.outOfReach(now)
+		return other.Region == origin.Region && slices.ContainsFunc(pr.stalls, func(held *stall) bool {
+			awaited := pr.stream(held.awaited)
+			return held.origin == other && held.mark == pr.log.PendingMark(other) && awaited != nil && awaited.unreachable(now)
 		})
 	}
-	return outOfReach(origin) || slices.ContainsFunc(x.streams, func(s *stream) bool {
+	return outOfReach(origin) || slices.ContainsFunc(pr.streams, func(s *peerStream) bool {
 		theirs := s.holdback(origin)
-		return theirs != nil && slices.ContainsFunc(x.unmet(theirs), outOfReach)
+		return theirs != nil && slices.ContainsFunc(pr.unmetOrigins(theirs), outOfReach)
 	})
 }
 
 // nextRanksAbove reports whether an origin's next entry is held back too, and ranks above another entry.
-func (x *exchange) nextRanksAbove(origin storage.Origin, e *storage.Entry) bool {
-	return slices.ContainsFunc(x.streams, func(s *stream) bool {
+func (pr *protocol) nextRanksAbove(origin storage.Origin, e *storage.Entry) bool {
+	return slices.ContainsFunc(pr.streams, func(s *peerStream) bool {
 		q := s.holdback(origin)
 		return q != nil && q.entries[0].Rank().Compare(e.Rank()) > 0
 	})
 }
 
-// reviewHoldbacks asks each sender for what its entries wait for, unless that is on its way and keeps up.
-func (x *exchange) reviewHoldbacks(now time.Time, up func(region string) bool, a *actions) {
-	if x.receiving != nil {
+// checkHoldbacks asks each sender for what its entries wait for, unless that is on its way and keeps up.
+func (pr *protocol) checkHoldbacks(now time.Time, up func(region string) bool, a *actions) {
+	if pr.receiving != nil {
 		return
 	}
-	if _, q, _ := x.findRelease(now); q != nil {
+	if _, q, _ := pr.findRelease(now); q != nil {
 		a.release = true
 		return
 	}
-	for _, s := range x.streams {
+	for _, s := range pr.streams {
 		for _, q := range s.heldBack {
 			asked, progress := q.wants, q.entries[0].Sequence
 			if q.wants = nil; q.entries[0].Sequence > q.timed {
 				q.timed, q.timedAt = q.last(), now
 			}
-			for _, origin := range x.awaited(now, q) {
-				progress += x.log.MarkAhead(origin)
-				if until := x.arrivingUntil(origin); now.Before(until) && up(origin.Region) && now.Sub(q.timedAt) < relayDelay {
+			for _, origin := range pr.awaitedOrigins(now, q) {
+				progress += pr.log.PendingMark(origin)
+				if until := pr.arrivingUntil(origin); now.Before(until) && up(origin.Region) && now.Sub(q.timedAt) < relayDelay {
 					a.wakeAt(until)
 					continue
 				}
-				q.wants, s.news = append(q.wants, origin), s.news || !slices.Contains(asked, origin)
+				q.wants, s.stateChanged = append(q.wants, origin), s.stateChanged || !slices.Contains(asked, origin)
 			}
 			if progress != q.progress {
 				q.progress, q.since = progress, now
 			}
-			a.wakeAt(q.since.Add(holdbackLimit))
+			a.wakeAt(q.since.Add(holdbackTimeout))
 		}
-		s.heldBack = slices.DeleteFunc(s.heldBack, func(q *holdback) bool { return now.Sub(q.since) >= holdbackLimit })
+		s.heldBack = slices.DeleteFunc(s.heldBack, func(q *holdbackQueue) bool { return now.Sub(q.since) >= holdbackTimeout })
 	}
 }
 
 // releaseStored follows a release becoming durable, if its sender expects no report that would say so.
-func (x *exchange) releaseStored(region string) {
-	if s := x.stream(region); s != nil {
-		s.news = true
+func (pr *protocol) releaseStored(region string) {
+	if s := pr.stream(region); s != nil {
+		s.stateChanged = true
 	}
 }
 
-// taken returns how far the log has what an offer says was sent, counting what is held back or not yet durable.
+// receivedMarks returns how far the log has what an offer says was sent, counting what is held back or not yet durable.
 // It leaves out the origins of which some marks say as much.
-func (x *exchange) taken(o *offer, marks storage.Marks) (taken storage.Marks) {
-	s := x.stream(o.from.Region)
+func (pr *protocol) receivedMarks(o *appendRequest, marks storage.Marks) (taken storage.Marks) {
+	s := pr.stream(o.from.Region)
 	for origin, sent := range o.sent {
 		if s == nil || sent <= marks[origin] {
 			continue
@@ -326,7 +326,7 @@ func (x *exchange) taken(o *offer, marks storage.Marks) (taken storage.Marks) {
 		if taken == nil {
 			taken = storage.Marks{}
 		}
-		if taken[origin] = x.log.MarkAhead(origin); s.holdback(origin) != nil {
+		if taken[origin] = pr.log.PendingMark(origin); s.holdback(origin) != nil {
 			taken[origin] = max(taken[origin], s.holdback(origin).last())
 		}
 	}

@@ -10,8 +10,8 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// silenceLimit is how long a peer may leave a question unanswered before stats say so.
-const silenceLimit = 3 * time.Second
+// slowPeerAfter is how long a peer may leave a question unanswered before stats say so.
+const slowPeerAfter = 3 * time.Second
 
 // PeerStats describes replication between a topic and one other region.
 type PeerStats struct {
@@ -44,55 +44,55 @@ type PeerStats struct {
 	MessagesOut, BytesOut, MessagesIn, BytesIn int64
 }
 
-type inflow struct{ messages, bytes atomic.Int64 }
+type inboundCounters struct{ messages, bytes atomic.Int64 }
 
-// gauge follows a peer's mark through this log's own entries. Flights move it at no
+// lagTracker follows a peer's mark through this log's own entries. Flights move it at no
 // cost; the log is read only when they cannot, as when the peer is out of reach.
-type gauge struct {
+type lagTracker struct {
 	// point is where the entries above mark start.
 	point storage.Point
 	mark  uint64
 	valid bool
-	// level says that nothing followed the point, and rough that its time is that of the entry before it.
-	level, rough bool
-	reading      bool
-	retryAt      time.Time
+	// caughtUp says that nothing followed the point, and rough that its time is that of the entry before it.
+	caughtUp, timeEstimated bool
+	reading                 bool
+	retryAt                 time.Time
 }
 
-func (g *gauge) arrived(f flight) {
+func (g *lagTracker) onAcked(f inflightRequest) {
 	if g.valid && g.point.Sequence == f.after {
 		tally := storage.Tally{Messages: g.point.Messages + f.tally.Messages, Bytes: g.point.Bytes + f.tally.Bytes}
 		g.point = storage.Point{Sequence: f.end.sequence, Tally: tally, Index: f.end.index, Time: f.newest}
-		g.mark, g.level, g.rough = f.end.sequence, false, true
+		g.mark, g.caughtUp, g.timeEstimated = f.end.sequence, false, true
 	}
 }
 
-func (s *sender) followLag(now time.Time) {
-	g, l, log := &s.gauge, s.topic.exchange.ownProgress(s.stream), s.topic.log
+func (s *sender) updateLag(now time.Time) {
+	g, l, log := &s.lag, s.topic.protocol.ownProgress(s.stream), s.topic.log
 	acked := l.held
 	if !l.behind() {
 		if end := log.End(); end.Sequence == acked {
-			g.point, g.mark, g.valid, g.level, g.rough = end, acked, true, true, false
+			g.point, g.mark, g.valid, g.caughtUp, g.timeEstimated = end, acked, true, true, false
 		}
 		return
 	}
-	if g.level && g.mark == acked {
-		g.point.Time, g.level = now.UnixMilli(), false // the entry has only just been written
+	if g.caughtUp && g.mark == acked {
+		g.point.Time, g.caughtUp = now.UnixMilli(), false // the entry has only just been written
 	}
 	current := g.valid && g.mark == acked
-	dated := !g.rough && (g.point.Time != 0 || l.through <= g.point.Sequence)
-	if g.reading || now.Before(g.retryAt) || (current && (len(l.flights) > 0 || (dated && g.point.Index >= log.After(l.origin, l.acked.sequence)))) {
+	dated := !g.timeEstimated && (g.point.Time != 0 || l.through <= g.point.Sequence)
+	if g.reading || now.Before(g.retryAt) || (current && (len(l.inflight) > 0 || (dated && g.point.Index >= log.ReadStartAfter(l.origin, l.acked.sequence)))) {
 		return
 	}
 	earlier := g.point
 	g.reading = s.tasks.Go(func(ctx context.Context) {
 		point, err := log.Locate(ctx, acked, earlier)
-		s.topic.update(func(x *exchange, now time.Time) {
+		s.topic.update(func(pr *protocol, now time.Time) {
 			switch {
 			case err != nil:
-				g.retryAt = now.Add(lastRetry)
-			case !g.valid || g.mark != x.ownProgress(s.stream).held || g.mark == acked:
-				g.point, g.mark, g.valid, g.level, g.rough = point, acked, true, false, false
+				g.retryAt = now.Add(maxRetryDelay)
+			case !g.valid || g.mark != pr.ownProgress(s.stream).held || g.mark == acked:
+				g.point, g.mark, g.valid, g.caughtUp, g.timeEstimated = point, acked, true, false, false
 			}
 			g.reading = false
 		})
@@ -100,25 +100,25 @@ func (s *sender) followLag(now time.Time) {
 }
 
 func (s *sender) stats(now time.Time) PeerStats {
-	s.followLag(now)
-	x, st, log, g := &s.topic.exchange, s.stream, s.topic.log, &s.gauge
-	own := x.ownProgress(st)
-	stats := PeerStats{Waiting: s.waiting(now), MessagesOut: st.messages, BytesOut: st.bytes}
-	stats.Connected, stats.Missing = stats.Waiting == "", cmp.Or(s.topic.reusedProblem(now), x.waitsFor(st.region))
-	for origin, mark := range st.theirs.marks {
+	s.updateLag(now)
+	pr, st, log, g := &s.topic.protocol, s.stream, s.topic.log, &s.lag
+	own := pr.ownProgress(st)
+	stats := PeerStats{Waiting: s.waitReason(now), MessagesOut: st.messages, BytesOut: st.bytes}
+	stats.Connected, stats.Missing = stats.Waiting == "", cmp.Or(s.topic.reusedProblem(now), pr.describeStall(st.region))
+	for origin, mark := range st.remote.marks {
 		stats.Incoming += int64(mark - min(log.Mark(origin), mark))
 	}
 	if stats.Incoming == 0 && !stats.Connected {
 		stats.Incoming = -1
 	}
-	for _, l := range st.lanes {
+	for _, l := range st.originStreams {
 		// A region that has never been heard is owed its own entries only if it turns out to be rebuilt.
-		if !l.behind() || (l.origin.Region == st.region && st.theirs.life == 0) {
+		if !l.behind() || (l.origin.Region == st.region && st.remote.incarnation == 0) {
 			continue
 		}
-		size := log.BytesFrom(max(l.acked.index, log.After(l.origin, l.acked.sequence)))
+		size := log.BytesFrom(max(l.acked.index, log.ReadStartAfter(l.origin, l.acked.sequence)))
 		stats.KeptBytes = max(stats.KeptBytes, size)
-		lastOwn := max(min(l.mark, x.origin.own.Last(l.origin)), l.acked.sequence)
+		lastOwn := max(min(l.mark, pr.origin.own.Last(l.origin)), l.acked.sequence)
 		if lastOwn > l.acked.sequence {
 			stats.Backlog, stats.BacklogBytes = stats.Backlog+int64(lastOwn-l.acked.sequence), max(stats.BacklogBytes, size)
 		}
@@ -129,8 +129,8 @@ func (s *sender) stats(now time.Time) PeerStats {
 	if stats.Measured = !own.behind() || (g.valid && g.mark == own.held); own.behind() && stats.Measured {
 		end, oldest := log.End(), g.point.Time
 		stats.BacklogMessages, stats.BacklogBytes = end.Messages-g.point.Messages, end.Bytes-g.point.Bytes
-		if len(own.flights) > 0 {
-			oldest = own.flights[0].oldest
+		if len(own.inflight) > 0 {
+			oldest = own.inflight[0].oldest
 		}
 		if stats.Measured = oldest != 0 || end.Sequence == g.point.Sequence; oldest != 0 {
 			stats.Delay = max(now.Sub(time.UnixMilli(oldest)), 0)
@@ -139,39 +139,39 @@ func (s *sender) stats(now time.Time) PeerStats {
 	return stats
 }
 
-// confirming reports whether the stream is in the short pause that follows each new replicated subscription.
-func (s *sender) confirming(now time.Time) bool {
-	if !s.stream.withheld && !s.topic.exchange.isShut(s.stream.region) {
+// awaitingSubscriptionConfirm reports whether the stream is in the short pause that follows each new replicated subscription.
+func (s *sender) awaitingSubscriptionConfirm(now time.Time) bool {
+	if !s.stream.remotePaused && !s.topic.protocol.isPaused(s.stream.region) {
 		s.confirmingSince = time.Time{}
 		return false
 	}
 	if s.confirmingSince.IsZero() {
 		s.confirmingSince = now
 	}
-	return now.Sub(s.confirmingSince) <= silenceLimit
+	return now.Sub(s.confirmingSince) <= slowPeerAfter
 }
 
-func (s *sender) waiting(now time.Time) string {
+func (s *sender) waitReason(now time.Time) string {
 	st := s.stream
 	switch {
 	case !s.topic.service.links.Up(st.region):
 		return "the link to " + st.region + " is down"
-	case s.confirming(now):
+	case s.awaitingSubscriptionConfirm(now):
 		return "" // no cause to refuse a failover, or to call the region unwell
-	case s.topic.exchange.isShut(st.region):
+	case s.topic.protocol.isPaused(st.region):
 		return st.region + " has yet to confirm a replicated subscription"
-	case st.trouble != "":
-		return st.trouble
-	case s.topic.exchange.origin.Unchecked != nil && !st.answeredAt.IsZero() && now.Sub(st.firstAnswerAt) > silenceLimit:
+	case st.refusal != "":
+		return st.refusal
+	case s.topic.protocol.origin.Unchecked != nil && !st.answeredAt.IsZero() && now.Sub(st.firstAnswerAt) > slowPeerAfter:
 		return "the topic has just got its first peers, and sends nothing until each of them has answered"
-	case st.expecting && !st.silentSince.IsZero() && now.Sub(st.silentSince) > silenceLimit:
+	case st.awaitingResponse && !st.silentSince.IsZero() && now.Sub(st.silentSince) > slowPeerAfter:
 		return fmt.Sprintf("%s has not answered for %s", st.region, now.Sub(st.silentSince).Round(time.Second))
 	}
-	for _, l := range st.lanes {
-		if l.taken > l.acked.sequence && now.Sub(l.behindSince) > silenceLimit && len(st.theirs.wants) > 0 {
-			return fmt.Sprintf("%s holds entries back until it has earlier ones of %s", st.region, st.theirs.wants[0].Region)
+	for _, l := range st.originStreams {
+		if l.received > l.acked.sequence && now.Sub(l.behindSince) > slowPeerAfter && len(st.remote.wants) > 0 {
+			return fmt.Sprintf("%s holds entries back until it has earlier ones of %s", st.region, st.remote.wants[0].Region)
 		}
-		if l.blocked() && len(l.flights) == 0 && now.Sub(l.behindSince) > silenceLimit {
+		if l.blocked() && len(l.inflight) == 0 && now.Sub(l.behindSince) > slowPeerAfter {
 			return fmt.Sprintf("%s needs entry %d of %s, which this region cannot give it", st.region, l.sent.sequence+1, l.origin.Region)
 		}
 	}
@@ -189,7 +189,7 @@ func (t *Topic) Stats() map[string]PeerStats {
 	now, skipped := time.Now(), t.log.Skipped()
 	for region, s := range t.senders {
 		stats := s.stats(now)
-		if in := t.inflows[region]; in != nil {
+		if in := t.inbound[region]; in != nil {
 			stats.MessagesIn, stats.BytesIn = in.messages.Load(), in.bytes.Load()
 		}
 		stats.Skipped = skipped[region]

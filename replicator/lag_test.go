@@ -38,7 +38,7 @@ func TestLagIsExactAndOutlivesAReload(t *testing.T) {
 	a.unload((*storage.Log).Close)
 	wantLag("after a reload", 567, func(d time.Duration) bool { return d >= time.Hour })
 	_, end := a.load().log.Bounds()
-	a.load().Forfeit(end-100, 0)
+	a.load().SkipReplicationBelow(end-100, 0)
 	wantLag("once the oldest have expired", 100, func(d time.Duration) bool { return d > 0 && d < time.Hour })
 
 	b.objection.Store(nil)

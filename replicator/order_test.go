@@ -25,17 +25,17 @@ func (l *memoryLog) MarksBefore(index int64) storage.Marks {
 
 // appendReleases does what the Topic's does, but for the report.
 func (w *world) appendReleases(s *site, sender string) {
-	x := s.exchange
-	for r, found := x.nextRelease(w.now); found; r, found = x.nextRelease(w.now) {
+	pr := s.exchange
+	for r, found := pr.nextRelease(w.now); found; r, found = pr.nextRelease(w.now) {
 		for _, e := range r.entries {
 			_ = w.append(s, e, func() {}) // the marks show what was refused
 		}
 		if r.from != sender {
-			w.enqueue(s, func() { x.releaseStored(r.from) })
+			w.enqueue(s, func() { pr.releaseStored(r.from) })
 		}
 	}
-	x.keepHeldBack(w.room)
-	if x.heldBackSize() > 0 {
+	pr.keepHeldBack(w.room)
+	if pr.heldBackSize() > 0 {
 		w.audit.heldBack++
 	}
 }
@@ -80,14 +80,14 @@ func (w *world) auditCausalOrder(s *site, e *storage.Entry) {
 // cannotGet reports whether a site may be unable to get its next entry from a region:
 // some log has gone past that entry without keeping it, and some region is away.
 func (w *world) cannotGet(s *site, region string) bool {
-	away := w.lossy || w.now.Sub(w.audit.lossyAt) < absence || slices.ContainsFunc(w.sites, func(other *site) bool {
+	away := w.lossy || w.now.Sub(w.audit.lossyAt) < unreachableAfter || slices.ContainsFunc(w.sites, func(other *site) bool {
 		return other != s && (!w.linked(s.name, other.name) || w.now.Sub(w.audit.troubled[pair(s.name, other.name)]) < 3*time.Second)
 	})
 	return away && slices.ContainsFunc(w.audit.logs, func(l *memoryLog) bool {
 		for origin, mark := range l.marks {
 			next := s.log.marks[origin] + 1
 			kept := slices.ContainsFunc(l.entries[min(max(l.first, l.expired), l.end()):], func(e storage.Entry) bool {
-				return e.Origin == origin && e.Sequence == next && (e.Kind == storage.Message || e.Kind == storage.Stub && !w.isFor(&e, s.name))
+				return e.Origin == origin && e.Sequence == next && (e.Kind == storage.Message || e.Kind == storage.Placeholder && !w.isFor(&e, s.name))
 			})
 			if origin.Region == region && mark >= next && !kept {
 				return true
@@ -113,7 +113,7 @@ func calmWorld(t *testing.T, f flaw, names ...string) *world {
 }
 
 func (w *world) write(region string, audience ...string) {
-	_ = w.append(w.site(region), storage.Entry{Count: 1, Data: []byte("m"), Audience: audience}, func() {}) // a log refuses only copies
+	_ = w.append(w.site(region), storage.Entry{Count: 1, Data: []byte("m"), ReplicateTo: audience}, func() {}) // a log refuses only copies
 }
 
 // writers returns the first letter of the region of each message in a site's log.
@@ -144,7 +144,7 @@ func TestWhatAnEntryWaitsForIsRelayedAtOnce(t *testing.T) {
 	w.write("b")
 	w.run(200 * time.Millisecond) // two round trips
 	w.wantWriters(t, "c", "bab")
-	if held := w.site("b").exchange.holders(); held[1].mark != 2 {
+	if held := w.site("b").exchange.peerMarks(); held[1].mark != 2 {
 		t.Errorf("b has not heard that c has its second message: %+v", held)
 	}
 }
@@ -183,7 +183,7 @@ func TestALostRegionDoesNotStopTheOthersWithWhatOnlyItHas(t *testing.T) {
 	w.run(time.Second)
 	w.crash(w.site("a"))
 	w.write("b")
-	w.run(absence + 2*lastRetry)
+	w.run(unreachableAfter + 2*maxRetryDelay)
 	w.wantWriters(t, "c", "b")
 	w.heal()
 	w.start(w.site("a"))
@@ -203,7 +203,7 @@ func TestAnEntryWaitsForWhatItsWriterHasTrimmed(t *testing.T) {
 	w.trim(b, 1)
 	delete(w.cut, pair("b", "c"))
 	w.linkUp(b, w.site("c"))
-	w.run(absence / 2)
+	w.run(unreachableAfter / 2)
 	w.heal()
 	w.run(5 * time.Second)
 	w.wantWriters(t, "c", "ab")

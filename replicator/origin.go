@@ -13,8 +13,8 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// reusedNotice is the least time for which stats tell of numbers that were given out twice.
-const reusedNotice = 24 * time.Hour
+// reusedWarningPeriod is the least time for which stats tell of numbers that were given out twice.
+const reusedWarningPeriod = 24 * time.Hour
 
 // AwaitOrigin returns once the log may number entries, and comes before every append that takes a number.
 // It takes time only after the node has started, until the peers have been heard or given up on.
@@ -24,7 +24,7 @@ func (t *Topic) AwaitOrigin(ctx context.Context) error {
 		return nil
 	default:
 	}
-	t.update(func(x *exchange, now time.Time) { x.wantOrigin(now) })
+	t.update(func(pr *protocol, now time.Time) { pr.wantOrigin(now) })
 	select {
 	case <-t.originReady:
 		return nil
@@ -37,19 +37,19 @@ func (t *Topic) AwaitOrigin(ctx context.Context) error {
 
 // keepsOrder is false while a node that knows only version 1 may come to send this log's entries. t.mu is held.
 func (t *Topic) keepsOrder() bool {
-	return t.service.regionVersion() >= version.V2 && !slices.ContainsFunc(t.exchange.streams, func(s *stream) bool {
-		return s.peer && t.service.links.Version(s.region) == version.V1
+	return t.service.regionVersion() >= version.V2 && !slices.ContainsFunc(t.protocol.streams, func(s *peerStream) bool {
+		return s.isPeer && t.service.links.Version(s.region) == version.V1
 	})
 }
 
-// storeVerdict has the log store what the exchange has decided. t.mu is held.
-func (t *Topic) storeVerdict(v verdict) {
-	safe, elsewhere, logger := t.exchange.origin.safe, t.exchange.origin.elsewhere, t.service.logger
-	origin, holders := t.exchange.self, t.exchange.holdersOfUnchecked()
+// storeOriginDecision has the log store what the exchange has decided. t.mu is held.
+func (t *Topic) storeOriginDecision(v originDecision) {
+	safe, elsewhere, logger := t.protocol.origin.safeMark, t.protocol.origin.remoteHighest, t.service.logger
+	origin, holders := t.protocol.self, t.protocol.divergedRegions()
 	askOthers := v == extendUnchecked && len(t.senders) == 0 && t.hooks.Others != nil && t.keepsOrder()
 	t.tasks.Go(func(ctx context.Context) {
 		if askOthers {
-			v = t.judgeWithoutPeers(ctx, origin, safe)
+			v = t.decideWithoutPeers(ctx, origin, safe)
 		}
 		var err error
 		switch v {
@@ -60,11 +60,11 @@ func (t *Topic) storeVerdict(v verdict) {
 			}
 		case extendUnchecked:
 			err = t.log.ExtendUnchecked(ctx)
-		case noteReused:
+		case recordReused:
 			for _, region := range holders {
 				safe = t.lastInCommon(ctx, region, origin, safe, min(elsewhere, t.log.Mark(origin)))
 			}
-			if err = t.log.NoteReused(ctx, safe, elsewhere); err == nil {
+			if err = t.log.RecordReused(ctx, safe, elsewhere); err == nil {
 				return // the topic is loaded again
 			}
 		case replaceOrigin:
@@ -78,14 +78,14 @@ func (t *Topic) storeVerdict(v verdict) {
 		if err != nil && ctx.Err() == nil {
 			logger.Warn("a topic takes no producers until its origin is stored", "topic", t.name, "error", err)
 		}
-		t.update(func(x *exchange, now time.Time) { x.originStored(now, err) })
+		t.update(func(pr *protocol, now time.Time) { pr.originStored(now, err) })
 	})
 }
 
-// holdersOfUnchecked returns the regions that have numbers which the log has gone past without word from its peers.
-func (x *exchange) holdersOfUnchecked() (regions []string) {
-	for _, s := range x.streams {
-		if s.diverged && x.origin.Unchecked != nil {
+// divergedRegions returns the regions that have numbers which the log has gone past without word from its peers.
+func (pr *protocol) divergedRegions() (regions []string) {
+	for _, s := range pr.streams {
+		if s.diverged && pr.origin.Unchecked != nil {
 			regions = append(regions, s.region)
 		}
 	}
@@ -107,7 +107,7 @@ func (t *Topic) lastInCommon(ctx context.Context, region string, origin storage.
 			continue
 		}
 		e := &theirs[0]
-		switch ours, err := t.Held(ctx, origin.Region, origin, e.Sequence, e.Sequence); {
+		switch ours, err := t.ReadForRestore(ctx, origin.Region, origin, e.Sequence, e.Sequence); {
 		case err != nil:
 			return known
 		case len(ours) == 0: // trimmed
@@ -148,7 +148,7 @@ func withholdAcks(update *progress.State, log *storage.Log) *progress.State {
 		if reused.Pending() {
 			last = math.MaxUint64
 		}
-		update = update.WithoutAcks(storage.Origin{Region: present.Region, Life: reused.Life}, reused.After+1, last)
+		update = update.WithoutAcks(storage.Origin{Region: present.Region, Incarnation: reused.Incarnation}, reused.After+1, last)
 	}
 	return update
 }
@@ -163,20 +163,20 @@ func (a *Subscriptions) releaseAcks() {
 
 // reusedProblem says which messages this log can never get, if any. It does so while the log keeps those that have their numbers.
 func (t *Topic) reusedProblem(now time.Time) string {
-	reused, region := t.exchange.origin.Reused, t.exchange.self.Region
+	reused, region := t.protocol.origin.Reused, t.protocol.self.Region
 	if reused.Missing() == 0 ||
-		(now.Sub(time.UnixMilli(reused.Found)) > reusedNotice && t.log.Released()[storage.Origin{Region: region, Life: reused.Life}] >= reused.Through) {
+		(now.Sub(time.UnixMilli(reused.Found)) > reusedWarningPeriod && t.log.TrimmedThrough()[storage.Origin{Region: region, Incarnation: reused.Incarnation}] >= reused.Through) {
 		return ""
 	}
 	return fmt.Sprintf("%s was put back from a copy, and lacks %d entries of %s that its peers have: once nothing is unsent, rebuild it from empty disks to get them",
 		region, reused.Missing(), t.name)
 }
 
-// noteAcked raises the highest numbers that other regions' acks have named.
-func (a *Subscriptions) noteAcked(sets ...storage.Numbers) {
+// recordAcked raises the highest numbers that other regions' acks have named.
+func (a *Subscriptions) recordAcked(sets ...storage.SequenceSet) {
 	acked := a.highestAcked()
 	for _, numbers := range sets {
-		acked = highest(acked, numbers.Highest())
+		acked = mergeMarks(acked, numbers.Highest())
 	}
 	a.acked.Store(&acked)
 }

@@ -65,7 +65,7 @@ func TestOriginsOfRestartsDuringACutCountAndArriveAsOne(t *testing.T) {
 			return stats.Measured && stats.Backlog == 1500 && stats.BacklogMessages == 1500 && stats.RelayBacklog == 0
 		})
 		held := func() bool {
-			held, err := a.load().Holders().Confirm(Claim{Through: a.log.End().Sequence, Duplicate: true}, 1)
+			held, err := a.load().PeerMarks().Confirm(PendingReceipt{Through: a.log.End().Sequence, Duplicate: true}, 1)
 			must(t, err)
 			return held
 		}

@@ -21,11 +21,11 @@ type OtherRegions interface {
 
 // Highest returns the highest number of an origin that the log holds, or that another region's acks have named.
 func (t *Topic) Highest(origin storage.Origin) uint64 {
-	return max(t.log.MarkAhead(origin), t.subscriptions.highestAcked()[origin])
+	return max(t.log.PendingMark(origin), t.subscriptions.highestAcked()[origin])
 }
 
-// judgeWithoutPeers asks the other regions in the place of peers. The origin's numbers are the same everywhere up to safe.
-func (t *Topic) judgeWithoutPeers(ctx context.Context, origin storage.Origin, safe uint64) verdict {
+// decideWithoutPeers asks the other regions in the place of peers. The origin's numbers are the same everywhere up to safe.
+func (t *Topic) decideWithoutPeers(ctx context.Context, origin storage.Origin, safe uint64) originDecision {
 	regions := t.hooks.Others.Regions()
 	if len(regions) == 0 {
 		return extendUnchecked
@@ -53,6 +53,6 @@ func (t *Topic) judgeWithoutPeers(ctx context.Context, origin storage.Origin, sa
 // awaitLink gives a link that is down the time to come up after the node's start.
 func (s *Service) awaitLink(ctx context.Context, region string) {
 	for !s.links.Up(region) && time.Since(s.started) < linkWait && ctx.Err() == nil {
-		time.Sleep(watchInterval)
+		time.Sleep(timerInterval)
 	}
 }

@@ -14,98 +14,98 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// stamps are the buffers in which a message is given its origin's name, on its way into the log.
-var stamps = sync.Pool{New: func() any { return new([]byte) }}
+// rewriteBuffers are the buffers in which a message is given its origin's name, on its way into the log.
+var rewriteBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
-// receiveOffer only borrows the payload.
-func (s *Service) receiveOffer(from geo.Address, payload []byte) {
-	o, err := decodeOffer(payload)
+// receiveAppendRequest only borrows the payload.
+func (s *Service) receiveAppendRequest(from geo.Address, payload []byte) {
+	o, err := decodeAppendRequest(payload)
 	passedOn := from.Region == s.links.Self().Region
 	if err == nil && !passedOn && o.from.Region != from.Region {
 		err = fmt.Errorf("it claims to come from %s", o.from.Region)
 	}
 	if err != nil {
-		s.complain(from, err)
+		s.logBadFrame(from, err)
 		return
 	}
-	s.deliver(&parcel{
-		finding: finding{topic: o.topic, region: o.from.Region}, generation: o.generation, passedOn: passedOn, ownList: o.only != nil,
+	s.route(&inboundFrame{
+		topicKey: topicKey{topic: o.topic, region: o.from.Region}, generation: o.generation, forwarded: passedOn, hasLocalList: o.localList != nil,
 		// The entries are let go rather than queued: the report will ask for them again.
-		lighten: func() { o.entries, o.dependencies, o.schemas = nil, nil, nil },
-		take:    func(t *Topic) { t.receive(o) },
-		refuse:  func(why error) { s.refuse(o, why) },
-		passOn:  func(to geo.Address) { s.links.Send(to, offerService, o.encode()...) },
+		dropEntries: func() { o.entries, o.dependencies, o.schemas = nil, nil, nil },
+		handle:      func(t *Topic) { t.receive(o) },
+		refuse:      func(why error) { s.refuse(o, why) },
+		forward:     func(to geo.Address) { s.links.Send(to, appendRequestService, o.encode()...) },
 	})
 }
 
 // refuse answers for a topic that is not loaded here.
-func (s *Service) refuse(o *offer, why error) { s.report(o, &report{}, why) }
+func (s *Service) refuse(o *appendRequest, why error) { s.respond(o, &appendResponse{}, why) }
 
-func (s *Service) report(o *offer, r *report, refusal error) {
-	r.extended, r.topic, r.serial, r.sent = o.extended, o.topic, o.serial, o.sent
+func (s *Service) respond(o *appendRequest, r *appendResponse, refusal error) {
+	r.isV2, r.topic, r.serial, r.sent = o.isV2, o.topic, o.serial, o.sent
 	if refusal != nil {
 		r.refusal = fmt.Sprintf("%s refuses: %v", s.links.Self().Region, refusal)
 	}
-	s.links.Send(o.from, reportService, r.encode())
+	s.links.Send(o.from, appendResponseService, r.encode())
 }
 
-func (t *Topic) report(o *offer, redundant storage.Origin, refusal error) {
+func (t *Topic) respond(o *appendRequest, redundant storage.Origin, refusal error) {
 	t.mu.Lock()
 	defer t.mu.Unlock() // so that no offer with a later standing overtakes it
-	if t.exchange.isShut(o.from.Region) {
-		t.service.report(o, &report{withheld: true}, errors.New("it waits for the sender to confirm a replicated subscription"))
+	if t.protocol.isPaused(o.from.Region) {
+		t.service.respond(o, &appendResponse{paused: true}, errors.New("it waits for the sender to confirm a replicated subscription"))
 		return
 	}
-	st := t.exchange.standing(o.from.Region)
-	t.service.report(o, &report{header: header{standing: st}, redundant: redundant, taken: t.exchange.taken(o, st.marks)}, refusal)
+	st := t.protocol.logStateFor(o.from.Region)
+	t.service.respond(o, &appendResponse{frameHeader: frameHeader{logState: st}, redundant: redundant, received: t.protocol.receivedMarks(o, st.marks)}, refusal)
 }
 
 // receive appends an offer's entries, and reports once they are durable, have failed or are held back.
 // The log's marks alone decide which of them are new.
-func (t *Topic) receive(o *offer) {
+func (t *Topic) receive(o *appendRequest) {
 	s := t.service
 	if o.generation != t.log.Generation() {
 		s.refuse(o, errors.New("the topic has been deleted in one of the two regions, and the other has yet to act on it"))
 		return
 	}
 	var err error
-	t.update(func(x *exchange, now time.Time) {
-		if err = x.offered(now, o); err == nil && t.inflows[o.from.Region] == nil {
-			t.inflows[o.from.Region] = &inflow{}
+	t.update(func(pr *protocol, now time.Time) {
+		if err = pr.handleRequest(now, o); err == nil && t.inbound[o.from.Region] == nil {
+			t.inbound[o.from.Region] = &inboundCounters{}
 		}
 	})
 	if err == nil {
-		err = t.admits(o)
+		err = t.checkAdmitted(o)
 	}
 	size := int64(sizeOf(o.entries))
-	if receiving := s.receiving.Add(size); err == nil && receiving > max(s.maxReceiving, size) {
+	if receiving := s.receivingBytes.Add(size); err == nil && receiving > max(s.maxReceiving, size) {
 		err = errors.New("its disks are behind (memoryBudget)")
 	}
 	if err != nil {
-		s.receiving.Add(-size)
-		t.report(o, storage.Origin{}, err)
+		s.receivingBytes.Add(-size)
+		t.respond(o, storage.Origin{}, err)
 		return
 	}
 
-	t.appending.Lock()
-	defer t.appending.Unlock()
+	t.appendMu.Lock()
+	defer t.appendMu.Unlock()
 	var redundant storage.Origin
 	t.mu.Lock()
-	if t.exchange.holdBack(time.Now(), o) {
+	if t.protocol.holdBack(time.Now(), o) {
 		redundant = o.origin
 	}
 	t.mu.Unlock()
 	o.entries, o.dependencies, o.schemas = nil, nil, nil
 	t.appendReleases(o.from.Region, func(err error) {
-		s.receiving.Add(-size)
-		t.report(o, redundant, err)
+		s.receivingBytes.Add(-size)
+		t.respond(o, redundant, err)
 	})
 }
 
 // releaseHeldBack appends the entries that something other than an offer has released, such as a gap.
 func (t *Topic) releaseHeldBack(context.Context) {
-	t.appending.Lock()
-	defer t.appending.Unlock()
+	t.appendMu.Lock()
+	defer t.appendMu.Unlock()
 	t.mu.Lock()
 	t.releasing = false
 	t.mu.Unlock()
@@ -125,11 +125,11 @@ func (t *Topic) appendReleases(sender string, done func(error)) {
 	}
 	for {
 		t.mu.Lock()
-		r, found := t.exchange.nextRelease(time.Now())
+		r, found := t.protocol.nextRelease(time.Now())
 		if !found {
 			break
 		}
-		counts := t.inflows[r.from]
+		counts := t.inbound[r.from]
 		t.mu.Unlock()
 		if r.from == sender {
 			unfit = cmp.Or(unfit, t.appendCopies(r, counts, fail))
@@ -141,8 +141,8 @@ func (t *Topic) appendReleases(sender string, done func(error)) {
 			others = append(others, r.from)
 		}
 	}
-	t.exchange.keepHeldBack(int(s.maxReceiving/2 - s.heldBack.Load()))
-	review := t.heldBack > 0 || t.exchange.heldBackSize() > 0
+	t.protocol.keepHeldBack(int(s.maxReceiving/2 - s.heldBackBytes.Load()))
+	review := t.heldBackBytes > 0 || t.protocol.heldBackSize() > 0
 	t.mu.Unlock()
 	if review {
 		t.Notify()
@@ -152,15 +152,15 @@ func (t *Topic) appendReleases(sender string, done func(error)) {
 		fail(outcome)
 		done(cmp.Or(unfit, failure))
 		for _, region := range others {
-			t.update(func(x *exchange, _ time.Time) { x.releaseStored(region) })
+			t.update(func(pr *protocol, _ time.Time) { pr.releaseStored(region) })
 		}
 	})
 }
 
 // appendCopies stops with an error at a message that cannot be read. The log's refusals go to fail, in its own time.
-func (t *Topic) appendCopies(r release, counts *inflow, fail func(error)) (err error) {
-	appender, stamped := t.log.NewAppenderAfter(r.after), stamps.Get().(*[]byte)
-	defer stamps.Put(stamped)
+func (t *Topic) appendCopies(r releasedEntries, counts *inboundCounters, fail func(error)) (err error) {
+	appender, stamped := t.log.NewAppenderAfter(r.after), rewriteBuffers.Get().(*[]byte)
+	defer rewriteBuffers.Put(stamped)
 	for _, e := range r.entries {
 		if e.Kind == storage.Message {
 			if *stamped, err = wire.AppendReplicated((*stamped)[:0], e.Data, e.Origin.Region); err != nil {
@@ -181,11 +181,11 @@ func (t *Topic) appendCopies(r release, counts *inflow, fail func(error)) (err e
 	return nil
 }
 
-func (t *Topic) admits(o *offer) error {
-	if t.unlisted.Load() && o.only == nil {
+func (t *Topic) checkAdmitted(o *appendRequest) error {
+	if t.unlisted.Load() && o.localList == nil {
 		return ErrUnlisted
 	}
-	if err := t.awaitsSharedList(o); err != nil {
+	if err := t.checkGlobalList(o); err != nil {
 		return err
 	}
 	if t.hooks.Admit != nil {

@@ -273,7 +273,7 @@ func TestResendAfterLostReportsIsStoredOnce(t *testing.T) {
 	a, b := n.region(t, "a", "b"), n.region(t, "b", "a")
 	a.publish(storage.Entry{}, "a-0")
 	a.drain()
-	n.setLoss(func(_, _, service string) bool { return service == reportService })
+	n.setLoss(func(_, _, service string) bool { return service == appendResponseService })
 	a.publish(storage.Entry{}, numbered("a", 1, 500)...)
 	regiontest.Eventually(t, "b holds them", func() bool { return len(b.texts("a")) == 500 })
 	if stats := a.load().Stats()["b"]; stats.Backlog != 499 || stats.Delay <= 0 {
@@ -288,17 +288,17 @@ func TestResendAfterLostReportsIsStoredOnce(t *testing.T) {
 func TestContentGoesOnlyToItsAudience(t *testing.T) {
 	n := newNetwork(t)
 	a, b, c := n.region(t, "a", "b", "c"), n.region(t, "b"), n.region(t, "c")
-	a.publish(storage.Entry{Audience: []string{"b"}}, "for b")
+	a.publish(storage.Entry{ReplicateTo: []string{"b"}}, "for b")
 	a.publish(storage.Entry{Local: true}, "for nobody")
 	a.publish(storage.Entry{}, "for all")
-	a.publish(storage.Entry{Audience: []string{"a", "c"}}, "for c")
+	a.publish(storage.Entry{ReplicateTo: []string{"a", "c"}}, "for c")
 	a.drain()
 	b.wantTexts("a", []string{"for b", "for all"})
 	c.wantTexts("a", []string{"for all", "for c"})
 
-	stub := &offer{from: a.Self(), origin: a.log.Origin(), entries: []storage.Entry{{Kind: storage.Stub, Audience: []string{"b"}}}}
-	stub.life = stub.origin.Life
-	if checkOffer(stub, "c") != nil || checkOffer(stub, "b") == nil {
+	stub := &appendRequest{from: a.Self(), origin: a.log.Origin(), entries: []storage.Entry{{Kind: storage.Placeholder, ReplicateTo: []string{"b"}}}}
+	stub.incarnation = stub.origin.Incarnation
+	if checkAppendRequest(stub, "c") != nil || checkAppendRequest(stub, "b") == nil {
 		t.Error("b accepts a stub that names it")
 	}
 }
@@ -380,7 +380,7 @@ func TestPoliciesHoldAStreamBack(t *testing.T) {
 	b.objection.Store(nil)
 	waitsFor("has been deleted")
 
-	a.load().log.Forfeit(40)
+	a.load().log.SkipReplicationBelow(40)
 	a.load().SetRate(100, 0)
 	start := time.Now()
 	must(t, a.load().log.SetGeneration(t.Context(), "2"))
@@ -398,9 +398,9 @@ func TestATopicIsAskedAboutTheFirstOfferAfterItIsAttached(t *testing.T) {
 	asked := 0
 	topic := b.service.Attach(topicName, log, Hooks{Admit: func() error { asked++; return errors.New("not served") }})
 
-	o := &offer{from: geo.Address{Region: "a"}, origin: storage.Origin{Region: "a", Life: 1}, entries: []storage.Entry{{Kind: storage.Note, Sequence: 1}}}
-	o.topic, o.life = topicName, 1
-	b.service.receiveOffer(o.from, bytes.Join(o.encode(), nil))
+	o := &appendRequest{from: geo.Address{Region: "a"}, origin: storage.Origin{Region: "a", Incarnation: 1}, entries: []storage.Entry{{Kind: storage.ControlEntry, Sequence: 1}}}
+	o.topic, o.incarnation = topicName, 1
+	b.service.receiveAppendRequest(o.from, bytes.Join(o.encode(), nil))
 	topic.Close()
 	must(t, log.Close(t.Context())) // which waits for the appends under way
 	if _, end := log.Bounds(); asked != 1 || end != 0 {
@@ -420,24 +420,24 @@ func TestIdleTopicRefillsARebuiltPeer(t *testing.T) {
 }
 
 func TestFrameThatIsCutShortOrNewerIsRefused(t *testing.T) {
-	frame := bytes.Join((&offer{header: header{topic: topicName}, from: geo.Address{Region: "a"}, entries: []storage.Entry{{Audience: []string{"b"}, Data: []byte("x")}}}).encode(), nil)
+	frame := bytes.Join((&appendRequest{frameHeader: frameHeader{topic: topicName}, from: geo.Address{Region: "a"}, entries: []storage.Entry{{ReplicateTo: []string{"b"}, Data: []byte("x")}}}).encode(), nil)
 	for size := range len(frame) {
-		if _, err := decodeOffer(frame[:size]); err == nil {
+		if _, err := decodeAppendRequest(frame[:size]); err == nil {
 			t.Errorf("the first %d of %d bytes were accepted", size, len(frame))
 		}
 	}
 	frame[0] = version.Newest + 1
-	if _, err := decodeOffer(frame); err == nil || !strings.Contains(err.Error(), "replication frame has format version 3") {
+	if _, err := decodeAppendRequest(frame); err == nil || !strings.Contains(err.Error(), "replication frame has format version 3") {
 		t.Errorf("got %v", err)
 	}
 }
 
 func TestAnOfferKeepsLargeAndSmallEntriesInOrder(t *testing.T) {
-	var sent offer
-	for i, size := range []int{sharedFrom, 0, sharedFrom - 1, 3 * sharedFrom, sharedFrom, 1} {
+	var sent appendRequest
+	for i, size := range []int{zeroCopyFrom, 0, zeroCopyFrom - 1, 3 * zeroCopyFrom, zeroCopyFrom, 1} {
 		sent.entries = append(sent.entries, storage.Entry{Sequence: uint64(i), Data: bytes.Repeat([]byte{byte(i)}, size)})
 	}
-	got, err := decodeOffer(bytes.Join(sent.encode(), nil))
+	got, err := decodeAppendRequest(bytes.Join(sent.encode(), nil))
 	must(t, err)
 	same := func(a, b storage.Entry) bool { return a.Sequence == b.Sequence && bytes.Equal(a.Data, b.Data) }
 	if !slices.EqualFunc(got.entries, sent.entries, same) {

@@ -10,19 +10,19 @@ import (
 
 // A region that has lost its copy of an entry asks the others for it by origin and number.
 
-// Held returns, in order, some of an origin's entries from one number to another, for a region that has
+// ReadForRestore returns, in order, some of an origin's entries from one number to another, for a region that has
 // lost them. That region is given no more than replication would give it.
-func (t *Topic) Held(ctx context.Context, region string, origin storage.Origin, first, last uint64) (held []storage.Entry, err error) {
+func (t *Topic) ReadForRestore(ctx context.Context, region string, origin storage.Origin, first, last uint64) (held []storage.Entry, err error) {
 	t.mu.Lock()
 	_, peer := t.senders[region]
 	t.mu.Unlock()
-	if first == 0 || origin.Region != region && (!peer || !t.log.Owed(region, origin)) {
+	if first == 0 || origin.Region != region && (!peer || !t.log.ShouldReplicate(region, origin)) {
 		return nil, nil
 	}
 	reused := t.log.OriginState().Reused
 	_, end := t.log.Bounds()
 	for next := t.log.IndexAfter(origin, first-1); next < end && len(held) == 0 && first <= last; next = max(next, t.log.IndexAfter(origin, first-1)) {
-		entries, err := t.log.Read(ctx, next, offerEntries, offerData)
+		entries, err := t.log.Read(ctx, next, maxRequestEntries, maxRequestData)
 		if err != nil {
 			lostEnd, lost := t.log.LostRun(ctx, next)
 			if next = lostEnd; !lost {
@@ -38,14 +38,14 @@ func (t *Topic) Held(ctx context.Context, region string, origin storage.Origin, 
 				continue
 			}
 			first = e.Sequence + 1
-			if e.Sequence > last || e.Kind == storage.Gap || e.Kind == storage.Stub && meantFor(&e, region) || reused.Covers(&e) {
+			if e.Sequence > last || e.Kind == storage.Gap || e.Kind == storage.Placeholder && meantFor(&e, region) || reused.Covers(&e) {
 				continue
 			}
 			if e.ForPeers(); !meantFor(&e, region) {
-				e = stubOf(&e)
+				e = placeholderOf(&e)
 			}
 			held = append(held, storage.Entry{
-				Origin: origin, Kind: e.Kind, Sequence: e.Sequence, Time: e.Time, Count: e.Count, Audience: e.Audience, Data: e.Data,
+				Origin: origin, Kind: e.Kind, Sequence: e.Sequence, Time: e.Time, Count: e.Count, ReplicateTo: e.ReplicateTo, Data: e.Data,
 				Stamp: e.Stamp, Seen: e.Seen, Producer: e.Producer, ProducerFirst: e.ProducerFirst, ProducerLast: e.ProducerLast, Resent: e.Resent, ExplicitIDs: e.ExplicitIDs,
 			})
 		}
@@ -56,11 +56,11 @@ func (t *Topic) Held(ctx context.Context, region string, origin storage.Origin, 
 	return held, nil
 }
 
-// Adopt makes of what Held returned in another region the entries that this log had, and leaves out any that is unfit.
-func (t *Topic) Adopt(held []storage.Entry, origin storage.Origin) (adopted []storage.Entry) {
+// PrepareRestored makes of what Held returned in another region the entries that this log had, and leaves out any that is unfit.
+func (t *Topic) PrepareRestored(held []storage.Entry, origin storage.Origin) (adopted []storage.Entry) {
 	region, reused := t.log.Origin().Region, t.log.OriginState().Reused
 	for _, e := range held {
-		if e.Origin != origin || e.Local || e.Kind == storage.Gap || e.Kind > storage.Note || reused.Covers(&e) {
+		if e.Origin != origin || e.Local || e.Kind == storage.Gap || e.Kind > storage.ControlEntry || reused.Covers(&e) {
 			continue
 		}
 		if e.Kind == storage.Message {
@@ -86,14 +86,14 @@ func (t *Topic) Adopt(held []storage.Entry, origin storage.Origin) (adopted []st
 // Suspend has no entries sent to any peer, for the given reason, until it is called with nil.
 func (t *Topic) Suspend(reason error) { t.suspended.Store(&reason) }
 
-// readFor reads for an errand. An entry that cannot be read holds up only a lane that has yet to send it.
-func (t *Topic) readFor(ctx context.Context, e errand, maxEntries, maxBytes int) ([]storage.Entry, error) {
+// readEntries reads for an errand. An entry that cannot be read holds up only a lane that has yet to send it.
+func (t *Topic) readEntries(ctx context.Context, e readRequest, maxEntries, maxBytes int) ([]storage.Entry, error) {
 	if reason := t.suspended.Load(); reason != nil && *reason != nil {
 		return nil, *reason
 	}
 	entries, err := t.log.Read(ctx, e.from, maxEntries, maxBytes)
 	if err != nil {
-		if next := t.log.IndexAfter(e.lane.origin, e.sent.sequence); next > e.from {
+		if next := t.log.IndexAfter(e.originStream.origin, e.sent.sequence); next > e.from {
 			entries, err = t.log.Read(ctx, next, maxEntries, maxBytes)
 		}
 	}

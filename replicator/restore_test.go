@@ -16,8 +16,10 @@ const restoreTime = 21 * time.Second
 func (l *memoryLog) Own() storage.OwnOrigins          { return l.own }
 func (l *memoryLog) OriginState() storage.OriginState { return l.state }
 
-func (l *memoryLog) Holding(origin storage.Origin) []string { return l.heard.Holding(origin) }
-func (l *memoryLog) MarkAhead(origin storage.Origin) uint64 { return l.ahead[origin] }
+func (l *memoryLog) RegionsHolding(origin storage.Origin) []string {
+	return l.heard.RegionsHolding(origin)
+}
+func (l *memoryLog) PendingMark(origin storage.Origin) uint64 { return l.ahead[origin] }
 
 // copyOf returns what a copy of a log's folders would hold, whether or not its site is running.
 func (w *world) copyOf(l *memoryLog) *memoryLog {
@@ -53,14 +55,14 @@ func (w *world) putBack(s *site) {
 }
 
 // store carries out a verdict, which takes a moment.
-func (w *world) store(s *site, v verdict) {
+func (w *world) store(s *site, v originDecision) {
 	w.within(s, w.upTo(20*time.Millisecond), func() {
 		switch l := s.log; v {
 		case replaceOrigin:
 			l.own = l.own.Replaced(l.marks[l.origin], w.random.Uint64()|1)
-			l.origin = l.own.Present()
+			l.origin = l.own.Current()
 			w.audit.earlier[l.origin] = l.own[:len(l.own)-1]
-		case noteReused:
+		case recordReused:
 			w.failf("reuse: %s finds out only after it was let go on", s.name)
 		}
 		s.log.state.Confirmed, s.log.members = true, nil
@@ -103,11 +105,11 @@ func (u *subscriber) copied(from, to *memoryLog) {
 
 func (u *subscriber) acked(l *memoryLog) storage.Marks {
 	state := u.desks[l].progress.State()
-	return highest(state.Start.Highest(), state.Acks.Highest())
+	return mergeMarks(state.Start.Highest(), state.Acks.Highest())
 }
 
-func (x *exchange) stalledSince(origin storage.Origin, now time.Time) time.Time {
-	for _, held := range x.stalls {
+func (pr *protocol) stalledSince(origin storage.Origin, now time.Time) time.Time {
+	for _, held := range pr.stalls {
 		if held.origin == origin {
 			return held.since
 		}
@@ -116,14 +118,14 @@ func (x *exchange) stalledSince(origin storage.Origin, now time.Time) time.Time 
 }
 
 func TestAGapWaitsForItsOriginWhenTheRegionThatToldOfItGoesAway(t *testing.T) {
-	now, origin := time.Unix(3600, 0), storage.Origin{Region: "c", Life: 1}
-	told := &stream{region: "b", peer: true, silentSince: now.Add(-2 * absence), theirs: standing{holes: []hole{{origin: origin, through: 5, expected: true}}}}
-	x, held := &exchange{self: storage.Origin{Region: "a", Life: 1}, streams: []*stream{told}}, &stall{origin: origin}
-	if !x.expected(now, held) {
+	now, origin := time.Unix(3600, 0), storage.Origin{Region: "c", Incarnation: 1}
+	told := &peerStream{region: "b", isPeer: true, silentSince: now.Add(-2 * unreachableAfter), remote: logState{unavailable: []unavailableRange{{origin: origin, through: 5, originExpected: true}}}}
+	pr, held := &protocol{self: storage.Origin{Region: "a", Incarnation: 1}, streams: []*peerStream{told}}, &stall{origin: origin}
+	if !pr.originExpected(now, held) {
 		t.Error("c is given up because b is away")
 	}
-	x.streams = append(x.streams, &stream{region: "d", peer: true, theirs: standing{holes: []hole{{origin: origin, through: 5}}}})
-	if x.expected(now, held) {
+	pr.streams = append(pr.streams, &peerStream{region: "d", isPeer: true, remote: logState{unavailable: []unavailableRange{{origin: origin, through: 5}}}})
+	if pr.originExpected(now, held) {
 		t.Error("c is waited for, though d has given it up since")
 	}
 }
@@ -131,11 +133,11 @@ func TestAGapWaitsForItsOriginWhenTheRegionThatToldOfItGoesAway(t *testing.T) {
 func TestWhatWentUncheckedWaitsForEveryPeerUnlessOneHasVersion1(t *testing.T) {
 	now := time.Unix(3600, 0)
 	onlyB := func(region string) bool { return region == "b" }
-	for keepsOrder, want := range map[bool]verdict{true: undecided, false: confirmOrigin} {
-		x := &exchange{streams: []*stream{{region: "b", peer: true, answeredAt: now, firstAnswerAt: now}, {region: "c", peer: true}}}
-		x.origin.Confirmed, x.origin.Unchecked = true, new(uint64(7))
-		x.origin.keepsOrder = func() bool { return keepsOrder }
-		if got := x.judgeOrigin(now, onlyB, &actions{}); got != want {
+	for keepsOrder, want := range map[bool]originDecision{true: undecided, false: confirmOrigin} {
+		pr := &protocol{streams: []*peerStream{{region: "b", isPeer: true, answeredAt: now, firstAnswerAt: now}, {region: "c", isPeer: true}}}
+		pr.origin.Confirmed, pr.origin.Unchecked = true, new(uint64(7))
+		pr.origin.keepsOrder = func() bool { return keepsOrder }
+		if got := pr.decideOrigin(now, onlyB, &actions{}); got != want {
 			t.Errorf("with c away and version 2 = %v, the verdict is %d, not %d", keepsOrder, got, want)
 		}
 	}
@@ -148,8 +150,8 @@ func TestAnEntryThatIsFetchedAgainSaysWhatItsWriterHeld(t *testing.T) {
 	regiontest.Eventually(t, "b has the first", func() bool { return b.load().log.Mark(first) == 1 })
 	b.publish(storage.Entry{}, "second")
 	second := b.load().log.Origin()
-	held, err := b.load().Held(t.Context(), "a", second, 1, 1)
-	if got := a.load().Adopt(held, second); err != nil || len(got) != 1 || got[0].Seen[first] != 1 {
+	held, err := b.load().ReadForRestore(t.Context(), "a", second, 1, 1)
+	if got := a.load().PrepareRestored(held, second); err != nil || len(got) != 1 || got[0].Seen[first] != 1 {
 		t.Errorf("got %+v and %v", got, err)
 	}
 }

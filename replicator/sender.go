@@ -13,10 +13,10 @@ import (
 )
 
 const (
-	offerBytes   = 1 << 20
-	offerEntries = 4096
-	// offerData leaves room in an offer for its entries' headers.
-	offerData = offerBytes - offerEntries*entryHeader
+	maxRequestBytes   = 1 << 20
+	maxRequestEntries = 4096
+	// maxRequestData leaves room in an offer for its entries' headers.
+	maxRequestData = maxRequestBytes - maxRequestEntries*entryHeaderSize
 	// peerWindow bounds what all topics have on their way to one peer. They take turns at it.
 	peerWindow = 32 << 20
 )
@@ -25,33 +25,33 @@ const (
 // is something to send. The topic's lock guards it.
 type sender struct {
 	topic  *Topic
-	stream *stream
+	stream *peerStream
 	window *semaphore.Weighted
 	tasks  *tasks.Group
 
-	// charged is this stream's part of the peer's window.
-	charged int
-	pumping bool
-	pace    pace // only the pump uses it
-	gauge   gauge
+	// windowBytes is this stream's part of the peer's window.
+	windowBytes int
+	sending     bool
+	pacer       pacer // only the pump uses it
+	lag         lagTracker
 	// confirmingSince is when either side began to wait for a subscription to be confirmed, or zero.
 	confirmingSince time.Time
 }
 
-// follow starts what the stream's state calls for.
-func (s *sender) follow(now time.Time) {
-	s.refund(s.stream.flying())
-	if !s.pumping && s.stream.nextLane() != nil {
-		s.pumping = s.tasks.Go(s.pump)
+// reconcile starts what the stream's state calls for.
+func (s *sender) reconcile(now time.Time) {
+	s.releaseWindow(s.stream.inflightBytes())
+	if !s.sending && s.stream.nextOriginStream() != nil {
+		s.sending = s.tasks.Go(s.sendLoop)
 	}
-	s.followLag(now)
-	s.confirming(now)
+	s.updateLag(now)
+	s.awaitingSubscriptionConfirm(now)
 }
 
-// refund gives back to the peer's window what is no longer in flight.
-func (s *sender) refund(flying int) {
-	if surplus := s.charged - flying; surplus > 0 {
-		s.charged -= surplus
+// releaseWindow gives back to the peer's window what is no longer in flight.
+func (s *sender) releaseWindow(flying int) {
+	if surplus := s.windowBytes - flying; surplus > 0 {
+		s.windowBytes -= surplus
 		s.window.Release(int64(surplus))
 	}
 }
@@ -59,38 +59,38 @@ func (s *sender) refund(flying int) {
 // close is called without the topic's lock, once the topic no longer lists the sender.
 func (s *sender) close() {
 	s.tasks.Stop()
-	s.refund(0)
+	s.releaseWindow(0)
 }
 
-func (s *sender) pump(ctx context.Context) {
+func (s *sender) sendLoop(ctx context.Context) {
 	for s.sendNext(ctx) {
-		s.pace.wait(ctx, s.topic.limit.Load)
+		s.pacer.wait(ctx, s.topic.rateLimit.Load)
 	}
 }
 
 func (s *sender) sendNext(ctx context.Context) (more bool) {
 	t := s.topic
 	t.mu.Lock()
-	errand, due := t.exchange.nextErrand(s.stream)
-	s.pumping = due && ctx.Err() == nil && t.senders[s.stream.region] == s
-	more = s.pumping
+	errand, due := t.protocol.nextRead(s.stream)
+	s.sending = due && ctx.Err() == nil && t.senders[s.stream.region] == s
+	more = s.sending
 	t.mu.Unlock()
 	if !more {
 		return false
 	}
 
 	read, reserved, err := s.read(ctx, errand)
-	t.update(func(x *exchange, now time.Time) {
-		s.charged += reserved
+	t.update(func(pr *protocol, now time.Time) {
+		s.windowBytes += reserved
 		if t.senders[s.stream.region] != s {
 			return
 		}
 		if err != nil {
-			s.stream.pause(now, "this region cannot read the entries: "+err.Error())
-		} else if o := x.deliver(now, s.stream, errand, read); o != nil {
-			s.pace.spend(t.limit.Load(), o.entries)
+			s.stream.retryLater(now, "this region cannot read the entries: "+err.Error())
+		} else if o := pr.requestFromRead(now, s.stream, errand, read); o != nil {
+			s.pacer.spend(t.rateLimit.Load(), o.entries)
 			if !t.send(s.stream, o) {
-				s.stream.pause(now, "")
+				s.stream.retryLater(now, "")
 			}
 		}
 	})
@@ -98,18 +98,18 @@ func (s *sender) sendNext(ctx context.Context) (more bool) {
 }
 
 // read waits for room in the peer's window before it reads, so that waiting senders hold no entries.
-func (s *sender) read(ctx context.Context, e errand) (entries []storage.Entry, reserved int, err error) {
-	if err := s.window.Acquire(ctx, offerBytes); err != nil {
+func (s *sender) read(ctx context.Context, e readRequest) (entries []storage.Entry, reserved int, err error) {
+	if err := s.window.Acquire(ctx, maxRequestBytes); err != nil {
 		return nil, 0, err
 	}
-	maxEntries, maxBytes := s.topic.limit.Load().portion()
-	entries, err = s.topic.readFor(ctx, e, maxEntries, maxBytes)
+	maxEntries, maxBytes := s.topic.rateLimit.Load().readSize()
+	entries, err = s.topic.readEntries(ctx, e, maxEntries, maxBytes)
 	entries = withholdReused(entries, s.topic.log.OriginState().Reused)
 	size := sizeOf(entries)
-	if size <= offerBytes {
-		return entries, offerBytes, err
+	if size <= maxRequestBytes {
+		return entries, maxRequestBytes, err
 	}
-	s.window.Release(offerBytes)
+	s.window.Release(maxRequestBytes)
 	size = min(size, peerWindow)
 	if err := s.window.Acquire(ctx, int64(size)); err != nil {
 		return nil, 0, err
@@ -118,17 +118,17 @@ func (s *sender) read(ctx context.Context, e errand) (entries []storage.Entry, r
 }
 
 // send addresses an offer and queues it. t.mu is held, which keeps offers in order.
-func (t *Topic) send(st *stream, o *offer) bool {
+func (t *Topic) send(st *peerStream, o *appendRequest) bool {
 	links := t.service.links
 	linkVersion := links.Version(st.region)
 	if linkVersion == 0 {
 		return false // the link is down, and may come up with either version
 	}
-	o.extended = linkVersion >= version.V2
+	o.isV2 = linkVersion >= version.V2
 	o.topic, o.from, o.generation = t.name, links.Self(), t.log.Generation()
-	o.sharedList = t.sharedList.Load()
+	o.hasGlobalList = t.hasGlobalList.Load()
 	if t.hooks.Schemas != nil && len(o.entries) > 0 {
 		o.schemas = t.hooks.Schemas.Outgoing(o.entries)
 	}
-	return links.Send(geo.Address{Region: st.region, Node: st.node}, offerService, o.encode()...)
+	return links.Send(geo.Address{Region: st.region, Node: st.node}, appendRequestService, o.encode()...)
 }

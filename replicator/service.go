@@ -29,12 +29,12 @@ import (
 )
 
 const (
-	watchInterval     = 50 * time.Millisecond
-	complaintInterval = 10 * time.Second
+	timerInterval    = 50 * time.Millisecond
+	errorLogInterval = 10 * time.Second
 )
 
-// carrier takes datagrams between regions, as geo.Links does.
-type carrier interface {
+// transport takes datagrams between regions, as geo.Links does.
+type transport interface {
 	Self() geo.Address
 	Send(to geo.Address, service string, parts ...[]byte) bool
 	Handle(service string, handler func(from geo.Address, payload []byte)) (stop func())
@@ -55,7 +55,7 @@ type Topics interface {
 
 // Service replicates the topics of one node.
 type Service struct {
-	links  carrier
+	links  transport
 	logger *slog.Logger
 	topics Topics
 	tasks  *tasks.Group
@@ -64,44 +64,44 @@ type Service struct {
 	regionVersion func() int
 	started       time.Time
 
-	// receiving counts the bytes of the copies and acks that are in memory and not yet on disk.
-	receiving    atomic.Int64
-	maxReceiving int64
-	// heldBack counts the bytes of the copies that wait for others, which may take half as much again.
-	heldBack      atomic.Int64
-	lastComplaint atomic.Int64
+	// receivingBytes counts the bytes of the copies and acks that are in memory and not yet on disk.
+	receivingBytes atomic.Int64
+	maxReceiving   int64
+	// heldBackBytes counts the bytes of the copies that wait for others, which may take half as much again.
+	heldBackBytes atomic.Int64
+	lastErrorLog  atomic.Int64
 	retired       atomic.Pointer[func(region string) bool]
 
-	mu      sync.Mutex
-	loaded  map[string]*Topic
-	windows map[string]*semaphore.Weighted // by peer
-	finding map[finding]*parcel            // the latest that each is for
-	// watched holds the topics that have something due, and when. The others cost nothing.
-	watched map[*Topic]time.Time
-	// watching gets a token when watched stops being empty.
-	watching chan struct{}
+	mu             sync.Mutex
+	loaded         map[string]*Topic
+	windows        map[string]*semaphore.Weighted // by peer
+	pendingLookups map[topicKey]*inboundFrame     // the latest that each is for
+	// timers holds the topics that have something due, and when. The others cost nothing.
+	timers map[*Topic]time.Time
+	// timerAdded gets a token when watched stops being empty.
+	timerAdded chan struct{}
 }
 
 // New returns a service that can send over a [*geo.Links]. Serve lets it receive.
-func New(links carrier, regionVersion func() int, logger *slog.Logger) *Service {
+func New(links transport, regionVersion func() int, logger *slog.Logger) *Service {
 	s := &Service{
 		links: links, logger: logger, tasks: tasks.NewGroup(), regionVersion: regionVersion, started: time.Now(),
 		loaded: map[string]*Topic{}, windows: map[string]*semaphore.Weighted{},
-		finding: map[finding]*parcel{}, watched: map[*Topic]time.Time{}, watching: make(chan struct{}, 1),
+		pendingLookups: map[topicKey]*inboundFrame{}, timers: map[*Topic]time.Time{}, timerAdded: make(chan struct{}, 1),
 	}
 	s.SetBudget(memory.Default)
-	s.stops = []func(){links.Handle(reportService, s.receiveReport), links.Handle(receiptService, s.receiveReceipt), links.OnUp(s.linkCameUp)}
-	s.tasks.Go(s.watch)
+	s.stops = []func(){links.Handle(appendResponseService, s.receiveAppendResponse), links.Handle(ackResponseService, s.receiveAckResponse), links.OnUp(s.linkCameUp)}
+	s.tasks.Go(s.runTimers)
 	return s
 }
 
 // SetBudget sizes the service's buffers as shares of a node's memory. It comes before Attach and Serve.
-func (s *Service) SetBudget(budget memory.Budget) { s.maxReceiving = budget.Copying() }
+func (s *Service) SetBudget(budget memory.Budget) { s.maxReceiving = budget.Replicating() }
 
 // Serve starts taking entries from other regions. It is called once.
 func (s *Service) Serve(topics Topics) {
 	s.topics = topics
-	s.stops = append(s.stops, s.links.HandleBorrowed(offerService, s.receiveOffer), s.links.Handle(updateService, s.receiveUpdate))
+	s.stops = append(s.stops, s.links.HandleBorrowed(appendRequestService, s.receiveAppendRequest), s.links.Handle(ackUpdateService, s.receiveAckUpdate))
 }
 
 // SetRetired has the service refuse the regions for which retired, which must not block, holds.
@@ -119,17 +119,17 @@ func (s *Service) Close() {
 func (s *Service) Attach(topic string, log *storage.Log, hooks Hooks) *Topic {
 	t := &Topic{
 		service: s, name: topic, log: log, hooks: hooks, tasks: tasks.NewGroup(), originReady: make(chan struct{}),
-		senders: map[string]*sender{}, inflows: map[string]*inflow{},
+		senders: map[string]*sender{}, inbound: map[string]*inboundCounters{},
 	}
-	t.exchange = exchange{log: log, random: rand.Uint64, onArrival: func(region string, f flight) {
-		t.senders[region].gauge.arrived(f)
+	t.protocol = protocol{log: log, random: rand.Uint64, onAcked: func(region string, f inflightRequest) {
+		t.senders[region].lag.onAcked(f)
 	}}
 	t.subscriptions = newSubscriptions(t)
-	t.exchange.origin = originCheck{linksDue: s.started.Add(linkWait), keepsOrder: t.keepsOrder, acked: t.subscriptions.highestAcked}
-	t.exchange.readOrigin(time.Now())
-	t.exchange.shut = func(region string) bool { return !t.subscriptions.introduced(region) }
-	t.holders.Store(&Holders{})
-	t.limit.Store(&limit{})
+	t.protocol.origin = originCheck{linksDue: s.started.Add(linkWait), keepsOrder: t.keepsOrder, acked: t.subscriptions.highestAcked}
+	t.protocol.readOrigin(time.Now())
+	t.protocol.paused = func(region string) bool { return !t.subscriptions.confirmedBy(region) }
+	t.peerMarks.Store(&PeerMarks{})
+	t.rateLimit.Store(&rateLimit{})
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.loaded[topic] = t
@@ -163,25 +163,25 @@ func (s *Service) wakeAt(t *Topic, due time.Time) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if due.IsZero() {
-		delete(s.watched, t)
-	} else if s.watched[t] = due; len(s.watched) == 1 {
+		delete(s.timers, t)
+	} else if s.timers[t] = due; len(s.timers) == 1 {
 		select {
-		case s.watching <- struct{}{}:
+		case s.timerAdded <- struct{}{}:
 		default:
 		}
 	}
 }
 
-// watch wakes the topics that are due. While none has anything ahead, it sleeps.
-func (s *Service) watch(ctx context.Context) {
-	for tasks.Sleep(ctx, watchInterval) {
+// runTimers wakes the topics that are due. While none has anything ahead, it sleeps.
+func (s *Service) runTimers(ctx context.Context) {
+	for tasks.Sleep(ctx, timerInterval) {
 		due, watched := s.dueTopics(time.Now())
 		for _, t := range due {
 			t.Notify()
 		}
 		if watched == 0 {
 			select {
-			case <-s.watching:
+			case <-s.timerAdded:
 			case <-ctx.Done():
 			}
 		}
@@ -191,12 +191,12 @@ func (s *Service) watch(ctx context.Context) {
 func (s *Service) dueTopics(now time.Time) (topics []*Topic, watched int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for t, due := range s.watched {
+	for t, due := range s.timers {
 		if !now.Before(due) {
 			topics = append(topics, t)
 		}
 	}
-	return topics, len(s.watched)
+	return topics, len(s.timers)
 }
 
 func (s *Service) linkCameUp(region string) {
@@ -205,14 +205,14 @@ func (s *Service) linkCameUp(region string) {
 	s.mu.Unlock()
 	for _, t := range topics {
 		t.subscriptions.resync(region)
-		t.update(func(x *exchange, now time.Time) { x.linkUp(now, region) })
+		t.update(func(pr *protocol, now time.Time) { pr.linkUp(now, region) })
 	}
 }
 
-func (s *Service) receiveReport(from geo.Address, payload []byte) {
-	r, err := decodeReport(payload)
+func (s *Service) receiveAppendResponse(from geo.Address, payload []byte) {
+	r, err := decodeAppendResponse(payload)
 	if err != nil {
-		s.complain(from, err)
+		s.logBadFrame(from, err)
 		return
 	}
 	t := s.attached(r.topic)
@@ -220,16 +220,16 @@ func (s *Service) receiveReport(from geo.Address, payload []byte) {
 		return
 	}
 	// A region can lose one topic, and with it the subscriptions, while its link stays up.
-	if known := t.log.Peer(from.Region).Life; r.life != known && r.life != 0 && known != 0 {
+	if known := t.log.Peer(from.Region).Incarnation; r.incarnation != known && r.incarnation != 0 && known != 0 {
 		t.subscriptions.resync(from.Region)
 	}
-	t.update(func(x *exchange, now time.Time) { x.heard(now, from.Region, from.Node, r) })
+	t.update(func(pr *protocol, now time.Time) { pr.handleResponse(now, from.Region, from.Node, r) })
 }
 
-// complain logs a frame that was refused, but not each of a flood of them.
-func (s *Service) complain(from geo.Address, err error) {
-	if now := time.Now(); now.Sub(time.Unix(s.lastComplaint.Load(), 0)) > complaintInterval {
-		s.lastComplaint.Store(now.Unix())
+// logBadFrame logs a frame that was refused, but not each of a flood of them.
+func (s *Service) logBadFrame(from geo.Address, err error) {
+	if now := time.Now(); now.Sub(time.Unix(s.lastErrorLog.Load(), 0)) > errorLogInterval {
+		s.lastErrorLog.Store(now.Unix())
 		s.logger.Error("refusing a frame from another region", "from", from.Region, "error", err)
 	}
 }

@@ -56,7 +56,7 @@ func simulate(seed uint64, f flaw, passengers ...func(*world) passenger) *world 
 		w.happen()
 		pause := w.upTo(300 * time.Millisecond)
 		if w.random.IntN(15) == 0 {
-			pause = w.upTo(2 * absence)
+			pause = w.upTo(2 * unreachableAfter)
 		}
 		if w.run(pause); w.failure != nil {
 			return w
@@ -102,7 +102,7 @@ func (w *world) happen() {
 	case luck < 57:
 		w.trim(s, w.random.Int64N(l.end()+1))
 	case luck < 62: // a time to live
-		l.forfeited = max(l.forfeited, min(w.random.Int64N(l.end()+1), s.exchange.forfeitable(w.holdersToKeepFor())))
+		l.forfeited = max(l.forfeited, min(w.random.Int64N(l.end()+1), s.exchange.skippableBelow(w.holdersToKeepFor())))
 		l.expired = max(l.expired, l.forfeited)
 	case luck < 67:
 		l.saved = maps.Clone(l.heard)
@@ -152,12 +152,12 @@ func (w *world) publish(s *site) {
 	case 1, 2, 3:
 		for _, other := range w.sites {
 			if w.random.IntN(2) == 0 {
-				e.Audience = append(e.Audience, other.name)
+				e.ReplicateTo = append(e.ReplicateTo, other.name)
 			}
 		}
 	}
 	l := s.log
-	claim := Claim{After: l.own.Held(l.marks), Audience: e.Audience}
+	claim := PendingReceipt{After: l.own.Held(l.marks), ReplicateTo: e.ReplicateTo}
 	_ = w.append(s, e, func() { // a log refuses only copies
 		if claim.Through = l.own.Held(l.marks); w.audit.remoteAcks > 0 && !e.Local {
 			s.waiting = append(s.waiting, unreceipted{claim, l.origin, l.marks[l.origin]})
@@ -211,16 +211,16 @@ type flaw struct {
 	// tolerated is a refusal of a copy that the log overlooks.
 	tolerated error
 	read      func(e *storage.Entry, peer string)
-	frame     func(w *world, to *site, from string, st *standing)
-	offer     func(w *world, to *site, o *offer)
-	claim     func(*Claim)
-	sight     func(*Sight)
+	frame     func(w *world, to *site, from string, st *logState)
+	offer     func(w *world, to *site, o *appendRequest)
+	claim     func(*PendingReceipt)
+	sight     func(*SeenRange)
 }
 
 // believeHoles has a region pass over some of the holes that it is told of, without asking anyone.
-func believeHoles(believed func(h hole, from string) bool) func(*world, *site, *offer) {
-	return func(w *world, to *site, o *offer) {
-		for _, h := range o.holes {
+func believeHoles(believed func(h unavailableRange, from string) bool) func(*world, *site, *appendRequest) {
+	return func(w *world, to *site, o *appendRequest) {
+		for _, h := range o.unavailable {
 			if believed(h, o.from.Region) && h.origin != to.log.origin {
 				w.passOver(to, storage.Entry{Kind: storage.Gap, Origin: h.origin, GapStart: h.after + 1, Sequence: h.through})
 			}
@@ -228,8 +228,8 @@ func believeHoles(believed func(h hole, from string) bool) func(*world, *site, *
 	}
 }
 
-func dropDependencies(dropped func(*offer, dependency) bool) func(*world, *site, *offer) {
-	return func(_ *world, _ *site, o *offer) {
+func dropDependencies(dropped func(*appendRequest, dependency) bool) func(*world, *site, *appendRequest) {
+	return func(_ *world, _ *site, o *appendRequest) {
 		o.dependencies = slices.DeleteFunc(o.dependencies, func(d dependency) bool { return dropped(o, d) })
 	}
 }
@@ -250,57 +250,57 @@ func TestSimulationFailsWithoutEachRule(t *testing.T) {
 		{"a peer is asked when its link comes up", "stall", 655, flaw{noAskingAtLinkUp: true}},
 		{"content goes only to its audience", "leak", 0, flaw{read: func(e *storage.Entry, _ string) {
 			if e.Kind == storage.Message {
-				e.Audience = nil
+				e.ReplicateTo = nil
 			}
 		}}},
 		{"a stub does not satisfy a region that it names", "stub", 0, flaw{read: func(e *storage.Entry, peer string) {
-			if e.Kind == storage.Stub && meantFor(e, peer) {
-				e.Audience = []string{"elsewhere"}
+			if e.Kind == storage.Placeholder && meantFor(e, peer) {
+				e.ReplicateTo = []string{"elsewhere"}
 			}
 		}}},
-		{"a relay keeps to the origin's own list", "leak", 0, flaw{frame: func(_ *world, _ *site, _ string, st *standing) { st.only = nil }}},
+		{"a relay keeps to the origin's own list", "leak", 0, flaw{frame: func(_ *world, _ *site, _ string, st *logState) { st.localList = nil }}},
 		{"a list is stored before its entries", "leak", 57, flaw{storesBeforeList: true}},
-		{"a list goes with its entries", "leak", 0, flaw{offer: func(_ *world, _ *site, o *offer) { o.originOnly = nil }, frame: func(_ *world, _ *site, _ string, st *standing) { st.lists = nil }}},
-		{"a gap waits for a peer that is away", "absent peer has it", 0, flaw{frame: func(_ *world, _ *site, _ string, st *standing) { st.holdings = nil }}},
+		{"a list goes with its entries", "leak", 0, flaw{offer: func(_ *world, _ *site, o *appendRequest) { o.originLocalList = nil }, frame: func(_ *world, _ *site, _ string, st *logState) { st.lists = nil }}},
+		{"a gap waits for a peer that is away", "absent peer has it", 0, flaw{frame: func(_ *world, _ *site, _ string, st *logState) { st.holdings = nil }}},
 		{"entries are declared unneeded before the peers have done so", "pinned", 0, flaw{declaresAtTrim: true}},
-		{"a gap waits for the origin", "origin has it", 0, flaw{offer: believeHoles(func(hole, string) bool { return true })}},
-		{"a gap waits for peers within reach", "peer has it", 487, flaw{offer: believeHoles(func(h hole, from string) bool { return h.origin.Region == from })}},
-		{"a former life is not heard", "former life", 31, flaw{offer: func(_ *world, to *site, o *offer) {
-			if s := to.exchange.stream(o.from.Region); s != nil && s.theirs.life != 0 {
-				o.life = s.theirs.life
+		{"a gap waits for the origin", "origin has it", 0, flaw{offer: believeHoles(func(unavailableRange, string) bool { return true })}},
+		{"a gap waits for peers within reach", "peer has it", 487, flaw{offer: believeHoles(func(h unavailableRange, from string) bool { return h.origin.Region == from })}},
+		{"a former life is not heard", "former life", 31, flaw{offer: func(_ *world, to *site, o *appendRequest) {
+			if s := to.exchange.stream(o.from.Region); s != nil && s.remote.incarnation != 0 {
+				o.incarnation = s.remote.incarnation
 			}
 		}}},
-		{"a report may lower a mark", "stall", 0, flaw{frame: func(_ *world, to *site, from string, st *standing) {
-			st.marks = highest(st.marks, to.log.heard[from].Marks)
+		{"a report may lower a mark", "stall", 0, flaw{frame: func(_ *world, to *site, from string, st *logState) {
+			st.marks = mergeMarks(st.marks, to.log.heard[from].Marks)
 		}}},
-		{"a stub is no remote ack", "receipt", 0, flaw{claim: func(c *Claim) { c.Audience = nil }}},
-		{"a gap is no remote ack", "receipt", 265, flaw{frame: func(_ *world, _ *site, _ string, st *standing) { clear(st.passed) }}},
+		{"a stub is no remote ack", "receipt", 0, flaw{claim: func(c *PendingReceipt) { c.ReplicateTo = nil }}},
+		{"a gap is no remote ack", "receipt", 265, flaw{frame: func(_ *world, _ *site, _ string, st *logState) { clear(st.passed) }}},
 		{"what has no receipt does not expire", "receipt", 390, flaw{expireUnreceipted: true}},
 		{"an origin goes on only once the peers have confirmed it", "reuse", 0, flaw{trustsOrigin: true}},
-		{"a region's earlier origins are stored first", "overtaking", 0, flaw{offer: dropDependencies(func(o *offer, d dependency) bool {
+		{"a region's earlier origins are stored first", "overtaking", 0, flaw{offer: dropDependencies(func(o *appendRequest, d dependency) bool {
 			return d.origin.Region == o.origin.Region
 		})}},
-		{"an entry waits for what its writer held", "causal", 0, flaw{offer: dropDependencies(func(o *offer, d dependency) bool {
+		{"an entry waits for what its writer held", "causal", 0, flaw{offer: dropDependencies(func(o *appendRequest, d dependency) bool {
 			return d.origin.Region != o.origin.Region
 		})}},
-		{"each entry of an offer has its own dependencies", "causal", 13, flaw{offer: dropDependencies(func(o *offer, d dependency) bool {
+		{"each entry of an offer has its own dependencies", "causal", 13, flaw{offer: dropDependencies(func(o *appendRequest, d dependency) bool {
 			return d.from > o.entries[0].Sequence
 		})}},
-		{"what a peer is not owed is no dependency", "stall", 0, flaw{offer: func(w *world, _ *site, o *offer) {
+		{"what a peer is not owed is no dependency", "stall", 0, flaw{offer: func(w *world, _ *site, o *appendRequest) {
 			for origin, mark := range o.marks {
 				if len(o.entries) > 0 && origin.Region != o.origin.Region && w.audit.lists[origin] != nil {
 					o.dependencies = slices.Insert(o.dependencies, 0, dependency{from: o.entries[0].Sequence, origin: origin, mark: min(mark, 1)})
 				}
 			}
 		}}},
-		{"ranks part senders that wait for each other", "stall", 414, flaw{offer: func(_ *world, to *site, o *offer) {
+		{"ranks part senders that wait for each other", "stall", 414, flaw{offer: func(_ *world, to *site, o *appendRequest) {
 			for _, s := range to.exchange.streams {
-				s.heldBack = slices.DeleteFunc(s.heldBack, func(q *holdback) bool { return len(o.entries) > 0 && q.origin != o.origin })
+				s.heldBack = slices.DeleteFunc(s.heldBack, func(q *holdbackQueue) bool { return len(o.entries) > 0 && q.origin != o.origin })
 			}
 		}}},
 		{"a stamp is above those that the log holds", "rank", 0, flaw{wallClock: true}},
-		{"a delete has not seen what it passed over", "delete", 0, flaw{sight: func(s *Sight) { s.Passed = 0 }}},
-		{"a delete has not seen its stubs", "delete", 0, flaw{sight: func(s *Sight) { s.Regions = []string{"a", "b", "c", "d"} }}},
+		{"a delete has not seen what it passed over", "delete", 0, flaw{sight: func(s *SeenRange) { s.Passed = 0 }}},
+		{"a delete has not seen its stubs", "delete", 0, flaw{sight: func(s *SeenRange) { s.Regions = []string{"a", "b", "c", "d"} }}},
 	} {
 		t.Run(c.rule, func(t *testing.T) {
 			t.Parallel()

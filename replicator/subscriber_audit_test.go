@@ -87,18 +87,18 @@ func (u *subscriber) noteCreation(d *desk, index int64) {
 		return
 	}
 	start := d.place(index).Through
-	u.began = highest(u.began, start)
+	u.began = mergeMarks(u.began, start)
 	u.creations = append(u.creations, creation{d.log, u.site(d.log.origin.Region).peers, maps.Clone(d.log.marks), start})
 }
 
 func (u *subscriber) notePassed(d *desk, passed storage.Marks) {
 	s := u.site(d.log.origin.Region)
 	for _, key := range []regionEpoch{{region: s.name}, {s.name, d.progress.State().Epoch}} {
-		u.passed[key] = highest(u.passed[key], passed)
+		u.passed[key] = mergeMarks(u.passed[key], passed)
 	}
 	for _, other := range u.sites {
 		if other != s && !slices.Contains(u.site(s.name).peers, other.name) && (s.only == nil || slices.Contains(s.only, other.name)) {
-			u.unasked[other.name] = highest(u.unasked[other.name], passed)
+			u.unasked[other.name] = mergeMarks(u.unasked[other.name], passed)
 		}
 	}
 }
@@ -243,7 +243,7 @@ func (u *subscriber) verifyHolesClose(mesh []*desk) {
 			// Acks may stay beyond the marks, for messages that were lost with their region.
 			floor := state.Acks.Floors()[origin]
 			// So do the holes of a region that has been retired, since it may come back with them.
-			if state.Acks.Ragged(origin) && slices.Contains(u.members, origin.Region) && !slices.ContainsFunc(mesh, func(d *desk) bool { return d.log.marks[origin] <= floor }) {
+			if state.Acks.HasAcksAboveFloor(origin) && slices.Contains(u.members, origin.Region) && !slices.ContainsFunc(mesh, func(d *desk) bool { return d.log.marks[origin] <= floor }) {
 				u.failf("pinned: %s keeps holes in the acks of %s, which every region has passed", d.log.origin.Region, origin.Region)
 			}
 		}
@@ -255,7 +255,7 @@ type ackFlaw struct {
 	dropsAreAcks, cumulativeFloors, seenThrough, noEarlyAcks, noPassingOn, noResync, noGate, startsAmongUnneeded bool
 
 	update  func(mine, theirs *progress.State)
-	receipt func(*progress.Receipt)
+	receipt func(*progress.Response)
 }
 
 func TestSimulationOfAcks(t *testing.T) {
@@ -311,22 +311,22 @@ func TestSimulationFailsWithoutEachRuleForAcks(t *testing.T) {
 		{"a peer learns of a subscription first", "release", ackFlaw{noGate: true}},
 		{"a subscription does not start among unneeded entries", "backlog", ackFlaw{startsAmongUnneeded: true}},
 		{"acks from before a seek do not count after it", "discard", ackFlaw{update: func(mine, theirs *progress.State) {
-			if !theirs.Whole && theirs.Epoch.Compare(mine.Epoch) < 0 {
+			if !theirs.Full && theirs.Epoch.Compare(mine.Epoch) < 0 {
 				theirs.Epoch = mine.Epoch
 			}
 		}}},
 		{"two creations take the earlier start", "start", ackFlaw{update: func(mine, theirs *progress.State) {
-			if theirs.Whole && theirs.Epoch == mine.Epoch {
+			if theirs.Full && theirs.Epoch == mine.Epoch {
 				mine.Start = mine.Start.With(theirs.Start)
-				theirs.Start = mine.Start.With(storage.Numbers{})
+				theirs.Start = mine.Start.With(storage.SequenceSet{})
 			}
 		}}},
-		{"a floor waits for every region", "discard", ackFlaw{receipt: func(r *progress.Receipt) {
+		{"a floor waits for every region", "discard", ackFlaw{receipt: func(r *progress.Response) {
 			for origin := range r.Passed {
 				r.Passed[origin] += 1000
 			}
 		}}},
-		{"a floor passes what every region has", "pinned", ackFlaw{receipt: func(r *progress.Receipt) { clear(r.Passed) }}},
+		{"a floor passes what every region has", "pinned", ackFlaw{receipt: func(r *progress.Response) { clear(r.Passed) }}},
 	} {
 		t.Run(c.rule, func(t *testing.T) {
 			t.Parallel()

@@ -41,7 +41,7 @@ type desk struct {
 	// cursor has a mask for each index. It is nil if the region has no such subscription.
 	cursor map[int64]uint64
 	// applied is what the cursor has been told of other regions' acks.
-	applied storage.Numbers
+	applied storage.SequenceSet
 	// The rest of a write waits for it to be durable.
 	dirty, saving bool
 	afterSave     []func()
@@ -67,8 +67,8 @@ func (d *desk) floor(cursor map[int64]uint64) int64 {
 	return index
 }
 
-func (d *desk) place(index int64) storage.Place {
-	p := storage.Place{Through: d.log.through(index)}
+func (d *desk) place(index int64) storage.GlobalPosition {
+	p := storage.GlobalPosition{Through: d.log.through(index)}
 	for _, e := range d.log.entries[:index] {
 		if !e.Local && e.Kind == storage.Message {
 			p.Seen.Add(e.Origin, e.Sequence, e.Sequence)
@@ -78,13 +78,13 @@ func (d *desk) place(index int64) storage.Place {
 }
 
 func (d *desk) moveTo(index int64) {
-	d.cursor, d.applied = map[int64]uint64{}, storage.Numbers{}
+	d.cursor, d.applied = map[int64]uint64{}, storage.SequenceSet{}
 	for i := range index {
 		d.cursor[i] = wholly
 	}
 }
 
-func maskIn(n storage.Numbers, e *storage.Entry) uint64 {
+func maskIn(n storage.SequenceSet, e *storage.Entry) uint64 {
 	if remaining := n.Remaining(e.Origin, e.Sequence); remaining != nil {
 		return wholly &^ remaining[0]
 	} else if n.Has(e.Origin, e.Sequence) {
@@ -95,7 +95,7 @@ func maskIn(n storage.Numbers, e *storage.Entry) uint64 {
 
 // restore gives a desk the state that it has saved.
 func (u *subscriber) restore(d *desk) {
-	d.progress = progress.New(d.log.origin.Region, u.random.Uint64(), d.log.Owed)
+	d.progress = progress.New(d.log.origin.Region, u.random.Uint64(), d.log.ShouldReplicate)
 	if err := d.progress.Restore(d.records...); err != nil {
 		u.failf("restoring: %v", err)
 	}
@@ -108,8 +108,8 @@ func (u *subscriber) started(s *site) {
 		u.desks[s.log] = d
 	}
 	u.restore(d)
-	s.exchange.shut = func(peer string) bool { return !d.progress.Standing(peer).Introduced && !u.rules.noGate }
-	d.cursor, d.applied = maps.Clone(d.savedCursor), storage.Numbers{}
+	s.exchange.paused = func(peer string) bool { return !d.progress.PeerStatus(peer).HasSubscription && !u.rules.noGate }
+	d.cursor, d.applied = maps.Clone(d.savedCursor), storage.SequenceSet{}
 	d.dirty, d.saving, d.afterSave, d.due, d.caughtUp = false, false, nil, time.Time{}, [2]int64{}
 	if d.progress.Live() {
 		u.apply(d, d.progress.State().Done())
@@ -153,7 +153,7 @@ func (u *subscriber) act(s *site) {
 			u.ack(d, index, wholly)
 		}
 		if u.rules.cumulativeFloors {
-			d.progress.Ack(storage.NumbersThrough(d.place(somewhere).Through))
+			d.progress.Ack(storage.SequencesThrough(d.place(somewhere).Through))
 		}
 	case luck < 63:
 		u.drop(d, somewhere)
@@ -188,13 +188,13 @@ func (u *subscriber) startFrom(s *site, index, floor int64) int64 {
 
 // clock is a region's own, which may be minutes off.
 func (u *subscriber) clock(s *site) time.Time {
-	return u.now.Add(time.Duration(s.log.origin.Life%7) * 20 * time.Second)
+	return u.now.Add(time.Duration(s.log.origin.Incarnation%7) * 20 * time.Second)
 }
 
-func (u *subscriber) placeFor(d *desk, index int64) storage.Place {
+func (u *subscriber) placeFor(d *desk, index int64) storage.GlobalPosition {
 	p := d.place(index)
 	if u.rules.seenThrough {
-		p.Seen = storage.NumbersThrough(p.Through)
+		p.Seen = storage.SequencesThrough(p.Through)
 	}
 	return p
 }
@@ -202,7 +202,7 @@ func (u *subscriber) placeFor(d *desk, index int64) storage.Place {
 func (u *subscriber) replicate(d *desk) {
 	floor := d.floor(d.cursor)
 	u.noteCreation(d, floor)
-	d.progress.Create(u.clock(u.site(d.log.origin.Region)), d.place(floor), storage.Numbers{})
+	d.progress.Create(u.clock(u.site(d.log.origin.Region)), d.place(floor), storage.SequenceSet{})
 	u.saveWhole(d)
 }
 
@@ -212,7 +212,7 @@ func (u *subscriber) ack(d *desk, index int64, mask uint64) {
 	}
 	e := &d.log.entries[index]
 	if d.cursor[index], d.dirty = d.cursor[index]|mask, true; !e.Local {
-		var n storage.Numbers
+		var n storage.SequenceSet
 		n.AddPart(e.Origin, e.Sequence, []uint64{wholly &^ mask})
 		d.progress.Ack(n)
 		u.noteAck(d, e, mask)
@@ -229,7 +229,7 @@ func (u *subscriber) drop(d *desk, below int64) {
 }
 
 // apply takes acks from other regions, for the entries that are there and those to come.
-func (u *subscriber) apply(d *desk, news storage.Numbers) {
+func (u *subscriber) apply(d *desk, news storage.SequenceSet) {
 	d.applied.AddAll(news)
 	if d.applied.Empty() {
 		return
@@ -243,7 +243,7 @@ func (u *subscriber) apply(d *desk, news storage.Numbers) {
 		}
 	}
 	if u.rules.noEarlyAcks {
-		d.applied = storage.Numbers{}
+		d.applied = storage.SequenceSet{}
 	}
 }
 
@@ -273,10 +273,10 @@ func (u *subscriber) catchUp(s *site, d *desk) {
 	bounds := [2]int64{s.log.first - 1, s.log.end()}
 	if d.progress.SetPeers(s.peers); d.progress.Live() && d.caughtUp != bounds {
 		d.caughtUp = bounds
-		u.apply(d, storage.Numbers{})
+		u.apply(d, storage.SequenceSet{})
 		passed := d.log.through(d.floor(d.cursor))
 		u.notePassed(d, passed)
-		d.progress.Pass(passed)
+		d.progress.SetPassed(passed)
 	}
 }
 
@@ -316,7 +316,7 @@ func (u *subscriber) receive(s *site, from string, flight uint64, frame []byte) 
 	effect, wasLive := d.progress.Effect(theirs), d.progress.Live()
 	if effect == progress.Begins && d.cursor != nil {
 		u.noteCreation(d, d.floor(d.cursor))
-		d.progress.Enlist(theirs, d.place(d.floor(d.cursor)), storage.Numbers{})
+		d.progress.CreateFromLocal(theirs, d.place(d.floor(d.cursor)), storage.SequenceSet{})
 	}
 	news, outcome := d.progress.Receive(from, theirs)
 	switch state := d.progress.State(); {
@@ -332,7 +332,7 @@ func (u *subscriber) receive(s *site, from string, flight uint64, frame []byte) 
 		u.apply(d, state.Done())
 	case wasLive:
 		u.apply(d, state.Start)
-		d.applied = storage.Numbers{}
+		d.applied = storage.SequenceSet{}
 		if state.Epoch.Phase == progress.Unsubscribed && !slices.ContainsFunc(d.log.entries[d.log.first:], func(e storage.Entry) bool {
 			return !passes(d.cursor, &e) && e.Origin != state.EndedBy
 		}) {
@@ -344,17 +344,17 @@ func (u *subscriber) receive(s *site, from string, flight uint64, frame []byte) 
 	}
 	d.caughtUp = [2]int64{}
 	u.catchUp(s, d)
-	u.answer(s, from, d.progress.Answer(flight, outcome))
+	u.answer(s, from, d.progress.Respond(flight, outcome))
 	if u.rules.noPassingOn && !news.Empty() {
 		for _, peer := range s.peers {
 			if id, update := d.progress.Update(u.now, peer); update != nil {
-				d.progress.Confirm(peer, progress.Receipt{Flight: id})
+				d.progress.Confirm(peer, progress.Response{UpdateID: id})
 			}
 		}
 	}
 }
 
-func (u *subscriber) answer(s *site, to string, r progress.Receipt) {
+func (u *subscriber) answer(s *site, to string, r progress.Response) {
 	if u.rules.receipt != nil {
 		r.Passed = maps.Clone(r.Passed)
 		u.rules.receipt(&r)
@@ -362,7 +362,7 @@ func (u *subscriber) answer(s *site, to string, r progress.Receipt) {
 	d, frame := u.desks[s.log], r.Append(nil)
 	d.afterSave = append(d.afterSave, func() {
 		u.post(s, to, func(to *site) {
-			r, err := progress.DecodeReceipt(frame)
+			r, err := progress.DecodeResponse(frame)
 			if err != nil {
 				u.failf("a receipt: %v", err)
 			}

@@ -17,10 +17,10 @@ func (a *Subscriptions) fitAcks(subscription string, theirs *progress.State) err
 	}
 	// Most of a whole state is here already, and acks may fill more holes than they make.
 	held, passed := theirs.Start, storage.Marks{}
-	if f := a.follower(subscription); f != nil {
+	if f := a.lookup(subscription); f != nil {
 		f.Lock()
 		if f.takeAcks(); f.cursor != nil && f.progress.State().Epoch == theirs.Epoch {
-			held, passed = f.progress.State().Done(), f.cursor.Passed()
+			held, passed = f.progress.State().Done(), f.cursor.ConsumedThrough()
 		}
 		f.Unlock()
 	}
@@ -31,8 +31,8 @@ func (a *Subscriptions) fitAcks(subscription string, theirs *progress.State) err
 	}
 	err := admit(growth)
 	if err != nil {
-		merged.AddAll(storage.NumbersThrough(passed))
-		theirs.Acks = theirs.Acks.Common(storage.NumbersThrough(merged.Floors()))
+		merged.AddAll(storage.SequencesThrough(passed))
+		theirs.Acks = theirs.Acks.Common(storage.SequencesThrough(merged.Floors()))
 	}
 	return err
 }

@@ -13,8 +13,8 @@ import (
 // subscription. So the state on the first partition says how many partitions it covers. Each region that knows of
 // more gives them the subscription, or its end, and then raises that number.
 
-// growth is the part of a first partition's Subscriptions that looks after the added ones.
-type growth struct {
+// partitionGrowth is the part of a first partition's Subscriptions that looks after the added ones.
+type partitionGrowth struct {
 	// partitions is how many the topic has, or zero unless this is its first.
 	partitions atomic.Int64
 	extending  atomic.Bool
@@ -22,22 +22,22 @@ type growth struct {
 
 // SetPartitions tells the first partition of a topic how many there are.
 func (a *Subscriptions) SetPartitions(count int) {
-	if a.partitions.Swap(int64(count)) != int64(count) && a.Remembered() > 0 {
-		a.stir()
+	if a.partitions.Swap(int64(count)) != int64(count) && a.Count() > 0 {
+		a.wakeUp()
 	}
 }
 
-// followGrowth starts giving added partitions the subscriptions that they lack, if they lack any.
-func (a *Subscriptions) followGrowth(followers []*follower) {
+// extendToNewPartitions starts giving added partitions the subscriptions that they lack, if they lack any.
+func (a *Subscriptions) extendToNewPartitions(followers []*replicatedSubscription) {
 	count := int(a.partitions.Load())
 	if count == 0 {
 		return
 	}
-	var behind []*follower
+	var behind []*replicatedSubscription
 	for _, f := range followers {
 		f.Lock()
 		if covered := f.progress.State().Partitions; covered == 0 && f.progress.Live() {
-			f.cover(count) // version 1 does not keep the number
+			f.setPartitions(count) // version 1 does not keep the number
 		} else if covered > 0 && covered < count {
 			behind = append(behind, f)
 		}
@@ -51,38 +51,38 @@ func (a *Subscriptions) followGrowth(followers []*follower) {
 		for _, f := range behind {
 			err = errors.Join(err, a.extend(ctx, f, count))
 		}
-		if err != nil && tasks.Sleep(ctx, endRetry) {
+		if err != nil && tasks.Sleep(ctx, endRetryDelay) {
 			a.topic.service.logger.Warn("added partitions have yet to get a replicated subscription", "topic", a.topic.name, "error", err)
 		}
 		a.extending.Store(false)
-		a.stir()
+		a.wakeUp()
 	})
 }
 
-func (a *Subscriptions) extend(ctx context.Context, f *follower, count int) error {
+func (a *Subscriptions) extend(ctx context.Context, f *replicatedSubscription, count int) error {
 	f.Lock()
 	state := f.progress.State()
 	epoch, covered, inherited := state.Epoch, state.Partitions, state.ForAddedPartition().Append(nil)
 	f.Unlock()
 	for partition := max(covered, 1); partition < count; partition++ {
-		if err := a.currentHost().Extend(ctx, partition, f.name, inherited); err != nil {
+		if err := a.currentHost().ExtendToPartition(ctx, partition, f.name, inherited); err != nil {
 			return err
 		}
 	}
 	f.Lock()
 	defer f.Unlock()
 	if state := f.progress.State(); state.Epoch == epoch && state.Partitions == covered {
-		f.cover(count)
+		f.setPartitions(count)
 	}
 	return nil
 }
 
-// cover has the number of partitions saved. f is locked.
-func (f *follower) cover(partitions int) {
-	if f.progress.Cover(partitions); f.progress.Ended() {
-		f.farewell = nil
+// setPartitions has the number of partitions saved. f is locked.
+func (f *replicatedSubscription) setPartitions(partitions int) {
+	if f.progress.SetPartitions(partitions); f.progress.Ended() {
+		f.tombstone = nil
 	}
-	f.catchUp()
+	f.syncWithCursor()
 }
 
 // Inherit takes what the first partition has given Host.Extend. It is durable when it returns.
@@ -91,9 +91,9 @@ func (a *Subscriptions) Inherit(ctx context.Context, name string, state []byte) 
 	if err != nil {
 		return err
 	}
-	defer a.stir()
-	return a.inTurn(ctx, func(ctx context.Context, host Host) error {
-		if f := a.follower(name); f != nil {
+	defer a.wakeUp()
+	return a.withSubscriptionLock(ctx, func(ctx context.Context, host Host) error {
+		if f := a.lookup(name); f != nil {
 			f.Lock()
 			f.takeAcks()
 			effect := f.progress.Effect(theirs)
@@ -102,7 +102,7 @@ func (a *Subscriptions) Inherit(ctx context.Context, name string, state []byte) 
 				return nil
 			}
 		}
-		_, _, err := a.rearrange(ctx, host, &letter{subscription: name}, theirs)
+		_, _, err := a.applyEpochChange(ctx, host, &ackFrame{subscription: name}, theirs)
 		return err
 	})
 }

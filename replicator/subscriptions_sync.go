@@ -16,50 +16,50 @@ import (
 const (
 	// roundPause lets acks gather, where the round trip is too short to do so.
 	roundPause = 20 * time.Millisecond
-	// maxLetters bounds one topic's frames that wait to be read. Their bytes count towards maxReceiving.
-	maxLetters  = 4096
-	turnTimeout = 15 * time.Second
-	endRetry    = time.Second
+	// maxQueuedFrames bounds one topic's frames that wait to be read. Their bytes count towards maxReceiving.
+	maxQueuedFrames = 4096
+	lockTimeout     = 15 * time.Second
+	endRetryDelay   = time.Second
 )
 
 // mailbox wakes the goroutine of a topic's subscriptions. Cursors do that under their locks, so its own comes last.
 type mailbox struct {
-	waking  sync.Mutex
-	host    Host
-	letters []*letter
+	mailboxMu sync.Mutex
+	host      Host
+	frames    []*ackFrame
 	// wake is nil unless the goroutine is running.
 	wake chan struct{}
 }
 
 // Serve starts the exchange with peers.
 func (a *Subscriptions) Serve(host Host) {
-	a.waking.Lock()
+	a.mailboxMu.Lock()
 	a.host = host
-	waiting := len(a.letters) > 0
-	a.waking.Unlock()
+	waiting := len(a.frames) > 0
+	a.mailboxMu.Unlock()
 	if followers, _ := a.all(); waiting || len(followers) > 0 {
-		a.stir()
+		a.wakeUp()
 	}
 }
 
 func (a *Subscriptions) currentHost() Host {
-	a.waking.Lock()
-	defer a.waking.Unlock()
+	a.mailboxMu.Lock()
+	defer a.mailboxMu.Unlock()
 	return a.host
 }
 
 // close leaves what is unsent to the next owner, who sends every state afresh.
 func (a *Subscriptions) close() {
 	a.tasks.Stop()
-	for _, l := range a.takeLetters() {
-		a.topic.service.receiving.Add(-l.size())
+	for _, l := range a.takeFrames() {
+		a.topic.service.receivingBytes.Add(-l.size())
 	}
 }
 
-// stir has a round run soon. It does not block.
-func (a *Subscriptions) stir() {
-	a.waking.Lock()
-	defer a.waking.Unlock()
+// wakeUp has a round run soon. It does not block.
+func (a *Subscriptions) wakeUp() {
+	a.mailboxMu.Lock()
+	defer a.mailboxMu.Unlock()
 	if a.wake != nil {
 		select {
 		case a.wake <- struct{}{}:
@@ -72,24 +72,24 @@ func (a *Subscriptions) stir() {
 	}
 }
 
-// post queues a frame, or drops it for its sender to repeat.
-func (a *Subscriptions) post(l *letter) {
-	receiving := &a.topic.service.receiving
-	a.waking.Lock()
-	full := (receiving.Add(l.size()) > a.topic.service.maxReceiving && len(a.letters) > 0) || len(a.letters) == maxLetters
+// enqueue queues a frame, or drops it for its sender to repeat.
+func (a *Subscriptions) enqueue(l *ackFrame) {
+	receiving := &a.topic.service.receivingBytes
+	a.mailboxMu.Lock()
+	full := (receiving.Add(l.size()) > a.topic.service.maxReceiving && len(a.frames) > 0) || len(a.frames) == maxQueuedFrames
 	if full || a.tasks.Context().Err() != nil {
 		receiving.Add(-l.size())
 	} else {
-		a.letters = append(a.letters, l)
+		a.frames = append(a.frames, l)
 	}
-	a.waking.Unlock()
-	a.stir()
+	a.mailboxMu.Unlock()
+	a.wakeUp()
 }
 
-func (a *Subscriptions) takeLetters() (letters []*letter) {
-	a.waking.Lock()
-	defer a.waking.Unlock()
-	letters, a.letters = a.letters, nil
+func (a *Subscriptions) takeFrames() (letters []*ackFrame) {
+	a.mailboxMu.Lock()
+	defer a.mailboxMu.Unlock()
+	letters, a.frames = a.frames, nil
 	return letters
 }
 
@@ -99,13 +99,13 @@ func (a *Subscriptions) run(ctx context.Context, wake chan struct{}) {
 		if !tasks.Sleep(ctx, roundPause) {
 			return
 		}
-		a.waking.Lock()
+		a.mailboxMu.Lock()
 		if next.IsZero() && len(wake) == 0 {
 			a.wake = nil
-			a.waking.Unlock()
+			a.mailboxMu.Unlock()
 			return
 		}
-		a.waking.Unlock()
+		a.mailboxMu.Unlock()
 		var due <-chan time.Time
 		if !next.IsZero() {
 			due = time.After(time.Until(next))
@@ -121,14 +121,14 @@ func (a *Subscriptions) run(ctx context.Context, wake chan struct{}) {
 
 // round reads what has come and sends what is due. It returns when the next is due, or zero if none is.
 func (a *Subscriptions) round(ctx context.Context) (next time.Time) {
-	before := a.gate.Load()
-	for _, l := range a.takeLetters() {
-		if l.service == receiptService {
-			a.confirm(l)
-		} else if err := a.receive(ctx, l); err != nil {
-			a.topic.service.decline(l, err)
+	before := a.paused.Load()
+	for _, l := range a.takeFrames() {
+		if l.service == ackResponseService {
+			a.handleResponse(l)
+		} else if err := a.handleUpdate(ctx, l); err != nil {
+			a.topic.service.refuseAckUpdate(l, err)
 		}
-		a.topic.service.receiving.Add(-l.size())
+		a.topic.service.receivingBytes.Add(-l.size())
 	}
 	dueAt := func(at time.Time) {
 		if next.IsZero() || at.Before(next) {
@@ -138,7 +138,7 @@ func (a *Subscriptions) round(ctx context.Context) (next time.Time) {
 	followers, peers := a.all()
 	for _, f := range followers {
 		f.Lock()
-		f.catchUp()
+		f.syncWithCursor()
 		for _, region := range peers {
 			// While a link is down nothing is due: its coming up starts a round.
 			if a.topic.service.links.Up(region) {
@@ -148,33 +148,33 @@ func (a *Subscriptions) round(ctx context.Context) (next time.Time) {
 				}
 			}
 		}
-		unfinished := f.unfinished()
+		unfinished := f.endPending()
 		f.Unlock()
-		if unfinished && a.inTurn(ctx, func(ctx context.Context, _ Host) error { return a.finish(ctx, f) }) != nil {
-			dueAt(time.Now().Add(endRetry))
+		if unfinished && a.withSubscriptionLock(ctx, func(ctx context.Context, _ Host) error { return a.applyEnd(ctx, f) }) != nil {
+			dueAt(time.Now().Add(endRetryDelay))
 		}
 	}
-	a.followGrowth(followers)
-	if a.setGate(); before != nil {
+	a.extendToNewPartitions(followers)
+	if a.updatePaused(); before != nil {
 		a.topic.Notify()
 	}
 	return next
 }
 
-// catchUp tells the state what the cursor has done, and has it saved if it has changed. f is locked.
-func (f *follower) catchUp() {
+// syncWithCursor tells the state what the cursor has done, and has it saved if it has changed. f is locked.
+func (f *replicatedSubscription) syncWithCursor() {
 	if f.cursor == nil {
 		return
 	}
-	passed := f.cursor.Passed()
+	passed := f.cursor.ConsumedThrough()
 	f.takeAcks()
-	if f.progress.Pass(passed); f.progress.Unsaved() {
-		f.cursor.Touch()
+	if f.progress.SetPassed(passed); f.progress.Unsaved() {
+		f.cursor.MarkDirty()
 	}
 }
 
 // send sends a peer its update, if one is due. f is locked.
-func (a *Subscriptions) send(f *follower, region string) {
+func (a *Subscriptions) send(f *replicatedSubscription, region string) {
 	flight, update := f.progress.Update(time.Now(), region)
 	if update == nil {
 		return
@@ -184,15 +184,15 @@ func (a *Subscriptions) send(f *follower, region string) {
 	}
 	f.sent[region] = flight
 	t, links := a.topic, a.topic.service.links
-	l := letter{topic: t.name, subscription: f.name, generation: t.log.Generation(), from: links.Self(), flight: flight, ownList: t.ownList.Load()}
-	links.Send(geo.Address{Region: region, Node: a.nodes[region]}, updateService, withholdAcks(update, t.log).Append(l.appendHeader(nil)))
+	l := ackFrame{topic: t.name, subscription: f.name, generation: t.log.Generation(), from: links.Self(), updateID: flight, hasLocalList: t.hasLocalList.Load()}
+	links.Send(geo.Address{Region: region, Node: a.nodes[region]}, ackUpdateService, withholdAcks(update, t.log).Append(l.appendHeader(nil)))
 }
 
-func (a *Subscriptions) confirm(l *letter) {
-	r, err := progress.DecodeReceipt(l.body)
-	f := a.follower(l.subscription)
+func (a *Subscriptions) handleResponse(l *ackFrame) {
+	r, err := progress.DecodeResponse(l.body)
+	f := a.lookup(l.subscription)
 	if err != nil {
-		a.topic.service.complain(l.from, err)
+		a.topic.service.logBadFrame(l.from, err)
 	}
 	if err != nil || f == nil {
 		return
@@ -205,19 +205,19 @@ func (a *Subscriptions) confirm(l *letter) {
 	f.progress.Confirm(l.from.Region, r)
 }
 
-// receive merges an update, and answers once that is durable.
-func (a *Subscriptions) receive(ctx context.Context, l *letter) error {
+// handleUpdate merges an update, and answers once that is durable.
+func (a *Subscriptions) handleUpdate(ctx context.Context, l *ackFrame) error {
 	if l.generation != a.topic.log.Generation() {
 		return errors.New("the topic has been deleted in one of the two regions, and the other has yet to act on it")
 	}
-	if a.topic.unlisted.Load() && !l.ownList {
+	if a.topic.unlisted.Load() && !l.hasLocalList {
 		return ErrUnlisted
 	}
 	theirs, err := progress.Decode(l.body)
 	if err != nil {
 		return err
 	}
-	a.noteAcked(theirs.Start, theirs.Acks)
+	a.recordAcked(theirs.Start, theirs.Acks)
 	if own := a.topic.log.Origin(); a.highestAcked()[own] > a.topic.log.Mark(own) {
 		a.topic.Notify() // the log was put back from a copy
 	}
@@ -225,35 +225,35 @@ func (a *Subscriptions) receive(ctx context.Context, l *letter) error {
 	if refusal != nil {
 		// What is left of the update gets a receipt that names no flight, and so confirms nothing.
 		part := *l
-		part.flight, l = 0, &part
+		part.updateID, l = 0, &part
 	}
 	return cmp.Or(a.merge(ctx, l, theirs), refusal)
 }
 
-func (a *Subscriptions) merge(ctx context.Context, l *letter, theirs *progress.State) error {
-	if a.advance(l, theirs) {
+func (a *Subscriptions) merge(ctx context.Context, l *ackFrame, theirs *progress.State) error {
+	if a.mergeAcks(l, theirs) {
 		return nil
 	}
-	return a.inTurn(ctx, func(ctx context.Context, host Host) error {
-		if a.advance(l, theirs) { // a seek or a consumer came first
+	return a.withSubscriptionLock(ctx, func(ctx context.Context, host Host) error {
+		if a.mergeAcks(l, theirs) { // a seek or a consumer came first
 			return nil
 		}
-		f, outcome, err := a.rearrange(ctx, host, l, theirs)
+		f, outcome, err := a.applyEpochChange(ctx, host, l, theirs)
 		if err != nil {
 			return fmt.Errorf("subscription %q: %w", l.subscription, err)
 		}
 		f.Lock()
 		defer f.Unlock()
-		f.answer(l, outcome)
+		f.respond(l, outcome)
 		return nil
 	})
 }
 
-func (a *Subscriptions) inTurn(ctx context.Context, work func(context.Context, Host) error) error {
-	ctx, cancel := context.WithTimeout(ctx, turnTimeout)
+func (a *Subscriptions) withSubscriptionLock(ctx context.Context, work func(context.Context, Host) error) error {
+	ctx, cancel := context.WithTimeout(ctx, lockTimeout)
 	defer cancel()
 	host := a.currentHost()
-	end, err := host.Turn(ctx)
+	end, err := host.LockSubscriptions(ctx)
 	if err != nil {
 		return err
 	}
@@ -261,11 +261,11 @@ func (a *Subscriptions) inTurn(ctx context.Context, work func(context.Context, H
 	return work(ctx, host)
 }
 
-// advance takes an update that at most acks more, as nearly all do, and reports whether it was one.
-func (a *Subscriptions) advance(l *letter, theirs *progress.State) bool {
-	f := a.follower(l.subscription)
+// mergeAcks takes an update that at most acks more, as nearly all do, and reports whether it was one.
+func (a *Subscriptions) mergeAcks(l *ackFrame, theirs *progress.State) bool {
+	f := a.lookup(l.subscription)
 	if f == nil {
-		f = a.newFollower(l.subscription)
+		f = a.newSubscription(l.subscription)
 	}
 	f.Lock()
 	if f.takeAcks(); f.progress.Effect(theirs) != progress.Advances {
@@ -273,8 +273,8 @@ func (a *Subscriptions) advance(l *letter, theirs *progress.State) bool {
 		return false
 	}
 	news, outcome := f.progress.Receive(l.from.Region, theirs)
-	acked := !news.Empty() && f.cursor.Apply(news)
-	f.answer(l, outcome)
+	acked := !news.Empty() && f.cursor.ApplyRemoteAcks(news)
+	f.respond(l, outcome)
 	f.Unlock()
 	if acked {
 		a.currentHost().Acked(f.name)
@@ -282,18 +282,18 @@ func (a *Subscriptions) advance(l *letter, theirs *progress.State) bool {
 	return true
 }
 
-// answer sends a receipt once the state is durable. f is locked.
-func (f *follower) answer(l *letter, outcome progress.Outcome) {
-	if f.unfinished() {
+// respond sends a receipt once the state is durable. f is locked.
+func (f *replicatedSubscription) respond(l *ackFrame, outcome progress.Outcome) {
+	if f.endPending() {
 		return // it will be asked again
 	}
-	f.catchUp()
-	service, receipt := f.owner.topic.service, f.progress.Answer(l.flight, outcome)
+	f.syncWithCursor()
+	service, receipt := f.owner.topic.service, f.progress.Respond(l.updateID, outcome)
 	send := func(err error) {
 		if err != nil {
-			service.decline(l, err)
+			service.refuseAckUpdate(l, err)
 		} else {
-			service.answer(l, receipt)
+			service.respondToAckUpdate(l, receipt)
 		}
 	}
 	if f.cursor == nil {
@@ -303,23 +303,23 @@ func (f *follower) answer(l *letter, outcome progress.Outcome) {
 	}
 }
 
-// rearrange takes an update that begins, rewinds or ends a subscription. The caller has the host's turn.
-func (a *Subscriptions) rearrange(ctx context.Context, host Host, l *letter, theirs *progress.State) (f *follower, outcome progress.Outcome, err error) {
+// applyEpochChange takes an update that begins, rewinds or ends a subscription. The caller has the host's turn.
+func (a *Subscriptions) applyEpochChange(ctx context.Context, host Host, l *ackFrame, theirs *progress.State) (f *replicatedSubscription, outcome progress.Outcome, err error) {
 	merge := func() { _, outcome = f.progress.Receive(l.from.Region, theirs) }
-	f = a.follower(l.subscription)
+	f = a.lookup(l.subscription)
 	if theirs.Epoch.Ended() {
 		if f == nil {
-			f = a.newFollower(l.subscription)
+			f = a.newSubscription(l.subscription)
 			a.install(f)
 		}
 		f.Lock()
 		merge()
-		f.farewell = nil
+		f.tombstone = nil
 		f.Unlock()
-		return f, outcome, a.finish(ctx, f)
+		return f, outcome, a.applyEnd(ctx, f)
 	}
 
-	cursor, err := host.Claim(ctx, l.subscription)
+	cursor, err := host.DurableCursor(ctx, l.subscription)
 	begins := !f.live()
 	if err == nil && begins {
 		f, err = a.successor(l.subscription)
@@ -335,29 +335,29 @@ func (a *Subscriptions) rearrange(ctx context.Context, host Host, l *letter, the
 		defer a.install(f)
 	}
 	// An ack that a consumer sent before the move could otherwise cover what is to be delivered again.
-	host.Evict(f.name)
-	err = cursor.Rearrange(ctx, f, func() {
+	host.DisconnectConsumers(f.name)
+	err = cursor.SetReplicated(ctx, f, func() {
 		if f.takeAcks(); begins {
 			f.cursor = cursor
-			f.progress.Enlist(theirs, cursor.Began(), cursor.Consumed())
+			f.progress.CreateFromLocal(theirs, cursor.StartPosition(), cursor.Consumed())
 		}
 		merge()
-		cursor.Reopen(f.progress.State().Done())
+		cursor.ResetAcks(f.progress.State().Done())
 	})
 	host.Acked(f.name)
 	return f, outcome, err
 }
 
 // create gives this region a subscription that a peer has told of.
-func (a *Subscriptions) create(ctx context.Context, host Host, f *follower) error {
-	cursor, err := a.topic.log.NewAccompaniedCursor(ctx, f.name, f)
+func (a *Subscriptions) create(ctx context.Context, host Host, f *replicatedSubscription) error {
+	cursor, err := a.topic.log.NewReplicatedCursor(ctx, f.name, f)
 	if err != nil {
 		return err
 	}
 	f.Lock()
 	f.cursor = cursor
-	cursor.Apply(f.progress.State().Done())
+	cursor.ApplyRemoteAcks(f.progress.State().Done())
 	f.Unlock()
 	a.install(f)
-	return host.Adopt(cursor)
+	return host.AddSubscription(cursor)
 }

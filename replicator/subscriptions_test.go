@@ -21,7 +21,7 @@ type host struct {
 	kept atomic.Bool
 }
 
-func (h *host) Turn(ctx context.Context) (func(), error) {
+func (h *host) LockSubscriptions(ctx context.Context) (func(), error) {
 	select {
 	case h.turn <- struct{}{}:
 		return func() { <-h.turn }, nil
@@ -30,7 +30,7 @@ func (h *host) Turn(ctx context.Context) (func(), error) {
 	}
 }
 
-func (h *host) Claim(_ context.Context, name string) (*storage.Cursor, error) {
+func (h *host) DurableCursor(_ context.Context, name string) (*storage.Cursor, error) {
 	for _, cursor := range h.log.Cursors() {
 		if cursor.Name() == name {
 			return cursor, nil
@@ -40,28 +40,28 @@ func (h *host) Claim(_ context.Context, name string) (*storage.Cursor, error) {
 }
 
 func (h *host) Remove(ctx context.Context, name string) error {
-	cursor, _ := h.Claim(ctx, name)
+	cursor, _ := h.DurableCursor(ctx, name)
 	return cursor.Delete(ctx)
 }
 
-func (h *host) Extend(context.Context, int, string, []byte) error { return nil }
+func (h *host) ExtendToPartition(context.Context, int, string, []byte) error { return nil }
 
-func (h *host) Acked(string)                         {}
-func (h *host) Adopt(*storage.Cursor) error          { return nil }
-func (h *host) Evict(string) bool                    { return false }
-func (h *host) Kept(context.Context, string, string) { h.kept.Store(true) }
+func (h *host) Acked(string)                                {}
+func (h *host) AddSubscription(*storage.Cursor) error       { return nil }
+func (h *host) DisconnectConsumers(string) bool             { return false }
+func (h *host) KeptAsLocal(context.Context, string, string) { h.kept.Store(true) }
 
 func (r *region) host() *host { return r.load().subscriptions.currentHost().(*host) }
 
 func (r *region) cursor() *storage.Cursor {
-	cursor, _ := r.host().Claim(r.t.Context(), subscriptionName)
+	cursor, _ := r.host().DurableCursor(r.t.Context(), subscriptionName)
 	return cursor
 }
 
 func (r *region) inTurn(work func(context.Context, *Subscriptions) error) {
 	r.t.Helper()
 	a := r.load().subscriptions
-	must(r.t, a.inTurn(r.t.Context(), func(ctx context.Context, _ Host) error { return work(ctx, a) }))
+	must(r.t, a.withSubscriptionLock(r.t.Context(), func(ctx context.Context, _ Host) error { return work(ctx, a) }))
 }
 
 // subscribe makes the subscription at an index, unless the region has it, and has it replicated.
@@ -108,7 +108,7 @@ func settle(regions ...*region) {
 		level := true
 		for _, r := range slices.Concat(regions, regions) {
 			for _, peer := range regions {
-				level = (r == peer || (r.load().Level(peer.name) && r.load().AcksLevel(peer.name))) && level
+				level = (r == peer || (r.load().CaughtUp(peer.name) && r.load().AcksCaughtUp(peer.name))) && level
 			}
 		}
 		return level
@@ -122,8 +122,8 @@ func (r *region) wantUnacked(want ...string) {
 	}
 }
 
-func (r *region) state(read func(acks storage.Numbers) bool) bool {
-	f := r.load().subscriptions.follower(subscriptionName)
+func (r *region) state(read func(acks storage.SequenceSet) bool) bool {
+	f := r.load().subscriptions.lookup(subscriptionName)
 	f.Lock()
 	defer f.Unlock()
 	return read(f.progress.State().Acks)
@@ -145,13 +145,13 @@ func TestCumulativeAckCoversOnlyWhatItsLogHeld(t *testing.T) {
 	a.publish(storage.Entry{}, "a-0", "a-1", "a-2")
 	b.publish(storage.Entry{}, "b-0")
 	b.publish(storage.Entry{Local: true}, "b-local")
-	b.publish(storage.Entry{Audience: []string{"b"}}, "b-stub")
+	b.publish(storage.Entry{ReplicateTo: []string{"b"}}, "b-stub")
 	a.cursor().AckThrough(1)
 	a.cursor().AckPart(2, []uint64{2})
 
 	// The acks come ahead of their messages, and outlive the owner that took them.
-	n.setLoss(func(_, _, service string) bool { return service == offerService })
-	regiontest.Eventually(t, "b has the acks", func() bool { return a.load().AcksLevel("b") })
+	n.setLoss(func(_, _, service string) bool { return service == appendRequestService })
+	regiontest.Eventually(t, "b has the acks", func() bool { return a.load().AcksCaughtUp("b") })
 	b.unload((*storage.Log).Close)
 	n.setLoss(nil)
 	settle(a, b)
@@ -169,7 +169,7 @@ func TestCumulativeAckCoversOnlyWhatItsLogHeld(t *testing.T) {
 
 func TestASubscriptionFromTheEarliestKeepsWhatItsRegionHasOnlyStubsOf(t *testing.T) {
 	_, a, b := twoRegions(t)
-	b.publish(storage.Entry{Audience: []string{"b"}}, "only for b")
+	b.publish(storage.Entry{ReplicateTo: []string{"b"}}, "only for b")
 	b.publish(storage.Entry{}, "for all")
 	settle(a, b)
 	a.subscribe(0)
@@ -190,7 +190,7 @@ func TestDroppingIsNoAckAndPinsNoFloor(t *testing.T) {
 	origin := a.load().log.Origin()
 	for _, r := range []*region{a, b} {
 		regiontest.Eventually(t, "the hole is closed", func() bool {
-			return r.state(func(acks storage.Numbers) bool { return acks.Floors()[origin] == 3 })
+			return r.state(func(acks storage.SequenceSet) bool { return acks.Floors()[origin] == 3 })
 		})
 		r.wantUnacked("3")
 	}
@@ -208,10 +208,10 @@ func TestARegionThatComesBackDeliversWhatTheOthersPassedOver(t *testing.T) {
 	a.cursor().AckThrough(1)
 	origin := a.load().log.Origin()
 	regiontest.Eventually(t, "a has taken its acks", func() bool {
-		f := a.load().subscriptions.follower(subscriptionName)
+		f := a.load().subscriptions.lookup(subscriptionName)
 		f.Lock()
 		defer f.Unlock()
-		f.catchUp()
+		f.syncWithCursor()
 		return f.progress.State().Acks.Has(origin, 1)
 	})
 	a.load().SetPeers([]string{"b"})
@@ -222,10 +222,10 @@ func TestARegionThatComesBackDeliversWhatTheOthersPassedOver(t *testing.T) {
 
 func TestANewLogTakesNoEntriesBeforeItHasTheTopicsList(t *testing.T) {
 	_, a, b := twoRegions(t)
-	a.load().SetSharedList([]string{"a", "b"})
+	a.load().SetGlobalList([]string{"a", "b"})
 	a.publish(storage.Entry{}, "0")
 	regiontest.Eventually(t, "b refuses", func() bool { return strings.Contains(a.load().Stats()["b"].Waiting, "replication list") })
-	b.load().SetSharedList([]string{"a", "b"})
+	b.load().SetGlobalList([]string{"a", "b"})
 	settle(a, b)
 }
 
@@ -253,7 +253,7 @@ func TestNewOwnerSendsWhatTheLastCouldNot(t *testing.T) {
 	n.setLoss(loseAll)
 	a.cursor().Ack(1)
 	a.unload((*storage.Log).Close)
-	if standing := a.load().subscriptions.Standings(subscriptionName)["b"]; standing.Level || !standing.Synced.IsZero() {
+	if standing := a.load().subscriptions.AckStatuses(subscriptionName)["b"]; standing.CaughtUp || !standing.Synced.IsZero() {
 		t.Errorf("a new owner claims to know that %+v", standing)
 	}
 	n.setLoss(nil)
@@ -269,8 +269,8 @@ func TestNewOwnerSendsWhatTheLastCouldNot(t *testing.T) {
 	for _, r := range []*region{a, b} {
 		regiontest.Eventually(t, "a level topic has no goroutine", func() bool {
 			s := r.load().subscriptions
-			s.waking.Lock()
-			defer s.waking.Unlock()
+			s.mailboxMu.Lock()
+			defer s.mailboxMu.Unlock()
 			return s.wake == nil
 		})
 	}
@@ -289,17 +289,17 @@ func TestPeerThatLosesOnlyTheTopicIsToldAgain(t *testing.T) {
 
 func TestUnlistedRegionHearsOnlyOneWithItsOwnList(t *testing.T) {
 	_, a, b := twoRegions(t)
-	b.load().SetSharedList([]string{"a"})
+	b.load().SetGlobalList([]string{"a"})
 	a.publish(storage.Entry{}, "0")
 	regiontest.Eventually(t, "the entry is refused", func() bool { return strings.Contains(a.load().Stats()["b"].Waiting, ErrUnlisted.Error()) })
 	a.subscribe(0)
 	regiontest.Eventually(t, "the subscription is refused", func() bool {
-		return strings.Contains(a.load().subscriptions.Standings(subscriptionName)["b"].Waiting, ErrUnlisted.Error())
+		return strings.Contains(a.load().subscriptions.AckStatuses(subscriptionName)["b"].Waiting, ErrUnlisted.Error())
 	})
 	b.wantTexts("a", nil)
 	b.wantUnacked("no subscription")
 
-	a.load().SetOnly([]string{"a", "b"})
+	a.load().SetLocalList([]string{"a", "b"})
 	settle(a, b)
 	b.wantUnacked("0")
 }
@@ -307,7 +307,7 @@ func TestUnlistedRegionHearsOnlyOneWithItsOwnList(t *testing.T) {
 func TestPeerGetsNoMessageBeforeTheSubscription(t *testing.T) {
 	n, a, b := twoRegions(t)
 	var updates atomic.Int64
-	n.setLoss(func(_, _, service string) bool { return service == updateService && updates.Add(1) > 0 })
+	n.setLoss(func(_, _, service string) bool { return service == ackUpdateService && updates.Add(1) > 0 })
 	a.subscribe(0)
 	a.publish(storage.Entry{}, "a-0")
 	b.publish(storage.Entry{}, "b-0")
@@ -322,7 +322,7 @@ func TestPeerGetsNoMessageBeforeTheSubscription(t *testing.T) {
 
 func TestConfirmingASubscriptionIsTroubleOnlyIfItLasts(t *testing.T) {
 	n, a, b := twoRegions(t)
-	n.setLoss(func(_, _, service string) bool { return service == updateService })
+	n.setLoss(func(_, _, service string) bool { return service == ackUpdateService })
 	a.subscribe(0)
 	b.publish(storage.Entry{}, "b-0")
 	for r, peer := range map[*region]string{a: "b", b: "a"} {
@@ -336,7 +336,7 @@ func TestConfirmingASubscriptionIsTroubleOnlyIfItLasts(t *testing.T) {
 			if since.IsZero() {
 				return false
 			}
-			atFirst, later = s.waiting(since), s.waiting(since.Add(2*silenceLimit))
+			atFirst, later = s.waitReason(since), s.waitReason(since.Add(2*slowPeerAfter))
 			return true
 		})
 		if atFirst != "" || !strings.Contains(later, "confirm a replicated subscription") {
@@ -366,7 +366,7 @@ func TestSeekAndUnsubscribeSpareWhatWasNotSeen(t *testing.T) {
 	a.subscribe(0)
 	a.publish(storage.Entry{}, "a-0", "a-1")
 	settle(a, b)
-	b.publish(storage.Entry{Audience: []string{"b"}}, "b-stub")
+	b.publish(storage.Entry{ReplicateTo: []string{"b"}}, "b-stub")
 	b.cursor().Ack(0, 1)
 	settle(a, b)
 
@@ -387,7 +387,7 @@ func TestSeekAndUnsubscribeSpareWhatWasNotSeen(t *testing.T) {
 	n.setLoss(nil)
 	settle(a, b)
 	a.wantUnacked("no subscription")
-	if b.wantUnacked("b-stub"); !b.host().kept.Load() || b.cursor().Accompanied() {
+	if b.wantUnacked("b-stub"); !b.host().kept.Load() || b.cursor().IsReplicated() {
 		t.Error("b does not keep the subscription as a local one")
 	}
 
@@ -406,19 +406,19 @@ func TestAMillionHoles(t *testing.T) {
 	a.subscribe(0)
 	settle(a, b)
 	// No entry has arrived yet, so b must keep the acks by number.
-	origin := storage.Origin{Region: "c", Life: 1}
-	var acks storage.Numbers
+	origin := storage.Origin{Region: "c", Incarnation: 1}
+	var acks storage.SequenceSet
 	for number := uint64(2); number <= entries; number += 2 {
 		acks.Add(origin, number, number)
 	}
-	f := a.load().subscriptions.follower(subscriptionName)
+	f := a.load().subscriptions.lookup(subscriptionName)
 	f.Lock()
 	f.progress.Ack(acks)
 	f.Unlock()
-	f.Stirred()
+	f.CursorChanged()
 	settle(a, b)
 	b.unload((*storage.Log).Close)
-	if !b.state(func(got storage.Numbers) bool { return acks.Beyond(got).Empty() && got.Beyond(acks).Empty() }) {
+	if !b.state(func(got storage.SequenceSet) bool { return acks.Beyond(got).Empty() && got.Beyond(acks).Empty() }) {
 		t.Error("b has other acks than a")
 	}
 }

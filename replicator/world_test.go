@@ -81,9 +81,9 @@ func (w *world) after(delay time.Duration, do func()) {
 
 // within runs do in a site after a delay, unless it has crashed meanwhile, and then steps it.
 func (w *world) within(s *site, delay time.Duration, do func()) {
-	x := s.exchange
+	pr := s.exchange
 	w.after(delay, func() {
-		if x != nil && s.exchange == x {
+		if pr != nil && s.exchange == pr {
 			do()
 			w.step(s)
 		}
@@ -147,9 +147,9 @@ type site struct {
 	// only is its own replication list, if it has one.
 	only, peers []string
 	log         *memoryLog
-	exchange    *exchange // nil while it is down
+	exchange    *protocol // nil while it is down
 	due         time.Time
-	reading     map[*stream]bool
+	reading     map[*peerStream]bool
 	// waiting are the messages that have no receipt yet.
 	waiting []unreceipted
 	// unsent counts the messages whose producers wait to be let in.
@@ -191,18 +191,18 @@ type memoryLog struct {
 
 func (l *memoryLog) Mark(origin storage.Origin) uint64 { return l.marks[origin] }
 func (l *memoryLog) Marks() storage.Marks              { return maps.Clone(l.marks) }
-func (l *memoryLog) Passed() storage.Marks             { return maps.Clone(l.passed) }
+func (l *memoryLog) GapEnds() storage.Marks            { return maps.Clone(l.passed) }
 func (l *memoryLog) Peer(region string) storage.Peer   { return l.heard[region] }
 func (l *memoryLog) end() int64                        { return int64(len(l.entries)) }
 
-func (l *memoryLog) Owed(region string, origin storage.Origin) bool {
-	return l.heard.Owed(region, origin) && l.lists.Allow(region, origin) && (!l.flaw.noRelay || origin == l.origin)
+func (l *memoryLog) ShouldReplicate(region string, origin storage.Origin) bool {
+	return l.heard.ShouldReplicate(region, origin) && l.lists.Allow(region, origin) && (!l.flaw.noRelay || origin == l.origin)
 }
 
 func (l *memoryLog) SetPeer(region string, p storage.Peer) { l.heard[region] = p }
 
-// After is as coarse as a log with ledgers of four entries.
-func (l *memoryLog) After(origin storage.Origin, mark uint64) int64 {
+// ReadStartAfter is as coarse as a log with ledgers of four entries.
+func (l *memoryLog) ReadStartAfter(origin storage.Origin, mark uint64) int64 {
 	if l.marks[origin] > mark {
 		for i := l.first; i < l.end(); i++ {
 			if e := &l.entries[i]; e.Origin == origin && e.Sequence > mark {
@@ -219,7 +219,7 @@ func (w *world) start(s *site) {
 		// Now and then it is a node that was running all along which takes the log over.
 		s.log.state.Confirmed = (s.log.state.Confirmed && w.random.IntN(3) == 0) || w.flaw.trustsOrigin
 	} else {
-		origin := storage.Origin{Region: s.name, Life: w.random.Uint64() | 1}
+		origin := storage.Origin{Region: s.name, Incarnation: w.random.Uint64() | 1}
 		s.log = &memoryLog{origin: origin, marks: storage.Marks{}, passed: storage.Marks{}, saved: storage.Peers{}, flaw: &w.flaw}
 		s.log.own, s.log.state.Confirmed = storage.FirstOrigin(origin), true
 		w.audit.logs = append(w.audit.logs, s.log)
@@ -227,7 +227,7 @@ func (w *world) start(s *site) {
 	l := s.log
 	l.independent = w.independent
 	l.queue, l.ahead, l.heard, l.forfeited = nil, maps.Clone(l.marks), maps.Clone(l.saved), 0
-	s.exchange = &exchange{log: l, only: s.only, random: w.random.Uint64}
+	s.exchange = &protocol{log: l, localList: s.only, random: w.random.Uint64}
 	s.exchange.origin = originCheck{linksDue: w.now.Add(linkWait), keepsOrder: func() bool { return true }, acked: func() (acked storage.Marks) {
 		for _, p := range w.passengers {
 			if !w.flaw.overlooksAcks {
@@ -239,7 +239,7 @@ func (w *world) start(s *site) {
 	if s.exchange.readOrigin(w.now); s.unsent > 0 {
 		s.exchange.wantOrigin(w.now) // their producers come back
 	}
-	s.due, s.reading = time.Time{}, map[*stream]bool{}
+	s.due, s.reading = time.Time{}, map[*peerStream]bool{}
 	if l.members != nil {
 		s.exchange.setPeers(s.peersAmong(l.members))
 	}
@@ -292,15 +292,15 @@ func (w *world) learnMembers(s *site) {
 }
 
 func (w *world) step(s *site) {
-	x := s.exchange
+	pr := s.exchange
 	for _, p := range w.passengers {
 		p.step(s)
 	}
-	actions := x.step(w.now, func(region string) bool { return w.linked(s.name, region) })
-	if actions.verdict != undecided {
-		w.store(s, actions.verdict)
+	actions := pr.step(w.now, func(region string) bool { return w.linked(s.name, region) })
+	if actions.originDecision != undecided {
+		w.store(s, actions.originDecision)
 	}
-	for ; x.origin.ready && s.unsent > 0; s.unsent-- {
+	for ; pr.origin.ready && s.unsent > 0; s.unsent-- {
 		w.publish(s)
 	}
 	if actions.lists != nil {
@@ -309,13 +309,13 @@ func (w *world) step(s *site) {
 	if actions.release {
 		w.within(s, 0, func() { w.appendReleases(s, "") })
 	}
-	for _, st := range actions.asks {
-		w.sendOffer(s, st, x.offer(st))
+	for _, st := range actions.probes {
+		w.sendOffer(s, st, pr.nextRequest(st))
 	}
 	for _, gap := range actions.gaps {
 		w.passOver(s, gap)
 	}
-	for _, st := range x.streams {
+	for _, st := range pr.streams {
 		w.pump(s, st)
 	}
 	if due := actions.due; !due.IsZero() && (!s.due.After(w.now) || due.Before(s.due)) {
@@ -331,11 +331,11 @@ func (w *world) passOver(s *site, gap storage.Entry) {
 }
 
 // pump reads for a stream, which takes a moment.
-func (w *world) pump(s *site, st *stream) {
+func (w *world) pump(s *site, st *peerStream) {
 	if s.reading[st] {
 		return
 	}
-	e, due := s.exchange.nextErrand(st)
+	e, due := s.exchange.nextRead(st)
 	if s.reading[st] = due; !due {
 		return
 	}
@@ -348,19 +348,19 @@ func (w *world) pump(s *site, st *stream) {
 	}
 	w.within(s, w.upTo(3*time.Millisecond), func() {
 		if s.reading[st] = false; s.exchange.stream(st.region) == st {
-			if o := s.exchange.deliver(w.now, st, e, read); o != nil {
+			if o := s.exchange.requestFromRead(w.now, st, e, read); o != nil {
 				w.sendOffer(s, st, o)
 			}
 		}
 	})
 }
 
-func (w *world) sendOffer(s *site, st *stream, o *offer) {
+func (w *world) sendOffer(s *site, st *peerStream, o *appendRequest) {
 	o.from.Region, w.lastPost = s.name, w.now
-	o.extended = !w.mixed || (s.name != "b" && st.region != "b")
+	o.isV2 = !w.mixed || (s.name != "b" && st.region != "b")
 	frame := bytes.Join(o.encode(), nil)
 	w.post(s, st.region, func(to *site) {
-		o, err := decodeOffer(frame)
+		o, err := decodeAppendRequest(frame)
 		if err != nil {
 			w.failf("an offer: %v", err)
 			return
@@ -369,26 +369,26 @@ func (w *world) sendOffer(s *site, st *stream, o *offer) {
 	})
 }
 
-func (w *world) receive(s *site, o *offer) {
-	x, life, redundant := s.exchange, o.life, storage.Origin{}
+func (w *world) receive(s *site, o *appendRequest) {
+	pr, life, redundant := s.exchange, o.incarnation, storage.Origin{}
 	answer := func(refusal error) {
-		r := &report{header: header{extended: o.extended, serial: o.serial, sent: o.sent, standing: x.standing(o.from.Region)}, redundant: redundant}
-		r.taken = x.taken(o, r.marks)
+		r := &appendResponse{frameHeader: frameHeader{isV2: o.isV2, serial: o.serial, sent: o.sent, logState: pr.logStateFor(o.from.Region)}, redundant: redundant}
+		r.received = pr.receivedMarks(o, r.marks)
 		if refusal != nil {
 			r.refusal = refusal.Error()
 		}
-		if x.isShut(o.from.Region) {
-			r.standing, r.refusal, r.withheld = standing{}, "shut", true
+		if pr.isPaused(o.from.Region) {
+			r.logState, r.refusal, r.paused = logState{}, "shut", true
 		}
 		w.sendReport(s, o.from.Region, r)
 	}
 	if w.flaw.frame != nil {
-		w.flaw.frame(w, s, o.from.Region, &o.standing)
+		w.flaw.frame(w, s, o.from.Region, &o.logState)
 	}
 	if w.flaw.offer != nil {
 		w.flaw.offer(w, s, o)
 	}
-	err := x.offered(w.now, o)
+	err := pr.handleRequest(w.now, o)
 	if w.flaw.storesBeforeList && errors.Is(err, errListUnsaved) {
 		err = nil
 	}
@@ -400,32 +400,32 @@ func (w *world) receive(s *site, o *offer) {
 		return
 	}
 	w.auditLife(s, o, life)
-	if x.holdBack(w.now, o) {
+	if pr.holdBack(w.now, o) {
 		redundant = o.origin
 	}
 	w.appendReleases(s, o.from.Region)
 	w.enqueue(s, func() {
-		if s.exchange == x {
+		if s.exchange == pr {
 			answer(nil)
 		}
 	})
 }
 
-func (w *world) sendReport(s *site, to string, r *report) {
-	if w.flaw.earlyMarks && r.life != 0 {
+func (w *world) sendReport(s *site, to string, r *appendResponse) {
+	if w.flaw.earlyMarks && r.incarnation != 0 {
 		r.marks = s.log.ahead
 	}
 	frame := r.encode()
 	w.post(s, to, func(to *site) {
-		r, err := decodeReport(frame)
+		r, err := decodeAppendResponse(frame)
 		if err != nil {
 			w.failf("a report: %v", err)
 			return
 		}
 		if w.flaw.frame != nil {
-			w.flaw.frame(w, to, s.name, &r.standing)
+			w.flaw.frame(w, to, s.name, &r.logState)
 		}
-		to.exchange.heard(w.now, s.name, "", r)
+		to.exchange.handleResponse(w.now, s.name, "", r)
 	})
 }
 

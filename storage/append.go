@@ -16,29 +16,29 @@ var (
 	ErrOutOfOrder = errors.New("an earlier entry of the origin is missing")
 )
 
-// writing is the part of a Log that takes entries in.
-type writing struct {
+// appendState is the part of a Log that takes entries in.
+type appendState struct {
 	// queue is the appends that await their outcome, in order. The first handed
 	// of them are with the open ledger's writer.
-	queue  fifo[pending]
-	handed int
-	// aheadMarks, aheadClock and aheadProducers are where the summary will be once the queue is stored.
-	aheadMarks     Marks
-	aheadClock     Clock
-	aheadProducers map[string]int64
-	seen           seenSoFar
-	dedup          deduplication
+	queue        fifo[pendingAppend]
+	sentToWriter int
+	// pendingMarks, aheadClock and aheadProducers are where the summary will be once the queue is stored.
+	pendingMarks     Marks
+	pendingClock     Clock
+	pendingProducers map[string]int64
+	seen             seenSoFar
+	dedup            deduplication
 
 	open *openLedger
-	// rolling is not nil while a task is closing or making a ledger, and is closed when it ends.
-	rolling chan struct{}
-	// fruitless counts the ledgers in a row that broke before confirming anything.
-	fruitless int
+	// rollover is not nil while a task is closing or making a ledger, and is closed when it ends.
+	rollover chan struct{}
+	// failedLedgers counts the ledgers in a row that broke before confirming anything.
+	failedLedgers int
 
 	// outcomes wait to be delivered, by one goroutine at a time so that they stay in order.
 	outcomes   []outcome
 	delivering bool
-	grew       bool
+	appended   bool
 }
 
 // openLedger is the ledger at the end of the chain, while this log writes it.
@@ -48,19 +48,19 @@ type openLedger struct {
 	segment *segment
 	opened  time.Time
 	size    int64 // of all that was handed to the writer
-	// spent says that it is to be closed once what it has been handed is confirmed.
-	spent bool
+	// full says that it is to be closed once what it has been handed is confirmed.
+	full bool
 }
 
-type pending struct {
+type pendingAppend struct {
 	entry Entry
 	// raw is nil for an append that stores nothing, and only waits its turn to be told err.
-	raw  []byte
-	err  error
-	from *Appender
-	done func(Position, error)
-	// check is set if the entry may be a Repeat.
-	check *repeatCheck
+	raw      []byte
+	err      error
+	appender *Appender
+	done     func(Position, error)
+	// duplicateCheck is set if the entry may be a Repeat.
+	duplicateCheck *duplicateCheck
 }
 
 type outcome struct {
@@ -95,9 +95,9 @@ func (a *Appender) Append(e Entry, done func(Position, error)) {
 		e.Time = time.Now().UnixMilli()
 	}
 	l.mu.Lock()
-	p := pending{err: a.err, from: a, done: done}
+	p := pendingAppend{err: a.err, appender: a, done: done}
 	for origin, mark := range a.after {
-		if p.err == nil && l.markAhead(origin) < mark {
+		if p.err == nil && l.pendingMark(origin) < mark {
 			p.err = ErrOutOfOrder
 		}
 	}
@@ -112,12 +112,12 @@ func (a *Appender) Append(e Entry, done func(Position, error)) {
 	} else if !errors.Is(p.err, ErrDuplicate) {
 		a.err = p.err
 	}
-	if l.fleeting {
-		l.appendFleeting(&p)
+	if l.nonPersistent {
+		l.appendNonPersistentAndUnlock(&p)
 		return
 	}
 	l.queue.push(p)
-	l.advance()
+	l.advanceAndUnlock()
 }
 
 // admit decides whether an entry is new, and numbers it if it starts here.
@@ -125,8 +125,8 @@ func (l *Log) admit(e *Entry) error {
 	if l.err != nil {
 		return l.err
 	}
-	if l.aheadMarks == nil {
-		l.aheadMarks, l.aheadClock, l.aheadProducers, l.seen = Marks{}, l.summary.clock, map[string]int64{}, seenSoFar{}
+	if l.pendingMarks == nil {
+		l.pendingMarks, l.pendingClock, l.pendingProducers, l.seen = Marks{}, l.summary.clock, map[string]int64{}, seenSoFar{}
 	}
 	if e.Origin != (Origin{}) {
 		return l.admitCopy(e)
@@ -135,34 +135,34 @@ func (l *Log) admit(e *Entry) error {
 		if e.ProducerRevision != 0 && e.ProducerRevision != l.revisionOf(e.Producer) {
 			return errStaleIDs
 		}
-		last, known := l.aheadProducers[e.Producer]
+		last, known := l.pendingProducers[e.Producer]
 		if stored := l.summary.producers[e.Producer]; !known && stored != nil && stored.time != 0 {
 			last, known = stored.last, true
 		}
 		// A note sets the id, even to a lower one.
-		if known && e.ProducerFirst <= last && e.Kind != Note {
+		if known && e.ProducerFirst <= last && e.Kind != ControlEntry {
 			return ErrDuplicate
 		}
-		l.aheadProducers[e.Producer] = e.ProducerLast
+		l.pendingProducers[e.Producer] = e.ProducerLast
 	}
 	if !e.Local {
-		e.Origin, e.Sequence = l.origin, l.markAhead(l.origin)+1
-		l.aheadMarks[e.Origin] = e.Sequence
+		e.Origin, e.Sequence = l.origin, l.pendingMark(l.origin)+1
+		l.pendingMarks[e.Origin] = e.Sequence
 	}
 	if l.service.node.RegionVersion() >= version.V2 {
-		l.aheadClock.Stamp(e, l.origin)
-		e.Seen = l.seen.take(e, l.summary.marks, l.aheadMarks)
+		l.pendingClock.Stamp(e, l.origin)
+		e.Seen = l.seen.take(e, l.summary.marks, l.pendingMarks)
 	}
 	return nil
 }
 
 func (l *Log) admitCopy(e *Entry) error {
-	err := CheckCopy(e, l.markAhead(e.Origin), l.origin)
+	err := CheckCopy(e, l.pendingMark(e.Origin), l.origin)
 	if err == nil {
-		l.aheadMarks[e.Origin] = e.Sequence
+		l.pendingMarks[e.Origin] = e.Sequence
 		l.seen.add(e)
-		e.Late = l.aheadClock.Receive(e, time.Now())
-		l.summary.clock.lead = l.aheadClock.lead // no entry tells when it came
+		e.Late = l.pendingClock.Receive(e, time.Now())
+		l.summary.clock.lead = l.pendingClock.lead // no entry tells when it came
 	}
 	return err
 }
@@ -185,50 +185,50 @@ func CheckCopy(e *Entry, mark uint64, own Origin) error {
 	return nil
 }
 
-func (l *Log) markAhead(origin Origin) uint64 {
-	return max(l.aheadMarks[origin], l.summary.marks[origin])
+func (l *Log) pendingMark(origin Origin) uint64 {
+	return max(l.pendingMarks[origin], l.summary.marks[origin])
 }
 
-// progress is the writer's callback.
-func (l *Log) progress() {
+// onWriterProgress is the writer's callback.
+func (l *Log) onWriterProgress() {
 	l.mu.Lock()
-	l.advance()
+	l.advanceAndUnlock()
 }
 
-// advance moves the queue on as far as it can go, and unlocks l.mu.
-func (l *Log) advance() {
+// advanceAndUnlock moves the queue on as far as it can go, and unlocks l.mu.
+func (l *Log) advanceAndUnlock() {
 	var flush *ledger.Writer
 	if open := l.open; open == nil {
-		l.settle(0)
+		l.completeAppends(0)
 		if l.queue.len() > 0 {
-			l.startRolling()
+			l.startRollover()
 		}
 	} else {
 		confirmed, broken := open.writer.Confirmed()
-		l.settle(confirmed.Entries)
-		for ; l.handed < l.queue.len() && !open.spent; l.handed++ {
-			if p := &l.queue.items()[l.handed]; p.raw != nil {
+		l.completeAppends(confirmed.Entries)
+		for ; l.sentToWriter < l.queue.len() && !open.full; l.sentToWriter++ {
+			if p := &l.queue.items()[l.sentToWriter]; p.raw != nil {
 				if !l.readyToWrite(p) {
 					break
 				}
 				open.writer.Add(p.raw)
 				open.size += int64(len(p.raw))
-				open.spent = open.size >= l.service.ledgerSize
+				open.full = open.size >= l.service.ledgerSize
 				flush = open.writer
 			}
 		}
-		if broken != nil || (open.spent && l.handed == 0) {
-			l.startRolling()
+		if broken != nil || (open.full && l.sentToWriter == 0) {
+			l.startRollover()
 		}
 	}
-	l.deliver()
+	l.runCallbacksAndUnlock()
 	if flush != nil {
 		flush.Flush()
 	}
 }
 
-// settle takes from the queue what has its outcome, given how many entries of the open ledger are confirmed.
-func (l *Log) settle(confirmed int64) {
+// completeAppends takes from the queue what has its outcome, given how many entries of the open ledger are confirmed.
+func (l *Log) completeAppends(confirmed int64) {
 	settled := 0
 	for ; settled < l.queue.len(); settled++ {
 		p := &l.queue.items()[settled]
@@ -243,11 +243,11 @@ func (l *Log) settle(confirmed int64) {
 	if settled == 0 {
 		return
 	}
-	l.seat.Stir()
+	l.scanHandle.MarkActive()
 	l.queue.pop(settled)
-	l.handed = max(l.handed-settled, 0)
+	l.sentToWriter = max(l.sentToWriter-settled, 0)
 	if l.queue.len() == 0 {
-		clear(l.aheadProducers)
+		clear(l.pendingProducers)
 	}
 	if l.readable.Swap(l.chain.end) != l.chain.end {
 		l.open.segment.Written = time.Now().UnixMilli()
@@ -267,34 +267,34 @@ func (l *Log) confirm(e *Entry, size int) {
 	l.summary.add(e, l.origin)
 	e.SequenceIDs = nil
 	l.tail.add(e)
-	if e.Kind != Message || l.expectsAcked {
-		l.expectsAcked = false
+	if e.Kind != Message || l.hasEarlyAcks {
+		l.hasEarlyAcks = false
 		for _, c := range l.cursors {
-			l.expectsAcked = c.arrived(e) || l.expectsAcked
+			l.hasEarlyAcks = c.onEntryAppended(e) || l.hasEarlyAcks
 		}
 	}
-	l.fruitless, l.grew = 0, true
+	l.failedLedgers, l.appended = 0, true
 }
 
 // failQueue fails every append under way, and with them their appenders.
 func (l *Log) failQueue(err error) {
 	for _, p := range l.queue.items() {
-		p.from.err = err
+		p.appender.err = err
 		l.outcomes = append(l.outcomes, outcome{done: p.done, err: err})
 	}
-	l.queue, l.handed, l.aheadMarks, l.aheadProducers = fifo[pending]{}, 0, nil, nil
+	l.queue, l.sentToWriter, l.pendingMarks, l.pendingProducers = fifo[pendingAppend]{}, 0, nil, nil
 }
 
-// deliver unlocks l.mu and runs the callbacks that are due, unless another goroutine is doing so.
-func (l *Log) deliver() {
+// runCallbacksAndUnlock unlocks l.mu and runs the callbacks that are due, unless another goroutine is doing so.
+func (l *Log) runCallbacksAndUnlock() {
 	if l.delivering {
 		l.mu.Unlock()
 		return
 	}
 	for len(l.outcomes) > 0 {
-		outcomes, grew, onAppend := l.outcomes, l.grew, l.opts.OnAppend
-		cached, end := l.tail.unreported, l.chain.end
-		l.outcomes, l.grew, l.tail.unreported, l.delivering = nil, false, 0, true
+		outcomes, grew, onAppend := l.outcomes, l.appended, l.opts.OnAppend
+		cached, end := l.tail.uncharged, l.chain.end
+		l.outcomes, l.appended, l.tail.uncharged, l.delivering = nil, false, 0, true
 		l.mu.Unlock()
 
 		for _, o := range outcomes {
@@ -315,10 +315,10 @@ func (l *Log) Writable() error {
 	l.mu.Lock()
 	err := l.err
 	l.mu.Unlock()
-	if err != nil || l.fleeting {
+	if err != nil || l.nonPersistent {
 		return err
 	}
-	if err := l.service.roster.Writable(l.placement()); !l.service.evictor.makingRoom(err) {
+	if err := l.service.bookieWatcher.Writable(l.placement()); !l.service.evictor.freeingSpace(err) {
 		return err
 	}
 	return nil

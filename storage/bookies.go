@@ -31,9 +31,9 @@ func (s *Service) Bookies(ctx context.Context) (map[string]BookieInfo, error) {
 		}
 	}
 	bookies := map[string]BookieInfo{}
-	for _, node := range s.node.Roll() {
+	for _, node := range s.node.RegisteredNodes() {
 		if node.Bookie || counts[node.Name] > 0 {
-			bookies[node.Name] = BookieInfo{Draining: s.roster.Draining(node.Name), Ledgers: counts[node.Name]}
+			bookies[node.Name] = BookieInfo{Draining: s.bookieWatcher.Draining(node.Name), Ledgers: counts[node.Name]}
 		}
 	}
 	return bookies, err
@@ -58,7 +58,7 @@ func (s *Service) Shortfall(ctx context.Context) Shortfall {
 
 // Drain starts or stops moving a node's ledgers to other bookies. They move in the background.
 func (s *Service) Drain(ctx context.Context, node string, on bool) error {
-	return s.roster.Drain(ctx, node, on)
+	return s.bookieWatcher.Drain(ctx, node, on)
 }
 
 // RemoveBookie forgets the bookie of a node that is gone for good, once no ledger names it.
@@ -70,5 +70,5 @@ func (s *Service) RemoveBookie(ctx context.Context, node string) error {
 	if count := bookies[node].Ledgers; count > 0 {
 		return fmt.Errorf("%w: it is a member of %d ledgers; drain it first", ErrBookieNeeded, count)
 	}
-	return s.roster.Remove(ctx, node)
+	return s.bookieWatcher.Remove(ctx, node)
 }

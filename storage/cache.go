@@ -8,23 +8,23 @@ import (
 	"github.com/geminga-mq/geminga/internal/memory"
 )
 
-// cacheLife is how long an entry stays cached even if there is room. A reader
+// cacheTTL is how long an entry stays cached even if there is room. A reader
 // further behind than this is catching up, and does better with long runs from disk.
-const cacheLife = 5 * time.Second
+const cacheTTL = 5 * time.Second
 
-// tail holds a log's newest entries, so that readers who keep up never touch a bookie.
-type tail struct {
+// tailCache holds a log's newest entries, so that readers who keep up never touch a bookie.
+type tailCache struct {
 	entries fifo[Entry]
-	// unreported is the size of those that the cache has not been charged for.
-	unreported int64
+	// uncharged is the size of those that the cache has not been charged for.
+	uncharged int64
 }
 
-func (t *tail) add(e *Entry) {
+func (t *tailCache) add(e *Entry) {
 	t.entries.push(*e)
-	t.unreported += int64(len(e.Data)) + 2*int64(unsafe.Sizeof(*e))
+	t.uncharged += int64(len(e.Data)) + 2*int64(unsafe.Sizeof(*e))
 }
 
-func (t *tail) read(from int64, maxEntries, maxBytes int) []Entry {
+func (t *tailCache) read(from int64, maxEntries, maxBytes int) []Entry {
 	run := t.entries.items()
 	if len(run) == 0 || from < run[0].Index {
 		return nil
@@ -37,7 +37,7 @@ func (t *tail) read(from int64, maxEntries, maxBytes int) []Entry {
 	return append([]Entry(nil), run[:count]...)
 }
 
-func (t *tail) dropBelow(index int64) {
+func (t *tailCache) dropBelow(index int64) {
 	if run := t.entries.items(); len(run) > 0 {
 		t.entries.pop(int(min(max(index-run[0].Index, 0), int64(len(run)))))
 		t.entries.shrink()
@@ -92,7 +92,7 @@ func (c *cache) takeOldest(now time.Time) (oldest charge, due bool) {
 		c.charges.shrink()
 		return charge{}, false
 	}
-	if oldest = c.charges.items()[0]; c.used <= memory.Scaled(c.budget) && now.Sub(oldest.at) < cacheLife {
+	if oldest = c.charges.items()[0]; c.used <= memory.Scaled(c.budget) && now.Sub(oldest.at) < cacheTTL {
 		return charge{}, false
 	}
 	c.charges.pop(1)

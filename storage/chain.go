@@ -50,15 +50,15 @@ type chain struct {
 	first, end int64
 }
 
-// holding returns the segment of an index, which is between first and end.
-func (c *chain) holding(index int64) *segment {
+// segmentOf returns the segment of an index, which is between first and end.
+func (c *chain) segmentOf(index int64) *segment {
 	return c.segments[sort.Search(len(c.segments), func(i int) bool { return c.segments[i].end() > index })]
 }
 
 func (c *chain) positionOf(index int64) Position {
 	switch index = min(index, c.end-1); {
 	case index >= c.first:
-		s := c.holding(index)
+		s := c.segmentOf(index)
 		return Position{Ledger: s.Ledger, Entry: index - s.Start}
 	case len(c.segments) > 0:
 		return Position{Ledger: c.segments[0].Ledger, Entry: -1}
@@ -79,9 +79,9 @@ func (c *chain) indexOf(p Position) (index int64, exact bool) {
 	return s.Start + min(p.Entry, s.Entries), p.Entry < s.Entries
 }
 
-// Since returns an index before which no entry has a Time at or after the given one.
+// IndexSince returns an index before which no entry has a Time at or after the given one.
 // It is the start of the ledger that has the first such entry, or of an earlier one that was recovered.
-func (l *Log) Since(millis int64) int64 {
+func (l *Log) IndexSince(millis int64) int64 {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for _, s := range l.chain.segments {

@@ -41,24 +41,24 @@ func (r compactedRecord) ledgers() []int64 {
 	return slices.DeleteFunc([]int64{r.Ledger, r.Draft}, func(id int64) bool { return id == 0 })
 }
 
-// compacted is what survives of a log's entries below a horizon, under their
+// compactedLedger is what survives of a log's entries below a horizon, under their
 // own indexes and positions. It never changes once a log has it.
-type compacted struct {
+type compactedLedger struct {
 	compactedRecord
 	// indexes are those of the survivors. The nth is entry n of the ledger.
 	indexes roaring64.Bitmap
-	spans   []span
+	sources []sourceLedger
 	// tombstones are the indexes of the entries from which one was dropped.
 	tombstones roaring64.Bitmap
 	// directoryLost says that the survivors cannot be placed. Entries is then zero.
 	directoryLost bool
 }
 
-// span is a ledger that survivors came from, up to the last of them. It outlives that ledger.
-type span struct{ ledger, start, end int64 }
+// sourceLedger is a ledger that survivors came from, up to the last of them. It outlives that ledger.
+type sourceLedger struct{ ledger, start, end int64 }
 
 // before counts the survivors below an index.
-func (c *compacted) before(index int64) int64 {
+func (c *compactedLedger) before(index int64) int64 {
 	if index <= 0 {
 		return 0
 	}
@@ -66,23 +66,23 @@ func (c *compacted) before(index int64) int64 {
 }
 
 // nth returns the index of a survivor, which must exist.
-func (c *compacted) nth(n int64) int64 {
+func (c *compactedLedger) nth(n int64) int64 {
 	index, _ := c.indexes.Select(uint64(n))
 	return int64(index)
 }
 
-func (c *compacted) positionOf(index int64) Position {
-	s := c.spans[sort.Search(len(c.spans), func(i int) bool { return c.spans[i].end > index })]
+func (c *compactedLedger) positionOf(index int64) Position {
+	s := c.sources[sort.Search(len(c.sources), func(i int) bool { return c.sources[i].end > index })]
 	return Position{Ledger: s.ledger, Entry: index - s.start}
 }
 
 // indexOf returns an index that has the same survivors before it as a position has.
-func (c *compacted) indexOf(p Position) (index int64, exact bool) {
-	i, found := slices.BinarySearchFunc(c.spans, p.Ledger, func(s span, id int64) int { return cmp.Compare(s.ledger, id) })
-	if i == len(c.spans) {
+func (c *compactedLedger) indexOf(p Position) (index int64, exact bool) {
+	i, found := slices.BinarySearchFunc(c.sources, p.Ledger, func(s sourceLedger, id int64) int { return cmp.Compare(s.ledger, id) })
+	if i == len(c.sources) {
 		return c.Horizon, false
 	}
-	s := c.spans[i]
+	s := c.sources[i]
 	if !found || p.Entry < 0 {
 		return s.start, false
 	}
@@ -94,9 +94,9 @@ func (c *compacted) indexOf(p Position) (index int64, exact bool) {
 //
 //	size, bitmap of the survivors' indexes | number of spans | for each: ledger, start, end
 //	| unless there are none: size, bitmap of the tombstones
-func (c *compacted) directory() []byte {
-	data := stored.AppendInt(acks.AppendBitmap(nil, &c.indexes), int64(len(c.spans)))
-	for _, s := range c.spans {
+func (c *compactedLedger) directory() []byte {
+	data := stored.AppendInt(acks.AppendBitmap(nil, &c.indexes), int64(len(c.sources)))
+	for _, s := range c.sources {
 		data = stored.AppendInt(stored.AppendInt(stored.AppendInt(data, s.ledger), s.start), s.end)
 	}
 	if !c.tombstones.IsEmpty() {
@@ -105,20 +105,20 @@ func (c *compacted) directory() []byte {
 	return data
 }
 
-func (c *compacted) readDirectory(data []byte) error {
+func (c *compactedLedger) readDirectory(data []byte) error {
 	fields := stored.Read(data)
 	indexes, err := acks.ReadBitmap(&fields)
 	if err != nil {
 		return err
 	}
-	c.indexes, c.spans = *indexes, make([]span, fields.Count())
-	covered, before := int64(0), span{ledger: -1}
-	for i := range c.spans {
-		s := span{ledger: fields.Int(), start: fields.Int(), end: fields.Int()}
+	c.indexes, c.sources = *indexes, make([]sourceLedger, fields.Count())
+	covered, before := int64(0), sourceLedger{ledger: -1}
+	for i := range c.sources {
+		s := sourceLedger{ledger: fields.Int(), start: fields.Int(), end: fields.Int()}
 		if s.ledger <= before.ledger || s.start < before.end || s.end <= s.start {
 			return errors.New("its ledgers are out of order")
 		}
-		c.spans[i], before, covered = s, s, covered+c.before(s.end)-c.before(s.start)
+		c.sources[i], before, covered = s, s, covered+c.before(s.end)-c.before(s.start)
 	}
 	if int64(c.indexes.GetCardinality()) != c.Entries || covered != c.Entries {
 		return errors.New("it does not match the ledger")
@@ -159,7 +159,7 @@ func decodeSurvivor(raw []byte) (Entry, error) {
 }
 
 // readSurvivors returns at least one of the survivors from the nth on, and before the end-th.
-func (l *Log) readSurvivors(ctx context.Context, c *compacted, n, end int64, maxBytes int) ([]Entry, error) {
+func (l *Log) readSurvivors(ctx context.Context, c *compactedLedger, n, end int64, maxBytes int) ([]Entry, error) {
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
 	run, err := l.service.ledgers.Read(ctx, c.Ledger, n, end, maxBytes)
@@ -181,7 +181,7 @@ func (l *Log) readSurvivors(ctx context.Context, c *compacted, n, end int64, max
 
 // loadCompacted also deletes the ledger of a compaction that never finished.
 func (l *Log) loadCompacted(ctx context.Context, record []byte) error {
-	c := &compacted{}
+	c := &compactedLedger{}
 	if err := compactedFormat.Unmarshal(record, &c.compactedRecord); err != nil {
 		return err
 	}

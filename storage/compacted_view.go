@@ -26,14 +26,14 @@ func (l *Log) Compacted() CompactedView {
 	return v
 }
 
-// Held returns a view of all that the log has: its own entries, and before them the survivors of those that are trimmed.
-func (l *Log) Held() CompactedView { return CompactedView{log: l} }
+// WithTrimmedSurvivors returns a view of all that the log has: its own entries, and before them the survivors of those that are trimmed.
+func (l *Log) WithTrimmedSurvivors() CompactedView { return CompactedView{log: l} }
 
 // noSurvivors stands in for the compacted ledger of a log that has none.
-var noSurvivors = &compacted{}
+var noSurvivors = &compactedLedger{}
 
 // parts returns the compacted ledger, and the index from which the log is read instead.
-func (v CompactedView) parts() (c *compacted, boundary int64) {
+func (v CompactedView) parts() (c *compactedLedger, boundary int64) {
 	first, _ := v.log.Bounds()
 	if c = v.log.compacted.Load(); c == nil {
 		return noSurvivors, first
@@ -96,7 +96,7 @@ func (v CompactedView) IndexOf(p Position) (int64, Match) {
 	if c == nil || match != Near || index > first {
 		return index, match
 	}
-	p, _ = p.Unmoved()
+	p, _ = p.SplitEpoch()
 	earlier, exact := c.indexOf(p)
 	if exact {
 		return earlier, Exact
@@ -118,7 +118,7 @@ func (v CompactedView) PositionOf(index int64) Position {
 		return c.positionOf(c.nth(n - 1))
 	}
 	if c.Entries > 0 && c.nth(0) < boundary {
-		return Position{Ledger: c.spans[0].ledger, Entry: -1}
+		return Position{Ledger: c.sources[0].ledger, Entry: -1}
 	}
 	return v.log.PositionOf(math.MinInt64)
 }
@@ -147,8 +147,8 @@ func (v CompactedView) Seek(ctx context.Context, c *Cursor, index int64) error {
 	return c.seek(ctx, index, true)
 }
 
-// lowest returns the first index at which a cursor may stand. l.mu is held.
-func (l *Log) lowest(compacted bool) int64 {
+// lowestIndex returns the first index at which a cursor may stand. l.mu is held.
+func (l *Log) lowestIndex(compacted bool) int64 {
 	if c := l.compacted.Load(); compacted && c != nil && c.Entries > 0 {
 		return min(c.nth(0), l.chain.first)
 	}

@@ -17,9 +17,9 @@ const draftWindow = 8 << 20
 
 var errCompacting = errors.New("the log is being compacted already")
 
-// compacting is the part of a Log that concerns its compacted ledger.
-type compacting struct {
-	compacted atomic.Pointer[compacted]
+// compactionState is the part of a Log that concerns its compacted ledger.
+type compactionState struct {
+	compacted atomic.Pointer[compactedLedger]
 	// compactedRecord is as the metadata has it. Guarded by housekeeping.
 	compactedRecord compactedRecord
 	// Guarded by mu.
@@ -39,8 +39,8 @@ func (l *Log) uncompactedFrom() int64 {
 	if c := l.compacted.Load(); c != nil {
 		// A Repeat may make its original the latest of a key, though that was compacted away.
 		from := c.Horizon
-		for _, r := range l.summary.repeats.from(c.Horizon) {
-			for _, original := range r.repeated {
+		for _, r := range l.summary.duplicateCopies.from(c.Horizon) {
+			for _, original := range r.originals {
 				from = min(from, max(original.Index, l.chain.first))
 			}
 		}
@@ -87,7 +87,7 @@ func (l *Log) DropCompacted() error {
 // Add for each survivor, Commit, and in any case Close.
 type Compaction struct {
 	log      *Log
-	next     *compacted
+	next     *compactedLedger
 	open     ledger.Ledger
 	writer   *ledger.Writer // nil unless there is a draft
 	progress chan struct{}
@@ -126,7 +126,7 @@ func (c *Compaction) Begin(ctx context.Context, horizon int64, metadata map[stri
 		return err
 	}
 	c.written = ledger.Point{}
-	c.next = &compacted{compactedRecord: compactedRecord{Ledger: c.open.ID, Horizon: horizon}}
+	c.next = &compactedLedger{compactedRecord: compactedRecord{Ledger: c.open.ID, Horizon: horizon}}
 	if former := l.compacted.Load(); former != nil {
 		first, _ := l.Bounds()
 		c.next.tombstones = *former.tombstones.Clone()
@@ -144,15 +144,15 @@ func (c *Compaction) Begin(ctx context.Context, horizon int64, metadata map[stri
 // Add writes a survivor: an entry as it was read, but for its Data and Surviving. They come in the log's order.
 func (c *Compaction) Add(ctx context.Context, e *Entry) error {
 	next := c.next
-	last := len(next.spans) - 1
-	if e.Index >= next.Horizon || last >= 0 && e.Index < next.spans[last].end {
+	last := len(next.sources) - 1
+	if e.Index >= next.Horizon || last >= 0 && e.Index < next.sources[last].end {
 		return fmt.Errorf("entry %d is out of place in a ledger compacted up to %d", e.Index, next.Horizon)
 	}
-	if last < 0 || next.spans[last].ledger != e.Position.Ledger {
-		next.spans = append(next.spans, span{ledger: e.Position.Ledger, start: e.Index - e.Position.Entry})
+	if last < 0 || next.sources[last].ledger != e.Position.Ledger {
+		next.sources = append(next.sources, sourceLedger{ledger: e.Position.Ledger, start: e.Index - e.Position.Entry})
 		last++
 	}
-	next.spans[last].end = e.Index + 1
+	next.sources[last].end = e.Index + 1
 	next.indexes.Add(uint64(e.Index))
 	next.Entries++
 	c.log.mu.Lock()

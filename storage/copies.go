@@ -91,7 +91,7 @@ func (s *Service) askMembers(ctx context.Context, id int64, read bool, from int6
 	}
 	detail := detailOf(record, size, copies)
 	detail.Resume = resume
-	detail.want(s.roster.Wanted(record))
+	detail.setWantedCopies(s.bookieWatcher.WantedCopies(record))
 	if exact, ok := s.openLedgers()[id]; ok && record.State != ledger.Closed {
 		detail.Bytes = exact.Bytes
 	}
@@ -143,7 +143,7 @@ func (n StoppedNode) Ledgers() (details []LedgerDetail, unreadable []string, err
 	if err != nil {
 		return nil, nil, err
 	}
-	accounts, unreadable, err := volume.Survey(filepath.Join(n.Dir, "volumes"))
+	accounts, unreadable, err := volume.InspectStopped(filepath.Join(n.Dir, "volumes"))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil, nil, err
 	}

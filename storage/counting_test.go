@@ -16,7 +16,7 @@ func TestCountingPassesOverNotesAndAcks(t *testing.T) {
 	entries, random := make([]Entry, size), rand.New(rand.NewPCG(1, 2))
 	for i := range entries {
 		if entries[i] = message(int64(i)); random.IntN(3) == 0 {
-			entries[i].Kind = Note
+			entries[i].Kind = ControlEntry
 		}
 	}
 	must(t, cmp.Or(appendAll(l, entries...)...))
@@ -52,7 +52,7 @@ func TestCountingPassesOverNotesAndAcks(t *testing.T) {
 func TestFleetingLogLosesWhatTheCacheDrops(t *testing.T) {
 	t.Parallel()
 	s := startService(t, Options{CacheSize: 64 << 10}, defaultTiming)
-	l, err := s.OpenLog(t.Context(), testLog, LogOptions{Create: true, Fleeting: true})
+	l, err := s.OpenLog(t.Context(), testLog, LogOptions{Create: true, NonPersistent: true})
 	must(t, err)
 	defer func() { must(t, l.Close(t.Context())) }()
 	c, err := l.NewCursor(t.Context(), "c", 0, false)
@@ -61,7 +61,7 @@ func TestFleetingLogLosesWhatTheCacheDrops(t *testing.T) {
 	if first, end := l.Bounds(); first == 0 || end != 1000 || c.Floor() < first {
 		t.Errorf("it holds %d to %d, with a cursor at %d", first, end, c.Floor())
 	}
-	s.cache.evict(time.Now().Add(cacheLife))
+	s.cache.evict(time.Now().Add(cacheTTL))
 	if left, err := l.Read(t.Context(), 0, 10, 1<<20); err != nil || len(left) > 0 || c.Backlog() > 0 || len(ledgersOf(t, s)) > 0 {
 		t.Errorf("%d entries are left, with a backlog of %d: %v", len(left), c.Backlog(), err)
 	}

@@ -22,18 +22,18 @@ type Cursor struct {
 	name string
 
 	// saving lets one write to the journal run at a time. The journal is nil unless the cursor is durable.
-	saving  sync.Mutex
-	journal *journal
-	hurry   chan struct{}
+	saving   sync.Mutex
+	stateLog *stateLog
+	saveNow  chan struct{}
 
 	mu      sync.Mutex
 	acks    *acks.Set
 	unsaved bool
 	// inFlight says that the whole state is being written.
 	inFlight bool
-	// busy says that a task is saving acks, or waiting to.
-	busy    bool
-	waiters []func(error)
+	// saveScheduled says that a task is saving acks, or waiting to.
+	saveScheduled bool
+	waiters       []func(error)
 	// writer is the journal's, while it has an open ledger; savedAt is when it was last written.
 	writer  *ledger.Writer
 	savedAt time.Time
@@ -41,13 +41,13 @@ type Cursor struct {
 	// missed counts the entries that a fleeting log lost before they were acked.
 	missed       int64
 	redeliveries redeliveries
-	accompanied
+	cursorReplication
 }
 
 func (l *Log) newCursor(name string, durable bool) *Cursor {
-	c := &Cursor{log: l, name: name, hurry: make(chan struct{}, 1), acks: acks.From(0)}
+	c := &Cursor{log: l, name: name, saveNow: make(chan struct{}, 1), acks: acks.From(0)}
 	if durable {
-		c.journal = l.newJournal(cursorPart+name, name)
+		c.stateLog = l.newStateLog(cursorPart+name, name)
 	}
 	return c
 }
@@ -55,7 +55,7 @@ func (l *Log) newCursor(name string, durable bool) *Cursor {
 func (l *Log) loadCursor(ctx context.Context, name string, record []byte) error {
 	c := l.newCursor(name, true)
 	l.cursors[name] = c
-	return c.journal.load(ctx, record, c.replay)
+	return c.stateLog.load(ctx, record, c.replay)
 }
 
 // NewCursor adds a cursor whose first unacked entry is start, or the nearest that the log has.
@@ -71,13 +71,13 @@ func (l *Log) addCursor(ctx context.Context, c *Cursor, start int64, compacted b
 		err = ErrCursorExists
 	}
 	if err == nil {
-		c.place(start, compacted)
+		c.resetTo(start, compacted)
 		l.cursors[name] = c
 	}
 	l.mu.Unlock()
 	if err == nil && durable {
 		// Were ctx to cut this short, there would be a cursor that the caller does not know of.
-		err = l.run(context.WithoutCancel(ctx), c.park)
+		err = l.runTask(context.WithoutCancel(ctx), c.checkpointAndClose)
 	}
 	if err != nil {
 		return nil, err
@@ -85,14 +85,14 @@ func (l *Log) addCursor(ctx context.Context, c *Cursor, start int64, compacted b
 	return c, nil
 }
 
-// place makes start the first unacked entry, or the nearest that the log has. The log's mu is held,
+// resetTo makes start the first unacked entry, or the nearest that the log has. The log's mu is held,
 // and c.mu unless the cursor is new.
-func (c *Cursor) place(start int64, compacted bool) {
+func (c *Cursor) resetTo(start int64, compacted bool) {
 	l := c.log
-	start = min(max(start, l.lowestFor(c, compacted)), l.chain.end)
+	start = min(max(start, l.lowestIndexFor(c, compacted)), l.chain.end)
 	c.acks, c.unsaved = acks.From(start), c.Durable()
 	c.acks.AckAll(l.summary.hidden)
-	c.placed, c.fresh, c.early = l.summary.numbering.through(start), nil, Numbers{}
+	c.skippedThrough, c.newAcks, c.earlyAcks = l.summary.sequenceIndex.through(start), nil, SequenceSet{}
 }
 
 // Cursors returns the log's cursors, by name.
@@ -110,7 +110,7 @@ func (l *Log) Cursors() []*Cursor {
 func (c *Cursor) Name() string { return c.name }
 
 // Durable reports whether the cursor outlives its log being closed.
-func (c *Cursor) Durable() bool { return c.journal != nil }
+func (c *Cursor) Durable() bool { return c.stateLog != nil }
 
 // Floor returns the first index that is not acked.
 func (c *Cursor) Floor() int64 {
@@ -167,9 +167,9 @@ func (c *Cursor) Ack(indexes ...int64) {
 			continue
 		}
 		// An entry that a policy dropped while a consumer had it is still news to other regions.
-		fresh := c.noting()
+		fresh := c.acksToReplicate()
 		if noted := fresh != nil && fresh.Ack(index); c.acks.Ack(index) || noted {
-			c.changed()
+			c.markDirty()
 		}
 	}
 }
@@ -179,11 +179,11 @@ func (c *Cursor) AckPart(index int64, remaining []uint64) (whole bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if index < c.log.readable.Load() && !c.acks.Acked(index) {
-		if fresh := c.noting(); fresh != nil {
+		if fresh := c.acksToReplicate(); fresh != nil {
 			fresh.AckPart(index, remaining)
 		}
 		c.acks.AckPart(index, remaining)
-		c.changed()
+		c.markDirty()
 	}
 	return c.acks.Acked(index)
 }
@@ -193,11 +193,11 @@ func (c *Cursor) AckRange(from, end int64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	end = min(end, c.log.readable.Load())
-	if fresh := c.noting(); fresh != nil {
+	if fresh := c.acksToReplicate(); fresh != nil {
 		fresh.AckRange(from, end)
 	}
 	c.acks.AckRange(from, end)
-	c.changed()
+	c.markDirty()
 }
 
 // AckThrough acks an entry and all before it.
@@ -206,10 +206,10 @@ func (c *Cursor) AckThrough(index int64) {
 	defer c.mu.Unlock()
 	from, to := c.acks.Floor(), min(index, c.log.readable.Load()-1)+1
 	if c.acks.AckBelow(to) {
-		if fresh := c.noting(); fresh != nil {
+		if fresh := c.acksToReplicate(); fresh != nil {
 			fresh.AckRange(from, to)
 		}
-		c.changed()
+		c.markDirty()
 	}
 }
 
@@ -240,14 +240,14 @@ func (c *Cursor) drop(below int64, pass func(end int64) (news bool)) {
 	if !pass(l.chain.end) {
 		return
 	}
-	placed := l.summary.numbering.through(max(below, l.chain.first))
-	for origin, mark := range c.placed {
+	placed := l.summary.sequenceIndex.through(max(below, l.chain.first))
+	for origin, mark := range c.skippedThrough {
 		placed[origin] = max(placed[origin], mark)
 	}
-	if c.placed = placed; c.companion != nil {
-		c.companion.Stirred()
+	if c.skippedThrough = placed; c.replicated != nil {
+		c.replicated.CursorChanged()
 	}
-	c.changed()
+	c.markDirty()
 }
 
 // Seek makes index the first unacked entry, and forgets every ack from there on.
@@ -255,30 +255,30 @@ func (c *Cursor) Seek(ctx context.Context, index int64) error { return c.seek(ct
 
 func (c *Cursor) seek(ctx context.Context, index int64, compacted bool) error {
 	// Were ctx to cut the wait short, the cursor would move later, under a consumer that had attached meanwhile.
-	return c.log.run(context.WithoutCancel(ctx), func(ctx context.Context) error {
+	return c.log.runTask(context.WithoutCancel(ctx), func(ctx context.Context) error {
 		c.saving.Lock()
 		defer c.saving.Unlock()
 		c.move(min(index, c.log.readable.Load()), compacted)
-		return c.saveWhole(ctx, (*journal).park)
+		return c.saveWhole(ctx, (*stateLog).checkpointAndClose)
 	})
 }
 
 func (c *Cursor) move(index int64, compacted bool) {
-	if c.companion != nil {
-		c.companion.Lock()
-		defer c.companion.Unlock()
+	if c.replicated != nil {
+		c.replicated.Lock()
+		defer c.replicated.Unlock()
 		c.log.mu.Lock()
 		c.mu.Lock()
-		index = max(index, c.log.lowestFor(c, compacted))
+		index = max(index, c.log.lowestIndexFor(c, compacted))
 		c.mu.Unlock()
 		c.log.mu.Unlock()
-		c.companion.Seeking(c.log.PlaceOf(index))
+		c.replicated.Seeking(c.log.GlobalPositionOf(index))
 	}
 	c.log.mu.Lock()
 	defer c.log.mu.Unlock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.place(index, compacted)
+	c.resetTo(index, compacted)
 	c.redeliveries = redeliveries{}
 }
 
@@ -296,13 +296,13 @@ func (c *Cursor) Delete(ctx context.Context) error {
 		return nil
 	}
 	// Were ctx to cut the wait short, the caller would go on using a cursor that saves nothing and holds nothing.
-	return c.log.run(context.WithoutCancel(ctx), func(ctx context.Context) error {
-		if !c.retire() {
+	return c.log.runTask(context.WithoutCancel(ctx), func(ctx context.Context) error {
+		if !c.markDeleted() {
 			return nil
 		}
 		defer forget()
 		c.saving.Lock()
 		defer c.saving.Unlock()
-		return c.journal.remove(ctx)
+		return c.stateLog.remove(ctx)
 	})
 }

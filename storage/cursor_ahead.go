@@ -9,7 +9,7 @@ func (c *Cursor) MessagesAckedAhead() *roaring64.Bitmap {
 	defer l.mu.Unlock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.companion == nil || c.acks.Holes() == 0 {
+	if c.replicated == nil || c.acks.Holes() == 0 {
 		return roaring64.New()
 	}
 	from := max(c.acks.Floor(), l.chain.first)

@@ -21,7 +21,7 @@ func (c *Cursor) Sync(done func(error)) {
 	if unsaved {
 		c.startSaving()
 	}
-	busy := c.busy
+	busy := c.saveScheduled
 	if busy {
 		c.waiters = append(c.waiters, done)
 	}
@@ -29,7 +29,7 @@ func (c *Cursor) Sync(done func(error)) {
 	switch {
 	case busy:
 		select {
-		case c.hurry <- struct{}{}:
+		case c.saveNow <- struct{}{}:
 		default:
 		}
 	case unsaved:
@@ -39,26 +39,26 @@ func (c *Cursor) Sync(done func(error)) {
 	}
 }
 
-// changed sees to it that the acks are saved. c.mu is held.
-func (c *Cursor) changed() {
+// markDirty sees to it that the acks are saved. c.mu is held.
+func (c *Cursor) markDirty() {
 	if !c.Durable() || c.deleted {
 		return
 	}
 	c.unsaved = true
-	c.log.seat.Stir()
+	c.log.scanHandle.MarkActive()
 	c.startSaving()
 }
 
 func (c *Cursor) startSaving() {
-	if !c.busy {
-		c.busy = c.log.tasks.Go(c.keepSaving)
+	if !c.saveScheduled {
+		c.saveScheduled = c.log.tasks.Go(c.saveLoop)
 	}
 }
 
-func (c *Cursor) keepSaving(ctx context.Context) {
+func (c *Cursor) saveLoop(ctx context.Context) {
 	for more := true; more; {
 		select {
-		case <-c.hurry:
+		case <-c.saveNow:
 		case <-time.After(saveDelay):
 		case <-ctx.Done():
 		}
@@ -77,7 +77,7 @@ func (c *Cursor) keepSaving(ctx context.Context) {
 
 		c.mu.Lock()
 		more = len(c.waiters) > 0 || (c.unsaved && ctx.Err() == nil)
-		c.busy = more
+		c.saveScheduled = more
 		c.mu.Unlock()
 	}
 }
@@ -91,19 +91,19 @@ func (c *Cursor) save(ctx context.Context) error {
 	if !unsaved {
 		return nil
 	}
-	if c.journal.takesChanges() && !forgotten {
-		if changes, floor := c.record(false); c.journal.appendChanges(ctx, changes) == nil {
+	if c.stateLog.takesChanges() && !forgotten {
+		if changes, floor := c.encodeState(false); c.stateLog.appendChanges(ctx, changes) == nil {
 			c.mu.Lock()
 			defer c.mu.Unlock()
 			c.savedAt, c.savedFloor = time.Now(), floor
 			return nil
 		}
 	}
-	return c.saveWhole(ctx, (*journal).restart)
+	return c.saveWhole(ctx, (*stateLog).checkpoint)
 }
 
-// park saves the acks and leaves no ledger open.
-func (c *Cursor) park(ctx context.Context) error {
+// checkpointAndClose saves the acks and leaves no ledger open.
+func (c *Cursor) checkpointAndClose(ctx context.Context) error {
 	c.saving.Lock()
 	defer c.saving.Unlock()
 	c.mu.Lock()
@@ -112,11 +112,11 @@ func (c *Cursor) park(ctx context.Context) error {
 	if done {
 		return nil
 	}
-	return c.saveWhole(ctx, (*journal).park)
+	return c.saveWhole(ctx, (*stateLog).checkpointAndClose)
 }
 
 // saveWhole writes all the acks in the given way. c.saving is held.
-func (c *Cursor) saveWhole(ctx context.Context, write func(*journal, context.Context, []byte) error) error {
+func (c *Cursor) saveWhole(ctx context.Context, write func(*stateLog, context.Context, []byte) error) error {
 	c.mu.Lock()
 	if !c.Durable() || c.deleted {
 		c.mu.Unlock()
@@ -124,22 +124,22 @@ func (c *Cursor) saveWhole(ctx context.Context, write func(*journal, context.Con
 	}
 	c.mu.Unlock()
 
-	whole, floor := c.record(true)
-	err := write(c.journal, ctx, whole)
+	whole, floor := c.encodeState(true)
+	err := write(c.stateLog, ctx, whole)
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.inFlight, c.writer, c.savedAt = false, c.journal.writer, time.Now()
+	c.inFlight, c.writer, c.savedAt = false, c.stateLog.writer, time.Now()
 	if err != nil {
-		c.changed()
+		c.markDirty()
 		return err
 	}
 	c.savedFloor = floor
 	return nil
 }
 
-// retire stops the cursor from saving anything more, and reports whether it was still in use.
-func (c *Cursor) retire() bool {
+// markDeleted stops the cursor from saving anything more, and reports whether it was still in use.
+func (c *Cursor) markDeleted() bool {
 	c.saving.Lock()
 	defer c.saving.Unlock()
 	c.mu.Lock()
@@ -149,46 +149,46 @@ func (c *Cursor) retire() bool {
 	return inUse
 }
 
-// wantsParking reports whether the cursor has an open ledger that it would be better without.
-func (c *Cursor) wantsParking(now time.Time) bool {
+// shouldCloseLedger reports whether the cursor has an open ledger that it would be better without.
+func (c *Cursor) shouldCloseLedger(now time.Time) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	service := c.log.service
-	return c.writer != nil && (now.Sub(c.savedAt) > service.timing.cursorIdle || service.roster.ShouldRoll(c.writer, c.log.placement()))
+	return c.writer != nil && (now.Sub(c.savedAt) > service.timing.cursorIdle || service.bookieWatcher.ShouldRollOver(c.writer, c.log.placement()))
 }
 
-// keeps returns the first index that the cursor holds in the log. An ack can be translated only while its
+// firstNeeded returns the first index that the cursor holds in the log. An ack can be translated only while its
 // entry is there, so one that a crash would have to deliver again must not let that entry go.
-func (c *Cursor) keeps() int64 {
+func (c *Cursor) firstNeeded() int64 {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.companion != nil && (c.busy || c.unsaved || c.inFlight) {
+	if c.replicated != nil && (c.saveScheduled || c.unsaved || c.inFlight) {
 		return min(c.savedFloor, c.acks.Floor())
 	}
 	return c.acks.Floor()
 }
 
-// record returns the cursor's next write, and the floor in it. c.saving is held.
+// encodeState returns the cursor's next write, and the floor in it. c.saving is held.
 //
 //	size, acks | placed marks | list of the companion's records, each with its size | redelivery counts, if any
-func (c *Cursor) record(whole bool) (data []byte, floor int64) {
-	if c.companion != nil {
-		c.companion.Lock()
-		defer c.companion.Unlock()
+func (c *Cursor) encodeState(whole bool) (data []byte, floor int64) {
+	if c.replicated != nil {
+		c.replicated.Lock()
+		defer c.replicated.Unlock()
 	}
 	c.mu.Lock()
 	var records [][]byte
 	if whole {
-		data, records, c.inFlight = c.acks.Whole(), c.records, true
+		data, records, c.inFlight = c.acks.Whole(), c.savedState, true
 	} else {
 		data = c.acks.Changes()
 	}
 	counts := c.redeliveries.append(nil, whole)
-	data, floor, c.unsaved = c.placed.append(stored.AppendBytes(nil, data)), c.acks.Floor(), c.redeliveries.forgotten
+	data, floor, c.unsaved = c.skippedThrough.append(stored.AppendBytes(nil, data)), c.acks.Floor(), c.redeliveries.forgotten
 	c.mu.Unlock()
 	// Being second, the companion has every ack that is written for the cursor.
-	if c.companion != nil {
-		records = [][]byte{c.companion.Encode(whole)}
+	if c.replicated != nil {
+		records = [][]byte{c.replicated.Encode(whole)}
 	}
 	data = stored.AppendInt(data, int64(len(records)))
 	for _, record := range records {
@@ -200,13 +200,13 @@ func (c *Cursor) record(whole bool) (data []byte, floor int64) {
 // replay takes in what record returned.
 func (c *Cursor) replay(whole bool, data []byte) error {
 	if whole {
-		c.acks, c.records = acks.From(0), nil
+		c.acks, c.savedState = acks.From(0), nil
 	}
 	fields := stored.Read(data)
 	err := c.acks.Merge(fields.Bytes())
-	c.placed, c.savedFloor = readMarks(&fields), c.acks.Floor()
+	c.skippedThrough, c.savedFloor = readMarks(&fields), c.acks.Floor()
 	for range fields.Count() {
-		c.records = append(c.records, fields.Bytes())
+		c.savedState = append(c.savedState, fields.Bytes())
 	}
 	c.redeliveries.replay(whole, &fields)
 	if err == nil {

@@ -60,7 +60,7 @@ func TestAcksAreSavedWithoutBeingAskedTo(t *testing.T) {
 	regiontest.Eventually(t, "the acks are saved", func() bool {
 		cursor.mu.Lock()
 		defer cursor.mu.Unlock()
-		return !cursor.busy
+		return !cursor.saveScheduled
 	})
 	crash(l)
 	if c := openLog(t, s).Cursors()[0]; c.Floor() != 1 || c.Holes() != 1 {

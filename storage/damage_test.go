@@ -208,16 +208,16 @@ func TestACopyWhoseHeaderIsLostComesBackLateOrAsARepeat(t *testing.T) {
 	var sent, copies []Entry
 	for i := range 3 {
 		e := checksummed(i)
-		e.Origin, e.Sequence, e.Time, e.Stamp = Origin{Region: "far", Life: 1}, uint64(i+1), 5, 5
+		e.Origin, e.Sequence, e.Time, e.Stamp = Origin{Region: "far", Incarnation: 1}, uint64(i+1), 5, 5
 		sent, copies = append(sent, e), append(copies, e)
 	}
-	copies[2].Kind, copies[2].Repeated = Repeat, []Repeated{{Index: 1}}
+	copies[2].Kind, copies[2].DuplicateOf = DuplicateCopy, []OriginalRef{{Index: 1}}
 	must(t, errors.Join(appendAll(l, append([]Entry{checksummed(9)}, copies...)...)...))
 
 	r := &restorer{log: l, segment: &segment{}}
 	lost := r.describe(1, 4) // as if no header were sound
 	found := r.find(t.Context(), lost, fetchFrom(sent))
-	if len(found) != 3 || !found[0].Late || found[1].Kind != Message || found[2].Kind != Repeat || found[2].Repeated[0].Index != 1 {
+	if len(found) != 3 || !found[0].Late || found[1].Kind != Message || found[2].Kind != DuplicateCopy || found[2].DuplicateOf[0].Index != 1 {
 		t.Fatalf("found %+v", found)
 	}
 }
@@ -229,7 +229,7 @@ func TestALogWhoseEndIsLostStartsANewOrigin(t *testing.T) {
 	cursor := newCursor(t, l, "sub")
 	fillChecksummed(t, l, 100)
 	cursor.AckThrough(59)
-	must(t, cursor.park(t.Context()))
+	must(t, cursor.checkpointAndClose(t.Context()))
 	former := l.Origin()
 	crash(l)
 	c.restartAfter(func() {
@@ -255,7 +255,7 @@ func TestLostAcksAreOnlyDeliveredAgain(t *testing.T) {
 		cursor.Ack(10*index + 1)
 		syncCursor(t, cursor)
 	}
-	written, err := c.ledgers.Read(t.Context(), cursor.journal.open.ID, 3, 4, 1)
+	written, err := c.ledgers.Read(t.Context(), cursor.stateLog.open.ID, 3, 4, 1)
 	must(t, err)
 	crash(l)
 	c.restartAfter(func() { c.flip(string(written[0]), 4) })
@@ -284,13 +284,13 @@ func TestALostSnapshotIsMadeAgain(t *testing.T) {
 	must(t, cmp.Or(appendAll(l, entries...)...))
 	origin := l.Origin()
 	must(t, l.Close(t.Context()))
-	written, err := c.ledgers.Read(t.Context(), l.snapshots.record.Ledgers[0], 0, 1, 1)
+	written, err := c.ledgers.Read(t.Context(), l.snapshotLog.record.Ledgers[0], 0, 1, 1)
 	must(t, err)
 	c.restartAfter(func() { c.flip(string(written[0][:200]), 100) })
 
 	l = openLog(t, c.Service)
-	if l.Origin() != origin || l.Mark(origin) != 1000 || l.LastProduced("producer 3") != 7 || len(c.record().Notices) != 1 {
-		t.Fatalf("the mark is %d, a producer is at %d, and the notices are %q", l.Mark(origin), l.LastProduced("producer 3"), c.record().Notices)
+	if l.Origin() != origin || l.Mark(origin) != 1000 || l.LastSequenceID("producer 3") != 7 || len(c.record().Notices) != 1 {
+		t.Fatalf("the mark is %d, a producer is at %d, and the notices are %q", l.Mark(origin), l.LastSequenceID("producer 3"), c.record().Notices)
 	}
 }
 
@@ -349,7 +349,7 @@ func TestInferenceNeverReusesANumberAndKeepsEachOriginInOrder(t *testing.T) {
 			}
 			run = append(run, e)
 		}
-		n := inference{run: run, unknown: unknown, own: origins[0], marksKnown: true}
+		n := sequenceInference{run: run, unknown: unknown, own: origins[0], marksKnown: true}
 		if rapid.Bool().Draw(t, "sealed") {
 			n.after = marks
 		}

@@ -11,8 +11,8 @@ import (
 // crash with no write of their own, and nobody reads the backlog to find them.
 
 const (
-	// dueMemory is how long a retained entry's time is kept once it has passed and every cursor has acked it.
-	dueMemory = 24 * time.Hour
+	// deliveryTimeRetention is how long a retained entry's time is kept once it has passed and every cursor has acked it.
+	deliveryTimeRetention = 24 * time.Hour
 	// replayPerDelayed is how much further the log may get ahead of its snapshot for
 	// each delayed entry in that. It keeps the writing of snapshots to a fixed share of all writes.
 	replayPerDelayed = 16
@@ -60,5 +60,5 @@ func (l *Log) forgetDue(now time.Time) {
 		floor = min(floor, c.Floor())
 	}
 	l.summary.schedule.Forget(l.chain.first, math.MaxInt64)
-	l.summary.schedule.Forget(floor, now.Add(-dueMemory).UnixMilli())
+	l.summary.schedule.Forget(floor, now.Add(-deliveryTimeRetention).UnixMilli())
 }

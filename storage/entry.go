@@ -15,15 +15,15 @@ type Kind byte
 const (
 	// Message holds a producer's bytes.
 	Message Kind = iota
-	// Stub takes up the number of a message that was meant for other regions.
-	Stub
+	// Placeholder takes up the number of a message that was meant for other regions.
+	Placeholder
 	// Gap takes up numbers whose messages were dropped before they could be copied here.
 	Gap
-	// Note holds something of the broker's own. It is copied to peers as it is, unless it is local.
-	Note
-	// Repeat holds a producer's bytes whose messages earlier entries of the log have too. Peers
+	// ControlEntry holds something of the broker's own. It is copied to peers as it is, unless it is local.
+	ControlEntry
+	// DuplicateCopy holds a producer's bytes whose messages earlier entries of the log have too. Peers
 	// get it as a Message. Only the log makes one, and only in a region of version 2.
-	Repeat
+	DuplicateCopy
 )
 
 // Position is an entry's place in its ledger, which clients know as a message id.
@@ -31,8 +31,8 @@ type Position struct{ Ledger, Entry int64 }
 
 // Origin is one life of one topic in one region.
 type Origin struct {
-	Region string
-	Life   uint64
+	Region      string
+	Incarnation uint64
 }
 
 // Marks holds the highest sequence number of each origin that a log has.
@@ -67,8 +67,8 @@ type Entry struct {
 	GapStart uint64
 	// Local keeps the entry in its region. It takes no number.
 	Local bool
-	// Audience names the regions that the entry is for; nil means all.
-	Audience []string
+	// ReplicateTo names the regions that the entry is for; nil means all.
+	ReplicateTo []string
 
 	// Producer, if set, has the log refuse the entry as a duplicate unless
 	// ProducerFirst is above the last ProducerLast under that name. A copy only keeps them.
@@ -78,8 +78,8 @@ type Entry struct {
 	Resent bool
 	// ExplicitIDs says that the application chooses the sequence ids. It needs the same.
 	ExplicitIDs bool
-	// Repeated is what a Repeat repeats.
-	Repeated []Repeated
+	// DuplicateOf is what a Repeat repeats.
+	DuplicateOf []OriginalRef
 	// The next three are not stored. SequenceIDs, if set, are those of the entry's messages, which the log would otherwise
 	// have to work out. InOrder says that they follow on from the producer's earlier ones, which it need then not tell apart.
 	SequenceIDs *sequence.Set
@@ -95,23 +95,23 @@ type Entry struct {
 }
 
 // HasMessages reports whether Data is a producer's, whether or not this log delivers it.
-func (e *Entry) HasMessages() bool { return e.Kind == Message || e.Kind == Repeat }
+func (e *Entry) HasMessages() bool { return e.Kind == Message || e.Kind == DuplicateCopy }
 
 // ForPeers makes an entry what other regions are to get: each finds out for itself whether it is a Repeat.
 func (e *Entry) ForPeers() {
-	if e.Kind == Repeat {
-		e.Kind, e.Repeated = Message, nil
+	if e.Kind == DuplicateCopy {
+		e.Kind, e.DuplicateOf = Message, nil
 	}
 }
 
 // Duplicate returns an entry that every log answers with ErrDuplicate, in its turn.
-func Duplicate() Entry { return Entry{Origin: Origin{Life: 1}} }
+func Duplicate() Entry { return Entry{Origin: Origin{Incarnation: 1}} }
 
 var entryFormat = stored.Format{Name: "log entry", Version: 2}
 
 const (
 	numbered = 1 << iota
-	addressed
+	hasReplicateTo
 	deduplicated
 	delayed
 	// These need version 2.
@@ -133,7 +133,7 @@ func (e *Entry) flags() (flags uint64) {
 		}
 	}
 	set(numbered, !e.Local)
-	set(addressed, e.Audience != nil)
+	set(hasReplicateTo, e.ReplicateTo != nil)
 	set(deduplicated, e.Producer != "")
 	set(delayed, e.Due > 0)
 	set(stamped, e.Stamp != 0)
@@ -160,7 +160,7 @@ func (e *Entry) flags() (flags uint64) {
 func (e *Entry) encode() []byte {
 	var scratch [128]byte
 	version, flags := byte(1), e.flags()
-	if flags > firstEntryFlags || e.Kind == Repeat {
+	if flags > firstEntryFlags || e.Kind == DuplicateCopy {
 		version = 2
 	}
 	header := binary.AppendUvarint(append(scratch[:0], version, byte(e.Kind)), flags)
@@ -171,9 +171,9 @@ func (e *Entry) encode() []byte {
 			header = binary.AppendUvarint(header, e.GapStart)
 		}
 	}
-	if e.Audience != nil {
-		header = stored.AppendInt(header, int64(len(e.Audience)))
-		for _, region := range e.Audience {
+	if e.ReplicateTo != nil {
+		header = stored.AppendInt(header, int64(len(e.ReplicateTo)))
+		for _, region := range e.ReplicateTo {
 			header = stored.AppendBytes(header, region)
 		}
 	}
@@ -190,8 +190,8 @@ func (e *Entry) encode() []byte {
 	if flags&seen != 0 {
 		header = e.Seen.append(header)
 	}
-	if e.Kind == Repeat {
-		header = appendRepeated(header, e.Repeated)
+	if e.Kind == DuplicateCopy {
+		header = appendOriginalRefs(header, e.DuplicateOf)
 	}
 	return bytes.Join([][]byte{header, e.Data}, nil) // allocates without zeroing
 }
@@ -204,7 +204,7 @@ func decodeEntry(raw []byte) (Entry, error) {
 		return Entry{}, err
 	}
 	kind, flags := Kind(fields.Byte()), fields.Uint()
-	if kind > Repeat || flags&^knownEntryFlags != 0 || version == 1 && (flags > firstEntryFlags || kind == Repeat) {
+	if kind > DuplicateCopy || flags&^knownEntryFlags != 0 || version == 1 && (flags > firstEntryFlags || kind == DuplicateCopy) {
 		return Entry{}, fmt.Errorf("the %s has the kind %d and the flags %#x, which this binary does not know", entryFormat.Name, kind, flags)
 	}
 	e := Entry{Kind: kind, Time: fields.Int(), Count: int32(fields.Int()), Local: flags&numbered == 0, Resent: flags&resent != 0, ExplicitIDs: flags&explicitIDs != 0}
@@ -214,10 +214,10 @@ func decodeEntry(raw []byte) (Entry, error) {
 			e.GapStart = fields.Uint()
 		}
 	}
-	if flags&addressed != 0 {
-		e.Audience = make([]string, fields.Count())
-		for i := range e.Audience {
-			e.Audience[i] = fields.Text()
+	if flags&hasReplicateTo != 0 {
+		e.ReplicateTo = make([]string, fields.Count())
+		for i := range e.ReplicateTo {
+			e.ReplicateTo[i] = fields.Text()
 		}
 	}
 	if flags&deduplicated != 0 {
@@ -238,8 +238,8 @@ func decodeEntry(raw []byte) (Entry, error) {
 			e.Seen = marks
 		}
 	}
-	if kind == Repeat {
-		e.Repeated = readRepeated(&fields)
+	if kind == DuplicateCopy {
+		e.DuplicateOf = readOriginalRefs(&fields)
 	}
 	e.Data = fields.Rest()
 	if fields.Err() != nil {
@@ -249,13 +249,13 @@ func decodeEntry(raw []byte) (Entry, error) {
 }
 
 func (o Origin) append(dst []byte) []byte {
-	return binary.BigEndian.AppendUint64(stored.AppendBytes(dst, o.Region), o.Life)
+	return binary.BigEndian.AppendUint64(stored.AppendBytes(dst, o.Region), o.Incarnation)
 }
 
 func readOrigin(fields *stored.Fields) Origin {
 	o := Origin{Region: fields.Text()}
-	if life := fields.Take(8); life != nil {
-		o.Life = binary.BigEndian.Uint64(life)
+	if incarnation := fields.Take(8); incarnation != nil {
+		o.Incarnation = binary.BigEndian.Uint64(incarnation)
 	}
 	return o
 }

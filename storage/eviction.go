@@ -18,11 +18,11 @@ import (
 // the ledgers that any log has declared unneeded, and keeps only because a peer keeps them.
 
 const (
-	// roomNotice is how long a bookie's word that space is coming back holds, and how long a writer waits for one.
-	roomNotice = 3 * time.Second
-	// roomPatience is the longest that a writer waits for that space.
-	roomPatience = 20 * time.Second
-	roomPoll     = 20 * time.Millisecond
+	// spaceNoticeTTL is how long a bookie's word that space is coming back holds, and how long a writer waits for one.
+	spaceNoticeTTL = 3 * time.Second
+	// spaceWaitTimeout is the longest that a writer waits for that space.
+	spaceWaitTimeout  = 20 * time.Second
+	spacePollInterval = 20 * time.Millisecond
 
 	evictionsAtOnce = 16
 )
@@ -66,7 +66,7 @@ func (l *Log) awaitsSubscription(s *segment, now time.Time) bool {
 func (l *Log) evictable(held func(ledger int64) bool) (segments []segment) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.err != nil || l.fleeting || !l.peersSet {
+	if l.err != nil || l.nonPersistent || !l.peersSet {
 		return nil
 	}
 	needed := l.needed()
@@ -78,7 +78,7 @@ func (l *Log) evictable(held func(ledger int64) bool) (segments []segment) {
 			break
 		}
 		// A trickle of writes would otherwise start a ledger in every round.
-		if open := l.open; open != nil && open.segment == s && s.Bytes < worthClosing && time.Since(open.opened) < l.service.timing.trimDelay {
+		if open := l.open; open != nil && open.segment == s && s.Bytes < minEarlyCloseBytes && time.Since(open.opened) < l.service.timing.trimDelay {
 			break
 		}
 		if held(s.Ledger) {
@@ -90,15 +90,15 @@ func (l *Log) evictable(held func(ledger int64) bool) (segments []segment) {
 
 // evict deletes the closed ledgers up to the given one, unless something has claimed them meanwhile.
 func (l *Log) evict(ctx context.Context, through int64) error {
-	return l.run(ctx, func(ctx context.Context) error {
+	return l.runTask(ctx, func(ctx context.Context) error {
 		l.mu.Lock()
 		l.evictThrough = through
 		// An open one goes in a later round. Waiting for it could mean waiting for the room that this is to make.
 		if l.open != nil && l.open.segment.Ledger <= through {
-			l.open.spent = true
+			l.open.full = true
 		}
-		l.advance()
-		l.tidy(ctx)
+		l.advanceAndUnlock()
+		l.runHousekeeping(ctx)
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		l.evictThrough = 0
@@ -111,8 +111,8 @@ type evictor struct {
 	service *Service
 	// evicting lets one bookie's request run at a time.
 	evicting sync.Mutex
-	// noticed is when a bookie last said that space is coming back.
-	noticed atomic.Pointer[time.Time]
+	// lastSpaceNotice is when a bookie last said that space is coming back.
+	lastSpaceNotice atomic.Pointer[time.Time]
 }
 
 func (e *evictor) Evictable(held func(ledger int64) bool) (ledgers []ledger.Evictable) {
@@ -125,7 +125,7 @@ func (e *evictor) Evictable(held func(ledger int64) bool) (ledgers []ledger.Evic
 }
 
 func (e *evictor) Evict(ctx context.Context, held func(ledger int64) bool, through int64) (ledgers []int64) {
-	e.noticed.Store(new(time.Now()))
+	e.lastSpaceNotice.Store(new(time.Now()))
 	if through == 0 {
 		return nil
 	}
@@ -150,22 +150,22 @@ func (e *evictor) Evict(ctx context.Context, held func(ledger int64) bool, throu
 	return ledgers
 }
 
-// makingRoom reports whether an error is of a full disk, and space is coming back.
-func (e *evictor) makingRoom(err error) bool {
-	noticed := e.noticed.Load()
-	return errors.Is(err, volume.ErrFull) && noticed != nil && time.Since(*noticed) < roomNotice
+// freeingSpace reports whether an error is of a full disk, and space is coming back.
+func (e *evictor) freeingSpace(err error) bool {
+	noticed := e.lastSpaceNotice.Load()
+	return errors.Is(err, volume.ErrFull) && noticed != nil && time.Since(*noticed) < spaceNoticeTTL
 }
 
-// awaitRoom holds the log's appends back while too many disks are full, but about to have space again.
+// awaitDiskSpace holds the log's appends back while too many disks are full, but about to have space again.
 // A producer can outrun eviction, and is then to be slowed rather than refused.
-func (l *Log) awaitRoom(ctx context.Context) {
-	for began := time.Now(); time.Since(began) < roomPatience; {
-		err := l.service.roster.Writable(l.placement())
-		expected := errors.Is(err, volume.ErrFull) && time.Since(began) < roomNotice || l.service.evictor.makingRoom(err)
+func (l *Log) awaitDiskSpace(ctx context.Context) {
+	for began := time.Now(); time.Since(began) < spaceWaitTimeout; {
+		err := l.service.bookieWatcher.Writable(l.placement())
+		expected := errors.Is(err, volume.ErrFull) && time.Since(began) < spaceNoticeTTL || l.service.evictor.freeingSpace(err)
 		l.mu.Lock()
 		closing := l.err != nil
 		l.mu.Unlock()
-		if !expected || closing || !tasks.Sleep(ctx, roomPoll) {
+		if !expected || closing || !tasks.Sleep(ctx, spacePollInterval) {
 			return
 		}
 	}

@@ -16,8 +16,8 @@ func (s *Service) ExtendLedgers(placementOf func(context.Context, names.Topic) (
 	}, s.logger)
 }
 
-// want notes how many copies the ledger should have.
-func (info *LedgerInfo) want(copies int) {
+// setWantedCopies notes how many copies the ledger should have.
+func (info *LedgerInfo) setWantedCopies(copies int) {
 	info.WantedCopies = copies
 	info.UnderReplicated = info.UnderReplicated || len(info.Members) < copies
 }

@@ -26,7 +26,7 @@ func TestLedgersGetMoreCopiesWhenOneNodeIsSetToKeepMore(t *testing.T) {
 	s := b.services[0]
 	wanted := func(copies int) {
 		regiontest.Eventually(t, "the first node follows the others", func() bool {
-			return s.roster.Wanted(ledger.Ledger{}) == copies
+			return s.bookieWatcher.WantedCopies(ledger.Ledger{}) == copies
 		})
 	}
 	wanted(1)
@@ -37,7 +37,7 @@ func TestLedgersGetMoreCopiesWhenOneNodeIsSetToKeepMore(t *testing.T) {
 	syncCursor(t, cursor)
 	// A state of this size is kept in a closed ledger, as a large snapshot is.
 	state := bytes.Repeat([]byte("state"), smallState)
-	must(t, l.SaveFarewells(t.Context(), state))
+	must(t, l.SaveSubscriptionTombstones(t.Context(), state))
 
 	b.restartWithCopies(2, 3)
 	wanted(3)
@@ -55,7 +55,7 @@ func TestLedgersGetMoreCopiesWhenOneNodeIsSetToKeepMore(t *testing.T) {
 	crash(l)
 	b.stop(0)
 	l = openLog(t, b.services[1])
-	if wantFilled(t, l, 500); !l.Cursors()[0].Acked(7) || !bytes.Equal(l.Farewells(), state) {
+	if wantFilled(t, l, 500); !l.Cursors()[0].Acked(7) || !bytes.Equal(l.SubscriptionTombstones(), state) {
 		t.Error("the ack or the saved state is gone")
 	}
 }

@@ -7,12 +7,12 @@ const (
 	// segmentCost includes the ledger's record, which every node follows, and the bookie's note of it.
 	segmentCost = 768
 	originCost  = 256
-	pieceCost   = 32 + pieceSpan/8
+	extentCost  = 32 + extentSpan/8
 	delayedCost = 8
 	// A subscription keeps a bitmap of the delayed entries that it holds back.
 	delayedPerByte = 4
 	// A replicated subscription's acks are also kept by number, and for each peer that lacks them.
-	companionCopies = 4
+	replicatedAckCopies = 4
 )
 
 // Footprint returns about how many bytes of memory the log's state takes: its chain, its numbering and the times
@@ -22,16 +22,16 @@ func (l *Log) Footprint() (bytes, names int64) {
 	defer l.mu.Unlock()
 	s := &l.summary
 	delayed := s.schedule.Len()
-	bytes = segmentCost*int64(len(l.chain.segments)) + originCost*int64(len(s.marks)) + pieceCost*s.numbering.pieces() +
+	bytes = segmentCost*int64(len(l.chain.segments)) + originCost*int64(len(s.marks)) + extentCost*s.sequenceIndex.extentCount() +
 		delayedCost*delayed + delayed*int64(len(l.cursors))/delayedPerByte
 	if !s.hidden.IsEmpty() {
 		bytes += int64(s.hidden.GetSizeInBytes())
 	}
-	return bytes + s.audiences.bytes() + l.resendFootprint(), s.producerBytes
+	return bytes + s.replicateTo.bytes() + l.resendFootprint(), s.producerBytes
 }
 
-// Remembers reports whether deduplication has a producer's name already.
-func (l *Log) Remembers(producer string) bool {
+// KnowsProducer reports whether deduplication has a producer's name already.
+func (l *Log) KnowsProducer(producer string) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.summary.producers[producer] != nil
@@ -51,11 +51,11 @@ func (c *Cursor) Footprint() (bytes, end int64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	bytes = c.acks.Footprint()
-	for _, set := range c.early.sets {
+	for _, set := range c.earlyAcks.sets {
 		bytes += set.Footprint()
 	}
-	if c.companion != nil {
-		bytes *= companionCopies
+	if c.replicated != nil {
+		bytes *= replicatedAckCopies
 	}
 	return bytes, c.acks.Last() + 1
 }

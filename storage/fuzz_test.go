@@ -12,15 +12,15 @@ import (
 	"github.com/geminga-mq/geminga/storage/internal/acks"
 )
 
-var fuzzedOrigin = Origin{Region: "eu", Life: 7}
+var fuzzedOrigin = Origin{Region: "eu", Incarnation: 7}
 
 func fuzzedEntries() []Entry {
 	return []Entry{
 		{Index: 0, Local: true, Count: 1, Time: 5, Data: []byte("data")},
-		{Index: 1, Origin: fuzzedOrigin, Sequence: 1, Audience: []string{"us"}, Producer: "p", ProducerLast: 3, Due: 9},
+		{Index: 1, Origin: fuzzedOrigin, Sequence: 1, ReplicateTo: []string{"us"}, Producer: "p", ProducerLast: 3, Due: 9},
 		{Index: 2, Kind: Gap, Origin: Origin{Region: "us"}, GapStart: 1, Sequence: 4},
 		{Index: 3, Origin: fuzzedOrigin, Sequence: 2, Time: 5, Stamp: 6, Resent: true, Surviving: []uint64{5}},
-		{Index: 4, Kind: Repeat, Origin: Origin{Region: "us"}, Sequence: 5, Producer: "p", ExplicitIDs: true, Repeated: []Repeated{{1, []uint64{2}}, {Index: 3}}},
+		{Index: 4, Kind: DuplicateCopy, Origin: Origin{Region: "us"}, Sequence: 5, Producer: "p", ExplicitIDs: true, DuplicateOf: []OriginalRef{{1, []uint64{2}}, {Index: 3}}},
 	}
 }
 
@@ -47,7 +47,7 @@ func FuzzSnapshot(f *testing.F) {
 	for _, e := range fuzzedEntries() {
 		s.add(&e, fuzzedOrigin)
 	}
-	f.Add(encodeSnapshot(&s, Peers{"us": {Life: 1, Marks: Marks{fuzzedOrigin: 2}, Only: []string{"eu"}, Holdings: &Holdings{
+	f.Add(encodeSnapshot(&s, Peers{"us": {Incarnation: 1, Marks: Marks{fuzzedOrigin: 2}, LocalReplicationList: []string{"eu"}, Holdings: &Holdings{
 		Unneeded: Marks{fuzzedOrigin: 1}, Missing: []Span{{fuzzedOrigin, 1, 1}},
 	}}}))
 	f.Fuzz(func(t *testing.T, data []byte) {
@@ -60,13 +60,13 @@ func FuzzSnapshot(f *testing.F) {
 			return
 		}
 		again, peersAgain, err := decodeSnapshot(encodeSnapshot(&s, peers))
-		if err != nil || !again.hidden.Equals(s.hidden) || !slices.Equal(again.audiences.append(nil), s.audiences.append(nil)) || !reflect.DeepEqual(peersAgain, peers) {
+		if err != nil || !again.hidden.Equals(s.hidden) || !slices.Equal(again.replicateTo.append(nil), s.replicateTo.append(nil)) || !reflect.DeepEqual(peersAgain, peers) {
 			t.Fatalf("it is not the same once written: %v", err)
 		}
-		if again.hidden, again.audiences = s.hidden, s.audiences; !reflect.DeepEqual(again, s) {
+		if again.hidden, again.replicateTo = s.hidden, s.replicateTo; !reflect.DeepEqual(again, s) {
 			t.Fatalf("read %+v, and then %+v", s, again)
 		}
-		s.numbering.through(2)
+		s.sequenceIndex.through(2)
 		s.schedule.Due(0, math.MaxInt64, 3, 99)
 		s.schedule.First(0, s.end, 3)
 		s.forget(2, nil, time.Now())
@@ -87,10 +87,10 @@ func FuzzCursor(f *testing.F) {
 		if !ok {
 			return
 		}
-		written, _ := c.record(true)
+		written, _ := c.encodeState(true)
 		again, err := read(written)
 		if err != nil || again.acks.Beyond(c.acks, 0) != nil || c.acks.Beyond(again.acks, 0) != nil ||
-			!reflect.DeepEqual(again.placed, c.placed) || !reflect.DeepEqual(again.records, c.records) {
+			!reflect.DeepEqual(again.skippedThrough, c.skippedThrough) || !reflect.DeepEqual(again.savedState, c.savedState) {
 			t.Fatalf("it is not the same once written: %v", err)
 		}
 	})
@@ -98,9 +98,9 @@ func FuzzCursor(f *testing.F) {
 
 // Every survivor of a directory that is accepted has a position, which leads back to it.
 func FuzzCompactedDirectory(f *testing.F) {
-	c := &compacted{}
+	c := &compactedLedger{}
 	c.indexes.AddMany([]uint64{1, 4, 12})
-	for _, c.spans = range [][]span{
+	for _, c.sources = range [][]sourceLedger{
 		{{3, 0, 5}, {8, 10, 13}},
 		{{3, 0, 5}},              // a survivor beyond them
 		{{3, 0, 4}, {8, 10, 13}}, // one between them
@@ -109,7 +109,7 @@ func FuzzCompactedDirectory(f *testing.F) {
 		f.Add(c.directory(), int64(3))
 	}
 	f.Fuzz(func(t *testing.T, data []byte, entries int64) {
-		c := &compacted{compactedRecord: compactedRecord{Entries: entries}}
+		c := &compactedLedger{compactedRecord: compactedRecord{Entries: entries}}
 		if _, ok := fuzztest.Decode(t, data, func(data []byte) (any, error) { return nil, c.readDirectory(data) }); !ok {
 			return
 		}

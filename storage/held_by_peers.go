@@ -6,8 +6,8 @@ func (l *Log) HeldByPeers() Marks {
 	defer l.mu.Unlock()
 	held := Marks{}
 	for origin := range l.summary.marks {
-		for _, p := range l.heard {
-			if least, known := held[origin]; p.Life != 0 && (!known || p.Marks[origin] < least) {
+		for _, p := range l.peerReports {
+			if least, known := held[origin]; p.Incarnation != 0 && (!known || p.Marks[origin] < least) {
 				held[origin] = p.Marks[origin]
 			}
 		}

@@ -70,11 +70,11 @@ func ReadHoldings(fields *stored.Fields) *Holdings {
 func (ps Peers) MayNeed(region, self string, marks Marks) bool {
 	p := ps[region]
 	// One whose own list leaves this region out sends it no subscriptions.
-	if p.Holdings == nil || p.Holdings.Independent || p.Only != nil && !slices.Contains(p.Only, self) {
+	if p.Holdings == nil || p.Holdings.Independent || p.LocalReplicationList != nil && !slices.Contains(p.LocalReplicationList, self) {
 		return false
 	}
 	for origin, mark := range marks {
-		if p.Holdings.Unneeded[origin] < mark && (origin.Region == region || ps.Owed(region, origin)) {
+		if p.Holdings.Unneeded[origin] < mark && (origin.Region == region || ps.ShouldReplicate(region, origin)) {
 			return true
 		}
 	}
@@ -102,13 +102,13 @@ func (ps Peers) restoreHoldings(section []byte) error {
 	return fields.Err()
 }
 
-// releasing is the part of a Log that has declared entries unneeded.
-type releasing struct {
+// releaseState is the part of a Log that has declared entries unneeded.
+type releaseState struct {
 	// unneeded is the index below which no subscription may start, and declared the part of that which is durable.
 	unneeded, declared int64
 	// holdings is what the log last told, and toldAt what that rests on.
-	holdings *Holdings
-	toldAt   holdingsBasis
+	holdings      *Holdings
+	holdingsBasis holdingsBasis
 }
 
 type holdingsBasis struct {
@@ -128,28 +128,28 @@ func (l *Log) Holdings() *Holdings {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	basis := holdingsBasis{first: l.chain.first, declared: l.declared, independent: l.retention.Independent}
-	for _, passed := range l.summary.passed {
+	for _, passed := range l.summary.gapEnds {
 		basis.skipped += passed
 	}
-	if l.holdings == nil || basis != l.toldAt {
-		h := &Holdings{Unneeded: l.summary.numbering.through(max(basis.first, basis.declared)), Independent: basis.independent}
+	if l.holdings == nil || basis != l.holdingsBasis {
+		h := &Holdings{Unneeded: l.summary.sequenceIndex.through(max(basis.first, basis.declared)), Independent: basis.independent}
 		maps.DeleteFunc(h.Unneeded, func(_ Origin, mark uint64) bool { return mark == 0 })
-		for i := range l.summary.numbering {
-			h.Missing = append(h.Missing, l.summary.numbering[i].missing(basis.first)...)
+		for i := range l.summary.sequenceIndex {
+			h.Missing = append(h.Missing, l.summary.sequenceIndex[i].missing(basis.first)...)
 		}
-		l.holdings, l.toldAt = h, basis
+		l.holdings, l.holdingsBasis = h, basis
 	}
 	return l.holdings
 }
 
 // missing returns the numbers up to the mark that have no entry from an index on.
-func (l *line) missing(first int64) (spans []Span) {
+func (l *originIndex) missing(first int64) (spans []Span) {
 	_, next := l.around(first)
-	if next > firstNumber {
-		spans = append(spans, Span{l.origin, firstNumber, next - 1})
+	if next > firstSequence {
+		spans = append(spans, Span{l.origin, firstSequence, next - 1})
 	}
-	for i := range len(l.pieces) + 1 {
-		p := l.piece(i)
+	for i := range len(l.extents) + 1 {
+		p := l.extent(i)
 		if p.number > next {
 			spans = append(spans, Span{l.origin, next, p.number - 1})
 		}
@@ -174,9 +174,9 @@ func (l *Log) Retained() int64 {
 
 func (l *Log) retained() int64 { return max(l.chain.first, min(l.unneeded, l.needed())) }
 
-// lowestFor returns the first index to which a cursor may be put. The log's mu is held, and the cursor's unless it is new.
-func (l *Log) lowestFor(c *Cursor, compacted bool) int64 {
-	lowest, promised := l.lowest(compacted), l.unneeded
+// lowestIndexFor returns the first index to which a cursor may be put. The log's mu is held, and the cursor's unless it is new.
+func (l *Log) lowestIndexFor(c *Cursor, compacted bool) int64 {
+	lowest, promised := l.lowestIndex(compacted), l.unneeded
 	if ledger := l.compacted.Load(); compacted && ledger != nil && ledger.Entries > 0 {
 		promised = min(promised, ledger.nth(0)) // every region keeps its own survivors
 	}
@@ -185,14 +185,14 @@ func (l *Log) lowestFor(c *Cursor, compacted bool) int64 {
 		return lowest
 	case l.cursors[c.name] == c:
 		return max(lowest, min(promised, c.acks.Floor()))
-	case c.companion != nil: // it comes from a peer, which has kept the entries too
+	case c.replicated != nil: // it comes from a peer, which has kept the entries too
 		return lowest
 	}
 	return max(lowest, promised)
 }
 
 // waitsForPeers reports whether entries are released in two steps. l.mu is held.
-func (l *Log) waitsForPeers() bool { return len(l.keptFor) > 0 && !l.retention.Independent }
+func (l *Log) waitsForPeers() bool { return len(l.peerRegions) > 0 && !l.retention.Independent }
 
 // toDeclare returns the index below which the sealed ones among the expired segments are yet to be declared unneeded, or zero. l.mu is held.
 func (l *Log) toDeclare(expired int) int64 {
@@ -214,12 +214,12 @@ func (l *Log) trimmable(expired int) int {
 			return i
 		}
 		// The last two: a policy or an operator has dropped it, or a disk is nearly full.
-		if !l.waitsForPeers() || s.end() <= max(l.forfeited, l.truncated) || s.Ledger <= l.evictThrough {
+		if !l.waitsForPeers() || s.end() <= max(l.replicationSkippedBelow, l.truncated) || s.Ledger <= l.evictThrough {
 			continue
 		}
 		marks := s.marks()
-		if slices.ContainsFunc(l.keptFor, func(region string) bool {
-			return l.heard.MayNeed(region, l.origin.Region, lists.Narrow(region, marks))
+		if slices.ContainsFunc(l.peerRegions, func(region string) bool {
+			return l.peerReports.MayNeed(region, l.origin.Region, lists.Narrow(region, marks))
 		}) {
 			return i
 		}

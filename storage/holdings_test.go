@@ -9,7 +9,7 @@ import (
 func TestALogKeepsWhatAPeerKeeps(t *testing.T) {
 	s, l := tenLedgers(t, quickTiming)
 	origin := l.Origin()
-	hear := func(h Holdings) { l.SetPeer("east", Peer{Life: 1, Marks: Marks{origin: 100}, Holdings: &h}) }
+	hear := func(h Holdings) { l.SetPeer("east", Peer{Incarnation: 1, Marks: Marks{origin: 100}, Holdings: &h}) }
 	open := func() {
 		l.SetPeers([]string{"east"})
 		l.SetRetention(Retention{})
@@ -37,7 +37,7 @@ func TestALogKeepsWhatAPeerKeeps(t *testing.T) {
 	}
 	must(t, reader.Delete(t.Context()))
 
-	l.Forfeit(30)
+	l.SkipReplicationBelow(30)
 	wantFirst(t, l, 30, "once a policy has dropped 30")
 	ledger := l.Stats().Ledgers[0].Ledger
 	s.evictor.Evict(t.Context(), func(id int64) bool { return id == ledger }, math.MaxInt64)
@@ -49,7 +49,7 @@ func TestALogKeepsWhatAPeerKeeps(t *testing.T) {
 func TestSurvivorsOfCompactionAreNeverUnneeded(t *testing.T) {
 	_, l := tenLedgers(t, quickTiming)
 	compact(t, l, func(index int64) bool { return index%10 == 5 })
-	l.SetPeer("east", Peer{Life: 1, Marks: l.Marks(), Holdings: &Holdings{}})
+	l.SetPeer("east", Peer{Incarnation: 1, Marks: l.Marks(), Holdings: &Holdings{}})
 	l.SetPeers([]string{"east"})
 	l.SetRetention(Retention{})
 	wantFirst(t, l, 0, "with a peer that keeps all")
@@ -61,10 +61,10 @@ func TestSurvivorsOfCompactionAreNeverUnneeded(t *testing.T) {
 
 func TestOriginListsOutlastACrash(t *testing.T) {
 	s := startService(t, Options{}, quickTiming)
-	l, origin := openLog(t, s), Origin{Region: "east", Life: math.MaxUint64}
+	l, origin := openLog(t, s), Origin{Region: "east", Incarnation: math.MaxUint64}
 	must(t, l.SetOriginLists(t.Context(), OriginLists{origin: {"east", "west"}}))
 	crash(l)
-	if l = openLog(t, s); !l.Owed("west", origin) || l.Owed("north", origin) || !l.Owed("north", Origin{Region: "east", Life: 1}) {
+	if l = openLog(t, s); !l.ShouldReplicate("west", origin) || l.ShouldReplicate("north", origin) || !l.ShouldReplicate("north", Origin{Region: "east", Incarnation: 1}) {
 		t.Errorf("the next owner goes by %v", l.OriginLists())
 	}
 }

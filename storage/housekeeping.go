@@ -33,8 +33,8 @@ var defaultTiming = timing{
 }
 
 const (
-	// worthClosing is the least for which a ledger that is still being written is closed early.
-	worthClosing = 256 << 10
+	// minEarlyCloseBytes is the least for which a ledger that is still being written is closed early.
+	minEarlyCloseBytes = 256 << 10
 	// snapshotBytes bounds the replay after a crash, give or take a tick's worth of writes.
 	snapshotBytes = 8 << 20
 )
@@ -55,13 +55,13 @@ func (r Retention) forever() bool { return r.Time < 0 && r.Size < 0 }
 
 func (r Retention) none() bool { return r.Time == 0 || r.Size == 0 }
 
-// keeping is the part of a Log that decides what stays.
-type keeping struct {
+// retentionState is the part of a Log that decides what stays.
+type retentionState struct {
 	retention Retention
-	peering
-	releasing
-	// held, unless nil, is an index from which nothing is trimmed.
-	held *int64
+	peerState
+	releaseState
+	// holdFrom, unless nil, is an index from which nothing is trimmed.
+	holdFrom *int64
 	// truncated is the index below which retention has none.
 	truncated int64
 	// evictThrough is the last ledger that an eviction under way may take.
@@ -72,7 +72,7 @@ type keeping struct {
 
 	// snapshotEnd is where the saved snapshot ends, and unsnapshotted the size of the entries after it.
 	snapshotEnd, unsnapshotted int64
-	tidying                    bool
+	housekeepingRunning        bool
 }
 
 // SetRetention sets what is kept beyond what cursors and peers need.
@@ -80,7 +80,7 @@ func (l *Log) SetRetention(r Retention) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.retention, l.retentionSet = r, true
-	l.seat.Stir()
+	l.scanHandle.MarkActive()
 }
 
 // Hold keeps the entries from an index on, in place of any earlier hold. Unlike
@@ -88,28 +88,28 @@ func (l *Log) SetRetention(r Retention) {
 func (l *Log) Hold(from int64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.held = &from
+	l.holdFrom = &from
 }
 
-// check starts whatever housekeeping is due. For an idle log it is only a few comparisons.
-func (l *Log) check(now time.Time) {
+// checkHousekeeping starts whatever housekeeping is due. For an idle log it is only a few comparisons.
+func (l *Log) checkHousekeeping(now time.Time) {
 	l.mu.Lock()
-	if l.err != nil || l.fleeting {
+	if l.err != nil || l.nonPersistent {
 		l.mu.Unlock()
 		return
 	}
 	expired := l.expired(now)
 	due := l.wantsSnapshot(now) || l.toDeclare(expired) > 0 || l.trimmable(min(expired, 1)) > 0
 	for _, c := range l.cursors {
-		due = due || c.wantsParking(now)
+		due = due || c.shouldCloseLedger(now)
 	}
-	if due && !l.tidying {
-		l.tidying = l.tasks.Go(l.tidy)
-		l.seat.Stir()
+	if due && !l.housekeepingRunning {
+		l.housekeepingRunning = l.tasks.Go(l.runHousekeeping)
+		l.scanHandle.MarkActive()
 	}
 	l.checkNames(now)
 	if l.queue.shrink(); l.queue.len() == 0 {
-		l.aheadMarks, l.aheadProducers = nil, nil
+		l.pendingMarks, l.pendingProducers = nil, nil
 	}
 	if open := l.open; open != nil {
 		t, idle := &l.service.timing, now.Sub(time.UnixMilli(open.segment.Written))
@@ -117,21 +117,21 @@ func (l *Log) check(now time.Time) {
 		drained := idle > t.trimDelay && max(expired, l.expiredOnceCompacted(now)) == len(l.chain.segments)
 		// A trickle of writes would keep a ledger open, and all that is in it, for hours.
 		// Where older ledgers are held anyway, nothing is gained by making more.
-		nextInLine := age > t.trimDelay && open.size >= worthClosing && len(l.chain.segments) <= 2 && !l.retention.forever()
-		open.spent = open.spent || idle > t.ledgerIdle || age > t.ledgerAge || drained || nextInLine ||
-			l.service.roster.ShouldRoll(open.writer, l.placement())
+		nextInLine := age > t.trimDelay && open.size >= minEarlyCloseBytes && len(l.chain.segments) <= 2 && !l.retention.forever()
+		open.full = open.full || idle > t.ledgerIdle || age > t.ledgerAge || drained || nextInLine ||
+			l.service.bookieWatcher.ShouldRollOver(open.writer, l.placement())
 	}
-	l.advance()
+	l.advanceAndUnlock()
 }
 
 func (l *Log) wantsSnapshot(now time.Time) bool {
-	if l.unsnapshotted >= max(snapshotBytes, replayPerDelayed*l.summary.schedule.Len(), replayPerPiece*l.summary.numbering.pieces(), l.summary.producerBytes) || (l.open == nil && l.snapshotEnd < l.chain.end) {
+	if l.unsnapshotted >= max(snapshotBytes, replayPerDelayed*l.summary.schedule.Len(), replayPerExtent*l.summary.sequenceIndex.extentCount(), l.summary.producerBytes) || (l.open == nil && l.snapshotEnd < l.chain.end) {
 		return true
 	}
 	return l.peersWantSaving(now)
 }
 
-func (l *Log) tidy(ctx context.Context) {
+func (l *Log) runHousekeeping(ctx context.Context) {
 	l.housekeeping.Lock()
 	defer l.housekeeping.Unlock()
 	now := time.Now()
@@ -151,16 +151,16 @@ func (l *Log) tidy(ctx context.Context) {
 		err = l.trim(ctx, now)
 	}
 	for _, c := range l.Cursors() {
-		if err == nil && !closed && c.wantsParking(now) {
-			err = c.park(ctx)
+		if err == nil && !closed && c.shouldCloseLedger(now) {
+			err = c.checkpointAndClose(ctx)
 		}
 	}
 	if err != nil && ctx.Err() == nil {
 		l.service.logger.Warn("a log could not be tidied", "log", l.records.name, "error", err)
 	}
 	l.mu.Lock()
-	l.tidying = false
-	news := len(l.keptFor) > 0 && (l.chain.first != first || l.declared != declared)
+	l.housekeepingRunning = false
+	news := len(l.peerRegions) > 0 && (l.chain.first != first || l.declared != declared)
 	l.mu.Unlock()
 	if news && l.opts.OnAppend != nil {
 		l.opts.OnAppend()
@@ -170,18 +170,18 @@ func (l *Log) tidy(ctx context.Context) {
 // saveSnapshot saves the summary and the peers' marks, if either has changed. l.housekeeping is held.
 func (l *Log) saveSnapshot(ctx context.Context) error {
 	l.mu.Lock()
-	end, size, changed := l.summary.end, l.unsnapshotted, l.summary.end != l.snapshotEnd || len(l.unsaved) > 0 || l.dedup.unsaved
-	l.unsaved, l.dedup.unsaved = nil, false
+	end, size, changed := l.summary.end, l.unsnapshotted, l.summary.end != l.snapshotEnd || len(l.unsavedPeers) > 0 || l.dedup.unsaved
+	l.unsavedPeers, l.dedup.unsaved = nil, false
 	if !changed {
 		l.mu.Unlock()
 		return nil
 	}
 	l.summary.forget(l.chain.first, l.compacted.Load(), time.Now())
 	l.forgetDue(time.Now())
-	snapshot := encodeSnapshot(&l.summary, l.heard)
+	snapshot := encodeSnapshot(&l.summary, l.peerReports)
 	l.mu.Unlock()
 
-	err := l.snapshots.park(ctx, snapshot)
+	err := l.snapshotLog.checkpointAndClose(ctx, snapshot)
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if err != nil {
@@ -208,10 +208,10 @@ func (l *Log) needed() int64 { return min(l.neededByReaders(), l.uncompactedFrom
 func (l *Log) neededByReaders() int64 {
 	needed := l.chain.end
 	for _, c := range l.cursors {
-		needed = min(needed, c.keeps())
+		needed = min(needed, c.firstNeeded())
 	}
-	if l.held != nil {
-		needed = min(needed, *l.held)
+	if l.holdFrom != nil {
+		needed = min(needed, *l.holdFrom)
 	}
 	return needed
 }
@@ -257,7 +257,7 @@ func (l *Log) trim(ctx context.Context, now time.Time) error {
 		count, unsubscribed := 0, l.unsubscribed()
 		for _, s := range l.chain.segments[:l.trimmable(min(l.expired(now), partsPerChange))] {
 			// While a ledger rolls, the last one's seal may not be on record yet.
-			if !s.Sealed || s.end() > min(l.snapshotEnd, below) || (l.rolling != nil && s.end() == l.chain.end) {
+			if !s.Sealed || s.end() > min(l.snapshotEnd, below) || (l.rollover != nil && s.end() == l.chain.end) {
 				break
 			}
 			change.Deletes = append(change.Deletes, l.records.partKey(s.part()), ledger.Key(s.Ledger))
@@ -274,7 +274,7 @@ func (l *Log) trim(ctx context.Context, now time.Time) error {
 		if count == 0 {
 			return nil
 		}
-		if _, err := l.records.commitHead(ctx, change, func(h *head) { h.Start, h.Evictions = first, evictions }); err != nil {
+		if _, err := l.records.commitHead(ctx, change, func(h *headRecord) { h.Start, h.Evictions = first, evictions }); err != nil {
 			return err
 		}
 	}

@@ -40,7 +40,7 @@ func TestTrimmingWaitsForCursorsAndPeers(t *testing.T) {
 	wantFirst(t, l, 0, "with a peer that has not reported")
 	l.SetPeer("west", Peer{Marks: Marks{l.Origin(): 29}})
 	wantFirst(t, l, 20, "with a peer at 29")
-	if after := l.After(l.Origin(), 30); after != 30 {
+	if after := l.ReadStartAfter(l.Origin(), 30); after != 30 {
 		t.Errorf("the entries above 30 start at %d", after)
 	}
 

@@ -37,9 +37,9 @@ func (s *Service) Ledgers(ctx context.Context, filters ...func(metadata map[stri
 		records = slices.DeleteFunc(records, func(record ledger.Ledger) bool { return !passes(record.Metadata) })
 	}
 	var mu sync.Mutex
-	censuses := make(map[int64]ledger.Census, len(records))
+	censuses := make(map[int64]ledger.CopyStatus, len(records))
 	tasks.Each(records, 64, func(record ledger.Ledger) {
-		census := s.ledgers.Census(ctx, record)
+		census := s.ledgers.CopyStatus(ctx, record)
 		mu.Lock()
 		defer mu.Unlock()
 		censuses[record.ID] = census
@@ -54,7 +54,7 @@ func (s *Service) Ledgers(ctx context.Context, filters ...func(metadata map[stri
 			size = exact
 		}
 		infos[i] = describeLedger(record, size, census.Complete)
-		infos[i].want(s.roster.Wanted(record))
+		infos[i].setWantedCopies(s.bookieWatcher.WantedCopies(record))
 	}
 	return infos, ctx.Err()
 }

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/cluster"
-	"github.com/geminga-mq/geminga/internal/rota"
+	"github.com/geminga-mq/geminga/internal/scanlist"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
 )
@@ -28,8 +28,8 @@ type LogOptions struct {
 	// Guard must hold for any change to the log's metadata.
 	Guard  cluster.Guard
 	Create bool
-	// Fleeting keeps entries only in memory, and only for a few seconds.
-	Fleeting bool
+	// NonPersistent keeps entries only in memory, and only for a few seconds.
+	NonPersistent bool
 	// Generation is stored with a log that is created.
 	Generation string
 	// OnAppend says that there is more to read, or that the log's Holdings have changed.
@@ -43,20 +43,20 @@ type LogOptions struct {
 //
 // Locks are taken in this order: restoring, housekeeping, a cursor's saving, its companion's or records.mu, mu, a cursor's mu.
 type Log struct {
-	service  *Service
-	opts     LogOptions
-	created  int64
-	records  *records
-	tasks    *tasks.Group
-	fleeting bool
-	seat     rota.Seat[*Log]
+	service       *Service
+	opts          LogOptions
+	created       int64
+	records       *logRecords
+	tasks         *tasks.Group
+	nonPersistent bool
+	scanHandle    scanlist.Handle[*Log]
 	// readable is chain.end, for those who cannot take mu.
 	readable atomic.Int64
 	// own and originState are the head's, likewise.
-	own         atomic.Pointer[OwnOrigins]
-	originState atomic.Pointer[OriginState]
-	originLists atomic.Pointer[OriginLists]
-	placed      atomic.Pointer[ledger.Placement]
+	own             atomic.Pointer[OwnOrigins]
+	originState     atomic.Pointer[OriginState]
+	originLists     atomic.Pointer[OriginLists]
+	placementPolicy atomic.Pointer[ledger.Placement]
 	// generation is the head's, for those who cannot wait for a commit.
 	generation atomic.Pointer[string]
 	// So are the properties, which settingProperty keeps in the order of their commits.
@@ -66,22 +66,22 @@ type Log struct {
 	// restoring lets one ledger's lost entries be restored or given up at a time.
 	restoring sync.Mutex
 	// housekeeping lets one snapshot, trim or close run at a time.
-	housekeeping sync.Mutex
-	snapshots    *journal
-	farewells    farewells
-	measurer     measurer
+	housekeeping           sync.Mutex
+	snapshotLog            *stateLog
+	subscriptionTombstones subscriptionTombstones
+	unreplicated           unreplicatedCounter
 
 	mu      sync.Mutex
 	origin  Origin
 	chain   chain
 	summary summary
-	tail    tail
+	tail    tailCache
 	cursors map[string]*Cursor
-	// expectsAcked says that a cursor may hold acks for entries that have yet to arrive.
-	expectsAcked bool
-	writing
-	keeping
-	compacting
+	// hasEarlyAcks says that a cursor may hold acks for entries that have yet to arrive.
+	hasEarlyAcks bool
+	appendState
+	retentionState
+	compactionState
 	// err is why the log takes no more appends.
 	err error
 }
@@ -99,7 +99,7 @@ const (
 )
 
 // Origin returns the origin of the entries that producers append to this log. It can be replaced.
-func (l *Log) Origin() Origin { return l.Own().Present() }
+func (l *Log) Origin() Origin { return l.Own().Current() }
 
 // Created returns when the log was made, in Unix milliseconds.
 func (l *Log) Created() int64 { return l.created }
@@ -109,8 +109,8 @@ func (l *Log) Generation() string { return *l.generation.Load() }
 
 // SetGeneration changes the label, durably.
 func (l *Log) SetGeneration(ctx context.Context, generation string) error {
-	return l.run(ctx, func(ctx context.Context) error {
-		_, err := l.records.commitHead(ctx, cluster.Change{}, func(h *head) { h.Generation = generation })
+	return l.runTask(ctx, func(ctx context.Context) error {
+		_, err := l.records.commitHead(ctx, cluster.Change{}, func(h *headRecord) { h.Generation = generation })
 		if err == nil {
 			l.generation.Store(&generation)
 		}
@@ -127,7 +127,7 @@ func (l *Log) Bounds() (first, end int64) {
 
 // IndexOf returns the index of the first entry at or after a position, or the log's end.
 func (l *Log) IndexOf(p Position) (int64, Match) {
-	p, _ = p.Unmoved()
+	p, _ = p.SplitEpoch()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	index, exact := l.chain.indexOf(p)
@@ -159,8 +159,8 @@ func (l *Log) LastMessage() (index int64, ok bool) {
 	return index, index >= l.chain.first
 }
 
-// LastProduced returns a producer's highest stored sequence id, or -1.
-func (l *Log) LastProduced(producer string) int64 {
+// LastSequenceID returns a producer's highest stored sequence id, or -1.
+func (l *Log) LastSequenceID(producer string) int64 {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if p, ok := l.summary.producers[producer]; ok {
@@ -208,7 +208,7 @@ func (l *Log) Read(ctx context.Context, from int64, maxEntries, maxBytes int) ([
 			return nil, nil
 		}
 		maxEntries = int(min(int64(max(maxEntries, 1)), l.chain.end-from))
-		cached, s := l.tail.read(from, maxEntries, maxBytes), *l.chain.holding(from)
+		cached, s := l.tail.read(from, maxEntries, maxBytes), *l.chain.segmentOf(from)
 		l.mu.Unlock()
 		if len(cached) > 0 {
 			l.service.metrics.cacheReads.Add(float64(len(cached)))
@@ -228,7 +228,7 @@ const readTimeout = 30 * time.Second
 func (l *Log) readSegment(ctx context.Context, s *segment, from, end int64, maxBytes int) ([]Entry, error) {
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
-	leave, err := l.service.reading.enter(ctx, s, maxBytes)
+	leave, err := l.service.readLimiter.acquire(ctx, s, maxBytes)
 	if err != nil {
 		return nil, err
 	}
@@ -259,9 +259,9 @@ func (l *Log) ledgerMetadata(cursor string) map[string]string {
 	return metadata
 }
 
-// run runs work as one of the log's tasks and waits for it. A caller that gives
+// runTask runs work as one of the log's tasks and waits for it. A caller that gives
 // up does not interrupt the work: a metadata write cut short would fail the log.
-func (l *Log) run(ctx context.Context, work func(context.Context) error) error {
+func (l *Log) runTask(ctx context.Context, work func(context.Context) error) error {
 	outcome := make(chan error, 1)
 	if !l.tasks.Go(func(ctx context.Context) { outcome <- work(ctx) }) {
 		return errClosed

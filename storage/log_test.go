@@ -124,7 +124,7 @@ func TestEntryEncodingRoundTrips(t *testing.T) {
 			}
 		}
 		if rapid.Bool().Draw(t, "addressed") {
-			e.Audience = rapid.SliceOfN(rapid.String(), 1, 3).Draw(t, "audience")
+			e.ReplicateTo = rapid.SliceOfN(rapid.String(), 1, 3).Draw(t, "audience")
 		}
 		if e.Producer = rapid.String().Draw(t, "producer"); e.Producer != "" {
 			e.ProducerFirst, e.ProducerLast = rapid.Int64().Draw(t, "first"), rapid.Int64().Draw(t, "last")
@@ -162,8 +162,8 @@ func TestProducerIsDeduplicatedAcrossACrash(t *testing.T) {
 	wantOutcomes(t, appendAll(l, batch("a", 0, 4), batch("a", 0, 4), batch("b", 0, 0), batch("a", 5, 5)), nil, ErrDuplicate, nil, nil)
 	crash(l)
 	l = openLog(t, s)
-	if l.LastProduced("a") != 5 || l.LastProduced("c") != -1 {
-		t.Errorf("the last ids are %d and %d", l.LastProduced("a"), l.LastProduced("c"))
+	if l.LastSequenceID("a") != 5 || l.LastSequenceID("c") != -1 {
+		t.Errorf("the last ids are %d and %d", l.LastSequenceID("a"), l.LastSequenceID("c"))
 	}
 	wantOutcomes(t, appendAll(l, batch("a", 5, 5), batch("b", 1, 1)), ErrDuplicate, nil)
 	if got := len(readAll(t, l)); got != 4 {
@@ -175,13 +175,13 @@ func TestCopiesAreTakenOnceAndInOrder(t *testing.T) {
 	s := startService(t, Options{}, quickTiming)
 	l := openLog(t, s)
 	cursor := newCursor(t, l, "before")
-	far := Origin{Region: "far", Life: 7}
+	far := Origin{Region: "far", Incarnation: 7}
 	copied := func(kind Kind, sequence uint64) Entry { return Entry{Origin: far, Kind: kind, Sequence: sequence} }
 	gap := Entry{Origin: far, Kind: Gap, GapStart: 2, Sequence: 9}
 
-	wantOutcomes(t, appendAll(l, copied(Message, 1), copied(Message, 1), copied(Stub, 2), copied(Message, 4), copied(Message, 3)),
+	wantOutcomes(t, appendAll(l, copied(Message, 1), copied(Message, 1), copied(Placeholder, 2), copied(Message, 4), copied(Message, 3)),
 		nil, ErrDuplicate, nil, ErrOutOfOrder, ErrOutOfOrder)
-	wantOutcomes(t, appendAll(l, copied(Message, 3), gap, Entry{Local: true}, Entry{}, copied(Stub, 10)), nil, nil, nil, nil, nil)
+	wantOutcomes(t, appendAll(l, copied(Message, 3), gap, Entry{Local: true}, Entry{}, copied(Placeholder, 10)), nil, nil, nil, nil, nil)
 	if cursor.Backlog() != 4 {
 		t.Errorf("the backlog is %d: stubs and gaps must not count", cursor.Backlog())
 	}

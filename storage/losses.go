@@ -73,7 +73,7 @@ func (s *Service) LossesIn(ctx context.Context, ledgers []int64) (losses []Loss,
 
 // LedgersOf returns the ledgers of a log, whether or not it can be opened.
 func (s *Service) LedgersOf(ctx context.Context, name string) (ledgers []int64, err error) {
-	parts, err := s.node.Store().List(ctx, (&records{name: name}).partKey(""))
+	parts, err := s.node.Store().List(ctx, (&logRecords{name: name}).partKey(""))
 	for i := 0; i < len(parts) && err == nil; i++ {
 		var ids []int64
 		ids, err = referredBy(parts[i])
@@ -87,13 +87,13 @@ func (s *Service) AbandonCopies(ctx context.Context, id int64) error {
 	return s.ledgers.AbandonCopies(ctx, id)
 }
 
-// ReplaceDocument stores a document of a shelf again, if no sound copy of it is left.
-func (s *Service) ReplaceDocument(ctx context.Context, id int64, document []byte) error {
+// ReplaceBlob stores a document of a shelf again, if no sound copy of it is left.
+func (s *Service) ReplaceBlob(ctx context.Context, id int64, blob []byte) error {
 	loss, err := s.ledgers.Loss(ctx, id)
 	if err != nil || len(loss.Entries) == 0 {
 		return err
 	}
-	return s.ledgers.Replace(ctx, loss, 0, [][]byte{document})
+	return s.ledgers.Replace(ctx, loss, 0, [][]byte{blob})
 }
 
 // LostRun returns the end of the run of entries, from an index on, that are certain to have no sound copy in this region.
@@ -103,7 +103,7 @@ func (l *Log) LostRun(ctx context.Context, index int64) (end int64, lost bool) {
 		l.mu.Unlock()
 		return 0, false
 	}
-	s := *l.chain.holding(index)
+	s := *l.chain.segmentOf(index)
 	l.mu.Unlock()
 	loss, _ := l.service.ledgers.Loss(ctx, s.Ledger) // then nothing is certain
 	end, lost = loss.Run(index - s.Start)
@@ -125,7 +125,7 @@ type LossRecord struct {
 
 // LossRecord returns that of a log, or ErrNoLog.
 func (s *Service) LossRecord(ctx context.Context, name string) (LossRecord, error) {
-	r := &records{store: s.node.Store(), name: name}
+	r := &logRecords{store: s.node.Store(), name: name}
 	found, err := r.load(ctx)
 	if err == nil && !found {
 		err = ErrNoLog
@@ -147,7 +147,7 @@ func (s *Service) LossRecord(ctx context.Context, name string) (LossRecord, erro
 // FollowLossRecords passes each log's record to seen, returns, and then passes each change until stop.
 // That of a deleted log is zero.
 func (s *Service) FollowLossRecords(ctx context.Context, seen func(log string, record LossRecord)) (stop func(), err error) {
-	return s.node.Store().Follow(ctx, lossesPrefix, func(record cluster.Record) {
+	return s.node.Store().Watch(ctx, lossesPrefix, func(record cluster.Record) {
 		var losses LossRecord
 		if record.Value != nil {
 			if err := lossesFormat.Unmarshal(record.Value, &losses); err != nil {

@@ -16,7 +16,7 @@ func (l *Log) CheckMetadataRoom(ctx context.Context) error { return l.records.st
 func (c *Cursor) inlinePause() time.Duration {
 	c.saving.Lock()
 	defer c.saving.Unlock()
-	size := len(c.journal.record.Inline)
+	size := len(c.stateLog.record.Inline)
 	if size <= smallState {
 		return 0
 	}

@@ -25,9 +25,9 @@ const (
 // open. It must be closed before this node opens it again.
 func (s *Service) OpenLog(ctx context.Context, name string, opts LogOptions) (*Log, error) {
 	l := &Log{service: s, tasks: tasks.NewGroup(), summary: newSummary(), cursors: map[string]*Cursor{}}
-	l.records = &records{store: s.node.Store(), name: name, owner: opts.Guard, lost: l.fail}
-	l.snapshots = l.newJournal(snapshotPart, snapshotCursor)
-	l.farewells.journal = l.newJournal(farewellsPart, farewellsCursor)
+	l.records = &logRecords{store: s.node.Store(), name: name, owner: opts.Guard, onFailure: l.fail}
+	l.snapshotLog = l.newStateLog(snapshotPart, snapshotCursor)
+	l.subscriptionTombstones.stateLog = l.newStateLog(subscriptionTombstonesPart, subscriptionTombstonesCursor)
 	if err := l.start(ctx, opts); err != nil {
 		l.tasks.Stop()
 		return nil, fmt.Errorf("opening log %s: %w", name, err)
@@ -40,23 +40,23 @@ func (s *Service) OpenLog(ctx context.Context, name string, opts LogOptions) (*L
 func (l *Log) start(ctx context.Context, opts LogOptions) error {
 	found, err := l.records.load(ctx)
 	if err == nil && l.records.head.Deleting {
-		found, err = false, l.erase(ctx)
+		found, err = false, l.deleteParts(ctx)
 	}
 	switch {
 	case err != nil:
 	case found:
 		err = l.load(ctx)
 	case opts.Create:
-		_, err = l.records.commitHead(ctx, cluster.Change{}, func(h *head) {
-			h.Life, h.Generation, h.Created = rand.Uint64(), opts.Generation, time.Now().UnixMilli()
+		_, err = l.records.commitHead(ctx, cluster.Change{}, func(h *headRecord) {
+			h.Incarnation, h.Generation, h.Created = rand.Uint64(), opts.Generation, time.Now().UnixMilli()
 			h.Confirmed = true
 		})
 		l.publishOrigin(&l.records.head)
 	default:
 		err = ErrNoLog
 	}
-	if err == nil && opts.Fleeting {
-		err = l.startFleeting(ctx)
+	if err == nil && opts.NonPersistent {
+		err = l.startNonPersistent(ctx)
 	}
 	l.created = l.records.head.Created
 	l.generation.Store(new(l.records.head.Generation))
@@ -80,13 +80,13 @@ func (l *Log) load(ctx context.Context) error {
 			err = l.loadSegment(ctx, record.Value)
 		case strings.HasPrefix(part, cursorPart):
 			err = l.loadCursor(ctx, strings.TrimPrefix(part, cursorPart), record.Value)
-		case part == farewellsPart:
-			err = l.farewells.load(ctx, record.Value)
+		case part == subscriptionTombstonesPart:
+			err = l.subscriptionTombstones.load(ctx, record.Value)
 		case part == compactedPart:
 			err = l.loadCompacted(ctx, record.Value)
 		case part == snapshotPart:
-			err = l.snapshots.load(ctx, record.Value, func(_ bool, data []byte) (err error) {
-				l.summary, l.heard, err = decodeSnapshot(data)
+			err = l.snapshotLog.load(ctx, record.Value, func(_ bool, data []byte) (err error) {
+				l.summary, l.peerReports, err = decodeSnapshot(data)
 				return err
 			})
 		default:
@@ -102,7 +102,7 @@ func (l *Log) load(ctx context.Context) error {
 	l.forgetOrigins()
 	l.readable.Store(l.chain.end)
 	for _, c := range l.cursors {
-		c.acks.AckBelow(l.lowest(true))
+		c.acks.AckBelow(l.lowestIndex(true))
 		c.acks.AckAll(l.summary.hidden)
 	}
 	if n := len(l.chain.segments); n > 0 && !l.chain.segments[n-1].Sealed {
@@ -140,7 +140,7 @@ func (l *Log) Close(ctx context.Context) error {
 	return l.shutDown(ctx, func(ctx context.Context) error {
 		err := l.saveSnapshot(ctx)
 		for _, c := range l.Cursors() {
-			err = cmp.Or(err, c.park(ctx))
+			err = cmp.Or(err, c.checkpointAndClose(ctx))
 		}
 		return err
 	})
@@ -150,12 +150,12 @@ func (l *Log) Close(ctx context.Context) error {
 func (l *Log) Delete(ctx context.Context) error {
 	return l.shutDown(ctx, func(ctx context.Context) error {
 		for _, c := range l.Cursors() {
-			c.retire()
+			c.markDeleted()
 		}
-		if _, err := l.records.commitHead(ctx, cluster.Change{}, func(h *head) { h.Deleting = true }); err != nil {
+		if _, err := l.records.commitHead(ctx, cluster.Change{}, func(h *headRecord) { h.Deleting = true }); err != nil {
 			return err
 		}
-		return l.erase(ctx)
+		return l.deleteParts(ctx)
 	})
 }
 
@@ -165,7 +165,7 @@ func (l *Log) shutDown(ctx context.Context, last func(context.Context) error) er
 	l.err = cmp.Or(err, errClosed)
 	l.mu.Unlock()
 	if err == nil {
-		err = l.run(ctx, func(ctx context.Context) error {
+		err = l.runTask(ctx, func(ctx context.Context) error {
 			l.housekeeping.Lock()
 			defer l.housekeeping.Unlock()
 			if err := l.finishWriting(ctx); err != nil {
@@ -180,14 +180,14 @@ func (l *Log) shutDown(ctx context.Context, last func(context.Context) error) er
 	l.mu.Lock()
 	l.abandonWriting(errClosed)
 	l.uncache(l.chain.end)
-	l.tail = tail{}
-	l.deliver()
+	l.tail = tailCache{}
+	l.runCallbacksAndUnlock()
 	return err
 }
 
-// erase removes what is left of a log that is marked as being deleted. Each
+// deleteParts removes what is left of a log that is marked as being deleted. Each
 // part goes in one change with its ledgers, so a crash leaves no orphan.
-func (l *Log) erase(ctx context.Context) error {
+func (l *Log) deleteParts(ctx context.Context) error {
 	parts, err := l.records.store.List(ctx, l.records.partKey(""))
 	if err != nil {
 		return err
@@ -226,7 +226,7 @@ func (l *Log) fail(err error) {
 		l.err = err
 		l.abandonWriting(err)
 		onFail := l.opts.OnFail
-		l.deliver()
+		l.runCallbacksAndUnlock()
 		if !closing && onFail != nil {
 			onFail(err)
 		}

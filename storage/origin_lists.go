@@ -16,9 +16,9 @@ const originListsProperty = "originLists"
 type OriginLists map[Origin][]string
 
 type originList struct {
-	Region string   `json:"region"`
-	Life   uint64   `json:"life,string"`
-	Only   []string `json:"only"`
+	Region      string   `json:"region"`
+	Incarnation uint64   `json:"life,string"`
+	Only        []string `json:"only"`
 }
 
 // Allow reports whether a region may get an origin's entries.
@@ -48,7 +48,7 @@ func (l *Log) OriginLists() OriginLists {
 func (l *Log) SetOriginLists(ctx context.Context, lists OriginLists) error {
 	var records []originList
 	for origin, only := range lists {
-		records = append(records, originList{origin.Region, origin.Life, only})
+		records = append(records, originList{origin.Region, origin.Incarnation, only})
 	}
 	encoded, err := json.Marshal(records)
 	if len(records) == 0 {
@@ -59,7 +59,7 @@ func (l *Log) SetOriginLists(ctx context.Context, lists OriginLists) error {
 	}
 	if err == nil {
 		l.originLists.Store(&lists)
-		l.seat.Stir()
+		l.scanHandle.MarkActive()
 	}
 	return err
 }
@@ -75,7 +75,7 @@ func (l *Log) loadOriginLists() error {
 	}
 	lists := OriginLists{}
 	for _, r := range records {
-		lists[Origin{r.Region, r.Life}] = r.Only
+		lists[Origin{r.Region, r.Incarnation}] = r.Only
 	}
 	l.originLists.Store(&lists)
 	return nil

@@ -29,23 +29,23 @@ type OriginState struct {
 
 // Reused is numbers of an origin that stand for other messages here than in another region.
 type Reused struct {
-	Life uint64 `json:"life,string"`
+	Incarnation uint64 `json:"life,string"`
 	// They are above After and at most Through, which is known once the origin has been replaced.
 	After   uint64 `json:"after"`
 	Through uint64 `json:"through,omitempty"`
 	// Theirs is how far the other region has the origin, and Found when that came out, in Unix milliseconds.
 	Theirs uint64 `json:"theirs"`
 	Found  int64  `json:"found"`
-	// Repeated says that this log's messages of those numbers have been appended again under a new origin.
-	Repeated bool `json:"repeated,omitempty"`
+	// Reappended says that this log's messages of those numbers have been appended again under a new origin.
+	Reappended bool `json:"repeated,omitempty"`
 }
 
 // Pending reports whether the messages are yet to be appended again.
-func (r *Reused) Pending() bool { return r != nil && !r.Repeated }
+func (r *Reused) Pending() bool { return r != nil && !r.Reappended }
 
 // Covers reports whether an entry of the log has one of the numbers.
 func (r *Reused) Covers(e *Entry) bool {
-	return r != nil && e.Origin.Life == r.Life && r.After < e.Sequence && e.Sequence <= r.Through
+	return r != nil && e.Origin.Incarnation == r.Incarnation && r.After < e.Sequence && e.Sequence <= r.Through
 }
 
 // Missing returns how many of the other region's entries the log cannot take, since it has their numbers.
@@ -64,8 +64,8 @@ type originRecord struct {
 }
 
 type earlierOrigin struct {
-	Life uint64 `json:"life,string"`
-	Last uint64 `json:"last"`
+	Incarnation uint64 `json:"life,string"`
+	Last        uint64 `json:"last"`
 }
 
 // OriginState returns what is known of the log's present origin. It does not block.
@@ -80,32 +80,32 @@ func (l *Log) loadOrigin() {
 
 // forgetOrigins drops the earlier origins whose entries have all been trimmed. The log is being opened.
 func (l *Log) forgetOrigins() {
-	h, released := &l.records.head, l.Released()
-	for len(h.Earlier) > 0 && released[Origin{Region: l.origin.Region, Life: h.Earlier[0].Life}] >= h.Earlier[0].Last {
+	h, released := &l.records.head, l.TrimmedThrough()
+	for len(h.Earlier) > 0 && released[Origin{Region: l.origin.Region, Incarnation: h.Earlier[0].Incarnation}] >= h.Earlier[0].Last {
 		h.Earlier = h.Earlier[1:]
 	}
 	l.publishOrigin(h)
 }
 
-func (l *Log) publishOrigin(h *head) {
+func (l *Log) publishOrigin(h *headRecord) {
 	region := l.service.node.Region()
 	var own OwnOrigins
 	for _, o := range h.Earlier {
-		own = append(own, OwnOrigin{Origin{Region: region, Life: o.Life}, o.Last})
+		own = append(own, OwnOrigin{Origin{Region: region, Incarnation: o.Incarnation}, o.Last})
 	}
-	own = append(own, FirstOrigin(Origin{Region: region, Life: h.Life})...)
+	own = append(own, FirstOrigin(Origin{Region: region, Incarnation: h.Incarnation})...)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.origin = own.Present()
+	l.origin = own.Current()
 	l.own.Store(&own)
 	l.originState.Store(new(h.OriginState))
 }
 
 // changeOrigin edits the head, durably.
-func (l *Log) changeOrigin(ctx context.Context, edit func(*head)) error {
-	return l.run(ctx, func(ctx context.Context) error {
-		var edited head
-		_, err := l.records.commitHead(ctx, cluster.Change{}, func(h *head) { edit(h); edited = *h })
+func (l *Log) changeOrigin(ctx context.Context, edit func(*headRecord)) error {
+	return l.runTask(ctx, func(ctx context.Context) error {
+		var edited headRecord
+		_, err := l.records.commitHead(ctx, cluster.Change{}, func(h *headRecord) { edit(h); edited = *h })
 		if err == nil {
 			l.publishOrigin(&edited)
 		}
@@ -127,7 +127,7 @@ func (l *Log) ConfirmOrigin(ctx context.Context) error {
 		l.confirmInMemory()
 		return nil
 	}
-	return l.changeOrigin(ctx, func(h *head) { h.Confirmed, h.Unchecked = true, nil })
+	return l.changeOrigin(ctx, func(h *headRecord) { h.Confirmed, h.Unchecked = true, nil })
 }
 
 // ExtendUnchecked records that the log goes on under its present origin without word from its peers.
@@ -137,14 +137,14 @@ func (l *Log) ExtendUnchecked(ctx context.Context) error {
 		return nil
 	}
 	mark := l.Mark(l.Origin())
-	return l.changeOrigin(ctx, func(h *head) { h.Confirmed, h.Unchecked = true, &mark })
+	return l.changeOrigin(ctx, func(h *headRecord) { h.Confirmed, h.Unchecked = true, &mark })
 }
 
-// NoteReused records that another region holds the present origin up to theirs, while this log may have given
+// RecordReused records that another region holds the present origin up to theirs, while this log may have given
 // out the numbers above after itself. It then fails the log, since the origin cannot be replaced under producers.
-func (l *Log) NoteReused(ctx context.Context, after, theirs uint64) error {
-	err := l.changeOrigin(ctx, func(h *head) {
-		h.OriginState = OriginState{Reused: &Reused{Life: h.Life, After: after, Theirs: theirs, Found: time.Now().UnixMilli()}}
+func (l *Log) RecordReused(ctx context.Context, after, theirs uint64) error {
+	err := l.changeOrigin(ctx, func(h *headRecord) {
+		h.OriginState = OriginState{Reused: &Reused{Incarnation: h.Incarnation, After: after, Theirs: theirs, Found: time.Now().UnixMilli()}}
 	})
 	if err == nil {
 		l.fail(errReused)
@@ -155,35 +155,35 @@ func (l *Log) NoteReused(ctx context.Context, after, theirs uint64) error {
 // ReplaceOrigin ends the present origin and starts a new one. No producer may be appending. Messages whose
 // numbers were reused are appended again, which is how they can reach other regions. If that fails, it can be repeated.
 func (l *Log) ReplaceOrigin(ctx context.Context) error {
-	if reused := l.OriginState().Reused; !reused.Pending() || reused.Life == l.Origin().Life {
+	if reused := l.OriginState().Reused; !reused.Pending() || reused.Incarnation == l.Origin().Incarnation {
 		last := l.Mark(l.Origin())
-		err := l.changeOrigin(ctx, func(h *head) {
+		err := l.changeOrigin(ctx, func(h *headRecord) {
 			if last > 0 {
-				h.Earlier = append(h.Earlier, earlierOrigin{Life: h.Life, Last: last})
+				h.Earlier = append(h.Earlier, earlierOrigin{Incarnation: h.Incarnation, Last: last})
 			}
 			if reused.Pending() {
 				h.Reused = new(*reused)
 				h.Reused.Through = last
 			}
-			h.Life, h.Confirmed, h.Unchecked = rand.Uint64(), !reused.Pending(), nil
+			h.Incarnation, h.Confirmed, h.Unchecked = rand.Uint64(), !reused.Pending(), nil
 		})
 		if err != nil || !reused.Pending() {
 			return err
 		}
 	}
 	done := *l.OriginState().Reused
-	if err := l.repeat(ctx, &done); err != nil {
+	if err := l.reappendReused(ctx, &done); err != nil {
 		return err
 	}
-	done.Repeated = true
-	return l.changeOrigin(ctx, func(h *head) { h.Confirmed, h.Reused = true, &done })
+	done.Reappended = true
+	return l.changeOrigin(ctx, func(h *headRecord) { h.Confirmed, h.Reused = true, &done })
 }
 
-// repeat appends the entries of reused numbers again. Nothing else takes numbers or is trimmed meanwhile,
+// reappendReused appends the entries of reused numbers again. Nothing else takes numbers or is trimmed meanwhile,
 // so the mark of the new origin says how many an earlier attempt has done.
-func (l *Log) repeat(ctx context.Context, reused *Reused) error {
+func (l *Log) reappendReused(ctx context.Context, reused *Reused) error {
 	const entriesAtOnce = 1024
-	done, appender := l.MarkAhead(l.Origin()), l.NewAppender()
+	done, appender := l.PendingMark(l.Origin()), l.NewAppender()
 	for next, end := l.Bounds(); next < end; {
 		entries, err := l.Read(ctx, next, entriesAtOnce, replayBytes)
 		if err != nil {
@@ -193,12 +193,12 @@ func (l *Log) repeat(ctx context.Context, reused *Reused) error {
 		for _, e := range entries {
 			e.ForPeers()
 			switch next = e.Index + 1; {
-			case !reused.Covers(&e) || (e.Kind != Message && e.Kind != Note):
+			case !reused.Covers(&e) || (e.Kind != Message && e.Kind != ControlEntry):
 			case done > 0:
 				done--
 			default:
 				appended++
-				appender.Append(Entry{Kind: e.Kind, Time: e.Time, Count: e.Count, Due: e.Due, Audience: e.Audience, Data: e.Data},
+				appender.Append(Entry{Kind: e.Kind, Time: e.Time, Count: e.Count, Due: e.Due, ReplicateTo: e.ReplicateTo, Data: e.Data},
 					func(_ Position, err error) { outcomes <- err })
 			}
 		}

@@ -58,7 +58,7 @@ func (s *Service) Orphans(ctx context.Context) (Orphans, error) {
 	}
 	for id, key := range referrers {
 		// Loose ledgers alone are deleted before the record that names them.
-		if listed[id] || strings.HasPrefix(key, loosePrefix) || !gone(id) {
+		if listed[id] || strings.HasPrefix(key, unreferencedPrefix) || !gone(id) {
 			continue
 		}
 		referrer, err := s.node.Store().Get(ctx, key)
@@ -70,7 +70,7 @@ func (s *Service) Orphans(ctx context.Context) (Orphans, error) {
 		}
 	}
 	slices.SortFunc(o.Dangling, func(a, b LedgerAt) int { return cmp.Compare(a.Ledger, b.Ledger) })
-	for _, node := range s.node.Roll() {
+	for _, node := range s.node.RegisteredNodes() {
 		if !node.Bookie {
 			continue
 		}
@@ -91,7 +91,7 @@ func (s *Service) Orphans(ctx context.Context) (Orphans, error) {
 func (s *Service) referrers(ctx context.Context) (map[int64]string, error) {
 	keys := map[int64]string{}
 	// A document's ledger is loose, then shelved, then loose again. In this order, no listing misses it.
-	for _, prefix := range []string{partsPrefix, loosePrefix, shelfPrefix, loosePrefix} {
+	for _, prefix := range []string{partsPrefix, unreferencedPrefix, blobSetPrefix, unreferencedPrefix} {
 		records, err := s.node.Store().List(ctx, prefix)
 		if err != nil {
 			return nil, err
@@ -126,12 +126,12 @@ func (s *Service) referrers(ctx context.Context) (map[int64]string, error) {
 func referredBy(record cluster.Record) (ids []int64, err error) {
 	_, part, _ := strings.Cut(strings.TrimPrefix(record.Key, partsPrefix), "/")
 	switch {
-	case strings.HasPrefix(record.Key, shelfPrefix):
-		shelf, err := parseShelf(record)
-		return shelf.Ledgers, err
-	case strings.HasPrefix(record.Key, loosePrefix):
-		var l loose
-		err = looseFormat.Unmarshal(record.Value, &l)
+	case strings.HasPrefix(record.Key, blobSetPrefix):
+		set, err := parseBlobSet(record)
+		return set.Ledgers, err
+	case strings.HasPrefix(record.Key, unreferencedPrefix):
+		var l unreferencedLedgers
+		err = unreferencedFormat.Unmarshal(record.Value, &l)
 		return l.Ledgers, err
 	case strings.HasPrefix(part, segmentPart):
 		var s segment
@@ -142,7 +142,7 @@ func referredBy(record cluster.Record) (ids []int64, err error) {
 		err = compactedFormat.Unmarshal(record.Value, &c)
 		return c.ledgers(), err
 	}
-	var j journalRecord
-	err = journalFormat.Unmarshal(record.Value, &j)
+	var j stateLogRecord
+	err = stateLogFormat.Unmarshal(record.Value, &j)
 	return j.Ledgers, err
 }

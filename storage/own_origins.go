@@ -20,16 +20,16 @@ type OwnOrigin struct {
 // FirstOrigin returns the list of a log that has had only one origin.
 func FirstOrigin(origin Origin) OwnOrigins { return OwnOrigins{{origin, math.MaxUint64}} }
 
-// Present returns the origin of the entries that producers append.
-func (own OwnOrigins) Present() Origin { return own[len(own)-1].Origin }
+// Current returns the origin of the entries that producers append.
+func (own OwnOrigins) Current() Origin { return own[len(own)-1].Origin }
 
 // Replaced returns the list after the present origin has ended at a number, and another life has begun.
-func (own OwnOrigins) Replaced(last, life uint64) OwnOrigins {
-	next, present := slices.Clone(own[:len(own)-1]), own.Present()
+func (own OwnOrigins) Replaced(last, incarnation uint64) OwnOrigins {
+	next, present := slices.Clone(own[:len(own)-1]), own.Current()
 	if last > 0 {
 		next = append(next, OwnOrigin{present, last})
 	}
-	return append(next, FirstOrigin(Origin{Region: present.Region, Life: life})...)
+	return append(next, FirstOrigin(Origin{Region: present.Region, Incarnation: incarnation})...)
 }
 
 // Last returns the highest number of an origin that is the log's own, or zero.
@@ -83,7 +83,7 @@ func (own OwnOrigins) after(count uint64) (Origin, uint64) {
 		}
 		count -= o.Last
 	}
-	return own.Present(), count
+	return own.Current(), count
 }
 
 // Own returns the origins under which the log has numbered entries.
@@ -95,17 +95,17 @@ func (l *Log) StartedHere(e *Entry) bool {
 	return own || e.Local
 }
 
-// tallied returns the origin that summary.add is to take for the log's own, for an entry that is replayed.
-func (l *Log) tallied(e *Entry) Origin {
+// tallyOrigin returns the origin that summary.add is to take for the log's own, for an entry that is replayed.
+func (l *Log) tallyOrigin(e *Entry) Origin {
 	if !e.Local && l.StartedHere(e) {
 		return e.Origin
 	}
 	return l.Origin()
 }
 
-// MarkAhead returns where the mark of an origin will be once the appends under way are stored.
-func (l *Log) MarkAhead(origin Origin) uint64 {
+// PendingMark returns where the mark of an origin will be once the appends under way are stored.
+func (l *Log) PendingMark(origin Origin) uint64 {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.markAhead(origin)
+	return l.pendingMark(origin)
 }

@@ -6,11 +6,11 @@ import (
 )
 
 const (
-	// producerMemory is how long the sequence ids of a producer that is silent and not attached are kept.
-	producerMemory = 6 * time.Hour
-	// generatedMemory is how long they are kept at least, if the name is generated and its room is needed.
+	// producerRetention is how long the sequence ids of a producer that is silent and not attached are kept.
+	producerRetention = 6 * time.Hour
+	// generatedNameRetention is how long they are kept at least, if the name is generated and its room is needed.
 	// It is well beyond a stock client's longest pause between attempts to connect.
-	generatedMemory = 5 * time.Minute
+	generatedNameRetention = 5 * time.Minute
 
 	// Names are looked through once their number has doubled beyond fewNames, and every nameSweep.
 	// A log that has no room does so every crowdedSweep.
@@ -56,7 +56,7 @@ func (l *Log) AttachProducer(name string, limit int, now time.Time) error {
 			return ErrTooManyProducers
 		}
 	}
-	s.changeProducer(name, func(p *produced, _ int) { p.attached, p.finished = p.attached+1, false })
+	s.changeProducer(name, func(p *producerState, _ int) { p.attached, p.finished = p.attached+1, false })
 	return nil
 }
 
@@ -82,14 +82,14 @@ func (l *Log) DetachProducer(name string, finished bool) {
 // crowded the generated ones that probably nobody will. l.mu is held.
 func (l *Log) sweepNames(now time.Time, crowded bool) {
 	s, d := &l.summary, &l.dedup
-	s.forgetProducers(func(_ string, p *produced) bool { return p.finished || p.silentFor(now) > producerMemory })
+	s.forgetProducers(func(_ string, p *producerState) bool { return p.finished || p.silentFor(now) > producerRetention })
 	if crowded {
-		d.forgottenEarly += int64(s.forgetProducers(func(name string, p *produced) bool {
-			return p.silentFor(now) > generatedMemory && d.generated(name)
+		d.forgottenEarly += int64(s.forgetProducers(func(name string, p *producerState) bool {
+			return p.silentFor(now) > generatedNameRetention && d.generated(name)
 		}))
 	}
 	if len(s.runs.names) > 0 {
-		s.runs.sweep(now, l.firstOwed())
+		s.runs.sweep(now, l.firstUnreplicated())
 	}
 	d.swept, d.namesAfterSweep, d.finished = now, len(s.producers), 0
 }
@@ -102,4 +102,6 @@ func (l *Log) checkNames(now time.Time) {
 	}
 }
 
-func (p *produced) silentFor(now time.Time) time.Duration { return now.Sub(time.UnixMilli(p.time)) }
+func (p *producerState) silentFor(now time.Time) time.Duration {
+	return now.Sub(time.UnixMilli(p.time))
+}

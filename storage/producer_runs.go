@@ -17,8 +17,8 @@ const (
 	concurrentMillis = 60_000
 )
 
-// run is the entries of one producer name and one origin, until their sequence ids go down or the producer has been elsewhere.
-type run struct {
+// producerRun is the entries of one producer name and one origin, until their sequence ids go down or the producer has been elsewhere.
+type producerRun struct {
 	// origin is zero for local entries. own says that the entries started in this log.
 	origin Origin
 	own    bool
@@ -30,34 +30,34 @@ type run struct {
 	earliest, latest, resent int64
 	// trailing says that another region's run of the name, at the same time, was ahead of its last entry.
 	trailing bool
-	// late says that the region had sequence ids under the name before its first entry, for which there is no run.
-	late bool
+	// followsUnknownRun says that the region had sequence ids under the name before its first entry, for which there is no run.
+	followsUnknownRun bool
 
 	// The others are not saved. highest is the highest id in the last entry, if highestKnown.
 	highest      int64
 	highestKnown bool
-	// rival is an origin that has used its ids for other messages, or ids that lie between them, and rivalSeen when that was last seen.
-	rival     Origin
-	rivalSeen time.Time
+	// conflictingOrigin is an origin that has used its ids for other messages, or ids that lie between them, and rivalSeen when that was last seen.
+	conflictingOrigin Origin
+	conflictSeen      time.Time
 	// misses counts the entries in a row that were searched for in it in vain.
 	misses int
 	// unreadable is when its entries could last not be read.
 	unreadable time.Time
 }
 
-func (r *run) overlaps(other *run) bool {
+func (r *producerRun) overlaps(other *producerRun) bool {
 	return other != r && other.firstID <= r.lastID && r.firstID <= other.lastID
 }
 
 // nameRuns is the runs of one name, in the order in which they began.
 type nameRuns struct {
-	runs []*run
+	runs []*producerRun
 	// explicit says that the name's application has been seen to choose its sequence ids.
 	explicit bool
-	// noted is the Time of the last SequenceNote, and notedPublished the publish time in it, or zero.
-	noted, notedPublished int64
-	// wanted is when the name last had an entry that some peer lacked, in Unix milliseconds. It is not saved.
-	wanted int64
+	// resetTime is the Time of the last SequenceNote, and notedPublished the publish time in it, or zero.
+	resetTime, resetPublished int64
+	// lastUnreplicated is when the name last had an entry that some peer lacked, in Unix milliseconds. It is not saved.
+	lastUnreplicated int64
 }
 
 // producerRuns says where in a log each deduplicated producer's entries lie, whichever region took them. It only guides
@@ -94,14 +94,14 @@ func (t *producerRuns) name(name string) *nameRuns {
 }
 
 // add takes in a deduplicated entry that has been stored. before is what the log has known of the name's own entries.
-func (t *producerRuns) add(e *Entry, own bool, before *produced) {
+func (t *producerRuns) add(e *Entry, own bool, before *producerState) {
 	if t.off {
 		return
 	}
 	if !e.HasMessages() {
-		if fields := stored.Read(e.Data); e.Kind == Note {
+		if fields := stored.Read(e.Data); e.Kind == ControlEntry {
 			n := t.name(e.Producer)
-			n.noted, n.notedPublished = e.Time, fields.Int()
+			n.resetTime, n.resetPublished = e.Time, fields.Int()
 		}
 		return
 	}
@@ -109,8 +109,8 @@ func (t *producerRuns) add(e *Entry, own bool, before *produced) {
 	n.explicit = n.explicit || e.ExplicitIDs
 	r := n.continuedBy(e, published)
 	if r == nil || r.own != own {
-		r = &run{origin: e.Origin, own: own, first: e.Index, firstID: e.ProducerLast, lowest: lowestID(e), earliest: published, latest: published}
-		r.late = own && before != nil && before.last >= 0 && !slices.ContainsFunc(n.runs, func(r *run) bool { return r.own })
+		r = &producerRun{origin: e.Origin, own: own, first: e.Index, firstID: e.ProducerLast, lowest: lowestID(e), earliest: published, latest: published}
+		r.followsUnknownRun = own && before != nil && before.last >= 0 && !slices.ContainsFunc(n.runs, func(r *producerRun) bool { return r.own })
 		n.runs = append(slices.Delete(n.runs, 0, max(len(n.runs)+1-maxRuns, 0)), r)
 	}
 	r.last, r.lastID, r.time = e.Index, e.ProducerLast, e.Time
@@ -119,13 +119,13 @@ func (t *producerRuns) add(e *Entry, own bool, before *produced) {
 	if e.Resent {
 		r.resent = max(r.resent, published)
 	} else if own {
-		r.trailing = slices.ContainsFunc(n.runs, func(other *run) bool {
+		r.trailing = slices.ContainsFunc(n.runs, func(other *producerRun) bool {
 			return !other.own && other.lastID >= r.lastID && other.latest > published-concurrentMillis
 		})
 	}
 }
 
-func (n *nameRuns) latestOf(origin Origin) *run {
+func (n *nameRuns) latestOf(origin Origin) *producerRun {
 	for _, r := range slices.Backward(n.runs) {
 		if r.origin == origin {
 			return r
@@ -135,7 +135,7 @@ func (n *nameRuns) latestOf(origin Origin) *run {
 }
 
 // continuedBy returns the run that an entry belongs to, or nil if it begins one.
-func (n *nameRuns) continuedBy(e *Entry, published int64) *run {
+func (n *nameRuns) continuedBy(e *Entry, published int64) *producerRun {
 	r := n.latestOf(e.Origin)
 	if r == nil || e.ProducerLast < r.lastID {
 		return nil
@@ -151,7 +151,7 @@ func (n *nameRuns) continuedBy(e *Entry, published int64) *run {
 
 // active returns when the name was last of use, in Unix milliseconds.
 func (n *nameRuns) active() int64 {
-	active := max(n.wanted, n.noted)
+	active := max(n.lastUnreplicated, n.resetTime)
 	for _, r := range n.runs {
 		active = max(active, r.time)
 	}
@@ -169,19 +169,19 @@ func (t *producerRuns) forgetOldest(count int) {
 // the peer that lacks it may return with the same messages.
 func (t *producerRuns) sweep(now time.Time, owed int64) {
 	maps.DeleteFunc(t.names, func(_ string, n *nameRuns) bool {
-		if slices.ContainsFunc(n.runs, func(r *run) bool { return r.last >= owed }) {
-			n.wanted = now.UnixMilli()
+		if slices.ContainsFunc(n.runs, func(r *producerRun) bool { return r.last >= owed }) {
+			n.lastUnreplicated = now.UnixMilli()
 		}
-		return now.Sub(time.UnixMilli(n.active())) > producerMemory
+		return now.Sub(time.UnixMilli(n.active())) > producerRetention
 	})
 }
 
 const runsSection = 5
 
 const (
-	ownRun = 1 << iota
-	trailingRun
-	lateRun
+	ownRunFlag = 1 << iota
+	trailingRunFlag
+	followsUnknownRunFlag
 )
 
 // encode returns a snapshot's section, which is empty if there are no names.
@@ -191,9 +191,9 @@ const (
 func (t *producerRuns) encode() (dst []byte) {
 	for name, n := range t.names {
 		dst = append(stored.AppendBytes(dst, name), flagIf(n.explicit, 1))
-		dst = stored.AppendInt(stored.AppendInt(stored.AppendInt(dst, n.noted), n.notedPublished), int64(len(n.runs)))
+		dst = stored.AppendInt(stored.AppendInt(stored.AppendInt(dst, n.resetTime), n.resetPublished), int64(len(n.runs)))
 		for _, r := range n.runs {
-			dst = append(r.origin.append(dst), flagIf(r.own, ownRun)|flagIf(r.trailing, trailingRun)|flagIf(r.late, lateRun))
+			dst = append(r.origin.append(dst), flagIf(r.own, ownRunFlag)|flagIf(r.trailing, trailingRunFlag)|flagIf(r.followsUnknownRun, followsUnknownRunFlag))
 			for _, field := range [...]int64{r.first, r.last, r.firstID, r.lastID, r.lowest, r.time, r.earliest, r.latest, r.resent} {
 				dst = stored.AppendInt(dst, field)
 			}
@@ -213,11 +213,11 @@ func (t *producerRuns) decode(section []byte) error {
 	fields := stored.Read(section)
 	for len(fields.Rest()) > 0 {
 		n := t.name(fields.Text())
-		n.explicit, n.noted, n.notedPublished = fields.Byte() == 1, fields.Int(), fields.Int()
+		n.explicit, n.resetTime, n.resetPublished = fields.Byte() == 1, fields.Int(), fields.Int()
 		for range fields.Count() {
 			origin, flags := readOrigin(&fields), fields.Byte()
-			n.runs = append(n.runs, &run{
-				origin: origin, own: flags&ownRun != 0, trailing: flags&trailingRun != 0, late: flags&lateRun != 0,
+			n.runs = append(n.runs, &producerRun{
+				origin: origin, own: flags&ownRunFlag != 0, trailing: flags&trailingRunFlag != 0, followsUnknownRun: flags&followsUnknownRunFlag != 0,
 				first: fields.Int(), last: fields.Int(), firstID: fields.Int(), lastID: fields.Int(), lowest: fields.Int(), time: fields.Int(),
 				earliest: fields.Int(), latest: fields.Int(), resent: fields.Int(),
 			})

@@ -18,8 +18,8 @@ const (
 	producerOverhead, rangeBytes = 192, 16
 )
 
-// produced is what a log remembers of one producer name.
-type produced struct {
+// producerState is what a log remembers of one producer name.
+type producerState struct {
 	// last is the ProducerLast of its latest entry, and time that entry's, or zero if it has none.
 	last, time int64
 	ids        sequence.Set
@@ -40,7 +40,7 @@ type unopenedBatch struct{ index, last int64 }
 
 const unknownIndex = -1
 
-func (p *produced) size(name string) int64 {
+func (p *producerState) size(name string) int64 {
 	return int64(producerOverhead + len(name) + rangeBytes*(len(p.ids.Ranges)+len(p.unopened)))
 }
 
@@ -53,14 +53,14 @@ func headerIDs(e *Entry) (ids sequence.Range, all bool) {
 }
 
 // add takes in one of the producer's entries, and keeps at most so many ranges and batches.
-func (p *produced) add(e *Entry, keep int) {
+func (p *producerState) add(e *Entry, keep int) {
 	p.last, p.time = e.ProducerLast, e.Time
 	p.appends++
 	if e.InOrder {
 		keep, p.replayed, p.ids.Estimated = fewRanges, false, false
 	}
 	switch ids, all := headerIDs(e); {
-	case e.Kind == Note:
+	case e.Kind == ControlEntry:
 		highest := max(e.ProducerFirst, e.ProducerLast)
 		p.ids, p.unopened, p.replayed = *sequence.Of(highest), nil, false
 		p.ids.Forget(highest)
@@ -79,7 +79,7 @@ func (p *produced) add(e *Entry, keep int) {
 }
 
 // forgetUnopened gives up so many of the oldest batches.
-func (p *produced) forgetUnopened(count int) {
+func (p *producerState) forgetUnopened(count int) {
 	if count <= 0 {
 		return
 	}
@@ -91,10 +91,10 @@ func (p *produced) forgetUnopened(count int) {
 }
 
 // changeProducer edits a name's record, which it makes if need be. keep is how many ranges there is room for.
-func (s *summary) changeProducer(name string, edit func(p *produced, keep int)) {
+func (s *summary) changeProducer(name string, edit func(p *producerState, keep int)) {
 	p, keep := s.producers[name], manyRanges
 	if p == nil {
-		p = &produced{last: -1}
+		p = &producerState{last: -1}
 		s.producers[name] = p
 	} else {
 		s.producerBytes -= p.size(name)
@@ -107,7 +107,7 @@ func (s *summary) changeProducer(name string, edit func(p *produced, keep int)) 
 }
 
 // forgetProducers removes the names that are not attached and that gone chooses, and counts them.
-func (s *summary) forgetProducers(gone func(name string, p *produced) bool) (count int) {
+func (s *summary) forgetProducers(gone func(name string, p *producerState) bool) (count int) {
 	for name, p := range s.producers {
 		if p.attached == 0 && gone(name, p) {
 			s.producerBytes -= p.size(name)
@@ -160,7 +160,7 @@ func readProducerList(fields *stored.Fields) []listedProducer {
 func (s *summary) restoreProducers(list []listedProducer, details []byte) (err error) {
 	fields := stored.Read(details)
 	for _, listed := range list {
-		read := produced{last: listed.last, time: listed.time}
+		read := producerState{last: listed.last, time: listed.time}
 		if len(details) == 0 {
 			read.unopened, read.replayed = []unopenedBatch{{unknownIndex, listed.last}}, true
 			read.ids.Forget(listed.last)
@@ -174,7 +174,7 @@ func (s *summary) restoreProducers(list []listedProducer, details []byte) (err e
 			}
 		}
 		if read.time != 0 {
-			s.changeProducer(listed.name, func(p *produced, _ int) { *p = read })
+			s.changeProducer(listed.name, func(p *producerState, _ int) { *p = read })
 		}
 	}
 	return fields.Err()

@@ -51,7 +51,7 @@ func TestTheIDsInsideBatchesOutliveACrashAndASnapshotWithoutThem(t *testing.T) {
 			snapshot := encodeSnapshot(&l.summary, nil)
 			l.snapshotEnd = l.summary.end
 			l.mu.Unlock()
-			must(t, l.snapshots.park(t.Context(), snapshot[:len(snapshot)-len(appendSection(nil, sequenceIDsSection, section))]))
+			must(t, l.snapshotLog.checkpointAndClose(t.Context(), snapshot[:len(snapshot)-len(appendSection(nil, sequenceIDsSection, section))]))
 			l.housekeeping.Unlock()
 			crash(l)
 		},
@@ -103,13 +103,13 @@ func TestOnlyAGeneratedNameMakesRoomForAnother(t *testing.T) {
 	must(t, l.AttachProducer("made, and attached", limit, now))
 	wantOutcomes(t, []error{visit("c", true), visit("a", true)}, ErrTooManyProducers, nil)
 
-	now = now.Add(2 * generatedMemory)
+	now = now.Add(2 * generatedNameRetention)
 	wantOutcomes(t, []error{visit("c", true), visit("d", true)}, nil, ErrTooManyProducers)
-	if names := l.ProducerNames(); names.Count != limit || names.ForgottenEarly != 1 || l.LastProduced("b") != 1 {
+	if names := l.ProducerNames(); names.Count != limit || names.ForgottenEarly != 1 || l.LastSequenceID("b") != 1 {
 		t.Errorf("the names are %+v", names)
 	}
 
-	now = now.Add(2 * producerMemory)
+	now = now.Add(2 * producerRetention)
 	must(t, visit("d", true))
 	if names := l.ProducerNames(); names.Count != 2 || names.Bytes > 4*producerOverhead {
 		t.Errorf("the names are %+v", names)

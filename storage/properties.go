@@ -18,11 +18,11 @@ func (l *Log) Property(name string) string {
 // SetProperty stores a value with the log, durably; "" removes it. Every write of the log's metadata
 // repeats all properties, so they are to be few and small. If ctx ends first, it may yet be stored.
 func (l *Log) SetProperty(ctx context.Context, name, value string) error {
-	return l.run(ctx, func(ctx context.Context) error {
+	return l.runTask(ctx, func(ctx context.Context) error {
 		l.settingProperty.Lock()
 		defer l.settingProperty.Unlock()
 		properties := map[string]string{}
-		_, err := l.records.commitHead(ctx, cluster.Change{}, func(h *head) {
+		_, err := l.records.commitHead(ctx, cluster.Change{}, func(h *headRecord) {
 			maps.Copy(properties, h.Properties)
 			if properties[name] = value; value == "" {
 				delete(properties, name)

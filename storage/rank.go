@@ -23,7 +23,7 @@ func (r Rank) Compare(other Rank) int {
 
 // Compare orders origins by name and life, which says nothing about their age.
 func (o Origin) Compare(other Origin) int {
-	return cmp.Or(cmp.Compare(o.Region, other.Region), cmp.Compare(o.Life, other.Life))
+	return cmp.Or(cmp.Compare(o.Region, other.Region), cmp.Compare(o.Incarnation, other.Incarnation))
 }
 
 // Clock is the hybrid logical clock that stamps a log's own entries. The zero value has seen no entry.
@@ -66,5 +66,5 @@ func (c *Clock) Stamp(e *Entry, own Origin) {
 func (l *Log) MarksBefore(index int64) Marks {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.summary.numbering.through(max(index, l.chain.first))
+	return l.summary.sequenceIndex.through(max(index, l.chain.first))
 }

@@ -38,7 +38,7 @@ func TestEntriesTellWhatTheirWriterHeld(t *testing.T) {
 		t.Errorf("an entry of the only origin takes %d bytes, and %d in version 1", len(alone.encode()), len(plain.encode()))
 	}
 
-	a, b, highest := Origin{Region: "a", Life: 1}, Origin{Region: "b", Life: 1}, int64(0)
+	a, b, highest := Origin{Region: "a", Incarnation: 1}, Origin{Region: "b", Incarnation: 1}, int64(0)
 	held := Marks{}
 	for i := range 3 * seenInterval {
 		if origin := map[int]Origin{0: a, 1: b, 5: b, 100: b}[i]; origin != (Origin{}) {

@@ -28,9 +28,9 @@ const (
 
 var headFormat = stored.Format{Name: "log record", Version: 1}
 
-type head struct {
-	// Life is the random part of the log's origin.
-	Life uint64 `json:"life,string"`
+type headRecord struct {
+	// Incarnation is the random part of the log's origin.
+	Incarnation uint64 `json:"life,string"`
 	originRecord
 	Generation string `json:"generation,omitempty"`
 	// Created is in Unix milliseconds.
@@ -46,30 +46,30 @@ type head struct {
 	Stamp uint64 `json:"stamp,string"`
 }
 
-// records writes one log's metadata. Each write rewrites the head, and holds
+// logRecords writes one log's metadata. Each write rewrites the head, and holds
 // only if the bundle has the same owner and the head is as this log left it.
 // So a deposed owner changes nothing, and neither does a write that arrives
 // late from a log that has since been opened again.
-type records struct {
-	store *cluster.Store
-	name  string
-	owner cluster.Guard
-	lost  func(error)
+type logRecords struct {
+	store     *cluster.Store
+	name      string
+	owner     cluster.Guard
+	onFailure func(error)
 
 	mu       sync.Mutex
-	head     head
+	head     headRecord
 	revision int64
 	err      error
 }
 
-func (r *records) key() string { return headPrefix + r.name }
+func (r *logRecords) key() string { return headPrefix + r.name }
 
-func (r *records) partKey(part string) string {
+func (r *logRecords) partKey(part string) string {
 	return partsPrefix + url.PathEscape(r.name) + "/" + part
 }
 
 // load reads the head, and reports whether there is one.
-func (r *records) load(ctx context.Context) (found bool, err error) {
+func (r *logRecords) load(ctx context.Context) (found bool, err error) {
 	record, err := r.store.Get(ctx, r.key())
 	if err != nil || record.Revision == 0 {
 		return false, err
@@ -80,11 +80,11 @@ func (r *records) load(ctx context.Context) (found bool, err error) {
 
 // commit applies a change. If it fails, what the metadata holds is no longer
 // known, so the log is lost and every later commit fails too.
-func (r *records) commit(ctx context.Context, change cluster.Change) (revision int64, err error) {
-	return r.commitHead(ctx, change, func(*head) {})
+func (r *logRecords) commit(ctx context.Context, change cluster.Change) (revision int64, err error) {
+	return r.commitHead(ctx, change, func(*headRecord) {})
 }
 
-func (r *records) commitHead(ctx context.Context, change cluster.Change, edit func(*head)) (revision int64, err error) {
+func (r *logRecords) commitHead(ctx context.Context, change cluster.Change, edit func(*headRecord)) (revision int64, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	edit(&r.head)
@@ -95,15 +95,15 @@ func (r *records) commitHead(ctx context.Context, change cluster.Change, edit fu
 }
 
 // removeHead is the last step of deleting a log.
-func (r *records) removeHead(ctx context.Context) error {
+func (r *logRecords) removeHead(ctx context.Context) error {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	_, err := r.guarded(ctx, cluster.Change{Deletes: []string{r.key(), lossesPrefix + r.name}})
-	r.head, r.revision = head{}, 0
+	r.head, r.revision = headRecord{}, 0
 	return err
 }
 
-func (r *records) guarded(ctx context.Context, change cluster.Change) (int64, error) {
+func (r *logRecords) guarded(ctx context.Context, change cluster.Change) (int64, error) {
 	if r.err != nil {
 		return 0, r.err
 	}
@@ -117,7 +117,7 @@ func (r *records) guarded(ctx context.Context, change cluster.Change) (int64, er
 	}
 	if err != nil {
 		r.err = fmt.Errorf("log %s: %w", r.name, err)
-		r.lost(r.err)
+		r.onFailure(r.err)
 	}
 	return revision, r.err
 }

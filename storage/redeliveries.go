@@ -70,7 +70,7 @@ func (c *Cursor) SetRedeliveries(index int64, count uint32) {
 	raise(&r.counts, index, count)
 	if c.Durable() {
 		raise(&r.raised, index, count)
-		c.changed()
+		c.markDirty()
 	}
 }
 
@@ -87,6 +87,6 @@ func (c *Cursor) ForgetRedeliveries() {
 	defer c.mu.Unlock()
 	if len(c.redeliveries.counts) > 0 {
 		c.redeliveries = redeliveries{forgotten: true}
-		c.changed()
+		c.markDirty()
 	}
 }

@@ -36,7 +36,7 @@ func startBookies(t *testing.T, opts Options, racks ...string) *bookies {
 		}
 	})
 	for _, s := range b.services {
-		regiontest.Eventually(t, "the bookies know each other", func() bool { return s.roster.Writable(ledger.Placement{}) == nil })
+		regiontest.Eventually(t, "the bookies know each other", func() bool { return s.bookieWatcher.Writable(ledger.Placement{}) == nil })
 	}
 	return b
 }

@@ -32,7 +32,7 @@ func (l *Log) replay(ctx context.Context) error {
 		return fmt.Errorf("its snapshot ends at entry %d, outside its entries %d to %d", l.summary.end, l.chain.first, l.chain.end)
 	}
 	for l.summary.end < l.chain.end {
-		s := l.chain.holding(l.summary.end)
+		s := l.chain.segmentOf(l.summary.end)
 		if err := r.segment(ctx, s); err != nil {
 			return err
 		}
@@ -59,7 +59,7 @@ func (l *Log) replay(ctx context.Context) error {
 // begin deals with a lost snapshot, and with a last ledger whose end is unknown.
 func (r *replay) begin(ctx context.Context) error {
 	l := r.log
-	if r.rebuilding = l.snapshots.lostEntries && l.summary.end == 0; r.rebuilding {
+	if r.rebuilding = l.snapshotLog.lostEntries && l.summary.end == 0; r.rebuilding {
 		l.summary.end, r.marksKnown = l.chain.first, l.chain.first == 0
 		if len(l.chain.segments) > 0 {
 			l.summary.tally = l.chain.segments[0].Before
@@ -128,11 +128,11 @@ func (r *replay) segment(ctx context.Context, s *segment) error {
 		after = s.marks()
 	}
 	if len(unknown) > 0 {
-		n := inference{run: run, unknown: unknown, before: l.summary.marks, after: after, own: l.origin, marksKnown: r.marksKnown}
+		n := sequenceInference{run: run, unknown: unknown, before: l.summary.marks, after: after, own: l.origin, marksKnown: r.marksKnown}
 		exact, passed := n.number()
 		r.add(run)
 		for origin, number := range passed {
-			l.summary.passOver(origin, number, l.origin)
+			l.summary.recordGap(origin, number, l.origin)
 		}
 		if !exact {
 			if err := r.forgetPartialAcks(ctx, run, unknown); err != nil {
@@ -142,7 +142,7 @@ func (r *replay) segment(ctx context.Context, s *segment) error {
 	}
 	for origin, mark := range after {
 		if mark > l.summary.marks[origin] {
-			l.summary.passOver(origin, mark, l.origin)
+			l.summary.recordGap(origin, mark, l.origin)
 		}
 	}
 	r.marksKnown = r.marksKnown || s.Sealed
@@ -152,7 +152,7 @@ func (r *replay) segment(ctx context.Context, s *segment) error {
 func (r *replay) add(entries []Entry) {
 	l := r.log
 	for i := range entries {
-		l.summary.add(&entries[i], l.tallied(&entries[i]))
+		l.summary.add(&entries[i], l.tallyOrigin(&entries[i]))
 		l.unsnapshotted += int64(len(entries[i].Data))
 	}
 }
@@ -168,7 +168,7 @@ func (r *replay) forgetPartialAcks(ctx context.Context, run []Entry, unknown []i
 		if slices.ContainsFunc(unknown, func(i int) bool { return !c.acks.Acked(run[i].Index) }) {
 			c.acks.Unack(indexes)
 			c.unsaved = true
-			if err := c.park(ctx); err != nil {
+			if err := c.checkpointAndClose(ctx); err != nil {
 				return err
 			}
 		}
@@ -176,22 +176,22 @@ func (r *replay) forgetPartialAcks(ctx context.Context, run []Entry, unknown []i
 	return nil
 }
 
-// passOver records that the log has gone past a number of an origin without holding its message.
-func (s *summary) passOver(origin Origin, number uint64, own Origin) {
+// recordGap records that the log has gone past a number of an origin without holding its message.
+func (s *summary) recordGap(origin Origin, number uint64, own Origin) {
 	if number > s.marks[origin] {
 		s.marks[origin] = number
-		s.numbering.add(&Entry{Kind: Gap, Origin: origin, Sequence: number})
+		s.sequenceIndex.add(&Entry{Kind: Gap, Origin: origin, Sequence: number})
 	}
-	if line := s.numbering.line(origin); line != nil {
-		line.unseen = max(line.unseen, number)
+	if line := s.sequenceIndex.forOrigin(origin); line != nil {
+		line.lastWithoutMessage = max(line.lastWithoutMessage, number)
 	}
 	if origin != own {
-		s.passed[origin] = max(s.passed[origin], number)
+		s.gapEnds[origin] = max(s.gapEnds[origin], number)
 	}
 }
 
-// inference gives numbers to lost entries, from those that their neighbours leave out.
-type inference struct {
+// sequenceInference gives numbers to lost entries, from those that their neighbours leave out.
+type sequenceInference struct {
 	run []Entry
 	// unknown are the places in run of the lost entries, in order. Those are local until they get a number.
 	unknown []int
@@ -202,8 +202,8 @@ type inference struct {
 	marksKnown bool
 }
 
-// omission is numbers of an origin that were among the run's entries from one place up to another.
-type omission struct {
+// missingSequences is numbers of an origin that were among the run's entries from one place up to another.
+type missingSequences struct {
 	origin      Origin
 	first, last uint64
 	from, to    int
@@ -211,13 +211,13 @@ type omission struct {
 
 // number reports whether it has given each entry the only number that it can have had. Passed has
 // numbers that fit nowhere, since they were in a gap.
-func (n inference) number() (exact bool, passed Marks) {
+func (n sequenceInference) number() (exact bool, passed Marks) {
 	marks, since := Marks{}, map[Origin]int{}
 	maps.Copy(marks, n.before)
-	var omissions []omission
+	var omissions []missingSequences
 	reach := func(origin Origin, number uint64, place int) {
 		if mark, met := marks[origin]; number > mark && (met || n.marksKnown) {
-			omissions = append(omissions, omission{origin, mark + 1, number, since[origin], place})
+			omissions = append(omissions, missingSequences{origin, mark + 1, number, since[origin], place})
 		}
 	}
 	for i := range n.run {
@@ -230,7 +230,7 @@ func (n inference) number() (exact bool, passed Marks) {
 		reach(origin, mark, len(n.run))
 	}
 	// If there is any way to fit them all, it is found by placing first those that must come soonest.
-	slices.SortStableFunc(omissions, func(a, b omission) int { return cmp.Compare(a.to, b.to) })
+	slices.SortStableFunc(omissions, func(a, b missingSequences) int { return cmp.Compare(a.to, b.to) })
 	passed, origins, placed := Marks{}, map[Origin]bool{}, 0
 	for _, o := range omissions {
 		free := n.free(o.from, o.to)
@@ -250,7 +250,7 @@ func (n inference) number() (exact bool, passed Marks) {
 	return len(n.unknown) == 1 || len(origins) == 1 && placed == len(n.unknown), passed
 }
 
-func (n inference) free(from, to int) (places []int) {
+func (n sequenceInference) free(from, to int) (places []int) {
 	first, _ := slices.BinarySearch(n.unknown, from)
 	for _, i := range n.unknown[first:] {
 		if i >= to {
@@ -263,7 +263,7 @@ func (n inference) free(from, to int) (places []int) {
 	return places
 }
 
-func (n inference) give(places []int, origin Origin, first uint64) {
+func (n sequenceInference) give(places []int, origin Origin, first uint64) {
 	for k, i := range places {
 		n.run[i].Local, n.run[i].Origin, n.run[i].Sequence = false, origin, first+uint64(k)
 	}

@@ -33,7 +33,7 @@ type restorer struct {
 	loss ledger.Loss
 	// One of these is set, unless the ledger holds no messages of the log.
 	segment   *segment
-	compacted *compacted
+	compacted *compactedLedger
 }
 
 func (l *Log) newRestorer(ctx context.Context, id int64) (*restorer, error) {
@@ -58,8 +58,8 @@ func (l *Log) Restore(ctx context.Context, id int64, fetch Fetch) (restored int6
 	if err != nil || len(r.loss.Entries) == 0 {
 		return 0, err
 	}
-	if name, isJournal := r.loss.Ledger.Metadata["pulsar/cursor"]; isJournal {
-		return 0, l.whileOpen(ctx, func(ctx context.Context) error { return l.rewriteJournal(ctx, name) })
+	if name, isStateLog := r.loss.Ledger.Metadata["pulsar/cursor"]; isStateLog {
+		return 0, l.whileOpen(ctx, func(ctx context.Context) error { return l.rewriteStateLog(ctx, name) })
 	}
 	if err := r.restoreDirectory(ctx); err != nil {
 		return 0, err
@@ -111,7 +111,7 @@ func (l *Log) GiveUp(ctx context.Context, listed Loss) (Loss, error) {
 		return loss, l.DropCompacted()
 	}
 	err = r.each(func(lost []lostEntry) error {
-		r.blank(ctx, lost)
+		r.replaceWithGaps(ctx, lost)
 		return r.write(ctx, lost)
 	})
 	if err == nil && r.segment != nil {
@@ -157,7 +157,7 @@ func (r *restorer) describe(first, end int64) (lost []lostEntry) {
 		if err != nil {
 			e = Entry{}
 			if index >= l.chain.first {
-				e.Origin, e.Sequence = l.summary.numbering.numberAt(index)
+				e.Origin, e.Sequence = l.summary.sequenceIndex.numberAt(index)
 			}
 			e.Local = e.Sequence == 0
 		}
@@ -218,14 +218,14 @@ func (r *restorer) asStoredHere(e Entry) Entry {
 	e.Late = e.Stamp != 0 && (e.Late || !l.StartedHere(&e))
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if rest := l.summary.repeats.from(e.Index); r.segment != nil && e.Kind == Message && len(rest) > 0 && rest[0].index == e.Index {
-		e.Kind, e.Repeated = Repeat, rest[0].repeated
+	if rest := l.summary.duplicateCopies.from(e.Index); r.segment != nil && e.Kind == Message && len(rest) > 0 && rest[0].index == e.Index {
+		e.Kind, e.DuplicateOf = DuplicateCopy, rest[0].originals
 	}
 	return e
 }
 
-// blank turns consecutive lost entries into ones that only keep their place, and their number.
-func (r *restorer) blank(ctx context.Context, lost []lostEntry) {
+// replaceWithGaps turns consecutive lost entries into ones that only keep their place, and their number.
+func (r *restorer) replaceWithGaps(ctx context.Context, lost []lostEntry) {
 	// Searches by time take the log's own entries to be in order, so a time that is unknown must not be too early.
 	l, time := r.log, int64(0)
 	if r.segment != nil {
@@ -235,7 +235,7 @@ func (r *restorer) blank(ctx context.Context, lost []lostEntry) {
 		time = before[0].Time
 	}
 	for i, e := range lost {
-		blank := Entry{Index: e.Index, Kind: Stub, Local: true, Time: cmp.Or(e.Time, time)}
+		blank := Entry{Index: e.Index, Kind: Placeholder, Local: true, Time: cmp.Or(e.Time, time)}
 		if !e.Local {
 			blank.Kind, blank.Local, blank.Origin, blank.GapStart, blank.Sequence = Gap, false, e.Origin, e.Sequence, e.Sequence
 		}
@@ -277,10 +277,10 @@ func (l *Log) hide(entries []lostEntry) {
 		}
 		l.summary.hidden.Add(uint64(e.Index))
 		if e.Kind == Gap {
-			l.summary.passOver(e.Origin, e.Sequence, l.origin)
+			l.summary.recordGap(e.Origin, e.Sequence, l.origin)
 		}
 		for _, c := range l.cursors {
-			c.arrived(e)
+			c.onEntryAppended(e)
 		}
 	}
 }
@@ -295,15 +295,15 @@ func (r *restorer) restoreDirectory(ctx context.Context) error {
 	return r.log.service.ledgers.Replace(ctx, r.loss, c.Entries, pieces)
 }
 
-// rewriteJournal saves afresh, from memory, the state whose ledgers go by a name.
-func (l *Log) rewriteJournal(ctx context.Context, name string) (err error) {
+// rewriteStateLog saves afresh, from memory, the state whose ledgers go by a name.
+func (l *Log) rewriteStateLog(ctx context.Context, name string) (err error) {
 	switch name {
 	case snapshotCursor:
 		err = l.rewriteSnapshot(ctx)
-	case farewellsCursor:
-		l.farewells.mu.Lock()
-		err = l.farewells.journal.park(ctx, l.farewells.data)
-		l.farewells.mu.Unlock()
+	case subscriptionTombstonesCursor:
+		l.subscriptionTombstones.mu.Lock()
+		err = l.subscriptionTombstones.stateLog.checkpointAndClose(ctx, l.subscriptionTombstones.data)
+		l.subscriptionTombstones.mu.Unlock()
 	}
 	l.mu.Lock()
 	c := l.cursors[name]
@@ -313,7 +313,7 @@ func (l *Log) rewriteJournal(ctx context.Context, name string) (err error) {
 	}
 	c.saving.Lock()
 	defer c.saving.Unlock()
-	return c.saveWhole(ctx, (*journal).park)
+	return c.saveWhole(ctx, (*stateLog).checkpointAndClose)
 }
 
 // rewriteSnapshot is saveSnapshot, whether or not the log has grown.
@@ -326,7 +326,7 @@ func (l *Log) rewriteSnapshot(ctx context.Context) error {
 
 // whileOpen runs work under l.housekeeping, unless the log is being closed or deleted.
 func (l *Log) whileOpen(ctx context.Context, work func(context.Context) error) error {
-	return l.run(ctx, func(ctx context.Context) error {
+	return l.runTask(ctx, func(ctx context.Context) error {
 		l.housekeeping.Lock()
 		defer l.housekeeping.Unlock()
 		l.mu.Lock()
@@ -340,7 +340,7 @@ func (l *Log) whileOpen(ctx context.Context, work func(context.Context) error) e
 }
 
 // numberAt returns the number of the entry at an index, or 0 if it has none.
-func (n numbering) numberAt(index int64) (Origin, uint64) {
+func (n sequenceIndex) numberAt(index int64) (Origin, uint64) {
 	for i := range n {
 		_, next := n[i].around(index)
 		if last, _ := n[i].around(index + 1); last == next {
@@ -354,7 +354,7 @@ func (n numbering) numberAt(index int64) (Origin, uint64) {
 func (l *Log) IndexAfter(origin Origin, number uint64) int64 {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	line, first := l.summary.numbering.line(origin), l.chain.first
+	line, first := l.summary.sequenceIndex.forOrigin(origin), l.chain.first
 	if line == nil {
 		return l.chain.end
 	}

@@ -8,8 +8,8 @@ import (
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
 )
 
-// maxFruitless is how many new ledgers the queue is tried in before its appends fail.
-const maxFruitless = 3
+// maxFailedLedgers is how many new ledgers the queue is tried in before its appends fail.
+const maxFailedLedgers = 3
 
 // Placement is what a policy asks of a log's ledgers. Its zero value leaves it to the region.
 type Placement struct {
@@ -24,51 +24,51 @@ type Placement struct {
 // SetPlacement holds for every entry appended from now on. Earlier ones stay where they are, and may get more copies.
 func (l *Log) SetPlacement(p Placement) {
 	if before := l.placement(); before.AckQuorum != p.AckQuorum || before.Policy != p.Policy {
-		defer l.service.roster.PlacementChanged()
+		defer l.service.bookieWatcher.PlacementChanged()
 	}
-	l.placed.Store((*ledger.Placement)(&p))
+	l.placementPolicy.Store((*ledger.Placement)(&p))
 	l.mu.Lock()
-	if l.open != nil && l.service.roster.ShouldRoll(l.open.writer, l.placement()) {
-		l.open.spent = true
+	if l.open != nil && l.service.bookieWatcher.ShouldRollOver(l.open.writer, l.placement()) {
+		l.open.full = true
 	}
-	l.advance()
+	l.advanceAndUnlock()
 }
 
 func (l *Log) placement() ledger.Placement {
-	if p := l.placed.Load(); p != nil {
+	if p := l.placementPolicy.Load(); p != nil {
 		return *p
 	}
 	return ledger.Placement{}
 }
 
-// startRolling closes the open ledger, if there is one, and makes the next if
+// startRollover closes the open ledger, if there is one, and makes the next if
 // appends are waiting. This is also how a log gets away from bookies that have
 // failed: a ledger never changes its members. l.mu is held.
-func (l *Log) startRolling() {
-	if l.rolling != nil {
+func (l *Log) startRollover() {
+	if l.rollover != nil {
 		return
 	}
-	l.seat.Stir()
+	l.scanHandle.MarkActive()
 	rolling := make(chan struct{})
 	started := l.tasks.Go(func(ctx context.Context) {
 		defer close(rolling)
-		err := l.roll(ctx)
+		err := l.rollOver(ctx)
 		l.mu.Lock()
 		if err != nil {
 			l.failQueue(err)
-			l.fruitless = 0
+			l.failedLedgers = 0
 		}
-		l.rolling = nil
-		l.advance()
+		l.rollover = nil
+		l.advanceAndUnlock()
 	})
 	if started {
-		l.rolling = rolling
+		l.rollover = rolling
 	} else {
 		l.abandonWriting(errClosed)
 	}
 }
 
-func (l *Log) roll(ctx context.Context) error {
+func (l *Log) rollOver(ctx context.Context) error {
 	// Entries are sent again only once the old ledger's end is on record. Had a
 	// recovery closed it instead, it might have kept them.
 	if err := l.closeLedger(ctx); err != nil {
@@ -81,7 +81,7 @@ func (l *Log) roll(ctx context.Context) error {
 		return nil
 	}
 
-	l.awaitRoom(ctx)
+	l.awaitDiskSpace(ctx)
 	record, err := l.service.ledgers.Prepare(ctx, l.ledgerMetadata(""), l.placement(), false)
 	if err != nil {
 		return err
@@ -92,7 +92,7 @@ func (l *Log) roll(ctx context.Context) error {
 	if record.Revision, err = l.records.commit(ctx, change); err != nil {
 		return err
 	}
-	writer := l.service.ledgers.Write(record, false, l.progress)
+	writer := l.service.ledgers.Write(record, false, l.onWriterProgress)
 
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -111,14 +111,14 @@ func (l *Log) closeLedger(ctx context.Context) error {
 	}
 	_, broken := open.writer.Confirmed()
 	end := open.writer.Stop()
-	l.settle(end.Entries)
-	l.open, l.handed = nil, 0
+	l.completeAppends(end.Entries)
+	l.open, l.sentToWriter = nil, 0
 	if broken != nil && end.Entries == 0 {
-		l.fruitless++
+		l.failedLedgers++
 	}
-	hopeless := l.fruitless >= maxFruitless
+	hopeless := l.failedLedgers >= maxFailedLedgers
 	change := l.seal(open.record.ClosedAt(end).Save())
-	l.deliver()
+	l.runCallbacksAndUnlock()
 
 	if broken != nil {
 		l.service.logger.Warn("closing a ledger early", "log", l.records.name, "ledger", open.record.ID, "error", broken)
@@ -155,9 +155,9 @@ func (l *Log) finishWriting(ctx context.Context) error {
 		}
 		l.mu.Lock()
 		if l.open != nil {
-			l.startRolling()
+			l.startRollover()
 		}
-		wait = l.rolling
+		wait = l.rollover
 		l.mu.Unlock()
 	}
 	return nil

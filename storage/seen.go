@@ -45,13 +45,13 @@ func (s *seenSoFar) take(e *Entry, durable, ahead Marks) Marks {
 // or absent, if the entries of its origin just before it are trimmed or were passed over, or came in version 1.
 func (l *Log) SeenBy(ctx context.Context, index int64) (Marks, error) {
 	l.mu.Lock()
-	origin, number := l.summary.numbering.numberAt(index)
+	origin, number := l.summary.sequenceIndex.numberAt(index)
 	l.mu.Unlock()
 	// Whatever the writer held lies before its entry here too.
 	unknown, seen := l.MarksBefore(index), Marks{}
 	maps.DeleteFunc(unknown, func(other Origin, mark uint64) bool { return other == origin || mark == 0 })
 	for ; number > 0 && len(unknown) > 0; number-- {
-		entries, err := l.Held().Read(ctx, index, 1, 1)
+		entries, err := l.WithTrimmedSurvivors().Read(ctx, index, 1, 1)
 		if err != nil {
 			return nil, err
 		}

@@ -15,8 +15,8 @@ import (
 // ids are asked for, or before it is trimmed while it is still among its producer's latest.
 
 const (
-	// openTimeout keeps an entry that cannot be read from holding up its producer, or trimming.
-	openTimeout = 10 * time.Second
+	// batchReadTimeout keeps an entry that cannot be read from holding up its producer, or trimming.
+	batchReadTimeout = 10 * time.Second
 	// enoughMessages are opened of one producer's batches, from the latest back.
 	enoughMessages = 16 << 10
 	// flushMillis is about how far apart the batches of one flush arrive.
@@ -41,9 +41,9 @@ type ProducerFormat interface {
 type deduplication struct {
 	format ProducerFormat
 	// unsaved says that the snapshot lacks the ids of a batch that has been opened.
-	unsaved bool
-	index   messageIndex
-	handed  handedOver
+	unsaved      bool
+	index        messageIndex
+	recentWrites recentWrites
 	// receiptsWait says that a message which no other region holds has had no receipt.
 	receiptsWait bool
 
@@ -134,13 +134,13 @@ func (l *Log) revisionOf(name string) int64 {
 // AwaitProducer returns once the appends under way in a producer's name have their outcomes.
 func (l *Log) AwaitProducer(ctx context.Context, name string) error {
 	l.mu.Lock()
-	if _, ahead := l.aheadProducers[name]; !ahead || l.queue.len() == 0 {
+	if _, ahead := l.pendingProducers[name]; !ahead || l.queue.len() == 0 {
 		l.mu.Unlock()
 		return nil
 	}
 	settled := make(chan struct{})
-	l.queue.push(pending{from: l.NewAppender(), done: func(Position, error) { close(settled) }})
-	l.advance()
+	l.queue.push(pendingAppend{appender: l.NewAppender(), done: func(Position, error) { close(settled) }})
+	l.advanceAndUnlock()
 	select {
 	case <-settled:
 		return nil
@@ -175,18 +175,18 @@ func (l *Log) openBatches(ctx context.Context, name string, below int64) error {
 			}
 			ids, messages = read, messages+opened
 		}
-		l.noteOpened(name, batch, ids)
+		l.recordBatchIDs(name, batch, ids)
 	}
 }
 
-// noteOpened takes in the ids of a batch. With none, that batch and those before it are forgotten.
-func (l *Log) noteOpened(name string, batch unopenedBatch, ids *sequence.Set) {
+// recordBatchIDs takes in the ids of a batch. With none, that batch and those before it are forgotten.
+func (l *Log) recordBatchIDs(name string, batch unopenedBatch, ids *sequence.Set) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.summary.producers[name] == nil {
 		return
 	}
-	l.summary.changeProducer(name, func(p *produced, keep int) {
+	l.summary.changeProducer(name, func(p *producerState, keep int) {
 		at := slices.Index(p.unopened, batch)
 		if at < 0 {
 			return
@@ -207,7 +207,7 @@ func (l *Log) noteOpened(name string, batch unopenedBatch, ids *sequence.Set) {
 
 // readIDs returns no ids for a batch that has been trimmed.
 func (l *Log) readIDs(ctx context.Context, format ProducerFormat, name string, index, lastTime int64) (ids *sequence.Set, messages int, err error) {
-	ctx, cancel := context.WithTimeout(ctx, openTimeout)
+	ctx, cancel := context.WithTimeout(ctx, batchReadTimeout)
 	defer cancel()
 	take := func(e *Entry) error {
 		if e.Producer != name || !e.HasMessages() || !l.StartedHere(e) {
@@ -233,7 +233,7 @@ func (l *Log) readIDs(ctx context.Context, format ProducerFormat, name string, i
 // eachOwnBetween visits the entries that producers appended to this log from one time to another.
 func (l *Log) eachOwnBetween(ctx context.Context, from, through int64, visit func(*Entry) error) error {
 	own := func(e *Entry) bool { return e.Local || e.Origin.Region == l.service.node.Region() }
-	low := l.Since(from)
+	low := l.IndexSince(from)
 	_, end := l.Bounds()
 	for high := end; low < high; {
 		middle := low + (high-low)/2
@@ -295,9 +295,9 @@ func (l *Log) saveIDsOfExpired(ctx context.Context, now time.Time) (below int64,
 	return below, err
 }
 
-// HighestProduced returns the highest sequence id of each producer for which that is above
+// HighestSequenceIDs returns the highest sequence id of each producer for which that is above
 // what Produced has. If ctx ends first, it leaves out those that have been silent for longest.
-func (l *Log) HighestProduced(ctx context.Context) map[string]int64 {
+func (l *Log) HighestSequenceIDs(ctx context.Context) map[string]int64 {
 	l.mu.Lock()
 	times := make(map[string]int64, len(l.summary.producers))
 	for name, p := range l.summary.producers {

@@ -17,7 +17,7 @@ import (
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/memory"
-	"github.com/geminga-mq/geminga/internal/rota"
+	"github.com/geminga-mq/geminga/internal/scanlist"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
@@ -62,17 +62,17 @@ type Service struct {
 	timing     timing
 	metrics    metrics
 
-	local   *ledger.Local
-	roster  *ledger.Roster
-	ledgers *ledger.Client
-	cache   cache
-	reading readGate
-	tasks   *tasks.Group
-	evictor evictor
-	// measureRests is the time, in Unix nanoseconds, until which nobody waits for a log to measure what is only in it.
-	measureRests atomic.Int64
+	local         *ledger.Local
+	bookieWatcher *ledger.BookieWatcher
+	ledgers       *ledger.Client
+	cache         cache
+	readLimiter   readLimiter
+	tasks         *tasks.Group
+	evictor       evictor
+	// measureBackoffUntil is the time, in Unix nanoseconds, until which nobody waits for a log to measure what is only in it.
+	measureBackoffUntil atomic.Int64
 
-	rota rota.Rota[*Log]
+	scanList scanlist.List[*Log]
 
 	mu   sync.Mutex
 	logs map[*Log]struct{} // the open ones
@@ -88,8 +88,8 @@ func Open(ctx context.Context, opts Options) (*Service, error) {
 func open(ctx context.Context, opts Options, t timing) (*Service, error) {
 	budget := memory.Budget(opts.MemoryBudget)
 	s := &Service{
-		reading: newReadGate(budget.Reading()),
-		node:    opts.Node, logger: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)), timing: t,
+		readLimiter: newReadLimiter(budget.Reading()),
+		node:        opts.Node, logger: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)), timing: t,
 		ledgerSize: cmp.Or(opts.LedgerSize, 64<<20), cache: cache{budget: cmp.Or(opts.CacheSize, budget.Cache())},
 		tasks: tasks.NewGroup(), logs: map[*Log]struct{}{},
 	}
@@ -107,7 +107,7 @@ func (s *Service) start(ctx context.Context, opts Options) (err error) {
 	network := bookie.Connect(s.node, "", nil)
 	if s.node.Self().Bookie {
 		s.local, err = ledger.OpenLocal(ctx, s.node, volume.Options{
-			Dir: opts.Dir, QueueSize: memory.Budget(opts.MemoryBudget).Lagging(opts.PublishBuffer), VolumeSize: opts.VolumeSize, Reserve: opts.DiskReserve, Limit: opts.DiskLimit,
+			Dir: opts.Dir, QueueSize: memory.Budget(opts.MemoryBudget).BookieQueue(opts.PublishBuffer), VolumeSize: opts.VolumeSize, Reserve: opts.DiskReserve, Limit: opts.DiskLimit,
 			ChecksumAt: checksumAt, Logger: s.logger, Metrics: opts.Metrics,
 		})
 		if err != nil {
@@ -116,23 +116,23 @@ func (s *Service) start(ctx context.Context, opts Options) (err error) {
 		network = bookie.Connect(s.node, s.local.ID, s.local.Bookie)
 	}
 	quorum := ledger.Quorum{Write: max(opts.Copies, 1), Ack: opts.Copies/2 + 1}
-	if s.roster, err = ledger.NewRoster(ctx, s.node, network, quorum, cmp.Or(opts.RepairDelay, time.Minute), s.local); err != nil {
+	if s.bookieWatcher, err = ledger.NewBookieWatcher(ctx, s.node, network, quorum, cmp.Or(opts.RepairDelay, time.Minute), s.local); err != nil {
 		return err
 	}
-	if s.ledgers, err = ledger.NewClient(ctx, s.node, network, s.roster); err != nil {
+	if s.ledgers, err = ledger.NewClient(ctx, s.node, network, s.bookieWatcher); err != nil {
 		return err
 	}
 	if opts.Metrics != nil {
 		opts.Metrics.MustRegister(s.ledgers.Collector())
 	}
-	s.ledgers.AnswerEvictions(s.tasks, &s.evictor)
+	s.ledgers.ServeEvictions(s.tasks, &s.evictor)
 	if s.local != nil {
 		// Space comes back a ledger at a time, so a small disk needs small ones.
 		s.ledgerSize = min(s.ledgerSize, s.local.DiskSize()/16)
-		s.local.KeepRoom(s.ledgers)
-		s.local.Answer(s.ledgers)
-		s.local.Collect(s.ledgers)
-		s.local.Repair(s.ledgers, s.logger, opts.Metrics)
+		s.local.StartEvicting(s.ledgers)
+		s.local.ServeAudits(s.ledgers)
+		s.local.StartGarbageCollector(s.ledgers)
+		s.local.StartRepair(s.ledgers, s.logger, opts.Metrics)
 	}
 	return nil
 }
@@ -146,8 +146,8 @@ func (s *Service) Close() (err error) {
 	if s.ledgers != nil {
 		s.ledgers.Close()
 	}
-	if s.roster != nil {
-		s.roster.Close()
+	if s.bookieWatcher != nil {
+		s.bookieWatcher.Close()
 	}
 	return err
 }
@@ -179,21 +179,21 @@ func (s *Service) track(l *Log) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.logs[l] = struct{}{}
-	s.rota.Join(&l.seat, l)
+	s.scanList.Add(&l.scanHandle, l)
 }
 
 func (s *Service) untrack(l *Log) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.logs, l)
-	l.seat.Leave()
+	l.scanHandle.Remove()
 }
 
 // checkLogs is the one timer that all logs share.
 func (s *Service) checkLogs(context.Context) {
-	logs, now := s.rota.Round(), time.Now()
+	logs, now := s.scanList.Round(), time.Now()
 	s.cache.evict(now)
 	for _, l := range logs {
-		l.check(now)
+		l.checkHousekeeping(now)
 	}
 }

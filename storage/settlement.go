@@ -23,17 +23,17 @@ func (l *Log) Settlement(horizon int64, highest map[Origin]Rank) *Settlement {
 	s := &Settlement{confirmed: Marks{}, highest: highest}
 	await := func(marks Marks) {
 		for origin, mark := range marks {
-			if mark > before[origin] && origin != l.origin && l.owed(l.origin.Region, origin) && !slices.Contains(s.outstanding, origin) {
+			if mark > before[origin] && origin != l.origin && l.shouldReplicate(l.origin.Region, origin) && !slices.Contains(s.outstanding, origin) {
 				s.outstanding = append(s.outstanding, origin)
 			}
 		}
 	}
 	await(l.summary.marks)
-	for _, region := range l.keptFor {
-		theirs := l.heard[region].Marks
+	for _, region := range l.peerRegions {
+		theirs := l.peerReports[region].Marks
 		await(theirs)
 		for origin := range l.summary.marks {
-			if lowest, found := s.confirmed[origin]; l.owed(region, origin) && (!found || theirs[origin] < lowest) {
+			if lowest, found := s.confirmed[origin]; l.shouldReplicate(region, origin) && (!found || theirs[origin] < lowest) {
 				s.confirmed[origin] = theirs[origin]
 			}
 		}

@@ -10,7 +10,7 @@ const (
 )
 
 const (
-	audiencesSection = iota + 8
+	replicateToSection = iota + 8
 	holdingsSection
 )
 

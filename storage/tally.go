@@ -43,9 +43,9 @@ func (l *Log) Locate(ctx context.Context, mark uint64, earlier Point) (Point, er
 	own := l.Own()
 	for at, count := earlier, 1; ; count = min(4*count, 4096) {
 		l.mu.Lock()
-		from, end := l.after(own.after(mark)), l.endPoint()
+		from, end := l.readStartAfter(own.after(mark)), l.endPoint()
 		if from < end.Index {
-			if s := l.chain.holding(from); at.Index <= s.Start || at.Sequence > mark && at.Index > from {
+			if s := l.chain.segmentOf(from); at.Index <= s.Start || at.Sequence > mark && at.Index > from {
 				at = Point{Index: s.Start, Tally: s.Before}
 			}
 		}

@@ -39,7 +39,7 @@ func (l *Log) IndexTimes() {
 
 // indexSegment leaves a ledger that has lost entries as it is, since they may come back.
 func (l *Log) indexSegment(ctx context.Context, s *segment) error {
-	leave, err := l.service.reading.enterBackground(ctx)
+	leave, err := l.service.readLimiter.acquireBackground(ctx)
 	if err != nil {
 		return err
 	}

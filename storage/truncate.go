@@ -21,16 +21,16 @@ func (l *Log) Truncate(ctx context.Context, below int64) error {
 	if err := l.SetProperty(ctx, truncatedProperty, strconv.FormatInt(max(below, l.Truncated()), 10)); err != nil {
 		return err
 	}
-	return l.run(ctx, func(ctx context.Context) error {
+	return l.runTask(ctx, func(ctx context.Context) error {
 		l.mu.Lock()
 		l.truncated = max(l.truncated, below)
 		if l.open != nil {
-			l.open.spent = true
+			l.open.full = true
 		}
-		l.advance()
+		l.advanceAndUnlock()
 		// Only a closed ledger can go. One with writes under way is left to the next check.
 		l.mu.Lock()
-		rolling := l.rolling
+		rolling := l.rollover
 		l.mu.Unlock()
 		if rolling != nil {
 			select {
@@ -39,7 +39,7 @@ func (l *Log) Truncate(ctx context.Context, below int64) error {
 				return errClosed
 			}
 		}
-		l.tidy(ctx)
+		l.runHousekeeping(ctx)
 		return nil
 	})
 }

@@ -17,7 +17,7 @@ import (
 	"github.com/geminga-mq/geminga/internal/names"
 )
 
-const maxAdminAnswer = 256 << 20
+const maxAdminResponseBytes = 256 << 20
 
 // adminVerb is one subcommand of `geminga admin`, and the request that it makes.
 type adminVerb struct {
@@ -34,17 +34,17 @@ type adminVerb struct {
 // adminRequest is a request in the making.
 type adminRequest struct {
 	ctx    context.Context
-	server *server
+	server *nodeClient
 	method string
 	path   string // escaped
 	query  url.Values
 	body   any
 
-	answered http.Header
+	responseHeader http.Header
 }
 
 func adminCommand() *cobra.Command {
-	s := new(server)
+	s := new(nodeClient)
 	admin := adminGroup("admin", "Manage regions, tenants, namespaces, topics and their policies")
 	admin.Long = `Manage regions, tenants, namespaces, topics and their policies, with the nouns, verbs and flags of pulsar-admin.
 A list of names is printed one a line, and anything else as JSON. A policy that is not set prints null.`
@@ -89,7 +89,7 @@ var adminArguments = map[string]string{
 	"CLUSTER": "us-west", "TENANT": "acme", "NAMESPACE": "acme/shop", "TOPIC": "acme/shop/orders", "POLICY": "acme-only",
 }
 
-func (v adminVerb) command(s *server, noun string) *cobra.Command {
+func (v adminVerb) command(s *nodeClient, noun string) *cobra.Command {
 	words := strings.Fields(v.use)
 	kinds, example := words[1:], []string{"geminga admin", noun, words[0]}
 	for _, kind := range kinds {
@@ -121,7 +121,7 @@ func (v adminVerb) command(s *server, noun string) *cobra.Command {
 	return cmd
 }
 
-func (v adminVerb) run(cmd *cobra.Command, s *server, kinds, args []string) error {
+func (v adminVerb) run(cmd *cobra.Command, s *nodeClient, kinds, args []string) error {
 	r := &adminRequest{ctx: cmd.Context(), server: s, query: url.Values{}}
 	r.method, r.path, _ = strings.Cut(v.route, " ")
 	for i, kind := range kinds {
@@ -154,7 +154,7 @@ func (v adminVerb) run(cmd *cobra.Command, s *server, kinds, args []string) erro
 	if status == http.StatusNoContent && r.method == http.MethodGet {
 		answer = []byte("null")
 	}
-	return printAnswer(cmd.OutOrStdout(), answer)
+	return printResponse(cmd.OutOrStdout(), answer)
 }
 
 // pathOf checks an argument, and returns it as part of a path.
@@ -188,9 +188,9 @@ func (r *adminRequest) send() (status int, answer []byte, err error) {
 		return 0, nil, err
 	}
 	request.Header.Set("Content-Type", "application/json")
-	switch status, r.answered, answer, err = r.server.do(request, maxAdminAnswer); {
+	switch status, r.responseHeader, answer, err = r.server.do(request, maxAdminResponseBytes); {
 	case err != nil:
-		err = unanswered(address, err)
+		err = unansweredError(address, err)
 	case status >= http.StatusMultipleChoices:
 		err = refusalOf(status, answer)
 	}
@@ -214,7 +214,7 @@ func (r *adminRequest) object() map[string]any {
 	return r.body.(map[string]any)
 }
 
-func printAnswer(to io.Writer, answer []byte) error {
+func printResponse(to io.Writer, answer []byte) error {
 	var out bytes.Buffer
 	var lines []string
 	if answer = bytes.TrimSpace(answer); json.Unmarshal(answer, &lines) == nil && lines != nil {
@@ -230,7 +230,7 @@ func printAnswer(to io.Writer, answer []byte) error {
 }
 
 // completeRegions completes the last region of a list, and offers none twice.
-func (s *server) completeRegions(cmd *cobra.Command, _ []string, typed string) (offers []string, _ cobra.ShellCompDirective) {
+func (s *nodeClient) completeRegions(cmd *cobra.Command, _ []string, typed string) (offers []string, _ cobra.ShellCompDirective) {
 	before := typed[:strings.LastIndex(typed, ",")+1]
 	regions, directive := s.complete(cmd.Context(), "CLUSTER", typed[len(before):])
 	for _, region := range regions {
@@ -242,7 +242,7 @@ func (s *server) completeRegions(cmd *cobra.Command, _ []string, typed string) (
 }
 
 // complete offers names from the server, one part of a name at a time.
-func (s *server) complete(ctx context.Context, kind, typed string) ([]string, cobra.ShellCompDirective) {
+func (s *nodeClient) complete(ctx context.Context, kind, typed string) ([]string, cobra.ShellCompDirective) {
 	const scheme = "persistent://"
 	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
 	defer cancel()

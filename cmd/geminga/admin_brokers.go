@@ -7,7 +7,7 @@ import (
 
 func brokerSettingVerbs() []adminVerb {
 	const route = "admin/v2/brokers/configuration"
-	name := option("config c", "{setting}", aText, "the setting's name").required("maxProducersPerTopic")
+	name := option("config c", "{setting}", textValue, "the setting's name").required("maxProducersPerTopic")
 	return []adminVerb{
 		verb("leader-broker", "Show the first broker that is up; none leads", "GET admin/v2/brokers/leaderBroker"),
 		verb("backlog-quota-check", "Have the node that answers check its topics' policies now", "GET admin/v2/brokers/backlog-quota-check"),
@@ -15,7 +15,7 @@ func brokerSettingVerbs() []adminVerb {
 		verb("get-all-dynamic-config", "Show the defaults that have been changed", "GET "+route+"/values"),
 		verb("get-runtime-config", "Show the defaults in force", "GET "+route+"/runtime"),
 		verb("update-dynamic-config", "Change a default in this region", "POST "+route+"/{setting}/{value}",
-			name, option("value v", "{value}", aText, "its value").required("100")),
+			name, option("value v", "{value}", textValue, "its value").required("100")),
 		verb("delete-dynamic-config", "Undo the change of a default", "DELETE "+route+"/{setting}", name),
 	}
 }
@@ -32,12 +32,12 @@ func brokerStatsVerbs() []adminVerb {
 
 func clusterHintVerbs() []adminVerb {
 	const domain = clusterRoute + "/failureDomains/{domain}"
-	name := option("domain-name", "{domain}", aText, "the domain's name").required("east")
-	brokers := option("broker-list", "brokers", aList, "its brokers").required("127.0.0.1:8080")
+	name := option("domain-name", "{domain}", textValue, "the domain's name").required("east")
+	brokers := option("broker-list", "brokers", listValue, "its brokers").required("127.0.0.1:8080")
 	return []adminVerb{
 		verb("get-peer-clusters CLUSTER", "Show a region's peers", "GET "+clusterRoute+"/peers"),
 		verb("update-peer-clusters CLUSTER", "Set a region's peers, which are only stored", "POST "+clusterRoute+"/peers",
-			option("peer-clusters", "", aList, "the other regions").shown("eu-central")),
+			option("peer-clusters", "", listValue, "the other regions").withExample("eu-central")),
 		verb("list-failure-domains CLUSTER", "Show a region's failure domains", "GET "+clusterRoute+"/failureDomains"),
 		verb("get-failure-domain CLUSTER", "Show a failure domain", "GET "+domain, name),
 		verb("create-failure-domain CLUSTER", "Add a failure domain, which is only stored", "POST "+domain, name, brokers),
@@ -49,38 +49,38 @@ func clusterHintVerbs() []adminVerb {
 func antiAffinityVerbs() []adminVerb {
 	const route = namespaceRoute + "/antiAffinity"
 	group := func(key string) adminOption {
-		return option("group g", key, aText, "the group's name").required("stores")
+		return option("group g", key, textValue, "the group's name").required("stores")
 	}
 	return []adminVerb{
 		verb("get-anti-affinity-group NAMESPACE", "Show a namespace's anti-affinity group", "GET "+route),
 		verb("set-anti-affinity-group NAMESPACE", "Set its anti-affinity group, which is only stored", "POST "+route, group("")),
 		verb("delete-anti-affinity-group NAMESPACE", "Unset its anti-affinity group", "DELETE "+route),
 		verb("get-anti-affinity-namespaces", "List the namespaces of an anti-affinity group", "GET admin/v2/namespaces/{cluster}/antiAffinity/{group}",
-			option("cluster c", "{cluster}", aText, "the region").required("us-west"), group("{group}")),
+			option("cluster c", "{cluster}", textValue, "the region").required("us-west"), group("{group}")),
 	}
 }
 
 func resourceQuotaVerbs() []adminVerb {
 	const route = "admin/v2/resource-quotas/{namespace}/{bundle}"
 	which := []adminOption{
-		option("namespace n", "{namespace}", aText, "the namespace; without it, the region's default"),
-		option("bundle b", "{bundle}", aText, "the bundle's range"),
+		option("namespace n", "{namespace}", textValue, "the namespace; without it, the region's default"),
+		option("bundle b", "{bundle}", textValue, "the bundle's range"),
 	}
 	ofBundle := []adminOption{which[0].required("acme/shop"), which[1].required("0x00000000_0x40000000")}
-	amount := func(flag, what string) adminOption { return option(flag, flag, aDecimal, what).required("100") }
+	amount := func(flag, what string) adminOption { return option(flag, flag, decimalValue, what).required("100") }
 	return []adminVerb{
-		verb("get", "Show a bundle's quota, or the default", "GET "+route, which...).after(pickQuota),
+		verb("get", "Show a bundle's quota, or the default", "GET "+route, which...).withPrepare(resourceQuotaPath),
 		verb("set", "Set a bundle's quota, or the default", "POST "+route, slices.Concat(which, []adminOption{
 			amount("msgRateIn", "messages a second in"), amount("msgRateOut", "messages a second out"),
 			amount("bandwidthIn", "bytes a second in"), amount("bandwidthOut", "bytes a second out"), amount("memory", "megabytes"),
-			option("dynamic d", "dynamic", aSwitch, "Pulsar's flag of that name").or("false"),
-		})...).after(pickQuota),
-		verb("reset-namespace-bundle-quota", "Return a bundle to the default", "DELETE "+route, ofBundle...).after(pickQuota),
+			option("dynamic d", "dynamic", boolValue, "Pulsar's flag of that name").withDefault("false"),
+		})...).withPrepare(resourceQuotaPath),
+		verb("reset-namespace-bundle-quota", "Return a bundle to the default", "DELETE "+route, ofBundle...).withPrepare(resourceQuotaPath),
 	}
 }
 
-// pickQuota shortens the path if no flag named a bundle, and otherwise restores the slash in the namespace's name.
-func pickQuota(r *adminRequest) error {
+// resourceQuotaPath shortens the path if no flag named a bundle, and otherwise restores the slash in the namespace's name.
+func resourceQuotaPath(r *adminRequest) error {
 	r.path = strings.Replace(strings.TrimSuffix(r.path, "/{namespace}/{bundle}"), "%2F", "/", 1)
 	if strings.Contains(r.path, "{") {
 		return usagef("give both --namespace and --bundle, or neither")

@@ -26,27 +26,27 @@ type adminOption struct {
 	value valueKind
 	usage string
 
-	fallback string // used if the flag is not given
-	example  string // puts the flag in its command's example
-	needed   bool
+	defaultValue string // used if the flag is not given
+	example      string // puts the flag in its command's example
+	isRequired   bool
 }
 
 func option(flag, key string, value valueKind, usage string) adminOption {
 	return adminOption{flag: flag, key: key, value: value, usage: usage}
 }
 
-func (o adminOption) or(fallback string) adminOption {
-	o.fallback = fallback
+func (o adminOption) withDefault(fallback string) adminOption {
+	o.defaultValue = fallback
 	return o
 }
 
-func (o adminOption) shown(example string) adminOption {
+func (o adminOption) withExample(example string) adminOption {
 	o.example = example
 	return o
 }
 
 func (o adminOption) required(example string) adminOption {
-	o.example, o.needed = example, true
+	o.example, o.isRequired = example, true
 	return o
 }
 
@@ -54,13 +54,13 @@ func (o adminOption) required(example string) adminOption {
 func (o adminOption) register(cmd *cobra.Command) string {
 	name, short, _ := strings.Cut(o.flag, " ")
 	usage := o.usage
-	if o.needed {
+	if o.isRequired {
 		usage += " (required)"
-	} else if o.fallback != "" && !o.value.bare {
-		usage += " (default " + o.fallback + ")"
+	} else if o.defaultValue != "" && !o.value.isBoolFlag {
+		usage += " (default " + o.defaultValue + ")"
 	}
-	cmd.Flags().VarP(&givenTexts{kind: o.value}, name, short, usage)
-	if o.value.bare {
+	cmd.Flags().VarP(&rawFlagValues{kind: o.value}, name, short, usage)
+	if o.value.isBoolFlag {
 		cmd.Flags().Lookup(name).NoOptDefVal = "true"
 	}
 	if o.value.choices != nil {
@@ -69,7 +69,7 @@ func (o adminOption) register(cmd *cobra.Command) string {
 	switch {
 	case o.example == "":
 		return ""
-	case o.value.bare:
+	case o.value.isBoolFlag:
 		return "--" + name
 	}
 	return "--" + name + " " + o.example
@@ -77,17 +77,17 @@ func (o adminOption) register(cmd *cobra.Command) string {
 
 func (o adminOption) apply(cmd *cobra.Command, r *adminRequest) error {
 	name, _, _ := strings.Cut(o.flag, " ")
-	given := cmd.Flags().Lookup(name).Value.(*givenTexts).texts
+	given := cmd.Flags().Lookup(name).Value.(*rawFlagValues).texts
 	switch {
-	case len(given) > 1 && !o.value.repeats:
+	case len(given) > 1 && !o.value.repeatable:
 		return usagef("--%s is given twice", name)
 	case len(given) > 0:
-	case o.needed:
+	case o.isRequired:
 		return usagef("%s needs --%s, as in `%s`", cmd.Name(), name, strings.TrimSpace(cmd.Example))
-	case o.fallback == "":
+	case o.defaultValue == "":
 		return nil
 	default:
-		given = []string{o.fallback}
+		given = []string{o.defaultValue}
 	}
 	value, err := o.value.parse(strings.Join(given, ","))
 	if err != nil {
@@ -126,64 +126,64 @@ func setKey(object map[string]any, key string, value any) bool {
 	return setKey(object[outer].(map[string]any), inner, value)
 }
 
-// givenTexts collects a flag's values as they were typed.
-type givenTexts struct {
+// rawFlagValues collects a flag's values as they were typed.
+type rawFlagValues struct {
 	kind  valueKind
 	texts []string
 }
 
-func (g *givenTexts) Set(text string) error { g.texts = append(g.texts, text); return nil }
-func (g *givenTexts) String() string        { return strings.Join(g.texts, ",") }
-func (g *givenTexts) Type() string          { return g.kind.name }
+func (g *rawFlagValues) Set(text string) error { g.texts = append(g.texts, text); return nil }
+func (g *rawFlagValues) String() string        { return strings.Join(g.texts, ",") }
+func (g *rawFlagValues) Type() string          { return g.kind.name }
 
 // valueKind turns a flag's text into a JSON value.
 type valueKind struct {
-	name    string
-	parse   func(string) (any, error)
-	bare    bool // the flag needs no value
-	repeats bool
-	choices []string
+	name       string
+	parse      func(string) (any, error)
+	isBoolFlag bool // the flag needs no value
+	repeatable bool
+	choices    []string
 }
 
 var (
-	aText   = valueKind{name: "text", parse: func(text string) (any, error) { return text, nil }}
-	aList   = valueKind{name: "list", repeats: true, parse: func(text string) (any, error) { return splitList(text), nil }}
-	aNumber = scaled("number", nil, 1, "write a whole number")
-	aSwitch = switchTo(true)
-	aFile   = valueKind{name: "file", parse: readText}
+	textValue = valueKind{name: "text", parse: func(text string) (any, error) { return text, nil }}
+	listValue = valueKind{name: "list", repeatable: true, parse: func(text string) (any, error) { return splitList(text), nil }}
+	intValue  = scaledValue("number", nil, 1, "write a whole number")
+	boolValue = boolValueMeaning(true)
+	fileValue = valueKind{name: "file", parse: readText}
 
 	// Sizes and times are pulsar-admin's, in which K is 1024 and a bare time is in seconds.
-	aSize       = sizeIn(1)
-	aTime       = timeIn(1)
-	aDecimal    = valueKind{name: "number", parse: parseDecimal}
-	somePairs   = valueKind{name: "key=value,...", repeats: true, parse: parsePairs}
-	aMessageID  = valueKind{name: "position", parse: parseMessageID, choices: []string{"earliest", "latest"}}
-	timeUnits   = map[string]int64{"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400}
-	binaryUnits = map[string]int64{
+	sizeValue      = sizeIn(1)
+	secondsValue   = timeIn(1)
+	decimalValue   = valueKind{name: "number", parse: parseDecimal}
+	pairsValue     = valueKind{name: "key=value,...", repeatable: true, parse: parsePairs}
+	messageIDValue = valueKind{name: "position", parse: parseMessageID, choices: []string{"earliest", "latest"}}
+	timeUnits      = map[string]int64{"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400}
+	binaryUnits    = map[string]int64{
 		"k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30, "tib": 1 << 40,
 	}
 )
 
 func sizeIn(unit int64) valueKind {
-	return scaled("size", binaryUnits, unit, "write a whole number of bytes, or of K, M, G or T")
+	return scaledValue("size", binaryUnits, unit, "write a whole number of bytes, or of K, M, G or T")
 }
 
 func timeIn(unit int64) valueKind {
-	return scaled("time", timeUnits, unit, "write a whole number of seconds, or of m, h, d, w or y")
+	return scaledValue("time", timeUnits, unit, "write a whole number of seconds, or of m, h, d, w or y")
 }
 
-// timeInMillis reads a time as aTime does, or with the unit ms.
-var timeInMillis = valueKind{name: "time", parse: func(text string) (any, error) {
+// millisValue reads a time as aTime does, or with the unit ms.
+var millisValue = valueKind{name: "time", parse: func(text string) (any, error) {
 	units := map[string]int64{"ms": 1, "": 1000}
 	for unit, seconds := range timeUnits {
 		units[unit] = 1000 * seconds
 	}
-	return scaled("time", units, 1, "write a whole number of seconds, or of ms, m, h, d, w or y").parse(text)
+	return scaledValue("time", units, 1, "write a whole number of seconds, or of ms, m, h, d, w or y").parse(text)
 }}
 
-// scaled reads a number with one of the units, and gives it in the unit that the server takes. It
+// scaledValue reads a number with one of the units, and gives it in the unit that the server takes. It
 // rounds up, because 0 has a meaning of its own. So has -1, which passes unchanged.
-func scaled(name string, units map[string]int64, unit int64, advice string) valueKind {
+func scaledValue(name string, units map[string]int64, unit int64, advice string) valueKind {
 	return valueKind{name: name, parse: func(text string) (any, error) {
 		text = strings.ToLower(strings.TrimSpace(text))
 		digits := strings.TrimRight(text, "abcdefghijklmnopqrstuvwxyz")
@@ -201,8 +201,8 @@ func scaled(name string, units map[string]int64, unit int64, advice string) valu
 	}}
 }
 
-func switchTo(on bool) valueKind {
-	return valueKind{name: "bool", bare: true, parse: func(text string) (any, error) {
+func boolValueMeaning(on bool) valueKind {
+	return valueKind{name: "bool", isBoolFlag: true, parse: func(text string) (any, error) {
 		given, err := strconv.ParseBool(text)
 		if err != nil {
 			return nil, errors.New("write true or false")

@@ -20,86 +20,86 @@ func sameAtBothLevels(nameAndPath, what string, options ...adminOption) policySe
 // limitSettings are a limit at each level, because its flag differs between the two.
 func limitSettings(what, namespace, namespaceFlag, topic, topicFlag string) []policySetting {
 	limit := func(flag string) []adminOption {
-		return []adminOption{option(flag, "", aNumber, "the limit, or 0 for none").required("100")}
+		return []adminOption{option(flag, "", intValue, "the limit, or 0 for none").required("100")}
 	}
 	return []policySetting{{namespace, "", what, limit(namespaceFlag)}, {"", topic, what, limit(topicFlag)}}
 }
 
 func enableOrDisable(key, what string) []adminOption {
-	return []adminOption{option("enable e", key, aSwitch, "turn "+what+" on").shown("true"), option("disable d", key, switchTo(false), "turn "+what+" off")}
+	return []adminOption{option("enable e", key, boolValue, "turn "+what+" on").withExample("true"), option("disable d", key, boolValueMeaning(false), "turn "+what+" off")}
 }
 
 var quotaType = oneOf("destination_storage", "message_age")
 
 func policySettings() []policySetting {
 	dispatch := []adminOption{
-		option("msg-dispatch-rate", "dispatchThrottlingRateInMsg", aNumber, "messages in each period, or -1 for no limit").or("-1").shown("1000"),
-		option("byte-dispatch-rate", "dispatchThrottlingRateInByte", aSize, "bytes in each period, or -1 for no limit").or("-1"),
-		option("dispatch-rate-period", "ratePeriodInSecond", aTime, "the period").or("1"),
-		option("relative-to-publish-rate", "relativeToPublishRate", aSwitch, "allow this on top of the rate at which the topic takes messages"),
+		option("msg-dispatch-rate", "dispatchThrottlingRateInMsg", intValue, "messages in each period, or -1 for no limit").withDefault("-1").withExample("1000"),
+		option("byte-dispatch-rate", "dispatchThrottlingRateInByte", sizeValue, "bytes in each period, or -1 for no limit").withDefault("-1"),
+		option("dispatch-rate-period", "ratePeriodInSecond", secondsValue, "the period").withDefault("1"),
+		option("relative-to-publish-rate", "relativeToPublishRate", boolValue, "allow this on top of the rate at which the topic takes messages"),
 	}
 	const ttl, expiry = "how long a message may stay unacknowledged", "how long an unused subscription is kept"
 	settings := []policySetting{
 		sameAtBothLevels("retention retention", "how much is kept of what is acknowledged",
 			option("time t", "retentionTimeInMinutes", timeIn(60), "for how long, or -1 for ever").required("7d"),
 			option("size s", "retentionSizeInMB", sizeIn(1<<20), "up to what size, or -1 for any").required("10G")),
-		{"message-ttl messageTTL", "", ttl, []adminOption{option("messageTTL", "", aTime, "the time, or 0 for ever").required("1h")}},
-		{"", "message-ttl messageTTL", ttl, []adminOption{option("ttl t", "?messageTTL", aTime, "the time, or 0 for ever").required("1h")}},
+		{"message-ttl messageTTL", "", ttl, []adminOption{option("messageTTL", "", secondsValue, "the time, or 0 for ever").required("1h")}},
+		{"", "message-ttl messageTTL", ttl, []adminOption{option("ttl t", "?messageTTL", secondsValue, "the time, or 0 for ever").required("1h")}},
 		sameAtBothLevels("message-ttl-from-due-time messageTTLFromDueTime", "whether a delayed message's time to live starts when it is due", enableOrDisable("", "it")...),
 		sameAtBothLevels("delayed-delivery delayedDelivery", "whether messages wait for their delivery time", append(enableOrDisable("active", "it"),
-			option("time t", "tickTime", timeInMillis, "how late one may be").or("1s"),
-			option("maxDelay", "maxDeliveryDelayInMillis", timeInMillis, "the longest delay, or 0 for any").or("0"))...),
+			option("time t", "tickTime", millisValue, "how late one may be").withDefault("1s"),
+			option("maxDelay", "maxDeliveryDelayInMillis", millisValue, "the longest delay, or 0 for any").withDefault("0"))...),
 		sameAtBothLevels("backlog-quota backlogQuota", "the bounds on a backlog",
-			option("limit l", "limitSize", aSize, "its size").or("-1").shown("10G"),
-			option("limitTime", "limitTime", aTime, "its age, with --type message_age").or("-1"),
+			option("limit l", "limitSize", sizeValue, "its size").withDefault("-1").withExample("10G"),
+			option("limitTime", "limitTime", secondsValue, "its age, with --type message_age").withDefault("-1"),
 			option("policy p", "policy", oneOf("producer_request_hold", "producer_exception", "consumer_backlog_eviction"),
 				"producer_request_hold, producer_exception or consumer_backlog_eviction").required("producer_request_hold"),
-			option("type t", "?backlogQuotaType", quotaType, "destination_storage or message_age").or("destination_storage")),
+			option("type t", "?backlogQuotaType", quotaType, "destination_storage or message_age").withDefault("destination_storage")),
 		{"deduplication deduplication", "deduplication deduplicationEnabled", "whether producers' repeats are dropped", enableOrDisable("", "deduplication")},
 		sameAtBothLevels("encryption-required encryptionRequired", "whether producers must encrypt their messages", enableOrDisable("", "it")...),
 		sameAtBothLevels("persistence persistence", "how many bookies confirm a write",
-			option("bookkeeper-ensemble e", "bookkeeperEnsemble", aNumber, "only kept; at least the write quorum").or("2"),
-			option("bookkeeper-write-quorum w", "bookkeeperWriteQuorum", aNumber, "only kept; at least the ack quorum").or("2"),
-			option("bookkeeper-ack-quorum a", "bookkeeperAckQuorum", aNumber, "the bookies that must sync an entry").or("2").shown("1"),
-			option("ml-mark-delete-max-rate r", "managedLedgerMaxMarkDeleteRate", aDecimal, "only kept")),
+			option("bookkeeper-ensemble e", "bookkeeperEnsemble", intValue, "only kept; at least the write quorum").withDefault("2"),
+			option("bookkeeper-write-quorum w", "bookkeeperWriteQuorum", intValue, "only kept; at least the ack quorum").withDefault("2"),
+			option("bookkeeper-ack-quorum a", "bookkeeperAckQuorum", intValue, "the bookies that must sync an entry").withDefault("2").withExample("1"),
+			option("ml-mark-delete-max-rate r", "managedLedgerMaxMarkDeleteRate", decimalValue, "only kept")),
 		sameAtBothLevels("publish-rate publishRate", "how fast a topic takes messages",
-			option("msg-publish-rate m", "publishThrottlingRateInMsg", aNumber, "messages a second, or -1 for no limit").or("-1").shown("1000"),
-			option("byte-publish-rate b", "publishThrottlingRateInByte", aSize, "bytes a second, or -1 for no limit").or("-1")),
+			option("msg-publish-rate m", "publishThrottlingRateInMsg", intValue, "messages a second, or -1 for no limit").withDefault("-1").withExample("1000"),
+			option("byte-publish-rate b", "publishThrottlingRateInByte", sizeValue, "bytes a second, or -1 for no limit").withDefault("-1")),
 		sameAtBothLevels("dispatch-rate dispatchRate", "how fast a topic delivers", dispatch...),
 		sameAtBothLevels("subscription-dispatch-rate subscriptionDispatchRate", "how fast a subscription delivers", dispatch...),
 		sameAtBothLevels("replicator-dispatch-rate replicatorDispatchRate", "how fast a topic is copied to a region", dispatch...),
 		sameAtBothLevels("subscribe-rate subscribeRate", "how often one consumer may attach",
-			option("subscribe-rate", "subscribeThrottlingRatePerConsumer", aNumber, "times in each period, or -1 for no limit").or("-1").shown("10"),
-			option("subscribe-rate-period", "ratePeriodInSecond", aTime, "the period").or("30")),
+			option("subscribe-rate", "subscribeThrottlingRatePerConsumer", intValue, "times in each period, or -1 for no limit").withDefault("-1").withExample("10"),
+			option("subscribe-rate-period", "ratePeriodInSecond", secondsValue, "the period").withDefault("30")),
 		sameAtBothLevels("deduplication-snapshot-interval deduplicationSnapshotInterval", "Pulsar's snapshot interval, which is only stored",
-			option("interval i", "", aTime, "the interval").required("2m")),
+			option("interval i", "", secondsValue, "the interval").required("2m")),
 		sameAtBothLevels("remote-acks remoteAcks", "how many other regions must hold a message before its receipt",
-			option("regions r", "", aNumber, "their number, or 0 for none").required("1")),
+			option("regions r", "", intValue, "their number, or 0 for none").required("1")),
 		{"auto-failover autoFailover", "", "which region serves it, and which take over when that one is lost", []adminOption{
-			option("regions r", "regions", aList, "the home, then its standbys in order").required("us-west,eu-central"),
-			option("after a", "afterSeconds", aTime, "how long the home may be silent").or("10s").shown("3s"),
+			option("regions r", "regions", listValue, "the home, then its standbys in order").required("us-west,eu-central"),
+			option("after a", "afterSeconds", secondsValue, "how long the home may be silent").withDefault("10s").withExample("3s"),
 		}},
 		sameAtBothLevels("compaction-threshold compactionThreshold", "how much may gather before a topic is compacted",
-			option("threshold t", "", aSize, "its size, or 0 for never").required("100M")),
-		sameAtBothLevels("max-message-size maxMessageSize", "the largest message", option("max-message-size m", "", aSize, "its size").required("1M")),
+			option("threshold t", "", sizeValue, "its size, or 0 for never").required("100M")),
+		sameAtBothLevels("max-message-size maxMessageSize", "the largest message", option("max-message-size m", "", sizeValue, "its size").required("1M")),
 		{
 			"auto-topic-creation autoTopicCreation", "", "whether clients make the topics that they name",
 			append(enableOrDisable("allowAutoTopicCreation", "it"),
-				option("type t", "topicType", oneOf("non-partitioned", "partitioned"), "non-partitioned or partitioned").or("non-partitioned"),
-				option("num-partitions n", "defaultNumPartitions", aNumber, "how many partitions")),
+				option("type t", "topicType", oneOf("non-partitioned", "partitioned"), "non-partitioned or partitioned").withDefault("non-partitioned"),
+				option("num-partitions n", "defaultNumPartitions", intValue, "how many partitions")),
 		},
 		sameAtBothLevels("auto-subscription-creation autoSubscriptionCreation", "whether clients make the subscriptions that they name",
-			option("enable e", "allowAutoSubscriptionCreation", aSwitch, "they do; without this flag they do not").or("false")),
+			option("enable e", "allowAutoSubscriptionCreation", boolValue, "they do; without this flag they do not").withDefault("false")),
 		sameAtBothLevels("inactive-topic-policies inactiveTopicPolicies", "when an unused topic is deleted",
-			option("enable-delete-while-inactive e", "deleteWhileInactive", aSwitch, "delete it").shown("true"),
-			option("disable-delete-while-inactive d", "deleteWhileInactive", switchTo(false), "keep it"),
-			option("max-inactive-duration t", "maxInactiveDurationSeconds", aTime, "after how long").required("1h"),
+			option("enable-delete-while-inactive e", "deleteWhileInactive", boolValue, "delete it").withExample("true"),
+			option("disable-delete-while-inactive d", "deleteWhileInactive", boolValueMeaning(false), "keep it"),
+			option("max-inactive-duration t", "maxInactiveDurationSeconds", secondsValue, "after how long").required("1h"),
 			option("delete-mode m", "inactiveTopicDeleteMode", oneOf("delete_when_no_subscriptions", "delete_when_subscriptions_caught_up"),
-				"delete_when_no_subscriptions or delete_when_subscriptions_caught_up").or("delete_when_no_subscriptions")),
-		sameAtBothLevels("subscription-expiration-time subscriptionExpirationTime", expiry, option("time t", "", aNumber, "minutes, or 0 for ever").required("60")),
+				"delete_when_no_subscriptions or delete_when_subscriptions_caught_up").withDefault("delete_when_no_subscriptions")),
+		sameAtBothLevels("subscription-expiration-time subscriptionExpirationTime", expiry, option("time t", "", intValue, "minutes, or 0 for ever").required("60")),
 		{"bookie-affinity-group persistence/bookieAffinity", "", "the bookies that hold its ledgers", []adminOption{
-			option("primary-group", "bookkeeperAffinityGroupPrimary", aText, "patterns for their names, with commas between").required("'us-west-.*'"),
-			option("secondary-group", "bookkeeperAffinityGroupSecondary", aText, "patterns for more of them"),
+			option("primary-group", "bookkeeperAffinityGroupPrimary", textValue, "patterns for their names, with commas between").required("'us-west-.*'"),
+			option("secondary-group", "bookkeeperAffinityGroupSecondary", textValue, "patterns for more of them"),
 		}},
 	}
 	for _, limit := range [][5]string{
@@ -166,17 +166,17 @@ func policyVerbs(ofTopic bool) (all []adminVerb) {
 
 func replicationVerbs() []adminVerb {
 	return withLevelFlags(settingVerbs("replication-clusters TOPIC", "the regions that copy a topic's messages to each other", topicRoute+"/replication",
-		option("clusters c", "", aList, "the regions").required("us-west,eu-central")), true)
+		option("clusters c", "", listValue, "the regions").required("us-west,eu-central")), true)
 }
 
 func withLevelFlags(verbs []adminVerb, ofTopic bool) []adminVerb {
 	for i, v := range verbs {
 		var flags []adminOption
 		if ofTopic {
-			flags = append(flags, option("global g", "?isGlobal", aSwitch, "the policy of every region, not this region's own"))
+			flags = append(flags, option("global g", "?isGlobal", boolValue, "the policy of every region, not this region's own"))
 		}
 		if strings.HasPrefix(v.use, "get-") {
-			flags = append(flags, option("applied", "?applied", aSwitch, "show what holds, at whichever level it is set"))
+			flags = append(flags, option("applied", "?applied", boolValue, "show what holds, at whichever level it is set"))
 		}
 		verbs[i].options = append(flags, v.options...)
 	}

@@ -11,7 +11,7 @@ import (
 
 const schemasRoot = "admin/v2/schemas/"
 
-var aSchemaFile = valueKind{name: "file", parse: func(path string) (any, error) {
+var schemaFileValue = valueKind{name: "file", parse: func(path string) (any, error) {
 	text, err := readText(path)
 	if err != nil {
 		return nil, err
@@ -24,15 +24,15 @@ var aSchemaFile = valueKind{name: "file", parse: func(path string) (any, error) 
 
 func schemaVerbs() []adminVerb {
 	const route = schemasRoot + "{TOPIC}/"
-	file := option("filename f", "", aSchemaFile, `a file such as {"type": "AVRO", "schema": "...", "properties": {}}`).required("schema.json")
+	file := option("filename f", "", schemaFileValue, `a file such as {"type": "AVRO", "schema": "...", "properties": {}}`).required("schema.json")
 	return []adminVerb{
 		verb("get TOPIC", "Show a topic's latest schema", "GET "+route+"schema",
-			option("version v", "?version", aNumber, "show this version"),
-			option("all-version a", "?all", aSwitch, "show every version, oldest first")).after(chooseSchemaVersion),
-		verb("upload TOPIC", "Add a version", "POST "+route+"schema", file).after(withoutDomain),
-		verb("compatibility TOPIC", "Say whether a schema could be added", "POST "+route+"compatibility", file).after(withoutDomain),
-		verb("metadata TOPIC", "Show the ledger of each version", "GET "+route+"metadata").after(withoutDomain),
-		verb("delete TOPIC", "Delete every version", "DELETE "+route+"schema", force("count versions from 0 again")).after(withoutDomain),
+			option("version v", "?version", intValue, "show this version"),
+			option("all-version a", "?all", boolValue, "show every version, oldest first")).withPrepare(chooseSchemaVersion),
+		verb("upload TOPIC", "Add a version", "POST "+route+"schema", file).withPrepare(withoutDomain),
+		verb("compatibility TOPIC", "Say whether a schema could be added", "POST "+route+"compatibility", file).withPrepare(withoutDomain),
+		verb("metadata TOPIC", "Show the ledger of each version", "GET "+route+"metadata").withPrepare(withoutDomain),
+		verb("delete TOPIC", "Delete every version", "DELETE "+route+"schema", forceOption("count versions from 0 again")).withPrepare(withoutDomain),
 	}
 }
 
@@ -74,18 +74,18 @@ func schemaPolicyVerbs(ofTopic bool) []adminVerb {
 	if ofTopic {
 		return all
 	}
-	disabled := valueKind{name: aSwitch.name, bare: true, parse: func(text string) (any, error) {
+	disabled := valueKind{name: boolValue.name, isBoolFlag: true, parse: func(text string) (any, error) {
 		if text != "true" {
 			return nil, errors.New("it takes no value")
 		}
 		return "AutoUpdateDisabled", nil
 	}}
 	return append(all, setting("schema-autoupdate-strategy", "schemaAutoUpdateCompatibilityStrategy", http.MethodPut, "the older form of the compatibility strategy",
-		option("compatibility c", "", olderStrategy, "FULL, BACKWARD, FORWARD or NONE").shown("BACKWARD"),
+		option("compatibility c", "", legacyStrategyValue, "FULL, BACKWARD, FORWARD or NONE").withExample("BACKWARD"),
 		option("disabled d", "", disabled, "allow no new schema"))...)
 }
 
-var olderStrategy = valueKind{name: "text", parse: func(text string) (any, error) {
+var legacyStrategyValue = valueKind{name: "text", parse: func(text string) (any, error) {
 	name, ok := map[string]string{"FULL": "Full", "BACKWARD": "Backward", "FORWARD": "Forward", "NONE": "AlwaysCompatible"}[strings.ToUpper(text)]
 	if !ok {
 		return nil, errors.New("write FULL, BACKWARD, FORWARD or NONE")

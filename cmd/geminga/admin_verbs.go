@@ -38,13 +38,13 @@ func verb(use, short, route string, options ...adminOption) adminVerb {
 	return adminVerb{use: use, short: short, route: route, options: options}
 }
 
-func (v adminVerb) after(prepare func(*adminRequest) error) adminVerb {
+func (v adminVerb) withPrepare(prepare func(*adminRequest) error) adminVerb {
 	v.prepare = prepare
 	return v
 }
 
-// keepTheRest fills in what the flags leave out, because the server replaces the whole object.
-func keepTheRest(r *adminRequest) error {
+// mergeWithCurrent fills in what the flags leave out, because the server replaces the whole object.
+func mergeWithCurrent(r *adminRequest) error {
 	if r.body == nil {
 		return usagef("no flag says what to change")
 	}
@@ -57,21 +57,21 @@ func keepTheRest(r *adminRequest) error {
 	return nil
 }
 
-func force(usage string) adminOption { return option("force f", "?force", aSwitch, usage) }
+func forceOption(usage string) adminOption { return option("force f", "?force", boolValue, usage) }
 
 func clusterVerbs() []adminVerb {
 	addresses := []adminOption{
-		option("url", "serviceUrl", aText, "its http:// address, for clients"),
-		option("broker-url", "brokerServiceUrl", aText, "its pulsar:// address, for clients").shown("pulsar://127.0.0.1:6650"),
-		option("url-secure", "serviceUrlTls", aText, "its https:// address, for clients"),
-		option("broker-url-secure", "brokerServiceUrlTls", aText, "its pulsar+ssl:// address, for clients"),
-		option("geo-addresses", "geoAddresses", aList, "the host:port addresses that other regions dial"),
+		option("url", "serviceUrl", textValue, "its http:// address, for clients"),
+		option("broker-url", "brokerServiceUrl", textValue, "its pulsar:// address, for clients").withExample("pulsar://127.0.0.1:6650"),
+		option("url-secure", "serviceUrlTls", textValue, "its https:// address, for clients"),
+		option("broker-url-secure", "brokerServiceUrlTls", textValue, "its pulsar+ssl:// address, for clients"),
+		option("geo-addresses", "geoAddresses", listValue, "the host:port addresses that other regions dial"),
 	}
 	return []adminVerb{
 		verb("list", "List the regions", "GET admin/v2/clusters"),
 		verb("get CLUSTER", "Show a region's addresses", "GET "+clusterRoute),
 		verb("create CLUSTER", "Add a region", "PUT "+clusterRoute, addresses...),
-		verb("update CLUSTER", "Change a region's addresses", "POST "+clusterRoute, addresses...).after(keepTheRest),
+		verb("update CLUSTER", "Change a region's addresses", "POST "+clusterRoute, addresses...).withPrepare(mergeWithCurrent),
 		verb("delete CLUSTER", "Remove a region that no tenant allows", "DELETE "+clusterRoute),
 	}
 }
@@ -79,8 +79,8 @@ func clusterVerbs() []adminVerb {
 func tenantVerbs() []adminVerb {
 	const own = "geminga/v1/tenants/{TENANT}/"
 	settings := []adminOption{
-		option("admin-roles r", "adminRoles", aList, "the roles that manage its namespaces").shown("acme-ops"),
-		option("allowed-clusters c", "allowedClusters", aList, "the regions that may hold its data"),
+		option("admin-roles r", "adminRoles", listValue, "the roles that manage its namespaces").withExample("acme-ops"),
+		option("allowed-clusters c", "allowedClusters", listValue, "the regions that may hold its data"),
 	}
 	allowAll := func(r *adminRequest) error {
 		var regions []string
@@ -94,24 +94,24 @@ func tenantVerbs() []adminVerb {
 	return slices.Concat([]adminVerb{
 		verb("list", "List the tenants", "GET admin/v2/tenants"),
 		verb("get TENANT", "Show a tenant's roles and regions", "GET "+tenantRoute),
-		verb("create TENANT", "Add a tenant, by default allowed in every region", "PUT "+tenantRoute, settings...).after(allowAll),
-		verb("update TENANT", "Change a tenant's roles or regions", "POST "+tenantRoute, settings...).after(keepTheRest),
-		verb("delete TENANT", "Delete a tenant", "DELETE "+tenantRoute, force("delete its namespaces and topics too")),
+		verb("create TENANT", "Add a tenant, by default allowed in every region", "PUT "+tenantRoute, settings...).withPrepare(allowAll),
+		verb("update TENANT", "Change a tenant's roles or regions", "POST "+tenantRoute, settings...).withPrepare(mergeWithCurrent),
+		verb("delete TENANT", "Delete a tenant", "DELETE "+tenantRoute, forceOption("delete its namespaces and topics too")),
 		verb("get-issuer TENANT", "Show a tenant's own token issuer", "GET "+own+"issuer"),
 		verb("set-issuer TENANT", "Take a tenant's tokens from an issuer of its own", "PUT "+own+"issuer",
-			option("issuer", "issuer", aText, "what the claim iss must be").required("https://login.acme.example"),
-			option("audience", "audience", aText, "what the claim aud must include"),
-			option("role-claim", "roleClaim", aText, "the claim that holds the role (default sub)"),
-			option("public-key-file", "publicKey", aFile, "a PEM file with its key").shown("acme.pem"),
-			option("jwks-url", "jwksUrl", aText, "the https:// address of its keys")),
+			option("issuer", "issuer", textValue, "what the claim iss must be").required("https://login.acme.example"),
+			option("audience", "audience", textValue, "what the claim aud must include"),
+			option("role-claim", "roleClaim", textValue, "the claim that holds the role (default sub)"),
+			option("public-key-file", "publicKey", fileValue, "a PEM file with its key").withExample("acme.pem"),
+			option("jwks-url", "jwksUrl", textValue, "the https:// address of its keys")),
 		verb("remove-issuer TENANT", "Stop taking tokens from a tenant's own issuer", "DELETE "+own+"issuer"),
 	},
 		settingVerbs("storage-quota TENANT", "the most that a tenant may store in a region", own+"storageQuota",
-			option("size s", "", aSize, "the quota").required("100G")),
+			option("size s", "", sizeValue, "the quota").required("100G")),
 		settingVerbs("bandwidth TENANT", "how fast a tenant may publish", own+"bandwidth",
-			option("byte-rate b", "", aSize, "bytes a second").required("10M")),
+			option("byte-rate b", "", sizeValue, "bytes a second").required("10M")),
 		settingVerbs("message-ttl TENANT", "the TTL of a tenant's namespaces that set none", own+"messageTTL",
-			option("ttl t", "", aTime, "how long a message may stay unacknowledged").required("7d")))
+			option("ttl t", "", secondsValue, "how long a message may stay unacknowledged").required("7d")))
 }
 
 // settingVerbs are the three verbs of something that can be read, set and removed.
@@ -124,21 +124,21 @@ func settingVerbs(use, what, route string, options ...adminOption) []adminVerb {
 }
 
 func permissionVerbs(kind, route string) []adminVerb {
-	role := option("role r", "{role}", aText, "the role").required("billing")
+	role := option("role r", "{role}", textValue, "the role").required("billing")
 	return []adminVerb{
 		verb("permissions "+kind, "Show what each role may do", "GET "+route+"/permissions"),
 		verb("grant-permission "+kind, "Say what a role may do", "POST "+route+"/permissions/{role}",
-			role, option("actions a", "", aList, "what it may do").required("produce,consume")),
+			role, option("actions a", "", listValue, "what it may do").required("produce,consume")),
 		verb("revoke-permission "+kind, "Take back what a role was granted", "DELETE "+route+"/permissions/{role}", role),
 	}
 }
 
 func namespaceVerbs() []adminVerb {
 	const n = namespaceRoute
-	regions := option("clusters c", "", aList, "the regions").required("us-west,eu-central")
-	key := option("key k", "{key}", aText, "the property's name").required("owner")
-	subscription := option("subscription s", "{subscription}", aSubscription, "the subscription").required("audit")
-	bundle := option("bundle b", "{bundle}", aText, "the bundle's range")
+	regions := option("clusters c", "", listValue, "the regions").required("us-west,eu-central")
+	key := option("key k", "{key}", textValue, "the property's name").required("owner")
+	subscription := option("subscription s", "{subscription}", subscriptionValue, "the subscription").required("audit")
+	bundle := option("bundle b", "{bundle}", textValue, "the bundle's range")
 	allBundles := func(r *adminRequest) error {
 		r.path = strings.Replace(r.path, "{bundle}/", "", 1)
 		return nil
@@ -148,49 +148,49 @@ func namespaceVerbs() []adminVerb {
 		verb("topics NAMESPACE", "List a namespace's topics", "GET "+n+"/topics"),
 		verb("policies NAMESPACE", "Show all of a namespace's policies", "GET "+n),
 		verb("create NAMESPACE", "Add a namespace", "PUT "+n,
-			option("clusters c", "replication_clusters", aList, "the regions that copy its messages to each other (default this one alone)"),
-			option("bundles b", "bundles.numBundles", aNumber, "how many bundles it starts with")),
-		verb("delete NAMESPACE", "Delete a namespace in every region", "DELETE "+n, force("delete its topics too")),
+			option("clusters c", "replication_clusters", listValue, "the regions that copy its messages to each other (default this one alone)"),
+			option("bundles b", "bundles.numBundles", intValue, "how many bundles it starts with")),
+		verb("delete NAMESPACE", "Delete a namespace in every region", "DELETE "+n, forceOption("delete its topics too")),
 		verb("bundles NAMESPACE", "Show a namespace's bundles", "GET "+n+"/bundles"),
-		verb("unload NAMESPACE", "Have a bundle, or all of them, placed afresh", "PUT "+n+"/{bundle}/unload", bundle).after(allBundles),
+		verb("unload NAMESPACE", "Have a bundle, or all of them, placed afresh", "PUT "+n+"/{bundle}/unload", bundle).withPrepare(allBundles),
 		verb("split-bundle NAMESPACE", "Halve a bundle", "PUT "+n+"/{bundle}/split", bundle.required("0x00000000_0x40000000"),
-			option("unload u", "?unload", aSwitch, "has no effect: both halves are always placed afresh")),
+			option("unload u", "?unload", boolValue, "has no effect: both halves are always placed afresh")),
 		verb("get-clusters NAMESPACE", "List the regions that copy its messages to each other", "GET "+n+"/replication"),
 		verb("set-clusters NAMESPACE", "Set the regions that copy its messages to each other", "POST "+n+"/replication", regions),
 		verb("get-allowed-clusters NAMESPACE", "List the regions that serve it", "GET "+n+"/allowedClusters"),
 		verb("set-allowed-clusters NAMESPACE", "Set the regions that serve it", "POST "+n+"/allowedClusters", regions),
 		verb("get-properties NAMESPACE", "Show its properties", "GET "+n+"/properties"),
-		verb("set-properties NAMESPACE", "Set some properties", "PUT "+n+"/properties", option("properties p", "", somePairs, "the properties").required("owner=billing")),
+		verb("set-properties NAMESPACE", "Set some properties", "PUT "+n+"/properties", option("properties p", "", pairsValue, "the properties").required("owner=billing")),
 		verb("clear-properties NAMESPACE", "Remove all its properties", "DELETE "+n+"/properties"),
 		verb("get-property NAMESPACE", "Show a property", "GET "+n+"/property/{key}", key),
-		verb("set-property NAMESPACE", "Set a property", "PUT "+n+"/property/{key}/{value}", key, option("value v", "{value}", aText, "its value").required("billing")),
+		verb("set-property NAMESPACE", "Set a property", "PUT "+n+"/property/{key}/{value}", key, option("value v", "{value}", textValue, "its value").required("billing")),
 		verb("remove-property NAMESPACE", "Remove a property", "DELETE "+n+"/property/{key}", key),
 		verb("subscription-permission NAMESPACE", "Show which roles may use each subscription", "GET "+n+"/permissions/subscription"),
 		verb("grant-subscription-permission NAMESPACE", "Keep a subscription for some roles", "POST "+n+"/permissions/subscription/{subscription}",
-			subscription, option("roles", "", aList, "the roles").required("billing")),
+			subscription, option("roles", "", listValue, "the roles").required("billing")),
 		verb("revoke-subscription-permission NAMESPACE", "Take a role off a subscription", "DELETE "+n+"/permissions/{subscription}/{role}",
-			subscription, option("role r", "{role}", aText, "the role").required("billing")),
+			subscription, option("role r", "{role}", textValue, "the role").required("billing")),
 	)
 }
 
 func topicVerbs() []adminVerb {
 	const t = topicRoute
-	partitions := option("partitions p", "partitions", aNumber, "how many partitions").required("4")
-	subscription := option("subscription s", "{subscription}", aSubscription, "the subscription").required("audit")
-	evict := force("close its clients first")
+	partitions := option("partitions p", "partitions", intValue, "how many partitions").required("4")
+	subscription := option("subscription s", "{subscription}", subscriptionValue, "the subscription").required("audit")
+	evict := forceOption("close its clients first")
 	return slices.Concat(permissionVerbs("TOPIC", t), messageVerbs(), replicatedVerbs(), replicationVerbs(), []adminVerb{
 		verb("list NAMESPACE", "List a namespace's topics and partitions", "GET admin/v2/namespaces/{NAMESPACE}/topics",
-			option("topic-domain", "?mode", aDomain, "only the persistent or the non-persistent ones").or("all")),
+			option("topic-domain", "?mode", domainValue, "only the persistent or the non-persistent ones").withDefault("all")),
 		verb("list-partitioned-topics NAMESPACE", "List a namespace's partitioned topics", "GET admin/v2/persistent/{NAMESPACE}/partitioned"),
-		verb("create TOPIC", "Add a topic", "PUT "+t, option("metadata m", "", somePairs, "its properties")),
-		verb("create-partitioned-topic TOPIC", "Add a partitioned topic", "PUT "+t+"/partitions", partitions, option("metadata m", "properties", somePairs, "its properties")),
+		verb("create TOPIC", "Add a topic", "PUT "+t, option("metadata m", "", pairsValue, "its properties")),
+		verb("create-partitioned-topic TOPIC", "Add a partitioned topic", "PUT "+t+"/partitions", partitions, option("metadata m", "properties", pairsValue, "its properties")),
 		verb("update-partitioned-topic TOPIC", "Raise the number of partitions", "POST "+t+"/partitions", partitions),
 		verb("get-partitioned-topic-metadata TOPIC", "Show the number of partitions", "GET "+t+"/partitions"),
 		verb("stats TOPIC", "Show a topic's traffic, clients and backlogs", "GET "+t+"/stats"),
 		verb("stats-internal TOPIC", "Show a topic's ledgers and cursors", "GET "+t+"/internalStats"),
 		verb("info-internal TOPIC", "Show a topic's ledgers and cursors, in brief", "GET "+t+"/internal-info"),
 		verb("partitioned-stats TOPIC", "Show the stats of all partitions together", "GET "+t+"/partitioned-stats",
-			option("per-partition", "?perPartition", aSwitch, "show each partition too").or("false")),
+			option("per-partition", "?perPartition", boolValue, "show each partition too").withDefault("false")),
 		verb("partitioned-stats-internal TOPIC", "Show each partition's ledgers and cursors", "GET "+t+"/partitioned-internalStats"),
 		verb("lookup TOPIC", "Show the broker that owns a topic", "GET lookup/v2/topic/{TOPIC}"),
 		verb("bundle-range TOPIC", "Show a topic's bundle", "GET lookup/v2/topic/{TOPIC}/bundle"),
@@ -200,12 +200,12 @@ func topicVerbs() []adminVerb {
 		verb("delete-compacted TOPIC", "Delete a topic's compacted ledger", "DELETE "+t+"/compaction"),
 		verb("subscriptions TOPIC", "List a topic's subscriptions", "GET "+t+"/subscriptions"),
 		verb("create-subscription TOPIC", "Add a subscription", "PUT "+t+"/subscription/{subscription}", subscription,
-			option("messageId m", "", aMessageID, "where it starts: earliest, latest or LEDGER:ENTRY").or("latest"),
-			option("replicated r", "?replicated", aSwitch, "have its acks reach the other regions")),
+			option("messageId m", "", messageIDValue, "where it starts: earliest, latest or LEDGER:ENTRY").withDefault("latest"),
+			option("replicated r", "?replicated", boolValue, "have its acks reach the other regions")),
 		verb("unsubscribe TOPIC", "Delete a subscription", "DELETE "+t+"/subscription/{subscription}", subscription, evict),
 		verb("get-properties TOPIC", "Show a topic's properties", "GET "+t+"/properties"),
-		verb("update-properties TOPIC", "Set some properties", "PUT "+t+"/properties", option("property p", "", somePairs, "the properties").required("owner=billing")),
-		verb("remove-properties TOPIC", "Remove a property", "DELETE "+t+"/properties", option("key k", "?key", aText, "its name").required("owner")),
+		verb("update-properties TOPIC", "Set some properties", "PUT "+t+"/properties", option("property p", "", pairsValue, "the properties").required("owner=billing")),
+		verb("remove-properties TOPIC", "Remove a property", "DELETE "+t+"/properties", option("key k", "?key", textValue, "its name").required("owner")),
 		verb("delete TOPIC", "Delete a topic, here and where it is replicated", "DELETE "+t, evict),
 		verb("delete-partitioned-topic TOPIC", "Delete a partitioned topic, here and where it is replicated", "DELETE "+t+"/partitions", evict),
 	})
@@ -215,7 +215,7 @@ func brokerVerbs() []adminVerb {
 	return []adminVerb{
 		verb("list CLUSTER", "List a region's brokers", "GET admin/v2/brokers/{CLUSTER}"),
 		verb("namespaces CLUSTER", "Show the bundles that a broker owns", "GET admin/v2/brokers/{CLUSTER}/{broker}/ownedNamespaces",
-			option("url u", "{broker}", aText, "the broker, as the list of brokers shows it").required("127.0.0.1:8080")),
+			option("url u", "{broker}", textValue, "the broker, as the list of brokers shows it").required("127.0.0.1:8080")),
 		verb("healthcheck", "Check the node that answers", "GET admin/v2/brokers/health"),
 		verb("version", "Show the version of the node that answers", "GET admin/v2/brokers/version"),
 	}
@@ -227,11 +227,11 @@ func isolationVerbs() []adminVerb {
 		verb("brokers CLUSTER", "Show which policy names each broker", "GET "+isolationRoute+"/brokers"),
 		verb("get CLUSTER POLICY", "Show an isolation policy", "GET "+isolationRoute+"/{POLICY}"),
 		verb("set CLUSTER POLICY", "Make or replace an isolation policy", "POST "+isolationRoute+"/{POLICY}",
-			option("namespaces", "namespaces", aList, "patterns for the namespaces").required("'acme/.*'"),
-			option("primary", "primary", aList, "patterns for the names of the brokers that serve them").required("'us-west-[12]'"),
-			option("secondary", "secondary", aList, "patterns for the brokers that stand in"),
+			option("namespaces", "namespaces", listValue, "patterns for the namespaces").required("'acme/.*'"),
+			option("primary", "primary", listValue, "patterns for the names of the brokers that serve them").required("'us-west-[12]'"),
+			option("secondary", "secondary", listValue, "patterns for the brokers that stand in"),
 			option("auto-failover-policy-type", "auto_failover_policy.policy_type", oneOf("min_available"), "when they stand in"),
-			option("auto-failover-policy-params", "auto_failover_policy.parameters", somePairs, "min_limit=N: while fewer primary brokers are up")),
+			option("auto-failover-policy-params", "auto_failover_policy.parameters", pairsValue, "min_limit=N: while fewer primary brokers are up")),
 		verb("delete CLUSTER POLICY", "Remove an isolation policy", "DELETE "+isolationRoute+"/{POLICY}"),
 	}
 }

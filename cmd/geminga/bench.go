@@ -22,15 +22,15 @@ import (
 )
 
 const (
-	maxBenchTopics = 10_000
-	benchCalls     = 16 // to the admin API at once
+	maxBenchTopics          = 10_000
+	maxConcurrentBenchCalls = 16 // to the admin API at once
 )
 
 var benchRuns = []string{"publish", "consume", "end-to-end", "cross-region"}
 
 // bench is one use of the command.
 type bench struct {
-	node, far                    server
+	node, remote                 nodeClient
 	run, namespace, toURL        string
 	topics                       int
 	duration, warmUp, batchDelay config.Duration
@@ -121,8 +121,8 @@ func (b *bench) parse(cmd *cobra.Command, args []string) (namespace names.Namesp
 	if namespace, err = names.ParseNamespace(cmp.Or(b.namespace, usual)); err != nil {
 		return namespace, usageError{err}
 	}
-	b.far = b.node
-	b.far.url = b.toURL
+	b.remote = b.node
+	b.remote.url = b.toURL
 	return namespace, w.Check()
 }
 
@@ -138,7 +138,7 @@ func (b *bench) execute(ctx context.Context, namespace names.Namespace, out io.W
 		return err
 	}
 	if b.toURL != "" {
-		if err := b.checkFarRegion(ctx); err != nil {
+		if err := b.checkRemoteRegion(ctx); err != nil {
 			return err
 		}
 	}
@@ -164,14 +164,14 @@ func (b *bench) execute(ctx context.Context, namespace names.Namespace, out io.W
 	return errors.Join(b.print(out, result, err == nil), err)
 }
 
-// checkFarRegion refuses a pair of addresses between which nothing would cross a link.
-func (b *bench) checkFarRegion(ctx context.Context) error {
-	if err := b.far.probeAdmin(ctx); err != nil {
+// checkRemoteRegion refuses a pair of addresses between which nothing would cross a link.
+func (b *bench) checkRemoteRegion(ctx context.Context) error {
+	if err := b.remote.probeAdmin(ctx); err != nil {
 		return fmt.Errorf("--to-url: %w", err)
 	}
-	regionOf := func(s *server) string {
+	regionOf := func(s *nodeClient) string {
 		var regions []struct{ Name, State string }
-		_ = s.admin(ctx, http.MethodGet, "geminga/v1/regions", &regions) // not every role may ask
+		_ = s.callAdmin(ctx, http.MethodGet, "geminga/v1/regions", &regions) // not every role may ask
 		for _, region := range regions {
 			if region.State == "local" {
 				return region.Name
@@ -179,7 +179,7 @@ func (b *bench) checkFarRegion(ctx context.Context) error {
 		}
 		return ""
 	}
-	switch far := regionOf(&b.far); far {
+	switch far := regionOf(&b.remote); far {
 	case "":
 		return nil
 	case regionOf(&b.node):
@@ -190,14 +190,14 @@ func (b *bench) checkFarRegion(ctx context.Context) error {
 }
 
 // callEach starts no more calls once one has failed or ctx has ended. It returns the routes whose call succeeded.
-func (s *server) callEach(ctx context.Context, method string, routes []string, suffix string, body any) (done []string, err error) {
+func (s *nodeClient) callEach(ctx context.Context, method string, routes []string, suffix string, body any) (done []string, err error) {
 	group, going := errgroup.WithContext(ctx)
-	group.SetLimit(benchCalls)
+	group.SetLimit(maxConcurrentBenchCalls)
 	done = make([]string, len(routes))
 	for i := 0; i < len(routes) && going.Err() == nil; i++ {
 		group.Go(func() error {
 			// A call that was cut short could leave a topic that nobody knows of.
-			err := s.adminWith(context.WithoutCancel(ctx), method, routes[i]+suffix, body, nil)
+			err := s.callAdminWithBody(context.WithoutCancel(ctx), method, routes[i]+suffix, body, nil)
 			if err == nil {
 				done[i] = routes[i]
 			}
@@ -224,7 +224,7 @@ func (b *bench) measure(ctx context.Context, routes []string) (result testbed.Me
 		consumers := &b.node
 		if b.toURL != "" {
 			// The namespace may not let a consumer create its topic. If it is there already, so much the better.
-			consumers = &b.far
+			consumers = &b.remote
 			_, _ = consumers.callEach(ctx, http.MethodPut, routes, "", nil)
 		}
 		if w.To, err = consumers.connect(ctx); err != nil {

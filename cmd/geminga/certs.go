@@ -28,7 +28,7 @@ func certsCommand() *cobra.Command {
 		region        string
 		hosts, fronts []string
 	)
-	node := issuing("node NAME --region REGION --hosts HOST,...", "Make the certificate of another node",
+	node := issueCommand("node NAME --region REGION --hosts HOST,...", "Make the certificate of another node",
 		func(ca *certs.Authority, name string, life time.Duration) (certs.Pair, error) {
 			for _, err := range []error{names.Check("node", name), names.Check("region", region), checkHosts(hosts), checkNames("--front", fronts)} {
 				if err != nil {
@@ -39,9 +39,9 @@ func certsCommand() *cobra.Command {
 		})
 	node.Flags().StringVar(&region, "region", "", "the node's `region`")
 	node.Flags().StringSliceVar(&hosts, "hosts", nil, "`names` and IP addresses at which clients reach it")
-	registerFronts(node, &fronts)
+	registerFrontFlag(node, &fronts)
 
-	client := issuing("client ROLE", "Make a client's certificate", func(ca *certs.Authority, role string, life time.Duration) (certs.Pair, error) {
+	client := issueCommand("client ROLE", "Make a client's certificate", func(ca *certs.Authority, role string, life time.Duration) (certs.Pair, error) {
 		if err := auth.CheckRole(role); err != nil {
 			return certs.Pair{}, usageError{err}
 		}
@@ -56,20 +56,20 @@ func certsCommand() *cobra.Command {
 	}, node, client, renewCommand())
 }
 
-// signing holds the flags of a command that uses the CA.
-type signing struct {
-	dir  string
-	life config.Duration
+// signingFlags holds the flags of a command that uses the CA.
+type signingFlags struct {
+	dir      string
+	validFor config.Duration
 }
 
-func (s *signing) register(cmd *cobra.Command) {
-	s.life = config.Duration(year)
+func (s *signingFlags) register(cmd *cobra.Command) {
+	s.validFor = config.Duration(year)
 	cmd.Flags().StringVar(&s.dir, "authority", filepath.Join(defaultInitDir, authorityFolder), "`folder` of "+caFile+" and "+caKeyFile)
-	cmd.Flags().Var(&s.life, "valid-for", "how long a certificate is valid")
+	cmd.Flags().Var(&s.validFor, "valid-for", "how long a certificate is valid")
 }
 
-func (s *signing) open() (*certs.Authority, error) {
-	if s.life == 0 {
+func (s *signingFlags) open() (*certs.Authority, error) {
+	if s.validFor == 0 {
 		return nil, usagef("--valid-for must be more than 0")
 	}
 	ca, err := certs.LoadAuthority(filepath.Join(s.dir, caFile), filepath.Join(s.dir, caKeyFile))
@@ -80,12 +80,12 @@ func (s *signing) open() (*certs.Authority, error) {
 }
 
 func pairFiles(dir string, pair certs.Pair) []newFile {
-	return []newFile{{filepath.Join(dir, keyFile), pair.Key, private}, {filepath.Join(dir, certFile), pair.Cert, public}}
+	return []newFile{{filepath.Join(dir, keyFile), pair.Key, privateFileMode}, {filepath.Join(dir, certFile), pair.Cert, publicFileMode}}
 }
 
-func issuing(use, short string, issue func(ca *certs.Authority, name string, life time.Duration) (certs.Pair, error)) *cobra.Command {
+func issueCommand(use, short string, issue func(ca *certs.Authority, name string, life time.Duration) (certs.Pair, error)) *cobra.Command {
 	var (
-		s      signing
+		s      signingFlags
 		output string
 	)
 	cmd := &cobra.Command{
@@ -99,7 +99,7 @@ func issuing(use, short string, issue func(ca *certs.Authority, name string, lif
 			if err != nil {
 				return err
 			}
-			pair, err := issue(ca, args[0], time.Duration(s.life))
+			pair, err := issue(ca, args[0], time.Duration(s.validFor))
 			if err != nil {
 				return err
 			}
@@ -113,7 +113,7 @@ func issuing(use, short string, issue func(ca *certs.Authority, name string, lif
 
 func renewCommand() *cobra.Command {
 	var (
-		s      signing
+		s      signingFlags
 		fronts []string
 	)
 	cmd := &cobra.Command{
@@ -132,7 +132,7 @@ func renewCommand() *cobra.Command {
 			}
 			var files []newFile
 			for _, folder := range folders {
-				pair, err := ca.Renew(filepath.Join(folder, certFile), time.Duration(s.life), fronts...)
+				pair, err := ca.Renew(filepath.Join(folder, certFile), time.Duration(s.validFor), fronts...)
 				if err != nil {
 					return err
 				}
@@ -142,11 +142,11 @@ func renewCommand() *cobra.Command {
 		},
 	}
 	s.register(cmd)
-	registerFronts(cmd, &fronts)
+	registerFrontFlag(cmd, &fronts)
 	return cmd
 }
 
-func registerFronts(cmd *cobra.Command, fronts *[]string) {
+func registerFrontFlag(cmd *cobra.Command, fronts *[]string) {
 	cmd.Flags().StringSliceVar(fronts, "front", nil, "`names` or IP addresses of balancers in front of the nodes, to add to each node's certificate")
 }
 

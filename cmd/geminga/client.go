@@ -28,8 +28,8 @@ const (
 
 var defaultPorts = map[string]string{"http": "80", "https": "443", "pulsar": "6650", "pulsar+ssl": "6651"}
 
-// server holds the flags of a command that talks to a node.
-type server struct {
+// nodeClient holds the flags of a command that talks to a node.
+type nodeClient struct {
 	credentials
 	url     string
 	timeout config.Duration
@@ -37,7 +37,7 @@ type server struct {
 	httpOnly bool
 }
 
-func (s *server) register(cmd *cobra.Command) {
+func (s *nodeClient) register(cmd *cobra.Command) {
 	s.timeout = config.Duration(30 * time.Second)
 	flags := cmd.Flags()
 	flags.StringVar(&s.url, "url", "", "a node's http(s):// or pulsar(+ssl):// `address` (default $GEMINGA_URL, or "+defaultURL+")")
@@ -45,7 +45,7 @@ func (s *server) register(cmd *cobra.Command) {
 	flags.Var(&s.timeout, "timeout", "how long to wait for each answer from the server")
 }
 
-func (s *server) address() (*url.URL, error) {
+func (s *nodeClient) address() (*url.URL, error) {
 	given := strings.TrimSpace(cmp.Or(s.url, os.Getenv("GEMINGA_URL"), defaultURL))
 	text := given
 	if !strings.Contains(text, "://") {
@@ -59,11 +59,11 @@ func (s *server) address() (*url.URL, error) {
 }
 
 // connect returns a client for a node that answers. Call disconnect when done with it.
-func (s *server) connect(ctx context.Context) (pulsar.Client, error) {
-	return s.connectLogging(ctx, log.DefaultNopLogger())
+func (s *nodeClient) connect(ctx context.Context) (pulsar.Client, error) {
+	return s.connectWithLogger(ctx, log.DefaultNopLogger())
 }
 
-func (s *server) connectLogging(ctx context.Context, logger log.Logger) (pulsar.Client, error) {
+func (s *nodeClient) connectWithLogger(ctx context.Context, logger log.Logger) (pulsar.Client, error) {
 	address, err := s.address()
 	if err != nil {
 		return nil, err
@@ -88,12 +88,12 @@ func (s *server) connectLogging(ctx context.Context, logger log.Logger) (pulsar.
 
 // disconnect says goodbye, but does not wait long for a node that has gone.
 func disconnect(client pulsar.Client) {
-	_, _ = await(context.Background(), closeTimeout, func() (any, error) { client.Close(); return nil, nil })
+	_, _ = callWithTimeout(context.Background(), closeTimeout, func() (any, error) { client.Close(); return nil, nil })
 }
 
-// await gives a call of the client, which takes no context, a deadline and a way to be interrupted.
+// callWithTimeout gives a call of the client, which takes no context, a deadline and a way to be interrupted.
 // A call that is given up on ends with the program.
-func await[T any](ctx context.Context, timeout time.Duration, call func() (T, error)) (none T, err error) {
+func callWithTimeout[T any](ctx context.Context, timeout time.Duration, call func() (T, error)) (none T, err error) {
 	type result struct {
 		value T
 		err   error
@@ -126,8 +126,8 @@ var errInterrupted = errors.New("interrupted")
 // clientWrapping matches what the client puts before the server's own words.
 var clientWrapping = regexp.MustCompile(`(?s)^.*?(?:server error: \w+: |Code: \d+, Reason: )`)
 
-// reason gives the server's words from an error of the client.
-func reason(err error) string {
+// serverReason gives the server's words from an error of the client.
+func serverReason(err error) string {
 	text := clientWrapping.ReplaceAllString(err.Error(), "")
 	if text == "TopicNotFound" { // from a lookup, the client keeps only the code
 		return "the topic or its namespace does not exist"

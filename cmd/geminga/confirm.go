@@ -13,12 +13,12 @@ import (
 	"github.com/spf13/cobra"
 )
 
-const answerTime = time.Hour
+const confirmTimeout = time.Hour
 
 // confirm asks before something that cannot be undone, and fails unless the answer is yes.
 func confirm(cmd *cobra.Command, question string) error {
 	fmt.Fprintf(cmd.OutOrStdout(), "\n%s [y/N] ", question)
-	line, _ := await(cmd.Context(), answerTime, func() (string, error) { return bufio.NewReader(cmd.InOrStdin()).ReadString('\n') })
+	line, _ := callWithTimeout(cmd.Context(), confirmTimeout, func() (string, error) { return bufio.NewReader(cmd.InOrStdin()).ReadString('\n') })
 	if !slices.Contains([]string{"y", "yes"}, strings.ToLower(strings.TrimSpace(line))) {
 		fmt.Fprintln(cmd.OutOrStdout())
 		return errors.New("nothing was changed; answer yes, or give --yes")

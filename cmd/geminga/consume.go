@@ -32,8 +32,8 @@ const (
 const (
 	// drainTime is how long the messages that came before an entry which cannot be written may still take.
 	drainTime = time.Second
-	// chunkPatience replaces the minute after which the library acks the chunks of a message that is not yet whole.
-	chunkPatience = 24 * time.Hour
+	// incompleteChunkExpiry replaces the minute after which the library acks the chunks of a message that is not yet whole.
+	incompleteChunkExpiry = 24 * time.Hour
 )
 
 var (
@@ -43,19 +43,19 @@ var (
 	}
 )
 
-// consumption is one run of the consume command.
-type consumption struct {
-	node                   server
+// consumeRun is one run of the consume command.
+type consumeRun struct {
+	node                   nodeClient
 	subscription           string
 	subscriptionType, from string
 	count                  int
 	idle                   config.Duration
 	json, replicated       bool
-	unreadable             unreadable
+	unreadable             unreadableEntries
 }
 
 func consumeCommand() *cobra.Command {
-	var c consumption
+	var c consumeRun
 	cmd := &cobra.Command{
 		Use:   "consume TOPIC -s NAME",
 		Short: "Write a subscription's messages to standard output",
@@ -94,11 +94,11 @@ func choose[T any](flag, word string, choices map[string]T) (T, error) {
 	return choice, nil
 }
 
-func (c *consumption) options(topic string) (options pulsar.ConsumerOptions, err error) {
+func (c *consumeRun) options(topic string) (options pulsar.ConsumerOptions, err error) {
 	options = pulsar.ConsumerOptions{
 		Topic: topic, SubscriptionName: c.subscription, AckWithResponse: true, ReplicateSubscriptionState: c.replicated,
 		EnableBatchIndexAcknowledgment: true, // --count may end in the middle of a batch
-		ExpireTimeOfIncompleteChunk:    chunkPatience, Properties: map[string]string{wire.KeepUnreadable: "true"},
+		ExpireTimeOfIncompleteChunk:    incompleteChunkExpiry, Properties: map[string]string{wire.KeepUnreadable: "true"},
 	}
 	if c.subscription == "" {
 		return options, usagef("consume needs a subscription: add -s NAME")
@@ -118,23 +118,23 @@ func (c *consumption) options(topic string) (options pulsar.ConsumerOptions, err
 	return options, err
 }
 
-func (c *consumption) run(ctx context.Context, topic string, output io.Writer) error {
+func (c *consumeRun) run(ctx context.Context, topic string, output io.Writer) error {
 	options, err := c.options(topic)
 	if err != nil {
 		return err
 	}
 	c.unreadable.found = make(chan struct{})
-	client, err := c.node.connectLogging(ctx, log.NewLoggerWithSlog(slog.New(unreadableHandler{unreadable: &c.unreadable})))
+	client, err := c.node.connectWithLogger(ctx, log.NewLoggerWithSlog(slog.New(unreadableHandler{unreadableEntries: &c.unreadable})))
 	if err != nil {
 		return err
 	}
 	defer disconnect(client)
 	options.MessageChannel = make(chan pulsar.ConsumerMessage, maxRoundMessages)
-	consumer, err := await(ctx, time.Duration(c.node.timeout), func() (pulsar.Consumer, error) { return client.Subscribe(options) })
+	consumer, err := callWithTimeout(ctx, time.Duration(c.node.timeout), func() (pulsar.Consumer, error) { return client.Subscribe(options) })
 	if err != nil {
-		return fmt.Errorf("cannot subscribe to %s: %s", topic, advised(reason(err)))
+		return fmt.Errorf("cannot subscribe to %s: %s", topic, withAdvice(serverReason(err)))
 	}
-	return c.copy(ctx, consumer, output)
+	return c.writeAndAck(ctx, consumer, output)
 }
 
 // receiver is the part of a consumer that copy needs.
@@ -143,8 +143,8 @@ type receiver interface {
 	AckIDList([]pulsar.MessageID) error
 }
 
-// copy works in rounds: it takes the messages that are at hand, writes them, then acks them.
-func (c *consumption) copy(ctx context.Context, consumer receiver, output io.Writer) error {
+// writeAndAck works in rounds: it takes the messages that are at hand, writes them, then acks them.
+func (c *consumeRun) writeAndAck(ctx context.Context, consumer receiver, output io.Writer) error {
 	var text bytes.Buffer
 	found := c.unreadable.found
 	var drained <-chan time.Time
@@ -166,7 +166,7 @@ func (c *consumption) copy(ctx context.Context, consumer receiver, output io.Wri
 			if err := c.unreadable.err(); err != nil {
 				return err
 			}
-			return c.explainSilence(ctx, written)
+			return c.explainIdleTimeout(ctx, written)
 		case message := <-consumer.Chan():
 			ids = append(ids, c.format(&text, message))
 		}
@@ -178,14 +178,14 @@ func (c *consumption) copy(ctx context.Context, consumer receiver, output io.Wri
 		}
 		written += len(ids)
 		if err := c.acknowledge(consumer, ids); err != nil {
-			return fmt.Errorf("the last messages were written but not acknowledged, so they will come again: %s", reason(err))
+			return fmt.Errorf("the last messages were written but not acknowledged, so they will come again: %s", serverReason(err))
 		}
 	}
 	return c.unreadable.err()
 }
 
 // acknowledge tries until the timeout, which carries it over a node's restart. An interrupt does not stop it.
-func (c *consumption) acknowledge(consumer receiver, ids []pulsar.MessageID) error {
+func (c *consumeRun) acknowledge(consumer receiver, ids []pulsar.MessageID) error {
 	for deadline := time.Now().Add(time.Duration(c.node.timeout)); ; time.Sleep(100 * time.Millisecond) {
 		err := consumer.AckIDList(ids)
 		// After a failover the ids are another region's, and this one sends those messages again.
@@ -204,8 +204,8 @@ func (c *consumption) acknowledge(consumer receiver, ids []pulsar.MessageID) err
 	}
 }
 
-// explainSilence returns nil if the idle timeout means that everything asked for was read.
-func (c *consumption) explainSilence(ctx context.Context, written int) error {
+// explainIdleTimeout returns nil if the idle timeout means that everything asked for was read.
+func (c *consumeRun) explainIdleTimeout(ctx context.Context, written int) error {
 	if err := c.node.probe(ctx); err != nil {
 		return err
 	}
@@ -215,8 +215,8 @@ func (c *consumption) explainSilence(ctx context.Context, written int) error {
 	return nil
 }
 
-// record is a message as --json writes it.
-type record struct {
+// consumedMessage is a message as --json writes it.
+type consumedMessage struct {
 	ID              string            `json:"id"`
 	Topic           string            `json:"topic"`
 	Producer        string            `json:"producer"`
@@ -230,14 +230,14 @@ type record struct {
 }
 
 // format appends a message's line to text.
-func (c *consumption) format(text *bytes.Buffer, message pulsar.Message) pulsar.MessageID {
+func (c *consumeRun) format(text *bytes.Buffer, message pulsar.Message) pulsar.MessageID {
 	id, payload := message.ID(), message.Payload()
 	if !c.json {
 		text.Write(payload)
 		text.WriteByte('\n')
 		return id
 	}
-	r := record{
+	r := consumedMessage{
 		ID:    fmt.Sprintf("%d:%d:%d:%d", id.LedgerID(), id.EntryID(), id.PartitionIdx(), id.BatchIdx()),
 		Topic: message.Topic(), Producer: message.ProducerName(), PublishTime: message.PublishTime().UTC().Format(time.RFC3339Nano),
 		Key: message.Key(), Properties: message.Properties(),

@@ -40,17 +40,17 @@ func (r *fakeReceiver) AckIDList(ids []pulsar.MessageID) error {
 }
 
 func TestOnlyWhatWasWrittenIsAcknowledged(t *testing.T) {
-	c := consumption{count: 3}
+	c := consumeRun{count: 3}
 	var output bytes.Buffer
 	consumer := newFakeReceiver(5)
-	if err := c.copy(t.Context(), consumer, &output); err != nil || output.String() != "a\nb\nc\n" || !slices.Equal(consumer.acked, []int64{0, 1, 2}) {
+	if err := c.writeAndAck(t.Context(), consumer, &output); err != nil || output.String() != "a\nb\nc\n" || !slices.Equal(consumer.acked, []int64{0, 1, 2}) {
 		t.Errorf("wrote %q and acked %v: %v", &output, consumer.acked, err)
 	}
 
 	_, closed := io.Pipe()
 	closed.Close()
 	consumer = newFakeReceiver(5)
-	if err := c.copy(t.Context(), consumer, closed); err == nil || len(consumer.acked) > 0 {
+	if err := c.writeAndAck(t.Context(), consumer, closed); err == nil || len(consumer.acked) > 0 {
 		t.Errorf("with nowhere to write, it acked %v: %v", consumer.acked, err)
 	}
 }

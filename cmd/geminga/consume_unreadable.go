@@ -8,15 +8,15 @@ import (
 	"sync"
 )
 
-// unreadable hears from the client library of the entries that it does not pass on, which it tells only its log.
-type unreadable struct {
+// unreadableEntries hears from the client library of the entries that it does not pass on, which it tells only its log.
+type unreadableEntries struct {
 	once  sync.Once
 	found chan struct{} // closed once first is set
 	first error
 }
 
 // err returns the first that was found, if any.
-func (u *unreadable) err() error {
+func (u *unreadableEntries) err() error {
 	select {
 	case <-u.found:
 		return u.first
@@ -27,7 +27,7 @@ func (u *unreadable) err() error {
 
 // unreadableHandler is a slog.Handler for the library.
 type unreadableHandler struct {
-	*unreadable
+	*unreadableEntries
 	id string // of the entry, if a record's attributes name it
 }
 

@@ -51,9 +51,9 @@ func (c *credentials) load() (err error) {
 		return usagef("--tls-cert and --tls-key go together")
 	case (c.user == "") != (c.passwordFile == ""):
 		return usagef("--user and --password-file go together")
-	case count(c.token, c.tokenFile, c.user) > 1:
+	case countNonEmpty(c.token, c.tokenFile, c.user) > 1:
 		return usagef("give only one of --token, --token-file and --user")
-	case count(c.token, c.tokenFile, c.user, c.cert) == 0:
+	case countNonEmpty(c.token, c.tokenFile, c.user, c.cert) == 0:
 		if c.token = os.Getenv("GEMINGA_TOKEN"); c.token == "" {
 			c.tokenFile = os.Getenv("GEMINGA_TOKEN_FILE")
 		}
@@ -87,7 +87,7 @@ func (c *credentials) load() (err error) {
 	return nil
 }
 
-func count(texts ...string) (given int) {
+func countNonEmpty(texts ...string) (given int) {
 	for _, text := range texts {
 		if text != "" {
 			given++
@@ -132,8 +132,8 @@ func (c *credentials) send(request *http.Request) (*http.Response, error) {
 	return (&http.Client{Transport: transport}).Do(request)
 }
 
-// proof returns the credentials, once loaded, as the binary protocol carries them.
-func (c *credentials) proof() (method *string, secret []byte) {
+// connectAuth returns the credentials, once loaded, as the binary protocol carries them.
+func (c *credentials) connectAuth() (method *string, secret []byte) {
 	switch {
 	case c.token != "":
 		return new("token"), []byte(c.token)

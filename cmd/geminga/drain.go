@@ -22,7 +22,7 @@ const (
 
 func drainCommand() *cobra.Command {
 	var (
-		s    server
+		s    nodeClient
 		undo bool
 	)
 	cmd := &cobra.Command{
@@ -45,13 +45,13 @@ The node gets no new ledgers until the drain is undone. Interrupting the command
 			}
 			route := nodesRoute + "/" + node + "/drain"
 			if undo {
-				if err := s.admin(ctx, http.MethodDelete, route, nil); err != nil {
+				if err := s.callAdmin(ctx, http.MethodDelete, route, nil); err != nil {
 					return err
 				}
 				_, err := fmt.Fprintln(cmd.OutOrStdout(), node, "takes ledgers again.")
 				return err
 			}
-			if err := s.admin(ctx, http.MethodPost, route, nil); err != nil {
+			if err := s.callAdmin(ctx, http.MethodPost, route, nil); err != nil {
 				return err
 			}
 			return s.awaitDrained(ctx, node, cmd.OutOrStdout())
@@ -63,7 +63,7 @@ The node gets no new ledgers until the drain is undone. Interrupting the command
 }
 
 // awaitDrained prints the count of ledgers whenever it changes. It sits out failures that last less than the timeout.
-func (s *server) awaitDrained(ctx context.Context, node string, progress io.Writer) error {
+func (s *nodeClient) awaitDrained(ctx context.Context, node string, progress io.Writer) error {
 	type entry struct {
 		Name     string
 		Draining bool
@@ -73,7 +73,7 @@ func (s *server) awaitDrained(ctx context.Context, node string, progress io.Writ
 	begun := false
 	for shown, heard := -1, time.Now(); ; {
 		var nodes []entry
-		err := s.admin(ctx, http.MethodGet, nodesRoute, &nodes)
+		err := s.callAdmin(ctx, http.MethodGet, nodesRoute, &nodes)
 		i := slices.IndexFunc(nodes, func(e entry) bool { return e.Name == node })
 		switch {
 		case err == nil && (i < 0 || !nodes[i].Draining):

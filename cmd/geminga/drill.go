@@ -18,7 +18,7 @@ import (
 
 func drillCommand() *cobra.Command {
 	var (
-		s         server
+		s         nodeClient
 		options   = testbed.DrillOptions{Version: version.String()}
 		rehearsal testbed.Rehearsal
 		list      bool
@@ -95,7 +95,7 @@ namespace only lends its regions, and is put through a dry run. That needs a sup
 	return cmd
 }
 
-func (s *server) rehearse(ctx context.Context, options testbed.DrillOptions, r testbed.Rehearsal) error {
+func (s *nodeClient) rehearse(ctx context.Context, options testbed.DrillOptions, r testbed.Rehearsal) error {
 	if r.Namespace == "" {
 		return usagef("a rehearsal needs --namespace")
 	}

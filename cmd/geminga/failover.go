@@ -36,7 +36,7 @@ type failoverProgress struct {
 
 func failoverCommand() *cobra.Command {
 	var (
-		s       server
+		s       nodeClient
 		request failoverRequest
 		asJSON  bool
 	)
@@ -76,7 +76,7 @@ they can be served. A node of any region may be asked. The brokers end the move 
 }
 
 // failOver asks for one step after another, and prints what is new in each.
-func (s *server) failOver(ctx context.Context, namespace names.Namespace, request failoverRequest, asJSON bool, out io.Writer) error {
+func (s *nodeClient) failOver(ctx context.Context, namespace names.Namespace, request failoverRequest, asJSON bool, out io.Writer) error {
 	again := "a move that has begun goes on by itself; run the command again to follow it, or with --undo to call it off"
 	if request.Undo {
 		again = "an undo that has begun goes on by itself; run the command again to follow it, or with --from, --to and no --undo to call it off"
@@ -84,7 +84,7 @@ func (s *server) failOver(ctx context.Context, namespace names.Namespace, reques
 	for shown := (failoverProgress{}); ; {
 		var step failoverProgress
 		var raw json.RawMessage
-		err := s.adminWith(ctx, http.MethodPost, "geminga/v1/failover/"+namespace.String(), request, &raw)
+		err := s.callAdminWithBody(ctx, http.MethodPost, "geminga/v1/failover/"+namespace.String(), request, &raw)
 		if err == nil {
 			err = json.Unmarshal(raw, &step)
 		}

@@ -15,7 +15,7 @@ import (
 func TestAFailoverWhoseNodeDiesSaysHowToGoOn(t *testing.T) {
 	dying := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) }))
 	defer dying.Close()
-	s := server{url: dying.URL, timeout: config.Duration(time.Minute)}
+	s := nodeClient{url: dying.URL, timeout: config.Duration(time.Minute)}
 	for words, request := range map[string]failoverRequest{
 		"with --undo to call it off": {From: "a", To: "b"},
 		"no --undo to call it off":   {Undo: true},

@@ -10,8 +10,8 @@ import (
 )
 
 const (
-	private fs.FileMode = 0o600
-	public  fs.FileMode = 0o644
+	privateFileMode fs.FileMode = 0o600
+	publicFileMode  fs.FileMode = 0o644
 )
 
 type newFile struct {

@@ -37,12 +37,12 @@ const (
 //go:embed init.yaml.tmpl
 var nodeConfig string
 
-// blueprint is a deployment that is yet to be written.
-type blueprint struct {
-	dir, dataDir string
-	life         config.Duration
-	fronts       []string
-	regions      []plannedRegion
+// deploymentPlan is a deployment that is yet to be written.
+type deploymentPlan struct {
+	dir, dataDir  string
+	validFor      config.Duration
+	balancerHosts []string
+	regions       []plannedRegion
 }
 
 type plannedRegion struct {
@@ -52,7 +52,7 @@ type plannedRegion struct {
 
 func initCommand() *cobra.Command {
 	var (
-		b       = blueprint{life: config.Duration(year)}
+		b       = deploymentPlan{validFor: config.Duration(year)}
 		regions string
 		nodes   int
 		hosts   []string
@@ -95,15 +95,15 @@ Nodes that share a host count up from a single port.`,
 	flags.StringVar(&regions, "regions", "us-west,eu-central,ap-south", "the regions' `names`")
 	flags.IntVar(&nodes, "nodes", 1, "nodes in each region: 1, or 3 and more")
 	flags.StringSliceVar(&hosts, "hosts", []string{"127.0.0.1"}, "the nodes' `names` or IP addresses")
-	registerFronts(cmd, &b.fronts)
-	for i, door := range initDoors {
+	registerFrontFlag(cmd, &b.balancerHosts)
+	for i, door := range initPortFlags {
 		flags.IntSliceVar(&ports[i], door.flag, []int{door.port}, "`ports` for "+door.purpose)
 	}
-	flags.Var(&b.life, "valid-for", "how long the nodes' certificates and the admin's token are valid")
+	flags.Var(&b.validFor, "valid-for", "how long the nodes' certificates and the admin's token are valid")
 	return cmd
 }
 
-var initDoors = [4]struct {
+var initPortFlags = [4]struct {
 	flag, purpose string
 	port          int
 }{
@@ -112,19 +112,19 @@ var initDoors = [4]struct {
 }
 
 // plan gives every node its name and addresses.
-func (b *blueprint) plan(regions []string, nodes int, hosts []string, ports [4][]int) error {
+func (b *deploymentPlan) plan(regions []string, nodes int, hosts []string, ports [4][]int) error {
 	total := len(regions) * nodes
 	switch {
 	case b.dir == "":
 		return fmt.Errorf("--dir must name a folder, such as %s", defaultInitDir)
-	case b.life == 0:
+	case b.validFor == 0:
 		return errors.New("--valid-for must be more than 0")
 	case nodes < 1 || nodes == 2 || nodes > maxInitNodes:
 		return fmt.Errorf("--nodes must be 1, or from 3 to %d; two could not recover from losing either", maxInitNodes)
 	case len(hosts) != 1 && len(hosts) != total:
 		return fmt.Errorf("--hosts has %d values; give one, or one for each of the %d nodes", len(hosts), total)
 	}
-	if err := cmp.Or(checkHosts(hosts), checkNames("--front", b.fronts)); err != nil {
+	if err := cmp.Or(checkHosts(hosts), checkNames("--front", b.balancerHosts)); err != nil {
 		return err
 	}
 	taken, sharing := map[string]string{}, map[string]int{}
@@ -138,7 +138,7 @@ func (b *blueprint) plan(regions []string, nodes int, hosts []string, ports [4][
 			host := strings.ToLower(n.Host)
 			for d, address := range []*string{&n.PulsarTLS, &n.HTTPS, &n.Node, &n.Geo} {
 				var port int
-				flag := initDoors[d].flag
+				flag := initPortFlags[d].flag
 				switch len(ports[d]) {
 				case 1:
 					port = ports[d][0] + sharing[host]
@@ -176,8 +176,8 @@ func (r plannedRegion) URLs() config.Region {
 	return config.Region{Pulsar: "pulsar+ssl://" + strings.Join(pulsar, ","), HTTP: "https://" + strings.Join(https, ",")}
 }
 
-func (b *blueprint) files() ([]newFile, error) {
-	life := time.Duration(b.life)
+func (b *deploymentPlan) files() ([]newFile, error) {
+	life := time.Duration(b.validFor)
 	ca, root, caErr := certs.NewAuthority("Geminga CA", max(10*year, life))
 	signingKey, checkingKey, keyErr := auth.NewKeyPair("ES256")
 	signer, parseErr := auth.ParsePrivateKey(signingKey)
@@ -187,16 +187,16 @@ func (b *blueprint) files() ([]newFile, error) {
 		return nil, err
 	}
 	files := []newFile{
-		{filepath.Join(b.dir, authorityFolder, caKeyFile), root.Key, private},
-		{filepath.Join(b.dir, authorityFolder, caFile), root.Cert, public},
-		{filepath.Join(b.dir, authorityFolder, "token-private.pem"), signingKey, private},
-		{filepath.Join(b.dir, adminFolder, "token"), []byte(token + "\n"), private},
-		{filepath.Join(b.dir, adminFolder, caFile), root.Cert, public},
+		{filepath.Join(b.dir, authorityFolder, caKeyFile), root.Key, privateFileMode},
+		{filepath.Join(b.dir, authorityFolder, caFile), root.Cert, publicFileMode},
+		{filepath.Join(b.dir, authorityFolder, "token-private.pem"), signingKey, privateFileMode},
+		{filepath.Join(b.dir, adminFolder, "token"), []byte(token + "\n"), privateFileMode},
+		{filepath.Join(b.dir, adminFolder, caFile), root.Cert, publicFileMode},
 	}
 	layout := template.Must(template.New("").Parse(nodeConfig))
 	for _, region := range b.regions {
 		for _, n := range region.Nodes {
-			hosts := append([]string{n.Host}, b.fronts...)
+			hosts := append([]string{n.Host}, b.balancerHosts...)
 			if n.Host == "localhost" || net.ParseIP(n.Host).IsLoopback() {
 				hosts = append(hosts, "localhost", "127.0.0.1", "::1")
 			}
@@ -212,15 +212,15 @@ func (b *blueprint) files() ([]newFile, error) {
 			}
 			dir := filepath.Join(b.dir, n.Name)
 			files = append(append(files, pairFiles(dir, pair)...),
-				newFile{filepath.Join(dir, nodeConfigFile), text.Bytes(), public},
-				newFile{filepath.Join(dir, caFile), root.Cert, public},
-				newFile{filepath.Join(dir, tokenKeyFile), checkingKey, public})
+				newFile{filepath.Join(dir, nodeConfigFile), text.Bytes(), publicFileMode},
+				newFile{filepath.Join(dir, caFile), root.Cert, publicFileMode},
+				newFile{filepath.Join(dir, tokenKeyFile), checkingKey, publicFileMode})
 		}
 	}
 	return files, nil
 }
 
-func (b *blueprint) nextSteps() string {
+func (b *deploymentPlan) nextSteps() string {
 	var text strings.Builder
 	path := func(parts ...string) string { return shellQuote(filepath.Join(b.dir, filepath.Join(parts...))) }
 	fmt.Fprintf(&text, "Wrote %s. Copy each node's folder to its host, and start it there:\n\n", path())

@@ -21,7 +21,7 @@ func untilInterrupted() context.Context {
 	}
 	ctx, stop := signal.NotifyContext(context.Background(), signals...)
 	context.AfterFunc(ctx, func() {
-		time.Sleep(repeatWindow)
+		time.Sleep(duplicateSignalWindow)
 		stop()
 	})
 	if binary, err := os.Executable(); err == nil && builtByGoRun(binary) {
@@ -36,9 +36,9 @@ func untilInterrupted() context.Context {
 	return ctx
 }
 
-// repeatWindow is how soon a second signal still counts as the first. Wrappers such as timeout
+// duplicateSignalWindow is how soon a second signal still counts as the first. Wrappers such as timeout
 // and npm pass on one that the whole process group has had already.
-const repeatWindow = 500 * time.Millisecond
+const duplicateSignalWindow = 500 * time.Millisecond
 
 // goRunFolder matches the two places from which `go run` starts a program: a temporary folder and the build cache.
 var goRunFolder = regexp.MustCompile(`/go-build\d+/b\d+/exe$|/[0-9a-f]{64}-d$`)

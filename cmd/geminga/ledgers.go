@@ -26,14 +26,14 @@ type listedLedger struct {
 	ledgerlabel.Label
 }
 
-type shownLedger struct {
+type ledgerDetail struct {
 	storage.LedgerDetail
 	ledgerlabel.Label
 }
 
 // ledgerSource holds the flags that say which ledgers to look at: a region's, or those in a stopped node's folder.
 type ledgerSource struct {
-	node    server
+	node    nodeClient
 	dir     string
 	json    bool
 	filters map[string]*string
@@ -87,7 +87,7 @@ func (s *ledgerSource) query() url.Values {
 	return query
 }
 
-func (s *ledgerSource) readFolder(notices io.Writer) (ledgers []shownLedger, err error) {
+func (s *ledgerSource) readFolder(notices io.Writer) (ledgers []ledgerDetail, err error) {
 	if s.node.url != "" {
 		return nil, usagef("give only one of --dir and --url")
 	}
@@ -96,7 +96,7 @@ func (s *ledgerSource) readFolder(notices io.Writer) (ledgers []shownLedger, err
 		fmt.Fprintf(notices, "The volume %s is damaged, and may hold more than is shown.\n", printable(volume))
 	}
 	for _, detail := range details {
-		ledgers = append(ledgers, shownLedger{detail, ledgerlabel.Of(detail.Metadata)})
+		ledgers = append(ledgers, ledgerDetail{detail, ledgerlabel.Of(detail.Metadata)})
 	}
 	return ledgers, err
 }
@@ -119,7 +119,7 @@ func (s *ledgerSource) list(ctx context.Context, notices io.Writer) ([]listedLed
 	if err := s.node.probeAdmin(ctx); err != nil {
 		return nil, err
 	}
-	if err := s.node.admin(ctx, http.MethodGet, ledgersRoute+"?"+s.query().Encode(), &listed); err != nil {
+	if err := s.node.callAdmin(ctx, http.MethodGet, ledgersRoute+"?"+s.query().Encode(), &listed); err != nil {
 		return nil, err
 	}
 	if len(listed) == 0 {
@@ -141,7 +141,7 @@ func (s *ledgerSource) checkNames(ctx context.Context) error {
 		if err != nil {
 			return usageError{err}
 		}
-		if err := s.node.admin(ctx, http.MethodGet, fmt.Sprintf(named.route, path), nil); err != nil {
+		if err := s.node.callAdmin(ctx, http.MethodGet, fmt.Sprintf(named.route, path), nil); err != nil {
 			return err
 		}
 	}
@@ -167,7 +167,7 @@ func listLedgersCommand() *cobra.Command {
 			table := newColumns(cmd.OutOrStdout())
 			table.add("ID", "STATE", "ENTRIES", "SIZE", "MEMBERS", "COMPONENT", "TOPIC", "NOTES")
 			for _, l := range ledgers {
-				table.add(l.ID, l.State, l.Entries, byteSize(&l.Bytes), cmp.Or(strings.Join(l.Members, ","), "-"),
+				table.add(l.ID, l.State, l.Entries, formatBytes(&l.Bytes), cmp.Or(strings.Join(l.Members, ","), "-"),
 					cmp.Or(l.Component, "-"), shortTopic(l.Topic), l.notes())
 			}
 			return table.Flush()
@@ -222,10 +222,10 @@ func showLedgerCommand() *cobra.Command {
 	return cmd
 }
 
-func (s *ledgerSource) find(ctx context.Context, id int64, notices io.Writer) (l shownLedger, err error) {
+func (s *ledgerSource) find(ctx context.Context, id int64, notices io.Writer) (l ledgerDetail, err error) {
 	if s.dir == "" {
 		if err = s.node.probeAdmin(ctx); err == nil {
-			err = s.node.admin(ctx, http.MethodGet, fmt.Sprint(ledgersRoute, "/", id), &l)
+			err = s.node.callAdmin(ctx, http.MethodGet, fmt.Sprint(ledgersRoute, "/", id), &l)
 		}
 		return l, err
 	}
@@ -233,14 +233,14 @@ func (s *ledgerSource) find(ctx context.Context, id int64, notices io.Writer) (l
 	if err != nil {
 		return l, err
 	}
-	stored, _ := storage.Position{Ledger: id}.Unmoved()
-	if i := slices.IndexFunc(all, func(l shownLedger) bool { return l.ID == stored.Ledger }); i >= 0 {
+	stored, _ := storage.Position{Ledger: id}.SplitEpoch()
+	if i := slices.IndexFunc(all, func(l ledgerDetail) bool { return l.ID == stored.Ledger }); i >= 0 {
 		return all[i], nil
 	}
 	return l, fmt.Errorf("%s has nothing of ledger %d; see `geminga ledgers list --dir %s`", s.dir, id, shellQuote(s.dir))
 }
 
-func (l shownLedger) print(out io.Writer) error {
+func (l ledgerDetail) print(out io.Writer) error {
 	table := newColumns(out)
 	field := func(name, value string) {
 		if value != "" {
@@ -253,7 +253,7 @@ func (l shownLedger) print(out io.Writer) error {
 	field("Topic", l.Topic)
 	field("Cursor", l.Cursor)
 	field("Compacted to", l.CompactedTo)
-	table.add("Size", counted(l.Entries, "entry", "entries")+", "+byteSize(&l.Bytes))
+	table.add("Size", plural(l.Entries, "entry", "entries")+", "+formatBytes(&l.Bytes))
 	if len(l.Members) > 0 {
 		table.add("Members", fmt.Sprintf("%s (ack quorum %d)", strings.Join(l.Members, ", "), l.AckQuorum))
 	}

@@ -55,7 +55,7 @@ The command refuses while a node or a region that may have a copy is out of reac
 			}
 			var listed lossReport
 			var raw json.RawMessage
-			if err := s.node.fetch(ctx, route, &listed, &raw); err != nil {
+			if err := s.node.getJSON(ctx, route, &listed, &raw); err != nil {
 				return err
 			}
 			// With --json, standard output holds the result alone, and the list is only for one who is asked or refused.
@@ -68,10 +68,10 @@ The command refuses while a node or a region that may have a copy is out of reac
 				return err
 			}
 			if !dryRun && len(listed.Ledgers)+len(listed.Notices) > 0 {
-				if err := listed.agree(cmd, force, yes); err != nil {
+				if err := listed.confirmGiveUp(cmd, force, yes); err != nil {
 					return err
 				}
-				if err := s.node.admin(ctx, http.MethodPost, fmt.Sprintf("%s?force=%t&maxEntries=%d", route, force, listed.Entries), &raw); err != nil {
+				if err := s.node.callAdmin(ctx, http.MethodPost, fmt.Sprintf("%s?force=%t&maxEntries=%d", route, force, listed.Entries), &raw); err != nil {
 					return err
 				}
 				var done lossReport
@@ -98,7 +98,7 @@ func (r lossReport) mayHaveCopy() bool {
 	return slices.ContainsFunc(r.Ledgers, func(l lostLedger) bool { return len(l.UnreachableNodes)+len(l.UnreachableRegions) > 0 })
 }
 
-func (r lossReport) agree(cmd *cobra.Command, force, yes bool) error {
+func (r lossReport) confirmGiveUp(cmd *cobra.Command, force, yes bool) error {
 	if !force && r.mayHaveCopy() {
 		return errors.New("nothing was given up, because a sound copy may be out of reach; bring it back, or give --force")
 	}
@@ -145,5 +145,5 @@ func (r lossReport) printOutcome(out io.Writer, listed lossReport) {
 			fmt.Fprintf(out, "%s.\n", printable(notice))
 		}
 	}
-	fmt.Fprintf(out, "Gave up %s.\n", counted(r.Entries, "entry", "entries"))
+	fmt.Fprintf(out, "Gave up %s.\n", plural(r.Entries, "entry", "entries"))
 }

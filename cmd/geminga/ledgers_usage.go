@@ -85,12 +85,12 @@ func usageCommand() *cobra.Command {
 			for _, group := range by {
 				table.add(strings.ToUpper(group), "LEDGERS", "ENTRIES", "SIZE", "ALL COPIES")
 				for _, u := range diskUseBy(usageGroups[group], ledgers) {
-					table.add(u.Name, u.Ledgers, u.Entries, byteSize(&u.Bytes), byteSize(&u.StoredBytes))
+					table.add(u.Name, u.Ledgers, u.Entries, formatBytes(&u.Bytes), formatBytes(&u.StoredBytes))
 				}
 				table.add()
 			}
-			table.add("In all: " + counted(int64(total.Ledgers), "ledger", "ledgers") + " of " + byteSize(&total.Bytes) +
-				", " + byteSize(&total.StoredBytes) + " with all copies.")
+			table.add("In all: " + plural(int64(total.Ledgers), "ledger", "ledgers") + " of " + formatBytes(&total.Bytes) +
+				", " + formatBytes(&total.StoredBytes) + " with all copies.")
 			return table.Flush()
 		},
 	}

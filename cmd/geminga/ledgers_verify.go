@@ -20,9 +20,9 @@ import (
 )
 
 const (
-	orphansRoute    = "geminga/v1/orphans"
-	verifiedAtOnce  = 4
-	recheckInterval = 250 * time.Millisecond
+	orphansRoute               = "geminga/v1/orphans"
+	maxConcurrentVerifications = 4
+	recheckInterval            = 250 * time.Millisecond
 )
 
 // findingKinds are in order of gravity.
@@ -37,9 +37,9 @@ type finding struct {
 	Detail  string               `json:"detail"`
 }
 
-// mayPass reports whether a healthy region shows this for a moment: one member is slower than the others,
+// mayBeTransient reports whether a healthy region shows this for a moment: one member is slower than the others,
 // or a deleted ledger has yet to be dropped.
-func (f finding) mayPass() bool {
+func (f finding) mayBeTransient() bool {
 	return f.Kind == "missing" || f.Kind == "lost" || f.Kind == "orphan-data"
 }
 
@@ -53,12 +53,12 @@ func (f finding) persistsIn(later []finding) bool {
 
 type verification struct {
 	ledgerSource
-	settle   config.Duration
-	progress *progress
+	gracePeriod config.Duration
+	progress    *progress
 }
 
 func verifyCommand() *cobra.Command {
-	v := verification{settle: config.Duration(10 * time.Second)}
+	v := verification{gracePeriod: config.Duration(10 * time.Second)}
 	cmd := &cobra.Command{
 		Use:   "verify",
 		Short: "Read every copy of every ledger, and look for orphans",
@@ -82,7 +82,7 @@ It can run on a busy region, and exits 1 on any finding. With a filter, it does 
 	}
 	v.register(cmd)
 	v.registerFilters(cmd)
-	cmd.Flags().Var(&v.settle, "settle", "how long a copy may stay behind, or a deleted ledger on disk, before that is a finding")
+	cmd.Flags().Var(&v.gracePeriod, "settle", "how long a copy may stay behind, or a deleted ledger on disk, before that is a finding")
 	return cmd
 }
 
@@ -91,8 +91,8 @@ func (v *verification) run(ctx context.Context, ledgers []listedLedger) ([]findi
 	for i, l := range ledgers {
 		ids[i] = l.ID
 	}
-	findings, err := v.look(ctx, ids, true, len(v.query()) == 0)
-	for deadline := time.Now().Add(time.Duration(v.settle)); err == nil && slices.ContainsFunc(findings, finding.mayPass) && time.Now().Before(deadline); {
+	findings, err := v.checkLedgers(ctx, ids, true, len(v.query()) == 0)
+	for deadline := time.Now().Add(time.Duration(v.gracePeriod)); err == nil && slices.ContainsFunc(findings, finding.mayBeTransient) && time.Now().Before(deadline); {
 		if !tasks.Sleep(ctx, recheckInterval) {
 			return nil, errInterrupted
 		}
@@ -100,12 +100,12 @@ func (v *verification) run(ctx context.Context, ledgers []listedLedger) ([]findi
 		for _, f := range findings {
 			if f.Kind == "orphan-data" {
 				strays = true
-			} else if f.mayPass() {
+			} else if f.mayBeTransient() {
 				suspects[f.Ledger] = true
 			}
 		}
 		var later []finding
-		later, err = v.look(ctx, slices.Collect(maps.Keys(suspects)), false, strays)
+		later, err = v.checkLedgers(ctx, slices.Collect(maps.Keys(suspects)), false, strays)
 		byLedger := map[int64][]finding{}
 		for _, f := range later {
 			byLedger[f.Ledger] = append(byLedger[f.Ledger], f)
@@ -114,7 +114,7 @@ func (v *verification) run(ctx context.Context, ledgers []listedLedger) ([]findi
 				findings = append(findings, f)
 			}
 		}
-		findings = slices.DeleteFunc(findings, func(f finding) bool { return f.mayPass() && !f.persistsIn(byLedger[f.Ledger]) })
+		findings = slices.DeleteFunc(findings, func(f finding) bool { return f.mayBeTransient() && !f.persistsIn(byLedger[f.Ledger]) })
 	}
 	slices.SortFunc(findings, func(a, b finding) int {
 		return cmp.Or(slices.Index(findingKinds, a.Kind)-slices.Index(findingKinds, b.Kind), cmp.Compare(a.Ledger, b.Ledger), cmp.Compare(a.Node, b.Node))
@@ -122,8 +122,8 @@ func (v *verification) run(ctx context.Context, ledgers []listedLedger) ([]findi
 	return findings, err
 }
 
-// look gives a bookie that does not answer one finding, however many ledgers it has.
-func (v *verification) look(ctx context.Context, ids []int64, read, orphans bool) (findings []finding, err error) {
+// checkLedgers gives a bookie that does not answer one finding, however many ledgers it has.
+func (v *verification) checkLedgers(ctx context.Context, ids []int64, read, orphans bool) (findings []finding, err error) {
 	var mu sync.Mutex
 	silent := map[string]bool{}
 	add := func(found []finding) {
@@ -134,7 +134,7 @@ func (v *verification) look(ctx context.Context, ids []int64, read, orphans bool
 		}
 	}
 	group, groupCtx := errgroup.WithContext(ctx)
-	group.SetLimit(verifiedAtOnce)
+	group.SetLimit(maxConcurrentVerifications)
 	done := 0
 	for _, id := range ids {
 		group.Go(func() error {
@@ -159,13 +159,13 @@ func (v *verification) look(ctx context.Context, ids []int64, read, orphans bool
 func (v *verification) checkLedger(ctx context.Context, id int64, read bool) ([]finding, error) {
 	// Repair may mend what one step of the reading has found before the last is done.
 	kept := map[[2]string]finding{}
-	for l := (shownLedger{}); ; {
+	for l := (ledgerDetail{}); ; {
 		route := fmt.Sprint(ledgersRoute, "/", id)
 		if read {
 			route += fmt.Sprint("/verify?from=", l.Resume)
 		}
-		l = shownLedger{}
-		if err := v.node.admin(ctx, http.MethodGet, route, &l); refusedWith(err, http.StatusNotFound) {
+		l = ledgerDetail{}
+		if err := v.node.callAdmin(ctx, http.MethodGet, route, &l); refusedWith(err, http.StatusNotFound) {
 			return nil, nil // deleted meanwhile
 		} else if err != nil {
 			return nil, err
@@ -183,7 +183,7 @@ func unchecked(node, why string) finding {
 	return finding{Kind: "unchecked", Node: node, Detail: "not all its copies could be checked: " + why}
 }
 
-func (l shownLedger) findings() (found []finding) {
+func (l ledgerDetail) findings() (found []finding) {
 	note := func(kind, node string, entries []storage.EntryRange, format string) {
 		if len(entries) > 0 {
 			found = append(found, finding{kind, l.ID, l.Topic, node, entries, fmt.Sprintf(format, storage.RangesText(entries))})
@@ -206,7 +206,7 @@ func (l shownLedger) findings() (found []finding) {
 
 func (v *verification) findOrphans(ctx context.Context) (found []finding, err error) {
 	var o storage.Orphans
-	err = v.node.admin(ctx, http.MethodGet, orphansRoute, &o)
+	err = v.node.callAdmin(ctx, http.MethodGet, orphansRoute, &o)
 	for _, id := range o.Unreferenced {
 		found = append(found, finding{Kind: "orphan-record", Ledger: id, Detail: "no log, cursor or schema refers to it"})
 	}
@@ -227,7 +227,7 @@ func (v *verification) report(out io.Writer, ledgers []listedLedger, findings []
 	for _, l := range ledgers {
 		total = total.with(l)
 	}
-	checked := fmt.Sprintf("%s, %s with all copies", counted(int64(total.Ledgers), "ledger", "ledgers"), byteSize(&total.StoredBytes))
+	checked := fmt.Sprintf("%s, %s with all copies", plural(int64(total.Ledgers), "ledger", "ledgers"), formatBytes(&total.StoredBytes))
 	table := newColumns(out)
 	switch {
 	case v.json:
@@ -245,7 +245,7 @@ func (v *verification) report(out io.Writer, ledgers []listedLedger, findings []
 		}
 	}
 	if err = cmp.Or(err, table.Flush()); err == nil && len(findings) > 0 {
-		err = fmt.Errorf("%s in %s; %s", counted(int64(len(findings)), "finding", "findings"), checked, adviceOn(findings))
+		err = fmt.Errorf("%s in %s; %s", plural(int64(len(findings)), "finding", "findings"), checked, adviceOn(findings))
 	}
 	return err
 }

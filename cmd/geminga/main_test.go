@@ -118,7 +118,7 @@ func TestCommandFor(t *testing.T) {
 
 func TestReasonKeepsOnlyTheServersWords(t *testing.T) {
 	for _, text := range []string{"no: such", "server error: TopicNotFound: no: such", `Code: 404, Reason: {"reason":"no: such"}` + "\n"} {
-		if got := reason(errors.New(text)); got != "no: such" {
+		if got := serverReason(errors.New(text)); got != "no: such" {
 			t.Errorf("%s: got %q", text, got)
 		}
 	}

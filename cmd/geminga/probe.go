@@ -27,7 +27,7 @@ const (
 )
 
 // probe fails at once if no node is at the address, where the client would go on trying in silence.
-func (s *server) probe(ctx context.Context) error {
+func (s *nodeClient) probe(ctx context.Context) error {
 	address, err := s.address()
 	if err != nil {
 		return err
@@ -63,7 +63,7 @@ func (s *server) probe(ctx context.Context) error {
 
 func isHTTP(address *url.URL) bool { return strings.HasPrefix(address.Scheme, "http") }
 
-func (s *server) probeHTTP(ctx context.Context, address *url.URL) error {
+func (s *nodeClient) probeHTTP(ctx context.Context, address *url.URL) error {
 	status, body, err := s.call(ctx, http.MethodGet, address, "admin/v2/brokers/health")
 	switch {
 	case errors.Is(err, http.ErrSchemeMismatch):
@@ -80,7 +80,7 @@ func (s *server) probeHTTP(ctx context.Context, address *url.URL) error {
 	return nil
 }
 
-func (s *server) probePulsar(ctx context.Context, address *url.URL) error {
+func (s *nodeClient) probePulsar(ctx context.Context, address *url.URL) error {
 	conn, err := new(net.Dialer).DialContext(ctx, "tcp", address.Host)
 	if err != nil {
 		return err
@@ -94,7 +94,7 @@ func (s *server) probePulsar(ctx context.Context, address *url.URL) error {
 	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })()
 	// The line end in the name makes a web server answer, where it would wait for the rest of a request.
 	hello := &pb.Connect{ClientVersion: new("geminga probe\n")}
-	hello.Method, hello.Secret = s.proof()
+	hello.Method, hello.Secret = s.connectAuth()
 	_, err = conn.Write(wire.AppendFrame(nil, pb.Kind_CONNECT, hello, nil))
 	answer := make([]byte, 4)
 	if err == nil {
@@ -116,12 +116,12 @@ func (s *server) probePulsar(ctx context.Context, address *url.URL) error {
 	var failure pb.Failure
 	frame, err := wire.NewReader(io.MultiReader(bytes.NewReader(answer), conn), maxProbeBody).Next()
 	if err == nil && frame.Kind == pb.Kind_ERROR && frame.Decode(&failure) == nil {
-		return fmt.Errorf("%s refused the connection: %s", address, advised(failure.GetReason()))
+		return fmt.Errorf("%s refused the connection: %s", address, withAdvice(failure.GetReason()))
 	}
 	return nil
 }
 
-func (s *server) call(ctx context.Context, method string, address *url.URL, path string) (status int, body []byte, err error) {
+func (s *nodeClient) call(ctx context.Context, method string, address *url.URL, path string) (status int, body []byte, err error) {
 	request, err := http.NewRequestWithContext(ctx, method, address.JoinPath(path).String(), nil)
 	if err != nil {
 		return 0, nil, err
@@ -131,7 +131,7 @@ func (s *server) call(ctx context.Context, method string, address *url.URL, path
 }
 
 // do makes a request with the user's credentials, and reads at most limit bytes of the answer.
-func (s *server) do(request *http.Request, limit int64) (status int, header http.Header, body []byte, err error) {
+func (s *nodeClient) do(request *http.Request, limit int64) (status int, header http.Header, body []byte, err error) {
 	response, err := s.send(request)
 	if err != nil {
 		return 0, nil, nil, errors.Unwrap(err) // without the URL
@@ -143,7 +143,7 @@ func (s *server) do(request *http.Request, limit int64) (status int, header http
 
 // checkRegions refuses a region that the topic is not copied to, which the protocol would accept and
 // copy nothing to. It passes if the lists cannot be had: the binary protocol has no way to ask for them.
-func (s *server) checkRegions(ctx context.Context, topic string, regions []string) error {
+func (s *nodeClient) checkRegions(ctx context.Context, topic string, regions []string) error {
 	address, err := s.address()
 	if err != nil || len(regions) == 0 || !isHTTP(address) {
 		return err
@@ -155,8 +155,8 @@ func (s *server) checkRegions(ctx context.Context, topic string, regions []strin
 	var statuses []struct{ Name, State string }
 	var replication []string
 	if cmp.Or(
-		s.admin(ctx, http.MethodGet, "geminga/v1/regions", &statuses),
-		s.admin(ctx, http.MethodGet, "admin/v2/namespaces/"+name.Namespace.Path()+"/replication", &replication),
+		s.callAdmin(ctx, http.MethodGet, "geminga/v1/regions", &statuses),
+		s.callAdmin(ctx, http.MethodGet, "admin/v2/namespaces/"+name.Namespace.Path()+"/replication", &replication),
 	) != nil {
 		return nil
 	}

@@ -19,7 +19,7 @@ const maxPending = 20_000
 
 func produceCommand() *cobra.Command {
 	var (
-		node       server
+		node       nodeClient
 		template   pulsar.ProducerMessage
 		properties []string
 		regions    string
@@ -62,15 +62,15 @@ TOPIC is a name in public/default, tenant/namespace/name, or persistent://tenant
 			create := func() (pulsar.Producer, error) {
 				return client.CreateProducer(pulsar.ProducerOptions{Topic: topic, SendTimeout: time.Duration(node.timeout), MaxPendingMessages: maxPending})
 			}
-			producer, err := await(cmd.Context(), time.Duration(node.timeout), create)
+			producer, err := callWithTimeout(cmd.Context(), time.Duration(node.timeout), create)
 			if err != nil {
-				return fmt.Errorf("cannot publish to %s: %s", topic, advised(reason(err)))
+				return fmt.Errorf("cannot publish to %s: %s", topic, withAdvice(serverReason(err)))
 			}
 			err = publishLines(cmd.Context(), producer, template, cmd.InOrStdin())
 			// The client keeps to itself why a producer is not taken back, but tells why a new one is refused.
 			if errors.Is(err, errNoAnswer) {
-				if _, refused := await(cmd.Context(), probeTimeout, create); refused != nil && clientWrapping.MatchString(refused.Error()) {
-					return fmt.Errorf("%w; it now refuses producers: %s", err, advised(reason(refused)))
+				if _, refused := callWithTimeout(cmd.Context(), probeTimeout, create); refused != nil && clientWrapping.MatchString(refused.Error()) {
+					return fmt.Errorf("%w; it now refuses producers: %s", err, withAdvice(serverReason(refused)))
 				}
 			}
 			return err
@@ -167,7 +167,7 @@ func explainSend(err error, size int) error {
 	case errors.Is(err, pulsar.ErrSendTimeout):
 		return errNoAnswer
 	}
-	return errors.New(reason(err))
+	return errors.New(serverReason(err))
 }
 
 type line struct {

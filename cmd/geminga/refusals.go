@@ -18,11 +18,11 @@ func (r refusal) Error() string { return r.reason }
 
 // refusalOf gives the node's words, and what to do about them.
 func refusalOf(status int, answer []byte) error {
-	words := cmp.Or(strings.TrimSpace(reason(errors.New(string(answer)))), http.StatusText(status))
+	words := cmp.Or(strings.TrimSpace(serverReason(errors.New(string(answer)))), http.StatusText(status))
 	if status == http.StatusUnauthorized {
 		return refusal{status, words + "; " + signInAdvice}
 	}
-	return refusal{status, advised(words)}
+	return refusal{status, withAdvice(words)}
 }
 
 func refusedWith(err error, status int) bool {
@@ -49,7 +49,7 @@ var advice = []struct {
 	{regexp.MustCompile(`^.*no broker that may serve namespace \S+ is up$`), "see `geminga status`, and `geminga admin ns-isolation-policy list REGION`"},
 }
 
-func advised(words string) string {
+func withAdvice(words string) string {
 	if words == "AuthorizationError" { // from a lookup, the client keeps only the code
 		words = "this role may not use the topic"
 	}

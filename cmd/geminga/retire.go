@@ -12,11 +12,11 @@ import (
 	"github.com/geminga-mq/geminga/internal/names"
 )
 
-const shownTopics = 15
+const maxTopicsShown = 15
 
 func retireCommand() *cobra.Command {
 	var (
-		s                         server
+		s                         nodeClient
 		yes, dryRun, undo, asJSON bool
 	)
 	cmd := &cobra.Command{
@@ -46,7 +46,7 @@ A region that is only to be rebuilt need not be retired.`,
 			}
 			route := regionsRoute + "/" + region + "/retirement"
 			if undo {
-				if err := s.admin(ctx, http.MethodDelete, route, nil); err != nil {
+				if err := s.callAdmin(ctx, http.MethodDelete, route, nil); err != nil {
 					return err
 				}
 				_, err := fmt.Fprintln(out, region, "is a peer again, and is sent what the others have retained.")
@@ -55,10 +55,10 @@ A region that is only to be rebuilt need not be retired.`,
 
 			var st status
 			var raw json.RawMessage
-			if err := s.fetch(ctx, route, &st.topics, &raw); err != nil {
+			if err := s.getJSON(ctx, route, &st.topics, &raw); err != nil {
 				return err
 			}
-			if err := s.fetch(ctx, regionsRoute, &st.Regions); err != nil {
+			if err := s.getJSON(ctx, regionsRoute, &st.Regions); err != nil {
 				return err
 			}
 			i := slices.IndexFunc(st.Regions, func(r regionRow) bool { return r.Name == region })
@@ -80,7 +80,7 @@ A region that is only to be rebuilt need not be retired.`,
 					return err
 				}
 			}
-			if err := s.admin(ctx, http.MethodPost, route, nil); err != nil {
+			if err := s.callAdmin(ctx, http.MethodPost, route, nil); err != nil {
 				return err
 			}
 			_, err := fmt.Fprintln(out, region, "is retired.")
@@ -99,13 +99,13 @@ A region that is only to be rebuilt need not be retired.`,
 
 func (st *status) printLoss(out io.Writer, r regionRow) {
 	say := func(format string, args ...any) { fmt.Fprintf(out, "  "+format+"\n", args...) }
-	here := st.here().Name
+	here := st.localRegion().Name
 	fmt.Fprintf(out, "Retiring %s, as %s sees it:\n", r.Name, here)
 	if r.State == "up" {
 		say("Its link is up: it is not gone, and its clients' messages would no longer be copied.")
 	}
 	say("Kept for it, and no longer to be sent: %s messages (%s) of %s, and %d entries of other regions.",
-		figure(r.BacklogMessages), byteSize(r.BacklogBytes), here, r.RelayBacklog)
+		formatCount(r.BacklogMessages), formatBytes(r.BacklogBytes), here, r.RelayBacklog)
 	var incoming, missing, blocked int64
 	for _, t := range st.topics.Topics {
 		if t.IncomingBacklog != nil {
@@ -119,17 +119,17 @@ func (st *status) printLoss(out io.Writer, r regionRow) {
 		}
 	}
 	if incoming > 0 {
-		say("It last said that it had %s that %s lacks.", counted(incoming, "entry", "entries"), here)
+		say("It last said that it had %s that %s lacks.", plural(incoming, "entry", "entries"), here)
 	}
 	if missing > 0 {
-		say("%s for entries that only it may have, and would pass over them.", counted(missing, "topic waits", "topics wait"))
+		say("%s for entries that only it may have, and would pass over them.", plural(missing, "topic waits", "topics wait"))
 	}
 	say("What it took after it was last heard is not known. Whatever no other region holds is lost.")
 	if blocked > 0 {
-		say("%s too few peers for policy remoteAcks, and would refuse producers until that is lowered.", counted(blocked, "topic would have", "topics would have"))
+		say("%s too few peers for policy remoteAcks, and would refuse producers until that is lowered.", plural(blocked, "topic would have", "topics would have"))
 	}
 	if st.topics.Partial {
 		say("Some topics are between owners, and are not counted.")
 	}
-	st.topics.print(out, shownTopics)
+	st.topics.print(out, maxTopicsShown)
 }

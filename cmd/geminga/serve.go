@@ -51,8 +51,8 @@ func (f *settingFlags) sources(cmd *cobra.Command) (config.Sources, error) {
 	return sources, nil
 }
 
-// load tells a wrong flag, which is wrong usage, from a wrong file or variable.
-func load(base config.Config, sources config.Sources) (config.Config, error) {
+// loadConfig tells a wrong flag, which is wrong usage, from a wrong file or variable.
+func loadConfig(base config.Config, sources config.Sources) (config.Config, error) {
 	cfg, err := config.Load(base, sources)
 	for _, flag := range sources.Flags {
 		if err != nil && strings.HasPrefix(err.Error(), flag.Name+":") {
@@ -82,7 +82,7 @@ Settings come from the file, then from GEMINGA_* variables, then from flags.`,
 			if sources.File == "" && len(sources.Flags) == 0 && os.Getenv("GEMINGA_REGION") == "" {
 				return usagef("serve needs --config FILE; `geminga standalone` runs a node without one")
 			}
-			cfg, err := load(config.Default(), sources)
+			cfg, err := loadConfig(config.Default(), sources)
 			if err != nil {
 				return err
 			}
@@ -122,7 +122,7 @@ until interrupted.`,
 					sources.Flags = append(sources.Flags, config.Flag{Name: "--" + flag, Key: "listen." + door.name, Value: strconv.Itoa(door.port), Port: true})
 				}
 			}
-			cfg, err := load(base, sources)
+			cfg, err := loadConfig(base, sources)
 			if err != nil {
 				return err
 			}

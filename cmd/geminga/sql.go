@@ -18,7 +18,7 @@ const maxQuery = 1 << 20
 
 func sqlCommand() *cobra.Command {
 	var (
-		s             server
+		s             nodeClient
 		asJSON, asCSV bool
 		littleEndian  bool
 	)
@@ -49,7 +49,7 @@ A QUERY of - is read from standard input. The tables are:
 				results = csvResults{out}
 			}
 			// SQLite cannot be interrupted between two rows of a result. Its files have no names, so they end with the program.
-			_, err = await(cmd.Context(), math.MaxInt64, func() (any, error) {
+			_, err = callWithTimeout(cmd.Context(), math.MaxInt64, func() (any, error) {
 				if err := s.runQuery(cmd.Context(), text, littleEndian, results, cmd.ErrOrStderr()); err != nil {
 					return nil, err
 				}
@@ -72,14 +72,14 @@ func queryArgument(cmd *cobra.Command, args []string) (string, error) {
 	if args[0] != "-" {
 		return args[0], nil
 	}
-	text, err := await(cmd.Context(), math.MaxInt64, func() ([]byte, error) { return io.ReadAll(io.LimitReader(cmd.InOrStdin(), maxQuery+1)) })
+	text, err := callWithTimeout(cmd.Context(), math.MaxInt64, func() ([]byte, error) { return io.ReadAll(io.LimitReader(cmd.InOrStdin(), maxQuery+1)) })
 	if len(text) > maxQuery {
 		return "", usagef("the query is longer than 1 MiB; shorten it")
 	}
 	return string(text), err
 }
 
-func (s *server) runQuery(ctx context.Context, text string, littleEndian bool, results resultWriter, notices io.Writer) error {
+func (s *nodeClient) runQuery(ctx context.Context, text string, littleEndian bool, results resultWriter, notices io.Writer) error {
 	// The query is checked first, so that a mistake in it costs no reading.
 	q, err := query.Prepare(ctx, text, tables.Columns)
 	if err != nil {
@@ -95,7 +95,7 @@ func (s *server) runQuery(ctx context.Context, text string, littleEndian bool, r
 	defer progress.end()
 	region := tables.Region{
 		Get: func(ctx context.Context, route string, result any) error {
-			return s.admin(ctx, http.MethodGet, route, result)
+			return s.callAdmin(ctx, http.MethodGet, route, result)
 		},
 		IsAbsent:     func(err error) bool { return refusedWith(err, http.StatusNotFound) },
 		LittleEndian: littleEndian,

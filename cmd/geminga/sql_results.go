@@ -120,7 +120,7 @@ func (c csvResults) row(cells []any) error {
 	for i, cell := range cells {
 		number, _ := cell.(float64)
 		if _, isText := cell.(string); isText || math.IsInf(number, 0) {
-			fields[i] = `"` + strings.ReplaceAll(inert(inertParts(printable(cellText(cell), '\n', '\t'))), `"`, `""`) + `"`
+			fields[i] = `"` + strings.ReplaceAll(escapeFormula(escapeFormulasAfterSeparators(printable(cellText(cell), '\n', '\t'))), `"`, `""`) + `"`
 		} else if cell != nil {
 			fields[i] = cellText(cell)
 		}
@@ -135,22 +135,22 @@ func (c csvResults) row(cells []any) error {
 
 const formulaStarts = "=+-@＝＋－＠"
 
-// inert puts an apostrophe before text that a spreadsheet would take for a formula, perhaps after trimming it.
-func inert(text string) string {
+// escapeFormula puts an apostrophe before text that a spreadsheet would take for a formula, perhaps after trimming it.
+func escapeFormula(text string) string {
 	for i, r := range text {
 		if strings.ContainsRune(formulaStarts, r) || i == 0 && (r == '\t' || r == '\n') {
 			return "'" + text
 		}
-		if !blank(r) {
+		if !isBlank(r) {
 			break
 		}
 	}
 	return text
 }
 
-// inertParts does the same after each semicolon, tab and line end. A spreadsheet that is set to another separator,
+// escapeFormulasAfterSeparators does the same after each semicolon, tab and line end. A spreadsheet that is set to another separator,
 // as it is wherever the comma marks decimals, misses the quotes and starts a cell there.
-func inertParts(text string) string {
+func escapeFormulasAfterSeparators(text string) string {
 	var out strings.Builder
 	starting := false
 	for _, r := range text {
@@ -158,9 +158,9 @@ func inertParts(text string) string {
 			out.WriteByte('\'')
 		}
 		out.WriteRune(r)
-		starting = r == ';' || r == '\t' || r == '\n' || starting && (r == '"' || blank(r))
+		starting = r == ';' || r == '\t' || r == '\n' || starting && (r == '"' || isBlank(r))
 	}
 	return out.String()
 }
 
-func blank(r rune) bool { return unicode.IsSpace(r) || unicode.Is(unicode.Cf, r) }
+func isBlank(r rune) bool { return unicode.IsSpace(r) || unicode.Is(unicode.Cf, r) }

@@ -47,7 +47,7 @@ func wantRows(t *testing.T, query, want string) {
 
 // publisher returns a way to publish with the stock client to the node of adminOfStandalone.
 func publisher(t *testing.T) func(pulsar.ProducerOptions, ...*pulsar.ProducerMessage) {
-	client, err := regiontest.Stock(pulsar.NewClient, pulsar.ClientOptions{URL: os.Getenv("GEMINGA_URL"), Logger: log.DefaultNopLogger()})
+	client, err := regiontest.NewStockClient(pulsar.NewClient, pulsar.ClientOptions{URL: os.Getenv("GEMINGA_URL"), Logger: log.DefaultNopLogger()})
 	if err != nil {
 		t.Fatal(err)
 	}

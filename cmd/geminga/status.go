@@ -85,7 +85,7 @@ type status struct {
 
 func statusCommand() *cobra.Command {
 	var (
-		s                   server
+		s                   nodeClient
 		asJSON, topics, all bool
 		maxLag              = config.Duration(time.Minute)
 	)
@@ -105,12 +105,12 @@ The exit code is 1 if anything is. A figure that is not known is shown as "?".`,
 			var st status
 			// The JSON is the server's own, so that it has every field that the routes have.
 			var whole map[string]json.RawMessage
-			if err := s.fetch(ctx, statusRoute+"?maxLag="+url.QueryEscape(time.Duration(maxLag).String()), &st, &whole); err != nil {
+			if err := s.getJSON(ctx, statusRoute+"?maxLag="+url.QueryEscape(time.Duration(maxLag).String()), &st, &whole); err != nil {
 				return err
 			}
 			if topics || all {
 				var lag json.RawMessage
-				if err := s.fetch(ctx, fmt.Sprint(lagRoute, "?all=", all), &st.topics, &lag); err != nil {
+				if err := s.getJSON(ctx, fmt.Sprint(lagRoute, "?all=", all), &st.topics, &lag); err != nil {
 					return err
 				}
 				whole["lag"] = lag
@@ -121,7 +121,7 @@ The exit code is 1 if anything is. A figure that is not known is shown as "?".`,
 				return err
 			}
 			if !st.Healthy {
-				return fmt.Errorf("%s is not healthy", st.here().Name)
+				return fmt.Errorf("%s is not healthy", st.localRegion().Name)
 			}
 			return nil
 		},
@@ -135,10 +135,10 @@ The exit code is 1 if anything is. A figure that is not known is shown as "?".`,
 	return cmd
 }
 
-// fetch gets a route, and decodes its answer into each of the results.
-func (s *server) fetch(ctx context.Context, route string, results ...any) error {
+// getJSON gets a route, and decodes its answer into each of the results.
+func (s *nodeClient) getJSON(ctx context.Context, route string, results ...any) error {
 	var body json.RawMessage
-	err := s.admin(ctx, http.MethodGet, route, &body)
+	err := s.callAdmin(ctx, http.MethodGet, route, &body)
 	if err != nil {
 		return err
 	}
@@ -148,7 +148,7 @@ func (s *server) fetch(ctx context.Context, route string, results ...any) error 
 	return err
 }
 
-func (st *status) here() regionRow {
+func (st *status) localRegion() regionRow {
 	if i := slices.IndexFunc(st.Regions, func(r regionRow) bool { return r.State == "local" }); i >= 0 {
 		return st.Regions[i]
 	}
@@ -156,19 +156,19 @@ func (st *status) here() regionRow {
 }
 
 func (st *status) print(out io.Writer) {
-	here, alive := st.here(), 0
+	here, alive := st.localRegion(), 0
 	for _, n := range st.Nodes {
 		if n.Alive {
 			alive++
 		}
 	}
-	fmt.Fprintf(out, "Region %s: %d of %d nodes up, %s\n", here.Name, alive, len(st.Nodes), counted(int64(here.Topics), "topic", "topics"))
+	fmt.Fprintf(out, "Region %s: %d of %d nodes up, %s\n", here.Name, alive, len(st.Nodes), plural(int64(here.Topics), "topic", "topics"))
 	if len(st.Regions) > 1 {
 		fmt.Fprintf(out, "In no other region yet: %s messages, %s. Receipts waiting: %d. Entries skipped: %d.\n",
-			figure(here.OnlyHere.BacklogMessages), byteSize(here.OnlyHere.BacklogBytes), here.ReceiptsWaiting, here.ReplicationSkipped)
+			formatCount(here.OnlyHere.BacklogMessages), formatBytes(here.OnlyHere.BacklogBytes), here.ReceiptsWaiting, here.ReplicationSkipped)
 		if here.SubscriptionsOnlyHere > 0 {
 			fmt.Fprintf(out, "Only in this region: %s of replicated topics, with a backlog of %s.\n",
-				counted(here.SubscriptionsOnlyHere, "subscription", "subscriptions"), counted(here.BacklogOnlyHere, "entry", "entries"))
+				plural(here.SubscriptionsOnlyHere, "subscription", "subscriptions"), plural(here.BacklogOnlyHere, "entry", "entries"))
 		}
 		fmt.Fprintln(out)
 		table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
@@ -242,13 +242,13 @@ func (l lag) cells() string {
 	case l.AcksAgeMillis == nil:
 		acks = "?"
 	case l.UnsyncedSubscriptions > 0 && (*l.AcksAgeMillis > 0 || l.MissingBacklog == 0):
-		acks = age(l.AcksAgeMillis) + " ago"
+		acks = formatAge(l.AcksAgeMillis) + " ago"
 	}
 	if l.MissingBacklog > 0 {
 		acks += fmt.Sprintf(" (lacks %d)", l.MissingBacklog)
 	}
 	return fmt.Sprintf("%s\t%s\t%s\t%s\t%s\t%d\t%s",
-		figure(l.BacklogMessages), byteSize(l.BacklogBytes), age(l.OldestAgeMillis), relay, figure(l.IncomingBacklog), l.Skipped, acks)
+		formatCount(l.BacklogMessages), formatBytes(l.BacklogBytes), formatAge(l.OldestAgeMillis), relay, formatCount(l.IncomingBacklog), l.Skipped, acks)
 }
 
 func (rows lagRows) print(out io.Writer, most int) {
@@ -266,14 +266,14 @@ func (rows lagRows) print(out io.Writer, most int) {
 	}
 }
 
-func figure(n *int64) string {
+func formatCount(n *int64) string {
 	if n == nil {
 		return "?"
 	}
 	return fmt.Sprint(*n)
 }
 
-func byteSize(bytes *int64) string {
+func formatBytes(bytes *int64) string {
 	if bytes == nil {
 		return "?"
 	}
@@ -287,7 +287,7 @@ func byteSize(bytes *int64) string {
 	return fmt.Sprintf("%.1f %ciB", size, units[0])
 }
 
-func age(millis *int64) string {
+func formatAge(millis *int64) string {
 	if millis == nil {
 		return "?"
 	}
@@ -298,7 +298,7 @@ func age(millis *int64) string {
 	return d.String()
 }
 
-func counted(n int64, one, many string) string {
+func plural(n int64, one, many string) string {
 	if n == 1 {
 		return "1 " + one
 	}

@@ -51,7 +51,7 @@ func createSecretCommand() *cobra.Command {
 				secret = base64.StdEncoding.AppendEncode(nil, secret)
 			}
 			if output != "" {
-				return createFiles(newFile{output, secret, private})
+				return createFiles(newFile{output, secret, privateFileMode})
 			}
 			_, err := cmd.OutOrStdout().Write(secret)
 			return err
@@ -76,7 +76,7 @@ func createKeyPairCommand() *cobra.Command {
 			if err != nil {
 				return usageError{err}
 			}
-			return createFiles(newFile{privateFile, privateKey, private}, newFile{publicFile, publicKey, public})
+			return createFiles(newFile{privateFile, privateKey, privateFileMode}, newFile{publicFile, publicKey, publicFileMode})
 		},
 	}
 	cmd.Flags().StringVarP(&algorithm, "signature-algorithm", "a", "RS256", "`algorithm`: RS256, ES256, ES384, ES512 or EdDSA")
@@ -128,7 +128,7 @@ func createTokenCommand() *cobra.Command {
 
 // chooseKey reads whichever of a secret and half of a pair is given, as a path or a file: URL.
 func chooseKey(secret, halfFlag, half string, readHalf func(string) (auth.Key, error)) (auth.Key, error) {
-	if count(secret, half) != 1 {
+	if countNonEmpty(secret, half) != 1 {
 		return auth.Key{}, usagef("give either --secret-key or %s", halfFlag)
 	}
 	flag, read := halfFlag, readHalf
@@ -142,8 +142,8 @@ func chooseKey(secret, halfFlag, half string, readHalf func(string) (auth.Key, e
 	return read(path)
 }
 
-// takeToken has a command take a token in the ways that `pulsar tokens` does.
-func takeToken(cmd *cobra.Command, use func(token string) (string, error)) *cobra.Command {
+// withTokenArgument has a command take a token in the ways that `pulsar tokens` does.
+func withTokenArgument(cmd *cobra.Command, use func(token string) (string, error)) *cobra.Command {
 	file := cmd.Flags().StringP("token-file", "f", "", "`file` that holds the token")
 	stdin := cmd.Flags().BoolP("stdin", "i", false, "read the token from standard input")
 	cmd.Args = cobra.ArbitraryArgs
@@ -179,7 +179,7 @@ func decodeToken(token string) (header, claims []byte, err error) {
 }
 
 func showTokenCommand() *cobra.Command {
-	return takeToken(&cobra.Command{Use: "show [TOKEN]", Short: "Print what a token says, without checking it"}, func(token string) (string, error) {
+	return withTokenArgument(&cobra.Command{Use: "show [TOKEN]", Short: "Print what a token says, without checking it"}, func(token string) (string, error) {
 		header, claims, err := decodeToken(token)
 		return fmt.Sprintf("%s\n---\n%s", header, claims), err
 	})
@@ -189,7 +189,7 @@ func validateTokenCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "validate [TOKEN] (--secret-key FILE | --public-key FILE)", Short: "Check a token, and print its claims"}
 	secret := cmd.Flags().String("secret-key", "", "`file` of the secret")
 	publicKey := cmd.Flags().String("public-key", "", "`file` of the public key")
-	return takeToken(cmd, func(token string) (string, error) {
+	return withTokenArgument(cmd, func(token string) (string, error) {
 		key, err := chooseKey(*secret, "--public-key", *publicKey, auth.ReadPublicKey)
 		if err != nil {
 			return "", err

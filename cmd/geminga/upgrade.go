@@ -50,7 +50,7 @@ go back, until you finalize the upgrade. A link between two regions uses the new
 
 func upgradeStatusCommand() *cobra.Command {
 	var (
-		s      server
+		s      nodeClient
 		asJSON bool
 	)
 	cmd := &cobra.Command{
@@ -73,7 +73,7 @@ func upgradeStatusCommand() *cobra.Command {
 
 func upgradeFinalizeCommand() *cobra.Command {
 	var (
-		s           server
+		s           nodeClient
 		yes, asJSON bool
 	)
 	cmd := &cobra.Command{
@@ -106,11 +106,11 @@ last ran an older release. Afterwards an older release refuses to start there. O
 	return cmd
 }
 
-func (s *server) upgrade(ctx context.Context, method string) (u upgrade, err error) {
+func (s *nodeClient) upgrade(ctx context.Context, method string) (u upgrade, err error) {
 	if err := s.probeAdmin(ctx); err != nil {
 		return u, err
 	}
-	err = s.admin(ctx, method, upgradeRoute, &u.raw)
+	err = s.callAdmin(ctx, method, upgradeRoute, &u.raw)
 	if refusedWith(err, http.StatusNotImplemented) {
 		return u, fmt.Errorf("that node has not been upgraded; name one that has with --url (%w)", err)
 	} else if err != nil {

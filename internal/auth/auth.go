@@ -39,8 +39,8 @@ var (
 type Credentials struct {
 	Method string // empty, or one that is not known, for none
 	Secret Secret // the token, or "user:password"
-	// Certified is the common name of the caller's certificate: see [CommonName].
-	Certified string
+	// CertificateName is the common name of the caller's certificate: see [CommonName].
+	CertificateName string
 }
 
 // Secret is text that stays out of whatever prints it.
@@ -101,7 +101,7 @@ type Authenticator struct {
 	settings  Settings
 	logger    *slog.Logger
 	tasks     *tasks.Group
-	keyFiles  []*watched[[]Key]
+	keyFiles  []*watchedFile[[]Key]
 	remote    *remoteKeys
 	passwords *passwords
 }
@@ -138,7 +138,7 @@ func (a *Authenticator) readFiles() (files []reloader, err error) {
 	}{
 		{"auth.tokens.secretFile", t.SecretFile, secretKeys, secretKeys},
 		{"auth.tokens.publicKeyFile", t.PublicKeyFile, parsePublicKeys, parsePublicKeys},
-		{"auth.tokens.jwks", t.JWKS, parseJWKS, keysInForce},
+		{"auth.tokens.jwks", t.JWKS, parseJWKS, parseReplacementJWKS},
 	} {
 		if source.path == "" || isURL(source.path) {
 			continue
@@ -196,8 +196,8 @@ func (a *Authenticator) identify(ctx context.Context, c Credentials, issuers Iss
 	case c.Method == Password:
 		role, err := a.passwords.check(ctx, string(c.Secret))
 		return Identity{Role: role}, err
-	case c.Certified != "" && a.settings.ClientCertificates:
-		return Identity{Role: c.Certified}, CheckRole(c.Certified)
+	case c.CertificateName != "" && a.settings.ClientCertificates:
+		return Identity{Role: c.CertificateName}, CheckRole(c.CertificateName)
 	case c.Method == Certificate && !a.settings.ClientCertificates:
 		return Identity{}, errors.New("this server does not take client certificates as credentials")
 	case c.Method == Certificate:

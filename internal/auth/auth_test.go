@@ -119,7 +119,7 @@ func TestOnlyAVerifiedCertificateNamesARole(t *testing.T) {
 		t.Errorf("got %q", name)
 	}
 	off := open(t, Settings{Tokens: Tokens{SecretFile: write(t, "", NewSecret())}})
-	if id, err := off.Authenticate(t.Context(), Credentials{Certified: "root"}, nil); err == nil {
+	if id, err := off.Authenticate(t.Context(), Credentials{CertificateName: "root"}, nil); err == nil {
 		t.Errorf("with certificates off, got %+v", id)
 	}
 }

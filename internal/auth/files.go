@@ -15,9 +15,9 @@ const maxFile = 16 << 20
 
 type reloader interface{ reload(*slog.Logger) }
 
-// watched is what a file held when it was last valid. Contents are compared, since a time stamp misses
+// watchedFile is what a file held when it was last valid. Contents are compared, since a time stamp misses
 // two writes in one tick, and a mounted secret is replaced behind a link.
-type watched[T any] struct {
+type watchedFile[T any] struct {
 	setting, path string
 	parse         func([]byte) (T, error)
 	value         atomic.Pointer[T]
@@ -26,17 +26,17 @@ type watched[T any] struct {
 	problem string // the last that was logged
 }
 
-func watch[T any](setting, path string, parse func([]byte) (T, error)) (*watched[T], error) {
-	w := &watched[T]{setting: setting, path: path, parse: parse}
+func watch[T any](setting, path string, parse func([]byte) (T, error)) (*watchedFile[T], error) {
+	w := &watchedFile[T]{setting: setting, path: path, parse: parse}
 	if _, err := w.read(); err != nil {
 		return nil, fmt.Errorf("%s: %w", setting, err)
 	}
 	return w, nil
 }
 
-func (w *watched[T]) get() T { return *w.value.Load() }
+func (w *watchedFile[T]) get() T { return *w.value.Load() }
 
-func (w *watched[T]) read() (changed bool, err error) {
+func (w *watchedFile[T]) read() (changed bool, err error) {
 	data, err := readFile(w.path)
 	if err != nil {
 		return false, err
@@ -54,7 +54,7 @@ func (w *watched[T]) read() (changed bool, err error) {
 	return true, nil
 }
 
-func (w *watched[T]) reload(logger *slog.Logger) {
+func (w *watchedFile[T]) reload(logger *slog.Logger) {
 	changed, err := w.read()
 	if err == nil {
 		if w.problem = ""; changed {

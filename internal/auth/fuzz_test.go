@@ -40,7 +40,7 @@ func FuzzKeysAndTokens(f *testing.F) {
 		token, isToken := fuzztest.Decode(t, text, parseToken)
 		for _, parse := range []func([]byte) ([]Key, error){parseJWKS, parsePublicKeys, secretKeys} {
 			if keys, ok := fuzztest.Decode(t, data, parse); ok && isToken {
-				if claims, err := token.verify(keys, demands{}); err == nil {
+				if claims, err := token.verify(keys, requiredClaims{}); err == nil {
 					t.Fatalf("a made-up token counts as %+v", claims)
 				}
 			}

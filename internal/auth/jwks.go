@@ -21,8 +21,8 @@ type webKey struct {
 
 var errNoUsableKey = errors.New("the key set has no key that can verify tokens")
 
-// keysInForce reads a set that replaces another. An issuer that leaves no key for tokens has withdrawn them all.
-func keysInForce(data []byte) ([]Key, error) {
+// parseReplacementJWKS reads a set that replaces another. An issuer that leaves no key for tokens has withdrawn them all.
+func parseReplacementJWKS(data []byte) ([]Key, error) {
 	keys, err := parseJWKS(data)
 	if errors.Is(err, errNoUsableKey) {
 		return []Key{}, nil

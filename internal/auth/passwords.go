@@ -74,12 +74,12 @@ func parseHash(text string) (hash htpasswd.EncodedPasswd) {
 }
 
 type passwords struct {
-	file    *watched[passwordTable]
+	file    *watchedFile[passwordTable]
 	key     []byte
 	hashing chan struct{} // leaves cores for messages, however many wrong passwords arrive
 }
 
-func newPasswords(file *watched[passwordTable]) *passwords {
+func newPasswords(file *watchedFile[passwordTable]) *passwords {
 	return &passwords{file: file, key: NewSecret(), hashing: make(chan struct{}, max(1, runtime.GOMAXPROCS(0)/2))}
 }
 

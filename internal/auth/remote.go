@@ -77,7 +77,7 @@ func newRemoteKeys(group *tasks.Group, logger *slog.Logger) *remoteKeys {
 }
 
 // verify fetches the set again for a token that none of its keys signed: the issuer may have a new one.
-func (r *remoteKeys) verify(ctx context.Context, address string, t *token, d demands) (Claims, error) {
+func (r *remoteKeys) verify(ctx context.Context, address string, t *token, d requiredClaims) (Claims, error) {
 	if strings.HasPrefix(t.Method.Alg(), "HS") || t.Method.Alg() == "none" {
 		return Claims{}, errUnsigned // no public key can have signed it
 	}
@@ -167,7 +167,7 @@ func (r *remoteKeys) fetch(ctx context.Context, address string) ([]Key, error) {
 	if len(data) > maxFetched {
 		return nil, fmt.Errorf("its answer is larger than %d bytes", maxFetched)
 	}
-	keys, err := keysInForce(data)
+	keys, err := parseReplacementJWKS(data)
 	if err == nil {
 		r.save(address, data)
 	}

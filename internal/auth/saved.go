@@ -52,7 +52,7 @@ func (r *remoteKeys) saved(address string) (keys []Key) {
 	var set savedSet
 	err := savedFormat.ReadFile(r.pathOf(address), &set)
 	if err == nil {
-		keys, err = keysInForce(set.JWKS)
+		keys, err = parseReplacementJWKS(set.JWKS)
 	}
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		r.logger.Warn("cannot read an issuer's saved keys", "error", err)

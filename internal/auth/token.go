@@ -55,7 +55,7 @@ func (k Key) Verify(text string) (Claims, error) {
 	if err != nil {
 		return Claims{}, err
 	}
-	return t.verify([]Key{k}, demands{})
+	return t.verify([]Key{k}, requiredClaims{})
 }
 
 // Decode returns what a token says, without checking any of it.
@@ -106,11 +106,11 @@ func (t *token) issuer() string {
 	return issuer
 }
 
-// demands are made of a token's claims. An empty one is not made.
-type demands struct{ issuer, audience, roleClaim string }
+// requiredClaims are made of a token's claims. An empty one is not made.
+type requiredClaims struct{ issuer, audience, roleClaim string }
 
 // verify checks the claims itself: the library's leeway for clocks would also lengthen a token's life, and see token.time.
-func (t *token) verify(keys []Key, d demands) (Claims, error) {
+func (t *token) verify(keys []Key, d requiredClaims) (Claims, error) {
 	if !t.signedBy(keys) {
 		return Claims{}, errUnsigned
 	}
@@ -175,7 +175,7 @@ func (a *Authenticator) checkToken(ctx context.Context, text string, issuers Iss
 		claims, err := a.checkTenantToken(ctx, t, issuer)
 		if err == nil {
 			id.Within[tenant], id.Expires = claims.Role, claims.Expires
-		} else if weight(err) > weight(refusal) {
+		} else if refusalRank(err) > refusalRank(refusal) {
 			refusal = err
 		}
 	}
@@ -185,8 +185,8 @@ func (a *Authenticator) checkToken(ctx context.Context, text string, issuers Iss
 	return id, nil
 }
 
-// weight ranks refusals by how much they help the token's holder.
-func weight(err error) int {
+// refusalRank ranks refusals by how much they help the token's holder.
+func refusalRank(err error) int {
 	switch {
 	case errors.Is(err, errUnsigned):
 		return 0
@@ -204,7 +204,7 @@ func (a *Authenticator) checkServerToken(ctx context.Context, t *token) (Claims,
 	for _, f := range a.keyFiles {
 		keys = append(keys, f.get()...)
 	}
-	d := demands{s.Issuer, s.Audience, s.RoleClaim}
+	d := requiredClaims{s.Issuer, s.Audience, s.RoleClaim}
 	claims, err := t.verify(keys, d)
 	if errors.Is(err, errUnsigned) && isURL(s.JWKS) && (s.Issuer == "" || s.Issuer == t.issuer()) {
 		return a.remote.verify(ctx, s.JWKS, t, d)
@@ -213,7 +213,7 @@ func (a *Authenticator) checkServerToken(ctx context.Context, t *token) (Claims,
 }
 
 func (a *Authenticator) checkTenantToken(ctx context.Context, t *token, issuer Issuer) (Claims, error) {
-	d := demands{issuer.Name, issuer.Audience, issuer.RoleClaim}
+	d := requiredClaims{issuer.Name, issuer.Audience, issuer.RoleClaim}
 	if issuer.JWKSURL != "" {
 		return a.remote.verify(ctx, issuer.JWKSURL, t, d)
 	}

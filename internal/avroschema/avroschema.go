@@ -30,7 +30,7 @@ func Parse(definition []byte) (avro.Schema, error) {
 	if tree == nil {
 		return nil, errors.New("it is null")
 	}
-	var l lenience
+	var l relaxer
 	tree = l.relax(tree, 0)
 	if l.err != nil {
 		return nil, l.err
@@ -43,14 +43,14 @@ func Parse(definition []byte) (avro.Schema, error) {
 	return avro.ParseBytesWithCache(relaxed, "", &avro.SchemaCache{})
 }
 
-// lenience rewrites what clients generate, and Pulsar accepts, into what Avro's specification allows:
+// relaxer rewrites what clients generate, and Pulsar accepts, into what Avro's specification allows:
 // Java has "$" in the names of nested classes, and both it and Python give null as the default of any type.
-type lenience struct {
+type relaxer struct {
 	types int
 	err   error
 }
 
-func (l *lenience) relax(node any, depth int) any {
+func (l *relaxer) relax(node any, depth int) any {
 	if l.types++; depth > maxDepth || l.types > MaxTypes {
 		l.err = fmt.Errorf("it has more than %d types and fields, or nests deeper than %d", MaxTypes, maxDepth)
 		return nil

@@ -136,7 +136,7 @@ func readSingle(rest []byte) (m Message, ok bool) {
 	m.metadata, m.single = rest[4:start], true
 	var size uint64
 	var sized, nullKey bool
-	ok = eachKnown(m.metadata, singleTexts, func(f wire.Field) {
+	ok = eachKnown(m.metadata, singleBytesFields, func(f wire.Field) {
 		switch f.Number {
 		case singleKey:
 			m.Key = f.Bytes

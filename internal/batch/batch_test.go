@@ -172,10 +172,10 @@ func TestADraftReadsBack(t *testing.T) {
 		b.Close()
 	}
 
-	d.Sealed = &Sealed{PlainSize: 3, Encryption: Encryption{Param: []byte{1}, Keys: []EncryptionKey{{"k", []byte{2}, map[string]string{"v": "1"}}}}}
+	d.Encrypted = &EncryptedPayload{PlainSize: 3, Encryption: Encryption{Param: []byte{1}, Keys: []EncryptionKey{{"k", []byte{2}, map[string]string{"v": "1"}}}}}
 	stored, _ := d.Encode()
 	h, _ := ReadHeader(stored)
-	if _, err := Open(t.Context(), stored); !errors.Is(err, ErrOpaque) || !reflect.DeepEqual(h.Encryption(), d.Sealed.Encryption) {
+	if _, err := Open(t.Context(), stored); !errors.Is(err, ErrOpaque) || !reflect.DeepEqual(h.Encryption(), d.Encrypted.Encryption) {
 		t.Errorf("%v, %+v", err, h.Encryption())
 	}
 }

@@ -9,17 +9,17 @@ import (
 	"github.com/geminga-mq/geminga/internal/memory"
 )
 
-type room struct {
+type memoryLimit struct {
 	*semaphore.Weighted
 	size int64
 }
 
-var budget atomic.Pointer[room]
+var budget atomic.Pointer[memoryLimit]
 
-func init() { SetBudget(memory.Budget(memory.Default).Opening()) }
+func init() { SetBudget(memory.Budget(memory.Default).Decompressing()) }
 
 // SetBudget sets how many bytes the process's open entries may take. Those that are open already do not count.
-func SetBudget(size int64) { budget.Store(&room{semaphore.NewWeighted(size), size}) }
+func SetBudget(size int64) { budget.Store(&memoryLimit{semaphore.NewWeighted(size), size}) }
 
 // reserve waits for room. An entry that needs more than there is waits until it is the only one.
 func reserve(ctx context.Context, bytes int64) (release func(), err error) {

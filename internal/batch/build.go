@@ -9,8 +9,8 @@ import (
 	"github.com/geminga-mq/geminga/internal/wire"
 )
 
-// placeholder keeps the batch index of a message that is compacted out. It has no key and a null value.
-var placeholder = append([]byte{0, 0, 0, 6}, encoder(nil).number(singleSize, 0).number(singleCompactedOut, 1).number(singleNull, 1)...)
+// compactedOutMessage keeps the batch index of a message that is compacted out. It has no key and a null value.
+var compactedOutMessage = append([]byte{0, 0, 0, 6}, encoder(nil).number(singleSize, 0).number(singleCompactedOut, 1).number(singleNull, 1)...)
 
 // Retain returns a batch as it is stored, with placeholders for the messages that
 // keep turns down. The others keep their batch indexes, and the entry its metadata and codec.
@@ -23,7 +23,7 @@ func (b *Batch) Retain(keep func(index int) bool) ([]byte, error) {
 		if keep(i) {
 			plain = append(plain, m.framed...)
 		} else {
-			plain = append(plain, placeholder...)
+			plain = append(plain, compactedOutMessage...)
 		}
 	}
 	payload, err := b.Compression.compress(plain)
@@ -50,12 +50,12 @@ type Draft struct {
 	Payload                           []byte
 	Compression                       Compression
 
-	// Sealed, if set, says that the client has itself compressed and encrypted the payload.
-	Sealed *Sealed
+	// Encrypted, if set, says that the client has itself compressed and encrypted the payload.
+	Encrypted *EncryptedPayload
 }
 
-// Sealed describes a payload that is stored as it is given.
-type Sealed struct {
+// EncryptedPayload describes a payload that is stored as it is given.
+type EncryptedPayload struct {
 	Encryption
 	PlainSize int
 	// Count, unless zero, makes the payload a batch of that many.
@@ -81,8 +81,8 @@ func (d *Draft) Encode() (stored []byte, err error) {
 
 	payload, size, codec := d.Payload, len(d.Payload), d.Compression
 	switch {
-	case d.Sealed != nil:
-		m, size = d.Sealed.appendTo(m), d.Sealed.PlainSize
+	case d.Encrypted != nil:
+		m, size = d.Encrypted.appendTo(m), d.Encrypted.PlainSize
 	case size == 0:
 		m, codec = m.number(entryNull, 1), None // the Go client drops an empty message that is not null
 	default:
@@ -96,7 +96,7 @@ func (d *Draft) Encode() (stored []byte, err error) {
 	return wire.FromParts(m.number(entryPlainSize, uint64(size)), payload), nil
 }
 
-func (s *Sealed) appendTo(m encoder) encoder {
+func (s *EncryptedPayload) appendTo(m encoder) encoder {
 	for _, key := range s.Keys {
 		m = m.text(entryEncryptionKey, string(encoder(nil).text(1, key.Name).text(2, string(key.Value)).pairs(3, key.Metadata)))
 	}

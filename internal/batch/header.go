@@ -51,9 +51,9 @@ const (
 
 // These have a bit for each field that is of bytes. The others are varints.
 const (
-	entryTexts = 1<<entryProducer | 1<<entryProperty | 1<<entryReplicatedFrom | 1<<entryKey | 1<<entryReplicateTo | 1<<entryEncryptionKey |
+	entryBytesFields = 1<<entryProducer | 1<<entryProperty | 1<<entryReplicatedFrom | 1<<entryKey | 1<<entryReplicateTo | 1<<entryEncryptionKey |
 		1<<entryEncryptionAlgo | 1<<entryEncryptionParam | 1<<entrySchemaVersion | 1<<entryOrderingKey | 1<<entryChunkOf
-	singleTexts = 1<<singleProperty | 1<<singleKey | 1<<singleOrderingKey
+	singleBytesFields = 1<<singleProperty | 1<<singleKey | 1<<singleOrderingKey
 )
 
 // eachKnown visits the fields that are of the type which their number calls for. Clients pass over
@@ -161,7 +161,7 @@ func ReadHeader(stored []byte) (Header, error) {
 	}
 	h := Header{Message: Message{metadata: metadata, Payload: payload}, Count: 1}
 	var nullKey bool
-	ok := eachKnown(metadata, entryTexts, func(f wire.Field) {
+	ok := eachKnown(metadata, entryBytesFields, func(f wire.Field) {
 		switch f.Number {
 		case entryProducer:
 			h.Producer = f.Bytes
@@ -230,7 +230,7 @@ type EncryptionKey struct {
 
 // Encryption returns how the entry was encrypted.
 func (h *Header) Encryption() (e Encryption) {
-	eachKnown(h.metadata, entryTexts, func(f wire.Field) {
+	eachKnown(h.metadata, entryBytesFields, func(f wire.Field) {
 		switch f.Number {
 		case entryEncryptionKey:
 			name, value := readPair(f.Bytes)

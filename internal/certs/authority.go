@@ -27,11 +27,11 @@ type Authority struct {
 }
 
 // NewAuthority makes a self-signed CA.
-func NewAuthority(name string, life time.Duration) (*Authority, Pair, error) {
+func NewAuthority(name string, validity time.Duration) (*Authority, Pair, error) {
 	a := new(Authority)
 	pair, err := a.issue(&x509.Certificate{
 		Subject: pkix.Name{CommonName: name}, IsCA: true, KeyUsage: x509.KeyUsageCertSign | x509.KeyUsageCRLSign,
-	}, life)
+	}, validity)
 	if err == nil {
 		a, err = parseAuthority(Files{}, contents{cert: string(pair.Cert), key: string(pair.Key)})
 	}
@@ -60,16 +60,16 @@ func parseAuthority(files Files, c contents) (*Authority, error) {
 }
 
 // Node issues a node's certificate. hosts are the names and IP addresses at which clients reach it.
-func (a *Authority) Node(region, node string, hosts []string, life time.Duration) (Pair, error) {
+func (a *Authority) Node(region, node string, hosts []string, validity time.Duration) (Pair, error) {
 	template := &x509.Certificate{
 		Subject: pkix.Name{CommonName: node}, DNSNames: []string{RegionName(region)},
 		KeyUsage: x509.KeyUsageDigitalSignature, ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth, x509.ExtKeyUsageClientAuth},
 	}
-	return a.issueForHosts(template, hosts, life)
+	return a.issueForHosts(template, hosts, validity)
 }
 
 // issueForHosts adds to a node's certificate the hosts that it does not name yet.
-func (a *Authority) issueForHosts(template *x509.Certificate, hosts []string, life time.Duration) (Pair, error) {
+func (a *Authority) issueForHosts(template *x509.Certificate, hosts []string, validity time.Duration) (Pair, error) {
 	for _, host := range slices.Sorted(slices.Values(hosts)) {
 		if ip := net.ParseIP(host); ip != nil && !slices.ContainsFunc(template.IPAddresses, ip.Equal) {
 			template.IPAddresses = append(template.IPAddresses, ip)
@@ -80,20 +80,20 @@ func (a *Authority) issueForHosts(template *x509.Certificate, hosts []string, li
 	if _, err := RegionOf(template); err != nil {
 		return Pair{}, err
 	}
-	return a.issue(template, life)
+	return a.issue(template, validity)
 }
 
 // Client issues a certificate with which a client proves a role.
-func (a *Authority) Client(role string, life time.Duration) (Pair, error) {
+func (a *Authority) Client(role string, validity time.Duration) (Pair, error) {
 	return a.issue(&x509.Certificate{
 		Subject: pkix.Name{CommonName: role}, KeyUsage: x509.KeyUsageDigitalSignature, ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageClientAuth},
-	}, life)
+	}, validity)
 }
 
 // Renew issues a certificate with the names and uses of one that this authority has signed, even if
 // that has expired, and a new key.
 // A node's gains the hosts.
-func (a *Authority) Renew(certFile string, life time.Duration, hosts ...string) (Pair, error) {
+func (a *Authority) Renew(certFile string, validity time.Duration, hosts ...string) (Pair, error) {
 	text, err := readFile(certFile)
 	if err != nil {
 		return Pair{}, err
@@ -110,18 +110,18 @@ func (a *Authority) Renew(certFile string, life time.Duration, hosts ...string) 
 		Subject: old.Subject, DNSNames: old.DNSNames, IPAddresses: old.IPAddresses, KeyUsage: old.KeyUsage, ExtKeyUsage: old.ExtKeyUsage,
 	}
 	if _, err := RegionOf(old); err == nil {
-		return a.issueForHosts(template, hosts, life)
+		return a.issueForHosts(template, hosts, validity)
 	}
-	return a.issue(template, life)
+	return a.issue(template, validity)
 }
 
 // issue signs template, with its own new key if the authority has none yet.
-func (a *Authority) issue(template *x509.Certificate, life time.Duration) (Pair, error) {
+func (a *Authority) issue(template *x509.Certificate, validity time.Duration) (Pair, error) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
 		return Pair{}, err
 	}
-	template.NotBefore, template.NotAfter = time.Now().Add(-clockSlack), time.Now().Add(life)
+	template.NotBefore, template.NotAfter = time.Now().Add(-clockSlack), time.Now().Add(validity)
 	template.BasicConstraintsValid = true
 	parent, signer := a.certificate, a.key
 	if parent == nil {

@@ -70,7 +70,7 @@ func TestABadFileKeepsTheOldCertificateAndIsLoggedOnce(t *testing.T) {
 	old, renewed := must(a.Node("west", "old", nil, time.Hour)), must(a.Node("west", "renewed", nil, time.Hour))
 	files := write(t, Files{}, old, ca)
 	id, log := byHand(files)
-	config := id.Accepting("west")
+	config := id.ServerConfig("west")
 
 	for _, c := range []struct {
 		pair Pair
@@ -93,7 +93,7 @@ func TestABadFileKeepsTheOldCertificateAndIsLoggedOnce(t *testing.T) {
 		for range 4 {
 			id.poll()
 		}
-		if name, err := shake(config, id.Dialling("west")); name != "old" {
+		if name, err := shake(config, id.ClientConfig("west")); name != "old" {
 			t.Errorf("%s: it serves %q, %v", c.want, name, err)
 		}
 		if text := log.String(); strings.Count(text, "\n") != 1 || !strings.Contains(text, c.want) || strings.Contains(text, "PRIVATE") {
@@ -105,11 +105,11 @@ func TestABadFileKeepsTheOldCertificateAndIsLoggedOnce(t *testing.T) {
 	}
 
 	var followed []byte
-	defer id.Follow(func(keyPair, _ []byte) { followed = keyPair })()
+	defer id.Watch(func(keyPair, _ []byte) { followed = keyPair })()
 	write(t, files, renewed, ca)
 	id.poll()
 	id.poll()
-	if name, err := shake(config, id.Dialling("west")); name != "renewed" || !bytes.HasPrefix(followed, renewed.Cert) {
+	if name, err := shake(config, id.ClientConfig("west")); name != "renewed" || !bytes.HasPrefix(followed, renewed.Cert) {
 		t.Errorf("after a good renewal it serves %q, %v", name, err)
 	}
 }
@@ -122,7 +122,7 @@ func TestAuthoritiesAreAddedAndRemoved(t *testing.T) {
 	id, _ := byHand(files)
 	peer, _ := byHand(write(t, Files{}, must(next.Node("west", "two", []string{"127.0.0.1"}, time.Hour)), both))
 	meetings := [][2]*tls.Config{
-		{id.Accepting("west"), peer.Dialling("west")}, {peer.Accepting("west"), id.Dialling("west")},
+		{id.ServerConfig("west"), peer.ClientConfig("west")}, {peer.ServerConfig("west"), id.ClientConfig("west")},
 		{id.Server(id.Store), peer.Client("127.0.0.1")}, {peer.Server(nil), id.Client("127.0.0.1")},
 	}
 	for _, trusted := range [][]byte{ca, both, ca} {

@@ -53,8 +53,8 @@ func OpenIdentity(files Files, region string, logger *slog.Logger) (*Identity, e
 	return &Identity{store}, nil
 }
 
-// Accepting returns the settings of a listener that lets in only the nodes of a region.
-func (id *Identity) Accepting(region string) *tls.Config {
+// ServerConfig returns the settings of a listener that lets in only the nodes of a region.
+func (id *Identity) ServerConfig(region string) *tls.Config {
 	return &tls.Config{GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) {
 		config := id.serverConfig(tls.VersionTLS13)
 		config.ClientAuth = tls.RequireAnyClientCert
@@ -65,8 +65,8 @@ func (id *Identity) Accepting(region string) *tls.Config {
 	}}
 }
 
-// Dialling returns the settings for reaching a node of a region, at whatever address.
-func (id *Identity) Dialling(region string) *tls.Config {
+// ClientConfig returns the settings for reaching a node of a region, at whatever address.
+func (id *Identity) ClientConfig(region string) *tls.Config {
 	return id.clientConfig(tls.VersionTLS13, func(m *material, chain []*x509.Certificate) error {
 		return m.verifyNode(chain, x509.ExtKeyUsageServerAuth, region)
 	})

@@ -56,16 +56,16 @@ type Store struct {
 
 	mu        sync.Mutex
 	seen      contents // at the last poll
-	complaint string   // the last one logged
+	lastError string   // the last one logged
 	reminded  time.Time
-	followers map[*func(keyPair, authorities []byte)]struct{}
+	watchers  map[*func(keyPair, authorities []byte)]struct{}
 }
 
 // Open reads the files, and follows them until Close.
 func Open(files Files, logger *slog.Logger) (*Store, error) { return open(files, "", logger) }
 
 func open(files Files, region string, logger *slog.Logger) (*Store, error) {
-	s := &Store{files: files, region: region, logger: logger, tasks: tasks.NewGroup(), followers: map[*func(_, _ []byte)]struct{}{}}
+	s := &Store{files: files, region: region, logger: logger, tasks: tasks.NewGroup(), watchers: map[*func(_, _ []byte)]struct{}{}}
 	found, err := files.read()
 	if err != nil {
 		return nil, err
@@ -85,21 +85,21 @@ func (s *Store) Close() { s.tasks.Stop() }
 // Expiry returns when the certificate ends. The store must have one.
 func (s *Store) Expiry() time.Time { return s.current.Load().pair.Leaf.NotAfter }
 
-// Follow is for a library that can only read files. It calls changed now and after every reload, with
+// Watch is for a library that can only read files. It calls changed now and after every reload, with
 // the certificate and its key in one PEM text, and the authorities in another.
-func (s *Store) Follow(changed func(keyPair, authorities []byte)) (stop func()) {
+func (s *Store) Watch(changed func(keyPair, authorities []byte)) (stop func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.followers[&changed] = struct{}{}
-	s.current.Load().tell(changed)
+	s.watchers[&changed] = struct{}{}
+	s.current.Load().notify(changed)
 	return func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		delete(s.followers, &changed)
+		delete(s.watchers, &changed)
 	}
 }
 
-func (m *material) tell(follower func(keyPair, authorities []byte)) {
+func (m *material) notify(follower func(keyPair, authorities []byte)) {
 	follower([]byte(m.cert+"\n"+m.key), []byte(m.ca))
 }
 
@@ -107,9 +107,9 @@ func (s *Store) poll() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if err := s.reload(); err == nil {
-		s.complaint = ""
-	} else if err.Error() != s.complaint {
-		s.complaint = err.Error()
+		s.lastError = ""
+	} else if err.Error() != s.lastError {
+		s.lastError = err.Error()
 		s.logger.Error("the certificate files have changed but cannot be used; keeping what was loaded before", "error", err)
 	}
 	if pair := s.current.Load().pair; pair != nil && time.Since(s.reminded) > reminderInterval {
@@ -134,8 +134,8 @@ func (s *Store) reload() error {
 		return err
 	}
 	s.current.Store(m)
-	for follower := range s.followers {
-		m.tell(*follower)
+	for follower := range s.watchers {
+		m.notify(*follower)
 	}
 	s.logger.Info("reloaded certificates", "cert", s.files.Cert, "ca", s.files.CA)
 	return nil

@@ -22,46 +22,46 @@ func (l *loader) check() error {
 	c.Log.Level, c.Log.Format = strings.ToLower(c.Log.Level), strings.ToLower(c.Log.Format)
 	if err := cmp.Or(
 		l.required("region", c.Region),
-		l.fault("region", names.Check("region", c.Region)),
+		l.errorAt("region", names.Check("region", c.Region)),
 		l.checkSecurity(),
 		l.checkExternal(),
-		l.settleNodes(),
+		l.resolveNodes(),
 	); err != nil {
 		return err
 	}
 	return cmp.Or(
-		l.fault("node", names.Check("node", c.Node)),
+		l.errorAt("node", names.Check("node", c.Node)),
 		l.required("dataDir", c.DataDir),
 		l.oneOf("log.level", c.Log.Level, "debug", "info", "warn", "error"),
 		l.oneOf("log.format", c.Log.Format, "text", "json"),
 		l.checkListeners(),
 		l.checkRegions(),
 		l.checkBootstrap(),
-		within(l, "metadata.quota", c.Metadata.Quota, 8*MiB, 64*GiB),
-		within(l, "storage.unsubscribedRetention", c.Storage.UnsubscribedRetention, Duration(time.Second), Duration(3650*24*time.Hour)),
-		within(l, "storage.repairDelay", c.Storage.RepairDelay, Duration(time.Second), Duration(30*24*time.Hour)),
-		within(l, "storage.ledgerSize", c.Storage.LedgerSize, 64*KiB, 16*GiB),
-		within(l, "storage.volumeSize", c.Storage.VolumeSize, MiB, TiB),
-		within(l, "storage.diskReserve", c.Storage.DiskReserve, MiB, 1024*TiB),
-		within(l, "storage.diskLimit", cmp.Or(c.Storage.DiskLimit, TiB), 64*MiB, 1024*TiB),
-		within(l, "broker.maxMessageSize", c.Broker.MaxMessageSize, KiB, 32*MiB),
-		within(l, "broker.maxConnections", c.Broker.MaxConnections, 1, maxCount),
-		within(l, "broker.maxConnectionsPerAddress", c.Broker.MaxConnectionsPerAddress, 0, maxCount),
-		within(l, "broker.maxProducersAndConsumers", c.Broker.MaxProducersAndConsumers, 1, maxCount),
-		within(l, "broker.maxTopics", c.Broker.MaxTopics, 1, maxCount),
-		within(l, "broker.maxSubscriptionsPerTopic", c.Broker.MaxSubscriptionsPerTopic, 1, maxCount),
-		within(l, "broker.keepAlive", c.Broker.KeepAlive, Duration(100*time.Millisecond), Duration(time.Hour)),
-		l.settleMemory(),
+		checkRange(l, "metadata.quota", c.Metadata.Quota, 8*MiB, 64*GiB),
+		checkRange(l, "storage.unsubscribedRetention", c.Storage.UnsubscribedRetention, Duration(time.Second), Duration(3650*24*time.Hour)),
+		checkRange(l, "storage.repairDelay", c.Storage.RepairDelay, Duration(time.Second), Duration(30*24*time.Hour)),
+		checkRange(l, "storage.ledgerSize", c.Storage.LedgerSize, 64*KiB, 16*GiB),
+		checkRange(l, "storage.volumeSize", c.Storage.VolumeSize, MiB, TiB),
+		checkRange(l, "storage.diskReserve", c.Storage.DiskReserve, MiB, 1024*TiB),
+		checkRange(l, "storage.diskLimit", cmp.Or(c.Storage.DiskLimit, TiB), 64*MiB, 1024*TiB),
+		checkRange(l, "broker.maxMessageSize", c.Broker.MaxMessageSize, KiB, 32*MiB),
+		checkRange(l, "broker.maxConnections", c.Broker.MaxConnections, 1, maxCount),
+		checkRange(l, "broker.maxConnectionsPerAddress", c.Broker.MaxConnectionsPerAddress, 0, maxCount),
+		checkRange(l, "broker.maxProducersAndConsumers", c.Broker.MaxProducersAndConsumers, 1, maxCount),
+		checkRange(l, "broker.maxTopics", c.Broker.MaxTopics, 1, maxCount),
+		checkRange(l, "broker.maxSubscriptionsPerTopic", c.Broker.MaxSubscriptionsPerTopic, 1, maxCount),
+		checkRange(l, "broker.keepAlive", c.Broker.KeepAlive, Duration(100*time.Millisecond), Duration(time.Hour)),
+		l.resolveMemory(),
 	)
 }
 
-// fault puts before err the place where key, or else the section that lacks it, was written.
-func (l *loader) fault(key string, err error) error {
+// errorAt puts before err the place where key, or else the section that lacks it, was written.
+func (l *loader) errorAt(key string, err error) error {
 	if err == nil {
 		return nil
 	}
 	for ; key != ""; key = key[:max(0, strings.LastIndexAny(key, ".["))] {
-		if where, ok := l.origins[key]; ok {
+		if where, ok := l.setAt[key]; ok {
 			return fmt.Errorf("%s: %w", where, err)
 		}
 	}
@@ -71,35 +71,35 @@ func (l *loader) fault(key string, err error) error {
 	return err
 }
 
-// wrong says that key cannot have this value, unless why is nil.
-func (l *loader) wrong(key, value string, why error) error {
+// invalidValue says that key cannot have this value, unless why is nil.
+func (l *loader) invalidValue(key, value string, why error) error {
 	if why == nil {
 		return nil
 	}
-	return l.fault(key, fmt.Errorf("%s cannot be %q: %w", key, value, why))
+	return l.errorAt(key, fmt.Errorf("%s cannot be %q: %w", key, value, why))
 }
 
 func (l *loader) required(key, value string) error {
 	if value != "" {
 		return nil
 	}
-	return l.fault(key, fmt.Errorf("%s must be set", key))
+	return l.errorAt(key, fmt.Errorf("%s must be set", key))
 }
 
 func (l *loader) oneOf(key, value string, choices ...string) error {
 	if slices.Contains(choices, value) {
 		return nil
 	}
-	return l.wrong(key, value, fmt.Errorf("write one of %s", strings.Join(choices, ", ")))
+	return l.invalidValue(key, value, fmt.Errorf("write one of %s", strings.Join(choices, ", ")))
 }
 
 const maxCount = 100_000_000
 
-func within[T Size | Duration | int](l *loader, key string, value, least, most T) error {
+func checkRange[T Size | Duration | int](l *loader, key string, value, least, most T) error {
 	if least <= value && value <= most {
 		return nil
 	}
-	return l.fault(key, fmt.Errorf("%s is %v, but must be from %v to %v", key, value, least, most))
+	return l.errorAt(key, fmt.Errorf("%s is %v, but must be from %v to %v", key, value, least, most))
 }
 
 // checkGeo checks the addresses of NATS servers.
@@ -107,9 +107,9 @@ func (l *loader) checkGeo(list string, addresses []string) error {
 	for i, text := range addresses {
 		address, err := geoaddr.Parse(text)
 		if key := index(list, i); err != nil {
-			return l.fault(key, fmt.Errorf("%s: %w", key, err))
+			return l.errorAt(key, fmt.Errorf("%s: %w", key, err))
 		} else if err := checkDialable(address.HostPort()); err != nil {
-			return l.wrong(key, address.String(), err)
+			return l.invalidValue(key, address.String(), err)
 		}
 	}
 	return nil
@@ -121,13 +121,13 @@ func (l *loader) checkRegions() error {
 		key := index("regions", i)
 		if err := cmp.Or(
 			l.checkItemName(key, region.Name, names.Check("region", region.Name), seen),
-			l.wrong(key+".pulsar", region.Pulsar, checkURL(region.Pulsar, "pulsar", "pulsar+ssl")),
-			l.wrong(key+".http", region.HTTP, checkURL(region.HTTP, "http", "https")),
+			l.invalidValue(key+".pulsar", region.Pulsar, checkURL(region.Pulsar, "pulsar", "pulsar+ssl")),
+			l.invalidValue(key+".http", region.HTTP, checkURL(region.HTTP, "http", "https")),
 		); err != nil {
 			return err
 		}
 		if len(region.Geo) == 0 && region.Name != l.config.Region {
-			return l.fault(key, fmt.Errorf("region %s needs geo, the host:port at which this node dials it", region.Name))
+			return l.errorAt(key, fmt.Errorf("region %s needs geo, the host:port at which this node dials it", region.Name))
 		}
 		if err := l.checkGeo(key+".geo", region.Geo); err != nil {
 			return err
@@ -171,7 +171,7 @@ func (l *loader) checkBootstrap() error {
 			return err
 		}
 		if !seen[parsed.Tenant] {
-			return l.wrong(key+".name", namespace.Name, fmt.Errorf("bootstrap.tenants does not list %q", parsed.Tenant))
+			return l.invalidValue(key+".name", namespace.Name, fmt.Errorf("bootstrap.tenants does not list %q", parsed.Tenant))
 		}
 	}
 	return nil
@@ -181,10 +181,10 @@ func (l *loader) checkBootstrap() error {
 func (l *loader) checkItemName(item, name string, invalid error, seen map[string]bool) error {
 	key := item + ".name"
 	if seen[name] {
-		return l.wrong(key, name, errors.New("an earlier item has that name"))
+		return l.invalidValue(key, name, errors.New("an earlier item has that name"))
 	}
 	seen[name] = true
-	return cmp.Or(l.required(key, name), l.fault(key, invalid))
+	return cmp.Or(l.required(key, name), l.errorAt(key, invalid))
 }
 
 func splitAddress(address string) (host string, port uint64, err error) {

@@ -18,8 +18,8 @@ const maxValues = 100_000
 // decoder copies YAML into the settings. The library's own decoding would not say which key was
 // meant, nor remember the lines for the checks that come afterwards.
 type decoder struct {
-	where   func(*yaml.Node) string
-	origins map[string]string
+	where func(*yaml.Node) string
+	setAt map[string]string
 }
 
 func (d decoder) decode(node *yaml.Node, target reflect.Value, key string) error {
@@ -31,7 +31,7 @@ func (d decoder) decode(node *yaml.Node, target reflect.Value, key string) error
 		return nil
 	}
 	// An alias repeats all that its anchor holds, so a small file can stand for a huge one.
-	if d.origins[key] = where; len(d.origins) > maxValues {
+	if d.setAt[key] = where; len(d.setAt) > maxValues {
 		return fmt.Errorf("%s: the settings have more than %d values", where, maxValues)
 	}
 	switch target.Kind() {

@@ -28,16 +28,16 @@ func (l *loader) readEnvironment(environment []string) error {
 			if err := l.set(Flag{Name: name, Key: key, Value: value}); err != nil {
 				return err
 			}
-		} else if distance(name, variableOf(key)) <= slipsAllowed(key) {
+		} else if distance(name, variableOf(key)) <= maxTypos(key) {
 			return fmt.Errorf("the variable %s is no setting; the nearest is %s", name, variableOf(key))
 		}
 	}
 	return nil
 }
 
-// slipsAllowed says how far a variable may be from a setting's and still be a mistyping of it.
+// maxTypos says how far a variable may be from a setting's and still be a mistyping of it.
 // Any further and it is someone else's: Kubernetes sets GEMINGA_PORT for a service of that name.
-func slipsAllowed(key string) int {
+func maxTypos(key string) int {
 	if len(key) < 8 {
 		return 1
 	}

@@ -38,12 +38,12 @@ type Flag struct {
 // Load lays the sources over base and checks the result.
 // An error is one sentence that starts with where the fault was written.
 func Load(base Config, sources Sources) (Config, error) {
-	l := &loader{config: base, file: sources.File, origins: map[string]string{}}
+	l := &loader{config: base, file: sources.File, setAt: map[string]string{}}
 	if sources.File != "" {
 		if err := l.readFile(); err != nil {
 			return Config{}, err
 		}
-		l.anchorFiles()
+		l.resolvePaths()
 	}
 	if err := l.readEnvironment(sources.Environment); err != nil {
 		return Config{}, err
@@ -60,9 +60,9 @@ func Load(base Config, sources Sources) (Config, error) {
 }
 
 type loader struct {
-	config  Config
-	file    string
-	origins map[string]string // by key, where its value was last set
+	config Config
+	file   string
+	setAt  map[string]string // by key, where its value was last set
 }
 
 func (l *loader) readFile() error {
@@ -74,7 +74,7 @@ func (l *loader) readFile() error {
 		}
 		return fmt.Errorf("cannot read the configuration file %s: %w", l.file, err)
 	}
-	d := decoder{origins: l.origins, where: func(n *yaml.Node) string { return fmt.Sprintf("%s, line %d", l.file, n.Line) }}
+	d := decoder{setAt: l.setAt, where: func(n *yaml.Node) string { return fmt.Sprintf("%s, line %d", l.file, n.Line) }}
 	documents := yaml.NewDecoder(bytes.NewReader(text))
 	for seen := false; ; {
 		var document yaml.Node
@@ -117,8 +117,8 @@ func readText(path string) ([]byte, error) {
 
 var yamlProblem = regexp.MustCompile(`^yaml: (?:line (\d+): )?(.*)`)
 
-// slips come with editors and pasted text. The parser's errors do not name them, and often point at another line.
-var slips = []struct {
+// commonMistakes come with editors and pasted text. The parser's errors do not name them, and often point at another line.
+var commonMistakes = []struct {
 	pattern *regexp.Regexp
 	cause   string
 }{
@@ -129,7 +129,7 @@ var slips = []struct {
 }
 
 func syntaxError(file string, text []byte, err error) error {
-	for _, slip := range slips {
+	for _, slip := range commonMistakes {
 		if at := slip.pattern.FindIndex(text); at != nil {
 			return fmt.Errorf("%s, line %d: %s", file, 1+bytes.Count(text[:at[0]], []byte("\n")), slip.cause)
 		}
@@ -160,7 +160,7 @@ func (l *loader) set(flag Flag) error {
 	if flag.Port {
 		host, _, err := splitAddress(target.String())
 		if err != nil {
-			return l.wrong(key, target.String(), err)
+			return l.invalidValue(key, target.String(), err)
 		}
 		text = net.JoinHostPort(host, text)
 	}
@@ -174,5 +174,5 @@ func (l *loader) set(flag Flag) error {
 			node = document.Content[0]
 		}
 	}
-	return decoder{origins: l.origins, where: func(*yaml.Node) string { return origin }}.decode(node, target, key)
+	return decoder{setAt: l.setAt, where: func(*yaml.Node) string { return origin }}.decode(node, target, key)
 }

@@ -7,10 +7,10 @@ import (
 	"github.com/geminga-mq/geminga/internal/memory"
 )
 
-// settleMemory sizes the budget and the two buffers that have settings, each from those that were given.
-func (l *loader) settleMemory() error {
+// resolveMemory sizes the budget and the two buffers that have settings, each from those that were given.
+func (l *loader) resolveMemory() error {
 	c := &l.config
-	given := func(key string) bool { return l.origins[key] != "" }
+	given := func(key string) bool { return l.setAt[key] != "" }
 	budget := memory.Budget(c.MemoryBudget)
 	if !given("storage.cacheSize") {
 		c.Storage.CacheSize = Size(budget.Cache())
@@ -19,9 +19,9 @@ func (l *loader) settleMemory() error {
 		c.Broker.PublishBuffer = max(Size(budget.Publishing()), c.Broker.MaxMessageSize)
 	}
 	if err := cmp.Or(
-		within(l, "memoryBudget", c.MemoryBudget, 256*MiB, 16*TiB),
-		within(l, "storage.cacheSize", c.Storage.CacheSize, MiB, TiB),
-		within(l, "broker.publishBuffer", c.Broker.PublishBuffer, c.Broker.MaxMessageSize, TiB),
+		checkRange(l, "memoryBudget", c.MemoryBudget, 256*MiB, 16*TiB),
+		checkRange(l, "storage.cacheSize", c.Storage.CacheSize, MiB, TiB),
+		checkRange(l, "broker.publishBuffer", c.Broker.PublishBuffer, c.Broker.MaxMessageSize, TiB),
 	); err != nil {
 		return err
 	}
@@ -29,7 +29,7 @@ func (l *loader) settleMemory() error {
 	if !given("memoryBudget") {
 		c.MemoryBudget = max(c.MemoryBudget, needed)
 	} else if c.MemoryBudget < needed {
-		return l.fault("memoryBudget", fmt.Errorf("memoryBudget is %v, but must be at least %v: three times storage.cacheSize and broker.publishBuffer together", c.MemoryBudget, needed))
+		return l.errorAt("memoryBudget", fmt.Errorf("memoryBudget is %v, but must be at least %v: three times storage.cacheSize and broker.publishBuffer together", c.MemoryBudget, needed))
 	}
 	return nil
 }

@@ -54,14 +54,14 @@ func (c Config) NodesWith(role string) []Node {
 	return slices.DeleteFunc(slices.Clone(c.Nodes), func(n Node) bool { return !n.Is(role) })
 }
 
-// settleNodes completes the list of nodes, checks that they make a region, and finds this one among them.
-func (l *loader) settleNodes() error {
+// resolveNodes completes the list of nodes, checks that they make a region, and finds this one among them.
+func (l *loader) resolveNodes() error {
 	c := &l.config
 	if len(c.Nodes) == 0 {
 		c.Node = cmp.Or(c.Node, c.Region+"-1")
-		return l.settleCopies()
+		return l.resolveCopies()
 	}
-	for _, step := range []func() error{l.settleRoles, l.settleAddresses, l.checkShape, l.settleCopies, l.findSelf} {
+	for _, step := range []func() error{l.resolveRoles, l.resolveAddresses, l.checkRoleCounts, l.resolveCopies, l.findSelf} {
 		if err := step(); err != nil {
 			return err
 		}
@@ -69,7 +69,7 @@ func (l *loader) settleNodes() error {
 	return nil
 }
 
-func (l *loader) settleRoles() error {
+func (l *loader) resolveRoles() error {
 	c, seen := &l.config, map[string]bool{}
 	for i := range c.Nodes {
 		n, key := &c.Nodes[i], index("nodes", i)
@@ -77,14 +77,14 @@ func (l *loader) settleRoles() error {
 			return err
 		}
 		if n.Rack != "" {
-			if err := l.fault(key+".rack", names.Check("rack", n.Rack)); err != nil {
+			if err := l.errorAt(key+".rack", names.Check("rack", n.Rack)); err != nil {
 				return err
 			}
 		}
 		if n.Roles == nil {
 			n.Roles = []string{RoleBroker, RoleBookie}
 		} else if len(n.Roles) == 0 {
-			return l.fault(key+".roles", fmt.Errorf("node %s has no role; leave roles out for a broker and bookie", n.Name))
+			return l.errorAt(key+".roles", fmt.Errorf("node %s has no role; leave roles out for a broker and bookie", n.Name))
 		}
 		for j := range n.Roles {
 			n.Roles[j] = strings.ToLower(n.Roles[j])
@@ -93,7 +93,7 @@ func (l *loader) settleRoles() error {
 			}
 		}
 		if n.Is(RoleMetadata) && len(c.External.Etcd) > 0 {
-			return l.fault(key+".roles", fmt.Errorf("node %s has the role metadata, but external.etcd keeps the metadata", n.Name))
+			return l.errorAt(key+".roles", fmt.Errorf("node %s has the role metadata, but external.etcd keeps the metadata", n.Name))
 		}
 	}
 	if len(c.External.Etcd) == 0 && len(c.NodesWith(RoleMetadata)) == 0 {
@@ -112,32 +112,32 @@ func threeOrOne(nodes int) int {
 	return 1
 }
 
-func (l *loader) settleAddresses() error {
+func (l *loader) resolveAddresses() error {
 	c, taken := &l.config, map[string]string{}
 	for i := range c.Nodes {
 		n, item := &c.Nodes[i], index("nodes", i)
 		host := strings.Trim(n.Host, "[]")
 		if _, err := netip.ParseAddr(host); n.Host != "" && (isWildcard(host) || (err != nil && strings.ContainsAny(host, ":/, "))) {
-			return l.wrong(item+".host", n.Host, errors.New("write one host's name or IP address; other ports go in pulsar, http, node and geo"))
+			return l.invalidValue(item+".host", n.Host, errors.New("write one host's name or IP address; other ports go in pulsar, http, node and geo"))
 		}
-		for _, d := range l.doors(n) {
+		for _, d := range l.openListeners(n) {
 			key := item + "." + d.name
 			switch {
 			case l.unlisted(d):
 				continue
 			case *d.listed == "" && host == "":
-				return l.fault(item, fmt.Errorf("node %s needs a host, or else a host:port in %s", n.Name, d.name))
+				return l.errorAt(item, fmt.Errorf("node %s needs a host, or else a host:port in %s", n.Name, d.name))
 			case *d.listed == "":
 				*d.listed = net.JoinHostPort(host, d.defaultPort)
 			case host != "" && strings.Trim(*d.listed, "0123456789") == "":
 				*d.listed = net.JoinHostPort(host, *d.listed)
 			}
 			if err := checkDialable(*d.listed); err != nil {
-				return l.wrong(key, *d.listed, err)
+				return l.invalidValue(key, *d.listed, err)
 			}
 			address := strings.Replace(strings.ToLower(*d.listed), "localhost:", "127.0.0.1:", 1)
 			if taken[address] != "" {
-				return l.fault(key, fmt.Errorf("the %s address of node %s is %s, and so is %s", d.name, n.Name, *d.listed, taken[address]))
+				return l.errorAt(key, fmt.Errorf("the %s address of node %s is %s, and so is %s", d.name, n.Name, *d.listed, taken[address]))
 			}
 			taken[address] = fmt.Sprintf("the %s address of node %s", d.name, n.Name)
 		}
@@ -145,7 +145,7 @@ func (l *loader) settleAddresses() error {
 	return nil
 }
 
-func (l *loader) checkShape() error {
+func (l *loader) checkRoleCounts() error {
 	c := l.config
 	var problem string
 	switch bookies, members := len(c.NodesWith(RoleBookie)), len(c.NodesWith(RoleMetadata)); {
@@ -160,23 +160,23 @@ func (l *loader) checkShape() error {
 	default:
 		return nil
 	}
-	return l.fault("nodes", errors.New(problem))
+	return l.errorAt("nodes", errors.New(problem))
 }
 
-func (l *loader) settleCopies() error {
+func (l *loader) resolveCopies() error {
 	const key = "storage.copies"
 	c := &l.config
 	bookies := max(1, len(c.NodesWith(RoleBookie)))
-	if _, set := l.origins[key]; !set {
+	if _, set := l.setAt[key]; !set {
 		c.Storage.Copies = threeOrOne(bookies)
 	}
 	// Around an external etcd, nodes find each other with no list, so their number is not known here.
 	counted := len(c.Nodes) > 0 || len(c.External.Etcd) == 0
 	switch copies := c.Storage.Copies; {
 	case copies%2 != 1:
-		return l.fault(key, fmt.Errorf("%s is %d, but must be 1, 3, 5 or another odd number: a majority confirms each entry", key, copies))
+		return l.errorAt(key, fmt.Errorf("%s is %d, but must be 1, 3, 5 or another odd number: a majority confirms each entry", key, copies))
 	case counted && copies > bookies:
-		return l.fault(key, fmt.Errorf("%s is %d, but each copy needs a bookie, and the region has %d", key, copies, bookies))
+		return l.errorAt(key, fmt.Errorf("%s is %d, but each copy needs a bookie, and the region has %d", key, copies, bookies))
 	}
 	return nil
 }
@@ -193,20 +193,20 @@ func (l *loader) findSelf() error {
 	}
 	i := slices.Index(listed, c.Node)
 	if c.Node == "" {
-		return l.fault("node", fmt.Errorf("say which node this is, with --node, GEMINGA_NODE or \"node:\"; the nodes are %s", strings.Join(listed, ", ")))
+		return l.errorAt("node", fmt.Errorf("say which node this is, with --node, GEMINGA_NODE or \"node:\"; the nodes are %s", strings.Join(listed, ", ")))
 	} else if i < 0 {
-		return l.wrong("node", c.Node, fmt.Errorf("it is not in nodes, which lists %s", strings.Join(listed, ", ")))
+		return l.invalidValue("node", c.Node, fmt.Errorf("it is not in nodes, which lists %s", strings.Join(listed, ", ")))
 	}
-	for _, d := range l.doors(&c.Nodes[i]) {
+	for _, d := range l.openListeners(&c.Nodes[i]) {
 		if l.unlisted(d) {
 			continue
 		}
 		if *d.advertise != "" && *d.advertise != *d.listed {
-			return l.wrong("advertise."+d.name, *d.advertise, fmt.Errorf("nodes tells the others to dial %s", *d.listed))
+			return l.invalidValue("advertise."+d.name, *d.advertise, fmt.Errorf("nodes tells the others to dial %s", *d.listed))
 		}
 		*d.advertise = *d.listed
-		if listen := "listen." + d.name; l.origins[listen] == "" {
-			*d.listen, l.origins[listen] = *d.listed, l.origins[index("nodes", i)]
+		if listen := "listen." + d.name; l.setAt[listen] == "" {
+			*d.listen, l.setAt[listen] = *d.listed, l.setAt[index("nodes", i)]
 		}
 	}
 	return nil

@@ -51,8 +51,8 @@ func isContent(value string) bool {
 	return strings.HasPrefix(value, "data:") || strings.Contains(value, "-----BEGIN") || strings.Contains(value, "\n")
 }
 
-// anchorFiles makes the paths in a configuration file relative to its folder, so that the two move together.
-func (l *loader) anchorFiles() {
+// resolvePaths makes the paths in a configuration file relative to its folder, so that the two move together.
+func (l *loader) resolvePaths() {
 	paths := l.config.Auth.Files()
 	for _, path := range l.config.files() {
 		paths = append(paths, path)
@@ -68,42 +68,42 @@ func (l *loader) checkSecurity() error {
 	c := &l.config
 	for key, path := range c.files() {
 		if isContent(*path) {
-			return l.fault(key, fmt.Errorf("%s takes the path of a file, not what is in it", key))
+			return l.errorAt(key, fmt.Errorf("%s takes the path of a file, not what is in it", key))
 		}
 	}
 	if slices.ContainsFunc(c.Auth.Files(), func(path *string) bool { return isContent(*path) }) {
-		return l.fault("auth", errors.New("auth takes the paths of files, not what is in them"))
+		return l.errorAt("auth", errors.New("auth takes the paths of files, not what is in them"))
 	}
 	e, clients := c.External, c.TLS.forClients()
 	if err := cmp.Or(
-		l.together("tls", "cert", c.TLS.Cert, "key", c.TLS.Key),
-		l.together("tls", "cert", c.TLS.Cert, "ca", c.TLS.CA),
-		l.together("tls.clients", "cert", c.TLS.Clients.Cert, "key", c.TLS.Clients.Key),
-		l.together("external.etcdTLS", "cert", e.EtcdTLS.Cert, "key", e.EtcdTLS.Key),
-		l.together("external.natsTLS", "cert", e.NATSTLS.Cert, "key", e.NATSTLS.Key),
-		l.together("external", "etcdUser", e.EtcdUser, "etcdPasswordFile", e.EtcdPasswordFile),
-		l.fault("auth", c.Auth.Check()),
+		l.bothOrNeither("tls", "cert", c.TLS.Cert, "key", c.TLS.Key),
+		l.bothOrNeither("tls", "cert", c.TLS.Cert, "ca", c.TLS.CA),
+		l.bothOrNeither("tls.clients", "cert", c.TLS.Clients.Cert, "key", c.TLS.Clients.Key),
+		l.bothOrNeither("external.etcdTLS", "cert", e.EtcdTLS.Cert, "key", e.EtcdTLS.Key),
+		l.bothOrNeither("external.natsTLS", "cert", e.NATSTLS.Cert, "key", e.NATSTLS.Key),
+		l.bothOrNeither("external", "etcdUser", e.EtcdUser, "etcdPasswordFile", e.EtcdPasswordFile),
+		l.errorAt("auth", c.Auth.Check()),
 	); err != nil {
 		return err
 	}
 	switch {
 	case c.Auth.ClientCertificates && (clients.Cert == "" || clients.CA == ""):
-		return l.fault("auth.clientCertificates", errors.New("auth.clientCertificates needs TLS, and tls.ca or tls.clients.ca to check them against"))
+		return l.errorAt("auth.clientCertificates", errors.New("auth.clientCertificates needs TLS, and tls.ca or tls.clients.ca to check them against"))
 	case c.TLS.Clients.CA != "" && !c.Auth.ClientCertificates:
-		return l.fault("tls.clients.ca", errors.New("tls.clients.ca has no effect without auth.clientCertificates"))
+		return l.errorAt("tls.clients.ca", errors.New("tls.clients.ca has no effect without auth.clientCertificates"))
 	}
 	return nil
 }
 
-// together checks that two settings of a section are both set, or neither.
-func (l *loader) together(section, a, aValue, b, bValue string) error {
+// bothOrNeither checks that two settings of a section are both set, or neither.
+func (l *loader) bothOrNeither(section, a, aValue, b, bValue string) error {
 	if (aValue == "") == (bValue == "") {
 		return nil
 	}
 	if aValue == "" {
 		a, b = b, a
 	}
-	return l.fault(join(section, a), fmt.Errorf("%s needs %s", join(section, a), join(section, b)))
+	return l.errorAt(join(section, a), fmt.Errorf("%s needs %s", join(section, a), join(section, b)))
 }
 
 // checkExternal quotes no URL, since one may hold a password.
@@ -113,20 +113,20 @@ func (l *loader) checkExternal() error {
 		key := index("external.etcd", i)
 		switch u, err := url.Parse(text); {
 		case err != nil || !slices.Contains([]string{"http", "https"}, u.Scheme) || checkDialable(u.Host) != nil:
-			return l.fault(key, fmt.Errorf("%s must be written http://host:port, or with https", key))
+			return l.errorAt(key, fmt.Errorf("%s must be written http://host:port, or with https", key))
 		case u.User != nil:
-			return l.fault(key, fmt.Errorf("%s has credentials, which go in external.etcdUser and external.etcdPasswordFile", key))
+			return l.errorAt(key, fmt.Errorf("%s has credentials, which go in external.etcdUser and external.etcdPasswordFile", key))
 		case !strings.HasPrefix(e.Etcd[0], u.Scheme+":"):
-			return l.fault(key, errors.New("external.etcd must be all http or all https"))
+			return l.errorAt(key, errors.New("external.etcd must be all http or all https"))
 		case u.Scheme == "http" && l.exposes(u.Hostname()):
-			return l.fault(key, errUnencrypted(key, "https"))
+			return l.errorAt(key, errUnencrypted(key, "https"))
 		}
 	}
 	switch {
 	case e.EtcdTLS != certs.Files{} && (len(e.Etcd) == 0 || !strings.HasPrefix(e.Etcd[0], "https:")):
-		return l.fault("external.etcdTLS", errors.New("external.etcdTLS has no effect without https URLs in external.etcd"))
+		return l.errorAt("external.etcdTLS", errors.New("external.etcdTLS has no effect without https URLs in external.etcd"))
 	case e.EtcdUser != "" && len(e.Etcd) == 0:
-		return l.fault("external.etcdUser", errors.New("external.etcdUser has no effect without external.etcd"))
+		return l.errorAt("external.etcdUser", errors.New("external.etcdUser has no effect without external.etcd"))
 	}
 	return cmp.Or(l.checkGeo("external.nats", e.NATS), l.checkExternalNATS())
 }
@@ -141,7 +141,7 @@ func (l *loader) checkExternalNATS() error {
 				continue
 			}
 			if key := index(list, i); !address.IsTLS() && l.exposes(address.Host()) {
-				return l.fault(key, errUnencrypted(key, "tls"))
+				return l.errorAt(key, errUnencrypted(key, "tls"))
 			}
 			used, encrypted = true, encrypted || address.IsTLS()
 		}
@@ -155,9 +155,9 @@ func (l *loader) checkExternalNATS() error {
 	case err != nil:
 		return err
 	case e.NATSTLS != certs.Files{} && !encrypted:
-		return l.fault("external.natsTLS", errors.New("external.natsTLS has no effect without a tls:// URL in external.nats or a region's geo"))
+		return l.errorAt("external.natsTLS", errors.New("external.natsTLS has no effect without a tls:// URL in external.nats or a region's geo"))
 	case e.NATSCredentialsFile != "" && !used:
-		return l.fault("external.natsCredentialsFile", errors.New("external.natsCredentialsFile has no effect without a URL in external.nats or a region's geo"))
+		return l.errorAt("external.natsCredentialsFile", errors.New("external.natsCredentialsFile has no effect without a URL in external.nats or a region's geo"))
 	}
 	return nil
 }

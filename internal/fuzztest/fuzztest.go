@@ -14,8 +14,8 @@ const (
 	perByte = 2 << 10
 )
 
-// Lean fails if parse allocates out of proportion to an input of that size.
-func Lean(t *testing.T, size int, parse func()) {
+// CheckAllocations fails if parse allocates out of proportion to an input of that size.
+func CheckAllocations(t *testing.T, size int, parse func()) {
 	t.Helper()
 	// The count is the whole process's, so only an excess that repeats is the parser's.
 	if limit := uint64(slack + perByte*size); allocated(parse) > limit {
@@ -37,7 +37,7 @@ func allocated(run func()) uint64 {
 // Decode returns what a lean decoder makes of the input, and whether it accepted that.
 func Decode[I string | []byte, T any](t *testing.T, input I, decode func(I) (T, error)) (value T, ok bool) {
 	t.Helper()
-	Lean(t, len(input), func() {
+	CheckAllocations(t, len(input), func() {
 		var err error
 		value, err = decode(input)
 		ok = err == nil

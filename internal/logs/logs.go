@@ -18,17 +18,17 @@ import (
 func New(to io.Writer, level slog.Level, json bool) (logger *slog.Logger, flush func()) {
 	var handler slog.Handler = slog.NewTextHandler(to, &slog.HandlerOptions{Level: level})
 	if json {
-		handler = slog.NewJSONHandler(to, &slog.HandlerOptions{Level: level, ReplaceAttr: spellDurations})
+		handler = slog.NewJSONHandler(to, &slog.HandlerOptions{Level: level, ReplaceAttr: formatDurations})
 	}
 	if level <= slog.LevelDebug {
 		return slog.New(handler), func() {}
 	}
-	d := &damper{messages: map[string]*repeats{}}
-	return slog.New(damped{handler, d}), d.flush
+	d := &throttle{messages: map[string]*repeats{}}
+	return slog.New(throttledHandler{handler, d}), d.flush
 }
 
-// spellDurations writes "1.5s" where JSON would have a bare count of nanoseconds.
-func spellDurations(_ []string, a slog.Attr) slog.Attr {
+// formatDurations writes "1.5s" where JSON would have a bare count of nanoseconds.
+func formatDurations(_ []string, a slog.Attr) slog.Attr {
 	if a.Value.Kind() == slog.KindDuration {
 		return slog.String(a.Key, a.Value.Duration().String())
 	}
@@ -38,9 +38,9 @@ func spellDurations(_ []string, a slog.Attr) slog.Attr {
 // Capture sends to the logger what libraries write to their process-wide ones. It must come before any use of gRPC.
 func Capture(logger *slog.Logger) {
 	slog.SetDefault(logger)
-	log.SetOutput(lines(func(text string) { logger.Warn("a library reported a problem", "error", text) }))
+	log.SetOutput(lineWriter(func(text string) { logger.Warn("a library reported a problem", "error", text) }))
 	// gRPC only carries calls to etcd, and their callers report what matters.
-	grpclog.SetLoggerV2(grpclog.NewLoggerV2(io.Discard, io.Discard, lines(func(text string) {
+	grpclog.SetLoggerV2(grpclog.NewLoggerV2(io.Discard, io.Discard, lineWriter(func(text string) {
 		level := slog.LevelDebug
 		if strings.Contains(text, "FATAL: ") {
 			level = slog.LevelError
@@ -51,7 +51,7 @@ func Capture(logger *slog.Logger) {
 
 // ForHTTP returns the ErrorLog of an HTTP server. A load balancer that only connects and hangs up is no fault.
 func ForHTTP(logger *slog.Logger) *log.Logger {
-	return log.New(lines(func(text string) {
+	return log.New(lineWriter(func(text string) {
 		hungUp := slices.ContainsFunc([]string{"EOF", "connection reset by peer", "broken pipe", "use of closed network connection"},
 			func(ending string) bool { return strings.HasSuffix(text, ending) })
 		switch {
@@ -65,10 +65,10 @@ func ForHTTP(logger *slog.Logger) *log.Logger {
 	}), "", 0)
 }
 
-// lines takes what a log.Logger writes, which is one whole entry at a time.
-type lines func(text string)
+// lineWriter takes what a log.Logger writes, which is one whole entry at a time.
+type lineWriter func(text string)
 
-func (l lines) Write(entry []byte) (int, error) {
+func (l lineWriter) Write(entry []byte) (int, error) {
 	l(strings.TrimSpace(string(entry)))
 	return len(entry), nil
 }

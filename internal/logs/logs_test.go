@@ -81,14 +81,14 @@ func TestALastingFaultCostsALineAMinuteAndLosesNoCount(t *testing.T) {
 }
 
 func TestWhatIsHeldBack(t *testing.T) {
-	const times = 2 * mostMessages
+	const times = 2 * maxMessages
 	for name, c := range map[string]struct {
 		level slog.Level
 		write func(*slog.Logger, int)
 		want  int
 	}{
 		"warnings":            {slog.LevelInfo, func(l *slog.Logger, _ int) { l.Warn("fault") }, burst + 1},
-		"warnings that vary":  {slog.LevelInfo, func(l *slog.Logger, i int) { l.Warn(fmt.Sprint("fault ", i)) }, mostMessages + burst + 1},
+		"warnings that vary":  {slog.LevelInfo, func(l *slog.Logger, i int) { l.Warn(fmt.Sprint("fault ", i)) }, maxMessages + burst + 1},
 		"no event":            {slog.LevelInfo, func(l *slog.Logger, _ int) { l.Info("deleted") }, times},
 		"nothing under debug": {slog.LevelDebug, func(l *slog.Logger, _ int) { l.Warn("fault") }, times},
 	} {

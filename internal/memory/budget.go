@@ -26,22 +26,22 @@ func (b Budget) Reading() int64 { return b.part(16) }
 // Delivering holds what clients' sockets have yet to take.
 func (b Budget) Delivering() int64 { return b.part(8) }
 
-// Opening holds the entries that are decompressed for compaction, WebSockets and peeks.
-func (b Budget) Opening() int64 { return b.part(16) }
+// Decompressing holds the entries that are decompressed for compaction, WebSockets and peeks.
+func (b Budget) Decompressing() int64 { return b.part(16) }
 
-// Calls holds what other nodes have sent, entries for this bookie above all, until it is answered.
-func (b Budget) Calls() int64 { return b.part(16) }
+// RPC holds what other nodes have sent, entries for this bookie above all, until it is answered.
+func (b Budget) RPC() int64 { return b.part(16) }
 
-// Copying holds the entries of other regions that are not yet durable here, and again those that have half arrived.
-func (b Budget) Copying() int64 { return b.part(16) }
+// Replicating holds the entries of other regions that are not yet durable here, and again those that have half arrived.
+func (b Budget) Replicating() int64 { return b.part(16) }
 
 // Links holds what has come from other regions and is yet to be looked at.
 func (b Budget) Links() int64 { return b.part(8) }
 
-// Lagging is what may wait for one bookie, given the size of the publish buffer, or zero for its default.
+// BookieQueue is what may wait for one bookie, given the size of the publish buffer, or zero for its default.
 // It has room for all that Publishing, Calls and Copying hold, so only a bookie that lags behind its quorum fills it.
-func (b Budget) Lagging(publishing int64) int64 {
-	return max(publishing, b.Publishing()) + b.Calls() + b.Copying()
+func (b Budget) BookieQueue(publishing int64) int64 {
+	return max(publishing, b.Publishing()) + b.RPC() + b.Replicating()
 }
 
 // Shares are the parts of a budget that are charged to tenants. One that is nil bounds nothing.

@@ -40,7 +40,7 @@ func (b Budget) usable() int64 { return b.part(4) * 3 }
 
 // buffers adds up the full sizes of those that can shrink.
 func (b Budget) buffers() int64 {
-	return b.Cache() + b.Arriving() + b.Publishing() + b.Reading() + b.Delivering() + b.Opening() + b.Calls() + 2*b.Copying()
+	return b.Cache() + b.Arriving() + b.Publishing() + b.Reading() + b.Delivering() + b.Decompressing() + b.RPC() + 2*b.Replicating()
 }
 
 // Short reports whether the node as a whole is short of memory.

@@ -143,9 +143,9 @@ func (a *Account) Overdrawn() bool {
 // Admits reports whether the tenant would not be full with so many bytes more.
 func (a *Account) Admits(bytes int64) bool { return !a.wouldReach(full, bytes) }
 
-// Stops reports whether one holder of so many bytes may not grow. The large holders of a tenant are
+// BlocksHolder reports whether one holder of so many bytes may not grow. The large holders of a tenant are
 // stopped first, so that its others go on, and one within an allowance never is.
-func (a *Account) Stops(bytes, allowance int64) bool {
+func (a *Account) BlocksHolder(bytes, allowance int64) bool {
 	return bytes > allowance && a.NearlyFull() && (bytes >= a.share.limit/largeHolder || a.Full())
 }
 

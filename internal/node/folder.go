@@ -20,8 +20,8 @@ type folderOwner struct {
 	Node   string `json:"node"`
 }
 
-// claimFolder locks a data folder, and checks that it is this node's or new.
-func claimFolder(dir, region, node string) (unlock func() error, err error) {
+// lockFolder locks a data folder, and checks that it is this node's or new.
+func lockFolder(dir, region, node string) (unlock func() error, err error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, fmt.Errorf("cannot make the data folder: %w", err)
 	}

@@ -17,13 +17,13 @@ import (
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
-// keepToBudget has the garbage collector stay within the budget, and the buffers within what tenants leave of it.
+// enforceMemoryBudget has the garbage collector stay within the budget, and the buffers within what tenants leave of it.
 // When what is still in use leaves the collector too little room to work in, it warns, and the tenants that hold most are stopped.
-func (n *Node) keepToBudget(budget config.Size, registry prometheus.Registerer, logger *slog.Logger) {
+func (n *Node) enforceMemoryBudget(budget config.Size, registry prometheus.Registerer, logger *slog.Logger) {
 	if os.Getenv("GOMEMLIMIT") == "" {
 		debug.SetMemoryLimit(memory.Budget(budget).SoftLimit())
 	}
-	batch.SetBudget(memory.Budget(budget).Opening())
+	batch.SetBudget(memory.Budget(budget).Decompressing())
 	n.shares = memory.Budget(budget).Shares()
 	promauto.With(registry).NewGauge(prometheus.GaugeOpts{
 		Name: "geminga_memory_budget_bytes", Help: "The setting memoryBudget.",

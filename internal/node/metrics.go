@@ -22,19 +22,19 @@ var (
 	expiryDesc        = prometheus.NewDesc("geminga_certificate_expiry_timestamp_seconds", "When the certificate that a setting names expires.", []string{"setting"}, nil)
 )
 
-// standing reports the node's place in its region.
-type standing struct {
+// regionCollector reports the node's place in its region.
+type regionCollector struct {
 	member       *cluster.Node
 	certificates map[string]*certs.Store // by setting
 }
 
-func (standing) Describe(out chan<- *prometheus.Desc) {
+func (regionCollector) Describe(out chan<- *prometheus.Desc) {
 	for _, desc := range []*prometheus.Desc{infoDesc, regionVersionDesc, maxVersionDesc, peerDesc, detachedDesc, awaitedDesc, expiryDesc} {
 		out <- desc
 	}
 }
 
-func (s standing) Collect(out chan<- prometheus.Metric) {
+func (s regionCollector) Collect(out chan<- prometheus.Metric) {
 	whether := func(desc *prometheus.Desc, holds bool, labels ...string) {
 		value := 0.0
 		if holds {
@@ -48,7 +48,7 @@ func (s standing) Collect(out chan<- prometheus.Metric) {
 	out <- prometheus.MustNewConstMetric(awaitedDesc, prometheus.GaugeValue, float64(len(s.member.MetadataMembers().Awaited)))
 	out <- prometheus.MustNewConstMetric(regionVersionDesc, prometheus.GaugeValue, float64(s.member.RegionVersion()))
 	out <- prometheus.MustNewConstMetric(maxVersionDesc, prometheus.GaugeValue, version.Newest)
-	for _, peer := range s.member.Roll() {
+	for _, peer := range s.member.RegisteredNodes() {
 		if peer.Name != self.Name {
 			whether(peerDesc, peer.Alive, peer.Name)
 		}

@@ -48,11 +48,11 @@ func Start(ctx context.Context, cfg config.Config, logger *slog.Logger) (*Node, 
 
 func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger) error {
 	// What an operator most often gets wrong comes first, before anything is written.
-	trust, err := n.loadTrust(cfg, logger)
+	trust, err := n.loadCredentials(cfg, logger)
 	if err != nil {
 		return err
 	}
-	unlock, err := claimFolder(cfg.DataDir, cfg.Region, cfg.Node)
+	unlock, err := lockFolder(cfg.DataDir, cfg.Region, cfg.Node)
 	if err != nil {
 		return err
 	}
@@ -69,16 +69,16 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 
 	n.self = cluster.Member{
 		Name: cfg.Node, Rack: entry.Rack, Broker: entry.Is(config.RoleBroker), Bookie: entry.Is(config.RoleBookie),
-		Address:   reachedAt("", cfg.Advertise.Node, cfg.Listen.Node, ports.node),
-		Pulsar:    reachedAt("pulsar://", cfg.Advertise.Pulsar, cfg.Listen.Pulsar, ports.pulsar),
-		PulsarTLS: reachedAt("pulsar+ssl://", cfg.Advertise.PulsarTLS, cfg.Listen.PulsarTLS, ports.pulsarTLS),
-		HTTP:      reachedAt("http://", cfg.Advertise.HTTP, cfg.Listen.HTTP, ports.http),
-		HTTPS:     reachedAt("https://", cfg.Advertise.HTTPS, cfg.Listen.HTTPS, ports.https),
+		Address:   advertisedAddress("", cfg.Advertise.Node, cfg.Listen.Node, ports.node),
+		Pulsar:    advertisedAddress("pulsar://", cfg.Advertise.Pulsar, cfg.Listen.Pulsar, ports.pulsar),
+		PulsarTLS: advertisedAddress("pulsar+ssl://", cfg.Advertise.PulsarTLS, cfg.Listen.PulsarTLS, ports.pulsarTLS),
+		HTTP:      advertisedAddress("http://", cfg.Advertise.HTTP, cfg.Listen.HTTP, ports.http),
+		HTTPS:     advertisedAddress("https://", cfg.Advertise.HTTPS, cfg.Listen.HTTPS, ports.https),
 	}
 	n.metrics = prometheus.NewRegistry()
 	n.metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 
-	n.keepToBudget(cfg.MemoryBudget, n.labelled(cfg), logger)
+	n.enforceMemoryBudget(cfg.MemoryBudget, n.labelled(cfg), logger)
 
 	member, err := cluster.Join(ctx, cluster.Options{
 		MemoryBudget: int64(cfg.MemoryBudget), PublishBuffer: int64(cfg.Broker.PublishBuffer),
@@ -90,7 +90,7 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 	}
 	n.onClose(member.Close)
 	n.failed = member.Failed()
-	n.labelled(cfg).MustRegister(standing{member, trust.certificates}, metadataKeys(member.Store()))
+	n.labelled(cfg).MustRegister(regionCollector{member, trust.certificates}, metadataKeys(member.Store()))
 	n.labelled(cfg).MustRegister(metadataSpace(member.Store())...)
 	ctx = cluster.Starting(ctx)
 
@@ -124,7 +124,7 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 }
 
 // startBroker adds the parts that only a broker has, the catalog and the links, and starts it.
-func (n *Node) startBroker(ctx context.Context, cfg config.Config, trust trust, o broker.Options) (err error) {
+func (n *Node) startBroker(ctx context.Context, cfg config.Config, trust credentials, o broker.Options) (err error) {
 	if o.Catalog, err = policy.OpenCatalog(ctx, o.Node.Store(), cfg.Region, o.Logger); err != nil {
 		return err
 	}
@@ -134,7 +134,7 @@ func (n *Node) startBroker(ctx context.Context, cfg config.Config, trust trust, 
 	}
 
 	o.Links, err = geo.Start(ctx, geo.Options{
-		Region: cfg.Region, Node: cfg.Node, Listen: cfg.Listen.Geo, Dial: dialled(cfg),
+		Region: cfg.Region, Node: cfg.Node, Listen: cfg.Listen.Geo, Dial: dialAddresses(cfg),
 		Mesh: o.Node, URLs: cfg.External.NATS, Catalog: o.Catalog, Logger: o.Logger, Metrics: n.labelled(cfg),
 		Identity: trust.identity, ExternalTLS: trust.nats, CredentialsFile: cfg.External.NATSCredentialsFile,
 		MemoryBudget: int64(cfg.MemoryBudget),
@@ -166,12 +166,12 @@ func (n *Node) onClose(closer func()) {
 }
 
 // PulsarURLs returns where clients reach the binary protocol: nowhere, if the node is no broker.
-func (n *Node) PulsarURLs() []string { return present(n.self.Pulsar, n.self.PulsarTLS) }
+func (n *Node) PulsarURLs() []string { return nonEmpty(n.self.Pulsar, n.self.PulsarTLS) }
 
 // HTTPURLs returns where clients reach the admin API.
-func (n *Node) HTTPURLs() []string { return present(n.self.HTTP, n.self.HTTPS) }
+func (n *Node) HTTPURLs() []string { return nonEmpty(n.self.HTTP, n.self.HTTPS) }
 
-func present(texts ...string) []string {
+func nonEmpty(texts ...string) []string {
 	return slices.DeleteFunc(texts, func(text string) bool { return text == "" })
 }
 

@@ -57,9 +57,9 @@ func (p *ports) close() {
 	}
 }
 
-// reachedAt returns what others dial for a listener, if it is on: the advertised address, or else the
+// advertisedAddress returns what others dial for a listener, if it is on: the advertised address, or else the
 // host as it was written and the port that it got.
-func reachedAt(scheme, advertised, address string, listener net.Listener) string {
+func advertisedAddress(scheme, advertised, address string, listener net.Listener) string {
 	if listener == nil {
 		return ""
 	}

@@ -67,14 +67,14 @@ func ownRegion(cfg config.Config, self cluster.Member) policy.Region {
 }
 
 func serviceURL(scheme string, addresses []string) string {
-	if addresses = present(addresses...); len(addresses) == 0 {
+	if addresses = nonEmpty(addresses...); len(addresses) == 0 {
 		return ""
 	}
 	return scheme + strings.Join(addresses, ",")
 }
 
-// dialled returns the addresses at which this node reaches other regions, where its configuration says.
-func dialled(cfg config.Config) map[string][]string {
+// dialAddresses returns the addresses at which this node reaches other regions, where its configuration says.
+func dialAddresses(cfg config.Config) map[string][]string {
 	addresses := map[string][]string{}
 	for _, r := range cfg.Regions {
 		if r.Name != cfg.Region && len(r.Geo) > 0 {

@@ -18,8 +18,8 @@ import (
 
 // Any other request that comes before the node has started waits for it, within these bounds.
 const (
-	longestWait = 20 * time.Second // less than clients wait, so that they hear the reason
-	mostWaiting = 1024
+	maxWait    = 20 * time.Second // less than clients wait, so that they hear the reason
+	maxWaiting = 1024
 )
 
 // Probes knows whether a node is starting, serving or stopping. The zero value serves no port itself.
@@ -28,10 +28,10 @@ type Probes struct {
 	stopping atomic.Bool
 	awaited  atomic.Pointer[<-chan struct{}]
 
-	early   *http.Server
-	serving sync.WaitGroup
-	started chan struct{}
-	waiting atomic.Int64
+	startupServer *http.Server
+	serving       sync.WaitGroup
+	started       chan struct{}
+	waiting       atomic.Int64
 }
 
 type api struct {
@@ -42,45 +42,45 @@ type api struct {
 // Start stands in for the API on the listeners that are not nil, until Started.
 func Start(logger *slog.Logger, listeners ...net.Listener) *Probes {
 	p := &Probes{started: make(chan struct{})}
-	p.early = &http.Server{
-		Handler: http.HandlerFunc(p.standIn), ErrorLog: logs.ForHTTP(logger),
+	p.startupServer = &http.Server{
+		Handler: http.HandlerFunc(p.serveDuringStartup), ErrorLog: logs.ForHTTP(logger),
 		ReadHeaderTimeout: 10 * time.Second, ReadTimeout: 2 * time.Minute, WriteTimeout: 2 * time.Minute, MaxHeaderBytes: 64 << 10,
 	}
-	p.early.SetKeepAlivesEnabled(false)
+	p.startupServer.SetKeepAlivesEnabled(false)
 	for _, listener := range listeners {
 		if listener != nil {
-			p.serving.Go(func() { _ = p.early.Serve(borrowed{listener, p}) })
+			p.serving.Go(func() { _ = p.startupServer.Serve(borrowedListener{listener, p}) })
 		}
 	}
 	return p
 }
 
-// borrowed is a listener that goes back to the API's own server once there is one.
-type borrowed struct {
+// borrowedListener is a listener that goes back to the API's own server once there is one.
+type borrowedListener struct {
 	net.Listener
 	probes *Probes
 }
 
 // Accept cannot be called off once it waits, so the stand-in takes one more connection after Started.
-func (b borrowed) Accept() (net.Conn, error) {
+func (b borrowedListener) Accept() (net.Conn, error) {
 	if b.probes.api.Load() != nil {
 		return nil, net.ErrClosed
 	}
 	return b.Listener.Accept()
 }
 
-func (borrowed) Close() error { return nil }
+func (borrowedListener) Close() error { return nil }
 
-func (p *Probes) standIn(w http.ResponseWriter, r *http.Request) {
+func (p *Probes) serveDuringStartup(w http.ResponseWriter, r *http.Request) {
 	if p.Answer(w, r) {
 		return
 	}
 	defer p.waiting.Add(-1)
-	if p.waiting.Add(1) <= mostWaiting {
+	if p.waiting.Add(1) <= maxWaiting {
 		select {
 		case <-p.started:
 		case <-r.Context().Done():
-		case <-time.After(longestWait):
+		case <-time.After(maxWait):
 		}
 	}
 	if api := p.api.Load(); api != nil {
@@ -138,5 +138,5 @@ func (p *Probes) ready(ctx context.Context) bool {
 // Close ends the stand-in's connections. The listeners must be closed first.
 func (p *Probes) Close() {
 	p.serving.Wait()
-	_ = p.early.Close() // it has no listener left to fail on
+	_ = p.startupServer.Close() // it has no listener left to fail on
 }

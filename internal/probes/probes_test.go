@@ -20,7 +20,7 @@ func TestAnswersFollowTheNodesLife(t *testing.T) {
 		expect := func(path string, status int, body string) {
 			t.Helper()
 			w := httptest.NewRecorder()
-			p.standIn(w, httptest.NewRequest(http.MethodGet, path, nil))
+			p.serveDuringStartup(w, httptest.NewRequest(http.MethodGet, path, nil))
 			if w.Code != status || !strings.Contains(w.Body.String(), body) || strings.Contains(w.Body.String(), "secret") {
 				t.Errorf("%s: got %d %q, want %d %q", path, w.Code, w.Body, status, body)
 			}

@@ -67,7 +67,7 @@ func (r *Region) Start(nodes ...int) {
 	for _, i := range nodes {
 		starting.Go(func() {
 			opts := r.options[i]
-			opts.Listener = r.sockets[i].lease()
+			opts.Listener = r.sockets[i].newListener()
 			r.Nodes[i], errs[i] = cluster.Join(r.t.Context(), opts)
 		})
 	}
@@ -95,7 +95,7 @@ func (r *Region) Stop(i int) {
 // Stall starts a stopped node that never gets as far as joining: it waits for a metadata member that is not there.
 func (r *Region) Stall(i int) {
 	opts := r.options[i]
-	opts.Dir, opts.Listener = r.t.TempDir(), r.sockets[i].lease()
+	opts.Dir, opts.Listener = r.t.TempDir(), r.sockets[i].newListener()
 	opts.Metadata.Members = map[string]string{opts.Self.Name: opts.Self.Address, "absent": openSocket(r.t).Addr().String()}
 	var joining sync.WaitGroup
 	joining.Go(func() {

@@ -10,11 +10,11 @@ import (
 // socket keeps a node's port while the node is stopped, and hangs up on callers meanwhile.
 type socket struct {
 	net.Listener
-	current atomic.Pointer[lease]
+	current atomic.Pointer[socketListener]
 }
 
-// lease is a listener that can be closed without giving up the port.
-type lease struct {
+// socketListener is a listener that can be closed without giving up the port.
+type socketListener struct {
 	net.Listener
 	conns  chan net.Conn
 	closed chan struct{}
@@ -27,7 +27,7 @@ func openSocket(t testing.TB) *socket {
 		t.Fatal(err)
 	}
 	s := &socket{Listener: listener}
-	_ = s.lease().Close()
+	_ = s.newListener().Close()
 	var accepting sync.WaitGroup
 	accepting.Go(func() {
 		for conn, err := s.Accept(); err == nil; conn, err = s.Accept() {
@@ -46,13 +46,13 @@ func openSocket(t testing.TB) *socket {
 	return s
 }
 
-func (s *socket) lease() *lease {
-	l := &lease{Listener: s.Listener, conns: make(chan net.Conn), closed: make(chan struct{})}
+func (s *socket) newListener() *socketListener {
+	l := &socketListener{Listener: s.Listener, conns: make(chan net.Conn), closed: make(chan struct{})}
 	s.current.Store(l)
 	return l
 }
 
-func (l *lease) Accept() (net.Conn, error) {
+func (l *socketListener) Accept() (net.Conn, error) {
 	select {
 	case conn := <-l.conns:
 		return conn, nil
@@ -61,7 +61,7 @@ func (l *lease) Accept() (net.Conn, error) {
 	}
 }
 
-func (l *lease) Close() error {
+func (l *socketListener) Close() error {
 	l.once.Do(func() { close(l.closed) })
 	return nil
 }

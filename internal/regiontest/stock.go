@@ -9,9 +9,9 @@ var defaultTransport sync.Mutex
 
 func init() { http.DefaultClient.Transport = http.DefaultTransport }
 
-// Stock calls a constructor of the stock Go clients. Those keep or copy the process's default transport and
+// NewStockClient calls a constructor of the stock Go clients. Those keep or copy the process's default transport and
 // write to it, which races with every parallel test, so each is shown one of its own.
-func Stock[Options, Client any](build func(Options) (Client, error), options Options) (Client, error) {
+func NewStockClient[Options, Client any](build func(Options) (Client, error), options Options) (Client, error) {
 	defaultTransport.Lock()
 	defer defaultTransport.Unlock()
 	shared := http.DefaultTransport

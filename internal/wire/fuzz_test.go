@@ -17,7 +17,7 @@ func FuzzReader(f *testing.F) {
 	f.Add(AppendFrame(AppendFrame(nil, pb.Kind_PING, nil, nil), pb.Kind_SEND, &pb.Send{Producer: new(uint64(1))}, []byte("message")))
 	f.Add([]byte("\x03\xff\xff\xff and no more"))
 	f.Fuzz(func(t *testing.T, stream []byte) {
-		fuzztest.Lean(t, len(stream), func() {
+		fuzztest.CheckAllocations(t, len(stream), func() {
 			whole, bytewise := NewReader(bytes.NewReader(stream), 64<<20), NewReader(iotest.OneByteReader(bytes.NewReader(stream)), 64<<20)
 			for {
 				a, errA := whole.Next()

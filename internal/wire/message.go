@@ -48,11 +48,11 @@ func Verify(message []byte) error {
 func AppendChecksummed(dst, bare []byte) []byte {
 	start := len(dst)
 	dst = append(append(dst, make([]byte, checksumEnd)...), bare...)
-	seal(dst[start:])
+	writeChecksum(dst[start:])
 	return dst
 }
 
-func seal(message []byte) {
+func writeChecksum(message []byte) {
 	binary.BigEndian.PutUint16(message, checksumMagic)
 	binary.BigEndian.PutUint32(message[2:], crc32.Checksum(message[checksumEnd:], castagnoli))
 }
@@ -188,6 +188,6 @@ func AppendReplicated(dst, data []byte, region string) ([]byte, error) {
 	dst = protowire.AppendString(dst, region)
 	binary.BigEndian.PutUint32(dst[start+checksumEnd:], uint32(len(dst)-start-head))
 	dst = append(dst, payload...)
-	seal(dst[start:])
+	writeChecksum(dst[start:])
 	return dst, nil
 }

@@ -14,7 +14,7 @@ func FromParts(metadata, payload []byte) []byte {
 	message := make([]byte, checksumEnd, checksumEnd+4+len(metadata)+len(payload))
 	message = binary.BigEndian.AppendUint32(message, uint32(len(metadata)))
 	message = append(append(message, metadata...), payload...)
-	seal(message)
+	writeChecksum(message)
 	return message
 }
 

@@ -67,7 +67,7 @@ func (r *Reader) Next() (Frame, error) {
 	r.start += whole
 	frame, err := parseFrame(r.buf[r.start-int(size) : r.start : r.start])
 	if (frame.Kind == pb.Kind_PING || frame.Kind == pb.Kind_PONG) && r.start == r.end && r.busy != nil {
-		giveBack(r.busy)
+		putBuffer(r.busy)
 		r.busy, r.buf, r.start, r.end = nil, r.own, 0, 0
 		return Frame{Kind: frame.Kind}, err
 	}
@@ -89,7 +89,7 @@ func otherProtocol(opening []byte) string {
 // Release gives up the memory of a large frame without waiting for the next one.
 func (r *Reader) Release() {
 	if r.large != nil {
-		giveBack(r.large)
+		putBuffer(r.large)
 		r.large = nil
 	}
 }
@@ -103,7 +103,7 @@ func (r *Reader) nextLarge(size int) (Frame, error) {
 			return Frame{}, err
 		}
 	}
-	r.large, r.start, r.end = borrow(size), 0, 0
+	r.large, r.start, r.end = getBuffer(size), 0, 0
 	whole := (*r.large)[:size:size]
 	if _, err := io.ReadFull(r.src, whole[copy(whole, beginning):]); errors.Is(err, io.EOF) {
 		return Frame{}, io.ErrUnexpectedEOF
@@ -121,7 +121,7 @@ func (r *Reader) fill(n int) error {
 		}
 		got, err := r.src.Read(r.buf[r.end:])
 		if r.end += got; r.end == idleSize && r.busy == nil {
-			r.busy = borrow(busySize)
+			r.busy = getBuffer(busySize)
 			r.buf = *r.busy
 			copy(r.buf, r.own)
 		}
@@ -144,7 +144,7 @@ func sizeClass(size int) (class, rounded int) {
 	return 4*shift + steps - 5, steps << shift
 }
 
-func borrow(size int) *[]byte {
+func getBuffer(size int) *[]byte {
 	class, rounded := sizeClass(size)
 	if buffer, ok := buffers[class].Get().(*[]byte); ok {
 		return buffer
@@ -152,7 +152,7 @@ func borrow(size int) *[]byte {
 	return new(make([]byte, rounded))
 }
 
-func giveBack(buffer *[]byte) {
+func putBuffer(buffer *[]byte) {
 	class, _ := sizeClass(len(*buffer))
 	buffers[class].Put(buffer)
 }

@@ -28,7 +28,7 @@ func WithSchemaVersion(message []byte, version int64) []byte {
 		return message
 	}
 	binary.BigEndian.PutUint64(field, uint64(version))
-	seal(changed)
+	writeChecksum(changed)
 	return changed
 }
 

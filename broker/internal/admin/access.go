@@ -18,14 +18,14 @@ import (
 type permission string
 
 const (
-	anyone      permission = "nothing"
-	signedIn    permission = "a role"
-	superuser   permission = "a superuser"
-	tenantAdmin permission = "an admin of the tenant"
-	mayList     permission = "the permission to produce or consume in the namespace"
-	mayLookUp   permission = "the permission to produce or consume on the topic"
-	mayProduce  permission = "the permission to produce to the topic"
-	mayConsume  permission = "the permission to consume from the topic, and to use the subscription if one is named"
+	anyone        permission = "nothing"
+	authenticated permission = "a role"
+	superuser     permission = "a superuser"
+	tenantAdmin   permission = "an admin of the tenant"
+	mayList       permission = "the permission to produce or consume in the namespace"
+	mayLookUp     permission = "the permission to produce or consume on the topic"
+	mayProduce    permission = "the permission to produce to the topic"
+	mayConsume    permission = "the permission to consume from the topic, and to use the subscription if one is named"
 
 	// The handlers of these two show only what belongs to the caller's tenants.
 	anyAdmin   permission = "an admin of some tenant"
@@ -33,15 +33,17 @@ const (
 )
 
 // role is who made a request, for the record. It is empty if there is no authentication.
-func (r *request) role() string { return cmp.Or(r.caller.RoleIn(r.values["tenant"]), r.caller.Name()) }
+func (r *request) role() string {
+	return cmp.Or(r.caller.RoleIn(r.pathValues["tenant"]), r.caller.Name())
+}
 
-// admit finds who the caller is and refuses one who lacks the permission. Fresh has the catalog catch
+// authorize finds who the caller is and refuses one who lacks the permission. Fresh has the catalog catch
 // up first, which only a known caller can cause.
-func (a *api) admit(r *request, needs permission, fresh bool) error {
+func (a *api) authorize(r *request, needs permission, fresh bool) error {
 	if needs == anyone {
 		return nil
 	}
-	if err := a.identify(r); err != nil {
+	if err := a.authenticate(r); err != nil {
 		return err
 	}
 	if fresh {
@@ -50,7 +52,7 @@ func (a *api) admit(r *request, needs permission, fresh bool) error {
 		}
 	}
 	// A forwarded call is part of a request that was allowed as a whole.
-	if r.vouched {
+	if r.preauthorized {
 		return nil
 	}
 	allowed, err := a.allows(r, needs)
@@ -63,19 +65,19 @@ func (a *api) admit(r *request, needs permission, fresh bool) error {
 		}
 	}
 	if r.caller.Anonymous {
-		return fail(http.StatusUnauthorized, "this request has no credentials, and needs %s", needs)
+		return statusErrorf(http.StatusUnauthorized, "this request has no credentials, and needs %s", needs)
 	}
-	return fail(http.StatusForbidden, "role %q may not do this: it needs %s", r.role(), cmp.Or(needs, "a permission that nobody has"))
+	return statusErrorf(http.StatusForbidden, "role %q may not do this: it needs %s", r.role(), cmp.Or(needs, "a permission that nobody has"))
 }
 
-func (a *api) identify(r *request) (err error) {
-	credentials := auth.Credentials{Certified: auth.CommonName(r.TLS)}
-	if r.Context().Value(fromNode{}) == true {
+func (a *api) authenticate(r *request) (err error) {
+	credentials := auth.Credentials{CertificateName: auth.CommonName(r.TLS)}
+	if r.Context().Value(fromNodeKey{}) == true {
 		if caller := r.Header.Get(callerHeader); caller != "" {
-			r.vouched = true
+			r.preauthorized = true
 			return json.Unmarshal([]byte(caller), &r.caller)
 		}
-		credentials.Certified, _ = url.PathUnescape(r.Header.Get(certifiedHeader)) // a node escaped it
+		credentials.CertificateName, _ = url.PathUnescape(r.Header.Get(commonNameHeader)) // a node escaped it
 	}
 	header := r.Header.Get("Authorization")
 	if token := r.query.Get("token"); token != "" && isSocket(r.Request) { // a browser can give a socket no header
@@ -85,12 +87,12 @@ func (a *api) identify(r *request) (err error) {
 	} else if scheme, token, _ := strings.Cut(header, " "); strings.EqualFold(scheme, "Bearer") {
 		credentials.Method, credentials.Secret = auth.Token, auth.Secret(token)
 	} else if header != "" && a.Auth != nil {
-		return fail(http.StatusUnauthorized, `the Authorization header should be "Bearer" and a token, or "Basic" and user:password in base64`)
+		return statusErrorf(http.StatusUnauthorized, `the Authorization header should be "Bearer" and a token, or "Basic" and user:password in base64`)
 	}
 	r.credentials = credentials
 	r.caller, err = a.Auth.Authenticate(r.ctx, credentials, a.issuers)
 	if err != nil && !errors.Is(err, auth.ErrUnavailable) {
-		return fail(http.StatusUnauthorized, "%v", err)
+		return statusErrorf(http.StatusUnauthorized, "%v", err)
 	}
 	return err
 }
@@ -99,7 +101,7 @@ func (a *api) identify(r *request) (err error) {
 func (a *api) allows(r *request, needs permission) (bool, error) {
 	who := r.caller
 	switch needs {
-	case signedIn:
+	case authenticated:
 		return true, nil
 	case superuser:
 		return who.Superuser, nil
@@ -108,7 +110,7 @@ func (a *api) allows(r *request, needs permission) (bool, error) {
 	case mayMonitor:
 		return who.ReadsMetrics || len(a.tenantsOf(r)) > 0, nil
 	case tenantAdmin:
-		return a.administers(r, r.values["tenant"]), nil
+		return a.administers(r, r.pathValues["tenant"]), nil
 	case mayList:
 		namespace, err := r.namespace()
 		return err == nil && a.Catalog.MayList(who, namespace), err
@@ -120,7 +122,7 @@ func (a *api) allows(r *request, needs permission) (bool, error) {
 		return err == nil && a.Catalog.May(who, name, policy.Produce), err
 	case mayConsume:
 		name, err := r.topic()
-		if _, named := r.values["subscription"]; err != nil || !named {
+		if _, named := r.pathValues["subscription"]; err != nil || !named {
 			return err == nil && a.Catalog.May(who, name, policy.Consume), err
 		}
 		subscription, err := r.subscription()
@@ -135,7 +137,7 @@ func (a *api) administers(r *request, tenant string) bool {
 
 // tenantsOf returns the tenants that the caller administers. A node that is no broker knows of none.
 func (a *api) tenantsOf(r *request) []string {
-	if a.proxy {
+	if a.relayOnly {
 		return nil
 	}
 	return slices.DeleteFunc(a.Catalog.Tenants(), func(tenant string) bool { return !a.administers(r, tenant) })

@@ -205,7 +205,7 @@ func (g *guarded) clientOf(url string, credentials pulsar.Authentication) pulsar
 	if strings.HasPrefix(url, "https:") {
 		http.DefaultClient.CloseIdleConnections()
 	}
-	client := sure(regiontest.Stock(pulsar.NewClient, pulsar.ClientOptions{
+	client := sure(regiontest.NewStockClient(pulsar.NewClient, pulsar.ClientOptions{
 		URL: url, Authentication: credentials, TLSTrustCertsFilePath: g.files.CA, TLSValidateHostname: true, Logger: pulsarlog.DefaultNopLogger(),
 	}))
 	g.t.Cleanup(client.Close)

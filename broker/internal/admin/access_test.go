@@ -59,7 +59,7 @@ func TestStockClientsSignInEachWayOnEachKindOfURL(t *testing.T) {
 
 func TestGrantsThroughAStockAdminClient(t *testing.T) {
 	g := startGuarded(t, 1, 0)
-	client := sure(regiontest.Stock(pulsaradmin.NewClient, &pulsaradmin.Config{WebServiceURL: g.via.HTTPS, TLSTrustCertsFilePath: g.files.CA, Token: g.token("acme-admin")}))
+	client := sure(regiontest.NewStockClient(pulsaradmin.NewClient, &pulsaradmin.Config{WebServiceURL: g.via.HTTPS, TLSTrustCertsFilePath: g.files.CA, Token: g.token("acme-admin")}))
 	namespaces, topics, namespace, orders := client.Namespaces(), client.Topics(), namespaceName(t, "acme/shop"), topicName(t, guardedOrders)
 	const odd = "auth0|a b+ü@c"
 	produce, consume := []utils.AuthAction{"produce"}, []utils.AuthAction{"consume"}

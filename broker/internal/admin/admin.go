@@ -42,29 +42,29 @@ const (
 
 // Options are the parts of a node that the API works on.
 type Options struct {
-	Node     *cluster.Node
-	Catalog  *policy.Catalog
-	Links    *geo.Links
-	Storage  *storage.Service
-	Topics   *topic.Registry
-	Failover *failover.Service
-	Sockets  *websocket.Gateway
-	Metrics  prometheus.Gatherer // may be nil
-	Probes   *probes.Probes      // may be nil
-	Auth     *auth.Authenticator // if nil, every caller is a superuser
-	Door     *admission.Door     // may be nil
-	Logger   *slog.Logger
+	Node        *cluster.Node
+	Catalog     *policy.Catalog
+	Links       *geo.Links
+	Storage     *storage.Service
+	Topics      *topic.Registry
+	Failover    *failover.Service
+	Sockets     *websocket.Gateway
+	Metrics     prometheus.Gatherer    // may be nil
+	Probes      *probes.Probes         // may be nil
+	Auth        *auth.Authenticator    // if nil, every caller is a superuser
+	ConnLimiter *admission.ConnLimiter // may be nil
+	Logger      *slog.Logger
 }
 
 type api struct {
 	Options
-	proxy   bool         // the node is no broker, and has only Node, Metrics, Auth and Logger
-	issuers auth.Issuers // nil in a proxy
-	origins http.CrossOriginProtection
-	dial    func(ctx context.Context, node, service string) (net.Conn, error)
+	relayOnly bool         // the node is no broker, and has only Node, Metrics, Auth and Logger
+	issuers   auth.Issuers // nil in a proxy
+	origins   http.CrossOriginProtection
+	dial      func(ctx context.Context, node, service string) (net.Conn, error)
 
-	inquiries inquiries
-	running   *tasks.Group // ends with the server: the changes under way, and the sockets that a proxy passes on
+	replicationWaiters replicationWaiters
+	running            *tasks.Group // ends with the server: the changes under way, and the sockets that a proxy passes on
 }
 
 func newAPI(o Options) *api {
@@ -72,8 +72,8 @@ func newAPI(o Options) *api {
 	if o.Metrics == nil {
 		o.Metrics = prometheus.Gatherers{}
 	}
-	a := &api{Options: o, running: tasks.NewGroup(), proxy: o.Catalog == nil, dial: o.Node.Dial}
-	if !a.proxy {
+	a := &api{Options: o, running: tasks.NewGroup(), relayOnly: o.Catalog == nil, dial: o.Node.Dial}
+	if !a.relayOnly {
 		a.issuers = o.Catalog.Issuers()
 	}
 	return a
@@ -84,10 +84,10 @@ func (a *api) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	result, err := a.serve(w, r)
-	a.answer(w, r, result, err)
+	a.writeResponse(w, r, result, err)
 }
 
-func (a *api) answer(w http.ResponseWriter, r *http.Request, result any, err error) {
+func (a *api) writeResponse(w http.ResponseWriter, r *http.Request, result any, err error) {
 	status := http.StatusOK
 	if err != nil {
 		status, result = statusOf(err), map[string]string{"reason": err.Error()}
@@ -118,16 +118,16 @@ func (a *api) answer(w http.ResponseWriter, r *http.Request, result any, err err
 func (a *api) serve(w http.ResponseWriter, r *http.Request) (any, error) {
 	// A web page could otherwise post to a node on its reader's loopback.
 	if err := a.origins.Check(r); err != nil {
-		return nil, fail(http.StatusForbidden, "%v", err)
+		return nil, statusErrorf(http.StatusForbidden, "%v", err)
 	}
 	ctx, cancel := requestContext(a.running.Context(), w, r)
 	defer cancel()
 	req := &request{Request: r, ctx: ctx, query: r.URL.Query()}
-	path := a.translate(req, segments(r.URL))
-	route, values, found := findRoute(ownRoutes, r.Method, path)
+	path := a.translateV1Path(req, pathSegments(r.URL))
+	route, values, found := findRoute(nodeLocalRoutes, r.Method, path)
 	var fresh bool
 	var err error
-	if !found && a.proxy {
+	if !found && a.relayOnly {
 		if isSocket(r) {
 			return a.relaySocket(), nil
 		}
@@ -142,12 +142,12 @@ func (a *api) serve(w http.ResponseWriter, r *http.Request) (any, error) {
 		// while the metadata store does not.
 		fresh = found && (path[0] == "admin" || path[0] == "lookup" || values["tenant"] != "")
 	}
-	if !found || namesCoordinators(path) {
-		route.needs, route.handle = signedIn, (*api).unknown
+	if !found || isTransactionCoordinatorPath(path) {
+		route.needs, route.handle = authenticated, (*api).unknownRoute
 	}
-	req.values = values
-	a.readSpaces(req, route)
-	if err := a.admit(req, route.needs, fresh); err != nil {
+	req.pathValues = values
+	a.decodePlusAsSpace(req, route)
+	if err := a.authorize(req, route.needs, fresh); err != nil {
 		return nil, err
 	}
 	if req.caller.Superuser {
@@ -156,15 +156,15 @@ func (a *api) serve(w http.ResponseWriter, r *http.Request) (any, error) {
 	if req.body, err = readBody(w, r); err != nil {
 		return nil, err
 	}
-	if redirect, err := a.sendToPin(req); redirect != nil || err != nil {
+	if redirect, err := a.redirectToServingRegion(req); redirect != nil || err != nil {
 		return redirect, err
 	}
-	if err := a.checkRoom(req, route); err != nil {
+	if err := a.checkMetadataSpace(req, route); err != nil {
 		return nil, err
 	}
 	result, err := route.handle(a, req)
 	if err == nil {
-		a.recordChange(req, route)
+		a.audit(req, route)
 	}
 	return result, err
 }
@@ -181,59 +181,59 @@ func requestContext(server context.Context, w http.ResponseWriter, r *http.Reque
 	return ctx, func() { stop(); cancel() }
 }
 
-func (a *api) unknown(r *request) (any, error) {
-	path := segments(r.URL)
-	if feature := featureNotBuilt(path); feature != "" {
-		return nil, fail(http.StatusNotImplemented, "%s not supported", feature)
+func (a *api) unknownRoute(r *request) (any, error) {
+	path := pathSegments(r.URL)
+	if feature := unsupportedFeature(path); feature != "" {
+		return nil, statusErrorf(http.StatusNotImplemented, "%s not supported", feature)
 	}
 	if slices.Contains([]string{"admin", "lookup", "ws", "console", "geminga"}, path[0]) {
 		return a.notImplemented(r)
 	}
-	return nil, fail(http.StatusNotFound, "there is nothing at %.200s: the admin API is under %s", r.URL.EscapedPath(), v2)
+	return nil, statusErrorf(http.StatusNotFound, "there is nothing at %.200s: the admin API is under %s", r.URL.EscapedPath(), v2)
 }
 
 func (a *api) notImplemented(r *request) (any, error) {
-	return nil, fail(http.StatusNotImplemented, "%s %.200s is not implemented", r.Method, r.URL.EscapedPath())
+	return nil, statusErrorf(http.StatusNotImplemented, "%s %.200s is not implemented", r.Method, r.URL.EscapedPath())
 }
 
 func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxBody))
 	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
-		return nil, fail(http.StatusRequestEntityTooLarge, "the body is larger than the limit of %d bytes", maxBody)
+		return nil, statusErrorf(http.StatusRequestEntityTooLarge, "the body is larger than the limit of %d bytes", maxBody)
 	}
 	if err != nil {
-		return nil, fail(http.StatusBadRequest, "the body could not be read: %v", err)
+		return nil, statusErrorf(http.StatusBadRequest, "the body could not be read: %v", err)
 	}
 	return body, nil
 }
 
-// text is a result that Pulsar sends without JSON's quotes.
-type text string
+// plainText is a result that Pulsar sends without JSON's quotes.
+type plainText string
 
-func (t text) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
+func (t plainText) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
 	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
 	_, _ = io.WriteString(w, string(t)) // the client has gone
 }
 
-// failure is an error with a status of its own.
-type failure struct {
+// httpError is an error with a status of its own.
+type httpError struct {
 	status int
 	reason string
 }
 
-func fail(status int, format string, args ...any) error {
-	return &failure{status: status, reason: fmt.Sprintf(format, args...)}
+func statusErrorf(status int, format string, args ...any) error {
+	return &httpError{status: status, reason: fmt.Sprintf(format, args...)}
 }
 
-func (f *failure) Error() string { return f.reason }
+func (f *httpError) Error() string { return f.reason }
 
-// invalid is Pulsar's answer to a bad name or value.
-func invalid(format string, args ...any) error {
-	return fail(http.StatusPreconditionFailed, format, args...)
+// preconditionFailed is Pulsar's answer to a bad name or value.
+func preconditionFailed(format string, args ...any) error {
+	return statusErrorf(http.StatusPreconditionFailed, format, args...)
 }
 
 func statusOf(err error) int {
-	if f, ok := errors.AsType[*failure](err); ok {
+	if f, ok := errors.AsType[*httpError](err); ok {
 		return f.status
 	}
 	switch code := topic.CodeOf(err); {
@@ -255,8 +255,8 @@ func statusOf(err error) int {
 	return http.StatusServiceUnavailable
 }
 
-// list is written as [] when it is empty, where a nil slice would be null.
-func list[T any](items []T) []T { return append([]T{}, items...) }
+// nonNilSlice is written as [] when it is empty, where a nil slice would be null.
+func nonNilSlice[T any](items []T) []T { return append([]T{}, items...) }
 
 func fullNames[T fmt.Stringer](items []T) []string {
 	full := make([]string, len(items))

@@ -42,7 +42,7 @@ func (a *api) checkNewHome(r *request, n policy.Namespace) error {
 		return nil
 	}
 	if home := p.Regions[0]; home != a.Node.Region() && slices.Contains(a.Catalog.Voters(), home) && !a.Links.Up(home) {
-		return invalid("this policy would move namespace %s from %s to %s, and the link to that is down: put a region that answers first", n.Name, term.Home, home)
+		return preconditionFailed("this policy would move namespace %s from %s to %s, and the link to that is down: put a region that answers first", n.Name, term.Home, home)
 	}
 	return nil
 }
@@ -50,22 +50,22 @@ func (a *api) checkNewHome(r *request, n policy.Namespace) error {
 // checkAutoFailoverVersions refuses the policy while a region could ignore it, and serve the namespace beside its home.
 func (a *api) checkAutoFailoverVersions(n policy.Namespace) error {
 	if err := version.Require(a.Node.RegionVersion(), version.V2, "policy autoFailover"); err != nil {
-		return invalid("%v", err)
+		return preconditionFailed("%v", err)
 	}
 	// A policy that is set can be changed while a region is away: that is when it needs changing.
 	for _, link := range a.Links.Status() {
 		if !link.Up && n.AutoFailover == nil && !a.Catalog.Retired(link.Region) {
-			return invalid("policy autoFailover needs version %d in every region, and %s cannot be asked for its own, since the link to it is down: "+
+			return preconditionFailed("policy autoFailover needs version %d in every region, and %s cannot be asked for its own, since the link to it is down: "+
 				"mend the link, or retire the region", version.V2, link.Region)
 		}
 	}
-	return a.refuseOlderRegions(a.Catalog.Voters())
+	return a.refuseVersion1Regions(a.Catalog.Voters())
 }
 
-func (a *api) refuseOlderRegions(regions []string) error {
+func (a *api) refuseVersion1Regions(regions []string) error {
 	for _, link := range a.Links.Status() {
 		if link.Up && link.Version < version.V2 && slices.Contains(regions, link.Region) {
-			return invalid("policy autoFailover needs version %d in every region, and %s has version %d: there, %v", version.V2, link.Region, link.Version, version.ErrNotFinalized)
+			return preconditionFailed("policy autoFailover needs version %d in every region, and %s has version %d: there, %v", version.V2, link.Region, link.Version, version.ErrNotFinalized)
 		}
 	}
 	return nil

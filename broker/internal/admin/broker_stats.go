@@ -54,8 +54,8 @@ func (a *api) getMetricsAsJSON(*request) (any, error) {
 	return sorted, nil
 }
 
-// ownTopics returns the stats of this broker's topics, by bundle.
-func (a *api) ownTopics() map[cluster.Bundle]map[names.Topic]topic.Stats {
+// localTopicStats returns the stats of this broker's topics, by bundle.
+func (a *api) localTopicStats() map[cluster.Bundle]map[names.Topic]topic.Stats {
 	all, bundles := map[cluster.Bundle]map[names.Topic]topic.Stats{}, map[string][]cluster.Bundle{}
 	for bundle, owner := range a.Topics.Ownership().Owners() {
 		if owner == a.Node.Self().Name {
@@ -72,10 +72,10 @@ func (a *api) ownTopics() map[cluster.Bundle]map[names.Topic]topic.Stats {
 	return all
 }
 
-// getOwnTopicsStats nests each topic under its namespace, bundle and domain.
-func (a *api) getOwnTopicsStats(*request) (any, error) {
-	root := object{}
-	for bundle, topics := range a.ownTopics() {
+// getLocalTopicStats nests each topic under its namespace, bundle and domain.
+func (a *api) getLocalTopicStats(*request) (any, error) {
+	root := jsonObject{}
+	for bundle, topics := range a.localTopicStats() {
 		for name, stats := range topics {
 			domain, _, _ := strings.Cut(name.String(), ":")
 			root.child(bundle.Namespace).child(bundle.String()).child(domain)[name.String()] = stats
@@ -84,11 +84,11 @@ func (a *api) getOwnTopicsStats(*request) (any, error) {
 	return root, nil
 }
 
-func (o object) child(key string) object {
+func (o jsonObject) child(key string) jsonObject {
 	if o[key] == nil {
-		o[key] = object{}
+		o[key] = jsonObject{}
 	}
-	return o[key].(object)
+	return o[key].(jsonObject)
 }
 
 type traffic struct {
@@ -111,10 +111,10 @@ func (t *traffic) add(s topic.Stats) {
 }
 
 func (a *api) getLoadReport(*request) (any, error) {
-	self, err := a.findNode(a.Node.Self().Name, func(n cluster.Status) bool { return n.Name == a.Node.Self().Name })
+	self, err := a.findNode(a.Node.Self().Name, func(n cluster.NodeStatus) bool { return n.Name == a.Node.Self().Name })
 	var total traffic
 	byBundle := map[string]traffic{}
-	for bundle, topics := range a.ownTopics() {
+	for bundle, topics := range a.localTopicStats() {
 		var own traffic
 		for _, stats := range topics {
 			own.add(stats)
@@ -122,14 +122,14 @@ func (a *api) getLoadReport(*request) (any, error) {
 		}
 		byBundle[bundle.Namespace+"/"+bundle.String()] = own
 	}
-	percent := func(share float64) object { return object{"usage": math.Round(100 * share), "limit": 100} }
-	return object{
+	percent := func(share float64) jsonObject { return jsonObject{"usage": math.Round(100 * share), "limit": 100} }
+	return jsonObject{
 		"loadReportType": "LocalBrokerData", "brokerVersionString": version.String(), "lastUpdate": time.Now().UnixMilli(),
 		"webServiceUrl": self.HTTP, "webServiceUrlTls": self.HTTPS, "pulsarServiceUrl": self.Pulsar, "pulsarServiceUrlTls": self.PulsarTLS,
 		"persistentTopicsEnabled": true, "nonPersistentTopicsEnabled": true,
 		"cpu": percent(self.Load.CPU), "memory": percent(self.Load.Memory),
 		"msgRateIn": total.MsgRateIn, "msgThroughputIn": total.MsgThroughputIn, "msgRateOut": total.MsgRateOut, "msgThroughputOut": total.MsgThroughputOut,
 		"numTopics": total.Topics, "numProducers": total.Producers, "numConsumers": total.Consumers,
-		"numBundles": len(byBundle), "bundles": list(slices.Sorted(maps.Keys(byBundle))), "lastStats": byBundle,
+		"numBundles": len(byBundle), "bundles": nonNilSlice(slices.Sorted(maps.Keys(byBundle))), "lastStats": byBundle,
 	}, err
 }

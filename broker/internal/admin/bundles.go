@@ -28,7 +28,7 @@ func (b bundlesData) count() (int, error) {
 			want = uint64(i) * ((math.MaxUint32 + 1) / count)
 		}
 		if count == 0 || !strings.EqualFold(given, boundary(uint32(want))) {
-			return 0, fail(http.StatusNotImplemented, "uneven bundle boundaries are not implemented: give numBundles alone")
+			return 0, statusErrorf(http.StatusNotImplemented, "uneven bundle boundaries are not implemented: give numBundles alone")
 		}
 	}
 	return int(count), nil
@@ -60,10 +60,10 @@ func (a *api) namedBundles(r *request) ([]cluster.Bundle, error) {
 		return nil, err
 	}
 	bundles, err := a.Topics.Ownership().Bundles(r.ctx, n.Name.String())
-	if named, one := r.values["bundle"]; one && err == nil {
+	if named, one := r.pathValues["bundle"]; one && err == nil {
 		bundles = slices.DeleteFunc(bundles, func(b cluster.Bundle) bool { return !strings.EqualFold(b.String(), named) })
 		if len(bundles) == 0 {
-			return nil, invalid("namespace %s has no bundle %.50q", n.Name, named)
+			return nil, preconditionFailed("namespace %s has no bundle %.50q", n.Name, named)
 		}
 	}
 	return bundles, err
@@ -75,11 +75,11 @@ func (a *api) unloadNamespace(r *request) (any, error) {
 		return nil, err
 	}
 	if r.query.Get("destinationBroker") != "" {
-		return nil, fail(http.StatusNotImplemented, "destinationBroker is not implemented")
+		return nil, statusErrorf(http.StatusNotImplemented, "destinationBroker is not implemented")
 	}
-	defer a.showOwners(r)
-	return nil, each(bundles, func(b cluster.Bundle) error {
-		return a.release(r, b, func() error { return a.Topics.Ownership().Unload(r.ctx, b) })
+	defer a.refreshBundleOwners(r)
+	return nil, forEach(bundles, func(b cluster.Bundle) error {
+		return a.releaseBundle(r, b, func() error { return a.Topics.Ownership().Unload(r.ctx, b) })
 	})
 }
 
@@ -90,32 +90,32 @@ func (a *api) splitBundle(r *request) (any, error) {
 		return nil, err
 	}
 	var at []int64
-	if !r.bodiless() {
+	if !r.hasNoBody() {
 		if err := r.decode(&at, "[]"); err != nil {
 			return nil, err
 		}
 	}
 	if algorithm := r.query.Get("splitAlgorithmName"); len(at) > 0 || (algorithm != "" && algorithm != "range_equally_divide") {
-		return nil, fail(http.StatusNotImplemented, "a bundle is split only in the middle, by range_equally_divide")
+		return nil, statusErrorf(http.StatusNotImplemented, "a bundle is split only in the middle, by range_equally_divide")
 	}
 	bundle := bundles[0]
 	if bundle.High-bundle.Low < 2 {
-		return nil, invalid("bundle %s is too narrow to split", bundle)
+		return nil, preconditionFailed("bundle %s is too narrow to split", bundle)
 	}
-	defer a.showOwners(r)
-	return nil, a.release(r, bundle, func() error { return a.Topics.Ownership().Split(r.ctx, bundle) })
+	defer a.refreshBundleOwners(r)
+	return nil, a.releaseBundle(r, bundle, func() error { return a.Topics.Ownership().Split(r.ctx, bundle) })
 }
 
-// showOwners has every broker read the namespace's bundles, which brings its view of their owners up to date.
-func (a *api) showOwners(r *request) {
+// refreshBundleOwners has every broker read the namespace's bundles, which brings its view of their owners up to date.
+func (a *api) refreshBundleOwners(r *request) {
 	name, _ := r.namespace() // it has been found
-	awaitShown(a, r, v2+"/namespaces/"+name.Path()+"/bundles", func(bundlesData) bool { return true })
+	awaitVisible(a, r, v2+"/namespaces/"+name.Path()+"/bundles", func(bundlesData) bool { return true })
 }
 
-// release asks a bundle's owner to let it go, and asks again if that owner dies or is passing it on.
+// releaseBundle asks a bundle's owner to let it go, and asks again if that owner dies or is passing it on.
 // A bundle that is no longer there has been split, which lets it go too.
-func (a *api) release(r *request, bundle cluster.Bundle, ask func() error) error {
-	return persist(r, func() error {
+func (a *api) releaseBundle(r *request, bundle cluster.Bundle, ask func() error) error {
+	return retry(r, func() error {
 		err := ask()
 		if err != nil {
 			if now, readErr := a.Topics.Ownership().Bundles(r.ctx, bundle.Namespace); readErr == nil && !slices.Contains(now, bundle) {

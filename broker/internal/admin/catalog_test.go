@@ -84,7 +84,7 @@ func TestPolicies(t *testing.T) {
 
 func TestABadRequestSaysWhyAndChangesNothing(t *testing.T) {
 	r := start(t, "a")
-	before := r.catalog.Summary()
+	before := r.catalog.Digest()
 	const create = "PUT /admin/v2/namespaces/acme/new"
 	for _, c := range []struct {
 		request, body string
@@ -129,7 +129,7 @@ func TestABadRequestSaysWhyAndChangesNothing(t *testing.T) {
 		r.expect(c.request, c.body, c.status, c.reason)
 	}
 	r.expect("GET "+shop+"/topics", "", http.StatusOK, "[]")
-	if !bytes.Equal(before, r.catalog.Summary()) {
+	if !bytes.Equal(before, r.catalog.Digest()) {
 		t.Error("the catalog changed")
 	}
 }

@@ -11,8 +11,8 @@ import (
 
 // Pulsar's API calls a region a cluster. The key geoAddresses is ours.
 
-func clusterObject(region *policy.Region) object {
-	return object{
+func clusterObject(region *policy.Region) jsonObject {
+	return jsonObject{
 		"serviceUrl": &region.HTTP, "serviceUrlTls": &region.HTTPS,
 		"brokerServiceUrl": &region.Pulsar, "brokerServiceUrlTls": &region.PulsarTLS, "geoAddresses": &region.Geo,
 		"peerClusterNames": &region.Peers,
@@ -38,26 +38,26 @@ func checkClientURL(key, text, usual, other string) error {
 	switch {
 	case text == "":
 	case scheme != usual && scheme != other, hosts == "", strings.ContainsAny(hosts, " \t\r\n"):
-		return fail(http.StatusBadRequest, "%s should look like %s://host:port", key, usual)
+		return statusErrorf(http.StatusBadRequest, "%s should look like %s://host:port", key, usual)
 	case strings.Contains(hosts, "@"):
-		return fail(http.StatusBadRequest, "%s may not hold a user or password: every region and its clients would see them", key)
+		return statusErrorf(http.StatusBadRequest, "%s may not hold a user or password: every region and its clients would see them", key)
 	}
 	return nil
 }
 
 func (a *api) findRegion(r *request) (policy.Region, error) {
-	region, ok := a.Catalog.Region(r.values["cluster"])
+	region, ok := a.Catalog.Region(r.pathValues["cluster"])
 	if !ok {
-		return region, fail(http.StatusNotFound, "region %.200q does not exist", r.values["cluster"])
+		return region, statusErrorf(http.StatusNotFound, "region %.200q does not exist", r.pathValues["cluster"])
 	}
 	return region, nil
 }
 
-func (a *api) listClusters(*request) (any, error) { return list(a.Catalog.Regions()), nil }
+func (a *api) listClusters(*request) (any, error) { return nonNilSlice(a.Catalog.Regions()), nil }
 
 func (a *api) getCluster(r *request) (any, error) {
 	region, err := a.findRegion(r)
-	region.Geo = list(region.Geo)
+	region.Geo = nonNilSlice(region.Geo)
 	described := clusterObject(&region)
 	if len(region.Peers) == 0 {
 		delete(described, "peerClusterNames")
@@ -78,8 +78,8 @@ func (a *api) updateCluster(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	if r.bodiless() {
-		return nil, invalid(`this request needs a body, such as {"serviceUrl": "http://host:8080"}`)
+	if r.hasNoBody() {
+		return nil, preconditionFailed(`this request needs a body, such as {"serviceUrl": "http://host:8080"}`)
 	}
 	return nil, a.Catalog.UpdateRegion(r.ctx, region)
 }
@@ -90,7 +90,7 @@ func (a *api) deleteCluster(r *request) (any, error) {
 		return nil, err
 	}
 	if err = a.Catalog.DeleteRegion(r.ctx, name); errors.Is(err, policy.ErrInUse) {
-		return nil, invalid("%v", err) // Pulsar's status here, unlike for tenants
+		return nil, preconditionFailed("%v", err) // Pulsar's status here, unlike for tenants
 	}
 	return nil, err
 }

@@ -16,12 +16,12 @@ var compactionRoutes = []route{
 
 func changeCompaction(method string, change func(*topic.Topic) error) func(*api, *request) (any, error) {
 	return func(a *api, r *request) (any, error) {
-		targets, err := a.targets(r)
+		targets, err := a.topicOrPartitions(r)
 		if err != nil {
 			return nil, err
 		}
-		return nil, each(targets, func(name names.Topic) error {
-			_, err := withTopic(a, r, name, call{method: method, path: "/compaction"}, func(t *topic.Topic) (none, error) { return none{}, change(t) })
+		return nil, forEach(targets, func(name names.Topic) error {
+			_, err := withTopic(a, r, name, forwardedCall{method: method, path: "/compaction"}, func(t *topic.Topic) (noContent, error) { return noContent{}, change(t) })
 			return err
 		})
 	}
@@ -29,12 +29,12 @@ func changeCompaction(method string, change func(*topic.Topic) error) func(*api,
 
 // getCompaction answers for a partitioned topic with the partition that is furthest from success.
 func (a *api) getCompaction(r *request) (any, error) {
-	targets, err := a.targets(r)
+	targets, err := a.topicOrPartitions(r)
 	if err != nil {
 		return nil, err
 	}
-	all, err := gather(targets, func(name names.Topic) (topic.CompactionStatus, error) {
-		return withTopic(a, r, name, call{method: get, path: "/compaction"}, func(t *topic.Topic) (topic.CompactionStatus, error) {
+	all, err := mapConcurrently(targets, func(name names.Topic) (topic.CompactionStatus, error) {
+		return withTopic(a, r, name, forwardedCall{method: get, path: "/compaction"}, func(t *topic.Topic) (topic.CompactionStatus, error) {
 			status, _ := t.Compaction()
 			return status, nil
 		})

@@ -12,19 +12,19 @@ func (a *api) listConflicts(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	hidden, err := a.hiddenTopics(r)
-	return append(list(conflicts), hidden...), err
+	hidden, err := a.shadowedTopicConflicts(r)
+	return append(nonNilSlice(conflicts), hidden...), err
 }
 
-// hiddenTopics finds this region's plain topics whose names another region has given to partitioned ones.
-func (a *api) hiddenTopics(r *request) (conflicts []policy.Conflict, err error) {
+// shadowedTopicConflicts finds this region's plain topics whose names another region has given to partitioned ones.
+func (a *api) shadowedTopicConflicts(r *request) (conflicts []policy.Conflict, err error) {
 	logs, err := a.Storage.Logs(r.ctx, "")
 	for _, log := range logs {
 		name, notATopic := names.TopicOfLog(log)
 		if count := a.Catalog.Partitions(name); notATopic == nil && count > 0 {
 			conflicts = append(conflicts, policy.Conflict{
 				ID: "hidden/" + log, Kind: policy.Impossible, Subject: name.String(), Field: "partitions", FoundBy: a.Node.Region(),
-				Lost: policy.Version{Value: "0", Region: a.Node.Region()}, Kept: policy.Version{Value: fmt.Sprint(count)},
+				Lost: policy.ConflictValue{Value: "0", Region: a.Node.Region()}, Kept: policy.ConflictValue{Value: fmt.Sprint(count)},
 				Reason: "it was made with partitions in one region and without in another: its messages are kept here, but new clients reach only the partitions",
 			})
 		}

@@ -3,25 +3,25 @@ package admin
 // The read-only routes that the console needs beyond Pulsar's. It has no way in of its own: each of its
 // requests is admitted like any other.
 
-const shownTopicPath = "/geminga/v1/topics/persistent/{tenant}/{namespace}/{topic}"
+const consoleTopicPath = "/geminga/v1/topics/persistent/{tenant}/{namespace}/{topic}"
 
 var consoleRoutes = []route{
-	{get, "/geminga/v1/caller", signedIn, (*api).getCaller},
+	{get, "/geminga/v1/caller", authenticated, (*api).getCaller},
 	{get, "/geminga/v1/status", superuser, (*api).getStatus},
 	// These two show only the topics whose stats the caller may read.
-	{get, "/geminga/v1/namespaces", signedIn, (*api).listNamespaceLoads},
-	{get, "/geminga/v1/topics", signedIn, (*api).searchTopics},
+	{get, "/geminga/v1/namespaces", authenticated, (*api).listNamespaceLoads},
+	{get, "/geminga/v1/topics", authenticated, (*api).searchTopics},
 
-	{get, shownTopicPath + "/policies", tenantAdmin, (*api).explainPolicies},
-	{get, shownTopicPath + "/history", tenantAdmin, (*api).getHistory},
-	{get, shownTopicPath + "/messages", mayConsume, (*api).examineOpened},
-	{get, shownTopicPath + "/subscription/{subscription}/messages", mayConsume, (*api).peekOpened},
+	{get, consoleTopicPath + "/policies", tenantAdmin, (*api).explainPolicies},
+	{get, consoleTopicPath + "/history", tenantAdmin, (*api).getHistory},
+	{get, consoleTopicPath + "/messages", mayConsume, (*api).examineDecoded},
+	{get, consoleTopicPath + "/subscription/{subscription}/messages", mayConsume, (*api).peekDecoded},
 }
 
 // getCaller tells callers who they are taken for, and by which region.
 func (a *api) getCaller(r *request) (any, error) {
-	return object{
+	return jsonObject{
 		"region": a.Node.Region(), "role": r.role(), "anonymous": r.caller.Anonymous, "superuser": r.caller.Superuser,
-		"tenants": list(a.tenantsOf(r)),
+		"tenants": nonNilSlice(a.tenantsOf(r)),
 	}, nil
 }

@@ -38,8 +38,8 @@ var cursorRoutes = []route{
 }
 
 // changeTopic is withTopic for work that has no result.
-func (a *api) changeTopic(r *request, name names.Topic, c call, work func(*topic.Topic) error) error {
-	_, err := withTopic(a, r, name, c, func(t *topic.Topic) (none, error) { return none{}, work(t) })
+func (a *api) changeTopic(r *request, name names.Topic, c forwardedCall, work func(*topic.Topic) error) error {
+	_, err := withTopic(a, r, name, c, func(t *topic.Topic) (noContent, error) { return noContent{}, work(t) })
 	return err
 }
 
@@ -58,47 +58,47 @@ func (a *api) onSubscriptions(r *request, name names.Topic, work func(subscripti
 	if err != nil {
 		return err
 	}
-	return each(all, func(subscription string) error { return except(http.StatusNotFound, work(subscription)) })
+	return forEach(all, func(subscription string) error { return ignoreStatus(http.StatusNotFound, work(subscription)) })
 }
 
-// target reads the body that names a message. The ends of a topic are the same in every partition, and no other id is.
-func (a *api) target(r *request) (to topic.Target, err error) {
+// messageTarget reads the body that names a message. The ends of a topic are the same in every partition, and no other id is.
+func (a *api) messageTarget(r *request) (to topic.Target, err error) {
 	to = topic.Target{Position: storage.Position{Ledger: math.MinInt64, Entry: math.MinInt64}, BatchIndex: -1}
 	if err := r.decodeObject(targetObject(&to)); err != nil {
 		return to, err
 	}
 	switch {
 	case to.Position.Ledger < -1 || to.Position.Entry < -1 || to.BatchIndex < -1:
-		err = invalid(`this request needs a message id, such as {"ledgerId": 12, "entryId": 3}`)
+		err = preconditionFailed(`this request needs a message id, such as {"ledgerId": 12, "entryId": 3}`)
 	case to.Position != topic.Earliest && to.Position != topic.Latest:
-		to.Position, _ = to.Position.Unmoved()
-		_, err = a.oneLog(r)
+		to.Position, _ = to.Position.SplitEpoch()
+		_, err = a.nonPartitionedTopic(r)
 	}
 	return to, err
 }
 
-func targetObject(to *topic.Target) object {
+func targetObject(to *topic.Target) jsonObject {
 	known := positionObject(&to.Position)
 	known["batchIndex"], known["excluded"], known["isExcluded"] = &to.BatchIndex, &to.Excluded, &to.Excluded
 	return known
 }
 
 func (a *api) skip(r *request, name names.Topic, subscription string, through storage.Position) error {
-	c := call{post, subscriptionPath(subscription) + "/skip_all", positionObject(&through)}
+	c := forwardedCall{post, subscriptionPath(subscription) + "/skip_all", positionObject(&through)}
 	return a.changeTopic(r, name, c, func(t *topic.Topic) error { return t.Skip(r.ctx, subscription, through) })
 }
 
 // skipMessages first finds where to stop, so that an attempt which is repeated skips no more.
 func (a *api) skipMessages(r *request) (any, error) {
-	count, err := number(r.values["count"], "the number of messages", 1)
+	count, err := parseInt(r.pathValues["count"], "the number of messages", 1)
 	if err != nil {
 		return nil, err
 	}
-	if _, err := a.oneLog(r); err != nil {
+	if _, err := a.nonPartitionedTopic(r); err != nil {
 		return nil, err
 	}
 	return a.onSubscription(r, func(name names.Topic, subscription string) error {
-		end, err := withTopic(a, r, name, call{method: get, path: "/lastMessageId"}, func(t *topic.Topic) (topic.MessageID, error) {
+		end, err := withTopic(a, r, name, forwardedCall{method: get, path: "/lastMessageId"}, func(t *topic.Topic) (topic.MessageID, error) {
 			return t.LastMessageID(r.ctx)
 		})
 		if err != nil {
@@ -126,7 +126,7 @@ func (a *api) skipAllMessages(r *request) (any, error) {
 }
 
 func (a *api) expire(r *request, name names.Topic, subscription string, seconds int64) error {
-	c := call{method: post, path: fmt.Sprintf("%s/expireMessages/%d", subscriptionPath(subscription), seconds)}
+	c := forwardedCall{method: post, path: fmt.Sprintf("%s/expireMessages/%d", subscriptionPath(subscription), seconds)}
 	return a.changeTopic(r, name, c, func(t *topic.Topic) error {
 		now := time.Now()
 		return t.ExpireOlder(r.ctx, subscription, now.UnixMilli()-1000*min(seconds, now.Unix())+1)
@@ -134,7 +134,7 @@ func (a *api) expire(r *request, name names.Topic, subscription string, seconds 
 }
 
 func (a *api) expireByAge(r *request) (any, error) {
-	seconds, err := number(r.values["seconds"], "the age in seconds", 0)
+	seconds, err := parseInt(r.pathValues["seconds"], "the age in seconds", 0)
 	if err != nil {
 		return nil, err
 	}
@@ -142,15 +142,15 @@ func (a *api) expireByAge(r *request) (any, error) {
 }
 
 func (a *api) expireAllByAge(r *request) (any, error) {
-	seconds, err := number(r.values["seconds"], "the age in seconds", 0)
+	seconds, err := parseInt(r.pathValues["seconds"], "the age in seconds", 0)
 	if err != nil {
 		return nil, err
 	}
-	targets, err := a.targets(r)
+	targets, err := a.topicOrPartitions(r)
 	if err != nil {
 		return nil, err
 	}
-	return nil, each(targets, func(name names.Topic) error {
+	return nil, forEach(targets, func(name names.Topic) error {
 		return a.onSubscriptions(r, name, func(subscription string) error { return a.expire(r, name, subscription, seconds) })
 	})
 }
@@ -164,35 +164,35 @@ func (a *api) resetByID(r *request) (any, error) {
 }
 
 func (a *api) moveByID(r *request, path string, move func(*topic.Topic, context.Context, string, topic.Target) error) (any, error) {
-	to, err := a.target(r)
+	to, err := a.messageTarget(r)
 	if err != nil {
 		return nil, err
 	}
 	return a.onSubscription(r, func(name names.Topic, subscription string) error {
-		return a.changeTopic(r, name, call{post, subscriptionPath(subscription) + path, targetObject(&to)}, func(t *topic.Topic) error {
+		return a.changeTopic(r, name, forwardedCall{post, subscriptionPath(subscription) + path, targetObject(&to)}, func(t *topic.Topic) error {
 			return move(t, r.ctx, subscription, to)
 		})
 	})
 }
 
 func (a *api) resetByTime(r *request) (any, error) {
-	millis, err := number(r.values["time"], "the time in milliseconds", math.MinInt64)
+	millis, err := parseInt(r.pathValues["time"], "the time in milliseconds", math.MinInt64)
 	if err != nil {
 		return nil, err
 	}
 	return a.onSubscription(r, func(name names.Topic, subscription string) error {
-		c := call{method: post, path: fmt.Sprintf("%s/resetcursor/%d", subscriptionPath(subscription), millis)}
+		c := forwardedCall{method: post, path: fmt.Sprintf("%s/resetcursor/%d", subscriptionPath(subscription), millis)}
 		return a.changeTopic(r, name, c, func(t *topic.Topic) error { return t.ResetToTime(r.ctx, subscription, max(0, millis)) })
 	})
 }
 
 func (a *api) truncateTopic(r *request) (any, error) {
-	targets, err := a.targets(r)
+	targets, err := a.topicOrPartitions(r)
 	if err != nil {
 		return nil, err
 	}
-	return nil, each(targets, func(name names.Topic) error {
-		return a.changeTopic(r, name, call{method: del, path: "/truncate"}, func(t *topic.Topic) error { return t.Truncate(r.ctx) })
+	return nil, forEach(targets, func(name names.Topic) error {
+		return a.changeTopic(r, name, forwardedCall{method: del, path: "/truncate"}, func(t *topic.Topic) error { return t.Truncate(r.ctx) })
 	})
 }
 
@@ -204,7 +204,7 @@ func (a *api) onNamespace(r *request, work func(name names.Topic, subscription s
 		return nil, err
 	}
 	var subscription string
-	if _, named := r.values["subscription"]; named {
+	if _, named := r.pathValues["subscription"]; named {
 		if subscription, err = r.subscription(); err != nil {
 			return nil, err
 		}
@@ -213,18 +213,18 @@ func (a *api) onNamespace(r *request, work func(name names.Topic, subscription s
 	if err != nil {
 		return nil, err
 	}
-	if wanted, named := r.values["bundle"]; named {
+	if wanted, named := r.pathValues["bundle"]; named {
 		bundles, err := a.Topics.Ownership().Bundles(r.ctx, n.Name.String())
 		if err != nil {
 			return nil, err
 		}
 		i := slices.IndexFunc(bundles, func(b cluster.Bundle) bool { return b.String() == wanted })
 		if i < 0 {
-			return nil, fail(http.StatusNotFound, "namespace %s has no bundle %.50q", n.Name, wanted)
+			return nil, statusErrorf(http.StatusNotFound, "namespace %s has no bundle %.50q", n.Name, wanted)
 		}
 		topics = slices.DeleteFunc(topics, func(name names.Topic) bool { return !bundles[i].Contains(name.String()) })
 	}
-	return nil, each(inDomain(topics, true), func(name names.Topic) error { return except(http.StatusNotFound, work(name, subscription)) })
+	return nil, forEach(inDomain(topics, true), func(name names.Topic) error { return ignoreStatus(http.StatusNotFound, work(name, subscription)) })
 }
 
 func (a *api) clearNamespaceBacklog(r *request) (any, error) {
@@ -239,7 +239,7 @@ func (a *api) clearNamespaceBacklog(r *request) (any, error) {
 
 func (a *api) unsubscribeNamespace(r *request) (any, error) {
 	return a.onNamespace(r, func(name names.Topic, subscription string) error {
-		return a.changeTopic(r, name, call{method: del, path: subscriptionPath(subscription)}, func(t *topic.Topic) error {
+		return a.changeTopic(r, name, forwardedCall{method: del, path: subscriptionPath(subscription)}, func(t *topic.Topic) error {
 			return t.DeleteSubscription(r.ctx, subscription, false)
 		})
 	})

@@ -22,34 +22,34 @@ func (a *api) deleteTopic(r *request) (any, error) {
 	case err != nil:
 		return nil, err
 	case !exists && a.Catalog.Partitions(name) > 0:
-		return nil, fail(http.StatusConflict, "topic %s is partitioned: delete it through its partitions route", name)
+		return nil, statusErrorf(http.StatusConflict, "topic %s is partitioned: delete it through its partitions route", name)
 	case !exists:
 		return nil, errNoTopic(name)
 	}
-	peers, err := a.Topics.Peers(r.ctx, name, r.flag("force"))
+	peers, err := a.Topics.Peers(r.ctx, name, r.boolQuery("force"))
 	if err != nil {
 		return nil, err
 	}
-	if !r.flag("force") {
+	if !r.boolQuery("force") {
 		// Letting go of a topic that was kept concerns no other region.
-		living, err := a.Topics.Living(r.ctx, name)
+		living, err := a.Topics.HasLiveLog(r.ctx, name)
 		if living {
-			err = a.askAround(r, peers, proposal{name.Namespace, name.Local, !name.Persistent}, http.StatusPreconditionFailed)
+			err = a.checkPeersAllowDelete(r, peers, deleteCheckRequest{name.Namespace, name.Local, !name.Persistent}, http.StatusPreconditionFailed)
 		}
 		if err != nil {
 			return nil, err
 		}
 	}
-	if err := a.removeTopics(r, []names.Topic{name}, r.flag("force")); err != nil {
+	if err := a.removeTopics(r, []names.Topic{name}, r.boolQuery("force")); err != nil {
 		return nil, err
 	}
-	return a.reportPending(r, peers)
+	return a.awaitDeleteReplicated(r, peers)
 }
 
 // removeTopics passes over those that have no log, such as a partition that was never used.
 func (a *api) removeTopics(r *request, topics []names.Topic, force bool) error {
-	return each(topics, func(name names.Topic) error {
-		return except(http.StatusNotFound, a.doAtOwner(r, name, call{method: del, path: forceQuery(force)}, func() error {
+	return forEach(topics, func(name names.Topic) error {
+		return ignoreStatus(http.StatusNotFound, a.doAtOwner(r, name, forwardedCall{method: del, path: forceQuery(force)}, func() error {
 			return a.Topics.Delete(r.ctx, name, force, r.role())
 		}))
 	})
@@ -63,7 +63,7 @@ func (a *api) deletePartitioned(r *request) (any, error) {
 	if count == 0 {
 		return nil, errNotPartitioned(name)
 	}
-	partitions, force := partitionsOf(name, count), r.flag("force")
+	partitions, force := partitionsOf(name, count), r.boolQuery("force")
 	if !force {
 		// A refusal must not come after some partitions are gone.
 		if err := a.checkStats(r, partitions, checkUnused); err != nil {
@@ -75,7 +75,7 @@ func (a *api) deletePartitioned(r *request) (any, error) {
 		return nil, err
 	}
 	if !force {
-		if err := a.askAround(r, peers, proposal{name.Namespace, name.Local, !name.Persistent}, http.StatusPreconditionFailed); err != nil {
+		if err := a.checkPeersAllowDelete(r, peers, deleteCheckRequest{name.Namespace, name.Local, !name.Persistent}, http.StatusPreconditionFailed); err != nil {
 			return nil, err
 		}
 	}
@@ -92,7 +92,7 @@ func (a *api) deletePartitioned(r *request) (any, error) {
 			return nil, err
 		}
 	}
-	return a.reportPending(r, peers)
+	return a.awaitDeleteReplicated(r, peers)
 }
 
 func clientsOf(stats topic.Stats) int {
@@ -105,11 +105,11 @@ func clientsOf(stats topic.Stats) int {
 
 func checkUnused(name names.Topic, stats topic.Stats) error {
 	if clients := clientsOf(stats); clients > 0 {
-		return invalid("topic %s has %d producers and consumers: close them, or use force=true", name, clients)
+		return preconditionFailed("topic %s has %d producers and consumers: close them, or use force=true", name, clients)
 	}
 	for region, peer := range stats.Replication {
 		if peer.ReplicationBacklog > 0 {
-			return invalid("topic %s has %d entries that region %s has yet to get: wait, or use force=true", name, peer.ReplicationBacklog, region)
+			return preconditionFailed("topic %s has %d entries that region %s has yet to get: wait, or use force=true", name, peer.ReplicationBacklog, region)
 		}
 	}
 	return nil
@@ -120,8 +120,8 @@ func (a *api) deleteNamespace(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	regions := a.Catalog.ServedElsewhere(name)
-	if r.flag("force") {
+	regions := a.Catalog.OtherServingRegions(name)
+	if r.boolQuery("force") {
 		err = a.purgeNamespace(r, name)
 	} else {
 		err = a.deleteEmptyNamespace(r, name)
@@ -129,7 +129,7 @@ func (a *api) deleteNamespace(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return a.reportPending(r, regions)
+	return a.awaitDeleteReplicated(r, regions)
 }
 
 func (a *api) deleteEmptyNamespace(r *request, name names.Namespace) error {
@@ -141,15 +141,15 @@ func (a *api) deleteEmptyNamespace(r *request, name names.Namespace) error {
 		return err
 	}
 	if len(topics) > 0 {
-		return fail(http.StatusConflict, "namespace %s still has topics, such as %s: delete them first, or use force=true", name, topics[0])
+		return statusErrorf(http.StatusConflict, "namespace %s still has topics, such as %s: delete them first, or use force=true", name, topics[0])
 	}
-	if err := a.askAround(r, a.Catalog.ServedElsewhere(name), proposal{Namespace: name}, http.StatusConflict); err != nil {
+	if err := a.checkPeersAllowDelete(r, a.Catalog.OtherServingRegions(name), deleteCheckRequest{Namespace: name}, http.StatusConflict); err != nil {
 		return err
 	}
 	if err := a.Catalog.DeleteNamespace(r.ctx, name); err != nil {
 		return err
 	}
-	return a.forgetNamespace(r, name)
+	return a.removeNamespaceState(r, name)
 }
 
 // purgeNamespace deletes a namespace and its topics. Topics that have outlived their namespace go too,
@@ -161,7 +161,7 @@ func (a *api) purgeNamespace(r *request, name names.Namespace) error {
 		return err
 	}
 	missing := a.Catalog.DeleteNamespace(r.ctx, name)
-	if err := except(http.StatusNotFound, missing); err != nil {
+	if err := ignoreStatus(http.StatusNotFound, missing); err != nil {
 		return err
 	}
 	if missing != nil && removed == 0 {
@@ -171,7 +171,7 @@ func (a *api) purgeNamespace(r *request, name names.Namespace) error {
 	if _, err := a.removeAllTopics(r, name); err != nil {
 		return err
 	}
-	return a.forgetNamespace(r, name)
+	return a.removeNamespaceState(r, name)
 }
 
 func (a *api) removeAllTopics(r *request, namespace names.Namespace) (count int, err error) {
@@ -182,8 +182,8 @@ func (a *api) removeAllTopics(r *request, namespace names.Namespace) (count int,
 	return len(topics), a.removeTopics(r, topics, true)
 }
 
-// forgetNamespace removes the events and the bundles of a namespace that has been deleted.
-func (a *api) forgetNamespace(r *request, name names.Namespace) error {
+// removeNamespaceState removes the events and the bundles of a namespace that has been deleted.
+func (a *api) removeNamespaceState(r *request, name names.Namespace) error {
 	system := events.TopicOf(name)
 	exists, err := a.Topics.Exists(r.ctx, system)
 	if exists {
@@ -192,19 +192,19 @@ func (a *api) forgetNamespace(r *request, name names.Namespace) error {
 	if err != nil {
 		return err
 	}
-	return a.Topics.Ownership().Forget(r.ctx, name.String())
+	return a.Topics.Ownership().DeleteBundles(r.ctx, name.String())
 }
 
-// clearFormerLife deals with what a delete through another region has left here. That region had not
+// clearPreviousGeneration deals with what a delete through another region has left here. That region had not
 // seen all of it, so it is neither inherited nor dropped unasked.
-func (a *api) clearFormerLife(r *request, name names.Namespace) error {
+func (a *api) clearPreviousGeneration(r *request, name names.Namespace) error {
 	left, err := a.Topics.List(r.ctx, name)
 	if err != nil {
 		return err
 	}
 	if len(left) > 0 {
-		return fail(http.StatusConflict, "region %s still holds topics of a deleted namespace %s, such as %s: "+
+		return statusErrorf(http.StatusConflict, "region %s still holds topics of a deleted namespace %s, such as %s: "+
 			"to drop them, delete it here with force=true first; to read them, create it through another region", a.Node.Region(), name, left[0])
 	}
-	return a.forgetNamespace(r, name)
+	return a.removeNamespaceState(r, name)
 }

@@ -13,19 +13,19 @@ import (
 
 // scanEntries answers with a page of a topic's entries, between the indexes from and end.
 func (a *api) scanEntries(r *request) (any, error) {
-	from, err := number(cmp.Or(r.query.Get("from"), "0"), "from", 0)
+	from, err := parseInt(cmp.Or(r.query.Get("from"), "0"), "from", 0)
 	if err != nil {
 		return nil, err
 	}
-	end, err := number(cmp.Or(r.query.Get("end"), fmt.Sprint(int64(math.MaxInt64))), "end", 0)
+	end, err := parseInt(cmp.Or(r.query.Get("end"), fmt.Sprint(int64(math.MaxInt64))), "end", 0)
 	if err != nil {
 		return nil, err
 	}
 	name, partitions, err := a.servedTopic(r)
 	if err != nil || partitions > 0 {
-		return object{"partitions": partitions}, err
+		return jsonObject{"partitions": partitions}, err
 	}
-	c := call{method: get, path: fmt.Sprintf("/entries?from=%d&end=%d", from, end)}
+	c := forwardedCall{method: get, path: fmt.Sprintf("/entries?from=%d&end=%d", from, end)}
 	page, err := withTopic(a, r, name, c, func(t *topic.Topic) (topic.Page, error) { return t.Scan(r.ctx, from, end) })
 	if events.IsTopic(name) && err != nil && statusOf(err) == http.StatusNotFound {
 		return topic.Page{Entries: []topic.PageEntry{}}, nil // it is made at the first change
@@ -33,7 +33,7 @@ func (a *api) scanEntries(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	moves, err := a.asClientsSee(r, storage.Position{}) // just the bits that a failover sets
+	moves, err := a.clientPosition(r, storage.Position{}) // just the bits that a failover sets
 	for i, e := range page.Entries {
 		if !(storage.Position{Ledger: e.Ledger, Entry: e.Entry}).Portable() {
 			page.Entries[i].Ledger |= moves.Ledger

@@ -24,7 +24,7 @@ func (a *api) stepFailover(r *request) (any, error) {
 		return nil, err
 	}
 	q := failover.Request{By: r.role()}
-	err = r.decodeObject(object{
+	err = r.decodeObject(jsonObject{
 		"from": &q.From, "to": &q.To, "undo": &q.Undo, "force": &q.Force, "dryRun": &q.DryRun, "skipChecks": &q.SkipChecks, "follow": &q.Follow,
 	})
 	if err != nil {

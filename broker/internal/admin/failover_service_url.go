@@ -12,7 +12,7 @@ func (a *api) getServiceURL(r *request) (any, error) {
 	}
 	home := a.Catalog.Failover(n.Name).Home(cmp.Or(r.query.Get("region"), a.Node.Region()))
 	if !n.ServedIn(home) {
-		return nil, invalid("namespace %s is not served in region %.255q: name the clients' own region, as in ?region=us-west", n.Name, home)
+		return nil, preconditionFailed("namespace %s is not served in region %.255q: name the clients' own region, as in ?region=us-west", n.Name, home)
 	}
 	region, _ := a.Catalog.Region(home)
 	// A client that asked over TLS is never told to send its credentials without it.
@@ -21,7 +21,7 @@ func (a *api) getServiceURL(r *request) (any, error) {
 		url, key = cmp.Or(region.Pulsar, region.PulsarTLS), "brokerServiceUrl"
 	}
 	if url == "" {
-		return nil, invalid("region %s serves namespace %s, and its cluster has no %s", home, n.Name, key)
+		return nil, preconditionFailed("region %s serves namespace %s, and its cluster has no %s", home, n.Name, key)
 	}
-	return object{"serviceUrl": url}, nil
+	return jsonObject{"serviceUrl": url}, nil
 }

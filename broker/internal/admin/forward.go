@@ -22,47 +22,47 @@ import (
 
 const (
 	// Nodes call each other through the port between nodes, where alone these two headers are believed.
-	peerService = "admin"
-	peerURL     = "http://node"
+	nodeService = "admin"
+	nodeURL     = "http://node"
 	// callerHeader has the identity of a caller whose request the sender has authorised. Such a call is
 	// not forwarded again, so nodes that disagree on an owner cannot loop.
 	callerHeader = "X-Geminga-Caller"
-	// certifiedHeader has the common name in the certificate of a caller whose request is only relayed.
-	certifiedHeader = "X-Geminga-Certified"
+	// commonNameHeader has the common name in the certificate of a caller whose request is only relayed.
+	commonNameHeader = "X-Geminga-Certified"
 
-	forwardTimeout = 30 * time.Second
-	maxAnswer      = 64 << 20
-	livenessPause  = 100 * time.Millisecond
+	forwardTimeout   = 30 * time.Second
+	maxResponseBytes = 64 << 20
+	livenessInterval = 100 * time.Millisecond
 
 	// Work that fails for a passing reason is tried again for this long, which outlasts a takeover.
-	retryFor              = 10 * time.Second
-	firstPause, lastPause = 20 * time.Millisecond, 500 * time.Millisecond
+	retryTimeout           = 10 * time.Second
+	minBackoff, maxBackoff = 20 * time.Millisecond, 500 * time.Millisecond
 
-	atOnce = 16 // topics that one request works on
+	maxConcurrency = 16 // topics that one request works on
 )
 
-// call is the request that asks another node for the same work. For a topic, path follows the topic's own.
-type call struct {
+// forwardedCall is the request that asks another node for the same work. For a topic, path follows the topic's own.
+type forwardedCall struct {
 	method, path string
 	body         any
 }
 
-// none is the result of a call that answers 204.
-type none struct{}
+// noContent is the result of a call that answers 204.
+type noContent struct{}
 
-// final is an error that persist must not try again after.
-type final struct{ error }
+// permanentError is an error that persist must not try again after.
+type permanentError struct{ error }
 
-func (f final) Unwrap() error { return f.error }
+func (f permanentError) Unwrap() error { return f.error }
 
-// persist repeats work while it fails with 503. A forwarded request is tried once, because the node that
+// retry repeats work while it fails with 503. A forwarded request is tried once, because the node that
 // sent it will try again, at whichever is the owner by then.
-func persist(r *request, work func() error) error {
+func retry(r *request, work func() error) error {
 	started := time.Now()
-	for pause := firstPause; ; pause = min(2*pause, lastPause) {
+	for pause := minBackoff; ; pause = min(2*pause, maxBackoff) {
 		err := work()
-		if err == nil || statusOf(err) != http.StatusServiceUnavailable || errors.As(err, new(final)) ||
-			r.forwarded() || time.Since(started) > retryFor || !tasks.Sleep(r.ctx, pause) {
+		if err == nil || statusOf(err) != http.StatusServiceUnavailable || errors.As(err, new(permanentError)) ||
+			r.forwarded() || time.Since(started) > retryTimeout || !tasks.Sleep(r.ctx, pause) {
 			return err
 		}
 	}
@@ -70,17 +70,17 @@ func persist(r *request, work func() error) error {
 
 // atOwner runs here if this node owns the topic, and otherwise makes the call to the node that does.
 // It follows the topic if that moves meanwhile.
-func atOwner[T any](a *api, r *request, name names.Topic, c call, here func() (T, error)) (result T, err error) {
+func atOwner[T any](a *api, r *request, name names.Topic, c forwardedCall, here func() (T, error)) (result T, err error) {
 	c.path = v2 + "/" + name.Domain() + "/" + name.Namespace.Path() + "/" + names.Escape(name.Local) + c.path
 	unanswered := false
-	err = persist(r, func() error {
+	err = retry(r, func() error {
 		owner, lease, err := a.Topics.Ownership().Locate(r.ctx, name.Namespace.String(), name.String())
 		switch {
 		case err != nil:
 		case lease != nil:
 			result, err = here()
 		case r.forwarded():
-			err = fail(http.StatusServiceUnavailable, "topic %s is moving to node %s: try again", name, owner.Name)
+			err = statusErrorf(http.StatusServiceUnavailable, "topic %s is moving to node %s: try again", name, owner.Name)
 		default:
 			var answer T // one that broke off must leave nothing in the next
 			err = a.forward(r, owner, c, &answer)
@@ -90,30 +90,30 @@ func atOwner[T any](a *api, r *request, name names.Topic, c call, here func() (T
 	})
 	// An owner may have done the work and died before it could say so.
 	if unanswered && c.method == put {
-		err = except(http.StatusConflict, err)
+		err = ignoreStatus(http.StatusConflict, err)
 	} else if unanswered && c.method == del {
-		err = except(http.StatusNotFound, err)
+		err = ignoreStatus(http.StatusNotFound, err)
 	}
 	return result, err
 }
 
 // doAtOwner is atOwner for work that has no result.
-func (a *api) doAtOwner(r *request, name names.Topic, c call, here func() error) error {
-	_, err := atOwner(a, r, name, c, func() (none, error) { return none{}, here() })
+func (a *api) doAtOwner(r *request, name names.Topic, c forwardedCall, here func() error) error {
+	_, err := atOwner(a, r, name, c, func() (noContent, error) { return noContent{}, here() })
 	return err
 }
 
-func (r *request) forwarded() bool { return r.vouched }
+func (r *request) forwarded() bool { return r.preauthorized }
 
 // forward makes a call to another node. Its refusal comes back with its own status and reason.
-func (a *api) forward(r *request, to cluster.Member, c call, result any) error {
+func (a *api) forward(r *request, to cluster.Member, c forwardedCall, result any) error {
 	ctx, cancel := context.WithTimeout(r.ctx, forwardTimeout)
 	defer cancel()
 	body, err := json.Marshal(c.body)
 	if err != nil {
 		return err
 	}
-	out, err := http.NewRequestWithContext(ctx, c.method, peerURL+c.path, bytes.NewReader(body))
+	out, err := http.NewRequestWithContext(ctx, c.method, nodeURL+c.path, bytes.NewReader(body))
 	if err != nil {
 		return fmt.Errorf("cannot address node %s: %w", to.Name, err)
 	}
@@ -130,7 +130,7 @@ func (a *api) forward(r *request, to cluster.Member, c call, result any) error {
 	case answer.status == http.StatusNoContent:
 		return nil
 	case answer.status != http.StatusOK:
-		return answer.refusal(to)
+		return answer.asError(to)
 	}
 	if err := json.Unmarshal(answer.body, result); err != nil {
 		return fmt.Errorf("the answer of node %s could not be read: %w", to.Name, err)
@@ -143,13 +143,13 @@ var errNoAnswer = errors.New("did not answer")
 
 // roundTrip returns a node's whole answer. It stops waiting once gossip has given the node up, since
 // one that is paused or cut off never closes the connection.
-func (a *api) roundTrip(out *http.Request, to cluster.Member) (answer reply, err error) {
+func (a *api) roundTrip(out *http.Request, to cluster.Member) (answer rawResponse, err error) {
 	ctx, cancel := context.WithCancelCause(out.Context())
 	var watcher sync.WaitGroup
 	defer watcher.Wait()
 	defer cancel(nil)
 	watcher.Go(func() {
-		for tasks.Sleep(ctx, livenessPause) {
+		for tasks.Sleep(ctx, livenessInterval) {
 			if !a.Node.Alive(to.Name) {
 				cancel(errors.New("it is down"))
 			}
@@ -158,55 +158,55 @@ func (a *api) roundTrip(out *http.Request, to cluster.Member) (answer reply, err
 	var connected atomic.Bool
 	// It keeps no connection that something would have to close.
 	transport := &http.Transport{DisableKeepAlives: true, DialContext: func(context.Context, string, string) (net.Conn, error) {
-		conn, err := a.dial(ctx, to.Name, peerService)
+		conn, err := a.dial(ctx, to.Name, nodeService)
 		connected.Store(err == nil)
 		return conn, err
 	}}
 	response, err := transport.RoundTrip(out.WithContext(ctx))
 	if err == nil {
 		defer response.Body.Close()
-		answer = reply{status: response.StatusCode, header: response.Header}
-		answer.body, err = io.ReadAll(io.LimitReader(response.Body, maxAnswer+1))
+		answer = rawResponse{status: response.StatusCode, header: response.Header}
+		answer.body, err = io.ReadAll(io.LimitReader(response.Body, maxResponseBytes+1))
 	}
 	switch {
 	case err != nil && connected.Load():
 		err = fmt.Errorf("node %s %w: %w", to.Name, errNoAnswer, err)
 	case err != nil:
 		err = fmt.Errorf("node %s cannot be reached: %w", to.Name, err)
-	case len(answer.body) > maxAnswer:
-		err = fail(http.StatusBadGateway, "the answer of node %s is over %d bytes: ask it at %s", to.Name, maxAnswer, cmp.Or(to.HTTPS, to.HTTP))
+	case len(answer.body) > maxResponseBytes:
+		err = statusErrorf(http.StatusBadGateway, "the answer of node %s is over %d bytes: ask it at %s", to.Name, maxResponseBytes, cmp.Or(to.HTTPS, to.HTTP))
 	}
 	return answer, err
 }
 
-// reply is another node's answer.
-type reply struct {
+// rawResponse is another node's answer.
+type rawResponse struct {
 	status int
 	header http.Header
 	body   []byte
 }
 
-func (r reply) refusal(from cluster.Member) error {
+func (r rawResponse) asError(from cluster.Member) error {
 	var refusal struct{ Reason string }
 	_ = json.Unmarshal(r.body, &refusal) // the status is enough
-	return fail(r.status, "%s", cmp.Or(refusal.Reason, fmt.Sprintf("node %s answered %d", from.Name, r.status)))
+	return statusErrorf(r.status, "%s", cmp.Or(refusal.Reason, fmt.Sprintf("node %s answered %d", from.Name, r.status)))
 }
 
-func (r reply) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
+func (r rawResponse) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
 	maps.Copy(w.Header(), r.header)
 	w.WriteHeader(r.status)
 	_, _ = w.Write(r.body) // the client has gone
 }
 
-// awaitShown returns once every broker's answer at a path shows a change, or after surveyTimeout.
+// awaitVisible returns once every broker's answer at a path shows a change, or after surveyTimeout.
 // Nodes learn of each other and of owners by watching the store, and so a moment after the write.
-func awaitShown[T any](a *api, r *request, path string, shows func(T) bool) {
-	limited, cancel := r.within(surveyTimeout)
+func awaitVisible[T any](a *api, r *request, path string, shows func(T) bool) {
+	limited, cancel := r.withTimeout(brokerQueryTimeout)
 	defer cancel()
-	_ = each(a.brokers(), func(broker cluster.Member) error { // the change is made, whoever is slow to see it
-		return persist(limited, func() error {
+	_ = forEach(a.brokers(), func(broker cluster.Member) error { // the change is made, whoever is slow to see it
+		return retry(limited, func() error {
 			var answer T
-			if err := a.forward(limited, broker, call{method: get, path: path}, &answer); err != nil || shows(answer) {
+			if err := a.forward(limited, broker, forwardedCall{method: get, path: path}, &answer); err != nil || shows(answer) {
 				return nil
 			}
 			return errors.New("it does not show the change yet")
@@ -214,11 +214,11 @@ func awaitShown[T any](a *api, r *request, path string, shows func(T) bool) {
 	})
 }
 
-// each does some work for every item, a few at a time, and returns the first error.
-func each[T any](items []T, work func(T) error) error {
+// forEach does some work for every item, a few at a time, and returns the first error.
+func forEach[T any](items []T, work func(T) error) error {
 	var mu sync.Mutex
 	var first error
-	tasks.Each(items, atOnce, func(item T) {
+	tasks.Each(items, maxConcurrency, func(item T) {
 		err := work(item)
 		mu.Lock()
 		defer mu.Unlock()
@@ -227,20 +227,20 @@ func each[T any](items []T, work func(T) error) error {
 	return first
 }
 
-// gather is each for work that has results, which keep the items' order.
-func gather[T, R any](items []T, work func(T) (R, error)) ([]R, error) {
+// mapConcurrently is each for work that has results, which keep the items' order.
+func mapConcurrently[T, R any](items []T, work func(T) (R, error)) ([]R, error) {
 	results, indexes := make([]R, len(items)), make([]int, len(items))
 	for i := range indexes {
 		indexes[i] = i
 	}
-	return results, each(indexes, func(i int) (err error) {
+	return results, forEach(indexes, func(i int) (err error) {
 		results[i], err = work(items[i])
 		return err
 	})
 }
 
-// except drops an error that has the given status.
-func except(status int, err error) error {
+// ignoreStatus drops an error that has the given status.
+func ignoreStatus(status int, err error) error {
 	if err != nil && statusOf(err) == status {
 		return nil
 	}

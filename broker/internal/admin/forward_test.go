@@ -24,25 +24,25 @@ func TestForwardBringsBackResultsAndRefusals(t *testing.T) {
 			_, _ = io.WriteString(w, `{"reason":"100% taken"}`)
 			return
 		}
-		name, _ := (&request{Request: r, values: map[string]string{"subscription": segments(r.URL)[1]}}).subscription()
+		name, _ := (&request{Request: r, pathValues: map[string]string{"subscription": pathSegments(r.URL)[1]}}).subscription()
 		_ = json.NewEncoder(w).Encode([]string{r.Header.Get(callerHeader), name})
 	}))
 	owner.Listener.Close()
-	owner.Listener = node.Listen(peerService)
+	owner.Listener = node.Listen(nodeService)
 	owner.Start()
 	defer owner.Close()
 	a, r := newAPI(Options{Node: node}), &request{ctx: t.Context(), caller: auth.Identity{Role: "zoë"}}
 	to := node.Self()
 
 	var got []string
-	if err := a.forward(r, to, call{method: get, path: subscriptionPath("a/%41")}, &got); err != nil || !slices.Equal(got, []string{`{"role":"zoë"}`, "a/%41"}) {
+	if err := a.forward(r, to, forwardedCall{method: get, path: subscriptionPath("a/%41")}, &got); err != nil || !slices.Equal(got, []string{`{"role":"zoë"}`, "a/%41"}) {
 		t.Errorf("got %q, %v", got, err)
 	}
-	if err := a.forward(r, to, call{method: put}, nil); statusOf(err) != http.StatusConflict || err.Error() != "100% taken" {
+	if err := a.forward(r, to, forwardedCall{method: put}, nil); statusOf(err) != http.StatusConflict || err.Error() != "100% taken" {
 		t.Errorf("got %v", err)
 	}
 	owner.Close()
-	if err := a.forward(r, to, call{method: put}, nil); statusOf(err) != http.StatusServiceUnavailable {
+	if err := a.forward(r, to, forwardedCall{method: put}, nil); statusOf(err) != http.StatusServiceUnavailable {
 		t.Errorf("from a dead node, got %v", err)
 	}
 }
@@ -57,7 +57,7 @@ func TestForwardGivesUpOnASilentNodeWhenGossipDoes(t *testing.T) {
 	a.dial = func(context.Context, string, string) (net.Conn, error) {
 		return net.Dial("tcp", paused.Addr().String())
 	}
-	if err := a.forward(&request{ctx: t.Context()}, to, call{method: get}, nil); err == nil || !strings.Contains(err.Error(), "it is down") {
+	if err := a.forward(&request{ctx: t.Context()}, to, forwardedCall{method: get}, nil); err == nil || !strings.Contains(err.Error(), "it is down") {
 		t.Errorf("got %v", err)
 	}
 }

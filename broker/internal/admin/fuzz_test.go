@@ -28,7 +28,7 @@ func FuzzBody(f *testing.F) {
 	f.Add([]byte(`{"adminRoles": ["a"], "allowedClusters": ["eu"]}`))
 	f.Add([]byte(`{"ledgerId": 1, "entryId": -1, "batchIndex": -1, "excluded": true}`))
 	f.Fuzz(func(t *testing.T, body []byte) {
-		r := &request{body: body, values: map[string]string{"cluster": "eu", "tenant": "acme"}}
+		r := &request{body: body, pathValues: map[string]string{"cluster": "eu", "tenant": "acme"}}
 		for kind, read := range map[string]func() error{
 			"cluster": func() error { _, err := r.region(); return err },
 			"tenant":  func() error { _, err := r.tenant(); return err },
@@ -42,7 +42,7 @@ func FuzzBody(f *testing.F) {
 			},
 		} {
 			var err error
-			if fuzztest.Lean(t, len(body), func() { err = read() }); err == nil {
+			if fuzztest.CheckAllocations(t, len(body), func() { err = read() }); err == nil {
 				continue
 			}
 			if status := statusOf(err); status >= http.StatusInternalServerError && status != http.StatusNotImplemented {

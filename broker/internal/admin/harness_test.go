@@ -99,11 +99,11 @@ func serve(t *testing.T, node *cluster.Node, copies int, binary, web net.Listene
 func (r *region) connect() {
 	t := r.t
 	var err error
-	r.Client, err = regiontest.Stock(pulsaradmin.NewClient, &pulsaradmin.Config{WebServiceURL: r.self.HTTP})
+	r.Client, err = regiontest.NewStockClient(pulsaradmin.NewClient, &pulsaradmin.Config{WebServiceURL: r.self.HTTP})
 	must(t, err)
 	r.client = sync.OnceValue(func() pulsar.Client {
 		// Given the HTTP address, the client looks topics up through this API.
-		client, err := regiontest.Stock(pulsar.NewClient, pulsar.ClientOptions{URL: r.self.HTTP, Logger: pulsarlog.DefaultNopLogger()})
+		client, err := regiontest.NewStockClient(pulsar.NewClient, pulsar.ClientOptions{URL: r.self.HTTP, Logger: pulsarlog.DefaultNopLogger()})
 		must(t, err)
 		t.Cleanup(client.Close)
 		return client

@@ -18,26 +18,26 @@ func (a *api) getInternalInfo(r *request) (any, error) {
 		return a.internalInfo(r, name)
 	}
 	partitions := partitionsOf(name, count)
-	all, err := gather(partitions, func(partition names.Topic) (object, error) { return a.internalInfo(r, partition) })
-	byName := object{}
+	all, err := mapConcurrently(partitions, func(partition names.Topic) (jsonObject, error) { return a.internalInfo(r, partition) })
+	byName := jsonObject{}
 	for i, info := range all {
 		byName[partitions[i].String()] = info
 	}
-	return object{"partitionTopicMetaData": partitionsData{count}, "partitions": byName}, err
+	return jsonObject{"partitionTopicMetaData": partitionsData{count}, "partitions": byName}, err
 }
 
-func (a *api) internalInfo(r *request, name names.Topic) (object, error) {
+func (a *api) internalInfo(r *request, name names.Topic) (jsonObject, error) {
 	log, err := a.internalStats(r, name)
 	if err != nil {
 		return nil, err
 	}
-	cursors := object{}
+	cursors := jsonObject{}
 	for subscription, cursor := range log.Cursors {
 		var ledger, entry int64
 		_, unreadable := fmt.Sscanf(cursor.MarkDeletePosition, "%d:%d", &ledger, &entry)
-		cursors[subscription], err = object{"markDelete": object{"ledgerId": ledger, "entryId": entry}}, cmp.Or(err, unreadable)
+		cursors[subscription], err = jsonObject{"markDelete": jsonObject{"ledgerId": ledger, "entryId": entry}}, cmp.Or(err, unreadable)
 	}
 	stats, unavailable := a.stats(r, name)
 	created := time.UnixMilli(stats.CreationTimestamp).UTC().Format("2006-01-02T15:04:05.000Z")
-	return object{"creationDate": created, "ledgers": log.Ledgers, "cursors": cursors}, cmp.Or(err, unavailable)
+	return jsonObject{"creationDate": created, "ledgers": log.Ledgers, "cursors": cursors}, cmp.Or(err, unavailable)
 }

@@ -8,7 +8,7 @@ import (
 )
 
 func (a *api) internalStats(r *request, name names.Topic) (topic.InternalStats, error) {
-	return withTopic(a, r, name, call{method: get, path: "/internalStats"}, func(t *topic.Topic) (topic.InternalStats, error) {
+	return withTopic(a, r, name, forwardedCall{method: get, path: "/internalStats"}, func(t *topic.Topic) (topic.InternalStats, error) {
 		return a.addSchemaLedgers(name, t.InternalStats()), nil
 	})
 }
@@ -20,7 +20,7 @@ func (a *api) getInternalStats(r *request) (any, error) {
 	}
 	stats, err := a.internalStats(r, name)
 	if err != nil && partitions > 0 && statusOf(err) == http.StatusNotFound {
-		return nil, fail(http.StatusNotFound, "topic %s is partitioned: ask for its partitioned-internalStats", name)
+		return nil, statusErrorf(http.StatusNotFound, "topic %s is partitioned: ask for its partitioned-internalStats", name)
 	}
 	return stats, err
 }
@@ -34,10 +34,10 @@ func (a *api) getPartitionedInternalStats(r *request) (any, error) {
 		return nil, errNotPartitioned(name)
 	}
 	partitions := partitionsOf(name, count)
-	all, err := gather(partitions, func(partition names.Topic) (topic.InternalStats, error) { return a.internalStats(r, partition) })
-	byName := object{}
+	all, err := mapConcurrently(partitions, func(partition names.Topic) (topic.InternalStats, error) { return a.internalStats(r, partition) })
+	byName := jsonObject{}
 	for i, stats := range all {
 		byName[partitions[i].String()] = stats
 	}
-	return object{"metadata": partitionsData{count}, "partitions": byName}, err
+	return jsonObject{"metadata": partitionsData{count}, "partitions": byName}, err
 }

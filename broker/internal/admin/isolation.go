@@ -23,21 +23,21 @@ var isolationRoutes = []route{
 	{del, isolationPath + "/{policy}", superuser, (*api).removeIsolationPolicy},
 }
 
-func isolationObject(p *policy.IsolationPolicy, failoverType *string) object {
-	return object{
+func isolationObject(p *policy.IsolationPolicy, failoverType *string) jsonObject {
+	return jsonObject{
 		"namespaces": &p.Namespaces, "primary": &p.Primary, "secondary": &p.Secondary,
-		"auto_failover_policy": object{"policy_type": failoverType, "parameters": &p.Failover},
+		"auto_failover_policy": jsonObject{"policy_type": failoverType, "parameters": &p.Failover},
 	}
 }
 
-func describeIsolation(p policy.IsolationPolicy) object {
-	p.Secondary = list(p.Secondary)
+func describeIsolation(p policy.IsolationPolicy) jsonObject {
+	p.Secondary = nonNilSlice(p.Secondary)
 	return isolationObject(&p, new(minAvailable))
 }
 
 func (a *api) listIsolationPolicies(r *request) (any, error) {
 	region, err := a.findRegion(r)
-	all := object{}
+	all := jsonObject{}
 	for name, p := range a.Catalog.IsolationPolicies(region.Name) {
 		all[name] = describeIsolation(p)
 	}
@@ -46,9 +46,9 @@ func (a *api) listIsolationPolicies(r *request) (any, error) {
 
 func (a *api) getIsolationPolicy(r *request) (any, error) {
 	region, err := a.findRegion(r)
-	p, ok := a.Catalog.IsolationPolicies(region.Name)[r.values["policy"]]
+	p, ok := a.Catalog.IsolationPolicies(region.Name)[r.pathValues["policy"]]
 	if err == nil && !ok {
-		err = fail(http.StatusNotFound, "region %s has no isolation policy %.200q", region.Name, r.values["policy"])
+		err = statusErrorf(http.StatusNotFound, "region %s has no isolation policy %.200q", region.Name, r.pathValues["policy"])
 	}
 	return describeIsolation(p), err
 }
@@ -62,15 +62,15 @@ func (a *api) setIsolationPolicy(r *request) (any, error) {
 	case err != nil:
 		return nil, err
 	case cmp.Or(failoverType, minAvailable) != minAvailable:
-		return nil, invalid("the only policy_type is %s, not %.100q", minAvailable, failoverType)
-	case r.values["policy"] == "brokers":
-		return nil, invalid("an isolation policy cannot be named brokers, which is the path of a list")
+		return nil, preconditionFailed("the only policy_type is %s, not %.100q", minAvailable, failoverType)
+	case r.pathValues["policy"] == "brokers":
+		return nil, preconditionFailed("an isolation policy cannot be named brokers, which is the path of a list")
 	}
-	return nil, a.Catalog.SetIsolationPolicy(r.ctx, r.values["cluster"], r.values["policy"], &p)
+	return nil, a.Catalog.SetIsolationPolicy(r.ctx, r.pathValues["cluster"], r.pathValues["policy"], &p)
 }
 
 func (a *api) removeIsolationPolicy(r *request) (any, error) {
-	return nil, a.Catalog.SetIsolationPolicy(r.ctx, r.values["cluster"], r.values["policy"], nil)
+	return nil, a.Catalog.SetIsolationPolicy(r.ctx, r.pathValues["cluster"], r.pathValues["policy"], nil)
 }
 
 type isolatedBroker struct {
@@ -84,7 +84,7 @@ func (a *api) describeIsolatedBroker(region, node string) isolatedBroker {
 	broker := isolatedBroker{Name: node, Namespaces: []string{}}
 	policies := a.Catalog.IsolationPolicies(region)
 	for _, name := range slices.Sorted(maps.Keys(policies)) {
-		if primary, secondary := policies[name].Names(node); primary || secondary {
+		if primary, secondary := policies[name].Matches(node); primary || secondary {
 			broker.Policy, broker.Primary = cmp.Or(broker.Policy, name), broker.Primary || primary
 			broker.Namespaces = append(broker.Namespaces, policies[name].Namespaces...)
 		}
@@ -94,13 +94,13 @@ func (a *api) describeIsolatedBroker(region, node string) isolatedBroker {
 
 func (a *api) getIsolatedBroker(r *request) (any, error) {
 	region, err := a.findRegion(r)
-	return a.describeIsolatedBroker(region.Name, r.values["broker"]), err
+	return a.describeIsolatedBroker(region.Name, r.pathValues["broker"]), err
 }
 
 func (a *api) listIsolatedBrokers(r *request) (any, error) {
 	region, err := a.findRegion(r)
 	if err == nil && region.Name != a.Node.Region() {
-		err = invalid("only region %s knows its brokers: ask there", region.Name)
+		err = preconditionFailed("only region %s knows its brokers: ask there", region.Name)
 	}
 	brokers := []isolatedBroker{}
 	for _, member := range a.Node.Members() {

@@ -18,7 +18,7 @@ type topicLag struct {
 	Peers      int `json:"peers"`
 }
 
-func (l *topicLag) level() bool {
+func (l *topicLag) caughtUp() bool {
 	return l.Backlog == 0 && l.RelayBacklog == 0 && l.Skipped == 0 && l.UnsyncedSubscriptions == 0 && l.Waiting == "" && l.Missing == "" &&
 		(l.IncomingBacklog == nil || *l.IncomingBacklog == 0)
 }
@@ -30,8 +30,8 @@ type lagList struct {
 	Partial bool `json:"partial"`
 }
 
-// surveyLag lists the lags that are wanted from every broker, the largest backlog first.
-func (a *api) surveyLag(r *request, wanted func(*topicLag) bool) lagList {
+// collectLag lists the lags that are wanted from every broker, the largest backlog first.
+func (a *api) collectLag(r *request, wanted func(*topicLag) bool) lagList {
 	own := func() lagList {
 		loaded := a.Topics.Loaded()
 		found := lagList{Loaded: len(loaded)}
@@ -46,7 +46,7 @@ func (a *api) surveyLag(r *request, wanted func(*topicLag) bool) lagList {
 		}
 		return found
 	}
-	parts, complete := survey(a, r, r.URL.RequestURI(), own, func(part lagList) int { return part.Loaded })
+	parts, complete := queryBrokers(a, r, r.URL.RequestURI(), own, func(part lagList) int { return part.Loaded })
 	all := lagList{Topics: []topicLag{}, Partial: !complete}
 	for _, part := range parts {
 		all.Topics, all.Loaded = append(all.Topics, part.Topics...), all.Loaded+part.Loaded
@@ -59,8 +59,8 @@ func (a *api) surveyLag(r *request, wanted func(*topicLag) bool) lagList {
 
 // listLag leaves out the topics that are level and have nothing to tell, unless all is set.
 func (a *api) listLag(r *request) (any, error) {
-	all := r.flag("all")
-	return a.surveyLag(r, func(l *topicLag) bool { return all || !l.level() }), nil
+	all := r.boolQuery("all")
+	return a.collectLag(r, func(l *topicLag) bool { return all || !l.caughtUp() }), nil
 }
 
 // previewRetirement lists the topics that retiring a region would cost entries, or their producers.
@@ -69,7 +69,7 @@ func (a *api) previewRetirement(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return a.surveyLag(r, func(l *topicLag) bool {
+	return a.collectLag(r, func(l *topicLag) bool {
 		return l.Region == region.Name && (l.Backlog+l.RelayBacklog > 0 || l.Missing != "" || l.RemoteAcks >= l.Peers ||
 			(l.IncomingBacklog != nil && *l.IncomingBacklog > 0))
 	}), nil

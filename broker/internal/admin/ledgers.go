@@ -18,7 +18,7 @@ var auditRoutes = []route{
 	{get, ledgersPath + "/{ledger}", anyAdmin, (*api).getLedger},
 	{get, ledgersPath + "/{ledger}/verify", superuser, (*api).verifyLedger},
 	{get, "/geminga/v1/orphans", superuser, func(a *api, r *request) (any, error) { return a.Storage.Orphans(r.ctx) }},
-	{get, "/geminga/v1/changes", anyAdmin, (*api).listChanges},
+	{get, "/geminga/v1/changes", anyAdmin, (*api).listAuditRecords},
 	{get, topicPath + "/entries", mayConsume, (*api).scanEntries},
 	{get, topicPath + lostEntriesPath, tenantAdmin, (*api).listLostEntries},
 	{post, topicPath + lostEntriesPath, tenantAdmin, (*api).giveUpLostEntries},
@@ -29,8 +29,8 @@ type labelledLedger struct {
 	ledgerlabel.Label
 }
 
-// seesLedger returns a test of whether a ledger is the caller's. One that names no tenant is only a superuser's.
-func (a *api) seesLedger(r *request) func(ledgerlabel.Label) bool {
+// ledgerVisibility returns a test of whether a ledger is the caller's. One that names no tenant is only a superuser's.
+func (a *api) ledgerVisibility(r *request) func(ledgerlabel.Label) bool {
 	tenants := a.tenantsOf(r)
 	return func(l ledgerlabel.Label) bool {
 		return r.caller.Superuser || slices.Contains(tenants, l.Owner().Namespace.Tenant)
@@ -40,9 +40,9 @@ func (a *api) seesLedger(r *request) func(ledgerlabel.Label) bool {
 func (a *api) listLedgers(r *request) (any, error) {
 	filter, err := ledgerlabel.ParseFilter(r.query)
 	if err != nil {
-		return nil, invalid("%v", err)
+		return nil, preconditionFailed("%v", err)
 	}
-	sees := a.seesLedger(r)
+	sees := a.ledgerVisibility(r)
 	ledgers, err := a.Storage.Ledgers(r.ctx, func(metadata map[string]string) bool {
 		label := ledgerlabel.Of(metadata)
 		return sees(label) && filter.Selects(label)
@@ -59,7 +59,7 @@ func (a *api) getLedger(r *request) (any, error) {
 }
 
 func (a *api) verifyLedger(r *request) (any, error) {
-	from, err := number(cmp.Or(r.query.Get("from"), "0"), "from", 0)
+	from, err := parseInt(cmp.Or(r.query.Get("from"), "0"), "from", 0)
 	if err != nil {
 		return nil, err
 	}
@@ -68,15 +68,15 @@ func (a *api) verifyLedger(r *request) (any, error) {
 
 // withLedger takes an id as it is stored or as clients see it. Another tenant's ledger is as good as absent.
 func (a *api) withLedger(r *request, describe func(id int64) (storage.LedgerDetail, error)) (any, error) {
-	id, err := number(r.values["ledger"], "the ledger", 0)
+	id, err := parseInt(r.pathValues["ledger"], "the ledger", 0)
 	if err != nil {
 		return nil, err
 	}
-	stored, _ := storage.Position{Ledger: id}.Unmoved()
+	stored, _ := storage.Position{Ledger: id}.SplitEpoch()
 	detail, err := describe(stored.Ledger)
 	label := ledgerlabel.Of(detail.Metadata)
-	if errors.Is(err, storage.ErrNoLedger) || err == nil && !a.seesLedger(r)(label) {
-		return nil, fail(http.StatusNotFound, "region %s has no ledger %d", a.Node.Region(), id)
+	if errors.Is(err, storage.ErrNoLedger) || err == nil && !a.ledgerVisibility(r)(label) {
+		return nil, statusErrorf(http.StatusNotFound, "region %s has no ledger %d", a.Node.Region(), id)
 	}
 	return struct {
 		storage.LedgerDetail

@@ -28,7 +28,7 @@ func (r *request) redirect(to policy.Region, uri string) (http.Handler, error) {
 		address = to.HTTPS
 	}
 	if address == "" {
-		return nil, invalid("region %s serves this topic, and its cluster has no %s:// service URL to send the request to", to.Name, r.scheme())
+		return nil, preconditionFailed("region %s serves this topic, and its cluster has no %s:// service URL to send the request to", to.Name, r.scheme())
 	}
 	return http.RedirectHandler(address+uri, http.StatusTemporaryRedirect), nil
 }
@@ -40,21 +40,21 @@ func (a *api) lookUp(r *request) (any, error) {
 		return nil, err
 	}
 	if listener := cmp.Or(r.query.Get("listenerName"), r.Header.Get("X-Pulsar-ListenerName")); listener != "" {
-		return nil, fail(http.StatusNotImplemented, "there is no listener %.200q: named listeners are not implemented", listener)
+		return nil, statusErrorf(http.StatusNotImplemented, "there is no listener %.200q: named listeners are not implemented", listener)
 	}
-	if region, moved := a.Topics.Elsewhere(r.ctx, name, r.flag("authoritative")); moved {
+	if region, moved := a.Topics.RedirectRegion(r.ctx, name, r.boolQuery("authoritative")); moved {
 		return r.redirect(region, r.URL.EscapedPath()+"?authoritative=true")
 	}
-	if !r.flag("authoritative") && a.Failover.Outdated(name.Namespace, time.Now().Add(-r.connectionAge())) {
-		return r.redial(), nil
+	if !r.boolQuery("authoritative") && a.Failover.ConnectionIsStale(name.Namespace, time.Now().Add(-r.connectionAge())) {
+		return r.reconnectResponse(), nil
 	}
 	owner, _, err := a.Topics.Locate(r.ctx, name)
 	// A client reads only the URL of the kind that it came by.
 	if err == nil && owner.Pulsar == "" && r.scheme() == "http" {
-		return nil, invalid("node %s has the topic, and is reached only at %s: use an https:// or pulsar+ssl:// service URL", owner.Name, owner.PulsarTLS)
+		return nil, preconditionFailed("node %s has the topic, and is reached only at %s: use an https:// or pulsar+ssl:// service URL", owner.Name, owner.PulsarTLS)
 	}
 	// The C++ client needs the keys for TLS even when they are empty.
-	return object{
+	return jsonObject{
 		"brokerUrl": owner.Pulsar, "nativeUrl": owner.Pulsar, "httpUrl": owner.HTTP,
 		"brokerUrlTls": owner.PulsarTLS, "httpUrlTls": owner.HTTPS,
 	}, err
@@ -68,7 +68,7 @@ func (a *api) lookUpBundle(r *request) (any, error) {
 	bundles, err := a.Topics.Ownership().Bundles(r.ctx, name.Namespace.String())
 	for _, bundle := range bundles {
 		if bundle.Contains(name.String()) {
-			return text(bundle.String()), nil
+			return plainText(bundle.String()), nil
 		}
 	}
 	return nil, cmp.Or(err, fmt.Errorf("no bundle holds topic %s", name))

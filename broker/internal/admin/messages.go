@@ -22,35 +22,35 @@ var messageRoutes = []route{
 	{post, topicPath + "/terminate/partitions", tenantAdmin, (*api).terminatePartitions},
 }
 
-// number reads a whole number of the path or the query.
-func number(text, what string, least int64) (int64, error) {
+// parseInt reads a whole number of the path or the query.
+func parseInt(text, what string, least int64) (int64, error) {
 	n, err := strconv.ParseInt(text, 10, 64)
 	if err != nil || n < least {
-		return 0, invalid("%s should be a whole number from %d up, not %.50q", what, least, text)
+		return 0, preconditionFailed("%s should be a whole number from %d up, not %.50q", what, least, text)
 	}
 	return n, nil
 }
 
-// numberOr reads a whole number of the query that may be absent.
-func (r *request) numberOr(key string, absent, least int64) (int64, error) {
+// intQueryOr reads a whole number of the query that may be absent.
+func (r *request) intQueryOr(key string, absent, least int64) (int64, error) {
 	if !r.query.Has(key) {
 		return absent, nil
 	}
-	return number(r.query.Get(key), key, least)
+	return parseInt(r.query.Get(key), key, least)
 }
 
-// oneLog returns the topic that the path names, for a request that goes by the order or the ids of one log.
-func (a *api) oneLog(r *request) (names.Topic, error) {
+// nonPartitionedTopic returns the topic that the path names, for a request that goes by the order or the ids of one log.
+func (a *api) nonPartitionedTopic(r *request) (names.Topic, error) {
 	name, partitions, err := a.servedTopic(r)
 	if err == nil && partitions > 0 {
-		err = fail(http.StatusMethodNotAllowed, "topic %s has partitions, each with its own order and ids: name one, such as %s", name, name.WithPartition(0))
+		err = statusErrorf(http.StatusMethodNotAllowed, "topic %s has partitions, each with its own order and ids: name one, such as %s", name, name.WithPartition(0))
 	}
 	return name, err
 }
 
-// withLog is withTopic for the topic of the path, which has no partitions.
-func withLog[T any](a *api, r *request, c call, work func(*topic.Topic) (T, error)) (result T, err error) {
-	name, err := a.oneLog(r)
+// withNonPartitionedTopic is withTopic for the topic of the path, which has no partitions.
+func withNonPartitionedTopic[T any](a *api, r *request, c forwardedCall, work func(*topic.Topic) (T, error)) (result T, err error) {
+	name, err := a.nonPartitionedTopic(r)
 	if err != nil {
 		return result, err
 	}
@@ -58,14 +58,14 @@ func withLog[T any](a *api, r *request, c call, work func(*topic.Topic) (T, erro
 }
 
 func (a *api) peek(r *request, subscription string, n int64) (topic.Message, error) {
-	c := call{method: get, path: fmt.Sprintf("%s/position/%d", subscriptionPath(subscription), n)}
-	return withLog(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.Peek(r.ctx, subscription, n) })
+	c := forwardedCall{method: get, path: fmt.Sprintf("%s/position/%d", subscriptionPath(subscription), n)}
+	return withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.Peek(r.ctx, subscription, n) })
 }
 
 // locateUnacked is peek for only the message's id, which one that cannot be read has too.
 func (a *api) locateUnacked(r *request, subscription string, n int64) (topic.Message, error) {
-	c := call{method: get, path: fmt.Sprintf("%s/position/%d?idOnly=true", subscriptionPath(subscription), n)}
-	return withLog(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.LocateUnacked(subscription, n) })
+	c := forwardedCall{method: get, path: fmt.Sprintf("%s/position/%d?idOnly=true", subscriptionPath(subscription), n)}
+	return withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.LocateUnacked(subscription, n) })
 }
 
 func (a *api) peekMessage(r *request) (any, error) {
@@ -73,38 +73,38 @@ func (a *api) peekMessage(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	n, err := number(r.values["count"], "the position", 1)
+	n, err := parseInt(r.pathValues["count"], "the position", 1)
 	if err != nil {
 		return nil, err
 	}
-	if r.forwarded() && r.flag("idOnly") {
+	if r.forwarded() && r.boolQuery("idOnly") {
 		return a.locateUnacked(r, subscription, n)
 	}
 	m, err := a.peek(r, subscription, n)
-	return a.shown(r, m, err)
+	return a.messageResponse(r, m, err)
 }
 
 func (a *api) getMessage(r *request) (_ any, err error) {
 	var at storage.Position
-	if at.Ledger, err = number(r.values["ledger"], "the ledger", -1); err != nil {
+	if at.Ledger, err = parseInt(r.pathValues["ledger"], "the ledger", -1); err != nil {
 		return nil, err
 	}
-	if at.Entry, err = number(r.values["entry"], "the entry", -1); err != nil {
+	if at.Entry, err = parseInt(r.pathValues["entry"], "the entry", -1); err != nil {
 		return nil, err
 	}
-	at, _ = at.Unmoved()
-	c := call{method: get, path: fmt.Sprintf("/ledger/%d/entry/%d", at.Ledger, at.Entry)}
-	m, err := withLog(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.MessageAt(r.ctx, at) })
-	return a.shown(r, m, err)
+	at, _ = at.SplitEpoch()
+	c := forwardedCall{method: get, path: fmt.Sprintf("/ledger/%d/entry/%d", at.Ledger, at.Entry)}
+	m, err := withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.MessageAt(r.ctx, at) })
+	return a.messageResponse(r, m, err)
 }
 
 func (a *api) examineMessage(r *request) (any, error) {
 	m, err := a.examine(r)
-	return a.shown(r, m, err)
+	return a.messageResponse(r, m, err)
 }
 
 func (a *api) examine(r *request) (topic.Message, error) {
-	n, err := r.numberOr("messagePosition", 1, 1)
+	n, err := r.intQueryOr("messagePosition", 1, 1)
 	if err != nil {
 		return topic.Message{}, err
 	}
@@ -113,34 +113,34 @@ func (a *api) examine(r *request) (topic.Message, error) {
 	case "latest", "":
 		n = -n
 	default:
-		return topic.Message{}, invalid("initialPosition is earliest or latest, not %.50q", from)
+		return topic.Message{}, preconditionFailed("initialPosition is earliest or latest, not %.50q", from)
 	}
-	c := call{method: get, path: "/examinemessage?" + r.query.Encode()}
-	return withLog(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.Examine(r.ctx, n) })
+	c := forwardedCall{method: get, path: "/examinemessage?" + r.query.Encode()}
+	return withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.Examine(r.ctx, n) })
 }
 
 func (a *api) findMessageID(r *request) (any, error) {
-	millis, err := number(r.values["time"], "the time in milliseconds", 0)
+	millis, err := parseInt(r.pathValues["time"], "the time in milliseconds", 0)
 	if err != nil {
 		return nil, err
 	}
-	c := call{method: get, path: fmt.Sprint("/messageid/", millis)}
-	id, err := withLog(a, r, c, func(t *topic.Topic) (topic.MessageID, error) { return t.MessageIDAt(r.ctx, millis) })
-	return a.shownID(r, id, err)
+	c := forwardedCall{method: get, path: fmt.Sprint("/messageid/", millis)}
+	id, err := withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.MessageID, error) { return t.MessageIDAt(r.ctx, millis) })
+	return a.clientMessageID(r, id, err)
 }
 
 func (a *api) lastMessageID(r *request) (any, error) {
-	id, err := withLog(a, r, call{method: get, path: "/lastMessageId"}, func(t *topic.Topic) (topic.MessageID, error) {
+	id, err := withNonPartitionedTopic(a, r, forwardedCall{method: get, path: "/lastMessageId"}, func(t *topic.Topic) (topic.MessageID, error) {
 		return t.LastMessageID(r.ctx)
 	})
-	return a.shownID(r, id, err)
+	return a.clientMessageID(r, id, err)
 }
 
 func (a *api) terminate(r *request, name names.Topic) (topic.MessageID, error) {
-	id, err := withTopic(a, r, name, call{method: post, path: "/terminate"}, func(t *topic.Topic) (topic.MessageID, error) {
+	id, err := withTopic(a, r, name, forwardedCall{method: post, path: "/terminate"}, func(t *topic.Topic) (topic.MessageID, error) {
 		return t.Terminate(r.ctx)
 	})
-	return a.shownID(r, id, err)
+	return a.clientMessageID(r, id, err)
 }
 
 func (a *api) terminateTopic(r *request) (any, error) {
@@ -149,7 +149,7 @@ func (a *api) terminateTopic(r *request) (any, error) {
 	case err != nil:
 		return nil, err
 	case partitions > 0:
-		return nil, fail(http.StatusMethodNotAllowed, "topic %s is partitioned: use terminate/partitions", name)
+		return nil, statusErrorf(http.StatusMethodNotAllowed, "topic %s is partitioned: use terminate/partitions", name)
 	}
 	return a.terminate(r, name)
 }
@@ -160,9 +160,9 @@ func (a *api) terminatePartitions(r *request) (any, error) {
 	case err != nil:
 		return nil, err
 	case count == 0:
-		return nil, fail(http.StatusMethodNotAllowed, "topic %s has no partitions: use terminate", name)
+		return nil, statusErrorf(http.StatusMethodNotAllowed, "topic %s has no partitions: use terminate", name)
 	}
-	ids, err := gather(partitionsOf(name, count), func(partition names.Topic) (topic.MessageID, error) { return a.terminate(r, partition) })
+	ids, err := mapConcurrently(partitionsOf(name, count), func(partition names.Topic) (topic.MessageID, error) { return a.terminate(r, partition) })
 	byIndex := map[int]topic.MessageID{}
 	for i, id := range ids {
 		byIndex[i] = id

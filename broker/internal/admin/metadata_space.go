@@ -16,23 +16,23 @@ var allowedWhenFull = []string{
 	"terminate", "unload", "failover", "version", "compatibility",
 }
 
-// checkRoom refuses a call that adds to a metadata store which is full, or to a tenant's metadata that fills its memory.
+// checkMetadataSpace refuses a call that adds to a metadata store which is full, or to a tenant's metadata that fills its memory.
 // Our own routes are for mending a region, and pass.
-func (a *api) checkRoom(r *request, route route) error {
+func (a *api) checkMetadataSpace(r *request, route route) error {
 	allowed := func(word string) bool { return slices.Contains(allowedWhenFull, word) }
 	// A forwarded call is part of a request that was let in as a whole.
 	if (route.method != put && route.method != post) || !strings.HasPrefix(route.pattern, "/admin/") || r.forwarded() ||
 		slices.ContainsFunc(strings.Split(route.pattern, "/"), allowed) {
 		return nil
 	}
-	if tenant := r.values["tenant"]; tenant != "" {
+	if tenant := r.pathValues["tenant"]; tenant != "" {
 		if err := a.Topics.CheckMetadataMemory(tenant); err != nil {
-			return fail(http.StatusPreconditionFailed, "%v: delete namespaces, topics or schemas that it does not need", err)
+			return statusErrorf(http.StatusPreconditionFailed, "%v: delete namespaces, topics or schemas that it does not need", err)
 		}
 	}
 	err := a.Node.Store().CheckRoom(r.ctx)
 	if errors.Is(err, cluster.ErrFull) {
-		return fail(http.StatusInsufficientStorage, "%v", err)
+		return statusErrorf(http.StatusInsufficientStorage, "%v", err)
 	}
 	return err
 }

@@ -18,7 +18,7 @@ func (a *api) gatherMetrics() (iter.Seq[*dto.MetricFamily], error) {
 	if err != nil {
 		a.Logger.Warn("cannot gather metrics", "error", err)
 		// The cause may quote another tenant's labels.
-		return nil, fail(http.StatusInternalServerError, "the metrics could not be gathered: the node's log says why")
+		return nil, statusErrorf(http.StatusInternalServerError, "the metrics could not be gathered: the node's log says why")
 	}
 	return func(yield func(*dto.MetricFamily) bool) {
 		for _, family := range families {
@@ -44,7 +44,7 @@ func (a *api) getMetrics(r *request) (any, error) {
 	}
 	hidden := func(m *dto.Metric) bool {
 		return !r.caller.ReadsMetrics && !slices.ContainsFunc(m.Label, func(l *dto.LabelPair) bool {
-			return (l.GetName() == "namespace" || l.GetName() == "tenant") && within(tenants, l.GetValue())
+			return (l.GetName() == "namespace" || l.GetName() == "tenant") && belongsToTenant(tenants, l.GetValue())
 		})
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {

@@ -18,7 +18,7 @@ var namespaceLevel = policyLevel{
 	path:  namespacePath,
 	read: func(a *api, r *request) (policy.Policies, error) {
 		n, err := a.findNamespace(r)
-		if r.flag("applied") {
+		if r.boolQuery("applied") {
 			return n.Or(a.Catalog.Inherited(n.Name)), err
 		}
 		return n.Policies, err
@@ -49,13 +49,13 @@ func (a *api) changeNamespace(r *request, change policy.Values) error {
 
 func (a *api) getReplication(r *request) (any, error) {
 	n, err := a.findNamespace(r)
-	return list(n.Replication), err
+	return nonNilSlice(n.Replication), err
 }
 
 func (a *api) getAllowedClusters(r *request) (any, error) {
 	n, err := a.findNamespace(r)
 	if len(n.Regions) == 0 {
-		return list(n.Replication), err
+		return nonNilSlice(n.Replication), err
 	}
 	return n.Regions, err
 }
@@ -78,7 +78,7 @@ func (a *api) setRegionList(r *request, set func(context.Context, names.Namespac
 		return err
 	}
 	if n, _ := a.Catalog.Namespace(name); n.AutoFailover != nil {
-		if err := a.refuseOlderRegions(regions); err != nil {
+		if err := a.refuseVersion1Regions(regions); err != nil {
 			return err
 		}
 	}
@@ -87,14 +87,14 @@ func (a *api) setRegionList(r *request, set func(context.Context, names.Namespac
 
 func (a *api) getProperty(r *request) (any, error) {
 	n, err := a.findNamespace(r)
-	if value, set := n.Properties[r.values["key"]]; set {
-		return text(value), err
+	if value, set := n.Properties[r.pathValues["key"]]; set {
+		return plainText(value), err
 	}
 	return nil, err
 }
 
 func (a *api) setProperty(r *request) (any, error) {
-	return nil, a.changeNamespace(r, policy.Policies{Properties: map[string]string{r.values["key"]: r.values["value"]}}.Values())
+	return nil, a.changeNamespace(r, policy.Policies{Properties: map[string]string{r.pathValues["key"]: r.pathValues["value"]}}.Values())
 }
 
 // removeProperty answers with the value that it had.
@@ -103,17 +103,19 @@ func (a *api) removeProperty(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return former, a.changeNamespace(r, policy.Values{policy.PropertyPrefix + r.values["key"]: nil})
+	return former, a.changeNamespace(r, policy.Values{policy.PropertyPrefix + r.pathValues["key"]: nil})
 }
 
 // byRegion tells the policies that Pulsar's object holds once for each region. Here one holds in all.
 func (row policyRow) byRegion() bool { return strings.HasSuffix(row.name, "Rate") }
 
-// offUnlessSet tells the keys that are never null in Pulsar's object, but -1.
-func (row policyRow) offUnlessSet() bool { return strings.HasPrefix(row.name, "offloadThreshold") }
+// defaultsToMinusOne tells the keys that are never null in Pulsar's object, but -1.
+func (row policyRow) defaultsToMinusOne() bool {
+	return strings.HasPrefix(row.name, "offloadThreshold")
+}
 
 // withPolicies adds a namespace's policies to the object that describes it.
-func withPolicies(whole object, n policy.Namespace) object {
+func withPolicies(whole jsonObject, n policy.Namespace) jsonObject {
 	values := n.Values()
 	whole["backlog_quota_map"], whole["properties"] = quotasOf(values), propertiesOf(n.Policies)
 	for _, row := range policyTable {
@@ -128,9 +130,9 @@ func withPolicies(whole object, n policy.Namespace) object {
 				}
 			}
 			whole[row.key] = rates
-		case shownWhenUnset[row.name] != nil && !set:
-			whole[row.key] = shownWhenUnset[row.name]
-		case row.offUnlessSet() && !set:
+		case unsetPolicyValues[row.name] != nil && !set:
+			whole[row.key] = unsetPolicyValues[row.name]
+		case row.defaultsToMinusOne() && !set:
 			whole[row.key] = -1
 		default:
 			whole[row.key] = value
@@ -140,7 +142,7 @@ func withPolicies(whole object, n policy.Namespace) object {
 }
 
 // decodePolicies reads the object that describes a namespace. Known has its keys that are not policies.
-func (r *request) decodePolicies(known object) (policy.Policies, error) {
+func (r *request) decodePolicies(known jsonObject) (policy.Policies, error) {
 	var quotas policy.Values
 	var p policy.Policies
 	known["backlog_quota_map"], known["properties"] = &quotas, &p.Properties
@@ -164,7 +166,7 @@ func (r *request) decodePolicies(known object) (policy.Policies, error) {
 	for i, row := range policyTable {
 		var err error
 		switch {
-		case given[i] == nil, (row.offUnlessSet() || shownWhenUnset[row.name] != nil) && unset(row.key, given[i]):
+		case given[i] == nil, (row.defaultsToMinusOne() || unsetPolicyValues[row.name] != nil) && isClientDefault(row.key, given[i]):
 		case row.byRegion():
 			values[row.name], err = commonRate(row.key, given[i])
 		default:
@@ -185,7 +187,7 @@ func commonRate(key string, data json.RawMessage) (json.RawMessage, error) {
 	}
 	rates := slices.CompactFunc(slices.Collect(maps.Values(byRegion)), reflect.DeepEqual)
 	if len(rates) > 1 {
-		return nil, fail(http.StatusNotImplemented, "%s differs between regions: a namespace has one rate, and a topic can have its own in each", key)
+		return nil, statusErrorf(http.StatusNotImplemented, "%s differs between regions: a namespace has one rate, and a topic can have its own in each", key)
 	}
 	return json.Marshal(rates[0])
 }

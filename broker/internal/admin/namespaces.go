@@ -16,7 +16,7 @@ func (a *api) findNamespace(r *request) (policy.Namespace, error) {
 		return n, nil
 	}
 	_, err = a.findTenant(r)
-	return policy.Namespace{}, cmp.Or(err, fail(http.StatusNotFound, "Namespace does not exist")) // programs compare this sentence
+	return policy.Namespace{}, cmp.Or(err, statusErrorf(http.StatusNotFound, "Namespace does not exist")) // programs compare this sentence
 }
 
 func (a *api) listNamespaces(r *request) (any, error) {
@@ -30,20 +30,20 @@ func (a *api) getNamespace(r *request) (any, error) {
 		return nil, err
 	}
 	bundles, err := a.describeBundles(r, n.Name)
-	return withPolicies(object{
-		"replication_clusters":   list(n.Replication),
-		"allowed_clusters":       list(n.Regions),
+	return withPolicies(jsonObject{
+		"replication_clusters":   nonNilSlice(n.Replication),
+		"allowed_clusters":       nonNilSlice(n.Regions),
 		"bundles":                bundles,
 		"auth_policies":          a.authPolicies(n),
 		"subscription_auth_mode": authMode(n.Grants.Prefixed),
 	}, n), err
 }
 
-func namespaceObject(n *policy.Namespace, bundles *bundlesData) object {
-	return object{
+func namespaceObject(n *policy.Namespace, bundles *bundlesData) jsonObject {
+	return jsonObject{
 		"replication_clusters":   &n.Replication,
 		"allowed_clusters":       &n.Regions,
-		"bundles":                object{"numBundles": &bundles.Count, "boundaries": &bundles.Boundaries},
+		"bundles":                jsonObject{"numBundles": &bundles.Count, "boundaries": &bundles.Boundaries},
 		"auth_policies":          authObject(&n.Grants),
 		"subscription_auth_mode": (*authMode)(&n.Grants.Prefixed),
 	}
@@ -64,7 +64,7 @@ func (a *api) createNamespace(r *request) (any, error) {
 		return nil, err
 	}
 	if _, exists := a.Catalog.Namespace(name); !exists {
-		if err := a.clearFormerLife(r, name); err != nil {
+		if err := a.clearPreviousGeneration(r, name); err != nil {
 			return nil, err
 		}
 	}

@@ -37,7 +37,7 @@ func (a *api) nodeStatuses(ctx context.Context) ([]nodeStatus, error) {
 		bundles[owner]++
 	}
 	nodes := []nodeStatus{}
-	for _, n := range a.Node.Roll() {
+	for _, n := range a.Node.RegisteredNodes() {
 		nodes = append(nodes, nodeStatus{
 			Name: n.Name, Address: n.Address, Pulsar: n.Pulsar, HTTP: n.HTTP, Rack: n.Rack, Broker: n.Broker, Bookie: n.Bookie,
 			Alive: n.Alive, Load: n.Load, Bundles: bundles[n.Name], BookieInfo: bookies[n.Name],
@@ -46,17 +46,17 @@ func (a *api) nodeStatuses(ctx context.Context) ([]nodeStatus, error) {
 	return nodes, err
 }
 
-func (a *api) findNode(name string, is func(cluster.Status) bool) (cluster.Status, error) {
-	roll := a.Node.Roll()
+func (a *api) findNode(name string, is func(cluster.NodeStatus) bool) (cluster.NodeStatus, error) {
+	roll := a.Node.RegisteredNodes()
 	if i := slices.IndexFunc(roll, is); i >= 0 {
 		return roll[i], nil
 	}
-	return cluster.Status{}, fail(http.StatusNotFound, "region %s has no node %.200q", a.Node.Region(), name)
+	return cluster.NodeStatus{}, statusErrorf(http.StatusNotFound, "region %s has no node %.200q", a.Node.Region(), name)
 }
 
-func (a *api) namedNode(r *request) (cluster.Status, error) {
-	name := r.values["node"]
-	return a.findNode(name, func(n cluster.Status) bool { return n.Name == name })
+func (a *api) namedNode(r *request) (cluster.NodeStatus, error) {
+	name := r.pathValues["node"]
+	return a.findNode(name, func(n cluster.NodeStatus) bool { return n.Name == name })
 }
 
 // drainNode starts a drain on POST, and calls it off on DELETE.
@@ -69,7 +69,7 @@ func (a *api) drainNode(r *request) (any, error) {
 	if err := a.Storage.Drain(r.ctx, node.Name, on); err != nil {
 		return nil, bookieRefusal("drain", node.Name, err)
 	}
-	awaitShown(a, r, nodesPath, func(nodes []nodeStatus) bool {
+	awaitVisible(a, r, nodesPath, func(nodes []nodeStatus) bool {
 		return slices.ContainsFunc(nodes, func(n nodeStatus) bool { return n.Name == node.Name && n.Draining == on })
 	})
 	return nil, nil
@@ -81,7 +81,7 @@ func (a *api) removeNode(r *request) (any, error) {
 		return nil, err
 	}
 	if node.Alive {
-		return nil, fail(http.StatusConflict, "node %s is running: drain it and stop it first", node.Name)
+		return nil, statusErrorf(http.StatusConflict, "node %s is running: drain it and stop it first", node.Name)
 	}
 	// The bookie goes first, so that a request which failed half way can be repeated.
 	if err := a.Storage.RemoveBookie(r.ctx, node.Name); err != nil {
@@ -90,9 +90,9 @@ func (a *api) removeNode(r *request) (any, error) {
 	if found, err := a.Node.Remove(r.ctx, node.Name); err != nil {
 		return nil, err
 	} else if !found {
-		return nil, fail(http.StatusNotFound, "region %s has no node %s", a.Node.Region(), node.Name)
+		return nil, statusErrorf(http.StatusNotFound, "region %s has no node %s", a.Node.Region(), node.Name)
 	}
-	awaitShown(a, r, nodesPath, func(nodes []nodeStatus) bool {
+	awaitVisible(a, r, nodesPath, func(nodes []nodeStatus) bool {
 		return !slices.ContainsFunc(nodes, func(n nodeStatus) bool { return n.Name == node.Name })
 	})
 	return nil, nil
@@ -100,7 +100,7 @@ func (a *api) removeNode(r *request) (any, error) {
 
 func bookieRefusal(verb, node string, err error) error {
 	if errors.Is(err, storage.ErrBookieNeeded) || errors.Is(err, storage.ErrNoBookie) {
-		return fail(http.StatusConflict, "cannot %s node %s: %v", verb, node, err)
+		return statusErrorf(http.StatusConflict, "cannot %s node %s: %v", verb, node, err)
 	}
 	return err
 }
@@ -117,14 +117,14 @@ func brokerID(m cluster.Member) string {
 
 // checkOwnRegion refuses a path that names another region than this one.
 func (a *api) checkOwnRegion(r *request) error {
-	name, given := r.values["cluster"]
+	name, given := r.pathValues["cluster"]
 	if !given || name == a.Node.Region() {
 		return nil
 	}
 	if _, err := a.findRegion(r); err != nil {
 		return err
 	}
-	return fail(http.StatusNotImplemented, "region %s knows only its own brokers: ask region %s", a.Node.Region(), name)
+	return statusErrorf(http.StatusNotImplemented, "region %s knows only its own brokers: ask region %s", a.Node.Region(), name)
 }
 
 func (a *api) listBrokers(r *request) (any, error) {
@@ -140,15 +140,15 @@ func (a *api) listOwnedBundles(r *request) (any, error) {
 	if err := a.checkOwnRegion(r); err != nil {
 		return nil, err
 	}
-	id := r.values["broker"]
-	node, err := a.findNode(id, func(n cluster.Status) bool { return n.Name == id || brokerID(n.Member) == id })
+	id := r.pathValues["broker"]
+	node, err := a.findNode(id, func(n cluster.NodeStatus) bool { return n.Name == id || brokerID(n.Member) == id })
 	if err != nil {
 		return nil, err
 	}
-	owned := object{}
+	owned := jsonObject{}
 	for bundle, owner := range a.Topics.Ownership().Owners() {
 		if owner == node.Name {
-			owned[bundle.Namespace+"/"+bundle.String()] = object{"broker_assignment": "shared", "is_controlled": false, "is_active": node.Alive}
+			owned[bundle.Namespace+"/"+bundle.String()] = jsonObject{"broker_assignment": "shared", "is_controlled": false, "is_active": node.Alive}
 		}
 	}
 	return owned, nil

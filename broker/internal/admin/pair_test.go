@@ -86,7 +86,7 @@ func (p *pair) cut() {
 func (p *pair) heal() {
 	p.setDown(false)
 	regiontest.Eventually(p.a.t, "the catalogs agree", func() bool {
-		return p.a.links.Up("b") && p.b.links.Up("a") && slices.Equal(p.a.catalog.Summary(), p.b.catalog.Summary())
+		return p.a.links.Up("b") && p.b.links.Up("a") && slices.Equal(p.a.catalog.Digest(), p.b.catalog.Digest())
 	})
 }
 

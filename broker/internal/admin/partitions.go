@@ -25,11 +25,11 @@ func partitionsOf(name names.Topic, count int) []names.Topic {
 }
 
 func errNotPartitioned(name names.Topic) error {
-	return fail(http.StatusNotFound, "there is no partitioned topic %s", name)
+	return statusErrorf(http.StatusNotFound, "there is no partitioned topic %s", name)
 }
 
 // partitionCount reads a bare number, or an object that holds one and may hold the other known keys.
-func (r *request) partitionCount(known object) (count int, err error) {
+func (r *request) partitionCount(known jsonObject) (count int, err error) {
 	if bytes.HasPrefix(bytes.TrimSpace(r.body), []byte("{")) {
 		known["partitions"] = &count
 		err = r.decodeObject(known)
@@ -37,20 +37,20 @@ func (r *request) partitionCount(known object) (count int, err error) {
 		err = r.decode(&count, "4")
 	}
 	if err == nil && count < 1 {
-		err = fail(http.StatusNotAcceptable, "a partitioned topic needs at least 1 partition, not %d", count)
+		err = statusErrorf(http.StatusNotAcceptable, "a partitioned topic needs at least 1 partition, not %d", count)
 	}
 	return count, err
 }
 
 func (a *api) listPartitioned(r *request) (any, error) {
 	n, err := a.findNamespace(r)
-	return r.spelled(inDomain(a.Catalog.PartitionedTopics(n.Name), r.persistent())), err
+	return r.topicNamesAsRequested(inDomain(a.Catalog.PartitionedTopics(n.Name), r.persistent())), err
 }
 
 func (a *api) getPartitions(r *request) (any, error) {
 	name, count, err := a.servedTopic(r)
 	// A client that asks this way goes on to make the topic, as a plain one.
-	if err != nil || count > 0 || r.flag("checkAllowAutoCreation") {
+	if err != nil || count > 0 || r.boolQuery("checkAllowAutoCreation") {
 		return partitionsData{count}, err
 	}
 	exists, err := a.Topics.Exists(r.ctx, name)
@@ -66,36 +66,36 @@ func (a *api) createPartitioned(r *request) (any, error) {
 		return nil, err
 	}
 	var given map[string]string
-	count, err := r.partitionCount(object{"properties": &given})
+	count, err := r.partitionCount(jsonObject{"properties": &given})
 	if err != nil {
 		return nil, err
 	}
-	properties, err := firstProperties(name, given)
+	properties, err := initialProperties(name, given)
 	if err != nil {
 		return nil, err
 	}
 	if events.IsTopic(name) {
-		return nil, fail(http.StatusMethodNotAllowed, "%s holds the topic policies of its namespace, and cannot have partitions", name)
+		return nil, statusErrorf(http.StatusMethodNotAllowed, "%s holds the topic policies of its namespace, and cannot have partitions", name)
 	}
-	if r.flag("createLocalTopicOnly") {
+	if r.boolQuery("createLocalTopicOnly") {
 		return nil, errCountIsShared
 	}
 	if had > 0 {
-		return nil, fail(http.StatusConflict, "the partitioned topic %s exists already", name)
+		return nil, statusErrorf(http.StatusConflict, "the partitioned topic %s exists already", name)
 	}
 	if exists, err := a.Storage.HasLog(r.ctx, name.LogName()); err != nil {
 		return nil, err
 	} else if exists {
-		return nil, fail(http.StatusConflict, "topic %s exists already, without partitions", name)
+		return nil, statusErrorf(http.StatusConflict, "topic %s exists already, without partitions", name)
 	}
 	create := func() error { return a.Catalog.CreatePartitioned(r.ctx, name, count) }
-	if err := a.Topics.WithRoom(r.ctx, name.Namespace, count, create); err != nil {
+	if err := a.Topics.WithTopicLimit(r.ctx, name.Namespace, count, create); err != nil {
 		return nil, err
 	}
-	return nil, a.setFirstProperties(r, properties)
+	return nil, a.setInitialProperties(r, properties)
 }
 
-var errCountIsShared = fail(http.StatusNotImplemented, "a partition count is shared by all regions, so it cannot be set for this one only")
+var errCountIsShared = statusErrorf(http.StatusNotImplemented, "a partition count is shared by all regions, so it cannot be set for this one only")
 
 // growPartitioned makes the new partitions at once if they have subscriptions to inherit, which they do as they are
 // loaded, and has those replicated that are so on the first partition. Repeating the request finishes one that failed half way.
@@ -104,13 +104,13 @@ func (a *api) growPartitioned(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	count, err := r.partitionCount(object{})
+	count, err := r.partitionCount(jsonObject{})
 	switch {
 	case err != nil:
 		return nil, err
 	case had == 0:
 		return nil, errNotPartitioned(name)
-	case r.flag("updateLocalTopicOnly"):
+	case r.boolQuery("updateLocalTopicOnly"):
 		return nil, errCountIsShared
 	}
 	first, err := a.stats(r, name.WithPartition(0))
@@ -118,7 +118,7 @@ func (a *api) growPartitioned(r *request) (any, error) {
 		return nil, err
 	}
 	grow := func() error { return a.Catalog.GrowPartitioned(r.ctx, name, count) }
-	if err := a.Topics.WithRoom(r.ctx, name.Namespace, count-had, grow); err != nil {
+	if err := a.Topics.WithTopicLimit(r.ctx, name.Namespace, count-had, grow); err != nil {
 		return nil, err
 	}
 	if !slices.ContainsFunc(slices.Collect(maps.Values(first.Subscriptions)), func(s topic.SubscriptionStats) bool { return s.IsDurable }) {
@@ -129,7 +129,7 @@ func (a *api) growPartitioned(r *request) (any, error) {
 			return nil, err
 		}
 	}
-	return nil, each(partitionsOf(name, count)[min(had, count):], func(partition names.Topic) error {
+	return nil, forEach(partitionsOf(name, count)[min(had, count):], func(partition names.Topic) error {
 		inherited, err := a.subscriptionsOf(r, partition)
 		for _, subscription := range inherited {
 			if err == nil && first.Subscriptions[subscription].IsReplicated {
@@ -144,12 +144,12 @@ func (a *api) growPartitioned(r *request) (any, error) {
 // would date it from now, and so undo an unsubscribe that has yet to come from another region.
 func (a *api) awaitReplicated(r *request, partition names.Topic, subscription string) error {
 	if a.Node.RegionVersion() < version.V2 { // the first partition's owner may not do so
-		return a.replicate(r, partition, subscription, true)
+		return a.setSubscriptionReplicated(r, partition, subscription, true)
 	}
-	return persist(r, func() error {
+	return retry(r, func() error {
 		stats, err := a.stats(r, partition)
 		if s, exists := stats.Subscriptions[subscription]; err == nil && exists && !s.IsReplicated {
-			return fail(http.StatusServiceUnavailable, "subscription %q is not replicated on %s yet", subscription, partition)
+			return statusErrorf(http.StatusServiceUnavailable, "subscription %q is not replicated on %s yet", subscription, partition)
 		}
 		return err
 	})

@@ -40,12 +40,12 @@ type authPolicies struct {
 }
 
 func (a *api) authPolicies(n policy.Namespace) authPolicies {
-	return authPolicies{table(n.Grants.Roles), table(a.Catalog.GrantsByTopic(n.Name)), table(n.Grants.Subscriptions)}
+	return authPolicies{nonNilMap(n.Grants.Roles), nonNilMap(a.Catalog.GrantsByTopic(n.Name)), nonNilMap(n.Grants.Subscriptions)}
 }
 
 // authObject reads auth_policies, but for the grants on topics: those are made once the namespace exists.
-func authObject(g *policy.Grants) object {
-	return object{"namespace_auth": &g.Roles, "subscription_auth_roles": &g.Subscriptions}
+func authObject(g *policy.Grants) jsonObject {
+	return jsonObject{"namespace_auth": &g.Roles, "subscription_auth_roles": &g.Subscriptions}
 }
 
 // authMode is Pulsar's form of [policy.Grants.Prefixed].
@@ -60,13 +60,13 @@ func (m authMode) MarshalText() ([]byte, error) {
 
 func (m *authMode) UnmarshalText(text []byte) error {
 	if *m = string(text) == "Prefix"; !*m && len(text) > 0 && string(text) != "None" {
-		return invalid(`the subscription auth mode is "None" or "Prefix", not %.50q`, text)
+		return preconditionFailed(`the subscription auth mode is "None" or "Prefix", not %.50q`, text)
 	}
 	return nil
 }
 
-// table is written as {} when it is empty, where a nil map would be null.
-func table[V any](m map[string]V) map[string]V {
+// nonNilMap is written as {} when it is empty, where a nil map would be null.
+func nonNilMap[V any](m map[string]V) map[string]V {
 	if m == nil {
 		return map[string]V{}
 	}
@@ -75,10 +75,10 @@ func table[V any](m map[string]V) map[string]V {
 
 // grantee unescapes a second time, like [request.subscription].
 func (r *request) grantee() string {
-	if unescaped, err := url.PathUnescape(r.values["role"]); err == nil {
+	if unescaped, err := url.PathUnescape(r.pathValues["role"]); err == nil {
 		return unescaped
 	}
-	return r.values["role"]
+	return r.pathValues["role"]
 }
 
 // actions are those of the body, or none for a revocation.
@@ -91,7 +91,7 @@ func (r *request) actions() (granted []policy.Action, err error) {
 
 func (a *api) getGrants(r *request) (any, error) {
 	n, err := a.findNamespace(r)
-	return table(n.Grants.Roles), err
+	return nonNilMap(n.Grants.Roles), err
 }
 
 func (a *api) changeGrant(r *request) (any, error) {
@@ -108,7 +108,7 @@ func (a *api) changeGrant(r *request) (any, error) {
 
 func (a *api) getSubscriptionGrants(r *request) (any, error) {
 	n, err := a.findNamespace(r)
-	return table(n.Grants.Subscriptions), err
+	return nonNilMap(n.Grants.Subscriptions), err
 }
 
 func (r *request) namespaceAndSubscription() (names.Namespace, string, error) {
@@ -158,7 +158,7 @@ func (a *api) setSubscriptionAuthMode(r *request) (any, error) {
 	if err := mode.UnmarshalText([]byte(name)); err != nil {
 		return nil, err
 	}
-	return nil, a.Catalog.SetPrefixed(r.ctx, namespace, bool(mode))
+	return nil, a.Catalog.SetPrefixedSubscriptions(r.ctx, namespace, bool(mode))
 }
 
 // getTopicGrants includes the namespace's, as Pulsar does.
@@ -168,7 +168,7 @@ func (a *api) getTopicGrants(r *request) (any, error) {
 		return nil, err
 	}
 	n, err := a.findNamespace(r)
-	all := table(maps.Clone(n.Grants.Roles))
+	all := nonNilMap(maps.Clone(n.Grants.Roles))
 	for role, granted := range a.Catalog.TopicGrants(name) {
 		all[role] = slices.Compact(slices.Sorted(slices.Values(slices.Concat(all[role], granted))))
 	}
@@ -190,7 +190,7 @@ func (a *api) changeTopicGrant(r *request) (any, error) {
 	}
 	// Success would say that the role has lost the topic.
 	if role := r.grantee(); r.Method == del && a.Catalog.TopicGrants(name)[role] == nil && n.Grants.Roles[role] != nil {
-		return nil, invalid("role %q has its permissions on the namespace, not on the topic: revoke them there", role)
+		return nil, preconditionFailed("role %q has its permissions on the namespace, not on the topic: revoke them there", role)
 	}
 	return nil, a.Catalog.GrantTopic(r.ctx, name, r.grantee(), granted)
 }
@@ -208,11 +208,11 @@ func (a *api) setIssuer(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	if r.bodiless() {
-		return nil, invalid(`this request needs a body, such as {"issuer": "https://login.example", "publicKey": "-----BEGIN PUBLIC KEY..."}`)
+	if r.hasNoBody() {
+		return nil, preconditionFailed(`this request needs a body, such as {"issuer": "https://login.example", "publicKey": "-----BEGIN PUBLIC KEY..."}`)
 	}
 	var issuer auth.Issuer
-	if err := r.decodeObject(object{
+	if err := r.decodeObject(jsonObject{
 		"issuer": &issuer.Name, "audience": &issuer.Audience, "roleClaim": &issuer.RoleClaim,
 		"publicKey": &issuer.PublicKey, "jwks": &issuer.JWKS, "jwksUrl": &issuer.JWKSURL,
 	}); err != nil {
@@ -223,7 +223,7 @@ func (a *api) setIssuer(r *request) (any, error) {
 	}
 	// Every broker would send requests there, from inside the operator's network.
 	if issuer.JWKSURL != "" && !r.caller.Superuser && (t.Issuer == nil || t.Issuer.JWKSURL != issuer.JWKSURL) {
-		return nil, fail(http.StatusForbidden, "only a superuser may set jwksUrl: give the keys themselves, as publicKey or jwks")
+		return nil, statusErrorf(http.StatusForbidden, "only a superuser may set jwksUrl: give the keys themselves, as publicKey or jwks")
 	}
 	return nil, a.Catalog.SetIssuer(r.ctx, t.Name, &issuer)
 }

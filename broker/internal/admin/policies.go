@@ -14,7 +14,7 @@ type policyRow struct {
 	namespace, topic string // the path below each, if it can be set there
 	key              string // in the object of all of a namespace's policies
 	example          string
-	verb             string // that sets it, if not POST
+	setMethod        string // that sets it, if not POST
 }
 
 const (
@@ -116,7 +116,7 @@ func policyRoutes(l policyLevel) []route {
 		change := func(a *api, r *request) (any, error) { return nil, l.change(a, r, row.name, row.example) }
 		all = append(all,
 			l.route(get, path, func(a *api, r *request) (any, error) { return l.get(a, r, row.name) }),
-			l.route(cmp.Or(row.verb, post), path, change),
+			l.route(cmp.Or(row.setMethod, post), path, change),
 			l.route(del, path, change))
 	}
 	return all
@@ -128,7 +128,7 @@ func (l policyLevel) get(a *api, r *request, name string) (any, error) {
 		return value, err
 	}
 	// The Java client fails if a topic has no answer for the one named here.
-	if value, ok := shownWhenUnset[name]; ok && (l.level == policy.NamespaceLevel || name == "schemaValidationEnforced") {
+	if value, ok := unsetPolicyValues[name]; ok && (l.level == policy.NamespaceLevel || name == "schemaValidationEnforced") {
 		return value, err
 	}
 	return nil, err
@@ -149,7 +149,7 @@ func (l policyLevel) change(a *api, r *request, name, example string) error {
 		}
 		// Every limit would read as 0, which for retention is to keep nothing.
 		if name != "offloadPolicies" && setsNothing(value) {
-			return invalid("this request needs a body, such as %s", example)
+			return preconditionFailed("this request needs a body, such as %s", example)
 		}
 	}
 	return l.write(a, r, policy.Values{name: value})
@@ -182,7 +182,7 @@ func quotasOf(values policy.Values) policy.Values {
 func quotaPolicy(quotaType string) (string, error) {
 	name, ok := quotaTypes[cmp.Or(quotaType, "destination_storage")]
 	if !ok {
-		return "", invalid("the type of a backlog quota is destination_storage or message_age, not %.100q", quotaType)
+		return "", preconditionFailed("the type of a backlog quota is destination_storage or message_age, not %.100q", quotaType)
 	}
 	return name, nil
 }
@@ -227,7 +227,7 @@ func (l policyLevel) removeProperties(a *api, r *request) (any, error) {
 		return nil, l.write(a, r, policy.Values{policy.PropertyPrefix + r.query.Get("key"): nil})
 	}
 	if l.level == policy.TopicLevel {
-		return nil, invalid("name the property to remove, as in ?key=owner")
+		return nil, preconditionFailed("name the property to remove, as in ?key=owner")
 	}
 	p, err := l.read(a, r)
 	if err != nil {

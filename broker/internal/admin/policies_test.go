@@ -113,7 +113,7 @@ func TestPoliciesThatOnlyOtherClientsSet(t *testing.T) {
 
 func TestABadPolicySaysWhatToChangeAndChangesNothing(t *testing.T) {
 	r := start(t, "a")
-	before := r.catalog.Summary()
+	before := r.catalog.Digest()
 	many := map[string]string{}
 	for i := range 300 {
 		many[fmt.Sprint(i)] = ""
@@ -166,7 +166,7 @@ func TestABadPolicySaysWhatToChangeAndChangesNothing(t *testing.T) {
 	} {
 		r.expect(c.request, c.body, c.status, c.reason)
 	}
-	if !bytes.Equal(before, r.catalog.Summary()) {
+	if !bytes.Equal(before, r.catalog.Digest()) {
 		t.Error("the catalog changed")
 	}
 }

@@ -31,7 +31,7 @@ func (a *api) explainPolicies(r *request) (any, error) {
 	}
 	namespace, _ := a.Catalog.Namespace(name.Namespace)
 	ofNamespace := namespace.Policies
-	ofNamespace.Properties, ofNamespace.TopicReplication = nil, list(namespace.Replication)
+	ofNamespace.Properties, ofNamespace.TopicReplication = nil, nonNilSlice(namespace.Replication)
 	if ofNamespace.OlderSchemaStrategy != nil {
 		ofNamespace.SchemaStrategy = new(ofNamespace.Strategy())
 	}
@@ -65,11 +65,11 @@ func (a *api) getHistory(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	before, err := r.numberOr("before", math.MaxInt64, 1)
+	before, err := r.intQueryOr("before", math.MaxInt64, 1)
 	if err != nil {
 		return nil, err
 	}
-	past, err := a.Topics.Events().Past(r.ctx, name, before)
-	past.Changes = list(past.Changes)
+	past, err := a.Topics.Events().ChangeHistory(r.ctx, name, before)
+	past.Changes = nonNilSlice(past.Changes)
 	return past, err
 }

@@ -7,7 +7,7 @@ import (
 
 // getProfile serves Go's profiles of this node, where `go tool pprof` expects them.
 func (a *api) getProfile(r *request) (any, error) {
-	switch name := r.values["profile"]; name {
+	switch name := r.pathValues["profile"]; name {
 	case "profile":
 		return http.HandlerFunc(pprof.Profile), nil
 	case "trace":
@@ -15,6 +15,6 @@ func (a *api) getProfile(r *request) (any, error) {
 	case "heap", "allocs", "goroutine":
 		return pprof.Handler(name), nil
 	default:
-		return nil, fail(http.StatusNotFound, "there is no profile %.100q: there are profile, trace, heap, allocs and goroutine", name)
+		return nil, statusErrorf(http.StatusNotFound, "there is no profile %.100q: there are profile, trace, heap, allocs and goroutine", name)
 	}
 }

@@ -59,7 +59,7 @@ func startSeveral(t *testing.T) []*region {
 		all = append(all, r)
 	}
 	for _, node := range nodes {
-		regiontest.Eventually(t, "the nodes know each other", func() bool { return len(node.Members()) == count && len(node.Roll()) == count })
+		regiontest.Eventually(t, "the nodes know each other", func() bool { return len(node.Members()) == count && len(node.RegisteredNodes()) == count })
 	}
 	t.Cleanup(func() {
 		var crashing sync.WaitGroup

@@ -13,8 +13,8 @@ import (
 	"github.com/geminga-mq/geminga/internal/names"
 )
 
-// surveyTimeout keeps a node that has just died from holding up a request that asks every broker.
-const surveyTimeout = 2 * time.Second
+// brokerQueryTimeout keeps a node that has just died from holding up a request that asks every broker.
+const brokerQueryTimeout = 2 * time.Second
 
 type regionStatus struct {
 	Name            string  `json:"name"`
@@ -22,14 +22,14 @@ type regionStatus struct {
 	Retired         bool    `json:"retired"`
 	Problem         string  `json:"problem,omitempty"`
 	RoundTripMillis float64 `json:"roundTripMillis"`
-	outflow
+	replicationTotals
 	BacklogPartial bool   `json:"backlogPartial,omitempty"` // some topics could not be counted
 	Pulsar         string `json:"pulsar,omitempty"`
 	HTTP           string `json:"http,omitempty"`
 }
 
-// outflow is what this region copies to another. For itself, it counts all its topics, and has their exposure.
-type outflow struct {
+// replicationTotals is what this region copies to another. For itself, it counts all its topics, and has their exposure.
+type replicationTotals struct {
 	Topics        int   `json:"topics"`
 	TopicsWaiting int   `json:"topicsWaiting"`
 	Backlog       int64 `json:"backlog"` // entries that it has yet to get
@@ -50,9 +50,9 @@ func (l linkRates) plus(m linkRates) linkRates {
 	return linkRates{l.MsgRateIn + m.MsgRateIn, l.MsgThroughputIn + m.MsgThroughputIn, l.MsgRateOut + m.MsgRateOut, l.MsgThroughputOut + m.MsgThroughputOut}
 }
 
-type outflows map[string]outflow
+type totalsByRegion map[string]replicationTotals
 
-func (all outflows) add(region string, more outflow) {
+func (all totalsByRegion) add(region string, more replicationTotals) {
 	o, found := all[region]
 	if !found {
 		all[region] = more
@@ -68,14 +68,14 @@ func (all outflows) add(region string, more outflow) {
 
 func (a *api) listRegions(r *request) (any, error) {
 	if r.forwarded() {
-		return a.ownOutflows(), nil
+		return a.localReplicationTotals(), nil
 	}
 	return a.regionStatuses(r), nil
 }
 
 func (a *api) regionStatuses(r *request) []regionStatus {
-	parts, complete := survey(a, r, "/geminga/v1/regions", a.ownOutflows, func(part outflows) int { return part[a.Node.Region()].Topics })
-	sums := outflows{}
+	parts, complete := queryBrokers(a, r, "/geminga/v1/regions", a.localReplicationTotals, func(part totalsByRegion) int { return part[a.Node.Region()].Topics })
+	sums := totalsByRegion{}
 	for _, part := range parts {
 		for region, o := range part {
 			sums.add(region, o)
@@ -92,39 +92,39 @@ func (a *api) regionStatuses(r *request) []regionStatus {
 	for i := range statuses {
 		s := &statuses[i]
 		if complete {
-			sums.add(s.Name, outflow{Lag: topic.NoLag()})
+			sums.add(s.Name, replicationTotals{Lag: topic.NoLag()})
 		} else {
 			// The topics that were not counted may have any backlog, so the sums are unknown.
-			sums.add(s.Name, outflow{Lag: topic.Lag{}})
+			sums.add(s.Name, replicationTotals{Lag: topic.Lag{}})
 			if exposure := sums[s.Name].Exposure; exposure != nil {
 				exposure.OnlyHere = topic.Unsent{}
 			}
 		}
 		region, _ := a.Catalog.Region(s.Name)
-		s.Pulsar, s.HTTP, s.outflow, s.BacklogPartial = cmp.Or(region.PulsarTLS, region.Pulsar), cmp.Or(region.HTTPS, region.HTTP), sums[s.Name], !complete
+		s.Pulsar, s.HTTP, s.replicationTotals, s.BacklogPartial = cmp.Or(region.PulsarTLS, region.Pulsar), cmp.Or(region.HTTPS, region.HTTP), sums[s.Name], !complete
 		s.Retired = a.Catalog.Retired(s.Name)
 	}
 	slices.SortFunc(statuses, func(a, b regionStatus) int { return strings.Compare(a.Name, b.Name) })
 	return statuses
 }
 
-// survey gets a part of the answer from each broker at a path, or if another node asks, gives this one's. A topic that
+// queryBrokers gets a part of the answer from each broker at a path, or if another node asks, gives this one's. A topic that
 // is between owners is counted by neither, so it goes round again until the parts have met every one.
-func survey[T any](a *api, r *request, path string, own func() T, topics func(T) int) (parts []T, complete bool) {
+func queryBrokers[T any](a *api, r *request, path string, own func() T, topics func(T) int) (parts []T, complete bool) {
 	if r.forwarded() {
 		return []T{own()}, true
 	}
-	limited, cancel := r.within(surveyTimeout)
+	limited, cancel := r.withTimeout(brokerQueryTimeout)
 	defer cancel()
-	err := persist(limited, func() error {
-		unmet, err := a.storedTopics(limited.ctx)
+	err := retry(limited, func() error {
+		unmet, err := a.countStoredTopics(limited.ctx)
 		if err != nil {
 			return err
 		}
 		others := slices.DeleteFunc(a.brokers(), func(m cluster.Member) bool { return m.Name == a.Node.Self().Name })
 		// A broker that does not answer matters only if its topics are then missing.
-		parts, _ = gather(others, func(m cluster.Member) (part T, err error) {
-			err = a.forward(limited, m, call{method: get, path: path}, &part)
+		parts, _ = mapConcurrently(others, func(m cluster.Member) (part T, err error) {
+			err = a.forward(limited, m, forwardedCall{method: get, path: path}, &part)
 			return part, err
 		})
 		parts = append(parts, own())
@@ -142,22 +142,22 @@ func survey[T any](a *api, r *request, path string, own func() T, topics func(T)
 	return parts, err == nil
 }
 
-func (a *api) ownOutflows() outflows {
-	all := outflows{}
-	all.add(a.Node.Region(), outflow{Lag: topic.NoLag(), Exposure: &topic.Exposure{OnlyHere: topic.NothingUnsent()}})
+func (a *api) localReplicationTotals() totalsByRegion {
+	all := totalsByRegion{}
+	all.add(a.Node.Region(), replicationTotals{Lag: topic.NoLag(), Exposure: &topic.Exposure{OnlyHere: topic.NothingUnsent()}})
 	for _, t := range a.Topics.Loaded() {
 		peers, exposure, _ := t.Replication()
-		all.add(a.Node.Region(), outflow{Topics: 1, Lag: topic.NoLag(), Exposure: &exposure})
+		all.add(a.Node.Region(), replicationTotals{Topics: 1, Lag: topic.NoLag(), Exposure: &exposure})
 		for region, peer := range peers {
 			rates := linkRates{peer.MsgRateIn, peer.MsgThroughputIn, peer.MsgRateOut, peer.MsgThroughputOut}
-			all.add(region, outflow{Topics: 1, TopicsWaiting: min(len(peer.Waiting), 1), Backlog: peer.ReplicationBacklog, linkRates: rates, Lag: peer.Lag})
+			all.add(region, replicationTotals{Topics: 1, TopicsWaiting: min(len(peer.Waiting), 1), Backlog: peer.ReplicationBacklog, linkRates: rates, Lag: peer.Lag})
 		}
 	}
 	return all
 }
 
-// storedTopics counts the topics that some broker should have loaded.
-func (a *api) storedTopics(ctx context.Context) (count int, err error) {
+// countStoredTopics counts the topics that some broker should have loaded.
+func (a *api) countStoredTopics(ctx context.Context) (count int, err error) {
 	logs, err := a.Storage.Logs(ctx, "")
 	for _, log := range logs {
 		if name, err := names.TopicOfLog(log); err == nil {

@@ -18,33 +18,33 @@ import (
 
 type request struct {
 	*http.Request
-	ctx    context.Context
-	values map[string]string // from the path
-	query  url.Values
-	body   []byte
+	ctx        context.Context
+	pathValues map[string]string // from the path
+	query      url.Values
+	body       []byte
 
-	credentials auth.Credentials
-	caller      auth.Identity
-	vouched     bool // another node has authenticated and authorised the caller
+	credentials   auth.Credentials
+	caller        auth.Identity
+	preauthorized bool // another node has authenticated and authorised the caller
 }
 
-// within returns the same request with less time.
-func (r *request) within(limit time.Duration) (*request, context.CancelFunc) {
+// withTimeout returns the same request with less time.
+func (r *request) withTimeout(limit time.Duration) (*request, context.CancelFunc) {
 	limited := *r
 	ctx, cancel := context.WithTimeout(r.ctx, limit)
 	limited.ctx = ctx
 	return &limited, cancel
 }
 
-// flag reads a boolean of the query as Pulsar does: anything but "true" is false.
-func (r *request) flag(name string) bool { return strings.EqualFold(r.query.Get(name), "true") }
+// boolQuery reads a boolean of the query as Pulsar does: anything but "true" is false.
+func (r *request) boolQuery(name string) bool { return strings.EqualFold(r.query.Get(name), "true") }
 
 // name returns a checked value of the path.
 func (r *request) name(key, kind string) (string, error) {
-	if err := names.Check(kind, r.values[key]); err != nil {
-		return "", invalid("%v", err)
+	if err := names.Check(kind, r.pathValues[key]); err != nil {
+		return "", preconditionFailed("%v", err)
 	}
-	return r.values[key], nil
+	return r.pathValues[key], nil
 }
 
 func (r *request) namespace() (names.Namespace, error) {
@@ -52,9 +52,9 @@ func (r *request) namespace() (names.Namespace, error) {
 	if err != nil {
 		return names.Namespace{}, err
 	}
-	name, err := names.ParseNamespace(tenant + "/" + r.values["namespace"])
+	name, err := names.ParseNamespace(tenant + "/" + r.pathValues["namespace"])
 	if err != nil {
-		return name, invalid("%v", err)
+		return name, preconditionFailed("%v", err)
 	}
 	return name, nil
 }
@@ -65,59 +65,59 @@ func (r *request) topic() (names.Topic, error) {
 		return names.Topic{}, err
 	}
 	// In a full name, a slash would be read as the start of another part.
-	local := r.values["topic"]
+	local := r.pathValues["topic"]
 	if strings.Contains(local, "/") {
-		return names.Topic{}, invalid("the topic name %.200q contains a slash", local)
+		return names.Topic{}, preconditionFailed("the topic name %.200q contains a slash", local)
 	}
 	name, err := names.ParseTopic(namespace.String() + "/" + local)
 	if err != nil {
-		return name, invalid("%v", err)
+		return name, preconditionFailed("%v", err)
 	}
 	name.Persistent = r.persistent()
 	return name, nil
 }
 
-func (r *request) persistent() bool { return r.values["domain"] == "" }
+func (r *request) persistent() bool { return r.pathValues["domain"] == "" }
 
 // subscription unescapes a second time, because Pulsar's admin clients escape this name twice. A socket's has it once.
 func (r *request) subscription() (string, error) {
-	name := r.values["subscription"]
+	name := r.pathValues["subscription"]
 	if unescaped, err := url.QueryUnescape(name); err == nil && !isSocket(r.Request) {
 		name = unescaped
 	}
 	if err := names.CheckSubscription(name); err != nil {
-		return "", invalid("%v", err)
+		return "", preconditionFailed("%v", err)
 	}
 	return name, nil
 }
 
-// bodiless covers the clients that send null when they have nothing to say.
-func (r *request) bodiless() bool {
+// hasNoBody covers the clients that send null when they have nothing to say.
+func (r *request) hasNoBody() bool {
 	body := bytes.TrimSpace(r.body)
 	return len(body) == 0 || string(body) == "null"
 }
 
 // decode reads a body that must be there. Example shows the user its form.
 func (r *request) decode(into any, example string) error {
-	if r.bodiless() {
-		return invalid("this request needs a body, such as %s", example)
+	if r.hasNoBody() {
+		return preconditionFailed("this request needs a body, such as %s", example)
 	}
 	return decodeValue(r.body, into, "the body, which should look like "+example+",")
 }
 
-// object says where each key of a JSON object is to be read into.
-type object map[string]any
+// jsonObject says where each key of a JSON object is to be read into.
+type jsonObject map[string]any
 
 // decodeObject reads a body that may be absent.
-func (r *request) decodeObject(known object) error {
-	if r.bodiless() {
+func (r *request) decodeObject(known jsonObject) error {
+	if r.hasNoBody() {
 		return nil
 	}
 	return known.decode(r.body, "the body")
 }
 
 // decode refuses any other key that sets something, be it a policy that is not enforced or a typing error.
-func (o object) decode(data []byte, what string) error {
+func (o jsonObject) decode(data []byte, what string) error {
 	var given map[string]json.RawMessage
 	if err := decodeValue(data, &given, what+", which should be an object,"); err != nil {
 		return err
@@ -128,34 +128,34 @@ func (o object) decode(data []byte, what string) error {
 			if err := decodeValue(given[key], into, key); err != nil {
 				return err
 			}
-		} else if !unset(key, given[key]) {
+		} else if !isClientDefault(key, given[key]) {
 			refused = append(refused, key)
 		}
 	}
 	if len(refused) > 0 {
-		return fail(http.StatusNotImplemented, "%s sets %.500s, which this server does not enforce: it takes only %s",
+		return statusErrorf(http.StatusNotImplemented, "%s sets %.500s, which this server does not enforce: it takes only %s",
 			what, strings.Join(refused, ", "), strings.Join(slices.Sorted(maps.Keys(o)), ", "))
 	}
 	return nil
 }
 
 func decodeValue(data []byte, into any, what string) error {
-	if nested, ok := into.(object); ok {
+	if nested, ok := into.(jsonObject); ok {
 		return nested.decode(data, what)
 	}
 	err := json.Unmarshal(data, into)
 	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		return fail(http.StatusBadRequest, "%s cannot hold a JSON %.100s", what, mismatch.Value)
+		return statusErrorf(http.StatusBadRequest, "%s cannot hold a JSON %.100s", what, mismatch.Value)
 	}
 	if err != nil {
-		return fail(http.StatusBadRequest, "%s is not valid JSON: %v", what, err)
+		return statusErrorf(http.StatusBadRequest, "%s is not valid JSON: %v", what, err)
 	}
 	return nil
 }
 
-// stockValues are what stock admin clients send for a setting that the user left alone, where that is
+// clientDefaults are what stock admin clients send for a setting that the user left alone, where that is
 // anything other than false or 0.
-var stockValues = map[string][]any{
+var clientDefaults = map[string][]any{
 	"offload_threshold":                         {-1.0, 0.0},
 	"offload_threshold_in_seconds":              {-1.0},
 	"is_allow_auto_update_schema":               {true},
@@ -167,27 +167,27 @@ var stockValues = map[string][]any{
 	"batchIndex":                                {-1.0},
 }
 
-func unset(key string, data json.RawMessage) bool {
+func isClientDefault(key string, data json.RawMessage) bool {
 	var value any
 	if json.Unmarshal(data, &value) != nil {
 		return false
 	}
-	stock, special := stockValues[key]
+	stock, special := clientDefaults[key]
 	if !special {
 		stock = []any{false, 0.0}
 	}
-	return hollow(value) || value == "" || slices.Contains(stock, value)
+	return isEmptyJSON(value) || value == "" || slices.Contains(stock, value)
 }
 
-// hollow reports whether a value is null, or containers with nothing else inside. A false or a 0
+// isEmptyJSON reports whether a value is null, or containers with nothing else inside. A false or a 0
 // within an object is a setting: it was put there on purpose.
-func hollow(value any) bool {
+func isEmptyJSON(value any) bool {
 	switch value := value.(type) {
 	case []any:
 		return len(value) == 0
 	case map[string]any:
 		for _, inner := range value {
-			if !hollow(inner) {
+			if !isEmptyJSON(inner) {
 				return false
 			}
 		}

@@ -32,7 +32,7 @@ var routes = slices.Concat(permissionRoutes, brokerRoutes, baseRoutes, compactio
 	messageRoutes, cursorRoutes, replicatedRoutes, auditRoutes, consoleRoutes, upgradeRoutes)
 
 var baseRoutes = []route{
-	{get, v2 + "/clusters", signedIn, (*api).listClusters},
+	{get, v2 + "/clusters", authenticated, (*api).listClusters},
 	{get, v2 + "/clusters/{cluster}", superuser, (*api).getCluster},
 	{put, v2 + "/clusters/{cluster}", superuser, (*api).createCluster},
 	{post, v2 + "/clusters/{cluster}", superuser, (*api).updateCluster},
@@ -76,7 +76,7 @@ var baseRoutes = []route{
 	{get, lookupPath + "/bundle", mayLookUp, (*api).lookUpBundle},
 
 	{get, v2 + "/brokers", superuser, (*api).listBrokers},
-	{get, v2 + "/brokers/version", signedIn, (*api).version},
+	{get, v2 + "/brokers/version", authenticated, (*api).version},
 	{get, v2 + "/brokers/{cluster}", superuser, (*api).listBrokers},
 	{get, v2 + "/brokers/{cluster}/{broker}/ownedNamespaces", superuser, (*api).listOwnedBundles},
 
@@ -101,8 +101,8 @@ func findRoute(among []route, method string, path []string) (found route, values
 	return route{}, nil, false
 }
 
-// segments splits the path before it unescapes it, so that a name may contain a slash.
-func segments(u *url.URL) []string {
+// pathSegments splits the path before it unescapes it, so that a name may contain a slash.
+func pathSegments(u *url.URL) []string {
 	parts := strings.Split(strings.TrimSuffix(strings.TrimPrefix(u.EscapedPath(), "/"), "/"), "/")
 	for i, part := range parts {
 		parts[i], _ = url.PathUnescape(part) // EscapedPath is always valid

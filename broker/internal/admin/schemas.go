@@ -25,8 +25,8 @@ var schemaRoutes = []route{
 	{del, schemasPath + "/schema", tenantAdmin, onSchemas((*api).deleteSchemas)},
 }
 
-// shownWhenUnset are what a namespace shows while it sets none of these: clients take no absence for an answer.
-var shownWhenUnset = map[string]json.RawMessage{
+// unsetPolicyValues are what a namespace shows while it sets none of these: clients take no absence for an answer.
+var unsetPolicyValues = map[string]json.RawMessage{
 	"schemaCompatibilityStrategy":           json.RawMessage(`"UNDEFINED"`),
 	"schemaAutoUpdateCompatibilityStrategy": json.RawMessage(`"Full"`),
 	"isAllowAutoUpdateSchema":               json.RawMessage("true"),
@@ -43,11 +43,11 @@ func onSchemas(handle func(*api, *request, names.Topic) (any, error)) func(*api,
 		result, err := handle(a, r, name)
 		switch {
 		case errors.Is(err, schema.ErrNotFound):
-			err = fail(http.StatusNotFound, "%v", err)
+			err = statusErrorf(http.StatusNotFound, "%v", err)
 		case errors.Is(err, schema.ErrIncompatible):
-			err = fail(http.StatusConflict, "%v", err)
+			err = statusErrorf(http.StatusConflict, "%v", err)
 		case errors.Is(err, schema.ErrInvalid):
-			err = fail(http.StatusUnprocessableEntity, "%v", err)
+			err = statusErrorf(http.StatusUnprocessableEntity, "%v", err)
 		}
 		return result, err
 	}
@@ -71,11 +71,11 @@ func withSchema(handle func(*api, *request, names.Topic, schema.Schema) (any, er
 	})
 }
 
-func schemaData(v schema.Version) object {
+func schemaData(v schema.Version) jsonObject {
 	if v.Schema.Properties == nil {
 		v.Schema.Properties = map[string]string{}
 	}
-	return object{"version": v.Number, "type": v.Schema.Type.String(), "timestamp": v.Time, "data": v.Schema.Text(), "properties": v.Schema.Properties}
+	return jsonObject{"version": v.Number, "type": v.Schema.Type.String(), "timestamp": v.Time, "data": v.Schema.Text(), "properties": v.Schema.Properties}
 }
 
 func (a *api) getLatestSchema(r *request, name names.Topic) (any, error) {
@@ -84,9 +84,9 @@ func (a *api) getLatestSchema(r *request, name names.Topic) (any, error) {
 }
 
 func (a *api) getSchemaVersion(r *request, name names.Topic) (any, error) {
-	number, err := strconv.ParseInt(r.values["version"], 10, 64)
+	number, err := strconv.ParseInt(r.pathValues["version"], 10, 64)
 	if err != nil {
-		return nil, invalid("a schema version is a number, not %.100q", r.values["version"])
+		return nil, preconditionFailed("a schema version is a number, not %.100q", r.pathValues["version"])
 	}
 	v, err := a.Topics.Schemas().Get(r.ctx, name, number)
 	return schemaData(v), err
@@ -94,36 +94,36 @@ func (a *api) getSchemaVersion(r *request, name names.Topic) (any, error) {
 
 func (a *api) listSchemas(r *request, name names.Topic) (any, error) {
 	versions, err := a.Topics.Schemas().All(r.ctx, name)
-	all := []object{}
+	all := []jsonObject{}
 	for _, v := range versions {
 		all = append(all, schemaData(v))
 	}
-	return object{"getSchemaResponses": all}, err
+	return jsonObject{"getSchemaResponses": all}, err
 }
 
 func (a *api) getSchemaLedgers(r *request, name names.Topic) (any, error) {
 	versions, err := a.Topics.Schemas().Index(r.ctx, name)
 	if err == nil && len(versions) == 0 {
-		err = fail(http.StatusNotFound, "topic %s has no schema", name)
+		err = statusErrorf(http.StatusNotFound, "topic %s has no schema", name)
 	}
 	if err != nil {
 		return nil, err
 	}
-	var index []object
+	var index []jsonObject
 	for _, v := range versions {
-		index = append(index, object{"ledgerId": v.Ledger, "entryId": 0, "version": v.Number})
+		index = append(index, jsonObject{"ledgerId": v.Ledger, "entryId": 0, "version": v.Number})
 	}
-	return object{"info": index[len(index)-1], "index": index}, nil
+	return jsonObject{"info": index[len(index)-1], "index": index}, nil
 }
 
 func (a *api) findSchema(r *request, name names.Topic, s schema.Schema) (any, error) {
 	number, err := a.Topics.Schemas().Find(r.ctx, name, s)
-	return object{"version": number}, err
+	return jsonObject{"version": number}, err
 }
 
 func (a *api) testSchema(r *request, name names.Topic, s schema.Schema) (any, error) {
 	strategy, err := a.Topics.Schemas().Test(r.ctx, name, s)
-	verdict := object{"compatibility": err == nil, "schemaCompatibilityStrategy": strategy}
+	verdict := jsonObject{"compatibility": err == nil, "schemaCompatibilityStrategy": strategy}
 	if errors.Is(err, schema.ErrIncompatible) {
 		err = nil
 	}
@@ -132,12 +132,12 @@ func (a *api) testSchema(r *request, name names.Topic, s schema.Schema) (any, er
 
 func (a *api) uploadSchema(r *request, name names.Topic, s schema.Schema) (any, error) {
 	number, err := a.Topics.Schemas().Upload(r.ctx, name, s)
-	return object{"version": object{"version": number}}, err
+	return jsonObject{"version": jsonObject{"version": number}}, err
 }
 
 func (a *api) deleteSchemas(r *request, name names.Topic) (any, error) {
-	number, err := a.Topics.Schemas().Delete(r.ctx, name, r.flag("force"))
-	return object{"version": number}, err
+	number, err := a.Topics.Schemas().Delete(r.ctx, name, r.boolQuery("force"))
+	return jsonObject{"version": number}, err
 }
 
 // addSchemaLedgers completes the statistics of a topic's log.

@@ -15,9 +15,9 @@ import (
 )
 
 const (
-	// grace is how long Close lets requests finish. The topics are closed by then, so none has much left to do.
-	grace        = time.Second
-	writeTimeout = 2 * time.Minute
+	// shutdownGrace is how long Close lets requests finish. The topics are closed by then, so none has much left to do.
+	shutdownGrace = time.Second
+	writeTimeout  = 2 * time.Minute
 )
 
 // Server answers clients on a node's HTTP ports, and the region's other nodes on the port between nodes.
@@ -27,23 +27,23 @@ type Server struct {
 	serving sync.WaitGroup
 }
 
-// fromNode is the key of a context's value: whether a request came through the port between nodes.
-type fromNode struct{}
+// fromNodeKey is the key of a context's value: whether a request came through the port between nodes.
+type fromNodeKey struct{}
 
 // Serve starts answering. The listeners are the server's from then on. Without a catalog the node is
 // no broker, and passes on what is not about itself.
 func Serve(listeners []net.Listener, o Options) *Server {
-	a, guard := newAPI(o), &doorman{door: o.Door}
+	a, guard := newAPI(o), &connTracker{limiter: o.ConnLimiter}
 	var nodes net.Listener
-	if !a.proxy {
-		a.inquiries.listen(o.Links, o.Catalog)
-		geo.Answer(o.Links, objectionSubject, a.objection)
-		geo.Answer(o.Links, linksSubject, a.ownLinks)
-		nodes = o.Node.Listen(peerService)
+	if !a.relayOnly {
+		a.replicationWaiters.listen(o.Links, o.Catalog)
+		geo.HandleRPC(o.Links, deleteCheckSubject, a.handleDeleteCheck)
+		geo.HandleRPC(o.Links, linksSubject, a.localLinks)
+		nodes = o.Node.Listen(nodeService)
 		listeners = append([]net.Listener{nodes}, listeners...)
 	}
 	// Probes come before the doorman: a node that is full is still alive.
-	state, guarded := cmp.Or(o.Probes, new(probes.Probes)), guard.before(a)
+	state, guarded := cmp.Or(o.Probes, new(probes.Probes)), guard.middleware(a)
 	state.Started(a, a.checkHealth)
 	handler := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if !state.Answer(w, r) {
@@ -51,12 +51,12 @@ func Serve(listeners []net.Listener, o Options) *Server {
 		}
 	})
 	s := &Server{api: a, http: &http.Server{
-		Handler: handler, ConnState: guard.change,
+		Handler: handler, ConnState: guard.connState,
 		ConnContext: func(ctx context.Context, socket net.Conn) context.Context {
-			return guard.arrive(noteOpened(ctx), socket)
+			return guard.connContext(withConnectedAt(ctx), socket)
 		},
 		BaseContext: func(l net.Listener) context.Context {
-			return context.WithValue(context.Background(), fromNode{}, l == nodes)
+			return context.WithValue(context.Background(), fromNodeKey{}, l == nodes)
 		},
 		ReadHeaderTimeout: 10 * time.Second,
 		ReadTimeout:       time.Minute,
@@ -77,7 +77,7 @@ func Serve(listeners []net.Listener, o Options) *Server {
 
 // Close closes the listeners, and then the connections.
 func (s *Server) Close(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, grace)
+	ctx, cancel := context.WithTimeout(ctx, shutdownGrace)
 	defer cancel()
 	if s.http.Shutdown(ctx) != nil {
 		s.http.Close()

@@ -8,14 +8,14 @@ import (
 )
 
 func (a *api) stats(r *request, name names.Topic) (topic.Stats, error) {
-	return withTopic(a, r, name, call{method: get, path: "/stats"}, func(t *topic.Topic) (topic.Stats, error) {
+	return withTopic(a, r, name, forwardedCall{method: get, path: "/stats"}, func(t *topic.Topic) (topic.Stats, error) {
 		return t.Stats(), nil
 	})
 }
 
 // checkStats puts each topic's stats to a test.
 func (a *api) checkStats(r *request, topics []names.Topic, test func(names.Topic, topic.Stats) error) error {
-	return each(topics, func(name names.Topic) error {
+	return forEach(topics, func(name names.Topic) error {
 		stats, err := a.stats(r, name)
 		if err != nil {
 			return err
@@ -24,13 +24,13 @@ func (a *api) checkStats(r *request, topics []names.Topic, test func(names.Topic
 	})
 }
 
-// askedStats leaves out what the query excludes.
-func (a *api) askedStats(r *request, name names.Topic) (topic.Stats, error) {
+// filteredStats leaves out what the query excludes.
+func (a *api) filteredStats(r *request, name names.Topic) (topic.Stats, error) {
 	stats, err := a.stats(r, name)
-	if r.flag("excludePublishers") {
+	if r.boolQuery("excludePublishers") {
 		stats.Publishers = []topic.PublisherStats{}
 	}
-	if r.flag("excludeConsumers") {
+	if r.boolQuery("excludeConsumers") {
 		for key, subscription := range stats.Subscriptions {
 			subscription.Consumers = []topic.ConsumerStats{}
 			stats.Subscriptions[key] = subscription
@@ -44,9 +44,9 @@ func (a *api) getStats(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	stats, err := a.askedStats(r, name)
+	stats, err := a.filteredStats(r, name)
 	if err != nil && partitions > 0 && statusOf(err) == http.StatusNotFound {
-		return nil, fail(http.StatusNotFound, "topic %s is partitioned: ask for its partitioned-stats", name)
+		return nil, statusErrorf(http.StatusNotFound, "topic %s is partitioned: ask for its partitioned-stats", name)
 	}
 	return stats, err
 }
@@ -66,12 +66,12 @@ func (a *api) getPartitionedStats(r *request) (any, error) {
 		return nil, errNotPartitioned(name)
 	}
 	partitions := partitionsOf(name, count)
-	all, err := gather(partitions, func(partition names.Topic) (topic.Stats, error) { return a.askedStats(r, partition) })
+	all, err := mapConcurrently(partitions, func(partition names.Topic) (topic.Stats, error) { return a.filteredStats(r, partition) })
 	if err != nil {
 		return nil, err
 	}
 	result := partitionedStats{Stats: sumStats(all), Metadata: partitionsData{count}, Partitions: map[string]topic.Stats{}}
-	if !r.query.Has("perPartition") || r.flag("perPartition") {
+	if !r.query.Has("perPartition") || r.boolQuery("perPartition") {
 		for i, stats := range all {
 			result.Partitions[partitions[i].String()] = stats
 		}

@@ -28,8 +28,8 @@ type status struct {
 	Notices []string       `json:"notices,omitempty"`
 	Regions []regionStatus `json:"regions"`
 	Nodes   []nodeStatus   `json:"nodes"`
-	// FarLinks are those between other regions, as told by the ones that answer.
-	FarLinks []farLink `json:"farLinks"`
+	// RemoteLinks are those between other regions, as told by the ones that answer.
+	RemoteLinks []remoteLink `json:"farLinks"`
 	// Failovers are the namespaces that have been moved, or have a home.
 	Failovers []failover.Summary `json:"failovers"`
 	// LedgersUnknown says that the nodes' counts of ledgers could not be read.
@@ -38,7 +38,7 @@ type status struct {
 	copies storage.Shortfall
 }
 
-type farLink struct {
+type remoteLink struct {
 	From            string  `json:"from"`
 	To              string  `json:"to"`
 	Up              bool    `json:"up"`
@@ -52,13 +52,13 @@ func (a *api) getStatus(r *request) (any, error) {
 	if r.query.Has("maxLag") {
 		var err error
 		if maxLag, err = time.ParseDuration(r.query.Get("maxLag")); err != nil || maxLag < 0 {
-			return nil, invalid("maxLag should be a time such as 30s or 5m, not %.50q", r.query.Get("maxLag"))
+			return nil, preconditionFailed("maxLag should be a time such as 30s or 5m, not %.50q", r.query.Get("maxLag"))
 		}
 	}
 	s := status{Region: a.Node.Region()}
 	var metadataErr error
 	var asking sync.WaitGroup
-	asking.Go(func() { s.FarLinks = a.farLinks(r) })
+	asking.Go(func() { s.RemoteLinks = a.remoteLinks(r) })
 	asking.Go(func() {
 		ctx, cancel := context.WithTimeout(r.ctx, healthTimeout)
 		defer cancel()
@@ -71,7 +71,7 @@ func (a *api) getStatus(r *request) (any, error) {
 	})
 	var shortages []string
 	asking.Go(func() {
-		ctx, cancel := context.WithTimeout(r.ctx, surveyTimeout)
+		ctx, cancel := context.WithTimeout(r.ctx, brokerQueryTimeout)
 		defer cancel()
 		shortages = a.Topics.Shortages(ctx)
 	})
@@ -82,59 +82,59 @@ func (a *api) getStatus(r *request) (any, error) {
 
 	s.Problems, s.LedgersUnknown = []string{}, metadataErr != nil
 	if metadataErr != nil {
-		s.note("node %s cannot read its region's metadata: %v", a.Node.Self().Name, metadataErr)
+		s.addProblem("node %s cannot read its region's metadata: %v", a.Node.Self().Name, metadataErr)
 	}
 	if err := a.Storage.Writable(); err != nil {
-		s.note("messages cannot be stored: %v", err)
+		s.addProblem("messages cannot be stored: %v", err)
 	}
 	s.Problems = append(s.Problems, losses...)
 	s.Problems = append(s.Problems, shortages...)
 	if err := a.Node.Store().Full(); err != nil {
-		s.note("new topics and admin writes are refused: %v", err)
+		s.addProblem("new topics and admin writes are refused: %v", err)
 	}
-	s.mentionUpgrade(a.Node.RegionVersion())
-	s.judgePolicies(a)
-	s.judgeMoves(a.Failover.Summaries())
-	s.judgeMetadataMembers(a.Node.MetadataMembers())
-	s.judge(maxLag)
+	s.addUpgradeNotice(a.Node.RegionVersion())
+	s.checkPolicies(a)
+	s.checkMoves(a.Failover.Summaries())
+	s.checkMetadataMembers(a.Node.MetadataMembers())
+	s.evaluate(maxLag)
 	return s, nil
 }
 
-func (s *status) note(format string, args ...any) {
+func (s *status) addProblem(format string, args ...any) {
 	s.Problems = append(s.Problems, fmt.Sprintf(format, args...))
 }
 
-// judge adds the problems that the figures show, and gives the verdict.
-func (s *status) judge(maxLag time.Duration) {
+// evaluate adds the problems that the figures show, and gives the verdict.
+func (s *status) evaluate(maxLag time.Duration) {
 	for _, n := range s.Nodes {
 		if !n.Alive {
-			s.note("node %s is down", n.Name)
+			s.addProblem("node %s is down", n.Name)
 		}
 	}
-	s.judgeCopies()
+	s.checkLedgerCopies()
 	var linked []string
 	for _, r := range s.Regions {
 		switch {
 		case r.State == "local":
-			s.judgeOwn(r)
+			s.checkLocalRegion(r)
 		case !r.Retired:
-			s.judgePeer(r, maxLag)
-			s.judgeLostBacklog(r)
+			s.checkPeer(r, maxLag)
+			s.checkLostBacklog(r)
 			if r.State == "up" {
 				linked = append(linked, r.Name)
 			}
 		}
 	}
 	// A region that this one cannot reach either has been reported already.
-	for _, l := range s.FarLinks {
+	for _, l := range s.RemoteLinks {
 		if !l.Up && slices.Contains(linked, l.From) && slices.Contains(linked, l.To) {
-			s.note("the link from %s to %s is down: %s", l.From, l.To, l.Problem)
+			s.addProblem("the link from %s to %s is down: %s", l.From, l.To, l.Problem)
 		}
 	}
 	s.Healthy = len(s.Problems) == 0
 }
 
-func (s *status) judgeCopies() {
+func (s *status) checkLedgerCopies() {
 	ledgers := func(count int) string {
 		if count == 1 {
 			return "1 ledger"
@@ -142,52 +142,52 @@ func (s *status) judgeCopies() {
 		return fmt.Sprint(count, " ledgers")
 	}
 	if s.copies.Degraded > 0 {
-		s.note("a copy of %s is on a node that is down or was emptied; stop no other node", ledgers(s.copies.Degraded))
+		s.addProblem("a copy of %s is on a node that is down or was emptied; stop no other node", ledgers(s.copies.Degraded))
 	}
 	if s.copies.TooFewMembers > 0 {
-		s.note("there are fewer copies than are wanted of %s; stop no node until repair has made more", ledgers(s.copies.TooFewMembers))
+		s.addProblem("there are fewer copies than are wanted of %s; stop no node until repair has made more", ledgers(s.copies.TooFewMembers))
 	}
 	for _, n := range s.Nodes {
 		if count := s.copies.Incomplete[n.Name]; count > 0 {
-			s.note("node %s lacks entries of %s; if that lasts, run `geminga ledgers verify`", n.Name, ledgers(count))
+			s.addProblem("node %s lacks entries of %s; if that lasts, run `geminga ledgers verify`", n.Name, ledgers(count))
 		}
 		if n.Alive && slices.Contains(s.copies.Silent, n.Name) {
-			s.note("node %s does not say which copies it has", n.Name)
+			s.addProblem("node %s does not say which copies it has", n.Name)
 		}
 	}
 }
 
-func (s *status) judgeOwn(r regionStatus) {
+func (s *status) checkLocalRegion(r regionStatus) {
 	if r.Retired {
-		s.note("%s has been retired: the other regions take nothing from it", r.Name)
+		s.addProblem("%s has been retired: the other regions take nothing from it", r.Name)
 	}
 	if r.BacklogPartial {
-		s.note("some topics are between owners, and are not counted")
+		s.addProblem("some topics are between owners, and are not counted")
 	}
 }
 
-func (s *status) judgePeer(r regionStatus, maxLag time.Duration) {
+func (s *status) checkPeer(r regionStatus, maxLag time.Duration) {
 	switch {
 	case r.State != "up":
-		s.note("the link to %s is down: %s", r.Name, r.Problem)
+		s.addProblem("the link to %s is down: %s", r.Name, r.Problem)
 	case r.Waiting != "" && r.TopicsWaiting == 1:
-		s.note("1 stream waits to %s: %s", r.Name, r.Waiting)
+		s.addProblem("1 stream waits to %s: %s", r.Name, r.Waiting)
 	case r.Waiting != "":
-		s.note("%d streams wait to %s: %s", r.TopicsWaiting, r.Name, r.Waiting)
+		s.addProblem("%d streams wait to %s: %s", r.TopicsWaiting, r.Name, r.Waiting)
 	}
 	if r.Missing != "" {
-		s.note("%s", r.Missing)
+		s.addProblem("%s", r.Missing)
 	}
-	if age, over := beyond(r.OldestAgeMillis, maxLag); over {
-		s.note("%s is %s behind", r.Name, age)
+	if age, over := ageExceeds(r.OldestAgeMillis, maxLag); over {
+		s.addProblem("%s is %s behind", r.Name, age)
 	}
-	if age, over := beyond(r.AcksAgeMillis, maxLag); over {
-		s.note("acks last synced to %s %s ago", r.Name, age)
+	if age, over := ageExceeds(r.AcksAgeMillis, maxLag); over {
+		s.addProblem("acks last synced to %s %s ago", r.Name, age)
 	}
 }
 
-// beyond reports whether an age is known and over a limit, and rounds it for a sentence.
-func beyond(millis *int64, limit time.Duration) (age time.Duration, over bool) {
+// ageExceeds reports whether an age is known and over a limit, and rounds it for a sentence.
+func ageExceeds(millis *int64, limit time.Duration) (age time.Duration, over bool) {
 	if millis == nil {
 		return 0, false
 	}
@@ -198,21 +198,21 @@ func beyond(millis *int64, limit time.Duration) (age time.Duration, over bool) {
 	return age, over
 }
 
-// farLinks tells a region that is gone from one that only this region cannot reach.
-func (a *api) farLinks(r *request) []farLink {
+// remoteLinks tells a region that is gone from one that only this region cannot reach.
+func (a *api) remoteLinks(r *request) []remoteLink {
 	ctx, cancel := context.WithTimeout(r.ctx, linksTimeout)
 	defer cancel()
 	linked := slices.DeleteFunc(a.Links.Status(), func(l geo.LinkStatus) bool { return !l.Up })
 	// The links of a region that does not answer are left out, as unknown.
-	told, _ := gather(linked, func(l geo.LinkStatus) ([]farLink, error) {
-		return geo.Ask[[]farLink](ctx, a.Links, geo.Address{Region: l.Region}, linksSubject, none{})
+	told, _ := mapConcurrently(linked, func(l geo.LinkStatus) ([]remoteLink, error) {
+		return geo.Call[[]remoteLink](ctx, a.Links, geo.Address{Region: l.Region}, linksSubject, noContent{})
 	})
-	return list(slices.DeleteFunc(slices.Concat(told...), func(l farLink) bool { return l.To == a.Node.Region() }))
+	return nonNilSlice(slices.DeleteFunc(slices.Concat(told...), func(l remoteLink) bool { return l.To == a.Node.Region() }))
 }
 
-func (a *api) ownLinks(context.Context, none) (links []farLink, _ error) {
+func (a *api) localLinks(context.Context, noContent) (links []remoteLink, _ error) {
 	for _, l := range a.Links.Status() {
-		links = append(links, farLink{From: a.Node.Region(), To: l.Region, Up: l.Up, RoundTripMillis: inMillis(l.RoundTrip), Problem: l.Problem})
+		links = append(links, remoteLink{From: a.Node.Region(), To: l.Region, Up: l.Up, RoundTripMillis: inMillis(l.RoundTrip), Problem: l.Problem})
 	}
 	return links, nil
 }

@@ -6,10 +6,10 @@ import (
 	"github.com/geminga-mq/geminga/cluster"
 )
 
-// judgeMetadataMembers reports a region that has fewer copies of its metadata than it is meant to.
-func (s *status) judgeMetadataMembers(members cluster.MetadataMembers) {
+// checkMetadataMembers reports a region that has fewer copies of its metadata than it is meant to.
+func (s *status) checkMetadataMembers(members cluster.MetadataMembers) {
 	for _, name := range members.Awaited {
-		s.note("node %s is to keep the region's metadata and has not joined, so only %s can be relied on for that; start every new node",
+		s.addProblem("node %s is to keep the region's metadata and has not joined, so only %s can be relied on for that; start every new node",
 			name, strings.Join(members.Voters, ", "))
 	}
 }

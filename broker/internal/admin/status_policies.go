@@ -9,24 +9,24 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// maxNamed keeps the status short when one policy shuts out thousands of namespaces.
-const maxNamed = 10
+// maxProblemsPerKind keeps the status short when one policy shuts out thousands of namespaces.
+const maxProblemsPerKind = 10
 
-// judgePolicies reports the policies that shut clients out.
-func (s *status) judgePolicies(a *api) {
+// checkPolicies reports the policies that shut clients out.
+func (s *status) checkPolicies(a *api) {
 	check := isolation.Check{Node: a.Node, Storage: a.Storage, Catalog: a.Catalog}
 	var shortfalls []string
 	for _, shortfall := range check.Shortfalls() {
 		shortfalls = append(shortfalls, shortfall.Problem)
 	}
-	s.noteFirst(shortfalls, "%d more namespaces lack a broker or bookies")
-	s.noteFirst(unusableIssuers(check.Catalog), "the tokens of %d more tenants are refused")
+	s.addProblemsUpToLimit(shortfalls, "%d more namespaces lack a broker or bookies")
+	s.addProblemsUpToLimit(unusableIssuers(check.Catalog), "the tokens of %d more tenants are refused")
 }
 
-func (s *status) noteFirst(problems []string, rest string) {
-	s.Problems = append(s.Problems, problems[:min(len(problems), maxNamed)]...)
-	if len(problems) > maxNamed {
-		s.note(rest, len(problems)-maxNamed)
+func (s *status) addProblemsUpToLimit(problems []string, rest string) {
+	s.Problems = append(s.Problems, problems[:min(len(problems), maxProblemsPerKind)]...)
+	if len(problems) > maxProblemsPerKind {
+		s.addProblem(rest, len(problems)-maxProblemsPerKind)
 	}
 }
 

@@ -27,7 +27,7 @@ func TestWhatIsWrong(t *testing.T) {
 		t.Fatal(err)
 	}
 	s.copies = storage.Shortfall{Degraded: 1, Incomplete: map[string]int{"a-1": 4}, Silent: []string{"a-2", "a-3"}}
-	s.judge(time.Minute)
+	s.evaluate(time.Minute)
 	want := []string{
 		"node a-2 is down", "a copy of 1 ledger is on a node that is down or was emptied; stop no other node",
 		"node a-1 lacks entries of 4 ledgers; if that lasts, run `geminga ledgers verify`", "node a-3 does not say which copies it has",

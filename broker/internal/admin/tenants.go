@@ -6,8 +6,8 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-func tenantObject(t *policy.Tenant) object {
-	return object{"allowedClusters": &t.Regions, "adminRoles": &t.AdminRoles}
+func tenantObject(t *policy.Tenant) jsonObject {
+	return jsonObject{"allowedClusters": &t.Regions, "adminRoles": &t.AdminRoles}
 }
 
 func (r *request) tenant() (t policy.Tenant, err error) {
@@ -25,14 +25,14 @@ func (a *api) findTenant(r *request) (policy.Tenant, error) {
 	}
 	t, ok := a.Catalog.Tenant(name)
 	if !ok {
-		return t, fail(http.StatusNotFound, "Tenant does not exist") // programs compare this sentence
+		return t, statusErrorf(http.StatusNotFound, "Tenant does not exist") // programs compare this sentence
 	}
 	return t, nil
 }
 
 func (a *api) getTenant(r *request) (any, error) {
 	t, err := a.findTenant(r)
-	t.Regions, t.AdminRoles = list(t.Regions), list(t.AdminRoles)
+	t.Regions, t.AdminRoles = nonNilSlice(t.Regions), nonNilSlice(t.AdminRoles)
 	return tenantObject(&t), err
 }
 
@@ -57,9 +57,9 @@ func (a *api) deleteTenant(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	if r.flag("force") {
+	if r.boolQuery("force") {
 		for _, namespace := range a.Catalog.Namespaces(t.Name) {
-			if err := except(http.StatusNotFound, a.purgeNamespace(r, namespace)); err != nil {
+			if err := ignoreStatus(http.StatusNotFound, a.purgeNamespace(r, namespace)); err != nil {
 				return nil, err
 			}
 		}
@@ -67,5 +67,5 @@ func (a *api) deleteTenant(r *request) (any, error) {
 	if err := a.Catalog.DeleteTenant(r.ctx, t.Name); err != nil {
 		return nil, err
 	}
-	return a.reportPending(r, t.Regions)
+	return a.awaitDeleteReplicated(r, t.Regions)
 }

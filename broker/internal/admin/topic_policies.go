@@ -15,13 +15,13 @@ var topicLevel = policyLevel{
 }
 
 // ownPolicies returns the topic that the path names, and the policies that are set on it.
-func (a *api) ownPolicies(r *request) (name names.Topic, own events.Own, err error) {
+func (a *api) ownPolicies(r *request) (name names.Topic, own events.TopicPolicies, err error) {
 	name, partitions, err := a.servedTopic(r)
 	if err != nil {
 		return name, own, err
 	}
 	if events.IsTopic(name) {
-		return name, own, fail(http.StatusMethodNotAllowed, "%s holds the policies of other topics, and has none of its own", name)
+		return name, own, statusErrorf(http.StatusMethodNotAllowed, "%s holds the policies of other topics, and has none of its own", name)
 	}
 	if own, err = a.Topics.Events().Read(r.ctx, name); err != nil {
 		return name, own, err
@@ -42,8 +42,8 @@ func (a *api) readTopicPolicies(r *request) (policy.Policies, error) {
 	if err != nil {
 		return policy.Policies{}, err
 	}
-	global := r.flag("isGlobal")
-	if !r.flag("applied") {
+	global := r.boolQuery("isGlobal")
+	if !r.boolQuery("applied") {
 		return own.Scope(global).Policies(), nil
 	}
 	if global {
@@ -52,7 +52,7 @@ func (a *api) readTopicPolicies(r *request) (policy.Policies, error) {
 	applied := own.Policies().Or(a.Catalog.Inherited(name.Namespace))
 	if applied.TopicReplication == nil {
 		namespace, _ := a.Catalog.Namespace(name.Namespace)
-		applied.TopicReplication = list(namespace.Replication)
+		applied.TopicReplication = nonNilSlice(namespace.Replication)
 	}
 	return applied, nil
 }
@@ -63,16 +63,16 @@ func (a *api) writeTopicPolicies(r *request, change policy.Values) error {
 		return err
 	}
 	if parent, index := name.Partition(); index >= 0 {
-		return fail(http.StatusMethodNotAllowed, "a partition has the policies of its topic: set them on %s", parent)
+		return statusErrorf(http.StatusMethodNotAllowed, "a partition has the policies of its topic: set them on %s", parent)
 	}
-	global := r.flag("isGlobal")
+	global := r.boolQuery("isGlobal")
 	if change, err = change.Checked(policy.TopicLevel, own.Scope(global).Policies()); err != nil || len(change) == 0 {
 		return err
 	}
 	namespace, _ := a.Catalog.Namespace(name.Namespace)
 	for _, region := range change.Policies().TopicReplication {
 		if !namespace.ServedIn(region) {
-			return fail(http.StatusForbidden, "namespace %s is not served in region %.255q: add that to its allowedClusters first", name.Namespace, region)
+			return statusErrorf(http.StatusForbidden, "namespace %s is not served in region %.255q: add that to its allowedClusters first", name.Namespace, region)
 		}
 	}
 	return a.Topics.Events().Write(r.ctx, events.Change{Topic: name, Global: global, Values: change, By: r.role()})

@@ -25,8 +25,8 @@ func (a *api) servedTopic(r *request) (name names.Topic, partitions int, err err
 	return name, partitions, err
 }
 
-// targets returns the partitions of the topic that the path names, or that topic alone.
-func (a *api) targets(r *request) ([]names.Topic, error) {
+// topicOrPartitions returns the partitions of the topic that the path names, or that topic alone.
+func (a *api) topicOrPartitions(r *request) ([]names.Topic, error) {
 	name, partitions, err := a.servedTopic(r)
 	if partitions == 0 {
 		return []names.Topic{name}, err
@@ -35,7 +35,7 @@ func (a *api) targets(r *request) ([]names.Topic, error) {
 }
 
 // withTopic runs work on the node that owns a topic, which it opens there.
-func withTopic[T any](a *api, r *request, name names.Topic, c call, work func(*topic.Topic) (T, error)) (T, error) {
+func withTopic[T any](a *api, r *request, name names.Topic, c forwardedCall, work func(*topic.Topic) (T, error)) (T, error) {
 	return atOwner(a, r, name, c, func() (result T, err error) {
 		t, err := a.Topics.Open(r.ctx, name, false)
 		if err != nil {
@@ -55,10 +55,10 @@ func (a *api) topicsOf(r *request) ([]names.Topic, error) {
 		return nil, err
 	}
 	if r.query.Get("bundle") != "" {
-		return nil, fail(http.StatusNotImplemented, "listing the topics of one bundle is not implemented")
+		return nil, statusErrorf(http.StatusNotImplemented, "listing the topics of one bundle is not implemented")
 	}
 	topics, err := a.Topics.List(r.ctx, n.Name)
-	if system := events.TopicOf(n.Name); err == nil && r.flag("includeSystemTopic") {
+	if system := events.TopicOf(n.Name); err == nil && r.boolQuery("includeSystemTopic") {
 		var exists bool
 		if exists, err = a.Topics.Exists(r.ctx, system); exists {
 			topics = append(topics, system)
@@ -69,18 +69,18 @@ func (a *api) topicsOf(r *request) ([]names.Topic, error) {
 
 func (a *api) listTopics(r *request) (any, error) {
 	topics, err := a.topicsOf(r)
-	return r.spelled(inDomain(topics, r.persistent())), err
+	return r.topicNamesAsRequested(inDomain(topics, r.persistent())), err
 }
 
 func (a *api) listTopicsByMode(r *request) (any, error) {
 	topics, err := a.topicsOf(r)
 	switch mode := r.query.Get("mode"); mode {
 	case "ALL":
-		return r.spelled(topics), err
+		return r.topicNamesAsRequested(topics), err
 	case "", "PERSISTENT", "NON_PERSISTENT":
-		return r.spelled(inDomain(topics, mode != "NON_PERSISTENT")), err
+		return r.topicNamesAsRequested(inDomain(topics, mode != "NON_PERSISTENT")), err
 	default:
-		return nil, invalid("the mode %.50q is not one of PERSISTENT, NON_PERSISTENT and ALL", mode)
+		return nil, preconditionFailed("the mode %.50q is not one of PERSISTENT, NON_PERSISTENT and ALL", mode)
 	}
 }
 
@@ -90,22 +90,22 @@ func (a *api) createTopic(r *request) (any, error) {
 		return nil, err
 	}
 	var given map[string]string
-	if !r.bodiless() {
+	if !r.hasNoBody() {
 		if err := r.decode(&given, `{"owner": "billing"}`); err != nil {
 			return nil, err
 		}
 	}
-	properties, err := firstProperties(name, given)
+	properties, err := initialProperties(name, given)
 	if err != nil {
 		return nil, err
 	}
 	if exists, err := a.Topics.Exists(r.ctx, name); err != nil {
 		return nil, err
 	} else if exists || partitions > 0 {
-		return nil, fail(http.StatusConflict, "topic %s exists already", name)
+		return nil, statusErrorf(http.StatusConflict, "topic %s exists already", name)
 	}
-	err = a.doAtOwner(r, name, call{method: put}, func() error {
-		return a.Topics.WithRoom(r.ctx, name.Namespace, 1, func() error {
+	err = a.doAtOwner(r, name, forwardedCall{method: put}, func() error {
+		return a.Topics.WithTopicLimit(r.ctx, name.Namespace, 1, func() error {
 			_, err := a.Topics.Open(r.ctx, name, true)
 			return err
 		})
@@ -113,18 +113,18 @@ func (a *api) createTopic(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return nil, a.setFirstProperties(r, properties)
+	return nil, a.setInitialProperties(r, properties)
 }
 
-// firstProperties checks those that a topic is to be made with, before it is made.
-func firstProperties(name names.Topic, given map[string]string) (policy.Values, error) {
+// initialProperties checks those that a topic is to be made with, before it is made.
+func initialProperties(name names.Topic, given map[string]string) (policy.Values, error) {
 	if parent, index := name.Partition(); index >= 0 && len(given) > 0 {
-		return nil, fail(http.StatusMethodNotAllowed, "a partition has the properties of its topic: set them on %s", parent)
+		return nil, statusErrorf(http.StatusMethodNotAllowed, "a partition has the properties of its topic: set them on %s", parent)
 	}
 	return policy.Policies{Properties: given}.Values().Checked(policy.TopicLevel, policy.Policies{})
 }
 
-func (a *api) setFirstProperties(r *request, properties policy.Values) error {
+func (a *api) setInitialProperties(r *request, properties policy.Values) error {
 	if len(properties) == 0 {
 		return nil
 	}
@@ -135,17 +135,17 @@ func (a *api) setFirstProperties(r *request, properties policy.Values) error {
 }
 
 func errNoTopic(name names.Topic) error {
-	return fail(http.StatusNotFound, "topic %s does not exist", name)
+	return statusErrorf(http.StatusNotFound, "topic %s does not exist", name)
 }
 
 func forceQuery(force bool) string { return "?force=" + strconv.FormatBool(force) }
 
 func (a *api) unloadTopic(r *request) (any, error) {
-	targets, err := a.targets(r)
+	targets, err := a.topicOrPartitions(r)
 	if err != nil {
 		return nil, err
 	}
-	return nil, each(targets, func(name names.Topic) error {
-		return a.doAtOwner(r, name, call{method: put, path: "/unload"}, func() error { return a.Topics.Unload(r.ctx, name) })
+	return nil, forEach(targets, func(name names.Topic) error {
+		return a.doAtOwner(r, name, forwardedCall{method: put, path: "/unload"}, func() error { return a.Topics.Unload(r.ctx, name) })
 	})
 }

@@ -42,7 +42,7 @@ func getUpgrade(a *api, r *request) (any, error) {
 	for _, node := range u.Nodes {
 		s.NewestVersion = max(s.NewestVersion, node.MaxVersion)
 	}
-	s.OlderNodes = list(u.OlderNodes(s.NewestVersion))
+	s.OlderNodes = nonNilSlice(u.OlderNodes(s.NewestVersion))
 	for _, l := range a.Links.Status() {
 		s.Links = append(s.Links, linkVersion{Region: l.Region, Up: l.Up, Version: l.Version, PeerVersion: l.PeerVersion})
 	}
@@ -51,7 +51,7 @@ func getUpgrade(a *api, r *request) (any, error) {
 
 func finalizeUpgrade(a *api, r *request) (any, error) {
 	if err := a.Node.FinalizeUpgrade(r.ctx); errors.Is(err, cluster.ErrOlderNodes) {
-		return nil, fail(http.StatusConflict, "%v", err)
+		return nil, statusErrorf(http.StatusConflict, "%v", err)
 	} else if err != nil {
 		return nil, err
 	}

@@ -24,7 +24,7 @@ var socketRoutes = []route{
 	{get, "/ws/v2/reader" + socketTopic, mayConsume, serveSocket(websocket.Reader)},
 }
 
-func isSocket(r *http.Request) bool { return r.Method == get && segments(r.URL)[0] == "ws" }
+func isSocket(r *http.Request) bool { return r.Method == get && pathSegments(r.URL)[0] == "ws" }
 
 func serveSocket(role websocket.Role) func(*api, *request) (any, error) {
 	return func(a *api, r *request) (_ any, err error) {
@@ -35,7 +35,7 @@ func serveSocket(role websocket.Role) func(*api, *request) (any, error) {
 		// A socket outlasts the time that a request has.
 		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if err := a.Sockets.Serve(w, r, asked); err != nil {
-				a.answer(w, r, nil, fail(websocket.Status(err), "%v", err))
+				a.writeResponse(w, r, nil, statusErrorf(websocket.Status(err), "%v", err))
 			}
 		}), err
 	}
@@ -47,11 +47,11 @@ func (a *api) relaySocket() http.Handler {
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.Out.URL.Scheme, r.Out.URL.Host = "http", "node"
 			r.Out.Header.Del(callerHeader)
-			r.Out.Header.Set(certifiedHeader, url.PathEscape(auth.CommonName(r.In.TLS)))
+			r.Out.Header.Set(commonNameHeader, url.PathEscape(auth.CommonName(r.In.TLS)))
 		},
 		Transport: &http.Transport{DisableKeepAlives: true, DialContext: a.dialAnyBroker, ResponseHeaderTimeout: readTimeout},
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
-			a.answer(w, r, nil, fmt.Errorf("node %s is no broker, and cannot reach one: %w", a.Node.Self().Name, err))
+			a.writeResponse(w, r, nil, fmt.Errorf("node %s is no broker, and cannot reach one: %w", a.Node.Self().Name, err))
 		},
 		ErrorLog: logs.ForHTTP(a.Logger),
 	}
@@ -74,7 +74,7 @@ func (a *api) dialAnyBroker(ctx context.Context, _, _ string) (conn net.Conn, er
 	brokers := a.brokers()
 	err = errors.New("none is up")
 	for _, i := range rand.Perm(len(brokers)) {
-		if conn, err = a.dial(ctx, brokers[i].Name, peerService); err == nil {
+		if conn, err = a.dial(ctx, brokers[i].Name, nodeService); err == nil {
 			break
 		}
 	}

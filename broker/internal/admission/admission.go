@@ -15,11 +15,11 @@ import (
 const (
 	// A connection that is turned away stays open for grace, so that it can ask and be told why.
 	// Beyond maxRefused of those, it is closed at once.
-	grace      = 5 * time.Second
-	maxRefused = 256
+	refusalGrace = 5 * time.Second
+	maxRefused   = 256
 
-	// whileShort is how many connections a node that is short of memory still takes.
-	whileShort = 1000
+	// maxConnsUnderMemoryPressure is how many connections a node that is short of memory still takes.
+	maxConnsUnderMemoryPressure = 1000
 
 	warnEvery = time.Minute
 )
@@ -32,26 +32,26 @@ type Limits struct {
 	FileShare int
 }
 
-// Door is the count of one protocol's connections.
-type Door struct {
-	protocol string
-	limits   Limits
-	source   string // of limits.Total
-	logger   *slog.Logger
+// ConnLimiter is the count of one protocol's connections.
+type ConnLimiter struct {
+	protocol         string
+	limits           Limits
+	totalLimitSource string // of limits.Total
+	logger           *slog.Logger
 
 	mu                sync.Mutex
 	admitted, refused int
 	byAddress         map[string]int
-	warned            time.Time
+	lastWarning       time.Time
 }
 
-// NewDoor returns a door with no connections.
-func NewDoor(protocol string, limits Limits, logger *slog.Logger) *Door {
-	d := &Door{protocol: protocol, limits: limits, source: "broker.maxConnections", logger: logger, byAddress: map[string]int{}}
+// NewConnLimiter returns a door with no connections.
+func NewConnLimiter(protocol string, limits Limits, logger *slog.Logger) *ConnLimiter {
+	d := &ConnLimiter{protocol: protocol, limits: limits, totalLimitSource: "broker.maxConnections", logger: logger, byAddress: map[string]int{}}
 	var files syscall.Rlimit
 	if limits.FileShare > 0 && syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files) == nil {
 		if share := files.Cur / uint64(limits.FileShare); share < uint64(limits.Total) {
-			d.limits.Total, d.source = int(share), fmt.Sprintf("1/%d of its limit on open files, ulimit -n", limits.FileShare)
+			d.limits.Total, d.totalLimitSource = int(share), fmt.Sprintf("1/%d of its limit on open files, ulimit -n", limits.FileShare)
 		}
 	}
 	return d
@@ -61,12 +61,12 @@ func NewDoor(protocol string, limits Limits, logger *slog.Logger) *Door {
 type Ticket struct {
 	// Refusal, if set, is to be told to the client in answer to whatever it asks first.
 	Refusal error
-	// Return gives the place back. It may be called more than once.
-	Return func()
+	// Release gives the place back. It may be called more than once.
+	Release func()
 }
 
-// Enter counts a new connection. One from a node stands for many clients, so its address does not count.
-func (d *Door) Enter(socket net.Conn, fromNode bool) Ticket {
+// Admit counts a new connection. One from a node stands for many clients, so its address does not count.
+func (d *ConnLimiter) Admit(socket net.Conn, fromNode bool) Ticket {
 	var address string
 	if !fromNode && d.limits.PerAddress > 0 {
 		address, _, _ = net.SplitHostPort(socket.RemoteAddr().String())
@@ -75,8 +75,8 @@ func (d *Door) Enter(socket net.Conn, fromNode bool) Ticket {
 	defer d.mu.Unlock()
 	switch {
 	case d.limits.Total > 0 && d.admitted >= d.limits.Total:
-		return d.refuse(socket, fmt.Errorf("the node has reached its limit of %d %s connections (%s)", d.limits.Total, d.protocol, d.source))
-	case d.admitted >= whileShort && memory.Short():
+		return d.refuse(socket, fmt.Errorf("the node has reached its limit of %d %s connections (%s)", d.limits.Total, d.protocol, d.totalLimitSource))
+	case d.admitted >= maxConnsUnderMemoryPressure && memory.Short():
 		return d.refuse(socket, fmt.Errorf("the node is short of memory, and has %d %s connections (memoryBudget)", d.admitted, d.protocol))
 	case address != "" && d.byAddress[address] >= d.limits.PerAddress:
 		return d.refuse(socket, fmt.Errorf("%s has reached its limit of %d %s connections to this node (broker.maxConnectionsPerAddress)",
@@ -93,25 +93,25 @@ func (d *Door) Enter(socket net.Conn, fromNode bool) Ticket {
 }
 
 // refuse is called with d.mu held.
-func (d *Door) refuse(socket net.Conn, why error) Ticket {
-	if time.Since(d.warned) > warnEvery {
-		d.warned = time.Now()
+func (d *ConnLimiter) refuse(socket net.Conn, why error) Ticket {
+	if time.Since(d.lastWarning) > warnEvery {
+		d.lastWarning = time.Now()
 		d.logger.Warn("turning connections away", "reason", why)
 	}
 	if d.refused >= maxRefused {
 		_ = socket.Close()
-		return Ticket{Refusal: why, Return: func() {}}
+		return Ticket{Refusal: why, Release: func() {}}
 	}
 	d.refused++
-	cut := time.AfterFunc(grace, func() { _ = socket.Close() })
+	cut := time.AfterFunc(refusalGrace, func() { _ = socket.Close() })
 	return d.ticket(why, func() {
 		cut.Stop()
 		d.refused--
 	})
 }
 
-func (d *Door) ticket(refusal error, undo func()) Ticket {
-	return Ticket{Refusal: refusal, Return: sync.OnceFunc(func() {
+func (d *ConnLimiter) ticket(refusal error, undo func()) Ticket {
+	return Ticket{Refusal: refusal, Release: sync.OnceFunc(func() {
 		d.mu.Lock()
 		defer d.mu.Unlock()
 		undo()

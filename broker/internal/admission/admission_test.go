@@ -37,11 +37,11 @@ func (s *socket) isClosed() bool {
 var quiet = slog.New(slog.DiscardHandler)
 
 func TestOneAddressLeavesRoomForOthers(t *testing.T) {
-	d := NewDoor("test", Limits{Total: 3, PerAddress: 1}, quiet)
+	d := NewConnLimiter("test", Limits{Total: 3, PerAddress: 1}, quiet)
 	enter := func(host string, fromNode bool, want string) Ticket {
 		t.Helper()
-		ticket := d.Enter(from(host), fromNode)
-		t.Cleanup(ticket.Return)
+		ticket := d.Admit(from(host), fromNode)
+		t.Cleanup(ticket.Release)
 		if got := ticket.Refusal; (got == nil) != (want == "") || got != nil && !strings.Contains(got.Error(), want) {
 			t.Fatalf("%s got %v, want %q", host, got, want)
 		}
@@ -52,24 +52,24 @@ func TestOneAddressLeavesRoomForOthers(t *testing.T) {
 	enter("127.0.0.1", true, "")
 	enter("127.0.0.2", false, "")
 	enter("127.0.0.3", false, "limit of 3 test connections")
-	first.Return()
-	first.Return()
+	first.Release()
+	first.Release()
 	enter("127.0.0.1", false, "")
 	enter("127.0.0.3", false, "limit of 3 test connections")
 }
 
 func TestThoseTurnedAwayCannotPileUp(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		d := NewDoor("test", Limits{Total: 1}, quiet)
+		d := NewConnLimiter("test", Limits{Total: 1}, quiet)
 		var sockets []*socket
 		for range 1 + maxRefused + 1 {
 			sockets = append(sockets, from("127.0.0.1"))
-			d.Enter(sockets[len(sockets)-1], false)
+			d.Admit(sockets[len(sockets)-1], false)
 		}
 		if sockets[maxRefused].isClosed() || !sockets[maxRefused+1].isClosed() {
 			t.Fatal("only the one beyond the room for refusals should be closed at once")
 		}
-		time.Sleep(grace)
+		time.Sleep(refusalGrace)
 		if synctest.Wait(); sockets[0].isClosed() || !sockets[1].isClosed() {
 			t.Fatal("only those that were turned away should be closed after their grace")
 		}
@@ -77,8 +77,8 @@ func TestThoseTurnedAwayCannotPileUp(t *testing.T) {
 }
 
 func TestConnectionsLeaveFilesForStorage(t *testing.T) {
-	d := NewDoor("test", Limits{Total: math.MaxInt, FileShare: 4}, quiet)
-	if d.limits.Total == math.MaxInt || !strings.Contains(d.source, "open files") {
-		t.Fatalf("the limit is %d (%s)", d.limits.Total, d.source)
+	d := NewConnLimiter("test", Limits{Total: math.MaxInt, FileShare: 4}, quiet)
+	if d.limits.Total == math.MaxInt || !strings.Contains(d.totalLimitSource, "open files") {
+		t.Fatalf("the limit is %d (%s)", d.limits.Total, d.totalLimitSource)
 	}
 }

@@ -12,66 +12,66 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// permission is what a command needs of its client. It reads only names, never
+// requiredPermission is what a command needs of its client. It reads only names, never
 // whether they exist, so a refusal tells nothing about another tenant. The zero
 // value is refused to everybody.
-type permission struct {
-	held    func(*policy.Catalog, auth.Identity) bool
+type requiredPermission struct {
+	granted func(*policy.Catalog, auth.Identity) bool
 	verb    string
 	subject fmt.Stringer
 	invalid error // of the name, which is then the answer
 }
 
-func mayList(namespace string) permission {
+func mayList(namespace string) requiredPermission {
 	name, err := names.ParseNamespace(namespace)
 	if err != nil {
-		err = &refusal{pb.Code_INVALID_TOPIC_NAME, err.Error()}
+		err = &protocolError{pb.Code_INVALID_TOPIC_NAME, err.Error()}
 	}
-	return permission{func(c *policy.Catalog, who auth.Identity) bool { return c.MayList(who, name) }, "list the topics of", name, err}
+	return requiredPermission{func(c *policy.Catalog, who auth.Identity) bool { return c.MayList(who, name) }, "list the topics of", name, err}
 }
 
-func mayLookUp(topic string) permission {
+func mayLookUp(topic string) requiredPermission {
 	return may(topic, "produce to or consume from", policy.Produce, policy.Consume)
 }
 
-func mayProduce(topic string) permission { return may(topic, "produce to", policy.Produce) }
+func mayProduce(topic string) requiredPermission { return may(topic, "produce to", policy.Produce) }
 
-func may(topic, verb string, anyOf ...policy.Action) permission {
+func may(topic, verb string, anyOf ...policy.Action) requiredPermission {
 	name, err := parseTopic(topic)
-	return permission{func(c *policy.Catalog, who auth.Identity) bool { return c.May(who, name, anyOf...) }, verb, name, err}
+	return requiredPermission{func(c *policy.Catalog, who auth.Identity) bool { return c.May(who, name, anyOf...) }, verb, name, err}
 }
 
-func maySubscribe(topic, subscription string) permission {
+func maySubscribe(topic, subscription string) requiredPermission {
 	name, err := parseTopic(topic)
-	return permission{
+	return requiredPermission{
 		func(c *policy.Catalog, who auth.Identity) bool { return c.MaySubscribe(who, name, subscription) },
 		fmt.Sprintf("consume as subscription %.200q from", subscription), name, err,
 	}
 }
 
-// permits goes by what this node knows. It takes no lock but the catalog's.
-func (c *conn) permits(p permission) error {
-	who := c.session.Load().who()
-	if p.invalid != nil || p.held != nil && p.held(c.server.options.Catalog, who) {
+// checkPermission goes by what this node knows. It takes no lock but the catalog's.
+func (c *conn) checkPermission(p requiredPermission) error {
+	who := c.session.Load().currentIdentity()
+	if p.invalid != nil || p.granted != nil && p.granted(c.server.options.Catalog, who) {
 		return p.invalid
 	}
-	return &refusal{pb.Code_AUTHORIZATION_ERROR, fmt.Sprintf("role %q may not %s %v", who.Name(), p.verb, p.subject)}
+	return &protocolError{pb.Code_AUTHORIZATION_ERROR, fmt.Sprintf("role %q may not %s %v", who.Name(), p.verb, p.subject)}
 }
 
 // authorize looks again before it refuses, because clients give up for good and
 // the grant may just have been made through another node.
-func (c *conn) authorize(ctx context.Context, p permission) error {
-	if err := c.permits(p); err == nil || p.invalid != nil {
+func (c *conn) authorize(ctx context.Context, p requiredPermission) error {
+	if err := c.checkPermission(p); err == nil || p.invalid != nil {
 		return err
 	}
 	if err := c.server.options.Catalog.Refresh(ctx); err != nil {
 		return err
 	}
-	return c.permits(p)
+	return c.checkPermission(p)
 }
 
-// guard holds clients that are already attached to what has changed since.
-func (s *Server) guard() {
+// watchPermissions holds clients that are already attached to what has changed since.
+func (s *Server) watchPermissions() {
 	s.issuers, s.unwatch = s.options.Catalog.Issuers(), func() {}
 	if s.options.Auth == nil {
 		return
@@ -81,17 +81,17 @@ func (s *Server) guard() {
 	cancel()
 	s.unwatch = s.options.Catalog.Watch(func() {
 		for c, session := range s.sessions() {
-			if session.who().Within != nil {
-				c.recheck(impatient, session)
+			if session.currentIdentity().Within != nil {
+				c.recheckCredentials(impatient, session)
 			}
-			if !session.who().Superuser {
-				c.review()
+			if !session.currentIdentity().Superuser {
+				c.recheckPermissions()
 			}
 		}
 	})
 	s.tasks.Every(s.options.KeepAlive, func(ctx context.Context) {
 		for c, session := range s.sessions() {
-			c.recheck(ctx, session)
+			c.recheckCredentials(ctx, session)
 		}
 	})
 }
@@ -109,21 +109,21 @@ func (s *Server) sessions() map[*conn]*session {
 	return sessions
 }
 
-// review closes the producers and consumers whose permission has gone. Their
+// recheckPermissions closes the producers and consumers whose permission has gone. Their
 // clients attach again, and are then told why they cannot.
-func (c *conn) review() {
+func (c *conn) recheckPermissions() {
 	c.mu.Lock()
 	producers := slices.DeleteFunc(slices.Collect(maps.Values(c.producers)), func(p *producer) bool { return p.attached == nil })
 	consumers := slices.DeleteFunc(slices.Collect(maps.Values(c.consumers)), func(k *consumer) bool { return k.attached == nil })
 	c.mu.Unlock()
 	for _, p := range producers {
-		if err := c.permits(p.needs); err != nil {
+		if err := c.checkPermission(p.permission); err != nil {
 			c.logger.Info("closing a producer", "reason", err)
 			p.attached.Evict()
 		}
 	}
 	for _, k := range consumers {
-		if err := c.permits(k.needs); err != nil {
+		if err := c.checkPermission(k.permission); err != nil {
 			c.logger.Info("closing a consumer", "reason", err)
 			k.attached.Close()
 			k.Evicted()

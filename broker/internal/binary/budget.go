@@ -11,8 +11,8 @@ import (
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
-// bookkeeping is what a pending reply costs beyond the bytes of its message.
-const bookkeeping = 256
+// replyOverhead is what a pending reply costs beyond the bytes of its message.
+const replyOverhead = 256
 
 // budget bounds bytes in flight. Waiters are served in order, so large messages
 // do not starve, and one that exceeds the whole budget gets all of it.
@@ -23,67 +23,67 @@ type budget struct {
 
 func newBudget(limit int64) budget { return budget{limit, semaphore.NewWeighted(limit)} }
 
-func costWithin(limit int64, size int) int64 { return min(int64(size)+bookkeeping, limit) }
+func costWithin(limit int64, size int) int64 { return min(int64(size)+replyOverhead, limit) }
 
-func (b budget) take(ctx context.Context, size int) error {
+func (b budget) acquire(ctx context.Context, size int) error {
 	return b.free.Acquire(ctx, costWithin(b.limit, size))
 }
 
-func (b budget) giveBack(size int) { b.free.Release(costWithin(b.limit, size)) }
+func (b budget) release(size int) { b.free.Release(costWithin(b.limit, size)) }
 
-// arrival is the room that a large frame has while it is read and handled.
-type arrival struct {
-	account *account
+// frameReservation is the room that a large frame has while it is read and handled.
+type frameReservation struct {
+	account *tenantUsage
 	size    int
 }
 
-// admit makes room for a large frame, of which only the beginning has been read.
-func (c *conn) admit(head wire.Frame, size int) error {
-	from := &c.server.commands
+// reserveLargeFrame makes room for a large frame, of which only the beginning has been read.
+func (c *conn) reserveLargeFrame(head wire.Frame, size int) error {
+	from := &c.server.commandAccount
 	if command, err := wire.ParseSend(head.Body); head.Kind == pb.Kind_SEND && err == nil {
-		if p, _ := c.sender(command.Producer); p != nil { // send deals with one that is not there
-			if err := p.pace(); err != nil {
+		if p, _ := c.producerForSend(command.Producer); p != nil { // send deals with one that is not there
+			if err := p.waitForPublishRate(); err != nil {
 				return err
 			}
-			from = p.arriving
+			from = p.frameBudget
 		}
 	}
 	c.paused.Store(true)
 	defer c.paused.Store(false)
-	if err := c.server.arriving.take(c.ctx, from, size); err != nil {
+	if err := c.server.frameBudget.acquire(c.ctx, from, size); err != nil {
 		return err
 	}
-	c.arrival = arrival{from, size}
-	c.uploading.Store(true)
+	c.largeFrame = frameReservation{from, size}
+	c.readingLargeFrame.Store(true)
 	return nil
 }
 
-// endArrival gives back the room of the last frame, if that was large.
-func (c *conn) endArrival(frames *wire.Reader) {
-	if a := c.arrival; a.account != nil {
+// releaseLargeFrame gives back the room of the last frame, if that was large.
+func (c *conn) releaseLargeFrame(frames *wire.Reader) {
+	if a := c.largeFrame; a.account != nil {
 		frames.Release()
-		c.arrival = arrival{}
-		c.server.arriving.giveBack(a.account, a.size)
+		c.largeFrame = frameReservation{}
+		c.server.frameBudget.release(a.account, a.size)
 	}
 }
 
-// reserve makes room for a message of this size. Until there is some the socket
+// reservePublishBuffer makes room for a message of this size. Until there is some the socket
 // is not read, which is how a producer is slowed down.
-func (c *conn) reserve(a *account, size int) error {
+func (c *conn) reservePublishBuffer(a *tenantUsage, size int) error {
 	c.paused.Store(true)
 	defer c.paused.Store(false)
-	if err := c.inFlight.take(c.ctx, size); err != nil {
+	if err := c.inFlight.acquire(c.ctx, size); err != nil {
 		return err
 	}
-	err := c.server.publishing.take(c.ctx, a, size)
+	err := c.server.publishBudget.acquire(c.ctx, a, size)
 	if err != nil {
-		c.inFlight.giveBack(size)
+		c.inFlight.release(size)
 	}
 	return err
 }
 
-// pace keeps the socket unread while the producer is beyond its rate.
-func (p *producer) pace() error {
+// waitForPublishRate keeps the socket unread while the producer is beyond its rate.
+func (p *producer) waitForPublishRate() error {
 	pause := p.attached.Pause()
 	if pause == 0 {
 		return nil
@@ -105,7 +105,7 @@ func (p *producer) pace() error {
 	return nil
 }
 
-func (c *conn) release(a *account, size int) {
-	c.server.publishing.giveBack(a, size)
-	c.inFlight.giveBack(size)
+func (c *conn) releasePublishBuffer(a *tenantUsage, size int) {
+	c.server.publishBudget.release(a, size)
+	c.inFlight.release(size)
 }

@@ -39,9 +39,9 @@ func (n *closeNotices) confirmOldest() {
 
 // sendClose has the client look the consumer's topic up and subscribe again. c.mu is held.
 func (c *conn) sendClose(id uint64) {
-	c.out.send(pb.Kind_CLOSE_CONSUMER, &pb.ClientRequest{Client: &id, Request: new(unasked)})
-	if c.resubscribes && len(c.closing.order) < maxAttached {
-		c.closing.add(id)
+	c.out.send(pb.Kind_CLOSE_CONSUMER, &pb.ClientRequest{Client: &id, Request: new(noRequestID)})
+	if c.needsResubscribe && len(c.closeNotices.order) < maxAttached {
+		c.closeNotices.add(id)
 		c.out.send(pb.Kind_PING, nil)
 	}
 }
@@ -49,7 +49,7 @@ func (c *conn) sendClose(id uint64) {
 func (c *conn) checkNotClosing(id uint64) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.closing.count[id] > 0 {
+	if c.closeNotices.count[id] > 0 {
 		return errClosing
 	}
 	return nil

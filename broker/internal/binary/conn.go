@@ -43,50 +43,50 @@ type conn struct {
 	requests *semaphore.Weighted
 	listing  sync.Mutex // lists of topics can be large, so they go one at a time
 
-	ctx    context.Context // ends when the connection is closed
-	cancel context.CancelFunc
-	gone   chan struct{} // closed once its producers and consumers are detached
+	ctx      context.Context // ends when the connection is closed
+	cancel   context.CancelFunc
+	detached chan struct{} // closed once its producers and consumers are detached
 
-	received    atomic.Int64 // bytes
-	uploading   atomic.Bool  // the rest of a large frame is being read
-	senderWatch senderWatch
-	paused      atomic.Bool // we are the reason that nothing arrives
+	received          atomic.Int64 // bytes
+	readingLargeFrame atomic.Bool  // the rest of a large frame is being read
+	upload            uploadProgress
+	paused            atomic.Bool // we are the reason that nothing arrives
 
 	session atomic.Pointer[session] // nil until the handshake
 
-	turnedAway error // why the handshake is to fail, whoever the client is
+	admissionErr error // why the handshake is to fail, whoever the client is
 
 	// Set by the handshake.
-	connected     bool
-	clientVersion string
-	library       library
-	resubscribes  bool // its consumers may need a resubscription
-	protocol      int32
-	refreshes     bool // it answers AUTH_CHALLENGE
+	connected           bool
+	clientVersion       string
+	library             clientLibrary
+	needsResubscribe    bool // its consumers may need a resubscription
+	protocol            int32
+	supportsAuthRefresh bool // it answers AUTH_CHALLENGE
 
-	ack     wire.Ack // the read loop's scratch
-	arrival arrival
-	weight  int64 // what the command in its hands counts for among the requests
+	ack           wire.Ack // the read loop's scratch
+	largeFrame    frameReservation
+	requestWeight int64 // what the command in its hands counts for among the requests
 
 	// Packages topic and dispatch call in with their locks held, so they are
 	// never called under this one.
-	mu        sync.Mutex
-	producers map[uint64]*producer
-	consumers map[uint64]*consumer
-	watchers  map[uint64]*watcher
-	departed  recentIDs // of producers
-	evicted   recentIDs // of consumers that were told so, and had no other reconnect to come
-	closing   closeNotices
-	pong      chan struct{} // closed by the next PONG
-	expiry    *time.Timer   // of the session
+	mu               sync.Mutex
+	producers        map[uint64]*producer
+	consumers        map[uint64]*consumer
+	watchers         map[uint64]*topicListWatcher
+	closedProducers  recentIDs // of producers
+	evictedConsumers recentIDs // of consumers that were told so, and had no other reconnect to come
+	closeNotices     closeNotices
+	pong             chan struct{} // closed by the next PONG
+	expiry           *time.Timer   // of the session
 }
 
 func newConn(s *Server, socket net.Conn) *conn {
 	c := &conn{
 		server: s, socket: socket, opened: time.Now(), logger: s.options.Logger.With("client", socket.RemoteAddr().String()),
-		out:      newOutbox(socket, 2*s.options.KeepAlive, s.delivering),
+		out:      newOutbox(socket, 2*s.options.KeepAlive, s.deliveryCredit),
 		inFlight: newBudget(max(1, s.options.PublishBuffer/connShare)), requests: semaphore.NewWeighted(connRequests),
-		gone: make(chan struct{}), producers: map[uint64]*producer{}, consumers: map[uint64]*consumer{},
+		detached: make(chan struct{}), producers: map[uint64]*producer{}, consumers: map[uint64]*consumer{},
 	}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	return c
@@ -97,11 +97,11 @@ func (c *conn) serve() {
 	var writer sync.WaitGroup
 	writer.Go(c.writeLoop)
 	err := c.readLoop()
-	c.report(err)
-	c.nameLimit(err)
+	c.logCloseReason(err)
+	c.reportFrameTooLarge(err)
 	c.close()
 	c.detachAll()
-	close(c.gone)
+	close(c.detached)
 	writer.Wait()
 }
 
@@ -112,7 +112,7 @@ func (c *conn) writeLoop() {
 	if tcp, ok := c.socket.(interface{ CloseWrite() error }); ok && err == nil && tcp.CloseWrite() == nil {
 		return
 	}
-	c.report(err)
+	c.logCloseReason(err)
 	c.close()
 }
 
@@ -127,9 +127,9 @@ func (c *conn) close() {
 	c.out.finish()
 }
 
-func (c *conn) report(err error) {
+func (c *conn) logCloseReason(err error) {
 	hungUp := errors.Is(err, io.EOF) || errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
-	if err != nil && !hungUp && c.ctx.Err() == nil && c.turnedAway == nil {
+	if err != nil && !hungUp && c.ctx.Err() == nil && c.admissionErr == nil {
 		c.logger.Warn("closing a client's connection", "error", err)
 	}
 }
@@ -137,7 +137,7 @@ func (c *conn) report(err error) {
 func (c *conn) detachAll() {
 	c.mu.Lock()
 	producers, consumers := c.producers, c.consumers
-	c.server.freePlaces(len(producers) + len(consumers) + len(c.watchers))
+	c.server.releaseClientSlots(len(producers) + len(consumers) + len(c.watchers))
 	c.producers, c.consumers, c.watchers = nil, nil, nil
 	for _, k := range consumers {
 		k.resubscription.stop()
@@ -159,25 +159,25 @@ func (c *conn) detachAll() {
 }
 
 func (c *conn) readLoop() error {
-	frames := wire.NewReader(keptAlive{c}, maxHandshake)
+	frames := wire.NewReader(keepAliveReader{c}, maxHandshake)
 	if err := c.handshake(frames); err != nil {
 		return err
 	}
 	frames.SetLimit(c.server.options.MaxMessageSize + wire.FrameOverhead)
-	frames.Admit = c.admit
-	defer c.endArrival(frames)
+	frames.Admit = c.reserveLargeFrame
+	defer c.releaseLargeFrame(frames)
 	for {
 		frame, err := frames.Next()
 		if err != nil {
 			return err
 		}
-		if c.arrival.account != nil {
-			c.uploading.Store(false)
+		if c.largeFrame.account != nil {
+			c.readingLargeFrame.Store(false)
 		}
 		if err := c.handle(frame); err != nil {
 			return err
 		}
-		c.endArrival(frames)
+		c.releaseLargeFrame(frames)
 		c.out.awaitRoom()
 	}
 }
@@ -186,7 +186,7 @@ func (c *conn) readLoop() error {
 // a topic or namespace gives its permission to background. One that names a
 // producer or consumer rests on that one's, which is held as long as it is attached.
 func (c *conn) handle(frame wire.Frame) error {
-	c.weight = 1 + int64(len(frame.Body)/requestUnit)
+	c.requestWeight = 1 + int64(len(frame.Body)/requestUnit)
 	switch frame.Kind {
 	case pb.Kind_SEND:
 		return c.send(frame)
@@ -198,49 +198,49 @@ func (c *conn) handle(frame wire.Frame) error {
 		c.out.send(pb.Kind_PONG, nil)
 		return nil
 	case pb.Kind_PONG:
-		c.ponged()
+		c.handlePong()
 		return nil
 	case pb.Kind_AUTH_RESPONSE:
-		return c.refresh(frame)
+		return c.handleAuthResponse(frame)
 	case pb.Kind_LOOKUP:
-		return decoded(c, frame, c.lookup)
+		return decodeAndHandle(c, frame, c.lookup)
 	case pb.Kind_PARTITIONED_METADATA:
-		return decoded(c, frame, c.partitions)
+		return decodeAndHandle(c, frame, c.partitions)
 	case pb.Kind_GET_TOPICS_OF_NAMESPACE:
-		return decoded(c, frame, c.listTopics)
+		return decodeAndHandle(c, frame, c.listTopics)
 	case pb.Kind_WATCH_TOPIC_LIST:
-		return decoded(c, frame, c.watchTopics)
+		return decodeAndHandle(c, frame, c.watchTopics)
 	case pb.Kind_WATCH_TOPIC_LIST_CLOSE:
-		return decoded(c, frame, c.unwatchTopics)
+		return decodeAndHandle(c, frame, c.unwatchTopics)
 	case pb.Kind_PRODUCER:
-		return decoded(c, frame, c.openProducer)
+		return decodeAndHandle(c, frame, c.openProducer)
 	case pb.Kind_CLOSE_PRODUCER:
-		return decoded(c, frame, c.closeProducer)
+		return decodeAndHandle(c, frame, c.closeProducer)
 	case pb.Kind_GET_OR_CREATE_SCHEMA:
-		return decoded(c, frame, c.declareSchema)
+		return decodeAndHandle(c, frame, c.declareSchema)
 	case pb.Kind_GET_SCHEMA:
-		return decoded(c, frame, c.getSchema)
+		return decodeAndHandle(c, frame, c.getSchema)
 	case pb.Kind_SUBSCRIBE:
-		return decoded(c, frame, c.subscribe)
+		return decodeAndHandle(c, frame, c.subscribe)
 	case pb.Kind_REDELIVER_UNACKNOWLEDGED_MESSAGES:
-		return decoded(c, frame, c.redeliver)
+		return decodeAndHandle(c, frame, c.redeliver)
 	case pb.Kind_UNSUBSCRIBE:
-		return decoded(c, frame, c.unsubscribe)
+		return decodeAndHandle(c, frame, c.unsubscribe)
 	case pb.Kind_CLOSE_CONSUMER:
-		return decoded(c, frame, c.closeConsumer)
+		return decodeAndHandle(c, frame, c.closeConsumer)
 	case pb.Kind_SEEK:
-		return decoded(c, frame, c.seek)
+		return decodeAndHandle(c, frame, c.seek)
 	case pb.Kind_GET_LAST_MESSAGE_ID:
-		return decoded(c, frame, c.lastMessageID)
+		return decodeAndHandle(c, frame, c.lastMessageID)
 	}
 	if feature, ok := unsupported[frame.Kind]; ok {
-		return decoded(c, frame, func(command *pb.Request) { c.refuseCommand(frame.Kind, command.GetRequest(), feature) })
+		return decodeAndHandle(c, frame, func(command *pb.Request) { c.refuseCommand(frame.Kind, command.GetRequest(), feature) })
 	}
 	return fmt.Errorf("%w: command %v is not expected from a client here", wire.ErrMalformed, frame.Kind)
 }
 
-// decoded calls a handler with the command of the type that it takes.
-func decoded[T any, P interface {
+// decodeAndHandle calls a handler with the command of the type that it takes.
+func decodeAndHandle[T any, P interface {
 	*T
 	proto.Message
 }](c *conn, frame wire.Frame, handler func(P)) error {
@@ -252,11 +252,11 @@ func decoded[T any, P interface {
 	return nil
 }
 
-// background runs a slow command off the read loop, and calls fail if the client
+// runAsync runs a slow command off the read loop, and calls fail if the client
 // lacks what it needs, it fails, or too many are under way. The command outlives
 // a client that hangs up, so that nothing is left half done.
-func (c *conn) background(needs permission, fail func(error), run func(context.Context) error) {
-	weight := c.weight
+func (c *conn) runAsync(permission requiredPermission, fail func(error), run func(context.Context) error) {
+	weight := c.requestWeight
 	if !c.requests.TryAcquire(weight) {
 		fail(errConnOverloaded)
 		return
@@ -271,7 +271,7 @@ func (c *conn) background(needs permission, fail func(error), run func(context.C
 		defer c.server.requests.Release(weight)
 		ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 		defer cancel()
-		err := c.authorize(ctx, needs)
+		err := c.authorize(ctx, permission)
 		if err == nil {
 			err = run(ctx)
 		}
@@ -285,7 +285,7 @@ func (c *conn) client(properties []*pb.Property) dispatch.Client {
 	session := c.session.Load()
 	return dispatch.Client{
 		Address: c.socket.RemoteAddr().String(), Version: c.clientVersion, Since: time.Now(),
-		Properties: propertyMap(properties), Pass: session.credentials.Pass(session.who()),
+		Properties: propertyMap(properties), Pass: session.credentials.Login(session.currentIdentity()),
 	}
 }
 

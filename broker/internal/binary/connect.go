@@ -27,7 +27,7 @@ const (
 
 func (c *conn) handshake(frames *wire.Reader) error {
 	options := &c.server.options
-	if err := c.socket.SetDeadline(time.Now().Add(c.answerWithin())); err != nil {
+	if err := c.socket.SetDeadline(time.Now().Add(c.authTimeout())); err != nil {
 		return err
 	}
 	frame, err := frames.Next()
@@ -42,16 +42,16 @@ func (c *conn) handshake(frames *wire.Reader) error {
 		return err
 	}
 	c.clientVersion, c.protocol = command.GetClientVersion(), min(command.GetProtocol(), protocolVersion)
-	c.library, c.resubscribes = libraryOf(c.clientVersion), listensWhileSubscribing(c.clientVersion)
-	c.refreshes = command.GetFeatures().GetRefreshesCredentials()
+	c.library, c.needsResubscribe = libraryOf(c.clientVersion), listensWhileSubscribing(c.clientVersion)
+	c.supportsAuthRefresh = command.GetFeatures().GetRefreshesCredentials()
 	var s *session
-	if err = cmp.Or(c.turnedAway, checkLabel("client version", c.clientVersion)); err == nil {
-		s, err = c.signIn(&command)
+	if err = cmp.Or(c.admissionErr, checkLabel("client version", c.clientVersion)); err == nil {
+		s, err = c.authenticateConnect(&command)
 	}
 	if err != nil {
 		// Nothing is queued yet, and the outbox would be closed before it had written this.
-		failure := &pb.Failure{Request: new(unasked), Code: codeOf(err), Reason: new(err.Error())}
-		if c.socket.SetWriteDeadline(time.Now().Add(farewell)) == nil {
+		failure := &pb.Failure{Request: new(noRequestID), Code: codeOf(err), Reason: new(err.Error())}
+		if c.socket.SetWriteDeadline(time.Now().Add(closeGracePeriod)) == nil {
 			_, _ = c.socket.Write(wire.AppendFrame(nil, pb.Kind_ERROR, failure, nil)) // it is closed either way
 		}
 		return err
@@ -62,15 +62,15 @@ func (c *conn) handshake(frames *wire.Reader) error {
 		MaxMessageSize: new(int32(options.MaxMessageSize)),
 		Features:       &pb.Connected_Features{PartitionsWithoutCreation: new(true), TopicWatchers: new(true)},
 	})
-	c.begin(s)
+	c.startSession(s)
 	return nil
 }
 
-// keptAlive reads a socket, pinging a client that falls silent. Only time spent
+// keepAliveReader reads a socket, pinging a client that falls silent. Only time spent
 // waiting for bytes counts, so a client is not blamed when we stop reading.
-type keptAlive struct{ *conn }
+type keepAliveReader struct{ *conn }
 
-func (c keptAlive) Read(b []byte) (int, error) {
+func (c keepAliveReader) Read(b []byte) (int, error) {
 	if !c.connected {
 		return c.socket.Read(b)
 	}
@@ -91,20 +91,20 @@ func (c keptAlive) Read(b []byte) (int, error) {
 	}
 }
 
-func (c *conn) ponged() {
+func (c *conn) handlePong() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.closing.confirmOldest()
+	c.closeNotices.confirmOldest()
 	if c.pong != nil {
 		close(c.pong)
 		c.pong = nil
 	}
 }
 
-// alive pings the client because another wants its place, and closes the
+// probeLiveness pings the client because another wants its place, and closes the
 // connection if there is no sign of life. It reports false only once the
 // connection's producers and consumers are detached.
-func (c *conn) alive(ctx context.Context) bool {
+func (c *conn) probeLiveness(ctx context.Context) bool {
 	received := c.received.Load()
 	c.mu.Lock()
 	if c.pong == nil {
@@ -117,7 +117,7 @@ func (c *conn) alive(ctx context.Context) bool {
 	timeout := time.After(min(probeTimeout, c.server.options.KeepAlive))
 	for {
 		select {
-		case <-c.gone:
+		case <-c.detached:
 			return false
 		case <-pong:
 			return true
@@ -128,7 +128,7 @@ func (c *conn) alive(ctx context.Context) bool {
 			if c.ctx.Err() == nil && (c.paused.Load() || c.received.Load() != received) {
 				return true
 			}
-			c.report(errors.New("it did not answer a ping, and another client wants its place"))
+			c.logCloseReason(errors.New("it did not answer a ping, and another client wants its place"))
 			c.close()
 		}
 	}

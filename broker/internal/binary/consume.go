@@ -33,17 +33,17 @@ func (c *conn) flow(frame wire.Frame) error {
 
 // Deliver sends MESSAGE.
 func (k *consumer) Deliver(d dispatch.Delivery) bool {
-	if k.seeks.Load() > 0 || k.firstRead.holdsBack() {
+	if k.seeks.Load() > 0 || k.startGate.holdsBack() {
 		return false
 	}
 	id := k.attached.IDs.Sending(d.Entry)
-	k.firstRead.sending(d, id)
+	k.startGate.sending(d, id)
 	sent := k.conn.out.deliver(&wire.Delivery{
 		Consumer: k.id, ID: wire.ID{Ledger: id.Ledger, Entry: id.Entry, Remaining: d.Remaining},
 		Partition: k.partition, Redeliveries: d.Redeliveries, Epoch: d.Epoch, HasEpoch: k.hasEpoch || d.Epoch > 0,
 	}, d.Data, k)
 	if !sent {
-		k.firstRead.unsent()
+		k.startGate.unsent()
 	}
 	return sent
 }
@@ -101,16 +101,16 @@ func (c *conn) acknowledge(frame wire.Frame) error {
 // whenDurable calls done once the consumer's acks so far are durable. Waiting
 // calls count against the bytes in flight, so the read loop may pause here.
 func (k *consumer) whenDurable(done func(error)) {
-	if err := k.conn.reserve(&k.conn.server.acks, 0); err != nil {
+	if err := k.conn.reservePublishBuffer(&k.conn.server.ackAccount, 0); err != nil {
 		done(err)
 		return
 	}
 	k.attached.Sync(func(err error) {
 		if err != nil {
-			err = &refusal{pb.Code_PERSISTENCE_ERROR, "the ack could not be saved: " + err.Error()}
+			err = &protocolError{pb.Code_PERSISTENCE_ERROR, "the ack could not be saved: " + err.Error()}
 		}
 		done(err)
-		k.conn.release(&k.conn.server.acks, 0)
+		k.conn.releasePublishBuffer(&k.conn.server.ackAccount, 0)
 	})
 }
 

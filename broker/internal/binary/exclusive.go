@@ -16,14 +16,14 @@ var accessModes = map[pb.OpenProducer_Access]topic.Access{
 	pb.OpenProducer_EXCLUSIVE_WITH_FENCING: topic.ExclusiveWithFencing,
 }
 
-// awaitTurn tells the client that it is in line, after which it has no deadline. The request
+// awaitExclusiveAccess tells the client that it is in line, after which it has no deadline. The request
 // still counts as under way, which bounds how many wait.
-func (p *producer) awaitTurn(request uint64, waiting *topic.Producer) error {
+func (p *producer) awaitExclusiveAccess(request uint64, waiting *topic.Producer) error {
 	c := p.conn
 	ctx, cancel := context.WithCancel(c.ctx)
 	defer cancel()
 	c.mu.Lock()
-	if p.giveUp = cancel; c.producers[p.id] != p {
+	if p.cancelWait = cancel; c.producers[p.id] != p {
 		cancel()
 	}
 	c.mu.Unlock()

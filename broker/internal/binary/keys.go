@@ -26,7 +26,7 @@ func keysOf(command *pb.Subscribe) (keys dispatch.Keys) {
 
 func checkKeys(command *pb.Subscribe) error {
 	if err := keysOf(command).Check(); err != nil {
-		return &refusal{pb.Code_CONSUMER_ASSIGN_ERROR, err.Error()}
+		return &protocolError{pb.Code_CONSUMER_ASSIGN_ERROR, err.Error()}
 	}
 	return nil
 }

@@ -20,8 +20,8 @@ const (
 	maxPropertyBytes = 16 << 10
 	// A request is kept until it is answered, so it counts once more for each requestUnit of its size.
 	requestUnit = 8 << 10
-	// maxAudience bounds a message's replication list, which is stored apart from it.
-	maxAudience = 256
+	// maxReplicateTo bounds a message's replication list, which is stored apart from it.
+	maxReplicateTo = 256
 )
 
 func checkLabel(what, text string) error {
@@ -43,23 +43,23 @@ func checkProperties(owner string, properties []*pb.Property) error {
 	return nil
 }
 
-// nameLimit tells a client which limit it has passed, if that is why its connection is to be closed.
+// reportFrameTooLarge tells a client which limit it has passed, if that is why its connection is to be closed.
 // A node is not told: it would end its WebSocket, where attaching again mends all.
-func (c *conn) nameLimit(why error) {
+func (c *conn) reportFrameTooLarge(why error) {
 	if !errors.Is(why, wire.ErrTooLarge) || !c.connected || c.isRelayed() {
 		return
 	}
-	c.fail(unasked, notAllowed("%v", why))
+	c.fail(noRequestID, notAllowed("%v", why))
 	c.out.finish()
 	// The client may not read until it has written the rest, and closing over unread input would lose the answer.
-	if c.socket.SetReadDeadline(time.Now().Add(farewell)) == nil {
+	if c.socket.SetReadDeadline(time.Now().Add(closeGracePeriod)) == nil {
 		_, _ = io.Copy(io.Discard, c.socket) // it is closed either way
 	}
 }
 
-// takePlace counts one more producer, consumer or topic watcher on the node. Its refusal is one that clients
+// acquireClientSlot counts one more producer, consumer or topic watcher on the node. Its refusal is one that clients
 // try again after, since those that come back after a move would otherwise give up for good.
-func (s *Server) takePlace() error {
+func (s *Server) acquireClientSlot() error {
 	if limit := int64(s.options.MaxAttached); s.attached.Add(1) > limit {
 		s.attached.Add(-1)
 		return fmt.Errorf("the node has reached its limit of %d producers and consumers (broker.maxProducersAndConsumers)", limit)
@@ -67,4 +67,4 @@ func (s *Server) takePlace() error {
 	return nil
 }
 
-func (s *Server) freePlaces(count int) { s.attached.Add(-int64(count)) }
+func (s *Server) releaseClientSlots(count int) { s.attached.Add(-int64(count)) }

@@ -18,15 +18,15 @@ import (
 
 const (
 	maxWatchers = 1000 // of a connection
-	// updatePause lets changes gather, so that making many topics costs few passes over the list.
-	updatePause = 50 * time.Millisecond
+	// watchUpdateDelay lets changes gather, so that making many topics costs few passes over the list.
+	watchUpdateDelay = 50 * time.Millisecond
 )
 
 func (c *conn) listTopics(command *pb.ListTopics) {
-	c.background(mayList(command.GetNamespace()), c.failing(command.GetRequest()), func(ctx context.Context) error {
+	c.runAsync(mayList(command.GetNamespace()), c.errorReplier(command.GetRequest()), func(ctx context.Context) error {
 		namespace, err := names.ParseNamespace(command.GetNamespace())
 		if err != nil {
-			return &refusal{pb.Code_INVALID_TOPIC_NAME, err.Error()}
+			return &protocolError{pb.Code_INVALID_TOPIC_NAME, err.Error()}
 		}
 		c.listing.Lock()
 		defer c.listing.Unlock()
@@ -61,20 +61,20 @@ func (c *conn) sendList(kind pb.Kind, reply proto.Message, namespace names.Names
 	return nil
 }
 
-// watcher tells a client of the persistent topics that come to match its pattern, or are deleted.
-type watcher struct {
-	conn      *conn
-	id        uint64
-	namespace string
-	needs     permission
-	stop      context.CancelFunc
-	filter    pattern
-	told      []string // sorted
+// topicListWatcher tells a client of the persistent topics that come to match its pattern, or are deleted.
+type topicListWatcher struct {
+	conn       *conn
+	id         uint64
+	namespace  string
+	permission requiredPermission
+	stop       context.CancelFunc
+	filter     pattern
+	lastSent   []string // sorted
 }
 
 func (c *conn) watchTopics(command *pb.Watch) {
 	ctx, stop := context.WithCancel(c.ctx)
-	w := &watcher{conn: c, id: command.GetWatcher(), namespace: command.GetNamespace(), needs: mayList(command.GetNamespace()), stop: stop}
+	w := &topicListWatcher{conn: c, id: command.GetWatcher(), namespace: command.GetNamespace(), permission: mayList(command.GetNamespace()), stop: stop}
 	fail := func(err error) {
 		w.close()
 		c.fail(command.GetRequest(), err)
@@ -83,11 +83,11 @@ func (c *conn) watchTopics(command *pb.Watch) {
 		fail(err)
 		return
 	}
-	c.background(w.needs, fail, func(context.Context) error { return w.start(ctx, command) })
+	c.runAsync(w.permission, fail, func(context.Context) error { return w.start(ctx, command) })
 }
 
 // addWatcher replaces one of the same id.
-func (c *conn) addWatcher(w *watcher) error {
+func (c *conn) addWatcher(w *topicListWatcher) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch former := c.watchers[w.id]; {
@@ -96,24 +96,24 @@ func (c *conn) addWatcher(w *watcher) error {
 	case len(c.watchers) >= maxWatchers:
 		return notAllowed("a connection may have at most %d topic watchers", maxWatchers)
 	default:
-		if err := c.server.takePlace(); err != nil {
+		if err := c.server.acquireClientSlot(); err != nil {
 			return err
 		}
 	}
 	if c.watchers == nil {
-		c.watchers = map[uint64]*watcher{}
+		c.watchers = map[uint64]*topicListWatcher{}
 	}
 	c.watchers[w.id] = w
 	return nil
 }
 
-func (w *watcher) close() {
+func (w *topicListWatcher) close() {
 	c := w.conn
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if w.stop(); c.watchers[w.id] == w {
 		delete(c.watchers, w.id)
-		c.server.freePlaces(1)
+		c.server.releaseClientSlots(1)
 	}
 }
 
@@ -128,11 +128,11 @@ func (c *conn) unwatchTopics(command *pb.Watch) {
 }
 
 // start refuses a pattern that it cannot apply, since clients take updates unfiltered. They then poll instead.
-func (w *watcher) start(ctx context.Context, command *pb.Watch) error {
+func (w *topicListWatcher) start(ctx context.Context, command *pb.Watch) error {
 	c := w.conn
 	namespace, err := names.ParseNamespace(command.GetNamespace())
 	if err != nil {
-		return &refusal{pb.Code_INVALID_TOPIC_NAME, err.Error()}
+		return &protocolError{pb.Code_INVALID_TOPIC_NAME, err.Error()}
 	}
 	c.listing.Lock()
 	defer c.listing.Unlock()
@@ -148,8 +148,8 @@ func (w *watcher) start(ctx context.Context, command *pb.Watch) error {
 	}
 	c.out.awaitRoom()
 	var changed <-chan struct{}
-	w.told, changed = w.matching(listing)
-	reply := &pb.WatchStarted{Request: new(command.GetRequest()), Watcher: &w.id, Topics: w.told, Hash: new(hashOf(w.told))}
+	w.lastSent, changed = w.matching(listing)
+	reply := &pb.WatchStarted{Request: new(command.GetRequest()), Watcher: &w.id, Topics: w.lastSent, Hash: new(hashOf(w.lastSent))}
 	err = c.sendList(pb.Kind_WATCH_TOPIC_LIST_SUCCESS, reply, namespace)
 	if err != nil || !c.server.tasks.Go(func(context.Context) { w.follow(ctx, listing, changed) }) {
 		listing.Close()
@@ -157,35 +157,35 @@ func (w *watcher) start(ctx context.Context, command *pb.Watch) error {
 	return err
 }
 
-func (w *watcher) matching(listing *topic.Listing) ([]string, <-chan struct{}) {
+func (w *topicListWatcher) matching(listing *topic.Listing) ([]string, <-chan struct{}) {
 	topics, changed := listing.Topics()
 	return w.filter.pick(w.namespace, topics, func(name names.Topic) bool { return name.Persistent }), changed
 }
 
-func (w *watcher) follow(ctx context.Context, listing *topic.Listing, changed <-chan struct{}) {
+func (w *topicListWatcher) follow(ctx context.Context, listing *topic.Listing, changed <-chan struct{}) {
 	defer listing.Close()
 	for {
 		select {
 		case <-changed:
 		case <-ctx.Done():
 		}
-		if ctx.Err() != nil || !tasks.Sleep(ctx, updatePause) {
+		if ctx.Err() != nil || !tasks.Sleep(ctx, watchUpdateDelay) {
 			return
 		}
 		w.conn.listing.Lock()
 		w.conn.out.awaitRoom()
 		var now []string
 		// The protocol has no way to close a watcher, so one without the permission hears nothing.
-		if now, changed = w.matching(listing); ctx.Err() == nil && w.conn.permits(w.needs) == nil {
-			w.tell(now)
+		if now, changed = w.matching(listing); ctx.Err() == nil && w.conn.checkPermission(w.permission) == nil {
+			w.sendUpdates(now)
 		}
 		w.conn.listing.Unlock()
 	}
 }
 
-// tell sends what differs from the last list, in frames that fit.
-func (w *watcher) tell(now []string) {
-	if slices.Equal(now, w.told) {
+// sendUpdates sends what differs from the last list, in frames that fit.
+func (w *topicListWatcher) sendUpdates(now []string) {
+	if slices.Equal(now, w.lastSent) {
 		return
 	}
 	hash := hashOf(now)
@@ -202,9 +202,9 @@ func (w *watcher) tell(now []string) {
 			}
 		}
 	}
-	differences(w.told, now, &update.Deleted)
-	differences(now, w.told, &update.Added)
-	if w.told = now; size > 0 {
+	differences(w.lastSent, now, &update.Deleted)
+	differences(now, w.lastSent, &update.Added)
+	if w.lastSent = now; size > 0 {
 		w.conn.out.send(pb.Kind_WATCH_TOPIC_UPDATE, update)
 	}
 }

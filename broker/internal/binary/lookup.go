@@ -12,16 +12,16 @@ import (
 // LOOKUP and PARTITIONED_METADATA. Every node knows
 // every owner, so only a failover redirects a lookup.
 
-// coordinators is the topic that a client with transactions asks for first.
-const coordinators = "persistent://pulsar/system/transaction_coordinator_assign"
+// transactionCoordinatorTopic is the topic that a client with transactions asks for first.
+const transactionCoordinatorTopic = "persistent://pulsar/system/transaction_coordinator_assign"
 
 func parseTopic(name string) (names.Topic, error) {
-	if name == coordinators {
+	if name == transactionCoordinatorTopic {
 		return names.Topic{}, errTransactions
 	}
 	parsed, err := names.ParseTopic(name)
 	if err != nil {
-		return parsed, &refusal{pb.Code_INVALID_TOPIC_NAME, err.Error()}
+		return parsed, &protocolError{pb.Code_INVALID_TOPIC_NAME, err.Error()}
 	}
 	return parsed, nil
 }
@@ -31,18 +31,18 @@ func (c *conn) openTopic(ctx context.Context, name string, create bool) (*topic.
 	if err != nil {
 		return nil, err
 	}
-	if c.session.Load().who().Superuser {
+	if c.session.Load().currentIdentity().Superuser {
 		ctx = topic.ForSuperuser(ctx)
 	}
 	return c.server.options.Topics.OpenForClient(ctx, parsed, create)
 }
 
-// failingLookup returns what answers a lookup or a partition count that has failed. reply sends the command's own response.
+// lookupErrorReplier returns what answers a lookup or a partition count that has failed. reply sends the command's own response.
 //
 // SERVICE_NOT_READY in that response makes the Go, Java and C++ clients drop the connection, with all that is attached to
 // it, which is right only if this node can serve nobody. Java and C++ try again after METADATA_ERROR. Go does so after no
 // failed response while it makes a producer or a consumer, but after any ERROR, at its next address.
-func (c *conn) failingLookup(request uint64, reply func(code *pb.Code, reason *string)) func(error) {
+func (c *conn) lookupErrorReplier(request uint64, reply func(code *pb.Code, reason *string)) func(error) {
 	return func(err error) {
 		code, detached := codeOf(err), c.server.options.Topics.Detached()
 		switch {
@@ -62,7 +62,7 @@ func (c *conn) failingLookup(request uint64, reply func(code *pb.Code, reason *s
 
 func (c *conn) lookup(command *pb.Lookup) {
 	request := new(command.GetRequest())
-	c.background(mayLookUp(command.GetTopic()), c.failingLookup(*request, func(code *pb.Code, reason *string) {
+	c.runAsync(mayLookUp(command.GetTopic()), c.lookupErrorReplier(*request, func(code *pb.Code, reason *string) {
 		c.out.send(pb.Kind_LOOKUP_RESPONSE, &pb.LookupReply{Request: request, Outcome: pb.LookupReply_FAILED.Enum(), Code: code, Reason: reason})
 	}), func(ctx context.Context) error {
 		if command.GetListener() != "" {
@@ -74,7 +74,7 @@ func (c *conn) lookup(command *pb.Lookup) {
 		}
 		reply := &pb.LookupReply{Request: request, Outcome: pb.LookupReply_CONNECT.Enum(), Authoritative: new(true)}
 		var where, plain, secured string
-		if region, moved := c.server.options.Topics.Elsewhere(ctx, name, command.GetRedirected()); moved {
+		if region, moved := c.server.options.Topics.RedirectRegion(ctx, name, command.GetRedirected()); moved {
 			where, plain, secured = "region "+region.Name, region.Pulsar, region.PulsarTLS
 			reply.Outcome = pb.LookupReply_REDIRECT.Enum()
 		} else if !command.GetRedirected() && c.server.options.Outdated(name.Namespace, c.opened) && c.onlyLooksUp() {
@@ -112,7 +112,7 @@ func (c *conn) onlyLooksUp() bool {
 
 func (c *conn) partitions(command *pb.Partitions) {
 	request, topics := new(command.GetRequest()), c.server.options.Topics
-	c.background(mayLookUp(command.GetTopic()), c.failingLookup(*request, func(code *pb.Code, reason *string) {
+	c.runAsync(mayLookUp(command.GetTopic()), c.lookupErrorReplier(*request, func(code *pb.Code, reason *string) {
 		c.out.send(pb.Kind_PARTITIONED_METADATA_RESPONSE, &pb.PartitionsReply{Request: request, Failed: new(true), Code: code, Reason: reason})
 	}), func(ctx context.Context) error {
 		name, err := parseTopic(command.GetTopic())
@@ -127,7 +127,7 @@ func (c *conn) partitions(command *pb.Partitions) {
 			if exists, err := topics.Exists(ctx, name); err != nil {
 				return err
 			} else if !exists {
-				return &refusal{pb.Code_TOPIC_NOT_FOUND, fmt.Sprintf("topic %s does not exist", name)}
+				return &protocolError{pb.Code_TOPIC_NOT_FOUND, fmt.Sprintf("topic %s does not exist", name)}
 			}
 		}
 		c.out.send(pb.Kind_PARTITIONED_METADATA_RESPONSE, &pb.PartitionsReply{

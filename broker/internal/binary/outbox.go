@@ -30,8 +30,8 @@ const (
 	progressEvery = 200 * time.Millisecond
 )
 
-// batch is what goes out in one vectored write.
-type batch struct {
+// writeBatch is what goes out in one vectored write.
+type writeBatch struct {
 	frames  []byte
 	splices []splice
 	vectors net.Buffers
@@ -47,9 +47,9 @@ type splice struct {
 }
 
 // Batches are pooled so that an idle connection holds none.
-var batches = sync.Pool{New: func() any { return new(batch) }}
+var writeBatchPool = sync.Pool{New: func() any { return new(writeBatch) }}
 
-func (b *batch) gather() net.Buffers {
+func (b *writeBatch) gather() net.Buffers {
 	from := 0
 	for _, s := range b.splices {
 		b.vectors, from = append(b.vectors, b.frames[from:s.at], s.message), s.at
@@ -60,11 +60,11 @@ func (b *batch) gather() net.Buffers {
 	return b.vectors
 }
 
-func (b *batch) recycle() {
+func (b *writeBatch) recycle() {
 	clear(b.splices)
 	clear(b.vectors)
-	*b = batch{frames: b.frames[:0], splices: b.splices[:0], vectors: b.vectors[:0]}
-	batches.Put(b)
+	*b = writeBatch{frames: b.frames[:0], splices: b.splices[:0], vectors: b.vectors[:0]}
+	writeBatchPool.Put(b)
 }
 
 // outbox queues a connection's frames. Queuing never blocks, and whatever
@@ -77,32 +77,32 @@ type outbox struct {
 	mu       sync.Mutex
 	work     sync.Cond // for the writer
 	drain    sync.Cond // for those in awaitRoom
-	next     *batch
+	next     *writeBatch
 	queued   int // bytes in next and in the write under way
 	replies  int
-	waiting  []drainer
+	waiting  []drainListener
 	finished bool      // it takes no more frames
 	began    time.Time // the last write
 	credit
 }
 
-// drainer wants to know when an outbox that turned it away has room again.
-type drainer interface{ drained() }
+// drainListener wants to know when an outbox that turned it away has room again.
+type drainListener interface{ drained() }
 
 func newOutbox(socket net.Conn, timeout time.Duration, pool *creditPool) *outbox {
-	o := &outbox{socket: socket, timeout: timeout, credit: credit{pool: pool, room: ownRoom}}
+	o := &outbox{socket: socket, timeout: timeout, credit: credit{pool: pool, capacity: baseCapacity}}
 	o.work.L, o.drain.L = &o.mu, &o.mu
 	return o
 }
 
-// open returns the batch to add to. o.mu is held.
-func (o *outbox) open() *batch {
+// currentBatch returns the batch to add to. o.mu is held.
+func (o *outbox) currentBatch() *writeBatch {
 	if o.next == nil {
 		// A pooled batch may have grown far beyond what this outbox would be allowed.
-		if o.pool.allowance.Load() >= maxQueued/4 {
-			o.next = batches.Get().(*batch)
+		if o.pool.perOutboxLimit.Load() >= maxQueued/4 {
+			o.next = writeBatchPool.Get().(*writeBatch)
 		} else {
-			o.next = new(batch)
+			o.next = new(writeBatch)
 		}
 		o.work.Signal()
 	}
@@ -115,7 +115,7 @@ func (o *outbox) reply(encode func(dst []byte) []byte) {
 	if o.finished {
 		return
 	}
-	b := o.open()
+	b := o.currentBatch()
 	before := len(b.frames)
 	b.frames = encode(b.frames)
 	size := len(b.frames) - before
@@ -130,16 +130,16 @@ func (o *outbox) send(kind pb.Kind, body proto.Message) {
 
 // deliver queues a message, which must not change afterwards. If there is no
 // room it reports false, and tells waiter when there is.
-func (o *outbox) deliver(d *wire.Delivery, message []byte, waiter drainer) bool {
+func (o *outbox) deliver(d *wire.Delivery, message []byte, waiter drainListener) bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if o.finished {
 		return false
 	}
-	if o.queued+len(message) > o.room && !o.widen(len(message), waiter) {
+	if o.queued+len(message) > o.capacity && !o.growCapacity(len(message), waiter) {
 		return false
 	}
-	b := o.open()
+	b := o.currentBatch()
 	before := len(b.frames)
 	b.frames = d.Append(b.frames, len(message))
 	size := len(b.frames) - before + len(message)
@@ -176,7 +176,7 @@ func (o *outbox) finish() {
 
 // run writes until the outbox is finished or the socket fails.
 func (o *outbox) run() error {
-	defer o.surrender()
+	defer o.releaseAllCredit()
 	defer o.finish()
 	for b := o.take(); b != nil; b = o.take() {
 		if err := o.write(b.gather()); err != nil {
@@ -184,7 +184,7 @@ func (o *outbox) run() error {
 		}
 		waiters, spare := o.written(b)
 		b.recycle()
-		o.pool.giveBack(spare)
+		o.pool.release(spare)
 		for _, waiter := range waiters {
 			waiter.drained()
 		}
@@ -192,7 +192,7 @@ func (o *outbox) run() error {
 	return nil
 }
 
-func (o *outbox) take() *batch {
+func (o *outbox) take() *writeBatch {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	for o.next == nil && !o.finished {
@@ -206,7 +206,7 @@ func (o *outbox) take() *batch {
 // write gives a slow client all the time it needs, as long as it takes some bytes.
 func (o *outbox) write(vectors net.Buffers) error {
 	switch o.socket.(type) {
-	case *tls.Conn, *relayed: // the port between nodes may have TLS too
+	case *tls.Conn, *relayedConn: // the port between nodes may have TLS too
 		return o.writePieces(vectors)
 	}
 	for now, moved := o.began, o.began; ; {
@@ -243,14 +243,14 @@ func (o *outbox) writePieces(vectors net.Buffers) error {
 	return nil
 }
 
-func (o *outbox) written(b *batch) (waiters []drainer, spare int) {
+func (o *outbox) written(b *writeBatch) (waiters []drainListener, spare int) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.queued -= b.size
 	o.replies -= b.replies
 	o.drain.Broadcast()
-	if o.queued < int(o.pool.allowance.Load()) {
+	if o.queued < int(o.pool.perOutboxLimit.Load()) {
 		waiters, o.waiting = o.waiting, nil
 	}
-	return waiters, o.narrow()
+	return waiters, o.shrinkCapacity()
 }

@@ -85,7 +85,7 @@ func TestRelayedClientMayPauseUnderTLS(t *testing.T) {
 		defer ours.Close()
 		server := tls.Server(ours, &tls.Config{Certificates: []tls.Certificate{{Certificate: [][]byte{certificate}, PrivateKey: key}}})
 		client := tls.Client(theirs, &tls.Config{InsecureSkipVerify: true})
-		out, message := newOutbox(&relayed{Conn: server}, time.Minute, newCreditPool(1<<30)), make([]byte, 100_000)
+		out, message := newOutbox(&relayedConn{Conn: server}, time.Minute, newCreditPool(1<<30)), make([]byte, 100_000)
 		defer out.finish()
 		out.deliver(&wire.Delivery{}, message, nil)
 		go func() { _ = out.run() }()
@@ -101,14 +101,14 @@ func TestRelayedClientMayPauseUnderTLS(t *testing.T) {
 
 func TestReadingPausesWhileABudgetIsFull(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		const size = 1000 - bookkeeping
-		server := &Server{publishing: newFairBudget(3000, 3000)}
-		tenant := server.publishing.account("tenant")
+		const size = 1000 - replyOverhead
+		server := &Server{publishBudget: newFairBudget(3000, 3000)}
+		tenant := server.publishBudget.usageOf("tenant")
 		newClient := func() *conn { return &conn{server: server, ctx: t.Context(), inFlight: newBudget(2000)} }
 		reserve := func(c *conn, size int, wantPaused bool) {
 			t.Helper()
 			go func() {
-				if err := c.reserve(tenant, size); err != nil {
+				if err := c.reservePublishBuffer(tenant, size); err != nil {
 					t.Error(err)
 				}
 			}()
@@ -123,12 +123,12 @@ func TestReadingPausesWhileABudgetIsFull(t *testing.T) {
 		reserve(a, size, true) // its own share is used up
 		reserve(b, size, false)
 		reserve(b, size, true) // and now the node's
-		a.release(tenant, size)
-		a.release(tenant, size)
+		a.releasePublishBuffer(tenant, size)
+		a.releasePublishBuffer(tenant, size)
 		synctest.Wait()
-		a.release(tenant, size)
-		b.release(tenant, size)
-		b.release(tenant, size)
+		a.releasePublishBuffer(tenant, size)
+		b.releasePublishBuffer(tenant, size)
+		b.releasePublishBuffer(tenant, size)
 		reserve(a, 1<<20, false) // larger than either budget
 	})
 }

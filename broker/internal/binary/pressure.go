@@ -15,11 +15,11 @@ import (
 // holds, its connection is closed. It loses nothing by that: what has no receipt or ack is sent again.
 
 const (
-	lookEvery = 500 * time.Millisecond
+	pressureCheckInterval = 500 * time.Millisecond
 	// A reader is slow if it would need more than slowLooks to take what is queued for it.
-	slowLooks = 20
+	slowReaderTicks = 20
 	// A sender is slow if less than slowSender bytes of a large frame come within senderLooks.
-	slowSender, senderLooks = 128 << 10, 20
+	slowSenderBytes, slowSenderTicks = 128 << 10, 20
 )
 
 var (
@@ -27,12 +27,12 @@ var (
 	errSlowSender = errors.New("it sends a large frame too slowly, and others need the memory (memoryBudget)")
 )
 
-// relieve closes the connections that keep others from the node's buffers.
-func (s *Server) relieve(context.Context) {
-	s.publishing.look()
-	sendersWait := s.arriving.look()
-	s.delivering.serve(0) // the pool may have grown
-	_, readersWait := s.delivering.state()
+// shedSlowClients closes the connections that keep others from the node's buffers.
+func (s *Server) shedSlowClients(context.Context) {
+	s.publishBudget.tick()
+	sendersWait := s.frameBudget.tick()
+	s.deliveryCredit.grantQueued(0) // the pool may have grown
+	_, readersWait := s.deliveryCredit.state()
 	if !sendersWait && !readersWait {
 		return
 	}
@@ -40,7 +40,7 @@ func (s *Server) relieve(context.Context) {
 	conns := slices.Collect(maps.Keys(s.conns))
 	s.mu.Unlock()
 	if readersWait {
-		for _, c := range slowReaders(conns, s.delivering.size()/4) {
+		for _, c := range slowReaders(conns, s.deliveryCredit.size()/4) {
 			c.shed(errSlowReader)
 		}
 	}
@@ -53,8 +53,8 @@ func (s *Server) relieve(context.Context) {
 
 func (c *conn) shed(why error) {
 	if c.ctx.Err() == nil {
-		c.server.shed.Add(1)
-		c.report(why)
+		c.server.shedConns.Add(1)
+		c.logCloseReason(why)
 		c.close()
 	}
 }
@@ -64,15 +64,15 @@ func (c *conn) shed(why error) {
 func slowReaders(conns []*conn, tolerated int) (excess []*conn) {
 	type reader struct {
 		*conn
-		held, looks int
+		held, ticks int
 	}
 	var slow []reader
 	for _, c := range conns {
-		if held, looks := c.out.look(); looks > slowLooks {
-			slow = append(slow, reader{c, held, looks})
+		if held, ticks := c.out.tick(); ticks > slowReaderTicks {
+			slow = append(slow, reader{c, held, ticks})
 		}
 	}
-	slices.SortFunc(slow, func(a, b reader) int { return cmp.Compare(a.looks, b.looks) })
+	slices.SortFunc(slow, func(a, b reader) int { return cmp.Compare(a.ticks, b.ticks) })
 	for _, r := range slow {
 		if tolerated -= r.held; tolerated < 0 {
 			excess = append(excess, r.conn)
@@ -81,19 +81,19 @@ func slowReaders(conns []*conn, tolerated int) (excess []*conn) {
 	return excess
 }
 
-// senderWatch is what relieve remembers of a connection's large frame.
-type senderWatch struct {
+// uploadProgress is what relieve remembers of a connection's large frame.
+type uploadProgress struct {
 	received int64
-	looks    int
+	ticks    int
 }
 
 func (c *conn) sendsSlowly() bool {
-	received, w := c.received.Load(), &c.senderWatch
-	if !c.uploading.Load() || received-w.received >= slowSender {
-		*w = senderWatch{received: received}
+	received, w := c.received.Load(), &c.upload
+	if !c.readingLargeFrame.Load() || received-w.received >= slowSenderBytes {
+		*w = uploadProgress{received: received}
 	}
-	w.looks++
-	return w.looks > senderLooks
+	w.ticks++
+	return w.ticks > slowSenderTicks
 }
 
 // Collectors returns the metrics of the server's buffers.
@@ -102,13 +102,13 @@ func (s *Server) Collectors() []prometheus.Collector {
 		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 { return float64(value()) })
 	}
 	return []prometheus.Collector{
-		gauge("geminga_publish_buffer_bytes", "Size of the messages that were received and are not yet durable.", s.publishing.inUse),
+		gauge("geminga_publish_buffer_bytes", "Size of the messages that were received and are not yet durable.", s.publishBudget.inUse),
 		gauge("geminga_delivery_buffer_bytes", "Memory set aside for what clients' sockets have yet to take.", func() int64 {
-			used, _ := s.delivering.state()
+			used, _ := s.deliveryCredit.state()
 			return int64(used)
 		}),
 		prometheus.NewCounterFunc(prometheus.CounterOpts{
 			Name: "geminga_slow_connections_closed_total", Help: "Connections closed because they held memory that others waited for.",
-		}, func() float64 { return float64(s.shed.Load()) }),
+		}, func() float64 { return float64(s.shedConns.Load()) }),
 	}
 }

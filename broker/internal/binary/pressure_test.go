@@ -18,8 +18,8 @@ const mib = 1 << 20
 func newTestServer() *Server {
 	return &Server{
 		options: Options{Logger: slog.New(slog.DiscardHandler), KeepAlive: time.Minute, MaxMessageSize: 5 * mib},
-		conns:   map[*conn]struct{}{}, delivering: newCreditPool(16 * mib),
-		arriving: newFairBudget(4*mib, mib), publishing: newFairBudget(4*mib, mib),
+		conns:   map[*conn]struct{}{}, deliveryCredit: newCreditPool(16 * mib),
+		frameBudget: newFairBudget(4*mib, mib), publishBudget: newFairBudget(4*mib, mib),
 	}
 }
 
@@ -82,16 +82,16 @@ func TestStuckReadersShareOneBoundAndStarveNobody(t *testing.T) {
 		if !isClosed(smallDone) {
 			t.Error("small messages wait behind the stuck readers")
 		}
-		for looks := 0; !isClosed(largeDone); looks++ {
+		for ticks := 0; !isClosed(largeDone); ticks++ {
 			queued := 0
 			for c := range s.conns {
 				queued += c.out.queued
 			}
-			if queued > s.delivering.limit || looks > 30 {
-				t.Fatalf("after %d looks %d bytes are queued, and the healthy reader is not done", looks, queued)
+			if queued > s.deliveryCredit.limit || ticks > 30 {
+				t.Fatalf("after %d looks %d bytes are queued, and the healthy reader is not done", ticks, queued)
 			}
-			s.relieve(t.Context())
-			time.Sleep(lookEvery)
+			s.shedSlowClients(t.Context())
+			time.Sleep(pressureCheckInterval)
 			synctest.Wait()
 		}
 		if reader.ctx.Err() != nil {
@@ -101,7 +101,7 @@ func TestStuckReadersShareOneBoundAndStarveNobody(t *testing.T) {
 			c.close()
 		}
 		synctest.Wait()
-		if used, scarce := s.delivering.state(); used != 0 || scarce {
+		if used, scarce := s.deliveryCredit.state(); used != 0 || scarce {
 			t.Errorf("%d bytes of credit are still out", used)
 		}
 	})
@@ -112,9 +112,9 @@ func TestStuckReaderIsLeftAloneWhileThereIsRoom(t *testing.T) {
 		s := newTestServer()
 		c, _ := connect(t, s)
 		feed(c, make([]byte, 5*mib), 2)
-		for range 2 * slowLooks {
-			time.Sleep(lookEvery)
-			s.relieve(t.Context())
+		for range 2 * slowReaderTicks {
+			time.Sleep(pressureCheckInterval)
+			s.shedSlowClients(t.Context())
 		}
 		if c.ctx.Err() != nil {
 			t.Error("it was closed")
@@ -143,12 +143,12 @@ func TestStalledLargeFrameMakesWayForAnother(t *testing.T) {
 		stream := wire.AppendFrame(nil, pb.Kind_SEND, &pb.Send{}, make([]byte, 3*mib))
 		upload := func(size int) (*conn, chan error) {
 			c, client := connect(t, s)
-			frames, read := wire.NewReader(keptAlive{c}, 4*mib), make(chan error, 1)
-			frames.Admit, c.connected = c.admit, true
+			frames, read := wire.NewReader(keepAliveReader{c}, 4*mib), make(chan error, 1)
+			frames.Admit, c.connected = c.reserveLargeFrame, true
 			go func() { _, _ = client.Write(stream[:size]) }()
 			go func() {
 				_, err := frames.Next()
-				c.endArrival(frames)
+				c.releaseLargeFrame(frames)
 				read <- err
 			}()
 			synctest.Wait()
@@ -159,8 +159,8 @@ func TestStalledLargeFrameMakesWayForAnother(t *testing.T) {
 		if len(read) > 0 {
 			t.Fatal("both frames were given memory")
 		}
-		for range senderLooks + 1 {
-			s.relieve(t.Context())
+		for range slowSenderTicks + 1 {
+			s.shedSlowClients(t.Context())
 		}
 		if err := <-read; err != nil || stalled.ctx.Err() == nil {
 			t.Errorf("the whole frame got %v, and the stalled one %v", err, stalled.ctx.Err())
@@ -170,30 +170,30 @@ func TestStalledLargeFrameMakesWayForAnother(t *testing.T) {
 
 func TestFloodingTenantLeavesRoomForAnother(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		const size, limit = 100*1000 - bookkeeping, 1000 * 1000
+		const size, limit = 100*1000 - replyOverhead, 1000 * 1000
 		b := newFairBudget(limit, limit/8)
-		flood, quiet := b.account("flood"), b.account("quiet")
+		flood, quiet := b.usageOf("flood"), b.usageOf("quiet")
 		ctx, cancel := context.WithCancel(t.Context())
 		for range 100 {
-			go func() { _ = b.take(ctx, flood, size) }()
+			go func() { _ = b.acquire(ctx, flood, size) }()
 		}
 		holds := func(messages int64) {
 			t.Helper()
-			if synctest.Wait(); flood.used != messages*(size+bookkeeping) {
+			if synctest.Wait(); flood.used != messages*(size+replyOverhead) {
 				t.Fatalf("the flood holds %d bytes, want %d messages", flood.used, messages)
 			}
 		}
 		holds(8)
-		if err := b.take(ctx, quiet, size); err != nil { // a wait would be a deadlock
+		if err := b.acquire(ctx, quiet, size); err != nil { // a wait would be a deadlock
 			t.Fatal(err)
 		}
 		for range 20 {
-			b.giveBack(flood, size)
+			b.release(flood, size)
 		}
 		holds(2)
-		b.giveBack(quiet, size)
-		for range activeFor {
-			b.look()
+		b.release(quiet, size)
+		for range activeTicks {
+			b.tick()
 		}
 		holds(8)
 		cancel()

@@ -13,24 +13,24 @@ import (
 
 // PRODUCER and CLOSE_PRODUCER.
 
-// unasked is the request id of a command that the broker starts.
-const unasked = uint64(math.MaxUint64)
+// noRequestID is the request id of a command that the broker starts.
+const noRequestID = uint64(math.MaxUint64)
 
 // producer is a topic's producer as one connection knows it.
 type producer struct {
-	conn     *conn
-	id       uint64
-	needs    permission
-	moves    int             // the count of failovers that its ids carry
-	attached *topic.Producer // nil while it is being opened; written under conn.mu
-	giveUp   func()          // ends its wait for the topic; under conn.mu
+	conn          *conn
+	id            uint64
+	permission    requiredPermission
+	failoverEpoch int             // the count of failovers that its ids carry
+	attached      *topic.Producer // nil while it is being opened; written under conn.mu
+	cancelWait    func()          // ends its wait for the topic; under conn.mu
 
 	// Set before attached.
-	schemaVersion        []byte
-	arriving, publishing *account // its tenant's
-	replicates           bool     // it is a Pulsar cluster's replicator
+	schemaVersion              []byte
+	frameBudget, publishBudget *tenantUsage // its tenant's
+	isReplicator               bool         // it is a Pulsar cluster's replicator
 
-	unsettled                        atomic.Int64 // messages
+	pendingSends                     atomic.Int64 // messages
 	dropping                         atomic.Bool  // what it sends, from a refusal until it has opened again
 	suspension                       atomic.Pointer[suspension]
 	warnedOfMarkers, warnedOfRefusal sync.Once
@@ -50,7 +50,7 @@ func (c *conn) openProducer(command *pb.OpenProducer) {
 		c.fail(request, err)
 		return
 	}
-	p := &producer{conn: c, id: command.GetProducer(), needs: mayProduce(command.GetTopic()), replicates: topic.IsReplicator(command.GetName())}
+	p := &producer{conn: c, id: command.GetProducer(), permission: mayProduce(command.GetTopic()), isReplicator: topic.IsReplicator(command.GetName())}
 	existing, attached, err := c.addProducer(p)
 	if err != nil {
 		c.fail(request, err)
@@ -58,10 +58,10 @@ func (c *conn) openProducer(command *pb.OpenProducer) {
 	}
 	if attached != nil {
 		existing.corrupt = false
-		c.out.send(pb.Kind_PRODUCER_SUCCESS, opened(request, attached, existing.schemaVersion))
+		c.out.send(pb.Kind_PRODUCER_SUCCESS, producerSuccess(request, attached, existing.schemaVersion))
 		return
 	}
-	c.background(p.needs, func(err error) {
+	c.runAsync(p.permission, func(err error) {
 		c.removeProducer(p)
 		c.fail(request, err)
 	}, func(ctx context.Context) error { return p.open(ctx, command) })
@@ -79,7 +79,7 @@ func (c *conn) addProducer(p *producer) (*producer, *topic.Producer, error) {
 	case len(c.producers) >= maxAttached:
 		return nil, nil, errTooMany
 	}
-	if err := c.server.takePlace(); err != nil {
+	if err := c.server.acquireClientSlot(); err != nil {
 		return nil, nil, err
 	}
 	c.producers[p.id] = p
@@ -98,7 +98,7 @@ func (p *producer) open(ctx context.Context, command *pb.OpenProducer) error {
 		return err
 	}
 	tenant := t.Name().Namespace.Tenant
-	p.arriving, p.publishing = c.server.arriving.account(tenant), c.server.publishing.account(tenant)
+	p.frameBudget, p.publishBudget = c.server.frameBudget.usageOf(tenant), c.server.publishBudget.usageOf(tenant)
 	if p.schemaVersion, err = c.admitProducerSchema(ctx, t, command.GetSchema()); err != nil {
 		return err
 	}
@@ -107,7 +107,7 @@ func (p *producer) open(ctx context.Context, command *pb.OpenProducer) error {
 			return err
 		}
 	}
-	if p.moves, err = c.server.options.Topics.Moves(ctx, t.Name().Namespace); err != nil {
+	if p.failoverEpoch, err = c.server.options.Topics.FailoverEpoch(ctx, t.Name().Namespace); err != nil {
 		return err
 	}
 	attached, err := t.AddProducer(ctx, topic.ProducerOptions{
@@ -116,17 +116,17 @@ func (p *producer) open(ctx context.Context, command *pb.OpenProducer) error {
 		Plaintext: command.Encrypted != nil && !command.GetEncrypted(),
 	})
 	if err == nil && attached.Waiting() {
-		err = p.awaitTurn(command.GetRequest(), attached)
+		err = p.awaitExclusiveAccess(command.GetRequest(), attached)
 	}
 	if err != nil {
 		return busyAs(pb.Code_PRODUCER_BUSY, err)
 	}
-	reply := opened(command.GetRequest(), attached, p.schemaVersion)
+	reply := producerSuccess(command.GetRequest(), attached, p.schemaVersion)
 
 	// Answering under the lock keeps a CLOSE_PRODUCER from overtaking the answer.
 	c.mu.Lock()
 	// A review passes over what is not attached yet, so the permission is checked again.
-	if err = c.permits(p.needs); c.producers[p.id] != p {
+	if err = c.checkPermission(p.permission); c.producers[p.id] != p {
 		err = errClosed
 	}
 	if err == nil {
@@ -140,7 +140,7 @@ func (p *producer) open(ctx context.Context, command *pb.OpenProducer) error {
 	return err
 }
 
-func opened(request uint64, p *topic.Producer, schemaVersion []byte) *pb.ProducerOpened {
+func producerSuccess(request uint64, p *topic.Producer, schemaVersion []byte) *pb.ProducerOpened {
 	// Even a shared producer is told an epoch: by naming it later, its client shows that it has been attached before.
 	return &pb.ProducerOpened{Request: &request, Name: &p.Name, LastSequence: new(p.LastSequence()), SchemaVersion: schemaVersion, TopicEpoch: new(p.Epoch())}
 }
@@ -166,22 +166,22 @@ func (c *conn) removeProducer(p *producer) bool {
 		return false
 	}
 	delete(c.producers, p.id)
-	c.server.freePlaces(1)
-	if p.giveUp != nil {
-		p.giveUp()
+	c.server.releaseClientSlots(1)
+	if p.cancelWait != nil {
+		p.cancelWait()
 	}
-	c.departed.add(p.id, time.Now(), c.server.options.KeepAlive)
+	c.closedProducers.add(p.id, time.Now(), c.server.options.KeepAlive)
 	return p.attached != nil
 }
 
 // Evicted makes the client look the topic up again, and resend what has no receipt.
 func (p *producer) Evicted() {
 	if p.conn.removeProducer(p) && p.suspension.Load() == nil {
-		p.conn.out.send(pb.Kind_CLOSE_PRODUCER, &pb.ClientRequest{Client: &p.id, Request: new(unasked)})
+		p.conn.out.send(pb.Kind_CLOSE_PRODUCER, &pb.ClientRequest{Client: &p.id, Request: new(noRequestID)})
 	}
 }
 
-func (p *producer) Alive(ctx context.Context) bool { return p.conn.alive(ctx) }
+func (p *producer) Alive(ctx context.Context) bool { return p.conn.probeLiveness(ctx) }
 
 // recentIDs remembers ids for some time, in two generations so that it needs no timer.
 type recentIDs struct {

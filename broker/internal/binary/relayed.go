@@ -22,16 +22,16 @@ func (l relayListener) Accept() (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &relayed{Conn: socket}, nil
+	return &relayedConn{Conn: socket}, nil
 }
 
-type relayed struct {
+type relayedConn struct {
 	net.Conn
-	certified string // set by the handshake
+	commonName string // set by the handshake
 }
 
 // Close does not let TLS wait to say goodbye.
-func (r *relayed) Close() error {
+func (r *relayedConn) Close() error {
 	if secure, ok := r.Conn.(*tls.Conn); ok {
 		return secure.NetConn().Close()
 	}
@@ -39,14 +39,14 @@ func (r *relayed) Close() error {
 }
 
 func (c *conn) isRelayed() bool {
-	_, ok := c.socket.(*relayed)
+	_, ok := c.socket.(*relayedConn)
 	return ok
 }
 
-// certified returns the common name in the client's certificate.
-func (c *conn) certified() string {
-	if r, ok := c.socket.(*relayed); ok {
-		return r.certified
+// commonName returns the common name in the client's certificate.
+func (c *conn) commonName() string {
+	if r, ok := c.socket.(*relayedConn); ok {
+		return r.commonName
 	}
 	return auth.CommonName(c.tls())
 }

@@ -35,7 +35,7 @@ const (
 	// drops every id up to it. At each reconnect it moves that to the head of its queue, and so past the entry that it had taken out of there.
 	startSuffix = "~geminga-start"
 	// A consumer that is back on the same connection within promptReturn has had no time to lose another.
-	promptReturn = 3 * time.Second
+	quickResubscribeWindow = 3 * time.Second
 	// subscribeAgainTimeout is how long a consumer that has been told to subscribe again keeps its place.
 	subscribeAgainTimeout = 10 * time.Second
 	// flowTimeout bounds the wait for the FLOW that follows each SUCCESS. A consumer with no queue may send none.
@@ -51,8 +51,8 @@ const (
 	resubscribed // as it was asked to, so it has no further reconnect to come
 )
 
-// cutName takes a suffix off a consumer's name, and reports whether it was there.
-func cutName(command *pb.Subscribe, suffix string) bool {
+// cutNameSuffix takes a suffix off a consumer's name, and reports whether it was there.
+func cutNameSuffix(command *pb.Subscribe, suffix string) bool {
 	name, found := strings.CutSuffix(command.GetName(), suffix)
 	if found {
 		command.Name = &name
@@ -99,22 +99,22 @@ func (r *resubscription) noteFlow() {
 func (k *consumer) askToResubscribe(command *pb.Subscribe) {
 	c, r := k.conn, &resubscription{command: command, flowed: make(chan struct{})}
 	self := c.server.options.Topics.Self()
-	c.out.send(pb.Kind_CLOSE_CONSUMER, &pb.Reconnect{Consumer: &k.id, Request: new(unasked), Url: &self.Pulsar, TlsUrl: &self.PulsarTLS})
+	c.out.send(pb.Kind_CLOSE_CONSUMER, &pb.Reconnect{Consumer: &k.id, Request: new(noRequestID), Url: &self.Pulsar, TlsUrl: &self.PulsarTLS})
 	k.resubscription = r
 	r.timer = time.AfterFunc(subscribeAgainTimeout, func() {
 		c.mu.Lock()
-		overdue := k.resubscription == r && !r.pending && c.dropConsumer(k)
+		overdue := k.resubscription == r && !r.pending && c.removeConsumerLocked(k)
 		c.mu.Unlock()
 		if !overdue {
 			return
 		}
-		c.logger.Warn("closing a Go consumer that has not subscribed again", "topic", k.needs.subject)
+		c.logger.Warn("closing a Go consumer that has not subscribed again", "topic", k.permission.subject)
 		k.attached.Close()
 		// An older client that does not know its version has not heard the last close, and hears this one.
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		if c.consumers[k.id] == nil {
-			c.evicted.add(k.id, time.Now(), promptReturn)
+			c.evictedConsumers.add(k.id, time.Now(), quickResubscribeWindow)
 			c.sendClose(k.id)
 		}
 	})
@@ -134,7 +134,7 @@ func (c *conn) resubscribe(command *pb.Subscribe) bool {
 	r.stop()
 	c.mu.Unlock()
 
-	c.background(k.needs, func(err error) {
+	c.runAsync(k.permission, func(err error) {
 		if c.removeConsumer(k) {
 			k.attached.Close()
 		}

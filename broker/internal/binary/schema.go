@@ -27,9 +27,9 @@ func encodeVersion(version int64) []byte { return binary.BigEndian.AppendUint64(
 func schemaRefusal(err error) error {
 	switch {
 	case errors.Is(err, schema.ErrInvalid), errors.Is(err, schema.ErrIncompatible):
-		return &refusal{pb.Code_INCOMPATIBLE_SCHEMA, err.Error()}
+		return &protocolError{pb.Code_INCOMPATIBLE_SCHEMA, err.Error()}
 	case errors.Is(err, schema.ErrNotFound):
-		return &refusal{pb.Code_TOPIC_NOT_FOUND, err.Error()}
+		return &protocolError{pb.Code_TOPIC_NOT_FOUND, err.Error()}
 	}
 	return err
 }
@@ -51,8 +51,8 @@ func (c *conn) admitConsumerSchema(ctx context.Context, t *topic.Topic, given *p
 	return schemaRefusal(c.server.options.Topics.AdmitConsumerSchema(ctx, t, schemaOf(given)))
 }
 
-// failingAs returns what answers a request with the failed form of its own reply.
-func (c *conn) failingAs(reply pb.Kind, request uint64) func(error) {
+// errorReplierAs returns what answers a request with the failed form of its own reply.
+func (c *conn) errorReplierAs(reply pb.Kind, request uint64) func(error) {
 	return func(err error) {
 		c.out.send(reply, &pb.Failure{Request: &request, Code: codeOf(schemaRefusal(err)), Reason: new(err.Error())})
 	}
@@ -66,7 +66,7 @@ func (c *conn) declareSchema(command *pb.DeclareSchema) {
 	if schema.Type(given.GetType()) == schema.None {
 		given = nil
 	}
-	c.background(mayProduce(command.GetTopic()), c.failingAs(reply, request), func(ctx context.Context) error {
+	c.runAsync(mayProduce(command.GetTopic()), c.errorReplierAs(reply, request), func(ctx context.Context) error {
 		t, err := c.openTopic(ctx, command.GetTopic(), false)
 		if err != nil {
 			return err
@@ -83,7 +83,7 @@ func (c *conn) declareSchema(command *pb.DeclareSchema) {
 func (c *conn) getSchema(command *pb.GetSchema) {
 	const reply = pb.Kind_GET_SCHEMA_RESPONSE
 	request := command.GetRequest()
-	c.background(mayLookUp(command.GetTopic()), c.failingAs(reply, request), func(ctx context.Context) error {
+	c.runAsync(mayLookUp(command.GetTopic()), c.errorReplierAs(reply, request), func(ctx context.Context) error {
 		name, err := parseTopic(command.GetTopic())
 		if err != nil {
 			return err
@@ -95,7 +95,7 @@ func (c *conn) getSchema(command *pb.GetSchema) {
 		case len(asked) == 8:
 			v, err = topics.SchemaForClient(ctx, name, new(int64(binary.BigEndian.Uint64(asked))))
 		default:
-			err = &refusal{pb.Code_INCOMPATIBLE_SCHEMA, "a schema version has 8 bytes"}
+			err = &protocolError{pb.Code_INCOMPATIBLE_SCHEMA, "a schema version has 8 bytes"}
 		}
 		if err != nil {
 			return err

@@ -19,12 +19,12 @@ func (c *conn) seek(command *pb.Seek) {
 	}
 	// The Go client has emptied its application's channel by now, and may pass on whatever still comes.
 	k.seeks.Add(1)
-	c.background(k.needs, func(err error) {
+	c.runAsync(k.permission, func(err error) {
 		k.seeks.Add(-1)
 		k.attached.Drained()
 		c.fail(command.GetRequest(), err)
 	}, func(ctx context.Context) error {
-		var to topic.Place
+		var to topic.StartPosition
 		switch {
 		case command.Id != nil:
 			to.Position, to.BatchSize = positionOf(command.Id), batchSizeOf(command.Id)

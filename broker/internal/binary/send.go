@@ -19,13 +19,13 @@ const deliveryHeadroom = 2 << 10
 
 // A consumer sets memory and permits aside by what a batch claims, before it reads it. The claims of a small one do no harm.
 const (
-	smallBatch   = 1000
-	leastInBatch = 6 // the bytes of an empty message
-	maxInflated  = 256 << 20
+	smallBatch            = 1000
+	minBatchedMessageSize = 6 // the bytes of an empty message
+	maxInflated           = 256 << 20
 )
 
 var (
-	errChecksum = &refusal{pb.Code_CHECKSUM_ERROR, wire.ErrChecksum.Error()}
+	errChecksum = &protocolError{pb.Code_CHECKSUM_ERROR, wire.ErrChecksum.Error()}
 	// errMarker settles a replicator's marker, which is not stored. It gets a duplicate's receipt: after a failure,
 	// the replicator would send it and the messages after it again.
 	errMarker = errors.New("markers are not stored")
@@ -36,7 +36,7 @@ func (c *conn) send(frame wire.Frame) error {
 	if err != nil {
 		return err
 	}
-	p, err := c.sender(command.Producer)
+	p, err := c.producerForSend(command.Producer)
 	if p == nil || p.dropping.Load() {
 		return err
 	}
@@ -60,15 +60,15 @@ func (c *conn) send(frame wire.Frame) error {
 		p.attached.Evict()
 		return nil
 	}
-	ticket := topic.Ticket{Sequence: command.Sequence, HighestSequence: command.HighestSequence, Size: len(message), PublishTime: metadata.PublishTime}
-	if err := p.pace(); err != nil {
+	ticket := topic.SendTicket{Sequence: command.Sequence, HighestSequence: command.HighestSequence, Size: len(message), PublishTime: metadata.PublishTime}
+	if err := p.waitForPublishRate(); err != nil {
 		return err
 	}
-	if err := c.reserve(p.publishing, ticket.Size); err != nil {
+	if err := c.reservePublishBuffer(p.publishBudget, ticket.Size); err != nil {
 		return err
 	}
 	p.corrupt, p.corruptSeq = !intact, command.Sequence
-	p.unsettled.Add(1)
+	p.pendingSends.Add(1)
 	if !p.publish(command, ticket, message, &metadata, intact) && p.stopsAtRefusal() {
 		p.dropping.Store(true)
 	}
@@ -76,15 +76,15 @@ func (c *conn) send(frame wire.Frame) error {
 }
 
 // publish reports false if the message is refused.
-func (p *producer) publish(command wire.Send, ticket topic.Ticket, message []byte, metadata *wire.Metadata, intact bool) bool {
+func (p *producer) publish(command wire.Send, ticket topic.SendTicket, message []byte, metadata *wire.Metadata, intact bool) bool {
 	if !intact {
 		p.attached.Refuse(ticket, errChecksum)
 		return false
 	}
-	if metadata.Marker && p.replicates {
+	if metadata.Marker && p.isReplicator {
 		p.warnedOfMarkers.Do(func() {
 			p.conn.logger.Warn("a Pulsar cluster sends markers of replicated subscriptions, whose positions are not followed here",
-				"producer", p.attached.Name, "topic", p.needs.subject)
+				"producer", p.attached.Name, "topic", p.permission.subject)
 		})
 		p.attached.Refuse(ticket, errMarker)
 		return true
@@ -96,15 +96,15 @@ func (p *producer) publish(command wire.Send, ticket topic.Ticket, message []byt
 	return p.attached.Publish(ticket, message, metadata)
 }
 
-// sender returns the producer of a SEND. It returns nothing for one that was
+// producerForSend returns the producer of a SEND. It returns nothing for one that was
 // closed lately, whose client may not know that yet.
-func (c *conn) sender(id uint64) (*producer, error) {
+func (c *conn) producerForSend(id uint64) (*producer, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch p := c.producers[id]; {
 	case p != nil && p.attached != nil:
 		return p, nil
-	case c.departed.has(id):
+	case c.closedProducers.has(id):
 		return nil, nil
 	}
 	return nil, fmt.Errorf("%w: SEND for producer %d, which is not attached", wire.ErrMalformed, id)
@@ -116,36 +116,36 @@ func (c *conn) checkMessage(command wire.Send, metadata *wire.Metadata, size int
 		return notAllowed("the message is %d bytes long, and the limit is %d", size, limit)
 	case command.Transactional:
 		return errTransactions
-	case metadata.Count > smallBatch && int64(metadata.Count)*leastInBatch > metadata.PlainSize:
+	case metadata.Count > smallBatch && int64(metadata.Count)*minBatchedMessageSize > metadata.PlainSize:
 		return notAllowed("the batch claims %d messages, which its %d bytes cannot hold", metadata.Count, metadata.PlainSize)
 	case metadata.Count > 1 && metadata.PlainSize > maxInflated:
 		return notAllowed("the batch claims to inflate to %d bytes, and the limit is %d", metadata.PlainSize, maxInflated)
-	case len(metadata.ReplicateTo) > maxAudience:
-		return notAllowed("the message is addressed to %d regions, and the limit is %d", len(metadata.ReplicateTo), maxAudience)
+	case len(metadata.ReplicateTo) > maxReplicateTo:
+		return notAllowed("the message is addressed to %d regions, and the limit is %d", len(metadata.ReplicateTo), maxReplicateTo)
 	case metadata.Marker:
 		return notSupported("marker messages are")
 	}
 	return nil
 }
 
-// Settled answers a SEND.
-func (p *producer) Settled(ticket topic.Ticket, at storage.Position, err error) {
+// OnSendComplete answers a SEND.
+func (p *producer) OnSendComplete(ticket topic.SendTicket, at storage.Position, err error) {
 	suspended := p.suspension.Load() != nil
-	p.unsettled.Add(-1)
+	p.pendingSends.Add(-1)
 	if errors.Is(err, errMarker) {
 		at, err = storage.Position{Ledger: -1, Entry: -1}, nil
 	}
 	switch {
 	case suspended:
 	case err == nil:
-		at = at.Moved(p.moves)
+		at = at.WithEpoch(p.failoverEpoch)
 		receipt := wire.Receipt{
 			Producer: p.id, Sequence: ticket.Sequence, HighestSequence: ticket.HighestSequence,
 			Ledger: at.Ledger, Entry: at.Entry,
 		}
 		p.conn.out.reply(receipt.Append)
 	case !errors.Is(err, topic.ErrDropped):
-		p.refuse(ticket, err)
+		p.sendError(ticket, err)
 	}
 	if !ticket.Released {
 		p.Release(ticket)
@@ -153,4 +153,6 @@ func (p *producer) Settled(ticket topic.Ticket, at storage.Position, err error) 
 }
 
 // Release gives back the room that a message took.
-func (p *producer) Release(ticket topic.Ticket) { p.conn.release(p.publishing, ticket.Size) }
+func (p *producer) Release(ticket topic.SendTicket) {
+	p.conn.releasePublishBuffer(p.publishBudget, ticket.Size)
+}

@@ -29,9 +29,9 @@ import (
 const (
 	// nodeRequests bounds the slow commands under way on all connections.
 	nodeRequests = 50_000
-	// farewell is how long closing waits for clients to read their last frames.
-	farewell    = time.Second
-	acceptPause = 100 * time.Millisecond
+	// closeGracePeriod is how long closing waits for clients to read their last frames.
+	closeGracePeriod = time.Second
+	acceptRetryDelay = 100 * time.Millisecond
 )
 
 // Options configure a Server. All but Auth are required.
@@ -39,7 +39,7 @@ type Options struct {
 	Topics         *topic.Registry
 	Catalog        *policy.Catalog
 	Auth           *auth.Authenticator // if nil, every client is a superuser
-	Door           *admission.Door
+	ConnLimiter    *admission.ConnLimiter
 	MaxAttached    int // producers, consumers and topic watchers together
 	MaxMessageSize int
 	// KeepAlive is the silence after which a client is pinged. After twice as
@@ -63,11 +63,11 @@ type Server struct {
 	requests  *semaphore.Weighted
 	attached  atomic.Int64
 
-	arriving, publishing *fairBudget
-	commands             account // in arriving, for the large frames that are no messages
-	acks                 account // in publishing, for the acks that await a receipt
-	delivering           *creditPool
-	shed                 atomic.Int64 // connections closed for the memory that they held
+	frameBudget, publishBudget *fairBudget
+	commandAccount             tenantUsage // in arriving, for the large frames that are no messages
+	ackAccount                 tenantUsage // in publishing, for the acks that await a receipt
+	deliveryCredit             *creditPool
+	shedConns                  atomic.Int64 // connections closed for the memory that they held
 
 	mu    sync.Mutex
 	conns map[*conn]struct{} // nil once closed
@@ -77,11 +77,11 @@ type Server struct {
 func Serve(listeners []net.Listener, o Options) *Server {
 	s := &Server{
 		options: o, listeners: listeners, tasks: tasks.NewGroup(), conns: map[*conn]struct{}{},
-		requests: semaphore.NewWeighted(nodeRequests), delivering: newCreditPool(int(o.Memory.Delivering())),
-		arriving: newFairBudget(o.Memory.Arriving(), o.Memory.Arriving()/4), publishing: newFairBudget(o.PublishBuffer, o.PublishBuffer/8),
+		requests: semaphore.NewWeighted(nodeRequests), deliveryCredit: newCreditPool(int(o.Memory.Delivering())),
+		frameBudget: newFairBudget(o.Memory.Arriving(), o.Memory.Arriving()/4), publishBudget: newFairBudget(o.PublishBuffer, o.PublishBuffer/8),
 	}
-	s.guard()
-	s.tasks.Every(lookEvery, s.relieve)
+	s.watchPermissions()
+	s.tasks.Every(pressureCheckInterval, s.shedSlowClients)
 	for _, listener := range listeners {
 		s.tasks.Go(func(ctx context.Context) { s.accept(ctx, listener) })
 	}
@@ -99,7 +99,7 @@ func (s *Server) accept(ctx context.Context, listener net.Listener) {
 		default:
 			// Most likely there are no file descriptors left, which passes.
 			s.options.Logger.Warn("cannot accept a client", "error", err)
-			if !tasks.Sleep(ctx, acceptPause) {
+			if !tasks.Sleep(ctx, acceptRetryDelay) {
 				return
 			}
 		}
@@ -119,19 +119,19 @@ func (s *Server) start(socket net.Conn) {
 		return
 	}
 	c := newConn(s, socket)
-	ticket := s.options.Door.Enter(socket, c.isRelayed())
-	c.turnedAway = ticket.Refusal
+	ticket := s.options.ConnLimiter.Admit(socket, c.isRelayed())
+	c.admissionErr = ticket.Refusal
 	s.conns[c] = struct{}{}
 	s.tasks.Go(func(context.Context) {
 		c.serve()
-		ticket.Return()
+		ticket.Release()
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		delete(s.conns, c)
 	})
 }
 
-const linger = 250 * time.Millisecond
+const shutdownDelay = 250 * time.Millisecond
 
 // Close sends what is queued, closes every connection and waits for its goroutines.
 func (s *Server) Close(ctx context.Context) {
@@ -146,16 +146,16 @@ func (s *Server) Close(ctx context.Context) {
 
 	// The Go client reconnects twice if its socket closes just as it is told to move.
 	if len(conns) > 0 {
-		tasks.Sleep(ctx, linger)
+		tasks.Sleep(ctx, shutdownDelay)
 	}
 	for _, c := range conns {
 		c.out.finish()
 	}
-	ctx, cancel := context.WithTimeout(ctx, farewell)
+	ctx, cancel := context.WithTimeout(ctx, closeGracePeriod)
 	defer cancel()
 	for _, c := range conns {
 		select {
-		case <-c.gone:
+		case <-c.detached:
 		case <-ctx.Done():
 			c.close()
 		}

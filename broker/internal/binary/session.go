@@ -26,13 +26,13 @@ type session struct {
 	identity    atomic.Pointer[auth.Identity] // follows the tenants that vouch for them
 }
 
-func (s *session) who() auth.Identity { return *s.identity.Load() }
+func (s *session) currentIdentity() auth.Identity { return *s.identity.Load() }
 
 func unauthenticated(err error) error {
 	if errors.Is(err, auth.ErrUnavailable) {
 		return err // clients try again
 	}
-	return &refusal{pb.Code_AUTHENTICATION_ERROR, err.Error()}
+	return &protocolError{pb.Code_AUTHENTICATION_ERROR, err.Error()}
 }
 
 // tls returns nil for a plain connection.
@@ -43,14 +43,14 @@ func (c *conn) tls() *tls.ConnectionState {
 	return nil
 }
 
-// answerWithin is how long a client has to present credentials.
-func (c *conn) answerWithin() time.Duration {
+// authTimeout is how long a client has to present credentials.
+func (c *conn) authTimeout() time.Duration {
 	return min(handshakeTimeout, 2*c.server.options.KeepAlive)
 }
 
-func (c *conn) signIn(command *pb.Connect) (*session, error) {
-	if r, ok := c.socket.(*relayed); ok {
-		r.certified, command.OnBehalfOf = command.GetOnBehalfOf(), nil
+func (c *conn) authenticateConnect(command *pb.Connect) (*session, error) {
+	if r, ok := c.socket.(*relayedConn); ok {
+		r.commonName, command.OnBehalfOf = command.GetOnBehalfOf(), nil
 	}
 	// Every client of the proxy would get the proxy's own permissions.
 	if command.GetOnBehalfOf() != "" && c.server.options.Auth != nil {
@@ -62,7 +62,7 @@ func (c *conn) signIn(command *pb.Connect) (*session, error) {
 func (c *conn) authenticate(method string, secret []byte) (*session, error) {
 	ctx, cancel := context.WithTimeout(c.ctx, handshakeTimeout)
 	defer cancel()
-	credentials := auth.Credentials{Method: method, Secret: auth.Secret(secret), Certified: c.certified()}
+	credentials := auth.Credentials{Method: method, Secret: auth.Secret(secret), CertificateName: c.commonName()}
 	who, err := c.server.options.Auth.Authenticate(ctx, credentials, c.server.issuers)
 	if err != nil {
 		return nil, unauthenticated(err)
@@ -72,23 +72,23 @@ func (c *conn) authenticate(method string, secret []byte) (*session, error) {
 	return s, nil
 }
 
-// begin makes a session the connection's own, until it expires.
-func (c *conn) begin(s *session) {
+// startSession makes a session the connection's own, until it expires.
+func (c *conn) startSession(s *session) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.session.Store(s)
 	if c.expiry != nil {
 		c.expiry.Stop()
 	}
-	if !s.who().Expires.IsZero() {
-		c.expiry = time.AfterFunc(time.Until(s.who().Expires), func() { c.challenge(s) })
+	if !s.currentIdentity().Expires.IsZero() {
+		c.expiry = time.AfterFunc(time.Until(s.currentIdentity().Expires), func() { c.challenge(s) })
 	}
 }
 
 // challenge asks for new credentials, and closes the connection unless they come in time.
 func (c *conn) challenge(expired *session) {
-	if !c.refreshes {
-		c.dismiss(expired, auth.ErrExpired)
+	if !c.supportsAuthRefresh {
+		c.closeUnauthenticated(expired, auth.ErrExpired)
 		return
 	}
 	c.mu.Lock()
@@ -100,18 +100,18 @@ func (c *conn) challenge(expired *session) {
 		Credentials: &pb.Challenge_Credentials{Method: &expired.credentials.Method, Secret: []byte(refreshRequest)},
 		Protocol:    &c.protocol,
 	})
-	c.expiry = time.AfterFunc(c.answerWithin(), func() { c.dismiss(expired, auth.ErrExpired) })
+	c.expiry = time.AfterFunc(c.authTimeout(), func() { c.closeUnauthenticated(expired, auth.ErrExpired) })
 }
 
-// dismiss closes the connection, unless the session has been replaced meanwhile.
-func (c *conn) dismiss(s *session, why error) {
+// closeUnauthenticated closes the connection, unless the session has been replaced meanwhile.
+func (c *conn) closeUnauthenticated(s *session, why error) {
 	if c.session.Load() == s {
-		c.report(fmt.Errorf("role %q is no longer signed in: %w", s.who().Name(), why))
+		c.logCloseReason(fmt.Errorf("role %q is no longer signed in: %w", s.currentIdentity().Name(), why))
 		c.close()
 	}
 }
 
-func (c *conn) refresh(frame wire.Frame) error {
+func (c *conn) handleAuthResponse(frame wire.Frame) error {
 	var command pb.Challenge
 	if err := frame.Decode(&command); err != nil {
 		return err
@@ -119,30 +119,30 @@ func (c *conn) refresh(frame wire.Frame) error {
 	former := c.session.Load()
 	s, err := c.authenticate(former.credentials.Method, command.GetCredentials().GetSecret())
 	if err != nil {
-		return fmt.Errorf("role %q could not refresh its credentials: %w", former.who().Name(), err)
+		return fmt.Errorf("role %q could not refresh its credentials: %w", former.currentIdentity().Name(), err)
 	}
-	if !s.who().Same(former.who()) {
-		return fmt.Errorf("role %q refreshed its credentials with another's", former.who().Name())
+	if !s.currentIdentity().Same(former.currentIdentity()) {
+		return fmt.Errorf("role %q refreshed its credentials with another's", former.currentIdentity().Name())
 	}
-	c.begin(s)
-	c.review()
+	c.startSession(s)
+	c.recheckPermissions()
 	return nil
 }
 
-// recheck closes the connection if its credentials no longer count: a key, a
+// recheckCredentials closes the connection if its credentials no longer count: a key, a
 // password or a tenant's issuer has gone. Expiry has its own timer.
-func (c *conn) recheck(ctx context.Context, s *session) {
-	former := s.who()
+func (c *conn) recheckCredentials(ctx context.Context, s *session) {
+	former := s.currentIdentity()
 	who, err := c.server.options.Auth.Authenticate(ctx, s.credentials, c.server.issuers)
 	switch {
 	case errors.Is(err, auth.ErrExpired):
 	case err != nil:
-		c.dismiss(s, err)
+		c.closeUnauthenticated(s, err)
 	case !who.Same(former):
-		c.dismiss(s, errors.New("its credentials now stand for another"))
+		c.closeUnauthenticated(s, errors.New("its credentials now stand for another"))
 	case !maps.Equal(who.Within, former.Within):
 		// If two checks overlap, the older may have ended last. The next mends that.
 		s.identity.Store(&who)
-		c.review()
+		c.recheckPermissions()
 	}
 }

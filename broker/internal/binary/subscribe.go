@@ -22,20 +22,20 @@ const maxRollback = 100 * 365 * 24 * 60 * 60
 
 // consumer is a subscription's consumer as one connection knows it.
 type consumer struct {
-	conn      *conn
-	id        uint64
-	durable   bool
-	needs     permission
-	partition int32
-	hasEpoch  bool
-	toldOfEnd atomic.Bool
-	attached  *topic.Consumer // nil while it is being opened; written under conn.mu
-	seeks     atomic.Int32    // that are under way, or have closed it
+	conn           *conn
+	id             uint64
+	durable        bool
+	permission     requiredPermission
+	partition      int32
+	hasEpoch       bool
+	endOfTopicSent atomic.Bool
+	attached       *topic.Consumer // nil while it is being opened; written under conn.mu
+	seeks          atomic.Int32    // that are under way, or have closed it
 	// keepsUnreadable says that it has the property wire.KeepUnreadable.
 	keepsUnreadable bool
 	// keepsStart says that its name has startSuffix.
 	keepsStart bool
-	firstRead  firstRead
+	startGate  readerStartGate
 
 	resubscription *resubscription // while it is sent nothing; under conn.mu
 }
@@ -43,7 +43,7 @@ type consumer struct {
 func (c *conn) newConsumer(command *pb.Subscribe) *consumer {
 	return &consumer{
 		conn: c, id: command.GetConsumer(), durable: command.GetDurable(), hasEpoch: command.Epoch != nil,
-		needs:           maySubscribe(command.GetTopic(), command.GetSubscription()),
+		permission:      maySubscribe(command.GetTopic(), command.GetSubscription()),
 		keepsUnreadable: propertyMap(command.GetProperties())[wire.KeepUnreadable] == "true",
 	}
 }
@@ -60,47 +60,47 @@ func checkSubscribe(command *pb.Subscribe) error {
 	switch {
 	case !known:
 		return notSupported(fmt.Sprintf("subscription type %d is", command.GetMode()))
-	case command.GetCompacted() && mode.Spreads():
+	case command.GetCompacted() && mode.IsShared():
 		return notAllowed("a %v subscription cannot read compacted", mode)
 	}
 	return cmp.Or(checkKeys(command), checkLabel("consumer name", command.GetName()),
 		checkProperties("consumer", command.GetProperties()), checkProperties("subscription", command.GetSubscriptionProperties()))
 }
 
-func startOf(command *pb.Subscribe) topic.Place {
+func startOf(command *pb.Subscribe) topic.StartPosition {
 	switch {
 	case command.GetRollbackSeconds() > 0:
-		return topic.Place{Time: time.Now().Add(-time.Duration(min(command.GetRollbackSeconds(), maxRollback)) * time.Second)}
+		return topic.StartPosition{Time: time.Now().Add(-time.Duration(min(command.GetRollbackSeconds(), maxRollback)) * time.Second)}
 	case command.Start != nil:
-		return topic.Place{Position: positionOf(command.Start)}
+		return topic.StartPosition{Position: positionOf(command.Start)}
 	case command.GetFromEarliest():
-		return topic.Place{Position: topic.Earliest}
+		return topic.StartPosition{Position: topic.Earliest}
 	}
-	return topic.Place{Position: topic.Latest}
+	return topic.StartPosition{Position: topic.Latest}
 }
 
 func positionOf(id *pb.ID) storage.Position {
 	return storage.Position{Ledger: id.GetLedger(), Entry: id.GetEntry()}
 }
 
-// movesOf returns the count of failovers for a consumer's ids. A reader keeps that of the id which it
+// failoverEpochFor returns the count of failovers for a consumer's ids. A reader keeps that of the id which it
 // starts from, because its client compares the two.
-func (c *conn) movesOf(ctx context.Context, t *topic.Topic, command *pb.Subscribe) (int, error) {
+func (c *conn) failoverEpochFor(ctx context.Context, t *topic.Topic, command *pb.Subscribe) (int, error) {
 	start := positionOf(command.GetStart())
 	if !command.GetDurable() && start.Ledger > 0 && start.Ledger != topic.Latest.Ledger {
-		_, moves := start.Unmoved()
+		_, moves := start.SplitEpoch()
 		return moves, nil
 	}
-	return c.server.options.Topics.Moves(ctx, t.Name().Namespace)
+	return c.server.options.Topics.FailoverEpoch(ctx, t.Name().Namespace)
 }
 
 func (c *conn) subscribe(command *pb.Subscribe) {
 	request, reason := command.GetRequest(), firstSubscribe
-	if c.resubscribes && cutName(command, attachedSuffix) {
+	if c.needsResubscribe && cutNameSuffix(command, attachedSuffix) {
 		reason = reconnected
 	}
 	// A new consumer names a start only if it is a reader.
-	keepsStart := c.resubscribes && (cutName(command, startSuffix) || reason == firstSubscribe && !command.GetDurable() && command.Start != nil)
+	keepsStart := c.needsResubscribe && (cutNameSuffix(command, startSuffix) || reason == firstSubscribe && !command.GetDurable() && command.Start != nil)
 	if err := cmp.Or(checkSubscribe(command), c.checkNotClosing(command.GetConsumer())); err != nil {
 		c.fail(request, err)
 		return
@@ -120,7 +120,7 @@ func (c *conn) subscribe(command *pb.Subscribe) {
 	if former != nil {
 		former.attached.Close()
 	}
-	c.background(k.needs, func(err error) {
+	c.runAsync(k.permission, func(err error) {
 		c.removeConsumer(k)
 		c.fail(request, err)
 	}, func(ctx context.Context) error { return k.open(ctx, command, reason) })
@@ -136,7 +136,7 @@ func (c *conn) addConsumer(k *consumer) (former *consumer, err error) {
 	case former == nil && len(c.consumers) >= maxAttached:
 		return nil, errTooMany
 	case former == nil:
-		if err := c.server.takePlace(); err != nil {
+		if err := c.server.acquireClientSlot(); err != nil {
 			return nil, err
 		}
 	}
@@ -158,14 +158,14 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 	k.partition = int32(partition)
 	ids := messageid.Consumer{Key: fmt.Sprintf("%p/%d", c, k.id), Filters: k.keepsStart && k.durable}
 	if k.keepsStart && !k.durable && t.Name().Persistent {
-		k.firstRead.await(command.Start)
+		k.startGate.await(command.Start)
 	}
-	if ids.Moves, err = c.movesOf(ctx, t, command); err != nil {
+	if ids.FailoverEpoch, err = c.failoverEpochFor(ctx, t, command); err != nil {
 		return err
 	}
 	attached, err := t.Subscribe(ctx, topic.SubscribeOptions{
 		Subscription: command.GetSubscription(), Durable: command.GetDurable(), Replicated: command.GetReplicated(), Start: startOf(command), Compacted: command.GetCompacted(),
-		Properties: propertyMap(command.GetSubscriptionProperties()), IDs: ids, Arrival: c.arrivalFor(reason), NamesStart: command.Start != nil,
+		Properties: propertyMap(command.GetSubscriptionProperties()), IDs: ids, History: c.attachHistoryFor(reason), NamesStart: command.Start != nil,
 		ConsumerOptions: dispatch.ConsumerOptions{
 			Name: command.GetName(), Mode: modes[command.GetMode()], Priority: command.GetPriority(), Keys: keysOf(command),
 			Epoch: command.GetEpoch(), Client: c.client(command.GetProperties()), Sink: k,
@@ -178,15 +178,15 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 	// Answering under the lock keeps a CLOSE_CONSUMER from overtaking the answer.
 	c.mu.Lock()
 	// A review passes over what is not attached yet, so the permission is checked again.
-	if err = c.permits(k.needs); c.consumers[k.id] != k {
+	if err = c.checkPermission(k.permission); c.consumers[k.id] != k {
 		err = errClosed
 	}
 	if err == nil {
 		k.attached = attached
-		if reason == reconnected && t.Name().Persistent && !c.evicted.within(k.id, promptReturn) {
+		if reason == reconnected && t.Name().Persistent && !c.evictedConsumers.within(k.id, quickResubscribeWindow) {
 			k.askToResubscribe(command)
 		}
-		if sought := k.durable && attached.IDs.Sought; c.resubscribes && (reason == firstSubscribe || sought) {
+		if sought := k.durable && attached.IDs.Sought; c.needsResubscribe && (reason == firstSubscribe || sought) {
 			c.succeedAndRename(command, sought || k.keepsStart)
 		} else {
 			c.succeed(command.GetRequest())
@@ -199,12 +199,12 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 	return err
 }
 
-func (c *conn) arrivalFor(reason subscribeReason) topic.Arrival {
+func (c *conn) attachHistoryFor(reason subscribeReason) topic.AttachHistory {
 	switch {
-	case !c.resubscribes:
+	case !c.needsResubscribe:
 		return topic.MayHaveMoved
 	case reason == firstSubscribe:
-		return topic.New
+		return topic.FirstAttach
 	}
 	return topic.Reconnected
 }
@@ -223,17 +223,17 @@ func (c *conn) consumer(id uint64) *consumer {
 func (c *conn) removeConsumer(k *consumer) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.dropConsumer(k)
+	return c.removeConsumerLocked(k)
 }
 
-// dropConsumer is removeConsumer with c.mu held.
-func (c *conn) dropConsumer(k *consumer) bool {
+// removeConsumerLocked is removeConsumer with c.mu held.
+func (c *conn) removeConsumerLocked(k *consumer) bool {
 	if c.consumers[k.id] != k {
 		return false
 	}
 	k.resubscription.stop()
 	delete(c.consumers, k.id)
-	c.server.freePlaces(1)
+	c.server.releaseClientSlots(1)
 	return k.attached != nil
 }
 
@@ -244,7 +244,7 @@ func (c *conn) withConsumer(id, request uint64, run func(context.Context, *consu
 		c.fail(request, errNoConsumer)
 		return
 	}
-	c.background(k.needs, c.failing(request), func(ctx context.Context) error { return run(ctx, k) })
+	c.runAsync(k.permission, c.errorReplier(request), func(ctx context.Context) error { return run(ctx, k) })
 }
 
 func (c *conn) unsubscribe(command *pb.Unsubscribe) {
@@ -282,14 +282,14 @@ func (k *consumer) Evicted() {
 	c := k.conn
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if !c.dropConsumer(k) {
+	if !c.removeConsumerLocked(k) {
 		return
 	}
 	// A reader needs a resubscription, unless a seek has told it where to start.
-	if c.resubscribes && k.resubscription == nil && (k.durable || k.seeks.Load() > 0) {
-		c.evicted.add(k.id, time.Now(), promptReturn)
+	if c.needsResubscribe && k.resubscription == nil && (k.durable || k.seeks.Load() > 0) {
+		c.evictedConsumers.add(k.id, time.Now(), quickResubscribeWindow)
 	} else {
-		c.evicted.remove(k.id)
+		c.evictedConsumers.remove(k.id)
 	}
 	if k.resubscription == nil {
 		c.sendClose(k.id)
@@ -312,4 +312,4 @@ func (k *consumer) sendActive(active bool) {
 	}
 }
 
-func (k *consumer) Alive(ctx context.Context) bool { return k.conn.alive(ctx) }
+func (k *consumer) Alive(ctx context.Context) bool { return k.conn.probeLiveness(ctx) }

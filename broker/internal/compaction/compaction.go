@@ -54,8 +54,8 @@ func run(ctx context.Context, topic string, log *storage.Log, end int64, expired
 		}
 		r := &round{
 			view: log.Compacted(), maxKeys: maxKeys, truncated: log.Truncated(), from: from, horizon: from,
-			latest: map[key]winner{}, highest: map[storage.Origin]storage.Rank{}, sealedKeys: map[key]struct{}{},
-			resent: resent{log: log, earlier: map[int64]bool{}},
+			latest: map[keyHash]latestMessage{}, highest: map[storage.Origin]storage.Rank{}, unopenedKeys: map[keyHash]struct{}{},
+			originals: resentOriginals{log: log, earlier: map[int64]bool{}},
 		}
 		r.expiredFrom = max(end, from)
 		if expired {
@@ -87,23 +87,23 @@ func ledgerMetadata(topic string, last storage.Position) map[string]string {
 	}
 }
 
-// key stands for a message's key. It is long enough that two never meet by chance.
-type key [16]byte
+// keyHash stands for a message's key. It is long enough that two never meet by chance.
+type keyHash [16]byte
 
-func keyOf(m *batch.Message) key {
+func keyOf(m *batch.Message) keyHash {
 	sum := sha256.Sum256(m.Key)
-	return key(sum[:])
+	return keyHash(sum[:])
 }
 
-// place is a message's entry, and its batch index.
-type place struct {
+// messagePosition is a message's entry, and its batch index.
+type messagePosition struct {
 	index int64
 	at    int
 }
 
-// winner is the latest message of a key.
-type winner struct {
-	place
+// latestMessage is the latest message of a key.
+type latestMessage struct {
+	messagePosition
 	version version
 }
 
@@ -113,10 +113,10 @@ type round struct {
 	// The entries between from and horizon are new. highest has the rank of each origin's last.
 	from, horizon int64
 	truncated     int64
-	latest        map[key]winner
+	latest        map[keyHash]latestMessage
 	highest       map[storage.Origin]storage.Rank
 	settlement    *storage.Settlement
-	resent        resent
+	originals     resentOriginals
 	removed       int64
 	// expiredFrom is the index from which a message is kept only for the sake of its key.
 	expiredFrom int64
@@ -124,18 +124,18 @@ type round struct {
 	// An entry that cannot be opened is sealed, and survives whole unless it has an encryptedKey. A tombstone
 	// after it must then stay too, or the key would come back. sealedKeys are
 	// those seen so far, and sealedAny says that they could be any at all.
-	sealedKeys map[key]struct{}
-	sealedAny  bool
+	unopenedKeys   map[keyHash]struct{}
+	unopenedAnyKey bool
 }
 
-// source is a log that may lack some indexes.
-type source interface {
+// entrySource is a log that may lack some indexes.
+type entrySource interface {
 	Next(from int64) int64
 	Read(ctx context.Context, from int64, maxEntries, maxBytes int) ([]storage.Entry, error)
 }
 
 // entries yields a view's entries in a range.
-func entries(ctx context.Context, view source, from, end int64) iter.Seq2[*storage.Entry, error] {
+func entries(ctx context.Context, view entrySource, from, end int64) iter.Seq2[*storage.Entry, error] {
 	return func(yield func(*storage.Entry, error) bool) {
 		for view.Next(from) < end {
 			run, err := view.Read(ctx, from, int(min(end-from, readEntries)), readBytes)
@@ -156,7 +156,7 @@ func entries(ctx context.Context, view source, from, end int64) iter.Seq2[*stora
 	}
 }
 
-func isSealed(err error) bool {
+func isUnopenable(err error) bool {
 	return errors.Is(err, batch.ErrOpaque) || errors.Is(err, batch.ErrUnreadable)
 }
 
@@ -164,7 +164,7 @@ func isSealed(err error) bool {
 func (r *round) findLatest(ctx context.Context, from, end int64) error {
 	for e, err := range entries(ctx, r.view, from, end) {
 		if err == nil {
-			err = r.note(ctx, e)
+			err = r.indexEntry(ctx, e)
 		}
 		if err != nil {
 			return err
@@ -173,15 +173,15 @@ func (r *round) findLatest(ctx context.Context, from, end int64) error {
 			break
 		}
 	}
-	if len(r.resent.earlier) == 0 {
+	if len(r.originals.earlier) == 0 {
 		return nil
 	}
 	// An original may lie before a survivor that outranks its resend too.
 	for e, err := range entries(ctx, r.view, r.truncated, from) {
 		if err == nil {
-			err = eachKey(ctx, e, func(k key, at int) {
-				if latest, seen := r.latest[k]; seen && versionOf(e).outranks(latest.version) {
-					r.latest[k] = winner{place{e.Index, at}, versionOf(e)}
+			err = eachKey(ctx, e, func(k keyHash, at int) {
+				if latest, seen := r.latest[k]; seen && versionOf(e).supersedes(latest.version) {
+					r.latest[k] = latestMessage{messagePosition{e.Index, at}, versionOf(e)}
 				}
 			})
 		}
@@ -192,15 +192,15 @@ func (r *round) findLatest(ctx context.Context, from, end int64) error {
 	return nil
 }
 
-func (r *round) note(ctx context.Context, e *storage.Entry) error {
+func (r *round) indexEntry(ctx context.Context, e *storage.Entry) error {
 	if e.Stamp != 0 {
 		r.highest[e.Origin] = e.Rank()
 	}
 	later := versionOf(e)
 	compete := func(e *storage.Entry, except []uint64) error {
-		return eachKey(ctx, e, func(k key, at int) {
-			if !hasBit(except, at) && !r.latest[k].version.outranks(later) {
-				r.latest[k] = winner{place{e.Index, at}, later}
+		return eachKey(ctx, e, func(k keyHash, at int) {
+			if !hasBit(except, at) && !r.latest[k].version.supersedes(later) {
+				r.latest[k] = latestMessage{messagePosition{e.Index, at}, later}
 			}
 		})
 	}
@@ -208,11 +208,11 @@ func (r *round) note(ctx context.Context, e *storage.Entry) error {
 		return compete(e, nil)
 	}
 	// Regions differ in which copy of a resent message they deliver, so it takes the higher of the two ranks.
-	for _, repeated := range e.Repeated {
-		original, err := r.resent.original(ctx, repeated.Index)
+	for _, repeated := range e.DuplicateOf {
+		original, err := r.originals.original(ctx, repeated.Index)
 		if original != nil && original.Index >= r.truncated {
 			if original.Index < r.from {
-				r.resent.earlier[original.Index] = true
+				r.originals.earlier[original.Index] = true
 			}
 			err = compete(original, repeated.Others)
 		}
@@ -224,7 +224,7 @@ func (r *round) note(ctx context.Context, e *storage.Entry) error {
 }
 
 // encryptedKey returns the key of an encrypted message that is neither in a batch nor in chunks, which is in the clear.
-func encryptedKey(e *storage.Entry) (k key, known bool) {
+func encryptedKey(e *storage.Entry) (k keyHash, known bool) {
 	h, err := batch.ReadHeader(e.Data)
 	if err != nil || !h.Encrypted || h.Batched || h.Chunks > 1 || h.Key == nil {
 		return k, false
@@ -233,12 +233,12 @@ func encryptedKey(e *storage.Entry) (k key, known bool) {
 }
 
 // eachKey visits the key and the batch index of each message of an entry that has one which can be read.
-func eachKey(ctx context.Context, e *storage.Entry, visit func(k key, at int)) error {
+func eachKey(ctx context.Context, e *storage.Entry, visit func(k keyHash, at int)) error {
 	if !e.HasMessages() {
 		return nil
 	}
 	b, err := batch.Open(ctx, e.Data)
-	if isSealed(err) {
+	if isUnopenable(err) {
 		if k, known := encryptedKey(e); known {
 			visit(k, 0)
 		}
@@ -257,10 +257,10 @@ func eachKey(ctx context.Context, e *storage.Entry, visit func(k key, at int)) e
 
 // copySurvivors is the second phase.
 func (r *round) copySurvivors(ctx context.Context, to *storage.Compaction) error {
-	for e, err := range r.resent.among(ctx, r.view, r.truncated, r.horizon) {
+	for e, err := range r.originals.mergeInto(ctx, r.view, r.truncated, r.horizon) {
 		var survivor *storage.Entry
 		if err == nil && e.Kind == storage.Message {
-			survivor, err = r.sift(ctx, *e, to)
+			survivor, err = r.compactEntry(ctx, *e, to)
 		}
 		if survivor != nil {
 			err = to.Add(ctx, survivor)
@@ -272,19 +272,19 @@ func (r *round) copySurvivors(ctx context.Context, to *storage.Compaction) error
 	return nil
 }
 
-// sift returns what survives of an entry, or nil.
-func (r *round) sift(ctx context.Context, e storage.Entry, to *storage.Compaction) (*storage.Entry, error) {
+// compactEntry returns what survives of an entry, or nil.
+func (r *round) compactEntry(ctx context.Context, e storage.Entry, to *storage.Compaction) (*storage.Entry, error) {
 	b, err := batch.Open(ctx, e.Data)
-	if isSealed(err) {
+	if isUnopenable(err) {
 		if h, err := batch.ReadHeader(e.Data); err == nil && !h.Batched && h.Key == nil && e.Index >= r.expiredFrom {
 			return nil, nil
 		}
-		if k, known := encryptedKey(&e); known && !r.isLatest(&e, k, place{e.Index, 0}) {
+		if k, known := encryptedKey(&e); known && !r.isLatest(&e, k, messagePosition{e.Index, 0}) {
 			r.removed++
 			return nil, nil
 		}
 		e.Surviving = nil
-		r.noteSealed(e.Data)
+		r.recordUnopened(e.Data)
 		return &e, nil
 	} else if err != nil {
 		return nil, err
@@ -292,9 +292,9 @@ func (r *round) sift(ctx context.Context, e storage.Entry, to *storage.Compactio
 	defer b.Close()
 
 	ranked := e
-	kept, removed, err := thin(b, &e, func(at int, m *batch.Message) bool {
+	kept, removed, err := filterBatch(b, &e, func(at int, m *batch.Message) bool {
 		own := ranked
-		survives := r.survives(&own, m, place{e.Index, at}, to)
+		survives := r.survives(&own, m, messagePosition{e.Index, at}, to)
 		e.Stamp = max(e.Stamp, own.Stamp)
 		return survives
 	})
@@ -306,8 +306,8 @@ func (r *round) sift(ctx context.Context, e storage.Entry, to *storage.Compactio
 
 func hasBit(mask []uint64, i int) bool { return i/64 < len(mask) && mask[i/64]>>(i%64)&1 != 0 }
 
-// thin takes out of an opened entry the messages that keep turns down. It leaves one that has none left as it is.
-func thin(b *batch.Batch, e *storage.Entry, keep func(at int, m *batch.Message) bool) (kept, removed int, err error) {
+// filterBatch takes out of an opened entry the messages that keep turns down. It leaves one that has none left as it is.
+func filterBatch(b *batch.Batch, e *storage.Entry, keep func(at int, m *batch.Message) bool) (kept, removed int, err error) {
 	surviving := make([]uint64, (b.Count+63)/64)
 	for i, m := range b.Messages() {
 		switch {
@@ -330,14 +330,14 @@ func thin(b *batch.Batch, e *storage.Entry, keep func(at int, m *batch.Message) 
 }
 
 // isLatest reports whether a message holds against the others of its key. If it does as a resend, e gets that one's stamp.
-func (r *round) isLatest(e *storage.Entry, k key, at place) bool {
+func (r *round) isLatest(e *storage.Entry, k keyHash, at messagePosition) bool {
 	latest, seen := r.latest[k]
 	switch {
-	case seen && latest.place == at:
+	case seen && latest.messagePosition == at:
 		if e.Stamp != 0 && latest.version.stamp > e.Stamp {
 			// Under its own origin it must not outrank what followed the resend within the millisecond.
 			e.Stamp = latest.version.stamp
-			if versionOf(e).outranks(latest.version) {
+			if versionOf(e).supersedes(latest.version) {
 				e.Stamp--
 			}
 		}
@@ -346,11 +346,11 @@ func (r *round) isLatest(e *storage.Entry, k key, at place) bool {
 		return false
 	case !seen:
 		return true
-	case at.index >= r.from || !versionOf(e).outranks(latest.version):
+	case at.index >= r.from || !versionOf(e).supersedes(latest.version):
 		return false
 	}
 	// The first phase has not seen the survivors of earlier rounds, which come before all that it has.
-	r.latest[k] = winner{at, versionOf(e)}
+	r.latest[k] = latestMessage{at, versionOf(e)}
 	return true
 }
 
@@ -358,7 +358,7 @@ func droppedEarlier(e *storage.Entry, at int) bool {
 	return e.Surviving != nil && !hasBit(e.Surviving, at)
 }
 
-func (r *round) survives(e *storage.Entry, m *batch.Message, at place, to *storage.Compaction) bool {
+func (r *round) survives(e *storage.Entry, m *batch.Message, at messagePosition, to *storage.Compaction) bool {
 	if m.Key == nil {
 		return !droppedEarlier(e, at.at) && at.index < r.expiredFrom
 	}
@@ -367,7 +367,7 @@ func (r *round) survives(e *storage.Entry, m *batch.Message, at place, to *stora
 		return false
 	}
 	// Only some clients mark a tombstone as null. The others send an empty value.
-	if _, sealed := r.sealedKeys[k]; sealed || r.sealedAny || (!m.Null && len(m.Payload) > 0) {
+	if _, sealed := r.unopenedKeys[k]; sealed || r.unopenedAnyKey || (!m.Null && len(m.Payload) > 0) {
 		return true
 	}
 	if !r.settlement.Settled(e) {
@@ -378,12 +378,12 @@ func (r *round) survives(e *storage.Entry, m *batch.Message, at place, to *stora
 	return false
 }
 
-func (r *round) noteSealed(data []byte) {
+func (r *round) recordUnopened(data []byte) {
 	h, err := batch.ReadHeader(data)
 	switch {
-	case err != nil || h.Batched || len(r.sealedKeys) >= r.maxKeys:
-		r.sealedAny = true
+	case err != nil || h.Batched || len(r.unopenedKeys) >= r.maxKeys:
+		r.unopenedAnyKey = true
 	case h.Key != nil:
-		r.sealedKeys[keyOf(&h.Message)] = struct{}{}
+		r.unopenedKeys[keyOf(&h.Message)] = struct{}{}
 	}
 }

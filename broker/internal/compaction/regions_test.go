@@ -40,7 +40,7 @@ func (r *replica) append(e storage.Entry) {
 	if r.originals != nil {
 		e.ForPeers()
 		if index, held := r.originals[string(e.Data)]; held {
-			e.Kind, e.Repeated = storage.Repeat, []storage.Repeated{{Index: index}}
+			e.Kind, e.DuplicateOf = storage.DuplicateCopy, []storage.OriginalRef{{Index: index}}
 		} else {
 			r.originals[string(e.Data)] = r.end()
 		}
@@ -52,13 +52,13 @@ func (r *replica) append(e storage.Entry) {
 
 // copyFrom takes some of what another log has and this one lacks, in the other's order, and hears of its marks.
 func (r *replica) copyFrom(other *replica, most int) {
-	for e, err := range entries(r.t.Context(), other.log.Held(), 0, other.end()) {
+	for e, err := range entries(r.t.Context(), other.log.WithTrimmedSurvivors(), 0, other.end()) {
 		if must(r.t, err); e.Sequence > r.log.Mark(e.Origin) && most > 0 {
 			r.append(*e)
 			most--
 		}
 	}
-	r.log.SetPeer(other.name, storage.Peer{Life: other.log.Origin().Life, Marks: other.log.Marks()})
+	r.log.SetPeer(other.name, storage.Peer{Incarnation: other.log.Origin().Incarnation, Marks: other.log.Marks()})
 }
 
 func (r *replica) end() int64 {
@@ -248,7 +248,7 @@ func TestAResentMessageHasTheSameRankWhereverItsCopiesLie(t *testing.T) {
 	defer func() { must(t, log.Close(t.Context())) }()
 	r := &replica{t: t, log: log}
 	copyOf := func(region string, stamp int64, value string) storage.Entry {
-		origin := storage.Origin{Region: region, Life: 1}
+		origin := storage.Origin{Region: region, Incarnation: 1}
 		data := wire.FromParts(text(number(number(text(nil, 1, "producer"), 2, 1), 3, 1), 6, "k"), []byte(value))
 		return storage.Entry{Origin: origin, Sequence: log.Mark(origin) + 1, Time: stamp, Stamp: stamp, Count: 1, Data: data}
 	}
@@ -264,7 +264,7 @@ func TestAResentMessageHasTheSameRankWhereverItsCopiesLie(t *testing.T) {
 	r.append(copyOf("a", 10, "resent"))
 	r.append(copyOf("b", 30, "between"))
 	repeat := copyOf("b", 50, "resent")
-	repeat.Kind, repeat.Repeated = storage.Repeat, []storage.Repeated{{Index: 0}}
+	repeat.Kind, repeat.DuplicateOf = storage.DuplicateCopy, []storage.OriginalRef{{Index: 0}}
 	r.append(repeat)
 	wantResent()
 	r.append(copyOf("c", 40, "late"))
@@ -280,7 +280,7 @@ func TestAResendWinsThoughItsOriginalWasCompactedAway(t *testing.T) {
 	defer func() { must(t, log.Close(t.Context())) }()
 	r := &replica{t: t, log: log}
 	add := func(region string, stamp, repeats int64, writes ...write) {
-		origin := storage.Origin{Region: region, Life: 1}
+		origin := storage.Origin{Region: region, Incarnation: 1}
 		var payload []byte
 		for _, w := range writes {
 			single := number(text(nil, 2, w.key), 3, len(w.value))
@@ -289,7 +289,7 @@ func TestAResendWinsThoughItsOriginalWasCompactedAway(t *testing.T) {
 		data := wire.FromParts(number(number(number(text(nil, 1, "producer"), 2, 1), 3, 1), 11, len(writes)), payload)
 		e := storage.Entry{Origin: origin, Sequence: log.Mark(origin) + 1, Time: stamp, Stamp: stamp, Count: int32(len(writes)), Data: data}
 		if repeats >= 0 {
-			e.Kind, e.Repeated = storage.Repeat, []storage.Repeated{{Index: repeats}}
+			e.Kind, e.DuplicateOf = storage.DuplicateCopy, []storage.OriginalRef{{Index: repeats}}
 		}
 		r.append(e)
 	}
@@ -318,9 +318,9 @@ func TestAResendWinsThoughItsOriginalWasCompactedAway(t *testing.T) {
 // silent is the companion of a subscription whose other regions need not be told anything.
 type silent struct{ sync.Mutex }
 
-func (*silent) Stirred()              {}
-func (*silent) Seeking(storage.Place) {}
-func (*silent) Encode(bool) []byte    { return []byte{0} }
+func (*silent) CursorChanged()                 {}
+func (*silent) Seeking(storage.GlobalPosition) {}
+func (*silent) Encode(bool) []byte             { return []byte{0} }
 
 func TestASubscriptionThatMovesGetsNoValueOlderThanOneItHasAcked(t *testing.T) {
 	service, err := storage.Open(t.Context(), storage.Options{Node: regiontest.Node(t), Dir: t.TempDir()})
@@ -331,7 +331,7 @@ func TestASubscriptionThatMovesGetsNoValueOlderThanOneItHasAcked(t *testing.T) {
 	defer func() { must(t, log.Close(t.Context())) }()
 	r := &replica{t: t, log: log}
 	add := func(region string, stamp int64, key string) {
-		origin := storage.Origin{Region: region, Life: 1}
+		origin := storage.Origin{Region: region, Incarnation: 1}
 		data := wire.FromParts(text(number(number(text(nil, 1, "producer"), 2, 1), 3, 1), 6, key), []byte(region))
 		r.append(storage.Entry{Origin: origin, Sequence: log.Mark(origin) + 1, Time: stamp, Stamp: stamp, Count: 1, Data: data})
 	}
@@ -342,9 +342,9 @@ func TestASubscriptionThatMovesGetsNoValueOlderThanOneItHasAcked(t *testing.T) {
 	for _, key := range []string{"older", "older too", "newer"} {
 		add("a", 20, key)
 	}
-	cursor, err := log.NewAccompaniedCursor(t.Context(), "moved", &silent{})
+	cursor, err := log.NewReplicatedCursor(t.Context(), "moved", &silent{})
 	must(t, err)
-	cursor.Apply(storage.NumbersThrough(storage.Marks{{Region: "a", Life: 1}: 3}))
+	cursor.ApplyRemoteAcks(storage.SequencesThrough(storage.Marks{{Region: "a", Incarnation: 1}: 3}))
 	for _, maxKeys := range []int{1, 100} {
 		view := r.newView(maxKeys).For(cursor)
 		var got []int64

@@ -9,18 +9,18 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// resent brings back the originals of a round's Repeats. A message that was resent in another region takes the higher
+// resentOriginals brings back the originals of a round's Repeats. A message that was resent in another region takes the higher
 // of its two ranks, so one that an earlier round dropped may win after all. It survives under the original's index, since
 // every cursor has acked the Repeat. The log keeps an original until its Repeat has been compacted.
-type resent struct {
+type resentOriginals struct {
 	log *storage.Log
 	// earlier has the indexes of the originals that an earlier round has been through.
 	earlier map[int64]bool
 }
 
 // original returns an entry whole if the log has it, else what has survived of it, else nil.
-func (r resent) original(ctx context.Context, index int64) (*storage.Entry, error) {
-	for e, err := range entries(ctx, r.log.Held(), index, index+1) {
+func (r resentOriginals) original(ctx context.Context, index int64) (*storage.Entry, error) {
+	for e, err := range entries(ctx, r.log.WithTrimmedSurvivors(), index, index+1) {
 		if err != nil || e.Kind == storage.Message {
 			return e, err
 		}
@@ -28,8 +28,8 @@ func (r resent) original(ctx context.Context, index int64) (*storage.Entry, erro
 	return nil, nil
 }
 
-// among yields a view's entries in a range, and the earlier originals whole. Their Surviving has what the view had of them.
-func (r resent) among(ctx context.Context, view source, from, end int64) iter.Seq2[*storage.Entry, error] {
+// mergeInto yields a view's entries in a range, and the earlier originals whole. Their Surviving has what the view had of them.
+func (r resentOriginals) mergeInto(ctx context.Context, view entrySource, from, end int64) iter.Seq2[*storage.Entry, error] {
 	return func(yield func(*storage.Entry, error) bool) {
 		originals := slices.Sorted(maps.Keys(r.earlier))
 		for e, err := range entries(ctx, view, from, end) {

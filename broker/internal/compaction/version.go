@@ -22,8 +22,8 @@ func versionOf(e *storage.Entry) version {
 
 func (v version) rank() storage.Rank { return storage.Rank{Stamp: v.stamp, Origin: v.origin.Value()} }
 
-// outranks reports whether a message holds against one that comes later in the log. If either has no
+// supersedes reports whether a message holds against one that comes later in the log. If either has no
 // stamp, only the log says which was written first. A local message follows all that the log had.
-func (v version) outranks(later version) bool {
+func (v version) supersedes(later version) bool {
 	return v.stamp != 0 && later.stamp != 0 && later.origin.Value() != storage.Origin{} && v.rank().Compare(later.rank()) > 0
 }

@@ -30,23 +30,23 @@ type View struct {
 	held    storage.CompactedView
 	maxKeys int
 
-	mu    sync.Mutex
-	table table
-	ahead ahead
+	mu         sync.Mutex
+	table      versionTable
+	ackedAhead ackedAhead
 	// keys counts those in the two tables.
 	keys atomic.Int64
-	// outranked is a run of indexes in which nothing is left to deliver; end is exclusive.
-	outranked struct{ from, end int64 }
+	// supersededRange is a run of indexes in which nothing is left to deliver; end is exclusive.
+	supersededRange struct{ from, end int64 }
 }
 
 // NewView returns a view over that of a log's compacted ledger.
 func NewView(log *storage.Log, compacted storage.CompactedView) *View {
-	return &View{CompactedView: compacted, held: log.Held(), maxKeys: keysPerView}
+	return &View{CompactedView: compacted, held: log.WithTrimmedSurvivors(), maxKeys: keysPerView}
 }
 
-// table has the highest version of keys among the entries before next, if that is above floor.
-type table struct {
-	versions map[key]version
+// versionTable has the highest version of keys among the entries before next, if that is above floor.
+type versionTable struct {
+	versions map[keyHash]version
 	floor    storage.Rank
 	next     int64
 	// onlyBelow, unless zero, says that it has just the keys of the late entries from next up to that index.
@@ -59,21 +59,21 @@ func (v *View) Read(ctx context.Context, from int64, maxEntries, maxBytes int) (
 	if err != nil {
 		return nil, err
 	}
-	ackedEnd := v.ahead.end()
-	late := func(e *storage.Entry) bool { return e.Late && !v.Sifted(e.Index) }
+	ackedEnd := v.ackedAhead.end()
+	late := func(e *storage.Entry) bool { return e.Late && !v.IsThinned(e.Index) }
 	suspect := func(e storage.Entry) bool {
-		return e.Kind == storage.Message && (late(&e) || e.Index < ackedEnd && v.ahead.concerns(&e))
+		return e.Kind == storage.Message && (late(&e) || e.Index < ackedEnd && v.ackedAhead.mayBeSuperseded(&e))
 	}
 	if !slices.ContainsFunc(read, suspect) {
 		return read, nil
 	}
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	defer func() { v.keys.Store(int64(len(v.table.versions) + len(v.ahead.versions))) }()
+	defer func() { v.keys.Store(int64(len(v.table.versions) + len(v.ackedAhead.versions))) }()
 	read = slices.Clone(read) // the log's cache may share them
 	for i := range read {
 		if e := &read[i]; suspect(*e) {
-			if err := v.sift(ctx, e, late(e), e.Index < ackedEnd && v.ahead.concerns(e)); err != nil {
+			if err := v.filterEntry(ctx, e, late(e), e.Index < ackedEnd && v.ackedAhead.mayBeSuperseded(e)); err != nil {
 				return nil, err
 			}
 		}
@@ -84,30 +84,30 @@ func (v *View) Read(ctx context.Context, from int64, maxEntries, maxBytes int) (
 // Footprint returns about how many bytes of memory the view's tables take.
 func (v *View) Footprint() int64 { return keyCost * v.keys.Load() }
 
-// sift takes out of an entry what earlier ones outrank if it is late, and what acked ones do if it is overtaken.
-func (v *View) sift(ctx context.Context, e *storage.Entry, late, overtaken bool) error {
+// filterEntry takes out of an entry what earlier ones outrank if it is late, and what acked ones do if it is overtaken.
+func (v *View) filterEntry(ctx context.Context, e *storage.Entry, late, overtaken bool) error {
 	// The tables come first, so that no two batches are open at once.
 	if late {
-		if err := v.bringTableTo(ctx, e); err != nil {
+		if err := v.advanceTable(ctx, e); err != nil {
 			return err
 		}
 	}
 	if overtaken {
-		if err := v.ahead.cover(ctx, v.CompactedView, v.held, e.Index, v.maxKeys); err != nil {
+		if err := v.ackedAhead.loadVersionsFor(ctx, v.CompactedView, v.held, e.Index, v.maxKeys); err != nil {
 			return err
 		}
 	}
 	own := versionOf(e)
-	holds := func(k key) bool {
-		if late && v.table.versions[k].outranks(own) {
+	holds := func(k keyHash) bool {
+		if late && v.table.versions[k].supersedes(own) {
 			return false
 		}
-		return !overtaken || !v.ahead.versions[k].outranks(own)
+		return !overtaken || !v.ackedAhead.versions[k].supersedes(own)
 	}
 	left := 1
 	b, err := batch.Open(ctx, e.Data)
 	switch {
-	case isSealed(err):
+	case isUnopenable(err):
 		if k, known := encryptedKey(e); known && !holds(k) {
 			left = 0
 		}
@@ -116,16 +116,16 @@ func (v *View) sift(ctx context.Context, e *storage.Entry, late, overtaken bool)
 		return err
 	default:
 		defer b.Close()
-		left, _, err = thin(b, e, func(_ int, m *batch.Message) bool { return m.Key == nil || holds(keyOf(m)) })
+		left, _, err = filterBatch(b, e, func(_ int, m *batch.Message) bool { return m.Key == nil || holds(keyOf(m)) })
 	}
 	if left == 0 {
-		e.Kind, e.Count, e.Data = storage.Stub, 0, nil
+		e.Kind, e.Count, e.Data = storage.Placeholder, 0, nil
 	}
 	return err
 }
 
-// bringTableTo has the table cover the entries before a late one that may outrank it.
-func (v *View) bringTableTo(ctx context.Context, e *storage.Entry) (err error) {
+// advanceTable has the table cover the entries before a late one that may outrank it.
+func (v *View) advanceTable(ctx context.Context, e *storage.Entry) (err error) {
 	t := &v.table
 	fits := t.versions != nil && t.next <= e.Index && t.floor.Compare(e.Rank()) <= 0 && (t.onlyBelow == 0 || e.Index < t.onlyBelow)
 	if fits && (t.onlyBelow > 0 || e.Index-t.next <= readEntries) {
@@ -134,12 +134,12 @@ func (v *View) bringTableTo(ctx context.Context, e *storage.Entry) (err error) {
 		}
 		fits = false
 	}
-	start, err := v.startAbove(ctx, e.Index, e.Rank())
+	start, err := v.scanStartFor(ctx, e.Index, e.Rank())
 	if err != nil {
 		return err
 	}
 	if !fits || start > t.next {
-		*t = table{versions: map[key]version{}, floor: e.Rank(), next: start}
+		*t = versionTable{versions: map[keyHash]version{}, floor: e.Rank(), next: start}
 	}
 	if whole, err := v.fillTable(ctx, e.Index); whole || err != nil {
 		return err
@@ -163,8 +163,8 @@ func (v *View) fillTable(ctx context.Context, end int64) (whole bool, err error)
 		}
 		if e.Stamp == 0 || e.Rank().Compare(t.floor) > 0 {
 			later := versionOf(e)
-			err = eachKey(ctx, e, func(k key, _ int) {
-				if earlier, found := t.versions[k]; (found || t.onlyBelow == 0) && !earlier.outranks(later) {
+			err = eachKey(ctx, e, func(k keyHash, _ int) {
+				if earlier, found := t.versions[k]; (found || t.onlyBelow == 0) && !earlier.supersedes(later) {
 					t.versions[k] = later
 				}
 			})
@@ -179,33 +179,33 @@ func (v *View) fillTable(ctx context.Context, end int64) (whole bool, err error)
 }
 
 // tableOfLateKeys returns an empty table for the keys of a late entry, and of those that follow it.
-func (v *View) tableOfLateKeys(ctx context.Context, first *storage.Entry) (t table, err error) {
-	t = table{versions: map[key]version{}, floor: first.Rank()}
+func (v *View) tableOfLateKeys(ctx context.Context, first *storage.Entry) (t versionTable, err error) {
+	t = versionTable{versions: map[keyHash]version{}, floor: first.Rank()}
 	_, end := v.held.Bounds()
 	for e, err := range entries(ctx, v.held, first.Index, min(end, first.Index+int64(4*v.maxKeys))) {
 		if err == nil && e.Late {
 			if e.Rank().Compare(t.floor) < 0 {
 				t.floor = e.Rank()
 			}
-			err = eachKey(ctx, e, func(k key, _ int) { t.versions[k] = version{} })
+			err = eachKey(ctx, e, func(k keyHash, _ int) { t.versions[k] = version{} })
 		}
 		if err != nil {
-			return table{}, err
+			return versionTable{}, err
 		}
 		if t.onlyBelow = e.Index + 1; len(t.versions) >= v.maxKeys {
 			break
 		}
 	}
-	if t.next, err = v.startAbove(ctx, first.Index, t.floor); err != nil {
-		return table{}, err
+	if t.next, err = v.scanStartFor(ctx, first.Index, t.floor); err != nil {
+		return versionTable{}, err
 	}
 	t.onlyBelow = max(t.onlyBelow, first.Index+1)
 	return t, nil
 }
 
-// startAbove returns an index before which no entry, of those before another, is above a rank.
+// scanStartFor returns an index before which no entry, of those before another, is above a rank.
 // An entry that is not late ranks as high as all before it.
-func (v *View) startAbove(ctx context.Context, before int64, rank storage.Rank) (int64, error) {
+func (v *View) scanStartFor(ctx context.Context, before int64, rank storage.Rank) (int64, error) {
 	first := v.held.Next(0)
 	for step := int64(probeEntries); before-step > first; step *= 2 {
 		probe, err := v.held.Read(ctx, before-step, probeEntries, readBytes)
@@ -225,7 +225,7 @@ func (v *View) startAbove(ctx context.Context, before int64, rank storage.Rank) 
 // that was promised one which is left out would wait for it for ever.
 func (v *View) LastEntry(ctx context.Context, before int64) (*storage.Entry, error) {
 	v.mu.Lock()
-	known := v.outranked
+	known := v.supersededRange
 	v.mu.Unlock()
 	first, end := v.Next(0), before
 	for step := int64(1); end > first; step *= 2 {
@@ -247,7 +247,7 @@ func (v *View) LastEntry(ctx context.Context, before int64) (*storage.Entry, err
 		}
 		if end = from; last != nil {
 			v.mu.Lock()
-			v.outranked.from, v.outranked.end = last.Index+1, before
+			v.supersededRange.from, v.supersededRange.end = last.Index+1, before
 			v.mu.Unlock()
 			return last, nil
 		}

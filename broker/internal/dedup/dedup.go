@@ -26,13 +26,13 @@ import (
 )
 
 const (
-	// probation is how many batches in a row must have consecutive ids, after one that had not, before the next is
+	// batchesToVerify is how many batches in a row must have consecutive ids, after one that had not, before the next is
 	// taken at its word. A wrong guess costs a read from the log.
-	probation = 64
-	// timeout allows for the log giving up on a batch that it cannot read.
-	timeout = 25 * time.Second
+	batchesToVerify = 64
+	// logReadTimeout allows for the log giving up on a batch that it cannot read.
+	logReadTimeout = 25 * time.Second
 	// A batch that is compressed again may grow. It may not beyond this, or a consumer could refuse its frame.
-	safeSize = 1 << 20
+	maxRewrittenSize = 1 << 20
 )
 
 // Log is what a Filter needs of a *storage.Log.
@@ -44,22 +44,22 @@ type Log interface {
 type Outcome int
 
 const (
-	// Whole is an entry that the log stores as it came, or drops as a duplicate.
-	Whole Outcome = iota
-	// Thinned is a batch of which only the new messages are left.
-	Thinned
-	// Inseparable is a batch that is stored as it came, though some of its messages may be stored already.
-	Inseparable
+	// Unchanged is an entry that the log stores as it came, or drops as a duplicate.
+	Unchanged Outcome = iota
+	// Filtered is a batch of which only the new messages are left.
+	Filtered
+	// Unsplittable is a batch that is stored as it came, though some of its messages may be stored already.
+	Unsplittable
 )
 
-// shown says which id of a batch a client puts in its SEND.
-type shown int
+// sendIDKind says which id of a batch a client puts in its SEND.
+type sendIDKind int
 
 const (
-	notKnown shown = iota
-	showsFirst
-	showsLast
-	noIDs // its batches cannot be opened, or their messages have no ids
+	sendIDUnknown sendIDKind = iota
+	sendIDFirst
+	sendIDLast
+	sendIDNone // its batches cannot be opened, or their messages have no ids
 )
 
 // Filter serves one attachment of a producer, and one goroutine.
@@ -69,17 +69,17 @@ type Filter struct {
 	// goClient decides what to make of a batch that cannot be opened.
 	goClient bool
 	// keptCounting says that the client numbers its messages from what an earlier attachment was told.
-	keptCounting bool
-	atAttach     int64
+	keptCounting   bool
+	lastIDAtAttach int64
 
-	shows shown
+	sendID sendIDKind
 	// last is the highest id shown by a SEND that came in order. The Go client lets
 	// a delayed or addressed message overtake the batch that it is filling.
 	last int64
 	// highest is the highest id stored. If guessed, it takes those of the latest batch to be consecutive.
-	highest   int64
-	guessed   bool
-	probation int
+	highest             int64
+	highestEstimated    bool
+	batchesLeftToVerify int
 	// dropped counts the entries that were duplicates.
 	dropped int
 }
@@ -94,15 +94,15 @@ func New(ctx context.Context, log Log, name string, goClient, reconnected bool) 
 		log: log, name: name, goClient: goClient, keptCounting: reconnected,
 		last: stored.Last, highest: max(stored.Last, stored.Highest()),
 	}
-	f.atAttach = f.highest
+	f.lastIDAtAttach = f.highest
 	if stored.Estimated && !f.goClient {
-		f.atAttach = stored.Last
+		f.lastIDAtAttach = stored.Last
 	}
 	return f, nil
 }
 
 // LastID returns the highest id that was stored when the producer attached. Any goroutine may call it.
-func (f *Filter) LastID() int64 { return f.atAttach }
+func (f *Filter) LastID() int64 { return f.lastIDAtAttach }
 
 // Apply readies an entry for its log, given the ids in its SEND. It may take messages out of it.
 // It blocks only if the entry may overlap what is stored.
@@ -112,54 +112,54 @@ func (f *Filter) Apply(e *storage.Entry, m *wire.Metadata, id, highestID int64) 
 		// The chunks of a message share a sequence id, which only the last uses up.
 		e.ProducerLast, e.SequenceIDs = id-1, &sequence.Set{}
 	}
-	if id < 0 || f.followsOn(e, m) {
-		return Whole, nil
+	if id < 0 || f.acceptIfNext(e, m) {
+		return Unchanged, nil
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	ctx, cancel := context.WithTimeout(context.Background(), logReadTimeout)
 	defer cancel()
 	if e.Count == 1 {
-		return Whole, f.applyToMessage(ctx, e, m)
+		return Unchanged, f.applyToMessage(ctx, e, m)
 	}
 	return f.applyToBatch(ctx, e, m)
 }
 
-func overtakes(m *wire.Metadata) bool {
+func bypassesBatching(m *wire.Metadata) bool {
 	return !m.Batched && (m.DeliverAt > 0 || len(m.ReplicateTo) > 0)
 }
 
 // interleaves reports whether the producer may be batching by key. Java sends a batch of one as a plain message.
-func (f *Filter) interleaves() bool { return f.shows == showsLast && f.probation > 0 }
+func (f *Filter) interleaves() bool { return f.sendID == sendIDLast && f.batchesLeftToVerify > 0 }
 
 // beyondResends reports whether a batch can no longer have an id that was stored before the producer attached.
 // Batching by key can put one in a batch whose size and last id look as if it followed on.
 func (f *Filter) beyondResends() bool {
-	return f.atAttach < 0 || f.highest-f.atAttach > sequence.MaxRanges
+	return f.lastIDAtAttach < 0 || f.highest-f.lastIDAtAttach > sequence.MaxRanges
 }
 
-// followsOn takes an entry whose SEND shows that it is new.
-func (f *Filter) followsOn(e *storage.Entry, m *wire.Metadata) bool {
+// acceptIfNext takes an entry whose SEND shows that it is new.
+func (f *Filter) acceptIfNext(e *storage.Entry, m *wire.Metadata) bool {
 	id, count := e.ProducerFirst, int64(e.Count)
-	if id <= f.highest || f.guessed && id != f.highest+1 {
+	if id <= f.highest || f.highestEstimated && id != f.highest+1 {
 		return false
 	}
-	switch trusted := f.probation == 0; {
+	switch trusted := f.batchesLeftToVerify == 0; {
 	case m.Partial():
 		return true
-	case overtakes(m):
-		if f.guessed {
+	case bypassesBatching(m):
+		if f.highestEstimated {
 			return false
 		}
 		f.highest = id
 		return true
 	case count == 1:
-		e.InOrder, f.highest, f.guessed = !m.Batched && !f.interleaves(), id, false
+		e.InOrder, f.highest, f.highestEstimated = !m.Batched && !f.interleaves(), id, false
 	case e.ProducerLast > id:
-		e.InOrder, f.highest, f.guessed = true, e.ProducerLast, false
-	case m.Encrypted || f.shows == noIDs:
-		e.SequenceIDs, f.highest, f.guessed = f.estimate(e), id, false
-	case trusted && f.shows == showsFirst && id == f.highest+1:
-		e.InOrder, f.highest, f.guessed = true, consecutive(id, e.Count).Last, true
-	case trusted && f.shows == showsLast && id-f.highest == count && f.beyondResends():
+		e.InOrder, f.highest, f.highestEstimated = true, e.ProducerLast, false
+	case m.Encrypted || f.sendID == sendIDNone:
+		e.SequenceIDs, f.highest, f.highestEstimated = f.estimate(e), id, false
+	case trusted && f.sendID == sendIDFirst && id == f.highest+1:
+		e.InOrder, f.highest, f.highestEstimated = true, consecutive(id, e.Count).Last, true
+	case trusted && f.sendID == sendIDLast && id-f.highest == count && f.beyondResends():
 		e.InOrder, f.highest = true, id
 	default:
 		return false
@@ -180,7 +180,7 @@ func (f *Filter) estimate(e *storage.Entry) *sequence.Set {
 func (f *Filter) lookUp(ctx context.Context, e *storage.Entry) (storage.StoredIDs, error) {
 	stored, err := f.log.StoredIDs(ctx, f.name)
 	if err == nil {
-		e.ProducerRevision, f.highest, f.guessed = stored.Revision, max(stored.Last, stored.Highest()), false
+		e.ProducerRevision, f.highest, f.highestEstimated = stored.Revision, max(stored.Last, stored.Highest()), false
 		if stored.Estimated {
 			f.highest = stored.Last
 		}
@@ -193,15 +193,15 @@ func (f *Filter) trusts(stored *storage.StoredIDs) bool {
 	return !stored.Estimated && (!stored.Replayed || !f.keptCounting)
 }
 
-// drop has the log answer that an entry is a duplicate, once the original is safe.
-func (f *Filter) drop(e *storage.Entry, stored *storage.StoredIDs) {
+// markDuplicate has the log answer that an entry is a duplicate, once the original is safe.
+func (f *Filter) markDuplicate(e *storage.Entry, stored *storage.StoredIDs) {
 	f.dropped++
 	e.ProducerFirst, e.ProducerLast = stored.Last, stored.Last
 }
 
-// store has the log take an entry whose ids are not those that its SEND shows, or are not in order.
+// markForStorage has the log take an entry whose ids are not those that its SEND shows, or are not in order.
 // A first id above the last tells whoever replays the log to open the entry.
-func store(e *storage.Entry, stored *storage.StoredIDs, ids *sequence.Set) {
+func markForStorage(e *storage.Entry, stored *storage.StoredIDs, ids *sequence.Set) {
 	e.ProducerLast = max(e.ProducerLast, stored.Last)
 	e.ProducerFirst, e.SequenceIDs = e.ProducerLast+1, ids
 }
@@ -215,20 +215,20 @@ func (f *Filter) applyToMessage(ctx context.Context, e *storage.Entry, m *wire.M
 	// Where batches go in the order of their last ids, one that is missing may come after higher ones.
 	late := (m.Batched && !f.goClient || f.interleaves()) && id >= stored.Horizon
 	if id <= f.last && !late || stored.Contains(id) && (id <= stored.Last || f.trusts(&stored)) {
-		f.drop(e, &stored)
+		f.markDuplicate(e, &stored)
 		return nil
 	}
 	if m.Partial() {
 		if id <= stored.Last {
-			store(e, &stored, e.SequenceIDs)
+			markForStorage(e, &stored, e.SequenceIDs)
 		}
 		return nil
 	}
 	if id <= stored.Last {
-		store(e, &stored, sequence.Of(id))
+		markForStorage(e, &stored, sequence.Of(id))
 	}
 	f.highest = max(f.highest, id)
-	if !overtakes(m) {
+	if !bypassesBatching(m) {
 		f.last = max(f.last, id)
 	}
 	return nil
@@ -240,7 +240,7 @@ func (f *Filter) applyToBatch(ctx context.Context, e *storage.Entry, m *wire.Met
 		// The log may open batches too, so this one is not kept open meanwhile.
 		b, inside, err := open(ctx, e.Data)
 		if err != nil {
-			return Whole, err
+			return Unchanged, err
 		}
 		if ids = inside; b != nil {
 			b.Close()
@@ -248,53 +248,53 @@ func (f *Filter) applyToBatch(ctx context.Context, e *storage.Entry, m *wire.Met
 	}
 	switch id := e.ProducerFirst; {
 	case ids != nil && ids[0] == id:
-		f.shows = showsFirst
+		f.sendID = sendIDFirst
 	case ids != nil && ids[len(ids)-1] == id:
-		f.shows = showsLast
+		f.sendID = sendIDLast
 	default:
 		if m.PlainSize <= batch.MaxSize {
-			f.shows = noIDs
+			f.sendID = sendIDNone
 		}
-		return f.applyToSealed(ctx, e)
+		return f.applyToOpaqueBatch(ctx, e)
 	}
 
 	all := setOf(ids)
 	if len(all.Ranges) > 1 || f.highest >= 0 && all.Ranges[0].First != f.highest+1 {
-		f.probation = probation
-	} else if f.probation > 0 {
-		f.probation--
+		f.batchesLeftToVerify = batchesToVerify
+	} else if f.batchesLeftToVerify > 0 {
+		f.batchesLeftToVerify--
 	}
-	if !f.guessed && slices.Min(ids) > f.highest {
+	if !f.highestEstimated && slices.Min(ids) > f.highest {
 		e.SequenceIDs = all
 		f.last, f.highest = e.ProducerLast, all.Highest()
-		return Whole, nil
+		return Unchanged, nil
 	}
 	stored, err := f.lookUp(ctx, e)
 	if err != nil {
-		return Whole, err
+		return Unchanged, err
 	}
 	if stored.Estimated {
-		return f.applyToSealed(ctx, e)
+		return f.applyToOpaqueBatch(ctx, e)
 	}
-	return f.thin(ctx, e, &stored, ids)
+	return f.removeDuplicates(ctx, e, &stored, ids)
 }
 
-// thin leaves in a batch the messages that are new.
-func (f *Filter) thin(ctx context.Context, e *storage.Entry, stored *storage.StoredIDs, ids []int64) (Outcome, error) {
+// removeDuplicates leaves in a batch the messages that are new.
+func (f *Filter) removeDuplicates(ctx context.Context, e *storage.Entry, stored *storage.StoredIDs, ids []int64) (Outcome, error) {
 	// A batch that overlaps what is remembered is taken to overlap what is forgotten too. One
 	// that does not can have lower ids only because its key's turn came late.
 	repeats := e.ProducerFirst <= f.last ||
 		(f.trusts(stored) || e.ProducerFirst <= stored.Last) && slices.ContainsFunc(ids, stored.Contains)
 	horizon := stored.Horizon
-	if f.shows == showsFirst {
+	if f.sendID == sendIDFirst {
 		// Such a client sends batches in the order of their first ids, so it has sent every id before those.
 		horizon = max(horizon, f.last+1)
 	}
-	return f.keep(ctx, e, stored, ids, func(i int) bool { return !repeats || ids[i] >= horizon && !stored.Contains(ids[i]) })
+	return f.keepOnly(ctx, e, stored, ids, func(i int) bool { return !repeats || ids[i] >= horizon && !stored.Contains(ids[i]) })
 }
 
-// keep leaves in a batch, which has some ids, the messages that isNew chooses.
-func (f *Filter) keep(ctx context.Context, e *storage.Entry, stored *storage.StoredIDs, ids []int64, isNew func(int) bool) (Outcome, error) {
+// keepOnly leaves in a batch, which has some ids, the messages that isNew chooses.
+func (f *Filter) keepOnly(ctx context.Context, e *storage.Entry, stored *storage.StoredIDs, ids []int64, isNew func(int) bool) (Outcome, error) {
 	var kept []int64
 	for i, id := range ids {
 		if isNew(i) {
@@ -303,55 +303,55 @@ func (f *Filter) keep(ctx context.Context, e *storage.Entry, stored *storage.Sto
 	}
 	fresh, count := setOf(kept), int32(len(kept))
 	if count == 0 {
-		f.drop(e, stored)
-		return Whole, nil
+		f.markDuplicate(e, stored)
+		return Unchanged, nil
 	}
 	f.last, f.highest = max(f.last, e.ProducerLast), max(f.highest, fresh.Highest())
 	if count == e.Count {
 		e.SequenceIDs = fresh
 		if e.ProducerFirst <= stored.Last {
-			store(e, stored, fresh)
+			markForStorage(e, stored, fresh)
 		}
-		return Whole, nil
+		return Unchanged, nil
 	}
 
 	b, err := batch.Open(ctx, e.Data)
 	if err != nil {
-		return Whole, err
+		return Unchanged, err
 	}
 	defer b.Close()
 	data, err := b.Select(isNew)
 	if err != nil {
-		return Whole, err
+		return Unchanged, err
 	}
-	store(e, stored, fresh)
-	if len(data) > max(len(e.Data), safeSize) {
-		return Inseparable, nil
+	markForStorage(e, stored, fresh)
+	if len(data) > max(len(e.Data), maxRewrittenSize) {
+		return Unsplittable, nil
 	}
 	e.Data, e.Count = data, count
-	return Thinned, nil
+	return Filtered, nil
 }
 
-// applyToSealed takes a batch whose ids cannot be compared. It is dropped only if none of its messages can be new.
-func (f *Filter) applyToSealed(ctx context.Context, e *storage.Entry) (Outcome, error) {
+// applyToOpaqueBatch takes a batch whose ids cannot be compared. It is dropped only if none of its messages can be new.
+func (f *Filter) applyToOpaqueBatch(ctx context.Context, e *storage.Entry) (Outcome, error) {
 	stored, err := f.lookUp(ctx, e)
 	if err != nil {
-		return Whole, err
+		return Unchanged, err
 	}
-	ids, outcome := f.estimate(e), Whole
+	ids, outcome := f.estimate(e), Unchanged
 	span := ids.Ranges[0]
 	if repeats := e.ProducerFirst <= f.last || e.ProducerFirst <= stored.Last && stored.Contains(e.ProducerFirst); repeats {
 		remembered := sequence.Range{First: max(span.First, stored.Horizon), Last: span.Last}
 		if span.Last < stored.Horizon || stored.Covers(remembered) || !f.goClient && span.Last <= stored.Last {
-			f.drop(e, &stored)
-			return Whole, nil
+			f.markDuplicate(e, &stored)
+			return Unchanged, nil
 		}
-		outcome = Inseparable
+		outcome = Unsplittable
 	}
 	f.last, f.highest = max(f.last, e.ProducerLast), max(f.highest, e.ProducerLast)
 	e.SequenceIDs = ids
 	if e.ProducerFirst <= stored.Last {
-		store(e, &stored, ids)
+		markForStorage(e, &stored, ids)
 	}
 	return outcome, nil
 }

@@ -240,7 +240,7 @@ func TestBatchesThatFollowOnAreNotOpened(t *testing.T) {
 			metadata, _, _ := wire.Parts(data)
 			r.sendBytes(wire.FromParts(metadata, []byte("not a batch")), []int64{id, id + 1, id + 2})
 		}
-		if r.await(); r.filter.shows == noIDs || opened.Load() > 0 {
+		if r.await(); r.filter.sendID == sendIDNone || opened.Load() > 0 {
 			t.Errorf("%s: the filter has opened a batch, or the log %d", c.version, opened.Load())
 		}
 	}
@@ -262,7 +262,7 @@ func TestAnEncryptedBatchIsDroppedOnlyIfNoneOfItCanBeNew(t *testing.T) {
 		outcomes := []Outcome{r.send(1, 2, 3), r.send(4, 5), r.send(4, 5, 6), r.send(4, 5, 6), r.send(7, 8)}
 		r.await()
 		_, after := log.Bounds()
-		if !slices.Equal(outcomes, []Outcome{Whole, Whole, Inseparable, Whole, Whole}) || after-before != 2 || r.filter.LastID() != 5 {
+		if !slices.Equal(outcomes, []Outcome{Unchanged, Unchanged, Unsplittable, Unchanged, Unchanged}) || after-before != 2 || r.filter.LastID() != 5 {
 			t.Errorf("%s: the outcomes are %v, %d entries are new, and the last id was %d", c.version, outcomes, after-before, r.filter.LastID())
 		}
 	}
@@ -282,10 +282,10 @@ func TestARegionThatInheritsAProducerKnowsTheRestOfItsLastBatch(t *testing.T) {
 	r.send(0, 1)
 	r.send(2, 5, 9)
 	r.await()
-	last, highest := log.Produced()["there"], log.HighestProduced(t.Context())["there"]
+	last, highest := log.LastSequenceIDs()["there"], log.HighestSequenceIDs(t.Context())["there"]
 
 	stored := make(chan error, 1)
-	note := storage.Entry{Kind: storage.Note, Local: true, Producer: "here", ProducerFirst: highest, ProducerLast: last}
+	note := storage.Entry{Kind: storage.ControlEntry, Local: true, Producer: "here", ProducerFirst: highest, ProducerLast: last}
 	log.NewAppender().Append(note, func(_ storage.Position, err error) { stored <- err })
 	if err := <-stored; err != nil {
 		t.Fatal(err)

@@ -47,7 +47,7 @@ func (s *Subscription) measureAcks() {
 		bytes, a.end = s.cursor.Footprint()
 	}
 	a.charge.Set(bytes)
-	a.paused, a.unmeasured = a.charge.Account.Stops(bytes, ackAllowance), 0
+	a.paused, a.unmeasured = a.charge.Account.BlocksHolder(bytes, ackAllowance), 0
 }
 
 // admitAck reports whether an ack is taken, given the words of its mask, if it has one. s.mu is held.
@@ -68,16 +68,16 @@ func (s *Subscription) admitAck(index int64, words int) bool {
 	return true
 }
 
-// refusal returns the error for a command of which an ack was refused, unless it has an earlier one.
-func (a *ackState) refusal(earlier error) error {
+// refusalError returns the error for a command of which an ack was refused, unless it has an earlier one.
+func (a *ackState) refusalError(earlier error) error {
 	if earlier != nil {
 		return earlier
 	}
 	return fmt.Errorf("an ack was refused, and its message will be sent again: ack the oldest messages first, since %w", a.charge.Account.Refusal())
 }
 
-// followAcks follows a consumer's acks. s.mu is held.
-func (s *Subscription) followAcks() {
+// afterAcks follows a consumer's acks. s.mu is held.
+func (s *Subscription) afterAcks() {
 	if a := &s.ackState; a.paused && a.charge.Bytes() < smallAckState {
 		s.measureAcks()
 	}
@@ -98,7 +98,7 @@ func (s *Subscription) CheckAckState(now time.Time) (paused bool) {
 	a := &s.ackState
 	was := a.paused
 	if s.measureAcks(); was {
-		s.stir()
+		s.wakePump()
 	}
 	paused = a.paused
 	resend := !a.refusedAt.IsZero() && (!paused || now.Sub(a.refusedAt) >= resendAfter)

@@ -2,18 +2,18 @@ package dispatch
 
 import "crypto/sha256"
 
-// assembly is a chunked message that no consumer has all of yet. Its chunks go
+// chunkedMessage is a chunked message that no consumer has all of yet. Its chunks go
 // to one consumer, in order, even if their key moves meanwhile. That consumer can
 // ack none until it has them all, so the unacked limits do not hold them back.
-type assembly struct {
-	message string
-	first   int64   // the index of the chunk that began it
-	by      *member // nil while that chunk waits
-	rest    lane    // the chunks that wait with it
+type chunkedMessage struct {
+	message       string
+	first         int64     // the index of the chunk that began it
+	consumer      *member   // nil while that chunk waits
+	waitingChunks waitQueue // the chunks that wait with it
 }
 
-// chunkedMessage identifies the message that a chunk is of, in few bytes however long its producer has made the names.
-func chunkedMessage(producer, id []byte) string {
+// chunkedMessageID identifies the message that a chunk is of, in few bytes however long its producer has made the names.
+func chunkedMessageID(producer, id []byte) string {
 	name := string(producer) + "/" + string(id)
 	if len(name) <= 128 {
 		return name
@@ -22,59 +22,59 @@ func chunkedMessage(producer, id []byte) string {
 	return string(sum[:])
 }
 
-type assemblies struct {
-	byMessage map[string]*assembly
-	byFirst   map[int64]*assembly
+type chunkedMessages struct {
+	byMessage map[string]*chunkedMessage
+	byFirst   map[int64]*chunkedMessage
 }
 
-// continued returns the assembly that an entry is a further chunk of, or nil.
-func (c *core) continued(it item) *assembly {
-	if a := c.assemblies.byMessage[it.chunkOf]; a != nil && it.index > a.first {
+// chunkedMessageOf returns the assembly that an entry is a further chunk of, or nil.
+func (c *core) chunkedMessageOf(it entryInfo) *chunkedMessage {
+	if a := c.chunked.byMessage[it.chunkOf]; a != nil && it.index > a.first {
 		return a
 	}
 	return nil
 }
 
-func (a *assembly) pick() (*member, *lane) {
+func (a *chunkedMessage) pick() (*member, *waitQueue) {
 	switch {
-	case a.by == nil:
-		return nil, &a.rest
-	case a.by.open():
-		return a.by, nil
+	case a.consumer == nil:
+		return nil, &a.waitingChunks
+	case a.consumer.hasPermits():
+		return a.consumer, nil
 	}
-	return nil, &a.by.chunks
+	return nil, &a.consumer.chunks
 }
 
 // noteChunk records that a chunk was sent to m, or with a nil m that it waits.
-func (c *core) noteChunk(m *member, it item) {
-	if a := c.continued(it); a != nil {
+func (c *core) noteChunk(m *member, it entryInfo) {
+	if a := c.chunkedMessageOf(it); a != nil {
 		if m != nil && it.last {
-			c.endAssembly(a)
+			c.endChunkedMessage(a)
 		}
 		return
 	}
-	c.endAssembly(c.assemblies.byMessage[it.chunkOf])
+	c.endChunkedMessage(c.chunked.byMessage[it.chunkOf])
 	if it.last {
 		return
 	}
-	a := &assembly{message: it.chunkOf, first: it.index, by: m}
-	put(&c.assemblies.byMessage, a.message, a)
-	put(&c.assemblies.byFirst, a.first, a)
+	a := &chunkedMessage{message: it.chunkOf, first: it.index, consumer: m}
+	put(&c.chunked.byMessage, a.message, a)
+	put(&c.chunked.byFirst, a.first, a)
 	if m != nil {
-		m.assembling++
+		m.partialMessages++
 	}
 }
 
-// endAssembly lets go of the chunks that waited for a, which may be nil.
-func (c *core) endAssembly(a *assembly) {
+// endChunkedMessage lets go of the chunks that waited for a, which may be nil.
+func (c *core) endChunkedMessage(a *chunkedMessage) {
 	if a == nil {
 		return
 	}
-	delete(c.assemblies.byMessage, a.message)
-	delete(c.assemblies.byFirst, a.first)
-	c.reconsider(&a.rest)
-	if a.by != nil {
-		a.by.assembling--
-		c.reconsider(&a.by.chunks)
+	delete(c.chunked.byMessage, a.message)
+	delete(c.chunked.byFirst, a.first)
+	c.requeue(&a.waitingChunks)
+	if a.consumer != nil {
+		a.consumer.partialMessages--
+		c.requeue(&a.consumer.chunks)
 	}
 }

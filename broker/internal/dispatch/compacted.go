@@ -13,9 +13,9 @@ type View interface {
 	Footprint() int64
 }
 
-// passer is a cursor that can go past what was compacted away. That counts as acked: were other regions
+// rangeAcker is a cursor that can go past what was compacted away. That counts as acked: were other regions
 // not told, they would deliver a key's old values after its latest.
-type passer interface {
+type rangeAcker interface {
 	AckRange(from, end int64)
 }
 
@@ -35,18 +35,18 @@ func (s *Subscription) source() Log {
 	return s.log
 }
 
-// due is core.due, once the cursor has passed what was compacted away. s.mu is held.
-func (s *Subscription) due() int64 {
+// nextToDispatch is core.due, once the cursor has passed what was compacted away. s.mu is held.
+func (s *Subscription) nextToDispatch() int64 {
 	if view := s.view(); view != nil {
 		// An entry may also be compacted away after it was sent, and its ack then names nothing.
-		s.passHoles(view, 0)
-		s.passHoles(view, s.core.due())
+		s.ackCompactedRanges(view, 0)
+		s.ackCompactedRanges(view, s.core.nextToDispatch())
 	}
-	return s.core.due()
+	return s.core.nextToDispatch()
 }
 
-func (s *Subscription) passHoles(view View, from int64) {
-	cursor, ok := s.cursor.(passer)
+func (s *Subscription) ackCompactedRanges(view View, from int64) {
+	cursor, ok := s.cursor.(rangeAcker)
 	for ok {
 		from = s.cursor.NextUnacked(from)
 		next := view.Next(from)
@@ -58,25 +58,25 @@ func (s *Subscription) passHoles(view View, from int64) {
 	}
 }
 
-// passTrimmed gives up the compacted entries that a former consumer had yet to read, for one that reads only the log.
-func (s *Subscription) passTrimmed(first int64) {
+// skipTrimmed gives up the compacted entries that a former consumer had yet to read, for one that reads only the log.
+func (s *Subscription) skipTrimmed(first int64) {
 	if len(s.core.members) > 0 && s.view() == nil && s.cursor.NextUnacked(0) < first {
 		s.cursor.Drop(first)
 	}
 }
 
-// passCompactedOut has the placeholders in a batch count as acked. Not every
+// ackCompactedOut has the placeholders in a batch count as acked. Not every
 // client knows a placeholder, but all of them skip what is acked. It reports whether that was all.
-func (s *Subscription) passCompactedOut(entry *storage.Entry) bool {
+func (s *Subscription) ackCompactedOut(entry *storage.Entry) bool {
 	if entry.Surviving == nil {
 		return false
 	}
 	return s.cursor.AckPart(entry.Index, entry.Surviving)
 }
 
-// passPartlyRead follows a reader's ack. Some clients never ack a batch of which
+// dropPartlyReadBatches follows a reader's ack. Some clients never ack a batch of which
 // they skipped a part, which would keep all that follows it in the log.
-func (s *Subscription) passPartlyRead(acked int64) {
+func (s *Subscription) dropPartlyReadBatches(acked int64) {
 	if s.view() == nil || s.cursor.Durable() {
 		return
 	}

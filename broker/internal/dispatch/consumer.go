@@ -43,7 +43,7 @@ type Client struct {
 	Version    string
 	Since      time.Time
 	Properties map[string]string
-	Pass       auth.Pass
+	Pass       auth.Login
 }
 
 // IsGo reports whether the client is the Go library, which has spelt its name in several ways.
@@ -79,21 +79,21 @@ type Consumer struct {
 	// Guarded by sub.mu.
 	member member
 	epoch  uint64
-	gone   bool
+	closed bool
 	// ackFailure is why an ack that had to wait was not applied, until Sync has told.
 	ackFailure error
 }
 
-// change runs f on a consumer that is still a member, and then looks for work.
-func (c *Consumer) change(f func(*Subscription)) bool {
+// update runs f on a consumer that is still a member, and then looks for work.
+func (c *Consumer) update(f func(*Subscription)) bool {
 	s := c.sub
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if c.gone {
+	if c.closed {
 		return false
 	}
 	f(s)
-	s.stir()
+	s.wakePump()
 	return true
 }
 
@@ -104,7 +104,7 @@ func (c *Consumer) Alive(ctx context.Context) bool { return c.sink.Alive(ctx) }
 func (c *Consumer) Closed() bool {
 	c.sub.mu.Lock()
 	defer c.sub.mu.Unlock()
-	return c.gone
+	return c.closed
 }
 
 // Flow lets the subscription send so many more messages.
@@ -112,12 +112,12 @@ func (c *Consumer) Flow(permits uint32) {
 	now := time.Now()
 	c.traffic.permitted.Add(now, int64(permits), 0)
 	c.sub.traffic.permitted.Add(now, int64(permits), 0)
-	c.change(func(s *Subscription) { s.core.permit(&c.member, int64(permits)) })
+	c.update(func(s *Subscription) { s.core.permit(&c.member, int64(permits)) })
 }
 
 // Drained says that the sink takes entries again.
 func (c *Consumer) Drained() {
-	c.change(func(s *Subscription) { s.core.setBackedUp(&c.member, false) })
+	c.update(func(s *Subscription) { s.core.setBackedUp(&c.member, false) })
 }
 
 // ErrAckIgnored is an ack that can never be applied.
@@ -141,7 +141,7 @@ func (c *Consumer) Ack(ids []wire.ID) error {
 				failure = s.checkGone(id)
 			case !ok:
 			case !s.admitAck(index, len(id.Remaining)):
-				failure = s.ackState.refusal(failure)
+				failure = s.ackState.refusalError(failure)
 			case len(id.Remaining) == 0:
 				whole = append(whole, index)
 				s.core.acked(index)
@@ -151,9 +151,9 @@ func (c *Consumer) Ack(ids []wire.ID) error {
 		}
 		s.cursor.Ack(whole...)
 		if len(whole) > 0 {
-			s.passPartlyRead(whole[len(whole)-1])
+			s.dropPartlyReadBatches(whole[len(whole)-1])
 		}
-		s.followAcks()
+		s.afterAcks()
 		if cap(whole) <= 4*readEntries {
 			s.indexes = whole
 		}
@@ -169,7 +169,7 @@ func (c *Consumer) AckThrough(id wire.ID) error {
 		// Clients name the entry before a batch that they have begun, also if that is its ledger's first.
 		index, ok := s.find(wire.ID{Ledger: id.Ledger, Entry: max(id.Entry, 0)})
 		switch {
-		case s.core.mode.Spreads():
+		case s.core.mode.IsShared():
 			failure = fmt.Errorf("%w: a %v subscription takes no cumulative ack", ErrAckIgnored, s.core.mode)
 		case !ok:
 			failure = s.checkGone(id)
@@ -181,7 +181,7 @@ func (c *Consumer) AckThrough(id wire.ID) error {
 			s.cursor.AckThrough(index - 1)
 			failure = c.ackPart(index, id.Remaining)
 		}
-		s.followAcks()
+		s.afterAcks()
 	})
 	return cmp.Or(err, failure)
 }
@@ -190,7 +190,7 @@ func (c *Consumer) AckThrough(id wire.ID) error {
 func (s *Subscription) checkGone(id wire.ID) error {
 	index, match := s.log.IndexOf(storage.Position{Ledger: id.Ledger, Entry: id.Entry})
 	switch first, _ := s.log.Bounds(); {
-	case s.fleeting, match == storage.Exact: // it was acked when it was sent, or compacted away
+	case s.nonPersistent, match == storage.Exact: // it was acked when it was sent, or compacted away
 		return nil
 	case match == storage.Foreign:
 		return fmt.Errorf("%w: no message has the id %d:%d here, and each region has ids of its own", ErrAckIgnored, id.Ledger, id.Entry)
@@ -201,7 +201,7 @@ func (s *Subscription) checkGone(id wire.ID) error {
 }
 
 func (c *Consumer) ack(count int64, apply func(*Subscription)) error {
-	if !c.change(apply) {
+	if !c.update(apply) {
 		return ErrClosed
 	}
 	now := time.Now()
@@ -220,9 +220,9 @@ func (s *Subscription) find(id wire.ID) (int64, bool) {
 // active consumer starts again from the first unacked entry.
 func (c *Consumer) Redeliver(ids []wire.ID, epoch uint64) {
 	var messages int64
-	c.change(func(s *Subscription) {
+	c.update(func(s *Subscription) {
 		c.epoch = max(c.epoch, epoch)
-		if !s.core.mode.Spreads() || len(ids) == 0 {
+		if !s.core.mode.IsShared() || len(ids) == 0 {
 			messages = s.core.redeliverAll(&c.member)
 			return
 		}
@@ -241,10 +241,10 @@ func (c *Consumer) Redeliver(ids []wire.ID, epoch uint64) {
 func (c *Consumer) Close() { c.leave() }
 
 func (c *Consumer) leave() bool {
-	return c.change(func(s *Subscription) {
-		c.gone, s.lastLeft = true, time.Now()
+	return c.update(func(s *Subscription) {
+		c.closed, s.lastLeft = true, time.Now()
 		before := s.core.active
 		s.core.leave(&c.member)
-		s.announce(before)
+		s.notifyActiveChange(before)
 	})
 }

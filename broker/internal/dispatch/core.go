@@ -21,8 +21,8 @@ const (
 
 func (m Mode) String() string { return [...]string{"Exclusive", "Shared", "Failover", "Key_Shared"}[m] }
 
-// Spreads reports whether several consumers are sent entries at a time.
-func (m Mode) Spreads() bool { return m == Shared || m == KeyShared }
+// IsShared reports whether several consumers are sent entries at a time.
+func (m Mode) IsShared() bool { return m == Shared || m == KeyShared }
 
 // acks is the core's view of a cursor.
 type acks interface {
@@ -38,28 +38,28 @@ type member struct {
 
 	keys Keys
 
-	place    int    // in core.members
-	owedAt   int    // its place in takers.owed, counting from 1, or else 0
-	owedFrom uint64 // no entry that it could take from its own lanes is lower
+	index        int    // in core.members
+	heapIndex    int    // its place in takers.owed, counting from 1, or else 0
+	lowestQueued uint64 // no entry that it could take from its own lanes is lower
 
 	// Only in the modes that spread.
-	unacked    int64 // messages
-	entries    int   // that those are in
-	blocked    bool  // it reached the limit, and is not yet back at half of it
-	assembling int   // chunked messages that it has a part of
-	chunks     lane  // further parts of those, which wait until it is open
-	queue      lane  // entries of its keys, which wait until it is ready
-	drained    int64 // slots that it has finished with after they had moved
+	unacked         int64     // messages
+	entries         int       // that those are in
+	blocked         bool      // it reached the limit, and is not yet back at half of it
+	partialMessages int       // chunked messages that it has a part of
+	chunks          waitQueue // further parts of those, which wait until it is open
+	queue           waitQueue // entries of its keys, which wait until it is ready
+	drainedSlots    int64     // slots that it has finished with after they had moved
 
 	consumer *Consumer // the core never looks at it
 }
 
-func (m *member) open() bool { return m.permits > 0 && !m.backedUp }
+func (m *member) hasPermits() bool { return m.permits > 0 && !m.backedUp }
 
-func (m *member) ready() bool { return m.open() && !m.blocked }
+func (m *member) ready() bool { return m.hasPermits() && !m.blocked }
 
-// item is an entry as the core sees it.
-type item struct {
+// entryInfo is an entry as the core sees it.
+type entryInfo struct {
 	index    int64
 	messages int64 // that are not acked
 	slot     int32 // of its key, if the subscription looks at keys
@@ -69,8 +69,8 @@ type item struct {
 	first, last bool
 }
 
-type holding struct {
-	by       *member
+type pendingAck struct {
+	consumer *member
 	messages int64
 	slot     int32
 }
@@ -81,52 +81,52 @@ type holding struct {
 // that was overtaken by a rewind or an ack is therefore harmless: its entries
 // are either still due or passed over.
 type core struct {
-	terms
-	members      []*member // by priority, and then by arrival
-	active       *member   // unless the mode spreads
-	takers       takers
-	scarcity     int // as tracked last gave it
-	shares       shares
-	redeliveries map[int64]uint32
-	progress
+	coreConfig
+	members        []*member // by priority, and then by arrival
+	active         *member   // unless the mode spreads
+	ready          readyConsumers
+	memoryPressure int // as tracked last gave it
+	ranges         hashRanges
+	redeliveries   map[int64]uint32
+	deliveryState
 }
 
-// terms are the part of a core that outlasts a move of the cursor.
-type terms struct {
+// coreConfig are the part of a core that outlasts a move of the cursor.
+type coreConfig struct {
 	acks      acks
-	counts    Counts   // nil if redelivery counts are not saved
-	schedule  Schedule // nil if nothing is ever delayed
-	partition int      // the topic's index in a partitioned topic, or -1
+	counts    RedeliveryCounts // nil if redelivery counts are not saved
+	schedule  Schedule         // nil if nothing is ever delayed
+	partition int              // the topic's index in a partitioned topic, or -1
 	mode      Mode
-	typed     bool // a consumer has said what the mode is
+	modeKnown bool // a consumer has said what the mode is
 	// Per consumer, and for all together. Zero is no limit.
 	maxUnacked, maxUnackedInAll int64
 	ignoreDelays, paused        bool
 	lease                       Lease
 }
 
-// progress is what has become of the entries since delivery last started from the first unacked one.
-type progress struct {
+// deliveryState is what has become of the entries since delivery last started from the first unacked one.
+type deliveryState struct {
 	first int64 // as trimmed last heard
 	next  int64 // no entry from here on has been handed out or passed over
 	sent  int64 // no entry from here on has been handed out
 
 	// Only in the modes that spread. Every unacked entry before next is held, delayed or in one lane.
-	held       map[int64]holding
-	replay     lane  // waits for nothing but its turn
-	spare      lane  // waits for any Shared member to be ready
-	unowned    lane  // waits for a sticky member with its slot
-	lane       *lane // of the due entry
-	tenures    map[int32]tenure
-	assemblies assemblies
-	delays     delays
-	turn       int
-	unacked    int64 // messages, of all members
-	blocked    bool  // as a member's
+	pendingAcks      map[int64]pendingAck
+	replay           waitQueue  // waits for nothing but its turn
+	awaitingConsumer waitQueue  // waits for any Shared member to be ready
+	unowned          waitQueue  // waits for a sticky member with its slot
+	dueQueue         *waitQueue // of the due entry
+	slotHolders      map[int32]slotHolder
+	chunked          chunkedMessages
+	delayed          delayedEntries
+	roundRobin       int
+	unacked          int64 // messages, of all members
+	blocked          bool  // as a member's
 
-	mostHeld  int
-	laneBytes int64 // as last measured
-	laneMoves int   // since then
+	peakPendingAcks int
+	queueBytes      int64 // as last measured
+	queueMoves      int   // since then
 }
 
 // admits reports whether a consumer of this kind may join the present ones.
@@ -139,53 +139,53 @@ func (c *core) admits(mode Mode, keys Keys) bool {
 }
 
 func (c *core) join(m *member, mode Mode) {
-	c.typed, c.mode = true, mode
+	c.modeKnown, c.mode = true, mode
 	if len(c.members) == 0 {
 		// The cursor may have been moved.
 		c.restart()
 		c.loadRedeliveries()
 	}
-	if !mode.Spreads() {
+	if !mode.IsShared() {
 		c.forgetRedeliveries()
 	}
-	c.addShare(m)
+	c.assignRanges(m)
 	at := len(c.members)
 	for at > 0 && c.members[at-1].priority > m.priority {
 		at--
 	}
 	c.members = slices.Insert(c.members, at, m)
-	c.awakenAll()
+	c.markAllReady()
 	c.elect()
 }
 
 func (c *core) leave(m *member) {
 	c.members = slices.DeleteFunc(c.members, func(other *member) bool { return other == m })
-	for index, h := range c.held {
-		if h.by == m {
+	for index, h := range c.pendingAcks {
+		if h.consumer == m {
 			c.takeBack(index)
 		}
 	}
-	for _, a := range c.assemblies.byFirst {
-		if a.by == m {
-			c.endAssembly(a)
+	for _, a := range c.chunked.byFirst {
+		if a.consumer == m {
+			c.endChunkedMessage(a)
 		}
 	}
-	c.reconsider(&m.queue)
-	c.removeShare(m)
-	c.awakenAll()
+	c.requeue(&m.queue)
+	c.releaseRanges(m)
+	c.markAllReady()
 	c.elect()
 }
 
 // restart forgets what was handed out, so that delivery starts again from the
 // first unacked entry. No member may be holding entries.
-func (c *core) restart() { c.progress = progress{} }
+func (c *core) restart() { c.deliveryState = deliveryState{} }
 
 // elect picks the active consumer. Partitions pick by name, so that each of the
 // consumers gets a share whichever nodes serve them. On a plain topic the first
 // to come keeps its place, which spares a rewind.
 func (c *core) elect() {
 	var chosen *member
-	if !c.mode.Spreads() && len(c.members) > 0 {
+	if !c.mode.IsShared() && len(c.members) > 0 {
 		chosen = c.members[0]
 		if c.partition >= 0 {
 			best := slices.DeleteFunc(slices.Clone(c.members), func(m *member) bool { return m.priority > chosen.priority })
@@ -202,18 +202,18 @@ func (c *core) elect() {
 // demand returns how many messages the consumers would take now, counting no further than it needs to reach enough.
 func (c *core) demand(enough int64) (messages int64) {
 	switch {
-	case c.paused, c.blocked && len(c.assemblies.byFirst) == 0:
+	case c.paused, c.blocked && len(c.chunked.byFirst) == 0:
 		return 0
-	case !c.mode.Spreads():
+	case !c.mode.IsShared():
 		if c.active != nil && c.active.ready() {
 			return c.active.permits
 		}
 		return 0
 	}
-	for m := range c.takersFrom(0) {
+	for m := range c.receiversFrom(0) {
 		if m.ready() && !c.blocked {
 			messages += m.permits
-		} else if m.assembling > 0 {
+		} else if m.partialMessages > 0 {
 			messages++ // its next chunk
 		}
 		if messages >= enough {
@@ -223,19 +223,19 @@ func (c *core) demand(enough int64) (messages int64) {
 	return messages
 }
 
-// sated reports whether nobody would take anything now.
-func (c *core) sated() bool { return c.demand(1) == 0 }
+// noDemand reports whether nobody would take anything now.
+func (c *core) noDemand() bool { return c.demand(1) == 0 }
 
 // pick returns who should get the due entry. Failing that, it returns the lane
 // in which the entry can wait while later ones go ahead, if they may.
-func (c *core) pick(it item) (*member, *lane) {
-	if !c.mode.Spreads() {
+func (c *core) pick(it entryInfo) (*member, *waitQueue) {
+	if !c.mode.IsShared() {
 		if c.active != nil && c.active.ready() {
 			return c.active, nil
 		}
 		return nil, nil
 	}
-	if a := c.continued(it); a != nil {
+	if a := c.chunkedMessageOf(it); a != nil {
 		return a.pick()
 	}
 	if c.mode == KeyShared {
@@ -243,24 +243,24 @@ func (c *core) pick(it item) (*member, *lane) {
 	}
 	best := c.readyFrom(0)
 	if best == nil {
-		return nil, &c.spare
+		return nil, &c.awaitingConsumer
 	}
-	if next := c.readyFrom(c.turn); next != nil && next.priority == best.priority {
+	if next := c.readyFrom(c.roundRobin); next != nil && next.priority == best.priority {
 		best = next
 	}
-	c.turn = best.place + 1
+	c.roundRobin = best.index + 1
 	return best, nil
 }
 
-// handed records that m was sent the due entry.
-func (c *core) handed(m *member, it item) {
+// markSent records that m was sent the due entry.
+func (c *core) markSent(m *member, it entryInfo) {
 	m.permits -= it.messages
-	c.take(it.index)
+	c.advancePast(it.index)
 	c.sent = max(c.sent, it.index+1)
-	if !c.mode.Spreads() {
+	if !c.mode.IsShared() {
 		return
 	}
-	put(&c.held, it.index, holding{m, it.messages, it.slot})
+	put(&c.pendingAcks, it.index, pendingAck{m, it.messages, it.slot})
 	m.entries++
 	c.countUnacked(m, it.messages)
 	c.holdSlot(m, it.slot)
@@ -271,7 +271,7 @@ func (c *core) handed(m *member, it item) {
 
 // outstanding reports whether a member was sent an entry that is not acked.
 func (c *core) outstanding() bool {
-	return len(c.held) > 0 || c.active != nil && c.acks.NextUnacked(0) < c.sent
+	return len(c.pendingAcks) > 0 || c.active != nil && c.acks.NextUnacked(0) < c.sent
 }
 
 // acked records that a whole entry was acked, by whichever consumer. If it waits
@@ -280,11 +280,11 @@ func (c *core) acked(index int64) {
 	if c.redeliveries[index] > 0 {
 		c.setRedeliveries(index, 0)
 	}
-	if !c.mode.Spreads() {
+	if !c.mode.IsShared() {
 		return
 	}
 	if !c.release(index) {
-		c.delays.waiting.Remove(uint64(index))
+		c.delayed.waiting.Remove(uint64(index))
 	}
 }
 
@@ -295,34 +295,34 @@ func (c *core) reconcile() {
 			c.acked(index)
 		}
 	}
-	for index := range c.held {
+	for index := range c.pendingAcks {
 		check(index)
 	}
 	for index := range c.redeliveries {
 		check(index)
 	}
-	for index := range c.assemblies.byFirst {
+	for index := range c.chunked.byFirst {
 		check(index)
 	}
-	if !c.delays.waiting.IsEmpty() {
-		c.schedule.KeepUnacked(&c.delays.waiting)
+	if !c.delayed.waiting.IsEmpty() {
+		c.schedule.KeepUnacked(&c.delayed.waiting)
 	}
 	c.trimmed(c.acks.NextUnacked(0))
 }
 
 // partlyAcked records that only so many messages of a batch are left.
 func (c *core) partlyAcked(index, left int64) {
-	if h, ok := c.held[index]; ok && left < h.messages {
-		c.countUnacked(h.by, left-h.messages)
-		c.held[index] = holding{h.by, left, h.slot}
+	if h, ok := c.pendingAcks[index]; ok && left < h.messages {
+		c.countUnacked(h.consumer, left-h.messages)
+		c.pendingAcks[index] = pendingAck{h.consumer, left, h.slot}
 	}
 }
 
 // redeliver takes one entry back from m, and returns how many messages that was.
 // It is for the modes that spread: the others keep order, so they can only rewind.
 func (c *core) redeliver(m *member, index int64) (messages int64) {
-	h := c.held[index]
-	if h.by != m {
+	h := c.pendingAcks[index]
+	if h.consumer != m {
 		return 0
 	}
 	c.takeBack(index)
@@ -335,7 +335,7 @@ func (c *core) redeliverAll(m *member) (messages int64) {
 	if m == c.active {
 		c.restart()
 	}
-	for index := range c.held {
+	for index := range c.pendingAcks {
 		messages += c.redeliver(m, index)
 	}
 	return messages
@@ -347,16 +347,16 @@ func (c *core) takeBack(index int64) {
 }
 
 func (c *core) release(index int64) bool {
-	c.endAssembly(c.assemblies.byFirst[index])
-	return c.unhold(index)
+	c.endChunkedMessage(c.chunked.byFirst[index])
+	return c.removePendingAck(index)
 }
 
-func (c *core) unhold(index int64) bool {
-	h, ok := c.held[index]
+func (c *core) removePendingAck(index int64) bool {
+	h, ok := c.pendingAcks[index]
 	if ok {
-		delete(c.held, index)
-		h.by.entries--
-		c.countUnacked(h.by, -h.messages)
+		delete(c.pendingAcks, index)
+		h.consumer.entries--
+		c.countUnacked(h.consumer, -h.messages)
 		c.releaseSlot(h.slot)
 	}
 	return ok

@@ -22,7 +22,7 @@ type world struct {
 	core    core
 	mode    Mode
 	acked   ackSet
-	log     []item
+	log     []entryInfo
 	clients []*client
 	joined  int
 	active  *member
@@ -93,13 +93,13 @@ func (w *world) unacked(c *client) (messages int64) {
 
 // step hands out one entry if it can, and checks the choice.
 func (w *world) step(t *rapid.T) bool {
-	index := w.core.due()
+	index := w.core.nextToDispatch()
 	if index >= int64(len(w.log)) {
 		return false
 	}
 	it := w.log[index]
 	m, _ := w.core.pick(it)
-	if (m == nil) != w.core.sated() {
+	if (m == nil) != w.core.noDemand() {
 		t.Fatalf("picked %v with a demand of %d", m, w.core.demand(1))
 	}
 	if m == nil {
@@ -128,7 +128,7 @@ func (w *world) step(t *rapid.T) bool {
 			}
 		}
 	}
-	w.core.handed(m, it)
+	w.core.markSent(m, it)
 	c.permits -= it.messages
 	c.holds = append(c.holds, index)
 	return true
@@ -139,7 +139,7 @@ func (w *world) actions() map[string]func(*rapid.T) {
 	return map[string]func(*rapid.T){
 		"publish": func(t *rapid.T) {
 			for _, size := range rapid.SliceOfN(rapid.Int64Range(1, 4), 1, 5).Draw(t, "sizes") {
-				w.log = append(w.log, item{index: int64(len(w.log)), messages: size})
+				w.log = append(w.log, entryInfo{index: int64(len(w.log)), messages: size})
 			}
 		},
 		"join": func(t *rapid.T) {
@@ -187,8 +187,8 @@ func (w *world) actions() map[string]func(*rapid.T) {
 func TestCoreKeepsItsPromises(t *testing.T) {
 	for _, mode := range []Mode{Exclusive, Shared, Failover} {
 		t.Run(mode.String(), rapid.MakeCheck(func(t *rapid.T) {
-			w := &world{mode: mode, acked: ackSet{}, given: map[int64]uint32{}, log: []item{{messages: 1}}}
-			w.core = core{terms: terms{acks: w.acked, partition: rapid.IntRange(-1, 3).Draw(t, "partition"), maxUnacked: 8}}
+			w := &world{mode: mode, acked: ackSet{}, given: map[int64]uint32{}, log: []entryInfo{{messages: 1}}}
+			w.core = core{coreConfig: coreConfig{acks: w.acked, partition: rapid.IntRange(-1, 3).Draw(t, "partition"), maxUnacked: 8}}
 			for range 3 {
 				t.Repeat(w.actions())
 			}
@@ -209,7 +209,7 @@ func TestCoreKeepsItsPromises(t *testing.T) {
 			if floor := w.acked.NextUnacked(0); floor != int64(len(w.log)) {
 				t.Fatalf("entry %d of %d was never delivered", floor, len(w.log))
 			}
-			if len(w.core.held)+len(w.core.redeliveries) > 0 || !w.core.replay.IsEmpty() {
+			if len(w.core.pendingAcks)+len(w.core.redeliveries) > 0 || !w.core.replay.IsEmpty() {
 				t.Fatalf("state was left behind: %+v", &w.core)
 			}
 		}))
@@ -218,7 +218,7 @@ func TestCoreKeepsItsPromises(t *testing.T) {
 
 func TestFailoverSpreadsPartitionsByName(t *testing.T) {
 	for partition, want := range map[int]string{-1: "c", 0: "a", 1: "b", 2: "c", 3: "a"} {
-		c := core{terms: terms{acks: ackSet{}, partition: partition}}
+		c := core{coreConfig: coreConfig{acks: ackSet{}, partition: partition}}
 		for _, m := range []*member{{name: "0", priority: 1}, {name: "c"}, {name: "a"}, {name: "b"}} {
 			c.join(m, Failover)
 		}
@@ -229,25 +229,25 @@ func TestFailoverSpreadsPartitionsByName(t *testing.T) {
 }
 
 func TestSharedTakesTurnsButKeepsChunksTogether(t *testing.T) {
-	c := core{terms: terms{acks: ackSet{}}}
+	c := core{coreConfig: coreConfig{acks: ackSet{}}}
 	c.join(&member{name: "a", permits: 9}, Shared)
 	c.join(&member{name: "b", permits: 9}, Shared)
 	var got string
-	for i, it := range []item{{}, {chunkOf: "p", first: true}, {}, {}, {chunkOf: "p"}, {chunkOf: "p", last: true}, {}} {
+	for i, it := range []entryInfo{{}, {chunkOf: "p", first: true}, {}, {}, {chunkOf: "p"}, {chunkOf: "p", last: true}, {}} {
 		it.index, it.messages = int64(i), 1
 		m, _ := c.pick(it)
-		c.handed(m, it)
+		c.markSent(m, it)
 		got += m.name
 	}
-	if got != "ababbba" || len(c.assemblies.byMessage) != 0 {
-		t.Errorf("got %s, still assembling %v", got, c.assemblies.byMessage)
+	if got != "ababbba" || len(c.chunked.byMessage) != 0 {
+		t.Errorf("got %s, still assembling %v", got, c.chunked.byMessage)
 	}
 }
 
 func TestUnackedLimitLiftsAtHalf(t *testing.T) {
-	c, m := core{terms: terms{acks: ackSet{}, maxUnacked: 10}}, &member{permits: 100}
+	c, m := core{coreConfig: coreConfig{acks: ackSet{}, maxUnacked: 10}}, &member{permits: 100}
 	c.join(m, Shared)
-	c.handed(m, item{messages: 10})
+	c.markSent(m, entryInfo{messages: 10})
 	for _, left := range []int64{10, 6, 5} {
 		c.partlyAcked(0, left)
 		if m.ready() != (left == 5) {
@@ -257,11 +257,11 @@ func TestUnackedLimitLiftsAtHalf(t *testing.T) {
 }
 
 func TestSharedTakesTurnsAmongThoseOfManyWithPermits(t *testing.T) {
-	c := core{terms: terms{acks: ackSet{}}}
+	c := core{coreConfig: coreConfig{acks: ackSet{}}}
 	for range 200 {
 		c.join(&member{}, Shared)
 	}
-	if !c.sated() {
+	if !c.noDemand() {
 		t.Fatal("there is demand, though nobody has permits")
 	}
 	places := []int{0, 63, 64, 130, 199}
@@ -269,14 +269,14 @@ func TestSharedTakesTurnsAmongThoseOfManyWithPermits(t *testing.T) {
 		c.permit(c.members[place], 2)
 	}
 	for i, place := range slices.Repeat(places, 2) {
-		it := item{index: int64(i), messages: 1}
+		it := entryInfo{index: int64(i), messages: 1}
 		m, _ := c.pick(it)
 		if m != c.members[place] {
 			t.Fatalf("entry %d went to %+v, not to member %d", i, m, place)
 		}
-		c.handed(m, it)
+		c.markSent(m, it)
 	}
-	if !c.sated() {
+	if !c.noDemand() {
 		t.Fatal("there is demand, though the permits are spent")
 	}
 }

@@ -18,10 +18,10 @@ type Schedule interface {
 	KeepUnacked(*roaring64.Bitmap)
 }
 
-// delays are the entries that a Shared or Key_Shared subscription holds back
+// delayedEntries are the entries that a Shared or Key_Shared subscription holds back
 // until their time. The times stay in the log's schedule, so an entry costs a
 // subscription about a bit, and nothing here needs saving.
-type delays struct {
+type delayedEntries struct {
 	waiting roaring64.Bitmap // unacked, below known, and due after clock
 	known   int64
 	clock   int64
@@ -30,22 +30,22 @@ type delays struct {
 
 // delaying reports whether entries are held back. Until a consumer says otherwise they are taken to
 // be, so that a subscription that has just been loaded does not show them as a backlog that is due.
-func (c *core) delaying() bool { return c.mode.Spreads() || !c.typed }
+func (c *core) delaying() bool { return c.mode.IsShared() || !c.modeKnown }
 
-// survey brings the delays up to a time and to an end of the log. No entry
+// updateDelayed brings the delays up to a time and to an end of the log. No entry
 // beyond the last survey's end may be handed out.
-func (c *core) survey(now, end int64) {
-	d := &c.delays
+func (c *core) updateDelayed(now, end int64) {
+	d := &c.delayed
 	if c.schedule == nil || !c.delaying() {
 		return
 	}
 	if c.ignoreDelays {
-		c.ripen(d.waiting.Clone())
+		c.releaseDelayed(d.waiting.Clone())
 		d.known = 0
 		return
 	}
 	if now >= d.nextDue && !d.waiting.IsEmpty() {
-		c.ripen(c.schedule.Due(0, d.known, d.clock, now))
+		c.releaseDelayed(c.schedule.Due(0, d.known, d.clock, now))
 		d.nextDue = c.schedule.NextDue(now)
 	}
 	d.clock = max(d.clock, now)
@@ -59,13 +59,13 @@ func (c *core) survey(now, end int64) {
 	d.known = end
 }
 
-// ripen stops holding entries back.
-func (c *core) ripen(entries *roaring64.Bitmap) {
+// releaseDelayed stops holding entries back.
+func (c *core) releaseDelayed(entries *roaring64.Bitmap) {
 	if entries == nil || entries.IsEmpty() {
 		return
 	}
-	entries.And(&c.delays.waiting)
-	c.delays.waiting.AndNot(entries)
+	entries.And(&c.delayed.waiting)
+	c.delayed.waiting.AndNot(entries)
 	entries.RemoveRange(uint64(c.next), math.MaxInt64) // their turn is yet to come
 	c.replay.Or(entries)
 }
@@ -73,71 +73,71 @@ func (c *core) ripen(entries *roaring64.Bitmap) {
 // longestSleep bounds how late a step of the wall clock can make a delivery.
 const longestSleep = time.Minute
 
-// alarm wakes a subscription when a delayed entry is due. It is set only while
+// delayTimer wakes a subscription when a delayed entry is due. It is set only while
 // there is such an entry and a consumer to take it.
-type alarm struct {
-	timer *time.Timer
-	at    int64         // when it is set for, or zero
-	rang  int64         // when it last did
-	tick  time.Duration // the least time between two rings
+type delayTimer struct {
+	timer     *time.Timer
+	at        int64         // when it is set for, or zero
+	lastFired int64         // when it last did
+	tick      time.Duration // the least time between two rings
 }
 
-func (a *alarm) stop() {
+func (a *delayTimer) stop() {
 	if a.at != 0 {
 		a.timer.Stop()
 		a.at = 0
 	}
 }
 
-// setAlarm follows a survey. s.mu is held.
-func (s *Subscription) setAlarm() {
-	a, d := &s.alarm, &s.core.delays
+// resetDelayTimer follows a survey. s.mu is held.
+func (s *Subscription) resetDelayTimer() {
+	a, d := &s.delayTimer, &s.core.delayed
 	if d.waiting.IsEmpty() {
 		a.stop()
 		return
 	}
-	at := max(d.nextDue, a.rang+a.tick.Milliseconds())
+	at := max(d.nextDue, a.lastFired+a.tick.Milliseconds())
 	if at == a.at {
 		return
 	}
 	a.at = at
 	sleep := time.Duration(min(at-time.Now().UnixMilli(), longestSleep.Milliseconds())) * time.Millisecond
 	if a.timer == nil {
-		a.timer = time.AfterFunc(sleep, s.ring)
+		a.timer = time.AfterFunc(sleep, s.onDelayTimer)
 	} else {
 		a.timer.Reset(sleep)
 	}
 }
 
-func (s *Subscription) ring() {
+func (s *Subscription) onDelayTimer() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if now := time.Now().UnixMilli(); now >= s.alarm.at {
-		s.alarm.rang = now
+	if now := time.Now().UnixMilli(); now >= s.delayTimer.at {
+		s.delayTimer.lastFired = now
 	}
-	s.alarm.stop()
-	s.stir()
+	s.delayTimer.stop()
+	s.wakePump()
 }
 
-// survey returns the end of the log, up to which entries may now be handed out. s.mu is held.
-func (s *Subscription) survey() (end int64) {
+// refreshBounds returns the end of the log, up to which entries may now be handed out. s.mu is held.
+func (s *Subscription) refreshBounds() (end int64) {
 	first, end := s.source().Bounds()
-	s.passTrimmed(first)
+	s.skipTrimmed(first)
 	s.core.trimmed(first)
 	if s.core.delaying() {
-		s.core.survey(time.Now().UnixMilli(), end)
+		s.core.updateDelayed(time.Now().UnixMilli(), end)
 	}
 	return end
 }
 
-// expiry is how far ExpireFromDue has come, so that each call looks only at what is new.
-type expiry struct {
+// expiryProgress is how far ExpireFromDue has come, so that each call looks only at what is new.
+type expiryProgress struct {
 	below  int64 // the unacked entries before this one are all delayed
 	cutoff int64 // and due at or after this time
 }
 
-// Sifted returns the index up to which the backlog holds only entries that ExpireFromDue has spared.
-func (s *Subscription) Sifted() int64 {
+// ExpiryScanEnd returns the index up to which the backlog holds only entries that ExpireFromDue has spared.
+func (s *Subscription) ExpiryScanEnd() int64 {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.cursor.NextUnacked(s.expiry.below)
@@ -163,7 +163,7 @@ func (s *Subscription) ExpireFromDue(below, cutoff int64) {
 	if overdue := schedule.Due(0, s.expiry.below, s.expiry.cutoff-1, cutoff-1); overdue != nil {
 		expired.Or(overdue)
 	}
-	s.expiry = expiry{below: max(below, s.expiry.below), cutoff: cutoff}
+	s.expiry = expiryProgress{below: max(below, s.expiry.below), cutoff: cutoff}
 	if expired.IsEmpty() {
 		return
 	}

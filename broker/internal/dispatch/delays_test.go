@@ -48,12 +48,12 @@ func TestDelayedEntriesAreReadOnlyWhenDueAndNeedATimerOnlyUntilThen(t *testing.T
 	synctest.Test(t, func(t *testing.T) {
 		const ms = time.Millisecond
 		log, sink := &countingLog{end: 10_000}, &stopwatch{start: time.Now()}
-		schedule := times{due: map[int64]int64{}}
+		schedule := times{nextToDispatch: map[int64]int64{}}
 		for index := range log.end {
-			schedule.due[index] = math.MaxInt64
+			schedule.nextToDispatch[index] = math.MaxInt64
 		}
 		for index, delay := range map[int64]time.Duration{9000: 100 * ms, 7: 200 * ms, 5000: 300 * ms, 200: 90 * time.Second} {
-			schedule.due[index] = sink.start.Add(delay).UnixMilli()
+			schedule.nextToDispatch[index] = sink.start.Add(delay).UnixMilli()
 		}
 		s := New(Options{Log: log, Cursor: log, Schedule: schedule, Partition: -1, Out: &Meter{}, Logger: slog.New(slog.DiscardHandler)})
 		defer s.Close(nil)
@@ -62,7 +62,7 @@ func TestDelayedEntriesAreReadOnlyWhenDueAndNeedATimerOnlyUntilThen(t *testing.T
 			synctest.Wait()
 			s.mu.Lock()
 			defer s.mu.Unlock()
-			return s.alarm.at != 0
+			return s.delayTimer.at != 0
 		}
 		consumer, err := s.Join(ConsumerOptions{Mode: Shared, Sink: sink})
 		if err != nil || timed() {

@@ -35,5 +35,5 @@ func (s *Subscription) ConsumersFootprint() (bytes int64) {
 			bytes += view.Footprint()
 		}
 	}
-	return bytes + rangeCost*int64(len(s.core.shares))
+	return bytes + rangeCost*int64(len(s.core.ranges))
 }

@@ -9,9 +9,9 @@ import (
 	"github.com/twmb/murmur3"
 )
 
-// slots is how many places keys hash to. Applications work out their sticky
+// hashSlots is how many places keys hash to. Applications work out their sticky
 // ranges from this number and from the hash, so both are Pulsar's.
-const slots = 1 << 16
+const hashSlots = 1 << 16
 
 // noKey stands in for the key of a message that has none.
 var noKey = []byte("NONE_KEY")
@@ -20,7 +20,7 @@ func slotOf(key []byte) int32 {
 	if key == nil {
 		key = noKey
 	}
-	return int32(murmur3.Sum32(key) % slots)
+	return int32(murmur3.Sum32(key) % hashSlots)
 }
 
 // Range is a run of hash slots, with both ends included.
@@ -56,8 +56,8 @@ func (k Keys) Check() error {
 	}
 	ranges := slices.SortedFunc(slices.Values(k.Ranges), func(a, b Range) int { return cmp.Compare(a.First, b.First) })
 	for i, r := range ranges {
-		if r.First < 0 || r.First > r.Last || r.Last >= slots {
-			return &RangeError{Reason: fmt.Sprintf("hash range %v does not run upwards within [0, %d]", r, slots-1)}
+		if r.First < 0 || r.First > r.Last || r.Last >= hashSlots {
+			return &RangeError{Reason: fmt.Sprintf("hash range %v does not run upwards within [0, %d]", r, hashSlots-1)}
 		}
 		if i > 0 && r.First <= ranges[i-1].Last {
 			return &RangeError{Reason: fmt.Sprintf("hash ranges %v and %v overlap", ranges[i-1], r)}
@@ -66,23 +66,23 @@ func (k Keys) Check() error {
 	return nil
 }
 
-// shares say who gets which slots. They are in order, and do not overlap.
-type shares []share
+// hashRanges say who gets which slots. They are in order, and do not overlap.
+type hashRanges []ownedRange
 
-type share struct {
+type ownedRange struct {
 	Range
 	owner *member
 }
 
 // overlapping returns the first share that has a slot of r, or nil.
-func (s shares) overlapping(r Range) *share {
+func (s hashRanges) overlapping(r Range) *ownedRange {
 	if i := sort.Search(len(s), func(i int) bool { return s[i].Last >= r.First }); i < len(s) && s[i].First <= r.Last {
 		return &s[i]
 	}
 	return nil
 }
 
-func (s shares) owner(slot int32) *member {
+func (s hashRanges) owner(slot int32) *member {
 	if found := s.overlapping(Range{slot, slot}); found != nil {
 		return found.owner
 	}
@@ -90,9 +90,9 @@ func (s shares) owner(slot int32) *member {
 }
 
 // admit returns why a newcomer can have no share, if so.
-func (s shares) admit(k Keys) error {
-	if !k.Sticky && len(s) == slots {
-		return &RangeError{Reason: fmt.Sprintf("each of the %d hash slots has a consumer already", slots)}
+func (s hashRanges) admit(k Keys) error {
+	if !k.Sticky && len(s) == hashSlots {
+		return &RangeError{Reason: fmt.Sprintf("each of the %d hash slots has a consumer already", hashSlots)}
 	}
 	for _, r := range k.Ranges {
 		if taken := s.overlapping(r); taken != nil {
@@ -106,14 +106,14 @@ func (s shares) admit(k Keys) error {
 }
 
 // add gives m the ranges that it names, or else half of the largest share, whose owner it returns.
-func (s *shares) add(m *member) (donor *member) {
+func (s *hashRanges) add(m *member) (donor *member) {
 	switch {
 	case m.keys.Sticky:
 		for _, r := range m.keys.Ranges {
-			*s = append(*s, share{r, m})
+			*s = append(*s, ownedRange{r, m})
 		}
 	case len(*s) == 0:
-		*s = shares{{Range{0, slots - 1}, m}}
+		*s = hashRanges{{Range{0, hashSlots - 1}, m}}
 	default:
 		largest := &(*s)[0]
 		for i := range *s {
@@ -123,15 +123,15 @@ func (s *shares) add(m *member) (donor *member) {
 		}
 		half := Range{largest.First, largest.First + largest.size()/2 - 1}
 		largest.First, donor = half.Last+1, largest.owner
-		*s = append(*s, share{half, m})
+		*s = append(*s, ownedRange{half, m})
 	}
-	slices.SortFunc(*s, func(a, b share) int { return cmp.Compare(a.First, b.First) })
+	slices.SortFunc(*s, func(a, b ownedRange) int { return cmp.Compare(a.First, b.First) })
 	return donor
 }
 
 // remove takes m's slots away. If they were dealt to it, the smaller of its neighbours gets them.
-func (s *shares) remove(m *member) {
-	all, owned := *s, func(sh share) bool { return sh.owner == m }
+func (s *hashRanges) remove(m *member) {
+	all, owned := *s, func(sh ownedRange) bool { return sh.owner == m }
 	if i := slices.IndexFunc(all, owned); i >= 0 && !m.keys.Sticky && len(all) > 1 {
 		if i == 0 || i+1 < len(all) && all[i+1].size() <= all[i-1].size() {
 			all[i+1].First = all[i].First
@@ -142,27 +142,27 @@ func (s *shares) remove(m *member) {
 	*s = slices.DeleteFunc(all, owned)
 }
 
-// tenure says that a member holds unacked entries of a slot. Until it has none,
+// slotHolder says that a member holds unacked entries of a slot. Until it has none,
 // nobody else is sent any: that is what keeps a key in order when its slot moves.
-type tenure struct {
-	by      *member
-	entries int
-	// parked wait for the slot's new owner. It is nil unless some do.
-	parked *lane
+type slotHolder struct {
+	consumer *member
+	entries  int
+	// waiting wait for the slot's new owner. It is nil unless some do.
+	waiting *waitQueue
 }
 
 // pickByKey is pick for Key_Shared.
-func (c *core) pickByKey(it item) (*member, *lane) {
-	owner := c.shares.owner(it.slot)
+func (c *core) pickByKey(it entryInfo) (*member, *waitQueue) {
+	owner := c.ranges.owner(it.slot)
 	if owner == nil {
 		return nil, &c.unowned
 	}
-	if t, ok := c.tenures[it.slot]; ok && t.by != owner {
-		if t.parked == nil {
-			t.parked = &lane{}
-			c.tenures[it.slot] = t
+	if t, ok := c.slotHolders[it.slot]; ok && t.consumer != owner {
+		if t.waiting == nil {
+			t.waiting = &waitQueue{}
+			c.slotHolders[it.slot] = t
 		}
-		return nil, t.parked
+		return nil, t.waiting
 	}
 	if c.blocked || !owner.ready() {
 		return nil, &owner.queue
@@ -172,45 +172,45 @@ func (c *core) pickByKey(it item) (*member, *lane) {
 
 func (c *core) holdSlot(m *member, slot int32) {
 	if c.mode == KeyShared && !m.keys.OutOfOrder {
-		t := c.tenures[slot]
-		t.by, t.entries = m, t.entries+1
-		put(&c.tenures, slot, t)
+		t := c.slotHolders[slot]
+		t.consumer, t.entries = m, t.entries+1
+		put(&c.slotHolders, slot, t)
 	}
 }
 
 func (c *core) releaseSlot(slot int32) {
-	t, ok := c.tenures[slot]
+	t, ok := c.slotHolders[slot]
 	if t.entries--; t.entries > 0 {
-		c.tenures[slot] = t
+		c.slotHolders[slot] = t
 		return
 	}
-	if ok && c.shares.owner(slot) != t.by {
-		t.by.drained++
+	if ok && c.ranges.owner(slot) != t.consumer {
+		t.consumer.drainedSlots++
 	}
-	delete(c.tenures, slot)
-	c.reconsider(t.parked)
+	delete(c.slotHolders, slot)
+	c.requeue(t.waiting)
 }
 
-func (c *core) addShare(m *member) {
+func (c *core) assignRanges(m *member) {
 	if c.mode != KeyShared && !m.keys.Sticky {
 		return
 	}
-	if donor := c.shares.add(m); donor != nil {
-		c.reconsider(&donor.queue)
+	if donor := c.ranges.add(m); donor != nil {
+		c.requeue(&donor.queue)
 	}
-	c.reconsider(&c.unowned)
+	c.requeue(&c.unowned)
 }
 
-func (c *core) removeShare(m *member) {
-	c.shares.remove(m)
-	for slot, t := range c.tenures {
-		if t.parked != nil && c.shares.owner(slot) == t.by {
-			c.reconsider(t.parked)
+func (c *core) releaseRanges(m *member) {
+	c.ranges.remove(m)
+	for slot, t := range c.slotHolders {
+		if t.waiting != nil && c.ranges.owner(slot) == t.consumer {
+			c.requeue(t.waiting)
 		}
 	}
 }
 
-// unwanted reports whether an entry is outside the ranges that an Exclusive consumer has named.
-func (c *core) unwanted(it item) bool {
-	return c.mode == Exclusive && len(c.shares) > 0 && c.shares.owner(it.slot) == nil
+// outsideRanges reports whether an entry is outside the ranges that an Exclusive consumer has named.
+func (c *core) outsideRanges(it entryInfo) bool {
+	return c.mode == Exclusive && len(c.ranges) > 0 && c.ranges.owner(it.slot) == nil
 }

@@ -8,5 +8,5 @@ func (s *Subscription) SetLease(l Lease) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.core.lease = l
-	s.stir()
+	s.wakePump()
 }

@@ -28,20 +28,20 @@ func (s *Subscription) SetLimits(l Limits) {
 	if s.cursor.Durable() {
 		s.core.limitUnacked(l.UnackedByConsumer, l.Unacked)
 	}
-	s.core.ignoreDelays, s.core.paused, s.alarm.tick = l.IgnoreDelays, l.Paused, l.DelayTick
-	s.stir()
+	s.core.ignoreDelays, s.core.paused, s.delayTimer.tick = l.IgnoreDelays, l.Paused, l.DelayTick
+	s.wakePump()
 }
 
 func (c *core) countUnacked(m *member, messages int64) {
 	m.unacked += messages
 	c.unacked += messages
 	was, allWere := m.blocked, c.blocked
-	m.blocked = blocks(c.maxUnacked, m.unacked, was) || c.rationed(m)
+	m.blocked = blocks(c.maxUnacked, m.unacked, was) || c.atPendingLimit(m)
 	c.blocked = blocks(c.maxUnackedInAll, c.unacked, allWere)
 	if allWere && !c.blocked {
-		c.awakenAll()
+		c.markAllReady()
 	} else if was && !m.blocked {
-		c.awaken(m)
+		c.markReady(m)
 	}
 }
 
@@ -53,9 +53,9 @@ func (c *core) limitUnacked(each, inAll int64) {
 	c.maxUnacked, c.maxUnackedInAll = each, inAll
 	c.blocked = blocks(inAll, c.unacked, false)
 	for _, m := range c.members {
-		m.blocked = blocks(each, m.unacked, false) || c.rationed(m)
+		m.blocked = blocks(each, m.unacked, false) || c.atPendingLimit(m)
 	}
-	c.awakenAll()
+	c.markAllReady()
 }
 
 // blocks reports whether a limit holds delivery back: from reaching it until being back at half of it.
@@ -111,8 +111,8 @@ func (s *Subscription) Members() []*Consumer {
 	return consumers
 }
 
-// Had reports whether a consumer is, or was, one of this subscription's.
-func (s *Subscription) Had(c *Consumer) bool { return c.sub == s }
+// Owns reports whether a consumer is, or was, one of this subscription's.
+func (s *Subscription) Owns(c *Consumer) bool { return c.sub == s }
 
 // Name returns the name that the client gave the consumer.
 func (c *Consumer) Name() string { return c.member.name }

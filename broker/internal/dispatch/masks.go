@@ -15,18 +15,18 @@ import (
 // So one that is wider than narrowMask words is first cut down to its batch. The size of a batch that was sent is
 // remembered. Any other costs a read, for which only that ack waits, and not its connection.
 const (
-	narrowMask = 16 // enough for a stock client's batch of 1,000
-	fitTimeout = 5 * time.Second
+	narrowMask      = 16 // enough for a stock client's batch of 1,000
+	trimMaskTimeout = 5 * time.Second
 	// These bound the sizes that a subscription remembers, and the words of the masks that wait.
-	maxWidths, maxUnfittedWords = 1024, 4 * wire.MaxBatch / 64
+	maxWidths, maxDeferredWords = 1024, 4 * wire.MaxBatch / 64
 )
 
-// FitMask returns a mask without the words that lie beyond the messages of its entry.
-func FitMask(ctx context.Context, log Log, index int64, mask []uint64) ([]uint64, error) {
+// TrimMask returns a mask without the words that lie beyond the messages of its entry.
+func TrimMask(ctx context.Context, log Log, index int64, mask []uint64) ([]uint64, error) {
 	if len(mask) <= narrowMask {
 		return mask, nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, fitTimeout)
+	ctx, cancel := context.WithTimeout(ctx, trimMaskTimeout)
 	defer cancel()
 	entries, err := log.Read(ctx, index, 1, readBytes)
 	if err != nil {
@@ -46,13 +46,13 @@ var errTooManyMasks = errors.New("too many acks of large batches are waiting for
 type wideMasks struct {
 	widths map[int64]int // of the large batches that were sent
 	// waiting is served in order, by a task that runs while it is not empty.
-	waiting []unfitted
+	waiting []deferredAck
 	words   int
 	resets  int // an ack from before a seek must not be applied after it
 }
 
-// unfitted is an ack whose batch has to be read, or a Sync that came after one.
-type unfitted struct {
+// deferredAck is an ack whose batch has to be read, or a Sync that came after one.
+type deferredAck struct {
 	by     *Consumer
 	log    Log
 	index  int64
@@ -92,13 +92,13 @@ func (c *Consumer) ackPart(index int64, mask []uint64) error {
 		s.applyMask(index, mask[:min(len(mask), words)])
 		return nil
 	}
-	if w.words+len(mask) > maxUnfittedWords {
+	if w.words+len(mask) > maxDeferredWords {
 		return errTooManyMasks
 	}
-	if len(w.waiting) == 0 && !s.tasks.Go(s.fitMasks) {
+	if len(w.waiting) == 0 && !s.tasks.Go(s.applyDeferredAcks) {
 		return ErrClosed
 	}
-	w.waiting = append(w.waiting, unfitted{by: c, log: s.source(), index: index, mask: slices.Clone(mask), resets: w.resets})
+	w.waiting = append(w.waiting, deferredAck{by: c, log: s.source(), index: index, mask: slices.Clone(mask), resets: w.resets})
 	w.words += len(mask)
 	return nil
 }
@@ -111,13 +111,13 @@ func (s *Subscription) applyMask(index int64, mask []uint64) {
 	}
 }
 
-func (s *Subscription) fitMasks(ctx context.Context) {
+func (s *Subscription) applyDeferredAcks(ctx context.Context) {
 	w := &s.wide
 	for more := true; more; {
 		s.mu.Lock()
 		next := w.waiting[0]
 		s.mu.Unlock()
-		mask, err := FitMask(ctx, next.log, next.index, next.mask)
+		mask, err := TrimMask(ctx, next.log, next.index, next.mask)
 
 		s.mu.Lock()
 		switch {
@@ -129,9 +129,9 @@ func (s *Subscription) fitMasks(ctx context.Context) {
 			next.by.ackFailure = ErrClosed
 		default:
 			s.applyMask(next.index, mask)
-			s.stir()
+			s.wakePump()
 		}
-		w.waiting[0] = unfitted{}
+		w.waiting[0] = deferredAck{}
 		w.waiting, w.words = w.waiting[1:], w.words-len(next.mask)
 		more = len(w.waiting) > 0
 		s.mu.Unlock()
@@ -146,7 +146,7 @@ func (c *Consumer) Sync(done func(error)) {
 	s := c.sub
 	s.mu.Lock()
 	if len(s.wide.waiting) > 0 {
-		s.wide.waiting = append(s.wide.waiting, unfitted{by: c, synced: done})
+		s.wide.waiting = append(s.wide.waiting, deferredAck{by: c, synced: done})
 		s.mu.Unlock()
 		return
 	}

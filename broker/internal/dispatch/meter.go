@@ -14,10 +14,10 @@ type Meter struct {
 	mu                       sync.Mutex
 	start                    time.Time // of the current window
 	last                     time.Time
-	total, previous, current tally
+	total, previous, current meterCounts
 }
 
-type tally struct{ messages, bytes int64 }
+type meterCounts struct{ messages, bytes int64 }
 
 // Reading is what a Meter shows.
 type Reading struct {
@@ -32,8 +32,8 @@ func (m *Meter) Add(now time.Time, messages, bytes int64) {
 	defer m.mu.Unlock()
 	m.advance(now)
 	m.last = now
-	m.total = tally{m.total.messages + messages, m.total.bytes + bytes}
-	m.current = tally{m.current.messages + messages, m.current.bytes + bytes}
+	m.total = meterCounts{m.total.messages + messages, m.total.bytes + bytes}
+	m.current = meterCounts{m.current.messages + messages, m.current.bytes + bytes}
 }
 
 // Read returns the totals and the rates.
@@ -55,8 +55,8 @@ func (m *Meter) Read(now time.Time) Reading {
 func (m *Meter) advance(now time.Time) {
 	switch age := now.Sub(m.start); {
 	case age >= 2*RateWindow:
-		m.start, m.previous, m.current = now, tally{}, tally{}
+		m.start, m.previous, m.current = now, meterCounts{}, meterCounts{}
 	case age >= RateWindow:
-		m.start, m.previous, m.current = m.start.Add(RateWindow), m.current, tally{}
+		m.start, m.previous, m.current = m.start.Add(RateWindow), m.current, meterCounts{}
 	}
 }

@@ -15,30 +15,30 @@ const (
 	readBytes   = 1 << 20
 	readTimeout = 30 * time.Second
 
-	firstRetry = 20 * time.Millisecond
-	lastRetry  = 5 * time.Second
+	minRetryDelay = 20 * time.Millisecond
+	maxRetryDelay = 5 * time.Second
 )
 
-// stir starts the pump if there is work for it. s.mu is held.
-func (s *Subscription) stir() {
-	s.stirred = true
+// wakePump starts the pump if there is work for it. s.mu is held.
+func (s *Subscription) wakePump() {
+	s.dirty = true
 	if !s.pumping {
-		if _, entries := s.plan(); entries > 0 {
+		if _, entries := s.planRead(); entries > 0 {
 			s.pumping = s.tasks.Go(s.pump)
 		}
 	}
 }
 
-// plan returns what to read next. s.mu is held.
-func (s *Subscription) plan() (from int64, entries int) {
-	s.track()
-	if s.core.sated() {
-		s.alarm.stop()
+// planRead returns what to read next. s.mu is held.
+func (s *Subscription) planRead() (from int64, entries int) {
+	s.chargeTracking()
+	if s.core.noDemand() {
+		s.delayTimer.stop()
 		return 0, 0
 	}
-	end := s.ackState.deliverable(s.survey())
-	s.setAlarm()
-	from = s.due()
+	end := s.ackState.deliverable(s.refreshBounds())
+	s.resetDelayTimer()
+	from = s.nextToDispatch()
 	most, among := min(end-from, readEntries), int64(1)
 	if most <= 0 {
 		return from, 0
@@ -46,17 +46,17 @@ func (s *Subscription) plan() (from int64, entries int) {
 	if s.core.mode == KeyShared {
 		among = int64(len(s.core.members)) // what they want lies among the others' entries
 	}
-	demand := among * s.core.demand(most*s.batch/among+1)
-	return from, int(s.core.worthReading(min(most, demand/s.batch+1)))
+	demand := among * s.core.demand(most*s.lastBatchSize/among+1)
+	return from, int(s.core.readSize(min(most, demand/s.lastBatchSize+1)))
 }
 
 // pump reads and delivers until it runs out of entries or takers. An entry that
 // cannot be read stays due, so it is tried again and never skipped.
 func (s *Subscription) pump(ctx context.Context) {
-	for pause := firstRetry; ; {
+	for pause := minRetryDelay; ; {
 		s.mu.Lock()
-		from, count := s.plan()
-		if count == 0 || !s.stirred {
+		from, count := s.planRead()
+		if count == 0 || !s.dirty {
 			s.pumping = false
 			s.mu.Unlock()
 			return
@@ -69,7 +69,7 @@ func (s *Subscription) pump(ctx context.Context) {
 			if !s.deliverPaced(ctx, entries) {
 				return
 			}
-			pause = firstRetry
+			pause = minRetryDelay
 			continue
 		}
 		if ctx.Err() == nil {
@@ -78,7 +78,7 @@ func (s *Subscription) pump(ctx context.Context) {
 		if !tasks.Sleep(ctx, pause) {
 			return
 		}
-		pause = min(2*pause, lastRetry)
+		pause = min(2*pause, maxRetryDelay)
 	}
 }
 
@@ -108,29 +108,29 @@ func (s *Subscription) deliver(entries []storage.Entry) (done int, pause time.Du
 	now := time.Now()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.core.sated() || s.reading != s.source() {
+	if s.core.noDemand() || s.reading != s.source() {
 		return 0, 0
 	}
-	s.survey()
-	var due int64
+	s.refreshBounds()
+	var nextToDispatch int64
 	for i := range entries {
 		entry := &entries[i]
-		if entry.Index >= due {
-			due = s.due()
+		if entry.Index >= nextToDispatch {
+			nextToDispatch = s.nextToDispatch()
 		}
 		switch {
-		case entry.Index < due:
-		case entry.Index > due:
+		case entry.Index < nextToDispatch:
+		case entry.Index > nextToDispatch:
 			return 0, 0
 		case entry.Kind != storage.Message:
 			s.cursor.Ack(entry.Index)
 		default:
-			if pause := s.throttles.Pause(); pause > 0 && !s.core.sated() {
+			if pause := s.throttles.Pause(); pause > 0 && !s.core.noDemand() {
 				return i, pause
 			}
-			if !s.handOut(entry, now) {
+			if !s.dispatchEntry(entry, now) {
 				// Nobody takes it until something changes, which stirs the pump.
-				s.stirred = false
+				s.dirty = false
 				return 0, 0
 			}
 		}
@@ -138,18 +138,18 @@ func (s *Subscription) deliver(entries []storage.Entry) (done int, pause time.Du
 	return 0, 0
 }
 
-// handOut sends the due entry or passes over it, and reports false if it could do neither.
-func (s *Subscription) handOut(entry *storage.Entry, now time.Time) bool {
+// dispatchEntry sends the due entry or passes over it, and reports false if it could do neither.
+func (s *Subscription) dispatchEntry(entry *storage.Entry, now time.Time) bool {
 	if s.core.lease != nil && s.core.lease.Over() {
 		return false
 	}
-	if s.passCompactedOut(entry) {
+	if s.ackCompactedOut(entry) {
 		return true
 	}
 	remaining := s.cursor.Remaining(entry.Index)
 	it := s.describe(entry, remaining)
-	if s.core.unwanted(it) {
-		s.core.take(it.index)
+	if s.core.outsideRanges(it) {
+		s.core.advancePast(it.index)
 		// A reader would keep it in the log. A subscription keeps it for its next consumer.
 		if !s.cursor.Durable() {
 			s.cursor.Ack(it.index)
@@ -159,10 +159,10 @@ func (s *Subscription) handOut(entry *storage.Entry, now time.Time) bool {
 	for {
 		m, wait := s.core.pick(it)
 		if m == nil {
-			if !s.core.mayPassOver(it, wait) {
+			if !s.core.mayPostpone(it, wait) {
 				return false
 			}
-			s.core.passOver(it, wait)
+			s.core.postpone(it, wait)
 			return true
 		}
 		c, mask := m.consumer, remaining
@@ -177,14 +177,14 @@ func (s *Subscription) handOut(entry *storage.Entry, now time.Time) bool {
 			s.core.setBackedUp(m, true)
 			continue
 		}
-		s.core.handed(m, it)
+		s.core.markSent(m, it)
 		s.noteWidth(entry.Index, entry.Count)
-		if s.fleeting {
+		if s.nonPersistent {
 			s.cursor.Ack(it.index)
-			s.core.unhold(it.index) // further chunks must still follow it
+			s.core.removePendingAck(it.index) // further chunks must still follow it
 		}
 		s.throttles.Spend(it.messages, int64(len(entry.Data)))
-		s.batch = max(1, int64(entry.Count))
+		s.lastBatchSize = max(1, int64(entry.Count))
 		for _, meter := range [...]*Meter{&c.traffic.out, &s.traffic.out, s.topicOut} {
 			meter.Add(now, it.messages, int64(len(entry.Data)))
 		}
@@ -192,17 +192,17 @@ func (s *Subscription) handOut(entry *storage.Entry, now time.Time) bool {
 	}
 }
 
-func (s *Subscription) describe(entry *storage.Entry, remaining []uint64) item {
-	it := item{index: entry.Index, messages: max(1, int64(entry.Count))}
+func (s *Subscription) describe(entry *storage.Entry, remaining []uint64) entryInfo {
+	it := entryInfo{index: entry.Index, messages: max(1, int64(entry.Count))}
 	if remaining != nil {
 		it.messages = min(it.messages, countBits(remaining))
 	}
-	if len(s.core.shares) > 0 {
+	if len(s.core.ranges) > 0 {
 		it.slot = slotOf(wire.RoutingKey(entry.Data))
 	}
-	if s.core.mode.Spreads() && entry.Count <= 1 {
+	if s.core.mode.IsShared() && entry.Count <= 1 {
 		if m, err := wire.ScanMetadata(entry.Data); err == nil && m.Chunks > 1 {
-			it.chunkOf, it.first, it.last = chunkedMessage(m.Producer, m.ChunkOf), m.Chunk == 0, !m.Partial()
+			it.chunkOf, it.first, it.last = chunkedMessageID(m.Producer, m.ChunkOf), m.Chunk == 0, !m.Partial()
 		}
 	}
 	return it

@@ -1,7 +1,7 @@
 package dispatch
 
-// Counts is where a *storage.Cursor saves how often each entry has been sent again. The core has a copy.
-type Counts interface {
+// RedeliveryCounts is where a *storage.Cursor saves how often each entry has been sent again. The core has a copy.
+type RedeliveryCounts interface {
 	Redeliveries() map[int64]uint32
 	SetRedeliveries(index int64, count uint32)
 	ForgetRedeliveries()

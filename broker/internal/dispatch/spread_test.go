@@ -13,14 +13,14 @@ import (
 
 // times is a schedule that looks at every entry.
 type times struct {
-	acked ackSet
-	due   map[int64]int64
+	acked          ackSet
+	nextToDispatch map[int64]int64
 }
 
 func (s times) Due(from, end, after, until int64) *roaring64.Bitmap {
 	found := roaring64.New()
-	for index, due := range s.due {
-		if from <= index && index < end && after < due && due <= until && !s.acked[index] {
+	for index, nextToDispatch := range s.nextToDispatch {
+		if from <= index && index < end && after < nextToDispatch && nextToDispatch <= until && !s.acked[index] {
 			found.Add(uint64(index))
 		}
 	}
@@ -29,9 +29,9 @@ func (s times) Due(from, end, after, until int64) *roaring64.Bitmap {
 
 func (s times) NextDue(after int64) int64 {
 	next := int64(math.MaxInt64)
-	for _, due := range s.due {
-		if due > after {
-			next = min(next, due)
+	for _, nextToDispatch := range s.nextToDispatch {
+		if nextToDispatch > after {
+			next = min(next, nextToDispatch)
 		}
 	}
 	return next
@@ -44,7 +44,7 @@ func (s times) KeepUnacked(indexes *roaring64.Bitmap) {
 }
 
 // someSlots has a slot in each sixth of the ring.
-var someSlots = []int32{0, 11_000, 22_000, 33_000, 44_000, slots - 1}
+var someSlots = []int32{0, 11_000, 22_000, 33_000, 44_000, hashSlots - 1}
 
 // spread drives a core in a mode that spreads, and keeps its own account of who holds what.
 type spread struct {
@@ -52,14 +52,14 @@ type spread struct {
 	core    core
 	mode    Mode
 	keys    Keys
-	log     []item
+	log     []entryInfo
 	now     int64
 	members []*member
 	holder  map[int64]*member
 }
 
 func (w *spread) join(keys Keys) {
-	if m := (&member{keys: keys, permits: 2}); w.core.shares.admit(keys) == nil {
+	if m := (&member{keys: keys, permits: 2}); w.core.ranges.admit(keys) == nil {
 		w.core.join(m, w.mode)
 		w.members = append(w.members, m)
 	}
@@ -105,11 +105,11 @@ func (w *spread) complete() (indexes []int64) {
 }
 
 func (w *spread) waits(index int64) bool {
-	return !w.acked[index] && w.holder[index] == nil && w.due[index] <= w.now
+	return !w.acked[index] && w.holder[index] == nil && w.nextToDispatch[index] <= w.now
 }
 
 // mayGet is the specification: whether an entry that waits could be sent to m now.
-func (w *spread) mayGet(m *member, it item) bool {
+func (w *spread) mayGet(m *member, it entryInfo) bool {
 	if m.permits <= 0 || m.backedUp {
 		return false
 	}
@@ -117,7 +117,7 @@ func (w *spread) mayGet(m *member, it item) bool {
 		before := slices.DeleteFunc(w.message(it.index), func(i int64) bool { return i >= it.index })
 		return !slices.ContainsFunc(before, func(i int64) bool { return w.holder[i] != m })
 	}
-	if m.blocked || w.core.blocked || w.mode == KeyShared && w.core.shares.owner(it.slot) != m {
+	if m.blocked || w.core.blocked || w.mode == KeyShared && w.core.ranges.owner(it.slot) != m {
 		return false
 	}
 	for _, other := range w.log {
@@ -134,20 +134,20 @@ func (w *spread) mayGet(m *member, it item) bool {
 
 // step deals with one entry if it can. If not, nothing may be waiting that somebody could get.
 func (w *spread) step(t *rapid.T) bool {
-	w.core.survey(w.now, int64(len(w.log)))
-	if index := w.core.due(); !w.core.sated() && index < int64(len(w.log)) {
+	w.core.updateDelayed(w.now, int64(len(w.log)))
+	if index := w.core.nextToDispatch(); !w.core.noDemand() && index < int64(len(w.log)) {
 		it := w.log[index]
 		m, wait := w.core.pick(it)
 		if m == nil {
-			if w.core.passOver(it, wait); w.core.due() == index {
+			if w.core.postpone(it, wait); w.core.nextToDispatch() == index {
 				t.Fatalf("entry %d is due again at once", index)
 			}
 			return true
 		}
 		if !w.waits(index) || !w.mayGet(m, it) {
-			t.Fatalf("%+v, due at %d, went to %+v at %d", it, w.due[index], m, w.now)
+			t.Fatalf("%+v, due at %d, went to %+v at %d", it, w.nextToDispatch[index], m, w.now)
 		}
-		w.core.handed(m, it)
+		w.core.markSent(m, it)
 		w.holder[index] = m
 		return true
 	}
@@ -160,28 +160,28 @@ func (w *spread) step(t *rapid.T) bool {
 }
 
 func (w *spread) publish(t *rapid.T) {
-	add := func(it item, due int64) {
-		if it.index = int64(len(w.log)); due > 0 {
-			w.due[it.index] = due
+	add := func(it entryInfo, nextToDispatch int64) {
+		if it.index = int64(len(w.log)); nextToDispatch > 0 {
+			w.nextToDispatch[it.index] = nextToDispatch
 		}
 		w.log = append(w.log, it)
 	}
 	slot := rapid.SampledFrom(someSlots)
-	it, due := item{slot: slot.Draw(t, "slot"), messages: 1}, int64(0)
+	it, nextToDispatch := entryInfo{slot: slot.Draw(t, "slot"), messages: 1}, int64(0)
 	if delay := rapid.Int64Range(-8, 5).Draw(t, "delay"); delay >= -1 {
-		due = w.now + delay
+		nextToDispatch = w.now + delay
 	}
 	chunks := rapid.IntRange(-3, 3).Draw(t, "chunks")
 	if chunks < 2 {
 		it.messages = rapid.Int64Range(1, 3).Draw(t, "size")
-		add(it, due)
+		add(it, nextToDispatch)
 		return
 	}
 	it.chunkOf = fmt.Sprint(len(w.log))
 	for i := range chunks {
 		it.first, it.last = i == 0, i == chunks-1
-		if add(it, due); rapid.Bool().Draw(t, "interleaved") {
-			add(item{slot: slot.Draw(t, "slot"), messages: 1}, 0)
+		if add(it, nextToDispatch); rapid.Bool().Draw(t, "interleaved") {
+			add(entryInfo{slot: slot.Draw(t, "slot"), messages: 1}, 0)
 		}
 	}
 }
@@ -242,23 +242,23 @@ func (w *spread) actions() map[string]func(*rapid.T) {
 }
 
 func (w *spread) checkAccounts(t *rapid.T) {
-	w.core.survey(w.now, int64(len(w.log)))
-	if delayed := w.Due(0, math.MaxInt64, w.now, math.MaxInt64); !delayed.Equals(&w.core.delays.waiting) {
-		t.Fatalf("%v are held back, and %v are delayed", &w.core.delays.waiting, delayed)
+	w.core.updateDelayed(w.now, int64(len(w.log)))
+	if delayed := w.Due(0, math.MaxInt64, w.now, math.MaxInt64); !delayed.Equals(&w.core.delayed.waiting) {
+		t.Fatalf("%v are held back, and %v are delayed", &w.core.delayed.waiting, delayed)
 	}
-	if w.core.outstanding() != (len(w.holder) > 0) || len(w.core.held) != len(w.holder) {
-		t.Fatalf("it counts %v as held, and not %v", w.core.held, w.holder)
+	if w.core.outstanding() != (len(w.holder) > 0) || len(w.core.pendingAcks) != len(w.holder) {
+		t.Fatalf("it counts %v as held, and not %v", w.core.pendingAcks, w.holder)
 	}
 	if w.mode == KeyShared && !w.keys.Sticky && len(w.members) > 0 {
 		var next int32
-		for _, sh := range w.core.shares {
+		for _, sh := range w.core.ranges {
 			if sh.First != next || sh.size() < 1 {
-				t.Fatalf("the shares are %v", w.core.shares)
+				t.Fatalf("the shares are %v", w.core.ranges)
 			}
 			next = sh.Last + 1
 		}
-		if next != slots || len(w.core.shares) != len(w.members) {
-			t.Fatalf("the shares of %d members are %v", len(w.members), w.core.shares)
+		if next != hashSlots || len(w.core.ranges) != len(w.members) {
+			t.Fatalf("the shares of %d members are %v", len(w.members), w.core.ranges)
 		}
 	}
 }
@@ -287,7 +287,7 @@ func (w *spread) finish(t *rapid.T) {
 		t.Fatalf("entry %d of %d was never delivered", floor, len(w.log))
 	}
 	c := &w.core
-	if len(c.held)+len(c.redeliveries)+len(c.tenures)+len(c.assemblies.byFirst)+len(c.assemblies.byMessage) > 0 || c.unacked != 0 || c.firstLane() != nil {
+	if len(c.pendingAcks)+len(c.redeliveries)+len(c.slotHolders)+len(c.chunked.byFirst)+len(c.chunked.byMessage) > 0 || c.unacked != 0 || c.firstQueue() != nil {
 		t.Fatalf("state was left behind: %+v", c)
 	}
 }
@@ -301,7 +301,7 @@ func TestKeysDelaysAndChunksKeepTheirPromises(t *testing.T) {
 	} {
 		t.Run(name, rapid.MakeCheck(func(t *rapid.T) {
 			w := &spread{times: times{ackSet{}, map[int64]int64{}}, mode: kind.Mode, keys: kind.Keys, now: 100, holder: map[int64]*member{}}
-			w.core.terms = terms{
+			w.core.coreConfig = coreConfig{
 				acks: w.acked, schedule: w.times, mode: w.mode,
 				maxUnacked: rapid.Int64Range(0, 6).Draw(t, "limit"), maxUnackedInAll: 4 * rapid.Int64Range(0, 4).Draw(t, "limit in all"),
 			}
@@ -315,7 +315,7 @@ func TestKeysDelaysAndChunksKeepTheirPromises(t *testing.T) {
 
 func TestKeysHashAsInPulsar(t *testing.T) {
 	// The low 16 bits of MurmurHash3's 32-bit form, with seed 0.
-	for key, want := range map[string]int32{"": 0, "hello": 0x248bfa47 % slots, "test": 0xba6bd213 % slots} {
+	for key, want := range map[string]int32{"": 0, "hello": 0x248bfa47 % hashSlots, "test": 0xba6bd213 % hashSlots} {
 		if got := slotOf([]byte(key)); got != want {
 			t.Errorf("%q has slot %d, want %d", key, got, want)
 		}

@@ -42,10 +42,10 @@ type ConsumerStats struct {
 func (s *Subscription) Stats(now time.Time) Stats {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.survey()
-	s.stir() // for what that has found to be due
+	s.refreshBounds()
+	s.wakePump() // for what that has found to be due
 	stats := Stats{
-		Delayed: int64(s.core.delays.waiting.GetCardinality()),
+		Delayed: int64(s.core.delayed.waiting.GetCardinality()),
 		Traffic: s.traffic.read(now), Mode: s.core.mode, Blocked: s.core.blocked,
 		Expired: s.dropped[Expired].Read(now), Evicted: s.dropped[Evicted].Read(now),
 	}
@@ -55,7 +55,7 @@ func (s *Subscription) Stats(now time.Time) Stats {
 			Active: m == s.core.active, Permits: m.permits, Unacked: m.unacked, Blocked: m.blocked,
 		})
 	}
-	if len(s.core.shares) > 0 {
+	if len(s.core.ranges) > 0 {
 		s.core.describeKeys(&stats)
 	}
 	return stats
@@ -66,16 +66,16 @@ func (c *core) describeKeys(stats *Stats) {
 	of := make(map[*member]*ConsumerStats, len(c.members))
 	for i, m := range c.members {
 		of[m] = &stats.Consumers[i]
-		of[m].Drained = m.drained
+		of[m].Drained = m.drainedSlots
 	}
-	for _, sh := range c.shares {
+	for _, sh := range c.ranges {
 		of[sh.owner].Ranges = append(of[sh.owner].Ranges, sh.Range)
 	}
 	if stats.Keys.OutOfOrder {
 		return
 	}
-	for _, h := range c.held {
-		if holder := of[h.by]; c.shares.owner(h.slot) != h.by {
+	for _, h := range c.pendingAcks {
+		if holder := of[h.consumer]; c.ranges.owner(h.slot) != h.consumer {
 			put(&holder.Draining, h.slot, holder.Draining[h.slot]+h.messages)
 		}
 	}

@@ -69,55 +69,55 @@ type Options struct {
 	// The tenant's accounts for what is acked and for what is not, or nil for no bound.
 	Acks, Tracking *memory.Account
 	Logger         *slog.Logger
-	// Fleeting counts an entry as acked once it is sent, and ignores delays.
-	Fleeting bool
+	// NonPersistent counts an entry as acked once it is sent, and ignores delays.
+	NonPersistent bool
 }
 
 // Subscription serves one cursor. It has a goroutine only while there is
 // something to deliver and somebody to take it.
 type Subscription struct {
-	log      Log
-	cursor   Cursor
-	logger   *slog.Logger
-	tasks    *tasks.Group
-	fleeting bool
-	topicOut *Meter
-	traffic  traffic
-	dropped  [Evicted + 1]Meter
+	log           Log
+	cursor        Cursor
+	logger        *slog.Logger
+	tasks         *tasks.Group
+	nonPersistent bool
+	topicOut      *Meter
+	traffic       traffic
+	dropped       [Evicted + 1]Meter
 
 	rate      throttle.Throttle
 	throttles throttle.Chain // rate, and those that it has in common with others
 
-	mu       sync.Mutex
-	core     core
-	tracked  tracked
-	ackState ackState
-	alarm    alarm
-	expiry   expiry
-	wide     wideMasks
-	closed   bool
-	lastLeft time.Time // when a consumer did, or else when the subscription was loaded
-	pumping  bool
-	reading  Log     // what the pump last read; only the pump changes it
-	stirred  bool    // something has changed since the pump last looked
-	batch    int64   // messages in an entry, as last seen
-	sought   int64   // see KeepBatchIndexes
-	indexes  []int64 // scratch for acks
+	mu            sync.Mutex
+	core          core
+	tracking      trackingMemory
+	ackState      ackState
+	delayTimer    delayTimer
+	expiry        expiryProgress
+	wide          wideMasks
+	closed        bool
+	lastLeft      time.Time // when a consumer did, or else when the subscription was loaded
+	pumping       bool
+	reading       Log     // what the pump last read; only the pump changes it
+	dirty         bool    // something has changed since the pump last looked
+	lastBatchSize int64   // messages in an entry, as last seen
+	sought        int64   // see KeepBatchIndexes
+	indexes       []int64 // scratch for acks
 }
 
 // New returns a subscription with no consumers and no limits.
 func New(o Options) *Subscription {
-	if o.Fleeting {
+	if o.NonPersistent {
 		o.Schedule = nil
 	}
 	s := &Subscription{
-		log: o.Log, cursor: o.Cursor, logger: o.Logger, topicOut: o.Out, fleeting: o.Fleeting, tasks: tasks.NewGroup(),
-		core: core{terms: terms{acks: o.Cursor, schedule: o.Schedule, partition: o.Partition}}, batch: 1, sought: -1, lastLeft: time.Now(),
+		log: o.Log, cursor: o.Cursor, logger: o.Logger, topicOut: o.Out, nonPersistent: o.NonPersistent, tasks: tasks.NewGroup(),
+		core: core{coreConfig: coreConfig{acks: o.Cursor, schedule: o.Schedule, partition: o.Partition}}, lastBatchSize: 1, sought: -1, lastLeft: time.Now(),
 	}
-	s.tracked.charge.Account, s.ackState.charge.Account = o.Tracking, o.Acks
-	s.core.counts, _ = o.Cursor.(Counts)
+	s.tracking.charge.Account, s.ackState.charge.Account = o.Tracking, o.Acks
+	s.core.counts, _ = o.Cursor.(RedeliveryCounts)
 	s.core.loadRedeliveries()
-	s.track()
+	s.chargeTracking()
 	s.measureAcks()
 	s.throttles = append(throttle.Chain{&s.rate}, o.Throttles...)
 	return s
@@ -133,7 +133,7 @@ func (s *Subscription) Join(o ConsumerOptions) (*Consumer, error) {
 	if !s.core.admits(o.Mode, o.Keys) {
 		return nil, &BusyError{Mode: s.core.mode, Holder: s.core.members[0].consumer}
 	}
-	if err := s.core.shares.admit(o.Keys); err != nil {
+	if err := s.core.ranges.admit(o.Keys); err != nil {
 		return nil, err
 	}
 	c := &Consumer{sub: s, sink: o.Sink, view: o.View, client: o.Client, epoch: o.Epoch}
@@ -144,15 +144,15 @@ func (s *Subscription) Join(o ConsumerOptions) (*Consumer, error) {
 	c.member = member{name: o.Name, priority: o.Priority, keys: o.Keys, consumer: c}
 	before := s.core.active
 	s.core.join(&c.member, o.Mode)
-	if !s.announce(before) && o.Mode == Failover {
+	if !s.notifyActiveChange(before) && o.Mode == Failover {
 		c.sink.Activated(false)
 	}
-	s.stir()
+	s.wakePump()
 	return c, nil
 }
 
-// announce tells every Failover consumer where it stands, if the active one has changed.
-func (s *Subscription) announce(before *member) bool {
+// notifyActiveChange tells every Failover consumer where it stands, if the active one has changed.
+func (s *Subscription) notifyActiveChange(before *member) bool {
 	if s.core.mode != Failover || s.core.active == before {
 		return false
 	}
@@ -173,7 +173,7 @@ func (s *Subscription) Consumers() int {
 func (s *Subscription) Notify() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.stir()
+	s.wakePump()
 }
 
 // Reconcile says that entries, or parts of them, were acked in the cursor by
@@ -183,7 +183,7 @@ func (s *Subscription) Notify() {
 func (s *Subscription) Reconcile() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for index, h := range s.core.held {
+	for index, h := range s.core.pendingAcks {
 		if h.messages > 1 {
 			if remaining := s.cursor.Remaining(index); remaining != nil {
 				s.core.partlyAcked(index, countBits(remaining))
@@ -196,7 +196,7 @@ func (s *Subscription) Reconcile() {
 
 func (s *Subscription) reconcile() {
 	s.core.reconcile()
-	s.stir()
+	s.wakePump()
 }
 
 // Reset evicts every consumer and forgets what was delivered, so that the
@@ -205,29 +205,29 @@ func (s *Subscription) Reset() { s.evict(nil, false) }
 
 // Close evicts every consumer but the given one, which is dropped untold. It
 // returns once the subscription has stopped reading the log.
-func (s *Subscription) Close(untold *Consumer) {
-	s.evict(untold, true)
+func (s *Subscription) Close(except *Consumer) {
+	s.evict(except, true)
 	s.tasks.Stop()
 }
 
-func (s *Subscription) evict(untold *Consumer, closing bool) {
+func (s *Subscription) evict(except *Consumer, closing bool) {
 	s.mu.Lock()
 	members := slices.Clone(s.core.members)
 	for _, m := range members {
-		m.consumer.gone, s.lastLeft = true, time.Now()
+		m.consumer.closed, s.lastLeft = true, time.Now()
 	}
-	s.core, s.expiry = core{terms: s.core.terms}, expiry{}
+	s.core, s.expiry = core{coreConfig: s.core.coreConfig}, expiryProgress{}
 	if !closing && !s.closed {
 		s.core.loadRedeliveries()
 	}
 	s.wide.resets++
-	s.alarm.stop()
-	s.track()
+	s.delayTimer.stop()
+	s.chargeTracking()
 	s.closed = s.closed || closing
 	s.measureAcks()
 	s.mu.Unlock()
 	for _, m := range members {
-		if m.consumer != untold {
+		if m.consumer != except {
 			m.consumer.sink.Evicted()
 		}
 	}

@@ -29,7 +29,7 @@ func (l *flakyLog) Read(_ context.Context, from int64, _, _ int) ([]storage.Entr
 	}
 	entry := storage.Entry{Index: from, Position: storage.Position{Entry: from}, Count: 1}
 	if from == 2 {
-		entry.Kind = storage.Stub
+		entry.Kind = storage.Placeholder
 	}
 	return []storage.Entry{entry}, nil
 }

@@ -28,7 +28,7 @@ type event struct {
 	Region      string        `json:"region"`
 	// Change is all that brokers read. Merging whole sets would let one region's event undo what
 	// another had done to a different policy meanwhile.
-	Change set `json:"change"`
+	Change policySet `json:"change"`
 }
 
 type policiesEvent struct {
@@ -49,8 +49,8 @@ type Change struct {
 	By string
 }
 
-// request is a Change on its way to the journal.
-type request struct {
+// writeRequest is a Change on its way to the journal.
+type writeRequest struct {
 	Change
 	Call string
 	// Clear removes every policy of the scope instead. A local one also hides the global policies.
@@ -58,9 +58,9 @@ type request struct {
 }
 
 // eventFor returns the event that makes a change, or false if there is nothing left to do.
-func eventFor(r request, h history, lives policy.Lives, now hlc.Stamp) (event, bool) {
-	held, own := h.holding(r.Global, lives), h.own(lives)
-	change := set{Topic: Key(r.Topic), Global: r.Global, Generation: lives.Current, Fields: map[string]field{}}
+func eventFor(r writeRequest, h topicSets, generations policy.Generations, now hlc.Stamp) (event, bool) {
+	held, own := h.effective(r.Global, generations), h.topicPolicies(generations)
+	change := policySet{Topic: Key(r.Topic), Global: r.Global, Generation: generations.Current, Fields: map[string]policyField{}}
 	if r.Clear {
 		r.Values = policy.Values{}
 		for name := range own.Scope(r.Global) {
@@ -76,7 +76,7 @@ func eventFor(r request, h history, lives policy.Lives, now hlc.Stamp) (event, b
 		if string(value) == "null" {
 			value = nil
 		}
-		f := field{Value: value, Stamp: now, Call: r.Call}
+		f := policyField{Value: value, Stamp: now, Call: r.Call}
 		if before, ok := held.Fields[name]; ok {
 			if before.Call == r.Call {
 				return event{}, false
@@ -87,7 +87,7 @@ func eventFor(r request, h history, lives policy.Lives, now hlc.Stamp) (event, b
 	}
 
 	h, _, _ = h.with(change)
-	after := h.own(lives).Scope(r.Global)
+	after := h.topicPolicies(generations).Scope(r.Global)
 	e := event{EventType: "TOPIC_POLICY", ActionType: "UPDATE", ChangedBy: r.By, Region: now.Region, Change: change}
 	if len(after) == 0 {
 		e.ActionType = "DELETE"
@@ -126,12 +126,12 @@ func eventIn(entry *storage.Entry) (e event, err error) {
 }
 
 // setsIn returns what an entry has to merge.
-func setsIn(entry *storage.Entry) ([]set, error) {
+func setsIn(entry *storage.Entry) ([]policySet, error) {
 	switch entry.Kind {
 	case storage.Message:
 		e, err := eventIn(entry)
-		return []set{e.Change}, err
-	case storage.Note:
+		return []policySet{e.Change}, err
+	case storage.ControlEntry:
 		var part snapshotPart
 		err := snapshotFormat.Unmarshal(entry.Data, &part)
 		return part.Sets, err

@@ -16,7 +16,7 @@ const (
 	setCost, fieldCost = 640, 192
 )
 
-func (h history) footprint() (bytes int64) {
+func (h topicSets) footprint() (bytes int64) {
 	for _, s := range h {
 		bytes += int64(setCost + 2*len(s.Topic))
 		for name, f := range s.Fields {
@@ -27,8 +27,8 @@ func (h history) footprint() (bytes int64) {
 }
 
 // charge counts more or fewer bytes for a view that is in use. v.mu is held.
-func (s *Service) charge(namespace names.Namespace, v *view, bytes int64) {
-	if !v.left {
+func (s *Service) charge(namespace names.Namespace, v *policyCache, bytes int64) {
+	if !v.released {
 		v.charged += bytes
 		s.memory.Add(namespace.Tenant, bytes)
 	}
@@ -36,7 +36,7 @@ func (s *Service) charge(namespace names.Namespace, v *view, bytes int64) {
 
 // checkMemory refuses a change that sets a policy while its tenant is full. It is for the node that has the journal:
 // the one that took the admin call has checked before, but may not follow the namespace.
-func (s *Service) checkMemory(r *request) error {
+func (s *Service) checkMemory(r *writeRequest) error {
 	if r == nil {
 		return nil
 	}
@@ -53,14 +53,14 @@ func (s *Service) checkMemory(r *request) error {
 // pruneEvery spaces out the walks through all of a journal's topics.
 const pruneEvery = 2 * time.Second
 
-// pruneIfScarce has a journal forget the policies of deleted topics, once its tenant has need of the memory.
-func (s *Service) pruneIfScarce(ctx context.Context, j *Journal) error {
+// pruneUnderPressure has a journal forget the policies of deleted topics, once its tenant has need of the memory.
+func (s *Service) pruneUnderPressure(ctx context.Context, j *PolicyLog) error {
 	account := s.memory.Account(j.namespace.Tenant)
 	defer account.Close()
 	if !account.HalfFull() {
 		return nil
 	}
-	return j.withTurn(ctx, func(context.Context) error {
+	return j.withLogLock(ctx, func(context.Context) error {
 		if time.Since(j.pruned) >= pruneEvery {
 			j.pruned = time.Now()
 			j.prune()
@@ -70,12 +70,12 @@ func (s *Service) pruneIfScarce(ctx context.Context, j *Journal) error {
 }
 
 // prune keeps the topics that a snapshot would. Followers start afresh, since news cannot name a removal. The caller has the turn.
-func (j *Journal) prune() {
+func (j *PolicyLog) prune() {
 	// A lost event that comes back would be merged out of order, and needs the removals after it.
 	if len(j.missing) > 0 {
 		return
 	}
-	global, local := j.survivors()
+	global, local := j.liveSets()
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	kept := map[string]versioned{}
@@ -83,7 +83,7 @@ func (j *Journal) prune() {
 		kept[s.Topic] = j.topics[s.Topic]
 	}
 	if len(kept) < len(j.topics) {
-		j.topics, j.cursor.Spell = kept, rand.Uint64()|1
-		j.moveCursor()
+		j.topics, j.revision.Spell = kept, rand.Uint64()|1
+		j.bumpRevision()
 	}
 }

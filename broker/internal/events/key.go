@@ -17,6 +17,6 @@ func Key(topic names.Topic) string {
 }
 
 func topicOfKey(namespace names.Namespace, key string) names.Topic {
-	local, fleeting := strings.CutPrefix(key, nonPersistentKey)
-	return names.Topic{Persistent: !fleeting, Namespace: namespace, Local: local}
+	local, nonPersistent := strings.CutPrefix(key, nonPersistentKey)
+	return names.Topic{Persistent: !nonPersistent, Namespace: namespace, Local: local}
 }

@@ -13,7 +13,7 @@ import (
 type indexRange struct{ first, end int64 }
 
 // catchUp merges the entries that are in the log by now.
-func (j *Journal) catchUp(ctx context.Context) error {
+func (j *PolicyLog) catchUp(ctx context.Context) error {
 	_, end := j.log.Bounds()
 	var missing []indexRange
 	for _, r := range append(j.missing[:len(j.missing):len(j.missing)], indexRange{j.next, end}) {
@@ -29,12 +29,12 @@ func (j *Journal) catchUp(ctx context.Context) error {
 	defer j.mu.Unlock()
 	if incomplete := len(missing) > 0; incomplete != j.incomplete {
 		j.incomplete = incomplete
-		j.moveCursor()
+		j.bumpRevision()
 	}
 	return nil
 }
 
-func (j *Journal) mergeRange(ctx context.Context, r indexRange) (missing []indexRange, err error) {
+func (j *PolicyLog) mergeRange(ctx context.Context, r indexRange) (missing []indexRange, err error) {
 	for next := r.first; next < r.end; {
 		entries, err := j.log.Read(ctx, next, int(min(r.end-next, readEntries)), readBytes)
 		if err != nil {
@@ -49,7 +49,7 @@ func (j *Journal) mergeRange(ctx context.Context, r indexRange) (missing []index
 			return nil, fmt.Errorf("entry %d is gone, and no snapshot covers it", next)
 		}
 		for i := range entries {
-			if err := j.take(&entries[i]); err != nil {
+			if err := j.applyEntry(&entries[i]); err != nil {
 				return nil, err
 			}
 		}
@@ -58,15 +58,15 @@ func (j *Journal) mergeRange(ctx context.Context, r indexRange) (missing []index
 	return missing, nil
 }
 
-// moveCursor tells the followers of a change. j.mu is held.
-func (j *Journal) moveCursor() {
-	j.cursor.Version++
+// bumpRevision tells the followers of a change. j.mu is held.
+func (j *PolicyLog) bumpRevision() {
+	j.revision.Version++
 	close(j.changed)
 	j.changed = make(chan struct{})
 }
 
 // Incomplete reports whether some events of a namespace have no sound copy, so that any of its topics may have a policy which Own lacks.
 func (s *Service) Incomplete(namespace names.Namespace) bool {
-	v := s.viewOf(namespace)
+	v := s.cacheOf(namespace)
 	return v != nil && v.incomplete.Load()
 }

@@ -32,8 +32,8 @@ const retryFor = 15 * time.Second
 
 // Host is the node's topics, as a Service needs them.
 type Host interface {
-	// Journal returns a namespace's journal, making its topic if need be, or else the node that has it.
-	Journal(context.Context, names.Namespace) (j *Journal, owner string, err error)
+	// PolicyLog returns a namespace's journal, making its topic if need be, or else the node that has it.
+	PolicyLog(context.Context, names.Namespace) (j *PolicyLog, owner string, err error)
 	// Owner returns the node that owns a topic.
 	Owner(context.Context, names.Topic) (string, error)
 	// Apply brings the loaded topics of a namespace in line with [Service.Own]. Changed is given a
@@ -51,19 +51,19 @@ type Service struct {
 	tasks     *tasks.Group
 	stopWatch func()
 
-	mu    sync.Mutex
-	flags map[names.Namespace]cluster.Record
-	views map[names.Namespace]*view
+	mu     sync.Mutex
+	flags  map[names.Namespace]cluster.Record
+	caches map[names.Namespace]*policyCache
 }
 
 // Start returns a service that does not call its host until it is asked to follow a namespace, or to serve.
 func Start(ctx context.Context, node *cluster.Node, catalog *policy.Catalog, host Host, share *memory.Share, logger *slog.Logger) (*Service, error) {
 	s := &Service{
 		node: node, catalog: catalog, host: host, memory: share, logger: logger, tasks: tasks.NewGroup(),
-		flags: map[names.Namespace]cluster.Record{}, views: map[names.Namespace]*view{},
+		flags: map[names.Namespace]cluster.Record{}, caches: map[names.Namespace]*policyCache{},
 	}
 	var err error
-	if s.stopWatch, err = node.Store().Follow(ctx, flagPrefix, s.observe); err != nil {
+	if s.stopWatch, err = node.Store().Watch(ctx, flagPrefix, s.observe); err != nil {
 		s.tasks.Stop()
 		return nil, err
 	}
@@ -112,23 +112,23 @@ func (s *Service) observe(record cluster.Record) {
 	s.startFollowing(namespace)
 }
 
-// raised reports whether a flag is there, and is not left over from a former life of its namespace.
-func (s *Service) raised(namespace names.Namespace, record cluster.Record) bool {
+// flagIsCurrent reports whether a flag is there, and is not left over from a former life of its namespace.
+func (s *Service) flagIsCurrent(namespace names.Namespace, record cluster.Record) bool {
 	var f flag
 	// If the flag cannot be read, the journal will say what is wrong.
-	return record.Revision != 0 && (flagFormat.Unmarshal(record.Value, &f) != nil || !s.catalog.Lives(TopicOf(namespace)).Ended(f.Generation))
+	return record.Revision != 0 && (flagFormat.Unmarshal(record.Value, &f) != nil || !s.catalog.Generations(TopicOf(namespace)).IsDeleted(f.Generation))
 }
 
-// used asks the metadata store, since the watch may be behind.
-func (s *Service) used(ctx context.Context, namespace names.Namespace) (bool, error) {
+// hasEvents asks the metadata store, since the watch may be behind.
+func (s *Service) hasEvents(ctx context.Context, namespace names.Namespace) (bool, error) {
 	record, err := s.node.Store().Get(ctx, flagPrefix+namespace.String())
-	return s.raised(namespace, record), err
+	return s.flagIsCurrent(namespace, record), err
 }
 
-// askIfUsed has no news of a namespace without events, for which asking would make the topic.
-func (s *Service) askIfUsed(ctx context.Context, c call) (n news, err error) {
-	err = persist(ctx, func() error {
-		used, err := s.used(ctx, c.Namespace)
+// askIfHasEvents has no news of a namespace without events, for which asking would make the topic.
+func (s *Service) askIfHasEvents(ctx context.Context, c rpcRequest) (n update, err error) {
+	err = retry(ctx, func() error {
+		used, err := s.hasEvents(ctx, c.Namespace)
 		if used {
 			n, err = s.ask(ctx, c)
 		}
@@ -138,50 +138,50 @@ func (s *Service) askIfUsed(ctx context.Context, c call) (n news, err error) {
 }
 
 // Read returns a topic's policies as they are now, on any node. Those of a partition are its topic's.
-func (s *Service) Read(ctx context.Context, topic names.Topic) (Own, error) {
+func (s *Service) Read(ctx context.Context, topic names.Topic) (TopicPolicies, error) {
 	topic, _ = topic.Partition()
-	n, err := s.askIfUsed(ctx, call{Namespace: topic.Namespace, Read: Key(topic)})
+	n, err := s.askIfHasEvents(ctx, rpcRequest{Namespace: topic.Namespace, Read: Key(topic)})
 	if err != nil {
-		return Own{}, fmt.Errorf("reading the policies of %s: %w", topic, err)
+		return TopicPolicies{}, fmt.Errorf("reading the policies of %s: %w", topic, err)
 	}
-	return n.Topics[Key(topic)].own(s.catalog.Lives(topic)), nil
+	return n.Topics[Key(topic)].topicPolicies(s.catalog.Generations(topic)), nil
 }
 
 // Write publishes a change as one event, and returns once the owners of the topic have applied it.
 func (s *Service) Write(ctx context.Context, change Change) error {
-	return s.write(ctx, request{Change: change})
+	return s.write(ctx, writeRequest{Change: change})
 }
 
 // Clear removes the policies of a topic that is deleted in this region alone.
 func (s *Service) Clear(ctx context.Context, topic names.Topic, by string) error {
 	own, err := s.Read(ctx, topic)
-	if err == nil && len(own.Global) > 0 && len(s.catalog.ServedElsewhere(topic.Namespace)) == 0 {
+	if err == nil && len(own.Global) > 0 && len(s.catalog.OtherServingRegions(topic.Namespace)) == 0 {
 		// They are no namesake's, and a region that joins later must not be given them.
-		err, own.Global = s.write(ctx, request{Change: Change{Topic: topic, Global: true, By: by}, Clear: true}), nil
+		err, own.Global = s.write(ctx, writeRequest{Change: Change{Topic: topic, Global: true, By: by}, Clear: true}), nil
 	}
 	if err != nil || len(own.Local)+len(own.Global) == 0 {
 		return err
 	}
-	return s.write(ctx, request{Change: Change{Topic: topic, By: by}, Clear: true})
+	return s.write(ctx, writeRequest{Change: Change{Topic: topic, By: by}, Clear: true})
 }
 
-func (s *Service) write(ctx context.Context, r request) error {
+func (s *Service) write(ctx context.Context, r writeRequest) error {
 	r.Call = rand.Text()[:12]
-	err := persist(ctx, func() error {
-		_, err := s.ask(ctx, call{Namespace: r.Topic.Namespace, Write: &r})
+	err := retry(ctx, func() error {
+		_, err := s.ask(ctx, rpcRequest{Namespace: r.Topic.Namespace, Write: &r})
 		return err
 	})
 	if err != nil {
 		return fmt.Errorf("the change to the policies of %s may not have been stored: %w", r.Topic, err)
 	}
-	if err := persist(ctx, func() error { return s.deliver(ctx, r.Topic) }); err != nil {
+	if err := retry(ctx, func() error { return s.syncOwners(ctx, r.Topic) }); err != nil {
 		return fmt.Errorf("the change to the policies of %s is stored, but its owner has yet to apply it: %w", r.Topic, err)
 	}
 	return nil
 }
 
-// deliver has the owners of a topic and its partitions catch up. One that takes over later does so unasked.
-func (s *Service) deliver(ctx context.Context, topic names.Topic) error {
+// syncOwners has the owners of a topic and its partitions catch up. One that takes over later does so unasked.
+func (s *Service) syncOwners(ctx context.Context, topic names.Topic) error {
 	topics := []names.Topic{topic}
 	for i := range s.catalog.Partitions(topic) {
 		topics = append(topics, topic.WithPartition(i))
@@ -194,7 +194,7 @@ func (s *Service) deliver(ctx context.Context, topic names.Topic) error {
 		case owner == s.node.Self().Name:
 			err = s.CatchUp(ctx, topic.Namespace)
 		default:
-			_, err = s.send(ctx, owner, call{Namespace: topic.Namespace, CatchUp: true})
+			_, err = s.send(ctx, owner, rpcRequest{Namespace: topic.Namespace, CatchUp: true})
 		}
 		if err != nil {
 			return err
@@ -204,9 +204,9 @@ func (s *Service) deliver(ctx context.Context, topic names.Topic) error {
 	return nil
 }
 
-func persist(ctx context.Context, attempt func() error) error {
+func retry(ctx context.Context, attempt func() error) error {
 	started := time.Now()
-	for pause := firstRetry; ; pause = min(2*pause, lastRetry/4) {
+	for pause := minRetryDelay; ; pause = min(2*pause, maxRetryDelay/4) {
 		if err := attempt(); err == nil || time.Since(started) > retryFor || !tasks.Sleep(ctx, pause) {
 			return err
 		}

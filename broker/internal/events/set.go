@@ -25,19 +25,19 @@ func TopicOf(namespace names.Namespace) names.Topic {
 // IsTopic reports whether a topic is the one that holds its namespace's events.
 func IsTopic(name names.Topic) bool { return name == TopicOf(name.Namespace) }
 
-// set is the local or the global policies of one life of a topic. Its maps are never changed in place.
-type set struct {
-	Topic      string            `json:"topic"`
-	Global     bool              `json:"global,omitempty"`
-	Generation policy.Generation `json:"generation,omitzero"`
-	Fields     map[string]field  `json:"fields,omitempty"`
+// policySet is the local or the global policies of one life of a topic. Its maps are never changed in place.
+type policySet struct {
+	Topic      string                 `json:"topic"`
+	Global     bool                   `json:"global,omitempty"`
+	Generation policy.Generation      `json:"generation,omitzero"`
+	Fields     map[string]policyField `json:"fields,omitempty"`
 	// Hides is when the topic was deleted in this region alone. Global policies from before then go on
 	// holding for its namesakes elsewhere, but not here.
 	Hides hlc.Stamp `json:"hides,omitzero"`
 }
 
-// field is one policy. A removed one stays, with no value, to outrank older changes.
-type field struct {
+// policyField is one policy. A removed one stays, with no value, to outrank older changes.
+type policyField struct {
 	Value json.RawMessage `json:"value,omitempty"`
 	Stamp hlc.Stamp       `json:"stamp"`
 	// Call identifies the admin call, so that one whose answer was lost is not written twice.
@@ -49,20 +49,20 @@ type field struct {
 // override is a change that lost to one which was made without knowing of it.
 type override struct {
 	name       string
-	kept, lost field
+	kept, lost policyField
 }
 
 // merge combines two states of one set. The result does not depend on the order or on repeats.
-func merge(a, b set) (merged set, overrides []override) {
+func merge(a, b policySet) (merged policySet, overrides []override) {
 	merged = b
 	if a.Hides.Compare(b.Hides) > 0 {
 		merged.Hides = a.Hides
 	}
-	merged.Fields = make(map[string]field, len(a.Fields)+len(b.Fields))
+	merged.Fields = make(map[string]policyField, len(a.Fields)+len(b.Fields))
 	maps.Copy(merged.Fields, a.Fields)
 	for name, kept := range b.Fields {
 		if lost, both := a.Fields[name]; both {
-			if lost.outranks(kept) {
+			if lost.supersedes(kept) {
 				kept, lost = lost, kept
 			}
 			if !kept.knows(lost.Stamp) && !bytes.Equal(kept.Value, lost.Value) {
@@ -75,20 +75,20 @@ func merge(a, b set) (merged set, overrides []override) {
 	return merged, overrides
 }
 
-// outranks falls back on the value, since a region that was rebuilt could repeat a stamp.
-func (f field) outranks(other field) bool {
+// supersedes falls back on the value, since a region that was rebuilt could repeat a stamp.
+func (f policyField) supersedes(other policyField) bool {
 	if order := f.Stamp.Compare(other.Stamp); order != 0 {
 		return order > 0
 	}
 	return bytes.Compare(f.Value, other.Value) > 0
 }
 
-func (f field) knows(change hlc.Stamp) bool {
+func (f policyField) knows(change hlc.Stamp) bool {
 	return change.Region == f.Stamp.Region || change.Compare(f.Seen[change.Region]) <= 0
 }
 
 // after returns f, knowing of all that an earlier field knew.
-func (f field) after(earlier field) field {
+func (f policyField) after(earlier policyField) policyField {
 	seen := map[string]hlc.Stamp{}
 	maps.Copy(seen, f.Seen)
 	for _, change := range append(slices.Collect(maps.Values(earlier.Seen)), earlier.Stamp) {
@@ -102,10 +102,10 @@ func (f field) after(earlier field) field {
 	return f
 }
 
-// adds reports whether a set has any change that is later than those of another.
-func (s set) adds(to set) bool {
+// hasNewer reports whether a set has any change that is later than those of another.
+func (s policySet) hasNewer(to policySet) bool {
 	for name, f := range s.Fields {
-		if f.outranks(to.Fields[name]) {
+		if f.supersedes(to.Fields[name]) {
 			return true
 		}
 	}
@@ -113,7 +113,7 @@ func (s set) adds(to set) bool {
 }
 
 // values returns the policies that were set after a moment.
-func (s set) values(since hlc.Stamp) policy.Values {
+func (s policySet) values(since hlc.Stamp) policy.Values {
 	values := policy.Values{}
 	for name, f := range s.Fields {
 		if f.Value != nil && f.Stamp.Compare(since) > 0 {
@@ -123,46 +123,46 @@ func (s set) values(since hlc.Stamp) policy.Values {
 	return values
 }
 
-// history is the sets of one topic: the local and the global one, and those of other generations. An
+// topicSets is the sets of one topic: the local and the global one, and those of other generations. An
 // event may arrive before the delete that it follows, or long after the one that ended it.
-type history []set
+type topicSets []policySet
 
-func (h history) index(like set) int {
-	return slices.IndexFunc(h, func(s set) bool { return s.Global == like.Global && s.Generation == like.Generation })
+func (h topicSets) index(like policySet) int {
+	return slices.IndexFunc(h, func(s policySet) bool { return s.Global == like.Global && s.Generation == like.Generation })
 }
 
 // with returns the history with a set merged in, and whether that changed any policy.
-func (h history) with(s set) (merged history, changed bool, overrides []override) {
+func (h topicSets) with(s policySet) (merged topicSets, changed bool, overrides []override) {
 	i := h.index(s)
 	if i < 0 {
 		return append(slices.Clip(h), s), true, nil
 	}
 	merged = slices.Clone(h)
 	merged[i], overrides = merge(h[i], s)
-	return merged, s.adds(h[i]), overrides
+	return merged, s.hasNewer(h[i]), overrides
 }
 
-// holding merges the local or the global sets that no delete has ended in this region.
-func (h history) holding(global bool, lives policy.Lives) (all set) {
+// effective merges the local or the global sets that no delete has ended in this region.
+func (h topicSets) effective(global bool, generations policy.Generations) (all policySet) {
 	for _, s := range h {
-		if s.Global == global && !lives.Ended(s.Generation) && !lives.Ahead(s.Generation) {
+		if s.Global == global && !generations.IsDeleted(s.Generation) && !generations.IsAhead(s.Generation) {
 			all, _ = merge(all, s)
 		}
 	}
 	return all
 }
 
-// Own is the policies that are set on a topic itself.
-type Own struct{ Local, Global policy.Values }
+// TopicPolicies is the policies that are set on a topic itself.
+type TopicPolicies struct{ Local, Global policy.Values }
 
-func (h history) own(lives policy.Lives) Own {
-	local := h.holding(false, lives)
-	hidden := slices.MaxFunc([]hlc.Stamp{local.Hides, lives.Cleared}, hlc.Stamp.Compare)
-	return Own{Local: local.values(hlc.Stamp{}), Global: h.holding(true, lives).values(hidden)}
+func (h topicSets) topicPolicies(generations policy.Generations) TopicPolicies {
+	local := h.effective(false, generations)
+	hidden := slices.MaxFunc([]hlc.Stamp{local.Hides, generations.Cleared}, hlc.Stamp.Compare)
+	return TopicPolicies{Local: local.values(hlc.Stamp{}), Global: h.effective(true, generations).values(hidden)}
 }
 
 // Scope returns the global policies, or the local ones.
-func (o Own) Scope(global bool) policy.Values {
+func (o TopicPolicies) Scope(global bool) policy.Values {
 	if global {
 		return o.Global
 	}
@@ -170,4 +170,4 @@ func (o Own) Scope(global bool) policy.Values {
 }
 
 // Policies returns the local policies, and the global ones where those leave something unset.
-func (o Own) Policies() policy.Policies { return o.Local.Policies().Or(o.Global.Policies()) }
+func (o TopicPolicies) Policies() policy.Policies { return o.Local.Policies().Or(o.Global.Policies()) }

@@ -21,12 +21,12 @@ var orders = names.Topic{Persistent: true, Namespace: names.Namespace{Tenant: "a
 // writer is a region that changes global policies, by a clock that may be far from the others'.
 type writer struct {
 	clock   *hlc.Clock
-	history history
+	history topicSets
 	heard   map[int]bool // changes, by their place in the order in which they were made
 	lost    []hlc.Stamp
 }
 
-func (w *writer) hear(s set) {
+func (w *writer) hear(s policySet) {
 	var overrides []override
 	w.history, _, overrides = w.history.with(s)
 	for _, o := range overrides {
@@ -39,9 +39,9 @@ func (w *writer) hear(s set) {
 
 // made is a change, and the earlier ones that its region had heard of.
 type made struct {
-	set
+	policySet
 	name  string
-	field field
+	field policyField
 	knew  map[int]bool
 }
 
@@ -60,21 +60,21 @@ func TestGlobalPoliciesAgreeInAnyOrderOfArrival(t *testing.T) {
 				upTo := rapid.IntRange(0, len(changes)).Draw(t, "heard")
 				for n, c := range changes[:upTo] {
 					if c.field.Stamp.Region == from {
-						w.hear(c.set)
+						w.hear(c.policySet)
 						w.heard[n] = true
 					}
 				}
 			}
 			name := rapid.SampledFrom([]string{"x", "y"}).Draw(t, "name")
 			value := json.RawMessage(rapid.SampledFrom([]string{"null", "1", "2", "3"}).Draw(t, "value"))
-			r := request{Change: Change{Topic: orders, Global: true, Values: policy.Values{name: value}}, Call: strconv.Itoa(i)}
-			e, _ := eventFor(r, w.history, policy.Lives{}, w.clock.Now())
-			c := made{set: e.Change, name: name, field: e.Change.Fields[name], knew: map[int]bool{}}
+			r := writeRequest{Change: Change{Topic: orders, Global: true, Values: policy.Values{name: value}}, Call: strconv.Itoa(i)}
+			e, _ := eventFor(r, w.history, policy.Generations{}, w.clock.Now())
+			c := made{policySet: e.Change, name: name, field: e.Change.Fields[name], knew: map[int]bool{}}
 			for n := range w.heard {
 				c.knew[n] = true
 			}
 			changes = append(changes, c)
-			w.hear(c.set)
+			w.hear(c.policySet)
 			w.heard[i] = true
 		}
 
@@ -92,12 +92,12 @@ func TestGlobalPoliciesAgreeInAnyOrderOfArrival(t *testing.T) {
 			// Some arrive twice, and some inside another region's snapshot.
 			arriving := slices.Clone(rapid.SampledFrom(writers).Draw(t, "snapshot").history)
 			for _, c := range changes {
-				arriving = append(arriving, c.set)
+				arriving = append(arriving, c.policySet)
 			}
 			for _, s := range rapid.Permutation(arriving).Draw(t, "order") {
 				w.hear(s)
 			}
-			if got := w.history.own(policy.Lives{}).Global; !reflect.DeepEqual(got, want) {
+			if got := w.history.topicPolicies(policy.Generations{}).Global; !reflect.DeepEqual(got, want) {
 				t.Fatalf("got %s, want %s", got, want)
 			}
 		}
@@ -122,21 +122,21 @@ func TestGlobalPoliciesAgreeInAnyOrderOfArrival(t *testing.T) {
 }
 
 func TestOnlyAChangeMadeUnawareIsOverridden(t *testing.T) {
-	change := func(h history, region string, millis int64, value int) set {
-		r := request{Change: Change{Topic: orders, Global: true, Values: policy.Values{"x": json.RawMessage(strconv.Itoa(value))}}, Call: fmt.Sprint(region, millis)}
-		e, _ := eventFor(r, h, policy.Lives{}, hlc.Stamp{Millis: millis, Region: region})
+	change := func(h topicSets, region string, millis int64, value int) policySet {
+		r := writeRequest{Change: Change{Topic: orders, Global: true, Values: policy.Values{"x": json.RawMessage(strconv.Itoa(value))}}, Call: fmt.Sprint(region, millis)}
+		e, _ := eventFor(r, h, policy.Generations{}, hlc.Stamp{Millis: millis, Region: region})
 		return e.Change
 	}
 	first := change(nil, "a", 1, 10)
 	for what, c := range map[string]struct {
-		second     set
+		second     policySet
 		overridden bool
 	}{
-		"knowing of the first": {change(history{first}, "b", 2, 20), false},
+		"knowing of the first": {change(topicSets{first}, "b", 2, 20), false},
 		"unaware of it":        {change(nil, "b", 2, 20), true},
 		"to the same value":    {change(nil, "b", 2, 10), false},
 	} {
-		for _, pair := range [][2]set{{first, c.second}, {c.second, first}} {
+		for _, pair := range [][2]policySet{{first, c.second}, {c.second, first}} {
 			merged, overrides := merge(pair[0], pair[1])
 			if (len(overrides) == 1) != c.overridden || c.overridden && overrides[0].lost.Stamp.Region != "a" {
 				t.Errorf("%s: got %+v", what, overrides)

@@ -25,7 +25,7 @@ const (
 var snapshotFormat = stored.Format{Name: "topic policy snapshot", Version: 1}
 
 type snapshotPart struct {
-	Sets []set `json:"sets,omitempty"`
+	Sets []policySet `json:"sets,omitempty"`
 	// End makes the part a snapshot's last. Without it, those before it count for no more than events.
 	End *snapshotEnd `json:"end,omitempty"`
 }
@@ -54,11 +54,11 @@ func lastSnapshot(ctx context.Context, log *storage.Log) (snapshotEnd, error) {
 				next, earliest = lostEnd, first
 			}
 			for _, e := range entries {
-				if e.Kind == storage.Stub || e.Kind == storage.Gap {
+				if e.Kind == storage.Placeholder || e.Kind == storage.Gap {
 					earliest = first
 				}
 				var part snapshotPart
-				if e.Kind == storage.Note && e.Local {
+				if e.Kind == storage.ControlEntry && e.Local {
 					if err := snapshotFormat.Unmarshal(e.Data, &part); err != nil {
 						return snapshotEnd{}, err
 					}
@@ -77,40 +77,40 @@ func lastSnapshot(ctx context.Context, log *storage.Log) (snapshotEnd, error) {
 }
 
 // snapshotIfDue is called with the turn, and the log read to j.next.
-func (j *Journal) snapshotIfDue(ctx context.Context) error {
+func (j *PolicyLog) snapshotIfDue(ctx context.Context) error {
 	j.mu.Lock()
 	peers, topics := j.peers, len(j.topics)
 	j.mu.Unlock()
-	joined := j.anyGlobal && slices.ContainsFunc(peers, func(peer string) bool { return !slices.Contains(j.sharedWith, peer) })
-	stale := j.uncovered > 0 && time.Since(j.uncoveredSince) > snapshotAge
+	joined := j.anyGlobal && slices.ContainsFunc(peers, func(peer string) bool { return !slices.Contains(j.snapshotPeers, peer) })
+	stale := j.changesSinceSnapshot > 0 && time.Since(j.firstChangeAt) > snapshotAge
 	// A snapshot would let a lost event be trimmed before it is back or given up.
-	if len(j.missing) > 0 || !joined && !stale && j.uncovered < max(snapshotChanges, topics) {
+	if len(j.missing) > 0 || !joined && !stale && j.changesSinceSnapshot < max(snapshotChanges, topics) {
 		return nil
 	}
 
-	global, local := j.survivors()
+	global, local := j.liveSets()
 	end := snapshotEnd{From: j.next, Peers: peers}
-	entries := slices.Concat(parts(global, false), parts(local, true))
-	entries = append(entries, storage.Entry{Kind: storage.Note, Local: true, Data: snapshotFormat.Marshal(snapshotPart{End: &end})})
+	entries := slices.Concat(snapshotEntries(global, false), snapshotEntries(local, true))
+	entries = append(entries, storage.Entry{Kind: storage.ControlEntry, Local: true, Data: snapshotFormat.Marshal(snapshotPart{End: &end})})
 	if err := j.append(ctx, entries...); err != nil {
 		return err
 	}
 	j.log.Hold(end.From)
-	j.uncovered, j.sharedWith = 0, peers
+	j.changesSinceSnapshot, j.snapshotPeers = 0, peers
 	return nil
 }
 
-// survivors returns the sets that can still matter.
-func (j *Journal) survivors() (global, local []set) {
+// liveSets returns the sets that can still matter.
+func (j *PolicyLog) liveSets() (global, local []policySet) {
 	j.mu.Lock()
 	topics := maps.Clone(j.topics)
 	j.mu.Unlock()
 	for _, name := range slices.Sorted(maps.Keys(topics)) {
-		lives := j.catalog.Lives(j.topic(name))
-		var own []set
-		for _, s := range topics[name].history {
+		generations := j.catalog.Generations(j.topic(name))
+		var own []policySet
+		for _, s := range topics[name].topicSets {
 			switch {
-			case lives.Ended(s.Generation):
+			case generations.IsDeleted(s.Generation):
 			case s.Global:
 				global = append(global, s)
 			default:
@@ -125,13 +125,13 @@ func (j *Journal) survivors() (global, local []set) {
 	return global, local
 }
 
-func parts(sets []set, local bool) (entries []storage.Entry) {
+func snapshotEntries(sets []policySet, local bool) (entries []storage.Entry) {
 	for len(sets) > 0 {
 		count, size := 0, 0
 		for ; count < len(sets) && size < partBytes; count++ {
 			size += len(snapshotFormat.Marshal(sets[count]))
 		}
-		entries = append(entries, storage.Entry{Kind: storage.Note, Local: local, Data: snapshotFormat.Marshal(snapshotPart{Sets: sets[:count]})})
+		entries = append(entries, storage.Entry{Kind: storage.ControlEntry, Local: local, Data: snapshotFormat.Marshal(snapshotPart{Sets: sets[:count]})})
 		sets = sets[count:]
 	}
 	return entries

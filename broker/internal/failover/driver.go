@@ -16,12 +16,12 @@ import (
 // These count in units of [Options.Second].
 const (
 	// Most moves have ended before either region sees a need to step in.
-	sourceStepsInAfter, targetStepsInAfter = 2, 5
+	sourceDriverDelay, targetDriverDelay = 2, 5
 	// The source gives up first. If both regions are up, the target hears of that before it would force the move.
-	callOffAfter, forceAfter = 10, 20
-	// longestWait is how long clients wait for a hand-over that both regions work on. The target calls it off only
+	cancelAfter, forceAfter = 10, 20
+	// maxHandoverWait is how long clients wait for a hand-over that both regions work on. The target calls it off only
 	// if the source has not, as when that is of version 1.
-	longestWait, longestWaitInTarget = 120, 150
+	maxHandoverWait, maxHandoverWaitInTarget = 120, 150
 )
 
 // driver takes one move to its end, whatever becomes of its caller. Each broker of the two regions has one for every
@@ -32,7 +32,7 @@ type driver struct {
 	name names.Namespace
 	move policy.Move
 
-	waiting, failing time.Time // since when the clients have waited, and a region has not answered; zero if not
+	waitingSince, failingSince time.Time // since when the clients have waited, and a region has not answered; zero if not
 }
 
 // regionError is a region's failure to answer.
@@ -55,14 +55,14 @@ func (d *driver) isolated() bool {
 
 // run returns when ctx ends, which is when the move has.
 func (d *driver) run(ctx context.Context) {
-	pause := targetStepsInAfter * d.Second
+	pause := targetDriverDelay * d.Second
 	if d.inSource() {
-		pause = sourceStepsInAfter * d.Second
+		pause = sourceDriverDelay * d.Second
 	}
 	for ; tasks.Sleep(ctx, pause); pause = d.Second {
 		members := d.Node.Members()
 		if first := slices.IndexFunc(members, func(m cluster.Member) bool { return m.Broker }); first < 0 || members[first].Name != d.Node.Self().Name {
-			d.failing = time.Time{}
+			d.failingSince = time.Time{}
 		} else if err := d.step(ctx); err != nil && ctx.Err() == nil {
 			d.Logger.Warn("a move is held up", "namespace", d.name.String(), "from", d.move.From, "to", d.move.To, "error", err)
 		}
@@ -72,27 +72,27 @@ func (d *driver) run(ctx context.Context) {
 func (d *driver) step(ctx context.Context) error {
 	state := d.Catalog.Failover(d.name)
 	n, exists := d.Catalog.Namespace(d.name)
-	if unfinished := state.Unfinished(); !exists || unfinished == nil || *unfinished != d.move {
+	if unfinished := state.UnfinishedMove(); !exists || unfinished == nil || *unfinished != d.move {
 		return nil
 	}
-	if state.Under != nil && d.waiting.IsZero() {
-		d.waiting = time.Now()
+	if state.Handover != nil && d.waitingSince.IsZero() {
+		d.waitingSince = time.Now()
 	}
-	m := d.resuming(n, state)
+	m := d.resumeMove(n, state)
 	limited, cancel := context.WithTimeout(ctx, stepTimeout)
 	err := m.advance(limited, state)
 	outOfTime := limited.Err() != nil
 	cancel()
-	if state.Under == nil || !m.underWay() {
+	if state.Handover == nil || !m.handingOver() {
 		return err
 	}
 
 	// A step that runs out of time, as with very many topics, says nothing against either region.
-	silent, failed := errors.AsType[regionError](m.heldUp)
+	silent, failed := errors.AsType[regionError](m.handoverErr)
 	if !failed || outOfTime || !d.inSource() && silent.region != d.move.From {
-		d.failing = time.Time{}
-	} else if d.failing.IsZero() {
-		d.failing = time.Now()
+		d.failingSince = time.Time{}
+	} else if d.failingSince.IsZero() {
+		d.failingSince = time.Now()
 	}
 	over := func(since time.Time, limit time.Duration) bool {
 		return !since.IsZero() && time.Since(since) > limit*d.Second
@@ -102,11 +102,11 @@ func (d *driver) step(ctx context.Context) error {
 	lease, _ := d.Topics.Leases().Status(d.name)
 	switch {
 	case lease.CutOff: // it could not serve the clients either way, and the majority may have moved them
-	case d.inSource() && (over(d.failing, callOffAfter) || over(d.waiting, longestWait)), over(d.waiting, longestWaitInTarget):
-		return d.Catalog.CancelMove(ctx, d.name, policy.Cause{Automatic: true, Reason: fmt.Sprintf("the hand-over was held up: %v", errors.Join(m.heldUp, err))})
+	case d.inSource() && (over(d.failingSince, cancelAfter) || over(d.waitingSince, maxHandoverWait)), over(d.waitingSince, maxHandoverWaitInTarget):
+		return d.Catalog.CancelMove(ctx, d.name, policy.MoveCause{Automatic: true, Reason: fmt.Sprintf("the hand-over was held up: %v", errors.Join(m.handoverErr, err))})
 	// Under autoFailover, only a majority may say that the source is lost.
-	case !d.inSource() && over(d.failing, forceAfter) && n.AutoFailover == nil && !d.isolated():
-		return d.Catalog.ForceMove(ctx, d.name, d.move, policy.Cause{Automatic: true, Reason: fmt.Sprintf("%s was lost during a planned move", d.move.From)})
+	case !d.inSource() && over(d.failingSince, forceAfter) && n.AutoFailover == nil && !d.isolated():
+		return d.Catalog.ForceMove(ctx, d.name, d.move, policy.MoveCause{Automatic: true, Reason: fmt.Sprintf("%s was lost during a planned move", d.move.From)})
 	}
 	return err
 }

@@ -43,23 +43,23 @@ type Options struct {
 type Service struct {
 	Options
 	stops        []func()
-	follower     follower
-	terminations terminations
+	watcher      moveWatcher
+	terminations terminationAnnouncer
 }
 
 // Start has the node answer other nodes' questions until Close.
 func Start(o Options) *Service {
 	o.Second = cmp.Or(o.Second, time.Second)
 	s := &Service{Options: o}
-	s.follower = follower{service: s, running: tasks.NewGroup(), known: map[names.Namespace]*followed{}}
+	s.watcher = moveWatcher{service: s, running: tasks.NewGroup(), namespaces: map[names.Namespace]*watchedNamespace{}}
 	s.terminations.service = s
 	s.stops = []func(){
-		geo.Answer(o.Links, terminationSubject, s.answerTermination), o.Links.OnUp(s.terminations.linkUp),
-		geo.Answer(o.Links, regionSubject, s.answerForRegion), geo.Answer(o.Links, brokerSubject, s.answerForBroker),
-		o.Catalog.Watch(s.follower.lookAtAll), s.follower.running.Stop,
+		geo.HandleRPC(o.Links, terminationSubject, s.handleTermination), o.Links.OnUp(s.terminations.linkUp),
+		geo.HandleRPC(o.Links, regionSubject, s.handleRegionQuery), geo.HandleRPC(o.Links, brokerSubject, s.handleBrokerQuery),
+		o.Catalog.Watch(s.watcher.reconcileAll), s.watcher.running.Stop,
 	}
-	s.follower.lookAtAll()
-	s.follower.running.Every(o.Second, s.terminations.announceAll)
+	s.watcher.reconcileAll()
+	s.watcher.running.Every(o.Second, s.terminations.announceAll)
 	return s
 }
 
@@ -120,7 +120,7 @@ func (s *Service) Step(ctx context.Context, namespace names.Namespace, request R
 	}
 	state := s.Catalog.Failover(namespace)
 	if request.Follow {
-		m := &mover{Service: s, namespace: n, Move: policy.Move{From: request.From, To: request.To}, progress: Progress{From: request.From, To: request.To}}
+		m := &moveStep{Service: s, namespace: n, Move: policy.Move{From: request.From, To: request.To}, progress: Progress{From: request.From, To: request.To}}
 		err := m.follow(ctx)
 		return m.progress, err
 	}
@@ -128,12 +128,12 @@ func (s *Service) Step(ctx context.Context, namespace names.Namespace, request R
 	if err != nil {
 		return Progress{}, &topic.Error{Code: topic.Invalid, Reason: err.Error()}
 	}
-	m := &mover{Service: s, namespace: n, Move: p.move, request: request, progress: Progress{From: p.move.From, To: p.move.To}}
+	m := &moveStep{Service: s, namespace: n, Move: p.move, request: request, progress: Progress{From: p.move.From, To: p.move.To}}
 	switch {
-	case p.action == confirm:
-		err = m.confirm(ctx)
-	case p.action == callOff:
-		err = m.callOff(ctx)
+	case p.action == actionConfirm:
+		err = m.awaitServing(ctx)
+	case p.action == actionCancel:
+		err = m.cancel(ctx)
 	case request.Force:
 		err = m.force(ctx)
 	default:
@@ -141,22 +141,22 @@ func (s *Service) Step(ctx context.Context, namespace names.Namespace, request R
 	}
 	progress, err := m.outcome(ctx, err)
 	// A step that another node has overtaken reports no end, and its caller must not begin the move anew either.
-	progress.Unfinished = m.heldUp != nil || !request.DryRun && m.unfinished()
+	progress.Unfinished = m.handoverErr != nil || !request.DryRun && m.unfinished()
 	return progress, err
 }
 
 // AwaitRegions returns the regions of a namespace that, after a few seconds, do not act on its policy autoFailover as this node knows it.
 func (s *Service) AwaitRegions(ctx context.Context, n policy.Namespace) []string {
-	m := &mover{Service: s, namespace: n}
-	_, silent := m.askEach(ctx, slices.DeleteFunc(s.Catalog.Voters(), func(region string) bool { return !n.ServedIn(region) }))
+	m := &moveStep{Service: s, namespace: n}
+	_, silent := m.queryRegions(ctx, slices.DeleteFunc(s.Catalog.Voters(), func(region string) bool { return !n.ServedIn(region) }))
 	return silent
 }
 
 // outcome has the caller ask again if the step has only run out of time, as with very many
 // topics. What it did is kept, and an error would leave the clients waiting for the operator.
-func (m *mover) outcome(ctx context.Context, err error) (Progress, error) {
+func (m *moveStep) outcome(ctx context.Context, err error) (Progress, error) {
 	if err != nil && ctx.Err() != nil {
-		m.reach(HandingOver, "the step took longer than %v: %v", stepTimeout, err)
+		m.setStage(HandingOver, "the step took longer than %v: %v", stepTimeout, err)
 		return m.progress, nil
 	}
 	return m.progress, err
@@ -165,9 +165,9 @@ func (m *mover) outcome(ctx context.Context, err error) (Progress, error) {
 type action int
 
 const (
-	carry   action = iota // the clients have to move
-	callOff               // the move has begun, but no client has left
-	confirm               // they are where they were asked to be
+	actionMove    action = iota // the clients have to move
+	actionCancel                // the move has begun, but no client has left
+	actionConfirm               // they are where they were asked to be
 )
 
 type plan struct {
@@ -178,13 +178,13 @@ type plan struct {
 // planFor works out which clients a request is about, from where they are now.
 func planFor(n policy.Namespace, state policy.Failover, r Request) (plan, error) {
 	if r.Undo {
-		r.From, r.To = undone(state, r.From, r.To)
+		r.From, r.To = moveToUndo(state, r.From, r.To)
 	}
 	// Under autoFailover even the present home may need the operator's word, to serve without a majority.
 	vouched := r.Force && state.Term.Home != ""
 	switch {
 	case r.From == "" && r.Undo:
-		return plan{}, fmt.Errorf("namespace %s has %d moves to undo: name the region whose clients are to come back, with --from", n.Name, len(state.Moved))
+		return plan{}, fmt.Errorf("namespace %s has %d moves to undo: name the region whose clients are to come back, with --from", n.Name, len(state.Redirects))
 	case r.From == "" || r.To == "" && !r.Undo:
 		return plan{}, fmt.Errorf("name the two regions, with --from and --to")
 	case r.From == r.To && !vouched:
@@ -196,21 +196,21 @@ func planFor(n policy.Namespace, state policy.Failover, r Request) (plan, error)
 		}
 	}
 
-	home, under := state.Home(r.From), state.Unfinished()
+	home, under := state.Home(r.From), state.UnfinishedMove()
 	p := plan{move: policy.Move{From: home, To: r.To}}
 	switch {
 	case vouched && (r.Undo && home == r.From || !r.Undo && home == r.To):
-		return plan{carry, policy.Move{From: home, To: home}}, nil
+		return plan{actionMove, policy.Move{From: home, To: home}}, nil
 	case r.Undo && under != nil && under.From == r.From && !under.Back:
-		return plan{callOff, policy.Move{From: under.To, To: r.From}}, nil
+		return plan{actionCancel, policy.Move{From: under.To, To: r.From}}, nil
 	case r.Undo && home == r.From:
-		return plan{confirm, policy.Move{From: r.To, To: r.From}}, nil
+		return plan{actionConfirm, policy.Move{From: r.To, To: r.From}}, nil
 	case r.Undo:
 		p.move = policy.Move{From: home, To: r.From, Back: true}
 	case home == r.To && under != nil && *under == policy.Move{From: home, To: r.From, Back: true}:
-		return plan{callOff, policy.Move{From: r.From, To: r.To}}, nil
+		return plan{actionCancel, policy.Move{From: r.From, To: r.To}}, nil
 	case home == r.To:
-		return plan{confirm, policy.Move{From: r.From, To: r.To}}, nil
+		return plan{actionConfirm, policy.Move{From: r.From, To: r.To}}, nil
 	case home != r.From:
 		return plan{}, fmt.Errorf("the clients of %s are in %s now: move them from there", r.From, home)
 	}
@@ -223,10 +223,10 @@ func planFor(n policy.Namespace, state policy.Failover, r Request) (plan, error)
 	return p, nil
 }
 
-// undone returns the regions of the move that an undo means. It may name them either way round, or not at all.
-func undone(state policy.Failover, from, to string) (string, string) {
-	moves := maps.Clone(state.Moved)
-	if under := state.Unfinished(); under != nil && !under.Back {
+// moveToUndo returns the regions of the move that an undo means. It may name them either way round, or not at all.
+func moveToUndo(state policy.Failover, from, to string) (string, string) {
+	moves := maps.Clone(state.Redirects)
+	if under := state.UnfinishedMove(); under != nil && !under.Back {
 		moves = map[string]string{under.From: under.To}
 	} else if state.Term.Home != "" {
 		// However many moves it took, the way back leads to the policy's first region.

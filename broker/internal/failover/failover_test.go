@@ -14,11 +14,11 @@ import (
 func TestAStepThatRunsOutOfTimeIsTakenAgain(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	failure := errors.New("no answer")
-	if _, err := new(mover).outcome(ctx, failure); !errors.Is(err, failure) {
+	if _, err := new(moveStep).outcome(ctx, failure); !errors.Is(err, failure) {
 		t.Errorf("in time, got %v", err)
 	}
 	cancel()
-	if p, err := new(mover).outcome(ctx, failure); err != nil || p.Stage != HandingOver {
+	if p, err := new(moveStep).outcome(ctx, failure); err != nil || p.Stage != HandingOver {
 		t.Errorf("out of time, got %+v, %v", p, err)
 	}
 }
@@ -41,9 +41,9 @@ func TestARequestIsAboutTheClientsWhereverTheyAre(t *testing.T) {
 
 	var (
 		forth, back = policy.Move{From: "a", To: "b"}, policy.Move{From: "b", To: "a", Back: true}
-		moved       = policy.Failover{Moved: map[string]string{"a": "b"}}
-		twice       = policy.Failover{Moved: map[string]string{"a": "b", "b": "c"}}
-		returning   = policy.Failover{Moved: moved.Moved, Under: &back}
+		moved       = policy.Failover{Redirects: map[string]string{"a": "b"}}
+		twice       = policy.Failover{Redirects: map[string]string{"a": "b", "b": "c"}}
+		returning   = policy.Failover{Redirects: moved.Redirects, Handover: &back}
 		homeIn      = func(home string) policy.Failover {
 			return policy.Failover{Term: policy.Term{Home: home, Regions: []string{"a", "b"}}}
 		}
@@ -54,26 +54,26 @@ func TestARequestIsAboutTheClientsWhereverTheyAre(t *testing.T) {
 		want    plan
 		refusal string
 	}{
-		"a first move":              {request: Request{From: "a", To: "b"}, want: plan{carry, forth}},
-		"a move under way":          {state: policy.Failover{Under: &forth}, request: Request{From: "a", To: "b"}, want: plan{carry, forth}},
-		"a move that has ended":     {state: moved, request: Request{From: "a", To: "b"}, want: plan{confirm, forth}},
-		"a move to the region left": {state: moved, request: Request{From: "b", To: "a"}, want: plan{carry, policy.Move{From: "b", To: "a"}}},
-		"an undo":                   {state: moved, request: Request{From: "a", To: "b", Undo: true}, want: plan{carry, back}},
-		"an undo, turned round":     {state: moved, request: Request{From: "b", To: "a", Undo: true}, want: plan{carry, back}},
-		"an undo with no regions":   {state: moved, request: Request{Undo: true}, want: plan{carry, back}},
-		"an undo under way":         {state: returning, request: Request{Undo: true}, want: plan{carry, back}},
-		"an undo that has ended":    {request: Request{From: "a", To: "b", Undo: true}, want: plan{confirm, policy.Move{From: "b", To: "a"}}},
-		"an undo of a move begun":   {state: policy.Failover{Under: &forth}, request: Request{Undo: true}, want: plan{callOff, policy.Move{From: "b", To: "a"}}},
-		"a move of an undo begun":   {state: returning, request: Request{From: "a", To: "b"}, want: plan{callOff, forth}},
-		"an undo after two moves":   {state: twice, request: Request{From: "a", Undo: true}, want: plan{carry, policy.Move{From: "c", To: "a", Back: true}}},
-		"force during another move": {state: policy.Failover{Under: &forth}, request: Request{From: "a", To: "c", Force: true}, want: plan{carry, policy.Move{From: "a", To: "c"}}},
+		"a first move":              {request: Request{From: "a", To: "b"}, want: plan{actionMove, forth}},
+		"a move under way":          {state: policy.Failover{Handover: &forth}, request: Request{From: "a", To: "b"}, want: plan{actionMove, forth}},
+		"a move that has ended":     {state: moved, request: Request{From: "a", To: "b"}, want: plan{actionConfirm, forth}},
+		"a move to the region left": {state: moved, request: Request{From: "b", To: "a"}, want: plan{actionMove, policy.Move{From: "b", To: "a"}}},
+		"an undo":                   {state: moved, request: Request{From: "a", To: "b", Undo: true}, want: plan{actionMove, back}},
+		"an undo, turned round":     {state: moved, request: Request{From: "b", To: "a", Undo: true}, want: plan{actionMove, back}},
+		"an undo with no regions":   {state: moved, request: Request{Undo: true}, want: plan{actionMove, back}},
+		"an undo under way":         {state: returning, request: Request{Undo: true}, want: plan{actionMove, back}},
+		"an undo that has ended":    {request: Request{From: "a", To: "b", Undo: true}, want: plan{actionConfirm, policy.Move{From: "b", To: "a"}}},
+		"an undo of a move begun":   {state: policy.Failover{Handover: &forth}, request: Request{Undo: true}, want: plan{actionCancel, policy.Move{From: "b", To: "a"}}},
+		"a move of an undo begun":   {state: returning, request: Request{From: "a", To: "b"}, want: plan{actionCancel, forth}},
+		"an undo after two moves":   {state: twice, request: Request{From: "a", Undo: true}, want: plan{actionMove, policy.Move{From: "c", To: "a", Back: true}}},
+		"force during another move": {state: policy.Failover{Handover: &forth}, request: Request{From: "a", To: "c", Force: true}, want: plan{actionMove, policy.Move{From: "a", To: "c"}}},
 
-		"an undo to the first home": {state: homeIn("b"), request: Request{Undo: true}, want: plan{carry, back}},
-		"an undo in the first home": {state: homeIn("a"), request: Request{Undo: true}, want: plan{confirm, policy.Move{To: "a"}}},
-		"force to the home":         {state: homeIn("b"), request: Request{From: "a", To: "b", Force: true}, want: plan{carry, policy.Move{From: "b", To: "b"}}},
+		"an undo to the first home": {state: homeIn("b"), request: Request{Undo: true}, want: plan{actionMove, back}},
+		"an undo in the first home": {state: homeIn("a"), request: Request{Undo: true}, want: plan{actionConfirm, policy.Move{To: "a"}}},
+		"force to the home":         {state: homeIn("b"), request: Request{From: "a", To: "b", Force: true}, want: plan{actionMove, policy.Move{From: "b", To: "b"}}},
 
 		"a region that is no standby": {state: homeIn("a"), request: Request{From: "a", To: "c"}, refusal: "add c to it first"},
-		"two moves at once":           {state: policy.Failover{Under: &forth}, request: Request{From: "a", To: "c"}, refusal: "finish or undo that first"},
+		"two moves at once":           {state: policy.Failover{Handover: &forth}, request: Request{From: "a", To: "c"}, refusal: "finish or undo that first"},
 		"clients that left":           {state: moved, request: Request{From: "a", To: "c"}, refusal: "are in b now"},
 		"which undo":                  {state: twice, request: Request{Undo: true}, refusal: "has 2 moves to undo"},
 		"a region not served":         {request: Request{From: "a", To: "d"}, refusal: `not served in region "d"`},

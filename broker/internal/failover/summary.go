@@ -40,22 +40,22 @@ func (s *Service) Summaries() (all []Summary) {
 	byName := func(a, b names.Namespace) int { return strings.Compare(a.String(), b.String()) }
 	for _, name := range slices.SortedFunc(maps.Keys(states), byName) {
 		state := states[name]
-		summary := Summary{Namespace: name.String(), Home: state.Home(s.Node.Region()), Last: state.Last, Waiting: state.Under != nil}
-		if state.Last != nil {
-			summary.Why = state.Last.Why()
+		summary := Summary{Namespace: name.String(), Home: state.Home(s.Node.Region()), Last: state.LastMove, Waiting: state.Handover != nil}
+		if state.LastMove != nil {
+			summary.Why = state.LastMove.DescribeCause()
 		}
-		if state.Under != nil {
-			summary.note("the clients of namespace %s wait while it is moved from %s to %s", name, state.Under.From, state.Under.To)
+		if state.Handover != nil {
+			summary.addProblem("the clients of namespace %s wait while it is moved from %s to %s", name, state.Handover.From, state.Handover.To)
 		}
 		if term, automatic := terms[name]; automatic {
-			s.judgeHome(&summary, name, term)
+			s.checkHome(&summary, name, term)
 		}
 		all = append(all, summary)
 	}
 	return all
 }
 
-func (s *Service) judgeHome(summary *Summary, name names.Namespace, term policy.Term) {
+func (s *Service) checkHome(summary *Summary, name names.Namespace, term policy.Term) {
 	lease, _ := s.Topics.Leases().Status(name)
 	summary.Automatic, summary.MajorityLost, summary.HomeSilent = true, lease.CutOff, lease.Majority && !lease.HomeAnswers
 	// A new policy, or a move on the other side of a cut, may have chosen another home and left no report.
@@ -65,19 +65,19 @@ func (s *Service) judgeHome(summary *Summary, name names.Namespace, term policy.
 	lost := fmt.Sprintf("%s reaches no majority of the regions (only %v of %v)", s.Node.Region(), lease.Reachable, lease.Voters)
 	switch {
 	case lease.CutOff && lease.Forced:
-		summary.note("%s, so namespace %s cannot fail over: %s serves it on an operator's word", lost, name, term.Home)
+		summary.addProblem("%s, so namespace %s cannot fail over: %s serves it on an operator's word", lost, name, term.Home)
 	case lease.CutOff:
-		summary.note("%s, so namespace %s is not served here: if the others are gone, run `geminga failover %s --from %s --to %s --force`",
+		summary.addProblem("%s, so namespace %s is not served here: if the others are gone, run `geminga failover %s --from %s --to %s --force`",
 			lost, name, name, term.Home, s.survivor(term))
 	case summary.HomeSilent:
-		summary.note("%s, the home of namespace %s, does not answer, and no standby has taken over", term.Home, name)
+		summary.addProblem("%s, the home of namespace %s, does not answer, and no standby has taken over", term.Home, name)
 	}
 	if voters := s.Catalog.Voters(); len(voters) < policy.MinVotingRegions {
 		summary.Unprotected = true
-		summary.note("namespace %s cannot fail over, and losing any region stops it, since only %v are left to vote: add a region, or remove its policy autoFailover", name, voters)
+		summary.addProblem("namespace %s cannot fail over, and losing any region stops it, since only %v are left to vote: add a region, or remove its policy autoFailover", name, voters)
 	} else if !slices.ContainsFunc(term.Regions, func(region string) bool { return region != term.Home && !s.Catalog.Retired(region) }) {
 		summary.Unprotected = true
-		summary.note("namespace %s has no standby left: set its policy autoFailover again", name)
+		summary.addProblem("namespace %s has no standby left: set its policy autoFailover again", name)
 	}
 }
 
@@ -89,7 +89,7 @@ func (s *Service) survivor(term policy.Term) string {
 	return "REGION"
 }
 
-func (s *Summary) note(format string, args ...any) {
+func (s *Summary) addProblem(format string, args ...any) {
 	s.Problems = append(s.Problems, fmt.Sprintf(format, args...))
 }
 

@@ -20,17 +20,17 @@ const (
 	terminationTimeout = 5 * time.Second
 )
 
-type termination struct {
+type terminationRequest struct {
 	Topic string `json:"topic"`
 	topic.Termination
 	Forwarded bool `json:"forwarded,omitempty"`
 }
 
-// terminations tells the peers of each topic that this region has terminated, so that it stays terminated for
+// terminationAnnouncer tells the peers of each topic that this region has terminated, so that it stays terminated for
 // the region's clients after any kind of move. It does so at once, since a region that is lost no longer can.
-type terminations struct {
-	service *Service
-	told    sync.Map // of announcement
+type terminationAnnouncer struct {
+	service   *Service
+	announced sync.Map // of announcement
 }
 
 type announcement struct {
@@ -39,7 +39,7 @@ type announcement struct {
 }
 
 // announceAll leaves what fails to the next round.
-func (ts *terminations) announceAll(ctx context.Context) {
+func (ts *terminationAnnouncer) announceAll(ctx context.Context) {
 	due := map[announcement]bool{}
 	for _, t := range ts.service.Topics.Loaded() {
 		_, peers := t.Termination()
@@ -48,39 +48,39 @@ func (ts *terminations) announceAll(ctx context.Context) {
 		}
 	}
 	ts.forget(func(a announcement) bool { return !due[a] })
-	tasks.Each(slices.Collect(maps.Keys(due)), atOnce, func(a announcement) { _ = ts.announce(ctx, a) })
+	tasks.Each(slices.Collect(maps.Keys(due)), maxConcurrency, func(a announcement) { _ = ts.announce(ctx, a) })
 }
 
 // linkUp has a peer told again, since it may have been rebuilt.
-func (ts *terminations) linkUp(peer string) {
+func (ts *terminationAnnouncer) linkUp(peer string) {
 	ts.forget(func(a announcement) bool { return a.peer == peer })
 }
 
-func (ts *terminations) forget(which func(announcement) bool) {
-	for a := range ts.told.Range {
+func (ts *terminationAnnouncer) forget(which func(announcement) bool) {
+	for a := range ts.announced.Range {
 		if which(a.(announcement)) {
-			ts.told.Delete(a)
+			ts.announced.Delete(a)
 		}
 	}
 }
 
 // announce does nothing unless the topic is terminated here, and the peer can be told and has not been.
-func (ts *terminations) announce(ctx context.Context, a announcement) error {
+func (ts *terminationAnnouncer) announce(ctx context.Context, a announcement) error {
 	notice, peers := a.topic.Termination()
 	links, name := ts.service.Links, a.topic.Name().String()
-	if _, told := ts.told.Load(a); told || !slices.Contains(peers, a.peer) || links.Version(a.peer) < version.V2 {
+	if _, told := ts.announced.Load(a); told || !slices.Contains(peers, a.peer) || links.Version(a.peer) < version.V2 {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, terminationTimeout)
 	defer cancel()
-	if _, err := geo.Ask[struct{}](ctx, links, geo.Address{Region: a.peer}, terminationSubject, termination{Topic: name, Termination: notice}); err != nil {
+	if _, err := geo.Call[struct{}](ctx, links, geo.Address{Region: a.peer}, terminationSubject, terminationRequest{Topic: name, Termination: notice}); err != nil {
 		return fmt.Errorf("telling %s that %s is terminated: %w", a.peer, name, err)
 	}
-	ts.told.Store(a, true)
+	ts.announced.Store(a, true)
 	return nil
 }
 
-func (s *Service) answerTermination(ctx context.Context, q termination) (none struct{}, err error) {
+func (s *Service) handleTermination(ctx context.Context, q terminationRequest) (none struct{}, err error) {
 	name, err := names.ParseTopic(q.Topic)
 	if err != nil {
 		return none, err
@@ -91,7 +91,7 @@ func (s *Service) answerTermination(ctx context.Context, q termination) (none st
 	}
 	if !local && !q.Forwarded {
 		q.Forwarded = true
-		return geo.Ask[struct{}](ctx, s.Links, geo.Address{Region: s.Node.Region(), Node: owner.Name}, terminationSubject, q)
+		return geo.Call[struct{}](ctx, s.Links, geo.Address{Region: s.Node.Region(), Node: owner.Name}, terminationSubject, q)
 	}
 	t, err := s.Topics.Open(ctx, name, false)
 	if err != nil {

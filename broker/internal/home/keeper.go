@@ -21,8 +21,8 @@ import (
 
 const (
 	inboxMessages = 1024
-	// usualSilence leaves time for word of the home to come by way of a third region.
-	usualSilence = 1500 * time.Millisecond
+	// maxNormalSilence leaves time for word of the home to come by way of a third region.
+	maxNormalSilence = 1500 * time.Millisecond
 	// readPause keeps a stream of changes to the catalog from being read one by one.
 	readPause = 10 * time.Millisecond
 )
@@ -40,10 +40,10 @@ type Options struct {
 // Keeper keeps this broker's leases.
 type Keeper struct {
 	Options
-	tasks    *tasks.Group
-	stops    []func()
-	newcomer newcomer
-	inbox    chan letter
+	tasks   *tasks.Group
+	stops   []func()
+	startup startupCheck
+	inbox   chan inboundMessage
 	// Each holds a token when there is work for one goroutine.
 	catalogChanged, viewRead, leasesChanged, decided chan struct{}
 
@@ -56,7 +56,7 @@ type Keeper struct {
 	begun        uint64          // counts leases
 }
 
-type letter struct {
+type inboundMessage struct {
 	from    geo.Address
 	payload []byte
 }
@@ -65,20 +65,20 @@ type letter struct {
 func Start(o Options) *Keeper {
 	token := func() chan struct{} { return make(chan struct{}, 1) }
 	k := &Keeper{
-		Options: o, tasks: tasks.NewGroup(), inbox: make(chan letter, inboxMessages),
+		Options: o, tasks: tasks.NewGroup(), inbox: make(chan inboundMessage, inboxMessages),
 		catalogChanged: token(), viewRead: token(), leasesChanged: token(), decided: token(),
 		machine: lease.New(lease.Address(o.Links.Self()), rand.Uint64(), clock()), idle: true,
-		newcomer: newcomer{started: time.Now(), asked: make(chan struct{})},
-		latest:   map[string]*Lease{}, changed: map[string]bool{},
+		startup: startupCheck{started: time.Now(), asked: make(chan struct{})},
+		latest:  map[string]*Lease{}, changed: map[string]bool{},
 	}
 	k.stops = []func(){
-		o.Catalog.Watch(func() { wake(k.catalogChanged) }), o.Links.Handle(geo.LeaseService, k.accept), geo.Answer(o.Links, policiesSubject, k.namespacesWithPolicy),
+		o.Catalog.Watch(func() { wake(k.catalogChanged) }), o.Links.Handle(geo.LeaseService, k.accept), geo.HandleRPC(o.Links, policiesSubject, k.namespacesWithPolicy),
 	}
 	k.tasks.Go(k.askForPolicies)
 	k.tasks.Go(k.run)
 	k.tasks.Go(k.readCatalog)
-	k.whenWoken(k.decided, k.writeDecisions)
-	k.whenWoken(k.leasesChanged, func(context.Context) {
+	k.runOnSignal(k.decided, k.writeDecisions)
+	k.runOnSignal(k.leasesChanged, func(context.Context) {
 		k.mu.Lock()
 		changed := k.changed
 		k.changed = map[string]bool{}
@@ -98,7 +98,7 @@ func (k *Keeper) Close() {
 
 func (k *Keeper) accept(from geo.Address, payload []byte) {
 	select {
-	case k.inbox <- letter{from, payload}:
+	case k.inbox <- inboundMessage{from, payload}:
 	default: // the next round makes up for it
 	}
 }
@@ -110,7 +110,7 @@ func wake(c chan struct{}) {
 	}
 }
 
-func (k *Keeper) whenWoken(c chan struct{}, task func(context.Context)) {
+func (k *Keeper) runOnSignal(c chan struct{}, task func(context.Context)) {
 	k.tasks.Go(func(ctx context.Context) {
 		for {
 			select {
@@ -134,26 +134,26 @@ func nextInterval(idle bool) <-chan time.Time {
 // run does nothing that can block, so that a slow store or a busy topic holds up no vote.
 func (k *Keeper) run(ctx context.Context) {
 	for idle := true; ; {
-		var letters []letter
+		var messages []inboundMessage
 		select {
 		case <-ctx.Done():
 			return
 		case <-nextInterval(idle):
 		case <-k.viewRead:
 		case first := <-k.inbox:
-			for letters = append(letters, first); len(k.inbox) > 0 && len(letters) < inboxMessages; {
-				letters = append(letters, <-k.inbox)
+			for messages = append(messages, first); len(k.inbox) > 0 && len(messages) < inboxMessages; {
+				messages = append(messages, <-k.inbox)
 			}
 		}
 		var out []lease.Envelope
-		out, idle = k.step(letters)
+		out, idle = k.step(messages)
 		for _, e := range out {
 			k.Links.Send(geo.Address(e.To), geo.LeaseService, e.Encode())
 		}
 	}
 }
 
-func (k *Keeper) step(letters []letter) (out []lease.Envelope, idle bool) {
+func (k *Keeper) step(messages []inboundMessage) (out []lease.Envelope, idle bool) {
 	var live []string
 	for _, member := range k.Node.Members() {
 		if member.Broker {
@@ -163,7 +163,7 @@ func (k *Keeper) step(letters []letter) (out []lease.Envelope, idle bool) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.machine.SetLive(live)
-	for _, l := range letters {
+	for _, l := range messages {
 		if message, err := lease.Decode(l.payload); err != nil {
 			k.Logger.Warn("dropped a message about leases", "peer", l.from.Region, "error", err)
 		} else {
@@ -251,7 +251,7 @@ func (k *Keeper) readCatalog(ctx context.Context) {
 func (k *Keeper) view(ctx context.Context) (view *lease.View, err error) {
 	view = &lease.View{Terms: map[string]lease.Term{}, Regions: k.Catalog.Voters()}
 	for name, t := range k.Catalog.Terms() {
-		k.newcomer.named.Delete(name.String())
+		k.startup.expected.Delete(name.String())
 		view.Terms[name.String()] = lease.Term{Number: t.Number, Home: t.Home, Forced: t.Forced, Regions: t.Regions, After: t.After, Voters: t.Voters}
 	}
 	if len(view.Terms) > 0 {
@@ -318,6 +318,6 @@ func (k *Keeper) Status(name names.Namespace) (Status, bool) {
 	return Status{
 		Home: s.Home, Term: s.Number, Serving: l != nil && !l.Over(), Forced: s.Forced,
 		Voters: s.Deployment, Reachable: s.Reachable, Majority: s.Majority, CutOff: s.CutOff,
-		HomeSilent: s.HomeSilent, HomeAnswers: s.HomeSilent < usualSilence,
+		HomeSilent: s.HomeSilent, HomeAnswers: s.HomeSilent < maxNormalSilence,
 	}, known
 }

@@ -5,29 +5,29 @@ import (
 	"time"
 )
 
-// region is what this broker has heard of one. Its times are those of the requests, so a reply
+// regionState is what this broker has heard of one. Its times are those of the requests, so a reply
 // that has waited in a queue, or for the end of a pause, is not taken for a sign of life.
-type region struct {
+type regionState struct {
 	// answered is the last request that a broker with its metadata answered, and able the last
 	// for which that broker also reached a majority, and so could have served.
-	answered, able Time
-	contacts       []string
+	answered, hadQuorum Time
+	contacts            []string
 }
 
-func (m *Machine) region(name string) *region {
+func (m *Machine) region(name string) *regionState {
 	if m.regions[name] == nil {
-		m.regions[name] = &region{answered: never, able: never}
+		m.regions[name] = &regionState{answered: never, hadQuorum: never}
 	}
 	return m.regions[name]
 }
 
-func (m *Machine) hear(from Address, reply *Reply) {
+func (m *Machine) recordReply(from Address, reply *Reply) {
 	if last := m.replies[from]; last != nil && last.Sent > reply.Sent {
 		return
 	}
 	m.replies[from] = reply
 	r := m.region(from.Region)
-	if reply.Age > staleAfter && m.without != stopWithoutMetadata {
+	if reply.Age > staleAfter && m.disabledRule != stopWithoutMetadata {
 		// It may be cut off from the rest of its region, but it knows who they are.
 		if len(r.contacts) == 0 {
 			r.contacts = reply.Contacts
@@ -36,12 +36,12 @@ func (m *Machine) hear(from Address, reply *Reply) {
 	}
 	// A read that is overdue may be the first that never ends.
 	alive := reply.Sent
-	if m.without != stopWithoutMetadata {
+	if m.disabledRule != stopWithoutMetadata {
 		alive -= max(0, reply.Age-2*Interval)
 	}
 	r.answered, r.contacts = max(r.answered, alive), reply.Contacts
 	if reply.Silent != nil {
-		r.able = max(r.able, alive)
+		r.hadQuorum = max(r.hadQuorum, alive)
 	}
 }
 
@@ -50,8 +50,8 @@ func (m *Machine) reaches(now Time, name string) bool {
 	return r != nil && now-r.answered <= reachFor
 }
 
-// review notes since when the conditions that must last have held.
-func (m *Machine) review(now Time) {
+// updateQuorumTimes notes since when the conditions that must last have held.
+func (m *Machine) updateQuorumTimes(now Time) {
 	since := func(start *Time, holds bool) {
 		if !holds {
 			*start = never
@@ -61,7 +61,7 @@ func (m *Machine) review(now Time) {
 	}
 	since(&m.reachSince, majorityOf(m.view.Regions, func(name string) bool { return m.reaches(now, name) }))
 	since(&m.agreedSince, !slices.ContainsFunc(m.view.Regions, func(name string) bool {
-		return !m.says(now, name, func(r *Reply) bool { return slices.Equal(r.Regions, m.view.Regions) })
+		return !m.regionConfirms(now, name, func(r *Reply) bool { return slices.Equal(r.Regions, m.view.Regions) })
 	}))
 }
 
@@ -73,14 +73,14 @@ func (m *Machine) silences(now Time) map[string]time.Duration {
 	silent := map[string]time.Duration{}
 	for _, name := range m.view.Regions {
 		if name != m.self.Region {
-			silent[name] = now - max(m.region(name).able, m.reachSince)
+			silent[name] = now - max(m.region(name).hadQuorum, m.reachSince)
 		}
 	}
 	return silent
 }
 
-// says reports whether a region has just answered, and each of its brokers that could serve agrees.
-func (m *Machine) says(now Time, name string, agrees func(*Reply) bool) (answered bool) {
+// regionConfirms reports whether a region has just answered, and each of its brokers that could serve agrees.
+func (m *Machine) regionConfirms(now Time, name string, agrees func(*Reply) bool) (answered bool) {
 	for from, reply := range m.replies {
 		if from.Region == name && now-reply.Sent <= freshFor && reply.Age <= staleAfter && reply.Silent != nil {
 			if !agrees(reply) {
@@ -94,7 +94,7 @@ func (m *Machine) says(now Time, name string, agrees func(*Reply) bool) (answere
 
 // Decisions returns what is to be written to the catalog. Each is returned again until the view has it.
 func (m *Machine) Decisions(now Time) (all []Decision) {
-	if m.review(now); !m.current(now) {
+	if m.updateQuorumTimes(now); !m.viewIsFresh(now) {
 		return nil
 	}
 	type question struct {
@@ -102,20 +102,20 @@ func (m *Machine) Decisions(now Time) (all []Decision) {
 		after          time.Duration
 	}
 	answers := map[question]bool{} // most namespaces ask the same
-	lost := func(n *namespace, suspect string) bool {
+	lost := func(n *namespaceState, suspect string) bool {
 		findsSilent := func(voter string) bool {
 			q := question{voter, suspect, n.After}
 			if _, known := answers[q]; !known {
-				answers[q] = m.says(now, voter, func(r *Reply) bool { return r.Silent[suspect] >= n.After })
+				answers[q] = m.regionConfirms(now, voter, func(r *Reply) bool { return r.Silent[suspect] >= n.After })
 			}
 			return answers[q]
 		}
-		return !slices.Contains(m.view.Regions, suspect) || m.majority(n.Term, findsSilent) || m.without == needMajorityToMove && findsSilent(m.self.Region)
+		return !slices.Contains(m.view.Regions, suspect) || m.majority(n.Term, findsSilent) || m.disabledRule == needMajorityToMove && findsSilent(m.self.Region)
 	}
 	for name, n := range m.namespaces {
 		d := Decision{Namespace: name, Term: n.Number}
 		switch home := n.Home == m.self.Region; {
-		case !home && m.succeeds(now, n, lost):
+		case !home && m.isSuccessor(now, n, lost):
 			d.Kind = TakeOver
 		// Votes from before the operator's word may be those of the majority that has just been lost.
 		case home && n.Forced && m.votedUntil(n) > max(now, n.termSince+n.lease()):
@@ -130,9 +130,9 @@ func (m *Machine) Decisions(now Time) (all []Decision) {
 	return all
 }
 
-// succeeds reports whether the home is lost, and so is each region between it and this one on the list.
+// isSuccessor reports whether the home is lost, and so is each region between it and this one on the list.
 // A home that serves on an operator's word would not stop, so only an operator replaces it.
-func (m *Machine) succeeds(now Time, n *namespace, lost func(*namespace, string) bool) bool {
+func (m *Machine) isSuccessor(now Time, n *namespaceState, lost func(*namespaceState, string) bool) bool {
 	if n.Forced || m.reachSince == never || now-n.termSince < n.After || !slices.Contains(m.view.Regions, m.self.Region) || !lost(n, n.Home) {
 		return false
 	}
@@ -146,9 +146,9 @@ func (m *Machine) succeeds(now Time, n *namespace, lost func(*namespace, string)
 }
 
 // mayChangeVoters waits until every present region has had the list for so long that no vote under another holds.
-func (m *Machine) mayChangeVoters(now Time, n *namespace) bool {
+func (m *Machine) mayChangeVoters(now Time, n *namespaceState) bool {
 	if slices.Equal(n.Voters, m.view.Regions) || m.votedUntil(n) <= now {
 		return false
 	}
-	return len(n.Voters) == 0 || m.agreedSince != never && now-m.agreedSince >= waitOut
+	return len(n.Voters) == 0 || m.agreedSince != never && now-m.agreedSince >= voteExpiryWait
 }

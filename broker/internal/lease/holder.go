@@ -7,13 +7,13 @@ import (
 // inlineClaims are few enough to send in every request, which saves a round trip.
 const inlineClaims = 8
 
-// ask starts a round. Every broker asks, also one that claims nothing, since replies are how regions find each other alive.
-func (m *Machine) ask(now Time) (out []Envelope) {
+// requestVotes starts a round. Every broker asks, also one that claims nothing, since replies are how regions find each other alive.
+func (m *Machine) requestVotes(now Time) (out []Envelope) {
 	m.rounds[now] = m.claims
 	short := &Request{Round: Round{m.boot, now}, Digest: m.claims.digest, Regions: m.view.Regions}
 	whole := *short
 	whole.Claims = m.claims.list
-	m.count(now, m.self, m.vote(now, m.self, &whole))
+	m.countVotes(now, m.self, m.vote(now, m.self, &whole))
 
 	for _, name := range m.view.Regions {
 		for _, node := range m.brokersToAsk(now, name) {
@@ -32,7 +32,7 @@ func (m *Machine) ask(now Time) (out []Envelope) {
 
 func (m *Machine) brokersToAsk(now Time, name string) []string {
 	switch r := m.region(name); {
-	case name == m.self.Region && len(m.unsettled) > 0:
+	case name == m.self.Region && len(m.changingHome) > 0:
 		return m.view.Brokers
 	case name == m.self.Region:
 		return m.contacts
@@ -43,19 +43,19 @@ func (m *Machine) brokersToAsk(now Time, name string) []string {
 	}
 }
 
-// count takes a reply, and the votes in it.
-func (m *Machine) count(now Time, from Address, reply *Reply) {
+// countVotes takes a reply, and the votes in it.
+func (m *Machine) countVotes(now Time, from Address, reply *Reply) {
 	asked := m.rounds[reply.Sent]
 	if reply.Boot != m.boot || asked == nil {
 		return
 	}
-	m.hear(from, reply)
+	m.recordReply(from, reply)
 	if reply.Digest != asked.digest {
 		return
 	}
 	// The voter's time began after the request left, however long either message took.
 	start, spent, refused := reply.Sent, reply.Spent, reply.Refused
-	switch m.without {
+	switch m.disabledRule {
 	case countFromRequest:
 		start = now
 	case countViewAge:
@@ -68,8 +68,8 @@ func (m *Machine) count(now Time, from Address, reply *Reply) {
 		}
 		// A request that left the namespace out in the meantime has given the vote up.
 		n := m.namespaces[claim.Namespace]
-		if n != nil && n.Home == m.self.Region && (reply.Sent >= n.homeSince || m.without == dropReleasedVotes) {
-			n.votes[from.Region] = max(n.votes[from.Region], start+m.shortened(claim.Lease-spent))
+		if n != nil && n.Home == m.self.Region && (reply.Sent >= n.homeSince || m.disabledRule == dropReleasedVotes) {
+			n.votes[from.Region] = max(n.votes[from.Region], start+m.lessDrift(claim.Lease-spent))
 		}
 	}
 }
@@ -80,7 +80,7 @@ func (m *Machine) Leases(now Time) func(yield func(name string, until Time) bool
 		for _, claim := range m.claims.list {
 			n := m.namespaces[claim.Namespace]
 			until := m.votedUntil(n)
-			if m.servesOnOperatorsWord(now, n) {
+			if m.servesByForce(now, n) {
 				until = max(until, m.viewAt+n.lease())
 			}
 			if until > now && !yield(claim.Namespace, until) {
@@ -91,7 +91,7 @@ func (m *Machine) Leases(now Time) func(yield func(name string, until Time) bool
 }
 
 // votedUntil returns the time up to which a majority's votes hold.
-func (m *Machine) votedUntil(n *namespace) Time {
+func (m *Machine) votedUntil(n *namespaceState) Time {
 	best := never
 	for _, until := range n.votes {
 		if until > best && m.majority(n.Term, func(region string) bool { return n.votes[region] >= until }) {
@@ -101,7 +101,7 @@ func (m *Machine) votedUntil(n *namespace) Time {
 	return best
 }
 
-// servesOnOperatorsWord gives a majority that is within reach the time to vote, in which the former home's lease ends.
-func (m *Machine) servesOnOperatorsWord(now Time, n *namespace) bool {
-	return n.Forced && !m.starting(now) && (m.reachSince == never || now >= n.termSince+waitOut)
+// servesByForce gives a majority that is within reach the time to vote, in which the former home's lease ends.
+func (m *Machine) servesByForce(now Time, n *namespaceState) bool {
+	return n.Forced && !m.starting(now) && (m.reachSince == never || now >= n.termSince+voteExpiryWait)
 }

@@ -128,7 +128,7 @@ func majorityOf(regions []string, agrees func(region string) bool) bool {
 
 // majority is majorityOf for the voters of one namespace.
 func (m *Machine) majority(t Term, agrees func(region string) bool) bool {
-	oneList := len(t.Voters) == 0 || slices.Equal(t.Voters, m.view.Regions) || m.without == needBothMajorities
+	oneList := len(t.Voters) == 0 || slices.Equal(t.Voters, m.view.Regions) || m.disabledRule == needBothMajorities
 	return majorityOf(m.view.Regions, agrees) && (oneList || majorityOf(t.Voters, agrees))
 }
 

@@ -10,38 +10,38 @@ import (
 // It is for one goroutine. Whoever runs it must apply [Machine.Leases] before sending what a call has returned,
 // since a request gives up the votes that it does not claim.
 type Machine struct {
-	self    Address
-	boot    uint64
-	started Time
-	without rule
+	self         Address
+	boot         uint64
+	started      Time
+	disabledRule rule
 
 	view       View
 	viewAt     Time // when the read that last confirmed the view began
-	namespaces map[string]*namespace
+	namespaces map[string]*namespaceState
 	homes      uint64   // a digest of the view's
 	contacts   []string // of this region
 
 	// As a voter.
-	candidates map[candidateID]*candidate
-	unsettled  map[string]*namespace
+	candidates   map[candidateID]*candidate
+	changingHome map[string]*namespaceState
 
 	// As a candidate.
 	claims               *claims
 	rounds               map[Time]*claims // those whose votes may still count
 	lastRound, nextRound Time
 	replies              map[Address]*Reply // the latest of each broker
-	regions              map[string]*region
+	regions              map[string]*regionState
 	// reachSince is when a majority last came within reach, and agreedSince when all the regions came to have one list of regions.
 	reachSince, agreedSince Time
 }
 
-// namespace is a term, and what this broker knows about it.
-type namespace struct {
+// namespaceState is a term, and what this broker knows about it.
+type namespaceState struct {
 	Term
 	// termSince is when this broker first saw the term as it is, and homeSince when it first saw its home.
 	termSince, homeSince Time
-	// unsettledSince is the time before which the region may have voted for another home.
-	unsettledSince Time
+	// changingSince is the time before which the region may have voted for another home.
+	changingSince Time
 	// votes says until when each region's holds, if this one is the home.
 	votes map[string]Time
 }
@@ -50,8 +50,8 @@ type namespace struct {
 func New(self Address, boot uint64, now Time) *Machine {
 	return &Machine{
 		self: self, boot: boot, started: now, viewAt: never, reachSince: never, agreedSince: never,
-		namespaces: map[string]*namespace{}, candidates: map[candidateID]*candidate{}, unsettled: map[string]*namespace{},
-		claims: newClaims(nil), rounds: map[Time]*claims{}, replies: map[Address]*Reply{}, regions: map[string]*region{},
+		namespaces: map[string]*namespaceState{}, candidates: map[candidateID]*candidate{}, changingHome: map[string]*namespaceState{},
+		claims: newClaims(nil), rounds: map[Time]*claims{}, replies: map[Address]*Reply{}, regions: map[string]*regionState{},
 	}
 }
 
@@ -59,28 +59,28 @@ func New(self Address, boot uint64, now Time) *Machine {
 func (m *Machine) Read(began, now Time, view *View) {
 	gap := now - m.viewAt
 	if m.viewAt = began; view != nil {
-		m.adopt(now, *view)
+		m.setView(now, *view)
 	}
 	// That was time enough for the other brokers to vote for a home which came and went.
-	if gap >= MaxLease && m.without != doubtAfterGap {
+	if gap >= MaxLease && m.disabledRule != doubtAfterGap {
 		for name, n := range m.namespaces {
-			n.unsettledSince, m.unsettled[name] = now, n
+			n.changingSince, m.changingHome[name] = now, n
 		}
 	}
 }
 
-func (m *Machine) adopt(now Time, view View) {
+func (m *Machine) setView(now Time, view View) {
 	m.view = view
-	gone := func(name string, n *namespace) bool { return view.Terms[name].Home != n.Home }
+	gone := func(name string, n *namespaceState) bool { return view.Terms[name].Home != n.Home }
 	maps.DeleteFunc(m.namespaces, gone)
-	maps.DeleteFunc(m.unsettled, gone)
+	maps.DeleteFunc(m.changingHome, gone)
 	var homes []string
 	var own []Claim
 	for _, name := range slices.Sorted(maps.Keys(view.Terms)) {
 		term, n := view.Terms[name], m.namespaces[name]
 		if n == nil {
-			n = &namespace{termSince: now, homeSince: now, unsettledSince: now, votes: map[string]Time{}}
-			m.namespaces[name], m.unsettled[name] = n, n
+			n = &namespaceState{termSince: now, homeSince: now, changingSince: now, votes: map[string]Time{}}
+			m.namespaces[name], m.changingHome[name] = n, n
 		}
 		if term.Number != n.Number || term.Forced != n.Forced {
 			n.termSince = now
@@ -99,21 +99,21 @@ func (m *Machine) adopt(now Time, view View) {
 // SetLive names the brokers of this region that seem to be alive, sorted. It is only a hint of whom to ask.
 func (m *Machine) SetLive(brokers []string) { m.contacts = brokers[:min(len(brokers), contacts)] }
 
-func (m *Machine) current(now Time) bool { return now-m.viewAt <= staleAfter }
+func (m *Machine) viewIsFresh(now Time) bool { return now-m.viewAt <= staleAfter }
 
 // Tick is due at least every [Interval], and after each Read. It returns the messages to send.
 func (m *Machine) Tick(now Time) []Envelope {
-	m.review(now)
+	m.updateQuorumTimes(now)
 	if now < m.nextRound || m.rounds[now] != nil {
 		return nil
 	}
 	m.lastRound = now
 	m.nextRound = now + Interval*3/4 // so that a tick which comes a little early is not passed over
-	m.forget(now)
-	if len(m.namespaces) == 0 || !m.current(now) && m.without != stopWithoutMetadata {
+	m.dropExpired(now)
+	if len(m.namespaces) == 0 || !m.viewIsFresh(now) && m.disabledRule != stopWithoutMetadata {
 		return nil
 	}
-	return m.ask(now)
+	return m.requestVotes(now)
 }
 
 // Hurry brings the next round forward, for a caller who waits to hear of the home.
@@ -121,21 +121,21 @@ func (m *Machine) Hurry() { m.nextRound = min(m.nextRound, m.lastRound+Interval/
 
 // Receive takes another broker's message, and returns those to send.
 func (m *Machine) Receive(now Time, from Address, message Message) []Envelope {
-	m.review(now)
+	m.updateQuorumTimes(now)
 	if message.Reply != nil {
-		m.count(now, from, message.Reply)
+		m.countVotes(now, from, message.Reply)
 	} else if reply := m.vote(now, from, message.Request); reply != nil {
 		return []Envelope{{from, Message{Reply: reply}}}
 	}
 	return nil
 }
 
-// forget drops what can no longer count.
-func (m *Machine) forget(now Time) {
+// dropExpired drops what can no longer count.
+func (m *Machine) dropExpired(now Time) {
 	maps.DeleteFunc(m.rounds, func(sent Time, _ *claims) bool { return now-sent > MaxLease })
 	maps.DeleteFunc(m.replies, func(_ Address, r *Reply) bool { return now-r.Sent > MaxLease })
 	maps.DeleteFunc(m.candidates, func(_ candidateID, c *candidate) bool { return now-c.heard > MaxLease })
-	maps.DeleteFunc(m.regions, func(name string, _ *region) bool { return !slices.Contains(m.view.Regions, name) })
+	maps.DeleteFunc(m.regions, func(name string, _ *regionState) bool { return !slices.Contains(m.view.Regions, name) })
 }
 
 // Status is how one namespace stands, as a broker finds it.
@@ -174,13 +174,13 @@ func (m *Machine) Status(now Time, name string) (Status, bool) {
 	return s, true
 }
 
-// shortened is a span on another node's clock that has certainly not passed there.
-func (m *Machine) shortened(span time.Duration) time.Duration {
-	if m.without == allowForDrift {
+// lessDrift is a span on another node's clock that has certainly not passed there.
+func (m *Machine) lessDrift(span time.Duration) time.Duration {
+	if m.disabledRule == allowForDrift {
 		return span
 	}
 	return span - span/driftMargin
 }
 
-// waitOut is long enough on this node's clock for any vote to have expired.
-const waitOut = MaxLease + MaxLease/driftMargin
+// voteExpiryWait is long enough on this node's clock for any vote to have expired.
+const voteExpiryWait = MaxLease + MaxLease/driftMargin

@@ -207,7 +207,7 @@ var stories = []story{
 		w.site("c").brokers[0].pausedUntil = w.now + time.Hour
 		w.expect("a", 2*after)
 		w.kill(w.site("a").brokers...)
-		w.expectAfter(moveTakes+waitOut+Interval, "b")
+		w.expectAfter(moveTakes+voteExpiryWait+Interval, "b")
 	}},
 	{"a planned move does not wait for a lease to run out", threes, func(w *world) {
 		w.move("c", ns, "b")
@@ -287,7 +287,7 @@ var stories = []story{
 		w.moveBehindItsBack()
 		w.run(Interval)
 		w.putBack(w.site("c"), w.site("c").catalog)
-		w.expectAfter(waitOut+time.Second, "b")
+		w.expectAfter(voteExpiryWait+time.Second, "b")
 	}},
 	{"the two ask different brokers of a voter", []int{1, 1, 2}, func(w *world) {
 		w.cutLink("a0", "c1")
@@ -300,14 +300,14 @@ var stories = []story{
 		w.site("c").brokers[0].detached = true
 		w.run(step)
 		w.moveBehindItsBack()
-		w.expectAfter(waitOut+time.Second, "b")
+		w.expectAfter(voteExpiryWait+time.Second, "b")
 	}},
 	{"a broker of a voter sleeps through a home that comes and goes", []int{1, 1, 2}, func(w *world) {
 		c, before := w.site("c"), w.site("c").catalog
-		c.brokers[0].pausedUntil = w.now + 2*waitOut
+		c.brokers[0].pausedUntil = w.now + 2*voteExpiryWait
 		w.cutLink("b0", "c0")
 		w.moveBehindItsBack()
-		w.run(2*waitOut - step)
+		w.run(2*voteExpiryWait - step)
 		w.site("b").unsynced = true
 		// Two writes of the policy that cross can bring a home back with no new term.
 		c.catalog = before
@@ -338,7 +338,7 @@ func (w *world) moveBehindItsBack() {
 func (s story) run(seed uint64, without rule) error {
 	w := newWorld(seed, without, 3, s.brokers...)
 	w.setPolicy("a", ns, after, "a", "b")
-	w.run(waitOut + time.Second + w.upTo(Interval))
+	w.run(voteExpiryWait + time.Second + w.upTo(Interval))
 	w.expect("a", step)
 	s.tell(w)
 	return w.violation
@@ -406,7 +406,7 @@ func TestTrafficDoesNotGrowWithTheNamespaces(t *testing.T) {
 		for i := range namespaces {
 			w.setPolicy("a", fmt.Sprint("t/", i), after, "a", "b")
 		}
-		w.run(waitOut + time.Second)
+		w.run(voteExpiryWait + time.Second)
 		w.onSend = func(_ Address, e Envelope) time.Duration { bytes += len(e.Encode()); return 0 }
 		w.run(time.Second)
 		if err := w.servedBy(fmt.Sprint("t/", namespaces-1), "a"); err != nil {

@@ -51,7 +51,7 @@ func (m *Machine) vote(now Time, from Address, q *Request) *Reply {
 			maps.DeleteFunc(c.votes, func(name string, _ Time) bool { _, claimed := offered.terms[name]; return !claimed })
 		}
 	}
-	m.settle(now)
+	m.finishHomeChanges(now)
 
 	reply := &Reply{Round: q.Round, Age: now - m.viewAt, Regions: m.view.Regions, Silent: m.silences(now), Contacts: m.contacts}
 	if from.Region == m.self.Region && m.votedOnlyForHomes(now) {
@@ -93,7 +93,7 @@ func (m *Machine) rivalsOf(region string) map[uint64]*claims {
 
 func (m *Machine) grants(region string, claim Claim, rivals map[uint64]*claims) bool {
 	n := m.namespaces[claim.Namespace]
-	if n == nil || n.Home != region || m.unsettled[claim.Namespace] != nil || claim.Lease > MaxLease {
+	if n == nil || n.Home != region || m.changingHome[claim.Namespace] != nil || claim.Lease > MaxLease {
 		return false
 	}
 	// A catalog that was lost or put back lacks terms that this region has voted in. Their home still claims them.
@@ -101,44 +101,44 @@ func (m *Machine) grants(region string, claim Claim, rivals map[uint64]*claims) 
 	for _, rival := range rivals {
 		latest = max(latest, rival.terms[claim.Namespace])
 	}
-	return claim.Term >= latest || m.without == refuseEarlierTerms
+	return claim.Term >= latest || m.disabledRule == refuseEarlierTerms
 }
 
-// settle finds the namespaces for which no broker of this region has an unexpired vote for any but the home.
+// finishHomeChanges finds the namespaces for which no broker of this region has an unexpired vote for any but the home.
 // The others say so if they can. One that does not has no vote left once the longest lease has passed.
-func (m *Machine) settle(now Time) {
-	if len(m.unsettled) == 0 || m.starting(now) {
+func (m *Machine) finishHomeChanges(now Time) {
+	if len(m.changingHome) == 0 || m.starting(now) {
 		return
 	}
 	agreedAt := now
 	for _, broker := range m.view.Brokers {
 		if reply := m.replies[Address{m.self.Region, broker}]; reply != nil && reply.Homes == m.homes {
 			agreedAt = min(agreedAt, reply.Sent)
-		} else if broker != m.self.Node && m.without != waitForOtherBrokers {
+		} else if broker != m.self.Node && m.disabledRule != waitForOtherBrokers {
 			agreedAt = never
 		}
 	}
-	maps.DeleteFunc(m.unsettled, func(name string, n *namespace) bool {
-		return (agreedAt >= n.unsettledSince || m.viewAt >= n.unsettledSince+waitOut) && !m.votedForAnother(now, name, n.Home)
+	maps.DeleteFunc(m.changingHome, func(name string, n *namespaceState) bool {
+		return (agreedAt >= n.changingSince || m.viewAt >= n.changingSince+voteExpiryWait) && !m.votedForAnother(now, name, n.Home)
 	})
 }
 
 // starting reports whether votes from before this broker's start may still hold.
 func (m *Machine) starting(now Time) bool {
-	return now < m.started+waitOut && m.without != waitAfterStart
+	return now < m.started+voteExpiryWait && m.disabledRule != waitAfterStart
 }
 
 func (m *Machine) votedForAnother(now Time, name, home string) bool {
 	for id, c := range m.candidates {
 		if until, voted := c.votes[name]; voted && id.Region != home && until > now {
-			return m.without != waitForOwnVotes
+			return m.disabledRule != waitForOwnVotes
 		}
 	}
 	return false
 }
 
 func (m *Machine) votedOnlyForHomes(now Time) bool {
-	for name, n := range m.unsettled {
+	for name, n := range m.changingHome {
 		if m.votedForAnother(now, name, n.Home) {
 			return false
 		}

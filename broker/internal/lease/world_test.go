@@ -229,7 +229,7 @@ func (w *world) start(b *broker) {
 	}
 	b.offset, b.rate = w.upTo(1000*time.Hour), []float64{slowest, 1, fastest}[w.IntN(3)]
 	b.machine, b.reading, b.pausedUntil = New(b.Address, w.Uint64(), w.clock(b)), false, 0
-	b.machine.without = w.without
+	b.machine.disabledRule = w.without
 	var tick func()
 	tick = func() {
 		w.read(b)

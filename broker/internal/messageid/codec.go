@@ -51,8 +51,8 @@ func (c *codec) nameAt(index int64) name {
 	return n
 }
 
-// found is what a log knows of an id's name.
-type found struct {
+// lookupResult is what a log knows of an id's name.
+type lookupResult struct {
 	// origin and number are those in the name, or zero if the log knows of no such origin.
 	origin storage.Origin
 	number uint64
@@ -62,10 +62,10 @@ type found struct {
 }
 
 // find looks an id up. For an unnumbered entry of another log, it finds the numbered one before it.
-func (c *codec) find(i id) found {
+func (c *codec) find(i id) lookupResult {
 	if index := int64((i.number - c.base) & nameMask); i.unnumbered && i.tag == c.tag {
 		if _, end := c.log.Bounds(); index < end {
-			return c.unnumberedAt(index, i, found{})
+			return c.unnumberedAt(index, i, lookupResult{})
 		}
 	}
 	f := c.findNumber(i.number)
@@ -76,7 +76,7 @@ func (c *codec) find(i id) found {
 	switch {
 	case !f.Exact || i.tag != c.tag:
 	case !i.unnumbered:
-		f.own = f.gave(i)
+		f.own = f.issued(i)
 	default:
 		if index := f.Next + (i.order-f.Next)%epochSpan; index > f.Next && c.nameAt(index) == i.name {
 			return c.unnumberedAt(index, i, f)
@@ -85,45 +85,45 @@ func (c *codec) find(i id) found {
 	return f
 }
 
-func (c *codec) findNumber(named uint64) found {
-	f := found{number: math.MaxUint64}
+func (c *codec) findNumber(named uint64) lookupResult {
+	f := lookupResult{number: math.MaxUint64}
 	for _, origin := range *c.origins.Load() {
-		if number := (named - baseOf(origin.Life)) & nameMask; number < f.number {
+		if number := (named - baseOf(origin.Incarnation)) & nameMask; number < f.number {
 			f.origin, f.number = origin, number
 		}
 	}
 	f.Location = c.log.FindNumber(f.origin, f.number)
 	if f.number == 0 || f.number > f.Mark+maxAhead {
-		return found{}
+		return lookupResult{}
 	}
 	return f
 }
 
 // unnumberedAt returns the entry at an index if an id was given out for it, and otherwise what else is known.
-func (c *codec) unnumberedAt(index int64, i id, otherwise found) found {
-	held := c.log.Held()
-	f := found{Location: storage.Location{Previous: index - 1, Next: index, Exact: true}}
+func (c *codec) unnumberedAt(index int64, i id, otherwise lookupResult) lookupResult {
+	held := c.log.WithTrimmedSurvivors()
+	f := lookupResult{Location: storage.Location{Previous: index - 1, Next: index, Exact: true}}
 	if _, end := held.Bounds(); index >= end {
 		return otherwise
 	}
 	if held.Next(index) == index {
 		f.Position, f.Held = held.PositionOf(index), true
 	}
-	f.own = f.gave(i)
+	f.own = f.issued(i)
 	if !f.own {
 		return otherwise
 	}
 	return f
 }
 
-// gave reports whether an id's order can be that of the entry. It cannot if the id is older than the entry's
+// issued reports whether an id's order can be that of the entry. It cannot if the id is older than the entry's
 // ledger, as when the region has been put back from a copy since.
-func (f *found) gave(i id) bool {
+func (f *lookupResult) issued(i id) bool {
 	return (i.order-f.Next)%epochSpan == 0 && i.order >= orderOf(f.Position.LedgerNumber(), f.Next)
 }
 
 // reused reports whether an id's number may have stood for another message, which was lost when the region was put back.
-func (c *codec) reused(f *found, i id) bool {
+func (c *codec) reused(f *lookupResult, i id) bool {
 	if _, numberedHere := c.log.Own().Count(f.origin, f.number); f.own || !numberedHere {
 		return false
 	}

@@ -34,12 +34,12 @@ const (
 	epochSpan  = 1 << epochShift
 )
 
-// side is what becomes of an id when a client adds one to its entry id or takes one off: Java's readers and
+// adjustment is what becomes of an id when a client adds one to its entry id or takes one off: Java's readers and
 // cumulative acks name the entry before a message so, and Flink the one after.
-type side int64
+type adjustment int64
 
 const (
-	before side = iota
+	before adjustment = iota
 	at
 	after
 )
@@ -49,7 +49,7 @@ type id struct {
 	order int64
 	tag   uint16 // of the log that gave it out
 	name
-	side side
+	side adjustment
 }
 
 // name says which entry an id stands for.
@@ -76,7 +76,7 @@ func decode(p storage.Position) (id, error) {
 		order: ledger >> lowTagBits,
 		tag:   uint16(entry>>(nameBits+nameShift)<<lowTagBits | ledger&(1<<lowTagBits-1)),
 		name:  name{number: uint64(entry>>nameShift) & nameMask, unnumbered: entry&unnumberedBit != 0},
-		side:  side(entry & sideMask),
+		side:  adjustment(entry & sideMask),
 	}
 	if i.side > after {
 		return i, fmt.Errorf("%d:%d is %w: on a replicated topic, only 1 can be added to an entry id or taken off it", p.Ledger, p.Entry, ErrInvalid)
@@ -84,7 +84,7 @@ func decode(p storage.Position) (id, error) {
 	return i, nil
 }
 
-func (i id) on(s side) id {
+func (i id) on(s adjustment) id {
 	i.side = s
 	return i
 }
@@ -95,10 +95,10 @@ func orderOf(epoch, index int64) int64 { return epoch<<epochShift + index }
 func epochAbove(order, index int64) int64 { return max((order-index)>>epochShift+1, 0) }
 
 // baseOf spreads lives over the names.
-func baseOf(life uint64) uint64 { return life * 0x9e3779b97f4a7c15 >> (64 - nameBits) }
+func baseOf(incarnation uint64) uint64 { return incarnation * 0x9e3779b97f4a7c15 >> (64 - nameBits) }
 
 func numberedName(origin storage.Origin, number uint64) name {
-	return name{number: (baseOf(origin.Life) + number) & nameMask}
+	return name{number: (baseOf(origin.Incarnation) + number) & nameMask}
 }
 
 // logIdentity tells a log from those of the same topic in other regions, and from earlier ones here.

@@ -20,10 +20,10 @@ func drawID(t *rapid.T) id {
 func TestIDsSurviveWhatClientsDoWithThem(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		i, other := drawID(t), drawID(t)
-		for change, s := range map[int64]side{-1: before, 0: at, 1: after} {
+		for change, s := range map[int64]adjustment{-1: before, 0: at, 1: after} {
 			p := i.encode()
 			p.Entry += change
-			if got, err := decode(p); !p.Portable() || p.Moved(7) != p || err != nil || got != i.on(s) {
+			if got, err := decode(p); !p.Portable() || p.WithEpoch(7) != p || err != nil || got != i.on(s) {
 				t.Fatalf("%+v with %d added reads as %+v, %v", i, change, got, err)
 			}
 		}

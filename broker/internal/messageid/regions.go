@@ -30,10 +30,10 @@ const (
 	leadPrecision = 100 * time.Millisecond
 )
 
-var knowledgeFormat = stored.Format{Name: "message id record", Version: 1}
+var regionsRecordFormat = stored.Format{Name: "message id record", Version: 1}
 
-// knowledge is what a node must still know of the other regions if it starts while they are away.
-type knowledge struct {
+// regionsRecord is what a node must still know of the other regions if it starts while they are away.
+type regionsRecord struct {
 	// Lead is how far the clock is ahead of the node's time, in epochs.
 	Lead int64 `json:"lead,omitempty"`
 	// Older has the regions whose link had version 1 when it was last up.
@@ -73,8 +73,8 @@ type Regions struct {
 	stop   func()
 
 	mu    sync.Mutex
-	known knowledge
-	saved knowledge // only the exchange uses it
+	known regionsRecord
+	saved regionsRecord // only the exchange uses it
 }
 
 // StartRegions reads what the node knew when it stopped, and starts exchanging clocks.
@@ -82,7 +82,7 @@ func StartRegions(ctx context.Context, node *cluster.Node, links *geo.Links, log
 	r := &Regions{own: node.Region(), node: node, links: links, logger: logger, stop: func() {}}
 	record, err := node.Store().Get(ctx, r.key())
 	if err == nil && record.Revision != 0 {
-		err = knowledgeFormat.Unmarshal(record.Value, &r.saved)
+		err = regionsRecordFormat.Unmarshal(record.Value, &r.saved)
 	}
 	if err != nil {
 		return nil, err
@@ -98,7 +98,7 @@ func StartRegions(ctx context.Context, node *cluster.Node, links *geo.Links, log
 
 func (r *Regions) key() string { return keyPrefix + r.node.Self().Name }
 
-func (k knowledge) clone() knowledge {
+func (k regionsRecord) clone() regionsRecord {
 	older, ids := map[string]bool{}, map[string]string{}
 	maps.Copy(older, k.Older)
 	maps.Copy(ids, k.IDs)
@@ -108,8 +108,8 @@ func (k knowledge) clone() knowledge {
 
 // Serve answers the other regions.
 func (r *Regions) Serve(find Find) {
-	r.stop = geo.Answer(r.links, subject, func(ctx context.Context, question message) (answer message, err error) {
-		r.hear(question)
+	r.stop = geo.HandleRPC(r.links, subject, func(ctx context.Context, question message) (answer message, err error) {
+		r.observe(question)
 		var t *Topic
 		if question.Topic != "" {
 			t, answer.Owner, err = find(ctx, question.Topic)
@@ -117,7 +117,7 @@ func (r *Regions) Serve(find Find) {
 		if t != nil {
 			answer.Highest = t.Highest(question.Subscription)
 		}
-		return r.signed(answer), err
+		return r.withSender(answer), err
 	})
 }
 
@@ -127,12 +127,12 @@ func (r *Regions) Close() {
 	r.tasks.Stop()
 }
 
-func (r *Regions) signed(m message) message {
+func (r *Regions) withSender(m message) message {
 	m.Region, m.RegionID, m.Clock = r.own, r.node.RegionID(), r.clock.now()
 	return m
 }
 
-func (r *Regions) hear(m message) {
+func (r *Regions) observe(m message) {
 	r.clock.observe(m.Clock)
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -143,9 +143,9 @@ func (r *Regions) hear(m message) {
 }
 
 func (r *Regions) ask(ctx context.Context, to geo.Address, question message) (message, error) {
-	answer, err := geo.Ask[message](ctx, r.links, to, subject, r.signed(question))
+	answer, err := geo.Call[message](ctx, r.links, to, subject, r.withSender(question))
 	if err == nil {
-		r.hear(answer)
+		r.observe(answer)
 	}
 	return answer, err
 }
@@ -230,7 +230,7 @@ func (r *Regions) exchange(ctx context.Context) {
 	}
 	saving, cancel := context.WithTimeout(ctx, saveTimeout)
 	defer cancel()
-	_, err := r.node.Store().Commit(saving, cluster.Change{Puts: []cluster.Record{{Key: r.key(), Value: knowledgeFormat.Marshal(known)}}})
+	_, err := r.node.Store().Commit(saving, cluster.Change{Puts: []cluster.Record{{Key: r.key(), Value: regionsRecordFormat.Marshal(known)}}})
 	if err == nil {
 		r.saved = known
 	} else if ctx.Err() == nil {

@@ -98,7 +98,7 @@ func (t *Topic) errForeign(p storage.Position) error {
 }
 
 // translate places an id that another log gave out, of an origin that this one knows.
-func (t *Topic) translate(ctx context.Context, s *Start, f *found) error {
+func (t *Topic) translate(ctx context.Context, s *Start, f *lookupResult) error {
 	nearest, passed := f.Previous, s.id.side == after || s.id.unnumbered
 	if f.Exact {
 		nearest = f.Next
@@ -162,7 +162,7 @@ func (t *Topic) nextMessage(index int64) int64 {
 
 // Excluding returns the id after a portable one, which stands for what follows its entry. It returns any other as it is.
 func Excluding(p storage.Position) storage.Position {
-	if p.Portable() && side(p.Entry&sideMask) == at {
+	if p.Portable() && adjustment(p.Entry&sideMask) == at {
 		p.Entry++
 	}
 	return p
@@ -171,7 +171,7 @@ func Excluding(p storage.Position) storage.Position {
 // Find returns the position of the entry that an id names, if the log holds it. An id that is not portable is its own position.
 func (t *Topic) Find(p storage.Position) (position storage.Position, held bool) {
 	if !p.Portable() {
-		p, _ = p.Unmoved()
+		p, _ = p.SplitEpoch()
 		return p, true
 	}
 	i, err := decode(p)

@@ -44,16 +44,16 @@ func (s *Subscription) save(ctx context.Context) error {
 	return s.topic.Save(ctx)
 }
 
-// Moved follows the cursor's being put at a start.
-func (s *Subscription) Moved(to Start) {
+// OnCursorMoved follows the cursor's being put at a start.
+func (s *Subscription) OnCursorMoved(to Start) {
 	if len(to.seen) > 0 {
-		s.cursor.Apply(storage.NumbersThrough(to.seen))
+		s.cursor.ApplyRemoteAcks(storage.SequencesThrough(to.seen))
 	}
 	s.start, s.seeker = nil, ""
 }
 
-// Started follows Moved if the start is a reader's, or one that the consumer of that key has sought.
-func (s *Subscription) Started(ctx context.Context, at Start, seeker string) error {
+// OnStarted follows Moved if the start is a reader's, or one that the consumer of that key has sought.
+func (s *Subscription) OnStarted(ctx context.Context, at Start, seeker string) error {
 	if at.named == (storage.Position{}) {
 		return nil
 	}
@@ -67,8 +67,8 @@ func (s *Subscription) Started(ctx context.Context, at Start, seeker string) err
 type Consumer struct {
 	// Key tells it from the others, and stays the same when it subscribes again on one connection.
 	Key string
-	// Moves is the count of failovers for ids that are not portable.
-	Moves int
+	// FailoverEpoch is the count of failovers for ids that are not portable.
+	FailoverEpoch int
 	// Epoch is what EpochNeeded returned, if the consumer may have come from another region.
 	Epoch     int64
 	Compacted bool
@@ -79,7 +79,7 @@ type Consumer struct {
 // Attach returns the ids of a consumer that has joined the subscription.
 func (s *Subscription) Attach(ctx context.Context, c Consumer) (*View, error) {
 	t := s.topic
-	v := &View{topic: t, moves: c.Moves, compacted: c.Compacted, Sought: s.seeker != "" && s.seeker == c.Key}
+	v := &View{topic: t, failoverEpoch: c.FailoverEpoch, compacted: c.Compacted, Sought: s.seeker != "" && s.seeker == c.Key}
 	epoch, _ := s.raise(0)
 	_, end := t.log.Bounds()
 	least, last := c.Epoch, t.log.PositionOf(end).LedgerNumber()
@@ -93,7 +93,7 @@ func (s *Subscription) Attach(ctx context.Context, c Consumer) (*View, error) {
 	if v.epoch > max(epoch, last) && t.Portable() && t.regions.clock.follow(v.epoch) {
 		t.log.SkipLedgerNumbers(v.epoch) // so that later receipts have the ids that this consumer gets
 	}
-	v.waits = !t.Portable() && (!c.Filters || v.epoch == 0)
+	v.awaitsPortable = !t.Portable() && (!c.Filters || v.epoch == 0)
 
 	// A consumer that has had higher ids since would drop the start's entry under the id that was named.
 	if start := s.start; start != nil && (v.Sought || v.epoch == s.startEpoch) && s.cursor.Floor() >= start.Index {

@@ -139,7 +139,7 @@ func (t *Topic) slotOf(subscription string) string {
 func (t *Topic) raise(subscription string, least int64) (epoch int64, highest *atomic.Int64) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if least <= t.log.Held().PositionOf(t.firstHeld()).LedgerNumber() {
+	if least <= t.log.WithTrimmedSurvivors().PositionOf(t.firstHeld()).LedgerNumber() {
 		least = 0 // every entry's ledger gives it that much
 	}
 	slot := t.slotOf(subscription)
@@ -158,7 +158,7 @@ func (t *Topic) raise(subscription string, least int64) (epoch int64, highest *a
 }
 
 func (t *Topic) firstHeld() int64 {
-	first, _ := t.log.Held().Bounds()
+	first, _ := t.log.WithTrimmedSurvivors().Bounds()
 	return first
 }
 
@@ -209,7 +209,7 @@ func (t *Topic) Of(p storage.Position) storage.Position {
 	if !t.Portable() || p.Entry < 0 {
 		return p
 	}
-	index, match := t.log.Held().IndexOf(p)
+	index, match := t.log.WithTrimmedSurvivors().IndexOf(p)
 	if match != storage.Exact {
 		return p
 	}

@@ -21,9 +21,9 @@ type View struct {
 
 	// The entries below an index are shown by their positions, with a count of failovers. If the
 	// view waits for the topic to have portable ids, that index is the topic's, and else positionsBelow.
-	waits          bool
+	awaitsPortable bool
 	positionsBelow int64
-	moves          int
+	failoverEpoch  int
 
 	// start is the portable id that the subscription began at, or nil. A client does not say whether it wants that id's
 	// message: it drops it, or a part of its batch, if it comes under that very id. So that is how it is sent.
@@ -36,9 +36,9 @@ type View struct {
 func (v *View) follow(start *Start) {
 	switch p := start.named; {
 	case p.Portable():
-		v.start, v.waits = start, false
-	case p.Ledger > 0 && p.Ledger != math.MaxInt64 && !v.waits:
-		_, v.moves = p.Unmoved()
+		v.start, v.awaitsPortable = start, false
+	case p.Ledger > 0 && p.Ledger != math.MaxInt64 && !v.awaitsPortable:
+		_, v.failoverEpoch = p.SplitEpoch()
 		v.positionsBelow = start.Index
 		if start.Exact {
 			v.positionsBelow++
@@ -47,7 +47,7 @@ func (v *View) follow(start *Start) {
 }
 
 func (v *View) showsPosition(index int64) bool {
-	if v.waits {
+	if v.awaitsPortable {
 		return index < v.topic.portableFrom.Load()
 	}
 	return index < v.positionsBelow
@@ -63,7 +63,7 @@ func (v *View) idOf(index int64, position storage.Position, n name) id {
 // Sending returns the id under which an entry is sent. It is for one goroutine at a time.
 func (v *View) Sending(e *storage.Entry) storage.Position {
 	if v.showsPosition(e.Index) {
-		return e.Position.Moved(v.moves)
+		return e.Position.WithEpoch(v.failoverEpoch)
 	}
 	n := numberedName(e.Origin, e.Sequence)
 	if e.Local || v.compacted { // the log may have forgotten a survivor's number
@@ -86,22 +86,22 @@ func (v *View) Sending(e *storage.Entry) storage.Position {
 // Of returns the id for the position of a last or an acked entry. One that the start has passed is not above the start:
 // a reader compares them to learn whether more is to come.
 func (v *View) Of(p storage.Position) storage.Position {
-	index, match := v.topic.log.Held().IndexOf(p)
+	index, match := v.topic.log.WithTrimmedSurvivors().IndexOf(p)
 	switch {
 	case v.showsPosition(index):
-		return p.Moved(v.moves)
+		return p.WithEpoch(v.failoverEpoch)
 	case match != storage.Exact:
 		return storage.Position{Ledger: -1, Entry: -1}
 	}
 	i := v.idOf(index, p, v.topic.nameAt(index))
-	if s := v.start; s != nil && i.order > s.id.order && (index < s.Index || v.Passed(index)) {
+	if s := v.start; s != nil && i.order > s.id.order && (index < s.Index || v.SeenElsewhere(index)) {
 		i = s.id.on(max(s.id.side-1, before))
 	}
 	return i.encode()
 }
 
-// Passed reports whether an entry is not delivered because the consumer had it in another region.
-func (v *View) Passed(index int64) bool {
+// SeenElsewhere reports whether an entry is not delivered because the consumer had it in another region.
+func (v *View) SeenElsewhere(index int64) bool {
 	if v.start == nil || v.start.seen == nil || index < v.start.Index {
 		return false
 	}
@@ -117,7 +117,7 @@ func (v *View) Acked(acked wire.ID, cumulative bool) (position storage.Position,
 	suspect := !cumulative && v.hadChunk.Load()
 	if !p.Portable() {
 		if suspect {
-			if index, match := v.topic.log.Held().IndexOf(p); match == storage.Exact && !v.showsPosition(index) {
+			if index, match := v.topic.log.WithTrimmedSurvivors().IndexOf(p); match == storage.Exact && !v.showsPosition(index) {
 				return p, false, errSentAgain(p)
 			}
 		}

@@ -14,19 +14,19 @@ import (
 // avroType is nil for a JSON schema in the form that predates Avro's, of which nothing is known.
 type avroType = avro.Schema
 
-func (p *parsed) parseAvro(meaning io.Writer) error {
+func (p *parsed) parseAvro(canonical io.Writer) error {
 	var tree any
 	if err := json.Unmarshal(p.Data, &tree); err != nil {
 		return err
 	}
 	if object, _ := tree.(map[string]any); p.Type == JSON && object["type"] == "object" {
-		return json.NewEncoder(meaning).Encode(tree)
+		return json.NewEncoder(canonical).Encode(tree)
 	}
 	var err error
 	if p.avro, err = avroschema.Parse(p.Data); err != nil {
 		return err
 	}
-	return json.NewEncoder(meaning).Encode(describe(p.avro, map[string]bool{}))
+	return json.NewEncoder(canonical).Encode(describe(p.avro, map[string]bool{}))
 }
 
 func resolved(t avroType) avroType {

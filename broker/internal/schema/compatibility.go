@@ -30,15 +30,15 @@ func within(part string, err error) error {
 	return nil
 }
 
-// demand is what a strategy asks of a schema.
-type demand struct {
+// requirement is what a strategy asks of a schema.
+type requirement struct {
 	strategy                      policy.SchemaStrategy
 	backward, forward, transitive bool
 }
 
-func demandOf(s policy.SchemaStrategy) demand {
+func requirementOf(s policy.SchemaStrategy) requirement {
 	full := s == policy.Full || s == policy.FullTransitive
-	return demand{
+	return requirement{
 		strategy:   s,
 		backward:   full || s == policy.Backward || s == policy.BackwardTransitive,
 		forward:    full || s == policy.Forward || s == policy.ForwardTransitive,
@@ -46,15 +46,15 @@ func demandOf(s policy.SchemaStrategy) demand {
 	}
 }
 
-// ofConsumers returns the demand on a schema that only reads.
-func (d demand) ofConsumers() demand {
+// forConsumers returns the demand on a schema that only reads.
+func (d requirement) forConsumers() requirement {
 	d.transitive = d.transitive && d.backward
 	d.backward, d.forward = d.backward || d.forward, false
 	return d
 }
 
-// among returns the versions that a schema is compared with, of those before it.
-func (d demand) among(earlier history) history {
+// versionsToCheck returns the versions that a schema is compared with, of those before it.
+func (d requirement) versionsToCheck(earlier history) history {
 	switch {
 	case d.strategy == policy.AlwaysCompatible:
 		return nil
@@ -65,7 +65,7 @@ func (d demand) among(earlier history) history {
 }
 
 // check returns why a schema may not follow an earlier one, which has the given version.
-func (d demand) check(p, earlier *parsed, version int64) error {
+func (d requirement) check(p, earlier *parsed, version int64) error {
 	if d.strategy == policy.AlwaysIncompatible {
 		return refuse(ErrIncompatible, "strategy %s allows no schema but those that the topic has", d.strategy)
 	}

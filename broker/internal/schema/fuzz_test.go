@@ -48,7 +48,7 @@ func FuzzIndex(f *testing.F) {
 	f.Fuzz(func(t *testing.T, data []byte) {
 		h, _ := fuzztest.Decode(t, data, readIndex)
 		for _, v := range h {
-			if _, found := h.named(v.shown(true)); !found {
+			if _, found := h.byNumber(v.clientVersion(true)); !found {
 				t.Fatalf("%+v cannot be found by its version", v)
 			}
 		}

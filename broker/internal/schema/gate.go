@@ -28,7 +28,7 @@ func (r *Registry) Gate(topic names.Topic) Gate { return Gate{r, subjectOf(topic
 // Outgoing replaces the numbers of this region with ids in entries that are about to leave it, and returns
 // what they need. It looks at no entry of a topic that has no schema.
 func (g Gate) Outgoing(entries []storage.Entry) (needs []byte) {
-	rec, ok := g.registry.recall(g.subject)
+	rec, ok := g.registry.cached(g.subject)
 	if !ok {
 		return nil
 	}
@@ -44,7 +44,7 @@ func (g Gate) Outgoing(entries []storage.Entry) (needs []byte) {
 		}
 		id, met := ids[number]
 		if !met {
-			v, found := current.named(number)
+			v, found := current.byNumber(number)
 			switch id = number; {
 			case found:
 				id = v.id()
@@ -52,7 +52,7 @@ func (g Gate) Outgoing(entries []storage.Entry) (needs []byte) {
 				id = lostVersion
 			}
 			if ids[number] = id; found && v.live() {
-				needs = binary.AppendUvarint(binary.AppendUvarint(needs, uint64(id)), v.Turns)
+				needs = binary.AppendUvarint(binary.AppendUvarint(needs, uint64(id)), v.Revision)
 			}
 		}
 		if id != number {
@@ -64,7 +64,7 @@ func (g Gate) Outgoing(entries []storage.Entry) (needs []byte) {
 
 // Incoming returns an error while this region lacks something that entries need, and reminds their sender of it.
 func (g Gate) Incoming(from geo.Address, needs []byte) error {
-	rec, _ := g.registry.recall(g.subject)
+	rec, _ := g.registry.cached(g.subject)
 	rec.topic = g.subject
 	current := g.registry.viewOf(rec).current
 	for len(needs) > 0 {
@@ -73,8 +73,8 @@ func (g Gate) Incoming(from geo.Address, needs []byte) error {
 		if needs = fields.Rest(); fields.Err() != nil {
 			return fmt.Errorf("the list of their schemas is damaged: %w", fields.Err())
 		}
-		if !slices.ContainsFunc(current, func(v version) bool { return v.id() == id && v.Turns >= turns }) {
-			g.registry.links.Send(from, reminderService, []byte(g.subject.String()))
+		if !slices.ContainsFunc(current, func(v version) bool { return v.id() == id && v.Revision >= turns }) {
+			g.registry.links.Send(from, syncRequestService, []byte(g.subject.String()))
 			return fmt.Errorf("it is waiting for schema version %d", id)
 		}
 	}

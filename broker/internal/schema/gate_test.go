@@ -37,7 +37,7 @@ func openRegistry(t *testing.T) *Registry {
 	t.Cleanup(o.Links.Close)
 	r := must(Open(t.Context(), o))
 	t.Cleanup(r.Close)
-	r.courier.tasks.Stop()
+	r.syncer.tasks.Stop()
 	return r
 }
 
@@ -66,7 +66,7 @@ func TestEntriesLeaveWithIDsAndWaitForTheirSchemas(t *testing.T) {
 
 	pass := func(body *Schema) error {
 		v := must(here.read(ctx, topic))
-		_, err := there.receive(ctx, offer{Topic: v.topic.String(), Versions: []offered{{v.current[0].mention, body}}})
+		_, err := there.receive(ctx, syncRequest{Topic: v.topic.String(), Versions: []syncVersion{{v.current[0].versionState, body}}})
 		return cmp.Or(err, there.Gate(topic).Incoming(geo.Address{Region: "here"}, needs))
 	}
 	if pass(nil) == nil {

@@ -24,31 +24,31 @@ const (
 	maxNumbers              = 8
 )
 
-// mention is what all regions come to agree on about one schema of a topic.
-type mention struct {
+// versionState is what all regions come to agree on about one schema of a topic.
+type versionState struct {
 	Digest []byte `json:"digest"`
-	// Turns counts its additions and deletes, so it is odd while the topic has it. A delete thus
+	// Revision counts its additions and deletes, so it is odd while the topic has it. A delete thus
 	// undoes only the addition that its region had seen.
-	Turns uint64 `json:"turns"`
+	Revision uint64 `json:"turns"`
 	// Time orders the versions: when it was added, in Unix milliseconds, and later than any before it.
 	Time   int64  `json:"time"`
 	Region string `json:"region"`
 }
 
-func (m mention) valid() bool { return len(m.Digest) == sha256.Size && m.Turns > 0 }
+func (m versionState) valid() bool { return len(m.Digest) == sha256.Size && m.Revision > 0 }
 
-func (m mention) live() bool { return m.Turns%2 == 1 }
+func (m versionState) live() bool { return m.Revision%2 == 1 }
 
-func (m mention) id() int64 { return firstID | int64(binary.BigEndian.Uint64(m.Digest)%firstID) }
+func (m versionState) id() int64 { return firstID | int64(binary.BigEndian.Uint64(m.Digest)%firstID) }
 
 // supersedes orders two mentions of one schema. If two regions added it at once, the earlier counts.
-func (m mention) supersedes(other mention) bool {
-	return cmp.Or(cmp.Compare(m.Turns, other.Turns), cmp.Compare(other.Time, m.Time), cmp.Compare(other.Region, m.Region)) > 0
+func (m versionState) supersedes(other versionState) bool {
+	return cmp.Or(cmp.Compare(m.Revision, other.Revision), cmp.Compare(other.Time, m.Time), cmp.Compare(other.Region, m.Region)) > 0
 }
 
 // version is a schema as this region keeps it.
 type version struct {
-	mention
+	versionState
 	// Numbers has one for each time it was added while the topic was not replicated.
 	Numbers    []int64           `json:"numbers,omitempty"`
 	Generation policy.Generation `json:"generation,omitzero"`
@@ -57,15 +57,15 @@ type version struct {
 	Size   int64 `json:"size,omitempty"`
 }
 
-// shown returns what clients are told to call it.
-func (v version) shown(replicated bool) int64 {
+// clientVersion returns what clients are told to call it.
+func (v version) clientVersion(replicated bool) int64 {
 	if replicated || len(v.Numbers) == 0 {
 		return v.id()
 	}
 	return v.Numbers[len(v.Numbers)-1]
 }
 
-func (v version) answersTo(n int64) bool { return v.id() == n || slices.Contains(v.Numbers, n) }
+func (v version) hasNumber(n int64) bool { return v.id() == n || slices.Contains(v.Numbers, n) }
 
 // history is a topic's versions, oldest first. Its methods change nothing in place.
 type history []version
@@ -87,8 +87,8 @@ func (h history) find(digest []byte) (version, bool) {
 	return h.first(func(v version) bool { return bytes.Equal(v.Digest, digest) })
 }
 
-func (h history) named(n int64) (version, bool) {
-	return h.first(func(v version) bool { return v.answersTo(n) })
+func (h history) byNumber(n int64) (version, bool) {
+	return h.first(func(v version) bool { return v.hasNumber(n) })
 }
 
 // with returns the history with v in its place, instead of any version of the same schema.
@@ -103,7 +103,7 @@ func (h history) with(v version) history {
 // next returns the version that a schema gets if it is added now.
 func (h history) next(digest []byte, now int64, region string, numbered bool) version {
 	v, _ := h.find(digest)
-	v.mention = mention{Digest: digest, Turns: v.Turns + 1, Time: now, Region: region}
+	v.versionState = versionState{Digest: digest, Revision: v.Revision + 1, Time: now, Region: region}
 	number := int64(0)
 	for _, old := range h {
 		v.Time = max(v.Time, old.Time+1)
@@ -122,20 +122,20 @@ func (h history) deleted() history {
 	h = slices.Clone(h[max(len(h)-max(maxDeleted, len(h.live())), 0):])
 	for i := range h {
 		if h[i].live() {
-			h[i].Turns, h[i].Ledger, h[i].Size = h[i].Turns+1, 0, 0
+			h[i].Revision, h[i].Ledger, h[i].Size = h[i].Revision+1, 0, 0
 		}
 	}
 	return h
 }
 
-// heard returns what a version becomes through another region's mention, and whether that is news.
+// mergeRemote returns what a version becomes through another region's mention, and whether that is news.
 // If it is live and has no ledger, the schema itself is needed.
-func (h history) heard(m mention) (v version, news bool) {
+func (h history) mergeRemote(m versionState) (v version, news bool) {
 	v, known := h.find(m.Digest)
-	if known && !m.supersedes(v.mention) {
+	if known && !m.supersedes(v.versionState) {
 		return v, false
 	}
-	if v.mention = m; !m.live() {
+	if v.versionState = m; !m.live() {
 		v.Ledger, v.Size = 0, 0
 	}
 	return v, true

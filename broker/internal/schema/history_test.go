@@ -11,16 +11,16 @@ import (
 
 func (h history) merged(other history) history {
 	for _, theirs := range other {
-		if v, news := h.heard(theirs.mention); news {
+		if v, news := h.mergeRemote(theirs.versionState); news {
 			h = h.with(v)
 		}
 	}
 	return h
 }
 
-func (h history) mentions() (all []mention) {
+func (h history) mentions() (all []versionState) {
 	for _, v := range h {
-		all = append(all, v.mention)
+		all = append(all, v.versionState)
 	}
 	return all
 }

@@ -35,7 +35,7 @@ func splitPair(data []byte) (halves [2][]byte, err error) {
 	return halves, nil
 }
 
-func (p *parsed) parseKeyValue(meaning io.Writer, depth int) error {
+func (p *parsed) parseKeyValue(canonical io.Writer, depth int) error {
 	if depth > maxPairDepth {
 		return fmt.Errorf("it nests deeper than %d", maxPairDepth)
 	}
@@ -49,7 +49,7 @@ func (p *parsed) parseKeyValue(meaning io.Writer, depth int) error {
 	if p.value, err = p.half("value", halves[1], depth); err != nil {
 		return err
 	}
-	fmt.Fprintf(meaning, "%x%x%s", p.key.digest, p.value.digest, p.encoding())
+	fmt.Fprintf(canonical, "%x%x%s", p.key.digest, p.value.digest, p.encoding())
 	return nil
 }
 

@@ -15,7 +15,7 @@ import (
 // maxProtobufDepth bounds the nesting of descriptors.
 const maxProtobufDepth = 200
 
-func (p *parsed) parseProtobuf(meaning io.Writer) error {
+func (p *parsed) parseProtobuf(canonical io.Writer) error {
 	var data struct {
 		Files []byte `json:"fileDescriptorSet"`
 		Root  string `json:"rootMessageTypeName"`
@@ -38,7 +38,7 @@ func (p *parsed) parseProtobuf(meaning io.Writer) error {
 	set.File = slices.CompactFunc(set.File, func(a, b *descriptorpb.FileDescriptorProto) bool { return a.GetName() == b.GetName() })
 	files, err := proto.MarshalOptions{Deterministic: true}.Marshal(&set)
 	p.root = data.Root
-	fmt.Fprintf(meaning, "%q%s", p.root, files)
+	fmt.Fprintf(canonical, "%q%s", p.root, files)
 	return err
 }
 

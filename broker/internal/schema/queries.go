@@ -55,10 +55,10 @@ func (r *Registry) Get(ctx context.Context, topic names.Topic, number int64) (Ve
 	if err != nil {
 		return Version{}, err
 	}
-	v, found := seen.current.live().named(number)
+	v, found := seen.current.live().byNumber(number)
 	if !found {
-		if v, found = seen.former.live().named(number); found {
-			if found, err = r.isKept(ctx, seen.topic); err != nil {
+		if v, found = seen.deletedTopic.live().byNumber(number); found {
+			if found, err = r.hasRetainedLog(ctx, seen.topic); err != nil {
 				return Version{}, err
 			}
 		}
@@ -79,7 +79,7 @@ func (r *Registry) Latest(ctx context.Context, topic names.Topic) (Version, erro
 		return Version{}, errNoSchema(topic)
 	}
 	v := live[len(live)-1]
-	return r.loaded(ctx, v, v.shown(rules.replicated()))
+	return r.loaded(ctx, v, v.clientVersion(rules.replicated()))
 }
 
 // Index lists a topic's versions, oldest first, without their schemas.
@@ -87,7 +87,7 @@ func (r *Registry) Index(ctx context.Context, topic names.Topic) ([]Version, err
 	live, rules, err := r.readLive(ctx, topic)
 	all := make([]Version, len(live))
 	for i, v := range live {
-		all[i] = v.described(v.shown(rules.replicated()))
+		all[i] = v.described(v.clientVersion(rules.replicated()))
 	}
 	return all, err
 }
@@ -123,7 +123,7 @@ func (r *Registry) Find(ctx context.Context, topic names.Topic, s Schema) (int64
 	}
 	live, rules, err := r.readLive(ctx, topic)
 	if v, found := live.find(p.digest[:]); found {
-		return v.shown(rules.replicated()), err
+		return v.clientVersion(rules.replicated()), err
 	}
 	return -1, err
 }
@@ -136,7 +136,7 @@ func (r *Registry) Test(ctx context.Context, topic names.Topic, s Schema) (polic
 	}
 	live, rules, err := r.readLive(ctx, topic)
 	if _, found := live.find(p.digest[:]); err == nil && !found {
-		err = r.check(ctx, p, live, demandOf(rules.Strategy), rules)
+		err = r.check(ctx, p, live, requirementOf(rules.Strategy), rules)
 	}
 	return rules.Strategy, err
 }
@@ -165,7 +165,7 @@ func (r *Registry) Delete(ctx context.Context, topic names.Topic, force bool) (l
 	err = r.update(ctx, topic, func(e *edit) error {
 		live := e.current.live()
 		if len(live) > 0 {
-			latest = live[len(live)-1].shown(rules.replicated())
+			latest = live[len(live)-1].clientVersion(rules.replicated())
 		}
 		if force && !rules.replicated() {
 			e.current, e.changed = nil, len(e.current) > 0
@@ -179,7 +179,7 @@ func (r *Registry) Delete(ctx context.Context, topic names.Topic, force bool) (l
 
 // Ledgers is Index as far as this node knows, and by ids. It asks nothing of the metadata.
 func (r *Registry) Ledgers(topic names.Topic) (all []Version) {
-	rec, _ := r.recall(subjectOf(topic))
+	rec, _ := r.cached(subjectOf(topic))
 	for _, v := range rec.all.live() {
 		all = append(all, v.described(v.id()))
 	}

@@ -53,32 +53,32 @@ type Registry struct {
 	memory  *memory.Share
 	rulesOf func(context.Context, names.Topic) (Rules, error)
 	logger  *slog.Logger
-	courier *courier
+	syncer  *syncer
 	stops   []func()
 
-	seed  maphash.Seed
-	turns [64]chan struct{}
-	// working bounds the schemas being parsed, each of which takes many times its size.
-	working chan struct{}
+	seed        maphash.Seed
+	updateLocks [64]chan struct{}
+	// parseSlots bounds the schemas being parsed, each of which takes many times its size.
+	parseSlots chan struct{}
 
 	mu    sync.RWMutex
-	known map[names.Topic]record
+	cache map[names.Topic]record
 }
 
 // Open reads the indexes of the region's schemas, and follows them.
 func Open(ctx context.Context, o Options) (*Registry, error) {
 	r := &Registry{
 		node: o.Node, storage: o.Storage, catalog: o.Catalog, links: o.Links, memory: o.Memory, rulesOf: o.Rules, logger: o.Logger,
-		seed: maphash.MakeSeed(), working: make(chan struct{}, max(runtime.GOMAXPROCS(0)/2, 1)), known: map[names.Topic]record{},
+		seed: maphash.MakeSeed(), parseSlots: make(chan struct{}, max(runtime.GOMAXPROCS(0)/2, 1)), cache: map[names.Topic]record{},
 	}
-	for i := range r.turns {
-		r.turns[i] = make(chan struct{}, 1)
+	for i := range r.updateLocks {
+		r.updateLocks[i] = make(chan struct{}, 1)
 	}
-	r.courier = newCourier(r)
+	r.syncer = newSyncer(r)
 	var unreadable atomic.Pointer[error]
-	stop, err := r.storage.FollowShelves(ctx, func(shelf storage.Shelf, err error) {
-		if err == nil && strings.HasPrefix(shelf.Name, shelfPrefix) {
-			_, err = r.learn(shelf)
+	stop, err := r.storage.FollowBlobSets(ctx, func(blobSet storage.BlobSet, err error) {
+		if err == nil && strings.HasPrefix(blobSet.Name, blobSetPrefix) {
+			_, err = r.updateCache(blobSet)
 		}
 		if err != nil {
 			unreadable.Store(&err)
@@ -98,7 +98,7 @@ func Open(ctx context.Context, o Options) (*Registry, error) {
 
 // Serve starts the exchange with other regions. It is called once, when Options.Rules can answer.
 func (r *Registry) Serve() {
-	r.stops = append(r.stops, geo.Answer(r.links, offerSubject, r.receive), r.courier.start())
+	r.stops = append(r.stops, geo.HandleRPC(r.links, syncSubject, r.receive), r.syncer.start())
 }
 
 // Close stops the registry.
@@ -108,11 +108,11 @@ func (r *Registry) Close() {
 	}
 }
 
-// work runs something that keeps a processor busy.
-func (r *Registry) work(ctx context.Context, task func() error) error {
+// withParseSlot runs something that keeps a processor busy.
+func (r *Registry) withParseSlot(ctx context.Context, task func() error) error {
 	select {
-	case r.working <- struct{}{}:
-		defer func() { <-r.working }()
+	case r.parseSlots <- struct{}{}:
+		defer func() { <-r.parseSlots }()
 		return task()
 	case <-ctx.Done():
 		return ctx.Err()
@@ -120,7 +120,7 @@ func (r *Registry) work(ctx context.Context, task func() error) error {
 }
 
 func (r *Registry) parse(ctx context.Context, s Schema) (p *parsed, err error) {
-	err = r.work(ctx, func() error {
+	err = r.withParseSlot(ctx, func() error {
 		p, err = parse(s)
 		return err
 	})
@@ -128,18 +128,18 @@ func (r *Registry) parse(ctx context.Context, s Schema) (p *parsed, err error) {
 }
 
 // check returns why a schema may not follow the live versions before it.
-func (r *Registry) check(ctx context.Context, p *parsed, earlier history, d demand, rules Rules) error {
-	for _, v := range slices.Backward(d.among(earlier)) {
+func (r *Registry) check(ctx context.Context, p *parsed, earlier history, d requirement, rules Rules) error {
+	for _, v := range slices.Backward(d.versionsToCheck(earlier)) {
 		s, err := r.load(ctx, v)
 		if err != nil {
 			return err
 		}
-		err = r.work(ctx, func() error {
+		err = r.withParseSlot(ctx, func() error {
 			old, err := parse(s)
 			if err != nil {
-				return refuse(ErrIncompatible, "this node cannot read version %d: %v", v.shown(rules.replicated()), err)
+				return refuse(ErrIncompatible, "this node cannot read version %d: %v", v.clientVersion(rules.replicated()), err)
 			}
-			return d.check(p, old, v.shown(rules.replicated()))
+			return d.check(p, old, v.clientVersion(rules.replicated()))
 		})
 		if err != nil {
 			return err
@@ -159,7 +159,7 @@ func (r *Registry) add(ctx context.Context, topic names.Topic, p *parsed, rules 
 				return nil
 			}
 			v = e.current.next(p.digest[:], time.Now().UnixMilli(), r.node.Region(), !rules.replicated())
-			if _, taken := live.named(v.id()); taken {
+			if _, taken := live.byNumber(v.id()); taken {
 				return refuse(ErrIncompatible, "its content gives version %d, which another schema has: change it in any way", v.id())
 			}
 			if len(live) >= maxVersions {
@@ -171,7 +171,7 @@ func (r *Registry) add(ctx context.Context, topic names.Topic, p *parsed, rules 
 			if err := mayAdd(live); err != nil {
 				return err
 			}
-			if err := r.check(ctx, p, live, demandOf(rules.Strategy), rules); err != nil {
+			if err := r.check(ctx, p, live, requirementOf(rules.Strategy), rules); err != nil {
 				return err
 			}
 			return r.put(ctx, e, v, p.Schema, rules)
@@ -180,7 +180,7 @@ func (r *Registry) add(ctx context.Context, topic names.Topic, p *parsed, rules 
 	if err != nil {
 		return 0, err
 	}
-	return v.shown(rules.replicated()), nil
+	return v.clientVersion(rules.replicated()), nil
 }
 
 func (r Rules) allowsClientsToAdd(history) error {
@@ -241,8 +241,8 @@ func (r *Registry) AdmitConsumer(ctx context.Context, topic names.Topic, s Schem
 	case found:
 		return nil
 	case len(live) > 0:
-		return r.check(ctx, p, live, demandOf(rules.Strategy).ofConsumers(), rules)
-	case rules.Strategy == policy.AlwaysCompatible, len(v.former) > 0, rules.replicated():
+		return r.check(ctx, p, live, requirementOf(rules.Strategy).forConsumers(), rules)
+	case rules.Strategy == policy.AlwaysCompatible, len(v.deletedTopic) > 0, rules.replicated():
 		return nil // on a replicated topic, a schema may be on its way
 	}
 	return refuse(ErrIncompatible, "topic %s is in use without a schema, so a consumer cannot give it one", v.topic)

@@ -22,7 +22,7 @@ type lostSchema struct {
 
 // AnswerLosses gives other regions the schemas that they have lost, until stop. Only one that had a schema knows its digest.
 func (r *Registry) AnswerLosses() (stop func()) {
-	return geo.Answer(r.links, lostSubject, func(ctx context.Context, q lostSchema) (*Schema, error) {
+	return geo.HandleRPC(r.links, lostSubject, func(ctx context.Context, q lostSchema) (*Schema, error) {
 		topic, err := names.ParseTopic(q.Topic)
 		if err != nil {
 			return nil, err
@@ -51,13 +51,13 @@ func (r *Registry) Restore(ctx context.Context, topic names.Topic, ledger int64,
 	}
 	for _, peer := range peers {
 		asking, cancel := context.WithTimeout(ctx, lostTimeout)
-		s, err := geo.Ask[*Schema](asking, r.links, geo.Address{Region: peer}, lostSubject, lostSchema{seen.topic.String(), v.Digest})
+		s, err := geo.Call[*Schema](asking, r.links, geo.Address{Region: peer}, lostSubject, lostSchema{seen.topic.String(), v.Digest})
 		cancel()
 		if err != nil {
 			unreachable = append(unreachable, peer+" ("+err.Error()+")")
 		} else if s != nil {
 			if p, err := r.parse(ctx, *s); err == nil && bytes.Equal(p.digest[:], v.Digest) {
-				return nil, r.storage.ReplaceDocument(ctx, ledger, schemaFormat.Marshal(*s))
+				return nil, r.storage.ReplaceBlob(ctx, ledger, schemaFormat.Marshal(*s))
 			}
 		}
 	}
@@ -71,7 +71,7 @@ func (r *Registry) GiveUp(ctx context.Context, topic names.Topic, ledger int64, 
 	sound := func(v version) bool { return !lost(v) }
 	return r.update(ctx, topic, func(e *edit) error {
 		v, current := e.current.first(lost)
-		e.former, e.current, e.changed = e.former.where(sound), e.current.where(sound), true
+		e.deletedTopic, e.current, e.changed = e.deletedTopic.where(sound), e.current.where(sound), true
 		if current && !peerMayHold {
 			e.current = e.current.with(history{v}.deleted()[0])
 		}

@@ -99,20 +99,20 @@ func parseWithin(s Schema, depth int) (*parsed, error) {
 	if !s.Type.known() || s.Type == AutoConsume {
 		return nil, refuse(ErrInvalid, "a topic cannot have a schema of type %v", s.Type)
 	}
-	p, meaning := &parsed{Schema: s}, sha256.New()
-	fmt.Fprintf(meaning, "%d:", s.Type)
+	p, canonical := &parsed{Schema: s}, sha256.New()
+	fmt.Fprintf(canonical, "%d:", s.Type)
 	var err error
 	switch s.Type {
 	case Avro, JSON, Protobuf: // all three are described in Avro's language
-		err = p.parseAvro(meaning)
+		err = p.parseAvro(canonical)
 	case ProtobufNative:
-		err = p.parseProtobuf(meaning)
+		err = p.parseProtobuf(canonical)
 	case KeyValue:
-		err = p.parseKeyValue(meaning, depth+1)
+		err = p.parseKeyValue(canonical, depth+1)
 	}
 	if err != nil && !errors.Is(err, ErrInvalid) {
 		err = refuse(ErrInvalid, "this is no %v schema: %v", s.Type, err)
 	}
-	meaning.Sum(p.digest[:0])
+	canonical.Sum(p.digest[:0])
 	return p, err
 }

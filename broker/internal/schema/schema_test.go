@@ -115,7 +115,7 @@ func TestOnlyMeaningMakesAVersion(t *testing.T) {
 	// Stored messages name these, so they must be the same in every later release.
 	var ids []int64
 	for _, i := range []int{0, 7, 9, 11} {
-		ids = append(ids, mention{Digest: mustParse(t, groups[i][0]).digest[:]}.id())
+		ids = append(ids, versionState{Digest: mustParse(t, groups[i][0]).digest[:]}.id())
 	}
 	if got, want := fmt.Sprint(ids), "[8380047339269230 5795443681746792 7618736446776585 7036776523395233]"; got != want {
 		t.Errorf("the ids are %s, want %s", got, want)
@@ -156,7 +156,7 @@ func TestStrategies(t *testing.T) {
 			policy.BackwardTransitive: c.backward, policy.ForwardTransitive: c.forward, policy.FullTransitive: c.backward && c.forward,
 			policy.AlwaysIncompatible: false,
 		} {
-			if err := demandOf(strategy).check(mustParse(t, c.new), mustParse(t, c.old), 0); (err == nil) != want {
+			if err := requirementOf(strategy).check(mustParse(t, c.new), mustParse(t, c.old), 0); (err == nil) != want {
 				t.Errorf("%s under %s: %v", name, strategy, err)
 			}
 		}

@@ -14,7 +14,7 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-const shelfPrefix = "schemas/"
+const blobSetPrefix = "schemas/"
 
 var (
 	indexFormat  = stored.Format{Name: "schema index", Version: 1}
@@ -46,9 +46,9 @@ func subjectOf(topic names.Topic) names.Topic {
 
 // record is a topic's shelf, read.
 type record struct {
-	topic names.Topic
-	shelf storage.Shelf
-	all   history
+	topic   names.Topic
+	blobSet storage.BlobSet
+	all     history
 }
 
 // footprint returns about how many bytes of memory each node spends on the record, and on those of its versions' ledgers.
@@ -61,58 +61,58 @@ func (rec record) footprint() int64 {
 type view struct {
 	record
 	generation policy.Generation
-	// former holds the versions of a topic that has been deleted. They go once no log of it is kept.
-	current, former history
+	// deletedTopic holds the versions of a topic that has been deleted. They go once no log of it is kept.
+	current, deletedTopic history
 }
 
 func (r *Registry) viewOf(rec record) view {
-	lives := r.catalog.Lives(rec.topic)
-	v := view{record: rec, generation: lives.Current, current: rec.all}
-	if ended := func(v version) bool { return lives.Ended(v.Generation) }; slices.ContainsFunc(rec.all, ended) {
-		v.former, v.current = rec.all.where(ended), rec.all.where(func(v version) bool { return !ended(v) })
+	generations := r.catalog.Generations(rec.topic)
+	v := view{record: rec, generation: generations.Current, current: rec.all}
+	if ended := func(v version) bool { return generations.IsDeleted(v.Generation) }; slices.ContainsFunc(rec.all, ended) {
+		v.deletedTopic, v.current = rec.all.where(ended), rec.all.where(func(v version) bool { return !ended(v) })
 	}
 	return v
 }
 
-// learn reads a shelf, and notes it for those who cannot wait for the metadata.
-func (r *Registry) learn(shelf storage.Shelf) (rec record, err error) {
-	rec.shelf = shelf
-	if rec.topic, err = names.TopicOfLog(shelf.Name[len(shelfPrefix):]); err != nil {
+// updateCache reads a shelf, and notes it for those who cannot wait for the metadata.
+func (r *Registry) updateCache(blobSet storage.BlobSet) (rec record, err error) {
+	rec.blobSet = blobSet
+	if rec.topic, err = names.TopicOfLog(blobSet.Name[len(blobSetPrefix):]); err != nil {
 		return rec, err
 	}
-	if shelf.Index != nil {
-		if rec.all, err = readIndex(shelf.Index); err != nil {
+	if blobSet.Index != nil {
+		if rec.all, err = readIndex(blobSet.Index); err != nil {
 			return rec, fmt.Errorf("topic %s: %w", rec.topic, err)
 		}
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	before := r.known[rec.topic].footprint()
+	before := r.cache[rec.topic].footprint()
 	switch {
-	case shelf.Revision < r.known[rec.topic].shelf.Revision:
-	case shelf.Index == nil:
-		delete(r.known, rec.topic)
+	case blobSet.Revision < r.cache[rec.topic].blobSet.Revision:
+	case blobSet.Index == nil:
+		delete(r.cache, rec.topic)
 	default:
-		r.known[rec.topic] = record{topic: rec.topic, shelf: storage.Shelf{Revision: shelf.Revision}, all: rec.all}
+		r.cache[rec.topic] = record{topic: rec.topic, blobSet: storage.BlobSet{Revision: blobSet.Revision}, all: rec.all}
 	}
-	r.memory.Add(rec.topic.Namespace.Tenant, r.known[rec.topic].footprint()-before)
+	r.memory.Add(rec.topic.Namespace.Tenant, r.cache[rec.topic].footprint()-before)
 	return rec, nil
 }
 
-// recall returns what this node last learnt of a subject.
-func (r *Registry) recall(subject names.Topic) (record, bool) {
+// cached returns what this node last learnt of a subject.
+func (r *Registry) cached(subject names.Topic) (record, bool) {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
-	rec, ok := r.known[subject]
+	rec, ok := r.cache[subject]
 	return rec, ok
 }
 
 // CatchUp learns a namespace's schemas. Whoever takes over topics calls it, since their last owner may have
 // stored messages under a version that this node has yet to hear of.
 func (r *Registry) CatchUp(ctx context.Context, namespace names.Namespace) error {
-	shelves, err := r.storage.Shelves(ctx, shelfPrefix+namespace.String()+"/")
-	for i := 0; i < len(shelves) && err == nil; i++ {
-		_, err = r.learn(shelves[i])
+	blobSets, err := r.storage.BlobSets(ctx, blobSetPrefix+namespace.String()+"/")
+	for i := 0; i < len(blobSets) && err == nil; i++ {
+		_, err = r.updateCache(blobSets[i])
 	}
 	return err
 }
@@ -120,28 +120,28 @@ func (r *Registry) CatchUp(ctx context.Context, namespace names.Namespace) error
 // read returns a topic's versions as they are now.
 func (r *Registry) read(ctx context.Context, topic names.Topic) (view, error) {
 	subject := subjectOf(topic)
-	before, _ := r.recall(subject)
-	shelf, err := r.storage.Shelf(ctx, shelfPrefix+subject.LogName())
+	before, _ := r.cached(subject)
+	blobSet, err := r.storage.BlobSet(ctx, blobSetPrefix+subject.LogName())
 	if err != nil {
 		return view{}, fmt.Errorf("reading the schemas of %s: %w", subject, err)
 	}
-	if shelf.Revision == 0 {
+	if blobSet.Revision == 0 {
 		// A slow read may have been learnt after the shelf's removal.
-		_, err = r.learn(storage.Shelf{Name: shelf.Name, Revision: before.shelf.Revision})
-		return r.viewOf(record{topic: subject, shelf: shelf}), err
+		_, err = r.updateCache(storage.BlobSet{Name: blobSet.Name, Revision: before.blobSet.Revision})
+		return r.viewOf(record{topic: subject, blobSet: blobSet}), err
 	}
 	// The topic may just have been deleted through another node.
 	if err := r.catalog.Refresh(ctx); err != nil {
 		return view{}, err
 	}
-	rec, err := r.learn(shelf)
+	rec, err := r.updateCache(blobSet)
 	return r.viewOf(rec), err
 }
 
 // edit is a change to a topic's versions in the making.
 type edit struct {
 	view
-	drafts []storage.Draft
+	pendingBlobs []storage.PendingBlob
 	// changed says that current and former are to be saved.
 	changed bool
 }
@@ -149,7 +149,7 @@ type edit struct {
 // update has change edit the topic's versions, again if another node changes them first.
 func (r *Registry) update(ctx context.Context, topic names.Topic, change func(*edit) error) error {
 	// A client declares its schema to all partitions at once, and only one of them need write it.
-	turn := r.turns[maphash.Comparable(r.seed, subjectOf(topic))%uint64(len(r.turns))]
+	turn := r.updateLocks[maphash.Comparable(r.seed, subjectOf(topic))%uint64(len(r.updateLocks))]
 	select {
 	case turn <- struct{}{}:
 		defer func() { <-turn }()
@@ -172,8 +172,8 @@ func (r *Registry) update(ctx context.Context, topic names.Topic, change func(*e
 		if err == nil {
 			return nil
 		}
-		for _, draft := range e.drafts {
-			r.storage.DiscardDraft(ctx, draft)
+		for _, blob := range e.pendingBlobs {
+			r.storage.DiscardBlob(ctx, blob)
 		}
 		if !errors.Is(err, cluster.ErrConflict) {
 			return err
@@ -182,7 +182,7 @@ func (r *Registry) update(ctx context.Context, topic names.Topic, change func(*e
 }
 
 func (r *Registry) save(ctx context.Context, e *edit) error {
-	all := slices.Concat(e.former, e.current)
+	all := slices.Concat(e.deletedTopic, e.current)
 	var encoded []byte
 	if len(all) > 0 {
 		encoded = indexFormat.Marshal(index{all})
@@ -191,25 +191,25 @@ func (r *Registry) save(ctx context.Context, e *edit) error {
 	for _, v := range all.live() {
 		ledgers = append(ledgers, v.Ledger)
 	}
-	shelf, err := r.storage.SaveShelf(ctx, e.shelf, encoded, ledgers, e.drafts)
+	blobSet, err := r.storage.SaveBlobSet(ctx, e.blobSet, encoded, ledgers, e.pendingBlobs)
 	if err != nil {
 		return fmt.Errorf("saving the schemas of %s: %w", e.topic, err)
 	}
-	rec, err := r.learn(shelf)
-	r.courier.visit(rec)
+	rec, err := r.updateCache(blobSet)
+	r.syncer.schedule(rec)
 	return err
 }
 
 // put adds a version to an edit, and writes its schema unless it has a ledger or needs none.
 func (r *Registry) put(ctx context.Context, e *edit, v version, s Schema, rules Rules) error {
 	if v.live() && v.Ledger == 0 {
-		draft, err := r.storage.WriteDraft(ctx, schemaFormat.Marshal(s), map[string]string{
+		blob, err := r.storage.WriteBlob(ctx, schemaFormat.Marshal(s), map[string]string{
 			"application": "pulsar", "component": "schema", "pulsar/schemaId": e.topic.Namespace.String() + "/" + e.topic.Local,
 		}, rules.Placement)
 		if err != nil {
 			return fmt.Errorf("writing a schema of %s: %w", e.topic, err)
 		}
-		e.drafts, v.Ledger, v.Size = append(e.drafts, draft), draft.Ledger(), draft.Size()
+		e.pendingBlobs, v.Ledger, v.Size = append(e.pendingBlobs, blob), blob.Ledger(), blob.Size()
 	}
 	v.Generation = e.generation
 	e.current, e.changed = e.current.with(v), true
@@ -217,7 +217,7 @@ func (r *Registry) put(ctx context.Context, e *edit, v version, s Schema, rules 
 }
 
 func (r *Registry) load(ctx context.Context, v version) (s Schema, err error) {
-	document, err := r.storage.ReadDocument(ctx, v.Ledger)
+	document, err := r.storage.ReadBlob(ctx, v.Ledger)
 	if err != nil {
 		return s, fmt.Errorf("reading a schema: %w", err)
 	}
@@ -225,13 +225,13 @@ func (r *Registry) load(ctx context.Context, v version) (s Schema, err error) {
 	return s, err
 }
 
-// isKept reports whether this region has a log of a topic that has been deleted, whose messages need their schemas.
-func (r *Registry) isKept(ctx context.Context, subject names.Topic) (bool, error) {
+// hasRetainedLog reports whether this region has a log of a topic that has been deleted, whose messages need their schemas.
+func (r *Registry) hasRetainedLog(ctx context.Context, subject names.Topic) (bool, error) {
 	generations, err := r.storage.Generations(ctx, subject.LogName())
 	for log, text := range generations {
 		name, notATopic := names.TopicOfLog(log)
 		generation, unreadable := policy.ParseGeneration(text)
-		if notATopic == nil && subjectOf(name) == subject && (unreadable != nil || r.catalog.Lives(name).Ended(generation)) {
+		if notATopic == nil && subjectOf(name) == subject && (unreadable != nil || r.catalog.Generations(name).IsDeleted(generation)) {
 			return true, nil
 		}
 	}
@@ -241,11 +241,11 @@ func (r *Registry) isKept(ctx context.Context, subject names.Topic) (bool, error
 // Sweep removes the schemas of a topic's former lives, unless a log of one is kept.
 func (r *Registry) Sweep(ctx context.Context, topic names.Topic) error {
 	return r.update(ctx, topic, func(e *edit) error {
-		if len(e.former) == 0 {
+		if len(e.deletedTopic) == 0 {
 			return nil
 		}
-		kept, err := r.isKept(ctx, e.topic)
-		e.former, e.changed = nil, !kept
+		kept, err := r.hasRetainedLog(ctx, e.topic)
+		e.deletedTopic, e.changed = nil, !kept
 		return err
 	})
 }

@@ -22,9 +22,9 @@ const (
 	subject = "tombstones"
 
 	// interval is the pause between rounds. While some region still needs a tombstone, it doubles up to longestPause.
-	interval, longestPause = 3 * time.Second, 5 * time.Minute
-	roundTimeout           = time.Minute
-	perQuestion            = 2000
+	interval, maxInterval = 3 * time.Second, 5 * time.Minute
+	roundTimeout          = time.Minute
+	maxPerRequest         = 2000
 )
 
 // Options are what a Collector is built on. It closes none of them.
@@ -49,17 +49,17 @@ type Collector struct {
 	changed atomic.Bool
 
 	// Only the rounds use these. due is zero while nothing is left over.
-	leftovers leftovers
-	due       time.Time
-	pause     time.Duration
+	cleaner leftoverCleaner
+	due     time.Time
+	pause   time.Duration
 }
 
 // Start returns a collector that works until Close.
 func Start(o Options) *Collector {
-	c := &Collector{Options: o, leftovers: leftovers{Options: o}, tasks: tasks.NewGroup()}
+	c := &Collector{Options: o, cleaner: leftoverCleaner{Options: o}, tasks: tasks.NewGroup()}
 	c.changed.Store(true)
 	c.stops = []func(){
-		geo.Answer(o.Links, subject, c.needed),
+		geo.HandleRPC(o.Links, subject, c.needed),
 		o.Catalog.Watch(func() { c.changed.Store(true) }),
 		o.Links.OnUp(func(string) { c.changed.Store(true) }),
 	}
@@ -80,14 +80,14 @@ func (c *Collector) tick(ctx context.Context) {
 	if slices.ContainsFunc(c.Node.Members(), func(m cluster.Member) bool { return m.Broker && m.Name < self }) {
 		return
 	}
-	if c.changed.Swap(false) || c.leftovers.overdue() {
+	if c.changed.Swap(false) || c.cleaner.overdue() {
 		c.pause = 0
 	} else if c.due.IsZero() || time.Now().Before(c.due) {
 		return
 	}
 	round, cancel := context.WithTimeout(ctx, roundTimeout)
 	defer cancel()
-	left, err := c.leftovers.remove(round)
+	left, err := c.cleaner.remove(round)
 	if c.Node.RegionVersion() >= version.V2 {
 		needed, archiving := c.collect(round)
 		left, err = left || needed, errors.Join(err, archiving, c.Catalog.RemoveArchived(round))
@@ -97,7 +97,7 @@ func (c *Collector) tick(ctx context.Context) {
 	}
 	c.due = time.Time{}
 	if left || err != nil {
-		c.due, c.pause = time.Now().Add(c.pause), min(2*c.pause+interval, longestPause)
+		c.due, c.pause = time.Now().Add(c.pause), min(2*c.pause+interval, maxInterval)
 	}
 }
 
@@ -108,11 +108,11 @@ func (c *Collector) collect(ctx context.Context) (left bool, err error) {
 	if slices.ContainsFunc(others, func(region string) bool { return c.Links.Version(region) < version.V2 }) {
 		return false, nil
 	}
-	for tombstones := range slices.Chunk(c.Catalog.Tombstones(), perQuestion) {
+	for tombstones := range slices.Chunk(c.Catalog.Tombstones(), maxPerRequest) {
 		needed, err := c.needed(ctx, tombstones)
 		for i := 0; i < len(others) && err == nil; i++ {
 			var theirs []int
-			theirs, err = geo.Ask[[]int](ctx, c.Links, geo.Address{Region: others[i]}, subject, tombstones)
+			theirs, err = geo.Call[[]int](ctx, c.Links, geo.Address{Region: others[i]}, subject, tombstones)
 			needed = append(needed, theirs...)
 		}
 		if err != nil {
@@ -144,7 +144,7 @@ func (c *Collector) needed(ctx context.Context, tombstones []policy.Tombstone) (
 	// Asked before the logs are looked at, or a delete could come between the two.
 	heard := make([]bool, len(tombstones))
 	for i, t := range tombstones {
-		heard[i] = c.Catalog.Heard(t)
+		heard[i] = c.Catalog.KnowsOfDelete(t)
 	}
 	listed, inUse := map[string]bool{}, map[string]bool{}
 	for i, t := range tombstones {
@@ -166,7 +166,7 @@ func (c *Collector) noteEndedLogs(ctx context.Context, prefix string, inUse map[
 	for log, text := range generations {
 		topic, notATopic := names.TopicOfLog(log)
 		generation, unreadable := policy.ParseGeneration(text)
-		if notATopic == nil && (unreadable != nil || c.Catalog.Lives(topic).Ended(generation)) {
+		if notATopic == nil && (unreadable != nil || c.Catalog.Generations(topic).IsDeleted(generation)) {
 			for _, key := range policy.TombstoneKeys(topic) {
 				inUse[key] = true
 			}

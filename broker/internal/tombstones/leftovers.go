@@ -11,19 +11,19 @@ import (
 // reviewInterval is how often leftovers are looked for anyway: a namespace may come and go between two rounds.
 const reviewInterval = 10 * time.Minute
 
-// leftovers removes what a region has outside its catalog of the tenants and namespaces that have been deleted,
+// leftoverCleaner removes what a region has outside its catalog of the tenants and namespaces that have been deleted,
 // wherever that was done. This needs no word from other regions.
-type leftovers struct {
+type leftoverCleaner struct {
 	Options
 	// known has the tenants and namespaces as they were at the last review that left nothing, which was at reviewed.
 	known    []string
 	reviewed time.Time
 }
 
-func (l *leftovers) overdue() bool { return time.Since(l.reviewed) > reviewInterval }
+func (l *leftoverCleaner) overdue() bool { return time.Since(l.reviewed) > reviewInterval }
 
 // remove reports whether any are left for later.
-func (l *leftovers) remove(ctx context.Context) (left bool, err error) {
+func (l *leftoverCleaner) remove(ctx context.Context) (left bool, err error) {
 	var present []string
 	for _, tenant := range l.Catalog.Tenants() {
 		present = append(present, tenant)
@@ -50,7 +50,7 @@ func (l *leftovers) remove(ctx context.Context) (left bool, err error) {
 }
 
 // forgetBundles spares a namespace that still has logs, since only their owner judges or serves them.
-func (l *leftovers) forgetBundles(ctx context.Context) (left bool, err error) {
+func (l *leftoverCleaner) forgetBundles(ctx context.Context) (left bool, err error) {
 	namespaces, err := l.Ownership.Namespaces(ctx)
 	if err == nil {
 		err = l.Catalog.Refresh(ctx)
@@ -65,7 +65,7 @@ func (l *leftovers) forgetBundles(ctx context.Context) (left bool, err error) {
 		}
 		logs, err := l.Storage.Logs(ctx, text+"/")
 		if err == nil && len(logs) == 0 {
-			err = l.Ownership.Forget(ctx, text)
+			err = l.Ownership.DeleteBundles(ctx, text)
 		}
 		if left = left || len(logs) > 0; err != nil {
 			return true, err

@@ -22,8 +22,8 @@ const (
 	scanBytes   = 1 << 20
 )
 
-// overQuota returns the refusal of a backlog quota that is exceeded and does not evict. It does no I/O.
-func (t *Topic) overQuota(r *rules, countPeers bool) error {
+// checkBacklogQuota returns the refusal of a backlog quota that is exceeded and does not evict. It does no I/O.
+func (t *Topic) checkBacklogQuota(r *rules, countPeers bool) error {
 	var size int64
 	var delay time.Duration
 	// No backlog is larger than the log, which is the cheaper to ask.
@@ -45,7 +45,7 @@ func (t *Topic) overQuota(r *rules, countPeers bool) error {
 		err = refuse(r.sizeQuota.code(), "backlog quota exceeded: topic %s has a backlog of %d bytes, and policy backlogQuota (destination_storage) allows %d",
 			t.name, size, r.sizeQuota.limit)
 	}
-	if r.ageQuota.blocks() && (t.overdue.Load() || delay > r.ageQuota.limit) && CodeOf(err) != QuotaRefuses {
+	if r.ageQuota.blocks() && (t.overAgeQuota.Load() || delay > r.ageQuota.limit) && CodeOf(err) != QuotaRejectProducer {
 		err = refuse(r.ageQuota.code(), "backlog quota exceeded: topic %s has a backlog older than the %v that policy backlogQuota (message_age) allows",
 			t.name, r.ageQuota.limit)
 	}
@@ -55,7 +55,7 @@ func (t *Topic) overQuota(r *rules, countPeers bool) error {
 // slowestFloor returns the first index that a durable subscription has not acked, or one beyond any log.
 func (t *Topic) slowestFloor() int64 {
 	floor := int64(math.MaxInt64)
-	for _, sub := range *t.listeners.Load() {
+	for _, sub := range *t.subsSnapshot.Load() {
 		if sub.cursor.Durable() {
 			floor = min(floor, sub.cursor.Floor())
 		}
@@ -65,17 +65,17 @@ func (t *Topic) slowestFloor() int64 {
 
 // backlogStart returns an index at or before the oldest entry of the backlog, if there is one.
 func (t *Topic) backlogStart(r *rules) (index int64, exists bool) {
-	index = min(t.slowestFloor(), t.owedToPeers(r))
+	index = min(t.slowestFloor(), t.replicationFloor(r))
 	_, end := t.log.Bounds()
 	return index, index < end
 }
 
-// owedToPeers returns an index at or before the oldest entry that a peer has not got, whatever its origin, or one beyond the last.
-func (t *Topic) owedToPeers(r *rules) int64 {
+// replicationFloor returns an index at or before the oldest entry that a peer has not got, whatever its origin, or one beyond the last.
+func (t *Topic) replicationFloor(r *rules) int64 {
 	if len(r.peers) == 0 {
 		return math.MaxInt64
 	}
-	return t.log.FirstOwed()
+	return t.log.FirstUnreplicated()
 }
 
 // checkBacklog drops what the policies say is too old or too much, and notes whether what stays is overdue.
@@ -101,12 +101,12 @@ func (t *Topic) checkBacklog(ctx context.Context, r *rules, now time.Time) error
 		}
 	}
 	if !r.ageQuota.blocks() {
-		t.overdue.Store(false)
+		t.overAgeQuota.Store(false)
 		return nil
 	}
 	overdue, err := t.olderThan(ctx, &t.oldestUnacked, t.slowestFloor(), now.Add(-r.ageQuota.limit).UnixMilli())
 	if err == nil {
-		t.overdue.Store(overdue)
+		t.overAgeQuota.Store(overdue)
 	}
 	return err
 }
@@ -132,7 +132,7 @@ func (t *Topic) evictBySize(ctx context.Context, r *rules) error {
 // dropOlder drops the backlog up to its first entry that is not older than cutoff.
 func (t *Topic) dropOlder(ctx context.Context, r *rules, cutoff int64, cause dispatch.Cause) error {
 	low, _ := t.backlogStart(r)
-	return t.findOlder(ctx, &t.oldestOwed, low, cutoff, func(below int64) error { return t.drop(ctx, below, cause) })
+	return t.findOlder(ctx, &t.oldestInBacklog, low, cutoff, func(below int64) error { return t.drop(ctx, below, cause) })
 }
 
 // findOlder looks for the first entry from low on that is not older than cutoff, and tells found how far it has come.
@@ -140,7 +140,7 @@ func (t *Topic) dropOlder(ctx context.Context, r *rules, cutoff int64, cause dis
 // Copies keep their origin's time, so a log is not in order of time, and an old
 // copy says nothing of the entries before it. An old entry of this region's does,
 // since they were there before it. So those are bisected, and the rest is read.
-func (t *Topic) findOlder(ctx context.Context, last *dated, low, cutoff int64, found func(below int64) error) error {
+func (t *Topic) findOlder(ctx context.Context, last *timedIndex, low, cutoff int64, found func(below int64) error) error {
 	if old, err := t.olderThan(ctx, last, low, cutoff); !old {
 		return err
 	}
@@ -150,7 +150,7 @@ func (t *Topic) findOlder(ctx context.Context, last *dated, low, cutoff int64, f
 		entry, err := t.entryAt(ctx, middle)
 		if err != nil {
 			// An entry with no sound copy is as old as the next that can be read shows it to be.
-			if entry, err = t.entryFrom(ctx, pastLost{t.log, t.log}, middle); err != nil {
+			if entry, err = t.entryFrom(ctx, skipLostReader{t.log, t.log}, middle); err != nil {
 				return err
 			} else if entry == nil {
 				high = middle
@@ -180,18 +180,18 @@ func (t *Topic) findOlder(ctx context.Context, last *dated, low, cutoff int64, f
 	}
 }
 
-// dated is an entry's index and time. The zero value is none.
-type dated struct{ index, time int64 }
+// timedIndex is an entry's index and time. The zero value is none.
+type timedIndex struct{ index, time int64 }
 
 // olderThan reports whether the entry at an index is older than cutoff. It reads
 // that entry only once the last one that it read for the purpose has grown old.
-func (t *Topic) olderThan(ctx context.Context, last *dated, index, cutoff int64) (bool, error) {
+func (t *Topic) olderThan(ctx context.Context, last *timedIndex, index, cutoff int64) (bool, error) {
 	if known := last.time != 0 && (last.index == index || last.index < index && last.time >= cutoff); !known {
-		entries, err := pastLost{t.log, t.log}.Read(ctx, index, 1, 1)
+		entries, err := skipLostReader{t.log, t.log}.Read(ctx, index, 1, 1)
 		if len(entries) == 0 {
 			return false, err
 		}
-		*last = dated{index: index, time: entries[0].Time}
+		*last = timedIndex{index: index, time: entries[0].Time}
 	}
 	return last.time < cutoff, nil
 }
@@ -200,15 +200,15 @@ func (t *Topic) olderThan(ctx context.Context, last *dated, index, cutoff int64)
 // those that they had not acked, and peers those that they had not got.
 func (t *Topic) drop(ctx context.Context, below int64, cause dispatch.Cause) error {
 	// With the turn, no seek is moving a cursor meanwhile.
-	if err := t.takeTurn(ctx); err != nil {
+	if err := t.lockSubscriptions(ctx); err != nil {
 		return err
 	}
-	defer t.endTurn()
-	for _, sub := range *t.listeners.Load() {
+	defer t.unlockSubscriptions()
+	for _, sub := range *t.subsSnapshot.Load() {
 		if sub.cursor.Durable() {
 			sub.Drop(below, cause)
 		}
 	}
-	t.replica.Forfeit(below, t.rules.Load().remoteAcks)
+	t.replica.SkipReplicationBelow(below, t.rules.Load().remoteAcks)
 	return nil
 }

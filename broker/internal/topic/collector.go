@@ -33,25 +33,25 @@ func newFamily[T any](prefix, region string, metrics []metric[T], labels ...stri
 	return f
 }
 
-// place is what a sample is about. The fields that do not apply are empty, and the others are its labels.
-type place struct{ namespace, topic, subscription, peer string }
+// labelValues is what a sample is about. The fields that do not apply are empty, and the others are its labels.
+type labelValues struct{ namespace, topic, subscription, peer string }
 
-func (p place) labels() []string {
+func (p labelValues) labels() []string {
 	return slices.DeleteFunc([]string{p.namespace, p.topic, p.subscription, p.peer}, func(label string) bool { return label == "" })
 }
 
 type series struct {
 	desc *description
-	place
+	labelValues
 }
 
-// reading is the value of a series. All those of a place share it, since a node can have a million.
-type reading struct {
-	at    *place
+// seriesValue is the value of a series. All those of a place share it, since a node can have a million.
+type seriesValue struct {
+	at    *labelValues
 	value float64
 }
 
-func (d *description) family(samples []reading) *dto.MetricFamily {
+func (d *description) family(samples []seriesValue) *dto.MetricFamily {
 	f := &dto.MetricFamily{Name: &d.name, Help: &d.help, Type: d.kind.ToDTO()}
 	cluster := &dto.LabelPair{Name: new("cluster"), Value: &d.region}
 	for i := range samples {
@@ -70,8 +70,8 @@ func (d *description) family(samples []reading) *dto.MetricFamily {
 	return f
 }
 
-// tally is one of the counters behind a namespace's.
-type tally struct {
+// topicCounter is one of the counters behind a namespace's.
+type topicCounter struct {
 	series
 	loadedAt int64
 }
@@ -88,7 +88,7 @@ type collector struct {
 	mu   sync.Mutex // one scrape at a time
 	last struct {
 		sums    map[series]float64
-		tallies map[tally]float64
+		tallies map[topicCounter]float64
 	}
 }
 
@@ -143,10 +143,10 @@ func (r *Registry) Metrics() iter.Seq[*dto.MetricFamily] {
 	}
 }
 
-func (c *collector) scrape() map[*description][]reading {
+func (c *collector) scrape() map[*description][]seriesValue {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	s := &scrape{collector: c, samples: map[*description][]reading{}, sums: map[series]float64{}, tallies: map[tally]float64{}}
+	s := &scrape{collector: c, samples: map[*description][]seriesValue{}, sums: map[series]float64{}, tallies: map[topicCounter]float64{}}
 	for _, desc := range c.node.descs {
 		s.sums[series{desc: desc}] = 0
 	}
@@ -154,7 +154,7 @@ func (c *collector) scrape() map[*description][]reading {
 		s.topic(t)
 	}
 	for series, sum := range s.sums {
-		s.add(series.desc, &series.place, sum)
+		s.add(series.desc, &series.labelValues, sum)
 	}
 	c.last.sums, c.last.tallies = s.sums, s.tallies
 	return s.samples
@@ -163,36 +163,36 @@ func (c *collector) scrape() map[*description][]reading {
 // scrape is one reading of all the topics.
 type scrape struct {
 	*collector
-	samples  map[*description][]reading
+	samples  map[*description][]seriesValue
 	loadedAt int64 // of the topic that is being read
 	sums     map[series]float64
-	tallies  map[tally]float64
+	tallies  map[topicCounter]float64
 }
 
-func (s *scrape) add(desc *description, at *place, value float64) {
+func (s *scrape) add(desc *description, at *labelValues, value float64) {
 	if !math.IsNaN(value) {
-		s.samples[desc] = append(s.samples[desc], reading{at, value})
+		s.samples[desc] = append(s.samples[desc], seriesValue{at, value})
 	}
 }
 
 func (s *scrape) topic(t *Topic) {
-	stats, at := t.sample(), place{namespace: t.name.Namespace.String(), topic: t.name.String()}
+	stats, at := t.sample(), labelValues{namespace: t.name.Namespace.String(), topic: t.name.String()}
 	s.loadedAt = t.loadedAt.UnixNano()
-	s.node.read(s, stats, place{})
-	s.counts.read(s, stats, place{namespace: at.namespace})
+	s.node.read(s, stats, labelValues{})
+	s.counts.read(s, stats, labelValues{namespace: at.namespace})
 	s.topics.read(s, stats, at)
 	for name, subscription := range stats.Subscriptions {
-		s.subscriptions.read(s, &subscription, place{at.namespace, at.topic, name, ""})
+		s.subscriptions.read(s, &subscription, labelValues{at.namespace, at.topic, name, ""})
 		for region, acks := range subscription.AckSync {
-			s.acks.read(s, &acks, place{at.namespace, at.topic, name, region})
+			s.acks.read(s, &acks, labelValues{at.namespace, at.topic, name, region})
 		}
 	}
 	for region, peer := range stats.Replication {
-		s.peers.read(s, &peer, place{at.namespace, at.topic, "", region})
+		s.peers.read(s, &peer, labelValues{at.namespace, at.topic, "", region})
 	}
 }
 
-func (f family[T]) read(s *scrape, from *T, at place) {
+func (f family[T]) read(s *scrape, from *T, at labelValues) {
 	for i, m := range f.metrics {
 		if m.applies != nil && !m.applies(from) {
 			continue
@@ -201,7 +201,7 @@ func (f family[T]) read(s *scrape, from *T, at place) {
 		if s.perTopic && at.topic != "" {
 			s.add(own.desc, &at, value)
 		} else if m.merge != nil {
-			s.fold(own, value, m.merge, m.lifelong)
+			s.fold(own, value, m.merge, m.persistent)
 		}
 	}
 }
@@ -217,7 +217,7 @@ func (s *scrape) fold(own series, value float64, merge func(a, b float64) float6
 		if !begun {
 			sum = s.last.sums[whole]
 		}
-		t := tally{own, s.loadedAt}
+		t := topicCounter{own, s.loadedAt}
 		s.tallies[t] = value
 		if before, seen := s.last.tallies[t]; seen && value >= before {
 			value -= before

@@ -10,13 +10,13 @@ import (
 )
 
 const (
-	// compactionsAtOnce bounds the memory and the disk traffic that a node spends on compaction.
-	compactionsAtOnce = 2
+	// maxConcurrentCompactions bounds the memory and the disk traffic that a node spends on compaction.
+	maxConcurrentCompactions = 2
 	// After a compaction, the threshold starts no other for so many times as long as it
 	// took. A small threshold would otherwise have a large ledger rewritten without end.
-	compactionRest = 4
+	compactionCooldown = 4
 	// One that only lets the log be trimmed, which nobody has asked for, takes a smaller share of the time.
-	compactionLongRest = 20
+	trimCompactionCooldown = 20
 	// Nor does it for this long after one that failed.
 	compactionRetry = 10 * time.Second
 	// requestTimeout is for recording that a compaction was asked for.
@@ -63,14 +63,14 @@ type compactor struct {
 	stats   CompactionStats
 	totals  compactionTotals
 	wanted  compactionGoal
-	// restUntil holds back the threshold, and longRestUntil a compaction for the sake of trimming.
-	restUntil, longRestUntil time.Time
+	// cooldownUntil holds back the threshold, and longRestUntil a compaction for the sake of trimming.
+	cooldownUntil, trimCooldownUntil time.Time
 }
 
 // Compact starts compacting what the topic holds now, and whoever loads it next goes on
 // with that. A compaction that is under way goes on to include it.
 func (t *Topic) Compact() error {
-	if err := t.checkStores("compacted"); err != nil {
+	if err := t.requirePersistent("compacted"); err != nil {
 		return err
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
@@ -137,8 +137,8 @@ func (t *Topic) compact(ctx context.Context) {
 
 	now := time.Now()
 	took := now.Sub(started)
-	c.stats.Removed, c.stats.Duration, c.restUntil = removed, took.Milliseconds(), now.Add(compactionRest*took)
-	c.longRestUntil = now.Add(compactionLongRest * took)
+	c.stats.Removed, c.stats.Duration, c.cooldownUntil = removed, took.Milliseconds(), now.Add(compactionCooldown*took)
+	c.trimCooldownUntil = now.Add(trimCompactionCooldown * took)
 	c.totals.removed, c.totals.took = c.totals.removed+removed, c.totals.took+took
 	if err == nil {
 		c.status.Status, c.stats.Succeeded = CompactionSucceeded, now.UnixMilli()
@@ -146,7 +146,7 @@ func (t *Topic) compact(ctx context.Context) {
 	} else if ctx.Err() == nil {
 		t.logger.Warn("compaction failed", "error", err)
 		c.status, c.stats.Failed = CompactionStatus{CompactionFailed, err.Error()}, now.UnixMilli()
-		c.restUntil = c.restUntil.Add(compactionRetry)
+		c.cooldownUntil = c.cooldownUntil.Add(compactionRetry)
 		c.totals.failed++
 	}
 }
@@ -240,7 +240,7 @@ func (t *Topic) compactIfDue(now time.Time) error {
 func (t *Topic) dueCompaction(now time.Time) compactionGoal {
 	c := &t.compactor
 	c.mu.Lock()
-	idle, rested := c.pauses == 0 && c.status.Status != CompactionRunning && !now.Before(c.restUntil), !now.Before(c.longRestUntil)
+	idle, rested := c.pauses == 0 && c.status.Status != CompactionRunning && !now.Before(c.cooldownUntil), !now.Before(c.trimCooldownUntil)
 	c.mu.Unlock()
 	if !idle || !t.name.Persistent {
 		return compactionGoal{}
@@ -262,8 +262,8 @@ func (t *Topic) compactedSize() int64 {
 	return info.Bytes
 }
 
-// keepsState reports whether the topic has messages that compaction keeps, or has yet to look at.
-func (t *Topic) keepsState(r *rules) bool {
+// hasCompactedState reports whether the topic has messages that compaction keeps, or has yet to look at.
+func (t *Topic) hasCompactedState(r *rules) bool {
 	info, compacted := t.log.CompactedInfo()
 	return info.Entries > 0 || (compacted || r.compactionThreshold > 0) && t.log.BytesFrom(info.Horizon) > 0
 }

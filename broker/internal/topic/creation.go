@@ -14,7 +14,7 @@ import (
 
 // OpenForClient is Open for a producer or a consumer, whose topic is made only as the namespace's policies allow.
 func (r *Registry) OpenForClient(ctx context.Context, name names.Topic, mayCreate bool) (*Topic, error) {
-	if _, exists := r.catalog.Namespace(name.Namespace); mayCreate && exists && r.full() && !r.isPartition(name) && !events.IsTopic(name) {
+	if _, exists := r.catalog.Namespace(name.Namespace); mayCreate && exists && r.atTopicLimit() && !r.isPartition(name) && !events.IsTopic(name) {
 		t, err := r.Open(ctx, name, false)
 		if CodeOf(err) == NotFound {
 			err = refuse(Exceeded, "topic %s does not exist, and its node has reached its limit of %d topics (broker.maxTopics)", name, r.maxTopics)
@@ -23,7 +23,7 @@ func (r *Registry) OpenForClient(ctx context.Context, name names.Topic, mayCreat
 	}
 	// The brokers make their own topic whenever they need it, but a client could have one made in each namespace.
 	mayCreate = mayCreate && (!events.IsTopic(name) || r.CheckMetadataMemory(name.Namespace.Tenant) == nil)
-	auto, maxTopics := r.creation(name)
+	auto, maxTopics := r.creationPolicies(name)
 	if unhindered := auto == (policy.AutoTopicCreation{Allow: true}) && maxTopics == 0; unhindered || !mayCreate || r.isPartition(name) {
 		return r.Open(ctx, name, mayCreate)
 	}
@@ -34,8 +34,8 @@ func (r *Registry) OpenForClient(ctx context.Context, name names.Topic, mayCreat
 	if err := r.checkCreatable(ctx, name); err != nil {
 		return nil, err
 	}
-	err = r.check(ctx, func() error {
-		switch auto, _ := r.creation(name); {
+	err = r.checkWithRefresh(ctx, func() error {
+		switch auto, _ := r.creationPolicies(name); {
 		case r.isPartition(name):
 		case !auto.Allow:
 			return refuse(NotFound, "topic %s does not exist, and policy autoTopicCreation is off: create it through the admin API", name)
@@ -47,7 +47,7 @@ func (r *Registry) OpenForClient(ctx context.Context, name names.Topic, mayCreat
 	if err != nil {
 		return nil, err
 	}
-	err = r.WithRoom(ctx, name.Namespace, 1, func() (err error) {
+	err = r.WithTopicLimit(ctx, name.Namespace, 1, func() (err error) {
 		t, err = r.Open(ctx, name, true)
 		return err
 	})
@@ -60,35 +60,35 @@ func (r *Registry) OpenForClient(ctx context.Context, name names.Topic, mayCreat
 	return t, err
 }
 
-// full holds back only topics that are new. One that exists is always loaded, or a takeover would strand it.
-func (r *Registry) full() bool {
+// atTopicLimit holds back only topics that are new. One that exists is always loaded, or a takeover would strand it.
+func (r *Registry) atTopicLimit() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return reached(len(r.slots), r.maxTopics)
+	return limitReached(len(r.handles), r.maxTopics)
 }
 
 // PartitionsForClient is Partitions for a client that is about to use the topic.
 // That is when a partitioned topic is made, if the namespace's policy asks for one.
 func (r *Registry) PartitionsForClient(ctx context.Context, name names.Topic, mayCreate bool) (int, error) {
 	if r.servedElsewhere(name.Namespace) {
-		answer, err := r.askPin(ctx, name, mayCreate)
+		answer, err := r.askPinnedRegion(ctx, name, mayCreate)
 		return answer.Partitions, err
 	}
 	count, err := r.Partitions(ctx, name)
 	if err != nil || count > 0 || !mayCreate {
 		return count, err
 	}
-	auto, _ := r.creation(name)
+	auto, _ := r.creationPolicies(name)
 	if _, index := name.Partition(); !auto.Allow || auto.Partitions == 0 || index >= 0 {
 		return 0, nil
 	}
 	if exists, err := r.Exists(ctx, name); exists || err != nil {
 		return 0, err
 	}
-	if err := r.metadataRoomForTopic(ctx, name); err != nil {
+	if err := r.checkTopicMetadataSpace(ctx, name); err != nil {
 		return 0, err
 	}
-	err = r.WithRoom(ctx, name.Namespace, auto.Partitions, func() error {
+	err = r.WithTopicLimit(ctx, name.Namespace, auto.Partitions, func() error {
 		if err := r.catalog.CreatePartitioned(ctx, name, auto.Partitions); err != nil && !errors.Is(err, policy.ErrExists) {
 			return refuse(Unavailable, "creating topic %s: %v", name, err)
 		}
@@ -101,8 +101,8 @@ func (r *Registry) PartitionsForClient(ctx context.Context, name names.Topic, ma
 	return 0, err
 }
 
-// creation returns the policies on making a topic. The brokers' own topic is made whatever they say.
-func (r *Registry) creation(name names.Topic) (auto policy.AutoTopicCreation, maxTopics int) {
+// creationPolicies returns the policies on making a topic. The brokers' own topic is made whatever they say.
+func (r *Registry) creationPolicies(name names.Topic) (auto policy.AutoTopicCreation, maxTopics int) {
 	if events.IsTopic(name) {
 		return policy.AutoTopicCreation{Allow: true}, 0
 	}
@@ -110,9 +110,9 @@ func (r *Registry) creation(name names.Topic) (auto policy.AutoTopicCreation, ma
 	return valueOf(p.AutoTopicCreation), valueOf(p.MaxTopics)
 }
 
-// WithRoom calls create if the namespace's limit allows so many more topics, of
+// WithTopicLimit calls create if the namespace's limit allows so many more topics, of
 // which each partition is one. Nodes do not wait for each other, so each may take the same last place.
-func (r *Registry) WithRoom(ctx context.Context, namespace names.Namespace, added int, create func() error) error {
+func (r *Registry) WithTopicLimit(ctx context.Context, namespace names.Namespace, added int, create func() error) error {
 	limit := valueOf(r.catalog.Inherited(namespace).MaxTopics)
 	if limit == 0 || added <= 0 {
 		return create()

@@ -19,19 +19,19 @@ type Target struct {
 	Excluded bool
 }
 
-// moving runs work while nothing else moves or deletes the subscription, and waits until the result is durable.
-func (t *Topic) moving(ctx context.Context, name string, work func(*subscription) error) error {
-	if err := t.checkStores("skipped through or rewound"); err != nil {
+// moveCursor runs work while nothing else moves or deletes the subscription, and waits until the result is durable.
+func (t *Topic) moveCursor(ctx context.Context, name string, work func(*subscription) error) error {
+	if err := t.requirePersistent("skipped through or rewound"); err != nil {
 		return err
 	}
-	if err := t.takeTurn(ctx); err != nil {
+	if err := t.lockSubscriptions(ctx); err != nil {
 		return err
 	}
 	sub, err := t.subscriptionNamed(name)
 	if err == nil {
 		err = work(sub)
 	}
-	t.endTurn()
+	t.unlockSubscriptions()
 	if err != nil {
 		return err
 	}
@@ -50,7 +50,7 @@ func (t *Topic) moving(ctx context.Context, name string, work func(*subscription
 
 // indexAfter returns the index of the first entry that is beyond a position.
 func (t *Topic) indexAfter(ctx context.Context, p storage.Position) (int64, error) {
-	start, err := t.startIn(ctx, t.log.Held(), Place{Position: p})
+	start, err := t.startIn(ctx, t.log.WithTrimmedSurvivors(), StartPosition{Position: p})
 	if start.Exact {
 		start.Index++
 	}
@@ -59,7 +59,7 @@ func (t *Topic) indexAfter(ctx context.Context, p storage.Position) (int64, erro
 
 // Skip acks a subscription's entries up to and including one.
 func (t *Topic) Skip(ctx context.Context, name string, through storage.Position) error {
-	return t.moving(ctx, name, func(sub *subscription) error {
+	return t.moveCursor(ctx, name, func(sub *subscription) error {
 		end, err := t.indexAfter(ctx, through)
 		if err == nil {
 			sub.cursor.AckThrough(end - 1)
@@ -71,8 +71,8 @@ func (t *Topic) Skip(ctx context.Context, name string, through storage.Position)
 
 // ExpireOlder drops a subscription's backlog up to its first entry that is not older than a time, in Unix milliseconds.
 func (t *Topic) ExpireOlder(ctx context.Context, name string, cutoff int64) error {
-	return t.moving(ctx, name, func(sub *subscription) error {
-		return t.findOlder(ctx, new(dated), sub.cursor.Floor(), cutoff, func(below int64) error {
+	return t.moveCursor(ctx, name, func(sub *subscription) error {
+		return t.findOlder(ctx, new(timedIndex), sub.cursor.Floor(), cutoff, func(below int64) error {
 			sub.Drop(below, dispatch.Expired)
 			return nil
 		})
@@ -81,9 +81,9 @@ func (t *Topic) ExpireOlder(ctx context.Context, name string, cutoff int64) erro
 
 // ExpireThrough drops a subscription's backlog up to a message. A batch goes only as a whole.
 func (t *Topic) ExpireThrough(ctx context.Context, name string, last Target) error {
-	return t.moving(ctx, name, func(sub *subscription) error {
+	return t.moveCursor(ctx, name, func(sub *subscription) error {
 		last.Excluded = !last.Excluded // what stays starts after the message, unless that is to stay
-		below, _, err := t.startAt(ctx, t.log.Held(), last)
+		below, _, err := t.startAt(ctx, t.log.WithTrimmedSurvivors(), last)
 		if err == nil {
 			sub.Drop(below.Index, dispatch.Expired)
 		}
@@ -96,7 +96,7 @@ func (t *Topic) startAt(ctx context.Context, log readable, to Target) (start mes
 	if to.Excluded && to.BatchIndex < 0 {
 		to.Position = messageid.Excluding(to.Position)
 	}
-	if start, err = t.startIn(ctx, log, Place{Position: to.Position}); !start.Exact {
+	if start, err = t.startIn(ctx, log, StartPosition{Position: to.Position}); !start.Exact {
 		return start, nil, err
 	}
 	entry, err := t.entryIn(ctx, log, start.Index)
@@ -122,25 +122,25 @@ func (t *Topic) startAt(ctx context.Context, log readable, to Target) (start mes
 
 // ResetTo makes a message the next that a subscription delivers. Its consumers are closed, and come back.
 func (t *Topic) ResetTo(ctx context.Context, name string, to Target) error {
-	return t.moving(ctx, name, func(sub *subscription) error {
-		log := t.reach(sub)
+	return t.moveCursor(ctx, name, func(sub *subscription) error {
+		log := t.seekableLog(sub)
 		start, remaining, err := t.startAt(ctx, log, to)
 		if err != nil {
 			return err
 		}
-		return t.rewind(ctx, log, sub, nil, start, remaining)
+		return t.resetCursor(ctx, log, sub, nil, start, remaining)
 	})
 }
 
 // ResetToTime is ResetTo for the first message that was published at or after a time, in Unix milliseconds.
 func (t *Topic) ResetToTime(ctx context.Context, name string, millis int64) error {
-	return t.moving(ctx, name, func(sub *subscription) error {
-		log := t.reach(sub)
+	return t.moveCursor(ctx, name, func(sub *subscription) error {
+		log := t.seekableLog(sub)
 		index, err := t.searchIn(ctx, log, millis)
 		if err != nil {
 			return err
 		}
-		return t.rewind(ctx, log, sub, nil, messageid.Start{Index: index}, nil)
+		return t.resetCursor(ctx, log, sub, nil, messageid.Start{Index: index}, nil)
 	})
 }
 
@@ -149,14 +149,14 @@ func (t *Topic) Truncate(ctx context.Context) error {
 	if t.rules.Load().system {
 		return refuse(NotAllowed, "topic %s is written by the brokers, and cannot be truncated", t.name)
 	}
-	if err := t.checkStores("truncated"); err != nil {
+	if err := t.requirePersistent("truncated"); err != nil {
 		return err
 	}
 	resume := t.compactor.interrupt()
 	defer resume()
 	_, end := t.log.Bounds()
 	for _, name := range t.Subscriptions() {
-		err := t.moving(ctx, name, func(sub *subscription) error {
+		err := t.moveCursor(ctx, name, func(sub *subscription) error {
 			sub.Drop(end, dispatch.Expired)
 			return nil
 		})

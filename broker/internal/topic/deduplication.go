@@ -25,14 +25,14 @@ const (
 	javaClient, cppClient = "Pulsar-Java-v", "Pulsar-CPP-v"
 )
 
-// roaming tells a topic whether its producers may also run in other regions.
-type roaming struct {
+// servingRegions tells a topic whether its producers may also run in other regions.
+type servingRegions struct {
 	registry  *Registry
 	namespace names.Namespace
 }
 
-// regions returns the others that serve the namespace. It counts retired ones, whose clients may still be on their way.
-func (r roaming) regions() []string {
+// list returns the others that serve the namespace. It counts retired ones, whose clients may still be on their way.
+func (r servingRegions) list() []string {
 	namespace, _ := r.registry.catalog.Namespace(r.namespace)
 	return slices.DeleteFunc(r.registry.catalog.Regions(), func(region string) bool {
 		return region == r.registry.node.Region() || !namespace.ServedIn(region)
@@ -40,15 +40,15 @@ func (r roaming) regions() []string {
 }
 
 // givesEpochs reports whether every broker that a producer may have been attached to is known to have told it an epoch.
-func (r roaming) givesEpochs() bool {
-	return r.canFlag() && !slices.ContainsFunc(r.regions(), func(region string) bool { return r.registry.links.Version(region) < version.V2 })
+func (r servingRegions) givesEpochs() bool {
+	return r.canSetFlags() && !slices.ContainsFunc(r.list(), func(region string) bool { return r.registry.links.Version(region) < version.V2 })
 }
 
-func (r roaming) canFlag() bool { return r.registry.node.RegionVersion() >= version.V2 }
+func (r servingRegions) canSetFlags() bool { return r.registry.node.RegionVersion() >= version.V2 }
 
 // deduplicator is a producer's part in deduplication. It starts when it is first needed, since the policy may come later.
 type deduplicator struct {
-	filter atomic.Pointer[dedup.Arrival]
+	session atomic.Pointer[dedup.Session]
 	// sent says that the client has published, and finished that it has then closed the producer.
 	sent, finished atomic.Bool
 	// source is the name under which a replicator's last copy was stored.
@@ -74,8 +74,8 @@ func (p *Producer) attachName() error {
 	return nil
 }
 
-// roomForSource holds to the limit the names that a replicator's copies go by.
-func (p *Producer) roomForSource(name string) error {
+// reserveSourceName holds to the limit the names that a replicator's copies go by.
+func (p *Producer) reserveSourceName(name string) error {
 	if name == "" || name == p.dedup.source {
 		return nil
 	}
@@ -101,7 +101,7 @@ func (p *Producer) detachName() {
 // startDeduplicating does nothing if the policy is off, or if it has been done.
 func (p *Producer) startDeduplicating(ctx context.Context) error {
 	t := p.topic
-	if !t.rules.Load().deduplicate || p.dedup.filter.Load() != nil {
+	if !t.rules.Load().deduplicate || p.dedup.session.Load() != nil {
 		return nil
 	}
 	if err := p.attachName(); err != nil || IsReplicator(p.Name) {
@@ -109,20 +109,20 @@ func (p *Producer) startDeduplicating(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, sequenceIDsTimeout)
 	defer cancel()
-	var filter *dedup.Arrival
+	var filter *dedup.Session
 	err := t.log.AwaitProducer(ctx, p.Name)
 	if err == nil {
-		at := dedup.Attachment{
+		at := dedup.ProducerInfo{
 			Name: p.Name, GoClient: p.Client.IsGo(), Renumbers: strings.HasPrefix(p.Client.Version, cppClient),
-			Reconnected: p.reconnected(), KeptCounting: p.FormerEpoch != nil, Roaming: len(t.roaming.regions()) > 0, CanFlag: t.roaming.canFlag,
+			Reconnected: p.reconnected(), KeptCounting: p.FormerEpoch != nil, MultiRegion: len(t.otherRegions.list()) > 0, CanSetFlags: t.otherRegions.canSetFlags,
 		}
-		t.log.FollowProducers(at.Roaming)
+		t.log.TrackProducerRuns(at.MultiRegion)
 		filter, err = dedup.Attach(ctx, t.log, at)
 	}
 	if err != nil {
 		return refuse(Unavailable, "reading the sequence ids of producer %q of %s: %v", p.Name, t.name, err)
 	}
-	p.dedup.filter.CompareAndSwap(nil, filter)
+	p.dedup.session.CompareAndSwap(nil, filter)
 	return nil
 }
 
@@ -134,7 +134,7 @@ func (p *Producer) reconnected() bool {
 	// The Go client names an epoch whenever it has been attached before, and those of Java and C++ if they were told one.
 	// A count of attempts includes those that failed.
 	echoes := strings.HasPrefix(p.Client.Version, javaClient) || strings.HasPrefix(p.Client.Version, cppClient)
-	return p.Attempt > 0 && !p.Client.IsGo() && (!echoes || !p.topic.roaming.givesEpochs())
+	return p.Attempt > 0 && !p.Client.IsGo() && (!echoes || !p.topic.otherRegions.givesEpochs())
 }
 
 // LastSequence returns the highest stored sequence id of the name's latest run, or -1.
@@ -142,10 +142,10 @@ func (p *Producer) LastSequence() int64 {
 	if !p.topic.rules.Load().deduplicate {
 		return -1
 	}
-	last := p.topic.log.LastProduced(p.Name)
+	last := p.topic.log.LastSequenceID(p.Name)
 	if p.startDeduplicating(context.Background()) == nil {
 		// The region's own id may be that of a run long past.
-		if filter := p.dedup.filter.Load(); filter != nil && (filter.LastID() > last || !p.dedup.sent.Load()) {
+		if filter := p.dedup.session.Load(); filter != nil && (filter.LastID() > last || !p.dedup.sent.Load()) {
 			last = filter.LastID()
 		}
 	}
@@ -158,7 +158,7 @@ func (p *Producer) Finish() { p.dedup.finished.Store(p.dedup.sent.Load()) }
 
 // deduplicate readies an entry for the log's check, and reports whether it took messages out of it.
 // It adds to the entry's claim, if that has one, the copies that were found to have its messages.
-func (p *Producer) deduplicate(e *storage.Entry, ticket Ticket, metadata *wire.Metadata, claim *replicator.Claim) (thinned bool, err error) {
+func (p *Producer) deduplicate(e *storage.Entry, ticket SendTicket, metadata *wire.Metadata, claim *replicator.PendingReceipt) (thinned bool, err error) {
 	if !p.dedup.sent.Load() {
 		p.dedup.sent.Store(true)
 	}
@@ -166,9 +166,9 @@ func (p *Producer) deduplicate(e *storage.Entry, ticket Ticket, metadata *wire.M
 	var verdict dedup.Verdict
 	if err == nil && IsReplicator(p.Name) {
 		identifyCopy(e, p.Name)
-		err = p.roomForSource(e.Producer)
-	} else if filter := p.dedup.filter.Load(); err == nil && filter != nil {
-		usable := func(origin storage.Origin) bool { return claim == nil || p.topic.mayConfirm(origin, claim.Audience) }
+		err = p.reserveSourceName(e.Producer)
+	} else if filter := p.dedup.session.Load(); err == nil && filter != nil {
+		usable := func(origin storage.Origin) bool { return claim == nil || p.topic.mayConfirm(origin, claim.ReplicateTo) }
 		verdict, err = filter.Apply(e, metadata, int64(ticket.Sequence), int64(ticket.HighestSequence), usable)
 	}
 	if err != nil {
@@ -180,19 +180,19 @@ func (p *Producer) deduplicate(e *storage.Entry, ticket Ticket, metadata *wire.M
 	if claim != nil {
 		claim.Copies = verdict.Copies
 	}
-	if verdict.Outcome == dedup.Inseparable {
-		p.topic.inseparableBatches.Add(1)
+	if verdict.Outcome == dedup.Unsplittable {
+		p.topic.unsplittableBatches.Add(1)
 		p.topic.logger.Warn("a batch that cannot be taken apart is stored whole, though some of its messages may be stored already",
 			"producer", p.Name, "sequence", ticket.Sequence)
 	}
-	return verdict.Outcome == dedup.Thinned, nil
+	return verdict.Outcome == dedup.Filtered, nil
 }
 
 // mayConfirm reports whether enough peers for a receipt are given an origin's entries with some replication list.
-func (t *Topic) mayConfirm(origin storage.Origin, audience []string) bool {
+func (t *Topic) mayConfirm(origin storage.Origin, replicateTo []string) bool {
 	r, given := t.rules.Load(), 0
 	for _, peer := range r.peers {
-		if (audience == nil || slices.Contains(audience, peer)) && (peer == origin.Region || t.log.Owed(peer, origin)) {
+		if (replicateTo == nil || slices.Contains(replicateTo, peer)) && (peer == origin.Region || t.log.ShouldReplicate(peer, origin)) {
 			given++
 		}
 	}

@@ -22,26 +22,26 @@ func checkDelay(r *rules, metadata *wire.Metadata) error {
 // expireFromDue applies a time to live that starts when a message is due. A
 // delayed message may outlive many after it, so the backlog does not lose a prefix.
 func (t *Topic) expireFromDue(ctx context.Context, r *rules, now time.Time) error {
-	cutoff, owed := now.Add(-r.ttl).UnixMilli(), t.owedToPeers(r)
+	cutoff, owed := now.Add(-r.ttl).UnixMilli(), t.replicationFloor(r)
 	low := owed
-	for _, sub := range *t.listeners.Load() {
+	for _, sub := range *t.subsSnapshot.Load() {
 		if sub.cursor.Durable() {
-			low = min(low, sub.Sifted())
+			low = min(low, sub.ExpiryScanEnd())
 		}
 	}
 	expire := func(below int64) error {
-		if err := t.takeTurn(ctx); err != nil {
+		if err := t.lockSubscriptions(ctx); err != nil {
 			return err
 		}
-		defer t.endTurn()
-		for _, sub := range *t.listeners.Load() {
+		defer t.unlockSubscriptions()
+		for _, sub := range *t.subsSnapshot.Load() {
 			if sub.cursor.Durable() {
 				sub.ExpireFromDue(below, cutoff)
 			}
 		}
 		// A peer can only be spared a prefix. What it is sent too late expires there.
 		if owed < below {
-			t.replica.Forfeit(t.log.FirstDueAfter(owed, below, cutoff-1), t.rules.Load().remoteAcks)
+			t.replica.SkipReplicationBelow(t.log.FirstDueAfter(owed, below, cutoff-1), t.rules.Load().remoteAcks)
 		}
 		return nil
 	}
@@ -49,5 +49,5 @@ func (t *Topic) expireFromDue(ctx context.Context, r *rules, now time.Time) erro
 	if err := expire(0); err != nil {
 		return err
 	}
-	return t.findOlder(ctx, &t.oldestUnsifted, low, cutoff, expire)
+	return t.findOlder(ctx, &t.oldestUnexpired, low, cutoff, expire)
 }

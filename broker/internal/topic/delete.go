@@ -11,15 +11,15 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// seenWhole is the mark that a delete gives the origin of the log that it deletes, which may still be growing.
-const seenWhole = math.MaxInt64
+// seenAll is the mark that a delete gives the origin of the log that it deletes, which may still be growing.
+const seenAll = math.MaxInt64
 
 func originKey(origin storage.Origin) string {
-	return fmt.Sprintf("%s/%016x", origin.Region, origin.Life)
+	return fmt.Sprintf("%s/%016x", origin.Region, origin.Incarnation)
 }
 
-// passedKey has the end of the last gap, below which a mark does not show that a message was seen.
-func passedKey(origin storage.Origin) string { return originKey(origin) + "/passed" }
+// gapEndKey has the end of the last gap, below which a mark does not show that a message was seen.
+func gapEndKey(origin storage.Origin) string { return originKey(origin) + "/passed" }
 
 // Delete removes a topic that this node owns, with its policies and grants, here and in its peers. Without
 // force it refuses while the topic has clients, or entries that a peer has yet to get. By is the caller's role.
@@ -36,14 +36,14 @@ func (r *Registry) Delete(ctx context.Context, name names.Topic, force bool, by 
 	}
 	// The log goes last. If it stays behind, a replicated one is found to be deleted when it is next
 	// loaded, and for any other the call can be repeated.
-	if err := r.forgetLoaded(ctx, s, force, by); err != nil {
+	if err := r.recordLoadedDelete(ctx, s, force, by); err != nil {
 		r.reload(s)
 		return refuse(Unavailable, "deleting topic %s: %v", name, err)
 	}
-	if !r.retire(s, true) {
+	if !r.startClose(s, true) {
 		return errUnloading(name)
 	}
-	if err := await(ctx, s.gone, name); err != nil {
+	if err := await(ctx, s.released, name); err != nil {
 		return err
 	}
 	if s.closeErr != nil {
@@ -53,11 +53,11 @@ func (r *Registry) Delete(ctx context.Context, name names.Topic, force bool, by 
 	return nil
 }
 
-func (s *slot) beginDeleting(force bool) error {
-	s.resolving.Lock()
-	defer s.resolving.Unlock()
+func (s *topicHandle) beginDeleting(force bool) error {
+	s.resolveMu.Lock()
+	defer s.resolveMu.Unlock()
 	switch {
-	case s.journal != nil:
+	case s.policyLog != nil:
 		return errEventsStay(s.name)
 	case s.deleting:
 		return errUnloading(s.name)
@@ -70,41 +70,41 @@ func (s *slot) beginDeleting(force bool) error {
 	return nil
 }
 
-func (r *Registry) forgetLoaded(ctx context.Context, s *slot, force bool, by string) error {
+func (r *Registry) recordLoadedDelete(ctx context.Context, s *topicHandle, force bool, by string) error {
 	log := s.topic.Load().log
-	return r.forgetLog(ctx, s.name, s.generation, storage.Remains{Origin: log.Origin(), Marks: log.Marks(), Passed: log.Passed()}, force, by)
+	return r.recordLogDelete(ctx, s.name, s.generation, storage.DeletedLogInfo{Origin: log.Origin(), Marks: log.Marks(), GapEnds: log.GapEnds()}, force, by)
 }
 
-func (r *Registry) forgetLog(ctx context.Context, name names.Topic, generation policy.Generation, log storage.Remains, force bool, by string) error {
+func (r *Registry) recordLogDelete(ctx context.Context, name names.Topic, generation policy.Generation, log storage.DeletedLogInfo, force bool, by string) error {
 	if err := r.refresh(ctx); err != nil {
 		return err
 	}
 	seen := map[string]uint64{}
-	switch ended := r.catalog.Lives(name).Ended(generation); {
+	switch ended := r.catalog.Generations(name).IsDeleted(generation); {
 	case ended && force:
 		// Clients that a forced delete threw out may have written this log while it went on. Peers
 		// are not to keep their copies of that.
-		return r.catalog.NoteSeen(ctx, name, originKey(log.Origin), seenWhole)
+		return r.catalog.AddSeenMark(ctx, name, originKey(log.Origin), seenAll)
 	case ended, r.catalog.Partitions(name) > 0:
 		return nil // the name belongs to another topic by now
 	}
 	for origin, mark := range log.Marks {
 		seen[originKey(origin)] = mark
 	}
-	for origin, passed := range log.Passed {
-		seen[passedKey(origin)] = passed
+	for origin, passed := range log.GapEnds {
+		seen[gapEndKey(origin)] = passed
 	}
-	seen[originKey(log.Origin)] = seenWhole
-	return r.forget(ctx, name, r.peersOf(name, r.events.Own(name)), seen, force, by)
+	seen[originKey(log.Origin)] = seenAll
+	return r.recordDelete(ctx, name, r.peersOf(name, r.events.Cached(name)), seen, force, by)
 }
 
-// forget drops all that the name of a topic has besides logs.
-func (r *Registry) forget(ctx context.Context, name names.Topic, peers []string, seen map[string]uint64, force bool, by string) error {
+// recordDelete drops all that the name of a topic has besides logs.
+func (r *Registry) recordDelete(ctx context.Context, name names.Topic, peers []string, seen map[string]uint64, force bool, by string) error {
 	// With peers, the new generation leaves the policies and schemas behind.
 	if _, index := name.Partition(); len(peers) == 0 && index < 0 {
 		own, current, err := r.policiesToDelete(ctx, name, force)
 		if err == nil && len(own.Global) > 0 {
-			err = r.catalog.Track(ctx, name)
+			err = r.catalog.TrackTopic(ctx, name)
 		}
 		if err == nil && current {
 			err = r.events.Clear(ctx, name, by)
@@ -125,7 +125,7 @@ func (r *Registry) forget(ctx context.Context, name names.Topic, peers []string,
 
 // DeletePartitioned removes what is left of a partitioned topic after its partitions, here and in its peers.
 func (r *Registry) DeletePartitioned(ctx context.Context, name names.Topic, peers []string, force bool, by string) error {
-	if err := r.forget(ctx, name, peers, nil, force, by); err != nil {
+	if err := r.recordDelete(ctx, name, peers, nil, force, by); err != nil {
 		return refuse(Unavailable, "deleting topic %s: %v", name, err)
 	}
 	return nil
@@ -140,6 +140,6 @@ func (r *Registry) Peers(ctx context.Context, name names.Topic, force bool) ([]s
 	return r.peersOf(name, own), nil
 }
 
-func (r *Registry) peersOf(name names.Topic, own events.Own) []string {
+func (r *Registry) peersOf(name names.Topic, own events.TopicPolicies) []string {
 	return r.catalog.PeersOf(name.Namespace, own.Policies().TopicReplication, r.node.Region())
 }

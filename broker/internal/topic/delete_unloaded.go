@@ -11,17 +11,17 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// policiesPatience is how long a forced delete waits for the topic's policies, whose own topic may not load.
-const policiesPatience = 3 * time.Second
+// forcedDeletePolicyTimeout is how long a forced delete waits for the topic's policies, whose own topic may not load.
+const forcedDeletePolicyTimeout = 3 * time.Second
 
 // loadToDelete waits only so long for a forced delete, which can do without.
-func (r *Registry) loadToDelete(ctx context.Context, name names.Topic, force bool) (*slot, error) {
-	if force && r.losses.keepFromLoading(name) && r.losses.loaded(name) == nil {
+func (r *Registry) loadToDelete(ctx context.Context, name names.Topic, force bool) (*topicHandle, error) {
+	if force && r.losses.blocksLoading(name) && r.losses.loaded(name) == nil {
 		return nil, refuse(Unavailable, "topic %s does not load", name)
 	}
 	if force {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, loadPatience)
+		ctx, cancel = context.WithTimeout(ctx, adminLoadTimeout)
 		defer cancel()
 	}
 	return r.loadOwned(ctx, name, false)
@@ -40,24 +40,24 @@ func (r *Registry) deleteUnloaded(ctx context.Context, name names.Topic, by stri
 	// A load that is under way would otherwise keep failing for as long as its timeout, or serve a log that is gone.
 	defer func() {
 		r.mu.Lock()
-		s := r.slots[name]
+		s := r.handles[name]
 		r.mu.Unlock()
 		if s != nil {
 			r.reload(s)
 		}
 	}()
-	err = r.storage.DeleteLog(ctx, name.LogName(), lease.Guard, func(log storage.Remains) error {
+	err = r.storage.DeleteLog(ctx, name.LogName(), lease.Guard, func(log storage.DeletedLogInfo) error {
 		generation, err := policy.ParseGeneration(log.Generation)
 		if err != nil {
 			return err
 		}
 		if !events.IsTopic(name) {
-			return r.forgetLog(ctx, name, generation, log, true, by)
+			return r.recordLogDelete(ctx, name, generation, log, true, by)
 		}
 		if err := r.refresh(ctx); err != nil {
 			return err
 		}
-		if !r.catalog.Lives(name).Ended(generation) {
+		if !r.catalog.Generations(name).IsDeleted(generation) {
 			return errEventsStay(name)
 		}
 		return r.events.Withdraw(ctx, name.Namespace, lease.Guard)
@@ -76,18 +76,18 @@ func errEventsStay(name names.Topic) error {
 }
 
 // policiesToDelete returns a topic's own policies. A forced delete makes do with what this node knows of them.
-func (r *Registry) policiesToDelete(ctx context.Context, name names.Topic, force bool) (own events.Own, current bool, err error) {
+func (r *Registry) policiesToDelete(ctx context.Context, name names.Topic, force bool) (own events.TopicPolicies, current bool, err error) {
 	reading := ctx
 	if force {
 		var cancel context.CancelFunc
-		reading, cancel = context.WithTimeout(ctx, policiesPatience)
+		reading, cancel = context.WithTimeout(ctx, forcedDeletePolicyTimeout)
 		defer cancel()
 	}
-	if force && r.losses.keepFromLoading(events.TopicOf(name.Namespace)) {
+	if force && r.losses.blocksLoading(events.TopicOf(name.Namespace)) {
 		err = errors.New("the topic that holds them does not load")
 	} else if own, err = r.events.Read(reading, name); err == nil || !force {
 		return own, true, err
 	}
 	r.logger.Warn("deleting a topic whose policies cannot be read", "topic", name.String(), "error", err)
-	return r.events.Own(name), false, ctx.Err()
+	return r.events.Cached(name), false, ctx.Err()
 }

@@ -9,21 +9,21 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/geminga-mq/geminga/internal/rota"
+	"github.com/geminga-mq/geminga/internal/scanlist"
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
 const (
 	defaultInterval = time.Second
-	// checksAtOnce and checkTimeout keep a topic that cannot be read from holding up the others for long.
-	checksAtOnce = 16
-	checkTimeout = 5 * time.Second
+	// maxConcurrentChecks and checkTimeout keep a topic that cannot be read from holding up the others for long.
+	maxConcurrentChecks = 16
+	checkTimeout        = 5 * time.Second
 )
 
 // enforcer is the registry's state for the policies that reach beyond one topic.
 type enforcer struct {
-	tenants  *accounts
-	rota     rota.Rota[*Topic]
+	tenants  *tenantQuotas
+	scanList scanlist.List[*Topic]
 	checking sync.Mutex // held for a round of checks
 	// creating has a turn for each namespace with a limit, which is held while its topics are counted and one is made.
 	creating    sync.Map
@@ -35,10 +35,10 @@ type enforcer struct {
 // startEnforcing starts the node's two rounds, which spare each topic a timer of its own.
 func (r *Registry) startEnforcing(interval time.Duration) {
 	interval = cmp.Or(interval, defaultInterval)
-	r.enforcer.compactions = make(chan struct{}, compactionsAtOnce)
-	r.enforcer.tenants = newAccounts(r.node, r.catalog)
-	r.tasks.Every(interval, func(context.Context) { r.enforcer.tenants.balance(r.Loaded) })
-	r.tasks.Every(interval, func(ctx context.Context) { r.checkTopics(ctx, r.enforcer.rota.Round(), time.Now()) })
+	r.enforcer.compactions = make(chan struct{}, maxConcurrentCompactions)
+	r.enforcer.tenants = newTenantQuotas(r.node, r.catalog)
+	r.tasks.Every(interval, func(context.Context) { r.enforcer.tenants.rebalance(r.Loaded) })
+	r.tasks.Every(interval, func(ctx context.Context) { r.checkTopics(ctx, r.enforcer.scanList.Round(), time.Now()) })
 }
 
 // CheckPolicies applies to every topic the policies that depend on time, as of now.
@@ -50,14 +50,14 @@ func (r *Registry) checkTopics(ctx context.Context, topics []*Topic, now time.Ti
 	r.enforcer.checking.Lock()
 	defer r.enforcer.checking.Unlock()
 	for _, t := range topics {
-		t.followInflow(now)
+		t.updateRelativeRates(now)
 		t.measure(now)
 	}
 	due := slices.DeleteFunc(topics, func(t *Topic) bool { return !t.needsCheck(now) })
-	tasks.Each(due, checksAtOnce, func(t *Topic) {
+	tasks.Each(due, maxConcurrentChecks, func(t *Topic) {
 		ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 		defer cancel()
-		t.seat.Stir()
+		t.scanHandle.MarkActive()
 		rules := t.rules.Load()
 		err := errors.Join(t.expireSubscriptions(ctx, rules, now), t.checkBacklog(ctx, rules, now), t.replicateUnderPolicy(ctx, rules))
 		t.evictIfRefused()
@@ -86,7 +86,7 @@ func (t *Topic) needsCheck(now time.Time) bool {
 	if t.ids.NeedsSave() {
 		return true
 	}
-	if t.overdue.Load() || t.footprint.stoppedBy() != nil || t.compactionDue(now) || slices.ContainsFunc(*t.listeners.Load(), func(s *subscription) bool { return s.expired(r, now) }) {
+	if t.overAgeQuota.Load() || t.footprint.growthBlocked() != nil || t.compactionDue(now) || slices.ContainsFunc(*t.subsSnapshot.Load(), func(s *subscription) bool { return s.expired(r, now) }) {
 		return true
 	}
 	t.mu.Lock()
@@ -98,7 +98,7 @@ func (t *Topic) needsCheck(now time.Time) bool {
 // keep asking, and so learn why. Pausing their sockets instead would also stop
 // the acks, on the same connections, that could end the wait.
 func (t *Topic) evictIfRefused() {
-	if t.refusesProducers() != nil {
+	if t.checkProducersAllowed() != nil {
 		t.evictProducers()
 	}
 }

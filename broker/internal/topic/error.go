@@ -27,10 +27,10 @@ const (
 	NoSubscription
 	// KeysTaken is a consumer that asks for hash slots which another has.
 	KeysTaken
-	// QuotaHolds asks a producer to keep its messages until there is room for them.
-	QuotaHolds
-	// QuotaRefuses asks a producer to fail its messages while there is no room.
-	QuotaRefuses
+	// QuotaHoldProducer asks a producer to keep its messages until there is room for them.
+	QuotaHoldProducer
+	// QuotaRejectProducer asks a producer to fail its messages while there is no room.
+	QuotaRejectProducer
 	// Fenced is a producer that cannot have the topic to itself, or has lost it.
 	Fenced
 	// Terminated is a topic that takes no more messages.

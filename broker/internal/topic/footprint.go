@@ -81,7 +81,7 @@ func (f *footprint) set(objects, logState, producerNames int64) {
 	f.objects.Set(objects)
 	f.logState.Set(logState + producerNames)
 	f.namesStopped.Store(producerNames > logAllowance && f.logState.Account.NearlyFull())
-	if !f.logState.Account.Stops(logState, logAllowance) {
+	if !f.logState.Account.BlocksHolder(logState, logAllowance) {
 		f.stopped.Store(nil)
 		return
 	}
@@ -102,8 +102,8 @@ func (f *footprint) admitAcks(bytes int64) error {
 	return nil
 }
 
-// stoppedBy returns why the log's state may not grow, or nil.
-func (f *footprint) stoppedBy() error { return valueOf(f.stopped.Load()) }
+// growthBlocked returns why the log's state may not grow, or nil.
+func (f *footprint) growthBlocked() error { return valueOf(f.stopped.Load()) }
 
 func costOfTopic(name names.Topic) int64 { return topicCost + nameCopies*int64(len(name.Local)) }
 
@@ -113,8 +113,8 @@ func costOfSubscription(topic names.Topic, name string) int64 {
 
 // measure brings the topic's charges up to date. No lock is held.
 func (t *Topic) measure(now time.Time) {
-	objects, waiting := costOfTopic(t.name)+replicatedCost*int64(t.replica.Subscriptions().Remembered()), false
-	for _, sub := range *t.listeners.Load() {
+	objects, waiting := costOfTopic(t.name)+replicatedCost*int64(t.replica.Subscriptions().Count()), false
+	for _, sub := range *t.subsSnapshot.Load() {
 		waiting = sub.CheckAckState(now) || waiting
 		objects += costOfSubscription(t.name, sub.cursor.Name()) + sub.ConsumersFootprint() + dispatch.PropertiesFootprint(valueOf(sub.properties.Load()))
 		// A reader whose acks were refused has just been closed. One that is being made has refused none.
@@ -133,23 +133,23 @@ func (t *Topic) measure(now time.Time) {
 	logState, producerNames := t.log.Footprint()
 	t.footprint.set(objects, logState, producerNames)
 	// What ends a wait may happen in another topic.
-	if waiting || t.footprint.stoppedBy() != nil || t.footprint.namesStopped.Load() {
-		t.seat.Stir()
+	if waiting || t.footprint.growthBlocked() != nil || t.footprint.namesStopped.Load() {
+		t.scanHandle.MarkActive()
 	}
 }
 
-// refusesGrowth returns why the topic takes no messages from producers, for lack of memory.
-func (t *Topic) refusesGrowth() error {
-	if err := t.footprint.stoppedBy(); err != nil {
-		return refuse(QuotaHolds, "topic %s takes no messages for now: %v", t.name, err)
+// checkLogMemory returns why the topic takes no messages from producers, for lack of memory.
+func (t *Topic) checkLogMemory() error {
+	if err := t.footprint.growthBlocked(); err != nil {
+		return refuse(QuotaHoldProducer, "topic %s takes no messages for now: %v", t.name, err)
 	}
 	return nil
 }
 
-// refusesName returns why deduplication cannot take up a producer, for lack of memory. One that it knows costs nothing more.
-func (t *Topic) refusesName(name string) error {
-	if t.refusesNewNames() && !t.log.Remembers(name) {
-		return refuse(QuotaHolds, "topic %s takes no producer that is new to deduplication for now: %v", t.name, t.footprint.logState.Account.Refusal())
+// checkProducerNameMemory returns why deduplication cannot take up a producer, for lack of memory. One that it knows costs nothing more.
+func (t *Topic) checkProducerNameMemory(name string) error {
+	if t.refusesNewNames() && !t.log.KnowsProducer(name) {
+		return refuse(QuotaHoldProducer, "topic %s takes no producer that is new to deduplication for now: %v", t.name, t.footprint.logState.Account.Refusal())
 	}
 	return nil
 }
@@ -158,10 +158,10 @@ func (t *Topic) refusesNewNames() bool {
 	return t.footprint.namesStopped.Load() && t.rules.Load().deduplicate
 }
 
-// refusesGrowthByCopies spares a topic that a peer is behind on: its state may be kept only for that
+// checkLogMemoryForCopies spares a topic that a peer is behind on: its state may be kept only for that
 // peer, which may in turn be waiting for this region.
-func (t *Topic) refusesGrowthByCopies() error {
-	if err := t.refusesGrowth(); err != nil && !t.owesPeers() {
+func (t *Topic) checkLogMemoryForCopies() error {
+	if err := t.checkLogMemory(); err != nil && !t.hasReplicationBacklog() {
 		return err
 	}
 	return nil
@@ -174,18 +174,18 @@ func (t *Topic) chargeSubscription(name string, fromPeer bool) error {
 		return refuse(Exceeded, "subscription %q of %s cannot be made: %v", name, t.name, account.Refusal())
 	}
 	// Each one adds to the state of a log with delayed entries. But a topic needs one to be drained.
-	if err := t.footprint.stoppedBy(); err != nil && !fromPeer && len(*t.listeners.Load()) > 0 {
+	if err := t.footprint.growthBlocked(); err != nil && !fromPeer && len(*t.subsSnapshot.Load()) > 0 {
 		return refuse(Exceeded, "topic %s takes no further subscription for now: %v", t.name, err)
 	}
 	t.footprint.add(costOfSubscription(t.name, name))
-	t.seat.Stir()
+	t.scanHandle.MarkActive()
 	return nil
 }
 
 // chargeReader is chargeSubscription for one that is not durable. That is made anew whenever its client reconnects, so
 // it is let in as long as a client is, and refused in a way that the client tries again.
 func (t *Topic) chargeReader(name string) error {
-	if err := t.footprint.stoppedBy(); err != nil && len(*t.listeners.Load()) > 0 {
+	if err := t.footprint.growthBlocked(); err != nil && len(*t.subsSnapshot.Load()) > 0 {
 		return refuse(Unavailable, "topic %s takes no further reader for now: %v", t.name, err)
 	}
 	return t.chargeClient(costOfSubscription(t.name, name), false)
@@ -194,7 +194,7 @@ func (t *Topic) chargeReader(name string) error {
 // chargeClient makes room for a producer or a consumer, or says why there is none. The first is let in, so
 // that a node which has taken over more than its share still serves every topic and subscription.
 func (t *Topic) chargeClient(cost int64, first bool) error {
-	t.seat.Stir()
+	t.scanHandle.MarkActive()
 	if account := t.footprint.objects.Account; account.Full() && (!first || cost > firstClientAllowance) {
 		return refuse(Unavailable, "topic %s takes no further client for now: %v", t.name, account.Refusal())
 	}
@@ -202,8 +202,8 @@ func (t *Topic) chargeClient(cost int64, first bool) error {
 	return nil
 }
 
-// memoryRoomForTopic returns why a client or an admin may not make a topic on this node.
-func (r *Registry) memoryRoomForTopic(name names.Topic) error {
+// checkTopicMemory returns why a client or an admin may not make a topic on this node.
+func (r *Registry) checkTopicMemory(name names.Topic) error {
 	account := r.memory.Topics.Account(name.Namespace.Tenant)
 	defer account.Close()
 	if account.NearlyFull() && !events.IsTopic(name) {
@@ -244,12 +244,12 @@ func errNoRoomForTopic(name names.Topic, account *memory.Account) error {
 func (r *Registry) memoryShortages() (problems []string) {
 	var stopped, nameless, paused []string
 	for _, t := range r.Loaded() {
-		if t.footprint.stoppedBy() != nil {
+		if t.footprint.growthBlocked() != nil {
 			stopped = append(stopped, "topic "+t.name.String())
 		} else if t.refusesNewNames() {
 			nameless = append(nameless, "topic "+t.name.String())
 		}
-		for _, sub := range *t.listeners.Load() {
+		for _, sub := range *t.subsSnapshot.Load() {
 			if sub.AckState().Paused {
 				paused = append(paused, fmt.Sprintf("subscription %q of %s", sub.cursor.Name(), t.name))
 			}

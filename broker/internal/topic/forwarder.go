@@ -31,9 +31,9 @@ const (
 	probePause    = 100 * time.Millisecond
 
 	// What has arrived and is not yet with its topic is bounded by both.
-	maxArrivals, maxArrivalBytes = 8192, 16 << 20
+	maxInbound, maxInboundBytes = 8192, 16 << 20
 	// A lookup that waits for a takeover holds up all arrivals.
-	arrivalTimeout = time.Second
+	inboundTimeout = time.Second
 )
 
 var forwardFormat = stored.Format{Name: "forwarded message", Version: 1}
@@ -43,35 +43,35 @@ type forwarder struct {
 	links    *geo.Links
 	stop     func()
 
-	arrivals     chan arrival
-	arrivalBytes atomic.Int64
+	inbound      chan inboundMessage
+	inboundBytes atomic.Int64
 
 	mu    sync.Mutex
-	flows map[string]*flow // by region
+	flows map[string]*forwardFlow // by region
 }
 
-// flow counts the bytes that were sent to a region.
-type flow struct {
+// forwardFlow counts the bytes that were sent to a region.
+type forwardFlow struct {
 	sent, probed, echoed int64
 	probedAt             time.Time
 }
 
-type arrival struct {
+type inboundMessage struct {
 	from           string
 	topic, message []byte
 }
 
-func (a arrival) size() int64 { return int64(len(a.topic) + len(a.message)) }
+func (a inboundMessage) size() int64 { return int64(len(a.topic) + len(a.message)) }
 
 func (r *Registry) startForwarder(links *geo.Links) *forwarder {
-	f := &forwarder{registry: r, links: links, arrivals: make(chan arrival, maxArrivals), flows: map[string]*flow{}}
+	f := &forwarder{registry: r, links: links, inbound: make(chan inboundMessage, maxInbound), flows: map[string]*forwardFlow{}}
 	f.stop = links.Handle(forwardService, f.receive)
 	r.tasks.Go(func(ctx context.Context) {
 		for {
 			select {
-			case a := <-f.arrivals:
-				f.pass(ctx, a)
-				f.arrivalBytes.Add(-a.size())
+			case a := <-f.inbound:
+				f.route(ctx, a)
+				f.inboundBytes.Add(-a.size())
 			case <-ctx.Done():
 				return
 			}
@@ -92,7 +92,7 @@ func (f *forwarder) send(region string, topic names.Topic, message []byte) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.flows[region] == nil {
-		f.flows[region] = &flow{}
+		f.flows[region] = &forwardFlow{}
 	}
 	w := f.flows[region]
 	full := w.sent-w.echoed >= forwardWindow
@@ -124,17 +124,17 @@ func (f *forwarder) receive(from geo.Address, datagram []byte) {
 			w.echoed = max(w.echoed, min(fields.Int(), w.sent))
 		}
 	case forwardedMessage:
-		a := arrival{from: from.Region, topic: fields.Bytes(), message: fields.Rest()}
+		a := inboundMessage{from: from.Region, topic: fields.Bytes(), message: fields.Rest()}
 		// Handlers run one at a time, so there is still room after looking.
-		if fields.Err() == nil && len(f.arrivals) < maxArrivals && f.arrivalBytes.Load() < maxArrivalBytes {
-			f.arrivalBytes.Add(a.size())
-			f.arrivals <- a
+		if fields.Err() == nil && len(f.inbound) < maxInbound && f.inboundBytes.Load() < maxInboundBytes {
+			f.inboundBytes.Add(a.size())
+			f.inbound <- a
 		}
 	}
 }
 
-// pass gives a message to its topic, or to the node that owns that. A topic that is not loaded has no consumers.
-func (f *forwarder) pass(ctx context.Context, a arrival) {
+// route gives a message to its topic, or to the node that owns that. A topic that is not loaded has no consumers.
+func (f *forwarder) route(ctx context.Context, a inboundMessage) {
 	r := f.registry
 	name, err := names.ParseTopic(string(a.topic))
 	if err != nil || name.Persistent {
@@ -147,7 +147,7 @@ func (f *forwarder) pass(ctx context.Context, a arrival) {
 		}
 	}
 	r.mu.Lock()
-	s := r.slots[name]
+	s := r.handles[name]
 	r.mu.Unlock()
 	if s != nil && s.topic.Load() != nil {
 		s.topic.Load().takeForwarded(a.message)
@@ -156,7 +156,7 @@ func (f *forwarder) pass(ctx context.Context, a arrival) {
 	if namespace, exists := r.catalog.Namespace(name.Namespace); passedOn || !exists || !namespace.ServedIn(r.node.Region()) {
 		return
 	}
-	ctx, cancel := context.WithTimeout(ctx, arrivalTimeout)
+	ctx, cancel := context.WithTimeout(ctx, inboundTimeout)
 	defer cancel()
 	if owner, lease, err := r.owner(ctx, name); err == nil && lease == nil {
 		f.links.Send(geo.Address{Region: r.node.Region(), Node: owner.Name}, forwardService, forwarded(name, a.message))

@@ -18,21 +18,21 @@ func FuzzDatagram(f *testing.F) {
 	f.Add(stored.AppendInt(forwardDatagram(forwardEcho), 1<<62))
 	f.Add(stored.AppendInt(forwardDatagram(forwardEcho), -1))
 	f.Fuzz(func(t *testing.T, datagram []byte) {
-		w := &flow{sent: 100, echoed: 10}
-		fw := &forwarder{links: new(geo.Links), arrivals: make(chan arrival, maxArrivals), flows: map[string]*flow{"eu": w}}
+		w := &forwardFlow{sent: 100, echoed: 10}
+		fw := &forwarder{links: new(geo.Links), inbound: make(chan inboundMessage, maxInbound), flows: map[string]*forwardFlow{"eu": w}}
 		fw.receive(geo.Address{Region: "eu"}, datagram)
 		if w.echoed < 10 || w.echoed > w.sent {
 			t.Fatalf("the flow is %+v", w)
 		}
-		if len(fw.arrivals) == 0 {
+		if len(fw.inbound) == 0 {
 			return
 		}
-		a := <-fw.arrivals
+		a := <-fw.inbound
 		// Its header is a version, a kind and a length of up to 10 bytes.
-		if header := int64(len(datagram)) - fw.arrivalBytes.Load(); header < 3 || header > 12 {
-			t.Fatalf("a datagram of %d bytes counts for %d", len(datagram), fw.arrivalBytes.Load())
+		if header := int64(len(datagram)) - fw.inboundBytes.Load(); header < 3 || header > 12 {
+			t.Fatalf("a datagram of %d bytes counts for %d", len(datagram), fw.inboundBytes.Load())
 		}
-		fuzztest.Lean(t, len(datagram), func() {
+		fuzztest.CheckAllocations(t, len(datagram), func() {
 			if copied, err := wire.AppendReplicated(nil, a.message, a.from); err == nil {
 				_, _ = wire.ScanMetadata(copied) // it may be refused
 			}

@@ -23,24 +23,24 @@ const (
 	// marks of its topics.
 	conflictDelay = 3 * time.Second
 
-	judgeEntries, judgeBytes = 4096, 4 << 20
+	deleteScanEntries, deleteScanBytes = 4096, 4 << 20
 )
 
-// keeping says why a deleted topic is still there.
-type keeping struct {
+// deleteConflict says why a deleted topic is still there.
+type deleteConflict struct {
 	deletion policy.Deletion // as it was when the log was judged
 	reason   string
 }
 
 // openLog opens a slot's log, and acts on any delete that it has missed.
-func (r *Registry) openLog(ctx context.Context, s *slot, o storage.LogOptions) (*storage.Log, error) {
+func (r *Registry) openLog(ctx context.Context, s *topicHandle, o storage.LogOptions) (*storage.Log, error) {
 	for {
 		log, err := r.openOrCreate(ctx, s, o)
 		if err != nil {
 			return nil, err
 		}
-		doomed, err := r.judge(ctx, s, log)
-		if err == nil && !doomed {
+		shouldDelete, err := r.checkDeleted(ctx, s, log)
+		if err == nil && !shouldDelete {
 			return log, nil
 		}
 		if err != nil {
@@ -53,21 +53,21 @@ func (r *Registry) openLog(ctx context.Context, s *slot, o storage.LogOptions) (
 	}
 }
 
-func (r *Registry) openOrCreate(ctx context.Context, s *slot, o storage.LogOptions) (*storage.Log, error) {
+func (r *Registry) openOrCreate(ctx context.Context, s *topicHandle, o storage.LogOptions) (*storage.Log, error) {
 	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
 	defer cancel()
-	if s.create && s.noRoom == nil {
+	if s.create && s.createErr == nil {
 		// A log made in a generation that is over would be taken for the deleted topic.
 		if err := r.catalog.Refresh(ctx); err != nil {
 			return nil, err
 		}
-		if err := r.settle(ctx, s.name); err != nil {
+		if err := r.applyRemoteDelete(ctx, s.name); err != nil {
 			return nil, err
 		}
-		o.Generation = r.catalog.Lives(s.name).Current.String()
+		o.Generation = r.catalog.Generations(s.name).Current.String()
 		_, o.Create = r.catalog.Namespace(s.name.Namespace)
 		if parent, index := s.name.Partition(); index >= 0 {
-			if err := r.catalog.UsePartitions(ctx, parent); err != nil {
+			if err := r.catalog.RecordPartitionsUsed(ctx, parent); err != nil {
 				return nil, err
 			}
 		}
@@ -76,7 +76,7 @@ func (r *Registry) openOrCreate(ctx context.Context, s *slot, o storage.LogOptio
 }
 
 // closeLog is for a log that no topic has been made of.
-func (r *Registry) closeLog(s *slot, log *storage.Log) {
+func (r *Registry) closeLog(s *topicHandle, log *storage.Log) {
 	ctx, cancel := context.WithTimeout(r.tasks.Context(), closeTimeout)
 	defer cancel()
 	if err := log.Close(ctx); err != nil {
@@ -84,7 +84,7 @@ func (r *Registry) closeLog(s *slot, log *storage.Log) {
 	}
 }
 
-func (r *Registry) deleteLog(s *slot, log *storage.Log) error {
+func (r *Registry) deleteLog(s *topicHandle, log *storage.Log) error {
 	ctx, cancel := context.WithTimeout(r.tasks.Context(), closeTimeout)
 	defer cancel()
 	if err := log.Delete(ctx); err != nil {
@@ -97,17 +97,17 @@ func (r *Registry) deleteLog(s *slot, log *storage.Log) error {
 	return nil
 }
 
-// judge reports whether a log is to be deleted. Nothing can append to it meanwhile, since it has no topic yet.
-func (r *Registry) judge(ctx context.Context, s *slot, log *storage.Log) (doomed bool, err error) {
+// checkDeleted reports whether a log is to be deleted. Nothing can append to it meanwhile, since it has no topic yet.
+func (r *Registry) checkDeleted(ctx context.Context, s *topicHandle, log *storage.Log) (shouldDelete bool, err error) {
 	if s.generation, err = policy.ParseGeneration(log.Generation()); err != nil {
 		return false, err
 	}
-	if r.catalog.Lives(s.name).Current != s.generation {
+	if r.catalog.Generations(s.name).Current != s.generation {
 		if err := r.catalog.Refresh(ctx); err != nil {
 			return false, err
 		}
 	}
-	if !r.catalog.Lives(s.name).Ended(s.generation) {
+	if !r.catalog.Generations(s.name).IsDeleted(s.generation) {
 		return false, nil
 	}
 	if events.IsTopic(s.name) {
@@ -122,15 +122,15 @@ func (r *Registry) judge(ctx context.Context, s *slot, log *storage.Log) (doomed
 	if _, exists := r.catalog.Namespace(s.name.Namespace); !exists {
 		advice = "create its namespace again through another region, " + advice
 	}
-	s.kept = &keeping{deletion: deletion, reason: fmt.Sprintf(
+	s.deleteConflict = &deleteConflict{deletion: deletion, reason: fmt.Sprintf(
 		"topic %s was deleted in a region that had not seen all of its messages, so %s keeps it for reading only: %s", s.name, r.node.Region(), advice)}
 	return false, nil
 }
 
 // seenBy returns what a delete is known to have seen. Of an archived one, which only a region that was retired or put
 // back meets, that is what all of the log's peers had confirmed.
-func (r *Registry) seenBy(d policy.Deletion, s *slot, log *storage.Log) policy.Deletion {
-	if len(d.Seen) == 0 && r.catalog.Archived(s.name, s.generation) {
+func (r *Registry) seenBy(d policy.Deletion, s *topicHandle, log *storage.Log) policy.Deletion {
+	if len(d.Seen) == 0 && r.catalog.DeleteArchived(s.name, s.generation) {
 		d = policy.Deletion{Seen: map[string]uint64{}}
 		for origin, mark := range log.HeldByPeers() {
 			d.Seen[originKey(origin)] = mark
@@ -141,17 +141,17 @@ func (r *Registry) seenBy(d policy.Deletion, s *slot, log *storage.Log) policy.D
 
 // holdsUnseen reads the whole log if it must: marks say nothing of messages that were not to be copied.
 func holdsUnseen(ctx context.Context, log *storage.Log, d policy.Deletion) (bool, error) {
-	if d.Seen[originKey(log.Origin())] >= seenWhole {
+	if d.Seen[originKey(log.Origin())] >= seenAll {
 		return false, nil // it was deleted here, and the node stopped half way
 	}
 	_, end := log.Bounds()
 	for next := log.Retained(); next < end; {
-		entries, err := pastLost{log, log}.Read(ctx, next, judgeEntries, judgeBytes)
+		entries, err := skipLostReader{log, log}.Read(ctx, next, deleteScanEntries, deleteScanBytes)
 		if len(entries) == 0 {
 			return false, err
 		}
 		for i := range entries {
-			if e := &entries[i]; e.Kind == storage.Message && !seen(e, d) {
+			if e := &entries[i]; e.Kind == storage.Message && !seenByDelete(e, d) {
 				return true, nil
 			}
 			next = entries[i].Index + 1
@@ -160,21 +160,21 @@ func holdsUnseen(ctx context.Context, log *storage.Log, d policy.Deletion) (bool
 	return false, nil
 }
 
-func seen(e *storage.Entry, d policy.Deletion) bool {
-	return replicator.Sight{Passed: d.Seen[passedKey(e.Origin)], Mark: d.Seen[originKey(e.Origin)], Regions: d.By}.Covers(e)
+func seenByDelete(e *storage.Entry, d policy.Deletion) bool {
+	return replicator.SeenRange{Passed: d.Seen[gapEndKey(e.Origin)], Mark: d.Seen[originKey(e.Origin)], Regions: d.By}.Covers(e)
 }
 
-// listKept lists the conflict of a topic that is kept, unless it is gone again soon.
-func (r *Registry) listKept(s *slot) {
+// reportDeleteConflict lists the conflict of a topic that is kept, unless it is gone again soon.
+func (r *Registry) reportDeleteConflict(s *topicHandle) {
 	conflict := policy.Conflict{
-		Kind: policy.Impossible, Subject: s.name.String(), Field: "delete", Reason: s.kept.reason,
-		Lost: policy.Version{Value: strconv.Quote(originKey(s.topic.Load().log.Own()[0].Origin))},
-		Kept: policy.Version{Region: r.node.Region()},
+		Kind: policy.Impossible, Subject: s.name.String(), Field: "delete", Reason: s.deleteConflict.reason,
+		Lost: policy.ConflictValue{Value: strconv.Quote(originKey(s.topic.Load().log.Own()[0].Origin))},
+		Kept: policy.ConflictValue{Region: r.node.Region()},
 	}
 	r.tasks.Go(func(ctx context.Context) {
 		for tasks.Sleep(ctx, conflictDelay) && !r.isClosing(s) {
-			err := r.catalog.NoteConflict(ctx, conflict)
-			r.logger.Warn("keeping a deleted topic", "topic", s.name.String(), "reason", s.kept.reason, "listed", err == nil)
+			err := r.catalog.RecordConflict(ctx, conflict)
+			r.logger.Warn("keeping a deleted topic", "topic", s.name.String(), "reason", s.deleteConflict.reason, "listed", err == nil)
 			if err == nil {
 				return
 			}
@@ -182,42 +182,42 @@ func (r *Registry) listKept(s *slot) {
 	})
 }
 
-// outlived reports whether a topic has been deleted since it was loaded, by a call to another node.
-func (r *Registry) outlived(s *slot) bool {
-	s.resolving.Lock()
-	defer s.resolving.Unlock()
-	return s.kept == nil && !s.deleting && r.catalog.Lives(s.name).Ended(s.generation)
+// deletedSinceLoad reports whether a topic has been deleted since it was loaded, by a call to another node.
+func (r *Registry) deletedSinceLoad(s *topicHandle) bool {
+	s.resolveMu.Lock()
+	defer s.resolveMu.Unlock()
+	return s.deleteConflict == nil && !s.deleting && r.catalog.Generations(s.name).IsDeleted(s.generation)
 }
 
-// review reports whether a loaded topic may go on. If not, it is loaded again, and so judged. s.resolving is held.
-func (r *Registry) review(s *slot) bool {
-	lives := r.catalog.Lives(s.name)
+// checkGeneration reports whether a loaded topic may go on. If not, it is loaded again, and so judged. s.resolving is held.
+func (r *Registry) checkGeneration(s *topicHandle) bool {
+	generations := r.catalog.Generations(s.name)
 	switch {
-	case s.kept != nil && reflect.DeepEqual(s.kept.deletion, r.catalog.Deletion(s.name)):
-	case s.kept != nil || lives.Ended(s.generation):
+	case s.deleteConflict != nil && reflect.DeepEqual(s.deleteConflict.deletion, r.catalog.Deletion(s.name)):
+	case s.deleteConflict != nil || generations.IsDeleted(s.generation):
 		if !r.isClosing(s) {
 			r.reload(s)
 		}
 		return false
-	case lives.Current != s.generation && !lives.Ahead(s.generation) && !s.adopting:
-		s.adopting = r.tasks.Go(func(ctx context.Context) { r.adopt(ctx, s, lives.Current) })
+	case generations.Current != s.generation && !generations.IsAhead(s.generation) && !s.adopting:
+		s.adopting = r.tasks.Go(func(ctx context.Context) { r.adoptGeneration(ctx, s, generations.Current) })
 	}
 	return true
 }
 
-// adopt moves a topic to the generation that the delete of a namesake has started, or it could never be
+// adoptGeneration moves a topic to the generation that the delete of a namesake has started, or it could never be
 // replicated to that one's regions.
-func (r *Registry) adopt(ctx context.Context, s *slot, generation policy.Generation) {
+func (r *Registry) adoptGeneration(ctx context.Context, s *topicHandle, generation policy.Generation) {
 	for s.topic.Load().log.SetGeneration(ctx, generation.String()) != nil {
-		if !tasks.Sleep(ctx, lastRetry) || r.isClosing(s) {
+		if !tasks.Sleep(ctx, maxRetryDelay) || r.isClosing(s) {
 			return
 		}
 	}
-	s.resolving.Lock()
+	s.resolveMu.Lock()
 	s.adopting = false
 	if !s.deleting {
 		s.generation = generation
 	}
-	s.resolving.Unlock()
+	s.resolveMu.Unlock()
 	r.resolve(s)
 }

@@ -16,14 +16,14 @@ import (
 // What the policy autoFailover means for topics: only the home serves them, and only under a lease.
 
 const (
-	// holdForHome is how long a lookup waits for a namespace to have a home that serves. It is below the time for which clients wait.
-	holdForHome = 10 * time.Second
+	// homeWaitTimeout is how long a lookup waits for a namespace to have a home that serves. It is below the time for which clients wait.
+	homeWaitTimeout = 10 * time.Second
 	// hurryFor is long enough for a lookup to start a round of requests of its own.
-	hurryFor = 4 * holdPause
+	hurryFor = 4 * lookupPollInterval
 )
 
 func (r *Registry) keepLeases() *home.Keeper {
-	stop := geo.Answer(r.links, unservedSubject, r.answerUnserved)
+	stop := geo.HandleRPC(r.links, unservedSubject, r.answerUnserved)
 	context.AfterFunc(r.tasks.Context(), stop)
 	return home.Start(home.Options{
 		Node: r.node, Catalog: r.catalog, Links: r.links, Logger: r.logger,
@@ -39,8 +39,8 @@ func (r *Registry) Leases() *home.Keeper { return r.leases }
 // awaitHome returns the region that a lookup is to go to. While that is in doubt the lookup waits: a client that is
 // refused, or sent to a dead region, doubles its pause, and would sleep through the end of the move. One that is sent to a
 // frozen region waits for its timeout. So it is sent on only once the home has been heard from since it came.
-func (r *Registry) awaitHome(ctx context.Context, namespace names.Namespace, sentHere bool) string {
-	ctx, cancel := context.WithTimeout(ctx, holdForHome)
+func (r *Registry) awaitHome(ctx context.Context, namespace names.Namespace, redirected bool) string {
+	ctx, cancel := context.WithTimeout(ctx, homeWaitTimeout)
 	defer cancel()
 	for here, came := r.node.Region(), time.Now(); ; {
 		f := r.catalog.Failover(namespace)
@@ -49,9 +49,9 @@ func (r *Registry) awaitHome(ctx context.Context, namespace names.Namespace, sen
 		case f.Term.Home == "":
 			return home
 		case status.Home != home: // the keeper has yet to read this term
-		case home == here && status.Serving && !f.Leaving(here), home != here && status.HomeSilent <= time.Since(came) && f.Under == nil:
+		case home == here && status.Serving && !f.Leaving(here), home != here && status.HomeSilent <= time.Since(came) && f.Handover == nil:
 			return home
-		case status.CutOff && !sentHere:
+		case status.CutOff && !redirected:
 			// Behind a balancer, a client that is only refused would keep asking this region.
 			if others := slices.DeleteFunc(f.Term.Regions, func(region string) bool { return region == here }); len(others) > 0 {
 				return others[rand.IntN(len(others))]
@@ -60,21 +60,21 @@ func (r *Registry) awaitHome(ctx context.Context, namespace names.Namespace, sen
 		if time.Since(came) < hurryFor {
 			r.leases.Hurry()
 		}
-		if !tasks.Sleep(ctx, holdPause) {
+		if !tasks.Sleep(ctx, lookupPollInterval) {
 			return r.catalog.Failover(namespace).Home(here)
 		}
 	}
 }
 
-// underLease adds what a term means for this broker.
-func (r *Registry) underLease(m moving, namespace names.Namespace, term policy.Term) moving {
+// withLease adds what a term means for this broker.
+func (r *Registry) withLease(m failoverState, namespace names.Namespace, term policy.Term) failoverState {
 	if term.Home == "" {
 		return m
 	}
 	// No client comes before a move is declared, so none has to be closed for it.
-	m.automatic, m.lease, m.forced = true, r.leases.Lease(namespace), 0
-	if m.unleased = m.lease == nil || m.lease.Over(); term.Home != r.node.Region() {
-		m.to = term.Home
+	m.automatic, m.lease, m.forcedEpoch = true, r.leases.Lease(namespace), 0
+	if m.noLease = m.lease == nil || m.lease.Over(); term.Home != r.node.Region() {
+		m.movedTo = term.Home
 	}
 	return m
 }
@@ -82,15 +82,15 @@ func (r *Registry) underLease(m moving, namespace names.Namespace, term policy.T
 // leaseOver reports whether the producer is to get no more receipts, and have nothing more stored.
 // That lasts, so that what its client sends again follows on from its last receipt. p.mu is held.
 func (p *Producer) leaseOver() bool {
-	if p.topic.rules.Load().moving.lease.Over() {
-		p.answers.leaseOver = true
+	if p.topic.rules.Load().failover.lease.Over() {
+		p.held.leaseOver = true
 	}
-	return p.answers.leaseOver
+	return p.held.leaseOver
 }
 
 // lacksReplication reports whether the policy wants a subscription replicated that is not.
 func (t *Topic) lacksReplication(r *rules) bool {
-	return r.moving.automatic && len(r.peers) > 0 && slices.ContainsFunc(*t.listeners.Load(), func(sub *subscription) bool {
+	return r.failover.automatic && len(r.peers) > 0 && slices.ContainsFunc(*t.subsSnapshot.Load(), func(sub *subscription) bool {
 		return sub.cursor.Durable() && !t.replica.Subscriptions().Replicated(sub.cursor.Name())
 	})
 }

@@ -12,7 +12,7 @@ import (
 // expired reports whether a durable subscription has had no consumer for longer than the policy allows.
 // A replicated one never has: its consumers may be in another region.
 func (s *subscription) expired(r *rules, now time.Time) bool {
-	if r.subscriptionExpiry <= 0 || !s.cursor.Durable() || s.cursor.Accompanied() {
+	if r.subscriptionExpiry <= 0 || !s.cursor.Durable() || s.cursor.IsReplicated() {
 		return false
 	}
 	since, idle := s.IdleSince()
@@ -20,7 +20,7 @@ func (s *subscription) expired(r *rules, now time.Time) bool {
 }
 
 func (t *Topic) expireSubscriptions(ctx context.Context, r *rules, now time.Time) (err error) {
-	for _, sub := range *t.listeners.Load() {
+	for _, sub := range *t.subsSnapshot.Load() {
 		if sub.expired(r, now) {
 			err = errors.Join(err, t.expire(ctx, sub, now))
 		}
@@ -29,10 +29,10 @@ func (t *Topic) expireSubscriptions(ctx context.Context, r *rules, now time.Time
 }
 
 func (t *Topic) expire(ctx context.Context, sub *subscription, now time.Time) error {
-	if err := t.takeTurn(ctx); err != nil {
+	if err := t.lockSubscriptions(ctx); err != nil {
 		return err
 	}
-	defer t.endTurn()
+	defer t.unlockSubscriptions()
 	// With the turn, no consumer can join between this look and the deletion.
 	name, backlog := sub.cursor.Name(), sub.cursor.Backlog()
 	t.mu.Lock()
@@ -53,13 +53,13 @@ func (t *Topic) touch() { t.lastUsed.Store(time.Now().UnixMilli()) }
 
 // inactive reports whether the policy on inactive topics would delete this one. t.mu is held.
 func (t *Topic) inactive(r *rules, now time.Time) bool {
-	if !r.inactive.Delete || t.closed || len(t.producers) > 0 || t.keepsState(r) {
+	if !r.inactive.Delete || t.closed || len(t.producers) > 0 || t.hasCompactedState(r) {
 		return false
 	}
 	last := time.UnixMilli(t.lastUsed.Load())
 	for _, sub := range t.subs {
 		since, idle := sub.IdleSince()
-		if !idle || !r.inactive.CaughtUp || sub.cursor.Backlog() > 0 || sub.cursor.Accompanied() {
+		if !idle || !r.inactive.CaughtUp || sub.cursor.Backlog() > 0 || sub.cursor.IsReplicated() {
 			return false
 		}
 		if since.After(last) {
@@ -87,10 +87,10 @@ func (t *Topic) inactive(r *rules, now time.Time) bool {
 // closeIfInactive stops admitting clients, if the topic is to be deleted.
 func (t *Topic) closeIfInactive(ctx context.Context, now time.Time) bool {
 	// A subscription that is being made is not in sight yet.
-	if t.takeTurn(ctx) != nil {
+	if t.lockSubscriptions(ctx) != nil {
 		return false
 	}
-	defer t.endTurn()
+	defer t.unlockSubscriptions()
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	inactive := t.inactive(t.rules.Load(), now)
@@ -101,7 +101,7 @@ func (t *Topic) closeIfInactive(ctx context.Context, now time.Time) bool {
 // deleteIfInactive deletes a topic and its schemas in this region only, and leaves its policies.
 func (r *Registry) deleteIfInactive(ctx context.Context, t *Topic, now time.Time) error {
 	r.mu.Lock()
-	s := r.slots[t.name]
+	s := r.handles[t.name]
 	r.mu.Unlock()
 	if s == nil || s.topic.Load() != t || !t.closeIfInactive(ctx, now) {
 		return nil
@@ -110,10 +110,10 @@ func (r *Registry) deleteIfInactive(ctx context.Context, t *Topic, now time.Time
 		r.reload(s)
 		return err
 	}
-	if !r.retire(s, true) {
+	if !r.startClose(s, true) {
 		return nil
 	}
-	if err := await(r.tasks.Context(), s.gone, t.name); err != nil {
+	if err := await(r.tasks.Context(), s.released, t.name); err != nil {
 		return err
 	}
 	if s.closeErr != nil {

@@ -107,7 +107,7 @@ func (e Exposure) Plus(more Exposure) Exposure {
 	}
 }
 
-func (t *Topic) exposure(peers map[string]ReplicationStats, compared storage.Exposure) Exposure {
+func (t *Topic) exposure(peers map[string]ReplicationStats, compared storage.ReplicationCoverage) Exposure {
 	e, least := Exposure{OnlyHere: NothingUnsent(), ReceiptsWaiting: t.receipts.count.Load()}, int64(math.MaxInt64)
 	for _, peer := range peers {
 		if peer.ReplicationBacklog < least {
@@ -122,7 +122,7 @@ func (t *Topic) exposure(peers map[string]ReplicationStats, compared storage.Exp
 		return e
 	}
 	e.OnlyHere = e.OnlyHere.Plus(t.reachedButNotHeld(compared))
-	for _, sub := range *t.listeners.Load() {
+	for _, sub := range *t.subsSnapshot.Load() {
 		if sub.cursor.Durable() && !t.replica.Subscriptions().Confirmed(sub.cursor.Name()) {
 			e.SubscriptionsOnlyHere, e.BacklogOnlyHere = e.SubscriptionsOnlyHere+1, e.BacklogOnlyHere+sub.cursor.Backlog()
 		}
@@ -131,8 +131,8 @@ func (t *Topic) exposure(peers map[string]ReplicationStats, compared storage.Exp
 }
 
 // reachedButNotHeld measures the messages that are only here, apart from the backlog of the peer that is least behind.
-func (t *Topic) reachedButNotHeld(compared storage.Exposure) Unsent {
-	tally, oldest, known := t.log.OnlyHere(compared)
+func (t *Topic) reachedButNotHeld(compared storage.ReplicationCoverage) Unsent {
+	tally, oldest, known := t.log.Unreplicated(compared)
 	if !known {
 		return Unsent{}
 	}
@@ -145,7 +145,7 @@ func (t *Topic) reachedButNotHeld(compared storage.Exposure) Unsent {
 
 // Replication returns the part of Stats that concerns other regions, and how many of them a receipt needs.
 func (t *Topic) Replication() (peers map[string]ReplicationStats, e Exposure, remoteAcks int) {
-	now, compared := time.Now(), t.log.Exposure()
+	now, compared := time.Now(), t.log.ReplicationCoverage()
 	peers = t.replicationStats(now)
 	t.addAckLags(peers, compared, now)
 	return peers, t.exposure(peers, compared), t.remoteAcks(t.rules.Load())

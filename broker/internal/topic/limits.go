@@ -10,11 +10,11 @@ import (
 
 // The limits on how many clients and subscriptions a topic has, and on what they send.
 
-// reached reports whether a count leaves no room for one more. A limit of zero is none.
-func reached(count, limit int) bool { return limit > 0 && count >= limit }
+// limitReached reports whether a count leaves no room for one more. A limit of zero is none.
+func limitReached(count, limit int) bool { return limit > 0 && count >= limit }
 
-// refusesProducers returns why a policy keeps every producer away, if one does.
-func (t *Topic) refusesProducers() error {
+// checkProducersAllowed returns why a policy keeps every producer away, if one does.
+func (t *Topic) checkProducersAllowed() error {
 	r := t.rules.Load()
 	switch {
 	case !r.served:
@@ -26,20 +26,20 @@ func (t *Topic) refusesProducers() error {
 	case r.readOnly != "":
 		return refuse(NotAllowed, "%s", r.readOnly)
 	}
-	if err := t.tenant.refusesProducers(); err != nil {
+	if err := t.tenant.checkProducersAllowed(); err != nil {
 		return err
 	}
-	if err := t.refusesGrowth(); err != nil {
+	if err := t.checkLogMemory(); err != nil {
 		return err
 	}
-	if err := t.lacksPeers(r); err != nil {
+	if err := t.checkRemoteAckPeers(r); err != nil {
 		return err
 	}
-	return t.overQuota(r, true)
+	return t.checkBacklogQuota(r, true)
 }
 
-// refusesCopies returns why other regions must keep their entries for now, if they must.
-func (t *Topic) refusesCopies() error {
+// checkCopiesAllowed returns why other regions must keep their entries for now, if they must.
+func (t *Topic) checkCopiesAllowed() error {
 	r := t.rules.Load()
 	switch {
 	case !r.served:
@@ -47,22 +47,22 @@ func (t *Topic) refusesCopies() error {
 	case r.system:
 		return nil
 	}
-	if err := t.tenant.refusesCopies(); err != nil {
+	if err := t.tenant.checkCopiesAllowed(); err != nil {
 		return err
 	}
-	if err := t.refusesGrowthByCopies(); err != nil {
+	if err := t.checkLogMemoryForCopies(); err != nil {
 		return err
 	}
 	// What this region has yet to send does not count here: two regions
 	// that each waited for the other to take it would wait for ever.
-	return t.overQuota(r, false)
+	return t.checkBacklogQuota(r, false)
 }
 
-// roomForConsumer returns why a subscription, which may be nil as yet, takes no further consumer. t.mu is held.
-func (t *Topic) roomForConsumer(sub *subscription, o SubscribeOptions) error {
+// checkConsumerLimits returns why a subscription, which may be nil as yet, takes no further consumer. t.mu is held.
+func (t *Topic) checkConsumerLimits(sub *subscription, o SubscribeOptions) error {
 	r := t.rules.Load()
 	var err error
-	if sub != nil && reached(sub.Consumers(), r.maxConsumersPerSubscription) {
+	if sub != nil && limitReached(sub.Consumers(), r.maxConsumersPerSubscription) {
 		err = refuse(Busy, "subscription %q of %s has reached its max consumers limit of %d (policy maxConsumersPerSubscription)",
 			o.Subscription, t.name, r.maxConsumersPerSubscription)
 	} else if r.maxConsumers > 0 && t.consumers() >= r.maxConsumers {
@@ -73,15 +73,15 @@ func (t *Topic) roomForConsumer(sub *subscription, o SubscribeOptions) error {
 	}
 	for _, c := range sub.Members() {
 		if c.Name() == o.Name {
-			return &contested{error: err, holder: c}
+			return &consumerConflict{error: err, holder: c}
 		}
 	}
 	return err
 }
 
-// contested is a refusal that stands only if the holder's client is still there.
+// consumerConflict is a refusal that stands only if the holder's client is still there.
 // It may be the very client that is refused, back after losing its connection.
-type contested struct {
+type consumerConflict struct {
 	error
 	holder *dispatch.Consumer
 }
@@ -94,11 +94,11 @@ func (t *Topic) consumers() (count int) {
 	return count
 }
 
-func (t *Topic) roomForSubscription() error {
-	if limit := t.rules.Load().maxSubscriptions; reached(len(*t.listeners.Load()), limit) {
+func (t *Topic) checkSubscriptionLimits() error {
+	if limit := t.rules.Load().maxSubscriptions; limitReached(len(*t.subsSnapshot.Load()), limit) {
 		return refuse(Exceeded, "topic %s has reached its limit of %d subscriptions (policy maxSubscriptionsPerTopic)", t.name, limit)
 	}
-	if limit := t.maxSubscriptions; reached(len(*t.listeners.Load()), limit) {
+	if limit := t.maxSubscriptions; limitReached(len(*t.subsSnapshot.Load()), limit) {
 		return refuse(Exceeded, "topic %s has reached its limit of %d subscriptions (broker.maxSubscriptionsPerTopic)", t.name, limit)
 	}
 	return nil
@@ -108,8 +108,8 @@ func (t *Topic) errNoAutoSubscription(code Code, name string) error {
 	return refuse(code, "topic %s has no subscription %q, and policy autoSubscriptionCreation is off: create it through the admin API", t.name, name)
 }
 
-// evictSurplus closes the clients that came last, as far as there are more than the limits allow.
-func (t *Topic) evictSurplus(r *rules) {
+// evictOverLimit closes the clients that came last, as far as there are more than the limits allow.
+func (t *Topic) evictOverLimit(r *rules) {
 	t.mu.Lock()
 	producers := slices.Collect(maps.Values(t.producers))
 	t.mu.Unlock()
@@ -118,7 +118,7 @@ func (t *Topic) evictSurplus(r *rules) {
 		p.Evict()
 	}
 
-	subs := *t.listeners.Load()
+	subs := *t.subsSnapshot.Load()
 	var staying, leaving []*dispatch.Consumer
 	for _, sub := range subs {
 		within, beyond := splitAtLimit(sub.Members(), r.maxConsumersPerSubscription, (*dispatch.Consumer).Since)
@@ -132,7 +132,7 @@ func (t *Topic) evictSurplus(r *rules) {
 		c.Evict()
 	}
 	for _, sub := range subs {
-		if slices.ContainsFunc(leaving, sub.Had) {
+		if slices.ContainsFunc(leaving, sub.Owns) {
 			t.dropIfUnused(sub)
 		}
 	}
@@ -150,7 +150,7 @@ func splitAtLimit[T any](clients []T, limit int, since func(T) time.Time) (withi
 // message now, or else when to ask again. Until then the caller reads none.
 func (p *Producer) Pause() time.Duration {
 	pause := p.topic.publishing.Pause()
-	if pause > 0 && !p.topic.holds(p) {
+	if pause > 0 && !p.topic.hasProducer(p) {
 		return 0 // its messages are dropped, which costs nothing
 	}
 	return pause

@@ -20,8 +20,8 @@ func (r *Registry) Locate(ctx context.Context, name names.Topic) (owner cluster.
 	return owner, lease != nil, err
 }
 
-func (r *Registry) owner(ctx context.Context, name names.Topic) (cluster.Member, *cluster.Lease, error) {
-	if err := await(ctx, r.owning, name); err != nil {
+func (r *Registry) owner(ctx context.Context, name names.Topic) (cluster.Member, *cluster.BundleLease, error) {
+	if err := await(ctx, r.ownershipReady, name); err != nil {
 		return cluster.Member{}, nil, err
 	}
 	owner, lease, err := r.ownership.Locate(ctx, name.Namespace.String(), name.String())
@@ -32,7 +32,7 @@ func (r *Registry) owner(ctx context.Context, name names.Topic) (cluster.Member,
 }
 
 func (r *Registry) checkServed(ctx context.Context, name names.Topic) error {
-	return r.check(ctx, func() error {
+	return r.checkWithRefresh(ctx, func() error {
 		namespace, exists := r.catalog.Namespace(name.Namespace)
 		if !exists {
 			return errNoNamespace(name.Namespace)
@@ -45,7 +45,7 @@ func (r *Registry) checkServed(ctx context.Context, name names.Topic) error {
 }
 
 func (r *Registry) checkExists(ctx context.Context, name names.Namespace) error {
-	return r.check(ctx, func() error {
+	return r.checkWithRefresh(ctx, func() error {
 		if _, exists := r.catalog.Namespace(name); !exists {
 			return errNoNamespace(name)
 		}
@@ -57,9 +57,9 @@ func errNoNamespace(name names.Namespace) error {
 	return refuse(NotFound, "namespace %s does not exist", name)
 }
 
-// check runs a test against the catalog, and believes a refusal only once this
+// checkWithRefresh runs a test against the catalog, and believes a refusal only once this
 // node has caught up: some clients take it as final.
-func (r *Registry) check(ctx context.Context, test func() error) error {
+func (r *Registry) checkWithRefresh(ctx context.Context, test func() error) error {
 	if test() == nil {
 		return nil
 	}
@@ -101,7 +101,7 @@ func (r *Registry) isPartition(name names.Topic) bool {
 // Exists reports whether a topic or a partition exists in this region, or in the one that it is pinned to.
 func (r *Registry) Exists(ctx context.Context, name names.Topic) (bool, error) {
 	if r.servedElsewhere(name.Namespace) {
-		answer, err := r.askPin(ctx, name, false)
+		answer, err := r.askPinnedRegion(ctx, name, false)
 		return answer.Exists, err
 	}
 	if r.isPartition(name) {
@@ -117,15 +117,15 @@ func (r *Registry) Exists(ctx context.Context, name names.Topic) (bool, error) {
 // List returns a namespace's topics in this region, partitions one by one, sorted. It leaves out
 // the one that holds their policies.
 func (r *Registry) List(ctx context.Context, namespace names.Namespace) ([]names.Topic, error) {
-	topics, err := r.stored(ctx, namespace.String())
+	topics, err := r.storedTopics(ctx, namespace.String())
 	if err != nil {
 		return nil, err
 	}
-	return r.listed(namespace, topics), nil
+	return r.completeList(namespace, topics), nil
 }
 
-// listed makes a namespace's list out of its topics that have a log.
-func (r *Registry) listed(namespace names.Namespace, topics []names.Topic) []names.Topic {
+// completeList makes a namespace's list out of its topics that have a log.
+func (r *Registry) completeList(namespace names.Namespace, topics []names.Topic) []names.Topic {
 	topics = slices.DeleteFunc(topics, events.IsTopic)
 	for _, parent := range r.catalog.PartitionedTopics(namespace) {
 		for i := range r.catalog.Partitions(parent) {
@@ -138,8 +138,8 @@ func (r *Registry) listed(namespace names.Namespace, topics []names.Topic) []nam
 	return slices.Compact(topics)
 }
 
-// stored returns the topics of a namespace that have a log.
-func (r *Registry) stored(ctx context.Context, namespace string) ([]names.Topic, error) {
+// storedTopics returns the topics of a namespace that have a log.
+func (r *Registry) storedTopics(ctx context.Context, namespace string) ([]names.Topic, error) {
 	logs, err := r.storage.Logs(ctx, namespace+"/")
 	if err != nil {
 		return nil, refuse(Unavailable, "listing the topics of %s: %v", namespace, err)

@@ -21,10 +21,10 @@ import (
 const (
 	// The bookies are asked what they have lost every lossInterval. What no other region has is asked for
 	// again after a pause that doubles up to lastRestoreRetry.
-	lossInterval     = 2 * time.Second
-	lastRestoreRetry = 16 * time.Second
-	restoreTimeout   = 30 * time.Second
-	restoresAtOnce   = 4
+	lossInterval          = 2 * time.Second
+	lastRestoreRetry      = 16 * time.Second
+	restoreTimeout        = 30 * time.Second
+	maxConcurrentRestores = 4
 )
 
 // Losses looks after the entries that have no sound copy in this region. It fetches those of this node's topics
@@ -40,10 +40,10 @@ type Losses struct {
 	// unloadable has the topics of those whose end is unknown.
 	unloadable map[names.Topic]bool
 	records    map[names.Topic]storage.LossRecord
-	retries    map[int64]retry // by ledger
+	retries    map[int64]restoreBackoff // by ledger
 }
 
-type retry struct {
+type restoreBackoff struct {
 	at    time.Time
 	pause time.Duration
 }
@@ -83,7 +83,7 @@ func watchLosses(ctx context.Context, r *Registry) (*Losses, error) {
 func (w *Losses) serve() {
 	r, rounds := w.registry, tasks.NewGroup()
 	rounds.Every(lossInterval, w.round)
-	w.stops = append(w.stops, geo.Answer(r.links, lostEntriesSubject, w.answer), geo.Answer(r.links, originMarkSubject, r.answerOriginMark),
+	w.stops = append(w.stops, geo.HandleRPC(r.links, lostEntriesSubject, w.answer), geo.HandleRPC(r.links, originMarkSubject, r.answerOriginMark),
 		r.schemas.AnswerLosses(), rounds.Stop)
 }
 
@@ -132,7 +132,7 @@ func (w *Losses) round(ctx context.Context) {
 	if err != nil {
 		return // the metadata store does not answer, which shows by itself
 	}
-	lost, retries, now := labelled(losses), map[int64]retry{}, time.Now()
+	lost, retries, now := labelled(losses), map[int64]restoreBackoff{}, time.Now()
 	var due []LostLedger
 	unloadable := map[names.Topic]bool{}
 	for _, l := range lost {
@@ -144,43 +144,43 @@ func (w *Losses) round(ctx context.Context) {
 	for _, l := range lost {
 		next := w.retries[l.Ledger]
 		if !now.Before(next.at) && (l.isSchema() || w.loaded(l.Owner()) != nil) {
-			next, due = retry{now.Add(next.pause), min(max(2*next.pause, lossInterval), lastRestoreRetry)}, append(due, l)
+			next, due = restoreBackoff{now.Add(next.pause), min(max(2*next.pause, lossInterval), lastRestoreRetry)}, append(due, l)
 		}
 		retries[l.Ledger] = next
 	}
 	w.lost, w.unloadable, w.retries = lost, unloadable, retries
 	w.mu.Unlock()
-	tasks.Each(due, restoresAtOnce, func(l LostLedger) {
+	tasks.Each(due, maxConcurrentRestores, func(l LostLedger) {
 		if _, err := w.restore(ctx, l, w.loaded(l.Owner())); err != nil && ctx.Err() == nil {
 			w.registry.logger.Warn("lost entries cannot be stored again yet", "topic", l.Topic, "ledger", l.Ledger, "error", err)
 		}
 	})
 }
 
-// keepFromLoading reports whether a topic, if it is not open yet, is known not to load until an operator acts.
-func (w *Losses) keepFromLoading(name names.Topic) bool {
+// blocksLoading reports whether a topic, if it is not open yet, is known not to load until an operator acts.
+func (w *Losses) blocksLoading(name names.Topic) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	return w.unloadable[name] || w.unloadable[events.TopicOf(name.Namespace)]
 }
 
 // loaded returns the slot of a topic that is open on this node, or nil.
-func (w *Losses) loaded(name names.Topic) *slot {
+func (w *Losses) loaded(name names.Topic) *topicHandle {
 	r := w.registry
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if s := r.slots[name]; s != nil && !s.closing && s.topic.Load() != nil {
+	if s := r.handles[name]; s != nil && !s.closing && s.topic.Load() != nil {
 		return s
 	}
 	return nil
 }
 
 // restore stores again what can be had of a ledger's lost entries, and returns the regions that could not be asked.
-func (w *Losses) restore(ctx context.Context, l LostLedger, s *slot) (unreachable []string, err error) {
+func (w *Losses) restore(ctx context.Context, l LostLedger, s *topicHandle) (unreachable []string, err error) {
 	r := w.registry
 	if l.isSchema() {
 		name := l.Owner()
-		peers := slices.DeleteFunc(slices.Clone(r.catalog.ServedElsewhere(name.Namespace)), r.catalog.Retired)
+		peers := slices.DeleteFunc(slices.Clone(r.catalog.OtherServingRegions(name.Namespace)), r.catalog.Retired)
 		return r.schemas.Restore(ctx, name, l.Ledger, peers)
 	}
 	if s == nil {
@@ -200,24 +200,24 @@ func (w *Losses) restore(ctx context.Context, l LostLedger, s *slot) (unreachabl
 }
 
 // entriesReplaced wakes what may have been waiting at a lost entry.
-func (s *slot) entriesReplaced() {
+func (s *topicHandle) entriesReplaced() {
 	t := s.topic.Load()
-	for _, sub := range *t.listeners.Load() {
+	for _, sub := range *t.subsSnapshot.Load() {
 		sub.Reconcile()
 	}
 	t.appended()
-	if s.journal != nil {
-		s.journal.Notify()
+	if s.policyLog != nil {
+		s.policyLog.Notify()
 	}
 }
 
-// pastLost reads as if the log's entries that have no sound copy were not there.
-type pastLost struct {
+// skipLostReader reads as if the log's entries that have no sound copy were not there.
+type skipLostReader struct {
 	dispatch.Log
 	whole *storage.Log
 }
 
-func (p pastLost) Read(ctx context.Context, from int64, maxEntries, maxBytes int) ([]storage.Entry, error) {
+func (p skipLostReader) Read(ctx context.Context, from int64, maxEntries, maxBytes int) ([]storage.Entry, error) {
 	for {
 		entries, err := p.Log.Read(ctx, from, maxEntries, maxBytes)
 		if err == nil {

@@ -21,11 +21,11 @@ type lostEntries struct {
 	Topic      string `json:"topic"`
 	Generation string `json:"generation"`
 	// Region is the one that asks.
-	Region       string `json:"region"`
-	OriginRegion string `json:"originRegion"`
-	OriginLife   uint64 `json:"originLife,string"`
-	First        uint64 `json:"first"`
-	Last         uint64 `json:"last"`
+	Region            string `json:"region"`
+	OriginRegion      string `json:"originRegion"`
+	OriginIncarnation uint64 `json:"originLife,string"`
+	First             uint64 `json:"first"`
+	Last              uint64 `json:"last"`
 }
 
 // heldEntries is the answer. A node that does not own the topic names the one that does.
@@ -35,12 +35,12 @@ type heldEntries struct {
 }
 
 type heldEntry struct {
-	Kind     storage.Kind `json:"kind"`
-	Sequence uint64       `json:"sequence"`
-	Time     int64        `json:"time"`
-	Count    int32        `json:"count"`
-	Audience []string     `json:"audience"`
-	Data     []byte       `json:"data"`
+	Kind        storage.Kind `json:"kind"`
+	Sequence    uint64       `json:"sequence"`
+	Time        int64        `json:"time"`
+	Count       int32        `json:"count"`
+	ReplicateTo []string     `json:"audience"`
+	Data        []byte       `json:"data"`
 	// Version 1 lacks the rest.
 	Stamp         int64      `json:"stamp,omitempty"`
 	Producer      string     `json:"producer,omitempty"`
@@ -53,9 +53,9 @@ type heldEntry struct {
 
 // seenMark is one of an entry's Seen marks.
 type seenMark struct {
-	Region string `json:"region"`
-	Life   uint64 `json:"life"`
-	Mark   uint64 `json:"mark"`
+	Region      string `json:"region"`
+	Incarnation uint64 `json:"life"`
+	Mark        uint64 `json:"mark"`
 }
 
 func (w *Losses) answer(ctx context.Context, q lostEntries) (a heldEntries, err error) {
@@ -70,14 +70,14 @@ func (w *Losses) answer(ctx context.Context, q lostEntries) (a heldEntries, err 
 	if t.log.Generation() != q.Generation {
 		return a, nil
 	}
-	held, err := t.replica.Held(ctx, q.Region, storage.Origin{Region: q.OriginRegion, Life: q.OriginLife}, q.First, q.Last)
+	held, err := t.replica.ReadForRestore(ctx, q.Region, storage.Origin{Region: q.OriginRegion, Incarnation: q.OriginIncarnation}, q.First, q.Last)
 	for _, e := range held {
 		var seen []seenMark
 		for origin, mark := range e.Seen {
-			seen = append(seen, seenMark{origin.Region, origin.Life, mark})
+			seen = append(seen, seenMark{origin.Region, origin.Incarnation, mark})
 		}
 		a.Entries = append(a.Entries, heldEntry{
-			e.Kind, e.Sequence, e.Time, e.Count, e.Audience, e.Data, e.Stamp, e.Producer, e.ProducerFirst, e.ProducerLast, e.Resent, e.ExplicitIDs, seen,
+			e.Kind, e.Sequence, e.Time, e.Count, e.ReplicateTo, e.Data, e.Stamp, e.Producer, e.ProducerFirst, e.ProducerLast, e.Resent, e.ExplicitIDs, seen,
 		})
 	}
 	return a, err
@@ -95,7 +95,7 @@ type fetcher struct {
 func (f *fetcher) fetch(ctx context.Context, origin storage.Origin, first, last uint64) (found []storage.Entry) {
 	regions := f.topic.rules.Load().peers
 	// A region with a replication list of its own may send to this one without being its peer.
-	if home := origin.Region; !slices.Contains(regions, home) && slices.Contains(f.registry.catalog.ServedElsewhere(f.topic.name.Namespace), home) {
+	if home := origin.Region; !slices.Contains(regions, home) && slices.Contains(f.registry.catalog.OtherServingRegions(f.topic.name.Namespace), home) {
 		regions = append(slices.Clone(regions), home)
 	}
 	bySequence := map[uint64]storage.Entry{}
@@ -107,7 +107,7 @@ func (f *fetcher) fetch(ctx context.Context, origin storage.Origin, first, last 
 		if err != nil {
 			f.unreachable[region] = err
 		}
-		entries := f.topic.replica.Adopt(held, origin)
+		entries := f.topic.replica.PrepareRestored(held, origin)
 		for _, e := range entries {
 			bySequence[e.Sequence] = e
 		}
@@ -127,10 +127,10 @@ func (f *fetcher) ask(ctx context.Context, region string, origin storage.Origin,
 	ctx, cancel := context.WithTimeout(ctx, fetchTimeout)
 	defer cancel()
 	t := f.topic
-	q := lostEntries{t.name.String(), t.log.Generation(), t.region, origin.Region, origin.Life, first, last}
-	a, err := geo.Ask[heldEntries](ctx, f.registry.links, geo.Address{Region: region}, lostEntriesSubject, q)
+	q := lostEntries{t.name.String(), t.log.Generation(), t.region, origin.Region, origin.Incarnation, first, last}
+	a, err := geo.Call[heldEntries](ctx, f.registry.links, geo.Address{Region: region}, lostEntriesSubject, q)
 	if err == nil && a.Owner != "" {
-		a, err = geo.Ask[heldEntries](ctx, f.registry.links, geo.Address{Region: region, Node: a.Owner}, lostEntriesSubject, q)
+		a, err = geo.Call[heldEntries](ctx, f.registry.links, geo.Address{Region: region, Node: a.Owner}, lostEntriesSubject, q)
 	}
 	if err == nil && a.Owner != "" {
 		err = errors.New("the topic is moving to another node there")
@@ -139,10 +139,10 @@ func (f *fetcher) ask(ctx context.Context, region string, origin storage.Origin,
 	for _, e := range a.Entries {
 		seen := storage.Marks{}
 		for _, s := range e.Seen {
-			seen[storage.Origin{Region: s.Region, Life: s.Life}] = s.Mark
+			seen[storage.Origin{Region: s.Region, Incarnation: s.Incarnation}] = s.Mark
 		}
 		held = append(held, storage.Entry{
-			Origin: origin, Kind: e.Kind, Sequence: e.Sequence, Time: e.Time, Count: e.Count, Audience: e.Audience, Data: e.Data,
+			Origin: origin, Kind: e.Kind, Sequence: e.Sequence, Time: e.Time, Count: e.Count, ReplicateTo: e.ReplicateTo, Data: e.Data,
 			Stamp: e.Stamp, Producer: e.Producer, ProducerFirst: e.ProducerFirst, ProducerLast: e.ProducerLast, Resent: e.Resent,
 			ExplicitIDs: e.ExplicitIDs, Seen: seen,
 		})

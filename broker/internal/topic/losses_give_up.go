@@ -15,8 +15,8 @@ import (
 )
 
 const (
-	// loadPatience is how long an admin waits for a topic that may never load.
-	loadPatience = 5 * time.Second
+	// adminLoadTimeout is how long an admin waits for a topic that may never load.
+	adminLoadTimeout = 5 * time.Second
 	// abandonRounds allows for a load that stops at each of its ledgers in turn.
 	abandonRounds = 8
 )
@@ -54,26 +54,26 @@ func (r LossReport) Refusal() error {
 
 // List reports on a topic that this node owns, whether or not it loads. It first fetches what other regions can give.
 func (w *Losses) List(ctx context.Context, name names.Topic) (LossReport, error) {
-	e, err := w.examine(ctx, name)
+	e, err := w.inspect(ctx, name)
 	return e.LossReport, err
 }
 
-// examination is a report, with the topic's slot or else why it has none.
-type examination struct {
+// lossInspection is a report, with the topic's slot or else why it has none.
+type lossInspection struct {
 	LossReport
-	slot    *slot
+	handle  *topicHandle
 	loadErr error
 	notices []string // as the log has them
 }
 
 // hasNoLog reports whether the name can have lost only schemas, which need no topic.
-func (e examination) hasNoLog() bool { return e.loadErr != nil && CodeOf(e.loadErr) == NotFound }
+func (e lossInspection) hasNoLog() bool { return e.loadErr != nil && CodeOf(e.loadErr) == NotFound }
 
-func (w *Losses) examine(ctx context.Context, name names.Topic) (e examination, err error) {
+func (w *Losses) inspect(ctx context.Context, name names.Topic) (e lossInspection, err error) {
 	r := w.registry
-	loading, cancel := context.WithTimeout(ctx, loadPatience)
+	loading, cancel := context.WithTimeout(ctx, adminLoadTimeout)
 	defer cancel()
-	e.slot, e.loadErr = r.loadOwned(loading, name, false)
+	e.handle, e.loadErr = r.loadOwned(loading, name, false)
 	ledgers, err := r.storage.LedgersOf(ctx, name.LogName())
 	if err != nil {
 		return e, err
@@ -88,7 +88,7 @@ func (w *Losses) examine(ctx context.Context, name names.Topic) (e examination, 
 	ledgers, unreachable := nil, map[int64][]string{}
 	for _, l := range labelled(losses) {
 		// With no bookie to write to, the operator has to abandon the copies first.
-		if unreachable[l.Ledger], err = w.restore(ctx, l, e.slot); err != nil && len(l.UnreachableNodes) == 0 {
+		if unreachable[l.Ledger], err = w.restore(ctx, l, e.handle); err != nil && len(l.UnreachableNodes) == 0 {
 			return e, err
 		}
 		ledgers = append(ledgers, l.Ledger)
@@ -118,7 +118,7 @@ func (w *Losses) examine(ctx context.Context, name names.Topic) (e examination, 
 // refuses while a node or a region that may have a copy is out of reach.
 func (w *Losses) GiveUp(ctx context.Context, name names.Topic, force bool, most int64) (LossReport, error) {
 	r := w.registry
-	e, err := w.examine(ctx, name)
+	e, err := w.inspect(ctx, name)
 	switch {
 	case err != nil:
 		return LossReport{}, err
@@ -128,11 +128,11 @@ func (w *Losses) GiveUp(ctx context.Context, name names.Topic, force bool, most 
 		return LossReport{}, e.Refusal()
 	}
 	waitsForNode := func(l LostLedger) bool { return len(l.UnreachableNodes) > 0 }
-	for round := 0; force && round < abandonRounds && (e.slot == nil && !e.hasNoLog() || slices.ContainsFunc(e.Ledgers, waitsForNode)); round++ {
+	for round := 0; force && round < abandonRounds && (e.handle == nil && !e.hasNoLog() || slices.ContainsFunc(e.Ledgers, waitsForNode)); round++ {
 		// A writer that went on could get receipts from members that have left its ledger.
-		if e.slot != nil {
-			r.reload(e.slot)
-			if err := await(ctx, e.slot.gone, name); err != nil {
+		if e.handle != nil {
+			r.reload(e.handle)
+			if err := await(ctx, e.handle.released, name); err != nil {
 				return LossReport{}, err
 			}
 		}
@@ -143,20 +143,20 @@ func (w *Losses) GiveUp(ctx context.Context, name names.Topic, force bool, most 
 				return LossReport{}, err
 			}
 		}
-		tasks.Sleep(ctx, firstRetry)
-		if e, err = w.examine(ctx, name); err != nil && e.loadErr == nil {
+		tasks.Sleep(ctx, minRetryDelay)
+		if e, err = w.inspect(ctx, name); err != nil && e.loadErr == nil {
 			return LossReport{}, err
 		}
 	}
 	if e.hasNoLog() && !slices.ContainsFunc(e.Ledgers, waitsForNode) {
 		return e.LossReport, w.giveUpSchemas(ctx, name, e.Ledgers)
 	}
-	if e.slot == nil {
+	if e.handle == nil {
 		return LossReport{}, e.loadErr
 	}
 
-	log := e.slot.topic.Load().log
-	defer e.slot.entriesReplaced()
+	log := e.handle.topic.Load().log
+	defer e.handle.entriesReplaced()
 	e.Entries = 0
 	for i, l := range e.Ledgers {
 		e.Ledgers[i].Loss, err = log.GiveUp(ctx, l.Loss)

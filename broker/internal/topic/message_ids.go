@@ -16,21 +16,21 @@ import (
 
 // Where the ids that clients see meet the positions that subscriptions use.
 
-// Arrival is what is known of where a consumer has been.
-type Arrival uint8
+// AttachHistory is what is known of where a consumer has been.
+type AttachHistory uint8
 
 const (
 	// MayHaveMoved is all that most clients let on.
-	MayHaveMoved Arrival = iota
-	// New has never been attached.
-	New
+	MayHaveMoved AttachHistory = iota
+	// FirstAttach has never been attached.
+	FirstAttach
 	// Reconnected has been attached, here or elsewhere.
 	Reconnected
 )
 
 // epochFor returns the epoch that keeps a consumer's ids from going down. A reader's start says that much.
 func (t *Topic) epochFor(ctx context.Context, o *SubscribeOptions) int64 {
-	if o.Arrival == New || !o.Durable && (o.Arrival != Reconnected || o.NamesStart) {
+	if o.History == FirstAttach || !o.Durable && (o.History != Reconnected || o.NamesStart) {
 		return 0
 	}
 	return t.ids.EpochNeeded(ctx, o.Subscription, o.Durable)
@@ -67,7 +67,7 @@ func (r *Registry) findIDs(ctx context.Context, topic string) (*messageid.Topic,
 }
 
 // startIn finds where delivery begins for a place.
-func (t *Topic) startIn(ctx context.Context, log readable, place Place) (messageid.Start, error) {
+func (t *Topic) startIn(ctx context.Context, log readable, place StartPosition) (messageid.Start, error) {
 	if !place.Time.IsZero() {
 		index, err := t.searchIn(ctx, log, place.Time.UnixMilli())
 		return messageid.Start{Index: index}, err
@@ -127,17 +127,17 @@ func (c *Consumer) Redeliver(ids []wire.ID, epoch uint64) {
 	c.Consumer.Redeliver(ids, epoch)
 }
 
-// unpassed is a log whose last message is one that a consumer did not have in another region, if there is any such.
-type unpassed struct {
+// unseenLog is a log whose last message is one that a consumer did not have in another region, if there is any such.
+type unseenLog struct {
 	readable
 	log *storage.Log
 	ids *messageid.View
 }
 
-func (u unpassed) LastMessage() (index int64, ok bool) {
+func (u unseenLog) LastMessage() (index int64, ok bool) {
 	index, ok = u.readable.LastMessage()
 	for earlier, found := index, ok; found; earlier, found = u.log.NthMessage(earlier, -1) {
-		if u.ids.Passed(earlier) {
+		if u.ids.SeenElsewhere(earlier) {
 			continue
 		}
 		if kept, _ := u.IndexOf(u.PositionOf(earlier)); kept == earlier {

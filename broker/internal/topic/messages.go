@@ -29,8 +29,8 @@ func (t *Topic) idOf(p storage.Position) MessageID {
 	return MessageID{Ledger: p.Ledger, Entry: p.Entry, Partition: partition, BatchIndex: -1}
 }
 
-// checkStores refuses, for a non-persistent topic, what only makes sense with stored messages.
-func (t *Topic) checkStores(done string) error {
+// requirePersistent refuses, for a non-persistent topic, what only makes sense with stored messages.
+func (t *Topic) requirePersistent(done string) error {
 	if t.name.Persistent {
 		return nil
 	}
@@ -40,10 +40,10 @@ func (t *Topic) checkStores(done string) error {
 // LastMessageID returns the id of the last message, or -1:-1 if there is none.
 func (t *Topic) LastMessageID(ctx context.Context) (MessageID, error) {
 	id := t.idOf(Earliest)
-	if err := t.checkStores("searched"); err != nil {
+	if err := t.requirePersistent("searched"); err != nil {
 		return id, err
 	}
-	entry, err := t.lastEntry(ctx, t.log.Held())
+	entry, err := t.lastEntry(ctx, t.log.WithTrimmedSurvivors())
 	if entry == nil {
 		return id, err
 	}
@@ -56,7 +56,7 @@ func (t *Topic) LastMessageID(ctx context.Context) (MessageID, error) {
 
 // MessageIDAt returns the id of the first message that was published at or after a time, in Unix milliseconds.
 func (t *Topic) MessageIDAt(ctx context.Context, millis int64) (MessageID, error) {
-	if err := t.checkStores("searched"); err != nil {
+	if err := t.requirePersistent("searched"); err != nil {
 		return MessageID{}, err
 	}
 	index, err := t.search(ctx, millis)
@@ -73,7 +73,7 @@ func (t *Topic) MessageIDAt(ctx context.Context, millis int64) (MessageID, error
 // MessageAt returns the entry that has an id.
 func (t *Topic) MessageAt(ctx context.Context, p storage.Position) (Message, error) {
 	p, held := t.ids.Find(p)
-	index, match := t.log.Held().IndexOf(p)
+	index, match := t.log.WithTrimmedSurvivors().IndexOf(p)
 	return t.message(ctx, index, held && match == storage.Exact)
 }
 
@@ -111,15 +111,15 @@ func (t *Topic) LocateUnacked(subscription string, n int64) (Message, error) {
 	if !found {
 		return Message{}, refuse(NotFound, "topic %s has no such message", t.name)
 	}
-	return Message{Position: t.log.Held().PositionOf(index)}, nil
+	return Message{Position: t.log.WithTrimmedSurvivors().PositionOf(index)}, nil
 }
 
 func (t *Topic) message(ctx context.Context, index int64, found bool) (Message, error) {
-	if err := t.checkStores("searched"); err != nil {
+	if err := t.requirePersistent("searched"); err != nil {
 		return Message{}, err
 	}
 	if found {
-		entry, err := t.entryIn(ctx, t.log.Held(), index)
+		entry, err := t.entryIn(ctx, t.log.WithTrimmedSurvivors(), index)
 		if err != nil {
 			return Message{}, err
 		}

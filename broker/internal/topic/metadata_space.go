@@ -9,8 +9,8 @@ import (
 	"github.com/geminga-mq/geminga/internal/names"
 )
 
-// noMetadataRoom makes a refusal of what cluster.Store.CheckRoom returned, unless that is nil.
-func noMetadataRoom(what string, err error) error {
+// metadataSpaceError makes a refusal of what cluster.Store.CheckRoom returned, unless that is nil.
+func metadataSpaceError(what string, err error) error {
 	switch {
 	case err == nil:
 		return nil
@@ -21,15 +21,15 @@ func noMetadataRoom(what string, err error) error {
 	}
 }
 
-// metadataRoomForTopic lets a partition through, as part of a topic that exists, and the brokers' own topic, which deletes need.
-func (r *Registry) metadataRoomForTopic(ctx context.Context, name names.Topic) error {
+// checkTopicMetadataSpace lets a partition through, as part of a topic that exists, and the brokers' own topic, which deletes need.
+func (r *Registry) checkTopicMetadataSpace(ctx context.Context, name names.Topic) error {
 	if events.IsTopic(name) || r.isPartition(name) {
 		return nil
 	}
 	if err := r.CheckMetadataMemory(name.Namespace.Tenant); err != nil {
 		return refuse(Exceeded, "topic %s cannot be created: %v", name, err)
 	}
-	return noMetadataRoom("topic "+name.String(), r.node.Store().CheckRoom(ctx))
+	return metadataSpaceError("topic "+name.String(), r.node.Store().CheckRoom(ctx))
 }
 
 // CheckMetadataMemory returns why a tenant may add nothing to what every node knows of it.

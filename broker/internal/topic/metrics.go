@@ -14,8 +14,8 @@ type metric[T any] struct {
 	kind       prometheus.ValueType
 	value      func(*T) float64
 	applies    func(*T) bool // nil for always
-	// lifelong says that a counter is stored with its topic. Others start again when the topic is loaded.
-	lifelong bool
+	// persistent says that a counter is stored with its topic. Others start again when the topic is loaded.
+	persistent bool
 	// merge makes a namespace's figure of those of its topics. Without it the namespace has none.
 	merge func(a, b float64) float64
 }
@@ -30,8 +30,8 @@ func counter[T any, N int64 | uint64](name, help string, value func(*T) N) metri
 	return metric[T]{name: name, help: help, kind: prometheus.CounterValue, value: func(t *T) float64 { return float64(value(t)) }, merge: add}
 }
 
-// known makes a gauge of a figure that may be unknown.
-func known[T any](name, help string, unit float64, value func(*T) *int64) metric[T] {
+// optionalGauge makes a gauge of a figure that may be unknown.
+func optionalGauge[T any](name, help string, unit float64, value func(*T) *int64) metric[T] {
 	return gauge(name, help, func(t *T) float64 {
 		if n := value(t); n != nil {
 			return float64(*n) * unit
@@ -40,7 +40,7 @@ func known[T any](name, help string, unit float64, value func(*T) *int64) metric
 	})
 }
 
-func whether[T any](name, help string, value func(*T) bool) metric[T] {
+func boolGauge[T any](name, help string, value func(*T) bool) metric[T] {
 	return gauge(name, help, func(t *T) int {
 		if value(t) {
 			return 1
@@ -50,7 +50,7 @@ func whether[T any](name, help string, value func(*T) bool) metric[T] {
 }
 
 func (m metric[T]) stored() metric[T] {
-	m.lifelong = true
+	m.persistent = true
 	return m
 }
 
@@ -73,7 +73,7 @@ type topicSample struct {
 	sizeQuota                        int64
 	ageQuota                         float64
 	producerNames                    storage.ProducerNames
-	inseparableBatches               int64
+	unsplittableBatches              int64
 }
 
 func (t *Topic) sample() *topicSample {
@@ -82,7 +82,7 @@ func (t *Topic) sample() *topicSample {
 	return &topicSample{
 		Stats: t.Stats(), compactions: t.compactor.readTotals(), compactedEntries: compacted.Entries, compactedBytes: compacted.Bytes,
 		sizeQuota: r.sizeQuota.limit, ageQuota: r.ageQuota.limit.Seconds(),
-		producerNames: t.log.ProducerNames(), inseparableBatches: t.inseparableBatches.Load(),
+		producerNames: t.log.ProducerNames(), unsplittableBatches: t.unsplittableBatches.Load(),
 	}
 }
 
@@ -149,11 +149,11 @@ var topicMetrics = []metric[topicSample]{
 	counter("geminga_deduplication_names_forgotten_total", "Generated producer names that were forgotten before their time, to make room for others.",
 		func(s *topicSample) int64 { return s.producerNames.ForgottenEarly }).only((*topicSample).isDeduplicated),
 	counter("geminga_deduplication_inseparable_batches_total", "Batches that were stored whole, though they may repeat messages, since they could not be taken apart.",
-		func(s *topicSample) int64 { return s.inseparableBatches }).only((*topicSample).isDeduplicated),
+		func(s *topicSample) int64 { return s.unsplittableBatches }).only((*topicSample).isDeduplicated),
 
-	known("geminga_topic_only_here_messages", "Messages of a replicated topic that no other region holds.", 1,
+	optionalGauge("geminga_topic_only_here_messages", "Messages of a replicated topic that no other region holds.", 1,
 		func(s *topicSample) *int64 { return s.OnlyHere.BacklogMessages }).only((*topicSample).isReplicated),
-	known("geminga_topic_only_here_bytes", "Bytes of a replicated topic that no other region holds.", 1,
+	optionalGauge("geminga_topic_only_here_bytes", "Bytes of a replicated topic that no other region holds.", 1,
 		func(s *topicSample) *int64 { return s.OnlyHere.BacklogBytes }).only((*topicSample).isReplicated),
 	gauge("geminga_topic_only_here_subscriptions", "Durable subscriptions of a replicated topic that no other region is known to have.",
 		func(s *topicSample) int { return s.SubscriptionsOnlyHere }).only((*topicSample).isReplicated),
@@ -170,7 +170,7 @@ var subscriptionMetrics = []metric[SubscriptionStats]{
 	gauge("pulsar_subscription_back_log_no_delayed", "Unacked entries that are due.", func(s *SubscriptionStats) int64 { return s.MsgBacklogNoDelayed }),
 	gauge("pulsar_subscription_delayed", "Entries that are held back until their time.", func(s *SubscriptionStats) int64 { return s.MsgDelayed }),
 	gauge("pulsar_subscription_unacked_messages", "Messages that Shared and Key_Shared consumers hold.", func(s *SubscriptionStats) int64 { return s.UnackedMessages }),
-	whether("pulsar_subscription_blocked_on_unacked_messages", "1 while the limit on its unacked messages stops delivery.",
+	boolGauge("pulsar_subscription_blocked_on_unacked_messages", "1 while the limit on its unacked messages stops delivery.",
 		func(s *SubscriptionStats) bool { return s.BlockedSubscriptionOnUnackedMsgs }),
 	gauge("pulsar_subscription_msg_rate_out", "Messages delivered per second.", func(s *SubscriptionStats) float64 { return s.MsgRateOut }),
 	gauge("pulsar_subscription_msg_throughput_out", "Bytes delivered per second.", func(s *SubscriptionStats) float64 { return s.MsgThroughputOut }),
@@ -193,23 +193,23 @@ var peerMetrics = []metric[ReplicationStats]{
 	gauge("pulsar_replication_throughput_in", "Bytes received per second.", func(s *ReplicationStats) float64 { return s.MsgThroughputIn }),
 	gauge("pulsar_replication_throughput_out", "Bytes sent per second.", func(s *ReplicationStats) float64 { return s.MsgThroughputOut }),
 	gauge("pulsar_replication_backlog", "Entries that the other region has yet to get.", func(s *ReplicationStats) int64 { return s.ReplicationBacklog }),
-	whether("pulsar_replication_connected_count", "1 while the other region answers for this topic.", func(s *ReplicationStats) bool { return s.Connected }),
-	known("pulsar_replication_delay_in_seconds", "Age of the oldest entry that the other region has yet to get.", 1e-3,
+	boolGauge("pulsar_replication_connected_count", "1 while the other region answers for this topic.", func(s *ReplicationStats) bool { return s.Connected }),
+	optionalGauge("pulsar_replication_delay_in_seconds", "Age of the oldest entry that the other region has yet to get.", 1e-3,
 		func(s *ReplicationStats) *int64 { return s.OldestAgeMillis }).mergedBy(math.Max),
-	known("geminga_replication_backlog_messages", "This region's messages that the other has yet to get.", 1, func(s *ReplicationStats) *int64 { return s.BacklogMessages }),
-	known("geminga_replication_backlog_bytes", "This region's bytes that the other has yet to get.", 1, func(s *ReplicationStats) *int64 { return s.BacklogBytes }),
-	known("geminga_replication_incoming_backlog", "Entries that the other region last said it had, and that have not come.", 1,
+	optionalGauge("geminga_replication_backlog_messages", "This region's messages that the other has yet to get.", 1, func(s *ReplicationStats) *int64 { return s.BacklogMessages }),
+	optionalGauge("geminga_replication_backlog_bytes", "This region's bytes that the other has yet to get.", 1, func(s *ReplicationStats) *int64 { return s.BacklogBytes }),
+	optionalGauge("geminga_replication_incoming_backlog", "Entries that the other region last said it had, and that have not come.", 1,
 		func(s *ReplicationStats) *int64 { return s.IncomingBacklog }),
 	gauge("geminga_replication_relay_backlog", "Entries of third regions that the other is not known to hold.", func(s *ReplicationStats) int64 { return s.RelayBacklog }),
-	whether("geminga_replication_missing", "1 while this region waits for an entry that the other may have.", func(s *ReplicationStats) bool { return s.Missing != "" }),
+	boolGauge("geminga_replication_missing", "1 while this region waits for an entry that the other may have.", func(s *ReplicationStats) bool { return s.Missing != "" }),
 	counter("geminga_replication_skipped_total", "The other region's entries that were dropped before they could be copied here.",
 		func(s *ReplicationStats) uint64 { return s.Skipped }).stored(),
 }
 
 var ackSyncMetrics = []metric[AckSyncStats]{
-	known("geminga_subscription_acks_last_sync_timestamp_seconds", "The time up to which the other region has the subscription's acks.", 1e-3,
+	optionalGauge("geminga_subscription_acks_last_sync_timestamp_seconds", "The time up to which the other region has the subscription's acks.", 1e-3,
 		func(s *AckSyncStats) *int64 { return s.LastSyncTimestamp }).mergedBy(math.Min),
-	whether("geminga_subscription_acks_synced", "1 while the other region has confirmed every ack, and holds all of the backlog.",
+	boolGauge("geminga_subscription_acks_synced", "1 while the other region has confirmed every ack, and holds all of the backlog.",
 		func(s *AckSyncStats) bool { return s.Synced }).mergedBy(math.Min),
 	gauge("geminga_subscription_missing_backlog", "Unacked entries that the other region does not hold.", func(s *AckSyncStats) int64 { return s.MissingBacklog }),
 	gauge("geminga_subscription_lost_backlog", "Unacked entries that the other region has trimmed or passed over.", func(s *AckSyncStats) int64 { return s.LostBacklog }),

@@ -18,12 +18,12 @@ func (r *Registry) Open(ctx context.Context, name names.Topic, create bool) (*To
 	var obstacle error
 	if create {
 		if obstacle = r.checkCreatable(ctx, name); obstacle == nil {
-			obstacle = cmp.Or(r.metadataRoomForTopic(ctx, name), r.memoryRoomForTopic(name))
+			obstacle = cmp.Or(r.checkTopicMetadataSpace(ctx, name), r.checkTopicMemory(name))
 		}
 	}
 	s, err := r.loadOwned(ctx, name, create && obstacle == nil || r.isPartition(name))
 	if err == nil {
-		err = r.checkTenantsLife(ctx, s)
+		err = r.checkTenantGeneration(ctx, s)
 	}
 	if err == nil {
 		// The watcher may not have reached the topic yet, and a client is to meet the policies just checked.
@@ -37,7 +37,7 @@ func (r *Registry) Open(ctx context.Context, name names.Topic, create bool) (*To
 }
 
 // loadOwned loads a topic, waiting out a hand-over that may end on this node.
-func (r *Registry) loadOwned(ctx context.Context, name names.Topic, create bool) (*slot, error) {
+func (r *Registry) loadOwned(ctx context.Context, name names.Topic, create bool) (*topicHandle, error) {
 	for reread := false; ; {
 		owner, lease, err := r.owner(ctx, name)
 		if err != nil {
@@ -70,8 +70,8 @@ func (r *Registry) Replica(ctx context.Context, topic, generation string, ownLis
 		return nil, owner.Name, err
 	}
 	// A region that has yet to hear of a delete must not make the topic again.
-	err = r.check(ctx, func() error {
-		if generation != r.catalog.Lives(name).Current.String() {
+	err = r.checkWithRefresh(ctx, func() error {
+		if generation != r.catalog.Generations(name).Current.String() {
 			return refuse(Unavailable, "the topic has been deleted in one of the two regions, and the other has yet to act on it")
 		}
 		return nil
@@ -82,7 +82,7 @@ func (r *Registry) Replica(ctx context.Context, topic, generation string, ownLis
 	// The sender may know of partitions that this region has yet to hear of.
 	obstacle := replicator.ErrUnlisted
 	if ownList || !r.unlisted(name) {
-		obstacle = r.metadataRoomForTopic(ctx, name)
+		obstacle = r.checkTopicMetadataSpace(ctx, name)
 	}
 	s, err := r.loadOwned(ctx, name, obstacle == nil)
 	if obstacle != nil && CodeOf(err) == NotFound {
@@ -95,7 +95,7 @@ func (r *Registry) Replica(ctx context.Context, topic, generation string, ownLis
 }
 
 func (r *Registry) checkCreatable(ctx context.Context, name names.Topic) error {
-	return r.check(ctx, func() error {
+	return r.checkWithRefresh(ctx, func() error {
 		if parent, index := name.Partition(); index >= 0 && !r.isPartition(name) {
 			return refuse(NotFound, "topic %s has no partition %d", parent, index)
 		}
@@ -113,11 +113,11 @@ func (r *Registry) Unload(ctx context.Context, name names.Topic) error {
 		return err
 	}
 	r.mu.Lock()
-	s := r.slots[name]
+	s := r.handles[name]
 	r.mu.Unlock()
 	if s == nil {
 		return nil
 	}
 	r.reload(s)
-	return await(ctx, s.gone, name)
+	return await(ctx, s.released, name)
 }

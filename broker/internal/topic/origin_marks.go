@@ -16,14 +16,14 @@ import (
 
 const originMarkSubject = "origin-mark"
 
-type originMarkQuestion struct {
-	Topic  string `json:"topic"`
-	Region string `json:"region"`
-	Life   uint64 `json:"life,string"`
+type originMarkRequest struct {
+	Topic       string `json:"topic"`
+	Region      string `json:"region"`
+	Incarnation uint64 `json:"life,string"`
 }
 
-// originMarkAnswer has only the Owner if it comes from a node that does not own the topic.
-type originMarkAnswer struct {
+// originMarkResponse has only the Owner if it comes from a node that does not own the topic.
+type originMarkResponse struct {
 	Owner   string `json:"owner,omitempty"`
 	Highest uint64 `json:"highest,omitempty"`
 }
@@ -48,10 +48,10 @@ func (o originMarks) Regions() []string {
 
 // Highest returns the highest number of an origin that a region holds, or has an ack of.
 func (o originMarks) Highest(ctx context.Context, region string, origin storage.Origin) (uint64, error) {
-	question := originMarkQuestion{o.topic.String(), origin.Region, origin.Life}
-	answer, err := geo.Ask[originMarkAnswer](ctx, o.registry.links, geo.Address{Region: region}, originMarkSubject, question)
+	question := originMarkRequest{o.topic.String(), origin.Region, origin.Incarnation}
+	answer, err := geo.Call[originMarkResponse](ctx, o.registry.links, geo.Address{Region: region}, originMarkSubject, question)
 	if err == nil && answer.Owner != "" {
-		answer, err = geo.Ask[originMarkAnswer](ctx, o.registry.links, geo.Address{Region: region, Node: answer.Owner}, originMarkSubject, question)
+		answer, err = geo.Call[originMarkResponse](ctx, o.registry.links, geo.Address{Region: region, Node: answer.Owner}, originMarkSubject, question)
 	}
 	if err == nil && answer.Owner != "" {
 		err = errors.New("the topic is moving to another node there")
@@ -62,12 +62,12 @@ func (o originMarks) Highest(ctx context.Context, region string, origin storage.
 	return answer.Highest, nil
 }
 
-func (r *Registry) answerOriginMark(ctx context.Context, q originMarkQuestion) (originMarkAnswer, error) {
+func (r *Registry) answerOriginMark(ctx context.Context, q originMarkRequest) (originMarkResponse, error) {
 	t, owner, err := r.loadForRegion(ctx, q.Topic)
 	if t == nil {
-		return originMarkAnswer{Owner: owner}, err
+		return originMarkResponse{Owner: owner}, err
 	}
-	return originMarkAnswer{Highest: t.replica.Highest(storage.Origin{Region: q.Region, Life: q.Life})}, nil
+	return originMarkResponse{Highest: t.replica.Highest(storage.Origin{Region: q.Region, Incarnation: q.Incarnation})}, nil
 }
 
 // loadForRegion returns a topic that another region asks about, or else the node that owns it. It returns neither if there is no such topic.

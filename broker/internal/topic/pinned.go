@@ -14,12 +14,12 @@ import (
 
 const pinnedSubject = "pinned-topic"
 
-type pinnedQuestion struct {
+type pinnedRequest struct {
 	Topic     string `json:"topic"`
 	MayCreate bool   `json:"mayCreate"`
 }
 
-type pinnedAnswer struct {
+type pinnedResponse struct {
 	Partitions int  `json:"partitions"`
 	Exists     bool `json:"exists"`
 }
@@ -35,16 +35,16 @@ func (r *Registry) PinnedElsewhere(name names.Namespace) (region policy.Region, 
 	return r.addressesOf(name.Region), true
 }
 
-func (r *Registry) askPin(ctx context.Context, name names.Topic, mayCreate bool) (pinnedAnswer, error) {
+func (r *Registry) askPinnedRegion(ctx context.Context, name names.Topic, mayCreate bool) (pinnedResponse, error) {
 	region := r.RegionToAsk(ctx, name.Namespace).Name
-	answer, err := geo.Ask[pinnedAnswer](ctx, r.links, geo.Address{Region: region}, pinnedSubject, pinnedQuestion{name.String(), mayCreate})
+	answer, err := geo.Call[pinnedResponse](ctx, r.links, geo.Address{Region: region}, pinnedSubject, pinnedRequest{name.String(), mayCreate})
 	if err != nil {
 		return answer, refuse(Unavailable, "asking region %s, which serves topic %s: %v", region, name, err)
 	}
 	return answer, nil
 }
 
-func (r *Registry) answerPinned(ctx context.Context, q pinnedQuestion) (answer pinnedAnswer, err error) {
+func (r *Registry) answerPinned(ctx context.Context, q pinnedRequest) (answer pinnedResponse, err error) {
 	name, err := names.ParseTopic(q.Topic)
 	if err != nil {
 		return answer, err

@@ -10,11 +10,11 @@ import (
 
 // placementOf says what a topic's policies ask of its ledgers. The owner of its bundle is responsible for them,
 // whether or not the topic is loaded: a schema may have no topic, and a damaged topic may not load.
-func (h host) placementOf(ctx context.Context, name names.Topic) (p storage.Placement, responsible bool, err error) {
-	var own events.Own
-	lease, hasBundle := h.ownership.Held(name.Namespace.String(), name.String())
+func (h bundleHost) placementOf(ctx context.Context, name names.Topic) (p storage.Placement, responsible bool, err error) {
+	var own events.TopicPolicies
+	lease, hasBundle := h.ownership.LocalLease(name.Namespace.String(), name.String())
 	h.mu.Lock()
-	replay := h.replays[lease]
+	replay := h.policySyncs[lease]
 	h.mu.Unlock()
 	switch {
 	case !hasBundle:
@@ -22,8 +22,8 @@ func (h host) placementOf(ctx context.Context, name names.Topic) (p storage.Plac
 	case replay == nil:
 		return p, false, nil
 	default:
-		err = h.awaitReplay(ctx, &slot{name: name, replay: replay})
-		own = h.events.Own(name)
+		err = h.awaitPolicySync(ctx, &topicHandle{name: name, policySync: replay})
+		own = h.events.Cached(name)
 	}
 	// Policies that were read after the lease had ended may have been missed.
 	if err != nil || hasBundle && lease.Ended() {

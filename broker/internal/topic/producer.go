@@ -25,8 +25,8 @@ const (
 // producer is being closed, and the client sends it again when it is back.
 var ErrDropped = errors.New("the producer was closed")
 
-// Ticket identifies a message to the sink of its producer.
-type Ticket struct {
+// SendTicket identifies a message to the sink of its producer.
+type SendTicket struct {
 	Sequence, HighestSequence uint64
 	Size                      int
 	PublishTime               int64 // in Unix milliseconds, on the client's clock
@@ -36,9 +36,9 @@ type Ticket struct {
 
 // ProducerSink is the way to a producer. Only Alive may block or call back into this package.
 type ProducerSink interface {
-	// Settled is called once for every Publish and Refuse, in their order. A
+	// OnSendComplete is called once for every Publish and Refuse, in their order. A
 	// duplicate, or a batch that held one, has the position -1:-1 and no error.
-	Settled(Ticket, storage.Position, error)
+	OnSendComplete(SendTicket, storage.Position, error)
 	// Evicted says that the broker has closed the producer, after settling all it had sent.
 	Evicted()
 	// Alive finds out whether the client is still there. If it is not, the
@@ -65,29 +65,29 @@ type ProducerOptions struct {
 // Producer publishes to a topic. Publish and Refuse are for one goroutine.
 type Producer struct {
 	ProducerOptions
-	topic    *Topic
-	appender *storage.Appender
-	stored   func(storage.Position, error) // bound once, so that a message needs no closure
-	in       dispatch.Meter
-	dedup    deduplicator
-	epoch    uint64
-	called   chan struct{} // wakes a producer that waits for the topic
+	topic          *Topic
+	appender       *storage.Appender
+	appendCallback func(storage.Position, error) // bound once, so that a message needs no closure
+	in             dispatch.Meter
+	dedup          deduplicator
+	epoch          uint64
+	wakeup         chan struct{} // wakes a producer that waits for the topic
 
 	mu      sync.Mutex
-	pending []pending // unsettled from head on; the caller bounds them
+	pending []pendingSend // unsettled from head on; the caller bounds them
 	head    int
 	stopped bool
 	failed  bool
 	drained []func() // to call once nothing is pending
-	answers answers
+	held    heldReceipts
 }
 
-type pending struct {
-	ticket  Ticket
-	count   int32
-	thinned bool // deduplication has taken messages out of it
-	refusal error
-	claim   *replicator.Claim // if its receipt waits for other regions
+type pendingSend struct {
+	ticket   SendTicket
+	count    int32
+	filtered bool // deduplication has taken messages out of it
+	refusal  error
+	claim    *replicator.PendingReceipt // if its receipt waits for other regions
 }
 
 // AddProducer attaches a producer. Its name must not be in use by a live client.
@@ -105,14 +105,14 @@ func (t *Topic) AddProducer(ctx context.Context, o ProducerOptions) (*Producer, 
 		return nil, refuse(Unavailable, "topic %s takes no messages yet: %v", t.name, err)
 	}
 	p := &Producer{ProducerOptions: o, topic: t, appender: t.log.NewAppender()}
-	p.stored = p.settle
+	p.appendCallback = p.onAppended
 	for {
 		other, displaced, err := t.register(p)
 		if err != nil {
 			return nil, err
 		}
 		for _, loser := range displaced {
-			loser.dismiss(loser.Sink.Evicted)
+			loser.drainDetached(loser.Sink.Evicted)
 		}
 		if other == nil {
 			break
@@ -122,12 +122,12 @@ func (t *Topic) AddProducer(ctx context.Context, o ProducerOptions) (*Producer, 
 		if ctx.Err() != nil {
 			return nil, refuse(Unavailable, "producer %q is still attached to %s", other.Name, t.name)
 		}
-		if alive && t.holds(other.Producer) {
+		if alive && t.hasProducer(other.Producer) {
 			return nil, other.refusal
 		}
 	}
 	if p.Access != Shared && !p.Waiting() {
-		if err := p.establish(ctx); err != nil {
+		if err := p.activateExclusive(ctx); err != nil {
 			return nil, err
 		}
 	}
@@ -141,46 +141,46 @@ func (t *Topic) AddProducer(ctx context.Context, o ProducerOptions) (*Producer, 
 }
 
 // register adds p, or returns the producer that is in its way.
-func (t *Topic) register(p *Producer) (other *rival, displaced []*Producer, err error) {
+func (t *Topic) register(p *Producer) (other *producerConflict, displaced []*Producer, err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if err := t.admitsProducer(p); err != nil {
+	if err := t.admitProducer(p); err != nil {
 		return nil, nil, err
 	}
-	if other, err := t.contend(p); other != nil || err != nil {
+	if other, err := t.checkAccess(p); other != nil || err != nil {
 		return other, nil, err
 	}
 	if p.Access != Shared {
 		return nil, t.registerExclusive(p), nil
 	}
 	if holder := t.producers[p.Name]; holder != nil {
-		return &rival{holder, refuse(Busy, "producer %q is already attached to %s, from %s", p.Name, t.name, holder.Client.Address)}, nil, nil
+		return &producerConflict{holder, refuse(Busy, "producer %q is already attached to %s, from %s", p.Name, t.name, holder.Client.Address)}, nil, nil
 	}
-	if limit := t.rules.Load().maxProducers; reached(len(t.producers), limit) {
+	if limit := t.rules.Load().maxProducers; limitReached(len(t.producers), limit) {
 		return nil, nil, refuse(Busy, "topic %s has reached its max producers limit of %d (policy maxProducersPerTopic)", t.name, limit)
 	}
 	t.producers[p.Name] = p
 	return nil, nil, nil
 }
 
-// admitsProducer returns why p is kept away whoever else is there, if it is. t.mu is held.
-func (t *Topic) admitsProducer(p *Producer) error {
-	if err := t.admitting(); err != nil {
+// admitProducer returns why p is kept away whoever else is there, if it is. t.mu is held.
+func (t *Topic) admitProducer(p *Producer) error {
+	if err := t.checkAdmitting(); err != nil {
 		return err
 	}
 	if p.Plaintext && t.rules.Load().encrypted {
 		return t.errNotEncrypted()
 	}
-	if err := t.refusesProducers(); err != nil {
+	if err := t.checkProducersAllowed(); err != nil {
 		return err
 	}
-	if err := t.refusesName(p.Name); err != nil {
+	if err := t.checkProducerNameMemory(p.Name); err != nil {
 		return err
 	}
 	return t.chargeClient(p.Client.Footprint(p.Name), len(t.producers) == 0)
 }
 
-func (t *Topic) holds(p *Producer) bool {
+func (t *Topic) hasProducer(p *Producer) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.producers[p.Name] == p
@@ -188,14 +188,14 @@ func (t *Topic) holds(p *Producer) bool {
 
 // Publish stores a message, which it copies. It reports false if it has refused the message.
 // It blocks only while deduplication reads an earlier batch that this one may overlap.
-func (p *Producer) Publish(ticket Ticket, message []byte, metadata *wire.Metadata) (taken bool) {
+func (p *Producer) Publish(ticket SendTicket, message []byte, metadata *wire.Metadata) (taken bool) {
 	rules := p.topic.rules.Load()
 	if err := p.topic.checkMessage(rules, metadata, len(message)); err != nil {
 		p.Refuse(ticket, err)
 		return false
 	}
 	entry := storage.Entry{Count: metadata.Count, Due: metadata.DeliverAt, Data: message}
-	entry.Audience, entry.Local = audience(metadata.ReplicateTo, p.topic.region)
+	entry.ReplicateTo, entry.Local = replicateTo(metadata.ReplicateTo, p.topic.region)
 	claim, err := p.topic.claim(rules, &entry)
 	if err != nil {
 		p.Refuse(ticket, err)
@@ -208,23 +208,23 @@ func (p *Producer) Publish(ticket Ticket, message []byte, metadata *wire.Metadat
 			return true
 		}
 	}
-	if p.enqueue(pending{ticket: ticket, count: entry.Count, thinned: thinned, claim: claim}) {
+	if p.enqueue(pendingSend{ticket: ticket, count: entry.Count, filtered: thinned, claim: claim}) {
 		p.topic.publishing.Spend(int64(metadata.Count), int64(len(message)))
 		if !p.topic.name.Persistent {
 			p.topic.forward(rules, &entry)
 		}
-		p.appender.Append(entry, p.stored)
+		p.appender.Append(entry, p.appendCallback)
 	}
 	return true
 }
 
 // Refuse settles a message with the given error, after those before it.
-func (p *Producer) Refuse(ticket Ticket, reason error) {
-	p.enqueue(pending{ticket: ticket, refusal: reason})
+func (p *Producer) Refuse(ticket SendTicket, reason error) {
+	p.enqueue(pendingSend{ticket: ticket, refusal: reason})
 }
 
-// audience turns a message's replication list into the regions that may get it.
-func audience(list []string, home string) (regions []string, local bool) {
+// replicateTo turns a message's replication list into the regions that may get it.
+func replicateTo(list []string, home string) (regions []string, local bool) {
 	if len(list) == 0 {
 		return nil, false
 	}
@@ -235,15 +235,15 @@ func audience(list []string, home string) (regions []string, local bool) {
 }
 
 // enqueue gives a message its place in line, and reports whether to store it.
-func (p *Producer) enqueue(m pending) bool {
-	p.topic.shedIfClogged()
+func (p *Producer) enqueue(m pendingSend) bool {
+	p.topic.shedIfReceiptsPileUp()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.stopped || p.leaseOver() {
 		m.refusal = ErrDropped
 	}
 	if m.refusal != nil && p.head == len(p.pending) {
-		p.answer(m, storage.Position{}, m.refusal)
+		p.completeSend(m, storage.Position{}, m.refusal)
 		return false
 	}
 	if len(p.pending) == cap(p.pending) && p.head > len(p.pending)/2 {
@@ -253,8 +253,8 @@ func (p *Producer) enqueue(m pending) bool {
 	return m.refusal == nil
 }
 
-// settle takes the log's answer for the oldest pending message.
-func (p *Producer) settle(at storage.Position, err error) {
+// onAppended takes the log's answer for the oldest pending message.
+func (p *Producer) onAppended(at storage.Position, err error) {
 	if err == nil {
 		at = p.topic.ids.Of(at)
 	}
@@ -279,16 +279,16 @@ func (p *Producer) settle(at storage.Position, err error) {
 		p.in.Add(now, int64(m.count), int64(m.ticket.Size))
 		p.topic.in.Add(now, int64(m.count), int64(m.ticket.Size))
 	}
-	if m.thinned {
+	if m.filtered {
 		// A client gives each message its own batch index, which would now name another.
 		at = storage.Position{Ledger: -1, Entry: -1}
 	}
-	p.answer(m, at, err)
+	p.completeSend(m, at, err)
 	for p.head++; p.head < len(p.pending) && p.pending[p.head].refusal != nil; p.head++ {
 		if m = p.pending[p.head]; p.failed {
 			m.refusal = ErrDropped
 		}
-		p.answer(m, storage.Position{}, m.refusal)
+		p.completeSend(m, storage.Position{}, m.refusal)
 	}
 	p.unlockAndDrain()
 }
@@ -297,14 +297,14 @@ func (p *Producer) settle(at storage.Position, err error) {
 // the receipts under way, so that it does not send their messages twice.
 func (p *Producer) Evict() {
 	if p.topic.unregister(p) {
-		p.dismiss(p.Sink.Evicted)
+		p.drainDetached(p.Sink.Evicted)
 	}
 }
 
 // Close detaches the producer, and calls done once all that it had sent is settled.
 func (p *Producer) Close(done func()) {
 	if p.topic.unregister(p) {
-		p.dismiss(done)
+		p.drainDetached(done)
 	} else {
 		p.stop(done)
 	}

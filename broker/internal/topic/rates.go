@@ -8,12 +8,12 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// inflow is what a topic takes in a second, copies included.
-type inflow struct{ messages, bytes float64 }
+// inboundRate is what a topic takes in a second, copies included.
+type inboundRate struct{ messages, bytes float64 }
 
-func (t *Topic) inflow(now time.Time) inflow {
+func (t *Topic) inboundRate(now time.Time) inboundRate {
 	own := t.in.Read(now)
-	in := inflow{own.MessageRate, own.ByteRate}
+	in := inboundRate{own.MessageRate, own.ByteRate}
 	for _, peer := range t.replicationStats(now) {
 		in.messages, in.bytes = in.messages+peer.MsgRateIn, in.bytes+peer.MsgThroughputIn
 	}
@@ -21,7 +21,7 @@ func (t *Topic) inflow(now time.Time) inflow {
 }
 
 // absolute returns what a rate allows at this inflow.
-func (in inflow) absolute(rate policy.Rate) policy.Rate {
+func (in inboundRate) absolute(rate policy.Rate) policy.Rate {
 	raised := func(limit int64, perSecond float64) int64 {
 		if limit <= 0 || !rate.Relative {
 			return limit
@@ -31,7 +31,7 @@ func (in inflow) absolute(rate policy.Rate) policy.Rate {
 	return policy.Rate{Messages: raised(rate.Messages, in.messages), Bytes: raised(rate.Bytes, in.bytes), Period: rate.Period}
 }
 
-func (in inflow) limit(rate policy.Rate) throttle.Limit {
+func (in inboundRate) limit(rate policy.Rate) throttle.Limit {
 	rate = in.absolute(rate)
 	return throttle.Limit{Messages: rate.Messages, Bytes: rate.Bytes, Period: rate.Period}
 }
@@ -43,23 +43,23 @@ func (d dispatchRates) relative() bool {
 	return d.topic.Relative || d.subscription.Relative || d.replicator.Relative
 }
 
-// followInflow brings the rates that are relative up to date.
-func (t *Topic) followInflow(now time.Time) {
+// updateRelativeRates brings the rates that are relative up to date.
+func (t *Topic) updateRelativeRates(now time.Time) {
 	if !t.rules.Load().rates.relative() {
 		return
 	}
-	t.seat.Stir()
+	t.scanHandle.MarkActive()
 	t.policyMu.Lock()
 	defer t.policyMu.Unlock()
 	r := t.rules.Load()
 	if t.isClosed() {
 		return
 	}
-	in, limits := t.inflow(now), r.subscription
+	in, limits := t.inboundRate(now), r.subscription
 	t.dispatchRate.Set(in.limit(r.rates.topic))
 	t.replica.SetRate(new(in.absolute(r.rates.replicator)).PerSecond())
 	limits.Rate = in.limit(r.rates.subscription)
-	for _, sub := range *t.listeners.Load() {
+	for _, sub := range *t.subsSnapshot.Load() {
 		sub.SetLimits(limits)
 	}
 }

@@ -32,13 +32,13 @@ func (t *Topic) readable(view dispatch.View) readable {
 	return wholeLog{t.log}
 }
 
-// reach returns what an admin can move a subscription to. That includes what only the compacted
+// seekableLog returns what an admin can move a subscription to. That includes what only the compacted
 // ledger has, unless its consumers are known not to read that.
-func (t *Topic) reach(sub *subscription) readable {
+func (t *Topic) seekableLog(sub *subscription) readable {
 	if sub.readsOnlyLog.Load() {
 		return wholeLog{t.log}
 	}
-	return t.log.Held()
+	return t.log.WithTrimmedSurvivors()
 }
 
 // nthUnacked is the cursor's, except that it does not count what is both trimmed and compacted away.
@@ -47,7 +47,7 @@ func (t *Topic) nthUnacked(cursor *storage.Cursor, n int64) (index int64, found 
 	if n < 1 || cursor.Floor() >= first {
 		return cursor.NthUnacked(n)
 	}
-	held := t.log.Held()
+	held := t.log.WithTrimmedSurvivors()
 	for index = cursor.Floor(); index < end; index = cursor.NextUnacked(index) {
 		if next := held.Next(index); next > index {
 			index = next

@@ -18,9 +18,9 @@ import (
 const (
 	// A topic sheds its producers beyond waitingPerTopic answers, or beyond
 	// waitingWhenCrowded while the node has waitingPerNode.
-	waitingPerTopic, waitingWhenCrowded, waitingPerNode = 1 << 17, 1 << 8, 1 << 20
-	// linger is how long a closed producer's answers may still take.
-	linger = 2 * time.Second
+	maxHeldPerTopic, maxHeldUnderPressure, maxHeldPerNode = 1 << 17, 1 << 8, 1 << 20
+	// closedReceiptTimeout is how long a closed producer's answers may still take.
+	closedReceiptTimeout = 2 * time.Second
 )
 
 // Releaser is a ProducerSink that can free what it holds for a message before the
@@ -28,7 +28,7 @@ const (
 // room that others need.
 type Releaser interface {
 	// Release must not block. The message's ticket will be settled with Released set.
-	Release(Ticket)
+	Release(SendTicket)
 }
 
 // receipts is a topic's part in holding answers back.
@@ -42,9 +42,9 @@ type receipts struct {
 	producers map[*Producer]struct{}
 }
 
-// answers is a producer's part. Its lock guards it.
-type answers struct {
-	line []answer
+// heldReceipts is a producer's part. Its lock guards it.
+type heldReceipts struct {
+	queue []heldReceipt
 	// expiry ends the wait of a closed producer, and expired says that it has.
 	expiry  *time.Timer
 	expired bool
@@ -52,11 +52,11 @@ type answers struct {
 	leaseOver bool
 }
 
-type answer struct {
-	ticket Ticket
+type heldReceipt struct {
+	ticket SendTicket
 	at     storage.Position
 	err    error
-	claim  *replicator.Claim // nil if it only waits its turn
+	claim  *replicator.PendingReceipt // nil if it only waits its turn
 }
 
 // remoteAcks is how many peers a receipt needs. A non-persistent topic promises nothing with its receipts.
@@ -68,7 +68,7 @@ func (t *Topic) remoteAcks(r *rules) int {
 }
 
 // claim returns what a message's receipt will wait for, or why it could never be given.
-func (t *Topic) claim(r *rules, e *storage.Entry) (*replicator.Claim, error) {
+func (t *Topic) claim(r *rules, e *storage.Entry) (*replicator.PendingReceipt, error) {
 	needed := t.remoteAcks(r)
 	if needed == 0 {
 		return nil, nil
@@ -76,21 +76,21 @@ func (t *Topic) claim(r *rules, e *storage.Entry) (*replicator.Claim, error) {
 	if e.Local {
 		return nil, refuse(NotAllowed, "policy remoteAcks of topic %s is %d, and the message is not to leave its region", t.name, needed)
 	}
-	claim := &replicator.Claim{After: t.log.End().Sequence, Audience: e.Audience}
-	if _, err := t.replica.Holders().Confirm(*claim, needed); err != nil {
+	claim := &replicator.PendingReceipt{After: t.log.End().Sequence, ReplicateTo: e.ReplicateTo}
+	if _, err := t.replica.PeerMarks().Confirm(*claim, needed); err != nil {
 		return nil, refuse(NotAllowed, "policy remoteAcks of topic %s is %d, and %v", t.name, needed, err)
 	}
 	return claim, nil
 }
 
-// lacksPeers returns why producers are kept away for want of peers, if they are.
-func (t *Topic) lacksPeers(r *rules) error {
+// checkRemoteAckPeers returns why producers are kept away for want of peers, if they are.
+func (t *Topic) checkRemoteAckPeers(r *rules) error {
 	needed := t.remoteAcks(r)
 	if needed > len(r.peers) {
 		return refuse(NotAllowed, "policy remoteAcks of topic %s is %d, and the number of regions that it is copied to is %d", t.name, needed, len(r.peers))
 	}
 	if mark := t.receipts.shedAt.Load(); mark > 0 {
-		if held, _ := t.replica.Holders().Confirm(replicator.Claim{Through: mark, Duplicate: true}, needed); !held {
+		if held, _ := t.replica.PeerMarks().Confirm(replicator.PendingReceipt{Through: mark, Duplicate: true}, needed); !held {
 			return refuse(Unavailable, "topic %s has too many messages that wait for the %d regions of policy remoteAcks", t.name, needed)
 		}
 		t.receipts.shedAt.CompareAndSwap(mark, 0)
@@ -98,35 +98,35 @@ func (t *Topic) lacksPeers(r *rules) error {
 	return nil
 }
 
-// shedIfClogged bounds the answers that wait. A client that times its sends out would add to them for ever.
-func (t *Topic) shedIfClogged() {
+// shedIfReceiptsPileUp bounds the answers that wait. A client that times its sends out would add to them for ever.
+func (t *Topic) shedIfReceiptsPileUp() {
 	r := &t.receipts
-	if count := r.count.Load(); count > waitingPerTopic || (count > waitingWhenCrowded && r.ofNode.Load() > waitingPerNode) {
+	if count := r.count.Load(); count > maxHeldPerTopic || (count > maxHeldUnderPressure && r.ofNode.Load() > maxHeldPerNode) {
 		r.shedAt.Store(t.log.End().Sequence)
 		t.evictProducers()
 	}
 }
 
-// answer settles a message now, or puts it in line. p.mu is held.
-func (p *Producer) answer(m pending, at storage.Position, err error) {
-	a := answer{ticket: m.ticket, at: at, err: err}
+// completeSend settles a message now, or puts it in line. p.mu is held.
+func (p *Producer) completeSend(m pendingSend, at storage.Position, err error) {
+	a := heldReceipt{ticket: m.ticket, at: at, err: err}
 	if err == nil && m.claim != nil {
 		// The log's count is at or soon after the message's, and for a duplicate the original's.
 		t := p.topic
 		a.claim, m.claim.Through, m.claim.Duplicate = m.claim, t.log.End().Sequence, at.Ledger < 0
 	}
-	if a.claim == nil && len(p.answers.line) == 0 && !p.answers.expired && !p.leaseOver() {
-		p.Sink.Settled(a.ticket, at, err)
+	if a.claim == nil && len(p.held.queue) == 0 && !p.held.expired && !p.leaseOver() {
+		p.Sink.OnSendComplete(a.ticket, at, err)
 		return
 	}
 	if sink, ok := p.Sink.(Releaser); ok {
 		sink.Release(a.ticket)
 		a.ticket.Released = true
 	}
-	p.answers.line = append(p.answers.line, a)
+	p.held.queue = append(p.held.queue, a)
 	p.topic.receipts.add(p, 1)
-	if len(p.answers.line) == 1 {
-		p.sendAnswers()
+	if len(p.held.queue) == 1 {
+		p.flushReceipts()
 	}
 }
 
@@ -134,7 +134,7 @@ func (p *Producer) answer(m pending, at storage.Position, err error) {
 func (r *receipts) add(p *Producer, change int) {
 	r.count.Add(int64(change))
 	r.ofNode.Add(int64(change))
-	if length := len(p.answers.line); length == 0 || length == change {
+	if length := len(p.held.queue); length == 0 || length == change {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		if length == 0 {
@@ -147,13 +147,13 @@ func (r *receipts) add(p *Producer, change int) {
 	}
 }
 
-// sendAnswers settles the messages at the head of the line that need wait no longer. p.mu is held.
-func (p *Producer) sendAnswers() {
-	t, line := p.topic, p.answers.line
-	holders, needed := t.replica.Holders(), t.remoteAcks(t.rules.Load())
+// flushReceipts settles the messages at the head of the line that need wait no longer. p.mu is held.
+func (p *Producer) flushReceipts() {
+	t, line := p.topic, p.held.queue
+	holders, needed := t.replica.PeerMarks(), t.remoteAcks(t.rules.Load())
 	sent := 0
 	for _, a := range line {
-		dropped := p.answers.expired || p.leaseOver()
+		dropped := p.held.expired || p.leaseOver()
 		if a.claim != nil && !dropped {
 			held, never := holders.Confirm(*a.claim, needed)
 			if never != nil && !p.stopped {
@@ -165,35 +165,35 @@ func (p *Producer) sendAnswers() {
 		if dropped {
 			a.err = ErrDropped
 		}
-		p.Sink.Settled(a.ticket, a.at, a.err)
+		p.Sink.OnSendComplete(a.ticket, a.at, a.err)
 		sent++
 	}
 	if sent == 0 {
 		return
 	}
 	clear(line[:sent])
-	if p.answers.line = line[sent:]; sent == len(line) {
-		p.answers.line = nil
+	if p.held.queue = line[sent:]; sent == len(line) {
+		p.held.queue = nil
 	}
 	t.receipts.add(p, -sent)
 }
 
 // awaitsPeers reports whether answers are in line, and limits their wait if the producer is closed. p.mu is held.
 func (p *Producer) awaitsPeers() bool {
-	a := &p.answers
+	a := &p.held
 	switch {
-	case len(a.line) == 0 && a.expiry != nil:
+	case len(a.queue) == 0 && a.expiry != nil:
 		a.expiry.Stop()
 		a.expiry = nil
-	case len(a.line) > 0 && a.expiry == nil && p.stopped:
-		a.expiry = time.AfterFunc(linger, func() {
+	case len(a.queue) > 0 && a.expiry == nil && p.stopped:
+		a.expiry = time.AfterFunc(closedReceiptTimeout, func() {
 			p.mu.Lock()
 			a.expired = true
-			p.sendAnswers()
+			p.flushReceipts()
 			p.unlockAndDrain()
 		})
 	}
-	return len(a.line) > 0
+	return len(a.queue) > 0
 }
 
 // sendReceipts follows a change in what peers hold, or in how many of them a receipt needs.
@@ -203,7 +203,7 @@ func (t *Topic) sendReceipts() {
 	t.receipts.mu.Unlock()
 	for _, p := range producers {
 		p.mu.Lock()
-		p.sendAnswers()
+		p.flushReceipts()
 		p.unlockAndDrain()
 	}
 }
@@ -212,6 +212,6 @@ func (t *Topic) sendReceipts() {
 // They would otherwise send those messages twice.
 func (t *Topic) awaitReceipts(ctx context.Context) {
 	if t.remoteAcks(t.rules.Load()) > 0 {
-		_ = t.awaitQuiet(ctx) // the answers that are left expire
+		_ = t.awaitProducersDrained(ctx) // the answers that are left expire
 	}
 }

@@ -49,9 +49,9 @@ type Registry struct {
 	schemas                      *schema.Registry
 	ids                          *messageid.Regions
 	ownership                    *cluster.Ownership
-	owning                       chan struct{} // closed once ownership is set, which may be after its first lease
+	ownershipReady               chan struct{} // closed once ownership is set, which may be after its first lease
 	tasks                        *tasks.Group
-	stopWatch, stopSettling      func()
+	stopWatch, stopRemoteDeletes func()
 	stopAnswering, stopExtending func()
 	stopInheriting               func()
 	memory                       memory.Shares
@@ -63,11 +63,11 @@ type Registry struct {
 	listings                     listings
 	maxTopics, maxSubscriptions  int
 
-	mu      sync.Mutex
-	slots   map[names.Topic]*slot
-	replays map[*cluster.Lease]*replay
+	mu          sync.Mutex
+	handles     map[names.Topic]*topicHandle
+	policySyncs map[*cluster.BundleLease]*policySync
 	// activity is as it was at counted.
-	activity map[*cluster.Lease]cluster.Activity
+	activity map[*cluster.BundleLease]cluster.Activity
 	counted  time.Time
 }
 
@@ -76,10 +76,10 @@ func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 	r := &Registry{
 		node: o.Node, storage: o.Storage, catalog: o.Catalog, links: o.Links, replicator: o.Replicator, logger: o.Logger,
 		memory: o.Memory, maxTopics: o.MaxTopics, maxSubscriptions: o.MaxSubscriptions,
-		owning: make(chan struct{}), slots: map[names.Topic]*slot{}, replays: map[*cluster.Lease]*replay{},
+		ownershipReady: make(chan struct{}), handles: map[names.Topic]*topicHandle{}, policySyncs: map[*cluster.BundleLease]*policySync{},
 	}
 	var err error
-	r.catalog.ChargeTo(r.memory.Metadata)
+	r.catalog.ChargeMemoryTo(r.memory.Metadata)
 	if r.events, err = events.Start(ctx, r.node, r.catalog, eventsHost{r}, r.memory.Metadata, r.logger); err != nil {
 		return nil, refuse(Unavailable, "finding the namespaces that have topic policies: %v", err)
 	}
@@ -102,17 +102,17 @@ func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 	r.forwarder = r.startForwarder(o.Links)
 	r.startEnforcing(o.PolicyInterval)
 	r.answerShortages()
-	r.stopSettling = r.settleDeletes()
-	r.stopAnswering = geo.Answer(r.links, pinnedSubject, r.answerPinned)
-	r.stopInheriting = geo.Answer(r.links, inheritanceSubject, r.inherit)
+	r.stopRemoteDeletes = r.watchRemoteDeletes()
+	r.stopAnswering = geo.HandleRPC(r.links, pinnedSubject, r.answerPinned)
+	r.stopInheriting = geo.HandleRPC(r.links, inheritanceSubject, r.inherit)
 	r.leases = r.keepLeases()
 	r.stopWatch = r.catalog.Watch(func() { r.resolveAll(func(names.Topic) bool { return true }) })
-	if r.ownership, err = r.node.Own(ctx, host{r}); err != nil {
+	if r.ownership, err = r.node.StartOwnership(ctx, bundleHost{r}); err != nil {
 		r.stop()
 		return nil, refuse(Unavailable, "taking up this node's bundles: %v", err)
 	}
-	close(r.owning)
-	r.stopExtending = r.storage.ExtendLedgers(host{r}.placementOf)
+	close(r.ownershipReady)
+	r.stopExtending = r.storage.ExtendLedgers(bundleHost{r}.placementOf)
 	r.events.Serve()
 	r.schemas.Serve()
 	r.losses.serve()
@@ -136,7 +136,7 @@ func (r *Registry) stop() {
 	r.leases.Close()
 	r.forwarder.stop()
 	r.schemas.Close()
-	r.stopSettling()
+	r.stopRemoteDeletes()
 	r.events.Close()
 	r.tasks.Stop()
 }
@@ -151,8 +151,8 @@ func (r *Registry) Detached() bool { return r.node.Detached() }
 func (r *Registry) Loaded() []*Topic {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	topics := make([]*Topic, 0, len(r.slots))
-	for _, s := range r.slots {
+	topics := make([]*Topic, 0, len(r.handles))
+	for _, s := range r.handles {
 		if t := s.topic.Load(); t != nil && !s.closing {
 			topics = append(topics, t)
 		}

@@ -11,19 +11,19 @@ import (
 
 // resolve brings a loaded topic in line with the catalog and with its own policies. One call at a time
 // reads them, so none is overtaken by an older one.
-func (r *Registry) resolve(s *slot) {
-	s.resolving.Lock()
-	defer s.resolving.Unlock()
+func (r *Registry) resolve(s *topicHandle) {
+	s.resolveMu.Lock()
+	defer s.resolveMu.Unlock()
 	settings := r.settingsOf(s)
 	// Looking afterwards, since what was read is wrong if the topic was deleted or its lease released meanwhile.
-	if s.deleting || s.lease.Ended() || !r.review(s) {
+	if s.deleting || s.lease.Ended() || !r.checkGeneration(s) {
 		return
 	}
 	t := s.topic.Load()
 	before := t.rules.Load()
-	t.replica.SetSharedList(r.events.Own(s.name).Global.Policies().TopicReplication)
+	t.replica.SetGlobalList(r.events.Cached(s.name).Global.Policies().TopicReplication)
 	var suspended error
-	if s.journal == nil && r.events.Incomplete(s.name.Namespace) {
+	if s.policyLog == nil && r.events.Incomplete(s.name.Namespace) {
 		suspended, settings.policies = errPoliciesLost, withoutDropping(settings.policies)
 	}
 	t.replica.Suspend(suspended)
@@ -33,16 +33,16 @@ func (r *Registry) resolve(s *slot) {
 	t.applyPolicies(settings)
 	t.replica.Subscriptions().SetPartitions(r.partitionsFrom(s))
 	r.renewSchemaVersions(t, before)
-	if s.journal != nil {
-		s.journal.SetPeers(settings.peers)
+	if s.policyLog != nil {
+		s.policyLog.SetPeers(settings.peers)
 	}
 }
 
 // resolveAll resolves some of the loaded topics.
 func (r *Registry) resolveAll(wanted func(names.Topic) bool) {
-	var slots []*slot
+	var slots []*topicHandle
 	r.mu.Lock()
-	for name, s := range r.slots {
+	for name, s := range r.handles {
 		if s.topic.Load() != nil && !s.closing && wanted(name) {
 			slots = append(slots, s)
 		}
@@ -53,7 +53,7 @@ func (r *Registry) resolveAll(wanted func(names.Topic) bool) {
 	}
 }
 
-func (r *Registry) settingsOf(s *slot) settings {
+func (r *Registry) settingsOf(s *topicHandle) settings {
 	name, region := s.name.Namespace, r.node.Region()
 	namespace, exists := r.catalog.Namespace(name)
 	if !exists {
@@ -63,20 +63,20 @@ func (r *Registry) settingsOf(s *slot) settings {
 	all := settings{served: namespace.ServedIn(region), tenant: tenant, isolation: r.catalog.Isolation(name)}
 	inherited := r.catalog.Inherited(name)
 	switch {
-	case s.kept != nil:
-		all.readOnly = s.kept.reason
+	case s.deleteConflict != nil:
+		all.readOnly = s.deleteConflict.reason
 		all.policies = policy.Policies{Retention: &policy.Retention{Minutes: -1, Megabytes: -1}}
-	case s.journal != nil:
+	case s.policyLog != nil:
 		all.system, all.policies = true, events.Policies()
 		all.policies.Persistence = inherited.Persistence
 		if all.served {
-			all.peers = r.catalog.ServedElsewhere(name)
+			all.peers = r.catalog.OtherServingRegions(name)
 		}
 	default:
-		own := r.events.Own(s.name)
-		all.policies, all.only = own.Policies().Or(inherited), own.Local.Policies().TopicReplication
+		own := r.events.Cached(s.name)
+		all.policies, all.localReplicationList = own.Policies().Or(inherited), own.Local.Policies().TopicReplication
 		all.ownRetention = own.Local.Policies().Retention != nil
-		all.moving = r.movingOf(name)
+		all.failover = r.failoverStateOf(name)
 		all.peers = r.catalog.PeersOf(name, all.policies.TopicReplication, region)
 	}
 	return all
@@ -84,42 +84,42 @@ func (r *Registry) settingsOf(s *slot) settings {
 
 // unlisted reports whether a topic has a replication list for all regions that leaves this one out.
 func (r *Registry) unlisted(name names.Topic) bool {
-	list := r.events.Own(name).Global.Policies().TopicReplication
+	list := r.events.Cached(name).Global.Policies().TopicReplication
 	return list != nil && !slices.Contains(list, r.node.Region())
 }
 
 // Events returns the region's topic policies.
 func (r *Registry) Events() *events.Service { return r.events }
 
-// replay is the catching up with a namespace's topic policies that a lease starts with. The bundle's
+// policySync is the catching up with a namespace's topic policies that a lease starts with. The bundle's
 // last owner may have confirmed a change that this node has yet to hear of.
-type replay struct {
-	turn chan struct{}
+type policySync struct {
+	lock chan struct{}
 	done bool // guarded by turn
 }
 
-func (r *Registry) awaitReplay(ctx context.Context, s *slot) error {
+func (r *Registry) awaitPolicySync(ctx context.Context, s *topicHandle) error {
 	select {
-	case s.replay.turn <- struct{}{}:
-		defer func() { <-s.replay.turn }()
+	case s.policySync.lock <- struct{}{}:
+		defer func() { <-s.policySync.lock }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	if s.replay.done {
+	if s.policySync.done {
 		return nil
 	}
 	err := r.events.CatchUp(ctx, s.name.Namespace)
 	if err == nil {
 		err = r.schemas.CatchUp(ctx, s.name.Namespace)
 	}
-	s.replay.done = err == nil
+	s.policySync.done = err == nil
 	return err
 }
 
 // eventsHost is the registry as topic policies see it.
 type eventsHost struct{ *Registry }
 
-func (h eventsHost) Journal(ctx context.Context, namespace names.Namespace) (*events.Journal, string, error) {
+func (h eventsHost) PolicyLog(ctx context.Context, namespace names.Namespace) (*events.PolicyLog, string, error) {
 	if err := h.checkExists(ctx, namespace); err != nil {
 		return nil, "", err
 	}
@@ -132,7 +132,7 @@ func (h eventsHost) Journal(ctx context.Context, namespace names.Namespace) (*ev
 	if err != nil {
 		return nil, "", err
 	}
-	return s.journal, owner.Name, nil
+	return s.policyLog, owner.Name, nil
 }
 
 func (h eventsHost) Owner(ctx context.Context, name names.Topic) (string, error) {

@@ -19,6 +19,6 @@ func (s *subscription) viewFor(view storage.CompactedView, fresh bool) storage.C
 }
 
 // isFresh reports whether a subscription that starts at a place has no earlier messages to go on from.
-func (p Place) isFresh() bool {
+func (p StartPosition) isFresh() bool {
 	return !p.Time.IsZero() || p.Position == Earliest || p.Position == Latest
 }

@@ -18,10 +18,10 @@ type settings struct {
 	system bool
 	// readOnly, if set, is the sentence with which producers are turned away.
 	readOnly string
-	moving   moving
+	failover failoverState
 	peers    []string
-	// only is the replication list that this region has set for the topic and itself alone.
-	only []string
+	// localReplicationList is the replication list that this region has set for the topic and itself alone.
+	localReplicationList []string
 	// ownRetention says that this region has set the topic's retention for itself alone.
 	ownRetention bool
 	policies     policy.Policies
@@ -32,12 +32,12 @@ type settings struct {
 // rules are settings in the form in which they are applied. They never change,
 // so a message reads them without a lock. Zero is no limit.
 type rules struct {
-	served, system bool
-	readOnly       string
-	moving         moving
-	peers, only    []string
-	remoteAcks     int
-	forwardTo      []string // the peers of a non-persistent topic
+	served, system              bool
+	readOnly                    string
+	failover                    failoverState
+	peers, localReplicationList []string
+	remoteAcks                  int
+	forwardTo                   []string // the peers of a non-persistent topic
 
 	retention           storage.Retention
 	deduplicate         bool
@@ -77,14 +77,14 @@ func (q quota[T]) blocks() bool { return q.limit > 0 && q.action != policy.Evict
 
 func (q quota[T]) code() Code {
 	if q.action == policy.RefuseProducers {
-		return QuotaRefuses
+		return QuotaRejectProducer
 	}
-	return QuotaHolds
+	return QuotaHoldProducer
 }
 
 func (s settings) rules() *rules {
 	p := s.policies
-	r := &rules{served: s.served, system: s.system, readOnly: s.readOnly, moving: s.moving, peers: s.peers, only: s.only}
+	r := &rules{served: s.served, system: s.system, readOnly: s.readOnly, failover: s.failover, peers: s.peers, localReplicationList: s.localReplicationList}
 	if !s.served {
 		// Taking a namespace away from a region deletes nothing there.
 		r.retention = storage.Retention{Time: -1, Size: -1}
@@ -102,10 +102,10 @@ func (s settings) rules() *rules {
 	size, age := valueOf(p.BacklogSize), valueOf(p.BacklogAge)
 	r.sizeQuota, r.ageQuota = quota[int64]{size.Size, size.Action}, quota[time.Duration]{age.Age, age.Action}
 
-	r.publishRate = inflow{}.limit(valueOf(p.PublishRate))
+	r.publishRate = inboundRate{}.limit(valueOf(p.PublishRate))
 	r.rates = dispatchRates{valueOf(p.DispatchRate), valueOf(p.SubscriptionDispatchRate), valueOf(p.ReplicatorDispatchRate)}
 	r.subscription = dispatch.Limits{
-		Rate:              inflow{}.limit(r.rates.subscription),
+		Rate:              inboundRate{}.limit(r.rates.subscription),
 		UnackedByConsumer: int64(valueOf(p.MaxUnackedPerConsumer)), Unacked: int64(valueOf(p.MaxUnackedPerSubscription)),
 	}
 
@@ -125,7 +125,7 @@ func (s settings) rules() *rules {
 	r.noAutoSubscriptions = p.AutoSubscriptionCreation != nil && !*p.AutoSubscriptionCreation
 	r.subscriptionExpiry, r.inactive = valueOf(p.SubscriptionExpiry), valueOf(p.InactiveTopics)
 	r.storageQuota, r.bandwidth = s.tenant.StorageQuota, s.tenant.Bandwidth
-	r.subscription.Paused = s.moving.leaving
+	r.subscription.Paused = s.failover.leaving
 	return r
 }
 
@@ -156,17 +156,17 @@ func (t *Topic) applyPolicies(s settings) {
 	})
 	r := s.rules()
 	if !t.name.Persistent {
-		r.fleeting()
+		r.makeNonPersistent()
 	}
 	if reflect.DeepEqual(r, t.rules.Load()) {
 		return
 	}
 	t.publishRate.Set(r.publishRate)
-	t.dispatchRate.Set(inflow{}.limit(r.rates.topic))
-	t.accounts.refresh(t.tenant)
+	t.dispatchRate.Set(inboundRate{}.limit(r.rates.topic))
+	t.quotas.refresh(t.tenant)
 	t.replica.SetRate(r.rates.replicator.PerSecond())
 	// Peers first: a shorter retention must not drop what a new peer is to get.
-	t.replica.SetOnly(r.only)
+	t.replica.SetLocalList(r.localReplicationList)
 	t.replica.SetPeers(r.peers)
 	t.log.KeepUncompacted(r.compactionThreshold > 0 && t.name.Persistent)
 	t.log.SetRetention(r.retention)
@@ -177,16 +177,16 @@ func (t *Topic) applyPolicies(s settings) {
 	t.mu.Lock()
 	before := t.rules.Swap(r)
 	t.mu.Unlock()
-	t.seat.Stir()
-	for _, sub := range *t.listeners.Load() {
+	t.scanHandle.MarkActive()
+	for _, sub := range *t.subsSnapshot.Load() {
 		sub.SetLimits(r.subscription)
 		if !r.served {
 			sub.Reset()
 			t.dropIfUnused(sub)
 		}
 	}
-	t.follow(before.moving, r.moving)
+	t.applyFailoverState(before.failover, r.failover)
 	t.sendReceipts()
 	t.evictIfRefused()
-	t.evictSurplus(r)
+	t.evictOverLimit(r)
 }

@@ -9,8 +9,8 @@ import (
 
 // Page is a run of a topic's entries, read without a subscription. Indexes count a log's entries across its ledgers.
 type Page struct {
-	// Life tells the topic from an earlier or later one of its name, whose indexes mean something else.
-	Life uint64 `json:"life,string"`
+	// Incarnation tells the topic from an earlier or later one of its name, whose indexes mean something else.
+	Incarnation uint64 `json:"life,string"`
 	// First and End bound the indexes that the topic has now, and Next is where the following page starts.
 	First   int64       `json:"first"`
 	End     int64       `json:"end"`
@@ -30,11 +30,11 @@ type PageEntry struct {
 
 // Scan returns about a megabyte of the entries from an index up to another, which is exclusive. It holds nothing back from trimming.
 func (t *Topic) Scan(ctx context.Context, from, end int64) (Page, error) {
-	if err := t.checkStores("queried"); err != nil {
+	if err := t.requirePersistent("queried"); err != nil {
 		return Page{}, err
 	}
-	held, origin := t.log.Held(), t.log.Origin()
-	page := Page{Life: origin.Life, Entries: []PageEntry{}}
+	held, origin := t.log.WithTrimmedSurvivors(), t.log.Origin()
+	page := Page{Incarnation: origin.Incarnation, Entries: []PageEntry{}}
 	page.First, page.End = held.Bounds()
 	if page.Next = max(from, page.First); page.Next >= min(end, page.End) {
 		return page, nil

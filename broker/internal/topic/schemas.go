@@ -26,7 +26,7 @@ func (r *Registry) openSchemas(ctx context.Context, o Options) (err error) {
 	return err
 }
 
-func (r *Registry) schemaRules(name names.Topic, own events.Own) schema.Rules {
+func (r *Registry) schemaRules(name names.Topic, own events.TopicPolicies) schema.Rules {
 	p, isolation := own.Policies().Or(r.catalog.Inherited(name.Namespace)), r.catalog.Isolation(name.Namespace)
 	return schema.Rules{
 		Strategy: p.Strategy(), AutoUpdate: valueOf(p.AutoUpdateSchema), Required: valueOf(p.SchemaRequired), Peers: r.peersOf(name, own),
@@ -45,18 +45,18 @@ func (r *Registry) AdmitProducerSchema(ctx context.Context, t *Topic, s schema.S
 	if !t.takesSchemas() {
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		return 0, t.refusesProducers()
+		return 0, t.checkProducersAllowed()
 	}
-	return r.schemas.AdmitProducer(ctx, t.name, s, r.schemaRules(t.name, r.events.Own(t.name)))
+	return r.schemas.AdmitProducer(ctx, t.name, s, r.schemaRules(t.name, r.events.Cached(t.name)))
 }
 
 // AdmitConsumerSchema returns why a consumer could not read the topic.
 func (r *Registry) AdmitConsumerSchema(ctx context.Context, t *Topic, s schema.Schema) error {
-	_, hasMessages := t.log.Held().LastMessage()
+	_, hasMessages := t.log.WithTrimmedSurvivors().LastMessage()
 	t.mu.Lock()
 	unused := t.takesSchemas() && !hasMessages && len(t.producers)+t.consumers() == 0
 	t.mu.Unlock()
-	return r.schemas.AdmitConsumer(ctx, t.name, s, r.schemaRules(t.name, r.events.Own(t.name)), unused)
+	return r.schemas.AdmitConsumer(ctx, t.name, s, r.schemaRules(t.name, r.events.Cached(t.name)), unused)
 }
 
 // dropSchemas is for a topic that is deleted in this region alone. A partition has none of its own.

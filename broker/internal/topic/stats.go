@@ -140,7 +140,7 @@ type ReplicationStats struct {
 // Stats returns the topic's state. What comes in counts copies from other regions too.
 func (t *Topic) Stats() Stats {
 	now := time.Now()
-	in, out, exposure := t.in.Read(now), t.out.Read(now), t.log.Exposure()
+	in, out, exposure := t.in.Read(now), t.out.Read(now), t.log.ReplicationCoverage()
 	stats := Stats{
 		MsgRateIn: in.MessageRate, MsgThroughputIn: in.ByteRate, MsgInCounter: in.Messages, BytesInCounter: in.Bytes,
 		MsgRateOut: out.MessageRate, MsgThroughputOut: out.ByteRate, MsgOutCounter: out.Messages, BytesOutCounter: out.Bytes,
@@ -149,13 +149,13 @@ func (t *Topic) Stats() Stats {
 	}
 	_, stats.Compaction = t.Compaction()
 	stats.Evictions, stats.MemoryBytes = t.log.Evictions(), t.footprint.bytes()
-	if err := t.footprint.stoppedBy(); err != nil {
+	if err := t.footprint.growthBlocked(); err != nil {
 		stats.BlockedOnMemory = err.Error()
 	}
 	if t.rules.Load().deduplicate {
 		stats.DeduplicationStatus = "Enabled"
 	}
-	for _, sub := range *t.listeners.Load() {
+	for _, sub := range *t.subsSnapshot.Load() {
 		s := t.subscriptionStats(sub, exposure, now)
 		stats.Subscriptions[sub.cursor.Name()] = s
 		stats.MemoryBytes += s.AckStateBytes
@@ -191,7 +191,7 @@ func (t *Topic) publisherStats(now time.Time) []PublisherStats {
 	return stats
 }
 
-func (t *Topic) subscriptionStats(sub *subscription, exposure storage.Exposure, now time.Time) SubscriptionStats {
+func (t *Topic) subscriptionStats(sub *subscription, exposure storage.ReplicationCoverage, now time.Time) SubscriptionStats {
 	state, backlog := sub.Stats(now), sub.cursor.Backlog()
 	stats := SubscriptionStats{
 		DeliveryStats: deliveryStats(state.Traffic, 0), Type: state.Mode.String(), IsDurable: sub.cursor.Durable(),
@@ -246,13 +246,13 @@ func deliveryStats(t dispatch.Traffic, unacked int64) DeliveryStats {
 func (t *Topic) replicationStats(now time.Time) map[string]ReplicationStats {
 	t.ratesMu.Lock()
 	defer t.ratesMu.Unlock()
-	stats, rates := map[string]ReplicationStats{}, map[string]samples{}
+	stats, rates := map[string]ReplicationStats{}, map[string]rateSamples{}
 	for region, peer := range t.replica.Stats() {
 		s, known := t.peerRates[region]
 		if !known {
 			s.older.at, s.newer.at = t.loadedAt, t.loadedAt
 		}
-		since := s.advance(sample{now, peer.MessagesIn, peer.BytesIn, peer.MessagesOut, peer.BytesOut})
+		since := s.advance(rateSample{now, peer.MessagesIn, peer.BytesIn, peer.MessagesOut, peer.BytesOut})
 		rates[region] = s
 		perSecond := func(n int64) float64 { return ratio(float64(max(0, n)), now.Sub(since.at).Seconds()) }
 		stats[region] = ReplicationStats{
@@ -267,17 +267,17 @@ func (t *Topic) replicationStats(now time.Time) map[string]ReplicationStats {
 	return stats
 }
 
-// samples turn a peer's totals into rates. They are taken when somebody asks,
+// rateSamples turn a peer's totals into rates. They are taken when somebody asks,
 // so a rate covers the time since the last look that is a window old.
-type samples struct{ older, newer sample }
+type rateSamples struct{ older, newer rateSample }
 
-type sample struct {
+type rateSample struct {
 	at                                         time.Time
 	messagesIn, bytesIn, messagesOut, bytesOut int64
 }
 
 // advance takes in the latest sample, and returns the one to compare it with.
-func (s *samples) advance(latest sample) sample {
+func (s *rateSamples) advance(latest rateSample) rateSample {
 	if latest.at.Sub(s.newer.at) >= dispatch.RateWindow {
 		s.older, s.newer = s.newer, latest
 	}

@@ -24,27 +24,27 @@ type subscription struct {
 	properties atomic.Pointer[map[string]string]
 	// readsOnlyLog says that the last consumer since then did not read compacted.
 	readsOnlyLog atomic.Bool
-	// reprieve runs while a non-durable subscription waits for the consumer
+	// seekGraceTimer runs while a non-durable subscription waits for the consumer
 	// that a seek has closed. Guarded by Topic.mu.
-	reprieve *time.Timer
+	seekGraceTimer *time.Timer
 }
 
 func (t *Topic) newSubscription(cursor *storage.Cursor) *subscription {
 	_, partition := t.name.Partition()
 	sub := &subscription{cursor: cursor, ids: t.ids.Subscription(cursor), Subscription: dispatch.New(dispatch.Options{
 		Log: t.log, Cursor: cursor, Schedule: cursor, Partition: partition, Out: &t.out, Throttles: throttle.Chain{&t.dispatchRate},
-		Logger: t.logger.With("subscription", cursor.Name()), Fleeting: !t.name.Persistent,
+		Logger: t.logger.With("subscription", cursor.Name()), NonPersistent: !t.name.Persistent,
 		Acks: t.footprint.acks, Tracking: t.footprint.tracking,
 	})}
 	sub.SetLimits(t.rules.Load().subscription)
-	sub.SetLease(t.rules.Load().moving.lease)
+	sub.SetLease(t.rules.Load().failover.lease)
 	return sub
 }
 
-func (s *subscription) endReprieve() {
-	if s.reprieve != nil {
-		s.reprieve.Stop()
-		s.reprieve = nil
+func (s *subscription) stopSeekGrace() {
+	if s.seekGraceTimer != nil {
+		s.seekGraceTimer.Stop()
+		s.seekGraceTimer = nil
 	}
 }
 
@@ -54,12 +54,12 @@ type SubscribeOptions struct {
 	Replicated   bool // true turns replication on, and false leaves it as it is
 	Subscription string
 	Durable      bool              // otherwise the subscription goes with its last consumer
-	Start        Place             // of a subscription that does not exist yet
+	Start        StartPosition     // of a subscription that does not exist yet
 	Compacted    bool              // read the compacted ledger as far as it goes
 	Properties   map[string]string // of the subscription
 
 	IDs     messageid.Consumer // but for Epoch and Compacted
-	Arrival Arrival
+	History AttachHistory
 	// NamesStart says that the client names its place again whenever it reconnects, as a reader does.
 	NamesStart bool
 }
@@ -80,22 +80,22 @@ func (t *Topic) Subscribe(ctx context.Context, o SubscribeOptions) (*Consumer, e
 		return nil, err
 	}
 	if !t.name.Persistent {
-		o.Durable, o.Replicated, o.Start = false, false, Place{Position: Latest}
+		o.Durable, o.Replicated, o.Start = false, false, StartPosition{Position: Latest}
 	}
 	o.IDs.Epoch = t.epochFor(ctx, &o)
 	for {
 		consumer, err := t.subscribe(ctx, o)
 		if busy, ok := errors.AsType[*dispatch.BusyError](err); ok {
-			err = &contested{holder: busy.Holder, error: refuse(Busy,
+			err = &consumerConflict{holder: busy.Holder, error: refuse(Busy,
 				"subscription %q of %s takes no further %v consumer: %v", o.Subscription, t.name, o.Mode, busy)}
 		}
 		if taken, ok := errors.AsType[*dispatch.RangeError](err); ok {
 			err = refuse(KeysTaken, "subscription %q of %s: %v", o.Subscription, t.name, taken)
 			if taken.Holder != nil {
-				err = &contested{holder: taken.Holder, error: err}
+				err = &consumerConflict{holder: taken.Holder, error: err}
 			}
 		}
-		busy, ok := errors.AsType[*contested](err)
+		busy, ok := errors.AsType[*consumerConflict](err)
 		if !ok {
 			return consumer, err
 		}
@@ -112,10 +112,10 @@ func (t *Topic) Subscribe(ctx context.Context, o SubscribeOptions) (*Consumer, e
 }
 
 func (t *Topic) subscribe(ctx context.Context, o SubscribeOptions) (*Consumer, error) {
-	if err := t.takeTurn(ctx); err != nil {
+	if err := t.lockSubscriptions(ctx); err != nil {
 		return nil, err
 	}
-	defer t.endTurn()
+	defer t.unlockSubscriptions()
 	if o.Compacted {
 		// A reader has no backlog to be stuck with, so it keeps the ids that the producer was given.
 		o.View, o.Renumber = compaction.NewView(t.log, t.log.Compacted()), o.Durable && o.Client.IsGo()
@@ -141,7 +141,7 @@ func (t *Topic) subscribe(ctx context.Context, o SubscribeOptions) (*Consumer, e
 			return nil, t.errNoAutoSubscription(NoSubscription, o.Subscription)
 		}
 		if o.Durable {
-			if err := noMetadataRoom("a subscription of "+t.name.String(), t.log.CheckMetadataRoom(ctx)); err != nil {
+			if err := metadataSpaceError("a subscription of "+t.name.String(), t.log.CheckMetadataRoom(ctx)); err != nil {
 				return nil, err
 			}
 		}
@@ -156,10 +156,10 @@ func (t *Topic) join(o SubscribeOptions, fresh bool) (*Consumer, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	sub := t.subs[o.Subscription]
-	if err := t.admitting(); err != nil {
+	if err := t.checkAdmitting(); err != nil {
 		return nil, err
 	}
-	if err := t.roomForConsumer(sub, o); err != nil || sub == nil {
+	if err := t.checkConsumerLimits(sub, o); err != nil || sub == nil {
 		return nil, err
 	}
 	if sub.cursor.Durable() != o.Durable {
@@ -175,7 +175,7 @@ func (t *Topic) join(o SubscribeOptions, fresh bool) (*Consumer, error) {
 	if err != nil {
 		return nil, err
 	}
-	sub.endReprieve()
+	sub.stopSeekGrace()
 	sub.readsOnlyLog.Store(!o.Compacted)
 	if len(o.Properties) > 0 {
 		sub.properties.CompareAndSwap(nil, new(o.Properties))
@@ -184,14 +184,14 @@ func (t *Topic) join(o SubscribeOptions, fresh bool) (*Consumer, error) {
 }
 
 // create makes a subscription. The caller has the turn.
-func (t *Topic) create(ctx context.Context, log readable, name string, start Place, durable bool) error {
+func (t *Topic) create(ctx context.Context, log readable, name string, start StartPosition, durable bool) error {
 	if err := names.CheckSubscription(name); err != nil {
 		return refuse(Invalid, "%v", err)
 	}
 	if durable && !t.name.Persistent {
-		return t.checkStores("given a subscription that has no consumer")
+		return t.requirePersistent("given a subscription that has no consumer")
 	}
-	if err := t.roomForSubscription(); err != nil {
+	if err := t.checkSubscriptionLimits(); err != nil {
 		return err
 	}
 	if durable {
@@ -209,24 +209,24 @@ func (t *Topic) create(ctx context.Context, log readable, name string, start Pla
 	if err != nil {
 		return refuse(Unavailable, "creating subscription %q of %s: %v", name, t.name, err)
 	}
-	if err := t.adopt(cursor); err != nil {
+	if err := t.addSubscription(cursor); err != nil {
 		return err
 	}
 	sub, err := t.subscriptionNamed(name)
 	if err != nil {
 		return err
 	}
-	sub.ids.Moved(at)
+	sub.ids.OnCursorMoved(at)
 	switch {
 	case !durable:
-		return sub.ids.Started(ctx, at, "")
-	case t.rules.Load().moving.automatic:
+		return sub.ids.OnStarted(ctx, at, "")
+	case t.rules.Load().failover.automatic:
 		return t.replicate(ctx, sub)
 	}
 	return nil
 }
 
-func (t *Topic) adopt(cursor *storage.Cursor) error {
+func (t *Topic) addSubscription(cursor *storage.Cursor) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.closed {
@@ -237,16 +237,16 @@ func (t *Topic) adopt(cursor *storage.Cursor) error {
 	return nil
 }
 
-func (t *Topic) takeTurn(ctx context.Context) error {
+func (t *Topic) lockSubscriptions(ctx context.Context) error {
 	select {
-	case t.turn <- struct{}{}:
+	case t.subscriptionLock <- struct{}{}:
 		return nil
 	case <-ctx.Done():
 		return refuse(Unavailable, "waiting for another change to the subscriptions of %s: %v", t.name, ctx.Err())
 	}
 }
 
-func (t *Topic) endTurn() { <-t.turn }
+func (t *Topic) unlockSubscriptions() { <-t.subscriptionLock }
 
 // Subscriptions returns the names of the subscriptions, sorted.
 func (t *Topic) Subscriptions() []string {
@@ -257,17 +257,17 @@ func (t *Topic) Subscriptions() []string {
 
 // CreateSubscription makes a durable subscription whose first message is the one at start.
 func (t *Topic) CreateSubscription(ctx context.Context, name string, start storage.Position) error {
-	if err := t.takeTurn(ctx); err != nil {
+	if err := t.lockSubscriptions(ctx); err != nil {
 		return err
 	}
-	defer t.endTurn()
+	defer t.unlockSubscriptions()
 	t.mu.Lock()
 	_, exists := t.subs[name]
 	t.mu.Unlock()
 	if exists {
 		return refuse(Exists, "topic %s already has a subscription %q", t.name, name)
 	}
-	return t.create(ctx, t.log.Held(), name, Place{Position: start}, true)
+	return t.create(ctx, t.log.WithTrimmedSurvivors(), name, StartPosition{Position: start}, true)
 }
 
 // EnsureSubscription makes a durable subscription at the earliest message for a producer that asks for one, unless it exists.
@@ -293,10 +293,10 @@ func (c *Consumer) Unsubscribe(ctx context.Context, force bool) error {
 }
 
 func (t *Topic) deleteSubscription(ctx context.Context, name string, by *dispatch.Consumer, force bool) error {
-	if err := t.takeTurn(ctx); err != nil {
+	if err := t.lockSubscriptions(ctx); err != nil {
 		return err
 	}
-	defer t.endTurn()
+	defer t.unlockSubscriptions()
 	return t.remove(ctx, name, by, force)
 }
 
@@ -314,7 +314,7 @@ func (t *Topic) remove(ctx context.Context, name string, by *dispatch.Consumer, 
 	if err != nil {
 		// A cursor that is still there holds messages back, so it must stay in sight.
 		if slices.Contains(t.log.Cursors(), sub.cursor) {
-			err = errors.Join(err, t.adopt(sub.cursor))
+			err = errors.Join(err, t.addSubscription(sub.cursor))
 		}
 		return refuse(Unavailable, "deleting subscription %q of %s: %v", name, t.name, err)
 	}
@@ -337,7 +337,7 @@ func (t *Topic) detach(name string, by *dispatch.Consumer, force bool) (*subscri
 	if n := sub.Consumers(); !force && (n > 1 || n == 1 && by == nil) {
 		return nil, refuse(Busy, "subscription %q of %s has %d consumers", name, t.name, n)
 	}
-	sub.endReprieve()
+	sub.stopSeekGrace()
 	delete(t.subs, name)
 	t.subsChanged()
 	return sub, nil
@@ -356,7 +356,7 @@ func (t *Topic) dropIfUnused(sub *subscription) {
 	}
 	name := sub.cursor.Name()
 	t.mu.Lock()
-	unused := !t.closed && t.subs[name] == sub && sub.reprieve == nil && sub.Consumers() == 0
+	unused := !t.closed && t.subs[name] == sub && sub.seekGraceTimer == nil && sub.Consumers() == 0
 	if unused {
 		delete(t.subs, name)
 		t.subsChanged()

@@ -17,7 +17,7 @@ const (
 func (t *Topic) terminatedHere() bool { return t.log.Property(terminatedProperty) != "" }
 
 func (t *Topic) terminated() bool {
-	return t.terminatedHere() || slices.ContainsFunc(t.rules.Load().moving.servesFor, func(region string) bool {
+	return t.terminatedHere() || slices.ContainsFunc(t.rules.Load().failover.servesFor, func(region string) bool {
 		return t.log.Property(terminatedInPrefix+region) != ""
 	})
 }
@@ -54,7 +54,7 @@ func (t *Topic) NoteTermination(ctx context.Context, of Termination) error {
 
 // Terminate closes the topic to producers for good, and returns its last message. It may be repeated.
 func (t *Topic) Terminate(ctx context.Context) (MessageID, error) {
-	if err := t.checkStores("terminated"); err != nil {
+	if err := t.requirePersistent("terminated"); err != nil {
 		return MessageID{}, err
 	}
 	if t.rules.Load().system {
@@ -68,7 +68,7 @@ func (t *Topic) Terminate(ctx context.Context) (MessageID, error) {
 		}
 	}
 	t.evictProducers()
-	if err := t.awaitQuiet(ctx); err != nil {
+	if err := t.awaitProducersDrained(ctx); err != nil {
 		return MessageID{}, err
 	}
 	t.announceEnds()
@@ -81,14 +81,14 @@ func (t *Topic) atEnd(sub *subscription) bool {
 		return false
 	}
 	t.mu.Lock()
-	writing := len(t.producers)+t.access.leaving > 0
+	writing := len(t.producers)+t.access.draining > 0
 	t.mu.Unlock()
 	return !writing && sub.cursor.Backlog() == 0
 }
 
 // announceEnds also runs in each round of checks, for the backlogs that end other than by a consumer's ack.
 func (t *Topic) announceEnds() {
-	for _, sub := range *t.listeners.Load() {
+	for _, sub := range *t.subsSnapshot.Load() {
 		if t.atEnd(sub) {
 			sub.AnnounceEnd()
 		}

@@ -19,21 +19,21 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/messageid"
 	"github.com/geminga-mq/geminga/broker/internal/throttle"
 	"github.com/geminga-mq/geminga/internal/names"
-	"github.com/geminga-mq/geminga/internal/rota"
+	"github.com/geminga-mq/geminga/internal/scanlist"
 	"github.com/geminga-mq/geminga/replicator"
 	"github.com/geminga-mq/geminga/storage"
 )
 
 // Topic is one loaded topic. While nothing happens on it, it has no goroutine or timer.
 type Topic struct {
-	name     names.Topic
-	region   string
-	logger   *slog.Logger
-	log      *storage.Log
-	replica  *replicator.Topic
-	receipts receipts
-	ids      *messageid.Topic
-	roaming  roaming
+	name         names.Topic
+	region       string
+	logger       *slog.Logger
+	log          *storage.Log
+	replica      *replicator.Topic
+	receipts     receipts
+	ids          *messageid.Topic
+	otherRegions servingRegions
 	// forwarder stands in for replica if the topic is non-persistent.
 	forwarder *forwarder
 
@@ -43,45 +43,45 @@ type Topic struct {
 	footprint        footprint
 
 	in, out dispatch.Meter
-	// inseparableBatches counts those that deduplication had to store whole.
-	inseparableBatches atomic.Int64
-	// listeners is a copy of subs that appends can walk without a lock.
-	listeners atomic.Pointer[[]*subscription]
-	// turn is held while a subscription is made, moved or deleted, which can take I/O.
-	turn chan struct{}
+	// unsplittableBatches counts those that deduplication had to store whole.
+	unsplittableBatches atomic.Int64
+	// subsSnapshot is a copy of subs that appends can walk without a lock.
+	subsSnapshot atomic.Pointer[[]*subscription]
+	// subscriptionLock is held while a subscription is made, moved or deleted, which can take I/O.
+	subscriptionLock chan struct{}
 
 	policyMu                  sync.Mutex // orders changes of policy, and keeps them ahead of closing
 	rules                     atomic.Pointer[rules]
-	accounts                  *accounts
-	tenant                    *account
+	quotas                    *tenantQuotas
+	tenant                    *tenantQuota
 	publishRate, dispatchRate throttle.Throttle
-	publishing                throttle.Chain // publishRate and the tenant's bandwidth
-	attempts                  attempts       // of consumers to attach
-	lastUsed                  atomic.Int64   // in Unix milliseconds
-	// overdue says that a subscription was beyond the quota by age when it was last checked.
-	overdue atomic.Bool
-	seat    rota.Seat[*Topic]
+	publishing                throttle.Chain    // publishRate and the tenant's bandwidth
+	attempts                  subscribeAttempts // of consumers to attach
+	lastUsed                  atomic.Int64      // in Unix milliseconds
+	// overAgeQuota says that a subscription was beyond the quota by age when it was last checked.
+	overAgeQuota atomic.Bool
+	scanHandle   scanlist.Handle[*Topic]
 	// Only the registry's round of checks uses these.
-	oldestOwed, oldestUnacked, oldestUnsifted dated
+	oldestInBacklog, oldestUnacked, oldestUnexpired timedIndex
 
 	mu        sync.Mutex
 	closed    bool
 	producers map[string]*Producer
-	access    exclusion
+	access    exclusiveAccess
 	subs      map[string]*subscription
 
 	ratesMu   sync.Mutex
 	loadedAt  time.Time
-	peerRates map[string]samples
+	peerRates map[string]rateSamples
 }
 
 // newTopic returns a topic that takes no clients or copies until its policies are applied.
 func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Logger) *Topic {
 	t := &Topic{
 		name: name, region: r.node.Region(), log: log, logger: logger, loadedAt: time.Now(),
-		accounts: r.enforcer.tenants, tenant: r.enforcer.tenants.acquire(name.Namespace.Tenant),
-		forwarder: r.forwarder, maxSubscriptions: r.maxSubscriptions, roaming: roaming{r, name.Namespace},
-		turn: make(chan struct{}, 1), producers: map[string]*Producer{}, subs: map[string]*subscription{},
+		quotas: r.enforcer.tenants, tenant: r.enforcer.tenants.acquire(name.Namespace.Tenant),
+		forwarder: r.forwarder, maxSubscriptions: r.maxSubscriptions, otherRegions: servingRegions{r, name.Namespace},
+		subscriptionLock: make(chan struct{}, 1), producers: map[string]*Producer{}, subs: map[string]*subscription{},
 	}
 	t.ids = r.ids.Open(name.String(), log)
 	t.footprint.open(r.memory, name)
@@ -96,11 +96,11 @@ func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Log
 	t.subsChanged()
 	t.receipts.ofNode = &r.enforcer.waitingReceipts
 	t.replica = r.replicator.Attach(name.String(), log, replicator.Hooks{
-		Admit: t.refusesCopies, Schemas: r.schemas.Gate(name), OnHeld: t.sendReceipts, Fetch: (&fetcher{registry: r, topic: t}).ask,
+		Admit: t.checkCopiesAllowed, Schemas: r.schemas.Gate(name), OnPeerMarks: t.sendReceipts, Fetch: (&fetcher{registry: r, topic: t}).ask,
 		Others: originMarks{r, name}, AdmitAcks: t.footprint.admitAcks,
 	})
 	t.measure(time.Now())
-	r.enforcer.rota.Join(&t.seat, t)
+	r.enforcer.scanList.Add(&t.scanHandle, t)
 	return t
 }
 
@@ -109,11 +109,11 @@ func (t *Topic) Name() names.Topic { return t.name }
 
 // appended tells everyone who reads the log that it has grown.
 func (t *Topic) appended() {
-	for _, sub := range *t.listeners.Load() {
+	for _, sub := range *t.subsSnapshot.Load() {
 		sub.Notify()
 	}
 	t.replica.Notify()
-	t.seat.Stir()
+	t.scanHandle.MarkActive()
 	// A fast producer would be far beyond the quota by the next round of checks.
 	if t.rules.Load().sizeQuota.blocks() {
 		t.evictIfRefused()
@@ -122,20 +122,20 @@ func (t *Topic) appended() {
 
 // subsChanged follows every change of t.subs. t.mu is held.
 func (t *Topic) subsChanged() {
-	t.listeners.Store(new(slices.Collect(maps.Values(t.subs))))
+	t.subsSnapshot.Store(new(slices.Collect(maps.Values(t.subs))))
 	t.touch()
-	t.seat.Stir()
+	t.scanHandle.MarkActive()
 }
 
-// admitting returns why the topic takes no clients, if so. t.mu is held.
-func (t *Topic) admitting() error {
+// checkAdmitting returns why the topic takes no clients, if so. t.mu is held.
+func (t *Topic) checkAdmitting() error {
 	switch {
 	case t.closed:
 		return errUnloading(t.name)
 	case !t.rules.Load().served:
 		return errNotServed(t.name.Namespace, t.region)
 	}
-	return t.rules.Load().moving.refusal(t.name)
+	return t.rules.Load().failover.refusal(t.name)
 }
 
 // The C++ client keeps its connection when it reads "is being unloaded".
@@ -178,20 +178,20 @@ func (t *Topic) close(ctx context.Context, deleting bool) error {
 	t.mu.Lock()
 	t.closed = true
 	for _, sub := range t.subs {
-		sub.endReprieve()
+		sub.stopSeekGrace()
 	}
 	t.mu.Unlock()
 	t.policyMu.Unlock()
 
-	t.seat.Leave()
+	t.scanHandle.Remove()
 	t.evictProducers()
-	for _, sub := range *t.listeners.Load() {
+	for _, sub := range *t.subsSnapshot.Load() {
 		sub.Close(nil)
 	}
 	t.compactor.stop()
 	t.awaitReceipts(ctx)
 	t.replica.Close()
-	t.accounts.release(t.tenant)
+	t.quotas.release(t.tenant)
 	t.footprint.close()
 	if deleting {
 		return t.log.Delete(ctx)

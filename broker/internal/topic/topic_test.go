@@ -19,7 +19,7 @@ func TestReplicationListBecomesAnAudience(t *testing.T) {
 		{list: []string{"eu"}, want: []string{"eu"}},
 		{list: []string{"home", "eu"}, want: []string{"home", "eu"}},
 	} {
-		if got, local := audience(c.list, "home"); local != c.local || !slices.Equal(got, c.want) {
+		if got, local := replicateTo(c.list, "home"); local != c.local || !slices.Equal(got, c.want) {
 			t.Errorf("%v: got %v and local %t", c.list, got, local)
 		}
 	}
@@ -34,10 +34,10 @@ func TestHugeRetentionDoesNotWrapAroundToASmallOne(t *testing.T) {
 }
 
 func TestFrequentLooksDoNotShortenAPeersRate(t *testing.T) {
-	at := func(second int64) sample {
-		return sample{at: time.Unix(second, 0), messagesIn: second}
+	at := func(second int64) rateSample {
+		return rateSample{at: time.Unix(second, 0), messagesIn: second}
 	}
-	s := samples{at(0), at(0)}
+	s := rateSamples{at(0), at(0)}
 	for second := range int64(60) {
 		if span := second - s.advance(at(second)).messagesIn; span < min(second, 10) || span >= 20 {
 			t.Fatalf("at second %d the rate covers %d seconds", second, span)

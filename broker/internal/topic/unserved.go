@@ -16,21 +16,21 @@ import (
 
 const unservedSubject = "unserved-namespace"
 
-// unservedQuestion asks for a namespace's topics, or if it names a topic for a version of its schema.
-type unservedQuestion struct {
+// unservedRequest asks for a namespace's topics, or if it names a topic for a version of its schema.
+type unservedRequest struct {
 	Namespace string `json:"namespace,omitempty"`
 	Topic     string `json:"topic,omitempty"`
 	Version   *int64 `json:"version,omitempty"`
 }
 
-type unservedAnswer struct {
+type unservedResponse struct {
 	Topics []string        `json:"topics,omitempty"`
 	Schema *schema.Version `json:"schema,omitempty"`
 }
 
 // OnlyVotesOn reports whether a namespace has the policy autoFailover, and is not served in this region.
 func (r *Registry) OnlyVotesOn(namespace names.Namespace) bool {
-	return r.catalog.OnlyVotesOn(namespace)
+	return r.catalog.IsWitnessFor(namespace)
 }
 
 // servedElsewhere reports whether other regions answer clients' questions about a namespace for this one.
@@ -54,9 +54,9 @@ func (r *Registry) RegionToAsk(ctx context.Context, namespace names.Namespace) p
 	return r.addressesOf(home)
 }
 
-func (r *Registry) askServingRegion(ctx context.Context, namespace names.Namespace, q unservedQuestion) (unservedAnswer, error) {
+func (r *Registry) askServingRegion(ctx context.Context, namespace names.Namespace, q unservedRequest) (unservedResponse, error) {
 	region := r.RegionToAsk(ctx, namespace).Name
-	answer, err := geo.Ask[unservedAnswer](ctx, r.links, geo.Address{Region: region}, unservedSubject, q)
+	answer, err := geo.Call[unservedResponse](ctx, r.links, geo.Address{Region: region}, unservedSubject, q)
 	if err != nil {
 		return answer, refuse(Unavailable, "asking region %s, which serves namespace %s: %v", region, namespace, err)
 	}
@@ -68,7 +68,7 @@ func (r *Registry) ListForClient(ctx context.Context, namespace names.Namespace)
 	if !r.OnlyVotesOn(namespace) {
 		return r.List(ctx, namespace)
 	}
-	answer, err := r.askServingRegion(ctx, namespace, unservedQuestion{Namespace: namespace.String()})
+	answer, err := r.askServingRegion(ctx, namespace, unservedRequest{Namespace: namespace.String()})
 	for _, text := range answer.Topics {
 		if name, err := names.ParseTopic(text); err == nil {
 			topics = append(topics, name)
@@ -82,7 +82,7 @@ func (r *Registry) SchemaForClient(ctx context.Context, name names.Topic, versio
 	if !r.OnlyVotesOn(name.Namespace) {
 		return r.ownSchema(ctx, name, version)
 	}
-	answer, err := r.askServingRegion(ctx, name.Namespace, unservedQuestion{Topic: name.String(), Version: version})
+	answer, err := r.askServingRegion(ctx, name.Namespace, unservedRequest{Topic: name.String(), Version: version})
 	if err == nil && answer.Schema == nil {
 		err = schema.ErrNotFound
 	}
@@ -96,7 +96,7 @@ func (r *Registry) ownSchema(ctx context.Context, name names.Topic, version *int
 	return r.schemas.Get(ctx, name, *version)
 }
 
-func (r *Registry) answerUnserved(ctx context.Context, q unservedQuestion) (answer unservedAnswer, err error) {
+func (r *Registry) answerUnserved(ctx context.Context, q unservedRequest) (answer unservedResponse, err error) {
 	if q.Topic != "" {
 		name, err := names.ParseTopic(q.Topic)
 		if err != nil {
@@ -106,7 +106,7 @@ func (r *Registry) answerUnserved(ctx context.Context, q unservedQuestion) (answ
 		if errors.Is(err, schema.ErrNotFound) {
 			return answer, nil
 		}
-		return unservedAnswer{Schema: &found}, err
+		return unservedResponse{Schema: &found}, err
 	}
 	namespace, err := names.ParseNamespace(q.Namespace)
 	if err != nil {

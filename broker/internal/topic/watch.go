@@ -88,7 +88,7 @@ func (l *Listing) Topics() ([]names.Topic, <-chan struct{}) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.changed == nil {
-		l.topics, l.changed = l.registry.listed(l.namespace, slices.Collect(maps.Keys(l.stored))), make(chan struct{})
+		l.topics, l.changed = l.registry.completeList(l.namespace, slices.Collect(maps.Keys(l.stored))), make(chan struct{})
 	}
 	return l.topics, l.changed
 }

@@ -17,14 +17,14 @@ const (
 	// socketBuffer is what one socket may hold of the messages on their way through it, and then one more.
 	socketBuffer = 8 << 20
 	// About what a socket and each of its links take in bytes, with their goroutines and the owner's end.
-	socketCost, linkCost = 128 << 10, 32 << 10
+	socketCost, brokerConnCost = 128 << 10, 32 << 10
 	// messageCost is what one takes besides its bytes. The copies that are made of one below largeMessage count as its socket's.
 	messageCost, largeMessage = 256, 16 << 10
 
 	// While its tenant may hold no more, a socket that holds stuckHolding and has passed nothing on for stuckAfter is closed.
-	stuckHolding = 64 << 10
-	stuckAfter   = 10 * time.Second
-	relieveEvery = time.Second
+	stuckBytes         = 64 << 10
+	stuckAfter         = 10 * time.Second
+	stuckCheckInterval = time.Second
 	// A socket that holds no message looks whether others have made room, less and less often.
 	firstPoll, lastPoll = time.Millisecond, 250 * time.Millisecond
 )
@@ -52,18 +52,18 @@ type buffer struct {
 
 	mu     sync.Mutex
 	closed bool
-	// links is for the socket and its links, which last as a client does.
-	links memory.Charge
+	// conns is for the socket and its links, which last as a client does.
+	conns memory.Charge
 	// charge is for the rest: the chunks and ids that it remembers, and the messages.
 	charge               memory.Charge
-	remembered, messages int64
-	moved                time.Time // when a message last left, or came into the empty buffer
+	stateBytes, messages int64
+	lastProgress         time.Time // when a message last left, or came into the empty buffer
 }
 
 func newBuffer(shares memory.Shares, tenant string) *buffer {
 	return &buffer{
-		released: make(chan struct{}, 1), moved: time.Now(),
-		links: memory.Charge{Account: shares.Topics.Account(tenant)}, charge: memory.Charge{Account: shares.WebSockets.Account(tenant)},
+		released: make(chan struct{}, 1), lastProgress: time.Now(),
+		conns: memory.Charge{Account: shares.Topics.Account(tenant)}, charge: memory.Charge{Account: shares.WebSockets.Account(tenant)},
 	}
 }
 
@@ -71,7 +71,7 @@ func (b *buffer) change(edit func()) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if edit(); !b.closed {
-		b.charge.Set(b.remembered + b.messages)
+		b.charge.Set(b.stateBytes + b.messages)
 	}
 }
 
@@ -79,7 +79,7 @@ func (b *buffer) close() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.closed = true
-	for _, charge := range []*memory.Charge{&b.links, &b.charge} {
+	for _, charge := range []*memory.Charge{&b.conns, &b.charge} {
 		charge.Set(0)
 		charge.Account.Close()
 	}
@@ -101,7 +101,7 @@ func (b *buffer) acquire(ctx context.Context, cost int64, wanted func() bool) er
 			case account.Full():
 				poll = time.After(pause)
 			default:
-				granted, b.moved = true, time.Now()
+				granted, b.lastProgress = true, time.Now()
 			}
 			if granted {
 				b.messages += cost
@@ -120,8 +120,8 @@ func (b *buffer) acquire(ctx context.Context, cost int64, wanted func() bool) er
 	}
 }
 
-// correct changes the cost of a message that is held, once its size is known.
-func (b *buffer) correct(by int64) {
+// adjust changes the cost of a message that is held, once its size is known.
+func (b *buffer) adjust(by int64) {
 	b.change(func() { b.messages += by })
 	if by < 0 {
 		signal(b.released)
@@ -129,32 +129,32 @@ func (b *buffer) correct(by int64) {
 }
 
 func (b *buffer) release(cost int64) {
-	b.change(func() { b.messages, b.moved = b.messages-cost, time.Now() })
+	b.change(func() { b.messages, b.lastProgress = b.messages-cost, time.Now() })
 	signal(b.released)
 }
 
-// addLinks charges for so many more, and with the first for the socket. Only a new socket is refused.
-func (b *buffer) addLinks(count int) error {
+// addConns charges for so many more, and with the first for the socket. Only a new socket is refused.
+func (b *buffer) addConns(count int) error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	first := b.links.Bytes() == 0
-	b.links.Set(max(b.links.Bytes(), socketCost) + int64(count)*linkCost)
-	if first && b.links.Account.Full() {
-		return &problem{status: http.StatusServiceUnavailable, reason: "the node takes no further WebSocket for now: " + b.links.Account.Refusal().Error()}
+	first := b.conns.Bytes() == 0
+	b.conns.Set(max(b.conns.Bytes(), socketCost) + int64(count)*brokerConnCost)
+	if first && b.conns.Account.Full() {
+		return &clientError{status: http.StatusServiceUnavailable, reason: "the node takes no further WebSocket for now: " + b.conns.Account.Refusal().Error()}
 	}
 	return nil
 }
 
-// remember follows any change to a consumer's window, which may also have made a message wanted.
-func (b *buffer) remember(bytes int64) {
-	b.change(func() { b.remembered = bytes })
+// setStateBytes follows any change to a consumer's window, which may also have made a message wanted.
+func (b *buffer) setStateBytes(bytes int64) {
+	b.change(func() { b.stateBytes = bytes })
 	signal(b.released)
 }
 
 func (b *buffer) stuck(now time.Time) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return b.remembered+b.messages >= stuckHolding && now.Sub(b.moved) >= stuckAfter && b.charge.Account.Full()
+	return b.stateBytes+b.messages >= stuckBytes && now.Sub(b.lastProgress) >= stuckAfter && b.charge.Account.Full()
 }
 
 // sessions are a gateway's open sockets.
@@ -174,8 +174,8 @@ func (all *sessions) add(s *session) (remove func()) {
 	}
 }
 
-// relieve closes the sockets that keep their tenant's others waiting. What had no receipt or ack is sent again.
-func (all *sessions) relieve(context.Context) {
+// closeStuck closes the sockets that keep their tenant's others waiting. What had no receipt or ack is sent again.
+func (all *sessions) closeStuck(context.Context) {
 	all.mu.Lock()
 	open := slices.Collect(maps.Keys(all.open))
 	all.mu.Unlock()

@@ -23,7 +23,7 @@ type assembler struct {
 }
 
 type assembly struct {
-	feed    *feed
+	source  *partitionConsumer
 	of      string
 	payload []byte
 	next    int // the chunk that is due
@@ -32,11 +32,11 @@ type assembly struct {
 
 // add returns a message's entry, and the ids of its earlier chunks, once it is given the last.
 // If it lacks an earlier one by then, the error is errChunksMissing.
-func (s *assembler) add(a *arrival, h *batch.Header) (stored []byte, earlier []*pb.ID, err error) {
+func (s *assembler) add(a *receivedEntry, h *batch.Header) (stored []byte, earlier []*pb.ID, err error) {
 	of := string(h.Producer) + "/" + string(h.ChunkOf)
-	i := slices.IndexFunc(s.open, func(m *assembly) bool { return m.feed == a.feed && m.of == of })
+	i := slices.IndexFunc(s.open, func(m *assembly) bool { return m.source == a.source && m.of == of })
 	if i < 0 {
-		i, s.open = len(s.open), append(s.open, &assembly{feed: a.feed, of: of})
+		i, s.open = len(s.open), append(s.open, &assembly{source: a.source, of: of})
 	}
 	m := s.open[i]
 	if h.Chunk == 0 {

@@ -17,13 +17,13 @@ import (
 // consumer is the endpoint of consumers and readers.
 type consumer struct {
 	*session
-	subscribe *pb.Subscribe // what is common to all feeds
-	start     *messageID    // of a reader, unless that is one end of the topic
-	feeds     partitions[*feed]
-	permits   uint32 // of each feed
+	subscribe  *pb.Subscribe // what is common to all feeds
+	start      *messageID    // of a reader, unless that is one end of the topic
+	partitions partitionSet[*partitionConsumer]
+	permits    uint32 // of each feed
 
-	arrivals chan arrival
-	window   *window
+	received chan receivedEntry
+	window   *flowWindow
 	// assembling is the size of the chunks that are held.
 	assembling atomic.Int64
 
@@ -35,25 +35,25 @@ type consumer struct {
 func newConsumer(s *session, q *query) *consumer {
 	size := q.size("receiverQueueSize")
 	c := &consumer{
-		session: s, permits: uint32(size), arrivals: make(chan arrival, size),
-		window:    newWindow(size),
-		subscribe: &pb.Subscribe{Consumer: only, Request: only, Compacted: new(q.flag("readCompacted")), Properties: s.properties()},
+		session: s, permits: uint32(size), received: make(chan receivedEntry, size),
+		window:    newFlowWindow(size),
+		subscribe: &pb.Subscribe{Consumer: soleID, Request: soleID, Compacted: new(q.flag("readCompacted")), Properties: s.properties()},
 	}
 	if s.Role == Reader {
 		c.asReader(q)
 	} else {
 		c.asConsumer(q)
 	}
-	c.feeds = partitions[*feed]{session: s, topic: s.Topic, build: func(topic names.Topic, late bool) *feed {
+	c.partitions = partitionSet[*partitionConsumer]{session: s, topic: s.Topic, build: func(topic names.Topic, late bool) *partitionConsumer {
 		_, partition := topic.Partition()
-		return &feed{consumer: c, topic: topic, partition: int32(partition), late: late, after: c.start, attached: make(chan struct{})}
+		return &partitionConsumer{consumer: c, topic: topic, partition: int32(partition), addedLater: late, after: c.start, attached: make(chan struct{})}
 	}}
 	return c
 }
 
 func (c *consumer) asReader(q *query) {
 	command := c.subscribe
-	command.Name, command.Durable, command.Subscription = new(cmp.Or(q.text("readerName"), madeUpName())), new(false), new("")
+	command.Name, command.Durable, command.Subscription = new(cmp.Or(q.text("readerName"), randomName())), new(false), new("")
 	c.window.pull, c.window.permits = true, int64(c.window.size)
 	if prefix := q.text("subscriptionRolePrefix"); prefix != "" {
 		command.Subscription = new(prefix + "-")
@@ -72,7 +72,7 @@ func (c *consumer) asReader(q *query) {
 
 func (c *consumer) asConsumer(q *query) {
 	command := c.subscribe
-	command.Subscription, command.Name = &c.Subscription, new(cmp.Or(q.text("consumerName"), madeUpName()))
+	command.Subscription, command.Name = &c.Subscription, new(cmp.Or(q.text("consumerName"), randomName()))
 	command.Mode = pb.Subscribe_Mode(q.choice("subscriptionType", "Exclusive", "Shared", "Failover", "Key_Shared")).Enum()
 	command.Durable = new(q.choice("subscriptionMode", "Durable", "NonDurable") == 0)
 	command.FromEarliest = new(q.choice("subscriptionInitialPosition", "Latest", "Earliest") == 1)
@@ -85,13 +85,13 @@ func (c *consumer) asConsumer(q *query) {
 	c.deadLetters = newDeadLetters(c.session, q)
 }
 
-// spreads reports whether entries can be sent again one by one. Otherwise, all that are not acked are.
-func (c *consumer) spreads() bool {
+// isShared reports whether entries can be sent again one by one. Otherwise, all that are not acked are.
+func (c *consumer) isShared() bool {
 	return c.subscribe.GetMode() == pb.Subscribe_SHARED || c.subscribe.GetMode() == pb.Subscribe_KEY_SHARED
 }
 
 func (c *consumer) attach() error {
-	count, err := c.feeds.count()
+	count, err := c.partitions.count()
 	if err != nil {
 		return err
 	}
@@ -99,7 +99,7 @@ func (c *consumer) attach() error {
 		return badInput(0, "%s is partitioned: read it from earliest or latest, or read the partition that the id is from", c.Topic)
 	}
 	c.permits = max(1, c.permits/uint32(max(count, 1)))
-	return c.feeds.attach(count)
+	return c.partitions.attach(count)
 }
 
 // command is a frame from a consumer or a reader. With no type, it is an ack.
@@ -109,18 +109,18 @@ type command struct {
 	PermitMessages *int64 `json:"permitMessages"`
 }
 
-// account charges for what the socket remembers.
-func (c *consumer) account() { c.buffer.remember(c.assembling.Load() + c.window.footprint()) }
+// chargeState charges for what the socket remembers.
+func (c *consumer) chargeState() { c.buffer.setStateBytes(c.assembling.Load() + c.window.footprint()) }
 
 func (c *consumer) handle(frame []byte) error {
-	defer c.account()
+	defer c.chargeState()
 	var m command
 	if err := json.Unmarshal(frame, &m); err != nil {
 		return badInput(codeJSON, "Failed to de-serialize from JSON: %v", err)
 	}
 	switch {
 	case m.Type == "isEndOfTopic":
-		atEnd := !slices.ContainsFunc(c.feeds.list(), func(f *feed) bool { return !f.atEnd.Load() })
+		atEnd := !slices.ContainsFunc(c.partitions.list(), func(f *partitionConsumer) bool { return !f.atEnd.Load() })
 		return c.write(fmt.Appendf(nil, `{"endOfTopic":%t}`, atEnd))
 	case c.Role == Reader:
 		// It has no place to keep, so as in Pulsar any other frame makes room for one more message.
@@ -145,28 +145,28 @@ func (c *consumer) handle(frame []byte) error {
 		if err != nil {
 			return err
 		}
-		f.ack(append(c.window.acked(id), id.acking())...)
+		f.ack(append(c.window.acked(id), id.ackID())...)
 	default:
 		return badInput(codeJSON, "the command has no messageId, and no type that is known")
 	}
 	return nil
 }
 
-func (c *consumer) find(text string) (messageID, *feed, error) {
+func (c *consumer) find(text string) (messageID, *partitionConsumer, error) {
 	id, ok := parseID(text)
 	if !ok || id.index >= id.count {
 		return id, nil, badInput(codeJSON, "%.60q is not the id of a message that was delivered", text)
 	}
-	f := c.feedOf(id.partition)
+	f := c.partitionAt(id.partition)
 	if f == nil {
 		return id, nil, badInput(codeJSON, "the message id %.60q is from another topic", text)
 	}
 	return id, f, nil
 }
 
-func (c *consumer) feedOf(partition int32) *feed {
-	feeds := c.feeds.begun()
-	if i := slices.IndexFunc(feeds, func(f *feed) bool { return f.partition == partition }); i >= 0 {
+func (c *consumer) partitionAt(partition int32) *partitionConsumer {
+	feeds := c.partitions.begun()
+	if i := slices.IndexFunc(feeds, func(f *partitionConsumer) bool { return f.partition == partition }); i >= 0 {
 		return feeds[i]
 	}
 	return nil
@@ -181,11 +181,11 @@ func (c *consumer) redeliverInTime() error {
 		select {
 		case now := <-tick.C:
 			for partition, ids := range w.overdue(now) {
-				if f := c.feedOf(partition); f != nil {
+				if f := c.partitionAt(partition); f != nil {
 					f.redeliver(ids)
 				}
 			}
-			c.account()
+			c.chargeState()
 		case <-c.ctx.Done():
 			return nil
 		}
@@ -195,7 +195,7 @@ func (c *consumer) redeliverInTime() error {
 // outcome returns what to tell the client of a session that has ended.
 func (c *consumer) outcome(cause error) error {
 	if errors.Is(cause, errUnsubscribed) {
-		for _, f := range c.feeds.list() {
+		for _, f := range c.partitions.list() {
 			if f.failure != nil {
 				return fmt.Errorf("cannot unsubscribe: %v", f.failure)
 			}

@@ -13,9 +13,9 @@ import (
 )
 
 const (
-	// portion is about how much of an open batch is copied out at a time, each message counting as at least minShare.
-	portion  = 2 << 20
-	minShare = 256
+	// copyChunkSize is about how much of an open batch is copied out at a time, each message counting as at least minShare.
+	copyChunkSize  = 2 << 20
+	minMessageCost = 256
 
 	timeLayout = "2006-01-02T15:04:05.000Z07:00"
 )
@@ -57,10 +57,10 @@ func (c *consumer) send() error {
 	}
 	for {
 		select {
-		case a := <-c.arrivals:
+		case a := <-c.received:
 			err := c.deliver(&a)
 			c.assembling.Store(int64(c.chunks.size()))
-			c.account()
+			c.chargeState()
 			c.buffer.release(a.cost)
 			if err != nil {
 				return err
@@ -72,12 +72,12 @@ func (c *consumer) send() error {
 }
 
 // deliver sends the client what it has not acked of an entry.
-func (c *consumer) deliver(a *arrival) error {
+func (c *consumer) deliver(a *receivedEntry) error {
 	h, err := batch.ReadHeader(a.stored)
 	if err != nil {
 		h = batch.Header{Count: 1, Message: batch.Message{Payload: a.stored}}
 	}
-	defer a.repay(a.charged(h.Count))
+	defer a.returnPermits(a.permitsUsed(h.Count))
 	if a.stale() {
 		return nil
 	}
@@ -105,17 +105,17 @@ func (c *consumer) deliver(a *arrival) error {
 		}
 	}
 	if c.Role == Reader {
-		a.link.send(pb.Kind_ACK, &pb.Ack{Consumer: only, Cumulative: new(true), Ids: []*pb.ID{a.id.onWire()}}, nil)
+		a.conn.send(pb.Kind_ACK, &pb.Ack{Consumer: soleID, Cumulative: new(true), Ids: []*pb.ID{a.id.onWire()}}, nil)
 	}
 	return nil
 }
 
 // deliverOne reports false if the rest of the entry is not to be sent either.
-func (c *consumer) deliverOne(a *arrival, m *message, earlierChunks []*pb.ID) (bool, error) {
+func (c *consumer) deliverOne(a *receivedEntry, m *message, earlierChunks []*pb.ID) (bool, error) {
 	if c.deadLetters.takes(m) {
-		err := c.deadLetters.publish(a.feed.topic, m)
+		err := c.deadLetters.publish(a.source.topic, m)
 		if err == nil {
-			a.feed.ack(append(earlierChunks, m.id.acking())...)
+			a.source.ack(append(earlierChunks, m.id.ackID())...)
 		}
 		return err == nil, err
 	}
@@ -128,15 +128,15 @@ func (c *consumer) deliverOne(a *arrival, m *message, earlierChunks []*pb.ID) (b
 	}
 	if c.Role == Reader {
 		earlierChunks = nil
-		a.feed.passed(m.id)
+		a.source.passed(m.id)
 	}
 	c.window.sent(m.id, earlierChunks, time.Now())
 	err = c.write(frame)
 	return err == nil, err
 }
 
-// charged returns how many permits the owner took for an entry of so many messages.
-func (a *arrival) charged(count int) int {
+// permitsUsed returns how many permits the owner took for an entry of so many messages.
+func (a *receivedEntry) permitsUsed(count int) int {
 	if len(a.Remaining) == 0 {
 		return count
 	}
@@ -147,19 +147,19 @@ func (a *arrival) charged(count int) int {
 	return min(count, left)
 }
 
-func (a *arrival) isAcked(index int) bool {
+func (a *receivedEntry) isAcked(index int) bool {
 	return len(a.Remaining) > 0 && (index/64 >= len(a.Remaining) || a.Remaining[index/64]&(1<<(index%64)) == 0)
 }
 
 // open copies out a portion of an entry's messages, from a batch index on, and
 // returns where to go on. A batch is not kept open while a client is waited for,
 // since the whole node shares the budget for that.
-func (c *consumer) open(a *arrival, from int) (messages []message, next int, err error) {
+func (c *consumer) open(a *receivedEntry, from int) (messages []message, next int, err error) {
 	b, err := batch.Open(c.ctx, a.stored)
 	if errors.Is(err, batch.ErrOpaque) {
 		h, err := batch.ReadHeader(a.stored)
 		m := a.describe(&h, &h.Message, messageID{entryID: a.id, index: -1})
-		if m.Encryption = describeEncryption(&h); a.feed.isPassed(m.id) {
+		if m.Encryption = describeEncryption(&h); a.source.isPassed(m.id) {
 			return nil, h.Count, err
 		}
 		return []message{m}, h.Count, err
@@ -173,19 +173,19 @@ func (c *consumer) open(a *arrival, from int) (messages []message, next int, err
 		if b.Batched {
 			id.index, id.count = int32(i), int32(b.Count)
 		}
-		if i < from || single.CompactedOut || a.isAcked(i) || a.feed.isPassed(id) {
+		if i < from || single.CompactedOut || a.isAcked(i) || a.source.isPassed(id) {
 			continue
 		}
-		if size >= portion {
+		if size >= copyChunkSize {
 			return messages, i, nil
 		}
 		m := a.describe(&b.Header, &single, id)
-		messages, size = append(messages, m), size+minShare+single.Size()
+		messages, size = append(messages, m), size+minMessageCost+single.Size()
 	}
 	return messages, b.Count, nil
 }
 
-func (a *arrival) describe(h *batch.Header, single *batch.Message, id messageID) message {
+func (a *receivedEntry) describe(h *batch.Header, single *batch.Message, id messageID) message {
 	m := message{
 		MessageID: id.String(), Payload: append([]byte{}, single.Payload...), Properties: maps.Collect(single.Properties()),
 		PublishTime: formatTime(h.PublishTime), RedeliveryCount: a.GetRedeliveries(), id: id, eventTime: single.EventTime,

@@ -22,7 +22,7 @@ func FuzzPublication(f *testing.F) {
 	f.Add([]byte(`{"payload":"aGk","eventTime":"2026-01-02T03:04:05+01:00","disableReplication":true,"deliverAt":5}`))
 	f.Add([]byte(`{"payload":"","eventTime":"12"}`))
 	f.Fuzz(func(t *testing.T, frame []byte) {
-		draft, ok := fuzztest.Decode(t, frame, func(frame []byte) (batch.Draft, error) { return new(publication).parse(frame) })
+		draft, ok := fuzztest.Decode(t, frame, func(frame []byte) (batch.Draft, error) { return new(producerMessage).parse(frame) })
 		if !ok {
 			return
 		}
@@ -50,7 +50,7 @@ func FuzzMessageID(f *testing.F) {
 			t.Fatalf("%+v is written as %+v", id, again)
 		}
 		left := 0
-		for _, word := range id.acking().Remaining {
+		for _, word := range id.ackID().Remaining {
 			left += bits.OnesCount64(word)
 		}
 		if id.index >= 0 && left != int(id.count)-1 {
@@ -76,18 +76,18 @@ func FuzzCommand(f *testing.F) {
 		}
 		ctx, end := context.WithCancel(t.Context())
 		end() // so that an ack waits for no link
-		c := &consumer{session: &session{ctx: ctx, Request: Request{Role: Consumer}, buffer: newBuffer(memory.Shares{}, "")}, window: newWindow(1)}
+		c := &consumer{session: &session{ctx: ctx, Request: Request{Role: Consumer}, buffer: newBuffer(memory.Shares{}, "")}, window: newFlowWindow(1)}
 		if reader {
 			c.Role = Reader
 		}
 		w := c.window
-		c.feeds.all, w.pull, w.unanswered[held] = []*feed{{consumer: c, partition: -1}}, true, time.Now()
+		c.partitions.all, w.pull, w.unacked[held] = []*partitionConsumer{{consumer: c, partition: -1}}, true, time.Now()
 
 		var err error
-		fuzztest.Lean(t, len(frame), func() { err = c.handle(frame) })
+		fuzztest.CheckAllocations(t, len(frame), func() { err = c.handle(frame) })
 		named, _ := parseID(m.MessageID)
-		if settled := len(w.unanswered) == 0; w.permits < 0 || settled && named != held || err != nil && (settled || w.permits > 0 || len(w.nacks) > 0) {
-			t.Fatalf("with error %v it leaves %d permits, %v unanswered and %v turned down", err, w.permits, w.unanswered, w.nacks)
+		if settled := len(w.unacked) == 0; w.permits < 0 || settled && named != held || err != nil && (settled || w.permits > 0 || len(w.nacks) > 0) {
+			t.Fatalf("with error %v it leaves %d permits, %v unanswered and %v turned down", err, w.permits, w.unacked, w.nacks)
 		}
 		if err != nil && !errors.Is(err, errUnsubscribed) && codeOf(err) != codeJSON {
 			t.Fatalf("it is refused with %v", err)

@@ -54,7 +54,7 @@ type Gateway struct {
 // New returns a gateway with no sockets.
 func New(o Options) *Gateway {
 	g := &Gateway{Options: o, tasks: tasks.NewGroup(), sessions: sessions{open: map[*session]struct{}{}}}
-	g.tasks.Every(relieveEvery, g.sessions.relieve)
+	g.tasks.Every(stuckCheckInterval, g.sessions.closeStuck)
 	return g
 }
 
@@ -83,12 +83,12 @@ type Request struct {
 // It returns an error, which Status explains, only if it has not answered.
 func (g *Gateway) Serve(w http.ResponseWriter, r *http.Request, request Request) error {
 	if !strings.EqualFold(r.Header.Get("Upgrade"), "websocket") {
-		return &problem{status: http.StatusUpgradeRequired, reason: "this path takes only WebSocket connections"}
+		return &clientError{status: http.StatusUpgradeRequired, reason: "this path takes only WebSocket connections"}
 	}
 	if !g.trustsOrigin(r, request.Credentials) {
-		return &problem{status: http.StatusForbidden, reason: "a page from another origin needs a token to connect"}
+		return &clientError{status: http.StatusForbidden, reason: "a page from another origin needs a token to connect"}
 	}
-	if region, moved := g.Topics.Elsewhere(r.Context(), request.Topic, false); moved {
+	if region, moved := g.Topics.RedirectRegion(r.Context(), request.Topic, false); moved {
 		addresses := region.HTTP
 		if r.TLS != nil || addresses == "" {
 			addresses = region.HTTPS
@@ -193,7 +193,7 @@ func (g *Gateway) serve(ctx context.Context, w http.ResponseWriter, r *http.Requ
 	s.spawn(e.send)
 	s.spawn(s.keepAlive)
 	<-s.ctx.Done()
-	cut := time.AfterFunc(2*farewell, func() { _ = s.socket.CloseNow() }) // a write may be stuck
+	cut := time.AfterFunc(2*closeGracePeriod, func() { _ = s.socket.CloseNow() }) // a write may be stuck
 	defer cut.Stop()
 	s.running.Wait()
 	cause := context.Cause(s.ctx)
@@ -243,7 +243,7 @@ func (s *session) readFrame(limit int64) ([]byte, error) {
 	s.paused.Store(false)
 	if err == nil && !whole {
 		_, err = frame.ReadFrom(in)
-		s.buffer.correct(costOf(int64(frame.Len()), 0) - reserved)
+		s.buffer.adjust(costOf(int64(frame.Len()), 0) - reserved)
 	}
 	return frame.Bytes(), err
 }

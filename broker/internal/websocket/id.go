@@ -62,8 +62,8 @@ func parseID(text string) (id messageID, ok bool) {
 
 func (id entryID) onWire() *pb.ID { return &pb.ID{Ledger: &id.ledger, Entry: &id.entry} }
 
-// acking returns the id that acks this message, and no other of its batch. The index must be below the count.
-func (id messageID) acking() *pb.ID {
+// ackID returns the id that acks this message, and no other of its batch. The index must be below the count.
+func (id messageID) ackID() *pb.ID {
 	ack := id.onWire()
 	if id.index >= 0 && id.count > 1 {
 		ack.Remaining = make([]uint64, (id.count+63)/64)

@@ -15,24 +15,24 @@ import (
 const (
 	// maxPartitions bounds a socket's links.
 	maxPartitions = 256
-	// growthPause is how often a partitioned topic is looked at for new partitions.
-	growthPause = 5 * time.Second
+	// partitionPollInterval is how often a partitioned topic is looked at for new partitions.
+	partitionPollInterval = 5 * time.Second
 
 	// An upgrade waits out a takeover. A socket that is open waits longer.
-	attachFor, reattachFor = 25 * time.Second, 2 * time.Minute
-	firstPause, lastPause  = 20 * time.Millisecond, time.Second
+	attachTimeout, reattachTimeout = 25 * time.Second, 2 * time.Minute
+	minRetryDelay, maxRetryDelay   = 20 * time.Millisecond, time.Second
 )
 
 // attachment is a producer or a consumer on one partition.
 type attachment interface {
 	// open attaches it through a new link.
-	open(*link) error
+	open(*brokerConn) error
 	// serve returns once the link has failed, or the session has ended.
-	serve(*link) error
+	serve(*brokerConn) error
 }
 
-// partitions keeps an attachment on each partition of a topic, or on that topic if it has none.
-type partitions[A attachment] struct {
+// partitionSet keeps an attachment on each partition of a topic, or on that topic if it has none.
+type partitionSet[A attachment] struct {
 	session *session
 	topic   names.Topic
 	// build is told whether the partition was added after the session began.
@@ -44,25 +44,25 @@ type partitions[A attachment] struct {
 }
 
 // list leaves out the partitions that are being added.
-func (p *partitions[A]) list() []A {
+func (p *partitionSet[A]) list() []A {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.all[:p.ready]
 }
 
 // begun includes them: one may be delivering while another is still waited for.
-func (p *partitions[A]) begun() []A {
+func (p *partitionSet[A]) begun() []A {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.all
 }
 
 // count asks this node's own door, which also makes the topic if policy says that it is to be partitioned.
-func (p *partitions[A]) count() (int, error) {
+func (p *partitionSet[A]) count() (int, error) {
 	s := p.session
 	var reply pb.PartitionsReply
-	l, err := s.connect(false, func(context.Context) (string, error) { return s.Node.Self().Name, nil }, func(l *link) error {
-		err := l.call(pb.Kind_PARTITIONED_METADATA, &pb.Partitions{Topic: new(p.topic.String()), Request: only}, pb.Kind_PARTITIONED_METADATA_RESPONSE, &reply)
+	l, err := s.connect(false, func(context.Context) (string, error) { return s.Node.Self().Name, nil }, func(l *brokerConn) error {
+		err := l.call(pb.Kind_PARTITIONED_METADATA, &pb.Partitions{Topic: new(p.topic.String()), Request: soleID}, pb.Kind_PARTITIONED_METADATA_RESPONSE, &reply)
 		if err == nil && reply.GetFailed() {
 			err = s.refused(reply.GetCode(), reply.GetReason())
 		}
@@ -76,7 +76,7 @@ func (p *partitions[A]) count() (int, error) {
 }
 
 // attach returns once all are attached, and keeps them so.
-func (p *partitions[A]) attach(count int) error {
+func (p *partitionSet[A]) attach(count int) error {
 	if count == 0 {
 		return p.add([]names.Topic{p.topic}, false)
 	}
@@ -85,7 +85,7 @@ func (p *partitions[A]) attach(count int) error {
 	}
 	s := p.session
 	s.spawn(func() error {
-		for tasks.Sleep(s.ctx, growthPause) {
+		for tasks.Sleep(s.ctx, partitionPollInterval) {
 			// If the topic has gone, its partitions say so.
 			if count, err := s.Topics.Partitions(s.ctx, p.topic); err == nil {
 				if err := p.grow(count, true); err != nil {
@@ -98,7 +98,7 @@ func (p *partitions[A]) attach(count int) error {
 	return nil
 }
 
-func (p *partitions[A]) grow(count int, late bool) error {
+func (p *partitionSet[A]) grow(count int, late bool) error {
 	if count > maxPartitions {
 		return badInput(0, "a socket takes at most %d partitions, and %s has %d: connect to them one by one", maxPartitions, p.topic, count)
 	}
@@ -109,8 +109,8 @@ func (p *partitions[A]) grow(count int, late bool) error {
 	return p.add(added, late)
 }
 
-func (p *partitions[A]) add(added []names.Topic, late bool) (err error) {
-	if err := p.session.buffer.addLinks(len(added)); err != nil {
+func (p *partitionSet[A]) add(added []names.Topic, late bool) (err error) {
+	if err := p.session.buffer.addConns(len(added)); err != nil {
 		return err
 	}
 	opened := make(chan error, len(added))
@@ -119,7 +119,7 @@ func (p *partitions[A]) add(added []names.Topic, late bool) (err error) {
 		p.mu.Lock()
 		p.all = append(p.all, a)
 		p.mu.Unlock()
-		p.session.spawn(func() error { return p.session.keep(name, a, late, opened) })
+		p.session.spawn(func() error { return p.session.keepAttached(name, a, late, opened) })
 	}
 	for range added {
 		if err := <-opened; err != nil {
@@ -132,10 +132,10 @@ func (p *partitions[A]) add(added []names.Topic, late bool) (err error) {
 	return nil
 }
 
-// keep serves an attachment wherever its topic goes, until the session ends. It reports how the first attempt went.
-func (s *session) keep(name names.Topic, a attachment, patient bool, opened chan<- error) error {
+// keepAttached serves an attachment wherever its topic goes, until the session ends. It reports how the first attempt went.
+func (s *session) keepAttached(name names.Topic, a attachment, patient bool, opened chan<- error) error {
 	owner := func(ctx context.Context) (string, error) {
-		if region, moved := s.Topics.Elsewhere(ctx, name, false); moved {
+		if region, moved := s.Topics.RedirectRegion(ctx, name, false); moved {
 			return "", errElsewhere(region.Name)
 		}
 		member, _, err := s.Topics.Locate(ctx, name)
@@ -148,7 +148,7 @@ func (s *session) keep(name names.Topic, a attachment, patient bool, opened chan
 	for err == nil {
 		_ = a.serve(l) // attaching again tells whether the cause lasts
 		l.close()
-		if !tasks.Sleep(s.ctx, firstPause) {
+		if !tasks.Sleep(s.ctx, minRetryDelay) {
 			return nil
 		}
 		l, err = s.connect(true, owner, a.open)
@@ -157,16 +157,16 @@ func (s *session) keep(name names.Topic, a attachment, patient bool, opened chan
 }
 
 // connect dials a node and opens something there, trying again while that may help.
-func (s *session) connect(patient bool, locate func(context.Context) (string, error), open func(*link) error) (*link, error) {
-	limit := attachFor
+func (s *session) connect(patient bool, locate func(context.Context) (string, error), open func(*brokerConn) error) (*brokerConn, error) {
+	limit := attachTimeout
 	if patient {
-		limit = reattachFor
+		limit = reattachTimeout
 	}
 	ctx, cancel := context.WithTimeout(s.ctx, limit)
 	defer cancel()
-	for pause := firstPause; ; pause = min(2*pause, lastPause) {
+	for pause := minRetryDelay; ; pause = min(2*pause, maxRetryDelay) {
 		l, err := s.connectOnce(ctx, locate, open)
-		if p, told := errors.AsType[*problem](err); err == nil || told && (!p.passing || !patient) {
+		if p, told := errors.AsType[*clientError](err); err == nil || told && (!p.retryable || !patient) {
 			return l, err
 		}
 		if !tasks.Sleep(ctx, pause) {
@@ -175,7 +175,7 @@ func (s *session) connect(patient bool, locate func(context.Context) (string, er
 	}
 }
 
-func (s *session) connectOnce(ctx context.Context, locate func(context.Context) (string, error), open func(*link) error) (*link, error) {
+func (s *session) connectOnce(ctx context.Context, locate func(context.Context) (string, error), open func(*brokerConn) error) (*brokerConn, error) {
 	node, err := locate(ctx)
 	if err != nil {
 		return nil, err

@@ -30,8 +30,8 @@ func tickFor(period time.Duration) time.Duration {
 	return max(cmp.Or(period, time.Hour)/8, 20*time.Millisecond)
 }
 
-// publication is a frame from a producer.
-type publication struct {
+// producerMessage is a frame from a producer.
+type producerMessage struct {
 	Payload             *string           `json:"payload"`
 	Properties          map[string]string `json:"properties"`
 	Context             json.RawMessage   `json:"context"`
@@ -57,7 +57,7 @@ type receipt struct {
 // producer is the endpoint that publishes. When too many messages await their receipts, it stops reading.
 type producer struct {
 	*session
-	outlets     partitions[*outlet]
+	partitions  partitionSet[*partitionProducer]
 	router      router
 	compression batch.Compression
 	timeout     time.Duration
@@ -81,23 +81,23 @@ func newProducer(s *session, q *query) *producer {
 	if q.values.Has("encryptionKeys") {
 		q.refuse("encryptionKeys", "left out, since the broker encrypts nothing for a client")
 	}
-	name, last := cmp.Or(q.text("producerName"), madeUpName()), q.number("initialSequenceId", -1, -1, math.MaxInt64-1)
-	p.outlets = partitions[*outlet]{session: s, topic: s.Topic, build: func(topic names.Topic, _ bool) *outlet {
-		o := newOutlet(s, topic, name)
+	name, last := cmp.Or(q.text("producerName"), randomName()), q.number("initialSequenceId", -1, -1, math.MaxInt64-1)
+	p.partitions = partitionSet[*partitionProducer]{session: s, topic: s.Topic, build: func(topic names.Topic, _ bool) *partitionProducer {
+		o := newPartitionProducer(s, topic, name)
 		o.numbered, o.last = q.values.Has("initialSequenceId"), last
 		return o
 	}}
 	return p
 }
 
-func madeUpName() string { return "websocket-" + rand.Text()[:16] }
+func randomName() string { return "websocket-" + rand.Text()[:16] }
 
 func (p *producer) attach() error {
-	count, err := p.outlets.count()
+	count, err := p.partitions.count()
 	if err != nil {
 		return err
 	}
-	return p.outlets.attach(count)
+	return p.partitions.attach(count)
 }
 
 func (p *producer) handle(frame []byte) error {
@@ -107,7 +107,7 @@ func (p *producer) handle(frame []byte) error {
 	case <-p.ctx.Done():
 		return nil
 	}
-	var m publication
+	var m producerMessage
 	draft, err := m.parse(frame)
 	r := receipt{Result: "ok", cost: cost}
 	if m.Context != nil {
@@ -126,12 +126,12 @@ func (p *producer) handle(frame []byte) error {
 		return nil
 	}
 	draft.Compression = p.compression
-	outlets := p.outlets.list()
-	outlets[p.router.pick(m.Key, len(outlets))].publish(draft, m.SequenceID, answer)
+	partitions := p.partitions.list()
+	partitions[p.router.pick(m.Key, len(partitions))].publish(draft, m.SequenceID, answer)
 	return nil
 }
 
-func (m *publication) parse(frame []byte) (d batch.Draft, err error) {
+func (m *producerMessage) parse(frame []byte) (d batch.Draft, err error) {
 	if err := json.Unmarshal(frame, m); err != nil {
 		return d, badInput(codeJSON, "Failed to de-serialize from JSON: %.200s", err)
 	}
@@ -194,7 +194,7 @@ func (p *producer) send() error {
 }
 
 func (p *producer) failAll(before time.Time, why error) {
-	for _, o := range p.outlets.list() {
+	for _, o := range p.partitions.list() {
 		o.fail(before, why)
 	}
 }

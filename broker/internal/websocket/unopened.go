@@ -20,12 +20,12 @@ type unopened struct {
 }
 
 // describeUnopened returns the one message that stands for a whole entry, unless a reader started after it.
-func (c *consumer) describeUnopened(a *arrival, h *batch.Header, why error) []message {
+func (c *consumer) describeUnopened(a *receivedEntry, h *batch.Header, why error) []message {
 	id := messageID{entryID: a.id, index: -1}
-	if a.feed.isPassedWhole(id) {
+	if a.source.isPassedWhole(id) {
 		return nil
 	}
-	c.Logger.Warn("a WebSocket is sent an entry that cannot be opened", "topic", a.feed.topic.String(), "id", fmt.Sprintf("%d:%d", a.id.ledger, a.id.entry), "error", why)
+	c.Logger.Warn("a WebSocket is sent an entry that cannot be opened", "topic", a.source.topic.String(), "id", fmt.Sprintf("%d:%d", a.id.ledger, a.id.entry), "error", why)
 	if joined, err := batch.ReadHeader(a.stored); err == nil {
 		h = &joined
 	}
@@ -42,7 +42,7 @@ func (c *consumer) describeUnopened(a *arrival, h *batch.Header, why error) []me
 }
 
 // isPassedWhole reports whether the feed started after an entry, rather than before or inside it.
-func (f *feed) isPassedWhole(id messageID) bool {
+func (f *partitionConsumer) isPassedWhole(id messageID) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	after := f.after

@@ -12,11 +12,11 @@ import (
 // maxTracked bounds the messages that a socket remembers. Beyond it, delivery waits.
 const maxTracked = 100_000
 
-// window decides when a client may be sent another message, and when one is to be sent again.
+// flowWindow decides when a client may be sent another message, and when one is to be sent again.
 //
 // In push mode a client has at most size messages that it has not answered. In
 // pull mode it asks for messages, and may ack them through any socket.
-type window struct {
+type flowWindow struct {
 	size                  int
 	pull                  bool
 	ackTimeout, nackDelay time.Duration
@@ -24,22 +24,22 @@ type window struct {
 
 	mu      sync.Mutex
 	permits int64
-	// unanswered has when each was sent. In pull mode it is kept only for the sake of ackTimeout.
-	unanswered map[messageID]time.Time
+	// unacked has when each was sent. In pull mode it is kept only for the sake of ackTimeout.
+	unacked map[messageID]time.Time
 	// nacks has when each entry was turned down.
 	nacks map[entryID]time.Time
 	// chunks has the earlier chunks of messages, which go by the id of their last.
 	chunks map[entryID][]*pb.ID
 }
 
-func newWindow(size int) *window {
-	return &window{
+func newFlowWindow(size int) *flowWindow {
+	return &flowWindow{
 		size: size, wake: make(chan struct{}, 1),
-		unanswered: map[messageID]time.Time{}, nacks: map[entryID]time.Time{}, chunks: map[entryID][]*pb.ID{},
+		unacked: map[messageID]time.Time{}, nacks: map[entryID]time.Time{}, chunks: map[entryID][]*pb.ID{},
 	}
 }
 
-func (w *window) permit(count int64) {
+func (w *flowWindow) permit(count int64) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.permits += min(count, math.MaxInt32)
@@ -47,7 +47,7 @@ func (w *window) permit(count int64) {
 }
 
 // await returns true once there is room for a message. One that the client has already takes no more.
-func (w *window) await(ctx context.Context, id messageID) bool {
+func (w *flowWindow) await(ctx context.Context, id messageID) bool {
 	for !w.hasRoom(id) {
 		select {
 		case <-w.wake:
@@ -59,29 +59,29 @@ func (w *window) await(ctx context.Context, id messageID) bool {
 }
 
 // wantsMore reports whether there is room for a message that the client does not have.
-func (w *window) wantsMore() bool { return w.hasRoom(messageID{}) }
+func (w *flowWindow) wantsMore() bool { return w.hasRoom(messageID{}) }
 
-func (w *window) hasRoom(id messageID) bool {
+func (w *flowWindow) hasRoom(id messageID) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if len(w.unanswered)+len(w.nacks) >= maxTracked {
+	if len(w.unacked)+len(w.nacks) >= maxTracked {
 		return false
 	}
 	if w.pull {
 		return w.permits > 0
 	}
-	_, again := w.unanswered[id]
-	return again || len(w.unanswered) < w.size
+	_, again := w.unacked[id]
+	return again || len(w.unacked) < w.size
 }
 
-func (w *window) sent(id messageID, earlierChunks []*pb.ID, now time.Time) {
+func (w *flowWindow) sent(id messageID, earlierChunks []*pb.ID, now time.Time) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.pull {
 		w.permits--
 	}
 	if !w.pull || w.ackTimeout > 0 {
-		w.unanswered[id] = now
+		w.unacked[id] = now
 	}
 	if earlierChunks != nil && len(w.chunks) < maxPending {
 		w.chunks[id.entryID] = earlierChunks
@@ -89,24 +89,24 @@ func (w *window) sent(id messageID, earlierChunks []*pb.ID, now time.Time) {
 }
 
 // acked returns the other entries that are to be acked with a message.
-func (w *window) acked(id messageID) []*pb.ID {
+func (w *flowWindow) acked(id messageID) []*pb.ID {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	delete(w.unanswered, id)
+	delete(w.unacked, id)
 	signal(w.wake)
 	return w.takeChunks(id.entryID)
 }
 
-func (w *window) takeChunks(id entryID) []*pb.ID {
+func (w *flowWindow) takeChunks(id entryID) []*pb.ID {
 	earlier := w.chunks[id]
 	delete(w.chunks, id)
 	return earlier
 }
 
-func (w *window) nacked(id messageID, now time.Time) {
+func (w *flowWindow) nacked(id messageID, now time.Time) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	delete(w.unanswered, id)
+	delete(w.unacked, id)
 	// Only ids that were never sent could take it that far beyond the bound.
 	if _, waiting := w.nacks[id.entryID]; !waiting && len(w.nacks) < 2*maxTracked {
 		w.nacks[id.entryID] = now
@@ -115,7 +115,7 @@ func (w *window) nacked(id messageID, now time.Time) {
 }
 
 // overdue forgets the entries that are to be sent again by now, and returns them by partition.
-func (w *window) overdue(now time.Time) map[int32][]*pb.ID {
+func (w *flowWindow) overdue(now time.Time) map[int32][]*pb.ID {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	due := map[entryID]bool{}
@@ -126,10 +126,10 @@ func (w *window) overdue(now time.Time) map[int32][]*pb.ID {
 		}
 	}
 	if w.ackTimeout > 0 {
-		for id, since := range w.unanswered {
+		for id, since := range w.unacked {
 			if now.Sub(since) >= w.ackTimeout {
 				due[id.entryID] = true
-				delete(w.unanswered, id)
+				delete(w.unacked, id)
 			}
 		}
 	}
@@ -142,9 +142,9 @@ func (w *window) overdue(now time.Time) map[int32][]*pb.ID {
 }
 
 // footprint returns about how many bytes of memory the window takes.
-func (w *window) footprint() int64 {
+func (w *flowWindow) footprint() int64 {
 	const idCost = 96
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return idCost * int64(len(w.unanswered)+len(w.nacks)+len(w.chunks))
+	return idCost * int64(len(w.unacked)+len(w.nacks)+len(w.chunks))
 }

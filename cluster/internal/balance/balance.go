@@ -31,8 +31,8 @@ type Broker struct {
 	Overloaded bool
 }
 
-// strain is what the broker would feel with some more weight.
-func (b Broker) strain(extra float64) float64 {
+// effectiveLoad is what the broker would feel with some more weight.
+func (b Broker) effectiveLoad(extra float64) float64 {
 	if b.Overloaded {
 		return (b.Weight + extra) * overloadFactor
 	}
@@ -51,7 +51,7 @@ type Bundle struct {
 func Place(brokers []Broker, bundle Bundle) int {
 	best := -1
 	for i, b := range brokers {
-		if (best < 0 || b.strain(bundle.Weight) < brokers[best].strain(bundle.Weight)) && (bundle.Eligible == nil || bundle.Eligible(b.Name)) {
+		if (best < 0 || b.effectiveLoad(bundle.Weight) < brokers[best].effectiveLoad(bundle.Weight)) && (bundle.Eligible == nil || bundle.Eligible(b.Name)) {
 			best = i
 		}
 	}
@@ -76,14 +76,14 @@ func Shed(brokers []Broker, self string, bundles []Bundle) (moves []Move) {
 	if len(brokers) < 2 {
 		return nil
 	}
-	giver := slices.MaxFunc(brokers, func(a, b Broker) int { return cmp.Compare(a.strain(0), b.strain(0)) })
-	if giver.Name != self {
+	source := slices.MaxFunc(brokers, func(a, b Broker) int { return cmp.Compare(a.effectiveLoad(0), b.effectiveLoad(0)) })
+	if source.Name != self {
 		return nil
 	}
 	others := slices.DeleteFunc(slices.Clone(brokers), func(b Broker) bool { return b.Name == self })
 	mean := 0.0
 	for _, b := range brokers {
-		mean += b.strain(0) / float64(len(brokers))
+		mean += b.effectiveLoad(0) / float64(len(brokers))
 	}
 
 	heaviestFirst := make([]int, len(bundles))
@@ -96,9 +96,9 @@ func Shed(brokers []Broker, self string, bundles []Bundle) (moves []Move) {
 		if best < 0 {
 			continue
 		}
-		weight, before, target := bundles[bundle].Weight, giver.strain(0), &others[best]
-		if before > mean && before > tolerance*target.strain(-weight) && target.strain(0) < margin*before {
-			giver.Weight -= weight
+		weight, before, target := bundles[bundle].Weight, source.effectiveLoad(0), &others[best]
+		if before > mean && before > tolerance*target.effectiveLoad(-weight) && target.effectiveLoad(0) < margin*before {
+			source.Weight -= weight
 			moves = append(moves, Move{Bundle: bundle, To: target.Name})
 		} else {
 			target.Weight -= weight

@@ -25,8 +25,8 @@ func (r *region) round(noise func() float64) (moved int) {
 			brokers[i].Weight += seen[i][len(seen[i])-1].Weight
 		}
 	}
-	for i, giver := range brokers {
-		for _, move := range Shed(brokers, giver.Name, seen[i]) {
+	for i, source := range brokers {
+		for _, move := range Shed(brokers, source.Name, seen[i]) {
 			to := slices.IndexFunc(brokers, func(b Broker) bool { return b.Name == move.To })
 			r.bundles[to] = append(r.bundles[to], r.bundles[i][move.Bundle])
 			r.bundles[i][move.Bundle] = 0

@@ -16,8 +16,8 @@ import (
 	"github.com/geminga-mq/geminga/internal/pagecache"
 )
 
-// evict has the member read from the disk. etcd exits when a sync fails, and would then find in memory what it had failed to store.
-func evict(dir string) error {
+// evictPageCache has the member read from the disk. etcd exits when a sync fails, and would then find in memory what it had failed to store.
+func evictPageCache(dir string) error {
 	paths, log := []string{datadir.ToBackendFileName(dir)}, datadir.ToWALDir(dir)
 	segments, err := os.ReadDir(log)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -39,7 +39,7 @@ func evict(dir string) error {
 // A crash during the very first start can leave a log with nothing in it, which
 // etcd takes for a cluster of no members, and waits on for ever. Such leavings are set aside.
 func clearIfBlank(dir string) (blank bool, err error) {
-	if err := evict(dir); err != nil {
+	if err := evictPageCache(dir); err != nil {
 		return false, fmt.Errorf("syncing the metadata in %s: %w", dir, err)
 	}
 	if log := datadir.ToWALDir(dir); wal.Exist(log) {

@@ -25,8 +25,8 @@ import (
 const (
 	joinService       = "metadata-join"
 	changeTimeout     = 5 * time.Second
-	askInterval       = 50 * time.Millisecond
-	complaintInterval = 5 * time.Second
+	joinRetryInterval = 50 * time.Millisecond
+	warnInterval      = 5 * time.Second
 	maxMessage        = 64 << 10
 )
 
@@ -37,8 +37,8 @@ type joinRequest struct {
 	Members []string `json:"members,omitempty"`
 }
 
-// verdict is a member's answer to a node that has no data.
-type verdict struct {
+// joinResponse is a member's answer to a node that has no data.
+type joinResponse struct {
 	// Founder says that, as far as this member knows, the node has never started.
 	Founder bool `json:"founder,omitempty"`
 	// Members is the cluster that the node has been added to.
@@ -46,8 +46,8 @@ type verdict struct {
 	Error   string `json:"error,omitempty"`
 }
 
-// findPlace waits until it knows how this node is to start, and says so in config.
-func (m *Member) findPlace(ctx context.Context, config *embed.Config) error {
+// foundOrJoin waits until it knows how this node is to start, and says so in config.
+func (m *Member) foundOrJoin(ctx context.Context, config *embed.Config) error {
 	defer m.blank.Store(false)
 	for complained := time.Now(); ; {
 		var trouble error
@@ -55,7 +55,7 @@ func (m *Member) findPlace(ctx context.Context, config *embed.Config) error {
 			if peer.Name == m.opts.Self.Name {
 				continue
 			}
-			v, err := m.ask(ctx, peer)
+			v, err := m.requestJoin(ctx, peer)
 			if len(v.Members) > 0 {
 				m.opts.Logger.Info("joining the region's metadata as a new member", "through", peer.Name)
 				config.ClusterState, config.InitialCluster = embed.ClusterStateFlagExisting, m.initialCluster(v.Members)
@@ -68,17 +68,17 @@ func (m *Member) findPlace(ctx context.Context, config *embed.Config) error {
 		if trouble == nil {
 			return nil
 		}
-		if time.Since(complained) > complaintInterval {
+		if time.Since(complained) > warnInterval {
 			complained = time.Now()
 			m.opts.Logger.Warn("this node has no data, and waits for all metadata members to found the region or a majority to admit it", "error", trouble)
 		}
-		if !tasks.Sleep(ctx, askInterval) {
+		if !tasks.Sleep(ctx, joinRetryInterval) {
 			return ctx.Err()
 		}
 	}
 }
 
-func (m *Member) ask(ctx context.Context, peer Peer) (v verdict, err error) {
+func (m *Member) requestJoin(ctx context.Context, peer Peer) (v joinResponse, err error) {
 	conn, err := m.opts.Port.Dial(ctx, peer.Address, peer.Name, joinService)
 	if err != nil {
 		return v, err
@@ -99,8 +99,8 @@ func (m *Member) ask(ctx context.Context, peer Peer) (v verdict, err error) {
 	return v, err
 }
 
-// answerNewcomers serves one at a time, since each may change the membership.
-func (m *Member) answerNewcomers() {
+// serveJoins serves one at a time, since each may change the membership.
+func (m *Member) serveJoins() {
 	listener := m.opts.Port.Listen(joinService)
 	m.closers = append(m.closers, func() { _ = listener.Close() })
 	m.tasks.Go(func(ctx context.Context) {
@@ -109,12 +109,12 @@ func (m *Member) answerNewcomers() {
 			if err != nil {
 				return
 			}
-			m.answer(ctx, conn)
+			m.serveJoin(ctx, conn)
 		}
 	})
 }
 
-func (m *Member) answer(ctx context.Context, conn net.Conn) {
+func (m *Member) serveJoin(ctx context.Context, conn net.Conn) {
 	defer conn.Close()
 	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
 	defer cancel()
@@ -123,21 +123,21 @@ func (m *Member) answer(ctx context.Context, conn net.Conn) {
 	if json.NewDecoder(io.LimitReader(conn, maxMessage)).Decode(&newcomer) != nil {
 		return
 	}
-	v, err := m.judge(ctx, newcomer)
+	v, err := m.decideJoin(ctx, newcomer)
 	if err != nil {
 		v.Error = err.Error()
 	}
 	_ = json.NewEncoder(conn).Encode(v) // if it does not hear, it asks again
 }
 
-func (m *Member) judge(ctx context.Context, request joinRequest) (verdict, error) {
+func (m *Member) decideJoin(ctx context.Context, request joinRequest) (joinResponse, error) {
 	newcomer := request.Peer
 	if m.blank.Load() {
-		return verdict{Founder: true}, nil
+		return joinResponse{Founder: true}, nil
 	}
 	server := m.server.Load()
 	if server == nil {
-		return verdict{}, errors.New("it is starting")
+		return joinResponse{}, errors.New("it is starting")
 	}
 	members := server.Server.Cluster().Members()
 	var former *membership.Member
@@ -150,19 +150,19 @@ func (m *Member) judge(ctx context.Context, request joinRequest) (verdict, error
 	// A member publishes its client URL when it first starts, and one that was added, its name too.
 	switch {
 	case former != nil && former.Name == "":
-		return m.roll(newcomer), nil
+		return m.memberList(newcomer), nil
 	case former != nil && len(former.ClientURLs) == 0:
-		return verdict{Founder: true}, nil
+		return joinResponse{Founder: true}, nil
 	case server.Server.Leader() == 0:
-		return verdict{}, errors.New("too few metadata members are up to admit another")
-	case !m.settled.Load():
-		return verdict{}, errors.New("it is starting")
+		return joinResponse{}, errors.New("too few metadata members are up to admit another")
+	case !m.ready.Load():
+		return joinResponse{}, errors.New("it is starting")
 	case former != nil && former.ID == server.Server.MemberID():
-		return verdict{}, errors.New("it has the same name or address as this node")
+		return joinResponse{}, errors.New("it has the same name or address as this node")
 	case former != nil:
 		m.opts.Logger.Warn("replacing the metadata member of a node that has lost its data", "peer", newcomer.Name)
 		if _, err := m.Client.MemberRemove(ctx, uint64(former.ID)); err != nil {
-			return verdict{}, fmt.Errorf("removing the former member: %w", err)
+			return joinResponse{}, fmt.Errorf("removing the former member: %w", err)
 		}
 	}
 	// One that replaces a voter leaves the majority as it was, so it votes at once.
@@ -173,13 +173,13 @@ func (m *Member) judge(ctx context.Context, request joinRequest) (verdict, error
 		err = m.admitLearner(ctx, server.Server, request)
 	}
 	if err != nil {
-		return verdict{}, fmt.Errorf("adding the member: %w", err)
+		return joinResponse{}, fmt.Errorf("adding the member: %w", err)
 	}
-	return m.roll(newcomer), nil
+	return m.memberList(newcomer), nil
 }
 
-// roll lists the members for a newcomer that is one of them.
-func (m *Member) roll(newcomer Peer) (v verdict) {
+// memberList lists the members for a newcomer that is one of them.
+func (m *Member) memberList(newcomer Peer) (v joinResponse) {
 	for _, member := range m.server.Load().Server.Cluster().Members() {
 		peer := Peer{Name: member.ID.String(), Address: addressOf(member.PeerURLs[0])}
 		if peer.Address == newcomer.Address {

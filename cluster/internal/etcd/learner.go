@@ -43,8 +43,8 @@ func (m *Member) admitLearner(ctx context.Context, server *etcdserver.EtcdServer
 	return err
 }
 
-// awaitVote returns once this member is no learner.
-func (m *Member) awaitVote(ctx context.Context, server *etcdserver.EtcdServer) error {
+// awaitPromotion returns once this member is no learner.
+func (m *Member) awaitPromotion(ctx context.Context, server *etcdserver.EtcdServer) error {
 	for complained := time.Now(); server.IsLearner(); {
 		err := errors.New("a region of one member grows to three, and the third has not started")
 		if len(votersOf(server)) > 1 {
@@ -52,12 +52,12 @@ func (m *Member) awaitVote(ctx context.Context, server *etcdserver.EtcdServer) e
 			_, err = server.PromoteMember(attempt, uint64(server.MemberID()))
 			cancel()
 		}
-		if err != nil && time.Since(complained) > complaintInterval {
+		if err != nil && time.Since(complained) > warnInterval {
 			complained = time.Now()
 			m.opts.Logger.Warn("this new metadata member waits for its vote", "error", err)
 		}
 		select {
-		case <-time.After(askInterval):
+		case <-time.After(joinRetryInterval):
 		case <-server.StopNotify():
 			return errors.New("this node was removed from the region's metadata members before it had joined; empty its data folder")
 		case <-ctx.Done():

@@ -97,8 +97,8 @@ func (m *maintenance) revision(ctx context.Context) (int64, error) {
 	return found.Header.Revision, nil
 }
 
-// shared reports whether the store has, or may have, keys that are no region's.
-func (m *maintenance) shared(ctx context.Context) bool {
+// hasOtherUsers reports whether the store has, or may have, keys that are no region's.
+func (m *maintenance) hasOtherUsers(ctx context.Context) bool {
 	if !m.opts.External {
 		return false
 	}
@@ -167,8 +167,8 @@ func (m *maintenance) markFull(ctx context.Context, full bool) error {
 	return err
 }
 
-// defragmentInTurn does the members that are due, one after another, unless another node is at it.
-func (m *maintenance) defragmentInTurn(ctx context.Context, members []memberStatus, due func(memberStatus) bool) error {
+// defragmentUnderLock does the members that are due, one after another, unless another node is at it.
+func (m *maintenance) defragmentUnderLock(ctx context.Context, members []memberStatus, due func(memberStatus) bool) error {
 	if !slices.ContainsFunc(members, due) {
 		return nil
 	}

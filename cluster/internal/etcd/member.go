@@ -68,7 +68,7 @@ type Member struct {
 
 	opts    Options
 	blank   atomic.Bool // it has no data, and has not decided how to start
-	settled atomic.Bool // it serves, and the store has its present address
+	ready   atomic.Bool // it serves, and the store has its present address
 	server  atomic.Pointer[embed.Etcd]
 	logLost chan struct{}
 	tasks   *tasks.Group
@@ -86,7 +86,7 @@ func Start(ctx context.Context, opts Options) (*Member, error) {
 		return nil, err
 	}
 	m.blank.Store(blank)
-	m.answerNewcomers()
+	m.serveJoins()
 	if err := m.start(ctx); err != nil {
 		m.Close()
 		return nil, err
@@ -100,7 +100,7 @@ func (m *Member) start(ctx context.Context) error {
 		return err
 	}
 	m.Client = v3client.New(server.Server)
-	m.Client.Maintenance = ownMaintenance{m.Client.Maintenance, m}
+	m.Client.Maintenance = localMaintenance{m.Client.Maintenance, m}
 	m.server.Store(server)
 	if err := m.checkScheme(server); err != nil {
 		return err
@@ -108,14 +108,14 @@ func (m *Member) start(ctx context.Context) error {
 	m.serve(server)
 	m.tasks.Go(func(ctx context.Context) { campaignIfAlone(ctx, server.Server) })
 
-	for patience := time.Tick(complaintInterval); ; {
+	for patience := time.Tick(warnInterval); ; {
 		select {
 		case <-server.Server.ReadyNotify():
 			if err := m.updateAddress(ctx, server); err != nil {
 				return err
 			}
-			m.settled.Store(true)
-			return m.awaitVote(ctx, server.Server)
+			m.ready.Store(true)
+			return m.awaitPromotion(ctx, server.Server)
 		case <-m.logLost:
 			return ErrLogLost
 		case <-patience:
@@ -134,7 +134,7 @@ func (m *Member) launch(ctx context.Context) (*embed.Etcd, error) {
 		return nil, err
 	}
 	if m.blank.Load() {
-		if err := m.findPlace(ctx, config); err != nil {
+		if err := m.foundOrJoin(ctx, config); err != nil {
 			return nil, err
 		}
 	} else if m.opts.Outdated {

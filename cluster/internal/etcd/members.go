@@ -7,26 +7,26 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
-// Listed is a member as the store lists it. One that has never started has no name.
-type Listed struct {
+// ListedMember is a member as the store lists it. One that has never started has no name.
+type ListedMember struct {
 	Peer
 	Learner bool
 }
 
 // ListMembers needs no majority, so its answer may be a moment old.
-func ListMembers(ctx context.Context, client *clientv3.Client) (members []Listed, err error) {
+func ListMembers(ctx context.Context, client *clientv3.Client) (members []ListedMember, err error) {
 	reply, err := client.MemberList(ctx, clientv3.WithSerializable())
 	if err != nil {
 		return nil, err
 	}
 	for _, member := range reply.Members {
-		members = append(members, Listed{Peer{Name: member.Name, Address: addressOf(member.PeerURLs[0])}, member.IsLearner})
+		members = append(members, ListedMember{Peer{Name: member.Name, Address: addressOf(member.PeerURLs[0])}, member.IsLearner})
 	}
 	return members, nil
 }
 
-// DialAlso has a client from DialMembers use voters that the region has gained since.
-func DialAlso(client *clientv3.Client, members []Listed) {
+// AddEndpoints has a client from DialMembers use voters that the region has gained since.
+func AddEndpoints(client *clientv3.Client, members []ListedMember) {
 	urls := client.Endpoints()
 	known := len(urls)
 	for _, member := range members {

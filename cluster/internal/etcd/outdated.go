@@ -16,8 +16,8 @@ import (
 var ErrLogLost = errors.New("this node's metadata member has lost part of its log, as happens when its folder is an older copy; " +
 	"start the node again, and it joins as a new member")
 
-// Serves reports whether another node's member is up.
-func Serves(ctx context.Context, p *port.Port, peer Peer) bool {
+// IsServing reports whether another node's member is up.
+func IsServing(ctx context.Context, p *port.Port, peer Peer) bool {
 	conn, err := p.Dial(ctx, peer.Address, peer.Name, clientService)
 	if err == nil {
 		_ = conn.Close()
@@ -35,7 +35,7 @@ func (m *Member) rejoin(ctx context.Context, config *embed.Config) error {
 			if peer.Name == m.opts.Self.Name {
 				continue
 			}
-			v, err := m.ask(ctx, peer)
+			v, err := m.requestJoin(ctx, peer)
 			if len(v.Members) > 0 {
 				config.ClusterState, config.InitialCluster = embed.ClusterStateFlagExisting, m.initialCluster(v.Members)
 				return setAside(m.opts.Dir)
@@ -44,12 +44,12 @@ func (m *Member) rejoin(ctx context.Context, config *embed.Config) error {
 				trouble = fmt.Errorf("node %s: %w", peer.Name, err)
 			}
 		}
-		if time.Since(complained) > complaintInterval {
+		if time.Since(complained) > warnInterval {
 			complained = time.Now()
 			m.opts.Logger.Warn("this node's metadata is an older copy, so it has no vote until a majority of the others admits it; "+
 				"start them, or if theirs are older copies too, follow docs/operations.md and set metadata.acceptRestore", "error", trouble)
 		}
-		if !tasks.Sleep(ctx, askInterval) {
+		if !tasks.Sleep(ctx, joinRetryInterval) {
 			return ctx.Err()
 		}
 	}

@@ -21,8 +21,8 @@ const (
 	fullPause, sharedFullPause = 2 * time.Second, time.Minute
 	// alarmPause is between attempts to end an alarm, each of which defragments.
 	alarmPause = 10 * time.Second
-	// historyLife is how long an old revision is kept while there is room for it.
-	historyLife = 5 * time.Minute
+	// historyRetention is how long an old revision is kept while there is room for it.
+	historyRetention = 5 * time.Minute
 	// A member serves nothing while it is defragmented, for a time that grows with what it holds.
 	// Up to quickDefragment that is too short to notice, so it is done for as little gain as worthDefragment.
 	quickDefragment, worthDefragment = 32 << 20, 64 << 20
@@ -37,15 +37,15 @@ type Usage struct {
 	Full bool
 	// Alarm says that etcd has raised NOSPACE, and refuses every put.
 	Alarm bool
-	// Trouble is why the last attempt to make room failed.
-	Trouble error
+	// LastError is why the last attempt to make room failed.
+	LastError error
 }
 
 // Limit is where the store counts as full. The rest of the quota is for the writes that must go on.
 func (u Usage) Limit() int64 { return u.Quota / 4 * 3 }
 
-// Resume is where a full store has room again.
-func (u Usage) Resume() int64 { return u.Quota / 10 * 7 }
+// ResumeBelow is where a full store has room again.
+func (u Usage) ResumeBelow() int64 { return u.Quota / 10 * 7 }
 
 // SpaceOptions describes the store that a Space looks after.
 type SpaceOptions struct {
@@ -61,9 +61,9 @@ type SpaceOptions struct {
 	Logger        *slog.Logger
 }
 
-// Space keeps the store within its quota: it compacts, defragments and disarms the NOSPACE alarm.
+// SpaceManager keeps the store within its quota: it compacts, defragments and disarms the NOSPACE alarm.
 // Every node runs one. Each step is harmless to repeat, so there is no leader, whose election would need a put.
-type Space struct {
+type SpaceManager struct {
 	opts        SpaceOptions
 	maintenance *maintenance
 	tasks       *tasks.Group
@@ -77,14 +77,14 @@ type Space struct {
 	// The rest belongs to the goroutine that runs check.
 	lowest                         int64 // in use, since the last compaction
 	nextCompaction, nextDefragment time.Time
-	historyLife                    time.Duration
+	historyRetention               time.Duration
 	sampledAt                      time.Time
 	sampledRevision                int64
 }
 
-// KeepSpace starts looking after a store, which need not answer yet.
-func KeepSpace(ctx context.Context, opts SpaceOptions) (*Space, error) {
-	s, err := newSpace(opts)
+// StartSpaceManager starts looking after a store, which need not answer yet.
+func StartSpaceManager(ctx context.Context, opts SpaceOptions) (*SpaceManager, error) {
+	s, err := newSpaceManager(opts)
 	if err != nil {
 		return nil, err
 	}
@@ -102,35 +102,35 @@ func KeepSpace(ctx context.Context, opts SpaceOptions) (*Space, error) {
 	return s, nil
 }
 
-func newSpace(opts SpaceOptions) (*Space, error) {
+func newSpaceManager(opts SpaceOptions) (*SpaceManager, error) {
 	m, err := newMaintenance(opts)
-	return &Space{
-		opts: opts, maintenance: m, tasks: tasks.NewGroup(), historyLife: historyLife,
+	return &SpaceManager{
+		opts: opts, maintenance: m, tasks: tasks.NewGroup(), historyRetention: historyRetention,
 		wake: make(chan struct{}, 1), measured: make(chan struct{}),
 	}, err
 }
 
 // Close waits for a compaction or defragmentation of this node's member that is under way.
-func (s *Space) Close() {
+func (s *SpaceManager) Close() {
 	s.tasks.Stop()
 	s.maintenance.close()
 }
 
 // Usage returns the last measurement.
-func (s *Space) Usage() Usage {
+func (s *SpaceManager) Usage() Usage {
 	usage, _ := s.latest()
 	return usage
 }
 
-func (s *Space) latest() (Usage, <-chan struct{}) {
+func (s *SpaceManager) latest() (Usage, <-chan struct{}) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.usage, s.measured
 }
 
-// Settled is Usage for a write that can wait. If the store has reached its limit, it waits
+// UsageAfterCompaction is Usage for a write that can wait. If the store has reached its limit, it waits
 // for compaction to show whether that was only history.
-func (s *Space) Settled(ctx context.Context) (Usage, error) {
+func (s *SpaceManager) UsageAfterCompaction(ctx context.Context) (Usage, error) {
 	for {
 		usage, measured := s.latest()
 		if usage.Full || (!usage.Alarm && (usage.Quota == 0 || usage.InUse+s.written.Load() < usage.Limit())) {
@@ -145,15 +145,15 @@ func (s *Space) Settled(ctx context.Context) (Usage, error) {
 	}
 }
 
-// Wrote counts a write, so that a burst of them does not outrun the measurements.
-func (s *Space) Wrote(bytes int) {
+// RecordWrite counts a write, so that a burst of them does not outrun the measurements.
+func (s *SpaceManager) RecordWrite(bytes int) {
 	if quota := s.Usage().Quota; s.written.Add(int64(bytes)) > quota/32 && quota > 0 {
 		s.Wake()
 	}
 }
 
 // Wake has the store measured at once.
-func (s *Space) Wake() {
+func (s *SpaceManager) Wake() {
 	select {
 	case s.wake <- struct{}{}:
 	default:
@@ -161,7 +161,7 @@ func (s *Space) Wake() {
 }
 
 // check measures the store, and makes what room it should.
-func (s *Space) check(ctx context.Context) {
+func (s *SpaceManager) check(ctx context.Context) {
 	members := s.measure(ctx)
 	usage := s.Usage()
 	s.expireHistory(ctx, usage)
@@ -170,11 +170,11 @@ func (s *Space) check(ctx context.Context) {
 	}
 	if usage.Alarm || usage.InUse >= usage.Limit() || usage.Full {
 		if !usage.Full || time.Now().After(s.nextCompaction) {
-			members = s.relieve(ctx, usage)
+			members = s.reclaim(ctx, usage)
 		}
 	} else if usage.InUse-s.lowest >= usage.Quota/8 {
-		if s.lowest = usage.InUse; !s.maintenance.shared(ctx) {
-			s.complain(ctx, "the metadata store cannot be compacted", s.maintenance.compactAll(ctx))
+		if s.lowest = usage.InUse; !s.maintenance.hasOtherUsers(ctx) {
+			s.warnOnError(ctx, "the metadata store cannot be compacted", s.maintenance.compactAll(ctx))
 			members = s.measure(ctx)
 		}
 	}
@@ -182,11 +182,11 @@ func (s *Space) check(ctx context.Context) {
 }
 
 // measure publishes what the members say.
-func (s *Space) measure(ctx context.Context) []memberStatus {
+func (s *SpaceManager) measure(ctx context.Context) []memberStatus {
 	written := s.written.Load()
 	members := s.maintenance.statuses(ctx)
 	before := s.Usage()
-	usage := Usage{Full: before.Full, Trouble: before.Trouble}
+	usage := Usage{Full: before.Full, LastError: before.LastError}
 	if len(members) == 0 && before.Full {
 		usage = before // a refusal keeps its figures
 	} else if len(members) > 0 {
@@ -200,7 +200,7 @@ func (s *Space) measure(ctx context.Context) []memberStatus {
 		}
 		s.lowest = min(s.lowest, usage.InUse)
 		if marked, err := s.maintenance.markedFull(ctx); err == nil {
-			usage.Full = (usage.Alarm && before.Full) || (marked && usage.InUse >= usage.Resume())
+			usage.Full = (usage.Alarm && before.Full) || (marked && usage.InUse >= usage.ResumeBelow())
 			if marked && !usage.Full {
 				_ = s.maintenance.markFull(ctx, false) // the next measurement tries again
 			}
@@ -211,7 +211,7 @@ func (s *Space) measure(ctx context.Context) []memberStatus {
 	return members
 }
 
-func (s *Space) publish(usage Usage) {
+func (s *SpaceManager) publish(usage Usage) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if usage.Full && !s.usage.Full {
@@ -223,14 +223,14 @@ func (s *Space) publish(usage Usage) {
 	s.usage, s.measured = usage, make(chan struct{})
 }
 
-// relieve drops all history of a store that has reached its limit. If that is not enough, it is full.
+// reclaim drops all history of a store that has reached its limit. If that is not enough, it is full.
 // Writes that can wait are held meanwhile, so what is left is not history that they have added since.
-func (s *Space) relieve(ctx context.Context, before Usage) []memberStatus {
+func (s *SpaceManager) reclaim(ctx context.Context, before Usage) []memberStatus {
 	began := time.Now()
 	trouble := s.maintenance.compactAll(ctx)
 	refused := errors.Is(trouble, rpctypes.ErrPermissionDenied)
 	if trouble != nil && !refused && !before.Alarm {
-		s.complain(ctx, "the metadata store cannot be compacted", trouble)
+		s.warnOnError(ctx, "the metadata store cannot be compacted", trouble)
 		tasks.Sleep(ctx, measureInterval)
 		return nil
 	}
@@ -238,16 +238,16 @@ func (s *Space) relieve(ctx context.Context, before Usage) []memberStatus {
 		s.opts.Logger.Warn("the metadata store has run out of space, and is being compacted and defragmented")
 		trouble = errors.Join(trouble, s.maintenance.disarm(ctx, before.Limit()))
 	}
-	s.complain(ctx, "no room can be made in the metadata store", trouble)
+	s.warnOnError(ctx, "no room can be made in the metadata store", trouble)
 	members := s.measure(ctx)
 	usage := s.Usage()
-	s.lowest, usage.Trouble = usage.InUse, trouble
+	s.lowest, usage.LastError = usage.InUse, trouble
 	switch {
 	case usage.Alarm:
 		usage.Full = true
 	case !usage.Full && len(members) > 0 && usage.InUse >= usage.Limit():
 		usage.Full = true
-		s.complain(ctx, "the other nodes cannot be told that the metadata store is full", s.maintenance.markFull(ctx, true))
+		s.warnOnError(ctx, "the other nodes cannot be told that the metadata store is full", s.maintenance.markFull(ctx, true))
 	}
 	s.publish(usage)
 
@@ -255,7 +255,7 @@ func (s *Space) relieve(ctx context.Context, before Usage) []memberStatus {
 	pause := max(fullPause, 4*time.Since(began))
 	if usage.Alarm {
 		pause = max(pause, alarmPause)
-	} else if usage.Full && s.maintenance.shared(ctx) {
+	} else if usage.Full && s.maintenance.hasOtherUsers(ctx) {
 		pause = max(pause, sharedFullPause)
 	}
 	s.nextCompaction = time.Now().Add(pause)
@@ -264,22 +264,22 @@ func (s *Space) relieve(ctx context.Context, before Usage) []memberStatus {
 
 // expireHistory does for an external store what an embedded member does itself. Compaction is of the whole
 // store, so one that has other users keeps its history until that takes half of the quota.
-func (s *Space) expireHistory(ctx context.Context, usage Usage) {
-	if !s.opts.External || time.Since(s.sampledAt) < s.historyLife {
+func (s *SpaceManager) expireHistory(ctx context.Context, usage Usage) {
+	if !s.opts.External || time.Since(s.sampledAt) < s.historyRetention {
 		return
 	}
 	revision, err := s.maintenance.revision(ctx)
 	if err != nil {
 		return
 	}
-	if s.sampledRevision > 0 && (2*usage.InUse > usage.Quota || !s.maintenance.shared(ctx)) {
-		s.complain(ctx, "the external etcd cannot be compacted", s.maintenance.compact(ctx, s.sampledRevision))
+	if s.sampledRevision > 0 && (2*usage.InUse > usage.Quota || !s.maintenance.hasOtherUsers(ctx)) {
+		s.warnOnError(ctx, "the external etcd cannot be compacted", s.maintenance.compact(ctx, s.sampledRevision))
 	}
 	s.sampledAt, s.sampledRevision = time.Now(), revision
 }
 
 // defragment gives back the disk that compaction has freed, while all members are there to stand in for each other.
-func (s *Space) defragment(ctx context.Context, members []memberStatus) {
+func (s *SpaceManager) defragment(ctx context.Context, members []memberStatus) {
 	usage := s.Usage()
 	if usage.Alarm || len(members) < len(s.maintenance.members) || time.Now().Before(s.nextDefragment) {
 		return
@@ -287,15 +287,15 @@ func (s *Space) defragment(ctx context.Context, members []memberStatus) {
 	due := func(member memberStatus) bool {
 		free := member.DbSize - member.DbSizeInUse
 		return (member.DbSize >= usage.Limit() && free >= usage.Quota/8) ||
-			(free >= worthDefragment && member.DbSizeInUse <= quickDefragment && !s.maintenance.shared(ctx))
+			(free >= worthDefragment && member.DbSizeInUse <= quickDefragment && !s.maintenance.hasOtherUsers(ctx))
 	}
-	if err := s.maintenance.defragmentInTurn(ctx, members, due); err != nil {
-		s.complain(ctx, "the metadata store cannot be defragmented", err)
+	if err := s.maintenance.defragmentUnderLock(ctx, members, due); err != nil {
+		s.warnOnError(ctx, "the metadata store cannot be defragmented", err)
 		s.nextDefragment = time.Now().Add(defragmentRetryPause)
 	}
 }
 
-func (s *Space) complain(ctx context.Context, message string, err error) {
+func (s *SpaceManager) warnOnError(ctx context.Context, message string, err error) {
 	if err != nil && ctx.Err() == nil {
 		s.opts.Logger.Warn(message, "error", err)
 	}

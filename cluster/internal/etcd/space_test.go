@@ -37,9 +37,9 @@ func startAlone(t *testing.T, dir string) *Member {
 }
 
 // spaceOf returns a Space that does nothing until it is told to check.
-func spaceOf(t *testing.T, m *Member, external bool) *Space {
+func spaceOf(t *testing.T, m *Member, external bool) *SpaceManager {
 	t.Helper()
-	s, err := newSpace(SpaceOptions{
+	s, err := newSpaceManager(SpaceOptions{
 		Client: m.Client, Embedded: true, External: external, Regions: "/geminga/", Root: "/geminga/test/",
 		Quota: 8 << 20, Logger: slog.New(slog.DiscardHandler),
 	})
@@ -132,7 +132,7 @@ func TestExternalStoreKeepsHistoryOnlyForOtherUsersAndWhileThereIsRoom(t *testin
 			reply, err := m.Client.Put(t.Context(), c.key, "")
 			must(t, err)
 			recent := reply.Header.Revision
-			s.historyLife = 0
+			s.historyRetention = 0
 			if s.check(t.Context()); compacted(t, m, old) != c.compacted || compacted(t, m, recent-1) {
 				t.Errorf("old history is gone: %v; recent history is gone: %v", compacted(t, m, old), compacted(t, m, recent-1))
 			}
@@ -182,7 +182,7 @@ func TestMembersAreDefragmentedOneAtATime(t *testing.T) {
 	var busy, done atomic.Int64
 	first, second := spaceOf(t, m, false).maintenance, spaceOf(t, m, false).maintenance
 	run := func(node *maintenance) {
-		must(t, node.defragmentInTurn(t.Context(), node.statuses(t.Context()), func(memberStatus) bool { return true }))
+		must(t, node.defragmentUnderLock(t.Context(), node.statuses(t.Context()), func(memberStatus) bool { return true }))
 	}
 	var once sync.Once
 	member := slowMember{m.Client.Maintenance, &busy, &done, func() { once.Do(func() { run(second) }) }}

@@ -20,8 +20,8 @@ import (
 	"google.golang.org/protobuf/proto"
 )
 
-// image is a member's keys after the entry of Raft's log that has the index applied.
-type image struct {
+// keyspace is a member's keys after the entry of Raft's log that has the index applied.
+type keyspace struct {
 	keys     map[string]*mvccpb.KeyValue
 	revision int64
 	applied  uint64
@@ -43,14 +43,14 @@ func ReadStopped(dir string) (keys map[string]*mvccpb.KeyValue, err error) {
 		return nil, err
 	}
 	defer func() { _ = db.Close() }()
-	m := image{keys: map[string]*mvccpb.KeyValue{}, revision: 1}
+	m := keyspace{keys: map[string]*mvccpb.KeyValue{}, revision: 1}
 	if err := db.View(m.load); err != nil {
 		return nil, err
 	}
 	return m.keys, m.replay(datadir.ToWALDir(dir))
 }
 
-func (m *image) load(tx *bbolt.Tx) error {
+func (m *keyspace) load(tx *bbolt.Tx) error {
 	meta, keys := tx.Bucket(schema.Meta.Name()), tx.Bucket(schema.Key.Name())
 	if meta == nil || keys == nil {
 		return nil
@@ -75,7 +75,7 @@ func (m *image) load(tx *bbolt.Tx) error {
 }
 
 // replay applies what a crash left only in the log: the database is written up to 100 ms later.
-func (m *image) replay(dir string) error {
+func (m *keyspace) replay(dir string) error {
 	snapshots, err := wal.ValidSnapshotEntries(zap.NewNop(), dir)
 	if err != nil || len(snapshots) == 0 {
 		return err
@@ -100,7 +100,7 @@ func (m *image) replay(dir string) error {
 }
 
 // apply knows the one kind of write that a region makes: puts and deletes of single keys, guarded by revisions.
-func (m *image) apply(txn *etcdserverpb.TxnRequest) {
+func (m *keyspace) apply(txn *etcdserverpb.TxnRequest) {
 	for _, guard := range txn.Compare {
 		revision := m.keys[string(guard.Key)].GetModRevision()
 		holds := revision == guard.GetModRevision()

@@ -42,7 +42,7 @@ func (m *Member) secure(config *embed.Config) error {
 		trusted []byte
 		first   error
 	)
-	stop := m.opts.Identity.Follow(func(keyPair, authorities []byte) {
+	stop := m.opts.Identity.Watch(func(keyPair, authorities []byte) {
 		err := replaceFile(pairFile, keyPair)
 		switch {
 		case trusted == nil:

@@ -13,10 +13,10 @@ import (
 
 // memberlist knows a node by its IP address. A pod's name may have no record when it starts, or still that of its last life.
 const (
-	lookupInterval    = 2 * time.Second
-	lookupTimeout     = 5 * time.Second
-	firstLookupPause  = 200 * time.Millisecond
-	complaintInterval = 5 * time.Second
+	lookupInterval   = 2 * time.Second
+	lookupTimeout    = 5 * time.Second
+	firstLookupPause = 200 * time.Millisecond
+	warnInterval     = 5 * time.Second
 )
 
 // Lookup returns the addresses of a host.
@@ -64,7 +64,7 @@ func (o Options) awaitAddress(ctx context.Context) (netip.AddrPort, error) {
 		if err == nil {
 			return address, nil
 		}
-		if time.Since(complained) > complaintInterval {
+		if time.Since(complained) > warnInterval {
 			complained = time.Now()
 			o.Logger.Warn("waiting for this node's own name to resolve", "address", o.Address, "error", err)
 		}

@@ -29,7 +29,7 @@ func startPool(t *testing.T, name string, onChange func(string, []byte), lookup 
 	_, number, _ := net.SplitHostPort(address)
 	p, err = Start(t.Context(), Options{
 		Port: opened, Name: name, Address: net.JoinHostPort(name, number), Lookup: lookup,
-		Card: []byte(name), OnChange: onChange, Logger: logger,
+		Meta: []byte(name), OnChange: onChange, Logger: logger,
 	})
 	if err != nil {
 		t.Fatal(err)
@@ -61,13 +61,13 @@ func TestANodeFollowsItsOwnName(t *testing.T) {
 		return slices.Clone(right), nil
 	})
 	known := func() bool {
-		_ = peer.Meet(address) // as a node does with those that it misses
+		_ = peer.Join(address) // as a node does with those that it misses
 		for _, n := range peer.list.Load().Members() {
 			if n.Name == "pod" {
 				node.Store(n)
 			}
 		}
-		pod.Say([]byte(time.Now().String()))
+		pod.SetMeta([]byte(time.Now().String()))
 		return knownAt.Load() == address
 	}
 	for deadline := time.Now().Add(time.Minute); !known(); time.Sleep(50 * time.Millisecond) {

@@ -18,8 +18,8 @@ import (
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
-// maxFirstCard leaves room for the figures that a node adds later.
-const maxFirstCard = memberlist.MetaMaxSize - 128
+// maxInitialMeta leaves room for the figures that a node adds later.
+const maxInitialMeta = memberlist.MetaMaxSize - 128
 
 // Options says who this node is and whom to tell about the others.
 type Options struct {
@@ -28,8 +28,8 @@ type Options struct {
 	Address string
 	// Lookup resolves the host of Address; DNS does if it is nil.
 	Lookup Lookup
-	// Card is what this node says of itself.
-	Card []byte
+	// Meta is what this node says of itself.
+	Meta []byte
 	// OnChange gets a node's latest card, or nil when it has died or left. It must not block.
 	OnChange func(name string, card []byte)
 	Logger   *slog.Logger
@@ -37,20 +37,20 @@ type Options struct {
 
 // Pool is one node's part in its region's gossip.
 type Pool struct {
-	opts  Options
-	list  atomic.Pointer[memberlist.Memberlist] // replaced when this node's address changes
-	left  *memberlist.Memberlist                // which panics if it is left again
-	card  atomic.Pointer[[]byte]
-	news  chan struct{}
-	tasks *tasks.Group
+	opts        Options
+	list        atomic.Pointer[memberlist.Memberlist] // replaced when this node's address changes
+	left        *memberlist.Memberlist                // which panics if it is left again
+	meta        atomic.Pointer[[]byte]
+	metaChanged chan struct{}
+	tasks       *tasks.Group
 }
 
 // Start returns a pool that knows only this node. It waits for the node's own name to resolve.
 func Start(ctx context.Context, opts Options) (*Pool, error) {
-	packed := pack(opts.Card)
-	if len(packed) > maxFirstCard {
+	packed := compress(opts.Meta)
+	if len(packed) > maxInitialMeta {
 		return nil, fmt.Errorf("this node's name, rack and addresses take %d bytes, over the %d that gossip carries",
-			len(packed), maxFirstCard)
+			len(packed), maxInitialMeta)
 	}
 	if opts.Lookup == nil {
 		opts.Lookup = lookUpInDNS
@@ -59,15 +59,15 @@ func Start(ctx context.Context, opts Options) (*Pool, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Pool{opts: opts, news: make(chan struct{}, 1), tasks: tasks.NewGroup()}
-	p.card.Store(&packed)
+	p := &Pool{opts: opts, metaChanged: make(chan struct{}, 1), tasks: tasks.NewGroup()}
+	p.meta.Store(&packed)
 	if err := p.listen(self); err != nil {
 		return nil, err
 	}
 	p.tasks.Go(func(ctx context.Context) {
 		for {
 			select {
-			case <-p.news:
+			case <-p.metaChanged:
 				_ = p.list.Load().UpdateNode(time.Millisecond) // it would wait to see it sent, and is sent regardless
 			case <-ctx.Done():
 				return
@@ -124,24 +124,24 @@ func (p *Pool) listen(self netip.AddrPort) error {
 	return nil
 }
 
-// Say replaces this node's card. It does not block.
-func (p *Pool) Say(card []byte) {
-	p.card.Store(new(pack(card)))
+// SetMeta replaces this node's card. It does not block.
+func (p *Pool) SetMeta(card []byte) {
+	p.meta.Store(new(compress(card)))
 	p.announce()
 }
 
 func (p *Pool) announce() {
 	select {
-	case p.news <- struct{}{}:
+	case p.metaChanged <- struct{}{}:
 	default:
 	}
 }
 
-// pack makes a card fit: it names the same long host several times.
-func pack(card []byte) []byte { return s2.EncodeBetter(nil, card) }
+// compress makes a card fit: it names the same long host several times.
+func compress(card []byte) []byte { return s2.EncodeBetter(nil, card) }
 
-// unpack looks at the size that a card claims first, since decoding allocates that much.
-func unpack(meta []byte) ([]byte, error) {
+// decompress looks at the size that a card claims first, since decoding allocates that much.
+func decompress(meta []byte) ([]byte, error) {
 	const maxCard = 64 << 10
 	if size, _ := s2.DecodedLen(meta); size > maxCard {
 		return nil, fmt.Errorf("a card claims %d bytes, and the limit is %d", size, maxCard)
@@ -149,8 +149,8 @@ func unpack(meta []byte) ([]byte, error) {
 	return s2.Decode(nil, meta)
 }
 
-// Meet exchanges all that is known with the node at an address.
-func (p *Pool) Meet(address string) error {
+// Join exchanges all that is known with the node at an address.
+func (p *Pool) Join(address string) error {
 	_, err := p.list.Load().Join([]string{address})
 	return err
 }
@@ -175,17 +175,17 @@ type delegate struct {
 	transport *transport
 }
 
-func (d delegate) NodeMeta(int) []byte           { return *d.card.Load() }
+func (d delegate) NodeMeta(int) []byte           { return *d.meta.Load() }
 func (d delegate) NotifyJoin(n *memberlist.Node) { d.NotifyUpdate(n) }
 
 func (d delegate) NotifyUpdate(n *memberlist.Node) {
-	if card, err := unpack(n.Meta); err == nil {
+	if card, err := decompress(n.Meta); err == nil {
 		d.opts.OnChange(n.Name, card)
 	}
 }
 
 func (d delegate) NotifyLeave(n *memberlist.Node) {
-	d.transport.hangUp(n.Address(), nil)
+	d.transport.disconnect(n.Address(), nil)
 	d.opts.OnChange(n.Name, nil)
 }
 

@@ -119,7 +119,7 @@ func (t *transport) WriteTo(packet []byte, address string) (time.Time, error) {
 		t.senders[address] = s
 		t.tasks.Go(func(context.Context) {
 			t.send(ctx, address, s.queue)
-			t.hangUp(address, s)
+			t.disconnect(address, s)
 		})
 	}
 	select {
@@ -154,9 +154,9 @@ func (t *transport) send(ctx context.Context, address string, queue <-chan []byt
 	}
 }
 
-// hangUp ends the connection to an address: the one given, or else the current one.
+// disconnect ends the connection to an address: the one given, or else the current one.
 // After a cut, a new connection gets through long before TCP would retry the old.
-func (t *transport) hangUp(address string, s *sender) {
+func (t *transport) disconnect(address string, s *sender) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if current := t.senders[address]; current != nil && (s == nil || s == current) {

@@ -25,7 +25,7 @@ func FuzzGreeting(f *testing.F) {
 	p := &Port{region: "west", node: "one", services: map[string]*service{"calls": calls, Plain: plain}}
 	f.Fuzz(func(t *testing.T, stream []byte) {
 		socket := &scripted{in: bytes.NewReader(stream)}
-		s, conn := p.greet(socket)
+		s, conn := p.handshake(socket)
 		if s == nil {
 			return
 		}

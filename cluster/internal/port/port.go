@@ -120,7 +120,7 @@ func (p *Port) accept(ctx context.Context) {
 		handshakes <- struct{}{}
 		if !p.tasks.Go(func(ctx context.Context) {
 			defer func() { <-handshakes }()
-			if !p.handOver(ctx, conn) {
+			if !p.dispatch(ctx, conn) {
 				_ = conn.Close()
 			}
 		}) {
@@ -130,12 +130,12 @@ func (p *Port) accept(ctx context.Context) {
 	}
 }
 
-// handOver reads the greeting and passes the connection to the service that it names.
-func (p *Port) handOver(ctx context.Context, conn net.Conn) bool {
+// dispatch reads the greeting and passes the connection to the service that it names.
+func (p *Port) dispatch(ctx context.Context, conn net.Conn) bool {
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()
 	keep := context.AfterFunc(ctx, func() { _ = conn.Close() })
-	s, greeted := p.greet(conn)
+	s, greeted := p.handshake(conn)
 	if s == nil || !keep() {
 		return false
 	}
@@ -148,7 +148,7 @@ func (p *Port) handOver(ctx context.Context, conn net.Conn) bool {
 	return false
 }
 
-func (p *Port) greet(socket net.Conn) (*service, net.Conn) {
+func (p *Port) handshake(socket net.Conn) (*service, net.Conn) {
 	conn := p.secureIncoming(socket)
 	if conn == nil {
 		return nil, nil
@@ -162,7 +162,7 @@ func (p *Port) greet(socket net.Conn) (*service, net.Conn) {
 		return nil, nil
 	}
 	if string(start) != magic {
-		return p.service(Plain), replayed{conn, io.MultiReader(bytes.NewReader(start), conn)}
+		return p.service(Plain), prefixedConn{conn, io.MultiReader(bytes.NewReader(start), conn)}
 	}
 	line, err := readLine(conn)
 	if err != nil {
@@ -214,13 +214,13 @@ func readLine(conn net.Conn) (string, error) {
 	return "", errors.New("the greeting is too long")
 }
 
-// replayed gives back the bytes that were read to look for a greeting.
-type replayed struct {
+// prefixedConn gives back the bytes that were read to look for a greeting.
+type prefixedConn struct {
 	net.Conn
 	reader io.Reader
 }
 
-func (r replayed) Read(p []byte) (int, error) { return r.reader.Read(p) }
+func (r prefixedConn) Read(p []byte) (int, error) { return r.reader.Read(p) }
 
 type service struct {
 	addr   net.Addr

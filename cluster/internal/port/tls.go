@@ -12,21 +12,21 @@ import (
 
 const warnInterval = 10 * time.Second
 
-// secured closes without TLS's farewell, which waits for seconds on a peer that has stalled.
+// tlsConn closes without TLS's farewell, which waits for seconds on a peer that has stalled.
 // Every service frames its messages, so none can take a cut for an end.
-type secured struct {
+type tlsConn struct {
 	net.Conn
 	socket net.Conn
 }
 
-func (c secured) Close() error { return c.socket.Close() }
+func (c tlsConn) Close() error { return c.socket.Close() }
 
 // secureOutgoing returns a connection that shakes hands when it is first used.
 func (p *Port) secureOutgoing(socket net.Conn) net.Conn {
 	if p.identity == nil {
 		return socket
 	}
-	return secured{tls.Client(socket, p.identity.Dialling(p.region)), socket}
+	return tlsConn{tls.Client(socket, p.identity.ClientConfig(p.region)), socket}
 }
 
 // secureIncoming returns nil unless the caller is a node of this region, or the region has no TLS.
@@ -34,10 +34,10 @@ func (p *Port) secureIncoming(socket net.Conn) net.Conn {
 	if p.identity == nil {
 		return socket
 	}
-	conn := tls.Server(socket, p.identity.Accepting(p.region))
+	conn := tls.Server(socket, p.identity.ServerConfig(p.region))
 	err := conn.Handshake()
 	if err == nil {
-		return secured{conn, socket}
+		return tlsConn{conn, socket}
 	}
 	if plain := (tls.RecordHeaderError{}); errors.As(err, &plain) && plain.Conn != nil {
 		_, _ = fmt.Fprintln(socket, "NO this port requires TLS, with the certificate of one of the region's nodes")

@@ -32,12 +32,12 @@ func TestOnlyTheRegionsNodesGetIn(t *testing.T) {
 		defer listener.Close()
 	}
 	for who, dial := range map[string]func() (net.Conn, error){
-		"a node":           trusting(ca.Identity("west").Dialling("west")),
+		"a node":           trusting(ca.Identity("west").ClientConfig("west")),
 		"no TLS":           func() (net.Conn, error) { return net.Dial("tcp", address) },
 		"no certificate":   trusting(&tls.Config{InsecureSkipVerify: true}),
 		"a client":         trusting(certstest.Open(t, ca.Client("west.region.geminga.internal")).Client()),
-		"another region":   trusting(ca.Identity("east").Dialling("west")),
-		"another spelling": trusting(ca.Identity("West").Dialling("west")),
+		"another region":   trusting(ca.Identity("east").ClientConfig("west")),
+		"another spelling": trusting(ca.Identity("West").ClientConfig("west")),
 		"another CA":       trusting(certstest.Open(t, foreign).Client()),
 	} {
 		for _, opening := range []string{"GEMINGA/1 calls west two one\n", "GET /raft HTTP/1.1\r\n"} {

@@ -37,20 +37,20 @@ type Client struct {
 	tasks *tasks.Group
 	limit int
 
-	mu    sync.Mutex
-	lines map[string]*line
+	mu          sync.Mutex
+	connections map[string]*connection
 }
 
-// line is one life of the connection to a node. Client.mu guards it.
-type line struct {
+// connection is one life of the connection to a node. Client.mu guards it.
+type connection struct {
 	out         *outbox
-	hangUp      context.CancelCauseFunc
+	disconnect  context.CancelCauseFunc
 	lastID      uint64
 	calls       map[uint64]call
 	outstanding int // bytes
 	limit       int
 	answered    bool // since the last look for calls that are overdue
-	heard       time.Time
+	lastAnswer  time.Time
 }
 
 type call struct {
@@ -61,7 +61,7 @@ type call struct {
 
 // NewClient returns a client that connects with dial when it first needs a node, and has at most limit bytes under way to each.
 func NewClient(dial func(ctx context.Context, node string) (net.Conn, error), limit int64) *Client {
-	c := &Client{dial: dial, limit: int(limit), tasks: tasks.NewGroup(), lines: map[string]*line{}}
+	c := &Client{dial: dial, limit: int(limit), tasks: tasks.NewGroup(), connections: map[string]*connection{}}
 	c.tasks.Every(time.Second, func(context.Context) { c.expire() })
 	return c
 }
@@ -77,13 +77,13 @@ func (c *Client) Send(node, method string, request [][]byte, done Done) {
 	}
 }
 
-// HangUp fails the calls under way to a node. The next call dials it again.
-func (c *Client) HangUp(node string, cause error) {
+// Disconnect fails the calls under way to a node. The next call dials it again.
+func (c *Client) Disconnect(node string, cause error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if l := c.lines[node]; l != nil {
-		l.hangUp(cause)
-		delete(c.lines, node)
+	if l := c.connections[node]; l != nil {
+		l.disconnect(cause)
+		delete(c.connections, node)
 	}
 }
 
@@ -94,20 +94,20 @@ func (c *Client) enqueue(node, method string, request [][]byte, done Done) error
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	l := c.lines[node]
+	l := c.connections[node]
 	if l == nil {
 		ctx, hangUp := context.WithCancelCause(c.tasks.Context())
-		l = &line{out: newOutbox(), hangUp: hangUp, calls: map[uint64]call{}, heard: time.Now(), limit: c.limit}
+		l = &connection{out: newOutbox(), disconnect: hangUp, calls: map[uint64]call{}, lastAnswer: time.Now(), limit: c.limit}
 		if !c.tasks.Go(func(context.Context) { c.fail(node, l, c.run(ctx, node, l)) }) {
 			hangUp(nil)
 			return errClosed
 		}
-		c.lines[node] = l
+		c.connections[node] = l
 	}
 	return l.put(method, request, size, done)
 }
 
-func (l *line) put(method string, request [][]byte, size int, done Done) error {
+func (l *connection) put(method string, request [][]byte, size int, done Done) error {
 	// A small call, such as a ping, goes behind entries that have used up the limit. A large one always fits alone.
 	if len(l.calls) >= maxUnanswered || size >= smallRequest && l.outstanding+size > max(l.limit, 2*size) {
 		return errors.New("it is too far behind")
@@ -120,21 +120,21 @@ func (l *line) put(method string, request [][]byte, size int, done Done) error {
 }
 
 // run keeps a line until it breaks, and returns why it did.
-func (c *Client) run(ctx context.Context, node string, l *line) error {
+func (c *Client) run(ctx context.Context, node string, l *connection) error {
 	conn, err := c.dial(ctx, node)
 	if err != nil {
-		l.hangUp(err)
+		l.disconnect(err)
 		return context.Cause(ctx)
 	}
 	context.AfterFunc(ctx, func() { _ = conn.Close() })
 	var writer sync.WaitGroup
-	writer.Go(func() { l.hangUp(l.out.drain(ctx, conn)) })
-	l.hangUp(c.readReplies(node, l, bufio.NewReaderSize(conn, readBufferSize)))
+	writer.Go(func() { l.disconnect(l.out.drain(ctx, conn)) })
+	l.disconnect(c.readReplies(node, l, bufio.NewReaderSize(conn, readBufferSize)))
 	writer.Wait()
 	return context.Cause(ctx)
 }
 
-func (c *Client) readReplies(node string, l *line, reader *bufio.Reader) error {
+func (c *Client) readReplies(node string, l *connection, reader *bufio.Reader) error {
 	for {
 		h, err := readHeader(reader)
 		if err != nil {
@@ -162,10 +162,10 @@ func (c *Client) readReplies(node string, l *line, reader *bufio.Reader) error {
 	}
 }
 
-func (c *Client) fail(node string, l *line, cause error) {
+func (c *Client) fail(node string, l *connection, cause error) {
 	c.mu.Lock()
-	if c.lines[node] == l {
-		delete(c.lines, node)
+	if c.connections[node] == l {
+		delete(c.connections, node)
 	}
 	c.mu.Unlock()
 	err := fmt.Errorf("node %s: %w", node, cause)
@@ -179,7 +179,7 @@ func (c *Client) fail(node string, l *line, cause error) {
 func (c *Client) expire() {
 	overdue := map[string][]Done{}
 	c.mu.Lock()
-	for node, l := range c.lines {
+	for node, l := range c.connections {
 		overdue[node] = l.expire(time.Now())
 	}
 	c.mu.Unlock()
@@ -191,9 +191,9 @@ func (c *Client) expire() {
 }
 
 // expire takes the calls that are overdue from a line, and hangs up one that is of no more use.
-func (l *line) expire(now time.Time) (overdue []Done) {
+func (l *connection) expire(now time.Time) (overdue []Done) {
 	if l.answered {
-		l.answered, l.heard = false, now
+		l.answered, l.lastAnswer = false, now
 	}
 	abandoned, longest := 0, time.Duration(0)
 	for id, waiting := range l.calls {
@@ -206,9 +206,9 @@ func (l *line) expire(now time.Time) (overdue []Done) {
 			abandoned += max(waiting.weight, smallRequest)
 		}
 	}
-	switch silence := min(now.Sub(l.heard), longest); {
+	switch silence := min(now.Sub(l.lastAnswer), longest); {
 	case silence > callTimeout || abandoned > l.limit/4:
-		l.hangUp(errTimeout)
+		l.disconnect(errTimeout)
 	case silence > callTimeout/2:
 		_ = l.put(probeMethod, nil, 0, func([]byte, error) {}) // a line that has no room for it is soon hung up
 	}

@@ -119,7 +119,7 @@ func (o *outbox) drain(ctx context.Context, conn net.Conn) error {
 // pools holds request buffers by the power of two that is their capacity.
 var pools [32]sync.Pool
 
-func borrow(size int) *[]byte {
+func getBuffer(size int) *[]byte {
 	class := bits.Len(uint(max(size, 512) - 1))
 	buffer, ok := pools[class].Get().(*[]byte)
 	if !ok {
@@ -129,4 +129,4 @@ func borrow(size int) *[]byte {
 	return buffer
 }
 
-func giveBack(buffer *[]byte) { pools[bits.Len(uint(cap(*buffer)-1))].Put(buffer) }
+func putBuffer(buffer *[]byte) { pools[bits.Len(uint(cap(*buffer)-1))].Put(buffer) }

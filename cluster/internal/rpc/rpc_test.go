@@ -84,7 +84,7 @@ func TestEveryCallGetsAnOutcome(t *testing.T) {
 	want(start(client, "unknown"), "not serving unknown")
 
 	waiting := start(client, "ignore")
-	client.HangUp("peer", errors.New("it is down"))
+	client.Disconnect("peer", errors.New("it is down"))
 	want(waiting, "it is down")
 	want(start(client, "refuse"), "node peer: not today")
 

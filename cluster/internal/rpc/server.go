@@ -92,7 +92,7 @@ func (s *Server) serve(ctx context.Context, conn net.Conn) {
 				return
 			}
 		}
-		request := borrow(h.size)
+		request := getBuffer(h.size)
 		if _, err := io.ReadFull(reader, *request); err != nil {
 			s.room.Release(weight)
 			return
@@ -103,7 +103,7 @@ func (s *Server) serve(ctx context.Context, conn net.Conn) {
 			} else {
 				out.put(h.id, "", parts)
 			}
-			giveBack(request)
+			putBuffer(request)
 			s.room.Release(weight)
 			unanswered.Release(1)
 		})

@@ -10,7 +10,7 @@ import (
 func age(c *Client, by time.Duration) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	l := c.lines["peer"]
+	l := c.connections["peer"]
 	for id, waiting := range l.calls {
 		waiting.sent = waiting.sent.Add(-by)
 		l.calls[id] = waiting
@@ -43,7 +43,7 @@ func TestASlowCallFailsAlone(t *testing.T) {
 func TestANodeThatAnswersNothingIsHungUpOn(t *testing.T) {
 	var cause error
 	start := time.Now()
-	l := &line{out: newOutbox(), hangUp: func(err error) { cause = err }, calls: map[uint64]call{}, heard: start.Add(-time.Hour), limit: testLimit}
+	l := &connection{out: newOutbox(), disconnect: func(err error) { cause = err }, calls: map[uint64]call{}, lastAnswer: start.Add(-time.Hour), limit: testLimit}
 	if err := l.put("slow", nil, 0, func([]byte, error) {}); err != nil {
 		t.Fatal(err)
 	}

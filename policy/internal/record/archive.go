@@ -25,16 +25,16 @@ const (
 	sharedField = "counts"
 )
 
-// Parents returns the key of the record that another belongs to, or "" if it belongs to none.
-type Parents func(key string) string
+// ParentFunc returns the key of the record that another belongs to, or "" if it belongs to none.
+type ParentFunc func(key string) string
 
 func keyHash(key string) string {
 	sum := sha256.Sum256([]byte(key))
 	return base64.RawURLEncoding.EncodeToString(sum[:12])
 }
 
-// Tombstone reports whether a record says only that its key was deleted.
-func (r Record) Tombstone() bool { return !r.Live && len(r.Fields) == 0 && !isPage(r.Key) }
+// IsTombstone reports whether a record says only that its key was deleted.
+func (r Record) IsTombstone() bool { return !r.Live && len(r.Fields) == 0 && !isPage(r.Key) }
 
 func isPage(key string) bool { return strings.HasPrefix(key, pagePrefix) }
 
@@ -66,7 +66,7 @@ func (t *Table) archived(key string) (tombstone Record, found bool) {
 			hash = keyHash(key)
 		}
 		if deletes, has := page.Counts[hash]; has {
-			r := Record{Key: key, Generation: slices.Clone(page.Generation), Counts: Value[map[string]int](page, sharedField), Ended: page.Ended}
+			r := Record{Key: key, Generation: slices.Clone(page.Generation), Counts: Value[map[string]int](page, sharedField), KnownAtDelete: page.KnownAtDelete}
 			r.Generation[len(r.Generation)-1] = uint64(max(deletes, 0))
 			tombstone, found = Merge(tombstone, r), true
 		}
@@ -80,7 +80,7 @@ func (t *Table) obsolete(r Record) bool {
 		return false
 	}
 	if tombstone, found := t.archived(r.Key); found {
-		if order := slices.Compare(r.Generation, tombstone.Generation); order < 0 || (order == 0 && r.Tombstone()) {
+		if order := slices.Compare(r.Generation, tombstone.Generation); order < 0 || (order == 0 && r.IsTombstone()) {
 			return true
 		}
 	}
@@ -100,8 +100,8 @@ func (t *Table) Obsolete(r Record) bool {
 	return t.obsolete(r)
 }
 
-// notePage indexes a page that has been put, and drops what it supersedes. t.mu is held.
-func (t *Table) notePage(page Record) {
+// indexPage indexes a page that has been put, and drops what it supersedes. t.mu is held.
+func (t *Table) indexPage(page Record) {
 	parent := t.parent(page.Key)
 	if t.pages == nil {
 		t.pages = map[string]map[string]Record{}
@@ -115,7 +115,7 @@ func (t *Table) notePage(page Record) {
 	var superseded []string
 	for i := range t.buckets {
 		for key, r := range t.buckets[i].rows {
-			if t.within(r.parent, parent, below) && t.obsolete(r.Record) {
+			if t.isDescendant(r.parent, parent, below) && t.obsolete(r.Record) {
 				superseded = append(superseded, key)
 			}
 		}
@@ -125,13 +125,13 @@ func (t *Table) notePage(page Record) {
 	}
 }
 
-func (t *Table) within(key, ancestor string, known map[string]bool) bool {
+func (t *Table) isDescendant(key, ancestor string, known map[string]bool) bool {
 	if key == ancestor || key == "" {
 		return key == ancestor
 	}
 	is, seen := known[key]
 	if !seen {
-		is = t.within(t.parent(key), ancestor, known)
+		is = t.isDescendant(t.parent(key), ancestor, known)
 		known[key] = is
 	}
 	return is
@@ -141,7 +141,7 @@ func (t *Table) within(key, ancestor string, known map[string]bool) bool {
 func (t *Table) drop(key string) {
 	b := t.bucket(key)
 	if r, held := b.rows[key]; held {
-		t.tell(r.Record, -1)
+		t.notifyObserver(r.Record, -1)
 		b.hash ^= r.hash
 		t.sequence++
 		delete(b.rows, key)
@@ -155,8 +155,8 @@ func (t *Table) drop(key string) {
 	t.dropped[key] = struct{}{}
 }
 
-// removed says that the store no longer has some keys.
-func (t *Table) removed(keys ...string) {
+// markRemoved says that the store no longer has some keys.
+func (t *Table) markRemoved(keys ...string) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, key := range keys {
@@ -164,8 +164,8 @@ func (t *Table) removed(keys ...string) {
 	}
 }
 
-// toRemove returns some of the keys that have been dropped and are still in the store.
-func (t *Table) toRemove(limit int) (keys []string) {
+// pendingRemovals returns some of the keys that have been dropped and are still in the store.
+func (t *Table) pendingRemovals(limit int) (keys []string) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	for key := range t.dropped {
@@ -176,9 +176,9 @@ func (t *Table) toRemove(limit int) (keys []string) {
 	return keys
 }
 
-// Pages returns the changes that archive some tombstones, each with the counts that are to be kept of it.
+// ArchivePages returns the changes that archive some tombstones, each with the counts that are to be kept of it.
 // It returns no more than a commit takes, and the number of tombstones that this is for.
-func (t *Table) Pages(tombstones []Record) (pages []Record, count int) {
+func (t *Table) ArchivePages(tombstones []Record) (pages []Record, count int) {
 	const pagesAtOnce = 8
 	t.mu.RLock()
 	defer t.mu.RUnlock()
@@ -189,7 +189,7 @@ func (t *Table) Pages(tombstones []Record) (pages []Record, count int) {
 			break
 		}
 		generation := tombstones[count].Generation
-		page.Counts[hash], page.Ended = int(generation[len(generation)-1]), page.Ended.with(tombstones[count].Ended...)
+		page.Counts[hash], page.KnownAtDelete = int(generation[len(generation)-1]), page.KnownAtDelete.with(tombstones[count].KnownAtDelete...)
 		changes[page.Key] = page
 	}
 	return slices.SortedFunc(maps.Values(changes), func(a, b Record) int { return cmp.Compare(a.Key, b.Key) }), count

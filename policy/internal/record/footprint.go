@@ -26,13 +26,13 @@ func (t *Table) Observe(observer Observer) {
 	t.observer = observer
 	for i := range t.buckets {
 		for _, r := range t.buckets[i].rows {
-			t.tell(r.Record, 1)
+			t.notifyObserver(r.Record, 1)
 		}
 	}
 }
 
-// tell passes over the zero Record. t.mu is held.
-func (t *Table) tell(r Record, sign int64) {
+// notifyObserver passes over the zero Record. t.mu is held.
+func (t *Table) notifyObserver(r Record, sign int64) {
 	if t.observer == nil || r.Key == "" {
 		return
 	}

@@ -12,11 +12,11 @@ import (
 func FuzzRecords(f *testing.F) {
 	a := Record{Key: "t", Generation: []uint64{0, 1}, Live: true, Counts: map[string]int{"n": 2}}.With("f", []int{1}, hlc.Stamp{Millis: 1, Region: "eu"})
 	b := a.With("f", "<x>", hlc.Stamp{Millis: 2, Region: "us"})
-	f.Add(pack([]Record{a, b})[0])
-	f.Add(pack([]Record{a.Deleted(), b.Deleted()})[0])
-	f.Add(pack([]Record{{Key: "t", Generation: []uint64{1}}, {Key: "t", Generation: []uint64{1}, Ended: History{{Millis: 2}}}})[0])
+	f.Add(encodeBatches([]Record{a, b})[0])
+	f.Add(encodeBatches([]Record{a.Deleted(), b.Deleted()})[0])
+	f.Add(encodeBatches([]Record{{Key: "t", Generation: []uint64{1}}, {Key: "t", Generation: []uint64{1}, KnownAtDelete: VersionVector{{Millis: 2}}}})[0])
 	f.Fuzz(func(t *testing.T, batch []byte) {
-		records, _ := fuzztest.Decode(t, batch, unpack)
+		records, _ := fuzztest.Decode(t, batch, decodeBatch)
 		for i, r := range records {
 			stored, err := decode(encode(r))
 			if err != nil || !bytes.Equal(encode(stored), encode(r)) {

@@ -31,15 +31,15 @@ type Record struct {
 	Live   bool             `json:"live,omitempty"`
 	Fields map[string]Field `json:"fields,omitempty"` // merge to the later
 	Counts map[string]int   `json:"counts,omitempty"` // merge to the larger
-	// Ended is what those who deleted its former lives, or its ancestors', knew of them.
-	Ended History `json:"ended,omitempty"`
+	// KnownAtDelete is what those who deleted its former lives, or its ancestors', knew of them.
+	KnownAtDelete VersionVector `json:"ended,omitempty"`
 }
 
 // Field is a JSON value and when it was set. A removed value stays, as null, to outrank older ones.
 type Field struct {
-	Value json.RawMessage `json:"value"`
-	Stamp hlc.Stamp       `json:"stamp"`
-	After History         `json:"after,omitempty"` // the changes to this field that its writer knew of
+	Value      json.RawMessage `json:"value"`
+	Stamp      hlc.Stamp       `json:"stamp"`
+	Supersedes VersionVector   `json:"after,omitempty"` // the changes to this field that its writer knew of
 }
 
 // Merge combines two states of one record. It is commutative, associative and idempotent.
@@ -53,7 +53,7 @@ func Merge(a, b Record) Record {
 	a.Live = a.Live || b.Live
 	a.Fields = union(a.Fields, b.Fields, compareFields)
 	a.Counts = union(a.Counts, b.Counts, cmp.Compare)
-	a.Ended = a.Ended.with(b.Ended...)
+	a.KnownAtDelete = a.KnownAtDelete.with(b.KnownAtDelete...)
 	return a
 }
 
@@ -61,7 +61,7 @@ func Merge(a, b Record) Record {
 // that lists more regions does. Only fields that are wholly equal may tie, or the first to arrive would stay.
 func compareFields(a, b Field) int {
 	return cmp.Or(a.Stamp.Compare(b.Stamp), cmp.Compare(len(a.Value), len(b.Value)), bytes.Compare(a.Value, b.Value),
-		slices.CompareFunc(a.After, b.After, hlc.Stamp.Compare))
+		slices.CompareFunc(a.Supersedes, b.Supersedes, hlc.Stamp.Compare))
 }
 
 func union[V any](a, b map[string]V, compare func(V, V) int) map[string]V {
@@ -83,7 +83,7 @@ func (r Record) With(name string, value any, stamp hlc.Stamp) Record {
 	maps.Copy(fields, r.Fields)
 	f := Field{Value: marshal(value), Stamp: stamp}
 	if stamp.Region != "" {
-		f.After = fields[name].history()
+		f.Supersedes = fields[name].versionVector()
 	}
 	fields[name] = f
 	r.Fields = fields
@@ -95,16 +95,16 @@ func (r Record) Deleted(below ...Record) Record {
 	next := Record{Key: r.Key, Generation: slices.Clone(r.Generation)}
 	next.Generation[len(next.Generation)-1]++
 	for _, known := range append([]Record{r}, below...) {
-		next.Ended = next.Ended.with(known.Ended...)
+		next.KnownAtDelete = next.KnownAtDelete.with(known.KnownAtDelete...)
 		for _, f := range known.Fields {
-			next.Ended = next.Ended.with(f.history()...)
+			next.KnownAtDelete = next.KnownAtDelete.with(f.versionVector()...)
 		}
 	}
 	return next
 }
 
-// Under reports whether r belongs to that life of an ancestor.
-func (r Record) Under(ancestor Record) bool {
+// BelongsTo reports whether r belongs to that life of an ancestor.
+func (r Record) BelongsTo(ancestor Record) bool {
 	depth := len(ancestor.Generation)
 	return len(r.Generation) > depth && slices.Equal(r.Generation[:depth], ancestor.Generation)
 }
@@ -129,7 +129,7 @@ func decode(data []byte) (Record, error) {
 	if r.Key == "" || len(r.Generation) == 0 {
 		return Record{}, errors.New("the catalog record is damaged: it lacks a key or a generation")
 	}
-	r.Ended = History(nil).with(r.Ended...) // merging gives one result only if it is sorted, with one stamp for each region
+	r.KnownAtDelete = VersionVector(nil).with(r.KnownAtDelete...) // merging gives one result only if it is sorted, with one stamp for each region
 	return r, nil
 }
 

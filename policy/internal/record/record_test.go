@@ -31,11 +31,11 @@ var anyRecord = rapid.Custom(func(t *rapid.T) Record {
 
 func receive(t rapid.TB, table *Table, batches ...[]byte) {
 	for _, batch := range batches {
-		records, err := unpack(batch)
+		records, err := decodeBatch(batch)
 		if err != nil {
 			t.Fatal(err)
 		}
-		for _, r := range table.news(records) {
+		for _, r := range table.effectiveChanges(records) {
 			table.put(r)
 		}
 	}
@@ -78,8 +78,8 @@ func TestAnyOrderOfArrivalAgrees(t *testing.T) {
 		for _, r := range rapid.Permutation(append(repeats, records...)).Draw(t, "order") {
 			receive(t, &shuffled, encode(r))
 		}
-		receive(t, &ordered, pack(records)...)
-		if !bytes.Equal(ordered.Summary(), shuffled.Summary()) {
+		receive(t, &ordered, encodeBatches(records)...)
+		if !bytes.Equal(ordered.Digest(), shuffled.Digest()) {
 			left, _ := ordered.Changes(0)
 			right, _ := shuffled.Changes(0)
 			t.Fatalf("they differ:\n%s\n%s", left, right)
@@ -104,7 +104,7 @@ func TestBadRecordsDoNotHoldUpGoodOnes(t *testing.T) {
 		`{"version":1,"key":"k"}`: "lacks a key or a generation",
 		`{"version":1,`:           "damaged",
 	} {
-		records, err := unpack([]byte(line + "\n" + `{"version":1,"key":"good","generation":[0]}`))
+		records, err := decodeBatch([]byte(line + "\n" + `{"version":1,"key":"good","generation":[0]}`))
 		if len(records) != 1 || err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, %v; want the good record and %q", line, records, err, want)
 		}
@@ -119,7 +119,7 @@ func TestAChildAheadOfItsParentWaitsForIt(t *testing.T) {
 	if _, ok := table.Find(Path{"p", "c"}); ok {
 		t.Error("the child is visible in its parent's former life")
 	}
-	if _, err := table.Created(parent, "c"); err == nil {
+	if _, err := table.NewRecord(parent, "c"); err == nil {
 		t.Error("a creation that the merge would discard was accepted")
 	}
 	table.put(Record{Key: "p", Generation: []uint64{1}, Live: true})
@@ -142,12 +142,12 @@ func TestOneDifferenceAmongManyIsCheapToFind(t *testing.T) {
 	if pushed, _ := a.Changes(mark); len(pushed) != 1 || bytes.Count(pushed[0], []byte("\n")) != 1 {
 		t.Errorf("the changes are %s, want one record", pushed)
 	}
-	batches, err := a.Differences(b.Summary())
+	batches, err := a.Differences(b.Digest())
 	if err != nil || len(batches) != 1 {
 		t.Fatalf("got %d batches, %v; want one", len(batches), err)
 	}
 	receive(t, &b, batches...)
-	if left, err := a.Differences(b.Summary()); err != nil || len(left) != 0 {
+	if left, err := a.Differences(b.Digest()); err != nil || len(left) != 0 {
 		t.Errorf("%d batches still differ, %v", len(left), err)
 	}
 }

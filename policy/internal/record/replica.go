@@ -29,34 +29,34 @@ type Replica struct {
 	Table
 	Clock *hlc.Clock
 
-	store   *cluster.Store
-	logger  *slog.Logger
-	changed func()
-	stop    func()
-	writing chan struct{} // a lock that a waiter can give up on
+	store     *cluster.Store
+	logger    *slog.Logger
+	changed   func()
+	stop      func()
+	writeLock chan struct{} // a lock that a waiter can give up on
 
-	progress   sync.Mutex
+	progressMu sync.Mutex
 	revision   int64         // of the head last applied
 	advanced   chan struct{} // closed and replaced when revision grows
 	unreadable error         // a stored record could not be read, so a write might destroy it
 }
 
 // Open loads the records and follows them. It calls changed, which must not block, after each commit.
-func Open(ctx context.Context, store *cluster.Store, region string, parents Parents, logger *slog.Logger, changed func()) (*Replica, error) {
+func Open(ctx context.Context, store *cluster.Store, region string, parents ParentFunc, logger *slog.Logger, changed func()) (*Replica, error) {
 	r := &Replica{
-		Table:    Table{parents: parents},
-		Clock:    hlc.New(region, time.Now),
-		store:    store,
-		logger:   logger,
-		changed:  changed,
-		writing:  make(chan struct{}, 1),
-		advanced: make(chan struct{}),
+		Table:     Table{parents: parents},
+		Clock:     hlc.New(region, time.Now),
+		store:     store,
+		logger:    logger,
+		changed:   changed,
+		writeLock: make(chan struct{}, 1),
+		advanced:  make(chan struct{}),
 	}
 	var err error
-	if r.stop, err = store.Follow(ctx, prefix, r.apply); err != nil {
+	if r.stop, err = store.Watch(ctx, prefix, r.apply); err != nil {
 		return nil, fmt.Errorf("load the catalog: %w", err)
 	}
-	if err := r.readable(); err != nil {
+	if err := r.unreadableError(); err != nil {
 		r.stop()
 		return nil, err
 	}
@@ -68,24 +68,24 @@ func (r *Replica) Close() { r.stop() }
 
 func (r *Replica) apply(stored cluster.Record) {
 	if stored.Value == nil {
-		r.removed(strings.TrimPrefix(stored.Key, recordPrefix)) // a page of the archive has superseded it
+		r.markRemoved(strings.TrimPrefix(stored.Key, recordPrefix)) // a page of the archive has superseded it
 		return
 	}
 	if stored.Key == headKey {
-		r.progress.Lock()
+		r.progressMu.Lock()
 		r.revision = stored.Revision
 		close(r.advanced)
 		r.advanced = make(chan struct{})
-		r.progress.Unlock()
+		r.progressMu.Unlock()
 		r.changed()
 		return
 	}
 	record, err := decode(stored.Value)
 	if err != nil {
 		r.logger.Error("cannot read a catalog record; this node will not change the catalog", "key", stored.Key, "error", err)
-		r.progress.Lock()
+		r.progressMu.Lock()
 		r.unreadable = fmt.Errorf("%s: %w", stored.Key, err)
-		r.progress.Unlock()
+		r.progressMu.Unlock()
 		return
 	}
 	for _, f := range record.Fields {
@@ -94,9 +94,9 @@ func (r *Replica) apply(stored cluster.Record) {
 	r.put(record)
 }
 
-func (r *Replica) readable() error {
-	r.progress.Lock()
-	defer r.progress.Unlock()
+func (r *Replica) unreadableError() error {
+	r.progressMu.Lock()
+	defer r.progressMu.Unlock()
 	return r.unreadable
 }
 
@@ -118,9 +118,9 @@ func (r *Replica) catchUp(ctx context.Context) (revision int64, err error) {
 
 func (r *Replica) await(ctx context.Context, revision int64) error {
 	for {
-		r.progress.Lock()
+		r.progressMu.Lock()
 		reached, advanced := r.revision >= revision, r.advanced
-		r.progress.Unlock()
+		r.progressMu.Unlock()
 		if reached {
 			return nil
 		}
@@ -139,8 +139,8 @@ func (r *Replica) Update(ctx context.Context, decide func() ([]Record, error)) e
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	select {
-	case r.writing <- struct{}{}:
-		defer func() { <-r.writing }()
+	case r.writeLock <- struct{}{}:
+		defer func() { <-r.writeLock }()
 	case <-ctx.Done():
 		return fmt.Errorf("wait for other changes to the catalog: %w", ctx.Err())
 	}
@@ -149,14 +149,14 @@ func (r *Replica) Update(ctx context.Context, decide func() ([]Record, error)) e
 		if err != nil {
 			return err
 		}
-		if err := r.readable(); err != nil {
+		if err := r.unreadableError(); err != nil {
 			return err
 		}
 		records, err := decide()
 		if err != nil {
 			return err
 		}
-		if err := r.commit(ctx, head, r.news(records)); !errors.Is(err, cluster.ErrConflict) {
+		if err := r.commit(ctx, head, r.effectiveChanges(records)); !errors.Is(err, cluster.ErrConflict) {
 			return err
 		}
 	}
@@ -180,20 +180,20 @@ func (r *Replica) commit(ctx context.Context, head int64, records []Record) erro
 
 // RemoveDropped deletes from the store the records that the table has dropped.
 func (r *Replica) RemoveDropped(ctx context.Context) error {
-	for len(r.toRemove(1)) > 0 {
-		if err := r.removeSome(ctx); err != nil && !errors.Is(err, cluster.ErrConflict) {
+	for len(r.pendingRemovals(1)) > 0 {
+		if err := r.removeBatch(ctx); err != nil && !errors.Is(err, cluster.ErrConflict) {
 			return err
 		}
 	}
 	return nil
 }
 
-// removeSome leaves the head as it is, since no table changes. The guard on it keeps a key that has been written again.
-func (r *Replica) removeSome(ctx context.Context) error {
+// removeBatch leaves the head as it is, since no table changes. The guard on it keeps a key that has been written again.
+func (r *Replica) removeBatch(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	head, err := r.catchUp(ctx)
-	keys := r.toRemove(batchRecords)
+	keys := r.pendingRemovals(batchRecords)
 	if err != nil || len(keys) == 0 {
 		return err
 	}
@@ -204,7 +204,7 @@ func (r *Replica) removeSome(ctx context.Context) error {
 	if _, err := r.store.Commit(ctx, change); err != nil {
 		return fmt.Errorf("remove archived records from the catalog: %w", err)
 	}
-	r.removed(keys...)
+	r.markRemoved(keys...)
 	return nil
 }
 
@@ -216,7 +216,7 @@ func (r *Replica) Add(ctx context.Context, records []Record) error {
 // AddBatch merges in a batch from another region's table. One bad record does not hold up the rest.
 // Review sees the records before they are merged, and what it returns is committed with them.
 func (r *Replica) AddBatch(ctx context.Context, batch []byte, review func(arriving []Record) []Record) error {
-	records, refused := unpack(batch)
+	records, refused := decodeBatch(batch)
 	return errors.Join(refused, r.add(ctx, records, review))
 }
 
@@ -224,7 +224,7 @@ func (r *Replica) add(ctx context.Context, records []Record, review func([]Recor
 	for batch := range slices.Chunk(records, batchRecords) {
 		decide := func() ([]Record, error) { return slices.Concat(batch, review(batch)), nil }
 		// Most of what other regions send is known already, and then costs no call to the store.
-		if all, _ := decide(); len(r.news(all)) == 0 {
+		if all, _ := decide(); len(r.effectiveChanges(all)) == 0 {
 			continue
 		}
 		if err := r.Update(ctx, decide); err != nil {

@@ -16,7 +16,7 @@ const (
 	// Two tables are compared bucket by bucket: 8 KiB finds the few dozen records around a
 	// difference among tens of thousands.
 	bucketCount = 1024
-	summarySize = 1 + 8*bucketCount
+	digestSize  = 1 + 8*bucketCount
 
 	// A batch fits one commit of the store.
 	batchRecords = 90
@@ -36,7 +36,7 @@ type Table struct {
 	buckets  [bucketCount]bucket
 	sequence uint64 // counts changes
 
-	parents  Parents
+	parents  ParentFunc
 	observer Observer
 	// pages has the archive's records, by their parent's key and their own.
 	pages map[string]map[string]Record
@@ -76,13 +76,13 @@ func (t *Table) put(r Record) {
 		b.rows = map[string]row{}
 	}
 	t.sequence++
-	t.tell(b.rows[r.Key].Record, -1)
-	t.tell(r, 1)
+	t.notifyObserver(b.rows[r.Key].Record, -1)
+	t.notifyObserver(r, 1)
 	b.hash ^= b.rows[r.Key].hash ^ hash
 	b.sequence = t.sequence
 	b.rows[r.Key] = row{r, t.parent(r.Key), hash, t.sequence}
 	if isPage(r.Key) {
-		t.notePage(r)
+		t.indexPage(r)
 	}
 }
 
@@ -164,8 +164,8 @@ func (t *Table) Generation(path Path) []uint64 {
 	return generation
 }
 
-// Created returns the empty, live record that starts the next life of key under parent.
-func (t *Table) Created(parent Record, key string) (Record, error) {
+// NewRecord returns the empty, live record that starts the next life of key under parent.
+func (t *Table) NewRecord(parent Record, key string) (Record, error) {
 	generation := append(slices.Clone(parent.Generation), 0)
 	if former, ok := t.Get(key); ok && slices.Compare(former.Generation, generation) > 0 {
 		if !former.childOf(parent) {
@@ -173,15 +173,15 @@ func (t *Table) Created(parent Record, key string) (Record, error) {
 		}
 		generation = former.Generation
 	}
-	return Record{Key: key, Generation: generation, Live: true, Ended: parent.Ended}, nil
+	return Record{Key: key, Generation: generation, Live: true, KnownAtDelete: parent.KnownAtDelete}, nil
 }
 
 func (r Record) childOf(parent Record) bool {
 	return len(r.Generation) > 0 && slices.Equal(r.Generation[:len(r.Generation)-1], parent.Generation)
 }
 
-// news merges records with what the table holds, and returns the results that differ from it.
-func (t *Table) news(records []Record) []Record {
+// effectiveChanges merges records with what the table holds, and returns the results that differ from it.
+func (t *Table) effectiveChanges(records []Record) []Record {
 	merged := map[string]Record{}
 	var keys []string
 	for _, r := range records {
@@ -194,14 +194,14 @@ func (t *Table) news(records []Record) []Record {
 	}
 	var news []Record
 	for _, key := range keys {
-		if !t.holds(merged[key]) && !t.Obsolete(merged[key]) {
+		if !t.contains(merged[key]) && !t.Obsolete(merged[key]) {
 			news = append(news, merged[key])
 		}
 	}
 	return news
 }
 
-func (t *Table) holds(r Record) bool {
+func (t *Table) contains(r Record) bool {
 	held, ok := t.Get(r.Key)
 	return ok && bytes.Equal(encode(held), encode(r))
 }
@@ -214,20 +214,20 @@ func (t *Table) Batch(keys ...string) []byte {
 			records = append(records, r)
 		}
 	}
-	return bytes.Join(pack(records), nil)
+	return bytes.Join(encodeBatches(records), nil)
 }
 
-// Holds reports whether merging in a batch would change nothing.
-func (t *Table) Holds(batch []byte) bool {
-	records, refused := unpack(batch)
-	return refused == nil && len(t.news(records)) == 0
+// ContainsBatch reports whether merging in a batch would change nothing.
+func (t *Table) ContainsBatch(batch []byte) bool {
+	records, refused := decodeBatch(batch)
+	return refused == nil && len(t.effectiveChanges(records)) == 0
 }
 
-// Summary is a version byte and each bucket's hash. Equal tables have equal summaries.
-func (t *Table) Summary() []byte {
+// Digest is a version byte and each bucket's hash. Equal tables have equal summaries.
+func (t *Table) Digest() []byte {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	summary := append(make([]byte, 0, summarySize), version)
+	summary := append(make([]byte, 0, digestSize), version)
 	for i := range t.buckets {
 		summary = binary.BigEndian.AppendUint64(summary, t.buckets[i].hash)
 	}
@@ -239,8 +239,8 @@ func (t *Table) Differences(summary []byte) ([][]byte, error) {
 	if len(summary) > 0 && summary[0] > version {
 		return nil, fmt.Errorf("catalog summary format %d is newer than this binary's %d: upgrade this node", summary[0], version)
 	}
-	if len(summary) != summarySize {
-		return nil, fmt.Errorf("malformed catalog summary: %d bytes, not %d", len(summary), summarySize)
+	if len(summary) != digestSize {
+		return nil, fmt.Errorf("malformed catalog summary: %d bytes, not %d", len(summary), digestSize)
 	}
 	var records []Record
 	t.mu.RLock()
@@ -250,7 +250,7 @@ func (t *Table) Differences(summary []byte) ([][]byte, error) {
 		}
 	}
 	t.mu.RUnlock()
-	return pack(records), nil
+	return encodeBatches(records), nil
 }
 
 // Changes returns batches with the records that changed after an earlier call's mark, and a new mark.
@@ -262,7 +262,7 @@ func (t *Table) Changes(after uint64) (batches [][]byte, mark uint64) {
 	}
 	mark = t.sequence
 	t.mu.RUnlock()
-	return pack(records), mark
+	return encodeBatches(records), mark
 }
 
 func (b *bucket) appendAfter(records []Record, sequence uint64) []Record {
@@ -276,8 +276,8 @@ func (b *bucket) appendAfter(records []Record, sequence uint64) []Record {
 	return records
 }
 
-// pack writes records one to a line, parents first so that their children are visible on arrival.
-func pack(records []Record) [][]byte {
+// encodeBatches writes records one to a line, parents first so that their children are visible on arrival.
+func encodeBatches(records []Record) [][]byte {
 	slices.SortStableFunc(records, func(a, b Record) int { return len(a.Generation) - len(b.Generation) })
 	var batches [][]byte
 	count := 0
@@ -292,8 +292,8 @@ func pack(records []Record) [][]byte {
 	return batches
 }
 
-// unpack returns the records that it can read, and why it could not read the first of the others.
-func unpack(batch []byte) (records []Record, refused error) {
+// decodeBatch returns the records that it can read, and why it could not read the first of the others.
+func decodeBatch(batch []byte) (records []Record, refused error) {
 	for line := range bytes.Lines(batch) {
 		if r, err := decode(line); err == nil {
 			records = append(records, r)

@@ -20,10 +20,10 @@ var format = stored.Format{Name: "state of a replicated subscription", Version: 
 // Append encodes the state.
 func (s *State) Append(dst []byte) []byte {
 	dst = appendStamp(append(dst, byte(format.Version), byte(s.Epoch.Phase)), s.Epoch.Stamp)
-	if !s.Whole {
+	if !s.Full {
 		return s.Acks.Append(append(dst, 0))
 	}
-	dst = appendStamp(s.Acks.Append(append(dst, 1)), s.Born)
+	dst = appendStamp(s.Acks.Append(append(dst, 1)), s.Created)
 	if dst = s.Start.Append(appendOrigin(dst, s.EndedBy)); s.Partitions > 0 {
 		dst = stored.AppendInt(dst, int64(s.Partitions))
 	}
@@ -37,12 +37,12 @@ func Decode(data []byte) (*State, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &State{Epoch: Epoch{Phase: Phase(f.Byte()), Stamp: readStamp(&f)}, Whole: f.Byte() != 0}
-	if s.Acks, err = storage.ReadNumbers(&f); err == nil && s.Whole {
-		s.Born, s.EndedBy = readStamp(&f), readOrigin(&f)
-		s.Start, err = storage.ReadNumbers(&f)
+	s := &State{Epoch: Epoch{Phase: Phase(f.Byte()), Stamp: readStamp(&f)}, Full: f.Byte() != 0}
+	if s.Acks, err = storage.ReadSequenceSet(&f); err == nil && s.Full {
+		s.Created, s.EndedBy = readStamp(&f), readOrigin(&f)
+		s.Start, err = storage.ReadSequenceSet(&f)
 	}
-	if err == nil && s.Whole && len(f.Rest()) > 0 {
+	if err == nil && s.Full && len(f.Rest()) > 0 {
 		s.Partitions, err = int(min(f.Uint(), math.MaxInt32)), f.Err()
 	}
 	if err == nil && s.Epoch.Phase > Renewed {
@@ -55,8 +55,8 @@ func Decode(data []byte) (*State, error) {
 }
 
 // Append encodes the receipt.
-func (r *Receipt) Append(dst []byte) []byte {
-	dst = binary.AppendUvarint(append(dst, byte(format.Version)), r.Flight)
+func (r *Response) Append(dst []byte) []byte {
+	dst = binary.AppendUvarint(append(dst, byte(format.Version)), r.UpdateID)
 	dst = stored.AppendInt(stored.AppendBytes(append(dst, byte(r.Outcome)), r.Refusal), int64(len(r.Passed)))
 	for origin, number := range r.Passed {
 		dst = binary.AppendUvarint(appendOrigin(dst, origin), number)
@@ -68,13 +68,13 @@ func (r *Receipt) Append(dst []byte) []byte {
 	return dst
 }
 
-// DecodeReceipt reads what Receipt.Append wrote.
-func DecodeReceipt(data []byte) (Receipt, error) {
+// DecodeResponse reads what Receipt.Append wrote.
+func DecodeResponse(data []byte) (Response, error) {
 	f := stored.Read(data)
 	if err := format.Check(int(f.Byte())); err != nil {
-		return Receipt{}, err
+		return Response{}, err
 	}
-	r := Receipt{Flight: f.Uint(), Outcome: Outcome(f.Byte()), Refusal: f.Text(), Passed: storage.Marks{}}
+	r := Response{UpdateID: f.Uint(), Outcome: Outcome(f.Byte()), Refusal: f.Text(), Passed: storage.Marks{}}
 	for range f.Count() {
 		origin := readOrigin(&f)
 		r.Passed[origin] = f.Uint()
@@ -87,7 +87,7 @@ func DecodeReceipt(data []byte) (Receipt, error) {
 		err = fmt.Errorf("its outcome is %d", r.Outcome)
 	}
 	if err != nil {
-		return Receipt{}, fmt.Errorf("the receipt for a %s is damaged: %w", format.Name, err)
+		return Response{}, fmt.Errorf("the receipt for a %s is damaged: %w", format.Name, err)
 	}
 	return r, nil
 }
@@ -101,9 +101,9 @@ func readStamp(f *stored.Fields) hlc.Stamp {
 }
 
 func appendOrigin(dst []byte, o storage.Origin) []byte {
-	return binary.AppendUvarint(stored.AppendBytes(dst, o.Region), o.Life)
+	return binary.AppendUvarint(stored.AppendBytes(dst, o.Region), o.Incarnation)
 }
 
 func readOrigin(f *stored.Fields) storage.Origin {
-	return storage.Origin{Region: f.Text(), Life: f.Uint()}
+	return storage.Origin{Region: f.Text(), Incarnation: f.Uint()}
 }

@@ -49,12 +49,12 @@ func (e Epoch) Ended() bool { return e.Phase == Stopped || e.Phase == Unsubscrib
 // State is a subscription's state, or with Whole unset only some of its Acks.
 type State struct {
 	Epoch Epoch
-	Whole bool
-	// Born is when somebody last asked for the subscription to be made.
-	Born hlc.Stamp
+	Full  bool
+	// Created is when somebody last asked for the subscription to be made.
+	Created hlc.Stamp
 	// EndedBy is the log in which it was ended.
 	EndedBy     storage.Origin
-	Start, Acks storage.Numbers
+	Start, Acks storage.SequenceSet
 	// Partitions, on a topic's first partition, is how many of them are known to have this subscription or its end. It is zero elsewhere.
 	Partitions int
 }
@@ -62,16 +62,16 @@ type State struct {
 // ForAddedPartition returns the state for a partition that this one does not cover: the same end, or else the subscription from the earliest message.
 func (s *State) ForAddedPartition() *State {
 	if s.Epoch.Ended() {
-		return &State{Epoch: s.Epoch, Whole: true, EndedBy: s.EndedBy}
+		return &State{Epoch: s.Epoch, Full: true, EndedBy: s.EndedBy}
 	}
-	return &State{Whole: true, Born: s.Born}
+	return &State{Full: true, Created: s.Created}
 }
 
 // fewerPartitions returns the lower of two counts, of which zero is unknown.
 func fewerPartitions(a, b int) int { return min(cmp.Or(a, b), cmp.Or(b, a)) }
 
 // Done returns all that the subscription will not deliver.
-func (s *State) Done() storage.Numbers { return s.Start.With(s.Acks) }
+func (s *State) Done() storage.SequenceSet { return s.Start.With(s.Acks) }
 
 // WithoutAcks returns the state as it would be had no consumer acked an origin's numbers from first to last.
 // Acks also move Start, so it loses them too. The result shares memory with s.
@@ -82,12 +82,12 @@ func (s *State) WithoutAcks(origin storage.Origin, first, last uint64) *State {
 }
 
 // lacks reports whether there is anything among some numbers that the state is not done with.
-func (s *State) lacks(numbers storage.Numbers) bool { return !numbers.Beyond(s.Done()).Empty() }
+func (s *State) lacks(numbers storage.SequenceSet) bool { return !numbers.Beyond(s.Done()).Empty() }
 
 // epochAgainst returns the epoch that s counts as beside another state. An end does not take
 // away a subscription that was made after it, by a region which had not heard of it or had forgotten.
 func (s *State) epochAgainst(other *State) Epoch {
-	if end := other.Epoch; end.Ended() && !s.Epoch.Ended() && s.Epoch.Compare(end) < 0 && s.Born.Compare(end.Stamp) > 0 {
+	if end := other.Epoch; end.Ended() && !s.Epoch.Ended() && s.Epoch.Compare(end) < 0 && s.Created.Compare(end.Stamp) > 0 {
 		return Epoch{Stamp: end.Stamp, Phase: Renewed}
 	}
 	return s.Epoch
@@ -97,14 +97,14 @@ func (s *State) epochAgainst(other *State) Epoch {
 func (s *State) stamp(region string, now time.Time) hlc.Stamp {
 	clock := hlc.New(region, func() time.Time { return now })
 	clock.Observe(s.Epoch.Stamp)
-	clock.Observe(s.Born)
+	clock.Observe(s.Created)
 	return clock.Now()
 }
 
 // before returns the start for a subscription that is moved to a place. It leaves out the
 // numbers that this region has never had a message for, unless they were done with already.
-func (s *State) before(p storage.Place) storage.Numbers {
-	return s.Done().Common(storage.NumbersThrough(p.Through)).With(p.Seen)
+func (s *State) before(p storage.GlobalPosition) storage.SequenceSet {
+	return s.Done().Common(storage.SequencesThrough(p.Through)).With(p.Seen)
 }
 
 func later(a, b hlc.Stamp) hlc.Stamp {

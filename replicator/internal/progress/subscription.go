@@ -11,27 +11,27 @@ import (
 // Subscription is one region's copy of a state, and what each peer lacks of it.
 type Subscription struct {
 	region string
-	// gets reports whether a peer is ever sent the entries of another region's origin.
-	gets func(region string, origin storage.Origin) bool
+	// receivesOrigin reports whether a peer is ever sent the entries of another region's origin.
+	receivesOrigin func(region string, origin storage.Origin) bool
 	// exists is false until the subscription has been made or heard of.
 	exists bool
 	state  State
 
 	// unsaved is the acks since the last Encode, unless more than acks has changed.
-	unsaved    storage.Numbers
-	rearranged bool
+	unsaved       storage.SequenceSet
+	needsFullSave bool
 
 	// peers is nil until SetPeers.
 	peers map[string]*peer
 	// passed is how far this region's cursor has come in this epoch.
-	passed  storage.Marks
-	flights uint64
+	passed       storage.Marks
+	lastUpdateID uint64
 }
 
 // New returns a subscription that does not exist yet. The seed keeps what peers confirm to it apart
 // from what they confirmed to an earlier owner. gets says which peers are sent which origins' entries.
 func New(region string, seed uint64, gets func(region string, origin storage.Origin) bool) *Subscription {
-	return &Subscription{region: region, gets: gets, flights: seed >> 16}
+	return &Subscription{region: region, receivesOrigin: gets, lastUpdateID: seed >> 16}
 }
 
 // State returns the present state, which must not be changed or kept.
@@ -44,21 +44,21 @@ func (s *Subscription) Live() bool { return s.exists && !s.state.Epoch.Ended() }
 func (s *Subscription) Ended() bool { return s.state.Epoch.Ended() }
 
 // Create makes a subscription that is not live start at a place, with what its consumers have acked so far.
-func (s *Subscription) Create(now time.Time, at storage.Place, acked storage.Numbers) {
+func (s *Subscription) Create(now time.Time, at storage.GlobalPosition, acked storage.SequenceSet) {
 	born := s.state.stamp(s.region, now)
 	s.begin(at, acked)
-	s.state.Born = born
+	s.state.Created = born
 }
 
-// Enlist is Create for a local subscription that has the name of one which a peer is telling of.
+// CreateFromLocal is Create for a local subscription that has the name of one which a peer is telling of.
 // It comes before Receive, where the effect is Begins.
-func (s *Subscription) Enlist(theirs *State, at storage.Place, acked storage.Numbers) {
+func (s *Subscription) CreateFromLocal(theirs *State, at storage.GlobalPosition, acked storage.SequenceSet) {
 	theirs.Epoch = theirs.epochAgainst(&s.state)
 	s.begin(at, acked)
 }
 
-func (s *Subscription) begin(at storage.Place, acked storage.Numbers) {
-	next := State{Start: storage.NumbersThrough(at.Through), Acks: acked}
+func (s *Subscription) begin(at storage.GlobalPosition, acked storage.SequenceSet) {
+	next := State{Start: storage.SequencesThrough(at.Through), Acks: acked}
 	if s.exists {
 		// A peer that missed the end still has the subscription, and takes this for a seek.
 		next.Epoch, next.Start = Epoch{Stamp: s.state.Epoch.Stamp, Phase: Renewed}, s.state.before(at)
@@ -67,12 +67,14 @@ func (s *Subscription) begin(at storage.Place, acked storage.Numbers) {
 	s.state.Partitions = 0
 }
 
-// Cover says how many of the topic's partitions have the subscription, or its end.
-func (s *Subscription) Cover(partitions int) { s.state.Partitions, s.rearranged = partitions, true }
+// SetPartitions says how many of the topic's partitions have the subscription, or its end.
+func (s *Subscription) SetPartitions(partitions int) {
+	s.state.Partitions, s.needsFullSave = partitions, true
+}
 
 // Seek makes a live subscription start again at a place.
-func (s *Subscription) Seek(now time.Time, to storage.Place) {
-	s.replace(State{Epoch: Epoch{Stamp: s.state.stamp(s.region, now)}, Born: s.state.Born, Start: s.state.before(to)})
+func (s *Subscription) Seek(now time.Time, to storage.GlobalPosition) {
+	s.replace(State{Epoch: Epoch{Stamp: s.state.stamp(s.region, now)}, Created: s.state.Created, Start: s.state.before(to)})
 }
 
 // Stop ends replication, and leaves the subscription in every region.
@@ -81,7 +83,7 @@ func (s *Subscription) Stop(now time.Time) {
 }
 
 // Unsubscribe ends the subscription, and gives up the messages that were seen before the end of a log.
-func (s *Subscription) Unsubscribe(now time.Time, log storage.Origin, end storage.Place) {
+func (s *Subscription) Unsubscribe(now time.Time, log storage.Origin, end storage.GlobalPosition) {
 	s.replace(State{Epoch: Epoch{s.state.stamp(s.region, now), Unsubscribed}, EndedBy: log, Start: s.state.Done().With(end.Seen)})
 }
 
@@ -91,23 +93,23 @@ func (s *Subscription) replace(next State) {
 		next.Partitions = fewerPartitions(next.Partitions, s.state.Partitions)
 	}
 	s.state, s.exists = next, true
-	s.state.Whole = true
-	s.rearrange()
+	s.state.Full = true
+	s.stateReplaced()
 	for _, p := range s.peers {
-		p.introduced = p.introduced && wasLive
+		p.hasSubscription = p.hasSubscription && wasLive
 	}
 }
 
-// rearrange follows any change to the state but more acks.
-func (s *Subscription) rearrange() {
-	s.unsaved, s.rearranged, s.passed = storage.Numbers{}, true, nil
+// stateReplaced follows any change to the state but more acks.
+func (s *Subscription) stateReplaced() {
+	s.unsaved, s.needsFullSave, s.passed = storage.SequenceSet{}, true, nil
 	for _, p := range s.peers {
-		p.startOver()
+		p.reset()
 	}
 }
 
 // Ack takes what a consumer or an operator has acked in this region.
-func (s *Subscription) Ack(numbers storage.Numbers) {
+func (s *Subscription) Ack(numbers storage.SequenceSet) {
 	if s.Live() {
 		s.add(numbers, "")
 	}
@@ -115,7 +117,7 @@ func (s *Subscription) Ack(numbers storage.Numbers) {
 
 // add merges acks, and owes the new ones to every peer but the one that they came from.
 // That carries them round a link which is cut, and on from a region which has died.
-func (s *Subscription) add(numbers storage.Numbers, from string) (news storage.Numbers) {
+func (s *Subscription) add(numbers storage.SequenceSet, from string) (news storage.SequenceSet) {
 	if news = numbers.Beyond(s.state.Acks); news.Empty() {
 		return news
 	}
@@ -123,7 +125,7 @@ func (s *Subscription) add(numbers storage.Numbers, from string) (news storage.N
 	s.unsaved.AddAll(news)
 	for region, p := range s.peers {
 		if region != from {
-			p.owe(news)
+			p.queueAcks(news)
 		}
 	}
 	return news
@@ -147,7 +149,7 @@ const (
 func (s *Subscription) Effect(theirs *State) Effect {
 	mine := &s.state
 	switch order := theirs.epochAgainst(mine).Compare(mine.epochAgainst(theirs)); {
-	case !theirs.Whole || (s.exists && order < 0):
+	case !theirs.Full || (s.exists && order < 0):
 		return Advances
 	case theirs.Epoch.Ended() && order > 0:
 		return Ends
@@ -168,69 +170,69 @@ func (s *Subscription) startsLater(theirs *State) bool {
 
 // Receive merges what a peer has sent, and takes it over. It returns the acks that are new, which
 // is all that the cursor needs if the effect is Advances. The outcome is for the peer, once it is durable.
-func (s *Subscription) Receive(from string, theirs *State) (news storage.Numbers, outcome Outcome) {
+func (s *Subscription) Receive(from string, theirs *State) (news storage.SequenceSet, outcome Outcome) {
 	mine, sender := &s.state, s.peers[from]
 	if sender == nil {
 		sender = &peer{} // a region that sends to this one, and is sent nothing
 	}
 	if epoch := mine.epochAgainst(theirs); epoch != mine.Epoch {
 		mine.Epoch = epoch
-		s.rearrange()
+		s.stateReplaced()
 	}
 	epoch := theirs.epochAgainst(mine)
 	switch order := epoch.Compare(mine.Epoch); {
 	case s.exists && order < 0:
-		sender.oweWhole()
+		sender.queueFullState()
 		return news, Outdated
-	case (!s.exists || order > 0) && !theirs.Whole:
-		return news, Lacking
+	case (!s.exists || order > 0) && !theirs.Full:
+		return news, NeedsFullState
 	case !s.exists || order > 0:
 		next := *theirs
-		next.Epoch, next.Born = epoch, later(theirs.Born, mine.Born)
+		next.Epoch, next.Created = epoch, later(theirs.Created, mine.Created)
 		s.replace(next)
-		return news, Held
+		return news, Stored
 	case s.Ended():
-		return news, Held
+		return news, Stored
 	}
 
-	if theirs.Whole {
-		mine.Born = later(mine.Born, theirs.Born)
+	if theirs.Full {
+		mine.Created = later(mine.Created, theirs.Created)
 		if partitions := fewerPartitions(mine.Partitions, theirs.Partitions); partitions != mine.Partitions {
-			s.Cover(partitions)
+			s.SetPartitions(partitions)
 		}
 		if s.startsLater(theirs) {
 			mine.Start = mine.Start.Common(theirs.Start)
-			s.rearrange()
+			s.stateReplaced()
 		}
 	}
 	news = s.add(theirs.Acks, from)
-	if theirs.Whole {
+	if theirs.Full {
 		// The peer may have lost what it once confirmed or sent.
 		if sender.outdated || mine.lacks(theirs.Start) {
-			sender.oweWhole()
+			sender.queueFullState()
 		}
-		sender.owe(mine.Acks.Beyond(theirs.Acks))
+		sender.queueAcks(mine.Acks.Beyond(theirs.Acks))
 	}
-	return news, Held
+	return news, Stored
 }
 
-// Pass says how far this region's cursor has come, by acks or otherwise. The cursor
+// SetPassed says how far this region's cursor has come, by acks or otherwise. The cursor
 // must have been told all of the state, and have had its own acks taken.
-func (s *Subscription) Pass(passed storage.Marks) {
+func (s *Subscription) SetPassed(passed storage.Marks) {
 	if !s.Live() {
 		return
 	}
 	floors, stuck := s.state.Acks.Floors(), false
 	for origin, number := range passed {
-		stuck = stuck || (number > max(s.passed[origin], floors[origin]) && (s.state.Acks.Ragged(origin) || s.state.Start.Ragged(origin)))
+		stuck = stuck || (number > max(s.passed[origin], floors[origin]) && (s.state.Acks.HasAcksAboveFloor(origin) || s.state.Start.HasAcksAboveFloor(origin)))
 	}
 	s.passed = passed
 	s.closeHoles()
 	for _, p := range s.peers {
 		// The last region to pass a hole is the one that finds out that all have.
-		p.curious = p.curious || stuck
+		p.wantsResponse = p.wantsResponse || stuck
 	}
-	s.state.Start.AddAll(storage.NumbersThrough(s.state.Acks.Floors()))
+	s.state.Start.AddAll(storage.SequencesThrough(s.state.Acks.Floors()))
 }
 
 // closeHoles counts as acked what no region will deliver.
@@ -248,24 +250,24 @@ func (s *Subscription) closeHoles() {
 			return // the floor would reach a region that has not been asked
 		}
 		for origin, floor := range floors {
-			if theirs, has := p.passed[origin]; has || origin.Region == region || s.gets(region, origin) {
+			if theirs, has := p.passed[origin]; has || origin.Region == region || s.receivesOrigin(region, origin) {
 				floors[origin] = min(floor, theirs)
 			}
 		}
 	}
-	s.add(storage.NumbersThrough(floors), "")
+	s.add(storage.SequencesThrough(floors), "")
 }
 
 // Unsaved reports whether Encode has anything new.
-func (s *Subscription) Unsaved() bool { return s.rearranged || !s.unsaved.Empty() }
+func (s *Subscription) Unsaved() bool { return s.needsFullSave || !s.unsaved.Empty() }
 
 // Encode returns the whole state, or what has changed since the last call.
 func (s *Subscription) Encode(whole bool) []byte {
 	state := s.state
-	if !whole && !s.rearranged {
+	if !whole && !s.needsFullSave {
 		state = State{Epoch: state.Epoch, Acks: s.unsaved}
 	}
-	s.unsaved, s.rearranged = storage.Numbers{}, false
+	s.unsaved, s.needsFullSave = storage.SequenceSet{}, false
 	return state.Append(nil)
 }
 
@@ -276,7 +278,7 @@ func (s *Subscription) Restore(records ...[]byte) error {
 		if err != nil {
 			return err
 		}
-		if state.Whole {
+		if state.Full {
 			s.state, s.exists = *state, true
 		} else {
 			s.state.Acks.AddAll(state.Acks)

@@ -68,7 +68,7 @@ func (s *Set) Ack(index int64) bool {
 	delete(s.partial, index)
 	if index == s.floor {
 		s.floor++
-		s.settle()
+		s.advanceFloor()
 	} else {
 		s.above.Add(uint64(index))
 		s.touched.Add(uint64(index))
@@ -84,7 +84,7 @@ func (s *Set) AckBelow(floor int64) bool {
 	s.above.RemoveRange(0, uint64(floor))
 	maps.DeleteFunc(s.partial, func(index int64, _ []uint64) bool { return index < floor })
 	s.floor = floor
-	s.settle()
+	s.advanceFloor()
 	return true
 }
 
@@ -117,11 +117,11 @@ func (s *Set) AckAll(indexes *roaring64.Bitmap) {
 	s.above.Or(indexes)
 	s.above.RemoveRange(0, uint64(s.floor))
 	maps.DeleteFunc(s.partial, func(index int64, _ []uint64) bool { return indexes.Contains(uint64(index)) })
-	s.settle()
+	s.advanceFloor()
 }
 
-// settle raises the floor over the acks that it has reached.
-func (s *Set) settle() {
+// advanceFloor raises the floor over the acks that it has reached.
+func (s *Set) advanceFloor() {
 	if next := s.NextUnacked(s.floor); next > s.floor {
 		s.above.RemoveRange(0, uint64(next))
 		s.floor = next
@@ -200,7 +200,7 @@ func ReadBitmap(fields *stored.Fields) (*roaring64.Bitmap, error) {
 	if fields.Err() != nil {
 		return nil, fields.Err()
 	}
-	encoded, err := soundBitmap(encoded)
+	encoded, err := validateBitmap(encoded)
 	if err != nil {
 		return nil, err
 	}

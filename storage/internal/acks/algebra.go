@@ -17,8 +17,8 @@ func (s *Set) Clone() *Set {
 	return &Set{floor: s.floor, above: *s.above.Clone(), partial: maps.Clone(s.partial)}
 }
 
-// Ragged reports whether anything beyond the floor is acked, wholly or in part.
-func (s *Set) Ragged() bool { return !s.above.IsEmpty() || len(s.partial) > 0 }
+// HasAcksAboveFloor reports whether anything beyond the floor is acked, wholly or in part.
+func (s *Set) HasAcksAboveFloor() bool { return !s.above.IsEmpty() || len(s.partial) > 0 }
 
 // Partial returns the batches that are partly acked. The masks must not be changed.
 func (s *Set) Partial() iter.Seq2[int64, []uint64] { return maps.All(s.partial) }
@@ -76,8 +76,8 @@ func (s *Set) Union(other *Set) {
 	}
 }
 
-// Take is Union for a set that is being saved: Changes will tell of it.
-func (s *Set) Take(other *Set) {
+// UnionTracked is Union for a set that is being saved: Changes will tell of it.
+func (s *Set) UnionTracked(other *Set) {
 	s.Union(other)
 	s.touched.Or(&other.above)
 }
@@ -94,7 +94,7 @@ func (s *Set) Beyond(other *Set, floor int64) *Set {
 	}
 	if s.floor > other.floor {
 		news.floor = s.floor
-	} else if !news.Ragged() {
+	} else if !news.HasAcksAboveFloor() {
 		return nil
 	}
 	return news

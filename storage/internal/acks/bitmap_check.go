@@ -27,8 +27,8 @@ const (
 
 var errBitmap = errors.New("its bitmap is malformed")
 
-// soundBitmap returns a bitmap's encoding without any empty part, or an error if it is not a set of indexes.
-func soundBitmap(encoded []byte) ([]byte, error) {
+// validateBitmap returns a bitmap's encoding without any empty part, or an error if it is not a set of indexes.
+func validateBitmap(encoded []byte) ([]byte, error) {
 	f := stored.Read(encoded)
 	sound, kept, before := make([]byte, 8, max(8, len(encoded))), uint64(0), int64(-1)
 	for parts := littleEndian(&f, 8); parts != 0; parts-- {

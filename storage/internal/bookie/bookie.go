@@ -34,8 +34,8 @@ type Env struct {
 	Disk Disk
 	// IsOpen reads whether a ledger is open with this bookie among its members.
 	IsOpen func(ledger int64, done func(open bool, err error))
-	// Offload runs work that waits for the disk.
-	Offload func(work func())
+	// RunBlocking runs work that waits for the disk.
+	RunBlocking func(work func())
 }
 
 // Query asks for a run of entries from First, up to End and about MaxBytes.
@@ -125,23 +125,23 @@ func (b *Bookie) Restore(batch volume.Batch, done func(error)) { b.env.Disk.Appe
 
 // Inspect reports what the bookie holds of a ledger, after fencing it if asked to.
 func (b *Bookie) Inspect(ledger int64, fence bool, done func(volume.Holding, error)) {
-	b.after(fence, ledger, func(err error) { done(b.env.Disk.Holding(ledger), err) })
+	b.afterFence(fence, ledger, func(err error) { done(b.env.Disk.Holding(ledger), err) })
 }
 
 // Read answers a query with at least one entry, volume.ErrAbsent, or an error that proves nothing.
 func (b *Bookie) Read(q Query, done func([][]byte, error)) {
-	b.after(q.Fence, q.Ledger, func(err error) {
+	b.afterFence(q.Fence, q.Ledger, func(err error) {
 		if err != nil {
 			done(nil, err)
 			return
 		}
-		b.env.Offload(func() { done(b.env.Disk.Read(q.Ledger, q.First, q.End, q.MaxBytes)) })
+		b.env.RunBlocking(func() { done(b.env.Disk.Read(q.Ledger, q.First, q.End, q.MaxBytes)) })
 	})
 }
 
-// after calls next at once, or else once the ledger is fenced and every add
+// afterFence calls next at once, or else once the ledger is fenced and every add
 // that got in before the fence is on disk.
-func (b *Bookie) after(fence bool, ledger int64, next func(error)) {
+func (b *Bookie) afterFence(fence bool, ledger int64, next func(error)) {
 	if !fence {
 		next(nil)
 		return

@@ -8,7 +8,7 @@ import (
 // Calls between bookies are varints in the order written here. Every request
 // starts with the ID of the bookie that it is meant for.
 
-func addressed(id ID) []byte { return stored.AppendBytes(make([]byte, 0, 128), string(id)) }
+func newRequest(id ID) []byte { return stored.AppendBytes(make([]byte, 0, 128), string(id)) }
 
 func appendInts(dst []byte, fields ...int64) []byte {
 	for _, field := range fields {

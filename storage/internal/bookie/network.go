@@ -72,7 +72,7 @@ func Connect(transport Transport, self ID, local *Bookie) *Network {
 
 // Writable asks another node's bookie why its disk takes no messages now, if so.
 func (n *Network) Writable(id ID, done func(error)) {
-	n.call(id, writableMethod, [][]byte{addressed(id)}, func(_ *stored.Fields, err error) { done(err) })
+	n.call(id, writableMethod, [][]byte{newRequest(id)}, func(_ *stored.Fields, err error) { done(err) })
 }
 
 // Add is Bookie.Add.
@@ -99,7 +99,7 @@ func (n *Network) Inspect(id ID, ledger int64, fence bool, done func(volume.Hold
 		n.local.Inspect(ledger, fence, done)
 		return
 	}
-	request := appendFlag(stored.AppendInt(addressed(id), ledger), fence)
+	request := appendFlag(stored.AppendInt(newRequest(id), ledger), fence)
 	n.call(id, inspectMethod, [][]byte{request}, func(reply *stored.Fields, err error) {
 		holding := readHolding(reply)
 		done(holding, cmp.Or(err, reply.Err()))
@@ -112,14 +112,14 @@ func (n *Network) Read(id ID, q Query, done func([][]byte, error)) {
 		n.local.Read(q, done)
 		return
 	}
-	n.call(id, readMethod, [][]byte{appendQuery(addressed(id), q)}, func(reply *stored.Fields, err error) {
+	n.call(id, readMethod, [][]byte{appendQuery(newRequest(id), q)}, func(reply *stored.Fields, err error) {
 		entries := readEntries(reply)
 		done(entries, cmp.Or(err, reply.Err()))
 	})
 }
 
 func (n *Network) sendBatch(id ID, method string, batch volume.Batch, done func(error)) {
-	request := withEntries(appendBatchHeader(addressed(id), batch), batch.Entries)
+	request := withEntries(appendBatchHeader(newRequest(id), batch), batch.Entries)
 	n.call(id, method, request, func(_ *stored.Fields, err error) { done(err) })
 }
 

@@ -22,8 +22,8 @@ const (
 
 var auditFormat = stored.Format{Name: "call about a bookie's ledgers", Version: 1}
 
-// inquiry asks a bookie about one ledger, or with none for the ids of all that it has.
-type inquiry struct {
+// auditRequest asks a bookie about one ledger, or with none for the ids of all that it has.
+type auditRequest struct {
 	Bookie bookie.ID
 	Ledger int64
 	// Read has it read its copy first, starting at From.
@@ -33,44 +33,44 @@ type inquiry struct {
 	Findings bool `json:",omitempty"`
 }
 
-type statement struct {
+type auditResponse struct {
 	volume.Account
 	Resume  int64
 	Ledgers []int64
 	// Emptied says that the node no longer has the bookie that was asked.
-	Emptied  bool             `json:",omitempty"`
-	Findings *volume.Findings `json:",omitempty"`
+	Emptied  bool                 `json:",omitempty"`
+	Findings *volume.DamageReport `json:",omitempty"`
 }
 
-// Answer tells the region's nodes what this bookie holds, until Close.
-func (l *Local) Answer(c *Client) {
-	l.answerShortfall(c)
-	l.answerSuspects(c)
+// ServeAudits tells the region's nodes what this bookie holds, until Close.
+func (l *Local) ServeAudits(c *Client) {
+	l.serveShortfall(c)
+	l.serveSuspects(c)
 	c.node.Handle(auditMethod, func(request []byte, reply func(error, ...[]byte)) {
-		var q inquiry
+		var q auditRequest
 		if err := auditFormat.Unmarshal(request, &q); err != nil {
 			reply(err)
 			return
 		}
-		l.offload(func() {
-			s, err := l.state(c, q)
+		l.runBlocking(func() {
+			s, err := l.handleAudit(c, q)
 			reply(err, auditFormat.Marshal(s))
 		})
 	})
 }
 
-func (l *Local) state(c *Client, q inquiry) (s statement, err error) {
+func (l *Local) handleAudit(c *Client, q auditRequest) (s auditResponse, err error) {
 	switch {
 	case q.Ledger == 0:
 		// What a late add brought back would otherwise wait for the slow pass, and look forgotten.
 		c.mu.Lock()
 		c.deletions++
 		c.mu.Unlock()
-		return statement{Ledgers: l.disk.Ledgers()}, nil
+		return auditResponse{Ledgers: l.disk.Ledgers()}, nil
 	case q.Bookie != l.ID:
-		return statement{Emptied: true}, nil // so it has nothing of that one's
+		return auditResponse{Emptied: true}, nil // so it has nothing of that one's
 	case q.Findings:
-		return statement{Findings: new(l.disk.Findings(q.Ledger))}, nil
+		return auditResponse{Findings: new(l.disk.DamageReport(q.Ledger))}, nil
 	case q.Read:
 		s.Resume, err = l.disk.Check(q.Ledger, q.From, time.Now().Add(checkTime))
 	}
@@ -78,7 +78,7 @@ func (l *Local) state(c *Client, q inquiry) (s statement, err error) {
 	return s, err
 }
 
-func (c *Client) inquire(ctx context.Context, node string, q inquiry) (s statement, err error) {
+func (c *Client) audit(ctx context.Context, node string, q auditRequest) (s auditResponse, err error) {
 	if !c.node.Alive(node) {
 		return s, errors.New("it is down")
 	}
@@ -93,7 +93,7 @@ func (c *Client) inquire(ctx context.Context, node string, q inquiry) (s stateme
 
 // HeldBy returns the ids of the ledgers on a node's disk.
 func (c *Client) HeldBy(ctx context.Context, node string) ([]int64, error) {
-	s, err := c.inquire(ctx, node, inquiry{})
+	s, err := c.audit(ctx, node, auditRequest{})
 	return s.Ledgers, err
 }
 
@@ -108,7 +108,7 @@ type Copy struct {
 // on, for about a second; resume is where to go on, or 0 once they have all reached the end.
 func (c *Client) Copies(ctx context.Context, l Ledger, read bool, from int64) (copies []Copy, resume int64) {
 	for _, member := range l.Members {
-		s, err := c.inquire(ctx, member.Node(), inquiry{Bookie: member, Ledger: l.ID, Read: read, From: from})
+		s, err := c.audit(ctx, member.Node(), auditRequest{Bookie: member, Ledger: l.ID, Read: read, From: from})
 		copies = append(copies, Copy{Node: member.Node(), Account: s.Account, Err: err})
 		if s.Resume > 0 && (resume == 0 || s.Resume < resume) {
 			resume = s.Resume

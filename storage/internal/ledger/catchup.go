@@ -12,7 +12,7 @@ import (
 const (
 	catchingUpMethod = "bookie.catching-up"
 	// A writer closes a ledger within a second or two of a member's restart. One that is left open has no writer.
-	closingPatience = 10 * time.Second
+	closeWaitTimeout = 10 * time.Second
 )
 
 // catchUp tells when a bookie that has started has fetched what it missed, as far as that can be done.
@@ -47,7 +47,7 @@ func (l *Local) startCatchUp(c *Client) *catchUp {
 
 // during runs a pass of repair, which is the last that is waited for if no ledger is left to close.
 func (u *catchUp) during(ctx context.Context, pass func(context.Context)) {
-	last := u.local.caughtUp.Err() == nil && (time.Since(u.started) > closingPatience || !u.awaitsClosing())
+	last := u.local.caughtUp.Err() == nil && (time.Since(u.started) > closeWaitTimeout || !u.awaitsClosing())
 	if pass(ctx); last && ctx.Err() == nil {
 		u.local.markCaughtUp()
 	}
@@ -56,9 +56,9 @@ func (u *catchUp) during(ctx context.Context, pass func(context.Context)) {
 // awaitsClosing reports whether a ledger from before the start is still open. Only its close tells what this bookie lacks of it.
 func (u *catchUp) awaitsClosing() bool {
 	c, self := u.client, u.local.ID.Node()
-	c.roster.mu.Lock()
-	started := c.roster.listings[self].revision
-	c.roster.mu.Unlock()
+	c.watcher.mu.Lock()
+	started := c.watcher.registrations[self].revision
+	c.watcher.mu.Unlock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, l := range c.known {
@@ -73,7 +73,7 @@ func (u *catchUp) awaitsClosing() bool {
 }
 
 func (u *catchUp) othersAreBehindToo(ctx context.Context) bool {
-	for id := range u.client.roster.up() {
+	for id := range u.client.watcher.up() {
 		if id == u.local.ID {
 			continue
 		}

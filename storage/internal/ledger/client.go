@@ -27,7 +27,7 @@ var ErrDeleted = errors.New("the ledger has been deleted")
 type Client struct {
 	node    *cluster.Node
 	bookies Bookies
-	roster  *Roster
+	watcher *BookieWatcher
 	ids     idSequence
 	tag     int64
 	stop    func()
@@ -43,13 +43,13 @@ type Client struct {
 }
 
 // NewClient fails if a record is of a newer format.
-func NewClient(ctx context.Context, node *cluster.Node, network *bookie.Network, roster *Roster) (*Client, error) {
+func NewClient(ctx context.Context, node *cluster.Node, network *bookie.Network, roster *BookieWatcher) (*Client, error) {
 	c := &Client{
-		node: node, ids: idSequence{node: node}, bookies: watched{network, roster}, roster: roster, known: map[int64]Ledger{},
+		node: node, ids: idSequence{node: node}, bookies: watchedNetwork{network, roster}, watcher: roster, known: map[int64]Ledger{},
 		tag: int64(crc32.ChecksumIEEE([]byte(node.RegionID())) % (1 << tagBits)),
 	}
 	var unreadable error
-	stop, err := node.Store().Follow(ctx, prefix, func(record cluster.Record) {
+	stop, err := node.Store().Watch(ctx, prefix, func(record cluster.Record) {
 		l, err := parse(record)
 		l.Metadata, l.topic = nil, unique.Make(ledgerlabel.Of(l.Metadata).Owner())
 		c.mu.Lock()
@@ -63,7 +63,7 @@ func NewClient(ctx context.Context, node *cluster.Node, network *bookie.Network,
 			delete(c.changed, l.ID)
 			c.deletions++
 		default:
-			if len(l.Members) < roster.Wanted(l) {
+			if len(l.Members) < roster.WantedCopies(l) {
 				roster.PlacementChanged()
 			}
 			if c.known[l.ID] = l; c.changed != nil {
@@ -95,8 +95,8 @@ func (c *Client) Foreign(id int64) bool { return id%(1<<tagBits) != c.tag }
 // in the change that refers to it, so that no crash can leave an orphan.
 // An urgent ledger may go to bookies whose disks are down to their reserve.
 func (c *Client) Prepare(ctx context.Context, metadata map[string]string, p Placement, urgent bool) (Ledger, error) {
-	s := c.roster.survey().under(p)
-	chosen, err := s.choose(urgent)
+	s := c.watcher.snapshot().withPolicy(p)
+	chosen, err := s.chooseEnsemble(urgent)
 	if err != nil {
 		return Ledger{}, err
 	}
@@ -104,7 +104,7 @@ func (c *Client) Prepare(ctx context.Context, metadata map[string]string, p Plac
 	for _, member := range chosen {
 		l.Members = append(l.Members, member.ID)
 	}
-	l.Metadata = c.roster.withPlacement(l)
+	l.Metadata = c.watcher.withPlacement(l)
 	next, err := c.ids.next(ctx)
 	l.ID = next<<tagBits | c.tag
 	return l, err
@@ -192,17 +192,17 @@ func (c *Client) Read(ctx context.Context, id, first, end int64, maxBytes int) (
 }
 
 func (c *Client) readFrom(ctx context.Context, members []bookie.ID, query bookie.Query) ([][]byte, error) {
-	var trouble error
-	for _, member := range c.roster.nearestFirst(members) {
+	var problem error
+	for _, member := range c.watcher.nearestFirst(members) {
 		entries, err := await(ctx, func(done func([][]byte, error)) { c.bookies.Read(member, query, done) })
 		if err == nil {
 			return entries, nil
 		}
-		if trouble == nil || errors.Is(trouble, volume.ErrAbsent) {
-			trouble = err
+		if problem == nil || errors.Is(problem, volume.ErrAbsent) {
+			problem = err
 		}
 	}
-	return nil, fmt.Errorf("no bookie could read entry %d of ledger %d: %w", query.First, query.Ledger, trouble)
+	return nil, fmt.Errorf("no bookie could read entry %d of ledger %d: %w", query.First, query.Ledger, problem)
 }
 
 // await turns a call that answers by callback into one that blocks.

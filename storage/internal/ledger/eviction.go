@@ -53,8 +53,8 @@ type Evictor interface {
 	Evict(ctx context.Context, held func(ledger int64) bool, through int64) (ledgers []int64)
 }
 
-// AnswerEvictions serves the calls of bookies that are low, as tasks of a group.
-func (c *Client) AnswerEvictions(group *tasks.Group, evictor Evictor) {
+// ServeEvictions serves the calls of bookies that are low, as tasks of a group.
+func (c *Client) ServeEvictions(group *tasks.Group, evictor Evictor) {
 	serve := func(method string, answer func(ctx context.Context, request eviction, held func(int64) bool) eviction) {
 		c.node.Handle(method, func(data []byte, reply func(error, ...[]byte)) {
 			var request eviction
@@ -95,23 +95,23 @@ func oldest(ledgers []Evictable, bytes int64) []Evictable {
 // DiskSize returns that of the bookie's disk, or its limit if that is less.
 func (l *Local) DiskSize() int64 { return l.disk.Size() }
 
-// KeepRoom has ledgers evicted whenever the disk is low, until Close.
-func (l *Local) KeepRoom(c *Client) {
+// StartEvicting has ledgers evicted whenever the disk is low, until Close.
+func (l *Local) StartEvicting(c *Client) {
 	l.tasks.Every(evictInterval, func(ctx context.Context) {
-		if wanted, returning := l.disk.Shortage(); wanted+returning > 0 && !l.makeRoom(ctx, c) {
+		if wanted, returning := l.disk.Shortage(); wanted+returning > 0 && !l.evictOnce(ctx, c) {
 			tasks.Sleep(ctx, evictPause)
 		}
 	})
 }
 
-// makeRoom is one round. It reports false if more is wanted and there is nothing to evict.
-func (l *Local) makeRoom(ctx context.Context, c *Client) bool {
+// evictOnce is one round. It reports false if more is wanted and there is nothing to evict.
+func (l *Local) evictOnce(ctx context.Context, c *Client) bool {
 	var ledgers []Evictable
 	wanted, returning := l.disk.Shortage()
 	if wanted > 0 {
 		ledgers = c.askBrokers(ctx, evictableMethod, eviction{Bookie: l.ID, Wanted: wanted}).Evictable
 		// What was trimmed meanwhile, or evicted for another of its members, must not be made up for twice.
-		if len(ledgers) > 0 && l.collect(ctx, c) != nil {
+		if len(ledgers) > 0 && l.collectGarbage(ctx, c) != nil {
 			return false
 		}
 		wanted, returning = l.disk.Shortage()

@@ -27,38 +27,38 @@ const (
 // Placements gives what a topic's policies ask of its ledgers. If another node is to see to them, responsible is false.
 type Placements func(ctx context.Context, topic names.Topic) (p Placement, responsible bool, err error)
 
-// Wanted returns how many copies a ledger should have now.
-func (r *Roster) Wanted(l Ledger) int { return cmp.Or(l.Copies, r.quorum().Write) }
+// WantedCopies returns how many copies a ledger should have now.
+func (r *BookieWatcher) WantedCopies(l Ledger) int { return cmp.Or(l.Copies, r.quorum().Write) }
 
-// outgrown reports whether an open ledger has too few members for what is wanted now, or seems so to other nodes.
+// needsMoreMembers reports whether an open ledger has too few members for what is wanted now, or seems so to other nodes.
 // Its record is its writer's alone, so it can get more only once it is closed.
-func (r *Roster) outgrown(l Ledger, p Placement) bool {
-	if len(l.Members) >= max(r.Wanted(l), 2*p.AckQuorum-1) {
+func (r *BookieWatcher) needsMoreMembers(l Ledger, p Placement) bool {
+	if len(l.Members) >= max(r.WantedCopies(l), 2*p.AckQuorum-1) {
 		return false
 	}
-	s := r.survey().under(p)
+	s := r.snapshot().withPolicy(p)
 	return len(l.Members) < s.quorum.Write || l.Copies != s.policyCopies
 }
 
 // extend returns a closed ledger with as many more members as it should have and can get, and whether its record
 // is worth writing: it has new members, or tells other nodes wrongly whether it has enough.
-func (s survey) extend(l Ledger, wantedOnRecord int) (extended Ledger, changed bool) {
+func (s bookieSnapshot) extend(l Ledger, wantedOnRecord int) (extended Ledger, changed bool) {
 	had := len(l.Members)
 	if had >= max(s.quorum.Write, wantedOnRecord) {
 		return l, false
 	}
-	var members, candidates []condition
+	var members, candidates []bookieStatus
 	for _, c := range s.bookies {
 		// A node with a new disk is left to take the place of its former self.
 		if slices.ContainsFunc(l.Members, func(member bookie.ID) bool { return member.Node() == c.ID.Node() }) {
 			members = append(members, c)
-		} else if c.fit() {
+		} else if c.writable() {
 			candidates = append(candidates, c)
 		}
 	}
 	extended = l
 	extended.Members, extended.Copies = slices.Clone(l.Members), s.policyCopies
-	for _, c := range spread(members, candidates, len(members)+s.quorum.Write-had)[len(members):] {
+	for _, c := range spreadAcrossRacks(members, candidates, len(members)+s.quorum.Write-had)[len(members):] {
 		extended.Members, extended.Group = append(extended.Members, c.ID), s.group
 	}
 	return extended, len(extended.Members) > had || extended.Copies != l.Copies
@@ -71,8 +71,8 @@ type extender struct {
 	placements Placements
 	logger     *slog.Logger
 
-	lastPass, lastComplaint time.Time
-	scanTime                time.Duration
+	lastPass, lastWarning time.Time
+	scanTime              time.Duration
 	// unfinished says that the last pass met a ledger with too few members.
 	unfinished bool
 }
@@ -89,7 +89,7 @@ func (c *Client) Extend(placements Placements, logger *slog.Logger) (stop func()
 }
 
 // PlacementChanged has the ledgers looked at soon, since more copies of some may be wanted.
-func (r *Roster) PlacementChanged() { r.placementChanged.Store(true) }
+func (r *BookieWatcher) PlacementChanged() { r.placementChanged.Store(true) }
 
 func (e *extender) due() bool {
 	since := time.Since(e.lastPass)
@@ -99,7 +99,7 @@ func (e *extender) due() bool {
 	e.client.mu.Lock()
 	ledgers := len(e.client.known)
 	e.client.mu.Unlock()
-	return e.client.roster.placementChanged.Swap(false) || e.unfinished ||
+	return e.client.watcher.placementChanged.Swap(false) || e.unfinished ||
 		since >= max(slowRepairInterval, time.Duration(ledgers)*extendIntervalPerLedger)
 }
 
@@ -117,26 +117,26 @@ func (e *extender) pass(ctx context.Context) {
 		}
 	})
 	e.lastPass, e.unfinished = time.Now(), e.unfinished || failure != nil
-	if failure != nil && e.client.withTooFewMembers() > 0 && ctx.Err() == nil && time.Since(e.lastComplaint) > complaintInterval {
-		e.lastComplaint = time.Now()
+	if failure != nil && e.client.withTooFewMembers() > 0 && ctx.Err() == nil && time.Since(e.lastWarning) > warnInterval {
+		e.lastWarning = time.Now()
 		e.logger.Warn("some ledgers cannot be given more copies yet", "error", failure)
 	}
 }
 
-// shape is all that decides whether a ledger has enough members. Most of one topic's ledgers are alike in it.
-type shape struct{ members, copies int }
+// ensembleSize is all that decides whether a ledger has enough members. Most of one topic's ledgers are alike in it.
+type ensembleSize struct{ members, copies int }
 
-// shapesByTopic sorts the ledgers' ids, and reports whether any has too few members by its record.
-func (c *Client) shapesByTopic() (byTopic map[names.Topic]map[shape][]int64, short bool) {
+// sizesByTopic sorts the ledgers' ids, and reports whether any has too few members by its record.
+func (c *Client) sizesByTopic() (byTopic map[names.Topic]map[ensembleSize][]int64, short bool) {
 	c.mu.Lock()
 	ledgers := slices.AppendSeq(make([]Ledger, 0, len(c.known)), maps.Values(c.known))
 	c.mu.Unlock()
-	byTopic = map[names.Topic]map[shape][]int64{}
+	byTopic = map[names.Topic]map[ensembleSize][]int64{}
 	for _, l := range ledgers {
-		short = short || len(l.Members) < c.roster.Wanted(l)
-		topic, key := l.topic.Value(), shape{len(l.Members), l.Copies}
+		short = short || len(l.Members) < c.watcher.WantedCopies(l)
+		topic, key := l.topic.Value(), ensembleSize{len(l.Members), l.Copies}
 		if byTopic[topic] == nil {
-			byTopic[topic] = map[shape][]int64{}
+			byTopic[topic] = map[ensembleSize][]int64{}
 		}
 		byTopic[topic][key] = append(byTopic[topic][key], l.ID)
 	}
@@ -144,8 +144,8 @@ func (c *Client) shapesByTopic() (byTopic map[names.Topic]map[shape][]int64, sho
 }
 
 func (e *extender) plan(ctx context.Context) (jobs []func(context.Context) error, failure error) {
-	c, roster := e.client, e.client.roster
-	byTopic, short := c.shapesByTopic()
+	c, roster := e.client, e.client.watcher
+	byTopic, short := c.sizesByTopic()
 	e.unfinished = short
 
 	unreachable := map[names.Namespace]bool{}
@@ -162,15 +162,15 @@ func (e *extender) plan(ctx context.Context) (jobs []func(context.Context) error
 		}
 		most := cmp.Or(max(2*p.AckQuorum-1, 0), roster.quorum().Write)
 		for shape, ids := range shapes {
-			if shape.members >= max(most, roster.Wanted(Ledger{Copies: shape.copies})) {
+			if shape.members >= max(most, roster.WantedCopies(Ledger{Copies: shape.copies})) {
 				continue
 			}
-			view := roster.survey().under(p)
+			view := roster.snapshot().withPolicy(p)
 			for _, id := range ids {
 				c.mu.Lock()
 				l, known := c.known[id]
 				c.mu.Unlock()
-				_, changed := view.extend(l, roster.Wanted(l))
+				_, changed := view.extend(l, roster.WantedCopies(l))
 				e.unfinished = e.unfinished || known && changed
 				if changed && l.State == Closed {
 					jobs = append(jobs, func(ctx context.Context) error { return e.extend(ctx, id, p) })
@@ -195,8 +195,8 @@ func (e *extender) extend(ctx context.Context, id int64, p Placement) error {
 	if err != nil {
 		return err
 	}
-	roster := e.client.roster
-	l, changed := roster.survey().under(p).extend(l, roster.Wanted(l))
+	roster := e.client.watcher
+	l, changed := roster.snapshot().withPolicy(p).extend(l, roster.WantedCopies(l))
 	if changed {
 		l.Metadata = roster.withPlacement(l)
 		_, err = e.client.node.Store().Commit(ctx, l.Save())
@@ -209,7 +209,7 @@ func (c *Client) withTooFewMembers() (count int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, l := range c.known {
-		if len(l.Members) < c.roster.Wanted(l) {
+		if len(l.Members) < c.watcher.WantedCopies(l) {
 			count++
 		}
 	}

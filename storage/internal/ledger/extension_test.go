@@ -15,11 +15,11 @@ import (
 func TestExtendingALedger(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		copies := rapid.SampledFrom([]int{1, 3, 5}).Draw(t, "copies")
-		s, l := survey{quorum: Quorum{Write: copies, Ack: copies/2 + 1}}, Ledger{State: Closed, Members: []bookie.ID{"gone/disk"}}
+		s, l := bookieSnapshot{quorum: Quorum{Write: copies, Ack: copies/2 + 1}}, Ledger{State: Closed, Members: []bookie.ID{"gone/disk"}}
 		barred, spare := map[string]bool{}, map[bookie.ID]bool{}
 		for i := range rapid.IntRange(1, 7).Draw(t, "bookies") {
 			node := fmt.Sprint("node-", i)
-			c := condition{listing: listing{ID: bookie.ID(node + "/disk"), Rack: rapid.SampledFrom([]string{"a", "b"}).Draw(t, "rack")}}
+			c := bookieStatus{registration: registration{ID: bookie.ID(node + "/disk"), Rack: rapid.SampledFrom([]string{"a", "b"}).Draw(t, "rack")}}
 			switch rapid.SampledFrom([]string{"spare", "member", "wiped member", "unfit", "barred"}).Draw(t, node) {
 			case "spare":
 				spare[c.ID] = true
@@ -28,13 +28,13 @@ func TestExtendingALedger(t *testing.T) {
 			case "wiped member":
 				l.Members = append(l.Members, bookie.ID(node+"/former"))
 			case "unfit":
-				c.trouble = errors.New("it is down")
+				c.problem = errors.New("it is down")
 			case "barred":
 				barred[node] = true
 			}
 			s.bookies = append(s.bookies, c)
 		}
-		s = s.under(Placement{AckQuorum: rapid.IntRange(0, 3).Draw(t, "policy"), Bookies: func(node string) bool { return !barred[node] }})
+		s = s.withPolicy(Placement{AckQuorum: rapid.IntRange(0, 3).Draw(t, "policy"), Bookies: func(node string) bool { return !barred[node] }})
 		wanted := func(l Ledger) int {
 			if l.Copies > 0 {
 				return l.Copies

@@ -85,8 +85,8 @@ func (l Ledger) ClosedAt(end Point) Ledger {
 	return l
 }
 
-// vetoes is how many members must refuse an entry to show that it cannot have an ack quorum.
-func (l Ledger) vetoes() int { return len(l.Members) - l.AckQuorum + 1 }
+// quorumCoverage is how many members must refuse an entry to show that it cannot have an ack quorum.
+func (l Ledger) quorumCoverage() int { return len(l.Members) - l.AckQuorum + 1 }
 
 // parse reads a record. Of a deleted one, only the id is known.
 func parse(record cluster.Record) (Ledger, error) {
@@ -101,7 +101,7 @@ func parse(record cluster.Record) (Ledger, error) {
 	return l, nil
 }
 
-func past(p Point, entries [][]byte) Point {
+func advancedBy(p Point, entries [][]byte) Point {
 	for _, entry := range entries {
 		p.Entries++
 		p.Bytes += int64(len(entry))

@@ -90,7 +90,7 @@ func OpenLocal(ctx context.Context, node *cluster.Node, opts volume.Options) (*L
 	}
 	l := &Local{ID: found.Bookie, disk: disk, store: node.Store(), tasks: tasks.NewGroup(), reads: make(chan struct{}, maxDiskReads)}
 	l.caughtUp, l.markCaughtUp = context.WithCancel(context.Background())
-	l.Bookie = bookie.New(bookie.Env{Disk: restoredDisk{disk, found.FirstCertain}, IsOpen: l.isOpen, Offload: l.offload})
+	l.Bookie = bookie.New(bookie.Env{Disk: restoredDisk{disk, found.FirstCertain}, IsOpen: l.isOpen, RunBlocking: l.runBlocking})
 	l.tasks.Every(sweepInterval, func(context.Context) { l.Bookie.Sweep() })
 	return l, nil
 }
@@ -132,7 +132,7 @@ func (l *Local) isOpen(id int64, done func(bool, error)) {
 	}
 }
 
-func (l *Local) offload(work func()) {
+func (l *Local) runBlocking(work func()) {
 	if !l.tasks.Go(func(context.Context) {
 		l.reads <- struct{}{}
 		defer func() { <-l.reads }()
@@ -142,22 +142,22 @@ func (l *Local) offload(work func()) {
 	}
 }
 
-// Collect drops ledgers from the disk as their records go, until Close.
-func (l *Local) Collect(c *Client) {
+// StartGarbageCollector drops ledgers from the disk as their records go, until Close.
+func (l *Local) StartGarbageCollector(c *Client) {
 	var handled int64
 	var lastPass time.Time
 	l.tasks.Every(collectInterval, func(ctx context.Context) {
 		c.mu.Lock()
 		deletions := c.deletions
 		c.mu.Unlock()
-		if (deletions != handled || time.Since(lastPass) > slowCollectInterval) && l.collect(ctx, c) == nil {
+		if (deletions != handled || time.Since(lastPass) > slowCollectInterval) && l.collectGarbage(ctx, c) == nil {
 			handled, lastPass = deletions, time.Now()
 		}
 	})
 }
 
-// collect lets the followed records only nominate: a direct read decides, and an error means keep.
-func (l *Local) collect(ctx context.Context, c *Client) error {
+// collectGarbage lets the followed records only nominate: a direct read decides, and an error means keep.
+func (l *Local) collectGarbage(ctx context.Context, c *Client) error {
 	return l.dropDeleted(ctx, slices.DeleteFunc(l.disk.Ledgers(), func(id int64) bool {
 		c.mu.Lock()
 		defer c.mu.Unlock()

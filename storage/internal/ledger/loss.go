@@ -28,7 +28,7 @@ var ErrOlderBookie = errors.New("runs a release that cannot tell what it has los
 // EndUnknown reports whether the ledger was closed where its copies end, though they had lost an unknown amount.
 func (l Ledger) EndUnknown() bool { return l.Metadata[endUnknownKey] != "" }
 
-func (l Ledger) marked(key string) Ledger {
+func (l Ledger) withFlag(key string) Ledger {
 	metadata := map[string]string{key: "true"}
 	maps.Copy(metadata, l.Metadata)
 	l.Metadata = metadata
@@ -81,7 +81,7 @@ func (c *Client) lossOf(ctx context.Context, l Ledger) Loss {
 	var copies []Copy
 	var emptied []string
 	for _, member := range l.Members {
-		answer, err := c.inquire(ctx, member.Node(), inquiry{Bookie: member, Ledger: l.ID, Findings: true})
+		answer, err := c.audit(ctx, member.Node(), auditRequest{Bookie: member, Ledger: l.ID, Findings: true})
 		f := answer.Findings
 		switch {
 		case err != nil:
@@ -91,7 +91,7 @@ func (c *Client) lossOf(ctx context.Context, l Ledger) Loss {
 			emptied = append(emptied, member.Node())
 			continue
 		case f == nil:
-			f, s.older = &volume.Findings{Account: answer.Account}, append(s.older, member.Node())
+			f, s.older = &volume.DamageReport{Account: answer.Account}, append(s.older, member.Node())
 			s.Unreachable[member.Node()] = "it " + ErrOlderBookie.Error()
 		}
 		if f.Pending != "" && l.Metadata[abandonedKey] == "" {
@@ -102,7 +102,7 @@ func (c *Client) lossOf(ctx context.Context, l Ledger) Loss {
 		s.intact, s.damaged, s.unsure = append(s.intact, f.Intact...), append(s.damaged, f.Damaged...), s.unsure || f.Unsure
 	}
 	s.Entries = Lacking(l.Extent(copies).Entries, s.intact)
-	tooFew := l.State != Closed && len(s.present) < max(l.vetoes(), l.AckQuorum)
+	tooFew := l.State != Closed && len(s.present) < max(l.quorumCoverage(), l.AckQuorum)
 	if tooFew || len(s.present) == 0 {
 		// The disk may only have been left unmounted.
 		for _, node := range emptied {
@@ -118,7 +118,7 @@ func (c *Client) lossOf(ctx context.Context, l Ledger) Loss {
 func (c *Client) closePastDamage(ctx context.Context, l Ledger) (Ledger, error) {
 	for from := (Point{}); ; {
 		end, err := await(ctx, func(done func(Point, error)) { findEnd(c.bookies, l, from, done) })
-		stuck, undecidable := errors.AsType[*undecided](err)
+		stuck, undecidable := errors.AsType[*undecidedEntryError](err)
 		if !undecidable {
 			return l.ClosedAt(end), err
 		}
@@ -135,7 +135,7 @@ func (c *Client) closePastDamage(ctx context.Context, l Ledger) (Ledger, error) 
 			}
 		}
 		if next == 0 {
-			return l.marked(endUnknownKey).ClosedAt(at), nil
+			return l.withFlag(endUnknownKey).ClosedAt(at), nil
 		}
 		// The size of what is lost can only be estimated.
 		from = Point{Entries: next, Bytes: at.Bytes + (next-at.Entries)*(at.Bytes/max(at.Entries, 1))}
@@ -168,23 +168,23 @@ func (c *Client) AbandonCopies(ctx context.Context, id int64) error {
 	if len(s.older) > 0 {
 		return fmt.Errorf("node %s %w", s.older[0], ErrOlderBookie)
 	}
-	l, left := s.Ledger.marked(abandonedKey), len(s.Ledger.Members)-len(s.present)
+	l, left := s.Ledger.withFlag(abandonedKey), len(s.Ledger.Members)-len(s.present)
 	if l.State != Closed {
 		l.State = Recovering
 		if left >= l.AckQuorum {
-			l = l.marked(endUnknownKey)
+			l = l.withFlag(endUnknownKey)
 		}
 	}
 	l.Members, l.AckQuorum = s.present, max(l.AckQuorum-left, 1)
 	if len(l.Members) == 0 {
-		bookies := c.roster.survey().bookies
-		i := slices.IndexFunc(bookies, condition.fit)
+		bookies := c.watcher.snapshot().bookies
+		i := slices.IndexFunc(bookies, bookieStatus.writable)
 		if i < 0 {
 			return fmt.Errorf("no bookie can take ledger %d over", id)
 		}
 		l.Members = []bookie.ID{bookies[i].ID}
 	}
-	l.Metadata = c.roster.withPlacement(l)
+	l.Metadata = c.watcher.withPlacement(l)
 	_, err = c.node.Store().Commit(ctx, l.Save())
 	return err
 }
@@ -193,9 +193,9 @@ func (c *Client) AbandonCopies(ctx context.Context, id int64) error {
 func (c *Client) Suspects(ctx context.Context) []int64 {
 	var mu sync.Mutex
 	suspects, listed := map[int64]bool{}, map[bookie.ID]bool{}
-	bookies := c.roster.survey().bookies
-	tasks.Each(bookies, len(bookies), func(b condition) {
-		var answer statement
+	bookies := c.watcher.snapshot().bookies
+	tasks.Each(bookies, len(bookies), func(b bookieStatus) {
+		var answer auditResponse
 		if !b.down {
 			// One that does not answer shows in the shortfall.
 			if reply, err := await(ctx, func(done func([]byte, error)) { c.node.Send(b.ID.Node(), suspectsMethod, nil, done) }); err == nil {
@@ -225,9 +225,9 @@ func (c *Client) Suspects(ctx context.Context) []int64 {
 	return slices.Sorted(maps.Keys(suspects))
 }
 
-func (l *Local) answerSuspects(c *Client) {
+func (l *Local) serveSuspects(c *Client) {
 	c.node.Handle(suspectsMethod, func(_ []byte, reply func(error, ...[]byte)) {
-		l.offload(func() { reply(nil, auditFormat.Marshal(statement{Ledgers: l.suspects(c)})) })
+		l.runBlocking(func() { reply(nil, auditFormat.Marshal(auditResponse{Ledgers: l.suspects(c)})) })
 	})
 }
 

@@ -32,22 +32,22 @@ func (m collector) Collect(out chan<- prometheus.Metric) {
 		counts[l.State]++
 	}
 	c.mu.Unlock()
-	if c.roster.Writable(Placement{}) == nil {
+	if c.watcher.Writable(Placement{}) == nil {
 		writable = 1
 	}
 	for state, count := range counts {
 		out <- prometheus.MustNewConstMetric(countDesc, prometheus.GaugeValue, count, string(state))
 	}
-	out <- prometheus.MustNewConstMetric(degradedDesc, prometheus.GaugeValue, float64(c.degraded(c.roster.up())))
+	out <- prometheus.MustNewConstMetric(degradedDesc, prometheus.GaugeValue, float64(c.degraded(c.watcher.up())))
 	out <- prometheus.MustNewConstMetric(underReplicatedDesc, prometheus.GaugeValue, float64(c.underReplicated()))
 	out <- prometheus.MustNewConstMetric(writableDesc, prometheus.GaugeValue, writable)
 }
 
 func (c *Client) underReplicated() (count int) {
-	local, entries := c.roster.local, map[int64]int64{}
+	local, entries := c.watcher.local, map[int64]int64{}
 	c.mu.Lock()
 	for _, l := range c.known {
-		if len(l.Members) < c.roster.Wanted(l) {
+		if len(l.Members) < c.watcher.WantedCopies(l) {
 			count++
 		} else if local != nil && l.State == Closed && slices.Contains(l.Members, local.ID) {
 			entries[l.ID] = l.Entries

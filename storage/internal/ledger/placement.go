@@ -35,30 +35,30 @@ type Group struct {
 	Nodes  []string `json:"nodes"`
 }
 
-// survey is the region's bookies at one moment, in random order apart from this node's, which is first.
-type survey struct {
+// bookieSnapshot is the region's bookies at one moment, in random order apart from this node's, which is first.
+type bookieSnapshot struct {
 	quorum  Quorum
-	bookies []condition
+	bookies []bookieStatus
 	group   *Group // that the bookies were narrowed to
 	// policyCopies is the write quorum if a policy has set it, or else zero.
 	policyCopies int
 }
 
-type condition struct {
-	listing
-	// trouble is why the bookie should get no new ledger.
-	trouble error
+type bookieStatus struct {
+	registration
+	// problem is why the bookie should get no new ledger.
+	problem error
 	// down is what gossip says; lost, that it has been so for long enough to replace the bookie.
 	down, lost bool
 }
 
-func (c condition) fit() bool { return c.trouble == nil }
+func (c bookieStatus) writable() bool { return c.problem == nil }
 
-func (r *Roster) survey() survey {
-	s := survey{quorum: r.quorum()}
+func (r *BookieWatcher) snapshot() bookieSnapshot {
+	s := bookieSnapshot{quorum: r.quorum()}
 	r.mu.Lock()
-	for _, l := range r.listings {
-		s.bookies = append(s.bookies, condition{listing: l, trouble: r.refusals[l.ID]})
+	for _, l := range r.registrations {
+		s.bookies = append(s.bookies, bookieStatus{registration: l, problem: r.writeErrors[l.ID]})
 	}
 	r.mu.Unlock()
 
@@ -66,12 +66,12 @@ func (r *Roster) survey() survey {
 	for i := range s.bookies {
 		c, node := &s.bookies[i], s.bookies[i].ID.Node()
 		if since, down := r.node.DownSince(node); down {
-			c.down, c.lost, c.trouble = true, time.Since(since) > r.repairDelay, fmt.Errorf("node %s is down", node)
+			c.down, c.lost, c.problem = true, time.Since(since) > r.repairDelay, fmt.Errorf("node %s is down", node)
 		} else if c.Draining {
-			c.trouble = fmt.Errorf("node %s is being drained", node)
+			c.problem = fmt.Errorf("node %s is being drained", node)
 		} else if r.isLocal(c.ID) {
-			if c.trouble = r.local.Writable(); c.trouble != nil {
-				c.trouble = fmt.Errorf("node %s: %w", node, c.trouble)
+			if c.problem = r.local.Writable(); c.problem != nil {
+				c.problem = fmt.Errorf("node %s: %w", node, c.problem)
 			}
 			s.bookies[0], *c = *c, s.bookies[0]
 		}
@@ -79,10 +79,10 @@ func (r *Roster) survey() survey {
 	return s
 }
 
-// under narrows a survey to what a policy allows.
-func (s survey) under(p Placement) survey {
+// withPolicy narrows a survey to what a policy allows.
+func (s bookieSnapshot) withPolicy(p Placement) bookieSnapshot {
 	if p.Bookies != nil {
-		s.bookies = slices.DeleteFunc(s.bookies, func(c condition) bool { return !p.Bookies(c.ID.Node()) })
+		s.bookies = slices.DeleteFunc(s.bookies, func(c bookieStatus) bool { return !p.Bookies(c.ID.Node()) })
 		s.group = &Group{Policy: p.Policy}
 		for _, c := range s.bookies {
 			s.group.Nodes = append(s.group.Nodes, c.ID.Node())
@@ -96,94 +96,94 @@ func (s survey) under(p Placement) survey {
 	return s
 }
 
-// choose picks a new ledger's members: fit bookies, on as many racks as possible.
+// chooseEnsemble picks a new ledger's members: fit bookies, on as many racks as possible.
 // With too few it names unfit ones too, which repair fills in when they return.
-func (s survey) choose(urgent bool) ([]condition, error) {
-	var fit, unfit []condition
+func (s bookieSnapshot) chooseEnsemble(urgent bool) ([]bookieStatus, error) {
+	var fit, unfit []bookieStatus
 	missing := errNotJoined
 	if s.group != nil {
 		missing = fmt.Errorf("the isolation policy %q allows only %d", s.group.Policy, len(s.bookies))
 	}
-	trouble := missing
+	problem := missing
 	for _, c := range s.bookies {
-		if c.fit() || (urgent && errors.Is(c.trouble, volume.ErrFull)) {
+		if c.writable() || (urgent && errors.Is(c.problem, volume.ErrFull)) {
 			fit = append(fit, c)
 		} else {
-			unfit, trouble = append(unfit, c), c.trouble
+			unfit, problem = append(unfit, c), c.problem
 		}
 	}
 	if len(fit) < s.quorum.Ack {
-		return nil, fmt.Errorf("too few bookies can take writes (%d, of %d needed): %w", len(fit), s.quorum.Ack, trouble)
+		return nil, fmt.Errorf("too few bookies can take writes (%d, of %d needed): %w", len(fit), s.quorum.Ack, problem)
 	}
 	if len(s.bookies) < s.quorum.Write {
 		return nil, fmt.Errorf("too few bookies for %d copies: %w", s.quorum.Write, missing)
 	}
-	return spread(spread(nil, fit, s.quorum.Write), unfit, s.quorum.Write), nil
+	return spreadAcrossRacks(spreadAcrossRacks(nil, fit, s.quorum.Write), unfit, s.quorum.Write), nil
 }
 
-// spread adds candidates to chosen until it holds count, each time the first from a least used rack.
-func spread(chosen, candidates []condition, count int) []condition {
+// spreadAcrossRacks adds candidates to chosen until it holds count, each time the first from a least used rack.
+func spreadAcrossRacks(chosen, candidates []bookieStatus, count int) []bookieStatus {
 	onRack := map[string]int{}
 	for _, c := range chosen {
 		onRack[c.Rack]++
 	}
 	for len(chosen) < count && len(candidates) > 0 {
-		best := slices.MinFunc(candidates, func(a, b condition) int { return cmp.Compare(onRack[a.Rack], onRack[b.Rack]) })
+		best := slices.MinFunc(candidates, func(a, b bookieStatus) int { return cmp.Compare(onRack[a.Rack], onRack[b.Rack]) })
 		chosen = append(chosen, best)
 		onRack[best.Rack]++
-		candidates = slices.DeleteFunc(candidates, func(c condition) bool { return c.ID == best.ID })
+		candidates = slices.DeleteFunc(candidates, func(c bookieStatus) bool { return c.ID == best.ID })
 	}
 	return chosen
 }
 
 // replacement returns a member that a closed ledger should do without, and the
 // bookie to take its place. Every node with the same view gives the same answer.
-func (s survey) replacement(l Ledger) (leaver, heir bookie.ID) {
-	var staying, candidates []condition
+func (s bookieSnapshot) replacement(l Ledger) (departing, successor bookie.ID) {
+	var staying, candidates []bookieStatus
 	for _, member := range l.Members {
-		i := slices.IndexFunc(s.bookies, func(c condition) bool { return c.ID == member })
+		i := slices.IndexFunc(s.bookies, func(c bookieStatus) bool { return c.ID == member })
 		if i >= 0 && !s.bookies[i].lost && !s.bookies[i].Draining {
 			staying = append(staying, s.bookies[i])
-		} else if leaver == "" || i < 0 {
-			leaver = member // one that is gone for certain comes first
+		} else if departing == "" || i < 0 {
+			departing = member // one that is gone for certain comes first
 		}
 	}
-	if leaver == "" {
+	if departing == "" {
 		return "", ""
 	}
 	for _, c := range s.bookies {
-		if c.fit() && !slices.Contains(l.Members, c.ID) {
+		if c.writable() && !slices.Contains(l.Members, c.ID) {
 			candidates = append(candidates, c)
 		}
 	}
 	if l.Group != nil {
-		outside := func(c condition) bool { return !slices.Contains(l.Group.Nodes, c.ID.Node()) }
+		outside := func(c bookieStatus) bool { return !slices.Contains(l.Group.Nodes, c.ID.Node()) }
 		if inside := slices.DeleteFunc(slices.Clone(candidates), outside); len(inside) > 0 {
 			candidates = inside
 		}
 	}
 	// The hash shares one bookie's ledgers out among the rest. A node with a new disk takes back its own.
-	rank := func(c condition) uint64 {
-		if c.ID.Node() == leaver.Node() {
+	rank := func(c bookieStatus) uint64 {
+		if c.ID.Node() == departing.Node() {
 			return 0
 		}
 		hash := fnv.New64a()
 		_, _ = fmt.Fprint(hash, l.ID, c.ID)
 		return hash.Sum64()
 	}
-	slices.SortFunc(candidates, func(a, b condition) int { return cmp.Compare(rank(a), rank(b)) })
-	if chosen := spread(staying, candidates, len(staying)+1); len(chosen) > len(staying) {
-		return leaver, chosen[len(staying)].ID
+	slices.SortFunc(candidates, func(a, b bookieStatus) int { return cmp.Compare(rank(a), rank(b)) })
+	if chosen := spreadAcrossRacks(staying, candidates, len(staying)+1); len(chosen) > len(staying) {
+		return departing, chosen[len(staying)].ID
 	}
 	return "", ""
 }
 
 // withPlacement returns a ledger's metadata, with the policy that placed it if there is one.
-func (r *Roster) withPlacement(l Ledger) map[string]string {
+func (r *BookieWatcher) withPlacement(l Ledger) map[string]string {
 	racks := map[string]string{}
 	r.mu.Lock()
 	for _, member := range l.Members {
-		if rack := r.listings[member.Node()].Rack; rack != "" {
+		if rack := r.registrations[member.Node()].Rack; rack != "" {
 			racks[member.Node()] = rack
 		}
 	}
@@ -205,10 +205,10 @@ func (r *Roster) withPlacement(l Ledger) map[string]string {
 	return metadata
 }
 
-func (r *Roster) isLocal(id bookie.ID) bool { return r.local != nil && id == r.local.ID }
+func (r *BookieWatcher) isLocal(id bookie.ID) bool { return r.local != nil && id == r.local.ID }
 
 // nearestFirst orders members for a read: this node's own, then those that are up.
-func (r *Roster) nearestFirst(members []bookie.ID) []bookie.ID {
+func (r *BookieWatcher) nearestFirst(members []bookie.ID) []bookie.ID {
 	distance := func(id bookie.ID) int {
 		switch {
 		case r.isLocal(id):

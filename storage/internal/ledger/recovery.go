@@ -22,14 +22,14 @@ func findEnd(bookies Bookies, l Ledger, from Point, done func(Point, error)) {
 	r.fence()
 }
 
-// undecided is the error of a recovery that has met an entry which is neither readable nor absent.
-type undecided struct {
+// undecidedEntryError is the error of a recovery that has met an entry which is neither readable nor absent.
+type undecidedEntryError struct {
 	at    Point
 	cause error
 }
 
-func (u *undecided) Error() string { return u.cause.Error() }
-func (u *undecided) Unwrap() error { return u.cause }
+func (u *undecidedEntryError) Error() string { return u.cause.Error() }
+func (u *undecidedEntryError) Unwrap() error { return u.cause }
 
 // recovery runs one poll at a time, so its fields need no lock of their own.
 type recovery struct {
@@ -42,18 +42,18 @@ type recovery struct {
 
 // fence leaves the writer too few members for an ack quorum.
 func (r *recovery) fence() {
-	p := newPoll(r.ledger)
+	p := newQuorumTracker(r.ledger)
 	for _, member := range r.ledger.Members {
 		r.bookies.Inspect(member, r.ledger.ID, true, func(holding volume.Holding, err error) {
 			decided := p.count(member, err, func() bool {
 				if err == nil && holding.Confirmed.Entries > r.start.Entries {
 					r.start = holding.Confirmed
 				}
-				return p.yes >= r.ledger.vetoes()
+				return p.successes >= r.ledger.quorumCoverage()
 			})
 			switch {
 			case !decided:
-			case p.yes < r.ledger.vetoes():
+			case p.successes < r.ledger.quorumCoverage():
 				r.fail("fence it", p)
 			default:
 				if r.start.Entries >= r.end.Entries {
@@ -68,7 +68,7 @@ func (r *recovery) fence() {
 // read asks every member for the entry at the end. One copy is enough to keep it.
 // To call it absent takes enough refusals, and a word from everyone within reach.
 func (r *recovery) read() {
-	p := newPoll(r.ledger)
+	p := newQuorumTracker(r.ledger)
 	absent := 0
 	// A member that missed the fence could otherwise say "absent" and then take the entry.
 	query := bookie.Query{Ledger: r.ledger.ID, First: r.end.Entries, End: math.MaxInt64, MaxBytes: runBytes, Fence: true}
@@ -78,16 +78,16 @@ func (r *recovery) read() {
 				if errors.Is(err, volume.ErrAbsent) {
 					absent++
 				}
-				return err == nil || (absent >= r.ledger.vetoes() && !p.awaits(r.bookies.Reachable))
+				return err == nil || (absent >= r.ledger.quorumCoverage() && !p.awaits(r.bookies.Reachable))
 			})
 			switch {
 			case !decided:
 			case err == nil:
 				r.writeBack(entries)
-			case absent >= r.ledger.vetoes():
+			case absent >= r.ledger.quorumCoverage():
 				r.done(r.end, nil)
 			default:
-				r.done(Point{}, &undecided{r.end, r.tooFew(fmt.Sprintf("tell whether entry %d exists", query.First), p)})
+				r.done(Point{}, &undecidedEntryError{r.end, r.tooFew(fmt.Sprintf("tell whether entry %d exists", query.First), p)})
 			}
 		})
 	}
@@ -95,66 +95,66 @@ func (r *recovery) read() {
 
 // writeBack puts recovered entries on an ack quorum.
 func (r *recovery) writeBack(entries [][]byte) {
-	p := newPoll(r.ledger)
+	p := newQuorumTracker(r.ledger)
 	// Confirmed stays at the start: another recoverer may yet close the ledger before these entries.
 	batch := volume.Batch{Ledger: r.ledger.ID, First: r.end.Entries, Entries: entries, Confirmed: r.start, Urgent: true}
 	for _, member := range r.ledger.Members {
 		r.bookies.Restore(member, batch, func(err error) {
 			switch {
-			case !p.count(member, err, func() bool { return p.yes >= r.ledger.AckQuorum }):
-			case p.yes < r.ledger.AckQuorum:
+			case !p.count(member, err, func() bool { return p.successes >= r.ledger.AckQuorum }):
+			case p.successes < r.ledger.AckQuorum:
 				r.fail("copy its last entries", p)
 			default:
-				r.end = past(r.end, entries)
+				r.end = advancedBy(r.end, entries)
 				r.read()
 			}
 		})
 	}
 }
 
-func (r *recovery) fail(step string, p *poll) { r.done(Point{}, r.tooFew(step, p)) }
+func (r *recovery) fail(step string, p *quorumTracker) { r.done(Point{}, r.tooFew(step, p)) }
 
-func (r *recovery) tooFew(step string, p *poll) error {
-	return fmt.Errorf("too few bookies of ledger %d answered to %s: %w", r.ledger.ID, step, p.trouble)
+func (r *recovery) tooFew(step string, p *quorumTracker) error {
+	return fmt.Errorf("too few bookies of ledger %d answered to %s: %w", r.ledger.ID, step, p.problem)
 }
 
-// poll counts the members' answers to one question. Once decided, it never changes.
-type poll struct {
-	mu      sync.Mutex
-	silent  map[bookie.ID]bool
-	yes     int
-	trouble error
-	decided bool
+// quorumTracker counts the members' answers to one question. Once decided, it never changes.
+type quorumTracker struct {
+	mu        sync.Mutex
+	pending   map[bookie.ID]bool
+	successes int
+	problem   error
+	decided   bool
 }
 
-func newPoll(l Ledger) *poll {
-	p := &poll{silent: make(map[bookie.ID]bool, len(l.Members))}
+func newQuorumTracker(l Ledger) *quorumTracker {
+	p := &quorumTracker{pending: make(map[bookie.ID]bool, len(l.Members))}
 	for _, member := range l.Members {
-		p.silent[member] = true
+		p.pending[member] = true
 	}
 	return p
 }
 
 // count takes an answer and reports whether it is the one that decides the
 // poll: because enough, which runs under the poll's lock, says so, or as the last.
-func (p *poll) count(member bookie.ID, err error, enough func() bool) bool {
+func (p *quorumTracker) count(member bookie.ID, err error, enough func() bool) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.decided {
 		return false
 	}
-	delete(p.silent, member)
+	delete(p.pending, member)
 	if err == nil {
-		p.yes++
+		p.successes++
 	} else if !errors.Is(err, volume.ErrAbsent) {
-		p.trouble = err
+		p.problem = err
 	}
-	p.decided = enough() || len(p.silent) == 0
+	p.decided = enough() || len(p.pending) == 0
 	return p.decided
 }
 
-func (p *poll) awaits(matters func(bookie.ID) bool) bool {
-	for member := range p.silent {
+func (p *quorumTracker) awaits(matters func(bookie.ID) bool) bool {
+	for member := range p.pending {
 		if matters(member) {
 			return true
 		}

@@ -28,7 +28,7 @@ const (
 	repairsAtOnce           = 8
 	repairTimeout           = 10 * time.Minute
 	scrubInterval           = 24 * time.Hour
-	complaintInterval       = time.Minute
+	warnInterval            = time.Minute
 )
 
 // repairer brings ledgers back to all their copies. Each bookie looks after its
@@ -39,14 +39,14 @@ type repairer struct {
 	client *Client
 	logger *slog.Logger
 
-	lastFullPass, lastComplaint time.Time
-	failed                      map[int64]bool // in the last pass
-	copied                      prometheus.Counter
-	pending, unfinished         prometheus.Gauge
+	lastFullPass, lastWarning time.Time
+	failed                    map[int64]bool // in the last pass
+	copied                    prometheus.Counter
+	pending, unfinished       prometheus.Gauge
 }
 
-// Repair keeps this bookie's ledgers whole, and checks its sealed volumes, until Close.
-func (l *Local) Repair(c *Client, logger *slog.Logger, metrics prometheus.Registerer) {
+// StartRepair keeps this bookie's ledgers whole, and checks its sealed volumes, until Close.
+func (l *Local) StartRepair(c *Client, logger *slog.Logger, metrics prometheus.Registerer) {
 	r := &repairer{
 		local: l, client: c, logger: logger,
 		copied: promauto.With(metrics).NewCounter(prometheus.CounterOpts{
@@ -103,7 +103,7 @@ func (r *repairer) pass(ctx context.Context) {
 	if !due {
 		return
 	}
-	view, jobs := r.client.roster.survey(), map[int64]func(context.Context) error{}
+	view, jobs := r.client.watcher.snapshot(), map[int64]func(context.Context) error{}
 	for _, l := range ledgers {
 		if job := r.plan(l, view); job != nil {
 			jobs[l.ID] = job
@@ -124,14 +124,14 @@ func (r *repairer) pass(ctx context.Context) {
 		}
 	})
 	r.unfinished.Set(float64(len(r.failed)))
-	if failure != nil && ctx.Err() == nil && time.Since(r.lastComplaint) > complaintInterval {
-		r.lastComplaint = time.Now()
+	if failure != nil && ctx.Err() == nil && time.Since(r.lastWarning) > warnInterval {
+		r.lastWarning = time.Now()
 		r.logger.Warn("some ledgers cannot be repaired yet", "ledgers", len(r.failed), "error", failure)
 	}
 }
 
 // plan returns what this bookie should do about a ledger, if anything. It does no I/O.
-func (r *repairer) plan(l Ledger, view survey) func(context.Context) error {
+func (r *repairer) plan(l Ledger, view bookieSnapshot) func(context.Context) error {
 	if slices.Contains(l.Members, r.local.ID) {
 		final, short := r.local.lacks(l)
 		if !short {
@@ -142,8 +142,8 @@ func (r *repairer) plan(l Ledger, view survey) func(context.Context) error {
 	if l.State != Closed {
 		return nil
 	}
-	if leaver, heir := view.replacement(l); heir == r.local.ID {
-		return func(ctx context.Context) error { return r.replace(ctx, l.ID, leaver) }
+	if departing, successor := view.replacement(l); successor == r.local.ID {
+		return func(ctx context.Context) error { return r.replace(ctx, l.ID, departing) }
 	}
 	if r.local.Holds(l.ID) {
 		return func(ctx context.Context) error { return r.dropSurplus(ctx, l.ID) }
@@ -175,7 +175,7 @@ func (r *repairer) fill(ctx context.Context, id, count int64) error {
 			}); err != nil {
 				return err
 			}
-			fetched := past(Point{}, entries)
+			fetched := advancedBy(Point{}, entries)
 			next += fetched.Entries
 			r.copied.Add(float64(fetched.Bytes))
 		}
@@ -200,17 +200,17 @@ func (r *repairer) nextHeld(ctx context.Context, id, from, end int64) int64 {
 }
 
 // replace copies a closed ledger here, and only then takes a member's place in it.
-func (r *repairer) replace(ctx context.Context, id int64, leaver bookie.ID) error {
+func (r *repairer) replace(ctx context.Context, id int64, departing bookie.ID) error {
 	l, err := r.client.Get(ctx, id)
-	place := slices.Index(l.Members, leaver)
+	place := slices.Index(l.Members, departing)
 	if err != nil || place < 0 || slices.Contains(l.Members, r.local.ID) {
 		return err
 	}
 	if err := r.fill(ctx, id, l.Entries); err != nil {
-		return fmt.Errorf("replacing bookie %s: %w", leaver, err)
+		return fmt.Errorf("replacing bookie %s: %w", departing, err)
 	}
 	l.Members[place] = r.local.ID
-	l.Metadata = r.client.roster.withPlacement(l)
+	l.Metadata = r.client.watcher.withPlacement(l)
 	_, err = r.local.store.Commit(ctx, l.Save())
 	return err
 }
@@ -218,7 +218,7 @@ func (r *repairer) replace(ctx context.Context, id int64, leaver bookie.ID) erro
 // dropSurplus lets go of a copy that the record does not name, if all that it does name are whole.
 func (r *repairer) dropSurplus(ctx context.Context, id int64) error {
 	l, err := r.client.Get(ctx, id)
-	if err != nil || slices.Contains(l.Members, r.local.ID) || !r.client.Census(ctx, l).Complete {
+	if err != nil || slices.Contains(l.Members, r.local.ID) || !r.client.CopyStatus(ctx, l).Complete {
 		return err
 	}
 	// Writing the record again defeats a swap of ours that timed out and is still on its way.

@@ -65,7 +65,7 @@ func checkNotAhead(ctx context.Context, node *cluster.Node, disk *volume.Store, 
 	if held := disk.Ledgers(); len(held) > 0 {
 		revision = held[len(held)-1]>>tagBits - offset
 	}
-	return node.CheckIssued(ctx, revision)
+	return node.CheckIssuedRevision(ctx, revision)
 }
 
 // dropDeleted drops those of the ledgers whose records are gone from a store that has not gone back in time.

@@ -34,12 +34,12 @@ type Shortfall struct {
 
 // Shortfall makes one call to each bookie, however many ledgers there are. It reads no entries.
 func (c *Client) Shortfall(ctx context.Context) Shortfall {
-	up := c.roster.up()
+	up := c.watcher.up()
 	s := Shortfall{Degraded: c.degraded(up), TooFewMembers: c.withTooFewMembers(), Incomplete: map[string]int{}}
 	request := [][]byte{auditFormat.Marshal(shortfallQuery{Revision: c.newestRevision()})}
 	var mu sync.Mutex
 	tasks.Each(slices.Collect(maps.Keys(up)), len(up), func(id bookie.ID) {
-		var answer statement
+		var answer auditResponse
 		reply, err := await(ctx, func(done func([]byte, error)) { c.node.Send(id.Node(), shortfallMethod, request, done) })
 		if err == nil {
 			err = auditFormat.Unmarshal(reply, &answer)
@@ -86,9 +86,9 @@ func (c *Client) awaitRevision(ctx context.Context, revision int64) error {
 }
 
 // up returns the bookies that are on the roster and not down.
-func (r *Roster) up() map[bookie.ID]bool {
+func (r *BookieWatcher) up() map[bookie.ID]bool {
 	up := map[bookie.ID]bool{}
-	for _, b := range r.survey().bookies {
+	for _, b := range r.snapshot().bookies {
 		if !b.down {
 			up[b.ID] = true
 		}
@@ -107,7 +107,7 @@ func (c *Client) degraded(up map[bookie.ID]bool) (count int) {
 	return count
 }
 
-func (l *Local) answerShortfall(c *Client) {
+func (l *Local) serveShortfall(c *Client) {
 	c.node.Handle(shortfallMethod, func(request []byte, reply func(error, ...[]byte)) {
 		var q shortfallQuery
 		if len(request) > 0 {
@@ -121,7 +121,7 @@ func (l *Local) answerShortfall(c *Client) {
 				reply(err)
 				return
 			}
-			reply(nil, auditFormat.Marshal(statement{Ledgers: l.incomplete(ctx, c)}))
+			reply(nil, auditFormat.Marshal(auditResponse{Ledgers: l.incomplete(ctx, c)}))
 		}) {
 			reply(volume.ErrClosed)
 		}

@@ -85,8 +85,8 @@ func (n *simulatedNode) restart() {
 	n.life++
 	n.queue, n.calls = nil, nil
 	n.bookie = bookie.New(bookie.Env{
-		Disk:    n,
-		Offload: n.later,
+		Disk:        n,
+		RunBlocking: n.later,
 		IsOpen: func(_ int64, done func(bool, error)) {
 			n.later(func() {
 				open := n.world.record.State == Open

@@ -13,8 +13,8 @@ import (
 // A few batches in flight keep the bookies' next commit fed while this one
 // syncs. Entries that arrive meanwhile gather into the next batch.
 const (
-	maxFlights    = 8
-	maxBatchBytes = 1 << 20
+	maxInflightBatches = 8
+	maxBatchBytes      = 1 << 20
 )
 
 var errStopped = errors.New("the ledger's writer has stopped")
@@ -28,7 +28,7 @@ type Writer struct {
 
 	mu        sync.Mutex
 	unsent    [][]byte
-	flights   []*flight // sent and not confirmed, oldest first
+	inflight  []*inflightBatch // sent and not confirmed, oldest first
 	sent      Point
 	confirmed Point
 	// A member that fails one add is sent no more: repair fills it in after the close.
@@ -36,9 +36,9 @@ type Writer struct {
 	err     error
 }
 
-type flight struct {
-	end   Point
-	votes int
+type inflightBatch struct {
+	end  Point
+	acks int
 }
 
 // NewWriter returns the writer of a ledger that has just been made. It calls
@@ -70,15 +70,15 @@ func (w *Writer) Flush() {
 			return
 		}
 		for _, i := range members {
-			w.bookies.Add(w.ledger.Members[i], batch, func(err error) { w.answered(i, f, err) })
+			w.bookies.Add(w.ledger.Members[i], batch, func(err error) { w.onAddResponse(i, f, err) })
 		}
 	}
 }
 
-func (w *Writer) nextBatch() (batch volume.Batch, f *flight, members []int) {
+func (w *Writer) nextBatch() (batch volume.Batch, f *inflightBatch, members []int) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.err != nil || len(w.unsent) == 0 || len(w.flights) == maxFlights {
+	if w.err != nil || len(w.unsent) == 0 || len(w.inflight) == maxInflightBatches {
 		return batch, nil, nil
 	}
 	count := 0
@@ -92,9 +92,9 @@ func (w *Writer) nextBatch() (batch volume.Batch, f *flight, members []int) {
 	if w.unsent = w.unsent[count:]; len(w.unsent) == 0 {
 		w.unsent = nil // or an idle writer would pin the last entries in memory
 	}
-	w.sent = past(w.sent, batch.Entries)
-	f = &flight{end: w.sent}
-	w.flights = append(w.flights, f)
+	w.sent = advancedBy(w.sent, batch.Entries)
+	f = &inflightBatch{end: w.sent}
+	w.inflight = append(w.inflight, f)
 	for i, err := range w.dropped {
 		if err == nil {
 			members = append(members, i)
@@ -103,7 +103,7 @@ func (w *Writer) nextBatch() (batch volume.Batch, f *flight, members []int) {
 	return batch, f, members
 }
 
-func (w *Writer) answered(member int, f *flight, err error) {
+func (w *Writer) onAddResponse(member int, f *inflightBatch, err error) {
 	w.mu.Lock()
 	before := w.confirmed
 	switch {
@@ -113,10 +113,10 @@ func (w *Writer) answered(member int, f *flight, err error) {
 	case err != nil:
 		w.drop(member, err)
 	default:
-		f.votes++
-		for len(w.flights) > 0 && w.flights[0].votes >= w.ledger.AckQuorum {
-			w.confirmed = w.flights[0].end
-			w.flights = slices.Delete(w.flights, 0, 1)
+		f.acks++
+		for len(w.inflight) > 0 && w.inflight[0].acks >= w.ledger.AckQuorum {
+			w.confirmed = w.inflight[0].end
+			w.inflight = slices.Delete(w.inflight, 0, 1)
 		}
 	}
 	news := w.confirmed != before || w.err != nil
@@ -135,7 +135,7 @@ func (w *Writer) drop(member int, cause error) {
 			dropped++
 		}
 	}
-	if dropped >= w.ledger.vetoes() || errors.Is(cause, bookie.ErrFenced) {
+	if dropped >= w.ledger.quorumCoverage() || errors.Is(cause, bookie.ErrFenced) {
 		w.err = cause
 	}
 }

@@ -31,13 +31,13 @@ type Schedule struct {
 // block is the delayed entries among blockSize indexes.
 type block struct {
 	start int64
-	// marks are sorted, and never empty. Each is a time, shifted above an offset from start.
-	marks []int64
+	// slots are sorted, and never empty. Each is a time, shifted above an offset from start.
+	slots []int64
 }
 
 // after returns the position of the first mark that is later than a time.
 func (b *block) after(time int64) int {
-	return sort.Search(len(b.marks), func(i int) bool { return b.marks[i]>>offsetBits > time })
+	return sort.Search(len(b.slots), func(i int) bool { return b.slots[i]>>offsetBits > time })
 }
 
 // Add records an entry, which must come after all that were added before.
@@ -45,12 +45,12 @@ func (s *Schedule) Add(index, time int64) {
 	offset := index % blockSize
 	if n := len(s.blocks); n == 0 || s.blocks[n-1].start != index-offset {
 		if n > 0 {
-			s.blocks[n-1].marks = slices.Clone(s.blocks[n-1].marks) // gives back the room to grow
+			s.blocks[n-1].slots = slices.Clone(s.blocks[n-1].slots) // gives back the room to grow
 		}
 		s.blocks = append(s.blocks, block{start: index - offset})
 	}
 	b, time := &s.blocks[len(s.blocks)-1], min(time, latest)
-	b.marks = slices.Insert(b.marks, b.after(time), time<<offsetBits|offset)
+	b.slots = slices.Insert(b.slots, b.after(time), time<<offsetBits|offset)
 	s.end = index + 1
 }
 
@@ -66,7 +66,7 @@ func (s *Schedule) within(from, end int64) []block {
 // Due returns the entries in [from, end) whose time is in (after, until], or nil if there are none.
 func (s *Schedule) Due(from, end, after, until int64) (found *roaring64.Bitmap) {
 	for _, b := range s.within(from, end) {
-		for _, mark := range b.marks[b.after(after):b.after(max(after, until))] {
+		for _, mark := range b.slots[b.after(after):b.after(max(after, until))] {
 			if index := b.start + mark%blockSize; from <= index && index < end {
 				if found == nil {
 					found = roaring64.New()
@@ -82,8 +82,8 @@ func (s *Schedule) Due(from, end, after, until int64) (found *roaring64.Bitmap) 
 func (s *Schedule) Next(after int64) int64 {
 	next := int64(math.MaxInt64)
 	for _, b := range s.blocks {
-		if i := b.after(after); i < len(b.marks) {
-			next = min(next, b.marks[i]>>offsetBits)
+		if i := b.after(after); i < len(b.slots) {
+			next = min(next, b.slots[i]>>offsetBits)
 		}
 	}
 	return next
@@ -95,7 +95,7 @@ func (s *Schedule) First(from, end, after int64) int64 {
 		if b.start >= end {
 			break
 		}
-		for _, mark := range b.marks[b.after(after):] {
+		for _, mark := range b.slots[b.after(after):] {
 			if index := b.start + mark%blockSize; index >= from {
 				end = min(end, index)
 			}
@@ -107,14 +107,14 @@ func (s *Schedule) First(from, end, after int64) int64 {
 // Forget may drop the entries below an index that were due by a time.
 func (s *Schedule) Forget(below, dueBy int64) {
 	s.blocks = slices.DeleteFunc(s.blocks, func(b block) bool {
-		return min(b.start+blockSize, s.end) <= below && b.after(dueBy) == len(b.marks)
+		return min(b.start+blockSize, s.end) <= below && b.after(dueBy) == len(b.slots)
 	})
 }
 
 // Len returns the number of entries.
 func (s *Schedule) Len() (entries int64) {
 	for _, b := range s.blocks {
-		entries += int64(len(b.marks))
+		entries += int64(len(b.slots))
 	}
 	return entries
 }
@@ -125,9 +125,9 @@ func (s *Schedule) Len() (entries int64) {
 func (s *Schedule) Append(dst []byte) []byte {
 	dst = stored.AppendInt(stored.AppendInt(dst, s.end), int64(len(s.blocks)))
 	for _, b := range s.blocks {
-		dst = stored.AppendInt(stored.AppendInt(dst, b.start), int64(len(b.marks)))
+		dst = stored.AppendInt(stored.AppendInt(dst, b.start), int64(len(b.slots)))
 		var before int64
-		for _, mark := range b.marks {
+		for _, mark := range b.slots {
 			dst, before = stored.AppendInt(dst, mark-before), mark
 		}
 	}
@@ -138,11 +138,11 @@ func (s *Schedule) Append(dst []byte) []byte {
 func Read(fields *stored.Fields) Schedule {
 	s := Schedule{end: fields.Int()}
 	for range fields.Count() {
-		b := block{start: fields.Int(), marks: make([]int64, fields.Count())}
+		b := block{start: fields.Int(), slots: make([]int64, fields.Count())}
 		var before int64
-		for i := range b.marks {
+		for i := range b.slots {
 			before += fields.Int()
-			b.marks[i] = before
+			b.slots[i] = before
 		}
 		s.blocks = append(s.blocks, b)
 	}

@@ -52,11 +52,11 @@ func (s *Store) Check(ledger, first int64, deadline time.Time) (resume int64, er
 	return 0, nil
 }
 
-// Survey accounts for every ledger in the folder of a store that is not open, and changes nothing there.
+// InspectStopped accounts for every ledger in the folder of a store that is not open, and changes nothing there.
 // Unreadable names the volumes that it had to leave out.
-func Survey(dir string) (accounts map[int64]Account, unreadable []string, err error) {
-	s := &Store{dir: dir, logger: slog.New(slog.DiscardHandler), volumes: map[int64]*volume{}, ledgers: map[int64][]*share{}}
-	if s.inventory, err = readInventory(filepath.Join(dir, inventoryName)); isRefusal(err) {
+func InspectStopped(dir string) (accounts map[int64]Account, unreadable []string, err error) {
+	s := &Store{dir: dir, logger: slog.New(slog.DiscardHandler), volumes: map[int64]*volume{}, ledgers: map[int64][]*ledgerExtent{}}
+	if s.inventory, err = readInventory(filepath.Join(dir, inventoryName)); isIncompatible(err) {
 		return nil, nil, err
 	}
 	ids, _, err := s.listFolder()
@@ -64,14 +64,14 @@ func Survey(dir string) (accounts map[int64]Account, unreadable []string, err er
 		return nil, nil, err
 	}
 	for _, id := range ids {
-		f, err := examine(s.newVolume(id))
+		f, err := readRecords(s.newVolume(id))
 		if err != nil {
 			return nil, nil, err
 		}
 		if f.sealErr != nil {
 			_, listed := s.inventory.ceilings[id]
 			// A crash before a volume's first commit may leave files that never held anything.
-			if whole, err := s.recoverAside(f); (err != nil || !whole) && (listed || f.logged > 0) {
+			if whole, err := s.recoverCopy(f); (err != nil || !whole) && (listed || f.logged > 0) {
 				unreadable = append(unreadable, f.volume.dir)
 			}
 		}
@@ -84,8 +84,8 @@ func Survey(dir string) (accounts map[int64]Account, unreadable []string, err er
 	return accounts, unreadable, nil
 }
 
-// recoverAside recovers a copy of a volume that was never sealed, since recovery writes.
-func (s *Store) recoverAside(f finding) (whole bool, err error) {
+// recoverCopy recovers a copy of a volume that was never sealed, since recovery writes.
+func (s *Store) recoverCopy(f volumeRecords) (whole bool, err error) {
 	scratch, err := os.MkdirTemp("", "geminga-volume-")
 	if err != nil {
 		return false, err

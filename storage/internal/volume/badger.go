@@ -138,7 +138,7 @@ func (db *database) iterate(prefix []byte, walk func(*badger.Iterator)) error {
 // read fills r from the packs of a ledger. Where it stops at an entry that no intact pack holds, it
 // returns the entries from there that are certain to be no better off. A dense ledger has
 // so much of the volume that what lies after its packs is worth reading ahead.
-func (db *database) read(ledger int64, dense bool, r *run) (unreadable Range) {
+func (db *database) read(ledger int64, dense bool, r *readBuffer) (unreadable Range) {
 	key := seekKey(ledger, r.next)
 	resume := int64(math.MaxInt64) // the lowest start of a pack that was passed over
 	touched := 0

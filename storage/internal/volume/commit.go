@@ -18,7 +18,7 @@ func (s *Store) commitAll(requests []request) {
 	passed := 0
 	// flush commits the group, which holds what is unwritten of requests[passed:upTo].
 	flush := func(upTo int) error {
-		err := s.commitGroup()
+		err := s.writeGroup()
 		for i := passed; i < upTo; i++ {
 			if r := &requests[i]; r.barrier {
 				r.err = s.failure()
@@ -63,7 +63,7 @@ func (s *Store) spaceLeft() int64 {
 	return left
 }
 
-func (s *Store) commitGroup() error {
+func (s *Store) writeGroup() error {
 	g := &s.group
 	if len(g.packs) == 0 {
 		return nil
@@ -87,7 +87,7 @@ func (s *Store) commitGroup() error {
 
 	s.mu.Lock()
 	for i := range g.packs {
-		if sh, made := w.volume.note(g.packs[i].packKey, int64(g.packs[i].size)); made {
+		if sh, made := w.volume.recordPack(g.packs[i].packKey, int64(g.packs[i].size)); made {
 			s.ledgers[sh.ledger] = append(s.ledgers[sh.ledger], sh)
 		}
 	}

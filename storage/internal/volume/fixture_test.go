@@ -148,7 +148,7 @@ func (f *fixture) settle() {
 	f.t.Helper()
 	f.sealers.Wait()
 	for round := range 4 {
-		f.must(f.tidy(time.Now().Add(time.Duration(round+1) * idleAfter)))
+		f.must(f.maintain(time.Now().Add(time.Duration(round+1) * idleAfter)))
 	}
 }
 

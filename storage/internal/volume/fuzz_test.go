@@ -25,7 +25,7 @@ func FuzzPack(f *testing.F) {
 		k := packKey{ledger: 1, Range: Range{0, int64(count)}}
 		value := slices.Clip(append(appendKey([]byte{formatVersion, 0, 0, 0, 0}, k), body...))
 		binary.BigEndian.PutUint32(value[1:], crc32.Checksum(value[5:], castagnoli))
-		part, all := run{next: int64(from), end: k.End, room: int(room)}, run{end: k.End, room: len(value)}
+		part, all := readBuffer{next: int64(from), end: k.End, room: int(room)}, readBuffer{end: k.End, room: len(value)}
 		if !part.take(keyOf(value), k, value) {
 			return
 		}
@@ -38,7 +38,7 @@ func FuzzPack(f *testing.F) {
 }
 
 func FuzzRecord(f *testing.F) {
-	sealed := &volume{bytes: 9, files: []fileInfo{{"1.sst", 4, 5}}, shares: map[int64]*share{
+	sealed := &volume{bytes: 9, files: []fileInfo{{"1.sst", 4, 5}}, extents: map[int64]*ledgerExtent{
 		7: {ledger: 7, bytes: 9, unsure: true, written: ranges{{0, 4}, {6, 9}}, damaged: ranges{{1, 2}}},
 	}}
 	f.Add(sealed.encodeSeal(), []byte{})
@@ -55,7 +55,7 @@ func FuzzRecord(f *testing.F) {
 				t.Fatal(err)
 			}
 		}
-		fuzztest.Lean(t, len(body)+len(tail), func() {
+		fuzztest.CheckAllocations(t, len(body)+len(tail), func() {
 			_, _, _ = parseFrame(path, kindSeal, body)
 			cutField(body)
 			write(kindInventory, body)
@@ -71,7 +71,7 @@ func FuzzRecord(f *testing.F) {
 		if !ok {
 			return
 		}
-		for _, sh := range v.shares {
+		for _, sh := range v.extents {
 			for i, r := range sh.written {
 				if found, _ := sh.written.find(r.First); found != r || i > 0 && sh.written[i-1].End >= r.First {
 					t.Fatalf("these ranges are out of order: %v", sh.written)

@@ -125,13 +125,13 @@ func TestCheckpointsDoNotWaitForTidying(t *testing.T) {
 	f.Store, err = open(f.opts, f.probe, time.Millisecond)
 	f.must(err)
 	defer f.close()
-	f.tidyMu.Lock() // as while a large volume is copied
-	defer f.tidyMu.Unlock()
+	f.maintenanceMu.Lock() // as while a large volume is copied
+	defer f.maintenanceMu.Unlock()
 	f.write(1, 0, 10)
 	witnessed := func() bool {
 		f.writeMu.Lock()
 		defer f.writeMu.Unlock()
-		return f.active.witnessed > 0
+		return f.active.checkpointed > 0
 	}
 	for deadline := time.Now().Add(10 * time.Second); !witnessed(); time.Sleep(time.Millisecond) {
 		if time.Now().After(deadline) {

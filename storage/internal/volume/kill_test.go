@@ -33,8 +33,8 @@ func writeUntilKilled(dir string) {
 		log.Fatal(err)
 	}
 	go func() {
-		for now := time.Now(); ; now = now.Add(grace) {
-			if err := s.tidy(now); err != nil {
+		for now := time.Now(); ; now = now.Add(reclaimDelay) {
+			if err := s.maintain(now); err != nil {
 				log.Fatal(err)
 			}
 			<-time.After(5 * time.Millisecond)

@@ -10,8 +10,8 @@ import (
 	"strings"
 )
 
-// finding is what the records say of a volume at start-up.
-type finding struct {
+// volumeRecords is what the records say of a volume at start-up.
+type volumeRecords struct {
 	volume  *volume
 	sealErr error
 
@@ -24,7 +24,7 @@ type finding struct {
 // file, so that a store written by a newer binary is left as it was.
 func (s *Store) load(newest int64) error {
 	inv, inventoryErr := readInventory(filepath.Join(s.dir, inventoryName))
-	if isRefusal(inventoryErr) {
+	if isIncompatible(inventoryErr) {
 		return inventoryErr
 	}
 	s.inventory = inv
@@ -32,10 +32,10 @@ func (s *Store) load(newest int64) error {
 	if err != nil {
 		return err
 	}
-	findings := make([]finding, len(ids))
+	findings := make([]volumeRecords, len(ids))
 	for i, id := range ids {
 		s.lastID.Store(id)
-		if findings[i], err = examine(s.newVolume(id)); err != nil {
+		if findings[i], err = readRecords(s.newVolume(id)); err != nil {
 			return err
 		}
 	}
@@ -94,7 +94,7 @@ func (s *Store) load(newest int64) error {
 		s.attach(v)
 	}
 	for _, v := range suspects {
-		s.assess(v)
+		s.assessDamage(v)
 	}
 	for _, v := range s.volumesIn(sealed) {
 		if err := s.save(v); err != nil {
@@ -104,8 +104,8 @@ func (s *Store) load(newest int64) error {
 	return nil
 }
 
-// isRefusal tells a record that is in order but not ours to read from one that is damaged.
-func isRefusal(err error) bool {
+// isIncompatible tells a record that is in order but not ours to read from one that is damaged.
+func isIncompatible(err error) bool {
 	return errors.Is(err, errNewerFormat) || errors.Is(err, os.ErrPermission)
 }
 
@@ -130,15 +130,15 @@ func (s *Store) listFolder() (ids []int64, temporaries []string, err error) {
 	return slices.Compact(ids), temporaries, nil
 }
 
-func examine(v *volume) (finding, error) {
-	f := finding{volume: v, sealErr: v.readSeal()}
-	if isRefusal(f.sealErr) {
+func readRecords(v *volume) (volumeRecords, error) {
+	f := volumeRecords{volume: v, sealErr: v.readSeal()}
+	if isIncompatible(f.sealErr) {
 		return f, f.sealErr
 	}
 	if f.sealErr != nil {
 		f.ledgers, f.logged, f.rosterErr = readRoster(v.rosterPath())
 	}
-	if isRefusal(f.rosterErr) {
+	if isIncompatible(f.rosterErr) {
 		return f, f.rosterErr
 	}
 	return f, nil
@@ -146,7 +146,7 @@ func examine(v *volume) (finding, error) {
 
 // restore settles the state of a volume that is not attached yet. It reports whether the volume's
 // files are plainly not what they were.
-func (s *Store) restore(f finding) (suspect bool) {
+func (s *Store) restore(f volumeRecords) (suspect bool) {
 	v := f.volume
 	if f.sealErr == nil {
 		if len(v.files) == 0 {
@@ -162,7 +162,7 @@ func (s *Store) restore(f finding) (suspect bool) {
 	case err == nil:
 		v.state, v.unsaved = sealed, true
 	case f.rosterErr != nil && exists(v.dir):
-		v.state = anonymous
+		v.state = unidentified
 	default:
 		v.state = unrecovered
 	}
@@ -174,16 +174,16 @@ func (s *Store) restore(f finding) (suspect bool) {
 	}
 	if !whole {
 		for _, ledger := range f.ledgers {
-			sh, _ := v.shareOf(ledger)
+			sh, _ := v.extentOf(ledger)
 			sh.unsure = true
 		}
 	}
 	return suspect
 }
 
-// assess finds out at once what a missing or shortened file has cost, and accepts the value logs
+// assessDamage finds out at once what a missing or shortened file has cost, and accepts the value logs
 // as they are now, so that the next start is quick again.
-func (s *Store) assess(v *volume) {
+func (s *Store) assessDamage(v *volume) {
 	if err := s.inspect(v, func(Batch) error { return nil }); err != nil {
 		v.logger.Warn("cannot assess the damage to the volume", "error", err)
 		return

@@ -78,19 +78,19 @@ func (p *pack) appendTo(dst []byte) []byte {
 
 func keyOf(value []byte) []byte { return value[5:packHeaderSize:packHeaderSize] }
 
-// run collects the entries of one read.
-type run struct {
+// readBuffer collects the entries of one read.
+type readBuffer struct {
 	entries   [][]byte
 	next, end int64
 	room      int // bytes still wanted; the first entry is taken whatever its size
 	full      bool
 }
 
-func (r *run) done() bool { return r.full || r.next >= r.end }
+func (r *readBuffer) done() bool { return r.full || r.next >= r.end }
 
 // take copies what the run wants from a pack that holds r.next. It reports whether the value is
 // the intact pack of that key.
-func (r *run) take(key []byte, k packKey, value []byte) bool {
+func (r *readBuffer) take(key []byte, k packKey, value []byte) bool {
 	dataAt := packHeaderSize + lengthSize*int(k.End-k.First)
 	if len(value) < dataAt || value[0] != formatVersion || !bytes.Equal(keyOf(value), key) ||
 		binary.BigEndian.Uint32(value[1:]) != crc32.Checksum(value[5:], castagnoli) {

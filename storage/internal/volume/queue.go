@@ -21,8 +21,8 @@ type request struct {
 	err     error
 }
 
-// mailbox passes requests to one goroutine, which takes all that have gathered at once.
-type mailbox struct {
+// requestQueue passes requests to one goroutine, which takes all that have gathered at once.
+type requestQueue struct {
 	mu       sync.Mutex
 	arrived  sync.Cond
 	requests *[]request // nil when there are none
@@ -30,15 +30,15 @@ type mailbox struct {
 	spare    sync.Pool // so that what a burst grew is reused, but not kept when idle
 }
 
-func newMailbox() *mailbox {
-	m := &mailbox{}
+func newRequestQueue() *requestQueue {
+	m := &requestQueue{}
 	m.spare.New = func() any { return new([]request) }
 	m.arrived.L = &m.mu
 	return m
 }
 
 // put reports false if the mailbox is closed.
-func (m *mailbox) put(requests ...request) bool {
+func (m *requestQueue) put(requests ...request) bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.closed {
@@ -52,7 +52,7 @@ func (m *mailbox) put(requests ...request) bool {
 	return true
 }
 
-func (m *mailbox) close() {
+func (m *requestQueue) close() {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.closed = true
@@ -60,7 +60,7 @@ func (m *mailbox) close() {
 }
 
 // serve hands requests to handle until the mailbox is closed and empty.
-func (m *mailbox) serve(handle func([]request)) {
+func (m *requestQueue) serve(handle func([]request)) {
 	for {
 		m.mu.Lock()
 		for m.requests == nil && !m.closed {

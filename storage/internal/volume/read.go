@@ -18,7 +18,7 @@ func (s *Store) Read(ledger, first, end int64, maxBytes int) ([][]byte, error) {
 	if first < 0 || end <= first {
 		return nil, fmt.Errorf("ledger %d: entries %d up to %d are no range", ledger, first, end)
 	}
-	var tried []*share
+	var tried []*ledgerExtent
 	cause := errors.New("no intact copy is left")
 	for {
 		if s.closed.Load() {
@@ -31,7 +31,7 @@ func (s *Store) Read(ledger, first, end int64, maxBytes int) ([][]byte, error) {
 		if sh == nil {
 			return nil, fmt.Errorf("ledger %d, entry %d: %w: %w", ledger, first, ErrDamaged, cause)
 		}
-		entries, err := s.readShare(sh, first, end, maxBytes)
+		entries, err := s.readExtent(sh, first, end, maxBytes)
 		if len(entries) > 0 {
 			return entries, nil
 		}
@@ -42,7 +42,7 @@ func (s *Store) Read(ledger, first, end int64, maxBytes int) ([][]byte, error) {
 }
 
 // locate finds the newest share, other than those tried, that should have the entry.
-func (s *Store) locate(ledger, entry int64, tried []*share) (found *share, absent bool) {
+func (s *Store) locate(ledger, entry int64, tried []*ledgerExtent) (found *ledgerExtent, absent bool) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	absent = true
@@ -57,9 +57,9 @@ func (s *Store) locate(ledger, entry int64, tried []*share) (found *share, absen
 	return nil, absent && !s.doubted(ledger)
 }
 
-// readShare reads from one volume and records any damage that it meets. With neither entries nor
+// readExtent reads from one volume and records any damage that it meets. With neither entries nor
 // an error, what is known of the share has changed and the caller should look again.
-func (s *Store) readShare(sh *share, first, end int64, maxBytes int) ([][]byte, error) {
+func (s *Store) readExtent(sh *ledgerExtent, first, end int64, maxBytes int) ([][]byte, error) {
 	v := sh.volume
 	s.mu.RLock()
 	intactEnd, ok := sh.intactFrom(first)
@@ -72,7 +72,7 @@ func (s *Store) readShare(sh *share, first, end int64, maxBytes int) ([][]byte, 
 	if err != nil {
 		return nil, err
 	}
-	r := run{next: first, end: min(end, intactEnd), room: maxBytes}
+	r := readBuffer{next: first, end: min(end, intactEnd), room: maxBytes}
 	unreadable := db.read(sh.ledger, dense, &r)
 	v.mu.RUnlock()
 	if unreadable == (Range{}) {
@@ -106,15 +106,15 @@ func (s *Store) acquire(v *volume) (*database, error) {
 			return v.db, nil
 		}
 		v.mu.RUnlock()
-		if err := s.wake(v); err != nil {
+		if err := s.openSealed(v); err != nil {
 			return nil, err
 		}
 	}
 }
 
-// wake opens a sealed volume, always read-only: a writable open truncates at the first bad checksum.
-func (s *Store) wake(v *volume) error {
-	s.restOldest()
+// openSealed opens a sealed volume, always read-only: a writable open truncates at the first bad checksum.
+func (s *Store) openSealed(v *volume) error {
+	s.closeLeastRecentlyRead()
 	v.mu.Lock()
 	defer v.mu.Unlock()
 	switch {
@@ -137,7 +137,7 @@ func (s *Store) wake(v *volume) error {
 	}
 	v.db = db
 	s.mu.Lock()
-	s.awake[v] = struct{}{}
+	s.openVolumes[v] = struct{}{}
 	s.mu.Unlock()
 	return nil
 }
@@ -151,7 +151,7 @@ func (s *Store) verify(v *volume) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	news := false
-	for _, sh := range v.shares {
+	for _, sh := range v.extents {
 		news = news || len(sh.intact()) > 0
 		sh.damaged = slices.Clone(sh.written)
 	}
@@ -163,8 +163,8 @@ func (s *Store) verify(v *volume) error {
 	return err
 }
 
-// rest closes a sealed volume until it is next read. v.mu is held.
-func (s *Store) rest(v *volume) {
+// closeSealed closes a sealed volume until it is next read. v.mu is held.
+func (s *Store) closeSealed(v *volume) {
 	if v.db == nil || v.writer != nil {
 		return
 	}
@@ -173,15 +173,15 @@ func (s *Store) rest(v *volume) {
 	}
 	v.db = nil
 	s.mu.Lock()
-	delete(s.awake, v)
+	delete(s.openVolumes, v)
 	s.mu.Unlock()
 }
 
-func (s *Store) restOldest() {
+func (s *Store) closeLeastRecentlyRead() {
 	var oldest *volume
 	s.mu.RLock()
-	if len(s.awake) >= maxOpenVolumes {
-		for v := range s.awake {
+	if len(s.openVolumes) >= maxOpenVolumes {
+		for v := range s.openVolumes {
 			if oldest == nil || v.lastRead.Load() < oldest.lastRead.Load() {
 				oldest = v
 			}
@@ -191,6 +191,6 @@ func (s *Store) restOldest() {
 	if oldest != nil {
 		oldest.mu.Lock()
 		defer oldest.mu.Unlock()
-		s.rest(oldest)
+		s.closeSealed(oldest)
 	}
 }

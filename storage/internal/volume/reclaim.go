@@ -10,7 +10,7 @@ import (
 // copyable reports whether copying a sealed volume gains anything. One with nothing but damage is
 // kept as it is until its ledgers are dropped or rewritten: it may be the only copy. Store.mu is held.
 func (v *volume) copyable() bool {
-	for _, sh := range v.shares {
+	for _, sh := range v.extents {
 		if sh.bytes > 0 && (len(sh.damaged) == 0 || len(sh.intact()) > 0) {
 			return true
 		}
@@ -21,12 +21,12 @@ func (v *volume) copyable() bool {
 // copyForward replaces sealed volumes with one that holds what is alive in them, ledger by ledger.
 // They are let go only when it is sealed and listed, so a crash leaves at worst two copies.
 func (s *Store) copyForward(sources []*volume) error {
-	shares := map[int64][]*share{}
+	shares := map[int64][]*ledgerExtent{}
 	var live int64
 	s.mu.RLock()
 	for _, v := range sources {
 		live += v.live
-		for ledger, sh := range v.shares {
+		for ledger, sh := range v.extents {
 			shares[ledger] = append(shares[ledger], sh)
 		}
 	}
@@ -65,7 +65,7 @@ func (s *Store) copyForward(sources []*volume) error {
 		if s.isDead(v) {
 			failures = append(failures, s.remove(v))
 		} else {
-			failures = append(failures, s.hollow(v))
+			failures = append(failures, s.deleteDataKeepRecords(v))
 		}
 	}
 	return errors.Join(failures...)
@@ -73,18 +73,18 @@ func (s *Store) copyForward(sources []*volume) error {
 
 // replace puts the target in the place of the shares that it was copied from. What is left of
 // them is the record of what they lost.
-func (s *Store) replace(shares map[int64][]*share, target *volume) {
+func (s *Store) replace(shares map[int64][]*ledgerExtent, target *volume) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for ledger, sources := range shares {
-		if sources[0].volume.shares[ledger] != sources[0] {
+		if sources[0].volume.extents[ledger] != sources[0] {
 			target.forget(ledger) // dropped meanwhile
 		}
 	}
 	s.attach(target)
 	for ledger, sources := range shares {
 		for _, sh := range sources {
-			if sh.volume.shares[ledger] != sh {
+			if sh.volume.extents[ledger] != sh {
 				continue
 			}
 			sh.volume.live -= sh.bytes
@@ -100,10 +100,10 @@ func (s *Store) replace(shares map[int64][]*share, target *volume) {
 type copier struct {
 	store  *Store
 	writer *writer
-	group  group
+	group  commitGroup
 }
 
-func (c *copier) copyLedger(shares []*share) error {
+func (c *copier) copyLedger(shares []*ledgerExtent) error {
 	var confirmed Point
 	for _, sh := range shares {
 		confirmed = confirmed.max(sh.confirmed) // a sealed share's does not change
@@ -155,7 +155,7 @@ func (c *copier) flush() error {
 		return s.fail(err)
 	}
 	for i := range g.packs {
-		c.writer.volume.note(g.packs[i].packKey, int64(g.packs[i].size))
+		c.writer.volume.recordPack(g.packs[i].packKey, int64(g.packs[i].size))
 	}
 	s.metrics.copiedBytes.Add(float64(g.bytes))
 	return nil
@@ -165,7 +165,7 @@ func (c *copier) flush() error {
 func (s *Store) remove(v *volume) error {
 	_ = s.space.makeRoom(0) // the write tells whether that was enough
 	if err := s.inventory.unlist(v.id); err != nil {
-		return errors.Join(err, s.hollow(v))
+		return errors.Join(err, s.deleteDataKeepRecords(v))
 	}
 	return s.discard(v)
 }
@@ -178,7 +178,7 @@ func (s *Store) discard(v *volume) error {
 	v.state = removed
 	delete(s.volumes, v.id)
 	s.mu.Unlock()
-	s.rest(v)
+	s.closeSealed(v)
 	var err error
 	if w := v.writer; w != nil {
 		// Closing writes a table. Without room for it, a leak is better than a SIGBUS.
@@ -190,11 +190,11 @@ func (s *Store) discard(v *volume) error {
 	return errors.Join(err, v.removeFiles())
 }
 
-// hollow deletes a volume's folder and keeps its records, which say what it lost.
-func (s *Store) hollow(v *volume) error {
+// deleteDataKeepRecords deletes a volume's folder and keeps its records, which say what it lost.
+func (s *Store) deleteDataKeepRecords(v *volume) error {
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	s.rest(v)
+	s.closeSealed(v)
 	v.files = nil
 	s.mu.Lock()
 	v.bytes = 0

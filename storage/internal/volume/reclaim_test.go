@@ -32,13 +32,13 @@ func TestMostlyDeadVolumeIsReclaimedWhileWritesGoOn(t *testing.T) {
 	f.write(2, 0, 10)
 	f.Drop(1)
 	now := f.lastWrite
-	f.must(f.tidy(now))
+	f.must(f.maintain(now))
 	if f.active == nil {
 		t.Fatal("sealed without grace")
 	}
-	f.must(f.tidy(now.Add(grace)))
+	f.must(f.maintain(now.Add(reclaimDelay)))
 	f.write(2, 10, 20)
-	f.must(f.tidy(now.Add(2 * grace)))
+	f.must(f.maintain(now.Add(2 * reclaimDelay)))
 	if left := f.paths("00000001*"); len(left) > 0 {
 		t.Errorf("left on disk: %v", left)
 	}
@@ -65,12 +65,12 @@ func TestOpenVolumesAreBoundedAndIdleOnesClosed(t *testing.T) {
 	}
 	f.sealers.Wait()
 	f.wantEntries(1, 0, count)
-	if len(f.awake) != maxOpenVolumes {
-		t.Errorf("%d volumes are open", len(f.awake))
+	if len(f.openVolumes) != maxOpenVolumes {
+		t.Errorf("%d volumes are open", len(f.openVolumes))
 	}
 	f.settle()
-	if len(f.awake) != 0 {
-		t.Errorf("%d idle volumes are open", len(f.awake))
+	if len(f.openVolumes) != 0 {
+		t.Errorf("%d idle volumes are open", len(f.openVolumes))
 	}
 }
 

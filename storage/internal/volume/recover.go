@@ -53,7 +53,7 @@ func (s *Store) recoverVolume(v *volume, synced int64) (whole, suspect bool, err
 	err = db.iterate(nil, func(it *badger.Iterator) {
 		for it.Rewind(); it.Valid(); it.Next() {
 			if k, ok := parseKey(it.Item().Key()); ok {
-				v.note(k, it.Item().ValueSize())
+				v.recordPack(k, it.Item().ValueSize())
 				unseen--
 				pointedAt += it.Item().EstimatedSize()
 			}
@@ -64,7 +64,7 @@ func (s *Store) recoverVolume(v *volume, synced int64) (whole, suspect bool, err
 		v.files, err = describeFiles(v.dir)
 	}
 	if err != nil {
-		clear(v.shares)
+		clear(v.extents)
 		v.bytes, v.live = 0, 0
 		return false, false, err
 	}
@@ -132,19 +132,19 @@ func (s *Store) resumeRecovery(old *volume) error {
 		return nil
 	}
 	old.postponed = false
-	f, err := examine(s.newVolume(old.id))
+	f, err := readRecords(s.newVolume(old.id))
 	if err = errors.Join(err, f.rosterErr); err != nil {
 		return err
 	}
 	s.restore(f) // any damage is found when it is read
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for ledger := range f.volume.shares {
-		if old.shares[ledger] == nil {
+	for ledger := range f.volume.extents {
+		if old.extents[ledger] == nil {
 			f.volume.forget(ledger) // dropped meanwhile
 		}
 	}
-	for _, sh := range old.shares {
+	for _, sh := range old.extents {
 		s.detach(sh)
 	}
 	s.attach(f.volume)

@@ -22,16 +22,16 @@ const (
 	maxHeaders = 4096
 )
 
-// salvaging is what has been done about a volume's damaged packs. Store.salvageMu guards it.
-type salvaging struct {
+// salvageState is what has been done about a volume's damaged packs. Store.salvageMu guards it.
+type salvageState struct {
 	salvagedAt time.Time
 	salvageErr error
 	// searched is the damage that was known before the last search that ended well, by ledger.
 	searched map[int64]ranges
 }
 
-// Findings is all that a store can say of a ledger that may have lost entries.
-type Findings struct {
+// DamageReport is all that a store can say of a ledger that may have lost entries.
+type DamageReport struct {
 	Account
 	// Unsure says that entries may have been lost beyond those known to be damaged.
 	Unsure bool
@@ -41,9 +41,9 @@ type Findings struct {
 	Pending string
 }
 
-// Findings first salvages what it can, of damage that no search has seen to yet.
-func (s *Store) Findings(ledger int64) Findings {
-	var f Findings
+// DamageReport first salvages what it can, of damage that no search has seen to yet.
+func (s *Store) DamageReport(ledger int64) DamageReport {
+	var f DamageReport
 	s.mu.RLock()
 	var damaged []*volume
 	for _, sh := range s.ledgers[ledger] {
@@ -63,8 +63,8 @@ func (s *Store) Findings(ledger int64) Findings {
 	f.Unsure = s.doubted(ledger)
 	var unopened []string
 	for _, v := range s.volumes {
-		sh := v.shares[ledger]
-		if v.state == unrecovered && sh != nil || v.state == anonymous && s.doubted(ledger) {
+		sh := v.extents[ledger]
+		if v.state == unrecovered && sh != nil || v.state == unidentified && s.doubted(ledger) {
 			unopened = append(unopened, v.dir)
 		}
 		if sh != nil {
@@ -84,7 +84,7 @@ func (s *Store) Suspects() (ledgers []int64, doubted int64) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	for ledger, shares := range s.ledgers {
-		if slices.ContainsFunc(shares, func(sh *share) bool {
+		if slices.ContainsFunc(shares, func(sh *ledgerExtent) bool {
 			return sh.unsure || len(sh.damaged) > 0 && len(sh.damaged.without(s.intact(ledger))) > 0
 		}) {
 			ledgers = append(ledgers, ledger)
@@ -106,7 +106,7 @@ func (s *Store) salvage(v *volume, fresh bool) error {
 	}
 	known, news := map[int64]ranges{}, fresh
 	s.mu.RLock()
-	for ledger, sh := range v.shares {
+	for ledger, sh := range v.extents {
 		if len(sh.damaged) > 0 {
 			known[ledger], news = slices.Clone(sh.damaged), news || len(sh.damaged.without(v.searched[ledger])) > 0
 		}
@@ -148,7 +148,7 @@ func (w *salvager) lacks(value []byte) bool {
 	k, _ := parseKey(keyOf(value))
 	w.store.mu.RLock()
 	defer w.store.mu.RUnlock()
-	sh := w.volume.shares[k.ledger]
+	sh := w.volume.extents[k.ledger]
 	return sh != nil && sh.damaged.overlaps(k.Range)
 }
 
@@ -158,13 +158,13 @@ func (w *salvager) take(value []byte, sound bool) error {
 		return nil
 	}
 	s, v := w.store, w.volume
-	k, entries, broken, ok := provePack(bytes.Clone(value), s.checksumAt)
+	k, entries, broken, ok := verifyPackEntries(bytes.Clone(value), s.checksumAt)
 	if !ok {
 		return nil
 	}
 	wanted := ranges{k.Range}
 	s.mu.Lock()
-	own := v.shares[k.ledger]
+	own := v.extents[k.ledger]
 	if own == nil || len(wanted.without(own.written)) > 0 {
 		s.mu.Unlock()
 		return nil // dropped, or never acknowledged
@@ -211,12 +211,12 @@ func (w *salvager) await() (failure error) {
 	return failure
 }
 
-// provePack reports whether all the damage to a pack lies under checksums that its entries have of their own.
+// verifyPackEntries reports whether all the damage to a pack lies under checksums that its entries have of their own.
 // If so, broken has the header of each entry that fails its own, and the other entries are sound.
 //
 // A CRC is linear. The difference between what an entry's checksum is and what it should be is also what its
 // damage has done to the pack's checksum at that point. With that taken out, the pack's checksum covers the rest.
-func provePack(value []byte, checksumAt func(entry []byte) int) (k packKey, entries [][]byte, broken map[int64][]byte, ok bool) {
+func verifyPackEntries(value []byte, checksumAt func(entry []byte) int) (k packKey, entries [][]byte, broken map[int64][]byte, ok bool) {
 	if len(value) < packHeaderSize || value[0] != formatVersion {
 		return k, nil, nil, false
 	}

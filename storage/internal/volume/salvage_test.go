@@ -31,7 +31,7 @@ func TestSalvageKeepsOnlyWhatIsSound(t *testing.T) {
 			}
 			value[at] ^= byte(rapid.IntRange(1, 255).Draw(t, "mask"))
 		}
-		k, entries, broken, ok := provePack(value, afterTestHeader)
+		k, entries, broken, ok := verifyPackEntries(value, afterTestHeader)
 		if !ok && onlyPayloads || ok && k != p.packKey {
 			t.Fatalf("proved %v, with the key %+v", ok, k)
 		}
@@ -48,7 +48,7 @@ func FuzzProvePack(f *testing.F) {
 	p := pack{packKey: packKey{Range: Range{0, 1}}, entries: [][]byte{[]byte("abc\x00\x00\x00\x00message")}}
 	f.Add(p.appendTo(nil))
 	f.Fuzz(func(t *testing.T, value []byte) {
-		if k, entries, _, ok := provePack(value, afterTestHeader); ok && int64(len(entries)) != k.End-k.First {
+		if k, entries, _, ok := verifyPackEntries(value, afterTestHeader); ok && int64(len(entries)) != k.End-k.First {
 			t.Fatalf("%d entries for %+v", len(entries), k)
 		}
 	})

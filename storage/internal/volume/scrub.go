@@ -52,7 +52,7 @@ func (s *Store) inspect(v *volume, visit func(Batch) error) error {
 		return err
 	}
 	s.mu.RLock()
-	shares := slices.Collect(maps.Values(v.shares))
+	shares := slices.Collect(maps.Values(v.extents))
 	s.mu.RUnlock()
 	for _, sh := range shares {
 		if err := s.walk(sh, nil, visit); err != nil {
@@ -64,14 +64,14 @@ func (s *Store) inspect(v *volume, visit func(Batch) error) error {
 
 // walk visits the intact entries of a sealed share, apart from those to skip. It passes over
 // damage, which reading records, and stops early if the share is dropped.
-func (s *Store) walk(sh *share, skip ranges, visit func(Batch) error) error {
+func (s *Store) walk(sh *ledgerExtent, skip ranges, visit func(Batch) error) error {
 	s.mu.RLock()
 	todo := sh.intact().without(skip)
 	s.mu.RUnlock()
 	for len(todo) > 0 {
-		entries, err := s.readShare(sh, todo[0].First, todo[0].End, walkBytes)
+		entries, err := s.readExtent(sh, todo[0].First, todo[0].End, walkBytes)
 		s.mu.RLock()
-		attached := sh.volume.shares[sh.ledger] == sh
+		attached := sh.volume.extents[sh.ledger] == sh
 		var gone ranges
 		if len(entries) == 0 {
 			gone = todo.without(sh.intact())

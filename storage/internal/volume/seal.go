@@ -18,9 +18,9 @@ func (v *volume) encodeSeal() []byte {
 		e.text(f.name)
 		e.put(f.size, int64(f.checksum))
 	}
-	e.put(int64(len(v.shares)))
-	for _, ledger := range slices.Sorted(maps.Keys(v.shares)) {
-		sh := v.shares[ledger]
+	e.put(int64(len(v.extents)))
+	for _, ledger := range slices.Sorted(maps.Keys(v.extents)) {
+		sh := v.extents[ledger]
 		var unsure int64
 		if sh.unsure {
 			unsure = 1
@@ -43,9 +43,9 @@ func (v *volume) readSeal() error {
 	for i := range files {
 		files[i] = fileInfo{name: d.text(), size: d.number(), checksum: uint32(d.number())}
 	}
-	shares, live := map[int64]*share{}, int64(0)
+	shares, live := map[int64]*ledgerExtent{}, int64(0)
 	for range d.count() {
-		sh := &share{volume: v, ledger: d.number(), bytes: d.number(), confirmed: Point{d.number(), d.number()}}
+		sh := &ledgerExtent{volume: v, ledger: d.number(), bytes: d.number(), confirmed: Point{d.number(), d.number()}}
 		sh.unsure, sh.written, sh.damaged = d.number() != 0, d.ranges(), d.ranges()
 		shares[sh.ledger] = sh
 		live += sh.bytes
@@ -53,7 +53,7 @@ func (v *volume) readSeal() error {
 	if err := d.finish(v.sealPath()); err != nil {
 		return err
 	}
-	v.state, v.bytes, v.live, v.files, v.shares = sealed, bytes, live, files, shares
+	v.state, v.bytes, v.live, v.files, v.extents = sealed, bytes, live, files, shares
 	return nil
 }
 

@@ -59,7 +59,7 @@ func TestFullDiskIsReclaimedFromTheActiveVolume(t *testing.T) {
 	}
 	f.Drop(1)
 	for range 2 {
-		f.must(f.tidy(f.lastWrite)) // neither idleness nor grace is waited for
+		f.must(f.maintain(f.lastWrite)) // neither idleness nor grace is waited for
 	}
 	f.must(f.Writable())
 	f.wantEntries(2, 0, 100*rounds)
@@ -108,7 +108,7 @@ func TestVolumeIsNotSealedWithoutRoomForItsTable(t *testing.T) {
 	f := newFixture(t, 0)
 	f.write(1, 0, 100)
 	f.leave(0)
-	if err := f.tidy(f.lastWrite.Add(idleAfter)); !errors.Is(err, ErrFull) || f.overran.Load() {
+	if err := f.maintain(f.lastWrite.Add(idleAfter)); !errors.Is(err, ErrFull) || f.overran.Load() {
 		t.Errorf("got %v", err)
 	}
 	f.wantEntries(1, 0, 100)

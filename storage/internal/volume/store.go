@@ -48,28 +48,28 @@ type Store struct {
 	lastID     atomic.Int64
 	unchecked  atomic.Int64 // the ledgers below it
 
-	pending, finished *mailbox
+	pending, finished *requestQueue
 	queued            atomic.Int64
 	failed            atomic.Pointer[error]
 
 	writeMu   sync.Mutex
 	active    *writer // nil until the next write
-	group     group
+	group     commitGroup
 	lastWrite time.Time
 	sealSlots chan struct{}
 
-	mu      sync.RWMutex
-	volumes map[int64]*volume
-	ledgers map[int64][]*share
-	awake   map[*volume]struct{} // sealed volumes that are open
-	excused map[int64]struct{}   // ledgers that the inventory doubts, but that were dropped
+	mu              sync.RWMutex
+	volumes         map[int64]*volume
+	ledgers         map[int64][]*ledgerExtent
+	openVolumes     map[*volume]struct{} // sealed volumes that are open
+	droppedDoubtful map[int64]struct{}   // ledgers that the inventory doubts, but that were dropped
 
 	salvageMu  sync.Mutex
 	checksumAt func(entry []byte) int
 
-	tidyMu  sync.Mutex
-	wasBusy bool
-	wasFull bool
+	maintenanceMu sync.Mutex
+	wasBusy       bool
+	wasFull       bool
 
 	closed                      atomic.Bool
 	stop                        chan struct{}
@@ -79,10 +79,10 @@ type Store struct {
 
 // Open opens or creates a store. Damage does not make it fail; a newer format does.
 func Open(opts Options) (*Store, error) {
-	return open(opts, probeDisk, tidyEvery)
+	return open(opts, probeDisk, maintenanceInterval)
 }
 
-func open(opts Options, probe func(dir string) (free, total int64, err error), tidyEvery time.Duration) (*Store, error) {
+func open(opts Options, probe func(dir string) (free, total int64, err error), maintenanceInterval time.Duration) (*Store, error) {
 	if opts.Dir == "" || opts.VolumeSize < 0 || opts.Reserve < 0 || opts.Limit < 0 {
 		return nil, errors.New("a volume store needs a folder, and sizes that are not negative")
 	}
@@ -91,20 +91,20 @@ func open(opts Options, probe func(dir string) (free, total int64, err error), t
 		return nil, err
 	}
 	s := &Store{
-		dir:        dir,
-		volumeSize: cmp.Or(opts.VolumeSize, defaultVolumeSize),
-		queueSize:  cmp.Or(opts.QueueSize, defaultQueueSize),
-		logger:     cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)),
-		metrics:    newMetrics(),
-		lock:       flock.New(filepath.Join(dir, "lock")),
-		pending:    newMailbox(),
-		finished:   newMailbox(),
-		sealSlots:  make(chan struct{}, maxSealing),
-		volumes:    map[int64]*volume{},
-		ledgers:    map[int64][]*share{},
-		awake:      map[*volume]struct{}{},
-		excused:    map[int64]struct{}{},
-		stop:       make(chan struct{}),
+		dir:             dir,
+		volumeSize:      cmp.Or(opts.VolumeSize, defaultVolumeSize),
+		queueSize:       cmp.Or(opts.QueueSize, defaultQueueSize),
+		logger:          cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)),
+		metrics:         newMetrics(),
+		lock:            flock.New(filepath.Join(dir, "lock")),
+		pending:         newRequestQueue(),
+		finished:        newRequestQueue(),
+		sealSlots:       make(chan struct{}, maxSealing),
+		volumes:         map[int64]*volume{},
+		ledgers:         map[int64][]*ledgerExtent{},
+		openVolumes:     map[*volume]struct{}{},
+		droppedDoubtful: map[int64]struct{}{},
+		stop:            make(chan struct{}),
 	}
 	s.unchecked.Store(opts.Newest)
 	s.closeOnce = sync.OnceValue(s.close)
@@ -128,8 +128,8 @@ func open(opts Options, probe func(dir string) (free, total int64, err error), t
 	}
 	s.checksumAt = opts.ChecksumAt // only now, since salvaging waits for the committer
 	s.workers.Go(func() { s.pending.serve(s.commitAll) })
-	s.workers.Go(func() { s.keepTidy(tidyEvery) })
-	s.workers.Go(func() { s.keepCheckpointing(tidyEvery) })
+	s.workers.Go(func() { s.maintenanceLoop(maintenanceInterval) })
+	s.workers.Go(func() { s.checkpointLoop(maintenanceInterval) })
 	s.completer.Go(func() { s.finished.serve(s.complete) })
 	return s, nil
 }
@@ -166,7 +166,7 @@ func (s *Store) close() error {
 	for _, v := range s.volumesIn(writing, sealed) {
 		failures = append(failures, s.seal(v), s.save(v))
 		v.mu.Lock()
-		s.rest(v)
+		s.closeSealed(v)
 		v.mu.Unlock()
 	}
 	return errors.Join(append(failures, s.lock.Unlock())...)
@@ -218,7 +218,7 @@ func (s *Store) Drop(ledger int64) {
 	}
 	delete(s.ledgers, ledger)
 	if s.doubted(ledger) {
-		s.excused[ledger] = struct{}{}
+		s.droppedDoubtful[ledger] = struct{}{}
 	}
 }
 
@@ -239,7 +239,7 @@ func (s *Store) volumesIn(states ...state) []*volume {
 // The methods below need s.mu.
 
 func (s *Store) doubted(ledger int64) bool {
-	_, excused := s.excused[ledger]
+	_, excused := s.droppedDoubtful[ledger]
 	return ledger <= s.inventory.doubted.Load() && !excused
 }
 
@@ -253,14 +253,14 @@ func (s *Store) intact(ledger int64) ranges {
 
 func (s *Store) attach(v *volume) {
 	s.volumes[v.id] = v
-	for ledger, sh := range v.shares {
+	for ledger, sh := range v.extents {
 		s.ledgers[ledger] = append(s.ledgers[ledger], sh)
 	}
 }
 
-func (s *Store) detach(sh *share) {
+func (s *Store) detach(sh *ledgerExtent) {
 	sh.volume.forget(sh.ledger)
-	s.ledgers[sh.ledger] = slices.DeleteFunc(s.ledgers[sh.ledger], func(other *share) bool { return other == sh })
+	s.ledgers[sh.ledger] = slices.DeleteFunc(s.ledgers[sh.ledger], func(other *ledgerExtent) bool { return other == sh })
 	if len(s.ledgers[sh.ledger]) == 0 {
 		delete(s.ledgers, sh.ledger)
 	}

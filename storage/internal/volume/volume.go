@@ -18,10 +18,10 @@ const (
 type state int
 
 const (
-	writing     state = iota // has a writer, which may be waiting to be sealed
-	sealed                   // read-only, and described by its seal record
-	unrecovered              // would not open; only its roster says what it held
-	anonymous                // would not open, and nothing says what it held, so it is never removed
+	writing      state = iota // has a writer, which may be waiting to be sealed
+	sealed                    // read-only, and described by its seal record
+	unrecovered               // would not open; only its roster says what it held
+	unidentified              // would not open, and nothing says what it held, so it is never removed
 	removed
 )
 
@@ -41,7 +41,7 @@ type volume struct {
 
 	// Guarded by Store.mu.
 	state   state
-	shares  map[int64]*share
+	extents map[int64]*ledgerExtent
 	bytes   int64 // of every pack, dead or alive
 	live    int64 // of the shares
 	unsaved bool  // the seal record is behind
@@ -50,11 +50,11 @@ type volume struct {
 	wastefulSince time.Time
 	postponed     bool // unrecovered only for lack of space
 
-	salvaging
+	salvageState
 }
 
-// share is what one volume has of one ledger. It is guarded by Store.mu.
-type share struct {
+// ledgerExtent is what one volume has of one ledger. It is guarded by Store.mu.
+type ledgerExtent struct {
 	volume    *volume
 	ledger    int64
 	written   ranges
@@ -67,10 +67,10 @@ type share struct {
 	headers map[int64][]byte
 }
 
-func (sh *share) intact() ranges { return sh.written.without(sh.damaged) }
+func (sh *ledgerExtent) intact() ranges { return sh.written.without(sh.damaged) }
 
 // intactFrom returns the end of the intact run that holds entry.
-func (sh *share) intactFrom(entry int64) (end int64, ok bool) {
+func (sh *ledgerExtent) intactFrom(entry int64) (end int64, ok bool) {
 	r, ok := sh.written.find(entry)
 	if i := sh.damaged.from(entry); ok && i < len(sh.damaged) {
 		r.End = min(r.End, sh.damaged[i].First)
@@ -81,10 +81,10 @@ func (sh *share) intactFrom(entry int64) (end int64, ok bool) {
 func (s *Store) newVolume(id int64) *volume {
 	name := fmt.Sprintf("%08d", id)
 	return &volume{
-		id:     id,
-		dir:    filepath.Join(s.dir, name),
-		logger: s.logger.With("volume", name),
-		shares: map[int64]*share{},
+		id:      id,
+		dir:     filepath.Join(s.dir, name),
+		logger:  s.logger.With("volume", name),
+		extents: map[int64]*ledgerExtent{},
 	}
 }
 
@@ -92,19 +92,19 @@ func (s *Store) newVolume(id int64) *volume {
 func (v *volume) sealPath() string   { return v.dir + sealSuffix }
 func (v *volume) rosterPath() string { return v.dir + rosterSuffix }
 
-// shareOf returns the volume's share of a ledger, and whether it had to be made.
-func (v *volume) shareOf(ledger int64) (sh *share, made bool) {
-	if sh = v.shares[ledger]; sh != nil {
+// extentOf returns the volume's share of a ledger, and whether it had to be made.
+func (v *volume) extentOf(ledger int64) (sh *ledgerExtent, made bool) {
+	if sh = v.extents[ledger]; sh != nil {
 		return sh, false
 	}
-	sh = &share{volume: v, ledger: ledger}
-	v.shares[ledger] = sh
+	sh = &ledgerExtent{volume: v, ledger: ledger}
+	v.extents[ledger] = sh
 	return sh, true
 }
 
-// note records a durable pack.
-func (v *volume) note(k packKey, size int64) (sh *share, made bool) {
-	sh, made = v.shareOf(k.ledger)
+// recordPack records a durable pack.
+func (v *volume) recordPack(k packKey, size int64) (sh *ledgerExtent, made bool) {
+	sh, made = v.extentOf(k.ledger)
 	if sh.written.overlaps(k.Range) {
 		sh.rewrites++
 		sh.damaged = sh.damaged.without(ranges{k.Range})
@@ -118,15 +118,15 @@ func (v *volume) note(k packKey, size int64) (sh *share, made bool) {
 }
 
 func (v *volume) forget(ledger int64) {
-	if sh := v.shares[ledger]; sh != nil {
+	if sh := v.extents[ledger]; sh != nil {
 		v.live -= sh.bytes
-		delete(v.shares, ledger)
+		delete(v.extents, ledger)
 	}
 }
 
 func (v *volume) highestLedger() int64 {
 	highest := int64(-1)
-	for ledger := range v.shares {
+	for ledger := range v.extents {
 		highest = max(highest, ledger)
 	}
 	return highest

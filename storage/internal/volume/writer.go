@@ -15,8 +15,8 @@ const (
 	maxIndexBytes     = memTableSize - 2<<20
 )
 
-// group gathers entries into the packs of one commit. Its memory is reused.
-type group struct {
+// commitGroup gathers entries into the packs of one commit. Its memory is reused.
+type commitGroup struct {
 	packs  []pack
 	latest map[int64]int // each ledger's last pack
 	bytes  int
@@ -25,7 +25,7 @@ type group struct {
 
 // add takes as many of the batch's entries as the commit has room for, and returns the rest. A batch
 // without entries makes a pack too, for the sake of its confirmed point.
-func (g *group) add(b Batch) (rest Batch, whole bool) {
+func (g *commitGroup) add(b Batch) (rest Batch, whole bool) {
 	for {
 		size := 0
 		if len(b.Entries) > 0 {
@@ -49,7 +49,7 @@ func (g *group) add(b Batch) (rest Batch, whole bool) {
 	}
 }
 
-func (g *group) packFor(ledger, entry int64, size int) *pack {
+func (g *commitGroup) packFor(ledger, entry int64, size int) *pack {
 	if i, ok := g.latest[ledger]; ok {
 		p := &g.packs[i]
 		if p.End == entry && len(p.entries) < maxPackEntries && p.size+size <= maxPackBytes {
@@ -68,7 +68,7 @@ func (g *group) packFor(ledger, entry int64, size int) *pack {
 	return p
 }
 
-func (g *group) highestLedger() int64 {
+func (g *commitGroup) highestLedger() int64 {
 	highest := int64(-1)
 	for i := range g.packs {
 		highest = max(highest, g.packs[i].ledger)
@@ -76,7 +76,7 @@ func (g *group) highestLedger() int64 {
 	return highest
 }
 
-func (g *group) reset() {
+func (g *commitGroup) reset() {
 	for i := range g.packs {
 		clear(g.packs[i].entries)
 	}
@@ -89,18 +89,18 @@ func (g *group) reset() {
 
 // writer fills a new volume. One goroutine uses it at a time.
 type writer struct {
-	volume     *volume
-	db         *database
-	roster     *roster
-	valueLog   valueLog
-	index      indexLog
-	commits    uint64
-	commitBase uint64
-	bytes      int64
-	logged     int64 // in all value logs
-	witnessed  int64 // the same, at the last checkpoint
-	indexBytes int64 // an upper estimate of the memtable, and of the table that sealing will write
-	ceiling    int64 // as listed in the inventory
+	volume       *volume
+	db           *database
+	roster       *roster
+	valueLog     valueLog
+	index        indexLog
+	commits      uint64
+	commitBase   uint64
+	bytes        int64
+	logged       int64 // in all value logs
+	checkpointed int64 // the same, at the last checkpoint
+	indexBytes   int64 // an upper estimate of the memtable, and of the table that sealing will write
+	ceiling      int64 // as listed in the inventory
 	// tentative says that nothing rests on the volume until it is sealed, so a crash may discard it.
 	tentative bool
 
@@ -132,7 +132,7 @@ func (s *Store) newWriter() (*writer, error) {
 }
 
 // commit makes a group durable. After an error other than ErrFull the writer must not be used again.
-func (w *writer) commit(g *group) error {
+func (w *writer) commit(g *commitGroup) error {
 	number := w.commitBase + uint64(w.logged)
 	txn := w.db.NewTransactionAt(number-1, true)
 	defer txn.Discard()

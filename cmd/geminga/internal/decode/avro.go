@@ -167,11 +167,11 @@ func avroNumber(n int64, logical avro.LogicalSchema) any {
 	case avro.TimeMillis:
 		return time.UnixMilli(n).UTC().Format(timeLayout)
 	case avro.TimeMicros:
-		return time.UnixMicro(n).UTC().Format(fineLayout)
+		return time.UnixMicro(n).UTC().Format(microsLayout)
 	case avro.TimestampMillis, avro.LocalTimestampMillis:
 		return instant(time.UnixMilli(n), timeLayout)
 	case avro.TimestampMicros, avro.LocalTimestampMicros:
-		return instant(time.UnixMicro(n), fineLayout)
+		return instant(time.UnixMicro(n), microsLayout)
 	default:
 		return n
 	}

@@ -46,7 +46,7 @@ func New(s Schema, littleEndian bool) *Decoder {
 	d := new(Decoder)
 	var err error
 	if s.Type == "KEY_VALUE" && s.Properties["kv.encoding.type"] == "SEPARATED" {
-		d.key, d.value, err = halves(s, order)
+		d.key, d.value, err = keyValueReaders(s, order)
 	} else {
 		d.value, err = readerOf(s, order)
 	}
@@ -120,7 +120,7 @@ func readerOf(s Schema, order binary.ByteOrder) (reader, error) {
 	case "PROTOBUF_NATIVE":
 		return protobufReader(s.Data)
 	case "KEY_VALUE":
-		key, value, err := halves(s, order)
+		key, value, err := keyValueReaders(s, order)
 		return func(payload []byte) (any, error) { return readInline(key, value, payload) }, err
 	case "JSON":
 		return func(payload []byte) (any, error) {
@@ -133,8 +133,8 @@ func readerOf(s Schema, order binary.ByteOrder) (reader, error) {
 	return primitiveReader(s, order)
 }
 
-// halves returns the readers of a KeyValue's key and value.
-func halves(s Schema, order binary.ByteOrder) (key, value reader, err error) {
+// keyValueReaders returns the readers of a KeyValue's key and value.
+func keyValueReaders(s Schema, order binary.ByteOrder) (key, value reader, err error) {
 	var data map[string]json.RawMessage
 	if err := json.Unmarshal([]byte(s.Data), &data); err != nil {
 		return nil, nil, err

@@ -12,9 +12,9 @@ import (
 
 // Times are written as SQLite's functions take them, in UTC.
 const (
-	dateLayout = time.DateOnly
-	timeLayout = "15:04:05.000"
-	fineLayout = "15:04:05.000000"
+	dateLayout   = time.DateOnly
+	timeLayout   = "15:04:05.000"
+	microsLayout = "15:04:05.000000"
 )
 
 func instant(t time.Time, layout string) string { return t.UTC().Format(dateLayout + " " + layout) }
@@ -57,13 +57,13 @@ func primitiveReader(s Schema, order binary.ByteOrder) (reader, error) {
 	case "DATE", "TIME", "TIMESTAMP":
 		return sized(8, func(b []byte) any { return instant(time.UnixMilli(long(b)), timeLayout) })
 	case "INSTANT":
-		return sized(12, func(b []byte) any { return instant(time.Unix(long(b), int64(big.Uint32(b[8:]))), fineLayout) })
+		return sized(12, func(b []byte) any { return instant(time.Unix(long(b), int64(big.Uint32(b[8:]))), microsLayout) })
 	case "LOCAL_DATE":
 		return sized(8, func(b []byte) any { return day(long(b)) })
 	case "LOCAL_TIME":
-		return sized(8, func(b []byte) any { return time.Unix(0, long(b)).UTC().Format(fineLayout) })
+		return sized(8, func(b []byte) any { return time.Unix(0, long(b)).UTC().Format(microsLayout) })
 	case "LOCAL_DATE_TIME":
-		return sized(16, func(b []byte) any { return instant(time.Unix(long(b)*24*60*60, long(b[8:])), fineLayout) })
+		return sized(16, func(b []byte) any { return instant(time.Unix(long(b)*24*60*60, long(b[8:])), microsLayout) })
 	}
 	// A PROTOBUF schema is Avro's picture of the message, without the numbers of its fields.
 	return readRaw, nil

@@ -34,7 +34,7 @@ type Query struct {
 
 // Prepare checks a query. Columns defines the table of a name, each as in CREATE TABLE, or says why there is none.
 func Prepare(ctx context.Context, text string, columns func(table string) ([]string, error)) (*Query, error) {
-	text, quoted, err := soleSelect(text)
+	text, quoted, err := singleSelect(text)
 	if err != nil {
 		return nil, err
 	}
@@ -61,14 +61,14 @@ func Prepare(ctx context.Context, text string, columns func(table string) ([]str
 // createTables learns of each table from SQLite's complaint that it is missing. Only its parser can tell them from aliases.
 func (q *Query) createTables(ctx context.Context, columns func(string) ([]string, error)) error {
 	for {
-		err := q.reading(func() error {
+		err := q.readOnly(func() error {
 			statement, err := q.conn.PrepareContext(ctx, q.text)
 			if err != nil {
 				return err
 			}
 			return statement.Close()
 		})
-		name, missing := strings.CutPrefix(complaint(err), "no such table: ")
+		name, missing := strings.CutPrefix(sqliteMessage(err), "no such table: ")
 		if !missing || slices.Contains(q.tables, name) {
 			return q.explain(err)
 		}
@@ -96,8 +96,8 @@ func (q *Query) checkCase(quoted []string) error {
 
 func quote(name string) string { return `"` + strings.ReplaceAll(name, `"`, `""`) + `"` }
 
-// reading runs work while SQLite refuses to compile anything but a read.
-func (q *Query) reading(work func() error) error {
+// readOnly runs work while SQLite refuses to compile anything but a read.
+func (q *Query) readOnly(work func() error) error {
 	authorize := func(check sqlite.AuthorizerFn) error {
 		return q.conn.Raw(func(conn any) error { return conn.(sqlite.AuthorizerRegisterer).RegisterAuthorizer(check) })
 	}
@@ -143,7 +143,7 @@ func (q *Query) Fill(ctx context.Context, table string, read func(ctx context.Co
 
 // Run passes the names of the result's columns to begin, and then each row, whose slice is used again.
 func (q *Query) Run(ctx context.Context, begin func(columns []string) error, row func(cells []any) error) error {
-	return q.explain(q.reading(func() error {
+	return q.explain(q.readOnly(func() error {
 		rows, err := q.conn.QueryContext(ctx, q.text)
 		if err != nil {
 			return err

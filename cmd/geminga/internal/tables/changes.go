@@ -70,7 +70,7 @@ func (r Region) openAdminChanges(ctx context.Context) (Reader, error) {
 			} else if c.Method == http.MethodPut && c.Policy == "" {
 				action = "create"
 			}
-			err := add(clock(c.Time), textOrNull(c.ChangedBy), c.Region, textOrNull(c.Tenant), textOrNull(c.Namespace), textOrNull(c.Policy), action, textOrNull(c.Value))
+			err := add(formatTime(c.Time), textOrNull(c.ChangedBy), c.Region, textOrNull(c.Tenant), textOrNull(c.Namespace), textOrNull(c.Policy), action, textOrNull(c.Value))
 			if err != nil {
 				return err
 			}

@@ -21,7 +21,7 @@ type assembler struct {
 }
 
 type assembly struct {
-	of      string
+	key     string
 	payload []byte
 	next    int // the chunk that is due
 }
@@ -29,9 +29,9 @@ type assembly struct {
 // add returns a message's entry once it is given the last chunk. A chunk that was sent twice counts once.
 func (a *assembler) add(h *batch.Header) (stored []byte, err error) {
 	of := string(h.Producer) + "/" + string(h.ChunkOf)
-	i := slices.IndexFunc(a.open, func(m *assembly) bool { return m.of == of })
+	i := slices.IndexFunc(a.open, func(m *assembly) bool { return m.key == of })
 	if i < 0 {
-		i, a.open = len(a.open), append(a.open, &assembly{of: of})
+		i, a.open = len(a.open), append(a.open, &assembly{key: of})
 	}
 	m := a.open[i]
 	if h.Chunk == 0 { // perhaps once more, from a producer that has started again

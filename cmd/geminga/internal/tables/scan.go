@@ -11,7 +11,7 @@ import (
 	"github.com/geminga-mq/geminga/internal/names"
 )
 
-const openedAtOnce = 16
+const maxConcurrentOpens = 16
 
 // page is an answer of a topic's route "entries". A partitioned topic's has only the count.
 type page struct {
@@ -58,7 +58,7 @@ func (r Region) openScan(ctx context.Context, topic names.Topic) (*scan, error) 
 	}
 	s := &scan{r, topic, make([]names.Topic, whole.Partitions), make([]page, whole.Partitions)}
 	group, ctx := errgroup.WithContext(ctx)
-	group.SetLimit(openedAtOnce)
+	group.SetLimit(maxConcurrentOpens)
 	for i := range s.logs {
 		s.logs[i] = topic.WithPartition(i)
 		group.Go(func() error { return r.Get(ctx, entriesRoute(s.logs[i], 0, 0), &s.bounds[i]) })
@@ -85,7 +85,7 @@ func (s *scan) each(ctx context.Context, visit func(*message) error) error {
 				return fmt.Errorf("%s was deleted while it was being read; run the query again", log)
 			}
 			for _, e := range p.Entries {
-				if err := open(ctx, log, e, &chunks, count); err != nil {
+				if err := visitEntry(ctx, log, e, &chunks, count); err != nil {
 					return err
 				}
 			}
@@ -103,8 +103,8 @@ func (s *scan) each(ctx context.Context, visit func(*message) error) error {
 	return nil
 }
 
-// open visits the messages of one entry, or a single one that says why it cannot be opened.
-func open(ctx context.Context, log names.Topic, e entry, chunks *assembler, visit func(*message) error) error {
+// visitEntry visits the messages of one entry, or a single one that says why it cannot be opened.
+func visitEntry(ctx context.Context, log names.Topic, e entry, chunks *assembler, visit func(*message) error) error {
 	m := message{origin: e.Origin}
 	_, m.partition = log.Partition()
 	identify := func(index int) { m.id = fmt.Sprintf("%d:%d:%d:%d", e.Ledger, e.Entry, m.partition, index) }

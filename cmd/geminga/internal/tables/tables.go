@@ -79,10 +79,10 @@ func timeOf(millis int64) any {
 	if millis == 0 {
 		return nil
 	}
-	return clock(time.UnixMilli(millis))
+	return formatTime(time.UnixMilli(millis))
 }
 
-func clock(t time.Time) string { return t.UTC().Format("2006-01-02 15:04:05.000") }
+func formatTime(t time.Time) string { return t.UTC().Format("2006-01-02 15:04:05.000") }
 
 func textOrNull(text string) any {
 	if text == "" {

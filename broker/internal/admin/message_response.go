@@ -1,0 +1,149 @@
+package admin
+
+import (
+	"bytes"
+	"encoding/base64"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
+	"unicode"
+	"unicode/utf16"
+
+	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/internal/batch"
+	"github.com/geminga-mq/geminga/internal/wire"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// encryptionKeyField is in an entry's metadata. Clients take each key as it is encoded there.
+const encryptionKeyField = 13
+
+// clientPosition puts the namespace's count of failovers into an id, unless it is portable. Another node gets the id as it is stored.
+func (a *api) clientPosition(r *request, id storage.Position) (storage.Position, error) {
+	namespace, err := r.namespace()
+	if err != nil || r.forwarded() || id.Portable() {
+		return id, err
+	}
+	moves, err := a.Topics.FailoverEpoch(r.ctx, namespace)
+	return id.WithEpoch(moves), err
+}
+
+func (a *api) clientMessageID(r *request, id topic.MessageID, err error) (topic.MessageID, error) {
+	if err != nil {
+		return id, err
+	}
+	shown, err := a.clientPosition(r, storage.Position{Ledger: id.Ledger, Entry: id.Entry})
+	id.Ledger = shown.Ledger
+	return id, err
+}
+
+// messageResponse answers with an entry as Pulsar does: its payload decompressed, and its metadata in headers.
+// An encrypted entry or a chunk is given as it is stored. Another node gets the entry itself.
+func (a *api) messageResponse(r *request, m topic.Message, err error) (any, error) {
+	if err == nil {
+		m.Position, err = a.clientPosition(r, m.Position)
+	}
+	if err != nil || r.forwarded() {
+		return m, err
+	}
+	header, err := batch.ReadHeader(m.Data)
+	body := header.Payload
+	if err == nil && !header.Opaque() {
+		var b *batch.Batch
+		if b, err = batch.Open(r.ctx, m.Data); err == nil {
+			body = bytes.Clone(b.Plain)
+			b.Close()
+		}
+	}
+	if errors.Is(err, batch.ErrUnreadable) {
+		return nil, statusErrorf(http.StatusUnprocessableEntity, "message %d:%d: %v", m.Position.Ledger, m.Position.Entry, err)
+	}
+	if err != nil {
+		return nil, err
+	}
+	headers := messageHeaders(m, &header)
+	// What a producer sent must never be taken for a page of this server.
+	headers.Set("Content-Type", "application/octet-stream")
+	headers.Set("X-Content-Type-Options", "nosniff")
+	headers.Set("Content-Length", strconv.Itoa(len(body)))
+	return rawResponse{status: http.StatusOK, header: headers, body: body}, nil
+}
+
+// messageHeaders keeps the case that Pulsar gives the names, which not every client ignores.
+func messageHeaders(m topic.Message, h *batch.Header) http.Header {
+	headers := http.Header{}
+	add := func(name string, present bool, value any) {
+		if name = "X-Pulsar-" + name; present {
+			headers[name] = append(headers[name], headerText(fmt.Sprint(value)))
+		}
+	}
+	addBytes := func(name string, value []byte) { add(name, len(value) > 0, base64.StdEncoding.EncodeToString(value)) }
+	addTime := func(name string, millis int64) {
+		add(name, millis > 0, time.UnixMilli(millis).UTC().Format("2006-01-02T15:04:05.000Z07:00"))
+	}
+	add("Message-ID", true, fmt.Sprintf("%d:%d", m.Position.Ledger, m.Position.Entry))
+	add("PROPERTY", true, asciiJSON(maps.Collect(h.Properties())))
+	add("producer-name", true, string(h.Producer))
+	add("sequence-id", true, int64(h.Sequence))
+	addTime("publish-time", h.PublishTime)
+	addTime("event-time", h.EventTime)
+	addTime("deliver-at-time", h.DeliverAt)
+	add("partition-key", h.Key != nil, string(h.Key))
+	add("partition-key-b64-encoded", h.KeyIsBase64, true)
+	addBytes("Base64-ordering-key", h.OrderingKey)
+	addBytes("Base64-schema-version-b64encoded", h.SchemaVersion)
+	add("null-value", h.Null, true)
+	add("replicated-from", h.ReplicatedFrom != nil, string(h.ReplicatedFrom))
+	add("compression", h.Compression != batch.None, strings.ToUpper(h.Compression.String()))
+	add("uncompressed-size", h.PlainSize > 0, h.PlainSize)
+	// The Go client would look for the messages of a batch even in one that is encrypted.
+	add("num-batch-message", h.Batched && !h.Encrypted, h.Count)
+	add("batch-size", h.Batched, len(h.Payload))
+	add("uuid", h.Chunks > 1, string(h.ChunkOf))
+	add("num-chunks-from-msg", h.Chunks > 1, h.Chunks)
+	add("chunk-id", h.Chunks > 1, h.Chunk)
+	if metadata, _, err := wire.Parts(m.Data); err == nil && h.Encrypted {
+		encryption := h.Encryption()
+		add("Is-Encrypted", true, true)
+		add("encryption-algo", encryption.Algorithm != "", encryption.Algorithm)
+		addBytes("Base64-encryption-param", encryption.Param)
+		wire.EachField(metadata, func(f wire.Field) {
+			if f.Number == encryptionKeyField {
+				addBytes("Base64-encryption-keys", f.Bytes)
+			}
+		})
+	}
+	return headers
+}
+
+// headerText writes control characters as %XX. No header may hold them, and a line break would start another.
+func headerText(value string) string {
+	var out strings.Builder
+	for _, b := range []byte(value) {
+		if b < ' ' || b == unicode.MaxASCII {
+			fmt.Fprintf(&out, "%%%02X", b)
+		} else {
+			out.WriteByte(b)
+		}
+	}
+	return out.String()
+}
+
+// asciiJSON escapes all but printable ASCII, since clients disagree on the character set of a header.
+func asciiJSON(properties map[string]string) string {
+	encoded, _ := json.Marshal(properties) // strings always encode
+	var out strings.Builder
+	for _, unit := range utf16.Encode([]rune(string(encoded))) {
+		if unit < unicode.MaxASCII {
+			out.WriteByte(byte(unit))
+		} else {
+			fmt.Fprintf(&out, `\u%04x`, unit)
+		}
+	}
+	return out.String()
+}

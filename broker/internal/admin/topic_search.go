@@ -1,0 +1,284 @@
+package admin
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/geminga-mq/geminga/broker/internal/events"
+	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/policy"
+)
+
+// Topics and namespaces with their rates and backlogs. Each broker searches and sorts its own topics from
+// memory, and sends on no more of them than could be on the page.
+
+const (
+	defaultPage, maxPage = 50, 1000
+	maxWords, maxMatches = 16, 5
+)
+
+var domainStripper = strings.NewReplacer("non-persistent://", "", "persistent://", "")
+
+// load describes one topic, or the sum of several.
+type load struct {
+	traffic
+	Subscriptions int `json:"subscriptionCount"`
+	// Backlog counts the entries that durable subscriptions have yet to ack, and ReplicationBacklog those that peers have yet to get.
+	Backlog            int64 `json:"backlog"`
+	ReplicationBacklog int64 `json:"replicationBacklog"`
+	StorageSize        int64 `json:"storageSize"`
+}
+
+func loadOf(s topic.Stats) load {
+	l := load{Subscriptions: len(s.Subscriptions), StorageSize: s.StorageSize}
+	l.add(s)
+	for _, subscription := range s.Subscriptions {
+		if subscription.IsDurable {
+			l.Backlog += subscription.MsgBacklog
+		}
+	}
+	for _, peer := range s.Replication {
+		l.ReplicationBacklog += peer.ReplicationBacklog
+	}
+	return l
+}
+
+func (l load) plus(m load) load {
+	return load{
+		traffic{
+			l.MsgRateIn + m.MsgRateIn, l.MsgThroughputIn + m.MsgThroughputIn, l.MsgRateOut + m.MsgRateOut, l.MsgThroughputOut + m.MsgThroughputOut,
+			l.Producers + m.Producers, l.Consumers + m.Consumers, l.Topics + m.Topics,
+		},
+		l.Subscriptions + m.Subscriptions, l.Backlog + m.Backlog, l.ReplicationBacklog + m.ReplicationBacklog, l.StorageSize + m.StorageSize,
+	}
+}
+
+type topicLoad struct {
+	Topic string `json:"topic"`
+	Node  string `json:"node,omitempty"` // none for a partition that has never been used
+	// Matches are the subscriptions, consumers and producers that the search found.
+	Matches []string `json:"matches,omitempty"`
+	load
+}
+
+// topicOrders give each order the figure that comes largest first. Ties go by name.
+var topicOrders = map[string]func(*load) float64{
+	"name":               func(*load) float64 { return 0 },
+	"msgRateIn":          func(l *load) float64 { return l.MsgRateIn },
+	"msgRateOut":         func(l *load) float64 { return l.MsgRateOut },
+	"backlog":            func(l *load) float64 { return float64(l.Backlog) },
+	"replicationBacklog": func(l *load) float64 { return float64(l.ReplicationBacklog) },
+	"storageSize":        func(l *load) float64 { return float64(l.StorageSize) },
+}
+
+// topicSearch is a request's query.
+type topicSearch struct {
+	words             []string // in lower case
+	tenant, namespace string
+	sortKey           func(*load) float64
+	offset, limit     int
+}
+
+func (r *request) topicSearch() (topicSearch, error) {
+	// A full name may be pasted in. Matching its domain would have "ten" find every topic.
+	words := strings.Fields(domainStripper.Replace(strings.ToLower(r.query.Get("search"))))
+	s := topicSearch{words: words, tenant: r.query.Get("tenant"), namespace: r.query.Get("namespace")}
+	if len(words) > maxWords {
+		return s, preconditionFailed("a search has at most %d words, not %d", maxWords, len(words))
+	}
+	order := cmp.Or(r.query.Get("sort"), "name")
+	if s.sortKey = topicOrders[order]; s.sortKey == nil {
+		return s, preconditionFailed("sort is one of %s, not %.50q", strings.Join(slices.Sorted(maps.Keys(topicOrders)), ", "), order)
+	}
+	offset, err := r.intQueryOr("offset", 0, 0)
+	if err != nil {
+		return s, err
+	}
+	limit, err := r.intQueryOr("limit", defaultPage, 0)
+	if limit > maxPage {
+		err = preconditionFailed("limit is at most %d, not %d", maxPage, limit)
+	}
+	s.offset, s.limit = int(min(offset, 1<<30)), int(limit)
+	return s, err
+}
+
+func (s *topicSearch) covers(n names.Namespace) bool {
+	return (s.tenant == "" || s.tenant == n.Tenant) && (s.namespace == "" || s.namespace == n.String())
+}
+
+// match reports whether each word is in the topic's name, or in that of one of its subscriptions or clients.
+func (s *topicSearch) match(name names.Topic, stats topic.Stats) (matches []string, found bool) {
+	for _, word := range s.words {
+		if strings.Contains(strings.ToLower(name.Namespace.String()+"/"+name.Local), word) {
+			continue
+		}
+		before := len(matches)
+		try := func(kind, name string) {
+			if strings.Contains(strings.ToLower(name), word) {
+				matches = append(matches, kind+" "+name)
+			}
+		}
+		for _, p := range stats.Publishers {
+			try("producer", p.ProducerName)
+		}
+		for name, subscription := range stats.Subscriptions {
+			try("subscription", name)
+			for _, c := range subscription.Consumers {
+				try("consumer", c.ConsumerName)
+			}
+		}
+		if len(matches) == before {
+			return nil, false
+		}
+	}
+	slices.Sort(matches)
+	matches = slices.Compact(matches)
+	return matches[:min(len(matches), maxMatches)], true
+}
+
+// searchResults are what a search has found so far.
+type searchResults struct {
+	Topics     []topicLoad
+	Namespaces map[string]load // of all that were found, though Topics is cut short
+	Loaded     int             // topics that were looked at, whoever's they are
+}
+
+func (f *searchResults) addIfMatches(s *topicSearch, name names.Topic, node string, stats topic.Stats) {
+	if matches, found := s.match(name, stats); found {
+		l, namespace := loadOf(stats), name.Namespace.String()
+		f.Topics = append(f.Topics, topicLoad{Topic: name.String(), Node: node, Matches: matches, load: l})
+		f.Namespaces[namespace] = f.Namespaces[namespace].plus(l)
+	}
+}
+
+// sortAndTruncate sorts the topics, and drops those beyond the page.
+func (f *searchResults) sortAndTruncate(s *topicSearch) {
+	if s.limit > 0 {
+		slices.SortFunc(f.Topics, func(a, b topicLoad) int {
+			return cmp.Or(cmp.Compare(s.sortKey(&b.load), s.sortKey(&a.load)), strings.Compare(a.Topic, b.Topic))
+		})
+	}
+	f.Topics = f.Topics[:min(len(f.Topics), s.offset+s.limit)]
+}
+
+func (a *api) visibleInSearch(r *request, s *topicSearch, name names.Topic) bool {
+	return s.covers(name.Namespace) && !events.IsTopic(name) && a.Catalog.May(r.caller, name, policy.Produce, policy.Consume)
+}
+
+// searchRegion searches the region, or for another node, this broker.
+func (a *api) searchRegion(r *request, s *topicSearch) (all searchResults, complete bool) {
+	own := func() searchResults {
+		loaded, node := a.Topics.Loaded(), a.Node.Self().Name
+		f := searchResults{Namespaces: map[string]load{}, Loaded: len(loaded)}
+		for _, t := range loaded {
+			if a.visibleInSearch(r, s, t.Name()) {
+				f.addIfMatches(s, t.Name(), node, t.Stats())
+			}
+		}
+		f.sortAndTruncate(s)
+		return f
+	}
+	parts, complete := queryBrokers(a, r, r.URL.RequestURI(), own, func(part searchResults) int { return part.Loaded })
+	if r.forwarded() {
+		return parts[0], complete
+	}
+	all.Namespaces = map[string]load{}
+	for _, part := range parts {
+		all.Topics = append(all.Topics, part.Topics...)
+		for namespace, l := range part.Namespaces {
+			all.Namespaces[namespace] = all.Namespaces[namespace].plus(l)
+		}
+	}
+	unused, err := a.unusedPartitions(r, s)
+	for _, name := range unused {
+		all.addIfMatches(s, name, "", topic.Stats{})
+	}
+	all.sortAndTruncate(s)
+	return all, complete && err == nil
+}
+
+// unusedPartitions exist in the catalog alone: a partition gets its log when it is first used.
+func (a *api) unusedPartitions(r *request, s *topicSearch) ([]names.Topic, error) {
+	var partitions []names.Topic
+	for _, n := range a.namespaces() {
+		if !s.covers(n.Name) || !n.ServedIn(a.Node.Region()) {
+			continue
+		}
+		for _, parent := range a.Catalog.PartitionedTopics(n.Name) {
+			if a.visibleInSearch(r, s, parent) {
+				partitions = append(partitions, partitionsOf(parent, a.Catalog.Partitions(parent))...)
+			}
+		}
+	}
+	if len(partitions) == 0 {
+		return nil, nil
+	}
+	limited, cancel := r.withTimeout(brokerQueryTimeout)
+	defer cancel()
+	logs, err := a.Storage.Logs(limited.ctx, "")
+	if err != nil {
+		return nil, err
+	}
+	slices.Sort(logs)
+	return slices.DeleteFunc(partitions, func(name names.Topic) bool {
+		_, used := slices.BinarySearch(logs, name.LogName())
+		return used
+	}), nil
+}
+
+func (a *api) namespaces() (all []policy.Namespace) {
+	for _, tenant := range a.Catalog.Tenants() {
+		for _, name := range a.Catalog.Namespaces(tenant) {
+			if n, exists := a.Catalog.Namespace(name); exists {
+				all = append(all, n)
+			}
+		}
+	}
+	return all
+}
+
+func (a *api) searchTopics(r *request) (any, error) {
+	s, err := r.topicSearch()
+	if err != nil {
+		return nil, err
+	}
+	found, complete := a.searchRegion(r, &s)
+	if r.forwarded() {
+		return found, nil
+	}
+	var total load
+	for _, l := range found.Namespaces {
+		total = total.plus(l)
+	}
+	return jsonObject{"topics": nonNilSlice(found.Topics[min(s.offset, len(found.Topics)):]), "total": total, "partial": !complete}, nil
+}
+
+type namespaceLoad struct {
+	Namespace   string   `json:"namespace"`
+	ServedHere  bool     `json:"servedHere"`
+	Replication []string `json:"replication,omitempty"` // for the tenant's admins
+	load
+}
+
+func (a *api) listNamespaceLoads(r *request) (any, error) {
+	found, complete := a.searchRegion(r, &topicSearch{})
+	if r.forwarded() {
+		return found, nil
+	}
+	rows := []namespaceLoad{}
+	for _, n := range a.namespaces() {
+		l, used := found.Namespaces[n.Name.String()]
+		if !used && !a.Catalog.MayList(r.caller, n.Name) {
+			continue
+		}
+		row := namespaceLoad{Namespace: n.Name.String(), ServedHere: n.ServedIn(a.Node.Region()), load: l}
+		if a.administers(r, n.Name.Tenant) {
+			row.Replication = n.Replication
+		}
+		rows = append(rows, row)
+	}
+	return jsonObject{"namespaces": rows, "partial": !complete}, nil
+}

@@ -1,0 +1,137 @@
+package dispatch
+
+import (
+	"container/heap"
+	"iter"
+	"math/bits"
+	"slices"
+)
+
+// readyConsumers finds the members that can be sent something without looking at the others, so that an
+// entry costs the same among a thousand consumers as among ten.
+//
+// It errs on one side only. Whatever could make a member a taker calls core.awaken, and
+// one that has stopped being a taker is left out when it is next looked at.
+type readyConsumers struct {
+	// candidates has a bit for each place in core.members.
+	candidates []uint64
+	// withQueued holds those for which entries wait in a lane of their own.
+	withQueued queuedHeap
+}
+
+// canReceive reports whether some entry could go to the member: any, or else its next chunk.
+func (m *member) canReceive() bool { return m.hasPermits() && (!m.blocked || m.partialMessages > 0) }
+
+func (c *core) permit(m *member, permits int64) {
+	m.permits += permits
+	c.markReady(m)
+}
+
+func (c *core) setBackedUp(m *member, backedUp bool) {
+	m.backedUp = backedUp
+	c.markReady(m)
+}
+
+// markReady has a member looked at again. It may be one that is leaving.
+func (c *core) markReady(m *member) {
+	if m.index < len(c.members) {
+		c.ready.candidates[m.index/64] |= 1 << (m.index % 64)
+	}
+	if m.queue.IsEmpty() && m.chunks.IsEmpty() {
+		return
+	}
+	if m.lowestQueued = 0; m.heapIndex == 0 {
+		heap.Push(&c.ready.withQueued, m)
+	} else {
+		heap.Fix(&c.ready.withQueued, m.heapIndex-1)
+	}
+}
+
+// markAllReady follows a change of the members, or of something that held them all back.
+func (c *core) markAllReady() {
+	words := (len(c.members) + 63) / 64
+	c.ready.candidates = slices.Grow(c.ready.candidates[:0], words)[:words]
+	clear(c.ready.candidates)
+	for place, m := range c.members {
+		m.index = place
+		c.markReady(m)
+	}
+}
+
+// receiversFrom yields the members that take something, in order from a place.
+func (c *core) receiversFrom(place int) iter.Seq[*member] {
+	return func(yield func(*member) bool) {
+		awake := c.ready.candidates
+		for i, wanted := place/64, ^uint64(0)<<(place%64); i < len(awake); i, wanted = i+1, ^uint64(0) {
+			for left := awake[i] & wanted; left != 0; left &= left - 1 {
+				bit := bits.TrailingZeros64(left)
+				if m := c.members[64*i+bit]; !m.canReceive() {
+					awake[i] &^= 1 << bit
+				} else if !yield(m) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// readyFrom returns the first member from a place on that any entry may go to, or nil.
+func (c *core) readyFrom(place int) *member {
+	if c.blocked {
+		return nil
+	}
+	for m := range c.receiversFrom(place) {
+		if m.ready() {
+			return m
+		}
+	}
+	return nil
+}
+
+// firstConsumerQueue returns, of the members' own lanes whose wait is over, the one with the lowest entry, or nil.
+func (c *core) firstConsumerQueue() *waitQueue {
+	for all := &c.ready.withQueued; len(*all) > 0; {
+		m := (*all)[0]
+		var first *waitQueue
+		if m.hasPermits() {
+			first = earlier(first, &m.chunks)
+		}
+		if m.ready() && !c.blocked {
+			first = earlier(first, &m.queue)
+		}
+		switch {
+		case first == nil:
+			heap.Pop(all)
+		case first.Minimum() == m.lowestQueued:
+			return first
+		default:
+			m.lowestQueued = first.Minimum()
+			heap.Fix(all, 0)
+		}
+	}
+	return nil
+}
+
+// queuedHeap is a heap by member.owedFrom.
+type queuedHeap []*member
+
+func (o queuedHeap) Len() int           { return len(o) }
+func (o queuedHeap) Less(i, j int) bool { return o[i].lowestQueued < o[j].lowestQueued }
+
+func (o queuedHeap) Swap(i, j int) {
+	o[i], o[j] = o[j], o[i]
+	o[i].heapIndex, o[j].heapIndex = i+1, j+1
+}
+
+func (o *queuedHeap) Push(item any) {
+	m := item.(*member)
+	*o = append(*o, m)
+	m.heapIndex = len(*o)
+}
+
+func (o *queuedHeap) Pop() any {
+	last := len(*o) - 1
+	m := (*o)[last]
+	*o, m.heapIndex = slices.Delete(*o, last, last+1), 0
+	return m
+}

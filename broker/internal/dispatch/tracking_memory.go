@@ -1,0 +1,100 @@
+package dispatch
+
+import (
+	"time"
+
+	"github.com/geminga-mq/geminga/internal/memory"
+)
+
+const (
+	// About what the core spends on an entry that is held, on a count of redeliveries, and on a chunked message.
+	pendingAckCost, redeliveryCost, chunkedMessageCost = 64, 64, 512
+	// While its tenant's account is nearly full, a consumer may still hold ration entries, and a subscription
+	// may still fill its lanes to laneRation bytes. So those that ack go on, whatever the others do.
+	pressureMaxPending, pressureMaxQueueBytes = 1000, 256 << 10
+	// Once the account is overdrawn, the rations shrink to this part, since there may be any number of consumers.
+	overdrawnDivisor = 100
+
+	// A subscription reports to the node only after so many bytes of change, and measures its lanes after so many moves.
+	reportStep, measureStep = 1 << 10, 4096
+	// A map that has been so large is dropped once empty, since it never shrinks.
+	largePendingAcks        = 1 << 14
+	pressureRecheckInterval = time.Second
+)
+
+// trackingMemory is the memory in which a Shared or Key_Shared subscription remembers who holds an entry, how
+// often it was sent, and which entries wait for a consumer that is stuck. The subscription's lock guards it.
+type trackingMemory struct {
+	charge memory.Charge
+	timer  *time.Timer
+}
+
+// memoryPressure returns what the rations are divided by, or zero if there are none.
+func (t *trackingMemory) memoryPressure() int {
+	switch account := t.charge.Account; {
+	case t.charge.Bytes() == 0 || !account.NearlyFull():
+		return 0
+	case account.Overdrawn():
+		return overdrawnDivisor
+	}
+	return 1
+}
+
+// chargeTracking follows any change to the core. s.mu is held.
+func (s *Subscription) chargeTracking() {
+	t, c := &s.tracking, &s.core
+	if t.charge.Account == nil || t.charge.Bytes() == 0 && !c.mode.IsShared() && len(c.redeliveries) == 0 {
+		return
+	}
+	if c.queueMoves >= measureStep || c.queuesFull() {
+		c.measureQueues()
+	}
+	if c.peakPendingAcks = max(c.peakPendingAcks, len(c.pendingAcks)); len(c.pendingAcks) == 0 && c.peakPendingAcks > largePendingAcks {
+		c.pendingAcks, c.peakPendingAcks = nil, 0
+	}
+	// Counts that no consumer is there to use up give way. That only puts off a dead letter.
+	if len(c.redeliveries) == 0 || len(c.members) == 0 && t.charge.Account.Overdrawn() {
+		c.forgetRedeliveries()
+	}
+	t.charge.Set((pendingAckCost*int64(len(c.pendingAcks)) + redeliveryCost*int64(len(c.redeliveries)) + c.queueBytes) / reportStep * reportStep)
+	c.setMemoryPressure(t.memoryPressure())
+	// Other subscriptions may end the scarcity, and they do not know of this one.
+	if c.memoryPressure > 0 && t.timer == nil {
+		t.timer = time.AfterFunc(pressureRecheckInterval, func() {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			t.timer = nil
+			if t.memoryPressure() != c.memoryPressure {
+				s.wakePump()
+			} else {
+				s.chargeTracking()
+			}
+		})
+	}
+}
+
+func (c *core) setMemoryPressure(memoryPressure int) {
+	if memoryPressure != c.memoryPressure {
+		c.memoryPressure = memoryPressure
+		for _, m := range c.members {
+			c.countUnacked(m, 0)
+		}
+	}
+}
+
+// atPendingLimit reports whether a member may be handed no further entry.
+func (c *core) atPendingLimit(m *member) bool {
+	return c.memoryPressure > 0 && m.entries >= pressureMaxPending/c.memoryPressure
+}
+
+// queuesFull reports whether no further entry may be passed over.
+func (c *core) queuesFull() bool {
+	return c.memoryPressure > 0 && c.queueBytes >= int64(pressureMaxQueueBytes/c.memoryPressure)
+}
+
+func (c *core) measureQueues() {
+	c.queueMoves, c.queueBytes = 0, chunkedMessageCost*int64(len(c.chunked.byFirst))
+	for _, l := range c.queues() {
+		c.queueBytes += int64(l.GetSizeInBytes())
+	}
+}

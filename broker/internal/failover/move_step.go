@@ -1,0 +1,424 @@
+package failover
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/version"
+	"github.com/geminga-mq/geminga/policy"
+)
+
+const (
+	// Clients wait while the last entries are copied, so a move begins only once there are few.
+	maxHandoverBacklog = 10_000
+	// ackGracePeriod is how long consumers have to ack what they hold. The rest is delivered again in the other region.
+	ackGracePeriod = 2 * time.Second
+	// catchUpTimeout is how long one step waits for the last entries and acks to be copied.
+	catchUpTimeout = 10 * time.Second
+	// queryRetryTimeout outlasts a takeover, during which a region cannot answer for all its topics.
+	queryRetryTimeout = 10 * time.Second
+	pollInterval      = 20 * time.Millisecond
+	// copyingResumesIn counts in units of [Options.Second].
+	copyingResumesIn = 3
+)
+
+var errOvertaken = errors.New("another node has taken the move further")
+
+// moveStep takes one step of a move.
+type moveStep struct {
+	*Service
+	policy.Move
+	namespace policy.Namespace
+	request   Request
+	progress  Progress
+	// resumed says that the move was asked for earlier, and so may have been called off since.
+	resumed bool
+	// handoverErr is why the hand-over did not end in this step.
+	handoverErr error
+}
+
+// resumeMove returns the mover of a namespace's unfinished move.
+func (s *Service) resumeMove(n policy.Namespace, state policy.Failover) *moveStep {
+	return &moveStep{Service: s, Move: *state.UnfinishedMove(), namespace: n, resumed: true, request: Request{SkipChecks: state.LastMove != nil && state.LastMove.SkipChecks}}
+}
+
+func (m *moveStep) cause() policy.MoveCause {
+	return policy.MoveCause{By: m.request.By, SkipChecks: m.request.SkipChecks}
+}
+
+// advance takes the next step of a planned move.
+func (m *moveStep) advance(ctx context.Context, state policy.Failover) error {
+	if state.Handover != nil && !m.request.DryRun {
+		return m.handOver(ctx)
+	}
+	return m.begin(ctx)
+}
+
+// follow reports on a move that goes on by itself. It takes a step only for the sake of its figures, and of regions of version 1.
+func (m *moveStep) follow(ctx context.Context) error {
+	state := m.Catalog.Failover(m.namespace.Name)
+	if move := state.UnfinishedMove(); move != nil && move.From == m.From && move.To == m.To {
+		next := m.resumeMove(m.namespace, state)
+		next.progress = m.progress
+		progress, err := next.outcome(ctx, next.advance(ctx, state))
+		if m.progress = progress; progress.Stage == Refused || next.unfinished() {
+			m.progress.Unfinished = next.unfinished()
+			return err
+		}
+		state = m.Catalog.Failover(m.namespace.Name)
+	}
+	switch last := state.LastMove; {
+	case last == nil && m.completed(), last != nil && last.To == m.To && last.Stage == policy.Done:
+		if err := m.awaitServing(ctx); err != nil || last == nil || !last.Forced {
+			return err
+		}
+		m.progress.Detail += fmt.Sprintf(" Nothing more was handed over (%s).", last.DescribeCause())
+	case last == nil:
+		m.setStage(Refused, "The move has been called off.")
+	case last.To == m.To && last.Stage == policy.Cancelled:
+		m.setStage(Refused, "The move has been called off (%s). The clients stay in %s.", last.DescribeCause(), m.From)
+	default:
+		m.setStage(Refused, "Another move has taken its place: %v.", last)
+	}
+	return nil
+}
+
+// refuse ends the step, and the move if it had been accepted.
+func (m *moveStep) refuse(ctx context.Context, format string, args ...any) error {
+	m.setStage(Refused, format, args...)
+	if m.request.DryRun || !m.unfinished() {
+		return nil
+	}
+	check := m.progress.Checks[slices.IndexFunc(m.progress.Checks, func(c Check) bool { return c.Result == Failed })]
+	return m.Catalog.CancelMove(ctx, m.namespace.Name, policy.MoveCause{Automatic: true, Reason: fmt.Sprintf("check %s failed: %s", check.Name, check.Detail)})
+}
+
+func (m *moveStep) setStage(stage Stage, format string, args ...any) {
+	m.progress.Stage, m.progress.Detail = stage, fmt.Sprintf(format, args...)
+}
+
+// queryRegion returns a region's answer, once all its brokers know as much of the move as this node does.
+func (m *moveStep) queryRegion(ctx context.Context, region string, q regionQuery) (regionState, error) {
+	q.Namespace, q.Peer = m.namespace.Name.String(), m.To
+	for started := time.Now(); ; {
+		// Another node may take the move further meanwhile. What was to be handed over is then out of date.
+		known := stateFingerprint(m.Catalog.Failover(m.namespace.Name))
+		if q.ExpectedState != "" && q.ExpectedState != known && q.Handovers != nil {
+			return regionState{}, errOvertaken
+		}
+		q.ExpectedState = known
+		a, err := geo.Call[regionState](ctx, m.Links, geo.Address{Region: region}, regionSubject, q)
+		if err == nil {
+			return a, nil
+		}
+		if errors.Is(err, geo.ErrNoAnswer) || time.Since(started) > queryRetryTimeout || !tasks.Sleep(ctx, pollInterval) {
+			return a, regionError{region, err}
+		}
+	}
+}
+
+// pollSource asks the source until its answer is good enough, the move has ended or the time is up, and returns the last.
+func (m *moveStep) pollSource(ctx context.Context, q regionQuery, limit time.Duration, enough func(regionState) bool) (regionState, error) {
+	for started := time.Now(); ; {
+		a, err := m.queryRegion(ctx, m.From, q)
+		if err != nil || enough(a) || !m.handingOver() || time.Since(started) > limit || !tasks.Sleep(ctx, pollInterval) {
+			return a, err
+		}
+	}
+}
+
+// begin checks the target, readies it, and if it is nearly level goes on to hand over.
+func (m *moveStep) begin(ctx context.Context) error {
+	view, err := m.gatherState(ctx)
+	// Another node has taken the move further meanwhile, so what the regions said no longer counts.
+	if m.resumed && (m.handingOver() || !m.unfinished()) {
+		m.setStage(HandingOver, "clients are waiting")
+		return nil
+	}
+	if err != nil {
+		m.progress.Checks = []Check{{Name: "link", Result: Failed, Detail: err.Error()}}
+		return m.refuse(ctx, "Nothing was moved. If %s is lost, use --force.", m.From)
+	}
+	m.progress.Checks = view.checks()
+	switch {
+	case anyFailed(m.progress.Checks) && !m.request.SkipChecks:
+		return m.refuse(ctx, "Nothing was moved. Mend what failed, or use --skip-checks to move all the same.")
+	case m.request.DryRun:
+		m.setStage(Ready, "%s can take the clients of %s. Nothing was changed.", m.To, m.From)
+		return nil
+	}
+	// Once the source has closed its producers, it no longer knows which were running.
+	if _, err := m.queryRegion(ctx, m.To, regionQuery{CreateTopics: view.source.replicatedTopics(), Handovers: view.source.runningProducers()}); err != nil {
+		return err
+	}
+	source, err := m.queryRegion(ctx, m.From, regionQuery{ReplicateSubscriptions: true, ExceptSubscriptions: view.target.localSubscriptions()})
+	if err != nil {
+		return err
+	}
+	if backlog := source.backlog(); backlog > maxHandoverBacklog || m.resumed && !m.unfinished() {
+		m.setStage(CatchingUp, "%s has yet to get %d entries; clients are still served in %s", m.To, backlog, m.From)
+		if m.resumed {
+			return nil
+		}
+		return m.Catalog.RequestMove(ctx, m.namespace.Name, m.Move, m.cause())
+	}
+	if err := m.Catalog.BeginMove(ctx, m.namespace.Name, m.Move, m.cause()); err != nil {
+		return err
+	}
+	return m.handOver(ctx)
+}
+
+// gatherState gathers what the checks need. A third region is asked too, since replicating a subscription reaches it.
+func (m *moveStep) gatherState(ctx context.Context) (v preflight, err error) {
+	v = preflight{Move: m.Move, autoFailover: m.namespace.AutoFailover != nil, hasVersion1: min(m.regionVersion(m.From), m.regionVersion(m.To)) < version.V2}
+	v.sourceEpoch = m.Catalog.Failover(m.namespace.Name).Epochs[m.From]
+	v.regions[0], _ = m.Catalog.Region(m.From)
+	v.regions[1], _ = m.Catalog.Region(m.To)
+	if v.source, err = m.askSourceOnceCopying(ctx); err != nil {
+		return v, err
+	}
+	if v.target, err = m.queryRegion(ctx, m.To, regionQuery{ListSchemas: true, ClientsToAuthorize: v.source.movingClients()}); err != nil {
+		return v, err
+	}
+	others := slices.DeleteFunc(m.Catalog.Regions(), func(region string) bool {
+		return region == m.From || region == m.To || !m.namespace.ServedIn(region) || m.Catalog.Retired(region)
+	})
+	v.others, v.silent = m.queryRegions(ctx, others)
+	return v, nil
+}
+
+// askSourceOnceCopying waits a little for topics that are not being copied, as some are not just after a start or a cut.
+func (m *moveStep) askSourceOnceCopying(ctx context.Context) (regionState, error) {
+	for started := time.Now(); ; {
+		a, err := m.queryRegion(ctx, m.From, regionQuery{ListSchemas: true})
+		if err != nil || !a.heldUp() || m.request.SkipChecks || time.Since(started) > copyingResumesIn*m.Second || !tasks.Sleep(ctx, 5*pollInterval) {
+			return a, err
+		}
+	}
+}
+
+// queryRegions also returns the regions that did not answer, sorted.
+func (m *moveStep) queryRegions(ctx context.Context, regions []string) (answers map[string]regionState, silent []string) {
+	ctx, cancel := context.WithTimeout(ctx, queryRetryTimeout/2)
+	defer cancel()
+	answers = map[string]regionState{}
+	var mu sync.Mutex
+	tasks.Each(regions, maxConcurrency, func(region string) {
+		a, err := m.queryRegion(ctx, region, regionQuery{})
+		mu.Lock()
+		defer mu.Unlock()
+		if answers[region] = a; err != nil {
+			silent = append(silent, region)
+		}
+	})
+	slices.Sort(silent)
+	return answers, silent
+}
+
+// regionVersion returns the version of a region, or of this one if that is lower.
+func (s *Service) regionVersion(region string) int {
+	if region == s.Node.Region() {
+		return s.Node.RegionVersion()
+	}
+	return s.Links.Version(region)
+}
+
+// handOver closes the source's clients, brings the target level, and sends them there.
+func (m *moveStep) handOver(ctx context.Context) error {
+	v, err := m.catchUpTarget(ctx)
+	if err != nil {
+		m.handoverErr = err
+		m.setStage(HandingOver, "clients are waiting: %v", err)
+		return nil
+	}
+	// Until it learnt of the subscriptions, the target was free to let go of their messages.
+	if check := v.checkHistory(); check.Result == Failed && !m.request.SkipChecks {
+		m.progress.Checks = []Check{check}
+		return m.refuse(ctx, "The clients stay in %s.", m.From)
+	}
+	// Another node may have been taking the same step.
+	if err := m.Catalog.FinishMove(ctx, m.namespace.Name, m.Move); err != nil && !m.completed() {
+		return err
+	}
+	return m.awaitServing(ctx)
+}
+
+func (m *moveStep) unfinished() bool {
+	move := m.Catalog.Failover(m.namespace.Name).UnfinishedMove()
+	return move != nil && *move == m.Move
+}
+
+func (m *moveStep) handingOver() bool {
+	under := m.Catalog.Failover(m.namespace.Name).Handover
+	return under != nil && *under == m.Move
+}
+
+func (m *moveStep) completed() bool {
+	state := m.Catalog.Failover(m.namespace.Name)
+	return state.Handover == nil && state.LastTarget == m.To
+}
+
+// catchUpTarget gives the target all that the source's clients rely on.
+func (m *moveStep) catchUpTarget(ctx context.Context) (v preflight, err error) {
+	v.Move = m.Move
+	// From its answer on, the target gives consumers ids that are higher than the source's.
+	if v.target, err = m.queryRegion(ctx, m.To, regionQuery{}); err != nil {
+		return v, err
+	}
+	if _, err := m.pollSource(ctx, regionQuery{}, ackGracePeriod, regionState.noUnackedDeliveries); err != nil {
+		return v, err
+	}
+	vacate := regionQuery{DisconnectClients: true, ReplicateSubscriptions: true, ExceptSubscriptions: v.target.localSubscriptions()}
+	if v.source, err = m.pollSource(ctx, vacate, catchUpTimeout, regionState.caughtUp); err != nil {
+		return v, err
+	}
+	if !v.source.caughtUp() {
+		return v, errors.New(v.source.describeLag(m.To))
+	}
+	if !m.handingOver() { // the target may be serving the producers by now
+		return v, errOvertaken
+	}
+	v.target, err = m.queryRegion(ctx, m.To, regionQuery{CreateTopics: v.source.replicatedTopics(), Handovers: v.source.producerHandovers()})
+	return v, err
+}
+
+// force needs only the target.
+func (m *moveStep) force(ctx context.Context) error {
+	target, err := m.queryRegion(ctx, m.To, regionQuery{})
+	if err != nil {
+		return err
+	}
+	m.progress.Checks = forcedChecks(m.Move, target, m.From != m.To && m.Links.Up(m.From))
+	if m.namespace.AutoFailover != nil {
+		m.progress.Checks = append(m.progress.Checks, forcedHomeWarning(m.To))
+	}
+	if m.request.DryRun {
+		m.setStage(Ready, "%s can take the clients of %s without it. Nothing was changed.", m.To, m.From)
+		return nil
+	}
+	if err := m.Catalog.ForceMove(ctx, m.namespace.Name, m.Move, m.cause()); err != nil {
+		return err
+	}
+	return m.awaitServing(ctx)
+}
+
+func (m *moveStep) cancel(ctx context.Context) error {
+	if m.request.DryRun {
+		m.setStage(Ready, "No client has left %s yet. Nothing was changed.", m.To)
+		return nil
+	}
+	if err := m.Catalog.CancelMove(ctx, m.namespace.Name, m.cause()); err != nil {
+		return err
+	}
+	err := m.awaitServing(ctx)
+	// Another region may have ended the move before it heard of this, and its step may be the one that holds.
+	if last := m.Catalog.Failover(m.namespace.Name).LastMove; err == nil && last != nil && last.Stage == policy.Done {
+		m.setStage(HandingOver, "the clients had just gone to %s, and will be brought back", m.From)
+	}
+	return err
+}
+
+// awaitServing waits until the target serves. The other region is waited for only while it is within reach.
+func (m *moveStep) awaitServing(ctx context.Context) error {
+	if _, err := m.queryRegion(ctx, m.To, regionQuery{RequireLease: true}); err != nil {
+		return err
+	}
+	m.setStage(Done, "%s serves the clients of %s.", m.To, m.namespace.Name)
+	if m.From == "" || m.request.Force {
+		return nil
+	}
+	if _, err := m.queryRegion(ctx, m.From, regionQuery{}); err != nil {
+		m.progress.Detail += fmt.Sprintf(" %s will follow once it hears of it: %v.", m.From, err)
+	}
+	return nil
+}
+
+// What the steps read from the source's and the target's answers.
+
+func (a regionState) topicNames() []string { return slices.Sorted(maps.Keys(a.Topics)) }
+
+func (a regionState) replicatedTopics() []string {
+	return slices.DeleteFunc(a.topicNames(), func(name string) bool { return !a.Topics[name].Replicated })
+}
+
+func (a regionState) backlog() (entries int64) {
+	for _, t := range a.Topics {
+		entries += t.Backlog
+	}
+	return entries
+}
+
+func (a regionState) noUnackedDeliveries() bool {
+	return !slices.ContainsFunc(slices.Collect(maps.Values(a.Topics)), func(t topic.FailoverStatus) bool { return t.Outstanding })
+}
+
+func (a regionState) heldUp() bool {
+	return slices.ContainsFunc(slices.Collect(maps.Values(a.Topics)), func(t topic.FailoverStatus) bool { return t.Waiting != "" && !t.CaughtUp })
+}
+
+func (a regionState) caughtUp() bool { return a.describeLag("") == "" }
+
+// describeLag says what a peer lacks, if anything.
+func (a regionState) describeLag(peer string) string {
+	for _, name := range a.replicatedTopics() {
+		switch t := a.Topics[name]; {
+		case t.CaughtUp:
+		case t.Waiting != "":
+			return fmt.Sprintf("%s is not copied: %s", name, t.Waiting)
+		case t.Unconfirmed && t.Backlog == 0:
+			return fmt.Sprintf("%s has messages that fewer than the %d regions of policy remoteAcks hold", name, t.RemoteAcks)
+		default:
+			return fmt.Sprintf("%s has yet to get %s, and the last acks of %s", peer, plural(a.backlog(), "entry", "entries"), name)
+		}
+	}
+	return ""
+}
+
+// localSubscriptions returns, by topic, those that are the region's own.
+func (a regionState) localSubscriptions() map[string][]string {
+	separate := map[string][]string{}
+	for name, t := range a.Topics {
+		for subscription, s := range t.Subscriptions {
+			if !s.Replicated {
+				separate[name] = append(separate[name], subscription)
+			}
+		}
+	}
+	return separate
+}
+
+func (a regionState) producerHandovers() map[string]topic.ProducerHandover {
+	legacies := map[string]topic.ProducerHandover{}
+	for name, t := range a.Topics {
+		if t.Replicated {
+			legacies[name] = t.Handover
+		}
+	}
+	return legacies
+}
+
+// runningProducers returns the part of the legacies that does no harm if the move never happens.
+func (a regionState) runningProducers() map[string]topic.ProducerHandover {
+	legacies := a.producerHandovers()
+	for name, legacy := range legacies {
+		legacies[name] = topic.ProducerHandover{Running: legacy.Running}
+	}
+	return legacies
+}
+
+func (a regionState) movingClients() (all []movingClient) {
+	for _, name := range a.topicNames() {
+		for _, c := range a.Topics[name].Clients {
+			all = append(all, movingClient{Topic: name, AttachedClient: c})
+		}
+	}
+	return all
+}

@@ -1,0 +1,97 @@
+package home
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/version"
+)
+
+// A region that was rebuilt, or put back from a copy, may have a namespace from its configuration or from the copy, and
+// lack its policy. It would serve it beside the home until the catalog came. So a broker that starts asks the other regions.
+
+const (
+	policiesSubject = "auto-failover-namespaces"
+
+	// startupAskTimeout bounds the wait for other regions, since one that is cut off must serve its other namespaces.
+	startupAskTimeout = 3 * time.Second
+	// policyWaitTimeout bounds the wait for a policy that they have named, which may be removed meanwhile.
+	policyWaitTimeout = 30 * time.Second
+	pollPause         = 10 * time.Millisecond
+)
+
+// startupCheck is what other regions have told a broker that has just started.
+type startupCheck struct {
+	started  time.Time
+	asked    chan struct{} // closed once enough have answered, or the time is up
+	expected sync.Map      // the namespaces that have the policy there, and have yet to get it here
+}
+
+func (k *Keeper) namespacesWithPolicy(context.Context, struct{}) (all []string, err error) {
+	for name := range k.Catalog.Terms() {
+		all = append(all, name.String())
+	}
+	return all, nil
+}
+
+// askForPolicies returns once this region and those that have answered are a majority.
+func (k *Keeper) askForPolicies(ctx context.Context) {
+	defer close(k.startup.asked)
+	others := slices.DeleteFunc(k.Catalog.Voters(), func(region string) bool { return region == k.Node.Region() })
+	if len(others) < 2 || k.Node.RegionVersion() < version.V2 {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, startupAskTimeout)
+	var asking sync.WaitGroup
+	defer asking.Wait()
+	defer cancel()
+	answered := make(chan struct{}, len(others))
+	for _, region := range others {
+		asking.Go(func() {
+			k.askRegion(ctx, region)
+			answered <- struct{}{}
+		})
+	}
+	for range (len(others) + 1) / 2 {
+		<-answered
+	}
+}
+
+func (k *Keeper) askRegion(ctx context.Context, region string) {
+	for k.Links.Version(region) != version.V1 {
+		named, err := geo.Call[[]string](ctx, k.Links, geo.Address{Region: region}, policiesSubject, struct{}{})
+		for _, name := range named {
+			k.startup.expected.Store(name, true)
+		}
+		for name := range k.Catalog.Terms() {
+			k.startup.expected.Delete(name.String())
+		}
+		if err == nil || !tasks.Sleep(ctx, pollPause) {
+			return
+		}
+	}
+}
+
+// AwaitPolicy returns once this region's catalog can be believed about whether a namespace has the policy. It takes time only just after a start.
+func (k *Keeper) AwaitPolicy(ctx context.Context, name names.Namespace) {
+	lacksPolicy := func() bool {
+		return time.Since(k.startup.started) < policyWaitTimeout && k.Catalog.Failover(name).Term.Home == ""
+	}
+	if !lacksPolicy() || len(k.Catalog.OtherServingRegions(name)) == 0 {
+		return
+	}
+	select {
+	case <-k.startup.asked:
+	case <-ctx.Done():
+	}
+	for {
+		if _, named := k.startup.expected.Load(name.String()); !named || !lacksPolicy() || !tasks.Sleep(ctx, pollPause) {
+			return
+		}
+	}
+}

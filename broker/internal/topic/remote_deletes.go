@@ -1,0 +1,61 @@
+package topic
+
+import (
+	"context"
+	"errors"
+
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// A topic's grants and global policies reach every region, and only each region knows whether it has a
+// topic of that name for them to go on holding for. So each settles for itself the deletes that spared it.
+
+// watchRemoteDeletes does so in the background, until stop.
+func (r *Registry) watchRemoteDeletes() (stop func()) {
+	changed := make(chan struct{}, 1)
+	wake := func() {
+		select {
+		case changed <- struct{}{}:
+		default:
+		}
+	}
+	stop = r.catalog.Watch(wake)
+	wake()
+	r.tasks.Go(func(ctx context.Context) {
+		for {
+			select {
+			case <-changed:
+			case <-ctx.Done():
+				return
+			}
+			for _, name := range r.catalog.UnresolvedRemoteDeletes() {
+				if err := r.applyRemoteDelete(ctx, name); err != nil && tasks.Sleep(ctx, maxRetryDelay) {
+					r.logger.Warn("a delete in another region could not be applied, and will be tried again", "topic", name.String(), "error", err)
+					wake()
+				}
+			}
+		}
+	})
+	return stop
+}
+
+// applyRemoteDelete also comes before a log is made, which would otherwise pass for a namesake.
+func (r *Registry) applyRemoteDelete(ctx context.Context, name names.Topic) error {
+	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
+	defer cancel()
+	name, _ = name.Partition()
+	return r.catalog.ResolveRemoteDelete(ctx, name, func() (bool, error) { return r.storage.HasLog(ctx, name.LogName()) })
+}
+
+// HasLiveLog reports whether this region has a log of a topic, other than one that a delete has ended. Any node can tell.
+func (r *Registry) HasLiveLog(ctx context.Context, name names.Topic) (bool, error) {
+	log, err := r.storage.LogMetadata(ctx, name.LogName())
+	if errors.Is(err, storage.ErrNoLog) {
+		return false, nil
+	} else if err != nil {
+		return false, refuse(Unavailable, "%v", err)
+	}
+	return !isDeletedLog(r.catalog.Generations(name), log), nil
+}

@@ -1,0 +1,141 @@
+package policy
+
+import (
+	"context"
+	"maps"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/geminga-mq/geminga/policy/internal/record"
+)
+
+// Pulsar's dynamic configuration changes a broker's settings while it runs. Here it changes the defaults
+// of policies, in one region.
+const dynamicSettingKind = "setting"
+
+// A dynamicSetting reads and changes a default, as text. Set reports whether it understood.
+type dynamicSetting struct {
+	get func(*Policies) string
+	set func(*Policies, string) bool
+	// lenient takes a value that it does not understand, as programs written for Pulsar expect. The default then holds.
+	lenient bool
+}
+
+var dynamicSettings = map[string]dynamicSetting{
+	"allowAutoTopicCreation":        boolSetting(func(p *Policies) *bool { return &p.AutoTopicCreation.Allow }),
+	"allowAutoSubscriptionCreation": boolSetting(func(p *Policies) *bool { return p.AutoSubscriptionCreation }),
+	"brokerDeduplicationEnabled":    boolSetting(func(p *Policies) *bool { return p.Deduplication }),
+
+	"brokerDeleteInactiveTopicsEnabled":                    boolSetting(func(p *Policies) *bool { return &p.InactiveTopics.Delete }),
+	"brokerDeleteInactiveTopicsMaxInactiveDurationSeconds": numberSetting(1, time.Second, func(p *Policies) *time.Duration { return &p.InactiveTopics.After }),
+	"ttlDurationDefaultInSeconds":                          numberSetting(0, time.Second, func(p *Policies) *time.Duration { return p.MessageTTL }),
+
+	"maxProducersPerTopic":              limitSetting(func(p *Policies) *int { return p.MaxProducers }),
+	"maxConsumersPerTopic":              limitSetting(func(p *Policies) *int { return p.MaxConsumers }),
+	"maxConsumersPerSubscription":       limitSetting(func(p *Policies) *int { return p.MaxConsumersPerSubscription }),
+	"maxSubscriptionsPerTopic":          limitSetting(func(p *Policies) *int { return p.MaxSubscriptions }),
+	"maxTopicsPerNamespace":             limitSetting(func(p *Policies) *int { return p.MaxTopics }),
+	"maxUnackedMessagesPerConsumer":     limitSetting(func(p *Policies) *int { return p.MaxUnackedPerConsumer }),
+	"maxUnackedMessagesPerSubscription": limitSetting(func(p *Policies) *int { return p.MaxUnackedPerSubscription }),
+
+	"maxPublishRatePerTopicInMessages":            rateSetting(func(p *Policies) *int64 { return &ensureRate(&p.PublishRate).Messages }),
+	"maxPublishRatePerTopicInBytes":               rateSetting(func(p *Policies) *int64 { return &ensureRate(&p.PublishRate).Bytes }),
+	"dispatchThrottlingRatePerTopicInMsg":         rateSetting(func(p *Policies) *int64 { return &ensureRate(&p.DispatchRate).Messages }),
+	"dispatchThrottlingRatePerTopicInByte":        rateSetting(func(p *Policies) *int64 { return &ensureRate(&p.DispatchRate).Bytes }),
+	"dispatchThrottlingRatePerSubscriptionInMsg":  rateSetting(func(p *Policies) *int64 { return &ensureRate(&p.SubscriptionDispatchRate).Messages }),
+	"dispatchThrottlingRatePerSubscriptionInByte": rateSetting(func(p *Policies) *int64 { return &ensureRate(&p.SubscriptionDispatchRate).Bytes }),
+	"dispatchThrottlingRatePerReplicatorInMsg":    rateSetting(func(p *Policies) *int64 { return &ensureRate(&p.ReplicatorDispatchRate).Messages }),
+	"dispatchThrottlingRatePerReplicatorInByte":   rateSetting(func(p *Policies) *int64 { return &ensureRate(&p.ReplicatorDispatchRate).Bytes }),
+}
+
+func ensureRate(rate **Rate) *Rate {
+	if *rate == nil {
+		*rate = &Rate{}
+	}
+	return *rate
+}
+
+func boolSetting(field func(*Policies) *bool) dynamicSetting {
+	return dynamicSetting{
+		lenient: true,
+		get:     func(p *Policies) string { return strconv.FormatBool(*field(p)) },
+		set: func(p *Policies, text string) bool {
+			on := strings.EqualFold(text, "true")
+			if !on && !strings.EqualFold(text, "false") {
+				return false
+			}
+			*field(p) = on
+			return true
+		},
+	}
+}
+
+func numberSetting[N ~int | ~int64](least int64, unit N, field func(*Policies) *N) dynamicSetting {
+	return dynamicSetting{
+		get: func(p *Policies) string { return strconv.FormatInt(int64(*field(p)/unit), 10) },
+		set: func(p *Policies, text string) bool {
+			n, err := strconv.ParseInt(text, 10, 64)
+			if err != nil || n < least || n > math.MaxInt64/int64(unit) {
+				return false
+			}
+			*field(p) = N(n) * unit
+			return true
+		},
+	}
+}
+
+func limitSetting(field func(*Policies) *int) dynamicSetting { return numberSetting(0, 1, field) }
+
+func rateSetting(field func(*Policies) *int64) dynamicSetting { return numberSetting(-1, 1, field) }
+
+// DynamicSettings returns the values that an admin has given this region's settings, and the value in force of every one.
+func (c *Catalog) DynamicSettings() (given, inForce map[string]string) {
+	given, inForce = c.settingOverrides(), map[string]string{}
+	p := c.regionDefaults()
+	for name, setting := range dynamicSettings {
+		inForce[name] = setting.get(&p)
+	}
+	return given, inForce
+}
+
+func (c *Catalog) settingOverrides() map[string]string {
+	given := map[string]string{}
+	r, _ := c.findRegion(c.region)
+	for field := range r.Fields {
+		if name, ok := strings.CutPrefix(field, dynamicSettingKind+"/"); ok {
+			if text := record.Value[*string](r, field); text != nil {
+				given[name] = *text
+			}
+		}
+	}
+	return given
+}
+
+// regionDefaults are the server's defaults, with this region's changes.
+func (c *Catalog) regionDefaults() Policies {
+	p := defaults()
+	for name, text := range c.settingOverrides() {
+		if setting, known := dynamicSettings[name]; known { // a newer binary may have set others
+			setting.set(&p, text)
+		}
+	}
+	return p
+}
+
+// SetDynamicSetting changes one of this region's settings, or with nil returns it to its default.
+func (c *Catalog) SetDynamicSetting(ctx context.Context, name string, value *string) error {
+	setting, known := dynamicSettings[name]
+	shelf := c.RegionFieldSet(c.region, dynamicSettingKind)
+	switch {
+	case !known:
+		return refuse(ErrInvalid, "%.200q is no dynamic setting: those are %s", name, strings.Join(slices.Sorted(maps.Keys(dynamicSettings)), ", "))
+	case value == nil:
+		return shelf.Set(ctx, name, nil)
+	case !setting.set(new(defaults()), *value) && !setting.lenient:
+		return refuse(ErrInvalid, "%s cannot be %.100q: it takes a whole number, such as 100", name, *value)
+	}
+	return shelf.Set(ctx, name, *value)
+}

@@ -1,0 +1,228 @@
+package policy
+
+import (
+	"cmp"
+	"math"
+	"slices"
+	"strings"
+	"time"
+)
+
+// Each policy's shape in Pulsar's JSON, and the values that it may have.
+// Programs written for Pulsar compare some of the sentences below in full, which is why they are terse.
+
+func defineLimit(name string, levels Level, field func(*Policies) **int) definition {
+	return define(name, levels, field, convertingCodec(func(n int) int32 { return int32(min(n, math.MaxInt32)) }, func(n int32) (int, error) {
+		return int(n), require(n >= 0, "%s must be 0 or more", name)
+	}))
+}
+
+func durationCodec(unit time.Duration, negative string) codec[*time.Duration, int64] {
+	return convertingCodec(func(d time.Duration) int64 { return ceilUnits(d, unit) }, func(n int64) (time.Duration, error) {
+		d, err := durationOf(n, unit)
+		return d, cmp.Or(require(n >= 0, "%s", negative), err)
+	})
+}
+
+func thresholdCodec(name string) codec[*int64, int64] {
+	return plainCodec(func(n int64) error { return require(n >= -1, "Invalid value for %s", name) })
+}
+
+func require(ok bool, format string, args ...any) error {
+	if ok {
+		return nil
+	}
+	return refuse(ErrInvalid, format, args...)
+}
+
+// durationOf refuses what would overflow into a short time.
+func durationOf(n int64, unit time.Duration) (time.Duration, error) {
+	most := int64(math.MaxInt64 / unit)
+	return time.Duration(n) * unit, require(-most <= n && n <= most, "%d times %v is more than 292 years: use 0 for no limit", n, unit)
+}
+
+// ceilUnits rounds up, because 0 would be no limit.
+func ceilUnits(d, unit time.Duration) int64 {
+	if d%unit > 0 {
+		return int64(d/unit) + 1
+	}
+	return int64(d / unit)
+}
+
+func (r Retention) check() error {
+	return cmp.Or(
+		require(r.Minutes >= -1 && r.Megabytes >= -1, "a retention limit cannot be below -1, which means no limit"),
+		require((r.Minutes == 0) == (r.Megabytes == 0), "a retention limit of 0 keeps nothing, whatever the other is: use -1 for no limit, or 0 for both"))
+}
+
+func (p Persistence) check() error {
+	const most = 5
+	return cmp.Or(
+		require(p.Ensemble >= p.WriteQuorum && p.WriteQuorum >= p.AckQuorum && p.AckQuorum >= 0,
+			"persistence needs bookkeeperEnsemble >= bookkeeperWriteQuorum >= bookkeeperAckQuorum >= 0, not %d, %d and %d", p.Ensemble, p.WriteQuorum, p.AckQuorum),
+		require(p.Ensemble <= most, "bookkeeperEnsemble can be at most %d, not %d", most, p.Ensemble),
+		require(p.MarkDeleteRate >= 0, "managedLedgerMaxMarkDeleteRate must be 0 or more"))
+}
+
+var regionListCodec = codec[[]string, []string]{
+	encode: func(regions []string) *[]string {
+		if len(regions) == 0 {
+			return nil
+		}
+		return &regions
+	},
+	decode: func(regions []string) ([]string, error) {
+		return sortedSet(regions), cmp.Or(checkStringList("regions", regions),
+			require(len(regions) > 0, "a topic's replication list cannot be empty: name this region alone to copy nothing, or remove the list"))
+	},
+}
+
+type backlogQuotaData struct {
+	Limit     *quotedInt  `json:"limit,omitempty"` // the older name of limitSize
+	LimitSize quotedInt   `json:"limitSize"`
+	LimitTime quotedInt   `json:"limitTime"`
+	Policy    QuotaAction `json:"policy"`
+}
+
+func quotaData(q BacklogQuota) backlogQuotaData {
+	return backlogQuotaData{LimitSize: quotedInt(q.Size), LimitTime: quotedInt(ceilUnits(q.Age, time.Second)), Policy: q.Action}
+}
+
+// A quota heeds only the limit of its own type, so one with only the other would do nothing.
+func sizeQuota(d backlogQuotaData) (BacklogQuota, error) {
+	q, err := d.quota()
+	return q, cmp.Or(err, require(q.Size != 0 || q.Age <= 0, "this quota needs limitSize: for limitTime, add ?backlogQuotaType=message_age"))
+}
+
+func ageQuota(d backlogQuotaData) (BacklogQuota, error) {
+	q, err := d.quota()
+	return q, cmp.Or(err, require(q.Age != 0 || q.Size <= 0, "a quota of the type message_age needs limitTime"))
+}
+
+func (d backlogQuotaData) quota() (BacklogQuota, error) {
+	if d.Limit != nil {
+		d.LimitSize = cmp.Or(d.LimitSize, *d.Limit)
+	}
+	actions := []QuotaAction{HoldProducers, RefuseProducers, EvictBacklog}
+	age, err := durationOf(int64(d.LimitTime), time.Second)
+	return BacklogQuota{Size: int64(d.LimitSize), Age: age, Action: d.Policy}, cmp.Or(err,
+		require(slices.Contains(actions, d.Policy), "the policy of a backlog quota is one of %v, not %.100q", actions, d.Policy),
+		require(d.LimitSize >= -1 && d.LimitTime >= -1, "a backlog limit cannot be below -1, which means no limit"))
+}
+
+func (r Rate) check() error {
+	return require(r.Messages >= -1 && r.Bytes >= -1, "a rate cannot be below -1, which means no limit")
+}
+
+type publishRateData struct {
+	Messages int64 `json:"publishThrottlingRateInMsg"`
+	Bytes    int64 `json:"publishThrottlingRateInByte"`
+}
+
+var publishRateCodec = convertingCodec(
+	func(r Rate) publishRateData { return publishRateData{r.Messages, r.Bytes} },
+	func(d publishRateData) (Rate, error) {
+		r := Rate{Messages: d.Messages, Bytes: d.Bytes}
+		return r, r.check()
+	})
+
+type dispatchRateData struct {
+	Messages int64 `json:"dispatchThrottlingRateInMsg"`
+	Bytes    int64 `json:"dispatchThrottlingRateInByte"`
+	Period   int64 `json:"ratePeriodInSecond"`
+	Relative bool  `json:"relativeToPublishRate"`
+}
+
+var dispatchRateCodec = convertingCodec(
+	func(r Rate) dispatchRateData {
+		return dispatchRateData{Messages: r.Messages, Bytes: r.Bytes, Period: max(ceilUnits(r.Period, time.Second), 1), Relative: r.Relative}
+	},
+	func(d dispatchRateData) (Rate, error) {
+		period, err := durationOf(d.Period, time.Second)
+		r := Rate{Messages: d.Messages, Bytes: d.Bytes, Period: period, Relative: d.Relative}
+		return r, cmp.Or(err, r.check(), require(d.Period >= 0, "ratePeriodInSecond cannot be negative"))
+	})
+
+type autoTopicCreationData struct {
+	Allow      bool   `json:"allowAutoTopicCreation"`
+	Type       string `json:"topicType"`
+	Partitions *int   `json:"defaultNumPartitions,omitempty"`
+}
+
+var autoTopicCreationCodec = convertingCodec(
+	func(a AutoTopicCreation) autoTopicCreationData {
+		if a.Partitions > 0 {
+			return autoTopicCreationData{a.Allow, "partitioned", &a.Partitions}
+		}
+		return autoTopicCreationData{a.Allow, "non-partitioned", nil}
+	},
+	func(d autoTopicCreationData) (AutoTopicCreation, error) {
+		const bad = "Invalid configuration for autoTopicCreationOverride. the detail is "
+		a := AutoTopicCreation{Allow: d.Allow}
+		switch partitioned := strings.EqualFold(d.Type, "partitioned"); {
+		case partitioned && d.Partitions != nil && *d.Partitions > 0:
+			a.Partitions = *d.Partitions
+			return a, checkPartitions(a.Partitions)
+		case !d.Allow:
+			return a, nil
+		case partitioned && d.Partitions == nil:
+			return a, refuse(ErrInvalid, bad+"[defaultNumPartitions] cannot be null when the type is partitioned.")
+		case partitioned:
+			return a, refuse(ErrInvalid, bad+"[defaultNumPartitions] cannot be less than 1 for partition type.")
+		case !strings.EqualFold(d.Type, "non-partitioned"):
+			return a, refuse(ErrInvalid, bad+"Unknown topic type [%.100s]: use partitioned or non-partitioned", d.Type)
+		}
+		return a, require(d.Partitions == nil, bad+"[defaultNumPartitions] is not allowed to be set when the type is non-partition.")
+	})
+
+type autoSubscriptionCreationData struct {
+	Allow bool `json:"allowAutoSubscriptionCreation"`
+}
+
+var autoSubscriptionCreationCodec = convertingCodec(
+	func(allow bool) autoSubscriptionCreationData { return autoSubscriptionCreationData{allow} },
+	func(d autoSubscriptionCreationData) (bool, error) { return d.Allow, nil })
+
+const (
+	whenNoSubscriptions = "delete_when_no_subscriptions"
+	whenCaughtUp        = "delete_when_subscriptions_caught_up"
+)
+
+type inactiveTopicsData struct {
+	Mode    string `json:"inactiveTopicDeleteMode"`
+	Seconds int64  `json:"maxInactiveDurationSeconds"`
+	Delete  bool   `json:"deleteWhileInactive"`
+}
+
+var inactiveTopicsCodec = convertingCodec(
+	func(i InactiveTopics) inactiveTopicsData {
+		d := inactiveTopicsData{whenNoSubscriptions, ceilUnits(i.After, time.Second), i.Delete}
+		if i.CaughtUp {
+			d.Mode = whenCaughtUp
+		}
+		return d
+	},
+	func(d inactiveTopicsData) (InactiveTopics, error) {
+		after, err := durationOf(d.Seconds, time.Second)
+		return InactiveTopics{Delete: d.Delete, After: after, CaughtUp: d.Mode == whenCaughtUp}, cmp.Or(err,
+			require(d.Mode == "" || d.Mode == whenNoSubscriptions || d.Mode == whenCaughtUp,
+				"inactiveTopicDeleteMode is %s or %s, not %.100q", whenNoSubscriptions, whenCaughtUp, d.Mode),
+			require(d.Seconds > 0 || d.Seconds == 0 && !d.Delete, "maxInactiveDurationSeconds must be 1 or more"))
+	})
+
+var offloadCodec = codec[map[string]any, map[string]any]{
+	encode: func(settings map[string]any) *map[string]any {
+		if settings == nil {
+			return nil
+		}
+		return &settings
+	},
+	decode: func(settings map[string]any) (map[string]any, error) {
+		for key, value := range settings {
+			if strings.Contains(strings.ToLower(key), "secret") && value != nil && value != "" {
+				return nil, refuse(ErrInvalid, "leave out %.100s: nothing is offloaded, and whoever may read the policy would see it", key)
+			}
+		}
+		return settings, nil
+	},
+}

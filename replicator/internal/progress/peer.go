@@ -1,0 +1,200 @@
+package progress
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// A peer is sent one update at a time, with all that it has not confirmed. Acks that come meanwhile gather
+// for the next, so their cost goes by round trips and not by messages. Repeating an update is harmless.
+const (
+	// An update that is not confirmed is sent again after a pause that doubles between these.
+	minResendDelay, maxResendDelay = 250 * time.Millisecond, 4 * time.Second
+	// fullStateInterval is how often an update is the whole state while acks flow, so that no difference lasts.
+	fullStateInterval = time.Minute
+)
+
+// Outcome is what a region has made of an update.
+type Outcome byte
+
+const (
+	// Stored says that the region has all of it, durably.
+	Stored Outcome = iota
+	// NeedsFullState says that the region needs the whole state.
+	NeedsFullState
+	// Outdated says that the region is in a later epoch.
+	Outdated
+	// Refused says that the region cannot take it now.
+	Refused
+)
+
+// Response answers an update.
+type Response struct {
+	UpdateID uint64
+	Outcome  Outcome
+	Refusal  string
+	// Passed is how far the region's cursor has come, and Peers is whom it sends acks to.
+	Passed storage.Marks
+	Peers  []string
+}
+
+type peer struct {
+	// What the next update must carry: everything, some acks, or nothing but the wish for a receipt.
+	needsFull     bool
+	acks          storage.SequenceSet
+	wantsResponse bool
+
+	inflight    *inflightUpdate
+	sendAt      time.Time
+	resendDelay time.Duration
+	fullSentAt  time.Time
+
+	// hasSubscription says that the peer is known to have the subscription.
+	hasSubscription bool
+	outdated        bool
+	refusal         string
+	synced          time.Time
+	passed          storage.Marks
+	sendsTo         []string
+}
+
+// inflightUpdate is an update that has not been confirmed.
+type inflightUpdate struct {
+	id   uint64
+	sent time.Time
+	full bool
+	acks storage.SequenceSet
+}
+
+func (p *peer) queueAcks(acks storage.SequenceSet) {
+	if !p.needsFull {
+		p.acks.AddAll(acks)
+	}
+}
+
+func (p *peer) queueFullState() { p.needsFull, p.acks = true, storage.SequenceSet{} }
+
+// reset forgets what is on its way, since its receipt would speak of a state that is no more.
+func (p *peer) reset() {
+	p.queueFullState()
+	p.inflight, p.sendAt, p.resendDelay, p.passed = nil, time.Time{}, 0, nil
+}
+
+func (p *peer) hasQueued() bool { return p.needsFull || !p.acks.Empty() }
+
+// SetPeers names the regions that are to have the subscription.
+func (s *Subscription) SetPeers(regions []string) {
+	peers := make(map[string]*peer, len(regions))
+	for _, region := range regions {
+		if peers[region] = s.peers[region]; peers[region] == nil {
+			peers[region] = &peer{needsFull: true}
+		}
+	}
+	s.peers = peers
+}
+
+// Resync takes it that a peer knows nothing, as after its link was down: it may have been rebuilt.
+func (s *Subscription) Resync(region string) {
+	if p := s.peers[region]; p != nil {
+		p.reset()
+		p.hasSubscription = false
+	}
+}
+
+// NextUpdate returns when an update for a peer is due, if one is.
+func (s *Subscription) NextUpdate(region string) (at time.Time, due bool) {
+	p := s.peers[region]
+	if p == nil || !s.exists {
+		return at, false
+	}
+	return p.sendAt, p.inflight != nil || p.hasQueued() || p.wantsResponse
+}
+
+// Update returns what to send to a peer now, if anything. It is to be encoded before the next call of any method.
+func (s *Subscription) Update(now time.Time, region string) (id uint64, update *State) {
+	if at, due := s.NextUpdate(region); !due || now.Before(at) {
+		return 0, nil
+	}
+	p := s.peers[region]
+	if p.inflight == nil {
+		s.lastUpdateID++
+		p.inflight = &inflightUpdate{id: s.lastUpdateID, sent: now, full: p.needsFull || now.Sub(p.fullSentAt) > fullStateInterval, acks: p.acks}
+		p.needsFull, p.acks, p.wantsResponse = false, storage.SequenceSet{}, false
+	}
+	p.resendDelay = min(max(2*p.resendDelay, minResendDelay), maxResendDelay)
+	p.sendAt = now.Add(p.resendDelay)
+	if p.inflight.full || p.needsFull {
+		p.fullSentAt = now
+		return p.inflight.id, &s.state
+	}
+	// Later acks go along, in case it is only the receipts that are lost.
+	return p.inflight.id, &State{Epoch: s.state.Epoch, Acks: p.inflight.acks.With(p.acks)}
+}
+
+// Respond returns the receipt for an update that Receive has taken. Pass comes between the two.
+func (s *Subscription) Respond(flight uint64, outcome Outcome) Response {
+	return Response{UpdateID: flight, Outcome: outcome, Passed: s.passed, Peers: slices.Sorted(maps.Keys(s.peers))}
+}
+
+// Confirm takes a peer's receipt.
+func (s *Subscription) Confirm(region string, r Response) {
+	p := s.peers[region]
+	if p == nil || p.inflight == nil || p.inflight.id != r.UpdateID {
+		return
+	}
+	switch p.refusal = r.Refusal; r.Outcome {
+	case Refused:
+		return
+	case NeedsFullState:
+		p.synced = time.Time{}
+		s.Resync(region)
+		return
+	case Stored:
+		p.synced, p.passed, p.sendsTo = p.inflight.sent, r.Passed, r.Peers
+	}
+	// A peer that is ahead will send its state, unless replication goes one way only. Repeating would not help.
+	p.outdated, p.hasSubscription = r.Outcome == Outdated, true
+	p.inflight, p.sendAt, p.resendDelay = nil, time.Time{}, 0
+	if s.Live() {
+		s.closeHoles()
+	}
+}
+
+// PeerStatus is how far a peer is with a subscription.
+type PeerStatus struct {
+	// HasSubscription says that it will keep the messages which the subscription needs.
+	HasSubscription bool
+	// CaughtUp says that it has confirmed the present state.
+	CaughtUp bool
+	// Synced is when the last state that it has confirmed was the present one. It is zero if that is unknown.
+	Synced time.Time
+	// Waiting says why it takes no more, if it has said so.
+	Waiting string
+}
+
+// RefreshSynced brings Synced up to now for the peers that are level and within reach. Otherwise
+// the first ack after an idle hour would look an hour late.
+func (s *Subscription) RefreshSynced(now time.Time, up func(region string) bool) {
+	for region, p := range s.peers {
+		if !p.synced.IsZero() && s.PeerStatus(region).CaughtUp && up(region) {
+			p.synced = now
+		}
+	}
+}
+
+// PeerStatus says how far a peer is.
+func (s *Subscription) PeerStatus(region string) PeerStatus {
+	p := s.peers[region]
+	if p == nil {
+		return PeerStatus{HasSubscription: s.peers != nil || !s.Live()}
+	}
+	confirmed := !p.hasQueued() && (p.inflight == nil || (!p.inflight.full && p.inflight.acks.Empty()))
+	standing := PeerStatus{HasSubscription: p.hasSubscription || !s.Live(), CaughtUp: !s.exists || (confirmed && !p.outdated), Synced: p.synced, Waiting: p.refusal}
+	if p.outdated && p.refusal == "" {
+		standing.Waiting = region + " has a later seek or unsubscribe, which has yet to come here"
+	}
+	return standing
+}

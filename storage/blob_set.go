@@ -1,0 +1,231 @@
+package storage
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/storage/internal/ledger"
+)
+
+// A ledger that is on its way onto a shelf or off it is named by a loose record, so a crash leaves no orphan.
+//
+//	shelves/<name>
+//	loose-ledgers/<first ledger id>
+const (
+	blobSetPrefix      = "shelves/"
+	unreferencedPrefix = "loose-ledgers/"
+
+	// pendingBlobTTL is how long a draft may wait for its shelf. A slower writer fails, and harms nothing.
+	pendingBlobTTL = 5 * time.Minute
+	deletesAtOnce  = 100
+)
+
+var (
+	blobSetFormat      = stored.Format{Name: "shelf record", Version: 1}
+	unreferencedFormat = stored.Format{Name: "record of loose ledgers", Version: 1}
+)
+
+// BlobSet is a set of small documents that never change, each a ledger of one entry. Unlike a log it
+// has no owner: any node reads it, and changes it by compare-and-set.
+type BlobSet struct {
+	Name string `json:"-"`
+	// Revision is zero if there is no such shelf.
+	Revision int64 `json:"-"`
+	// Index is what the shelf's user has to say of the documents.
+	Index   json.RawMessage `json:"index"`
+	Ledgers []int64         `json:"ledgers"`
+}
+
+type unreferencedLedgers struct {
+	Ledgers []int64 `json:"ledgers"`
+	// Until is when they may be deleted, in Unix milliseconds.
+	Until int64 `json:"until,omitempty"`
+}
+
+func (l unreferencedLedgers) record() cluster.Record {
+	return cluster.Record{Key: unreferencedPrefix + strconv.FormatInt(l.Ledgers[0], 10), Value: unreferencedFormat.Marshal(l)}
+}
+
+// PendingBlob is a document that is durable, and on no shelf yet.
+type PendingBlob struct {
+	closed       ledger.Ledger
+	unreferenced cluster.Record
+}
+
+// Ledger returns the id by which the document is read.
+func (d PendingBlob) Ledger() int64 { return d.closed.ID }
+
+// Size returns the size of the document.
+func (d PendingBlob) Size() int64 { return d.closed.Bytes }
+
+func parseBlobSet(record cluster.Record) (BlobSet, error) {
+	set := BlobSet{Name: strings.TrimPrefix(record.Key, blobSetPrefix), Revision: record.Revision}
+	if record.Value == nil {
+		return set, nil
+	}
+	err := blobSetFormat.Unmarshal(record.Value, &set)
+	return set, err
+}
+
+// BlobSet reads a shelf as it is now.
+func (s *Service) BlobSet(ctx context.Context, name string) (BlobSet, error) {
+	record, err := s.node.Store().Get(ctx, blobSetPrefix+name)
+	if err != nil {
+		return BlobSet{}, err
+	}
+	return parseBlobSet(record)
+}
+
+// BlobSets reads those whose names start with a prefix.
+func (s *Service) BlobSets(ctx context.Context, prefix string) ([]BlobSet, error) {
+	records, err := s.node.Store().List(ctx, blobSetPrefix+prefix)
+	sets := make([]BlobSet, len(records))
+	for i := 0; i < len(records) && err == nil; i++ {
+		sets[i], err = parseBlobSet(records[i])
+	}
+	return sets, err
+}
+
+// FollowBlobSets passes every shelf to apply, returns, and then passes each change until stop.
+// A shelf that was removed has no index.
+func (s *Service) FollowBlobSets(ctx context.Context, apply func(BlobSet, error)) (stop func(), err error) {
+	return s.node.Store().Watch(ctx, blobSetPrefix, func(record cluster.Record) { apply(parseBlobSet(record)) })
+}
+
+// WriteBlob stores a document, for SaveShelf or DiscardDraft.
+func (s *Service) WriteBlob(ctx context.Context, blob []byte, metadata map[string]string, p Placement) (PendingBlob, error) {
+	l, err := s.ledgers.Prepare(ctx, metadata, ledger.Placement(p), false)
+	if err != nil {
+		return PendingBlob{}, err
+	}
+	d := PendingBlob{unreferenced: unreferencedLedgers{Ledgers: []int64{l.ID}, Until: time.Now().Add(pendingBlobTTL).UnixMilli()}.record()}
+	change := l.Save()
+	change.Puts = append(change.Puts, d.unreferenced)
+	if l.Revision, err = s.node.Store().Commit(ctx, change); err != nil {
+		return PendingBlob{}, err
+	}
+	d.unreferenced.Revision = l.Revision
+
+	progress := make(chan struct{}, 1)
+	w := s.ledgers.Write(l, false, func() {
+		select {
+		case progress <- struct{}{}:
+		default:
+		}
+	})
+	defer w.Stop()
+	w.Add(blob)
+	w.Flush()
+	for {
+		end, err := w.Confirmed()
+		if end.Entries == 1 {
+			d.closed = l.ClosedAt(end)
+			return d, nil
+		}
+		if err != nil {
+			s.DiscardBlob(ctx, d)
+			return PendingBlob{}, err
+		}
+		select {
+		case <-progress:
+		case <-ctx.Done():
+			return PendingBlob{}, ctx.Err()
+		}
+	}
+}
+
+// DiscardBlob deletes a draft unless it is on a shelf. What it cannot delete now goes later.
+func (s *Service) DiscardBlob(ctx context.Context, d PendingBlob) {
+	_ = s.deleteUnreferenced(ctx, d.unreferenced)
+}
+
+// SaveBlobSet gives a shelf a new index and list of ledgers, which it holds already or which are among the
+// drafts. Those that it held besides are deleted, and with no index so is the shelf. It fails with
+// cluster.ErrConflict if the shelf has changed since it was read. It takes up to 32 drafts.
+func (s *Service) SaveBlobSet(ctx context.Context, before BlobSet, index json.RawMessage, ledgers []int64, drafts []PendingBlob) (BlobSet, error) {
+	key, after := blobSetPrefix+before.Name, BlobSet{Name: before.Name, Index: index, Ledgers: ledgers}
+	change := cluster.Change{Guards: []cluster.Guard{{Key: key, Revision: before.Revision}}}
+	if index == nil {
+		change.Deletes = []string{key}
+	} else {
+		change.Puts = []cluster.Record{{Key: key, Value: blobSetFormat.Marshal(after)}}
+	}
+	for _, d := range drafts {
+		closing := d.closed.Save()
+		change.Guards = append(append(change.Guards, closing.Guards...), cluster.Guard{Key: d.unreferenced.Key, Revision: d.unreferenced.Revision})
+		change.Puts, change.Deletes = append(change.Puts, closing.Puts...), append(change.Deletes, d.unreferenced.Key)
+	}
+	dropped := unreferencedLedgers{Ledgers: slices.DeleteFunc(slices.Clone(before.Ledgers), func(id int64) bool { return slices.Contains(ledgers, id) })}
+	if len(dropped.Ledgers) > 0 {
+		change.Puts = append(change.Puts, dropped.record())
+	}
+	var err error
+	if after.Revision, err = s.node.Store().Commit(ctx, change); err == nil && len(dropped.Ledgers) > 0 {
+		record := dropped.record()
+		record.Revision = after.Revision
+		_ = s.deleteUnreferenced(ctx, record) // or else the sweep does
+	}
+	return after, err
+}
+
+// ReadBlob returns a document of a shelf.
+func (s *Service) ReadBlob(ctx context.Context, id int64) ([]byte, error) {
+	entries, err := s.ledgers.Read(ctx, id, 0, 1, 1)
+	if err != nil {
+		return nil, err
+	}
+	return entries[0], nil
+}
+
+// deleteUnreferenced deletes the ledgers of a loose record, provided that it is unchanged.
+func (s *Service) deleteUnreferenced(ctx context.Context, record cluster.Record) error {
+	var l unreferencedLedgers
+	if err := unreferencedFormat.Unmarshal(record.Value, &l); err != nil {
+		return err
+	}
+	for keys := range slices.Chunk(append(ledgerKeys(l.Ledgers), record.Key), deletesAtOnce) {
+		change := cluster.Change{Guards: []cluster.Guard{{Key: record.Key, Revision: record.Revision}}, Deletes: keys}
+		if _, err := s.node.Store().Commit(ctx, change); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// SweepBlobSets deletes the ledgers that a crash has left beside the shelves.
+func (s *Service) SweepBlobSets(ctx context.Context, now time.Time) error {
+	records, err := s.node.Store().List(ctx, unreferencedPrefix)
+	for _, record := range records {
+		var l unreferencedLedgers
+		if err = unreferencedFormat.Unmarshal(record.Value, &l); err == nil && l.Until <= now.UnixMilli() {
+			err = s.deleteUnreferenced(ctx, record)
+		}
+		if err != nil && !errors.Is(err, cluster.ErrConflict) {
+			return fmt.Errorf("%s: %w", record.Key, err)
+		}
+		err = nil
+	}
+	return err
+}
+
+// Generations returns the generation of each log whose name starts with a prefix.
+func (s *Service) Generations(ctx context.Context, prefix string) (map[string]string, error) {
+	records, err := s.node.Store().List(ctx, headPrefix+prefix)
+	generations := make(map[string]string, len(records))
+	for _, record := range records {
+		var h headRecord
+		if err := headFormat.Unmarshal(record.Value, &h); err != nil {
+			return nil, err
+		}
+		generations[strings.TrimPrefix(record.Key, headPrefix)] = h.Generation
+	}
+	return generations, err
+}

@@ -1,0 +1,287 @@
+package storage
+
+import (
+	"context"
+	"math"
+	"sync"
+
+	"github.com/RoaringBitmap/roaring/v2/roaring64"
+
+	"github.com/geminga-mq/geminga/storage/internal/acks"
+)
+
+// ReplicatedState keeps a durable cursor's acks as Numbers, for other regions. Its state is saved
+// in the same writes as the cursor, so that no crash leaves one of them ahead of the other.
+//
+// Its lock comes after a cursor's saving and before the log's.
+type ReplicatedState interface {
+	sync.Locker
+	// CursorChanged says that the cursor has acks to take, or has moved. It must not block, or call the log.
+	CursorChanged()
+	// Encode returns the whole state, or the changes since it was last called. The lock is held.
+	Encode(whole bool) []byte
+	// Seeking says that the cursor is being moved. The lock is held.
+	Seeking(to GlobalPosition)
+}
+
+// GlobalPosition is a point of a log in terms that other regions understand.
+type GlobalPosition struct {
+	// Through is the numbers that lie before it.
+	Through Marks
+	// Seen is those of them whose messages this region is known to have held.
+	Seen SequenceSet
+}
+
+// cursorReplication is the part of a Cursor that serves a Companion. The cursor's mu guards it.
+type cursorReplication struct {
+	// replicated changes only under the cursor's saving too.
+	replicated ReplicatedState
+	// savedState are what a companion saved, until one takes them.
+	savedState [][]byte
+	// newAcks is what has been acked here since the companion last asked, or nil.
+	newAcks *acks.Set
+	// earlyAcks has the acks that other regions sent ahead of their entries, and awaited the last of each origin's.
+	earlyAcks     SequenceSet
+	lastEarlyAcks Marks
+	// skippedThrough is what the cursor was put after, or made to drop. What else it has passed was acked.
+	skippedThrough Marks
+	// savedFloor is the floor as it was last written.
+	savedFloor int64
+}
+
+// sequenceView is a log's numbering at one moment, for work that is not to hold up appends.
+type sequenceView struct {
+	sequenceIndex
+	first, end int64
+}
+
+// sequenceView needs l.mu.
+func (l *Log) sequenceView() sequenceView {
+	return sequenceView{l.summary.sequenceIndex.snapshot(), l.chain.first, l.chain.end}
+}
+
+// GlobalPositionOf describes the point before an index, or the nearest that the log has.
+func (l *Log) GlobalPositionOf(index int64) GlobalPosition {
+	l.mu.Lock()
+	v := l.sequenceView()
+	index = min(max(index, v.first), v.end)
+	messages := acks.From(index)
+	messages.Unack(l.summary.hidden)
+	l.mu.Unlock()
+
+	p := GlobalPosition{Through: v.through(index), Seen: v.toSequences(messages, v.first)}
+	// Of what is trimmed, only the last number that came without its message is remembered.
+	for origin, trimmed := range v.through(v.first) {
+		p.Seen.Add(origin, v.forOrigin(origin).lastWithoutMessage+1, trimmed)
+	}
+	return p
+}
+
+// NewReplicatedCursor adds a durable cursor at the log's first entry, in one write with its companion's state.
+func (l *Log) NewReplicatedCursor(ctx context.Context, name string, companion ReplicatedState) (*Cursor, error) {
+	c := l.newCursor(name, true)
+	c.replicated = companion
+	return l.addCursor(ctx, c, 0, false)
+}
+
+// SavedReplicatedState returns what the cursor's companion had saved when the log was opened: a whole state, and changes.
+func (c *Cursor) SavedReplicatedState() [][]byte {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.savedState
+}
+
+// AttachReplicatedState gives the cursor of a log that has just been opened the companion that SavedCompanion describes.
+func (c *Cursor) AttachReplicatedState(companion ReplicatedState) {
+	c.saving.Lock()
+	defer c.saving.Unlock()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.replicated, c.savedState = companion, nil
+}
+
+// SetReplicated gives the cursor a companion, runs change under its lock, and saves both afresh.
+func (c *Cursor) SetReplicated(ctx context.Context, companion ReplicatedState, change func()) error {
+	return c.log.runTask(context.WithoutCancel(ctx), func(ctx context.Context) error {
+		c.saving.Lock()
+		defer c.saving.Unlock()
+		companion.Lock()
+		c.mu.Lock()
+		c.replicated, c.savedState = companion, nil
+		c.mu.Unlock()
+		change()
+		c.mu.Lock()
+		c.unsaved = true // so that a Sync from now on waits
+		c.mu.Unlock()
+		companion.Unlock()
+		return c.saveWhole(ctx, (*stateLog).checkpointAndClose)
+	})
+}
+
+// StopReplicating takes the cursor's companion away, with what it has saved.
+func (c *Cursor) StopReplicating(ctx context.Context) error {
+	return c.log.runTask(context.WithoutCancel(ctx), func(ctx context.Context) error {
+		c.saving.Lock()
+		defer c.saving.Unlock()
+		c.mu.Lock()
+		c.cursorReplication = cursorReplication{skippedThrough: c.skippedThrough}
+		c.mu.Unlock()
+		return c.saveWhole(ctx, (*stateLog).checkpointAndClose)
+	})
+}
+
+// IsReplicated reports whether the cursor has a companion.
+func (c *Cursor) IsReplicated() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.replicated != nil
+}
+
+// MarkDirty has the cursor saved, because its companion has changed.
+func (c *Cursor) MarkDirty() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.markDirty()
+}
+
+// acksToReplicate returns where to note an ack for the companion, or nil if there is none. c.mu is held.
+func (c *Cursor) acksToReplicate() *acks.Set {
+	if c.replicated != nil && c.newAcks == nil {
+		c.newAcks = acks.From(0)
+		c.replicated.CursorChanged()
+	}
+	return c.newAcks
+}
+
+// TakeAcks returns what consumers and operators have acked since it was last called. Entries that are
+// local or no messages are not among them, and neither is what was dropped or came through Apply.
+func (c *Cursor) TakeAcks() SequenceSet {
+	c.mu.Lock()
+	fresh := c.newAcks
+	c.newAcks = nil
+	c.mu.Unlock()
+	if fresh == nil {
+		return SequenceSet{}
+	}
+	return c.log.sequencesOf(fresh)
+}
+
+// sequencesOf translates the messages among some indexes, which it may change.
+func (l *Log) sequencesOf(indexes *acks.Set) SequenceSet {
+	l.mu.Lock()
+	v := l.sequenceView()
+	indexes.Unack(l.summary.hidden)
+	l.mu.Unlock()
+	return v.toSequences(indexes, v.first)
+}
+
+// Consumed returns the messages that the cursor is known to have passed by their being acked.
+func (c *Cursor) Consumed() SequenceSet {
+	c.mu.Lock()
+	acked, placed := c.acks.Clone(), c.skippedThrough
+	c.mu.Unlock()
+	passed := c.log.GlobalPositionOf(acked.Floor()).Seen.With(c.log.sequencesOf(acked))
+	for origin, mark := range placed {
+		if set := passed.sets[origin]; set != nil {
+			before := roaring64.New()
+			before.AddRange(firstSequence, mark+1)
+			set.Unack(before)
+		}
+	}
+	return SequenceSet{}.With(passed)
+}
+
+// ConsumedThrough returns, for each origin, the number up to which the cursor has nothing to deliver.
+func (c *Cursor) ConsumedThrough() Marks {
+	c.log.mu.Lock()
+	defer c.log.mu.Unlock()
+	return c.log.summary.sequenceIndex.through(max(c.Floor(), c.log.chain.first))
+}
+
+// ApplyRemoteAcks acks what was acked in another region, and reports whether that was news to the cursor.
+// Entries that have yet to arrive are acked as they do. Those acks are not saved: the companion has them.
+func (c *Cursor) ApplyRemoteAcks(numbers SequenceSet) bool {
+	c.log.mu.Lock()
+	v := c.log.sequenceView()
+	c.mu.Lock()
+	first, marks := max(v.first, c.acks.Floor()), SequencesThrough(c.log.summary.marks)
+	if c.earlyAcks.AddAll(numbers.Beyond(marks)); !c.earlyAcks.Empty() {
+		c.earlyAcks, c.lastEarlyAcks, c.log.hasEarlyAcks = c.earlyAcks.Beyond(marks), Marks{}, true
+		for origin, set := range c.earlyAcks.sets {
+			c.lastEarlyAcks[origin] = uint64(set.Last())
+		}
+	}
+	repeats := c.log.summary.duplicateCopies.from(first)
+	c.mu.Unlock()
+	c.log.mu.Unlock()
+
+	indexes := v.toIndexes(numbers, first)
+	repeats.ackOriginals(numbers, indexes)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	news := indexes.Beyond(c.acks, 0)
+	if news != nil {
+		c.acks.UnionTracked(news)
+		c.markDirty()
+	}
+	return news != nil
+}
+
+// onEntryAppended takes a new entry as acked if it is no message, or was acked in another region. That
+// need not be saved: the log or the companion knows it. It reports whether acks still wait for entries.
+func (c *Cursor) onEntryAppended(e *Entry) (expects bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if e.Kind == DuplicateCopy && duplicateCopyOf(e).ackOriginals(c.earlyAcks, c.acks) {
+		c.markDirty()
+	}
+	if e.Kind != Message || c.earlyAcks.Has(e.Origin, e.Sequence) {
+		if c.acks.Ack(e.Index); c.replicated != nil {
+			c.replicated.CursorChanged()
+		}
+	} else if remaining := c.earlyAcks.Remaining(e.Origin, e.Sequence); remaining != nil {
+		c.acks.AckPart(e.Index, remaining)
+	}
+	if e.Sequence >= c.lastEarlyAcks[e.Origin] {
+		delete(c.earlyAcks.sets, e.Origin)
+	}
+	return !c.earlyAcks.Empty()
+}
+
+// ResetAcks makes the cursor's acks of numbered entries those given, even if they are fewer.
+// Local entries stay as they are. It is for the change of a Rearrange.
+func (c *Cursor) ResetAcks(acked SequenceSet) {
+	c.log.mu.Lock()
+	v := c.log.sequenceView()
+	c.mu.Lock()
+	c.earlyAcks = SequenceSet{}
+	c.mu.Unlock()
+	c.log.mu.Unlock()
+	// Entries that arrive from here on are not acked until Apply says so.
+	var due SequenceSet
+	for origin, trimmed := range v.through(v.first) {
+		due.put(origin, acks.Of(acked.of(origin).Unacked(int64(trimmed)+1, int64(v.forOrigin(origin).mark)+1)))
+	}
+	indexes := v.toIndexes(due, v.first)
+
+	c.log.mu.Lock()
+	indexes.Unack(c.log.summary.hidden)
+	c.mu.Lock()
+	c.acks.Unack(indexes.Bitmap(c.log.chain.first))
+	c.mu.Unlock()
+	c.log.mu.Unlock()
+	c.ApplyRemoteAcks(acked)
+}
+
+// HasBacklogBesides reports whether the cursor has any message to deliver that is not of the given origin.
+func (c *Cursor) HasBacklogBesides(besides Origin) bool {
+	c.log.mu.Lock()
+	v := c.log.sequenceView()
+	c.mu.Lock()
+	acked := c.acks.Clone()
+	c.mu.Unlock()
+	c.log.mu.Unlock()
+	acked.AckBelow(v.first)
+	acked.Union(v.toIndexes(SequencesThrough(Marks{besides: math.MaxInt64 - 1}), acked.Floor()))
+	return acked.Floor() < v.end
+}

@@ -1,0 +1,317 @@
+package storage
+
+import (
+	"context"
+	"slices"
+	"sort"
+	"time"
+
+	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/internal/version"
+	"github.com/geminga-mq/geminga/storage/internal/acks"
+)
+
+// A producer that changes regions resends what had no receipt, and the region that it left may have stored that too.
+// The two entries then reach each log in either order. A log stores the second as a Repeat: whole and numbered, since a
+// peer may get that one first, but not delivered. An ack of a Repeat in another region counts here for its originals.
+
+const duplicateCopiesSection = 6
+
+// maxMisses is how many entries in a row may be sought in a run in vain, before they are taken for another application's.
+const maxMisses = 64
+
+// maxDuplicateCopies bounds the repeats whose originals a log remembers. A subscription may get those of older ones again after a move.
+const maxDuplicateCopies = 128 << 10
+
+// OriginalRef is the messages of one earlier entry that a Repeat has too.
+type OriginalRef struct {
+	Index int64
+	// Others has a 1 for each message of that entry which it has not. It is nil if the two have the same messages in the same order.
+	Others []uint64
+}
+
+func appendOriginalRefs(dst []byte, list []OriginalRef) []byte {
+	dst = stored.AppendInt(dst, int64(len(list)))
+	for _, r := range list {
+		dst = stored.AppendInt(stored.AppendInt(dst, r.Index), int64(len(r.Others)))
+		for _, word := range r.Others {
+			dst = stored.AppendInt(dst, int64(word))
+		}
+	}
+	return dst
+}
+
+func readOriginalRefs(fields *stored.Fields) (list []OriginalRef) {
+	for range fields.Count() {
+		r := OriginalRef{Index: fields.Int()}
+		for range fields.Count() {
+			r.Others = append(r.Others, fields.Uint())
+		}
+		list = append(list, r)
+	}
+	return list
+}
+
+// originalRefsOf groups the originals of all of an entry's messages. It returns nil if some message has none.
+func originalRefsOf(originals []Original) (list []OriginalRef) {
+	identical := true
+	for i, o := range originals {
+		if !o.Found {
+			return nil
+		}
+		identical = identical && o.Index == originals[0].Index && int(o.place) == i && int(o.count) == len(originals)
+	}
+	if identical && len(originals) > 0 {
+		return []OriginalRef{{Index: originals[0].Index}}
+	}
+	for _, o := range originals {
+		at := slices.IndexFunc(list, func(r OriginalRef) bool { return r.Index == o.Index })
+		if at < 0 {
+			others := make([]uint64, (o.count+63)/64)
+			for i := range o.count {
+				others[i/64] |= 1 << (i % 64)
+			}
+			at, list = len(list), append(list, OriginalRef{Index: o.Index, Others: others})
+		}
+		list[at].Others[o.place/64] &^= 1 << (o.place % 64)
+	}
+	return list
+}
+
+// duplicateCopy is what a log remembers of a numbered Repeat.
+type duplicateCopy struct {
+	index     int64
+	origin    Origin
+	sequence  uint64
+	originals []OriginalRef
+}
+
+// ackOriginals adds to a set of indexes what some acks of the repeat say of its originals, and reports whether they name it.
+func (r *duplicateCopy) ackOriginals(acked SequenceSet, indexes *acks.Set) bool {
+	whole, remaining := acked.Has(r.origin, r.sequence), acked.Remaining(r.origin, r.sequence)
+	for _, original := range r.originals {
+		switch {
+		case whole && original.Others == nil:
+			indexes.Ack(original.Index)
+		case whole:
+			indexes.AckPart(original.Index, original.Others)
+		case remaining != nil && original.Others == nil:
+			indexes.AckPart(original.Index, remaining)
+		}
+	}
+	return whole || remaining != nil
+}
+
+// duplicateCopies are in the order of their indexes. An item never changes, so a copy of the slice can be read without a lock.
+type duplicateCopies []duplicateCopy
+
+func duplicateCopyOf(e *Entry) *duplicateCopy {
+	return &duplicateCopy{index: e.Index, origin: e.Origin, sequence: e.Sequence, originals: e.DuplicateOf}
+}
+
+func (rs *duplicateCopies) add(e *Entry) {
+	if e.Kind == DuplicateCopy && !e.Local {
+		*rs = append((*rs)[max(len(*rs)+1-maxDuplicateCopies, 0):], *duplicateCopyOf(e))
+	}
+}
+
+// from returns those from an index on.
+func (rs duplicateCopies) from(index int64) duplicateCopies {
+	if rs = rs[sort.Search(len(rs), func(i int) bool { return rs[i].index >= index }):]; len(rs) == 0 {
+		return nil
+	}
+	return rs
+}
+
+func (rs duplicateCopies) ackOriginals(acked SequenceSet, indexes *acks.Set) {
+	for i := range rs {
+		rs[i].ackOriginals(acked, indexes)
+	}
+}
+
+// encode returns a snapshot's section. Each repeat is: index | region | u64 life | sequence | what it repeats.
+func (rs duplicateCopies) encode() (dst []byte) {
+	for _, r := range rs {
+		dst = appendOriginalRefs(stored.AppendInt(r.origin.append(stored.AppendInt(dst, r.index)), int64(r.sequence)), r.originals)
+	}
+	return dst
+}
+
+func (rs *duplicateCopies) decode(section []byte) error {
+	fields := stored.Read(section)
+	for len(fields.Rest()) > 0 {
+		*rs = append(*rs, duplicateCopy{index: fields.Int(), origin: readOrigin(&fields), sequence: fields.Uint(), originals: readOriginalRefs(&fields)})
+	}
+	return fields.Err()
+}
+
+// duplicateCheck is the search for the originals of an append. l.mu guards it.
+type duplicateCheck struct {
+	done      bool
+	originals []OriginalRef
+}
+
+// recentWrites describes the entries that were last given to a writer, so that most appends need no look at those before them.
+type recentWrites struct {
+	origin Origin
+	// sameOrigin counts the latest entries of that origin, and sinceResent those after the last that is Resent.
+	sameOrigin, sinceResent int
+}
+
+func (h *recentWrites) add(e *Entry) {
+	if e.Origin != h.origin {
+		h.origin, h.sameOrigin = e.Origin, 0
+	}
+	h.sameOrigin, h.sinceResent = h.sameOrigin+1, h.sinceResent+1
+	if e.Resent {
+		h.sinceResent = 0
+	}
+}
+
+// readyToWrite reports whether the next append can go to the writer, and makes it a Repeat if it is one.
+// If it cannot, advance will be called again. l.mu is held.
+func (l *Log) readyToWrite(p *pendingAppend) bool {
+	e := &p.entry
+	if p.duplicateCheck == nil && e.Producer != "" && e.Kind == Message && l.dedup.format != nil && l.service.node.RegionVersion() >= version.V2 {
+		if l.originalInFlight(e) {
+			return false
+		}
+		s := l.candidateRunsOf(e)
+		if l.sentToWriter > 0 && slices.ContainsFunc(s.takeovers, func(related takeover) bool { return related.later == nil }) {
+			return false // its run may begin with an entry that is not yet confirmed
+		}
+		if len(s.runs) > 0 {
+			p.duplicateCheck = l.startDuplicateCheck(*e, s)
+		}
+	}
+	if c := p.duplicateCheck; c != nil && !c.done {
+		return false
+	} else if c != nil && c.originals != nil && e.Kind == Message {
+		e.Kind, e.DuplicateOf = DuplicateCopy, c.originals
+		p.raw = e.encode()
+		e.Data = p.raw[len(p.raw)-len(e.Data):]
+	}
+	l.dedup.recentWrites.add(e)
+	return true
+}
+
+// originalInFlight reports whether an entry that the writer has yet to confirm may have the same messages.
+func (l *Log) originalInFlight(e *Entry) bool {
+	h, unknown := &l.dedup.recentWrites, l.sentToWriter
+	if e.Origin == h.origin {
+		unknown -= h.sameOrigin
+	}
+	if unknown <= 0 {
+		return false
+	}
+	n := l.summary.runs.names[e.Producer]
+	moved := n == nil || len(n.runs) != 1 || n.runs[0].origin != e.Origin
+	anew := e.ExplicitIDs || n != nil && n.explicit || moved && l.dedup.receiptsWait
+	if !anew && !e.Resent && h.sinceResent >= l.sentToWriter {
+		return false
+	}
+	under := l.queue.items()[:l.sentToWriter]
+	for i := range under {
+		other := &under[i].entry
+		if other.Producer != e.Producer || other.Origin == e.Origin || l.StartedHere(other) && l.StartedHere(e) {
+			continue
+		}
+		if (e.Resent || other.Resent) && publishTimeOf(other) == publishTimeOf(e) || anew && !n.conflicts(e.Origin, n.runOf(other.Origin)) {
+			return true
+		}
+	}
+	return false
+}
+
+func (n *nameRuns) runOf(origin Origin) *producerRun {
+	if n == nil {
+		return nil
+	}
+	return n.latestOf(origin)
+}
+
+// conflicts reports whether an origin's present run and another have lately used one id for different messages.
+// Those are two applications, and comparing all that they send would slow both.
+func (n *nameRuns) conflicts(origin Origin, other *producerRun) bool {
+	against := func(r *producerRun, origin Origin) bool {
+		return r != nil && r.conflictingOrigin == origin && time.Since(r.conflictSeen) < indexIdle
+	}
+	return other != nil && (against(other, origin) || against(n.runOf(origin), other.origin))
+}
+
+// candidateRuns is where an entry's originals may be.
+type candidateRuns struct {
+	runs []*producerRun
+	// explicit says that their publish times may differ in all of those, and successions in which they may otherwise.
+	explicit  bool
+	takeovers []takeover
+}
+
+// candidateRunsOf returns no runs unless they may have all of an entry's messages.
+func (l *Log) candidateRunsOf(e *Entry) (s candidateRuns) {
+	n := l.summary.runs.names[e.Producer]
+	if n == nil {
+		return s
+	}
+	other := func(r *producerRun) bool {
+		return r.origin != e.Origin && r.last >= l.chain.first && (!r.own || !l.StartedHere(e))
+	}
+	if !slices.ContainsFunc(n.runs, func(r *producerRun) bool { return other(r) && r.mayHave(e.ProducerLast) }) {
+		return s
+	}
+	s.explicit = n.explicit || e.ExplicitIDs
+	published := publishTimeOf(e)
+	for _, r := range n.runs {
+		if !other(r) || time.Since(r.unreadable) < indexIdle {
+			continue
+		}
+		anew := s.explicit && !n.conflicts(e.Origin, r)
+		if related, is := n.takeover(e, r); is && !s.explicit && l.dedup.receiptsWait && !n.conflicts(e.Origin, r) {
+			anew, s.takeovers = true, append(s.takeovers, related)
+		}
+		if anew || (e.Resent || published <= r.resent) && r.earliest <= published && published <= r.latest {
+			s.runs = append(s.runs, r)
+		}
+	}
+	if !slices.ContainsFunc(s.runs, func(r *producerRun) bool { return r.mayHave(e.ProducerLast) }) {
+		return candidateRuns{}
+	}
+	return s
+}
+
+func (r *producerRun) mayHave(id int64) bool {
+	return id >= r.lowest && (!r.highestKnown || id <= r.highest)
+}
+
+func (l *Log) startDuplicateCheck(e Entry, suspected candidateRuns) *duplicateCheck {
+	check, format, runs := &duplicateCheck{}, l.dedup.format, suspected.runs
+	check.done = !l.tasks.Go(func(ctx context.Context) {
+		var c Comparison
+		var differing []*producerRun
+		opening, cancel := context.WithTimeout(ctx, batchReadTimeout)
+		defer cancel()
+		if digests, err := format.Digests(opening, &e); err == nil && len(digests) > 0 {
+			s := duplicateSearch{name: e.Producer, digests: digests, published: publishTimeOf(&e), explicit: suspected.explicit, resent: e.Resent}
+			for _, related := range suspected.takeovers {
+				if l.takesOver(opening, related, format, digests) {
+					s.retried = append(s.retried, related.other)
+				}
+			}
+			c, differing = l.compare(ctx, &s, runs)
+		}
+		l.mu.Lock()
+		check.done, check.originals = true, originalRefsOf(c.Originals)
+		for _, r := range runs {
+			if check.originals != nil {
+				r.misses = 0
+			} else if r.mayHave(e.ProducerLast) {
+				r.misses++
+			}
+			if r.misses > maxMisses || slices.Contains(differing, r) {
+				r.conflictingOrigin, r.conflictSeen, r.misses = e.Origin, time.Now(), 0
+			}
+		}
+		l.advanceAndUnlock()
+	})
+	return check
+}

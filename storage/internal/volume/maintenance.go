@@ -1,0 +1,247 @@
+package volume
+
+import (
+	"cmp"
+	"errors"
+	"runtime"
+	"runtime/debug"
+	"slices"
+	"time"
+)
+
+const (
+	maintenanceInterval = 500 * time.Millisecond
+
+	// idleAfter is when an unwritten active volume is sealed and an unread sealed one is closed.
+	idleAfter = 10 * time.Second
+	// reclaimDelay is how long a mostly dead volume is left alone. Where consumers keep up, the rest of it
+	// is about to die too.
+	reclaimDelay = 4 * time.Second
+
+	// So many small volumes are merged into one.
+	mergeCount = 8
+)
+
+func (s *Store) maintenanceLoop(every time.Duration) {
+	const retryAfter = 10 * time.Second
+	timer := time.NewTimer(every)
+	defer timer.Stop()
+	for {
+		select {
+		case <-s.stop:
+			return
+		case <-timer.C:
+		}
+		// A lack of space is reported once, and may end at any moment.
+		if err := s.maintain(time.Now()); err == nil || errors.Is(err, ErrFull) || errors.Is(err, ErrClosed) {
+			timer.Reset(every)
+		} else {
+			s.logger.Warn("cannot tidy the volumes", "error", err)
+			timer.Reset(retryAfter)
+		}
+	}
+}
+
+// maintain does one round of sealing, removing and copying.
+func (s *Store) maintain(now time.Time) error {
+	s.maintenanceMu.Lock()
+	defer s.maintenanceMu.Unlock()
+	s.watchSpace()
+
+	var failures []error
+	for _, v := range s.unsealed(now) {
+		failures = append(failures, s.seal(v))
+	}
+	for _, v := range s.volumesIn(sealed, unrecovered) {
+		switch {
+		case s.isDead(v):
+			failures = append(failures, s.remove(v))
+		case v.postponed:
+			failures = append(failures, s.resumeRecovery(v))
+		default:
+			failures = append(failures, s.save(v))
+		}
+	}
+	if sources := s.worthCopying(now); len(sources) > 0 && s.failure() == nil {
+		failures = append(failures, s.copyForward(sources))
+	}
+	s.closeIdle(now)
+	return errors.Join(append(failures, s.space.keepBallast())...)
+}
+
+// checkpointLoop runs apart from tidying, of which a round may take seconds.
+func (s *Store) checkpointLoop(every time.Duration) {
+	for tick, failing := time.Tick(every), false; ; {
+		select {
+		case <-s.stop:
+			return
+		case <-tick:
+		}
+		err := s.checkpoint()
+		if err != nil && !failing {
+			s.logger.Warn("cannot sync the active volume's index", "error", err)
+		}
+		failing = err != nil
+	}
+}
+
+// checkpoint syncs the active volume's index and roster. No receipt rests on them, but after a loss
+// of power they tell damage from a torn end, and spare recovery the reading of the values.
+func (s *Store) checkpoint() error {
+	s.writeMu.Lock()
+	w := s.active
+	if w == nil || w.checkpointed == w.logged {
+		s.writeMu.Unlock()
+		return nil
+	}
+	w.checkpointed = w.logged
+	s.writeMu.Unlock()
+
+	v := w.volume
+	v.mu.RLock()
+	defer v.mu.RUnlock()
+	if v.writer == nil {
+		return nil // sealed meanwhile
+	}
+	return errors.Join(syncPath(firstWALPath(v.dir)), w.roster.file.Sync())
+}
+
+func (s *Store) watchSpace() {
+	s.space.measure()
+	full := s.space.full.Load()
+	if full && !s.wasFull {
+		s.logger.Warn("refusing writes until there is space", "error", s.space.errFull())
+	} else if !full && s.wasFull {
+		s.logger.Info("there is space for writes again")
+	}
+	s.wasFull = full
+}
+
+// unsealed retires the active volume if it is idle, wasteful or failed, and returns every volume that is
+// neither active nor sealed.
+func (s *Store) unsealed(now time.Time) []*volume {
+	s.writeMu.Lock()
+	defer s.writeMu.Unlock()
+	if w := s.active; w != nil {
+		s.mu.RLock()
+		wasteful := s.wasteful(w.volume, now)
+		s.mu.RUnlock()
+		if wasteful || now.Sub(s.lastWrite) >= idleAfter || s.failure() != nil {
+			w.volume.wastefulSince = time.Time{}
+			s.active = nil
+		}
+	}
+	return slices.DeleteFunc(s.volumesIn(writing), func(v *volume) bool {
+		return s.active != nil && v == s.active.volume
+	})
+}
+
+// wasteful reports whether a volume holds enough dead data to be worth the copying. s.mu is held.
+func (s *Store) wasteful(v *volume, now time.Time) bool {
+	dead := v.bytes - v.live
+	pressing := s.space.low() && s.worthCopyingWhenLow(v)
+	if pressing && s.space.full.Load() {
+		return true
+	}
+	if !pressing && (dead < min(1<<20, s.volumeSize/16) || dead <= v.bytes/2) {
+		v.wastefulSince = time.Time{}
+		return false
+	}
+	if v.wastefulSince.IsZero() {
+		v.wastefulSince = now
+	}
+	return now.Sub(v.wastefulSince) >= reclaimDelay
+}
+
+// isDead reports whether nothing in a volume is needed, not even the knowledge of a loss. It lets
+// go of shares that are all damage and were written again elsewhere.
+func (s *Store) isDead(v *volume) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for ledger, sh := range v.extents {
+		if len(sh.damaged) == 0 || sh.unsure || len(sh.intact()) > 0 || len(sh.damaged.without(s.intact(ledger))) > 0 {
+			return false
+		}
+		s.detach(sh)
+	}
+	return true
+}
+
+// worthCopying picks the sealed volumes to copy into one: the wasteful ones, and small ones once
+// there are many. Those with the least to copy come first, as far as they fit.
+func (s *Store) worthCopying(now time.Time) []*volume {
+	type candidate struct {
+		*volume
+		live int64
+	}
+	var picked, small []candidate
+	var smallBytes int64
+	volumes := s.volumesIn(sealed)
+	s.mu.RLock()
+	for _, v := range volumes {
+		switch live := v.live; {
+		case !v.copyable():
+		case s.wasteful(v, now):
+			picked = append(picked, candidate{v, live})
+		case live < s.volumeSize/32:
+			small, smallBytes = append(small, candidate{v, live}), smallBytes+live
+		}
+	}
+	s.mu.RUnlock()
+
+	byLive := func(a, b candidate) int { return cmp.Compare(a.live, b.live) }
+	slices.SortStableFunc(small, byLive)
+	// One that outweighs all the others stays, so that a trickle does not copy it again and again.
+	for len(small) >= mergeCount && small[len(small)-1].live > smallBytes/2 {
+		smallBytes -= small[len(small)-1].live
+		small = small[:len(small)-1]
+	}
+	if len(small) >= mergeCount {
+		picked = append(picked, small...)
+	}
+	slices.SortStableFunc(picked, byLive)
+
+	// Urgent writes go on meanwhile, so a full disk is worked off one volume at a time.
+	limit := s.volumeSize
+	if s.space.full.Load() {
+		limit = min(limit, s.space.free.Load()/4)
+	}
+	var sources []*volume
+	for _, c := range picked {
+		if limit -= c.live; limit < 0 && len(sources) > 0 {
+			break
+		}
+		sources = append(sources, c.volume)
+	}
+	return sources
+}
+
+// closeIdle closes the volumes that nobody reads. When the last one goes, the memory that Badger
+// used is handed back: an idle process does not collect garbage for minutes.
+func (s *Store) closeIdle(now time.Time) {
+	var idle []*volume
+	s.mu.RLock()
+	for v := range s.openVolumes {
+		if now.Sub(time.Unix(0, v.lastRead.Load())) >= idleAfter {
+			idle = append(idle, v)
+		}
+	}
+	busy := len(s.openVolumes) > len(idle)
+	s.mu.RUnlock()
+	for _, v := range idle {
+		v.mu.Lock()
+		s.closeSealed(v)
+		v.mu.Unlock()
+	}
+	s.writeMu.Lock()
+	busy = busy || now.Sub(s.lastWrite) < idleAfter
+	if !busy {
+		s.group = commitGroup{}
+	}
+	s.writeMu.Unlock()
+	if s.wasBusy && !busy {
+		runtime.GC() // pools let go only on the second collection
+		debug.FreeOSMemory()
+	}
+	s.wasBusy = busy
+}

@@ -1,0 +1,165 @@
+package storage
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/geminga-mq/geminga/internal/stored"
+)
+
+// ProducerHistory is where a producer name last ran, as far as a log knows. Publish times decide, and not the order in
+// which entries arrived: a region that returns brings old ones.
+type ProducerHistory struct {
+	// Published is the latest publish time that StoredIDs stands for, or zero.
+	Published int64
+	// Inherited says that StoredIDs does not follow from the log's own entries, so it may stand for other regions'.
+	// HandedOver says that a move has given it those of another region.
+	Inherited, HandedOver bool
+	// Copies says that the log has taken entries of the name from other regions, and Elsewhere that one is the latest.
+	Copies, Elsewhere bool
+	// Overruled says that StoredIDs has been set by a note, so that it may leave out messages which the log holds.
+	Overruled bool
+	// Resumes says that a producer is to go on from LastID, which is another region's, and not from StoredIDs.
+	Resumes bool
+	LastID  int64
+	// Explicit says that the name's application has been seen to choose its sequence ids.
+	Explicit bool
+}
+
+// SequenceResetEntry returns an entry that holds no message and sets a name's sequence ids, even to lower ones. last is the last that
+// a SEND showed and highest the highest, or both are -1. published, unless zero, is the publish time of their message.
+func SequenceResetEntry(name string, last, highest, published int64) Entry {
+	note := Entry{Kind: ControlEntry, Local: true, Producer: name, ProducerFirst: highest, ProducerLast: last}
+	if published != 0 {
+		note.Data = stored.AppendInt(nil, published)
+	}
+	return note
+}
+
+// TrackProducerRuns says whether the log's producers may also run in other regions. They may until it is called, and once it has peers.
+func (l *Log) TrackProducerRuns(follow bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.summary.runs.off = !follow
+	if !follow {
+		l.summary.runs.names = nil
+	}
+}
+
+// ProducerHistory returns where a name last ran. It may have to open a batch.
+func (l *Log) ProducerHistory(ctx context.Context, name string) ProducerHistory {
+	l.mu.Lock()
+	place, _, latest := l.producerHistory(name, time.Now())
+	l.mu.Unlock()
+	if place.Resumes {
+		place.LastID = l.highestID(ctx, latest)
+	}
+	return place
+}
+
+// producerHistory also returns the run that StoredIDs describes, and the latest of another region. l.mu is held.
+func (l *Log) producerHistory(name string, now time.Time) (place ProducerHistory, own, latest *producerRun) {
+	p, n := l.summary.producers[name], l.summary.runs.names[name]
+	if p != nil && p.time != 0 {
+		place.Published, place.Inherited = p.time, true
+	}
+	if n == nil {
+		return place, nil, nil
+	}
+	if p != nil && p.time == n.resetTime && n.resetPublished != 0 {
+		place.Published, place.HandedOver = n.resetPublished, true
+	}
+	for _, r := range n.runs {
+		switch {
+		case r.own:
+			if p != nil && r.time == p.time && r.lastID == p.last {
+				own, place.Published, place.Inherited = r, r.latest, false
+			}
+		case now.Sub(time.UnixMilli(r.time)) > producerRetention:
+		case latest == nil || r.latest > latest.latest || r.latest == latest.latest && r.lastID > latest.lastID:
+			latest = r
+		}
+	}
+	place.Explicit, place.Copies, place.Overruled = n.explicit, latest != nil, n.resetTime != 0
+	if latest != nil {
+		place.Elsewhere = latest.latest > place.Published || latest.latest == place.Published && (p == nil || latest.lastID > p.last)
+		// An application that shares its name would skip messages if it went on from the other's id.
+		place.Resumes = place.Elsewhere && (own == nil || !own.trailing)
+	}
+	return place, own, latest
+}
+
+// retriedRun returns the run that a client which has reconnected, and whose ids are not beyond it, has most likely
+// written itself. That is the latest, unless a region may have told some client an id without knowing of it. l.mu is held.
+func (l *Log) retriedRun(name string) *producerRun {
+	place, own, latest := l.producerHistory(name, time.Now())
+	if !place.Elsewhere {
+		if own == nil || len(l.peerRegions) == 0 {
+			return nil
+		}
+		written := l.summary.sequenceIndex.through(max(own.last+1, l.chain.first))[own.origin]
+		if slices.ContainsFunc(l.peerRegions, func(peer string) bool { return l.peerReports[peer].Marks[own.origin] < written }) {
+			return nil
+		}
+		latest = own
+	}
+	if slices.ContainsFunc(l.summary.runs.names[name].runs, latest.overlaps) {
+		return nil
+	}
+	return latest
+}
+
+// highestID returns the highest sequence id in a run's last entry, or the one that it showed if it cannot be opened.
+func (l *Log) highestID(ctx context.Context, r *producerRun) int64 {
+	l.mu.Lock()
+	seen, format := *r, l.dedup.format
+	l.mu.Unlock()
+	if seen.highestKnown {
+		return seen.highest
+	}
+	highest := seen.lastID
+	if entries, _ := l.Read(ctx, seen.last, 1, 1); format != nil && len(entries) > 0 && entries[0].Index == seen.last {
+		if ids, err := format.SequenceIDs(ctx, &entries[0]); err == nil && !ids.Estimated {
+			highest = max(highest, ids.Highest())
+		}
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if r.last == seen.last && ctx.Err() == nil {
+		r.highest, r.highestKnown = highest, true
+	}
+	return highest
+}
+
+// RecordExplicitIDs records that a name's application chooses its sequence ids. It saves that, since the application may
+// send nothing but duplicates for long, and those leave no entry.
+func (l *Log) RecordExplicitIDs(ctx context.Context, name string) error {
+	l.mu.Lock()
+	if l.summary.runs.off || l.nonPersistent {
+		l.mu.Unlock()
+		return nil
+	}
+	n := l.summary.runs.name(name)
+	n.explicit, n.lastUnreplicated, l.dedup.unsaved = true, time.Now().UnixMilli(), true
+	l.mu.Unlock()
+	return l.runTask(ctx, func(ctx context.Context) error {
+		l.housekeeping.Lock()
+		defer l.housekeeping.Unlock()
+		return l.saveSnapshot(ctx)
+	})
+}
+
+// PublishTimes returns the Published of each name in Produced.
+func (l *Log) PublishTimes() map[string]int64 {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	times, now := make(map[string]int64, len(l.summary.producers)), time.Now()
+	for name, p := range l.summary.producers {
+		if p.time != 0 {
+			place, _, _ := l.producerHistory(name, now)
+			times[name] = place.Published
+		}
+	}
+	return times
+}

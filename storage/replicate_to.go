@@ -1,0 +1,191 @@
+package storage
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"slices"
+
+	"github.com/RoaringBitmap/roaring/v2/roaring64"
+
+	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/storage/internal/acks"
+)
+
+const (
+	// Producers choose the names on a message's replication list. One beyond these bounds counts as not listed.
+	maxListedRegions, maxListedName = 256, 256
+	// blockSpan is how many indexes have one measure.
+	blockSpan = 256
+)
+
+// replicateToIndex is the part of a summary that says which messages are not for every region.
+type replicateToIndex struct {
+	// restricted has the indexes of the messages that are local or have a replication list, or is nil.
+	restricted *roaring64.Bitmap
+	// listed has those of them that each region is to have.
+	listed map[string]*roaring64.Bitmap
+	// knownFrom is the index from which these are complete. A snapshot of version 1 lacks them.
+	knownFrom int64
+
+	// blockStats measures the restricted messages of each block from writtenFrom on, so that they need not be read. It is not saved.
+	blockStats     map[int64]messageStats
+	blockStatsFrom int64
+}
+
+// messageStats describes some messages.
+type messageStats struct {
+	Tally
+	entries int
+	// oldest is the earliest of their times, or zero if there is none.
+	oldest int64
+}
+
+func statsOf(e *Entry) messageStats {
+	return messageStats{Tally{int64(e.Count), int64(len(e.Data))}, 1, e.Time}
+}
+
+func (m messageStats) plus(more messageStats) messageStats {
+	return messageStats{
+		Tally{m.Messages + more.Messages, m.Bytes + more.Bytes}, m.entries + more.entries,
+		min(cmp.Or(m.oldest, more.oldest), cmp.Or(more.oldest, m.oldest)),
+	}
+}
+
+func (a *replicateToIndex) add(e *Entry) {
+	if !e.HasMessages() || !e.Local && e.ReplicateTo == nil {
+		return
+	}
+	if a.restricted == nil {
+		a.restricted, a.listed = roaring64.New(), map[string]*roaring64.Bitmap{}
+	}
+	a.restricted.Add(uint64(e.Index))
+	if !e.Local {
+		a.list(e.Origin.Region, e.Index)
+		for _, region := range e.ReplicateTo {
+			a.list(region, e.Index)
+		}
+	}
+	if block := e.Index / blockSpan; block*blockSpan >= a.blockStatsFrom {
+		if a.blockStats == nil {
+			a.blockStats = map[int64]messageStats{}
+		}
+		a.blockStats[block] = a.blockStats[block].plus(statsOf(e))
+	}
+}
+
+func (a *replicateToIndex) list(region string, index int64) {
+	if a.listed[region] == nil {
+		if len(a.listed) == maxListedRegions || len(region) > maxListedName {
+			return
+		}
+		a.listed[region] = roaring64.New()
+	}
+	a.listed[region].Add(uint64(index))
+}
+
+// withheld returns the messages that a region is not to have.
+func (a *replicateToIndex) withheld(region string) *roaring64.Bitmap {
+	switch {
+	case a.restricted == nil:
+		return roaring64.New()
+	case a.listed[region] == nil:
+		return a.restricted.Clone()
+	}
+	return roaring64.AndNot(a.restricted, a.listed[region])
+}
+
+func (a *replicateToIndex) forget(first int64) {
+	if a.restricted == nil {
+		return
+	}
+	a.restricted.RemoveRange(0, uint64(first))
+	maps.DeleteFunc(a.listed, func(_ string, indexes *roaring64.Bitmap) bool {
+		indexes.RemoveRange(0, uint64(first))
+		return indexes.IsEmpty()
+	})
+	maps.DeleteFunc(a.blockStats, func(block int64, _ messageStats) bool { return block < first/blockSpan })
+}
+
+func (a *replicateToIndex) bytes() int64 {
+	if a.restricted == nil {
+		return 0
+	}
+	const perBlock = 64
+	size := a.restricted.GetSizeInBytes()
+	for _, indexes := range a.listed {
+		size += indexes.GetSizeInBytes()
+	}
+	return int64(size) + perBlock*int64(len(a.blockStats))
+}
+
+// append encodes a snapshot's section: known from | unless there are none, bitmap of the restricted | to the end, region | bitmap.
+func (a *replicateToIndex) append(dst []byte) []byte {
+	if dst = stored.AppendInt(dst, a.knownFrom); a.restricted == nil {
+		return dst
+	}
+	dst = acks.AppendBitmap(dst, a.restricted)
+	for _, region := range slices.Sorted(maps.Keys(a.listed)) {
+		dst = acks.AppendBitmap(stored.AppendBytes(dst, region), a.listed[region])
+	}
+	return dst
+}
+
+// readReplicateToIndex reads the section of a snapshot that ends at an index. It may have none.
+func readReplicateToIndex(section []byte, end int64) (a replicateToIndex, err error) {
+	if a.knownFrom, a.blockStatsFrom = end, end; len(section) == 0 {
+		return a, nil
+	}
+	fields := stored.Read(section)
+	if a.knownFrom = fields.Int(); len(fields.Rest()) > 0 {
+		a.listed = map[string]*roaring64.Bitmap{}
+		a.restricted, err = acks.ReadBitmap(&fields)
+	}
+	for err == nil && len(fields.Rest()) > 0 {
+		region := fields.Text()
+		a.listed[region], err = acks.ReadBitmap(&fields)
+	}
+	return a, cmp.Or(err, fields.Err())
+}
+
+// completeReplicateToIndex reads, newest first, the retained entries that a snapshot of version 1 covered.
+func (l *Log) completeReplicateToIndex(ctx context.Context) error {
+	const step = 16 * blockSpan
+	for {
+		l.mu.Lock()
+		end := l.summary.replicateTo.knownFrom
+		from := max(l.retained(), end-step)
+		l.mu.Unlock()
+		if from >= end {
+			return nil
+		}
+		err := l.forEachEntry(ctx, from, end, func(e *Entry) {
+			l.mu.Lock()
+			defer l.mu.Unlock()
+			l.summary.replicateTo.add(e)
+		})
+		if err != nil {
+			return err
+		}
+		l.mu.Lock()
+		l.summary.replicateTo.knownFrom, l.dedup.unsaved = from, true
+		l.mu.Unlock()
+	}
+}
+
+// forEachEntry reads the entries from one index up to another, as far as they are not trimmed.
+func (l *Log) forEachEntry(ctx context.Context, from, end int64, each func(*Entry)) error {
+	const readBytes = 1 << 20
+	for from < end {
+		entries, err := l.Read(ctx, from, int(end-from), readBytes)
+		if len(entries) == 0 {
+			return err
+		}
+		for i := range entries {
+			if from = entries[i].Index + 1; from <= end {
+				each(&entries[i])
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,166 @@
+package storage
+
+import (
+	"maps"
+	"sort"
+
+	"github.com/RoaringBitmap/roaring/v2/roaring64"
+)
+
+// ReplicationCoverage says, for one moment, which of a log's messages each peer is not known to hold. It is worked out without I/O.
+type ReplicationCoverage struct {
+	peers map[string]missingOnPeer
+	// unreplicated has the messages that losing the region would lose, but for the log's own that no peer has reached yet.
+	unreplicated *roaring64.Bitmap
+	// knownFrom is the index below which some messages may be restricted without the log knowing, or zero.
+	knownFrom int64
+}
+
+// missingOnPeer is the messages that a peer does not hold, and those of them that were meant for it and will never come.
+type missingOnPeer struct{ all, lost *roaring64.Bitmap }
+
+// ReplicationCoverage compares the log with what its peers have last said.
+func (l *Log) ReplicationCoverage() ReplicationCoverage {
+	l.mu.Lock()
+	if len(l.peerRegions) == 0 {
+		l.mu.Unlock()
+		return ReplicationCoverage{}
+	}
+	v, heard, hidden, forfeited := l.sequenceView(), maps.Clone(l.peerReports), l.summary.hidden.Clone(), l.replicationSkippedBelow
+	v.first = l.retained()
+	withheld := make(map[string]*roaring64.Bitmap, len(l.peerRegions))
+	for _, region := range l.peerRegions {
+		withheld[region] = l.summary.replicateTo.withheld(region)
+	}
+	e := ReplicationCoverage{peers: make(map[string]missingOnPeer, len(withheld)), unreplicated: indexRange(v.first, v.end)}
+	if known := l.summary.replicateTo.knownFrom; known > v.first {
+		e.knownFrom = known
+	}
+	l.mu.Unlock()
+
+	own, reached, owed := l.Own(), uint64(0), roaring64.New()
+	for region, restricted := range withheld {
+		p := heard[region]
+		all, lost := v.beyond(p.heldMarks(region, v.sequenceIndex)), v.toIndexes(p.missing(v.sequenceIndex), v.first).Bitmap(v.first)
+		all.AndNot(hidden)
+		lost.AndNot(hidden)
+		lost.AndNot(restricted)
+		owed.Or(roaring64.AndNot(all, restricted))
+		all.Or(lost)
+		all.Or(restricted)
+		e.peers[region], reached = missingOnPeer{all, lost}, max(reached, own.Held(p.Marks))
+		e.unreplicated.And(all)
+	}
+	if !e.unreplicated.IsEmpty() {
+		e.unreplicated.AndNot(v.toIndexes(own.beyond(reached, v.sequenceIndex), v.first).Bitmap(v.first))
+	}
+	if !e.unreplicated.IsEmpty() {
+		owed.RemoveRange(0, uint64(forfeited))
+		e.unreplicated.And(roaring64.Or(owed, l.wanted(v.first, v.end)))
+	}
+	return e
+}
+
+func indexRange(from, end int64) *roaring64.Bitmap {
+	indexes := roaring64.New()
+	indexes.AddRange(uint64(from), uint64(max(from, end)))
+	return indexes
+}
+
+// heldMarks returns a peer's marks. Its own entries count as held, though they may have come by way of another region since it last spoke.
+func (p Peer) heldMarks(region string, n sequenceIndex) Marks {
+	marks := make(Marks, len(n))
+	for i := range n {
+		origin := n[i].origin
+		if marks[origin] = min(p.Marks[origin], n[i].mark); origin.Region == region && (p.Incarnation == 0 || p.Incarnation == origin.Incarnation) {
+			marks[origin] = n[i].mark
+		}
+	}
+	return marks
+}
+
+// missing returns those numbers of a log that a peer has trimmed or passed over.
+func (p Peer) missing(n sequenceIndex) (numbers SequenceSet) {
+	if p.Holdings == nil {
+		return numbers
+	}
+	for _, s := range p.Holdings.Missing {
+		if l := n.forOrigin(s.Origin); l != nil && s.First <= l.mark {
+			numbers.Add(s.Origin, s.First, min(s.Last, l.mark))
+		}
+	}
+	return numbers
+}
+
+// beyond returns the indexes of the entries above some marks, and of some local ones. It does not go through those that
+// follow the last entry within the marks, which is nearly all that a peer lacks after a long absence.
+func (v sequenceView) beyond(marks Marks) *roaring64.Bitmap {
+	cut := v.first
+	for i := range v.sequenceIndex {
+		l, from := &v.sequenceIndex[i], cut
+		cut += int64(sort.Search(int(v.end-from), func(offset int) bool {
+			_, next := l.around(from + int64(offset))
+			return next > marks[l.origin]
+		}))
+	}
+	var before SequenceSet
+	for origin, through := range v.through(cut) {
+		if through > marks[origin] {
+			before.Add(origin, marks[origin]+1, through)
+		}
+	}
+	return roaring64.Or(v.toIndexes(before, v.first).Bitmap(v.first), indexRange(cut, v.end))
+}
+
+// beyond returns the numbers of the log's own entries that follow a count.
+func (own OwnOrigins) beyond(count uint64, n sequenceIndex) (numbers SequenceSet) {
+	for _, o := range own {
+		if l := n.forOrigin(o.Origin); l != nil && count < min(o.Last, l.mark) {
+			numbers.Add(o.Origin, count+1, min(o.Last, l.mark))
+		}
+		count -= min(count, o.Last)
+	}
+	return numbers
+}
+
+// wanted returns those of some indexes that retention keeps, or that a durable cursor has not acked.
+func (l *Log) wanted(from, end int64) *roaring64.Bitmap {
+	l.mu.Lock()
+	retains := !l.retention.none() || l.unsubscribed()
+	truncated := l.truncated
+	l.mu.Unlock()
+	wanted := roaring64.New()
+	if retains {
+		wanted = indexRange(max(from, truncated), end)
+	}
+	for _, c := range l.Cursors() {
+		if c.Durable() {
+			wanted.Or(c.unacked(from, end))
+		}
+	}
+	return wanted
+}
+
+func (c *Cursor) unacked(from, end int64) *roaring64.Bitmap {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.acks.Unacked(from, end)
+}
+
+// MissingBacklog counts the entries of a cursor's backlog that a peer does not hold.
+type MissingBacklog struct {
+	// Entries counts all of them, and Lost those that the peer has trimmed or passed over.
+	Entries, Lost int64
+	// Uncertain says that there may be more, until the log has been read.
+	Uncertain bool
+}
+
+// MissingBacklog says what a peer lacks of a cursor's backlog.
+func (e ReplicationCoverage) MissingBacklog(c *Cursor, region string) MissingBacklog {
+	m, lacks := MissingBacklog{Uncertain: c.Floor() < e.knownFrom}, e.peers[region]
+	if lacks.all != nil && !lacks.all.IsEmpty() {
+		unacked := c.unacked(int64(lacks.all.Minimum()), int64(lacks.all.Maximum())+1)
+		m.Entries, m.Lost = int64(unacked.AndCardinality(lacks.all)), int64(unacked.AndCardinality(lacks.lost))
+	}
+	return m
+}

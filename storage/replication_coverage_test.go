@@ -1,0 +1,116 @@
+package storage
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+
+	"pgregory.net/rapid"
+
+	"github.com/geminga-mq/geminga/internal/regiontest"
+)
+
+// holdsMessage says from a peer's word alone whether it has an entry's message.
+func holdsMessage(region string, p Peer, e *Entry) (holds, lost bool) {
+	meant := !e.Local && (e.ReplicateTo == nil || e.Origin.Region == region || slices.Contains(e.ReplicateTo, region))
+	lost = meant && slices.ContainsFunc(p.Holdings.Missing, func(s Span) bool {
+		return s.Origin == e.Origin && s.First <= e.Sequence && e.Sequence <= s.Last
+	})
+	return meant && !lost && e.Sequence <= p.Marks[e.Origin], lost
+}
+
+func TestExposureMatchesACountOfEveryEntry(t *testing.T) {
+	t.Parallel()
+	s := startService(t, Options{}, quickTiming)
+	regions, logs := []string{"east", "west"}, 0
+	rapid.Check(t, func(rt *rapid.T) {
+		logs++
+		l, err := s.OpenLog(t.Context(), fmt.Sprint("exposure-", logs), LogOptions{Create: true})
+		must(rt, err)
+		defer func() { must(rt, l.Delete(t.Context())) }()
+		l.SetPeers(regions)
+		cursor, err := l.NewCursor(t.Context(), "sub", 0, true)
+		must(rt, err)
+		own, former := l.Origin(), Origin{Region: "east", Incarnation: 1}
+
+		for range 3 {
+			var entries []Entry
+			next := l.Mark(former) + 1
+			for range rapid.IntRange(1, 6).Draw(rt, "runs") {
+				e := Entry{Count: rapid.Int32Range(1, 5).Draw(rt, "batch"), Data: []byte("data")}
+				e.ReplicateTo = rapid.SampledFrom([][]string{nil, nil, {"east"}, {"west"}, {"north"}}).Draw(rt, "list")
+				kind := rapid.SampledFrom([]string{"own", "local", "copy", "stub", "gap"}).Draw(rt, "kind")
+				for range rapid.SampledFrom([]int{1, 3, blockSpan}).Draw(rt, "run") {
+					switch kind {
+					case "local":
+						e.Local, e.ReplicateTo = true, nil
+					case "copy":
+						e.Origin, e.Sequence, next = former, next, next+1
+					case "stub":
+						e.Kind, e.Origin, e.Sequence, next = Placeholder, former, next, next+1
+					case "gap":
+						e.Kind, e.Origin, e.GapStart, e.Sequence, next = Gap, former, next, next+1, next+2
+					}
+					entries = append(entries, e)
+				}
+			}
+			for _, err := range appendAll(l, entries...) {
+				must(rt, err)
+			}
+			peers, reached := Peers{}, uint64(0)
+			for _, region := range regions {
+				p := Peer{Incarnation: 2, Marks: Marks{}, Holdings: &Holdings{}}
+				for _, origin := range []Origin{own, former} {
+					p.Marks[origin] = l.Mark(origin) - rapid.Uint64Range(0, l.Mark(origin)).Draw(rt, "behind")
+					if last := rapid.Uint64Range(0, p.Marks[origin]).Draw(rt, "last missing"); last > 0 {
+						p.Holdings.Missing = append(p.Holdings.Missing, Span{origin, rapid.Uint64Range(1, last).Draw(rt, "first missing"), last})
+					}
+				}
+				l.SetPeer(region, p)
+				peers[region], reached = p, max(reached, p.Marks[own])
+			}
+			_, end := l.Bounds()
+			from := rapid.Int64Range(0, end).Draw(rt, "acked")
+			cursor.AckRange(from, from+rapid.Int64Range(0, 300).Draw(rt, "acks"))
+			if rapid.Bool().Draw(rt, "a snapshot of version 1") {
+				l.mu.Lock()
+				l.summary.replicateTo, err = readReplicateToIndex(nil, end)
+				l.mu.Unlock()
+				must(rt, err)
+			}
+
+			var want Tally
+			missing := map[string]MissingBacklog{}
+			for _, e := range readAll(rt, l) {
+				held, owed := false, false
+				for region, p := range peers {
+					holds, lost := holdsMessage(region, p, &e)
+					meant, _ := holdsMessage(region, Peer{Marks: l.Marks(), Holdings: &Holdings{}}, &e)
+					held, owed = held || holds, owed || meant && e.Sequence > p.Marks[e.Origin]
+					if m := missing[region]; !holds && !cursor.Acked(e.Index) {
+						if m.Entries++; lost {
+							m.Lost++
+						}
+						missing[region] = m
+					}
+				}
+				if !held && (owed || !cursor.Acked(e.Index)) && (e.Origin != own || e.Sequence <= reached) {
+					want.Add(&e)
+				}
+			}
+			var got Tally
+			regiontest.Eventually(t, "it has been measured", func() (known bool) {
+				got, _, known = l.Unreplicated(l.ReplicationCoverage())
+				return known
+			})
+			if got != want {
+				rt.Fatalf("%+v are said to be only here, not %+v", got, want)
+			}
+			for _, region := range regions {
+				if got := l.ReplicationCoverage().MissingBacklog(cursor, region); got != missing[region] {
+					rt.Fatalf("%s is said to lack %+v of the backlog, not %+v", region, got, missing[region])
+				}
+			}
+		}
+	})
+}

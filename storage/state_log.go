@@ -1,0 +1,270 @@
+package storage
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/storage/internal/ledger"
+)
+
+const (
+	// A state up to smallState is kept in the record itself. One up to
+	// largestInline goes there too when no ledger can be written.
+	smallState    = 8 << 10
+	largestInline = 768 << 10
+	// Changes may add up to minChanges, or to the size of the whole, before it is written afresh.
+	minChanges = 1 << 20
+	pieceSize  = 1 << 20
+
+	// snapshotCursor names the ledger of a large snapshot, as Pulsar names the cursor for its own.
+	snapshotCursor = "pulsar.dedup"
+)
+
+var stateLogFormat = stored.Format{Name: "cursor or snapshot", Version: 1}
+
+// stateLogRecord says where a state is: it starts as Inline, and each ledger's writes follow in order.
+type stateLogRecord struct {
+	Inline  []byte  `json:"inline,omitempty"`
+	Ledgers []int64 `json:"ledgers,omitempty"`
+}
+
+// A write is cut into entries of: u8 version | u8 flags | a piece.
+// One whose last piece is missing was never confirmed, and does not count.
+const (
+	replacesAll = 1 << iota
+	continues
+)
+
+// stateLog keeps a state of any size durable, as a whole and the changes since.
+// It is not safe for concurrent use.
+type stateLog struct {
+	log    *Log
+	key    string
+	cursor string
+	record stateLogRecord
+	// lostEntries says that load had to do without some writes.
+	lostEntries bool
+
+	// writer is nil unless the last ledger is open.
+	writer       *ledger.Writer
+	open         ledger.Ledger
+	progress     chan struct{}
+	written      int64 // entries
+	changeBudget int   // for changes
+}
+
+func (l *Log) newStateLog(part, cursor string) *stateLog {
+	return &stateLog{log: l, key: l.records.partKey(part), cursor: cursor}
+}
+
+// load recovers the journal's ledgers, and passes each write to apply.
+func (j *stateLog) load(ctx context.Context, record []byte, apply func(whole bool, data []byte) error) error {
+	if err := stateLogFormat.Unmarshal(record, &j.record); err != nil {
+		return err
+	}
+	if j.record.Inline != nil {
+		if err := apply(true, j.record.Inline); err != nil {
+			return err
+		}
+	}
+	for _, id := range j.record.Ledgers {
+		if err := j.loadLedger(ctx, id, apply); err != nil {
+			return fmt.Errorf("cursor %s: %w", j.cursor, err)
+		}
+	}
+	if j.lostEntries {
+		return j.log.addNotice(ctx, j.lossNotice())
+	}
+	return nil
+}
+
+func (j *stateLog) lossNotice() string {
+	switch j {
+	case j.log.snapshotLog:
+		return "its snapshot had no sound copy and is made again from its messages, so what only trimmed ones told of producers and other regions is lost"
+	case j.log.subscriptionTombstones.stateLog:
+		return "its list of the replicated subscriptions that have ended had no sound copy, so another region may bring one back"
+	}
+	return fmt.Sprintf("some acks of subscription %q had no sound copy, so their messages are delivered again", j.cursor)
+}
+
+func (j *stateLog) loadLedger(ctx context.Context, id int64, apply func(whole bool, data []byte) error) error {
+	ledgers := j.log.service.ledgers
+	closed, err := ledgers.Recover(ctx, id, j.log.records.owner)
+	if err != nil {
+		return err
+	}
+	j.lostEntries = j.lostEntries || closed.EndUnknown()
+	var data []byte
+	// After a lost entry, there is no telling whether the next starts a write. Changes merge by union, so any may be left out.
+	midWrite := false
+	for next := int64(0); next < closed.Entries; {
+		entries, err := ledgers.Read(ctx, id, next, closed.Entries, replayBytes)
+		if err != nil {
+			loss, _ := ledgers.Loss(ctx, id) // the read's error is the one to tell
+			end, lost := loss.Run(next)
+			if !lost {
+				return err
+			}
+			next, data, midWrite, j.lostEntries = end, nil, true, true
+			continue
+		}
+		next += int64(len(entries))
+		for _, entry := range entries {
+			fields := stored.Read(entry)
+			if err := stateLogFormat.Check(int(fields.Byte())); err != nil {
+				return err
+			}
+			flags := fields.Byte()
+			if flags&^(replacesAll|continues) != 0 {
+				return fmt.Errorf("the %s has the flags %#x, which this binary does not know", stateLogFormat.Name, flags)
+			}
+			if midWrite {
+				midWrite = flags&continues != 0
+				continue
+			}
+			if data = append(data, fields.Rest()...); flags&continues != 0 {
+				continue
+			}
+			if err := apply(flags&replacesAll != 0, data); err != nil {
+				return err
+			}
+			data = nil
+		}
+	}
+	return nil
+}
+
+// takesChanges reports whether the next write can be appendChanges.
+func (j *stateLog) takesChanges() bool {
+	return j.writer != nil && j.changeBudget > 0 && !j.log.service.bookieWatcher.ShouldRollOver(j.writer, j.log.placement())
+}
+
+// appendChanges returns once they are durable. If it fails, the next write must be whole.
+func (j *stateLog) appendChanges(ctx context.Context, changes []byte) error {
+	j.changeBudget -= len(changes) + 32
+	return j.write(ctx, 0, changes)
+}
+
+// checkpoint replaces the state, and opens a new ledger for the changes to come.
+// When no ledger can be had, acks still go on, through the metadata store.
+func (j *stateLog) checkpoint(ctx context.Context, whole []byte) error {
+	err := j.checkpointToLedger(ctx, whole)
+	if err != nil && len(whole) <= largestInline {
+		return j.save(ctx, cluster.Change{}, stateLogRecord{Inline: whole})
+	}
+	return err
+}
+
+func (j *stateLog) checkpointToLedger(ctx context.Context, whole []byte) error {
+	j.stopWriting()
+	service := j.log.service
+	fresh, err := service.ledgers.Prepare(ctx, j.log.ledgerMetadata(j.cursor), j.log.placement(), true)
+	if err != nil {
+		return err
+	}
+	// A large state is safe only once it is in the new ledger, and until then the old ones are needed.
+	before, after := j.record, stateLogRecord{Ledgers: []int64{fresh.ID}}
+	first := stateLogRecord{Inline: whole, Ledgers: after.Ledgers}
+	if len(whole) > smallState {
+		first = stateLogRecord{Inline: before.Inline, Ledgers: slices.Concat(before.Ledgers, after.Ledgers)}
+	}
+	if fresh.Revision, err = j.commit(ctx, fresh.Save(), first); err != nil {
+		return err
+	}
+
+	progress := make(chan struct{}, 1)
+	j.open, j.progress, j.written, j.changeBudget = fresh, progress, 0, max(minChanges, len(whole))
+	j.writer = service.ledgers.Write(fresh, true, func() {
+		select {
+		case progress <- struct{}{}:
+		default:
+		}
+	})
+	if len(whole) <= smallState {
+		return nil
+	}
+	if err := j.write(ctx, replacesAll, whole); err != nil {
+		_, _ = j.commit(ctx, cluster.Change{}, before) // if this fails, so does the log
+		return err
+	}
+	_, err = j.commit(ctx, cluster.Change{}, after)
+	return err
+}
+
+// checkpointAndClose replaces the state, and leaves no ledger open.
+func (j *stateLog) checkpointAndClose(ctx context.Context, whole []byte) error {
+	if len(whole) <= smallState {
+		return j.save(ctx, cluster.Change{}, stateLogRecord{Inline: whole})
+	}
+	if err := j.checkpoint(ctx, whole); err != nil || j.writer == nil {
+		return err
+	}
+	return j.save(ctx, j.open.ClosedAt(j.writer.Stop()).Save(), j.record)
+}
+
+// remove deletes the journal and its ledgers.
+func (j *stateLog) remove(ctx context.Context) error {
+	j.stopWriting()
+	_, err := j.log.records.commit(ctx, cluster.Change{Deletes: append(ledgerKeys(j.record.Ledgers), j.key)})
+	return err
+}
+
+func (j *stateLog) write(ctx context.Context, flags byte, data []byte) error {
+	for more := true; more; j.written++ {
+		piece := data[:min(len(data), pieceSize)]
+		data = data[len(piece):]
+		header := []byte{byte(stateLogFormat.Version), flags}
+		if more = len(data) > 0; more {
+			header[1] |= continues
+		}
+		j.writer.Add(append(header, piece...))
+	}
+	j.writer.Flush()
+	for {
+		confirmed, err := j.writer.Confirmed()
+		if confirmed.Entries == j.written {
+			return nil
+		}
+		if err == nil {
+			select {
+			case <-j.progress:
+				continue
+			case <-ctx.Done():
+				err = ctx.Err()
+			}
+		}
+		j.stopWriting()
+		return err
+	}
+}
+
+func (j *stateLog) stopWriting() {
+	if j.writer != nil {
+		j.writer.Stop()
+		j.writer = nil
+	}
+}
+
+// save is commit for a record that has no open ledger.
+func (j *stateLog) save(ctx context.Context, change cluster.Change, record stateLogRecord) error {
+	j.stopWriting()
+	_, err := j.commit(ctx, change, record)
+	return err
+}
+
+// commit writes the record, and deletes the ledgers that it no longer names.
+// Their writer, which is this journal, has stopped, so they need no closing first.
+func (j *stateLog) commit(ctx context.Context, change cluster.Change, record stateLogRecord) (revision int64, err error) {
+	change.Puts = append(change.Puts, cluster.Record{Key: j.key, Value: stateLogFormat.Marshal(record)})
+	for _, id := range j.record.Ledgers {
+		if !slices.Contains(record.Ledgers, id) {
+			change.Deletes = append(change.Deletes, ledger.Key(id))
+		}
+	}
+	j.record = record
+	return j.log.records.commit(ctx, change)
+}
