@@ -112,7 +112,8 @@ func TestCompactionKeepsTheLatestLiveValues(t *testing.T) {
 	var stats struct {
 		Compaction struct{ LastCompactionRemovedEventCount int }
 	}
-	if check(t, json.Unmarshal(r.http(http.MethodGet, topics+"single/stats"), &stats)); stats.Compaction.LastCompactionRemovedEventCount != 5 {
+	check(t, json.Unmarshal(r.http(http.MethodGet, topics+"single/stats"), &stats))
+	if stats.Compaction.LastCompactionRemovedEventCount != 5 {
 		t.Fatalf("the stats are %+v", stats)
 	}
 

@@ -106,7 +106,8 @@ func TestWhatIsNotBuiltIsRefusedByName(t *testing.T) {
 	} {
 		var failure pb.Failure
 		c.send(x.ask, x.body)
-		if c.expect(x.answer, &failure); failure.GetCode() != pb.Code_NOT_ALLOWED || failure.GetRequest() != 1 {
+		c.expect(x.answer, &failure)
+		if failure.GetCode() != pb.Code_NOT_ALLOWED || failure.GetRequest() != 1 {
 			t.Errorf("%v: got %v", x.ask, &failure)
 		}
 		refused(t, errors.New(failure.GetReason()), x.word, "not supported")
@@ -126,7 +127,8 @@ func TestBadNamesGetASentence(t *testing.T) {
 	} {
 		var reply pb.LookupReply
 		c.send(pb.Kind_LOOKUP, &pb.Lookup{Topic: &name, Request: one})
-		if c.expect(pb.Kind_LOOKUP_RESPONSE, &reply); reply.GetOutcome() != pb.LookupReply_FAILED || reply.GetCode() != want.code {
+		c.expect(pb.Kind_LOOKUP_RESPONSE, &reply)
+		if reply.GetOutcome() != pb.LookupReply_FAILED || reply.GetCode() != want.code {
 			t.Errorf("%q: got %v", name, &reply)
 		}
 		refused(t, errors.New(reply.GetReason()), want.word)

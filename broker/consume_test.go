@@ -148,7 +148,8 @@ func TestFailoverSaysWhoIsActive(t *testing.T) {
 	told := func(c *raw, want bool) {
 		t.Helper()
 		var change pb.ActiveChange
-		if c.expect(pb.Kind_ACTIVE_CONSUMER_CHANGE, &change); change.GetActive() != want {
+		c.expect(pb.Kind_ACTIVE_CONSUMER_CHANGE, &change)
+		if change.GetActive() != want {
 			t.Fatalf("got %v", &change)
 		}
 	}
@@ -208,7 +209,8 @@ func TestAcksThatDoNotApplyAreAnsweredAndIgnored(t *testing.T) {
 	refusedAck := func(cumulative bool, ids ...*pb.ID) {
 		var reply pb.AckReply
 		c.send(pb.Kind_ACK, &pb.Ack{Consumer: one, Request: one, Cumulative: &cumulative, Ids: ids})
-		if c.expect(pb.Kind_ACK_RESPONSE, &reply); reply.GetCode() != pb.Code_NOT_ALLOWED {
+		c.expect(pb.Kind_ACK_RESPONSE, &reply)
+		if reply.GetCode() != pb.Code_NOT_ALLOWED {
 			t.Errorf("got %v, want a refusal", &reply)
 		}
 	}

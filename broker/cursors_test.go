@@ -151,7 +151,8 @@ func TestTerminate(t *testing.T) {
 	r.sendAll(producer, []string{"a", "b"})
 	var last utils.MessageID
 	_, body := r.answer(200, "POST", topics+"t/terminate", "")
-	if check(t, json.Unmarshal([]byte(body), &last)); last.EntryID != 1 {
+	check(t, json.Unmarshal([]byte(body), &last))
+	if last.EntryID != 1 {
 		t.Errorf("got %s", body)
 	}
 	if _, err := producer.Send(t.Context(), &pulsar.ProducerMessage{}); !errors.Is(err, pulsar.ErrTopicTerminated) && !errors.Is(err, pulsar.ErrProducerClosed) {
@@ -173,7 +174,8 @@ func TestTerminate(t *testing.T) {
 		c.flow(10)
 		first, second := c.delivery().Id, c.delivery().Id
 		c.ack(false, first)
-		if c.send(pb.Kind_ACK, &pb.Ack{Consumer: one, Ids: []*pb.ID{second}}); told {
+		c.send(pb.Kind_ACK, &pb.Ack{Consumer: one, Ids: []*pb.ID{second}})
+		if told {
 			c.expect(pb.Kind_REACHED_END_OF_TOPIC, nil)
 		}
 		c.sync()

@@ -71,7 +71,8 @@ func TestMessagesThatAreBatchedAnewAreStoredOnce(t *testing.T) {
 		for _, unload := range []bool{false, true} {
 			topic := fmt.Sprint(name, unload)
 			c.options.Topic = topic
-			if r.runProducer(c.options, c.before...); unload {
+			r.runProducer(c.options, c.before...)
+			if unload {
 				r.unload(topic)
 			}
 			r.runProducer(c.options, c.after...)

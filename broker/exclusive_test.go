@@ -20,7 +20,8 @@ func (c *raw) ask(topic string, access pb.OpenProducer_Access, epoch *uint64) *r
 func (c *raw) granted(epoch uint64) *raw {
 	c.t.Helper()
 	var opened pb.ProducerOpened
-	if c.expect(pb.Kind_PRODUCER_SUCCESS, &opened); !opened.GetReady() || opened.GetTopicEpoch() != epoch {
+	c.expect(pb.Kind_PRODUCER_SUCCESS, &opened)
+	if !opened.GetReady() || opened.GetTopicEpoch() != epoch {
 		c.t.Fatalf("got %v, want epoch %d", &opened, epoch)
 	}
 	return c
@@ -29,7 +30,8 @@ func (c *raw) granted(epoch uint64) *raw {
 func (c *raw) queued() *raw {
 	c.t.Helper()
 	var opened pb.ProducerOpened
-	if c.expect(pb.Kind_PRODUCER_SUCCESS, &opened); opened.GetReady() {
+	c.expect(pb.Kind_PRODUCER_SUCCESS, &opened)
+	if opened.GetReady() {
 		c.t.Fatalf("got %v, want to wait", &opened)
 	}
 	return c
@@ -38,7 +40,8 @@ func (c *raw) queued() *raw {
 func (c *raw) turnedAway(code pb.Code) {
 	c.t.Helper()
 	var failure pb.Failure
-	if c.expect(pb.Kind_ERROR, &failure); failure.GetCode() != code {
+	c.expect(pb.Kind_ERROR, &failure)
+	if failure.GetCode() != code {
 		c.t.Fatalf("got %v, want %v", &failure, code)
 	}
 }

@@ -285,7 +285,8 @@ func kilobytes(count int) []string {
 func takesAtLeast(t *testing.T, least time.Duration, work func()) {
 	t.Helper()
 	start := time.Now()
-	if work(); time.Since(start) < least {
+	work()
+	if time.Since(start) < least {
 		t.Fatalf("it took %v, and the limit allows no less than %v", time.Since(start), least)
 	}
 }

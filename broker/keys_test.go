@@ -48,7 +48,8 @@ func (c *raw) refusedWith(command *pb.Subscribe, code pb.Code, words string) {
 	c.t.Helper()
 	var failure pb.Failure
 	c.send(pb.Kind_SUBSCRIBE, command)
-	if c.expect(pb.Kind_ERROR, &failure); failure.GetCode() != code {
+	c.expect(pb.Kind_ERROR, &failure)
+	if failure.GetCode() != code {
 		c.t.Fatalf("got %v, want %v", &failure, code)
 	}
 	refused(c.t, errors.New(failure.GetReason()), words)
@@ -115,7 +116,8 @@ func TestKeysStayInOrderAndFlowWhileConsumersAreReplaced(t *testing.T) {
 					take(m)
 					ackAllBut(30)
 				}
-				if received++; received%200 == 0 {
+				received++
+				if received%200 == 0 {
 					replace(received / 200 % len(consumers))
 				}
 			case <-time.After(10 * time.Millisecond):

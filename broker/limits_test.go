@@ -215,7 +215,8 @@ func TestAutomaticSubscriptionCreation(t *testing.T) {
 	var failure pb.Failure
 	c := g.raw()
 	c.send(pb.Kind_PRODUCER, &pb.OpenProducer{Topic: new("t"), Producer: one, Request: one, InitialSubscription: new("dead-letters")})
-	if c.expect(pb.Kind_ERROR, &failure); failure.GetCode() != pb.Code_NOT_ALLOWED {
+	c.expect(pb.Kind_ERROR, &failure)
+	if failure.GetCode() != pb.Code_NOT_ALLOWED {
 		t.Errorf("a producer that asks for a subscription got %v", &failure)
 	}
 }

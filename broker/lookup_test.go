@@ -24,7 +24,8 @@ func TestLookupThatMayPassLeavesTheConnectionAlone(t *testing.T) {
 	java := r.rawAs("Pulsar-Java-v4.2.4")
 	var reply pb.PartitionsReply
 	java.send(pb.Kind_PARTITIONED_METADATA, &pb.Partitions{Topic: new(unreachable), Request: one})
-	if java.expect(pb.Kind_PARTITIONED_METADATA_RESPONSE, &reply); reply.GetCode() != pb.Code_METADATA_ERROR {
+	java.expect(pb.Kind_PARTITIONED_METADATA_RESPONSE, &reply)
+	if reply.GetCode() != pb.Code_METADATA_ERROR {
 		t.Errorf("got %v, on which the Java and C++ clients drop their connection or give up", &reply)
 	}
 

@@ -311,7 +311,8 @@ func TestAcksThatStillGrowAreRefusedAndTheirMessagesSentAgain(t *testing.T) {
 	}
 	c.send(pb.Kind_ACK, ack)
 	var reply pb.AckReply
-	if c.expect(pb.Kind_ACK_RESPONSE, &reply); !strings.Contains(reply.GetReason(), "memoryBudget") {
+	c.expect(pb.Kind_ACK_RESPONSE, &reply)
+	if !strings.Contains(reply.GetReason(), "memoryBudget") {
 		t.Fatalf("the answer is %v", &reply)
 	}
 	s := g.inspect("t").Subscriptions["s"]

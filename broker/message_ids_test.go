@@ -165,7 +165,8 @@ func TestAnAckWithAnotherRegionsIDAcksThatMessageOrNothing(t *testing.T) {
 	// In b, this would cover two messages that its sender has never had.
 	var reply pb.AckReply
 	c.send(pb.Kind_ACK, &pb.Ack{Consumer: one, Request: one, Cumulative: new(true), Ids: []*pb.ID{onWire(ids["a2"])}})
-	if c.expect(pb.Kind_ACK_RESPONSE, &reply); !strings.Contains(reply.GetReason(), "from another region") {
+	c.expect(pb.Kind_ACK_RESPONSE, &reply)
+	if !strings.Contains(reply.GetReason(), "from another region") {
 		t.Fatalf("a cumulative ack got %v", &reply)
 	}
 	c.send(pb.Kind_CLOSE_CONSUMER, &pb.ClientRequest{Client: one, Request: one})

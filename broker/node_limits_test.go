@@ -22,7 +22,8 @@ import (
 func (c *raw) expectRefusal(code pb.Code, words string) {
 	c.t.Helper()
 	var failure pb.Failure
-	if c.expect(pb.Kind_ERROR, &failure); failure.GetCode() != code || !strings.Contains(failure.GetReason(), words) {
+	c.expect(pb.Kind_ERROR, &failure)
+	if failure.GetCode() != code || !strings.Contains(failure.GetReason(), words) {
 		c.t.Fatalf("got %v, want %v with %q", &failure, code, words)
 	}
 }

@@ -103,7 +103,8 @@ func (c *raw) sendAll(topic string, payloads []string) {
 		switch frame := must(c.frames.Next()); frame.Kind {
 		case pb.Kind_SEND_RECEIPT:
 			var receipt pb.Receipt
-			if check(c.t, frame.Decode(&receipt)); receipt.GetSequence() != uint64(receipts) {
+			check(c.t, frame.Decode(&receipt))
+			if receipt.GetSequence() != uint64(receipts) {
 				c.t.Fatalf("got %v, want a receipt for %d", &receipt, receipts)
 			}
 			receipts++
@@ -111,7 +112,8 @@ func (c *raw) sendAll(topic string, payloads []string) {
 			sent, open = receipts, true
 		case pb.Kind_ERROR:
 			var failure pb.Failure
-			if check(c.t, frame.Decode(&failure)); failure.GetCode() != pb.Code_SERVICE_NOT_READY {
+			check(c.t, frame.Decode(&failure))
+			if failure.GetCode() != pb.Code_SERVICE_NOT_READY {
 				c.t.Fatalf("got %v, on which a client may give up", &failure)
 			}
 			fallthrough
@@ -147,7 +149,8 @@ func (c *raw) ack(cumulative bool, ids ...*pb.ID) {
 	c.t.Helper()
 	var reply pb.AckReply
 	c.send(pb.Kind_ACK, &pb.Ack{Consumer: one, Request: one, Cumulative: &cumulative, Ids: ids})
-	if c.expect(pb.Kind_ACK_RESPONSE, &reply); reply.Code != nil {
+	c.expect(pb.Kind_ACK_RESPONSE, &reply)
+	if reply.Code != nil {
 		c.t.Fatalf("the ack failed: %v", &reply)
 	}
 }
@@ -155,7 +158,8 @@ func (c *raw) ack(cumulative bool, ids ...*pb.ID) {
 func (c *raw) receipt(sequence uint64) *pb.ID {
 	c.t.Helper()
 	var receipt pb.Receipt
-	if c.expect(pb.Kind_SEND_RECEIPT, &receipt); receipt.GetSequence() != sequence {
+	c.expect(pb.Kind_SEND_RECEIPT, &receipt)
+	if receipt.GetSequence() != sequence {
 		c.t.Fatalf("got %v, want a receipt for %d", &receipt, sequence)
 	}
 	return receipt.Id
@@ -164,7 +168,8 @@ func (c *raw) receipt(sequence uint64) *pb.ID {
 func (c *raw) sendError(sequence uint64, code pb.Code) string {
 	c.t.Helper()
 	var failure pb.SendFailure
-	if c.expect(pb.Kind_SEND_ERROR, &failure); failure.GetSequence() != sequence || failure.GetCode() != code {
+	c.expect(pb.Kind_SEND_ERROR, &failure)
+	if failure.GetSequence() != sequence || failure.GetCode() != code {
 		c.t.Fatalf("got %v, want %v for %d", &failure, code, sequence)
 	}
 	return failure.GetReason()

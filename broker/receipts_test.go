@@ -40,7 +40,8 @@ func TestRemoteAcks(t *testing.T) {
 			for i, g := range regions {
 				own = append(own, governed{&region{t: t, options: g.options, server: g.server}})
 				own[i].client = own[i].connect(g.options.Node.Self().Pulsar)
-				if own[i].idleSubscription(name); slices.Contains(full, i) {
+				own[i].idleSubscription(name)
+				if slices.Contains(full, i) {
 					own[i].fill(name)
 				}
 			}

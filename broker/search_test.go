@@ -30,7 +30,8 @@ func TestASearchByTimeIsNotMisledByPublishTimesOutOfOrder(t *testing.T) {
 	for _, prepare := range []func(string){func(string) {}, r.unload, r.compact} {
 		prepare("t")
 		var id topic.MessageID
-		if check(t, json.Unmarshal(r.http(http.MethodGet, fmt.Sprint(topics, "t/messageid/", since.UnixMilli())), &id)); id.Entry != 1 {
+		check(t, json.Unmarshal(r.http(http.MethodGet, fmt.Sprint(topics, "t/messageid/", since.UnixMilli())), &id))
+		if id.Entry != 1 {
 			t.Errorf("the id is %+v", id)
 		}
 
@@ -51,7 +52,8 @@ func TestASearchByTimeIsNotMisledByPublishTimesOutOfOrder(t *testing.T) {
 		rolledBack, command := r.raw(), subscription("t", pb.Subscribe_EXCLUSIVE)
 		command.Subscription, command.Durable, command.FromEarliest, command.RollbackSeconds = new("reader"), new(false), nil, new(uint64(3600))
 		rolledBack.subscribe(command)
-		if rolledBack.flow(1); rolledBack.delivery().Id.GetEntry() != 1 {
+		rolledBack.flow(1)
+		if rolledBack.delivery().Id.GetEntry() != 1 {
 			t.Error("a reader that starts an hour ago skips the first message since then")
 		}
 		rolledBack.socket.Close()

@@ -106,13 +106,15 @@ func TestPartitionsFollowTheCatalog(t *testing.T) {
 	for name, want := range map[string]pb.Code{"wide": pb.Code_NOT_ALLOWED, "wide-partition-3": pb.Code_TOPIC_NOT_FOUND} {
 		var failure pb.Failure
 		c.send(pb.Kind_PRODUCER, &pb.OpenProducer{Topic: &name, Request: one})
-		if c.expect(pb.Kind_ERROR, &failure); failure.GetCode() != want {
+		c.expect(pb.Kind_ERROR, &failure)
+		if failure.GetCode() != want {
 			t.Errorf("%s: got %v", name, &failure)
 		}
 	}
 	var reply pb.PartitionsReply
 	c.send(pb.Kind_PARTITIONED_METADATA, &pb.Partitions{Topic: new("missing"), Request: one, MayCreate: new(false)})
-	if c.expect(pb.Kind_PARTITIONED_METADATA_RESPONSE, &reply); !reply.GetFailed() || reply.GetCode() != pb.Code_TOPIC_NOT_FOUND {
+	c.expect(pb.Kind_PARTITIONED_METADATA_RESPONSE, &reply)
+	if !reply.GetFailed() || reply.GetCode() != pb.Code_TOPIC_NOT_FOUND {
 		t.Errorf("got %v", &reply)
 	}
 }

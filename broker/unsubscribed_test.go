@@ -42,10 +42,12 @@ func TestAnInactiveTopicIsKeptWhileItsMessagesAwaitASubscription(t *testing.T) {
 	g := startGoverned(t)
 	g.publish("t", "m")
 	g.govern(policy.Policies{InactiveTopics: &policy.InactiveTopics{Delete: true, After: time.Minute}}, "t")
-	if g.checkAfter(23 * time.Hour); !g.holdsTopic("t") {
+	g.checkAfter(23 * time.Hour)
+	if !g.holdsTopic("t") {
 		t.Fatal("the topic was deleted with a message of 23 hours")
 	}
-	if g.checkAfter(25 * time.Hour); g.holdsTopic("t") {
+	g.checkAfter(25 * time.Hour)
+	if g.holdsTopic("t") {
 		t.Fatal("the topic is still there after 25 hours")
 	}
 }

@@ -53,7 +53,8 @@ func TestWatchersAndPatterns(t *testing.T) {
 		{"POST", topics + "a3/partitions", "2", []string{full + "a3-partition-1"}, nil},
 		{"DELETE", topics + "a1", "", nil, []string{full + "a1"}},
 	} {
-		if r.answer(204, step.method, step.path, step.body); step.added != nil || step.deleted != nil {
+		r.answer(204, step.method, step.path, step.body)
+		if step.added != nil || step.deleted != nil {
 			var update pb.WatchUpdate
 			c.expect(pb.Kind_WATCH_TOPIC_UPDATE, &update)
 			same(t, update.Added, step.added)

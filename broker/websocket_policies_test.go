@@ -30,7 +30,8 @@ func TestSocketsMeetTheRulesOfTheirTopics(t *testing.T) {
 	var sockets []*socket
 	for _, path := range []string{"producer/%s", "reader/%s", "consumer/%s/s?replicateSubscriptionState=true"} {
 		s, refusal := g.upgrade("/ws/v2/"+fmt.Sprintf(path, "non-persistent/public/default/live"), nil)
-		if sockets = append(sockets, s); s == nil {
+		sockets = append(sockets, s)
+		if s == nil {
 			t.Fatal(refusal)
 		}
 	}

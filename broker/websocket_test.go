@@ -81,7 +81,8 @@ func (s *socket) publish(payloads ...string) (ids []string) {
 	for _, payload := range payloads {
 		s.send(fields{"payload": []byte(payload)})
 		receipt := s.next()
-		if ids = append(ids, receipt.MessageID); receipt.Result != "ok" {
+		ids = append(ids, receipt.MessageID)
+		if receipt.Result != "ok" {
 			s.t.Fatalf("got %+v", receipt)
 		}
 	}
@@ -92,7 +93,8 @@ func (s *socket) expect(payloads ...string) (frames []frame) {
 	s.t.Helper()
 	for _, want := range payloads {
 		f := s.next()
-		if frames = append(frames, f); string(f.Payload) != want {
+		frames = append(frames, f)
+		if string(f.Payload) != want {
 			s.t.Fatalf("got %.200v with %.40q, want %.40q", f.MessageID, f.Payload, want)
 		}
 	}

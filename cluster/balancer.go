@@ -118,7 +118,8 @@ func (o *Ownership) balance(context.Context) {
 		}
 	}
 	moves := balance.Shed(s.brokers, o.node.self.Name, bundles)
-	if o.balancer.unbalancedRounds++; len(moves) > 0 && o.balancer.unbalancedRounds < shedAfter {
+	o.balancer.unbalancedRounds++
+	if len(moves) > 0 && o.balancer.unbalancedRounds < shedAfter {
 		return
 	}
 	o.balancer.unbalancedRounds = 0

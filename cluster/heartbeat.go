@@ -196,7 +196,8 @@ func (h *heartbeat) checkAgainstStore(ctx context.Context, store *Store, regionI
 	}
 	if (file.olderThan(count) || file.LogLost) && !onlyMember {
 		// An emptied folder has nothing that could mislead.
-		if file.RestoredAt = h.startRevision; file.RegionID != "" {
+		file.RestoredAt = h.startRevision
+		if file.RegionID != "" {
 			h.logger.Warn("this node's folder is an older copy; its bookie keeps what it has, and fetches the rest",
 				"heartbeat", file.Count, "heartbeat_in_store", count)
 		}

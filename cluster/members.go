@@ -61,7 +61,8 @@ func (n *Node) announce(edit func(*nodeInfo)) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	c := n.alive[n.self.Name]
-	if edit(&c); c != n.alive[n.self.Name] {
+	edit(&c)
+	if c != n.alive[n.self.Name] {
 		n.alive[n.self.Name] = c
 		n.pool.SetMeta(nodeInfoFormat.Marshal(c))
 	}
@@ -159,7 +160,8 @@ func (n *Node) membersChanged() <-chan struct{} {
 
 // register enters this node in the metadata, which is how the others find it to gossip with.
 func (n *Node) register(ctx context.Context) (err error) {
-	if n.self.Incarnation, err = n.store.NextRevision(ctx); err != nil {
+	n.self.Incarnation, err = n.store.NextRevision(ctx)
+	if err != nil {
 		return err
 	}
 	self := n.self

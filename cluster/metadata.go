@@ -73,7 +73,8 @@ func (n *Node) connectStore(ctx context.Context, opts Options) error {
 func (n *Node) embed(ctx context.Context, opts etcd.Options) (*clientv3.Client, error) {
 	var err error
 	if len(opts.Peers) > 1 {
-		if opts.Outdated, err = n.memberOutdated(ctx, opts.Peers); err != nil {
+		opts.Outdated, err = n.memberOutdated(ctx, opts.Peers)
+		if err != nil {
 			return nil, err
 		}
 	}

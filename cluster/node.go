@@ -99,7 +99,8 @@ func (n *Node) start(ctx context.Context, opts Options) (err error) {
 	}, budget.BookieQueue(opts.PublishBuffer))
 	n.closers = append(n.closers, n.port.Close, n.server.Close, n.client.Close)
 
-	if n.heartbeat, err = openHeartbeat(opts); err != nil {
+	n.heartbeat, err = openHeartbeat(opts)
+	if err != nil {
 		return err
 	}
 	n.serveHeartbeats()

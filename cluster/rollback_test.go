@@ -47,7 +47,8 @@ func TestStoreThatLacksTheHeartbeatTakesNoChangeAndProvesNoAbsence(t *testing.T)
 			t.Errorf("%s gives %v", name, err)
 		}
 		written, err := n.store.client.Get(t.Context(), n.store.root+"a", clientv3.WithCountOnly())
-		if must(t, err); written.Count != 0 {
+		must(t, err)
+		if written.Count != 0 {
 			t.Errorf("%s was written", name)
 		}
 	}

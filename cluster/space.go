@@ -35,12 +35,14 @@ func (n *Node) startSpaceManager(ctx context.Context, m Metadata, peers []etcd.P
 	if opts.External {
 		opts.Remote = n.store.client
 	} else if len(others) > 0 {
-		if opts.Remote, err = etcd.DialMaintenance(n.port, others, n.logger); err != nil {
+		opts.Remote, err = etcd.DialMaintenance(n.port, others, n.logger)
+		if err != nil {
 			return err
 		}
 		n.closers = append(n.closers, func() { _ = opts.Remote.Close() })
 	}
-	if n.store.space, err = etcd.StartSpaceManager(ctx, opts); err == nil {
+	n.store.space, err = etcd.StartSpaceManager(ctx, opts)
+	if err == nil {
 		n.closers = append(n.closers, n.store.space.Close)
 	}
 	return err

@@ -125,7 +125,8 @@ type mirror struct {
 func (m *mirror) apply(r Record) {
 	m.Lock()
 	defer m.Unlock()
-	if m.values[r.Key] = string(r.Value); r.Value == nil {
+	m.values[r.Key] = string(r.Value)
+	if r.Value == nil {
 		delete(m.values, r.Key)
 	}
 }
@@ -162,7 +163,8 @@ func TestFollowerCatchesUpAfterCompaction(t *testing.T) {
 	if !behind.watch(t.Context()) {
 		t.Fatal("the follower that fell behind was not told of the compaction")
 	}
-	if must(t, behind.reload(t.Context())); !late.is(want) {
+	must(t, behind.reload(t.Context()))
+	if !late.is(want) {
 		t.Errorf("it has %v", late.values)
 	}
 }
@@ -175,7 +177,8 @@ type compactingKV struct {
 
 func (kv *compactingKV) Get(ctx context.Context, key string, opts ...clientv3.OpOption) (*clientv3.GetResponse, error) {
 	reply, err := kv.KV.Get(ctx, key, opts...)
-	if kv.reads++; kv.reads == 1 && err == nil {
+	kv.reads++
+	if kv.reads == 1 && err == nil {
 		var written *clientv3.PutResponse
 		if written, err = kv.Put(ctx, "other", ""); err == nil {
 			_, err = kv.Compact(ctx, written.Header.Revision)

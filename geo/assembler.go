@@ -122,7 +122,8 @@ func (a *assembler) add(s *senderState, e envelope, body []byte) ([]byte, error)
 		a.take(s)
 		return nil, errBadBody
 	}
-	if s.partial = s.partial[:e.offset+n]; len(s.partial) < e.size {
+	s.partial = s.partial[:e.offset+n]
+	if len(s.partial) < e.size {
 		return nil, nil
 	}
 	return a.take(s), nil

@@ -31,7 +31,8 @@ func (c *chunker) split(e envelope, parts [][]byte, emit func(message []byte) er
 			c.message, part = append(c.message, part[:n]...), part[n:]
 		}
 		if size >= minCompressedLen && untried <= 0 {
-			if c.compressed = s2.Encode(c.compressed[:cap(c.compressed)], c.message[len(c.message)-size:]); len(c.compressed) <= size-size/8 {
+			c.compressed = s2.Encode(c.compressed[:cap(c.compressed)], c.message[len(c.message)-size:])
+			if len(c.compressed) <= size-size/8 {
 				e.kind = kindCompressedChunk
 				c.message = append(e.appendTo(c.message[:0]), c.compressed...)
 			} else {

@@ -24,7 +24,8 @@ func startNATS(t *testing.T, maxPayload int32) (*server.Server, string) {
 		Host: "127.0.0.1", Port: server.RANDOM_PORT, NoSigs: true, MaxPayload: maxPayload, Username: "me", Password: password,
 	})
 	must(t, err)
-	if s.Start(); !s.ReadyForConnections(time.Minute) {
+	s.Start()
+	if !s.ReadyForConnections(time.Minute) {
 		t.Fatal("NATS did not start")
 	}
 	t.Cleanup(s.Shutdown)

@@ -27,7 +27,8 @@ func FuzzEnvelope(f *testing.F) {
 			if err != nil {
 				continue
 			}
-			if parseNodeHealth(body); !bytes.Equal(e.encode(body), data) {
+			parseNodeHealth(body)
+			if !bytes.Equal(e.encode(body), data) {
 				t.Fatalf("%+v is not what was sent", e)
 			}
 			if e.size > 1<<20 {

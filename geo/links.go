@@ -130,12 +130,14 @@ func Start(ctx context.Context, o Options) (*Links, error) {
 		return nil, fmt.Errorf("the external NATS: %w", err)
 	}
 	for region, texts := range o.Dial {
-		if l.dial[region], err = geoaddr.ParseAll(texts); err != nil {
+		l.dial[region], err = geoaddr.ParseAll(texts)
+		if err != nil {
 			return nil, fmt.Errorf("the geo address of region %s: %w", region, err)
 		}
 	}
 	if len(external) == 0 {
-		if l.server, err = startServer(o.Listen, l); err != nil {
+		l.server, err = startServer(o.Listen, l)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -146,7 +148,8 @@ func Start(ctx context.Context, o Options) (*Links, error) {
 		}
 	}
 	l.catalogSync, l.rpc = startCatalogSync(l), startRPC(l)
-	if l.receiver, err = startReceiver(l, external); err == nil {
+	l.receiver, err = startReceiver(l, external)
+	if err == nil {
 		err = l.linkOwnRegion(ctx, external)
 	}
 	if err != nil {
@@ -192,7 +195,8 @@ func (l *Links) reconcileLinks() {
 	wanted := map[string][]geoaddr.Address{}
 	for _, name := range l.catalog.Regions() {
 		region, _ := l.catalog.Region(name)
-		if wanted[name] = l.dial[name]; len(wanted[name]) == 0 {
+		wanted[name] = l.dial[name]
+		if len(wanted[name]) == 0 {
 			wanted[name], _ = geoaddr.ParseAll(region.Geo) // the catalog has checked them
 		}
 	}

@@ -157,7 +157,8 @@ func TestBulkDataDoesNotMakeASlowLinkLookDead(t *testing.T) {
 
 	filler, accepted := noise(2, 1<<20), 0
 	for a.Send(b.Self(), "unheard", filler) {
-		if accepted++; accepted > 4*queueLimit/len(filler) {
+		accepted++
+		if accepted > 4*queueLimit/len(filler) {
 			t.Fatal("the queue has no bound")
 		}
 	}
@@ -249,7 +250,8 @@ func BenchmarkSend(b *testing.B) {
 			b.SetBytes(int64(size))
 			for b.Loop() {
 				from.Send(to.Self(), "test", payload)
-				if flying++; flying > window {
+				flying++
+				if flying > window {
 					to.next(b)
 				}
 			}

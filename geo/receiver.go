@@ -60,7 +60,8 @@ func startReceiver(l *Links, external []geoaddr.Address) (*receiver, error) {
 		o.Timeout, o.FlusherTimeout, o.PingInterval, o.MaxPingsOut = externalTimeout, externalTimeout, pingInterval, 4
 	}
 	var err error
-	if r.conn, err = o.Connect(); err != nil {
+	r.conn, err = o.Connect()
+	if err != nil {
 		return nil, err
 	}
 	own, err := r.conn.Subscribe(nodeSubject(l.self, wildcard), r.receive)
@@ -179,7 +180,8 @@ func (r *receiver) receiveChunk(m *nats.Msg, e envelope, body []byte, now time.T
 		return
 	}
 	if h := r.links.handler(e.service); h != nil {
-		if h.handle(e.from, payload); h.borrows {
+		h.handle(e.from, payload)
+		if h.borrows {
 			r.assembler.recycle(payload)
 		}
 	} else {

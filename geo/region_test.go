@@ -195,7 +195,8 @@ func TestTheRoutePortIsOnLoopbackAndWantsItsSecret(t *testing.T) {
 	_, err = fmt.Fprintf(conn, "CONNECT {\"user\":%q,\"pass\":\"\",\"cluster\":\"geminga\"}\r\n", routeUser)
 	must(t, err, conn.SetReadDeadline(time.Now().Add(time.Minute)))
 	var answer bytes.Buffer
-	if _, _ = answer.ReadFrom(conn); !bytes.Contains(answer.Bytes(), []byte("Authorization Violation")) {
+	_, _ = answer.ReadFrom(conn)
+	if !bytes.Contains(answer.Bytes(), []byte("Authorization Violation")) {
 		t.Errorf("got %q", answer.Bytes())
 	}
 }

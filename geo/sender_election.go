@@ -53,7 +53,8 @@ func (s *senderElection) runRound(context.Context) {
 	var juniors, linked []string
 	if l.mesh != nil {
 		for _, node := range liveBrokers(l.mesh) {
-			if first = first && node >= l.self.Node; node > l.self.Node {
+			first = first && node >= l.self.Node
+			if node > l.self.Node {
 				juniors = append(juniors, node)
 			}
 		}
@@ -70,7 +71,8 @@ func (s *senderElection) runRound(context.Context) {
 		linked = append(linked, k.region)
 		// A heal brings every node's link up at about the same time, so the claims need time to arrive.
 		if first || min(time.Since(session.started), time.Since(s.claimed[k.region])) > claimTTL {
-			if speaking[k.region] = session; s.elected[k.region] != session {
+			speaking[k.region] = session
+			if s.elected[k.region] != session {
 				s.onElected(session)
 			}
 		}

@@ -53,7 +53,8 @@ func startServer(listen string, l *Links) (*embeddedServer, error) {
 	if routed {
 		options.Cluster = routeOptions(s.routeSecret)
 	}
-	if s.Server, err = server.NewServer(options); err != nil {
+	s.Server, err = server.NewServer(options)
+	if err != nil {
 		return nil, fmt.Errorf("configure the embedded NATS server: %w", err)
 	}
 	s.SetLogger(s.log, false, false)

@@ -63,7 +63,8 @@ func TestLostAndLateChunksNeverCorruptOrReorder(t *testing.T) {
 		if !faulty && delivered != uint64(len(payloads)) {
 			t.Fatalf("%d of %d arrived", delivered, len(payloads))
 		}
-		if a.expire(time.Unix(60, 0)); a.assembling != 0 || len(a.senders) != 0 {
+		a.expire(time.Unix(60, 0))
+		if a.assembling != 0 || len(a.senders) != 0 {
 			t.Fatalf("%d bytes are still held", a.assembling)
 		}
 	})

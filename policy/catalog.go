@@ -37,7 +37,8 @@ func OpenCatalog(ctx context.Context, store *cluster.Store, region string, logge
 	}
 	c := &Catalog{region: region, watchers: map[*watcher]struct{}{}}
 	var err error
-	if c.records, err = record.Open(ctx, store, region, parentKey, logger, c.wakeWatchers); err != nil {
+	c.records, err = record.Open(ctx, store, region, parentKey, logger, c.wakeWatchers)
+	if err != nil {
 		return nil, err
 	}
 	return c, nil

@@ -99,7 +99,8 @@ func (c *Catalog) withNewConflicts(found []Conflict) []record.Record {
 	list := record.Value[[]Conflict](r, "list")
 	had := len(list)
 	for _, conflict := range found {
-		if conflict = c.normalizeConflict(conflict); !listed[conflict.ID] {
+		conflict = c.normalizeConflict(conflict)
+		if !listed[conflict.ID] {
 			listed[conflict.ID] = true
 			conflict.FoundAt = time.Now().UTC()
 			list = append(list, conflict)

@@ -48,7 +48,8 @@ func expectConflicts(t *testing.T, a, b *policy.Catalog, want ...string) {
 		for _, x := range conflictsOf(t, c) {
 			got = append(got, strings.TrimSpace(fmt.Sprintln(x.Kind, x.Subject, x.Field, x.Lost.Value, x.Kept.Value)))
 		}
-		if slices.Sort(got); !slices.Equal(got, want) {
+		slices.Sort(got)
+		if !slices.Equal(got, want) {
 			t.Fatalf("got conflicts %q, want %q", got, want)
 		}
 	}
@@ -200,7 +201,8 @@ func TestCatalogsAgreeInAnyOrderOfArrival(t *testing.T) {
 		}
 		for range 30 {
 			c := regions[w.random.IntN(len(regions))]
-			if w.record(); w.random.IntN(3) == 0 {
+			w.record()
+			if w.random.IntN(3) == 0 {
 				must(t, c.Merge(t.Context(), w.sent[w.random.IntN(len(w.sent))]))
 			} else if err := w.change(c); !isRefusal(err) {
 				must(t, err)

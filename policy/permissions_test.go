@@ -61,7 +61,8 @@ func TestAFullNamespaceStillTakesRevocations(t *testing.T) {
 	if !errors.Is(err, policy.ErrInvalid) || !strings.Contains(err.Error(), "no room") {
 		t.Fatalf("got %v", err)
 	}
-	if must(t, c.Grant(ctx, shop, "first", nil)); c.MayList(auth.Identity{Role: "first"}, shop) {
+	must(t, c.Grant(ctx, shop, "first", nil))
+	if c.MayList(auth.Identity{Role: "first"}, shop) {
 		t.Error("the role was not revoked")
 	}
 }

@@ -30,7 +30,8 @@ func (c *Catalog) SetRetired(ctx context.Context, region string, retired bool) e
 }
 
 func (c *Catalog) withoutRetired(regions []string) []string {
-	if regions = slices.DeleteFunc(regions, c.Retired); len(regions) == 0 {
+	regions = slices.DeleteFunc(regions, c.Retired)
+	if len(regions) == 0 {
 		return nil
 	}
 	return regions

@@ -155,7 +155,8 @@ func withCount(r record.Record, name string, count int) record.Record {
 // withTerm records the term that a move has asked for. An operator who forces one also vouches for the list of
 // regions, which is the way forward when most of the former ones are gone for good.
 func (c *Catalog) withTerm(r record.Record, t Term) record.Record {
-	if r = startTerm(r, t.Home); t.Forced {
+	r = startTerm(r, t.Home)
+	if t.Forced {
 		r = c.setChangedFields(withCount(r, forcedPrefix+t.Home, r.Counts[termPrefix+t.Home]), fields{votersField: c.Voters()})
 	}
 	return r

@@ -135,7 +135,8 @@ func (w *world) auditLife(s *site, o *appendRequest, life uint64) {
 	if from.log != nil && life != from.log.origin.Incarnation && s.exchange.stream(from.name).remote.incarnation == from.log.origin.Incarnation {
 		w.failf("former life: %s takes an offer from one of %s", s.name, from.name)
 	}
-	if w.audit.offered += len(o.entries); len(o.entries) > 0 && o.origin.Region != from.name {
+	w.audit.offered += len(o.entries)
+	if len(o.entries) > 0 && o.origin.Region != from.name {
 		w.audit.relayed++
 	}
 }

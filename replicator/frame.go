@@ -255,13 +255,15 @@ const zeroCopyFrom = 8 << 10
 func (o *appendRequest) encode() (parts [][]byte) {
 	size := 512 + len(o.topic) + len(o.schemas)
 	for i := range o.entries {
-		if size += entrySize(&o.entries[i]); len(o.entries[i].Data) >= zeroCopyFrom {
+		size += entrySize(&o.entries[i])
+		if len(o.entries[i].Data) >= zeroCopyFrom {
 			size -= len(o.entries[i].Data)
 		}
 	}
 	data := stored.AppendBytes(stored.AppendBytes(o.append(make([]byte, 0, size)), o.from.Region), o.from.Node)
 	data = appendList(appendOrigin(stored.AppendBytes(data, o.generation), o.origin), o.originLocalList, stored.AppendBytes)
-	if data = stored.AppendBytes(data, o.schemas); o.isV2 {
+	data = stored.AppendBytes(data, o.schemas)
+	if o.isV2 {
 		data = appendList(data, o.dependencies, appendDependency)
 	}
 	data = stored.AppendInt(data, int64(len(o.entries)))
@@ -289,11 +291,13 @@ func (o *appendRequest) appendEntryHeader(dst []byte, e *storage.Entry) []byte {
 	kind := len(dst)
 	dst = binary.AppendUvarint(append(dst, byte(e.Kind)), e.Sequence)
 	dst = stored.AppendInt(stored.AppendInt(dst, e.Time), int64(e.Count))
-	if dst = appendList(dst, e.ReplicateTo, stored.AppendBytes); !o.isV2 {
+	dst = appendList(dst, e.ReplicateTo, stored.AppendBytes)
+	if !o.isV2 {
 		return dst
 	}
 	if e.Stamp != 0 {
-		if dst[kind] |= flagStamped; e.Stamp != e.Time {
+		dst[kind] |= flagStamped
+		if e.Stamp != e.Time {
 			dst[kind] |= flagStampedAhead
 			dst = stored.AppendInt(dst, e.Stamp-e.Time)
 		}
@@ -369,7 +373,8 @@ func decodeAppendRequest(data []byte) (*appendRequest, error) {
 
 func (r *appendResponse) encode() []byte {
 	data := appendOrigin(stored.AppendBytes(r.append(make([]byte, 0, 256)), r.refusal), r.redundant)
-	if data = appendFlag(data, r.paused); r.isV2 {
+	data = appendFlag(data, r.paused)
+	if r.isV2 {
 		data = appendMarks(data, r.received)
 	}
 	return r.appendTrailer(data)

@@ -74,7 +74,8 @@ func (pr *protocol) checkStalls(now time.Time, marks storage.Marks, a *actions) 
 		blocked := false
 		for _, s := range pr.streams {
 			if _, found := s.unavailableAt(held); found {
-				if blocked = true; marks[held.origin] > held.mark {
+				blocked = true
+				if marks[held.origin] > held.mark {
 					s.requestProbe(now) // so that it hears of the new mark, and sends on
 				}
 			}
@@ -107,7 +108,8 @@ func (pr *protocol) checkStalls(now time.Time, marks storage.Marks, a *actions) 
 			}
 		}
 		var through uint64
-		if through, held.awaited = pr.resolveStall(now, held); held.awaited == "" && !now.Before(held.gapAt) {
+		through, held.awaited = pr.resolveStall(now, held)
+		if held.awaited == "" && !now.Before(held.gapAt) {
 			held.gapAt = now.Add(responseTimeout)
 			a.gaps = append(a.gaps, storage.Entry{Kind: storage.Gap, Origin: held.origin, GapStart: held.mark + 1, Sequence: through, Time: now.UnixMilli()})
 		}

@@ -129,7 +129,8 @@ func (pr *protocol) arrivingUntil(origin storage.Origin) time.Time {
 // always keeps its first entry, without which two senders could wait for each other.
 func (pr *protocol) keepHeldBack(room int) {
 	q := pr.receiving
-	if pr.receiving = nil; q == nil {
+	pr.receiving = nil
+	if q == nil {
 		return
 	}
 	start := max(len(q.entries)-q.borrowed, 0)
@@ -178,7 +179,8 @@ func (pr *protocol) nextRelease(now time.Time) (releasedEntries, bool) {
 		return releasedEntries{}, false
 	}
 	r := releasedEntries{from: s.region, entries: q.entries[:count:count], after: maps.Clone(q.met)}
-	if q.entries, q.size = q.entries[count:], q.size-sizeOf(r.entries); len(q.entries) == 0 {
+	q.entries, q.size = q.entries[count:], q.size-sizeOf(r.entries)
+	if len(q.entries) == 0 {
 		s.heldBack = slices.DeleteFunc(s.heldBack, func(other *holdbackQueue) bool { return other == q })
 	}
 	return r, true
@@ -222,7 +224,8 @@ func (pr *protocol) releasable(now time.Time, q *holdbackQueue) int {
 			q.met[d.origin] = max(q.met[d.origin], d.mark)
 			continue
 		}
-		if unmet = append(unmet, d); !pr.dependencyWaived(now, q, d.origin) {
+		unmet = append(unmet, d)
+		if !pr.dependencyWaived(now, q, d.origin) {
 			limit = max(d.from, next)
 		}
 	}
@@ -288,7 +291,8 @@ func (pr *protocol) checkHoldbacks(now time.Time, up func(region string) bool, a
 	for _, s := range pr.streams {
 		for _, q := range s.heldBack {
 			asked, progress := q.wants, q.entries[0].Sequence
-			if q.wants = nil; q.entries[0].Sequence > q.timed {
+			q.wants = nil
+			if q.entries[0].Sequence > q.timed {
 				q.timed, q.timedAt = q.last(), now
 			}
 			for _, origin := range pr.awaitedOrigins(now, q) {
@@ -326,7 +330,8 @@ func (pr *protocol) receivedMarks(o *appendRequest, marks storage.Marks) (taken 
 		if taken == nil {
 			taken = storage.Marks{}
 		}
-		if taken[origin] = pr.log.PendingMark(origin); s.holdback(origin) != nil {
+		taken[origin] = pr.log.PendingMark(origin)
+		if s.holdback(origin) != nil {
 			taken[origin] = max(taken[origin], s.holdback(origin).last())
 		}
 	}

@@ -126,13 +126,15 @@ func (s *sender) stats(now time.Time) PeerStats {
 			stats.RelayBacklog, stats.Relaying = stats.RelayBacklog+int64(l.mark-lastOwn), stats.Relaying || l.open
 		}
 	}
-	if stats.Measured = !own.behind() || (g.valid && g.mark == own.held); own.behind() && stats.Measured {
+	stats.Measured = !own.behind() || (g.valid && g.mark == own.held)
+	if own.behind() && stats.Measured {
 		end, oldest := log.End(), g.point.Time
 		stats.BacklogMessages, stats.BacklogBytes = end.Messages-g.point.Messages, end.Bytes-g.point.Bytes
 		if len(own.inflight) > 0 {
 			oldest = own.inflight[0].oldest
 		}
-		if stats.Measured = oldest != 0 || end.Sequence == g.point.Sequence; oldest != 0 {
+		stats.Measured = oldest != 0 || end.Sequence == g.point.Sequence
+		if oldest != 0 {
 			stats.Delay = max(now.Sub(time.UnixMilli(oldest)), 0)
 		}
 	}

@@ -42,7 +42,8 @@ func (pr *protocol) setList(origin storage.Origin, only []string) {
 		return
 	}
 	pr.lists.wanted = maps.Clone(pr.lists.wanted)
-	if pr.lists.wanted[origin] = only; only == nil {
+	pr.lists.wanted[origin] = only
+	if only == nil {
 		delete(pr.lists.wanted, origin)
 	}
 }
@@ -102,7 +103,8 @@ func (pr *protocol) earlierOrigins() (earlier storage.Marks) {
 
 // admitList takes the lists in an offer, and refuses its entries until theirs is stored.
 func (pr *protocol) admitList(o *appendRequest) error {
-	if pr.learnLists(o.from.Region, &o.logState); len(o.entries) == 0 {
+	pr.learnLists(o.from.Region, &o.logState)
+	if len(o.entries) == 0 {
 		return nil
 	}
 	pr.narrowList(o.origin, o.originLocalList)
@@ -124,7 +126,8 @@ func (pr *protocol) checkLists(now time.Time, a *actions) {
 }
 
 func (pr *protocol) listsStored(now time.Time, err error) {
-	if pr.lists.storing = false; err != nil {
+	pr.lists.storing = false
+	if err != nil {
 		pr.lists.retryAt = now.Add(maxRetryDelay)
 	}
 }

@@ -51,7 +51,8 @@ func (w *world) auditWriting(s *site, e *storage.Entry) {
 	held := storage.Marks{}
 	for i := range s.log.entries {
 		if earlier := &s.log.entries[i]; earlier.Kind == storage.Message && !earlier.Local && earlier.Origin != e.Origin {
-			if held[earlier.Origin] = earlier.Sequence; !w.mixed && earlier.Rank().Compare(e.Rank()) >= 0 {
+			held[earlier.Origin] = earlier.Sequence
+			if !w.mixed && earlier.Rank().Compare(e.Rank()) >= 0 {
 				w.failf("rank: entry %d of %s is not above entry %d of %s", e.Sequence, s.name, earlier.Sequence, earlier.Origin.Region)
 			}
 		}

@@ -68,7 +68,8 @@ func (pr *protocol) readOrigin(now time.Time) {
 		return
 	}
 	c.replaced, pr.self = pr.self != storage.Origin{}, c.own.Current()
-	if c.safeMark, c.remoteHighest = pr.log.Mark(pr.self), 0; c.Unchecked != nil {
+	c.safeMark, c.remoteHighest = pr.log.Mark(pr.self), 0
+	if c.Unchecked != nil {
 		c.safeMark = *c.Unchecked
 	}
 	c.sharedWith = pr.log.RegionsHolding(pr.self)
@@ -88,7 +89,8 @@ func (c *originCheck) setPeers(regions []string) {
 // originStored follows a verdict.
 func (pr *protocol) originStored(now time.Time, err error) {
 	pr.readOrigin(now)
-	if pr.origin.storing = false; err != nil {
+	pr.origin.storing = false
+	if err != nil {
 		pr.origin.retryAt = now.Add(maxRetryDelay)
 	}
 }
@@ -139,7 +141,8 @@ func (pr *protocol) checkOrigin(now time.Time, up func(region string) bool, a *a
 		c.remoteHighest = max(c.remoteHighest, acked)
 	}
 	a.originDecision = pr.decideOrigin(now, up, a)
-	if c.storing = a.originDecision != undecided; c.storing || c.ready || !c.Confirmed {
+	c.storing = a.originDecision != undecided
+	if c.storing || c.ready || !c.Confirmed {
 		return
 	}
 	// What was written after the copy comes before what is written now, if it can be had soon.
@@ -147,7 +150,8 @@ func (pr *protocol) checkOrigin(now time.Time, up func(region string) bool, a *a
 	refilling := c.replaced && slices.ContainsFunc(pr.streams, func(s *peerStream) bool {
 		return up(s.region) && s.isPeer && (s.answeredAt.IsZero() || pr.lacksOwnEntries(s))
 	})
-	if c.ready = !refilling || (!c.wantedAt.IsZero() && !now.Before(deadline)); !c.ready && !c.wantedAt.IsZero() {
+	c.ready = !refilling || (!c.wantedAt.IsZero() && !now.Before(deadline))
+	if !c.ready && !c.wantedAt.IsZero() {
 		a.wakeAt(deadline)
 	}
 }
@@ -197,7 +201,8 @@ func (pr *protocol) decideOrigin(now time.Time, up func(region string) bool, a *
 		return undecided
 	}
 	if deadline := c.wantedAt.Add(originWait); answers.awaited > 0 && now.Before(deadline) {
-		if a.wakeAt(deadline); now.Before(c.linksDue) {
+		a.wakeAt(deadline)
+		if now.Before(c.linksDue) {
 			a.wakeAt(c.linksDue)
 		}
 		return undecided
@@ -229,11 +234,13 @@ func (pr *protocol) probeAboutOrigin(now time.Time, up func(region string) bool)
 		switch {
 		case !s.isPeer:
 		case !s.answeredAt.IsZero() && latest.Sub(s.answeredAt) < originWait:
-			if all.given++; all.first.IsZero() || s.firstAnswerAt.Before(all.first) {
+			all.given++
+			if all.first.IsZero() || s.firstAnswerAt.Before(all.first) {
 				all.first = s.firstAnswerAt
 			}
 		default:
-			if all.missing++; up(s.region) || now.Before(pr.origin.linksDue) {
+			all.missing++
+			if up(s.region) || now.Before(pr.origin.linksDue) {
 				all.awaited++
 			}
 			if !s.probing() {
@@ -269,10 +276,12 @@ type ownProgress struct {
 func (pr *protocol) ownProgress(s *peerStream) (p ownProgress) {
 	var before uint64
 	for _, o := range pr.origin.own {
-		if p.originStream = s.originStream(o.Origin); p.originStream == nil {
+		p.originStream = s.originStream(o.Origin)
+		if p.originStream == nil {
 			p.originStream = &originStream{origin: o.Origin}
 		}
-		if p.held, p.through = before+p.acked.sequence, before+min(p.mark, o.Last); p.acked.sequence < o.Last {
+		p.held, p.through = before+p.acked.sequence, before+min(p.mark, o.Last)
+		if p.acked.sequence < o.Last {
 			break
 		}
 		before += o.Last

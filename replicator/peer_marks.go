@@ -92,8 +92,10 @@ func (hs PeerMarks) Confirm(c PendingReceipt, needed int) (held bool, err error)
 			continue
 		}
 		hasCopies, mayHaveCopies := h.hasCopies(&c)
-		if meant++; h.passed <= after && mayHaveCopies {
-			if able++; h.mark >= c.Through && hasCopies {
+		meant++
+		if h.passed <= after && mayHaveCopies {
+			able++
+			if h.mark >= c.Through && hasCopies {
 				holding++
 			}
 		}
@@ -119,7 +121,8 @@ func (pr *protocol) skippableBelow(needed int) int64 {
 		l := pr.ownProgress(s).originStream
 		indexes = append(indexes, max(l.acked.index, pr.log.ReadStartAfter(l.origin, l.acked.sequence)))
 	}
-	if needed = min(needed, len(indexes)); needed == 0 {
+	needed = min(needed, len(indexes))
+	if needed == 0 {
 		return math.MaxInt64
 	}
 	slices.Sort(indexes)

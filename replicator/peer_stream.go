@@ -110,7 +110,8 @@ func (s *peerStream) requestProbe(now time.Time) {
 	if !s.probing() && s.refusal == "" {
 		s.probeAt, s.probed, s.awaitingResponse = now, false, true
 	}
-	if s.probeSerial = s.serial + 1; s.silentSince.IsZero() {
+	s.probeSerial = s.serial + 1
+	if s.silentSince.IsZero() {
 		s.silentSince = now
 	}
 }
@@ -128,7 +129,8 @@ func (s *peerStream) needsResponse() bool {
 // shouldProbe reports whether it is time to ask for a report, and takes it that one is asked for.
 func (s *peerStream) shouldProbe(now time.Time) bool {
 	was := s.awaitingResponse
-	if s.awaitingResponse = s.needsResponse(); s.awaitingResponse && !was && s.marksKnown {
+	s.awaitingResponse = s.needsResponse()
+	if s.awaitingResponse && !was && s.marksKnown {
 		// The origin has only just sent the peer what it sent here.
 		s.probeAt, s.probed = now.Add(pollInterval), false
 	}
@@ -139,7 +141,8 @@ func (s *peerStream) shouldProbe(now time.Time) bool {
 		s.node = "" // it may have died
 	}
 	// Just after a link comes up, the way back often has not, and the first report is lost.
-	if s.probeInterval = min(2*s.probeInterval, responseTimeout); !s.probed {
+	s.probeInterval = min(2*s.probeInterval, responseTimeout)
+	if !s.probed {
 		s.probeInterval = responseTimeout / 8
 	}
 	s.probed, s.probeAt = true, now.Add(s.probeInterval)

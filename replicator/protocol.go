@@ -128,7 +128,8 @@ func (pr *protocol) setLocalList(now time.Time, only []string) {
 // linkUp has a stream ask where it is. The old link may have lost offers, or the region its disks.
 func (pr *protocol) linkUp(now time.Time, region string) {
 	if s := pr.stream(region); s != nil {
-		if s.interrupt(now); !s.silentSince.IsZero() {
+		s.interrupt(now)
+		if !s.silentSince.IsZero() {
 			s.silentSince = now
 		}
 	}
@@ -183,7 +184,8 @@ func (pr *protocol) syncOriginStreams(now time.Time, s *peerStream, marks storag
 		if !l.behind() {
 			l.behindSince = now
 		}
-		if l.mark = marks[l.origin]; !pr.log.ShouldReplicate(s.region, l.origin) {
+		l.mark = marks[l.origin]
+		if !pr.log.ShouldReplicate(s.region, l.origin) {
 			l.mark = 0
 		}
 		if l.mark > 0 && !l.behind() {
@@ -327,7 +329,8 @@ func (pr *protocol) handleResponse(now time.Time, region, node string, r *append
 	if s == nil || r.serial <= max(s.staleSerial, s.answeredSerial) || r.serial > s.serial {
 		return
 	}
-	if s.probed, s.remotePaused = false, r.paused; r.paused {
+	s.probed, s.remotePaused = false, r.paused
+	if r.paused {
 		s.resetSilence(now)
 	}
 	if r.incarnation != 0 {
@@ -373,7 +376,8 @@ func (pr *protocol) updatePeerState(now time.Time, s *peerStream, st logState) {
 	lowered := false
 	for _, l := range s.originStreams {
 		mark := st.marks[l.origin]
-		if lowered = lowered || mark < l.acked.sequence; mark > l.acked.sequence {
+		lowered = lowered || mark < l.acked.sequence
+		if mark > l.acked.sequence {
 			s.retryDelay = 0
 		}
 		for _, f := range l.applyMark(now, mark) {

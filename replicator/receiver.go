@@ -163,7 +163,8 @@ func (t *Topic) appendCopies(r releasedEntries, counts *inboundCounters, fail fu
 	defer rewriteBuffers.Put(stamped)
 	for _, e := range r.entries {
 		if e.Kind == storage.Message {
-			if *stamped, err = wire.AppendReplicated((*stamped)[:0], e.Data, e.Origin.Region); err != nil {
+			*stamped, err = wire.AppendReplicated((*stamped)[:0], e.Data, e.Origin.Region)
+			if err != nil {
 				return err
 			}
 			e.Data, e.Due = *stamped, wire.DeliverAt(*stamped)

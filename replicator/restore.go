@@ -25,7 +25,8 @@ func (t *Topic) ReadForRestore(ctx context.Context, region string, origin storag
 		entries, err := t.log.Read(ctx, next, maxRequestEntries, maxRequestData)
 		if err != nil {
 			lostEnd, lost := t.log.LostRun(ctx, next)
-			if next = lostEnd; !lost {
+			next = lostEnd
+			if !lost {
 				return nil, err
 			}
 			continue
@@ -34,14 +35,16 @@ func (t *Topic) ReadForRestore(ctx context.Context, region string, origin storag
 			break
 		}
 		for _, e := range entries {
-			if next = e.Index + 1; e.Origin != origin || e.Sequence < first {
+			next = e.Index + 1
+			if e.Origin != origin || e.Sequence < first {
 				continue
 			}
 			first = e.Sequence + 1
 			if e.Sequence > last || e.Kind == storage.Gap || e.Kind == storage.Placeholder && meantFor(&e, region) || reused.Covers(&e) {
 				continue
 			}
-			if e.ForPeers(); !meantFor(&e, region) {
+			e.ForPeers()
+			if !meantFor(&e, region) {
 				e = placeholderOf(&e)
 			}
 			held = append(held, storage.Entry{

@@ -53,7 +53,8 @@ func (s *Service) route(p *inboundFrame) {
 	if !started && len(s.pendingLookups) == maxPendingLookups {
 		return // the sender will ask again
 	}
-	if s.pendingLookups[p.topicKey] = p; !started {
+	s.pendingLookups[p.topicKey] = p
+	if !started {
 		s.tasks.Go(func(ctx context.Context) { s.lookUpTopic(ctx, p.topicKey, p.generation, p.hasLocalList) })
 	}
 }

@@ -58,7 +58,8 @@ func simulate(seed uint64, f flaw, passengers ...func(*world) passenger) *world 
 		if w.random.IntN(15) == 0 {
 			pause = w.upTo(2 * unreachableAfter)
 		}
-		if w.run(pause); w.failure != nil {
+		w.run(pause)
+		if w.failure != nil {
 			return w
 		}
 	}
@@ -159,7 +160,8 @@ func (w *world) publish(s *site) {
 	l := s.log
 	claim := PendingReceipt{After: l.own.Held(l.marks), ReplicateTo: e.ReplicateTo}
 	_ = w.append(s, e, func() { // a log refuses only copies
-		if claim.Through = l.own.Held(l.marks); w.audit.remoteAcks > 0 && !e.Local {
+		claim.Through = l.own.Held(l.marks)
+		if w.audit.remoteAcks > 0 && !e.Local {
 			s.waiting = append(s.waiting, unreceipted{claim, l.origin, l.marks[l.origin]})
 		}
 	})

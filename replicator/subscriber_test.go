@@ -211,7 +211,8 @@ func (u *subscriber) ack(d *desk, index int64, mask uint64) {
 		return
 	}
 	e := &d.log.entries[index]
-	if d.cursor[index], d.dirty = d.cursor[index]|mask, true; !e.Local {
+	d.cursor[index], d.dirty = d.cursor[index]|mask, true
+	if !e.Local {
 		var n storage.SequenceSet
 		n.AddPart(e.Origin, e.Sequence, []uint64{wholly &^ mask})
 		d.progress.Ack(n)
@@ -256,7 +257,8 @@ func (u *subscriber) save(s *site, d *desk) {
 		return
 	}
 	delay := u.upTo(100 * time.Millisecond)
-	if d.saving = true; u.lossy && u.random.IntN(5) == 0 {
+	d.saving = true
+	if u.lossy && u.random.IntN(5) == 0 {
 		delay = u.upTo(2 * time.Second)
 	}
 	u.within(s, delay, func() {
@@ -271,7 +273,8 @@ func (u *subscriber) save(s *site, d *desk) {
 
 func (u *subscriber) catchUp(s *site, d *desk) {
 	bounds := [2]int64{s.log.first - 1, s.log.end()}
-	if d.progress.SetPeers(s.peers); d.progress.Live() && d.caughtUp != bounds {
+	d.progress.SetPeers(s.peers)
+	if d.progress.Live() && d.caughtUp != bounds {
 		d.caughtUp = bounds
 		u.apply(d, storage.SequenceSet{})
 		passed := d.log.through(d.floor(d.cursor))
@@ -310,7 +313,8 @@ func (u *subscriber) receive(s *site, from string, flight uint64, frame []byte) 
 		u.failf("an update: %v", err)
 		return
 	}
-	if u.catchUp(s, d); u.rules.update != nil && d.progress.Live() {
+	u.catchUp(s, d)
+	if u.rules.update != nil && d.progress.Live() {
 		u.rules.update(d.progress.State(), theirs)
 	}
 	effect, wasLive := d.progress.Effect(theirs), d.progress.Live()

@@ -90,7 +90,8 @@ func (f *replicatedSubscription) Encode(whole bool) []byte {
 }
 
 func (f *replicatedSubscription) Seeking(to storage.GlobalPosition) {
-	if f.takeAcks(); f.progress.Live() {
+	f.takeAcks()
+	if f.progress.Live() {
 		f.progress.Seek(time.Now(), to)
 		f.CursorChanged()
 	}
@@ -160,7 +161,8 @@ func (a *Subscriptions) successor(name string) (*replicatedSubscription, error) 
 
 func (a *Subscriptions) install(f *replicatedSubscription) {
 	a.mu.Lock()
-	if a.byName[f.name] = f; a.peers != nil {
+	a.byName[f.name] = f
+	if a.peers != nil {
 		f.Lock()
 		f.progress.SetPeers(a.peers)
 		f.Unlock()

@@ -19,7 +19,8 @@ func (a *Subscriptions) fitAcks(subscription string, theirs *progress.State) err
 	held, passed := theirs.Start, storage.Marks{}
 	if f := a.lookup(subscription); f != nil {
 		f.Lock()
-		if f.takeAcks(); f.cursor != nil && f.progress.State().Epoch == theirs.Epoch {
+		f.takeAcks()
+		if f.cursor != nil && f.progress.State().Epoch == theirs.Epoch {
 			held, passed = f.progress.State().Done(), f.cursor.ConsumedThrough()
 		}
 		f.Unlock()

@@ -79,7 +79,8 @@ func (a *Subscriptions) extend(ctx context.Context, f *replicatedSubscription, c
 
 // setPartitions has the number of partitions saved. f is locked.
 func (f *replicatedSubscription) setPartitions(partitions int) {
-	if f.progress.SetPartitions(partitions); f.progress.Ended() {
+	f.progress.SetPartitions(partitions)
+	if f.progress.Ended() {
 		f.tombstone = nil
 	}
 	f.syncWithCursor()

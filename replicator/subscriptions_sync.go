@@ -155,7 +155,8 @@ func (a *Subscriptions) round(ctx context.Context) (next time.Time) {
 		}
 	}
 	a.extendToNewPartitions(followers)
-	if a.updatePaused(); before != nil {
+	a.updatePaused()
+	if before != nil {
 		a.topic.Notify()
 	}
 	return next
@@ -168,7 +169,8 @@ func (f *replicatedSubscription) syncWithCursor() {
 	}
 	passed := f.cursor.ConsumedThrough()
 	f.takeAcks()
-	if f.progress.SetPassed(passed); f.progress.Unsaved() {
+	f.progress.SetPassed(passed)
+	if f.progress.Unsaved() {
 		f.cursor.MarkDirty()
 	}
 }
@@ -197,7 +199,8 @@ func (a *Subscriptions) handleResponse(l *ackFrame) {
 	if err != nil || f == nil {
 		return
 	}
-	if a.nodes[l.from.Region] = l.from.Node; r.Outcome == progress.Refused {
+	a.nodes[l.from.Region] = l.from.Node
+	if r.Outcome == progress.Refused {
 		delete(a.nodes, l.from.Region)
 	}
 	f.Lock()
@@ -268,7 +271,8 @@ func (a *Subscriptions) mergeAcks(l *ackFrame, theirs *progress.State) bool {
 		f = a.newSubscription(l.subscription)
 	}
 	f.Lock()
-	if f.takeAcks(); f.progress.Effect(theirs) != progress.Advances {
+	f.takeAcks()
+	if f.progress.Effect(theirs) != progress.Advances {
 		f.Unlock()
 		return false
 	}
@@ -337,7 +341,8 @@ func (a *Subscriptions) applyEpochChange(ctx context.Context, host Host, l *ackF
 	// An ack that a consumer sent before the move could otherwise cover what is to be delivered again.
 	host.DisconnectConsumers(f.name)
 	err = cursor.SetReplicated(ctx, f, func() {
-		if f.takeAcks(); begins {
+		f.takeAcks()
+		if begins {
 			f.cursor = cursor
 			f.progress.CreateFromLocal(theirs, cursor.StartPosition(), cursor.Consumed())
 		}

@@ -93,7 +93,8 @@ func (r *region) unacked() (texts []string) {
 	}
 	for next := cursor.Floor(); ; next = cursor.NextUnacked(next + 1) {
 		entries, err := r.load().log.Read(r.t.Context(), next, 1, 1)
-		if must(r.t, err); len(entries) == 0 {
+		must(r.t, err)
+		if len(entries) == 0 {
 			slices.Sort(texts)
 			return texts
 		}
@@ -387,7 +388,8 @@ func TestSeekAndUnsubscribeSpareWhatWasNotSeen(t *testing.T) {
 	n.setLoss(nil)
 	settle(a, b)
 	a.wantUnacked("no subscription")
-	if b.wantUnacked("b-stub"); !b.host().kept.Load() || b.cursor().IsReplicated() {
+	b.wantUnacked("b-stub")
+	if !b.host().kept.Load() || b.cursor().IsReplicated() {
 		t.Error("b does not keep the subscription as a local one")
 	}
 

@@ -69,7 +69,8 @@ func (a *Subscriptions) applyEnd(ctx context.Context, f *replicatedSubscription)
 	host, stays := a.currentHost(), true
 	if end.Epoch.Phase == progress.Unsubscribed {
 		// Consumers that come back and ask for replication will renew the subscription from where it is.
-		if stays = host.DisconnectConsumers(f.name); !stays && cursor.HasBacklogBesides(end.EndedBy) {
+		stays = host.DisconnectConsumers(f.name)
+		if !stays && cursor.HasBacklogBesides(end.EndedBy) {
 			stays = true
 			host.KeptAsLocal(ctx, f.name, end.EndedBy.Region)
 		}
@@ -137,7 +138,8 @@ func (a *Subscriptions) loadTombstones() error {
 			a.byName[name] = f
 		}
 		epoch := end.Epoch
-		if f.progress.Receive("", end); f.progress.State().Epoch == epoch {
+		f.progress.Receive("", end)
+		if f.progress.State().Epoch == epoch {
 			f.tombstone = farewell
 		}
 	}

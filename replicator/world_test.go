@@ -97,7 +97,8 @@ func (w *world) run(span time.Duration) {
 	for events := 0; len(w.agenda) > 0 && !w.agenda[0].at.After(end) && w.failure == nil; events++ {
 		next := w.agenda[0]
 		w.now, w.agenda = next.at, w.agenda[1:]
-		if next.do(); events > 200_000 {
+		next.do()
+		if events > 200_000 {
 			w.failf("the regions never stop talking")
 		}
 	}
@@ -236,7 +237,8 @@ func (w *world) start(s *site) {
 		}
 		return acked
 	}}
-	if s.exchange.readOrigin(w.now); s.unsent > 0 {
+	s.exchange.readOrigin(w.now)
+	if s.unsent > 0 {
 		s.exchange.wantOrigin(w.now) // their producers come back
 	}
 	s.due, s.reading = time.Time{}, map[*peerStream]bool{}
@@ -336,7 +338,8 @@ func (w *world) pump(s *site, st *peerStream) {
 		return
 	}
 	e, due := s.exchange.nextRead(st)
-	if s.reading[st] = due; !due {
+	s.reading[st] = due
+	if !due {
 		return
 	}
 	from := min(max(e.from, s.log.first), s.log.end())
@@ -347,7 +350,8 @@ func (w *world) pump(s *site, st *peerStream) {
 		}
 	}
 	w.within(s, w.upTo(3*time.Millisecond), func() {
-		if s.reading[st] = false; s.exchange.stream(st.region) == st {
+		s.reading[st] = false
+		if s.exchange.stream(st.region) == st {
 			if o := s.exchange.requestFromRead(w.now, st, e, read); o != nil {
 				w.sendOffer(s, st, o)
 			}
@@ -452,7 +456,8 @@ func (w *world) append(s *site, e storage.Entry, stored func()) error {
 	w.enqueue(s, func() {
 		e.Index = l.end()
 		w.auditEntry(s, &e)
-		if l.entries = append(l.entries, e); !e.Local {
+		l.entries = append(l.entries, e)
+		if !e.Local {
 			l.marks[e.Origin] = e.Sequence
 		}
 		if e.Kind == storage.Gap {
@@ -466,7 +471,8 @@ func (w *world) append(s *site, e storage.Entry, stored func()) error {
 // enqueue runs store after all that a site's log has taken before.
 func (w *world) enqueue(s *site, store func()) {
 	l := s.log
-	if l.queue = append(l.queue, store); len(l.queue) > 1 {
+	l.queue = append(l.queue, store)
+	if len(l.queue) > 1 {
 		return
 	}
 	delay := w.upTo(5 * time.Millisecond)

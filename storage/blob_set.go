@@ -109,7 +109,8 @@ func (s *Service) WriteBlob(ctx context.Context, blob []byte, metadata map[strin
 	d := PendingBlob{unreferenced: unreferencedLedgers{Ledgers: []int64{l.ID}, Until: time.Now().Add(pendingBlobTTL).UnixMilli()}.record()}
 	change := l.Save()
 	change.Puts = append(change.Puts, d.unreferenced)
-	if l.Revision, err = s.node.Store().Commit(ctx, change); err != nil {
+	l.Revision, err = s.node.Store().Commit(ctx, change)
+	if err != nil {
 		return PendingBlob{}, err
 	}
 	d.unreferenced.Revision = l.Revision
@@ -168,7 +169,8 @@ func (s *Service) SaveBlobSet(ctx context.Context, before BlobSet, index json.Ra
 		change.Puts = append(change.Puts, dropped.record())
 	}
 	var err error
-	if after.Revision, err = s.node.Store().Commit(ctx, change); err == nil && len(dropped.Ledgers) > 0 {
+	after.Revision, err = s.node.Store().Commit(ctx, change)
+	if err == nil && len(dropped.Ledgers) > 0 {
 		record := dropped.record()
 		record.Revision = after.Revision
 		_ = s.deleteUnreferenced(ctx, record) // or else the sweep does

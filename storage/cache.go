@@ -92,7 +92,8 @@ func (c *cache) takeOldest(now time.Time) (oldest charge, due bool) {
 		c.charges.shrink()
 		return charge{}, false
 	}
-	if oldest = c.charges.items()[0]; c.used <= memory.Scaled(c.budget) && now.Sub(oldest.at) < cacheTTL {
+	oldest = c.charges.items()[0]
+	if c.used <= memory.Scaled(c.budget) && now.Sub(oldest.at) < cacheTTL {
 		return charge{}, false
 	}
 	c.charges.pop(1)

@@ -56,7 +56,8 @@ func (c *chain) segmentOf(index int64) *segment {
 }
 
 func (c *chain) positionOf(index int64) Position {
-	switch index = min(index, c.end-1); {
+	index = min(index, c.end-1)
+	switch {
 	case index >= c.first:
 		s := c.segmentOf(index)
 		return Position{Ledger: s.Ledger, Entry: index - s.Start}

@@ -169,7 +169,8 @@ func (l *Log) readSurvivors(ctx context.Context, c *compactedLedger, n, end int6
 	entries, indexes := make([]Entry, len(run)), c.indexes.Iterator()
 	indexes.AdvanceIfNeeded(uint64(c.nth(n)))
 	for i, raw := range run {
-		if entries[i], err = decodeSurvivor(raw); err != nil {
+		entries[i], err = decodeSurvivor(raw)
+		if err != nil {
 			return nil, fmt.Errorf("entry %d of compacted ledger %d: %w", n+int64(i), c.Ledger, err)
 		}
 		entries[i].Index = int64(indexes.Next())
@@ -200,7 +201,8 @@ func (l *Log) loadCompacted(ctx context.Context, record []byte) error {
 		pieces, err := l.service.ledgers.Read(ctx, c.Ledger, next, end, replayBytes)
 		if err != nil {
 			loss, _ := l.service.ledgers.Loss(ctx, c.Ledger) // the read's error is the one to tell
-			if _, c.directoryLost = loss.Run(next); !c.directoryLost {
+			_, c.directoryLost = loss.Run(next)
+			if !c.directoryLost {
 				return err
 			}
 			c.Entries = 0

@@ -43,7 +43,8 @@ func (v CompactedView) nextTombstone(c *compactedLedger, from, boundary int64) i
 	}
 	first, _ := v.log.Bounds()
 	indexes := c.tombstones.Iterator()
-	if indexes.AdvanceIfNeeded(uint64(max(from, first))); !indexes.HasNext() {
+	indexes.AdvanceIfNeeded(uint64(max(from, first)))
+	if !indexes.HasNext() {
 		return boundary
 	}
 	return min(int64(indexes.Next()), boundary)

@@ -35,7 +35,8 @@ var noSurvivors = &compactedLedger{}
 // parts returns the compacted ledger, and the index from which the log is read instead.
 func (v CompactedView) parts() (c *compactedLedger, boundary int64) {
 	first, _ := v.log.Bounds()
-	if c = v.log.compacted.Load(); c == nil {
+	c = v.log.compacted.Load()
+	if c == nil {
 		return noSurvivors, first
 	}
 	return c, max(min(v.horizon, c.Horizon), first)
@@ -70,7 +71,8 @@ func (v CompactedView) Read(ctx context.Context, from int64, maxEntries, maxByte
 		var n, end int64
 		if from < boundary {
 			tombstone := v.nextTombstone(c, from, boundary)
-			if n, end = c.before(from), c.before(tombstone); n == end && tombstone < boundary {
+			n, end = c.before(from), c.before(tombstone)
+			if n == end && tombstone < boundary {
 				entries, err := v.readTombstones(ctx, c, tombstone, boundary, maxEntries, maxBytes)
 				if len(entries) > 0 || err != nil && v.log.compacted.Load() == c {
 					return entries, err

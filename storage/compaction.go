@@ -113,7 +113,8 @@ func (c *Compaction) save(change func(context.Context) error) error {
 // Begin makes the ledger that is to stand for the entries below a horizon.
 func (c *Compaction) Begin(ctx context.Context, horizon int64, metadata map[string]string) (err error) {
 	l := c.log
-	if c.open, err = l.service.ledgers.Prepare(ctx, metadata, l.placement(), false); err != nil {
+	c.open, err = l.service.ledgers.Prepare(ctx, metadata, l.placement(), false)
+	if err != nil {
 		return err
 	}
 	err = c.save(func(ctx context.Context) (err error) {
@@ -188,7 +189,8 @@ func (c *Compaction) await(ctx context.Context, unconfirmed int64) error {
 // Commit closes the ledger and puts it in the place of the former, in one change.
 func (c *Compaction) Commit(ctx context.Context) error {
 	l, next := c.log, c.next
-	if next.Directory = next.directory(); len(next.Directory) > smallState {
+	next.Directory = next.directory()
+	if len(next.Directory) > smallState {
 		for piece := range slices.Chunk(next.Directory, pieceSize) {
 			if err := c.write(ctx, piece); err != nil {
 				return err

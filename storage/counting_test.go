@@ -15,7 +15,8 @@ func TestCountingPassesOverNotesAndAcks(t *testing.T) {
 	const size = 150
 	entries, random := make([]Entry, size), rand.New(rand.NewPCG(1, 2))
 	for i := range entries {
-		if entries[i] = message(int64(i)); random.IntN(3) == 0 {
+		entries[i] = message(int64(i))
+		if random.IntN(3) == 0 {
 			entries[i].Kind = ControlEntry
 		}
 	}
@@ -30,7 +31,8 @@ func TestCountingPassesOverNotesAndAcks(t *testing.T) {
 			left := n
 			for i := start; 0 <= i && i < size; i += step {
 				if counts(i) {
-					if left--; left == 0 && (!found || got != i) {
+					left--
+					if left == 0 && (!found || got != i) {
 						t.Fatalf("got %d, %v, want %d", got, found, i)
 					}
 				}

@@ -244,7 +244,8 @@ func (c *Cursor) drop(below int64, pass func(end int64) (news bool)) {
 	for origin, mark := range c.skippedThrough {
 		placed[origin] = max(placed[origin], mark)
 	}
-	if c.skippedThrough = placed; c.replicated != nil {
+	c.skippedThrough = placed
+	if c.replicated != nil {
 		c.replicated.CursorChanged()
 	}
 	c.markDirty()

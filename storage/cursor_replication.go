@@ -205,7 +205,8 @@ func (c *Cursor) ApplyRemoteAcks(numbers SequenceSet) bool {
 	v := c.log.sequenceView()
 	c.mu.Lock()
 	first, marks := max(v.first, c.acks.Floor()), SequencesThrough(c.log.summary.marks)
-	if c.earlyAcks.AddAll(numbers.Beyond(marks)); !c.earlyAcks.Empty() {
+	c.earlyAcks.AddAll(numbers.Beyond(marks))
+	if !c.earlyAcks.Empty() {
 		c.earlyAcks, c.lastEarlyAcks, c.log.hasEarlyAcks = c.earlyAcks.Beyond(marks), Marks{}, true
 		for origin, set := range c.earlyAcks.sets {
 			c.lastEarlyAcks[origin] = uint64(set.Last())
@@ -236,7 +237,8 @@ func (c *Cursor) onEntryAppended(e *Entry) (expects bool) {
 		c.markDirty()
 	}
 	if e.Kind != Message || c.earlyAcks.Has(e.Origin, e.Sequence) {
-		if c.acks.Ack(e.Index); c.replicated != nil {
+		c.acks.Ack(e.Index)
+		if c.replicated != nil {
 			c.replicated.CursorChanged()
 		}
 	} else if remaining := c.earlyAcks.Remaining(e.Origin, e.Sequence); remaining != nil {

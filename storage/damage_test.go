@@ -261,7 +261,8 @@ func TestLostAcksAreOnlyDeliveredAgain(t *testing.T) {
 	c.restartAfter(func() { c.flip(string(written[0]), 4) })
 
 	l = openLog(t, c.Service)
-	if cursor = l.Cursors()[0]; !cursor.Acked(1) || cursor.Acked(41) || !cursor.Acked(91) || cursor.Backlog() != 92 || len(c.record().Notices) != 1 {
+	cursor = l.Cursors()[0]
+	if !cursor.Acked(1) || cursor.Acked(41) || !cursor.Acked(91) || cursor.Backlog() != 92 || len(c.record().Notices) != 1 {
 		t.Fatalf("the backlog is %d, with the notices %q", cursor.Backlog(), c.record().Notices)
 	}
 	_, err = l.Restore(t.Context(), c.awaitLoss().Ledger, nil)
@@ -304,7 +305,8 @@ func TestACompactedLedgerIsRestoredFromItsLogOrGivenUp(t *testing.T) {
 	must(t, compaction.Begin(t.Context(), 10, map[string]string{"component": "compacted-ledger"}))
 	for i, e := range readAll(t, l) {
 		// Other bytes than the log's, so that only these are hit. The fifth is a batch that was thinned.
-		if e.Data = checksummed(100 + i).Data; i == 5 {
+		e.Data = checksummed(100 + i).Data
+		if i == 5 {
 			e.Surviving = []uint64{2}
 		}
 		must(t, compaction.Add(t.Context(), &e))
@@ -344,7 +346,8 @@ func TestInferenceNeverReusesANumberAndKeepsEachOriginInOrder(t *testing.T) {
 				marks[origins[which]]++
 				e = Entry{Origin: origins[which], Sequence: marks[origins[which]]}
 			}
-			if original = append(original, e); rapid.Bool().Draw(t, "lost") {
+			original = append(original, e)
+			if rapid.Bool().Draw(t, "lost") {
 				e, unknown = Entry{Local: true}, append(unknown, i)
 			}
 			run = append(run, e)
@@ -357,7 +360,8 @@ func TestInferenceNeverReusesANumberAndKeepsEachOriginInOrder(t *testing.T) {
 		reached := Marks{}
 		for i, e := range run {
 			if !e.Local {
-				if reached[e.Origin]++; e.Sequence != reached[e.Origin] {
+				reached[e.Origin]++
+				if e.Sequence != reached[e.Origin] {
 					t.Fatalf("entry %d has number %d, where %d is due", i, e.Sequence, reached[e.Origin])
 				}
 			}
@@ -417,7 +421,8 @@ func TestCopiesAreNotAbandonedOnANodeOfVersion1(t *testing.T) {
 		t.Errorf("abandoning the copies gives %v", err)
 	}
 	losses, err := s.LossesIn(t.Context(), []int64{id})
-	if must(t, err); len(losses) != 1 || len(losses[0].UnreachableNodes) != 1 {
+	must(t, err)
+	if len(losses) != 1 || len(losses[0].UnreachableNodes) != 1 {
 		t.Fatalf("got %+v, want the node named as one that may have a copy", losses)
 	}
 }

@@ -25,7 +25,8 @@ func (c *Cursor) Due(from, end, after, until int64) *roaring64.Bitmap {
 	found := c.log.summary.schedule.Due(from, end, after, until)
 	c.log.mu.Unlock()
 	if found != nil {
-		if c.KeepUnacked(found); !found.IsEmpty() {
+		c.KeepUnacked(found)
+		if !found.IsEmpty() {
 			return found
 		}
 	}

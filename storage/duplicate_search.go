@@ -217,7 +217,8 @@ func (x *messageIndex) unlikeNeighbours(r *producerRun, d Digest) (unlike bool) 
 	for distance := int64(1); distance <= neighbours && d.Chunks == 0; distance++ {
 		for _, id := range [...]int64{d.ID - distance, d.ID + distance} {
 			for _, m := range x.messages[indexKey{r, id, 0}] {
-				if unlike = true; m.sum == d.Sum {
+				unlike = true
+				if m.sum == d.Sum {
 					return false
 				}
 			}
@@ -305,7 +306,8 @@ func (r *runReader) each(ctx context.Context, from, end int64, visit func(*Entry
 				return nil
 			}
 		}
-		if from = entries[len(entries)-1].Index + 1; ctx.Err() != nil {
+		from = entries[len(entries)-1].Index + 1
+		if ctx.Err() != nil {
 			return ctx.Err()
 		}
 	}
@@ -329,7 +331,8 @@ func (r *runReader) seek(ctx context.Context, id int64) (int64, error) {
 	for step := int64(16); high-low > 1; step = min(4*step, high-low) {
 		middle, below := max(low+(high-low)/2, high-step), false
 		err := r.each(ctx, middle, high, func(e *Entry) bool {
-			if below = r.has(e) && e.ProducerLast < id; below {
+			below = r.has(e) && e.ProducerLast < id
+			if below {
 				low = e.Index
 			}
 			return !r.has(e)

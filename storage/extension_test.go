@@ -55,7 +55,8 @@ func TestLedgersGetMoreCopiesWhenOneNodeIsSetToKeepMore(t *testing.T) {
 	crash(l)
 	b.stop(0)
 	l = openLog(t, b.services[1])
-	if wantFilled(t, l, 500); !l.Cursors()[0].Acked(7) || !bytes.Equal(l.SubscriptionTombstones(), state) {
+	wantFilled(t, l, 500)
+	if !l.Cursors()[0].Acked(7) || !bytes.Equal(l.SubscriptionTombstones(), state) {
 		t.Error("the ack or the saved state is gone")
 	}
 }

@@ -29,7 +29,8 @@ func (q *fifo[T]) push(item T) {
 // pop removes the oldest count items.
 func (q *fifo[T]) pop(count int) {
 	clear(q.items()[:count])
-	if q.head += count; q.len() == 0 {
+	q.head += count
+	if q.len() == 0 {
 		q.buffer, q.head = q.buffer[:0], 0
 	}
 }

@@ -32,7 +32,8 @@ func FuzzEntry(f *testing.F) {
 	f.Fuzz(func(t *testing.T, data []byte) {
 		// A time to deliver that is not above zero means none, and a producer with no name likewise.
 		plain := func(e Entry, err error) (Entry, error) {
-			if e.Due = max(e.Due, 0); e.Producer == "" {
+			e.Due = max(e.Due, 0)
+			if e.Producer == "" {
 				e.ProducerFirst, e.ProducerLast = 0, 0
 			}
 			return e, err
@@ -63,7 +64,8 @@ func FuzzSnapshot(f *testing.F) {
 		if err != nil || !again.hidden.Equals(s.hidden) || !slices.Equal(again.replicateTo.append(nil), s.replicateTo.append(nil)) || !reflect.DeepEqual(peersAgain, peers) {
 			t.Fatalf("it is not the same once written: %v", err)
 		}
-		if again.hidden, again.replicateTo = s.hidden, s.replicateTo; !reflect.DeepEqual(again, s) {
+		again.hidden, again.replicateTo = s.hidden, s.replicateTo
+		if !reflect.DeepEqual(again, s) {
 			t.Fatalf("read %+v, and then %+v", s, again)
 		}
 		s.sequenceIndex.through(2)

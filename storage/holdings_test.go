@@ -54,7 +54,8 @@ func TestSurvivorsOfCompactionAreNeverUnneeded(t *testing.T) {
 	l.SetRetention(Retention{})
 	wantFirst(t, l, 0, "with a peer that keeps all")
 	c, err := l.Compacted().NewCursor(t.Context(), "sub", 0, true)
-	if must(t, err); c.Floor() != 5 || l.Holdings().Unneeded[l.Origin()] != 100 {
+	must(t, err)
+	if c.Floor() != 5 || l.Holdings().Unneeded[l.Origin()] != 100 {
 		t.Errorf("a subscription starts at %d, and the log tells %+v", c.Floor(), l.Holdings())
 	}
 }
@@ -64,7 +65,8 @@ func TestOriginListsOutlastACrash(t *testing.T) {
 	l, origin := openLog(t, s), Origin{Region: "east", Incarnation: math.MaxUint64}
 	must(t, l.SetOriginLists(t.Context(), OriginLists{origin: {"east", "west"}}))
 	crash(l)
-	if l = openLog(t, s); !l.ShouldReplicate("west", origin) || l.ShouldReplicate("north", origin) || !l.ShouldReplicate("north", Origin{Region: "east", Incarnation: 1}) {
+	l = openLog(t, s)
+	if !l.ShouldReplicate("west", origin) || l.ShouldReplicate("north", origin) || !l.ShouldReplicate("north", Origin{Region: "east", Incarnation: 1}) {
 		t.Errorf("the next owner goes by %v", l.OriginLists())
 	}
 }

@@ -108,7 +108,8 @@ func (l *Log) checkHousekeeping(now time.Time) {
 		l.scanHandle.MarkActive()
 	}
 	l.checkNames(now)
-	if l.queue.shrink(); l.queue.len() == 0 {
+	l.queue.shrink()
+	if l.queue.len() == 0 {
 		l.pendingMarks, l.pendingProducers = nil, nil
 	}
 	if open := l.open; open != nil {

@@ -241,7 +241,8 @@ func (l *Log) readSegment(ctx context.Context, s *segment, from, end int64, maxB
 	entries := make([]Entry, len(run))
 	for i, raw := range run {
 		position := Position{Ledger: s.Ledger, Entry: first + int64(i)}
-		if entries[i], err = decodeEntry(raw); err != nil {
+		entries[i], err = decodeEntry(raw)
+		if err != nil {
 			return nil, fmt.Errorf("entry %d of ledger %d: %w", position.Entry, position.Ledger, err)
 		}
 		entries[i].Index, entries[i].Position = from+int64(i), position

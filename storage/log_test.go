@@ -126,7 +126,8 @@ func TestEntryEncodingRoundTrips(t *testing.T) {
 		if rapid.Bool().Draw(t, "addressed") {
 			e.ReplicateTo = rapid.SliceOfN(rapid.String(), 1, 3).Draw(t, "audience")
 		}
-		if e.Producer = rapid.String().Draw(t, "producer"); e.Producer != "" {
+		e.Producer = rapid.String().Draw(t, "producer")
+		if e.Producer != "" {
 			e.ProducerFirst, e.ProducerLast = rapid.Int64().Draw(t, "first"), rapid.Int64().Draw(t, "last")
 		}
 		e.Stamp = rapid.OneOf(rapid.Just(e.Time), rapid.Just[int64](0), rapid.Int64()).Draw(t, "stamp")
@@ -287,7 +288,8 @@ func TestLedgersCarryTheirMetadata(t *testing.T) {
 		m.State != "OPEN" || m.UnderReplicated || m.Members[0] != "test-1" {
 		t.Fatalf("the ledgers are %+v", ledgers)
 	}
-	if want["pulsar/cursor"] = "billing"; !maps.Equal(ledgers[1].Metadata, want) {
+	want["pulsar/cursor"] = "billing"
+	if !maps.Equal(ledgers[1].Metadata, want) {
 		t.Errorf("the cursor's ledger has %v", ledgers[1].Metadata)
 	}
 }
@@ -341,7 +343,8 @@ func TestFullDiskRefusesMessagesButNotAcks(t *testing.T) {
 	l.Cursors()[0].Ack(1)
 	syncCursor(t, l.Cursors()[0])
 	crash(l)
-	if l = openLog(t, s); len(readAll(t, l)) != 3 || !l.Cursors()[0].Acked(1) {
+	l = openLog(t, s)
+	if len(readAll(t, l)) != 3 || !l.Cursors()[0].Acked(1) {
 		t.Error("the entries or the ack are gone")
 	}
 }

@@ -192,7 +192,8 @@ func (l *Log) reappendReused(ctx context.Context, reused *Reused) error {
 		outcomes, appended := make(chan error, len(entries)), 0
 		for _, e := range entries {
 			e.ForPeers()
-			switch next = e.Index + 1; {
+			next = e.Index + 1
+			switch {
 			case !reused.Covers(&e) || (e.Kind != Message && e.Kind != ControlEntry):
 			case done > 0:
 				done--

@@ -52,7 +52,8 @@ func (s *Service) Orphans(ctx context.Context) (Orphans, error) {
 		return err != nil
 	}
 	for _, record := range records {
-		if listed[record.ID] = true; referrers[record.ID] == "" && !gone(record.ID) {
+		listed[record.ID] = true
+		if referrers[record.ID] == "" && !gone(record.ID) {
 			o.Unreferenced = append(o.Unreferenced, record.ID)
 		}
 	}

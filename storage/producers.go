@@ -166,7 +166,8 @@ func (s *summary) restoreProducers(list []listedProducer, details []byte) (err e
 			read.ids.Forget(listed.last)
 		} else {
 			read.replayed = fields.Byte() == 1
-			if read.ids, err = sequence.Read(&fields); err != nil {
+			read.ids, err = sequence.Read(&fields)
+			if err != nil {
 				return err
 			}
 			for range fields.Count() {

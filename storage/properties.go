@@ -24,7 +24,8 @@ func (l *Log) SetProperty(ctx context.Context, name, value string) error {
 		properties := map[string]string{}
 		_, err := l.records.commitHead(ctx, cluster.Change{}, func(h *headRecord) {
 			maps.Copy(properties, h.Properties)
-			if properties[name] = value; value == "" {
+			properties[name] = value
+			if value == "" {
 				delete(properties, name)
 			}
 			h.Properties = properties

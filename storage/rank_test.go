@@ -13,7 +13,8 @@ func TestALogKeepsUpWithAClockThatIsAhead(t *testing.T) {
 	clock.Receive(&Entry{Origin: ahead, Stamp: now.UnixMilli() + skew}, now)
 	unsent := Entry{Origin: ahead, Stamp: now.UnixMilli() + skew + 100}
 	later := Entry{Origin: here, Time: now.UnixMilli() + 3000}
-	if clock.Stamp(&later, here); later.Rank().Compare(unsent.Rank()) <= 0 {
+	clock.Stamp(&later, here)
+	if later.Rank().Compare(unsent.Rank()) <= 0 {
 		t.Errorf("an entry that was written seconds later has the stamp %d, below %d", later.Stamp, unsent.Stamp)
 	}
 	if !clock.Receive(&unsent, now.Add(time.Minute)) {
@@ -34,7 +35,8 @@ func TestEntriesTellWhatTheirWriterHeld(t *testing.T) {
 	}
 	alone := add(Entry{Data: []byte("x")})
 	plain := alone
-	if plain.Stamp = 0; alone.Stamp == 0 || len(alone.encode()) != len(plain.encode()) {
+	plain.Stamp = 0
+	if alone.Stamp == 0 || len(alone.encode()) != len(plain.encode()) {
 		t.Errorf("an entry of the only origin takes %d bytes, and %d in version 1", len(alone.encode()), len(plain.encode()))
 	}
 
@@ -51,7 +53,8 @@ func TestEntriesTellWhatTheirWriterHeld(t *testing.T) {
 		}
 		e := add(Entry{})
 		seen, err := log.SeenBy(t.Context(), e.Index)
-		if must(t, err); !maps.Equal(seen, held) || e.Stamp <= highest {
+		must(t, err)
+		if !maps.Equal(seen, held) || e.Stamp <= highest {
 			t.Fatalf("entry %d has seen %v of %v, and has the stamp %d after %d", e.Sequence, seen, held, e.Stamp, highest)
 		}
 	}

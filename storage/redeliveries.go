@@ -19,7 +19,8 @@ type redeliveries struct {
 // append encodes all counts, or those that were raised, as a list of: index, less the one before it | count.
 func (r *redeliveries) append(dst []byte, whole bool) []byte {
 	counts := r.raised
-	if r.raised = nil; whole {
+	r.raised = nil
+	if whole {
 		counts, r.forgotten = r.counts, false
 	}
 	if len(counts) == 0 {
@@ -62,7 +63,8 @@ func (c *Cursor) SetRedeliveries(index int64, count uint32) {
 	defer c.mu.Unlock()
 	r := &c.redeliveries
 	if count == 0 {
-		if delete(r.counts, index); len(r.counts) == 0 {
+		delete(r.counts, index)
+		if len(r.counts) == 0 {
 			r.counts = nil // a map never shrinks
 		}
 		return

@@ -15,7 +15,8 @@ func TestRedeliveryCountsOutliveACrashUntilTheyAreForgotten(t *testing.T) {
 		syncCursor(t, c)
 		crash(l)
 		l = openLog(t, s)
-		if c = l.Cursors()[0]; !maps.Equal(c.Redeliveries(), want) {
+		c = l.Cursors()[0]
+		if !maps.Equal(c.Redeliveries(), want) {
 			t.Fatalf("the counts are %v, want %v", c.Redeliveries(), want)
 		}
 	}

@@ -277,7 +277,8 @@ func TestTooFewBookiesRefuseWritesUntilOneReturns(t *testing.T) {
 	fill(t, l, 10)
 	crash(l)
 	l = openLog(t, b.services[1])
-	if wantFilled(t, l, 20); !l.Cursors()[0].Acked(3) {
+	wantFilled(t, l, 20)
+	if !l.Cursors()[0].Acked(3) {
 		t.Error("the ack is gone")
 	}
 }

@@ -59,7 +59,8 @@ func (l *Log) replay(ctx context.Context) error {
 // begin deals with a lost snapshot, and with a last ledger whose end is unknown.
 func (r *replay) begin(ctx context.Context) error {
 	l := r.log
-	if r.rebuilding = l.snapshotLog.lostEntries && l.summary.end == 0; r.rebuilding {
+	r.rebuilding = l.snapshotLog.lostEntries && l.summary.end == 0
+	if r.rebuilding {
 		l.summary.end, r.marksKnown = l.chain.first, l.chain.first == 0
 		if len(l.chain.segments) > 0 {
 			l.summary.tally = l.chain.segments[0].Before
@@ -101,7 +102,8 @@ func (r *replay) segment(ctx context.Context, s *segment) error {
 			end, lost := loss.Run(next - s.Start)
 			if !lost {
 				loss, _ = l.service.ledgers.Loss(ctx, s.Ledger) // the read's error is the one to tell
-				if end, lost = loss.Run(next - s.Start); !lost {
+				end, lost = loss.Run(next - s.Start)
+				if !lost {
 					return err
 				}
 			}

@@ -121,7 +121,8 @@ func (a *replicateToIndex) bytes() int64 {
 
 // append encodes a snapshot's section: known from | unless there are none, bitmap of the restricted | to the end, region | bitmap.
 func (a *replicateToIndex) append(dst []byte) []byte {
-	if dst = stored.AppendInt(dst, a.knownFrom); a.restricted == nil {
+	dst = stored.AppendInt(dst, a.knownFrom)
+	if a.restricted == nil {
 		return dst
 	}
 	dst = acks.AppendBitmap(dst, a.restricted)
@@ -133,11 +134,13 @@ func (a *replicateToIndex) append(dst []byte) []byte {
 
 // readReplicateToIndex reads the section of a snapshot that ends at an index. It may have none.
 func readReplicateToIndex(section []byte, end int64) (a replicateToIndex, err error) {
-	if a.knownFrom, a.blockStatsFrom = end, end; len(section) == 0 {
+	a.knownFrom, a.blockStatsFrom = end, end
+	if len(section) == 0 {
 		return a, nil
 	}
 	fields := stored.Read(section)
-	if a.knownFrom = fields.Int(); len(fields.Rest()) > 0 {
+	a.knownFrom = fields.Int()
+	if len(fields.Rest()) > 0 {
 		a.listed = map[string]*roaring64.Bitmap{}
 		a.restricted, err = acks.ReadBitmap(&fields)
 	}
@@ -182,7 +185,8 @@ func (l *Log) forEachEntry(ctx context.Context, from, end int64, each func(*Entr
 			return err
 		}
 		for i := range entries {
-			if from = entries[i].Index + 1; from <= end {
+			from = entries[i].Index + 1
+			if from <= end {
 				each(&entries[i])
 			}
 		}

@@ -72,7 +72,8 @@ func (p Peer) heldMarks(region string, n sequenceIndex) Marks {
 	marks := make(Marks, len(n))
 	for i := range n {
 		origin := n[i].origin
-		if marks[origin] = min(p.Marks[origin], n[i].mark); origin.Region == region && (p.Incarnation == 0 || p.Incarnation == origin.Incarnation) {
+		marks[origin] = min(p.Marks[origin], n[i].mark)
+		if origin.Region == region && (p.Incarnation == 0 || p.Incarnation == origin.Incarnation) {
 			marks[origin] = n[i].mark
 		}
 	}

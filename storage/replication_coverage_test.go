@@ -88,7 +88,8 @@ func TestExposureMatchesACountOfEveryEntry(t *testing.T) {
 					meant, _ := holdsMessage(region, Peer{Marks: l.Marks(), Holdings: &Holdings{}}, &e)
 					held, owed = held || holds, owed || meant && e.Sequence > p.Marks[e.Origin]
 					if m := missing[region]; !holds && !cursor.Acked(e.Index) {
-						if m.Entries++; lost {
+						m.Entries++
+						if lost {
 							m.Lost++
 						}
 						missing[region] = m

@@ -174,7 +174,8 @@ func (r *restorer) find(ctx context.Context, lost []lostEntry, fetch Fetch) (fou
 		if r.compacted != nil && (e.Surviving != nil || !e.headerSound && original.Count > 1) {
 			return
 		}
-		if original.Index = e.Index; e.headerSound && (original.Kind == e.Kind || original.HasMessages() && e.HasMessages()) {
+		original.Index = e.Index
+		if e.headerSound && (original.Kind == e.Kind || original.HasMessages() && e.HasMessages()) {
 			e.Data = original.Data
 		} else {
 			e.Entry = r.asStoredHere(original)
@@ -250,7 +251,8 @@ func (r *restorer) write(ctx context.Context, entries []lostEntry) error {
 		var raw [][]byte
 		for size := 0; len(raw) < len(entries) && size < replayBytes && entries[len(raw)].id == entries[0].id+int64(len(raw)); {
 			e := &entries[len(raw)].Entry
-			if size += len(e.Data); r.compacted != nil {
+			size += len(e.Data)
+			if r.compacted != nil {
 				raw = append(raw, encodeSurvivor(e))
 			} else {
 				raw = append(raw, e.encode())

@@ -89,7 +89,8 @@ func (l *Log) rollOver(ctx context.Context) error {
 	s := &segment{Ledger: record.ID, Start: start, Before: before}
 	change := record.Save()
 	change.Puts = append(change.Puts, cluster.Record{Key: l.records.partKey(s.part()), Value: segmentFormat.Marshal(s)})
-	if record.Revision, err = l.records.commit(ctx, change); err != nil {
+	record.Revision, err = l.records.commit(ctx, change)
+	if err != nil {
 		return err
 	}
 	writer := l.service.ledgers.Write(record, false, l.onWriterProgress)

@@ -52,7 +52,8 @@ func (n *sequenceIndex) add(e *Entry) {
 		*n = append(*n, originIndex{origin: e.Origin})
 		l = n.forOrigin(e.Origin)
 	}
-	if l.mark = e.Sequence; e.Kind == Placeholder || e.Kind == Gap {
+	l.mark = e.Sequence
+	if e.Kind == Placeholder || e.Kind == Gap {
 		l.lastWithoutMessage = e.Sequence
 	}
 	if e.Kind == Gap || l.last.extend(e.Index, e.Sequence) {
@@ -189,7 +190,8 @@ func (n sequenceIndex) forget(first int64, c *compactedLedger) {
 				kept = append(kept, p)
 			}
 		}
-		if kept = kept[max(len(kept)-maxSurvivorExtents, 0):]; len(kept) < count {
+		kept = kept[max(len(kept)-maxSurvivorExtents, 0):]
+		if len(kept) < count {
 			l.extents = slices.Concat(kept, l.extents[count:])
 		}
 	}

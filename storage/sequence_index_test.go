@@ -24,7 +24,8 @@ func drawLog(t *rapid.T) (entries []Entry, n sequenceIndex) {
 			marks[e.Origin], length = marks[e.Origin]+uint64(length), 1
 		}
 		for range length {
-			if e.Index = int64(len(entries)); !e.Local {
+			e.Index = int64(len(entries))
+			if !e.Local {
 				marks[e.Origin]++
 				e.Sequence = marks[e.Origin]
 				n.add(&e)
@@ -133,7 +134,8 @@ func TestNumbersBehaveAsSets(t *testing.T) {
 func millionHoles() (n sequenceIndex, acked *acks.Set) {
 	acked = acks.From(0)
 	for index := range int64(2_000_000) {
-		if n.add(&Entry{Index: index, Origin: someOrigins[index%3], Sequence: uint64(index/3 + 1)}); index%2 == 1 {
+		n.add(&Entry{Index: index, Origin: someOrigins[index%3], Sequence: uint64(index/3 + 1)})
+		if index%2 == 1 {
 			acked.AckRange(index, index+1)
 		}
 	}

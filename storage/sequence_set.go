@@ -142,7 +142,8 @@ func (n SequenceSet) Common(other SequenceSet) (both SequenceSet) {
 // Without returns the set less those of an origin's numbers, from first to last, that another set has any part of.
 func (n SequenceSet) Without(other SequenceSet, origin Origin, first, last uint64) SequenceSet {
 	theirs := other.of(origin)
-	if last = min(last, uint64(theirs.Last())); first > last {
+	last = min(last, uint64(theirs.Last()))
+	if first > last {
 		return n
 	}
 	dropped := roaring64.New()

@@ -116,10 +116,12 @@ func (s *Service) start(ctx context.Context, opts Options) (err error) {
 		network = bookie.Connect(s.node, s.local.ID, s.local.Bookie)
 	}
 	quorum := ledger.Quorum{Write: max(opts.Copies, 1), Ack: opts.Copies/2 + 1}
-	if s.bookieWatcher, err = ledger.NewBookieWatcher(ctx, s.node, network, quorum, cmp.Or(opts.RepairDelay, time.Minute), s.local); err != nil {
+	s.bookieWatcher, err = ledger.NewBookieWatcher(ctx, s.node, network, quorum, cmp.Or(opts.RepairDelay, time.Minute), s.local)
+	if err != nil {
 		return err
 	}
-	if s.ledgers, err = ledger.NewClient(ctx, s.node, network, s.bookieWatcher); err != nil {
+	s.ledgers, err = ledger.NewClient(ctx, s.node, network, s.bookieWatcher)
+	if err != nil {
 		return err
 	}
 	if opts.Metrics != nil {

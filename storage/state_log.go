@@ -126,7 +126,8 @@ func (j *stateLog) loadLedger(ctx context.Context, id int64, apply func(whole bo
 				midWrite = flags&continues != 0
 				continue
 			}
-			if data = append(data, fields.Rest()...); flags&continues != 0 {
+			data = append(data, fields.Rest()...)
+			if flags&continues != 0 {
 				continue
 			}
 			if err := apply(flags&replacesAll != 0, data); err != nil {
@@ -172,7 +173,8 @@ func (j *stateLog) checkpointToLedger(ctx context.Context, whole []byte) error {
 	if len(whole) > smallState {
 		first = stateLogRecord{Inline: before.Inline, Ledgers: slices.Concat(before.Ledgers, after.Ledgers)}
 	}
-	if fresh.Revision, err = j.commit(ctx, fresh.Save(), first); err != nil {
+	fresh.Revision, err = j.commit(ctx, fresh.Save(), first)
+	if err != nil {
 		return err
 	}
 
@@ -218,7 +220,8 @@ func (j *stateLog) write(ctx context.Context, flags byte, data []byte) error {
 		piece := data[:min(len(data), pieceSize)]
 		data = data[len(piece):]
 		header := []byte{byte(stateLogFormat.Version), flags}
-		if more = len(data) > 0; more {
+		more = len(data) > 0
+		if more {
 			header[1] |= continues
 		}
 		j.writer.Add(append(header, piece...))

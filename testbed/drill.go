@@ -71,7 +71,8 @@ func Drill(ctx context.Context, options DrillOptions, names ...string) error {
 	required := map[string]bool{}
 	for _, name := range names {
 		arguments := []string{name}
-		if required[name] = true; name == "all" {
+		required[name] = true
+		if name == "all" {
 			arguments = builtIn()
 		}
 		for _, argument := range arguments {
@@ -91,7 +92,8 @@ func (o DrillOptions) binaries() (b drill.Binaries, err error) {
 		if *given == "" {
 			continue
 		}
-		if *given, err = exec.LookPath(*given); err != nil {
+		*given, err = exec.LookPath(*given)
+		if err != nil {
 			return b, usageError{err}
 		}
 	}

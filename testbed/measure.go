@@ -142,7 +142,8 @@ func (m *measuring) live(ctx context.Context, sender load.Sender, plan load.Plan
 func (m *measuring) backlog(ctx context.Context, sender load.Sender, plan load.Plan) (result Measurement, err error) {
 	quiet := m.narrate("filling", time.Now())
 	err = m.meter.Publish(ctx, sender, plan)
-	if quiet(); err != nil {
+	quiet()
+	if err != nil {
 		return result, err
 	}
 	began := time.Now()
@@ -184,7 +185,8 @@ func (m *measuring) narrate(stage string, began time.Time) (stop func()) {
 			now, nowReceipted, nowReceived := time.Now(), m.meter.Receipted.Load(), m.meter.Received.Load()
 			line := fmt.Sprintf("%-10s %4.0fs", stage, now.Sub(began).Seconds())
 			side := func(verb string, messages int64, latency *load.Histogram) {
-				if line += fmt.Sprintf("  %s %7.0f msg/s", verb, float64(messages)/now.Sub(last).Seconds()); latency.Count() > 0 {
+				line += fmt.Sprintf("  %s %7.0f msg/s", verb, float64(messages)/now.Sub(last).Seconds())
+				if latency.Count() > 0 {
 					line += fmt.Sprintf(", p99 so far %.2f ms", millis(latency.Quantile(0.99)))
 				}
 			}

@@ -188,7 +188,8 @@ func (r *adminRequest) send() (status int, answer []byte, err error) {
 		return 0, nil, err
 	}
 	request.Header.Set("Content-Type", "application/json")
-	switch status, r.responseHeader, answer, err = r.server.do(request, maxAdminResponseBytes); {
+	status, r.responseHeader, answer, err = r.server.do(request, maxAdminResponseBytes)
+	switch {
 	case err != nil:
 		err = unansweredError(address, err)
 	case status >= http.StatusMultipleChoices:
@@ -217,7 +218,8 @@ func (r *adminRequest) object() map[string]any {
 func printResponse(to io.Writer, answer []byte) error {
 	var out bytes.Buffer
 	var lines []string
-	if answer = bytes.TrimSpace(answer); json.Unmarshal(answer, &lines) == nil && lines != nil {
+	answer = bytes.TrimSpace(answer)
+	if json.Unmarshal(answer, &lines) == nil && lines != nil {
 		out.WriteString(strings.Join(lines, "\n"))
 	} else if json.Indent(&out, answer, "", "  ") != nil {
 		out.Write(answer)
@@ -271,7 +273,8 @@ func (s *nodeClient) complete(ctx context.Context, kind, typed string) ([]string
 		var found []string
 		_ = (&adminRequest{ctx: ctx, server: s}).get("admin/v2/"+path, &found) // then there is nothing to offer
 		for _, offer := range found {
-			if offer = strings.TrimPrefix(offer, scheme) + suffix; full {
+			offer = strings.TrimPrefix(offer, scheme) + suffix
+			if full {
 				offer = scheme + offer
 			}
 			if strings.HasPrefix(offer, typed) {

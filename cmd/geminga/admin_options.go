@@ -189,7 +189,8 @@ func scaledValue(name string, units map[string]int64, unit int64, advice string)
 		digits := strings.TrimRight(text, "abcdefghijklmnopqrstuvwxyz")
 		factor, known := units[text[len(digits):]]
 		n, err := strconv.ParseInt(strings.TrimSpace(digits), 10, 64)
-		switch factor = cmp.Or(factor, 1); {
+		factor = cmp.Or(factor, 1)
+		switch {
 		case err != nil, !known && digits != text:
 			return nil, errors.New(advice)
 		case n > (math.MaxInt64-unit)/factor:
@@ -223,7 +224,8 @@ func oneOf(choices ...string) valueKind {
 func splitList(text string) []string {
 	items := []string{}
 	for item := range strings.SplitSeq(text, ",") {
-		if item = strings.TrimSpace(item); item != "" {
+		item = strings.TrimSpace(item)
+		if item != "" {
 			items = append(items, item)
 		}
 	}

@@ -108,7 +108,8 @@ func (b *bench) parse(cmd *cobra.Command, args []string) (namespace names.Namesp
 	w.Duration, w.WarmUp, w.BatchDelay = time.Duration(b.duration), time.Duration(b.warmUp), time.Duration(b.batchDelay)
 	w.Backlog, w.Timeout, w.Progress = b.run == "consume", time.Duration(b.node.timeout), cmd.ErrOrStderr()
 	if !given("batch-delay") && !w.OneAtATime {
-		if w.BatchDelay = 10 * time.Millisecond; w.Rate > 0 {
+		w.BatchDelay = 10 * time.Millisecond
+		if w.Rate > 0 {
 			w.BatchDelay = time.Millisecond
 		}
 		// The client runs a timer for each topic, and many short ones would take all its time.
@@ -210,7 +211,8 @@ func (s *nodeClient) callEach(ctx context.Context, method string, routes []strin
 
 func (b *bench) measure(ctx context.Context, routes []string) (result testbed.Measurement, err error) {
 	w := b.workload
-	if w.From, err = b.node.connect(ctx); err != nil {
+	w.From, err = b.node.connect(ctx)
+	if err != nil {
 		return result, err
 	}
 	defer disconnect(w.From)
@@ -227,7 +229,8 @@ func (b *bench) measure(ctx context.Context, routes []string) (result testbed.Me
 			consumers = &b.remote
 			_, _ = consumers.callEach(ctx, http.MethodPut, routes, "", nil)
 		}
-		if w.To, err = consumers.connect(ctx); err != nil {
+		w.To, err = consumers.connect(ctx)
+		if err != nil {
 			return result, err
 		}
 		defer disconnect(w.To)

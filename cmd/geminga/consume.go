@@ -111,7 +111,8 @@ func (c *consumeRun) options(topic string) (options pulsar.ConsumerOptions, err 
 	} else if c.count > 0 {
 		options.ReceiverQueueSize = min(c.count, maxRoundMessages) // leave the rest to other consumers
 	}
-	if options.Type, err = choose("--type", c.subscriptionType, subscriptionTypes); err != nil {
+	options.Type, err = choose("--type", c.subscriptionType, subscriptionTypes)
+	if err != nil {
 		return options, err
 	}
 	options.SubscriptionInitialPosition, err = choose("--position", c.from, initialPositions)

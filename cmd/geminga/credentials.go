@@ -54,7 +54,8 @@ func (c *credentials) load() (err error) {
 	case countNonEmpty(c.token, c.tokenFile, c.user) > 1:
 		return usagef("give only one of --token, --token-file and --user")
 	case countNonEmpty(c.token, c.tokenFile, c.user, c.cert) == 0:
-		if c.token = os.Getenv("GEMINGA_TOKEN"); c.token == "" {
+		c.token = os.Getenv("GEMINGA_TOKEN")
+		if c.token == "" {
 			c.tokenFile = os.Getenv("GEMINGA_TOKEN_FILE")
 		}
 	}
@@ -72,7 +73,8 @@ func (c *credentials) load() (err error) {
 		if err != nil {
 			return fmt.Errorf("--tls-ca: %w", err)
 		}
-		if c.tls.RootCAs = x509.NewCertPool(); !c.tls.RootCAs.AppendCertsFromPEM(text) {
+		c.tls.RootCAs = x509.NewCertPool()
+		if !c.tls.RootCAs.AppendCertsFromPEM(text) {
 			return fmt.Errorf("--tls-ca: %s holds no certificate in PEM form", ca)
 		}
 	}

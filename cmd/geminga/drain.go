@@ -84,7 +84,8 @@ func (s *nodeClient) awaitDrained(ctx context.Context, node string, progress io.
 			_, err := fmt.Fprintln(progress, node, "is drained: no ledger names it.")
 			return err
 		case err == nil:
-			if begun, heard = true, time.Now(); nodes[i].Ledgers != shown {
+			begun, heard = true, time.Now()
+			if nodes[i].Ledgers != shown {
 				shown = nodes[i].Ledgers
 				fmt.Fprintf(progress, "Ledgers left on %s: %d\n", node, shown)
 			}

@@ -101,7 +101,8 @@ func (s *nodeClient) failOver(ctx context.Context, namespace names.Namespace, re
 		default:
 			step.print(out, shown)
 		}
-		switch shown = step; step.Stage {
+		shown = step
+		switch step.Stage {
 		case "refused":
 			return errors.New(step.Detail)
 		case "ready", "done":

@@ -74,7 +74,8 @@ It can run on a busy region, and exits 1 on any finding. With a filter, it does 
 			}
 			v.progress = newProgress(cmd.ErrOrStderr())
 			findings, err := v.run(cmd.Context(), ledgers)
-			if v.progress.end(); err != nil {
+			v.progress.end()
+			if err != nil {
 				return err
 			}
 			return v.report(cmd.OutOrStdout(), ledgers, findings)
@@ -141,7 +142,8 @@ func (v *verification) checkLedgers(ctx context.Context, ids []int64, read, orph
 			found, err := v.checkLedger(groupCtx, id, read)
 			mu.Lock()
 			defer mu.Unlock()
-			if add(found); read {
+			add(found)
+			if read {
 				done++
 				v.progress.show("Read %d of %d ledgers", done, len(ids))
 			}

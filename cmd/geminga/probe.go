@@ -163,7 +163,8 @@ func (s *nodeClient) checkRegions(ctx context.Context, topic string, regions []s
 	var known []string
 	var home string
 	for _, status := range statuses {
-		if known = append(known, status.Name); status.State == "local" {
+		known = append(known, status.Name)
+		if status.State == "local" {
 			home = status.Name
 		}
 	}

@@ -39,14 +39,16 @@ TOPIC is a name in public/default, tenant/namespace/name, or persistent://tenant
 			if err != nil {
 				return err
 			}
-			if template.Properties, err = parseProperties(properties); err != nil {
+			template.Properties, err = parseProperties(properties)
+			if err != nil {
 				return err
 			}
 			if cmd.Flags().Changed("replicate-to") {
 				if template.DisableReplication {
 					return usagef("--replicate-to and --disable-replication contradict each other")
 				}
-				if template.ReplicationClusters, err = parseRegions("--replicate-to", regions); err != nil {
+				template.ReplicationClusters, err = parseRegions("--replicate-to", regions)
+				if err != nil {
 					return err
 				}
 			}
@@ -127,7 +129,8 @@ func publishLines(ctx context.Context, producer sender, template pulsar.Producer
 		select {
 		case <-reading.Done():
 		case line, more := <-queue:
-			if complete = !more; complete {
+			complete = !more
+			if complete {
 				break
 			}
 			if line.err != nil {

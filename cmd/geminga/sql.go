@@ -108,7 +108,8 @@ func (s *nodeClient) runQuery(ctx context.Context, text string, littleEndian boo
 	// Every table's end is fixed before any is read.
 	readers := make([]tables.Reader, len(q.Tables()))
 	for i, name := range q.Tables() {
-		if readers[i], err = region.Open(ctx, name); err != nil {
+		readers[i], err = region.Open(ctx, name)
+		if err != nil {
 			return fmt.Errorf("table %q: %w", name, err)
 		}
 	}

@@ -58,7 +58,8 @@ func (t *tableResults) row(cells []any) error {
 		texts[i], t.bytes = text, t.bytes+len(text)
 	}
 	t.table.add(texts...)
-	if t.rows++; t.rows <= alignedRows && t.bytes < alignedBytes {
+	t.rows++
+	if t.rows <= alignedRows && t.bytes < alignedBytes {
 		return nil
 	}
 	t.rows, t.bytes = 0, 0
@@ -97,7 +98,8 @@ func (j *jsonResults) row(cells []any) error {
 		fields[i] = j.keys[i] + ":" + text
 	}
 	separator := ",\n"
-	if j.rows++; j.rows == 1 {
+	j.rows++
+	if j.rows == 1 {
 		separator = "\n"
 	}
 	_, err := io.WriteString(j.out, separator+"{"+strings.Join(fields, ",")+"}")

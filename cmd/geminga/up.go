@@ -37,7 +37,8 @@ printed, and written to DIR/testbed.json.`,
 		Args: noArguments,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			if cmd.Flags().Changed("regions") {
-				if options.Regions, err = parseRegions("--regions", regions); err != nil {
+				options.Regions, err = parseRegions("--regions", regions)
+				if err != nil {
 					return err
 				}
 			}
@@ -50,7 +51,8 @@ printed, and written to DIR/testbed.json.`,
 			if options.Dir == "" {
 				return usagef("--dir is empty")
 			}
-			if options.Binary, err = os.Executable(); err != nil {
+			options.Binary, err = os.Executable()
+			if err != nil {
 				return err
 			}
 			options.Command, options.RTT = commandFor(options.Binary), time.Duration(rtt)

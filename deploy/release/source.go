@@ -31,7 +31,8 @@ type source struct {
 }
 
 func readSource() (s source, err error) {
-	if s.root, err = s.output(nil, "git", "rev-parse", "--show-toplevel"); err != nil {
+	s.root, err = s.output(nil, "git", "rev-parse", "--show-toplevel")
+	if err != nil {
 		return s, fmt.Errorf("run this in a clone of the repository: %w", err)
 	}
 	commit, commitErr := s.output(nil, "git", "rev-parse", "HEAD")

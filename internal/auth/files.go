@@ -57,7 +57,8 @@ func (w *watchedFile[T]) read() (changed bool, err error) {
 func (w *watchedFile[T]) reload(logger *slog.Logger) {
 	changed, err := w.read()
 	if err == nil {
-		if w.problem = ""; changed {
+		w.problem = ""
+		if changed {
 			logger.Info("reloaded a file", "setting", w.setting, "file", w.path)
 		}
 	} else if err.Error() != w.problem {

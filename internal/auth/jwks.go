@@ -65,7 +65,8 @@ func (w webKey) key() (Key, error) {
 	if err != nil {
 		return Key{}, err
 	}
-	if key.id = w.Kid; w.Alg == "" {
+	key.id = w.Kid
+	if w.Alg == "" {
 		return key, nil
 	}
 	if !slices.Contains(key.algorithms, w.Alg) {

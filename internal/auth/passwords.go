@@ -37,7 +37,8 @@ type user struct {
 func parsePasswords(data []byte) (passwordTable, error) {
 	table := passwordTable{users: map[string]*user{}}
 	for i, line := range strings.Split(string(bom.Decode(data)), "\n") {
-		if line = strings.TrimSpace(line); line == "" || line[0] == '#' {
+		line = strings.TrimSpace(line)
+		if line == "" || line[0] == '#' {
 			continue
 		}
 		name, rest, ok := strings.Cut(line, ":")

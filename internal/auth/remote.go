@@ -95,7 +95,8 @@ func (r *remoteKeys) verify(ctx context.Context, address string, t *token, d req
 			return Claims{}, fmt.Errorf("%w: the issuer's keys are being fetched", ErrUnavailable)
 		}
 	}
-	if keys, _ = r.get(address, false); keys == nil {
+	keys, _ = r.get(address, false)
+	if keys == nil {
 		return Claims{}, fmt.Errorf("%w: the issuer's keys could not be fetched", ErrUnavailable)
 	}
 	return t.verify(keys, d)

@@ -83,7 +83,8 @@ func parseToken(text string) (*token, error) {
 	if err != nil {
 		return nil, errMalformed // the library's error may quote the text
 	}
-	if parsed.Signature, err = parser.DecodeSegment(parts[2]); err != nil {
+	parsed.Signature, err = parser.DecodeSegment(parts[2])
+	if err != nil {
 		return nil, errMalformed
 	}
 	if _, critical := parsed.Header["crit"]; critical {

@@ -51,7 +51,8 @@ type relaxer struct {
 }
 
 func (l *relaxer) relax(node any, depth int) any {
-	if l.types++; depth > maxDepth || l.types > MaxTypes {
+	l.types++
+	if depth > maxDepth || l.types > MaxTypes {
 		l.err = fmt.Errorf("it has more than %d types and fields, or nests deeper than %d", MaxTypes, maxDepth)
 		return nil
 	}

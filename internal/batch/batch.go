@@ -117,7 +117,8 @@ func (b *Batch) walk(yield func(int, Message) bool) error {
 		if !ok {
 			return unreadable("it claims %d messages, and has %d that can be read", b.Count, i)
 		}
-		if rest = rest[len(m.framed):]; !yield(i, m) {
+		rest = rest[len(m.framed):]
+		if !yield(i, m) {
 			break
 		}
 	}

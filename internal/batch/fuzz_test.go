@@ -35,7 +35,8 @@ func FuzzEntry(f *testing.F) {
 			!bytes.Equal(h.Producer, m.Producer) || h.Compression != None && int64(h.PlainSize) != m.PlainSize) {
 			t.Fatalf("admitted as %+v, but read as %+v", m, h)
 		}
-		if h.Encryption(); h.PlainSize > 1<<20 {
+		h.Encryption()
+		if h.PlainSize > 1<<20 {
 			return // such a claim is charged to the budget, and would only slow the search
 		}
 		b, err := Open(t.Context(), stored)

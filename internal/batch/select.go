@@ -17,7 +17,8 @@ func (b *Batch) Select(keep func(index int) bool) ([]byte, error) {
 		if !keep(i) {
 			continue
 		}
-		if count++; count == 1 {
+		count++
+		if count == 1 {
 			first = m
 		}
 		plain = append(plain, m.framed...)

@@ -153,7 +153,8 @@ func TestRenewalKeepsTheNamesOfItsOwnCertificatesOnly(t *testing.T) {
 			t.Error(err)
 		}
 	}
-	if id.poll(); !strings.Contains(log.String(), "near its end") {
+	id.poll()
+	if !strings.Contains(log.String(), "near its end") {
 		t.Errorf("no reminder came: %q", log)
 	}
 }

@@ -126,7 +126,8 @@ func (s *Store) reload() error {
 		return err
 	}
 	settled := found == s.seen
-	if s.seen = found; !settled || found == s.current.Load().contents {
+	s.seen = found
+	if !settled || found == s.current.Load().contents {
 		return nil
 	}
 	m, err := s.parse(found)
@@ -147,7 +148,8 @@ func (f Files) read() (c contents, err error) {
 		text *string
 	}{{f.Cert, &c.cert}, {f.Key, &c.key}, {f.CA, &c.ca}} {
 		if file.path != "" {
-			if *file.text, err = readFile(file.path); err != nil {
+			*file.text, err = readFile(file.path)
+			if err != nil {
 				return c, err
 			}
 		}
@@ -219,10 +221,12 @@ func parseCertificates(path, text string) (certificates []*x509.Certificate, err
 	rest, blocks := []byte(text), 0
 	for {
 		var block *pem.Block
-		if block, rest = pem.Decode(rest); block == nil {
+		block, rest = pem.Decode(rest)
+		if block == nil {
 			break
 		}
-		if blocks++; block.Type == "CERTIFICATE" {
+		blocks++
+		if block.Type == "CERTIFICATE" {
 			certificate, err := x509.ParseCertificate(block.Bytes)
 			if err != nil {
 				return nil, fmt.Errorf("%s holds a damaged certificate: %w", path, err)

@@ -31,7 +31,8 @@ func (d decoder) decode(node *yaml.Node, target reflect.Value, key string) error
 		return nil
 	}
 	// An alias repeats all that its anchor holds, so a small file can stand for a huge one.
-	if d.setAt[key] = where; len(d.setAt) > maxValues {
+	d.setAt[key] = where
+	if len(d.setAt) > maxValues {
 		return fmt.Errorf("%s: the settings have more than %d values", where, maxValues)
 	}
 	switch target.Kind() {
@@ -108,7 +109,8 @@ func setScalar(target reflect.Value, text string) (err error) {
 	case *bool:
 		*value, err = parseBool(text)
 	case *int:
-		if *value, err = strconv.Atoi(text); err != nil {
+		*value, err = strconv.Atoi(text)
+		if err != nil {
 			err = errors.New("write a whole number")
 		}
 	case *Size:

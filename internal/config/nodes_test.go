@@ -31,7 +31,8 @@ func TestOneFileServesEveryNode(t *testing.T) {
 		if want := (Addresses{Pulsar: at(6650), HTTP: at(8080), Node: at(6660), Geo: at(6670)}); c.Listen != want || c.Advertise != want || c.Self().Rack != string(rune('a'+i)) {
 			t.Errorf("%s listens on %v and advertises %v, want %v", c.Node, c.Listen, c.Advertise, want)
 		}
-		if c.Node, c.Listen, c.Advertise = "", (Addresses{}), (Addresses{}); i == 0 {
+		c.Node, c.Listen, c.Advertise = "", (Addresses{}), (Addresses{})
+		if i == 0 {
 			first = c
 		} else if !reflect.DeepEqual(c, first) {
 			t.Errorf("got %+v\nwant %+v", c, first)
@@ -66,7 +67,8 @@ func TestListenOverridesOnlyWhereANodeBinds(t *testing.T) {
 	if err != nil || c.Node != "only" || c.Advertise != want {
 		t.Fatalf("got %+v, %v", c, err)
 	}
-	if want.HTTP = "0.0.0.0:8080"; c.Listen != want {
+	want.HTTP = "0.0.0.0:8080"
+	if c.Listen != want {
 		t.Errorf("it listens on %v", c.Listen)
 	}
 }

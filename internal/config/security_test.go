@@ -23,7 +23,8 @@ func TestWhichListenersOpen(t *testing.T) {
 		withTLS + "insecure: true\nnodes: [{name: n, host: h, http: 80, https: off}]":        {PulsarTLS: "h:6651", HTTP: "h:80"},
 	} {
 		c, err := load(t, minimal+text, Sources{})
-		if c.Listen.Node, c.Listen.Geo = "", ""; err != nil || c.Listen != want {
+		c.Listen.Node, c.Listen.Geo = "", ""
+		if err != nil || c.Listen != want {
 			t.Errorf("%s\ngot %+v, %v", text, c.Listen, err)
 		}
 	}

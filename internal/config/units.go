@@ -91,7 +91,8 @@ func parseDuration(text string) (Duration, error) {
 			return 0, errors.New("write a duration with its unit, such as 30s or 150ms")
 		}
 		total += number * float64(multiple)
-		if rest = after; rest == "" {
+		rest = after
+		if rest == "" {
 			break
 		}
 	}

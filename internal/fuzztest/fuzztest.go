@@ -48,7 +48,8 @@ func Decode[I string | []byte, T any](t *testing.T, input I, decode func(I) (T, 
 // RoundTrip is Decode, and fails unless what was accepted reads the same once it has been written again.
 func RoundTrip[I string | []byte, T any](t *testing.T, input I, decode func(I) (T, error), encode func(T) I) (value T, ok bool) {
 	t.Helper()
-	if value, ok = Decode(t, input, decode); !ok {
+	value, ok = Decode(t, input, decode)
+	if !ok {
 		return value, false
 	}
 	if again, err := decode(encode(value)); err != nil || !reflect.DeepEqual(again, value) {

@@ -44,7 +44,8 @@ func ParseAll(texts []string) ([]Address, error) {
 	addresses := make([]Address, len(texts))
 	for i, text := range texts {
 		var err error
-		if addresses[i], err = Parse(text); err != nil {
+		addresses[i], err = Parse(text)
+		if err != nil {
 			return nil, err
 		}
 	}

@@ -72,7 +72,8 @@ func ParseFilter(query url.Values) (f Filter, err error) {
 		return f, fmt.Errorf("there is no component %.100q; write one of %s", f.component, strings.Join(components, ", "))
 	}
 	if name := query.Get("namespace"); name != "" {
-		if f.namespace, err = names.ParseNamespace(name); err != nil {
+		f.namespace, err = names.ParseNamespace(name)
+		if err != nil {
 			return f, err
 		}
 	}

@@ -97,7 +97,8 @@ func TestWhatIsHeldBack(t *testing.T) {
 		for i := range times {
 			c.write(logger, i)
 		}
-		if flush(); len(out.take(t)) != c.want {
+		flush()
+		if len(out.take(t)) != c.want {
 			t.Errorf("%s: want %d lines", name, c.want)
 		}
 	}

@@ -23,10 +23,12 @@ func TestBuffersAndSharesTogetherFitTheBudget(t *testing.T) {
 			t.Fatalf("a buffer of %d bytes has shrunk to %d", budget.Reading(), Scaled(budget.Reading()))
 		}
 	})
-	if budget.Balance(budget.Shares(), 0); Scaled(1000) != 1000 || Weight(1000) != 1000 || Short() {
+	budget.Balance(budget.Shares(), 0)
+	if Scaled(1000) != 1000 || Weight(1000) != 1000 || Short() {
 		t.Error("the buffers of an empty node do not have their full size")
 	}
-	if budget.Balance(budget.Shares(), int64(budget)); Scaled(1000) != 125 || !Short() {
+	budget.Balance(budget.Shares(), int64(budget))
+	if Scaled(1000) != 125 || !Short() {
 		t.Error("the buffers of a node that is short are not at their smallest")
 	}
 }

@@ -112,7 +112,8 @@ func (a *Account) Close() {
 	s := a.share
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if a.users--; a.users == 0 && a.held.Load() == 0 {
+	a.users--
+	if a.users == 0 && a.held.Load() == 0 {
 		delete(s.accounts, a.tenant)
 		s.holders.Add(-1)
 	}

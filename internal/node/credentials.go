@@ -49,7 +49,8 @@ func (n *Node) loadCredentials(cfg config.Config, logger *slog.Logger) (t creden
 
 	var own *certs.Store
 	if cfg.TLS.Cert != "" {
-		if t.identity, err = certs.OpenIdentity(cfg.TLS.ForNodes(), cfg.Region, logger); err != nil {
+		t.identity, err = certs.OpenIdentity(cfg.TLS.ForNodes(), cfg.Region, logger)
+		if err != nil {
 			return t, fmt.Errorf("tls: %w", err)
 		}
 		n.onClose(t.identity.Close)
@@ -68,13 +69,15 @@ func (n *Node) loadCredentials(cfg config.Config, logger *slog.Logger) (t creden
 		t.clients = shown.Server(clientCAs)
 	}
 
-	if t.etcdPassword, err = readSecret("external.etcdPasswordFile", cfg.External.EtcdPasswordFile); err != nil {
+	t.etcdPassword, err = readSecret("external.etcdPasswordFile", cfg.External.EtcdPasswordFile)
+	if err != nil {
 		return t, err
 	}
 	if _, err := readSecret("external.natsCredentialsFile", cfg.External.NATSCredentialsFile); err != nil {
 		return t, err
 	}
-	if t.auth, err = auth.New(cfg.Auth, logger); t.auth != nil {
+	t.auth, err = auth.New(cfg.Auth, logger)
+	if t.auth != nil {
 		n.onClose(t.auth.Close)
 	}
 	return t, err

@@ -125,7 +125,8 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 
 // startBroker adds the parts that only a broker has, the catalog and the links, and starts it.
 func (n *Node) startBroker(ctx context.Context, cfg config.Config, trust credentials, o broker.Options) (err error) {
-	if o.Catalog, err = policy.OpenCatalog(ctx, o.Node.Store(), cfg.Region, o.Logger); err != nil {
+	o.Catalog, err = policy.OpenCatalog(ctx, o.Node.Store(), cfg.Region, o.Logger)
+	if err != nil {
 		return err
 	}
 	n.onClose(o.Catalog.Close)

@@ -34,7 +34,8 @@ func listen(addresses config.Addresses, clients *tls.Config) (*ports, error) {
 		}
 		listener, err := net.Listen("tcp", port.address)
 		if err == nil {
-			if *port.listener = listener; port.tls != nil {
+			*port.listener = listener
+			if port.tls != nil {
 				*port.listener = tls.NewListener(listener, port.tls)
 			}
 			continue

@@ -67,7 +67,8 @@ func ownRegion(cfg config.Config, self cluster.Member) policy.Region {
 }
 
 func serviceURL(scheme string, addresses []string) string {
-	if addresses = nonEmpty(addresses...); len(addresses) == 0 {
+	addresses = nonEmpty(addresses...)
+	if len(addresses) == 0 {
 		return ""
 	}
 	return scheme + strings.Join(addresses, ",")

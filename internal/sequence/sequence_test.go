@@ -43,7 +43,8 @@ func FuzzRead(f *testing.F) {
 			return
 		}
 		var merged Set
-		if merged.Merge(&s); !reflect.DeepEqual(merged.Ranges, s.Ranges) {
+		merged.Merge(&s)
+		if !reflect.DeepEqual(merged.Ranges, s.Ranges) {
 			t.Fatalf("read %v, which is not in the form %v", s.Ranges, merged.Ranges)
 		}
 	})

@@ -120,7 +120,8 @@ func (r *Reader) fill(n int) error {
 			r.start, r.end = 0, copy(r.buf, r.buf[r.start:r.end])
 		}
 		got, err := r.src.Read(r.buf[r.end:])
-		if r.end += got; r.end == idleSize && r.busy == nil {
+		r.end += got
+		if r.end == idleSize && r.busy == nil {
 			r.busy = getBuffer(busySize)
 			r.buf = *r.busy
 			copy(r.buf, r.own)

@@ -105,7 +105,8 @@ func (d dimension) measure(ctx context.Context, t *trial, amount int) (figures, 
 	t.server = started
 	g := &growing{trial: t, gemingaServer: started.(*gemingaServer), figures: figures{size: float64(amount)}}
 	err = d.run(g, ctx, amount)
-	if g.close(); err != nil {
+	g.close()
+	if err != nil {
 		keepLogs(t.dir, filepath.Join(t.out, t.name))
 	}
 	_ = os.RemoveAll(t.dir) // the runner tries again

@@ -88,7 +88,8 @@ func (g *growing) watchIdle(ctx context.Context) (err error) {
 	pids, began := g.pids(), time.Now()
 	before := make([]footprint, len(pids))
 	for i, pid := range pids {
-		if before[i], err = footprintOf(pid); err != nil {
+		before[i], err = footprintOf(pid)
+		if err != nil {
 			return err
 		}
 	}

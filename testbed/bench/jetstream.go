@@ -39,7 +39,8 @@ type natsServer struct {
 func natsStarter(synced bool) func(context.Context, string, string, shape) (server, error) {
 	return func(ctx context.Context, binary, dir string, s shape) (_ server, err error) {
 		n := &natsServer{binary: binary, shape: s}
-		if n.peerNodes, err = newPeerNodes(dir, s.regions*s.nodes); err != nil {
+		n.peerNodes, err = newPeerNodes(dir, s.regions*s.nodes)
+		if err != nil {
 			return nil, err
 		}
 		if err = n.configure(synced); err == nil {

@@ -118,7 +118,8 @@ type fastSender struct {
 func (s *fastSender) Send(_ context.Context, payload []byte, done func(error)) (err error) {
 	if s.batch == nil {
 		flow := jetstreamext.FastPublishFlowControl{Flow: fastFlow, MaxOutstandingAcks: fastAcks, AckTimeout: patience}
-		if s.batch, err = jetstreamext.NewFastPublisher(s.client, flow); err != nil {
+		s.batch, err = jetstreamext.NewFastPublisher(s.client, flow)
+		if err != nil {
 			return err
 		}
 	}
@@ -161,11 +162,13 @@ type atomicSender struct {
 
 func (s *atomicSender) Send(ctx context.Context, payload []byte, done func(error)) (err error) {
 	if s.batch == nil {
-		if s.batch, err = jetstreamext.NewBatchPublisher(s.client, jetstreamext.BatchFlowControl{AckTimeout: patience}); err != nil {
+		s.batch, err = jetstreamext.NewBatchPublisher(s.client, jetstreamext.BatchFlowControl{AckTimeout: patience})
+		if err != nil {
 			return err
 		}
 	}
-	if s.waiting = append(s.waiting, done); len(s.waiting) < atomicSize {
+	s.waiting = append(s.waiting, done)
+	if len(s.waiting) < atomicSize {
 		return s.batch.Add(s.topics[0], payload)
 	}
 	batch := s.batch

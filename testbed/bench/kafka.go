@@ -24,7 +24,8 @@ type kafkaServer struct {
 func kafkaStarter(flushed bool) func(context.Context, string, string, shape) (server, error) {
 	return func(ctx context.Context, classPath, dir string, s shape) (_ server, err error) {
 		k := new(kafkaServer)
-		if k.peerNodes, err = newPeerNodes(dir, s.nodes); err != nil {
+		k.peerNodes, err = newPeerNodes(dir, s.nodes)
+		if err != nil {
 			return nil, err
 		}
 		if err := k.start(ctx, classPath, flushed); err != nil {

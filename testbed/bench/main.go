@@ -93,7 +93,8 @@ func choose[T any](kind, list string, items []T, describe func(T) (name string, 
 	var known []string
 	for _, item := range items {
 		name, usual := describe(item)
-		if known = append(known, name); slices.Contains(named, name) || len(named) == 0 && usual {
+		known = append(known, name)
+		if slices.Contains(named, name) || len(named) == 0 && usual {
 			chosen = append(chosen, item)
 		}
 	}

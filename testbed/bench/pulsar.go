@@ -14,7 +14,8 @@ type pulsarServer struct {
 
 func startPulsar(ctx context.Context, classPath, dir string, _ shape) (_ server, err error) {
 	p := new(pulsarServer)
-	if p.peerNodes, err = newPeerNodes(dir, 1); err != nil {
+	p.peerNodes, err = newPeerNodes(dir, 1)
+	if err != nil {
 		return nil, err
 	}
 	if err := p.start(ctx, classPath); err != nil {

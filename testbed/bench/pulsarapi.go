@@ -31,7 +31,8 @@ type pulsarRegion struct {
 func (p *pulsarAPI) connect() (err error) {
 	for i := range p.regions {
 		r := &p.regions[i]
-		if r.client, err = pulsar.NewClient(pulsar.ClientOptions{URL: r.brokerURL, OperationTimeout: patience, Logger: log.DefaultNopLogger()}); err != nil {
+		r.client, err = pulsar.NewClient(pulsar.ClientOptions{URL: r.brokerURL, OperationTimeout: patience, Logger: log.DefaultNopLogger()})
+		if err != nil {
 			return err
 		}
 	}

@@ -80,7 +80,8 @@ func (r result) String() string {
 			parts = append(parts, fmt.Sprintf(c.brief, number(value)))
 		}
 	}
-	if parts = append(parts, r.Figures.others()...); r.Error != "" {
+	parts = append(parts, r.Figures.others()...)
+	if r.Error != "" {
 		parts = []string{"FAILED: " + r.Error}
 	}
 	return fmt.Sprintf("%d %-10s %-16s %-7s %s", r.Round, r.Case, r.System, r.Mode, strings.Join(parts, ", "))

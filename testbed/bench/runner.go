@@ -62,7 +62,8 @@ type runner struct {
 // newRunner installs every system first, since building one would disturb the measuring of another.
 func newRunner(ctx context.Context, o options, modes []mode, sessions []session) (_ *runner, err error) {
 	for _, dir := range []*string{&o.out, &o.dir, &o.cache} {
-		if *dir, err = filepath.Abs(*dir); err != nil {
+		*dir, err = filepath.Abs(*dir)
+		if err != nil {
 			return nil, err
 		}
 		if err := os.MkdirAll(*dir, 0o755); err != nil {
@@ -73,7 +74,8 @@ func newRunner(ctx context.Context, o options, modes []mode, sessions []session)
 	for _, s := range sessions {
 		name := s.system.name
 		if _, done := r.programs[name]; !done && s.system.install != nil {
-			if r.programs[name], r.report.Builds[name], err = s.system.install(ctx, o); err != nil {
+			r.programs[name], r.report.Builds[name], err = s.system.install(ctx, o)
+			if err != nil {
 				return nil, fmt.Errorf("cannot install %s (leave it out with -systems): %w", name, err)
 			}
 		}
@@ -113,7 +115,8 @@ func (r *runner) hold(ctx context.Context, s session) error {
 	var running server
 	var startErr error
 	if s.shape != (shape{}) {
-		if running, startErr = s.system.start(ctx, r.programs[s.system.name], dir, s.shape); startErr == nil {
+		running, startErr = s.system.start(ctx, r.programs[s.system.name], dir, s.shape)
+		if startErr == nil {
 			defer running.close()
 		}
 	}

@@ -72,7 +72,8 @@ func (r *round) run(ctx context.Context) (took map[string]time.Duration, err err
 		}
 		r.servers = nil
 	}()
-	if r.given, err = r.startThreeRegions(ctx, r.name); err != nil {
+	r.given, err = r.startThreeRegions(ctx, r.name)
+	if err != nil {
 		return nil, err
 	}
 	for _, policy := range [][2]string{

@@ -83,7 +83,8 @@ func parseOptions() (o options, err error) {
 	}
 	flag.Parse()
 
-	if o.run, err = regexp.Compile(*pattern); err != nil {
+	o.run, err = regexp.Compile(*pattern)
+	if err != nil {
 		return o, fmt.Errorf("-run: %w", err)
 	}
 	for _, name := range flag.Args() {
@@ -105,7 +106,8 @@ func parseOptions() (o options, err error) {
 		o.parallel = 1 // the ports are fixed
 	}
 	if o.geminga != "" {
-		if o.geminga, err = filepath.Abs(o.geminga); err != nil {
+		o.geminga, err = filepath.Abs(o.geminga)
+		if err != nil {
 			return o, err
 		}
 	}

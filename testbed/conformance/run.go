@@ -42,7 +42,8 @@ func conform(ctx context.Context, o options) (err error) {
 		if err != nil {
 			return fmt.Errorf("%s: %w", s.name, err)
 		}
-		if p = p.narrow(o.run.MatchString); len(p.tests) > 0 {
+		p = p.narrow(o.run.MatchString)
+		if len(p.tests) > 0 {
 			scores = append(scores, &score{suite: s, plan: p})
 		}
 	}
@@ -92,7 +93,8 @@ func (p plan) narrow(wanted func(test string) bool) plan {
 	}
 	narrowed := plan{tests: keep(p.tests), serverless: p.serverless}
 	for _, e := range p.excluded {
-		if e.tests = keep(e.tests); len(e.tests) > 0 {
+		e.tests = keep(e.tests)
+		if len(e.tests) > 0 {
 			narrowed.excluded = append(narrowed.excluded, e)
 		}
 	}

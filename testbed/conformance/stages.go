@@ -41,7 +41,8 @@ func regionsForFailover(ctx context.Context, s *shard) (settings, error) {
 	maps.Copy(given, three)
 	given["FRONT_SWITCH"] = s.path("front-to-east")
 	for _, kind := range []string{"PULSAR", "HTTP"} {
-		if given["FRONT_"+kind], err = openFront(given["WEST_"+kind], given["EAST_"+kind], given["FRONT_SWITCH"]); err != nil {
+		given["FRONT_"+kind], err = openFront(given["WEST_"+kind], given["EAST_"+kind], given["FRONT_SWITCH"])
+		if err != nil {
 			return nil, err
 		}
 	}

@@ -80,7 +80,8 @@ func (r *roaming) take(consumer pulsar.Consumer, count int, leave ...int) (numbe
 			r.t.Fatalf("after %d of %d messages: %v", len(numbers), count, err)
 		}
 		n, _ := strconv.Atoi(string(message.Payload()))
-		if numbers, last = append(numbers, n), message; !slices.Contains(leave, n) {
+		numbers, last = append(numbers, n), message
+		if !slices.Contains(leave, n) {
 			check(r.t, consumer.Ack(message))
 		}
 	}
@@ -91,7 +92,8 @@ func (r *roaming) take(consumer pulsar.Consumer, count int, leave ...int) (numbe
 func (r *roaming) expect(region string, consumer pulsar.Consumer, want []int, left int64) {
 	r.t.Helper()
 	got, _ := r.take(consumer, len(want))
-	if slices.Sort(got); !slices.Equal(got, want) {
+	slices.Sort(got)
+	if !slices.Equal(got, want) {
 		r.t.Fatalf("%s delivered %.300s, not %.300s", region, fmt.Sprint(got), fmt.Sprint(want))
 	}
 	r.awaitBacklog(region, left)

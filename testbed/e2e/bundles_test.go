@@ -74,7 +74,8 @@ func TestBundlesAreChosenUnloadedAndSplit(t *testing.T) {
 	var seen []string
 	for i, through := range c {
 		bundle, err := through.admin().Topics().GetBundleRange(topicName(t, s.topic))
-		if check(t, err); slices.Contains(seen, bundle) {
+		check(t, err)
+		if slices.Contains(seen, bundle) {
 			t.Fatalf("the topic is still in %s, which was split", bundle)
 		}
 		seen = append(seen, bundle)

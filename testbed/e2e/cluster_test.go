@@ -61,7 +61,8 @@ func (c cluster) owner(topic string) node {
 func (c cluster) topicOn(n node, prefix string) (topic string) {
 	n.t.Helper()
 	for i := range 32 {
-		if topic = fmt.Sprint(prefix, "-", i); c.owner(topic).Name == n.Name {
+		topic = fmt.Sprint(prefix, "-", i)
+		if c.owner(topic).Name == n.Name {
 			return topic
 		}
 	}

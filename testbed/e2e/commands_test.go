@@ -22,7 +22,8 @@ func serve(t *testing.T, args ...string) (*daemon, node) {
 	d := launch(t, geminga(t, args...))
 	var match []string
 	d.await(func() error {
-		if match = servingLine.FindStringSubmatch(d.printed()); match == nil {
+		match = servingLine.FindStringSubmatch(d.printed())
+		if match == nil {
 			return fmt.Errorf("it printed only %q", d.printed())
 		}
 		return nil

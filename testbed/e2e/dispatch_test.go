@@ -56,7 +56,8 @@ func (x *crossing) send(o pulsar.ProducerOptions, messages ...*pulsar.ProducerMe
 	var turn int
 	o.Topic, o.BatchingMaxPublishDelay = x.topic, time.Hour
 	o.MessageRouter = func(m *pulsar.ProducerMessage, _ pulsar.TopicMetadata) int {
-		if turn++; m.Key != "" {
+		turn++
+		if m.Key != "" {
 			return int(m.Key[len(m.Key)-1]) % crossingPartitions
 		}
 		return (turn - 1) % crossingPartitions
@@ -183,7 +184,8 @@ var dispatchChecks = map[string]func(*crossing){
 		x.send(unbatched, plainMessages("a")...)
 		m, start := x.expect(consumer, "a")["a"], time.Now()
 		consumer.ReconsumeLater(m, time.Second)
-		if m = x.expect(consumer, "a")["a"]; time.Since(start) < time.Second-time.Millisecond {
+		m = x.expect(consumer, "a")["a"]
+		if time.Since(start) < time.Second-time.Millisecond {
 			x.t.Errorf("it was tried again after only %v", time.Since(start))
 		}
 		consumer.ReconsumeLater(m, time.Second)

@@ -136,7 +136,8 @@ func TestTheServiceURLIsToldOnlyToANamespacesClients(t *testing.T) {
 		check(t, err)
 		defer response.Body.Close()
 		body, err := io.ReadAll(response.Body)
-		if check(t, err); response.StatusCode != http.StatusOK {
+		check(t, err)
+		if response.StatusCode != http.StatusOK {
 			return response.Status
 		}
 		return string(body)

@@ -75,7 +75,8 @@ func expectOnceEach(t *testing.T, nodes []node, topic string, texts ...[]string)
 			got[string(m.Payload())]++
 		}
 		consumer.Close()
-		if delete(got, "end"); !maps.Equal(got, want) {
+		delete(got, "end")
+		if !maps.Equal(got, want) {
 			t.Errorf("%s in %s has %d texts, and should have %d", topic, n.Name, len(got), len(want))
 			for text, count := range want {
 				if got[text] != count {

@@ -126,7 +126,8 @@ func TestACompactedReaderThatMovesEndsOnTheLaterValue(t *testing.T) {
 	for table := map[string]string{"k": "later"}; table["end"] == ""; {
 		message, err := reader.Next(deadline(t))
 		check(t, err)
-		if table[message.Key()] = string(message.Payload()); message.Key() == "end" {
+		table[message.Key()] = string(message.Payload())
+		if message.Key() == "end" {
 			check(t, equal("the last value", table["k"], "later"))
 		}
 	}

@@ -110,7 +110,8 @@ func nonPersistentAcrossRegions(t *testing.T, here, there cluster) {
 			for {
 				select {
 				case m := <-consumer.Chan():
-					if heard[m.Topic()] = true; m.IsReplicated() != replicated || replicated && string(m.Payload()) != "all" {
+					heard[m.Topic()] = true
+					if m.IsReplicated() != replicated || replicated && string(m.Payload()) != "all" {
 						t.Fatalf("got %q from %q", m.Payload(), m.GetReplicatedFrom())
 					}
 				default:

@@ -53,7 +53,8 @@ func TestRestoredExternalEtcdStopsTheNodeUntilThatIsAccepted(t *testing.T) {
 	n := e.node
 	swapStore := func(backup string) (former string) {
 		e.Kill()
-		if former = copyOf(t, e.dir); backup != "" {
+		former = copyOf(t, e.dir)
+		if backup != "" {
 			restoreFolder(t, e.dir, backup)
 		}
 		e.start()

@@ -106,7 +106,8 @@ func TestDiskIsReturned(t *testing.T) {
 			}
 		})
 	}
-	if reading.Wait(); t.Failed() {
+	reading.Wait()
+	if t.Failed() {
 		return
 	}
 	within(t, 2*time.Minute, 250*time.Millisecond, func() error {

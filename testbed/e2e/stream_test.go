@@ -187,7 +187,8 @@ func (f *follower) expectAll(s *stream) {
 // expectExact is expectAll, and checks that no message is stored twice.
 func (f *follower) expectExact(s *stream) {
 	s.t.Helper()
-	if f.expectAll(s); len(f.repeats) > 0 {
+	f.expectAll(s)
+	if len(f.repeats) > 0 {
 		s.t.Fatalf("%s holds these more than once: %v", s.topic, f.repeats)
 	}
 }

@@ -44,7 +44,8 @@ func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt)
 	defer stop()
 	var err error
-	if t.dir, err = os.MkdirTemp("", "geminga-monitoring"); err == nil {
+	t.dir, err = os.MkdirTemp("", "geminga-monitoring")
+	if err == nil {
 		err = t.run(ctx)
 	}
 	if err != nil {

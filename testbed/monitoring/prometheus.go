@@ -84,7 +84,8 @@ func (p prometheus) alerts(ctx context.Context, summaries ...string) error {
 		}
 	}
 	slices.Sort(active)
-	if slices.Sort(summaries); !slices.Equal(active, summaries) {
+	slices.Sort(summaries)
+	if !slices.Equal(active, summaries) {
 		return fmt.Errorf("the critical alerts are %q, not %q", active, summaries)
 	}
 	return nil

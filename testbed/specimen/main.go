@@ -29,7 +29,8 @@ const (
 func main() {
 	log.SetFlags(0)
 	nodes := flag.Int("nodes", 1, "nodes in each region")
-	if flag.Parse(); flag.NArg() != 2 {
+	flag.Parse()
+	if flag.NArg() != 2 {
 		log.Fatal("Usage: go run ./testbed/specimen [-nodes N] GEMINGA FILE.tar.gz")
 	}
 	binary, out := flag.Arg(0), flag.Arg(1)

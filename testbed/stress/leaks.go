@@ -65,7 +65,8 @@ func manyRounds(ctx context.Context, n *node, s size) (string, error) {
 		changes, leaks = nil, nil
 		for i, h := range holdings {
 			change := fmt.Sprintf("%d to %d %s", before[i]/h.unit, after[i]/h.unit, h.name)
-			if changes = append(changes, change); after[i] > before[i]+h.slack(s.rounds) {
+			changes = append(changes, change)
+			if after[i] > before[i]+h.slack(s.rounds) {
 				leaks = append(leaks, errors.New("it went from "+change))
 			}
 		}

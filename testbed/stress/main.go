@@ -59,7 +59,8 @@ func parseOptions() (o options, err error) {
 	}
 	flag.Parse()
 
-	if o.size = full; *scaledDown {
+	o.size = full
+	if *scaledDown {
 		o.size = small
 	}
 	if *budget != 0 {

@@ -54,7 +54,8 @@ func startNode(ctx context.Context, geminga, dir string, budget int64) (*node, e
 	cmd.Stdout, cmd.Stderr = log, log
 	cmd.Env = []string{} // neither GEMINGA_* nor GOMEMLIMIT of the caller's
 	n := &node{logFile: log.Name(), peak: make(chan usage, 1)}
-	if n.process, err = process.Start(cmd); err != nil {
+	n.process, err = process.Start(cmd)
+	if err != nil {
 		return nil, err
 	}
 	go n.watch()

@@ -149,7 +149,8 @@ func (n *node) ackEverySecond(ctx context.Context, s stream) error {
 		if cmp.Or(cmp.Compare(id.LedgerID(), last.LedgerID()), cmp.Compare(id.EntryID(), last.EntryID())) <= 0 {
 			continue // it has come again after a reconnect
 		}
-		if last, got = id, got+1; got%2 == 0 {
+		last, got = id, got+1
+		if got%2 == 0 {
 			due = append(due, id)
 		}
 		if len(due) == 5000 || got == s.count {

@@ -226,7 +226,8 @@ func walkRoutes(g *guarded, callers []walker) {
 	named := strings.NewReplacer("{tenant}", "acme", "{namespace}", "shop", "{cluster}", "a", "{", "some-", "}", "")
 	for _, route := range admin.Routes() {
 		who, listed := audiences[route]
-		if delete(audiences, route); !listed {
+		delete(audiences, route)
+		if !listed {
 			g.t.Errorf("%s is missing from routeAudiences", route)
 			continue
 		}
@@ -282,7 +283,8 @@ func walkCommands(g *guarded, callers []walker) {
 				l.send(pb.Kind_SUBSCRIBE, subscribing(guardedOrders, fmt.Sprint(kind, caller.letter)))
 				l.expect(attached[1])
 			}
-			if l.send(kind, row.body); want == "PONG" && kind != pb.Kind_PING {
+			l.send(kind, row.body)
+			if want == "PONG" && kind != pb.Kind_PING {
 				l.send(pb.Kind_PING, nil)
 			}
 			if got := l.next(); got != want {

@@ -298,7 +298,8 @@ func TestSecretsReachNoLogAndNoAnswer(t *testing.T) {
 	for _, secret := range slices.Concat(tokens, passwords) {
 		for _, method := range []string{auth.Token, auth.Password, secret} {
 			l := g.dial()
-			if l.send(pb.Kind_CONNECT, connectWith(method, secret)); l.next() == "CONNECTED" {
+			l.send(pb.Kind_CONNECT, connectWith(method, secret))
+			if l.next() == "CONNECTED" {
 				l.send(pb.Kind_AUTH_RESPONSE, &pb.Challenge{Credentials: &pb.Challenge_Credentials{Secret: []byte(tokens[1])}})
 			}
 			l.expect("closed")

@@ -131,7 +131,8 @@ func (a *api) serve(w http.ResponseWriter, r *http.Request) (any, error) {
 		if isSocket(r) {
 			return a.relaySocket(), nil
 		}
-		if req.body, err = readBody(w, r); err != nil {
+		req.body, err = readBody(w, r)
+		if err != nil {
 			return nil, err
 		}
 		return a.relay(req)
@@ -153,7 +154,8 @@ func (a *api) serve(w http.ResponseWriter, r *http.Request) (any, error) {
 	if req.caller.Superuser {
 		req.ctx = topic.ForSuperuser(req.ctx)
 	}
-	if req.body, err = readBody(w, r); err != nil {
+	req.body, err = readBody(w, r)
+	if err != nil {
 		return nil, err
 	}
 	if redirect, err := a.redirectToServingRegion(req); redirect != nil || err != nil {

@@ -60,7 +60,8 @@ func (a *api) auditRecordOf(r *request, route route) auditRecord {
 			path = append(path, part)
 		}
 	}
-	if c.Policy = strings.Join(path, "/"); strings.HasPrefix(route.pattern, v2+"/resource-quotas/") {
+	c.Policy = strings.Join(path, "/")
+	if strings.HasPrefix(route.pattern, v2+"/resource-quotas/") {
 		c.Policy = "resource-quotas/" + c.Policy
 	}
 	if quota := r.query.Get("backlogQuotaType"); quota != "" {
@@ -127,7 +128,8 @@ func (a *api) listAuditRecords(r *request) (any, error) {
 				return nil, err
 			}
 			// A tenant that is made again may be someone else's.
-			if life = append(life, c); !r.caller.Superuser && c.Method == del && c.Namespace == "" && c.Policy == "" {
+			life = append(life, c)
+			if !r.caller.Superuser && c.Method == del && c.Namespace == "" && c.Policy == "" {
 				life = nil
 			}
 		}

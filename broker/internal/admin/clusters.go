@@ -20,7 +20,8 @@ func clusterObject(region *policy.Region) jsonObject {
 }
 
 func (r *request) region() (region policy.Region, err error) {
-	if region.Name, err = r.name("cluster", "region"); err != nil {
+	region.Name, err = r.name("cluster", "region")
+	if err != nil {
 		return region, err
 	}
 	err = r.decodeObject(clusterObject(&region))

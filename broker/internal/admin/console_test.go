@@ -94,7 +94,8 @@ func TestPoliciesAreExplainedWithTheirHistory(t *testing.T) {
 		answer := g.expect("acme-admin", shown+what, "", http.StatusOK)
 		for rest := answer; len(wanted) > 0; wanted = wanted[1:] {
 			var found bool
-			if _, rest, found = strings.Cut(rest, wanted[0]); !found {
+			_, rest, found = strings.Cut(rest, wanted[0])
+			if !found {
 				t.Fatalf("%s is not in its place in %s", wanted[0], answer)
 			}
 		}
@@ -112,7 +113,8 @@ func TestPoliciesAreExplainedWithTheirHistory(t *testing.T) {
 	} {
 		g.do(step.who, step.request, step.body)
 		applied := g.expect("root", "GET "+guardedTopics+"orders/messageTTL?applied=true", "", http.StatusOK)
-		if shows("policies", `"name":"messageTTL",`+step.want); !strings.Contains(step.want, `"value":`+applied) {
+		shows("policies", `"name":"messageTTL",`+step.want)
+		if !strings.Contains(step.want, `"value":`+applied) {
 			t.Errorf("after %s, %s is applied", step.request, applied)
 		}
 	}

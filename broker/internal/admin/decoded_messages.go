@@ -116,7 +116,8 @@ func decodeMessage(index int, m *batch.Message) decodedMessage {
 	}
 	room := maxDecodedBytes
 	for key, value := range m.Properties() {
-		if room -= len(key) + len(value) + 1; room < 0 {
+		room -= len(key) + len(value) + 1
+		if room < 0 {
 			o.Truncated = true
 			break
 		}

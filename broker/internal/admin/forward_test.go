@@ -78,7 +78,8 @@ func TestNoRouteHidesALaterOne(t *testing.T) {
 func TestAWebPageCannotChangeAnything(t *testing.T) {
 	r, w := httptest.NewRequest(post, "/admin/v2/namespaces/acme/shop/retention", nil), httptest.NewRecorder()
 	r.Header.Set("Sec-Fetch-Site", "cross-site")
-	if newAPI(Options{}).ServeHTTP(w, r); w.Code != http.StatusForbidden {
+	newAPI(Options{}).ServeHTTP(w, r)
+	if w.Code != http.StatusForbidden {
 		t.Errorf("got %d %s", w.Code, w.Body)
 	}
 }

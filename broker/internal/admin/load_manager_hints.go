@@ -46,7 +46,8 @@ func (a *api) getPeers(r *request) (any, error) {
 
 func (a *api) setPeers(r *request) (any, error) {
 	region, err := a.findRegion(r)
-	if region.Peers = []string{}; err == nil && !r.hasNoBody() {
+	region.Peers = []string{}
+	if err == nil && !r.hasNoBody() {
 		err = r.decode(&region.Peers, regionsExample)
 	}
 	if err != nil {

@@ -78,7 +78,8 @@ func (a *api) messageResponse(r *request, m topic.Message, err error) (any, erro
 func messageHeaders(m topic.Message, h *batch.Header) http.Header {
 	headers := http.Header{}
 	add := func(name string, present bool, value any) {
-		if name = "X-Pulsar-" + name; present {
+		name = "X-Pulsar-" + name
+		if present {
 			headers[name] = append(headers[name], headerText(fmt.Sprint(value)))
 		}
 	}

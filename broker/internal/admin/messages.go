@@ -86,10 +86,12 @@ func (a *api) peekMessage(r *request) (any, error) {
 
 func (a *api) getMessage(r *request) (_ any, err error) {
 	var at storage.Position
-	if at.Ledger, err = parseInt(r.pathValues["ledger"], "the ledger", -1); err != nil {
+	at.Ledger, err = parseInt(r.pathValues["ledger"], "the ledger", -1)
+	if err != nil {
 		return nil, err
 	}
-	if at.Entry, err = parseInt(r.pathValues["entry"], "the entry", -1); err != nil {
+	at.Entry, err = parseInt(r.pathValues["entry"], "the entry", -1)
+	if err != nil {
 		return nil, err
 	}
 	at, _ = at.SplitEpoch()

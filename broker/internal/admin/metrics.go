@@ -58,7 +58,8 @@ func (a *api) getMetrics(r *request) (any, error) {
 		}
 		encoder := expfmt.NewEncoder(out, format)
 		for family := range families {
-			if family.Metric = slices.DeleteFunc(family.Metric, hidden); len(family.Metric) > 0 && encoder.Encode(family) != nil {
+			family.Metric = slices.DeleteFunc(family.Metric, hidden)
+			if len(family.Metric) > 0 && encoder.Encode(family) != nil {
 				return // the caller has gone
 			}
 		}

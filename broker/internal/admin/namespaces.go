@@ -60,7 +60,8 @@ func (a *api) createNamespace(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	if n.Bundles, err = bundles.count(); err != nil {
+	n.Bundles, err = bundles.count()
+	if err != nil {
 		return nil, err
 	}
 	if _, exists := a.Catalog.Namespace(name); !exists {

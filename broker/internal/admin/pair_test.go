@@ -69,7 +69,8 @@ func (p *pair) carry(listener net.Listener, target string, carrying *sync.WaitGr
 func (p *pair) setDown(down bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.down = down; down {
+	p.down = down
+	if down {
 		for _, conn := range p.conns {
 			conn.Close()
 		}

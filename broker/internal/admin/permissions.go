@@ -59,7 +59,8 @@ func (m authMode) MarshalText() ([]byte, error) {
 }
 
 func (m *authMode) UnmarshalText(text []byte) error {
-	if *m = string(text) == "Prefix"; !*m && len(text) > 0 && string(text) != "None" {
+	*m = string(text) == "Prefix"
+	if !*m && len(text) > 0 && string(text) != "None" {
 		return preconditionFailed(`the subscription auth mode is "None" or "Prefix", not %.50q`, text)
 	}
 	return nil

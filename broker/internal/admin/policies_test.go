@@ -27,7 +27,8 @@ func roundTrip[N, T, G any](t *testing.T, name N, value T, set func(N, T) error,
 	t.Helper()
 	must(t, set(name, value))
 	got, err := get(name)
-	if must(t, err); !reflect.DeepEqual(reflect.Indirect(reflect.ValueOf(got)).Interface(), value) {
+	must(t, err)
+	if !reflect.DeepEqual(reflect.Indirect(reflect.ValueOf(got)).Interface(), value) {
 		t.Errorf("got %+v, want %+v", got, value)
 	}
 }
@@ -200,7 +201,8 @@ func TestInternalStats(t *testing.T) {
 	for _, ack := range []bool{true, false, true, true, false} {
 		r.publish(name.String()).Close()
 		message, err := consumer.Receive(t.Context())
-		if must(t, err); ack {
+		must(t, err)
+		if ack {
 			must(t, consumer.Ack(message))
 		}
 		ledger = message.ID().LedgerID()

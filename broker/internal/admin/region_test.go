@@ -29,7 +29,8 @@ func startSeveral(t *testing.T) []*region {
 		port := listen(t)
 		web[i] = listen(t)
 		self := cluster.Member{Name: fmt.Sprint("n", i), Address: port.Addr().String(), HTTP: "http://" + web[i].Addr().String(), Bookie: true}
-		if self.Broker = i < 3; self.Broker {
+		self.Broker = i < 3
+		if self.Broker {
 			binary[i] = listen(t)
 			self.Pulsar, metadata.Members[self.Name] = "pulsar://"+binary[i].Addr().String(), self.Address
 		}

@@ -172,7 +172,8 @@ func addReplication(sum, s topic.ReplicationStats) topic.ReplicationStats {
 	sum.BytesInCount += s.BytesInCount
 	sum.MsgOutCount += s.MsgOutCount
 	sum.BytesOutCount += s.BytesOutCount
-	if sum.Lag = sum.Plus(s.Lag); sum.OldestAgeMillis == nil {
+	sum.Lag = sum.Plus(s.Lag)
+	if sum.OldestAgeMillis == nil {
 		sum.ReplicationDelayInSeconds = -1
 	}
 	return sum

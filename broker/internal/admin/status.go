@@ -192,7 +192,8 @@ func ageExceeds(millis *int64, limit time.Duration) (age time.Duration, over boo
 		return 0, false
 	}
 	age = time.Duration(*millis) * time.Millisecond
-	if over = age > limit; age > 10*time.Second {
+	over = age > limit
+	if age > 10*time.Second {
 		age = age.Round(time.Second)
 	}
 	return age, over

@@ -11,7 +11,8 @@ func tenantObject(t *policy.Tenant) jsonObject {
 }
 
 func (r *request) tenant() (t policy.Tenant, err error) {
-	if t.Name, err = r.name("tenant", "tenant"); err != nil {
+	t.Name, err = r.name("tenant", "tenant")
+	if err != nil {
 		return t, err
 	}
 	err = r.decodeObject(tenantObject(&t))

@@ -90,7 +90,8 @@ func (r *request) topicSearch() (topicSearch, error) {
 		return s, preconditionFailed("a search has at most %d words, not %d", maxWords, len(words))
 	}
 	order := cmp.Or(r.query.Get("sort"), "name")
-	if s.sortKey = topicOrders[order]; s.sortKey == nil {
+	s.sortKey = topicOrders[order]
+	if s.sortKey == nil {
 		return s, preconditionFailed("sort is one of %s, not %.50q", strings.Join(slices.Sorted(maps.Keys(topicOrders)), ", "), order)
 	}
 	offset, err := r.intQueryOr("offset", 0, 0)

@@ -25,7 +25,8 @@ func TestWatcherHearsOfEveryNodesTopicsWhileItMay(t *testing.T) {
 			must(t, sure(l.frames.Next()).Decode(&update))
 			added = append(added, update.Added...)
 		}
-		if slices.Sort(added); len(slices.Compact(added)) != count {
+		slices.Sort(added)
+		if len(slices.Compact(added)) != count {
 			t.Fatalf("got %v, want %d topics", added, count)
 		}
 	}

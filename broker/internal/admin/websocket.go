@@ -29,7 +29,8 @@ func isSocket(r *http.Request) bool { return r.Method == get && pathSegments(r.U
 func serveSocket(role websocket.Role) func(*api, *request) (any, error) {
 	return func(a *api, r *request) (_ any, err error) {
 		asked := websocket.Request{Role: role, Credentials: r.credentials}
-		if asked.Topic, err = r.topic(); err == nil && role == websocket.Consumer {
+		asked.Topic, err = r.topic()
+		if err == nil && role == websocket.Consumer {
 			asked.Subscription, err = r.subscription()
 		}
 		// A socket outlasts the time that a request has.

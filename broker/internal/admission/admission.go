@@ -86,7 +86,8 @@ func (d *ConnLimiter) Admit(socket net.Conn, fromNode bool) Ticket {
 	d.byAddress[address]++
 	return d.ticket(nil, func() {
 		d.admitted--
-		if d.byAddress[address]--; d.byAddress[address] == 0 {
+		d.byAddress[address]--
+		if d.byAddress[address] == 0 {
 			delete(d.byAddress, address)
 		}
 	})

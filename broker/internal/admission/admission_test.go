@@ -70,7 +70,8 @@ func TestThoseTurnedAwayCannotPileUp(t *testing.T) {
 			t.Fatal("only the one beyond the room for refusals should be closed at once")
 		}
 		time.Sleep(refusalGrace)
-		if synctest.Wait(); sockets[0].isClosed() || !sockets[1].isClosed() {
+		synctest.Wait()
+		if sockets[0].isClosed() || !sockets[1].isClosed() {
 			t.Fatal("only those that were turned away should be closed after their grace")
 		}
 	})

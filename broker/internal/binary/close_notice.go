@@ -32,7 +32,8 @@ func (n *closeNotices) confirmOldest() {
 	}
 	id := n.order[0]
 	n.order = n.order[1:]
-	if n.count[id]--; n.count[id] == 0 {
+	n.count[id]--
+	if n.count[id] == 0 {
 		delete(n.count, id)
 	}
 }

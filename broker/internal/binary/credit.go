@@ -176,7 +176,8 @@ func (o *outbox) shrinkCapacity() (spare int) {
 func (o *outbox) grant(size int) {
 	o.mu.Lock()
 	starved, finished := o.creditWaiters, o.finished
-	if o.creditWaiters = nil; !finished {
+	o.creditWaiters = nil
+	if !finished {
 		o.granted, o.grantTicksLeft = o.granted+size, grantTTLTicks
 	}
 	o.mu.Unlock()
@@ -204,10 +205,12 @@ func (o *outbox) releaseAllCredit() {
 func (o *outbox) tick() (held, ticks int) {
 	o.mu.Lock()
 	unused, sent := 0, o.sent.Load()
-	if o.grantTicksLeft--; o.grantTicksLeft == 0 {
+	o.grantTicksLeft--
+	if o.grantTicksLeft == 0 {
 		unused, o.granted = o.granted, 0
 	}
-	if held = o.capacity - baseCapacity; held > 0 && o.writePendingAtLastTick {
+	held = o.capacity - baseCapacity
+	if held > 0 && o.writePendingAtLastTick {
 		ticks = o.queued / int(max(sent-o.sentAtLastTick, 1))
 	}
 	o.writePendingAtLastTick, o.sentAtLastTick = held > 0, sent

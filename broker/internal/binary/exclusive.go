@@ -23,7 +23,8 @@ func (p *producer) awaitExclusiveAccess(request uint64, waiting *topic.Producer)
 	ctx, cancel := context.WithCancel(c.ctx)
 	defer cancel()
 	c.mu.Lock()
-	if p.cancelWait = cancel; c.producers[p.id] != p {
+	p.cancelWait = cancel
+	if c.producers[p.id] != p {
 		cancel()
 	}
 	c.mu.Unlock()

@@ -68,7 +68,8 @@ func (b *fairBudget) acquire(ctx context.Context, a *tenantUsage, size int) erro
 		return nil
 	}
 	r := &budgetRequest{cost: cost, granted: make(chan struct{})}
-	if a.queue = append(a.queue, r); len(a.queue) == 1 {
+	a.queue = append(a.queue, r)
+	if len(a.queue) == 1 {
 		b.waiting = append(b.waiting, a)
 	}
 	b.grantQueued()
@@ -132,7 +133,8 @@ func (b *fairBudget) grantQueued() {
 // dequeue also sends the account to the back, so that equals take turns.
 func (b *fairBudget) dequeue(a *tenantUsage, at int) {
 	b.waiting = slices.DeleteFunc(b.waiting, func(other *tenantUsage) bool { return other == a })
-	if a.queue = slices.Delete(a.queue, at, at+1); len(a.queue) > 0 {
+	a.queue = slices.Delete(a.queue, at, at+1)
+	if len(a.queue) > 0 {
 		b.waiting = append(b.waiting, a)
 	}
 }

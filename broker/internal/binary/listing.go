@@ -45,7 +45,8 @@ func (c *conn) listTopics(command *pb.ListTopics) {
 			return command.GetDomain() == pb.ListTopics_BOTH || name.Persistent == (command.GetDomain() == pb.ListTopics_PERSISTENT)
 		})
 		reply := &pb.ListTopicsReply{Request: new(command.GetRequest()), Filtered: new(filter.Regexp != nil), Hash: new(hashOf(picked))}
-		if reply.Changed = new(reply.GetHash() != command.GetHash()); reply.GetChanged() {
+		reply.Changed = new(reply.GetHash() != command.GetHash())
+		if reply.GetChanged() {
 			reply.Topics = picked
 		}
 		return c.sendList(pb.Kind_GET_TOPICS_OF_NAMESPACE_RESPONSE, reply, namespace)
@@ -111,7 +112,8 @@ func (w *topicListWatcher) close() {
 	c := w.conn
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if w.stop(); c.watchers[w.id] == w {
+	w.stop()
+	if c.watchers[w.id] == w {
 		delete(c.watchers, w.id)
 		c.server.releaseClientSlots(1)
 	}
@@ -136,7 +138,8 @@ func (w *topicListWatcher) start(ctx context.Context, command *pb.Watch) error {
 	}
 	c.listing.Lock()
 	defer c.listing.Unlock()
-	if w.filter, err = compilePattern(command.GetPattern()); err != nil {
+	w.filter, err = compilePattern(command.GetPattern())
+	if err != nil {
 		return err
 	}
 	if c.server.options.Topics.OnlyVotesOn(namespace) {
@@ -176,7 +179,8 @@ func (w *topicListWatcher) follow(ctx context.Context, listing *topic.Listing, c
 		w.conn.out.awaitRoom()
 		var now []string
 		// The protocol has no way to close a watcher, so one without the permission hears nothing.
-		if now, changed = w.matching(listing); ctx.Err() == nil && w.conn.checkPermission(w.permission) == nil {
+		now, changed = w.matching(listing)
+		if ctx.Err() == nil && w.conn.checkPermission(w.permission) == nil {
 			w.sendUpdates(now)
 		}
 		w.conn.listing.Unlock()
@@ -196,7 +200,8 @@ func (w *topicListWatcher) sendUpdates(now []string) {
 				continue
 			}
 			*into = append(*into, name)
-			if size += len(name) + 3; size > w.conn.server.options.MaxMessageSize {
+			size += len(name) + 3
+			if size > w.conn.server.options.MaxMessageSize {
 				w.conn.out.send(pb.Kind_WATCH_TOPIC_UPDATE, update)
 				update.Added, update.Deleted, size = nil, nil, 0
 			}
@@ -204,7 +209,8 @@ func (w *topicListWatcher) sendUpdates(now []string) {
 	}
 	differences(w.lastSent, now, &update.Deleted)
 	differences(now, w.lastSent, &update.Added)
-	if w.lastSent = now; size > 0 {
+	w.lastSent = now
+	if size > 0 {
 		w.conn.out.send(pb.Kind_WATCH_TOPIC_UPDATE, update)
 	}
 }

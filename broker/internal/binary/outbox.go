@@ -218,7 +218,8 @@ func (o *outbox) write(vectors net.Buffers) error {
 		if !errors.Is(err, os.ErrDeadlineExceeded) {
 			return err
 		}
-		if now = time.Now(); n > 0 {
+		now = time.Now()
+		if n > 0 {
 			moved = now
 		} else if now.Sub(moved) >= o.timeout+progressEvery {
 			return err

@@ -30,7 +30,8 @@ func compilePattern(text string) (pattern, error) {
 		return pattern{}, errUnmatchable
 	}
 	if scheme, rest, found := strings.Cut(text, "://"); found {
-		if text = rest; strings.HasPrefix(scheme, `\Q`) && !strings.Contains(scheme, `\E`) {
+		text = rest
+		if strings.HasPrefix(scheme, `\Q`) && !strings.Contains(scheme, `\E`) {
 			text = `\Q` + rest
 		}
 	}

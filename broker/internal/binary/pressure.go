@@ -74,7 +74,8 @@ func slowReaders(conns []*conn, tolerated int) (excess []*conn) {
 	}
 	slices.SortFunc(slow, func(a, b reader) int { return cmp.Compare(a.ticks, b.ticks) })
 	for _, r := range slow {
-		if tolerated -= r.held; tolerated < 0 {
+		tolerated -= r.held
+		if tolerated < 0 {
 			excess = append(excess, r.conn)
 		}
 	}

@@ -179,7 +179,8 @@ func TestFloodingTenantLeavesRoomForAnother(t *testing.T) {
 		}
 		holds := func(messages int64) {
 			t.Helper()
-			if synctest.Wait(); flood.used != messages*(size+replyOverhead) {
+			synctest.Wait()
+			if flood.used != messages*(size+replyOverhead) {
 				t.Fatalf("the flood holds %d bytes, want %d messages", flood.used, messages)
 			}
 		}
@@ -197,7 +198,8 @@ func TestFloodingTenantLeavesRoomForAnother(t *testing.T) {
 		}
 		holds(8)
 		cancel()
-		if holds(8); len(b.waiting) > 0 {
+		holds(8)
+		if len(b.waiting) > 0 {
 			t.Error("requests that gave up are still in line")
 		}
 	})

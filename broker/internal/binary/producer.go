@@ -99,7 +99,8 @@ func (p *producer) open(ctx context.Context, command *pb.OpenProducer) error {
 	}
 	tenant := t.Name().Namespace.Tenant
 	p.frameBudget, p.publishBudget = c.server.frameBudget.usageOf(tenant), c.server.publishBudget.usageOf(tenant)
-	if p.schemaVersion, err = c.admitProducerSchema(ctx, t, command.GetSchema()); err != nil {
+	p.schemaVersion, err = c.admitProducerSchema(ctx, t, command.GetSchema())
+	if err != nil {
 		return err
 	}
 	if name := command.GetInitialSubscription(); name != "" {
@@ -107,7 +108,8 @@ func (p *producer) open(ctx context.Context, command *pb.OpenProducer) error {
 			return err
 		}
 	}
-	if p.failoverEpoch, err = c.server.options.Topics.FailoverEpoch(ctx, t.Name().Namespace); err != nil {
+	p.failoverEpoch, err = c.server.options.Topics.FailoverEpoch(ctx, t.Name().Namespace)
+	if err != nil {
 		return err
 	}
 	attached, err := t.AddProducer(ctx, topic.ProducerOptions{

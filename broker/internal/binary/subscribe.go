@@ -130,7 +130,8 @@ func (c *conn) subscribe(command *pb.Subscribe) {
 func (c *conn) addConsumer(k *consumer) (former *consumer, err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	switch former = c.consumers[k.id]; {
+	former = c.consumers[k.id]
+	switch {
 	case former != nil && former.attached == nil:
 		return nil, errPending
 	case former == nil && len(c.consumers) >= maxAttached:
@@ -160,7 +161,8 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 	if k.keepsStart && !k.durable && t.Name().Persistent {
 		k.startGate.await(command.Start)
 	}
-	if ids.FailoverEpoch, err = c.failoverEpochFor(ctx, t, command); err != nil {
+	ids.FailoverEpoch, err = c.failoverEpochFor(ctx, t, command)
+	if err != nil {
 		return err
 	}
 	attached, err := t.Subscribe(ctx, topic.SubscribeOptions{

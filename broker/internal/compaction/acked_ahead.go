@@ -51,7 +51,8 @@ func (a *ackedAhead) loadVersionsFor(ctx context.Context, view, held entrySource
 			if err != nil {
 				return err
 			}
-			if limit = e.Index + 1; len(a.versions) >= maxKeys {
+			limit = e.Index + 1
+			if len(a.versions) >= maxKeys {
 				break
 			}
 		}

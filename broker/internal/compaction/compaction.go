@@ -169,7 +169,8 @@ func (r *round) findLatest(ctx context.Context, from, end int64) error {
 		if err != nil {
 			return err
 		}
-		if r.horizon = e.Index + 1; len(r.latest) >= r.maxKeys {
+		r.horizon = e.Index + 1
+		if len(r.latest) >= r.maxKeys {
 			break
 		}
 	}
@@ -298,7 +299,8 @@ func (r *round) compactEntry(ctx context.Context, e storage.Entry, to *storage.C
 		e.Stamp = max(e.Stamp, own.Stamp)
 		return survives
 	})
-	if r.removed += int64(removed); kept == 0 || err != nil {
+	r.removed += int64(removed)
+	if kept == 0 || err != nil {
 		return nil, err
 	}
 	return &e, nil

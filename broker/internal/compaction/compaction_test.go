@@ -43,7 +43,8 @@ func drawEntry(t *rapid.T, serial *int) written {
 	batched := rapid.Bool().Draw(t, "batched")
 	for len(e.writes) == 0 || batched && rapid.Bool().Draw(t, "more") {
 		w := write{key: rapid.SampledFrom([]string{"", "a", "b", "c", "d", "e"}).Draw(t, "key")}
-		if *serial++; w.key == "" || rapid.IntRange(0, 2).Draw(t, "live") > 0 {
+		*serial++
+		if w.key == "" || rapid.IntRange(0, 2).Draw(t, "live") > 0 {
 			w.value = fmt.Sprint(*serial)
 		}
 		e.writes = append(e.writes, w)
@@ -119,7 +120,8 @@ func TestAReaderOfTheViewArrivesWhereAReaderOfTheLogDoes(t *testing.T) {
 			check(err)
 			original := all[e.Index]
 			if original.sealed {
-				if sealed++; !slices.Equal(e.Data, original.data) {
+				sealed++
+				if !slices.Equal(e.Data, original.data) {
 					t.Fatalf("seed %d: entry %d has changed", seed, e.Index)
 				}
 				apply(got, original.writes)

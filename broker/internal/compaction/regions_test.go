@@ -53,7 +53,8 @@ func (r *replica) append(e storage.Entry) {
 // copyFrom takes some of what another log has and this one lacks, in the other's order, and hears of its marks.
 func (r *replica) copyFrom(other *replica, most int) {
 	for e, err := range entries(r.t.Context(), other.log.WithTrimmedSurvivors(), 0, other.end()) {
-		if must(r.t, err); e.Sequence > r.log.Mark(e.Origin) && most > 0 {
+		must(r.t, err)
+		if e.Sequence > r.log.Mark(e.Origin) && most > 0 {
 			r.append(*e)
 			most--
 		}
@@ -70,7 +71,8 @@ func (r *replica) end() int64 {
 func (r *replica) read(view *View, from int64, table map[string]string) (tombstones int) {
 	last := int64(-1)
 	for e, err := range entries(r.t.Context(), view, from, r.end()) {
-		if must(r.t, err); e.Kind != storage.Message {
+		must(r.t, err)
+		if e.Kind != storage.Message {
 			continue
 		}
 		if h, _ := batch.ReadHeader(e.Data); h.Encrypted {
@@ -90,7 +92,8 @@ func (r *replica) read(view *View, from int64, table map[string]string) (tombsto
 		last = e.Index
 	}
 	promised, err := view.LastEntry(r.t.Context(), r.end())
-	if must(r.t, err); last >= 0 && (promised == nil || promised.Index != last) {
+	must(r.t, err)
+	if last >= 0 && (promised == nil || promised.Index != last) {
 		r.t.Fatalf("the last message in %s is in entry %d, and a reader is promised %+v", r.name, last, promised)
 	}
 	return tombstones
@@ -168,7 +171,8 @@ func TestRegionsAgreeOnKeysThatWereResentWheneverTheyCompact(t *testing.T) {
 			for _, r := range replicas {
 				_, err := Run(t.Context(), "topic", r.log, r.end(), false)
 				must(t, err)
-				if r.read(r.newView(100), 0, r.follow); !maps.Equal(r.follow, replicas[0].follow) {
+				r.read(r.newView(100), 0, r.follow)
+				if !maps.Equal(r.follow, replicas[0].follow) {
 					t.Errorf("%s has %v, and a has %v", r.name, r.follow, replicas[0].follow)
 				}
 			}
@@ -193,7 +197,8 @@ func TestRegionsAndTheirReadersAgreeOnEveryKey(t *testing.T) {
 				r.append(storage.Entry{Time: int64((1+(i+seed)%3)*3_600_000 + step/3), Count: int32(len(e.writes)), Data: e.data})
 				total++
 				for _, w := range e.writes {
-					if delete(causal, w.key); level && w.key != "" {
+					delete(causal, w.key)
+					if level && w.key != "" {
 						causal[w.key] = w.value
 					}
 				}
@@ -202,7 +207,8 @@ func TestRegionsAndTheirReadersAgreeOnEveryKey(t *testing.T) {
 						to.copyFrom(from, random.IntN(20))
 					}
 				}
-				if r = replicas[random.IntN(3)]; random.IntN(5) == 0 {
+				r = replicas[random.IntN(3)]
+				if random.IntN(5) == 0 {
 					_, err := run(t.Context(), "topic", r.log, r.end(), false, 3+random.IntN(5))
 					must(t, err)
 				}
@@ -257,7 +263,8 @@ func TestAResentMessageHasTheSameRankWhereverItsCopiesLie(t *testing.T) {
 		_, err := Run(t.Context(), "topic", log, r.end(), false)
 		must(t, err)
 		table := map[string]string{}
-		if r.read(r.newView(100), 0, table); table["k"] != "resent" {
+		r.read(r.newView(100), 0, table)
+		if table["k"] != "resent" {
 			t.Errorf("got %v", table)
 		}
 	}
@@ -298,7 +305,8 @@ func TestAResendWinsThoughItsOriginalWasCompactedAway(t *testing.T) {
 		_, err := Run(t.Context(), "topic", log, r.end(), false)
 		must(t, err)
 		got := map[string]string{}
-		if r.read(r.newView(100), 0, got); !maps.Equal(got, want) {
+		r.read(r.newView(100), 0, got)
+		if !maps.Equal(got, want) {
 			t.Errorf("got %v, want %v", got, want)
 		}
 	}
@@ -349,7 +357,8 @@ func TestASubscriptionThatMovesGetsNoValueOlderThanOneItHasAcked(t *testing.T) {
 		view := r.newView(maxKeys).For(cursor)
 		var got []int64
 		for e, err := range entries(t.Context(), view, 0, 4) {
-			if must(t, err); e.Kind == storage.Message {
+			must(t, err)
+			if e.Kind == storage.Message {
 				got = append(got, e.Index)
 			}
 		}

@@ -145,7 +145,8 @@ func (v *View) advanceTable(ctx context.Context, e *storage.Entry) (err error) {
 		return err
 	}
 	// Too many keys were written meanwhile. Each pass over them then serves as many late keys as fit.
-	if *t, err = v.tableOfLateKeys(ctx, e); err == nil {
+	*t, err = v.tableOfLateKeys(ctx, e)
+	if err == nil {
 		_, err = v.fillTable(ctx, e.Index)
 	}
 	return err
@@ -192,11 +193,13 @@ func (v *View) tableOfLateKeys(ctx context.Context, first *storage.Entry) (t ver
 		if err != nil {
 			return versionTable{}, err
 		}
-		if t.onlyBelow = e.Index + 1; len(t.versions) >= v.maxKeys {
+		t.onlyBelow = e.Index + 1
+		if len(t.versions) >= v.maxKeys {
 			break
 		}
 	}
-	if t.next, err = v.scanStartFor(ctx, first.Index, t.floor); err != nil {
+	t.next, err = v.scanStartFor(ctx, first.Index, t.floor)
+	if err != nil {
 		return versionTable{}, err
 	}
 	t.onlyBelow = max(t.onlyBelow, first.Index+1)
@@ -245,7 +248,8 @@ func (v *View) LastEntry(ctx context.Context, before int64) (*storage.Entry, err
 				last = e
 			}
 		}
-		if end = from; last != nil {
+		end = from
+		if last != nil {
 			v.mu.Lock()
 			v.supersededRange.from, v.supersededRange.end = last.Index+1, before
 			v.mu.Unlock()

@@ -242,7 +242,8 @@ func (f *Filter) applyToBatch(ctx context.Context, e *storage.Entry, m *wire.Met
 		if err != nil {
 			return Unchanged, err
 		}
-		if ids = inside; b != nil {
+		ids = inside
+		if b != nil {
 			b.Close()
 		}
 	}

@@ -240,7 +240,8 @@ func TestBatchesThatFollowOnAreNotOpened(t *testing.T) {
 			metadata, _, _ := wire.Parts(data)
 			r.sendBytes(wire.FromParts(metadata, []byte("not a batch")), []int64{id, id + 1, id + 2})
 		}
-		if r.await(); r.filter.sendID == sendIDNone || opened.Load() > 0 {
+		r.await()
+		if r.filter.sendID == sendIDNone || opened.Load() > 0 {
 			t.Errorf("%s: the filter has opened a batch, or the log %d", c.version, opened.Load())
 		}
 	}

@@ -315,7 +315,8 @@ func TestProducersThatMoveRestartAndResendAreStoredOnceInEveryRegion(t *testing.
 				for range draw("messages", 1, 3) {
 					tags++
 					m := message{id: app.nextID, tag: tags, payload: fmt.Sprint(tags)}
-					if app.nextID++; alike {
+					app.nextID++
+					if alike {
 						m.payload = "alike"
 					}
 					messages = append(messages, m)
@@ -330,7 +331,8 @@ func TestProducersThatMoveRestartAndResendAreStoredOnceInEveryRegion(t *testing.
 				write(app, draw("written", 0, 4))
 			case 5:
 				app.attach(destination(app), false)
-				if app.pending, app.written = nil, 0; !app.explicit {
+				app.pending, app.written = nil, 0
+				if !app.explicit {
 					app.nextID = app.arrival.LastID() + 1
 					continue
 				}
@@ -412,7 +414,8 @@ func TestALateOriginalIsRecognisedInOtherBatches(t *testing.T) {
 	b.copyFrom(a, 1)
 	send(4, 5, 6, 7)
 
-	if p.attach(b, false); p.arrival.LastID() != 3 {
+	p.attach(b, false)
+	if p.arrival.LastID() != 3 {
 		t.Errorf("the producer is told %d, and its last batch ends with 3", p.arrival.LastID())
 	}
 	if v, stored := send(1, 2); stored || v.Copies[a.log.Origin()] != 1 {
@@ -427,11 +430,13 @@ func TestALateOriginalIsRecognisedInOtherBatches(t *testing.T) {
 	level(sites)
 	for i, s := range sites {
 		defer s.close()
-		if s.cursor.ApplyRemoteAcks(acked); !slices.Equal(s.backlog(), []int64{6, 7, 8}) {
+		s.cursor.ApplyRemoteAcks(acked)
+		if !slices.Equal(s.backlog(), []int64{6, 7, 8}) {
 			t.Errorf("region %d would deliver %v", i, s.backlog())
 		}
 	}
-	if p.attach(b, false); p.arrival.LastID() != 8 {
+	p.attach(b, false)
+	if p.arrival.LastID() != 8 {
 		t.Errorf("once the late original has come, the producer is told %d", p.arrival.LastID())
 	}
 }
@@ -502,7 +507,8 @@ func TestChunksThatAreSentToTwoRegionsAreDeliveredWholeAndInOrder(t *testing.T) 
 			p.send(chunk(0, part, "x", published))
 		}
 		sites[1].copyFrom(sites[0], c.held)
-		if p.attach(sites[1], c.reconnected); !c.reconnected {
+		p.attach(sites[1], c.reconnected)
+		if !c.reconnected {
 			published++
 		}
 		for part := range 3 {

@@ -57,12 +57,14 @@ func (s *Subscription) admitAck(index int64, words int) bool {
 		s.measureAcks()
 	}
 	if a.paused && a.charge.Account.Full() && s.cursor.Scatters(index, partly) {
-		if a.refused++; a.refusedAt.IsZero() {
+		a.refused++
+		if a.refusedAt.IsZero() {
 			a.refusedAt = time.Now()
 		}
 		return false
 	}
-	if a.unmeasured += wholeAckCost; partly {
+	a.unmeasured += wholeAckCost
+	if partly {
 		a.unmeasured += partAckCost + 8*int64(words)
 	}
 	return true
@@ -97,7 +99,8 @@ func (s *Subscription) CheckAckState(now time.Time) (paused bool) {
 	s.mu.Lock()
 	a := &s.ackState
 	was := a.paused
-	if s.measureAcks(); was {
+	s.measureAcks()
+	if was {
 		s.wakePump()
 	}
 	paused = a.paused

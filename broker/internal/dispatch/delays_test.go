@@ -73,7 +73,8 @@ func TestDelayedEntriesAreReadOnlyWhenDueAndNeedATimerOnlyUntilThen(t *testing.T
 		if want := []time.Duration{100 * ms, 1100 * ms, 1100 * ms, 90 * time.Second}; !timed() || !slices.Equal(sink.laps, want) || log.read != 4 {
 			t.Errorf("%d entries were read, and came after %v, want %v", log.read, sink.laps, want)
 		}
-		if consumer.Close(); timed() {
+		consumer.Close()
+		if timed() {
 			t.Error("there is a timer and no consumer")
 		}
 
@@ -82,7 +83,8 @@ func TestDelayedEntriesAreReadOnlyWhenDueAndNeedATimerOnlyUntilThen(t *testing.T
 		}
 		defer consumer.Close()
 		consumer.Flow(100_000)
-		if s.SetLimits(Limits{IgnoreDelays: true}); timed() || len(sink.laps) != 4+int(log.end) {
+		s.SetLimits(Limits{IgnoreDelays: true})
+		if timed() || len(sink.laps) != 4+int(log.end) {
 			t.Errorf("with delays off: timer %t, %d deliveries", timed(), len(sink.laps))
 		}
 	})

@@ -180,7 +180,8 @@ func (c *core) holdSlot(m *member, slot int32) {
 
 func (c *core) releaseSlot(slot int32) {
 	t, ok := c.slotHolders[slot]
-	if t.entries--; t.entries > 0 {
+	t.entries--
+	if t.entries > 0 {
 		c.slotHolders[slot] = t
 		return
 	}

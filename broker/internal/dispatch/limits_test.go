@@ -14,7 +14,8 @@ func TestAPausedSubscriptionSendsNothingAndKeepsItsPlace(t *testing.T) {
 			defer s.Close(nil)
 			expect := func(want string, outstanding bool) {
 				t.Helper()
-				if synctest.Wait(); sink.got != want || s.Outstanding() != outstanding {
+				synctest.Wait()
+				if sink.got != want || s.Outstanding() != outstanding {
 					t.Fatalf("%v got %q and outstanding %t, want %q and %t", mode, sink.got, s.Outstanding(), want, outstanding)
 				}
 			}

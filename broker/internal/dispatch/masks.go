@@ -80,7 +80,8 @@ func (c *Consumer) ackPart(index int64, mask []uint64) error {
 	s, w := c.sub, &c.sub.wide
 	if c.renumbering != nil {
 		var sure bool
-		if mask, sure = c.renumbering.incoming(index, mask, s); !sure {
+		mask, sure = c.renumbering.incoming(index, mask, s)
+		if !sure {
 			return fmt.Errorf("%w: its batch may have been compacted since it was sent, and comes again", ErrAckIgnored)
 		}
 	}

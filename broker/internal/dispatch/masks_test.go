@@ -81,7 +81,8 @@ func TestAnAckWithAWideMaskWaitsForNoRead(t *testing.T) {
 				synced := make(chan error, 1)
 				consumer.Sync(func(err error) { synced <- err })
 				if !c.delivered {
-					if synctest.Wait(); len(synced) > 0 {
+					synctest.Wait()
+					if len(synced) > 0 {
 						t.Fatal("the ack is called durable before it is applied")
 					}
 					log.reads <- c.read

@@ -96,7 +96,8 @@ func (s *Subscription) deliverPaced(ctx context.Context, entries []storage.Entry
 		if pause == 0 {
 			return true
 		}
-		if entries = entries[done:]; !tasks.Sleep(ctx, pause) {
+		entries = entries[done:]
+		if !tasks.Sleep(ctx, pause) {
 			return false
 		}
 	}

@@ -40,7 +40,8 @@ func (c *core) markReady(m *member) {
 	if m.queue.IsEmpty() && m.chunks.IsEmpty() {
 		return
 	}
-	if m.lowestQueued = 0; m.heapIndex == 0 {
+	m.lowestQueued = 0
+	if m.heapIndex == 0 {
 		heap.Push(&c.ready.withQueued, m)
 	} else {
 		heap.Fix(&c.ready.withQueued, m.heapIndex-1)

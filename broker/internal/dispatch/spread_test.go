@@ -88,7 +88,8 @@ func (w *spread) message(index int64) (indexes []int64) {
 func (w *spread) ack(index int64, tell bool) {
 	for _, index := range w.message(index) {
 		w.acked[index] = true
-		if delete(w.holder, index); tell {
+		delete(w.holder, index)
+		if tell {
 			w.core.acked(index)
 		}
 	}
@@ -139,7 +140,8 @@ func (w *spread) step(t *rapid.T) bool {
 		it := w.log[index]
 		m, wait := w.core.pick(it)
 		if m == nil {
-			if w.core.postpone(it, wait); w.core.nextToDispatch() == index {
+			w.core.postpone(it, wait)
+			if w.core.nextToDispatch() == index {
 				t.Fatalf("entry %d is due again at once", index)
 			}
 			return true
@@ -161,7 +163,8 @@ func (w *spread) step(t *rapid.T) bool {
 
 func (w *spread) publish(t *rapid.T) {
 	add := func(it entryInfo, nextToDispatch int64) {
-		if it.index = int64(len(w.log)); nextToDispatch > 0 {
+		it.index = int64(len(w.log))
+		if nextToDispatch > 0 {
 			w.nextToDispatch[it.index] = nextToDispatch
 		}
 		w.log = append(w.log, it)
@@ -180,7 +183,8 @@ func (w *spread) publish(t *rapid.T) {
 	it.chunkOf = fmt.Sprint(len(w.log))
 	for i := range chunks {
 		it.first, it.last = i == 0, i == chunks-1
-		if add(it, nextToDispatch); rapid.Bool().Draw(t, "interleaved") {
+		add(it, nextToDispatch)
+		if rapid.Bool().Draw(t, "interleaved") {
 			add(entryInfo{slot: slot.Draw(t, "slot"), messages: 1}, 0)
 		}
 	}

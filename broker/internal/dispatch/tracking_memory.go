@@ -49,7 +49,8 @@ func (s *Subscription) chargeTracking() {
 	if c.queueMoves >= measureStep || c.queuesFull() {
 		c.measureQueues()
 	}
-	if c.peakPendingAcks = max(c.peakPendingAcks, len(c.pendingAcks)); len(c.pendingAcks) == 0 && c.peakPendingAcks > largePendingAcks {
+	c.peakPendingAcks = max(c.peakPendingAcks, len(c.pendingAcks))
+	if len(c.pendingAcks) == 0 && c.peakPendingAcks > largePendingAcks {
 		c.pendingAcks, c.peakPendingAcks = nil, 0
 	}
 	// Counts that no consumer is there to use up give way. That only puts off a dead letter.

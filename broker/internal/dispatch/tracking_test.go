@@ -46,22 +46,26 @@ func TestConsumersThatNeverAckShareOneBound(t *testing.T) {
 	if more := handOutAll(&hoarder.core, anySlot); more != 0 {
 		t.Errorf("the consumer that filled the bound got %d more", more)
 	}
-	if handOutAll(&modest.core, anySlot); len(modest.core.pendingAcks) != pressureMaxPending {
+	handOutAll(&modest.core, anySlot)
+	if len(modest.core.pendingAcks) != pressureMaxPending {
 		t.Errorf("another holds %d, want its ration", len(modest.core.pendingAcks))
 	}
-	if modest.core.acked(0); handOutAll(&modest.core, anySlot) != 1 {
+	modest.core.acked(0)
+	if handOutAll(&modest.core, anySlot) != 1 {
 		t.Error("its ack did not let one more through")
 	}
 
 	account.Add(1 << 20)
-	if modest.chargeTracking(); !modest.core.atPendingLimit(&member{entries: pressureMaxPending / overdrawnDivisor}) {
+	modest.chargeTracking()
+	if !modest.core.atPendingLimit(&member{entries: pressureMaxPending / overdrawnDivisor}) {
 		t.Error("the ration is no smaller once the account is overdrawn")
 	}
 	account.Add(-1 << 20)
 
 	hoarder.core.leave(hoarder.core.members[0])
 	hoarder.chargeTracking()
-	if modest.chargeTracking(); handOutAll(&modest.core, anySlot) < 9*pressureMaxPending {
+	modest.chargeTracking()
+	if handOutAll(&modest.core, anySlot) < 9*pressureMaxPending {
 		t.Error("it is still held back after the other has left")
 	}
 }
@@ -77,10 +81,12 @@ func TestEntriesBehindAStuckKeyHaveABound(t *testing.T) {
 		stuck.queue.Add(100 * index)
 	}
 	c.next = 100 * pressureMaxQueueBytes
-	if c.measureQueues(); handOutAll(&c, stuckSlot) == 0 {
+	c.measureQueues()
+	if handOutAll(&c, stuckSlot) == 0 {
 		t.Error("nothing was passed over, though the node has room")
 	}
-	if c.setMemoryPressure(1); handOutAll(&c, stuckSlot) != 0 {
+	c.setMemoryPressure(1)
+	if handOutAll(&c, stuckSlot) != 0 {
 		t.Error("entries were passed over, though the node has no room")
 	}
 }

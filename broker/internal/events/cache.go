@@ -45,7 +45,8 @@ func (s *Service) Unfollow(namespace names.Namespace) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	v := s.caches[namespace]
-	if v.users--; v.users == 0 {
+	v.users--
+	if v.users == 0 {
 		delete(s.caches, namespace)
 		v.mu.Lock()
 		s.charge(namespace, v, -v.charged)

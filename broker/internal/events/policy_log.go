@@ -122,7 +122,8 @@ func (j *PolicyLog) SetPeers(peers []string) {
 func (j *PolicyLog) Notify() {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if j.dirty = true; !j.syncing {
+	j.dirty = true
+	if !j.syncing {
 		j.syncing = j.tasks.Go(j.syncLoop)
 	}
 }
@@ -247,7 +248,8 @@ func (j *PolicyLog) applyEntry(e *storage.Entry) error {
 		}
 	}
 	if changed && (copied || e.Kind == storage.Message) {
-		if j.changesSinceSnapshot++; j.changesSinceSnapshot == 1 {
+		j.changesSinceSnapshot++
+		if j.changesSinceSnapshot == 1 {
 			j.firstChangeAt = time.UnixMilli(e.Time)
 		}
 	}

@@ -63,7 +63,8 @@ func Start(ctx context.Context, node *cluster.Node, catalog *policy.Catalog, hos
 		flags: map[names.Namespace]cluster.Record{}, caches: map[names.Namespace]*policyCache{},
 	}
 	var err error
-	if s.stopWatch, err = node.Store().Watch(ctx, flagPrefix, s.observe); err != nil {
+	s.stopWatch, err = node.Store().Watch(ctx, flagPrefix, s.observe)
+	if err != nil {
 		s.tasks.Stop()
 		return nil, err
 	}

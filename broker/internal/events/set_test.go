@@ -83,7 +83,8 @@ func TestGlobalPoliciesAgreeInAnyOrderOfArrival(t *testing.T) {
 		for _, c := range changes {
 			if c.field.Stamp.Compare(latest[c.name].field.Stamp) > 0 {
 				latest[c.name] = c
-				if want[c.name] = c.field.Value; c.field.Value == nil {
+				want[c.name] = c.field.Value
+				if c.field.Value == nil {
 					delete(want, c.name)
 				}
 			}

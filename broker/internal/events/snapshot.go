@@ -63,7 +63,8 @@ func lastSnapshot(ctx context.Context, log *storage.Log) (snapshotEnd, error) {
 						return snapshotEnd{}, err
 					}
 				}
-				if next = e.Index + 1; part.End != nil {
+				next = e.Index + 1
+				if part.End != nil {
 					found = part.End
 				}
 			}

@@ -52,7 +52,8 @@ func (f *findings) toCheck(name, format string, args ...any) Check {
 	if len(found) == 0 {
 		return Check{name, Passed, fmt.Sprintf(format, args...)}
 	}
-	if found = slices.Compact(slices.Sorted(slices.Values(found))); len(found) > shown {
+	found = slices.Compact(slices.Sorted(slices.Values(found)))
+	if len(found) > shown {
 		found = append(found[:shown], fmt.Sprintf("and %d more", len(found)-shown))
 	}
 	return Check{name, result, strings.Join(found, "; ")}
@@ -151,7 +152,8 @@ func (v preflight) checkSubscriptions() Check {
 	count, unreplicated := 0, 0
 	for name, t := range v.source.Topics {
 		for subscription, s := range t.Subscriptions {
-			if count++; s.Replicated {
+			count++
+			if s.Replicated {
 				continue
 			}
 			unreplicated++
@@ -183,7 +185,8 @@ func (v preflight) checkClients() Check {
 		for _, c := range t.Clients {
 			switch {
 			case c.Subscription == "":
-				if producers++; c.Exclusive && there.Handover.Epoch > t.Handover.Epoch {
+				producers++
+				if c.Exclusive && there.Handover.Epoch > t.Handover.Epoch {
 					f.fail("%v of %s would be fenced: %s has had exclusive producers of its own", c, name, v.To)
 				}
 			case c.Reader && !v.hasVersion1:

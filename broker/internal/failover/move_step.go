@@ -69,7 +69,8 @@ func (m *moveStep) follow(ctx context.Context) error {
 		next := m.resumeMove(m.namespace, state)
 		next.progress = m.progress
 		progress, err := next.outcome(ctx, next.advance(ctx, state))
-		if m.progress = progress; progress.Stage == Refused || next.unfinished() {
+		m.progress = progress
+		if progress.Stage == Refused || next.unfinished() {
 			m.progress.Unfinished = next.unfinished()
 			return err
 		}
@@ -182,10 +183,12 @@ func (m *moveStep) gatherState(ctx context.Context) (v preflight, err error) {
 	v.sourceEpoch = m.Catalog.Failover(m.namespace.Name).Epochs[m.From]
 	v.regions[0], _ = m.Catalog.Region(m.From)
 	v.regions[1], _ = m.Catalog.Region(m.To)
-	if v.source, err = m.askSourceOnceCopying(ctx); err != nil {
+	v.source, err = m.askSourceOnceCopying(ctx)
+	if err != nil {
 		return v, err
 	}
-	if v.target, err = m.queryRegion(ctx, m.To, regionQuery{ListSchemas: true, ClientsToAuthorize: v.source.movingClients()}); err != nil {
+	v.target, err = m.queryRegion(ctx, m.To, regionQuery{ListSchemas: true, ClientsToAuthorize: v.source.movingClients()})
+	if err != nil {
 		return v, err
 	}
 	others := slices.DeleteFunc(m.Catalog.Regions(), func(region string) bool {
@@ -215,7 +218,8 @@ func (m *moveStep) queryRegions(ctx context.Context, regions []string) (answers 
 		a, err := m.queryRegion(ctx, region, regionQuery{})
 		mu.Lock()
 		defer mu.Unlock()
-		if answers[region] = a; err != nil {
+		answers[region] = a
+		if err != nil {
 			silent = append(silent, region)
 		}
 	})
@@ -270,14 +274,16 @@ func (m *moveStep) completed() bool {
 func (m *moveStep) catchUpTarget(ctx context.Context) (v preflight, err error) {
 	v.Move = m.Move
 	// From its answer on, the target gives consumers ids that are higher than the source's.
-	if v.target, err = m.queryRegion(ctx, m.To, regionQuery{}); err != nil {
+	v.target, err = m.queryRegion(ctx, m.To, regionQuery{})
+	if err != nil {
 		return v, err
 	}
 	if _, err := m.pollSource(ctx, regionQuery{}, ackGracePeriod, regionState.noUnackedDeliveries); err != nil {
 		return v, err
 	}
 	vacate := regionQuery{DisconnectClients: true, ReplicateSubscriptions: true, ExceptSubscriptions: v.target.localSubscriptions()}
-	if v.source, err = m.pollSource(ctx, vacate, catchUpTimeout, regionState.caughtUp); err != nil {
+	v.source, err = m.pollSource(ctx, vacate, catchUpTimeout, regionState.caughtUp)
+	if err != nil {
 		return v, err
 	}
 	if !v.source.caughtUp() {

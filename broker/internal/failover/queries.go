@@ -107,7 +107,8 @@ func (s *Service) handleRegionQuery(ctx context.Context, q regionQuery) (regionS
 		part, failure := geo.Call[regionState](ctx, s.Links, geo.Address{Region: s.Node.Region(), Node: broker}, brokerSubject, own)
 		mu.Lock()
 		defer mu.Unlock()
-		if maps.Copy(whole.Topics, part.Topics); failure != nil {
+		maps.Copy(whole.Topics, part.Topics)
+		if failure != nil {
 			err = fmt.Errorf("node %s: %w", broker, failure)
 		}
 	})

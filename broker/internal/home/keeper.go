@@ -195,7 +195,8 @@ func (k *Keeper) applyLeases() {
 			k.changed[name], ended = true, ended+1
 		}
 	}
-	if k.held = held; begun+ended > 0 {
+	k.held = held
+	if begun+ended > 0 {
 		k.Logger.Info("this node's leases under policy autoFailover have changed", "begun", begun, "ended", ended, "held", len(held))
 		wake(k.leasesChanged)
 	}
@@ -229,7 +230,8 @@ func (k *Keeper) readCatalog(ctx context.Context) {
 		took := clock() - refreshed
 		if err == nil {
 			k.mu.Lock()
-			if revision, lastRead = read, began; view != nil {
+			revision, lastRead = read, began
+			if view != nil {
 				idle = len(view.Terms) == 0
 				k.dropLeases(view)
 			}

@@ -94,7 +94,8 @@ func (m *Machine) regionConfirms(now Time, name string, agrees func(*Reply) bool
 
 // Decisions returns what is to be written to the catalog. Each is returned again until the view has it.
 func (m *Machine) Decisions(now Time) (all []Decision) {
-	if m.updateQuorumTimes(now); !m.viewIsFresh(now) {
+	m.updateQuorumTimes(now)
+	if !m.viewIsFresh(now) {
 		return nil
 	}
 	type question struct {

@@ -58,7 +58,8 @@ func New(self Address, boot uint64, now Time) *Machine {
 // Read takes the outcome of a read of the metadata that ran from began until now. The view is nil if it has not changed.
 func (m *Machine) Read(began, now Time, view *View) {
 	gap := now - m.viewAt
-	if m.viewAt = began; view != nil {
+	m.viewAt = began
+	if view != nil {
 		m.setView(now, *view)
 	}
 	// That was time enough for the other brokers to vote for a home which came and went.

@@ -45,7 +45,8 @@ func (m *Machine) vote(now Time, from Address, q *Request) *Reply {
 	if q.Sent < c.sent {
 		return nil
 	}
-	if c.sent, c.heard = q.Sent, now; c.claims.digest != q.Digest {
+	c.sent, c.heard = q.Sent, now
+	if c.claims.digest != q.Digest {
 		if offered := newClaims(q.Claims); offered.digest == q.Digest {
 			c.claims = offered
 			maps.DeleteFunc(c.votes, func(name string, _ Time) bool { _, claimed := offered.terms[name]; return !claimed })

@@ -262,7 +262,8 @@ func (w *world) read(b *broker) {
 		}
 		var live []string
 		for _, other := range b.site.brokers {
-			if view.Brokers = append(view.Brokers, other.Node); other.machine != nil {
+			view.Brokers = append(view.Brokers, other.Node)
+			if other.machine != nil {
 				live = append(live, other.Node)
 			}
 		}

@@ -23,7 +23,8 @@ func (p *parsed) parseAvro(canonical io.Writer) error {
 		return json.NewEncoder(canonical).Encode(tree)
 	}
 	var err error
-	if p.avro, err = avroschema.Parse(p.Data); err != nil {
+	p.avro, err = avroschema.Parse(p.Data)
+	if err != nil {
 		return err
 	}
 	return json.NewEncoder(canonical).Encode(describe(p.avro, map[string]bool{}))

@@ -41,7 +41,8 @@ func avroReads(reader, writer avroType) error {
 }
 
 func (r *resolution) spend(steps int) error {
-	if r.steps += steps; r.steps > maxSteps {
+	r.steps += steps
+	if r.steps > maxSteps {
 		return errTooComplex
 	}
 	return nil
@@ -120,7 +121,8 @@ func (r *resolution) readsRecord(reader, writer *avro.RecordSchema) error {
 		return nil
 	}
 	r.entered[pair] = true
-	if r.nesting++; r.nesting > maxNesting {
+	r.nesting++
+	if r.nesting > maxNesting {
 		return errTooComplex
 	}
 	defer func() { r.nesting-- }()
@@ -134,7 +136,8 @@ func (r *resolution) readsRecord(reader, writer *avro.RecordSchema) error {
 	for _, field := range reader.Fields() {
 		source := written[field.Name()]
 		for _, alias := range field.Aliases() {
-			if r.steps++; source == nil {
+			r.steps++
+			if source == nil {
 				source = written[alias]
 			}
 		}

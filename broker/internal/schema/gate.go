@@ -45,13 +45,15 @@ func (g Gate) Outgoing(entries []storage.Entry) (needs []byte) {
 		id, met := ids[number]
 		if !met {
 			v, found := current.byNumber(number)
-			switch id = number; {
+			id = number
+			switch {
 			case found:
 				id = v.id()
 			case number < rawVersion:
 				id = lostVersion
 			}
-			if ids[number] = id; found && v.live() {
+			ids[number] = id
+			if found && v.live() {
 				needs = binary.AppendUvarint(binary.AppendUvarint(needs, uint64(id)), v.Revision)
 			}
 		}
@@ -70,7 +72,8 @@ func (g Gate) Incoming(from geo.Address, needs []byte) error {
 	for len(needs) > 0 {
 		fields := stored.Read(needs)
 		id, turns := int64(fields.Uint()), fields.Uint()
-		if needs = fields.Rest(); fields.Err() != nil {
+		needs = fields.Rest()
+		if fields.Err() != nil {
 			return fmt.Errorf("the list of their schemas is damaged: %w", fields.Err())
 		}
 		if !slices.ContainsFunc(current, func(v version) bool { return v.id() == id && v.Revision >= turns }) {

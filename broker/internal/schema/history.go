@@ -135,7 +135,8 @@ func (h history) mergeRemote(m versionState) (v version, news bool) {
 	if known && !m.supersedes(v.versionState) {
 		return v, false
 	}
-	if v.versionState = m; !m.live() {
+	v.versionState = m
+	if !m.live() {
 		v.Ledger, v.Size = 0, 0
 	}
 	return v, true

@@ -54,7 +54,8 @@ func TestRegionsAgreeOnVersionsAndTheirOrder(t *testing.T) {
 			},
 			"delete": func(t *rapid.T) {
 				at := region.Draw(t, "region")
-				if regions[at] = regions[at].deleted(); len(regions[at].live()) > 0 {
+				regions[at] = regions[at].deleted()
+				if len(regions[at].live()) > 0 {
 					t.Fatal("a version is left")
 				}
 			},

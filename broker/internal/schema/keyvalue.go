@@ -27,7 +27,8 @@ func splitPair(data []byte) (halves [2][]byte, err error) {
 		if size == math.MaxUint32 { // null
 			size = 0
 		}
-		if data = data[4:]; uint64(size) > uint64(len(data)) {
+		data = data[4:]
+		if uint64(size) > uint64(len(data)) {
 			return halves, errors.New("its data is cut short")
 		}
 		halves[i], data = data[:size], data[size:]
@@ -43,10 +44,12 @@ func (p *parsed) parseKeyValue(canonical io.Writer, depth int) error {
 	if err != nil {
 		return err
 	}
-	if p.key, err = p.half("key", halves[0], depth); err != nil {
+	p.key, err = p.half("key", halves[0], depth)
+	if err != nil {
 		return err
 	}
-	if p.value, err = p.half("value", halves[1], depth); err != nil {
+	p.value, err = p.half("value", halves[1], depth)
+	if err != nil {
 		return err
 	}
 	fmt.Fprintf(canonical, "%x%x%s", p.key.digest, p.value.digest, p.encoding())

@@ -45,7 +45,8 @@ func (p *parsed) parseProtobuf(canonical io.Writer) error {
 func declares(file *descriptorpb.FileDescriptorProto, fullName string) bool {
 	if file.GetPackage() != "" {
 		var ok bool
-		if fullName, ok = strings.CutPrefix(fullName, file.GetPackage()+"."); !ok {
+		fullName, ok = strings.CutPrefix(fullName, file.GetPackage()+".")
+		if !ok {
 			return false
 		}
 	}

@@ -57,7 +57,8 @@ func (r *Registry) Get(ctx context.Context, topic names.Topic, number int64) (Ve
 	}
 	v, found := seen.current.live().byNumber(number)
 	if !found {
-		if v, found = seen.deletedTopic.live().byNumber(number); found {
+		v, found = seen.deletedTopic.live().byNumber(number)
+		if found {
 			if found, err = r.hasRetainedLog(ctx, seen.topic); err != nil {
 				return Version{}, err
 			}
@@ -97,7 +98,8 @@ func (r *Registry) All(ctx context.Context, topic names.Topic) ([]Version, error
 	all, err := r.Index(ctx, topic)
 	size := int64(0)
 	for i := 0; i < len(all) && err == nil; i++ {
-		if size += all[i].Size; size > maxListed {
+		size += all[i].Size
+		if size > maxListed {
 			return nil, fmt.Errorf("%w: the schemas of %s have more than %d bytes: read them one by one", policy.ErrInvalid, topic, maxListed)
 		}
 		all[i].Schema, err = r.load(ctx, version{Ledger: all[i].Ledger})

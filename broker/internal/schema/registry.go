@@ -155,7 +155,8 @@ func (r *Registry) add(ctx context.Context, topic names.Topic, p *parsed, rules 
 	if err == nil && !found {
 		err = r.update(ctx, topic, func(e *edit) error {
 			live := e.current.live()
-			if v, found = live.find(p.digest[:]); found {
+			v, found = live.find(p.digest[:])
+			if found {
 				return nil
 			}
 			v = e.current.next(p.digest[:], time.Now().UnixMilli(), r.node.Region(), !rules.replicated())
@@ -228,7 +229,8 @@ func (r *Registry) AdmitConsumer(ctx context.Context, topic names.Topic, s Schem
 	if len(live) == 0 && unused && (rules.AutoUpdate || !rules.replicated()) {
 		errTaken := errors.New("another client was first")
 		_, err := r.add(ctx, topic, p, rules, func(now history) error {
-			if live = now; len(live) > 0 {
+			live = now
+			if len(live) > 0 {
 				return errTaken
 			}
 			return rules.allowsClientsToAdd(live)

@@ -77,11 +77,13 @@ func (r *Registry) viewOf(rec record) view {
 // updateCache reads a shelf, and notes it for those who cannot wait for the metadata.
 func (r *Registry) updateCache(blobSet storage.BlobSet) (rec record, err error) {
 	rec.blobSet = blobSet
-	if rec.topic, err = names.TopicOfLog(blobSet.Name[len(blobSetPrefix):]); err != nil {
+	rec.topic, err = names.TopicOfLog(blobSet.Name[len(blobSetPrefix):])
+	if err != nil {
 		return rec, err
 	}
 	if blobSet.Index != nil {
-		if rec.all, err = readIndex(blobSet.Index); err != nil {
+		rec.all, err = readIndex(blobSet.Index)
+		if err != nil {
 			return rec, fmt.Errorf("topic %s: %w", rec.topic, err)
 		}
 	}

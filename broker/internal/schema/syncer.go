@@ -62,7 +62,8 @@ func (c *syncer) start() (stop func()) {
 	}
 	ticks := 0
 	c.tasks.Every(tick, func(ctx context.Context) {
-		if ticks++; ticks%forgetEvery == 0 {
+		ticks++
+		if ticks%forgetEvery == 0 {
 			c.forget(func(syncTask) bool { return true })
 		}
 		c.onTick(ctx, ticks%roundEvery == 0)

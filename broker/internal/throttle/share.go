@@ -24,7 +24,8 @@ func Share(limit, own int64, others []int64) int64 {
 		if wanted > equal {
 			return max(1, min(max(own, least), equal))
 		}
-		if left -= wanted; demand == own {
+		left -= wanted
+		if demand == own {
 			part = wanted
 		}
 	}

@@ -78,7 +78,8 @@ func TestSharesAddUpToTheLimitAndAreFair(t *testing.T) {
 		parties, total := int64(len(demands)), int64(0)
 		for i, own := range demands {
 			share := Share(limit, own, slices.Delete(slices.Clone(demands), i, i+1))
-			if total += share; share < min(own, limit/parties) {
+			total += share
+			if share < min(own, limit/parties) {
 				t.Fatalf("party %d gets only %d", i, share)
 			}
 		}

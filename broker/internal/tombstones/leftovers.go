@@ -40,7 +40,8 @@ func (l *leftoverCleaner) remove(ctx context.Context) (left bool, err error) {
 		if err = l.PruneChanges(ctx); err == nil {
 			left, err = l.forgetBundles(ctx)
 		}
-		if l.reviewed = time.Now(); left || err != nil {
+		l.reviewed = time.Now()
+		if left || err != nil {
 			l.known = []string{""} // which is gone at the next round too
 			return true, err
 		}
@@ -67,7 +68,8 @@ func (l *leftoverCleaner) forgetBundles(ctx context.Context) (left bool, err err
 		if err == nil && len(logs) == 0 {
 			err = l.Ownership.DeleteBundles(ctx, text)
 		}
-		if left = left || len(logs) > 0; err != nil {
+		left = left || len(logs) > 0
+		if err != nil {
 			return true, err
 		}
 	}

@@ -143,7 +143,8 @@ func (t *Topic) registerExclusive(p *Producer) (displaced []*Producer) {
 
 // grant makes p the holder. One that comes back keeps its epoch. t.mu is held.
 func (t *Topic) grant(p *Producer) {
-	if p.epoch = t.currentEpoch() + 1; p.FormerEpoch != nil && *p.FormerEpoch > 0 {
+	p.epoch = t.currentEpoch() + 1
+	if p.FormerEpoch != nil && *p.FormerEpoch > 0 {
 		p.epoch = *p.FormerEpoch
 	}
 	t.access.holder, t.access.granted, t.producers[p.Name] = p, p.epoch, p
@@ -229,7 +230,8 @@ func (t *Topic) detachProducer(p *Producer) {
 	if a.holder == p {
 		a.holder = nil
 	}
-	if a.draining++; a.draining == 1 {
+	a.draining++
+	if a.draining == 1 {
 		a.drained = make(chan struct{})
 	}
 	t.wakeNextWaiter()
@@ -241,7 +243,8 @@ func (p *Producer) drainDetached(done func()) {
 	p.stop(func() {
 		t := p.topic
 		t.mu.Lock()
-		if t.access.draining--; t.access.draining == 0 {
+		t.access.draining--
+		if t.access.draining == 0 {
 			close(t.access.drained)
 			t.access.drained = nil
 		}

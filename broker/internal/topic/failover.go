@@ -101,7 +101,8 @@ func (r *Registry) RedirectRegion(ctx context.Context, name names.Topic, redirec
 		home := r.awaitHome(ctx, name.Namespace, redirected)
 		return r.addressesOf(home), home != r.node.Region()
 	}
-	if region, moved = r.PinnedElsewhere(name.Namespace); moved || events.IsTopic(name) {
+	region, moved = r.PinnedElsewhere(name.Namespace)
+	if moved || events.IsTopic(name) {
 		return region, moved
 	}
 	ctx, cancel := context.WithTimeout(ctx, moveWaitTimeout)

@@ -90,7 +90,8 @@ type ClientLimits struct {
 func (r ClientLimits) Exceeded(clients []AttachedClient) string {
 	counts, most := map[string]int{}, 0
 	for _, c := range clients {
-		if counts[c.Subscription]++; c.Subscription != "" {
+		counts[c.Subscription]++
+		if c.Subscription != "" {
 			most = max(most, counts[c.Subscription])
 		}
 	}

@@ -142,7 +142,8 @@ func (f *forwarder) route(ctx context.Context, a inboundMessage) {
 	}
 	passedOn := a.from == r.node.Region()
 	if !passedOn {
-		if a.message, err = wire.AppendReplicated(nil, a.message, a.from); err != nil {
+		a.message, err = wire.AppendReplicated(nil, a.message, a.from)
+		if err != nil {
 			return
 		}
 	}

@@ -99,7 +99,8 @@ func (r *Registry) deleteLog(s *topicHandle, log *storage.Log) error {
 
 // checkDeleted reports whether a log is to be deleted. Nothing can append to it meanwhile, since it has no topic yet.
 func (r *Registry) checkDeleted(ctx context.Context, s *topicHandle, log *storage.Log) (shouldDelete bool, err error) {
-	if s.generation, err = policy.ParseGeneration(log.Generation()); err != nil {
+	s.generation, err = policy.ParseGeneration(log.Generation())
+	if err != nil {
 		return false, err
 	}
 	if r.catalog.Generations(s.name).Current != s.generation {

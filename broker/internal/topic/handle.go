@@ -182,7 +182,8 @@ func (r *Registry) startClose(s *topicHandle, deleting bool) bool {
 	s.closing = true
 	s.cancelLoad()
 	return r.tasks.Go(func(ctx context.Context) {
-		if <-s.loaded; s.loadErr != nil {
+		<-s.loaded
+		if s.loadErr != nil {
 			return
 		}
 		ctx, cancel := context.WithTimeout(ctx, closeTimeout)
@@ -191,7 +192,8 @@ func (r *Registry) startClose(s *topicHandle, deleting bool) bool {
 			s.policyLog.Close()
 		}
 		t := s.topic.Load()
-		if s.closeErr = t.close(ctx, deleting); s.closeErr != nil {
+		s.closeErr = t.close(ctx, deleting)
+		if s.closeErr != nil {
 			t.logger.Warn("the topic did not close cleanly", "error", s.closeErr)
 		}
 		r.releaseHandle(s)

@@ -73,7 +73,8 @@ func (r *Registry) withLease(m failoverState, namespace names.Namespace, term po
 	}
 	// No client comes before a move is declared, so none has to be closed for it.
 	m.automatic, m.lease, m.forcedEpoch = true, r.leases.Lease(namespace), 0
-	if m.noLease = m.lease == nil || m.lease.Over(); term.Home != r.node.Region() {
+	m.noLease = m.lease == nil || m.lease.Over()
+	if term.Home != r.node.Region() {
 		m.movedTo = term.Home
 	}
 	return m

@@ -125,7 +125,8 @@ func (t *Topic) evictOverLimit(r *rules) {
 		staying, leaving = append(staying, within...), append(leaving, beyond...)
 	}
 	_, beyond := splitAtLimit(staying, r.maxConsumers, (*dispatch.Consumer).Since)
-	if leaving = append(leaving, beyond...); len(leaving) == 0 {
+	leaving = append(leaving, beyond...)
+	if len(leaving) == 0 {
 		return
 	}
 	for _, c := range leaving {

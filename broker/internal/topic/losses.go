@@ -97,7 +97,8 @@ func (w *Losses) observe(log string, record storage.LossRecord) {
 	name, err := names.TopicOfLog(log)
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.records[name] = record; err != nil || record.GivenUp == 0 && len(record.Notices) == 0 {
+	w.records[name] = record
+	if err != nil || record.GivenUp == 0 && len(record.Notices) == 0 {
 		delete(w.records, name)
 	}
 }
@@ -224,7 +225,8 @@ func (p skipLostReader) Read(ctx context.Context, from int64, maxEntries, maxByt
 			return entries, nil
 		}
 		var lost bool
-		if from, lost = p.whole.LostRun(ctx, from); !lost {
+		from, lost = p.whole.LostRun(ctx, from)
+		if !lost {
 			return nil, err
 		}
 	}

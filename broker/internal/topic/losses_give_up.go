@@ -88,7 +88,8 @@ func (w *Losses) inspect(ctx context.Context, name names.Topic) (e lossInspectio
 	ledgers, unreachable := nil, map[int64][]string{}
 	for _, l := range labelled(losses) {
 		// With no bookie to write to, the operator has to abandon the copies first.
-		if unreachable[l.Ledger], err = w.restore(ctx, l, e.handle); err != nil && len(l.UnreachableNodes) == 0 {
+		unreachable[l.Ledger], err = w.restore(ctx, l, e.handle)
+		if err != nil && len(l.UnreachableNodes) == 0 {
 			return e, err
 		}
 		ledgers = append(ledgers, l.Ledger)

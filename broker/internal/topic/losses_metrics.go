@@ -31,7 +31,8 @@ func (w *Losses) collect(out chan<- prometheus.Metric) {
 	}
 	for _, l := range w.lost {
 		c := topics[l.Topic]
-		if c.lost += l.Count; l.EndUnknown {
+		c.lost += l.Count
+		if l.EndUnknown {
 			c.notices++
 		}
 		topics[l.Topic] = c

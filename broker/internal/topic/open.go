@@ -17,7 +17,8 @@ func (r *Registry) Open(ctx context.Context, name names.Topic, create bool) (*To
 	// now, as when two regions made it a plain and a partitioned topic at once.
 	var obstacle error
 	if create {
-		if obstacle = r.checkCreatable(ctx, name); obstacle == nil {
+		obstacle = r.checkCreatable(ctx, name)
+		if obstacle == nil {
 			obstacle = cmp.Or(r.checkTopicMetadataSpace(ctx, name), r.checkTopicMemory(name))
 		}
 	}

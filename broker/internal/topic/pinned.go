@@ -52,7 +52,8 @@ func (r *Registry) answerPinned(ctx context.Context, q pinnedRequest) (answer pi
 	if r.servedElsewhere(name.Namespace) {
 		return answer, errNotServed(name.Namespace, r.node.Region())
 	}
-	if answer.Partitions, err = r.PartitionsForClient(ctx, name, q.MayCreate); err == nil {
+	answer.Partitions, err = r.PartitionsForClient(ctx, name, q.MayCreate)
+	if err == nil {
 		answer.Exists, err = r.Exists(ctx, name)
 	}
 	return answer, err

@@ -285,7 +285,8 @@ func (p *Producer) onAppended(at storage.Position, err error) {
 	}
 	p.completeSend(m, at, err)
 	for p.head++; p.head < len(p.pending) && p.pending[p.head].refusal != nil; p.head++ {
-		if m = p.pending[p.head]; p.failed {
+		m = p.pending[p.head]
+		if p.failed {
 			m.refusal = ErrDropped
 		}
 		p.completeSend(m, storage.Position{}, m.refusal)
@@ -329,7 +330,8 @@ func (p *Producer) stop(drained func()) {
 func (p *Producer) unlockAndDrain() {
 	var drained []func()
 	if waits := p.awaitsPeers(); p.head == len(p.pending) {
-		if p.pending, p.head = p.pending[:0], 0; !waits {
+		p.pending, p.head = p.pending[:0], 0
+		if !waits {
 			drained, p.drained = p.drained, nil
 		}
 	}

@@ -172,7 +172,8 @@ func (p *Producer) flushReceipts() {
 		return
 	}
 	clear(line[:sent])
-	if p.held.queue = line[sent:]; sent == len(line) {
+	p.held.queue = line[sent:]
+	if sent == len(line) {
 		p.held.queue = nil
 	}
 	t.receipts.add(p, -sent)

@@ -80,19 +80,22 @@ func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 	}
 	var err error
 	r.catalog.ChargeMemoryTo(r.memory.Metadata)
-	if r.events, err = events.Start(ctx, r.node, r.catalog, eventsHost{r}, r.memory.Metadata, r.logger); err != nil {
+	r.events, err = events.Start(ctx, r.node, r.catalog, eventsHost{r}, r.memory.Metadata, r.logger)
+	if err != nil {
 		return nil, refuse(Unavailable, "finding the namespaces that have topic policies: %v", err)
 	}
 	if err := r.openSchemas(ctx, o); err != nil {
 		r.events.Close()
 		return nil, refuse(Unavailable, "reading the topics' schemas: %v", err)
 	}
-	if r.losses, err = watchLosses(ctx, r); err != nil {
+	r.losses, err = watchLosses(ctx, r)
+	if err != nil {
 		r.schemas.Close()
 		r.events.Close()
 		return nil, err
 	}
-	if r.ids, err = messageid.StartRegions(ctx, r.node, r.links, r.logger); err != nil {
+	r.ids, err = messageid.StartRegions(ctx, r.node, r.links, r.logger)
+	if err != nil {
 		r.losses.close()
 		r.schemas.Close()
 		r.events.Close()
@@ -107,7 +110,8 @@ func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 	r.stopInheriting = geo.HandleRPC(r.links, inheritanceSubject, r.inherit)
 	r.leases = r.keepLeases()
 	r.stopWatch = r.catalog.Watch(func() { r.resolveAll(func(names.Topic) bool { return true }) })
-	if r.ownership, err = r.node.StartOwnership(ctx, bundleHost{r}); err != nil {
+	r.ownership, err = r.node.StartOwnership(ctx, bundleHost{r})
+	if err != nil {
 		r.stop()
 		return nil, refuse(Unavailable, "taking up this node's bundles: %v", err)
 	}

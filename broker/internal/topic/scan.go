@@ -36,18 +36,21 @@ func (t *Topic) Scan(ctx context.Context, from, end int64) (Page, error) {
 	held, origin := t.log.WithTrimmedSurvivors(), t.log.Origin()
 	page := Page{Incarnation: origin.Incarnation, Entries: []PageEntry{}}
 	page.First, page.End = held.Bounds()
-	if page.Next = max(from, page.First); page.Next >= min(end, page.End) {
+	page.Next = max(from, page.First)
+	if page.Next >= min(end, page.End) {
 		return page, nil
 	}
 	entries, err := held.Read(ctx, page.Next, int(min(end-page.Next, scanEntries)), scanBytes)
 	if err != nil {
 		return Page{}, refuse(Unavailable, "reading %s: %v", t.name, err)
 	}
-	if page.First, _ = held.Bounds(); len(entries) == 0 {
+	page.First, _ = held.Bounds()
+	if len(entries) == 0 {
 		page.Next = page.End
 	}
 	for _, e := range entries {
-		if page.Next = e.Index + 1; e.Kind == storage.Message && e.Index < end {
+		page.Next = e.Index + 1
+		if e.Kind == storage.Message && e.Index < end {
 			id := t.ids.Of(e.Position)
 			page.Entries = append(page.Entries, PageEntry{
 				Ledger: id.Ledger, Entry: id.Entry, Origin: cmp.Or(e.Origin.Region, origin.Region), Surviving: e.Surviving, Data: e.Data,

@@ -60,7 +60,8 @@ func (r *Registry) diskShortages(now time.Time) []string {
 	count := 0
 	for _, t := range r.Loaded() {
 		if e := t.log.Evictions(); now.Sub(time.UnixMilli(e.Last)) < evictionsShownFor {
-			if count++; e.Last > evictions.Last {
+			count++
+			if e.Last > evictions.Last {
 				latest, evictions = t, e
 			}
 		}

@@ -141,7 +141,8 @@ func (all *tenantQuotas) rebalance(loaded func() []*Topic) {
 	for _, t := range topics {
 		if u := own[t.tenant]; u != nil && t.rules.Load().storageQuota > 0 {
 			size := t.log.BytesFrom(t.log.Retained()) + t.compactedSize()
-			if u.Stored += size; t.hasReplicationBacklog() {
+			u.Stored += size
+			if t.hasReplicationBacklog() {
 				u.Unreplicated += size
 			}
 		}
@@ -200,7 +201,8 @@ func (all *tenantQuotas) distribute(own map[*tenantQuota]*tenantUsage) (ask map[
 		if b == nil {
 			b = &brokerUsage{}
 		}
-		if all.brokers[m.Name] = b; !b.asking {
+		all.brokers[m.Name] = b
+		if !b.asking {
 			b.asking, ask[m.Name] = true, b
 		}
 	}
@@ -233,7 +235,8 @@ func (all *tenantQuotas) recordReply(b *brokerUsage, reply []byte, err error) {
 	}
 	all.mu.Lock()
 	defer all.mu.Unlock()
-	if b.asking, b.current = false, err == nil; b.current {
+	b.asking, b.current = false, err == nil
+	if b.current {
 		b.tenants = tenants
 	}
 }

@@ -59,7 +59,8 @@ func (l *Listing) follow(ctx context.Context) error {
 		if err != nil || name.Namespace != l.namespace || l.stored[name] == exists {
 			return
 		}
-		if l.stored[name] = true; !exists {
+		l.stored[name] = true
+		if !exists {
 			delete(l.stored, name)
 		}
 		l.outdate()

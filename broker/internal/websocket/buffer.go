@@ -33,7 +33,8 @@ var errStuck = errors.New("the socket has passed nothing on for too long, and ot
 
 // costOf returns what a message takes on its way through a socket: as it came, opened, and as JSON.
 func costOf(size, opened int64) int64 {
-	if opened = max(size, opened); opened < largeMessage {
+	opened = max(size, opened)
+	if opened < largeMessage {
 		return messageCost + size
 	}
 	return messageCost + size + 2*opened
@@ -70,7 +71,8 @@ func newBuffer(shares memory.Shares, tenant string) *buffer {
 func (b *buffer) change(edit func()) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if edit(); !b.closed {
+	edit()
+	if !b.closed {
 		b.charge.Set(b.stateBytes + b.messages)
 	}
 }

@@ -64,7 +64,8 @@ func (c *consumer) asReader(q *query) {
 		command.FromEarliest = new(true)
 	default:
 		id, ok := parseID(start)
-		if c.start = &id; !ok {
+		c.start = &id
+		if !ok {
 			q.refuse("messageId", "earliest, latest or a message id")
 		}
 	}

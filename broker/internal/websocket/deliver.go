@@ -159,7 +159,8 @@ func (c *consumer) open(a *receivedEntry, from int) (messages []message, next in
 	if errors.Is(err, batch.ErrOpaque) {
 		h, err := batch.ReadHeader(a.stored)
 		m := a.describe(&h, &h.Message, messageID{entryID: a.id, index: -1})
-		if m.Encryption = describeEncryption(&h); a.source.isPassed(m.id) {
+		m.Encryption = describeEncryption(&h)
+		if a.source.isPassed(m.id) {
 			return nil, h.Count, err
 		}
 		return []message{m}, h.Count, err

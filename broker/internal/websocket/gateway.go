@@ -177,11 +177,13 @@ func (g *Gateway) serve(ctx context.Context, w http.ResponseWriter, r *http.Requ
 	}
 	stop := context.AfterFunc(r.Context(), func() { s.end(errHungUp) })
 	err := e.attach()
-	if stop(); err != nil {
+	stop()
+	if err != nil {
 		return err
 	}
 	// The origin has been checked.
-	if s.socket, err = ws.Accept(w, r, &ws.AcceptOptions{InsecureSkipVerify: true}); err != nil {
+	s.socket, err = ws.Accept(w, r, &ws.AcceptOptions{InsecureSkipVerify: true})
+	if err != nil {
 		return nil // Accept has answered
 	}
 	s.socket.SetReadLimit(readLimit)

@@ -124,7 +124,8 @@ func (f *partitionConsumer) receive(l *brokerConn) error {
 		}
 		var cost int64
 		if size > smallFrame {
-			if cost = costOf(int64(size), 0); c.buffer.acquire(c.ctx, cost, c.window.wantsMore) != nil {
+			cost = costOf(int64(size), 0)
+			if c.buffer.acquire(c.ctx, cost, c.window.wantsMore) != nil {
 				if _, err := io.CopyN(io.Discard, l.in, int64(size)); err != nil {
 					return err
 				}
@@ -180,7 +181,8 @@ func (a *receivedEntry) returnPermits(messages int) {
 	var permits uint32
 	f.mu.Lock()
 	if a.conn == f.conn {
-		if f.permitsToReturn += uint32(messages); f.permitsToReturn > f.consumer.permits/2 {
+		f.permitsToReturn += uint32(messages)
+		if f.permitsToReturn > f.consumer.permits/2 {
 			permits, f.permitsToReturn = f.permitsToReturn, 0
 		}
 	}

@@ -59,7 +59,8 @@ func (o *partitionProducer) open(l *brokerConn) error {
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if o.limit = l.limit; !o.numbered {
+	o.limit = l.limit
+	if !o.numbered {
 		o.numbered, o.last = true, opened.GetLastSequence()
 	}
 	return nil
@@ -121,7 +122,8 @@ func (o *partitionProducer) write(ctx context.Context, l *brokerConn) {
 	for {
 		var next pendingMessage
 		o.mu.Lock()
-		if o.conn = l; o.sent < len(o.queue) {
+		o.conn = l
+		if o.sent < len(o.queue) {
 			next = *o.queue[o.sent]
 			o.sent++
 		}

@@ -142,7 +142,8 @@ func (s *session) keepAttached(name names.Topic, a attachment, patient bool, ope
 		return member.Name, s.refusedHere(err)
 	}
 	l, err := s.connect(patient, owner, a.open)
-	if opened <- err; err != nil {
+	opened <- err
+	if err != nil {
 		return nil
 	}
 	for err == nil {

@@ -139,8 +139,10 @@ func (m *producerMessage) parse(frame []byte) (d batch.Draft, err error) {
 		return d, badInput(codePayload, "Invalid payload encoding: there is no payload")
 	}
 	d = batch.Draft{Key: m.Key, Properties: m.Properties, ReplicateTo: m.ReplicationClusters, DeliverAt: max(m.DeliverAt, 0)}
-	if d.Payload, err = base64.StdEncoding.DecodeString(*m.Payload); err != nil {
-		if d.Payload, err = base64.RawStdEncoding.DecodeString(*m.Payload); err != nil {
+	d.Payload, err = base64.StdEncoding.DecodeString(*m.Payload)
+	if err != nil {
+		d.Payload, err = base64.RawStdEncoding.DecodeString(*m.Payload)
+		if err != nil {
 			return d, badInput(codePayload, "Invalid payload encoding: %v", err)
 		}
 	}
@@ -154,7 +156,8 @@ func (m *producerMessage) parse(frame []byte) (d batch.Draft, err error) {
 		return d, badInput(codeJSON, "Failed to de-serialize from JSON: sequenceId is out of range")
 	}
 	var ok bool
-	if d.EventTime, ok = parseTime(m.EventTime); !ok {
+	d.EventTime, ok = parseTime(m.EventTime)
+	if !ok {
 		return d, badInput(codePayload, "Invalid payload encoding: eventTime is neither milliseconds nor an ISO 8601 time with an offset")
 	}
 	return d, nil

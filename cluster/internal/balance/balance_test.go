@@ -68,7 +68,8 @@ func TestSettlesOnAFairShare(t *testing.T) {
 		"two busy bundles together":  {region{bundles: [][]float64{{40, 40}, nil}}, []int{1, 1}},
 		"one bundle that is too big": {region{bundles: [][]float64{{90}, idle(3)}}, []int{1, 3}},
 	} {
-		if c.region.settle(t); !slices.Equal(c.region.counts(), c.want) {
+		c.region.settle(t)
+		if !slices.Equal(c.region.counts(), c.want) {
 			t.Errorf("%s: the brokers have %v bundles, want %v", name, c.region.counts(), c.want)
 		}
 	}

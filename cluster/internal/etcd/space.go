@@ -173,7 +173,8 @@ func (s *SpaceManager) check(ctx context.Context) {
 			members = s.reclaim(ctx, usage)
 		}
 	} else if usage.InUse-s.lowest >= usage.Quota/8 {
-		if s.lowest = usage.InUse; !s.maintenance.hasOtherUsers(ctx) {
+		s.lowest = usage.InUse
+		if !s.maintenance.hasOtherUsers(ctx) {
 			s.warnOnError(ctx, "the metadata store cannot be compacted", s.maintenance.compactAll(ctx))
 			members = s.measure(ctx)
 		}
@@ -194,7 +195,8 @@ func (s *SpaceManager) measure(ctx context.Context) []memberStatus {
 		for _, member := range members {
 			// All hold the same records. One that shows more has yet to finish a compaction.
 			usage.Size, usage.InUse = max(usage.Size, member.DbSize), min(usage.InUse, member.DbSizeInUse)
-			if usage.Alarm = usage.Alarm || member.alarmed(); member.DbSizeQuota > 0 {
+			usage.Alarm = usage.Alarm || member.alarmed()
+			if member.DbSizeQuota > 0 {
 				usage.Quota = min(usage.Quota, member.DbSizeQuota)
 			}
 		}

@@ -53,7 +53,8 @@ func rewrite(t *testing.T, m *Member, key string, times int) (first int64) {
 	t.Helper()
 	for i := range times {
 		reply, err := m.Client.Put(t.Context(), key, strings.Repeat("x", 256<<10))
-		if must(t, err); i == 0 {
+		must(t, err)
+		if i == 0 {
 			first = reply.Header.Revision
 		}
 	}
@@ -126,14 +127,16 @@ func TestExternalStoreKeepsHistoryOnlyForOtherUsersAndWhileThereIsRoom(t *testin
 			old := rewrite(t, m, c.key, c.writes)
 			s := spaceOf(t, m, true)
 			s.lowest = s.opts.Quota // so that only age and the quota count, not growth
-			if s.check(t.Context()); compacted(t, m, old) {
+			s.check(t.Context())
+			if compacted(t, m, old) {
 				t.Fatal("history was dropped before its time")
 			}
 			reply, err := m.Client.Put(t.Context(), c.key, "")
 			must(t, err)
 			recent := reply.Header.Revision
 			s.historyRetention = 0
-			if s.check(t.Context()); compacted(t, m, old) != c.compacted || compacted(t, m, recent-1) {
+			s.check(t.Context())
+			if compacted(t, m, old) != c.compacted || compacted(t, m, recent-1) {
 				t.Errorf("old history is gone: %v; recent history is gone: %v", compacted(t, m, old), compacted(t, m, recent-1))
 			}
 		})
@@ -188,10 +191,12 @@ func TestMembersAreDefragmentedOneAtATime(t *testing.T) {
 	member := slowMember{m.Client.Maintenance, &busy, &done, func() { once.Do(func() { run(second) }) }}
 	first.members = []clientv3.Maintenance{member, member, member}
 	second.members = first.members
-	if run(first); done.Load() != 3 {
+	run(first)
+	if done.Load() != 3 {
 		t.Errorf("%d of 3 were done in the first node's turn", done.Load())
 	}
-	if run(second); done.Load() != 6 {
+	run(second)
+	if done.Load() != 6 {
 		t.Errorf("the second node got no turn after it: %d were done", done.Load())
 	}
 }

@@ -32,7 +32,8 @@ func FuzzGreeting(f *testing.F) {
 		want := stream
 		if bytes.HasPrefix(stream, []byte(magic)) {
 			var line []byte
-			if line, want, _ = bytes.Cut(stream, []byte("\n")); !bytes.Contains(line, []byte("west")) || socket.out.String() != "OK\n" {
+			line, want, _ = bytes.Cut(stream, []byte("\n"))
+			if !bytes.Contains(line, []byte("west")) || socket.out.String() != "OK\n" {
 				t.Fatalf("%q was let in with %q", line, &socket.out)
 			}
 		} else if s != plain {

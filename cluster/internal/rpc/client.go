@@ -202,7 +202,8 @@ func (l *connection) expire(now time.Time) (overdue []Done) {
 			overdue, waiting.done = append(overdue, waiting.done), nil
 			l.calls[id] = waiting
 		}
-		if longest = max(longest, age); waiting.done == nil {
+		longest = max(longest, age)
+		if waiting.done == nil {
 			abandoned += max(waiting.weight, smallRequest)
 		}
 	}

@@ -47,10 +47,12 @@ func TestANodeThatAnswersNothingIsHungUpOn(t *testing.T) {
 	if err := l.put("slow", nil, 0, func([]byte, error) {}); err != nil {
 		t.Fatal(err)
 	}
-	if l.expire(start.Add(callTimeout * 3 / 4)); cause != nil || len(l.calls) != 2 {
+	l.expire(start.Add(callTimeout * 3 / 4))
+	if cause != nil || len(l.calls) != 2 {
 		t.Fatalf("before its time is up there are %d calls, want a probe beside the first: %v", len(l.calls), cause)
 	}
-	if l.expire(start.Add(2 * callTimeout)); cause == nil {
+	l.expire(start.Add(2 * callTimeout))
+	if cause == nil {
 		t.Fatal("the line is kept")
 	}
 }

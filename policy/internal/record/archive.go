@@ -145,7 +145,8 @@ func (t *Table) drop(key string) {
 		b.hash ^= r.hash
 		t.sequence++
 		delete(b.rows, key)
-		if delete(t.pages[r.parent], key); len(t.pages[r.parent]) == 0 {
+		delete(t.pages[r.parent], key)
+		if len(t.pages[r.parent]) == 0 {
 			delete(t.pages, r.parent)
 		}
 	}
@@ -169,7 +170,8 @@ func (t *Table) pendingRemovals(limit int) (keys []string) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	for key := range t.dropped {
-		if keys = append(keys, key); len(keys) == limit {
+		keys = append(keys, key)
+		if len(keys) == limit {
 			break
 		}
 	}

@@ -22,7 +22,8 @@ func FuzzRecords(f *testing.F) {
 			if err != nil || !bytes.Equal(encode(stored), encode(r)) {
 				t.Fatalf("%s is not the same once stored: %v", encode(r), err)
 			}
-			if records[i] = stored; Merge(stored, stored.Deleted()).Key != r.Key {
+			records[i] = stored
+			if Merge(stored, stored.Deleted()).Key != r.Key {
 				t.Fatal("a delete changed the key")
 			}
 		}

@@ -53,7 +53,8 @@ func Open(ctx context.Context, store *cluster.Store, region string, parents Pare
 		advanced:  make(chan struct{}),
 	}
 	var err error
-	if r.stop, err = store.Watch(ctx, prefix, r.apply); err != nil {
+	r.stop, err = store.Watch(ctx, prefix, r.apply)
+	if err != nil {
 		return nil, fmt.Errorf("load the catalog: %w", err)
 	}
 	if err := r.unreadableError(); err != nil {

@@ -24,7 +24,8 @@ func (s *State) Append(dst []byte) []byte {
 		return s.Acks.Append(append(dst, 0))
 	}
 	dst = appendStamp(s.Acks.Append(append(dst, 1)), s.Created)
-	if dst = s.Start.Append(appendOrigin(dst, s.EndedBy)); s.Partitions > 0 {
+	dst = s.Start.Append(appendOrigin(dst, s.EndedBy))
+	if s.Partitions > 0 {
 		dst = stored.AppendInt(dst, int64(s.Partitions))
 	}
 	return dst
@@ -38,7 +39,8 @@ func Decode(data []byte) (*State, error) {
 		return nil, err
 	}
 	s := &State{Epoch: Epoch{Phase: Phase(f.Byte()), Stamp: readStamp(&f)}, Full: f.Byte() != 0}
-	if s.Acks, err = storage.ReadSequenceSet(&f); err == nil && s.Full {
+	s.Acks, err = storage.ReadSequenceSet(&f)
+	if err == nil && s.Full {
 		s.Created, s.EndedBy = readStamp(&f), readOrigin(&f)
 		s.Start, err = storage.ReadSequenceSet(&f)
 	}

@@ -89,7 +89,8 @@ func (p *peer) hasQueued() bool { return p.needsFull || !p.acks.Empty() }
 func (s *Subscription) SetPeers(regions []string) {
 	peers := make(map[string]*peer, len(regions))
 	for _, region := range regions {
-		if peers[region] = s.peers[region]; peers[region] == nil {
+		peers[region] = s.peers[region]
+		if peers[region] == nil {
 			peers[region] = &peer{needsFull: true}
 		}
 	}
@@ -145,7 +146,8 @@ func (s *Subscription) Confirm(region string, r Response) {
 	if p == nil || p.inflight == nil || p.inflight.id != r.UpdateID {
 		return
 	}
-	switch p.refusal = r.Refusal; r.Outcome {
+	p.refusal = r.Refusal
+	switch r.Outcome {
 	case Refused:
 		return
 	case NeedsFullState:

@@ -118,7 +118,8 @@ func (s *Subscription) Ack(numbers storage.SequenceSet) {
 // add merges acks, and owes the new ones to every peer but the one that they came from.
 // That carries them round a link which is cut, and on from a region which has died.
 func (s *Subscription) add(numbers storage.SequenceSet, from string) (news storage.SequenceSet) {
-	if news = numbers.Beyond(s.state.Acks); news.Empty() {
+	news = numbers.Beyond(s.state.Acks)
+	if news.Empty() {
 		return news
 	}
 	s.state.Acks.AddAll(news)

@@ -53,7 +53,8 @@ func (s *Set) Runs(from int64) iter.Seq2[int64, int64] {
 			start := int64(indexes.Next())
 			end := start + 1
 			for indexes.HasNext() && int64(indexes.PeekNext()) == end {
-				if end = int64(indexes.Next()) + 1; end-start == longRun {
+				end = int64(indexes.Next()) + 1
+				if end-start == longRun {
 					end = s.NextUnacked(end)
 					indexes.AdvanceIfNeeded(uint64(end))
 				}
@@ -143,7 +144,8 @@ func (s *Set) Unack(indexes *roaring64.Bitmap) {
 // Unacked returns the indexes from one up to another that are not wholly acked.
 func (s *Set) Unacked(from, to int64) *roaring64.Bitmap {
 	unacked := roaring64.New()
-	if from = max(from, s.floor); from < to {
+	from = max(from, s.floor)
+	if from < to {
 		unacked.AddRange(uint64(from), uint64(to))
 		unacked.AndNot(&s.above)
 	}

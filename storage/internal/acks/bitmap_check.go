@@ -38,7 +38,8 @@ func validateBitmap(encoded []byte) ([]byte, error) {
 		if !ok || f.Err() != nil || high <= before || high > math.MaxInt32 {
 			return nil, errBitmap
 		}
-		if before = high; containers > 0 {
+		before = high
+		if containers > 0 {
 			sound, kept = append(sound, part[:len(part)-len(f.Rest())]...), kept+1
 		}
 	}
@@ -88,7 +89,8 @@ func walkContainer(f *stored.Fields, count int64, ofRuns bool) bool {
 		if start <= last {
 			return false
 		}
-		if last = start; ofRuns {
+		last = start
+		if ofRuns {
 			last += littleEndian(f, 2)
 		}
 	}

@@ -167,7 +167,8 @@ func (b *Bookie) Sweep() {
 }
 
 func (b *Bookie) gate(ledger int64) (g *gate, known bool) {
-	if g, known = b.gates[ledger]; !known {
+	g, known = b.gates[ledger]
+	if !known {
 		g = &gate{}
 		b.gates[ledger] = g
 	}

@@ -126,7 +126,8 @@ func (n *Network) sendBatch(id ID, method string, batch volume.Batch, done func(
 func serveBatch(store func(volume.Batch, func(error))) func(*stored.Fields, replyFunc) {
 	return func(request *stored.Fields, reply replyFunc) {
 		batch := readBatchHeader(request)
-		if batch.Entries = readEntries(request); request.Err() != nil {
+		batch.Entries = readEntries(request)
+		if request.Err() != nil {
 			reply(request.Err())
 			return
 		}

@@ -170,7 +170,8 @@ func (r *BookieWatcher) edit(ctx context.Context, node string, change func(*regi
 		var l registration
 		own := cluster.Record{Key: bookiesPrefix + node}
 		for _, record := range records {
-			if r.observe(record); record.Key == own.Key {
+			r.observe(record)
+			if record.Key == own.Key {
 				err = registrationFormat.Unmarshal(record.Value, &l)
 			}
 		}

@@ -48,7 +48,8 @@ func (l *Local) startCatchUp(c *Client) *catchUp {
 // during runs a pass of repair, which is the last that is waited for if no ledger is left to close.
 func (u *catchUp) during(ctx context.Context, pass func(context.Context)) {
 	last := u.local.caughtUp.Err() == nil && (time.Since(u.started) > closeWaitTimeout || !u.awaitsClosing())
-	if pass(ctx); last && ctx.Err() == nil {
+	pass(ctx)
+	if last && ctx.Err() == nil {
 		u.local.markCaughtUp()
 	}
 }

@@ -66,7 +66,8 @@ func NewClient(ctx context.Context, node *cluster.Node, network *bookie.Network,
 			if len(l.Members) < roster.WantedCopies(l) {
 				roster.PlacementChanged()
 			}
-			if c.known[l.ID] = l; c.changed != nil {
+			c.known[l.ID] = l
+			if c.changed != nil {
 				c.changed[l.ID] = true
 			}
 		}
@@ -139,7 +140,8 @@ func (c *Client) List(ctx context.Context) ([]Ledger, error) {
 	}
 	ledgers := make([]Ledger, len(records))
 	for i, record := range records {
-		if ledgers[i], err = parse(record); err != nil {
+		ledgers[i], err = parse(record)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -159,7 +161,8 @@ func (c *Client) Recover(ctx context.Context, id int64, owner cluster.Guard) (Le
 		}
 		change := next.Save()
 		change.Guards = append(change.Guards, owner)
-		if next.Revision, err = c.node.Store().Commit(ctx, change); errors.Is(err, cluster.ErrConflict) {
+		next.Revision, err = c.node.Store().Commit(ctx, change)
+		if errors.Is(err, cluster.ErrConflict) {
 			// If another recoverer got there first, its word stands. If not, we are not the owner.
 			if next, err = c.Get(ctx, id); err == nil && next.Revision == l.Revision {
 				err = cluster.ErrConflict

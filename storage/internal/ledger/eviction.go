@@ -117,7 +117,8 @@ func (l *Local) evictOnce(ctx context.Context, c *Client) bool {
 		wanted, returning = l.disk.Shortage()
 	}
 	request := eviction{Bookie: l.ID}
-	if ledgers = oldest(ledgers, wanted); len(ledgers) > 0 {
+	ledgers = oldest(ledgers, wanted)
+	if len(ledgers) > 0 {
 		request.Through = ledgers[len(ledgers)-1].Written
 	} else if returning == 0 {
 		return false

@@ -70,7 +70,8 @@ func (r *BookieWatcher) snapshot() bookieSnapshot {
 		} else if c.Draining {
 			c.problem = fmt.Errorf("node %s is being drained", node)
 		} else if r.isLocal(c.ID) {
-			if c.problem = r.local.Writable(); c.problem != nil {
+			c.problem = r.local.Writable()
+			if c.problem != nil {
 				c.problem = fmt.Errorf("node %s: %w", node, c.problem)
 			}
 			s.bookies[0], *c = *c, s.bookies[0]

@@ -163,7 +163,8 @@ func (r *repairer) fill(ctx context.Context, id, count int64) error {
 			entries, err := r.client.Read(ctx, id, next, hole.End, runBytes)
 			if err != nil {
 				// What can still be read beyond a loss is all the more worth another copy.
-				if unreadable = err; errors.Is(err, ErrDeleted) {
+				unreadable = err
+				if errors.Is(err, ErrDeleted) {
 					return err
 				}
 				next = r.nextHeld(ctx, id, next+1, hole.End)

@@ -157,7 +157,8 @@ func (l *Local) incomplete(ctx context.Context, c *Client) []int64 {
 func (l *Local) lacks(record Ledger) (final int64, short bool) {
 	holding := l.disk.Holding(record.ID)
 	// Of an open ledger, only what its writer has confirmed is final.
-	if final = holding.Confirmed.Entries; record.State == Closed {
+	final = holding.Confirmed.Entries
+	if record.State == Closed {
 		final = record.Entries
 	}
 	return final, len(lacking(holding.Ranges, final)) > 0

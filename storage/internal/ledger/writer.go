@@ -89,7 +89,8 @@ func (w *Writer) nextBatch() (batch volume.Batch, f *inflightBatch, members []in
 		Ledger: w.ledger.ID, First: w.sent.Entries, Entries: w.unsent[:count:count],
 		Confirmed: w.confirmed, Urgent: w.urgent,
 	}
-	if w.unsent = w.unsent[count:]; len(w.unsent) == 0 {
+	w.unsent = w.unsent[count:]
+	if len(w.unsent) == 0 {
 		w.unsent = nil // or an idle writer would pin the last entries in memory
 	}
 	w.sent = advancedBy(w.sent, batch.Entries)

@@ -27,7 +27,8 @@ func TestAScheduleAnswersAsAListWould(t *testing.T) {
 		after, until := anyTime.Draw(t, "after"), anyTime.Draw(t, "until")
 		s.Forget(from, math.MaxInt64*rapid.Int64Range(0, 1).Draw(t, "forget"))
 		fields := stored.Read(s.Append(nil))
-		if s = Read(&fields); fields.Err() != nil || len(fields.Rest()) > 0 {
+		s = Read(&fields)
+		if fields.Err() != nil || len(fields.Rest()) > 0 {
 			t.Fatalf("reading it back: %v, with %d bytes left", fields.Err(), len(fields.Rest()))
 		}
 
@@ -71,7 +72,8 @@ func TestAMillionAreCompact(t *testing.T) {
 	if size := len(s.Append(nil)); s.Len() != million || size > 5*million {
 		t.Errorf("%d entries take %d bytes", s.Len(), size)
 	}
-	if s.Forget(million, today+day); s.Len() != 0 {
+	s.Forget(million, today+day)
+	if s.Len() != 0 {
 		t.Errorf("%d entries were kept", s.Len())
 	}
 }

@@ -45,7 +45,8 @@ func (s *Store) Check(ledger, first int64, deadline time.Time) (resume int64, er
 			}
 			done = todo.without(intact)
 		}
-		if todo = todo.without(done); len(todo) > 0 && time.Now().After(deadline) {
+		todo = todo.without(done)
+		if len(todo) > 0 && time.Now().After(deadline) {
 			return todo[0].First, nil
 		}
 	}
@@ -56,7 +57,8 @@ func (s *Store) Check(ledger, first int64, deadline time.Time) (resume int64, er
 // Unreadable names the volumes that it had to leave out.
 func InspectStopped(dir string) (accounts map[int64]Account, unreadable []string, err error) {
 	s := &Store{dir: dir, logger: slog.New(slog.DiscardHandler), volumes: map[int64]*volume{}, ledgers: map[int64][]*ledgerExtent{}}
-	if s.inventory, err = readInventory(filepath.Join(dir, inventoryName)); isIncompatible(err) {
+	s.inventory, err = readInventory(filepath.Join(dir, inventoryName))
+	if isIncompatible(err) {
 		return nil, nil, err
 	}
 	ids, _, err := s.listFolder()
@@ -102,7 +104,8 @@ func (s *Store) recoverCopy(f volumeRecords) (whole bool, err error) {
 		}
 	}
 	probe := func() (free, total int64, err error) { return probeDisk(scratch) }
-	if s.space, err = newSpace(probe, minReserve, filepath.Join(scratch, ballastName)); err != nil {
+	s.space, err = newSpace(probe, minReserve, filepath.Join(scratch, ballastName))
+	if err != nil {
 		return false, err
 	}
 	v.dir = scratch

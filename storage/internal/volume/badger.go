@@ -104,7 +104,8 @@ func (db *database) touched(bytes int, dense bool) {
 			m.forReading(sweeping)
 		}
 	}
-	if db.resident += bytes; db.resident >= shedEvery {
+	db.resident += bytes
+	if db.resident >= shedEvery {
 		db.resident = 0
 		for _, m := range db.settled {
 			m.shed()

@@ -37,16 +37,19 @@ func (s *Store) commitAll(requests []request) {
 		if r.barrier {
 			continue
 		}
-		if r.err = s.failure(); r.err == nil {
+		r.err = s.failure()
+		if r.err == nil {
 			r.err = s.space.admit(left-r.size, r.batch.Urgent)
 		}
 		for rest := r.batch; r.err == nil; {
 			var whole bool
-			if rest, whole = s.group.add(rest); whole {
+			rest, whole = s.group.add(rest)
+			if whole {
 				left -= r.size
 				break
 			}
-			if r.err = flush(i); r.err == nil {
+			r.err = flush(i)
+			if r.err == nil {
 				left = s.spaceLeft()
 			}
 		}

@@ -87,7 +87,8 @@ func describeFiles(dir string) ([]fileInfo, error) {
 		if err := syncPath(path); err != nil {
 			return nil, err
 		}
-		if files[i], err = describeFile(path); err != nil {
+		files[i], err = describeFile(path)
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -239,7 +240,8 @@ func trimLog(path string) (int64, error) {
 		}
 	}
 	// The last entry's checksum may end in zeros, which a file system is free to keep as a hole.
-	if end += logHeaderSize; end >= size {
+	end += logHeaderSize
+	if end >= size {
 		return size, nil
 	}
 	return end, f.Truncate(end)

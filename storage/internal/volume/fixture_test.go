@@ -66,7 +66,8 @@ func closedFixture(t tester, dir string, volumeSize int64) *fixture {
 
 func (f *fixture) probe(dir string) (free, total int64, err error) {
 	used, _ := diskUse(dir)
-	if free = f.capacity - f.taken.Load() - used; free < 0 {
+	free = f.capacity - f.taken.Load() - used
+	if free < 0 {
 		f.overran.Store(true)
 	}
 	return max(free, 0), f.capacity, nil

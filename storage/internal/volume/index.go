@@ -80,7 +80,8 @@ func readIndex(path string) (index []pointer, err error) {
 // next began, so its packs stay listed whatever has become of them: they are damaged, not absent.
 func certain(index []pointer, synced int64) []pointer {
 	for i := range index {
-		if synced -= int64(index[i].length); synced < 0 && index[i].commit() == index[len(index)-1].commit() {
+		synced -= int64(index[i].length)
+		if synced < 0 && index[i].commit() == index[len(index)-1].commit() {
 			return index[:i]
 		}
 	}
@@ -168,7 +169,8 @@ func parseRecordHeader(header []byte) (keyAt, valueAt, sumAt int, ok bool) {
 	keyAt = 2
 	for i := range fields {
 		var width int
-		if fields[i], width = binary.Uvarint(header[min(keyAt, len(header)):]); width <= 0 {
+		fields[i], width = binary.Uvarint(header[min(keyAt, len(header)):])
+		if width <= 0 {
 			return 0, 0, 0, false
 		}
 		keyAt += width

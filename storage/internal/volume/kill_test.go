@@ -83,7 +83,8 @@ func TestKillLosesNothingAcknowledged(t *testing.T) {
 			_, err := fmt.Sscan(lines.Text(), &ledger, &end)
 			f.must(err)
 			acknowledged[ledger] = end
-			if countdown--; countdown == 0 {
+			countdown--
+			if countdown == 0 {
 				f.must(child.Process.Kill())
 			}
 		}

@@ -35,7 +35,8 @@ func (s *Store) load(newest int64) error {
 	findings := make([]volumeRecords, len(ids))
 	for i, id := range ids {
 		s.lastID.Store(id)
-		if findings[i], err = readRecords(s.newVolume(id)); err != nil {
+		findings[i], err = readRecords(s.newVolume(id))
+		if err != nil {
 			return err
 		}
 	}

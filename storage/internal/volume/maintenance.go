@@ -208,7 +208,8 @@ func (s *Store) worthCopying(now time.Time) []*volume {
 	}
 	var sources []*volume
 	for _, c := range picked {
-		if limit -= c.live; limit < 0 && len(sources) > 0 {
+		limit -= c.live
+		if limit < 0 && len(sources) > 0 {
 			break
 		}
 		sources = append(sources, c.volume)

@@ -15,7 +15,8 @@ type entrySet map[int64]bool
 
 func (set entrySet) put(r Range, present bool) {
 	for entry := r.First; entry < r.End; entry++ {
-		if delete(set, entry); present {
+		delete(set, entry)
+		if present {
 			set[entry] = true
 		}
 	}
@@ -42,7 +43,8 @@ func TestRangesMatchASet(t *testing.T) {
 		set := entrySet{}
 		for range 30 {
 			r, present := drawRange(t, 60, 12), rapid.Bool().Draw(t, "present")
-			if set.put(r, present); present {
+			set.put(r, present)
+			if present {
 				rs = rs.add(r)
 			} else {
 				rs = rs.without(ranges{}.add(r))

@@ -101,7 +101,8 @@ func (r *readBuffer) take(key []byte, k packKey, value []byte) bool {
 	}
 	left := len(value) - dataAt
 	for entry := k.First; entry < k.End; entry++ {
-		if left -= length(entry); entry < r.next {
+		left -= length(entry)
+		if entry < r.next {
 			dataAt += length(entry)
 		}
 	}

@@ -128,7 +128,8 @@ func (c *copier) copyLedger(shares []*ledgerExtent) error {
 func (c *copier) add(b Batch) error {
 	for {
 		var whole bool
-		if b, whole = c.group.add(b); whole {
+		b, whole = c.group.add(b)
+		if whole {
 			return nil
 		}
 		if err := c.flush(); err != nil {

@@ -103,7 +103,8 @@ func findStrays(dir string, index []pointer) (strays []stray, gap int64, err err
 					return false
 				}
 				s, genuine := asStray(key, offset)
-				if s.length = uint32(length); genuine {
+				s.length = uint32(length)
+				if genuine {
 					strays = append(strays, s)
 				}
 				return genuine

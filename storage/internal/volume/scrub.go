@@ -89,7 +89,8 @@ func (s *Store) walk(sh *ledgerExtent, skip ranges, visit func(Batch) error) err
 		if err := visit(Batch{Ledger: sh.ledger, First: todo[0].First, Entries: entries}); err != nil {
 			return err
 		}
-		if todo[0].First += int64(len(entries)); todo[0].First == todo[0].End {
+		todo[0].First += int64(len(entries))
+		if todo[0].First == todo[0].End {
 			todo = todo[1:]
 		}
 	}

@@ -99,7 +99,8 @@ func (l *valueLog) sync(size int64) error {
 	if err := syncMapped(l.db, l.file); err != nil {
 		return err
 	}
-	if l.end += size; l.end > valueLogSize {
+	l.end += size
+	if l.end > valueLogSize {
 		return l.finish()
 	}
 	if l.end-l.shed >= shedEvery {

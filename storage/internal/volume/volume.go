@@ -94,7 +94,8 @@ func (v *volume) rosterPath() string { return v.dir + rosterSuffix }
 
 // extentOf returns the volume's share of a ledger, and whether it had to be made.
 func (v *volume) extentOf(ledger int64) (sh *ledgerExtent, made bool) {
-	if sh = v.extents[ledger]; sh != nil {
+	sh = v.extents[ledger]
+	if sh != nil {
 		return sh, false
 	}
 	sh = &ledgerExtent{volume: v, ledger: ledger}

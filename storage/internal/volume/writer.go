@@ -112,10 +112,12 @@ func (s *Store) newWriter() (*writer, error) {
 	v := s.newVolume(s.lastID.Add(1))
 	w := &writer{volume: v, ceiling: -1, keys: map[packKey]struct{}{}}
 	var err error
-	if w.roster, err = createRoster(v.rosterPath()); err != nil {
+	w.roster, err = createRoster(v.rosterPath())
+	if err != nil {
 		return nil, errors.Join(err, v.removeFiles())
 	}
-	if w.db, err = openDatabase(v.dir, false, v.logger); err != nil {
+	w.db, err = openDatabase(v.dir, false, v.logger)
+	if err != nil {
 		return nil, errors.Join(err, w.roster.file.Close(), v.removeFiles())
 	}
 	v.db, v.writer, w.valueLog.db = w.db, w, w.db

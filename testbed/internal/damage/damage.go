@@ -85,7 +85,8 @@ func findPayloads(file io.ReaderAt) (offsets []int64, err error) {
 		}
 		for at := 0; ; at++ {
 			skip := bytes.Index(buffer[at:n], magic)
-			if at += skip; skip < 0 || at >= chunkSize {
+			at += skip
+			if skip < 0 || at >= chunkSize {
 				break
 			}
 			if size, ok := metadataSize(buffer[at:n]); ok {

@@ -64,7 +64,8 @@ type region struct {
 
 // Start returns once every node serves.
 func Start(ctx context.Context, options Options) (_ *Deployment, err error) {
-	if options.Dir, err = filepath.Abs(options.Dir); err != nil {
+	options.Dir, err = filepath.Abs(options.Dir)
+	if err != nil {
 		return nil, err
 	}
 	d := &Deployment{options: options}
@@ -192,7 +193,8 @@ func (d *Deployment) UseBinary(target, binary string) {
 func (d *Deployment) Publish() (err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.control, err = serveControl(d); err != nil {
+	d.control, err = serveControl(d)
+	if err != nil {
 		return err
 	}
 	return d.writeManifest()

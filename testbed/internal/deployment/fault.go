@@ -94,7 +94,8 @@ func (d *Deployment) rewire(f Fault) error {
 		if len(one)+len(other) != len(d.nodesOf(f.Targets...)) {
 			return invalid("%s and %s have a node in common, so there is nothing between them", f.Targets[0], f.Targets[1])
 		}
-		if d.network.cut(one, other); f.Verb == "cut" {
+		d.network.cut(one, other)
+		if f.Verb == "cut" {
 			d.network.cut(other, one)
 		}
 	}

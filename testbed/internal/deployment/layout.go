@@ -130,13 +130,15 @@ func nodeName(region string, i int) string { return fmt.Sprintf("%s-%d", region,
 func (l *layout) assignPorts(n *node, i int) (err error) {
 	if first, ok := l.Blocks[n.name]; ok {
 		for deadline := time.Now().Add(reclaimTimeout); time.Now().Before(deadline); time.Sleep(pollInterval) {
-			if n.block, err = ports.Claim(first); err == nil {
+			n.block, err = ports.Claim(first)
+			if err == nil {
 				break
 			}
 		}
 	}
 	if n.block == nil {
-		if n.block, err = ports.ClaimAny(); err != nil {
+		n.block, err = ports.ClaimAny()
+		if err != nil {
 			return err
 		}
 	}

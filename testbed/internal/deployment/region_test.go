@@ -61,7 +61,8 @@ func TestConnectionWithNoSenderCarriesOneRequest(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if response.Body.Close(); !response.Close {
+	response.Body.Close()
+	if !response.Close {
 		t.Error("it was kept open")
 	}
 }

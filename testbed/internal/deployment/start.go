@@ -37,7 +37,8 @@ func (d *Deployment) start(ctx context.Context, nodes []*node) (remark string, e
 	var remarks []string
 	lacking := map[*node]string{}
 	for _, n := range nodes {
-		if lacking[n] = d.lacks(n); lacking[n] != "" {
+		lacking[n] = d.lacks(n)
+		if lacking[n] != "" {
 			remarks = append(remarks, fmt.Sprintf("%s runs, but cannot serve until %s", n.name, lacking[n]))
 		}
 	}
@@ -65,7 +66,8 @@ func (d *Deployment) lacks(n *node) string {
 	for _, m := range members {
 		all = append(all, m.name)
 		if m.alive() && !m.run.Paused() && d.network.joins(n, m) {
-			if reachable++; !m.blank.Load() {
+			reachable++
+			if !m.blank.Load() {
 				withData++
 			}
 		}

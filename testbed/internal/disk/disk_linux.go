@@ -49,7 +49,8 @@ func New(dir string) (_ *Disk, err error) {
 	// Should this process be killed, the pipe closes and the shell unmounts.
 	d.janitor = exec.Command("sh", "-c", `read -r _; umount -l "$0"`, dir)
 	d.janitor.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
-	if d.tether, err = d.janitor.StdinPipe(); err == nil {
+	d.tether, err = d.janitor.StdinPipe()
+	if err == nil {
 		err = d.janitor.Start()
 	}
 	if err != nil {

@@ -43,7 +43,8 @@ func (e *exercise) damage(region string, copied bool) (remark string, err error)
 	victim, hit := candidates[e.random.IntN((len(candidates)+1)/2)], 0
 	for _, n := range nodes {
 		count, err := damage.Payload(filepath.Join(n.Data, "ledgers"), workload.Payload(victim))
-		if hit += count; err != nil {
+		hit += count
+		if err != nil {
 			return "", err
 		}
 	}

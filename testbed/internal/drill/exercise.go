@@ -191,7 +191,8 @@ func (e *exercise) keep() (err error) {
 	if e.dir == "" {
 		return nil
 	}
-	if e.result.Kept, err = e.Keep(); err != nil {
+	e.result.Kept, err = e.Keep()
+	if err != nil {
 		return err
 	}
 	history, err := json.Marshal(e.history)

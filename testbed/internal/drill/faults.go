@@ -190,7 +190,8 @@ func (e *exercise) awaitTakeover(ctx context.Context) (remark string, err error)
 	}
 	err = e.eventually(ctx, func() error {
 		owner, err := e.owner(ctx, others, picked.Region)
-		if remark = "by " + owner; owner == picked.Name {
+		remark = "by " + owner
+		if owner == picked.Name {
 			return fmt.Errorf("%s is still the owner", owner)
 		}
 		return err

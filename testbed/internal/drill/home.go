@@ -18,7 +18,8 @@ const autoFailoverPolicy = "autoFailover"
 func (e *exercise) awaitHome(ctx context.Context, regions []string) (remark string, err error) {
 	home, began := "", e.load.Now()
 	err = e.eventually(ctx, func() error {
-		if home = e.load.Serving(regions, began); home == "" {
+		home = e.load.Serving(regions, began)
+		if home == "" {
 			return fmt.Errorf("none of %v serves the namespace", regions)
 		}
 		return nil
@@ -26,7 +27,8 @@ func (e *exercise) awaitHome(ctx context.Context, regions []string) (remark stri
 	if err != nil {
 		return "", err
 	}
-	if e.endPostings(); home != e.home {
+	e.endPostings()
+	if home != e.home {
 		from := e.history.Postings[len(e.history.Postings)-1].Until
 		e.history.Breaks = append(e.history.Breaks, judge.Break{Region: e.home, From: from, Until: e.load.Now(), Left: true})
 	}

@@ -39,12 +39,14 @@ func (e *exercise) settle(ctx context.Context) error {
 	}
 	e.load.Audit()
 	if unread := e.readBack(ctx); unread != nil {
-		if e.judge(ctx); judge.ReadBack(h) != nil {
+		e.judge(ctx)
+		if judge.ReadBack(h) != nil {
 			return cmp.Or(ctx.Err(), unread)
 		}
 	}
 	_ = e.eventually(ctx, func() error { // the checks say what is wrong
-		if e.judge(ctx); !judge.Holds(e.result.Checks) {
+		e.judge(ctx)
+		if !judge.Holds(e.result.Checks) {
 			return errors.New("a check fails")
 		}
 		return nil

@@ -100,7 +100,8 @@ type node struct {
 func (s *site) open(ctx context.Context, dir string, p *plan.Plan) (err error) {
 	binary := s.binaries.Current
 	if p.Uses("upgrade") {
-		if binary = s.binaries.Previous; binary == "" {
+		binary = s.binaries.Previous
+		if binary == "" {
 			return notRun{errors.New("it needs the previous release: give --previous")}
 		}
 	}
@@ -130,14 +131,16 @@ func (s *site) open(ctx context.Context, dir string, p *plan.Plan) (err error) {
 			if !p.Uses("power-off", "fill", "free") {
 				continue
 			}
-			if n.disk, err = disk.New(filepath.Join(options.DataRoot, name)); errors.As(err, new(disk.UnavailableError)) {
+			n.disk, err = disk.New(filepath.Join(options.DataRoot, name))
+			if errors.As(err, new(disk.UnavailableError)) {
 				return notRun{err}
 			} else if err != nil {
 				return err
 			}
 		}
 	}
-	if s.Deployment, err = deployment.Start(ctx, options); err != nil {
+	s.Deployment, err = deployment.Start(ctx, options)
+	if err != nil {
 		return err
 	}
 	for i, started := range slices.Concat(s.Regions()...) {
@@ -145,7 +148,8 @@ func (s *site) open(ctx context.Context, dir string, p *plan.Plan) (err error) {
 		if !p.Uses("force-failover", "repoint") {
 			continue
 		}
-		if s.nodes[i].front, err = openFront(s.nodes[i]); err != nil {
+		s.nodes[i].front, err = openFront(s.nodes[i])
+		if err != nil {
 			return err
 		}
 	}

@@ -46,7 +46,8 @@ func (e *exercise) take(ctx context.Context, step plan.Step) error {
 	}
 	event.Until, event.Remark, event.Impaired = seconds(e.load.Now()), strings.ReplaceAll(remark, "\n", "; "), len(e.undoing()) > 0
 	e.result.Events = append(e.result.Events, event)
-	if remark = event.Remark; remark != "" {
+	remark = event.Remark
+	if remark != "" {
 		remark = " (" + remark + ")"
 	}
 	fmt.Fprintf(e.Steps, "%6.1f s  %s%s\n", event.At, event.Step, remark)

@@ -79,7 +79,8 @@ func (t *trial) latestValues(c *Check, p *Producer, region string) {
 		m := Message{p.Name, number}
 		switch value, ok := values[s.Key]; {
 		case t.superseded[m]:
-			if superseded++; t.holds(region, m) {
+			superseded++
+			if t.holds(region, m) {
 				kept++
 			}
 		case s.Outcome != Receipted || t.beyondRefill(region, p, m, s) || t.destroyed(p, m, s):

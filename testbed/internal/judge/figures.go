@@ -92,7 +92,8 @@ func Measure(h *History) Figures {
 			f.Unknown++
 			return
 		}
-		if f.Receipted++; t.lost(p, m, s) {
+		f.Receipted++
+		if t.lost(p, m, s) {
 			lost++
 		} else if !p.Compacted && t.readBack(p.Topic, h.Regions...) && t.destroyed(p, m, s) {
 			f.Destroyed++

@@ -22,7 +22,8 @@ type Check struct {
 // Failf records one problem.
 func (c *Check) Failf(format string, args ...any) {
 	c.Holds, c.Unknown = false, ""
-	if c.Problems++; len(c.Examples) < maxExamples {
+	c.Problems++
+	if len(c.Examples) < maxExamples {
 		c.Examples = append(c.Examples, fmt.Sprintf(format, args...))
 	}
 }

@@ -46,7 +46,8 @@ func reads(region, words string) (list []Read) {
 			origin = west
 		}
 		read := Read{Message: Message{name[:1], int(name[1] - '0')}, Place: fmt.Sprintf("%d:%d:0", len(region), i), Published: int64(name[1] - '0')}
-		if read.At = time.Duration(read.Number)*time.Second + 20*ms; origin != region {
+		read.At = time.Duration(read.Number)*time.Second + 20*ms
+		if origin != region {
 			read.From, read.At = origin, read.At+80*ms
 		}
 		list = append(list, read)

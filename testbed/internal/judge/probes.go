@@ -8,7 +8,8 @@ import "time"
 func (t *trial) oneHome(c *Check) {
 	receipts := 0
 	for _, outer := range t.Probes {
-		if receipts += len(outer.Receipts); len(outer.Receipts) == 0 {
+		receipts += len(outer.Receipts)
+		if len(outer.Receipts) == 0 {
 			continue
 		}
 		from, until := outer.Receipts[0].Until, time.Duration(0)

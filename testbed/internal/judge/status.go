@@ -59,7 +59,8 @@ func (t *trial) allWell(regions []string, within Span) (span Span, found bool) {
 			span.From = s.Asked
 		}
 		counts[s.Region]++
-		if span.Until = s.Answered; !slices.ContainsFunc(regions, func(region string) bool { return counts[region] < noticeWithin }) {
+		span.Until = s.Answered
+		if !slices.ContainsFunc(regions, func(region string) bool { return counts[region] < noticeWithin }) {
 			return span, true
 		}
 	}

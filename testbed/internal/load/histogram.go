@@ -38,7 +38,8 @@ func (h *Histogram) Count() (n int64) {
 func (h *Histogram) Quantile(q float64) time.Duration {
 	rank := max(int64(math.Ceil(q*float64(h.Count()))), 1)
 	for i := range h.buckets {
-		if rank -= h.buckets[i].Load(); rank <= 0 {
+		rank -= h.buckets[i].Load()
+		if rank <= 0 {
 			shift := max(i>>(precision-1)-1, 0)
 			top := uint64(i-shift<<(precision-1)+1)<<shift - 1
 			return time.Duration(min(top, uint64(h.longest.Load())))

@@ -203,7 +203,8 @@ func (p *Plan) set(key string, value *yaml.Node) (err error) {
 			p.Regions = append(p.Regions, item.Value)
 		}
 	case "nodes":
-		if p.Nodes, err = number(key, value.Value, 1, 15); err == nil {
+		p.Nodes, err = number(key, value.Value, 1, 15)
+		if err == nil {
 			err = deployment.CheckNodes(p.Nodes)
 		}
 	case "rtt":

@@ -24,7 +24,8 @@ func Readdress(data string, addresses map[string]string) error {
 			if err := cmp.Or(json.Unmarshal(value, &member), json.Unmarshal(member["name"], &name)); err != nil {
 				return err
 			}
-			if member["peerURLs"], err = json.Marshal([]string{"http://" + addresses[name]}); err == nil {
+			member["peerURLs"], err = json.Marshal([]string{"http://" + addresses[name]})
+			if err == nil {
 				moved[string(id)], err = json.Marshal(member)
 			}
 			return err

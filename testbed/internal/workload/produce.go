@@ -77,7 +77,8 @@ func (w *Workload) createProducers(ctx context.Context, region string) (senders 
 			s.options.BatchingMaxPublishDelay = 8 * tick
 		}
 		if !k.restarts {
-			if s.producer, err = persist(ctx, w.clients[region].CreateProducer, s.options); err != nil {
+			s.producer, err = persist(ctx, w.clients[region].CreateProducer, s.options)
+			if err != nil {
 				return nil, err
 			}
 		}
@@ -133,7 +134,8 @@ func (w *Workload) send(s *sender) {
 		w.mu.Lock()
 		defer w.mu.Unlock()
 		send := &s.record.Sends[number]
-		if send.Done = w.Now(); err == nil {
+		send.Done = w.Now()
+		if err == nil {
 			send.Outcome, send.Place = judge.Receipted, place(id)
 		} else if errors.Is(err, pulsar.ErrSendQueueIsFull) {
 			send.Outcome = judge.Failed

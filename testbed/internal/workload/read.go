@@ -55,7 +55,8 @@ func (w *Workload) readWithCheckpoints(record *judge.Consumer, reader pulsar.Rea
 		if last == nil {
 			continue
 		}
-		if options.StartMessageID, err = pulsar.DeserializeMessageID(last.Serialize()); err != nil {
+		options.StartMessageID, err = pulsar.DeserializeMessageID(last.Serialize())
+		if err != nil {
 			return // the judge finds what it never got
 		}
 	}

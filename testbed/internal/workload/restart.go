@@ -60,7 +60,8 @@ func (r *restarter) live(overlap int) {
 		if r.finished() {
 			return
 		}
-		if r.fruitless++; !r.sendBatch(producer, max(r.receipted-overlap, 0)) {
+		r.fruitless++
+		if !r.sendBatch(producer, max(r.receipted-overlap, 0)) {
 			return
 		}
 		r.receipted, r.fruitless, overlap = len(r.record.Sends), 0, 0
@@ -89,7 +90,8 @@ func (r *restarter) sendBatch(producer pulsar.Producer, first int) bool {
 			if number < old {
 				send.Resent = r.Now()
 			}
-			if answers <- err; err == nil && send.Done == 0 {
+			answers <- err
+			if err == nil && send.Done == 0 {
 				send.Done, send.Outcome, send.Place = r.Now(), judge.Receipted, place(id)
 			}
 		})

@@ -33,10 +33,12 @@ func avroReader(definition string) (reader, error) {
 	schema, err := avroschema.Parse([]byte(definition))
 	return func(payload []byte) (any, error) {
 		w := avroWalk{Reader: avro.NewReader(nil, 0).Reset(payload), definition: definition, size: len(payload)}
-		if w.value(schema, 0); w.Error != nil {
+		w.value(schema, 0)
+		if w.Error != nil {
 			return nil, fmt.Errorf("it does not fit its Avro schema: %w", w.Error)
 		}
-		if w.Read(make([]byte, 1)); w.Error == nil {
+		w.Read(make([]byte, 1))
+		if w.Error == nil {
 			return nil, errors.New("it is longer than its Avro schema says")
 		}
 		return json.RawMessage(w.text), nil
@@ -100,7 +102,8 @@ func (w *avroWalk) value(schema avro.Schema, depth int) {
 }
 
 func (w *avroWalk) choice(among int) (index int64, ok bool) {
-	if index = w.ReadLong(); index < 0 || index >= int64(among) {
+	index = w.ReadLong()
+	if index < 0 || index >= int64(among) {
 		w.fail("it names a branch or a symbol that there is not")
 	}
 	return index, w.Error == nil

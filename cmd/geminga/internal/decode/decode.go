@@ -157,7 +157,8 @@ func readInline(key, value reader, payload []byte) (any, error) {
 			return nil, errors.New("it is too short for a key and a value")
 		}
 		size := int32(binary.BigEndian.Uint32(payload))
-		if payload = payload[4:]; size >= 0 {
+		payload = payload[4:]
+		if size >= 0 {
 			parts[i], payload = payload[:size], payload[size:]
 		}
 	}

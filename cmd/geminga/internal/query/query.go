@@ -39,10 +39,12 @@ func Prepare(ctx context.Context, text string, columns func(table string) ([]str
 		return nil, err
 	}
 	q := &Query{text: text, columns: map[string][]string{}}
-	if q.db, err = sql.Open("sqlite", source); err != nil {
+	q.db, err = sql.Open("sqlite", source)
+	if err != nil {
 		return nil, err
 	}
-	if q.conn, err = q.db.Conn(ctx); err == nil {
+	q.conn, err = q.db.Conn(ctx)
+	if err == nil {
 		_, err = q.conn.ExecContext(ctx, setUp)
 	}
 	if err == nil {
@@ -72,7 +74,8 @@ func (q *Query) createTables(ctx context.Context, columns func(string) ([]string
 		if !missing || slices.Contains(q.tables, name) {
 			return q.explain(err)
 		}
-		if q.columns[name], err = columns(name); err != nil {
+		q.columns[name], err = columns(name)
+		if err != nil {
 			return err
 		}
 		if _, err := q.conn.ExecContext(ctx, fmt.Sprintf("CREATE TABLE %s (%s)", quote(name), strings.Join(q.columns[name], ", "))); err != nil {

@@ -22,7 +22,8 @@ func (s *scan) messages(ctx context.Context, add func(row ...any) error) error {
 		if len(m.header.SchemaVersion) == 8 {
 			number := int64(binary.BigEndian.Uint64(m.header.SchemaVersion))
 			if decoders[number] == nil {
-				if decoders[number], err = s.decoder(ctx, number); err != nil {
+				decoders[number], err = s.decoder(ctx, number)
+				if err != nil {
 					return err
 				}
 			}
@@ -38,7 +39,8 @@ func (s *scan) messages(ctx context.Context, add func(row ...any) error) error {
 			}
 		}
 		if m.problem == nil && !m.Null {
-			if value, m.problem = decoder.Value(key, m.Payload); m.problem != nil {
+			value, m.problem = decoder.Value(key, m.Payload)
+			if m.problem != nil {
 				value = decode.Bytes(m.Payload)
 			}
 		}

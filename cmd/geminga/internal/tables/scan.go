@@ -110,7 +110,8 @@ func visitEntry(ctx context.Context, log names.Topic, e entry, chunks *assembler
 	identify := func(index int) { m.id = fmt.Sprintf("%d:%d:%d:%d", e.Ledger, e.Entry, m.partition, index) }
 	header, err := batch.ReadHeader(e.Data)
 	if err == nil && header.Chunks > 1 {
-		if e.Data, err = chunks.add(&header); e.Data == nil && err == nil {
+		e.Data, err = chunks.add(&header)
+		if e.Data == nil && err == nil {
 			return nil
 		}
 	}
