@@ -9,8 +9,9 @@ import (
 	"github.com/geminga-mq/geminga/policy/internal/record"
 )
 
-// Who may do what. A superuser may do everything, and a tenant's admins everything inside it. What does
-// not exist is refused like what is another's, so a refusal gives nothing away.
+// These methods decide what a caller may do. A superuser may do everything, and a tenant's admins everything inside
+// that tenant. Something that does not exist is refused in the same way as something that belongs to another tenant,
+// so a refusal does not reveal which names exist.
 
 // Administers reports whether a caller is a superuser or one of the tenant's admins.
 func (c *Catalog) Administers(who auth.Identity, tenant string) bool {

@@ -29,7 +29,7 @@ type AutoFailover struct {
 // After returns how long the home may be silent.
 func (p AutoFailover) After() time.Duration { return time.Duration(p.AfterSeconds) * time.Second }
 
-// check covers what depends on no other record.
+// check validates the policy by itself, without reading the catalog.
 func (p AutoFailover) check() error {
 	return cmp.Or(
 		checkStringList("regions", p.Regions),
@@ -39,7 +39,7 @@ func (p AutoFailover) check() error {
 			"afterSeconds of autoFailover must be from %d to %d, not %d", minAfterSeconds, maxAfterSeconds, p.AfterSeconds))
 }
 
-// checkAutoFailover holds a policy that is being set against the deployment and the namespace.
+// checkAutoFailover validates a new policy against the deployment's regions and the namespace's replication list.
 func (c *Catalog) checkAutoFailover(n Namespace) error {
 	if n.AutoFailover == nil {
 		return nil
@@ -59,7 +59,8 @@ func (c *Catalog) checkAutoFailover(n Namespace) error {
 	return n.checkStandbys()
 }
 
-// checkStandbys keeps every region that may become the home supplied with the namespace's messages.
+// checkStandbys requires every region that may become the home to be on the replication list, so that it has the
+// namespace's messages when it takes over.
 func (n Namespace) checkStandbys() error {
 	if n.AutoFailover == nil {
 		return nil

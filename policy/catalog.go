@@ -1,9 +1,3 @@
-// Package policy holds the catalog: the regions, tenants, namespaces and partition counts that all
-// regions share.
-//
-// There is no quorum across regions. Each holds the whole catalog and changes it alone, and the copies
-// merge field by field, the later change winning. A delete starts a new generation, so what is made
-// again inherits nothing from its former life, or from its parent's.
 package policy
 
 import (
@@ -114,8 +108,8 @@ func (c *Catalog) write(ctx context.Context, decide func() (record.Record, error
 	})
 }
 
-// checkRecordSize bounds the names in a record. Those of removed values stay, and a record too large for
-// the store would hold up every exchange that it is part of.
+// checkRecordSize limits how many field names a record may gather. A removed field keeps its name for ever, and a
+// record too large for the store would block every replication batch that contains it.
 func (c *Catalog) checkRecordSize(r record.Record) error {
 	const maxNameBytes, stampBytes = 512 << 10, 128
 	held, _ := c.records.Get(r.Key)
@@ -139,8 +133,8 @@ func (c *Catalog) setFields(r record.Record, values fields) record.Record {
 	return r
 }
 
-// setChangedFields is set for a caller that replaces a whole object. What it leaves as it was is no change, and
-// must not override one made in another region.
+// setChangedFields sets only the fields whose values differ, for a caller that replaces a whole object. Restamping an
+// unchanged field would override a concurrent change to it in another region.
 func (c *Catalog) setChangedFields(r record.Record, values fields) record.Record {
 	maps.DeleteFunc(values, func(name string, value any) bool {
 		held, given := r.Fields[name], record.Field{Value: marshal(value)}
@@ -149,8 +143,9 @@ func (c *Catalog) setChangedFields(r record.Record, values fields) record.Record
 	return c.setFields(r, values)
 }
 
-// newRecord starts the next life of a key. The fields that it leaves empty outrank a seed's, and yield to
-// whatever an admin set in a region that made the same thing meanwhile.
+// newRecord creates the record of a key's next generation. Fields that the caller leaves empty get a stamp just above
+// a seed's: they override configured values, but lose to whatever an admin set in a region that created the same thing
+// concurrently.
 func (c *Catalog) newRecord(parent record.Record, key string, values fields) (record.Record, error) {
 	r, err := c.records.NewRecord(parent, key)
 	r = c.setFields(r, values)

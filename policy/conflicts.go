@@ -14,12 +14,12 @@ import (
 	"github.com/geminga-mq/geminga/policy/internal/record"
 )
 
-// Each region keeps the conflicts that it has found in a record of its own, which travels like any
-// other. So the region whose change won lists a conflict too, though the losing value may never reach it.
+// Each region keeps the conflicts that it has found in a record of its own, which is replicated like any other. So the
+// region whose change won lists the conflict too, though the losing value may never reach it.
 const (
 	conflictsPrefix = "conflicts/"
 
-	// For each region; the oldest make room.
+	// These limits apply to each region's list. The oldest conflicts are dropped first.
 	maxConflicts     = 200
 	maxConflictBytes = 256 << 10
 )
@@ -56,7 +56,7 @@ type ConflictValue struct {
 	Time   time.Time `json:"time,omitzero"`
 }
 
-// RecordConflict lists a conflict in every region. Noting one that is listed changes nothing.
+// RecordConflict lists a conflict in every region. Recording one that is already listed changes nothing.
 func (c *Catalog) RecordConflict(ctx context.Context, conflict Conflict) error {
 	if len(c.withNewConflicts([]Conflict{conflict})) == 0 {
 		return nil
@@ -64,7 +64,8 @@ func (c *Catalog) RecordConflict(ctx context.Context, conflict Conflict) error {
 	return c.records.Update(ctx, func() ([]record.Record, error) { return c.withNewConflicts([]Conflict{conflict}), nil })
 }
 
-// Conflicts returns what the regions have noted, oldest first, and then what is impossible at present.
+// Conflicts returns what the regions have recorded, oldest first, and then the settings that contradict each other
+// now.
 func (c *Catalog) Conflicts(ctx context.Context) ([]Conflict, error) {
 	if err := c.Refresh(ctx); err != nil {
 		return nil, err
@@ -131,8 +132,8 @@ func (c *Catalog) normalizeConflict(conflict Conflict) Conflict {
 	return conflict
 }
 
-// mergeConflicts returns the record of the conflicts that merging in another region's records would cause.
-// It is committed with them, so that no crash comes between losing a value and saying so.
+// mergeConflicts returns this region's list of conflicts, with those that merging the arriving records would cause. It
+// is committed together with them, so a crash cannot lose a value without recording the conflict.
 func (c *Catalog) mergeConflicts(arriving []record.Record) []record.Record {
 	var found []Conflict
 	for _, theirs := range arriving {
@@ -180,7 +181,7 @@ func concurrentChanges(a, b record.Record) (found []Conflict) {
 
 func changesLostToDelete(r, later record.Record) (found []Conflict) {
 	for _, name := range slices.Sorted(maps.Keys(r.Fields)) {
-		// A removal has lost nothing to a delete.
+		// A field that was being removed anyway is not lost by the delete.
 		removal := isRemoved(r.Fields[name].Value) || isDeleteBookkeeping(name)
 		if f := r.Fields[name]; !removal && !later.KnownAtDelete.Covers(f.Stamp) {
 			found = append(found, Conflict{
@@ -203,8 +204,8 @@ func conflictValueOf(f record.Field) ConflictValue {
 	return ConflictValue{Value: string(f.Value), Region: f.Stamp.Region, Time: time.UnixMilli(f.Stamp.Millis).UTC()}
 }
 
-// impossibleSettings returns what no one region would have accepted, and changes in two have brought about.
-// They are read off the catalog, so each is listed until an admin has put it right.
+// impossibleSettings finds combinations that no single region would have accepted, but that concurrent changes in two
+// regions have produced. They are computed from the catalog, so each is listed until an admin corrects it.
 func (c *Catalog) impossibleSettings() (found []Conflict) {
 	add := func(subject, field, region, format string, args ...any) {
 		found = append(found, c.normalizeConflict(Conflict{

@@ -12,20 +12,21 @@ import (
 	"github.com/geminga-mq/geminga/policy/internal/record"
 )
 
-// A topic's latest delete is a record of its own, which outlasts the namespace. The last number of its
-// generation counts the deletes. All else in it is a count, so two regions' deletes merge to the larger.
+// A topic's latest delete has a record of its own, which outlasts the namespace. The last number of that record's
+// generation counts the deletes. Everything else in it is a count too, so concurrent deletes in two regions merge to
+// the larger values.
 const (
 	deletionPrefix = "deletion/"
-	seenPrefix     = "seen/" // and an origin: the deleting region's mark
-	byPrefix       = "by/"   // and the deleting region
-	lastPrefix     = "last/" // and a region: which delete was the last to concern it; if absent, this one
+	seenPrefix     = "seen/" // + origin: the deleting region's mark for that origin
+	byPrefix       = "by/"   // + region: it made the delete
+	lastPrefix     = "last/" // + region: the number of the last delete that affected it; if absent, this delete
 
-	// Marks of former lives are carried along up to this many, for a region that missed several deletes.
+	// A delete's record keeps up to this many marks of earlier generations, for a region that missed several deletes.
 	maxCarriedMarks = 64
 )
 
-// Generation tells one life of a topic from the next. It counts the deletes of the tenant, the namespace,
-// the topic and, for a partition, that partition. A delete that concerns one region alone is not counted.
+// Generation distinguishes a topic from earlier topics of the same name. It counts the deletes of the tenant, the
+// namespace, the topic and, for a partition, that partition. A delete that affects only one region is not counted.
 type Generation [4]uint64
 
 // ParseGeneration is the inverse of [Generation.String].
@@ -39,7 +40,7 @@ func ParseGeneration(text string) (g Generation, err error) {
 	return g, nil
 }
 
-// String is empty for a first life.
+// String is empty for the first generation.
 func (g Generation) String() string {
 	if g == (Generation{}) {
 		return ""
@@ -55,8 +56,8 @@ func (c *Catalog) namespaceGeneration(name names.Namespace) (g Generation) {
 	return g
 }
 
-// deleteCounts returns how often a topic has been deleted within a life of its namespace, and which of
-// those deletes was the last to concern a region.
+// deleteCounts returns how often a topic has been deleted within one generation of its namespace, and the number of
+// the last of those deletes that affected a region.
 func (c *Catalog) deleteCounts(topic names.Topic, namespace Generation, region string) (count, last uint64) {
 	r, _ := c.records.Get(deletionKey(topic))
 	if len(r.Generation) != 3 || !slices.Equal(r.Generation[:2], namespace[:2]) {
@@ -68,17 +69,18 @@ func (c *Catalog) deleteCounts(topic names.Topic, namespace Generation, region s
 	return r.Generation[2], r.Generation[2]
 }
 
-// Generations is the generations of a topic that no delete has ended in this region.
+// Generations is the range of a topic's generations that have not been deleted in this region.
 type Generations struct {
 	// Current is the generation that the topic has, or will have when it is made.
 	Current Generation
-	// Cleared is when a namesake was last deleted while this region had none. No global policy from before holds here.
+	// Cleared is the stamp of the last delete, in another region, at which this region had no topic of the same name.
+	// Global policies set before it do not apply here.
 	Cleared hlc.Stamp
 	oldest  Generation
 }
 
-// Generations returns the generations of a topic, which need not exist. There is more than one if other
-// regions have deleted their namesake of it.
+// Generations returns the live generations of a topic, which need not exist. There is more than one if other regions
+// have deleted a same-name topic that was not replicated with this region's.
 func (c *Catalog) Generations(topic names.Topic) Generations {
 	namespace := c.namespaceGeneration(topic.Namespace)
 	l := Generations{Current: namespace, oldest: namespace}
@@ -108,11 +110,11 @@ func (l Generations) IsAhead(g Generation) bool {
 	return g[2] > l.Current[2] || g[3] > l.Current[3]
 }
 
-// Deletion is what the regions that deleted a topic had of it.
+// Deletion says which regions deleted a topic, and which of its entries they had seen.
 type Deletion struct {
 	By []string // the regions that made the latest delete: more than one if they did so at once
-	// Seen holds marks by origin. An origin belongs to one life of one topic, so a mark cannot be
-	// mistaken for another life's.
+	// Seen holds their marks, by origin. An origin belongs to one incarnation of one topic, so a mark cannot be
+	// mistaken for that of another incarnation.
 	Seen map[string]uint64
 }
 
@@ -131,8 +133,8 @@ func (c *Catalog) Deletion(topic names.Topic) Deletion {
 	return d
 }
 
-// DeleteTopic drops a topic's partition count and grants, here and in its peers. If it has peers, that
-// starts a new generation, and seen is the marks that this region had. The caller sees to this region's logs.
+// DeleteTopic drops a topic's partition count and grants, here and in its peers. If it has peers, the delete starts a
+// new generation and records seen, this region's marks. The caller deletes this region's logs.
 func (c *Catalog) DeleteTopic(ctx context.Context, topic names.Topic, peers []string, seen map[string]uint64) error {
 	return c.records.Update(ctx, func() (records []record.Record, err error) {
 		r, err := c.findOrNewTopic(topic)
@@ -150,7 +152,8 @@ func (c *Catalog) DeleteTopic(ctx context.Context, topic names.Topic, peers []st
 	})
 }
 
-// AddSeenMark adds a mark to a topic's latest delete, so that no region keeps the topic for what that covers.
+// AddSeenMark adds a mark to a topic's latest delete. Entries up to that mark then no longer make a region keep the
+// topic.
 func (c *Catalog) AddSeenMark(ctx context.Context, topic names.Topic, origin string, mark uint64) error {
 	return c.write(ctx, func() (record.Record, error) {
 		r, ok := c.records.Get(deletionKey(topic))
@@ -166,7 +169,7 @@ func (c *Catalog) newDeletionRecord(topic names.Topic, peers []string, seen map[
 	namespace := c.namespaceGeneration(topic.Namespace)
 	count, _ := c.deleteCounts(topic, namespace, c.region)
 	counts := map[string]int{byPrefix + c.region: 1}
-	// A region that no longer serves the namespace may still hold the topic, and is spared too.
+	// A region that no longer serves the namespace may still hold the topic. The delete does not affect it either.
 	for _, region := range c.Regions() {
 		_, last := c.deleteCounts(topic, namespace, region)
 		counts[lastPrefix+region] = int(last)
@@ -186,7 +189,8 @@ func (c *Catalog) newDeletionRecord(topic names.Topic, peers []string, seen map[
 	return record.Record{Key: deletionKey(topic), Generation: []uint64{namespace[0], namespace[1], count + 1}, Counts: counts}
 }
 
-// regionsOutsideDelete returns the regions whose topics a delete here does not concern.
+// regionsOutsideDelete returns the other regions that serve the namespace but are not the topic's peers. A delete here
+// does not affect them.
 func (c *Catalog) regionsOutsideDelete(namespace names.Namespace, peers []string) []string {
 	return slices.DeleteFunc(c.OtherServingRegions(namespace), func(region string) bool { return slices.Contains(peers, region) })
 }
@@ -197,13 +201,13 @@ func (c *Catalog) OtherServingRegions(name names.Namespace) []string {
 	return slices.DeleteFunc(slices.Clone(n.tenantRegions), func(region string) bool { return region == c.region || !n.ServedIn(region) || c.Retired(region) })
 }
 
-// tombstoneFor returns the state that ends r's life. It says which changes to r and below it this region knew
-// of, so that another region can tell those that the delete overrode.
+// tombstoneFor returns the record that deletes r. It lists the changes to r and its descendants that this region knew
+// of, so that another region can report the changes that the delete overrode unseen.
 func (c *Catalog) tombstoneFor(r record.Record) record.Record {
 	return r.Deleted(c.descendants(r.Key)...)
 }
 
-// descendants returns the records under a tenant's or a namespace's key, of whichever life.
+// descendants returns the records under a tenant's or a namespace's key, of every generation.
 func (c *Catalog) descendants(key string) []record.Record {
 	switch kind, name, _ := strings.Cut(key, "/"); kind + "/" {
 	case tenantPrefix:

@@ -22,16 +22,16 @@ func TestADeleteEndsATopicOnlyAmongItsReplicas(t *testing.T) {
 		t.Errorf("in a, got %+v", next)
 	}
 	heal(t, a, b)
-	spared := b.Generations(partition)
-	if spared.IsDeleted(first) || spared.Current != a.Generations(partition).Current || a.Partitions(orders) != 0 || b.Partitions(orders) != 3 {
-		t.Errorf("in b, got %+v with %d partitions", spared, b.Partitions(orders))
+	unaffected := b.Generations(partition)
+	if unaffected.IsDeleted(first) || unaffected.Current != a.Generations(partition).Current || a.Partitions(orders) != 0 || b.Partitions(orders) != 3 {
+		t.Errorf("in b, got %+v with %d partitions", unaffected, b.Partitions(orders))
 	}
 
-	// A later delete that spares b brings back nothing which an earlier one ended there.
+	// A later delete that does not affect b brings back nothing which an earlier one ended there.
 	must(t, a.DeleteTopic(ctx, orders, []string{"b"}, nil), a.DeleteTopic(ctx, orders, []string{"c"}, nil))
 	heal(t, a, b)
-	if lives := b.Generations(partition); !lives.IsDeleted(first) || !lives.IsDeleted(spared.Current) || b.Partitions(orders) != 0 {
-		t.Errorf("in b, got %+v with %d partitions", lives, b.Partitions(orders))
+	if generations := b.Generations(partition); !generations.IsDeleted(first) || !generations.IsDeleted(unaffected.Current) || b.Partitions(orders) != 0 {
+		t.Errorf("in b, got %+v with %d partitions", generations, b.Partitions(orders))
 	}
 
 	last := a.Generations(partition).Current

@@ -16,11 +16,11 @@ import (
 // of policies, in one region.
 const dynamicSettingKind = "setting"
 
-// A dynamicSetting reads and changes a default, as text. Set reports whether it understood.
+// A dynamicSetting reads and changes a default, as text. Its set reports whether the text was valid.
 type dynamicSetting struct {
 	get func(*Policies) string
 	set func(*Policies, string) bool
-	// lenient takes a value that it does not understand, as programs written for Pulsar expect. The default then holds.
+	// lenient accepts an invalid value, as programs written for Pulsar expect. The default then applies.
 	lenient bool
 }
 
@@ -128,14 +128,14 @@ func (c *Catalog) regionDefaults() Policies {
 // SetDynamicSetting changes one of this region's settings, or with nil returns it to its default.
 func (c *Catalog) SetDynamicSetting(ctx context.Context, name string, value *string) error {
 	setting, known := dynamicSettings[name]
-	shelf := c.RegionFieldSet(c.region, dynamicSettingKind)
+	settings := c.RegionFieldSet(c.region, dynamicSettingKind)
 	switch {
 	case !known:
 		return refuse(ErrInvalid, "%.200q is no dynamic setting: those are %s", name, strings.Join(slices.Sorted(maps.Keys(dynamicSettings)), ", "))
 	case value == nil:
-		return shelf.Set(ctx, name, nil)
+		return settings.Set(ctx, name, nil)
 	case !setting.set(new(defaults()), *value) && !setting.lenient:
 		return refuse(ErrInvalid, "%s cannot be %.100q: it takes a whole number, such as 100", name, *value)
 	}
-	return shelf.Set(ctx, name, *value)
+	return settings.Set(ctx, name, *value)
 }

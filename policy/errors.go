@@ -22,7 +22,7 @@ var (
 	errNoNamespace = refuse(ErrNotFound, "Namespace does not exist")
 )
 
-// refusal is a sentence for the user, which its kind does not lengthen.
+// refusal is an error whose text is only the reason, for the user. Its kind is for [errors.Is].
 type refusal struct {
 	kind   error
 	reason string

@@ -11,11 +11,12 @@ import (
 )
 
 const (
-	// One field holds all of a namespace's moves, so that no merge can send clients round in a circle.
+	// One field holds all of a namespace's redirects, so that no merge can combine them into a cycle.
 	failoverField = "failover"
 	epochPrefix   = "moves/"
 
-	// MaxFailoverEpoch is where the count of moves stops. A higher one would put positions above portable message ids, which need no count.
+	// MaxFailoverEpoch is the highest failover epoch. A higher one would make ledger ids overlap the range of portable
+	// message ids, which do not carry an epoch.
 	MaxFailoverEpoch = 1<<9 - 1
 )
 
@@ -23,15 +24,15 @@ const (
 type Move struct {
 	From string `json:"from"`
 	To   string `json:"to"`
-	// Back leaves From open, so that only the clients that came from To leave it.
+	// Back marks an undo. From goes on serving, and only the clients that came from To return there.
 	Back bool `json:"back,omitempty"`
 }
 
 // Failover says where a namespace's clients are sent.
 type Failover struct {
-	// Redirects has, for each region that takes no clients, the region that it sends them to.
+	// Redirects maps each region that takes no clients to the region that it sends them to.
 	Redirects map[string]string `json:"moved,omitempty"`
-	// Handover is the move that has begun and not ended, if there is one.
+	// Handover is the move whose clients are waiting to be handed over, if there is one.
 	Handover *Move `json:"under,omitempty"`
 	// Forced says that the last move was made without the region that it left.
 	Forced bool `json:"forced,omitempty"`
@@ -40,8 +41,8 @@ type Failover struct {
 	// LastMove tells of the latest move.
 	LastMove *MoveReport `json:"last,omitempty"`
 
-	// Epochs has the number of the last move into each region. Its message ids carry that number, which
-	// makes them higher than any that the clients who came with the move have seen.
+	// Epochs has each region's failover epoch: the number of the last move into it. The region's message ids carry its
+	// epoch, so they are higher than any id that the arriving clients have seen.
 	Epochs map[string]int `json:"-"`
 	// Term names the one region that serves, if the namespace has the policy autoFailover.
 	Term Term `json:"-"`
@@ -77,25 +78,26 @@ func (c *Catalog) Failover(name names.Namespace) Failover {
 func failoverOf(r record.Record) Failover {
 	f := record.Value[Failover](r, failoverField)
 	f.applyTerm(termOf(r))
-	for name, count := range r.Counts {
+	for name, epoch := range r.Counts {
 		if region, ok := strings.CutPrefix(name, epochPrefix); ok {
 			if f.Epochs == nil {
 				f.Epochs = map[string]int{}
 			}
-			f.Epochs[region] = count
+			f.Epochs[region] = epoch
 		}
 	}
-	// A step that lost to this one in a merge may have served the clients elsewhere first, under a count as high.
+	// A concurrent step that lost the merge may have served the clients in another region, under an epoch as high as
+	// this one. So the target's epoch is raised above all others.
 	own := f.Epochs[f.LastTarget]
-	for region, count := range f.Epochs {
-		if f.LastTarget != "" && region != f.LastTarget && count >= own {
-			f.Epochs[f.LastTarget] = max(f.Epochs[f.LastTarget], min(count+1, MaxFailoverEpoch))
+	for region, epoch := range f.Epochs {
+		if f.LastTarget != "" && region != f.LastTarget && epoch >= own {
+			f.Epochs[f.LastTarget] = max(f.Epochs[f.LastTarget], min(epoch+1, MaxFailoverEpoch))
 		}
 	}
 	return f
 }
 
-// BeginMove has a region take no more clients, while what they need is handed over.
+// BeginMove starts the hand-over: the source takes no more clients while their state is copied to the target.
 func (c *Catalog) BeginMove(ctx context.Context, name names.Namespace, m Move, cause MoveCause) error {
 	return c.changeFailover(ctx, name, func(f *Failover) error {
 		if err := cmp.Or(f.checkTarget(name, m), f.requireNoOtherMove(name, m)); err != nil || f.Handover != nil {
@@ -105,13 +107,15 @@ func (c *Catalog) BeginMove(ctx context.Context, name names.Namespace, m Move, c
 			f.LastMove = c.newMoveReport(m, CatchingUp, cause)
 		}
 		f.LastMove = f.LastMove.withStage(HandingOver)
-		f.Handover, f.Forced, f.LastTarget = &m, false, m.To
+		f.Handover = &m
+		f.Forced = false
+		f.LastTarget = m.To
 		f.raiseEpoch(m.To)
 		return nil
 	})
 }
 
-// FinishMove sends the clients on.
+// FinishMove ends the hand-over, and redirects the source's clients to the target.
 func (c *Catalog) FinishMove(ctx context.Context, name names.Namespace, m Move) error {
 	return c.changeFailover(ctx, name, func(f *Failover) error {
 		if f.Handover == nil || *f.Handover != m {
@@ -123,33 +127,39 @@ func (c *Catalog) FinishMove(ctx context.Context, name names.Namespace, m Move) 
 	})
 }
 
-// CancelMove lets a region keep the clients that it was about to send on.
+// CancelMove cancels an unfinished move, so the source keeps its clients.
 func (c *Catalog) CancelMove(ctx context.Context, name names.Namespace, cause MoveCause) error {
 	return c.changeFailover(ctx, name, func(f *Failover) error {
 		if m := f.UnfinishedMove(); m != nil {
 			f.LastMove = c.newMoveReport(*m, Cancelled, cause)
 		}
 		if f.Handover != nil {
-			f.Handover, f.LastTarget = nil, f.Handover.From
+			f.LastTarget = f.Handover.From
+			f.Handover = nil
 		}
 		return nil
 	})
 }
 
-// ForceMove sends clients on with nothing handed over, in place of any move that is under way.
+// ForceMove redirects the clients without a hand-over. It replaces any unfinished move.
 func (c *Catalog) ForceMove(ctx context.Context, name names.Namespace, m Move, cause MoveCause) error {
 	return c.changeFailover(ctx, name, func(f *Failover) error {
 		f.completeMove(m)
 		f.LastMove = c.newMoveReport(m, Done, cause)
-		f.Forced, f.LastMove.Forced, f.Term.Forced = true, true, true
+		f.Forced = true
+		f.LastMove.Forced = true
+		f.Term.Forced = true
 		f.raiseEpoch(m.To)
 		return f.checkTarget(name, m)
 	})
 }
 
 func (f *Failover) completeMove(m Move) {
-	f.Handover, f.LastTarget = nil, m.To
-	f.Term.Number, f.Term.Home, f.Term.Forced = f.Term.Number+1, m.To, false
+	f.Handover = nil
+	f.LastTarget = m.To
+	f.Term.Number++
+	f.Term.Home = m.To
+	f.Term.Forced = false
 	delete(f.Redirects, m.To)
 	if !m.Back {
 		f.Redirects[m.From] = m.To
@@ -158,8 +168,8 @@ func (f *Failover) completeMove(m Move) {
 
 func (f *Failover) raiseEpoch(region string) {
 	last := 0
-	for _, count := range f.Epochs {
-		last = max(last, count)
+	for _, epoch := range f.Epochs {
+		last = max(last, epoch)
 	}
 	f.Epochs[region] = max(last, min(last+1, MaxFailoverEpoch))
 }
@@ -171,7 +181,10 @@ func (c *Catalog) changeFailover(ctx context.Context, name names.Namespace, chan
 			return r, err
 		}
 		held := failoverOf(r)
-		f := Failover{Redirects: map[string]string{}, Handover: held.Handover, Forced: held.Forced, LastTarget: held.LastTarget, LastMove: held.LastMove, Epochs: map[string]int{}, Term: held.Term}
+		f := Failover{
+			Redirects: map[string]string{}, Epochs: map[string]int{},
+			Handover: held.Handover, Forced: held.Forced, LastTarget: held.LastTarget, LastMove: held.LastMove, Term: held.Term,
+		}
 		maps.Copy(f.Redirects, held.Redirects)
 		maps.Copy(f.Epochs, held.Epochs)
 		if err := change(&f); err != nil {
@@ -179,8 +192,8 @@ func (c *Catalog) changeFailover(ctx context.Context, name names.Namespace, chan
 		}
 		counts := map[string]int{}
 		maps.Copy(counts, r.Counts)
-		for region, count := range f.Epochs {
-			counts[epochPrefix+region] = count
+		for region, epoch := range f.Epochs {
+			counts[epochPrefix+region] = epoch
 		}
 		r.Counts = counts
 		if held.Term.Home != "" {
@@ -189,8 +202,9 @@ func (c *Catalog) changeFailover(ctx context.Context, name names.Namespace, chan
 				r = c.withTerm(r, f.Term)
 			}
 		}
-		// Brokers call a move off when they are cut off, so the clients may have been sent on without their knowing.
-		// Stamped just after the step that it follows, that yields to every other step taken since.
+		// Brokers cancel a move when they are cut off, so another region may have finished it without their knowing.
+		// The cancellation is therefore stamped just after the step that it follows, and loses the merge to any step
+		// taken since.
 		earliest := r.Fields[failoverField].Stamp.Next(c.region)
 		c.records.Clock.Observe(earliest)
 		if last := f.LastMove; last != nil && last.Stage == Cancelled && last.Automatic {

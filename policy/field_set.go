@@ -8,28 +8,29 @@ import (
 	"github.com/geminga-mq/geminga/policy/internal/record"
 )
 
-// maxFieldSetBytes keeps a record with several shelves far below the size that the store accepts.
+// maxFieldSetBytes keeps a record with several field sets far below the size that the store accepts.
 const maxFieldSetBytes = 64 << 10
 
-// A FieldSet holds values of one kind, by name, in the record of a region or a namespace. Each merges by
-// itself, and all go when their holder is deleted. The catalog does not look into them.
+// A FieldSet holds named JSON values of one kind, such as failure domains, in the record of a region or a namespace.
+// Each value merges separately, and all are deleted with their owner. The catalog does not interpret them.
 type FieldSet struct {
 	catalog *Catalog
 	prefix  string
 	owner   func() (record.Record, error)
 }
 
-// RegionFieldSet returns one of a region's shelves. The kind is stored, so it never changes.
+// RegionFieldSet returns a region's values of one kind. The kind is part of the stored field names, so it must never
+// change.
 func (c *Catalog) RegionFieldSet(region, kind string) FieldSet {
 	return FieldSet{c, kind + "/", func() (record.Record, error) { return c.findRegion(region) }}
 }
 
-// NamespaceFieldSet is RegionShelf for a namespace.
+// NamespaceFieldSet is [Catalog.RegionFieldSet] for a namespace.
 func (c *Catalog) NamespaceFieldSet(name names.Namespace, kind string) FieldSet {
 	return FieldSet{c, kind + "/", func() (record.Record, error) { return c.findNamespace(name) }}
 }
 
-// Values returns what is on the shelf, or says that its holder does not exist.
+// Values returns the set's values, or an error if its region or namespace does not exist.
 func (s FieldSet) Values() (Values, error) {
 	r, err := s.owner()
 	return s.valuesIn(r), err

@@ -34,14 +34,14 @@ type MoveCause struct {
 	SkipChecks bool `json:"skipChecks,omitempty"`
 }
 
-// MoveReport tells of a namespace's latest move. Its stage advances with no other change, so two regions
-// that take the same step write the same value, and their writes do not conflict.
+// MoveReport describes a namespace's latest move. A step changes only its stage, so two regions that take the same
+// step write the same value, and their writes do not conflict.
 type MoveReport struct {
 	Move
 	MoveCause
 	Stage  MoveStage `json:"stage"`
 	Forced bool      `json:"forced,omitempty"`
-	// Region and Time say where and when the move was asked for, decided or called off.
+	// Region and Time say where and when the move was requested, decided or cancelled.
 	Region string    `json:"region"`
 	Time   time.Time `json:"time"`
 }
@@ -101,12 +101,13 @@ func (f Failover) UnfinishedMove() *Move {
 	return f.Handover
 }
 
-// RegionsRedirectedTo returns the other regions that send their clients to one, sorted.
+// RegionsRedirectedTo returns the other regions that send their clients to the given one, sorted.
 func (f Failover) RegionsRedirectedTo(region string) []string {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(f.Redirects)), func(from string) bool { return f.Home(from) != region })
 }
 
-// RequestMove notes a move that is to begin once its target has caught up, so that it outlasts its caller.
+// RequestMove records a move that is to begin once its target has caught up, so that it goes on if its caller does
+// not.
 func (c *Catalog) RequestMove(ctx context.Context, name names.Namespace, m Move, cause MoveCause) error {
 	return c.changeFailover(ctx, name, func(f *Failover) error {
 		if f.UnfinishedMove() == nil {

@@ -67,7 +67,9 @@ func (c *Catalog) PeersOf(name names.Namespace, replication []string, region str
 func (n Namespace) fields() fields {
 	all := n.Values().fields()
 	maps.Copy(all, n.Grants.fields())
-	all["regions"], all["replication"], all["bundles"] = sortedSet(n.Regions), sortedSet(n.Replication), n.Bundles
+	all["regions"] = sortedSet(n.Regions)
+	all["replication"] = sortedSet(n.Replication)
+	all["bundles"] = n.Bundles
 	return all
 }
 
@@ -162,7 +164,7 @@ func (c *Catalog) CreateNamespace(ctx context.Context, n Namespace) error {
 	})
 }
 
-// DeleteNamespace removes a namespace, with its partition counts. The caller sees to its topics.
+// DeleteNamespace removes a namespace, with its partition counts. The caller deletes its topics.
 func (c *Catalog) DeleteNamespace(ctx context.Context, name names.Namespace) error {
 	return c.write(ctx, func() (record.Record, error) {
 		r, err := c.findNamespace(name)
@@ -217,7 +219,7 @@ func (c *Catalog) setPolicy(ctx context.Context, name names.Namespace, field str
 	})
 }
 
-// check covers what depends on no other record.
+// check validates the namespace by itself, without reading the catalog.
 func (n Namespace) check() error {
 	if n.Bundles < 0 || n.Bundles > maxBundles {
 		return refuse(ErrInvalid, "a namespace has from 1 to %d bundles, not %d", maxBundles, n.Bundles)
@@ -229,8 +231,8 @@ func (n Namespace) check() error {
 	return cmp.Or(invalid(names.Check("tenant", n.Name.Tenant)), invalid(names.Check("namespace", n.Name.Name)), err, n.Grants.check())
 }
 
-// checkRegions holds only the newly named regions against the tenant's, so that after a tenant has
-// dropped a region the two lists can be put right one at a time.
+// checkRegions compares only the newly named regions with the tenant's allowed ones. After a tenant has dropped a
+// region, an admin can then correct the namespace's two lists one at a time.
 func (n Namespace) checkRegions(named []string) error {
 	for _, region := range named {
 		if !slices.Contains(n.tenantRegions, region) {

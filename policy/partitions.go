@@ -15,13 +15,14 @@ const (
 	topicPrefix     = "topic/"
 	partitionsCount = "partitions"
 
-	// All regions share a topic's record, though a delete may concern only some. These say who has it.
-	droppedPrefix  = "dropped/" // a field for each region: when the topic was deleted there
-	usedPrefix     = "used/"    // a count for each region: it has made the topic, or a partition's log
-	unusedPrefix   = "unused/"  // a field for each region: when a delete elsewhere took it that there was none
-	recreatedField = "remade"   // when the topic was given partitions again after any of that
+	// All regions share a topic's record, but a delete may affect only some of them. These fields and counts, of which
+	// the first three end in a region's name, say which regions still have the topic.
+	droppedPrefix  = "dropped/" // field: when the topic was deleted in that region
+	usedPrefix     = "used/"    // count: that region has created the topic, or a partition's log
+	unusedPrefix   = "unused/"  // field: when a delete elsewhere assumed that the region had never used the topic
+	recreatedField = "remade"   // field: when the topic was given partitions again after a delete
 
-	// A count can never be lowered, so a slip of the finger must not get in.
+	// A partition count can never be lowered, so a mistyped one must be refused.
 	maxPartitions = 10_000
 )
 
@@ -37,19 +38,21 @@ func topicOfKey(key string) (names.Topic, bool) {
 	return topic, ok && err == nil
 }
 
-// withPartitions sets the count, which decides, and a field, whose stamp shows a conflict.
+// withPartitions stores the partition count twice: as a count, which merges to the larger and decides, and as a field,
+// whose stamp reveals a concurrent change.
 func (c *Catalog) withPartitions(r record.Record, count int) record.Record {
 	r.Counts = map[string]int{partitionsCount: count}
 	return c.setChangedFields(r, fields{partitionsCount: count})
 }
 
-// topicRecord returns what holds of a topic's record in this region. It is for reading only.
+// topicRecord returns a topic's record as it applies in this region. It must not be written back.
 func (c *Catalog) topicRecord(topic names.Topic) record.Record {
 	r, _ := c.records.Find(topicPath(topic))
 	return recordInRegion(r, c.region)
 }
 
-// recordInRegion returns a topic's record without what deletes have taken from a region.
+// recordInRegion returns a topic's record without the partition count and fields that deletes have removed in a
+// region.
 func recordInRegion(r record.Record, region string) record.Record {
 	stands := func(prefix string) bool {
 		return r.Fields[prefix+region].Stamp.Compare(r.Fields[recreatedField].Stamp) > 0
@@ -77,25 +80,25 @@ func (c *Catalog) findOrNewTopic(topic names.Topic) (record.Record, error) {
 	return c.records.NewRecord(namespace, topicKey(topic))
 }
 
-// afterTopicDelete returns a topic's record as a delete here and in its peers leaves it. While another region
-// serves the namespace, the record stays: that region may be cut off, and have a namesake.
+// afterTopicDelete returns a topic's record as a delete here and in its peers leaves it. While any other region serves
+// the namespace, the record stays: that region may be cut off, and have a same-name topic of its own.
 func (c *Catalog) afterTopicDelete(r record.Record, namespace names.Namespace, peers []string) record.Record {
-	spared := c.regionsOutsideDelete(namespace, peers)
-	if len(spared) == 0 {
+	unaffected := c.regionsOutsideDelete(namespace, peers)
+	if len(unaffected) == 0 {
 		return c.tombstoneFor(r)
 	}
 	drops := fields{droppedPrefix + c.region: true}
 	for _, region := range peers {
 		drops[droppedPrefix+region] = true
 	}
-	for _, region := range spared {
+	for _, region := range unaffected {
 		drops[unusedPrefix+region] = true
 	}
 	return c.setFields(r, drops)
 }
 
-// RecordPartitionsUsed notes that this region is about to have logs of a partitioned topic. The topic then stays
-// here when a region that it is not replicated with deletes it.
+// RecordPartitionsUsed records that this region is about to create logs of a partitioned topic. The topic then
+// survives here if a region that is not its peer deletes it.
 func (c *Catalog) RecordPartitionsUsed(ctx context.Context, topic names.Topic) error {
 	unnoted := func() bool {
 		counts := c.topicRecord(topic).Counts
@@ -172,7 +175,8 @@ func (c *Catalog) CreatePartitioned(ctx context.Context, topic names.Topic, coun
 					return r, refuse(ErrExists, "region %s has %s with %d partitions, and regions share that count: ask for as many, or delete it there first", region, topic, has)
 				}
 			}
-			// Only a new generation can have a lower count. The grants of namesakes are carried over.
+			// Only a new generation can have a lower count. It keeps the grants, which same-name topics in other
+			// regions still use.
 			next := c.tombstoneFor(r)
 			r.Generation, r.KnownAtDelete = next.Generation, next.KnownAtDelete
 		}

@@ -20,8 +20,8 @@ const (
 	subscriberPrefix = "subscriber/" // and the escaped subscription, a slash and the role
 	prefixedField    = "prefixedSubscriptions"
 
-	// A record takes no new role beyond this many bytes, which leaves room in the store for those that
-	// other regions add meanwhile. A revoked role stays, to outrank its grant.
+	// A record takes no new role beyond this many bytes, which leaves room in the store for those that other regions
+	// add meanwhile. A revoked role stays in the record, so that the revocation wins a merge with the grant.
 	maxGrantBytes = 256 << 10
 	fieldOverhead = 96
 )

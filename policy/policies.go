@@ -73,7 +73,7 @@ type Policies struct {
 type Retention struct {
 	Minutes   int64 `json:"retentionTimeInMinutes"`
 	Megabytes int64 `json:"retentionSizeInMB"`
-	// Unset marks the default. It reads as 0 and 0, as in Pulsar, but spares a topic that has no subscription.
+	// Unset marks the default. It reads as 0 and 0, as in Pulsar, but keeps the messages of a topic with no subscription.
 	Unset bool `json:"-"`
 }
 

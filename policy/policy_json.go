@@ -8,8 +8,8 @@ import (
 	"time"
 )
 
-// Each policy's shape in Pulsar's JSON, and the values that it may have.
-// Programs written for Pulsar compare some of the sentences below in full, which is why they are terse.
+// This file has each policy's form in Pulsar's JSON, and the values that it may have. Programs written for Pulsar
+// compare some of these error texts in full, which is why they are terse.
 
 func defineLimit(name string, levels Level, field func(*Policies) **int) definition {
 	return define(name, levels, field, convertingCodec(func(n int) int32 { return int32(min(n, math.MaxInt32)) }, func(n int32) (int, error) {

@@ -10,23 +10,25 @@ import (
 	"github.com/geminga-mq/geminga/policy/internal/record"
 )
 
-// A region that a topic's delete spared keeps the grants and global policies only if it has a namesake.
-// It says which in a field of its own, whose value is the stamp of that delete.
+// Deleting a topic does not affect the regions outside its replication list. If such a region has its own topic of
+// that name, it keeps the grants and global policies; if not, it clears them. It records its decision in
+// settled/REGION and, if it cleared them, in cleared/REGION. The value of both is the stamp of the delete.
 const (
 	resolvedPrefix = "settled/"
-	clearedPrefix  = "cleared/" // it had none, so nothing from before the delete holds there
+	clearedPrefix  = "cleared/" // the region had no such topic, so nothing set before the delete applies there
 
 	// trackedField gives a record to a topic that has global policies and nothing else in the catalog.
 	trackedField = "tracked"
 )
 
-// isDeleteBookkeeping tells the fields of a topic's record that no admin sets.
+// isDeleteBookkeeping reports whether a field of a topic's record only tracks deletes, and is not set by an admin.
 func isDeleteBookkeeping(field string) bool {
 	return field == recreatedField || field == trackedField ||
 		slices.ContainsFunc([]string{droppedPrefix, unusedPrefix, resolvedPrefix, clearedPrefix}, func(prefix string) bool { return strings.HasPrefix(field, prefix) })
 }
 
-// TrackTopic has the next delete of a topic made known to the regions that it spares.
+// TrackTopic makes sure that a topic has a record, so that regions outside its replication list learn of its next
+// delete.
 func (c *Catalog) TrackTopic(ctx context.Context, topic names.Topic) error {
 	return c.write(ctx, func() (record.Record, error) {
 		r, err := c.findOrNewTopic(topic)
@@ -38,7 +40,8 @@ func policiesClearedAt(r record.Record, region string) hlc.Stamp {
 	return record.Value[hlc.Stamp](r, clearedPrefix+region)
 }
 
-// unresolvedRemoteDelete returns the latest delete of a topic, if it spared this region and has yet to be settled here.
+// unresolvedRemoteDelete returns a topic's latest delete, and whether this region was outside it and has yet to
+// resolve it.
 func (c *Catalog) unresolvedRemoteDelete(r record.Record) (latest hlc.Stamp, is bool) {
 	for name, f := range r.Fields {
 		if strings.HasPrefix(name, droppedPrefix) && f.Stamp.Compare(latest) > 0 {
@@ -49,7 +52,8 @@ func (c *Catalog) unresolvedRemoteDelete(r record.Record) (latest hlc.Stamp, is 
 		latest.Compare(record.Value[hlc.Stamp](r, resolvedPrefix+c.region)) > 0
 }
 
-// UnresolvedRemoteDeletes returns the topics that [Catalog.Settle] has work for, in the namespaces that this region serves.
+// UnresolvedRemoteDeletes returns the topics that need [Catalog.ResolveRemoteDelete], in the namespaces that this
+// region serves.
 func (c *Catalog) UnresolvedRemoteDeletes() (topics []names.Topic) {
 	for _, r := range c.records.Scan(topicPrefix) {
 		if _, is := c.unresolvedRemoteDelete(r); !is {
@@ -63,16 +67,16 @@ func (c *Catalog) UnresolvedRemoteDeletes() (topics []names.Topic) {
 	return topics
 }
 
-// ResolveRemoteDelete acts on a delete of a topic that spared this region, if there is one. Unless this region has
-// the topic too, the grants and global policies from before the delete no longer hold here. HasLog is
-// asked whether it has a plain one.
+// ResolveRemoteDelete acts on a topic's delete that did not affect this region, if there is one. Unless this region
+// has a topic of the same name, the grants and global policies from before the delete stop applying here. The function
+// hasLog reports whether the region has a non-partitioned topic of that name.
 func (c *Catalog) ResolveRemoteDelete(ctx context.Context, topic names.Topic, hasLog func() (bool, error)) error {
 	r, _ := c.records.Find(topicPath(topic))
 	deleted, is := c.unresolvedRemoteDelete(r)
 	if !is {
 		return nil
 	}
-	namesake, err := hasLog()
+	hasSameNameTopic, err := hasLog()
 	if err != nil {
 		return err
 	}
@@ -81,10 +85,10 @@ func (c *Catalog) ResolveRemoteDelete(ctx context.Context, topic names.Topic, ha
 		if latest, is := c.unresolvedRemoteDelete(r); !is || latest != deleted {
 			return nil, nil
 		}
-		verdict := fields{resolvedPrefix + c.region: deleted}
-		if !namesake && recordInRegion(r, c.region).Counts[usedPrefix+c.region] == 0 {
-			verdict[clearedPrefix+c.region] = deleted
+		decision := fields{resolvedPrefix + c.region: deleted}
+		if !hasSameNameTopic && recordInRegion(r, c.region).Counts[usedPrefix+c.region] == 0 {
+			decision[clearedPrefix+c.region] = deleted
 		}
-		return []record.Record{c.setFields(r, verdict)}, nil
+		return []record.Record{c.setFields(r, decision)}, nil
 	})
 }

@@ -57,7 +57,8 @@ func (c *Catalog) seedRegions(ctx context.Context, regions []Region) error {
 	return c.records.Add(ctx, records)
 }
 
-// restampAboveSeeds restamps r above the seeds held for it: a region knows its own addresses best.
+// restampAboveSeeds stamps r above the other regions' seeds for the same record, because a region knows its own
+// addresses best.
 func (c *Catalog) restampAboveSeeds(r record.Record) record.Record {
 	held, _ := c.records.Get(r.Key)
 	for name, f := range r.Fields {

@@ -14,9 +14,9 @@ import (
 
 // Terms are counts, which merge to the larger, so no clock decides which region is a namespace's home.
 const (
-	termPrefix      = "term/"      // the last term in which a region was the home
-	forcedPrefix    = "forced/"    // the last of those that an operator vouched for
-	confirmedPrefix = "confirmed/" // the last of those that a majority then voted for
+	termPrefix      = "term/"      // + region: the last term in which it was the home
+	forcedPrefix    = "forced/"    // + region: the last term that an operator forced on it
+	confirmedPrefix = "confirmed/" // + region: the last forced term that a majority then voted for
 	votersField     = "voters"
 
 	termsPerCommit = 90
@@ -27,7 +27,8 @@ type Term struct {
 	Number int
 	// Home is empty if the namespace lacks the policy.
 	Home string
-	// Forced says that the home serves on an operator's word, until a majority has voted for it.
+	// Forced says that an operator forced this term, and no majority has voted for it yet. The home serves without
+	// votes until then.
 	Forced bool
 	// Regions and After are the policy's.
 	Regions []string
@@ -52,7 +53,8 @@ func termOf(r record.Record) Term {
 	return t
 }
 
-// IsWitnessFor reports whether a namespace has the policy autoFailover, and this region does not serve it.
+// IsWitnessFor reports whether this region only votes on a namespace's home: the namespace has the policy
+// autoFailover, and is not served here.
 func (c *Catalog) IsWitnessFor(name names.Namespace) bool {
 	r, _ := c.findNamespace(name)
 	t := termOf(r)
@@ -65,7 +67,8 @@ func (c *Catalog) Voters() []string { return c.withoutRetired(c.Regions()) }
 // Revision differs after any change that this node's reads can see.
 func (c *Catalog) Revision() int64 { return c.records.Revision() }
 
-// Terms returns that of each namespace with the policy autoFailover. Its Regions leave out those that could not serve it.
+// Terms returns the current term of each namespace with the policy autoFailover. A term's Regions leave out the
+// standbys that do not serve the namespace.
 func (c *Catalog) Terms() map[names.Namespace]Term {
 	all := map[names.Namespace]Term{}
 	for _, r := range c.records.Scan(namespacePrefix) {
@@ -87,7 +90,7 @@ func (c *Catalog) Terms() map[names.Namespace]Term {
 	return all
 }
 
-// TermChange is what the regions' votes allow this one to do about a namespace.
+// TermChange is a change to a namespace's term that the regions' votes allow this region to make.
 type TermChange struct {
 	Namespace names.Namespace
 	// Term is the one in which they voted. If it is over, nothing is changed.
@@ -126,14 +129,15 @@ func (c *Catalog) ChangeTerms(ctx context.Context, changes []TermChange) error {
 	return nil
 }
 
-// withAutomaticMove is a forced move that no operator has vouched for.
+// withAutomaticMove starts a term in the move's target with no hand-over. Unlike a term that an operator forces, it
+// serves only with a majority's votes.
 func (c *Catalog) withAutomaticMove(r record.Record, m Move, reason string) record.Record {
 	f := Failover{Forced: true, LastTarget: m.To, LastMove: c.newMoveReport(m, Done, MoveCause{Automatic: true, Reason: reason})}
 	f.LastMove.Forced = true
 	return c.setFields(startTerm(r, m.To), fields{failoverField: f})
 }
 
-// startTerm outranks every term that the record knows of.
+// startTerm gives a region a term higher than every other in the record.
 func startTerm(r record.Record, home string) record.Record {
 	last := 0
 	for name, number := range r.Counts {
@@ -152,8 +156,8 @@ func withCount(r record.Record, name string, count int) record.Record {
 	return r
 }
 
-// withTerm records the term that a move has asked for. An operator who forces one also vouches for the list of
-// regions, which is the way forward when most of the former ones are gone for good.
+// withTerm records the term that a move starts. Forcing a term also resets the voters to the current regions, so that
+// an operator can recover when most of the former voters are gone for good.
 func (c *Catalog) withTerm(r record.Record, t Term) record.Record {
 	r = startTerm(r, t.Home)
 	if t.Forced {
@@ -167,8 +171,8 @@ func (t Term) KeepsHomeUnder(regions []string) bool {
 	return t.Home == regions[0] || t.Regions[0] == regions[0] && slices.Contains(regions, t.Home)
 }
 
-// applyAutoFailoverChange gives a namespace the home that its new policy asks for: the first region of the list, unless that
-// is the same as before. So writing a policy again, as deployment tools do, takes no namespace back.
+// applyAutoFailoverChange makes the first region of a new policy's list the home, unless that region was first before
+// too. So writing the same policy again, as deployment tools do, does not move a namespace back after a failover.
 func (c *Catalog) applyAutoFailoverChange(before Term, r record.Record) record.Record {
 	now := termOf(r)
 	switch {
@@ -190,7 +194,7 @@ func (c *Catalog) applyAutoFailoverChange(before Term, r record.Record) record.R
 	return c.withAutomaticMove(r, Move{From: before.Home, To: now.Regions[0]}, "the policy autoFailover was given another home")
 }
 
-// applyTerm makes a namespace's moves agree with its term, which outranks them.
+// applyTerm derives a namespace's redirects from its term, which takes precedence over the stored ones.
 func (f *Failover) applyTerm(t Term) {
 	f.Term = t
 	if t.Home == "" {
@@ -202,7 +206,8 @@ func (f *Failover) applyTerm(t Term) {
 	}
 	// A home that was cut off may have begun a move after it was replaced.
 	if m := f.UnfinishedMove(); m != nil && m.From != t.Home {
-		f.Handover, f.LastMove = nil, f.LastMove.withStage(Cancelled)
+		f.Handover = nil
+		f.LastMove = f.LastMove.withStage(Cancelled)
 	}
 }
 

@@ -10,8 +10,8 @@ import (
 	"github.com/geminga-mq/geminga/policy/internal/record"
 )
 
-// Tombstone is a delete of a tenant, a namespace or a topic that still takes records of its own. They say what
-// the deleting region had seen, which is of no more use once every region has acted on the delete.
+// Tombstone identifies a delete of a tenant, a namespace or a topic that has not been archived. Its records say what
+// the deleting region had seen, which is needed only until every region has acted on the delete.
 type Tombstone struct {
 	Key        string   `json:"key"`
 	Generation []uint64 `json:"generation"`
@@ -39,7 +39,7 @@ func pathOf(key string) (path record.Path) {
 	return path
 }
 
-// LogPrefix returns what the names of the logs start with that the delete may have ended.
+// LogPrefix returns the prefix of the names of all logs that the delete may affect.
 func (t Tombstone) LogPrefix() string {
 	path := pathOf(t.Key)
 	if len(path) == 0 {
@@ -55,7 +55,8 @@ func TombstoneKeys(topic names.Topic) []string {
 	return append(topicPath(parent), deletionKey(parent), deletionKey(topic))
 }
 
-// Tombstones returns the deletes that have not been archived. One below a later delete goes with that, and is left out.
+// Tombstones returns the deletes that have not been archived. It leaves out those whose parent was deleted later,
+// since they are archived with the parent.
 func (c *Catalog) Tombstones() (all []Tombstone) {
 	for _, prefix := range []string{tenantPrefix, namespacePrefix, topicPrefix, deletionPrefix} {
 		for _, r := range c.records.Scan(prefix) {
@@ -67,7 +68,8 @@ func (c *Catalog) Tombstones() (all []Tombstone) {
 	return all
 }
 
-// awaitsArchive also holds for a tenant or a namespace that has been made again: the records of its former life remain.
+// awaitsArchive reports whether a record has a delete that is not archived yet. That includes a tenant or a namespace
+// that has been created again, because the records of its previous generation remain.
 func (c *Catalog) awaitsArchive(r record.Record) bool {
 	deleted := r.IsTombstone() || (r.Generation[len(r.Generation)-1] > 0 && !strings.HasPrefix(r.Key, topicPrefix))
 	if !deleted || !slices.Equal(c.records.Generation(pathOf(r.Key)), r.Generation) {
@@ -82,8 +84,8 @@ func (c *Catalog) KnowsOfDelete(t Tombstone) bool {
 	return slices.Compare(c.records.Generation(pathOf(t.Key)), t.Generation) >= 0
 }
 
-// Archive keeps only the generations of some deletes, here and then in every region. It is for those on which every
-// region that has not been retired has acted, and needs version 2 in all of them.
+// Archive replaces the records of some deletes with just their generations, here and then in every region. Every
+// region that is not retired must have acted on those deletes, and must have version 2.
 func (c *Catalog) Archive(ctx context.Context, tombstones []Tombstone) error {
 	for more := true; more; {
 		err := c.records.Update(ctx, func() ([]record.Record, error) {
@@ -104,7 +106,7 @@ func (c *Catalog) Archive(ctx context.Context, tombstones []Tombstone) error {
 	return nil
 }
 
-// unaffectedRegionCounts returns the counts of a topic's delete that name the regions which it did not concern.
+// unaffectedRegionCounts returns the counts in a topic's delete that name the regions which it did not affect.
 func unaffectedRegionCounts(r record.Record) map[string]int {
 	counts := maps.Clone(r.Counts)
 	maps.DeleteFunc(counts, func(name string, last int) bool {

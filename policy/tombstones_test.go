@@ -72,8 +72,8 @@ func TestArchivedDeletesTakeNoKeysAndStillHold(t *testing.T) {
 			}
 		}
 		conflicts, err := c.Conflicts(ctx)
-		if lives := c.Generations(topics[1]); err != nil || len(conflicts) > 0 || lives.Current != current || c.DeleteArchived(topics[1], current) {
-			t.Errorf("the topic that was made again has %+v, with the conflicts %v, %v", lives, conflicts, err)
+		if generations := c.Generations(topics[1]); err != nil || len(conflicts) > 0 || generations.Current != current || c.DeleteArchived(topics[1], current) {
+			t.Errorf("the topic that was made again has %+v, with the conflicts %v, %v", generations, conflicts, err)
 		}
 	}
 }

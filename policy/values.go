@@ -92,8 +92,8 @@ func (p *Policies) read(name string, value json.RawMessage, strict bool) error {
 	return nil
 }
 
-// Checked returns an admin's change as it is to be stored, or says what is wrong with it. Held is
-// what the level has set so far.
+// Checked validates an admin's change, and returns it as it is to be stored. The argument held is what the level has
+// set so far.
 func (v Values) Checked(level Level, held Policies) (Values, error) {
 	var p Policies
 	for _, name := range slices.Sorted(maps.Keys(v)) {

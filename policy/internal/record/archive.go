@@ -12,10 +12,12 @@ import (
 	"github.com/geminga-mq/geminga/internal/hlc"
 )
 
-// A delete cannot simply be forgotten. A region that was retired, or is put back from a copy, would bring back what
-// it still has, and a generation that fell to zero would let the old delete end what has been made since. So the
-// generation alone is archived, under a hash of the key, in a page that thousands of deletes share. A page is a record
-// like any other, and goes with its parent. A record that the archive supersedes is dropped, wherever it comes from.
+// A delete cannot simply be forgotten. A region that was retired, or is restored from a copy, would bring back the
+// deleted record. And if the generation fell to zero, the old delete would remove whatever has been created since.
+//
+// So the archive keeps only the generation, under a hash of the key, in a page that thousands of deletes share. A page
+// is replicated like any other record, and is deleted with its parent. A record that the archive supersedes is
+// dropped, wherever it comes from. A page's key is:
 //
 //	deleted/<hash of the shared counts>-<number>/<parent's key>
 const (
@@ -74,7 +76,8 @@ func (t *Table) archived(key string) (tombstone Record, found bool) {
 	return tombstone, found
 }
 
-// obsolete reports whether the archive says all that a record does, or that the life it belongs to is over.
+// obsolete reports whether a record adds nothing to the archive, or belongs to a generation that the archive shows as
+// deleted.
 func (t *Table) obsolete(r Record) bool {
 	if len(t.pages) == 0 {
 		return false
@@ -137,7 +140,7 @@ func (t *Table) isDescendant(key, ancestor string, known map[string]bool) bool {
 	return is
 }
 
-// drop takes a key out of the table, and notes that the store has yet to lose it. t.mu is held.
+// drop takes a key out of the table, and queues it for removal from the store. t.mu is held.
 func (t *Table) drop(key string) {
 	b := t.bucket(key)
 	if r, held := b.rows[key]; held {
@@ -191,7 +194,8 @@ func (t *Table) ArchivePages(tombstones []Record) (pages []Record, count int) {
 			break
 		}
 		generation := tombstones[count].Generation
-		page.Counts[hash], page.KnownAtDelete = int(generation[len(generation)-1]), page.KnownAtDelete.with(tombstones[count].KnownAtDelete...)
+		page.Counts[hash] = int(generation[len(generation)-1])
+		page.KnownAtDelete = page.KnownAtDelete.with(tombstones[count].KnownAtDelete...)
 		changes[page.Key] = page
 	}
 	return slices.SortedFunc(maps.Values(changes), func(a, b Record) int { return cmp.Compare(a.Key, b.Key) }), count

@@ -1,6 +1,13 @@
-// Package record keeps records that every region may change alone, and that agree again once the
-// regions have exchanged them, in whatever order. It knows nothing of what the fields mean, so a
-// kind of record or a field that only a newer binary understands passes through unharmed.
+// Package record stores records that every region may change without the others, and that converge once the regions
+// have exchanged them, in any order. It does not interpret fields, so a kind of record or a field that only a newer
+// binary understands passes through unchanged.
+//
+// A [Record] has last-writer-wins fields, counts that merge to the larger, and a generation that each delete raises. A
+// [Table] holds records in memory and compares itself with another region's by a digest. A [Replica] keeps a table in
+// step with the region's metadata store, and writes to that store.
+//
+// [Merge] is commutative, associative and idempotent. A key's generation never falls, even after its delete has been
+// archived. A region's writes have one order, because each is a compare-and-set on the same head key.
 package record
 
 import (
@@ -24,18 +31,20 @@ var format = stored.Format{Name: "catalog record", Version: version}
 // Record is the state of one named thing. Its maps and slices are shared, and never changed in place.
 type Record struct {
 	Key string `json:"key"`
-	// Generation counts the deletes of each ancestor, outermost first, and then of the record itself.
-	// A record whose ancestors have moved on is thereby dead, with no write of its own.
+	// Generation counts the deletes of each ancestor, outermost first, and then of the record itself. So deleting a
+	// parent makes its children invisible without writing them.
 	Generation []uint64 `json:"generation"`
 	// Live says that the record was created in this generation.
 	Live   bool             `json:"live,omitempty"`
 	Fields map[string]Field `json:"fields,omitempty"` // merge to the later
 	Counts map[string]int   `json:"counts,omitempty"` // merge to the larger
-	// KnownAtDelete is what those who deleted its former lives, or its ancestors', knew of them.
+	// KnownAtDelete covers the changes that were known to the regions which deleted earlier generations of this record
+	// or its ancestors. A change that it does not cover was lost to a delete.
 	KnownAtDelete VersionVector `json:"ended,omitempty"`
 }
 
-// Field is a JSON value and when it was set. A removed value stays, as null, to outrank older ones.
+// Field is a JSON value and when it was set. A removed value stays, as null, so that it wins a merge with older
+// values.
 type Field struct {
 	Value      json.RawMessage `json:"value"`
 	Stamp      hlc.Stamp       `json:"stamp"`
@@ -90,7 +99,8 @@ func (r Record) With(name string, value any, stamp hlc.Stamp) Record {
 	return r
 }
 
-// Deleted returns the state that deletes r and everything below it, of which the deleter knows below.
+// Deleted returns the record that deletes r and its descendants. The argument lists the descendants that the deleting
+// region knows of.
 func (r Record) Deleted(below ...Record) Record {
 	next := Record{Key: r.Key, Generation: slices.Clone(r.Generation)}
 	next.Generation[len(next.Generation)-1]++
@@ -103,7 +113,7 @@ func (r Record) Deleted(below ...Record) Record {
 	return next
 }
 
-// BelongsTo reports whether r belongs to that life of an ancestor.
+// BelongsTo reports whether r belongs to the generation that the given record of an ancestor has.
 func (r Record) BelongsTo(ancestor Record) bool {
 	depth := len(ancestor.Generation)
 	return len(r.Generation) > depth && slices.Equal(r.Generation[:depth], ancestor.Generation)

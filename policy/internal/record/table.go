@@ -23,8 +23,8 @@ const (
 	batchBytes   = 256 << 10
 )
 
-// ErrBehind refuses a write that the merge would discard: the record has already arrived from a later
-// life of its parent, and that parent has not.
+// ErrBehind refuses a write that the merge would discard: the record has already arrived from a later generation of
+// its parent, but the parent's own record has not.
 var ErrBehind = errors.New("this region's catalog is still catching up with another's: try again")
 
 // Path is the key of a record, after those of its ancestors.
@@ -100,7 +100,7 @@ func (t *Table) get(key string) (Record, bool) {
 	return t.archived(key)
 }
 
-// Find returns the record at path, if it and its ancestors live and it belongs to their present lives.
+// Find returns the record at path, if it and its ancestors are live and it belongs to their current generations.
 func (t *Table) Find(path Path) (Record, bool) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
@@ -164,7 +164,7 @@ func (t *Table) Generation(path Path) []uint64 {
 	return generation
 }
 
-// NewRecord returns the empty, live record that starts the next life of key under parent.
+// NewRecord returns the empty, live record that starts the next generation of key under parent.
 func (t *Table) NewRecord(parent Record, key string) (Record, error) {
 	generation := append(slices.Clone(parent.Generation), 0)
 	if former, ok := t.Get(key); ok && slices.Compare(former.Generation, generation) > 0 {
@@ -192,13 +192,13 @@ func (t *Table) effectiveChanges(records []Record) []Record {
 		}
 		merged[r.Key] = Merge(held, r)
 	}
-	var news []Record
+	var changed []Record
 	for _, key := range keys {
 		if !t.contains(merged[key]) && !t.Obsolete(merged[key]) {
-			news = append(news, merged[key])
+			changed = append(changed, merged[key])
 		}
 	}
-	return news
+	return changed
 }
 
 func (t *Table) contains(r Record) bool {
@@ -223,29 +223,29 @@ func (t *Table) ContainsBatch(batch []byte) bool {
 	return refused == nil && len(t.effectiveChanges(records)) == 0
 }
 
-// Digest is a version byte and each bucket's hash. Equal tables have equal summaries.
+// Digest is a version byte and each bucket's hash. Equal tables have equal digests.
 func (t *Table) Digest() []byte {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	summary := append(make([]byte, 0, digestSize), version)
+	digest := append(make([]byte, 0, digestSize), version)
 	for i := range t.buckets {
-		summary = binary.BigEndian.AppendUint64(summary, t.buckets[i].hash)
+		digest = binary.BigEndian.AppendUint64(digest, t.buckets[i].hash)
 	}
-	return summary
+	return digest
 }
 
-// Differences returns batches with every record that the table of that summary may lack.
-func (t *Table) Differences(summary []byte) ([][]byte, error) {
-	if len(summary) > 0 && summary[0] > version {
-		return nil, fmt.Errorf("catalog summary format %d is newer than this binary's %d: upgrade this node", summary[0], version)
+// Differences returns batches with every record that the table with that digest may lack.
+func (t *Table) Differences(digest []byte) ([][]byte, error) {
+	if len(digest) > 0 && digest[0] > version {
+		return nil, fmt.Errorf("catalog summary format %d is newer than this binary's %d: upgrade this node", digest[0], version)
 	}
-	if len(summary) != digestSize {
-		return nil, fmt.Errorf("malformed catalog summary: %d bytes, not %d", len(summary), digestSize)
+	if len(digest) != digestSize {
+		return nil, fmt.Errorf("malformed catalog summary: %d bytes, not %d", len(digest), digestSize)
 	}
 	var records []Record
 	t.mu.RLock()
 	for i := range t.buckets {
-		if b := &t.buckets[i]; b.hash != binary.BigEndian.Uint64(summary[1+8*i:]) {
+		if b := &t.buckets[i]; b.hash != binary.BigEndian.Uint64(digest[1+8*i:]) {
 			records = b.appendAfter(records, 0)
 		}
 	}
@@ -253,16 +253,16 @@ func (t *Table) Differences(summary []byte) ([][]byte, error) {
 	return encodeBatches(records), nil
 }
 
-// Changes returns batches with the records that changed after an earlier call's mark, and a new mark.
-func (t *Table) Changes(after uint64) (batches [][]byte, mark uint64) {
+// Changes returns batches with the records that changed after a sequence number, and the table's current number.
+func (t *Table) Changes(after uint64) (batches [][]byte, latest uint64) {
 	var records []Record
 	t.mu.RLock()
 	for i := range t.buckets {
 		records = t.buckets[i].appendAfter(records, after)
 	}
-	mark = t.sequence
+	latest = t.sequence
 	t.mu.RUnlock()
-	return encodeBatches(records), mark
+	return encodeBatches(records), latest
 }
 
 func (b *bucket) appendAfter(records []Record, sequence uint64) []Record {

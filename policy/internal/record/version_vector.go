@@ -8,24 +8,24 @@ import (
 	"github.com/geminga-mq/geminga/internal/hlc"
 )
 
-// VersionVector is the latest change by each region that someone knew of, sorted by region. Stamps alone
-// cannot tell a change that followed another from one that was made without hearing of it.
+// VersionVector holds the stamp of the latest known change by each region, sorted by region. It is needed because
+// stamps alone cannot tell a change that followed another from a concurrent one.
 type VersionVector []hlc.Stamp
 
 // Covers reports whether a change was known. One that no region stamped, such as a seed, always is.
-func (h VersionVector) Covers(s hlc.Stamp) bool {
-	return s.Region == "" || slices.ContainsFunc(h, func(known hlc.Stamp) bool { return known.Region == s.Region && known.Compare(s) >= 0 })
+func (v VersionVector) Covers(s hlc.Stamp) bool {
+	return s.Region == "" || slices.ContainsFunc(v, func(known hlc.Stamp) bool { return known.Region == s.Region && known.Compare(s) >= 0 })
 }
 
-// with leaves h as it is.
-func (h VersionVector) with(stamps ...hlc.Stamp) VersionVector {
+// with returns a vector that also covers the stamps. It does not modify v.
+func (v VersionVector) with(stamps ...hlc.Stamp) VersionVector {
 	for _, s := range stamps {
-		if !h.Covers(s) {
-			h = append(slices.DeleteFunc(slices.Clone(h), func(known hlc.Stamp) bool { return known.Region == s.Region }), s)
-			slices.SortFunc(h, func(a, b hlc.Stamp) int { return strings.Compare(a.Region, b.Region) })
+		if !v.Covers(s) {
+			v = append(slices.DeleteFunc(slices.Clone(v), func(known hlc.Stamp) bool { return known.Region == s.Region }), s)
+			slices.SortFunc(v, func(a, b hlc.Stamp) int { return strings.Compare(a.Region, b.Region) })
 		}
 	}
-	return h
+	return v
 }
 
 func (f Field) versionVector() VersionVector { return f.Supersedes.with(f.Stamp) }
