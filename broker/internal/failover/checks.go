@@ -67,7 +67,7 @@ func plural[N int | int64](count N, one, many string) string {
 	return fmt.Sprint(count, " ", many)
 }
 
-// preflight is what the regions have said before a move.
+// preflight is what the regions reported before a move. The checks are computed from it, with no further calls.
 type preflight struct {
 	policy.Move
 	regions        [2]policy.Region // the source and the target
@@ -75,57 +75,58 @@ type preflight struct {
 	others         map[string]regionState
 	silent         []string // the other regions that did not answer
 	hasVersion1    bool     // the source or the target has version 1
-	sourceEpoch    int      // the source's count of them
+	sourceEpoch    int      // the source's failover epoch
 	autoFailover   bool     // the namespace has the policy autoFailover
 }
 
-func (v preflight) checks() []Check {
-	return []Check{v.checkLink(), v.checkBacklog(), v.checkHistory(), v.checkSubscriptions(), v.checkClients(), v.checkPermissions(), v.checkSchemas(), v.checkQuotas(), v.checkReceipts()}
+func (p preflight) checks() []Check {
+	return []Check{p.checkLink(), p.checkBacklog(), p.checkHistory(), p.checkSubscriptions(), p.checkClients(), p.checkPermissions(), p.checkSchemas(), p.checkQuotas(), p.checkReceipts()}
 }
 
-func (v preflight) checkLink() Check {
+func (p preflight) checkLink() Check {
 	var f findings
-	from, to := v.regions[0], v.regions[1]
+	from, to := p.regions[0], p.regions[1]
 	for key, urls := range map[string][2]string{
 		"brokerServiceUrl": {from.Pulsar, to.Pulsar}, "brokerServiceUrlTls": {from.PulsarTLS, to.PulsarTLS},
 		"serviceUrl": {from.HTTP, to.HTTP}, "serviceUrlTls": {from.HTTPS, to.HTTPS},
 	} {
 		if urls[0] != "" && urls[1] == "" {
-			f.fail("cluster %s has no %s to send clients to", v.To, key)
+			f.fail("cluster %s has no %s to send clients to", p.To, key)
 		}
 	}
 	if to.Pulsar == "" && to.PulsarTLS == "" {
-		f.fail("cluster %s has no brokerServiceUrl to send clients to", v.To)
+		f.fail("cluster %s has no brokerServiceUrl to send clients to", p.To)
 	}
-	if v.target.NoMajority {
-		f.fail("%s reaches no majority of the regions, and could not serve under policy autoFailover", v.To)
+	if p.target.NoMajority {
+		f.fail("%s reaches no majority of the regions, and could not serve under policy autoFailover", p.To)
 	}
-	return f.toCheck("link", "every broker of %s and %s answers", v.From, v.To)
+	return f.toCheck("link", "every broker of %s and %s answers", p.From, p.To)
 }
 
-func (v preflight) checkBacklog() Check {
+func (p preflight) checkBacklog() Check {
 	var f findings
-	for name, t := range v.source.Topics {
+	for name, t := range p.source.Topics {
 		switch {
 		case !t.Replicated && len(t.Clients)+len(t.Subscriptions) > 0:
-			f.fail("%s is in use, and not replicated to %s", name, v.To)
+			f.fail("%s is in use, and not replicated to %s", name, p.To)
 		case !t.Replicated:
-			f.warn("%s is not replicated to %s", name, v.To)
+			f.warn("%s is not replicated to %s", name, p.To)
 		case t.Waiting != "" && !t.CaughtUp:
 			f.fail("%s is not being copied: %s", name, t.Waiting)
 		}
 	}
-	return f.toCheck("backlog", "%s has yet to get %s of %s", v.To,
-		plural(v.source.backlog(), "entry", "entries"), plural(len(v.source.Topics), "topic", "topics"))
+	return f.toCheck("backlog", "%s has yet to get %s of %s", p.To,
+		plural(p.source.backlog(), "entry", "entries"), plural(len(p.source.Topics), "topic", "topics"))
 }
 
-// checkHistory finds a subscription whose messages the target has let go of, as it may while it knows of none.
-func (v preflight) checkHistory() Check {
+// checkHistory fails if the target has trimmed messages that a subscription has yet to ack. The target may do that
+// while it does not know of the subscription.
+func (p preflight) checkHistory() Check {
 	var f findings
-	for name, t := range v.source.Topics {
-		there := v.target.Topics[name]
+	for name, t := range p.source.Topics {
+		there := p.target.Topics[name]
 		if t.Compacted && !there.Compacted {
-			f.warn("%s has not been compacted in %s, which may have dropped the last value of a key", name, v.To)
+			f.warn("%s has not been compacted in %s, which may have dropped the last value of a key", name, p.To)
 		}
 		for subscription, s := range t.Subscriptions {
 			if own, exists := there.Subscriptions[subscription]; !t.Replicated || exists && !own.Replicated {
@@ -133,24 +134,25 @@ func (v preflight) checkHistory() Check {
 			}
 			for origin, released := range there.Released {
 				if released > s.Passed[origin] {
-					f.fail("subscription %q of %s has yet to ack messages that %s no longer keeps: let it catch up", subscription, name, v.To)
+					f.fail("subscription %q of %s has yet to ack messages that %s no longer keeps: let it catch up", subscription, name, p.To)
 				}
 			}
 		}
 	}
-	return f.toCheck("history", "%s keeps every message that a subscription has yet to ack", v.To)
+	return f.toCheck("history", "%s keeps every message that a subscription has yet to ack", p.To)
 }
 
-// checkSubscriptions finds one that would be merged with a namesake, whose consumers would then miss messages.
-func (v preflight) checkSubscriptions() Check {
+// checkSubscriptions fails if replicating a subscription would merge it with another region's subscription of the same
+// name, whose consumers would then miss messages.
+func (p preflight) checkSubscriptions() Check {
 	var f findings
 	regions := map[string]regionState{}
-	maps.Copy(regions, v.others)
-	if !v.Back { // on the way back, one that the target has of its own is left alone
-		regions[v.To] = v.target
+	maps.Copy(regions, p.others)
+	if !p.Back { // an undo leaves the target's own subscriptions alone
+		regions[p.To] = p.target
 	}
 	count, unreplicated := 0, 0
-	for name, t := range v.source.Topics {
+	for name, t := range p.source.Topics {
 		for subscription, s := range t.Subscriptions {
 			count++
 			if s.Replicated {
@@ -159,37 +161,37 @@ func (v preflight) checkSubscriptions() Check {
 			unreplicated++
 			for region, a := range regions {
 				if _, exists := a.Topics[name].Subscriptions[subscription]; exists {
-					f.fail("%s and %s each have their own subscription %q of %s: replicate it, or delete one", v.From, region, subscription, name)
+					f.fail("%s and %s each have their own subscription %q of %s: replicate it, or delete one", p.From, region, subscription, name)
 				}
 			}
 		}
 	}
-	if unreplicated > 0 && len(v.silent) > 0 {
-		f.warn("a subscription that is not replicated so far will be merged with any namesake in %s, which did not answer", strings.Join(v.silent, " or "))
+	if unreplicated > 0 && len(p.silent) > 0 {
+		f.warn("a subscription that is not replicated so far will be merged with any namesake in %s, which did not answer", strings.Join(p.silent, " or "))
 	}
 	return f.toCheck("subscriptions", "%d will move, %d of them not replicated so far", count, unreplicated)
 }
 
-// checkClients finds those that the target would refuse. Some never try again.
-func (v preflight) checkClients() Check {
+// checkClients fails if the target would refuse an attached client, because some clients never try again.
+func (p preflight) checkClients() Check {
 	var f findings
 	producers, consumers, readers := 0, 0, 0
-	for name, t := range v.source.Topics {
-		there := v.target.Topics[name]
+	for name, t := range p.source.Topics {
+		there := p.target.Topics[name]
 		producing := slices.ContainsFunc(there.Clients, func(c topic.AttachedClient) bool { return c.Subscription == "" })
-		if t.Terminated && producing && !v.hasVersion1 {
-			f.fail("%s is terminated in %s, so the producers that it has in %s would be closed", name, v.From, v.To)
-		} else if t.Terminated && !there.Terminated && v.hasVersion1 {
-			f.warn("%s is not terminated in %s, where it takes producers and has no end", name, v.To)
+		if t.Terminated && producing && !p.hasVersion1 {
+			f.fail("%s is terminated in %s, so the producers that it has in %s would be closed", name, p.From, p.To)
+		} else if t.Terminated && !there.Terminated && p.hasVersion1 {
+			f.warn("%s is not terminated in %s, where it takes producers and has no end", name, p.To)
 		}
 		for _, c := range t.Clients {
 			switch {
 			case c.Subscription == "":
 				producers++
 				if c.Exclusive && there.Handover.Epoch > t.Handover.Epoch {
-					f.fail("%v of %s would be fenced: %s has had exclusive producers of its own", c, name, v.To)
+					f.fail("%v of %s would be fenced: %s has had exclusive producers of its own", c, name, p.To)
 				}
-			case c.Reader && !v.hasVersion1:
+			case c.Reader && !p.hasVersion1:
 				consumers++
 				continue
 			case c.Reader:
@@ -199,75 +201,75 @@ func (v preflight) checkClients() Check {
 				consumers++
 			}
 			if i := slices.IndexFunc(there.Clients, c.ConflictsWith); i >= 0 {
-				f.fail("%v of %s cannot attach beside %v in %s", c, name, there.Clients[i], v.To)
+				f.fail("%v of %s cannot attach beside %v in %s", c, name, there.Clients[i], p.To)
 			}
 		}
 	}
-	if v.hasVersion1 && v.sourceEpoch >= policy.MaxFailoverEpoch {
+	if p.hasVersion1 && p.sourceEpoch >= policy.MaxFailoverEpoch {
 		f.fail("message ids of version 1 have room for no further move, so consumers would drop messages: run `geminga upgrade finalize` in both regions")
 	}
 	if readers > 0 {
-		f.warn("%s will be closed, and must start again from a time or an end: message ids hold only in %s", plural(readers, "reader", "readers"), v.From)
+		f.warn("%s will be closed, and must start again from a time or an end: message ids hold only in %s", plural(readers, "reader", "readers"), p.From)
 	}
 	attached := plural(producers, "producer", "producers") + " and " + plural(consumers, "consumer", "consumers")
-	if v.Back && !v.autoFailover {
-		return f.toCheck("clients", "%s will dial their service URL again: those that it leads to %s will move, and the others stay", attached, v.To)
+	if p.Back && !p.autoFailover {
+		return f.toCheck("clients", "%s will dial their service URL again: those that it leads to %s will move, and the others stay", attached, p.To)
 	}
 	return f.toCheck("clients", "%s will move", attached)
 }
 
-func (v preflight) checkPermissions() Check {
+func (p preflight) checkPermissions() Check {
 	var f findings
-	for _, reason := range v.target.Unauthorized {
-		f.fail("%s would refuse some clients: %s", v.To, reason)
+	for _, reason := range p.target.Unauthorized {
+		f.fail("%s would refuse some clients: %s", p.To, reason)
 	}
-	for _, key := range v.source.KeyFingerprints {
-		if len(v.target.KeyFingerprints) > 0 && !slices.Contains(v.target.KeyFingerprints, key) {
-			f.warn("%s checks tokens with a key that %s lacks", v.From, v.To)
+	for _, key := range p.source.KeyFingerprints {
+		if len(p.target.KeyFingerprints) > 0 && !slices.Contains(p.target.KeyFingerprints, key) {
+			f.warn("%s checks tokens with a key that %s lacks", p.From, p.To)
 		}
 	}
-	return f.toCheck("permissions", "%s lets in every client that is attached", v.To)
+	return f.toCheck("permissions", "%s lets in every client that is attached", p.To)
 }
 
-func (v preflight) checkSchemas() Check {
+func (p preflight) checkSchemas() Check {
 	var f findings
-	for name, t := range v.source.Topics {
+	for name, t := range p.source.Topics {
 		// With a backlog, a schema may be on its way ahead of its messages.
-		lacking := slices.ContainsFunc(t.Schemas, func(version int64) bool { return !slices.Contains(v.target.Topics[name].Schemas, version) })
+		lacking := slices.ContainsFunc(t.Schemas, func(version int64) bool { return !slices.Contains(p.target.Topics[name].Schemas, version) })
 		if t.Replicated && lacking && t.CaughtUp {
-			f.fail("%s lacks a schema of %s", v.To, name)
+			f.fail("%s lacks a schema of %s", p.To, name)
 		}
 	}
-	return f.toCheck("schemas", "%s has every schema, or is being sent it", v.To)
+	return f.toCheck("schemas", "%s has every schema, or is being sent it", p.To)
 }
 
-func (v preflight) checkQuotas() Check {
+func (p preflight) checkQuotas() Check {
 	var f findings
-	for name, t := range v.source.Topics {
-		there := v.target.Topics[name]
+	for name, t := range p.source.Topics {
+		there := p.target.Topics[name]
 		if there.Refusal != "" && t.Refusal == "" {
-			f.fail("%s takes no producers: %s", v.To, there.Refusal)
+			f.fail("%s takes no producers: %s", p.To, there.Refusal)
 		}
 		if reason := there.Limits.Exceeded(slices.Concat(t.Clients, there.Clients)); reason != "" {
-			f.fail("%s in %s %s", name, v.To, reason)
+			f.fail("%s in %s %s", name, p.To, reason)
 		}
 	}
-	return f.toCheck("quotas", "no quota or limit of %s stands in the way", v.To)
+	return f.toCheck("quotas", "no quota or limit of %s stands in the way", p.To)
 }
 
 // checkReceipts finds a topic whose policy remoteAcks would hold up the move, or its producers afterwards.
-func (v preflight) checkReceipts() Check {
+func (p preflight) checkReceipts() Check {
 	var f findings
-	for name, t := range v.source.Topics {
-		there := v.target.Topics[name]
+	for name, t := range p.source.Topics {
+		there := p.target.Topics[name]
 		stalled := len(t.Reachable) < t.RemoteAcks
 		switch {
 		case stalled && t.Unconfirmed:
 			f.fail("%s has messages that wait for the %d regions of policy remoteAcks: mend a peer, or lower the policy", name, t.RemoteAcks)
 		case !stalled && len(there.Reachable) < there.RemoteAcks:
-			f.fail("%s would get no receipts in %s, which reaches %d of the %d regions of policy remoteAcks", name, v.To, len(there.Reachable), there.RemoteAcks)
-		case needsRegionForReceipts(there, v.From):
-			f.warn("under policy remoteAcks, %s gives receipts only while %s is up", v.To, v.From)
+			f.fail("%s would get no receipts in %s, which reaches %d of the %d regions of policy remoteAcks", name, p.To, len(there.Reachable), there.RemoteAcks)
+		case needsRegionForReceipts(there, p.From):
+			f.warn("under policy remoteAcks, %s gives receipts only while %s is up", p.To, p.From)
 		}
 	}
 	return f.toCheck("receipts", "policy remoteAcks holds nothing up")

@@ -15,18 +15,19 @@ import (
 
 // These count in units of [Options.Second].
 const (
-	// Most moves have ended before either region sees a need to step in.
+	// How long each region's driver waits before its first step. Most moves have ended by then.
 	sourceDriverDelay, targetDriverDelay = 2, 5
-	// The source gives up first. If both regions are up, the target hears of that before it would force the move.
+	// How long the other region may fail to answer. The source cancels first, so if both regions are up, the target
+	// hears of that before it would force the move.
 	cancelAfter, forceAfter = 10, 20
-	// maxHandoverWait is how long clients wait for a hand-over that both regions work on. The target calls it off only
-	// if the source has not, as when that is of version 1.
+	// maxHandoverWait is how long clients wait for a hand-over while both regions answer. The target cancels it only
+	// if the source has not, as when the source has version 1.
 	maxHandoverWait, maxHandoverWaitInTarget = 120, 150
 )
 
-// driver takes one move to its end, whatever becomes of its caller. Each broker of the two regions has one for every
-// unfinished move, and the first that is alive in each region acts. Either region is enough to end the move: the source
-// by calling it off, and the target by forcing it.
+// driver takes one move to its end, even if its caller has gone. Every broker of the two regions runs one for each
+// unfinished move, and only the first live broker of each region acts. Either region can end the move alone: the
+// source by cancelling it, and the target by forcing it.
 type driver struct {
 	*Service
 	name names.Namespace
@@ -87,7 +88,7 @@ func (d *driver) step(ctx context.Context) error {
 		return err
 	}
 
-	// A step that runs out of time, as with very many topics, says nothing against either region.
+	// A step that times out, as with very many topics, does not show that either region has failed.
 	silent, failed := errors.AsType[regionError](m.handoverErr)
 	if !failed || outOfTime || !d.inSource() && silent.region != d.move.From {
 		d.failingSince = time.Time{}

@@ -1,7 +1,3 @@
-// Package failover moves a namespace's clients from one region to another.
-//
-// All that a move remembers is in the catalog, so any node of any region can take it a step further,
-// and a step that was interrupted can be taken again. The brokers of its two regions do so until it has ended.
 package failover
 
 import (
@@ -22,7 +18,7 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// stepTimeout is below the half minute for which callers wait.
+// stepTimeout is below the 30 seconds that callers wait by default.
 const stepTimeout = 25 * time.Second
 
 // Options are the parts of a node that a Service works on.
@@ -35,11 +31,11 @@ type Options struct {
 	Logger  *slog.Logger
 	// Record adds a stage of a move to the audit. It may be given the same one again.
 	Record func(context.Context, names.Namespace, policy.MoveReport) error
-	// Second is the unit of the brokers' patience with a move; a second if zero.
+	// Second is the unit of the drivers' timeouts, which tests shorten. It is one second if zero.
 	Second time.Duration
 }
 
-// Service leads the moves that this node is asked for, and does its part in the others.
+// Service takes the steps of the moves that this node is asked for, and answers the queries of other nodes' moves.
 type Service struct {
 	Options
 	stops        []func()
@@ -47,7 +43,7 @@ type Service struct {
 	terminations terminationAnnouncer
 }
 
-// Start has the node answer other nodes' questions until Close.
+// Start has the node answer other nodes' queries, and drive unfinished moves, until Close.
 func Start(o Options) *Service {
 	o.Second = cmp.Or(o.Second, time.Second)
 	s := &Service{Options: o}
@@ -80,7 +76,8 @@ type Request struct {
 	Force      bool `json:"force"`
 	DryRun     bool `json:"dryRun"`
 	SkipChecks bool `json:"skipChecks"`
-	// Follow asks after the move of an earlier step, with the From and To of its Progress, and never begins it anew.
+	// Follow asks for the progress of a move that an earlier step began, and never begins a new one. From and To are
+	// those of that step's Progress.
 	Follow bool `json:"follow,omitempty"`
 	// By is the caller's role.
 	By string `json:"-"`
@@ -89,7 +86,7 @@ type Request struct {
 // Stage says how far a move has come.
 type Stage string
 
-// Asking again takes a move on from CatchingUp and HandingOver. The others are ends.
+// A move in CatchingUp or HandingOver goes on when the caller asks again. The other stages are final.
 const (
 	Refused     Stage = "refused"
 	Ready       Stage = "ready" // in a dry run
@@ -140,20 +137,22 @@ func (s *Service) Step(ctx context.Context, namespace names.Namespace, request R
 		err = m.advance(ctx, state)
 	}
 	progress, err := m.outcome(ctx, err)
-	// A step that another node has overtaken reports no end, and its caller must not begin the move anew either.
+	// If another node has taken the move further, this step does not report its end. The caller must then follow the
+	// move, and not begin a new one.
 	progress.Unfinished = m.handoverErr != nil || !request.DryRun && m.unfinished()
 	return progress, err
 }
 
-// AwaitRegions returns the regions of a namespace that, after a few seconds, do not act on its policy autoFailover as this node knows it.
+// AwaitRegions waits a few seconds for a namespace's regions to apply its policy autoFailover as this node knows it,
+// and returns those that have not.
 func (s *Service) AwaitRegions(ctx context.Context, n policy.Namespace) []string {
 	m := &moveStep{Service: s, namespace: n}
 	_, silent := m.queryRegions(ctx, slices.DeleteFunc(s.Catalog.Voters(), func(region string) bool { return !n.ServedIn(region) }))
 	return silent
 }
 
-// outcome has the caller ask again if the step has only run out of time, as with very many
-// topics. What it did is kept, and an error would leave the clients waiting for the operator.
+// outcome turns a timeout, as with very many topics, into progress, so that the caller asks again. The step's work is
+// kept, whereas an error would leave the clients waiting for the operator.
 func (m *moveStep) outcome(ctx context.Context, err error) (Progress, error) {
 	if err != nil && ctx.Err() != nil {
 		m.setStage(HandingOver, "the step took longer than %v: %v", stepTimeout, err)
@@ -180,14 +179,14 @@ func planFor(n policy.Namespace, state policy.Failover, r Request) (plan, error)
 	if r.Undo {
 		r.From, r.To = moveToUndo(state, r.From, r.To)
 	}
-	// Under autoFailover even the present home may need the operator's word, to serve without a majority.
-	vouched := r.Force && state.Term.Home != ""
+	// Under autoFailover, an operator may force a term on the current home too, so that it serves without a majority.
+	forcesTerm := r.Force && state.Term.Home != ""
 	switch {
 	case r.From == "" && r.Undo:
 		return plan{}, fmt.Errorf("namespace %s has %d moves to undo: name the region whose clients are to come back, with --from", n.Name, len(state.Redirects))
 	case r.From == "" || r.To == "" && !r.Undo:
 		return plan{}, fmt.Errorf("name the two regions, with --from and --to")
-	case r.From == r.To && !vouched:
+	case r.From == r.To && !forcesTerm:
 		return plan{}, fmt.Errorf("the clients of %.255s cannot move to the same region", r.From)
 	}
 	for _, region := range []string{r.From, cmp.Or(r.To, r.From)} {
@@ -196,26 +195,26 @@ func planFor(n policy.Namespace, state policy.Failover, r Request) (plan, error)
 		}
 	}
 
-	home, under := state.Home(r.From), state.UnfinishedMove()
+	home, unfinished := state.Home(r.From), state.UnfinishedMove()
 	p := plan{move: policy.Move{From: home, To: r.To}}
 	switch {
-	case vouched && (r.Undo && home == r.From || !r.Undo && home == r.To):
+	case forcesTerm && (r.Undo && home == r.From || !r.Undo && home == r.To):
 		return plan{actionMove, policy.Move{From: home, To: home}}, nil
-	case r.Undo && under != nil && under.From == r.From && !under.Back:
-		return plan{actionCancel, policy.Move{From: under.To, To: r.From}}, nil
+	case r.Undo && unfinished != nil && unfinished.From == r.From && !unfinished.Back:
+		return plan{actionCancel, policy.Move{From: unfinished.To, To: r.From}}, nil
 	case r.Undo && home == r.From:
 		return plan{actionConfirm, policy.Move{From: r.To, To: r.From}}, nil
 	case r.Undo:
 		p.move = policy.Move{From: home, To: r.From, Back: true}
-	case home == r.To && under != nil && *under == policy.Move{From: home, To: r.From, Back: true}:
+	case home == r.To && unfinished != nil && *unfinished == policy.Move{From: home, To: r.From, Back: true}:
 		return plan{actionCancel, policy.Move{From: r.From, To: r.To}}, nil
 	case home == r.To:
 		return plan{actionConfirm, policy.Move{From: r.From, To: r.To}}, nil
 	case home != r.From:
 		return plan{}, fmt.Errorf("the clients of %s are in %s now: move them from there", r.From, home)
 	}
-	if under != nil && *under != p.move && !r.Force {
-		return plan{}, fmt.Errorf("namespace %s is being moved from %s to %s: finish or undo that first", n.Name, under.From, under.To)
+	if unfinished != nil && *unfinished != p.move && !r.Force {
+		return plan{}, fmt.Errorf("namespace %s is being moved from %s to %s: finish or undo that first", n.Name, unfinished.From, unfinished.To)
 	}
 	if term := state.Term; term.Home != "" && !slices.Contains(term.Regions, p.move.To) {
 		return plan{}, fmt.Errorf("the policy autoFailover of namespace %s names %v: add %s to it first", n.Name, term.Regions, p.move.To)
@@ -226,8 +225,8 @@ func planFor(n policy.Namespace, state policy.Failover, r Request) (plan, error)
 // moveToUndo returns the regions of the move that an undo means. It may name them either way round, or not at all.
 func moveToUndo(state policy.Failover, from, to string) (string, string) {
 	moves := maps.Clone(state.Redirects)
-	if under := state.UnfinishedMove(); under != nil && !under.Back {
-		moves = map[string]string{under.From: under.To}
+	if unfinished := state.UnfinishedMove(); unfinished != nil && !unfinished.Back {
+		moves = map[string]string{unfinished.From: unfinished.To}
 	} else if state.Term.Home != "" {
 		// However many moves it took, the way back leads to the policy's first region.
 		return cmp.Or(from, state.Term.Regions[0]), to

@@ -39,13 +39,13 @@ type moveStep struct {
 	namespace policy.Namespace
 	request   Request
 	progress  Progress
-	// resumed says that the move was asked for earlier, and so may have been called off since.
+	// resumed says that the move was requested earlier, and so may have been cancelled since.
 	resumed bool
 	// handoverErr is why the hand-over did not end in this step.
 	handoverErr error
 }
 
-// resumeMove returns the mover of a namespace's unfinished move.
+// resumeMove returns the next step of a namespace's unfinished move.
 func (s *Service) resumeMove(n policy.Namespace, state policy.Failover) *moveStep {
 	return &moveStep{Service: s, Move: *state.UnfinishedMove(), namespace: n, resumed: true, request: Request{SkipChecks: state.LastMove != nil && state.LastMove.SkipChecks}}
 }
@@ -62,7 +62,8 @@ func (m *moveStep) advance(ctx context.Context, state policy.Failover) error {
 	return m.begin(ctx)
 }
 
-// follow reports on a move that goes on by itself. It takes a step only for the sake of its figures, and of regions of version 1.
+// follow reports on a move that the brokers are driving. It takes a step itself only to get current figures, and to
+// keep the move going in regions of version 1.
 func (m *moveStep) follow(ctx context.Context) error {
 	state := m.Catalog.Failover(m.namespace.Name)
 	if move := state.UnfinishedMove(); move != nil && move.From == m.From && move.To == m.To {
@@ -103,7 +104,8 @@ func (m *moveStep) refuse(ctx context.Context, format string, args ...any) error
 }
 
 func (m *moveStep) setStage(stage Stage, format string, args ...any) {
-	m.progress.Stage, m.progress.Detail = stage, fmt.Sprintf(format, args...)
+	m.progress.Stage = stage
+	m.progress.Detail = fmt.Sprintf(format, args...)
 }
 
 // queryRegion returns a region's answer, once all its brokers know as much of the move as this node does.
@@ -136,9 +138,9 @@ func (m *moveStep) pollSource(ctx context.Context, q regionQuery, limit time.Dur
 	}
 }
 
-// begin checks the target, readies it, and if it is nearly level goes on to hand over.
+// begin runs the checks and prepares the target. If the target has nearly caught up, it goes on to the hand-over.
 func (m *moveStep) begin(ctx context.Context) error {
-	view, err := m.gatherState(ctx)
+	reported, err := m.gatherState(ctx)
 	// Another node has taken the move further meanwhile, so what the regions said no longer counts.
 	if m.resumed && (m.handingOver() || !m.unfinished()) {
 		m.setStage(HandingOver, "clients are waiting")
@@ -148,7 +150,7 @@ func (m *moveStep) begin(ctx context.Context) error {
 		m.progress.Checks = []Check{{Name: "link", Result: Failed, Detail: err.Error()}}
 		return m.refuse(ctx, "Nothing was moved. If %s is lost, use --force.", m.From)
 	}
-	m.progress.Checks = view.checks()
+	m.progress.Checks = reported.checks()
 	switch {
 	case anyFailed(m.progress.Checks) && !m.request.SkipChecks:
 		return m.refuse(ctx, "Nothing was moved. Mend what failed, or use --skip-checks to move all the same.")
@@ -156,11 +158,11 @@ func (m *moveStep) begin(ctx context.Context) error {
 		m.setStage(Ready, "%s can take the clients of %s. Nothing was changed.", m.To, m.From)
 		return nil
 	}
-	// Once the source has closed its producers, it no longer knows which were running.
-	if _, err := m.queryRegion(ctx, m.To, regionQuery{CreateTopics: view.source.replicatedTopics(), Handovers: view.source.runningProducers()}); err != nil {
+	// Tell the target now which producers are running: once the source has closed them, it no longer knows.
+	if _, err := m.queryRegion(ctx, m.To, regionQuery{CreateTopics: reported.source.replicatedTopics(), Handovers: reported.source.runningProducers()}); err != nil {
 		return err
 	}
-	source, err := m.queryRegion(ctx, m.From, regionQuery{ReplicateSubscriptions: true, ExceptSubscriptions: view.target.localSubscriptions()})
+	source, err := m.queryRegion(ctx, m.From, regionQuery{ReplicateSubscriptions: true, ExceptSubscriptions: reported.target.localSubscriptions()})
 	if err != nil {
 		return err
 	}
@@ -227,7 +229,7 @@ func (m *moveStep) queryRegions(ctx context.Context, regions []string) (answers 
 	return answers, silent
 }
 
-// regionVersion returns the version of a region, or of this one if that is lower.
+// regionVersion returns a region's version, or this region's if that is lower.
 func (s *Service) regionVersion(region string) int {
 	if region == s.Node.Region() {
 		return s.Node.RegionVersion()
@@ -235,7 +237,7 @@ func (s *Service) regionVersion(region string) int {
 	return s.Links.Version(region)
 }
 
-// handOver closes the source's clients, brings the target level, and sends them there.
+// handOver closes the source's clients, waits for the target to catch up, and redirects the clients there.
 func (m *moveStep) handOver(ctx context.Context) error {
 	v, err := m.catchUpTarget(ctx)
 	if err != nil {
@@ -243,7 +245,7 @@ func (m *moveStep) handOver(ctx context.Context) error {
 		m.setStage(HandingOver, "clients are waiting: %v", err)
 		return nil
 	}
-	// Until it learnt of the subscriptions, the target was free to let go of their messages.
+	// Until it learnt of the subscriptions, the target was free to trim their messages.
 	if check := v.checkHistory(); check.Result == Failed && !m.request.SkipChecks {
 		m.progress.Checks = []Check{check}
 		return m.refuse(ctx, "The clients stay in %s.", m.From)
@@ -270,10 +272,11 @@ func (m *moveStep) completed() bool {
 	return state.Handover == nil && state.LastTarget == m.To
 }
 
-// catchUpTarget gives the target all that the source's clients rely on.
+// catchUpTarget disconnects the source's clients, and returns once the target has their entries, acks and producer
+// state.
 func (m *moveStep) catchUpTarget(ctx context.Context) (v preflight, err error) {
 	v.Move = m.Move
-	// From its answer on, the target gives consumers ids that are higher than the source's.
+	// Once the target has answered, it uses its new failover epoch, so its message ids are higher than the source's.
 	v.target, err = m.queryRegion(ctx, m.To, regionQuery{})
 	if err != nil {
 		return v, err
@@ -281,8 +284,8 @@ func (m *moveStep) catchUpTarget(ctx context.Context) (v preflight, err error) {
 	if _, err := m.pollSource(ctx, regionQuery{}, ackGracePeriod, regionState.noUnackedDeliveries); err != nil {
 		return v, err
 	}
-	vacate := regionQuery{DisconnectClients: true, ReplicateSubscriptions: true, ExceptSubscriptions: v.target.localSubscriptions()}
-	v.source, err = m.pollSource(ctx, vacate, catchUpTimeout, regionState.caughtUp)
+	disconnect := regionQuery{DisconnectClients: true, ReplicateSubscriptions: true, ExceptSubscriptions: v.target.localSubscriptions()}
+	v.source, err = m.pollSource(ctx, disconnect, catchUpTimeout, regionState.caughtUp)
 	if err != nil {
 		return v, err
 	}
@@ -388,7 +391,7 @@ func (a regionState) describeLag(peer string) string {
 	return ""
 }
 
-// localSubscriptions returns, by topic, those that are the region's own.
+// localSubscriptions returns, by topic, the subscriptions that are not replicated.
 func (a regionState) localSubscriptions() map[string][]string {
 	separate := map[string][]string{}
 	for name, t := range a.Topics {
@@ -402,22 +405,23 @@ func (a regionState) localSubscriptions() map[string][]string {
 }
 
 func (a regionState) producerHandovers() map[string]topic.ProducerHandover {
-	legacies := map[string]topic.ProducerHandover{}
+	handovers := map[string]topic.ProducerHandover{}
 	for name, t := range a.Topics {
 		if t.Replicated {
-			legacies[name] = t.Handover
+			handovers[name] = t.Handover
 		}
 	}
-	return legacies
+	return handovers
 }
 
-// runningProducers returns the part of the legacies that does no harm if the move never happens.
+// runningProducers returns only the running producers of each hand-over. That part is harmless to apply even if the
+// move never happens.
 func (a regionState) runningProducers() map[string]topic.ProducerHandover {
-	legacies := a.producerHandovers()
-	for name, legacy := range legacies {
-		legacies[name] = topic.ProducerHandover{Running: legacy.Running}
+	handovers := a.producerHandovers()
+	for name, handover := range handovers {
+		handovers[name] = topic.ProducerHandover{Running: handover.Running}
 	}
-	return legacies
+	return handovers
 }
 
 func (a regionState) movingClients() (all []movingClient) {

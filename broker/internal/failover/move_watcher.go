@@ -11,8 +11,9 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// moveWatcher acts on the moves that reach this node through the catalog, whichever region made them. It keeps a driver
-// running for each that is unfinished, has each recorded, and closes the clients that a move has left in the wrong region.
+// moveWatcher acts on the moves that reach this node through the catalog, whichever region made them. It runs a driver
+// for each unfinished move, adds each move to the audit, and closes the clients that a move has left in the wrong
+// region.
 type moveWatcher struct {
 	service *Service
 	running *tasks.Group
@@ -28,71 +29,72 @@ type watchedNamespace struct {
 	clientsReturnedAt time.Time
 }
 
-func (f *moveWatcher) reconcileAll() {
-	all := f.service.Catalog.Failovers()
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	for name := range f.namespaces {
+func (w *moveWatcher) reconcileAll() {
+	all := w.service.Catalog.Failovers()
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for name := range w.namespaces {
 		all[name] = policy.Failover{} // it may have been deleted
 	}
 	for name := range all {
-		f.reconcile(name)
+		w.reconcile(name)
 	}
 }
 
-// reconcile compares a namespace with what was known of it. f.mu is held.
-func (f *moveWatcher) reconcile(name names.Namespace) *watchedNamespace {
-	now, here := f.service.Catalog.Failover(name), f.service.Node.Region()
-	k := f.namespaces[name]
-	if k == nil {
-		k = &watchedNamespace{}
-		f.namespaces[name] = k
+// reconcile acts on what has changed in a namespace's failover state since the last call. w.mu is held.
+func (w *moveWatcher) reconcile(name names.Namespace) *watchedNamespace {
+	now, here := w.service.Catalog.Failover(name), w.service.Node.Region()
+	watched := w.namespaces[name]
+	if watched == nil {
+		watched = &watchedNamespace{}
+		w.namespaces[name] = watched
 	}
-	before := k.state
-	k.state = now
+	before := watched.state
+	watched.state = now
 
 	if now.LastMove != nil && (before.LastMove == nil || *before.LastMove != *now.LastMove) {
-		f.running.Go(func(ctx context.Context) { f.record(ctx, name, *now.LastMove) })
+		w.running.Go(func(ctx context.Context) { w.record(ctx, name, *now.LastMove) })
 	}
-	// A region that sends its own clients on has closed them all, and leads every lookup away.
+	// A region that redirects its own clients has already closed them all, and redirects every lookup.
 	if now.Home(here) == here && slices.ContainsFunc(before.RegionsRedirectedTo(here), func(region string) bool { return now.Home(region) != here }) {
-		k.clientsReturnedAt = time.Now()
+		watched.clientsReturnedAt = time.Now()
 		if !before.Leaving(here) { // or the hand-over has closed them
-			f.running.Go(func(context.Context) { f.service.Topics.CloseClients(name) })
+			w.running.Go(func(context.Context) { w.service.Topics.CloseClients(name) })
 		}
 	}
 
 	move := now.UnfinishedMove()
-	if k.stopDriver != nil && (move == nil || *move != *before.UnfinishedMove() || before.Handover != nil && now.Epochs[move.To] != before.Epochs[move.To]) {
-		k.stopDriver()
-		k.stopDriver = nil
+	if watched.stopDriver != nil && (move == nil || *move != *before.UnfinishedMove() || before.Handover != nil && now.Epochs[move.To] != before.Epochs[move.To]) {
+		watched.stopDriver()
+		watched.stopDriver = nil
 	}
-	if k.stopDriver == nil && move != nil && (move.From == here || move.To == here) {
-		ctx, stop := context.WithCancel(f.running.Context())
-		k.stopDriver = stop
-		f.running.Go(func(context.Context) { (&driver{Service: f.service, name: name, move: *move}).run(ctx) })
+	if watched.stopDriver == nil && move != nil && (move.From == here || move.To == here) {
+		ctx, stop := context.WithCancel(w.running.Context())
+		watched.stopDriver = stop
+		w.running.Go(func(context.Context) { (&driver{Service: w.service, name: name, move: *move}).run(ctx) })
 	}
 	if now.LastTarget == "" && now.LastMove == nil {
-		delete(f.namespaces, name)
+		delete(w.namespaces, name)
 	}
-	return k
+	return watched
 }
 
 // record tries again for a while, since moves are made when things are broken.
-func (f *moveWatcher) record(ctx context.Context, name names.Namespace, report policy.MoveReport) {
+func (w *moveWatcher) record(ctx context.Context, name names.Namespace, report policy.MoveReport) {
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
-	err := f.service.Record(ctx, name, report)
+	err := w.service.Record(ctx, name, report)
 	for err != nil && tasks.Sleep(ctx, time.Second) {
-		err = f.service.Record(ctx, name, report)
+		err = w.service.Record(ctx, name, report)
 	}
-	if err != nil && f.running.Context().Err() == nil {
-		f.service.Logger.Warn("a move could not be recorded", "namespace", name.String(), "move", report.String(), "error", err)
+	if err != nil && w.running.Context().Err() == nil {
+		w.service.Logger.Warn("a move could not be recorded", "namespace", name.String(), "move", report.String(), "error", err)
 	}
 }
 
-// ConnectionIsStale reports whether a connection was opened before this region last gave another its clients back. A balancer or
-// a name in DNS may have led it here in that region's place, so its client should dial again before a lookup is answered.
+// ConnectionIsStale reports whether a connection was opened before this region last returned another region's clients.
+// A load balancer or DNS may have sent the client here in place of that region, so it should reconnect before its
+// lookup is answered.
 func (s *Service) ConnectionIsStale(name names.Namespace, opened time.Time) bool {
 	s.watcher.mu.Lock()
 	defer s.watcher.mu.Unlock()

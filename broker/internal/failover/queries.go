@@ -17,7 +17,7 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// A move's leader asks any node of a region, and that one asks each of the region's brokers.
+// The node that takes a step queries any node of a region, and that node queries each of the region's brokers.
 const (
 	regionSubject = "failover"
 	brokerSubject = "failover of a broker"
@@ -25,26 +25,26 @@ const (
 	maxConcurrency = 16
 )
 
-// regionQuery asks how a namespace's topics stand, after doing what its other fields say.
+// regionQuery asks for the failover status of a namespace's topics, after applying the actions in its other fields.
 type regionQuery struct {
 	Namespace string `json:"namespace"`
 	// Peer is the region that the clients go to.
 	Peer string `json:"peer"`
-	// ExpectedState is the state of the move that the catalog must have.
+	// ExpectedState is the sender's stateFingerprint. A node whose catalog has a different one refuses the query.
 	ExpectedState string `json:"expect"`
 
 	// CreateTopics names topics that must exist, whatever the policy on making them.
 	CreateTopics []string `json:"create,omitempty"`
-	// ReplicateSubscriptions has every durable subscription replicated, but for those in Except.
+	// ReplicateSubscriptions has every durable subscription replicated, but for those in ExceptSubscriptions.
 	ReplicateSubscriptions bool                `json:"replicate,omitempty"`
 	ExceptSubscriptions    map[string][]string `json:"except,omitempty"`
-	// DisconnectClients closes the clients, and asks for the topics' legacies.
+	// DisconnectClients closes the clients, and asks for the producer state that the target will need.
 	DisconnectClients bool                              `json:"vacate,omitempty"`
 	Handovers         map[string]topic.ProducerHandover `json:"inherit,omitempty"`
 	ListSchemas       bool                              `json:"schemas,omitempty"` // asks for their versions
 	// RequireLease has a broker of the home answer only once it holds the lease.
 	RequireLease bool `json:"serving,omitempty"`
-	// ClientsToAuthorize are another region's clients, to be held against this one's permissions.
+	// ClientsToAuthorize are another region's clients, to be checked against this region's permissions.
 	ClientsToAuthorize []movingClient `json:"visitors,omitempty"`
 
 	// Topics are those that a broker is to answer for.
@@ -58,7 +58,7 @@ type movingClient struct {
 
 type regionState struct {
 	Topics map[string]topic.FailoverStatus `json:"topics"`
-	// Unauthorized says why some of the visitors would be refused.
+	// Unauthorized says why some of the query's ClientsToAuthorize would be refused.
 	Unauthorized    []string `json:"unwelcome,omitempty"`
 	KeyFingerprints []string `json:"keyPrints,omitempty"`
 	// NoMajority says that the region could not be the home under the policy autoFailover.
@@ -74,7 +74,8 @@ func stateFingerprint(f policy.Failover) string {
 	return string(text)
 }
 
-// requireExpectedState returns a question's namespace, if this node knows what the asker knows.
+// requireExpectedState returns a query's namespace, or an error if this node's failover state differs from the
+// sender's.
 func (s *Service) requireExpectedState(ctx context.Context, q *regionQuery) (names.Namespace, error) {
 	namespace, err := names.ParseNamespace(q.Namespace)
 	if err := cmp.Or(err, s.Catalog.Refresh(ctx)); err != nil {
@@ -91,17 +92,18 @@ func (s *Service) handleRegionQuery(ctx context.Context, q regionQuery) (regionS
 	if err != nil {
 		return regionState{}, err
 	}
-	shares, err := s.topicsByOwner(ctx, namespace, q.CreateTopics)
+	byOwner, err := s.topicsByOwner(ctx, namespace, q.CreateTopics)
 	if err != nil {
 		return regionState{}, err
 	}
 	whole := regionState{Topics: map[string]topic.FailoverStatus{}, Unauthorized: s.authorizationFailures(q.ClientsToAuthorize), KeyFingerprints: s.Auth.KeyFingerprints()}
 	lease, _ := s.Topics.Leases().Status(namespace)
-	whole.NoMajority, q.ClientsToAuthorize = lease.CutOff, nil
+	whole.NoMajority = lease.CutOff
+	q.ClientsToAuthorize = nil
 	var mu sync.Mutex
-	tasks.Each(slices.Collect(maps.Keys(shares)), maxConcurrency, func(broker string) {
+	tasks.Each(slices.Collect(maps.Keys(byOwner)), maxConcurrency, func(broker string) {
 		own := q
-		own.Topics = shares[broker]
+		own.Topics = byOwner[broker]
 		ctx, cancel := s.whileAlive(ctx, broker)
 		defer cancel()
 		part, failure := geo.Call[regionState](ctx, s.Links, geo.Address{Region: s.Node.Region(), Node: broker}, brokerSubject, own)
@@ -128,10 +130,10 @@ func (s *Service) topicsByOwner(ctx context.Context, namespace names.Namespace, 
 		}
 	}
 	slices.Sort(all)
-	shares := map[string][]string{}
+	byOwner := map[string][]string{}
 	for _, member := range s.Node.Members() {
 		if member.Broker {
-			shares[member.Name] = nil
+			byOwner[member.Name] = nil
 		}
 	}
 	for _, name := range slices.Compact(all) {
@@ -139,9 +141,9 @@ func (s *Service) topicsByOwner(ctx context.Context, namespace names.Namespace, 
 		if err != nil {
 			return nil, err
 		}
-		shares[owner.Name] = append(shares[owner.Name], name)
+		byOwner[owner.Name] = append(byOwner[owner.Name], name)
 	}
-	return shares, nil
+	return byOwner, nil
 }
 
 // whileAlive returns a context that ends once gossip has given a node up.
@@ -169,11 +171,11 @@ func (s *Service) handleBrokerQuery(ctx context.Context, q regionQuery) (regionS
 	a := regionState{Topics: map[string]topic.FailoverStatus{}}
 	var mu sync.Mutex
 	tasks.Each(q.Topics, maxConcurrency, func(name string) {
-		standing, failure := s.queryTopic(ctx, name, &q)
+		status, failure := s.queryTopic(ctx, name, &q)
 		mu.Lock()
 		defer mu.Unlock()
 		if failure == nil {
-			a.Topics[name] = standing
+			a.Topics[name] = status
 		} else if topic.CodeOf(failure) != topic.NotFound { // it has just been deleted
 			err = failure
 		}
@@ -194,21 +196,21 @@ func (s *Service) queryTopic(ctx context.Context, name string, q *regionQuery) (
 	if q.ReplicateSubscriptions {
 		err = t.ReplicateSubscriptions(ctx, q.ExceptSubscriptions[name])
 	}
-	if legacy, given := q.Handovers[name]; given && err == nil {
-		err = t.ApplyHandover(ctx, legacy)
+	if handover, given := q.Handovers[name]; given && err == nil {
+		err = t.ApplyHandover(ctx, handover)
 	}
 	if q.DisconnectClients && err == nil {
 		err = s.terminations.announce(ctx, announcement{t, q.Peer})
 	}
-	standing := t.FailoverStatus(q.Peer, q.DisconnectClients)
+	status := t.FailoverStatus(q.Peer, q.DisconnectClients)
 	if q.ListSchemas && err == nil {
-		standing.Schemas, err = s.Topics.Schemas().Versions(ctx, parsed)
+		status.Schemas, err = s.Topics.Schemas().Versions(ctx, parsed)
 	}
-	return standing, err
+	return status, err
 }
 
-func (s *Service) authorizationFailures(visitors []movingClient) (reasons []string) {
-	for _, v := range visitors {
+func (s *Service) authorizationFailures(clients []movingClient) (reasons []string) {
+	for _, v := range clients {
 		name, _ := names.ParseTopic(v.Topic) // one that is no topic's is refused below
 		who, err := s.Auth.CheckLogin(v.Pass)
 		switch {

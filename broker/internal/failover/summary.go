@@ -57,7 +57,9 @@ func (s *Service) Summaries() (all []Summary) {
 
 func (s *Service) checkHome(summary *Summary, name names.Namespace, term policy.Term) {
 	lease, _ := s.Topics.Leases().Status(name)
-	summary.Automatic, summary.MajorityLost, summary.HomeSilent = true, lease.CutOff, lease.Majority && !lease.HomeAnswers
+	summary.Automatic = true
+	summary.MajorityLost = lease.CutOff
+	summary.HomeSilent = lease.Majority && !lease.HomeAnswers
 	// A new policy, or a move on the other side of a cut, may have chosen another home and left no report.
 	if last := summary.Last; last != nil && last.Stage == policy.Done && last.To != term.Home {
 		summary.Why += "; overruled in favour of " + term.Home

@@ -26,8 +26,8 @@ type terminationRequest struct {
 	Forwarded bool `json:"forwarded,omitempty"`
 }
 
-// terminationAnnouncer tells the peers of each topic that this region has terminated, so that it stays terminated for
-// the region's clients after any kind of move. It does so at once, since a region that is lost no longer can.
+// terminationAnnouncer tells a topic's peers when this region has terminated it, so that it stays terminated for the
+// region's clients after any kind of move. It tells them at once, because a region that is lost no longer can.
 type terminationAnnouncer struct {
 	service   *Service
 	announced sync.Map // of announcement
