@@ -37,8 +37,8 @@ func (r *request) role() string {
 	return cmp.Or(r.caller.RoleIn(r.pathValues["tenant"]), r.caller.Name())
 }
 
-// authorize finds who the caller is and refuses one who lacks the permission. Fresh has the catalog catch
-// up first, which only a known caller can cause.
+// authorize authenticates the caller, and refuses one who lacks the permission. If fresh is set, it first refreshes
+// the catalog. That comes after authentication, so that unknown callers cannot load the metadata store.
 func (a *api) authorize(r *request, needs permission, fresh bool) error {
 	if needs == anyone {
 		return nil

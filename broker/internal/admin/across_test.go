@@ -121,7 +121,7 @@ func TestOnlyASuperuserReadsWhatWasKeptOfADeletedTenant(t *testing.T) {
 	t.Parallel()
 	g := startGuarded(t, 2, 0)
 	must(t, g.publish(g.client("user"), guardedOrders))
-	// This is what the catalog hears of a delete through another region, and of the tenant's next life.
+	// This is what the catalog hears of a delete through another region, and of the tenant's next generation.
 	ctx, namespace := t.Context(), names.Namespace{Tenant: "acme", Name: "shop"}
 	must(t, g.catalog.Refresh(ctx), g.catalog.DeleteNamespace(ctx, namespace), g.catalog.DeleteTenant(ctx, "acme"),
 		g.catalog.CreateTenant(ctx, policy.Tenant{Name: "acme", Regions: []string{"a"}, AdminRoles: []string{"heir"}}),

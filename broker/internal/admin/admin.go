@@ -1,7 +1,3 @@
-// Package admin is the HTTP door: Pulsar's admin and lookup API, metrics, and our own routes.
-//
-// Any node answers any route, itself or by forwarding. What is not built answers 501, and so does a
-// body that sets something which would have no effect.
 package admin
 
 import (
@@ -59,12 +55,12 @@ type Options struct {
 type api struct {
 	Options
 	relayOnly bool         // the node is no broker, and has only Node, Metrics, Auth and Logger
-	issuers   auth.Issuers // nil in a proxy
+	issuers   auth.Issuers // nil if relayOnly
 	origins   http.CrossOriginProtection
 	dial      func(ctx context.Context, node, service string) (net.Conn, error)
 
 	replicationWaiters replicationWaiters
-	running            *tasks.Group // ends with the server: the changes under way, and the sockets that a proxy passes on
+	running            *tasks.Group // ends with the server: the changes under way, and the WebSockets being relayed
 }
 
 func newAPI(o Options) *api {
@@ -171,8 +167,8 @@ func (a *api) serve(w http.ResponseWriter, r *http.Request) (any, error) {
 	return result, err
 }
 
-// requestContext ends a read when its caller hangs up. A change has many steps, and runs to its end unless the server stops.
-// It keeps its connection's place meanwhile, so the limit on connections bounds such changes too.
+// requestContext cancels a read when its caller hangs up. A change has many steps, so it runs to its end unless the
+// server stops. Its connection stays counted meanwhile, so the limit on connections also bounds the changes under way.
 func requestContext(server context.Context, w http.ResponseWriter, r *http.Request) (context.Context, context.CancelFunc) {
 	if r.Method == get {
 		return context.WithTimeout(r.Context(), readTimeout)
@@ -257,7 +253,7 @@ func statusOf(err error) int {
 	return http.StatusServiceUnavailable
 }
 
-// nonNilSlice is written as [] when it is empty, where a nil slice would be null.
+// nonNilSlice returns a copy that is encoded as [] when it is empty, where a nil slice would be null.
 func nonNilSlice[T any](items []T) []T { return append([]T{}, items...) }
 
 func fullNames[T fmt.Stringer](items []T) []string {

@@ -10,10 +10,11 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/admission"
 )
 
-// connTracker keeps the count of an HTTP server's connections. Those from other nodes were counted where they came in.
+// connTracker counts the HTTP server's connections against the node's limit. Those from other nodes were counted by
+// the node that accepted them.
 type connTracker struct {
 	limiter *admission.ConnLimiter
-	conns   sync.Map // of net.Conn to *visit
+	conns   sync.Map // of net.Conn to *trackedConn
 }
 
 type trackedConn struct {
@@ -23,46 +24,47 @@ type trackedConn struct {
 
 type trackedConnKey struct{}
 
-func (d *connTracker) connContext(ctx context.Context, socket net.Conn) context.Context {
-	if relayed, _ := ctx.Value(fromNodeKey{}).(bool); relayed || d.limiter == nil {
+func (t *connTracker) connContext(ctx context.Context, socket net.Conn) context.Context {
+	if relayed, _ := ctx.Value(fromNodeKey{}).(bool); relayed || t.limiter == nil {
 		return ctx
 	}
-	v := &trackedConn{Ticket: d.limiter.Admit(socket, false)}
-	d.conns.Store(socket, v)
-	return context.WithValue(ctx, trackedConnKey{}, v)
+	tracked := &trackedConn{Ticket: t.limiter.Admit(socket, false)}
+	t.conns.Store(socket, tracked)
+	return context.WithValue(ctx, trackedConnKey{}, tracked)
 }
 
-func (d *connTracker) connState(socket net.Conn, state http.ConnState) {
+func (t *connTracker) connState(socket net.Conn, state http.ConnState) {
 	if state != http.StateClosed && state != http.StateHijacked {
 		return
 	}
-	if v, ok := d.conns.LoadAndDelete(socket); ok && state == http.StateClosed {
-		v.(*trackedConn).Release()
+	if tracked, ok := t.conns.LoadAndDelete(socket); ok && state == http.StateClosed {
+		tracked.(*trackedConn).Release()
 	} else if ok {
-		v.(*trackedConn).upgraded = true // the server reports no more of it, and its handler lasts as long as it does
+		tracked.(*trackedConn).upgraded = true // the server reports no further state, so the handler returns the ticket when it ends
 	}
 }
 
-// middleware answers the one request of a connection that is turned away. A full node still tells of its health.
-func (d *connTracker) middleware(a *api) http.Handler {
+// middleware answers 503 on a connection that is over the limit, and closes it. The node's own routes, such as health,
+// are still served.
+func (t *connTracker) middleware(a *api) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		v, counted := r.Context().Value(trackedConnKey{}).(*trackedConn)
+		tracked, counted := r.Context().Value(trackedConnKey{}).(*trackedConn)
 		if !counted {
 			a.ServeHTTP(w, r)
 			return
 		}
 		defer func() {
-			if v.upgraded {
-				v.Release()
+			if tracked.upgraded {
+				tracked.Release()
 			}
 		}()
-		if v.Refusal != nil {
+		if tracked.Refusal != nil {
 			w.Header().Set("Connection", "close")
 			if _, _, own := findRoute(nodeLocalRoutes, r.Method, pathSegments(r.URL)); !own {
-				// Not through an error, which would be logged for each.
+				// This bypasses writeResponse, which would log every refusal.
 				w.Header().Set("Content-Type", "application/json")
 				w.WriteHeader(http.StatusServiceUnavailable)
-				_ = json.NewEncoder(w).Encode(map[string]string{"reason": v.Refusal.Error()}) // the client has gone
+				_ = json.NewEncoder(w).Encode(map[string]string{"reason": tracked.Refusal.Error()}) // the client has gone
 				return
 			}
 		}

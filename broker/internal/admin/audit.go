@@ -13,8 +13,8 @@ import (
 	"github.com/geminga-mq/geminga/internal/stored"
 )
 
-// The catalog keeps only its latest values, so the calls that change it are recorded in the metadata of the
-// region that took them. Topics' policies have __change_events instead.
+// The catalog keeps only its latest values, so the calls that change it are audited in the metadata of the region that
+// took them. Changes to topic policies are in __change_events instead. A record's key is:
 //
 //	changes/<tenant, or ~ for none>/<Unix nanoseconds>-<random, or for a move its stage>
 const (
@@ -39,16 +39,17 @@ type auditRecord struct {
 	Value  string `json:"value,omitempty"`
 }
 
-// isAudited leaves out work on topics, but for their grants, and the calls of a failover, which has [RecordMove].
+// isAudited reports whether a call is recorded. Calls on topics are not, except for grants. Failovers are recorded by
+// [RecordMove].
 func isAudited(r *request, route route) bool {
 	onTopic := r.pathValues["topic"] != "" && !strings.Contains(route.pattern, "/permissions")
 	return slices.Contains([]string{put, post, del}, r.Method) && !r.forwarded() && !onTopic && !strings.Contains(route.pattern, "/failover/")
 }
 
 func (a *api) auditRecordOf(r *request, route route) auditRecord {
-	c := auditRecord{Time: time.Now().UTC(), ChangedBy: r.role(), Region: a.Node.Region(), Tenant: r.pathValues["tenant"], Method: r.Method}
+	entry := auditRecord{Time: time.Now().UTC(), ChangedBy: r.role(), Region: a.Node.Region(), Tenant: r.pathValues["tenant"], Method: r.Method}
 	if namespace, err := r.namespace(); err == nil {
-		c.Namespace = namespace.String()
+		entry.Namespace = namespace.String()
 	}
 	var path []string
 	for part := range strings.SplitSeq(strings.TrimPrefix(strings.TrimPrefix(route.pattern, v2), "/geminga/v1")[1:], "/") {
@@ -60,45 +61,46 @@ func (a *api) auditRecordOf(r *request, route route) auditRecord {
 			path = append(path, part)
 		}
 	}
-	c.Policy = strings.Join(path, "/")
+	entry.Policy = strings.Join(path, "/")
 	if strings.HasPrefix(route.pattern, v2+"/resource-quotas/") {
-		c.Policy = "resource-quotas/" + c.Policy
+		entry.Policy = "resource-quotas/" + entry.Policy
 	}
 	if quota := r.query.Get("backlogQuotaType"); quota != "" {
-		c.Policy += "/" + quota
+		entry.Policy += "/" + quota
 	}
 	// These bodies may hold keys or passwords.
 	if !r.hasNoBody() && !slices.Contains([]string{"/issuer", "/offloadPolicies", "/{cluster}"}, route.pattern[strings.LastIndex(route.pattern, "/"):]) {
-		c.Value = strings.TrimSpace(string(r.body))
+		entry.Value = strings.TrimSpace(string(r.body))
 	}
-	for _, text := range []*string{&c.Policy, &c.Value} {
+	for _, text := range []*string{&entry.Policy, &entry.Value} {
 		if len(*text) > maxAuditValueBytes {
 			*text = strings.ToValidUTF8((*text)[:maxAuditValueBytes], "") + "…"
 		}
 	}
-	return c
+	return entry
 }
 
-// audit follows a call that has succeeded, even if its caller has gone.
+// audit records a call that has succeeded, even if its caller has gone.
 func (a *api) audit(r *request, route route) {
 	if !isAudited(r, route) {
 		return
 	}
-	c := a.auditRecordOf(r, route)
-	if err := storeAuditRecord(context.WithoutCancel(r.ctx), a.Node.Store(), rand.Text()[:6], c); err != nil {
-		a.Logger.Warn("an admin call took effect, but could not be recorded", "role", c.ChangedBy, "method", c.Method, "path", r.URL.EscapedPath(), "error", err)
+	entry := a.auditRecordOf(r, route)
+	if err := storeAuditRecord(context.WithoutCancel(r.ctx), a.Node.Store(), rand.Text()[:6], entry); err != nil {
+		a.Logger.Warn("an admin call took effect, but could not be recorded", "role", entry.ChangedBy, "method", entry.Method, "path", r.URL.EscapedPath(), "error", err)
 	}
 }
 
-// storeAuditRecord drops the tenant's oldest to make room. It stores a change with the same time and suffix once.
-func storeAuditRecord(ctx context.Context, store *cluster.Store, suffix string, c auditRecord) error {
-	prefix := auditPrefix + cmp.Or(c.Tenant, "~") + "/"
-	key := fmt.Sprintf("%s%019d-%s", prefix, c.Time.UnixNano(), suffix)
+// storeAuditRecord drops the tenant's oldest records to make room. Storing a record again with the same time and
+// suffix does nothing.
+func storeAuditRecord(ctx context.Context, store *cluster.Store, suffix string, entry auditRecord) error {
+	prefix := auditPrefix + cmp.Or(entry.Tenant, "~") + "/"
+	key := fmt.Sprintf("%s%019d-%s", prefix, entry.Time.UnixNano(), suffix)
 	earlier, err := store.List(ctx, prefix)
 	if err != nil || slices.ContainsFunc(earlier, func(record cluster.Record) bool { return record.Key == key }) {
 		return err
 	}
-	write := cluster.Change{Puts: []cluster.Record{{Key: key, Value: auditFormat.Marshal(c)}}}
+	write := cluster.Change{Puts: []cluster.Record{{Key: key, Value: auditFormat.Marshal(entry)}}}
 	for _, record := range earlier[:min(max(len(earlier)+1-maxAuditRecords, 0), pruneBatchSize)] {
 		write.Deletes = append(write.Deletes, record.Key)
 	}
@@ -106,7 +108,7 @@ func storeAuditRecord(ctx context.Context, store *cluster.Store, suffix string, 
 	return err
 }
 
-// listAuditRecords gives a tenant's admin those of its tenants, oldest first.
+// listAuditRecords returns the records oldest first. A tenant's admin gets only those of its own tenants.
 func (a *api) listAuditRecords(r *request) (any, error) {
 	prefixes := []string{auditPrefix}
 	if !r.caller.Superuser {
@@ -121,19 +123,19 @@ func (a *api) listAuditRecords(r *request) (any, error) {
 		if err != nil {
 			return nil, err
 		}
-		var life []auditRecord
+		var visible []auditRecord
 		for _, record := range records {
-			var c auditRecord
-			if err := auditFormat.Unmarshal(record.Value, &c); err != nil {
+			var entry auditRecord
+			if err := auditFormat.Unmarshal(record.Value, &entry); err != nil {
 				return nil, err
 			}
-			// A tenant that is made again may be someone else's.
-			life = append(life, c)
-			if !r.caller.Superuser && c.Method == del && c.Namespace == "" && c.Policy == "" {
-				life = nil
+			// A tenant that is created again may belong to someone else, so hide what came before its delete.
+			visible = append(visible, entry)
+			if !r.caller.Superuser && entry.Method == del && entry.Namespace == "" && entry.Policy == "" {
+				visible = nil
 			}
 		}
-		changes = append(changes, life...)
+		changes = append(changes, visible...)
 	}
 	slices.SortStableFunc(changes, func(a, b auditRecord) int { return a.Time.Compare(b.Time) })
 	return changes, nil

@@ -11,8 +11,8 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// RecordMove adds a stage of a move to the region's record of changes. Every broker of every region that hears of it
-// does so, under the same key, so the record outlives the region that was asked.
+// RecordMove adds a stage of a move to the region's audit records. Every broker of every region that hears of it does
+// so, under the same key, so the record survives the loss of the region that was asked.
 func RecordMove(ctx context.Context, store *cluster.Store, name names.Namespace, report policy.MoveReport) error {
 	value, err := json.Marshal(struct {
 		policy.Move

@@ -10,7 +10,8 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// PruneAuditRecords has the tenants that have been deleted share one allowance of recorded calls, and drops the oldest beyond it.
+// PruneAuditRecords limits the audit records of all deleted tenants together to one tenant's allowance, by dropping
+// the oldest.
 func PruneAuditRecords(ctx context.Context, store *cluster.Store, catalog *policy.Catalog) error {
 	records, err := store.List(ctx, auditPrefix)
 	if err == nil {

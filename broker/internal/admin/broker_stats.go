@@ -59,7 +59,8 @@ func (a *api) localTopicStats() map[cluster.Bundle]map[names.Topic]topic.Stats {
 	all, bundles := map[cluster.Bundle]map[names.Topic]topic.Stats{}, map[string][]cluster.Bundle{}
 	for bundle, owner := range a.Topics.Ownership().Owners() {
 		if owner == a.Node.Self().Name {
-			all[bundle], bundles[bundle.Namespace] = map[names.Topic]topic.Stats{}, append(bundles[bundle.Namespace], bundle)
+			all[bundle] = map[names.Topic]topic.Stats{}
+			bundles[bundle.Namespace] = append(bundles[bundle.Namespace], bundle)
 		}
 	}
 	for _, t := range a.Topics.Loaded() {
@@ -102,9 +103,12 @@ type traffic struct {
 }
 
 func (t *traffic) add(s topic.Stats) {
-	t.MsgRateIn, t.MsgThroughputIn = t.MsgRateIn+s.MsgRateIn, t.MsgThroughputIn+s.MsgThroughputIn
-	t.MsgRateOut, t.MsgThroughputOut = t.MsgRateOut+s.MsgRateOut, t.MsgThroughputOut+s.MsgThroughputOut
-	t.Topics, t.Producers = t.Topics+1, t.Producers+len(s.Publishers)
+	t.MsgRateIn += s.MsgRateIn
+	t.MsgThroughputIn += s.MsgThroughputIn
+	t.MsgRateOut += s.MsgRateOut
+	t.MsgThroughputOut += s.MsgThroughputOut
+	t.Topics++
+	t.Producers += len(s.Publishers)
 	for _, subscription := range s.Subscriptions {
 		t.Consumers += len(subscription.Consumers)
 	}

@@ -1,7 +1,7 @@
 package admin
 
-// The read-only routes that the console needs beyond Pulsar's. It has no way in of its own: each of its
-// requests is admitted like any other.
+// The read-only routes that the console needs beyond Pulsar's. It has no credentials of its own: each of its requests
+// is authorised like any other.
 
 const consoleTopicPath = "/geminga/v1/topics/persistent/{tenant}/{namespace}/{topic}"
 

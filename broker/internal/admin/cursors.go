@@ -61,7 +61,8 @@ func (a *api) onSubscriptions(r *request, name names.Topic, work func(subscripti
 	return forEach(all, func(subscription string) error { return ignoreStatus(http.StatusNotFound, work(subscription)) })
 }
 
-// messageTarget reads the body that names a message. The ends of a topic are the same in every partition, and no other id is.
+// messageTarget reads the message id in the body. Earliest and latest apply to every partition; any other id needs a
+// single log.
 func (a *api) messageTarget(r *request) (to topic.Target, err error) {
 	to = topic.Target{Position: storage.Position{Ledger: math.MinInt64, Entry: math.MinInt64}, BatchIndex: -1}
 	if err := r.decodeObject(targetObject(&to)); err != nil {

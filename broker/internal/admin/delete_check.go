@@ -12,51 +12,51 @@ import (
 	"github.com/geminga-mq/geminga/internal/names"
 )
 
-// Before a delete without force, the other regions that it concerns are asked whether they still use what
-// is to go. One that is cut off does not hold the delete up: it keeps whatever the delete had not seen.
+// Before a delete without force, the other affected regions are asked whether they still use the topic or namespace. A
+// region that is cut off does not block the delete: it later keeps whatever the deleting region had not seen.
 const (
 	deleteCheckSubject = "delete-objection"
 	deleteCheckTimeout = 15 * time.Second // outlasts a takeover there
 )
 
-// deleteCheckRequest is a delete that a region is about to make.
+// deleteCheckRequest describes a delete that a region is about to make.
 type deleteCheckRequest struct {
 	Namespace     names.Namespace `json:"namespace"`
-	Topic         string          `json:"topic,omitempty"` // within the namespace; if empty, the namespace is to go
+	Topic         string          `json:"topic,omitempty"` // within the namespace; if empty, the whole namespace is to be deleted
 	NonPersistent bool            `json:"nonPersistent,omitempty"`
 }
 
-// checkPeersAllowDelete refuses with a status if any of the regions objects.
-func (a *api) checkPeersAllowDelete(r *request, regions []string, p deleteCheckRequest, status int) error {
+// checkPeersAllowDelete returns an error with the given status if any of the regions still uses what is to be deleted.
+func (a *api) checkPeersAllowDelete(r *request, regions []string, check deleteCheckRequest, status int) error {
 	if r.forwarded() {
 		return nil // the node that took the call has asked
 	}
 	ctx, cancel := context.WithTimeout(r.ctx, deleteCheckTimeout)
 	defer cancel()
 	return forEach(regions, func(region string) error {
-		objection, err := geo.Call[string](ctx, a.Links, geo.Address{Region: region}, deleteCheckSubject, p)
+		reason, err := geo.Call[string](ctx, a.Links, geo.Address{Region: region}, deleteCheckSubject, check)
 		switch {
 		case errors.Is(err, geo.ErrNoAnswer) && !a.Links.Up(region):
 		case err != nil:
 			return statusErrorf(http.StatusServiceUnavailable, "region %s cannot tell whether it uses this: %v: try again, or use force=true", region, err)
-		case objection != "":
-			return statusErrorf(status, "in region %s, %s, or use force=true", region, objection)
+		case reason != "":
+			return statusErrorf(status, "in region %s, %s, or use force=true", region, reason)
 		}
 		return nil
 	})
 }
 
-// handleDeleteCheck returns why this region does not want a delete, if it does not.
-func (a *api) handleDeleteCheck(ctx context.Context, p deleteCheckRequest) (string, error) {
+// handleDeleteCheck returns this region's reason to refuse a delete, or "" if it has none.
+func (a *api) handleDeleteCheck(ctx context.Context, check deleteCheckRequest) (string, error) {
 	if err := a.Catalog.Refresh(ctx); err != nil {
 		return "", err
 	}
-	if p.Topic == "" {
-		return a.reasonToKeepNamespace(ctx, p.Namespace)
+	if check.Topic == "" {
+		return a.reasonToKeepNamespace(ctx, check.Namespace)
 	}
-	name := names.Topic{Persistent: !p.NonPersistent, Namespace: p.Namespace, Local: p.Topic}
+	name := names.Topic{Persistent: !check.NonPersistent, Namespace: check.Namespace, Local: check.Topic}
 	r := &request{ctx: ctx, caller: auth.Identity{Superuser: true}}
-	objections, err := mapConcurrently(append(partitionsOf(name, a.Catalog.Partitions(name)), name), func(name names.Topic) (string, error) {
+	reasons, err := mapConcurrently(append(partitionsOf(name, a.Catalog.Partitions(name)), name), func(name names.Topic) (string, error) {
 		// Asking for the stats of a partition would make its log.
 		if living, err := a.Topics.HasLiveLog(ctx, name); !living {
 			return "", err
@@ -68,9 +68,9 @@ func (a *api) handleDeleteCheck(ctx context.Context, p deleteCheckRequest) (stri
 		// It has gone meanwhile, or is not served here.
 		return "", ignoreStatus(http.StatusNotFound, ignoreStatus(http.StatusMethodNotAllowed, err))
 	})
-	for _, objection := range objections {
-		if objection != "" {
-			return objection, nil
+	for _, reason := range reasons {
+		if reason != "" {
+			return reason, nil
 		}
 	}
 	return "", err

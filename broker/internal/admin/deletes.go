@@ -10,8 +10,8 @@ import (
 
 // These delete this region's logs, and write to the catalog what other regions need to do the same.
 
-// deleteTopic asks nothing of the namespace: a region keeps the topics of one that it no longer serves,
-// and this is how they are let go.
+// deleteTopic does not require the namespace to be served here. A region keeps the topics of a namespace that it no
+// longer serves, and this is how an admin removes them.
 func (a *api) deleteTopic(r *request) (any, error) {
 	name, err := r.topic()
 	if err != nil {
@@ -31,7 +31,7 @@ func (a *api) deleteTopic(r *request) (any, error) {
 		return nil, err
 	}
 	if !r.boolQuery("force") {
-		// Letting go of a topic that was kept concerns no other region.
+		// A topic that this region kept after another deleted it can be removed without asking the peers.
 		living, err := a.Topics.HasLiveLog(r.ctx, name)
 		if living {
 			err = a.checkPeersAllowDelete(r, peers, deleteCheckRequest{name.Namespace, name.Local, !name.Persistent}, http.StatusPreconditionFailed)
@@ -79,14 +79,14 @@ func (a *api) deletePartitioned(r *request) (any, error) {
 			return nil, err
 		}
 	}
-	// The count goes after the logs, so that a failed request can be repeated.
+	// The partition count is deleted after the logs, so that a failed request can be repeated.
 	if err := a.removeTopics(r, partitions, force); err != nil {
 		return nil, err
 	}
 	if err := a.Topics.DeletePartitioned(r.ctx, name, peers, force, r.role()); err != nil {
 		return nil, err
 	}
-	// Until it had gone, the clients that were thrown out could make partitions again.
+	// Until the count was deleted, the disconnected clients could create partitions again.
 	if force {
 		if err := a.removeTopics(r, partitions, force); err != nil {
 			return nil, err
@@ -167,7 +167,7 @@ func (a *api) purgeNamespace(r *request, name names.Namespace) error {
 	if missing != nil && removed == 0 {
 		return missing
 	}
-	// Until the namespace had gone, the clients that were thrown out could make topics again.
+	// Until the namespace was deleted, the disconnected clients could create topics again.
 	if _, err := a.removeAllTopics(r, name); err != nil {
 		return err
 	}
@@ -195,8 +195,8 @@ func (a *api) removeNamespaceState(r *request, name names.Namespace) error {
 	return a.Topics.Ownership().DeleteBundles(r.ctx, name.String())
 }
 
-// clearPreviousGeneration deals with what a delete through another region has left here. That region had not
-// seen all of it, so it is neither inherited nor dropped unasked.
+// clearPreviousGeneration prepares for creating a namespace that another region deleted. If topics remain here, they
+// hold messages which that region had not seen, so it refuses: they must be neither inherited nor dropped unasked.
 func (a *api) clearPreviousGeneration(r *request, name names.Namespace) error {
 	left, err := a.Topics.List(r.ctx, name)
 	if err != nil {

@@ -36,7 +36,7 @@ func TestADeleteReachesARegionThatWasCutOff(t *testing.T) {
 	p.cut()
 	a.expect("DELETE "+orders, "", http.StatusAccepted, `["b"]`)
 	a.expect("DELETE "+shopTopics+"/split/partitions", "", http.StatusAccepted, `["b"]`)
-	b.do("POST "+orders+"/maxConsumers?isGlobal=true", "6") // later by the clock, but of the life that is over
+	b.do("POST "+orders+"/maxConsumers?isGlobal=true", "6") // later by the clock, but of the deleted generation
 	p.heal()
 	for _, r := range []*region{a, b} {
 		r.await("GET "+shopTopics, http.StatusOK, "[]")
@@ -97,7 +97,7 @@ func TestARegionKeepsWhatADeleteHadNotSeen(t *testing.T) {
 		t.Errorf("a producer of the kept topic got %v", err)
 	}
 
-	// The topic's next life waits until b lets the last one go, which deletes nothing else.
+	// The topic's next generation waits until b lets the last one go, which deletes nothing else.
 	a.say(ordersTopic, "new")
 	a.await("GET "+orders+"/stats", http.StatusOK, "has been deleted in one of the two regions")
 	b.do("PUT "+orders+"/unload", "")
@@ -107,7 +107,7 @@ func TestARegionKeepsWhatADeleteHadNotSeen(t *testing.T) {
 	a.holds(ordersTopic, "new")
 	b.holds(ordersTopic, "new")
 
-	// So with a namespace. Its next life can read what was kept.
+	// So with a namespace. Its next generation can read what was kept.
 	a.do("DELETE "+shop+"?force=true", "")
 	b.await("GET "+shop, http.StatusNotFound, "")
 	b.expect("PUT "+shop, "", http.StatusConflict, "still holds topics")

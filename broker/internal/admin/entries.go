@@ -33,10 +33,10 @@ func (a *api) scanEntries(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	moves, err := a.clientPosition(r, storage.Position{}) // just the bits that a failover sets
+	epochBits, err := a.clientPosition(r, storage.Position{}) // only the failover epoch is set
 	for i, e := range page.Entries {
 		if !(storage.Position{Ledger: e.Ledger, Entry: e.Entry}).Portable() {
-			page.Entries[i].Ledger |= moves.Ledger
+			page.Entries[i].Ledger |= epochBits.Ledger
 		}
 	}
 	return page, err

@@ -21,7 +21,7 @@ import (
 )
 
 const (
-	// Nodes call each other through the port between nodes, where alone these two headers are believed.
+	// Nodes call each other through the port between nodes. The two headers below are trusted only on that port.
 	nodeService = "admin"
 	nodeURL     = "http://node"
 	// callerHeader has the identity of a caller whose request the sender has authorised. Such a call is
@@ -34,7 +34,7 @@ const (
 	maxResponseBytes = 64 << 20
 	livenessInterval = 100 * time.Millisecond
 
-	// Work that fails for a passing reason is tried again for this long, which outlasts a takeover.
+	// Work that fails with a temporary error is retried for this long, which outlasts a takeover.
 	retryTimeout           = 10 * time.Second
 	minBackoff, maxBackoff = 20 * time.Millisecond, 500 * time.Millisecond
 
@@ -50,7 +50,7 @@ type forwardedCall struct {
 // noContent is the result of a call that answers 204.
 type noContent struct{}
 
-// permanentError is an error that persist must not try again after.
+// permanentError wraps an error that retry must return at once.
 type permanentError struct{ error }
 
 func (f permanentError) Unwrap() error { return f.error }
@@ -68,8 +68,8 @@ func retry(r *request, work func() error) error {
 	}
 }
 
-// atOwner runs here if this node owns the topic, and otherwise makes the call to the node that does.
-// It follows the topic if that moves meanwhile.
+// atOwner calls the function here if this node owns the topic, and otherwise forwards the call to the owner. If the
+// topic moves meanwhile, it retries at the new owner.
 func atOwner[T any](a *api, r *request, name names.Topic, c forwardedCall, here func() (T, error)) (result T, err error) {
 	c.path = v2 + "/" + name.Domain() + "/" + name.Namespace.Path() + "/" + names.Escape(name.Local) + c.path
 	unanswered := false
@@ -82,7 +82,7 @@ func atOwner[T any](a *api, r *request, name names.Topic, c forwardedCall, here 
 		case r.forwarded():
 			err = statusErrorf(http.StatusServiceUnavailable, "topic %s is moving to node %s: try again", name, owner.Name)
 		default:
-			var answer T // one that broke off must leave nothing in the next
+			var answer T // a partly decoded answer must not leak into the next attempt
 			err = a.forward(r, owner, c, &answer)
 			result, unanswered = answer, unanswered || errors.Is(err, errNoAnswer)
 		}
@@ -198,8 +198,8 @@ func (r rawResponse) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
 	_, _ = w.Write(r.body) // the client has gone
 }
 
-// awaitVisible returns once every broker's answer at a path shows a change, or after surveyTimeout.
-// Nodes learn of each other and of owners by watching the store, and so a moment after the write.
+// awaitVisible returns once every broker's answer at a path shows a change, or after brokerQueryTimeout. Nodes learn
+// of each other and of owners by watching the store, and so a moment after the write.
 func awaitVisible[T any](a *api, r *request, path string, shows func(T) bool) {
 	limited, cancel := r.withTimeout(brokerQueryTimeout)
 	defer cancel()
@@ -227,7 +227,7 @@ func forEach[T any](items []T, work func(T) error) error {
 	return first
 }
 
-// mapConcurrently is each for work that has results, which keep the items' order.
+// mapConcurrently is forEach for work that has results, which keep the items' order.
 func mapConcurrently[T, R any](items []T, work func(T) (R, error)) ([]R, error) {
 	results, indexes := make([]R, len(items)), make([]int, len(items))
 	for i := range indexes {

@@ -35,7 +35,8 @@ func (a *api) internalInfo(r *request, name names.Topic) (jsonObject, error) {
 	for subscription, cursor := range log.Cursors {
 		var ledger, entry int64
 		_, unreadable := fmt.Sscanf(cursor.MarkDeletePosition, "%d:%d", &ledger, &entry)
-		cursors[subscription], err = jsonObject{"markDelete": jsonObject{"ledgerId": ledger, "entryId": entry}}, cmp.Or(err, unreadable)
+		cursors[subscription] = jsonObject{"markDelete": jsonObject{"ledgerId": ledger, "entryId": entry}}
+		err = cmp.Or(err, unreadable)
 	}
 	stats, unavailable := a.stats(r, name)
 	created := time.UnixMilli(stats.CreationTimestamp).UTC().Format("2006-01-02T15:04:05.000Z")

@@ -85,7 +85,8 @@ func (a *api) describeIsolatedBroker(region, node string) isolatedBroker {
 	policies := a.Catalog.IsolationPolicies(region)
 	for _, name := range slices.Sorted(maps.Keys(policies)) {
 		if primary, secondary := policies[name].Matches(node); primary || secondary {
-			broker.Policy, broker.Primary = cmp.Or(broker.Policy, name), broker.Primary || primary
+			broker.Policy = cmp.Or(broker.Policy, name)
+			broker.Primary = broker.Primary || primary
 			broker.Namespaces = append(broker.Namespaces, policies[name].Namespaces...)
 		}
 	}

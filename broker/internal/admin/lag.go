@@ -49,7 +49,8 @@ func (a *api) collectLag(r *request, wanted func(*topicLag) bool) lagList {
 	parts, complete := queryBrokers(a, r, r.URL.RequestURI(), own, func(part lagList) int { return part.Loaded })
 	all := lagList{Topics: []topicLag{}, Partial: !complete}
 	for _, part := range parts {
-		all.Topics, all.Loaded = append(all.Topics, part.Topics...), all.Loaded+part.Loaded
+		all.Topics = append(all.Topics, part.Topics...)
+		all.Loaded += part.Loaded
 	}
 	slices.SortFunc(all.Topics, func(a, b topicLag) int {
 		return cmp.Or(cmp.Compare(b.Backlog+b.RelayBacklog, a.Backlog+a.RelayBacklog), cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Region, b.Region))
@@ -57,7 +58,7 @@ func (a *api) collectLag(r *request, wanted func(*topicLag) bool) lagList {
 	return all
 }
 
-// listLag leaves out the topics that are level and have nothing to tell, unless all is set.
+// listLag leaves out the topics that are caught up and have no problem, unless the query has all=true.
 func (a *api) listLag(r *request) (any, error) {
 	all := r.boolQuery("all")
 	return a.collectLag(r, func(l *topicLag) bool { return all || !l.caughtUp() }), nil

@@ -115,24 +115,24 @@ const (
 var pulsarDefaultQuota = json.RawMessage(`{"msgRateIn":40,"msgRateOut":120,"bandwidthIn":100000,"bandwidthOut":300000,"memory":80,"dynamic":true}`)
 
 // resourceQuota returns where the quota is kept that the path names: a bundle's, or this region's default.
-func (a *api) resourceQuota(r *request) (shelf policy.FieldSet, name string, err error) {
+func (a *api) resourceQuota(r *request) (quotas policy.FieldSet, name string, err error) {
 	if _, ofBundle := r.pathValues["bundle"]; !ofBundle {
 		return a.Catalog.RegionFieldSet(a.Node.Region(), resourceQuotaKind), defaultQuota, nil
 	}
 	bundles, err := a.namedBundles(r)
 	if err != nil {
-		return shelf, "", err
+		return quotas, "", err
 	}
 	namespace, err := r.namespace()
 	return a.Catalog.NamespaceFieldSet(namespace, resourceQuotaKind), bundles[0].String(), err
 }
 
 func (a *api) getResourceQuota(r *request) (any, error) {
-	shelf, name, err := a.resourceQuota(r)
+	quotas, name, err := a.resourceQuota(r)
 	if err != nil {
 		return nil, err
 	}
-	own, err := shelf.Values()
+	own, err := quotas.Values()
 	if own[name] != nil || err != nil {
 		return own[name], err
 	}
@@ -144,12 +144,12 @@ func (a *api) getResourceQuota(r *request) (any, error) {
 }
 
 func (a *api) changeResourceQuota(r *request) (any, error) {
-	shelf, name, err := a.resourceQuota(r)
+	quotas, name, err := a.resourceQuota(r)
 	if err != nil {
 		return nil, err
 	}
 	if r.Method == del {
-		return nil, shelf.Set(r.ctx, name, nil)
+		return nil, quotas.Set(r.ctx, name, nil)
 	}
 	quota := jsonObject{"dynamic": new(true)}
 	for _, key := range []string{"msgRateIn", "msgRateOut", "bandwidthIn", "bandwidthOut", "memory"} {
@@ -166,7 +166,7 @@ func (a *api) changeResourceQuota(r *request) (any, error) {
 			return nil, preconditionFailed("%s cannot be negative", key)
 		}
 	}
-	return nil, shelf.Set(r.ctx, name, quota)
+	return nil, quotas.Set(r.ctx, name, quota)
 }
 
 // changeAntiAffinity takes a name in JSON's quotes, as the Go client sends it, or without, as the Java client does.

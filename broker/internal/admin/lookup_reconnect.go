@@ -6,8 +6,9 @@ import (
 	"time"
 )
 
-// A lookup on a connection that a move has outdated is redirected to its own address, and the connection is closed.
-// So the client dials its service URL again, and reaches the region that a balancer or DNS leads to now.
+// A lookup on a connection that is older than the last move is redirected to its own URL, and the connection is
+// closed. So the client dials its service URL again, and reaches the region that its load balancer or DNS leads to
+// now.
 
 // connectionAgeHeader has the age of the client's connection to a node that only relays.
 const connectionAgeHeader = "X-Geminga-Connection-Age"

@@ -39,7 +39,8 @@ func (a *api) lostEntriesOf(r *request, name names.Topic, partition bool) (topic
 	return report, err
 }
 
-// giveUpLostEntries takes force, and in maxEntries how many the caller has been shown.
+// giveUpLostEntries gives up a topic's lost entries. The query's maxEntries is how many the caller was shown, so that
+// it gives up no more than it agreed to.
 func (a *api) giveUpLostEntries(r *request) (any, error) {
 	most, err := parseInt(cmp.Or(r.query.Get("maxEntries"), fmt.Sprint(math.MaxInt64)), "maxEntries", 0)
 	if err != nil {
@@ -101,17 +102,19 @@ func asConflict(err error) error {
 func mergeReports(reports []topic.LossReport) topic.LossReport {
 	all := topic.LossReport{Ledgers: []topic.LostLedger{}, Notices: []string{}}
 	for _, report := range reports {
-		all.GivenUp, all.Notices = all.GivenUp+report.GivenUp, append(all.Notices, report.Notices...)
+		all.GivenUp += report.GivenUp
+		all.Notices = append(all.Notices, report.Notices...)
 		for _, l := range report.Ledgers {
 			if !slices.ContainsFunc(all.Ledgers, func(listed topic.LostLedger) bool { return listed.Ledger == l.Ledger }) {
-				all.Entries, all.Ledgers = all.Entries+l.Count, append(all.Ledgers, l)
+				all.Entries += l.Count
+				all.Ledgers = append(all.Ledgers, l)
 			}
 		}
 	}
 	return all
 }
 
-// lossProblems words the region's lost entries for its status.
+// lossProblems describes the region's lost entries, for its status.
 func (a *api) lossProblems(ctx context.Context) (problems []string) {
 	ctx, cancel := context.WithTimeout(ctx, healthTimeout)
 	defer cancel()

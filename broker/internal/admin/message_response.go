@@ -23,14 +23,15 @@ import (
 // encryptionKeyField is in an entry's metadata. Clients take each key as it is encoded there.
 const encryptionKeyField = 13
 
-// clientPosition puts the namespace's count of failovers into an id, unless it is portable. Another node gets the id as it is stored.
+// clientPosition adds the namespace's failover epoch to an id, unless the id is portable. Another node gets the id as
+// it is stored.
 func (a *api) clientPosition(r *request, id storage.Position) (storage.Position, error) {
 	namespace, err := r.namespace()
 	if err != nil || r.forwarded() || id.Portable() {
 		return id, err
 	}
-	moves, err := a.Topics.FailoverEpoch(r.ctx, namespace)
-	return id.WithEpoch(moves), err
+	epoch, err := a.Topics.FailoverEpoch(r.ctx, namespace)
+	return id.WithEpoch(epoch), err
 }
 
 func (a *api) clientMessageID(r *request, id topic.MessageID, err error) (topic.MessageID, error) {

@@ -62,7 +62,7 @@ func (a *api) peek(r *request, subscription string, n int64) (topic.Message, err
 	return withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.Peek(r.ctx, subscription, n) })
 }
 
-// locateUnacked is peek for only the message's id, which one that cannot be read has too.
+// locateUnacked is like peek, but returns only the message's id. So it works for a message that cannot be read.
 func (a *api) locateUnacked(r *request, subscription string, n int64) (topic.Message, error) {
 	c := forwardedCall{method: get, path: fmt.Sprintf("%s/position/%d?idOnly=true", subscriptionPath(subscription), n)}
 	return withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.LocateUnacked(subscription, n) })

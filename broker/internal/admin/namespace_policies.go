@@ -106,10 +106,10 @@ func (a *api) removeProperty(r *request) (any, error) {
 	return former, a.changeNamespace(r, policy.Values{policy.PropertyPrefix + r.pathValues["key"]: nil})
 }
 
-// byRegion tells the policies that Pulsar's object holds once for each region. Here one holds in all.
+// byRegion reports whether Pulsar's object holds this policy once for each region. Here one value applies in all.
 func (row policyRow) byRegion() bool { return strings.HasSuffix(row.name, "Rate") }
 
-// defaultsToMinusOne tells the keys that are never null in Pulsar's object, but -1.
+// defaultsToMinusOne reports whether Pulsar's object has -1 for this policy, and not null, when it is unset.
 func (row policyRow) defaultsToMinusOne() bool {
 	return strings.HasPrefix(row.name, "offloadThreshold")
 }
@@ -117,7 +117,8 @@ func (row policyRow) defaultsToMinusOne() bool {
 // withPolicies adds a namespace's policies to the object that describes it.
 func withPolicies(whole jsonObject, n policy.Namespace) jsonObject {
 	values := n.Values()
-	whole["backlog_quota_map"], whole["properties"] = quotasOf(values), propertiesOf(n.Policies)
+	whole["backlog_quota_map"] = quotasOf(values)
+	whole["properties"] = propertiesOf(n.Policies)
 	for _, row := range policyTable {
 		value, set := values[row.name]
 		switch {
@@ -141,11 +142,13 @@ func withPolicies(whole jsonObject, n policy.Namespace) jsonObject {
 	return whole
 }
 
-// decodePolicies reads the object that describes a namespace. Known has its keys that are not policies.
+// decodePolicies reads the object that describes a namespace. The argument lists the object's keys that are not
+// policies.
 func (r *request) decodePolicies(known jsonObject) (policy.Policies, error) {
 	var quotas policy.Values
 	var p policy.Policies
-	known["backlog_quota_map"], known["properties"] = &quotas, &p.Properties
+	known["backlog_quota_map"] = &quotas
+	known["properties"] = &p.Properties
 	given := make([]json.RawMessage, len(policyTable))
 	for i, row := range policyTable {
 		if row.key != "" {

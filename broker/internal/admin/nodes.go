@@ -47,9 +47,9 @@ func (a *api) nodeStatuses(ctx context.Context) ([]nodeStatus, error) {
 }
 
 func (a *api) findNode(name string, is func(cluster.NodeStatus) bool) (cluster.NodeStatus, error) {
-	roll := a.Node.RegisteredNodes()
-	if i := slices.IndexFunc(roll, is); i >= 0 {
-		return roll[i], nil
+	registered := a.Node.RegisteredNodes()
+	if i := slices.IndexFunc(registered, is); i >= 0 {
+		return registered[i], nil
 	}
 	return cluster.NodeStatus{}, statusErrorf(http.StatusNotFound, "region %s has no node %.200q", a.Node.Region(), name)
 }

@@ -97,8 +97,9 @@ func (a *api) createPartitioned(r *request) (any, error) {
 
 var errCountIsShared = statusErrorf(http.StatusNotImplemented, "a partition count is shared by all regions, so it cannot be set for this one only")
 
-// growPartitioned makes the new partitions at once if they have subscriptions to inherit, which they do as they are
-// loaded, and has those replicated that are so on the first partition. Repeating the request finishes one that failed half way.
+// growPartitioned raises the partition count. If the first partition has durable subscriptions, it loads the new
+// partitions at once, so that they inherit them, and waits until the replicated ones are replicated there too.
+// Repeating the request finishes one that failed half way.
 func (a *api) growPartitioned(r *request) (any, error) {
 	name, had, err := a.servedTopic(r)
 	if err != nil {
@@ -140,8 +141,8 @@ func (a *api) growPartitioned(r *request) (any, error) {
 	})
 }
 
-// awaitReplicated waits for the first partition to give an added one its replicated subscription. To make it here
-// would date it from now, and so undo an unsubscribe that has yet to come from another region.
+// awaitReplicated waits for the first partition's owner to replicate a subscription on a new partition. Doing that
+// here would give it the current time, and so undo an unsubscribe that is still on its way from another region.
 func (a *api) awaitReplicated(r *request, partition names.Topic, subscription string) error {
 	if a.Node.RegionVersion() < version.V2 { // the first partition's owner may not do so
 		return a.setSubscriptionReplicated(r, partition, subscription, true)

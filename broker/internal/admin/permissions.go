@@ -66,7 +66,7 @@ func (m *authMode) UnmarshalText(text []byte) error {
 	return nil
 }
 
-// nonNilMap is written as {} when it is empty, where a nil map would be null.
+// nonNilMap returns a map that is encoded as {} when it is empty, where a nil map would be null.
 func nonNilMap[V any](m map[string]V) map[string]V {
 	if m == nil {
 		return map[string]V{}

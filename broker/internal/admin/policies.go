@@ -14,7 +14,7 @@ type policyRow struct {
 	namespace, topic string // the path below each, if it can be set there
 	key              string // in the object of all of a namespace's policies
 	example          string
-	setMethod        string // that sets it, if not POST
+	setMethod        string // the HTTP method that sets it, if not POST
 }
 
 const (

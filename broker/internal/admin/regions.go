@@ -28,7 +28,8 @@ type regionStatus struct {
 	HTTP           string `json:"http,omitempty"`
 }
 
-// replicationTotals is what this region copies to another. For itself, it counts all its topics, and has their exposure.
+// replicationTotals sums what this region copies to another. In this region's own row, it counts all topics and has
+// what is held only here.
 type replicationTotals struct {
 	Topics        int   `json:"topics"`
 	TopicsWaiting int   `json:"topicsWaiting"`
@@ -58,7 +59,10 @@ func (all totalsByRegion) add(region string, more replicationTotals) {
 		all[region] = more
 		return
 	}
-	o.Topics, o.TopicsWaiting, o.Backlog, o.Lag = o.Topics+more.Topics, o.TopicsWaiting+more.TopicsWaiting, o.Backlog+more.Backlog, o.Lag.Plus(more.Lag)
+	o.Topics += more.Topics
+	o.TopicsWaiting += more.TopicsWaiting
+	o.Backlog += more.Backlog
+	o.Lag = o.Lag.Plus(more.Lag)
 	o.linkRates = o.plus(more.linkRates)
 	if o.Exposure != nil && more.Exposure != nil {
 		o.Exposure = new(o.Exposure.Plus(*more.Exposure))
@@ -101,23 +105,27 @@ func (a *api) regionStatuses(r *request) []regionStatus {
 			}
 		}
 		region, _ := a.Catalog.Region(s.Name)
-		s.Pulsar, s.HTTP, s.replicationTotals, s.BacklogPartial = cmp.Or(region.PulsarTLS, region.Pulsar), cmp.Or(region.HTTPS, region.HTTP), sums[s.Name], !complete
+		s.Pulsar = cmp.Or(region.PulsarTLS, region.Pulsar)
+		s.HTTP = cmp.Or(region.HTTPS, region.HTTP)
+		s.replicationTotals = sums[s.Name]
+		s.BacklogPartial = !complete
 		s.Retired = a.Catalog.Retired(s.Name)
 	}
 	slices.SortFunc(statuses, func(a, b regionStatus) int { return strings.Compare(a.Name, b.Name) })
 	return statuses
 }
 
-// queryBrokers gets a part of the answer from each broker at a path, or if another node asks, gives this one's. A topic that
-// is between owners is counted by neither, so it goes round again until the parts have met every one.
-func queryBrokers[T any](a *api, r *request, path string, own func() T, topics func(T) int) (parts []T, complete bool) {
+// queryBrokers collects each broker's part of an answer from a path. For a forwarded request it returns only this
+// broker's part. A topic that is between owners is counted by neither, so it retries until the parts cover every
+// stored topic.
+func queryBrokers[T any](a *api, r *request, path string, local func() T, topics func(T) int) (parts []T, complete bool) {
 	if r.forwarded() {
-		return []T{own()}, true
+		return []T{local()}, true
 	}
 	limited, cancel := r.withTimeout(brokerQueryTimeout)
 	defer cancel()
 	err := retry(limited, func() error {
-		unmet, err := a.countStoredTopics(limited.ctx)
+		uncounted, err := a.countStoredTopics(limited.ctx)
 		if err != nil {
 			return err
 		}
@@ -127,17 +135,17 @@ func queryBrokers[T any](a *api, r *request, path string, own func() T, topics f
 			err = a.forward(limited, m, forwardedCall{method: get, path: path}, &part)
 			return part, err
 		})
-		parts = append(parts, own())
+		parts = append(parts, local())
 		for _, part := range parts {
-			unmet -= topics(part)
+			uncounted -= topics(part)
 		}
-		if unmet > 0 {
+		if uncounted > 0 {
 			return errors.New("some topics are between owners")
 		}
 		return nil
 	})
 	if parts == nil { // the metadata did not answer
-		parts = []T{own()}
+		parts = []T{local()}
 	}
 	return parts, err == nil
 }

@@ -20,7 +20,7 @@ var nodeLocalRoutes = []route{
 	{get, "/debug/pprof/{profile}", superuser, (*api).getProfile},
 }
 
-// relay has a broker answer the request. Any will do, so each attempt takes the next.
+// relay passes the request to a broker. Any broker will do, so each attempt takes the next.
 func (a *api) relay(r *request) (answer any, err error) {
 	turn := rand.IntN(1 << 16)
 	err = retry(r, func() error {
@@ -31,7 +31,7 @@ func (a *api) relay(r *request) (answer any, err error) {
 		turn++
 		answer, err = a.relayTo(r, brokers[turn%len(brokers)])
 		if errors.Is(err, errNoAnswer) && r.Method != get {
-			return permanentError{err} // the broker may have done it, and a repeat would be told so as a refusal
+			return permanentError{err} // the broker may have applied it, and would then refuse the repeat
 		}
 		return err
 	})

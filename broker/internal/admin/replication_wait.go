@@ -14,8 +14,8 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// One region asks another whether its catalog holds some records. The question is those records, and the
-// answer is the question sent back, or silence.
+// A region probes whether another's catalog has some records by sending it those records. The other sends them back if
+// it has them all, and otherwise stays silent.
 const (
 	recordsProbeService = "catalog-ask"
 	recordsHeldService  = "catalog-held"
@@ -24,7 +24,7 @@ const (
 	replicationWaitTimeout = 2 * time.Second
 )
 
-// replicationWaiters are the questions that this node has open.
+// replicationWaiters are this node's requests that wait for other regions to have their change to the catalog.
 type replicationWaiters struct {
 	mu   sync.Mutex
 	open map[*replicationWaiter]struct{}
@@ -32,46 +32,47 @@ type replicationWaiters struct {
 
 type replicationWaiter struct {
 	records string
-	pending []string // the regions that have not answered; guarded by inquiries.mu
+	pending []string // the regions that have not answered; guarded by replicationWaiters.mu
 }
 
-// listen takes questions and answers until the links close.
-func (in *replicationWaiters) listen(links *geo.Links, catalog *policy.Catalog) {
-	in.open = map[*replicationWaiter]struct{}{}
-	links.Handle(recordsProbeService, func(from geo.Address, question []byte) {
-		if catalog.HasRecords(question) {
-			links.Send(from, recordsHeldService, question)
+// listen handles probes and their replies until the links close.
+func (ws *replicationWaiters) listen(links *geo.Links, catalog *policy.Catalog) {
+	ws.open = map[*replicationWaiter]struct{}{}
+	links.Handle(recordsProbeService, func(from geo.Address, batch []byte) {
+		if catalog.HasRecords(batch) {
+			links.Send(from, recordsHeldService, batch)
 		}
 	})
-	links.Handle(recordsHeldService, func(from geo.Address, question []byte) {
-		in.mu.Lock()
-		defer in.mu.Unlock()
-		for q := range in.open {
-			if q.records == string(question) {
-				q.pending = slices.DeleteFunc(q.pending, func(region string) bool { return region == from.Region })
+	links.Handle(recordsHeldService, func(from geo.Address, batch []byte) {
+		ws.mu.Lock()
+		defer ws.mu.Unlock()
+		for waiter := range ws.open {
+			if waiter.records == string(batch) {
+				waiter.pending = slices.DeleteFunc(waiter.pending, func(region string) bool { return region == from.Region })
 			}
 		}
 	})
 }
 
-// wait returns the regions that have not answered by the time ctx ends, or none of them is within reach.
-func (in *replicationWaiters) wait(ctx context.Context, links *geo.Links, question []byte, regions []string) []string {
-	q := &replicationWaiter{records: string(question), pending: slices.Clone(regions)}
-	in.mu.Lock()
-	in.open[q] = struct{}{}
-	in.mu.Unlock()
+// wait probes the regions until all have answered, ctx ends, or none of the rest is reachable. It returns those that
+// have not answered.
+func (ws *replicationWaiters) wait(ctx context.Context, links *geo.Links, batch []byte, regions []string) []string {
+	waiter := &replicationWaiter{records: string(batch), pending: slices.Clone(regions)}
+	ws.mu.Lock()
+	ws.open[waiter] = struct{}{}
+	ws.mu.Unlock()
 	defer func() {
-		in.mu.Lock()
-		delete(in.open, q)
-		in.mu.Unlock()
+		ws.mu.Lock()
+		delete(ws.open, waiter)
+		ws.mu.Unlock()
 	}()
 	for {
-		in.mu.Lock()
-		pending := slices.Clone(q.pending)
-		in.mu.Unlock()
+		ws.mu.Lock()
+		pending := slices.Clone(waiter.pending)
+		ws.mu.Unlock()
 		asked := false
 		for _, region := range pending {
-			asked = links.Send(geo.Address{Region: region}, recordsProbeService, question) || asked
+			asked = links.Send(geo.Address{Region: region}, recordsProbeService, batch) || asked
 		}
 		if !asked || !tasks.Sleep(ctx, recordsProbeInterval) {
 			return pending

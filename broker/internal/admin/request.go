@@ -91,7 +91,7 @@ func (r *request) subscription() (string, error) {
 	return name, nil
 }
 
-// hasNoBody covers the clients that send null when they have nothing to say.
+// hasNoBody also accepts null, which some clients send in place of an empty body.
 func (r *request) hasNoBody() bool {
 	body := bytes.TrimSpace(r.body)
 	return len(body) == 0 || string(body) == "null"

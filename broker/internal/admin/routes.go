@@ -27,9 +27,12 @@ type route struct {
 	handle          func(*api, *request) (any, error)
 }
 
-// routes is the whole API, with ownRoutes. The first match wins.
-var routes = slices.Concat(permissionRoutes, brokerRoutes, baseRoutes, compactionRoutes, socketRoutes, namespacePolicyRoutes, policyRoutes(topicLevel), isolationRoutes, placementRoutes, schemaRoutes, tenantLimitRoutes, failoverRoutes,
-	messageRoutes, cursorRoutes, replicatedRoutes, auditRoutes, consoleRoutes, upgradeRoutes)
+// routes, with nodeLocalRoutes, is the whole API. The first match wins.
+var routes = slices.Concat(
+	permissionRoutes, brokerRoutes, baseRoutes, compactionRoutes, socketRoutes, namespacePolicyRoutes,
+	policyRoutes(topicLevel), isolationRoutes, placementRoutes, schemaRoutes, tenantLimitRoutes, failoverRoutes,
+	messageRoutes, cursorRoutes, replicatedRoutes, auditRoutes, consoleRoutes, upgradeRoutes,
+)
 
 var baseRoutes = []route{
 	{get, v2 + "/clusters", authenticated, (*api).listClusters},

@@ -25,7 +25,8 @@ var schemaRoutes = []route{
 	{del, schemasPath + "/schema", tenantAdmin, onSchemas((*api).deleteSchemas)},
 }
 
-// unsetPolicyValues are what a namespace shows while it sets none of these: clients take no absence for an answer.
+// unsetPolicyValues are what a namespace shows for these policies while they are unset, because clients fail on an
+// empty answer.
 var unsetPolicyValues = map[string]json.RawMessage{
 	"schemaCompatibilityStrategy":           json.RawMessage(`"UNDEFINED"`),
 	"schemaAutoUpdateCompatibilityStrategy": json.RawMessage(`"Full"`),

@@ -30,10 +30,10 @@ type Server struct {
 // fromNodeKey is the key of a context's value: whether a request came through the port between nodes.
 type fromNodeKey struct{}
 
-// Serve starts answering. The listeners are the server's from then on. Without a catalog the node is
-// no broker, and passes on what is not about itself.
+// Serve starts answering, and takes over the listeners. Without a catalog the node is no broker, and relays every
+// request that is not about itself.
 func Serve(listeners []net.Listener, o Options) *Server {
-	a, guard := newAPI(o), &connTracker{limiter: o.ConnLimiter}
+	a, tracker := newAPI(o), &connTracker{limiter: o.ConnLimiter}
 	var nodes net.Listener
 	if !a.relayOnly {
 		a.replicationWaiters.listen(o.Links, o.Catalog)
@@ -42,18 +42,18 @@ func Serve(listeners []net.Listener, o Options) *Server {
 		nodes = o.Node.Listen(nodeService)
 		listeners = append([]net.Listener{nodes}, listeners...)
 	}
-	// Probes come before the doorman: a node that is full is still alive.
-	state, guarded := cmp.Or(o.Probes, new(probes.Probes)), guard.middleware(a)
+	// Probes are answered before the connection limit applies: a node at its limit is still alive.
+	state, limited := cmp.Or(o.Probes, new(probes.Probes)), tracker.middleware(a)
 	state.Started(a, a.checkHealth)
 	handler := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if !state.Answer(w, r) {
-			guarded.ServeHTTP(w, r)
+			limited.ServeHTTP(w, r)
 		}
 	})
 	s := &Server{api: a, http: &http.Server{
-		Handler: handler, ConnState: guard.connState,
+		Handler: handler, ConnState: tracker.connState,
 		ConnContext: func(ctx context.Context, socket net.Conn) context.Context {
-			return guard.connContext(withConnectedAt(ctx), socket)
+			return tracker.connContext(withConnectedAt(ctx), socket)
 		},
 		BaseContext: func(l net.Listener) context.Context {
 			return context.WithValue(context.Background(), fromNodeKey{}, l == nodes)

@@ -98,7 +98,8 @@ func sumStats(all []topic.Stats) topic.Stats {
 		sum.BytesOutCounter += s.BytesOutCounter
 		sum.StorageSize += s.StorageSize
 		sum.BacklogSize += s.BacklogSize
-		sum.MemoryBytes, sum.BlockedOnMemory = sum.MemoryBytes+s.MemoryBytes, max(sum.BlockedOnMemory, s.BlockedOnMemory)
+		sum.MemoryBytes += s.MemoryBytes
+		sum.BlockedOnMemory = max(sum.BlockedOnMemory, s.BlockedOnMemory)
 		sum.Evictions = sum.Evictions.Plus(s.Evictions)
 		sum.LastPublishTimestamp = max(sum.LastPublishTimestamp, s.LastPublishTimestamp)
 		if sum.CreationTimestamp == 0 || s.CreationTimestamp < sum.CreationTimestamp {
@@ -151,7 +152,8 @@ func addSubscription(sum, s topic.SubscriptionStats) topic.SubscriptionStats {
 	sum.TotalMsgDropped += s.TotalMsgDropped
 	sum.LastExpireTimestamp = max(sum.LastExpireTimestamp, s.LastExpireTimestamp)
 	sum.BlockedSubscriptionOnUnackedMsgs = sum.BlockedSubscriptionOnUnackedMsgs || s.BlockedSubscriptionOnUnackedMsgs
-	sum.IsReplicated, sum.Replicated = sum.IsReplicated && s.IsReplicated, sum.Replicated && s.Replicated
+	sum.IsReplicated = sum.IsReplicated && s.IsReplicated
+	sum.Replicated = sum.Replicated && s.Replicated
 	ackSync := map[string]topic.AckSyncStats{}
 	addByKey(ackSync, sum.AckSync, topic.AckSyncStats.Worse)
 	addByKey(ackSync, s.AckSync, topic.AckSyncStats.Worse)

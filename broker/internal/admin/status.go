@@ -80,7 +80,8 @@ func (a *api) getStatus(r *request) (any, error) {
 	s.Regions = a.regionStatuses(r)
 	asking.Wait()
 
-	s.Problems, s.LedgersUnknown = []string{}, metadataErr != nil
+	s.Problems = []string{}
+	s.LedgersUnknown = metadataErr != nil
 	if metadataErr != nil {
 		s.addProblem("node %s cannot read its region's metadata: %v", a.Node.Self().Name, metadataErr)
 	}
@@ -104,7 +105,7 @@ func (s *status) addProblem(format string, args ...any) {
 	s.Problems = append(s.Problems, fmt.Sprintf(format, args...))
 }
 
-// evaluate adds the problems that the figures show, and gives the verdict.
+// evaluate adds the problems that the collected figures show, and sets Healthy.
 func (s *status) evaluate(maxLag time.Duration) {
 	for _, n := range s.Nodes {
 		if !n.Alive {
@@ -199,7 +200,8 @@ func ageExceeds(millis *int64, limit time.Duration) (age time.Duration, over boo
 	return age, over
 }
 
-// remoteLinks tells a region that is gone from one that only this region cannot reach.
+// remoteLinks asks the other regions for their own links. That tells a region that is down from one that only this
+// region cannot reach.
 func (a *api) remoteLinks(r *request) []remoteLink {
 	ctx, cancel := context.WithTimeout(r.ctx, linksTimeout)
 	defer cancel()

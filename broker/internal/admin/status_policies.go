@@ -39,7 +39,7 @@ func unusableIssuers(catalog *policy.Catalog) (problems []string) {
 	return problems
 }
 
-// IssuerCollector counts the tenants whose own tokens cannot count.
+// IssuerCollector counts the tenants whose tokens are refused because their issuer lacks an audience.
 func IssuerCollector(catalog *policy.Catalog) prometheus.Collector {
 	return prometheus.NewGaugeFunc(prometheus.GaugeOpts{
 		Name: "geminga_tenant_issuers_without_audience", Help: "Tenants whose issuer has a jwksUrl and no audience, so that its tokens are refused.",

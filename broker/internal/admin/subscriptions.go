@@ -34,7 +34,7 @@ func (a *api) subscriptionsOf(r *request, name names.Topic) ([]string, error) {
 	})
 }
 
-// subscriptionTargets is targets, with the subscription that the path names.
+// subscriptionTargets is topicOrPartitions, and also returns the subscription that the path names.
 func (a *api) subscriptionTargets(r *request) (targets []names.Topic, subscription string, err error) {
 	if targets, err = a.topicOrPartitions(r); err != nil {
 		return nil, "", err
@@ -103,8 +103,8 @@ func (a *api) deleteSubscription(r *request) (any, error) {
 	})
 }
 
-// onPartitions reports the status "done already" only if every partition does, so that a request which
-// failed half way can be repeated.
+// onPartitions runs work on each partition. It returns an error with the status doneAlready only if every partition
+// does, so that a request which failed half way can be repeated.
 func onPartitions(targets []names.Topic, doneAlready int, work func(names.Topic) error) error {
 	var refusals atomic.Int64
 	return forEach(targets, func(name names.Topic) error {

@@ -64,7 +64,7 @@ type topicLoad struct {
 	load
 }
 
-// topicOrders give each order the figure that comes largest first. Ties go by name.
+// topicOrders maps each value of the query's sort to its key. The largest key comes first, and ties go by name.
 var topicOrders = map[string]func(*load) float64{
 	"name":               func(*load) float64 { return 0 },
 	"msgRateIn":          func(l *load) float64 { return l.MsgRateIn },

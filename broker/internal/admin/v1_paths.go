@@ -108,8 +108,9 @@ func (r *request) topicNamesAsRequested(topics []names.Topic) []string {
 	return full
 }
 
-// redirectToServingRegion returns a redirect for a request about a topic that is pinned to another region, and otherwise nil.
-// It does the same with what clients ask before a lookup, in a region that only votes on the namespace's home.
+// redirectToServingRegion returns a redirect for a request about a topic that is pinned to another region, and
+// otherwise nil. A witness region, which only votes on a namespace's home, also redirects what clients ask before a
+// lookup.
 func (a *api) redirectToServingRegion(r *request) (http.Handler, error) {
 	if path := r.URL.Path; r.Method == get && (strings.HasPrefix(path, "/admin/v2/schemas/") || strings.HasSuffix(path, "/partitions") || strings.HasSuffix(path, "/topics")) {
 		if namespace, err := r.namespace(); err == nil && a.Topics.OnlyVotesOn(namespace) {

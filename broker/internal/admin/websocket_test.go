@@ -87,9 +87,9 @@ func TestSocketsAreGuardedOnEveryNode(t *testing.T) {
 	g.do("acme-admin", "DELETE "+guardedNamespace+"/permissions/pat", "")
 	expectClose(reading, 4006)
 
-	for life := 2 * time.Second; ; life *= 2 {
+	for validFor := 2 * time.Second; ; validFor *= 2 {
 		// On a slow machine, it may expire before the socket is open.
-		if brief, status := dial(0, producer+"?token="+g.sign(auth.Claims{Role: "user", Expires: time.Now().Add(life)}), g.web, nil); status != 401 {
+		if brief, status := dial(0, producer+"?token="+g.sign(auth.Claims{Role: "user", Expires: time.Now().Add(validFor)}), g.web, nil); status != 401 {
 			expectClose(brief, 4005)
 			break
 		}
