@@ -57,7 +57,8 @@ A list of names is printed one a line, and anything else as JSON. A policy that 
 	var common cobra.Command
 	s.register(&common)
 	address := common.Flags().Lookup("url")
-	address.Name, address.Usage = "admin-url", "a node's http:// `address` (default $GEMINGA_URL, or "+defaultURL+")"
+	address.Name = "admin-url"
+	address.Usage = "a node's http:// `address` (default $GEMINGA_URL, or " + defaultURL + ")"
 	admin.PersistentFlags().AddFlagSet(common.Flags())
 
 	for _, noun := range adminNouns() {

@@ -54,7 +54,7 @@ func unansweredError(address *url.URL, cause error) error {
 	return fmt.Errorf("%s %w (%w); check the node, or name another with --url", address, errUnanswered, cause)
 }
 
-// callAdminWithBody is admin with a body, which is sent as JSON.
+// callAdminWithBody is callAdmin with a body, which is sent as JSON.
 func (s *nodeClient) callAdminWithBody(ctx context.Context, method, route string, body, result any) error {
 	address, err := s.address()
 	if err != nil {

@@ -180,7 +180,9 @@ func (r *adminRequest) messages() (status int, messages []peekedMessage, err err
 	defer opened.Close()
 	for i, single := range opened.Messages() {
 		m := entry.with(single.Payload)
-		m.ID, m.Key, m.Properties = fmt.Sprintf("%s:%d", entry.ID, i), string(single.Key), maps.Collect(single.Properties())
+		m.ID = fmt.Sprintf("%s:%d", entry.ID, i)
+		m.Key = string(single.Key)
+		m.Properties = maps.Collect(single.Properties())
 		messages = append(messages, m)
 	}
 	return status, messages, nil

@@ -172,7 +172,7 @@ func timeIn(unit int64) valueKind {
 	return scaledValue("time", timeUnits, unit, "write a whole number of seconds, or of m, h, d, w or y")
 }
 
-// millisValue reads a time as aTime does, or with the unit ms.
+// millisValue reads a time as secondsValue does, or with the unit ms, and gives it in milliseconds.
 var millisValue = valueKind{name: "time", parse: func(text string) (any, error) {
 	units := map[string]int64{"ms": 1, "": 1000}
 	for unit, seconds := range timeUnits {

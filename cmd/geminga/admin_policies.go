@@ -147,7 +147,9 @@ func policyVerbs(ofTopic bool) (all []adminVerb) {
 		}
 		switch name {
 		case "backlog-quota":
-			get.use, get.route, set.prepare = "get-backlog-quotas"+argument, get.route+"Map", needsQuotaLimit
+			get.use = "get-backlog-quotas" + argument
+			get.route = get.route + "Map"
+			set.prepare = needsQuotaLimit
 			remove.options = setting.options[len(setting.options)-1:]
 		case "compaction-threshold":
 			if !ofTopic {

@@ -63,7 +63,8 @@ func schemaPolicyVerbs(ofTopic bool) []adminVerb {
 	}
 	setting := func(name, path, method, what string, options ...adminOption) []adminVerb {
 		verbs := settingVerbs(name+argument, what, route+"/"+path, options...)
-		verbs[1].route, verbs[1].prepare = method+" "+route+"/"+path, needsChoice("")
+		verbs[1].route = method + " " + route + "/" + path
+		verbs[1].prepare = needsChoice("")
 		return withLevelFlags(verbs, ofTopic)
 	}
 	all := setting("schema-compatibility-strategy", "schemaCompatibilityStrategy", http.MethodPut, "which schemas may follow a topic's",

@@ -105,8 +105,12 @@ func (b *bench) parse(cmd *cobra.Command, args []string) (namespace names.Namesp
 	case b.topics < 1 || b.topics > maxBenchTopics:
 		return namespace, usagef("--topics must be from 1 to %d", maxBenchTopics)
 	}
-	w.Duration, w.WarmUp, w.BatchDelay = time.Duration(b.duration), time.Duration(b.warmUp), time.Duration(b.batchDelay)
-	w.Backlog, w.Timeout, w.Progress = b.run == "consume", time.Duration(b.node.timeout), cmd.ErrOrStderr()
+	w.Duration = time.Duration(b.duration)
+	w.WarmUp = time.Duration(b.warmUp)
+	w.BatchDelay = time.Duration(b.batchDelay)
+	w.Backlog = b.run == "consume"
+	w.Timeout = time.Duration(b.node.timeout)
+	w.Progress = cmd.ErrOrStderr()
 	if !given("batch-delay") && !w.OneAtATime {
 		w.BatchDelay = 10 * time.Millisecond
 		if w.Rate > 0 {

@@ -29,23 +29,23 @@ func certsCommand() *cobra.Command {
 		hosts, fronts []string
 	)
 	node := issueCommand("node NAME --region REGION --hosts HOST,...", "Make the certificate of another node",
-		func(ca *certs.Authority, name string, life time.Duration) (certs.Pair, error) {
+		func(ca *certs.Authority, name string, validFor time.Duration) (certs.Pair, error) {
 			for _, err := range []error{names.Check("node", name), names.Check("region", region), checkHosts(hosts), checkNames("--front", fronts)} {
 				if err != nil {
 					return certs.Pair{}, usageError{err}
 				}
 			}
-			return ca.Node(region, name, append(hosts, fronts...), life)
+			return ca.Node(region, name, append(hosts, fronts...), validFor)
 		})
 	node.Flags().StringVar(&region, "region", "", "the node's `region`")
 	node.Flags().StringSliceVar(&hosts, "hosts", nil, "`names` and IP addresses at which clients reach it")
 	registerFrontFlag(node, &fronts)
 
-	client := issueCommand("client ROLE", "Make a client's certificate", func(ca *certs.Authority, role string, life time.Duration) (certs.Pair, error) {
+	client := issueCommand("client ROLE", "Make a client's certificate", func(ca *certs.Authority, role string, validFor time.Duration) (certs.Pair, error) {
 		if err := auth.CheckRole(role); err != nil {
 			return certs.Pair{}, usageError{err}
 		}
-		return ca.Client(role, life)
+		return ca.Client(role, validFor)
 	})
 	return verbGroup(&cobra.Command{
 		Use:   "certs",
@@ -83,7 +83,7 @@ func pairFiles(dir string, pair certs.Pair) []newFile {
 	return []newFile{{filepath.Join(dir, keyFile), pair.Key, privateFileMode}, {filepath.Join(dir, certFile), pair.Cert, publicFileMode}}
 }
 
-func issueCommand(use, short string, issue func(ca *certs.Authority, name string, life time.Duration) (certs.Pair, error)) *cobra.Command {
+func issueCommand(use, short string, issue func(ca *certs.Authority, name string, validFor time.Duration) (certs.Pair, error)) *cobra.Command {
 	var (
 		s      signingFlags
 		output string

@@ -28,7 +28,7 @@ const (
 
 var defaultPorts = map[string]string{"http": "80", "https": "443", "pulsar": "6650", "pulsar+ssl": "6651"}
 
-// nodeClient holds the flags of a command that talks to a node.
+// nodeClient calls a node on behalf of a command. It holds the flags that name the node and the caller.
 type nodeClient struct {
 	credentials
 	url     string
@@ -86,13 +86,13 @@ func (s *nodeClient) connectWithLogger(ctx context.Context, logger log.Logger) (
 	return pulsar.NewClient(options)
 }
 
-// disconnect says goodbye, but does not wait long for a node that has gone.
+// disconnect closes a client, but does not wait long for a node that has gone.
 func disconnect(client pulsar.Client) {
 	_, _ = callWithTimeout(context.Background(), closeTimeout, func() (any, error) { client.Close(); return nil, nil })
 }
 
-// callWithTimeout gives a call of the client, which takes no context, a deadline and a way to be interrupted.
-// A call that is given up on ends with the program.
+// callWithTimeout adds a deadline and cancellation to a call of the Pulsar client, which takes no context. A call that
+// is abandoned ends with the program.
 func callWithTimeout[T any](ctx context.Context, timeout time.Duration, call func() (T, error)) (none T, err error) {
 	type result struct {
 		value T

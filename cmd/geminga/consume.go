@@ -138,7 +138,7 @@ func (c *consumeRun) run(ctx context.Context, topic string, output io.Writer) er
 	return c.writeAndAck(ctx, consumer, output)
 }
 
-// receiver is the part of a consumer that copy needs.
+// receiver is the part of a consumer that writeAndAck needs.
 type receiver interface {
 	Chan() <-chan pulsar.ConsumerMessage
 	AckIDList([]pulsar.MessageID) error

@@ -8,7 +8,8 @@ import (
 	"sync"
 )
 
-// unreadableEntries hears from the client library of the entries that it does not pass on, which it tells only its log.
+// unreadableEntries records the first entry that the client library discards. The library reports those only in its
+// log.
 type unreadableEntries struct {
 	once  sync.Once
 	found chan struct{} // closed once first is set

@@ -67,7 +67,8 @@ func (c *credentials) load() (err error) {
 	if err != nil {
 		return err
 	}
-	c.token, c.tls = strings.TrimSpace(c.token), new(tls.Config)
+	c.token = strings.TrimSpace(c.token)
+	c.tls = new(tls.Config)
 	if ca := cmp.Or(c.ca, os.Getenv("GEMINGA_CA_FILE")); ca != "" {
 		text, err := os.ReadFile(ca)
 		if err != nil {

@@ -107,7 +107,9 @@ func (s *nodeClient) rehearse(ctx context.Context, options testbed.DrillOptions,
 		return err
 	}
 	address, _ := s.address() // the probe has checked it
-	r.URL, r.Namespace, r.Send = address.String(), namespace.Path(), s.send
+	r.URL = address.String()
+	r.Namespace = namespace.Path()
+	r.Send = s.send
 	if err := s.apply(&r.Client); err != nil {
 		return err
 	}

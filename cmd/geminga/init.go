@@ -52,11 +52,11 @@ type plannedRegion struct {
 
 func initCommand() *cobra.Command {
 	var (
-		b       = deploymentPlan{validFor: config.Duration(year)}
-		regions string
-		nodes   int
-		hosts   []string
-		ports   [4][]int
+		deployment = deploymentPlan{validFor: config.Duration(year)}
+		regions    string
+		nodes      int
+		hosts      []string
+		ports      [4][]int
 	)
 	cmd := &cobra.Command{
 		Use:   "init",
@@ -75,31 +75,31 @@ Nodes that share a host count up from a single port.`,
 			if err != nil {
 				return err
 			}
-			if err := b.plan(names, nodes, hosts, ports); err != nil {
+			if err := deployment.plan(names, nodes, hosts, ports); err != nil {
 				return usageError{err}
 			}
-			files, err := b.files()
+			files, err := deployment.files()
 			if err != nil {
 				return err
 			}
 			if err := createFiles(files...); err != nil {
 				return err
 			}
-			_, err = fmt.Fprint(cmd.OutOrStdout(), b.nextSteps())
+			_, err = fmt.Fprint(cmd.OutOrStdout(), deployment.nextSteps())
 			return err
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&b.dir, "dir", defaultInitDir, "`folder` to write to")
-	flags.StringVar(&b.dataDir, "data-dir", "", "`folder` in which each node makes its data folder (default DIR/data)")
+	flags.StringVar(&deployment.dir, "dir", defaultInitDir, "`folder` to write to")
+	flags.StringVar(&deployment.dataDir, "data-dir", "", "`folder` in which each node makes its data folder (default DIR/data)")
 	flags.StringVar(&regions, "regions", "us-west,eu-central,ap-south", "the regions' `names`")
 	flags.IntVar(&nodes, "nodes", 1, "nodes in each region: 1, or 3 and more")
 	flags.StringSliceVar(&hosts, "hosts", []string{"127.0.0.1"}, "the nodes' `names` or IP addresses")
-	registerFrontFlag(cmd, &b.balancerHosts)
-	for i, door := range initPortFlags {
-		flags.IntSliceVar(&ports[i], door.flag, []int{door.port}, "`ports` for "+door.purpose)
+	registerFrontFlag(cmd, &deployment.balancerHosts)
+	for i, listener := range initPortFlags {
+		flags.IntSliceVar(&ports[i], listener.flag, []int{listener.port}, "`ports` for "+listener.purpose)
 	}
-	flags.Var(&b.validFor, "valid-for", "how long the nodes' certificates and the admin's token are valid")
+	flags.Var(&deployment.validFor, "valid-for", "how long the nodes' certificates and the admin's token are valid")
 	return cmd
 }
 
@@ -112,19 +112,19 @@ var initPortFlags = [4]struct {
 }
 
 // plan gives every node its name and addresses.
-func (b *deploymentPlan) plan(regions []string, nodes int, hosts []string, ports [4][]int) error {
+func (p *deploymentPlan) plan(regions []string, nodes int, hosts []string, ports [4][]int) error {
 	total := len(regions) * nodes
 	switch {
-	case b.dir == "":
+	case p.dir == "":
 		return fmt.Errorf("--dir must name a folder, such as %s", defaultInitDir)
-	case b.validFor == 0:
+	case p.validFor == 0:
 		return errors.New("--valid-for must be more than 0")
 	case nodes < 1 || nodes == 2 || nodes > maxInitNodes:
 		return fmt.Errorf("--nodes must be 1, or from 3 to %d; two could not recover from losing either", maxInitNodes)
 	case len(hosts) != 1 && len(hosts) != total:
 		return fmt.Errorf("--hosts has %d values; give one, or one for each of the %d nodes", len(hosts), total)
 	}
-	if err := cmp.Or(checkHosts(hosts), checkNames("--front", b.balancerHosts)); err != nil {
+	if err := cmp.Or(checkHosts(hosts), checkNames("--front", p.balancerHosts)); err != nil {
 		return err
 	}
 	taken, sharing := map[string]string{}, map[string]int{}
@@ -159,7 +159,7 @@ func (b *deploymentPlan) plan(regions []string, nodes int, hosts []string, ports
 			sharing[host]++
 			region.Nodes = append(region.Nodes, n)
 		}
-		b.regions = append(b.regions, region)
+		p.regions = append(p.regions, region)
 	}
 	return nil
 }
@@ -176,41 +176,41 @@ func (r plannedRegion) URLs() config.Region {
 	return config.Region{Pulsar: "pulsar+ssl://" + strings.Join(pulsar, ","), HTTP: "https://" + strings.Join(https, ",")}
 }
 
-func (b *deploymentPlan) files() ([]newFile, error) {
-	life := time.Duration(b.validFor)
-	ca, root, caErr := certs.NewAuthority("Geminga CA", max(10*year, life))
+func (p *deploymentPlan) files() ([]newFile, error) {
+	validFor := time.Duration(p.validFor)
+	ca, root, caErr := certs.NewAuthority("Geminga CA", max(10*year, validFor))
 	signingKey, checkingKey, keyErr := auth.NewKeyPair("ES256")
 	signer, parseErr := auth.ParsePrivateKey(signingKey)
-	token, signErr := signer.Sign(auth.Claims{Role: adminRole, Expires: time.Now().Add(life)})
-	dataDir, pathErr := filepath.Abs(cmp.Or(b.dataDir, filepath.Join(b.dir, "data")))
+	token, signErr := signer.Sign(auth.Claims{Role: adminRole, Expires: time.Now().Add(validFor)})
+	dataDir, pathErr := filepath.Abs(cmp.Or(p.dataDir, filepath.Join(p.dir, "data")))
 	if err := cmp.Or(caErr, keyErr, parseErr, signErr, pathErr); err != nil {
 		return nil, err
 	}
 	files := []newFile{
-		{filepath.Join(b.dir, authorityFolder, caKeyFile), root.Key, privateFileMode},
-		{filepath.Join(b.dir, authorityFolder, caFile), root.Cert, publicFileMode},
-		{filepath.Join(b.dir, authorityFolder, "token-private.pem"), signingKey, privateFileMode},
-		{filepath.Join(b.dir, adminFolder, "token"), []byte(token + "\n"), privateFileMode},
-		{filepath.Join(b.dir, adminFolder, caFile), root.Cert, publicFileMode},
+		{filepath.Join(p.dir, authorityFolder, caKeyFile), root.Key, privateFileMode},
+		{filepath.Join(p.dir, authorityFolder, caFile), root.Cert, publicFileMode},
+		{filepath.Join(p.dir, authorityFolder, "token-private.pem"), signingKey, privateFileMode},
+		{filepath.Join(p.dir, adminFolder, "token"), []byte(token + "\n"), privateFileMode},
+		{filepath.Join(p.dir, adminFolder, caFile), root.Cert, publicFileMode},
 	}
 	layout := template.Must(template.New("").Parse(nodeConfig))
-	for _, region := range b.regions {
+	for _, region := range p.regions {
 		for _, n := range region.Nodes {
-			hosts := append([]string{n.Host}, b.balancerHosts...)
+			hosts := append([]string{n.Host}, p.balancerHosts...)
 			if n.Host == "localhost" || net.ParseIP(n.Host).IsLoopback() {
 				hosts = append(hosts, "localhost", "127.0.0.1", "::1")
 			}
-			pair, err := ca.Node(region.Name, n.Name, hosts, life)
+			pair, err := ca.Node(region.Name, n.Name, hosts, validFor)
 			if err != nil {
 				return nil, err
 			}
 			var text bytes.Buffer
 			if err := layout.Execute(&text, map[string]any{
-				"Region": region, "Node": n.Name, "Regions": b.regions, "DataDir": filepath.Join(dataDir, n.Name), "Admin": adminRole,
+				"Region": region, "Node": n.Name, "Regions": p.regions, "DataDir": filepath.Join(dataDir, n.Name), "Admin": adminRole,
 			}); err != nil {
 				return nil, err
 			}
-			dir := filepath.Join(b.dir, n.Name)
+			dir := filepath.Join(p.dir, n.Name)
 			files = append(append(files, pairFiles(dir, pair)...),
 				newFile{filepath.Join(dir, nodeConfigFile), text.Bytes(), publicFileMode},
 				newFile{filepath.Join(dir, caFile), root.Cert, publicFileMode},
@@ -220,16 +220,16 @@ func (b *deploymentPlan) files() ([]newFile, error) {
 	return files, nil
 }
 
-func (b *deploymentPlan) nextSteps() string {
+func (p *deploymentPlan) nextSteps() string {
 	var text strings.Builder
-	path := func(parts ...string) string { return shellQuote(filepath.Join(b.dir, filepath.Join(parts...))) }
+	path := func(parts ...string) string { return shellQuote(filepath.Join(p.dir, filepath.Join(parts...))) }
 	fmt.Fprintf(&text, "Wrote %s. Copy each node's folder to its host, and start it there:\n\n", path())
-	for _, region := range b.regions {
+	for _, region := range p.regions {
 		for _, n := range region.Nodes {
 			fmt.Fprintf(&text, "  geminga serve --config %s  # on %s\n", path(n.Name, nodeConfigFile), n.Host)
 		}
 	}
-	first, last := b.regions[0].Nodes[0], b.regions[len(b.regions)-1].Nodes[0]
+	first, last := p.regions[0].Nodes[0], p.regions[len(p.regions)-1].Nodes[0]
 	fmt.Fprintf(&text, `
 Then, as the superuser:
 

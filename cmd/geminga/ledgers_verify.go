@@ -25,7 +25,7 @@ const (
 	recheckInterval            = 250 * time.Millisecond
 )
 
-// findingKinds are in order of gravity.
+// findingKinds are in order of severity.
 var findingKinds = []string{"lost", "dangling", "damaged", "missing", "under-replicated", "unchecked", "orphan-record", "orphan-data"}
 
 type finding struct {
@@ -43,7 +43,8 @@ func (f finding) mayBeTransient() bool {
 	return f.Kind == "missing" || f.Kind == "lost" || f.Kind == "orphan-data"
 }
 
-// persistsIn reports whether a later look found the same. A member that keeps up with a busy ledger lacks other entries by then.
+// persistsIn reports whether a later check found the same problem. A member that is keeping up with a busy ledger
+// lacks different entries by then.
 func (f finding) persistsIn(later []finding) bool {
 	return slices.ContainsFunc(later, func(g finding) bool {
 		return g.Kind == f.Kind && g.Ledger == f.Ledger && g.Node == f.Node &&
@@ -123,14 +124,16 @@ func (v *verification) run(ctx context.Context, ledgers []listedLedger) ([]findi
 	return findings, err
 }
 
-// checkLedgers gives a bookie that does not answer one finding, however many ledgers it has.
+// checkLedgers checks the ledgers concurrently. A bookie that does not answer gets one finding, however many ledgers
+// it has.
 func (v *verification) checkLedgers(ctx context.Context, ids []int64, read, orphans bool) (findings []finding, err error) {
 	var mu sync.Mutex
 	silent := map[string]bool{}
 	add := func(found []finding) {
 		for _, f := range found {
 			if f.Kind != "unchecked" || !silent[f.Node] {
-				findings, silent[f.Node] = append(findings, f), silent[f.Node] || f.Kind == "unchecked"
+				findings = append(findings, f)
+				silent[f.Node] = silent[f.Node] || f.Kind == "unchecked"
 			}
 		}
 	}

@@ -1,4 +1,3 @@
-// Geminga is a geo-replicated message broker that speaks Apache Pulsar's protocol.
 package main
 
 import (

@@ -39,7 +39,8 @@ func (p *progress) show(format string, args ...any) {
 	line := printable(fmt.Sprintf(format, args...))
 	if p.terminal {
 		fmt.Fprintf(p.out, "\r%-*s", p.drawn, line)
-		p.next, p.drawn = time.Now().Add(redrawInterval), max(p.drawn, len(line))
+		p.next = time.Now().Add(redrawInterval)
+		p.drawn = max(p.drawn, len(line))
 	} else {
 		fmt.Fprintln(p.out, line)
 		p.next = time.Now().Add(logInterval)

@@ -32,7 +32,8 @@ func refusedWith(err error, status int) bool {
 
 const signInAdvice = "give a valid token with --token-file or $GEMINGA_TOKEN"
 
-// advice has the next step after a refusal that is all of a pattern. The binary protocol's have only their words to go by.
+// advice pairs a pattern that matches a whole refusal with what the user should do next. It goes by the text, because
+// the binary protocol's refusals have nothing else.
 var advice = []struct {
 	refusal *regexp.Regexp
 	next    string

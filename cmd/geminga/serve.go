@@ -114,12 +114,12 @@ until interrupted.`,
 			if err != nil {
 				return err
 			}
-			for _, door := range []struct {
+			for _, listener := range []struct {
 				name string
 				port int
 			}{{"pulsar", pulsarPort}, {"http", httpPort}} {
-				if flag := door.name + "-port"; cmd.Flags().Changed(flag) {
-					sources.Flags = append(sources.Flags, config.Flag{Name: "--" + flag, Key: "listen." + door.name, Value: strconv.Itoa(door.port), Port: true})
+				if flag := listener.name + "-port"; cmd.Flags().Changed(flag) {
+					sources.Flags = append(sources.Flags, config.Flag{Name: "--" + flag, Key: "listen." + listener.name, Value: strconv.Itoa(listener.port), Port: true})
 				}
 			}
 			cfg, err := loadConfig(base, sources)
@@ -159,11 +159,11 @@ func serveNode(cmd *cobra.Command, cfg config.Config, logger *slog.Logger) error
 		return err
 	}
 	if cfg.Log.Format == "text" { // a collector of JSON lines may read both streams
-		doors := "the admin API at " + strings.Join(n.HTTPURLs(), " or ")
+		addresses := "the admin API at " + strings.Join(n.HTTPURLs(), " or ")
 		if len(n.PulsarURLs()) > 0 {
-			doors = "clients at " + strings.Join(n.PulsarURLs(), " or ") + " and " + doors
+			addresses = "clients at " + strings.Join(n.PulsarURLs(), " or ") + " and " + addresses
 		}
-		fmt.Fprintln(cmd.OutOrStdout(), cfg.Node, "serves", doors)
+		fmt.Fprintln(cmd.OutOrStdout(), cfg.Node, "serves", addresses)
 	} else {
 		logger.Info("the node serves", "region", cfg.Region, "node", cfg.Node, "pulsar", n.PulsarURLs(), "http", n.HTTPURLs())
 	}

@@ -55,7 +55,8 @@ func (t *tableResults) row(cells []any) error {
 	texts := make([]any, len(cells))
 	for i, cell := range cells {
 		text := cellText(cell)
-		texts[i], t.bytes = text, t.bytes+len(text)
+		texts[i] = text
+		t.bytes += len(text)
 	}
 	t.table.add(texts...)
 	t.rows++

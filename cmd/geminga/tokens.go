@@ -89,7 +89,7 @@ func createTokenCommand() *cobra.Command {
 	var (
 		claims             auth.Claims
 		secret, privateKey string
-		life               config.Duration
+		validFor           config.Duration
 	)
 	cmd := &cobra.Command{
 		Use:   "create --subject ROLE (--secret-key FILE | --private-key FILE)",
@@ -100,10 +100,10 @@ func createTokenCommand() *cobra.Command {
 				return usagef("--subject: %w", err)
 			}
 			if cmd.Flags().Changed("expiry-time") {
-				if life < config.Duration(time.Second) {
+				if validFor < config.Duration(time.Second) {
 					return usagef("--expiry-time must be at least 1s; leave it out for a token that never expires")
 				}
-				claims.Expires = time.Now().Add(time.Duration(life))
+				claims.Expires = time.Now().Add(time.Duration(validFor))
 			}
 			key, err := chooseKey(secret, "--private-key", privateKey, auth.ReadPrivateKey)
 			if err != nil {
@@ -118,7 +118,7 @@ func createTokenCommand() *cobra.Command {
 	}
 	flags := cmd.Flags()
 	flags.StringVarP(&claims.Role, "subject", "s", "", "the `role`")
-	flags.VarP(&life, "expiry-time", "e", "how long it is valid, such as 12h, 30d or 1y (default for ever)")
+	flags.VarP(&validFor, "expiry-time", "e", "how long it is valid, such as 12h, 30d or 1y (default for ever)")
 	flags.StringVar(&claims.Issuer, "issuer", "", "its iss `claim`")
 	flags.StringVar(&claims.Audience, "audience", "", "its aud `claim`")
 	flags.StringVar(&secret, "secret-key", "", "`file` of the secret")

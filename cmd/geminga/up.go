@@ -55,8 +55,10 @@ printed, and written to DIR/testbed.json.`,
 			if err != nil {
 				return err
 			}
-			options.Command, options.RTT = commandFor(options.Binary), time.Duration(rtt)
-			options.Output, options.Warnings = cmd.OutOrStdout(), cmd.ErrOrStderr()
+			options.Command = commandFor(options.Binary)
+			options.RTT = time.Duration(rtt)
+			options.Output = cmd.OutOrStdout()
+			options.Warnings = cmd.ErrOrStderr()
 			return testbed.Up(cmd.Context(), options)
 		},
 	}

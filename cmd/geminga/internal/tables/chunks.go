@@ -28,17 +28,22 @@ type assembly struct {
 
 // add returns a message's entry once it is given the last chunk. A chunk that was sent twice counts once.
 func (a *assembler) add(h *batch.Header) (stored []byte, err error) {
-	of := string(h.Producer) + "/" + string(h.ChunkOf)
-	i := slices.IndexFunc(a.open, func(m *assembly) bool { return m.key == of })
+	key := string(h.Producer) + "/" + string(h.ChunkOf)
+	i := slices.IndexFunc(a.open, func(m *assembly) bool { return m.key == key })
 	if i < 0 {
-		i, a.open = len(a.open), append(a.open, &assembly{key: of})
+		i = len(a.open)
+		a.open = append(a.open, &assembly{key: key})
 	}
 	m := a.open[i]
 	if h.Chunk == 0 { // perhaps once more, from a producer that has started again
-		a.bytes, m.payload, m.next = a.bytes-len(m.payload), nil, 0
+		a.bytes -= len(m.payload)
+		m.payload = nil
+		m.next = 0
 	}
 	if h.Chunk == m.next {
-		a.bytes, m.payload, m.next = a.bytes+len(h.Payload), append(m.payload, h.Payload...), m.next+1
+		a.bytes += len(h.Payload)
+		m.payload = append(m.payload, h.Payload...)
+		m.next++
 	}
 	switch {
 	case m.next == h.Chunks:

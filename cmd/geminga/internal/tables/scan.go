@@ -16,7 +16,7 @@ const maxConcurrentOpens = 16
 // page is an answer of a topic's route "entries". A partitioned topic's has only the count.
 type page struct {
 	Partitions       int
-	Life             string
+	Incarnation      string `json:"life"`
 	First, End, Next int64
 	Entries          []entry
 }
@@ -81,7 +81,7 @@ func (s *scan) each(ctx context.Context, visit func(*message) error) error {
 			if err := s.region.Get(ctx, entriesRoute(log, next, bounds.End), &p); err != nil {
 				return err
 			}
-			if p.Life != bounds.Life || p.Next <= next {
+			if p.Incarnation != bounds.Incarnation || p.Next <= next {
 				return fmt.Errorf("%s was deleted while it was being read; run the query again", log)
 			}
 			for _, e := range p.Entries {

@@ -1,4 +1,8 @@
-// Package tables reads a region's topics, and its record of admin calls, as rows.
+// Package tables reads a region's topics, and its audit records, as rows for SQL.
+//
+// [Columns] defines a table, and [Region.Open] returns the [Reader] of its rows. Opening a table fixes its end, so a
+// query does not see what is published while it runs. The package only reads, through the admin API, and creates no
+// subscription.
 package tables
 
 import (
