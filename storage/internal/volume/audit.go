@@ -8,6 +8,8 @@ import (
 	"os"
 	"path/filepath"
 	"time"
+
+	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
 
 // Account is what a store has of one ledger, as an operator is told.
@@ -94,7 +96,7 @@ func (s *Store) recoverCopy(f volumeRecords) (whole bool, err error) {
 	}
 	v, original := f.volume, f.volume.dir
 	defer func() { v.dir, err = original, errors.Join(err, os.RemoveAll(scratch)) }()
-	paths, err := filesWithSuffix(original, "")
+	paths, err := badgerfile.Files(original)
 	if err != nil {
 		return false, err
 	}

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
 
 // maxSealing bounds the full volumes that wait to be sealed; beyond it the committer waits.
@@ -99,7 +101,7 @@ func (s *Store) writeGroup() error {
 	s.metrics.commitSeconds.Observe(s.lastWrite.Sub(start).Seconds())
 	s.metrics.writtenBytes.Add(float64(g.bytes))
 
-	if w.bytes >= s.volumeSize || w.indexBytes >= maxIndexBytes {
+	if w.bytes >= s.volumeSize || w.indexBytes >= badgerfile.MaxIndexBytes {
 		s.active = nil
 		s.sealSlots <- struct{}{}
 		s.sealers.Go(func() {

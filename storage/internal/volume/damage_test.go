@@ -13,6 +13,8 @@ import (
 	"testing"
 
 	"github.com/dgraph-io/badger/v4"
+
+	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
 
 const (
@@ -80,7 +82,7 @@ func TestDamageIsNeverAbsence(t *testing.T) {
 		doubt    int
 	}{
 		{"value log flipped", sealedUp, harm{valueLogs: flipAt(25_000)}, 190, none},
-		{"value log's lengths flipped", sealedUp, harm{valueLogs: flipAt(logHeaderSize + 3)}, 190, none},
+		{"value log's lengths flipped", sealedUp, harm{valueLogs: flipAt(badgerfile.LogHeaderSize + 3)}, 190, none},
 		{"value log's header flipped", sealedUp, harm{valueLogs: flipAt(3)}, 200, none},
 		{"value log truncated", sealedUp, harm{valueLogs: cutAt(55_000)}, 50, none},
 		{"value log empty", sealedUp, harm{valueLogs: cutAt(0)}, 0, none},
@@ -212,7 +214,7 @@ func TestHoldingIsUncheckedUntilTheFirstScrub(t *testing.T) {
 func TestCorruptValueThatBadgerReadsAsEmptyIsDamage(t *testing.T) {
 	f := twoVolumes(t)
 	f.edit(valueLogs, flipAt(500))
-	f.must(f.active.db.iterate(nil, func(it *badger.Iterator) {
+	f.must(f.active.db.Iterate(nil, func(it *badger.Iterator) {
 		it.Rewind()
 		if value, err := it.Item().ValueCopy(nil); len(value) > 0 || err != nil {
 			t.Errorf("Badger now gives %d bytes and error %v", len(value), err)

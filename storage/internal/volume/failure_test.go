@@ -9,13 +9,13 @@ import (
 // breakSync gives the writer a file that takes writes, and that the kernel refuses to sync. It returns what undoes that.
 func breakSync(f *fixture) (mend func()) {
 	log := &f.active.valueLog
-	file := log.file
+	file := log.File
 	var err error
-	log.file, err = os.OpenFile(os.DevNull, os.O_WRONLY, 0)
+	log.File, err = os.OpenFile(os.DevNull, os.O_WRONLY, 0)
 	f.must(err)
 	return func() {
-		f.must(log.file.Close())
-		log.file = file
+		f.must(log.File.Close())
+		log.File = file
 	}
 }
 

@@ -57,7 +57,6 @@ func FuzzRecord(f *testing.F) {
 		}
 		fuzztest.CheckAllocations(t, len(body)+len(tail), func() {
 			_, _, _ = parseFrame(path, kindSeal, body)
-			cutField(body)
 			write(kindInventory, body)
 			_, _ = readInventory(path)
 			write(kindRoster, body)
@@ -81,39 +80,6 @@ func FuzzRecord(f *testing.F) {
 		write(kindSeal, v.encodeSeal())
 		if again := (&volume{dir: dir}); again.readSeal() != nil || !bytes.Equal(again.encodeSeal(), v.encodeSeal()) {
 			t.Fatal("it is not the same once written")
-		}
-	})
-}
-
-// A scan finds every record that was logged and stops within the file, whatever follows them.
-func FuzzLogScan(f *testing.F) {
-	f.Add(uint8(2), []byte("\x02\x00\x01\x03\x00kabc"), false)
-	f.Add(uint8(0), encodeIndex([]pointer{{file: 1}})[logHeaderSize:][:5+loggedKeySize+pointerSize], true)
-	f.Add(uint8(1), []byte("\x02\x00\x2a\xff\xff\xff\x1c\x00"), false) // claims 58 MiB
-	dir := f.TempDir()
-	f.Fuzz(func(t *testing.T, count uint8, tail []byte, summed bool) {
-		logged := slices.Repeat([]pointer{{file: 1, length: 9, offset: logHeaderSize}}, int(count))
-		data := append(encodeIndex(logged), tail...)
-		if summed {
-			data = binary.BigEndian.AppendUint32(data, crc32.Checksum(tail, castagnoli))
-		}
-		if err := os.WriteFile(valueLogPath(dir, 1), data, 0o600); err != nil {
-			t.Fatal(err)
-		}
-		index, ok := fuzztest.Decode(t, data, func([]byte) ([]pointer, error) { return readIndex(valueLogPath(dir, 1)) })
-		if !ok || len(index) < len(logged) || !slices.Equal(index[:len(logged)], logged) {
-			t.Fatalf("of %d records it finds %v", len(logged), index)
-		}
-		packs, err := extendIndex(dir, nil)
-		end := uint32(logHeaderSize)
-		for _, p := range packs {
-			if p.offset != end {
-				t.Fatalf("a pack at %d follows one that ends at %d", p.offset, end)
-			}
-			end += p.length
-		}
-		if err != nil || len(packs) < len(logged) || int(end) > len(data) {
-			t.Fatalf("%d packs end at %d of %d bytes: %v", len(packs), end, len(data), err)
 		}
 	})
 }

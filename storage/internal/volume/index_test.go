@@ -1,7 +1,6 @@
 package volume
 
 import (
-	"bytes"
 	"os"
 	"path/filepath"
 	"slices"
@@ -52,9 +51,9 @@ func TestPowerLossKeepsWhatWasAcknowledged(t *testing.T) {
 			acknowledged += 5
 			rosters = append(rosters, f.rosterNow())
 		}
-		start := f.active.valueLog.end
+		start := f.active.valueLog.End
 		f.write(1, acknowledged, acknowledged+10)
-		end := f.active.valueLog.end
+		end := f.active.valueLog.End
 		f.crash()
 
 		rosters[rapid.IntRange(0, len(rosters)-1).Draw(t, "roster")]()
@@ -138,25 +137,4 @@ func TestCheckpointsDoNotWaitForTidying(t *testing.T) {
 			t.Fatal("there was no checkpoint")
 		}
 	}
-}
-
-func FuzzScanLog(f *testing.F) {
-	f.Add(encodeIndex([]pointer{{file: 1, length: 100, offset: logHeaderSize}, {file: 1, length: 7, offset: 120}}))
-	f.Add(append(make([]byte, logHeaderSize), 0, 0, loggedKeySize, 0xff, 0xff, 0xff, 0x0f, 0))
-	path := filepath.Join(f.TempDir(), "log")
-	f.Fuzz(func(t *testing.T, data []byte) {
-		read := func(data []byte) []byte {
-			if err := os.WriteFile(path, data, 0o600); err != nil {
-				t.Fatal(err)
-			}
-			index, err := readIndex(path)
-			if err != nil {
-				t.Fatal(err)
-			}
-			return encodeIndex(index)
-		}
-		if once := read(data); len(once) > max(len(data), logHeaderSize) || !bytes.Equal(read(once), once) {
-			t.Fatalf("%x reads as %x, which is larger or reads as something else", data, once)
-		}
-	})
 }

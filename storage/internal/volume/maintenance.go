@@ -7,6 +7,8 @@ import (
 	"runtime/debug"
 	"slices"
 	"time"
+
+	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
 
 const (
@@ -103,7 +105,7 @@ func (s *Store) checkpoint() error {
 	if v.writer == nil {
 		return nil // sealed meanwhile
 	}
-	return errors.Join(syncPath(firstWALPath(v.dir)), w.roster.file.Sync())
+	return errors.Join(syncPath(badgerfile.WALPath(v.dir)), w.roster.file.Sync())
 }
 
 func (s *Store) watchSpace() {

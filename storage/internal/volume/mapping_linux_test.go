@@ -4,6 +4,8 @@ import (
 	"os"
 	"strings"
 	"testing"
+
+	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
 
 // readsAhead reports whether the kernel takes a mapping of the file to be read in sequence.
@@ -24,7 +26,7 @@ func TestOnlyLargeReadsOfADenseLedgerAreReadAhead(t *testing.T) {
 	f := newFixture(t, 0)
 	f.write(dense, 0, 3000)
 	f.write(sparse, 0, 500)
-	path := valueLogPath(f.active.volume.dir, 1)
+	path := badgerfile.ValueLogPath(f.active.volume.dir, 1)
 	f.reopen()
 	for _, c := range []struct {
 		ledger   int64

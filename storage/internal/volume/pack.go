@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"encoding/binary"
 	"hash/crc32"
+
+	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
 
 // A pack is one Badger value: consecutive entries of a ledger. Integers are big-endian.
@@ -15,9 +17,11 @@ import (
 // and they say enough to rebuild a volume's seal record without reading a value. The value repeats
 // its key because Badger does not check that a value pointer leads to the right value.
 const (
-	keySize        = 34
-	packHeaderSize = 5 + keySize
+	keySize        = badgerfile.KeySize
+	packHeaderSize = 5 + keySize // not below badgerfile.MinValueSize
 	lengthSize     = 4
+	checksumSize   = 4
+	maxEntrySize   = badgerfile.MaxValueSize - packHeaderSize - lengthSize
 
 	// Reading one entry checks its whole pack. A larger entry is a pack of its own.
 	maxPackBytes   = 16 << 10

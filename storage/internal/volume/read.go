@@ -3,8 +3,14 @@ package volume
 import (
 	"errors"
 	"fmt"
+	"log/slog"
+	"math"
 	"slices"
 	"time"
+
+	"github.com/dgraph-io/badger/v4"
+
+	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
 
 // maxOpenVolumes bounds the sealed volumes that are open without being read just then.
@@ -73,7 +79,7 @@ func (s *Store) readExtent(sh *ledgerExtent, first, end int64, maxBytes int) ([]
 		return nil, err
 	}
 	r := readBuffer{next: first, end: min(end, intactEnd), room: maxBytes}
-	unreadable := db.read(sh.ledger, dense, &r)
+	unreadable := readPacks(db, v.logger, sh.ledger, dense, &r)
 	v.mu.RUnlock()
 	if unreadable == (Range{}) {
 		return r.entries, nil
@@ -98,7 +104,7 @@ func (s *Store) readExtent(sh *ledgerExtent, first, end int64, maxBytes int) ([]
 }
 
 // acquire opens a volume if need be. It returns with v.mu held for reading, unless it fails.
-func (s *Store) acquire(v *volume) (*database, error) {
+func (s *Store) acquire(v *volume) (*badgerfile.DB, error) {
 	v.lastRead.Store(time.Now().UnixNano())
 	for {
 		v.mu.RLock()
@@ -128,10 +134,10 @@ func (s *Store) openSealed(v *volume) error {
 	if err := s.verify(v); err != nil {
 		return err
 	}
-	if _, err := mendLogs(v.dir, valueLogSuffix); err != nil {
+	if err := badgerfile.RepairValueLogHeaders(v.dir); err != nil {
 		return err
 	}
-	db, err := openDatabase(v.dir, true, v.logger)
+	db, err := badgerfile.Open(v.dir, true, v.logger)
 	if err != nil {
 		return err
 	}
@@ -168,7 +174,7 @@ func (s *Store) closeSealed(v *volume) {
 	if v.db == nil || v.writer != nil {
 		return
 	}
-	if err := v.db.close(); err != nil {
+	if err := v.db.Close(); err != nil {
 		v.logger.Warn("cannot close the volume", "error", err)
 	}
 	v.db = nil
@@ -193,4 +199,43 @@ func (s *Store) closeLeastRecentlyRead() {
 		defer oldest.mu.Unlock()
 		s.closeSealed(oldest)
 	}
+}
+
+// readPacks fills r from the packs of a ledger. Where it stops at an entry that no intact pack holds, it
+// returns the entries from there that are certain to be no better off. A dense ledger has
+// so much of the volume that what lies after its packs is worth reading ahead.
+func readPacks(db *badgerfile.DB, logger *slog.Logger, ledger int64, dense bool, r *readBuffer) (unreadable Range) {
+	key := seekKey(ledger, r.next)
+	resume := int64(math.MaxInt64) // the lowest start of a pack that was passed over
+	touched := 0
+	err := db.Iterate(key[:8], func(it *badger.Iterator) {
+		for it.Seek(key); it.Valid() && !r.done(); it.Next() {
+			item := it.Item()
+			k, ok := parseKey(item.Key())
+			switch {
+			case !ok || k.End <= r.next || k.First == k.End:
+			case k.End-r.next > 2*maxPackEntries:
+				return
+			case k.First > r.next:
+				resume = min(resume, k.First)
+			default:
+				// Badger gives an empty value and no error for one that it cannot read.
+				_ = item.Value(func(value []byte) error {
+					touched += len(value)
+					if r.take(item.Key(), k, value) {
+						resume = math.MaxInt64
+					}
+					return nil
+				})
+			}
+		}
+	})
+	db.AdviseRead(touched, dense)
+	if err != nil {
+		logger.Warn("a read of a volume faulted", "error", err)
+	}
+	if r.done() {
+		return Range{}
+	}
+	return Range{r.next, r.next + min(resume-r.next, maxPackEntries)}
 }

@@ -5,6 +5,8 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
 
 // wantUncached fails if a file's contents could be read without the disk, which is where a failed sync leaves them.
@@ -31,7 +33,7 @@ func TestRecoveryReadsALogFromTheDisk(t *testing.T) {
 	f.write(1, 0, 100)
 	f.crash()
 	f.edit("*/*.vlog", func(path string) error {
-		_, err := trimLog(path)
+		_, err := badgerfile.TrimLog(path)
 		wantUncached(t, path)
 		return err
 	})
@@ -55,17 +57,17 @@ func TestTheIndexHasItsBlocksBeforeItIsWritten(t *testing.T) {
 	f := newFixture(t, 0)
 	f.write(1, 0, 10)
 	index := &f.active.index
-	file := index.file
+	file := index.File
 	var err error
-	index.file, err = os.OpenFile("/dev/full", os.O_WRONLY, 0)
+	index.File, err = os.OpenFile("/dev/full", os.O_WRONLY, 0)
 	f.must(err)
 	end := int64(10)
 	for ; err == nil && end < 10_000; end++ {
 		err = f.send(f.batch(1, end, end+1))
 	}
 	f.wantError(err, ErrFull)
-	f.must(index.file.Close())
-	index.file = file
+	f.must(index.File.Close())
+	index.File = file
 
 	f.write(1, end-1, end+1)
 	f.crash()

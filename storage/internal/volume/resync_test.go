@@ -7,6 +7,8 @@ import (
 	"testing"
 
 	"pgregory.net/rapid"
+
+	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
 
 // A loss of power takes the end of the index and of the roster with it, and one byte that was synced has changed.
@@ -23,16 +25,16 @@ func TestDamageJustBeforeALossOfPowerIsNoticed(t *testing.T) {
 		f.size = func(_, _ int64) int { return size }
 		f.open()
 		f.write(1, 0, 5)
-		staleRoster, ends := f.rosterNow(), []int64{f.active.valueLog.end}
+		staleRoster, ends := f.rosterNow(), []int64{f.active.valueLog.End}
 		commits := rapid.Int64Range(3, 6).Draw(t, "commits")
 		for i := int64(1); i < commits; i++ {
 			f.write(1, 5*i, 5*i+5)
-			ends = append(ends, f.active.valueLog.end)
+			ends = append(ends, f.active.valueLog.End)
 		}
 		f.crash()
 
 		staleRoster()
-		f.edit("*/*.mem", cutAt(logHeaderSize))
+		f.edit("*/*.mem", cutAt(badgerfile.LogHeaderSize))
 		hit := rapid.Int64Range(1, commits-2).Draw(t, "damaged commit")
 		f.edit("*/*.vlog", flipAt(rapid.Int64Range(ends[hit-1], ends[hit]-1).Draw(t, "damaged byte")))
 		for range 2 {
@@ -51,34 +53,15 @@ func TestDamageJustBeforeALossOfPowerIsNoticed(t *testing.T) {
 	})
 }
 
-func FuzzPacksPastDamage(f *testing.F) {
-	f.Add(append(make([]byte, logHeaderSize+3), encodeIndex([]pointer{{}, {}})...))
-	dir := f.TempDir()
-	f.Fuzz(func(t *testing.T, data []byte) {
-		if err := os.WriteFile(valueLogPath(dir, 1), data, 0o600); err != nil {
-			t.Fatal(err)
-		}
-		packs, logged, err := packsPastDamage(dir, nil)
-		if err != nil || logged > int64(len(data)) {
-			t.Fatalf("%d bytes hold %d: %v", len(data), logged, err)
-		}
-		for _, p := range packs {
-			if int(p.offset+p.length) > len(data) {
-				t.Fatalf("%+v lies outside the log", p)
-			}
-		}
-	})
-}
-
 func TestAMessageThatLooksLikeALaterCommitRaisesNoDoubt(t *testing.T) {
 	f := newFixture(t, 0)
 	f.write(1, 0, 10)
-	staleRoster, start := f.rosterNow(), f.active.valueLog.end
+	staleRoster, start := f.rosterNow(), f.active.valueLog.End
 
 	// All that a producer can know: the format, and where in the log its message will be.
 	var forged []byte
 	for guess := range uint64(200) {
-		record := append([]byte{0, 0, loggedKeySize, 0, 0}, appendKey(nil, packKey{ledger: 1, Range: Range{50, 51}})...)
+		record := append([]byte{0, 0, keySize + 8, 0, 0}, appendKey(nil, packKey{ledger: 1, Range: Range{50, 51}})...)
 		record = binary.BigEndian.AppendUint64(record, ^(uint64(start) + guess))
 		forged = append(forged, binary.BigEndian.AppendUint32(record, crc32.Checksum(record, castagnoli))...)
 	}

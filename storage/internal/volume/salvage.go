@@ -1,18 +1,18 @@
 package volume
 
 import (
-	"bufio"
 	"bytes"
 	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"hash/crc32"
-	"io"
 	"maps"
 	"os"
 	"slices"
 	"time"
+
+	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
 
 const (
@@ -115,13 +115,13 @@ func (s *Store) salvage(v *volume, fresh bool) error {
 	if !news {
 		return nil
 	}
-	paths, err := filesWithSuffix(v.dir, valueLogSuffix)
+	paths, err := badgerfile.ValueLogs(v.dir)
 	if errors.Is(err, os.ErrNotExist) {
 		err = nil
 	}
 	w := salvager{store: s, volume: v}
 	for i := 0; i < len(paths) && err == nil; i++ {
-		err = eachRecord(paths[i], w.take)
+		err = badgerfile.EachRecord(paths[i], w.take)
 	}
 	v.salvageErr = cmp.Or(w.await(), err)
 	v.salvagedAt = time.Now()
@@ -254,30 +254,4 @@ func verifyPackEntries(value []byte, checksumAt func(entry []byte) int) (k packK
 		return k, entries, nil, true
 	}
 	return k, entries, broken, len(rest) == 0 && sum == stored
-}
-
-// eachRecord visits the values of a log's records, sound or not. It goes from one record to the
-// next by their lengths, and never searches, since a message may hold bytes that pass for a record.
-func eachRecord(path string, visit func(value []byte, sound bool) error) error {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil // a log that cannot be read has nothing to salvage
-	}
-	defer func() { _ = file.Close() }()
-	reader := bufio.NewReaderSize(file, 256<<10)
-	_, _ = reader.Discard(logHeaderSize) // if it is shorter, no record follows
-	for buffer := new(bytes.Buffer); ; buffer.Reset() {
-		header, _ := reader.Peek(maxRecordHeader)
-		_, valueAt, sumAt, ok := parseRecordHeader(header)
-		if !ok {
-			return nil
-		}
-		if _, err := io.CopyN(buffer, reader, int64(sumAt+checksumSize)); err != nil {
-			return nil
-		}
-		record := buffer.Bytes()
-		if err := visit(record[valueAt:sumAt], binary.BigEndian.Uint32(record[sumAt:]) == crc32.Checksum(record[:sumAt], castagnoli)); err != nil {
-			return err
-		}
-	}
 }

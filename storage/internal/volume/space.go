@@ -141,3 +141,11 @@ func (sp *space) keepBallast() error {
 func incompressible(size int64) io.Reader {
 	return io.LimitReader(rand.NewChaCha8([32]byte{}), size)
 }
+
+// asFull marks the failure of a write for lack of space, which may be tried again.
+func asFull(err error) error {
+	if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
+		return fmt.Errorf("%w: %w", ErrFull, err)
+	}
+	return err
+}

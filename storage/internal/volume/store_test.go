@@ -45,8 +45,8 @@ func TestBatchesOfAnyShapeSurviveARestart(t *testing.T) {
 		f.write(int64(ledger), 0, end)
 	}
 	f.must(f.send(Batch{Ledger: 1, First: 5000, Confirmed: Point{5000, 35000}}))
-	if len(f.paths("00000001/*.vlog")) != 2 || f.active.valueLog.number != 2 {
-		t.Fatalf("the writer is at value log %d of %v", f.active.valueLog.number, f.paths("*/*.vlog"))
+	if len(f.paths("00000001/*.vlog")) != 2 || f.active.valueLog.Number != 2 {
+		t.Fatalf("the writer is at value log %d of %v", f.active.valueLog.Number, f.paths("*/*.vlog"))
 	}
 	f.crash()
 	f.open()
@@ -76,10 +76,10 @@ func TestValueLogEndsWhereExpected(t *testing.T) {
 
 	expected := f.active.valueLog
 	f.close()
-	info, err := os.Stat(expected.file.Name())
+	info, err := os.Stat(expected.File.Name())
 	f.must(err)
-	if info.Size() != expected.end {
-		t.Errorf("the value log ends at %d, not %d", info.Size(), expected.end)
+	if info.Size() != expected.End {
+		t.Errorf("the value log ends at %d, not %d", info.Size(), expected.End)
 	}
 }
 

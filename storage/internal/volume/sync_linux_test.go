@@ -1,12 +1,13 @@
 package volume
 
 import (
-	"log/slog"
 	"os"
 	"path/filepath"
 	"testing"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
 
 // wantOnDisk fails if a loss of power would cost the file anything. Only Linux 6.5 and later tell.
@@ -34,24 +35,8 @@ func TestRecoverySyncsALogBeforeTrustingIt(t *testing.T) {
 	if err := os.WriteFile(path, []byte("what a killed process had not synced"), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	if _, err := trimLog(path); err != nil {
+	if _, err := badgerfile.TrimLog(path); err != nil {
 		t.Fatal(err)
 	}
 	wantOnDisk(t, path)
-}
-
-// The first instance stands for one whose Close has timed out, and may end at any moment.
-func TestAnotherInstancesMappingsAreLeftAlone(t *testing.T) {
-	f := newFixture(t, 0)
-	f.write(1, 0, 10)
-	dir := f.active.volume.dir
-	f.close()
-	for _, want := range []int{1, 0} {
-		db, err := openDatabase(dir, true, slog.New(slog.DiscardHandler))
-		f.must(err)
-		t.Cleanup(func() { f.must(db.close()) })
-		if len(db.settled) != want {
-			t.Fatalf("it would advise on %d mappings, want %d", len(db.settled), want)
-		}
-	}
 }

@@ -5,6 +5,8 @@ import (
 	"log/slog"
 
 	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
 
 // The store's errors are wrapped with their cause; match them with errors.Is.
@@ -12,7 +14,7 @@ var (
 	// ErrAbsent means that the store certainly does not hold the entry.
 	ErrAbsent = errors.New("no such entry")
 	// ErrDamaged means that the entry cannot be read here, though it may have been stored.
-	ErrDamaged = errors.New("stored data is damaged")
+	ErrDamaged = badgerfile.ErrDamaged
 	// ErrFull means that free space is down to the reserve. It passes when space returns.
 	ErrFull = errors.New("disk is full")
 	// ErrBusy means that the write queue is at its bound.

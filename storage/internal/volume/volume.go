@@ -8,6 +8,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
 
 const (
@@ -33,7 +35,7 @@ type volume struct {
 
 	// mu is held for reading while db is in use. It is taken before Store.mu.
 	mu       sync.RWMutex
-	db       *database // nil while a sealed volume rests
+	db       *badgerfile.DB // nil while a sealed volume rests
 	writer   *writer
 	closed   bool       // its writer is closed, but its files are not described yet
 	files    []fileInfo // of a sealed volume; none if only its doubts are left
@@ -135,8 +137,10 @@ func (v *volume) highestLedger() int64 {
 
 // removeFiles takes the records first: a folder without them is known for rubbish after a crash.
 func (v *volume) removeFiles() error {
-	if err := removeAll(v.rosterPath(), v.sealPath()); err != nil {
-		return err
+	for _, path := range []string{v.rosterPath(), v.sealPath()} {
+		if err := os.RemoveAll(path); err != nil {
+			return err
+		}
 	}
 	if err := syncPath(filepath.Dir(v.dir)); err != nil {
 		return err

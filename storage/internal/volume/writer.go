@@ -4,15 +4,13 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+
+	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
 
 const (
-	maxCommitBytes = 4 << 20 // a larger entry goes alone
+	maxCommitBytes = badgerfile.MaxCommitBytes // a larger entry goes alone
 	maxCommitPacks = 4000
-
-	// A volume is sealed before its memtable fills, so it has one write-ahead log and never compacts.
-	indexBytesPerPack = 144
-	maxIndexBytes     = memTableSize - 2<<20
 )
 
 // commitGroup gathers entries into the packs of one commit. Its memory is reused.
@@ -90,10 +88,10 @@ func (g *commitGroup) reset() {
 // writer fills a new volume. One goroutine uses it at a time.
 type writer struct {
 	volume       *volume
-	db           *database
+	db           *badgerfile.DB
 	roster       *roster
-	valueLog     valueLog
-	index        indexLog
+	valueLog     badgerfile.ValueLog
+	index        badgerfile.WAL
 	commits      uint64
 	commitBase   uint64
 	bytes        int64
@@ -116,20 +114,19 @@ func (s *Store) newWriter() (*writer, error) {
 	if err != nil {
 		return nil, errors.Join(err, v.removeFiles())
 	}
-	w.db, err = openDatabase(v.dir, false, v.logger)
+	w.db, err = badgerfile.Open(v.dir, false, v.logger)
 	if err != nil {
 		return nil, errors.Join(err, w.roster.file.Close(), v.removeFiles())
 	}
-	v.db, v.writer, w.valueLog.db = w.db, w, w.db
-	var indexErr error
-	w.index, indexErr = openIndexLog(v.dir)
-	w.commitBase, err = commitBase(v.dir)
-	if err := errors.Join(err, indexErr, w.valueLog.follow(), syncPath(s.dir)); err != nil {
+	v.db, v.writer = w.db, w
+	var indexErr, valueLogErr error
+	w.index, indexErr = badgerfile.OpenWAL(v.dir)
+	w.commitBase, err = badgerfile.CommitBase(v.dir)
+	w.valueLog, valueLogErr = badgerfile.OpenValueLog(w.db)
+	if err := errors.Join(err, indexErr, valueLogErr, syncPath(s.dir)); err != nil {
 		return nil, errors.Join(err, s.discard(v))
 	}
-	for _, m := range findMappings(firstWALPath(v.dir)) {
-		m.forWriting()
-	}
+	w.index.AdviseWriting()
 	return w, nil
 }
 
@@ -155,14 +152,14 @@ func (w *writer) commit(g *commitGroup) error {
 		if err := txn.Set(keyOf(value), value); err != nil {
 			return err
 		}
-		logged += loggedSize(len(value))
+		logged += badgerfile.LoggedSize(len(value))
 	}
-	if err := w.valueLog.prefill(logged); err != nil {
-		return err
+	if err := w.valueLog.Prefill(logged); err != nil {
+		return asFull(err)
 	}
-	indexBytes := w.indexBytes + indexBytesPerPack*int64(len(w.keys))
-	if err := w.index.prefill(indexBytes); err != nil {
-		return err
+	indexBytes := w.indexBytes + badgerfile.IndexBytesPerKey*int64(len(w.keys))
+	if err := w.index.Prefill(indexBytes); err != nil {
+		return asFull(err)
 	}
 	if err := w.roster.flush(); err != nil {
 		return err
@@ -170,7 +167,7 @@ func (w *writer) commit(g *commitGroup) error {
 	if err := txn.CommitAt(number, nil); err != nil {
 		return err
 	}
-	if err := w.valueLog.sync(logged); err != nil {
+	if err := w.valueLog.Sync(logged); err != nil {
 		return err
 	}
 	w.commits++
@@ -185,7 +182,7 @@ func (w *writer) commit(g *commitGroup) error {
 
 // close leaves the volume's files complete and unchanging.
 func (w *writer) close() error {
-	err := errors.Join(w.valueLog.file.Close(), w.index.file.Close(), w.db.close())
+	err := errors.Join(w.valueLog.File.Close(), w.index.File.Close(), w.db.Close())
 	if err == nil {
 		err = w.roster.count(w.logged)
 	}

@@ -1,6 +1,6 @@
 //go:build !linux
 
-package volume
+package badgerfile
 
 import "os"
 
@@ -11,11 +11,11 @@ func findMappings(...string) []mapping { return nil }
 
 func (mapping) forWriting()     {}
 func (mapping) forReading(bool) {}
-func (mapping) shed()           {}
+func (mapping) release()        {}
 
 // syncMapped takes two steps: only Linux promises that a file's sync covers its mappings, and on
 // macOS only a file's sync empties the drive's cache.
-func syncMapped(db *database, file *os.File) error {
+func syncMapped(db *DB, file *os.File) error {
 	if err := db.Sync(); err != nil {
 		return err
 	}

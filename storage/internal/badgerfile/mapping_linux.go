@@ -1,4 +1,4 @@
-package volume
+package badgerfile
 
 import (
 	"bytes"
@@ -46,14 +46,14 @@ func (m mapping) forReading(sweep bool) {
 	}
 }
 
-// shed takes the pages out of the process's resident set. They stay in the page cache.
-func (m mapping) shed() { m.advise(syscall.MADV_DONTNEED) }
+// release takes the pages out of the process's resident set. They stay in the page cache.
+func (m mapping) release() { m.advise(syscall.MADV_DONTNEED) }
 
 func (m mapping) advise(advice uintptr) {
 	_, _, _ = syscall.Syscall(syscall.SYS_MADVISE, m.start, m.end-m.start, advice)
 }
 
 // syncMapped makes durable what was written to a file through db's mapping of it.
-func syncMapped(_ *database, file *os.File) error {
+func syncMapped(_ *DB, file *os.File) error {
 	return os.NewSyscallError("fdatasync", syscall.Fdatasync(int(file.Fd())))
 }

@@ -1,4 +1,4 @@
-package volume
+package badgerfile
 
 import (
 	"bytes"
@@ -8,22 +8,22 @@ import (
 	"os"
 )
 
-// A commit begins only when all before it is synced. So an intact pack shows that a bad record before its commit is
-// damage and no torn write, even when a loss of power has taken the end of the index and of the roster.
+// A commit begins only when all before it is synced. So an intact record shows that a bad record before its commit is
+// damage and no torn write, even when a loss of power has taken the end of the index and the latest count of synced bytes.
 //
 // For that, a commit's number is the bytes that were logged before it, plus a random base that no producer can know:
 // a message may hold bytes that pass for a record in every other way.
 
 const (
-	maxCommitLogged = maxRecordValue + maxCommitBytes
+	maxCommitLogged = MaxValueSize + MaxCommitBytes
 	searchWindow    = 1 << 20
 )
 
 var recordStart = []byte{0, 0, loggedKeySize}
 
-// commitBase is taken from the nonce in the header of a volume's first value log, which Badger draws and never uses.
-func commitBase(dir string) (uint64, error) {
-	file, err := os.Open(valueLogPath(dir, 1))
+// CommitBase is taken from the nonce in the header of the first value log, which Badger draws and never uses.
+func CommitBase(dir string) (uint64, error) {
+	file, err := os.Open(ValueLogPath(dir, 1))
 	if err != nil {
 		return 0, err
 	}
@@ -32,15 +32,15 @@ func commitBase(dir string) (uint64, error) {
 	return binary.BigEndian.Uint64(nonce[:])>>2 + 1, errors.Join(err, file.Close())
 }
 
-// stray is an intact pack beyond a bad record. at is the bytes logged before it, and committedAt those before its commit.
+// stray is an intact record beyond a bad record. at is the bytes logged before it, and committedAt those before its commit.
 type stray struct {
 	pointer
 	at, committedAt int64
 }
 
-// packsPastDamage returns the packs beyond the end of an index, if they show that what ends it had been synced,
+// recordsPastDamage returns the records beyond the end of an index, if they show that what ends it had been synced,
 // and the bytes logged up to the end of the last of them.
-func packsPastDamage(dir string, index []pointer) (packs []pointer, logged int64, err error) {
+func recordsPastDamage(dir string, index []pointer) (records []pointer, logged int64, err error) {
 	strays, gap, err := findStrays(dir, index)
 	if err != nil || len(strays) == 0 {
 		return nil, 0, err
@@ -54,25 +54,25 @@ func packsPastDamage(dir string, index []pointer) (packs []pointer, logged int64
 		if s.at > max(synced, logged) {
 			break
 		}
-		packs, logged = append(packs, s.pointer), s.at+int64(s.length)
+		records, logged = append(records, s.pointer), s.at+int64(s.length)
 	}
-	return packs, max(synced, logged), nil
+	return records, max(synced, logged), nil
 }
 
 // findStrays also returns the bytes logged up to the end of the index.
 func findStrays(dir string, index []pointer) (strays []stray, gap int64, err error) {
-	base, err := commitBase(dir)
+	base, err := CommitBase(dir)
 	if errors.Is(err, os.ErrNotExist) || errors.Is(err, io.EOF) {
 		return nil, 0, nil
 	} else if err != nil {
 		return nil, 0, err
 	}
-	last := pointer{file: 1, offset: logHeaderSize}
+	last := pointer{file: 1, offset: LogHeaderSize}
 	if len(index) > 0 {
 		last = index[len(index)-1]
 	}
-	for file, before := uint32(1), int64(-logHeaderSize); ; file++ {
-		path, from := valueLogPath(dir, int(file)), int64(logHeaderSize)
+	for file, before := uint32(1), int64(-LogHeaderSize); ; file++ {
+		path, from := ValueLogPath(dir, int(file)), int64(LogHeaderSize)
 		info, err := os.Stat(path)
 		if errors.Is(err, os.ErrNotExist) {
 			return strays, gap, nil
@@ -114,7 +114,7 @@ func findStrays(dir string, index []pointer) (strays []stray, gap int64, err err
 			}
 			from = max(end, start+1)
 		}
-		before += info.Size() - logHeaderSize
+		before += info.Size() - LogHeaderSize
 	}
 }
 

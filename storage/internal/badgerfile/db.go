@@ -1,0 +1,158 @@
+package badgerfile
+
+import (
+	"fmt"
+	"log/slog"
+	"math"
+	"runtime/debug"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/dgraph-io/badger/v4"
+	"github.com/dgraph-io/badger/v4/options"
+)
+
+const (
+	// Badger makes each log a sparse file of twice its size. Small ones keep an instance that is being
+	// written from looking like gigabytes.
+	valueLogSize = 64 << 20
+	memTableSize = 16 << 20
+
+	// A read of minSweep bytes or more is likely to be followed by one of what comes next.
+	minSweep = 256 << 10
+
+	// Badger retries a failed flush for ever, so Close may never return on a bad disk.
+	closeTimeout = 30 * time.Second
+)
+
+// DB is one Badger instance, in managed mode. Its user reads and writes through Badger's public API.
+type DB struct {
+	*badger.DB
+
+	mu       sync.Mutex
+	finished []mapping // of the value logs that are no longer written, which stay put until Close
+	resident int       // bytes read since they were last released
+	sweeping bool      // the last read was part of a sweep
+}
+
+// Open opens an instance. Files that already exist must have been checked, and are opened read-only:
+// a writable open truncates the newest value log at its first bad checksum.
+func Open(dir string, readOnly bool, logger *slog.Logger) (*DB, error) {
+	db := &DB{}
+	opts := badger.DefaultOptions(dir).
+		WithReadOnly(readOnly).
+		WithLogger(&badgerLog{logger: logger}).
+		WithSyncWrites(false).            // it would sync both logs in turn, and only log a failure
+		WithValueThreshold(MinValueSize). // every value goes to the value log
+		WithValueLogFileSize(valueLogSize).
+		WithMemTableSize(memTableSize).
+		WithNumMemtables(3).
+		WithNumCompactors(2).
+		WithDetectConflicts(false).
+		WithCompression(options.None).
+		WithBlockCacheSize(0).
+		WithBloomFalsePositive(0). // reads seek; they never look a key up
+		WithMetricsEnabled(false).
+		WithBypassLockGuard(true).     // the store locks the folder above
+		WithVerifyValueChecksum(true). // without it, a flipped length leaks a lock that Close needs
+		WithChecksumVerificationMode(options.OnBlockRead)
+	var finished []string
+	if readOnly {
+		finished, _ = filesWithSuffix(dir, valueLogSuffix) // it only costs the advice
+		// An instance whose Close timed out may unmap them at any moment, and releasing what then
+		// takes their place would erase it. Its mappings cannot be told from the new ones.
+		if len(findMappings(finished...)) > 0 {
+			finished = nil
+		}
+	}
+	err := recoverPanics(func() (err error) {
+		db.DB, err = badger.OpenManaged(opts)
+		return err
+	})
+	if err != nil {
+		return nil, fmt.Errorf("open %s: %w", dir, err)
+	}
+	if readOnly {
+		db.trackFinished(finished...)
+	}
+	return db, nil
+}
+
+// trackFinished records the mappings of value logs that are no longer written, so that reads can advise on them.
+func (db *DB) trackFinished(paths ...string) {
+	db.mu.Lock()
+	defer db.mu.Unlock()
+	for _, m := range findMappings(paths...) {
+		m.forReading(db.sweeping)
+		m.release()
+		db.finished = append(db.finished, m)
+	}
+}
+
+// AdviseRead is called after each read. It keeps a backlog from piling up in the process's resident set, and tells
+// the kernel what kind of read to expect next. dense says that what follows in the files is likely to be wanted too.
+func (db *DB) AdviseRead(bytes int, dense bool) {
+	db.mu.Lock()
+	defer db.mu.Unlock()
+	if sweeping := dense && bytes >= minSweep; sweeping != db.sweeping {
+		db.sweeping = sweeping
+		for _, m := range db.finished {
+			m.forReading(sweeping)
+		}
+	}
+	db.resident += bytes
+	if db.resident >= releaseEvery {
+		db.resident = 0
+		for _, m := range db.finished {
+			m.release()
+		}
+	}
+}
+
+// Close closes the instance, and gives up waiting after closeTimeout.
+func (db *DB) Close() error {
+	closed := make(chan error, 1)
+	go func() { closed <- recoverPanics(db.DB.Close) }()
+	select {
+	case err := <-closed:
+		return err
+	case <-time.After(closeTimeout):
+		return fmt.Errorf("%s did not close within %s", db.Opts().Dir, closeTimeout)
+	}
+}
+
+// Iterate calls walk with an iterator over every version of the keys under prefix.
+func (db *DB) Iterate(prefix []byte, walk func(*badger.Iterator)) error {
+	return recoverPanics(func() error {
+		txn := db.NewTransactionAt(math.MaxUint64, false)
+		defer txn.Discard()
+		it := txn.NewIterator(badger.IteratorOptions{Prefix: prefix, AllVersions: true})
+		defer it.Close()
+		walk(it)
+		return nil
+	})
+}
+
+// recoverPanics turns a panic, or a fault on a mapped file that was cut short or cannot be read, into an error.
+func recoverPanics(f func() error) (err error) {
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("badger panicked: %v", cause)
+		}
+	}()
+	return f()
+}
+
+// badgerLog is Badger's logger.
+type badgerLog struct{ logger *slog.Logger }
+
+// Errorf logs at debug level: the store reports what matters itself, once and not for every key.
+func (l *badgerLog) Errorf(format string, args ...any) {
+	l.logger.Debug("badger reported an error", "error", strings.TrimSpace(fmt.Sprintf(format, args...)))
+}
+
+func (l *badgerLog) Warningf(format string, args ...any) { l.Errorf(format, args...) }
+func (*badgerLog) Infof(string, ...any)                  {}
+func (*badgerLog) Debugf(string, ...any)                 {}

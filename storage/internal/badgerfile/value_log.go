@@ -1,0 +1,123 @@
+package badgerfile
+
+import (
+	"errors"
+	"fmt"
+	"os"
+)
+
+const (
+	// A commit below smallCommit waits for the disk's latency, not its bandwidth.
+	smallCommit = 32 << 10
+	// What is zeroed ahead of small commits doubles between these, for as long as no large one comes.
+	// The commit that zeroes it is slow, so a long runway keeps those rare.
+	minRunway, maxRunway = 64 << 10, 1 << 20
+	// releaseEvery bounds the bytes of an instance that stay resident after being written or read.
+	releaseEvery = 8 << 20
+)
+
+// zeros is never written to, so it takes no memory.
+var zeros [1 << 20]byte
+
+// ValueLog follows the file that Badger appends values to, through a descriptor of its own.
+// It is the only file that a commit syncs.
+type ValueLog struct {
+	Number int
+	File   *os.File
+	End    int64 // where Badger will write next
+
+	db       *DB
+	mappings []mapping
+	zeroed   int64
+	runway   int64
+	released int64
+}
+
+// OpenValueLog follows the first value log of a new instance. After an error, File may still need closing.
+func OpenValueLog(db *DB) (ValueLog, error) {
+	l := ValueLog{db: db}
+	err := l.follow()
+	return l, err
+}
+
+// follow moves on to the file that Badger has just begun, and whose name it does not make durable.
+func (l *ValueLog) follow() error {
+	dir := l.db.Opts().Dir
+	file, err := os.OpenFile(ValueLogPath(dir, l.Number+1), os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	*l = ValueLog{db: l.db, Number: l.Number + 1, File: file, mappings: findMappings(file.Name()), End: LogHeaderSize}
+	for _, m := range l.mappings {
+		m.forWriting()
+	}
+	folder, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	return errors.Join(folder.Sync(), folder.Close())
+}
+
+// Prefill writes zeros where the next commit will go, which makes an error of a disk that another
+// program has just filled.
+//
+// For a large commit, Badger would fault the pages in one by one, at twice the processor time; the
+// zeros are overwritten before they reach the disk. Ahead of a small one they do reach it, so that
+// the commits which follow allocate no block and do not wait for the file system's own journal.
+func (l *ValueLog) Prefill(size int64) error {
+	page, end := int64(os.Getpagesize()), l.End+size
+	if size >= smallCommit {
+		l.runway = 0
+	}
+	if end <= l.zeroed {
+		return nil
+	}
+	step := int64(len(zeros)) // aligned writes let the kernel use large folios
+	if size < smallCommit {
+		l.runway = min(max(2*l.runway, minRunway), maxRunway)
+		step, end = page, end+l.runway
+	}
+	end = roundUp(end, page)
+	for at := max(roundUp(l.End, page), l.zeroed); at < end; at = l.zeroed {
+		n := min(end-at, step-at%step)
+		if _, err := l.File.WriteAt(zeros[:n], at); err != nil {
+			return err
+		}
+		l.zeroed = at + n
+	}
+	return nil
+}
+
+func roundUp(n, unit int64) int64 { return (n + unit - 1) / unit * unit }
+
+// Sync makes a commit of that size durable.
+func (l *ValueLog) Sync(size int64) error {
+	if err := syncMapped(l.db, l.File); err != nil {
+		return err
+	}
+	l.End += size
+	if l.End > valueLogSize {
+		return l.finish()
+	}
+	if l.End-l.released >= releaseEvery {
+		l.released = l.End
+		for _, m := range l.mappings {
+			m.release()
+		}
+	}
+	return nil
+}
+
+// finish follows Badger, which starts the next file at the end of the commit that fills one.
+func (l *ValueLog) finish() error {
+	if info, err := l.File.Stat(); err != nil {
+		return err
+	} else if info.Size() != l.End {
+		return fmt.Errorf("%s ends at %d, not at %d as expected", l.File.Name(), info.Size(), l.End)
+	}
+	l.db.trackFinished(l.File.Name())
+	if err := l.File.Close(); err != nil {
+		return err
+	}
+	return l.follow()
+}
