@@ -108,7 +108,7 @@ func cutField(data []byte) (field, rest []byte) {
 	return data[start:end], data[:start]
 }
 
-// RepairValueLogHeaders is repairLogHeaders for the value logs, of which the user keeps no checksums.
+// RepairValueLogHeaders resets the key id of each value log, and removes those too short to hold a record.
 func RepairValueLogHeaders(dir string) error {
 	_, err := repairLogHeaders(dir, valueLogSuffix)
 	return err

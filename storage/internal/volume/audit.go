@@ -25,8 +25,8 @@ func (s *Store) Account(ledger int64) Account {
 	defer s.mu.RUnlock()
 	var a Account
 	var damaged ranges
-	for _, sh := range s.ledgers[ledger] {
-		a.Confirmed, damaged = a.Confirmed.max(sh.confirmed), damaged.add(sh.damaged...)
+	for _, ext := range s.ledgers[ledger] {
+		a.Confirmed, damaged = a.Confirmed.max(ext.confirmed), damaged.add(ext.damaged...)
 	}
 	a.Intact = s.intact(ledger)
 	a.Damaged = damaged.without(a.Intact)

@@ -92,8 +92,8 @@ func (s *Store) writeGroup() error {
 
 	s.mu.Lock()
 	for i := range g.packs {
-		if sh, made := w.volume.recordPack(g.packs[i].packKey, int64(g.packs[i].size)); made {
-			s.ledgers[sh.ledger] = append(s.ledgers[sh.ledger], sh)
+		if ext, made := w.volume.recordPack(g.packs[i].packKey, int64(g.packs[i].size)); made {
+			s.ledgers[ext.ledger] = append(s.ledgers[ext.ledger], ext)
 		}
 	}
 	s.mu.Unlock()

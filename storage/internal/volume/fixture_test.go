@@ -35,7 +35,7 @@ type tester interface {
 	Cleanup(func())
 }
 
-// fixture is a store on a pretended disk, tidied only when a test says so.
+// fixture is a store on a pretended disk, maintained only when a test says so.
 type fixture struct {
 	*Store
 	t    tester
@@ -144,7 +144,7 @@ func copyWritten(from, to string) error {
 	return target.Truncate(info.Size())
 }
 
-// settle tidies as the store would over the next minute.
+// settle runs maintenance as the store would over the next minute.
 func (f *fixture) settle() {
 	f.t.Helper()
 	f.sealers.Wait()

@@ -70,10 +70,10 @@ func FuzzRecord(f *testing.F) {
 		if !ok {
 			return
 		}
-		for _, sh := range v.extents {
-			for i, r := range sh.written {
-				if found, _ := sh.written.find(r.First); found != r || i > 0 && sh.written[i-1].End >= r.First {
-					t.Fatalf("these ranges are out of order: %v", sh.written)
+		for _, ext := range v.extents {
+			for i, r := range ext.written {
+				if found, _ := ext.written.find(r.First); found != r || i > 0 && ext.written[i-1].End >= r.First {
+					t.Fatalf("these ranges are out of order: %v", ext.written)
 				}
 			}
 		}

@@ -118,7 +118,7 @@ func TestARosterCountsOnlyTheNamesThatItHasWritten(t *testing.T) {
 	}
 }
 
-func TestCheckpointsDoNotWaitForTidying(t *testing.T) {
+func TestCheckpointsDoNotWaitForMaintenance(t *testing.T) {
 	f := closedFixture(t, t.TempDir(), 0)
 	var err error
 	f.Store, err = open(f.opts, f.probe, time.Millisecond)
@@ -127,12 +127,12 @@ func TestCheckpointsDoNotWaitForTidying(t *testing.T) {
 	f.maintenanceMu.Lock() // as while a large volume is copied
 	defer f.maintenanceMu.Unlock()
 	f.write(1, 0, 10)
-	witnessed := func() bool {
+	checkpointed := func() bool {
 		f.writeMu.Lock()
 		defer f.writeMu.Unlock()
 		return f.active.checkpointed > 0
 	}
-	for deadline := time.Now().Add(10 * time.Second); !witnessed(); time.Sleep(time.Millisecond) {
+	for deadline := time.Now().Add(10 * time.Second); !checkpointed(); time.Sleep(time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatal("there was no checkpoint")
 		}

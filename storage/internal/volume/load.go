@@ -32,10 +32,10 @@ func (s *Store) load(newest int64) error {
 	if err != nil {
 		return err
 	}
-	findings := make([]volumeRecords, len(ids))
+	records := make([]volumeRecords, len(ids))
 	for i, id := range ids {
 		s.lastID.Store(id)
-		findings[i], err = readRecords(s.newVolume(id))
+		records[i], err = readRecords(s.newVolume(id))
 		if err != nil {
 			return err
 		}
@@ -48,7 +48,7 @@ func (s *Store) load(newest int64) error {
 
 	var kept, suspects []*volume
 	doubted, ceilings := inv.doubted.Load(), map[int64]int64{}
-	for _, f := range findings {
+	for _, f := range records {
 		v := f.volume
 		ceiling, listed := inv.ceilings[v.id]
 		if !listed && inventoryErr == nil && f.sealErr != nil && f.logged == 0 {
@@ -74,7 +74,7 @@ func (s *Store) load(newest int64) error {
 		ceilings[v.id] = max(ceiling, v.highestLedger())
 		kept = append(kept, v)
 	}
-	if inventoryErr != nil && len(findings) > 0 {
+	if inventoryErr != nil && len(records) > 0 {
 		doubted = everyLedger
 		s.logger.Error("the inventory is lost, so a missing volume would go unnoticed; every ledger so far is doubtful",
 			"error", inventoryErr)
@@ -175,8 +175,8 @@ func (s *Store) restore(f volumeRecords) (suspect bool) {
 	}
 	if !whole {
 		for _, ledger := range f.ledgers {
-			sh, _ := v.extentOf(ledger)
-			sh.unsure = true
+			ext, _ := v.extentOf(ledger)
+			ext.unsure = true
 		}
 	}
 	return suspect

@@ -71,7 +71,7 @@ func (s *Store) maintain(now time.Time) error {
 	return errors.Join(append(failures, s.space.keepBallast())...)
 }
 
-// checkpointLoop runs apart from tidying, of which a round may take seconds.
+// checkpointLoop runs apart from maintenance, of which a round may take seconds.
 func (s *Store) checkpointLoop(every time.Duration) {
 	for tick, failing := time.Tick(every), false; ; {
 		select {
@@ -156,15 +156,15 @@ func (s *Store) wasteful(v *volume, now time.Time) bool {
 }
 
 // isDead reports whether nothing in a volume is needed, not even the knowledge of a loss. It lets
-// go of shares that are all damage and were written again elsewhere.
+// go of extents that are all damage and were written again elsewhere.
 func (s *Store) isDead(v *volume) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for ledger, sh := range v.extents {
-		if len(sh.damaged) == 0 || sh.unsure || len(sh.intact()) > 0 || len(sh.damaged.without(s.intact(ledger))) > 0 {
+	for ledger, ext := range v.extents {
+		if len(ext.damaged) == 0 || ext.unsure || len(ext.intact()) > 0 || len(ext.damaged.without(s.intact(ledger))) > 0 {
 			return false
 		}
-		s.detach(sh)
+		s.detach(ext)
 	}
 	return true
 }

@@ -31,51 +31,51 @@ type requestQueue struct {
 }
 
 func newRequestQueue() *requestQueue {
-	m := &requestQueue{}
-	m.spare.New = func() any { return new([]request) }
-	m.arrived.L = &m.mu
-	return m
+	q := &requestQueue{}
+	q.spare.New = func() any { return new([]request) }
+	q.arrived.L = &q.mu
+	return q
 }
 
-// put reports false if the mailbox is closed.
-func (m *requestQueue) put(requests ...request) bool {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.closed {
+// put reports false if the queue is closed.
+func (q *requestQueue) put(requests ...request) bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.closed {
 		return false
 	}
-	if m.requests == nil {
-		m.requests = m.spare.Get().(*[]request)
+	if q.requests == nil {
+		q.requests = q.spare.Get().(*[]request)
 	}
-	*m.requests = append(*m.requests, requests...)
-	m.arrived.Signal()
+	*q.requests = append(*q.requests, requests...)
+	q.arrived.Signal()
 	return true
 }
 
-func (m *requestQueue) close() {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.closed = true
-	m.arrived.Signal()
+func (q *requestQueue) close() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.closed = true
+	q.arrived.Signal()
 }
 
-// serve hands requests to handle until the mailbox is closed and empty.
-func (m *requestQueue) serve(handle func([]request)) {
+// serve hands requests to handle until the queue is closed and empty.
+func (q *requestQueue) serve(handle func([]request)) {
 	for {
-		m.mu.Lock()
-		for m.requests == nil && !m.closed {
-			m.arrived.Wait()
+		q.mu.Lock()
+		for q.requests == nil && !q.closed {
+			q.arrived.Wait()
 		}
-		taken := m.requests
-		m.requests = nil
-		m.mu.Unlock()
+		taken := q.requests
+		q.requests = nil
+		q.mu.Unlock()
 		if taken == nil {
 			return
 		}
 		handle(*taken)
 		clear(*taken)
 		*taken = (*taken)[:0]
-		m.spare.Put(taken)
+		q.spare.Put(taken)
 	}
 }
 

@@ -30,33 +30,33 @@ func (s *Store) Read(ledger, first, end int64, maxBytes int) ([][]byte, error) {
 		if s.closed.Load() {
 			return nil, ErrClosed
 		}
-		sh, absent := s.locate(ledger, first, tried)
+		ext, absent := s.locate(ledger, first, tried)
 		if absent {
 			return nil, fmt.Errorf("ledger %d, entry %d: %w", ledger, first, ErrAbsent)
 		}
-		if sh == nil {
+		if ext == nil {
 			return nil, fmt.Errorf("ledger %d, entry %d: %w: %w", ledger, first, ErrDamaged, cause)
 		}
-		entries, err := s.readExtent(sh, first, end, maxBytes)
+		entries, err := s.readExtent(ext, first, end, maxBytes)
 		if len(entries) > 0 {
 			return entries, nil
 		}
 		if err != nil {
-			tried, cause = append(tried, sh), err
+			tried, cause = append(tried, ext), err
 		}
 	}
 }
 
-// locate finds the newest share, other than those tried, that should have the entry.
+// locate finds the newest extent, other than those tried, that should have the entry.
 func (s *Store) locate(ledger, entry int64, tried []*ledgerExtent) (found *ledgerExtent, absent bool) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
 	absent = true
-	for _, sh := range slices.Backward(s.ledgers[ledger]) {
-		if _, ok := sh.intactFrom(entry); ok && !slices.Contains(tried, sh) {
-			return sh, false
+	for _, ext := range slices.Backward(s.ledgers[ledger]) {
+		if _, ok := ext.intactFrom(entry); ok && !slices.Contains(tried, ext) {
+			return ext, false
 		}
-		if _, written := sh.written.find(entry); written || sh.unsure {
+		if _, written := ext.written.find(entry); written || ext.unsure {
 			absent = false
 		}
 	}
@@ -64,12 +64,12 @@ func (s *Store) locate(ledger, entry int64, tried []*ledgerExtent) (found *ledge
 }
 
 // readExtent reads from one volume and records any damage that it meets. With neither entries nor
-// an error, what is known of the share has changed and the caller should look again.
-func (s *Store) readExtent(sh *ledgerExtent, first, end int64, maxBytes int) ([][]byte, error) {
-	v := sh.volume
+// an error, what is known of the extent has changed and the caller should look again.
+func (s *Store) readExtent(ext *ledgerExtent, first, end int64, maxBytes int) ([][]byte, error) {
+	v := ext.volume
 	s.mu.RLock()
-	intactEnd, ok := sh.intactFrom(first)
-	rewrites, dense := sh.rewrites, sh.bytes >= v.bytes/4
+	intactEnd, ok := ext.intactFrom(first)
+	rewrites, dense := ext.rewrites, ext.bytes >= v.bytes/4
 	s.mu.RUnlock()
 	if !ok {
 		return nil, nil
@@ -79,7 +79,7 @@ func (s *Store) readExtent(sh *ledgerExtent, first, end int64, maxBytes int) ([]
 		return nil, err
 	}
 	r := readBuffer{next: first, end: min(end, intactEnd), room: maxBytes}
-	unreadable := readPacks(db, v.logger, sh.ledger, dense, &r)
+	unreadable := readPacks(db, v.logger, ext.ledger, dense, &r)
 	v.mu.RUnlock()
 	if unreadable == (Range{}) {
 		return r.entries, nil
@@ -91,14 +91,14 @@ func (s *Store) readExtent(sh *ledgerExtent, first, end int64, maxBytes int) ([]
 	}
 	unreadable.End = min(unreadable.End, intactEnd)
 	s.mu.Lock()
-	known := len(sh.damaged) > 0
-	if sh.rewrites == rewrites {
-		sh.damaged, v.unsaved = sh.damaged.add(unreadable), true
+	known := len(ext.damaged) > 0
+	if ext.rewrites == rewrites {
+		ext.damaged, v.unsaved = ext.damaged.add(unreadable), true
 	}
 	s.mu.Unlock()
 	s.metrics.damage.Inc()
 	if !known {
-		v.logger.Error("entries are damaged", "ledger", sh.ledger, "from", unreadable.First)
+		v.logger.Error("entries are damaged", "ledger", ext.ledger, "from", unreadable.First)
 	}
 	return r.entries, nil
 }
@@ -157,9 +157,9 @@ func (s *Store) verify(v *volume) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	news := false
-	for _, sh := range v.extents {
-		news = news || len(sh.intact()) > 0
-		sh.damaged = slices.Clone(sh.written)
+	for _, ext := range v.extents {
+		news = news || len(ext.intact()) > 0
+		ext.damaged = slices.Clone(ext.written)
 	}
 	if news {
 		v.unsaved = true

@@ -10,8 +10,8 @@ import (
 // copyable reports whether copying a sealed volume gains anything. One with nothing but damage is
 // kept as it is until its ledgers are dropped or rewritten: it may be the only copy. Store.mu is held.
 func (v *volume) copyable() bool {
-	for _, sh := range v.extents {
-		if sh.bytes > 0 && (len(sh.damaged) == 0 || len(sh.intact()) > 0) {
+	for _, ext := range v.extents {
+		if ext.bytes > 0 && (len(ext.damaged) == 0 || len(ext.intact()) > 0) {
 			return true
 		}
 	}
@@ -21,13 +21,13 @@ func (v *volume) copyable() bool {
 // copyForward replaces sealed volumes with one that holds what is alive in them, ledger by ledger.
 // They are let go only when it is sealed and listed, so a crash leaves at worst two copies.
 func (s *Store) copyForward(sources []*volume) error {
-	shares := map[int64][]*ledgerExtent{}
+	extents := map[int64][]*ledgerExtent{}
 	var live int64
 	s.mu.RLock()
 	for _, v := range sources {
 		live += v.live
-		for ledger, sh := range v.extents {
-			shares[ledger] = append(shares[ledger], sh)
+		for ledger, ext := range v.extents {
+			extents[ledger] = append(extents[ledger], ext)
 		}
 	}
 	s.mu.RUnlock()
@@ -44,8 +44,8 @@ func (s *Store) copyForward(sources []*volume) error {
 	}
 	w.tentative = true
 	c := copier{store: s, writer: w}
-	for _, ledger := range slices.Sorted(maps.Keys(shares)) {
-		if err = c.copyLedger(shares[ledger]); err != nil {
+	for _, ledger := range slices.Sorted(maps.Keys(extents)) {
+		if err = c.copyLedger(extents[ledger]); err != nil {
 			break
 		}
 	}
@@ -59,7 +59,7 @@ func (s *Store) copyForward(sources []*volume) error {
 		return errors.Join(err, s.remove(w.volume))
 	}
 
-	s.replace(shares, w.volume)
+	s.replace(extents, w.volume)
 	var failures []error
 	for _, v := range sources {
 		if s.isDead(v) {
@@ -71,26 +71,26 @@ func (s *Store) copyForward(sources []*volume) error {
 	return errors.Join(failures...)
 }
 
-// replace puts the target in the place of the shares that it was copied from. What is left of
+// replace puts the target in the place of the extents that it was copied from. What is left of
 // them is the record of what they lost.
-func (s *Store) replace(shares map[int64][]*ledgerExtent, target *volume) {
+func (s *Store) replace(extents map[int64][]*ledgerExtent, target *volume) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for ledger, sources := range shares {
+	for ledger, sources := range extents {
 		if sources[0].volume.extents[ledger] != sources[0] {
 			target.forget(ledger) // dropped meanwhile
 		}
 	}
 	s.attach(target)
-	for ledger, sources := range shares {
-		for _, sh := range sources {
-			if sh.volume.extents[ledger] != sh {
+	for ledger, sources := range extents {
+		for _, ext := range sources {
+			if ext.volume.extents[ledger] != ext {
 				continue
 			}
-			sh.volume.live -= sh.bytes
-			sh.written, sh.bytes = slices.Clone(sh.damaged), 0
-			if len(sh.damaged) == 0 && !sh.unsure {
-				s.detach(sh)
+			ext.volume.live -= ext.bytes
+			ext.written, ext.bytes = slices.Clone(ext.damaged), 0
+			if len(ext.damaged) == 0 && !ext.unsure {
+				s.detach(ext)
 			}
 		}
 	}
@@ -103,14 +103,14 @@ type copier struct {
 	group  commitGroup
 }
 
-func (c *copier) copyLedger(shares []*ledgerExtent) error {
+func (c *copier) copyLedger(extents []*ledgerExtent) error {
 	var confirmed Point
-	for _, sh := range shares {
-		confirmed = confirmed.max(sh.confirmed) // a sealed share's does not change
+	for _, ext := range extents {
+		confirmed = confirmed.max(ext.confirmed) // a sealed extent's does not change
 	}
 	var copied ranges
-	for _, sh := range shares {
-		err := c.store.walk(sh, copied, func(b Batch) error {
+	for _, ext := range extents {
+		err := c.store.walk(ext, copied, func(b Batch) error {
 			copied = copied.add(Range{b.First, b.First + int64(len(b.Entries))})
 			b.Confirmed = confirmed
 			return c.add(b)
@@ -120,7 +120,7 @@ func (c *copier) copyLedger(shares []*ledgerExtent) error {
 		}
 	}
 	if len(copied) == 0 {
-		return c.add(Batch{Ledger: shares[0].ledger, Confirmed: confirmed})
+		return c.add(Batch{Ledger: extents[0].ledger, Confirmed: confirmed})
 	}
 	return nil
 }

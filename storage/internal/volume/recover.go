@@ -72,8 +72,8 @@ func (s *Store) resumeRecovery(old *volume) error {
 			f.volume.forget(ledger) // dropped meanwhile
 		}
 	}
-	for _, sh := range old.extents {
-		s.detach(sh)
+	for _, ext := range old.extents {
+		s.detach(ext)
 	}
 	s.attach(f.volume)
 	return nil

@@ -8,7 +8,7 @@ import (
 	"os"
 )
 
-// A roster is a witness kept outside a volume. It names the ledgers written to the volume and counts
+// A roster is a small file beside a volume. It names the ledgers written to the volume and counts
 // the bytes that were synced, because the end of a damaged log looks just like that of a torn one.
 //
 //	frame of: bytes in the value logs (8) | ledgers named by then (8)

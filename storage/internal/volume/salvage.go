@@ -18,7 +18,7 @@ import (
 const (
 	// salvageInterval spaces the searches that reads start, and those that fail. Each reads all of a volume.
 	salvageInterval = time.Minute
-	// maxHeaders bounds those that are kept of one share.
+	// maxHeaders bounds those that are kept of one extent.
 	maxHeaders = 4096
 )
 
@@ -46,9 +46,9 @@ func (s *Store) DamageReport(ledger int64) DamageReport {
 	var f DamageReport
 	s.mu.RLock()
 	var damaged []*volume
-	for _, sh := range s.ledgers[ledger] {
-		if len(sh.damaged) > 0 && len(sh.damaged.without(s.intact(ledger))) > 0 {
-			damaged = append(damaged, sh.volume)
+	for _, ext := range s.ledgers[ledger] {
+		if len(ext.damaged) > 0 && len(ext.damaged.without(s.intact(ledger))) > 0 {
+			damaged = append(damaged, ext.volume)
 		}
 	}
 	s.mu.RUnlock()
@@ -63,13 +63,13 @@ func (s *Store) DamageReport(ledger int64) DamageReport {
 	f.Unsure = s.doubted(ledger)
 	var unopened []string
 	for _, v := range s.volumes {
-		sh := v.extents[ledger]
-		if v.state == unrecovered && sh != nil || v.state == unidentified && s.doubted(ledger) {
+		ext := v.extents[ledger]
+		if v.state == unrecovered && ext != nil || v.state == unidentified && s.doubted(ledger) {
 			unopened = append(unopened, v.dir)
 		}
-		if sh != nil {
-			f.Unsure = f.Unsure || sh.unsure
-			maps.Copy(f.Headers, sh.headers)
+		if ext != nil {
+			f.Unsure = f.Unsure || ext.unsure
+			maps.Copy(f.Headers, ext.headers)
 		}
 	}
 	s.mu.RUnlock()
@@ -83,9 +83,9 @@ func (s *Store) DamageReport(ledger int64) DamageReport {
 func (s *Store) Suspects() (ledgers []int64, doubted int64) {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	for ledger, shares := range s.ledgers {
-		if slices.ContainsFunc(shares, func(sh *ledgerExtent) bool {
-			return sh.unsure || len(sh.damaged) > 0 && len(sh.damaged.without(s.intact(ledger))) > 0
+	for ledger, extents := range s.ledgers {
+		if slices.ContainsFunc(extents, func(ext *ledgerExtent) bool {
+			return ext.unsure || len(ext.damaged) > 0 && len(ext.damaged.without(s.intact(ledger))) > 0
 		}) {
 			ledgers = append(ledgers, ledger)
 		}
@@ -106,9 +106,9 @@ func (s *Store) salvage(v *volume, fresh bool) error {
 	}
 	known, news := map[int64]ranges{}, fresh
 	s.mu.RLock()
-	for ledger, sh := range v.extents {
-		if len(sh.damaged) > 0 {
-			known[ledger], news = slices.Clone(sh.damaged), news || len(sh.damaged.without(v.searched[ledger])) > 0
+	for ledger, ext := range v.extents {
+		if len(ext.damaged) > 0 {
+			known[ledger], news = slices.Clone(ext.damaged), news || len(ext.damaged.without(v.searched[ledger])) > 0
 		}
 	}
 	s.mu.RUnlock()
@@ -148,8 +148,8 @@ func (w *salvager) lacks(value []byte) bool {
 	k, _ := parseKey(keyOf(value))
 	w.store.mu.RLock()
 	defer w.store.mu.RUnlock()
-	sh := w.volume.extents[k.ledger]
-	return sh != nil && sh.damaged.overlaps(k.Range)
+	ext := w.volume.extents[k.ledger]
+	return ext != nil && ext.damaged.overlaps(k.Range)
 }
 
 // take only borrows the value.
@@ -178,9 +178,9 @@ func (w *salvager) take(value []byte, sound bool) error {
 		}
 		wanted = wanted.without(ranges{{entry, entry + 1}})
 	}
-	for _, sh := range s.ledgers[k.ledger] {
-		if sh != own {
-			wanted = wanted.without(sh.intact())
+	for _, ext := range s.ledgers[k.ledger] {
+		if ext != own {
+			wanted = wanted.without(ext.intact())
 		}
 	}
 	s.mu.Unlock()

@@ -52,29 +52,29 @@ func (s *Store) inspect(v *volume, visit func(Batch) error) error {
 		return err
 	}
 	s.mu.RLock()
-	shares := slices.Collect(maps.Values(v.extents))
+	extents := slices.Collect(maps.Values(v.extents))
 	s.mu.RUnlock()
-	for _, sh := range shares {
-		if err := s.walk(sh, nil, visit); err != nil {
+	for _, ext := range extents {
+		if err := s.walk(ext, nil, visit); err != nil {
 			return err
 		}
 	}
 	return s.save(v)
 }
 
-// walk visits the intact entries of a sealed share, apart from those to skip. It passes over
-// damage, which reading records, and stops early if the share is dropped.
-func (s *Store) walk(sh *ledgerExtent, skip ranges, visit func(Batch) error) error {
+// walk visits the intact entries of a sealed extent, apart from those to skip. It passes over
+// damage, which reading records, and stops early if the extent is dropped.
+func (s *Store) walk(ext *ledgerExtent, skip ranges, visit func(Batch) error) error {
 	s.mu.RLock()
-	todo := sh.intact().without(skip)
+	todo := ext.intact().without(skip)
 	s.mu.RUnlock()
 	for len(todo) > 0 {
-		entries, err := s.readExtent(sh, todo[0].First, todo[0].End, walkBytes)
+		entries, err := s.readExtent(ext, todo[0].First, todo[0].End, walkBytes)
 		s.mu.RLock()
-		attached := sh.volume.extents[sh.ledger] == sh
+		attached := ext.volume.extents[ext.ledger] == ext
 		var gone ranges
 		if len(entries) == 0 {
-			gone = todo.without(sh.intact())
+			gone = todo.without(ext.intact())
 		}
 		s.mu.RUnlock()
 		switch {
@@ -86,7 +86,7 @@ func (s *Store) walk(sh *ledgerExtent, skip ranges, visit func(Batch) error) err
 		case len(entries) == 0:
 			return cmp.Or(err, ErrDamaged)
 		}
-		if err := visit(Batch{Ledger: sh.ledger, First: todo[0].First, Entries: entries}); err != nil {
+		if err := visit(Batch{Ledger: ext.ledger, First: todo[0].First, Entries: entries}); err != nil {
 			return err
 		}
 		todo[0].First += int64(len(entries))

@@ -20,14 +20,14 @@ func (v *volume) encodeSeal() []byte {
 	}
 	e.put(int64(len(v.extents)))
 	for _, ledger := range slices.Sorted(maps.Keys(v.extents)) {
-		sh := v.extents[ledger]
+		ext := v.extents[ledger]
 		var unsure int64
-		if sh.unsure {
+		if ext.unsure {
 			unsure = 1
 		}
-		e.put(ledger, sh.bytes, sh.confirmed.Entries, sh.confirmed.Bytes, unsure)
-		e.ranges(sh.written)
-		e.ranges(sh.damaged)
+		e.put(ledger, ext.bytes, ext.confirmed.Entries, ext.confirmed.Bytes, unsure)
+		e.ranges(ext.written)
+		e.ranges(ext.damaged)
 	}
 	return e
 }
@@ -43,17 +43,17 @@ func (v *volume) readSeal() error {
 	for i := range files {
 		files[i] = fileInfo{name: d.text(), size: d.number(), checksum: uint32(d.number())}
 	}
-	shares, live := map[int64]*ledgerExtent{}, int64(0)
+	extents, live := map[int64]*ledgerExtent{}, int64(0)
 	for range d.count() {
-		sh := &ledgerExtent{volume: v, ledger: d.number(), bytes: d.number(), confirmed: Point{d.number(), d.number()}}
-		sh.unsure, sh.written, sh.damaged = d.number() != 0, d.ranges(), d.ranges()
-		shares[sh.ledger] = sh
-		live += sh.bytes
+		ext := &ledgerExtent{volume: v, ledger: d.number(), bytes: d.number(), confirmed: Point{d.number(), d.number()}}
+		ext.unsure, ext.written, ext.damaged = d.number() != 0, d.ranges(), d.ranges()
+		extents[ext.ledger] = ext
+		live += ext.bytes
 	}
 	if err := d.finish(v.sealPath()); err != nil {
 		return err
 	}
-	v.state, v.bytes, v.live, v.files, v.extents = sealed, bytes, live, files, shares
+	v.state, v.bytes, v.live, v.files, v.extents = sealed, bytes, live, files, extents
 	return nil
 }
 

@@ -1,4 +1,5 @@
-// Package volume is a bookie's entry store.
+// Package volume is a bookie's entry store, a [Store]. It uses only Badger's public API, and leaves
+// Badger's files to package badgerfile.
 //
 // Entries go, by group commit, into the active volume: a Badger instance that is written once,
 // sealed, and from then on only read. Nothing is ever deleted from one, because Badger does not
@@ -35,7 +36,7 @@ const defaultVolumeSize = 512 << 20
 
 // Store holds the entries of many ledgers. Its methods may be called from any goroutine.
 //
-// Locks are taken in this order: tidyMu, salvageMu, writeMu, a volume's mu, mu.
+// Locks are taken in this order: maintenanceMu, salvageMu, writeMu, a volume's mu, mu.
 type Store struct {
 	dir        string
 	volumeSize int64
@@ -193,9 +194,9 @@ func (s *Store) Holding(ledger int64) Holding {
 	defer s.mu.RUnlock()
 	h := Holding{Doubtful: s.doubted(ledger), Unchecked: ledger < s.unchecked.Load()}
 	intact := s.intact(ledger)
-	for _, sh := range s.ledgers[ledger] {
-		h.Confirmed = h.Confirmed.max(sh.confirmed)
-		h.Doubtful = h.Doubtful || sh.unsure || len(sh.damaged.without(intact)) > 0
+	for _, ext := range s.ledgers[ledger] {
+		h.Confirmed = h.Confirmed.max(ext.confirmed)
+		h.Doubtful = h.Doubtful || ext.unsure || len(ext.damaged.without(intact)) > 0
 	}
 	h.Ranges = intact
 	return h
@@ -213,8 +214,8 @@ func (s *Store) Ledgers() []int64 {
 func (s *Store) Drop(ledger int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, sh := range s.ledgers[ledger] {
-		sh.volume.forget(ledger)
+	for _, ext := range s.ledgers[ledger] {
+		ext.volume.forget(ledger)
 	}
 	delete(s.ledgers, ledger)
 	if s.doubted(ledger) {
@@ -245,23 +246,23 @@ func (s *Store) doubted(ledger int64) bool {
 
 func (s *Store) intact(ledger int64) ranges {
 	var all ranges
-	for _, sh := range s.ledgers[ledger] {
-		all = all.add(sh.intact()...)
+	for _, ext := range s.ledgers[ledger] {
+		all = all.add(ext.intact()...)
 	}
 	return all
 }
 
 func (s *Store) attach(v *volume) {
 	s.volumes[v.id] = v
-	for ledger, sh := range v.extents {
-		s.ledgers[ledger] = append(s.ledgers[ledger], sh)
+	for ledger, ext := range v.extents {
+		s.ledgers[ledger] = append(s.ledgers[ledger], ext)
 	}
 }
 
-func (s *Store) detach(sh *ledgerExtent) {
-	sh.volume.forget(sh.ledger)
-	s.ledgers[sh.ledger] = slices.DeleteFunc(s.ledgers[sh.ledger], func(other *ledgerExtent) bool { return other == sh })
-	if len(s.ledgers[sh.ledger]) == 0 {
-		delete(s.ledgers, sh.ledger)
+func (s *Store) detach(ext *ledgerExtent) {
+	ext.volume.forget(ext.ledger)
+	s.ledgers[ext.ledger] = slices.DeleteFunc(s.ledgers[ext.ledger], func(other *ledgerExtent) bool { return other == ext })
+	if len(s.ledgers[ext.ledger]) == 0 {
+		delete(s.ledgers, ext.ledger)
 	}
 }

@@ -35,7 +35,7 @@ type volume struct {
 
 	// mu is held for reading while db is in use. It is taken before Store.mu.
 	mu       sync.RWMutex
-	db       *badgerfile.DB // nil while a sealed volume rests
+	db       *badgerfile.DB // nil while a sealed volume is closed
 	writer   *writer
 	closed   bool       // its writer is closed, but its files are not described yet
 	files    []fileInfo // of a sealed volume; none if only its doubts are left
@@ -45,17 +45,17 @@ type volume struct {
 	state   state
 	extents map[int64]*ledgerExtent
 	bytes   int64 // of every pack, dead or alive
-	live    int64 // of the shares
+	live    int64 // of the extents
 	unsaved bool  // the seal record is behind
 
-	// Guarded by Store.tidyMu.
+	// Guarded by Store.maintenanceMu.
 	wastefulSince time.Time
 	postponed     bool // unrecovered only for lack of space
 
 	salvageState
 }
 
-// ledgerExtent is what one volume has of one ledger. It is guarded by Store.mu.
+// ledgerExtent is the entries that one volume has of one ledger. Store.mu guards it.
 type ledgerExtent struct {
 	volume    *volume
 	ledger    int64
@@ -69,13 +69,13 @@ type ledgerExtent struct {
 	headers map[int64][]byte
 }
 
-func (sh *ledgerExtent) intact() ranges { return sh.written.without(sh.damaged) }
+func (ext *ledgerExtent) intact() ranges { return ext.written.without(ext.damaged) }
 
 // intactFrom returns the end of the intact run that holds entry.
-func (sh *ledgerExtent) intactFrom(entry int64) (end int64, ok bool) {
-	r, ok := sh.written.find(entry)
-	if i := sh.damaged.from(entry); ok && i < len(sh.damaged) {
-		r.End = min(r.End, sh.damaged[i].First)
+func (ext *ledgerExtent) intactFrom(entry int64) (end int64, ok bool) {
+	r, ok := ext.written.find(entry)
+	if i := ext.damaged.from(entry); ok && i < len(ext.damaged) {
+		r.End = min(r.End, ext.damaged[i].First)
 	}
 	return r.End, ok && r.End > entry
 }
@@ -94,35 +94,35 @@ func (s *Store) newVolume(id int64) *volume {
 func (v *volume) sealPath() string   { return v.dir + sealSuffix }
 func (v *volume) rosterPath() string { return v.dir + rosterSuffix }
 
-// extentOf returns the volume's share of a ledger, and whether it had to be made.
-func (v *volume) extentOf(ledger int64) (sh *ledgerExtent, made bool) {
-	sh = v.extents[ledger]
-	if sh != nil {
-		return sh, false
+// extentOf returns the volume's extent of a ledger, and whether it had to be made.
+func (v *volume) extentOf(ledger int64) (ext *ledgerExtent, made bool) {
+	ext = v.extents[ledger]
+	if ext != nil {
+		return ext, false
 	}
-	sh = &ledgerExtent{volume: v, ledger: ledger}
-	v.extents[ledger] = sh
-	return sh, true
+	ext = &ledgerExtent{volume: v, ledger: ledger}
+	v.extents[ledger] = ext
+	return ext, true
 }
 
 // recordPack records a durable pack.
-func (v *volume) recordPack(k packKey, size int64) (sh *ledgerExtent, made bool) {
-	sh, made = v.extentOf(k.ledger)
-	if sh.written.overlaps(k.Range) {
-		sh.rewrites++
-		sh.damaged = sh.damaged.without(ranges{k.Range})
+func (v *volume) recordPack(k packKey, size int64) (ext *ledgerExtent, made bool) {
+	ext, made = v.extentOf(k.ledger)
+	if ext.written.overlaps(k.Range) {
+		ext.rewrites++
+		ext.damaged = ext.damaged.without(ranges{k.Range})
 	}
-	sh.written = sh.written.add(k.Range)
-	sh.confirmed = sh.confirmed.max(k.confirmed)
-	sh.bytes += size
+	ext.written = ext.written.add(k.Range)
+	ext.confirmed = ext.confirmed.max(k.confirmed)
+	ext.bytes += size
 	v.bytes += size
 	v.live += size
-	return sh, made
+	return ext, made
 }
 
 func (v *volume) forget(ledger int64) {
-	if sh := v.extents[ledger]; sh != nil {
-		v.live -= sh.bytes
+	if ext := v.extents[ledger]; ext != nil {
+		v.live -= ext.bytes
 		delete(v.extents, ledger)
 	}
 }
