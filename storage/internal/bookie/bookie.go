@@ -1,10 +1,12 @@
 // Package bookie stores ledger entries for writers, and stops a writer once its
 // ledger is being recovered.
 //
+// A [Bookie] serves one [Disk], and a [Network] reaches all of the region's bookies.
+//
 // A fence is never written to disk. Instead a bookie takes a ledger's first add
 // since start-up only after reading, linearizably, that the ledger is still open.
 // Recovery marks the record before it fences, so a bookie that has forgotten a
-// fence, or has seen the ledger deleted, finds the door shut all the same.
+// fence, or has seen the ledger deleted, refuses the old writer all the same.
 package bookie
 
 import (

@@ -29,10 +29,12 @@ type auditRequest struct {
 	// Read has it read its copy first, starting at From.
 	Read bool
 	From int64
-	// Findings asks for those too.
+	// Findings asks for a volume.DamageReport.
 	Findings bool `json:",omitempty"`
 }
 
+// auditResponse answers an auditRequest, and the calls for a bookie's shortfall and suspects. The names of its fields,
+// and of the request's, are their keys on the wire.
 type auditResponse struct {
 	volume.Account
 	Resume  int64

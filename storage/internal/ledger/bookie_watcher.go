@@ -26,7 +26,7 @@ const (
 )
 
 var (
-	// ErrNoBookie reports a node that has no bookie on the roster.
+	// ErrNoBookie reports a node that has no registered bookie.
 	ErrNoBookie = errors.New("the region has no such bookie")
 	// ErrNeeded refuses to let a bookie go.
 	ErrNeeded = errors.New("the bookie is needed")
@@ -50,7 +50,8 @@ type registration struct {
 // Quorum says how many members a ledger has, and how many must sync an entry.
 type Quorum struct{ Write, Ack int }
 
-// BookieWatcher knows the region's bookies, and chooses among them.
+// BookieWatcher follows the region's registered bookies and their health, and chooses the members of ledgers among
+// them.
 type BookieWatcher struct {
 	node       *cluster.Node
 	configured Quorum
@@ -68,97 +69,97 @@ type BookieWatcher struct {
 	writeErrors   map[bookie.ID]error     // why a bookie took no messages when last asked
 }
 
-// NewBookieWatcher lists this node's bookie, if it has one, and follows the others.
+// NewBookieWatcher registers this node's bookie, if it has one, and follows the others.
 func NewBookieWatcher(ctx context.Context, node *cluster.Node, network *bookie.Network, quorum Quorum, repairDelay time.Duration, local *Local) (*BookieWatcher, error) {
-	r := &BookieWatcher{
+	bw := &BookieWatcher{
 		node: node, configured: quorum, repairDelay: repairDelay, local: local,
 		registrations: map[string]registration{}, writeErrors: map[bookie.ID]error{}, tasks: tasks.NewGroup(),
 	}
 	var err error
 	if local != nil {
-		err = r.edit(ctx, node.Self().Name, func(l *registration) error {
+		err = bw.edit(ctx, node.Self().Name, func(l *registration) error {
 			*l = registration{ID: local.ID, Rack: node.Self().Rack, Draining: l.Draining && l.ID == local.ID, Copies: quorum.Write}
 			return nil
 		})
 	}
 	if err == nil {
-		r.stop, err = node.Store().Watch(ctx, bookiesPrefix, r.observe)
+		bw.stop, err = node.Store().Watch(ctx, bookiesPrefix, bw.observe)
 	}
 	if err != nil {
 		return nil, err
 	}
-	r.tasks.Every(pollInterval, func(context.Context) {
-		for _, c := range r.snapshot().bookies {
-			if !c.down && !r.isLocal(c.ID) {
-				network.Writable(c.ID, func(err error) { r.recordWriteResult(c.ID, err) })
+	bw.tasks.Every(pollInterval, func(context.Context) {
+		for _, c := range bw.snapshot().bookies {
+			if !c.down && !bw.isLocal(c.ID) {
+				network.Writable(c.ID, func(err error) { bw.recordWriteResult(c.ID, err) })
 			}
 		}
 	})
-	return r, nil
+	return bw, nil
 }
 
-// recordWriteResult notes what another node's answer, or the lack of one, says of its bookie.
-func (r *BookieWatcher) recordWriteResult(id bookie.ID, err error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
+// recordWriteResult records whether another node's bookie takes writes, from its answer or the lack of one.
+func (bw *BookieWatcher) recordWriteResult(id bookie.ID, err error) {
+	bw.mu.Lock()
+	defer bw.mu.Unlock()
 	if err == nil {
-		delete(r.writeErrors, id)
-	} else if !r.isLocal(id) && r.registrations[id.Node()].ID == id {
-		r.writeErrors[id] = err
+		delete(bw.writeErrors, id)
+	} else if !bw.isLocal(id) && bw.registrations[id.Node()].ID == id {
+		bw.writeErrors[id] = err
 	}
 }
 
 // reachable is false for a bookie that gossip vouches for but this node cannot get through to.
-func (r *BookieWatcher) reachable(id bookie.ID) bool {
-	r.mu.Lock()
-	err := r.writeErrors[id]
-	r.mu.Unlock()
-	return r.node.Alive(id.Node()) && (err == nil || errors.Is(err, volume.ErrFull) || errors.Is(err, volume.ErrFailed))
+func (bw *BookieWatcher) reachable(id bookie.ID) bool {
+	bw.mu.Lock()
+	err := bw.writeErrors[id]
+	bw.mu.Unlock()
+	return bw.node.Alive(id.Node()) && (err == nil || errors.Is(err, volume.ErrFull) || errors.Is(err, volume.ErrFailed))
 }
 
 // Close stops following the bookies.
-func (r *BookieWatcher) Close() {
-	r.tasks.Stop()
-	r.stop()
+func (bw *BookieWatcher) Close() {
+	bw.tasks.Stop()
+	bw.stop()
 }
 
-func (r *BookieWatcher) observe(record cluster.Record) {
+func (bw *BookieWatcher) observe(record cluster.Record) {
 	name := strings.TrimPrefix(record.Key, bookiesPrefix)
-	r.mu.Lock()
-	defer r.mu.Unlock()
+	bw.mu.Lock()
+	defer bw.mu.Unlock()
 	l := registration{revision: record.Revision}
-	if record.Revision <= r.registrations[name].revision {
+	if record.Revision <= bw.registrations[name].revision {
 		return
 	}
-	delete(r.writeErrors, r.registrations[name].ID) // it has started again
+	delete(bw.writeErrors, bw.registrations[name].ID) // it has started again
 	if registrationFormat.Unmarshal(record.Value, &l) == nil {
-		r.registrations[name] = l
+		bw.registrations[name] = l
 	} else {
-		delete(r.registrations, name)
+		delete(bw.registrations, name)
 	}
 	raised := 0
-	for _, other := range r.registrations {
-		if other.Copies > r.configured.Write && other.Copies <= len(r.registrations) && !other.Draining {
+	for _, other := range bw.registrations {
+		if other.Copies > bw.configured.Write && other.Copies <= len(bw.registrations) && !other.Draining {
 			raised = max(raised, other.Copies)
 		}
 	}
-	r.raisedCopies.Store(int64(raised))
-	r.PlacementChanged()
+	bw.raisedCopies.Store(int64(raised))
+	bw.PlacementChanged()
 }
 
 // quorum is the highest that this node or any bookie is set to, once the region has the bookies for that.
 // So all nodes agree on what is wanted, and one that has not been restarted with a new setting follows it too.
-func (r *BookieWatcher) quorum() Quorum {
-	if copies := int(r.raisedCopies.Load()); copies > 0 {
+func (bw *BookieWatcher) quorum() Quorum {
+	if copies := int(bw.raisedCopies.Load()); copies > 0 {
 		return Quorum{Write: copies, Ack: copies/2 + 1}
 	}
-	return r.configured
+	return bw.configured
 }
 
-// edit changes a node's listing, which is zero if it has none. The roster is up to
-// date when change runs, and stays so until the write: edits take turns at rosterHead.
-func (r *BookieWatcher) edit(ctx context.Context, node string, change func(*registration) error) error {
-	for store := r.node.Store(); ; {
+// edit changes a node's registration, which is zero if it has none. Every edit also rewrites bookiesHeadKey by
+// compare-and-set, so no other edit can come between what change sees and the write.
+func (bw *BookieWatcher) edit(ctx context.Context, node string, change func(*registration) error) error {
+	for store := bw.node.Store(); ; {
 		head, err := store.Get(ctx, bookiesHeadKey)
 		if err != nil {
 			return err
@@ -170,7 +171,7 @@ func (r *BookieWatcher) edit(ctx context.Context, node string, change func(*regi
 		var l registration
 		own := cluster.Record{Key: bookiesPrefix + node}
 		for _, record := range records {
-			r.observe(record)
+			bw.observe(record)
 			if record.Key == own.Key {
 				err = registrationFormat.Unmarshal(record.Value, &l)
 			}
@@ -187,7 +188,7 @@ func (r *BookieWatcher) edit(ctx context.Context, node string, change func(*regi
 			Puts:   []cluster.Record{{Key: bookiesHeadKey, Value: []byte(rand.Text())}, own},
 		})
 		if err == nil {
-			r.observe(own)
+			bw.observe(own)
 		}
 		if !errors.Is(err, cluster.ErrConflict) {
 			return err
@@ -196,18 +197,18 @@ func (r *BookieWatcher) edit(ctx context.Context, node string, change func(*regi
 }
 
 // Drain starts or stops moving a node's ledgers to other bookies.
-func (r *BookieWatcher) Drain(ctx context.Context, node string, on bool) error {
-	return r.edit(ctx, node, func(l *registration) error {
+func (bw *BookieWatcher) Drain(ctx context.Context, node string, on bool) error {
+	return bw.edit(ctx, node, func(l *registration) error {
 		if l.ID == "" {
 			return ErrNoBookie
 		}
 		others := 0
-		for _, c := range r.snapshot().bookies {
+		for _, c := range bw.snapshot().bookies {
 			if c.ID.Node() != node && !c.down && !c.Draining {
 				others++
 			}
 		}
-		if copies := r.quorum().Write; on && others < copies {
+		if copies := bw.quorum().Write; on && others < copies {
 			return fmt.Errorf("%w: ledgers have %d copies, and only %d other bookies can take them", ErrNeeded, copies, others)
 		}
 		l.Draining = on
@@ -216,50 +217,50 @@ func (r *BookieWatcher) Drain(ctx context.Context, node string, on bool) error {
 }
 
 // Draining reports whether a node's bookie is being drained.
-func (r *BookieWatcher) Draining(node string) bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.registrations[node].Draining
+func (bw *BookieWatcher) Draining(node string) bool {
+	bw.mu.Lock()
+	defer bw.mu.Unlock()
+	return bw.registrations[node].Draining
 }
 
-// Remove takes a node's bookie off the roster, so that it is never named in a new ledger.
-func (r *BookieWatcher) Remove(ctx context.Context, node string) error {
-	_, err := r.node.Store().Commit(ctx, cluster.Change{Deletes: []string{bookiesPrefix + node}})
+// Remove deletes a bookie's registration, so that it is never named in a new ledger.
+func (bw *BookieWatcher) Remove(ctx context.Context, node string) error {
+	_, err := bw.node.Store().Commit(ctx, cluster.Change{Deletes: []string{bookiesPrefix + node}})
 	return err
 }
 
 // Writable returns why a new ledger could not be written now, or nil.
-func (r *BookieWatcher) Writable(p Placement) error {
-	_, err := r.snapshot().withPolicy(p).chooseEnsemble(false)
+func (bw *BookieWatcher) Writable(p Placement) error {
+	_, err := bw.snapshot().withPolicy(p).chooseEnsemble(false)
 	return err
 }
 
 // stale reports whether a member of an open ledger has restarted, been replaced
 // or begun to drain since it was made. Repair can see to it only once it is closed.
-func (r *BookieWatcher) stale(l Ledger) bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
+func (bw *BookieWatcher) stale(l Ledger) bool {
+	bw.mu.Lock()
+	defer bw.mu.Unlock()
 	return slices.ContainsFunc(l.Members, func(member bookie.ID) bool {
-		now := r.registrations[member.Node()]
+		now := bw.registrations[member.Node()]
 		return now.ID != member || now.revision > l.Revision
 	})
 }
 
 // ShouldRollOver reports whether a writer would do better with a new ledger.
-func (r *BookieWatcher) ShouldRollOver(w *Writer, p Placement) bool {
+func (bw *BookieWatcher) ShouldRollOver(w *Writer, p Placement) bool {
 	l := w.ledger
 	barred := func(member bookie.ID) bool { return p.Bookies != nil && !p.Bookies(member.Node()) }
-	if r.stale(l) || l.AckQuorum != cmp.Or(p.AckQuorum, r.quorum().Ack) || slices.ContainsFunc(l.Members, barred) || r.needsMoreMembers(l, p) {
+	if bw.stale(l) || l.AckQuorum != cmp.Or(p.AckQuorum, bw.quorum().Ack) || slices.ContainsFunc(l.Members, barred) || bw.needsMoreMembers(l, p) {
 		return true
 	}
-	if !w.degraded() && !slices.ContainsFunc(l.Members, func(member bookie.ID) bool { return !r.node.Alive(member.Node()) }) {
+	if !w.degraded() && !slices.ContainsFunc(l.Members, func(member bookie.ID) bool { return !bw.node.Alive(member.Node()) }) {
 		return false
 	}
-	members, err := r.snapshot().withPolicy(p).chooseEnsemble(false)
+	members, err := bw.snapshot().withPolicy(p).chooseEnsemble(false)
 	return err == nil && !slices.ContainsFunc(members, func(member bookieStatus) bool { return !member.writable() })
 }
 
-// watchedNetwork lets the roster learn of trouble from a writer, before the next ledger is placed.
+// watchedNetwork tells the watcher of a writer's failed adds, so that the next ledger avoids that bookie.
 type watchedNetwork struct {
 	*bookie.Network
 	watcher *BookieWatcher

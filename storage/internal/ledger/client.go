@@ -43,9 +43,9 @@ type Client struct {
 }
 
 // NewClient fails if a record is of a newer format.
-func NewClient(ctx context.Context, node *cluster.Node, network *bookie.Network, roster *BookieWatcher) (*Client, error) {
+func NewClient(ctx context.Context, node *cluster.Node, network *bookie.Network, watcher *BookieWatcher) (*Client, error) {
 	c := &Client{
-		node: node, ids: idSequence{node: node}, bookies: watchedNetwork{network, roster}, watcher: roster, known: map[int64]Ledger{},
+		node: node, ids: idSequence{node: node}, bookies: watchedNetwork{network, watcher}, watcher: watcher, known: map[int64]Ledger{},
 		tag: int64(crc32.ChecksumIEEE([]byte(node.RegionID())) % (1 << tagBits)),
 	}
 	var unreadable error
@@ -63,8 +63,8 @@ func NewClient(ctx context.Context, node *cluster.Node, network *bookie.Network,
 			delete(c.changed, l.ID)
 			c.deletions++
 		default:
-			if len(l.Members) < roster.WantedCopies(l) {
-				roster.PlacementChanged()
+			if len(l.Members) < watcher.WantedCopies(l) {
+				watcher.PlacementChanged()
 			}
 			c.known[l.ID] = l
 			if c.changed != nil {
@@ -163,7 +163,7 @@ func (c *Client) Recover(ctx context.Context, id int64, owner cluster.Guard) (Le
 		change.Guards = append(change.Guards, owner)
 		next.Revision, err = c.node.Store().Commit(ctx, change)
 		if errors.Is(err, cluster.ErrConflict) {
-			// If another recoverer got there first, its word stands. If not, we are not the owner.
+			// If another recoverer got there first, its result stands. If not, we are not the owner.
 			if next, err = c.Get(ctx, id); err == nil && next.Revision == l.Revision {
 				err = cluster.ErrConflict
 			}

@@ -18,26 +18,26 @@ type CopyStatus struct {
 // CopyStatus asks the members of a ledger what they hold.
 func (c *Client) CopyStatus(ctx context.Context, l Ledger) CopyStatus {
 	holdings := c.holdings(ctx, l)
-	census := CopyStatus{Size: Point{Entries: l.Entries, Bytes: l.Bytes}, Complete: len(holdings) == len(l.Members)}
+	status := CopyStatus{Size: Point{Entries: l.Entries, Bytes: l.Bytes}, Complete: len(holdings) == len(l.Members)}
 	due := l.Entries
 	if l.State != Closed {
-		census.Complete = census.Complete && l.State == Open && !c.watcher.stale(l)
+		status.Complete = status.Complete && l.State == Open && !c.watcher.stale(l)
 		for _, holding := range holdings {
-			census.Size.Bytes = max(census.Size.Bytes, holding.Confirmed.Bytes)
+			status.Size.Bytes = max(status.Size.Bytes, holding.Confirmed.Bytes)
 			if n := len(holding.Ranges); n > 0 {
-				census.Size.Entries = max(census.Size.Entries, holding.Ranges[n-1].End)
+				status.Size.Entries = max(status.Size.Entries, holding.Ranges[n-1].End)
 			}
 		}
-		due = census.Size.Entries
+		due = status.Size.Entries
 		// The ledger may be growing, so members are held only to what was there before they were asked again.
-		if census.Complete {
+		if status.Complete {
 			holdings = c.holdings(ctx, l)
 		}
 	}
 	for _, holding := range holdings {
-		census.Complete = census.Complete && len(holdings) == len(l.Members) && !holding.Unchecked && len(lacking(holding.Ranges, due)) == 0
+		status.Complete = status.Complete && len(holdings) == len(l.Members) && !holding.Unchecked && len(lacking(holding.Ranges, due)) == 0
 	}
-	return census
+	return status
 }
 
 // holdings returns the answers of those members that give one.

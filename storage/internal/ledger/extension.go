@@ -28,15 +28,15 @@ const (
 type Placements func(ctx context.Context, topic names.Topic) (p Placement, responsible bool, err error)
 
 // WantedCopies returns how many copies a ledger should have now.
-func (r *BookieWatcher) WantedCopies(l Ledger) int { return cmp.Or(l.Copies, r.quorum().Write) }
+func (bw *BookieWatcher) WantedCopies(l Ledger) int { return cmp.Or(l.Copies, bw.quorum().Write) }
 
 // needsMoreMembers reports whether an open ledger has too few members for what is wanted now, or seems so to other nodes.
 // Its record is its writer's alone, so it can get more only once it is closed.
-func (r *BookieWatcher) needsMoreMembers(l Ledger, p Placement) bool {
-	if len(l.Members) >= max(r.WantedCopies(l), 2*p.AckQuorum-1) {
+func (bw *BookieWatcher) needsMoreMembers(l Ledger, p Placement) bool {
+	if len(l.Members) >= max(bw.WantedCopies(l), 2*p.AckQuorum-1) {
 		return false
 	}
-	s := r.snapshot().withPolicy(p)
+	s := bw.snapshot().withPolicy(p)
 	return len(l.Members) < s.quorum.Write || l.Copies != s.policyCopies
 }
 
@@ -89,7 +89,7 @@ func (c *Client) Extend(placements Placements, logger *slog.Logger) (stop func()
 }
 
 // PlacementChanged has the ledgers looked at soon, since more copies of some may be wanted.
-func (r *BookieWatcher) PlacementChanged() { r.placementChanged.Store(true) }
+func (bw *BookieWatcher) PlacementChanged() { bw.placementChanged.Store(true) }
 
 func (e *extender) due() bool {
 	since := time.Since(e.lastPass)
@@ -144,12 +144,12 @@ func (c *Client) sizesByTopic() (byTopic map[names.Topic]map[ensembleSize][]int6
 }
 
 func (e *extender) plan(ctx context.Context) (jobs []func(context.Context) error, failure error) {
-	c, roster := e.client, e.client.watcher
+	c, watcher := e.client, e.client.watcher
 	byTopic, short := c.sizesByTopic()
 	e.unfinished = short
 
 	unreachable := map[names.Namespace]bool{}
-	for topic, shapes := range byTopic {
+	for topic, sizes := range byTopic {
 		if unreachable[topic.Namespace] {
 			continue
 		}
@@ -160,17 +160,17 @@ func (e *extender) plan(ctx context.Context) (jobs []func(context.Context) error
 		if err != nil || !responsible {
 			continue
 		}
-		most := cmp.Or(max(2*p.AckQuorum-1, 0), roster.quorum().Write)
-		for shape, ids := range shapes {
-			if shape.members >= max(most, roster.WantedCopies(Ledger{Copies: shape.copies})) {
+		most := cmp.Or(max(2*p.AckQuorum-1, 0), watcher.quorum().Write)
+		for shape, ids := range sizes {
+			if shape.members >= max(most, watcher.WantedCopies(Ledger{Copies: shape.copies})) {
 				continue
 			}
-			view := roster.snapshot().withPolicy(p)
+			view := watcher.snapshot().withPolicy(p)
 			for _, id := range ids {
 				c.mu.Lock()
 				l, known := c.known[id]
 				c.mu.Unlock()
-				_, changed := view.extend(l, roster.WantedCopies(l))
+				_, changed := view.extend(l, watcher.WantedCopies(l))
 				e.unfinished = e.unfinished || known && changed
 				if changed && l.State == Closed {
 					jobs = append(jobs, func(ctx context.Context) error { return e.extend(ctx, id, p) })
@@ -195,10 +195,10 @@ func (e *extender) extend(ctx context.Context, id int64, p Placement) error {
 	if err != nil {
 		return err
 	}
-	roster := e.client.watcher
-	l, changed := roster.snapshot().withPolicy(p).extend(l, roster.WantedCopies(l))
+	watcher := e.client.watcher
+	l, changed := watcher.snapshot().withPolicy(p).extend(l, watcher.WantedCopies(l))
 	if changed {
-		l.Metadata = roster.withPlacement(l)
+		l.Metadata = watcher.withPlacement(l)
 		_, err = e.client.node.Store().Commit(ctx, l.Save())
 	}
 	return err

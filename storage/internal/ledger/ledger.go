@@ -5,6 +5,9 @@
 // over from a writer recovers the ledger: it stops the writer, finds an end that
 // covers everything the writer may have confirmed, and records that end for good.
 //
+// [Client] makes, recovers and reads ledgers, and a [Writer] appends to one. [BookieWatcher] chooses their members.
+// [Local] is this node's bookie, which repairs its own copies and drops those of deleted ledgers.
+//
 // The writer and recovery own no goroutine and no clock. They act when a bookie
 // answers, so a simulation can run them through any schedule.
 package ledger
@@ -25,7 +28,7 @@ import (
 // Point is a prefix of a ledger.
 type Point = volume.Point
 
-// State is a stage in a ledger's life, which only moves forward.
+// State is the stage that a ledger has reached. It only moves forward.
 type State string
 
 // The states, under BookKeeper's names.
@@ -85,7 +88,8 @@ func (l Ledger) ClosedAt(end Point) Ledger {
 	return l
 }
 
-// quorumCoverage is how many members must refuse an entry to show that it cannot have an ack quorum.
+// quorumCoverage is the number of members, W-A+1, that includes at least one of any ack quorum. If so many are fenced
+// or lack an entry, no ack quorum can have it.
 func (l Ledger) quorumCoverage() int { return len(l.Members) - l.AckQuorum + 1 }
 
 // parse reads a record. Of a deleted one, only the id is known.

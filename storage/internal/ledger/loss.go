@@ -40,7 +40,7 @@ type Loss struct {
 	Ledger Ledger
 	// Entries are those that no member which answered can read.
 	Entries []volume.Range
-	// Headers has the start of some of them: see volume.Findings.
+	// Headers has the start of some of them: see volume.DamageReport.
 	Headers map[int64][]byte
 	// Unreachable says, by node, why a member may have a copy all the same.
 	Unreachable map[string]string

@@ -54,23 +54,23 @@ type bookieStatus struct {
 
 func (c bookieStatus) writable() bool { return c.problem == nil }
 
-func (r *BookieWatcher) snapshot() bookieSnapshot {
-	s := bookieSnapshot{quorum: r.quorum()}
-	r.mu.Lock()
-	for _, l := range r.registrations {
-		s.bookies = append(s.bookies, bookieStatus{registration: l, problem: r.writeErrors[l.ID]})
+func (bw *BookieWatcher) snapshot() bookieSnapshot {
+	s := bookieSnapshot{quorum: bw.quorum()}
+	bw.mu.Lock()
+	for _, l := range bw.registrations {
+		s.bookies = append(s.bookies, bookieStatus{registration: l, problem: bw.writeErrors[l.ID]})
 	}
-	r.mu.Unlock()
+	bw.mu.Unlock()
 
 	rand.Shuffle(len(s.bookies), func(i, j int) { s.bookies[i], s.bookies[j] = s.bookies[j], s.bookies[i] })
 	for i := range s.bookies {
 		c, node := &s.bookies[i], s.bookies[i].ID.Node()
-		if since, down := r.node.DownSince(node); down {
-			c.down, c.lost, c.problem = true, time.Since(since) > r.repairDelay, fmt.Errorf("node %s is down", node)
+		if since, down := bw.node.DownSince(node); down {
+			c.down, c.lost, c.problem = true, time.Since(since) > bw.repairDelay, fmt.Errorf("node %s is down", node)
 		} else if c.Draining {
 			c.problem = fmt.Errorf("node %s is being drained", node)
-		} else if r.isLocal(c.ID) {
-			c.problem = r.local.Writable()
+		} else if bw.isLocal(c.ID) {
+			c.problem = bw.local.Writable()
 			if c.problem != nil {
 				c.problem = fmt.Errorf("node %s: %w", node, c.problem)
 			}
@@ -80,7 +80,7 @@ func (r *BookieWatcher) snapshot() bookieSnapshot {
 	return s
 }
 
-// withPolicy narrows a survey to what a policy allows.
+// withPolicy narrows a snapshot to the bookies and the quorum that a policy asks for.
 func (s bookieSnapshot) withPolicy(p Placement) bookieSnapshot {
 	if p.Bookies != nil {
 		s.bookies = slices.DeleteFunc(s.bookies, func(c bookieStatus) bool { return !p.Bookies(c.ID.Node()) })
@@ -180,15 +180,15 @@ func (s bookieSnapshot) replacement(l Ledger) (departing, successor bookie.ID) {
 }
 
 // withPlacement returns a ledger's metadata, with the policy that placed it if there is one.
-func (r *BookieWatcher) withPlacement(l Ledger) map[string]string {
+func (bw *BookieWatcher) withPlacement(l Ledger) map[string]string {
 	racks := map[string]string{}
-	r.mu.Lock()
+	bw.mu.Lock()
 	for _, member := range l.Members {
-		if rack := r.registrations[member.Node()].Rack; rack != "" {
+		if rack := bw.registrations[member.Node()].Rack; rack != "" {
 			racks[member.Node()] = rack
 		}
 	}
-	r.mu.Unlock()
+	bw.mu.Unlock()
 
 	class, properties := "rack-aware", map[string]any{}
 	if len(racks) > 0 {
@@ -206,15 +206,15 @@ func (r *BookieWatcher) withPlacement(l Ledger) map[string]string {
 	return metadata
 }
 
-func (r *BookieWatcher) isLocal(id bookie.ID) bool { return r.local != nil && id == r.local.ID }
+func (bw *BookieWatcher) isLocal(id bookie.ID) bool { return bw.local != nil && id == bw.local.ID }
 
 // nearestFirst orders members for a read: this node's own, then those that are up.
-func (r *BookieWatcher) nearestFirst(members []bookie.ID) []bookie.ID {
+func (bw *BookieWatcher) nearestFirst(members []bookie.ID) []bookie.ID {
 	distance := func(id bookie.ID) int {
 		switch {
-		case r.isLocal(id):
+		case bw.isLocal(id):
 			return 0
-		case r.reachable(id):
+		case bw.reachable(id):
 			return 1
 		}
 		return 2

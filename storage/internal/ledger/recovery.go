@@ -31,7 +31,8 @@ type undecidedEntryError struct {
 func (u *undecidedEntryError) Error() string { return u.cause.Error() }
 func (u *undecidedEntryError) Unwrap() error { return u.cause }
 
-// recovery runs one poll at a time, so its fields need no lock of their own.
+// recovery sends one request at a time to all members, and only the response that decides it goes on to the next. So
+// its fields need no lock of their own.
 type recovery struct {
 	bookies Bookies
 	ledger  Ledger
@@ -42,19 +43,19 @@ type recovery struct {
 
 // fence leaves the writer too few members for an ack quorum.
 func (r *recovery) fence() {
-	p := newQuorumTracker(r.ledger)
+	q := newQuorumTracker(r.ledger)
 	for _, member := range r.ledger.Members {
 		r.bookies.Inspect(member, r.ledger.ID, true, func(holding volume.Holding, err error) {
-			decided := p.count(member, err, func() bool {
+			decided := q.count(member, err, func() bool {
 				if err == nil && holding.Confirmed.Entries > r.start.Entries {
 					r.start = holding.Confirmed
 				}
-				return p.successes >= r.ledger.quorumCoverage()
+				return q.successes >= r.ledger.quorumCoverage()
 			})
 			switch {
 			case !decided:
-			case p.successes < r.ledger.quorumCoverage():
-				r.fail("fence it", p)
+			case q.successes < r.ledger.quorumCoverage():
+				r.fail("fence it", q)
 			default:
 				if r.start.Entries >= r.end.Entries {
 					r.end = r.start
@@ -65,20 +66,20 @@ func (r *recovery) fence() {
 	}
 }
 
-// read asks every member for the entry at the end. One copy is enough to keep it.
-// To call it absent takes enough refusals, and a word from everyone within reach.
+// read asks every member for the entry at the end. One copy is enough to keep it. To call it absent takes
+// quorumCoverage members that say so, and an answer from every member within reach.
 func (r *recovery) read() {
-	p := newQuorumTracker(r.ledger)
+	q := newQuorumTracker(r.ledger)
 	absent := 0
 	// A member that missed the fence could otherwise say "absent" and then take the entry.
 	query := bookie.Query{Ledger: r.ledger.ID, First: r.end.Entries, End: math.MaxInt64, MaxBytes: runBytes, Fence: true}
 	for _, member := range r.ledger.Members {
 		r.bookies.Read(member, query, func(entries [][]byte, err error) {
-			decided := p.count(member, err, func() bool {
+			decided := q.count(member, err, func() bool {
 				if errors.Is(err, volume.ErrAbsent) {
 					absent++
 				}
-				return err == nil || (absent >= r.ledger.quorumCoverage() && !p.awaits(r.bookies.Reachable))
+				return err == nil || (absent >= r.ledger.quorumCoverage() && !q.awaits(r.bookies.Reachable))
 			})
 			switch {
 			case !decided:
@@ -87,7 +88,7 @@ func (r *recovery) read() {
 			case absent >= r.ledger.quorumCoverage():
 				r.done(r.end, nil)
 			default:
-				r.done(Point{}, &undecidedEntryError{r.end, r.tooFew(fmt.Sprintf("tell whether entry %d exists", query.First), p)})
+				r.done(Point{}, &undecidedEntryError{r.end, r.tooFew(fmt.Sprintf("tell whether entry %d exists", query.First), q)})
 			}
 		})
 	}
@@ -95,15 +96,15 @@ func (r *recovery) read() {
 
 // writeBack puts recovered entries on an ack quorum.
 func (r *recovery) writeBack(entries [][]byte) {
-	p := newQuorumTracker(r.ledger)
+	q := newQuorumTracker(r.ledger)
 	// Confirmed stays at the start: another recoverer may yet close the ledger before these entries.
 	batch := volume.Batch{Ledger: r.ledger.ID, First: r.end.Entries, Entries: entries, Confirmed: r.start, Urgent: true}
 	for _, member := range r.ledger.Members {
 		r.bookies.Restore(member, batch, func(err error) {
 			switch {
-			case !p.count(member, err, func() bool { return p.successes >= r.ledger.AckQuorum }):
-			case p.successes < r.ledger.AckQuorum:
-				r.fail("copy its last entries", p)
+			case !q.count(member, err, func() bool { return q.successes >= r.ledger.AckQuorum }):
+			case q.successes < r.ledger.AckQuorum:
+				r.fail("copy its last entries", q)
 			default:
 				r.end = advancedBy(r.end, entries)
 				r.read()
@@ -112,13 +113,13 @@ func (r *recovery) writeBack(entries [][]byte) {
 	}
 }
 
-func (r *recovery) fail(step string, p *quorumTracker) { r.done(Point{}, r.tooFew(step, p)) }
+func (r *recovery) fail(step string, q *quorumTracker) { r.done(Point{}, r.tooFew(step, q)) }
 
-func (r *recovery) tooFew(step string, p *quorumTracker) error {
-	return fmt.Errorf("too few bookies of ledger %d answered to %s: %w", r.ledger.ID, step, p.problem)
+func (r *recovery) tooFew(step string, q *quorumTracker) error {
+	return fmt.Errorf("too few bookies of ledger %d answered to %s: %w", r.ledger.ID, step, q.problem)
 }
 
-// quorumTracker counts the members' answers to one question. Once decided, it never changes.
+// quorumTracker counts the members' responses to one request. Once it has decided, it never changes.
 type quorumTracker struct {
 	mu        sync.Mutex
 	pending   map[bookie.ID]bool
@@ -128,33 +129,33 @@ type quorumTracker struct {
 }
 
 func newQuorumTracker(l Ledger) *quorumTracker {
-	p := &quorumTracker{pending: make(map[bookie.ID]bool, len(l.Members))}
+	q := &quorumTracker{pending: make(map[bookie.ID]bool, len(l.Members))}
 	for _, member := range l.Members {
-		p.pending[member] = true
+		q.pending[member] = true
 	}
-	return p
+	return q
 }
 
-// count takes an answer and reports whether it is the one that decides the
-// poll: because enough, which runs under the poll's lock, says so, or as the last.
-func (p *quorumTracker) count(member bookie.ID, err error, enough func() bool) bool {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if p.decided {
+// count takes a response and reports whether it is the one that decides the request: because it is the last, or
+// because enough says so. enough runs under the tracker's lock.
+func (q *quorumTracker) count(member bookie.ID, err error, enough func() bool) bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.decided {
 		return false
 	}
-	delete(p.pending, member)
+	delete(q.pending, member)
 	if err == nil {
-		p.successes++
+		q.successes++
 	} else if !errors.Is(err, volume.ErrAbsent) {
-		p.problem = err
+		q.problem = err
 	}
-	p.decided = enough() || len(p.pending) == 0
-	return p.decided
+	q.decided = enough() || len(q.pending) == 0
+	return q.decided
 }
 
-func (p *quorumTracker) awaits(matters func(bookie.ID) bool) bool {
-	for member := range p.pending {
+func (q *quorumTracker) awaits(matters func(bookie.ID) bool) bool {
+	for member := range q.pending {
 		if matters(member) {
 			return true
 		}

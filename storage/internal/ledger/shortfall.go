@@ -85,10 +85,10 @@ func (c *Client) awaitRevision(ctx context.Context, revision int64) error {
 	}
 }
 
-// up returns the bookies that are on the roster and not down.
-func (r *BookieWatcher) up() map[bookie.ID]bool {
+// up returns the bookies that are registered and not down.
+func (bw *BookieWatcher) up() map[bookie.ID]bool {
 	up := map[bookie.ID]bool{}
-	for _, b := range r.snapshot().bookies {
+	for _, b := range bw.snapshot().bookies {
 		if !b.down {
 			up[b.ID] = true
 		}

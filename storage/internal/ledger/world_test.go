@@ -56,10 +56,10 @@ func (w *world) chance(p float64) bool { return w.random.Float64() < p }
 
 // simulatedNode is a bookie and its disk. Writes wait in a queue until a sync, and a restart may drop them.
 type simulatedNode struct {
-	world  *world
-	id     bookie.ID
-	bookie *bookie.Bookie
-	life   int
+	world       *world
+	id          bookie.ID
+	bookie      *bookie.Bookie
+	incarnation int
 
 	queue     []queuedWrite
 	entries   map[int64][]byte
@@ -82,7 +82,7 @@ func (n *simulatedNode) restart() {
 	for _, fail := range n.calls {
 		fail()
 	}
-	n.life++
+	n.incarnation++
 	n.queue, n.calls = nil, nil
 	n.bookie = bookie.New(bookie.Env{
 		Disk:        n,
@@ -96,11 +96,11 @@ func (n *simulatedNode) restart() {
 	})
 }
 
-// later runs work in this life of the node, or never.
+// later runs work in this incarnation of the node, or never.
 func (n *simulatedNode) later(work func()) {
-	life := n.life
+	incarnation := n.incarnation
 	n.world.later(func() {
-		if n.life == life {
+		if n.incarnation == incarnation {
 			work()
 		}
 	})

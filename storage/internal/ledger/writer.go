@@ -65,17 +65,17 @@ func (w *Writer) Add(entry []byte) {
 // The rest follows by itself. It may call progress.
 func (w *Writer) Flush() {
 	for {
-		batch, f, members := w.nextBatch()
-		if f == nil {
+		batch, sent, members := w.nextBatch()
+		if sent == nil {
 			return
 		}
 		for _, i := range members {
-			w.bookies.Add(w.ledger.Members[i], batch, func(err error) { w.onAddResponse(i, f, err) })
+			w.bookies.Add(w.ledger.Members[i], batch, func(err error) { w.onAddResponse(i, sent, err) })
 		}
 	}
 }
 
-func (w *Writer) nextBatch() (batch volume.Batch, f *inflightBatch, members []int) {
+func (w *Writer) nextBatch() (batch volume.Batch, sent *inflightBatch, members []int) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.err != nil || len(w.unsent) == 0 || len(w.inflight) == maxInflightBatches {
@@ -94,17 +94,17 @@ func (w *Writer) nextBatch() (batch volume.Batch, f *inflightBatch, members []in
 		w.unsent = nil // or an idle writer would pin the last entries in memory
 	}
 	w.sent = advancedBy(w.sent, batch.Entries)
-	f = &inflightBatch{end: w.sent}
-	w.inflight = append(w.inflight, f)
+	sent = &inflightBatch{end: w.sent}
+	w.inflight = append(w.inflight, sent)
 	for i, err := range w.dropped {
 		if err == nil {
 			members = append(members, i)
 		}
 	}
-	return batch, f, members
+	return batch, sent, members
 }
 
-func (w *Writer) onAddResponse(member int, f *inflightBatch, err error) {
+func (w *Writer) onAddResponse(member int, sent *inflightBatch, err error) {
 	w.mu.Lock()
 	before := w.confirmed
 	switch {
@@ -114,7 +114,7 @@ func (w *Writer) onAddResponse(member int, f *inflightBatch, err error) {
 	case err != nil:
 		w.drop(member, err)
 	default:
-		f.acks++
+		sent.acks++
 		for len(w.inflight) > 0 && w.inflight[0].acks >= w.ledger.AckQuorum {
 			w.confirmed = w.inflight[0].end
 			w.inflight = slices.Delete(w.inflight, 0, 1)
