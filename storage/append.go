@@ -16,13 +16,14 @@ var (
 	ErrOutOfOrder = errors.New("an earlier entry of the origin is missing")
 )
 
-// appendState is the part of a Log that takes entries in.
+// appendState is the part of a Log that queues appends and writes them to the open ledger. l.mu guards it.
 type appendState struct {
-	// queue is the appends that await their outcome, in order. The first handed
-	// of them are with the open ledger's writer.
+	// queue has the appends that await their outcome, in order. The first sentToWriter of them have been given to the
+	// open ledger's writer.
 	queue        fifo[pendingAppend]
 	sentToWriter int
-	// pendingMarks, aheadClock and aheadProducers are where the summary will be once the queue is stored.
+	// pendingMarks, pendingClock and pendingProducers are what the summary will have once the queue is stored. New
+	// entries are numbered and deduplicated against them, so that they need not wait for the earlier ones.
 	pendingMarks     Marks
 	pendingClock     Clock
 	pendingProducers map[string]int64
@@ -47,8 +48,8 @@ type openLedger struct {
 	writer  *ledger.Writer
 	segment *segment
 	opened  time.Time
-	size    int64 // of all that was handed to the writer
-	// full says that it is to be closed once what it has been handed is confirmed.
+	size    int64 // of all that was given to the writer
+	// full says that the ledger takes no more entries, and is closed once those that it has are confirmed.
 	full bool
 }
 
@@ -59,7 +60,7 @@ type pendingAppend struct {
 	err      error
 	appender *Appender
 	done     func(Position, error)
-	// duplicateCheck is set if the entry may be a Repeat.
+	// duplicateCheck is set if the entry may be a DuplicateCopy.
 	duplicateCheck *duplicateCheck
 }
 
@@ -120,7 +121,7 @@ func (a *Appender) Append(e Entry, done func(Position, error)) {
 	l.advanceAndUnlock()
 }
 
-// admit decides whether an entry is new, and numbers it if it starts here.
+// admit decides whether an entry is new. One that a producer has sent here gets the next sequence number.
 func (l *Log) admit(e *Entry) error {
 	if l.err != nil {
 		return l.err
@@ -139,7 +140,7 @@ func (l *Log) admit(e *Entry) error {
 		if stored := l.summary.producers[e.Producer]; !known && stored != nil && stored.time != 0 {
 			last, known = stored.last, true
 		}
-		// A note sets the id, even to a lower one.
+		// A control entry sets the id, even to a lower one.
 		if known && e.ProducerFirst <= last && e.Kind != ControlEntry {
 			return ErrDuplicate
 		}
@@ -195,7 +196,8 @@ func (l *Log) onWriterProgress() {
 	l.advanceAndUnlock()
 }
 
-// advanceAndUnlock moves the queue on as far as it can go, and unlocks l.mu.
+// advanceAndUnlock completes the appends that are confirmed, gives further ones to the writer, and starts a rollover
+// if one is due. It is called with l.mu held, and releases it before it runs callbacks or sends anything.
 func (l *Log) advanceAndUnlock() {
 	var flush *ledger.Writer
 	if open := l.open; open == nil {
@@ -227,7 +229,8 @@ func (l *Log) advanceAndUnlock() {
 	}
 }
 
-// completeAppends takes from the queue what has its outcome, given how many entries of the open ledger are confirmed.
+// completeAppends moves the appends whose outcome is known from the queue to l.outcomes. confirmed is how many entries
+// of the open ledger are confirmed.
 func (l *Log) completeAppends(confirmed int64) {
 	settled := 0
 	for ; settled < l.queue.len(); settled++ {

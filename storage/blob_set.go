@@ -15,7 +15,8 @@ import (
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
 )
 
-// A ledger that is on its way onto a shelf or off it is named by a loose record, so a crash leaves no orphan.
+// A blob set is one record. A ledger that is being added to one, or removed from it, is named by a record of
+// unreferenced ledgers meanwhile, so that a crash leaves no orphan. Their keys are:
 //
 //	shelves/<name>
 //	loose-ledgers/<first ledger id>
@@ -23,7 +24,7 @@ const (
 	blobSetPrefix      = "shelves/"
 	unreferencedPrefix = "loose-ledgers/"
 
-	// pendingBlobTTL is how long a draft may wait for its shelf. A slower writer fails, and harms nothing.
+	// pendingBlobTTL is how long a pending blob is safe from SweepBlobSets. A slower writer fails, and harms nothing.
 	pendingBlobTTL = 5 * time.Minute
 	deletesAtOnce  = 100
 )
@@ -33,17 +34,18 @@ var (
 	unreferencedFormat = stored.Format{Name: "record of loose ledgers", Version: 1}
 )
 
-// BlobSet is a set of small documents that never change, each a ledger of one entry. Unlike a log it
+// BlobSet is a set of small immutable blobs, such as a topic's schemas. Each is a ledger of one entry. Unlike a log it
 // has no owner: any node reads it, and changes it by compare-and-set.
 type BlobSet struct {
 	Name string `json:"-"`
-	// Revision is zero if there is no such shelf.
+	// Revision is zero if there is no such blob set.
 	Revision int64 `json:"-"`
-	// Index is what the shelf's user has to say of the documents.
+	// Index is the user's description of the blobs. Storage does not look into it.
 	Index   json.RawMessage `json:"index"`
 	Ledgers []int64         `json:"ledgers"`
 }
 
+// unreferencedLedgers is a record of ledgers that are being added to a blob set or removed from one.
 type unreferencedLedgers struct {
 	Ledgers []int64 `json:"ledgers"`
 	// Until is when they may be deleted, in Unix milliseconds.
@@ -54,17 +56,17 @@ func (l unreferencedLedgers) record() cluster.Record {
 	return cluster.Record{Key: unreferencedPrefix + strconv.FormatInt(l.Ledgers[0], 10), Value: unreferencedFormat.Marshal(l)}
 }
 
-// PendingBlob is a document that is durable, and on no shelf yet.
+// PendingBlob is a blob that is durable, and in no set yet.
 type PendingBlob struct {
 	closed       ledger.Ledger
 	unreferenced cluster.Record
 }
 
-// Ledger returns the id by which the document is read.
-func (d PendingBlob) Ledger() int64 { return d.closed.ID }
+// Ledger returns the id by which the blob is read.
+func (b PendingBlob) Ledger() int64 { return b.closed.ID }
 
-// Size returns the size of the document.
-func (d PendingBlob) Size() int64 { return d.closed.Bytes }
+// Size returns the size of the blob.
+func (b PendingBlob) Size() int64 { return b.closed.Bytes }
 
 func parseBlobSet(record cluster.Record) (BlobSet, error) {
 	set := BlobSet{Name: strings.TrimPrefix(record.Key, blobSetPrefix), Revision: record.Revision}
@@ -75,7 +77,7 @@ func parseBlobSet(record cluster.Record) (BlobSet, error) {
 	return set, err
 }
 
-// BlobSet reads a shelf as it is now.
+// BlobSet reads a blob set as it is now.
 func (s *Service) BlobSet(ctx context.Context, name string) (BlobSet, error) {
 	record, err := s.node.Store().Get(ctx, blobSetPrefix+name)
 	if err != nil {
@@ -94,26 +96,26 @@ func (s *Service) BlobSets(ctx context.Context, prefix string) ([]BlobSet, error
 	return sets, err
 }
 
-// FollowBlobSets passes every shelf to apply, returns, and then passes each change until stop.
-// A shelf that was removed has no index.
+// FollowBlobSets passes every blob set to apply, returns, and then passes each change until stop.
+// A blob set that was removed has no index.
 func (s *Service) FollowBlobSets(ctx context.Context, apply func(BlobSet, error)) (stop func(), err error) {
 	return s.node.Store().Watch(ctx, blobSetPrefix, func(record cluster.Record) { apply(parseBlobSet(record)) })
 }
 
-// WriteBlob stores a document, for SaveShelf or DiscardDraft.
+// WriteBlob stores a blob, which is then to be passed to SaveBlobSet or DiscardBlob.
 func (s *Service) WriteBlob(ctx context.Context, blob []byte, metadata map[string]string, p Placement) (PendingBlob, error) {
 	l, err := s.ledgers.Prepare(ctx, metadata, ledger.Placement(p), false)
 	if err != nil {
 		return PendingBlob{}, err
 	}
-	d := PendingBlob{unreferenced: unreferencedLedgers{Ledgers: []int64{l.ID}, Until: time.Now().Add(pendingBlobTTL).UnixMilli()}.record()}
+	b := PendingBlob{unreferenced: unreferencedLedgers{Ledgers: []int64{l.ID}, Until: time.Now().Add(pendingBlobTTL).UnixMilli()}.record()}
 	change := l.Save()
-	change.Puts = append(change.Puts, d.unreferenced)
+	change.Puts = append(change.Puts, b.unreferenced)
 	l.Revision, err = s.node.Store().Commit(ctx, change)
 	if err != nil {
 		return PendingBlob{}, err
 	}
-	d.unreferenced.Revision = l.Revision
+	b.unreferenced.Revision = l.Revision
 
 	progress := make(chan struct{}, 1)
 	w := s.ledgers.Write(l, false, func() {
@@ -128,11 +130,11 @@ func (s *Service) WriteBlob(ctx context.Context, blob []byte, metadata map[strin
 	for {
 		end, err := w.Confirmed()
 		if end.Entries == 1 {
-			d.closed = l.ClosedAt(end)
-			return d, nil
+			b.closed = l.ClosedAt(end)
+			return b, nil
 		}
 		if err != nil {
-			s.DiscardBlob(ctx, d)
+			s.DiscardBlob(ctx, b)
 			return PendingBlob{}, err
 		}
 		select {
@@ -143,15 +145,15 @@ func (s *Service) WriteBlob(ctx context.Context, blob []byte, metadata map[strin
 	}
 }
 
-// DiscardBlob deletes a draft unless it is on a shelf. What it cannot delete now goes later.
-func (s *Service) DiscardBlob(ctx context.Context, d PendingBlob) {
-	_ = s.deleteUnreferenced(ctx, d.unreferenced)
+// DiscardBlob deletes a pending blob, unless it has been saved in a set. If that fails, SweepBlobSets does it later.
+func (s *Service) DiscardBlob(ctx context.Context, b PendingBlob) {
+	_ = s.deleteUnreferenced(ctx, b.unreferenced)
 }
 
-// SaveBlobSet gives a shelf a new index and list of ledgers, which it holds already or which are among the
-// drafts. Those that it held besides are deleted, and with no index so is the shelf. It fails with
-// cluster.ErrConflict if the shelf has changed since it was read. It takes up to 32 drafts.
-func (s *Service) SaveBlobSet(ctx context.Context, before BlobSet, index json.RawMessage, ledgers []int64, drafts []PendingBlob) (BlobSet, error) {
+// SaveBlobSet replaces a set's index and list of ledgers. Each ledger must be in the set already or be one of the
+// pending blobs, of which there may be up to 32. Ledgers that are no longer listed are deleted, and with a nil index
+// so is the set. It fails with cluster.ErrConflict if the set has changed since it was read.
+func (s *Service) SaveBlobSet(ctx context.Context, before BlobSet, index json.RawMessage, ledgers []int64, pending []PendingBlob) (BlobSet, error) {
 	key, after := blobSetPrefix+before.Name, BlobSet{Name: before.Name, Index: index, Ledgers: ledgers}
 	change := cluster.Change{Guards: []cluster.Guard{{Key: key, Revision: before.Revision}}}
 	if index == nil {
@@ -159,10 +161,10 @@ func (s *Service) SaveBlobSet(ctx context.Context, before BlobSet, index json.Ra
 	} else {
 		change.Puts = []cluster.Record{{Key: key, Value: blobSetFormat.Marshal(after)}}
 	}
-	for _, d := range drafts {
-		closing := d.closed.Save()
-		change.Guards = append(append(change.Guards, closing.Guards...), cluster.Guard{Key: d.unreferenced.Key, Revision: d.unreferenced.Revision})
-		change.Puts, change.Deletes = append(change.Puts, closing.Puts...), append(change.Deletes, d.unreferenced.Key)
+	for _, b := range pending {
+		closing := b.closed.Save()
+		change.Guards = append(append(change.Guards, closing.Guards...), cluster.Guard{Key: b.unreferenced.Key, Revision: b.unreferenced.Revision})
+		change.Puts, change.Deletes = append(change.Puts, closing.Puts...), append(change.Deletes, b.unreferenced.Key)
 	}
 	dropped := unreferencedLedgers{Ledgers: slices.DeleteFunc(slices.Clone(before.Ledgers), func(id int64) bool { return slices.Contains(ledgers, id) })}
 	if len(dropped.Ledgers) > 0 {
@@ -178,7 +180,7 @@ func (s *Service) SaveBlobSet(ctx context.Context, before BlobSet, index json.Ra
 	return after, err
 }
 
-// ReadBlob returns a document of a shelf.
+// ReadBlob returns a blob.
 func (s *Service) ReadBlob(ctx context.Context, id int64) ([]byte, error) {
 	entries, err := s.ledgers.Read(ctx, id, 0, 1, 1)
 	if err != nil {
@@ -187,7 +189,8 @@ func (s *Service) ReadBlob(ctx context.Context, id int64) ([]byte, error) {
 	return entries[0], nil
 }
 
-// deleteUnreferenced deletes the ledgers of a loose record, provided that it is unchanged.
+// deleteUnreferenced deletes a record of unreferenced ledgers and those ledgers, provided that the record is
+// unchanged.
 func (s *Service) deleteUnreferenced(ctx context.Context, record cluster.Record) error {
 	var l unreferencedLedgers
 	if err := unreferencedFormat.Unmarshal(record.Value, &l); err != nil {
@@ -202,7 +205,7 @@ func (s *Service) deleteUnreferenced(ctx context.Context, record cluster.Record)
 	return nil
 }
 
-// SweepBlobSets deletes the ledgers that a crash has left beside the shelves.
+// SweepBlobSets deletes the unreferenced ledgers that a crash has left behind.
 func (s *Service) SweepBlobSets(ctx context.Context, now time.Time) error {
 	records, err := s.node.Store().List(ctx, unreferencedPrefix)
 	for _, record := range records {

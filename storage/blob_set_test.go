@@ -8,7 +8,7 @@ import (
 	"github.com/geminga-mq/geminga/cluster"
 )
 
-func TestAShelfLeavesNoLedgerBehind(t *testing.T) {
+func TestABlobSetLeavesNoLedgerBehind(t *testing.T) {
 	t.Parallel()
 	ctx, s := t.Context(), startService(t, Options{}, defaultTiming)
 	write := func(text string) PendingBlob {
@@ -32,14 +32,14 @@ func TestAShelfLeavesNoLedgerBehind(t *testing.T) {
 		t.Fatalf("saving over another's change: %v", err)
 	}
 
-	// A writer that lost the reply to its save discards a draft that is on the shelf.
+	// A writer that lost the reply to its save discards a pending blob that is in the set.
 	s.DiscardBlob(ctx, winner)
 	must(t, s.SweepBlobSets(ctx, time.Now()))
 	wantLedgers(2)
 	must(t, s.SweepBlobSets(ctx, time.Now().Add(2*pendingBlobTTL)))
 	wantLedgers(1)
 	if _, err := save(set, loser); !errors.Is(err, cluster.ErrConflict) {
-		t.Fatalf("saving a draft that was swept: %v", err)
+		t.Fatalf("saving a blob that was swept: %v", err)
 	}
 	if blob, err := s.ReadBlob(ctx, winner.Ledger()); string(blob) != "winner" {
 		t.Fatalf("got %q, %v", blob, err)

@@ -41,8 +41,8 @@ func (r compactedRecord) ledgers() []int64 {
 	return slices.DeleteFunc([]int64{r.Ledger, r.Draft}, func(id int64) bool { return id == 0 })
 }
 
-// compactedLedger is what survives of a log's entries below a horizon, under their
-// own indexes and positions. It never changes once a log has it.
+// compactedLedger has the survivors of a log's entries below a horizon: those that compaction has kept. They have the
+// indexes and positions that they had in the log. It never changes once a log has it.
 type compactedLedger struct {
 	compactedRecord
 	// indexes are those of the survivors. The nth is entry n of the ledger.

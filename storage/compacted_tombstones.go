@@ -18,7 +18,7 @@ func (v CompactedView) Compacts(index int64) bool {
 	return index < boundary
 }
 
-// DroppedTombstone notes that an entry, which need not survive, holds a tombstone that does not.
+// DroppedTombstone records that an entry, which need not survive, holds a tombstone that does not.
 func (c *Compaction) DroppedTombstone(index int64) { c.next.tombstones.Add(uint64(index)) }
 
 // IsThinned reports whether the view has only what compaction has left of an entry.
@@ -27,7 +27,7 @@ func (v CompactedView) IsThinned(index int64) bool {
 	return index < boundary && (v.resumed == nil || !c.tombstones.Contains(uint64(index)))
 }
 
-// KeptUnsettled notes that a tombstone survives because it is not settled. See Settlement.
+// KeptUnsettled records that a tombstone survives because it is not settled. See Settlement.
 func (c *Compaction) KeptUnsettled() { c.next.Unsettled++ }
 
 // KeepsUnsettled reports whether the compacted ledger has tombstones that another compaction may drop.

@@ -26,7 +26,8 @@ func (l *Log) Compacted() CompactedView {
 	return v
 }
 
-// WithTrimmedSurvivors returns a view of all that the log has: its own entries, and before them the survivors of those that are trimmed.
+// WithTrimmedSurvivors returns a view of all that the log has: its own entries, and before them what compaction has
+// kept of the trimmed ones.
 func (l *Log) WithTrimmedSurvivors() CompactedView { return CompactedView{log: l} }
 
 // noSurvivors stands in for the compacted ledger of a log that has none.

@@ -12,8 +12,8 @@ import (
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
 )
 
-// draftWindow bounds the bytes of a new compacted ledger that are not yet confirmed.
-const draftWindow = 8 << 20
+// maxUnconfirmedCompactedBytes bounds the bytes of a new compacted ledger that are not yet confirmed.
+const maxUnconfirmedCompactedBytes = 8 << 20
 
 var errCompacting = errors.New("the log is being compacted already")
 
@@ -37,7 +37,7 @@ func (l *Log) KeepUncompacted(keep bool) {
 // uncompactedFrom returns the index from which compaction has a claim on the entries. l.mu is held.
 func (l *Log) uncompactedFrom() int64 {
 	if c := l.compacted.Load(); c != nil {
-		// A Repeat may make its original the latest of a key, though that was compacted away.
+		// A DuplicateCopy may make its original the latest of a key, though that was compacted away.
 		from := c.Horizon
 		for _, r := range l.summary.duplicateCopies.from(c.Horizon) {
 			for _, original := range r.originals {
@@ -89,7 +89,7 @@ type Compaction struct {
 	log      *Log
 	next     *compactedLedger
 	open     ledger.Ledger
-	writer   *ledger.Writer // nil unless there is a draft
+	writer   *ledger.Writer // nil unless a new ledger is being written
 	progress chan struct{}
 	written  ledger.Point
 }
@@ -168,7 +168,7 @@ func (c *Compaction) write(ctx context.Context, raw []byte) error {
 	c.written.Entries++
 	c.written.Bytes += int64(len(raw))
 	c.writer.Flush()
-	return c.await(ctx, draftWindow)
+	return c.await(ctx, maxUnconfirmedCompactedBytes)
 }
 
 // await returns once at most so many bytes are not confirmed.

@@ -72,11 +72,11 @@ func TestSurvivorsOutliveTheirLedgersAndACrash(t *testing.T) {
 	for range 10 {
 		fill(t, l, 1500)
 	}
-	if first := tidyNow(t, l); first != 0 {
+	if first := housekeepNow(t, l); first != 0 {
 		t.Fatalf("%d entries were trimmed before they were compacted", first)
 	}
 	kept := compact(t, l, func(index int64) bool { return index%3 == 1 })
-	if tidyNow(t, l) == 0 || l.compacted.Load().Pieces == 0 {
+	if housekeepNow(t, l) == 0 || l.compacted.Load().Pieces == 0 {
 		t.Fatal("nothing was trimmed, or the directory is small")
 	}
 	expectView(t, l.Compacted(), kept)

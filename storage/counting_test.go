@@ -51,7 +51,7 @@ func TestCountingPassesOverNotesAndAcks(t *testing.T) {
 	})
 }
 
-func TestFleetingLogLosesWhatTheCacheDrops(t *testing.T) {
+func TestNonPersistentLogLosesWhatTheCacheDrops(t *testing.T) {
 	t.Parallel()
 	s := startService(t, Options{CacheSize: 64 << 10}, defaultTiming)
 	l, err := s.OpenLog(t.Context(), testLog, LogOptions{Create: true, NonPersistent: true})

@@ -21,7 +21,7 @@ type Cursor struct {
 	log  *Log
 	name string
 
-	// saving lets one write to the journal run at a time. The journal is nil unless the cursor is durable.
+	// saving lets one write to the state log run at a time. stateLog is nil unless the cursor is durable.
 	saving   sync.Mutex
 	stateLog *stateLog
 	saveNow  chan struct{}
@@ -34,11 +34,11 @@ type Cursor struct {
 	// saveScheduled says that a task is saving acks, or waiting to.
 	saveScheduled bool
 	waiters       []func(error)
-	// writer is the journal's, while it has an open ledger; savedAt is when it was last written.
+	// writer is the state log's, while it has an open ledger; savedAt is when it was last written.
 	writer  *ledger.Writer
 	savedAt time.Time
 	deleted bool
-	// missed counts the entries that a fleeting log lost before they were acked.
+	// missed counts the entries that a non-persistent log lost before they were acked.
 	missed       int64
 	redeliveries redeliveries
 	cursorReplication
@@ -167,8 +167,8 @@ func (c *Cursor) Ack(indexes ...int64) {
 			continue
 		}
 		// An entry that a policy dropped while a consumer had it is still news to other regions.
-		fresh := c.acksToReplicate()
-		if noted := fresh != nil && fresh.Ack(index); c.acks.Ack(index) || noted {
+		newAcks := c.acksToReplicate()
+		if noted := newAcks != nil && newAcks.Ack(index); c.acks.Ack(index) || noted {
 			c.markDirty()
 		}
 	}
@@ -179,8 +179,8 @@ func (c *Cursor) AckPart(index int64, remaining []uint64) (whole bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if index < c.log.readable.Load() && !c.acks.Acked(index) {
-		if fresh := c.acksToReplicate(); fresh != nil {
-			fresh.AckPart(index, remaining)
+		if newAcks := c.acksToReplicate(); newAcks != nil {
+			newAcks.AckPart(index, remaining)
 		}
 		c.acks.AckPart(index, remaining)
 		c.markDirty()
@@ -193,8 +193,8 @@ func (c *Cursor) AckRange(from, end int64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	end = min(end, c.log.readable.Load())
-	if fresh := c.acksToReplicate(); fresh != nil {
-		fresh.AckRange(from, end)
+	if newAcks := c.acksToReplicate(); newAcks != nil {
+		newAcks.AckRange(from, end)
 	}
 	c.acks.AckRange(from, end)
 	c.markDirty()
@@ -206,8 +206,8 @@ func (c *Cursor) AckThrough(index int64) {
 	defer c.mu.Unlock()
 	from, to := c.acks.Floor(), min(index, c.log.readable.Load()-1)+1
 	if c.acks.AckBelow(to) {
-		if fresh := c.acksToReplicate(); fresh != nil {
-			fresh.AckRange(from, to)
+		if newAcks := c.acksToReplicate(); newAcks != nil {
+			newAcks.AckRange(from, to)
 		}
 		c.markDirty()
 	}
@@ -240,11 +240,11 @@ func (c *Cursor) drop(below int64, pass func(end int64) (news bool)) {
 	if !pass(l.chain.end) {
 		return
 	}
-	placed := l.summary.sequenceIndex.through(max(below, l.chain.first))
+	skipped := l.summary.sequenceIndex.through(max(below, l.chain.first))
 	for origin, mark := range c.skippedThrough {
-		placed[origin] = max(placed[origin], mark)
+		skipped[origin] = max(skipped[origin], mark)
 	}
-	c.skippedThrough = placed
+	c.skippedThrough = skipped
 	if c.replicated != nil {
 		c.replicated.CursorChanged()
 	}

@@ -10,8 +10,9 @@ import (
 	"github.com/geminga-mq/geminga/storage/internal/acks"
 )
 
-// ReplicatedState keeps a durable cursor's acks as Numbers, for other regions. Its state is saved
-// in the same writes as the cursor, so that no crash leaves one of them ahead of the other.
+// ReplicatedState is the replicator's side of a replicated subscription. It keeps the cursor's acks by origin and
+// sequence number, which mean the same in every region. It is saved in the same writes as the cursor, so that no crash
+// leaves one of them ahead of the other.
 //
 // Its lock comes after a cursor's saving and before the log's.
 type ReplicatedState interface {
@@ -24,32 +25,34 @@ type ReplicatedState interface {
 	Seeking(to GlobalPosition)
 }
 
-// GlobalPosition is a point of a log in terms that other regions understand.
+// GlobalPosition is a point of a log in terms of origins and sequence numbers, so that other regions can use it.
 type GlobalPosition struct {
-	// Through is the numbers that lie before it.
+	// Through has, for each origin, the last sequence number before the point.
 	Through Marks
-	// Seen is those of them whose messages this region is known to have held.
+	// Seen has those of the numbers before the point whose messages this region is known to have held.
 	Seen SequenceSet
 }
 
-// cursorReplication is the part of a Cursor that serves a Companion. The cursor's mu guards it.
+// cursorReplication is the part of a Cursor that a replicated subscription needs. The cursor's mu guards it.
 type cursorReplication struct {
-	// replicated changes only under the cursor's saving too.
+	// replicated is nil unless the subscription is replicated. Changing it takes the cursor's saving too.
 	replicated ReplicatedState
-	// savedState are what a companion saved, until one takes them.
+	// savedState is what was loaded of the replicated state, until AttachReplicatedState.
 	savedState [][]byte
-	// newAcks is what has been acked here since the companion last asked, or nil.
+	// newAcks has what was acked here since the last TakeAcks, or is nil.
 	newAcks *acks.Set
-	// earlyAcks has the acks that other regions sent ahead of their entries, and awaited the last of each origin's.
+	// earlyAcks has the acks that came from other regions before their entries did. lastEarlyAcks has the highest of
+	// each origin, so that they can be dropped once that entry has arrived.
 	earlyAcks     SequenceSet
 	lastEarlyAcks Marks
-	// skippedThrough is what the cursor was put after, or made to drop. What else it has passed was acked.
+	// skippedThrough is how far the cursor was moved by its start, a seek or a policy. Those entries were not acked by
+	// anybody, so other regions must not be told that they were.
 	skippedThrough Marks
 	// savedFloor is the floor as it was last written.
 	savedFloor int64
 }
 
-// sequenceView is a log's numbering at one moment, for work that is not to hold up appends.
+// sequenceView is a copy of a log's sequence index and bounds, so that long translations need not hold up appends.
 type sequenceView struct {
 	sequenceIndex
 	first, end int64
@@ -77,48 +80,51 @@ func (l *Log) GlobalPositionOf(index int64) GlobalPosition {
 	return p
 }
 
-// NewReplicatedCursor adds a durable cursor at the log's first entry, in one write with its companion's state.
-func (l *Log) NewReplicatedCursor(ctx context.Context, name string, companion ReplicatedState) (*Cursor, error) {
+// NewReplicatedCursor adds a durable cursor at the log's first entry, in one write with its replicated state.
+func (l *Log) NewReplicatedCursor(ctx context.Context, name string, state ReplicatedState) (*Cursor, error) {
 	c := l.newCursor(name, true)
-	c.replicated = companion
+	c.replicated = state
 	return l.addCursor(ctx, c, 0, false)
 }
 
-// SavedReplicatedState returns what the cursor's companion had saved when the log was opened: a whole state, and changes.
+// SavedReplicatedState returns the replicated state as it was when the log was opened: a whole state, and then
+// changes.
 func (c *Cursor) SavedReplicatedState() [][]byte {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.savedState
 }
 
-// AttachReplicatedState gives the cursor of a log that has just been opened the companion that SavedCompanion describes.
-func (c *Cursor) AttachReplicatedState(companion ReplicatedState) {
+// AttachReplicatedState gives the cursor of a log that has just been opened the state that was decoded from
+// SavedReplicatedState. It writes nothing.
+func (c *Cursor) AttachReplicatedState(state ReplicatedState) {
 	c.saving.Lock()
 	defer c.saving.Unlock()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.replicated, c.savedState = companion, nil
+	c.replicated, c.savedState = state, nil
 }
 
-// SetReplicated gives the cursor a companion, runs change under its lock, and saves both afresh.
-func (c *Cursor) SetReplicated(ctx context.Context, companion ReplicatedState, change func()) error {
+// SetReplicated attaches a replicated state, runs change under the state's lock, and saves the cursor and the state
+// whole.
+func (c *Cursor) SetReplicated(ctx context.Context, state ReplicatedState, change func()) error {
 	return c.log.runTask(context.WithoutCancel(ctx), func(ctx context.Context) error {
 		c.saving.Lock()
 		defer c.saving.Unlock()
-		companion.Lock()
+		state.Lock()
 		c.mu.Lock()
-		c.replicated, c.savedState = companion, nil
+		c.replicated, c.savedState = state, nil
 		c.mu.Unlock()
 		change()
 		c.mu.Lock()
 		c.unsaved = true // so that a Sync from now on waits
 		c.mu.Unlock()
-		companion.Unlock()
+		state.Unlock()
 		return c.saveWhole(ctx, (*stateLog).checkpointAndClose)
 	})
 }
 
-// StopReplicating takes the cursor's companion away, with what it has saved.
+// StopReplicating durably removes the cursor's replicated state.
 func (c *Cursor) StopReplicating(ctx context.Context) error {
 	return c.log.runTask(context.WithoutCancel(ctx), func(ctx context.Context) error {
 		c.saving.Lock()
@@ -130,21 +136,22 @@ func (c *Cursor) StopReplicating(ctx context.Context) error {
 	})
 }
 
-// IsReplicated reports whether the cursor has a companion.
+// IsReplicated reports whether the cursor has a replicated state.
 func (c *Cursor) IsReplicated() bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.replicated != nil
 }
 
-// MarkDirty has the cursor saved, because its companion has changed.
+// MarkDirty has the cursor saved, because its replicated state has changed.
 func (c *Cursor) MarkDirty() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.markDirty()
 }
 
-// acksToReplicate returns where to note an ack for the companion, or nil if there is none. c.mu is held.
+// acksToReplicate returns the set that collects acks for TakeAcks, or nil if the cursor is not replicated. c.mu is
+// held.
 func (c *Cursor) acksToReplicate() *acks.Set {
 	if c.replicated != nil && c.newAcks == nil {
 		c.newAcks = acks.From(0)
@@ -153,17 +160,17 @@ func (c *Cursor) acksToReplicate() *acks.Set {
 	return c.newAcks
 }
 
-// TakeAcks returns what consumers and operators have acked since it was last called. Entries that are
-// local or no messages are not among them, and neither is what was dropped or came through Apply.
+// TakeAcks returns what consumers and operators have acked since it was last called. It leaves out entries that are
+// local or no messages, those that a policy dropped, and acks that came through ApplyRemoteAcks.
 func (c *Cursor) TakeAcks() SequenceSet {
 	c.mu.Lock()
-	fresh := c.newAcks
+	newAcks := c.newAcks
 	c.newAcks = nil
 	c.mu.Unlock()
-	if fresh == nil {
+	if newAcks == nil {
 		return SequenceSet{}
 	}
-	return c.log.sequencesOf(fresh)
+	return c.log.sequencesOf(newAcks)
 }
 
 // sequencesOf translates the messages among some indexes, which it may change.
@@ -178,10 +185,10 @@ func (l *Log) sequencesOf(indexes *acks.Set) SequenceSet {
 // Consumed returns the messages that the cursor is known to have passed by their being acked.
 func (c *Cursor) Consumed() SequenceSet {
 	c.mu.Lock()
-	acked, placed := c.acks.Clone(), c.skippedThrough
+	acked, skipped := c.acks.Clone(), c.skippedThrough
 	c.mu.Unlock()
 	passed := c.log.GlobalPositionOf(acked.Floor()).Seen.With(c.log.sequencesOf(acked))
-	for origin, mark := range placed {
+	for origin, mark := range skipped {
 		if set := passed.sets[origin]; set != nil {
 			before := roaring64.New()
 			before.AddRange(firstSequence, mark+1)
@@ -198,8 +205,8 @@ func (c *Cursor) ConsumedThrough() Marks {
 	return c.log.summary.sequenceIndex.through(max(c.Floor(), c.log.chain.first))
 }
 
-// ApplyRemoteAcks acks what was acked in another region, and reports whether that was news to the cursor.
-// Entries that have yet to arrive are acked as they do. Those acks are not saved: the companion has them.
+// ApplyRemoteAcks acks what was acked in another region, and reports whether that changed the cursor. Entries that
+// have yet to arrive are acked as they do. The cursor does not save those acks, since the replicated state has them.
 func (c *Cursor) ApplyRemoteAcks(numbers SequenceSet) bool {
 	c.log.mu.Lock()
 	v := c.log.sequenceView()
@@ -212,12 +219,12 @@ func (c *Cursor) ApplyRemoteAcks(numbers SequenceSet) bool {
 			c.lastEarlyAcks[origin] = uint64(set.Last())
 		}
 	}
-	repeats := c.log.summary.duplicateCopies.from(first)
+	duplicates := c.log.summary.duplicateCopies.from(first)
 	c.mu.Unlock()
 	c.log.mu.Unlock()
 
 	indexes := v.toIndexes(numbers, first)
-	repeats.ackOriginals(numbers, indexes)
+	duplicates.ackOriginals(numbers, indexes)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	news := indexes.Beyond(c.acks, 0)
@@ -228,8 +235,8 @@ func (c *Cursor) ApplyRemoteAcks(numbers SequenceSet) bool {
 	return news != nil
 }
 
-// onEntryAppended takes a new entry as acked if it is no message, or was acked in another region. That
-// need not be saved: the log or the companion knows it. It reports whether acks still wait for entries.
+// onEntryAppended acks a new entry if it is no message, or was acked in another region. That need not be saved, since
+// it follows from the log or the replicated state. It reports whether early acks still wait for their entries.
 func (c *Cursor) onEntryAppended(e *Entry) (expects bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -250,8 +257,8 @@ func (c *Cursor) onEntryAppended(e *Entry) (expects bool) {
 	return !c.earlyAcks.Empty()
 }
 
-// ResetAcks makes the cursor's acks of numbered entries those given, even if they are fewer.
-// Local entries stay as they are. It is for the change of a Rearrange.
+// ResetAcks replaces the cursor's acks of numbered entries, even with fewer. Local entries stay as they are. It is to
+// be called from the change that is passed to SetReplicated.
 func (c *Cursor) ResetAcks(acked SequenceSet) {
 	c.log.mu.Lock()
 	v := c.log.sequenceView()
@@ -259,7 +266,7 @@ func (c *Cursor) ResetAcks(acked SequenceSet) {
 	c.earlyAcks = SequenceSet{}
 	c.mu.Unlock()
 	c.log.mu.Unlock()
-	// Entries that arrive from here on are not acked until Apply says so.
+	// Entries that arrive from here on are not acked until ApplyRemoteAcks says so.
 	var due SequenceSet
 	for origin, trimmed := range v.through(v.first) {
 		due.put(origin, acks.Of(acked.of(origin).Unacked(int64(trimmed)+1, int64(v.forOrigin(origin).mark)+1)))

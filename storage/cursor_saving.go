@@ -39,7 +39,7 @@ func (c *Cursor) Sync(done func(error)) {
 	}
 }
 
-// markDirty sees to it that the acks are saved. c.mu is held.
+// markDirty schedules a save of the acks. c.mu is held.
 func (c *Cursor) markDirty() {
 	if !c.Durable() || c.deleted {
 		return
@@ -102,7 +102,7 @@ func (c *Cursor) save(ctx context.Context) error {
 	return c.saveWhole(ctx, (*stateLog).checkpoint)
 }
 
-// checkpointAndClose saves the acks and leaves no ledger open.
+// checkpointAndClose saves the acks whole, and leaves no ledger open.
 func (c *Cursor) checkpointAndClose(ctx context.Context) error {
 	c.saving.Lock()
 	defer c.saving.Unlock()
@@ -149,7 +149,7 @@ func (c *Cursor) markDeleted() bool {
 	return inUse
 }
 
-// shouldCloseLedger reports whether the cursor has an open ledger that it would be better without.
+// shouldCloseLedger reports whether the cursor's open ledger is idle, or on bookies that it should leave.
 func (c *Cursor) shouldCloseLedger(now time.Time) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -157,8 +157,9 @@ func (c *Cursor) shouldCloseLedger(now time.Time) bool {
 	return c.writer != nil && (now.Sub(c.savedAt) > service.timing.cursorIdle || service.bookieWatcher.ShouldRollOver(c.writer, c.log.placement()))
 }
 
-// firstNeeded returns the first index that the cursor holds in the log. An ack can be translated only while its
-// entry is there, so one that a crash would have to deliver again must not let that entry go.
+// firstNeeded returns the first index that the cursor keeps from being trimmed. A replicated cursor keeps its entries
+// until their acks are saved: after a crash they are acked again, and an ack can be translated to a sequence number
+// only while its entry is in the log.
 func (c *Cursor) firstNeeded() int64 {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -170,7 +171,7 @@ func (c *Cursor) firstNeeded() int64 {
 
 // encodeState returns the cursor's next write, and the floor in it. c.saving is held.
 //
-//	size, acks | placed marks | list of the companion's records, each with its size | redelivery counts, if any
+//	size, acks | skipped-through marks | list of the replicated state's records, each with its size | redelivery counts, if any
 func (c *Cursor) encodeState(whole bool) (data []byte, floor int64) {
 	if c.replicated != nil {
 		c.replicated.Lock()
@@ -184,9 +185,11 @@ func (c *Cursor) encodeState(whole bool) (data []byte, floor int64) {
 		data = c.acks.Changes()
 	}
 	counts := c.redeliveries.append(nil, whole)
-	data, floor, c.unsaved = c.skippedThrough.append(stored.AppendBytes(nil, data)), c.acks.Floor(), c.redeliveries.forgotten
+	data = c.skippedThrough.append(stored.AppendBytes(nil, data))
+	floor = c.acks.Floor()
+	c.unsaved = c.redeliveries.forgotten
 	c.mu.Unlock()
-	// Being second, the companion has every ack that is written for the cursor.
+	// The replicated state is encoded second, so it has every ack that is written for the cursor.
 	if c.replicated != nil {
 		records = [][]byte{c.replicated.Encode(whole)}
 	}

@@ -13,7 +13,7 @@ func TestDueTimesOutliveACrashInTheSnapshotAndAfterIt(t *testing.T) {
 	c := newCursor(t, l, "c")
 	due := func(at int64) Entry { return Entry{Count: 1, Due: at, Data: []byte("later")} }
 	must(t, cmp.Or(appendAll(l, due(300), message(1), due(100), due(400))...))
-	tidyNow(t, l)
+	housekeepNow(t, l)
 	must(t, cmp.Or(appendAll(l, due(200), message(5))...))
 	c.Ack(3)
 	syncCursor(t, c)

@@ -7,7 +7,7 @@ import (
 	"github.com/geminga-mq/geminga/cluster"
 )
 
-// DeletedLogInfo is what the metadata alone says of a log. Marks and Passed may be behind, or empty.
+// DeletedLogInfo is what the metadata alone says of a log. Marks and GapEnds may be behind, or empty.
 type DeletedLogInfo struct {
 	Generation     string
 	Origin         Origin

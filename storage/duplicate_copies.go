@@ -12,18 +12,20 @@ import (
 )
 
 // A producer that changes regions resends what had no receipt, and the region that it left may have stored that too.
-// The two entries then reach each log in either order. A log stores the second as a Repeat: whole and numbered, since a
-// peer may get that one first, but not delivered. An ack of a Repeat in another region counts here for its originals.
+// The two entries then reach each log in either order. A log stores the second as a DuplicateCopy, which is not
+// delivered. It is still stored whole and numbered, since a peer may get that one first. An ack of it in another
+// region counts here as an ack of its originals.
 
 const duplicateCopiesSection = 6
 
 // maxMisses is how many entries in a row may be sought in a run in vain, before they are taken for another application's.
 const maxMisses = 64
 
-// maxDuplicateCopies bounds the repeats whose originals a log remembers. A subscription may get those of older ones again after a move.
+// maxDuplicateCopies bounds the duplicate copies whose originals a log remembers. After a failover, a subscription may
+// get the messages of older ones again.
 const maxDuplicateCopies = 128 << 10
 
-// OriginalRef is the messages of one earlier entry that a Repeat has too.
+// OriginalRef is the messages of one earlier entry that a DuplicateCopy has too.
 type OriginalRef struct {
 	Index int64
 	// Others has a 1 for each message of that entry which it has not. It is nil if the two have the same messages in the same order.
@@ -78,7 +80,7 @@ func originalRefsOf(originals []Original) (list []OriginalRef) {
 	return list
 }
 
-// duplicateCopy is what a log remembers of a numbered Repeat.
+// duplicateCopy is what a log remembers of a numbered DuplicateCopy.
 type duplicateCopy struct {
 	index     int64
 	origin    Origin
@@ -86,10 +88,11 @@ type duplicateCopy struct {
 	originals []OriginalRef
 }
 
-// ackOriginals adds to a set of indexes what some acks of the repeat say of its originals, and reports whether they name it.
-func (r *duplicateCopy) ackOriginals(acked SequenceSet, indexes *acks.Set) bool {
-	whole, remaining := acked.Has(r.origin, r.sequence), acked.Remaining(r.origin, r.sequence)
-	for _, original := range r.originals {
+// ackOriginals adds the originals to a set of indexes, as far as the duplicate copy is among some acks. It reports
+// whether it is among them, wholly or in part.
+func (d *duplicateCopy) ackOriginals(acked SequenceSet, indexes *acks.Set) bool {
+	whole, remaining := acked.Has(d.origin, d.sequence), acked.Remaining(d.origin, d.sequence)
+	for _, original := range d.originals {
 		switch {
 		case whole && original.Others == nil:
 			indexes.Ack(original.Index)
@@ -109,38 +112,39 @@ func duplicateCopyOf(e *Entry) *duplicateCopy {
 	return &duplicateCopy{index: e.Index, origin: e.Origin, sequence: e.Sequence, originals: e.DuplicateOf}
 }
 
-func (rs *duplicateCopies) add(e *Entry) {
+func (ds *duplicateCopies) add(e *Entry) {
 	if e.Kind == DuplicateCopy && !e.Local {
-		*rs = append((*rs)[max(len(*rs)+1-maxDuplicateCopies, 0):], *duplicateCopyOf(e))
+		*ds = append((*ds)[max(len(*ds)+1-maxDuplicateCopies, 0):], *duplicateCopyOf(e))
 	}
 }
 
 // from returns those from an index on.
-func (rs duplicateCopies) from(index int64) duplicateCopies {
-	if rs = rs[sort.Search(len(rs), func(i int) bool { return rs[i].index >= index }):]; len(rs) == 0 {
+func (ds duplicateCopies) from(index int64) duplicateCopies {
+	ds = ds[sort.Search(len(ds), func(i int) bool { return ds[i].index >= index }):]
+	if len(ds) == 0 {
 		return nil
 	}
-	return rs
+	return ds
 }
 
-func (rs duplicateCopies) ackOriginals(acked SequenceSet, indexes *acks.Set) {
-	for i := range rs {
-		rs[i].ackOriginals(acked, indexes)
+func (ds duplicateCopies) ackOriginals(acked SequenceSet, indexes *acks.Set) {
+	for i := range ds {
+		ds[i].ackOriginals(acked, indexes)
 	}
 }
 
-// encode returns a snapshot's section. Each repeat is: index | region | u64 life | sequence | what it repeats.
-func (rs duplicateCopies) encode() (dst []byte) {
-	for _, r := range rs {
-		dst = appendOriginalRefs(stored.AppendInt(r.origin.append(stored.AppendInt(dst, r.index)), int64(r.sequence)), r.originals)
+// encode returns a snapshot's section. Each item is: index | region | u64 incarnation | sequence | its originals.
+func (ds duplicateCopies) encode() (dst []byte) {
+	for _, d := range ds {
+		dst = appendOriginalRefs(stored.AppendInt(d.origin.append(stored.AppendInt(dst, d.index)), int64(d.sequence)), d.originals)
 	}
 	return dst
 }
 
-func (rs *duplicateCopies) decode(section []byte) error {
+func (ds *duplicateCopies) decode(section []byte) error {
 	fields := stored.Read(section)
 	for len(fields.Rest()) > 0 {
-		*rs = append(*rs, duplicateCopy{index: fields.Int(), origin: readOrigin(&fields), sequence: fields.Uint(), originals: readOriginalRefs(&fields)})
+		*ds = append(*ds, duplicateCopy{index: fields.Int(), origin: readOrigin(&fields), sequence: fields.Uint(), originals: readOriginalRefs(&fields)})
 	}
 	return fields.Err()
 }
@@ -151,25 +155,26 @@ type duplicateCheck struct {
 	originals []OriginalRef
 }
 
-// recentWrites describes the entries that were last given to a writer, so that most appends need no look at those before them.
+// recentWrites describes the entries that were last given to the writer, so that most appends can be cleared without
+// searching the queue for an original.
 type recentWrites struct {
 	origin Origin
 	// sameOrigin counts the latest entries of that origin, and sinceResent those after the last that is Resent.
 	sameOrigin, sinceResent int
 }
 
-func (h *recentWrites) add(e *Entry) {
-	if e.Origin != h.origin {
-		h.origin, h.sameOrigin = e.Origin, 0
+func (w *recentWrites) add(e *Entry) {
+	if e.Origin != w.origin {
+		w.origin, w.sameOrigin = e.Origin, 0
 	}
-	h.sameOrigin, h.sinceResent = h.sameOrigin+1, h.sinceResent+1
+	w.sameOrigin, w.sinceResent = w.sameOrigin+1, w.sinceResent+1
 	if e.Resent {
-		h.sinceResent = 0
+		w.sinceResent = 0
 	}
 }
 
-// readyToWrite reports whether the next append can go to the writer, and makes it a Repeat if it is one.
-// If it cannot, advance will be called again. l.mu is held.
+// readyToWrite reports whether the next append can go to the writer, and makes it a DuplicateCopy if it is one.
+// If it cannot, advanceAndUnlock will be called again. l.mu is held.
 func (l *Log) readyToWrite(p *pendingAppend) bool {
 	e := &p.entry
 	if p.duplicateCheck == nil && e.Producer != "" && e.Kind == Message && l.dedup.format != nil && l.service.node.RegionVersion() >= version.V2 {
@@ -197,9 +202,9 @@ func (l *Log) readyToWrite(p *pendingAppend) bool {
 
 // originalInFlight reports whether an entry that the writer has yet to confirm may have the same messages.
 func (l *Log) originalInFlight(e *Entry) bool {
-	h, unknown := &l.dedup.recentWrites, l.sentToWriter
-	if e.Origin == h.origin {
-		unknown -= h.sameOrigin
+	w, unknown := &l.dedup.recentWrites, l.sentToWriter
+	if e.Origin == w.origin {
+		unknown -= w.sameOrigin
 	}
 	if unknown <= 0 {
 		return false
@@ -207,7 +212,7 @@ func (l *Log) originalInFlight(e *Entry) bool {
 	n := l.summary.runs.names[e.Producer]
 	moved := n == nil || len(n.runs) != 1 || n.runs[0].origin != e.Origin
 	anew := e.ExplicitIDs || n != nil && n.explicit || moved && l.dedup.receiptsWait
-	if !anew && !e.Resent && h.sinceResent >= l.sentToWriter {
+	if !anew && !e.Resent && w.sinceResent >= l.sentToWriter {
 		return false
 	}
 	under := l.queue.items()[:l.sentToWriter]
@@ -230,8 +235,8 @@ func (n *nameRuns) runOf(origin Origin) *producerRun {
 	return n.latestOf(origin)
 }
 
-// conflicts reports whether an origin's present run and another have lately used one id for different messages.
-// Those are two applications, and comparing all that they send would slow both.
+// conflicts reports whether an origin's present run and another have lately used one sequence id for different
+// messages. They are then two applications under one name, and comparing all that they send would slow both.
 func (n *nameRuns) conflicts(origin Origin, other *producerRun) bool {
 	against := func(r *producerRun, origin Origin) bool {
 		return r != nil && r.conflictingOrigin == origin && time.Since(r.conflictSeen) < indexIdle
@@ -239,10 +244,11 @@ func (n *nameRuns) conflicts(origin Origin, other *producerRun) bool {
 	return other != nil && (against(other, origin) || against(n.runOf(origin), other.origin))
 }
 
-// candidateRuns is where an entry's originals may be.
+// candidateRuns is the producer runs in which an entry's originals may be.
 type candidateRuns struct {
 	runs []*producerRun
-	// explicit says that their publish times may differ in all of those, and successions in which they may otherwise.
+	// explicit says that an original in any of the runs may have another publish time. Otherwise that holds only in
+	// the runs of takeovers.
 	explicit  bool
 	takeovers []takeover
 }

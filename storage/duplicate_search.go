@@ -104,8 +104,8 @@ func (x *messageIndex) forgetIfIdle(now time.Time) {
 
 // resendFootprint returns about how much memory the log spends on finding what is sent to more than one region. l.mu is held.
 func (l *Log) resendFootprint() int64 {
-	const nameCost, repeatCost, indexedCost = 480, 96, 128 // a name is taken to have two runs
-	return nameCost*int64(len(l.summary.runs.names)) + repeatCost*int64(len(l.summary.duplicateCopies)) + indexedCost*l.dedup.index.size.Load()
+	const nameCost, duplicateCost, indexedCost = 480, 96, 128 // a name is taken to have two runs
+	return nameCost*int64(len(l.summary.runs.names)) + duplicateCost*int64(len(l.summary.duplicateCopies)) + indexedCost*l.dedup.index.size.Load()
 }
 
 // SequenceIDSource is what is known of who chooses a producer's sequence ids.
@@ -271,7 +271,8 @@ func (l *Log) indexRun(ctx context.Context, s *duplicateSearch, r *producerRun) 
 	if err == nil {
 		err = reader.index(ctx, from, high, aheadEntries, aheadBytes)
 	}
-	if _, _, lacks = lacking(highest, func(Digest, indexedMessage) bool { return true }); err != nil || !lacks {
+	_, _, lacks = lacking(highest, func(Digest, indexedMessage) bool { return true })
+	if err != nil || !lacks {
 		return err
 	}
 	back := int64(disorderEntries)

@@ -15,21 +15,23 @@ type Kind byte
 const (
 	// Message holds a producer's bytes.
 	Message Kind = iota
-	// Placeholder takes up the number of a message that was meant for other regions.
+	// Placeholder stands for a message whose replication list leaves this region out. It has the message's sequence
+	// number and no payload, so that the origin's numbers have no hole.
 	Placeholder
-	// Gap takes up numbers whose messages were dropped before they could be copied here.
+	// Gap stands for a range of sequence numbers whose messages were dropped before they could be copied here.
 	Gap
-	// ControlEntry holds something of the broker's own. It is copied to peers as it is, unless it is local.
+	// ControlEntry holds data of the broker's own. It is copied to peers as it is, unless it is local.
 	ControlEntry
-	// DuplicateCopy holds a producer's bytes whose messages earlier entries of the log have too. Peers
-	// get it as a Message. Only the log makes one, and only in a region of version 2.
+	// DuplicateCopy holds messages that earlier entries of the log have too, because their producer sent them to two
+	// regions. Peers get it as a Message. Only the log makes one, and only in a region of version 2.
 	DuplicateCopy
 )
 
 // Position is an entry's place in its ledger, which clients know as a message id.
 type Position struct{ Ledger, Entry int64 }
 
-// Origin is one life of one topic in one region.
+// Origin is the log that gave an entry its sequence number: one incarnation of a topic in one region. The incarnation
+// is a random number, drawn again whenever the region cannot be sure to go on where it left off.
 type Origin struct {
 	Region      string
 	Incarnation uint64
@@ -78,7 +80,7 @@ type Entry struct {
 	Resent bool
 	// ExplicitIDs says that the application chooses the sequence ids. It needs the same.
 	ExplicitIDs bool
-	// DuplicateOf is what a Repeat repeats.
+	// DuplicateOf names the earlier entries that have the messages of a DuplicateCopy.
 	DuplicateOf []OriginalRef
 	// The next three are not stored. SequenceIDs, if set, are those of the entry's messages, which the log would otherwise
 	// have to work out. InOrder says that they follow on from the producer's earlier ones, which it need then not tell apart.
@@ -97,7 +99,8 @@ type Entry struct {
 // HasMessages reports whether Data is a producer's, whether or not this log delivers it.
 func (e *Entry) HasMessages() bool { return e.Kind == Message || e.Kind == DuplicateCopy }
 
-// ForPeers makes an entry what other regions are to get: each finds out for itself whether it is a Repeat.
+// ForPeers turns a DuplicateCopy back into a Message for sending. The two copies may reach a peer in the other order,
+// so each region decides for itself which is the duplicate.
 func (e *Entry) ForPeers() {
 	if e.Kind == DuplicateCopy {
 		e.Kind, e.DuplicateOf = Message, nil
@@ -149,13 +152,13 @@ func (e *Entry) flags() (flags uint64) {
 // their size before them, unless a width is given.
 //
 //	u8 version | u8 kind | flags | time | count
-//	if numbered:      region | u64 life | sequence | for a gap, its start
-//	if addressed:     number of regions | regions
+//	if numbered:      region | u64 incarnation | sequence | for a gap, its start
+//	if replicateTo:   number of regions | regions
 //	if deduplicated:  producer | first | last
 //	if delayed:       due
 //	if stampedAhead:  stamp, less the time
 //	if seen:          marks
-//	for a repeat:     list of (index | list of words)
+//	for a duplicate:  list of (index | list of words)
 //	data
 func (e *Entry) encode() []byte {
 	var scratch [128]byte

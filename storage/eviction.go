@@ -18,7 +18,8 @@ import (
 // the ledgers that any log has declared unneeded, and keeps only because a peer keeps them.
 
 const (
-	// spaceNoticeTTL is how long a bookie's word that space is coming back holds, and how long a writer waits for one.
+	// spaceNoticeTTL is how long a bookie's notice that it is freeing space holds, and how long a writer waits for
+	// one.
 	spaceNoticeTTL = 3 * time.Second
 	// spaceWaitTimeout is the longest that a writer waits for that space.
 	spaceWaitTimeout  = 20 * time.Second
@@ -27,7 +28,7 @@ const (
 	evictionsAtOnce = 16
 )
 
-// Evictions counts what a log has lost to a lack of disk space, in all its life.
+// Evictions counts what a log has lost to a lack of disk space since it was made.
 type Evictions struct {
 	Entries int64 `json:"entries"`
 	Bytes   int64 `json:"bytes"`

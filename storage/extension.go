@@ -16,7 +16,7 @@ func (s *Service) ExtendLedgers(placementOf func(context.Context, names.Topic) (
 	}, s.logger)
 }
 
-// setWantedCopies notes how many copies the ledger should have.
+// setWantedCopies records how many copies the ledger should have.
 func (info *LedgerInfo) setWantedCopies(copies int) {
 	info.WantedCopies = copies
 	info.UnderReplicated = info.UnderReplicated || len(info.Members) < copies

@@ -4,7 +4,7 @@ import "time"
 
 // About what a log spends on each of the things that it can have any number of, in bytes.
 const (
-	// segmentCost includes the ledger's record, which every node follows, and the bookie's note of it.
+	// segmentCost includes the ledger's record, which every node follows, and the bookie's record of it.
 	segmentCost = 768
 	originCost  = 256
 	extentCost  = 32 + extentSpan/8
@@ -15,7 +15,7 @@ const (
 	replicatedAckCopies = 4
 )
 
-// Footprint returns about how many bytes of memory the log's state takes: its chain, its numbering and the times
+// Footprint returns about how many bytes of memory the log's state takes: its chain, its sequence index and the times
 // of its delayed entries, and apart from those the producers' names. Its cursors' acks and its cached entries are not in it.
 func (l *Log) Footprint() (bytes, names int64) {
 	l.mu.Lock()

@@ -118,8 +118,8 @@ func ledgersOf(t *testing.T, s *Service) []LedgerInfo {
 	return ledgers
 }
 
-// tidyNow does what the timer would, so that a test can assert that nothing was trimmed.
-func tidyNow(t *testing.T, l *Log) (first int64) {
+// housekeepNow does what the timer would, so that a test can assert that nothing was trimmed.
+func housekeepNow(t *testing.T, l *Log) (first int64) {
 	t.Helper()
 	l.housekeeping.Lock()
 	defer l.housekeeping.Unlock()

@@ -1,6 +1,6 @@
 package storage
 
-// HeldByPeers returns how far every region that has been heard holds each origin. It is empty if none has been.
+// HeldByPeers returns how far every region that has reported holds each origin. It is empty if none has.
 func (l *Log) HeldByPeers() Marks {
 	l.mu.Lock()
 	defer l.mu.Unlock()

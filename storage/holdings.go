@@ -22,13 +22,14 @@ const unneededProperty = "unneededBelow"
 // maxMissingSpans bounds what a region tells of one origin's gaps. Older ones are told as one, with what lies between them.
 const maxMissingSpans = 32
 
-// Holdings is what a region says of the entries below its marks. It is never changed.
+// Holdings is what a region reports about the entries below its marks: which it no longer needs, and which it lacks.
+// It is never changed.
 type Holdings struct {
 	// Unneeded is how far it has declared each origin's entries unneeded.
 	Unneeded Marks
 	// Independent says that it has a retention of its own, and asks nobody to keep anything for it.
 	Independent bool
-	// Missing has the numbers that it has trimmed or passed over.
+	// Missing has the sequence numbers that it has trimmed or recorded as gaps.
 	Missing []Span
 }
 
@@ -44,7 +45,7 @@ func (h *Holdings) Equal(other *Holdings) bool {
 		h.Independent == other.Independent && maps.Equal(h.Unneeded, other.Unneeded) && slices.Equal(h.Missing, other.Missing)
 }
 
-// Append encodes the holdings: unneeded marks | u8 independent | list of spans (region | u64 life | first | last).
+// Append encodes the holdings: unneeded marks | u8 independent | list of spans (region | u64 incarnation | first | last).
 func (h *Holdings) Append(dst []byte) []byte {
 	independent := byte(0)
 	if h.Independent {
@@ -102,11 +103,11 @@ func (ps Peers) restoreHoldings(section []byte) error {
 	return fields.Err()
 }
 
-// releaseState is the part of a Log that has declared entries unneeded.
+// releaseState is the part of a Log that tracks which entries it has declared unneeded.
 type releaseState struct {
 	// unneeded is the index below which no subscription may start, and declared the part of that which is durable.
 	unneeded, declared int64
-	// holdings is what the log last told, and toldAt what that rests on.
+	// holdings is what Holdings last returned, and holdingsBasis the state from which that was worked out.
 	holdings      *Holdings
 	holdingsBasis holdingsBasis
 }
@@ -143,20 +144,20 @@ func (l *Log) Holdings() *Holdings {
 }
 
 // missing returns the numbers up to the mark that have no entry from an index on.
-func (l *originIndex) missing(first int64) (spans []Span) {
-	_, next := l.around(first)
+func (o *originIndex) missing(first int64) (spans []Span) {
+	_, next := o.around(first)
 	if next > firstSequence {
-		spans = append(spans, Span{l.origin, firstSequence, next - 1})
+		spans = append(spans, Span{o.origin, firstSequence, next - 1})
 	}
-	for i := range len(l.extents) + 1 {
-		p := l.extent(i)
-		if p.number > next {
-			spans = append(spans, Span{l.origin, next, p.number - 1})
+	for i := range len(o.extents) + 1 {
+		x := o.extent(i)
+		if x.number > next {
+			spans = append(spans, Span{o.origin, next, x.number - 1})
 		}
-		next = max(next, p.number+uint64(p.count))
+		next = max(next, x.number+uint64(x.count))
 	}
-	if l.mark >= next {
-		spans = append(spans, Span{l.origin, next, l.mark})
+	if o.mark >= next {
+		spans = append(spans, Span{o.origin, next, o.mark})
 	}
 	if surplus := len(spans) - maxMissingSpans; surplus > 0 {
 		spans[surplus].First = spans[0].First

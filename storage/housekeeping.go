@@ -9,7 +9,7 @@ import (
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
 )
 
-// timing holds the periods by which logs are kept tidy.
+// timing holds the periods of a log's housekeeping.
 type timing struct {
 	// tick is how often logs are looked at. Where there are many, the idle ones take turns.
 	tick time.Duration
@@ -55,7 +55,7 @@ func (r Retention) forever() bool { return r.Time < 0 && r.Size < 0 }
 
 func (r Retention) none() bool { return r.Time == 0 || r.Size == 0 }
 
-// retentionState is the part of a Log that decides what stays.
+// retentionState is the part of a Log that decides what may be trimmed. l.mu guards it.
 type retentionState struct {
 	retention Retention
 	peerState
@@ -84,7 +84,7 @@ func (l *Log) SetRetention(r Retention) {
 }
 
 // Hold keeps the entries from an index on, in place of any earlier hold. Unlike
-// a cursor, it can keep a Note. It is not saved.
+// a cursor, it can keep a ControlEntry. It is not saved.
 func (l *Log) Hold(from int64) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -126,7 +126,10 @@ func (l *Log) checkHousekeeping(now time.Time) {
 }
 
 func (l *Log) wantsSnapshot(now time.Time) bool {
-	if l.unsnapshotted >= max(snapshotBytes, replayPerDelayed*l.summary.schedule.Len(), replayPerExtent*l.summary.sequenceIndex.extentCount(), l.summary.producerBytes) || (l.open == nil && l.snapshotEnd < l.chain.end) {
+	// A large summary is saved less often, so that snapshots stay a small share of what is written.
+	interval := max(snapshotBytes, replayPerDelayed*l.summary.schedule.Len(),
+		replayPerExtent*l.summary.sequenceIndex.extentCount(), l.summary.producerBytes)
+	if l.unsnapshotted >= interval || (l.open == nil && l.snapshotEnd < l.chain.end) {
 		return true
 	}
 	return l.peersWantSaving(now)

@@ -21,7 +21,7 @@ func tenLedgers(t *testing.T, timing timing) (*Service, *Log) {
 
 func wantFirst(t *testing.T, l *Log, want int64, why string) {
 	t.Helper()
-	if first := tidyNow(t, l); first != want {
+	if first := housekeepNow(t, l); first != want {
 		t.Fatalf("%s: the log starts at %d, want %d", why, first, want)
 	}
 }

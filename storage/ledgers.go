@@ -37,23 +37,23 @@ func (s *Service) Ledgers(ctx context.Context, filters ...func(metadata map[stri
 		records = slices.DeleteFunc(records, func(record ledger.Ledger) bool { return !passes(record.Metadata) })
 	}
 	var mu sync.Mutex
-	censuses := make(map[int64]ledger.CopyStatus, len(records))
+	statuses := make(map[int64]ledger.CopyStatus, len(records))
 	tasks.Each(records, 64, func(record ledger.Ledger) {
-		census := s.ledgers.CopyStatus(ctx, record)
+		status := s.ledgers.CopyStatus(ctx, record)
 		mu.Lock()
 		defer mu.Unlock()
-		censuses[record.ID] = census
+		statuses[record.ID] = status
 	})
 
 	written := s.openLedgers()
 	infos := make([]LedgerInfo, len(records))
 	for i, record := range records {
-		census := censuses[record.ID]
-		size := census.Size
+		status := statuses[record.ID]
+		size := status.Size
 		if exact, ok := written[record.ID]; ok && record.State != ledger.Closed {
 			size = exact
 		}
-		infos[i] = describeLedger(record, size, census.Complete)
+		infos[i] = describeLedger(record, size, status.Complete)
 		infos[i].setWantedCopies(s.bookieWatcher.WantedCopies(record))
 	}
 	return infos, ctx.Err()

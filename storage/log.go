@@ -41,7 +41,7 @@ type LogOptions struct {
 // Log is a chain of ledgers with one writer, and the cursors that read it.
 // An idle one has no goroutine, timer or open ledger.
 //
-// Locks are taken in this order: restoring, housekeeping, a cursor's saving, its companion's or records.mu, mu, a cursor's mu.
+// Locks are taken in this order: restoring, housekeeping, a cursor's saving, its replicated state's or records.mu, mu, a cursor's mu.
 type Log struct {
 	service       *Service
 	opts          LogOptions

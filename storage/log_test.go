@@ -118,13 +118,13 @@ func TestEntryEncodingRoundTrips(t *testing.T) {
 			Local: rapid.Bool().Draw(t, "local"), Data: rapid.SliceOfN(rapid.Byte(), 1, 50).Draw(t, "data"),
 		}
 		if !e.Local {
-			e.Origin, e.Sequence = Origin{rapid.String().Draw(t, "region"), rapid.Uint64().Draw(t, "life")}, rapid.Uint64().Draw(t, "sequence")
+			e.Origin, e.Sequence = Origin{rapid.String().Draw(t, "region"), rapid.Uint64().Draw(t, "incarnation")}, rapid.Uint64().Draw(t, "sequence")
 			if e.Kind == Gap {
 				e.GapStart = rapid.Uint64().Draw(t, "start")
 			}
 		}
 		if rapid.Bool().Draw(t, "addressed") {
-			e.ReplicateTo = rapid.SliceOfN(rapid.String(), 1, 3).Draw(t, "audience")
+			e.ReplicateTo = rapid.SliceOfN(rapid.String(), 1, 3).Draw(t, "replicateTo")
 		}
 		e.Producer = rapid.String().Draw(t, "producer")
 		if e.Producer != "" {
@@ -184,7 +184,7 @@ func TestCopiesAreTakenOnceAndInOrder(t *testing.T) {
 		nil, ErrDuplicate, nil, ErrOutOfOrder, ErrOutOfOrder)
 	wantOutcomes(t, appendAll(l, copied(Message, 3), gap, Entry{Local: true}, Entry{}, copied(Placeholder, 10)), nil, nil, nil, nil, nil)
 	if cursor.Backlog() != 4 {
-		t.Errorf("the backlog is %d: stubs and gaps must not count", cursor.Backlog())
+		t.Errorf("the backlog is %d: placeholders and gaps must not count", cursor.Backlog())
 	}
 
 	crash(l)

@@ -87,7 +87,7 @@ func (s *Service) AbandonCopies(ctx context.Context, id int64) error {
 	return s.ledgers.AbandonCopies(ctx, id)
 }
 
-// ReplaceBlob stores a document of a shelf again, if no sound copy of it is left.
+// ReplaceBlob stores a blob again, if no sound copy of it is left.
 func (s *Service) ReplaceBlob(ctx context.Context, id int64, blob []byte) error {
 	loss, err := s.ledgers.Loss(ctx, id)
 	if err != nil || len(loss.Entries) == 0 {

@@ -6,10 +6,10 @@ import (
 	"github.com/geminga-mq/geminga/cluster"
 )
 
-// A fleeting log has a record, but no ledgers. It confirms an entry at once, and holds it only as long as
+// A non-persistent log has a record, but no ledgers. It confirms an entry at once, and holds it only as long as
 // the node's cache does. Its one segment stands for no ledger, and its cursors must not be durable.
 
-// startNonPersistent numbers the segment so that positions grow from one opening of the log to the next.
+// startNonPersistent gives the segment a ledger id such that positions grow from one opening of the log to the next.
 func (l *Log) startNonPersistent(ctx context.Context) error {
 	revision, err := l.records.commit(ctx, cluster.Change{})
 	l.nonPersistent, l.chain.segments = true, []*segment{{Ledger: revision}}
@@ -31,7 +31,7 @@ func (l *Log) appendNonPersistentAndUnlock(p *pendingAppend) {
 	l.runCallbacksAndUnlock()
 }
 
-// uncache drops the entries below an index from memory. A fleeting log has then lost them. l.mu is held.
+// uncache drops the entries below an index from memory. A non-persistent log has then lost them. l.mu is held.
 func (l *Log) uncache(below int64) {
 	l.tail.dropBelow(below)
 	if l.nonPersistent && below > l.chain.first {
@@ -46,7 +46,7 @@ func (l *Log) uncache(below int64) {
 	}
 }
 
-// Missed returns how many entries a fleeting log has lost that the cursor had not acked.
+// Missed returns how many entries a non-persistent log has lost that the cursor had not acked.
 func (c *Cursor) Missed() int64 {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -20,7 +20,7 @@ type OriginState struct {
 	// Confirmed says that it may. It outlasts the log's closing only for a node that was running by then:
 	// the region's folders cannot have been put back under that one.
 	Confirmed bool `json:"confirmed,omitempty"`
-	// Unchecked, unless nil, is the mark from which the log has gone on without word from its peers.
+	// Unchecked, unless nil, is the mark from which the log has gone on without an answer from its peers.
 	// No higher number has been sent to any of them.
 	Unchecked *uint64 `json:"unchecked,omitempty"`
 	// Reused, unless nil, is the last run of numbers that was found to have been given out twice.
@@ -130,7 +130,7 @@ func (l *Log) ConfirmOrigin(ctx context.Context) error {
 	return l.changeOrigin(ctx, func(h *headRecord) { h.Confirmed, h.Unchecked = true, nil })
 }
 
-// ExtendUnchecked records that the log goes on under its present origin without word from its peers.
+// ExtendUnchecked records that the log goes on under its present origin without an answer from its peers.
 func (l *Log) ExtendUnchecked(ctx context.Context) error {
 	if l.OriginState().Unchecked != nil {
 		l.confirmInMemory()

@@ -58,7 +58,7 @@ func (s *Service) Orphans(ctx context.Context) (Orphans, error) {
 		}
 	}
 	for id, key := range referrers {
-		// Loose ledgers alone are deleted before the record that names them.
+		// Unreferenced ledgers alone are deleted before the record that names them.
 		if listed[id] || strings.HasPrefix(key, unreferencedPrefix) || !gone(id) {
 			continue
 		}
@@ -91,7 +91,7 @@ func (s *Service) Orphans(ctx context.Context) (Orphans, error) {
 // referrers returns the key of a record that refers to each ledger.
 func (s *Service) referrers(ctx context.Context) (map[int64]string, error) {
 	keys := map[int64]string{}
-	// A document's ledger is loose, then shelved, then loose again. In this order, no listing misses it.
+	// A blob's ledger is unreferenced, then in a set, then unreferenced again. In this order, no listing misses it.
 	for _, prefix := range []string{partsPrefix, unreferencedPrefix, blobSetPrefix, unreferencedPrefix} {
 		records, err := s.node.Store().List(ctx, prefix)
 		if err != nil {
@@ -123,7 +123,7 @@ func (s *Service) referrers(ctx context.Context) (map[int64]string, error) {
 	return keys, err
 }
 
-// referredBy returns the ledgers of a log's part, of a shelf, or of a record of loose ones.
+// referredBy returns the ledgers that a record names: a log's part, a blob set, or a list of unreferenced ledgers.
 func referredBy(record cluster.Record) (ids []int64, err error) {
 	_, part, _ := strings.Cut(strings.TrimPrefix(record.Key, partsPrefix), "/")
 	switch {

@@ -23,7 +23,7 @@ func FirstOrigin(origin Origin) OwnOrigins { return OwnOrigins{{origin, math.Max
 // Current returns the origin of the entries that producers append.
 func (own OwnOrigins) Current() Origin { return own[len(own)-1].Origin }
 
-// Replaced returns the list after the present origin has ended at a number, and another life has begun.
+// Replaced returns the list after the present origin has ended at a number, and another incarnation has begun.
 func (own OwnOrigins) Replaced(last, incarnation uint64) OwnOrigins {
 	next, present := slices.Clone(own[:len(own)-1]), own.Current()
 	if last > 0 {

@@ -10,13 +10,14 @@ import (
 	"github.com/geminga-mq/geminga/internal/stored"
 )
 
-// Peer is what another region last said of its copy of a log. It is all the state
-// that replication needs: it says what to send next and what may be trimmed.
+// Peer is what another region last reported of its copy of a log. It is all the state that replication needs: it says
+// what to send next and what may be trimmed.
 type Peer struct {
-	// Incarnation is that of the region's origin, or zero if the region has never been heard.
+	// Incarnation is that of the region's origin, or zero if the region has never reported.
 	Incarnation uint64
 	Marks       Marks
-	// LocalReplicationList, unless nil, names all the regions that may get the entries which start in this one.
+	// LocalReplicationList is the replication list that the region has set for its own copy of the topic, or nil.
+	// Entries that start in that region may go only to the regions on it, whoever forwards them.
 	LocalReplicationList []string
 	// Holdings is nil unless the region has told them, which version 1 does not.
 	Holdings *Holdings
@@ -44,7 +45,7 @@ func (ps Peers) RegionsHolding(origin Origin) (regions []string) {
 	return regions
 }
 
-// Holds reports whether a region is known to hold all that it is owed up to some marks.
+// Holds reports whether a region is known to hold all that should be replicated to it, up to some marks.
 func (ps Peers) Holds(region string, marks Marks) bool {
 	for origin, mark := range marks {
 		if ps[region].Marks[origin] < mark && ps.ShouldReplicate(region, origin) {
@@ -79,12 +80,12 @@ func readPeers(fields *stored.Fields) Peers {
 
 // peerState is the part of a Log that knows of other regions.
 type peerState struct {
-	// peerRegions names the peers. heard may have other regions too.
+	// peerRegions names the peers. peerReports may have other regions too.
 	peerRegions []string
 	peerReports Peers
-	// unsavedPeers has the regions whose word has changed since the snapshot, and when it last did.
+	// unsavedPeers has the regions whose report has changed since the snapshot, and when it last did.
 	unsavedPeers map[string]time.Time
-	// replicationSkippedBelow is the index below which peers have no claim.
+	// replicationSkippedBelow is the index below which entries are not kept or sent for peers.
 	replicationSkippedBelow int64
 }
 
@@ -148,7 +149,7 @@ func (l *Log) shouldReplicate(region string, origin Origin) bool {
 	return l.peerReports.ShouldReplicate(region, origin) && l.OriginLists().Allow(region, origin)
 }
 
-// peerHolds reports whether a region is known to hold all that it is owed up to some marks. l.mu is held.
+// peerHolds is Peers.Holds, within the log's OriginLists. l.mu is held.
 func (l *Log) peerHolds(region string, marks Marks) bool {
 	return l.peerReports.Holds(region, l.OriginLists().Narrow(region, marks))
 }
@@ -182,7 +183,7 @@ func (l *Log) Marks() Marks {
 	return maps.Clone(l.summary.marks)
 }
 
-// GapEnds returns the end of each origin's last gap. The log has passed over no number above it.
+// GapEnds returns the last sequence number of each origin's last gap.
 func (l *Log) GapEnds() Marks {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -3,7 +3,7 @@ package storage
 import "math"
 
 // Stock consumers drop a message whose id is lower than one they have acked or sought, and two regions' positions have
-// no order. So where clients are shown positions, a ledger's id has a count of failovers in the bits above it.
+// no order. So where clients are shown positions, the bits above a ledger's id hold an epoch, which counts failovers.
 const epochShift = 53
 
 // PortableBit is set in both halves of a portable message id, which is no position: only the broker can read it.
@@ -14,16 +14,17 @@ func (p Position) Portable() bool {
 	return p.Ledger >= PortableBit && p.Entry >= PortableBit && p.Ledger != math.MaxInt64
 }
 
-// WithEpoch returns the position as a client is to see it after so many moves.
-func (p Position) WithEpoch(count int) Position {
+// WithEpoch returns the position as a client is to see it in a failover epoch.
+func (p Position) WithEpoch(epoch int) Position {
 	if p.Ledger >= 0 && !p.Portable() {
-		p.Ledger |= int64(count) << epochShift
+		p.Ledger |= int64(epoch) << epochShift
 	}
 	return p
 }
 
-// SplitEpoch takes apart a position that a client has sent. The two ends of a log and portable ids have no count.
-func (p Position) SplitEpoch() (plain Position, count int) {
+// SplitEpoch undoes WithEpoch for a position that a client has sent. The two ends of a log and portable ids have no
+// epoch.
+func (p Position) SplitEpoch() (plain Position, epoch int) {
 	if p.Ledger < 0 || p.Ledger == math.MaxInt64 || p.Portable() {
 		return p, 0
 	}

@@ -8,8 +8,8 @@ import (
 	"github.com/geminga-mq/geminga/internal/stored"
 )
 
-// ProducerHistory is where a producer name last ran, as far as a log knows. Publish times decide, and not the order in
-// which entries arrived: a region that returns brings old ones.
+// ProducerHistory says in which region a producer name last published, as far as a log knows. Publish times decide,
+// and not the order in which entries arrived, because a region that returns brings old ones.
 type ProducerHistory struct {
 	// Published is the latest publish time that StoredIDs stands for, or zero.
 	Published int64
@@ -18,7 +18,7 @@ type ProducerHistory struct {
 	Inherited, HandedOver bool
 	// Copies says that the log has taken entries of the name from other regions, and Elsewhere that one is the latest.
 	Copies, Elsewhere bool
-	// Overruled says that StoredIDs has been set by a note, so that it may leave out messages which the log holds.
+	// Overruled says that StoredIDs has been set by a SequenceResetEntry, so that it may leave out messages which the log holds.
 	Overruled bool
 	// Resumes says that a producer is to go on from LastID, which is another region's, and not from StoredIDs.
 	Resumes bool
@@ -30,14 +30,15 @@ type ProducerHistory struct {
 // SequenceResetEntry returns an entry that holds no message and sets a name's sequence ids, even to lower ones. last is the last that
 // a SEND showed and highest the highest, or both are -1. published, unless zero, is the publish time of their message.
 func SequenceResetEntry(name string, last, highest, published int64) Entry {
-	note := Entry{Kind: ControlEntry, Local: true, Producer: name, ProducerFirst: highest, ProducerLast: last}
+	entry := Entry{Kind: ControlEntry, Local: true, Producer: name, ProducerFirst: highest, ProducerLast: last}
 	if published != 0 {
-		note.Data = stored.AppendInt(nil, published)
+		entry.Data = stored.AppendInt(nil, published)
 	}
-	return note
+	return entry
 }
 
-// TrackProducerRuns says whether the log's producers may also run in other regions. They may until it is called, and once it has peers.
+// TrackProducerRuns says whether the log's producers may also publish in other regions, so that it must remember their
+// runs. It does so until it is told otherwise, and again once it has peers.
 func (l *Log) TrackProducerRuns(follow bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -150,7 +151,7 @@ func (l *Log) RecordExplicitIDs(ctx context.Context, name string) error {
 	})
 }
 
-// PublishTimes returns the Published of each name in Produced.
+// PublishTimes returns the Published of each name in LastSequenceIDs.
 func (l *Log) PublishTimes() map[string]int64 {
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -17,7 +17,8 @@ const (
 	concurrentMillis = 60_000
 )
 
-// producerRun is the entries of one producer name and one origin, until their sequence ids go down or the producer has been elsewhere.
+// producerRun is a stretch of the entries of one producer name and one origin, in which the sequence ids rise. A new
+// one begins when the ids go down, or the producer has published in another region meanwhile.
 type producerRun struct {
 	// origin is zero for local entries. own says that the entries started in this log.
 	origin Origin
@@ -36,7 +37,8 @@ type producerRun struct {
 	// The others are not saved. highest is the highest id in the last entry, if highestKnown.
 	highest      int64
 	highestKnown bool
-	// conflictingOrigin is an origin that has used its ids for other messages, or ids that lie between them, and rivalSeen when that was last seen.
+	// conflictingOrigin has used the run's ids for other messages, or ids that lie between them. conflictSeen is when
+	// that was last seen.
 	conflictingOrigin Origin
 	conflictSeen      time.Time
 	// misses counts the entries in a row that were searched for in it in vain.
@@ -54,7 +56,7 @@ type nameRuns struct {
 	runs []*producerRun
 	// explicit says that the name's application has been seen to choose its sequence ids.
 	explicit bool
-	// resetTime is the Time of the last SequenceNote, and notedPublished the publish time in it, or zero.
+	// resetTime is the Time of the last SequenceResetEntry, and resetPublished the publish time in it, or zero.
 	resetTime, resetPublished int64
 	// lastUnreplicated is when the name last had an entry that some peer lacked, in Unix milliseconds. It is not saved.
 	lastUnreplicated int64
@@ -165,11 +167,11 @@ func (t *producerRuns) forgetOldest(count int) {
 	}
 }
 
-// sweep forgets the names that have long been silent. One with an entry from the index owed on is kept:
-// the peer that lacks it may return with the same messages.
-func (t *producerRuns) sweep(now time.Time, owed int64) {
+// sweep forgets the names that have long been silent. It keeps one that has an entry from firstUnreplicated on,
+// because the peer that lacks the entry may return with the same messages.
+func (t *producerRuns) sweep(now time.Time, firstUnreplicated int64) {
 	maps.DeleteFunc(t.names, func(_ string, n *nameRuns) bool {
-		if slices.ContainsFunc(n.runs, func(r *producerRun) bool { return r.last >= owed }) {
+		if slices.ContainsFunc(n.runs, func(r *producerRun) bool { return r.last >= firstUnreplicated }) {
 			n.lastUnreplicated = now.UnixMilli()
 		}
 		return now.Sub(time.UnixMilli(n.active())) > producerRetention
@@ -186,8 +188,8 @@ const (
 
 // encode returns a snapshot's section, which is empty if there are no names.
 //
-//	name:  text | u8 explicit | noted | its publish time | list of runs
-//	run:   region | u64 life | u8 flags | first | last | first id | last id | lowest | time | earliest | latest | resent
+//	name:  text | u8 explicit | time of the last reset | its publish time | list of runs
+//	run:   region | u64 incarnation | u8 flags | first | last | first id | last id | lowest | time | earliest | latest | resent
 func (t *producerRuns) encode() (dst []byte) {
 	for name, n := range t.names {
 		dst = append(stored.AppendBytes(dst, name), flagIf(n.explicit, 1))

@@ -21,7 +21,7 @@ func (r Rank) Compare(other Rank) int {
 	return cmp.Or(cmp.Compare(r.Stamp, other.Stamp), r.Origin.Compare(other.Origin))
 }
 
-// Compare orders origins by name and life, which says nothing about their age.
+// Compare orders origins by region and incarnation, which says nothing about their age.
 func (o Origin) Compare(other Origin) int {
 	return cmp.Or(cmp.Compare(o.Region, other.Region), cmp.Compare(o.Incarnation, other.Incarnation))
 }
@@ -44,7 +44,7 @@ func (c *Clock) Receive(e *Entry, now time.Time) (late bool) {
 	return e.Rank() != c.highest
 }
 
-// Observe takes note of an entry that the log holds.
+// Observe advances the clock to an entry that the log holds.
 func (c *Clock) Observe(e *Entry) {
 	if rank := e.Rank(); e.Stamp != 0 && rank.Compare(c.highest) > 0 {
 		c.highest = rank

@@ -22,14 +22,14 @@ func newReadLimiter(limit int64) readLimiter {
 
 // acquire waits for room to read from a ledger. A read returns its first entry whatever the size, and
 // only the ledger's average tells what that may be.
-func (g readLimiter) acquire(ctx context.Context, s *segment, maxBytes int) (leave func(), err error) {
-	size := min(memory.Weight(max(min(int64(maxBytes), s.Bytes), s.Bytes/max(s.Entries, 1))), g.limit)
-	if err := g.free.Acquire(ctx, size); err != nil {
+func (r readLimiter) acquire(ctx context.Context, s *segment, maxBytes int) (leave func(), err error) {
+	size := min(memory.Weight(max(min(int64(maxBytes), s.Bytes), s.Bytes/max(s.Entries, 1))), r.limit)
+	if err := r.free.Acquire(ctx, size); err != nil {
 		return nil, err
 	}
-	return func() { g.free.Release(size) }, nil
+	return func() { r.free.Release(size) }, nil
 }
 
-func (g readLimiter) acquireBackground(ctx context.Context) (leave func(), err error) {
-	return func() { g.background.Release(1) }, g.background.Acquire(ctx, 1)
+func (r readLimiter) acquireBackground(ctx context.Context) (leave func(), err error) {
+	return func() { r.background.Release(1) }, r.background.Acquire(ctx, 1)
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/geminga-mq/geminga/internal/stored"
 )
 
-// A log's metadata is a head, and a part for each segment and journal:
+// A log's metadata is a head, and a part for each segment and state log:
 //
 //	logs/<name>
 //	log-parts/<escaped name>/segment/<ledger id>

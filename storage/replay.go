@@ -17,9 +17,10 @@ type replay struct {
 	log *Log
 	// rebuilding says that the snapshot is lost, and marksKnown that the marks have been learnt since.
 	rebuilding, marksKnown bool
-	// metLoss says that the summary now rests on more than the log can tell again.
+	// metLoss says that lost entries were met. Another replay might not give the same summary, so it has to be saved.
 	metLoss bool
-	// renew says that the origin may have given numbers of which no trace is left.
+	// renew says that the origin may have given out sequence numbers of which no trace is left, so it must be
+	// replaced.
 	renew bool
 }
 
@@ -178,14 +179,14 @@ func (r *replay) forgetPartialAcks(ctx context.Context, run []Entry, unknown []i
 	return nil
 }
 
-// recordGap records that the log has gone past a number of an origin without holding its message.
+// recordGap records that the log has gone past a sequence number of an origin without holding its message.
 func (s *summary) recordGap(origin Origin, number uint64, own Origin) {
 	if number > s.marks[origin] {
 		s.marks[origin] = number
 		s.sequenceIndex.add(&Entry{Kind: Gap, Origin: origin, Sequence: number})
 	}
-	if line := s.sequenceIndex.forOrigin(origin); line != nil {
-		line.lastWithoutMessage = max(line.lastWithoutMessage, number)
+	if entries := s.sequenceIndex.forOrigin(origin); entries != nil {
+		entries.lastWithoutMessage = max(entries.lastWithoutMessage, number)
 	}
 	if origin != own {
 		s.gapEnds[origin] = max(s.gapEnds[origin], number)
@@ -211,7 +212,7 @@ type missingSequences struct {
 	from, to    int
 }
 
-// number reports whether it has given each entry the only number that it can have had. Passed has
+// number reports whether it has given each entry the only number that it can have had. passed has
 // numbers that fit nowhere, since they were in a gap.
 func (n sequenceInference) number() (exact bool, passed Marks) {
 	marks, since := Marks{}, map[Origin]int{}

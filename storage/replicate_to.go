@@ -15,11 +15,12 @@ import (
 const (
 	// Producers choose the names on a message's replication list. One beyond these bounds counts as not listed.
 	maxListedRegions, maxListedName = 256, 256
-	// blockSpan is how many indexes have one measure.
+	// blockSpan is how many consecutive indexes share one messageStats.
 	blockSpan = 256
 )
 
-// replicateToIndex is the part of a summary that says which messages are not for every region.
+// replicateToIndex is the part of a summary that says which messages are not for every region. With it, the log can
+// tell what a peer will never get without reading an entry.
 type replicateToIndex struct {
 	// restricted has the indexes of the messages that are local or have a replication list, or is nil.
 	restricted *roaring64.Bitmap
@@ -28,12 +29,13 @@ type replicateToIndex struct {
 	// knownFrom is the index from which these are complete. A snapshot of version 1 lacks them.
 	knownFrom int64
 
-	// blockStats measures the restricted messages of each block from writtenFrom on, so that they need not be read. It is not saved.
+	// blockStats counts the restricted messages of each block from blockStatsFrom on, so that they need not be read.
+	// It is not saved.
 	blockStats     map[int64]messageStats
 	blockStatsFrom int64
 }
 
-// messageStats describes some messages.
+// messageStats counts some entries, their messages and their bytes.
 type messageStats struct {
 	Tally
 	entries int
@@ -52,103 +54,103 @@ func (m messageStats) plus(more messageStats) messageStats {
 	}
 }
 
-func (a *replicateToIndex) add(e *Entry) {
+func (x *replicateToIndex) add(e *Entry) {
 	if !e.HasMessages() || !e.Local && e.ReplicateTo == nil {
 		return
 	}
-	if a.restricted == nil {
-		a.restricted, a.listed = roaring64.New(), map[string]*roaring64.Bitmap{}
+	if x.restricted == nil {
+		x.restricted, x.listed = roaring64.New(), map[string]*roaring64.Bitmap{}
 	}
-	a.restricted.Add(uint64(e.Index))
+	x.restricted.Add(uint64(e.Index))
 	if !e.Local {
-		a.list(e.Origin.Region, e.Index)
+		x.list(e.Origin.Region, e.Index)
 		for _, region := range e.ReplicateTo {
-			a.list(region, e.Index)
+			x.list(region, e.Index)
 		}
 	}
-	if block := e.Index / blockSpan; block*blockSpan >= a.blockStatsFrom {
-		if a.blockStats == nil {
-			a.blockStats = map[int64]messageStats{}
+	if block := e.Index / blockSpan; block*blockSpan >= x.blockStatsFrom {
+		if x.blockStats == nil {
+			x.blockStats = map[int64]messageStats{}
 		}
-		a.blockStats[block] = a.blockStats[block].plus(statsOf(e))
+		x.blockStats[block] = x.blockStats[block].plus(statsOf(e))
 	}
 }
 
-func (a *replicateToIndex) list(region string, index int64) {
-	if a.listed[region] == nil {
-		if len(a.listed) == maxListedRegions || len(region) > maxListedName {
+func (x *replicateToIndex) list(region string, index int64) {
+	if x.listed[region] == nil {
+		if len(x.listed) == maxListedRegions || len(region) > maxListedName {
 			return
 		}
-		a.listed[region] = roaring64.New()
+		x.listed[region] = roaring64.New()
 	}
-	a.listed[region].Add(uint64(index))
+	x.listed[region].Add(uint64(index))
 }
 
 // withheld returns the messages that a region is not to have.
-func (a *replicateToIndex) withheld(region string) *roaring64.Bitmap {
+func (x *replicateToIndex) withheld(region string) *roaring64.Bitmap {
 	switch {
-	case a.restricted == nil:
+	case x.restricted == nil:
 		return roaring64.New()
-	case a.listed[region] == nil:
-		return a.restricted.Clone()
+	case x.listed[region] == nil:
+		return x.restricted.Clone()
 	}
-	return roaring64.AndNot(a.restricted, a.listed[region])
+	return roaring64.AndNot(x.restricted, x.listed[region])
 }
 
-func (a *replicateToIndex) forget(first int64) {
-	if a.restricted == nil {
+func (x *replicateToIndex) forget(first int64) {
+	if x.restricted == nil {
 		return
 	}
-	a.restricted.RemoveRange(0, uint64(first))
-	maps.DeleteFunc(a.listed, func(_ string, indexes *roaring64.Bitmap) bool {
+	x.restricted.RemoveRange(0, uint64(first))
+	maps.DeleteFunc(x.listed, func(_ string, indexes *roaring64.Bitmap) bool {
 		indexes.RemoveRange(0, uint64(first))
 		return indexes.IsEmpty()
 	})
-	maps.DeleteFunc(a.blockStats, func(block int64, _ messageStats) bool { return block < first/blockSpan })
+	maps.DeleteFunc(x.blockStats, func(block int64, _ messageStats) bool { return block < first/blockSpan })
 }
 
-func (a *replicateToIndex) bytes() int64 {
-	if a.restricted == nil {
+func (x *replicateToIndex) bytes() int64 {
+	if x.restricted == nil {
 		return 0
 	}
 	const perBlock = 64
-	size := a.restricted.GetSizeInBytes()
-	for _, indexes := range a.listed {
+	size := x.restricted.GetSizeInBytes()
+	for _, indexes := range x.listed {
 		size += indexes.GetSizeInBytes()
 	}
-	return int64(size) + perBlock*int64(len(a.blockStats))
+	return int64(size) + perBlock*int64(len(x.blockStats))
 }
 
 // append encodes a snapshot's section: known from | unless there are none, bitmap of the restricted | to the end, region | bitmap.
-func (a *replicateToIndex) append(dst []byte) []byte {
-	dst = stored.AppendInt(dst, a.knownFrom)
-	if a.restricted == nil {
+func (x *replicateToIndex) append(dst []byte) []byte {
+	dst = stored.AppendInt(dst, x.knownFrom)
+	if x.restricted == nil {
 		return dst
 	}
-	dst = acks.AppendBitmap(dst, a.restricted)
-	for _, region := range slices.Sorted(maps.Keys(a.listed)) {
-		dst = acks.AppendBitmap(stored.AppendBytes(dst, region), a.listed[region])
+	dst = acks.AppendBitmap(dst, x.restricted)
+	for _, region := range slices.Sorted(maps.Keys(x.listed)) {
+		dst = acks.AppendBitmap(stored.AppendBytes(dst, region), x.listed[region])
 	}
 	return dst
 }
 
 // readReplicateToIndex reads the section of a snapshot that ends at an index. It may have none.
-func readReplicateToIndex(section []byte, end int64) (a replicateToIndex, err error) {
-	a.knownFrom, a.blockStatsFrom = end, end
+func readReplicateToIndex(section []byte, end int64) (x replicateToIndex, err error) {
+	x.knownFrom, x.blockStatsFrom = end, end
 	if len(section) == 0 {
-		return a, nil
+		return x, nil
 	}
 	fields := stored.Read(section)
-	a.knownFrom = fields.Int()
+	x.knownFrom = fields.Int()
 	if len(fields.Rest()) > 0 {
-		a.listed = map[string]*roaring64.Bitmap{}
-		a.restricted, err = acks.ReadBitmap(&fields)
+		x.listed = map[string]*roaring64.Bitmap{}
+		x.restricted, err = acks.ReadBitmap(&fields)
 	}
 	for err == nil && len(fields.Rest()) > 0 {
 		region := fields.Text()
-		a.listed[region], err = acks.ReadBitmap(&fields)
+		x.listed[region], err = acks.ReadBitmap(&fields)
 	}
-	return a, cmp.Or(err, fields.Err())
+	return x, cmp.Or(err, fields.Err())
 }
 
 // completeReplicateToIndex reads, newest first, the retained entries that a snapshot of version 1 covered.

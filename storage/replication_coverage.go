@@ -16,7 +16,8 @@ type ReplicationCoverage struct {
 	knownFrom int64
 }
 
-// missingOnPeer is the messages that a peer does not hold, and those of them that were meant for it and will never come.
+// missingOnPeer has all the messages that a peer does not hold. lost are those of them that were meant for it, and
+// that it has trimmed or recorded as a gap, so that they will not be sent again.
 type missingOnPeer struct{ all, lost *roaring64.Bitmap }
 
 // ReplicationCoverage compares the log with what its peers have last said.
@@ -26,7 +27,7 @@ func (l *Log) ReplicationCoverage() ReplicationCoverage {
 		l.mu.Unlock()
 		return ReplicationCoverage{}
 	}
-	v, heard, hidden, forfeited := l.sequenceView(), maps.Clone(l.peerReports), l.summary.hidden.Clone(), l.replicationSkippedBelow
+	v, reports, hidden, skippedBelow := l.sequenceView(), maps.Clone(l.peerReports), l.summary.hidden.Clone(), l.replicationSkippedBelow
 	v.first = l.retained()
 	withheld := make(map[string]*roaring64.Bitmap, len(l.peerRegions))
 	for _, region := range l.peerRegions {
@@ -40,7 +41,7 @@ func (l *Log) ReplicationCoverage() ReplicationCoverage {
 
 	own, reached, owed := l.Own(), uint64(0), roaring64.New()
 	for region, restricted := range withheld {
-		p := heard[region]
+		p := reports[region]
 		all, lost := v.beyond(p.heldMarks(region, v.sequenceIndex)), v.toIndexes(p.missing(v.sequenceIndex), v.first).Bitmap(v.first)
 		all.AndNot(hidden)
 		lost.AndNot(hidden)
@@ -55,7 +56,7 @@ func (l *Log) ReplicationCoverage() ReplicationCoverage {
 		e.unreplicated.AndNot(v.toIndexes(own.beyond(reached, v.sequenceIndex), v.first).Bitmap(v.first))
 	}
 	if !e.unreplicated.IsEmpty() {
-		owed.RemoveRange(0, uint64(forfeited))
+		owed.RemoveRange(0, uint64(skippedBelow))
 		e.unreplicated.And(roaring64.Or(owed, l.wanted(v.first, v.end)))
 	}
 	return e
@@ -86,8 +87,8 @@ func (p Peer) missing(n sequenceIndex) (numbers SequenceSet) {
 		return numbers
 	}
 	for _, s := range p.Holdings.Missing {
-		if l := n.forOrigin(s.Origin); l != nil && s.First <= l.mark {
-			numbers.Add(s.Origin, s.First, min(s.Last, l.mark))
+		if o := n.forOrigin(s.Origin); o != nil && s.First <= o.mark {
+			numbers.Add(s.Origin, s.First, min(s.Last, o.mark))
 		}
 	}
 	return numbers
@@ -98,10 +99,10 @@ func (p Peer) missing(n sequenceIndex) (numbers SequenceSet) {
 func (v sequenceView) beyond(marks Marks) *roaring64.Bitmap {
 	cut := v.first
 	for i := range v.sequenceIndex {
-		l, from := &v.sequenceIndex[i], cut
+		o, from := &v.sequenceIndex[i], cut
 		cut += int64(sort.Search(int(v.end-from), func(offset int) bool {
-			_, next := l.around(from + int64(offset))
-			return next > marks[l.origin]
+			_, next := o.around(from + int64(offset))
+			return next > marks[o.origin]
 		}))
 	}
 	var before SequenceSet

@@ -19,7 +19,7 @@ func holdsMessage(region string, p Peer, e *Entry) (holds, lost bool) {
 	return meant && !lost && e.Sequence <= p.Marks[e.Origin], lost
 }
 
-func TestExposureMatchesACountOfEveryEntry(t *testing.T) {
+func TestReplicationCoverageMatchesACountOfEveryEntry(t *testing.T) {
 	t.Parallel()
 	s := startService(t, Options{}, quickTiming)
 	regions, logs := []string{"east", "west"}, 0
@@ -39,14 +39,14 @@ func TestExposureMatchesACountOfEveryEntry(t *testing.T) {
 			for range rapid.IntRange(1, 6).Draw(rt, "runs") {
 				e := Entry{Count: rapid.Int32Range(1, 5).Draw(rt, "batch"), Data: []byte("data")}
 				e.ReplicateTo = rapid.SampledFrom([][]string{nil, nil, {"east"}, {"west"}, {"north"}}).Draw(rt, "list")
-				kind := rapid.SampledFrom([]string{"own", "local", "copy", "stub", "gap"}).Draw(rt, "kind")
+				kind := rapid.SampledFrom([]string{"own", "local", "copy", "placeholder", "gap"}).Draw(rt, "kind")
 				for range rapid.SampledFrom([]int{1, 3, blockSpan}).Draw(rt, "run") {
 					switch kind {
 					case "local":
 						e.Local, e.ReplicateTo = true, nil
 					case "copy":
 						e.Origin, e.Sequence, next = former, next, next+1
-					case "stub":
+					case "placeholder":
 						e.Kind, e.Origin, e.Sequence, next = Placeholder, former, next, next+1
 					case "gap":
 						e.Kind, e.Origin, e.GapStart, e.Sequence, next = Gap, former, next, next+1, next+2

@@ -213,7 +213,7 @@ func (r *restorer) find(ctx context.Context, lost []lostEntry, fetch Fetch) (fou
 	return found
 }
 
-// asStoredHere gives an entry whose header is lost what only this log had noted in it, or what is safe in place of that.
+// asStoredHere gives an entry whose header is lost what only this log had set in it, or what is safe in place of that.
 func (r *restorer) asStoredHere(e Entry) Entry {
 	l := r.log
 	e.Late = e.Stamp != 0 && (e.Late || !l.StartedHere(&e))
@@ -356,12 +356,12 @@ func (n sequenceIndex) numberAt(index int64) (Origin, uint64) {
 func (l *Log) IndexAfter(origin Origin, number uint64) int64 {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	line, first := l.summary.sequenceIndex.forOrigin(origin), l.chain.first
-	if line == nil {
+	entries, first := l.summary.sequenceIndex.forOrigin(origin), l.chain.first
+	if entries == nil {
 		return l.chain.end
 	}
 	return first + int64(sort.Search(int(l.chain.end-first), func(i int) bool {
-		last, _ := line.around(first + int64(i) + 1)
+		last, _ := entries.around(first + int64(i) + 1)
 		return last > number
 	}))
 }

@@ -296,7 +296,7 @@ func (l *Log) saveIDsOfExpired(ctx context.Context, now time.Time) (below int64,
 }
 
 // HighestSequenceIDs returns the highest sequence id of each producer for which that is above
-// what Produced has. If ctx ends first, it leaves out those that have been silent for longest.
+// what LastSequenceIDs has. If ctx ends first, it leaves out those that have been silent for longest.
 func (l *Log) HighestSequenceIDs(ctx context.Context) map[string]int64 {
 	l.mu.Lock()
 	times := make(map[string]int64, len(l.summary.producers))

@@ -11,9 +11,9 @@ import (
 )
 
 const (
-	// extentSpan is how many indexes a piece with a bitmap covers.
+	// extentSpan is how many indexes an extent with a bitmap covers.
 	extentSpan = 1024
-	// replayPerExtent spaces snapshots so that a long numbering adds at most an eighth to what is written.
+	// replayPerExtent spaces snapshots so that a long sequence index adds at most an eighth to what is written.
 	replayPerExtent = 8 * (extentSpan/8 + 16)
 	// maxSurvivorExtents bounds what is remembered of each origin's trimmed entries.
 	maxSurvivorExtents = 4096
@@ -22,7 +22,7 @@ const (
 // sequenceIndex maps a log's indexes to origins and numbers, and back, without reading an entry.
 //
 // An origin's entries lie in the order of their numbers, so it is enough to know which indexes are
-// that origin's. A log with one origin needs a single piece. One whose origins alternate needs about a
+// that origin's. A log with one origin needs a single extent. One whose origins alternate needs about a
 // bit for each entry and origin. An append costs an increment, and a lookup a binary search.
 type sequenceIndex []originIndex
 
@@ -30,14 +30,14 @@ type sequenceIndex []originIndex
 type originIndex struct {
 	origin Origin
 	mark   uint64
-	// lastWithoutMessage is the last number that came without its message, as a stub or in a gap.
+	// lastWithoutMessage is the last sequence number that came without its message, as a placeholder or in a gap.
 	lastWithoutMessage uint64
-	// Only last ever changes, so a copy of a line can share the others.
+	// Only last ever changes, so a copy can share the others.
 	extents []sequenceExtent
 	last    sequenceExtent
 }
 
-// sequenceExtent is some entries with consecutive numbers.
+// sequenceExtent is some entries of one origin with consecutive sequence numbers.
 type sequenceExtent struct {
 	index  int64  // of the first
 	number uint64 // of the first
@@ -47,22 +47,22 @@ type sequenceExtent struct {
 }
 
 func (n *sequenceIndex) add(e *Entry) {
-	l := n.forOrigin(e.Origin)
-	if l == nil {
+	o := n.forOrigin(e.Origin)
+	if o == nil {
 		*n = append(*n, originIndex{origin: e.Origin})
-		l = n.forOrigin(e.Origin)
+		o = n.forOrigin(e.Origin)
 	}
-	l.mark = e.Sequence
+	o.mark = e.Sequence
 	if e.Kind == Placeholder || e.Kind == Gap {
-		l.lastWithoutMessage = e.Sequence
+		o.lastWithoutMessage = e.Sequence
 	}
-	if e.Kind == Gap || l.last.extend(e.Index, e.Sequence) {
+	if e.Kind == Gap || o.last.extend(e.Index, e.Sequence) {
 		return
 	}
-	if l.last.count > 0 {
-		l.extents = append(l.extents, l.last)
+	if o.last.count > 0 {
+		o.extents = append(o.extents, o.last)
 	}
-	l.last = sequenceExtent{index: e.Index, number: e.Sequence, count: 1}
+	o.last = sequenceExtent{index: e.Index, number: e.Sequence, count: 1}
 }
 
 func (n sequenceIndex) forOrigin(origin Origin) *originIndex {
@@ -74,90 +74,90 @@ func (n sequenceIndex) forOrigin(origin Origin) *originIndex {
 	return nil
 }
 
-func (p *sequenceExtent) extend(index int64, number uint64) bool {
-	offset := index - p.index
+func (x *sequenceExtent) extend(index int64, number uint64) bool {
+	offset := index - x.index
 	switch {
-	case p.count == 0 || number != p.number+uint64(p.count):
+	case x.count == 0 || number != x.number+uint64(x.count):
 		return false
-	case p.bitmap == nil && offset == p.count:
+	case x.bitmap == nil && offset == x.count:
 	case offset >= extentSpan:
 		return false
 	default:
-		if p.bitmap == nil {
-			p.bitmap = new([extentSpan / 64]uint64)
-			for i := range p.count {
-				p.bitmap[i/64] |= 1 << (i % 64)
+		if x.bitmap == nil {
+			x.bitmap = new([extentSpan / 64]uint64)
+			for i := range x.count {
+				x.bitmap[i/64] |= 1 << (i % 64)
 			}
 		}
-		p.bitmap[offset/64] |= 1 << (offset % 64)
+		x.bitmap[offset/64] |= 1 << (offset % 64)
 	}
-	p.count++
+	x.count++
 	return true
 }
 
-// before returns how many of the piece's entries lie before an index.
-func (p *sequenceExtent) before(index int64) (count int64) {
-	offset := max(index-p.index, 0)
-	if p.bitmap == nil || offset >= extentSpan {
-		return min(offset, p.count)
+// before returns how many of the extent's entries lie before an index.
+func (x *sequenceExtent) before(index int64) (count int64) {
+	offset := max(index-x.index, 0)
+	if x.bitmap == nil || offset >= extentSpan {
+		return min(offset, x.count)
 	}
-	for _, word := range p.bitmap[:offset/64] {
+	for _, word := range x.bitmap[:offset/64] {
 		count += int64(bits.OnesCount64(word))
 	}
-	return count + int64(bits.OnesCount64(p.bitmap[offset/64]&(1<<(offset%64)-1)))
+	return count + int64(bits.OnesCount64(x.bitmap[offset/64]&(1<<(offset%64)-1)))
 }
 
-// ack adds to a set the indexes of the piece's entries, from the from-th up to the to-th.
-func (p *sequenceExtent) ack(set *acks.Set, from, to int64) {
-	if p.bitmap == nil {
-		set.AckRange(p.index+from, p.index+to)
+// ack adds to a set the indexes of the extent's entries, from the from-th up to the to-th.
+func (x *sequenceExtent) ack(set *acks.Set, from, to int64) {
+	if x.bitmap == nil {
+		set.AckRange(x.index+from, x.index+to)
 		return
 	}
 	seen := int64(0)
-	for i, word := range p.bitmap {
+	for i, word := range x.bitmap {
 		if count := int64(bits.OnesCount64(word)); seen+count <= from {
 			seen += count
 			continue
 		}
 		for ; word != 0 && seen < to; word, seen = word&(word-1), seen+1 {
-			if index := p.index + int64(64*i+bits.TrailingZeros64(word)); seen >= from {
+			if index := x.index + int64(64*i+bits.TrailingZeros64(word)); seen >= from {
 				set.AckRange(index, index+1)
 			}
 		}
 	}
 }
 
-func (l *originIndex) extent(i int) *sequenceExtent {
-	if i < len(l.extents) {
-		return &l.extents[i]
+func (o *originIndex) extent(i int) *sequenceExtent {
+	if i < len(o.extents) {
+		return &o.extents[i]
 	}
-	return &l.last
+	return &o.last
 }
 
 // around returns the number of the origin's last entry before an index, or 0, and that of its next.
 // With no next entry, that is the number which the next will have at least.
-func (l *originIndex) around(index int64) (before, next uint64) {
-	i := sort.Search(len(l.extents), func(i int) bool { return l.extent(i+1).index >= index })
-	p := l.extent(i)
-	count := p.before(index)
+func (o *originIndex) around(index int64) (before, next uint64) {
+	i := sort.Search(len(o.extents), func(i int) bool { return o.extent(i+1).index >= index })
+	x := o.extent(i)
+	count := x.before(index)
 	if count > 0 {
-		before = p.number + uint64(count) - 1
+		before = x.number + uint64(count) - 1
 	}
 	switch {
-	case count < p.count:
-		return before, p.number + uint64(count)
-	case i < len(l.extents):
-		return before, l.extent(i + 1).number
+	case count < x.count:
+		return before, x.number + uint64(count)
+	case i < len(o.extents):
+		return before, o.extent(i + 1).number
 	}
-	return before, l.mark + 1
+	return before, o.mark + 1
 }
 
 // ack adds to a set the indexes of the entries with numbers from one up to another.
-func (l *originIndex) ack(set *acks.Set, from, to int64) {
-	i := sort.Search(len(l.extents), func(i int) bool { return int64(l.extent(i+1).number) > from })
-	for ; i <= len(l.extents) && int64(l.extent(i).number) < to; i++ {
-		p := l.extent(i)
-		p.ack(set, max(from-int64(p.number), 0), min(to-int64(p.number), p.count))
+func (o *originIndex) ack(set *acks.Set, from, to int64) {
+	i := sort.Search(len(o.extents), func(i int) bool { return int64(o.extent(i+1).number) > from })
+	for ; i <= len(o.extents) && int64(o.extent(i).number) < to; i++ {
+		x := o.extent(i)
+		x.ack(set, max(from-int64(x.number), 0), min(to-int64(x.number), x.count))
 	}
 }
 
@@ -172,32 +172,33 @@ func (n sequenceIndex) extentCount() (count int64) {
 func (n sequenceIndex) snapshot() sequenceIndex {
 	n = slices.Clone(n)
 	for i := range n {
-		if places := n[i].last.bitmap; places != nil {
-			n[i].last.bitmap = new(*places)
+		if bitmap := n[i].last.bitmap; bitmap != nil {
+			n[i].last.bitmap = new(*bitmap)
 		}
 	}
 	return n
 }
 
-// forget drops pieces that lie before an index, but for the latest of those that span a survivor of compaction. c may be nil.
+// forget drops extents that lie before an index, but for the latest of those that span a survivor of compaction. c may be nil.
 func (n sequenceIndex) forget(first int64, c *compactedLedger) {
 	for i := range n {
-		l := &n[i]
-		count := sort.Search(len(l.extents), func(i int) bool { return l.extent(i+1).index > first })
+		o := &n[i]
+		count := sort.Search(len(o.extents), func(i int) bool { return o.extent(i+1).index > first })
 		var kept []sequenceExtent
 		for j := 0; j < count && c != nil; j++ {
-			if p := l.extents[j]; c.before(p.end()) > c.before(p.index) {
-				kept = append(kept, p)
+			if x := o.extents[j]; c.before(x.end()) > c.before(x.index) {
+				kept = append(kept, x)
 			}
 		}
 		kept = kept[max(len(kept)-maxSurvivorExtents, 0):]
 		if len(kept) < count {
-			l.extents = slices.Concat(kept, l.extents[count:])
+			o.extents = slices.Concat(kept, o.extents[count:])
 		}
 	}
 }
 
-// through returns, for each origin, the highest number that no entry from an index on has or is below.
+// through returns, for each origin, the sequence number just before that of its first entry from an index on. If it
+// has no such entry, that is its mark.
 func (n sequenceIndex) through(index int64) Marks {
 	marks := make(Marks, len(n))
 	for i := range n {
@@ -207,38 +208,38 @@ func (n sequenceIndex) through(index int64) Marks {
 	return marks
 }
 
-// toSequences translates the indexes of a set from first on, none of which may be a gap's.
+// toSequences translates the indexes of a set, from first on, to sequence numbers. None may be the index of a gap.
 func (n sequenceIndex) toSequences(indexes *acks.Set, first int64) (numbers SequenceSet) {
 	for i := range n {
-		l, set := &n[i], acks.From(firstSequence)
+		o, set := &n[i], acks.From(firstSequence)
 		for from, to := range indexes.Runs(first) {
-			_, next := l.around(from)
-			last, _ := l.around(to)
+			_, next := o.around(from)
+			last, _ := o.around(to)
 			set.AckRange(int64(next), int64(last)+1)
 		}
 		for index, remaining := range indexes.Partial() {
-			if last, _ := l.around(index + 1); index >= first {
-				if _, next := l.around(index); next == last {
+			if last, _ := o.around(index + 1); index >= first {
+				if _, next := o.around(index); next == last {
 					set.AckPart(int64(last), remaining)
 				}
 			}
 		}
-		numbers.put(l.origin, set)
+		numbers.put(o.origin, set)
 	}
 	return numbers
 }
 
-// toIndexes translates those of some numbers whose entries lie from first on.
+// toIndexes translates sequence numbers to indexes. It leaves out the entries before first.
 func (n sequenceIndex) toIndexes(numbers SequenceSet, first int64) *acks.Set {
 	indexes := acks.From(0)
 	for i := range n {
-		l, set := &n[i], numbers.of(n[i].origin)
-		_, lowest := l.around(first)
+		o, set := &n[i], numbers.of(n[i].origin)
+		_, lowest := o.around(first)
 		for from, to := range set.Runs(int64(lowest)) {
-			if from > int64(l.mark) {
+			if from > int64(o.mark) {
 				break
 			}
-			l.ack(indexes, from, to)
+			o.ack(indexes, from, to)
 		}
 	}
 	// Batches come last, since every long run is checked against those that there are.
@@ -255,25 +256,25 @@ func (n sequenceIndex) toIndexes(numbers SequenceSet, first int64) *acks.Set {
 	return indexes
 }
 
-// append encodes the numbering. Lists have their length before them.
+// append encodes the sequence index. Lists have their length before them.
 //
-//	line:   region | u64 life | mark | unseen | pieces
-//	piece:  index | number | count | size, 0 or 16 u64 of places
+//	origin:  region | u64 incarnation | mark | last without message | extents
+//	extent:  index | number | count | size, 0 or 16 u64 of bitmap
 func (n sequenceIndex) append(dst []byte) []byte {
 	dst = stored.AppendInt(dst, int64(len(n)))
 	for i := range n {
-		l := &n[i]
-		dst = binary.AppendUvarint(binary.AppendUvarint(l.origin.append(dst), l.mark), l.lastWithoutMessage)
-		dst = stored.AppendInt(dst, int64(len(l.extents)+1))
-		for i := range len(l.extents) + 1 {
-			p := l.extent(i)
-			dst = stored.AppendInt(binary.AppendUvarint(stored.AppendInt(dst, p.index), p.number), p.count)
-			if p.bitmap == nil {
+		o := &n[i]
+		dst = binary.AppendUvarint(binary.AppendUvarint(o.origin.append(dst), o.mark), o.lastWithoutMessage)
+		dst = stored.AppendInt(dst, int64(len(o.extents)+1))
+		for i := range len(o.extents) + 1 {
+			x := o.extent(i)
+			dst = stored.AppendInt(binary.AppendUvarint(stored.AppendInt(dst, x.index), x.number), x.count)
+			if x.bitmap == nil {
 				dst = append(dst, 0)
 				continue
 			}
 			dst = stored.AppendInt(dst, extentSpan/8)
-			for _, word := range p.bitmap {
+			for _, word := range x.bitmap {
 				dst = binary.BigEndian.AppendUint64(dst, word)
 			}
 		}
@@ -283,20 +284,20 @@ func (n sequenceIndex) append(dst []byte) []byte {
 
 func readSequenceIndex(fields *stored.Fields) (n sequenceIndex) {
 	for range fields.Count() {
-		l := originIndex{origin: readOrigin(fields), mark: fields.Uint(), lastWithoutMessage: fields.Uint()}
+		o := originIndex{origin: readOrigin(fields), mark: fields.Uint(), lastWithoutMessage: fields.Uint()}
 		for i := range fields.Count() {
 			if i > 0 {
-				l.extents = append(l.extents, l.last)
+				o.extents = append(o.extents, o.last)
 			}
-			l.last = sequenceExtent{index: fields.Int(), number: fields.Uint(), count: fields.Int()}
-			if places := fields.Bytes(); len(places) == extentSpan/8 {
-				l.last.bitmap = new([extentSpan / 64]uint64)
-				for i := range l.last.bitmap {
-					l.last.bitmap[i] = binary.BigEndian.Uint64(places[8*i:])
+			o.last = sequenceExtent{index: fields.Int(), number: fields.Uint(), count: fields.Int()}
+			if bitmap := fields.Bytes(); len(bitmap) == extentSpan/8 {
+				o.last.bitmap = new([extentSpan / 64]uint64)
+				for i := range o.last.bitmap {
+					o.last.bitmap[i] = binary.BigEndian.Uint64(bitmap[8*i:])
 				}
 			}
 		}
-		n = append(n, l)
+		n = append(n, o)
 	}
 	return n
 }

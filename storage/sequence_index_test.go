@@ -36,7 +36,7 @@ func drawLog(t *rapid.T) (entries []Entry, n sequenceIndex) {
 	return entries, n
 }
 
-func TestNumberingAgreesWithTheEntries(t *testing.T) {
+func TestSequenceIndexAgreesWithTheEntries(t *testing.T) {
 	t.Parallel()
 	rapid.Check(t, func(t *rapid.T) {
 		entries, n := drawLog(t)

@@ -26,11 +26,11 @@ func (l *Log) NumberedAt(index int64) (last Numbered, found bool) {
 
 func (n sequenceIndex) at(index int64) (last Numbered, found bool) {
 	for i := range n {
-		l := &n[i]
-		p := l.extent(sort.Search(len(l.extents), func(i int) bool { return l.extent(i+1).index > index }))
-		if count := p.before(index + 1); count > 0 {
-			if at := p.nth(count - 1); !found || at > last.Index {
-				last, found = Numbered{l.origin, p.number + uint64(count) - 1, at}, true
+		o := &n[i]
+		x := o.extent(sort.Search(len(o.extents), func(i int) bool { return o.extent(i+1).index > index }))
+		if count := x.before(index + 1); count > 0 {
+			if at := x.nth(count - 1); !found || at > last.Index {
+				last, found = Numbered{o.origin, x.number + uint64(count) - 1, at}, true
 			}
 		}
 	}
@@ -55,11 +55,11 @@ type Location struct {
 func (l *Log) FindNumber(origin Origin, number uint64) Location {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	line := l.summary.sequenceIndex.forOrigin(origin)
-	if line == nil {
+	entries := l.summary.sequenceIndex.forOrigin(origin)
+	if entries == nil {
 		return Location{Previous: -1, Next: l.chain.end}
 	}
-	at := line.locate(number, l.chain.first, l.chain.end)
+	at := entries.locate(number, l.chain.first, l.chain.end)
 	switch c := l.compacted.Load(); {
 	case !at.Exact:
 	case at.Next >= l.chain.first:
@@ -70,40 +70,40 @@ func (l *Log) FindNumber(origin Origin, number uint64) Location {
 	return at
 }
 
-func (l *originIndex) locate(number uint64, first, end int64) Location {
-	at := Location{Previous: -1, Next: end, Mark: l.mark}
-	if l.last.count == 0 {
+func (o *originIndex) locate(number uint64, first, end int64) Location {
+	at := Location{Previous: -1, Next: end, Mark: o.mark}
+	if o.last.count == 0 {
 		return at
 	}
-	i := sort.Search(len(l.extents)+1, func(i int) bool { p := l.extent(i); return p.number+uint64(p.count) > number })
+	i := sort.Search(len(o.extents)+1, func(i int) bool { x := o.extent(i); return x.number+uint64(x.count) > number })
 	if i > 0 {
-		p := l.extent(i - 1)
-		at.Previous = p.nth(p.count - 1)
+		x := o.extent(i - 1)
+		at.Previous = x.nth(x.count - 1)
 	}
-	if i > len(l.extents) {
+	if i > len(o.extents) {
 		return at
 	}
-	switch p := l.extent(i); {
-	case number >= p.number:
-		n := int64(number - p.number)
-		at.Next, at.Exact = p.nth(n), true
+	switch x := o.extent(i); {
+	case number >= x.number:
+		n := int64(number - x.number)
+		at.Next, at.Exact = x.nth(n), true
 		if n > 0 {
-			at.Previous = p.nth(n - 1)
+			at.Previous = x.nth(n - 1)
 		}
-	case i == 0 && p.index <= first:
-		at.Next = 0 // earlier pieces may have been forgotten, and compaction may have kept entries of those
+	case i == 0 && x.index <= first:
+		at.Next = 0 // earlier extents may have been forgotten, and compaction may have kept entries of those
 	default:
-		at.Next = p.index
+		at.Next = x.index
 	}
 	return at
 }
 
-// nth returns the index of one of the piece's entries, counting from zero.
-func (p *sequenceExtent) nth(n int64) int64 {
-	if p.bitmap == nil {
-		return p.index + n
+// nth returns the index of one of the extent's entries, counting from zero.
+func (x *sequenceExtent) nth(n int64) int64 {
+	if x.bitmap == nil {
+		return x.index + n
 	}
-	for i, word := range p.bitmap {
+	for i, word := range x.bitmap {
 		if count := int64(bits.OnesCount64(word)); n >= count {
 			n -= count
 			continue
@@ -111,13 +111,13 @@ func (p *sequenceExtent) nth(n int64) int64 {
 		for ; n > 0; n-- {
 			word &= word - 1
 		}
-		return p.index + int64(64*i+bits.TrailingZeros64(word))
+		return x.index + int64(64*i+bits.TrailingZeros64(word))
 	}
-	return p.index + extentSpan - 1 // only a damaged snapshot has fewer places than entries
+	return x.index + extentSpan - 1 // only a damaged snapshot has fewer places than entries
 }
 
-// end returns the index after the piece's last entry.
-func (p *sequenceExtent) end() int64 { return p.nth(p.count-1) + 1 }
+// end returns the index after the extent's last entry.
+func (x *sequenceExtent) end() int64 { return x.nth(x.count-1) + 1 }
 
 // LedgerTick is the time for which a ledger's number stands. A region's numbers only grow, and catch up with its clock at each start.
 const LedgerTick = ledger.ClockTick

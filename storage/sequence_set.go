@@ -161,7 +161,7 @@ func (n SequenceSet) Without(other SequenceSet, origin Origin, first, last uint6
 	return rest
 }
 
-// Append encodes the set as a list of: region | u64 life | size, the numbers as a cursor stores indexes.
+// Append encodes the set as a list of: region | u64 incarnation | size, the numbers as a cursor stores indexes.
 func (n SequenceSet) Append(dst []byte) []byte {
 	dst = stored.AppendInt(dst, int64(len(n.sets)))
 	for origin, set := range n.sets {

@@ -1,5 +1,3 @@
-// Package storage keeps topics' logs: chains of ledgers on the region's bookies,
-// with the cursors that read them. It knows nothing of what the entries hold.
 package storage
 
 import (

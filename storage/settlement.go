@@ -6,7 +6,8 @@ import "slices"
 // horizon on. A peer ranks all that it writes above what it holds. So an entry is settled once every peer holds
 // it, and whatever they held by then lies below the horizon or is known to rank higher.
 type Settlement struct {
-	// confirmed is how far all peers that are owed an origin hold it. It leaves out those that none is owed.
+	// confirmed is, for each origin, the lowest mark among the peers that it is replicated to. An origin that is
+	// replicated to none is left out.
 	confirmed Marks
 	// outstanding are the other origins of which this log or a peer has entries that are not below the horizon.
 	outstanding []Origin

@@ -38,8 +38,9 @@ const (
 	continues
 )
 
-// stateLog keeps a state of any size durable, as a whole and the changes since.
-// It is not safe for concurrent use.
+// stateLog keeps a state of any size durable, such as a cursor's acks or a log's snapshot. It stores a checkpoint of
+// the whole state, and appends changes to a ledger. A small checkpoint is kept in the metadata record itself. It is
+// not safe for concurrent use.
 type stateLog struct {
 	log    *Log
 	key    string
@@ -60,44 +61,44 @@ func (l *Log) newStateLog(part, cursor string) *stateLog {
 	return &stateLog{log: l, key: l.records.partKey(part), cursor: cursor}
 }
 
-// load recovers the journal's ledgers, and passes each write to apply.
-func (j *stateLog) load(ctx context.Context, record []byte, apply func(whole bool, data []byte) error) error {
-	if err := stateLogFormat.Unmarshal(record, &j.record); err != nil {
+// load recovers the state log's ledgers, and passes each write to apply.
+func (s *stateLog) load(ctx context.Context, record []byte, apply func(whole bool, data []byte) error) error {
+	if err := stateLogFormat.Unmarshal(record, &s.record); err != nil {
 		return err
 	}
-	if j.record.Inline != nil {
-		if err := apply(true, j.record.Inline); err != nil {
+	if s.record.Inline != nil {
+		if err := apply(true, s.record.Inline); err != nil {
 			return err
 		}
 	}
-	for _, id := range j.record.Ledgers {
-		if err := j.loadLedger(ctx, id, apply); err != nil {
-			return fmt.Errorf("cursor %s: %w", j.cursor, err)
+	for _, id := range s.record.Ledgers {
+		if err := s.loadLedger(ctx, id, apply); err != nil {
+			return fmt.Errorf("cursor %s: %w", s.cursor, err)
 		}
 	}
-	if j.lostEntries {
-		return j.log.addNotice(ctx, j.lossNotice())
+	if s.lostEntries {
+		return s.log.addNotice(ctx, s.lossNotice())
 	}
 	return nil
 }
 
-func (j *stateLog) lossNotice() string {
-	switch j {
-	case j.log.snapshotLog:
+func (s *stateLog) lossNotice() string {
+	switch s {
+	case s.log.snapshotLog:
 		return "its snapshot had no sound copy and is made again from its messages, so what only trimmed ones told of producers and other regions is lost"
-	case j.log.subscriptionTombstones.stateLog:
+	case s.log.subscriptionTombstones.stateLog:
 		return "its list of the replicated subscriptions that have ended had no sound copy, so another region may bring one back"
 	}
-	return fmt.Sprintf("some acks of subscription %q had no sound copy, so their messages are delivered again", j.cursor)
+	return fmt.Sprintf("some acks of subscription %q had no sound copy, so their messages are delivered again", s.cursor)
 }
 
-func (j *stateLog) loadLedger(ctx context.Context, id int64, apply func(whole bool, data []byte) error) error {
-	ledgers := j.log.service.ledgers
-	closed, err := ledgers.Recover(ctx, id, j.log.records.owner)
+func (s *stateLog) loadLedger(ctx context.Context, id int64, apply func(whole bool, data []byte) error) error {
+	ledgers := s.log.service.ledgers
+	closed, err := ledgers.Recover(ctx, id, s.log.records.owner)
 	if err != nil {
 		return err
 	}
-	j.lostEntries = j.lostEntries || closed.EndUnknown()
+	s.lostEntries = s.lostEntries || closed.EndUnknown()
 	var data []byte
 	// After a lost entry, there is no telling whether the next starts a write. Changes merge by union, so any may be left out.
 	midWrite := false
@@ -109,7 +110,7 @@ func (j *stateLog) loadLedger(ctx context.Context, id int64, apply func(whole bo
 			if !lost {
 				return err
 			}
-			next, data, midWrite, j.lostEntries = end, nil, true, true
+			next, data, midWrite, s.lostEntries = end, nil, true, true
 			continue
 		}
 		next += int64(len(entries))
@@ -140,47 +141,47 @@ func (j *stateLog) loadLedger(ctx context.Context, id int64, apply func(whole bo
 }
 
 // takesChanges reports whether the next write can be appendChanges.
-func (j *stateLog) takesChanges() bool {
-	return j.writer != nil && j.changeBudget > 0 && !j.log.service.bookieWatcher.ShouldRollOver(j.writer, j.log.placement())
+func (s *stateLog) takesChanges() bool {
+	return s.writer != nil && s.changeBudget > 0 && !s.log.service.bookieWatcher.ShouldRollOver(s.writer, s.log.placement())
 }
 
 // appendChanges returns once they are durable. If it fails, the next write must be whole.
-func (j *stateLog) appendChanges(ctx context.Context, changes []byte) error {
-	j.changeBudget -= len(changes) + 32
-	return j.write(ctx, 0, changes)
+func (s *stateLog) appendChanges(ctx context.Context, changes []byte) error {
+	s.changeBudget -= len(changes) + 32
+	return s.write(ctx, 0, changes)
 }
 
-// checkpoint replaces the state, and opens a new ledger for the changes to come.
-// When no ledger can be had, acks still go on, through the metadata store.
-func (j *stateLog) checkpoint(ctx context.Context, whole []byte) error {
-	err := j.checkpointToLedger(ctx, whole)
+// checkpoint replaces the state, and opens a new ledger for the changes to come. If no ledger can be made, it saves
+// the state in the metadata store, so that acks go on while bookies are down or full.
+func (s *stateLog) checkpoint(ctx context.Context, whole []byte) error {
+	err := s.checkpointToLedger(ctx, whole)
 	if err != nil && len(whole) <= largestInline {
-		return j.save(ctx, cluster.Change{}, stateLogRecord{Inline: whole})
+		return s.save(ctx, cluster.Change{}, stateLogRecord{Inline: whole})
 	}
 	return err
 }
 
-func (j *stateLog) checkpointToLedger(ctx context.Context, whole []byte) error {
-	j.stopWriting()
-	service := j.log.service
-	fresh, err := service.ledgers.Prepare(ctx, j.log.ledgerMetadata(j.cursor), j.log.placement(), true)
+func (s *stateLog) checkpointToLedger(ctx context.Context, whole []byte) error {
+	s.stopWriting()
+	service := s.log.service
+	fresh, err := service.ledgers.Prepare(ctx, s.log.ledgerMetadata(s.cursor), s.log.placement(), true)
 	if err != nil {
 		return err
 	}
 	// A large state is safe only once it is in the new ledger, and until then the old ones are needed.
-	before, after := j.record, stateLogRecord{Ledgers: []int64{fresh.ID}}
+	before, after := s.record, stateLogRecord{Ledgers: []int64{fresh.ID}}
 	first := stateLogRecord{Inline: whole, Ledgers: after.Ledgers}
 	if len(whole) > smallState {
 		first = stateLogRecord{Inline: before.Inline, Ledgers: slices.Concat(before.Ledgers, after.Ledgers)}
 	}
-	fresh.Revision, err = j.commit(ctx, fresh.Save(), first)
+	fresh.Revision, err = s.commit(ctx, fresh.Save(), first)
 	if err != nil {
 		return err
 	}
 
 	progress := make(chan struct{}, 1)
-	j.open, j.progress, j.written, j.changeBudget = fresh, progress, 0, max(minChanges, len(whole))
-	j.writer = service.ledgers.Write(fresh, true, func() {
+	s.open, s.progress, s.written, s.changeBudget = fresh, progress, 0, max(minChanges, len(whole))
+	s.writer = service.ledgers.Write(fresh, true, func() {
 		select {
 		case progress <- struct{}{}:
 		default:
@@ -189,34 +190,34 @@ func (j *stateLog) checkpointToLedger(ctx context.Context, whole []byte) error {
 	if len(whole) <= smallState {
 		return nil
 	}
-	if err := j.write(ctx, replacesAll, whole); err != nil {
-		_, _ = j.commit(ctx, cluster.Change{}, before) // if this fails, so does the log
+	if err := s.write(ctx, replacesAll, whole); err != nil {
+		_, _ = s.commit(ctx, cluster.Change{}, before) // if this fails, so does the log
 		return err
 	}
-	_, err = j.commit(ctx, cluster.Change{}, after)
+	_, err = s.commit(ctx, cluster.Change{}, after)
 	return err
 }
 
 // checkpointAndClose replaces the state, and leaves no ledger open.
-func (j *stateLog) checkpointAndClose(ctx context.Context, whole []byte) error {
+func (s *stateLog) checkpointAndClose(ctx context.Context, whole []byte) error {
 	if len(whole) <= smallState {
-		return j.save(ctx, cluster.Change{}, stateLogRecord{Inline: whole})
+		return s.save(ctx, cluster.Change{}, stateLogRecord{Inline: whole})
 	}
-	if err := j.checkpoint(ctx, whole); err != nil || j.writer == nil {
+	if err := s.checkpoint(ctx, whole); err != nil || s.writer == nil {
 		return err
 	}
-	return j.save(ctx, j.open.ClosedAt(j.writer.Stop()).Save(), j.record)
+	return s.save(ctx, s.open.ClosedAt(s.writer.Stop()).Save(), s.record)
 }
 
-// remove deletes the journal and its ledgers.
-func (j *stateLog) remove(ctx context.Context) error {
-	j.stopWriting()
-	_, err := j.log.records.commit(ctx, cluster.Change{Deletes: append(ledgerKeys(j.record.Ledgers), j.key)})
+// remove deletes the state log and its ledgers.
+func (s *stateLog) remove(ctx context.Context) error {
+	s.stopWriting()
+	_, err := s.log.records.commit(ctx, cluster.Change{Deletes: append(ledgerKeys(s.record.Ledgers), s.key)})
 	return err
 }
 
-func (j *stateLog) write(ctx context.Context, flags byte, data []byte) error {
-	for more := true; more; j.written++ {
+func (s *stateLog) write(ctx context.Context, flags byte, data []byte) error {
+	for more := true; more; s.written++ {
 		piece := data[:min(len(data), pieceSize)]
 		data = data[len(piece):]
 		header := []byte{byte(stateLogFormat.Version), flags}
@@ -224,50 +225,50 @@ func (j *stateLog) write(ctx context.Context, flags byte, data []byte) error {
 		if more {
 			header[1] |= continues
 		}
-		j.writer.Add(append(header, piece...))
+		s.writer.Add(append(header, piece...))
 	}
-	j.writer.Flush()
+	s.writer.Flush()
 	for {
-		confirmed, err := j.writer.Confirmed()
-		if confirmed.Entries == j.written {
+		confirmed, err := s.writer.Confirmed()
+		if confirmed.Entries == s.written {
 			return nil
 		}
 		if err == nil {
 			select {
-			case <-j.progress:
+			case <-s.progress:
 				continue
 			case <-ctx.Done():
 				err = ctx.Err()
 			}
 		}
-		j.stopWriting()
+		s.stopWriting()
 		return err
 	}
 }
 
-func (j *stateLog) stopWriting() {
-	if j.writer != nil {
-		j.writer.Stop()
-		j.writer = nil
+func (s *stateLog) stopWriting() {
+	if s.writer != nil {
+		s.writer.Stop()
+		s.writer = nil
 	}
 }
 
 // save is commit for a record that has no open ledger.
-func (j *stateLog) save(ctx context.Context, change cluster.Change, record stateLogRecord) error {
-	j.stopWriting()
-	_, err := j.commit(ctx, change, record)
+func (s *stateLog) save(ctx context.Context, change cluster.Change, record stateLogRecord) error {
+	s.stopWriting()
+	_, err := s.commit(ctx, change, record)
 	return err
 }
 
 // commit writes the record, and deletes the ledgers that it no longer names.
-// Their writer, which is this journal, has stopped, so they need no closing first.
-func (j *stateLog) commit(ctx context.Context, change cluster.Change, record stateLogRecord) (revision int64, err error) {
-	change.Puts = append(change.Puts, cluster.Record{Key: j.key, Value: stateLogFormat.Marshal(record)})
-	for _, id := range j.record.Ledgers {
+// Their writer, which is this state log, has stopped, so they need no closing first.
+func (s *stateLog) commit(ctx context.Context, change cluster.Change, record stateLogRecord) (revision int64, err error) {
+	change.Puts = append(change.Puts, cluster.Record{Key: s.key, Value: stateLogFormat.Marshal(record)})
+	for _, id := range s.record.Ledgers {
 		if !slices.Contains(record.Ledgers, id) {
 			change.Deletes = append(change.Deletes, ledger.Key(id))
 		}
 	}
-	j.record = record
-	return j.log.records.commit(ctx, change)
+	s.record = record
+	return s.log.records.commit(ctx, change)
 }

@@ -11,37 +11,38 @@ const (
 	subscriptionTombstonesCursor = "geminga.farewells"
 )
 
-// subscriptionTombstones is what companions leave behind when their cursors go.
+// subscriptionTombstones holds the tombstones of deleted replicated subscriptions, which keep another region from
+// bringing them back. The replicator saves them here because the cursor's own record is gone.
 type subscriptionTombstones struct {
 	mu       sync.Mutex // held while saving
 	stateLog *stateLog
 	data     []byte
 }
 
-// SubscriptionTombstones returns what SaveFarewells last stored.
+// SubscriptionTombstones returns what SaveSubscriptionTombstones last stored.
 func (l *Log) SubscriptionTombstones() []byte {
 	l.subscriptionTombstones.mu.Lock()
 	defer l.subscriptionTombstones.mu.Unlock()
 	return l.subscriptionTombstones.data
 }
 
-// SaveSubscriptionTombstones durably replaces what the log remembers for companions that have no cursor any more.
+// SaveSubscriptionTombstones durably replaces the tombstones. The log does not look into them.
 func (l *Log) SaveSubscriptionTombstones(ctx context.Context, data []byte) error {
 	return l.runTask(context.WithoutCancel(ctx), func(ctx context.Context) error {
-		f := &l.subscriptionTombstones
-		f.mu.Lock()
-		defer f.mu.Unlock()
-		err := f.stateLog.checkpointAndClose(ctx, data)
+		t := &l.subscriptionTombstones
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		err := t.stateLog.checkpointAndClose(ctx, data)
 		if err == nil {
-			f.data = data
+			t.data = data
 		}
 		return err
 	})
 }
 
-func (f *subscriptionTombstones) load(ctx context.Context, record []byte) error {
-	return f.stateLog.load(ctx, record, func(_ bool, data []byte) error {
-		f.data = data
+func (t *subscriptionTombstones) load(ctx context.Context, record []byte) error {
+	return t.stateLog.load(ctx, record, func(_ bool, data []byte) error {
+		t.data = data
 		return nil
 	})
 }

@@ -13,9 +13,8 @@ import (
 	"github.com/geminga-mq/geminga/storage/internal/schedule"
 )
 
-// summary is what follows from a log's entries up to end. It is saved now and
-// then as a snapshot, and brought up to date at open by replaying the entries
-// after that, so it cannot disagree with the log.
+// summary is the state that is derived from a log's entries up to end. It is saved now and then as a snapshot, and
+// brought up to date at open by replaying the entries after that, so it cannot disagree with the log.
 type summary struct {
 	end           int64
 	marks         Marks
@@ -79,20 +78,33 @@ func (s *summary) forget(first int64, survivors *compactedLedger, now time.Time)
 
 // encodeSnapshot writes a summary and what peers last reported. Lists have their length before them.
 //
-//	end | marks | skipped | producers (name, last, time) | numbering | schedule | bitmap of hidden | passed
-//	| own messages | own bytes | peers (region, life, marks, only) | sections
+//	end | marks | skipped | producers (name, last, time) | sequence index | schedule | bitmap of hidden | gap ends
+//	| own messages | own bytes | peers (region, incarnation, marks, local replication list) | sections
 //
-// Marks are a list of: region | u64 life | number.
+// Marks are a list of: region | u64 incarnation | number.
 func encodeSnapshot(s *summary, peers Peers) []byte {
-	data := s.skipped.append(s.marks.append(stored.AppendInt(nil, s.end)))
+	data := stored.AppendInt(nil, s.end)
+	data = s.marks.append(data)
+	data = s.skipped.append(data)
 	data, sequenceIDs := s.appendProducers(data)
-	data = s.gapEnds.append(acks.AppendBitmap(s.schedule.Append(s.sequenceIndex.append(data)), s.hidden))
-	data = peers.append(stored.AppendInt(stored.AppendInt(data, s.tally.Messages), s.tally.Bytes))
-	data = appendSection(appendSection(data, runsSection, s.runs.encode()), duplicateCopiesSection, s.duplicateCopies.encode())
-	if stamp := s.clock.highest.Stamp; stamp != 0 {
-		data = appendSection(data, clockSection, stored.AppendInt(s.clock.highest.Origin.append(stored.AppendInt(nil, stamp)), s.clock.lead))
+	data = s.sequenceIndex.append(data)
+	data = s.schedule.Append(data)
+	data = acks.AppendBitmap(data, s.hidden)
+	data = s.gapEnds.append(data)
+	data = stored.AppendInt(data, s.tally.Messages)
+	data = stored.AppendInt(data, s.tally.Bytes)
+	data = peers.append(data)
+
+	data = appendSection(data, runsSection, s.runs.encode())
+	data = appendSection(data, duplicateCopiesSection, s.duplicateCopies.encode())
+	if highest := s.clock.highest; highest.Stamp != 0 {
+		clock := stored.AppendInt(nil, highest.Stamp)
+		clock = highest.Origin.append(clock)
+		clock = stored.AppendInt(clock, s.clock.lead)
+		data = appendSection(data, clockSection, clock)
 	}
-	data = appendSection(appendSection(data, replicateToSection, s.replicateTo.append(nil)), holdingsSection, peers.appendHoldings(nil))
+	data = appendSection(data, replicateToSection, s.replicateTo.append(nil))
+	data = appendSection(data, holdingsSection, peers.appendHoldings(nil))
 	return appendSection(data, sequenceIDsSection, sequenceIDs)
 }
 
@@ -103,7 +115,9 @@ func decodeSnapshot(data []byte) (s summary, peers Peers, err error) {
 	s.sequenceIndex = readSequenceIndex(&fields)
 	s.schedule = schedule.Read(&fields)
 	s.hidden, err = acks.ReadBitmap(&fields)
-	s.gapEnds, s.tally, peers = readMarks(&fields), Tally{Messages: fields.Int(), Bytes: fields.Int()}, readPeers(&fields)
+	s.gapEnds = readMarks(&fields)
+	s.tally = Tally{Messages: fields.Int(), Bytes: fields.Int()}
+	peers = readPeers(&fields)
 	sections := readSections(&fields)
 	clock := stored.Read(sections[clockSection])
 	if stamp := clock.Int(); stamp != 0 {

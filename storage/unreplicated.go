@@ -11,11 +11,13 @@ import (
 const (
 	// measureWait is how long a caller waits for entries to be read.
 	measureWait = 250 * time.Millisecond
-	// After a wait in vain, none on the node waits for this long. A survey of many logs would otherwise wait for each.
+	// After a wait has timed out, no caller on the node waits for this long. Stats of many logs would otherwise wait
+	// for each.
 	measureBackoff = time.Second
 )
 
-// unreplicatedCounter counts the messages that are only in one log. It keeps a measure for each block, and reads only blocks that have changed.
+// unreplicatedCounter counts the messages that only this region holds. It keeps a count for each block of indexes, so
+// that it has to read only the blocks that have changed.
 type unreplicatedCounter struct {
 	mu sync.Mutex
 	// round is the one under way, or nil. Only its task uses the rest.
@@ -32,9 +34,11 @@ type countRound struct {
 	err   error
 }
 
-// Unreplicated measures the messages that losing the region would lose, but for the log's own entries that no peer has
-// reached, which lie between two Points. Oldest is in Unix milliseconds, or zero. Unless there are no such messages, it
-// may have to read some. If that takes more than a moment, it reports false and reads on for the next call.
+// Unreplicated counts the messages that losing the region would lose. It leaves out the log's own entries that no peer
+// has reached yet, which the caller counts as the difference between two Points. oldest is in Unix milliseconds, or
+// zero.
+//
+// It may have to read entries. If that takes more than a moment, known is false, and it reads on for the next call.
 func (l *Log) Unreplicated(e ReplicationCoverage) (t Tally, oldest int64, known bool) {
 	m := &l.unreplicated
 	m.mu.Lock()
@@ -95,7 +99,10 @@ func (m *unreplicatedCounter) update(ctx context.Context, l *Log, indexes *roari
 		}
 		if len(members) == 0 {
 			delete(m.blocks, block)
-		} else if m.blocks[block], err = l.measureBlock(ctx, members, indexes); err != nil {
+			continue
+		}
+		m.blocks[block], err = l.measureBlock(ctx, members, indexes)
+		if err != nil {
 			m.indexes = nil
 			return messageStats{}, err
 		}
@@ -110,11 +117,11 @@ func (m *unreplicatedCounter) update(ctx context.Context, l *Log, indexes *roari
 // measureBlock measures the members that a set has in one block.
 func (l *Log) measureBlock(ctx context.Context, members []int64, set *roaring64.Bitmap) (m messageStats, err error) {
 	l.mu.Lock()
-	a := &l.summary.replicateTo
-	written := a.blockStats[members[0]/blockSpan]
+	x := &l.summary.replicateTo
+	written := x.blockStats[members[0]/blockSpan]
 	same := written.entries == len(members)
 	for _, index := range members {
-		same = same && a.restricted.Contains(uint64(index))
+		same = same && x.restricted.Contains(uint64(index))
 	}
 	l.mu.Unlock()
 	if same {

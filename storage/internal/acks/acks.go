@@ -1,4 +1,7 @@
 // Package acks records which entries of a log a subscription has acknowledged.
+//
+// A [Set] has a floor, below which all is acked, and a compressed bitmap of the individual acks above it. The floor is
+// one past what Pulsar calls the mark-delete position. Encodings merge by union, so changes can be replayed in any order.
 package acks
 
 import (

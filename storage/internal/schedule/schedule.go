@@ -1,4 +1,6 @@
 // Package schedule records when a log's delayed entries are due.
+//
+// A [Schedule] is derived from the log's entries, so finding the messages that have come due reads none of them.
 package schedule
 
 import (
@@ -35,7 +37,7 @@ type block struct {
 	slots []int64
 }
 
-// after returns the position of the first mark that is later than a time.
+// after returns the position of the first slot that is later than a time.
 func (b *block) after(time int64) int {
 	return sort.Search(len(b.slots), func(i int) bool { return b.slots[i]>>offsetBits > time })
 }
@@ -66,8 +68,8 @@ func (s *Schedule) within(from, end int64) []block {
 // Due returns the entries in [from, end) whose time is in (after, until], or nil if there are none.
 func (s *Schedule) Due(from, end, after, until int64) (found *roaring64.Bitmap) {
 	for _, b := range s.within(from, end) {
-		for _, mark := range b.slots[b.after(after):b.after(max(after, until))] {
-			if index := b.start + mark%blockSize; from <= index && index < end {
+		for _, slot := range b.slots[b.after(after):b.after(max(after, until))] {
+			if index := b.start + slot%blockSize; from <= index && index < end {
 				if found == nil {
 					found = roaring64.New()
 				}
@@ -95,8 +97,8 @@ func (s *Schedule) First(from, end, after int64) int64 {
 		if b.start >= end {
 			break
 		}
-		for _, mark := range b.slots[b.after(after):] {
-			if index := b.start + mark%blockSize; index >= from {
+		for _, slot := range b.slots[b.after(after):] {
+			if index := b.start + slot%blockSize; index >= from {
 				end = min(end, index)
 			}
 		}
@@ -121,14 +123,14 @@ func (s *Schedule) Len() (entries int64) {
 
 // Append encodes the schedule, in varints:
 //
-//	end | number of blocks | for each: start, number of marks, each mark less the one before it
+//	end | number of blocks | for each: start, number of slots, each slot less the one before it
 func (s *Schedule) Append(dst []byte) []byte {
 	dst = stored.AppendInt(stored.AppendInt(dst, s.end), int64(len(s.blocks)))
 	for _, b := range s.blocks {
 		dst = stored.AppendInt(stored.AppendInt(dst, b.start), int64(len(b.slots)))
 		var before int64
-		for _, mark := range b.slots {
-			dst, before = stored.AppendInt(dst, mark-before), mark
+		for _, slot := range b.slots {
+			dst, before = stored.AppendInt(dst, slot-before), slot
 		}
 	}
 	return dst

@@ -1,0 +1,36 @@
+// Package storage keeps topics' logs: chains of ledgers on the region's bookies, with the cursors that read them.
+//
+// # Main types
+//
+//   - [Service] is one node's access to the region's logs and ledgers, and runs its bookie if it has one.
+//   - [Log] is what Pulsar calls a managed ledger. Its one owner appends through an [Appender], and trims it.
+//   - [Entry] is a message or a batch as its producer sent it, behind a small header.
+//   - [Cursor] holds a subscription's acks. That of a replicated subscription is saved with a [ReplicatedState].
+//   - [Compaction] writes a log's compacted ledger, and [CompactedView] reads it.
+//   - [BlobSet] holds small immutable blobs that have no owner, such as schemas.
+//
+// # Three ways to name an entry
+//
+// Its index counts the log's entries from zero, and its [Position] is a ledger and an entry in that. Both hold only
+// in this region. Its [Origin] and sequence number are given by the region that first stored it, and are the same
+// everywhere. A log's mark for an origin is the highest of those numbers that it holds. A local entry has none.
+//
+// # Invariants
+//
+//   - An append succeeds only once it and all before it are synced on an ack quorum. Only such entries can be read.
+//   - Each origin's entries lie in the order of their sequence numbers, each once. A number whose message this region
+//     does not get is taken up by a [Placeholder] or a [Gap].
+//   - Every write of a log's metadata is guarded by the bundle's ownership, so a deposed owner changes nothing.
+//   - A ledger's record is written and deleted in one transaction with what refers to it, so a crash leaves no orphan.
+//   - Marks, producers' sequence ids, delivery times and the like are derived from the entries. They are saved in
+//     a snapshot and replayed from there (summary.go), and no entry is trimmed before the snapshot covers it.
+//   - An entry is trimmed only when no cursor, hold, compaction or peer has a claim on it (housekeeping.go, holdings.go).
+//
+// A log looks into a payload only for its publish time and its checksum, and otherwise through a [ProducerFormat].
+// The order of its locks is given at [Log].
+//
+// # Layers
+//
+// Package ledger replicates entries to bookies. Package bookie fences writers, volume keeps a bookie's entries on
+// disk, and badgerfile holds what depends on Badger's file formats.
+package storage
