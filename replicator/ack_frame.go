@@ -10,35 +10,35 @@ import (
 	"github.com/geminga-mq/geminga/replicator/internal/progress"
 )
 
-// Acks travel beside the entries, so that neither waits for the other's window. There are two frames, which
-// differ in their body: an update has a subscription's state, and a receipt what became of it.
+// Acks travel apart from entries, so that neither waits for the other's window. There are two frames, which differ in
+// their body: an update has a subscription's state, and a response says what became of the update.
 //
-//	u8 version | topic | subscription | generation | region | node | flight | u8 own list | body
+//	u8 version | topic | subscription | generation | region | node | update id | u8 has local list | body
 const (
 	ackUpdateService   = "acks"
 	ackResponseService = "acks-receipt"
 )
 
-// ackFrame is a frame about one subscription.
+// ackFrame is an update or a response about one replicated subscription.
 type ackFrame struct {
 	service                         string
 	topic, subscription, generation string
-	// from is where the receipt goes, even if another node passes the update on.
+	// from is where the response goes, even if another node forwards the update.
 	from     geo.Address
 	updateID uint64
-	// hasLocalList says that the sender has a replication list for itself alone.
+	// hasLocalList says that the sender's region has a local replication list for the topic.
 	hasLocalList bool
 	body         []byte
 }
 
-func (l *ackFrame) size() int64 { return int64(len(l.body)) }
+func (frame *ackFrame) size() int64 { return int64(len(frame.body)) }
 
-func (l *ackFrame) appendHeader(dst []byte) []byte {
+func (frame *ackFrame) appendHeader(dst []byte) []byte {
 	dst = append(dst, version.V1)
-	for _, text := range [...]string{l.topic, l.subscription, l.generation, l.from.Region, l.from.Node} {
+	for _, text := range [...]string{frame.topic, frame.subscription, frame.generation, frame.from.Region, frame.from.Node} {
 		dst = stored.AppendBytes(dst, text)
 	}
-	return appendFlag(binary.AppendUvarint(dst, l.updateID), l.hasLocalList)
+	return appendFlag(binary.AppendUvarint(dst, frame.updateID), frame.hasLocalList)
 }
 
 func decodeAckFrame(payload []byte) (*ackFrame, error) {
@@ -46,52 +46,53 @@ func decodeAckFrame(payload []byte) (*ackFrame, error) {
 	if err := frameFormat.Check(int(f.Byte())); err != nil {
 		return nil, err
 	}
-	l := &ackFrame{
+	frame := &ackFrame{
 		topic: f.Text(), subscription: f.Text(), generation: f.Text(),
 		from: geo.Address{Region: f.Text(), Node: f.Text()}, updateID: f.Uint(), hasLocalList: f.Byte() == 1, body: f.Rest(),
 	}
-	return l, wrapDamaged(f.Err())
+	return frame, wrapDamaged(f.Err())
 }
 
-// parseAckFrame reads a frame's header, or complains and returns nil.
+// parseAckFrame reads a frame's header. It logs a bad frame, and returns nil for it.
 func (s *Service) parseAckFrame(service string, from geo.Address, payload []byte) *ackFrame {
-	l, err := decodeAckFrame(payload)
-	if self := s.links.Self().Region; err == nil && (l.from.Region == self || (from.Region != self && from.Region != l.from.Region)) {
-		err = fmt.Errorf("it claims to come from %s", l.from.Region)
+	frame, err := decodeAckFrame(payload)
+	if self := s.links.Self().Region; err == nil && (frame.from.Region == self || (from.Region != self && from.Region != frame.from.Region)) {
+		err = fmt.Errorf("it claims to come from %s", frame.from.Region)
 	}
 	if err != nil {
 		s.logBadFrame(from, err)
 		return nil
 	}
-	l.service = service
-	return l
+	frame.service = service
+	return frame
 }
 
 func (s *Service) receiveAckUpdate(from geo.Address, payload []byte) {
-	l := s.parseAckFrame(ackUpdateService, from, payload)
-	if l == nil {
+	frame := s.parseAckFrame(ackUpdateService, from, payload)
+	if frame == nil {
 		return
 	}
 	s.route(&inboundFrame{
-		topicKey: topicKey{topic: l.topic, region: l.from.Region, subscription: l.subscription}, generation: l.generation,
-		forwarded: from.Region != l.from.Region, hasLocalList: l.hasLocalList,
-		handle:  func(t *Topic) { t.subscriptions.enqueue(l) },
-		refuse:  func(why error) { s.refuseAckUpdate(l, why) },
+		topicKey:   topicKey{topic: frame.topic, region: frame.from.Region, subscription: frame.subscription},
+		generation: frame.generation,
+		forwarded:  from.Region != frame.from.Region, hasLocalList: frame.hasLocalList,
+		handle:  func(t *Topic) { t.subscriptions.enqueue(frame) },
+		refuse:  func(why error) { s.refuseAckUpdate(frame, why) },
 		forward: func(to geo.Address) { s.links.Send(to, ackUpdateService, payload) },
 	})
 }
 
 func (s *Service) receiveAckResponse(from geo.Address, payload []byte) {
-	if l := s.parseAckFrame(ackResponseService, from, payload); l != nil {
-		if t := s.attached(l.topic); t != nil {
-			t.subscriptions.enqueue(l)
+	if frame := s.parseAckFrame(ackResponseService, from, payload); frame != nil {
+		if t := s.attached(frame.topic); t != nil {
+			t.subscriptions.enqueue(frame)
 		}
 	}
 }
 
 func (s *Service) respondToAckUpdate(update *ackFrame, r progress.Response) {
-	l := ackFrame{topic: update.topic, subscription: update.subscription, from: s.links.Self()}
-	s.links.Send(update.from, ackResponseService, r.Append(l.appendHeader(nil)))
+	frame := ackFrame{topic: update.topic, subscription: update.subscription, from: s.links.Self()}
+	s.links.Send(update.from, ackResponseService, r.Append(frame.appendHeader(nil)))
 }
 
 func (s *Service) refuseAckUpdate(update *ackFrame, why error) {

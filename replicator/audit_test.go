@@ -10,7 +10,7 @@ import (
 
 // audit is what really happened in a world. The checks rest on it, and not on what a region believes.
 type audit struct {
-	// logs has every life of every region, oldest first.
+	// logs has every incarnation of every region, oldest first.
 	logs []*memoryLog
 	// published has each origin's entries by number, from 1.
 	published map[storage.Origin][]storage.Entry
@@ -119,7 +119,7 @@ func (w *world) auditGap(s *site, gap storage.Entry) {
 	}
 }
 
-// auditTrim checks that every peer has had, in some life, what a site lets go.
+// auditTrim checks that every peer has had, in some incarnation, what a site lets go.
 func (w *world) auditTrim(s *site, e *storage.Entry) {
 	for _, peer := range s.peers {
 		had := slices.ContainsFunc(w.audit.logs, func(l *memoryLog) bool { return l.origin.Region == peer && l.marks[e.Origin] >= e.Sequence })
@@ -129,8 +129,9 @@ func (w *world) auditTrim(s *site, e *storage.Entry) {
 	}
 }
 
-// auditLife checks an offer that a site has taken. Its sender's life may have ended, if the site cannot know yet.
-func (w *world) auditLife(s *site, o *appendRequest, life uint64) {
+// auditIncarnation checks a request that a site has taken. Its sender's incarnation may have ended, if the site cannot know
+// yet.
+func (w *world) auditIncarnation(s *site, o *appendRequest, life uint64) {
 	from := w.site(o.from.Region)
 	if from.log != nil && life != from.log.origin.Incarnation && s.exchange.stream(from.name).remote.incarnation == from.log.origin.Incarnation {
 		w.failf("former life: %s takes an offer from one of %s", s.name, from.name)
@@ -187,7 +188,7 @@ func (w *world) auditDelete(s *site) {
 	}
 }
 
-// auditEnd checks that the members are level, have released their disks, and have fallen silent.
+// auditEnd checks that the members have caught up, have released their disks, and have fallen silent.
 func (w *world) auditEnd() {
 	for _, name := range w.members {
 		s := w.site(name)

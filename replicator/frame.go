@@ -11,18 +11,22 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// There are two frames, each one datagram. Numbers are varints, and texts and
-// lists have their length before them.
+// Entries are replicated with two frames, each one datagram. Numbers are varints, and texts and lists have their length
+// before them.
 //
-//	offer:     header | region | node | generation | origin | its only | schemas | in version 2, dependencies | entries | trailer
-//	report:    header | refusal | redundant origin | u8 withheld | in version 2, taken marks | trailer
-//	trailer:   nothing, or with its size before it: holdings | earlier origins, as marks | lists (origin, regions) | u8 shared list
-//	header:    u8 version | topic | serial | sent marks | standing
-//	standing:  life | marks | passed marks | only | u8 sends | holes (origin, after, through, u8 expected) | wanted origins
-//	entry:     u8 kind and flags | sequence | time | count | audience | stamp less time | marks seen | producer, first, last | data
-//	dependency: first number that it binds | origin | mark
-//	marks:     list of (origin, number)
-//	origin:    region | life
+//	request:     header | region | node | generation | origin | origin's local list | schemas |
+//	             in version 2, dependencies | entries | trailer
+//	response:    header | refusal | redundant origin | u8 paused | in version 2, received marks | trailer
+//	trailer:     nothing, or with its size before it:
+//	             holdings | earlier origins, as marks | lists (origin, regions) | u8 has global list
+//	header:      u8 version | topic | serial | sent marks | log state
+//	log state:   incarnation | marks | gap ends | local list | u8 is sender | unavailable ranges | wanted origins
+//	unavailable: origin | after | through | u8 origin expected
+//	entry:       u8 kind and flags | sequence | time | count | replicateTo | stamp less time | marks seen |
+//	             producer, first, last | data
+//	dependency:  first sequence number that it applies to | origin | mark
+//	marks:       list of (origin, sequence number)
+//	origin:      region | incarnation
 const (
 	appendRequestService  = "offer"
 	appendResponseService = "report"
@@ -46,26 +50,28 @@ const (
 type logState struct {
 	// incarnation is zero in a refusal from a region that has not loaded the topic.
 	incarnation uint64
-	// marks are durable, and passed is where each origin's last gap ends.
-	marks, passed storage.Marks
-	// localList is the region's own replication list for the topic, if it has one.
+	// marks cover only what is durable. gapEnds has the end of each origin's last gap.
+	marks, gapEnds storage.Marks
+	// localList is the replication list that the region has set for itself alone, if any.
 	localList []string
-	// isSender says that it counts the other region among its peers.
+	// isSender says that this region has the other among its peers, and so sends it entries.
 	isSender bool
-	// unavailable are the next numbers that the other region needs and this one cannot give it.
+	// unavailable are the sequence numbers that the other region needs next and this one cannot supply.
 	unavailable []unavailableRange
-	// wants are the origins on which this region is held up by someone's hole, or for which the other's entries wait.
+	// wants are origins whose entries this region lacks, and asks the other to relay at once: either some peer can no
+	// longer supply them, or held-back entries depend on them.
 	wants []storage.Origin
-	// acked has the highest numbers of the other region's origins that acks have named, where they are beyond
-	// the marks. Each travels as an empty hole, which blocks nothing.
+	// acked has the highest sequence numbers of the other region's origins that acks have named, where they are beyond
+	// the marks. Each is encoded as an empty unavailableRange, which blocks nothing.
 	acked storage.Marks
-	// holdings is nil in the word of a node of version 1, which passes over the trailer with this and the rest.
+	// holdings is nil in a frame from a node of version 1. Such a node neither writes nor reads the trailer, which has
+	// this field and those below.
 	holdings *storage.Holdings
 	// earlierOrigins has the last number that the region's log has given out under each origin but its present one.
 	earlierOrigins storage.Marks
-	// lists are those that bind origins there.
+	// lists are the replication lists that restrict origins in the sending region.
 	lists storage.OriginLists
-	// hasGlobalList, in an offer, says that the topic has a replication list for all regions.
+	// hasGlobalList, in a request, says that the topic has a replication list that applies in all regions.
 	hasGlobalList bool
 }
 
@@ -74,8 +80,8 @@ func (st *logState) appendTrailer(dst []byte) []byte {
 		return dst
 	}
 	trailer := stored.AppendInt(appendMarks(st.holdings.Append(nil), st.earlierOrigins), int64(len(st.lists)))
-	for origin, only := range st.lists {
-		trailer = appendList(appendOrigin(trailer, origin), only, stored.AppendBytes)
+	for origin, localList := range st.lists {
+		trailer = appendList(appendOrigin(trailer, origin), localList, stored.AppendBytes)
 	}
 	return stored.AppendBytes(dst, appendFlag(trailer, st.hasGlobalList))
 }
@@ -86,7 +92,9 @@ func (st *logState) readTrailer(frame *stored.Fields) error {
 		return frame.Err()
 	}
 	f := stored.Read(frame.Bytes())
-	st.holdings, st.earlierOrigins, st.lists = storage.ReadHoldings(&f), readMarks(&f), storage.OriginLists{}
+	st.holdings = storage.ReadHoldings(&f)
+	st.earlierOrigins = readMarks(&f)
+	st.lists = storage.OriginLists{}
 	for left := f.Count(); left > 0 && f.Err() == nil; left-- {
 		origin := readOrigin(&f)
 		st.lists[origin] = readList(&f, (*stored.Fields).Text)
@@ -95,64 +103,69 @@ func (st *logState) readTrailer(frame *stored.Fields) error {
 	return f.Err()
 }
 
-// unavailableRange is the numbers of an origin above after, up to and including through.
+// unavailableRange is a run of an origin's sequence numbers that a region cannot supply: it has trimmed or skipped
+// them, or has only placeholders. They are above after, up to and including through.
 type unavailableRange struct {
 	origin         storage.Origin
 	after, through uint64
-	// originExpected says that the origin's region is a peer of the one with the hole: it has not been given up.
+	// originExpected says that the reporting region still has the origin's region as a peer, so the entries may yet
+	// come from there.
 	originExpected bool
 }
 
-// blocks reports whether the number that follows a mark is in the hole.
+// blocks reports whether the sequence number that follows a mark is in the range.
 func (h unavailableRange) blocks(mark uint64) bool { return h.after <= mark && mark < h.through }
 
-// frameHeader starts both frames. A report repeats its offer's, but for the standing.
+// frameHeader starts both frames. A response repeats its request's header, with the responder's own logState.
 type frameHeader struct {
 	// isV2 says that the frame is of version 2. Version 1 leaves out what it has no place for.
 	isV2  bool
 	topic string
-	// serial grows with each offer of a stream.
+	// serial grows with each request of a stream.
 	serial uint64
 	// sent has the highest number sent so far of each origin that is in flight.
 	sent storage.Marks
 	logState
 }
 
-// appendRequest carries entries of one origin. With none, it only asks for a report.
+// appendRequest carries entries of one origin. With none it is a probe, which only asks for a response.
 type appendRequest struct {
 	frameHeader
-	// from is where the report goes, even if another node passes the offer on.
+	// from is where the response goes, even if another node forwards the request.
 	from geo.Address
 	// generation is that of the sender's log.
 	generation string
 	origin     storage.Origin
-	// originLocalList is the own replication list of the origin's region, as far as the sender knows.
+	// originLocalList is the local replication list of the origin's region, as far as the sender knows.
 	originLocalList []string
-	// schemas says which of them the entries need.
+	// schemas names the schema versions that the entries need.
 	schemas []byte
-	// dependencies are in the order of the entries that they bind.
+	// dependencies are in the order of the entries that they apply to.
 	dependencies []dependency
 	entries      []storage.Entry
 }
 
-// dependency says that an offer's entries, from a number on, are to be stored after another origin's up to a mark.
+// dependency says that a request's entries, from a sequence number on, must be stored after another origin's entries up
+// to a mark.
 type dependency struct {
 	from   uint64
 	origin storage.Origin
 	mark   uint64
 }
 
-// appendResponse answers an offer once the receiver has done all it can with it and with
-// those before it. So a mark below what was sent means that something was lost, unless it is taken.
+// appendResponse answers a request once the receiver has done all it can with it and with those before it. So if both
+// the mark and received are below what was sent, something was lost.
 type appendResponse struct {
 	frameHeader
 	// refusal says why the receiver takes nothing now.
 	refusal string
-	// paused says that the receiver is there, but keeps its standing to itself for now.
+	// paused says that the receiver is alive, but leaves out its logState until the sender has confirmed a replicated
+	// subscription.
 	paused bool
-	// redundant is the offer's origin, if the receiver had all of its entries already.
+	// redundant is the request's origin, if the receiver had all of its entries already.
 	redundant storage.Origin
-	// received says how far the receiver has what was sent, where that is beyond its marks since it holds entries back.
+	// received says how far the receiver has what was sent, for the origins where held-back entries put that beyond its
+	// marks.
 	received storage.Marks
 }
 
@@ -219,12 +232,12 @@ func (h *frameHeader) append(dst []byte) []byte {
 	}
 	dst = binary.AppendUvarint(stored.AppendBytes(append(dst, format), h.topic), h.serial)
 	dst = binary.AppendUvarint(appendMarks(dst, h.sent), h.incarnation)
-	dst = appendList(appendMarks(appendMarks(dst, h.marks), h.passed), h.localList, stored.AppendBytes)
-	holes := slices.Clip(h.unavailable)
+	dst = appendList(appendMarks(appendMarks(dst, h.marks), h.gapEnds), h.localList, stored.AppendBytes)
+	ranges := slices.Clip(h.unavailable)
 	for origin, number := range h.acked {
-		holes = append(holes, unavailableRange{origin: origin, after: number, through: number})
+		ranges = append(ranges, unavailableRange{origin: origin, after: number, through: number})
 	}
-	return appendList(appendList(appendFlag(dst, h.isSender), holes, appendUnavailable), h.wants, appendOrigin)
+	return appendList(appendList(appendFlag(dst, h.isSender), ranges, appendUnavailable), h.wants, appendOrigin)
 }
 
 func readHeader(f *stored.Fields) (frameHeader, error) {
@@ -233,7 +246,7 @@ func readHeader(f *stored.Fields) (frameHeader, error) {
 		return frameHeader{}, err
 	}
 	h := frameHeader{isV2: format >= version.V2, topic: f.Text(), serial: f.Uint(), sent: readMarks(f), logState: logState{
-		incarnation: f.Uint(), marks: readMarks(f), passed: readMarks(f), localList: readList(f, (*stored.Fields).Text),
+		incarnation: f.Uint(), marks: readMarks(f), gapEnds: readMarks(f), localList: readList(f, (*stored.Fields).Text),
 		isSender: f.Byte() == 1, unavailable: readList(f, readUnavailable), wants: readList(f, readOrigin),
 	}}
 	h.unavailable = slices.DeleteFunc(h.unavailable, func(empty unavailableRange) bool {
@@ -248,35 +261,35 @@ func readHeader(f *stored.Fields) (frameHeader, error) {
 	return h, nil
 }
 
-// zeroCopyFrom is the size from which an entry's data is sent from where it lies, and not copied into its offer.
+// zeroCopyFrom is the size from which an entry's data is sent from where it lies, and not copied into its request.
 const zeroCopyFrom = 8 << 10
 
 // encode returns the parts of the frame, which share the data of its large entries.
-func (o *appendRequest) encode() (parts [][]byte) {
-	size := 512 + len(o.topic) + len(o.schemas)
-	for i := range o.entries {
-		size += entrySize(&o.entries[i])
-		if len(o.entries[i].Data) >= zeroCopyFrom {
-			size -= len(o.entries[i].Data)
+func (req *appendRequest) encode() (parts [][]byte) {
+	size := 512 + len(req.topic) + len(req.schemas)
+	for i := range req.entries {
+		size += entrySize(&req.entries[i])
+		if len(req.entries[i].Data) >= zeroCopyFrom {
+			size -= len(req.entries[i].Data)
 		}
 	}
-	data := stored.AppendBytes(stored.AppendBytes(o.append(make([]byte, 0, size)), o.from.Region), o.from.Node)
-	data = appendList(appendOrigin(stored.AppendBytes(data, o.generation), o.origin), o.originLocalList, stored.AppendBytes)
-	data = stored.AppendBytes(data, o.schemas)
-	if o.isV2 {
-		data = appendList(data, o.dependencies, appendDependency)
+	data := stored.AppendBytes(stored.AppendBytes(req.append(make([]byte, 0, size)), req.from.Region), req.from.Node)
+	data = appendList(appendOrigin(stored.AppendBytes(data, req.generation), req.origin), req.originLocalList, stored.AppendBytes)
+	data = stored.AppendBytes(data, req.schemas)
+	if req.isV2 {
+		data = appendList(data, req.dependencies, appendDependency)
 	}
-	data = stored.AppendInt(data, int64(len(o.entries)))
-	for i := range o.entries {
-		e := &o.entries[i]
-		data = stored.AppendInt(o.appendEntryHeader(data, e), int64(len(e.Data)))
+	data = stored.AppendInt(data, int64(len(req.entries)))
+	for i := range req.entries {
+		e := &req.entries[i]
+		data = stored.AppendInt(req.appendEntryHeader(data, e), int64(len(e.Data)))
 		if len(e.Data) < zeroCopyFrom {
 			data = append(data, e.Data...)
 		} else {
 			parts, data = append(parts, data, e.Data), data[len(data):]
 		}
 	}
-	return append(parts, o.appendTrailer(data))
+	return append(parts, req.appendTrailer(data))
 }
 
 func appendDependency(dst []byte, d dependency) []byte {
@@ -287,12 +300,12 @@ func readDependency(f *stored.Fields) dependency {
 	return dependency{from: f.Uint(), origin: readOrigin(f), mark: f.Uint()}
 }
 
-func (o *appendRequest) appendEntryHeader(dst []byte, e *storage.Entry) []byte {
+func (req *appendRequest) appendEntryHeader(dst []byte, e *storage.Entry) []byte {
 	kind := len(dst)
 	dst = binary.AppendUvarint(append(dst, byte(e.Kind)), e.Sequence)
 	dst = stored.AppendInt(stored.AppendInt(dst, e.Time), int64(e.Count))
 	dst = appendList(dst, e.ReplicateTo, stored.AppendBytes)
-	if !o.isV2 {
+	if !req.isV2 {
 		return dst
 	}
 	if e.Stamp != 0 {
@@ -319,13 +332,13 @@ func (o *appendRequest) appendEntryHeader(dst []byte, e *storage.Entry) []byte {
 	return dst
 }
 
-func (o *appendRequest) readEntry(f *stored.Fields) storage.Entry {
+func (req *appendRequest) readEntry(f *stored.Fields) storage.Entry {
 	kind, flags := f.Byte(), byte(0)
-	if o.isV2 {
+	if req.isV2 {
 		kind, flags = kind&kindBits, kind&^kindBits
 	}
 	e := storage.Entry{
-		Origin: o.origin, Kind: storage.Kind(kind), Sequence: f.Uint(), Time: f.Int(), Count: int32(f.Int()),
+		Origin: req.origin, Kind: storage.Kind(kind), Sequence: f.Uint(), Time: f.Int(), Count: int32(f.Int()),
 		ReplicateTo: readList(f, (*stored.Fields).Text), Resent: flags&flagResent != 0, ExplicitIDs: flags&flagExplicitIDs != 0,
 	}
 	if flags&flagStamped != 0 {
@@ -350,34 +363,39 @@ func (o *appendRequest) readEntry(f *stored.Fields) storage.Entry {
 
 const entryHeaderSize = 32
 
-// entrySize is about what an entry takes in an offer.
+// entrySize is about what an entry takes in a request.
 func entrySize(e *storage.Entry) int {
 	return entryHeaderSize + 16*len(e.ReplicateTo) + 32*len(e.Seen) + len(e.Producer) + len(e.Data)
 }
 
-// decodeAppendRequest returns an offer whose entries share data.
+// decodeAppendRequest returns a request whose entries share data.
 func decodeAppendRequest(data []byte) (*appendRequest, error) {
 	f := stored.Read(data)
 	h, err := readHeader(&f)
 	if err != nil {
 		return nil, err
 	}
-	o := &appendRequest{frameHeader: h, from: geo.Address{Region: f.Text(), Node: f.Text()}, generation: f.Text(), origin: readOrigin(&f)}
-	o.originLocalList, o.schemas = readList(&f, (*stored.Fields).Text), f.Bytes()
-	if o.isV2 {
-		o.dependencies = readList(&f, readDependency)
+	req := &appendRequest{
+		frameHeader: h,
+		from:        geo.Address{Region: f.Text(), Node: f.Text()},
+		generation:  f.Text(),
+		origin:      readOrigin(&f),
 	}
-	o.entries = readList(&f, o.readEntry)
-	return o, wrapDamaged(o.readTrailer(&f))
+	req.originLocalList, req.schemas = readList(&f, (*stored.Fields).Text), f.Bytes()
+	if req.isV2 {
+		req.dependencies = readList(&f, readDependency)
+	}
+	req.entries = readList(&f, req.readEntry)
+	return req, wrapDamaged(req.readTrailer(&f))
 }
 
-func (r *appendResponse) encode() []byte {
-	data := appendOrigin(stored.AppendBytes(r.append(make([]byte, 0, 256)), r.refusal), r.redundant)
-	data = appendFlag(data, r.paused)
-	if r.isV2 {
-		data = appendMarks(data, r.received)
+func (resp *appendResponse) encode() []byte {
+	data := appendOrigin(stored.AppendBytes(resp.append(make([]byte, 0, 256)), resp.refusal), resp.redundant)
+	data = appendFlag(data, resp.paused)
+	if resp.isV2 {
+		data = appendMarks(data, resp.received)
 	}
-	return r.appendTrailer(data)
+	return resp.appendTrailer(data)
 }
 
 func decodeAppendResponse(data []byte) (*appendResponse, error) {
@@ -386,11 +404,11 @@ func decodeAppendResponse(data []byte) (*appendResponse, error) {
 	if err != nil {
 		return nil, err
 	}
-	r := &appendResponse{frameHeader: h, refusal: f.Text(), redundant: readOrigin(&f), paused: f.Byte() != 0}
-	if r.isV2 {
-		r.received = readMarks(&f)
+	resp := &appendResponse{frameHeader: h, refusal: f.Text(), redundant: readOrigin(&f), paused: f.Byte() != 0}
+	if resp.isV2 {
+		resp.received = readMarks(&f)
 	}
-	return r, wrapDamaged(r.readTrailer(&f))
+	return resp, wrapDamaged(resp.readTrailer(&f))
 }
 
 func wrapDamaged(err error) error {

@@ -13,7 +13,7 @@ func FuzzFrame(f *testing.F) {
 	origin := storage.Origin{Region: "eu", Incarnation: 7}
 	marks := storage.Marks{origin: 3}
 	h := frameHeader{topic: "t", serial: 1, sent: marks, logState: logState{
-		incarnation: 2, marks: marks, passed: marks, localList: []string{"eu"}, isSender: true, unavailable: []unavailableRange{{origin: origin, through: 2}}, wants: []storage.Origin{origin},
+		incarnation: 2, marks: marks, gapEnds: marks, localList: []string{"eu"}, isSender: true, unavailable: []unavailableRange{{origin: origin, through: 2}}, wants: []storage.Origin{origin},
 	}}
 	f.Add((&appendResponse{frameHeader: h, refusal: "no", paused: true, redundant: origin}).encode())
 	encodeOffer := func(o *appendRequest) []byte { return bytes.Join(o.encode(), nil) }

@@ -11,20 +11,22 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// Only the region that lacks numbers decides to pass over them. A sender just says
-// that it has a hole, since it cannot know what the others could give.
+// Only the region that lacks entries decides to skip them, by appending a gap. A sender just reports an unavailable
+// range, since it cannot know what other regions could supply.
 
-// unreachableAfter is how long a region is asked in vain before it counts as out of reach.
+// unreachableAfter is how long a region may leave probes unanswered before it counts as unreachable.
 const unreachableAfter = 10 * time.Second
 
-// stall is an origin whose next number some region has said it cannot give.
+// stall is an origin on which this log is stuck: some region has reported the entry after mark as unavailable. It ends
+// when another region supplies the entry, or with a gap once none can.
 type stall struct {
 	origin storage.Origin
 	mark   uint64
 	since  time.Time
-	// firstSerial has each stream's first offer since then. Only answers from then on count.
+	// firstSerial has each stream's first request since the stall began. Responses to earlier ones may be out of date,
+	// and do not count.
 	firstSerial map[*peerStream]uint64
-	// probeAt is when to ask again, and passAt the earliest time to append the gap again.
+	// probeAt is when to probe again, and gapAt the earliest time to try appending the gap again.
 	probeAt, gapAt time.Time
 	// awaited is the region that has to answer or send before the stall can end.
 	awaited string
@@ -34,28 +36,29 @@ func (s *peerStream) unreachable(now time.Time) bool {
 	return !s.silentSince.IsZero() && now.Sub(s.silentSince) > unreachableAfter
 }
 
-// unavailableAt returns the hole that a region has after a stall's mark.
-func (s *peerStream) unavailableAt(held *stall) (unavailableRange, bool) {
+// unavailableAt returns the region's unavailable range that follows a stall's mark, if it has reported one.
+func (s *peerStream) unavailableAt(stalled *stall) (unavailableRange, bool) {
 	for _, h := range s.remote.unavailable {
-		if h.origin == held.origin && h.blocks(held.mark) {
+		if h.origin == stalled.origin && h.blocks(stalled.mark) {
 			return h, true
 		}
 	}
 	return unavailableRange{}, false
 }
 
-// originExpected reports whether some region still counts on a stall's origin. This region may not have it as a
-// peer: it may have a list of its own, or one that is out of date. The word of one that is out of reach
-// stands until another has the hole too, which may have heard since that the origin's region was given up.
-func (pr *protocol) originExpected(now time.Time, held *stall) bool {
-	if held.origin.Region == pr.self.Region {
+// originExpected reports whether some region still expects entries from a stall's origin. This region's own peers do
+// not settle that, since it may have a local replication list or an outdated one. What an unreachable region last said
+// counts until a reachable one with the same range says otherwise: that one may have heard since that the origin's
+// region was retired.
+func (pr *protocol) originExpected(now time.Time, stalled *stall) bool {
+	if stalled.origin.Region == pr.self.Region {
 		return false
 	}
 	var formerly, denied bool
 	for _, s := range pr.streams {
-		h, found := s.unavailableAt(held)
+		h, found := s.unavailableAt(stalled)
 		switch {
-		case s.isPeer && s.region == held.origin.Region:
+		case s.isPeer && s.region == stalled.origin.Region:
 			return true
 		case !found:
 		case s.unreachable(now):
@@ -70,66 +73,72 @@ func (pr *protocol) originExpected(now time.Time, held *stall) bool {
 }
 
 func (pr *protocol) checkStalls(now time.Time, marks storage.Marks, a *actions) {
-	pr.stalls = slices.DeleteFunc(pr.stalls, func(held *stall) bool {
+	pr.stalls = slices.DeleteFunc(pr.stalls, func(stalled *stall) bool {
 		blocked := false
 		for _, s := range pr.streams {
-			if _, found := s.unavailableAt(held); found {
+			if _, found := s.unavailableAt(stalled); found {
 				blocked = true
-				if marks[held.origin] > held.mark {
+				if marks[stalled.origin] > stalled.mark {
 					s.requestProbe(now) // so that it hears of the new mark, and sends on
 				}
 			}
 		}
-		return !blocked || marks[held.origin] > held.mark
+		return !blocked || marks[stalled.origin] > stalled.mark
 	})
 	for _, s := range pr.streams {
 		for _, h := range s.remote.unavailable {
-			listed := slices.ContainsFunc(pr.stalls, func(held *stall) bool { return held.origin == h.origin })
+			listed := slices.ContainsFunc(pr.stalls, func(stalled *stall) bool { return stalled.origin == h.origin })
 			if mark := marks[h.origin]; !listed && h.blocks(mark) && h.origin != pr.self {
 				pr.stalls = append(pr.stalls, &stall{origin: h.origin, mark: mark, since: now, firstSerial: map[*peerStream]uint64{}})
 			}
 		}
 	}
-	for _, held := range pr.stalls {
-		if pr.originExpected(now, held) {
-			pr.ensureStream(held.origin.Region)
+	for _, stalled := range pr.stalls {
+		if pr.originExpected(now, stalled) {
+			pr.ensureStream(stalled.origin.Region)
 		}
-		again := !now.Before(held.probeAt)
+		again := !now.Before(stalled.probeAt)
 		if again {
-			held.probeAt = now.Add(min(max(now.Sub(held.since), minRetryDelay), maxRetryDelay))
+			stalled.probeAt = now.Add(min(max(now.Sub(stalled.since), minRetryDelay), maxRetryDelay))
 		}
-		maps.DeleteFunc(held.firstSerial, func(s *peerStream, _ uint64) bool { return pr.stream(s.region) != s })
+		maps.DeleteFunc(stalled.firstSerial, func(s *peerStream, _ uint64) bool { return pr.stream(s.region) != s })
 		for _, s := range pr.streams {
-			if held.firstSerial[s] == 0 {
+			if stalled.firstSerial[s] == 0 {
 				s.requestProbe(now)
-				held.firstSerial[s] = s.probeSerial
+				stalled.firstSerial[s] = s.probeSerial
 			} else if again && !s.probing() {
 				s.requestProbe(now)
 			}
 		}
 		var through uint64
-		through, held.awaited = pr.resolveStall(now, held)
-		if held.awaited == "" && !now.Before(held.gapAt) {
-			held.gapAt = now.Add(responseTimeout)
-			a.gaps = append(a.gaps, storage.Entry{Kind: storage.Gap, Origin: held.origin, GapStart: held.mark + 1, Sequence: through, Time: now.UnixMilli()})
+		through, stalled.awaited = pr.resolveStall(now, stalled)
+		if stalled.awaited == "" && !now.Before(stalled.gapAt) {
+			stalled.gapAt = now.Add(responseTimeout)
+			a.gaps = append(a.gaps, storage.Entry{
+				Kind:     storage.Gap,
+				Origin:   stalled.origin,
+				GapStart: stalled.mark + 1,
+				Sequence: through,
+				Time:     now.UnixMilli(),
+			})
 		}
-		a.wakeAt(held.probeAt)
+		a.wakeAt(stalled.probeAt)
 	}
 }
 
-// resolveStall returns how far a stall's numbers are to be had nowhere, or else a region to wait for.
-// That is one within reach, if there is any.
-func (pr *protocol) resolveStall(now time.Time, held *stall) (through uint64, awaited string) {
-	dropped, limit := pr.droppedThrough(held), uint64(math.MaxUint64)
+// resolveStall returns the sequence number through which no region can supply a stall's entries, or else a region to
+// wait for. It prefers to name a reachable one.
+func (pr *protocol) resolveStall(now time.Time, stalled *stall) (through uint64, awaited string) {
+	dropped, limit := pr.droppedThrough(stalled), uint64(math.MaxUint64)
 	for _, s := range pr.streams {
-		h, lacks := s.unavailableAt(held)
-		answered := s.answeredSerial >= held.firstSerial[s]
+		h, lacks := s.unavailableAt(stalled)
+		answered := s.answeredSerial >= stalled.firstSerial[s]
 		if lacks && (through == 0 || h.through < through) {
 			through = h.through
 		}
 		switch {
-		case answered && (lacks || s.remote.marks[held.origin] <= held.mark):
-		case s.region == held.origin.Region && pr.originExpected(now, held):
+		case answered && (lacks || s.remote.marks[stalled.origin] <= stalled.mark):
+		case s.region == stalled.origin.Region && pr.originExpected(now, stalled):
 			// However long an origin's region is away, it may come back with them. Retiring it ends that.
 			if !s.unreachable(now) {
 				return 0, s.region
@@ -139,7 +148,7 @@ func (pr *protocol) resolveStall(now time.Time, held *stall) (through uint64, aw
 			limit = cmp.Or(dropped, limit)
 		case s.unreachable(now):
 			awaited = cmp.Or(awaited, s.region) // it may have the only copy
-		case answered && !s.remote.isSender && (s.remote.localList != nil || now.Sub(held.since) > unreachableAfter):
+		case answered && !s.remote.isSender && (s.remote.localList != nil || now.Sub(stalled.since) > unreachableAfter):
 			// It has had time to hear that this region is on the replication list.
 		default:
 			awaited = s.region
@@ -150,9 +159,9 @@ func (pr *protocol) resolveStall(now time.Time, held *stall) (through uint64, aw
 
 // describeStall says what this log waits to get of a region's entries, if anything.
 func (pr *protocol) describeStall(region string) string {
-	for _, held := range pr.stalls {
-		if held.awaited != "" && (held.origin.Region == region || held.awaited == region) {
-			return fmt.Sprintf("entry %d of %s is missing here, and %s may still have it", held.mark+1, held.origin.Region, held.awaited)
+	for _, stalled := range pr.stalls {
+		if stalled.awaited != "" && (stalled.origin.Region == region || stalled.awaited == region) {
+			return fmt.Sprintf("entry %d of %s is missing here, and %s may still have it", stalled.mark+1, stalled.origin.Region, stalled.awaited)
 		}
 	}
 	return ""

@@ -13,13 +13,13 @@ import (
 
 // Order is causal: an entry that a region wrote while it held another is stored after that one everywhere.
 //
-// A sender says what its log has before each entry that it offers, and the receiver holds the entry back until it has
-// the same. That is so of the writer's log, and therefore of every log which passes the entry on. Trimmed and skipped
-// entries need no care, since a log's numbering outlasts them. The sender has had all that it names, so it either
-// relays it or tells of a hole, and holes end as they always do.
+// With each entry, a sender names the marks that its log had before that entry, and the receiver holds the entry back
+// until it has reached them too. That is true of the writer's log, and therefore of every log which relays the entry.
+// Trimmed and skipped entries need no care, since a log keeps their sequence numbers. The sender once had all that it
+// names, so it either relays that or reports it as unavailable, which starts a stall (see gaps.go).
 
 const (
-	// arrivalGrace is how long after an origin's last offer its entries count as on their way. Regions that write at
+	// arrivalGrace is how long after an origin's last request its entries count as on their way. Regions that write at
 	// once depend on each other all the time, and to relay for that would double their traffic.
 	arrivalGrace = 200 * time.Millisecond
 	// holdbackTimeout is how long entries are held back while nothing that they wait for comes. They are then sent again.
@@ -34,16 +34,16 @@ func (pr *protocol) dependencies(region string, read, entries []storage.Entry) (
 	}
 	own, changed := entries[0].Origin, pr.log.MarksBefore(entries[0].Index)
 	delete(changed, own)
-	// A region is not owed its present origin, but may have been put back and lost some of that.
-	unowed := map[storage.Origin]bool{}
+	// A region is never sent its current origin, but may have lost some of that in a restore.
+	notReplicated := map[storage.Origin]bool{}
 	for origin := range changed {
-		unowed[origin] = origin.Region != region && !pr.log.ShouldReplicate(region, origin)
+		notReplicated[origin] = origin.Region != region && !pr.log.ShouldReplicate(region, origin)
 	}
-	for i := 0; len(entries) > 0 && len(unowed) > 0; i++ {
+	for i := 0; len(entries) > 0 && len(notReplicated) > 0; i++ {
 		switch e := &read[i]; {
 		case e.Index == entries[0].Index:
 			for origin, mark := range changed {
-				if mark > 0 && !unowed[origin] {
+				if mark > 0 && !notReplicated[origin] {
 					all = append(all, dependency{from: e.Sequence, origin: origin, mark: mark})
 				}
 			}
@@ -56,13 +56,13 @@ func (pr *protocol) dependencies(region string, read, entries []storage.Entry) (
 	return all
 }
 
-// holdbackQueue is a queue of consecutive entries of one origin, from one sender, that wait for those of others.
-// It is never empty. To drop it is safe at any time: the next report shows the sender a loss.
+// holdbackQueue has consecutive entries of one origin, from one sender, that wait for entries of other origins. It is
+// never empty. It may be dropped at any time: the sender sees a loss in the next response, and sends them again.
 type holdbackQueue struct {
 	origin  storage.Origin
 	entries []storage.Entry
 	size    int
-	// borrowed counts the last entries, whose data is still their offer's.
+	// borrowed counts the entries at the end whose data still points into their request's buffer.
 	borrowed int
 	// dependencies are those that were not met when last looked at, and met has the others.
 	dependencies []dependency
@@ -70,10 +70,11 @@ type holdbackQueue struct {
 
 	// wants are the origins that the sender is asked to relay.
 	wants []storage.Origin
-	// progress is the sum of the marks that the first entry rests on, which has been the same since then.
+	// progress is the sum of the marks that the first entry depends on, and since is when it last changed.
 	progress uint64
 	since    time.Time
-	// timed is an entry that was there at timedAt, which shows how long the queue takes.
+	// timed is the sequence number that was last in the queue at timedAt. While it is still there, it shows how long
+	// entries wait.
 	timed   uint64
 	timedAt time.Time
 }
@@ -85,36 +86,36 @@ type releasedEntries struct {
 	// from is the region that sent them.
 	from    string
 	entries []storage.Entry
-	// after is what they were seen to follow. An append of that may yet fail.
+	// after has the marks that they depend on. The appends that reach those marks may yet fail.
 	after storage.Marks
 }
 
-// holdBack takes an offer's entries, and reports whether they need not have been sent: the log had all
-// of them already, or is getting their origin from its own region.
-// Its caller then appends each nextRelease until there is none, and calls keepHeldBack.
-func (pr *protocol) holdBack(now time.Time, o *appendRequest) (redundant bool) {
-	s := pr.stream(o.from.Region)
-	if s == nil || len(o.entries) == 0 {
+// holdBack takes a request's entries, and reports whether they need not have been sent: the log had all of them
+// already, or is getting their origin from its own region. Its caller then appends each nextRelease until there is
+// none, and calls keepHeldBack.
+func (pr *protocol) holdBack(now time.Time, req *appendRequest) (redundant bool) {
+	s := pr.stream(req.from.Region)
+	if s == nil || len(req.entries) == 0 {
 		return false
 	}
-	if o.origin.Region == s.region {
-		s.arriving, s.arrivedAt = o.origin, now
+	if req.origin.Region == s.region {
+		s.arriving, s.arrivedAt = req.origin, now
 	}
-	mark, first := pr.log.PendingMark(o.origin), o.entries[0].Sequence
-	q := s.holdback(o.origin)
+	mark, first := pr.log.PendingMark(req.origin), req.entries[0].Sequence
+	q := s.holdback(req.origin)
 	switch {
 	case q == nil || first <= mark+1:
 		s.heldBack = slices.DeleteFunc(s.heldBack, func(other *holdbackQueue) bool { return other == q })
-		q = &holdbackQueue{origin: o.origin, entries: o.entries, since: now}
+		q = &holdbackQueue{origin: req.origin, entries: req.entries, since: now}
 		s.heldBack = append(s.heldBack, q)
 	case first == q.last()+1:
-		q.entries = append(q.entries, o.entries...)
+		q.entries = append(q.entries, req.entries...)
 	default:
 		return false
 	}
-	q.dependencies = append(q.dependencies, o.dependencies...)
-	q.size, q.borrowed, pr.receiving = q.size+sizeOf(o.entries), len(o.entries), q
-	return q.last() <= mark || (o.origin.Region != s.region && now.Before(pr.arrivingUntil(o.origin)))
+	q.dependencies = append(q.dependencies, req.dependencies...)
+	q.size, q.borrowed, pr.receiving = q.size+sizeOf(req.entries), len(req.entries), q
+	return q.last() <= mark || (req.origin.Region != s.region && now.Before(pr.arrivingUntil(req.origin)))
 }
 
 // arrivingUntil returns when an origin's entries no longer count as on their way from its region.
@@ -125,8 +126,8 @@ func (pr *protocol) arrivingUntil(origin storage.Origin) time.Time {
 	return time.Time{}
 }
 
-// keepHeldBack copies what still waits of the last offer, or drops it if that is more than room. A queue
-// always keeps its first entry, without which two senders could wait for each other.
+// keepHeldBack copies the entries of the last request that still wait, or drops them if they take more than room bytes.
+// A queue always keeps its first entry, without which two senders could wait for each other.
 func (pr *protocol) keepHeldBack(room int) {
 	q := pr.receiving
 	pr.receiving = nil
@@ -194,11 +195,13 @@ func (pr *protocol) findRelease(now time.Time) (from *peerStream, queue *holdbac
 			}
 		}
 	}
-	// A sender's log has more before an entry than its writer's had. So two that have concurrent entries in opposite
-	// orders, and each a hole for the one that comes first, wait for each other. Ranks tell that no writer held both.
+	// A sender's log may have more before an entry than its writer's had. So two senders that have concurrent entries
+	// in opposite orders, and can each no longer supply the one that comes first, would wait for each other. The
+	// entries' ranks show that neither writer held the other's entry, which breaks the tie.
 	for _, s := range pr.streams {
 		for _, q := range s.heldBack {
-			if !slices.ContainsFunc(pr.awaitedOrigins(now, q), func(origin storage.Origin) bool { return !pr.nextRanksAbove(origin, &q.entries[0]) }) {
+			mayPrecede := func(origin storage.Origin) bool { return !pr.nextRanksAbove(origin, &q.entries[0]) }
+			if !slices.ContainsFunc(pr.awaitedOrigins(now, q), mayPrecede) {
 				return s, q, 1
 			}
 		}
@@ -253,16 +256,16 @@ func (pr *protocol) awaitedOrigins(now time.Time, q *holdbackQueue) []storage.Or
 	return slices.DeleteFunc(pr.unmetOrigins(q), func(origin storage.Origin) bool { return pr.dependencyWaived(now, q, origin) })
 }
 
-// dependencyWaived reports whether a queue goes on without an origin, since the next entry of that can come only from a region
-// that is out of reach. A lost region would otherwise stop all the others. Its own later origins do wait.
+// dependencyWaived reports whether a queue goes on without an origin, since the next entry of that can come only from a
+// region that is unreachable. A lost region would otherwise stop all the others. Its own later origins do wait.
 func (pr *protocol) dependencyWaived(now time.Time, q *holdbackQueue, origin storage.Origin) bool {
 	if len(pr.stalls) == 0 || origin.Region == q.origin.Region {
 		return false
 	}
 	outOfReach := func(other storage.Origin) bool {
-		return other.Region == origin.Region && slices.ContainsFunc(pr.stalls, func(held *stall) bool {
-			awaited := pr.stream(held.awaited)
-			return held.origin == other && held.mark == pr.log.PendingMark(other) && awaited != nil && awaited.unreachable(now)
+		return other.Region == origin.Region && slices.ContainsFunc(pr.stalls, func(stalled *stall) bool {
+			awaited := pr.stream(stalled.awaited)
+			return stalled.origin == other && stalled.mark == pr.log.PendingMark(other) && awaited != nil && awaited.unreachable(now)
 		})
 	}
 	return outOfReach(origin) || slices.ContainsFunc(pr.streams, func(s *peerStream) bool {
@@ -301,7 +304,8 @@ func (pr *protocol) checkHoldbacks(now time.Time, up func(region string) bool, a
 					a.wakeAt(until)
 					continue
 				}
-				q.wants, s.stateChanged = append(q.wants, origin), s.stateChanged || !slices.Contains(asked, origin)
+				q.wants = append(q.wants, origin)
+				s.stateChanged = s.stateChanged || !slices.Contains(asked, origin)
 			}
 			if progress != q.progress {
 				q.progress, q.since = progress, now
@@ -312,18 +316,19 @@ func (pr *protocol) checkHoldbacks(now time.Time, up func(region string) bool, a
 	}
 }
 
-// releaseStored follows a release becoming durable, if its sender expects no report that would say so.
+// releaseStored is called once released entries are durable. Their sender awaits no response that would tell it, so it
+// is sent the log's state.
 func (pr *protocol) releaseStored(region string) {
 	if s := pr.stream(region); s != nil {
 		s.stateChanged = true
 	}
 }
 
-// receivedMarks returns how far the log has what an offer says was sent, counting what is held back or not yet durable.
-// It leaves out the origins of which some marks say as much.
-func (pr *protocol) receivedMarks(o *appendRequest, marks storage.Marks) (taken storage.Marks) {
-	s := pr.stream(o.from.Region)
-	for origin, sent := range o.sent {
+// receivedMarks returns how far the log has what a request says was sent, counting what is held back or not yet
+// durable. It leaves out the origins for which marks already cover all of that.
+func (pr *protocol) receivedMarks(req *appendRequest, marks storage.Marks) (taken storage.Marks) {
+	s := pr.stream(req.from.Region)
+	for origin, sent := range req.sent {
 		if s == nil || sent <= marks[origin] {
 			continue
 		}

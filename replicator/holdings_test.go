@@ -82,7 +82,7 @@ func (w *world) storeLists(s *site, lists storage.OriginLists) {
 	})
 }
 
-// dropped reports whether any log has ever trimmed, expired or passed over an entry.
+// dropped reports whether any log has ever trimmed, expired or skipped an entry.
 func (w *world) dropped(origin storage.Origin, sequence uint64) bool {
 	return slices.ContainsFunc(w.audit.logs, func(l *memoryLog) bool {
 		return l.through(min(max(l.first, l.expired), l.end()))[origin] >= sequence || l.passed[origin] >= sequence

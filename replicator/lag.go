@@ -10,7 +10,7 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// slowPeerAfter is how long a peer may leave a question unanswered before stats say so.
+// slowPeerAfter is how long a peer may leave a probe unanswered before stats say so.
 const slowPeerAfter = 3 * time.Second
 
 // PeerStats describes replication between a topic and one other region.
@@ -30,8 +30,8 @@ type PeerStats struct {
 	Relaying     bool
 	// KeptBytes estimates the part of the log that is kept for the peer, whatever the origin.
 	KeptBytes int64
-	// Incoming is how many entries the peer last said it had that this log lacks. It is
-	// -1 if there are none and the peer is out of reach, since it may have more by now.
+	// Incoming is how many entries the peer last said it had that this log lacks. It is -1 if there are none and the
+	// peer is unreachable, since it may have more by now.
 	Incoming int64
 	// Connected is false while the stream is held up, and Waiting then says by what.
 	Connected bool
@@ -46,94 +46,104 @@ type PeerStats struct {
 
 type inboundCounters struct{ messages, bytes atomic.Int64 }
 
-// lagTracker follows a peer's mark through this log's own entries. Flights move it at no
-// cost; the log is read only when they cannot, as when the peer is out of reach.
+// lagTracker measures a peer's backlog of this log's own entries. Acked requests move it at no cost. The log is read
+// only when there are none, as when the peer is unreachable.
 type lagTracker struct {
 	// point is where the entries above mark start.
 	point storage.Point
 	mark  uint64
 	valid bool
-	// caughtUp says that nothing followed the point, and rough that its time is that of the entry before it.
+	// caughtUp says that nothing followed the point. timeEstimated says that the point's time is that of the entry
+	// before it.
 	caughtUp, timeEstimated bool
 	reading                 bool
 	retryAt                 time.Time
 }
 
-func (g *lagTracker) onAcked(f inflightRequest) {
-	if g.valid && g.point.Sequence == f.after {
-		tally := storage.Tally{Messages: g.point.Messages + f.tally.Messages, Bytes: g.point.Bytes + f.tally.Bytes}
-		g.point = storage.Point{Sequence: f.end.sequence, Tally: tally, Index: f.end.index, Time: f.newest}
-		g.mark, g.caughtUp, g.timeEstimated = f.end.sequence, false, true
+func (lag *lagTracker) onAcked(f inflightRequest) {
+	if lag.valid && lag.point.Sequence == f.after {
+		tally := storage.Tally{Messages: lag.point.Messages + f.tally.Messages, Bytes: lag.point.Bytes + f.tally.Bytes}
+		lag.point = storage.Point{Sequence: f.end.sequence, Tally: tally, Index: f.end.index, Time: f.newest}
+		lag.mark, lag.caughtUp, lag.timeEstimated = f.end.sequence, false, true
 	}
 }
 
 func (s *sender) updateLag(now time.Time) {
-	g, l, log := &s.lag, s.topic.protocol.ownProgress(s.stream), s.topic.log
-	acked := l.held
-	if !l.behind() {
+	lag, ost, log := &s.lag, s.topic.protocol.ownProgress(s.stream), s.topic.log
+	acked := ost.held
+	if !ost.behind() {
 		if end := log.End(); end.Sequence == acked {
-			g.point, g.mark, g.valid, g.caughtUp, g.timeEstimated = end, acked, true, true, false
+			lag.point, lag.mark, lag.valid = end, acked, true
+			lag.caughtUp, lag.timeEstimated = true, false
 		}
 		return
 	}
-	if g.caughtUp && g.mark == acked {
-		g.point.Time, g.caughtUp = now.UnixMilli(), false // the entry has only just been written
+	if lag.caughtUp && lag.mark == acked {
+		lag.point.Time, lag.caughtUp = now.UnixMilli(), false // the entry has only just been written
 	}
-	current := g.valid && g.mark == acked
-	dated := !g.timeEstimated && (g.point.Time != 0 || l.through <= g.point.Sequence)
-	if g.reading || now.Before(g.retryAt) || (current && (len(l.inflight) > 0 || (dated && g.point.Index >= log.ReadStartAfter(l.origin, l.acked.sequence)))) {
+	current := lag.valid && lag.mark == acked
+	dated := !lag.timeEstimated && (lag.point.Time != 0 || ost.through <= lag.point.Sequence)
+	if lag.reading || now.Before(lag.retryAt) {
 		return
 	}
-	earlier := g.point
-	g.reading = s.tasks.Go(func(ctx context.Context) {
+	if current && (len(ost.inflight) > 0 || (dated && lag.point.Index >= log.ReadStartAfter(ost.origin, ost.acked.sequence))) {
+		return
+	}
+	earlier := lag.point
+	lag.reading = s.tasks.Go(func(ctx context.Context) {
 		point, err := log.Locate(ctx, acked, earlier)
 		s.topic.update(func(pr *protocol, now time.Time) {
 			switch {
 			case err != nil:
-				g.retryAt = now.Add(maxRetryDelay)
-			case !g.valid || g.mark != pr.ownProgress(s.stream).held || g.mark == acked:
-				g.point, g.mark, g.valid, g.caughtUp, g.timeEstimated = point, acked, true, false, false
+				lag.retryAt = now.Add(maxRetryDelay)
+			case !lag.valid || lag.mark != pr.ownProgress(s.stream).held || lag.mark == acked:
+				lag.point, lag.mark, lag.valid = point, acked, true
+				lag.caughtUp, lag.timeEstimated = false, false
 			}
-			g.reading = false
+			lag.reading = false
 		})
 	})
 }
 
 func (s *sender) stats(now time.Time) PeerStats {
 	s.updateLag(now)
-	pr, st, log, g := &s.topic.protocol, s.stream, s.topic.log, &s.lag
+	pr, st, log, lag := &s.topic.protocol, s.stream, s.topic.log, &s.lag
 	own := pr.ownProgress(st)
 	stats := PeerStats{Waiting: s.waitReason(now), MessagesOut: st.messages, BytesOut: st.bytes}
-	stats.Connected, stats.Missing = stats.Waiting == "", cmp.Or(s.topic.reusedProblem(now), pr.describeStall(st.region))
+	stats.Connected = stats.Waiting == ""
+	stats.Missing = cmp.Or(s.topic.reusedProblem(now), pr.describeStall(st.region))
 	for origin, mark := range st.remote.marks {
 		stats.Incoming += int64(mark - min(log.Mark(origin), mark))
 	}
 	if stats.Incoming == 0 && !stats.Connected {
 		stats.Incoming = -1
 	}
-	for _, l := range st.originStreams {
-		// A region that has never been heard is owed its own entries only if it turns out to be rebuilt.
-		if !l.behind() || (l.origin.Region == st.region && st.remote.incarnation == 0) {
+	for _, ost := range st.originStreams {
+		// A region that has never answered needs its own entries only if it turns out to have been rebuilt.
+		if !ost.behind() || (ost.origin.Region == st.region && st.remote.incarnation == 0) {
 			continue
 		}
-		size := log.BytesFrom(max(l.acked.index, log.ReadStartAfter(l.origin, l.acked.sequence)))
+		size := log.BytesFrom(max(ost.acked.index, log.ReadStartAfter(ost.origin, ost.acked.sequence)))
 		stats.KeptBytes = max(stats.KeptBytes, size)
-		lastOwn := max(min(l.mark, pr.origin.own.Last(l.origin)), l.acked.sequence)
-		if lastOwn > l.acked.sequence {
-			stats.Backlog, stats.BacklogBytes = stats.Backlog+int64(lastOwn-l.acked.sequence), max(stats.BacklogBytes, size)
+		lastOwn := max(min(ost.mark, pr.origin.own.Last(ost.origin)), ost.acked.sequence)
+		if lastOwn > ost.acked.sequence {
+			stats.Backlog = stats.Backlog + int64(lastOwn-ost.acked.sequence)
+			stats.BacklogBytes = max(stats.BacklogBytes, size)
 		}
-		if l.mark > lastOwn {
-			stats.RelayBacklog, stats.Relaying = stats.RelayBacklog+int64(l.mark-lastOwn), stats.Relaying || l.open
+		if ost.mark > lastOwn {
+			stats.RelayBacklog = stats.RelayBacklog + int64(ost.mark-lastOwn)
+			stats.Relaying = stats.Relaying || ost.open
 		}
 	}
-	stats.Measured = !own.behind() || (g.valid && g.mark == own.held)
+	stats.Measured = !own.behind() || (lag.valid && lag.mark == own.held)
 	if own.behind() && stats.Measured {
-		end, oldest := log.End(), g.point.Time
-		stats.BacklogMessages, stats.BacklogBytes = end.Messages-g.point.Messages, end.Bytes-g.point.Bytes
+		end, oldest := log.End(), lag.point.Time
+		stats.BacklogMessages = end.Messages - lag.point.Messages
+		stats.BacklogBytes = end.Bytes - lag.point.Bytes
 		if len(own.inflight) > 0 {
 			oldest = own.inflight[0].oldest
 		}
-		stats.Measured = oldest != 0 || end.Sequence == g.point.Sequence
+		stats.Measured = oldest != 0 || end.Sequence == lag.point.Sequence
 		if oldest != 0 {
 			stats.Delay = max(now.Sub(time.UnixMilli(oldest)), 0)
 		}
@@ -169,12 +179,12 @@ func (s *sender) waitReason(now time.Time) string {
 	case st.awaitingResponse && !st.silentSince.IsZero() && now.Sub(st.silentSince) > slowPeerAfter:
 		return fmt.Sprintf("%s has not answered for %s", st.region, now.Sub(st.silentSince).Round(time.Second))
 	}
-	for _, l := range st.originStreams {
-		if l.received > l.acked.sequence && now.Sub(l.behindSince) > slowPeerAfter && len(st.remote.wants) > 0 {
+	for _, ost := range st.originStreams {
+		if ost.received > ost.acked.sequence && now.Sub(ost.behindSince) > slowPeerAfter && len(st.remote.wants) > 0 {
 			return fmt.Sprintf("%s holds entries back until it has earlier ones of %s", st.region, st.remote.wants[0].Region)
 		}
-		if l.blocked() && len(l.inflight) == 0 && now.Sub(l.behindSince) > slowPeerAfter {
-			return fmt.Sprintf("%s needs entry %d of %s, which this region cannot give it", st.region, l.sent.sequence+1, l.origin.Region)
+		if ost.blocked() && len(ost.inflight) == 0 && now.Sub(ost.behindSince) > slowPeerAfter {
+			return fmt.Sprintf("%s needs entry %d of %s, which this region cannot give it", st.region, ost.sent.sequence+1, ost.origin.Region)
 		}
 	}
 	return ""

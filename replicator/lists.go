@@ -10,11 +10,14 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// originListState follows the replication lists that bind other logs' origins. A list belongs to the origin and not to its
-// region, which loses it with its disks. It is stored before any entry that came with it, so no crash can part the
-// two. Anyone's word narrows it, and only that of the log which wrote the entries widens it.
+// originListState tracks the local replication lists that restrict where other logs' origins are relayed.
+//
+// A list belongs to the origin and not to its region, which would lose it with its disks. It is stored before any entry
+// that came with it, so no crash can leave the entries without it. Any region's report may narrow a list, but only the
+// log that wrote the entries may widen it.
 type originListState struct {
-	// wanted is what the log is to store. It is nil until it has been read from there, and is never changed.
+	// wanted is what the log is to store. It is nil until it has been read from the log. It is replaced, never
+	// modified.
 	wanted  storage.OriginLists
 	storing bool
 	retryAt time.Time
@@ -36,33 +39,34 @@ func (pr *protocol) wantedLists() storage.OriginLists {
 	return pr.lists.wanted
 }
 
-// setList binds an origin by a list, or with nil by none.
-func (pr *protocol) setList(origin storage.Origin, only []string) {
-	if before, bound := pr.wantedLists()[origin]; bound == (only != nil) && slices.Equal(before, only) {
+// setList restricts an origin to a list, or with nil lifts the restriction.
+func (pr *protocol) setList(origin storage.Origin, localList []string) {
+	if before, bound := pr.wantedLists()[origin]; bound == (localList != nil) && slices.Equal(before, localList) {
 		return
 	}
 	pr.lists.wanted = maps.Clone(pr.lists.wanted)
-	pr.lists.wanted[origin] = only
-	if only == nil {
+	pr.lists.wanted[origin] = localList
+	if localList == nil {
 		delete(pr.lists.wanted, origin)
 	}
 }
 
-// narrowList binds an origin by a list as well as by the one that it has.
-func (pr *protocol) narrowList(origin storage.Origin, only []string) {
-	if only == nil || origin == pr.self {
+// narrowList restricts an origin to the regions that are on both its present list and the given one.
+func (pr *protocol) narrowList(origin storage.Origin, localList []string) {
+	if localList == nil || origin == pr.self {
 		return
 	}
 	if before, bound := pr.wantedLists()[origin]; bound {
-		only = slices.DeleteFunc(slices.Clone(before), func(region string) bool { return !slices.Contains(only, region) })
+		localList = slices.DeleteFunc(slices.Clone(before), func(region string) bool { return !slices.Contains(localList, region) })
 	}
-	pr.setList(origin, only)
+	pr.setList(origin, localList)
 }
 
 // learnLists takes what a region says of the lists of origins.
 func (pr *protocol) learnLists(region string, st *logState) {
 	hear := func(origin storage.Origin, written uint64) {
-		// If this log has more, the word is old, or that of a log which was put back to before it had the list.
+		// If this log has more of the origin than its writer reports, the frame is old, or the writer was restored to a
+		// time before it had the list.
 		if origin.Region == region && written >= pr.log.PendingMark(origin) {
 			pr.setList(origin, st.localList)
 		} else {
@@ -74,15 +78,17 @@ func (pr *protocol) learnLists(region string, st *logState) {
 	for origin, last := range st.earlierOrigins {
 		hear(origin, last)
 	}
-	// A region that has only passed over an origin's entries needs its list too, or would wait for all its peers to do the same.
-	for origin, only := range st.lists {
+	// A region that has only skipped an origin's entries needs its list too, or would wait for all its peers to do the
+	// same.
+	for origin, localList := range st.lists {
 		if !pr.knowsWriterOf(origin) {
-			pr.narrowList(origin, only)
+			pr.narrowList(origin, localList)
 		}
 	}
 }
 
-// knowsWriterOf reports whether the log that wrote under an origin is this one, or speaks for itself.
+// knowsWriterOf reports whether the log that wrote an origin's entries is this one, or one that reports its list
+// directly.
 func (pr *protocol) knowsWriterOf(origin storage.Origin) bool {
 	s := pr.stream(origin.Region)
 	return pr.origin.own.Last(origin) > 0 || s != nil && (s.remote.incarnation == origin.Incarnation || s.remote.earlierOrigins[origin] > 0)
@@ -101,15 +107,15 @@ func (pr *protocol) earlierOrigins() (earlier storage.Marks) {
 	return earlier
 }
 
-// admitList takes the lists in an offer, and refuses its entries until theirs is stored.
-func (pr *protocol) admitList(o *appendRequest) error {
-	pr.learnLists(o.from.Region, &o.logState)
-	if len(o.entries) == 0 {
+// admitList takes the lists in a request, and refuses its entries until their origin's list is stored.
+func (pr *protocol) admitList(req *appendRequest) error {
+	pr.learnLists(req.from.Region, &req.logState)
+	if len(req.entries) == 0 {
 		return nil
 	}
-	pr.narrowList(o.origin, o.originLocalList)
-	wanted, bound := pr.wantedLists()[o.origin]
-	if stored, is := pr.log.OriginLists()[o.origin]; bound && (pr.lists.storing || !is || !slices.Equal(wanted, stored)) {
+	pr.narrowList(req.origin, req.originLocalList)
+	wanted, bound := pr.wantedLists()[req.origin]
+	if stored, is := pr.log.OriginLists()[req.origin]; bound && (pr.lists.storing || !is || !slices.Equal(wanted, stored)) {
 		return errListUnsaved
 	}
 	return nil
@@ -132,20 +138,20 @@ func (pr *protocol) listsStored(now time.Time, err error) {
 	}
 }
 
-// globalListWait is how long a new log refuses entries for want of a list that their sender has. The
-// limit is for a region in which that list does not hold, as after the topic was deleted there alone.
+// globalListWait is how long a new log refuses entries because it lacks a global replication list that their sender
+// has. The wait is bounded because the list may not apply here, as after the topic was deleted in this region alone.
 const globalListWait = time.Minute
 
-// checkGlobalList keeps a region that has been rebuilt or added from taking entries, and so from passing
-// them on, before it has the topic's replication list for all regions. That comes by another way.
-func (t *Topic) checkGlobalList(o *appendRequest) error {
-	if o.hasGlobalList && len(o.entries) > 0 && !t.hasGlobalList.Load() && time.Since(time.UnixMilli(t.log.Created())) < globalListWait {
+// checkGlobalList keeps a region that has been rebuilt or added from taking entries, and so from relaying them, before
+// it has the topic's global replication list. That is a topic policy, and arrives separately.
+func (t *Topic) checkGlobalList(req *appendRequest) error {
+	if req.hasGlobalList && len(req.entries) > 0 && !t.hasGlobalList.Load() && time.Since(time.UnixMilli(t.log.Created())) < globalListWait {
 		return errors.New("it has yet to get the topic's replication list")
 	}
 	return nil
 }
 
-// storeLists has the log store what the exchange has asked for.
+// storeLists has the log store what the protocol has asked for.
 func (t *Topic) storeLists(lists storage.OriginLists) {
 	t.tasks.Go(func(ctx context.Context) {
 		err := t.log.SetOriginLists(ctx, lists)

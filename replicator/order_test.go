@@ -23,7 +23,7 @@ func (l *memoryLog) MarksBefore(index int64) storage.Marks {
 	return marks
 }
 
-// appendReleases does what the Topic's does, but for the report.
+// appendReleases does what the Topic's does, but for the response.
 func (w *world) appendReleases(s *site, sender string) {
 	pr := s.exchange
 	for r, found := pr.nextRelease(w.now); found; r, found = pr.nextRelease(w.now) {
@@ -98,7 +98,7 @@ func (w *world) cannotGet(s *site, region string) bool {
 	})
 }
 
-// calmWorld has regions that are level, 40 ms apart, and no faults but those that a test makes.
+// calmWorld has regions that are caught up, 40 ms apart, and no faults but those that a test makes.
 func calmWorld(t *testing.T, f flaw, names ...string) *world {
 	w := newWorld(rand.New(rand.NewPCG(1, 0)), f, names)
 	for _, s := range w.sites {

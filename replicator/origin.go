@@ -35,24 +35,25 @@ func (t *Topic) AwaitOrigin(ctx context.Context) error {
 	}
 }
 
-// keepsOrder is false while a node that knows only version 1 may come to send this log's entries. t.mu is held.
+// keepsOrder reports whether every node that may send or relay this log's entries keeps their causal order. One of
+// version 1 does not. t.mu is held.
 func (t *Topic) keepsOrder() bool {
 	return t.service.regionVersion() >= version.V2 && !slices.ContainsFunc(t.protocol.streams, func(s *peerStream) bool {
 		return s.isPeer && t.service.links.Version(s.region) == version.V1
 	})
 }
 
-// storeOriginDecision has the log store what the exchange has decided. t.mu is held.
-func (t *Topic) storeOriginDecision(v originDecision) {
-	safe, elsewhere, logger := t.protocol.origin.safeMark, t.protocol.origin.remoteHighest, t.service.logger
-	origin, holders := t.protocol.self, t.protocol.divergedRegions()
-	askOthers := v == extendUnchecked && len(t.senders) == 0 && t.hooks.Others != nil && t.keepsOrder()
+// storeOriginDecision has the log store what the protocol has decided. t.mu is held.
+func (t *Topic) storeOriginDecision(decision originDecision) {
+	safe, remoteHighest, logger := t.protocol.origin.safeMark, t.protocol.origin.remoteHighest, t.service.logger
+	origin, diverged := t.protocol.self, t.protocol.divergedRegions()
+	askOthers := decision == extendUnchecked && len(t.senders) == 0 && t.hooks.Others != nil && t.keepsOrder()
 	t.tasks.Go(func(ctx context.Context) {
 		if askOthers {
-			v = t.decideWithoutPeers(ctx, origin, safe)
+			decision = t.decideWithoutPeers(ctx, origin, safe)
 		}
 		var err error
-		switch v {
+		switch decision {
 		case confirmOrigin:
 			unchecked := t.log.OriginState().Unchecked != nil
 			if err = t.log.ConfirmOrigin(ctx); unchecked && err == nil {
@@ -61,15 +62,15 @@ func (t *Topic) storeOriginDecision(v originDecision) {
 		case extendUnchecked:
 			err = t.log.ExtendUnchecked(ctx)
 		case recordReused:
-			for _, region := range holders {
-				safe = t.lastInCommon(ctx, region, origin, safe, min(elsewhere, t.log.Mark(origin)))
+			for _, region := range diverged {
+				safe = t.lastInCommon(ctx, region, origin, safe, min(remoteHighest, t.log.Mark(origin)))
 			}
-			if err = t.log.RecordReused(ctx, safe, elsewhere); err == nil {
+			if err = t.log.RecordReused(ctx, safe, remoteHighest); err == nil {
 				return // the topic is loaded again
 			}
 		case replaceOrigin:
-			if elsewhere > 0 {
-				logger.Warn("a topic was put back from a copy: it starts a new origin, and is refilled", "topic", t.name, "missing", elsewhere-safe)
+			if remoteHighest > 0 {
+				logger.Warn("a topic was put back from a copy: it starts a new origin, and is refilled", "topic", t.name, "missing", remoteHighest-safe)
 			} else {
 				logger.Info("a topic starts a new origin, since not all of its peers have confirmed the last", "topic", t.name)
 			}
@@ -82,7 +83,8 @@ func (t *Topic) storeOriginDecision(v originDecision) {
 	})
 }
 
-// divergedRegions returns the regions that have numbers which the log has gone past without word from its peers.
+// divergedRegions returns the regions that hold sequence numbers which this log has also given out, at a time when it
+// had no peer to check with.
 func (pr *protocol) divergedRegions() (regions []string) {
 	for _, s := range pr.streams {
 		if s.diverged && pr.origin.Unchecked != nil {
@@ -92,9 +94,9 @@ func (pr *protocol) divergedRegions() (regions []string) {
 	return regions
 }
 
-// lastInCommon returns the highest number, from known up to last, that is seen to stand for the same entry here and in
-// a region. All below it then do too. Any start may be the one at which the log was put back, so most of what it
-// has written unchecked may have come with the copy, and would reach the peers twice if it were appended again.
+// lastInCommon searches, from known up to last, for the highest sequence number that stands for the same entry here and
+// in a region. All below it then do too. The log cannot tell at which start it was restored, so most of what it wrote
+// unchecked may have come with the backup, and would reach the peers twice if it were appended again.
 func (t *Topic) lastInCommon(ctx context.Context, region string, origin storage.Origin, known, last uint64) uint64 {
 	for first := known + 1; first <= last && t.hooks.Fetch != nil; {
 		middle := first + (last-first)/2
@@ -136,8 +138,9 @@ func withholdReused(entries []storage.Entry, reused *storage.Reused) []storage.E
 	return entries
 }
 
-// withholdAcks takes out of an update the acks of numbers that stand, or may stand, for other messages in another
-// region, which would never deliver those. The rest has to go: a peer that lacks it is not asked about the origin.
+// withholdAcks removes from an update the acks of sequence numbers that stand, or may stand, for other messages in
+// another region, which would then never deliver those. The rest must still be sent: a peer that lacks the subscription
+// is paused, and so could not be asked about the origin.
 func withholdAcks(update *progress.State, log *storage.Log) *progress.State {
 	state, present := log.OriginState(), log.Origin()
 	if state.Unchecked != nil {
@@ -154,18 +157,21 @@ func withholdAcks(update *progress.State, log *storage.Log) *progress.State {
 }
 
 // releaseAcks sends the peers what withholdAcks has kept from them.
-func (a *Subscriptions) releaseAcks() {
-	_, peers := a.all()
+func (subs *Subscriptions) releaseAcks() {
+	_, peers := subs.all()
 	for _, region := range peers {
-		a.resync(region)
+		subs.resync(region)
 	}
 }
 
 // reusedProblem says which messages this log can never get, if any. It does so while the log keeps those that have their numbers.
 func (t *Topic) reusedProblem(now time.Time) string {
 	reused, region := t.protocol.origin.Reused, t.protocol.self.Region
-	if reused.Missing() == 0 ||
-		(now.Sub(time.UnixMilli(reused.Found)) > reusedWarningPeriod && t.log.TrimmedThrough()[storage.Origin{Region: region, Incarnation: reused.Incarnation}] >= reused.Through) {
+	if reused.Missing() == 0 {
+		return ""
+	}
+	origin := storage.Origin{Region: region, Incarnation: reused.Incarnation}
+	if now.Sub(time.UnixMilli(reused.Found)) > reusedWarningPeriod && t.log.TrimmedThrough()[origin] >= reused.Through {
 		return ""
 	}
 	return fmt.Sprintf("%s was put back from a copy, and lacks %d entries of %s that its peers have: once nothing is unsent, rebuild it from empty disks to get them",
@@ -173,17 +179,17 @@ func (t *Topic) reusedProblem(now time.Time) string {
 }
 
 // recordAcked raises the highest numbers that other regions' acks have named.
-func (a *Subscriptions) recordAcked(sets ...storage.SequenceSet) {
-	acked := a.highestAcked()
+func (subs *Subscriptions) recordAcked(sets ...storage.SequenceSet) {
+	acked := subs.highestAcked()
 	for _, numbers := range sets {
 		acked = mergeMarks(acked, numbers.Highest())
 	}
-	a.acked.Store(&acked)
+	subs.acked.Store(&acked)
 }
 
 // highestAcked does not block. The marks must not be changed.
-func (a *Subscriptions) highestAcked() storage.Marks {
-	if acked := a.acked.Load(); acked != nil {
+func (subs *Subscriptions) highestAcked() storage.Marks {
+	if acked := subs.acked.Load(); acked != nil {
 		return *acked
 	}
 	return nil

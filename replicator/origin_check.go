@@ -7,10 +7,10 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// Everything between regions rests on a number never being given out twice: copies, acks, receipts and deletes.
-// A log that has been put back from a copy would do that, and it cannot tell this from a restart. So it gives out
-// no further number of its origin until every peer has said that it knows of none beyond the log's mark. If one
-// does, or cannot be asked in time, the log starts a new origin, and the peers refill the old one.
+// Copies, acks, receipts and deletes all rely on no sequence number being given out twice. A log that was restored from
+// a backup would do that, and it cannot tell a restore from a restart. So after a start it gives out no number of its
+// origin until every peer has said that it knows of none beyond the log's mark. If one does, or cannot be asked in
+// time, the log starts a new origin, and the peers send back what it lost of the old one.
 
 const (
 	// originWait bounds how long a producer waits for the peers to answer, and for what they have to give back.
@@ -19,7 +19,8 @@ const (
 	linkWait = 3 * time.Second
 )
 
-// originDecision is what an exchange wants stored about its log's origin. It decides nothing more until originStored.
+// originDecision is what the protocol wants stored about its log's origin. It makes no other until originStored is
+// called.
 type originDecision int
 
 const (
@@ -30,7 +31,7 @@ const (
 	recordReused
 )
 
-// originCheck is the part of an exchange that decides whether the log may go on under its origin.
+// originCheck is the part of the protocol that decides whether the log may go on under its origin.
 type originCheck struct {
 	storage.OriginState
 	own storage.OwnOrigins
@@ -39,8 +40,8 @@ type originCheck struct {
 	// remoteHighest is the highest number of the origin that another region knows of and this log has not sent, or zero.
 	remoteHighest uint64
 
-	// sharedWith has the regions that may have been sent entries of the origin. leftOut says that one of them
-	// is no peer any more, and so is not asked.
+	// sharedWith has the regions that may have been sent entries of the origin. peerRemoved says that one of them is no
+	// longer a peer, and so is not asked.
 	sharedWith  []string
 	peerRemoved bool
 
@@ -54,13 +55,13 @@ type originCheck struct {
 	// wantedAt is when a producer first waited, and ready says that none has to any more.
 	wantedAt time.Time
 	ready    bool
-	// storing says that a verdict is out, and retryAt is when one that could not be stored may be given again.
+	// storing says that a decision is being stored, and retryAt is when to decide again after that has failed.
 	storing  bool
 	retryAt  time.Time
 	replaced bool
 }
 
-// readOrigin takes the origin from the log, at the start and after each verdict.
+// readOrigin takes the origin from the log, at the start and after each decision.
 func (pr *protocol) readOrigin(now time.Time) {
 	c := &pr.origin
 	c.OriginState, c.own = pr.log.OriginState(), pr.log.Own()
@@ -86,7 +87,7 @@ func (c *originCheck) setPeers(regions []string) {
 	c.sharedWith = regions
 }
 
-// originStored follows a verdict.
+// originStored is called once a decision has been stored, or has failed to be.
 func (pr *protocol) originStored(now time.Time, err error) {
 	pr.readOrigin(now)
 	pr.origin.storing = false
@@ -102,7 +103,7 @@ func (pr *protocol) wantOrigin(now time.Time) {
 	}
 }
 
-// peerIsAhead reports whether a standing shows numbers of the origin that this log has not sent.
+// peerIsAhead reports whether a peer's state shows sequence numbers of the current origin that this log has not sent.
 func (pr *protocol) peerIsAhead(st *logState) bool {
 	c, sent := &pr.origin, pr.log.Mark(pr.self)
 	// Acks may leave before their entries, so they show only what is beyond the mark.
@@ -145,7 +146,7 @@ func (pr *protocol) checkOrigin(now time.Time, up func(region string) bool, a *a
 	if c.storing || c.ready || !c.Confirmed {
 		return
 	}
-	// What was written after the copy comes before what is written now, if it can be had soon.
+	// Entries that were lost in the restore should come before new ones, so producers wait a little for them.
 	deadline := c.wantedAt.Add(originWait)
 	refilling := c.replaced && slices.ContainsFunc(pr.streams, func(s *peerStream) bool {
 		return up(s.region) && s.isPeer && (s.answeredAt.IsZero() || pr.lacksOwnEntries(s))
@@ -187,7 +188,7 @@ func (pr *protocol) decideOrigin(now time.Time, up func(region string) bool, a *
 	switch {
 	case answers.given > 0 && answers.missing == 0:
 		if !c.Confirmed && c.Unchecked == nil && c.keepsOrder() && slices.ContainsFunc(pr.streams, pr.lacksOwnEntries) {
-			return replaceOrigin // so that what follows the copy is stored after what was lost with it
+			return replaceOrigin // so that new entries are stored after those lost in the restore
 		}
 		return confirmOrigin
 	case c.Unchecked != nil && answers.given > 0 && !c.keepsOrder():
@@ -213,7 +214,7 @@ func (pr *protocol) decideOrigin(now time.Time, up func(region string) bool, a *
 	return extendUnchecked
 }
 
-// originAnswers counts the peers by whether they have given their standing since the log was opened.
+// originAnswers counts the peers by whether they have reported their log's state since this log was opened.
 type originAnswers struct {
 	given, missing int
 	// awaited are those of the missing that may answer soon, and first is the time of the oldest answer.
@@ -267,9 +268,9 @@ func (pr *protocol) mustWait(origin storage.Origin) bool {
 
 // ownProgress is how far a peer is with the log's own entries, which are counted across its origins.
 type ownProgress struct {
-	// lane has the first that the peer lacks, or else is that of the present origin.
+	// originStream is that of the first entry that the peer lacks, or else of the current origin.
 	*originStream
-	// held counts those that the peer has, and through those up to the lane's last.
+	// held counts the entries that the peer has, and through those up to the end of that origin.
 	held, through uint64
 }
 

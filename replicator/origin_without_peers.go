@@ -10,7 +10,7 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// OtherRegions are those that may hold a topic's entries without being its peers: a log that was put back from a copy
+// OtherRegions are those that may hold a topic's entries without being its peers: a log that was restored from a backup
 // does not know what peers it has had since.
 type OtherRegions interface {
 	// Regions does not block.
@@ -45,7 +45,7 @@ func (t *Topic) decideWithoutPeers(ctx context.Context, origin storage.Origin, s
 	case asking.Wait() == nil && slices.Max(highest) <= safe:
 		return confirmOrigin
 	case t.log.OriginState().Unchecked != nil:
-		return extendUnchecked // a new origin would free what it has written unchecked to be sent
+		return extendUnchecked // a new origin would let the unchecked entries be sent
 	}
 	return replaceOrigin
 }

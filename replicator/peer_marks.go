@@ -9,7 +9,7 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// PendingReceipt stands for a message of this region whose receipt waits for other regions.
+// PendingReceipt identifies a message of this region whose receipt waits until other regions hold it.
 type PendingReceipt struct {
 	// Counted among the log's own entries, as [storage.Log.End] does, the message is above After and at most Through.
 	After, Through uint64
@@ -21,55 +21,55 @@ type PendingReceipt struct {
 	Copies storage.Marks
 }
 
-// PeerMarks is how far each peer holds this log's own entries. It is never changed.
+// PeerMarks is how far each peer holds this log's own entries. It is immutable.
 type PeerMarks []peerMark
 
 type peerMark struct {
 	region string
-	// The peer has all that was meant for it above passed, up to mark.
-	passed, mark uint64
+	// The peer has all that was meant for it above the end of its last gap, up to mark.
+	gapEnd, mark uint64
 	// These say the same of every origin.
-	allPassed, allMarks storage.Marks
+	allGapEnds, allMarks storage.Marks
 	// linkDown says that the link to it is down.
 	linkDown bool
 }
 
-func (hs PeerMarks) equal(other PeerMarks) bool {
-	return slices.EqualFunc(hs, other, func(a, b peerMark) bool {
-		return a.region == b.region && a.passed == b.passed && a.mark == b.mark && a.linkDown == b.linkDown && maps.Equal(a.allMarks, b.allMarks)
+func (peers PeerMarks) equal(other PeerMarks) bool {
+	return slices.EqualFunc(peers, other, func(a, b peerMark) bool {
+		return a.region == b.region && a.gapEnd == b.gapEnd && a.mark == b.mark && a.linkDown == b.linkDown && maps.Equal(a.allMarks, b.allMarks)
 	})
 }
 
-// withLinkState notes which of the peers are away, before the list is shared.
-func (hs PeerMarks) withLinkState(up func(region string) bool) PeerMarks {
-	for i := range hs {
-		hs[i].linkDown = !up(hs[i].region)
+// withLinkState records whose link is down. It must be called before the list is shared.
+func (peers PeerMarks) withLinkState(up func(region string) bool) PeerMarks {
+	for i := range peers {
+		peers[i].linkDown = !up(peers[i].region)
 	}
-	return hs
+	return peers
 }
 
-// hasCopies reports whether the peer holds a claim's copies, and whether it ever can. The region that a producer
-// has left does not count while it is away: it is the one that may have been lost.
-func (h *peerMark) hasCopies(c *PendingReceipt) (holds, able bool) {
+// hasCopies reports whether the peer holds the entries in Copies, and whether it ever can. The region that a producer
+// has left does not count while its link is down: it is the one that may have been lost.
+func (peer *peerMark) hasCopies(receipt *PendingReceipt) (holds, able bool) {
 	holds = true
-	for origin, number := range c.Copies {
-		if c.ReplicateTo != nil && h.allPassed[origin] >= number {
+	for origin, number := range receipt.Copies {
+		if receipt.ReplicateTo != nil && peer.allGapEnds[origin] >= number {
 			return false, false
 		}
-		holds = holds && h.allMarks[origin] >= number && (!h.linkDown || origin.Region != h.region)
+		holds = holds && peer.allMarks[origin] >= number && (!peer.linkDown || origin.Region != peer.region)
 	}
 	return holds, true
 }
 
 func (pr *protocol) peerMarks() (all PeerMarks) {
 	for _, s := range pr.streams {
-		if h := (peerMark{region: s.region}); s.isPeer {
+		if peer := (peerMark{region: s.region}); s.isPeer {
 			// Marks from a snapshot come without the gaps below them.
-			if !s.diverged && s.remote.passed != nil {
-				h.passed, h.mark = pr.origin.own.Highest(s.remote.passed), pr.origin.own.Held(s.remote.marks)
-				h.allPassed, h.allMarks = s.remote.passed, s.remote.marks
+			if !s.diverged && s.remote.gapEnds != nil {
+				peer.gapEnd, peer.mark = pr.origin.own.Highest(s.remote.gapEnds), pr.origin.own.Held(s.remote.marks)
+				peer.allGapEnds, peer.allMarks = s.remote.gapEnds, s.remote.marks
 			}
-			all = append(all, h)
+			all = append(all, peer)
 		}
 	}
 	return all
@@ -77,32 +77,32 @@ func (pr *protocol) peerMarks() (all PeerMarks) {
 
 // Confirm reports whether some number of peers hold a message's content. An error says that they never will.
 //
-// A mark alone does not say so: it also covers stubs, and numbers that the peer has passed over.
-func (hs PeerMarks) Confirm(c PendingReceipt, needed int) (held bool, err error) {
-	after := c.After
+// A mark alone does not say so: it also covers placeholders, and numbers that the peer has skipped.
+func (peers PeerMarks) Confirm(receipt PendingReceipt, needed int) (held bool, err error) {
+	after := receipt.After
 	switch {
-	case c.Duplicate && c.ReplicateTo == nil:
-		after = math.MaxUint64 // see Topic.Forfeit
-	case c.Duplicate:
+	case receipt.Duplicate && receipt.ReplicateTo == nil:
+		after = math.MaxUint64 // see Topic.SkipReplicationBelow
+	case receipt.Duplicate:
 		after = 0
 	}
 	var meant, able, holding int
-	for _, h := range hs {
-		if c.ReplicateTo != nil && !slices.Contains(c.ReplicateTo, h.region) {
+	for _, peer := range peers {
+		if receipt.ReplicateTo != nil && !slices.Contains(receipt.ReplicateTo, peer.region) {
 			continue
 		}
-		hasCopies, mayHaveCopies := h.hasCopies(&c)
+		hasCopies, mayHaveCopies := peer.hasCopies(&receipt)
 		meant++
-		if h.passed <= after && mayHaveCopies {
+		if peer.gapEnd <= after && mayHaveCopies {
 			able++
-			if h.mark >= c.Through && hasCopies {
+			if peer.mark >= receipt.Through && hasCopies {
 				holding++
 			}
 		}
 	}
 	switch {
-	case len(hs) < needed:
-		return false, fmt.Errorf("the number of regions that the topic is copied to is %d", len(hs))
+	case len(peers) < needed:
+		return false, fmt.Errorf("the number of regions that the topic is copied to is %d", len(peers))
 	case meant < needed:
 		return false, fmt.Errorf("the message's replication list has %d of the topic's peers", meant)
 	case able < needed:
@@ -118,8 +118,8 @@ func (pr *protocol) skippableBelow(needed int) int64 {
 		if !s.isPeer {
 			continue
 		}
-		l := pr.ownProgress(s).originStream
-		indexes = append(indexes, max(l.acked.index, pr.log.ReadStartAfter(l.origin, l.acked.sequence)))
+		ost := pr.ownProgress(s).originStream
+		indexes = append(indexes, max(ost.acked.index, pr.log.ReadStartAfter(ost.origin, ost.acked.sequence)))
 	}
 	needed = min(needed, len(indexes))
 	if needed == 0 {
@@ -136,8 +136,8 @@ type SeenRange struct {
 	Regions      []string
 }
 
-// Covers reports whether they had seen an entry of that origin. They had only
-// the number of one that they passed over, or that was not meant for them.
+// Covers reports whether they had seen an entry of that origin. They had only the number of one that they skipped, or
+// that was not meant for them.
 func (s SeenRange) Covers(e *storage.Entry) bool {
 	return !e.Local && s.Passed < e.Sequence && e.Sequence <= s.Mark &&
 		(e.ReplicateTo == nil || slices.ContainsFunc(s.Regions, func(region string) bool { return meantFor(e, region) }))

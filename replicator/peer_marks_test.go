@@ -18,7 +18,7 @@ func TestADuplicateIsConfirmedByThePeersThatHoldItsOriginal(t *testing.T) {
 		"its origin is away":              {a: peerMark{allMarks: at(7), linkDown: true}, c: peerMark{allMarks: at(6)}},
 		"a third region holds it":         {a: peerMark{linkDown: true}, c: peerMark{allMarks: at(7)}, held: true},
 		"the region on its list lacks it": {audience: []string{"c"}, a: peerMark{allMarks: at(7)}, c: peerMark{allMarks: at(6)}},
-		"that one has passed over it":     {audience: []string{"c"}, a: peerMark{allMarks: at(9)}, c: peerMark{allMarks: at(9), allPassed: at(8)}, never: true},
+		"that one has passed over it":     {audience: []string{"c"}, a: peerMark{allMarks: at(9)}, c: peerMark{allMarks: at(9), allGapEnds: at(8)}, never: true},
 	} {
 		c.a.region, c.c.region = "a", "c"
 		held, err := PeerMarks{c.a, c.c}.Confirm(PendingReceipt{Duplicate: true, ReplicateTo: c.audience, Copies: at(7)}, 1)

@@ -11,7 +11,7 @@ const (
 	// streamWindow bounds what one topic has on its way to one peer: 360 MB/s at 80 ms.
 	// It is below peerWindow, so that a topic which gets no answer does not stop the others.
 	streamWindow = 28 << 20
-	// responseTimeout is how long a stream waits for a report before it asks for one.
+	// responseTimeout is how long a stream waits for a response before it sends a probe.
 	responseTimeout = time.Second
 	// A stream that is refused or held up asks again after a pause that doubles between these.
 	minRetryDelay, maxRetryDelay = 50 * time.Millisecond, 2 * time.Second
@@ -20,11 +20,11 @@ const (
 	pollInterval, relayDelay = 500 * time.Millisecond, time.Second
 )
 
-// peerStream decides what one log sends to one other region, and when it asks for a report.
+// peerStream decides what one log sends to one other region, and when it sends a probe. It has the job that a
+// follower's progress has in Raft, with one originStream for each origin.
 //
-// The peer's marks are the only truth: the stream sends on from there, and when a
-// report shows that something was lost it starts a new session from there again.
-// Sending an entry twice is harmless, since the peer drops what it already has.
+// The peer's marks are the only truth: the stream sends on from there, and rewinds to there when a response shows that
+// something was lost. Sending an entry twice is harmless, since the peer drops what it already has.
 type peerStream struct {
 	region string
 	// isPeer is false for a region that sends to this one and gets nothing back.
@@ -32,37 +32,40 @@ type peerStream struct {
 	remote        logState
 	originStreams []*originStream
 
-	// heldBack has the region's entries that wait for others. The last of its own came at arrivedAt, from the origin arriving.
+	// heldBack has the entries from this region that wait for their dependencies. arrivedAt is when the last entries
+	// that it wrote itself came, and arriving is their origin.
 	heldBack  []*holdbackQueue
 	arriving  storage.Origin
 	arrivedAt time.Time
-	// stateChanged says that the region is to be given this log's standing at once.
+	// stateChanged says that the region is to be sent this log's state at once.
 	stateChanged bool
 
-	// serial is that of the last offer. Reports on those up to stale are ignored.
+	// serial is that of the last request. Responses to those up to staleSerial are ignored.
 	serial, staleSerial uint64
-	// answeredSerial is the last offer that the region has given its standing for.
+	// answeredSerial is that of the last request which the region answered with its log's state.
 	answeredSerial uint64
 	// answeredAt is when it last did, and firstAnswerAt when it first did.
 	answeredAt, firstAnswerAt time.Time
-	// probeSerial is an offer that has to be answered, or one after it, and silentSince how long that has taken.
+	// The stream probes until the request with probeSerial, or a later one, is answered. silentSince is when it began
+	// to wait for an answer.
 	probeSerial uint64
 	silentSince time.Time
-	// marksKnown says that the peer has reported in this session, or in ending the last.
+	// marksKnown says that the peer has responded since the stream was last interrupted. Until then no entries are
+	// sent.
 	marksKnown bool
 	// node is the peer's owner of the topic, or empty if any node will have to find it.
 	node string
-	// refusal is the peer's last refusal, and withheld says that it only waits for a subscription to be confirmed.
+	// refusal is the peer's last refusal, and remotePaused says that it only waits for a subscription to be confirmed.
 	refusal      string
 	remotePaused bool
 	// diverged says that the peer knows of numbers that this log has not sent. It lasts until the origin is replaced.
 	diverged bool
 
-	// probeAt is when to ask for a report, if one is expected and has not come.
+	// probeAt is when to send a probe, if a response is awaited and has not come.
 	probeAt          time.Time
 	awaitingResponse bool
 	probed           bool
-	probeInterval    time.Duration // between the last two questions
+	probeInterval    time.Duration // between the last two probes
 	retryDelay       time.Duration
 
 	// messages and bytes count what has arrived.
@@ -70,33 +73,33 @@ type peerStream struct {
 }
 
 func (s *peerStream) originStream(origin storage.Origin) *originStream {
-	for _, l := range s.originStreams {
-		if l.origin == origin {
-			return l
+	for _, ost := range s.originStreams {
+		if ost.origin == origin {
+			return ost
 		}
 	}
 	return nil
 }
 
-// inflightBytes returns the bytes that have not been reported on. Those that the peer holds back
-// do not count: they would leave no room for what they wait for.
+// inflightBytes returns the bytes that the peer has not acked. Those that it holds back do not count: they would leave
+// no room in the window for what they wait for.
 func (s *peerStream) inflightBytes() (size int) {
-	for _, l := range s.originStreams {
-		size += l.inflightBytesAbove(l.received)
+	for _, ost := range s.originStreams {
+		size += ost.inflightBytesAbove(ost.received)
 	}
 	return size
 }
 
 func (s *peerStream) hasInflight() bool {
-	return slices.ContainsFunc(s.originStreams, func(l *originStream) bool { return len(l.inflight) > 0 })
+	return slices.ContainsFunc(s.originStreams, func(ost *originStream) bool { return len(ost.inflight) > 0 })
 }
 
-// nextOriginStream returns a lane that has something to send and room to send it, if there is one.
-// It is the one furthest back in the log, so that the peer has little to hold back.
+// nextOriginStream returns an origin that has something to send and room to send it, if there is one. It picks the one
+// furthest back in the log, so that the peer has little to hold back.
 func (s *peerStream) nextOriginStream() (next *originStream) {
-	for _, l := range s.originStreams {
-		if l.canSend() && (next == nil || l.sent.index < next.sent.index) && (l.received == 0 || l.inflightBytesAbove(0) < streamWindow) {
-			next = l
+	for _, ost := range s.originStreams {
+		if ost.canSend() && (next == nil || ost.sent.index < next.sent.index) && (ost.received == 0 || ost.inflightBytesAbove(0) < streamWindow) {
+			next = ost
 		}
 	}
 	if next == nil || !s.marksKnown || s.diverged || s.inflightBytes() >= streamWindow {
@@ -105,7 +108,7 @@ func (s *peerStream) nextOriginStream() (next *originStream) {
 	return next
 }
 
-// requestProbe has the stream ask until it gets a standing from after now.
+// requestProbe has the stream probe until the peer answers a request that was sent after now.
 func (s *peerStream) requestProbe(now time.Time) {
 	if !s.probing() && s.refusal == "" {
 		s.probeAt, s.probed, s.awaitingResponse = now, false, true
@@ -118,15 +121,15 @@ func (s *peerStream) requestProbe(now time.Time) {
 
 func (s *peerStream) probing() bool { return s.answeredSerial < s.probeSerial }
 
-// needsResponse holds even with nothing to send: a peer that was out of sight may have been rebuilt.
-// For a peer that is known to be level it does not, so an idle topic costs nothing.
+// needsResponse may be true with nothing to send, since a peer that was out of touch may have been rebuilt. It is false
+// for a peer that is known to be caught up, so an idle topic costs nothing.
 func (s *peerStream) needsResponse() bool {
-	return !s.diverged && (s.probing() || slices.ContainsFunc(s.originStreams, func(l *originStream) bool {
-		return !s.marksKnown || len(l.inflight) > 0 || (l.behind() && !l.canSend())
+	return !s.diverged && (s.probing() || slices.ContainsFunc(s.originStreams, func(ost *originStream) bool {
+		return !s.marksKnown || len(ost.inflight) > 0 || (ost.behind() && !ost.canSend())
 	}))
 }
 
-// shouldProbe reports whether it is time to ask for a report, and takes it that one is asked for.
+// shouldProbe reports whether it is time to send a probe. If so, it assumes that the caller sends one.
 func (s *peerStream) shouldProbe(now time.Time) bool {
 	was := s.awaitingResponse
 	s.awaitingResponse = s.needsResponse()
@@ -140,7 +143,7 @@ func (s *peerStream) shouldProbe(now time.Time) bool {
 	if s.probed && s.probeInterval >= responseTimeout/2 {
 		s.node = "" // it may have died
 	}
-	// Just after a link comes up, the way back often has not, and the first report is lost.
+	// Just after a link comes up, the way back often has not, and the first response is lost.
 	s.probeInterval = min(2*s.probeInterval, responseTimeout)
 	if !s.probed {
 		s.probeInterval = responseTimeout / 8
@@ -152,14 +155,14 @@ func (s *peerStream) shouldProbe(now time.Time) bool {
 	return true
 }
 
-// accepted follows a report that is no refusal, once the lanes have settled on its marks.
-func (s *peerStream) accepted(now time.Time, node string, r *appendResponse) {
+// accepted takes a response that is no refusal, once its marks have been applied.
+func (s *peerStream) accepted(now time.Time, node string, resp *appendResponse) {
 	lost := !s.marksKnown
-	for _, l := range s.originStreams {
-		l.received = min(r.received[l.origin], r.sent[l.origin])
-		lost = lost || max(l.acked.sequence, l.received) < r.sent[l.origin]
-		if l.behind() && now.Sub(l.behindSince) >= relayDelay {
-			l.open = true
+	for _, ost := range s.originStreams {
+		ost.received = min(resp.received[ost.origin], resp.sent[ost.origin])
+		lost = lost || max(ost.acked.sequence, ost.received) < resp.sent[ost.origin]
+		if ost.behind() && now.Sub(ost.behindSince) >= relayDelay {
+			ost.open = true
 		}
 	}
 	if lost {
@@ -184,20 +187,20 @@ func (s *peerStream) backOff() time.Duration {
 }
 
 // retryLater gives up on what is in flight, and waits a little longer each time before asking again.
-func (s *peerStream) retryLater(now time.Time, trouble string) {
+func (s *peerStream) retryLater(now time.Time, refusal string) {
 	s.interrupt(now.Add(s.backOff()))
-	s.refusal = trouble
+	s.refusal = refusal
 }
 
 // interrupt gives up on what is in flight, and asks where the peer is at the given time.
-func (s *peerStream) interrupt(askAt time.Time) {
+func (s *peerStream) interrupt(probeAt time.Time) {
 	s.rewind()
-	s.marksKnown, s.node, s.probed, s.probeAt = false, "", false, askAt
+	s.marksKnown, s.node, s.probed, s.probeAt = false, "", false, probeAt
 }
 
 func (s *peerStream) rewind() {
 	s.staleSerial = s.serial
-	for _, l := range s.originStreams {
-		l.rewind()
+	for _, ost := range s.originStreams {
+		ost.rewind()
 	}
 }

@@ -10,7 +10,7 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// logView is a log as an exchange sees it. None of these does I/O.
+// logView is what the protocol needs of a log. None of these methods does I/O.
 type logView interface {
 	Own() storage.OwnOrigins
 	OriginState() storage.OriginState
@@ -28,35 +28,35 @@ type logView interface {
 	OriginLists() storage.OriginLists
 }
 
-// protocol decides everything that one log says to other regions, and what it
-// believes of them. It does no I/O and reads no clock. After any event, its
-// owner calls step and does what that returns.
+// protocol is the state machine of one log's replication. It decides what the log sends to other regions, and tracks
+// what they hold. It does no I/O and reads no clock. After any event, its owner calls step and carries out the actions
+// that step returns.
 type protocol struct {
 	log logView
-	// self is the log's present origin. readOrigin sets it.
+	// self is the log's current origin. readOrigin sets it.
 	self   storage.Origin
 	origin originCheck
-	// localList is this region's own replication list for the topic, if it has one.
+	// localList is the replication list that this region has set for itself alone, if any.
 	localList []string
 	streams   []*peerStream
 	stalls    []*stall
 	lists     originListState
 	// announcedHoldings is the log's holdings as of the last step.
 	announcedHoldings *storage.Holdings
-	// receiving is the queue of an offer that is between holdBack and keepHeldBack.
+	// receiving is the queue of a request that is between holdBack and keepHeldBack.
 	receiving *holdbackQueue
-	// random starts a stream's serials, so that a report to an earlier owner matches nothing.
+	// random starts a stream's serials, so that a response to an earlier owner matches nothing.
 	random func() uint64
-	// paused, unless nil, says that a region is for now to be sent no entries and told no marks.
+	// paused, unless nil, reports whether a region must for now be sent neither entries nor marks: see pausedPeers.
 	paused func(region string) bool
-	// onAcked is told of each flight of this log's own entries that a peer has confirmed,
-	// with its numbers counted across the log's origins.
+	// onAcked is called for each request with this log's own entries that a peer has acked. Its sequence numbers are
+	// counted across all of the log's own origins.
 	onAcked func(region string, f inflightRequest)
 }
 
-// actions are what an exchange wants done.
+// actions are what the protocol asks its owner to do.
 type actions struct {
-	// probes are the streams on which to send an offer with no entries.
+	// probes are the streams on which to send a request with no entries.
 	probes []*peerStream
 	// gaps are to be appended to the log.
 	gaps []storage.Entry
@@ -87,8 +87,8 @@ func (pr *protocol) stream(region string) *peerStream {
 
 func (pr *protocol) isPaused(region string) bool { return pr.paused != nil && pr.paused(region) }
 
-// resetSilence keeps a region that is there, but cannot be asked or cannot answer yet, from counting as
-// out of reach. What only it holds would be passed over.
+// resetSilence keeps a region that is alive, but paused at either end, from counting as unreachable. Otherwise entries
+// that only it holds would be skipped.
 func (s *peerStream) resetSilence(now time.Time) {
 	if !s.silentSince.IsZero() {
 		s.silentSince = now
@@ -99,7 +99,12 @@ func (pr *protocol) ensureStream(region string) *peerStream {
 	s := pr.stream(region)
 	if s == nil {
 		p, serial := pr.log.Peer(region), pr.random()>>16
-		s = &peerStream{region: region, remote: logState{incarnation: p.Incarnation, marks: p.Marks, holdings: p.Holdings}, serial: serial, staleSerial: serial}
+		s = &peerStream{
+			region:      region,
+			remote:      logState{incarnation: p.Incarnation, marks: p.Marks, holdings: p.Holdings},
+			serial:      serial,
+			staleSerial: serial,
+		}
 		pr.streams = append(pr.streams, s)
 	}
 	return s
@@ -113,10 +118,10 @@ func (pr *protocol) setPeers(regions []string) {
 	}
 }
 
-// setLocalList tells the peers at once of a change in this region's own list, since they relay by it.
-func (pr *protocol) setLocalList(now time.Time, only []string) {
-	if !slices.Equal(pr.localList, only) {
-		pr.localList = only
+// setLocalList tells the peers at once of a change in this region's local list, since they relay by it.
+func (pr *protocol) setLocalList(now time.Time, localList []string) {
+	if !slices.Equal(pr.localList, localList) {
+		pr.localList = localList
 		for _, s := range pr.streams {
 			if s.marksKnown {
 				s.requestProbe(now)
@@ -125,7 +130,7 @@ func (pr *protocol) setLocalList(now time.Time, only []string) {
 	}
 }
 
-// linkUp has a stream ask where it is. The old link may have lost offers, or the region its disks.
+// linkUp has a stream probe its peer. The old link may have lost requests, or the region its disks.
 func (pr *protocol) linkUp(now time.Time, region string) {
 	if s := pr.stream(region); s != nil {
 		s.interrupt(now)
@@ -170,7 +175,7 @@ func (pr *protocol) step(now time.Time, up func(region string) bool) (a actions)
 	return a
 }
 
-// syncOriginStreams brings a peer's lanes up to the log's marks.
+// syncOriginStreams gives a peer a stream for each origin in the log, and brings each up to the log's mark.
 func (pr *protocol) syncOriginStreams(now time.Time, s *peerStream, marks storage.Marks) {
 	if len(s.originStreams) < len(marks) {
 		for _, origin := range slices.SortedFunc(maps.Keys(marks), storage.Origin.Compare) {
@@ -180,23 +185,23 @@ func (pr *protocol) syncOriginStreams(now time.Time, s *peerStream, marks storag
 			}
 		}
 	}
-	for _, l := range s.originStreams {
-		if !l.behind() {
-			l.behindSince = now
+	for _, ost := range s.originStreams {
+		if !ost.behind() {
+			ost.behindSince = now
 		}
-		l.mark = marks[l.origin]
-		if !pr.log.ShouldReplicate(s.region, l.origin) {
-			l.mark = 0
+		ost.mark = marks[ost.origin]
+		if !pr.log.ShouldReplicate(s.region, ost.origin) {
+			ost.mark = 0
 		}
-		if l.mark > 0 && !l.behind() {
+		if ost.mark > 0 && !ost.behind() {
 			// Keep up with the other origins' entries, so as not to read through them later.
-			l.sent.index = max(l.sent.index, pr.log.ReadStartAfter(l.origin, l.sent.sequence))
-			if l.acked.sequence == l.sent.sequence {
-				l.acked = l.sent
+			ost.sent.index = max(ost.sent.index, pr.log.ReadStartAfter(ost.origin, ost.sent.sequence))
+			if ost.acked.sequence == ost.sent.sequence {
+				ost.acked = ost.sent
 			}
 		}
-		l.open = l.open || slices.Contains(s.remote.wants, l.origin)
-		l.awaitsOrigin = l.behind() && pr.mustWait(l.origin)
+		ost.open = ost.open || slices.Contains(s.remote.wants, ost.origin)
+		ost.awaitsOrigin = ost.behind() && pr.mustWait(ost.origin)
 	}
 }
 
@@ -211,48 +216,55 @@ type readRequest struct {
 }
 
 func (pr *protocol) nextRead(s *peerStream) (readRequest, bool) {
-	l := s.nextOriginStream()
-	if l == nil || pr.isPaused(s.region) {
+	ost := s.nextOriginStream()
+	if ost == nil || pr.isPaused(s.region) {
 		return readRequest{}, false
 	}
-	return readRequest{originStream: l, from: max(l.sent.index, pr.log.ReadStartAfter(l.origin, l.sent.sequence)), sent: l.sent, mark: l.mark}, true
+	return readRequest{
+		originStream: ost,
+		from:         max(ost.sent.index, pr.log.ReadStartAfter(ost.origin, ost.sent.sequence)),
+		sent:         ost.sent,
+		mark:         ost.mark,
+	}, true
 }
 
-// requestFromRead takes what an errand has read, and returns the offer to send, if there is one.
+// requestFromRead turns the result of a readRequest into the append request to send, if there is one.
 func (pr *protocol) requestFromRead(now time.Time, s *peerStream, e readRequest, read []storage.Entry) *appendRequest {
-	l := e.originStream
-	if !s.marksKnown || pr.isPaused(s.region) || s.originStream(l.origin) != l || l.sent != e.sent || !l.canSend() {
+	ost := e.originStream
+	if !s.marksKnown || pr.isPaused(s.region) || s.originStream(ost.origin) != ost || ost.sent != e.sent || !ost.canSend() {
 		return nil
 	}
 	idle := !s.hasInflight()
-	entries := l.takeEntries(read, e.mark, s.region)
-	if len(entries) == 0 && !l.blocked() {
+	entries := ost.takeEntries(read, e.mark, s.region)
+	if len(entries) == 0 && !ost.blocked() {
 		return nil
 	}
 	if idle && !s.probing() {
 		s.probeAt, s.awaitingResponse = now.Add(responseTimeout), true
 	}
-	o := pr.nextRequest(s)
-	o.origin, o.originLocalList, o.entries = l.origin, pr.wantedLists()[l.origin], entries
-	o.dependencies = pr.dependencies(s.region, read, entries)
-	return o
+	req := pr.nextRequest(s)
+	req.origin = ost.origin
+	req.originLocalList = pr.wantedLists()[ost.origin]
+	req.entries = entries
+	req.dependencies = pr.dependencies(s.region, read, entries)
+	return req
 }
 
-// nextRequest returns a stream's next offer, which must be sent before any later one.
+// nextRequest returns a stream's next request, which must be sent before any later one.
 func (pr *protocol) nextRequest(s *peerStream) *appendRequest {
 	s.serial++
-	o := &appendRequest{frameHeader: frameHeader{serial: s.serial, sent: storage.Marks{}, logState: pr.logStateFor(s.region)}}
-	for _, l := range s.originStreams {
-		if len(l.inflight) > 0 {
-			o.sent[l.origin] = l.sent.sequence
+	req := &appendRequest{frameHeader: frameHeader{serial: s.serial, sent: storage.Marks{}, logState: pr.logStateFor(s.region)}}
+	for _, ost := range s.originStreams {
+		if len(ost.inflight) > 0 {
+			req.sent[ost.origin] = ost.sent.sequence
 		}
 	}
-	return o
+	return req
 }
 
 // logStateFor returns what to tell a region.
 func (pr *protocol) logStateFor(region string) logState {
-	st := logState{incarnation: pr.self.Incarnation, marks: pr.log.Marks(), passed: pr.log.GapEnds(), localList: pr.localList}
+	st := logState{incarnation: pr.self.Incarnation, marks: pr.log.Marks(), gapEnds: pr.log.GapEnds(), localList: pr.localList}
 	st.acked, st.holdings = pr.ackedAhead(region, st.marks), pr.log.Holdings()
 	st.earlierOrigins, st.lists = pr.earlierOrigins(), pr.wantedLists()
 	if s := pr.stream(region); s != nil {
@@ -260,42 +272,43 @@ func (pr *protocol) logStateFor(region string) logState {
 		for _, q := range s.heldBack {
 			st.wants = append(st.wants, q.wants...)
 		}
-		for _, l := range s.originStreams {
-			if home := pr.stream(l.origin.Region); l.blocked() {
-				l.unavailable.originExpected = home != nil && home.isPeer
-				st.unavailable = append(st.unavailable, l.unavailable)
+		for _, ost := range s.originStreams {
+			if home := pr.stream(ost.origin.Region); ost.blocked() {
+				ost.unavailable.originExpected = home != nil && home.isPeer
+				st.unavailable = append(st.unavailable, ost.unavailable)
 			}
 		}
 	}
-	for _, held := range pr.stalls {
-		st.wants = append(st.wants, held.origin)
+	for _, stalled := range pr.stalls {
+		st.wants = append(st.wants, stalled.origin)
 	}
 	return st
 }
 
 var errOtherIncarnation = errors.New("it knows another life of the sending region, and is asking which is the present one")
 
-// handleRequest takes the standing in an offer, and returns why its entries must not be stored, if so.
+// handleRequest takes the sender's state from a request, and returns why its entries must not be stored, if so.
 //
-// Lives have no order, and a frame of a former one may come at any time. So an
-// offer cannot change a region's life: the present one is whichever answers.
-func (pr *protocol) handleRequest(now time.Time, o *appendRequest) error {
-	if err := checkAppendRequest(o, pr.self.Region); err != nil {
+// Incarnations have no order, and a frame from a former one may arrive at any time. So a request cannot change which
+// incarnation a region is known by: the current one is whichever answers a probe.
+func (pr *protocol) handleRequest(now time.Time, req *appendRequest) error {
+	if err := checkAppendRequest(req, pr.self.Region); err != nil {
 		return err
 	}
-	s := pr.ensureStream(o.from.Region)
-	if s.remote.incarnation != 0 && s.remote.incarnation != o.incarnation {
+	s := pr.ensureStream(req.from.Region)
+	if s.remote.incarnation != 0 && s.remote.incarnation != req.incarnation {
 		s.requestProbe(now)
 		return errOtherIncarnation
 	}
-	// It may be older than the last report, so it cannot lower a mark either.
-	st := o.logState
-	st.marks, st.passed = mergeMarks(st.marks, s.remote.marks), mergeMarks(st.passed, s.remote.passed)
+	// It may be older than the last response, so it cannot lower a mark either.
+	st := req.logState
+	st.marks = mergeMarks(st.marks, s.remote.marks)
+	st.gapEnds = mergeMarks(st.gapEnds, s.remote.gapEnds)
 	st.holdings = s.holdingsAfter(now, st.holdings)
 	pr.updatePeerState(now, s, st)
-	// A sender that has been put back may give out again the numbers that no mark shows it.
-	s.heldBack = slices.DeleteFunc(s.heldBack, func(q *holdbackQueue) bool { return q.last() > o.marks[q.origin] })
-	return pr.admitList(o)
+	// A sender that was restored from a backup may give out again the sequence numbers above its own marks.
+	s.heldBack = slices.DeleteFunc(s.heldBack, func(q *holdbackQueue) bool { return q.last() > req.marks[q.origin] })
+	return pr.admitList(req)
 }
 
 func mergeMarks(a, b storage.Marks) storage.Marks {
@@ -307,13 +320,13 @@ func mergeMarks(a, b storage.Marks) storage.Marks {
 	return merged
 }
 
-// checkAppendRequest returns why an offer is unfit for a region, if it is.
-func checkAppendRequest(o *appendRequest, region string) error {
-	if o.from.Region == "" || o.from.Region == region || o.incarnation == 0 || (len(o.entries) > 0 && o.origin.Region == "") {
+// checkAppendRequest returns why a request is unfit for a region, if it is.
+func checkAppendRequest(req *appendRequest, region string) error {
+	if req.from.Region == "" || req.from.Region == region || req.incarnation == 0 || (len(req.entries) > 0 && req.origin.Region == "") {
 		return errors.New("the entries do not come from another region")
 	}
-	for i := range o.entries {
-		switch e := &o.entries[i]; {
+	for i := range req.entries {
+		switch e := &req.entries[i]; {
 		case e.Kind > storage.ControlEntry:
 			return fmt.Errorf("entry %d is of kind %d, which this binary does not know", e.Sequence, e.Kind)
 		case e.Kind == storage.Gap || (e.Kind == storage.Placeholder && meantFor(e, region)):
@@ -323,38 +336,38 @@ func checkAppendRequest(o *appendRequest, region string) error {
 	return nil
 }
 
-// handleResponse takes a report from a node of another region.
-func (pr *protocol) handleResponse(now time.Time, region, node string, r *appendResponse) {
+// handleResponse takes a response from a node of another region.
+func (pr *protocol) handleResponse(now time.Time, region, node string, resp *appendResponse) {
 	s := pr.stream(region)
-	if s == nil || r.serial <= max(s.staleSerial, s.answeredSerial) || r.serial > s.serial {
+	if s == nil || resp.serial <= max(s.staleSerial, s.answeredSerial) || resp.serial > s.serial {
 		return
 	}
-	s.probed, s.remotePaused = false, r.paused
-	if r.paused {
+	s.probed, s.remotePaused = false, resp.paused
+	if resp.paused {
 		s.resetSilence(now)
 	}
-	if r.incarnation != 0 {
-		if r.incarnation != s.remote.incarnation && s.remote.incarnation != 0 {
+	if resp.incarnation != 0 {
+		if resp.incarnation != s.remote.incarnation && s.remote.incarnation != 0 {
 			s.originStreams, s.marksKnown, s.diverged = nil, false, false
 		}
-		s.answeredSerial, s.answeredAt, s.silentSince = r.serial, now, time.Time{}
+		s.answeredSerial, s.answeredAt, s.silentSince = resp.serial, now, time.Time{}
 		if s.firstAnswerAt.IsZero() {
 			s.firstAnswerAt = now
 		}
 		if s.probing() {
 			s.silentSince = now
 		}
-		pr.learnLists(region, &r.logState)
-		pr.updatePeerState(now, s, r.logState)
+		pr.learnLists(region, &resp.logState)
+		pr.updatePeerState(now, s, resp.logState)
 	}
 	switch {
 	case s.diverged:
-	case r.refusal != "":
-		s.retryLater(now, r.refusal)
+	case resp.refusal != "":
+		s.retryLater(now, resp.refusal)
 	default:
-		s.accepted(now, node, r)
-		if l := s.originStream(r.redundant); l != nil && l.acked.sequence >= pr.origin.own.Last(l.origin) {
-			l.open, l.behindSince = false, now // the peer is getting them elsewhere
+		s.accepted(now, node, resp)
+		if ost := s.originStream(resp.redundant); ost != nil && ost.acked.sequence >= pr.origin.own.Last(ost.origin) {
+			ost.open, ost.behindSince = false, now // the peer is getting them elsewhere
 		}
 	}
 }
@@ -372,17 +385,22 @@ func (pr *protocol) updatePeerState(now time.Time, s *peerStream, st logState) {
 		return
 	}
 	s.remote = st
-	pr.log.SetPeer(s.region, storage.Peer{Incarnation: st.incarnation, Marks: st.marks, LocalReplicationList: st.localList, Holdings: st.holdings})
+	pr.log.SetPeer(s.region, storage.Peer{
+		Incarnation:          st.incarnation,
+		Marks:                st.marks,
+		LocalReplicationList: st.localList,
+		Holdings:             st.holdings,
+	})
 	lowered := false
-	for _, l := range s.originStreams {
-		mark := st.marks[l.origin]
-		lowered = lowered || mark < l.acked.sequence
-		if mark > l.acked.sequence {
+	for _, ost := range s.originStreams {
+		mark := st.marks[ost.origin]
+		lowered = lowered || mark < ost.acked.sequence
+		if mark > ost.acked.sequence {
 			s.retryDelay = 0
 		}
-		for _, f := range l.applyMark(now, mark) {
+		for _, f := range ost.applyMark(now, mark) {
 			s.messages, s.bytes = s.messages+f.messages, s.bytes+int64(f.size)
-			if end, own := pr.origin.own.Count(l.origin, f.end.sequence); own && pr.onAcked != nil {
+			if end, own := pr.origin.own.Count(ost.origin, f.end.sequence); own && pr.onAcked != nil {
 				f.after, f.end.sequence = end-(f.end.sequence-f.after), end
 				pr.onAcked(s.region, f)
 			}

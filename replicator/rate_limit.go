@@ -8,13 +8,13 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// Under a limit, a second's allowance goes out in this many offers.
+// Under a limit, a second's allowance goes out in this many requests.
 const requestsPerSecond = 10
 
 // rateLimit is in messages and bytes a second. Zero is no limit.
 type rateLimit struct{ messages, bytes float64 }
 
-// readSize returns how much to read for one offer.
+// readSize returns how much to read for one request.
 func (l *rateLimit) readSize() (entries, bytes int) {
 	entries, bytes = maxRequestEntries, maxRequestData
 	if l.messages > 0 {
@@ -26,7 +26,7 @@ func (l *rateLimit) readSize() (entries, bytes int) {
 	return max(entries, 1), max(bytes, 1)
 }
 
-// pacer pays for each offer afterwards, so an entry larger than the allowance still gets through.
+// pacer waits after each request and not before, so an entry larger than a second's allowance still gets through.
 type pacer struct {
 	limit *rateLimit
 	until time.Time
@@ -43,10 +43,11 @@ func (p *pacer) spend(l *rateLimit, entries []storage.Entry) {
 	if l.bytes > 0 {
 		seconds = max(seconds, bytes/l.bytes)
 	}
-	p.limit, p.until = l, time.Now().Add(time.Duration(min(seconds, 1e9)*float64(time.Second)))
+	p.limit = l
+	p.until = time.Now().Add(time.Duration(min(seconds, 1e9) * float64(time.Second)))
 }
 
-// wait returns once the last offer is paid for, or the limit has changed.
+// wait returns once the limit allows another request, or has changed.
 func (p *pacer) wait(ctx context.Context, current func() *rateLimit) {
 	for current() == p.limit && time.Until(p.until) > 0 {
 		if !tasks.Sleep(ctx, min(time.Until(p.until), time.Second/requestsPerSecond)) {

@@ -14,76 +14,83 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// rewriteBuffers are the buffers in which a message is given its origin's name, on its way into the log.
+// rewriteBuffers hold a message while its replicated_from is set, on its way into the log.
 var rewriteBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
-// receiveAppendRequest only borrows the payload.
+// receiveAppendRequest must keep nothing of the payload, whose memory is used again.
 func (s *Service) receiveAppendRequest(from geo.Address, payload []byte) {
-	o, err := decodeAppendRequest(payload)
-	passedOn := from.Region == s.links.Self().Region
-	if err == nil && !passedOn && o.from.Region != from.Region {
-		err = fmt.Errorf("it claims to come from %s", o.from.Region)
+	req, err := decodeAppendRequest(payload)
+	forwarded := from.Region == s.links.Self().Region
+	if err == nil && !forwarded && req.from.Region != from.Region {
+		err = fmt.Errorf("it claims to come from %s", req.from.Region)
 	}
 	if err != nil {
 		s.logBadFrame(from, err)
 		return
 	}
 	s.route(&inboundFrame{
-		topicKey: topicKey{topic: o.topic, region: o.from.Region}, generation: o.generation, forwarded: passedOn, hasLocalList: o.localList != nil,
-		// The entries are let go rather than queued: the report will ask for them again.
-		dropEntries: func() { o.entries, o.dependencies, o.schemas = nil, nil, nil },
-		handle:      func(t *Topic) { t.receive(o) },
-		refuse:      func(why error) { s.refuse(o, why) },
-		forward:     func(to geo.Address) { s.links.Send(to, appendRequestService, o.encode()...) },
+		topicKey:     topicKey{topic: req.topic, region: req.from.Region},
+		generation:   req.generation,
+		forwarded:    forwarded,
+		hasLocalList: req.localList != nil,
+		// The entries are dropped and not queued: the response shows the sender that they are missing.
+		dropEntries: func() { req.entries, req.dependencies, req.schemas = nil, nil, nil },
+		handle:      func(t *Topic) { t.receive(req) },
+		refuse:      func(why error) { s.refuse(req, why) },
+		forward:     func(to geo.Address) { s.links.Send(to, appendRequestService, req.encode()...) },
 	})
 }
 
 // refuse answers for a topic that is not loaded here.
-func (s *Service) refuse(o *appendRequest, why error) { s.respond(o, &appendResponse{}, why) }
+func (s *Service) refuse(req *appendRequest, why error) { s.respond(req, &appendResponse{}, why) }
 
-func (s *Service) respond(o *appendRequest, r *appendResponse, refusal error) {
-	r.isV2, r.topic, r.serial, r.sent = o.isV2, o.topic, o.serial, o.sent
+func (s *Service) respond(req *appendRequest, resp *appendResponse, refusal error) {
+	resp.isV2, resp.topic, resp.serial, resp.sent = req.isV2, req.topic, req.serial, req.sent
 	if refusal != nil {
-		r.refusal = fmt.Sprintf("%s refuses: %v", s.links.Self().Region, refusal)
+		resp.refusal = fmt.Sprintf("%s refuses: %v", s.links.Self().Region, refusal)
 	}
-	s.links.Send(o.from, appendResponseService, r.encode())
+	s.links.Send(req.from, appendResponseService, resp.encode())
 }
 
-func (t *Topic) respond(o *appendRequest, redundant storage.Origin, refusal error) {
+func (t *Topic) respond(req *appendRequest, redundant storage.Origin, refusal error) {
 	t.mu.Lock()
-	defer t.mu.Unlock() // so that no offer with a later standing overtakes it
-	if t.protocol.isPaused(o.from.Region) {
-		t.service.respond(o, &appendResponse{paused: true}, errors.New("it waits for the sender to confirm a replicated subscription"))
+	defer t.mu.Unlock() // so that no request with a later state overtakes it
+	if t.protocol.isPaused(req.from.Region) {
+		t.service.respond(req, &appendResponse{paused: true}, errors.New("it waits for the sender to confirm a replicated subscription"))
 		return
 	}
-	st := t.protocol.logStateFor(o.from.Region)
-	t.service.respond(o, &appendResponse{frameHeader: frameHeader{logState: st}, redundant: redundant, received: t.protocol.receivedMarks(o, st.marks)}, refusal)
+	st := t.protocol.logStateFor(req.from.Region)
+	t.service.respond(req, &appendResponse{
+		frameHeader: frameHeader{logState: st},
+		redundant:   redundant,
+		received:    t.protocol.receivedMarks(req, st.marks),
+	}, refusal)
 }
 
-// receive appends an offer's entries, and reports once they are durable, have failed or are held back.
-// The log's marks alone decide which of them are new.
-func (t *Topic) receive(o *appendRequest) {
+// receive appends a request's entries, and responds once they are durable, have failed or are held back. The log's
+// marks alone decide which of them are new.
+func (t *Topic) receive(req *appendRequest) {
 	s := t.service
-	if o.generation != t.log.Generation() {
-		s.refuse(o, errors.New("the topic has been deleted in one of the two regions, and the other has yet to act on it"))
+	if req.generation != t.log.Generation() {
+		s.refuse(req, errors.New("the topic has been deleted in one of the two regions, and the other has yet to act on it"))
 		return
 	}
 	var err error
 	t.update(func(pr *protocol, now time.Time) {
-		if err = pr.handleRequest(now, o); err == nil && t.inbound[o.from.Region] == nil {
-			t.inbound[o.from.Region] = &inboundCounters{}
+		if err = pr.handleRequest(now, req); err == nil && t.inbound[req.from.Region] == nil {
+			t.inbound[req.from.Region] = &inboundCounters{}
 		}
 	})
 	if err == nil {
-		err = t.checkAdmitted(o)
+		err = t.checkAdmitted(req)
 	}
-	size := int64(sizeOf(o.entries))
+	size := int64(sizeOf(req.entries))
 	if receiving := s.receivingBytes.Add(size); err == nil && receiving > max(s.maxReceiving, size) {
 		err = errors.New("its disks are behind (memoryBudget)")
 	}
 	if err != nil {
 		s.receivingBytes.Add(-size)
-		t.respond(o, storage.Origin{}, err)
+		t.respond(req, storage.Origin{}, err)
 		return
 	}
 
@@ -91,18 +98,18 @@ func (t *Topic) receive(o *appendRequest) {
 	defer t.appendMu.Unlock()
 	var redundant storage.Origin
 	t.mu.Lock()
-	if t.protocol.holdBack(time.Now(), o) {
-		redundant = o.origin
+	if t.protocol.holdBack(time.Now(), req) {
+		redundant = req.origin
 	}
 	t.mu.Unlock()
-	o.entries, o.dependencies, o.schemas = nil, nil, nil
-	t.appendReleases(o.from.Region, func(err error) {
+	req.entries, req.dependencies, req.schemas = nil, nil, nil
+	t.appendReleases(req.from.Region, func(err error) {
 		s.receivingBytes.Add(-size)
-		t.respond(o, redundant, err)
+		t.respond(req, redundant, err)
 	})
 }
 
-// releaseHeldBack appends the entries that something other than an offer has released, such as a gap.
+// releaseHeldBack appends the entries that something other than a request has released, such as a gap.
 func (t *Topic) releaseHeldBack(context.Context) {
 	t.appendMu.Lock()
 	defer t.appendMu.Unlock()
@@ -112,8 +119,8 @@ func (t *Topic) releaseHeldBack(context.Context) {
 	t.appendReleases("", func(error) {})
 }
 
-// appendReleases appends all entries that need wait no longer. Once they are durable it calls done,
-// with the first failure among those of one sender, and tells the other senders. t.appending is held.
+// appendReleases appends all entries that need wait no longer. Once they are durable it calls done, with the first
+// failure among those of the given sender, and tells the other senders. t.appendMu is held.
 func (t *Topic) appendReleases(sender string, done func(error)) {
 	s := t.service
 	var others []string
@@ -157,7 +164,8 @@ func (t *Topic) appendReleases(sender string, done func(error)) {
 	})
 }
 
-// appendCopies stops with an error at a message that cannot be read. The log's refusals go to fail, in its own time.
+// appendCopies stops with an error at a message that cannot be read. Errors from the log are passed to fail later, as
+// the appends complete.
 func (t *Topic) appendCopies(r releasedEntries, counts *inboundCounters, fail func(error)) (err error) {
 	appender, stamped := t.log.NewAppenderAfter(r.after), rewriteBuffers.Get().(*[]byte)
 	defer rewriteBuffers.Put(stamped)
@@ -182,11 +190,11 @@ func (t *Topic) appendCopies(r releasedEntries, counts *inboundCounters, fail fu
 	return nil
 }
 
-func (t *Topic) checkAdmitted(o *appendRequest) error {
-	if t.unlisted.Load() && o.localList == nil {
+func (t *Topic) checkAdmitted(req *appendRequest) error {
+	if t.unlisted.Load() && req.localList == nil {
 		return ErrUnlisted
 	}
-	if err := t.checkGlobalList(o); err != nil {
+	if err := t.checkGlobalList(req); err != nil {
 		return err
 	}
 	if t.hooks.Admit != nil {
@@ -194,11 +202,11 @@ func (t *Topic) checkAdmitted(o *appendRequest) error {
 			return err
 		}
 	}
-	if len(o.entries) == 0 {
+	if len(req.entries) == 0 {
 		return t.log.Writable()
 	}
-	if t.hooks.Schemas != nil && len(o.schemas) > 0 {
-		return t.hooks.Schemas.Incoming(o.from, o.schemas)
+	if t.hooks.Schemas != nil && len(req.schemas) > 0 {
+		return t.hooks.Schemas.Incoming(req.from, req.schemas)
 	}
 	return nil
 }

@@ -49,7 +49,8 @@ func (t *Topic) ReadForRestore(ctx context.Context, region string, origin storag
 			}
 			held = append(held, storage.Entry{
 				Origin: origin, Kind: e.Kind, Sequence: e.Sequence, Time: e.Time, Count: e.Count, ReplicateTo: e.ReplicateTo, Data: e.Data,
-				Stamp: e.Stamp, Seen: e.Seen, Producer: e.Producer, ProducerFirst: e.ProducerFirst, ProducerLast: e.ProducerLast, Resent: e.Resent, ExplicitIDs: e.ExplicitIDs,
+				Stamp: e.Stamp, Seen: e.Seen, Producer: e.Producer, ProducerFirst: e.ProducerFirst, ProducerLast: e.ProducerLast,
+				Resent: e.Resent, ExplicitIDs: e.ExplicitIDs,
 			})
 		}
 	}
@@ -59,7 +60,8 @@ func (t *Topic) ReadForRestore(ctx context.Context, region string, origin storag
 	return held, nil
 }
 
-// PrepareRestored makes of what Held returned in another region the entries that this log had, and leaves out any that is unfit.
+// PrepareRestored turns what ReadForRestore returned in another region into the entries that this log had. It leaves
+// out any that is invalid.
 func (t *Topic) PrepareRestored(held []storage.Entry, origin storage.Origin) (adopted []storage.Entry) {
 	region, reused := t.log.Origin().Region, t.log.OriginState().Reused
 	for _, e := range held {
@@ -89,7 +91,7 @@ func (t *Topic) PrepareRestored(held []storage.Entry, origin storage.Origin) (ad
 // Suspend has no entries sent to any peer, for the given reason, until it is called with nil.
 func (t *Topic) Suspend(reason error) { t.suspended.Store(&reason) }
 
-// readEntries reads for an errand. An entry that cannot be read holds up only a lane that has yet to send it.
+// readEntries carries out a readRequest. An entry that cannot be read holds up only a stream that has yet to send it.
 func (t *Topic) readEntries(ctx context.Context, e readRequest, maxEntries, maxBytes int) ([]storage.Entry, error) {
 	if reason := t.suspended.Load(); reason != nil && *reason != nil {
 		return nil, *reason

@@ -54,7 +54,7 @@ func (w *world) putBack(s *site) {
 	w.audit.logs = append(w.audit.logs, s.log)
 }
 
-// store carries out a verdict, which takes a moment.
+// store carries out a decision about the origin, which takes a moment.
 func (w *world) store(s *site, v originDecision) {
 	w.within(s, w.upTo(20*time.Millisecond), func() {
 		switch l := s.log; v {

@@ -15,7 +15,7 @@ const (
 	lookupTimeout     = 15 * time.Second
 )
 
-// topicKey tells the frames that wait apart. A later one replaces an earlier.
+// topicKey identifies a frame that waits for its topic. A later frame with the same key replaces it.
 type topicKey struct{ topic, region, subscription string }
 
 // inboundFrame is a frame from another region on its way to its topic.
@@ -24,10 +24,10 @@ type inboundFrame struct {
 	generation string
 	// forwarded says that it has come through another node of this region.
 	forwarded bool
-	// hasLocalList says that its sender has a replication list for itself alone.
+	// hasLocalList says that its sender's region has a local replication list for the topic.
 	hasLocalList bool
 
-	// dropEntries, unless nil, runs before it has to wait. Then at most one of the others does.
+	// dropEntries, unless nil, is called if the frame has to wait. In the end at most one of the three below is called.
 	dropEntries func()
 	handle      func(*Topic)
 	refuse      func(why error)
@@ -35,34 +35,34 @@ type inboundFrame struct {
 }
 
 // route gets a frame to the topic's owner, which loads the topic. It does not block.
-func (s *Service) route(p *inboundFrame) {
-	if retired := s.retired.Load(); retired != nil && (*retired)(p.region) {
-		p.refuse(fmt.Errorf("region %s has been retired", p.region))
+func (s *Service) route(frame *inboundFrame) {
+	if retired := s.retired.Load(); retired != nil && (*retired)(frame.region) {
+		frame.refuse(fmt.Errorf("region %s has been retired", frame.region))
 		return
 	}
-	if t := s.attached(p.topic); t != nil {
-		p.handle(t)
+	if t := s.attached(frame.topic); t != nil {
+		frame.handle(t)
 		return
 	}
-	if p.dropEntries != nil {
-		p.dropEntries()
+	if frame.dropEntries != nil {
+		frame.dropEntries()
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	_, started := s.pendingLookups[p.topicKey]
+	_, started := s.pendingLookups[frame.topicKey]
 	if !started && len(s.pendingLookups) == maxPendingLookups {
 		return // the sender will ask again
 	}
-	s.pendingLookups[p.topicKey] = p
+	s.pendingLookups[frame.topicKey] = frame
 	if !started {
-		s.tasks.Go(func(ctx context.Context) { s.lookUpTopic(ctx, p.topicKey, p.generation, p.hasLocalList) })
+		s.tasks.Go(func(ctx context.Context) { s.lookUpTopic(ctx, frame.topicKey, frame.generation, frame.hasLocalList) })
 	}
 }
 
-func (s *Service) lookUpTopic(ctx context.Context, key topicKey, generation string, ownList bool) {
+func (s *Service) lookUpTopic(ctx context.Context, key topicKey, generation string, hasLocalList bool) {
 	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
 	defer cancel()
-	t, owner, err := s.topics.Replica(ctx, key.topic, generation, ownList)
+	t, owner, err := s.topics.Replica(ctx, key.topic, generation, hasLocalList)
 	s.mu.Lock()
 	latest := s.pendingLookups[key]
 	delete(s.pendingLookups, key)

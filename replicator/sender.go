@@ -15,7 +15,7 @@ import (
 const (
 	maxRequestBytes   = 1 << 20
 	maxRequestEntries = 4096
-	// maxRequestData leaves room in an offer for its entries' headers.
+	// maxRequestData leaves room in a request for its entries' headers.
 	maxRequestData = maxRequestBytes - maxRequestEntries*entryHeaderSize
 	// peerWindow bounds what all topics have on their way to one peer. They take turns at it.
 	peerWindow = 32 << 20
@@ -32,7 +32,7 @@ type sender struct {
 	// windowBytes is this stream's part of the peer's window.
 	windowBytes int
 	sending     bool
-	pacer       pacer // only the pump uses it
+	pacer       pacer // only sendLoop uses it
 	lag         lagTracker
 	// confirmingSince is when either side began to wait for a subscription to be confirmed, or zero.
 	confirmingSince time.Time
@@ -49,8 +49,8 @@ func (s *sender) reconcile(now time.Time) {
 }
 
 // releaseWindow gives back to the peer's window what is no longer in flight.
-func (s *sender) releaseWindow(flying int) {
-	if surplus := s.windowBytes - flying; surplus > 0 {
+func (s *sender) releaseWindow(inflight int) {
+	if surplus := s.windowBytes - inflight; surplus > 0 {
 		s.windowBytes -= surplus
 		s.window.Release(int64(surplus))
 	}
@@ -71,7 +71,7 @@ func (s *sender) sendLoop(ctx context.Context) {
 func (s *sender) sendNext(ctx context.Context) (more bool) {
 	t := s.topic
 	t.mu.Lock()
-	errand, due := t.protocol.nextRead(s.stream)
+	next, due := t.protocol.nextRead(s.stream)
 	s.sending = due && ctx.Err() == nil && t.senders[s.stream.region] == s
 	more = s.sending
 	t.mu.Unlock()
@@ -79,7 +79,7 @@ func (s *sender) sendNext(ctx context.Context) (more bool) {
 		return false
 	}
 
-	read, reserved, err := s.read(ctx, errand)
+	read, reserved, err := s.read(ctx, next)
 	t.update(func(pr *protocol, now time.Time) {
 		s.windowBytes += reserved
 		if t.senders[s.stream.region] != s {
@@ -87,9 +87,9 @@ func (s *sender) sendNext(ctx context.Context) (more bool) {
 		}
 		if err != nil {
 			s.stream.retryLater(now, "this region cannot read the entries: "+err.Error())
-		} else if o := pr.requestFromRead(now, s.stream, errand, read); o != nil {
-			s.pacer.spend(t.rateLimit.Load(), o.entries)
-			if !t.send(s.stream, o) {
+		} else if req := pr.requestFromRead(now, s.stream, next, read); req != nil {
+			s.pacer.spend(t.rateLimit.Load(), req.entries)
+			if !t.send(s.stream, req) {
 				s.stream.retryLater(now, "")
 			}
 		}
@@ -117,18 +117,18 @@ func (s *sender) read(ctx context.Context, e readRequest) (entries []storage.Ent
 	return entries, size, nil
 }
 
-// send addresses an offer and queues it. t.mu is held, which keeps offers in order.
-func (t *Topic) send(st *peerStream, o *appendRequest) bool {
+// send addresses a request and queues it. t.mu is held, which keeps requests in order.
+func (t *Topic) send(st *peerStream, req *appendRequest) bool {
 	links := t.service.links
 	linkVersion := links.Version(st.region)
 	if linkVersion == 0 {
 		return false // the link is down, and may come up with either version
 	}
-	o.isV2 = linkVersion >= version.V2
-	o.topic, o.from, o.generation = t.name, links.Self(), t.log.Generation()
-	o.hasGlobalList = t.hasGlobalList.Load()
-	if t.hooks.Schemas != nil && len(o.entries) > 0 {
-		o.schemas = t.hooks.Schemas.Outgoing(o.entries)
+	req.isV2 = linkVersion >= version.V2
+	req.topic, req.from, req.generation = t.name, links.Self(), t.log.Generation()
+	req.hasGlobalList = t.hasGlobalList.Load()
+	if t.hooks.Schemas != nil && len(req.entries) > 0 {
+		req.schemas = t.hooks.Schemas.Outgoing(req.entries)
 	}
-	return links.Send(geo.Address{Region: st.region, Node: st.node}, appendRequestService, o.encode()...)
+	return links.Send(geo.Address{Region: st.region, Node: st.node}, appendRequestService, req.encode()...)
 }

@@ -1,13 +1,3 @@
-// Package replicator copies topics' entries between regions, each once and in causal order.
-//
-// Every entry that a producer writes takes the next number of its origin, and a
-// log takes a copy only if its number is the next that it lacks. That makes a
-// resend harmless, so the link may lose anything and either end may die at any
-// moment: the sender asks for the receiver's mark and goes on from there. It also
-// makes it harmless for any region that holds an entry to pass it on.
-//
-// The decisions are in exchange, stream, lane and holdback, which do no I/O, so that a
-// simulation runs them as they are. Topic, sender and Service carry them out.
 package replicator
 
 import (
@@ -46,11 +36,10 @@ type transport interface {
 
 // Topics is the broker, as the replicator needs it.
 type Topics interface {
-	// Replica loads or creates a topic that this node owns, or else names the
-	// node that does. An error says why this region does not take the topic.
-	// The generation is that of the sender's log, and ownList says that the
-	// sender goes by a replication list for itself alone.
-	Replica(ctx context.Context, topic, generation string, ownList bool) (t *Topic, owner string, err error)
+	// Replica loads or creates a topic that this node owns, or else names the node that does. An error says why this
+	// region does not take the topic. The generation is that of the sender's log, and hasLocalList says that the
+	// sender's region has a local replication list for the topic.
+	Replica(ctx context.Context, topic, generation string, hasLocalList bool) (t *Topic, owner string, err error)
 }
 
 // Service replicates the topics of one node.
@@ -67,7 +56,7 @@ type Service struct {
 	// receivingBytes counts the bytes of the copies and acks that are in memory and not yet on disk.
 	receivingBytes atomic.Int64
 	maxReceiving   int64
-	// heldBackBytes counts the bytes of the copies that wait for others, which may take half as much again.
+	// heldBackBytes counts the bytes of held-back entries, which may take half of maxReceiving besides.
 	heldBackBytes atomic.Int64
 	lastErrorLog  atomic.Int64
 	retired       atomic.Pointer[func(region string) bool]
@@ -75,10 +64,10 @@ type Service struct {
 	mu             sync.Mutex
 	loaded         map[string]*Topic
 	windows        map[string]*semaphore.Weighted // by peer
-	pendingLookups map[topicKey]*inboundFrame     // the latest that each is for
+	pendingLookups map[topicKey]*inboundFrame     // the latest frame for each
 	// timers holds the topics that have something due, and when. The others cost nothing.
 	timers map[*Topic]time.Time
-	// timerAdded gets a token when watched stops being empty.
+	// timerAdded gets a token when timers stops being empty.
 	timerAdded chan struct{}
 }
 
@@ -90,7 +79,11 @@ func New(links transport, regionVersion func() int, logger *slog.Logger) *Servic
 		pendingLookups: map[topicKey]*inboundFrame{}, timers: map[*Topic]time.Time{}, timerAdded: make(chan struct{}, 1),
 	}
 	s.SetBudget(memory.Default)
-	s.stops = []func(){links.Handle(appendResponseService, s.receiveAppendResponse), links.Handle(ackResponseService, s.receiveAckResponse), links.OnUp(s.linkCameUp)}
+	s.stops = []func(){
+		links.Handle(appendResponseService, s.receiveAppendResponse),
+		links.Handle(ackResponseService, s.receiveAckResponse),
+		links.OnUp(s.linkCameUp),
+	}
 	s.tasks.Go(s.runTimers)
 	return s
 }
@@ -101,10 +94,13 @@ func (s *Service) SetBudget(budget memory.Budget) { s.maxReceiving = budget.Repl
 // Serve starts taking entries from other regions. It is called once.
 func (s *Service) Serve(topics Topics) {
 	s.topics = topics
-	s.stops = append(s.stops, s.links.HandleBorrowed(appendRequestService, s.receiveAppendRequest), s.links.Handle(ackUpdateService, s.receiveAckUpdate))
+	s.stops = append(s.stops,
+		s.links.HandleBorrowed(appendRequestService, s.receiveAppendRequest),
+		s.links.Handle(ackUpdateService, s.receiveAckUpdate),
+	)
 }
 
-// SetRetired has the service refuse the regions for which retired, which must not block, holds.
+// SetRetired has the service refuse frames from the regions for which retired is true. It must not block.
 func (s *Service) SetRetired(retired func(region string) bool) { s.retired.Store(&retired) }
 
 // Close stops the service. Each topic is closed by whoever attached it.
@@ -164,7 +160,10 @@ func (s *Service) wakeAt(t *Topic, due time.Time) {
 	defer s.mu.Unlock()
 	if due.IsZero() {
 		delete(s.timers, t)
-	} else if s.timers[t] = due; len(s.timers) == 1 {
+		return
+	}
+	s.timers[t] = due
+	if len(s.timers) == 1 {
 		select {
 		case s.timerAdded <- struct{}{}:
 		default:
@@ -175,11 +174,11 @@ func (s *Service) wakeAt(t *Topic, due time.Time) {
 // runTimers wakes the topics that are due. While none has anything ahead, it sleeps.
 func (s *Service) runTimers(ctx context.Context) {
 	for tasks.Sleep(ctx, timerInterval) {
-		due, watched := s.dueTopics(time.Now())
+		due, pending := s.dueTopics(time.Now())
 		for _, t := range due {
 			t.Notify()
 		}
-		if watched == 0 {
+		if pending == 0 {
 			select {
 			case <-s.timerAdded:
 			case <-ctx.Done():
@@ -188,7 +187,7 @@ func (s *Service) runTimers(ctx context.Context) {
 	}
 }
 
-func (s *Service) dueTopics(now time.Time) (topics []*Topic, watched int) {
+func (s *Service) dueTopics(now time.Time) (topics []*Topic, pending int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for t, due := range s.timers {
@@ -210,20 +209,20 @@ func (s *Service) linkCameUp(region string) {
 }
 
 func (s *Service) receiveAppendResponse(from geo.Address, payload []byte) {
-	r, err := decodeAppendResponse(payload)
+	resp, err := decodeAppendResponse(payload)
 	if err != nil {
 		s.logBadFrame(from, err)
 		return
 	}
-	t := s.attached(r.topic)
+	t := s.attached(resp.topic)
 	if t == nil {
 		return
 	}
 	// A region can lose one topic, and with it the subscriptions, while its link stays up.
-	if known := t.log.Peer(from.Region).Incarnation; r.incarnation != known && r.incarnation != 0 && known != 0 {
+	if known := t.log.Peer(from.Region).Incarnation; resp.incarnation != known && resp.incarnation != 0 && known != 0 {
 		t.subscriptions.resync(from.Region)
 	}
-	t.update(func(pr *protocol, now time.Time) { pr.handleResponse(now, from.Region, from.Node, r) })
+	t.update(func(pr *protocol, now time.Time) { pr.handleResponse(now, from.Region, from.Node, resp) })
 }
 
 // logBadFrame logs a frame that was refused, but not each of a flood of them.

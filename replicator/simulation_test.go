@@ -219,7 +219,7 @@ type flaw struct {
 	sight     func(*SeenRange)
 }
 
-// believeHoles has a region pass over some of the holes that it is told of, without asking anyone.
+// believeHoles has a region skip some of the unavailable ranges that it is told of, without asking anyone.
 func believeHoles(believed func(h unavailableRange, from string) bool) func(*world, *site, *appendRequest) {
 	return func(w *world, to *site, o *appendRequest) {
 		for _, h := range o.unavailable {
@@ -276,7 +276,7 @@ func TestSimulationFailsWithoutEachRule(t *testing.T) {
 			st.marks = mergeMarks(st.marks, to.log.heard[from].Marks)
 		}}},
 		{"a stub is no remote ack", "receipt", 0, flaw{claim: func(c *PendingReceipt) { c.ReplicateTo = nil }}},
-		{"a gap is no remote ack", "receipt", 265, flaw{frame: func(_ *world, _ *site, _ string, st *logState) { clear(st.passed) }}},
+		{"a gap is no remote ack", "receipt", 265, flaw{frame: func(_ *world, _ *site, _ string, st *logState) { clear(st.gapEnds) }}},
 		{"what has no receipt does not expire", "receipt", 390, flaw{expireUnreceipted: true}},
 		{"an origin goes on only once the peers have confirmed it", "reuse", 0, flaw{trustsOrigin: true}},
 		{"a region's earlier origins are stored first", "overtaking", 0, flaw{offer: dropDependencies(func(o *appendRequest, d dependency) bool {

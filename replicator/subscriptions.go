@@ -23,7 +23,7 @@ type Host interface {
 	// ExtendToPartition has another partition of the topic Inherit a subscription's state.
 	ExtendToPartition(ctx context.Context, partition int, name string, state []byte) error
 
-	// The rest are called only during a turn.
+	// The rest are called only under the subscription lock.
 
 	// DurableCursor returns the cursor of a durable subscription. If there is none, it frees the name and returns nil.
 	DurableCursor(ctx context.Context, name string) (*storage.Cursor, error)
@@ -37,10 +37,10 @@ type Host interface {
 	KeptAsLocal(ctx context.Context, name, by string)
 }
 
-// Subscriptions keeps a topic's replicated subscriptions the same in every region. The decisions are
-// package progress's. It has a goroutine only while a peer within reach has something to confirm.
+// Subscriptions keeps a topic's replicated subscriptions the same in every region. Package progress makes the
+// decisions, and this type does the I/O. It has a goroutine only while a reachable peer has something to confirm.
 //
-// Locks are taken in this order: the host's turn, mu, a follower's.
+// Locks are taken in this order: the host's subscription lock, mu, a replicatedSubscription's own, mailboxMu.
 type Subscriptions struct {
 	topic *Topic
 	tasks *tasks.Group
@@ -60,14 +60,15 @@ type Subscriptions struct {
 	nodes map[string]string
 }
 
-// pausedPeers names the peers that are sent no entries and told no marks. Either could let them release
-// a message which a subscription needs.
+// pausedPeers names the peers that have yet to confirm a replicated subscription. They are sent neither entries nor
+// marks, since either could let them trim a message that the subscription needs.
 type pausedPeers struct {
 	everyone bool
 	regions  []string
 }
 
-// replicatedSubscription is one replicated subscription, or the memory of its end. It is its cursor's companion.
+// replicatedSubscription is one replicated subscription, or the tombstone of one that has ended. It is its cursor's
+// [storage.ReplicatedState].
 type replicatedSubscription struct {
 	owner *Subscriptions
 	name  string
@@ -76,195 +77,201 @@ type replicatedSubscription struct {
 	progress *progress.Subscription
 	// cursor is nil once an end has been acted on.
 	cursor *storage.Cursor
-	// tombstone is the end as it is saved, or nil until it is.
+	// tombstone is the saved state of a subscription that has ended, or nil until that is saved.
 	tombstone []byte
-	// sent has the last flight to each peer.
+	// sent has the id of the last update to each peer.
 	sent map[string]uint64
 }
 
-func (f *replicatedSubscription) CursorChanged() { f.owner.wakeUp() }
+func (sub *replicatedSubscription) CursorChanged() { sub.owner.wakeUp() }
 
-func (f *replicatedSubscription) Encode(whole bool) []byte {
-	f.takeAcks()
-	return f.progress.Encode(whole)
+func (sub *replicatedSubscription) Encode(whole bool) []byte {
+	sub.takeAcks()
+	return sub.progress.Encode(whole)
 }
 
-func (f *replicatedSubscription) Seeking(to storage.GlobalPosition) {
-	f.takeAcks()
-	if f.progress.Live() {
-		f.progress.Seek(time.Now(), to)
-		f.CursorChanged()
+func (sub *replicatedSubscription) Seeking(to storage.GlobalPosition) {
+	sub.takeAcks()
+	if sub.progress.Live() {
+		sub.progress.Seek(time.Now(), to)
+		sub.CursorChanged()
 	}
 }
 
-// takeAcks brings the state up to the cursor. f is locked.
-func (f *replicatedSubscription) takeAcks() {
-	f.progress.RefreshSynced(time.Now(), f.owner.topic.service.links.Up)
-	if f.cursor != nil {
-		f.progress.Ack(f.cursor.TakeAcks())
+// takeAcks brings the state up to the cursor. sub is locked.
+func (sub *replicatedSubscription) takeAcks() {
+	sub.progress.RefreshSynced(time.Now(), sub.owner.topic.service.links.Up)
+	if sub.cursor != nil {
+		sub.progress.Ack(sub.cursor.TakeAcks())
 	}
 }
 
-func (f *replicatedSubscription) live() bool {
-	if f == nil {
+func (sub *replicatedSubscription) live() bool {
+	if sub == nil {
 		return false
 	}
-	f.Lock()
-	defer f.Unlock()
-	return f.progress.Live()
+	sub.Lock()
+	defer sub.Unlock()
+	return sub.progress.Live()
 }
 
 // newSubscriptions takes up what a log has saved.
 func newSubscriptions(t *Topic) *Subscriptions {
-	a := &Subscriptions{topic: t, tasks: tasks.NewGroup(), byName: map[string]*replicatedSubscription{}, nodes: map[string]string{}}
+	subs := &Subscriptions{topic: t, tasks: tasks.NewGroup(), byName: map[string]*replicatedSubscription{}, nodes: map[string]string{}}
 	for _, cursor := range t.log.Cursors() {
 		records := cursor.SavedReplicatedState()
 		if len(records) == 0 {
 			continue
 		}
-		f := a.newSubscription(cursor.Name())
-		if err := f.progress.Restore(records...); err != nil {
+		sub := subs.newSubscription(cursor.Name())
+		if err := sub.progress.Restore(records...); err != nil {
 			// It is a local subscription until a peer or a consumer says otherwise, which loses nothing.
-			t.service.logger.Error("a subscription is no longer replicated", "topic", t.name, "subscription", f.name, "error", err)
+			t.service.logger.Error("a subscription is no longer replicated", "topic", t.name, "subscription", sub.name, "error", err)
 			continue
 		}
-		f.cursor, a.byName[f.name] = cursor, f
-		cursor.AttachReplicatedState(f)
-		cursor.ApplyRemoteAcks(f.progress.State().Done())
+		sub.cursor, subs.byName[sub.name] = cursor, sub
+		cursor.AttachReplicatedState(sub)
+		cursor.ApplyRemoteAcks(sub.progress.State().Done())
 	}
-	if err := a.loadTombstones(); err != nil {
+	if err := subs.loadTombstones(); err != nil {
 		t.service.logger.Error("a topic has forgotten which subscriptions have ended", "topic", t.name, "error", err)
 	}
-	for _, f := range a.byName {
-		a.recordAcked(f.progress.State().Start, f.progress.State().Acks)
+	for _, sub := range subs.byName {
+		subs.recordAcked(sub.progress.State().Start, sub.progress.State().Acks)
 	}
-	a.updatePaused()
-	return a
+	subs.updatePaused()
+	return subs
 }
 
-func (a *Subscriptions) newSubscription(name string) *replicatedSubscription {
-	log := a.topic.log
-	return &replicatedSubscription{owner: a, name: name, progress: progress.New(log.Origin().Region, rand.Uint64(), log.ShouldReplicate), sent: map[string]uint64{}}
+func (subs *Subscriptions) newSubscription(name string) *replicatedSubscription {
+	log := subs.topic.log
+	return &replicatedSubscription{
+		owner:    subs,
+		name:     name,
+		progress: progress.New(log.Origin().Region, rand.Uint64(), log.ShouldReplicate),
+		sent:     map[string]uint64{},
+	}
 }
 
-// successor returns a follower for a subscription that is not live. It is out of sight until it has been saved.
-func (a *Subscriptions) successor(name string) (*replicatedSubscription, error) {
-	f, former := a.newSubscription(name), a.lookup(name)
+// successor returns a new replicatedSubscription for a name that has no live one. Nothing else can see it until it has
+// been saved and installed.
+func (subs *Subscriptions) successor(name string) (*replicatedSubscription, error) {
+	sub, former := subs.newSubscription(name), subs.lookup(name)
 	if former == nil {
-		return f, nil
+		return sub, nil
 	}
 	former.Lock()
 	defer former.Unlock()
 	former.cursor = nil // or it could take acks that are its successor's
-	return f, f.progress.Restore(former.progress.State().Append(nil))
+	return sub, sub.progress.Restore(former.progress.State().Append(nil))
 }
 
-func (a *Subscriptions) install(f *replicatedSubscription) {
-	a.mu.Lock()
-	a.byName[f.name] = f
-	if a.peers != nil {
-		f.Lock()
-		f.progress.SetPeers(a.peers)
-		f.Unlock()
+func (subs *Subscriptions) install(sub *replicatedSubscription) {
+	subs.mu.Lock()
+	subs.byName[sub.name] = sub
+	if subs.peers != nil {
+		sub.Lock()
+		sub.progress.SetPeers(subs.peers)
+		sub.Unlock()
 	}
-	a.mu.Unlock()
-	a.updatePaused()
-	a.wakeUp()
+	subs.mu.Unlock()
+	subs.updatePaused()
+	subs.wakeUp()
 }
 
-func (a *Subscriptions) lookup(name string) *replicatedSubscription {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return a.byName[name]
+func (subs *Subscriptions) lookup(name string) *replicatedSubscription {
+	subs.mu.Lock()
+	defer subs.mu.Unlock()
+	return subs.byName[name]
 }
 
-func (a *Subscriptions) all() (followers []*replicatedSubscription, peers []string) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return slices.Collect(maps.Values(a.byName)), a.peers
+func (subs *Subscriptions) all() (replicated []*replicatedSubscription, peers []string) {
+	subs.mu.Lock()
+	defer subs.mu.Unlock()
+	return slices.Collect(maps.Values(subs.byName)), subs.peers
 }
 
 // each changes every subscription's state, and then does what follows.
-func (a *Subscriptions) each(change func(*progress.Subscription)) {
-	followers, _ := a.all()
-	for _, f := range followers {
-		f.Lock()
-		change(f.progress)
-		f.Unlock()
+func (subs *Subscriptions) each(change func(*progress.Subscription)) {
+	replicated, _ := subs.all()
+	for _, sub := range replicated {
+		sub.Lock()
+		change(sub.progress)
+		sub.Unlock()
 	}
-	if len(followers) > 0 {
-		a.updatePaused()
-		a.wakeUp()
+	if len(replicated) > 0 {
+		subs.updatePaused()
+		subs.wakeUp()
 	}
 }
 
-func (a *Subscriptions) setPeers(regions []string) {
-	a.mu.Lock()
-	a.peers = append([]string{}, regions...)
-	a.mu.Unlock()
-	a.each(func(s *progress.Subscription) { s.SetPeers(regions) })
+func (subs *Subscriptions) setPeers(regions []string) {
+	subs.mu.Lock()
+	subs.peers = append([]string{}, regions...)
+	subs.mu.Unlock()
+	subs.each(func(s *progress.Subscription) { s.SetPeers(regions) })
 }
 
 // resync tells a peer everything again, since it may have lost it.
-func (a *Subscriptions) resync(region string) {
-	a.each(func(s *progress.Subscription) { s.Resync(region) })
+func (subs *Subscriptions) resync(region string) {
+	subs.each(func(s *progress.Subscription) { s.Resync(region) })
 }
 
 // updatePaused works out which peers have yet to learn of a subscription.
-func (a *Subscriptions) updatePaused() {
-	a.mu.Lock()
+func (subs *Subscriptions) updatePaused() {
+	subs.mu.Lock()
 	var next pausedPeers
-	for _, f := range a.byName {
-		f.Lock()
-		next.everyone = next.everyone || (a.peers == nil && f.progress.Live())
-		for _, region := range a.peers {
-			if !f.progress.PeerStatus(region).HasSubscription && !slices.Contains(next.regions, region) {
+	for _, sub := range subs.byName {
+		sub.Lock()
+		next.everyone = next.everyone || (subs.peers == nil && sub.progress.Live())
+		for _, region := range subs.peers {
+			if !sub.progress.PeerStatus(region).HasSubscription && !slices.Contains(next.regions, region) {
 				next.regions = append(next.regions, region)
 			}
 		}
-		f.Unlock()
+		sub.Unlock()
 	}
 	if next.everyone || len(next.regions) > 0 {
-		a.paused.Store(&next)
+		subs.paused.Store(&next)
 	} else {
-		a.paused.Store(nil)
+		subs.paused.Store(nil)
 	}
-	a.mu.Unlock()
+	subs.mu.Unlock()
 }
 
 // confirmedBy reports whether a peer is known to have every replicated subscription. It does not block.
-func (a *Subscriptions) confirmedBy(region string) bool {
-	g := a.paused.Load()
+func (subs *Subscriptions) confirmedBy(region string) bool {
+	g := subs.paused.Load()
 	return g == nil || (!g.everyone && !slices.Contains(g.regions, region))
 }
 
-// Replicate makes a durable subscription replicated, from where its cursor is. The caller has the host's turn.
-func (a *Subscriptions) Replicate(ctx context.Context, cursor *storage.Cursor) error {
-	if a.lookup(cursor.Name()).live() {
+// Replicate makes a durable subscription replicated, from where its cursor is. The caller holds the subscription lock.
+func (subs *Subscriptions) Replicate(ctx context.Context, cursor *storage.Cursor) error {
+	if subs.lookup(cursor.Name()).live() {
 		return nil
 	}
-	f, err := a.successor(cursor.Name())
+	sub, err := subs.successor(cursor.Name())
 	if err != nil {
 		return err
 	}
-	// Even if the write fails, the cursor has its companion and will be written again.
-	defer a.install(f)
-	return cursor.SetReplicated(ctx, f, func() {
-		f.cursor = cursor
-		f.progress.Create(time.Now(), cursor.StartPosition(), cursor.Consumed())
-		f.progress.SetPartitions(int(a.partitions.Load()))
+	// Even if the write fails, the cursor has its replicated state and will be written again.
+	defer subs.install(sub)
+	return cursor.SetReplicated(ctx, sub, func() {
+		sub.cursor = cursor
+		sub.progress.Create(time.Now(), cursor.StartPosition(), cursor.Consumed())
+		sub.progress.SetPartitions(int(subs.partitions.Load()))
 	})
 }
 
-// Replicated reports whether a subscription is.
-func (a *Subscriptions) Replicated(name string) bool { return a.lookup(name).live() }
+// Replicated reports whether a subscription is replicated.
+func (subs *Subscriptions) Replicated(name string) bool { return subs.lookup(name).live() }
 
 // Confirmed reports whether some peer has confirmed, since the topic was loaded, that it has a subscription.
-func (a *Subscriptions) Confirmed(name string) bool {
-	a.mu.Lock()
-	f, peers := a.byName[name], a.peers
-	a.mu.Unlock()
-	return f.live() && slices.ContainsFunc(peers, func(region string) bool { return f.peerStatus(region).HasSubscription })
+func (subs *Subscriptions) Confirmed(name string) bool {
+	subs.mu.Lock()
+	sub, peers := subs.byName[name], subs.peers
+	subs.mu.Unlock()
+	return sub.live() && slices.ContainsFunc(peers, func(region string) bool { return sub.peerStatus(region).HasSubscription })
 }
 
 // AckStatus is how far one peer is with a subscription's acks.
@@ -279,17 +286,17 @@ type AckStatus struct {
 }
 
 // AckStatuses says how far each peer is with a subscription. It returns nil unless that is replicated.
-func (a *Subscriptions) AckStatuses(name string) map[string]AckStatus {
-	a.mu.Lock()
-	f, peers := a.byName[name], a.peers
-	a.mu.Unlock()
-	if !f.live() {
+func (subs *Subscriptions) AckStatuses(name string) map[string]AckStatus {
+	subs.mu.Lock()
+	sub, peers := subs.byName[name], subs.peers
+	subs.mu.Unlock()
+	if !sub.live() {
 		return nil
 	}
 	standings := make(map[string]AckStatus, len(peers))
 	for _, region := range peers {
-		s := f.peerStatus(region)
-		if !a.topic.service.links.Up(region) {
+		s := sub.peerStatus(region)
+		if !subs.topic.service.links.Up(region) {
 			s.Waiting = "the link to " + region + " is down"
 		}
 		standings[region] = AckStatus{CaughtUp: s.CaughtUp, Synced: s.Synced, Waiting: s.Waiting}
@@ -297,11 +304,11 @@ func (a *Subscriptions) AckStatuses(name string) map[string]AckStatus {
 	return standings
 }
 
-func (f *replicatedSubscription) peerStatus(region string) progress.PeerStatus {
-	f.Lock()
-	defer f.Unlock()
-	f.takeAcks()
-	return f.progress.PeerStatus(region)
+func (sub *replicatedSubscription) peerStatus(region string) progress.PeerStatus {
+	sub.Lock()
+	defer sub.Unlock()
+	sub.takeAcks()
+	return sub.progress.PeerStatus(region)
 }
 
 // Subscriptions returns the part of the topic that replicates acks.
@@ -310,6 +317,6 @@ func (t *Topic) Subscriptions() *Subscriptions { return t.subscriptions }
 // AcksCaughtUp reports whether a peer has durably confirmed the present state of every
 // replicated subscription, and every unsubscribe. It does no I/O.
 func (t *Topic) AcksCaughtUp(region string) bool {
-	followers, _ := t.subscriptions.all()
-	return !slices.ContainsFunc(followers, func(f *replicatedSubscription) bool { return !f.peerStatus(region).CaughtUp })
+	replicated, _ := t.subscriptions.all()
+	return !slices.ContainsFunc(replicated, func(sub *replicatedSubscription) bool { return !sub.peerStatus(region).CaughtUp })
 }

@@ -1,8 +1,8 @@
 package replicator
 
-// Count returns how many subscriptions are replicated, or have ended so lately that the end is still kept.
-func (a *Subscriptions) Count() int {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	return len(a.byName)
+// Count returns how many subscriptions are replicated, or still have a tombstone.
+func (subs *Subscriptions) Count() int {
+	subs.mu.Lock()
+	defer subs.mu.Unlock()
+	return len(subs.byName)
 }

@@ -8,22 +8,22 @@ import (
 // ackAllowance is what a subscription's acks may take, however short memory is.
 const ackAllowance = 1 << 10
 
-// fitAcks returns nil if there is memory for an update's acks. Otherwise it cuts them down to those that leave no
-// hole, which only free memory, and returns why. The sender keeps the rest, and offers them again.
-func (a *Subscriptions) fitAcks(subscription string, theirs *progress.State) error {
-	admit := a.topic.hooks.AdmitAcks
+// fitAcks returns nil if there is memory for an update's acks. Otherwise it cuts them down to those that leave no ack
+// hole, which can only free memory, and returns why. The sender keeps the rest, and sends them again.
+func (subs *Subscriptions) fitAcks(subscription string, theirs *progress.State) error {
+	admit := subs.topic.hooks.AdmitAcks
 	if admit == nil || admit(theirs.Acks.Footprint()) == nil {
 		return nil
 	}
 	// Most of a whole state is here already, and acks may fill more holes than they make.
 	held, passed := theirs.Start, storage.Marks{}
-	if f := a.lookup(subscription); f != nil {
-		f.Lock()
-		f.takeAcks()
-		if f.cursor != nil && f.progress.State().Epoch == theirs.Epoch {
-			held, passed = f.progress.State().Done(), f.cursor.ConsumedThrough()
+	if sub := subs.lookup(subscription); sub != nil {
+		sub.Lock()
+		sub.takeAcks()
+		if sub.cursor != nil && sub.progress.State().Epoch == theirs.Epoch {
+			held, passed = sub.progress.State().Done(), sub.cursor.ConsumedThrough()
 		}
-		f.Unlock()
+		sub.Unlock()
 	}
 	merged := held.With(theirs.Acks)
 	growth := merged.Footprint() - held.Footprint()

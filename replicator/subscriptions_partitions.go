@@ -21,89 +21,89 @@ type partitionGrowth struct {
 }
 
 // SetPartitions tells the first partition of a topic how many there are.
-func (a *Subscriptions) SetPartitions(count int) {
-	if a.partitions.Swap(int64(count)) != int64(count) && a.Count() > 0 {
-		a.wakeUp()
+func (subs *Subscriptions) SetPartitions(count int) {
+	if subs.partitions.Swap(int64(count)) != int64(count) && subs.Count() > 0 {
+		subs.wakeUp()
 	}
 }
 
 // extendToNewPartitions starts giving added partitions the subscriptions that they lack, if they lack any.
-func (a *Subscriptions) extendToNewPartitions(followers []*replicatedSubscription) {
-	count := int(a.partitions.Load())
+func (subs *Subscriptions) extendToNewPartitions(replicated []*replicatedSubscription) {
+	count := int(subs.partitions.Load())
 	if count == 0 {
 		return
 	}
 	var behind []*replicatedSubscription
-	for _, f := range followers {
-		f.Lock()
-		if covered := f.progress.State().Partitions; covered == 0 && f.progress.Live() {
-			f.setPartitions(count) // version 1 does not keep the number
+	for _, sub := range replicated {
+		sub.Lock()
+		if covered := sub.progress.State().Partitions; covered == 0 && sub.progress.Live() {
+			sub.setPartitions(count) // version 1 does not keep the number
 		} else if covered > 0 && covered < count {
-			behind = append(behind, f)
+			behind = append(behind, sub)
 		}
-		f.Unlock()
+		sub.Unlock()
 	}
-	if len(behind) == 0 || !a.extending.CompareAndSwap(false, true) {
+	if len(behind) == 0 || !subs.extending.CompareAndSwap(false, true) {
 		return
 	}
-	a.tasks.Go(func(ctx context.Context) {
+	subs.tasks.Go(func(ctx context.Context) {
 		var err error
-		for _, f := range behind {
-			err = errors.Join(err, a.extend(ctx, f, count))
+		for _, sub := range behind {
+			err = errors.Join(err, subs.extend(ctx, sub, count))
 		}
 		if err != nil && tasks.Sleep(ctx, endRetryDelay) {
-			a.topic.service.logger.Warn("added partitions have yet to get a replicated subscription", "topic", a.topic.name, "error", err)
+			subs.topic.service.logger.Warn("added partitions have yet to get a replicated subscription", "topic", subs.topic.name, "error", err)
 		}
-		a.extending.Store(false)
-		a.wakeUp()
+		subs.extending.Store(false)
+		subs.wakeUp()
 	})
 }
 
-func (a *Subscriptions) extend(ctx context.Context, f *replicatedSubscription, count int) error {
-	f.Lock()
-	state := f.progress.State()
+func (subs *Subscriptions) extend(ctx context.Context, sub *replicatedSubscription, count int) error {
+	sub.Lock()
+	state := sub.progress.State()
 	epoch, covered, inherited := state.Epoch, state.Partitions, state.ForAddedPartition().Append(nil)
-	f.Unlock()
+	sub.Unlock()
 	for partition := max(covered, 1); partition < count; partition++ {
-		if err := a.currentHost().ExtendToPartition(ctx, partition, f.name, inherited); err != nil {
+		if err := subs.currentHost().ExtendToPartition(ctx, partition, sub.name, inherited); err != nil {
 			return err
 		}
 	}
-	f.Lock()
-	defer f.Unlock()
-	if state := f.progress.State(); state.Epoch == epoch && state.Partitions == covered {
-		f.setPartitions(count)
+	sub.Lock()
+	defer sub.Unlock()
+	if state := sub.progress.State(); state.Epoch == epoch && state.Partitions == covered {
+		sub.setPartitions(count)
 	}
 	return nil
 }
 
-// setPartitions has the number of partitions saved. f is locked.
-func (f *replicatedSubscription) setPartitions(partitions int) {
-	f.progress.SetPartitions(partitions)
-	if f.progress.Ended() {
-		f.tombstone = nil
+// setPartitions has the number of partitions saved. sub is locked.
+func (sub *replicatedSubscription) setPartitions(partitions int) {
+	sub.progress.SetPartitions(partitions)
+	if sub.progress.Ended() {
+		sub.tombstone = nil
 	}
-	f.syncWithCursor()
+	sub.syncWithCursor()
 }
 
-// Inherit takes what the first partition has given Host.Extend. It is durable when it returns.
-func (a *Subscriptions) Inherit(ctx context.Context, name string, state []byte) error {
+// Inherit takes the state that the first partition has passed to Host.ExtendToPartition. It is durable on return.
+func (subs *Subscriptions) Inherit(ctx context.Context, name string, state []byte) error {
 	theirs, err := progress.Decode(state)
 	if err != nil {
 		return err
 	}
-	defer a.wakeUp()
-	return a.withSubscriptionLock(ctx, func(ctx context.Context, host Host) error {
-		if f := a.lookup(name); f != nil {
-			f.Lock()
-			f.takeAcks()
-			effect := f.progress.Effect(theirs)
-			f.Unlock()
+	defer subs.wakeUp()
+	return subs.withSubscriptionLock(ctx, func(ctx context.Context, host Host) error {
+		if sub := subs.lookup(name); sub != nil {
+			sub.Lock()
+			sub.takeAcks()
+			effect := sub.progress.Effect(theirs)
+			sub.Unlock()
 			if effect == progress.Advances {
 				return nil
 			}
 		}
-		_, _, err := a.applyEpochChange(ctx, host, &ackFrame{subscription: name}, theirs)
+		_, _, err := subs.applyEpochChange(ctx, host, &ackFrame{subscription: name}, theirs)
 		return err
 	})
 }

@@ -16,13 +16,14 @@ import (
 const (
 	// roundPause lets acks gather, where the round trip is too short to do so.
 	roundPause = 20 * time.Millisecond
-	// maxQueuedFrames bounds one topic's frames that wait to be read. Their bytes count towards maxReceiving.
+	// maxQueuedFrames bounds one topic's ack frames that wait to be read. Their bytes count towards maxReceiving.
 	maxQueuedFrames = 4096
 	lockTimeout     = 15 * time.Second
 	endRetryDelay   = time.Second
 )
 
-// mailbox wakes the goroutine of a topic's subscriptions. Cursors do that under their locks, so its own comes last.
+// mailbox queues frames for the goroutine of a topic's subscriptions, and wakes it. Cursors wake it while they hold
+// their locks, so mailboxMu is taken after all others.
 type mailbox struct {
 	mailboxMu sync.Mutex
 	host      Host
@@ -32,80 +33,81 @@ type mailbox struct {
 }
 
 // Serve starts the exchange with peers.
-func (a *Subscriptions) Serve(host Host) {
-	a.mailboxMu.Lock()
-	a.host = host
-	waiting := len(a.frames) > 0
-	a.mailboxMu.Unlock()
-	if followers, _ := a.all(); waiting || len(followers) > 0 {
-		a.wakeUp()
+func (subs *Subscriptions) Serve(host Host) {
+	subs.mailboxMu.Lock()
+	subs.host = host
+	waiting := len(subs.frames) > 0
+	subs.mailboxMu.Unlock()
+	if replicated, _ := subs.all(); waiting || len(replicated) > 0 {
+		subs.wakeUp()
 	}
 }
 
-func (a *Subscriptions) currentHost() Host {
-	a.mailboxMu.Lock()
-	defer a.mailboxMu.Unlock()
-	return a.host
+func (subs *Subscriptions) currentHost() Host {
+	subs.mailboxMu.Lock()
+	defer subs.mailboxMu.Unlock()
+	return subs.host
 }
 
 // close leaves what is unsent to the next owner, who sends every state afresh.
-func (a *Subscriptions) close() {
-	a.tasks.Stop()
-	for _, l := range a.takeFrames() {
-		a.topic.service.receivingBytes.Add(-l.size())
+func (subs *Subscriptions) close() {
+	subs.tasks.Stop()
+	for _, frame := range subs.takeFrames() {
+		subs.topic.service.receivingBytes.Add(-frame.size())
 	}
 }
 
 // wakeUp has a round run soon. It does not block.
-func (a *Subscriptions) wakeUp() {
-	a.mailboxMu.Lock()
-	defer a.mailboxMu.Unlock()
-	if a.wake != nil {
+func (subs *Subscriptions) wakeUp() {
+	subs.mailboxMu.Lock()
+	defer subs.mailboxMu.Unlock()
+	if subs.wake != nil {
 		select {
-		case a.wake <- struct{}{}:
+		case subs.wake <- struct{}{}:
 		default:
 		}
-	} else if a.host != nil {
+	} else if subs.host != nil {
 		wake := make(chan struct{}, 1)
-		a.wake = wake
-		a.tasks.Go(func(ctx context.Context) { a.run(ctx, wake) })
+		subs.wake = wake
+		subs.tasks.Go(func(ctx context.Context) { subs.run(ctx, wake) })
 	}
 }
 
 // enqueue queues a frame, or drops it for its sender to repeat.
-func (a *Subscriptions) enqueue(l *ackFrame) {
-	receiving := &a.topic.service.receivingBytes
-	a.mailboxMu.Lock()
-	full := (receiving.Add(l.size()) > a.topic.service.maxReceiving && len(a.frames) > 0) || len(a.frames) == maxQueuedFrames
-	if full || a.tasks.Context().Err() != nil {
-		receiving.Add(-l.size())
+func (subs *Subscriptions) enqueue(frame *ackFrame) {
+	receiving := &subs.topic.service.receivingBytes
+	subs.mailboxMu.Lock()
+	total := receiving.Add(frame.size())
+	full := (total > subs.topic.service.maxReceiving && len(subs.frames) > 0) || len(subs.frames) == maxQueuedFrames
+	if full || subs.tasks.Context().Err() != nil {
+		receiving.Add(-frame.size())
 	} else {
-		a.frames = append(a.frames, l)
+		subs.frames = append(subs.frames, frame)
 	}
-	a.mailboxMu.Unlock()
-	a.wakeUp()
+	subs.mailboxMu.Unlock()
+	subs.wakeUp()
 }
 
-func (a *Subscriptions) takeFrames() (letters []*ackFrame) {
-	a.mailboxMu.Lock()
-	defer a.mailboxMu.Unlock()
-	letters, a.frames = a.frames, nil
+func (subs *Subscriptions) takeFrames() (letters []*ackFrame) {
+	subs.mailboxMu.Lock()
+	defer subs.mailboxMu.Unlock()
+	letters, subs.frames = subs.frames, nil
 	return letters
 }
 
-func (a *Subscriptions) run(ctx context.Context, wake chan struct{}) {
+func (subs *Subscriptions) run(ctx context.Context, wake chan struct{}) {
 	for {
-		next := a.round(ctx)
+		next := subs.round(ctx)
 		if !tasks.Sleep(ctx, roundPause) {
 			return
 		}
-		a.mailboxMu.Lock()
+		subs.mailboxMu.Lock()
 		if next.IsZero() && len(wake) == 0 {
-			a.wake = nil
-			a.mailboxMu.Unlock()
+			subs.wake = nil
+			subs.mailboxMu.Unlock()
 			return
 		}
-		a.mailboxMu.Unlock()
+		subs.mailboxMu.Unlock()
 		var due <-chan time.Time
 		if !next.IsZero() {
 			due = time.After(time.Until(next))
@@ -120,142 +122,150 @@ func (a *Subscriptions) run(ctx context.Context, wake chan struct{}) {
 }
 
 // round reads what has come and sends what is due. It returns when the next is due, or zero if none is.
-func (a *Subscriptions) round(ctx context.Context) (next time.Time) {
-	before := a.paused.Load()
-	for _, l := range a.takeFrames() {
-		if l.service == ackResponseService {
-			a.handleResponse(l)
-		} else if err := a.handleUpdate(ctx, l); err != nil {
-			a.topic.service.refuseAckUpdate(l, err)
+func (subs *Subscriptions) round(ctx context.Context) (next time.Time) {
+	before := subs.paused.Load()
+	for _, frame := range subs.takeFrames() {
+		if frame.service == ackResponseService {
+			subs.handleResponse(frame)
+		} else if err := subs.handleUpdate(ctx, frame); err != nil {
+			subs.topic.service.refuseAckUpdate(frame, err)
 		}
-		a.topic.service.receivingBytes.Add(-l.size())
+		subs.topic.service.receivingBytes.Add(-frame.size())
 	}
 	dueAt := func(at time.Time) {
 		if next.IsZero() || at.Before(next) {
 			next = at
 		}
 	}
-	followers, peers := a.all()
-	for _, f := range followers {
-		f.Lock()
-		f.syncWithCursor()
+	replicated, peers := subs.all()
+	for _, sub := range replicated {
+		sub.Lock()
+		sub.syncWithCursor()
 		for _, region := range peers {
 			// While a link is down nothing is due: its coming up starts a round.
-			if a.topic.service.links.Up(region) {
-				a.send(f, region)
-				if at, due := f.progress.NextUpdate(region); due {
+			if subs.topic.service.links.Up(region) {
+				subs.send(sub, region)
+				if at, due := sub.progress.NextUpdate(region); due {
 					dueAt(at)
 				}
 			}
 		}
-		unfinished := f.endPending()
-		f.Unlock()
-		if unfinished && a.withSubscriptionLock(ctx, func(ctx context.Context, _ Host) error { return a.applyEnd(ctx, f) }) != nil {
+		unfinished := sub.endPending()
+		sub.Unlock()
+		if unfinished && subs.withSubscriptionLock(ctx, func(ctx context.Context, _ Host) error { return subs.applyEnd(ctx, sub) }) != nil {
 			dueAt(time.Now().Add(endRetryDelay))
 		}
 	}
-	a.extendToNewPartitions(followers)
-	a.updatePaused()
+	subs.extendToNewPartitions(replicated)
+	subs.updatePaused()
 	if before != nil {
-		a.topic.Notify()
+		subs.topic.Notify()
 	}
 	return next
 }
 
-// syncWithCursor tells the state what the cursor has done, and has it saved if it has changed. f is locked.
-func (f *replicatedSubscription) syncWithCursor() {
-	if f.cursor == nil {
+// syncWithCursor tells the state what the cursor has done, and has it saved if it has changed. sub is locked.
+func (sub *replicatedSubscription) syncWithCursor() {
+	if sub.cursor == nil {
 		return
 	}
-	passed := f.cursor.ConsumedThrough()
-	f.takeAcks()
-	f.progress.SetPassed(passed)
-	if f.progress.Unsaved() {
-		f.cursor.MarkDirty()
+	passed := sub.cursor.ConsumedThrough()
+	sub.takeAcks()
+	sub.progress.SetPassed(passed)
+	if sub.progress.Unsaved() {
+		sub.cursor.MarkDirty()
 	}
 }
 
-// send sends a peer its update, if one is due. f is locked.
-func (a *Subscriptions) send(f *replicatedSubscription, region string) {
-	flight, update := f.progress.Update(time.Now(), region)
+// send sends a peer its update, if one is due. sub is locked.
+func (subs *Subscriptions) send(sub *replicatedSubscription, region string) {
+	updateID, update := sub.progress.Update(time.Now(), region)
 	if update == nil {
 		return
 	}
-	if f.sent[region] == flight {
-		delete(a.nodes, region) // it may have died
+	if sub.sent[region] == updateID {
+		delete(subs.nodes, region) // it may have died
 	}
-	f.sent[region] = flight
-	t, links := a.topic, a.topic.service.links
-	l := ackFrame{topic: t.name, subscription: f.name, generation: t.log.Generation(), from: links.Self(), updateID: flight, hasLocalList: t.hasLocalList.Load()}
-	links.Send(geo.Address{Region: region, Node: a.nodes[region]}, ackUpdateService, withholdAcks(update, t.log).Append(l.appendHeader(nil)))
+	sub.sent[region] = updateID
+	t, links := subs.topic, subs.topic.service.links
+	frame := ackFrame{
+		topic:        t.name,
+		subscription: sub.name,
+		generation:   t.log.Generation(),
+		from:         links.Self(),
+		updateID:     updateID,
+		hasLocalList: t.hasLocalList.Load(),
+	}
+	payload := withholdAcks(update, t.log).Append(frame.appendHeader(nil))
+	links.Send(geo.Address{Region: region, Node: subs.nodes[region]}, ackUpdateService, payload)
 }
 
-func (a *Subscriptions) handleResponse(l *ackFrame) {
-	r, err := progress.DecodeResponse(l.body)
-	f := a.lookup(l.subscription)
+func (subs *Subscriptions) handleResponse(frame *ackFrame) {
+	r, err := progress.DecodeResponse(frame.body)
+	sub := subs.lookup(frame.subscription)
 	if err != nil {
-		a.topic.service.logBadFrame(l.from, err)
+		subs.topic.service.logBadFrame(frame.from, err)
 	}
-	if err != nil || f == nil {
+	if err != nil || sub == nil {
 		return
 	}
-	a.nodes[l.from.Region] = l.from.Node
+	subs.nodes[frame.from.Region] = frame.from.Node
 	if r.Outcome == progress.Refused {
-		delete(a.nodes, l.from.Region)
+		delete(subs.nodes, frame.from.Region)
 	}
-	f.Lock()
-	defer f.Unlock()
-	f.progress.Confirm(l.from.Region, r)
+	sub.Lock()
+	defer sub.Unlock()
+	sub.progress.Confirm(frame.from.Region, r)
 }
 
 // handleUpdate merges an update, and answers once that is durable.
-func (a *Subscriptions) handleUpdate(ctx context.Context, l *ackFrame) error {
-	if l.generation != a.topic.log.Generation() {
+func (subs *Subscriptions) handleUpdate(ctx context.Context, frame *ackFrame) error {
+	if frame.generation != subs.topic.log.Generation() {
 		return errors.New("the topic has been deleted in one of the two regions, and the other has yet to act on it")
 	}
-	if a.topic.unlisted.Load() && !l.hasLocalList {
+	if subs.topic.unlisted.Load() && !frame.hasLocalList {
 		return ErrUnlisted
 	}
-	theirs, err := progress.Decode(l.body)
+	theirs, err := progress.Decode(frame.body)
 	if err != nil {
 		return err
 	}
-	a.recordAcked(theirs.Start, theirs.Acks)
-	if own := a.topic.log.Origin(); a.highestAcked()[own] > a.topic.log.Mark(own) {
-		a.topic.Notify() // the log was put back from a copy
+	subs.recordAcked(theirs.Start, theirs.Acks)
+	if own := subs.topic.log.Origin(); subs.highestAcked()[own] > subs.topic.log.Mark(own) {
+		subs.topic.Notify() // the log was restored from a backup
 	}
-	refusal := a.fitAcks(l.subscription, theirs)
+	refusal := subs.fitAcks(frame.subscription, theirs)
 	if refusal != nil {
-		// What is left of the update gets a receipt that names no flight, and so confirms nothing.
-		part := *l
-		part.updateID, l = 0, &part
+		// What is left of the update gets a response with no update id, which confirms nothing.
+		part := *frame
+		part.updateID, frame = 0, &part
 	}
-	return cmp.Or(a.merge(ctx, l, theirs), refusal)
+	return cmp.Or(subs.merge(ctx, frame, theirs), refusal)
 }
 
-func (a *Subscriptions) merge(ctx context.Context, l *ackFrame, theirs *progress.State) error {
-	if a.mergeAcks(l, theirs) {
+func (subs *Subscriptions) merge(ctx context.Context, frame *ackFrame, theirs *progress.State) error {
+	if subs.mergeAcks(frame, theirs) {
 		return nil
 	}
-	return a.withSubscriptionLock(ctx, func(ctx context.Context, host Host) error {
-		if a.mergeAcks(l, theirs) { // a seek or a consumer came first
+	return subs.withSubscriptionLock(ctx, func(ctx context.Context, host Host) error {
+		if subs.mergeAcks(frame, theirs) { // a seek or a consumer came first
 			return nil
 		}
-		f, outcome, err := a.applyEpochChange(ctx, host, l, theirs)
+		sub, outcome, err := subs.applyEpochChange(ctx, host, frame, theirs)
 		if err != nil {
-			return fmt.Errorf("subscription %q: %w", l.subscription, err)
+			return fmt.Errorf("subscription %q: %w", frame.subscription, err)
 		}
-		f.Lock()
-		defer f.Unlock()
-		f.respond(l, outcome)
+		sub.Lock()
+		defer sub.Unlock()
+		sub.respond(frame, outcome)
 		return nil
 	})
 }
 
-func (a *Subscriptions) withSubscriptionLock(ctx context.Context, work func(context.Context, Host) error) error {
+func (subs *Subscriptions) withSubscriptionLock(ctx context.Context, work func(context.Context, Host) error) error {
 	ctx, cancel := context.WithTimeout(ctx, lockTimeout)
 	defer cancel()
-	host := a.currentHost()
+	host := subs.currentHost()
 	end, err := host.LockSubscriptions(ctx)
 	if err != nil {
 		return err
@@ -265,104 +275,104 @@ func (a *Subscriptions) withSubscriptionLock(ctx context.Context, work func(cont
 }
 
 // mergeAcks takes an update that at most acks more, as nearly all do, and reports whether it was one.
-func (a *Subscriptions) mergeAcks(l *ackFrame, theirs *progress.State) bool {
-	f := a.lookup(l.subscription)
-	if f == nil {
-		f = a.newSubscription(l.subscription)
+func (subs *Subscriptions) mergeAcks(frame *ackFrame, theirs *progress.State) bool {
+	sub := subs.lookup(frame.subscription)
+	if sub == nil {
+		sub = subs.newSubscription(frame.subscription)
 	}
-	f.Lock()
-	f.takeAcks()
-	if f.progress.Effect(theirs) != progress.Advances {
-		f.Unlock()
+	sub.Lock()
+	sub.takeAcks()
+	if sub.progress.Effect(theirs) != progress.Advances {
+		sub.Unlock()
 		return false
 	}
-	news, outcome := f.progress.Receive(l.from.Region, theirs)
-	acked := !news.Empty() && f.cursor.ApplyRemoteAcks(news)
-	f.respond(l, outcome)
-	f.Unlock()
+	news, outcome := sub.progress.Receive(frame.from.Region, theirs)
+	acked := !news.Empty() && sub.cursor.ApplyRemoteAcks(news)
+	sub.respond(frame, outcome)
+	sub.Unlock()
 	if acked {
-		a.currentHost().Acked(f.name)
+		subs.currentHost().Acked(sub.name)
 	}
 	return true
 }
 
-// respond sends a receipt once the state is durable. f is locked.
-func (f *replicatedSubscription) respond(l *ackFrame, outcome progress.Outcome) {
-	if f.endPending() {
+// respond sends a response once the state is durable. sub is locked.
+func (sub *replicatedSubscription) respond(frame *ackFrame, outcome progress.Outcome) {
+	if sub.endPending() {
 		return // it will be asked again
 	}
-	f.syncWithCursor()
-	service, receipt := f.owner.topic.service, f.progress.Respond(l.updateID, outcome)
+	sub.syncWithCursor()
+	service, receipt := sub.owner.topic.service, sub.progress.Respond(frame.updateID, outcome)
 	send := func(err error) {
 		if err != nil {
-			service.refuseAckUpdate(l, err)
+			service.refuseAckUpdate(frame, err)
 		} else {
-			service.respondToAckUpdate(l, receipt)
+			service.respondToAckUpdate(frame, receipt)
 		}
 	}
-	if f.cursor == nil {
+	if sub.cursor == nil {
 		send(nil)
 	} else {
-		f.cursor.Sync(send)
+		sub.cursor.Sync(send)
 	}
 }
 
-// applyEpochChange takes an update that begins, rewinds or ends a subscription. The caller has the host's turn.
-func (a *Subscriptions) applyEpochChange(ctx context.Context, host Host, l *ackFrame, theirs *progress.State) (f *replicatedSubscription, outcome progress.Outcome, err error) {
-	merge := func() { _, outcome = f.progress.Receive(l.from.Region, theirs) }
-	f = a.lookup(l.subscription)
+// applyEpochChange takes an update that begins, rewinds or ends a subscription. The caller holds the subscription lock.
+func (subs *Subscriptions) applyEpochChange(ctx context.Context, host Host, frame *ackFrame, theirs *progress.State) (sub *replicatedSubscription, outcome progress.Outcome, err error) {
+	merge := func() { _, outcome = sub.progress.Receive(frame.from.Region, theirs) }
+	sub = subs.lookup(frame.subscription)
 	if theirs.Epoch.Ended() {
-		if f == nil {
-			f = a.newSubscription(l.subscription)
-			a.install(f)
+		if sub == nil {
+			sub = subs.newSubscription(frame.subscription)
+			subs.install(sub)
 		}
-		f.Lock()
+		sub.Lock()
 		merge()
-		f.tombstone = nil
-		f.Unlock()
-		return f, outcome, a.applyEnd(ctx, f)
+		sub.tombstone = nil
+		sub.Unlock()
+		return sub, outcome, subs.applyEnd(ctx, sub)
 	}
 
-	cursor, err := host.DurableCursor(ctx, l.subscription)
-	begins := !f.live()
+	cursor, err := host.DurableCursor(ctx, frame.subscription)
+	begins := !sub.live()
 	if err == nil && begins {
-		f, err = a.successor(l.subscription)
+		sub, err = subs.successor(frame.subscription)
 	}
 	if err != nil {
 		return nil, 0, err
 	}
 	if cursor == nil {
 		merge()
-		return f, outcome, a.create(ctx, host, f)
+		return sub, outcome, subs.create(ctx, host, sub)
 	}
 	if begins {
-		defer a.install(f)
+		defer subs.install(sub)
 	}
 	// An ack that a consumer sent before the move could otherwise cover what is to be delivered again.
-	host.DisconnectConsumers(f.name)
-	err = cursor.SetReplicated(ctx, f, func() {
-		f.takeAcks()
+	host.DisconnectConsumers(sub.name)
+	err = cursor.SetReplicated(ctx, sub, func() {
+		sub.takeAcks()
 		if begins {
-			f.cursor = cursor
-			f.progress.CreateFromLocal(theirs, cursor.StartPosition(), cursor.Consumed())
+			sub.cursor = cursor
+			sub.progress.CreateFromLocal(theirs, cursor.StartPosition(), cursor.Consumed())
 		}
 		merge()
-		cursor.ResetAcks(f.progress.State().Done())
+		cursor.ResetAcks(sub.progress.State().Done())
 	})
-	host.Acked(f.name)
-	return f, outcome, err
+	host.Acked(sub.name)
+	return sub, outcome, err
 }
 
 // create gives this region a subscription that a peer has told of.
-func (a *Subscriptions) create(ctx context.Context, host Host, f *replicatedSubscription) error {
-	cursor, err := a.topic.log.NewReplicatedCursor(ctx, f.name, f)
+func (subs *Subscriptions) create(ctx context.Context, host Host, sub *replicatedSubscription) error {
+	cursor, err := subs.topic.log.NewReplicatedCursor(ctx, sub.name, sub)
 	if err != nil {
 		return err
 	}
-	f.Lock()
-	f.cursor = cursor
-	cursor.ApplyRemoteAcks(f.progress.State().Done())
-	f.Unlock()
-	a.install(f)
+	sub.Lock()
+	sub.cursor = cursor
+	cursor.ApplyRemoteAcks(sub.progress.State().Done())
+	sub.Unlock()
+	subs.install(sub)
 	return host.AddSubscription(cursor)
 }

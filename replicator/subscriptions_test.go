@@ -103,7 +103,7 @@ func (r *region) unacked() (texts []string) {
 	}
 }
 
-// settle waits until some regions are level with each other.
+// settle waits until some regions have caught up with each other.
 func settle(regions ...*region) {
 	regiontest.Eventually(regions[0].t, "the regions are level", func() bool {
 		level := true

@@ -9,138 +9,139 @@ import (
 	"github.com/geminga-mq/geminga/replicator/internal/progress"
 )
 
-// An end is remembered, or a peer that had missed it would bring the subscription back. It may be
-// forgotten once every peer has confirmed it and no update from before it can still be on its way.
+// A subscription that has ended leaves a tombstone, or a peer that missed the end would bring it back. The tombstone
+// may go once every peer has confirmed it, and no update from before it can still be on its way.
 const tombstoneRetention = 24 * time.Hour
 
-// Unsubscribe tells other regions that a subscription is being deleted, if it is
-// replicated. The caller has the host's turn, and deletes the cursor afterwards.
-func (a *Subscriptions) Unsubscribe(ctx context.Context, name string) error {
-	f, log := a.lookup(name), a.topic.log
-	if !f.live() {
+// Unsubscribe tells other regions that a subscription is being deleted, if it is replicated. The caller holds the
+// subscription lock, and deletes the cursor afterwards.
+func (subs *Subscriptions) Unsubscribe(ctx context.Context, name string) error {
+	sub, log := subs.lookup(name), subs.topic.log
+	if !sub.live() {
 		return nil
 	}
 	_, end := log.Bounds()
-	f.Lock()
-	f.takeAcks()
-	f.progress.Unsubscribe(time.Now(), log.Origin(), log.GlobalPositionOf(end))
-	f.cursor = nil
-	f.Unlock()
-	defer a.wakeUp()
-	return a.applyEnd(ctx, f)
+	sub.Lock()
+	sub.takeAcks()
+	sub.progress.Unsubscribe(time.Now(), log.Origin(), log.GlobalPositionOf(end))
+	sub.cursor = nil
+	sub.Unlock()
+	defer subs.wakeUp()
+	return subs.applyEnd(ctx, sub)
 }
 
-// Stop ends a subscription's replication, and leaves each region with its own. The caller has the host's turn.
-func (a *Subscriptions) Stop(ctx context.Context, name string) error {
-	f := a.lookup(name)
-	if !f.live() {
+// Stop ends a subscription's replication, and leaves each region with its own. The caller holds the subscription lock.
+func (subs *Subscriptions) Stop(ctx context.Context, name string) error {
+	sub := subs.lookup(name)
+	if !sub.live() {
 		return nil
 	}
-	f.Lock()
-	f.takeAcks()
-	f.progress.Stop(time.Now())
-	f.Unlock()
-	defer a.wakeUp()
-	return a.applyEnd(ctx, f)
+	sub.Lock()
+	sub.takeAcks()
+	sub.progress.Stop(time.Now())
+	sub.Unlock()
+	defer subs.wakeUp()
+	return subs.applyEnd(ctx, sub)
 }
 
-// endPending reports whether the subscription has ended, and that is yet to be saved or acted on. f is locked.
-func (f *replicatedSubscription) endPending() bool {
-	return f.progress.Ended() && (f.tombstone == nil || f.cursor != nil)
+// endPending reports whether the subscription has ended, and that is yet to be saved or acted on. sub is locked.
+func (sub *replicatedSubscription) endPending() bool {
+	return sub.progress.Ended() && (sub.tombstone == nil || sub.cursor != nil)
 }
 
-// applyEnd saves an end, and then does to the cursor what it asks. The caller has the host's turn.
-func (a *Subscriptions) applyEnd(ctx context.Context, f *replicatedSubscription) error {
-	f.Lock()
-	unfinished, cursor, end := f.endPending(), f.cursor, *f.progress.State()
-	farewell := end.Append(nil)
+// applyEnd saves the tombstone of a subscription that has ended, and then deletes its cursor or makes it a local one.
+// The caller holds the subscription lock.
+func (subs *Subscriptions) applyEnd(ctx context.Context, sub *replicatedSubscription) error {
+	sub.Lock()
+	unfinished, cursor, end := sub.endPending(), sub.cursor, *sub.progress.State()
+	tombstone := end.Append(nil)
 	if unfinished && cursor != nil {
 		cursor.ApplyRemoteAcks(end.Start)
 	}
-	f.Unlock()
-	if !unfinished || a.lookup(f.name) != f {
+	sub.Unlock()
+	if !unfinished || subs.lookup(sub.name) != sub {
 		return nil
 	}
-	err := a.saveTombstones(ctx, f, farewell)
+	err := subs.saveTombstones(ctx, sub, tombstone)
 	if err != nil || cursor == nil {
 		return err
 	}
 
-	host, stays := a.currentHost(), true
+	host, stays := subs.currentHost(), true
 	if end.Epoch.Phase == progress.Unsubscribed {
 		// Consumers that come back and ask for replication will renew the subscription from where it is.
-		stays = host.DisconnectConsumers(f.name)
+		stays = host.DisconnectConsumers(sub.name)
 		if !stays && cursor.HasBacklogBesides(end.EndedBy) {
 			stays = true
-			host.KeptAsLocal(ctx, f.name, end.EndedBy.Region)
+			host.KeptAsLocal(ctx, sub.name, end.EndedBy.Region)
 		}
 	}
 	if stays {
 		err = cursor.StopReplicating(ctx)
-		host.Acked(f.name)
+		host.Acked(sub.name)
 	} else {
-		err = host.Remove(ctx, f.name)
+		err = host.Remove(ctx, sub.name)
 	}
 	if err == nil {
-		f.Lock()
-		f.cursor = nil
-		f.Unlock()
+		sub.Lock()
+		sub.cursor = nil
+		sub.Unlock()
 	}
 	return err
 }
 
-// saveTombstones writes one end with the others that are still needed, as a list of: name | size, state.
-// The caller has the host's turn.
-func (a *Subscriptions) saveTombstones(ctx context.Context, latest *replicatedSubscription, farewell []byte) error {
-	followers, peers := a.all()
-	list, count := stored.AppendBytes(stored.AppendBytes(nil, latest.name), farewell), int64(1)
-	for _, f := range followers {
-		f.Lock()
-		saved := f.tombstone
-		forgotten := saved != nil && f.cursor == nil && time.Since(time.UnixMilli(f.progress.State().Epoch.Stamp.Millis)) > tombstoneRetention &&
-			!slices.ContainsFunc(peers, func(region string) bool { return !f.progress.PeerStatus(region).CaughtUp })
-		f.Unlock()
+// saveTombstones writes one tombstone with the others that are still needed, as a list of: name | size, state. The
+// caller holds the subscription lock.
+func (subs *Subscriptions) saveTombstones(ctx context.Context, latest *replicatedSubscription, tombstone []byte) error {
+	replicated, peers := subs.all()
+	list, count := stored.AppendBytes(stored.AppendBytes(nil, latest.name), tombstone), int64(1)
+	for _, sub := range replicated {
+		sub.Lock()
+		saved := sub.tombstone
+		forgotten := saved != nil && sub.cursor == nil && time.Since(time.UnixMilli(sub.progress.State().Epoch.Stamp.Millis)) > tombstoneRetention &&
+			!slices.ContainsFunc(peers, func(region string) bool { return !sub.progress.PeerStatus(region).CaughtUp })
+		sub.Unlock()
 		switch {
-		case f == latest || saved == nil:
+		case sub == latest || saved == nil:
 		case forgotten:
-			a.mu.Lock()
-			delete(a.byName, f.name)
-			a.mu.Unlock()
+			subs.mu.Lock()
+			delete(subs.byName, sub.name)
+			subs.mu.Unlock()
 		default:
-			list, count = stored.AppendBytes(stored.AppendBytes(list, f.name), saved), count+1
+			list, count = stored.AppendBytes(stored.AppendBytes(list, sub.name), saved), count+1
 		}
 	}
-	if err := a.topic.log.SaveSubscriptionTombstones(ctx, append(stored.AppendInt(nil, count), list...)); err != nil {
+	if err := subs.topic.log.SaveSubscriptionTombstones(ctx, append(stored.AppendInt(nil, count), list...)); err != nil {
 		return err
 	}
 	latest.Lock()
 	defer latest.Unlock()
-	latest.tombstone = farewell
+	latest.tombstone = tombstone
 	return nil
 }
 
-func (a *Subscriptions) loadTombstones() error {
-	data := a.topic.log.SubscriptionTombstones()
+func (subs *Subscriptions) loadTombstones() error {
+	data := subs.topic.log.SubscriptionTombstones()
 	if len(data) == 0 {
 		return nil
 	}
 	fields := stored.Read(data)
 	for range fields.Count() {
-		name, farewell := fields.Text(), fields.Bytes()
-		end, err := progress.Decode(farewell)
+		name, tombstone := fields.Text(), fields.Bytes()
+		end, err := progress.Decode(tombstone)
 		if err != nil {
 			return err
 		}
 		// A cursor is still there if the subscription has been made again, or a crash came between the two writes.
-		f := a.byName[name]
-		if f == nil {
-			f = a.newSubscription(name)
-			a.byName[name] = f
+		sub := subs.byName[name]
+		if sub == nil {
+			sub = subs.newSubscription(name)
+			subs.byName[name] = sub
 		}
 		epoch := end.Epoch
-		f.progress.Receive("", end)
-		if f.progress.State().Epoch == epoch {
-			f.tombstone = farewell
+		sub.progress.Receive("", end)
+		if sub.progress.State().Epoch == epoch {
+			sub.tombstone = tombstone
 		}
 	}
 	return fields.Err()

@@ -13,8 +13,10 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// Topic copies one log's entries to its peers, and takes in theirs. It gives
-// its exchange a lock, a clock, the links and the log's I/O.
+// Topic replicates one log's entries to its peers, and takes in theirs. It drives the protocol, and gives it a lock, a
+// clock, the links and the log's I/O.
+//
+// Locks are taken in this order: peersMu or appendMu, then mu.
 type Topic struct {
 	service *Service
 	name    string
@@ -30,7 +32,8 @@ type Topic struct {
 	peerMarks atomic.Pointer[PeerMarks]
 	// suspended, unless nil or pointing to nil, is why no entries are sent.
 	suspended atomic.Pointer[error]
-	// hasLocalList says that exchange.only is set, for those who do not take mu.
+	// hasLocalList mirrors protocol.localList, for readers that do not take mu. unlisted says that the global list
+	// leaves this region out.
 	hasLocalList, hasGlobalList, unlisted atomic.Bool
 
 	// peersMu lets one SetPeers or Close run at a time.
@@ -57,19 +60,19 @@ type Hooks struct {
 	Admit func() error
 	// AdmitAcks is asked before another region's acks take so many more bytes of memory. An error makes them wait.
 	AdmitAcks func(bytes int64) error
-	// Schemas is consulted on every offer with entries.
+	// Schemas is consulted on every request with entries.
 	Schemas Schemas
-	// OnPeerMarks is called, with no lock held, whenever Holders has changed.
+	// OnPeerMarks is called, with no lock held, whenever PeerMarks has changed.
 	OnPeerMarks func()
 	// Others is asked after a start, if the topic has no peers.
 	Others OtherRegions
-	// Fetch returns what Held does in another region.
+	// Fetch returns what Topic.ReadForRestore does in another region.
 	Fetch func(ctx context.Context, region string, origin storage.Origin, first, last uint64) ([]storage.Entry, error)
 }
 
 // Schemas keeps a topic's schemas ahead of the entries that use them. Neither method may block.
 type Schemas interface {
-	// Outgoing may replace the Data of an offer's entries, and returns which schemas they need.
+	// Outgoing may replace the Data of a request's entries, and returns which schemas they need.
 	Outgoing(entries []storage.Entry) (needs []byte)
 	// Incoming returns an error until this region has those schemas.
 	Incoming(from geo.Address, needs []byte) error
@@ -120,8 +123,8 @@ func (t *Topic) SetLocalList(regions []string) {
 // just been rebuilt. It goes by the namespace's meanwhile, and would relay to everyone on that.
 var ErrUnlisted = errors.New("it is not on the topic's replication list")
 
-// SetGlobalList gives the topic's replication list for all regions, or nil. If that leaves this
-// one out, the topic takes entries and subscriptions only from a region that has a list of its own.
+// SetGlobalList gives the topic's replication list for all regions, or nil. If that leaves this one out, the topic
+// takes entries and subscriptions only from a region that has a local list.
 func (t *Topic) SetGlobalList(regions []string) {
 	t.hasGlobalList.Store(regions != nil)
 	t.unlisted.Store(regions != nil && !slices.Contains(regions, t.log.Origin().Region))
@@ -137,45 +140,49 @@ func (t *Topic) SetRate(messages, bytes float64) {
 // PeerMarks returns how far each peer holds this region's entries.
 func (t *Topic) PeerMarks() PeerMarks { return *t.peerMarks.Load() }
 
-// SkipReplicationBelow gives up copying the entries below an index, which a policy has dropped, except
-// for this region's own that fewer than some number of peers hold. Those may have no
-// receipt yet, and their resend would get one on the strength of a mark that a gap has raised.
-func (t *Topic) SkipReplicationBelow(below int64, holders int) {
+// SkipReplicationBelow gives up replicating the entries below an index, which a policy has dropped. It spares those of
+// this region that fewer than minPeers peers hold. They may have no receipt yet, and a resend would wrongly get one
+// once a gap had raised a peer's mark.
+func (t *Topic) SkipReplicationBelow(below int64, minPeers int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if len(t.senders) > 0 {
-		t.log.SkipReplicationBelow(min(below, t.protocol.skippableBelow(holders)))
+		t.log.SkipReplicationBelow(min(below, t.protocol.skippableBelow(minPeers)))
 	}
 }
 
 // CaughtUp reports whether a peer is known to hold all that this log holds for it,
 // of every origin. If it is not, the peer is asked.
-func (t *Topic) CaughtUp(region string) (level bool) {
+func (t *Topic) CaughtUp(region string) (caughtUp bool) {
 	t.Notify()
 	t.update(func(pr *protocol, now time.Time) {
 		if s := pr.stream(region); s != nil && s.isPeer {
-			level = len(s.originStreams) == 0 || (s.marksKnown && !slices.ContainsFunc(s.originStreams, (*originStream).behind))
-			if !level && !s.probing() {
+			caughtUp = len(s.originStreams) == 0 || (s.marksKnown && !slices.ContainsFunc(s.originStreams, (*originStream).behind))
+			if !caughtUp && !s.probing() {
 				s.requestProbe(now)
 			}
 		}
 	})
-	return level
+	return caughtUp
 }
 
 // Notify says that the log has grown. It does not block.
 func (t *Topic) Notify() { t.update(func(*protocol, time.Time) {}) }
 
-// update changes the exchange, and then does what follows from its new state.
+// update changes the protocol, and then does what follows from its new state.
 func (t *Topic) update(change func(pr *protocol, now time.Time)) {
 	t.mu.Lock()
 	pr, now := &t.protocol, time.Now()
 	change(pr, now)
 	var actions actions
-	if wasReady := pr.origin.ready; t.closed {
+	if t.closed {
 		pr.streams = nil
-	} else if actions = pr.step(now, t.service.links.Up); pr.origin.ready && !wasReady {
-		close(t.originReady)
+	} else {
+		wasReady := pr.origin.ready
+		actions = pr.step(now, t.service.links.Up)
+		if pr.origin.ready && !wasReady {
+			close(t.originReady)
+		}
 	}
 	if actions.originDecision != undecided {
 		t.storeOriginDecision(actions.originDecision)
@@ -201,10 +208,10 @@ func (t *Topic) update(change func(pr *protocol, now time.Time)) {
 		t.due = due
 		t.service.wakeAt(t, due)
 	}
-	holders := pr.peerMarks().withLinkState(t.service.links.Up)
-	moved, closed := !holders.equal(t.PeerMarks()), t.closed
+	marks := pr.peerMarks().withLinkState(t.service.links.Up)
+	moved, closed := !marks.equal(t.PeerMarks()), t.closed
 	if moved {
-		t.peerMarks.Store(new(holders))
+		t.peerMarks.Store(new(marks))
 	}
 	t.mu.Unlock()
 
@@ -216,7 +223,7 @@ func (t *Topic) update(change func(pr *protocol, now time.Time)) {
 	}
 }
 
-// appendGap appends a gap. If that fails, the exchange asks for it again.
+// appendGap appends a gap. If that fails, the protocol asks for it again.
 func (t *Topic) appendGap(gap storage.Entry) {
 	t.log.NewAppender().Append(gap, func(_ storage.Position, err error) {
 		if err == nil {

@@ -403,7 +403,7 @@ func (w *world) receive(s *site, o *appendRequest) {
 		answer(err)
 		return
 	}
-	w.auditLife(s, o, life)
+	w.auditIncarnation(s, o, life)
 	if pr.holdBack(w.now, o) {
 		redundant = o.origin
 	}

@@ -12,9 +12,11 @@ import (
 
 // A state is the same on disk and on a link. Numbers are varints, and texts and lists have their length before them.
 //
-//	state:    u8 version | u8 phase | stamp | u8 whole | acks | if whole: born | ended by (region, life) | start | unless zero: partitions
+//	state:    u8 version | u8 phase | stamp | u8 full | acks |
+//	          if full: created | ended by (origin) | start | unless zero: partitions
 //	stamp:    milliseconds | counter | region
-//	receipt:  u8 version | flight | u8 outcome | refusal | passed (region, life, number) | peers
+//	response: u8 version | update id | u8 outcome | refusal | passed (origin, sequence number) | peers
+//	origin:   region | incarnation
 var format = stored.Format{Name: "state of a replicated subscription", Version: 1}
 
 // Append encodes the state.
@@ -56,7 +58,7 @@ func Decode(data []byte) (*State, error) {
 	return s, nil
 }
 
-// Append encodes the receipt.
+// Append encodes the response.
 func (r *Response) Append(dst []byte) []byte {
 	dst = binary.AppendUvarint(append(dst, byte(format.Version)), r.UpdateID)
 	dst = stored.AppendInt(stored.AppendBytes(append(dst, byte(r.Outcome)), r.Refusal), int64(len(r.Passed)))
@@ -70,7 +72,7 @@ func (r *Response) Append(dst []byte) []byte {
 	return dst
 }
 
-// DecodeResponse reads what Receipt.Append wrote.
+// DecodeResponse reads what Response.Append wrote.
 func DecodeResponse(data []byte) (Response, error) {
 	f := stored.Read(data)
 	if err := format.Check(int(f.Byte())); err != nil {

@@ -13,7 +13,7 @@ import (
 const (
 	// An update that is not confirmed is sent again after a pause that doubles between these.
 	minResendDelay, maxResendDelay = 250 * time.Millisecond, 4 * time.Second
-	// fullStateInterval is how often an update is the whole state while acks flow, so that no difference lasts.
+	// fullStateInterval is how often an update carries the full state while acks flow, so that no difference lasts.
 	fullStateInterval = time.Minute
 )
 
@@ -23,7 +23,7 @@ type Outcome byte
 const (
 	// Stored says that the region has all of it, durably.
 	Stored Outcome = iota
-	// NeedsFullState says that the region needs the whole state.
+	// NeedsFullState says that the region lacks the subscription or this epoch, so acks alone are of no use to it.
 	NeedsFullState
 	// Outdated says that the region is in a later epoch.
 	Outdated
@@ -42,7 +42,7 @@ type Response struct {
 }
 
 type peer struct {
-	// What the next update must carry: everything, some acks, or nothing but the wish for a receipt.
+	// What the next update must carry: the full state, some acks, or nothing, just to get a response.
 	needsFull     bool
 	acks          storage.SequenceSet
 	wantsResponse bool
@@ -77,7 +77,7 @@ func (p *peer) queueAcks(acks storage.SequenceSet) {
 
 func (p *peer) queueFullState() { p.needsFull, p.acks = true, storage.SequenceSet{} }
 
-// reset forgets what is on its way, since its receipt would speak of a state that is no more.
+// reset forgets the update in flight, since its response would confirm a state that has been replaced.
 func (p *peer) reset() {
 	p.queueFullState()
 	p.inflight, p.sendAt, p.resendDelay, p.passed = nil, time.Time{}, 0, nil
@@ -122,7 +122,12 @@ func (s *Subscription) Update(now time.Time, region string) (id uint64, update *
 	p := s.peers[region]
 	if p.inflight == nil {
 		s.lastUpdateID++
-		p.inflight = &inflightUpdate{id: s.lastUpdateID, sent: now, full: p.needsFull || now.Sub(p.fullSentAt) > fullStateInterval, acks: p.acks}
+		p.inflight = &inflightUpdate{
+			id:   s.lastUpdateID,
+			sent: now,
+			full: p.needsFull || now.Sub(p.fullSentAt) > fullStateInterval,
+			acks: p.acks,
+		}
 		p.needsFull, p.acks, p.wantsResponse = false, storage.SequenceSet{}, false
 	}
 	p.resendDelay = min(max(2*p.resendDelay, minResendDelay), maxResendDelay)
@@ -131,16 +136,16 @@ func (s *Subscription) Update(now time.Time, region string) (id uint64, update *
 		p.fullSentAt = now
 		return p.inflight.id, &s.state
 	}
-	// Later acks go along, in case it is only the receipts that are lost.
+	// Later acks go along, in case only the responses are being lost.
 	return p.inflight.id, &State{Epoch: s.state.Epoch, Acks: p.inflight.acks.With(p.acks)}
 }
 
-// Respond returns the receipt for an update that Receive has taken. Pass comes between the two.
-func (s *Subscription) Respond(flight uint64, outcome Outcome) Response {
-	return Response{UpdateID: flight, Outcome: outcome, Passed: s.passed, Peers: slices.Sorted(maps.Keys(s.peers))}
+// Respond returns the response to an update that Receive has taken. Call SetPassed between the two.
+func (s *Subscription) Respond(updateID uint64, outcome Outcome) Response {
+	return Response{UpdateID: updateID, Outcome: outcome, Passed: s.passed, Peers: slices.Sorted(maps.Keys(s.peers))}
 }
 
-// Confirm takes a peer's receipt.
+// Confirm takes a peer's response.
 func (s *Subscription) Confirm(region string, r Response) {
 	p := s.peers[region]
 	if p == nil || p.inflight == nil || p.inflight.id != r.UpdateID {
@@ -167,7 +172,7 @@ func (s *Subscription) Confirm(region string, r Response) {
 
 // PeerStatus is how far a peer is with a subscription.
 type PeerStatus struct {
-	// HasSubscription says that it will keep the messages which the subscription needs.
+	// HasSubscription says that the peer knows the subscription, and so keeps the messages that it needs.
 	HasSubscription bool
 	// CaughtUp says that it has confirmed the present state.
 	CaughtUp bool
@@ -177,8 +182,8 @@ type PeerStatus struct {
 	Waiting string
 }
 
-// RefreshSynced brings Synced up to now for the peers that are level and within reach. Otherwise
-// the first ack after an idle hour would look an hour late.
+// RefreshSynced brings Synced up to now for the peers that are caught up and reachable. Otherwise the first ack after
+// an idle hour would look an hour late.
 func (s *Subscription) RefreshSynced(now time.Time, up func(region string) bool) {
 	for region, p := range s.peers {
 		if !p.synced.IsZero() && s.PeerStatus(region).CaughtUp && up(region) {
@@ -194,9 +199,14 @@ func (s *Subscription) PeerStatus(region string) PeerStatus {
 		return PeerStatus{HasSubscription: s.peers != nil || !s.Live()}
 	}
 	confirmed := !p.hasQueued() && (p.inflight == nil || (!p.inflight.full && p.inflight.acks.Empty()))
-	standing := PeerStatus{HasSubscription: p.hasSubscription || !s.Live(), CaughtUp: !s.exists || (confirmed && !p.outdated), Synced: p.synced, Waiting: p.refusal}
-	if p.outdated && p.refusal == "" {
-		standing.Waiting = region + " has a later seek or unsubscribe, which has yet to come here"
+	status := PeerStatus{
+		HasSubscription: p.hasSubscription || !s.Live(),
+		CaughtUp:        !s.exists || (confirmed && !p.outdated),
+		Synced:          p.synced,
+		Waiting:         p.refusal,
 	}
-	return standing
+	if p.outdated && p.refusal == "" {
+		status.Waiting = region + " has a later seek or unsubscribe, which has yet to come here"
+	}
+	return status
 }

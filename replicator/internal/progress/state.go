@@ -1,13 +1,14 @@
 // Package progress keeps one subscription's acks the same in every region. It does no I/O and reads no clock.
 //
-// A subscription's state says what it is done with, by origin and number:
+// A [Subscription] is one region's copy of a [State], and tracks what each peer has yet to confirm. The state says
+// which messages the subscription is done with, by origin and sequence number:
 //
 //   - Start is what it began after. Two regions that make the subscription keep what both began after.
 //   - Acks is what consumers have acked since. Regions merge it by union.
 //   - Epoch orders the seeks and unsubscribes, each of which replaces both. The latest wins.
 //
-// A region adds only messages that it has held itself. So a stub, or a message that a policy has dropped,
-// leaves a hole in Acks, which is closed once every region has reported that it has passed that number.
+// A region acks only messages that it has held itself. So a placeholder, or a message that a policy has dropped, leaves
+// an ack hole, which is closed once every region has reported that its cursor has passed that number.
 package progress
 
 import (
@@ -32,7 +33,7 @@ const (
 	Renewed
 )
 
-// Epoch is a stretch of a subscription's life in which acks only accumulate.
+// Epoch is the time between two seeks or unsubscribes, in which acks only accumulate.
 type Epoch struct {
 	Stamp hlc.Stamp
 	Phase Phase
@@ -46,7 +47,7 @@ func (e Epoch) Compare(other Epoch) int {
 // Ended reports whether the subscription is no longer replicated.
 func (e Epoch) Ended() bool { return e.Phase == Stopped || e.Phase == Unsubscribed }
 
-// State is a subscription's state, or with Whole unset only some of its Acks.
+// State is a subscription's state or, unless Full is set, only some of its Acks.
 type State struct {
 	Epoch Epoch
 	Full  bool
@@ -77,7 +78,8 @@ func (s *State) Done() storage.SequenceSet { return s.Start.With(s.Acks) }
 // Acks also move Start, so it loses them too. The result shares memory with s.
 func (s *State) WithoutAcks(origin storage.Origin, first, last uint64) *State {
 	rest := *s
-	rest.Start, rest.Acks = s.Start.Without(s.Acks, origin, first, last), s.Acks.Without(s.Acks, origin, first, last)
+	rest.Start = s.Start.Without(s.Acks, origin, first, last)
+	rest.Acks = s.Acks.Without(s.Acks, origin, first, last)
 	return &rest
 }
 
@@ -93,7 +95,7 @@ func (s *State) epochAgainst(other *State) Epoch {
 	return s.Epoch
 }
 
-// stamp returns a reading that is after all which the state has seen, whatever the clock says.
+// stamp returns a clock reading that is later than any in the state, whatever the wall clock says.
 func (s *State) stamp(region string, now time.Time) hlc.Stamp {
 	clock := hlc.New(region, func() time.Time { return now })
 	clock.Observe(s.Epoch.Stamp)
@@ -101,8 +103,8 @@ func (s *State) stamp(region string, now time.Time) hlc.Stamp {
 	return clock.Now()
 }
 
-// before returns the start for a subscription that is moved to a place. It leaves out the
-// numbers that this region has never had a message for, unless they were done with already.
+// before returns the Start of a subscription that is moved to a position. It leaves out the sequence numbers that this
+// region has never had a message for, unless the subscription was done with them already.
 func (s *State) before(p storage.GlobalPosition) storage.SequenceSet {
 	return s.Done().Common(storage.SequencesThrough(p.Through)).With(p.Seen)
 }

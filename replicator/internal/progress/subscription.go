@@ -28,10 +28,10 @@ type Subscription struct {
 	lastUpdateID uint64
 }
 
-// New returns a subscription that does not exist yet. The seed keeps what peers confirm to it apart
-// from what they confirmed to an earlier owner. gets says which peers are sent which origins' entries.
-func New(region string, seed uint64, gets func(region string, origin storage.Origin) bool) *Subscription {
-	return &Subscription{region: region, receivesOrigin: gets, lastUpdateID: seed >> 16}
+// New returns a subscription that does not exist yet. The seed starts its update ids, so that a response to an earlier
+// owner matches none. receivesOrigin says which peers are sent which origins' entries.
+func New(region string, seed uint64, receivesOrigin func(region string, origin storage.Origin) bool) *Subscription {
+	return &Subscription{region: region, receivesOrigin: receivesOrigin, lastUpdateID: seed >> 16}
 }
 
 // State returns the present state, which must not be changed or kept.
@@ -43,11 +43,11 @@ func (s *Subscription) Live() bool { return s.exists && !s.state.Epoch.Ended() }
 // Ended reports whether only the subscription's end is remembered.
 func (s *Subscription) Ended() bool { return s.state.Epoch.Ended() }
 
-// Create makes a subscription that is not live start at a place, with what its consumers have acked so far.
+// Create starts a subscription that is not live at a position, with what its consumers have acked so far.
 func (s *Subscription) Create(now time.Time, at storage.GlobalPosition, acked storage.SequenceSet) {
-	born := s.state.stamp(s.region, now)
+	created := s.state.stamp(s.region, now)
 	s.begin(at, acked)
-	s.state.Created = born
+	s.state.Created = created
 }
 
 // CreateFromLocal is Create for a local subscription that has the name of one which a peer is telling of.
@@ -61,7 +61,8 @@ func (s *Subscription) begin(at storage.GlobalPosition, acked storage.SequenceSe
 	next := State{Start: storage.SequencesThrough(at.Through), Acks: acked}
 	if s.exists {
 		// A peer that missed the end still has the subscription, and takes this for a seek.
-		next.Epoch, next.Start = Epoch{Stamp: s.state.Epoch.Stamp, Phase: Renewed}, s.state.before(at)
+		next.Epoch = Epoch{Stamp: s.state.Epoch.Stamp, Phase: Renewed}
+		next.Start = s.state.before(at)
 	}
 	s.replace(next)
 	s.state.Partitions = 0
@@ -72,7 +73,7 @@ func (s *Subscription) SetPartitions(partitions int) {
 	s.state.Partitions, s.needsFullSave = partitions, true
 }
 
-// Seek makes a live subscription start again at a place.
+// Seek makes a live subscription start again at a position.
 func (s *Subscription) Seek(now time.Time, to storage.GlobalPosition) {
 	s.replace(State{Epoch: Epoch{Stamp: s.state.stamp(s.region, now)}, Created: s.state.Created, Start: s.state.before(to)})
 }
@@ -100,7 +101,7 @@ func (s *Subscription) replace(next State) {
 	}
 }
 
-// stateReplaced follows any change to the state but more acks.
+// stateReplaced must be called after any change to the state other than added acks.
 func (s *Subscription) stateReplaced() {
 	s.unsaved, s.needsFullSave, s.passed = storage.SequenceSet{}, true, nil
 	for _, p := range s.peers {
@@ -115,8 +116,8 @@ func (s *Subscription) Ack(numbers storage.SequenceSet) {
 	}
 }
 
-// add merges acks, and owes the new ones to every peer but the one that they came from.
-// That carries them round a link which is cut, and on from a region which has died.
+// add merges acks, and queues the new ones for every peer but the one that they came from. So they get around a link
+// that is cut, and outlive the region that made them.
 func (s *Subscription) add(numbers storage.SequenceSet, from string) (news storage.SequenceSet) {
 	news = numbers.Beyond(s.state.Acks)
 	if news.Empty() {
@@ -138,7 +139,7 @@ type Effect int
 const (
 	// Advances can only ack more. It may do nothing.
 	Advances Effect = iota
-	// Begins makes a subscription live. There may be a local one to Enlist first.
+	// Begins makes a subscription live. If there is a local one of that name, call CreateFromLocal first.
 	Begins
 	// Rewinds may undo acks, so consumers must be closed first.
 	Rewinds
@@ -225,7 +226,8 @@ func (s *Subscription) SetPassed(passed storage.Marks) {
 	}
 	floors, stuck := s.state.Acks.Floors(), false
 	for origin, number := range passed {
-		stuck = stuck || (number > max(s.passed[origin], floors[origin]) && (s.state.Acks.HasAcksAboveFloor(origin) || s.state.Start.HasAcksAboveFloor(origin)))
+		advanced := number > max(s.passed[origin], floors[origin])
+		stuck = stuck || (advanced && (s.state.Acks.HasAcksAboveFloor(origin) || s.state.Start.HasAcksAboveFloor(origin)))
 	}
 	s.passed = passed
 	s.closeHoles()
@@ -242,7 +244,8 @@ func (s *Subscription) closeHoles() {
 		return
 	}
 	floors := maps.Clone(s.passed)
-	// A region that was retired, or taken off the list, may come back with messages of its own that the others have passed over.
+	// A region that was retired, or taken off the list, may come back with messages of its own that the others have
+	// skipped.
 	maps.DeleteFunc(floors, func(origin storage.Origin, _ uint64) bool {
 		return origin.Region != s.region && s.peers[origin.Region] == nil
 	})
@@ -263,9 +266,9 @@ func (s *Subscription) closeHoles() {
 func (s *Subscription) Unsaved() bool { return s.needsFullSave || !s.unsaved.Empty() }
 
 // Encode returns the whole state, or what has changed since the last call.
-func (s *Subscription) Encode(whole bool) []byte {
+func (s *Subscription) Encode(full bool) []byte {
 	state := s.state
-	if !whole && !s.needsFullSave {
+	if !full && !s.needsFullSave {
 		state = State{Epoch: state.Epoch, Acks: s.unsaved}
 	}
 	s.unsaved, s.needsFullSave = storage.SequenceSet{}, false
