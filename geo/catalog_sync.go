@@ -28,9 +28,9 @@ const (
 	msgRecords
 )
 
-// catalogSync keeps the catalog in step. Changes are pushed at once, to every region, so they also pass
-// around a cut. Whatever that misses is found by comparing summaries when a link comes up, and after
-// that by a checksum now and then. Any node answers, but only a region's speaker starts any of this.
+// catalogSync keeps the catalog in step. Changes are pushed at once, to every region, so they also pass around a cut.
+// Whatever that misses is found by comparing summaries when a link comes up, and after that by a checksum now and then.
+// Any node answers, but only the one that senderElection picks starts any of this.
 type catalogSync struct {
 	links    *Links
 	election *senderElection
@@ -46,28 +46,28 @@ type catalogMessage struct {
 }
 
 func startCatalogSync(l *Links) *catalogSync {
-	x := &catalogSync{links: l, group: tasks.NewGroup(), inbox: make(chan catalogMessage, inboxMessages)}
-	_, x.pushed = l.catalog.Changes(math.MaxUint64)
-	l.Handle(catalogService, x.enqueue)
-	x.election = newSenderElection(l, x.sendHello)
-	x.group.Go(x.run)
-	x.group.Every(claimInterval, x.election.runRound)
-	return x
+	cs := &catalogSync{links: l, group: tasks.NewGroup(), inbox: make(chan catalogMessage, inboxMessages)}
+	_, cs.pushed = l.catalog.Changes(math.MaxUint64)
+	l.Handle(catalogService, cs.enqueue)
+	cs.election = newSenderElection(l, cs.sendHello)
+	cs.group.Go(cs.run)
+	cs.group.Every(claimInterval, cs.election.runRound)
+	return cs
 }
 
-func (x *catalogSync) enqueue(from Address, payload []byte) {
-	if len(payload) > 0 && x.waiting.Load() < inboxBytes {
+func (cs *catalogSync) enqueue(from Address, payload []byte) {
+	if len(payload) > 0 && cs.waiting.Load() < inboxBytes {
 		select {
-		case x.inbox <- catalogMessage{from, payload}:
-			x.waiting.Add(int64(len(payload)))
+		case cs.inbox <- catalogMessage{from, payload}:
+			cs.waiting.Add(int64(len(payload)))
 			return
 		default:
 		}
 	}
-	x.links.metrics.dropped.WithLabelValues("catalog_busy").Inc()
+	cs.links.metrics.dropped.WithLabelValues("catalog_busy").Inc()
 }
 
-func (x *catalogSync) run(ctx context.Context) {
+func (cs *catalogSync) run(ctx context.Context) {
 	check := time.NewTicker(checksumInterval)
 	defer check.Stop()
 	var warned time.Time
@@ -76,34 +76,34 @@ func (x *catalogSync) run(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case <-check.C:
-			x.broadcast(msgChecksum, checksum(x.links.catalog.Digest()))
-		case in := <-x.inbox:
-			x.waiting.Add(-int64(len(in.payload)))
-			err := x.handle(ctx, in.from, in.payload[0], in.payload[1:])
+			cs.broadcast(msgChecksum, checksum(cs.links.catalog.Digest()))
+		case in := <-cs.inbox:
+			cs.waiting.Add(-int64(len(in.payload)))
+			err := cs.handle(ctx, in.from, in.payload[0], in.payload[1:])
 			if err != nil && ctx.Err() == nil && time.Since(warned) > warnInterval {
 				warned = time.Now()
-				x.links.logger.Error("could not take in another region's catalog", "peer", in.from.Region, "error", err)
+				cs.links.logger.Error("could not take in another region's catalog", "peer", in.from.Region, "error", err)
 			}
 		}
 	}
 }
 
-func (x *catalogSync) handle(ctx context.Context, from Address, msgType byte, body []byte) error {
-	catalog := x.links.catalog
+func (cs *catalogSync) handle(ctx context.Context, from Address, msgType byte, body []byte) error {
+	catalog := cs.links.catalog
 	switch msgType {
 	case msgChecksum:
 		// A checksum queues behind its sender's records, so a long transfer is never asked for twice.
 		if summary := catalog.Digest(); !bytes.Equal(checksum(summary), body) {
-			x.send(from, msgSummary, summary)
+			cs.send(from, msgSummary, summary)
 		}
 		return nil
 	case msgSummary, msgHello:
 		batches, err := catalog.Differences(body)
-		// Our own greeting may have come before the other region had a link to answer on.
+		// Our own hello may have come before the other region had a link to answer on.
 		if summary := catalog.Digest(); msgType == msgHello && !bytes.Equal(body, summary) {
-			x.send(from, msgSummary, summary)
+			cs.send(from, msgSummary, summary)
 		}
-		x.send(from, msgRecords, batches...)
+		cs.send(from, msgRecords, batches...)
 		return err
 	case msgRecords:
 		return catalog.Merge(ctx, body)
@@ -111,33 +111,33 @@ func (x *catalogSync) handle(ctx context.Context, from Address, msgType byte, bo
 	return fmt.Errorf("catalog message %d is unknown to this binary: upgrade this node", msgType)
 }
 
-// sendHello opens the comparison on a link that has just come up, or that another node spoke on until now.
-func (x *catalogSync) sendHello(s *session) {
+// sendHello starts the comparison on a link that has just come up, or for which this node has just been elected.
+func (cs *catalogSync) sendHello(s *session) {
 	to := Address{Region: s.link.region}
 	if s.unknownToPeer {
 		// It cannot ask: our address is in the catalog that it lacks.
-		everything, _ := x.links.catalog.Changes(0)
-		x.send(to, msgRecords, everything...)
+		everything, _ := cs.links.catalog.Changes(0)
+		cs.send(to, msgRecords, everything...)
 	}
-	x.send(to, msgHello, x.links.catalog.Digest())
+	cs.send(to, msgHello, cs.links.catalog.Digest())
 }
 
-func (x *catalogSync) pushChanges() {
+func (cs *catalogSync) pushChanges() {
 	var batches [][]byte
-	batches, x.pushed = x.links.catalog.Changes(x.pushed)
-	x.broadcast(msgRecords, batches...)
+	batches, cs.pushed = cs.links.catalog.Changes(cs.pushed)
+	cs.broadcast(msgRecords, batches...)
 }
 
-func (x *catalogSync) broadcast(msgType byte, bodies ...[]byte) {
-	for _, region := range x.election.electedRegions() {
-		x.send(Address{Region: region}, msgType, bodies...)
+func (cs *catalogSync) broadcast(msgType byte, bodies ...[]byte) {
+	for _, region := range cs.election.electedRegions() {
+		cs.send(Address{Region: region}, msgType, bodies...)
 	}
 }
 
 // send gives up at the first refusal; the next checksum finds what is left.
-func (x *catalogSync) send(to Address, msgType byte, bodies ...[]byte) {
+func (cs *catalogSync) send(to Address, msgType byte, bodies ...[]byte) {
 	for _, body := range bodies {
-		if !x.links.Send(to, catalogService, append([]byte{msgType}, body...)) {
+		if !cs.links.Send(to, catalogService, append([]byte{msgType}, body...)) {
 			return
 		}
 	}

@@ -4,14 +4,14 @@ import "github.com/klauspost/compress/s2"
 
 const (
 	minCompressedLen = 512
-	// After a chunk that does not shrink, so many of its datagram's next go as they are.
+	// After a chunk that does not shrink, so many more of its datagram go uncompressed.
 	chunksUncompressed = 15
 )
 
-// chunker cuts datagrams into messages. It packs each chunk alone, so that neither end needs a second
-// buffer of the datagram's size.
+// chunker cuts datagrams into NATS messages. It compresses each chunk alone, so that neither end needs a second buffer
+// of the datagram's size.
 type chunker struct {
-	size                int // of a chunk, before packing
+	size                int // of a chunk, before compression
 	message, compressed []byte
 }
 
@@ -19,7 +19,7 @@ type chunker struct {
 func (c *chunker) split(e envelope, parts [][]byte, emit func(message []byte) error) error {
 	e.size = sizeOf(parts)
 	var part []byte
-	for untried := 0; ; untried-- {
+	for uncompressed := 0; ; uncompressed-- {
 		size := min(c.size, e.size-e.offset)
 		e.kind = kindChunk
 		c.message = e.appendTo(c.message[:0])
@@ -30,13 +30,13 @@ func (c *chunker) split(e envelope, parts [][]byte, emit func(message []byte) er
 			n := min(len(part), end-len(c.message))
 			c.message, part = append(c.message, part[:n]...), part[n:]
 		}
-		if size >= minCompressedLen && untried <= 0 {
+		if size >= minCompressedLen && uncompressed <= 0 {
 			c.compressed = s2.Encode(c.compressed[:cap(c.compressed)], c.message[len(c.message)-size:])
 			if len(c.compressed) <= size-size/8 {
 				e.kind = kindCompressedChunk
 				c.message = append(e.appendTo(c.message[:0]), c.compressed...)
 			} else {
-				untried = chunksUncompressed + 1
+				uncompressed = chunksUncompressed + 1
 			}
 		}
 		if err := emit(checksummed(c.message)); err != nil || e.offset+size == e.size {

@@ -87,7 +87,8 @@ func parseEnvelope(data []byte) (e envelope, body []byte, err error) {
 		return e, nil, errMalformed
 	}
 	e.kind, e.size, e.offset = kind(data[5]), int(size), int(offset)
-	e.bootID, e.number = binary.BigEndian.Uint64(data[6:]), binary.BigEndian.Uint64(data[14:])
+	e.bootID = binary.BigEndian.Uint64(data[6:])
+	e.number = binary.BigEndian.Uint64(data[14:])
 	body = data[fixedSize:]
 	for _, text := range [...]*string{&e.from.Region, &e.from.Node, &e.to, &e.service} {
 		if len(body) == 0 || len(body) <= int(body[0]) {

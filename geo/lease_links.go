@@ -21,20 +21,20 @@ type leaseLinks struct {
 }
 
 // leaseSession returns the best way to a node, or nil: straight to it, or else by the server that was heard last.
-func (k *link) leaseSession(node string) *session {
-	if k.region == k.owner.self.Region {
-		return k.session.Load()
+func (lnk *link) leaseSession(node string) *session {
+	if lnk.region == lnk.owner.self.Region {
+		return lnk.session.Load()
 	}
-	k.lease.open.Do(func() {
-		for i := range min(len(k.addresses), maxLeaseLinks) {
-			side := newLink(k.owner, k.region, k.addresses[i:i+1], k.dial, func() {})
+	lnk.lease.open.Do(func() {
+		for i := range min(len(lnk.addresses), maxLeaseLinks) {
+			side := newLink(lnk.owner, lnk.region, lnk.addresses[i:i+1], lnk.dial, func() {})
 			side.isLeaseLink = true
-			k.lease.links = append(k.lease.links, side)
-			k.group.Go(side.runLeaseLink)
+			lnk.lease.links = append(lnk.lease.links, side)
+			lnk.group.Go(side.runLeaseLink)
 		}
 	})
 	var best *session
-	for _, side := range k.lease.links {
+	for _, side := range lnk.lease.links {
 		switch s := side.session.Load(); {
 		case s == nil:
 		case s.contact().node == node && s.silence() < 2*pingInterval:
@@ -43,7 +43,7 @@ func (k *link) leaseSession(node string) *session {
 			best = s
 		}
 	}
-	if main := k.session.Load(); best == nil || main != nil && best.silence() > 2*pingInterval && main.silence() < best.silence() {
+	if main := lnk.session.Load(); best == nil || main != nil && best.silence() > 2*pingInterval && main.silence() < best.silence() {
 		best = main
 	}
 	return ifVersion2(best)
@@ -56,12 +56,12 @@ func ifVersion2(s *session) *session {
 	return s
 }
 
-// runLeaseLink keeps a side link connected. The link itself reports on the region.
-func (k *link) runLeaseLink(ctx context.Context) {
-	for s := k.connect(ctx); s != nil; s = k.connect(ctx) {
-		k.session.Store(s)
+// runLeaseLink keeps a lease link connected. It logs nothing, since the main link reports on the region.
+func (lnk *link) runLeaseLink(ctx context.Context) {
+	for s := lnk.connect(ctx); s != nil; s = lnk.connect(ctx) {
+		lnk.session.Store(s)
 		_ = s.run(ctx)
-		k.session.Store(nil)
+		lnk.session.Store(nil)
 		tasks.Sleep(ctx, minRetryDelay)
 	}
 }

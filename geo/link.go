@@ -58,43 +58,43 @@ type link struct {
 }
 
 func newLink(owner *Links, region string, addresses []geoaddr.Address, dial dialer, onUp func()) *link {
-	k := &link{
+	lnk := &link{
 		owner: owner, region: region, addresses: addresses, dial: dial, onUp: onUp,
 		group: tasks.NewGroup(), dialNow: make(chan struct{}, 1),
 		addressIndex: rand.IntN(len(addresses) + 1), // spreads a region's nodes over the other's
 	}
-	k.setProblem(errors.New("it has not answered yet"))
+	lnk.setProblem(errors.New("it has not answered yet"))
 	if len(addresses) == 0 {
-		k.setProblem(errors.New("it has no geo address"))
+		lnk.setProblem(errors.New("it has no geo address"))
 	}
-	return k
+	return lnk
 }
 
 // downWarningDelay is how long a link may be down without a warning.
 const downWarningDelay = 10 * time.Second
 
-func (k *link) run(ctx context.Context) {
-	logger := k.owner.logger.With("peer", k.region)
-	up := k.owner.metrics.up.WithLabelValues(k.region)
-	for len(k.addresses) > 0 {
+func (lnk *link) run(ctx context.Context) {
+	logger := lnk.owner.logger.With("peer", lnk.region)
+	up := lnk.owner.metrics.up.WithLabelValues(lnk.region)
+	for len(lnk.addresses) > 0 {
 		// A link drops whenever the node at its other end restarts, and then moves to another.
-		worry := time.AfterFunc(downWarningDelay, func() { logger.Warn("the link to a region is down", "error", *k.problem.Load()) })
-		s := k.connect(ctx)
-		worry.Stop()
+		warning := time.AfterFunc(downWarningDelay, func() { logger.Warn("the link to a region is down", "error", *lnk.problem.Load()) })
+		s := lnk.connect(ctx)
+		warning.Stop()
 		if s == nil {
 			return
 		}
 		var err error
 		for s != nil {
-			k.session.Store(s)
+			lnk.session.Store(s)
 			up.Set(1)
-			if k.region != k.owner.self.Region {
+			if lnk.region != lnk.owner.self.Region {
 				logger.Info("the link to a region is up", "address", s.address.String(), "node", s.contact().node)
 			}
-			s, err = k.runSession(ctx, s)
+			s, err = lnk.runSession(ctx, s)
 		}
-		k.setProblem(err)
-		k.session.Store(nil)
+		lnk.setProblem(err)
+		lnk.session.Store(nil)
 		up.Set(0)
 		if ctx.Err() != nil {
 			return
@@ -105,13 +105,13 @@ func (k *link) run(ctx context.Context) {
 }
 
 // runSession runs a session until it fails, or until there is a better one, which it returns.
-func (k *link) runSession(ctx context.Context, s *session) (better *session, err error) {
+func (lnk *link) runSession(ctx context.Context, s *session) (better *session, err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	var search sync.WaitGroup
-	if k.region != k.owner.self.Region {
+	if lnk.region != lnk.owner.self.Region {
 		search.Go(func() {
 			defer cancel()
-			better = k.findBetterSession(ctx, s)
+			better = lnk.findBetterSession(ctx, s)
 		})
 	}
 	err = s.run(ctx)
@@ -122,7 +122,7 @@ func (k *link) runSession(ctx context.Context, s *session) (better *session, err
 
 // findBetterSession tries the addresses in turn whenever the node behind a session reaches only part of its region.
 // It returns a session to one that reaches more, or nil once ctx has ended.
-func (k *link) findBetterSession(ctx context.Context, current *session) *session {
+func (lnk *link) findBetterSession(ctx context.Context, current *session) *session {
 	ctx, cancel := context.WithCancel(ctx)
 	var attempts sync.WaitGroup
 	defer attempts.Wait()
@@ -135,11 +135,11 @@ func (k *link) findBetterSession(ctx context.Context, current *session) *session
 		select {
 		case <-next.C:
 			if current.contact().partial() {
-				address := k.nextAddress()
-				attempts.Go(func() { k.attempt(ctx, address, opened, failed) })
+				address := lnk.nextAddress()
+				attempts.Go(func() { lnk.attempt(ctx, address, opened, failed) })
 			}
 		case err := <-failed:
-			k.owner.logger.Debug("found no better way into a region", "peer", k.region, "error", err)
+			lnk.owner.logger.Debug("found no better way into a region", "peer", lnk.region, "error", err)
 		case s := <-opened:
 			if ours, theirs := current.contact(), s.contact(); theirs.node != ours.node && theirs.reachable > ours.reachable {
 				return s
@@ -151,13 +151,13 @@ func (k *link) findBetterSession(ctx context.Context, current *session) *session
 	}
 }
 
-func (k *link) nextAddress() geoaddr.Address {
-	k.addressIndex++
-	return k.addresses[k.addressIndex%len(k.addresses)]
+func (lnk *link) nextAddress() geoaddr.Address {
+	lnk.addressIndex++
+	return lnk.addresses[lnk.addressIndex%len(lnk.addresses)]
 }
 
 // connect tries the addresses in turn until one answers. It returns nil once ctx has ended.
-func (k *link) connect(ctx context.Context) *session {
+func (lnk *link) connect(ctx context.Context) *session {
 	ctx, cancel := context.WithCancel(ctx)
 	var attempts sync.WaitGroup
 	defer attempts.Wait()
@@ -169,22 +169,22 @@ func (k *link) connect(ctx context.Context) *session {
 	for retry := minRetryDelay; ; {
 		select {
 		case <-next.C:
-			address := k.nextAddress()
-			attempts.Go(func() { k.attempt(ctx, address, opened, failed) })
+			address := lnk.nextAddress()
+			attempts.Go(func() { lnk.attempt(ctx, address, opened, failed) })
 			next.Reset(attemptInterval)
 		case err := <-failed:
-			k.setProblem(err)
-			if k.region == k.owner.self.Region && k.owner.server == nil && !errors.Is(err, nats.ErrNoResponders) {
-				k.warn("cannot use this region's external NATS", err) // no status page shows this link
+			lnk.setProblem(err)
+			if lnk.region == lnk.owner.self.Region && lnk.owner.server == nil && !errors.Is(err, nats.ErrNoResponders) {
+				lnk.warn("cannot use this region's external NATS", err) // no status page shows this link
 			}
 			// Only a prompt failure may bring the next attempt forward, or a long cut would pile them up.
 			if errors.As(err, new(refusedError)) || errors.Is(err, nats.ErrAuthorization) {
-				k.warn("refused a link", err)
+				lnk.warn("refused a link", err)
 			} else if !errors.Is(err, context.DeadlineExceeded) {
 				next.Reset(retry)
 				retry = min(2*retry, maxRetryDelay)
 			}
-		case <-k.dialNow:
+		case <-lnk.dialNow:
 			next.Reset(0)
 		case s := <-opened:
 			return s
@@ -194,10 +194,10 @@ func (k *link) connect(ctx context.Context) *session {
 	}
 }
 
-func (k *link) attempt(ctx context.Context, address geoaddr.Address, opened chan<- *session, failed chan<- error) {
+func (lnk *link) attempt(ctx context.Context, address geoaddr.Address, opened chan<- *session, failed chan<- error) {
 	limited, cancel := context.WithTimeout(ctx, attemptTimeout)
 	defer cancel()
-	s, err := openSession(limited, k, address)
+	s, err := openSession(limited, lnk, address)
 	if err != nil {
 		if limited.Err() != nil {
 			err = limited.Err()
@@ -227,29 +227,33 @@ func (timeoutError) Error() string   { return fmt.Sprint("no answer came within 
 func (u timeoutError) Unwrap() error { return u.cause }
 
 // dialIfDown starts an attempt now if the link is down: the region has just reached us, and will want answers.
-func (k *link) dialIfDown() {
-	if k.session.Load() == nil {
+func (lnk *link) dialIfDown() {
+	if lnk.session.Load() == nil {
 		select {
-		case k.dialNow <- struct{}{}:
+		case lnk.dialNow <- struct{}{}:
 		default:
 		}
 	}
 }
 
-func (k *link) setProblem(problem error) { k.problem.Store(new(problem.Error())) }
+func (lnk *link) setProblem(problem error) { lnk.problem.Store(new(problem.Error())) }
 
-func (k *link) warn(message string, err error) {
-	if !k.isLeaseLink && time.Since(k.warned) > warnInterval {
-		k.warned = time.Now()
-		k.owner.logger.Error(message, "peer", k.region, "error", err)
+func (lnk *link) warn(message string, err error) {
+	if !lnk.isLeaseLink && time.Since(lnk.warned) > warnInterval {
+		lnk.warned = time.Now()
+		lnk.owner.logger.Error(message, "peer", lnk.region, "error", err)
 	}
 }
 
-func (k *link) status() LinkStatus {
-	if s := k.session.Load(); s != nil {
+func (lnk *link) status() LinkStatus {
+	if s := lnk.session.Load(); s != nil {
 		return LinkStatus{
-			Region: k.region, Up: true, RoundTrip: time.Duration(s.roundTrip.Load()), Version: s.version(), PeerVersion: s.contact().version,
+			Region:      lnk.region,
+			Up:          true,
+			RoundTrip:   time.Duration(s.roundTrip.Load()),
+			Version:     s.version(),
+			PeerVersion: s.contact().version,
 		}
 	}
-	return LinkStatus{Region: k.region, Problem: *k.problem.Load()}
+	return LinkStatus{Region: lnk.region, Problem: *lnk.problem.Load()}
 }

@@ -1,9 +1,3 @@
-// Package geo links regions to each other, and keeps the catalog in step over the links.
-//
-// A region's NATS is the servers that its brokers embed, routed to each other, or else an external one.
-// Each broker dials one server of every other region as a client. A connection carries datagrams one
-// way, and only signs of life the other; an answer takes the other region's link.
-// Datagrams may be lost, but are never repeated, reordered or cut short.
 package geo
 
 import (
@@ -200,9 +194,9 @@ func (l *Links) reconcileLinks() {
 			wanted[name], _ = geoaddr.ParseAll(region.Geo) // the catalog has checked them
 		}
 	}
-	for _, k := range l.remoteLinks() {
-		if addresses, ok := wanted[k.region]; !ok || !slices.Equal(addresses, k.addresses) {
-			l.remove(k)
+	for _, lnk := range l.remoteLinks() {
+		if addresses, ok := wanted[lnk.region]; !ok || !slices.Equal(addresses, lnk.addresses) {
+			l.remove(lnk)
 		}
 	}
 	for region, addresses := range wanted {
@@ -212,19 +206,19 @@ func (l *Links) reconcileLinks() {
 	}
 }
 
-func (l *Links) add(k *link) {
+func (l *Links) add(lnk *link) {
 	l.mu.Lock()
-	l.links[k.region] = k
+	l.links[lnk.region] = lnk
 	l.mu.Unlock()
-	k.group.Go(k.run)
+	lnk.group.Go(lnk.run)
 }
 
-func (l *Links) remove(k *link) {
+func (l *Links) remove(lnk *link) {
 	l.mu.Lock()
-	delete(l.links, k.region)
+	delete(l.links, lnk.region)
 	l.mu.Unlock()
-	k.group.Stop()
-	l.metrics.forget(k.region)
+	lnk.group.Stop()
+	l.metrics.forget(lnk.region)
 }
 
 func (l *Links) link(region string) *link {
@@ -262,9 +256,9 @@ func (l *Links) Close() {
 		l.stopWatch()
 	}
 	l.catalogSync.group.Stop()
-	for _, k := range append(l.remoteLinks(), l.link(l.self.Region)) {
-		if k != nil {
-			l.remove(k)
+	for _, lnk := range append(l.remoteLinks(), l.link(l.self.Region)) {
+		if lnk != nil {
+			l.remove(lnk)
 		}
 	}
 	if l.receiver != nil {
@@ -295,13 +289,13 @@ func (l *Links) ListenAddress() string {
 // Datagrams for one address arrive in order, or not at all. It reports false if the link is down or
 // already holds 48 MiB. The region may be this one.
 func (l *Links) Send(to Address, service string, parts ...[]byte) bool {
-	k := l.link(to.Region)
-	if k == nil || sizeOf(parts) > maxDatagram || len(service) > maxText || len(to.Node) > maxText {
+	lnk := l.link(to.Region)
+	if lnk == nil || sizeOf(parts) > maxDatagram || len(service) > maxText || len(to.Node) > maxText {
 		return false
 	}
-	s := k.session.Load()
+	s := lnk.session.Load()
 	if service == LeaseService {
-		s = k.leaseSession(to.Node)
+		s = lnk.leaseSession(to.Node)
 	}
 	if s == nil {
 		return false
@@ -345,15 +339,15 @@ func (l *Links) handler(service string) *handler {
 
 // Up reports whether a region has been heard on its link in the last three seconds or so.
 func (l *Links) Up(region string) bool {
-	k := l.link(region)
-	return k != nil && k.session.Load() != nil
+	lnk := l.link(region)
+	return lnk != nil && lnk.session.Load() != nil
 }
 
 // Version says which formats may be sent to a region: the newest version that both it and this one have. It is zero
 // while the link is down. It can fall, as when the other region is rebuilt with an older release.
 func (l *Links) Version(region string) int {
-	if k := l.link(region); k != nil {
-		return k.status().Version
+	if lnk := l.link(region); lnk != nil {
+		return lnk.status().Version
 	}
 	return 0
 }
@@ -374,8 +368,8 @@ func (l *Links) OnUp(up func(region string)) (stop func()) {
 // Status describes the links to the other regions, in order of name.
 func (l *Links) Status() []LinkStatus {
 	var all []LinkStatus
-	for _, k := range l.remoteLinks() {
-		all = append(all, k.status())
+	for _, lnk := range l.remoteLinks() {
+		all = append(all, lnk.status())
 	}
 	return all
 }

@@ -32,7 +32,7 @@ func liveBrokers(mesh membership) (names []string) {
 	return names
 }
 
-// nodeHealth is how good a way into its region a node is. It is the body of each pong: three big-endian
+// nodeHealth says how much of its region a node can reach. It is the body of each pong: three big-endian
 // numbers of two bytes. A pong that ends after the second is from a region of version 1.
 //
 // A node cannot tell being cut off from being the last one alive, so it never refuses a link. It says
@@ -56,7 +56,8 @@ func (s nodeHealth) encode() []byte {
 func parseNodeHealth(body []byte) nodeHealth {
 	s := nodeHealth{version: version.V1}
 	if len(body) >= 4 {
-		s.reachable, s.registered = int(binary.BigEndian.Uint16(body)), int(binary.BigEndian.Uint16(body[2:]))
+		s.reachable = int(binary.BigEndian.Uint16(body))
+		s.registered = int(binary.BigEndian.Uint16(body[2:]))
 	}
 	if len(body) >= 6 {
 		s.version = max(int(binary.BigEndian.Uint16(body[4:])), version.V1)
@@ -75,12 +76,12 @@ func (l *Links) health() nodeHealth {
 	if l.mesh == nil {
 		return nodeHealth{reachable: 1, registered: 1, version: l.regionVersion()}
 	}
-	roll := l.mesh.RegisteredNodes()
-	s := nodeHealth{registered: len(roll), version: l.regionVersion()}
+	nodes := l.mesh.RegisteredNodes()
+	s := nodeHealth{registered: len(nodes), version: l.regionVersion()}
 	if l.detached.Load() {
 		return s
 	}
-	for _, node := range roll {
+	for _, node := range nodes {
 		needsRoute := l.routes != nil && node.Broker && node.Name != l.self.Node
 		if node.Alive && (!needsRoute || l.routes.has(node.Name)) {
 			s.reachable++

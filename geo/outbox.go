@@ -3,7 +3,7 @@ package geo
 import "sync"
 
 const (
-	queueLimit  = 48 << 20 // bytes in one lane
+	queueLimit  = 48 << 20 // bytes in one queue
 	queueCharge = 128      // per datagram, so that empty ones are bounded too
 )
 
@@ -12,7 +12,7 @@ type datagram struct {
 	parts         [][]byte
 }
 
-// outbox holds the datagrams that wait for a connection. Leases and the catalog have lanes of their own, which go
+// outbox holds the datagrams that wait for a connection. Leases and the catalog have queues of their own, which go
 // first, so that neither a vote nor an admin's change waits for a backlog of messages to cross a slow link.
 type outbox struct {
 	wake chan struct{} // holds a token after add
@@ -26,7 +26,7 @@ type sendQueue struct {
 	bytes int
 }
 
-// add lets a datagram above the limit into an empty lane; otherwise it could never be sent.
+// add lets a datagram above the limit into an empty queue; otherwise it could never be sent.
 func (o *outbox) add(d datagram) bool {
 	l, cost := &o.queues[2], sizeOf(d.parts)+queueCharge
 	switch d.service {

@@ -38,7 +38,10 @@ func startReceiver(l *Links, external []geoaddr.Address) (*receiver, error) {
 	r := &receiver{links: l, assembler: assembler{limit: int(l.memory.Replicating())}}
 	o := nats.GetDefaultOptions()
 	// A server drops a client that falls behind, even in its own process.
-	o.Name, o.MaxReconnect, o.ReconnectWait, o.ReconnectBufSize = l.self.Region+"/"+l.self.Node, -1, minRetryDelay, -1
+	o.Name = l.self.Region + "/" + l.self.Node
+	o.MaxReconnect = -1
+	o.ReconnectWait = minRetryDelay
+	o.ReconnectBufSize = -1
 	o.AsyncErrorCB = func(_ *nats.Conn, _ *nats.Subscription, err error) {
 		if !errors.Is(err, nats.ErrAuthorization) { // the link to this region reports that, and not at each attempt
 			l.logger.Warn("data from other regions was dropped, and will be sent again", "error", err)
@@ -56,8 +59,13 @@ func startReceiver(l *Links, external []geoaddr.Address) (*receiver, error) {
 		if err := l.externalSecurityOption(external...)(&o); err != nil {
 			return nil, err
 		}
-		o.RetryOnFailedConnect, o.IgnoreAuthErrorAbort, o.ReconnectWait = true, true, maxRetryDelay
-		o.Timeout, o.FlusherTimeout, o.PingInterval, o.MaxPingsOut = externalTimeout, externalTimeout, pingInterval, 4
+		o.RetryOnFailedConnect = true
+		o.IgnoreAuthErrorAbort = true
+		o.ReconnectWait = maxRetryDelay
+		o.Timeout = externalTimeout
+		o.FlusherTimeout = externalTimeout
+		o.PingInterval = pingInterval
+		o.MaxPingsOut = 4
 	}
 	var err error
 	r.conn, err = o.Connect()
@@ -134,8 +142,8 @@ func (r *receiver) receive(m *nats.Msg) {
 			r.sendPong(m, e)
 		}
 	case e.kind == kindPing:
-		if k := r.links.link(e.from.Region); k != nil && hello {
-			k.dialIfDown()
+		if lnk := r.links.link(e.from.Region); lnk != nil && hello {
+			lnk.dialIfDown()
 		}
 		r.sendPong(m, e)
 	case e.kind == kindChunk || e.kind == kindCompressedChunk:
@@ -159,7 +167,7 @@ func (r *receiver) receiveChunk(m *nats.Msg, e envelope, body []byte, now time.T
 	dropped := r.links.metrics.dropped
 	sender := e.from
 	if e.service == LeaseService {
-		sender.Node += " " + LeaseService // they come on side links, between the chunks of other datagrams
+		sender.Node += " " + LeaseService // they come on lease links, between the chunks of other datagrams
 	}
 	from := r.assembler.sender(sender, now)
 	if from == nil {

@@ -252,7 +252,7 @@ func TestAStalledNodeDoesNotHoldUpTheOthers(t *testing.T) {
 	must(t, a.catalog.CreateRegion(t.Context(), policy.Region{Name: "b", Geo: []string{door.ListenAddress()}}))
 	a.reach(t, stalled.Self(), stalled)
 
-	// In its place comes a peer that opens a route and then reads nothing, while the door hears it as alive.
+	// In its place comes a peer that opens a route and then reads nothing, while gossip still has it as alive.
 	stalled.routes.close()
 	regiontest.Eventually(t, "its route has closed", func() bool { return door.server.NumRoutes() == 1 })
 	near, far := net.Pipe()

@@ -10,8 +10,8 @@ import (
 	"time"
 )
 
-// Questions and answers on top of datagrams, for an admin's work. Either may be lost, so a question is
-// repeated until it is answered, and may be acted on more than once.
+// Remote calls on top of datagrams, for admin operations. A request or its response may be lost, so a request is sent
+// again until it is answered, and may be carried out more than once.
 const (
 	rpcRequestService  = "question"
 	rpcResponseService = "reply"
@@ -21,7 +21,7 @@ const (
 	maxConcurrentRPCs              = 64
 )
 
-// ErrNoAnswer reports a question that may or may not have been acted on.
+// ErrNoAnswer reports a call that may or may not have been carried out.
 var ErrNoAnswer = errors.New("no answer")
 
 type rpcMessage struct {
@@ -38,7 +38,7 @@ type rpcKey struct {
 	id     uint64
 }
 
-// rpcEndpoint are the questions that a node has open, and those that it is answering.
+// rpcEndpoint has the calls that a node waits on, and those that it is serving.
 type rpcEndpoint struct {
 	links *Links
 
@@ -55,18 +55,18 @@ func startRPC(l *Links) *rpcEndpoint {
 	return c
 }
 
-// HandleRPC has this node answer the questions on a subject, until stop. They and their answers travel as
-// JSON. The function must be safe to repeat, and stop does not wait for it.
+// HandleRPC has this node serve the calls on a subject, until stop. Requests and responses travel as JSON. The handler
+// must be safe to repeat, and stop does not wait for it.
 func HandleRPC[Q, A any](l *Links, subject string, answer func(context.Context, Q) (A, error)) (stop func()) {
 	c := l.rpc
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.handlers[subject] = func(ctx context.Context, body json.RawMessage) (any, error) {
-		var question Q
-		if err := json.Unmarshal(body, &question); err != nil {
+		var request Q
+		if err := json.Unmarshal(body, &request); err != nil {
 			return nil, fmt.Errorf("the question cannot be read: %w", err)
 		}
-		return answer(ctx, question)
+		return answer(ctx, request)
 	}
 	return func() {
 		c.mu.Lock()
@@ -75,10 +75,10 @@ func HandleRPC[Q, A any](l *Links, subject string, answer func(context.Context, 
 	}
 }
 
-// Call puts a question to a node of any region, and waits for the answer until ctx ends, the link is
-// down, or half a minute has passed. An error of the node's keeps only its text.
-func Call[A any](ctx context.Context, l *Links, to Address, subject string, question any) (answer A, err error) {
-	body, err := json.Marshal(question)
+// Call sends a request to a node of any region, and waits for the response until ctx ends, the link is down, or half a
+// minute has passed. An error from that node keeps only its text.
+func Call[A any](ctx context.Context, l *Links, to Address, subject string, request any) (answer A, err error) {
+	body, err := json.Marshal(request)
 	if err != nil {
 		return answer, err
 	}
@@ -93,10 +93,10 @@ func Call[A any](ctx context.Context, l *Links, to Address, subject string, ques
 	return answer, err
 }
 
-func (c *rpcEndpoint) call(ctx context.Context, to Address, question rpcMessage) (rpcMessage, error) {
+func (c *rpcEndpoint) call(ctx context.Context, to Address, request rpcMessage) (rpcMessage, error) {
 	ctx, cancel := context.WithTimeout(ctx, rpcTimeout)
 	defer cancel()
-	key, replied := rpcKey{to.Region, question.ID}, make(chan rpcMessage, 1)
+	key, replied := rpcKey{to.Region, request.ID}, make(chan rpcMessage, 1)
 	c.mu.Lock()
 	c.pending[key] = replied
 	c.mu.Unlock()
@@ -106,7 +106,7 @@ func (c *rpcEndpoint) call(ctx context.Context, to Address, question rpcMessage)
 		delete(c.pending, key)
 	}()
 	for pause := minResendDelay; ; pause = min(2*pause, maxResendDelay) {
-		if !c.send(to, rpcRequestService, question) && !c.links.Up(to.Region) {
+		if !c.send(to, rpcRequestService, request) && !c.links.Up(to.Region) {
 			return rpcMessage{}, fmt.Errorf("%w from region %s: the link to it is down", ErrNoAnswer, to.Region)
 		}
 		select {
@@ -125,15 +125,15 @@ func (c *rpcEndpoint) send(to Address, service string, u rpcMessage) bool {
 }
 
 func (c *rpcEndpoint) receiveRequest(from Address, payload []byte) {
-	var question rpcMessage
-	if json.Unmarshal(payload, &question) != nil {
+	var request rpcMessage
+	if json.Unmarshal(payload, &request) != nil {
 		return
 	}
-	key := rpcKey{from.Region, question.ID}
+	key := rpcKey{from.Region, request.ID}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	answer := c.handlers[question.Subject]
-	// A node that is starting has no answerer yet. The asker tries again in each of these cases.
+	answer := c.handlers[request.Subject]
+	// A node that is starting has no handler yet. The caller tries again in each of these cases.
 	if answer == nil || c.serving[key] || len(c.serving) >= maxConcurrentRPCs {
 		return
 	}
@@ -141,8 +141,8 @@ func (c *rpcEndpoint) receiveRequest(from Address, payload []byte) {
 	c.links.group.Go(func(ctx context.Context) {
 		ctx, cancel := context.WithTimeout(ctx, rpcTimeout)
 		defer cancel()
-		reply := rpcMessage{ID: question.ID}
-		result, err := answer(ctx, question.Body)
+		reply := rpcMessage{ID: request.ID}
+		result, err := answer(ctx, request.Body)
 		if err == nil {
 			reply.Body, err = json.Marshal(result)
 		}

@@ -35,7 +35,7 @@ func (g authenticator) Check(client server.ClientAuthentication) bool {
 		return false
 	}
 	here := g.links.self.Region
-	publish := []string{helloSubject(here, from)} // even a stranger may ask, to be told why not
+	publish := []string{helloSubject(here, from)} // even an unknown region may ask, to be told why not
 	if g.links.inCatalog(from) {
 		publish = append(publish, nodeSubject(Address{here, wildcard}, from))
 	}
@@ -55,21 +55,22 @@ func (l *Links) inCatalog(region string) bool {
 	return listed
 }
 
-// rejects reports whether a region is refused. Where names prove nothing, a stranger may introduce itself.
+// rejects reports whether a region is refused. Without TLS a name proves nothing, so an unknown region is let in, and
+// may add itself to the catalog.
 func (l *Links) rejects(region string) bool { return l.identity != nil && !l.inCatalog(region) }
 
 // securityOption says how a link checks the server at an address, and proves itself to it.
-func (k *link) securityOption(address geoaddr.Address) nats.Option {
-	l := k.owner
-	own := k.region == l.self.Region
+func (lnk *link) securityOption(address geoaddr.Address) nats.Option {
+	l := lnk.owner
+	own := lnk.region == l.self.Region
 	switch {
 	case own && l.server != nil:
 		return nil
-	case own, address.IsURL() && slices.Contains(l.dial[k.region], address):
+	case own, address.IsURL() && slices.Contains(l.dial[lnk.region], address):
 		return l.externalSecurityOption(address)
 	case l.identity != nil:
 		// This holds for a URL from the catalog too. Other regions write to that, so it cannot vouch for a server.
-		return nats.Secure(l.identity.ClientConfig(k.region))
+		return nats.Secure(l.identity.ClientConfig(lnk.region))
 	}
 	return nil
 }

@@ -13,22 +13,22 @@ const (
 	claimTTL        = 1500 * time.Millisecond
 )
 
-// senderElection picks, for each other region, the one node here that keeps it up to date. All nodes see every
-// change to the catalog, and would otherwise each send it.
+// senderElection picks, for each other region, the one node here that sends it the catalog. All nodes see every change
+// to the catalog, and would otherwise each send it.
 //
-// A node tells the brokers after it by name which regions it has a link to, and speaks to those that
-// no node before it claims. Two that speak at once only repeat each other.
+// Each node sends the brokers after it by name a claim, which lists the regions that it has a link to. It is elected
+// for the regions that no node before it claims. If two are elected at once, they only repeat each other.
 type senderElection struct {
 	links     *Links
 	onElected func(*session)
 
 	mu      sync.Mutex
 	claimed map[string]time.Time // when a node before this one last claimed each region
-	elected map[string]*session  // by region: the session that it has been greeted on
+	elected map[string]*session  // by region: the session for which onElected was called
 }
 
-func newSenderElection(l *Links, greet func(*session)) *senderElection {
-	s := &senderElection{links: l, onElected: greet, claimed: map[string]time.Time{}}
+func newSenderElection(l *Links, onElected func(*session)) *senderElection {
+	s := &senderElection{links: l, onElected: onElected, claimed: map[string]time.Time{}}
 	l.Handle(electionService, s.receiveClaim)
 	return s
 }
@@ -47,45 +47,45 @@ func (s *senderElection) receiveClaim(from Address, claim []byte) {
 	}
 }
 
-// runRound sends this node's claim, and greets the regions that have fallen to it.
+// runRound sends this node's claim, and calls onElected for each session that has newly fallen to it.
 func (s *senderElection) runRound(context.Context) {
 	l, first := s.links, true
-	var juniors, linked []string
+	var laterNodes, linked []string
 	if l.mesh != nil {
 		for _, node := range liveBrokers(l.mesh) {
 			first = first && node >= l.self.Node
 			if node > l.self.Node {
-				juniors = append(juniors, node)
+				laterNodes = append(laterNodes, node)
 			}
 		}
 	}
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	speaking := map[string]*session{}
-	for _, k := range l.remoteLinks() {
-		session := k.session.Load()
+	elected := map[string]*session{}
+	for _, lnk := range l.remoteLinks() {
+		session := lnk.session.Load()
 		if session == nil || l.detached.Load() {
 			continue
 		}
-		linked = append(linked, k.region)
+		linked = append(linked, lnk.region)
 		// A heal brings every node's link up at about the same time, so the claims need time to arrive.
-		if first || min(time.Since(session.started), time.Since(s.claimed[k.region])) > claimTTL {
-			speaking[k.region] = session
-			if s.elected[k.region] != session {
+		if first || min(time.Since(session.started), time.Since(s.claimed[lnk.region])) > claimTTL {
+			elected[lnk.region] = session
+			if s.elected[lnk.region] != session {
 				s.onElected(session)
 			}
 		}
 	}
-	s.elected = speaking
+	s.elected = elected
 	if len(linked) > 0 {
-		for _, node := range juniors {
+		for _, node := range laterNodes {
 			l.Send(Address{l.self.Region, node}, electionService, []byte(strings.Join(linked, " ")))
 		}
 	}
 }
 
-// electedRegions returns the regions that this node speaks to.
+// electedRegions returns the regions to which this node sends the catalog.
 func (s *senderElection) electedRegions() (regions []string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

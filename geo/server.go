@@ -47,8 +47,10 @@ func startServer(listen string, l *Links) (*embeddedServer, error) {
 		DisableShortFirstPing: true,
 	}
 	if l.identity != nil {
-		options.TLSConfig, options.CustomClientAuthentication = l.identity.ServerConfig(certs.AnyRegion), authenticator{l}
-		options.TLSTimeout, options.AuthTimeout = attemptTimeout.Seconds(), attemptTimeout.Seconds()
+		options.TLSConfig = l.identity.ServerConfig(certs.AnyRegion)
+		options.CustomClientAuthentication = authenticator{l}
+		options.TLSTimeout = attemptTimeout.Seconds()
+		options.AuthTimeout = attemptTimeout.Seconds()
 	}
 	if routed {
 		options.Cluster = routeOptions(s.routeSecret)

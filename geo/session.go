@@ -62,14 +62,14 @@ type fixedDialer struct{ socket net.Conn }
 
 func (d fixedDialer) Dial(string, string) (net.Conn, error) { return d.socket, nil }
 
-func openSession(ctx context.Context, k *link, address geoaddr.Address) (*session, error) {
-	socket, err := k.dial(ctx, address.HostPort())
+func openSession(ctx context.Context, lnk *link, address geoaddr.Address) (*session, error) {
+	socket, err := lnk.dial(ctx, address.HostPort())
 	if err != nil {
 		return nil, err
 	}
-	inbox := replyPrefix(k.region, k.owner.self.Region) + "." + rand.Text()
+	inbox := replyPrefix(lnk.region, lnk.owner.self.Region) + "." + rand.Text()
 	s := &session{
-		link: k, address: address, socket: socket, pongs: inbox + ".pong", receipts: inbox + ".receipt",
+		link: lnk, address: address, socket: socket, pongs: inbox + ".pong", receipts: inbox + ".receipt",
 		started: time.Now(), failed: make(chan error, 1), outbox: outbox{wake: make(chan struct{}, 1)},
 	}
 	keep := context.AfterFunc(ctx, func() { socket.Close() })
@@ -148,8 +148,8 @@ func (s *session) ping() []byte {
 	return e.encode(nil)
 }
 
-// sendPings asks after the contact. If that is late or cut off, it also asks whoever else is behind
-// the same server, as several nodes are behind an external one.
+// sendPings pings the contact node. If that is late or cut off, it also pings whoever else is behind the same server,
+// as several nodes are behind an external one.
 func (s *session) sendPings() error {
 	c, here := s.contact(), s.link.owner.self.Region
 	err := s.conn.PublishRequest(nodeSubject(Address{s.link.region, c.node}, here), s.pongs, s.ping())
@@ -172,9 +172,9 @@ func (s *session) onPong(m *nats.Msg) {
 		return
 	}
 	// Pings keep their order however slow the link is, so a contact that is overtaken by this much has stalled.
-	answerer := contactNode{node: pong.from.Node, nodeHealth: parseNodeHealth(body), pingSentAt: int64(pong.number)}
-	if answerer.node == c.node || answerer.reachable > c.reachable || time.Duration(answerer.pingSentAt-c.pingSentAt) > silenceLimit {
-		s.current.Store(&answerer)
+	responder := contactNode{node: pong.from.Node, nodeHealth: parseNodeHealth(body), pingSentAt: int64(pong.number)}
+	if responder.node == c.node || responder.reachable > c.reachable || time.Duration(responder.pingSentAt-c.pingSentAt) > silenceLimit {
+		s.current.Store(&responder)
 	}
 	now := s.now()
 	roundTrip := time.Duration(now - int64(pong.number))
