@@ -11,13 +11,13 @@ import (
 
 const (
 	balanceInterval = time.Second
-	// A broker sheds after it has had reason to for shedAfter rounds in a row, and
-	// what it sheds stays put for settleTime. A move interrupts clients; a burst is no reason for one.
+	// A broker sheds after it has had reason to for shedAfter rounds in a row, and what it sheds stays put for
+	// shedCooldown. A move interrupts clients; a burst is no reason for one.
 	shedAfter    = 5
 	shedCooldown = 5 * time.Minute
 )
 
-// placement is the brokers that take bundles, and how loaded they are.
+// placement picks owners for bundles, from a snapshot of the serving brokers and their load.
 type placement struct {
 	host    Host
 	nodes   []nodeInfo
@@ -26,20 +26,20 @@ type placement struct {
 
 // newPlacement counts bundles from the records, which are fresher than gossip.
 func (o *Ownership) newPlacement() placement {
-	s := placement{host: o.host}
+	p := placement{host: o.host}
 	owned := map[string]int{}
 	o.mu.Lock()
 	for c := range o.allRecords {
 		owned[c.Node]++
 	}
 	o.mu.Unlock()
-	s.nodes = slices.DeleteFunc(o.node.liveNodes(), func(c nodeInfo) bool { return c.Phase != phaseServing })
-	for _, c := range s.nodes {
-		s.brokers = append(s.brokers, balance.Broker{
+	p.nodes = slices.DeleteFunc(o.node.liveNodes(), func(c nodeInfo) bool { return c.Phase != phaseServing })
+	for _, c := range p.nodes {
+		p.brokers = append(p.brokers, balance.Broker{
 			Name: c.Name, Weight: balance.Weigh(owned[c.Name], c.Load.Topics, c.Load.Rate), Overloaded: c.Load.Overloaded,
 		})
 	}
-	return s
+	return p
 }
 
 // awaitStartingBrokers gives brokers that are about to serve a moment to say so. When a
@@ -48,38 +48,39 @@ func (o *Ownership) awaitStartingBrokers(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, 500*time.Millisecond)
 	defer cancel()
 	for ctx.Err() == nil {
-		news := o.node.membersChanged()
+		membersChanged := o.node.membersChanged()
 		if !slices.ContainsFunc(o.node.liveNodes(), func(c nodeInfo) bool { return c.Broker && c.Phase == "" }) {
 			return
 		}
 		select {
-		case <-news:
+		case <-membersChanged:
 		case <-ctx.Done():
 		}
 	}
 }
 
 // without leaves a broker out.
-func (s placement) without(name string) placement {
-	if i := slices.IndexFunc(s.nodes, func(c nodeInfo) bool { return c.Name == name }); i >= 0 {
-		s.nodes, s.brokers = slices.Delete(s.nodes, i, i+1), slices.Delete(s.brokers, i, i+1)
+func (p placement) without(name string) placement {
+	if i := slices.IndexFunc(p.nodes, func(c nodeInfo) bool { return c.Name == name }); i >= 0 {
+		p.nodes = slices.Delete(p.nodes, i, i+1)
+		p.brokers = slices.Delete(p.brokers, i, i+1)
 	}
-	return s
+	return p
 }
 
 // place picks the owner of one more bundle of a namespace.
-func (s placement) place(namespace string) (nodeInfo, error) {
-	i := balance.Place(s.brokers, s.bundle(namespace, Activity{}))
+func (p placement) place(namespace string) (nodeInfo, error) {
+	i := balance.Place(p.brokers, p.bundle(namespace, Activity{}))
 	if i < 0 {
 		return nodeInfo{}, fmt.Errorf("no broker that may serve namespace %s is up", namespace)
 	}
-	return s.nodes[i], nil
+	return p.nodes[i], nil
 }
 
-func (s placement) bundle(namespace string, a Activity) balance.Bundle {
+func (p placement) bundle(namespace string, a Activity) balance.Bundle {
 	return balance.Bundle{
 		Weight:   balance.Weigh(1, a.Topics, a.Rate),
-		Eligible: func(broker string) bool { return s.host.Eligible(namespace, broker) },
+		Eligible: func(broker string) bool { return p.host.Eligible(namespace, broker) },
 	}
 }
 
@@ -99,7 +100,7 @@ func (o *Ownership) balance(context.Context) {
 	load := o.balancer.meter.read(now, total)
 	o.node.announce(func(c *nodeInfo) { c.Load = load })
 
-	s := o.newPlacement()
+	p := o.newPlacement()
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	var movable []*BundleLease
@@ -110,14 +111,14 @@ func (o *Ownership) balance(context.Context) {
 		case lease.Ended():
 		case !o.host.Eligible(namespace, o.node.self.Name):
 			// With nowhere else to go, it is served here meanwhile.
-			if heir, err := s.place(namespace); err == nil {
-				o.transfer(lease, bundleRecord{Node: heir.Name, Incarnation: heir.Incarnation})
+			if newOwner, err := p.place(namespace); err == nil {
+				o.transfer(lease, bundleRecord{Node: newOwner.Name, Incarnation: newOwner.Incarnation})
 			}
 		case !c.Shed || now.Sub(c.seenAt) > shedCooldown:
-			movable, bundles = append(movable, lease), append(bundles, s.bundle(namespace, a))
+			movable, bundles = append(movable, lease), append(bundles, p.bundle(namespace, a))
 		}
 	}
-	moves := balance.Shed(s.brokers, o.node.self.Name, bundles)
+	moves := balance.Shed(p.brokers, o.node.self.Name, bundles)
 	o.balancer.unbalancedRounds++
 	if len(moves) > 0 && o.balancer.unbalancedRounds < shedAfter {
 		return
@@ -125,8 +126,8 @@ func (o *Ownership) balance(context.Context) {
 	o.balancer.unbalancedRounds = 0
 	for _, move := range moves {
 		lease := movable[move.Bundle]
-		heir := s.nodes[slices.IndexFunc(s.nodes, func(c nodeInfo) bool { return c.Name == move.To })]
-		o.node.logger.Info("shedding a bundle", "namespace", lease.Bundle.Namespace, "bundle", lease.Bundle.String(), "to", heir.Name)
-		o.transfer(lease, bundleRecord{Node: heir.Name, Incarnation: heir.Incarnation, Shed: true})
+		newOwner := p.nodes[slices.IndexFunc(p.nodes, func(c nodeInfo) bool { return c.Name == move.To })]
+		o.node.logger.Info("shedding a bundle", "namespace", lease.Bundle.Namespace, "bundle", lease.Bundle.String(), "to", newOwner.Name)
+		o.transfer(lease, bundleRecord{Node: newOwner.Name, Incarnation: newOwner.Incarnation, Shed: true})
 	}
 }

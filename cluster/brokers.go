@@ -2,8 +2,8 @@ package cluster
 
 import "context"
 
-// Brokers returns the name of every broker on the roll, dead or alive. Unlike [Node.Roll] it
-// reads the store, so it leaves out none that had joined before the call.
+// Brokers returns the name of every registered broker, dead or alive. Unlike [Node.RegisteredNodes] it reads the store,
+// so it leaves out none that had joined before the call.
 func (n *Node) Brokers(ctx context.Context) (names []string, err error) {
 	records, err := n.store.List(ctx, nodesPrefix)
 	for _, record := range records {

@@ -53,7 +53,7 @@ func initialBundles(namespace string, count int) []Bundle {
 
 var bundleRecordFormat = stored.Format{Name: "bundle record", Version: 1}
 
-// bundleRecord is a bundle's record: which life of which node owns it.
+// bundleRecord is what the store has of a bundle: which incarnation of which node owns it.
 type bundleRecord struct {
 	High        uint32 `json:"high"`
 	Node        string `json:"node,omitempty"`

@@ -16,11 +16,11 @@ var errStoreSilent = errors.New("it has answered none of the calls before this o
 
 type urgentKey struct{}
 
-// Urgent marks calls that must not wait behind a crowd of others. Something else has to bound their number.
+// Urgent marks calls that bypass the limit on concurrent calls. The caller must bound their number.
 func Urgent(ctx context.Context) context.Context { return context.WithValue(ctx, urgentKey{}, true) }
 
-// callLimiter lets a node's calls at the store a few at a time. Thousands of topics may want it at once. Together
-// they would all time out and try again, and the node would take the store for lost and close every topic.
+// callLimiter bounds a node's concurrent calls to the store. Thousands of topics may want it at once. Together they
+// would all time out and try again, and the node would take the store for lost and close every topic.
 type callLimiter struct {
 	free       *semaphore.Weighted
 	lastAnswer atomic.Pointer[time.Time] // when the store last did
@@ -32,8 +32,9 @@ func newCallLimiter() *callLimiter {
 	return t
 }
 
-// acquire waits for a turn, and returns from when the call's time limit counts. To wait while the
-// store answers others costs it nothing. To wait for a silent store does, so that no call outlasts its limit.
+// acquire waits for a free slot, and returns the time from which the call's timeout counts. Time spent waiting while
+// the store answers other calls does not count. Time spent waiting on a silent store does, so that no call outlasts its
+// timeout then.
 func (t *callLimiter) acquire(ctx context.Context, limit time.Duration, cutOff func() bool) (from time.Time, end func(), err error) {
 	from, end = time.Now(), func() { t.free.Release(1) }
 	if ctx.Value(urgentKey{}) != nil {

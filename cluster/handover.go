@@ -30,11 +30,11 @@ func (o *Ownership) Split(ctx context.Context, bundle Bundle) error {
 }
 
 func (o *Ownership) requestRelease(ctx context.Context, r releaseRequest) error {
-	claims, err := o.read(ctx, r.Bundle.Namespace)
+	bundleRecords, err := o.read(ctx, r.Bundle.Namespace)
 	if err != nil {
 		return err
 	}
-	if !slices.ContainsFunc(claims, func(c bundleRecord) bool { return c.bundle == r.Bundle }) {
+	if !slices.ContainsFunc(bundleRecords, func(c bundleRecord) bool { return c.bundle == r.Bundle }) {
 		return fmt.Errorf("namespace %s has no bundle %s", r.Bundle.Namespace, r.Bundle)
 	}
 	owner, lease, err := o.locate(ctx, r.Bundle.Namespace, func(b Bundle) bool { return b.Low == r.Bundle.Low })
@@ -65,14 +65,14 @@ func (o *Ownership) releaseLocal(ctx context.Context, r releaseRequest) error {
 	if _, err := o.read(ctx, r.Bundle.Namespace); err != nil {
 		return err
 	}
-	s := o.newPlacement()
+	p := o.newPlacement()
 	o.mu.Lock()
 	lease := o.leases[r.Bundle.key()]
 	held := lease != nil && lease.Bundle == r.Bundle && !lease.Ended()
 	if held && r.Split {
-		o.split(lease, s)
+		o.split(lease, p)
 	} else if held {
-		o.handOver(lease, s.without(o.node.self.Name))
+		o.handOver(lease, p.without(o.node.self.Name))
 	}
 	o.mu.Unlock()
 
@@ -95,13 +95,13 @@ func (o *Ownership) releaseLocal(ctx context.Context, r releaseRequest) error {
 
 // handOver ends a lease gracefully, for one of the given brokers to take up.
 // With none, this node takes it again, unless it is closing. o.mu is held.
-func (o *Ownership) handOver(lease *BundleLease, s placement) {
-	heir, err := s.place(lease.Bundle.Namespace)
+func (o *Ownership) handOver(lease *BundleLease, p placement) {
+	newOwner, err := p.place(lease.Bundle.Namespace)
 	if err != nil {
 		lease.end(nil)
 		return
 	}
-	o.transfer(lease, bundleRecord{Node: heir.Name, Incarnation: heir.Incarnation})
+	o.transfer(lease, bundleRecord{Node: newOwner.Name, Incarnation: newOwner.Incarnation})
 }
 
 // transfer ends a lease, and records the next owner once its topics are closed. o.mu is held.
@@ -111,15 +111,15 @@ func (o *Ownership) transfer(lease *BundleLease, next bundleRecord) {
 }
 
 // split ends a lease, and puts two bundles in its place. o.mu is held.
-func (o *Ownership) split(lease *BundleLease, s placement) {
+func (o *Ownership) split(lease *BundleLease, p placement) {
 	lease.end(func(ctx context.Context) error {
 		var records []Record
 		for _, half := range lease.Bundle.halves() {
-			heir, err := s.place(lease.Bundle.Namespace)
+			newOwner, err := p.place(lease.Bundle.Namespace)
 			if err != nil {
 				return err
 			}
-			records = append(records, ownerRecord(half, heir))
+			records = append(records, ownerRecord(half, newOwner))
 		}
 		return o.commit(ctx, []Guard{lease.Guard}, records...)
 	})
@@ -131,24 +131,24 @@ func (o *Ownership) Close(ctx context.Context) {
 	o.closing = true
 	o.announcePhase()
 	o.mu.Unlock()
-	s := o.newPlacement()
+	p := o.newPlacement()
 
 	o.mu.Lock()
 	var leases []*BundleLease
 	for _, lease := range o.leases {
-		o.handOver(lease, s)
+		o.handOver(lease, p)
 		leases = append(leases, lease)
 	}
 	o.notifyChange()
 	o.mu.Unlock()
 
 	// When a whole region stops, the last node must not wait for a store that has gone.
-	for news := o.node.membersChanged(); len(leases) > 0 && ctx.Err() == nil && !o.node.majorityGone(); {
+	for membersChanged := o.node.membersChanged(); len(leases) > 0 && ctx.Err() == nil && !o.node.majorityGone(); {
 		select {
 		case <-leases[0].released:
 			leases = leases[1:]
-		case <-news:
-			news = o.node.membersChanged()
+		case <-membersChanged:
+			membersChanged = o.node.membersChanged()
 		case <-ctx.Done():
 		}
 	}

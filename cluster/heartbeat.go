@@ -74,7 +74,14 @@ type heartbeatFile struct {
 func (f heartbeatFile) forRegion(regionID, node string, count int64) heartbeatFile {
 	if f.RegionID != "" && f.RegionID != regionID {
 		// The counts of two regions say nothing of each other. A bookie refuses to start here, unless it is empty.
-		left := heartbeatFile{RegionID: f.RegionID, Node: f.Node, Count: f.Count, Revision: f.Revision, RestoredAt: f.RestoredAt, RolledBack: f.RolledBack}
+		left := heartbeatFile{
+			RegionID:   f.RegionID,
+			Node:       f.Node,
+			Count:      f.Count,
+			Revision:   f.Revision,
+			RestoredAt: f.RestoredAt,
+			RolledBack: f.RolledBack,
+		}
 		next, former := heartbeatFile{Count: count}, []heartbeatFile{left}
 		for _, other := range f.Former {
 			if other.RegionID == regionID {
@@ -310,7 +317,7 @@ func (n *Node) startHeartbeat(ctx context.Context, m Metadata) error {
 	n.tasks.Every(heartbeatInterval, func(ctx context.Context) {
 		// A node that is its whole region has nobody to fall behind, and leaves an idle disk alone.
 		if !member || len(n.RegisteredNodes()) > 1 {
-			_ = h.beat(ctx) // silence is the lease's business, and a rollback stops the node
+			_ = h.beat(ctx) // Ownership.checkStore notices a silent store, and a rollback stops the node
 		}
 	})
 	n.closers = append(n.closers, func() {

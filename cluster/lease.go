@@ -28,7 +28,8 @@ type Host interface {
 	Activity() map[*BundleLease]Activity
 }
 
-// BundleLease is one spell of this node owning a bundle.
+// BundleLease is this node's ownership of a bundle, from when it acquires the bundle until it releases it. If the
+// bundle comes back, that is a new lease.
 type BundleLease struct {
 	Bundle Bundle
 	// Guard must be part of every metadata write for the bundle's topics.
@@ -83,8 +84,8 @@ func (o *Ownership) reconcile(key string, c bundleRecord) {
 	}
 }
 
-// runLease sees a lease through its life, so that the host hears of its steps in
-// order, and of the bundle's next lease only after the last of them.
+// runLease tells the host of a lease's start and end from one goroutine, so that it hears of them in order, and of the
+// bundle's next lease only afterwards.
 func (o *Ownership) runLease(ctx context.Context, lease *BundleLease) {
 	o.host.Acquired(lease)
 	close(lease.announced)
@@ -132,10 +133,10 @@ func (o *Ownership) checkStore(ctx context.Context) {
 	if err == nil {
 		o.storeReachedAt = asked
 	}
-	if confirmed := time.Since(o.storeReachedAt) < leaseTimeout; confirmed != o.storeReachable {
-		o.storeReachable = confirmed
+	if storeReachable := time.Since(o.storeReachedAt) < leaseTimeout; storeReachable != o.storeReachable {
+		o.storeReachable = storeReachable
 		o.announcePhase()
-		if !confirmed {
+		if !storeReachable {
 			o.node.logger.Warn("giving up this node's bundles until it reaches the metadata store again", "error", err)
 		}
 		for c := range o.allRecords {

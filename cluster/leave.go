@@ -8,7 +8,8 @@ import (
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
-// Gossip reports a stop as it does a death. A farewell tells them apart, for the log and nothing else.
+// Gossip reports a graceful stop as it does a crash. So a node that stops tells the others first, which only changes
+// what they log.
 const (
 	leaveMethod  = "farewell"
 	leaveTimeout = 300 * time.Millisecond

@@ -79,16 +79,15 @@ type NodeStatus struct {
 func (n *Node) RegisteredNodes() []NodeStatus {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	var roll []NodeStatus
+	var nodes []NodeStatus
 	for _, name := range slices.Sorted(maps.Keys(n.registered)) {
-		heard, alive := n.alive[name]
-		roll = append(roll, NodeStatus{Member: n.registered[name].Member, Alive: alive, Load: heard.Load})
+		gossiped, alive := n.alive[name]
+		nodes = append(nodes, NodeStatus{Member: n.registered[name].Member, Alive: alive, Load: gossiped.Load})
 	}
-	return roll
+	return nodes
 }
 
-// Remove takes a node that is down off the roll, and reports whether it was on it.
-// If it starts again, it joins again.
+// Remove unregisters a node that is down, and reports whether it was registered. If it starts again, it joins again.
 func (n *Node) Remove(ctx context.Context, name string) (found bool, err error) {
 	record, err := n.store.Get(ctx, nodesPrefix+name)
 	if err != nil || record.Revision == 0 {
@@ -143,15 +142,15 @@ func (n *Node) liveNode(name string) (nodeInfo, bool) {
 func (n *Node) liveNodes() []nodeInfo {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	cards := make([]nodeInfo, 0, len(n.alive))
+	nodes := make([]nodeInfo, 0, len(n.alive))
 	for _, c := range n.alive {
-		cards = append(cards, c)
+		nodes = append(nodes, c)
 	}
-	slices.SortFunc(cards, func(a, b nodeInfo) int { return cmp.Compare(a.Name, b.Name) })
-	return cards
+	slices.SortFunc(nodes, func(a, b nodeInfo) int { return cmp.Compare(a.Name, b.Name) })
+	return nodes
 }
 
-// membersChanged returns a channel that is closed at the next news from gossip.
+// membersChanged returns a channel that is closed at the next change that gossip reports.
 func (n *Node) membersChanged() <-chan struct{} {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -181,7 +180,7 @@ func (n *Node) register(ctx context.Context) (err error) {
 	return err
 }
 
-// onGossip takes gossip's word on a node: its card, or nil if it is said to be dead.
+// onGossip takes what gossip says of a node: its encoded nodeInfo, or nil if it is said to be dead.
 func (n *Node) onGossip(name string, encoded []byte) {
 	if name == n.self.Name {
 		return
@@ -212,8 +211,8 @@ func (n *Node) confirmDeath(ctx context.Context, name string) {
 		cancel()
 
 		n.mu.Lock()
-		doubted, stopped := n.suspected[name], n.leftIncarnation[name] == n.alive[name].Incarnation
-		if doubted && err != nil {
+		suspected, stopped := n.suspected[name], n.leftIncarnation[name] == n.alive[name].Incarnation
+		if suspected && err != nil {
 			delete(n.suspected, name)
 			delete(n.alive, name)
 			delete(n.silentSince, name)
@@ -221,7 +220,7 @@ func (n *Node) confirmDeath(ctx context.Context, name string) {
 			n.notifyMembersChanged()
 		}
 		n.mu.Unlock()
-		if doubted && err != nil && ctx.Err() == nil {
+		if suspected && err != nil && ctx.Err() == nil {
 			if stopped {
 				n.logger.Info("a node has stopped", "peer", name)
 			} else {
@@ -229,7 +228,7 @@ func (n *Node) confirmDeath(ctx context.Context, name string) {
 			}
 			n.client.Disconnect(name, errors.New("it is down"))
 		}
-		if !doubted || err != nil || !tasks.Sleep(ctx, pingTimeout/10) {
+		if !suspected || err != nil || !tasks.Sleep(ctx, pingTimeout/10) {
 			return
 		}
 	}
@@ -240,19 +239,19 @@ func (n *Node) notifyMembersChanged() {
 	n.changed = make(chan struct{})
 }
 
-func (n *Node) storeNodeInfo(cards map[string]nodeInfo, name string, encoded []byte) {
+func (n *Node) storeNodeInfo(nodes map[string]nodeInfo, name string, encoded []byte) {
 	var c nodeInfo
 	if encoded == nil {
-		delete(cards, name)
+		delete(nodes, name)
 	} else if err := nodeInfoFormat.Unmarshal(encoded, &c); err != nil {
 		n.logger.Error("ignoring a node", "peer", name, "error", err)
 	} else {
-		cards[name] = c
+		nodes[name] = c
 	}
 }
 
-// joinMissingNodes greets the registered nodes that gossip has not heard from.
-// Gossip alone does not bring two halves back together once each gave the other up.
+// joinMissingNodes contacts the registered nodes that gossip has not heard from. Gossip alone does not bring two halves
+// back together once each gave the other up.
 func (n *Node) joinMissingNodes(context.Context) {
 	var missing []nodeInfo
 	n.mu.Lock()

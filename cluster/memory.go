@@ -77,16 +77,16 @@ func readNumber(root fs.FS, name string) float64 {
 // readNumbers reads lines that start with a name and a number.
 func readNumbers(root fs.FS, name string) map[string]float64 {
 	data, _ := fs.ReadFile(root, name)
-	figures := map[string]float64{}
+	numbers := map[string]float64{}
 	for line := range strings.Lines(string(data)) {
 		if fields := strings.Fields(line); len(fields) >= 2 {
-			figures[fields[0]] = parseNumber(fields[1])
+			numbers[fields[0]] = parseNumber(fields[1])
 		}
 	}
-	return figures
+	return numbers
 }
 
 func parseNumber(text string) float64 {
-	figure, _ := strconv.ParseUint(text, 10, 64)
-	return float64(figure)
+	number, _ := strconv.ParseUint(text, 10, 64)
+	return float64(number)
 }

@@ -1,6 +1,3 @@
-// Package cluster makes a region out of nodes: it holds their shared metadata,
-// knows which of them are alive, carries calls between them, and decides which
-// one owns each bundle of topics.
 package cluster
 
 import (
@@ -68,7 +65,7 @@ type Node struct {
 	downSince       map[string]time.Time // when gossip gave up on each
 	suspected       map[string]bool      // those that gossip has given up on, but that may still answer
 	silentSince     map[string]time.Time // since when each has not answered pings
-	leftIncarnation map[string]int64     // the life in which each said farewell
+	leftIncarnation map[string]int64     // the incarnation of each that announced a graceful stop
 	started         time.Time
 	changed         chan struct{}
 
@@ -117,7 +114,8 @@ func (n *Node) start(ctx context.Context, opts Options) (err error) {
 		return err
 	}
 
-	// Until now an answer would have passed for one from this node's former life, and kept its bundles from being taken over.
+	// Until now an answer would have passed for one from this node's former incarnation, and kept its bundles from
+	// being taken over.
 	n.server.Handle(pingMethod, func(_ []byte, reply rpc.Reply) { reply(nil) })
 	n.server.Handle(leaveMethod, n.serveLeave)
 	n.server.Handle(checkRegionMethod, n.serveCheckRegion)
@@ -165,7 +163,7 @@ func (n *Node) Store() *Store { return n.store }
 // Region returns the region's name.
 func (n *Node) Region() string { return n.region }
 
-// RegionID tells this life of the region from one rebuilt under the same name.
+// RegionID tells this incarnation of the region from one rebuilt under the same name.
 func (n *Node) RegionID() string { return n.regionID }
 
 // Handle serves a method to the other nodes. The handler must not block. It

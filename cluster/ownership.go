@@ -27,7 +27,7 @@ type Ownership struct {
 
 	mu              sync.Mutex
 	records         map[string]map[uint32]bundleRecord // by namespace and lower end
-	watchedRevision int64                              // the store's revision that claims has reached
+	watchedRevision int64                              // the store's revision that records has reached
 	loaded          bool                               // the first load is over
 	leases          map[string]*BundleLease            // by key
 	storeReachable  bool
@@ -74,16 +74,16 @@ func (o *Ownership) locate(ctx context.Context, namespace string, wanted func(Bu
 	ctx, cancel := context.WithTimeout(ctx, locateTimeout)
 	defer cancel()
 	for {
-		news := o.node.membersChanged()
+		membersChanged := o.node.membersChanged()
 		o.mu.Lock()
 		c, found := o.find(namespace, wanted)
-		lease, changed, confirmed, closing := o.leases[c.bundle.key()], o.changed, o.storeReachable, o.closing
+		lease, changed, storeReachable, closing := o.leases[c.bundle.key()], o.changed, o.storeReachable, o.closing
 		o.mu.Unlock()
 
 		var err error
 		owner, owned := o.ownerOf(c)
 		switch {
-		case !confirmed:
+		case !storeReachable:
 			err = fmt.Errorf("node %s is cut off from its region", o.node.self.Name)
 		case !found:
 			_, err = o.Bundles(ctx, namespace)
@@ -103,7 +103,7 @@ func (o *Ownership) locate(ctx context.Context, namespace string, wanted func(Bu
 		}
 		select {
 		case <-changed:
-		case <-news:
+		case <-membersChanged:
 		case <-time.After(relocatePause):
 		case <-ctx.Done():
 			return Member{}, nil, fmt.Errorf("node %s does not answer, and no other has taken over", c.Node)
@@ -113,12 +113,12 @@ func (o *Ownership) locate(ctx context.Context, namespace string, wanted func(Bu
 
 // Bundles returns a namespace's bundles in order, making them on first use.
 func (o *Ownership) Bundles(ctx context.Context, namespace string) ([]Bundle, error) {
-	claims, err := o.read(ctx, namespace)
+	bundleRecords, err := o.read(ctx, namespace)
 	if err != nil {
 		return nil, err
 	}
 	var bundles []Bundle
-	for _, c := range claims {
+	for _, c := range bundleRecords {
 		bundles = append(bundles, c.bundle)
 	}
 	if len(bundles) > 0 {
@@ -127,10 +127,10 @@ func (o *Ownership) Bundles(ctx context.Context, namespace string) ([]Bundle, er
 
 	bundles = initialBundles(namespace, o.host.Bundles(namespace))
 	o.awaitStartingBrokers(ctx)
-	s := o.newPlacement()
+	p := o.newPlacement()
 	var records []Record
 	for _, bundle := range bundles {
-		owner, err := s.place(namespace)
+		owner, err := p.place(namespace)
 		if err != nil {
 			return nil, err
 		}
@@ -155,13 +155,13 @@ func (o *Ownership) Owners() map[Bundle]string {
 
 // DeleteBundles removes the bundles of a namespace that has been deleted.
 func (o *Ownership) DeleteBundles(ctx context.Context, namespace string) error {
-	claims, err := o.read(ctx, namespace)
+	bundleRecords, err := o.read(ctx, namespace)
 	if err != nil {
 		return err
 	}
 	// From the top, so that the first bundle, whose absence allows new ones, goes last.
-	slices.Reverse(claims)
-	for some := range slices.Chunk(claims, maxBundles) {
+	slices.Reverse(bundleRecords)
+	for some := range slices.Chunk(bundleRecords, maxBundles) {
 		var change Change
 		for _, c := range some {
 			change.Deletes = append(change.Deletes, c.bundle.key())
@@ -183,21 +183,21 @@ func (o *Ownership) read(ctx context.Context, namespace string) ([]bundleRecord,
 	if err != nil {
 		return nil, err
 	}
-	var claims []bundleRecord
+	var bundleRecords []bundleRecord
 	for _, record := range records {
 		c, err := parseBundleRecord(record)
 		if err != nil {
 			return nil, err
 		}
 		if c.bundle.Namespace == namespace { // another's name may begin with this one
-			claims = append(claims, c)
+			bundleRecords = append(bundleRecords, c)
 			o.observe(record, false)
 		}
 	}
-	return claims, nil
+	return bundleRecords, nil
 }
 
-// commit writes records, and acts on them without waiting for the follower.
+// commit writes records, and acts on them without waiting for the watch.
 func (o *Ownership) commit(ctx context.Context, guards []Guard, records ...Record) error {
 	revision, err := o.node.store.Commit(ctx, Change{Guards: guards, Puts: records})
 	if err != nil {
@@ -210,8 +210,8 @@ func (o *Ownership) commit(ctx context.Context, guards []Guard, records ...Recor
 	return nil
 }
 
-// observe takes in a record from the follower, or one that may be ahead of it or behind.
-func (o *Ownership) observe(record Record, followed bool) {
+// observe takes in a record from the watch, or one from elsewhere that may be ahead of the watch or behind it.
+func (o *Ownership) observe(record Record, fromWatch bool) {
 	c, err := parseBundleRecord(record)
 	if err != nil {
 		o.node.logger.Error("ignoring a bundle", "error", err)
@@ -219,7 +219,7 @@ func (o *Ownership) observe(record Record, followed bool) {
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if followed {
+	if fromWatch {
 		o.watchedRevision = max(o.watchedRevision, c.revision)
 	} else if c.revision < o.watchedRevision {
 		return

@@ -66,7 +66,9 @@ func (n *Node) identifyRegion(ctx context.Context) error {
 	}
 	n.regionID = record.ID
 	n.version.current.Store(int64(record.version))
-	n.tasks.Every(regionCheckInterval, func(ctx context.Context) { _ = n.checkRegion(ctx) }) // silence is the lease's business
+	n.tasks.Every(regionCheckInterval, func(ctx context.Context) {
+		_ = n.checkRegion(ctx) // Ownership.checkStore notices a silent store
+	})
 	return nil
 }
 

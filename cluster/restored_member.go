@@ -55,7 +55,7 @@ func (n *Node) memberOutdated(ctx context.Context, peers []etcd.Peer) (bool, err
 			members++
 		}
 	}
-	for complained := time.Now(); ; {
+	for lastWarning := time.Now(); ; {
 		answers := n.askMembers(ctx, peers)
 		for _, other := range answers {
 			sameRegion := own.RegionID == "" || other.RegionID == own.RegionID
@@ -69,8 +69,8 @@ func (n *Node) memberOutdated(ctx context.Context, peers []etcd.Peer) (bool, err
 		if 2*(len(answers)+1) > members || own.TLS != h.tls {
 			return false, nil
 		}
-		if time.Since(complained) > 5*time.Second {
-			complained = time.Now()
+		if time.Since(lastWarning) > 5*time.Second {
+			lastWarning = time.Now()
 			n.logger.Warn("waiting for a majority of the region's metadata members")
 		}
 		if !tasks.Sleep(ctx, 2*retryPause) {

@@ -124,7 +124,8 @@ func (s *Store) CheckNotRolledBack(ctx context.Context) error {
 	return s.rollback.checkHeartbeat(heartbeat, found.Revision)
 }
 
-// advancePast writes until Next can only return more than a revision. etcd has no other way to raise it while it runs.
+// advancePast writes until NextRevision can only return more than a revision. etcd has no other way to raise it while
+// it runs.
 func (s *Store) advancePast(ctx context.Context, revision int64) error {
 	for {
 		now, err := s.NextRevision(ctx)

@@ -195,15 +195,15 @@ func (s *Store) NextRevision(ctx context.Context) (int64, error) {
 // Watch applies every record under a prefix, returns, and then applies each
 // change from one goroutine until stop. A deleted record has a nil Value.
 func (s *Store) Watch(ctx context.Context, prefix string, apply func(Record)) (stop func(), err error) {
-	f := watcher{store: s, prefix: prefix, apply: apply, known: map[string]int64{}}
-	if err := f.reload(ctx); err != nil {
+	w := watcher{store: s, prefix: prefix, apply: apply, known: map[string]int64{}}
+	if err := w.reload(ctx); err != nil {
 		return nil, err
 	}
 	group := tasks.NewGroup()
 	group.Go(func(ctx context.Context) {
 		for {
-			if compacted := f.watch(ctx); compacted {
-				_ = f.reload(ctx) // after a failure, the next watch asks for this again
+			if compacted := w.watch(ctx); compacted {
+				_ = w.reload(ctx) // after a failure, the next watch asks for this again
 			}
 			if !tasks.Sleep(ctx, 4*retryPause) {
 				return
@@ -221,42 +221,42 @@ type watcher struct {
 	revision int64
 }
 
-func (f *watcher) reload(ctx context.Context) error {
-	records, revision, err := f.store.list(ctx, f.prefix)
+func (w *watcher) reload(ctx context.Context) error {
+	records, revision, err := w.store.list(ctx, w.prefix)
 	if err != nil {
 		return err
 	}
-	before := f.known
-	f.known, f.revision = make(map[string]int64, len(records)), revision
+	before := w.known
+	w.known, w.revision = make(map[string]int64, len(records)), revision
 	for _, record := range records {
-		f.known[record.Key] = record.Revision
+		w.known[record.Key] = record.Revision
 		if before[record.Key] != record.Revision {
-			f.apply(record)
+			w.apply(record)
 		}
 		delete(before, record.Key)
 	}
 	for key := range before {
-		f.apply(Record{Key: key, Revision: revision})
+		w.apply(Record{Key: key, Revision: revision})
 	}
 	return nil
 }
 
-func (f *watcher) watch(ctx context.Context) (compacted bool) {
+func (w *watcher) watch(ctx context.Context) (compacted bool) {
 	// Without a leader, a member that is cut off would let the watch fall silent.
 	ctx, cancel := context.WithCancel(clientv3.WithRequireLeader(ctx))
 	defer cancel()
-	for reply := range f.store.client.Watch(ctx, f.store.root+f.prefix, clientv3.WithPrefix(), clientv3.WithRev(f.revision+1)) {
+	for reply := range w.store.client.Watch(ctx, w.store.root+w.prefix, clientv3.WithPrefix(), clientv3.WithRev(w.revision+1)) {
 		if reply.Err() != nil {
 			return reply.CompactRevision != 0
 		}
 		for _, event := range reply.Events {
-			record := f.store.record(event.Kv)
-			f.known[record.Key], f.revision = record.Revision, record.Revision
+			record := w.store.record(event.Kv)
+			w.known[record.Key], w.revision = record.Revision, record.Revision
 			if event.Type == clientv3.EventTypeDelete {
 				record.Value = nil
-				delete(f.known, record.Key)
+				delete(w.known, record.Key)
 			}
-			f.apply(record)
+			w.apply(record)
 		}
 	}
 	return false
@@ -284,11 +284,11 @@ func retry[T any](ctx context.Context, s *Store, call func(context.Context) (T, 
 
 // retryWithTimeout is retry with a time of its own for the first attempt.
 func retryWithTimeout[T any](ctx context.Context, s *Store, attemptTimeout time.Duration, call func(context.Context) (T, error)) (T, error) {
-	limit, patient := callTimeout, ctx.Value(startingKey{}) != nil
-	if patient {
+	limit, isStarting := callTimeout, ctx.Value(startingKey{}) != nil
+	if isStarting {
 		limit = startTimeout
 	}
-	from, end, err := s.limiter.acquire(ctx, limit, func() bool { return !patient && s.cutOff() })
+	from, end, err := s.limiter.acquire(ctx, limit, func() bool { return !isStarting && s.cutOff() })
 	if err != nil {
 		var none T
 		return none, notAnswering(err)
@@ -311,7 +311,7 @@ func retryWithTimeout[T any](ctx context.Context, s *Store, attemptTimeout time.
 		if errors.Is(err, rpctypes.ErrNoSpace) {
 			noSpace = err
 		}
-		if isPermanent(err) || (attempts > 1 && !patient && s.cutOff()) || !tasks.Sleep(ctx, retryPause) {
+		if isPermanent(err) || (attempts > 1 && !isStarting && s.cutOff()) || !tasks.Sleep(ctx, retryPause) {
 			if errors.Is(err, ErrRolledBack) {
 				return reply, err
 			}

@@ -15,7 +15,7 @@ const (
 	minorityTakeoverDelay = 15 * time.Second
 )
 
-// ownerOf returns the node that a record names, if that life of it is still there to serve.
+// ownerOf returns the node that a record names, and whether that incarnation of it is still there to serve.
 func (o *Ownership) ownerOf(c bundleRecord) (nodeInfo, bool) {
 	owner, alive := o.node.liveNode(c.Node)
 	return owner, alive && (owner.Incarnation < c.Incarnation || (owner.Incarnation == c.Incarnation && owner.Phase != phaseDetached))
@@ -33,29 +33,30 @@ func (o *Ownership) mayTakeOver(c bundleRecord) bool {
 }
 
 func (o *Ownership) reassign(ctx context.Context, c bundleRecord) error {
-	heir, err := o.newPlacement().place(c.bundle.Namespace)
+	newOwner, err := o.newPlacement().place(c.bundle.Namespace)
 	if err != nil {
 		return err
 	}
-	return o.commit(ctx, []Guard{c.guard()}, ownerRecord(c.bundle, heir))
+	return o.commit(ctx, []Guard{c.guard()}, ownerRecord(c.bundle, newOwner))
 }
 
 // watchOrphans finds owners for bundles that no client asks for, whose topics
 // may still have entries to replicate or trim. The first broker by name does it.
 func (o *Ownership) watchOrphans(ctx context.Context) {
 	for {
-		news := o.node.membersChanged()
-		cards := o.node.liveNodes()
-		if i := slices.IndexFunc(cards, func(c nodeInfo) bool { return c.Phase == phaseServing }); i >= 0 && cards[i].Name == o.node.self.Name {
+		membersChanged := o.node.membersChanged()
+		nodes := o.node.liveNodes()
+		first := slices.IndexFunc(nodes, func(c nodeInfo) bool { return c.Phase == phaseServing })
+		if first >= 0 && nodes[first].Name == o.node.self.Name {
 			o.reassignOrphans(ctx)
 		}
 		select {
-		case <-news:
+		case <-membersChanged:
 		case <-time.After(orphanCheckInterval):
 		case <-ctx.Done():
 			return
 		}
-		if !tasks.Sleep(ctx, 10*time.Millisecond) { // news comes in bursts
+		if !tasks.Sleep(ctx, 10*time.Millisecond) { // changes come in bursts
 			return
 		}
 	}
@@ -63,18 +64,18 @@ func (o *Ownership) watchOrphans(ctx context.Context) {
 
 func (o *Ownership) reassignOrphans(ctx context.Context) {
 	o.mu.Lock()
-	claims := slices.Collect(o.allRecords)
+	bundleRecords := slices.Collect(o.allRecords)
 	o.mu.Unlock()
-	s := o.newPlacement()
-	for _, c := range claims {
+	p := o.newPlacement()
+	for _, c := range bundleRecords {
 		if _, owned := o.ownerOf(c); owned || !o.mayTakeOver(c) {
 			continue
 		}
-		heir, err := s.place(c.bundle.Namespace)
+		newOwner, err := p.place(c.bundle.Namespace)
 		if err != nil {
 			continue
 		}
-		if err := o.commit(ctx, []Guard{c.guard()}, ownerRecord(c.bundle, heir)); err != nil && !errors.Is(err, ErrConflict) {
+		if err := o.commit(ctx, []Guard{c.guard()}, ownerRecord(c.bundle, newOwner)); err != nil && !errors.Is(err, ErrConflict) {
 			return
 		}
 	}

@@ -1,5 +1,7 @@
-// Package balance decides which broker should own a bundle. It is arithmetic
-// only: the caller measures, and carries out the moves.
+// Package balance decides which broker should own a bundle. It is arithmetic only: the caller measures, and carries out
+// the moves.
+//
+// [Place] picks the broker for one bundle, and [Shed] what the most loaded broker should give away.
 package balance
 
 import (
@@ -15,7 +17,7 @@ const (
 	overloadFactor = 2
 	// A broker sheds only when it is this far above the lightest.
 	tolerance = 1.25
-	// A move must leave its target below this share of what the giver had, so that noise cannot reverse it.
+	// A move must leave its target below this share of what the source had, so that noise cannot reverse it.
 	margin = 0.9
 )
 
@@ -31,7 +33,7 @@ type Broker struct {
 	Overloaded bool
 }
 
-// effectiveLoad is what the broker would feel with some more weight.
+// effectiveLoad is the weight that the broker would have with some more, scaled up if it is overloaded.
 func (b Broker) effectiveLoad(extra float64) float64 {
 	if b.Overloaded {
 		return (b.Weight + extra) * overloadFactor
@@ -46,12 +48,13 @@ type Bundle struct {
 	Eligible func(broker string) bool
 }
 
-// Place picks the broker that a bundle strains least, and adds the bundle to its
+// Place picks the broker that would have the lowest load with a bundle, and adds the bundle to its
 // weight. Ties go to the earlier one. It returns -1 if none is eligible.
 func Place(brokers []Broker, bundle Bundle) int {
 	best := -1
 	for i, b := range brokers {
-		if (best < 0 || b.effectiveLoad(bundle.Weight) < brokers[best].effectiveLoad(bundle.Weight)) && (bundle.Eligible == nil || bundle.Eligible(b.Name)) {
+		lighter := best < 0 || b.effectiveLoad(bundle.Weight) < brokers[best].effectiveLoad(bundle.Weight)
+		if lighter && (bundle.Eligible == nil || bundle.Eligible(b.Name)) {
 			best = i
 		}
 	}
@@ -69,8 +72,8 @@ type Move struct {
 
 // Shed returns what a broker should give away of its bundles.
 //
-// Only the most strained broker sheds, so that two do not pick the same target
-// at once. Each move leaves the target less strained than the giver was, by a
+// Only the most loaded broker sheds, so that two do not pick the same target
+// at once. Each move leaves the target less loaded than the source was, by a
 // margin, so no series of moves can lead back to where it began.
 func Shed(brokers []Broker, self string, bundles []Bundle) (moves []Move) {
 	if len(brokers) < 2 {

@@ -36,8 +36,8 @@ func evictPageCache(dir string) error {
 
 // clearIfBlank reports whether a member has never stored anything in Raft.
 //
-// A crash during the very first start can leave a log with nothing in it, which
-// etcd takes for a cluster of no members, and waits on for ever. Such leavings are set aside.
+// A crash during the very first start can leave a log with nothing in it, which etcd takes for a cluster of no members,
+// and waits on for ever. Such a folder is set aside.
 func clearIfBlank(dir string) (blank bool, err error) {
 	if err := evictPageCache(dir); err != nil {
 		return false, fmt.Errorf("syncing the metadata in %s: %w", dir, err)

@@ -30,7 +30,7 @@ const (
 	maxMessage        = 64 << 10
 )
 
-// joinRequest is the question of a node that has no data.
+// joinRequest is what a node that has no data sends to each other member.
 type joinRequest struct {
 	Peer
 	// Members are the addresses of all that it is configured with. A node that gives none cannot start as a learner.
@@ -49,28 +49,29 @@ type joinResponse struct {
 // foundOrJoin waits until it knows how this node is to start, and says so in config.
 func (m *Member) foundOrJoin(ctx context.Context, config *embed.Config) error {
 	defer m.blank.Store(false)
-	for complained := time.Now(); ; {
-		var trouble error
+	for lastWarning := time.Now(); ; {
+		var lastErr error
 		for _, peer := range m.opts.Peers {
 			if peer.Name == m.opts.Self.Name {
 				continue
 			}
-			v, err := m.requestJoin(ctx, peer)
-			if len(v.Members) > 0 {
+			response, err := m.requestJoin(ctx, peer)
+			if len(response.Members) > 0 {
 				m.opts.Logger.Info("joining the region's metadata as a new member", "through", peer.Name)
-				config.ClusterState, config.InitialCluster = embed.ClusterStateFlagExisting, m.initialCluster(v.Members)
+				config.ClusterState = embed.ClusterStateFlagExisting
+				config.InitialCluster = m.initialCluster(response.Members)
 				return nil
 			}
-			if !v.Founder {
-				trouble = fmt.Errorf("node %s: %w", peer.Name, err)
+			if !response.Founder {
+				lastErr = fmt.Errorf("node %s: %w", peer.Name, err)
 			}
 		}
-		if trouble == nil {
+		if lastErr == nil {
 			return nil
 		}
-		if time.Since(complained) > warnInterval {
-			complained = time.Now()
-			m.opts.Logger.Warn("this node has no data, and waits for all metadata members to found the region or a majority to admit it", "error", trouble)
+		if time.Since(lastWarning) > warnInterval {
+			lastWarning = time.Now()
+			m.opts.Logger.Warn("this node has no data, and waits for all metadata members to found the region or a majority to admit it", "error", lastErr)
 		}
 		if !tasks.Sleep(ctx, joinRetryInterval) {
 			return ctx.Err()
@@ -78,10 +79,10 @@ func (m *Member) foundOrJoin(ctx context.Context, config *embed.Config) error {
 	}
 }
 
-func (m *Member) requestJoin(ctx context.Context, peer Peer) (v joinResponse, err error) {
+func (m *Member) requestJoin(ctx context.Context, peer Peer) (response joinResponse, err error) {
 	conn, err := m.opts.Port.Dial(ctx, peer.Address, peer.Name, joinService)
 	if err != nil {
-		return v, err
+		return response, err
 	}
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
@@ -91,12 +92,12 @@ func (m *Member) requestJoin(ctx context.Context, peer Peer) (v joinResponse, er
 		request.Members = append(request.Members, member.Address)
 	}
 	if err := json.NewEncoder(conn).Encode(request); err != nil {
-		return v, err
+		return response, err
 	}
-	if err = json.NewDecoder(io.LimitReader(conn, maxMessage)).Decode(&v); err == nil && v.Error != "" {
-		err = errors.New(v.Error)
+	if err = json.NewDecoder(io.LimitReader(conn, maxMessage)).Decode(&response); err == nil && response.Error != "" {
+		err = errors.New(response.Error)
 	}
-	return v, err
+	return response, err
 }
 
 // serveJoins serves one at a time, since each may change the membership.
@@ -123,11 +124,11 @@ func (m *Member) serveJoin(ctx context.Context, conn net.Conn) {
 	if json.NewDecoder(io.LimitReader(conn, maxMessage)).Decode(&newcomer) != nil {
 		return
 	}
-	v, err := m.decideJoin(ctx, newcomer)
+	response, err := m.decideJoin(ctx, newcomer)
 	if err != nil {
-		v.Error = err.Error()
+		response.Error = err.Error()
 	}
-	_ = json.NewEncoder(conn).Encode(v) // if it does not hear, it asks again
+	_ = json.NewEncoder(conn).Encode(response) // if it does not hear, it asks again
 }
 
 func (m *Member) decideJoin(ctx context.Context, request joinRequest) (joinResponse, error) {
@@ -179,13 +180,13 @@ func (m *Member) decideJoin(ctx context.Context, request joinRequest) (joinRespo
 }
 
 // memberList lists the members for a newcomer that is one of them.
-func (m *Member) memberList(newcomer Peer) (v joinResponse) {
+func (m *Member) memberList(newcomer Peer) (response joinResponse) {
 	for _, member := range m.server.Load().Server.Cluster().Members() {
 		peer := Peer{Name: member.ID.String(), Address: addressOf(member.PeerURLs[0])}
 		if peer.Address == newcomer.Address {
 			peer = newcomer
 		}
-		v.Members = append(v.Members, peer)
+		response.Members = append(response.Members, peer)
 	}
-	return v
+	return response
 }

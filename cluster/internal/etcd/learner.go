@@ -45,15 +45,15 @@ func (m *Member) admitLearner(ctx context.Context, server *etcdserver.EtcdServer
 
 // awaitPromotion returns once this member is no learner.
 func (m *Member) awaitPromotion(ctx context.Context, server *etcdserver.EtcdServer) error {
-	for complained := time.Now(); server.IsLearner(); {
+	for lastWarning := time.Now(); server.IsLearner(); {
 		err := errors.New("a region of one member grows to three, and the third has not started")
 		if len(votersOf(server)) > 1 {
 			attempt, cancel := context.WithTimeout(ctx, changeTimeout)
 			_, err = server.PromoteMember(attempt, uint64(server.MemberID()))
 			cancel()
 		}
-		if err != nil && time.Since(complained) > warnInterval {
-			complained = time.Now()
+		if err != nil && time.Since(lastWarning) > warnInterval {
+			lastWarning = time.Now()
 			m.opts.Logger.Warn("this new metadata member waits for its vote", "error", err)
 		}
 		select {

@@ -18,7 +18,7 @@ const maintenanceService = "metadata-maintenance"
 
 var errStopping = errors.New("the metadata member is stopping")
 
-// DialMaintenance is DialMembers for a Space.
+// DialMaintenance is DialMembers for a SpaceManager.
 func DialMaintenance(p *port.Port, peers []Peer, logger *slog.Logger) (*clientv3.Client, error) {
 	return dialService(p, peers, maintenanceService, logger)
 }

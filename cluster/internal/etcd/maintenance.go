@@ -209,8 +209,8 @@ func (m *maintenance) defragment(ctx context.Context, due func(memberStatus) boo
 	return nil
 }
 
-// disarm ends the NOSPACE alarm, after defragmenting each member whose file has reached the limit.
-// That takes no turns: no lock can be written, and the store takes no writes that it could hold up.
+// disarm ends the NOSPACE alarm, after defragmenting each member whose file has reached the limit. It takes no lock:
+// none can be written, and the store takes no writes that defragmenting could hold up.
 func (m *maintenance) disarm(ctx context.Context, limit int64) error {
 	ctx, cancel := context.WithTimeout(ctx, maintenanceTimeout)
 	defer cancel()

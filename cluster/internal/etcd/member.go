@@ -1,5 +1,11 @@
-// Package etcd gives a node its way to the region's metadata: a member embedded
-// in it, the members in other nodes, or an etcd that somebody else runs.
+// Package etcd gives a node its way to the region's metadata: a member embedded in it, the members in other nodes, or
+// an etcd that somebody else runs.
+//
+// [Member] is an embedded member. [DialMembers] and [Dial] return clients for the other two cases. [SpaceManager] keeps
+// the store within its quota.
+//
+// A member that has lost data never returns to Raft under its old id, since it would have forgotten its votes. It is
+// replaced by a new member (join.go, outdated.go).
 package etcd
 
 import (
@@ -56,7 +62,7 @@ type Options struct {
 	Port     *port.Port
 	Identity *certs.Identity // the port's; nil without TLS
 	Logger   *slog.Logger
-	// Quota is what a Space keeps the store to.
+	// Quota is what a SpaceManager keeps the store to.
 	Quota int64
 	// Outdated says that Dir is an older copy, whose member must not return to Raft.
 	Outdated bool
@@ -108,7 +114,7 @@ func (m *Member) start(ctx context.Context) error {
 	m.serve(server)
 	m.tasks.Go(func(ctx context.Context) { campaignIfAlone(ctx, server.Server) })
 
-	for patience := time.Tick(warnInterval); ; {
+	for warnings := time.Tick(warnInterval); ; {
 		select {
 		case <-server.Server.ReadyNotify():
 			if err := m.updateAddress(ctx, server); err != nil {
@@ -118,7 +124,7 @@ func (m *Member) start(ctx context.Context) error {
 			return m.awaitPromotion(ctx, server.Server)
 		case <-m.logLost:
 			return ErrLogLost
-		case <-patience:
+		case <-warnings:
 			m.opts.Logger.Warn("waiting for a majority of the region's metadata members")
 		case <-server.Server.StopNotify():
 			return errors.New("the metadata store stopped as it started; if this node was replaced, empty its data folder")

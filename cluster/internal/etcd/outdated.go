@@ -29,25 +29,26 @@ func IsServing(ctx context.Context, p *port.Port, peer Peer) bool {
 // aside only then: if most members are older copies there is no such majority, and they are all that the region has.
 func (m *Member) rejoin(ctx context.Context, config *embed.Config) error {
 	m.opts.Logger.Warn("this node's metadata is an older copy, so it asks to join as a new member")
-	for complained := time.Now(); ; {
-		var trouble error
+	for lastWarning := time.Now(); ; {
+		var lastErr error
 		for _, peer := range m.opts.Peers {
 			if peer.Name == m.opts.Self.Name {
 				continue
 			}
-			v, err := m.requestJoin(ctx, peer)
-			if len(v.Members) > 0 {
-				config.ClusterState, config.InitialCluster = embed.ClusterStateFlagExisting, m.initialCluster(v.Members)
+			response, err := m.requestJoin(ctx, peer)
+			if len(response.Members) > 0 {
+				config.ClusterState = embed.ClusterStateFlagExisting
+				config.InitialCluster = m.initialCluster(response.Members)
 				return setAside(m.opts.Dir)
 			}
 			if err != nil {
-				trouble = fmt.Errorf("node %s: %w", peer.Name, err)
+				lastErr = fmt.Errorf("node %s: %w", peer.Name, err)
 			}
 		}
-		if time.Since(complained) > warnInterval {
-			complained = time.Now()
+		if time.Since(lastWarning) > warnInterval {
+			lastWarning = time.Now()
 			m.opts.Logger.Warn("this node's metadata is an older copy, so it has no vote until a majority of the others admits it; "+
-				"start them, or if theirs are older copies too, follow docs/operations.md and set metadata.acceptRestore", "error", trouble)
+				"start them, or if theirs are older copies too, follow docs/operations.md and set metadata.acceptRestore", "error", lastErr)
 		}
 		if !tasks.Sleep(ctx, joinRetryInterval) {
 			return ctx.Err()

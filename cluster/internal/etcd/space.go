@@ -47,7 +47,7 @@ func (u Usage) Limit() int64 { return u.Quota / 4 * 3 }
 // ResumeBelow is where a full store has room again.
 func (u Usage) ResumeBelow() int64 { return u.Quota / 10 * 7 }
 
-// SpaceOptions describes the store that a Space looks after.
+// SpaceOptions describes the store that a SpaceManager looks after.
 type SpaceOptions struct {
 	Client *clientv3.Client
 	// Embedded says that Client calls a member in this process. Remote, if set, has the endpoints of all the others.
@@ -194,7 +194,8 @@ func (s *SpaceManager) measure(ctx context.Context) []memberStatus {
 		usage.InUse, usage.Quota = members[0].DbSizeInUse, s.opts.Quota
 		for _, member := range members {
 			// All hold the same records. One that shows more has yet to finish a compaction.
-			usage.Size, usage.InUse = max(usage.Size, member.DbSize), min(usage.InUse, member.DbSizeInUse)
+			usage.Size = max(usage.Size, member.DbSize)
+			usage.InUse = min(usage.InUse, member.DbSizeInUse)
 			usage.Alarm = usage.Alarm || member.alarmed()
 			if member.DbSizeQuota > 0 {
 				usage.Quota = min(usage.Quota, member.DbSizeQuota)
@@ -229,21 +230,21 @@ func (s *SpaceManager) publish(usage Usage) {
 // Writes that can wait are held meanwhile, so what is left is not history that they have added since.
 func (s *SpaceManager) reclaim(ctx context.Context, before Usage) []memberStatus {
 	began := time.Now()
-	trouble := s.maintenance.compactAll(ctx)
-	refused := errors.Is(trouble, rpctypes.ErrPermissionDenied)
-	if trouble != nil && !refused && !before.Alarm {
-		s.warnOnError(ctx, "the metadata store cannot be compacted", trouble)
+	lastErr := s.maintenance.compactAll(ctx)
+	refused := errors.Is(lastErr, rpctypes.ErrPermissionDenied)
+	if lastErr != nil && !refused && !before.Alarm {
+		s.warnOnError(ctx, "the metadata store cannot be compacted", lastErr)
 		tasks.Sleep(ctx, measureInterval)
 		return nil
 	}
 	if before.Alarm {
 		s.opts.Logger.Warn("the metadata store has run out of space, and is being compacted and defragmented")
-		trouble = errors.Join(trouble, s.maintenance.disarm(ctx, before.Limit()))
+		lastErr = errors.Join(lastErr, s.maintenance.disarm(ctx, before.Limit()))
 	}
-	s.warnOnError(ctx, "no room can be made in the metadata store", trouble)
+	s.warnOnError(ctx, "no room can be made in the metadata store", lastErr)
 	members := s.measure(ctx)
 	usage := s.Usage()
-	s.lowest, usage.LastError = usage.InUse, trouble
+	s.lowest, usage.LastError = usage.InUse, lastErr
 	switch {
 	case usage.Alarm:
 		usage.Full = true

@@ -11,7 +11,8 @@ import (
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
-// memberlist knows a node by its IP address. A pod's name may have no record when it starts, or still that of its last life.
+// memberlist knows a node by its IP address. When a pod starts, its name may have no DNS record yet, or still that of
+// the pod before it.
 const (
 	lookupInterval   = 2 * time.Second
 	lookupTimeout    = 5 * time.Second
@@ -59,13 +60,13 @@ func (o Options) resolve(ctx context.Context, current netip.AddrPort) (netip.Add
 
 // awaitAddress waits for this node's name to have a record.
 func (o Options) awaitAddress(ctx context.Context) (netip.AddrPort, error) {
-	for complained := (time.Time{}); ; {
+	for lastWarning := (time.Time{}); ; {
 		address, err := o.resolve(ctx, netip.AddrPort{})
 		if err == nil {
 			return address, nil
 		}
-		if time.Since(complained) > warnInterval {
-			complained = time.Now()
+		if time.Since(lastWarning) > warnInterval {
+			lastWarning = time.Now()
 			o.Logger.Warn("waiting for this node's own name to resolve", "address", o.Address, "error", err)
 		}
 		if !tasks.Sleep(ctx, firstLookupPause) {

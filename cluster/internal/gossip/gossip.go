@@ -1,5 +1,8 @@
-// Package gossip tells a node which others are alive and what they say of
-// themselves. It is a hint: a paused node looks dead, and may wake.
+// Package gossip tells a node which others are alive and what they say of themselves. It is a hint: a paused node looks
+// dead, and may wake.
+//
+// [Pool] runs memberlist over the node's own port. What a node says of itself is its meta, as memberlist calls it,
+// which this package does not interpret.
 package gossip
 
 import (
@@ -30,8 +33,8 @@ type Options struct {
 	Lookup Lookup
 	// Meta is what this node says of itself.
 	Meta []byte
-	// OnChange gets a node's latest card, or nil when it has died or left. It must not block.
-	OnChange func(name string, card []byte)
+	// OnChange gets a node's latest meta, or nil when it has died or left. It must not block.
+	OnChange func(name string, meta []byte)
 	Logger   *slog.Logger
 }
 
@@ -47,10 +50,10 @@ type Pool struct {
 
 // Start returns a pool that knows only this node. It waits for the node's own name to resolve.
 func Start(ctx context.Context, opts Options) (*Pool, error) {
-	packed := compress(opts.Meta)
-	if len(packed) > maxInitialMeta {
+	compressed := compress(opts.Meta)
+	if len(compressed) > maxInitialMeta {
 		return nil, fmt.Errorf("this node's name, rack and addresses take %d bytes, over the %d that gossip carries",
-			len(packed), maxInitialMeta)
+			len(compressed), maxInitialMeta)
 	}
 	if opts.Lookup == nil {
 		opts.Lookup = lookUpInDNS
@@ -60,7 +63,7 @@ func Start(ctx context.Context, opts Options) (*Pool, error) {
 		return nil, err
 	}
 	p := &Pool{opts: opts, metaChanged: make(chan struct{}, 1), tasks: tasks.NewGroup()}
-	p.meta.Store(&packed)
+	p.meta.Store(&compressed)
 	if err := p.listen(self); err != nil {
 		return nil, err
 	}
@@ -94,7 +97,7 @@ func (p *Pool) move(address netip.AddrPort) (moved bool) {
 	for _, member := range members {
 		p.opts.OnChange(member.Name, nil)
 	}
-	p.announce() // the card may have changed meanwhile
+	p.announce() // the meta may have changed meanwhile
 	return true
 }
 
@@ -124,9 +127,9 @@ func (p *Pool) listen(self netip.AddrPort) error {
 	return nil
 }
 
-// SetMeta replaces this node's card. It does not block.
-func (p *Pool) SetMeta(card []byte) {
-	p.meta.Store(new(compress(card)))
+// SetMeta replaces what this node says of itself. It does not block.
+func (p *Pool) SetMeta(encoded []byte) {
+	p.meta.Store(new(compress(encoded)))
 	p.announce()
 }
 
@@ -137,14 +140,14 @@ func (p *Pool) announce() {
 	}
 }
 
-// compress makes a card fit: it names the same long host several times.
-func compress(card []byte) []byte { return s2.EncodeBetter(nil, card) }
+// compress makes a meta fit memberlist's limit: it names the same long host several times.
+func compress(encoded []byte) []byte { return s2.EncodeBetter(nil, encoded) }
 
-// decompress looks at the size that a card claims first, since decoding allocates that much.
+// decompress first checks the size that the data claims, since decoding allocates that much.
 func decompress(meta []byte) ([]byte, error) {
-	const maxCard = 64 << 10
-	if size, _ := s2.DecodedLen(meta); size > maxCard {
-		return nil, fmt.Errorf("a card claims %d bytes, and the limit is %d", size, maxCard)
+	const maxMeta = 64 << 10
+	if size, _ := s2.DecodedLen(meta); size > maxMeta {
+		return nil, fmt.Errorf("a card claims %d bytes, and the limit is %d", size, maxMeta)
 	}
 	return s2.Decode(nil, meta)
 }
@@ -179,8 +182,8 @@ func (d delegate) NodeMeta(int) []byte           { return *d.meta.Load() }
 func (d delegate) NotifyJoin(n *memberlist.Node) { d.NotifyUpdate(n) }
 
 func (d delegate) NotifyUpdate(n *memberlist.Node) {
-	if card, err := decompress(n.Meta); err == nil {
-		d.opts.OnChange(n.Name, card)
+	if encoded, err := decompress(n.Meta); err == nil {
+		d.opts.OnChange(n.Name, encoded)
 	}
 }
 

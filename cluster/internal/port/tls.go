@@ -12,8 +12,8 @@ import (
 
 const warnInterval = 10 * time.Second
 
-// tlsConn closes without TLS's farewell, which waits for seconds on a peer that has stalled.
-// Every service frames its messages, so none can take a cut for an end.
+// tlsConn closes without TLS's close_notify, which waits for seconds on a peer that has stalled. Every service frames
+// its messages, so none can take a cut for an end.
 type tlsConn struct {
 	net.Conn
 	socket net.Conn

@@ -41,7 +41,7 @@ type Client struct {
 	connections map[string]*connection
 }
 
-// connection is one life of the connection to a node. Client.mu guards it.
+// connection is one connection to a node, from its dial until it breaks. Client.mu guards it.
 type connection struct {
 	out         *outbox
 	disconnect  context.CancelCauseFunc
@@ -81,8 +81,8 @@ func (c *Client) Send(node, method string, request [][]byte, done Done) {
 func (c *Client) Disconnect(node string, cause error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if l := c.connections[node]; l != nil {
-		l.disconnect(cause)
+	if cn := c.connections[node]; cn != nil {
+		cn.disconnect(cause)
 		delete(c.connections, node)
 	}
 }
@@ -94,47 +94,47 @@ func (c *Client) enqueue(node, method string, request [][]byte, done Done) error
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	l := c.connections[node]
-	if l == nil {
+	cn := c.connections[node]
+	if cn == nil {
 		ctx, hangUp := context.WithCancelCause(c.tasks.Context())
-		l = &connection{out: newOutbox(), disconnect: hangUp, calls: map[uint64]call{}, lastAnswer: time.Now(), limit: c.limit}
-		if !c.tasks.Go(func(context.Context) { c.fail(node, l, c.run(ctx, node, l)) }) {
+		cn = &connection{out: newOutbox(), disconnect: hangUp, calls: map[uint64]call{}, lastAnswer: time.Now(), limit: c.limit}
+		if !c.tasks.Go(func(context.Context) { c.fail(node, cn, c.run(ctx, node, cn)) }) {
 			hangUp(nil)
 			return errClosed
 		}
-		c.connections[node] = l
+		c.connections[node] = cn
 	}
-	return l.put(method, request, size, done)
+	return cn.put(method, request, size, done)
 }
 
-func (l *connection) put(method string, request [][]byte, size int, done Done) error {
+func (cn *connection) put(method string, request [][]byte, size int, done Done) error {
 	// A small call, such as a ping, goes behind entries that have used up the limit. A large one always fits alone.
-	if len(l.calls) >= maxUnanswered || size >= smallRequest && l.outstanding+size > max(l.limit, 2*size) {
+	if len(cn.calls) >= maxUnanswered || size >= smallRequest && cn.outstanding+size > max(cn.limit, 2*size) {
 		return errors.New("it is too far behind")
 	}
-	l.lastID++
-	l.outstanding += size
-	l.calls[l.lastID] = call{done: done, weight: size, sent: time.Now()}
-	l.out.put(l.lastID, method, request)
+	cn.lastID++
+	cn.outstanding += size
+	cn.calls[cn.lastID] = call{done: done, weight: size, sent: time.Now()}
+	cn.out.put(cn.lastID, method, request)
 	return nil
 }
 
-// run keeps a line until it breaks, and returns why it did.
-func (c *Client) run(ctx context.Context, node string, l *connection) error {
+// run serves a connection until it breaks, and returns why it did.
+func (c *Client) run(ctx context.Context, node string, cn *connection) error {
 	conn, err := c.dial(ctx, node)
 	if err != nil {
-		l.disconnect(err)
+		cn.disconnect(err)
 		return context.Cause(ctx)
 	}
 	context.AfterFunc(ctx, func() { _ = conn.Close() })
 	var writer sync.WaitGroup
-	writer.Go(func() { l.disconnect(l.out.drain(ctx, conn)) })
-	l.disconnect(c.readReplies(node, l, bufio.NewReaderSize(conn, readBufferSize)))
+	writer.Go(func() { cn.disconnect(cn.out.drain(ctx, conn)) })
+	cn.disconnect(c.readReplies(node, cn, bufio.NewReaderSize(conn, readBufferSize)))
 	writer.Wait()
 	return context.Cause(ctx)
 }
 
-func (c *Client) readReplies(node string, l *connection, reader *bufio.Reader) error {
+func (c *Client) readReplies(node string, cn *connection, reader *bufio.Reader) error {
 	for {
 		h, err := readHeader(reader)
 		if err != nil {
@@ -145,10 +145,10 @@ func (c *Client) readReplies(node string, l *connection, reader *bufio.Reader) e
 			return err
 		}
 		c.mu.Lock()
-		answered, ok := l.calls[h.id]
-		delete(l.calls, h.id)
-		l.outstanding -= answered.weight
-		l.answered = true
+		answered, ok := cn.calls[h.id]
+		delete(cn.calls, h.id)
+		cn.outstanding -= answered.weight
+		cn.answered = true
 		c.mu.Unlock()
 		switch {
 		case !ok:
@@ -162,14 +162,14 @@ func (c *Client) readReplies(node string, l *connection, reader *bufio.Reader) e
 	}
 }
 
-func (c *Client) fail(node string, l *connection, cause error) {
+func (c *Client) fail(node string, cn *connection, cause error) {
 	c.mu.Lock()
-	if c.connections[node] == l {
+	if c.connections[node] == cn {
 		delete(c.connections, node)
 	}
 	c.mu.Unlock()
 	err := fmt.Errorf("node %s: %w", node, cause)
-	for _, unanswered := range l.calls {
+	for _, unanswered := range cn.calls {
 		if unanswered.done != nil {
 			unanswered.done(nil, err)
 		}
@@ -179,8 +179,8 @@ func (c *Client) fail(node string, l *connection, cause error) {
 func (c *Client) expire() {
 	overdue := map[string][]Done{}
 	c.mu.Lock()
-	for node, l := range c.connections {
-		overdue[node] = l.expire(time.Now())
+	for node, cn := range c.connections {
+		overdue[node] = cn.expire(time.Now())
 	}
 	c.mu.Unlock()
 	for node, calls := range overdue {
@@ -190,28 +190,28 @@ func (c *Client) expire() {
 	}
 }
 
-// expire takes the calls that are overdue from a line, and hangs up one that is of no more use.
-func (l *connection) expire(now time.Time) (overdue []Done) {
-	if l.answered {
-		l.answered, l.lastAnswer = false, now
+// expire removes the calls that are overdue, and closes a connection that is of no more use.
+func (cn *connection) expire(now time.Time) (overdue []Done) {
+	if cn.answered {
+		cn.answered, cn.lastAnswer = false, now
 	}
 	abandoned, longest := 0, time.Duration(0)
-	for id, waiting := range l.calls {
+	for id, waiting := range cn.calls {
 		age := now.Sub(waiting.sent)
 		if waiting.done != nil && age > callTimeout {
 			overdue, waiting.done = append(overdue, waiting.done), nil
-			l.calls[id] = waiting
+			cn.calls[id] = waiting
 		}
 		longest = max(longest, age)
 		if waiting.done == nil {
 			abandoned += max(waiting.weight, smallRequest)
 		}
 	}
-	switch silence := min(now.Sub(l.lastAnswer), longest); {
-	case silence > callTimeout || abandoned > l.limit/4:
-		l.disconnect(errTimeout)
+	switch silence := min(now.Sub(cn.lastAnswer), longest); {
+	case silence > callTimeout || abandoned > cn.limit/4:
+		cn.disconnect(errTimeout)
 	case silence > callTimeout/2:
-		_ = l.put(probeMethod, nil, 0, func([]byte, error) {}) // a line that has no room for it is soon hung up
+		_ = cn.put(probeMethod, nil, 0, func([]byte, error) {}) // a connection with no room for it is soon closed
 	}
 	return overdue
 }
