@@ -1,5 +1,5 @@
-// Package auth tells who a caller is, from a token, a client certificate or a password, and makes keys
-// and tokens. What a role may do is in the catalog.
+// Package auth tells who a caller is, from a token, a client certificate or a password, and makes keys and tokens. An
+// [Authenticator] turns [Credentials] into an [Identity]. What a role may do is in the catalog.
 //
 // No error or log line of this package repeats any part of a credential or a key.
 package auth

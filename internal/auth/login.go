@@ -26,7 +26,7 @@ func (c Credentials) Login(who Identity) Login {
 	return Login{Who: who}
 }
 
-// CheckLogin returns who the holder of another region's pass would be here, if the same secret is good here.
+// CheckLogin returns who a caller that has logged in to another region would be here, if the same secret is good here.
 func (a *Authenticator) CheckLogin(p Login) (Identity, error) {
 	if a == nil {
 		return Identity{Superuser: true}, nil
@@ -50,8 +50,9 @@ func (a *Authenticator) CheckLogin(p Login) (Identity, error) {
 	return id, nil
 }
 
-// KeyFingerprints names the keys that tokens are checked with. A print tells no more of its key than a token does.
-func (a *Authenticator) KeyFingerprints() (prints []string) {
+// KeyFingerprints identifies the keys that tokens are checked with. A fingerprint tells no more of its key than a token
+// does.
+func (a *Authenticator) KeyFingerprints() (fingerprints []string) {
 	if a == nil {
 		return nil
 	}
@@ -71,7 +72,7 @@ func (a *Authenticator) KeyFingerprints() (prints []string) {
 	for _, source := range sources {
 		mac := hmac.New(sha256.New, source)
 		mac.Write([]byte("the print of a key"))
-		prints = append(prints, fmt.Sprintf("%x", mac.Sum(nil)[:8]))
+		fingerprints = append(fingerprints, fmt.Sprintf("%x", mac.Sum(nil)[:8]))
 	}
-	return prints
+	return fingerprints
 }

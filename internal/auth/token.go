@@ -107,7 +107,7 @@ func (t *token) issuer() string {
 	return issuer
 }
 
-// requiredClaims are made of a token's claims. An empty one is not made.
+// requiredClaims are what a token's claims must be. An empty one is not checked.
 type requiredClaims struct{ issuer, audience, roleClaim string }
 
 // verify checks the claims itself: the library's leeway for clocks would also lengthen a token's life, and see token.time.

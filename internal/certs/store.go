@@ -1,5 +1,7 @@
-// Package certs keeps certificates current as their files change, says which region one belongs to,
-// and makes new ones.
+// Package certs keeps certificates current as their files change, says which region one belongs to, and makes new ones.
+//
+// A [Store] follows some PEM files, and keeps the last state of them that was valid. An [Identity] is a Store whose
+// certificate names a region, with which nodes prove themselves to each other. An [Authority] signs certificates.
 package certs
 
 import (

@@ -67,8 +67,8 @@ func unknownKey(where, section, name string, typ reflect.Type) error {
 
 var separators = strings.NewReplacer("_", "", "-", "")
 
-// distance counts the slips of the hand between two keys: a letter added, left out, changed, or
-// swapped with its neighbour. Letter case and word separators cost nothing.
+// distance counts the typos between two keys: a letter added, left out, changed, or swapped with its neighbour. Letter
+// case and word separators cost nothing.
 func distance(from, to string) int {
 	return edlib.OSADamerauLevenshteinDistance(separators.Replace(strings.ToLower(from)), separators.Replace(strings.ToLower(to)))
 }

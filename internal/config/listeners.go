@@ -36,30 +36,30 @@ func (c *Config) allListeners(n *Node) []listener {
 
 // openListeners returns the listeners that a node opens.
 func (l *loader) openListeners(n *Node) []listener {
-	return slices.DeleteFunc(l.config.allListeners(n), func(d listener) bool { return !l.opens(n, d) })
+	return slices.DeleteFunc(l.config.allListeners(n), func(ln listener) bool { return !l.opens(n, ln) })
 }
 
-func (l *loader) opens(n *Node, d listener) bool {
+func (l *loader) opens(n *Node, ln listener) bool {
 	c := &l.config
 	certified := c.TLS.forClients().Cert != ""
 	switch {
-	case d.name == "geo":
+	case ln.name == "geo":
 		return n.Is(RoleBroker) && len(c.External.NATS) == 0
-	case d.kind == peers:
+	case ln.kind == peers:
 		return true
-	case strings.HasPrefix(d.name, "pulsar") && !n.Is(RoleBroker), isOff(*d.listen), isOff(*d.listed):
+	case strings.HasPrefix(ln.name, "pulsar") && !n.Is(RoleBroker), isOff(*ln.listen), isOff(*ln.listed):
 		return false
-	case d.kind == tlsClients:
+	case ln.kind == tlsClients:
 		return certified
 	}
 	// Beside TLS, a plain listener is opened only when it is asked for.
-	return !certified || *d.listed != "" || l.setAt["listen."+d.name] != ""
+	return !certified || *ln.listed != "" || l.setAt["listen."+ln.name] != ""
 }
 
-// unlisted reports whether a door that is open is left out of the list of nodes: a plain one beside
-// TLS, asked for by listen alone, as for a scraper on the same machine.
-func (l *loader) unlisted(d listener) bool {
-	return d.kind == plainClients && *d.listed == "" && l.config.TLS.forClients().Cert != ""
+// unlisted reports whether an open listener is left out of the list of nodes: a plain one beside TLS, asked for by
+// listen alone, as for a scraper on the same machine.
+func (l *loader) unlisted(ln listener) bool {
+	return ln.kind == plainClients && *ln.listed == "" && l.config.TLS.forClients().Cert != ""
 }
 
 func isOff(address string) bool {
@@ -70,33 +70,33 @@ func isOff(address string) bool {
 func (l *loader) checkListeners() error {
 	c, self := &l.config, l.config.Self()
 	taken, open := map[string]string{}, map[string]bool{}
-	for _, d := range c.allListeners(&self) {
-		listen, advertise := "listen."+d.name, "advertise."+d.name
-		if !l.opens(&self, d) {
-			if written := *d.listen + *d.listed; d.kind == tlsClients && written != "" && !isOff(written) && c.TLS.forClients().Cert == "" {
-				return l.errorAt(listen, fmt.Errorf("the %s listener needs a certificate: set tls.cert or tls.clients.cert", d.name))
+	for _, ln := range c.allListeners(&self) {
+		listen, advertise := "listen."+ln.name, "advertise."+ln.name
+		if !l.opens(&self, ln) {
+			if written := *ln.listen + *ln.listed; ln.kind == tlsClients && written != "" && !isOff(written) && c.TLS.forClients().Cert == "" {
+				return l.errorAt(listen, fmt.Errorf("the %s listener needs a certificate: set tls.cert or tls.clients.cert", ln.name))
 			}
 			continue
 		}
-		if d.kind == tlsClients && *d.listen == "" {
-			*d.listen = "127.0.0.1:" + d.defaultPort
+		if ln.kind == tlsClients && *ln.listen == "" {
+			*ln.listen = "127.0.0.1:" + ln.defaultPort
 		}
-		host, port, err := splitAddress(*d.listen)
-		switch lacks := c.missingSecurity(d); {
+		host, port, err := splitAddress(*ln.listen)
+		switch lacks := c.missingSecurity(ln); {
 		case err != nil:
-			return l.invalidValue(listen, *d.listen, err)
-		case port != 0 && taken[*d.listen] != "":
-			return l.invalidValue(listen, *d.listen, fmt.Errorf("%s has that address", taken[*d.listen]))
+			return l.invalidValue(listen, *ln.listen, err)
+		case port != 0 && taken[*ln.listen] != "":
+			return l.invalidValue(listen, *ln.listen, fmt.Errorf("%s has that address", taken[*ln.listen]))
 		case !isLoopback(host) && !c.Insecure && lacks != "":
 			return l.errorAt(listen, fmt.Errorf("%s is %s, where other machines could connect without %s, "+
-				"or use 127.0.0.1, or accept that with --insecure or \"insecure: true\"", listen, *d.listen, lacks))
-		case *d.advertise == "" && isWildcard(host):
+				"or use 127.0.0.1, or accept that with --insecure or \"insecure: true\"", listen, *ln.listen, lacks))
+		case *ln.advertise == "" && isWildcard(host):
 			return l.errorAt(listen, fmt.Errorf("%s is on every interface, so %s must say which host:port to dial", listen, advertise))
 		}
-		taken[*d.listen], open[d.name] = listen, true
-		if *d.advertise != "" {
-			if err := checkDialable(*d.advertise); err != nil {
-				return l.invalidValue(advertise, *d.advertise, err)
+		taken[*ln.listen], open[ln.name] = listen, true
+		if *ln.advertise != "" {
+			if err := checkDialable(*ln.advertise); err != nil {
+				return l.invalidValue(advertise, *ln.advertise, err)
 			}
 		}
 	}
@@ -111,13 +111,13 @@ func (l *loader) checkListeners() error {
 }
 
 // missingSecurity names what a listener would need to be safe off loopback, and how to get it.
-func (c *Config) missingSecurity(d listener) string {
+func (c *Config) missingSecurity(ln listener) string {
 	switch {
 	case !c.Auth.Enabled():
 		return "authentication; set auth and tls (`geminga init` writes both)"
-	case d.kind == plainClients && c.TLS.forClients().Cert != "":
+	case ln.kind == plainClients && c.TLS.forClients().Cert != "":
 		return "TLS; set it to off"
-	case d.kind != tlsClients && c.TLS.Cert == "":
+	case ln.kind != tlsClients && c.TLS.Cert == "":
 		return "TLS; set tls.cert, tls.key and tls.ca"
 	}
 	return ""
@@ -128,15 +128,15 @@ func (l *loader) clearClosedListeners(self Node) {
 	c := &l.config
 	var closed []*string
 	for i := range c.Nodes {
-		for _, d := range c.allListeners(&c.Nodes[i]) {
-			if d.kind != peers && !l.opens(&c.Nodes[i], d) {
-				closed = append(closed, d.listed)
+		for _, ln := range c.allListeners(&c.Nodes[i]) {
+			if ln.kind != peers && !l.opens(&c.Nodes[i], ln) {
+				closed = append(closed, ln.listed)
 			}
 		}
 	}
-	for _, d := range c.allListeners(&self) {
-		if d.kind != peers && !l.opens(&self, d) {
-			closed = append(closed, d.listen, d.advertise)
+	for _, ln := range c.allListeners(&self) {
+		if ln.kind != peers && !l.opens(&self, ln) {
+			closed = append(closed, ln.listen, ln.advertise)
 		}
 	}
 	for _, address := range closed {

@@ -129,9 +129,9 @@ var commonMistakes = []struct {
 }
 
 func syntaxError(file string, text []byte, err error) error {
-	for _, slip := range commonMistakes {
-		if at := slip.pattern.FindIndex(text); at != nil {
-			return fmt.Errorf("%s, line %d: %s", file, 1+bytes.Count(text[:at[0]], []byte("\n")), slip.cause)
+	for _, mistake := range commonMistakes {
+		if at := mistake.pattern.FindIndex(text); at != nil {
+			return fmt.Errorf("%s, line %d: %s", file, 1+bytes.Count(text[:at[0]], []byte("\n")), mistake.cause)
 		}
 	}
 	match := yamlProblem.FindStringSubmatch(err.Error())

@@ -120,26 +120,26 @@ func (l *loader) resolveAddresses() error {
 		if _, err := netip.ParseAddr(host); n.Host != "" && (isWildcard(host) || (err != nil && strings.ContainsAny(host, ":/, "))) {
 			return l.invalidValue(item+".host", n.Host, errors.New("write one host's name or IP address; other ports go in pulsar, http, node and geo"))
 		}
-		for _, d := range l.openListeners(n) {
-			key := item + "." + d.name
+		for _, ln := range l.openListeners(n) {
+			key := item + "." + ln.name
 			switch {
-			case l.unlisted(d):
+			case l.unlisted(ln):
 				continue
-			case *d.listed == "" && host == "":
-				return l.errorAt(item, fmt.Errorf("node %s needs a host, or else a host:port in %s", n.Name, d.name))
-			case *d.listed == "":
-				*d.listed = net.JoinHostPort(host, d.defaultPort)
-			case host != "" && strings.Trim(*d.listed, "0123456789") == "":
-				*d.listed = net.JoinHostPort(host, *d.listed)
+			case *ln.listed == "" && host == "":
+				return l.errorAt(item, fmt.Errorf("node %s needs a host, or else a host:port in %s", n.Name, ln.name))
+			case *ln.listed == "":
+				*ln.listed = net.JoinHostPort(host, ln.defaultPort)
+			case host != "" && strings.Trim(*ln.listed, "0123456789") == "":
+				*ln.listed = net.JoinHostPort(host, *ln.listed)
 			}
-			if err := checkDialable(*d.listed); err != nil {
-				return l.invalidValue(key, *d.listed, err)
+			if err := checkDialable(*ln.listed); err != nil {
+				return l.invalidValue(key, *ln.listed, err)
 			}
-			address := strings.Replace(strings.ToLower(*d.listed), "localhost:", "127.0.0.1:", 1)
+			address := strings.Replace(strings.ToLower(*ln.listed), "localhost:", "127.0.0.1:", 1)
 			if taken[address] != "" {
-				return l.errorAt(key, fmt.Errorf("the %s address of node %s is %s, and so is %s", d.name, n.Name, *d.listed, taken[address]))
+				return l.errorAt(key, fmt.Errorf("the %s address of node %s is %s, and so is %s", ln.name, n.Name, *ln.listed, taken[address]))
 			}
-			taken[address] = fmt.Sprintf("the %s address of node %s", d.name, n.Name)
+			taken[address] = fmt.Sprintf("the %s address of node %s", ln.name, n.Name)
 		}
 	}
 	return nil
@@ -197,16 +197,16 @@ func (l *loader) findSelf() error {
 	} else if i < 0 {
 		return l.invalidValue("node", c.Node, fmt.Errorf("it is not in nodes, which lists %s", strings.Join(listed, ", ")))
 	}
-	for _, d := range l.openListeners(&c.Nodes[i]) {
-		if l.unlisted(d) {
+	for _, ln := range l.openListeners(&c.Nodes[i]) {
+		if l.unlisted(ln) {
 			continue
 		}
-		if *d.advertise != "" && *d.advertise != *d.listed {
-			return l.invalidValue("advertise."+d.name, *d.advertise, fmt.Errorf("nodes tells the others to dial %s", *d.listed))
+		if *ln.advertise != "" && *ln.advertise != *ln.listed {
+			return l.invalidValue("advertise."+ln.name, *ln.advertise, fmt.Errorf("nodes tells the others to dial %s", *ln.listed))
 		}
-		*d.advertise = *d.listed
-		if listen := "listen." + d.name; l.setAt[listen] == "" {
-			*d.listen, l.setAt[listen] = *d.listed, l.setAt[index("nodes", i)]
+		*ln.advertise = *ln.listed
+		if listen := "listen." + ln.name; l.setAt[listen] == "" {
+			*ln.listen, l.setAt[listen] = *ln.listed, l.setAt[index("nodes", i)]
 		}
 	}
 	return nil

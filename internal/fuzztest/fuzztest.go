@@ -34,7 +34,7 @@ func allocated(run func()) uint64 {
 	return sample[0].Value.Uint64() - before
 }
 
-// Decode returns what a lean decoder makes of the input, and whether it accepted that.
+// Decode returns what a decoder makes of the input, and whether it accepted that. It also runs CheckAllocations.
 func Decode[I string | []byte, T any](t *testing.T, input I, decode func(I) (T, error)) (value T, ok bool) {
 	t.Helper()
 	CheckAllocations(t, len(input), func() {

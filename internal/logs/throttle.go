@@ -15,7 +15,7 @@ const (
 	maxMessages = 1000
 )
 
-// throttledHandler is a handler whose warnings and errors pass a damper.
+// throttledHandler is a handler whose warnings and errors pass through a throttle.
 type throttledHandler struct {
 	slog.Handler
 	throttle *throttle
@@ -47,7 +47,7 @@ type repeats struct {
 	timer               *time.Timer
 	written, suppressed int
 	seenThisInterval    bool // it has come in this interval
-	// The latest that was held, and where it was going.
+	// The latest that was suppressed, and where it was going.
 	record  slog.Record
 	handler slog.Handler
 }
@@ -87,7 +87,7 @@ func (d *throttle) endInterval(message string) {
 	}
 }
 
-// release writes the latest line that was held, with how many it stands for.
+// release writes the latest line that was suppressed, with how many it stands for.
 func (r *repeats) release() {
 	if r.suppressed > 0 {
 		r.record.AddAttrs(slog.Int("repeats", r.suppressed))

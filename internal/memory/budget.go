@@ -1,4 +1,8 @@
-// Package memory divides a node's memory budget among its buffers.
+// Package memory divides a node's memory budget among its buffers, and among what tenants hold.
+//
+// A [Budget] gives each buffer a fixed part. Memory that stays in use, such as topics and acks, is counted in a
+// [Share], where each tenant has an [Account]. The tenant that holds most is refused first, and the buffers shrink as
+// the shares fill. Nothing here allocates or blocks: callers ask before they grow.
 package memory
 
 import "cmp"
@@ -38,8 +42,8 @@ func (b Budget) Replicating() int64 { return b.part(16) }
 // Links holds what has come from other regions and is yet to be looked at.
 func (b Budget) Links() int64 { return b.part(8) }
 
-// BookieQueue is what may wait for one bookie, given the size of the publish buffer, or zero for its default.
-// It has room for all that Publishing, Calls and Copying hold, so only a bookie that lags behind its quorum fills it.
+// BookieQueue is what may wait for one bookie, given the size of the publish buffer, or zero for its default. It has
+// room for all that Publishing, RPC and Replicating hold, so only a bookie that lags behind its quorum fills it.
 func (b Budget) BookieQueue(publishing int64) int64 {
 	return max(publishing, b.Publishing()) + b.RPC() + b.Replicating()
 }

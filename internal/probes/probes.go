@@ -61,7 +61,7 @@ type borrowedListener struct {
 	probes *Probes
 }
 
-// Accept cannot be called off once it waits, so the stand-in takes one more connection after Started.
+// Accept cannot be called off once it waits, so the startup server takes one more connection after Started.
 func (b borrowedListener) Accept() (net.Conn, error) {
 	if b.probes.api.Load() != nil {
 		return nil, net.ErrClosed
@@ -135,7 +135,7 @@ func (p *Probes) ready(ctx context.Context) bool {
 	return api != nil && !p.stopping.Load() && api.check(ctx) == nil
 }
 
-// Close ends the stand-in's connections. The listeners must be closed first.
+// Close ends the startup server's connections. The listeners must be closed first.
 func (p *Probes) Close() {
 	p.serving.Wait()
 	_ = p.startupServer.Close() // it has no listener left to fail on

@@ -1,4 +1,8 @@
-// Package scanlist decides which of a great many things a periodic check looks at, so that idle ones add nothing to its cost.
+// Package scanlist decides which of a great many things a periodic check looks at, so that idle ones add nothing to its
+// cost.
+//
+// Each round of a [List] has the members that were active lately, and a fixed number of the idle ones in rotation. So
+// an idle member is checked late, but always in the end.
 package scanlist
 
 import (
@@ -8,9 +12,9 @@ import (
 )
 
 const (
-	// activeRounds is how many rounds a member is in after it was stirred.
+	// activeRounds is how many rounds a member is in after MarkActive.
 	activeRounds = 5
-	// idlePerRound is how many of the others a round has. They take turns.
+	// idlePerRound is how many idle members a round has. They take turns.
 	idlePerRound = 500
 )
 
@@ -18,7 +22,7 @@ const (
 type List[T any] struct {
 	mu      sync.Mutex
 	handles []*Handle[T]
-	next    int          // among the seats
+	next    int          // index in handles of the next idle one to check
 	active  []*Handle[T] // those that have rounds left
 }
 
@@ -30,57 +34,57 @@ type Handle[T any] struct {
 	index  int
 }
 
-// Add adds a member, as one that has just been stirred.
-func (r *List[T]) Add(s *Handle[T], member T) {
-	r.mu.Lock()
-	s.member, s.index = member, len(r.handles)
-	r.handles = append(r.handles, s)
-	s.list.Store(r)
-	r.mu.Unlock()
-	s.MarkActive()
+// Add adds a member, as an active one.
+func (l *List[T]) Add(h *Handle[T], member T) {
+	l.mu.Lock()
+	h.member, h.index = member, len(l.handles)
+	l.handles = append(l.handles, h)
+	h.list.Store(l)
+	l.mu.Unlock()
+	h.MarkActive()
 }
 
 // Remove removes the member, if it is one.
-func (s *Handle[T]) Remove() {
-	r := s.list.Swap(nil)
-	if r == nil {
+func (h *Handle[T]) Remove() {
+	l := h.list.Swap(nil)
+	if l == nil {
 		return
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	last := len(r.handles) - 1
-	r.handles[s.index], r.handles[last].index = r.handles[last], s.index
-	r.handles = slices.Delete(r.handles, last, last+1)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	last := len(l.handles) - 1
+	l.handles[h.index], l.handles[last].index = l.handles[last], h.index
+	l.handles = slices.Delete(l.handles, last, last+1)
 }
 
 // MarkActive says that something has happened to the member. It is cheap enough to call for every message.
-func (s *Handle[T]) MarkActive() {
-	if r := s.list.Load(); r != nil && s.rounds.Load() != activeRounds && s.rounds.Swap(activeRounds) == 0 {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		r.active = append(r.active, s)
+func (h *Handle[T]) MarkActive() {
+	if l := h.list.Load(); l != nil && h.rounds.Load() != activeRounds && h.rounds.Swap(activeRounds) == 0 {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.active = append(l.active, h)
 	}
 }
 
-// Round returns the members that were stirred lately, and the next few hundred of the others.
-func (r *List[T]) Round() []T {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	quiet := min(len(r.handles), idlePerRound)
-	members := make([]T, 0, quiet+len(r.active))
-	for range quiet {
-		r.next %= len(r.handles)
-		if s := r.handles[r.next]; s.rounds.Load() == 0 {
-			members = append(members, s.member)
+// Round returns the members that were active lately, and the next few hundred of the others.
+func (l *List[T]) Round() []T {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	idle := min(len(l.handles), idlePerRound)
+	members := make([]T, 0, idle+len(l.active))
+	for range idle {
+		l.next %= len(l.handles)
+		if h := l.handles[l.next]; h.rounds.Load() == 0 {
+			members = append(members, h.member)
 		}
-		r.next++
+		l.next++
 	}
-	r.active = slices.DeleteFunc(r.active, func(s *Handle[T]) bool {
-		if s.list.Load() == nil {
+	l.active = slices.DeleteFunc(l.active, func(h *Handle[T]) bool {
+		if h.list.Load() == nil {
 			return true
 		}
-		members = append(members, s.member)
-		return s.rounds.Add(-1) == 0
+		members = append(members, h.member)
+		return h.rounds.Add(-1) == 0
 	})
 	return members
 }

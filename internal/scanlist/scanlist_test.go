@@ -5,8 +5,8 @@ import (
 	"testing"
 )
 
-// quietRota returns a scanlist of the numbers below count, none of which has been stirred lately.
-func quietRota(count int) (*List[int], []Handle[int]) {
+// idleList returns a list of the numbers below count, none of which has been active lately.
+func idleList(count int) (*List[int], []Handle[int]) {
 	r, seats := &List[int]{}, make([]Handle[int], count)
 	for i := range seats {
 		r.Add(&seats[i], i)
@@ -18,7 +18,7 @@ func quietRota(count int) (*List[int], []Handle[int]) {
 }
 
 func TestFewMembersAreInEveryRoundOnce(t *testing.T) {
-	r, seats := quietRota(4)
+	r, seats := idleList(4)
 	seats[1].MarkActive()
 	seats[2].MarkActive()
 	seats[2].Remove()
@@ -33,7 +33,7 @@ func TestFewMembersAreInEveryRoundOnce(t *testing.T) {
 
 func TestQuietMembersTakeTurnsAndStirredOnesDoNotWait(t *testing.T) {
 	const turns = 4 * activeRounds
-	r, seats := quietRota(turns * idlePerRound)
+	r, seats := idleList(turns * idlePerRound)
 	seats[7].MarkActive()
 	seen := map[int]int{}
 	for range turns {
