@@ -1,4 +1,7 @@
-// Package admission counts the connections of a door, and turns away those beyond its limits.
+// Package admission limits the number of client connections.
+//
+// Each frontend has one [ConnLimiter], which gives every new connection a [Ticket]. A connection beyond the limit stays
+// open for a moment, so that its client can be told why it is refused.
 package admission
 
 import (
@@ -13,8 +16,8 @@ import (
 )
 
 const (
-	// A connection that is turned away stays open for grace, so that it can ask and be told why.
-	// Beyond maxRefused of those, it is closed at once.
+	// A refused connection stays open for refusalGrace, so that its first request can be answered with the reason.
+	// While maxRefused are open, further ones are closed at once.
 	refusalGrace = 5 * time.Second
 	maxRefused   = 256
 
@@ -24,19 +27,19 @@ const (
 	warnEvery = time.Minute
 )
 
-// Limits bound the connections of one door. Zero is no limit.
+// Limits bound the connections of one frontend. Zero is no limit.
 type Limits struct {
 	Total, PerAddress int
-	// FileShare keeps Total within one part in so many of the process's limit on open files.
-	// Storage needs the rest, and fails without.
+	// FileShare caps Total at 1/FileShare of the process's limit on open files. Storage needs the rest, and fails
+	// without them.
 	FileShare int
 }
 
-// ConnLimiter is the count of one protocol's connections.
+// ConnLimiter counts and limits one protocol's connections.
 type ConnLimiter struct {
 	protocol         string
 	limits           Limits
-	totalLimitSource string // of limits.Total
+	totalLimitSource string // what set limits.Total, for the error text
 	logger           *slog.Logger
 
 	mu                sync.Mutex
@@ -45,76 +48,79 @@ type ConnLimiter struct {
 	lastWarning       time.Time
 }
 
-// NewConnLimiter returns a door with no connections.
+// NewConnLimiter returns a limiter with no connections.
 func NewConnLimiter(protocol string, limits Limits, logger *slog.Logger) *ConnLimiter {
-	d := &ConnLimiter{protocol: protocol, limits: limits, totalLimitSource: "broker.maxConnections", logger: logger, byAddress: map[string]int{}}
+	l := &ConnLimiter{
+		protocol: protocol, limits: limits, totalLimitSource: "broker.maxConnections", logger: logger,
+		byAddress: map[string]int{},
+	}
 	var files syscall.Rlimit
 	if limits.FileShare > 0 && syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files) == nil {
 		if share := files.Cur / uint64(limits.FileShare); share < uint64(limits.Total) {
-			d.limits.Total, d.totalLimitSource = int(share), fmt.Sprintf("1/%d of its limit on open files, ulimit -n", limits.FileShare)
+			l.limits.Total, l.totalLimitSource = int(share), fmt.Sprintf("1/%d of its limit on open files, ulimit -n", limits.FileShare)
 		}
 	}
-	return d
+	return l
 }
 
-// Ticket is one connection's place.
+// Ticket is the result of admitting one connection.
 type Ticket struct {
 	// Refusal, if set, is to be told to the client in answer to whatever it asks first.
 	Refusal error
-	// Release gives the place back. It may be called more than once.
+	// Release stops counting the connection. It may be called more than once.
 	Release func()
 }
 
 // Admit counts a new connection. One from a node stands for many clients, so its address does not count.
-func (d *ConnLimiter) Admit(socket net.Conn, fromNode bool) Ticket {
+func (l *ConnLimiter) Admit(socket net.Conn, fromNode bool) Ticket {
 	var address string
-	if !fromNode && d.limits.PerAddress > 0 {
+	if !fromNode && l.limits.PerAddress > 0 {
 		address, _, _ = net.SplitHostPort(socket.RemoteAddr().String())
 	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
+	l.mu.Lock()
+	defer l.mu.Unlock()
 	switch {
-	case d.limits.Total > 0 && d.admitted >= d.limits.Total:
-		return d.refuse(socket, fmt.Errorf("the node has reached its limit of %d %s connections (%s)", d.limits.Total, d.protocol, d.totalLimitSource))
-	case d.admitted >= maxConnsUnderMemoryPressure && memory.Short():
-		return d.refuse(socket, fmt.Errorf("the node is short of memory, and has %d %s connections (memoryBudget)", d.admitted, d.protocol))
-	case address != "" && d.byAddress[address] >= d.limits.PerAddress:
-		return d.refuse(socket, fmt.Errorf("%s has reached its limit of %d %s connections to this node (broker.maxConnectionsPerAddress)",
-			address, d.limits.PerAddress, d.protocol))
+	case l.limits.Total > 0 && l.admitted >= l.limits.Total:
+		return l.refuse(socket, fmt.Errorf("the node has reached its limit of %d %s connections (%s)", l.limits.Total, l.protocol, l.totalLimitSource))
+	case l.admitted >= maxConnsUnderMemoryPressure && memory.Short():
+		return l.refuse(socket, fmt.Errorf("the node is short of memory, and has %d %s connections (memoryBudget)", l.admitted, l.protocol))
+	case address != "" && l.byAddress[address] >= l.limits.PerAddress:
+		return l.refuse(socket, fmt.Errorf("%s has reached its limit of %d %s connections to this node (broker.maxConnectionsPerAddress)",
+			address, l.limits.PerAddress, l.protocol))
 	}
-	d.admitted++
-	d.byAddress[address]++
-	return d.ticket(nil, func() {
-		d.admitted--
-		d.byAddress[address]--
-		if d.byAddress[address] == 0 {
-			delete(d.byAddress, address)
+	l.admitted++
+	l.byAddress[address]++
+	return l.ticket(nil, func() {
+		l.admitted--
+		l.byAddress[address]--
+		if l.byAddress[address] == 0 {
+			delete(l.byAddress, address)
 		}
 	})
 }
 
-// refuse is called with d.mu held.
-func (d *ConnLimiter) refuse(socket net.Conn, why error) Ticket {
-	if time.Since(d.lastWarning) > warnEvery {
-		d.lastWarning = time.Now()
-		d.logger.Warn("turning connections away", "reason", why)
+// refuse is called with l.mu held.
+func (l *ConnLimiter) refuse(socket net.Conn, why error) Ticket {
+	if time.Since(l.lastWarning) > warnEvery {
+		l.lastWarning = time.Now()
+		l.logger.Warn("turning connections away", "reason", why)
 	}
-	if d.refused >= maxRefused {
+	if l.refused >= maxRefused {
 		_ = socket.Close()
 		return Ticket{Refusal: why, Release: func() {}}
 	}
-	d.refused++
+	l.refused++
 	cut := time.AfterFunc(refusalGrace, func() { _ = socket.Close() })
-	return d.ticket(why, func() {
+	return l.ticket(why, func() {
 		cut.Stop()
-		d.refused--
+		l.refused--
 	})
 }
 
-func (d *ConnLimiter) ticket(refusal error, undo func()) Ticket {
+func (l *ConnLimiter) ticket(refusal error, undo func()) Ticket {
 	return Ticket{Refusal: refusal, Release: sync.OnceFunc(func() {
-		d.mu.Lock()
-		defer d.mu.Unlock()
+		l.mu.Lock()
+		defer l.mu.Unlock()
 		undo()
 	})}
 }
