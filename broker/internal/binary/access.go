@@ -19,7 +19,7 @@ type requiredPermission struct {
 	granted func(*policy.Catalog, auth.Identity) bool
 	verb    string
 	subject fmt.Stringer
-	invalid error // of the name, which is then the answer
+	invalid error // set if the name does not parse; it is returned in place of a refusal
 }
 
 func mayList(namespace string) requiredPermission {
@@ -49,7 +49,7 @@ func maySubscribe(topic, subscription string) requiredPermission {
 	}
 }
 
-// checkPermission goes by what this node knows. It takes no lock but the catalog's.
+// checkPermission uses this node's cached catalog. It does no I/O, so it may be called with c.mu held.
 func (c *conn) checkPermission(p requiredPermission) error {
 	who := c.session.Load().currentIdentity()
 	if p.invalid != nil || p.granted != nil && p.granted(c.server.options.Catalog, who) {
@@ -58,8 +58,8 @@ func (c *conn) checkPermission(p requiredPermission) error {
 	return &protocolError{pb.Code_AUTHORIZATION_ERROR, fmt.Sprintf("role %q may not %s %v", who.Name(), p.verb, p.subject)}
 }
 
-// authorize looks again before it refuses, because clients give up for good and
-// the grant may just have been made through another node.
+// authorize refreshes the catalog before it refuses. Clients do not retry after a refusal, and the grant may just have
+// been made through another node.
 func (c *conn) authorize(ctx context.Context, p requiredPermission) error {
 	if err := c.checkPermission(p); err == nil || p.invalid != nil {
 		return err
@@ -70,7 +70,7 @@ func (c *conn) authorize(ctx context.Context, p requiredPermission) error {
 	return c.checkPermission(p)
 }
 
-// watchPermissions holds clients that are already attached to what has changed since.
+// watchPermissions applies changes of grants and credentials to the clients that are already connected.
 func (s *Server) watchPermissions() {
 	s.issuers, s.unwatch = s.options.Catalog.Issuers(), func() {}
 	if s.options.Auth == nil {

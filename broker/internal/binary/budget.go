@@ -31,15 +31,15 @@ func (b budget) acquire(ctx context.Context, size int) error {
 
 func (b budget) release(size int) { b.free.Release(costWithin(b.limit, size)) }
 
-// frameReservation is the room that a large frame has while it is read and handled.
+// frameReservation is the memory reserved for a large frame while it is read and handled.
 type frameReservation struct {
 	account *tenantUsage
 	size    int
 }
 
-// reserveLargeFrame makes room for a large frame, of which only the beginning has been read.
+// reserveLargeFrame waits for memory for a large frame, of which only the header has been read.
 func (c *conn) reserveLargeFrame(head wire.Frame, size int) error {
-	from := &c.server.commandAccount
+	from := &c.server.commandUsage
 	if command, err := wire.ParseSend(head.Body); head.Kind == pb.Kind_SEND && err == nil {
 		if p, _ := c.producerForSend(command.Producer); p != nil { // send deals with one that is not there
 			if err := p.waitForPublishRate(); err != nil {
@@ -58,7 +58,7 @@ func (c *conn) reserveLargeFrame(head wire.Frame, size int) error {
 	return nil
 }
 
-// releaseLargeFrame gives back the room of the last frame, if that was large.
+// releaseLargeFrame releases the memory of the last frame, if that was large.
 func (c *conn) releaseLargeFrame(frames *wire.Reader) {
 	if a := c.largeFrame; a.account != nil {
 		frames.Release()

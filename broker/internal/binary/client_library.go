@@ -5,7 +5,7 @@ import (
 	"strings"
 )
 
-// clientLibrary is the stock client that a connection comes from. They differ in what they make of the same answer.
+// clientLibrary is the stock client that a connection comes from. They react differently to the same response.
 type clientLibrary uint8
 
 const (

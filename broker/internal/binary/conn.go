@@ -50,11 +50,11 @@ type conn struct {
 	received          atomic.Int64 // bytes
 	readingLargeFrame atomic.Bool  // the rest of a large frame is being read
 	upload            uploadProgress
-	paused            atomic.Bool // we are the reason that nothing arrives
+	paused            atomic.Bool // the broker has stopped reading, so silence is not the client's fault
 
 	session atomic.Pointer[session] // nil until the handshake
 
-	admissionErr error // why the handshake is to fail, whoever the client is
+	admissionErr error // if set, the connection is over a limit and the handshake fails
 
 	// Set by the handshake.
 	connected           bool
@@ -66,16 +66,16 @@ type conn struct {
 
 	ack           wire.Ack // the read loop's scratch
 	largeFrame    frameReservation
-	requestWeight int64 // what the command in its hands counts for among the requests
+	requestWeight int64 // how many requests the command being handled counts as
 
-	// Packages topic and dispatch call in with their locks held, so they are
-	// never called under this one.
+	// mu guards the rest. Package topic documents the lock order, under which topic and dispatch may not be called with
+	// it held.
 	mu               sync.Mutex
 	producers        map[uint64]*producer
 	consumers        map[uint64]*consumer
 	watchers         map[uint64]*topicListWatcher
-	closedProducers  recentIDs // of producers
-	evictedConsumers recentIDs // of consumers that were told so, and had no other reconnect to come
+	closedProducers  recentIDs
+	evictedConsumers recentIDs // those that were sent CLOSE_CONSUMER with no other reconnect pending
 	closeNotices     closeNotices
 	pong             chan struct{} // closed by the next PONG
 	expiry           *time.Timer   // of the session
@@ -182,9 +182,10 @@ func (c *conn) readLoop() error {
 	}
 }
 
-// handle serves one command. An error closes the connection. A command that names
-// a topic or namespace gives its permission to background. One that names a
-// producer or consumer rests on that one's, which is held as long as it is attached.
+// handle serves one command. An error closes the connection.
+//
+// A command that names a topic or namespace passes the permission that it needs to runAsync. One that names a producer
+// or consumer needs no check, since those are closed when they lose their permission.
 func (c *conn) handle(frame wire.Frame) error {
 	c.requestWeight = 1 + int64(len(frame.Body)/requestUnit)
 	switch frame.Kind {
@@ -252,9 +253,9 @@ func decodeAndHandle[T any, P interface {
 	return nil
 }
 
-// runAsync runs a slow command off the read loop, and calls fail if the client
-// lacks what it needs, it fails, or too many are under way. The command outlives
-// a client that hangs up, so that nothing is left half done.
+// runAsync runs a slow command off the read loop. It calls fail if the client lacks the permission, if the command
+// fails, or if too many are under way. The command goes on if the client disconnects, so that nothing is left half
+// done.
 func (c *conn) runAsync(permission requiredPermission, fail func(error), run func(context.Context) error) {
 	weight := c.requestWeight
 	if !c.requests.TryAcquire(weight) {

@@ -8,8 +8,8 @@ import (
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
-// FLOW, MESSAGE, ACK and REDELIVER_UNACKNOWLEDGED_MESSAGES. A client may send
-// them for a consumer that the broker has just closed, which is no offence.
+// FLOW, MESSAGE, ACK and REDELIVER_UNACKNOWLEDGED_MESSAGES. A client may send them for a consumer that the broker has
+// just closed, which is not an error.
 
 func (c *conn) flow(frame wire.Frame) error {
 	command, err := wire.ParseFlow(frame.Body)
@@ -101,7 +101,7 @@ func (c *conn) acknowledge(frame wire.Frame) error {
 // whenDurable calls done once the consumer's acks so far are durable. Waiting
 // calls count against the bytes in flight, so the read loop may pause here.
 func (k *consumer) whenDurable(done func(error)) {
-	if err := k.conn.reservePublishBuffer(&k.conn.server.ackAccount, 0); err != nil {
+	if err := k.conn.reservePublishBuffer(&k.conn.server.ackUsage, 0); err != nil {
 		done(err)
 		return
 	}
@@ -110,7 +110,7 @@ func (k *consumer) whenDurable(done func(error)) {
 			err = &protocolError{pb.Code_PERSISTENCE_ERROR, "the ack could not be saved: " + err.Error()}
 		}
 		done(err)
-		k.conn.releasePublishBuffer(&k.conn.server.ackAccount, 0)
+		k.conn.releasePublishBuffer(&k.conn.server.ackUsage, 0)
 	})
 }
 

@@ -12,25 +12,25 @@ const (
 	baseCapacity = 16 << 10
 	// An outbox takes credit in steps, so that a message seldom needs the node's lock.
 	creditStep = 128 << 10
-	// A request of up to smallCredit need not wait in line, and has the last eighth of the pool to itself.
+	// A request of up to smallCredit skips the queue, and the last eighth of the pool is reserved for such requests.
 	smallCredit = 256 << 10
 	// grantTTLTicks is how long an outbox may keep a grant that it does not use.
 	grantTTLTicks = 6
 )
 
-// creditPool bounds what all of a node's outboxes hold beyond their own room.
+// creditPool bounds the bytes that all of a node's outboxes hold beyond their baseCapacity.
 type creditPool struct {
 	limit int
-	// perOutboxLimit is how much an outbox may hold and still take more. It shrinks with what is free,
-	// so the last to come finds room too.
+	// perOutboxLimit is the size above which an outbox gets no more credit. It shrinks as the pool fills, so that some
+	// is left for the last outbox to ask.
 	perOutboxLimit atomic.Int64
 
-	mu    sync.Mutex // taken after an outbox's
+	mu    sync.Mutex
 	used  int
 	queue []creditRequest
 }
 
-// creditRequest is an outbox's place in line for one message.
+// creditRequest is an outbox's queued request for enough credit for one message.
 type creditRequest struct {
 	outbox *outbox
 	size   int
@@ -52,13 +52,14 @@ func (p *creditPool) updateAllowance() {
 	p.perOutboxLimit.Store(int64(min(max((p.size()-p.used)/parts, baseCapacity), maxQueued)))
 }
 
-// capped keeps a request small enough to be granted some time.
+// capped limits a request to half the pool, so that it is granted eventually.
 func (p *creditPool) capped(size int) int { return min(size, p.limit/2) }
 
-// fitsLarge lets a message pass the size of a pool that has shrunk, or it might never fit.
+// fitsLarge counts a request as at most half the pool. Under memory pressure the pool shrinks, and a large message
+// would otherwise never fit.
 func (p *creditPool) fitsLarge(size int) bool { return p.used+min(size, p.size()/2) <= p.size()/8*7 }
 
-// tryAcquire gives credit at once or not at all. In the second case it puts orElse in line, if that names an outbox.
+// tryAcquire takes credit without waiting. If there is none, it queues orElse, unless that is the zero value.
 func (p *creditPool) tryAcquire(size int, orElse creditRequest) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -73,14 +74,14 @@ func (p *creditPool) tryAcquire(size int, orElse creditRequest) bool {
 	return false
 }
 
-// release wakes those whose turn has come, so no outbox's lock may be held.
+// release returns credit. It calls into the outboxes whose requests now fit, so no outbox's lock may be held.
 func (p *creditPool) release(size int) {
 	if size > 0 {
 		p.grantQueued(size)
 	}
 }
 
-// grantQueued takes some credit back, and grants what fits.
+// grantQueued takes back some credit, and grants the queued requests that now fit.
 func (p *creditPool) grantQueued(returned int) {
 	p.mu.Lock()
 	p.used -= returned
@@ -105,16 +106,16 @@ func (p *creditPool) state() (used int, scarce bool) {
 	return p.used, len(p.queue) > 0 || p.used > p.size()/8*7
 }
 
-// credit is an outbox's part. The outbox's lock guards it.
+// credit is one outbox's account with the pool. outbox.mu guards it.
 type credit struct {
 	pool     *creditPool
-	capacity int // ownRoom and the credit taken
+	capacity int // baseCapacity and the credit taken
 
-	creditWaiters  []drainListener // the outbox is in line if there are any
-	granted        int             // set aside for one of their messages
-	grantTicksLeft int             // until that is given back
+	creditWaiters  []drainListener // the outbox has a request queued if there are any
+	granted        int             // reserved for the message of one of those waiters
+	grantTicksLeft int             // until an unused grant returns to the pool
 
-	writePendingAtLastTick bool // the write under way was so at the last look
+	writePendingAtLastTick bool
 	sentAtLastTick         int64
 }
 
@@ -131,16 +132,16 @@ func (o *outbox) growCapacity(size int, waiter drainListener) bool {
 		return true
 	}
 	// A small message has a chance as soon as this outbox has written what it has.
-	patient := o.queued > 0 && size <= smallCredit
-	var place creditRequest
-	if !patient && len(o.creditWaiters) == 0 {
-		place = creditRequest{o, size}
+	canWait := o.queued > 0 && size <= smallCredit
+	var request creditRequest
+	if !canWait && len(o.creditWaiters) == 0 {
+		request = creditRequest{o, size}
 	}
 	switch want := o.pool.capped(max(o.queued+size-o.capacity, min(creditStep, allowance))); {
-	case o.pool.tryAcquire(want, place):
+	case o.pool.tryAcquire(want, request):
 		o.capacity += want
 		return true
-	case patient:
+	case canWait:
 		o.waiting = append(o.waiting, waiter)
 	default:
 		o.creditWaiters = append(o.creditWaiters, waiter)
@@ -175,7 +176,7 @@ func (o *outbox) shrinkCapacity() (spare int) {
 
 func (o *outbox) grant(size int) {
 	o.mu.Lock()
-	starved, finished := o.creditWaiters, o.finished
+	waiters, finished := o.creditWaiters, o.finished
 	o.creditWaiters = nil
 	if !finished {
 		o.granted, o.grantTicksLeft = o.granted+size, grantTTLTicks
@@ -185,7 +186,7 @@ func (o *outbox) grant(size int) {
 		o.pool.release(size)
 		return
 	}
-	for _, waiter := range starved {
+	for _, waiter := range waiters {
 		waiter.drained()
 	}
 }
@@ -200,8 +201,8 @@ func (o *outbox) releaseAllCredit() {
 	o.pool.release(all)
 }
 
-// tick returns the credit that the outbox holds, and how many more looks it would take to drain at
-// the pace since the last one: none if that is not known.
+// tick expires an unused grant. It returns the credit that the outbox holds, and how many more ticks it needs to drain
+// at its pace since the last tick, or zero if that is not known.
 func (o *outbox) tick() (held, ticks int) {
 	o.mu.Lock()
 	unused, sent := 0, o.sent.Load()

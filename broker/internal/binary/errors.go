@@ -8,9 +8,9 @@ import (
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
-// Clients give up for good on most codes, some even while reconnecting. So
-// whatever may pass is SERVICE_NOT_READY, which they all try again. The Go
-// client looks for the names of codes in the text too: keep them out of it.
+// Clients give up for good on most error codes, some even while reconnecting. So every temporary error is sent as
+// SERVICE_NOT_READY, which they all retry. The Go client also searches the error's text for the names of codes, so keep
+// them out of it.
 
 // protocolError is an error that has its protocol code already.
 type protocolError struct {
@@ -35,7 +35,7 @@ func notAllowed(format string, args ...any) error {
 	return &protocolError{pb.Code_NOT_ALLOWED, fmt.Sprintf(format, args...)}
 }
 
-// notSupported names what is not built. The subject brings its own verb.
+// notSupported refuses a feature that is not implemented. The subject includes its verb: "transactions are".
 func notSupported(subject string) error { return notAllowed("%s not supported", subject) }
 
 // busyAs gives a topic's Busy error the code for producers or for consumers.
@@ -80,12 +80,12 @@ func (c *conn) fail(request uint64, err error) {
 	c.out.send(pb.Kind_ERROR, &pb.Failure{Request: &request, Code: codeOf(err), Reason: new(err.Error())})
 }
 
-// errorReplier returns what answers a request with ERROR.
+// errorReplier returns a function that answers a request with ERROR.
 func (c *conn) errorReplier(request uint64) func(error) {
 	return func(err error) { c.fail(request, err) }
 }
 
-// unsupportedFeature is something that is not built, and the command that says so.
+// unsupportedFeature is a feature that is not implemented, and the kind of response that says so.
 type unsupportedFeature struct {
 	subject string
 	reply   pb.Kind

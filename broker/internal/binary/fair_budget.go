@@ -8,12 +8,12 @@ import (
 	"github.com/geminga-mq/geminga/internal/memory"
 )
 
-// activeTicks is the number of looks, after its last message, for which a tenant counts as active.
+// activeTicks is how long a tenant counts as active after its last message.
 const activeTicks = 20
 
 // fairBudget bounds the bytes that all connections hold at one stage, so that no tenant crowds
 // another out. A tenant that is alone may fill three quarters of it. Among others it gets only
-// crowdedShare, because whatever it holds is also ahead of them in the disk's queue.
+// contendedShare, because whatever it holds is also ahead of them in the disk's queue.
 //
 // A tenant's waiters are served in order, and the tenant that holds least goes first.
 type fairBudget struct {
@@ -26,7 +26,7 @@ type fairBudget struct {
 	waiting []*tenantUsage
 }
 
-// tenantUsage is what one tenant holds of a fairBudget. The zero value is for what is no tenant's.
+// tenantUsage is what one tenant holds of a fairBudget. The zero value serves for traffic that belongs to no tenant.
 type tenantUsage struct {
 	tenant          bool
 	used            int64
@@ -52,7 +52,7 @@ func (b *fairBudget) usageOf(tenant string) *tenantUsage {
 	return b.tenants[tenant]
 }
 
-// acquire waits until the account may hold a message of this size.
+// acquire waits until the tenant may hold a message of this size.
 func (b *fairBudget) acquire(ctx context.Context, a *tenantUsage, size int) error {
 	cost := costWithin(b.limit, size)
 	b.mu.Lock()
@@ -130,7 +130,7 @@ func (b *fairBudget) grantQueued() {
 	}
 }
 
-// dequeue also sends the account to the back, so that equals take turns.
+// dequeue removes a request, and moves its tenant to the back, so that tenants with equal usage take turns.
 func (b *fairBudget) dequeue(a *tenantUsage, at int) {
 	b.waiting = slices.DeleteFunc(b.waiting, func(other *tenantUsage) bool { return other == a })
 	a.queue = slices.Delete(a.queue, at, at+1)

@@ -43,8 +43,8 @@ func checkProperties(owner string, properties []*pb.Property) error {
 	return nil
 }
 
-// reportFrameTooLarge tells a client which limit it has passed, if that is why its connection is to be closed.
-// A node is not told: it would end its WebSocket, where attaching again mends all.
+// reportFrameTooLarge tells a client the size limit, if that is why its connection is closing. A relayed connection is
+// not told: the error would end its WebSocket, which otherwise reconnects and goes on.
 func (c *conn) reportFrameTooLarge(why error) {
 	if !errors.Is(why, wire.ErrTooLarge) || !c.connected || c.isRelayed() {
 		return
@@ -57,8 +57,8 @@ func (c *conn) reportFrameTooLarge(why error) {
 	}
 }
 
-// acquireClientSlot counts one more producer, consumer or topic watcher on the node. Its refusal is one that clients
-// try again after, since those that come back after a move would otherwise give up for good.
+// acquireClientSlot counts one more producer, consumer or topic watcher on the node. Its error is retryable, since
+// clients that reconnect after a bundle has moved would otherwise give up for good.
 func (s *Server) acquireClientSlot() error {
 	if limit := int64(s.options.MaxAttached); s.attached.Add(1) > limit {
 		s.attached.Add(-1)

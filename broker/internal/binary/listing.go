@@ -44,7 +44,9 @@ func (c *conn) listTopics(command *pb.ListTopics) {
 		picked := filter.pick(command.GetNamespace(), topics, func(name names.Topic) bool {
 			return command.GetDomain() == pb.ListTopics_BOTH || name.Persistent == (command.GetDomain() == pb.ListTopics_PERSISTENT)
 		})
-		reply := &pb.ListTopicsReply{Request: new(command.GetRequest()), Filtered: new(filter.Regexp != nil), Hash: new(hashOf(picked))}
+		reply := &pb.ListTopicsReply{
+			Request: new(command.GetRequest()), Filtered: new(filter.Regexp != nil), Hash: new(hashOf(picked)),
+		}
 		reply.Changed = new(reply.GetHash() != command.GetHash())
 		if reply.GetChanged() {
 			reply.Topics = picked
@@ -75,7 +77,10 @@ type topicListWatcher struct {
 
 func (c *conn) watchTopics(command *pb.Watch) {
 	ctx, stop := context.WithCancel(c.ctx)
-	w := &topicListWatcher{conn: c, id: command.GetWatcher(), namespace: command.GetNamespace(), permission: mayList(command.GetNamespace()), stop: stop}
+	w := &topicListWatcher{
+		conn: c, id: command.GetWatcher(), namespace: command.GetNamespace(),
+		permission: mayList(command.GetNamespace()), stop: stop,
+	}
 	fail := func(err error) {
 		w.close()
 		c.fail(command.GetRequest(), err)
@@ -152,7 +157,9 @@ func (w *topicListWatcher) start(ctx context.Context, command *pb.Watch) error {
 	c.out.awaitRoom()
 	var changed <-chan struct{}
 	w.lastSent, changed = w.matching(listing)
-	reply := &pb.WatchStarted{Request: new(command.GetRequest()), Watcher: &w.id, Topics: w.lastSent, Hash: new(hashOf(w.lastSent))}
+	reply := &pb.WatchStarted{
+		Request: new(command.GetRequest()), Watcher: &w.id, Topics: w.lastSent, Hash: new(hashOf(w.lastSent)),
+	}
 	err = c.sendList(pb.Kind_WATCH_TOPIC_LIST_SUCCESS, reply, namespace)
 	if err != nil || !c.server.tasks.Go(func(context.Context) { w.follow(ctx, listing, changed) }) {
 		listing.Close()

@@ -37,11 +37,12 @@ func (c *conn) openTopic(ctx context.Context, name string, create bool) (*topic.
 	return c.server.options.Topics.OpenForClient(ctx, parsed, create)
 }
 
-// lookupErrorReplier returns what answers a lookup or a partition count that has failed. reply sends the command's own response.
+// lookupErrorReplier returns a function that answers a failed lookup or partition count. reply sends the command's own
+// response.
 //
-// SERVICE_NOT_READY in that response makes the Go, Java and C++ clients drop the connection, with all that is attached to
-// it, which is right only if this node can serve nobody. Java and C++ try again after METADATA_ERROR. Go does so after no
-// failed response while it makes a producer or a consumer, but after any ERROR, at its next address.
+// SERVICE_NOT_READY in that response makes the Go, Java and C++ clients drop the connection, with all its producers and
+// consumers. That is right only if this node can serve nobody. Java and C++ retry after METADATA_ERROR. While it
+// creates a producer or a consumer, Go retries no failed response, but after any ERROR it tries its next address.
 func (c *conn) lookupErrorReplier(request uint64, reply func(code *pb.Code, reason *string)) func(error) {
 	return func(err error) {
 		code, detached := codeOf(err), c.server.options.Topics.Detached()
@@ -63,7 +64,9 @@ func (c *conn) lookupErrorReplier(request uint64, reply func(code *pb.Code, reas
 func (c *conn) lookup(command *pb.Lookup) {
 	request := new(command.GetRequest())
 	c.runAsync(mayLookUp(command.GetTopic()), c.lookupErrorReplier(*request, func(code *pb.Code, reason *string) {
-		c.out.send(pb.Kind_LOOKUP_RESPONSE, &pb.LookupReply{Request: request, Outcome: pb.LookupReply_FAILED.Enum(), Code: code, Reason: reason})
+		c.out.send(pb.Kind_LOOKUP_RESPONSE, &pb.LookupReply{
+			Request: request, Outcome: pb.LookupReply_FAILED.Enum(), Code: code, Reason: reason,
+		})
 	}), func(ctx context.Context) error {
 		if command.GetListener() != "" {
 			return notSupported("named listeners are")
@@ -113,7 +116,9 @@ func (c *conn) onlyLooksUp() bool {
 func (c *conn) partitions(command *pb.Partitions) {
 	request, topics := new(command.GetRequest()), c.server.options.Topics
 	c.runAsync(mayLookUp(command.GetTopic()), c.lookupErrorReplier(*request, func(code *pb.Code, reason *string) {
-		c.out.send(pb.Kind_PARTITIONED_METADATA_RESPONSE, &pb.PartitionsReply{Request: request, Failed: new(true), Code: code, Reason: reason})
+		c.out.send(pb.Kind_PARTITIONED_METADATA_RESPONSE, &pb.PartitionsReply{
+			Request: request, Failed: new(true), Code: code, Reason: reason,
+		})
 	}), func(ctx context.Context) error {
 		name, err := parseTopic(command.GetTopic())
 		if err != nil {

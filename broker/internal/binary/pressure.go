@@ -11,14 +11,14 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 )
 
-// A slow client is left alone while there is memory for everybody. Once others wait for what it
-// holds, its connection is closed. It loses nothing by that: what has no receipt or ack is sent again.
+// A slow client is left alone while there is memory for everybody. Once others wait for the memory that it holds, its
+// connection is closed. It loses nothing: a message without a receipt or an ack is sent again.
 
 const (
 	pressureCheckInterval = 500 * time.Millisecond
-	// A reader is slow if it would need more than slowLooks to take what is queued for it.
+	// A reader is slow if it would need more than slowReaderTicks to take what is queued for it.
 	slowReaderTicks = 20
-	// A sender is slow if less than slowSender bytes of a large frame come within senderLooks.
+	// A sender is slow if less than slowSenderBytes bytes of a large frame come within slowSenderTicks.
 	slowSenderBytes, slowSenderTicks = 128 << 10, 20
 )
 
@@ -82,7 +82,7 @@ func slowReaders(conns []*conn, tolerated int) (excess []*conn) {
 	return excess
 }
 
-// uploadProgress is what relieve remembers of a connection's large frame.
+// uploadProgress is how much of a large frame had arrived at an earlier tick.
 type uploadProgress struct {
 	received int64
 	ticks    int
@@ -109,7 +109,8 @@ func (s *Server) Collectors() []prometheus.Collector {
 			return int64(used)
 		}),
 		prometheus.NewCounterFunc(prometheus.CounterOpts{
-			Name: "geminga_slow_connections_closed_total", Help: "Connections closed because they held memory that others waited for.",
+			Name: "geminga_slow_connections_closed_total",
+			Help: "Connections closed because they held memory that others waited for.",
 		}, func() float64 { return float64(s.shedConns.Load()) }),
 	}
 }

@@ -21,17 +21,17 @@ type producer struct {
 	conn          *conn
 	id            uint64
 	permission    requiredPermission
-	failoverEpoch int             // the count of failovers that its ids carry
+	failoverEpoch int             // encoded in the message ids of its receipts
 	attached      *topic.Producer // nil while it is being opened; written under conn.mu
 	cancelWait    func()          // ends its wait for the topic; under conn.mu
 
 	// Set before attached.
 	schemaVersion              []byte
-	frameBudget, publishBudget *tenantUsage // its tenant's
+	frameBudget, publishBudget *tenantUsage // its tenant's part of the server's budgets
 	isReplicator               bool         // it is a Pulsar cluster's replicator
 
 	pendingSends                     atomic.Int64 // messages
-	dropping                         atomic.Bool  // what it sends, from a refusal until it has opened again
+	dropping                         atomic.Bool  // its sends are discarded, from a refusal until it has opened again
 	suspension                       atomic.Pointer[suspension]
 	warnedOfMarkers, warnedOfRefusal sync.Once
 
@@ -50,7 +50,10 @@ func (c *conn) openProducer(command *pb.OpenProducer) {
 		c.fail(request, err)
 		return
 	}
-	p := &producer{conn: c, id: command.GetProducer(), permission: mayProduce(command.GetTopic()), isReplicator: topic.IsReplicator(command.GetName())}
+	p := &producer{
+		conn: c, id: command.GetProducer(), permission: mayProduce(command.GetTopic()),
+		isReplicator: topic.IsReplicator(command.GetName()),
+	}
 	existing, attached, err := c.addProducer(p)
 	if err != nil {
 		c.fail(request, err)
@@ -127,7 +130,7 @@ func (p *producer) open(ctx context.Context, command *pb.OpenProducer) error {
 
 	// Answering under the lock keeps a CLOSE_PRODUCER from overtaking the answer.
 	c.mu.Lock()
-	// A review passes over what is not attached yet, so the permission is checked again.
+	// recheckPermissions skips a producer that is not attached yet, so the permission is checked again here.
 	if err = c.checkPermission(p.permission); c.producers[p.id] != p {
 		err = errClosed
 	}
@@ -144,7 +147,10 @@ func (p *producer) open(ctx context.Context, command *pb.OpenProducer) error {
 
 func producerSuccess(request uint64, p *topic.Producer, schemaVersion []byte) *pb.ProducerOpened {
 	// Even a shared producer is told an epoch: by naming it later, its client shows that it has been attached before.
-	return &pb.ProducerOpened{Request: &request, Name: &p.Name, LastSequence: new(p.LastSequence()), SchemaVersion: schemaVersion, TopicEpoch: new(p.Epoch())}
+	return &pb.ProducerOpened{
+		Request: &request, Name: &p.Name, LastSequence: new(p.LastSequence()), SchemaVersion: schemaVersion,
+		TopicEpoch: new(p.Epoch()),
+	}
 }
 
 func (c *conn) closeProducer(command *pb.ClientRequest) {

@@ -9,14 +9,17 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// readerStartGate holds a Go reader's second entry back until its application has begun to read.
+// readerStartGate holds back a Go reader's second entry until its application has begun to read.
 //
-// At a reconnect, a reader that has returned no message asks to go on from the head of its queue, and forgets both its
-// start and the entry that it had taken out of the queue. With one entry, the queue is empty and it names its start again.
-// Its first ack shows that it has returned a message, and a question for the last id that it is about to.
+// When a reader that has returned no message reconnects, it asks to start from the head of its queue. It forgets both
+// its original start and the entry that it had already taken from the queue, which is then skipped. If it has been sent
+// only one entry, the queue is empty and it names its original start again.
+//
+// The gate opens at the reader's first ack, which shows that it has returned a message, or at GET_LAST_MESSAGE_ID,
+// which shows that it is about to.
 type readerStartGate struct {
 	stage atomic.Int32
-	// start is the id that it has named. It acks that entry unread, unless it is to return it.
+	// start is the id that the reader asked to start at. Unless the start is inclusive, it acks that entry unread.
 	start storage.Position
 }
 
@@ -34,7 +37,7 @@ func (f *readerStartGate) await(start *pb.ID) {
 
 func (f *readerStartGate) holdsBack() bool { return f.stage.Load() > awaitingEntry }
 
-// sending notes an entry that is about to be sent, and unsent that it was not after all.
+// sending records that an entry is about to be sent. unsent undoes that.
 func (f *readerStartGate) sending(d dispatch.Delivery, id storage.Position) {
 	if f.stage.Load() != awaitingEntry {
 		return
@@ -63,7 +66,7 @@ func (k *consumer) noteAck() {
 	}
 }
 
-// noteReading holds nothing back any more.
+// noteReading opens the gate.
 func (k *consumer) noteReading() {
 	if k.startGate.stage.Swap(reading) > awaitingEntry {
 		k.attached.Drained()

@@ -11,22 +11,24 @@ import (
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
-// A Go consumer notes a close in a channel with room for one, and reconnects for each note. If a connection ends while
-// its SUBSCRIBE is pending, it both tries again and keeps a note, so it reconnects once more after it has succeeded.
-// That empties its queue while messages are on their way: the application gets those, and not the ones before them.
-// No broker can avoid the note, since a crash leaves one too, and none can mend the gap afterwards.
+// A Go consumer signals a close on a channel with room for one signal, and reconnects once for each. If its connection
+// ends while a SUBSCRIBE is pending, it both retries and leaves a signal, so it reconnects once more after it has
+// succeeded. That empties its queue while messages are on their way: the application gets those, and not the ones
+// before them. No broker can prevent the signal, since a crash leaves one too, or repair the gap afterwards.
 //
-// So a consumer that is reconnecting is sent nothing until it is known to have no note. Its SUBSCRIBE is answered
-// with CLOSE_CONSUMER and then SUCCESS: whatever it had, it now has just one. The SUBSCRIBE that uses up that note is
-// answered as usual. The consumer stays attached meanwhile, so it keeps its place.
+// So a consumer that is reconnecting is sent nothing until it is known to have no signal pending. Its SUBSCRIBE is
+// answered with CLOSE_CONSUMER and then SUCCESS, after which it has exactly one. The SUBSCRIBE that this signal causes
+// is answered as usual. The consumer stays attached meanwhile, so it keeps its place in the subscription.
 //
-// A new consumer must not be treated so: it has no note, and may be set never to reconnect. Its SUBSCRIBE looks the same,
-// so the answer to the first one renames it. Every node of every region can then tell it by the name that it comes back with.
+// A new consumer must not be treated so: it has no signal pending, and may be set never to reconnect. Its SUBSCRIBE
+// looks the same, so the answer to the first one adds a suffix to its name. Every node of every region can then
+// recognise a reconnect by that suffix.
 //
-// A reader gains too. Its first SUBSCRIBE names the head of its queue, and so passes over the entry that it had taken
-// out of there. The next names what its application has read.
+// This helps a reader too. Its first SUBSCRIBE names the head of its queue, and so skips the entry that it had taken
+// from there. The second names what its application has read.
 //
-// The Java and C++ clients ignore the close of any connection but their present one, and do not reconnect while they have one.
+// The Java and C++ clients need none of this. They ignore the close of any connection but their current one, and do not
+// reconnect while they have one.
 
 const (
 	// attachedSuffix ends the name of a Go consumer that has been attached before. Only its SUBSCRIBE commands show it.
@@ -34,7 +36,7 @@ const (
 	// startSuffix comes before that in the name of a reader, and of a durable consumer that has sought to an id. Their client keeps a start, and
 	// drops every id up to it. At each reconnect it moves that to the head of its queue, and so past the entry that it had taken out of there.
 	startSuffix = "~geminga-start"
-	// A consumer that is back on the same connection within promptReturn has had no time to lose another.
+	// A consumer that is back on the same connection within quickResubscribeWindow has had no time to lose another.
 	quickResubscribeWindow = 3 * time.Second
 	// subscribeAgainTimeout is how long a consumer that has been told to subscribe again keeps its place.
 	subscribeAgainTimeout = 10 * time.Second
@@ -94,12 +96,14 @@ func (r *resubscription) noteFlow() {
 	}
 }
 
-// askToResubscribe is for just before a SUBSCRIBE is answered. It detaches the consumer unless
-// its client subscribes again in time. conn.mu is held.
+// askToResubscribe is called just before a SUBSCRIBE is answered. It detaches the consumer unless its client subscribes
+// again in time. conn.mu is held.
 func (k *consumer) askToResubscribe(command *pb.Subscribe) {
 	c, r := k.conn, &resubscription{command: command, flowed: make(chan struct{})}
 	self := c.server.options.Topics.Self()
-	c.out.send(pb.Kind_CLOSE_CONSUMER, &pb.Reconnect{Consumer: &k.id, Request: new(noRequestID), Url: &self.Pulsar, TlsUrl: &self.PulsarTLS})
+	c.out.send(pb.Kind_CLOSE_CONSUMER, &pb.Reconnect{
+		Consumer: &k.id, Request: new(noRequestID), Url: &self.Pulsar, TlsUrl: &self.PulsarTLS,
+	})
 	k.resubscription = r
 	r.timer = time.AfterFunc(subscribeAgainTimeout, func() {
 		c.mu.Lock()
@@ -140,7 +144,8 @@ func (c *conn) resubscribe(command *pb.Subscribe) bool {
 		}
 		c.fail(command.GetRequest(), err)
 	}, func(ctx context.Context) error {
-		// Taken for the next one's, that FLOW would overfill the client's queue.
+		// Wait for the FLOW that follows the first SUCCESS. If it were counted after the second, the client's queue
+		// would overflow.
 		select {
 		case <-r.flowed:
 		case <-time.After(flowTimeout):

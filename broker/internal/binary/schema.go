@@ -15,7 +15,10 @@ import (
 // GET_SCHEMA, GET_OR_CREATE_SCHEMA, and the schemas in PRODUCER and SUBSCRIBE. A version is 8 bytes.
 
 func schemaOf(given *pb.Schema) schema.Schema {
-	s := schema.Schema{Type: schema.Type(given.GetType()), Name: given.GetName(), Data: given.GetData(), Properties: map[string]string{}}
+	s := schema.Schema{
+		Type: schema.Type(given.GetType()), Name: given.GetName(), Data: given.GetData(),
+		Properties: map[string]string{},
+	}
 	for _, property := range given.GetProperties() {
 		s.Properties[property.GetKey()] = property.GetValue()
 	}
@@ -51,7 +54,7 @@ func (c *conn) admitConsumerSchema(ctx context.Context, t *topic.Topic, given *p
 	return schemaRefusal(c.server.options.Topics.AdmitConsumerSchema(ctx, t, schemaOf(given)))
 }
 
-// errorReplierAs returns what answers a request with the failed form of its own reply.
+// errorReplierAs returns a function that answers a request with an error in the command's own kind of response.
 func (c *conn) errorReplierAs(reply pb.Kind, request uint64) func(error) {
 	return func(err error) {
 		c.out.send(reply, &pb.Failure{Request: &request, Code: codeOf(schemaRefusal(err)), Reason: new(err.Error())})

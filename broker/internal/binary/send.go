@@ -26,8 +26,8 @@ const (
 
 var (
 	errChecksum = &protocolError{pb.Code_CHECKSUM_ERROR, wire.ErrChecksum.Error()}
-	// errMarker settles a replicator's marker, which is not stored. It gets a duplicate's receipt: after a failure,
-	// the replicator would send it and the messages after it again.
+	// errMarker completes the send of a marker from Pulsar's replicator, which is not stored. It gets a duplicate's
+	// receipt, since after an error the replicator would resend it and all that follows.
 	errMarker = errors.New("markers are not stored")
 )
 
@@ -60,7 +60,10 @@ func (c *conn) send(frame wire.Frame) error {
 		p.attached.Evict()
 		return nil
 	}
-	ticket := topic.SendTicket{Sequence: command.Sequence, HighestSequence: command.HighestSequence, Size: len(message), PublishTime: metadata.PublishTime}
+	ticket := topic.SendTicket{
+		Sequence: command.Sequence, HighestSequence: command.HighestSequence, Size: len(message),
+		PublishTime: metadata.PublishTime,
+	}
 	if err := p.waitForPublishRate(); err != nil {
 		return err
 	}
@@ -152,7 +155,7 @@ func (p *producer) OnSendComplete(ticket topic.SendTicket, at storage.Position, 
 	}
 }
 
-// Release gives back the room that a message took.
+// Release returns a message's bytes to the publish buffer.
 func (p *producer) Release(ticket topic.SendTicket) {
 	p.conn.releasePublishBuffer(p.publishBudget, ticket.Size)
 }

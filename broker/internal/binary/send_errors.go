@@ -31,7 +31,8 @@ type suspension struct {
 // sendError tells the client that a message was not taken.
 func (p *producer) sendError(ticket topic.SendTicket, reason error) {
 	failure := &pb.SendFailure{
-		Producer: &p.id, Sequence: new(max(ticket.Sequence, ticket.HighestSequence)), Code: codeOf(reason), Reason: new(reason.Error()),
+		Producer: &p.id, Sequence: new(max(ticket.Sequence, ticket.HighestSequence)), Code: codeOf(reason),
+		Reason: new(reason.Error()),
 	}
 	switch {
 	case p.isReplicator:
@@ -70,7 +71,7 @@ func (p *producer) resume() error {
 	if !p.dropping.Load() {
 		return nil
 	}
-	// The client would take their answers for those of what it sends next.
+	// Until its earlier sends are answered, the client would take those answers for the ones to its next sends.
 	s := p.suspension.Load()
 	if s == nil || p.pendingSends.Load() > 0 {
 		return errPending

@@ -1,7 +1,3 @@
-// Package binary is the door for Pulsar's binary protocol.
-//
-// A connection has two goroutines: one reads and handles commands, the other
-// writes. A command that may wait for I/O gets a goroutine of its own.
 package binary
 
 import (
@@ -49,7 +45,8 @@ type Options struct {
 	PublishBuffer int64
 	Memory        memory.Budget
 	Logger        *slog.Logger
-	// Outdated reports whether a move has made a connection of that age the wrong one for a namespace's lookups.
+	// Outdated reports whether a connection opened at that time predates a failover of the namespace, so that its
+	// client should dial again.
 	Outdated func(namespace names.Namespace, opened time.Time) bool
 }
 
@@ -64,8 +61,8 @@ type Server struct {
 	attached  atomic.Int64
 
 	frameBudget, publishBudget *fairBudget
-	commandAccount             tenantUsage // in arriving, for the large frames that are no messages
-	ackAccount                 tenantUsage // in publishing, for the acks that await a receipt
+	commandUsage               tenantUsage // in frameBudget, for large frames other than SEND
+	ackUsage                   tenantUsage // in publishBudget, for acks that await a receipt
 	deliveryCredit             *creditPool
 	shedConns                  atomic.Int64 // connections closed for the memory that they held
 
@@ -78,7 +75,8 @@ func Serve(listeners []net.Listener, o Options) *Server {
 	s := &Server{
 		options: o, listeners: listeners, tasks: tasks.NewGroup(), conns: map[*conn]struct{}{},
 		requests: semaphore.NewWeighted(nodeRequests), deliveryCredit: newCreditPool(int(o.Memory.Delivering())),
-		frameBudget: newFairBudget(o.Memory.Arriving(), o.Memory.Arriving()/4), publishBudget: newFairBudget(o.PublishBuffer, o.PublishBuffer/8),
+		frameBudget:   newFairBudget(o.Memory.Arriving(), o.Memory.Arriving()/4),
+		publishBudget: newFairBudget(o.PublishBuffer, o.PublishBuffer/8),
 	}
 	s.watchPermissions()
 	s.tasks.Every(pressureCheckInterval, s.shedSlowClients)

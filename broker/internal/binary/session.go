@@ -23,7 +23,7 @@ const refreshRequest = "PulsarAuthRefresh"
 // session lasts as long as one set of credentials.
 type session struct {
 	credentials auth.Credentials
-	identity    atomic.Pointer[auth.Identity] // follows the tenants that vouch for them
+	identity    atomic.Pointer[auth.Identity] // replaced when the tenants whose issuers vouch for it change
 }
 
 func (s *session) currentIdentity() auth.Identity { return *s.identity.Load() }

@@ -70,7 +70,9 @@ func checkSubscribe(command *pb.Subscribe) error {
 func startOf(command *pb.Subscribe) topic.StartPosition {
 	switch {
 	case command.GetRollbackSeconds() > 0:
-		return topic.StartPosition{Time: time.Now().Add(-time.Duration(min(command.GetRollbackSeconds(), maxRollback)) * time.Second)}
+		return topic.StartPosition{
+			Time: time.Now().Add(-time.Duration(min(command.GetRollbackSeconds(), maxRollback)) * time.Second),
+		}
 	case command.Start != nil:
 		return topic.StartPosition{Position: positionOf(command.Start)}
 	case command.GetFromEarliest():
@@ -83,13 +85,13 @@ func positionOf(id *pb.ID) storage.Position {
 	return storage.Position{Ledger: id.GetLedger(), Entry: id.GetEntry()}
 }
 
-// failoverEpochFor returns the count of failovers for a consumer's ids. A reader keeps that of the id which it
+// failoverEpochFor returns the failover epoch for a consumer's message ids. A reader keeps the epoch of the id that it
 // starts from, because its client compares the two.
 func (c *conn) failoverEpochFor(ctx context.Context, t *topic.Topic, command *pb.Subscribe) (int, error) {
 	start := positionOf(command.GetStart())
 	if !command.GetDurable() && start.Ledger > 0 && start.Ledger != topic.Latest.Ledger {
-		_, moves := start.SplitEpoch()
-		return moves, nil
+		_, epoch := start.SplitEpoch()
+		return epoch, nil
 	}
 	return c.server.options.Topics.FailoverEpoch(ctx, t.Name().Namespace)
 }
@@ -100,7 +102,8 @@ func (c *conn) subscribe(command *pb.Subscribe) {
 		reason = reconnected
 	}
 	// A new consumer names a start only if it is a reader.
-	keepsStart := c.needsResubscribe && (cutNameSuffix(command, startSuffix) || reason == firstSubscribe && !command.GetDurable() && command.Start != nil)
+	newReader := reason == firstSubscribe && !command.GetDurable() && command.Start != nil
+	keepsStart := c.needsResubscribe && (cutNameSuffix(command, startSuffix) || newReader)
 	if err := cmp.Or(checkSubscribe(command), c.checkNotClosing(command.GetConsumer())); err != nil {
 		c.fail(request, err)
 		return
@@ -166,8 +169,10 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 		return err
 	}
 	attached, err := t.Subscribe(ctx, topic.SubscribeOptions{
-		Subscription: command.GetSubscription(), Durable: command.GetDurable(), Replicated: command.GetReplicated(), Start: startOf(command), Compacted: command.GetCompacted(),
-		Properties: propertyMap(command.GetSubscriptionProperties()), IDs: ids, History: c.attachHistoryFor(reason), NamesStart: command.Start != nil,
+		Subscription: command.GetSubscription(), Durable: command.GetDurable(),
+		Replicated: command.GetReplicated(), Start: startOf(command), Compacted: command.GetCompacted(),
+		Properties: propertyMap(command.GetSubscriptionProperties()), IDs: ids,
+		History: c.attachHistoryFor(reason), NamesStart: command.Start != nil,
 		ConsumerOptions: dispatch.ConsumerOptions{
 			Name: command.GetName(), Mode: modes[command.GetMode()], Priority: command.GetPriority(), Keys: keysOf(command),
 			Epoch: command.GetEpoch(), Client: c.client(command.GetProperties()), Sink: k,
@@ -179,7 +184,7 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 
 	// Answering under the lock keeps a CLOSE_CONSUMER from overtaking the answer.
 	c.mu.Lock()
-	// A review passes over what is not attached yet, so the permission is checked again.
+	// recheckPermissions skips a consumer that is not attached yet, so the permission is checked again here.
 	if err = c.checkPermission(k.permission); c.consumers[k.id] != k {
 		err = errClosed
 	}
