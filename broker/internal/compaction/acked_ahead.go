@@ -9,8 +9,8 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// For makes the view that of a subscription. One that comes from another region may have acked a key's
-// latest value there, and find an older one before it in this log. The view leaves that out too.
+// For ties the view to a subscription. A subscription that comes from another region may have acked a key's latest
+// value there, while an older value lies unacked before it in this log. The view then leaves out the older one too.
 func (v *View) For(cursor *storage.Cursor) *View {
 	v.ackedAhead.acked = sync.OnceValue(cursor.MessagesAckedAhead)
 	return v
@@ -34,12 +34,13 @@ func (a *ackedAhead) end() int64 {
 	return int64(a.acked().Maximum()) + 1
 }
 
-// mayBeSuperseded reports whether an entry before the end may be outranked by an acked one.
+// mayBeSuperseded reports whether an entry is unacked and has a stamp, so that an acked one may supersede it.
 func (a *ackedAhead) mayBeSuperseded(e *storage.Entry) bool {
 	return e.Stamp != 0 && !a.acked().Contains(uint64(e.Index))
 }
 
-// loadVersionsFor has versions hold for an entry of a view. If it fails, the next call goes on from there.
+// loadVersionsFor makes versions cover the keys of the entry at an index. If it fails, the next call resumes where it
+// stopped.
 func (a *ackedAhead) loadVersionsFor(ctx context.Context, view, held entrySource, index int64, maxKeys int) error {
 	if index < a.first || index >= a.limit {
 		a.versions, a.first, a.limit, a.scanned = map[keyHash]version{}, index, index, index

@@ -1,13 +1,12 @@
 // Package compaction writes the latest message of each key to a log's compacted ledger.
 //
-// A round has two phases. The first reads what is new since the last round, and
-// notes where each key was last seen. The second reads the compacted ledger and
-// the new entries, and copies those messages that nothing later replaces. Only
-// the new keys are held in memory, and a round that has too many stops short.
+// A round has two phases. The first reads what is new since the last round, and notes where each key was last seen. The
+// second reads the compacted ledger and the new entries, and copies those messages that nothing later replaces. Only
+// the new keys are held in memory, and a round that has too many stops short. A batch that loses only some of its
+// messages is "thinned": it keeps its size, and those messages are flagged as compacted out.
 //
-// "Latest" is by [storage.Rank], on which all regions agree whatever order their logs have.
-// A tombstone stays until no message of a lower rank can follow it. A [View] applies
-// the same rule to the entries that are yet to be compacted.
+// "Latest" is by [storage.Rank], on which all regions agree whatever order their logs have. A tombstone stays until no
+// message of a lower rank can follow it. A [View] applies the same rule to the entries that are yet to be compacted.
 package compaction
 
 import (
@@ -54,8 +53,9 @@ func run(ctx context.Context, topic string, log *storage.Log, end int64, expired
 		}
 		r := &round{
 			view: log.Compacted(), maxKeys: maxKeys, truncated: log.Truncated(), from: from, horizon: from,
-			latest: map[keyHash]latestMessage{}, highest: map[storage.Origin]storage.Rank{}, unopenedKeys: map[keyHash]struct{}{},
-			originals: resentOriginals{log: log, earlier: map[int64]bool{}},
+			latest: map[keyHash]latestMessage{}, highest: map[storage.Origin]storage.Rank{},
+			unopenedKeys: map[keyHash]struct{}{},
+			originals:    resentOriginals{log: log, earlier: map[int64]bool{}},
 		}
 		r.expiredFrom = max(end, from)
 		if expired {
@@ -121,9 +121,9 @@ type round struct {
 	// expiredFrom is the index from which a message is kept only for the sake of its key.
 	expiredFrom int64
 
-	// An entry that cannot be opened is sealed, and survives whole unless it has an encryptedKey. A tombstone
-	// after it must then stay too, or the key would come back. sealedKeys are
-	// those seen so far, and sealedAny says that they could be any at all.
+	// An entry that cannot be opened survives whole, unless encryptedKey can read its key. A later tombstone must then
+	// stay too, or the key would come back. unopenedKeys has the keys of such entries, and unopenedAnyKey says that one
+	// of them could hold any key.
 	unopenedKeys   map[keyHash]struct{}
 	unopenedAnyKey bool
 }
@@ -308,7 +308,8 @@ func (r *round) compactEntry(ctx context.Context, e storage.Entry, to *storage.C
 
 func hasBit(mask []uint64, i int) bool { return i/64 < len(mask) && mask[i/64]>>(i%64)&1 != 0 }
 
-// filterBatch takes out of an opened entry the messages that keep turns down. It leaves one that has none left as it is.
+// filterBatch removes from an opened entry the messages for which keep is false. If none is kept, it leaves the entry's
+// data as it is.
 func filterBatch(b *batch.Batch, e *storage.Entry, keep func(at int, m *batch.Message) bool) (kept, removed int, err error) {
 	surviving := make([]uint64, (b.Count+63)/64)
 	for i, m := range b.Messages() {
@@ -331,7 +332,8 @@ func filterBatch(b *batch.Batch, e *storage.Entry, keep func(at int, m *batch.Me
 	return kept, removed, err
 }
 
-// isLatest reports whether a message holds against the others of its key. If it does as a resend, e gets that one's stamp.
+// isLatest reports whether a message is the latest of its key. If it is only because it was resent later, e gets the
+// resend's stamp.
 func (r *round) isLatest(e *storage.Entry, k keyHash, at messagePosition) bool {
 	latest, seen := r.latest[k]
 	switch {
@@ -369,7 +371,7 @@ func (r *round) survives(e *storage.Entry, m *batch.Message, at messagePosition,
 		return false
 	}
 	// Only some clients mark a tombstone as null. The others send an empty value.
-	if _, sealed := r.unopenedKeys[k]; sealed || r.unopenedAnyKey || (!m.Null && len(m.Payload) > 0) {
+	if _, unopened := r.unopenedKeys[k]; unopened || r.unopenedAnyKey || (!m.Null && len(m.Payload) > 0) {
 		return true
 	}
 	if !r.settlement.Settled(e) {

@@ -23,8 +23,8 @@ type write struct{ key, value string }
 type written struct {
 	data   []byte
 	writes []write
-	// sealed says that the broker cannot see its keys, and encrypted that it sees only the key.
-	sealed, encrypted bool
+	// unopened says that the broker cannot see its keys, and encrypted that it sees only the key.
+	unopened, encrypted bool
 }
 
 func number(dst []byte, field protowire.Number, value int) []byte {
@@ -63,11 +63,11 @@ func drawEntry(t *rapid.T, serial *int) written {
 	switch rapid.IntRange(0, 14).Draw(t, "kind") {
 	case 12:
 		e.encrypted = !batched && e.writes[0].key != ""
-		metadata, e.sealed = text(metadata, 13, "encrypted"), !e.encrypted
+		metadata, e.unopened = text(metadata, 13, "encrypted"), !e.encrypted
 	case 13:
-		metadata, e.sealed = number(metadata, 27, 2), true // a chunk
+		metadata, e.unopened = number(metadata, 27, 2), true // a chunk
 	case 14:
-		metadata, e.sealed = number(number(metadata, 8, int(batch.Zstd)), 9, 1<<30), true
+		metadata, e.unopened = number(number(metadata, 8, int(batch.Zstd)), 9, 1<<30), true
 	}
 	e.data = wire.FromParts(metadata, payload)
 	return e
@@ -77,8 +77,10 @@ func apply(table map[string]string, writes []write) {
 	for _, w := range writes {
 		if w.key == "" {
 			table["keyless "+w.value] = w.value
-		} else if table[w.key] = w.value; w.value == "" {
+		} else if w.value == "" {
 			delete(table, w.key)
+		} else {
+			table[w.key] = w.value
 		}
 	}
 }
@@ -115,12 +117,12 @@ func TestAReaderOfTheViewArrivesWhereAReaderOfTheLogDoes(t *testing.T) {
 			check(err)
 		}
 
-		got, seen, sealed := map[string]string{}, map[string]bool{}, 0
+		got, seen, unopened := map[string]string{}, map[string]bool{}, 0
 		for e, err := range entries(ctx, log.Compacted(), 0, int64(len(all))) {
 			check(err)
 			original := all[e.Index]
-			if original.sealed {
-				sealed++
+			if original.unopened {
+				unopened++
 				if !slices.Equal(e.Data, original.data) {
 					t.Fatalf("seed %d: entry %d has changed", seed, e.Index)
 				}
@@ -144,7 +146,7 @@ func TestAReaderOfTheViewArrivesWhereAReaderOfTheLogDoes(t *testing.T) {
 				} else if m.CompactedOut {
 					continue
 				}
-				if w != original.writes[i] || w.key != "" && (seen[w.key] || w.value == "" && sealed == 0) {
+				if w != original.writes[i] || w.key != "" && (seen[w.key] || w.value == "" && unopened == 0) {
 					t.Fatalf("seed %d: message %d of entry %d is %v", seed, i, e.Index, w)
 				}
 				seen[w.key] = true
@@ -152,8 +154,8 @@ func TestAReaderOfTheViewArrivesWhereAReaderOfTheLogDoes(t *testing.T) {
 			}
 			b.Close()
 		}
-		if !maps.Equal(got, want) || sealed != len(slices.DeleteFunc(all, func(e written) bool { return !e.sealed })) {
-			t.Fatalf("seed %d: got %v and %d sealed entries, want %v", seed, got, sealed, want)
+		if !maps.Equal(got, want) || unopened != len(slices.DeleteFunc(all, func(e written) bool { return !e.unopened })) {
+			t.Fatalf("seed %d: got %v and %d sealed entries, want %v", seed, got, unopened, want)
 		}
 		check(log.Close(ctx))
 	}

@@ -192,13 +192,13 @@ func TestRegionsAndTheirReadersAgreeOnEveryKey(t *testing.T) {
 			causal, total := map[string]string{}, int64(0)
 			for step, e := range rapid.SliceOfN(rapid.Custom(func(t *rapid.T) written { return drawOpenEntry(t, &serial) }), 60, 60).Example(seed) {
 				i := random.IntN(3)
-				r, level := replicas[i], replicas[i].end() == total
+				r, caughtUp := replicas[i], replicas[i].end() == total
 				// The clocks are hours apart.
 				r.append(storage.Entry{Time: int64((1+(i+seed)%3)*3_600_000 + step/3), Count: int32(len(e.writes)), Data: e.data})
 				total++
 				for _, w := range e.writes {
 					delete(causal, w.key)
-					if level && w.key != "" {
+					if caughtUp && w.key != "" {
 						causal[w.key] = w.value
 					}
 				}
@@ -323,7 +323,7 @@ func TestAResendWinsThoughItsOriginalWasCompactedAway(t *testing.T) {
 	want(map[string]string{"k": "1", "l": "4", "m": "2"})
 }
 
-// silent is the companion of a subscription whose other regions need not be told anything.
+// silent is the replicated state of a subscription whose other regions need not be told anything.
 type silent struct{ sync.Mutex }
 
 func (*silent) CursorChanged()                 {}
@@ -370,7 +370,7 @@ func TestASubscriptionThatMovesGetsNoValueOlderThanOneItHasAcked(t *testing.T) {
 
 func drawOpenEntry(t *rapid.T, serial *int) written {
 	for {
-		if e := drawEntry(t, serial); !e.sealed {
+		if e := drawEntry(t, serial); !e.unopened {
 			return e
 		}
 	}

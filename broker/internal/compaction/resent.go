@@ -9,9 +9,10 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// resentOriginals brings back the originals of a round's Repeats. A message that was resent in another region takes the higher
-// of its two ranks, so one that an earlier round dropped may win after all. It survives under the original's index, since
-// every cursor has acked the Repeat. The log keeps an original until its Repeat has been compacted.
+// resentOriginals brings back the originals of a round's duplicate copies. A message that was resent in another region
+// takes the higher of its two ranks, so one that an earlier round dropped may win after all. It survives under the
+// original's index, since every cursor has acked the duplicate copy. The log keeps an original until its duplicate copy
+// has been compacted.
 type resentOriginals struct {
 	log *storage.Log
 	// earlier has the indexes of the originals that an earlier round has been through.

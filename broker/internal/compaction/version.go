@@ -6,8 +6,8 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// version decides which of two messages of a key holds. It is their entry's rank, in half the space.
-// The zero value is that of an entry with no stamp.
+// version decides which of two messages of a key is the latest. It is their entry's rank, in half the space. The zero
+// value is that of an entry with no stamp.
 type version struct {
 	stamp  int64
 	origin unique.Handle[storage.Origin]
@@ -22,8 +22,8 @@ func versionOf(e *storage.Entry) version {
 
 func (v version) rank() storage.Rank { return storage.Rank{Stamp: v.stamp, Origin: v.origin.Value()} }
 
-// supersedes reports whether a message holds against one that comes later in the log. If either has no
-// stamp, only the log says which was written first. A local message follows all that the log had.
+// supersedes reports whether a message wins against one that comes later in the log. If either has no stamp, the order
+// of the log decides. A local message always wins against those before it.
 func (v version) supersedes(later version) bool {
 	return v.stamp != 0 && later.stamp != 0 && later.origin.Value() != storage.Origin{} && v.rank().Compare(later.rank()) > 0
 }

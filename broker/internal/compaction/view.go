@@ -53,7 +53,8 @@ type versionTable struct {
 	onlyBelow int64
 }
 
-// Read returns an entry of which nothing is left as a stub, and a batch of which some is left thinned.
+// Read returns an entry whose messages are all superseded as a placeholder, and removes the superseded messages from a
+// batch.
 func (v *View) Read(ctx context.Context, from int64, maxEntries, maxBytes int) ([]storage.Entry, error) {
 	read, err := v.CompactedView.Read(ctx, from, maxEntries, maxBytes)
 	if err != nil {
@@ -84,7 +85,8 @@ func (v *View) Read(ctx context.Context, from int64, maxEntries, maxBytes int) (
 // Footprint returns about how many bytes of memory the view's tables take.
 func (v *View) Footprint() int64 { return keyCost * v.keys.Load() }
 
-// filterEntry takes out of an entry what earlier ones outrank if it is late, and what acked ones do if it is overtaken.
+// filterEntry removes an entry's superseded messages. If late, it compares them with earlier entries. If overtaken, it
+// compares them with later entries that the subscription has acked.
 func (v *View) filterEntry(ctx context.Context, e *storage.Entry, late, overtaken bool) error {
 	// The tables come first, so that no two batches are open at once.
 	if late {
