@@ -11,7 +11,7 @@
 // Batching by key also interleaves the ids of batches. So a batch is opened unless its SEND shows that it follows on
 // from the one before, and a message is taken out only on the evidence of ids that were seen to be stored.
 //
-// That is a Filter, which goes by one region's ids. An Arrival decides whether those hold for a producer.
+// That is a Filter, which goes by one region's ids. A Session decides whether those hold for a producer.
 package dedup
 
 import (
@@ -26,8 +26,8 @@ import (
 )
 
 const (
-	// batchesToVerify is how many batches in a row must have consecutive ids, after one that had not, before the next is
-	// taken at its word. A wrong guess costs a read from the log.
+	// batchesToVerify is how many batches in a row must have consecutive ids, after one that had not, before the ids in
+	// a SEND are trusted without opening its batch. A wrong guess costs a read from the log.
 	batchesToVerify = 64
 	// logReadTimeout allows for the log giving up on a batch that it cannot read.
 	logReadTimeout = 25 * time.Second
@@ -76,7 +76,8 @@ type Filter struct {
 	// last is the highest id shown by a SEND that came in order. The Go client lets
 	// a delayed or addressed message overtake the batch that it is filling.
 	last int64
-	// highest is the highest id stored. If guessed, it takes those of the latest batch to be consecutive.
+	// highest is the highest id stored. highestEstimated says that this assumes the latest batch's ids to be
+	// consecutive.
 	highest             int64
 	highestEstimated    bool
 	batchesLeftToVerify int
@@ -136,7 +137,7 @@ func (f *Filter) beyondResends() bool {
 	return f.lastIDAtAttach < 0 || f.highest-f.lastIDAtAttach > sequence.MaxRanges
 }
 
-// acceptIfNext takes an entry whose SEND shows that it is new.
+// acceptIfNext accepts an entry without reading anything if its SEND shows that it is new, and reports whether it did.
 func (f *Filter) acceptIfNext(e *storage.Entry, m *wire.Metadata) bool {
 	id, count := e.ProducerFirst, int64(e.Count)
 	if id <= f.highest || f.highestEstimated && id != f.highest+1 {

@@ -187,9 +187,9 @@ func TestEachMessageIsStoredOnceHoweverItIsBatchedAgain(t *testing.T) {
 			ids, keys[id] = append(ids, id), rapid.IntRange(0, 2).Draw(t, "key")
 		}
 
-		// Each life of the application starts at or before the first message that has no receipt.
+		// Each run of the application starts at or before the first message that has no receipt.
 		receipted := map[int64]bool{}
-		for lives := rapid.IntRange(1, 4).Draw(t, "lives"); lives > 0; lives-- {
+		for runs := rapid.IntRange(1, 4).Draw(t, "lives"); runs > 0; runs-- {
 			owed := slices.IndexFunc(ids, func(id int64) bool { return !receipted[id] })
 			if owed < 0 {
 				owed = len(ids)
@@ -199,7 +199,7 @@ func TestEachMessageIsStoredOnceHoweverItIsBatchedAgain(t *testing.T) {
 				n := rapid.IntRange(1, min(8, len(rest))).Draw(t, "flush")
 				batches, rest = append(batches, c.flush(rest[:n], func(id int64) int { return keys[id] })...), rest[n:]
 			}
-			if lives > 1 {
+			if runs > 1 {
 				batches = batches[:rapid.IntRange(0, len(batches)).Draw(t, "batches before it dies")]
 			}
 			// Its connection drops once, and its library resends some batches as they were.

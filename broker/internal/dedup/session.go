@@ -33,17 +33,17 @@ type ProducerInfo struct {
 // Verdict says what is to become of an entry.
 type Verdict struct {
 	Outcome
-	// Copies has the last number of each other origin that holds messages which were left out as duplicates.
-	// A receipt for them rests on those.
+	// Copies has, for each other origin that holds messages which were dropped as duplicates, the number of the last
+	// such entry. The receipt must wait until enough peers hold those.
 	Copies storage.Marks
 }
 
-// Session is the Filter of a producer that may have come from another region. It serves one attachment, and one goroutine.
+// Session deduplicates one attachment of a producer that may have come from another region. It is for one goroutine.
 //
-// A region's own sequence ids tell a duplicate only for a producer that continues the run which they describe. So until the
-// producer has sent something new, its messages are compared with those that the log holds of its name, from every region.
-// Its first new one makes it the name's latest run, and if its ids are lower than the region's, those are forgotten.
-// Where the evidence is lacking a message is stored.
+// A region's own sequence ids identify a duplicate only if the producer continues the same run of ids. So until the
+// producer has sent something new, its messages are compared by content with those that the log holds under its name,
+// from every region. Its first new message starts the name's latest run. If its ids are lower than the region's, those
+// are reset. When in doubt, a message is stored.
 type Session struct {
 	ProducerInfo
 	log      *storage.Log
@@ -51,7 +51,8 @@ type Session struct {
 	history  storage.ProducerHistory
 	attached time.Time
 	lastID   int64
-	// filterApplies says that the filter describes this producer, and resending that its client may still be resending.
+	// filterApplies says that the region's own ids are known to fit this producer, so that filter alone decides.
+	// resending says that the client may still be resending after a reconnect.
 	filterApplies, resending bool
 	// renumbered says that its client has been seen to give out ids a second time.
 	renumbered bool
@@ -65,72 +66,74 @@ func Attach(ctx context.Context, log *storage.Log, at ProducerInfo) (*Session, e
 	if err != nil {
 		return nil, err
 	}
-	a := &Session{
+	s := &Session{
 		ProducerInfo: at, log: log, filter: filter, attached: time.Now(), lastID: filter.LastID(),
 		filterApplies: !at.MultiRegion, resending: at.MultiRegion && at.Reconnected,
 	}
 	if at.MultiRegion {
-		a.history = log.ProducerHistory(ctx, at.Name)
+		s.history = log.ProducerHistory(ctx, at.Name)
 	}
-	if a.history.Resumes {
-		a.lastID = a.history.LastID
+	if s.history.Resumes {
+		s.lastID = s.history.LastID
 	}
-	return a, nil
+	return s, nil
 }
 
 // LastID returns the highest id of the name's latest run when the producer attached. Any goroutine may call it.
-func (a *Session) LastID() int64 { return a.lastID }
+func (s *Session) LastID() int64 { return s.lastID }
 
 // Apply readies an entry for its log, as Filter.Apply does. Only a copy whose origin is usable makes it a duplicate.
-func (a *Session) Apply(e *storage.Entry, m *wire.Metadata, id, highestID int64, usable func(storage.Origin) bool) (v Verdict, err error) {
+func (s *Session) Apply(e *storage.Entry, m *wire.Metadata, id, highestID int64, usable func(storage.Origin) bool) (v Verdict, err error) {
 	switch {
-	case !a.filterApplies && id >= 0:
-		v, err = a.compare(e, m, id, highestID, usable)
-	case a.Renumbers && a.Reconnected && !a.history.Explicit && (a.renumbered || a.filter.highest > a.lastID):
-		v.Outcome, err = a.applyUnlessRenumbered(e, m, id, highestID)
+	case !s.filterApplies && id >= 0:
+		v, err = s.compare(e, m, id, highestID, usable)
+	case s.Renumbers && s.Reconnected && !s.history.Explicit && (s.renumbered || s.filter.highest > s.lastID):
+		v.Outcome, err = s.applyUnlessRenumbered(e, m, id, highestID)
 	default:
-		v.Outcome, err = a.filter.Apply(e, m, id, highestID)
+		v.Outcome, err = s.filter.Apply(e, m, id, highestID)
 	}
-	if (a.resending || a.history.Explicit) && a.CanSetFlags() {
-		e.Resent, e.ExplicitIDs = a.mayBeResent(m), a.history.Explicit
+	if (s.resending || s.history.Explicit) && s.CanSetFlags() {
+		e.Resent, e.ExplicitIDs = s.mayBeResent(m), s.history.Explicit
 	}
 	return v, err
 }
 
-// applyUnlessRenumbered keeps every message from the one with which the client goes back to the id after the one it was told.
-func (a *Session) applyUnlessRenumbered(e *storage.Entry, m *wire.Metadata, id, highestID int64) (Outcome, error) {
-	sent, before := *e, a.filter.dropped
-	outcome, err := a.filter.Apply(e, m, id, highestID)
-	if err != nil || outcome != Filtered && a.filter.dropped == before {
+// applyUnlessRenumbered handles a client that reuses ids after a reconnect (see ProducerInfo.Renumbers). Once it sends
+// the id after the one that it was told, the region's ids are reset, so that its new messages are not taken for
+// duplicates.
+func (s *Session) applyUnlessRenumbered(e *storage.Entry, m *wire.Metadata, id, highestID int64) (Outcome, error) {
+	sent, before := *e, s.filter.dropped
+	outcome, err := s.filter.Apply(e, m, id, highestID)
+	if err != nil || outcome != Filtered && s.filter.dropped == before {
 		return outcome, err
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), logReadTimeout)
 	defer cancel()
 	sent.ProducerFirst, sent.ProducerLast = id, id
 	ids, err := Format{}.SequenceIDs(ctx, &sent)
-	if err != nil || !a.renumbered && !ids.Contains(a.lastID+1) {
+	if err != nil || !s.renumbered && !ids.Contains(s.lastID+1) {
 		return outcome, err
 	}
-	a.renumbered, *e = true, sent
-	if err := a.resetLocalIDs(ctx); err != nil {
+	s.renumbered, *e = true, sent
+	if err := s.resetLocalIDs(ctx); err != nil {
 		return Unchanged, err
 	}
-	return a.filter.Apply(e, m, id, highestID)
+	return s.filter.Apply(e, m, id, highestID)
 }
 
-func (a *Session) mayBeResent(m *wire.Metadata) bool {
-	if !a.resending {
+func (s *Session) mayBeResent(m *wire.Metadata) bool {
+	if !s.resending {
 		return false
 	}
-	since := time.Since(a.attached)
-	a.resending = since < resendLimit
-	return since < resendBurst || m.PublishTime < a.attached.Add(resendBurst).UnixMilli()
+	since := time.Since(s.attached)
+	s.resending = since < resendLimit
+	return since < resendBurst || m.PublishTime < s.attached.Add(resendBurst).UnixMilli()
 }
 
-func (a *Session) compare(e *storage.Entry, m *wire.Metadata, id, highestID int64, usable func(storage.Origin) bool) (v Verdict, err error) {
+func (s *Session) compare(e *storage.Entry, m *wire.Metadata, id, highestID int64, usable func(storage.Origin) bool) (v Verdict, err error) {
 	ctx, cancel := context.WithTimeout(context.Background(), logReadTimeout)
 	defer cancel()
-	e.Producer, e.ProducerFirst, e.ProducerLast = a.Name, id, max(id, highestID)
+	e.Producer, e.ProducerFirst, e.ProducerLast = s.Name, id, max(id, highestID)
 	digests, err := Format{}.Digests(ctx, e)
 	if err != nil {
 		return v, err
@@ -140,32 +143,32 @@ func (a *Session) compare(e *storage.Entry, m *wire.Metadata, id, highestID int6
 		lowest = min(lowest, d.ID)
 	}
 	// A region that has just come back may be catching up while the producer attaches.
-	if !a.history.Copies || !a.history.Explicit {
-		now := a.log.ProducerHistory(ctx, a.Name)
-		a.history.Explicit = a.history.Explicit || now.Explicit
-		if !a.history.Copies {
-			a.history.Copies, a.history.Elsewhere = now.Copies, now.Elsewhere
+	if !s.history.Copies || !s.history.Explicit {
+		now := s.log.ProducerHistory(ctx, s.Name)
+		s.history.Explicit = s.history.Explicit || now.Explicit
+		if !s.history.Copies {
+			s.history.Copies, s.history.Elsewhere = now.Copies, now.Elsewhere
 		}
 	}
 	// A library that numbers messages itself goes on from the id that it is first told.
 	// One that a move has brought here resends only what it had published by then.
-	anew := !a.Reconnected || a.history.HandedOver && !a.history.Elsewhere && m.PublishTime > a.history.Published && !a.Renumbers
-	if anew && !a.history.Explicit && lowest <= a.lastID {
-		a.history.Explicit = true
-		_ = a.log.RecordExplicitIDs(ctx, a.Name) // if it cannot be saved now, the next snapshot has it
+	anew := !s.Reconnected || s.history.HandedOver && !s.history.Elsewhere && m.PublishTime > s.history.Published && !s.Renumbers
+	if anew && !s.history.Explicit && lowest <= s.lastID {
+		s.history.Explicit = true
+		_ = s.log.RecordExplicitIDs(ctx, s.Name) // if it cannot be saved now, the next snapshot has it
 	}
 	var held storage.Comparison
 	switch {
-	case !a.Reconnected && !a.history.Copies && !a.history.Overruled:
-	case a.history.Explicit:
-		held = a.log.Compare(ctx, e, digests, storage.Explicit)
-	case a.Reconnected:
-		held = a.log.Compare(ctx, e, digests, storage.UnknownIDSource)
-	case lowest > a.lastID+1 && lowest <= a.filter.highest:
+	case !s.Reconnected && !s.history.Copies && !s.history.Overruled:
+	case s.history.Explicit:
+		held = s.log.Compare(ctx, e, digests, storage.Explicit)
+	case s.Reconnected:
+		held = s.log.Compare(ctx, e, digests, storage.UnknownIDSource)
+	case lowest > s.lastID+1 && lowest <= s.filter.highest:
 		// It may have been told the id of another application that has its name.
-		held = a.log.Compare(ctx, e, digests, storage.LikelyExplicit)
+		held = s.log.Compare(ctx, e, digests, storage.LikelyExplicit)
 	}
-	continues := a.continuesLocalSequence(m, &held)
+	continues := s.continuesLocalSequence(m, &held)
 	found := 0
 	for i, o := range held.Originals {
 		switch {
@@ -183,29 +186,30 @@ func (a *Session) compare(e *storage.Entry, m *wire.Metadata, id, highestID int6
 		*e = storage.Duplicate()
 		return v, nil
 	}
-	if !continues && lowest <= a.filter.highest {
-		if err := a.resetLocalIDs(ctx); err != nil {
+	if !continues && lowest <= s.filter.highest {
+		if err := s.resetLocalIDs(ctx); err != nil {
 			return v, err
 		}
 	}
-	before := a.filter.dropped
+	before := s.filter.dropped
 	if found > 0 {
-		v.Outcome, err = a.removeFound(ctx, e, digests, held.Originals)
+		v.Outcome, err = s.removeFound(ctx, e, digests, held.Originals)
 	} else {
-		v.Outcome, err = a.filter.Apply(e, m, id, highestID)
+		v.Outcome, err = s.filter.Apply(e, m, id, highestID)
 	}
-	dropped := a.filter.dropped != before
-	if continues && (dropped || v.Outcome == Filtered) && (a.history.Inherited || a.history.Copies) {
+	dropped := s.filter.dropped != before
+	if continues && (dropped || v.Outcome == Filtered) && (s.history.Inherited || s.history.Copies) {
 		// Ids alone do not say which entry is the original.
-		for origin, mark := range a.log.Marks() {
-			if a.log.Own().Last(origin) == 0 && usable(origin) {
+		for origin, mark := range s.log.Marks() {
+			if s.log.Own().Last(origin) == 0 && usable(origin) {
 				v.dependOn(origin, mark)
 			}
 		}
 	}
 	// A message's chunks share its id, so only the last shows where the producer is.
 	// And once the region's ids are forgotten, only a comparison finds what it had taken of later resends.
-	a.filterApplies = !dropped && !m.Partial() && (!a.localIDsReset && !a.history.Overruled || !a.Reconnected || m.PublishTime > a.history.Published)
+	mayResendMore := (s.localIDsReset || s.history.Overruled) && s.Reconnected && m.PublishTime <= s.history.Published
+	s.filterApplies = !dropped && !m.Partial() && !mayResendMore
 	return v, err
 }
 
@@ -217,21 +221,21 @@ func (v *Verdict) dependOn(origin storage.Origin, number uint64) {
 }
 
 // continuesLocalSequence reports whether the region's own sequence ids hold for messages that were not found.
-func (a *Session) continuesLocalSequence(m *wire.Metadata, held *storage.Comparison) bool {
+func (s *Session) continuesLocalSequence(m *wire.Metadata, held *storage.Comparison) bool {
 	if held.Differs {
 		return false
 	}
-	if a.Reconnected && (held.Unsure || a.history.Inherited && m.PublishTime <= a.history.Published) {
+	if s.Reconnected && (held.Unsure || s.history.Inherited && m.PublishTime <= s.history.Published) {
 		return true
 	}
 	// A client that has reconnected may have been told its first id by a region that knew nothing of this one's.
-	return !a.history.Elsewhere && (!a.Reconnected || a.history.Explicit)
+	return !s.history.Elsewhere && (!s.Reconnected || s.history.Explicit)
 }
 
 // resetLocalIDs makes the log forget the name's sequence ids, durably.
-func (a *Session) resetLocalIDs(ctx context.Context) (err error) {
+func (s *Session) resetLocalIDs(ctx context.Context) (err error) {
 	outcome := make(chan error, 1)
-	a.log.NewAppender().Append(storage.SequenceResetEntry(a.Name, -1, -1, 0), func(_ storage.Position, err error) { outcome <- err })
+	s.log.NewAppender().Append(storage.SequenceResetEntry(s.Name, -1, -1, 0), func(_ storage.Position, err error) { outcome <- err })
 	select {
 	case err = <-outcome:
 	case <-ctx.Done():
@@ -240,16 +244,16 @@ func (a *Session) resetLocalIDs(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	filter, err := New(ctx, a.log, a.Name, a.GoClient, a.KeptCounting)
+	filter, err := New(ctx, s.log, s.Name, s.GoClient, s.KeptCounting)
 	if err == nil {
-		a.filter, a.localIDsReset = filter, true
+		s.filter, s.localIDsReset = filter, true
 	}
 	return err
 }
 
 // removeFound takes out of a batch the messages that were found, and those that the region's own ids show to be stored.
-func (a *Session) removeFound(ctx context.Context, e *storage.Entry, digests []storage.Digest, originals []storage.Original) (Outcome, error) {
-	stored, err := a.filter.lookUp(ctx, e)
+func (s *Session) removeFound(ctx context.Context, e *storage.Entry, digests []storage.Digest, originals []storage.Original) (Outcome, error) {
+	stored, err := s.filter.lookUp(ctx, e)
 	if err != nil {
 		return Unchanged, err
 	}
@@ -257,7 +261,7 @@ func (a *Session) removeFound(ctx context.Context, e *storage.Entry, digests []s
 	for i, d := range digests {
 		ids[i] = d.ID
 	}
-	return a.filter.keepOnly(ctx, e, &stored, ids, func(i int) bool {
+	return s.filter.keepOnly(ctx, e, &stored, ids, func(i int) bool {
 		return !originals[i].Found && ids[i] >= stored.Horizon && (stored.Estimated || !stored.Contains(ids[i]))
 	})
 }

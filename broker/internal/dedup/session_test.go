@@ -187,7 +187,7 @@ func (s *site) consume(most int, acked *storage.SequenceSet) (tags []int64) {
 	return tags
 }
 
-func level(sites []*site) {
+func catchUp(sites []*site) {
 	for _, s := range sites {
 		for _, peer := range sites {
 			s.copyFrom(peer, 1<<20)
@@ -367,7 +367,7 @@ func TestProducersThatMoveRestartAndResendAreStoredOnceInEveryRegion(t *testing.
 			write(app, len(app.pending))
 			confirm(app, len(app.pending))
 		}
-		level(sites)
+		catchUp(sites)
 		for i, s := range sites {
 			delivered := map[int64]int{}
 			for _, e := range s.entries() {
@@ -427,7 +427,7 @@ func TestALateOriginalIsRecognisedInOtherBatches(t *testing.T) {
 	var acked storage.SequenceSet
 	b.consume(2, &acked)
 	a.cursor.ApplyRemoteAcks(acked)
-	level(sites)
+	catchUp(sites)
 	for i, s := range sites {
 		defer s.close()
 		s.cursor.ApplyRemoteAcks(acked)
@@ -468,10 +468,10 @@ func TestAnApplicationThatTriesAMessageAgainInAnotherRegionHasItStoredOnce(t *te
 	p, messages := producer{client: java}, []message{{0, 0, "first"}, {1, 1, "second"}, {2, 2, "third"}}
 	p.attach(sites[0], false)
 	p.send(java.batchOf(messages[:2], 1))
-	level(sites)
+	catchUp(sites)
 	p.attach(sites[1], true)
 	p.send(java.batchOf(messages[1:], 2))
-	level(sites)
+	catchUp(sites)
 	for i, s := range sites {
 		if got := s.backlog(); !slices.Equal(got, []int64{0, 1, 2}) {
 			t.Errorf("region %d has messages %v", i, got)
@@ -514,7 +514,7 @@ func TestChunksThatAreSentToTwoRegionsAreDeliveredWholeAndInOrder(t *testing.T) 
 		for part := range 3 {
 			p.send(chunk(0, part, "x", published))
 		}
-		level(sites)
+		catchUp(sites)
 		for i, s := range sites {
 			var got []string
 			for _, e := range s.entries() {
@@ -586,7 +586,7 @@ func TestAnApplicationThatGoesOnFromTheIDItIsToldHasLateOriginalsDeliveredOnce(t
 		run(sites[0], 4)
 		sites[1].copyFrom(sites[0], int(c.held/2))
 		run(sites[1], 6)
-		level(sites)
+		catchUp(sites)
 		for i, s := range sites {
 			if got := slices.Sorted(slices.Values(s.backlog())); !slices.Equal(got, c.want) {
 				t.Errorf("%s: region %d delivers %v", c.name, i, got)
@@ -623,7 +623,7 @@ func TestALibraryThatBatchesByKeyOrEncryptsHasItsResendsStoredOnce(t *testing.T)
 		for _, b := range batches {
 			p.send(b)
 		}
-		level(sites)
+		catchUp(sites)
 		for i, s := range sites {
 			if got := slices.Sorted(slices.Values(s.backlog())); len(got) != 14 || len(slices.Compact(got)) != 14 {
 				t.Errorf("%+v: region %d delivers %v", c, i, s.backlog())
@@ -660,16 +660,16 @@ func TestOnceItsEntriesAreTrimmedARegionStillTellsAResendFromANewcomersMessage(t
 	}
 }
 
-func TestAnApplicationThatIsToldTheIDOfANamesakeHasItsResendsStoredOnce(t *testing.T) {
+func TestAnApplicationThatIsToldTheIDOfASameNameProducerHasItsResendsStoredOnce(t *testing.T) {
 	t.Parallel()
 	sites := threeRegions(t)(t)
-	p, namesake := producer{client: goDefault}, producer{client: goDefault}
+	p, sameName := producer{client: goDefault}, producer{client: goDefault}
 	messages := []message{{0, 0, "a"}, {1, 1, "b"}, {2, 2, "c"}, {3, 3, "d"}}
 	p.attach(sites[0], false)
 	p.send(goDefault.batchOf(messages[:3], 1))
-	namesake.attach(sites[1], false)
-	namesake.send(goDefault.batchOf([]message{{0, 9, "other"}}, 2))
-	level(sites)
+	sameName.attach(sites[1], false)
+	sameName.send(goDefault.batchOf([]message{{0, 9, "other"}}, 2))
+	catchUp(sites)
 	p.attach(sites[0], false)
 	p.send(goDefault.batchOf(messages[2:], 3))
 	if got := sites[0].backlog(); !slices.Equal(got, []int64{0, 1, 2, 9, 3}) {
@@ -689,7 +689,7 @@ func TestCopiesThatArriveAfterAProducerHasAttachedCountForItsFirstBatch(t *testi
 	p.attach(sites[0], false)
 	p.send(goDefault.batchOf(messages[:3], 2))
 	p.attach(sites[1], false)
-	level(sites)
+	catchUp(sites)
 	p.send(goDefault.batchOf(messages[1:], 3))
 	if got := sites[1].backlog(); !slices.Equal(got, []int64{0, 1, 2, 3}) {
 		t.Errorf("the region has messages %v", got)
