@@ -7,8 +7,9 @@ import (
 	"github.com/geminga-mq/geminga/internal/memory"
 )
 
-// No ack that was taken is ever dropped. So a subscription whose acks take too much of the node's memory is
-// sent only what fills its holes. If acks for what it already had still grow them, those acks are refused.
+// An ack that was accepted is never dropped. So a subscription whose acks take too much memory is paused: it is sent
+// only the entries that fill the holes between its acks. If acks for entries that it already has would still make more
+// holes, those acks are refused.
 
 const (
 	// ackAllowance is what a subscription's acks may take, however much its tenant holds.
@@ -24,7 +25,7 @@ const (
 	resendAfter = 10 * time.Second
 )
 
-// ackState is what a subscription knows of the size of its cursor. Its lock guards it.
+// ackState tracks the memory that a subscription's cursor takes. Subscription.mu guards it.
 type ackState struct {
 	charge     memory.Charge
 	unmeasured int64
@@ -78,7 +79,7 @@ func (a *ackState) refusalError(earlier error) error {
 	return fmt.Errorf("an ack was refused, and its message will be sent again: ack the oldest messages first, since %w", a.charge.Account.Refusal())
 }
 
-// afterAcks follows a consumer's acks. s.mu is held.
+// afterAcks measures a small paused subscription again, so that it resumes at once. s.mu is held.
 func (s *Subscription) afterAcks() {
 	if a := &s.ackState; a.paused && a.charge.Bytes() < smallAckState {
 		s.measureAcks()

@@ -2,9 +2,9 @@ package dispatch
 
 import "crypto/sha256"
 
-// chunkedMessage is a chunked message that no consumer has all of yet. Its chunks go
-// to one consumer, in order, even if their key moves meanwhile. That consumer can
-// ack none until it has them all, so the unacked limits do not hold them back.
+// chunkedMessage is a chunked message that no consumer has all of yet. Its chunks go to one consumer, in order, even if
+// their key moves meanwhile. That consumer can ack none until it has them all, so the unacked limits do not hold them
+// back.
 type chunkedMessage struct {
 	message       string
 	first         int64     // the index of the chunk that began it
@@ -27,7 +27,7 @@ type chunkedMessages struct {
 	byFirst   map[int64]*chunkedMessage
 }
 
-// chunkedMessageOf returns the assembly that an entry is a further chunk of, or nil.
+// chunkedMessageOf returns the chunked message that an entry continues, or nil.
 func (c *core) chunkedMessageOf(it entryInfo) *chunkedMessage {
 	if a := c.chunked.byMessage[it.chunkOf]; a != nil && it.index > a.first {
 		return a
@@ -65,7 +65,7 @@ func (c *core) noteChunk(m *member, it entryInfo) {
 	}
 }
 
-// endChunkedMessage lets go of the chunks that waited for a, which may be nil.
+// endChunkedMessage forgets a chunked message, which may be nil, and requeues the chunks that waited for it.
 func (c *core) endChunkedMessage(a *chunkedMessage) {
 	if a == nil {
 		return

@@ -35,7 +35,7 @@ func (s *Subscription) source() Log {
 	return s.log
 }
 
-// nextToDispatch is core.due, once the cursor has passed what was compacted away. s.mu is held.
+// nextToDispatch is core.nextToDispatch, after acking what was compacted away. s.mu is held.
 func (s *Subscription) nextToDispatch() int64 {
 	if view := s.view(); view != nil {
 		// An entry may also be compacted away after it was sent, and its ack then names nothing.
@@ -58,15 +58,16 @@ func (s *Subscription) ackCompactedRanges(view View, from int64) {
 	}
 }
 
-// skipTrimmed gives up the compacted entries that a former consumer had yet to read, for one that reads only the log.
+// skipTrimmed moves the cursor up to the log's first entry if the consumers do not read compacted. An earlier consumer
+// may have left it among entries that only the compacted ledger has.
 func (s *Subscription) skipTrimmed(first int64) {
 	if len(s.core.members) > 0 && s.view() == nil && s.cursor.NextUnacked(0) < first {
 		s.cursor.Drop(first)
 	}
 }
 
-// ackCompactedOut has the placeholders in a batch count as acked. Not every
-// client knows a placeholder, but all of them skip what is acked. It reports whether that was all.
+// ackCompactedOut acks the compacted-out messages of a batch. Not every client knows that flag, but all skip what is
+// acked. It reports whether the whole batch is now acked.
 func (s *Subscription) ackCompactedOut(entry *storage.Entry) bool {
 	if entry.Surviving == nil {
 		return false
@@ -74,8 +75,8 @@ func (s *Subscription) ackCompactedOut(entry *storage.Entry) bool {
 	return s.cursor.AckPart(entry.Index, entry.Surviving)
 }
 
-// dropPartlyReadBatches follows a reader's ack. Some clients never ack a batch of which
-// they skipped a part, which would keep all that follows it in the log.
+// dropPartlyReadBatches runs after a reader's ack. Some clients never ack a batch of which they skipped a part, which
+// would keep all that follows it in the log.
 func (s *Subscription) dropPartlyReadBatches(acked int64) {
 	if s.view() == nil || s.cursor.Durable() {
 		return

@@ -13,7 +13,7 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// Sink is the way to a consumer. Only Alive may block or call back into this package.
+// Sink sends to a consumer's client. Only Alive may block or call back into this package.
 type Sink interface {
 	// Deliver sends an entry. It returns false, having sent nothing, when the
 	// connection is backed up, and must then see that Consumer.Drained is called.
@@ -61,7 +61,7 @@ type ConsumerOptions struct {
 	Client   Client
 	Sink     Sink
 	View     View // if set, is read in place of the log; only for Exclusive and Failover
-	// Renumber takes the placeholders out of the View's thinned batches.
+	// Renumber removes the compacted-out messages from the View's batches, which changes the batch indexes of the rest.
 	Renumber bool
 }
 
@@ -80,7 +80,7 @@ type Consumer struct {
 	member member
 	epoch  uint64
 	closed bool
-	// ackFailure is why an ack that had to wait was not applied, until Sync has told.
+	// ackFailure is why a deferred ack was not applied. The next Sync reports it.
 	ackFailure error
 }
 
@@ -215,7 +215,7 @@ func (s *Subscription) find(id wire.ID) (int64, bool) {
 	return index, match == storage.Exact
 }
 
-// Redeliver has entries sent again: in the modes that spread, those of ids that
+// Redeliver has entries sent again: in the shared modes, those of ids that
 // this consumer holds, or with no ids all that it holds. In the other modes the
 // active consumer starts again from the first unacked entry.
 func (c *Consumer) Redeliver(ids []wire.ID, epoch uint64) {

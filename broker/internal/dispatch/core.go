@@ -39,15 +39,15 @@ type member struct {
 	keys Keys
 
 	index        int    // in core.members
-	heapIndex    int    // its place in takers.owed, counting from 1, or else 0
-	lowestQueued uint64 // no entry that it could take from its own lanes is lower
+	heapIndex    int    // 1 + its index in readyConsumers.withQueued, or 0
+	lowestQueued uint64 // a lower bound on the entries that it could take from its own queues
 
-	// Only in the modes that spread.
+	// Only in the shared modes.
 	unacked         int64     // messages
 	entries         int       // that those are in
 	blocked         bool      // it reached the limit, and is not yet back at half of it
 	partialMessages int       // chunked messages that it has a part of
-	chunks          waitQueue // further parts of those, which wait until it is open
+	chunks          waitQueue // further chunks of those, which wait until it has permits
 	queue           waitQueue // entries of its keys, which wait until it is ready
 	drainedSlots    int64     // slots that it has finished with after they had moved
 
@@ -77,21 +77,20 @@ type pendingAck struct {
 
 // core decides which entry goes to which consumer. It has no lock, clock or I/O.
 //
-// At any moment one entry is due, and only that one can be handed out. A read
-// that was overtaken by a rewind or an ack is therefore harmless: its entries
-// are either still due or passed over.
+// At any moment there is one current entry, which nextToDispatch returns, and only that one can be sent. So a read that
+// was overtaken by a rewind or an ack is harmless: each of its entries is either still current or is ignored.
 type core struct {
 	coreConfig
 	members        []*member // by priority, and then by arrival
-	active         *member   // unless the mode spreads
+	active         *member   // nil in the shared modes
 	ready          readyConsumers
-	memoryPressure int // as tracked last gave it
+	memoryPressure int // the last result of trackingMemory.memoryPressure
 	ranges         hashRanges
 	redeliveries   map[int64]uint32
 	deliveryState
 }
 
-// coreConfig are the part of a core that outlasts a move of the cursor.
+// coreConfig is the part of a core that is kept when the cursor moves.
 type coreConfig struct {
 	acks      acks
 	counts    RedeliveryCounts // nil if redelivery counts are not saved
@@ -107,22 +106,22 @@ type coreConfig struct {
 
 // deliveryState is what has become of the entries since delivery last started from the first unacked one.
 type deliveryState struct {
-	first int64 // as trimmed last heard
-	next  int64 // no entry from here on has been handed out or passed over
-	sent  int64 // no entry from here on has been handed out
+	first int64 // the entries before it are acked or trimmed
+	next  int64 // no entry from here on has been sent or postponed
+	sent  int64 // no entry from here on has been sent
 
-	// Only in the modes that spread. Every unacked entry before next is held, delayed or in one lane.
+	// Only in the shared modes. Every unacked entry before next is pending an ack, delayed, or in one wait queue.
 	pendingAcks      map[int64]pendingAck
-	replay           waitQueue  // waits for nothing but its turn
+	replay           waitQueue  // can be sent as soon as it is the lowest
 	awaitingConsumer waitQueue  // waits for any Shared member to be ready
 	unowned          waitQueue  // waits for a sticky member with its slot
-	dueQueue         *waitQueue // of the due entry
+	currentQueue     *waitQueue // of the current entry
 	slotHolders      map[int32]slotHolder
 	chunked          chunkedMessages
 	delayed          delayedEntries
 	roundRobin       int
 	unacked          int64 // messages, of all members
-	blocked          bool  // as a member's
+	blocked          bool  // by the limit on all unacked messages
 
 	peakPendingAcks int
 	queueBytes      int64 // as last measured
@@ -226,7 +225,7 @@ func (c *core) demand(enough int64) (messages int64) {
 // noDemand reports whether nobody would take anything now.
 func (c *core) noDemand() bool { return c.demand(1) == 0 }
 
-// pick returns who should get the due entry. Failing that, it returns the lane
+// pick returns who should get the current entry. Failing that, it returns the wait queue
 // in which the entry can wait while later ones go ahead, if they may.
 func (c *core) pick(it entryInfo) (*member, *waitQueue) {
 	if !c.mode.IsShared() {
@@ -252,7 +251,7 @@ func (c *core) pick(it entryInfo) (*member, *waitQueue) {
 	return best, nil
 }
 
-// markSent records that m was sent the due entry.
+// markSent records that m was sent the current entry.
 func (c *core) markSent(m *member, it entryInfo) {
 	m.permits -= it.messages
 	c.advancePast(it.index)
@@ -275,7 +274,7 @@ func (c *core) outstanding() bool {
 }
 
 // acked records that a whole entry was acked, by whichever consumer. If it waits
-// in a lane, it leaves that when its turn comes.
+// in a wait queue, it leaves that when its turn comes.
 func (c *core) acked(index int64) {
 	if c.redeliveries[index] > 0 {
 		c.setRedeliveries(index, 0)
@@ -319,7 +318,7 @@ func (c *core) partlyAcked(index, left int64) {
 }
 
 // redeliver takes one entry back from m, and returns how many messages that was.
-// It is for the modes that spread: the others keep order, so they can only rewind.
+// It is for the shared modes: the others keep order, so they can only rewind.
 func (c *core) redeliver(m *member, index int64) (messages int64) {
 	h := c.pendingAcks[index]
 	if h.consumer != m {

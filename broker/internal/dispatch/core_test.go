@@ -265,14 +265,14 @@ func TestSharedTakesTurnsAmongThoseOfManyWithPermits(t *testing.T) {
 		t.Fatal("there is demand, though nobody has permits")
 	}
 	places := []int{0, 63, 64, 130, 199}
-	for _, place := range places {
-		c.permit(c.members[place], 2)
+	for _, index := range places {
+		c.permit(c.members[index], 2)
 	}
-	for i, place := range slices.Repeat(places, 2) {
+	for i, index := range slices.Repeat(places, 2) {
 		it := entryInfo{index: int64(i), messages: 1}
 		m, _ := c.pick(it)
-		if m != c.members[place] {
-			t.Fatalf("entry %d went to %+v, not to member %d", i, m, place)
+		if m != c.members[index] {
+			t.Fatalf("entry %d went to %+v, not to member %d", i, m, index)
 		}
 		c.markSent(m, it)
 	}

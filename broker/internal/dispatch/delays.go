@@ -32,8 +32,8 @@ type delayedEntries struct {
 // be, so that a subscription that has just been loaded does not show them as a backlog that is due.
 func (c *core) delaying() bool { return c.mode.IsShared() || !c.modeKnown }
 
-// updateDelayed brings the delays up to a time and to an end of the log. No entry
-// beyond the last survey's end may be handed out.
+// updateDelayed releases the delayed entries that are due by now, and finds the new ones up to end. No entry beyond
+// that end may be sent.
 func (c *core) updateDelayed(now, end int64) {
 	d := &c.delayed
 	if c.schedule == nil || !c.delaying() {
@@ -77,9 +77,9 @@ const longestSleep = time.Minute
 // there is such an entry and a consumer to take it.
 type delayTimer struct {
 	timer     *time.Timer
-	at        int64         // when it is set for, or zero
-	lastFired int64         // when it last did
-	tick      time.Duration // the least time between two rings
+	at        int64 // when it is set for, or zero
+	lastFired int64
+	tick      time.Duration // the least time between two firings
 }
 
 func (a *delayTimer) stop() {
@@ -89,7 +89,7 @@ func (a *delayTimer) stop() {
 	}
 }
 
-// resetDelayTimer follows a survey. s.mu is held.
+// resetDelayTimer sets the timer for the next delayed entry. It follows updateDelayed. s.mu is held.
 func (s *Subscription) resetDelayTimer() {
 	a, d := &s.delayTimer, &s.core.delayed
 	if d.waiting.IsEmpty() {
@@ -119,7 +119,8 @@ func (s *Subscription) onDelayTimer() {
 	s.wakePump()
 }
 
-// refreshBounds returns the end of the log, up to which entries may now be handed out. s.mu is held.
+// refreshBounds tells the core what has been trimmed and what is delayed. It returns the end of the log, up to which
+// entries may now be sent. s.mu is held.
 func (s *Subscription) refreshBounds() (end int64) {
 	first, end := s.source().Bounds()
 	s.skipTrimmed(first)

@@ -1,6 +1,6 @@
 package dispatch
 
-// About what the broker spends on a client with its connection's note of it, and on each of its parts, in bytes.
+// About what the broker spends on a client including its connection's record of it, and on each of its parts, in bytes.
 const (
 	clientCost   = 1536
 	propertyCost = 64

@@ -66,7 +66,7 @@ func (k Keys) Check() error {
 	return nil
 }
 
-// hashRanges say who gets which slots. They are in order, and do not overlap.
+// hashRanges say which member owns which hash slots. They are in order, and do not overlap.
 type hashRanges []ownedRange
 
 type ownedRange struct {
@@ -74,7 +74,7 @@ type ownedRange struct {
 	owner *member
 }
 
-// overlapping returns the first share that has a slot of r, or nil.
+// overlapping returns the first owned range that overlaps r, or nil.
 func (s hashRanges) overlapping(r Range) *ownedRange {
 	if i := sort.Search(len(s), func(i int) bool { return s[i].Last >= r.First }); i < len(s) && s[i].First <= r.Last {
 		return &s[i]
@@ -89,7 +89,7 @@ func (s hashRanges) owner(slot int32) *member {
 	return nil
 }
 
-// admit returns why a newcomer can have no share, if so.
+// admit returns why a new consumer cannot have the ranges that it asks for, or nil.
 func (s hashRanges) admit(k Keys) error {
 	if !k.Sticky && len(s) == hashSlots {
 		return &RangeError{Reason: fmt.Sprintf("each of the %d hash slots has a consumer already", hashSlots)}
@@ -105,7 +105,7 @@ func (s hashRanges) admit(k Keys) error {
 	return nil
 }
 
-// add gives m the ranges that it names, or else half of the largest share, whose owner it returns.
+// add gives m the ranges that it names, or else half of the largest range, whose former owner it returns.
 func (s *hashRanges) add(m *member) (donor *member) {
 	switch {
 	case m.keys.Sticky:
@@ -147,7 +147,7 @@ func (s *hashRanges) remove(m *member) {
 type slotHolder struct {
 	consumer *member
 	entries  int
-	// waiting wait for the slot's new owner. It is nil unless some do.
+	// waiting has the entries that wait for the slot's new owner, or is nil.
 	waiting *waitQueue
 }
 

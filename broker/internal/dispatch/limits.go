@@ -45,7 +45,7 @@ func (c *core) countUnacked(m *member, messages int64) {
 	}
 }
 
-// limitUnacked changes the limits, and judges everybody afresh if they differ.
+// limitUnacked changes the limits, and works out again who is blocked.
 func (c *core) limitUnacked(each, inAll int64) {
 	if each == c.maxUnacked && inAll == c.maxUnackedInAll {
 		return

@@ -50,8 +50,8 @@ func (s *Subscription) planRead() (from int64, entries int) {
 	return from, int(s.core.readSize(min(most, demand/s.lastBatchSize+1)))
 }
 
-// pump reads and delivers until it runs out of entries or takers. An entry that
-// cannot be read stays due, so it is tried again and never skipped.
+// pump reads and delivers until it runs out of entries or ready consumers. An entry that cannot be read stays current,
+// so it is tried again and never skipped.
 func (s *Subscription) pump(ctx context.Context) {
 	for pause := minRetryDelay; ; {
 		s.mu.Lock()
@@ -103,8 +103,8 @@ func (s *Subscription) deliverPaced(ctx context.Context, entries []storage.Entry
 	}
 }
 
-// deliver hands out those of a run of entries that are due. If a rate stops it,
-// it returns how many it is done with, and when to go on.
+// deliver dispatches a run of entries for as long as they are current. If a rate limit stops it, it returns how many it
+// is done with, and how long to wait.
 func (s *Subscription) deliver(entries []storage.Entry) (done int, pause time.Duration) {
 	now := time.Now()
 	s.mu.Lock()
@@ -130,7 +130,7 @@ func (s *Subscription) deliver(entries []storage.Entry) (done int, pause time.Du
 				return i, pause
 			}
 			if !s.dispatchEntry(entry, now) {
-				// Nobody takes it until something changes, which stirs the pump.
+				// Nobody can take it until something changes, which calls wakePump.
 				s.dirty = false
 				return 0, 0
 			}
@@ -139,7 +139,7 @@ func (s *Subscription) deliver(entries []storage.Entry) (done int, pause time.Du
 	return 0, 0
 }
 
-// dispatchEntry sends the due entry or passes over it, and reports false if it could do neither.
+// dispatchEntry sends the current entry or postpones it, and reports false if it could do neither.
 func (s *Subscription) dispatchEntry(entry *storage.Entry, now time.Time) bool {
 	if s.core.lease != nil && s.core.lease.Over() {
 		return false

@@ -7,15 +7,15 @@ import (
 	"slices"
 )
 
-// readyConsumers finds the members that can be sent something without looking at the others, so that an
-// entry costs the same among a thousand consumers as among ten.
+// readyConsumers finds the members that can be sent something without looking at the others, so that an entry costs the
+// same among a thousand consumers as among ten.
 //
-// It errs on one side only. Whatever could make a member a taker calls core.awaken, and
-// one that has stopped being a taker is left out when it is next looked at.
+// It may list a member that is not ready, but never misses one that is. Whatever could make a member ready calls
+// core.markReady, and one that is no longer ready is removed when it is next looked at.
 type readyConsumers struct {
-	// candidates has a bit for each place in core.members.
+	// candidates has a bit for each index in core.members.
 	candidates []uint64
-	// withQueued holds those for which entries wait in a lane of their own.
+	// withQueued holds the members that have entries in a wait queue of their own.
 	withQueued queuedHeap
 }
 
@@ -53,17 +53,17 @@ func (c *core) markAllReady() {
 	words := (len(c.members) + 63) / 64
 	c.ready.candidates = slices.Grow(c.ready.candidates[:0], words)[:words]
 	clear(c.ready.candidates)
-	for place, m := range c.members {
-		m.index = place
+	for index, m := range c.members {
+		m.index = index
 		c.markReady(m)
 	}
 }
 
-// receiversFrom yields the members that take something, in order from a place.
-func (c *core) receiversFrom(place int) iter.Seq[*member] {
+// receiversFrom yields the members that can receive something, in order from an index.
+func (c *core) receiversFrom(index int) iter.Seq[*member] {
 	return func(yield func(*member) bool) {
 		awake := c.ready.candidates
-		for i, wanted := place/64, ^uint64(0)<<(place%64); i < len(awake); i, wanted = i+1, ^uint64(0) {
+		for i, wanted := index/64, ^uint64(0)<<(index%64); i < len(awake); i, wanted = i+1, ^uint64(0) {
 			for left := awake[i] & wanted; left != 0; left &= left - 1 {
 				bit := bits.TrailingZeros64(left)
 				if m := c.members[64*i+bit]; !m.canReceive() {
@@ -76,12 +76,12 @@ func (c *core) receiversFrom(place int) iter.Seq[*member] {
 	}
 }
 
-// readyFrom returns the first member from a place on that any entry may go to, or nil.
-func (c *core) readyFrom(place int) *member {
+// readyFrom returns the first member from an index on that any entry may go to, or nil.
+func (c *core) readyFrom(index int) *member {
 	if c.blocked {
 		return nil
 	}
-	for m := range c.receiversFrom(place) {
+	for m := range c.receiversFrom(index) {
 		if m.ready() {
 			return m
 		}
@@ -89,7 +89,7 @@ func (c *core) readyFrom(place int) *member {
 	return nil
 }
 
-// firstConsumerQueue returns, of the members' own lanes whose wait is over, the one with the lowest entry, or nil.
+// firstConsumerQueue returns, of the members' own wait queues whose wait is over, the one with the lowest entry, or nil.
 func (c *core) firstConsumerQueue() *waitQueue {
 	for all := &c.ready.withQueued; len(*all) > 0; {
 		m := (*all)[0]
@@ -113,7 +113,7 @@ func (c *core) firstConsumerQueue() *waitQueue {
 	return nil
 }
 
-// queuedHeap is a heap by member.owedFrom.
+// queuedHeap is a heap by member.lowestQueued.
 type queuedHeap []*member
 
 func (o queuedHeap) Len() int           { return len(o) }

@@ -11,13 +11,14 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// The Go client acks a batch only once its application has acked every message, those that it was told to skip
-// included. So it is sent a thinned batch without the placeholders, and its batch indexes count only the survivors.
+// The Go client acks a batch only once its application has acked every message, including those that it was told to
+// skip. So it is sent a compacted batch without the compacted-out messages, and its batch indexes count only the
+// survivors.
 
-// renumbered is a view whose thinned batches have no placeholders.
+// renumbered is a view whose batches hold only the messages that survived compaction.
 type renumbered struct {
 	View
-	// except is an entry that keeps them, or -1.
+	// except is the index of an entry that is left as it is, or -1.
 	except int64
 }
 
@@ -111,8 +112,8 @@ func (r *renumbering) incoming(index int64, mask []uint64, s *Subscription) ([]u
 	return own, countBits(own) == countBits(mask)
 }
 
-// KeepBatchIndexes has one entry sent with its placeholders, or with -1 none. A client that has sought
-// a message drops those of that entry whose batch index is lower. It holds for consumers that join later.
+// KeepBatchIndexes exempts one entry from renumbering, or with -1 none. A client that has sought a message drops those
+// of that entry whose batch index is lower. It holds for consumers that join later.
 func (s *Subscription) KeepBatchIndexes(index int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -8,7 +8,10 @@ type traffic struct{ out, acked, redelivered, permitted Meter }
 type Traffic struct{ Out, Acked, Redelivered, Permitted Reading }
 
 func (t *traffic) read(now time.Time) Traffic {
-	return Traffic{Out: t.out.Read(now), Acked: t.acked.Read(now), Redelivered: t.redelivered.Read(now), Permitted: t.permitted.Read(now)}
+	return Traffic{
+		Out: t.out.Read(now), Acked: t.acked.Read(now), Redelivered: t.redelivered.Read(now),
+		Permitted: t.permitted.Read(now),
+	}
 }
 
 // Stats describe a subscription.

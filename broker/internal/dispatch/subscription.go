@@ -1,5 +1,3 @@
-// Package dispatch hands a log's entries to the consumers of a subscription, and
-// their acks to its cursor. It knows nothing of sockets: a consumer is a Sink.
 package dispatch
 
 import (
@@ -61,7 +59,7 @@ func (e *BusyError) Error() string {
 // Options configure a Subscription.
 type Options struct {
 	Log       Log
-	Cursor    Cursor         // which may be Counts too
+	Cursor    Cursor         // which may also implement RedeliveryCounts
 	Schedule  Schedule       // nil delivers delayed entries at once
 	Partition int            // the topic's index in a partitioned topic, or -1
 	Out       *Meter         // also counts what this subscription delivers
@@ -111,8 +109,10 @@ func New(o Options) *Subscription {
 		o.Schedule = nil
 	}
 	s := &Subscription{
-		log: o.Log, cursor: o.Cursor, logger: o.Logger, topicOut: o.Out, nonPersistent: o.NonPersistent, tasks: tasks.NewGroup(),
-		core: core{coreConfig: coreConfig{acks: o.Cursor, schedule: o.Schedule, partition: o.Partition}}, lastBatchSize: 1, sought: -1, lastLeft: time.Now(),
+		log: o.Log, cursor: o.Cursor, logger: o.Logger, topicOut: o.Out, nonPersistent: o.NonPersistent,
+		tasks:         tasks.NewGroup(),
+		core:          core{coreConfig: coreConfig{acks: o.Cursor, schedule: o.Schedule, partition: o.Partition}},
+		lastBatchSize: 1, sought: -1, lastLeft: time.Now(),
 	}
 	s.tracking.charge.Account, s.ackState.charge.Account = o.Tracking, o.Acks
 	s.core.counts, _ = o.Cursor.(RedeliveryCounts)
@@ -203,8 +203,8 @@ func (s *Subscription) reconcile() {
 // cursor can be moved before the next one joins.
 func (s *Subscription) Reset() { s.evict(nil, false) }
 
-// Close evicts every consumer but the given one, which is dropped untold. It
-// returns once the subscription has stopped reading the log.
+// Close closes every consumer, and calls Evicted on the sinks of all but the given one. It returns once the
+// subscription has stopped reading the log.
 func (s *Subscription) Close(except *Consumer) {
 	s.evict(except, true)
 	s.tasks.Stop()

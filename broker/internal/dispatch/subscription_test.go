@@ -12,7 +12,7 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// flakyLog has five entries, of which the third is a stub, and no acks.
+// flakyLog has five entries, of which the third is a placeholder, and no acks.
 type flakyLog struct {
 	Cursor
 	failures atomic.Int32

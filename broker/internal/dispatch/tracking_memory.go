@@ -7,15 +7,15 @@ import (
 )
 
 const (
-	// About what the core spends on an entry that is held, on a count of redeliveries, and on a chunked message.
+	// About what the core spends, in bytes, on a pending ack, on a count of redeliveries, and on a chunked message.
 	pendingAckCost, redeliveryCost, chunkedMessageCost = 64, 64, 512
-	// While its tenant's account is nearly full, a consumer may still hold ration entries, and a subscription
-	// may still fill its lanes to laneRation bytes. So those that ack go on, whatever the others do.
+	// While its tenant's account is nearly full, a consumer may still have pressureMaxPending entries unacked, and a
+	// subscription's wait queues may still take pressureMaxQueueBytes. So consumers that ack go on, whatever others do.
 	pressureMaxPending, pressureMaxQueueBytes = 1000, 256 << 10
-	// Once the account is overdrawn, the rations shrink to this part, since there may be any number of consumers.
+	// Once the account is overdrawn, those two limits are divided by this, since there may be any number of consumers.
 	overdrawnDivisor = 100
 
-	// A subscription reports to the node only after so many bytes of change, and measures its lanes after so many moves.
+	// A subscription reports to the node only after so many bytes of change, and measures its wait queues after so many moves.
 	reportStep, measureStep = 1 << 10, 4096
 	// A map that has been so large is dropped once empty, since it never shrinks.
 	largePendingAcks        = 1 << 14
@@ -29,7 +29,7 @@ type trackingMemory struct {
 	timer  *time.Timer
 }
 
-// memoryPressure returns what the rations are divided by, or zero if there are none.
+// memoryPressure returns what to divide pressureMaxPending and pressureMaxQueueBytes by, or zero if they do not apply.
 func (t *trackingMemory) memoryPressure() int {
 	switch account := t.charge.Account; {
 	case t.charge.Bytes() == 0 || !account.NearlyFull():
@@ -53,13 +53,15 @@ func (s *Subscription) chargeTracking() {
 	if len(c.pendingAcks) == 0 && c.peakPendingAcks > largePendingAcks {
 		c.pendingAcks, c.peakPendingAcks = nil, 0
 	}
-	// Counts that no consumer is there to use up give way. That only puts off a dead letter.
+	// When memory is short, a subscription with no consumers forgets its redelivery counts. That only delays a dead
+	// letter.
 	if len(c.redeliveries) == 0 || len(c.members) == 0 && t.charge.Account.Overdrawn() {
 		c.forgetRedeliveries()
 	}
-	t.charge.Set((pendingAckCost*int64(len(c.pendingAcks)) + redeliveryCost*int64(len(c.redeliveries)) + c.queueBytes) / reportStep * reportStep)
+	bytes := pendingAckCost*int64(len(c.pendingAcks)) + redeliveryCost*int64(len(c.redeliveries)) + c.queueBytes
+	t.charge.Set(bytes / reportStep * reportStep)
 	c.setMemoryPressure(t.memoryPressure())
-	// Other subscriptions may end the scarcity, and they do not know of this one.
+	// Other subscriptions may end the pressure, and they do not notify this one, so it polls.
 	if c.memoryPressure > 0 && t.timer == nil {
 		t.timer = time.AfterFunc(pressureRecheckInterval, func() {
 			s.mu.Lock()
@@ -88,7 +90,7 @@ func (c *core) atPendingLimit(m *member) bool {
 	return c.memoryPressure > 0 && m.entries >= pressureMaxPending/c.memoryPressure
 }
 
-// queuesFull reports whether no further entry may be passed over.
+// queuesFull reports whether memory is too short to postpone another entry.
 func (c *core) queuesFull() bool {
 	return c.memoryPressure > 0 && c.queueBytes >= int64(pressureMaxQueueBytes/c.memoryPressure)
 }

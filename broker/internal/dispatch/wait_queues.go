@@ -2,23 +2,22 @@ package dispatch
 
 import "github.com/RoaringBitmap/roaring/v2/roaring64"
 
-// waitQueue is a set of entries that were passed over and wait for the same thing. It
-// holds only their indexes, compressed as a cursor's acks are, and they are read
-// again when their turn comes. So the other consumers can get far ahead
-// of a stuck one: until their tenant has used up its memory for that.
+// waitQueue is a set of postponed entries that wait for the same thing. It holds only their indexes, compressed as a
+// cursor's acks are, and they are read again when they can be sent. So other consumers can get far ahead of a stuck
+// one, until their tenant has used up its memory for that.
 //
-// The due entry is the lowest in any lane whose wait is over. That keeps each key
-// in order: whatever holds one of its entries back holds the later ones too.
+// The current entry is the lowest in any queue whose wait is over. That keeps each key in order: whatever holds one of
+// its entries back holds the later ones too.
 type waitQueue = roaring64.Bitmap
 
 // nextToDispatch returns the index of the entry to deal with next, which may not exist yet.
 func (c *core) nextToDispatch() int64 {
-	for c.dueQueue = c.firstQueue(); c.dueQueue != nil; c.dueQueue = c.firstQueue() {
-		index := int64(c.dueQueue.Minimum())
+	for c.currentQueue = c.firstQueue(); c.currentQueue != nil; c.currentQueue = c.firstQueue() {
+		index := int64(c.currentQueue.Minimum())
 		if c.acks.NextUnacked(index) == index {
 			return index
 		}
-		c.dueQueue.Remove(uint64(index))
+		c.currentQueue.Remove(uint64(index))
 		c.acked(index)
 	}
 	for c.next = c.acks.NextUnacked(c.next); c.delayed.waiting.Contains(uint64(c.next)); {
@@ -27,7 +26,7 @@ func (c *core) nextToDispatch() int64 {
 	return c.next
 }
 
-// firstQueue returns the lane that has the due entry, or nil if that is a new one.
+// firstQueue returns the wait queue that has the current entry, or nil if that is a new one.
 func (c *core) firstQueue() *waitQueue {
 	first := earlier(c.firstConsumerQueue(), &c.replay)
 	if !c.awaitingConsumer.IsEmpty() && c.readyFrom(0) != nil {
@@ -36,7 +35,7 @@ func (c *core) firstQueue() *waitQueue {
 	return first
 }
 
-// earlier returns the lane with the lower entry. The first is nil rather than empty, and so is the result.
+// earlier returns the wait queue with the lower entry. The first is nil rather than empty, and so is the result.
 func earlier(first, other *waitQueue) *waitQueue {
 	if !other.IsEmpty() && (first == nil || other.Minimum() < first.Minimum()) {
 		return other
@@ -47,13 +46,13 @@ func earlier(first, other *waitQueue) *waitQueue {
 // maxReadGap is the widest gap between two wanted entries that one read spans.
 const maxReadGap = 64
 
-// readSize returns how many entries to read from the due one, up to a limit.
-// Those that come due out of a long backlog lie far apart.
+// readSize returns how many entries to read from the current one, up to a limit. Queued entries may lie far apart, as
+// when delayed ones come due in a long backlog.
 func (c *core) readSize(limit int64) int64 {
-	if c.dueQueue == nil || limit <= 1 {
+	if c.currentQueue == nil || limit <= 1 {
 		return limit
 	}
-	indexes := c.dueQueue.Iterator()
+	indexes := c.currentQueue.Iterator()
 	first := int64(indexes.Next())
 	last := first
 	for indexes.HasNext() {
@@ -66,22 +65,22 @@ func (c *core) readSize(limit int64) int64 {
 	return last - first + 1
 }
 
-// advancePast moves on from the due entry.
+// advancePast moves on from the current entry.
 func (c *core) advancePast(index int64) {
 	if index >= c.next {
 		c.next = index + 1
 	} else {
-		c.dueQueue.Remove(uint64(index))
+		c.currentQueue.Remove(uint64(index))
 		c.queueMoves++
 	}
 }
 
-// mayPostpone reports whether the due entry can wait in a lane, which may be nil, for the sake of later ones.
+// mayPostpone reports whether the current entry can wait in a wait queue, which may be nil, for the sake of later ones.
 func (c *core) mayPostpone(it entryInfo, in *waitQueue) bool {
 	return in != nil && !c.noDemand() && (it.index < c.next || !c.queuesFull())
 }
 
-// postpone has the due entry wait in a lane.
+// postpone has the current entry wait in a wait queue.
 func (c *core) postpone(it entryInfo, in *waitQueue) {
 	c.advancePast(it.index)
 	in.Add(uint64(it.index))
@@ -91,7 +90,7 @@ func (c *core) postpone(it entryInfo, in *waitQueue) {
 	}
 }
 
-// requeue ends the wait of a lane, which may be nil.
+// requeue moves the entries of a queue, which may be nil, to replay, so that a consumer is picked for them again.
 func (c *core) requeue(l *waitQueue) {
 	if l != nil && !l.IsEmpty() {
 		c.replay.Or(l)
@@ -117,14 +116,14 @@ func (c *core) trimmed(first int64) {
 }
 
 func (c *core) queues() []*waitQueue {
-	lanes := []*waitQueue{&c.replay, &c.awaitingConsumer, &c.unowned}
+	queues := []*waitQueue{&c.replay, &c.awaitingConsumer, &c.unowned}
 	for _, m := range c.members {
-		lanes = append(lanes, &m.queue, &m.chunks)
+		queues = append(queues, &m.queue, &m.chunks)
 	}
 	for _, t := range c.slotHolders {
 		if t.waiting != nil {
-			lanes = append(lanes, t.waiting)
+			queues = append(queues, t.waiting)
 		}
 	}
-	return lanes
+	return queues
 }
