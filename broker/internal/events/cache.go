@@ -9,17 +9,17 @@ import (
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
-// policyCache is this node's copy of a journal's state.
+// policyCache is this node's copy of a policy log's state.
 type policyCache struct {
 	// Service.mu guards these.
 	users int
-	stop  context.CancelFunc // nil while nothing follows the journal
+	stop  context.CancelFunc // nil while nothing follows the policy log
 
-	// applying is held from taking news in until the topics have it, so that whoever finds
-	// nothing new knows that they do.
+	// applying is held from when an update is stored until the topics have applied it. So a caller that finds no newer
+	// update knows that the topics are up to date.
 	applying sync.Mutex
 	revision atomic.Pointer[stateRevision]
-	// incomplete says that the journal lacks events.
+	// incomplete says that the policy log lacks events.
 	incomplete atomic.Bool
 
 	mu       sync.Mutex
@@ -28,7 +28,8 @@ type policyCache struct {
 	released bool
 }
 
-// Follow keeps a namespace's policies at hand for Own, until Leave has been called as often. It does not block.
+// Follow keeps a namespace's policies cached for [Service.Cached], until Unfollow has been called as often. It does not
+// block.
 func (s *Service) Follow(namespace names.Namespace) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -44,16 +45,16 @@ func (s *Service) Follow(namespace names.Namespace) {
 func (s *Service) Unfollow(namespace names.Namespace) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	v := s.caches[namespace]
-	v.users--
-	if v.users == 0 {
+	cache := s.caches[namespace]
+	cache.users--
+	if cache.users == 0 {
 		delete(s.caches, namespace)
-		v.mu.Lock()
-		s.charge(namespace, v, -v.charged)
-		v.released = true
-		v.mu.Unlock()
-		if v.stop != nil {
-			v.stop()
+		cache.mu.Lock()
+		s.charge(namespace, cache, -cache.charged)
+		cache.released = true
+		cache.mu.Unlock()
+		if cache.stop != nil {
+			cache.stop()
 		}
 	}
 }
@@ -66,33 +67,33 @@ func (s *Service) cacheOf(namespace names.Namespace) *policyCache {
 
 // Cached returns a topic's policies as far as this node has followed them. Those of a partition are its topic's.
 func (s *Service) Cached(topic names.Topic) TopicPolicies {
-	v := s.cacheOf(topic.Namespace)
-	if v == nil {
+	cache := s.cacheOf(topic.Namespace)
+	if cache == nil {
 		return TopicPolicies{}
 	}
 	topic, _ = topic.Partition()
-	v.mu.Lock()
-	h := v.topics[Key(topic)]
-	v.mu.Unlock()
-	if h == nil {
+	cache.mu.Lock()
+	sets := cache.topics[Key(topic)]
+	cache.mu.Unlock()
+	if sets == nil {
 		return TopicPolicies{}
 	}
-	return h.topicPolicies(s.catalog.Generations(topic))
+	return sets.topicPolicies(s.catalog.Generations(topic))
 }
 
 // CatchUp returns once this node's topics have every change that was written in the region before the call.
 func (s *Service) CatchUp(ctx context.Context, namespace names.Namespace) error {
-	v := s.cacheOf(namespace)
-	if v == nil {
+	cache := s.cacheOf(namespace)
+	if cache == nil {
 		return nil
 	}
 	if used, err := s.hasEvents(ctx, namespace); !used {
 		return err
 	}
 	for {
-		known := v.revision.Load()
+		known := cache.revision.Load()
 		n, err := s.ask(ctx, rpcRequest{Namespace: namespace, Since: known})
-		if err != nil || s.applyUpdate(namespace, v, *known, n) {
+		if err != nil || s.applyUpdate(namespace, cache, *known, n) {
 			return err
 		}
 	}
@@ -100,22 +101,22 @@ func (s *Service) CatchUp(ctx context.Context, namespace names.Namespace) error 
 
 // startFollowing is called with s.mu held.
 func (s *Service) startFollowing(namespace names.Namespace) {
-	v := s.caches[namespace]
-	if v == nil || v.stop != nil || s.flags[namespace].Revision == 0 {
+	cache := s.caches[namespace]
+	if cache == nil || cache.stop != nil || s.flags[namespace].Revision == 0 {
 		return
 	}
 	var ctx context.Context
-	ctx, v.stop = context.WithCancel(s.tasks.Context())
-	s.tasks.Go(func(context.Context) { s.follow(ctx, namespace, v) })
+	ctx, cache.stop = context.WithCancel(s.tasks.Context())
+	s.tasks.Go(func(context.Context) { s.follow(ctx, namespace, cache) })
 }
 
-// follow goes on through any change of the journal's owner. Meanwhile the topics keep the policies that they have.
-func (s *Service) follow(ctx context.Context, namespace names.Namespace, v *policyCache) {
-	for pause := minRetryDelay; s.keepFollowing(namespace, v); {
-		known := v.revision.Load()
+// follow goes on through any change of the policy log's owner. Meanwhile the topics keep the policies that they have.
+func (s *Service) follow(ctx context.Context, namespace names.Namespace, cache *policyCache) {
+	for pause := minRetryDelay; s.keepFollowing(namespace, cache); {
+		known := cache.revision.Load()
 		n, err := s.ask(ctx, rpcRequest{Namespace: namespace, Poll: known})
 		if err == nil {
-			s.applyUpdate(namespace, v, *known, n)
+			s.applyUpdate(namespace, cache, *known, n)
 			pause = minRetryDelay
 			continue
 		}
@@ -129,46 +130,47 @@ func (s *Service) follow(ctx context.Context, namespace names.Namespace, v *poli
 	}
 }
 
-// keepFollowing stops following a namespace that has been deleted. The flag of its next life starts that again.
-func (s *Service) keepFollowing(namespace names.Namespace, v *policyCache) bool {
+// keepFollowing reports whether the namespace is still in use and not deleted, and otherwise stops following it. If it
+// is created again, its new flag starts that again.
+func (s *Service) keepFollowing(namespace names.Namespace, cache *policyCache) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if v.users > 0 && s.flagIsCurrent(namespace, s.flags[namespace]) {
+	if cache.users > 0 && s.flagIsCurrent(namespace, s.flags[namespace]) {
 		return true
 	}
-	v.stop()
-	v.stop = nil
+	cache.stop()
+	cache.stop = nil
 	return false
 }
 
-// applyUpdate applies the answer to a call that named a cursor. It reports false if the view has meanwhile moved
-// to a third spell, since there is then no telling which is the later.
-func (s *Service) applyUpdate(namespace names.Namespace, v *policyCache, asked stateRevision, n update) bool {
-	v.applying.Lock()
-	defer v.applying.Unlock()
-	held := v.revision.Load()
-	afresh := n.Cursor.Spell != held.Spell
-	if afresh && asked.Spell != held.Spell {
+// applyUpdate applies the answer to a request for the changes since the revision asked. It reports false if the answer
+// and the cache have moved to different epochs since, as there is then no telling which is the later.
+func (s *Service) applyUpdate(namespace names.Namespace, cache *policyCache, asked stateRevision, n update) bool {
+	cache.applying.Lock()
+	defer cache.applying.Unlock()
+	held := cache.revision.Load()
+	newEpoch := n.Cursor.Epoch != held.Epoch
+	if newEpoch && asked.Epoch != held.Epoch {
 		return false
 	}
-	if !afresh && n.Cursor.Version <= held.Version {
+	if !newEpoch && n.Cursor.Version <= held.Version {
 		return true
 	}
 	// It is set before the policies change and cleared after, so that no topic takes incomplete ones for whole.
-	concernsAll := afresh || v.incomplete.Load() != n.Incomplete
-	v.incomplete.CompareAndSwap(false, n.Incomplete)
-	v.mu.Lock()
-	if afresh {
-		v.topics = make(map[string]topicSets, len(n.Topics))
-		s.charge(namespace, v, followingCost-v.charged)
+	concernsAll := newEpoch || cache.incomplete.Load() != n.Incomplete
+	cache.incomplete.CompareAndSwap(false, n.Incomplete)
+	cache.mu.Lock()
+	if newEpoch {
+		cache.topics = make(map[string]topicSets, len(n.Topics))
+		s.charge(namespace, cache, followingCost-cache.charged)
 	}
-	for topic, h := range n.Topics {
-		s.charge(namespace, v, h.footprint()-v.topics[topic].footprint())
-		v.topics[topic] = h
+	for topic, sets := range n.Topics {
+		s.charge(namespace, cache, sets.footprint()-cache.topics[topic].footprint())
+		cache.topics[topic] = sets
 	}
-	v.mu.Unlock()
-	v.incomplete.Store(n.Incomplete)
-	v.revision.Store(&n.Cursor)
+	cache.mu.Unlock()
+	cache.incomplete.Store(n.Incomplete)
+	cache.revision.Store(&n.Cursor)
 	s.host.Apply(namespace, func(topic string) bool { return concernsAll || n.Topics[topic] != nil })
 	return true
 }

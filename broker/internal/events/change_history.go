@@ -48,13 +48,13 @@ func (s *Service) ChangeHistory(ctx context.Context, topic names.Topic, before i
 	return n.Past, nil
 }
 
-// readChangeHistory reads the log backwards, a window at a time. It takes no turn, so it holds up no change.
-func (j *PolicyLog) readChangeHistory(ctx context.Context, q historyQuery) (p ChangeHistory, err error) {
-	first, end := j.log.Bounds()
+// readChangeHistory reads the log backwards, a window at a time. It does not take logLock, so it holds up no change.
+func (pl *PolicyLog) readChangeHistory(ctx context.Context, q historyQuery) (p ChangeHistory, err error) {
+	first, end := pl.log.Bounds()
 	end = min(end, q.Before)
 	for stop := max(first, end-enoughEntries); end > stop && len(p.Changes) < enoughChanges; {
 		from := max(first, end-readEntries)
-		changes, err := j.changesBetween(ctx, q.Topic, from, end)
+		changes, err := pl.changesBetween(ctx, q.Topic, from, end)
 		if err != nil {
 			return p, err
 		}
@@ -67,11 +67,11 @@ func (j *PolicyLog) readChangeHistory(ctx context.Context, q historyQuery) (p Ch
 	return p, nil
 }
 
-func (j *PolicyLog) changesBetween(ctx context.Context, topic string, from, end int64) (changes []ChangeRecord, err error) {
+func (pl *PolicyLog) changesBetween(ctx context.Context, topic string, from, end int64) (changes []ChangeRecord, err error) {
 	for from < end {
-		entries, err := j.log.Read(ctx, from, int(end-from), readBytes)
+		entries, err := pl.log.Read(ctx, from, int(end-from), readBytes)
 		if err != nil {
-			if lostEnd, lost := j.log.LostRun(ctx, from); lost {
+			if lostEnd, lost := pl.log.LostRun(ctx, from); lost {
 				from = lostEnd
 				continue
 			}

@@ -49,7 +49,7 @@ type Change struct {
 	By string
 }
 
-// writeRequest is a Change on its way to the journal.
+// writeRequest is a Change on its way to the policy log.
 type writeRequest struct {
 	Change
 	Call string
@@ -58,9 +58,11 @@ type writeRequest struct {
 }
 
 // eventFor returns the event that makes a change, or false if there is nothing left to do.
-func eventFor(r writeRequest, h topicSets, generations policy.Generations, now hlc.Stamp) (event, bool) {
-	held, own := h.effective(r.Global, generations), h.topicPolicies(generations)
-	change := policySet{Topic: Key(r.Topic), Global: r.Global, Generation: generations.Current, Fields: map[string]policyField{}}
+func eventFor(r writeRequest, sets topicSets, generations policy.Generations, now hlc.Stamp) (event, bool) {
+	held, own := sets.effective(r.Global, generations), sets.topicPolicies(generations)
+	change := policySet{
+		Topic: Key(r.Topic), Global: r.Global, Generation: generations.Current, Fields: map[string]policyField{},
+	}
 	if r.Clear {
 		r.Values = policy.Values{}
 		for name := range own.Scope(r.Global) {
@@ -86,8 +88,8 @@ func eventFor(r writeRequest, h topicSets, generations policy.Generations, now h
 		change.Fields[name] = f
 	}
 
-	h, _, _ = h.with(change)
-	after := h.topicPolicies(generations).Scope(r.Global)
+	sets, _, _ = sets.with(change)
+	after := sets.topicPolicies(generations).Scope(r.Global)
 	e := event{EventType: "TOPIC_POLICY", ActionType: "UPDATE", ChangedBy: r.By, Region: now.Region, Change: change}
 	if len(after) == 0 {
 		e.ActionType = "DELETE"

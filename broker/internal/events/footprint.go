@@ -10,14 +10,14 @@ import (
 )
 
 const (
-	// followingCost is about what a namespace's journal and the goroutine that follows it take, in bytes.
+	// followingCost is about what a namespace's policy log and the goroutine that follows it take, in bytes.
 	followingCost = 24 << 10
 	// A set and a field take about so much besides their text.
 	setCost, fieldCost = 640, 192
 )
 
-func (h topicSets) footprint() (bytes int64) {
-	for _, s := range h {
+func (sets topicSets) footprint() (bytes int64) {
+	for _, s := range sets {
 		bytes += int64(setCost + 2*len(s.Topic))
 		for name, f := range s.Fields {
 			bytes += int64(fieldCost + len(name) + len(f.Value))
@@ -26,15 +26,15 @@ func (h topicSets) footprint() (bytes int64) {
 	return bytes
 }
 
-// charge counts more or fewer bytes for a view that is in use. v.mu is held.
-func (s *Service) charge(namespace names.Namespace, v *policyCache, bytes int64) {
-	if !v.released {
-		v.charged += bytes
+// charge counts more or fewer bytes for a cache that is in use. cache.mu is held.
+func (s *Service) charge(namespace names.Namespace, cache *policyCache, bytes int64) {
+	if !cache.released {
+		cache.charged += bytes
 		s.memory.Add(namespace.Tenant, bytes)
 	}
 }
 
-// checkMemory refuses a change that sets a policy while its tenant is full. It is for the node that has the journal:
+// checkMemory refuses a change that sets a policy while its tenant is full. It is for the node that has the policy log:
 // the one that took the admin call has checked before, but may not follow the namespace.
 func (s *Service) checkMemory(r *writeRequest) error {
 	if r == nil {
@@ -50,40 +50,41 @@ func (s *Service) checkMemory(r *writeRequest) error {
 	return nil
 }
 
-// pruneEvery spaces out the walks through all of a journal's topics.
+// pruneEvery spaces out the walks through all of a policy log's topics.
 const pruneEvery = 2 * time.Second
 
-// pruneUnderPressure has a journal forget the policies of deleted topics, once its tenant has need of the memory.
-func (s *Service) pruneUnderPressure(ctx context.Context, j *PolicyLog) error {
-	account := s.memory.Account(j.namespace.Tenant)
+// pruneUnderPressure has a policy log forget the policies of deleted topics, once its tenant has need of the memory.
+func (s *Service) pruneUnderPressure(ctx context.Context, pl *PolicyLog) error {
+	account := s.memory.Account(pl.namespace.Tenant)
 	defer account.Close()
 	if !account.HalfFull() {
 		return nil
 	}
-	return j.withLogLock(ctx, func(context.Context) error {
-		if time.Since(j.pruned) >= pruneEvery {
-			j.pruned = time.Now()
-			j.prune()
+	return pl.withLogLock(ctx, func(context.Context) error {
+		if time.Since(pl.pruned) >= pruneEvery {
+			pl.pruned = time.Now()
+			pl.prune()
 		}
 		return nil
 	})
 }
 
-// prune keeps the topics that a snapshot would. Followers start afresh, since news cannot name a removal. The caller has the turn.
-func (j *PolicyLog) prune() {
+// prune drops the topics that a snapshot would leave out. It starts a new epoch, since an update cannot express a
+// removal. logLock is held.
+func (pl *PolicyLog) prune() {
 	// A lost event that comes back would be merged out of order, and needs the removals after it.
-	if len(j.missing) > 0 {
+	if len(pl.missing) > 0 {
 		return
 	}
-	global, local := j.liveSets()
-	j.mu.Lock()
-	defer j.mu.Unlock()
+	global, local := pl.liveSets()
+	pl.mu.Lock()
+	defer pl.mu.Unlock()
 	kept := map[string]versioned{}
 	for _, s := range slices.Concat(global, local) {
-		kept[s.Topic] = j.topics[s.Topic]
+		kept[s.Topic] = pl.topics[s.Topic]
 	}
-	if len(kept) < len(j.topics) {
-		j.topics, j.revision.Spell = kept, rand.Uint64()|1
-		j.bumpRevision()
+	if len(kept) < len(pl.topics) {
+		pl.topics, pl.revision.Epoch = kept, rand.Uint64()|1
+		pl.bumpRevision()
 	}
 }

@@ -42,7 +42,7 @@ type PolicyLog struct {
 	logger    *slog.Logger
 	clock     *hlc.Clock
 	tasks     *tasks.Group
-	// awaitOrigin comes before an append that takes a number.
+	// awaitOrigin is called before appending an entry that is replicated, and returns once the log may number it.
 	awaitOrigin func(context.Context) error
 
 	// logLock is held to read or write the log, and guards the fields down to mu.
@@ -61,9 +61,9 @@ type PolicyLog struct {
 	mu       sync.Mutex
 	topics   map[string]versioned
 	revision stateRevision
-	changed  chan struct{} // closed and replaced when the cursor moves
+	changed  chan struct{} // closed and replaced when the revision changes
 	peers    []string
-	// syncing says that a goroutine is catching up, and behind that it must go round again.
+	// syncing says that syncLoop is running, and dirty that it must go round again.
 	syncing, dirty bool
 	// incomplete says that some are missing.
 	incomplete bool
@@ -74,10 +74,11 @@ type versioned struct {
 	version uint64
 }
 
-// stateRevision says how much of a journal's state a follower has.
+// stateRevision says how much of a policy log's state a follower has.
 type stateRevision struct {
-	// Spell is drawn whenever a journal is opened or pruned, and Version counts the changes within it.
-	Spell, Version uint64
+	// Epoch is a random number, drawn whenever a policy log is opened or pruned. Version counts the changes within it.
+	Epoch   uint64 `json:"Spell"`
+	Version uint64
 }
 
 // OpenPolicyLog replays a namespace's events from the last snapshot. The log's retention must not be
@@ -90,130 +91,130 @@ func OpenPolicyLog(ctx context.Context, namespace names.Namespace, log *storage.
 		return nil, err
 	}
 	log.Hold(snapshot.From)
-	j := &PolicyLog{
+	pl := &PolicyLog{
 		namespace: namespace, log: log, catalog: catalog, logger: logger, clock: hlc.New(log.Origin().Region, time.Now),
 		awaitOrigin: awaitOrigin, logLock: make(chan struct{}, 1), next: snapshot.From, snapshotPeers: snapshot.Peers,
-		topics: map[string]versioned{}, revision: stateRevision{Spell: rand.Uint64() | 1}, changed: make(chan struct{}),
+		topics: map[string]versioned{}, revision: stateRevision{Epoch: rand.Uint64() | 1}, changed: make(chan struct{}),
 	}
-	if err := j.catchUp(ctx); err != nil {
+	if err := pl.catchUp(ctx); err != nil {
 		return nil, err
 	}
-	j.tasks = tasks.NewGroup()
-	return j, nil
+	pl.tasks = tasks.NewGroup()
+	return pl, nil
 }
 
 // Close ends the calls under way. It leaves the log open.
-func (j *PolicyLog) Close() { j.tasks.Stop() }
+func (pl *PolicyLog) Close() { pl.tasks.Stop() }
 
-func (j *PolicyLog) topic(key string) names.Topic { return topicOfKey(j.namespace, key) }
+func (pl *PolicyLog) topic(key string) names.Topic { return topicOfKey(pl.namespace, key) }
 
 // SetPeers names the regions that the log is copied to, so that a new one is sent the merged state.
-func (j *PolicyLog) SetPeers(peers []string) {
-	j.mu.Lock()
-	same := slices.Equal(j.peers, peers)
-	j.peers = peers
-	j.mu.Unlock()
+func (pl *PolicyLog) SetPeers(peers []string) {
+	pl.mu.Lock()
+	same := slices.Equal(pl.peers, peers)
+	pl.peers = peers
+	pl.mu.Unlock()
 	if !same {
-		j.Notify()
+		pl.Notify()
 	}
 }
 
 // Notify says that the log may have grown. It does not block.
-func (j *PolicyLog) Notify() {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	j.dirty = true
-	if !j.syncing {
-		j.syncing = j.tasks.Go(j.syncLoop)
+func (pl *PolicyLog) Notify() {
+	pl.mu.Lock()
+	defer pl.mu.Unlock()
+	pl.dirty = true
+	if !pl.syncing {
+		pl.syncing = pl.tasks.Go(pl.syncLoop)
 	}
 }
 
-func (j *PolicyLog) syncLoop(ctx context.Context) {
-	for j.takeDirty() {
+func (pl *PolicyLog) syncLoop(ctx context.Context) {
+	for pl.takeDirty() {
 		for pause := minRetryDelay; ; pause = min(2*pause, maxRetryDelay) {
-			err := j.withLogLock(ctx, j.syncOnce)
+			err := pl.withLogLock(ctx, pl.syncOnce)
 			if err == nil {
 				break
 			}
 			if !tasks.Sleep(ctx, pause) {
 				return
 			}
-			j.logger.Warn("topic policies are not up to date", "error", err)
+			pl.logger.Warn("topic policies are not up to date", "error", err)
 		}
 	}
 }
 
-func (j *PolicyLog) takeDirty() bool {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	j.syncing, j.dirty = j.dirty, false
-	return j.syncing
+func (pl *PolicyLog) takeDirty() bool {
+	pl.mu.Lock()
+	defer pl.mu.Unlock()
+	pl.syncing, pl.dirty = pl.dirty, false
+	return pl.syncing
 }
 
-func (j *PolicyLog) syncOnce(ctx context.Context) error {
-	if err := j.catchUp(ctx); err != nil {
+func (pl *PolicyLog) syncOnce(ctx context.Context) error {
+	if err := pl.catchUp(ctx); err != nil {
 		return err
 	}
-	// Before the snapshot, after which no replay would find these again.
-	for ; len(j.pendingConflicts) > 0; j.pendingConflicts = j.pendingConflicts[1:] {
-		if err := j.catalog.RecordConflict(ctx, j.pendingConflicts[0]); err != nil {
+	// Record conflicts before the snapshot, since no replay after it would find them again.
+	for ; len(pl.pendingConflicts) > 0; pl.pendingConflicts = pl.pendingConflicts[1:] {
+		if err := pl.catalog.RecordConflict(ctx, pl.pendingConflicts[0]); err != nil {
 			return err
 		}
 	}
-	return j.snapshotIfDue(ctx)
+	return pl.snapshotIfDue(ctx)
 }
 
-// withLogLock runs work as one of the journal's tasks. A caller that gives up does not interrupt work that
-// has begun, so the next to have the turn finds its event in the log or knows that it never will.
-func (j *PolicyLog) withLogLock(ctx context.Context, work func(context.Context) error) error {
+// withLogLock runs work under logLock, on a goroutine of the policy log. A caller that gives up does not interrupt work
+// that has begun, so the next holder either finds its event in the log or knows that it never will.
+func (pl *PolicyLog) withLogLock(ctx context.Context, work func(context.Context) error) error {
 	select {
-	case j.logLock <- struct{}{}:
+	case pl.logLock <- struct{}{}:
 	case <-ctx.Done():
 		return fmt.Errorf("waiting for other changes to topic policies: %w", ctx.Err())
 	}
 	outcome := make(chan error, 1)
-	if !j.tasks.Go(func(ctx context.Context) { outcome <- work(ctx); <-j.logLock }) {
-		<-j.logLock
+	if !pl.tasks.Go(func(ctx context.Context) { outcome <- work(ctx); <-pl.logLock }) {
+		<-pl.logLock
 		return errClosed
 	}
 	select {
 	case err := <-outcome:
 		return err
 	case <-ctx.Done():
-		return fmt.Errorf("writing to %s: %w", TopicOf(j.namespace), ctx.Err())
+		return fmt.Errorf("writing to %s: %w", TopicOf(pl.namespace), ctx.Err())
 	}
 }
 
 // write returns once a change's event is durable and merged.
-func (j *PolicyLog) write(ctx context.Context, r writeRequest) error {
+func (pl *PolicyLog) write(ctx context.Context, r writeRequest) error {
 	// The event must have the generation that the caller's node saw.
-	if err := j.catalog.Refresh(ctx); err != nil {
+	if err := pl.catalog.Refresh(ctx); err != nil {
 		return err
 	}
-	return j.withLogLock(ctx, func(ctx context.Context) error {
-		if err := j.catchUp(ctx); err != nil {
+	return pl.withLogLock(ctx, func(ctx context.Context) error {
+		if err := pl.catchUp(ctx); err != nil {
 			return err
 		}
-		generations := j.catalog.Generations(r.Topic)
-		j.clock.Observe(generations.Cleared)
-		e, needed := eventFor(r, j.setsOf(Key(r.Topic)), generations, j.clock.Now())
+		generations := pl.catalog.Generations(r.Topic)
+		pl.clock.Observe(generations.Cleared)
+		e, needed := eventFor(r, pl.setsOf(Key(r.Topic)), generations, pl.clock.Now())
 		if !needed {
 			return nil
 		}
-		if err := j.append(ctx, e.entry(r.Topic, j.next, time.Now().UnixMilli())); err != nil {
+		if err := pl.append(ctx, e.entry(r.Topic, pl.next, time.Now().UnixMilli())); err != nil {
 			return err
 		}
-		return j.catchUp(ctx)
+		return pl.catchUp(ctx)
 	})
 }
 
-func (j *PolicyLog) append(ctx context.Context, entries ...storage.Entry) error {
+func (pl *PolicyLog) append(ctx context.Context, entries ...storage.Entry) error {
 	if slices.ContainsFunc(entries, func(e storage.Entry) bool { return !e.Local }) {
-		if err := j.awaitOrigin(ctx); err != nil {
-			return fmt.Errorf("writing to %s: %w", TopicOf(j.namespace), err)
+		if err := pl.awaitOrigin(ctx); err != nil {
+			return fmt.Errorf("writing to %s: %w", TopicOf(pl.namespace), err)
 		}
 	}
-	appender, outcomes := j.log.NewAppender(), make(chan error, len(entries))
+	appender, outcomes := pl.log.NewAppender(), make(chan error, len(entries))
 	for _, e := range entries {
 		appender.Append(e, func(_ storage.Position, err error) { outcomes <- err })
 	}
@@ -221,7 +222,7 @@ func (j *PolicyLog) append(ctx context.Context, entries ...storage.Entry) error 
 		select {
 		case err := <-outcomes:
 			if err != nil {
-				return fmt.Errorf("writing to %s: %w", TopicOf(j.namespace), err)
+				return fmt.Errorf("writing to %s: %w", TopicOf(pl.namespace), err)
 			}
 		case <-ctx.Done():
 			return errClosed
@@ -230,58 +231,61 @@ func (j *PolicyLog) append(ctx context.Context, entries ...storage.Entry) error 
 	return nil
 }
 
-func (j *PolicyLog) applyEntry(e *storage.Entry) error {
-	copied := !j.log.StartedHere(e)
+func (pl *PolicyLog) applyEntry(e *storage.Entry) error {
+	copied := !pl.log.StartedHere(e)
 	sets, err := setsIn(e)
 	switch {
 	case err != nil && !copied:
 		return fmt.Errorf("entry %d: %w", e.Index, err)
 	case err != nil:
 		// Upgrading one region must not stop another from serving. Its next snapshot says the same again.
-		j.logger.Error("passing over a topic policy event", "from", e.Origin.Region, "error", err)
+		pl.logger.Error("passing over a topic policy event", "from", e.Origin.Region, "error", err)
 		sets = nil
 	}
 	changed := false
 	for _, s := range sets {
 		if s.Global || !copied {
-			changed = j.merge(s) || changed
+			changed = pl.merge(s) || changed
 		}
 	}
 	if changed && (copied || e.Kind == storage.Message) {
-		j.changesSinceSnapshot++
-		if j.changesSinceSnapshot == 1 {
-			j.firstChangeAt = time.UnixMilli(e.Time)
+		pl.changesSinceSnapshot++
+		if pl.changesSinceSnapshot == 1 {
+			pl.firstChangeAt = time.UnixMilli(e.Time)
 		}
 	}
-	j.next = max(j.next, e.Index+1)
+	pl.next = max(pl.next, e.Index+1)
 	return nil
 }
 
-func (j *PolicyLog) merge(s policySet) (changed bool) {
-	j.clock.Observe(s.Hides)
+func (pl *PolicyLog) merge(s policySet) (changed bool) {
+	pl.clock.Observe(s.Hides)
 	for _, f := range s.Fields {
-		j.clock.Observe(f.Stamp)
+		pl.clock.Observe(f.Stamp)
 	}
-	j.anyGlobal = j.anyGlobal || s.Global
-	merged, changed, overrides := j.setsOf(s.Topic).with(s)
+	pl.anyGlobal = pl.anyGlobal || s.Global
+	merged, changed, overrides := pl.setsOf(s.Topic).with(s)
 	for _, o := range overrides {
-		j.pendingConflicts = append(j.pendingConflicts, conflictOf(j.topic(s.Topic), o))
+		pl.pendingConflicts = append(pl.pendingConflicts, conflictOf(pl.topic(s.Topic), o))
 	}
 
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	version := j.topics[s.Topic].version
+	pl.mu.Lock()
+	defer pl.mu.Unlock()
+	version := pl.topics[s.Topic].version
 	if changed {
-		j.bumpRevision()
-		version = j.revision.Version
+		pl.bumpRevision()
+		version = pl.revision.Version
 	}
-	j.topics[s.Topic] = versioned{topicSets: merged, version: version}
+	pl.topics[s.Topic] = versioned{topicSets: merged, version: version}
 	return changed
 }
 
 func conflictOf(topic names.Topic, o override) policy.Conflict {
 	version := func(f policyField) policy.ConflictValue {
-		return policy.ConflictValue{Value: cmp.Or(string(f.Value), "null"), Region: f.Stamp.Region, Time: time.UnixMilli(f.Stamp.Millis).UTC()}
+		return policy.ConflictValue{
+			Value: cmp.Or(string(f.Value), "null"), Region: f.Stamp.Region,
+			Time: time.UnixMilli(f.Stamp.Millis).UTC(),
+		}
 	}
 	return policy.Conflict{
 		Kind: policy.Overridden, Subject: topic.String(), Field: o.name, Lost: version(o.lost), Kept: version(o.kept),
@@ -289,13 +293,13 @@ func conflictOf(topic names.Topic, o override) policy.Conflict {
 	}
 }
 
-func (j *PolicyLog) setsOf(topic string) topicSets {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return j.topics[topic].topicSets
+func (pl *PolicyLog) setsOf(topic string) topicSets {
+	pl.mu.Lock()
+	defer pl.mu.Unlock()
+	return pl.topics[topic].topicSets
 }
 
-// update is the topics that have changed since a cursor, or all of them if it was from another spell.
+// update has the topics that have changed since a revision, or all of them if that was of another epoch.
 type update struct {
 	Cursor stateRevision
 	Topics map[string]topicSets
@@ -304,32 +308,32 @@ type update struct {
 	Incomplete bool `json:",omitempty"`
 }
 
-// updatesSince waits for news for as long as it is given, and then returns even none.
-func (j *PolicyLog) updatesSince(ctx context.Context, known stateRevision, wait time.Duration) (update, error) {
-	j.mu.Lock()
-	quiet, changed := known == j.revision, j.changed
-	j.mu.Unlock()
+// updatesSince waits up to wait for a change, and then returns an update, which may be empty.
+func (pl *PolicyLog) updatesSince(ctx context.Context, known stateRevision, wait time.Duration) (update, error) {
+	pl.mu.Lock()
+	quiet, changed := known == pl.revision, pl.changed
+	pl.mu.Unlock()
 	if quiet && wait > 0 {
 		timer := time.NewTimer(wait)
 		defer timer.Stop()
 		select {
 		case <-changed:
 		case <-timer.C:
-		case <-j.tasks.Context().Done():
+		case <-pl.tasks.Context().Done():
 			return update{}, errClosed
 		case <-ctx.Done():
 			return update{}, ctx.Err()
 		}
 	}
 
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	n := update{Cursor: j.revision, Topics: map[string]topicSets{}, Incomplete: j.incomplete}
-	if known == j.revision {
+	pl.mu.Lock()
+	defer pl.mu.Unlock()
+	n := update{Cursor: pl.revision, Topics: map[string]topicSets{}, Incomplete: pl.incomplete}
+	if known == pl.revision {
 		return n, nil
 	}
-	for name, t := range j.topics {
-		if known.Spell != j.revision.Spell || t.version > known.Version {
+	for name, t := range pl.topics {
+		if known.Epoch != pl.revision.Epoch || t.version > known.Version {
 			n.Topics[name] = t.topicSets
 		}
 	}

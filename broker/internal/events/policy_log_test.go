@@ -17,7 +17,7 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// bench has the logs of one region, to open journals on.
+// bench has the logs of one region, to open policy logs on.
 type bench struct {
 	t       *testing.T
 	storage *storage.Service
@@ -53,17 +53,17 @@ func (b *bench) log(name string) *storage.Log {
 }
 
 func (b *bench) open(log *storage.Log) *PolicyLog {
-	j, err := OpenPolicyLog(b.t.Context(), orders.Namespace, log, context.Cause, b.catalog, slog.New(slog.DiscardHandler))
+	pl, err := OpenPolicyLog(b.t.Context(), orders.Namespace, log, context.Cause, b.catalog, slog.New(slog.DiscardHandler))
 	check(b.t, err)
-	b.t.Cleanup(j.Close)
-	return j
+	b.t.Cleanup(pl.Close)
+	return pl
 }
 
-func (b *bench) set(j *PolicyLog, topic string, global bool, value string) writeRequest {
+func (b *bench) set(pl *PolicyLog, topic string, global bool, value string) writeRequest {
 	b.calls++
-	r := writeRequest{Change: Change{Topic: j.topic(topic), Global: global, Values: policy.Values{"x": json.RawMessage(value)}}, Call: fmt.Sprint(b.calls)}
-	check(b.t, j.write(b.t.Context(), r))
-	check(b.t, j.withLogLock(b.t.Context(), j.syncOnce))
+	r := writeRequest{Change: Change{Topic: pl.topic(topic), Global: global, Values: policy.Values{"x": json.RawMessage(value)}}, Call: fmt.Sprint(b.calls)}
+	check(b.t, pl.write(b.t.Context(), r))
+	check(b.t, pl.withLogLock(b.t.Context(), pl.syncOnce))
 	return r
 }
 
@@ -76,12 +76,12 @@ func (b *bench) entries(log *storage.Log, from int64) (all []storage.Entry) {
 	return all
 }
 
-func (b *bench) state(j *PolicyLog) map[string]TopicPolicies {
-	n, err := j.updatesSince(b.t.Context(), stateRevision{}, 0)
+func (b *bench) state(pl *PolicyLog) map[string]TopicPolicies {
+	n, err := pl.updatesSince(b.t.Context(), stateRevision{}, 0)
 	check(b.t, err)
 	state := map[string]TopicPolicies{}
-	for topic, h := range n.Topics {
-		if own := h.topicPolicies(policy.Generations{}); len(own.Local)+len(own.Global) > 0 {
+	for topic, sets := range n.Topics {
+		if own := sets.topicPolicies(policy.Generations{}); len(own.Local)+len(own.Global) > 0 {
 			state[topic] = own
 		}
 	}
@@ -91,20 +91,20 @@ func (b *bench) state(j *PolicyLog) map[string]TopicPolicies {
 func TestAReplayStartsAtTheLastSnapshot(t *testing.T) {
 	b := newBench(t)
 	log := b.log("events")
-	j := b.open(log)
-	b.set(j, "early", false, "1")
-	b.set(j, "early", true, "2")
-	b.set(j, "removed", false, "3")
-	b.set(j, "removed", false, "null")
+	pl := b.open(log)
+	b.set(pl, "early", false, "1")
+	b.set(pl, "early", true, "2")
+	b.set(pl, "removed", false, "3")
+	b.set(pl, "removed", false, "null")
 	for i := range snapshotChanges {
-		b.set(j, "busy", i%2 == 0, fmt.Sprint(i))
+		b.set(pl, "busy", i%2 == 0, fmt.Sprint(i))
 	}
 	snapshot, err := lastSnapshot(t.Context(), log)
 	if err != nil || snapshot.From != snapshotChanges {
 		t.Fatalf("got %+v, %v", snapshot, err)
 	}
 	again := b.open(log)
-	if got, want := b.state(again), b.state(j); len(want) != 2 || !reflect.DeepEqual(got, want) {
+	if got, want := b.state(again), b.state(pl); len(want) != 2 || !reflect.DeepEqual(got, want) {
 		t.Errorf("got %s, want %s", got, want)
 	}
 	if again.changesSinceSnapshot != 4 || again.setsOf("removed") != nil {
@@ -115,13 +115,13 @@ func TestAReplayStartsAtTheLastSnapshot(t *testing.T) {
 func TestARegionThatJoinsLateNeedsNoOldEvent(t *testing.T) {
 	b := newBench(t)
 	home, away := b.log("home"), b.log("away")
-	j := b.open(home)
-	b.set(j, "both", true, "1")
-	b.set(j, "both", false, `"stays at home"`)
-	b.set(j, "private", false, `"stays at home"`)
+	pl := b.open(home)
+	b.set(pl, "both", true, "1")
+	b.set(pl, "both", false, `"stays at home"`)
+	b.set(pl, "private", false, `"stays at home"`)
 	_, joinedAt := home.Bounds()
-	j.SetPeers([]string{"b"})
-	check(t, j.withLogLock(t.Context(), j.syncOnce))
+	pl.SetPeers([]string{"b"})
+	check(t, pl.withLogLock(t.Context(), pl.syncOnce))
 
 	// As the replicator would, had all before this been trimmed.
 	late := b.open(away)
@@ -155,13 +155,13 @@ func TestACallThatIsRepeatedMakesOneEvent(t *testing.T) {
 func TestANewerEventIsRefusedByNameUnlessItIsAnotherRegions(t *testing.T) {
 	b := newBench(t)
 	log := b.log("events")
-	j := b.open(log)
+	pl := b.open(log)
 	newer := wire.Draft{Payload: []byte(`{"version":2}`)}.Encode()
-	check(t, j.append(t.Context(), storage.Entry{Origin: storage.Origin{Region: "b", Incarnation: 1}, Sequence: 1, Data: newer}))
+	check(t, pl.append(t.Context(), storage.Entry{Origin: storage.Origin{Region: "b", Incarnation: 1}, Sequence: 1, Data: newer}))
 	b.set(b.open(log), "orders", false, "1")
 
-	check(t, j.append(t.Context(), storage.Entry{Local: true, Data: newer}))
-	if _, err := OpenPolicyLog(t.Context(), orders.Namespace, log, context.Cause, b.catalog, j.logger); err == nil || !strings.Contains(err.Error(), "topic policy event has format version 2") {
+	check(t, pl.append(t.Context(), storage.Entry{Local: true, Data: newer}))
+	if _, err := OpenPolicyLog(t.Context(), orders.Namespace, log, context.Cause, b.catalog, pl.logger); err == nil || !strings.Contains(err.Error(), "topic policy event has format version 2") {
 		t.Errorf("got %v", err)
 	}
 }

@@ -21,17 +21,17 @@ var callFormat = stored.Format{Name: "call about topic policies", Version: 1}
 // rpcRequest is what one node asks of another. One field after Namespace is set.
 type rpcRequest struct {
 	Namespace names.Namespace
-	// These are for the node that has the journal.
+	// These are for the node that has the policy log.
 	Write *writeRequest  `json:",omitempty"`
 	Read  string         `json:",omitempty"` // a topic
 	Since *stateRevision `json:",omitempty"`
-	Poll  *stateRevision `json:",omitempty"` // Since, waiting until there is news
+	Poll  *stateRevision `json:",omitempty"` // Since, as a long poll
 	Past  *historyQuery  `json:",omitempty"`
 	// CatchUp is for a node that follows it.
 	CatchUp bool `json:",omitempty"`
 }
 
-// ask makes a call to a namespace's journal, wherever that is.
+// ask makes a call to a namespace's policy log, wherever that is.
 func (s *Service) ask(ctx context.Context, c rpcRequest) (update, error) {
 	policyLog, owner, err := s.host.PolicyLog(ctx, c.Namespace)
 	switch {
@@ -93,23 +93,23 @@ func (s *Service) answer(ctx context.Context, c rpcRequest) (update, error) {
 	return s.answerFrom(ctx, policyLog, c)
 }
 
-func (s *Service) answerFrom(ctx context.Context, j *PolicyLog, c rpcRequest) (update, error) {
+func (s *Service) answerFrom(ctx context.Context, pl *PolicyLog, c rpcRequest) (update, error) {
 	if err := s.checkMemory(c.Write); err != nil {
 		return update{}, err
 	}
 	switch {
 	case c.Write != nil:
-		return update{}, j.write(ctx, *c.Write)
+		return update{}, pl.write(ctx, *c.Write)
 	case c.Past != nil:
-		past, err := j.readChangeHistory(ctx, *c.Past)
+		past, err := pl.readChangeHistory(ctx, *c.Past)
 		return update{Past: past}, err
 	case c.Since != nil:
-		return j.updatesSince(ctx, *c.Since, 0)
+		return pl.updatesSince(ctx, *c.Since, 0)
 	case c.Poll != nil:
-		if err := s.pruneUnderPressure(ctx, j); err != nil {
+		if err := s.pruneUnderPressure(ctx, pl); err != nil {
 			return update{}, err
 		}
-		return j.updatesSince(ctx, *c.Poll, longPollTimeout)
+		return pl.updatesSince(ctx, *c.Poll, longPollTimeout)
 	}
-	return update{Topics: map[string]topicSets{c.Read: j.setsOf(c.Read)}}, nil
+	return update{Topics: map[string]topicSets{c.Read: pl.setsOf(c.Read)}}, nil
 }

@@ -32,12 +32,12 @@ const retryFor = 15 * time.Second
 
 // Host is the node's topics, as a Service needs them.
 type Host interface {
-	// PolicyLog returns a namespace's journal, making its topic if need be, or else the node that has it.
-	PolicyLog(context.Context, names.Namespace) (j *PolicyLog, owner string, err error)
+	// PolicyLog returns a namespace's policy log, making its topic if need be, or else the node that has it.
+	PolicyLog(context.Context, names.Namespace) (pl *PolicyLog, owner string, err error)
 	// Owner returns the node that owns a topic.
 	Owner(context.Context, names.Topic) (string, error)
-	// Apply brings the loaded topics of a namespace in line with [Service.Own]. Changed is given a
-	// topic's name within the namespace, without a partition's suffix.
+	// Apply brings the loaded topics of a namespace in line with [Service.Cached]. Changed is given a topic's name
+	// within the namespace, without a partition's suffix.
 	Apply(namespace names.Namespace, changed func(topic string) bool)
 }
 
@@ -46,7 +46,7 @@ type Service struct {
 	node      *cluster.Node
 	catalog   *policy.Catalog
 	host      Host
-	memory    *memory.Share // is charged for the views
+	memory    *memory.Share // is charged for the caches
 	logger    *slog.Logger
 	tasks     *tasks.Group
 	stopWatch func()
@@ -93,7 +93,9 @@ func (s *Service) Announce(ctx context.Context, namespace names.Namespace, gener
 
 // Withdraw undoes Announce, for a namespace that has been deleted.
 func (s *Service) Withdraw(ctx context.Context, namespace names.Namespace, owner cluster.Guard) error {
-	_, err := s.node.Store().Commit(ctx, cluster.Change{Guards: []cluster.Guard{owner}, Deletes: []string{flagPrefix + namespace.String()}})
+	_, err := s.node.Store().Commit(ctx, cluster.Change{
+		Guards: []cluster.Guard{owner}, Deletes: []string{flagPrefix + namespace.String()},
+	})
 	return err
 }
 
@@ -113,10 +115,10 @@ func (s *Service) observe(record cluster.Record) {
 	s.startFollowing(namespace)
 }
 
-// flagIsCurrent reports whether a flag is there, and is not left over from a former life of its namespace.
+// flagIsCurrent reports whether a flag is there, and is not left over from a deleted namespace of the same name.
 func (s *Service) flagIsCurrent(namespace names.Namespace, record cluster.Record) bool {
 	var f flag
-	// If the flag cannot be read, the journal will say what is wrong.
+	// If the flag cannot be read, the policy log will say what is wrong.
 	return record.Revision != 0 && (flagFormat.Unmarshal(record.Value, &f) != nil || !s.catalog.Generations(TopicOf(namespace)).IsDeleted(f.Generation))
 }
 
@@ -126,7 +128,7 @@ func (s *Service) hasEvents(ctx context.Context, namespace names.Namespace) (boo
 	return s.flagIsCurrent(namespace, record), err
 }
 
-// askIfHasEvents has no news of a namespace without events, for which asking would make the topic.
+// askIfHasEvents returns an empty update for a namespace without events, since asking would create its events topic.
 func (s *Service) askIfHasEvents(ctx context.Context, c rpcRequest) (n update, err error) {
 	err = retry(ctx, func() error {
 		used, err := s.hasEvents(ctx, c.Namespace)
@@ -157,7 +159,8 @@ func (s *Service) Write(ctx context.Context, change Change) error {
 func (s *Service) Clear(ctx context.Context, topic names.Topic, by string) error {
 	own, err := s.Read(ctx, topic)
 	if err == nil && len(own.Global) > 0 && len(s.catalog.OtherServingRegions(topic.Namespace)) == 0 {
-		// They are no namesake's, and a region that joins later must not be given them.
+		// No other region has a topic of this name that needs them, and a region that joins later must not be given
+		// them.
 		err, own.Global = s.write(ctx, writeRequest{Change: Change{Topic: topic, Global: true, By: by}, Clear: true}), nil
 	}
 	if err != nil || len(own.Local)+len(own.Global) == 0 {

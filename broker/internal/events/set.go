@@ -1,7 +1,3 @@
-// Package events keeps topic policies, as events in each namespace's __change_events topic.
-//
-// The node that owns that topic has its [Journal], which writes the events and merges them with those
-// of other regions. Every node that owns a bundle of the namespace follows the journal, through a [Service].
 package events
 
 import (
@@ -25,14 +21,14 @@ func TopicOf(namespace names.Namespace) names.Topic {
 // IsTopic reports whether a topic is the one that holds its namespace's events.
 func IsTopic(name names.Topic) bool { return name == TopicOf(name.Namespace) }
 
-// policySet is the local or the global policies of one life of a topic. Its maps are never changed in place.
+// policySet is the local or the global policies of one generation of a topic. Its maps are never changed in place.
 type policySet struct {
 	Topic      string                 `json:"topic"`
 	Global     bool                   `json:"global,omitempty"`
 	Generation policy.Generation      `json:"generation,omitzero"`
 	Fields     map[string]policyField `json:"fields,omitempty"`
-	// Hides is when the topic was deleted in this region alone. Global policies from before then go on
-	// holding for its namesakes elsewhere, but not here.
+	// Hides is when the topic was deleted in this region alone. Global policies from before then still apply to
+	// same-name topics in other regions, but not here.
 	Hides hlc.Stamp `json:"hides,omitzero"`
 }
 
@@ -127,24 +123,24 @@ func (s policySet) values(since hlc.Stamp) policy.Values {
 // event may arrive before the delete that it follows, or long after the one that ended it.
 type topicSets []policySet
 
-func (h topicSets) index(like policySet) int {
-	return slices.IndexFunc(h, func(s policySet) bool { return s.Global == like.Global && s.Generation == like.Generation })
+func (sets topicSets) index(like policySet) int {
+	return slices.IndexFunc(sets, func(s policySet) bool { return s.Global == like.Global && s.Generation == like.Generation })
 }
 
-// with returns the history with a set merged in, and whether that changed any policy.
-func (h topicSets) with(s policySet) (merged topicSets, changed bool, overrides []override) {
-	i := h.index(s)
+// with returns the sets with s merged in, and whether that changed any policy.
+func (sets topicSets) with(s policySet) (merged topicSets, changed bool, overrides []override) {
+	i := sets.index(s)
 	if i < 0 {
-		return append(slices.Clip(h), s), true, nil
+		return append(slices.Clip(sets), s), true, nil
 	}
-	merged = slices.Clone(h)
-	merged[i], overrides = merge(h[i], s)
-	return merged, s.hasNewer(h[i]), overrides
+	merged = slices.Clone(sets)
+	merged[i], overrides = merge(sets[i], s)
+	return merged, s.hasNewer(sets[i]), overrides
 }
 
 // effective merges the local or the global sets that no delete has ended in this region.
-func (h topicSets) effective(global bool, generations policy.Generations) (all policySet) {
-	for _, s := range h {
+func (sets topicSets) effective(global bool, generations policy.Generations) (all policySet) {
+	for _, s := range sets {
 		if s.Global == global && !generations.IsDeleted(s.Generation) && !generations.IsAhead(s.Generation) {
 			all, _ = merge(all, s)
 		}
@@ -155,10 +151,10 @@ func (h topicSets) effective(global bool, generations policy.Generations) (all p
 // TopicPolicies is the policies that are set on a topic itself.
 type TopicPolicies struct{ Local, Global policy.Values }
 
-func (h topicSets) topicPolicies(generations policy.Generations) TopicPolicies {
-	local := h.effective(false, generations)
+func (sets topicSets) topicPolicies(generations policy.Generations) TopicPolicies {
+	local := sets.effective(false, generations)
 	hidden := slices.MaxFunc([]hlc.Stamp{local.Hides, generations.Cleared}, hlc.Stamp.Compare)
-	return TopicPolicies{Local: local.values(hlc.Stamp{}), Global: h.effective(true, generations).values(hidden)}
+	return TopicPolicies{Local: local.values(hlc.Stamp{}), Global: sets.effective(true, generations).values(hidden)}
 }
 
 // Scope returns the global policies, or the local ones.

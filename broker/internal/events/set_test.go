@@ -123,9 +123,9 @@ func TestGlobalPoliciesAgreeInAnyOrderOfArrival(t *testing.T) {
 }
 
 func TestOnlyAChangeMadeUnawareIsOverridden(t *testing.T) {
-	change := func(h topicSets, region string, millis int64, value int) policySet {
+	change := func(sets topicSets, region string, millis int64, value int) policySet {
 		r := writeRequest{Change: Change{Topic: orders, Global: true, Values: policy.Values{"x": json.RawMessage(strconv.Itoa(value))}}, Call: fmt.Sprint(region, millis)}
-		e, _ := eventFor(r, h, policy.Generations{}, hlc.Stamp{Millis: millis, Region: region})
+		e, _ := eventFor(r, sets, policy.Generations{}, hlc.Stamp{Millis: millis, Region: region})
 		return e.Change
 	}
 	first := change(nil, "a", 1, 10)

@@ -11,9 +11,9 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// A snapshot is the merged state, written to the log as notes, which no client is given. Its parts merge
-// just as events do, so a replay is only a matter of where to start. Those with global policies are
-// copied to the peers, and that is how a region that joins late learns what trimmed events had said.
+// A snapshot is the merged state, written to the log as control entries, which no client is given. Its parts merge just
+// as events do, so a replay is only a matter of where to start. Those with global policies are copied to the peers, and
+// that is how a region that joins late learns what trimmed events had said.
 const (
 	// A snapshot is due after so many changes, or as many as there are topics if that is more.
 	snapshotChanges = 256
@@ -77,37 +77,39 @@ func lastSnapshot(ctx context.Context, log *storage.Log) (snapshotEnd, error) {
 	return snapshotEnd{From: earliest}, nil
 }
 
-// snapshotIfDue is called with the turn, and the log read to j.next.
-func (j *PolicyLog) snapshotIfDue(ctx context.Context) error {
-	j.mu.Lock()
-	peers, topics := j.peers, len(j.topics)
-	j.mu.Unlock()
-	joined := j.anyGlobal && slices.ContainsFunc(peers, func(peer string) bool { return !slices.Contains(j.snapshotPeers, peer) })
-	stale := j.changesSinceSnapshot > 0 && time.Since(j.firstChangeAt) > snapshotAge
+// snapshotIfDue is called with logLock held, and the log read up to pl.next.
+func (pl *PolicyLog) snapshotIfDue(ctx context.Context) error {
+	pl.mu.Lock()
+	peers, topics := pl.peers, len(pl.topics)
+	pl.mu.Unlock()
+	joined := pl.anyGlobal && slices.ContainsFunc(peers, func(peer string) bool { return !slices.Contains(pl.snapshotPeers, peer) })
+	stale := pl.changesSinceSnapshot > 0 && time.Since(pl.firstChangeAt) > snapshotAge
 	// A snapshot would let a lost event be trimmed before it is back or given up.
-	if len(j.missing) > 0 || !joined && !stale && j.changesSinceSnapshot < max(snapshotChanges, topics) {
+	if len(pl.missing) > 0 || !joined && !stale && pl.changesSinceSnapshot < max(snapshotChanges, topics) {
 		return nil
 	}
 
-	global, local := j.liveSets()
-	end := snapshotEnd{From: j.next, Peers: peers}
+	global, local := pl.liveSets()
+	end := snapshotEnd{From: pl.next, Peers: peers}
 	entries := slices.Concat(snapshotEntries(global, false), snapshotEntries(local, true))
-	entries = append(entries, storage.Entry{Kind: storage.ControlEntry, Local: true, Data: snapshotFormat.Marshal(snapshotPart{End: &end})})
-	if err := j.append(ctx, entries...); err != nil {
+	entries = append(entries, storage.Entry{
+		Kind: storage.ControlEntry, Local: true, Data: snapshotFormat.Marshal(snapshotPart{End: &end}),
+	})
+	if err := pl.append(ctx, entries...); err != nil {
 		return err
 	}
-	j.log.Hold(end.From)
-	j.changesSinceSnapshot, j.snapshotPeers = 0, peers
+	pl.log.Hold(end.From)
+	pl.changesSinceSnapshot, pl.snapshotPeers = 0, peers
 	return nil
 }
 
 // liveSets returns the sets that can still matter.
-func (j *PolicyLog) liveSets() (global, local []policySet) {
-	j.mu.Lock()
-	topics := maps.Clone(j.topics)
-	j.mu.Unlock()
+func (pl *PolicyLog) liveSets() (global, local []policySet) {
+	pl.mu.Lock()
+	topics := maps.Clone(pl.topics)
+	pl.mu.Unlock()
 	for _, name := range slices.Sorted(maps.Keys(topics)) {
-		generations := j.catalog.Generations(j.topic(name))
+		generations := pl.catalog.Generations(pl.topic(name))
 		var own []policySet
 		for _, s := range topics[name].topicSets {
 			switch {
@@ -132,7 +134,10 @@ func snapshotEntries(sets []policySet, local bool) (entries []storage.Entry) {
 		for ; count < len(sets) && size < partBytes; count++ {
 			size += len(snapshotFormat.Marshal(sets[count]))
 		}
-		entries = append(entries, storage.Entry{Kind: storage.ControlEntry, Local: local, Data: snapshotFormat.Marshal(snapshotPart{Sets: sets[:count]})})
+		entries = append(entries, storage.Entry{
+			Kind: storage.ControlEntry, Local: local,
+			Data: snapshotFormat.Marshal(snapshotPart{Sets: sets[:count]}),
+		})
 		sets = sets[count:]
 	}
 	return entries
