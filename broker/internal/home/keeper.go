@@ -1,6 +1,10 @@
-// Package home runs the protocol of package lease on a broker. It feeds it the catalog, the links and
-// the clock, writes its decisions to the catalog, and holds the leases under which topics are served.
-// While no namespace has the policy autoFailover, it sends no heartbeat and polls nothing.
+// Package home runs the protocol of package lease on a broker.
+//
+// The [Keeper] feeds a lease.Machine the catalog, the messages of other brokers and the clock, and writes its decisions
+// to the catalog. It holds a [Lease] for each namespace that this broker may serve. A Lease that has ended never
+// resumes: the next one is a new value.
+//
+// While no namespace has the policy autoFailover, the Keeper sends no heartbeat and polls nothing.
 package home
 
 import (
@@ -72,7 +76,9 @@ func Start(o Options) *Keeper {
 		latest:  map[string]*Lease{}, changed: map[string]bool{},
 	}
 	k.stops = []func(){
-		o.Catalog.Watch(func() { wake(k.catalogChanged) }), o.Links.Handle(geo.LeaseService, k.accept), geo.HandleRPC(o.Links, policiesSubject, k.namespacesWithPolicy),
+		o.Catalog.Watch(func() { wake(k.catalogChanged) }),
+		o.Links.Handle(geo.LeaseService, k.accept),
+		geo.HandleRPC(o.Links, policiesSubject, k.namespacesWithPolicy),
 	}
 	k.tasks.Go(k.askForPolicies)
 	k.tasks.Go(k.run)
@@ -254,7 +260,9 @@ func (k *Keeper) view(ctx context.Context) (view *lease.View, err error) {
 	view = &lease.View{Terms: map[string]lease.Term{}, Regions: k.Catalog.Voters()}
 	for name, t := range k.Catalog.Terms() {
 		k.startup.expected.Delete(name.String())
-		view.Terms[name.String()] = lease.Term{Number: t.Number, Home: t.Home, Forced: t.Forced, Regions: t.Regions, After: t.After, Voters: t.Voters}
+		view.Terms[name.String()] = lease.Term{
+			Number: t.Number, Home: t.Home, Forced: t.Forced, Regions: t.Regions, After: t.After, Voters: t.Voters,
+		}
 	}
 	if len(view.Terms) > 0 {
 		// After the terms, so that a broker which is missing here has never read earlier ones.
@@ -271,7 +279,8 @@ func (k *Keeper) writeDecisions(ctx context.Context) {
 	for _, d := range decisions {
 		name, _ := names.ParseNamespace(d.Namespace) // it came from the catalog
 		changes = append(changes, policy.TermChange{
-			Namespace: name, Term: d.Term, TakeOver: d.Kind == lease.TakeOver, Confirm: d.Kind == lease.Confirm, Voters: d.Voters,
+			Namespace: name, Term: d.Term, TakeOver: d.Kind == lease.TakeOver, Confirm: d.Kind == lease.Confirm,
+			Voters: d.Voters,
 		})
 	}
 	if err := k.Catalog.ChangeTerms(ctx, changes); err != nil && ctx.Err() == nil {

@@ -12,8 +12,8 @@ var processStart = time.Now()
 // clock is monotonic, and goes on while the process is stopped.
 func clock() lease.Time { return time.Since(processStart) }
 
-// Lease is one unbroken spell in which this broker may serve a namespace. Once it has been
-// found to be over it stays so, and a client that was refused anything under it is refused all that follows.
+// Lease is one unbroken period in which this broker may serve a namespace. Once it has been found to be over it stays
+// so, and a client that was refused anything under it is refused all that follows.
 type Lease struct {
 	// id comes first, so that a comparison of two leases ends before it reads until.
 	id    uint64

@@ -64,8 +64,8 @@ func (k *Keeper) askForPolicies(ctx context.Context) {
 
 func (k *Keeper) askRegion(ctx context.Context, region string) {
 	for k.Links.Version(region) != version.V1 {
-		named, err := geo.Call[[]string](ctx, k.Links, geo.Address{Region: region}, policiesSubject, struct{}{})
-		for _, name := range named {
+		expected, err := geo.Call[[]string](ctx, k.Links, geo.Address{Region: region}, policiesSubject, struct{}{})
+		for _, name := range expected {
 			k.startup.expected.Store(name, true)
 		}
 		for name := range k.Catalog.Terms() {
@@ -90,7 +90,7 @@ func (k *Keeper) AwaitPolicy(ctx context.Context, name names.Namespace) {
 	case <-ctx.Done():
 	}
 	for {
-		if _, named := k.startup.expected.Load(name.String()); !named || !lacksPolicy() || !tasks.Sleep(ctx, pollPause) {
+		if _, expected := k.startup.expected.Load(name.String()); !expected || !lacksPolicy() || !tasks.Sleep(ctx, pollPause) {
 			return
 		}
 	}
