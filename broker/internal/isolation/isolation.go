@@ -1,4 +1,5 @@
-// Package isolation finds the namespaces that their policies leave without the nodes to serve them.
+// Package isolation finds the namespaces whose isolation, affinity or persistence policy leaves them without the nodes
+// to serve them. [Check] reports them for the status and as a metric, and enforces nothing.
 package isolation
 
 import (
