@@ -5,11 +5,11 @@ import (
 	"time"
 )
 
-// regionState is what this broker has heard of one. Its times are those of the requests, so a reply
-// that has waited in a queue, or for the end of a pause, is not taken for a sign of life.
+// regionState is what this broker has heard of a region. Its times are those at which the requests were sent, so a
+// reply that has waited in a queue, or for the end of a pause, is not taken for a sign of life.
 type regionState struct {
-	// answered is the last request that a broker with its metadata answered, and able the last
-	// for which that broker also reached a majority, and so could have served.
+	// answered is the last request that was answered by a broker with a fresh view of its metadata. hadQuorum is the
+	// last for which that broker also reached a majority, and so could have served.
 	answered, hadQuorum Time
 	contacts            []string
 }
@@ -50,7 +50,7 @@ func (m *Machine) reaches(now Time, name string) bool {
 	return r != nil && now-r.answered <= reachFor
 }
 
-// updateQuorumTimes notes since when the conditions that must last have held.
+// updateQuorumTimes updates reachSince and agreedSince.
 func (m *Machine) updateQuorumTimes(now Time) {
 	since := func(start *Time, holds bool) {
 		if !holds {
@@ -111,14 +111,15 @@ func (m *Machine) Decisions(now Time) (all []Decision) {
 			}
 			return answers[q]
 		}
-		return !slices.Contains(m.view.Regions, suspect) || m.majority(n.Term, findsSilent) || m.disabledRule == needMajorityToMove && findsSilent(m.self.Region)
+		return !slices.Contains(m.view.Regions, suspect) || m.majority(n.Term, findsSilent) ||
+			m.disabledRule == needMajorityToMove && findsSilent(m.self.Region)
 	}
 	for name, n := range m.namespaces {
 		d := Decision{Namespace: name, Term: n.Number}
 		switch home := n.Home == m.self.Region; {
 		case !home && m.isSuccessor(now, n, lost):
 			d.Kind = TakeOver
-		// Votes from before the operator's word may be those of the majority that has just been lost.
+		// Votes from before the move was forced may be those of the majority that has just been lost.
 		case home && n.Forced && m.votedUntil(n) > max(now, n.termSince+n.lease()):
 			d.Kind = Confirm
 		case home && m.mayChangeVoters(now, n):
@@ -131,10 +132,11 @@ func (m *Machine) Decisions(now Time) (all []Decision) {
 	return all
 }
 
-// isSuccessor reports whether the home is lost, and so is each region between it and this one on the list.
-// A home that serves on an operator's word would not stop, so only an operator replaces it.
+// isSuccessor reports whether the home is lost, and so is each region between it and this one on the list. A home that
+// serves after a forced move would not stop, so only an operator replaces it.
 func (m *Machine) isSuccessor(now Time, n *namespaceState, lost func(*namespaceState, string) bool) bool {
-	if n.Forced || m.reachSince == never || now-n.termSince < n.After || !slices.Contains(m.view.Regions, m.self.Region) || !lost(n, n.Home) {
+	if n.Forced || m.reachSince == never || now-n.termSince < n.After ||
+		!slices.Contains(m.view.Regions, m.self.Region) || !lost(n, n.Home) {
 		return false
 	}
 	place := slices.Index(n.Regions, n.Home)

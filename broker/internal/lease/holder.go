@@ -101,7 +101,8 @@ func (m *Machine) votedUntil(n *namespaceState) Time {
 	return best
 }
 
-// servesByForce gives a majority that is within reach the time to vote, in which the former home's lease ends.
+// servesByForce reports whether a forced home may serve without votes. If a majority is within reach, it first waits
+// long enough for the former home's lease to end.
 func (m *Machine) servesByForce(now Time, n *namespaceState) bool {
 	return n.Forced && !m.starting(now) && (m.reachSince == never || now >= n.termSince+voteExpiryWait)
 }

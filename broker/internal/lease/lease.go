@@ -90,13 +90,13 @@ type DecisionKind int
 const (
 	// TakeOver starts the next term, with this region as the home.
 	TakeOver DecisionKind = iota
-	// Confirm ends the need for the operator's word, since a majority has voted for the forced term.
+	// Confirm makes a forced term an ordinary one, since a majority has voted for it.
 	Confirm
 	// ChangeVoters ends the time in which a majority is one of two lists.
 	ChangeVoters
 )
 
-// rule is one that the simulation takes out, to show that it is needed.
+// rule is a safety rule of the protocol. The simulation disables each in turn, to show that it is needed.
 type rule int
 
 const (

@@ -50,8 +50,9 @@ type namespaceState struct {
 func New(self Address, boot uint64, now Time) *Machine {
 	return &Machine{
 		self: self, boot: boot, started: now, viewAt: never, reachSince: never, agreedSince: never,
-		namespaces: map[string]*namespaceState{}, candidates: map[candidateID]*candidate{}, changingHome: map[string]*namespaceState{},
-		claims: newClaims(nil), rounds: map[Time]*claims{}, replies: map[Address]*Reply{}, regions: map[string]*regionState{},
+		namespaces: map[string]*namespaceState{}, candidates: map[candidateID]*candidate{},
+		changingHome: map[string]*namespaceState{},
+		claims:       newClaims(nil), rounds: map[Time]*claims{}, replies: map[Address]*Reply{}, regions: map[string]*regionState{},
 	}
 }
 
@@ -175,7 +176,7 @@ func (m *Machine) Status(now Time, name string) (Status, bool) {
 	return s, true
 }
 
-// lessDrift is a span on another node's clock that has certainly not passed there.
+// lessDrift shortens a span by the drift margin, so that it ends on this node's clock before it does on the voter's.
 func (m *Machine) lessDrift(span time.Duration) time.Duration {
 	if m.disabledRule == allowForDrift {
 		return span

@@ -209,12 +209,12 @@ func (w *world) setRate(b *broker, rate float64) {
 	b.offset, b.rate = w.clock(b)-Time(float64(w.now)*rate), rate
 }
 
-// on runs something in a broker's present life, once it is not paused.
+// on runs something in a broker's current incarnation, once it is not paused.
 func (w *world) on(b *broker, delay time.Duration, run func()) {
-	life := b.machine
+	machine := b.machine
 	w.later(delay, func() {
 		switch {
-		case life == nil || b.machine != life:
+		case machine == nil || b.machine != machine:
 		case b.pausedUntil > w.now:
 			w.on(b, b.pausedUntil-w.now+w.upTo(time.Millisecond), run)
 		default:
