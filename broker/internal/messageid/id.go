@@ -34,8 +34,8 @@ const (
 	epochSpan  = 1 << epochShift
 )
 
-// adjustment is what becomes of an id when a client adds one to its entry id or takes one off: Java's readers and
-// cumulative acks name the entry before a message so, and Flink the one after.
+// adjustment says whether a client has added one to an entry id or taken one off. Java's readers and cumulative acks
+// name the entry before a message that way, and Flink the one after.
 type adjustment int64
 
 const (
@@ -94,7 +94,8 @@ func orderOf(epoch, index int64) int64 { return epoch<<epochShift + index }
 // epochAbove returns the lowest epoch that puts the entries from an index on above an order.
 func epochAbove(order, index int64) int64 { return max((order-index)>>epochShift+1, 0) }
 
-// baseOf spreads lives over the names.
+// baseOf hashes an incarnation to the start of its range of names, so that the ranges of different origins lie far
+// apart.
 func baseOf(incarnation uint64) uint64 { return incarnation * 0x9e3779b97f4a7c15 >> (64 - nameBits) }
 
 func numberedName(origin storage.Origin, number uint64) name {

@@ -23,7 +23,7 @@ const (
 	keyPrefix = "message-ids/"
 
 	exchangeInterval = time.Second
-	// askTimeout is how long a consumer waits for a peer, before the clock is gone by.
+	// askTimeout is how long a consumer waits for a peer's answer, before its epoch is taken from the clock instead.
 	askTimeout  = time.Second
 	saveTimeout = 5 * time.Second
 	// leadPrecision keeps drift from causing writes.
@@ -230,7 +230,9 @@ func (r *Regions) exchange(ctx context.Context) {
 	}
 	saving, cancel := context.WithTimeout(ctx, saveTimeout)
 	defer cancel()
-	_, err := r.node.Store().Commit(saving, cluster.Change{Puts: []cluster.Record{{Key: r.key(), Value: regionsRecordFormat.Marshal(known)}}})
+	_, err := r.node.Store().Commit(saving, cluster.Change{
+		Puts: []cluster.Record{{Key: r.key(), Value: regionsRecordFormat.Marshal(known)}},
+	})
 	if err == nil {
 		r.saved = known
 	} else if ctx.Err() == nil {

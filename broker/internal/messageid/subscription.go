@@ -44,7 +44,8 @@ func (s *Subscription) save(ctx context.Context) error {
 	return s.topic.Save(ctx)
 }
 
-// OnCursorMoved follows the cursor's being put at a start.
+// OnCursorMoved is called after the cursor has been put at a start. It acks what the start's id shows to have been
+// consumed in another region.
 func (s *Subscription) OnCursorMoved(to Start) {
 	if len(to.seen) > 0 {
 		s.cursor.ApplyRemoteAcks(storage.SequencesThrough(to.seen))
@@ -52,7 +53,8 @@ func (s *Subscription) OnCursorMoved(to Start) {
 	s.start, s.seeker = nil, ""
 }
 
-// OnStarted follows Moved if the start is a reader's, or one that the consumer of that key has sought.
+// OnStarted is called after OnCursorMoved for a reader's start or a seek. seeker is the Key of the consumer that has
+// sought.
 func (s *Subscription) OnStarted(ctx context.Context, at Start, seeker string) error {
 	if at.named == (storage.Position{}) {
 		return nil
@@ -67,7 +69,7 @@ func (s *Subscription) OnStarted(ctx context.Context, at Start, seeker string) e
 type Consumer struct {
 	// Key tells it from the others, and stays the same when it subscribes again on one connection.
 	Key string
-	// FailoverEpoch is the count of failovers for ids that are not portable.
+	// FailoverEpoch is encoded in the ids that are not portable.
 	FailoverEpoch int
 	// Epoch is what EpochNeeded returned, if the consumer may have come from another region.
 	Epoch     int64

@@ -204,7 +204,8 @@ func (t *Topic) EpochNeeded(ctx context.Context, subscription string, durable bo
 	return max(epoch, t.regions.rebuiltSince(t.log.Created()))
 }
 
-// Of returns the id that a receipt gives for an entry that the log holds. One that is not portable has no count of failovers yet.
+// Of returns the id that a receipt gives for an entry that the log holds. One that is not portable has no failover
+// epoch yet.
 func (t *Topic) Of(p storage.Position) storage.Position {
 	if !t.Portable() || p.Entry < 0 {
 		return p

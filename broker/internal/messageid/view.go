@@ -19,8 +19,8 @@ type View struct {
 	highest   *atomic.Int64
 	compacted bool
 
-	// The entries below an index are shown by their positions, with a count of failovers. If the
-	// view waits for the topic to have portable ids, that index is the topic's, and else positionsBelow.
+	// The entries below an index get their positions as ids, with the failover epoch. If awaitsPortable, that index is
+	// Topic.portableFrom, and otherwise positionsBelow.
 	awaitsPortable bool
 	positionsBelow int64
 	failoverEpoch  int
