@@ -46,7 +46,7 @@ func requirementOf(s policy.SchemaStrategy) requirement {
 	}
 }
 
-// forConsumers returns the demand on a schema that only reads.
+// forConsumers returns the requirement for a schema that only reads.
 func (d requirement) forConsumers() requirement {
 	d.transitive = d.transitive && d.backward
 	d.backward, d.forward = d.backward || d.forward, false

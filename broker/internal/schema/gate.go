@@ -71,12 +71,12 @@ func (g Gate) Incoming(from geo.Address, needs []byte) error {
 	current := g.registry.viewOf(rec).current
 	for len(needs) > 0 {
 		fields := stored.Read(needs)
-		id, turns := int64(fields.Uint()), fields.Uint()
+		id, revision := int64(fields.Uint()), fields.Uint()
 		needs = fields.Rest()
 		if fields.Err() != nil {
 			return fmt.Errorf("the list of their schemas is damaged: %w", fields.Err())
 		}
-		if !slices.ContainsFunc(current, func(v version) bool { return v.id() == id && v.Revision >= turns }) {
+		if !slices.ContainsFunc(current, func(v version) bool { return v.id() == id && v.Revision >= revision }) {
 			g.registry.links.Send(from, syncRequestService, []byte(g.subject.String()))
 			return fmt.Errorf("it is waiting for schema version %d", id)
 		}

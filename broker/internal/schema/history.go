@@ -41,7 +41,7 @@ func (m versionState) live() bool { return m.Revision%2 == 1 }
 
 func (m versionState) id() int64 { return firstID | int64(binary.BigEndian.Uint64(m.Digest)%firstID) }
 
-// supersedes orders two mentions of one schema. If two regions added it at once, the earlier counts.
+// supersedes orders two states of one schema. If two regions added it at once, the earlier counts.
 func (m versionState) supersedes(other versionState) bool {
 	return cmp.Or(cmp.Compare(m.Revision, other.Revision), cmp.Compare(other.Time, m.Time), cmp.Compare(other.Region, m.Region)) > 0
 }
@@ -128,9 +128,9 @@ func (h history) deleted() history {
 	return h
 }
 
-// mergeRemote returns what a version becomes through another region's mention, and whether that is news.
-// If it is live and has no ledger, the schema itself is needed.
-func (h history) mergeRemote(m versionState) (v version, news bool) {
+// mergeRemote merges another region's state of a version, and reports whether that changed it. If the result is live
+// and has no ledger, the schema itself is still needed.
+func (h history) mergeRemote(m versionState) (v version, changed bool) {
 	v, known := h.find(m.Digest)
 	if known && !m.supersedes(v.versionState) {
 		return v, false

@@ -11,7 +11,7 @@ import (
 
 func (h history) merged(other history) history {
 	for _, theirs := range other {
-		if v, news := h.mergeRemote(theirs.versionState); news {
+		if v, changed := h.mergeRemote(theirs.versionState); changed {
 			h = h.with(v)
 		}
 	}

@@ -68,8 +68,10 @@ type Registry struct {
 // Open reads the indexes of the region's schemas, and follows them.
 func Open(ctx context.Context, o Options) (*Registry, error) {
 	r := &Registry{
-		node: o.Node, storage: o.Storage, catalog: o.Catalog, links: o.Links, memory: o.Memory, rulesOf: o.Rules, logger: o.Logger,
-		seed: maphash.MakeSeed(), parseSlots: make(chan struct{}, max(runtime.GOMAXPROCS(0)/2, 1)), cache: map[names.Topic]record{},
+		node: o.Node, storage: o.Storage, catalog: o.Catalog, links: o.Links, memory: o.Memory, rulesOf: o.Rules,
+		logger: o.Logger,
+		seed:   maphash.MakeSeed(), parseSlots: make(chan struct{}, max(runtime.GOMAXPROCS(0)/2, 1)),
+		cache: map[names.Topic]record{},
 	}
 	for i := range r.updateLocks {
 		r.updateLocks[i] = make(chan struct{}, 1)

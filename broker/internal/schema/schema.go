@@ -1,8 +1,3 @@
-// Package schema keeps the schemas of a region's topics, and says which may follow which.
-//
-// A topic's versions are the documents of a shelf, so any node serves them and all partitions share them.
-// A version has an id that is derived from its content, and so means the same in every region. One that is
-// added while the topic is not replicated has a number too, counted from 0, which never leaves the region.
 package schema
 
 import (

@@ -36,15 +36,15 @@ func readIndex(data []byte) (history, error) {
 	return i.Versions, nil
 }
 
-// subjectOf returns the name under which a topic's schemas are kept. As in Pulsar, its partitions share
-// them, and so does a non-persistent namesake.
+// subjectOf returns the name under which a topic's schemas are kept. As in Pulsar, its partitions share them, and so
+// does a non-persistent topic of the same name.
 func subjectOf(topic names.Topic) names.Topic {
 	topic, _ = topic.Partition()
 	topic.Persistent = true
 	return topic
 }
 
-// record is a topic's shelf, read.
+// record is a topic's blob set, with its index decoded.
 type record struct {
 	topic   names.Topic
 	blobSet storage.BlobSet
@@ -57,11 +57,12 @@ func (rec record) footprint() int64 {
 	return int64(len(rec.all) * (versionCost + len(rec.topic.Local)))
 }
 
-// view is a record in the light of the catalog.
+// view is a record whose versions are split by the topic's generation in the catalog.
 type view struct {
 	record
 	generation policy.Generation
-	// deletedTopic holds the versions of a topic that has been deleted. They go once no log of it is kept.
+	// deletedTopic has the versions of an earlier, deleted topic of this name. They are removed once no log of it is
+	// left.
 	current, deletedTopic history
 }
 
@@ -74,7 +75,7 @@ func (r *Registry) viewOf(rec record) view {
 	return v
 }
 
-// updateCache reads a shelf, and notes it for those who cannot wait for the metadata.
+// updateCache decodes a blob set and caches it, for callers that cannot wait for the metadata store.
 func (r *Registry) updateCache(blobSet storage.BlobSet) (rec record, err error) {
 	rec.blobSet = blobSet
 	rec.topic, err = names.TopicOfLog(blobSet.Name[len(blobSetPrefix):])
@@ -101,7 +102,7 @@ func (r *Registry) updateCache(blobSet storage.BlobSet) (rec record, err error) 
 	return rec, nil
 }
 
-// cached returns what this node last learnt of a subject.
+// cached returns the cached record of a subject.
 func (r *Registry) cached(subject names.Topic) (record, bool) {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
@@ -109,8 +110,8 @@ func (r *Registry) cached(subject names.Topic) (record, bool) {
 	return rec, ok
 }
 
-// CatchUp learns a namespace's schemas. Whoever takes over topics calls it, since their last owner may have
-// stored messages under a version that this node has yet to hear of.
+// CatchUp caches a namespace's schemas. Whoever takes over topics calls it, since their last owner may have stored
+// messages under a version that this node has yet to hear of.
 func (r *Registry) CatchUp(ctx context.Context, namespace names.Namespace) error {
 	blobSets, err := r.storage.BlobSets(ctx, blobSetPrefix+namespace.String()+"/")
 	for i := 0; i < len(blobSets) && err == nil; i++ {
@@ -128,7 +129,7 @@ func (r *Registry) read(ctx context.Context, topic names.Topic) (view, error) {
 		return view{}, fmt.Errorf("reading the schemas of %s: %w", subject, err)
 	}
 	if blobSet.Revision == 0 {
-		// A slow read may have been learnt after the shelf's removal.
+		// A slow read may have cached the blob set again after its removal.
 		_, err = r.updateCache(storage.BlobSet{Name: blobSet.Name, Revision: before.blobSet.Revision})
 		return r.viewOf(record{topic: subject, blobSet: blobSet}), err
 	}
@@ -144,17 +145,17 @@ func (r *Registry) read(ctx context.Context, topic names.Topic) (view, error) {
 type edit struct {
 	view
 	pendingBlobs []storage.PendingBlob
-	// changed says that current and former are to be saved.
+	// changed says that current and deletedTopic are to be saved.
 	changed bool
 }
 
 // update has change edit the topic's versions, again if another node changes them first.
 func (r *Registry) update(ctx context.Context, topic names.Topic, change func(*edit) error) error {
 	// A client declares its schema to all partitions at once, and only one of them need write it.
-	turn := r.updateLocks[maphash.Comparable(r.seed, subjectOf(topic))%uint64(len(r.updateLocks))]
+	lock := r.updateLocks[maphash.Comparable(r.seed, subjectOf(topic))%uint64(len(r.updateLocks))]
 	select {
-	case turn <- struct{}{}:
-		defer func() { <-turn }()
+	case lock <- struct{}{}:
+		defer func() { <-lock }()
 	case <-ctx.Done():
 		return fmt.Errorf("waiting to change the schemas of %s: %w", topic, ctx.Err())
 	}
@@ -240,7 +241,7 @@ func (r *Registry) hasRetainedLog(ctx context.Context, subject names.Topic) (boo
 	return false, err
 }
 
-// Sweep removes the schemas of a topic's former lives, unless a log of one is kept.
+// Sweep removes the schemas of deleted topics of this name, unless a log of one is left.
 func (r *Registry) Sweep(ctx context.Context, topic names.Topic) error {
 	return r.update(ctx, topic, func(e *edit) error {
 		if len(e.deletedTopic) == 0 {

@@ -15,9 +15,9 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// A region offers a peer all that it knows of a topic's versions, whichever region added them. The peer
-// merges what it can, and names the schemas that it lacks for the rest. Those come with the next offer.
-// Offers may be lost, repeated and crossed, since the merge does not depend on their order.
+// A region sends a peer the state of all of a topic's versions, whichever region added them. The peer merges what it
+// can, and answers with the digests of the schemas that it lacks. Those come with the next request. Requests may be
+// lost, repeated and crossed, since the merge does not depend on their order.
 const (
 	syncSubject = "schemas"
 	syncTimeout = 15 * time.Second
@@ -90,10 +90,10 @@ func (r *Registry) receive(ctx context.Context, o syncRequest) (lacking syncResp
 		}
 		lacking = syncResponse{}
 		for _, item := range o.Versions {
-			v, news := e.current.mergeRemote(item.versionState)
+			v, changed := e.current.mergeRemote(item.versionState)
 			needed := v.live() && v.Ledger == 0
 			switch {
-			case !news:
+			case !changed:
 			case needed && (item.Schema == nil || len(e.pendingBlobs) == maxSyncSchemas):
 				lacking.Digests = append(lacking.Digests, v.Digest)
 			case needed:

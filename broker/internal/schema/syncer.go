@@ -29,14 +29,14 @@ type syncTask struct {
 	peer  string
 }
 
-// syncer decides when schemas are offered. A node offers what it changes, and what a peer asks for. The
-// region's first broker makes rounds as well, for what a crash, a cut or a new peer has left undone.
+// syncer decides when schemas are sent to peers. A node sends what it changes, and what a peer asks for. The region's
+// first broker also goes through all topics periodically, for what a crash, an outage or a new peer has left undone.
 type syncer struct {
 	registry *Registry
 	tasks    *tasks.Group
 
 	mu sync.Mutex
-	// Each of these holds an errand at most once.
+	// Each of these holds a task at most once.
 	due, running, failed map[syncTask]bool
 	workers              int
 	// confirmed holds the revision that each peer has confirmed.
@@ -51,22 +51,22 @@ func newSyncer(r *Registry) *syncer {
 	}
 }
 
-func (c *syncer) start() (stop func()) {
-	r := c.registry
+func (s *syncer) start() (stop func()) {
+	r := s.registry
 	stops := []func(){
-		r.links.Handle(syncRequestService, c.handleSyncRequest),
+		r.links.Handle(syncRequestService, s.handleSyncRequest),
 		// The region may have been rebuilt while it was out of sight.
-		r.links.OnUp(func(region string) { c.forget(func(e syncTask) bool { return e.peer == region }) }),
-		r.catalog.Watch(c.wantRound),
-		c.tasks.Stop,
+		r.links.OnUp(func(region string) { s.forget(func(e syncTask) bool { return e.peer == region }) }),
+		r.catalog.Watch(s.wantRound),
+		s.tasks.Stop,
 	}
 	ticks := 0
-	c.tasks.Every(tick, func(ctx context.Context) {
+	s.tasks.Every(tick, func(ctx context.Context) {
 		ticks++
 		if ticks%forgetEvery == 0 {
-			c.forget(func(syncTask) bool { return true })
+			s.forget(func(syncTask) bool { return true })
 		}
-		c.onTick(ctx, ticks%roundEvery == 0)
+		s.onTick(ctx, ticks%roundEvery == 0)
 	})
 	return func() {
 		for _, stop := range stops {
@@ -75,29 +75,29 @@ func (c *syncer) start() (stop func()) {
 	}
 }
 
-func (c *syncer) wantRound() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.roundDue = true
+func (s *syncer) wantRound() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.roundDue = true
 }
 
-func (c *syncer) forget(which func(syncTask) bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	maps.DeleteFunc(c.confirmed, func(e syncTask, _ int64) bool { return which(e) })
-	c.roundDue = true
+func (s *syncer) forget(which func(syncTask) bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	maps.DeleteFunc(s.confirmed, func(e syncTask, _ int64) bool { return which(e) })
+	s.roundDue = true
 }
 
-func (c *syncer) onTick(ctx context.Context, regular bool) {
-	r := c.registry
-	c.mu.Lock()
-	for e := range c.failed {
-		c.add(e)
+func (s *syncer) onTick(ctx context.Context, regular bool) {
+	r := s.registry
+	s.mu.Lock()
+	for e := range s.failed {
+		s.add(e)
 	}
-	clear(c.failed)
-	round := regular || c.roundDue
-	c.roundDue = false
-	c.mu.Unlock()
+	clear(s.failed)
+	round := regular || s.roundDue
+	s.roundDue = false
+	s.mu.Unlock()
 	if !round || !r.isFirstBroker() {
 		return
 	}
@@ -105,7 +105,7 @@ func (c *syncer) onTick(ctx context.Context, regular bool) {
 	records := slices.Collect(maps.Values(r.cache))
 	r.mu.RUnlock()
 	for _, rec := range records {
-		c.schedule(rec)
+		s.schedule(rec)
 	}
 	if regular {
 		if err := r.storage.SweepBlobSets(ctx, time.Now()); err != nil && ctx.Err() == nil {
@@ -121,71 +121,71 @@ func (r *Registry) isFirstBroker() bool {
 }
 
 // schedule starts whatever a topic's record calls for.
-func (c *syncer) schedule(rec record) {
-	v, regions := c.registry.viewOf(rec), c.registry.catalog.OtherServingRegions(rec.topic.Namespace)
-	c.mu.Lock()
-	defer c.mu.Unlock()
+func (s *syncer) schedule(rec record) {
+	v, regions := s.registry.viewOf(rec), s.registry.catalog.OtherServingRegions(rec.topic.Namespace)
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	if len(v.deletedTopic) > 0 {
-		c.add(syncTask{topic: rec.topic})
+		s.add(syncTask{topic: rec.topic})
 	}
 	for _, region := range regions {
-		if e := (syncTask{rec.topic, region}); len(v.current) > 0 && c.confirmed[e] < rec.blobSet.Revision {
-			c.add(e)
+		if e := (syncTask{rec.topic, region}); len(v.current) > 0 && s.confirmed[e] < rec.blobSet.Revision {
+			s.add(e)
 		}
 	}
 }
 
-func (c *syncer) handleSyncRequest(from geo.Address, payload []byte) {
+func (s *syncer) handleSyncRequest(from geo.Address, payload []byte) {
 	topic, err := names.ParseTopic(string(payload))
-	if _, known := c.registry.cached(topic); err == nil && known {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.add(syncTask{topic, from.Region})
+	if _, known := s.registry.cached(topic); err == nil && known {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.add(syncTask{topic, from.Region})
 	}
 }
 
-// add queues an errand. c.mu is held.
-func (c *syncer) add(e syncTask) {
-	c.due[e] = true
-	if c.workers < maxSyncWorkers && !c.running[e] && c.tasks.Go(c.work) {
-		c.workers++
+// add queues a task. s.mu is held.
+func (s *syncer) add(e syncTask) {
+	s.due[e] = true
+	if s.workers < maxSyncWorkers && !s.running[e] && s.tasks.Go(s.work) {
+		s.workers++
 	}
 }
 
-func (c *syncer) work(ctx context.Context) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for e, ok := c.take(); ok && ctx.Err() == nil; e, ok = c.take() {
-		c.mu.Unlock()
-		revision, err := c.run(ctx, e)
+func (s *syncer) work(ctx context.Context) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for e, ok := s.take(); ok && ctx.Err() == nil; e, ok = s.take() {
+		s.mu.Unlock()
+		revision, err := s.run(ctx, e)
 		if err != nil {
-			c.registry.logger.Debug("a topic's schemas have yet to be sent or swept", "topic", e.topic.String(), "peer", e.peer, "error", err)
+			s.registry.logger.Debug("a topic's schemas have yet to be sent or swept", "topic", e.topic.String(), "peer", e.peer, "error", err)
 		}
-		c.mu.Lock()
-		delete(c.running, e)
+		s.mu.Lock()
+		delete(s.running, e)
 		if err != nil {
-			c.failed[e] = true
+			s.failed[e] = true
 		} else if revision > 0 {
-			c.confirmed[e] = revision
+			s.confirmed[e] = revision
 		}
 	}
-	c.workers--
+	s.workers--
 }
 
-func (c *syncer) take() (syncTask, bool) {
-	for e := range c.due {
-		if !c.running[e] {
-			delete(c.due, e)
-			c.running[e] = true
+func (s *syncer) take() (syncTask, bool) {
+	for e := range s.due {
+		if !s.running[e] {
+			delete(s.due, e)
+			s.running[e] = true
 			return e, true
 		}
 	}
 	return syncTask{}, false
 }
 
-// run returns the revision that the peer has confirmed, if it was offered one.
-func (c *syncer) run(ctx context.Context, e syncTask) (revision int64, err error) {
-	r := c.registry
+// run returns the revision that the peer has confirmed, if it was sent one.
+func (s *syncer) run(ctx context.Context, e syncTask) (revision int64, err error) {
+	r := s.registry
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
 	if e.peer == "" {
