@@ -1,4 +1,8 @@
-// Package tombstones ends the records that deletes leave in the metadata, once every region has acted on them.
+// Package tombstones removes the records that deletes leave in the metadata, once every region has acted on them.
+//
+// The [Collector] of each region's first broker asks the other regions which tombstones they still need, and archives
+// the rest. A tombstone is needed while any region has not heard of its delete, or still has a log that the delete has
+// ended.
 package tombstones
 
 import (
@@ -21,7 +25,7 @@ import (
 const (
 	subject = "tombstones"
 
-	// interval is the pause between rounds. While some region still needs a tombstone, it doubles up to longestPause.
+	// interval is the pause between rounds. While some region still needs a tombstone, it doubles up to maxInterval.
 	interval, maxInterval = 3 * time.Second, 5 * time.Minute
 	roundTimeout          = time.Minute
 	maxPerRequest         = 2000
@@ -135,8 +139,8 @@ func (c *Collector) collect(ctx context.Context) (left bool, err error) {
 	return left, nil
 }
 
-// needed returns the places of the tombstones that this region has not heard of, or has a log for that the delete
-// has ended. Such a log is yet to be judged by what the deleting region had seen, or is kept.
+// needed returns the indexes of the tombstones that this region has not heard of, or for which it still has a deleted
+// topic's log. Such a log has yet to be compared with what the deleting region had seen, or is kept as a conflict.
 func (c *Collector) needed(ctx context.Context, tombstones []policy.Tombstone) (places []int, err error) {
 	if err := c.Catalog.Refresh(ctx); err != nil {
 		return nil, err

@@ -50,7 +50,8 @@ func (l *leftoverCleaner) remove(ctx context.Context) (left bool, err error) {
 	return false, nil
 }
 
-// forgetBundles spares a namespace that still has logs, since only their owner judges or serves them.
+// forgetBundles deletes the bundles of deleted namespaces. It spares one that still has logs, since only a bundle's
+// owner can delete or serve those.
 func (l *leftoverCleaner) forgetBundles(ctx context.Context) (left bool, err error) {
 	namespaces, err := l.Ownership.Namespaces(ctx)
 	if err == nil {
