@@ -16,12 +16,12 @@ const partitionsProperty = "partitions"
 // inheritSubscriptions gives a partition that was added to its topic the first one's subscriptions, before
 // it takes any message. They would otherwise miss what arrives before their consumers notice it. The
 // property is set last, so a load that stops half way is finished by the next.
-func (r *Registry) inheritSubscriptions(ctx context.Context, s *topicHandle, log *storage.Log) error {
-	parent, index := s.name.Partition()
-	if index < 0 || !s.name.Persistent || s.deleteConflict != nil || log.Property(partitionsProperty) != "" {
+func (r *Registry) inheritSubscriptions(ctx context.Context, handle *topicHandle, log *storage.Log) error {
+	parent, index := handle.name.Partition()
+	if index < 0 || !handle.name.Persistent || handle.deleteConflict != nil || log.Property(partitionsProperty) != "" {
 		return nil
 	}
-	inherited, err := r.inheritedBy(ctx, s.name)
+	inherited, err := r.inheritedBy(ctx, handle.name)
 	if err != nil {
 		return err
 	}
@@ -44,7 +44,8 @@ func (r *Registry) inheritedBy(ctx context.Context, name names.Topic) ([]string,
 		return nil, err
 	}
 	// A subscription that is missing from a partition as old as the first was not meant for it.
-	if had, _ := strconv.Atoi(first.Properties[partitionsProperty]); index < had || isDeletedLog(r.catalog.Generations(parent.WithPartition(0)), first) {
+	had, _ := strconv.Atoi(first.Properties[partitionsProperty])
+	if index < had || isDeletedLog(r.catalog.Generations(parent.WithPartition(0)), first) {
 		return nil, nil
 	}
 	return first.Cursors, nil
@@ -57,7 +58,7 @@ func (r *Registry) FirstAddedPartition(ctx context.Context, name names.Topic) (i
 	return max(had, 1), err
 }
 
-// isDeletedLog reports whether a log belongs to a life of its topic that a delete has ended.
+// isDeletedLog reports whether a log belongs to a generation of its topic that has been deleted.
 func isDeletedLog(generations policy.Generations, log storage.LogMetadata) bool {
 	generation, err := policy.ParseGeneration(log.Generation)
 	return err == nil && generations.IsDeleted(generation)

@@ -50,8 +50,8 @@ func (r *Registry) inherit(ctx context.Context, q inheritRequest) (struct{}, err
 }
 
 // partitionsFrom returns how many partitions there are, if a topic is the first of them, or else zero.
-func (r *Registry) partitionsFrom(s *topicHandle) int {
-	if parent, index := s.name.Partition(); index == 0 && s.deleteConflict == nil {
+func (r *Registry) partitionsFrom(handle *topicHandle) int {
+	if parent, index := handle.name.Partition(); index == 0 && handle.deleteConflict == nil {
 		return r.catalog.Partitions(parent)
 	}
 	return 0

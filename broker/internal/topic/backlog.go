@@ -85,18 +85,18 @@ func (t *Topic) checkBacklog(ctx context.Context, r *rules, now time.Time) error
 			return err
 		}
 	}
-	life, cause := r.ttl, dispatch.Expired
-	if life > 0 && r.ttlFromDue {
+	maxAge, cause := r.ttl, dispatch.Expired
+	if maxAge > 0 && r.ttlFromDue {
 		if err := t.expireFromDue(ctx, r, now); err != nil {
 			return err
 		}
-		life = 0
+		maxAge = 0
 	}
-	if r.ageQuota.evicts() && (life == 0 || r.ageQuota.limit < life) {
-		life, cause = r.ageQuota.limit, dispatch.Evicted
+	if r.ageQuota.evicts() && (maxAge == 0 || r.ageQuota.limit < maxAge) {
+		maxAge, cause = r.ageQuota.limit, dispatch.Evicted
 	}
-	if life > 0 {
-		if err := t.dropOlder(ctx, r, now.Add(-life).UnixMilli(), cause); err != nil {
+	if maxAge > 0 {
+		if err := t.dropOlder(ctx, r, now.Add(-maxAge).UnixMilli(), cause); err != nil {
 			return err
 		}
 	}
@@ -199,7 +199,7 @@ func (t *Topic) olderThan(ctx context.Context, last *timedIndex, index, cutoff i
 // drop takes the entries below an index off the backlog. Subscriptions count
 // those that they had not acked, and peers those that they had not got.
 func (t *Topic) drop(ctx context.Context, below int64, cause dispatch.Cause) error {
-	// With the turn, no seek is moving a cursor meanwhile.
+	// The lock keeps a seek from moving a cursor meanwhile.
 	if err := t.lockSubscriptions(ctx); err != nil {
 		return err
 	}

@@ -62,12 +62,12 @@ func (h bundleHost) Activity() map[*cluster.BundleLease]cluster.Activity {
 // countActivity goes through every topic. h.mu is held.
 func (h bundleHost) countActivity(now time.Time) map[*cluster.BundleLease]cluster.Activity {
 	activity := map[*cluster.BundleLease]cluster.Activity{}
-	for _, s := range h.handles {
-		if t := s.topic.Load(); t != nil {
-			a := activity[s.lease]
+	for _, handle := range h.handles {
+		if t := handle.topic.Load(); t != nil {
+			a := activity[handle.lease]
 			a.Topics++
 			a.Rate += t.in.Read(now).MessageRate + t.out.Read(now).MessageRate
-			activity[s.lease] = a
+			activity[handle.lease] = a
 		}
 	}
 	return activity
@@ -109,19 +109,19 @@ func (h bundleHost) Release(ctx context.Context, lease *cluster.BundleLease) {
 	if namespace, err := names.ParseNamespace(lease.Bundle.Namespace); err == nil {
 		defer h.events.Unfollow(namespace)
 	}
-	var slots []*topicHandle
+	var handles []*topicHandle
 	h.mu.Lock()
 	delete(h.policySyncs, lease)
-	for _, s := range h.handles {
-		if s.lease == lease {
-			slots = append(slots, s)
+	for _, handle := range h.handles {
+		if handle.lease == lease {
+			handles = append(handles, handle)
 		}
 	}
 	h.mu.Unlock()
-	tasks.Each(slots, maxConcurrentLoads, func(s *topicHandle) {
-		h.startClose(s, false)
+	tasks.Each(handles, maxConcurrentLoads, func(handle *topicHandle) {
+		h.startClose(handle, false)
 		select {
-		case <-s.released:
+		case <-handle.released:
 		case <-ctx.Done():
 		}
 	})

@@ -18,7 +18,7 @@ type family[T any] struct {
 	descs   []*description
 }
 
-// description is a prometheus.Desc that can be read.
+// description has the fields of a prometheus.Desc, which does not expose them.
 type description struct {
 	name, help, region string
 	kind               prometheus.ValueType
@@ -45,7 +45,8 @@ type series struct {
 	labelValues
 }
 
-// seriesValue is the value of a series. All those of a place share it, since a node can have a million.
+// seriesValue is the value of one series. Series with the same labels share them by pointer, since a node can have a
+// million.
 type seriesValue struct {
 	at    *labelValues
 	value float64
@@ -146,7 +147,10 @@ func (r *Registry) Metrics() iter.Seq[*dto.MetricFamily] {
 func (c *collector) scrape() map[*description][]seriesValue {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	s := &scrape{collector: c, samples: map[*description][]seriesValue{}, sums: map[series]float64{}, tallies: map[topicCounter]float64{}}
+	s := &scrape{
+		collector: c, samples: map[*description][]seriesValue{}, sums: map[series]float64{},
+		tallies: map[topicCounter]float64{},
+	}
 	for _, desc := range c.node.descs {
 		s.sums[series{desc: desc}] = 0
 	}
@@ -207,7 +211,7 @@ func (f family[T]) read(s *scrape, from *T, at labelValues) {
 }
 
 // fold takes a sample into its namespace's. If one gauge is unknown, so is their sum.
-func (s *scrape) fold(own series, value float64, merge func(a, b float64) float64, lifelong bool) {
+func (s *scrape) fold(own series, value float64, merge func(a, b float64) float64, persistent bool) {
 	whole := own
 	whole.topic, whole.subscription = "", ""
 	sum, begun := s.sums[whole]
@@ -221,7 +225,7 @@ func (s *scrape) fold(own series, value float64, merge func(a, b float64) float6
 		s.tallies[t] = value
 		if before, seen := s.last.tallies[t]; seen && value >= before {
 			value -= before
-		} else if lifelong {
+		} else if persistent {
 			value = 0 // it was counted where the topic was before
 		}
 		s.sums[whole] = sum + value

@@ -12,12 +12,13 @@ import (
 const (
 	// maxConcurrentCompactions bounds the memory and the disk traffic that a node spends on compaction.
 	maxConcurrentCompactions = 2
-	// After a compaction, the threshold starts no other for so many times as long as it
-	// took. A small threshold would otherwise have a large ledger rewritten without end.
+	// After a compaction, the threshold starts no other for this multiple of the time that it took. A small threshold
+	// would otherwise have a large ledger rewritten without end.
 	compactionCooldown = 4
-	// One that only lets the log be trimmed, which nobody has asked for, takes a smaller share of the time.
+	// trimCompactionCooldown is the same for a compaction that only lets the log be trimmed. Nobody has asked for that,
+	// so it waits longer.
 	trimCompactionCooldown = 20
-	// Nor does it for this long after one that failed.
+	// compactionRetry is added to the cooldown after a failure.
 	compactionRetry = 10 * time.Second
 	// requestTimeout is for recording that a compaction was asked for.
 	requestTimeout = 25 * time.Second
@@ -37,7 +38,7 @@ type CompactionStatus struct {
 	LastError string `json:"lastError"`
 }
 
-// CompactionStats do too. Times are in milliseconds.
+// CompactionStats describe the last compaction in Pulsar's JSON. Times are in milliseconds.
 type CompactionStats struct {
 	Removed   int64 `json:"lastCompactionRemovedEventCount"`
 	Succeeded int64 `json:"lastCompactionSucceedTimestamp"`
@@ -53,7 +54,7 @@ type compactionTotals struct {
 
 // compactor runs a topic's compactions, one at a time.
 type compactor struct {
-	slots chan struct{} // the node's
+	semaphore chan struct{} // shared by the node's topics, to limit how many compact at once
 
 	mu      sync.Mutex
 	tasks   *tasks.Group // nil until the first compaction
@@ -63,7 +64,7 @@ type compactor struct {
 	stats   CompactionStats
 	totals  compactionTotals
 	wanted  compactionGoal
-	// cooldownUntil holds back the threshold, and longRestUntil a compaction for the sake of trimming.
+	// cooldownUntil holds back the threshold, and trimCooldownUntil a compaction for the sake of trimming.
 	cooldownUntil, trimCooldownUntil time.Time
 }
 
@@ -116,8 +117,8 @@ func (t *Topic) startCompacting(goal compactionGoal) error {
 func (t *Topic) compact(ctx context.Context) {
 	c := &t.compactor
 	select {
-	case c.slots <- struct{}{}:
-		defer func() { <-c.slots }()
+	case c.semaphore <- struct{}{}:
+		defer func() { <-c.semaphore }()
 	case <-ctx.Done():
 		return
 	}
@@ -240,7 +241,8 @@ func (t *Topic) compactIfDue(now time.Time) error {
 func (t *Topic) dueCompaction(now time.Time) compactionGoal {
 	c := &t.compactor
 	c.mu.Lock()
-	idle, rested := c.pauses == 0 && c.status.Status != CompactionRunning && !now.Before(c.cooldownUntil), !now.Before(c.trimCooldownUntil)
+	idle := c.pauses == 0 && c.status.Status != CompactionRunning && !now.Before(c.cooldownUntil)
+	cooledDown := !now.Before(c.trimCooldownUntil)
 	c.mu.Unlock()
 	if !idle || !t.name.Persistent {
 		return compactionGoal{}
@@ -250,7 +252,7 @@ func (t *Topic) dueCompaction(now time.Time) compactionGoal {
 		_, end := t.log.Bounds()
 		return compactionGoal{below: end}
 	}
-	if requested := t.log.RequestedCompaction(); requested > 0 || !rested {
+	if requested := t.log.RequestedCompaction(); requested > 0 || !cooledDown {
 		return compactionGoal{below: requested}
 	}
 	return compactionGoal{below: t.log.KeptForCompaction(now), expired: true}

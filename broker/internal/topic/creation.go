@@ -14,7 +14,8 @@ import (
 
 // OpenForClient is Open for a producer or a consumer, whose topic is made only as the namespace's policies allow.
 func (r *Registry) OpenForClient(ctx context.Context, name names.Topic, mayCreate bool) (*Topic, error) {
-	if _, exists := r.catalog.Namespace(name.Namespace); mayCreate && exists && r.atTopicLimit() && !r.isPartition(name) && !events.IsTopic(name) {
+	_, namespaceExists := r.catalog.Namespace(name.Namespace)
+	if mayCreate && namespaceExists && r.atTopicLimit() && !r.isPartition(name) && !events.IsTopic(name) {
 		t, err := r.Open(ctx, name, false)
 		if CodeOf(err) == NotFound {
 			err = refuse(Exceeded, "topic %s does not exist, and its node has reached its limit of %d topics (broker.maxTopics)", name, r.maxTopics)
@@ -24,7 +25,8 @@ func (r *Registry) OpenForClient(ctx context.Context, name names.Topic, mayCreat
 	// The brokers make their own topic whenever they need it, but a client could have one made in each namespace.
 	mayCreate = mayCreate && (!events.IsTopic(name) || r.CheckMetadataMemory(name.Namespace.Tenant) == nil)
 	auto, maxTopics := r.creationPolicies(name)
-	if unhindered := auto == (policy.AutoTopicCreation{Allow: true}) && maxTopics == 0; unhindered || !mayCreate || r.isPartition(name) {
+	unrestricted := auto == (policy.AutoTopicCreation{Allow: true}) && maxTopics == 0
+	if unrestricted || !mayCreate || r.isPartition(name) {
 		return r.Open(ctx, name, mayCreate)
 	}
 	t, err := r.Open(ctx, name, false)
@@ -118,10 +120,10 @@ func (r *Registry) WithTopicLimit(ctx context.Context, namespace names.Namespace
 		return create()
 	}
 	stored, _ := r.enforcer.creating.LoadOrStore(namespace, make(chan struct{}, 1))
-	turn := stored.(chan struct{})
+	lock := stored.(chan struct{})
 	select {
-	case turn <- struct{}{}:
-		defer func() { <-turn }()
+	case lock <- struct{}{}:
+		defer func() { <-lock }()
 	case <-ctx.Done():
 		return refuse(Unavailable, "waiting for other topics to be made: %v", ctx.Err())
 	}

@@ -25,7 +25,7 @@ const (
 	javaClient, cppClient = "Pulsar-Java-v", "Pulsar-CPP-v"
 )
 
-// servingRegions tells a topic whether its producers may also run in other regions.
+// servingRegions finds the other regions in which a topic's producers may run.
 type servingRegions struct {
 	registry  *Registry
 	namespace names.Namespace
@@ -74,7 +74,7 @@ func (p *Producer) attachName() error {
 	return nil
 }
 
-// reserveSourceName holds to the limit the names that a replicator's copies go by.
+// reserveSourceName counts against maxProducerNames the name that identifyCopy has given an entry.
 func (p *Producer) reserveSourceName(name string) error {
 	if name == "" || name == p.dedup.source {
 		return nil
@@ -87,7 +87,7 @@ func (p *Producer) reserveSourceName(name string) error {
 	return nil
 }
 
-// detachName follows the last of the producer's outcomes.
+// detachName is called once the producer's last send is complete.
 func (p *Producer) detachName() {
 	d := &p.dedup
 	d.mu.Lock()
@@ -114,7 +114,8 @@ func (p *Producer) startDeduplicating(ctx context.Context) error {
 	if err == nil {
 		at := dedup.ProducerInfo{
 			Name: p.Name, GoClient: p.Client.IsGo(), Renumbers: strings.HasPrefix(p.Client.Version, cppClient),
-			Reconnected: p.reconnected(), KeptCounting: p.FormerEpoch != nil, MultiRegion: len(t.otherRegions.list()) > 0, CanSetFlags: t.otherRegions.canSetFlags,
+			Reconnected: p.reconnected(), KeptCounting: p.FormerEpoch != nil,
+			MultiRegion: len(t.otherRegions.list()) > 0, CanSetFlags: t.otherRegions.canSetFlags,
 		}
 		t.log.TrackProducerRuns(at.MultiRegion)
 		filter, err = dedup.Attach(ctx, t.log, at)
@@ -156,9 +157,9 @@ func (p *Producer) LastSequence() int64 {
 // that when it gives up waiting to be attached, and then comes back with its messages.
 func (p *Producer) Finish() { p.dedup.finished.Store(p.dedup.sent.Load()) }
 
-// deduplicate readies an entry for the log's check, and reports whether it took messages out of it.
-// It adds to the entry's claim, if that has one, the copies that were found to have its messages.
-func (p *Producer) deduplicate(e *storage.Entry, ticket SendTicket, metadata *wire.Metadata, claim *replicator.PendingReceipt) (thinned bool, err error) {
+// deduplicate prepares an entry for the log's duplicate check, and reports whether it removed messages from it. If the
+// receipt is to wait for peers, it adds to pendingReceipt the copies from other regions that hold those messages.
+func (p *Producer) deduplicate(e *storage.Entry, ticket SendTicket, metadata *wire.Metadata, pendingReceipt *replicator.PendingReceipt) (filtered bool, err error) {
 	if !p.dedup.sent.Load() {
 		p.dedup.sent.Store(true)
 	}
@@ -168,7 +169,9 @@ func (p *Producer) deduplicate(e *storage.Entry, ticket SendTicket, metadata *wi
 		identifyCopy(e, p.Name)
 		err = p.reserveSourceName(e.Producer)
 	} else if filter := p.dedup.session.Load(); err == nil && filter != nil {
-		usable := func(origin storage.Origin) bool { return claim == nil || p.topic.mayConfirm(origin, claim.ReplicateTo) }
+		usable := func(origin storage.Origin) bool {
+			return pendingReceipt == nil || p.topic.mayConfirm(origin, pendingReceipt.ReplicateTo)
+		}
 		verdict, err = filter.Apply(e, metadata, int64(ticket.Sequence), int64(ticket.HighestSequence), usable)
 	}
 	if err != nil {
@@ -177,8 +180,8 @@ func (p *Producer) deduplicate(e *storage.Entry, ticket SendTicket, metadata *wi
 		p.Evict()
 		return false, ErrDropped
 	}
-	if claim != nil {
-		claim.Copies = verdict.Copies
+	if pendingReceipt != nil {
+		pendingReceipt.Copies = verdict.Copies
 	}
 	if verdict.Outcome == dedup.Unsplittable {
 		p.topic.unsplittableBatches.Add(1)

@@ -18,61 +18,64 @@ func originKey(origin storage.Origin) string {
 	return fmt.Sprintf("%s/%016x", origin.Region, origin.Incarnation)
 }
 
-// gapEndKey has the end of the last gap, below which a mark does not show that a message was seen.
+// gapEndKey is the key, in a delete's seen marks, for the end of an origin's last gap. Below that, a mark does not show
+// that a message was seen.
 func gapEndKey(origin storage.Origin) string { return originKey(origin) + "/passed" }
 
 // Delete removes a topic that this node owns, with its policies and grants, here and in its peers. Without
 // force it refuses while the topic has clients, or entries that a peer has yet to get. By is the caller's role.
 func (r *Registry) Delete(ctx context.Context, name names.Topic, force bool, by string) error {
-	s, err := r.loadToDelete(ctx, name, force)
+	handle, err := r.loadToDelete(ctx, name, force)
 	if force && err != nil && CodeOf(err) == Unavailable {
 		return r.deleteUnloaded(ctx, name, by)
 	}
 	if err != nil {
 		return err
 	}
-	if err := s.beginDeleting(force); err != nil {
+	if err := handle.beginDeleting(force); err != nil {
 		return err
 	}
 	// The log goes last. If it stays behind, a replicated one is found to be deleted when it is next
 	// loaded, and for any other the call can be repeated.
-	if err := r.recordLoadedDelete(ctx, s, force, by); err != nil {
-		r.reload(s)
+	if err := r.recordLoadedDelete(ctx, handle, force, by); err != nil {
+		r.reload(handle)
 		return refuse(Unavailable, "deleting topic %s: %v", name, err)
 	}
-	if !r.startClose(s, true) {
+	if !r.startClose(handle, true) {
 		return errUnloading(name)
 	}
-	if err := await(ctx, s.released, name); err != nil {
+	if err := await(ctx, handle.released, name); err != nil {
 		return err
 	}
-	if s.closeErr != nil {
-		r.reload(s)
-		return refuse(Unavailable, "deleting topic %s: %v", name, s.closeErr)
+	if handle.closeErr != nil {
+		r.reload(handle)
+		return refuse(Unavailable, "deleting topic %s: %v", name, handle.closeErr)
 	}
 	return nil
 }
 
-func (s *topicHandle) beginDeleting(force bool) error {
-	s.resolveMu.Lock()
-	defer s.resolveMu.Unlock()
+func (handle *topicHandle) beginDeleting(force bool) error {
+	handle.resolveMu.Lock()
+	defer handle.resolveMu.Unlock()
 	switch {
-	case s.policyLog != nil:
-		return errEventsStay(s.name)
-	case s.deleting:
-		return errUnloading(s.name)
+	case handle.policyLog != nil:
+		return errEventsStay(handle.name)
+	case handle.deleting:
+		return errUnloading(handle.name)
 	case !force:
-		if err := s.topic.Load().closeIfUnused(); err != nil {
+		if err := handle.topic.Load().closeIfUnused(); err != nil {
 			return err
 		}
 	}
-	s.deleting = true
+	handle.deleting = true
 	return nil
 }
 
-func (r *Registry) recordLoadedDelete(ctx context.Context, s *topicHandle, force bool, by string) error {
-	log := s.topic.Load().log
-	return r.recordLogDelete(ctx, s.name, s.generation, storage.DeletedLogInfo{Origin: log.Origin(), Marks: log.Marks(), GapEnds: log.GapEnds()}, force, by)
+func (r *Registry) recordLoadedDelete(ctx context.Context, handle *topicHandle, force bool, by string) error {
+	log := handle.topic.Load().log
+	return r.recordLogDelete(ctx, handle.name, handle.generation, storage.DeletedLogInfo{
+		Origin: log.Origin(), Marks: log.Marks(), GapEnds: log.GapEnds(),
+	}, force, by)
 }
 
 func (r *Registry) recordLogDelete(ctx context.Context, name names.Topic, generation policy.Generation, log storage.DeletedLogInfo, force bool, by string) error {
@@ -98,7 +101,7 @@ func (r *Registry) recordLogDelete(ctx context.Context, name names.Topic, genera
 	return r.recordDelete(ctx, name, r.peersOf(name, r.events.Cached(name)), seen, force, by)
 }
 
-// recordDelete drops all that the name of a topic has besides logs.
+// recordDelete records a topic's delete in the catalog, and removes its policies and schemas. It leaves the log alone.
 func (r *Registry) recordDelete(ctx context.Context, name names.Topic, peers []string, seen map[string]uint64, force bool, by string) error {
 	// With peers, the new generation leaves the policies and schemas behind.
 	if _, index := name.Partition(); len(peers) == 0 && index < 0 {

@@ -14,7 +14,7 @@ import (
 // forcedDeletePolicyTimeout is how long a forced delete waits for the topic's policies, whose own topic may not load.
 const forcedDeletePolicyTimeout = 3 * time.Second
 
-// loadToDelete waits only so long for a forced delete, which can do without.
+// loadToDelete loads a topic. For a forced delete, which does not need it loaded, it soon gives up.
 func (r *Registry) loadToDelete(ctx context.Context, name names.Topic, force bool) (*topicHandle, error) {
 	if force && r.losses.blocksLoading(name) && r.losses.loaded(name) == nil {
 		return nil, refuse(Unavailable, "topic %s does not load", name)
@@ -40,10 +40,10 @@ func (r *Registry) deleteUnloaded(ctx context.Context, name names.Topic, by stri
 	// A load that is under way would otherwise keep failing for as long as its timeout, or serve a log that is gone.
 	defer func() {
 		r.mu.Lock()
-		s := r.handles[name]
+		handle := r.handles[name]
 		r.mu.Unlock()
-		if s != nil {
-			r.reload(s)
+		if handle != nil {
+			r.reload(handle)
 		}
 	}()
 	err = r.storage.DeleteLog(ctx, name.LogName(), lease.Guard, func(log storage.DeletedLogInfo) error {

@@ -25,10 +25,10 @@ type enforcer struct {
 	tenants  *tenantQuotas
 	scanList scanlist.List[*Topic]
 	checking sync.Mutex // held for a round of checks
-	// creating has a turn for each namespace with a limit, which is held while its topics are counted and one is made.
+	// creating has a lock for each namespace with a limit, which is held while its topics are counted and one is made.
 	creating    sync.Map
 	compactions chan struct{} // has a token for each that is running
-	// waitingReceipts counts the answers that policy remoteAcks holds back, in all topics.
+	// waitingReceipts counts the receipts that policy remoteAcks holds back, in all topics.
 	waitingReceipts atomic.Int64
 }
 
@@ -59,7 +59,11 @@ func (r *Registry) checkTopics(ctx context.Context, topics []*Topic, now time.Ti
 		defer cancel()
 		t.scanHandle.MarkActive()
 		rules := t.rules.Load()
-		err := errors.Join(t.expireSubscriptions(ctx, rules, now), t.checkBacklog(ctx, rules, now), t.replicateUnderPolicy(ctx, rules))
+		err := errors.Join(
+			t.expireSubscriptions(ctx, rules, now),
+			t.checkBacklog(ctx, rules, now),
+			t.replicateUnderPolicy(ctx, rules),
+		)
 		t.evictIfRefused()
 		err = errors.Join(err, t.compactIfDue(now), t.ids.Save(ctx))
 		t.announceEnds()
@@ -86,7 +90,10 @@ func (t *Topic) needsCheck(now time.Time) bool {
 	if t.ids.NeedsSave() {
 		return true
 	}
-	if t.overAgeQuota.Load() || t.footprint.growthBlocked() != nil || t.compactionDue(now) || slices.ContainsFunc(*t.subsSnapshot.Load(), func(s *subscription) bool { return s.expired(r, now) }) {
+	if t.overAgeQuota.Load() || t.footprint.growthBlocked() != nil || t.compactionDue(now) {
+		return true
+	}
+	if slices.ContainsFunc(*t.subsSnapshot.Load(), func(s *subscription) bool { return s.expired(r, now) }) {
 		return true
 	}
 	t.mu.Lock()

@@ -5,7 +5,7 @@ import (
 	"fmt"
 )
 
-// Code is the kind of an Error. Each door maps it to its own protocol.
+// Code is the kind of an Error. Each frontend maps it to its own protocol.
 type Code int
 
 const (

@@ -33,8 +33,8 @@ const (
 	maxClaimedEpoch = 1 << 62
 )
 
-// exclusiveAccess is who has a topic to itself. Each new holder starts an epoch, which its client
-// names when it reconnects. So one that has been replaced meanwhile can be turned away.
+// exclusiveAccess tracks the topic's exclusive producer, and those that wait to become it. Each new holder starts an
+// epoch, which its client names when it reconnects. So one that has been replaced meanwhile can be refused.
 type exclusiveAccess struct {
 	saving sync.Mutex // keeps the stored epoch from going back
 
@@ -44,7 +44,7 @@ type exclusiveAccess struct {
 	waiting []*Producer
 	// draining counts the producers that are closed, but whose messages may yet be stored.
 	draining int
-	drained  chan struct{} // closed when leaving is back at zero
+	drained  chan struct{} // closed when draining is back at zero
 }
 
 // Epoch returns how often the topic has passed to a new exclusive producer.
@@ -78,7 +78,8 @@ func (t *Topic) raiseEpoch(ctx context.Context, atLeast uint64) error {
 // Epoch returns the topic's epoch that this producer holds, or zero if it shares the topic.
 func (p *Producer) Epoch() uint64 { return p.epoch }
 
-// producerConflict is a producer that stands in another's way, as long as its client is there.
+// producerConflict is an attached producer that keeps a new one out, and the error for that. It counts only if its
+// client is still alive.
 type producerConflict struct {
 	*Producer
 	refusal error
@@ -223,7 +224,7 @@ func (t *Topic) wakeNextWaiter() {
 	}
 }
 
-// detachProducer takes p off the topic. The caller goes on to dismiss it. t.mu is held.
+// detachProducer takes p off the topic. The caller must go on to call drainDetached. t.mu is held.
 func (t *Topic) detachProducer(p *Producer) {
 	a := &t.access
 	delete(t.producers, p.Name)
@@ -238,7 +239,7 @@ func (t *Topic) detachProducer(p *Producer) {
 	t.touch()
 }
 
-// drainDetached stops a detached producer, and calls done once all that it had sent is settled.
+// drainDetached stops a detached producer, and calls done once all its sends are complete.
 func (p *Producer) drainDetached(done func()) {
 	p.stop(func() {
 		t := p.topic
@@ -256,10 +257,10 @@ func (p *Producer) drainDetached(done func()) {
 // awaitProducersDrained returns once no closed producer has a message on its way to the log.
 func (t *Topic) awaitProducersDrained(ctx context.Context) error {
 	t.mu.Lock()
-	quiet := t.access.drained
+	drained := t.access.drained
 	t.mu.Unlock()
-	if quiet == nil {
+	if drained == nil {
 		return nil
 	}
-	return await(ctx, quiet, t.name)
+	return await(ctx, drained, t.name)
 }

@@ -24,17 +24,18 @@ const (
 
 // failoverState is a failover as it concerns the topics of this region.
 type failoverState struct {
-	// leaving pauses delivery and admits nobody. The present clients stay until Vacate.
+	// leaving pauses delivery and admits nobody. The present clients stay until DisconnectClients.
 	leaving bool
-	// movedTo is the region that has this one's clients.
+	// movedTo is the region to which this one's clients are redirected.
 	movedTo string
-	// forcedEpoch is the count of the last move into this region, if nothing was handed over.
+	// forcedEpoch is the failover epoch of the last move into this region, if that move was forced.
 	forcedEpoch int
 	// servesFor names the other regions whose clients are served here.
 	servesFor []string
 
-	// automatic says that the namespace has the policy autoFailover. Its clients are then served only under
-	// lease, which is the latest that this broker has held. unleased says that there was none that held.
+	// automatic says that the namespace has the policy autoFailover. Its clients are then served only under lease,
+	// which is the latest that this broker has held. noLease says that it had none, or that it was over, when the rules
+	// were resolved.
 	automatic, noLease bool
 	lease              *home.Lease
 }
@@ -60,7 +61,8 @@ func (m failoverState) refusal(name names.Topic) error {
 	return nil
 }
 
-// applyFailoverState acts on a change of the rules.
+// applyFailoverState closes the clients that may no longer be served here, and gives the subscriptions the current
+// lease.
 func (t *Topic) applyFailoverState(before, now failoverState) {
 	switch {
 	case now.movedTo != "" || now.noLease || before.lease.Over():
@@ -140,8 +142,8 @@ func anyHost(url string) string {
 	return scheme + "://" + all[rand.IntN(len(all))]
 }
 
-// FailoverEpoch returns the count that the ids of a client who attaches now are to carry. It catches up with the
-// catalog first, since a consumer that has just been moved here drops the messages whose ids lack it.
+// FailoverEpoch returns the epoch for the message ids of a client that attaches now. It refreshes the catalog first,
+// since a consumer that has just been moved here drops the messages whose ids have an older epoch.
 func (r *Registry) FailoverEpoch(ctx context.Context, namespace names.Namespace) (int, error) {
 	if len(r.catalog.Regions()) > 1 {
 		if err := r.refresh(ctx); err != nil {

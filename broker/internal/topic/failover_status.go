@@ -16,14 +16,15 @@ import (
 
 // What a failover needs to know of a topic in each region, and what it hands from one to the other.
 
-// FailoverStatus describes a topic to the leader of a move. Numbers are by origin.
+// FailoverStatus describes a topic to the node that drives a move. Its maps of sequence numbers are keyed by origin.
 type FailoverStatus struct {
 	Clients       []AttachedClient              `json:"clients,omitempty"`
 	Subscriptions map[string]SubscriptionStatus `json:"subscriptions,omitempty"` // the durable ones
 	// Outstanding says that some consumer holds a message which it has not acked.
 	Outstanding bool `json:"outstanding,omitempty"`
 
-	// Replicated says that the topic is replicated to the peer, and Level that the peer has all its entries and acks.
+	// Replicated says that the topic is replicated to the peer, and CaughtUp that the peer has all its entries and
+	// acks.
 	Replicated bool   `json:"copied,omitempty"`
 	CaughtUp   bool   `json:"level,omitempty"`
 	Backlog    int64  `json:"backlog,omitempty"`
@@ -32,8 +33,8 @@ type FailoverStatus struct {
 	// RemoteAcks is how many peers a receipt needs, and Reachable names those that take copies now.
 	RemoteAcks int      `json:"remoteAcks,omitempty"`
 	Reachable  []string `json:"reachable,omitempty"`
-	// Unconfirmed says that too few peers hold a deduplicated message. The topic is not level until
-	// they do, since a node of version 1 that inherits its sequence id answers a resend at once.
+	// Unconfirmed says that too few peers hold a deduplicated message. The topic is not caught up until they do, since
+	// a node of version 1 that inherits its sequence id answers a resend at once.
 	Unconfirmed bool `json:"unconfirmed,omitempty"`
 
 	// Each region terminates and compacts for itself.
@@ -61,7 +62,7 @@ type AttachedClient struct {
 	Producer     string `json:"producer,omitempty"`
 	Subscription string `json:"subscription,omitempty"`
 	Reader       bool   `json:"reader,omitempty"`
-	// Mode is a consumer's. Sole says that a client shares its topic or subscription with nobody.
+	// Mode is a consumer's. Exclusive says that a client shares its topic or subscription with nobody.
 	Mode      dispatch.Mode `json:"mode,omitempty"`
 	Exclusive bool          `json:"sole,omitempty"`
 	Pass      auth.Login    `json:"pass"`
@@ -76,7 +77,8 @@ func (a AttachedClient) String() string {
 
 // ConflictsWith reports whether two clients could not both be attached in one region.
 func (a AttachedClient) ConflictsWith(b AttachedClient) bool {
-	return a.Subscription == b.Subscription && (a.Exclusive || b.Exclusive || a.Mode != b.Mode || a.Subscription == "" && a.Producer == b.Producer)
+	sameProducer := a.Subscription == "" && a.Producer == b.Producer
+	return a.Subscription == b.Subscription && (a.Exclusive || b.Exclusive || a.Mode != b.Mode || sameProducer)
 }
 
 // ClientLimits is how many clients a topic takes. Zero is no limit.
@@ -106,10 +108,10 @@ func (r ClientLimits) Exceeded(clients []AttachedClient) string {
 	return ""
 }
 
-// ProducerHandover is what a topic's producers rely on, and its entries do not carry to other regions.
+// ProducerHandover is the producer state that a failover carries to the target region, because replication does not.
 type ProducerHandover struct {
 	Epoch uint64 `json:"epoch,omitempty"`
-	// Produced has each producer's last sequence id. It is filled only once the topic is vacated.
+	// Produced has each producer's last sequence id. It is filled only once the topic's clients are disconnected.
 	Produced map[string]int64 `json:"produced,omitempty"`
 	// Highest has the highest id inside a producer's last batches, where their SENDs did not show it.
 	Highest map[string]int64 `json:"highest,omitempty"`
@@ -120,11 +122,12 @@ type ProducerHandover struct {
 	Running map[string]int64 `json:"running,omitempty"`
 }
 
-// RefreshNamespace brings a namespace's topics in line with the catalog as it is now, and may then vacate them.
-func (r *Registry) RefreshNamespace(namespace names.Namespace, vacate bool) {
+// RefreshNamespace applies the current catalog to a namespace's loaded topics. With disconnect, it then closes the
+// clients that are to move.
+func (r *Registry) RefreshNamespace(namespace names.Namespace, disconnect bool) {
 	r.resolveAll(func(name names.Topic) bool { return name.Namespace == namespace })
 	for _, t := range r.Loaded() {
-		if vacate && t.name.Namespace == namespace {
+		if disconnect && t.name.Namespace == namespace {
 			t.DisconnectClients()
 		}
 	}
@@ -136,7 +139,8 @@ func (t *Topic) FailoverStatus(peer string, disconnected bool) FailoverStatus {
 	s := FailoverStatus{
 		Subscriptions: map[string]SubscriptionStatus{}, Replicated: slices.Contains(r.peers, peer),
 		Released: byOrigin(t.log.TrimmedThrough()), Handover: ProducerHandover{Epoch: t.Epoch(), Running: map[string]int64{}},
-		Limits: ClientLimits{r.maxProducers, r.maxConsumers, r.maxConsumersPerSubscription}, RemoteAcks: t.remoteAcks(r), Terminated: t.terminated(),
+		Limits:     ClientLimits{r.maxProducers, r.maxConsumers, r.maxConsumersPerSubscription},
+		RemoteAcks: t.remoteAcks(r), Terminated: t.terminated(),
 	}
 	_, s.Compacted = t.log.CompactedInfo()
 	if err := t.checkProducersAllowed(); err != nil {
@@ -153,14 +157,17 @@ func (t *Topic) FailoverStatus(peer string, disconnected bool) FailoverStatus {
 			s.Handover.Running[producer.Producer] = t.log.LastSequenceID(producer.Producer)
 		}
 		// With too few peers on its list the topic refuses every send, resends included.
-		held, never := t.replica.PeerMarks().Confirm(replicator.PendingReceipt{Through: t.log.End().Sequence, Duplicate: true}, s.RemoteAcks)
+		held, never := t.replica.PeerMarks().Confirm(replicator.PendingReceipt{
+			Through: t.log.End().Sequence, Duplicate: true,
+		}, s.RemoteAcks)
 		s.Unconfirmed = !held && never == nil
 	}
 	for name, sub := range subs {
 		stats := sub.Stats(time.Now())
 		for _, c := range stats.Consumers {
 			s.Clients = append(s.Clients, AttachedClient{
-				Subscription: name, Reader: !sub.cursor.Durable(), Mode: stats.Mode, Exclusive: stats.Mode == dispatch.Exclusive, Pass: c.Client.Pass,
+				Subscription: name, Reader: !sub.cursor.Durable(), Mode: stats.Mode,
+				Exclusive: stats.Mode == dispatch.Exclusive, Pass: c.Client.Pass,
 			})
 		}
 		if sub.cursor.Durable() {
@@ -168,7 +175,9 @@ func (t *Topic) FailoverStatus(peer string, disconnected bool) FailoverStatus {
 			for origin, floor := range sub.cursor.Consumed().Floors() {
 				passed[origin] = max(passed[origin], floor)
 			}
-			s.Subscriptions[name] = SubscriptionStatus{Replicated: t.replica.Subscriptions().Replicated(name), Passed: byOrigin(passed)}
+			s.Subscriptions[name] = SubscriptionStatus{
+				Replicated: t.replica.Subscriptions().Replicated(name), Passed: byOrigin(passed),
+			}
 			s.Outstanding = s.Outstanding || sub.Outstanding()
 		}
 	}
@@ -183,7 +192,9 @@ func (t *Topic) FailoverStatus(peer string, disconnected bool) FailoverStatus {
 		s.CaughtUp = (!disconnected || !writing && !s.Unconfirmed) && t.replica.CaughtUp(peer) && t.replica.AcksCaughtUp(peer)
 	}
 	if disconnected {
-		s.Handover.Produced, s.Handover.Highest, s.Handover.Published = t.log.LastSequenceIDs(), t.highestProduced(), t.log.PublishTimes()
+		s.Handover.Produced = t.log.LastSequenceIDs()
+		s.Handover.Highest = t.highestProduced()
+		s.Handover.Published = t.log.PublishTimes()
 	}
 	return s
 }
@@ -218,8 +229,8 @@ func (t *Topic) ReplicateSubscriptions(ctx context.Context, except []string) err
 	return nil
 }
 
-// ApplyHandover takes over another region's legacy, durably. It takes the sequence ids of the names that last ran
-// there, and leaves alone those of the producers that are attached here.
+// ApplyHandover durably takes over another region's producer state. It takes the sequence ids of the names that last
+// ran there, and leaves alone those of the producers that are attached here.
 func (t *Topic) ApplyHandover(ctx context.Context, handover ProducerHandover) error {
 	changed, ours := map[string]int64{}, t.log.PublishTimes()
 	for name, last := range handover.Produced {

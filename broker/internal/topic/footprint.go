@@ -31,7 +31,7 @@ const (
 	firstClientAllowance = 4 << 10
 )
 
-// footprint is one topic's part of its tenant's accounts. Its lock comes after all others.
+// footprint is the memory that one topic has charged to its tenant's accounts.
 type footprint struct {
 	acks, tracking *memory.Account // the subscriptions charge these
 
@@ -51,7 +51,7 @@ func (f *footprint) open(shares memory.Shares, name names.Topic) {
 	f.objects.Account, f.logState.Account = shares.Topics.Account(tenant), shares.LogState.Account(tenant)
 }
 
-// close follows the closing of the subscriptions.
+// close releases the charges. The subscriptions must be closed first.
 func (f *footprint) close() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -111,12 +111,13 @@ func costOfSubscription(topic names.Topic, name string) int64 {
 	return subscriptionCost + nameCopies*int64(len(name)+len(topic.Local))/2
 }
 
-// measure brings the topic's charges up to date. No lock is held.
+// measure brings the topic's charges up to date. It takes t.mu.
 func (t *Topic) measure(now time.Time) {
 	objects, waiting := costOfTopic(t.name)+replicatedCost*int64(t.replica.Subscriptions().Count()), false
 	for _, sub := range *t.subsSnapshot.Load() {
 		waiting = sub.CheckAckState(now) || waiting
-		objects += costOfSubscription(t.name, sub.cursor.Name()) + sub.ConsumersFootprint() + dispatch.PropertiesFootprint(valueOf(sub.properties.Load()))
+		objects += costOfSubscription(t.name, sub.cursor.Name()) + sub.ConsumersFootprint()
+		objects += dispatch.PropertiesFootprint(valueOf(sub.properties.Load()))
 		// A reader whose acks were refused has just been closed. One that is being made has refused none.
 		if !sub.cursor.Durable() && sub.AckState().Refused > 0 {
 			t.dropIfUnused(sub)
@@ -132,7 +133,7 @@ func (t *Topic) measure(now time.Time) {
 	}
 	logState, producerNames := t.log.Footprint()
 	t.footprint.set(objects, logState, producerNames)
-	// What ends a wait may happen in another topic.
+	// Memory may be freed by another topic, which does not notify this one, so it stays in the periodic checks.
 	if waiting || t.footprint.growthBlocked() != nil || t.footprint.namesStopped.Load() {
 		t.scanHandle.MarkActive()
 	}

@@ -32,7 +32,7 @@ const (
 
 	// What has arrived and is not yet with its topic is bounded by both.
 	maxInbound, maxInboundBytes = 8192, 16 << 20
-	// A lookup that waits for a takeover holds up all arrivals.
+	// A lookup that waits for a takeover holds up all inbound messages.
 	inboundTimeout = time.Second
 )
 
@@ -148,10 +148,10 @@ func (f *forwarder) route(ctx context.Context, a inboundMessage) {
 		}
 	}
 	r.mu.Lock()
-	s := r.handles[name]
+	handle := r.handles[name]
 	r.mu.Unlock()
-	if s != nil && s.topic.Load() != nil {
-		s.topic.Load().takeForwarded(a.message)
+	if handle != nil && handle.topic.Load() != nil {
+		handle.topic.Load().takeForwarded(a.message)
 		return
 	}
 	if namespace, exists := r.catalog.Namespace(name.Namespace); passedOn || !exists || !namespace.ServedIn(r.node.Region()) {

@@ -26,15 +26,15 @@ const (
 	maxRetryDelay = 5 * time.Second
 )
 
-// topicHandle is one spell of a topic being on this node, from the start of loading to
-// the end of closing. A name has one slot at a time, and so one open log.
+// topicHandle tracks a topic on this node, from the start of loading to the end of closing. A name has one handle at a
+// time, and so one open log.
 type topicHandle struct {
 	name       names.Topic
 	lease      *cluster.BundleLease
 	policySync *policySync
 	create     bool
-	createErr  error              // why the topic is not made after all, if it is missing
-	cancelLoad context.CancelFunc // of the load
+	createErr  error // why the topic is not made after all, if it is missing
+	cancelLoad context.CancelFunc
 
 	topic    atomic.Pointer[Topic]
 	loaded   chan struct{} // closed once topic or loadErr is final
@@ -52,100 +52,100 @@ type topicHandle struct {
 	adopting, deleting bool
 }
 
-// load returns the slot of an open topic. Those who ask at once share one load,
+// load returns the handle of an open topic. Those who ask at once share one load,
 // which goes on if they give up.
 func (r *Registry) load(ctx context.Context, name names.Topic, lease *cluster.BundleLease, create bool) (*topicHandle, error) {
 	for {
-		s := r.handleFor(name, lease, create)
-		if s == nil {
+		handle := r.handleFor(name, lease, create)
+		if handle == nil {
 			return nil, errUnloading(name)
 		}
-		if err := await(ctx, s.loaded, name); err != nil {
+		if err := await(ctx, handle.loaded, name); err != nil {
 			return nil, err
 		}
-		if s.lease != lease || (s.loadErr == nil && r.deletedSinceLoad(s)) {
-			r.startClose(s, false)
-		} else if s.loadErr != nil && (s.create || !create) && (create || s.createErr == nil) {
-			return nil, s.loadErr
-		} else if s.loadErr == nil && !r.isClosing(s) {
-			return s, nil
+		if handle.lease != lease || (handle.loadErr == nil && r.deletedSinceLoad(handle)) {
+			r.startClose(handle, false)
+		} else if handle.loadErr != nil && (handle.create || !create) && (create || handle.createErr == nil) {
+			return nil, handle.loadErr
+		} else if handle.loadErr == nil && !r.isClosing(handle) {
+			return handle, nil
 		}
-		if err := await(ctx, s.released, name); err != nil {
+		if err := await(ctx, handle.released, name); err != nil {
 			return nil, err
 		}
 	}
 }
 
-// handleFor returns a name's slot, starting a load if it has none. It returns nil
-// once the lease has ended, so Release sees every slot that it has to close.
+// handleFor returns a name's handle, starting a load if it has none. It returns nil
+// once the lease has ended, so Release sees every handle that it has to close.
 func (r *Registry) handleFor(name names.Topic, lease *cluster.BundleLease, create bool) *topicHandle {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if lease.Ended() {
 		return nil
 	}
-	if s := r.handles[name]; s != nil {
-		return s
+	if handle := r.handles[name]; handle != nil {
+		return handle
 	}
 	ctx, abort := context.WithCancel(r.tasks.Context())
-	s := &topicHandle{
+	handle := &topicHandle{
 		name: name, lease: lease, policySync: r.policySyncs[lease], create: create, cancelLoad: abort,
 		loaded: make(chan struct{}), released: make(chan struct{}),
 	}
-	if !r.tasks.Go(func(context.Context) { r.runLoad(ctx, s) }) {
+	if !r.tasks.Go(func(context.Context) { r.runLoad(ctx, handle) }) {
 		abort()
 		return nil
 	}
-	r.handles[name] = s
-	return s
+	r.handles[name] = handle
+	return handle
 }
 
-func (r *Registry) runLoad(ctx context.Context, s *topicHandle) {
-	defer close(s.loaded)
-	defer s.cancelLoad()
-	logger := r.logger.With("topic", s.name.String())
-	if s.create {
+func (r *Registry) runLoad(ctx context.Context, handle *topicHandle) {
+	defer close(handle.loaded)
+	defer handle.cancelLoad()
+	logger := r.logger.With("topic", handle.name.String())
+	if handle.create {
 		var release func()
-		release, s.createErr = r.reserveTopic(ctx, s.name)
+		release, handle.createErr = r.reserveTopic(ctx, handle.name)
 		defer release()
 	}
-	log, err := r.prepare(ctx, s, logger)
+	log, err := r.prepare(ctx, handle, logger)
 	if err != nil {
-		s.loadErr = refuse(Unavailable, "loading topic %s: %v", s.name, err)
+		handle.loadErr = refuse(Unavailable, "loading topic %s: %v", handle.name, err)
 		if errors.Is(err, storage.ErrNoLog) {
-			s.loadErr = cmp.Or(s.createErr, refuse(NotFound, "topic %s does not exist", s.name))
+			handle.loadErr = cmp.Or(handle.createErr, refuse(NotFound, "topic %s does not exist", handle.name))
 		}
-		r.releaseHandle(s)
+		r.releaseHandle(handle)
 		return
 	}
-	t := r.newTopic(s.name, log, logger)
-	// In this order, a change of policy is seen either here or by whoever brings the news.
-	s.topic.Store(t)
-	r.resolve(s)
+	t := r.newTopic(handle.name, log, logger)
+	// The topic is published before its policies are read, so a change is applied either here or by resolveAll.
+	handle.topic.Store(t)
+	r.resolve(handle)
 	t.replica.Subscriptions().Serve(subscriptionHost{t, r})
-	if s.policyLog != nil {
-		s.policyLog.Notify()
+	if handle.policyLog != nil {
+		handle.policyLog.Notify()
 	}
-	if s.deleteConflict != nil {
-		r.reportDeleteConflict(s)
+	if handle.deleteConflict != nil {
+		r.reportDeleteConflict(handle)
 	}
 }
 
-// prepare opens a slot's log, and reads what the topic needs before it may serve.
-func (r *Registry) prepare(ctx context.Context, s *topicHandle, logger *slog.Logger) (*storage.Log, error) {
-	log, err := r.openLog(ctx, s, storage.LogOptions{
-		Guard: s.lease.Guard, NonPersistent: !s.name.Persistent,
+// prepare opens a handle's log, and reads what the topic needs before it may serve.
+func (r *Registry) prepare(ctx context.Context, handle *topicHandle, logger *slog.Logger) (*storage.Log, error) {
+	log, err := r.openLog(ctx, handle, storage.LogOptions{
+		Guard: handle.lease.Guard, NonPersistent: !handle.name.Persistent,
 		OnAppend: func() {
-			if t := s.topic.Load(); t != nil {
+			if t := handle.topic.Load(); t != nil {
 				t.appended()
-				if s.policyLog != nil {
-					s.policyLog.Notify()
+				if handle.policyLog != nil {
+					handle.policyLog.Notify()
 				}
 			}
 		},
 		OnFail: func(err error) {
 			logger.Warn("reloading a topic whose log has failed", "error", err)
-			r.reload(s)
+			r.reload(handle)
 		},
 	})
 	if err != nil {
@@ -153,79 +153,80 @@ func (r *Registry) prepare(ctx context.Context, s *topicHandle, logger *slog.Log
 	}
 	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
 	defer cancel()
-	if !events.IsTopic(s.name) {
-		if err = r.awaitPolicySync(ctx, s); err != nil {
+	if !events.IsTopic(handle.name) {
+		if err = r.awaitPolicySync(ctx, handle); err != nil {
 			err = fmt.Errorf("its namespace's topic policies cannot be read yet: %w", err)
 		} else {
-			err = r.inheritSubscriptions(ctx, s, log)
+			err = r.inheritSubscriptions(ctx, handle, log)
 		}
-	} else if err = r.events.Announce(ctx, s.name.Namespace, s.generation, s.lease.Guard); err == nil {
-		// Nothing is written to the journal before the slot has its topic.
-		awaitOrigin := func(ctx context.Context) error { return s.topic.Load().replica.AwaitOrigin(ctx) }
-		s.policyLog, err = events.OpenPolicyLog(ctx, s.name.Namespace, log, awaitOrigin, r.catalog, logger)
+	} else if err = r.events.Announce(ctx, handle.name.Namespace, handle.generation, handle.lease.Guard); err == nil {
+		// Nothing is written to the policy log before the handle has its topic.
+		awaitOrigin := func(ctx context.Context) error { return handle.topic.Load().replica.AwaitOrigin(ctx) }
+		handle.policyLog, err = events.OpenPolicyLog(ctx, handle.name.Namespace, log, awaitOrigin, r.catalog, logger)
 	}
 	if err != nil {
-		r.closeLog(s, log)
+		r.closeLog(handle, log)
 		return nil, err
 	}
 	return log, nil
 }
 
-// startClose starts closing or deleting a slot's topic, and reports false if that
+// startClose starts closing or deleting a handle's topic, and reports false if that
 // had been started before. It does not block.
-func (r *Registry) startClose(s *topicHandle, deleting bool) bool {
+func (r *Registry) startClose(handle *topicHandle, deleting bool) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if s.closing {
+	if handle.closing {
 		return false
 	}
-	s.closing = true
-	s.cancelLoad()
+	handle.closing = true
+	handle.cancelLoad()
 	return r.tasks.Go(func(ctx context.Context) {
-		<-s.loaded
-		if s.loadErr != nil {
+		<-handle.loaded
+		if handle.loadErr != nil {
 			return
 		}
 		ctx, cancel := context.WithTimeout(ctx, closeTimeout)
 		defer cancel()
-		if s.policyLog != nil {
-			s.policyLog.Close()
+		if handle.policyLog != nil {
+			handle.policyLog.Close()
 		}
-		t := s.topic.Load()
-		s.closeErr = t.close(ctx, deleting)
-		if s.closeErr != nil {
-			t.logger.Warn("the topic did not close cleanly", "error", s.closeErr)
+		t := handle.topic.Load()
+		handle.closeErr = t.close(ctx, deleting)
+		if handle.closeErr != nil {
+			t.logger.Warn("the topic did not close cleanly", "error", handle.closeErr)
 		}
-		r.releaseHandle(s)
+		r.releaseHandle(handle)
 	})
 }
 
-func (r *Registry) releaseHandle(s *topicHandle) {
+func (r *Registry) releaseHandle(handle *topicHandle) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	s.closing = true
-	delete(r.handles, s.name)
-	close(s.released)
+	handle.closing = true
+	delete(r.handles, handle.name)
+	close(handle.released)
 }
 
-func (r *Registry) isClosing(s *topicHandle) bool {
+func (r *Registry) isClosing(handle *topicHandle) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return s.closing
+	return handle.closing
 }
 
 // reload closes a topic and loads it again. It does not block.
-func (r *Registry) reload(s *topicHandle) {
-	r.startClose(s, false)
+func (r *Registry) reload(handle *topicHandle) {
+	r.startClose(handle, false)
 	r.tasks.Go(func(ctx context.Context) {
 		// The pause keeps a log that fails as soon as it opens from spinning.
-		if await(ctx, s.released, s.name) == nil && tasks.Sleep(ctx, minRetryDelay) {
-			r.retryLoad(ctx, s.lease, func() error { return r.loadInBackground(ctx, s.name, s.lease) })
+		if await(ctx, handle.released, handle.name) == nil && tasks.Sleep(ctx, minRetryDelay) {
+			r.retryLoad(ctx, handle.lease, func() error { return r.loadInBackground(ctx, handle.name, handle.lease) })
 		}
 	})
 }
 
-// loadInBackground loads a topic for no client, unless it has been deleted.
+// loadInBackground loads a topic that no client has asked for, and waits for that. A topic that has been deleted is no
+// error.
 func (r *Registry) loadInBackground(ctx context.Context, name names.Topic, lease *cluster.BundleLease) error {
 	if _, err := r.load(ctx, name, lease, false); CodeOf(err) != NotFound {
 		return err

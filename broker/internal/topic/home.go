@@ -49,7 +49,8 @@ func (r *Registry) awaitHome(ctx context.Context, namespace names.Namespace, red
 		case f.Term.Home == "":
 			return home
 		case status.Home != home: // the keeper has yet to read this term
-		case home == here && status.Serving && !f.Leaving(here), home != here && status.HomeSilent <= time.Since(came) && f.Handover == nil:
+		case home == here && status.Serving && !f.Leaving(here),
+			home != here && status.HomeSilent <= time.Since(came) && f.Handover == nil:
 			return home
 		case status.CutOff && !redirected:
 			// Behind a balancer, a client that is only refused would keep asking this region.
@@ -66,7 +67,7 @@ func (r *Registry) awaitHome(ctx context.Context, namespace names.Namespace, red
 	}
 }
 
-// withLease adds what a term means for this broker.
+// withLease adds this broker's lease to the state, if the namespace has the policy autoFailover.
 func (r *Registry) withLease(m failoverState, namespace names.Namespace, term policy.Term) failoverState {
 	if term.Home == "" {
 		return m

@@ -33,7 +33,7 @@ func (t *Topic) expire(ctx context.Context, sub *subscription, now time.Time) er
 		return err
 	}
 	defer t.unlockSubscriptions()
-	// With the turn, no consumer can join between this look and the deletion.
+	// Under the lock, no consumer can join between this check and the deletion.
 	name, backlog := sub.cursor.Name(), sub.cursor.Backlog()
 	t.mu.Lock()
 	due := t.subs[name] == sub && sub.expired(t.rules.Load(), now)
@@ -101,24 +101,24 @@ func (t *Topic) closeIfInactive(ctx context.Context, now time.Time) bool {
 // deleteIfInactive deletes a topic and its schemas in this region only, and leaves its policies.
 func (r *Registry) deleteIfInactive(ctx context.Context, t *Topic, now time.Time) error {
 	r.mu.Lock()
-	s := r.handles[t.name]
+	handle := r.handles[t.name]
 	r.mu.Unlock()
-	if s == nil || s.topic.Load() != t || !t.closeIfInactive(ctx, now) {
+	if handle == nil || handle.topic.Load() != t || !t.closeIfInactive(ctx, now) {
 		return nil
 	}
 	if err := r.dropSchemas(ctx, t.name); err != nil {
-		r.reload(s)
+		r.reload(handle)
 		return err
 	}
-	if !r.startClose(s, true) {
+	if !r.startClose(handle, true) {
 		return nil
 	}
-	if err := await(r.tasks.Context(), s.released, t.name); err != nil {
+	if err := await(r.tasks.Context(), handle.released, t.name); err != nil {
 		return err
 	}
-	if s.closeErr != nil {
-		r.reload(s)
-		return s.closeErr
+	if handle.closeErr != nil {
+		r.reload(handle)
+		return handle.closeErr
 	}
 	t.logger.Info("deleted a topic under policy inactiveTopicPolicies")
 	return nil

@@ -9,7 +9,7 @@ import (
 
 // InternalStats describes a topic's log in Pulsar's JSON. What a log does not keep track of is left out.
 type InternalStats struct {
-	EntriesAddedCounter  int64                  `json:"entriesAddedCounter"` // in the log's whole life
+	EntriesAddedCounter  int64                  `json:"entriesAddedCounter"` // since the log was created
 	NumberOfEntries      int64                  `json:"numberOfEntries"`
 	TotalSize            int64                  `json:"totalSize"`
 	CurrentLedgerEntries int64                  `json:"currentLedgerEntries"`

@@ -30,7 +30,7 @@ func (u Unsent) Plus(more Unsent) Unsent {
 	}
 }
 
-// Lag is how far a topic, or many, and one other region are from level. Pulsar has none of it.
+// Lag is how far replication with one other region is from caught up, for one topic or many. Pulsar has none of it.
 type Lag struct {
 	Unsent
 	AckLag
@@ -66,7 +66,10 @@ func (l Lag) Plus(more Lag) Lag {
 }
 
 func lagOf(peer replicator.PeerStats) Lag {
-	l := Lag{RelayBacklog: peer.RelayBacklog, Relaying: peer.Relaying, Skipped: peer.Skipped, Waiting: peer.Waiting, Missing: peer.Missing}
+	l := Lag{
+		RelayBacklog: peer.RelayBacklog, Relaying: peer.Relaying, Skipped: peer.Skipped, Waiting: peer.Waiting,
+		Missing: peer.Missing,
+	}
 	l.AcksAgeMillis = new(int64)
 	if peer.Measured {
 		l.Unsent = Unsent{&peer.BacklogMessages, &peer.BacklogBytes, new(peer.Delay.Milliseconds())}
@@ -93,9 +96,9 @@ type Exposure struct {
 	// known to have, and BacklogOnlyHere the entries that those have not acked.
 	SubscriptionsOnlyHere int   `json:"subscriptionsOnlyHere"`
 	BacklogOnlyHere       int64 `json:"backlogOnlyHere"`
-	// ReplicationSkipped counts the entries passed over, of retired regions and former lives too.
+	// ReplicationSkipped counts the entries passed over, of retired regions and earlier incarnations too.
 	ReplicationSkipped uint64 `json:"replicationSkipped"`
-	// ReceiptsWaiting counts the answers that policy remoteAcks holds back.
+	// ReceiptsWaiting counts the receipts that policy remoteAcks holds back.
 	ReceiptsWaiting int64 `json:"receiptsWaiting"`
 }
 

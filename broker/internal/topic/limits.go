@@ -79,8 +79,8 @@ func (t *Topic) checkConsumerLimits(sub *subscription, o SubscribeOptions) error
 	return err
 }
 
-// consumerConflict is a refusal that stands only if the holder's client is still there.
-// It may be the very client that is refused, back after losing its connection.
+// consumerConflict is a refusal because of an attached consumer. It counts only if that one's client is still alive: it
+// may be the very client that is refused, back after losing its connection.
 type consumerConflict struct {
 	error
 	holder *dispatch.Consumer

@@ -57,8 +57,8 @@ func errNoNamespace(name names.Namespace) error {
 	return refuse(NotFound, "namespace %s does not exist", name)
 }
 
-// checkWithRefresh runs a test against the catalog, and believes a refusal only once this
-// node has caught up: some clients take it as final.
+// checkWithRefresh runs a test against the cached catalog. If it fails, it refreshes the catalog and runs it again,
+// since some clients take a refusal as final.
 func (r *Registry) checkWithRefresh(ctx context.Context, test func() error) error {
 	if test() == nil {
 		return nil

@@ -27,8 +27,8 @@ const (
 	maxConcurrentRestores = 4
 )
 
-// Losses looks after the entries that have no sound copy in this region. It fetches those of this node's topics
-// from other regions, reports the rest, and gives them up when told to.
+// Losses handles the entries that have no sound copy in this region. It fetches those of this node's topics from other
+// regions, reports the rest, and gives them up when an operator asks.
 type Losses struct {
 	registry *Registry
 	metrics  lossMetrics
@@ -83,7 +83,9 @@ func watchLosses(ctx context.Context, r *Registry) (*Losses, error) {
 func (w *Losses) serve() {
 	r, rounds := w.registry, tasks.NewGroup()
 	rounds.Every(lossInterval, w.round)
-	w.stops = append(w.stops, geo.HandleRPC(r.links, lostEntriesSubject, w.answer), geo.HandleRPC(r.links, originMarkSubject, r.answerOriginMark),
+	w.stops = append(w.stops,
+		geo.HandleRPC(r.links, lostEntriesSubject, w.answer),
+		geo.HandleRPC(r.links, originMarkSubject, r.answerOriginMark),
 		r.schemas.AnswerLosses(), rounds.Stop)
 }
 
@@ -165,34 +167,34 @@ func (w *Losses) blocksLoading(name names.Topic) bool {
 	return w.unloadable[name] || w.unloadable[events.TopicOf(name.Namespace)]
 }
 
-// loaded returns the slot of a topic that is open on this node, or nil.
+// loaded returns the handle of a topic that is open on this node, or nil.
 func (w *Losses) loaded(name names.Topic) *topicHandle {
 	r := w.registry
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if s := r.handles[name]; s != nil && !s.closing && s.topic.Load() != nil {
-		return s
+	if handle := r.handles[name]; handle != nil && !handle.closing && handle.topic.Load() != nil {
+		return handle
 	}
 	return nil
 }
 
 // restore stores again what can be had of a ledger's lost entries, and returns the regions that could not be asked.
-func (w *Losses) restore(ctx context.Context, l LostLedger, s *topicHandle) (unreachable []string, err error) {
+func (w *Losses) restore(ctx context.Context, l LostLedger, handle *topicHandle) (unreachable []string, err error) {
 	r := w.registry
 	if l.isSchema() {
 		name := l.Owner()
 		peers := slices.DeleteFunc(slices.Clone(r.catalog.OtherServingRegions(name.Namespace)), r.catalog.Retired)
 		return r.schemas.Restore(ctx, name, l.Ledger, peers)
 	}
-	if s == nil {
+	if handle == nil {
 		return nil, nil
 	}
-	t := s.topic.Load()
+	t := handle.topic.Load()
 	f := &fetcher{registry: r, topic: t, unreachable: map[string]error{}}
 	restored, err := t.log.Restore(ctx, l.Ledger, f.fetch)
 	if restored > 0 {
 		t.logger.Info("stored lost entries again", "ledger", l.Ledger, "entries", restored)
-		s.entriesReplaced()
+		handle.entriesReplaced()
 	}
 	for _, region := range slices.Sorted(maps.Keys(f.unreachable)) {
 		unreachable = append(unreachable, region+" ("+f.unreachable[region].Error()+")")
@@ -201,14 +203,14 @@ func (w *Losses) restore(ctx context.Context, l LostLedger, s *topicHandle) (unr
 }
 
 // entriesReplaced wakes what may have been waiting at a lost entry.
-func (s *topicHandle) entriesReplaced() {
-	t := s.topic.Load()
+func (handle *topicHandle) entriesReplaced() {
+	t := handle.topic.Load()
 	for _, sub := range *t.subsSnapshot.Load() {
 		sub.Reconcile()
 	}
 	t.appended()
-	if s.policyLog != nil {
-		s.policyLog.Notify()
+	if handle.policyLog != nil {
+		handle.policyLog.Notify()
 	}
 }
 
@@ -234,7 +236,8 @@ func (p skipLostReader) Read(ctx context.Context, from int64, maxEntries, maxByt
 
 var errPoliciesLost = errors.New("a topic policy of its namespace has no sound copy, and may be one that keeps them here")
 
-// withoutDropping returns a topic's policies for while it may have others that cannot be read. Those might keep any message.
+// withoutDropping turns off every policy that deletes messages. It is used while some of a topic's policies cannot be
+// read, since those might keep any message.
 func withoutDropping(p policy.Policies) policy.Policies {
 	p.Retention = &policy.Retention{Minutes: -1, Megabytes: -1}
 	p.MessageTTL, p.BacklogSize, p.BacklogAge, p.CompactionThreshold = nil, nil, nil, nil

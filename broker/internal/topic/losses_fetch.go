@@ -70,7 +70,9 @@ func (w *Losses) answer(ctx context.Context, q lostEntries) (a heldEntries, err 
 	if t.log.Generation() != q.Generation {
 		return a, nil
 	}
-	held, err := t.replica.ReadForRestore(ctx, q.Region, storage.Origin{Region: q.OriginRegion, Incarnation: q.OriginIncarnation}, q.First, q.Last)
+	held, err := t.replica.ReadForRestore(ctx, q.Region, storage.Origin{
+		Region: q.OriginRegion, Incarnation: q.OriginIncarnation,
+	}, q.First, q.Last)
 	for _, e := range held {
 		var seen []seenMark
 		for origin, mark := range e.Seen {
@@ -95,8 +97,9 @@ type fetcher struct {
 func (f *fetcher) fetch(ctx context.Context, origin storage.Origin, first, last uint64) (found []storage.Entry) {
 	regions := f.topic.rules.Load().peers
 	// A region with a replication list of its own may send to this one without being its peer.
-	if home := origin.Region; !slices.Contains(regions, home) && slices.Contains(f.registry.catalog.OtherServingRegions(f.topic.name.Namespace), home) {
-		regions = append(slices.Clone(regions), home)
+	if !slices.Contains(regions, origin.Region) &&
+		slices.Contains(f.registry.catalog.OtherServingRegions(f.topic.name.Namespace), origin.Region) {
+		regions = append(slices.Clone(regions), origin.Region)
 	}
 	bySequence := map[uint64]storage.Entry{}
 	for _, region := range regions {
@@ -142,8 +145,10 @@ func (f *fetcher) ask(ctx context.Context, region string, origin storage.Origin,
 			seen[storage.Origin{Region: s.Region, Incarnation: s.Incarnation}] = s.Mark
 		}
 		held = append(held, storage.Entry{
-			Origin: origin, Kind: e.Kind, Sequence: e.Sequence, Time: e.Time, Count: e.Count, ReplicateTo: e.ReplicateTo, Data: e.Data,
-			Stamp: e.Stamp, Producer: e.Producer, ProducerFirst: e.ProducerFirst, ProducerLast: e.ProducerLast, Resent: e.Resent,
+			Origin: origin, Kind: e.Kind, Sequence: e.Sequence, Time: e.Time, Count: e.Count,
+			ReplicateTo: e.ReplicateTo, Data: e.Data,
+			Stamp: e.Stamp, Producer: e.Producer, ProducerFirst: e.ProducerFirst, ProducerLast: e.ProducerLast,
+			Resent:      e.Resent,
 			ExplicitIDs: e.ExplicitIDs, Seen: seen,
 		})
 	}

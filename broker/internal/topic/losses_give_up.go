@@ -58,7 +58,7 @@ func (w *Losses) List(ctx context.Context, name names.Topic) (LossReport, error)
 	return e.LossReport, err
 }
 
-// lossInspection is a report, with the topic's slot or else why it has none.
+// lossInspection is a report, with the topic's handle or else why it has none.
 type lossInspection struct {
 	LossReport
 	handle  *topicHandle
@@ -101,7 +101,9 @@ func (w *Losses) inspect(ctx context.Context, name names.Topic) (e lossInspectio
 	if e.hasNoLog() {
 		err = nil
 	}
-	e.LossReport, e.notices = LossReport{GivenUp: record.GivenUp, Ledgers: labelled(losses), Notices: []string{}}, record.Notices
+	e.LossReport, e.notices = LossReport{
+		GivenUp: record.GivenUp, Ledgers: labelled(losses), Notices: []string{},
+	}, record.Notices
 	for i, l := range e.Ledgers {
 		e.Entries += l.Count
 		e.Ledgers[i].UnreachableRegions = append(l.UnreachableRegions, unreachable[l.Ledger]...)

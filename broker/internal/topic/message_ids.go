@@ -20,7 +20,7 @@ import (
 type AttachHistory uint8
 
 const (
-	// MayHaveMoved is all that most clients let on.
+	// MayHaveMoved is for a client that does not show whether it is reconnecting. Most do not.
 	MayHaveMoved AttachHistory = iota
 	// FirstAttach has never been attached.
 	FirstAttach
@@ -28,7 +28,8 @@ const (
 	Reconnected
 )
 
-// epochFor returns the epoch that keeps a consumer's ids from going down. A reader's start says that much.
+// epochFor returns the epoch that keeps a consumer's message ids from going down. A reader that names its start needs
+// none, since that id gives it.
 func (t *Topic) epochFor(ctx context.Context, o *SubscribeOptions) int64 {
 	if o.History == FirstAttach || !o.Durable && (o.History != Reconnected || o.NamesStart) {
 		return 0
@@ -36,7 +37,7 @@ func (t *Topic) epochFor(ctx context.Context, o *SubscribeOptions) int64 {
 	return t.ids.EpochNeeded(ctx, o.Subscription, o.Durable)
 }
 
-// attachIDs gives a consumer that has just joined its ids. The caller has the turn.
+// attachIDs gives a consumer that has just joined its ids. subscriptionLock is held.
 func (c *Consumer) attachIDs(ctx context.Context, o *SubscribeOptions) (err error) {
 	c.key, o.IDs.Compacted = o.IDs.Key, o.Compacted
 	c.IDs, err = c.sub.ids.Attach(ctx, o.IDs)
@@ -59,14 +60,14 @@ func (r *Registry) findIDs(ctx context.Context, topic string) (*messageid.Topic,
 	if err != nil || !local {
 		return nil, owner.Name, err
 	}
-	s, err := r.loadOwned(ctx, name, false)
+	handle, err := r.loadOwned(ctx, name, false)
 	if err != nil {
 		return nil, "", err
 	}
-	return s.topic.Load().ids, "", nil
+	return handle.topic.Load().ids, "", nil
 }
 
-// startIn finds where delivery begins for a place.
+// startIn resolves a start position to an index of the log.
 func (t *Topic) startIn(ctx context.Context, log readable, place StartPosition) (messageid.Start, error) {
 	if !place.Time.IsZero() {
 		index, err := t.searchIn(ctx, log, place.Time.UnixMilli())

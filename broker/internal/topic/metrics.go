@@ -80,8 +80,9 @@ func (t *Topic) sample() *topicSample {
 	r := t.rules.Load()
 	compacted, _ := t.log.CompactedInfo()
 	return &topicSample{
-		Stats: t.Stats(), compactions: t.compactor.readTotals(), compactedEntries: compacted.Entries, compactedBytes: compacted.Bytes,
-		sizeQuota: r.sizeQuota.limit, ageQuota: r.ageQuota.limit.Seconds(),
+		Stats: t.Stats(), compactions: t.compactor.readTotals(), compactedEntries: compacted.Entries,
+		compactedBytes: compacted.Bytes,
+		sizeQuota:      r.sizeQuota.limit, ageQuota: r.ageQuota.limit.Seconds(),
 		producerNames: t.log.ProducerNames(), unsplittableBatches: t.unsplittableBatches.Load(),
 	}
 }

@@ -22,14 +22,14 @@ func (r *Registry) Open(ctx context.Context, name names.Topic, create bool) (*To
 			obstacle = cmp.Or(r.checkTopicMetadataSpace(ctx, name), r.checkTopicMemory(name))
 		}
 	}
-	s, err := r.loadOwned(ctx, name, create && obstacle == nil || r.isPartition(name))
+	handle, err := r.loadOwned(ctx, name, create && obstacle == nil || r.isPartition(name))
 	if err == nil {
-		err = r.checkTenantGeneration(ctx, s)
+		err = r.checkTenantGeneration(ctx, handle)
 	}
 	if err == nil {
 		// The watcher may not have reached the topic yet, and a client is to meet the policies just checked.
-		r.resolve(s)
-		return s.topic.Load(), nil
+		r.resolve(handle)
+		return handle.topic.Load(), nil
 	}
 	if obstacle != nil && CodeOf(err) == NotFound {
 		return nil, obstacle
@@ -54,8 +54,8 @@ func (r *Registry) loadOwned(ctx context.Context, name names.Topic, create bool)
 		if lease == nil {
 			return nil, refuse(Unavailable, "topic %s is served by node %s: look it up again", name, owner.Name)
 		}
-		if s, err := r.load(ctx, name, lease, create); err == nil || !lease.Ended() || ctx.Err() != nil {
-			return s, err
+		if handle, err := r.load(ctx, name, lease, create); err == nil || !lease.Ended() || ctx.Err() != nil {
+			return handle, err
 		}
 	}
 }
@@ -85,14 +85,14 @@ func (r *Registry) Replica(ctx context.Context, topic, generation string, ownLis
 	if ownList || !r.unlisted(name) {
 		obstacle = r.checkTopicMetadataSpace(ctx, name)
 	}
-	s, err := r.loadOwned(ctx, name, obstacle == nil)
+	handle, err := r.loadOwned(ctx, name, obstacle == nil)
 	if obstacle != nil && CodeOf(err) == NotFound {
 		err = obstacle
 	}
 	if err != nil {
 		return nil, "", err
 	}
-	return s.topic.Load().replica, owner.Name, nil
+	return handle.topic.Load().replica, owner.Name, nil
 }
 
 func (r *Registry) checkCreatable(ctx context.Context, name names.Topic) error {
@@ -114,11 +114,11 @@ func (r *Registry) Unload(ctx context.Context, name names.Topic) error {
 		return err
 	}
 	r.mu.Lock()
-	s := r.handles[name]
+	handle := r.handles[name]
 	r.mu.Unlock()
-	if s == nil {
+	if handle == nil {
 		return nil
 	}
-	r.reload(s)
-	return await(ctx, s.released, name)
+	r.reload(handle)
+	return await(ctx, handle.released, name)
 }

@@ -83,9 +83,9 @@ func (r *Registry) loadForRegion(ctx context.Context, topic string) (t *Topic, o
 	if err != nil || !local {
 		return nil, node.Name, err
 	}
-	s, err := r.loadOwned(ctx, name, false)
+	handle, err := r.loadOwned(ctx, name, false)
 	if err != nil {
 		return nil, "", err
 	}
-	return s.topic.Load(), "", nil
+	return handle.topic.Load(), "", nil
 }

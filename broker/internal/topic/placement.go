@@ -14,21 +14,24 @@ func (h bundleHost) placementOf(ctx context.Context, name names.Topic) (p storag
 	var own events.TopicPolicies
 	lease, hasBundle := h.ownership.LocalLease(name.Namespace.String(), name.String())
 	h.mu.Lock()
-	replay := h.policySyncs[lease]
+	synced := h.policySyncs[lease]
 	h.mu.Unlock()
 	switch {
 	case !hasBundle:
 		own, err = h.events.Read(ctx, name)
-	case replay == nil:
+	case synced == nil:
 		return p, false, nil
 	default:
-		err = h.awaitPolicySync(ctx, &topicHandle{name: name, policySync: replay})
+		err = h.awaitPolicySync(ctx, &topicHandle{name: name, policySync: synced})
 		own = h.events.Cached(name)
 	}
 	// Policies that were read after the lease had ended may have been missed.
 	if err != nil || hasBundle && lease.Ended() {
 		return p, false, err
 	}
-	persistence, isolation := own.Policies().Or(h.catalog.Inherited(name.Namespace)).Persistence, h.catalog.Isolation(name.Namespace)
-	return storage.Placement{AckQuorum: valueOf(persistence).AckQuorum, Bookies: isolation.Bookies, Policy: isolation.Policy}, true, nil
+	persistence := own.Policies().Or(h.catalog.Inherited(name.Namespace)).Persistence
+	isolation := h.catalog.Isolation(name.Namespace)
+	return storage.Placement{
+		AckQuorum: valueOf(persistence).AckQuorum, Bookies: isolation.Bookies, Policy: isolation.Policy,
+	}, true, nil
 }

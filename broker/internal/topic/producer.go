@@ -21,8 +21,8 @@ const (
 	maxProducerName = 1024
 )
 
-// ErrDropped settles a message that was not stored and gets no answer. Its
-// producer is being closed, and the client sends it again when it is back.
+// ErrDropped completes a send that gets no response. Its producer is being closed, and the client sends the message
+// again when it is back.
 var ErrDropped = errors.New("the producer was closed")
 
 // SendTicket identifies a message to the sink of its producer.
@@ -34,12 +34,12 @@ type SendTicket struct {
 	Released bool
 }
 
-// ProducerSink is the way to a producer. Only Alive may block or call back into this package.
+// ProducerSink sends to a producer's client. Only Alive may block or call back into this package.
 type ProducerSink interface {
 	// OnSendComplete is called once for every Publish and Refuse, in their order. A
 	// duplicate, or a batch that held one, has the position -1:-1 and no error.
 	OnSendComplete(SendTicket, storage.Position, error)
-	// Evicted says that the broker has closed the producer, after settling all it had sent.
+	// Evicted says that the broker has closed the producer, after completing all its sends.
 	Evicted()
 	// Alive finds out whether the client is still there. If it is not, the
 	// producer has been closed by the time Alive returns.
@@ -74,7 +74,7 @@ type Producer struct {
 	wakeup         chan struct{} // wakes a producer that waits for the topic
 
 	mu      sync.Mutex
-	pending []pendingSend // unsettled from head on; the caller bounds them
+	pending []pendingSend // incomplete from head on; the caller bounds them
 	head    int
 	stopped bool
 	failed  bool
@@ -83,11 +83,11 @@ type Producer struct {
 }
 
 type pendingSend struct {
-	ticket   SendTicket
-	count    int32
-	filtered bool // deduplication has taken messages out of it
-	refusal  error
-	claim    *replicator.PendingReceipt // if its receipt waits for other regions
+	ticket         SendTicket
+	count          int32
+	filtered       bool // deduplication has taken messages out of it
+	refusal        error
+	pendingReceipt *replicator.PendingReceipt // if its receipt waits for other regions
 }
 
 // AddProducer attaches a producer. Its name must not be in use by a live client.
@@ -196,19 +196,19 @@ func (p *Producer) Publish(ticket SendTicket, message []byte, metadata *wire.Met
 	}
 	entry := storage.Entry{Count: metadata.Count, Due: metadata.DeliverAt, Data: message}
 	entry.ReplicateTo, entry.Local = replicateTo(metadata.ReplicateTo, p.topic.region)
-	claim, err := p.topic.claim(rules, &entry)
+	pendingReceipt, err := p.topic.pendingReceiptFor(rules, &entry)
 	if err != nil {
 		p.Refuse(ticket, err)
 		return false
 	}
-	thinned := false
+	filtered := false
 	if rules.deduplicate {
-		if thinned, err = p.deduplicate(&entry, ticket, metadata, claim); err != nil {
+		if filtered, err = p.deduplicate(&entry, ticket, metadata, pendingReceipt); err != nil {
 			p.Refuse(ticket, err)
 			return true
 		}
 	}
-	if p.enqueue(pendingSend{ticket: ticket, count: entry.Count, filtered: thinned, claim: claim}) {
+	if p.enqueue(pendingSend{ticket: ticket, count: entry.Count, filtered: filtered, pendingReceipt: pendingReceipt}) {
 		p.topic.publishing.Spend(int64(metadata.Count), int64(len(message)))
 		if !p.topic.name.Persistent {
 			p.topic.forward(rules, &entry)
@@ -218,7 +218,7 @@ func (p *Producer) Publish(ticket SendTicket, message []byte, metadata *wire.Met
 	return true
 }
 
-// Refuse settles a message with the given error, after those before it.
+// Refuse completes a send with the given error, after those before it.
 func (p *Producer) Refuse(ticket SendTicket, reason error) {
 	p.enqueue(pendingSend{ticket: ticket, refusal: reason})
 }
@@ -234,7 +234,7 @@ func replicateTo(list []string, home string) (regions []string, local bool) {
 	return list, false
 }
 
-// enqueue gives a message its place in line, and reports whether to store it.
+// enqueue adds a send to the pending queue, and reports whether to store its message.
 func (p *Producer) enqueue(m pendingSend) bool {
 	p.topic.shedIfReceiptsPileUp()
 	p.mu.Lock()
@@ -302,7 +302,7 @@ func (p *Producer) Evict() {
 	}
 }
 
-// Close detaches the producer, and calls done once all that it had sent is settled.
+// Close detaches the producer, and calls done once all its sends are complete.
 func (p *Producer) Close(done func()) {
 	if p.topic.unregister(p) {
 		p.drainDetached(done)

@@ -20,7 +20,7 @@ func (t *Topic) inboundRate(now time.Time) inboundRate {
 	return in
 }
 
-// absolute returns what a rate allows at this inflow.
+// absolute returns what a rate allows at this inbound rate.
 func (in inboundRate) absolute(rate policy.Rate) policy.Rate {
 	raised := func(limit int64, perSecond float64) int64 {
 		if limit <= 0 || !rate.Relative {
@@ -36,7 +36,7 @@ func (in inboundRate) limit(rate policy.Rate) throttle.Limit {
 	return throttle.Limit{Messages: rate.Messages, Bytes: rate.Bytes, Period: rate.Period}
 }
 
-// dispatchRates are the policies that may be relative to the inflow.
+// dispatchRates are the policies that may be relative to the inbound rate.
 type dispatchRates struct{ topic, subscription, replicator policy.Rate }
 
 func (d dispatchRates) relative() bool {

@@ -51,11 +51,13 @@ func (t *Topic) nthUnacked(cursor *storage.Cursor, n int64) (index int64, found 
 	for index = cursor.Floor(); index < end; index = cursor.NextUnacked(index) {
 		if next := held.Next(index); next > index {
 			index = next
-		} else if n--; n == 0 {
-			return index, true
-		} else {
-			index++
+			continue
 		}
+		n--
+		if n == 0 {
+			return index, true
+		}
+		index++
 	}
 	return end, false
 }

@@ -12,37 +12,37 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// Under the remoteAcks policy a message is stored as any other, and only its
-// answer waits, in line, until enough peers have reported that they hold it.
+// Under the policy remoteAcks a message is stored like any other. Only its receipt is held back, in order, until enough
+// peers have confirmed that they hold it.
 
 const (
-	// A topic sheds its producers beyond waitingPerTopic answers, or beyond
-	// waitingWhenCrowded while the node has waitingPerNode.
+	// A topic closes its producers once it holds maxHeldPerTopic receipts, or maxHeldUnderPressure while the whole node
+	// holds maxHeldPerNode.
 	maxHeldPerTopic, maxHeldUnderPressure, maxHeldPerNode = 1 << 17, 1 << 8, 1 << 20
-	// closedReceiptTimeout is how long a closed producer's answers may still take.
+	// closedReceiptTimeout is how long a closed producer's receipts may still wait for peers.
 	closedReceiptTimeout = 2 * time.Second
 )
 
-// Releaser is a ProducerSink that can free what it holds for a message before the
-// message is settled. Otherwise a topic that waits for its peers would use up the
-// room that others need.
+// Releaser is a ProducerSink that can free a message's memory before the send is complete. A topic that waits for its
+// peers would otherwise use up the publish buffer that others need.
 type Releaser interface {
-	// Release must not block. The message's ticket will be settled with Released set.
+	// Release must not block. OnSendComplete follows, with the ticket's Released set.
 	Release(SendTicket)
 }
 
-// receipts is a topic's part in holding answers back.
+// receipts counts the receipts that a topic holds back, and knows which producers have them.
 type receipts struct {
 	count  atomic.Int64
 	ofNode *atomic.Int64
-	// shedAt is the log's count of its own entries when too many last waited. No producer is let in until the peers have reached it.
+	// shedAt is the sequence number of the log's last own entry when too many receipts last waited. No producer is
+	// admitted until the peers have reached it.
 	shedAt atomic.Uint64
 
-	mu        sync.Mutex // taken after a producer's
+	mu        sync.Mutex
 	producers map[*Producer]struct{}
 }
 
-// heldReceipts is a producer's part. Its lock guards it.
+// heldReceipts are one producer's receipts that wait for peers. Producer.mu guards them.
 type heldReceipts struct {
 	queue []heldReceipt
 	// expiry ends the wait of a closed producer, and expired says that it has.
@@ -53,10 +53,10 @@ type heldReceipts struct {
 }
 
 type heldReceipt struct {
-	ticket SendTicket
-	at     storage.Position
-	err    error
-	claim  *replicator.PendingReceipt // nil if it only waits its turn
+	ticket         SendTicket
+	at             storage.Position
+	err            error
+	pendingReceipt *replicator.PendingReceipt // nil if it only waits for those before it
 }
 
 // remoteAcks is how many peers a receipt needs. A non-persistent topic promises nothing with its receipts.
@@ -67,8 +67,8 @@ func (t *Topic) remoteAcks(r *rules) int {
 	return r.remoteAcks
 }
 
-// claim returns what a message's receipt will wait for, or why it could never be given.
-func (t *Topic) claim(r *rules, e *storage.Entry) (*replicator.PendingReceipt, error) {
+// pendingReceiptFor returns what a message's receipt must wait for, or why it could never be given.
+func (t *Topic) pendingReceiptFor(r *rules, e *storage.Entry) (*replicator.PendingReceipt, error) {
 	needed := t.remoteAcks(r)
 	if needed == 0 {
 		return nil, nil
@@ -76,11 +76,11 @@ func (t *Topic) claim(r *rules, e *storage.Entry) (*replicator.PendingReceipt, e
 	if e.Local {
 		return nil, refuse(NotAllowed, "policy remoteAcks of topic %s is %d, and the message is not to leave its region", t.name, needed)
 	}
-	claim := &replicator.PendingReceipt{After: t.log.End().Sequence, ReplicateTo: e.ReplicateTo}
-	if _, err := t.replica.PeerMarks().Confirm(*claim, needed); err != nil {
+	pendingReceipt := &replicator.PendingReceipt{After: t.log.End().Sequence, ReplicateTo: e.ReplicateTo}
+	if _, err := t.replica.PeerMarks().Confirm(*pendingReceipt, needed); err != nil {
 		return nil, refuse(NotAllowed, "policy remoteAcks of topic %s is %d, and %v", t.name, needed, err)
 	}
-	return claim, nil
+	return pendingReceipt, nil
 }
 
 // checkRemoteAckPeers returns why producers are kept away for want of peers, if they are.
@@ -98,7 +98,8 @@ func (t *Topic) checkRemoteAckPeers(r *rules) error {
 	return nil
 }
 
-// shedIfReceiptsPileUp bounds the answers that wait. A client that times its sends out would add to them for ever.
+// shedIfReceiptsPileUp closes the producers if too many receipts are held. A client whose sends time out would add to
+// them for ever.
 func (t *Topic) shedIfReceiptsPileUp() {
 	r := &t.receipts
 	if count := r.count.Load(); count > maxHeldPerTopic || (count > maxHeldUnderPressure && r.ofNode.Load() > maxHeldPerNode) {
@@ -107,15 +108,17 @@ func (t *Topic) shedIfReceiptsPileUp() {
 	}
 }
 
-// completeSend settles a message now, or puts it in line. p.mu is held.
+// completeSend tells the sink of a send's result, or holds that back. p.mu is held.
 func (p *Producer) completeSend(m pendingSend, at storage.Position, err error) {
 	a := heldReceipt{ticket: m.ticket, at: at, err: err}
-	if err == nil && m.claim != nil {
-		// The log's count is at or soon after the message's, and for a duplicate the original's.
+	if err == nil && m.pendingReceipt != nil {
+		// The log's last sequence number is at or soon after that of the message, or of a duplicate's original.
 		t := p.topic
-		a.claim, m.claim.Through, m.claim.Duplicate = m.claim, t.log.End().Sequence, at.Ledger < 0
+		a.pendingReceipt = m.pendingReceipt
+		a.pendingReceipt.Through = t.log.End().Sequence
+		a.pendingReceipt.Duplicate = at.Ledger < 0
 	}
-	if a.claim == nil && len(p.held.queue) == 0 && !p.held.expired && !p.leaseOver() {
+	if a.pendingReceipt == nil && len(p.held.queue) == 0 && !p.held.expired && !p.leaseOver() {
 		p.Sink.OnSendComplete(a.ticket, at, err)
 		return
 	}
@@ -130,7 +133,7 @@ func (p *Producer) completeSend(m pendingSend, at storage.Position, err error) {
 	}
 }
 
-// add counts a change in the length of a producer's line. p.mu is held.
+// add counts a change in the number of a producer's held receipts. p.mu is held.
 func (r *receipts) add(p *Producer, change int) {
 	r.count.Add(int64(change))
 	r.ofNode.Add(int64(change))
@@ -147,15 +150,15 @@ func (r *receipts) add(p *Producer, change int) {
 	}
 }
 
-// flushReceipts settles the messages at the head of the line that need wait no longer. p.mu is held.
+// flushReceipts completes the sends at the head of the queue that need wait no longer. p.mu is held.
 func (p *Producer) flushReceipts() {
 	t, line := p.topic, p.held.queue
-	holders, needed := t.replica.PeerMarks(), t.remoteAcks(t.rules.Load())
+	peerMarks, needed := t.replica.PeerMarks(), t.remoteAcks(t.rules.Load())
 	sent := 0
 	for _, a := range line {
 		dropped := p.held.expired || p.leaseOver()
-		if a.claim != nil && !dropped {
-			held, never := holders.Confirm(*a.claim, needed)
+		if a.pendingReceipt != nil && !dropped {
+			held, never := peerMarks.Confirm(*a.pendingReceipt, needed)
 			if never != nil && !p.stopped {
 				a.err = refuse(NotAllowed, "the message is stored in %s but has no receipt: policy remoteAcks of topic %s is %d, and %v", t.region, t.name, needed, never)
 			} else if !held {
@@ -179,7 +182,7 @@ func (p *Producer) flushReceipts() {
 	t.receipts.add(p, -sent)
 }
 
-// awaitsPeers reports whether answers are in line, and limits their wait if the producer is closed. p.mu is held.
+// awaitsPeers reports whether any receipts are held, and limits their wait if the producer is closed. p.mu is held.
 func (p *Producer) awaitsPeers() bool {
 	a := &p.held
 	switch {
@@ -197,7 +200,7 @@ func (p *Producer) awaitsPeers() bool {
 	return len(a.queue) > 0
 }
 
-// sendReceipts follows a change in what peers hold, or in how many of them a receipt needs.
+// sendReceipts is called after a change in what peers hold, or in how many of them a receipt needs.
 func (t *Topic) sendReceipts() {
 	t.receipts.mu.Lock()
 	producers := slices.Collect(maps.Keys(t.receipts.producers))
@@ -209,10 +212,10 @@ func (t *Topic) sendReceipts() {
 	}
 }
 
-// awaitReceipts lets evicted producers get their answers while the topic still hears its peers.
-// They would otherwise send those messages twice.
+// awaitReceipts lets evicted producers get their receipts while the topic still hears its peers. They would otherwise
+// send those messages twice.
 func (t *Topic) awaitReceipts(ctx context.Context) {
 	if t.remoteAcks(t.rules.Load()) > 0 {
-		_ = t.awaitProducersDrained(ctx) // the answers that are left expire
+		_ = t.awaitProducersDrained(ctx) // the receipts that are left expire
 	}
 }

@@ -49,7 +49,7 @@ type Registry struct {
 	schemas                      *schema.Registry
 	ids                          *messageid.Regions
 	ownership                    *cluster.Ownership
-	ownershipReady               chan struct{} // closed once ownership is set, which may be after its first lease
+	ownershipReady               chan struct{} // closed once ownership is set, which may be after the first bundle is acquired
 	tasks                        *tasks.Group
 	stopWatch, stopRemoteDeletes func()
 	stopAnswering, stopExtending func()
@@ -76,7 +76,8 @@ func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 	r := &Registry{
 		node: o.Node, storage: o.Storage, catalog: o.Catalog, links: o.Links, replicator: o.Replicator, logger: o.Logger,
 		memory: o.Memory, maxTopics: o.MaxTopics, maxSubscriptions: o.MaxSubscriptions,
-		ownershipReady: make(chan struct{}), handles: map[names.Topic]*topicHandle{}, policySyncs: map[*cluster.BundleLease]*policySync{},
+		ownershipReady: make(chan struct{}), handles: map[names.Topic]*topicHandle{},
+		policySyncs: map[*cluster.BundleLease]*policySync{},
 	}
 	var err error
 	r.catalog.ChargeMemoryTo(r.memory.Metadata)
@@ -156,8 +157,8 @@ func (r *Registry) Loaded() []*Topic {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	topics := make([]*Topic, 0, len(r.handles))
-	for _, s := range r.handles {
-		if t := s.topic.Load(); t != nil && !s.closing {
+	for _, handle := range r.handles {
+		if t := handle.topic.Load(); t != nil && !handle.closing {
 			topics = append(topics, t)
 		}
 	}

@@ -9,10 +9,11 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// A topic's grants and global policies reach every region, and only each region knows whether it has a
-// topic of that name for them to go on holding for. So each settles for itself the deletes that spared it.
+// A delete does not affect the regions outside the topic's replication list, but its grants and global policies have
+// reached them too. Such a region keeps those if it has a topic of the same name, and otherwise clears them. Only the
+// region itself knows which is the case.
 
-// watchRemoteDeletes does so in the background, until stop.
+// watchRemoteDeletes applies such deletes in the background, until stop is called.
 func (r *Registry) watchRemoteDeletes() (stop func()) {
 	changed := make(chan struct{}, 1)
 	wake := func() {
@@ -41,7 +42,8 @@ func (r *Registry) watchRemoteDeletes() (stop func()) {
 	return stop
 }
 
-// applyRemoteDelete also comes before a log is made, which would otherwise pass for a namesake.
+// applyRemoteDelete makes that choice for one name. It also runs before a log is created, since the new log would
+// otherwise pass for a same-name topic that existed at the delete.
 func (r *Registry) applyRemoteDelete(ctx context.Context, name names.Topic) error {
 	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
 	defer cancel()

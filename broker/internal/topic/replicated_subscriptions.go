@@ -38,7 +38,7 @@ func (t *Topic) SetReplicated(ctx context.Context, name string, on bool) error {
 	return nil
 }
 
-// replicate does nothing if the subscription is replicated already. The caller has the turn.
+// replicate does nothing if the subscription is replicated already. subscriptionLock is held.
 func (t *Topic) replicate(ctx context.Context, sub *subscription) error {
 	name := sub.cursor.Name()
 	if !sub.cursor.Durable() {
@@ -82,18 +82,18 @@ func (s BacklogShortfall) plus(more BacklogShortfall) BacklogShortfall {
 
 // ackSyncStats returns nil unless the subscription is replicated.
 func (t *Topic) ackSyncStats(cursor *storage.Cursor, exposure storage.ReplicationCoverage, now time.Time) map[string]AckSyncStats {
-	standings := t.replica.Subscriptions().AckStatuses(cursor.Name())
-	if standings == nil {
+	statuses := t.replica.Subscriptions().AckStatuses(cursor.Name())
+	if statuses == nil {
 		return nil
 	}
-	stats := make(map[string]AckSyncStats, len(standings))
-	for region, standing := range standings {
+	stats := make(map[string]AckSyncStats, len(statuses))
+	for region, status := range statuses {
 		missing := exposure.MissingBacklog(cursor, region)
 		s := AckSyncStats{
-			Synced: standing.CaughtUp && missing == storage.MissingBacklog{}, acksCaughtUp: standing.CaughtUp,
-			BacklogShortfall: BacklogShortfall{missing.Entries, missing.Lost}, Waiting: standing.Waiting,
+			Synced: status.CaughtUp && missing == storage.MissingBacklog{}, acksCaughtUp: status.CaughtUp,
+			BacklogShortfall: BacklogShortfall{missing.Entries, missing.Lost}, Waiting: status.Waiting,
 		}
-		if at := standing.Synced; !at.IsZero() {
+		if at := status.Synced; !at.IsZero() {
 			s.LastSyncTimestamp, s.SecondsSinceSync = new(at.UnixMilli()), new(max(now.Sub(at), 0).Round(time.Millisecond).Seconds())
 		}
 		stats[region] = s
@@ -101,9 +101,11 @@ func (t *Topic) ackSyncStats(cursor *storage.Cursor, exposure storage.Replicatio
 	return stats
 }
 
-// Worse combines two partitions' standings with one region.
+// Worse combines the stats of two partitions for one region.
 func (s AckSyncStats) Worse(other AckSyncStats) AckSyncStats {
-	s.Synced, s.Waiting, s.BacklogShortfall = s.Synced && other.Synced, cmp.Or(s.Waiting, other.Waiting), s.plus(other.BacklogShortfall)
+	s.Synced = s.Synced && other.Synced
+	s.Waiting = cmp.Or(s.Waiting, other.Waiting)
+	s.BacklogShortfall = s.plus(other.BacklogShortfall)
 	if other.LastSyncTimestamp == nil || (s.LastSyncTimestamp != nil && *other.LastSyncTimestamp < *s.LastSyncTimestamp) {
 		s.LastSyncTimestamp, s.SecondsSinceSync = other.LastSyncTimestamp, other.SecondsSinceSync
 	}
@@ -121,7 +123,11 @@ type AckLag struct {
 
 // Plus adds two sums.
 func (l AckLag) Plus(more AckLag) AckLag {
-	sum := AckLag{l.ReplicatedSubscriptions + more.ReplicatedSubscriptions, l.UnsyncedSubscriptions + more.UnsyncedSubscriptions, l.plus(more.BacklogShortfall), nil}
+	sum := AckLag{
+		ReplicatedSubscriptions: l.ReplicatedSubscriptions + more.ReplicatedSubscriptions,
+		UnsyncedSubscriptions:   l.UnsyncedSubscriptions + more.UnsyncedSubscriptions,
+		BacklogShortfall:        l.plus(more.BacklogShortfall),
+	}
 	if l.AcksAgeMillis != nil && more.AcksAgeMillis != nil {
 		sum.AcksAgeMillis = new(max(*l.AcksAgeMillis, *more.AcksAgeMillis))
 	}

@@ -11,50 +11,51 @@ import (
 
 // resolve brings a loaded topic in line with the catalog and with its own policies. One call at a time
 // reads them, so none is overtaken by an older one.
-func (r *Registry) resolve(s *topicHandle) {
-	s.resolveMu.Lock()
-	defer s.resolveMu.Unlock()
-	settings := r.settingsOf(s)
-	// Looking afterwards, since what was read is wrong if the topic was deleted or its lease released meanwhile.
-	if s.deleting || s.lease.Ended() || !r.checkGeneration(s) {
+func (r *Registry) resolve(handle *topicHandle) {
+	handle.resolveMu.Lock()
+	defer handle.resolveMu.Unlock()
+	settings := r.settingsOf(handle)
+	// This is checked after reading the settings, which are wrong if the topic was deleted or its bundle released
+	// meanwhile.
+	if handle.deleting || handle.lease.Ended() || !r.checkGeneration(handle) {
 		return
 	}
-	t := s.topic.Load()
+	t := handle.topic.Load()
 	before := t.rules.Load()
-	t.replica.SetGlobalList(r.events.Cached(s.name).Global.Policies().TopicReplication)
+	t.replica.SetGlobalList(r.events.Cached(handle.name).Global.Policies().TopicReplication)
 	var suspended error
-	if s.policyLog == nil && r.events.Incomplete(s.name.Namespace) {
+	if handle.policyLog == nil && r.events.Incomplete(handle.name.Namespace) {
 		suspended, settings.policies = errPoliciesLost, withoutDropping(settings.policies)
 	}
 	t.replica.Suspend(suspended)
-	if s.name.Persistent && !settings.system {
+	if handle.name.Persistent && !settings.system {
 		t.ids.SetPeers(settings.peers)
 	}
 	t.applyPolicies(settings)
-	t.replica.Subscriptions().SetPartitions(r.partitionsFrom(s))
+	t.replica.Subscriptions().SetPartitions(r.partitionsFrom(handle))
 	r.renewSchemaVersions(t, before)
-	if s.policyLog != nil {
-		s.policyLog.SetPeers(settings.peers)
+	if handle.policyLog != nil {
+		handle.policyLog.SetPeers(settings.peers)
 	}
 }
 
 // resolveAll resolves some of the loaded topics.
 func (r *Registry) resolveAll(wanted func(names.Topic) bool) {
-	var slots []*topicHandle
+	var handles []*topicHandle
 	r.mu.Lock()
-	for name, s := range r.handles {
-		if s.topic.Load() != nil && !s.closing && wanted(name) {
-			slots = append(slots, s)
+	for name, handle := range r.handles {
+		if handle.topic.Load() != nil && !handle.closing && wanted(name) {
+			handles = append(handles, handle)
 		}
 	}
 	r.mu.Unlock()
-	for _, s := range slots {
-		r.resolve(s)
+	for _, handle := range handles {
+		r.resolve(handle)
 	}
 }
 
-func (r *Registry) settingsOf(s *topicHandle) settings {
-	name, region := s.name.Namespace, r.node.Region()
+func (r *Registry) settingsOf(handle *topicHandle) settings {
+	name, region := handle.name.Namespace, r.node.Region()
 	namespace, exists := r.catalog.Namespace(name)
 	if !exists {
 		return settings{}
@@ -63,17 +64,17 @@ func (r *Registry) settingsOf(s *topicHandle) settings {
 	all := settings{served: namespace.ServedIn(region), tenant: tenant, isolation: r.catalog.Isolation(name)}
 	inherited := r.catalog.Inherited(name)
 	switch {
-	case s.deleteConflict != nil:
-		all.readOnly = s.deleteConflict.reason
+	case handle.deleteConflict != nil:
+		all.readOnly = handle.deleteConflict.reason
 		all.policies = policy.Policies{Retention: &policy.Retention{Minutes: -1, Megabytes: -1}}
-	case s.policyLog != nil:
+	case handle.policyLog != nil:
 		all.system, all.policies = true, events.Policies()
 		all.policies.Persistence = inherited.Persistence
 		if all.served {
 			all.peers = r.catalog.OtherServingRegions(name)
 		}
 	default:
-		own := r.events.Cached(s.name)
+		own := r.events.Cached(handle.name)
 		all.policies, all.localReplicationList = own.Policies().Or(inherited), own.Local.Policies().TopicReplication
 		all.ownRetention = own.Local.Policies().Retention != nil
 		all.failover = r.failoverStateOf(name)
@@ -91,28 +92,28 @@ func (r *Registry) unlisted(name names.Topic) bool {
 // Events returns the region's topic policies.
 func (r *Registry) Events() *events.Service { return r.events }
 
-// policySync is the catching up with a namespace's topic policies that a lease starts with. The bundle's
-// last owner may have confirmed a change that this node has yet to hear of.
+// policySync catches up with a namespace's topic policies and schemas, once for each bundle that is acquired. The
+// bundle's last owner may have confirmed a change that this node has yet to hear of.
 type policySync struct {
 	lock chan struct{}
-	done bool // guarded by turn
+	done bool // guarded by lock
 }
 
-func (r *Registry) awaitPolicySync(ctx context.Context, s *topicHandle) error {
+func (r *Registry) awaitPolicySync(ctx context.Context, handle *topicHandle) error {
 	select {
-	case s.policySync.lock <- struct{}{}:
-		defer func() { <-s.policySync.lock }()
+	case handle.policySync.lock <- struct{}{}:
+		defer func() { <-handle.policySync.lock }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
-	if s.policySync.done {
+	if handle.policySync.done {
 		return nil
 	}
-	err := r.events.CatchUp(ctx, s.name.Namespace)
+	err := r.events.CatchUp(ctx, handle.name.Namespace)
 	if err == nil {
-		err = r.schemas.CatchUp(ctx, s.name.Namespace)
+		err = r.schemas.CatchUp(ctx, handle.name.Namespace)
 	}
-	s.policySync.done = err == nil
+	handle.policySync.done = err == nil
 	return err
 }
 
@@ -128,11 +129,11 @@ func (h eventsHost) PolicyLog(ctx context.Context, namespace names.Namespace) (*
 	if lease == nil {
 		return nil, owner.Name, err
 	}
-	s, err := h.load(ctx, name, lease, true)
+	handle, err := h.load(ctx, name, lease, true)
 	if err != nil {
 		return nil, "", err
 	}
-	return s.policyLog, owner.Name, nil
+	return handle.policyLog, owner.Name, nil
 }
 
 func (h eventsHost) Owner(ctx context.Context, name names.Topic) (string, error) {

@@ -62,7 +62,7 @@ type rules struct {
 	subscriptionExpiry  time.Duration
 	inactive            policy.InactiveTopics
 
-	// The tenant's account applies these two. They are here so that a change is noticed.
+	// The tenantQuota applies these two. They are here so that a change is noticed.
 	storageQuota, bandwidth int64
 }
 
@@ -84,14 +84,20 @@ func (q quota[T]) code() Code {
 
 func (s settings) rules() *rules {
 	p := s.policies
-	r := &rules{served: s.served, system: s.system, readOnly: s.readOnly, failover: s.failover, peers: s.peers, localReplicationList: s.localReplicationList}
+	r := &rules{
+		served: s.served, system: s.system, readOnly: s.readOnly, failover: s.failover, peers: s.peers,
+		localReplicationList: s.localReplicationList,
+	}
 	if !s.served {
 		// Taking a namespace away from a region deletes nothing there.
 		r.retention = storage.Retention{Time: -1, Size: -1}
 		return r
 	}
 	keep := valueOf(p.Retention)
-	r.retention = storage.Retention{Time: time.Duration(scale(keep.Minutes, int64(time.Minute))), Size: scale(keep.Megabytes, 1<<20), Unset: keep.Unset}
+	r.retention = storage.Retention{
+		Time: time.Duration(scale(keep.Minutes, int64(time.Minute))), Size: scale(keep.Megabytes, 1<<20),
+		Unset: keep.Unset,
+	}
 	r.retention.Independent = s.ownRetention || s.system
 	if s.system {
 		return r

@@ -53,7 +53,8 @@ func (t *Topic) Scan(ctx context.Context, from, end int64) (Page, error) {
 		if e.Kind == storage.Message && e.Index < end {
 			id := t.ids.Of(e.Position)
 			page.Entries = append(page.Entries, PageEntry{
-				Ledger: id.Ledger, Entry: id.Entry, Origin: cmp.Or(e.Origin.Region, origin.Region), Surviving: e.Surviving, Data: e.Data,
+				Ledger: id.Ledger, Entry: id.Entry, Origin: cmp.Or(e.Origin.Region, origin.Region),
+				Surviving: e.Surviving, Data: e.Data,
 			})
 		}
 	}

@@ -29,7 +29,8 @@ func (r *Registry) openSchemas(ctx context.Context, o Options) (err error) {
 func (r *Registry) schemaRules(name names.Topic, own events.TopicPolicies) schema.Rules {
 	p, isolation := own.Policies().Or(r.catalog.Inherited(name.Namespace)), r.catalog.Isolation(name.Namespace)
 	return schema.Rules{
-		Strategy: p.Strategy(), AutoUpdate: valueOf(p.AutoUpdateSchema), Required: valueOf(p.SchemaRequired), Peers: r.peersOf(name, own),
+		Strategy: p.Strategy(), AutoUpdate: valueOf(p.AutoUpdateSchema), Required: valueOf(p.SchemaRequired),
+		Peers:     r.peersOf(name, own),
 		Placement: storage.Placement{AckQuorum: valueOf(p.Persistence).AckQuorum, Bookies: isolation.Bookies, Policy: isolation.Policy},
 	}
 }

@@ -90,7 +90,7 @@ func (c *Consumer) noteSought(ctx context.Context, index int64, to StartPosition
 	return nil
 }
 
-// resetCursor moves a subscription, for one of its consumers or else for an admin. The caller has the turn.
+// resetCursor moves a subscription, for one of its consumers or else for an admin. subscriptionLock is held.
 func (t *Topic) resetCursor(ctx context.Context, log readable, sub *subscription, by *dispatch.Consumer, to messageid.Start, remaining []uint64) error {
 	if err := t.requirePersistent("rewound"); err != nil {
 		return err

@@ -144,8 +144,9 @@ func (t *Topic) Stats() Stats {
 	stats := Stats{
 		MsgRateIn: in.MessageRate, MsgThroughputIn: in.ByteRate, MsgInCounter: in.Messages, BytesInCounter: in.Bytes,
 		MsgRateOut: out.MessageRate, MsgThroughputOut: out.ByteRate, MsgOutCounter: out.Messages, BytesOutCounter: out.Bytes,
-		StorageSize: t.log.Stats().Size, LastPublishTimestamp: in.LastMillis, CreationTimestamp: t.log.Created(), DeduplicationStatus: "Disabled",
-		Publishers: t.publisherStats(now), Subscriptions: map[string]SubscriptionStats{}, Replication: t.replicationStats(now),
+		StorageSize: t.log.Stats().Size, LastPublishTimestamp: in.LastMillis, CreationTimestamp: t.log.Created(),
+		DeduplicationStatus: "Disabled",
+		Publishers:          t.publisherStats(now), Subscriptions: map[string]SubscriptionStats{}, Replication: t.replicationStats(now),
 	}
 	_, stats.Compaction = t.Compaction()
 	stats.Evictions, stats.MemoryBytes = t.log.Evictions(), t.footprint.bytes()
@@ -195,12 +196,15 @@ func (t *Topic) subscriptionStats(sub *subscription, exposure storage.Replicatio
 	state, backlog := sub.Stats(now), sub.cursor.Backlog()
 	stats := SubscriptionStats{
 		DeliveryStats: deliveryStats(state.Traffic, 0), Type: state.Mode.String(), IsDurable: sub.cursor.Durable(),
-		MsgBacklog: backlog, MsgBacklogNoDelayed: max(0, backlog-state.Delayed), MsgDelayed: state.Delayed, AckedAhead: sub.cursor.Holes(),
+		MsgBacklog: backlog, MsgBacklogNoDelayed: max(0, backlog-state.Delayed), MsgDelayed: state.Delayed,
+		AckedAhead:  sub.cursor.Holes(),
 		BacklogSize: t.log.BytesFrom(sub.cursor.Floor()), Consumers: make([]ConsumerStats, len(state.Consumers)),
-		MsgRateExpired: state.Expired.MessageRate, TotalMsgExpired: state.Expired.Messages, LastExpireTimestamp: state.Expired.LastMillis,
-		TotalMsgEvicted: state.Evicted.Messages, TotalMsgDropped: sub.cursor.Missed(), BlockedSubscriptionOnUnackedMsgs: state.Blocked,
-		Properties:    orEmpty(valueOf(sub.properties.Load())),
-		KeySharedMode: keySharedMode(state), AllowOutOfOrderDelivery: state.Keys.OutOfOrder,
+		MsgRateExpired: state.Expired.MessageRate, TotalMsgExpired: state.Expired.Messages,
+		LastExpireTimestamp: state.Expired.LastMillis,
+		TotalMsgEvicted:     state.Evicted.Messages, TotalMsgDropped: sub.cursor.Missed(),
+		BlockedSubscriptionOnUnackedMsgs: state.Blocked,
+		Properties:                       orEmpty(valueOf(sub.properties.Load())),
+		KeySharedMode:                    keySharedMode(state), AllowOutOfOrderDelivery: state.Keys.OutOfOrder,
 	}
 	acks := sub.AckState()
 	stats.AckStateBytes, stats.BlockedOnAckState, stats.RefusedAcks = acks.Bytes, acks.Paused, acks.Refused
@@ -239,7 +243,8 @@ func deliveryStats(t dispatch.Traffic, unacked int64) DeliveryStats {
 		MsgRateOut: t.Out.MessageRate, MsgThroughputOut: t.Out.ByteRate,
 		MsgOutCounter: t.Out.Messages, BytesOutCounter: t.Out.Bytes,
 		MsgRateRedeliver: t.Redelivered.MessageRate, MessageAckRate: t.Acked.MessageRate, UnackedMessages: unacked,
-		LastConsumedTimestamp: t.Out.LastMillis, LastAckedTimestamp: t.Acked.LastMillis, LastFlowTimestamp: t.Permitted.LastMillis,
+		LastConsumedTimestamp: t.Out.LastMillis, LastAckedTimestamp: t.Acked.LastMillis,
+		LastFlowTimestamp: t.Permitted.LastMillis,
 	}
 }
 
@@ -258,9 +263,11 @@ func (t *Topic) replicationStats(now time.Time) map[string]ReplicationStats {
 		stats[region] = ReplicationStats{
 			Connected: peer.Connected, ReplicationBacklog: peer.Backlog, ReplicationDelayInSeconds: delayInSeconds(peer),
 			MsgRateIn: perSecond(peer.MessagesIn - since.messagesIn), MsgThroughputIn: perSecond(peer.BytesIn - since.bytesIn),
-			MsgRateOut: perSecond(peer.MessagesOut - since.messagesOut), MsgThroughputOut: perSecond(peer.BytesOut - since.bytesOut),
-			MsgInCount: peer.MessagesIn, BytesInCount: peer.BytesIn, MsgOutCount: peer.MessagesOut, BytesOutCount: peer.BytesOut,
-			Lag: lagOf(peer),
+			MsgRateOut:       perSecond(peer.MessagesOut - since.messagesOut),
+			MsgThroughputOut: perSecond(peer.BytesOut - since.bytesOut),
+			MsgInCount:       peer.MessagesIn, BytesInCount: peer.BytesIn, MsgOutCount: peer.MessagesOut,
+			BytesOutCount: peer.BytesOut,
+			Lag:           lagOf(peer),
 		}
 	}
 	t.peerRates = rates

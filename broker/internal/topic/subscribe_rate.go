@@ -18,7 +18,7 @@ type subscribeAttempts struct {
 	counts map[subscriberKey]int32
 }
 
-// An subscriberKey has no port, since a client that comes back has another.
+// subscriberKey identifies a consumer. It has no port, since a client that comes back has another.
 type subscriberKey struct{ host, subscription, name string }
 
 // allow counts an attempt, unless it is one too many.

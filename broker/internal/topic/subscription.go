@@ -19,7 +19,7 @@ import (
 type subscription struct {
 	*dispatch.Subscription
 	cursor *storage.Cursor
-	ids    *messageid.Subscription // used with the turn
+	ids    *messageid.Subscription // guarded by Topic.subscriptionLock
 	// properties are those of the first consumer that brought any since the topic was loaded.
 	properties atomic.Pointer[map[string]string]
 	// readsOnlyLog says that the last consumer since then did not read compacted.
@@ -32,8 +32,9 @@ type subscription struct {
 func (t *Topic) newSubscription(cursor *storage.Cursor) *subscription {
 	_, partition := t.name.Partition()
 	sub := &subscription{cursor: cursor, ids: t.ids.Subscription(cursor), Subscription: dispatch.New(dispatch.Options{
-		Log: t.log, Cursor: cursor, Schedule: cursor, Partition: partition, Out: &t.out, Throttles: throttle.Chain{&t.dispatchRate},
-		Logger: t.logger.With("subscription", cursor.Name()), NonPersistent: !t.name.Persistent,
+		Log: t.log, Cursor: cursor, Schedule: cursor, Partition: partition, Out: &t.out,
+		Throttles: throttle.Chain{&t.dispatchRate},
+		Logger:    t.logger.With("subscription", cursor.Name()), NonPersistent: !t.name.Persistent,
 		Acks: t.footprint.acks, Tracking: t.footprint.tracking,
 	})}
 	sub.SetLimits(t.rules.Load().subscription)
@@ -183,7 +184,7 @@ func (t *Topic) join(o SubscribeOptions, fresh bool) (*Consumer, error) {
 	return &Consumer{Consumer: consumer, topic: t, sub: sub, reads: t.readable(o.View)}, nil
 }
 
-// create makes a subscription. The caller has the turn.
+// create makes a subscription. subscriptionLock is held.
 func (t *Topic) create(ctx context.Context, log readable, name string, start StartPosition, durable bool) error {
 	if err := names.CheckSubscription(name); err != nil {
 		return refuse(Invalid, "%v", err)
@@ -300,7 +301,7 @@ func (t *Topic) deleteSubscription(ctx context.Context, name string, by *dispatc
 	return t.remove(ctx, name, by, force)
 }
 
-// remove deletes a subscription. The caller has the turn.
+// remove deletes a subscription. subscriptionLock is held.
 func (t *Topic) remove(ctx context.Context, name string, by *dispatch.Consumer, force bool) error {
 	sub, err := t.detach(name, by, force)
 	if err != nil {

@@ -19,24 +19,24 @@ import (
 
 const usageMethod = "tenant-usage"
 
-// tenantUsage is what one broker holds and carries for one tenant.
+// tenantUsage is one tenant's storage and traffic on one broker.
 type tenantUsage struct {
-	// Stored counts one copy of every retained entry. Owing is the part that is
-	// in topics of which a peer region has yet to get something.
+	// Stored counts one copy of every retained entry. Unreplicated is the part that is in topics of which a peer region
+	// has yet to get something.
 	Stored       int64 `json:"stored"`
 	Unreplicated int64 `json:"owing"`
 	// Demand is how many bytes a second its producers would publish.
 	Demand int64 `json:"demand"`
 }
 
-// tenantQuota is one tenant on one broker.
+// tenantQuota enforces one tenant's storage quota and bandwidth on this broker.
 type tenantQuota struct {
 	tenant    string
 	bandwidth throttle.Throttle
 	// quota is zero for none. The others are the region's totals.
 	quota, stored, unreplicated atomic.Int64
 
-	// Guarded by accounts.mu.
+	// Guarded by tenantQuotas.mu.
 	topics int
 	limit  int64 // on bandwidth
 }
@@ -70,7 +70,7 @@ type tenantQuotas struct {
 	balanced time.Time
 }
 
-// brokerUsage is what is known of another.
+// brokerUsage is what another broker last reported.
 type brokerUsage struct {
 	tenants map[string]tenantUsage
 	// current says that it answered the last call to have ended.
@@ -85,7 +85,7 @@ func newTenantQuotas(node *cluster.Node, catalog *policy.Catalog) *tenantQuotas 
 	return all
 }
 
-// acquire returns a tenant's account for one more topic, which must release it.
+// acquire returns a tenant's quota for one more topic, which must release it.
 func (all *tenantQuotas) acquire(tenant string) *tenantQuota {
 	all.mu.Lock()
 	defer all.mu.Unlock()
@@ -105,7 +105,7 @@ func (all *tenantQuotas) release(a *tenantQuota) {
 	a.topics--
 }
 
-// readLimits brings an account in line with the catalog, and reports whether it has a limit. all.mu is held.
+// readLimits reads a tenant's limits from the catalog, and reports whether it has any. all.mu is held.
 func (all *tenantQuotas) readLimits(a *tenantQuota) bool {
 	tenant, _ := all.catalog.Tenant(a.tenant)
 	quota, limit := tenant.StorageQuota, tenant.Bandwidth
@@ -169,7 +169,7 @@ func (t *Topic) hasReplicationBacklog() bool {
 	return t.log.FirstUnreplicated() < end
 }
 
-// measureDemand closes the accounts that have no topics, and returns those that have limits.
+// measureDemand forgets the tenants that have no topics here, and returns the demand of those that have limits.
 func (all *tenantQuotas) measureDemand() map[*tenantQuota]*tenantUsage {
 	all.mu.Lock()
 	defer all.mu.Unlock()
@@ -187,7 +187,7 @@ func (all *tenantQuotas) measureDemand() map[*tenantQuota]*tenantUsage {
 	return own
 }
 
-// distribute gives each account the region's totals and its part of the bandwidth. It returns the brokers to ask.
+// distribute gives each tenant the region's totals and its part of the bandwidth. It returns the brokers to ask.
 func (all *tenantQuotas) distribute(own map[*tenantQuota]*tenantUsage) (ask map[string]*brokerUsage) {
 	all.mu.Lock()
 	defer all.mu.Unlock()
@@ -207,11 +207,11 @@ func (all *tenantQuotas) distribute(own map[*tenantQuota]*tenantUsage) (ask map[
 		}
 	}
 	for a, u := range own {
-		stored, owing := u.Stored, u.Unreplicated
+		stored, unreplicated := u.Stored, u.Unreplicated
 		var demands []int64
 		for _, b := range all.brokers {
 			theirs, serves := b.tenants[a.tenant]
-			stored, owing = stored+theirs.Stored, owing+theirs.Unreplicated
+			stored, unreplicated = stored+theirs.Stored, unreplicated+theirs.Unreplicated
 			if !b.current {
 				demands = append(demands, throttle.Unbounded)
 			} else if serves {
@@ -219,7 +219,7 @@ func (all *tenantQuotas) distribute(own map[*tenantQuota]*tenantUsage) (ask map[
 			}
 		}
 		a.stored.Store(stored)
-		a.unreplicated.Store(owing)
+		a.unreplicated.Store(unreplicated)
 		if a.limit > 0 {
 			a.bandwidth.Set(throttle.Limit{Bytes: throttle.Share(a.limit, u.Demand, demands)})
 		}

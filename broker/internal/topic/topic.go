@@ -1,8 +1,3 @@
-// Package topic serves the topics that this node owns: their producers,
-// subscriptions, policies and statistics. It knows nothing of sockets or HTTP.
-//
-// Locks are taken in this order: Registry.mu, Topic.mu, a subscription's own,
-// and then whatever a sink takes.
 package topic
 
 import (
@@ -88,7 +83,7 @@ func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Log
 	t.rules.Store(&rules{})
 	log.SetProducerFormat(dedup.Format{})
 	log.IndexTimes()
-	t.compactor.slots = r.enforcer.compactions
+	t.compactor.semaphore = r.enforcer.compactions
 	t.publishing = throttle.Chain{&t.publishRate, &t.tenant.bandwidth}
 	for _, cursor := range log.Cursors() {
 		t.subs[cursor.Name()] = t.newSubscription(cursor)
@@ -96,7 +91,8 @@ func (r *Registry) newTopic(name names.Topic, log *storage.Log, logger *slog.Log
 	t.subsChanged()
 	t.receipts.ofNode = &r.enforcer.waitingReceipts
 	t.replica = r.replicator.Attach(name.String(), log, replicator.Hooks{
-		Admit: t.checkCopiesAllowed, Schemas: r.schemas.Gate(name), OnPeerMarks: t.sendReceipts, Fetch: (&fetcher{registry: r, topic: t}).ask,
+		Admit: t.checkCopiesAllowed, Schemas: r.schemas.Gate(name), OnPeerMarks: t.sendReceipts,
+		Fetch:  (&fetcher{registry: r, topic: t}).ask,
 		Others: originMarks{r, name}, AdmitAcks: t.footprint.admitAcks,
 	})
 	t.measure(time.Now())

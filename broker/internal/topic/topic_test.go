@@ -7,7 +7,7 @@ import (
 	"time"
 )
 
-func TestReplicationListBecomesAnAudience(t *testing.T) {
+func TestReplicationListBecomesReplicateTo(t *testing.T) {
 	for _, c := range []struct {
 		list, want []string
 		local      bool

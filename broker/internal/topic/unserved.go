@@ -11,8 +11,8 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// A region may only vote on a namespace's home, and hold none of its topics. Clients that list all regions still ask
-// it for schemas and lists of topics, and those answers cannot redirect. So it passes the questions on.
+// A witness region only votes on a namespace's home, and holds none of its topics. Clients that list all regions still
+// ask it for schemas and lists of topics, and those responses cannot redirect. So it passes the requests on.
 
 const unservedSubject = "unserved-namespace"
 
