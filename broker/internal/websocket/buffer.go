@@ -16,12 +16,13 @@ import (
 const (
 	// socketBuffer is what one socket may hold of the messages on their way through it, and then one more.
 	socketBuffer = 8 << 20
-	// About what a socket and each of its links take in bytes, with their goroutines and the owner's end.
+	// About what a socket and each of its broker connections take in bytes, with their goroutines and the owner's end.
 	socketCost, brokerConnCost = 128 << 10, 32 << 10
-	// messageCost is what one takes besides its bytes. The copies that are made of one below largeMessage count as its socket's.
+	// messageCost is a message's overhead. The copies that are made of a message below largeMessage are covered by
+	// socketCost.
 	messageCost, largeMessage = 256, 16 << 10
 
-	// While its tenant may hold no more, a socket that holds stuckHolding and has passed nothing on for stuckAfter is closed.
+	// While its tenant may hold no more, a socket that holds stuckBytes and has passed nothing on for stuckAfter is closed.
 	stuckBytes         = 64 << 10
 	stuckAfter         = 10 * time.Second
 	stuckCheckInterval = time.Second
@@ -48,12 +49,12 @@ func costOfEntry(stored []byte) int64 {
 
 // buffer is what one socket holds of its tenant's memory.
 type buffer struct {
-	// released wakes a feed or the reader that waits for the socket's own messages to move on.
+	// released wakes a partitionConsumer or the reader that waits for the socket's own messages to move on.
 	released chan struct{}
 
 	mu     sync.Mutex
 	closed bool
-	// conns is for the socket and its links, which last as a client does.
+	// conns is for the socket and its broker connections, which last as a client does.
 	conns memory.Charge
 	// charge is for the rest: the chunks and ids that it remembers, and the messages.
 	charge               memory.Charge
@@ -64,7 +65,8 @@ type buffer struct {
 func newBuffer(shares memory.Shares, tenant string) *buffer {
 	return &buffer{
 		released: make(chan struct{}, 1), lastProgress: time.Now(),
-		conns: memory.Charge{Account: shares.Topics.Account(tenant)}, charge: memory.Charge{Account: shares.WebSockets.Account(tenant)},
+		conns:  memory.Charge{Account: shares.Topics.Account(tenant)},
+		charge: memory.Charge{Account: shares.WebSockets.Account(tenant)},
 	}
 }
 
@@ -110,7 +112,7 @@ func (b *buffer) acquire(ctx context.Context, cost int64, wanted func() bool) er
 			}
 		})
 		if granted {
-			signal(b.released) // another feed may wait too
+			signal(b.released) // another partitionConsumer may wait too
 			return nil
 		}
 		select {
@@ -142,12 +144,15 @@ func (b *buffer) addConns(count int) error {
 	first := b.conns.Bytes() == 0
 	b.conns.Set(max(b.conns.Bytes(), socketCost) + int64(count)*brokerConnCost)
 	if first && b.conns.Account.Full() {
-		return &clientError{status: http.StatusServiceUnavailable, reason: "the node takes no further WebSocket for now: " + b.conns.Account.Refusal().Error()}
+		return &clientError{
+			status: http.StatusServiceUnavailable,
+			reason: "the node takes no further WebSocket for now: " + b.conns.Account.Refusal().Error(),
+		}
 	}
 	return nil
 }
 
-// setStateBytes follows any change to a consumer's window, which may also have made a message wanted.
+// setStateBytes is called after any change to a consumer's window. It wakes acquire, since a message may now be wanted.
 func (b *buffer) setStateBytes(bytes int64) {
 	b.change(func() { b.stateBytes = bytes })
 	signal(b.released)

@@ -17,10 +17,10 @@ import (
 // consumer is the endpoint of consumers and readers.
 type consumer struct {
 	*session
-	subscribe  *pb.Subscribe // what is common to all feeds
+	subscribe  *pb.Subscribe // common to all partitions
 	start      *messageID    // of a reader, unless that is one end of the topic
 	partitions partitionSet[*partitionConsumer]
-	permits    uint32 // of each feed
+	permits    uint32 // for each partition
 
 	received chan receivedEntry
 	window   *flowWindow
@@ -46,7 +46,10 @@ func newConsumer(s *session, q *query) *consumer {
 	}
 	c.partitions = partitionSet[*partitionConsumer]{session: s, topic: s.Topic, build: func(topic names.Topic, late bool) *partitionConsumer {
 		_, partition := topic.Partition()
-		return &partitionConsumer{consumer: c, topic: topic, partition: int32(partition), addedLater: late, after: c.start, attached: make(chan struct{})}
+		return &partitionConsumer{
+			consumer: c, topic: topic, partition: int32(partition), addedLater: late, after: c.start,
+			attached: make(chan struct{}),
+		}
 	}}
 	return c
 }
@@ -166,14 +169,14 @@ func (c *consumer) find(text string) (messageID, *partitionConsumer, error) {
 }
 
 func (c *consumer) partitionAt(partition int32) *partitionConsumer {
-	feeds := c.partitions.begun()
-	if i := slices.IndexFunc(feeds, func(f *partitionConsumer) bool { return f.partition == partition }); i >= 0 {
-		return feeds[i]
+	partitions := c.partitions.begun()
+	if i := slices.IndexFunc(partitions, func(f *partitionConsumer) bool { return f.partition == partition }); i >= 0 {
+		return partitions[i]
 	}
 	return nil
 }
 
-// redeliverInTime asks again for the messages that were turned down, or not acked in time.
+// redeliverInTime asks again for the messages that were nacked, or not acked in time.
 func (c *consumer) redeliverInTime() error {
 	w := c.window
 	tick := time.NewTicker(min(tickFor(max(w.nackDelay, 1)), tickFor(w.ackTimeout)))

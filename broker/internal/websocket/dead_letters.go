@@ -28,7 +28,8 @@ func newDeadLetters(s *session, q *query) *deadLetters {
 	}
 	name := randomName()
 	return &deadLetters{maxRedeliveries: uint32(most), partitions: partitionSet[*partitionProducer]{
-		session: s, topic: topic, build: func(topic names.Topic, _ bool) *partitionProducer { return newPartitionProducer(s, topic, name) },
+		session: s, topic: topic,
+		build: func(topic names.Topic, _ bool) *partitionProducer { return newPartitionProducer(s, topic, name) },
 	}}
 }
 
@@ -54,9 +55,14 @@ func (d *deadLetters) publish(from names.Topic, m *message) error {
 	draft := batch.Draft{Key: m.Key, Properties: m.Properties, EventTime: m.eventTime, Payload: m.Payload}
 	if e := m.Encryption; e != nil {
 		draft.Compression, _ = batch.ParseCompression(e.Codec)
-		draft.Encrypted = &batch.EncryptedPayload{PlainSize: int(e.PlainSize), Count: e.BatchSize, Encryption: batch.Encryption{Algorithm: e.Algorithm, Param: e.Param}}
+		draft.Encrypted = &batch.EncryptedPayload{
+			PlainSize: int(e.PlainSize), Count: e.BatchSize,
+			Encryption: batch.Encryption{Algorithm: e.Algorithm, Param: e.Param},
+		}
 		for name, key := range e.Keys {
-			draft.Encrypted.Keys = append(draft.Encrypted.Keys, batch.EncryptionKey{Name: name, Value: key.Value, Metadata: key.Metadata})
+			draft.Encrypted.Keys = append(draft.Encrypted.Keys, batch.EncryptionKey{
+				Name: name, Value: key.Value, Metadata: key.Metadata,
+			})
 		}
 	}
 	if u := m.unopened; u != nil {

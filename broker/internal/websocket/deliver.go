@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// copyChunkSize is about how much of an open batch is copied out at a time, each message counting as at least minShare.
+	// copyChunkSize is about how much of an open batch is copied out at a time, each message counting as at least minMessageCost.
 	copyChunkSize  = 2 << 20
 	minMessageCost = 256
 
@@ -205,7 +205,8 @@ func formatTime(millis int64) string { return time.UnixMilli(millis).UTC().Forma
 func describeEncryption(h *batch.Header) *encryptionContext {
 	e := h.Encryption()
 	described := &encryptionContext{
-		Keys: map[string]encryptionKey{}, Param: bytes.Clone(e.Param), Algorithm: e.Algorithm, Codec: h.Compression.String(), PlainSize: h.PlainSize,
+		Keys: map[string]encryptionKey{}, Param: bytes.Clone(e.Param), Algorithm: e.Algorithm,
+		Codec: h.Compression.String(), PlainSize: h.PlainSize,
 	}
 	if h.Batched {
 		described.BatchSize = h.Count

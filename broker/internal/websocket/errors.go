@@ -45,14 +45,17 @@ var (
 )
 
 func errElsewhere(region string) error {
-	return &clientError{status: http.StatusServiceUnavailable, reason: "the topic's clients are served in region " + region + ": connect there"}
+	return &clientError{
+		status: http.StatusServiceUnavailable,
+		reason: "the topic's clients are served in region " + region + ": connect there",
+	}
 }
 
 func badInput(code int, format string, args ...any) error {
 	return &clientError{status: http.StatusBadRequest, code: code, reason: fmt.Sprintf(format, args...)}
 }
 
-// refused turns an owner's refusal into a problem.
+// refused turns an owner's refusal into a clientError.
 func (s *session) refused(code pb.Code, reason string) error {
 	p := &clientError{status: http.StatusServiceUnavailable, code: codeSubscribe, reason: reason}
 	if s.Role == Producer {
@@ -66,7 +69,7 @@ func (s *session) refused(code pb.Code, reason string) error {
 	case pb.Code_TOPIC_NOT_FOUND, pb.Code_SUBSCRIPTION_NOT_FOUND:
 		p.status = http.StatusNotFound
 	case pb.Code_PRODUCER_BUSY, pb.Code_CONSUMER_BUSY:
-		p.status, p.retryable = http.StatusConflict, true // after a move, the holder may be our former link
+		p.status, p.retryable = http.StatusConflict, true // after a move, the holder may be our former broker connection
 	case pb.Code_PRODUCER_BLOCKED_QUOTA_EXCEEDED_ERROR, pb.Code_PRODUCER_BLOCKED_QUOTA_EXCEEDED_EXCEPTION:
 		p.retryable = true
 	case pb.Code_SERVICE_NOT_READY, pb.Code_PERSISTENCE_ERROR:

@@ -75,7 +75,7 @@ func FuzzCommand(f *testing.F) {
 			return // its answer needs a socket
 		}
 		ctx, end := context.WithCancel(t.Context())
-		end() // so that an ack waits for no link
+		end() // so that an ack waits for no broker connection
 		c := &consumer{session: &session{ctx: ctx, Request: Request{Role: Consumer}, buffer: newBuffer(memory.Shares{}, "")}, window: newFlowWindow(1)}
 		if reader {
 			c.Role = Reader

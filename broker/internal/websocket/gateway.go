@@ -1,9 +1,11 @@
-// Package websocket is the door for Pulsar's WebSocket API: producers, consumers and readers that speak JSON.
+// Package websocket is the frontend for Pulsar's WebSocket API: producers, consumers and readers that speak JSON.
 //
-// A socket is served by the node that it reaches. For each partition, that node
-// holds a link to the owner and speaks the binary protocol on it, with the
-// caller's own credentials. So permissions, policies and expiry are the owner's
-// to enforce, exactly as for any other client, and a socket outlives a move.
+// The [Gateway] serves each socket as a session, on the node that the client has reached. For each partition the
+// session has a partitionProducer or a partitionConsumer, which holds a brokerConn to the partition's owner and speaks
+// the binary protocol on it, with the caller's own credentials. So the owner enforces permissions, policies and expiry
+// exactly as for any other client, and a socket stays open when its topic moves to another node.
+//
+// The messages that a session holds are charged to its tenant, in its buffer.
 package websocket
 
 import (
@@ -132,7 +134,7 @@ type endpoint interface {
 	handle(frame []byte) error
 }
 
-// session is one socket, with its links.
+// session is one socket, with its broker connections.
 type session struct {
 	*Gateway
 	Request
@@ -156,7 +158,10 @@ func (s *session) spawn(part func() error) {
 }
 
 func (g *Gateway) serve(ctx context.Context, w http.ResponseWriter, r *http.Request, request Request) error {
-	s := &session{Gateway: g, Request: request, address: r.RemoteAddr, buffer: newBuffer(g.Memory, request.Topic.Namespace.Tenant)}
+	s := &session{
+		Gateway: g, Request: request, address: r.RemoteAddr,
+		buffer: newBuffer(g.Memory, request.Topic.Namespace.Tenant),
+	}
 	defer s.buffer.close()
 	s.ctx, s.end = context.WithCancelCause(context.Background())
 	defer g.sessions.add(s)()
@@ -188,7 +193,7 @@ func (g *Gateway) serve(ctx context.Context, w http.ResponseWriter, r *http.Requ
 	}
 	s.socket.SetReadLimit(readLimit)
 
-	// The socket is read until it is closed, which is after the links have been.
+	// The socket is read until it is closed, which is after the broker connections have been.
 	var reading sync.WaitGroup
 	defer reading.Wait()
 	reading.Go(func() { s.end(s.read(e, readLimit)) })

@@ -18,7 +18,7 @@ import (
 // A frame up to smallFrame is read before it has room in the socket's buffer, and so even once the session has ended.
 const smallFrame = 1 << 10
 
-// receivedEntry is an entry on its way from a feed to the socket.
+// receivedEntry is an entry on its way from a partitionConsumer to the socket.
 type receivedEntry struct {
 	source *partitionConsumer
 	conn   *brokerConn
@@ -38,87 +38,87 @@ type partitionConsumer struct {
 
 	mu       sync.Mutex
 	conn     *brokerConn   // nil while it is detached
-	attached chan struct{} // closed once link is set
+	attached chan struct{} // closed once conn is set
 	// epoch rises whenever the owner starts again from the first unacked entry. What it sent before is dropped.
 	epoch           uint64
 	permitsToReturn uint32 // permits that are yet to be given back
-	// after is where a subscription that is not durable goes on, since its place is lost with its link.
+	// after is where a subscription that is not durable goes on, since its place is lost with its broker connection.
 	after *messageID
 	// failure is why unsubscribing failed.
 	failure error
 }
 
-func (f *partitionConsumer) open(l *brokerConn) error {
-	c := f.consumer
+func (pc *partitionConsumer) open(bc *brokerConn) error {
+	c := pc.consumer
 	command := proto.CloneOf(c.subscribe)
-	command.Topic = new(f.topic.String())
+	command.Topic = new(pc.topic.String())
 	if c.Role == Reader {
 		command.Subscription = new(command.GetSubscription() + randomName())
 	}
-	if f.addedLater {
+	if pc.addedLater {
 		command.FromEarliest = new(true)
 	}
-	f.mu.Lock()
-	f.epoch++
-	command.Epoch, f.permitsToReturn = new(f.epoch), 0
-	if f.after != nil {
-		command.Start = f.after.onWire()
+	pc.mu.Lock()
+	pc.epoch++
+	command.Epoch, pc.permitsToReturn = new(pc.epoch), 0
+	if pc.after != nil {
+		command.Start = pc.after.onWire()
 	}
-	f.mu.Unlock()
-	if err := l.call(pb.Kind_SUBSCRIBE, command, pb.Kind_SUCCESS, &pb.Request{}); err != nil {
+	pc.mu.Unlock()
+	if err := bc.call(pb.Kind_SUBSCRIBE, command, pb.Kind_SUCCESS, &pb.Request{}); err != nil {
 		return err
 	}
-	if command.GetDurable() || command.Start != nil || command.GetFromEarliest() || !f.topic.Persistent {
+	if command.GetDurable() || command.Start != nil || command.GetFromEarliest() || !pc.topic.Persistent {
 		return nil
 	}
 	// "Latest" would mean another place next time.
 	var progress pb.LastIDReply
-	err := l.call(pb.Kind_GET_LAST_MESSAGE_ID, &pb.ClientRequest{Client: soleID, Request: soleID}, pb.Kind_GET_LAST_MESSAGE_ID_RESPONSE, &progress)
+	err := bc.call(pb.Kind_GET_LAST_MESSAGE_ID, &pb.ClientRequest{Client: soleID, Request: soleID}, pb.Kind_GET_LAST_MESSAGE_ID_RESPONSE, &progress)
 	if start := progress.GetAckedThrough(); err == nil {
-		f.passed(messageID{entryID: entryID{start.GetLedger(), start.GetEntry(), f.partition}, index: -1})
+		pc.passed(messageID{entryID: entryID{start.GetLedger(), start.GetEntry(), pc.partition}, index: -1})
 	}
 	return err
 }
 
-func (f *partitionConsumer) serve(l *brokerConn) error {
-	c := f.consumer
-	l.send(pb.Kind_FLOW, &pb.Flow{Consumer: soleID, Permits: &c.permits}, nil)
-	f.mu.Lock()
-	f.conn = l
-	close(f.attached)
-	f.mu.Unlock()
+func (pc *partitionConsumer) serve(bc *brokerConn) error {
+	c := pc.consumer
+	bc.send(pb.Kind_FLOW, &pb.Flow{Consumer: soleID, Permits: &c.permits}, nil)
+	pc.mu.Lock()
+	pc.conn = bc
+	close(pc.attached)
+	pc.mu.Unlock()
 
 	left := make(chan struct{})
 	stop := context.AfterFunc(c.ctx, func() {
 		defer close(left)
-		f.leave(l)
+		pc.leave(bc)
 	})
-	err := f.receive(l)
+	err := pc.receive(bc)
 	if !stop() {
 		<-left
 	}
 
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.conn, f.attached, f.failure = nil, make(chan struct{}), err
+	pc.mu.Lock()
+	defer pc.mu.Unlock()
+	pc.conn, pc.attached, pc.failure = nil, make(chan struct{}), err
 	return err
 }
 
 // leave asks the owner to close the consumer, which it confirms once the acks are durable.
-func (f *partitionConsumer) leave(l *brokerConn) {
-	_ = l.socket.SetDeadline(time.Now().Add(closeGracePeriod)) // it fails only on a link that has
-	if errors.Is(context.Cause(f.consumer.ctx), errUnsubscribed) {
-		l.send(pb.Kind_UNSUBSCRIBE, &pb.Unsubscribe{Consumer: soleID, Request: soleID}, nil)
+func (pc *partitionConsumer) leave(bc *brokerConn) {
+	_ = bc.socket.SetDeadline(time.Now().Add(closeGracePeriod)) // an error means that the connection has already failed
+	if errors.Is(context.Cause(pc.consumer.ctx), errUnsubscribed) {
+		bc.send(pb.Kind_UNSUBSCRIBE, &pb.Unsubscribe{Consumer: soleID, Request: soleID}, nil)
 	} else {
-		l.send(pb.Kind_CLOSE_CONSUMER, &pb.ClientRequest{Client: soleID, Request: soleID}, nil)
+		bc.send(pb.Kind_CLOSE_CONSUMER, &pb.ClientRequest{Client: soleID, Request: soleID}, nil)
 	}
 }
 
 // receive returns nil once the owner has confirmed leave.
-func (f *partitionConsumer) receive(l *brokerConn) error {
-	c := f.consumer
+func (pc *partitionConsumer) receive(bc *brokerConn) error {
+	c := pc.consumer
 	for {
-		size, err := l.peek()
+		size, err := bc.peek()
 		if err != nil {
 			return err
 		}
@@ -126,15 +126,15 @@ func (f *partitionConsumer) receive(l *brokerConn) error {
 		if size > smallFrame {
 			cost = costOf(int64(size), 0)
 			if c.buffer.acquire(c.ctx, cost, c.window.wantsMore) != nil {
-				if _, err := io.CopyN(io.Discard, l.in, int64(size)); err != nil {
+				if _, err := io.CopyN(io.Discard, bc.in, int64(size)); err != nil {
 					return err
 				}
 				continue
 			}
 		}
-		frame, err := l.read()
+		frame, err := bc.read()
 		if err == nil && frame.Kind == pb.Kind_MESSAGE {
-			if err = f.queue(l, frame, cost); err == nil {
+			if err = pc.queue(bc, frame, cost); err == nil {
 				continue
 			}
 		}
@@ -143,26 +143,26 @@ func (f *partitionConsumer) receive(l *brokerConn) error {
 			return err
 		}
 		if frame.Kind == pb.Kind_REACHED_END_OF_TOPIC {
-			f.atEnd.Store(true)
+			pc.atEnd.Store(true)
 		}
 	}
 }
 
 // queue takes over what has been reserved of the buffer, unless it fails.
-func (f *partitionConsumer) queue(l *brokerConn, frame wire.Frame, reserved int64) error {
-	a := receivedEntry{source: f, conn: l, Delivery: &pb.Delivery{}, stored: frame.Message, cost: costOfEntry(frame.Message)}
+func (pc *partitionConsumer) queue(bc *brokerConn, frame wire.Frame, reserved int64) error {
+	a := receivedEntry{source: pc, conn: bc, Delivery: &pb.Delivery{}, stored: frame.Message, cost: costOfEntry(frame.Message)}
 	if err := frame.Decode(a.Delivery); err != nil {
 		return err
 	}
-	a.id = entryID{a.GetId().GetLedger(), a.GetId().GetEntry(), f.partition}
-	if c := f.consumer; reserved > 0 {
+	a.id = entryID{a.GetId().GetLedger(), a.GetId().GetEntry(), pc.partition}
+	if c := pc.consumer; reserved > 0 {
 		c.buffer.adjust(a.cost - reserved)
 	} else if c.buffer.acquire(c.ctx, a.cost, c.window.wantsMore) != nil {
 		return nil // the session has ended
 	}
 	select {
-	case f.consumer.received <- a:
-	case <-f.consumer.ctx.Done():
+	case pc.consumer.received <- a:
+	case <-pc.consumer.ctx.Done():
 	}
 	return nil
 }
@@ -193,48 +193,48 @@ func (a *receivedEntry) returnPermits(messages int) {
 }
 
 // passed notes the last message that the client need not be sent again.
-func (f *partitionConsumer) passed(id messageID) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.after = &id
+func (pc *partitionConsumer) passed(id messageID) {
+	pc.mu.Lock()
+	defer pc.mu.Unlock()
+	pc.after = &id
 }
 
-// isPassed reports whether a message is in the entry that the feed started from, and not after that start.
-func (f *partitionConsumer) isPassed(id messageID) bool {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	after := f.after
+// isPassed reports whether a message is in the entry that the partitionConsumer started from, and not after that start.
+func (pc *partitionConsumer) isPassed(id messageID) bool {
+	pc.mu.Lock()
+	defer pc.mu.Unlock()
+	after := pc.after
 	return after != nil && after.ledger == id.ledger && after.entry == id.entry && (after.index < 0 || id.index <= after.index)
 }
 
-// ack waits until the feed is attached.
-func (f *partitionConsumer) ack(ids ...*pb.ID) {
+// ack waits until the partitionConsumer is attached.
+func (pc *partitionConsumer) ack(ids ...*pb.ID) {
 	for {
-		f.mu.Lock()
-		l, attached := f.conn, f.attached
-		f.mu.Unlock()
-		if l != nil {
-			l.send(pb.Kind_ACK, &pb.Ack{Consumer: soleID, Ids: ids}, nil)
+		pc.mu.Lock()
+		bc, attached := pc.conn, pc.attached
+		pc.mu.Unlock()
+		if bc != nil {
+			bc.send(pb.Kind_ACK, &pb.Ack{Consumer: soleID, Ids: ids}, nil)
 			return
 		}
 		select {
 		case <-attached:
-		case <-f.consumer.ctx.Done():
+		case <-pc.consumer.ctx.Done():
 			return
 		}
 	}
 }
 
-// redeliver has entries sent again. An owner that has lost the link does that unasked.
-func (f *partitionConsumer) redeliver(ids []*pb.ID) {
-	f.mu.Lock()
-	l := f.conn
-	if l != nil && !f.consumer.isShared() {
-		f.epoch++
+// redeliver has entries sent again. An owner that has lost the broker connection does that unasked.
+func (pc *partitionConsumer) redeliver(ids []*pb.ID) {
+	pc.mu.Lock()
+	bc := pc.conn
+	if bc != nil && !pc.consumer.isShared() {
+		pc.epoch++
 	}
-	epoch := f.epoch
-	f.mu.Unlock()
-	if l != nil {
-		l.send(pb.Kind_REDELIVER_UNACKNOWLEDGED_MESSAGES, &pb.Redeliver{Consumer: soleID, Ids: ids, Epoch: &epoch}, nil)
+	epoch := pc.epoch
+	pc.mu.Unlock()
+	if bc != nil {
+		bc.send(pb.Kind_REDELIVER_UNACKNOWLEDGED_MESSAGES, &pb.Redeliver{Consumer: soleID, Ids: ids, Epoch: &epoch}, nil)
 	}
 }

@@ -42,42 +42,42 @@ type partitionProducer struct {
 	limit    int
 	conn     *brokerConn // nil while it is detached
 	queue    []*pendingMessage
-	sent     int // how many of the queue have gone out on this link
+	sent     int // how many of the queue have gone out on this broker connection
 }
 
 func newPartitionProducer(s *session, topic names.Topic, name string) *partitionProducer {
 	return &partitionProducer{session: s, topic: topic, name: name, wake: make(chan struct{}, 1)}
 }
 
-func (o *partitionProducer) open(l *brokerConn) error {
+func (pp *partitionProducer) open(bc *brokerConn) error {
 	var opened pb.ProducerOpened
-	err := l.call(pb.Kind_PRODUCER, &pb.OpenProducer{
-		Topic: new(o.topic.String()), Producer: soleID, Request: soleID, Name: &o.name, Properties: o.session.properties(),
+	err := bc.call(pb.Kind_PRODUCER, &pb.OpenProducer{
+		Topic: new(pp.topic.String()), Producer: soleID, Request: soleID, Name: &pp.name, Properties: pp.session.properties(),
 	}, pb.Kind_PRODUCER_SUCCESS, &opened)
 	if err != nil {
 		return err
 	}
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	o.limit = l.limit
-	if !o.numbered {
-		o.numbered, o.last = true, opened.GetLastSequence()
+	pp.mu.Lock()
+	defer pp.mu.Unlock()
+	pp.limit = bc.limit
+	if !pp.numbered {
+		pp.numbered, pp.last = true, opened.GetLastSequence()
 	}
 	return nil
 }
 
 // publish queues a message, under the next sequence id unless it is given one. One goroutine at a time may call it.
-func (o *partitionProducer) publish(d batch.Draft, sequence *int64, done func(messageID, error)) {
-	o.mu.Lock()
-	next, limit := o.last+1, o.limit
-	o.mu.Unlock()
+func (pp *partitionProducer) publish(d batch.Draft, sequence *int64, done func(messageID, error)) {
+	pp.mu.Lock()
+	next, limit := pp.last+1, pp.limit
+	pp.mu.Unlock()
 	if sequence != nil {
 		next = *sequence
 	}
 	now := time.Now()
-	d.Producer, d.Sequence, d.PublishTime = o.name, uint64(next), now.UnixMilli()
+	d.Producer, d.Sequence, d.PublishTime = pp.name, uint64(next), now.UnixMilli()
 	stored, err := d.Encode()
-	// The owner would drop the link for either of these, and for each time that it was sent again.
+	// The owner would drop the broker connection for either of these, and for each time that it was sent again.
 	if err == nil {
 		_, err = wire.ScanMetadata(stored)
 	}
@@ -88,11 +88,11 @@ func (o *partitionProducer) publish(d batch.Draft, sequence *int64, done func(me
 		done(messageID{}, err)
 		return
 	}
-	o.mu.Lock()
-	o.last = max(o.last, next)
-	o.queue = append(o.queue, &pendingMessage{sequence: d.Sequence, stored: stored, since: now, done: done})
-	o.mu.Unlock()
-	signal(o.wake)
+	pp.mu.Lock()
+	pp.last = max(pp.last, next)
+	pp.queue = append(pp.queue, &pendingMessage{sequence: d.Sequence, stored: stored, since: now, done: done})
+	pp.mu.Unlock()
+	signal(pp.wake)
 }
 
 func signal(wake chan struct{}) {
@@ -102,38 +102,38 @@ func signal(wake chan struct{}) {
 	}
 }
 
-func (o *partitionProducer) serve(l *brokerConn) error {
-	ctx, cancel := context.WithCancel(o.session.ctx)
-	defer context.AfterFunc(ctx, l.abort)()
+func (pp *partitionProducer) serve(bc *brokerConn) error {
+	ctx, cancel := context.WithCancel(pp.session.ctx)
+	defer context.AfterFunc(ctx, bc.abort)()
 	var writer sync.WaitGroup
-	writer.Go(func() { o.write(ctx, l) })
-	err := o.readReceipts(l)
+	writer.Go(func() { pp.write(ctx, bc) })
+	err := pp.readReceipts(bc)
 	cancel()
 	writer.Wait()
 
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	o.sent, o.conn = 0, nil
-	o.queue = slices.DeleteFunc(o.queue, func(m *pendingMessage) bool { return m.done == nil })
+	pp.mu.Lock()
+	defer pp.mu.Unlock()
+	pp.sent, pp.conn = 0, nil
+	pp.queue = slices.DeleteFunc(pp.queue, func(m *pendingMessage) bool { return m.done == nil })
 	return err
 }
 
-func (o *partitionProducer) write(ctx context.Context, l *brokerConn) {
+func (pp *partitionProducer) write(ctx context.Context, bc *brokerConn) {
 	for {
 		var next pendingMessage
-		o.mu.Lock()
-		o.conn = l
-		if o.sent < len(o.queue) {
-			next = *o.queue[o.sent]
-			o.sent++
+		pp.mu.Lock()
+		pp.conn = bc
+		if pp.sent < len(pp.queue) {
+			next = *pp.queue[pp.sent]
+			pp.sent++
 		}
-		o.mu.Unlock()
+		pp.mu.Unlock()
 		if next.stored != nil {
-			l.send(pb.Kind_SEND, &pb.Send{Producer: soleID, Sequence: &next.sequence}, next.stored)
+			bc.send(pb.Kind_SEND, &pb.Send{Producer: soleID, Sequence: &next.sequence}, next.stored)
 			continue
 		}
 		select {
-		case <-o.wake:
+		case <-pp.wake:
 		case <-ctx.Done():
 			return
 		}
@@ -141,17 +141,17 @@ func (o *partitionProducer) write(ctx context.Context, l *brokerConn) {
 }
 
 // readReceipts relies on the answers coming in the order of the sends.
-func (o *partitionProducer) readReceipts(l *brokerConn) error {
-	_, partition := o.topic.Partition()
+func (pp *partitionProducer) readReceipts(bc *brokerConn) error {
+	_, partition := pp.topic.Partition()
 	for {
-		frame, err := l.read()
+		frame, err := bc.read()
 		switch {
 		case err != nil:
 		case frame.Kind == pb.Kind_SEND_RECEIPT:
 			var receipt pb.Receipt
 			if err = frame.Decode(&receipt); err == nil {
 				at := entryID{receipt.GetId().GetLedger(), receipt.GetId().GetEntry(), int32(partition)}
-				err = o.completeFirst(receipt.GetSequence(), messageID{entryID: at, index: -1}, nil)
+				err = pp.completeFirst(receipt.GetSequence(), messageID{entryID: at, index: -1}, nil)
 			}
 		case frame.Kind == pb.Kind_SEND_ERROR:
 			var failure pb.SendFailure
@@ -160,7 +160,7 @@ func (o *partitionProducer) readReceipts(l *brokerConn) error {
 			}
 			// Anything else is not about this message, and passes or shows when attaching again.
 			if failure.GetCode() == pb.Code_NOT_ALLOWED {
-				err = o.completeFirst(failure.GetSequence(), messageID{}, err)
+				err = pp.completeFirst(failure.GetSequence(), messageID{}, err)
 			}
 		}
 		if err != nil {
@@ -169,31 +169,31 @@ func (o *partitionProducer) readReceipts(l *brokerConn) error {
 	}
 }
 
-func (o *partitionProducer) completeFirst(sequence uint64, id messageID, failure error) error {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.sent == 0 || o.queue[0].sequence != sequence {
+func (pp *partitionProducer) completeFirst(sequence uint64, id messageID, failure error) error {
+	pp.mu.Lock()
+	defer pp.mu.Unlock()
+	if pp.sent == 0 || pp.queue[0].sequence != sequence {
 		return fmt.Errorf("the answer for sequence id %d is out of turn", sequence)
 	}
-	o.queue[0].complete(id, failure)
-	o.queue[0] = nil
-	o.queue, o.sent = o.queue[1:], o.sent-1
+	pp.queue[0].complete(id, failure)
+	pp.queue[0] = nil
+	pp.queue, pp.sent = pp.queue[1:], pp.sent-1
 	return nil
 }
 
 // fail gives up on the messages from before a time. One that has been sent may still be stored.
-func (o *partitionProducer) fail(before time.Time, why error) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
+func (pp *partitionProducer) fail(before time.Time, why error) {
+	pp.mu.Lock()
+	defer pp.mu.Unlock()
 	count := 0
-	for ; count < len(o.queue) && o.queue[count].since.Before(before); count++ {
-		o.queue[count].complete(messageID{}, why)
+	for ; count < len(pp.queue) && pp.queue[count].since.Before(before); count++ {
+		pp.queue[count].complete(messageID{}, why)
 	}
-	if count > o.sent {
-		o.queue = slices.Delete(o.queue, o.sent, count)
+	if count > pp.sent {
+		pp.queue = slices.Delete(pp.queue, pp.sent, count)
 	}
 	// Those that were sent keep their turn for an answer, but an owner that never answers gets no more.
-	if count > 0 && o.sent > 2*maxPending && o.conn != nil {
-		o.conn.abort()
+	if count > 0 && pp.sent > 2*maxPending && pp.conn != nil {
+		pp.conn.abort()
 	}
 }

@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// maxPartitions bounds a socket's links.
+	// maxPartitions bounds a socket's broker connections.
 	maxPartitions = 256
 	// partitionPollInterval is how often a partitioned topic is looked at for new partitions.
 	partitionPollInterval = 5 * time.Second
@@ -25,9 +25,9 @@ const (
 
 // attachment is a producer or a consumer on one partition.
 type attachment interface {
-	// open attaches it through a new link.
+	// open attaches it through a new broker connection.
 	open(*brokerConn) error
-	// serve returns once the link has failed, or the session has ended.
+	// serve returns once the broker connection has failed, or the session has ended.
 	serve(*brokerConn) error
 }
 
@@ -57,12 +57,14 @@ func (p *partitionSet[A]) begun() []A {
 	return p.all
 }
 
-// count asks this node's own door, which also makes the topic if policy says that it is to be partitioned.
+// count asks this node's own binary frontend, which also creates the topic if policy says that it is to be partitioned.
 func (p *partitionSet[A]) count() (int, error) {
 	s := p.session
 	var reply pb.PartitionsReply
-	l, err := s.connect(false, func(context.Context) (string, error) { return s.Node.Self().Name, nil }, func(l *brokerConn) error {
-		err := l.call(pb.Kind_PARTITIONED_METADATA, &pb.Partitions{Topic: new(p.topic.String()), Request: soleID}, pb.Kind_PARTITIONED_METADATA_RESPONSE, &reply)
+	bc, err := s.connect(false, func(context.Context) (string, error) { return s.Node.Self().Name, nil }, func(bc *brokerConn) error {
+		err := bc.call(pb.Kind_PARTITIONED_METADATA, &pb.Partitions{
+			Topic: new(p.topic.String()), Request: soleID,
+		}, pb.Kind_PARTITIONED_METADATA_RESPONSE, &reply)
 		if err == nil && reply.GetFailed() {
 			err = s.refused(reply.GetCode(), reply.GetReason())
 		}
@@ -71,7 +73,7 @@ func (p *partitionSet[A]) count() (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	l.close()
+	bc.close()
 	return int(reply.GetCount()), nil
 }
 
@@ -141,18 +143,18 @@ func (s *session) keepAttached(name names.Topic, a attachment, patient bool, ope
 		member, _, err := s.Topics.Locate(ctx, name)
 		return member.Name, s.refusedHere(err)
 	}
-	l, err := s.connect(patient, owner, a.open)
+	bc, err := s.connect(patient, owner, a.open)
 	opened <- err
 	if err != nil {
 		return nil
 	}
 	for err == nil {
-		_ = a.serve(l) // attaching again tells whether the cause lasts
-		l.close()
+		_ = a.serve(bc) // attaching again tells whether the cause lasts
+		bc.close()
 		if !tasks.Sleep(s.ctx, minRetryDelay) {
 			return nil
 		}
-		l, err = s.connect(true, owner, a.open)
+		bc, err = s.connect(true, owner, a.open)
 	}
 	return err
 }
@@ -166,9 +168,9 @@ func (s *session) connect(patient bool, locate func(context.Context) (string, er
 	ctx, cancel := context.WithTimeout(s.ctx, limit)
 	defer cancel()
 	for pause := minRetryDelay; ; pause = min(2*pause, maxRetryDelay) {
-		l, err := s.connectOnce(ctx, locate, open)
+		bc, err := s.connectOnce(ctx, locate, open)
 		if p, told := errors.AsType[*clientError](err); err == nil || told && (!p.retryable || !patient) {
-			return l, err
+			return bc, err
 		}
 		if !tasks.Sleep(ctx, pause) {
 			return nil, fmt.Errorf("cannot attach: %w", err)
@@ -181,17 +183,17 @@ func (s *session) connectOnce(ctx context.Context, locate func(context.Context) 
 	if err != nil {
 		return nil, err
 	}
-	l, settle, err := s.dial(ctx, node)
+	bc, established, err := s.dial(ctx, node)
 	if err != nil {
 		return nil, err
 	}
-	err = open(l)
-	if !settle() && err == nil {
+	err = open(bc)
+	if !established() && err == nil {
 		err = ctx.Err()
 	}
 	if err != nil {
-		l.close()
+		bc.close()
 		return nil, err
 	}
-	return l, nil
+	return bc, nil
 }

@@ -7,7 +7,7 @@ import (
 )
 
 // unopened stands in a frame for the payload of an entry that the socket cannot open. The application
-// acks it or turns it down as it does any message, so only the application can give it up.
+// acks it or nacks it as it does any message, so only the application can give it up.
 type unopened struct {
 	Error string `json:"error"`
 	// Stored is the payload as it was published, unless the entry is a chunk.
@@ -30,7 +30,9 @@ func (c *consumer) describeUnopened(a *receivedEntry, h *batch.Header, why error
 		h = &joined
 	}
 	m := a.describe(h, &h.Message, id)
-	m.unopened = &unopened{Error: why.Error(), Codec: h.Compression.String(), PlainSize: h.PlainSize, compression: h.Compression}
+	m.unopened = &unopened{
+		Error: why.Error(), Codec: h.Compression.String(), PlainSize: h.PlainSize, compression: h.Compression,
+	}
 	if h.Batched {
 		m.BatchSize = h.Count
 	}
@@ -41,10 +43,10 @@ func (c *consumer) describeUnopened(a *receivedEntry, h *batch.Header, why error
 	return []message{m}
 }
 
-// isPassedWhole reports whether the feed started after an entry, rather than before or inside it.
-func (f *partitionConsumer) isPassedWhole(id messageID) bool {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	after := f.after
+// isPassedWhole reports whether the partitionConsumer started after an entry, rather than before or inside it.
+func (pc *partitionConsumer) isPassedWhole(id messageID) bool {
+	pc.mu.Lock()
+	defer pc.mu.Unlock()
+	after := pc.after
 	return after != nil && after.ledger == id.ledger && after.entry == id.entry && (after.index < 0 || after.index >= after.count-1)
 }

@@ -26,7 +26,7 @@ type flowWindow struct {
 	permits int64
 	// unacked has when each was sent. In pull mode it is kept only for the sake of ackTimeout.
 	unacked map[messageID]time.Time
-	// nacks has when each entry was turned down.
+	// nacks has when each entry was nacked.
 	nacks map[entryID]time.Time
 	// chunks has the earlier chunks of messages, which go by the id of their last.
 	chunks map[entryID][]*pb.ID
