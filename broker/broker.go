@@ -1,5 +1,9 @@
-// Package broker serves a node's topics to Pulsar clients: the binary protocol
-// on one port, and the admin API, lookups and metrics over HTTP on another.
+// Package broker serves a node's topics to Pulsar clients: the binary protocol on one port, and the admin API,
+// WebSockets, lookups and metrics over HTTP on another.
+//
+// It holds no logic of its own. [Start] builds the topic registry, the replicator, failover and the frontends, and
+// wires them together. [Server.Close] stops them in an order that lets clients get their last receipts. [Proxy] serves
+// HTTP on a node that is not a broker.
 package broker
 
 import (
@@ -69,7 +73,7 @@ type Options struct {
 
 	// policyInterval is how often time to live, quotas and inactivity are checked; 1 s if zero.
 	policyInterval time.Duration
-	// moveSecond is the unit of the brokers' patience with a move; 1 s if zero.
+	// moveSecond scales the timeouts of a failover, so that tests can shorten them; 1 s if zero.
 	moveSecond time.Duration
 }
 
@@ -125,12 +129,16 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 	})
 
 	maxMessageSize, keepAlive := cmp.Or(o.MaxMessageSize, 5<<20), cmp.Or(o.KeepAlive, 30*time.Second)
-	s.pulsar = binary.Serve(nonNilListeners(o.Pulsar, o.PulsarTLS, binary.Relayed(o.Node.Listen(binary.RelayService))), binary.Options{
+	relay := binary.Relayed(o.Node.Listen(binary.RelayService))
+	s.pulsar = binary.Serve(nonNilListeners(o.Pulsar, o.PulsarTLS, relay), binary.Options{
 		ConnLimiter: limits.pulsarConnLimiter(logger), MaxAttached: limits.ProducersAndConsumers,
 		Topics: s.topics, Catalog: o.Catalog, Auth: o.Auth, Logger: logger, Outdated: s.failover.ConnectionIsStale,
-		MaxMessageSize: maxMessageSize, KeepAlive: keepAlive, PublishBuffer: cmp.Or(o.PublishBuffer, budget.Publishing()), Memory: budget,
+		MaxMessageSize: maxMessageSize, KeepAlive: keepAlive,
+		PublishBuffer: cmp.Or(o.PublishBuffer, budget.Publishing()), Memory: budget,
 	})
-	buffers := append(s.pulsar.Collectors(), isolation.Check{Node: o.Node, Storage: o.Storage, Catalog: o.Catalog}, admin.IssuerCollector(o.Catalog))
+	buffers := append(s.pulsar.Collectors(), isolation.Check{
+		Node: o.Node, Storage: o.Storage, Catalog: o.Catalog,
+	}, admin.IssuerCollector(o.Catalog))
 	buffers = append(buffers, shareCollector(shares), s.failover)
 	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"cluster": o.Node.Region()}, metrics)
 	labelled.MustRegister(buffers...)
@@ -141,12 +149,14 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 		}
 	}
 	s.sockets = websocket.New(websocket.Options{
-		Node: o.Node, Topics: s.topics, MaxMessageSize: maxMessageSize, KeepAlive: keepAlive, Secured: o.Auth != nil, Memory: shares, Logger: logger,
+		Node: o.Node, Topics: s.topics, MaxMessageSize: maxMessageSize, KeepAlive: keepAlive,
+		Secured: o.Auth != nil, Memory: shares, Logger: logger,
 	})
 	s.http = admin.Serve(nonNilListeners(o.HTTP, o.HTTPS), admin.Options{
 		ConnLimiter: limits.httpConnLimiter(logger),
 		Node:        o.Node, Catalog: o.Catalog, Links: o.Links, Storage: o.Storage,
-		Topics: s.topics, Sockets: s.sockets, Failover: s.failover, Metrics: metrics, Probes: o.Probes, Auth: o.Auth, Logger: logger,
+		Topics: s.topics, Sockets: s.sockets, Failover: s.failover, Metrics: metrics, Probes: o.Probes,
+		Auth: o.Auth, Logger: logger,
 	})
 	return s, nil
 }

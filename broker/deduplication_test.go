@@ -34,7 +34,7 @@ func (r *region) flush(producer pulsar.Producer, messages ...*pulsar.ProducerMes
 	}
 }
 
-// runProducer is one life of an application that sends a batch of each list of sequence ids. They are also the payloads.
+// runProducer is one run of an application that sends a batch of each list of sequence ids. They are also the payloads.
 func (r *region) runProducer(o pulsar.ProducerOptions, batches ...[]int64) {
 	r.t.Helper()
 	o.Name, o.BatchingMaxPublishDelay = "p", time.Hour

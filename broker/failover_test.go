@@ -57,7 +57,7 @@ func (g governed) move(request failover.Request) {
 
 // A producer that starts again in another region counts from zero there. The higher id
 // that its name has left behind must not have its messages dropped as duplicates.
-func TestAFailoverDropsNothingForANamesakesSequenceID(t *testing.T) {
+func TestAFailoverDropsNothingForASameNameProducersSequenceID(t *testing.T) {
 	regions := startMovable(t, "a", "b")
 	a, b := regions[0], regions[1]
 	named := func(g governed, name string) pulsar.Producer {

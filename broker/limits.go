@@ -27,8 +27,8 @@ func (l Limits) withDefaults() Limits {
 	return l
 }
 
-// The two doors are counted apart, so that an operator can still reach a node that clients have filled.
-// Together they leave a quarter of the open files to storage and the other nodes.
+// The two frontends are counted apart, so that an operator can still reach a node that clients have filled. Together
+// they leave a quarter of the open files to storage and the other nodes.
 
 func (l Limits) pulsarConnLimiter(logger *slog.Logger) *admission.ConnLimiter {
 	return l.connLimiter("Pulsar", 2, logger)

@@ -70,7 +70,7 @@ func TestEveryIDIsReadFromInEveryRegionWithNothingRepeated(t *testing.T) {
 	}
 }
 
-func TestAnIDFromAnotherRegionWorksAtEveryDoor(t *testing.T) {
+func TestAnIDFromAnotherRegionWorksAtEveryFrontend(t *testing.T) {
 	regions := startMovable(t, "a", "b")
 	a, b := regions[0], regions[1]
 	all := numbered(5)

@@ -67,7 +67,7 @@ func TestConnectionLimit(t *testing.T) {
 	const tenants = "/admin/v2/tenants"
 	idle, answer := r.httpOn(tenants)
 	if !strings.HasPrefix(answer, "200") {
-		t.Fatalf("with the other door full, got %s", answer)
+		t.Fatalf("with the other frontend full, got %s", answer)
 	}
 	if _, answer := r.httpOn(tenants); !strings.HasPrefix(answer, "503") || !strings.Contains(answer, "limit of 2 HTTP connections") {
 		t.Fatalf("got %s", answer)

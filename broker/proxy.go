@@ -15,7 +15,8 @@ import (
 func Proxy(o Options) (stop func()) {
 	server := admin.Serve(nonNilListeners(o.HTTP, o.HTTPS), admin.Options{
 		ConnLimiter: o.Limits.httpConnLimiter(o.Logger),
-		Node:        o.Node, Metrics: cmp.Or(o.Metrics, prometheus.NewRegistry()), Probes: o.Probes, Auth: o.Auth, Logger: o.Logger,
+		Node:        o.Node, Metrics: cmp.Or(o.Metrics, prometheus.NewRegistry()), Probes: o.Probes, Auth: o.Auth,
+		Logger: o.Logger,
 	})
 	return func() { server.Close(context.Background()) }
 }

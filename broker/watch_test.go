@@ -47,7 +47,7 @@ func TestWatchersAndPatterns(t *testing.T) {
 		added, deleted     []string
 	}{
 		{"PUT", topics + "a22", "", nil, nil},
-		{"PUT", fleetingTopics + "/a2", "", nil, nil},
+		{"PUT", nonPersistentTopics + "/a2", "", nil, nil},
 		{"PUT", topics + "a2", "", []string{full + "a2"}, nil},
 		{"PUT", topics + "a3/partitions", "1", []string{full + "a3-partition-0"}, nil},
 		{"POST", topics + "a3/partitions", "2", []string{full + "a3-partition-1"}, nil},

@@ -10,45 +10,45 @@ import (
 )
 
 const (
-	fleeting       = "non-persistent://public/default/"
-	fleetingTopics = "/admin/v2/non-persistent/public/default"
+	nonPersistent       = "non-persistent://public/default/"
+	nonPersistentTopics = "/admin/v2/non-persistent/public/default"
 )
 
 func TestNonPersistentTopics(t *testing.T) {
 	r := startRegion(t)
-	r.answer(204, "PUT", fleetingTopics+"/parts/partitions", "2")
-	r.publish(fleeting+"t", "for nobody")
-	payloads, producer := numbered(300), r.producer(pulsar.ProducerOptions{Topic: fleeting + "t", BatchingMaxMessages: 7})
+	r.answer(204, "PUT", nonPersistentTopics+"/parts/partitions", "2")
+	r.publish(nonPersistent+"t", "for nobody")
+	payloads, producer := numbered(300), r.producer(pulsar.ProducerOptions{Topic: nonPersistent + "t", BatchingMaxMessages: 7})
 	for name, kind := range map[string]pulsar.SubscriptionType{"e": pulsar.Exclusive, "s": pulsar.Shared, "f": pulsar.Failover, "k": pulsar.KeyShared} {
-		consumer := r.consumer(pulsar.ConsumerOptions{Topic: fleeting + "t", SubscriptionName: name, Type: kind, ReceiverQueueSize: 400})
+		consumer := r.consumer(pulsar.ConsumerOptions{Topic: nonPersistent + "t", SubscriptionName: name, Type: kind, ReceiverQueueSize: 400})
 		r.sendAll(producer, payloads)
 		check(t, consumer.Ack(r.expect(consumer, payloads...)[0]))
 		consumer.Close()
 	}
 	producer.Close()
-	both := r.consumer(pulsar.ConsumerOptions{Topic: fleeting + "parts"})
-	r.publish(fleeting+"parts", "a", "b")
+	both := r.consumer(pulsar.ConsumerOptions{Topic: nonPersistent + "parts"})
+	r.publish(nonPersistent+"parts", "a", "b")
 	r.receive(both, 2)
 
 	// What was sent is not sent again, acked or not.
 	first, second := r.raw(), r.raw()
-	first.subscribe(subscription(fleeting+"t", pb.Subscribe_SHARED))
-	second.subscribe(subscription(fleeting+"t", pb.Subscribe_SHARED))
+	first.subscribe(subscription(nonPersistent+"t", pb.Subscribe_SHARED))
+	second.subscribe(subscription(nonPersistent+"t", pb.Subscribe_SHARED))
 	first.flow(1)
 	first.sync()
-	r.publish(fleeting+"t", "once")
+	r.publish(nonPersistent+"t", "once")
 	before := first.delivery().Id
 	first.send(pb.Kind_CLOSE_CONSUMER, &pb.ClientRequest{Client: one, Request: one})
 	first.expect(pb.Kind_SUCCESS, nil)
 	second.flow(5)
-	next := r.publish(fleeting+"t", "next")[0]
+	next := r.publish(nonPersistent+"t", "next")[0]
 	same(t, []int64{second.delivery().Id.GetEntry()}, []int64{next.EntryID()})
 	second.send(pb.Kind_SEEK, &pb.Seek{Consumer: one, Request: one, PublishTime: new(int64(0))})
 	second.turnedAway(pb.Code_NOT_ALLOWED)
 
 	// Ids go on growing, and no ledger is written.
-	r.answer(204, "PUT", fleetingTopics+"/t/unload", "")
-	if after := r.publish(fleeting+"t", "later")[0]; after.LedgerID() <= before.GetLedger() {
+	r.answer(204, "PUT", nonPersistentTopics+"/t/unload", "")
+	if after := r.publish(nonPersistent+"t", "later")[0]; after.LedgerID() <= before.GetLedger() {
 		t.Errorf("%v follows %v", after, before)
 	}
 	_, ledgers := r.answer(200, "GET", "/geminga/v1/ledgers", "")
@@ -56,24 +56,24 @@ func TestNonPersistentTopics(t *testing.T) {
 
 	// A persistent topic of the same name has nothing to do with it.
 	r.publish("t", "kept")
-	r.answer(204, "POST", fleetingTopics+"/t/maxProducers", "1")
+	r.answer(204, "POST", nonPersistentTopics+"/t/maxProducers", "1")
 	r.answer(204, "GET", topics+"t/maxProducers", "")
-	r.producer(pulsar.ProducerOptions{Topic: fleeting + "t"})
-	_, err := r.client.CreateProducer(pulsar.ProducerOptions{Topic: fleeting + "t"})
+	r.producer(pulsar.ProducerOptions{Topic: nonPersistent + "t"})
+	_, err := r.client.CreateProducer(pulsar.ProducerOptions{Topic: nonPersistent + "t"})
 	refused(t, err, "max producers")
-	const all = `"` + fleeting + `parts-partition-0","` + fleeting + `parts-partition-1","` + fleeting + `t"`
+	const all = `"` + nonPersistent + `parts-partition-0","` + nonPersistent + `parts-partition-1","` + nonPersistent + `t"`
 	for path, want := range map[string]string{
-		fleetingTopics: "[" + all + "]", fleetingTopics + "/partitioned": `["` + fleeting + `parts"]`,
+		nonPersistentTopics: "[" + all + "]", nonPersistentTopics + "/partitioned": `["` + nonPersistent + `parts"]`,
 		topics: `["persistent://public/default/t"]`, topics + "partitioned": "[]",
 		"/admin/v2/namespaces/public/default/topics?mode=ALL": "[" + all + `,"persistent://public/default/t"]`,
 	} {
 		_, got := r.answer(200, "GET", path, "")
 		same(t, []string{got}, []string{want})
 	}
-	_, stats := r.answer(200, "GET", fleetingTopics+"/parts/partitioned-stats", "")
+	_, stats := r.answer(200, "GET", nonPersistentTopics+"/parts/partitioned-stats", "")
 	refused(t, errors.New(stats), `"msgInCounter":2`, `"storageSize":0`)
-	r.answer(405, "POST", fleetingTopics+"/t/terminate", "")
-	r.answer(405, "PUT", fleetingTopics+"/t/subscription/durable", "")
-	r.answer(204, "DELETE", fleetingTopics+"/t?force=true", "")
+	r.answer(405, "POST", nonPersistentTopics+"/t/terminate", "")
+	r.answer(405, "PUT", nonPersistentTopics+"/t/subscription/durable", "")
+	r.answer(204, "DELETE", nonPersistentTopics+"/t?force=true", "")
 	same(t, r.stored("t"), []string{"kept"})
 }
