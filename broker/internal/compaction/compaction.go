@@ -3,7 +3,7 @@
 // A round has two phases. The first reads what is new since the last round, and notes where each key was last seen. The
 // second reads the compacted ledger and the new entries, and copies those messages that nothing later replaces. Only
 // the new keys are held in memory, and a round that has too many stops short. A batch that loses only some of its
-// messages is "thinned": it keeps its size, and those messages are flagged as compacted out.
+// messages is "thinned": it keeps its message count, and those messages are flagged as compacted out.
 //
 // "Latest" is by [storage.Rank], on which all regions agree whatever order their logs have. A tombstone stays until no
 // message of a lower rank can follow it. A [View] applies the same rule to the entries that are yet to be compacted.
