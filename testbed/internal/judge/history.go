@@ -118,6 +118,8 @@ type Consumer struct {
 	Ordered bool
 	// Trimmed says that the topic keeps nothing that is acked. What the consumer got then stands for its region's log.
 	Trimmed bool
+	// Sought says that it seeks to an id, after which a reconnect gives it portable ids on any topic.
+	Sought bool `json:",omitempty"`
 	// Reader says that it keeps its own position, and acks nothing.
 	Reader bool
 	Reads  []Read

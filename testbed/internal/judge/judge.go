@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"time"
 )
 
@@ -163,6 +164,7 @@ func (t *trial) genuine(c *Check) {
 func (t *trial) stays(c *Check) {
 	for _, consumer := range t.Consumers {
 		hosts, sameIDs := t.hosts(consumer.Region), t.keepsIDs(consumer.Region)
+		portableIDs := map[Message][]string{}
 		for _, read := range consumer.Reads {
 			p, s := t.sent(read.Message)
 			if p == nil || !t.readBack(p.Topic, hosts...) {
@@ -175,12 +177,23 @@ func (t *trial) stays(c *Check) {
 				if !forfeit && !t.destroyed(p, read.Message, s) {
 					c.Failf("%s got %v at %.1f s, and %s no longer has it", consumer.Name, read.Message, read.At.Seconds(), consumer.Region)
 				}
+			case sameIDs && consumer.Sought && isPortable(read.Place) && !slices.ContainsFunc(places, isPortable):
+				// The log was read back by position, so these ids can be compared only with each other.
+				if ids := portableIDs[read.Message]; !slices.Contains(ids, read.Place) {
+					portableIDs[read.Message] = append(ids, read.Place)
+					if len(ids) >= len(places) {
+						c.Failf("%s got %v at %v, and then at %s", consumer.Name, read.Message, ids, read.Place)
+					}
+				}
 			case sameIDs && !slices.Contains(places, read.Place):
 				c.Failf("%s got %v at %s, and it is now at %v", consumer.Name, read.Message, read.Place, places)
 			}
 		}
 	}
 }
+
+// isPortable reports whether a place is that of a portable id, which is recorded without its ledger.
+func isPortable(place string) bool { return strings.Count(place, ":") == 1 }
 
 func (t *trial) sendsLocally() bool {
 	return slices.ContainsFunc(t.Producers, func(p Producer) bool { return p.Local })

@@ -129,6 +129,13 @@ func TestEachFaultFailsItsCheckAndNoOther(t *testing.T) {
 		}},
 		{"a dirty read", "once read", func(h *History) { *h.got(east) = reads(east, "p0 p1 p2 p3 p4") }},
 		{"a changed id", "once read", func(h *History) { (*h.got(east))[1].Place = "elsewhere" }},
+		{"a portable id among positions", "once read", func(h *History) { (*h.got(east))[1].Place = "71:0" }},
+		{"a portable id after a seek", "", func(h *History) { h.Consumers[1].Sought, (*h.got(east))[1].Place = true, "71:0" }},
+		{"a changed position after a seek", "once read", func(h *History) { h.Consumers[1].Sought, (*h.got(east))[1].Place = true, "7:1:0" }},
+		{"a changed portable id after a seek", "once read", func(h *History) {
+			h.redeliver(1, 1)
+			h.Consumers[1].Sought, (*h.got(east))[1].Place, (*h.got(east))[2].Place = true, "71:0", "72:0"
+		}},
 		{"a local message copied", "stays local", func(h *History) { h.holds(east, "p0 p1 p2 p3 l0") }},
 		{"a local message only abroad", "stays local", func(h *History) { h.holds(west, "p0 p1 p2 p3"); h.holds(east, "p0 p1 p2 p3 l0@east") }},
 		{"a skip", "skipped", func(h *History) { *h.got(east) = slices.Delete(*h.got(east), 1, 2) }},

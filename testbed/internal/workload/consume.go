@@ -50,6 +50,7 @@ func (w *Workload) subscriptions() []subscription {
 func (w *Workload) subscribe(ctx context.Context, region string, s subscription) error {
 	record := &judge.Consumer{
 		Name: region + "/" + s.topic + s.suffix, Region: region, Topic: s.topic, Ordered: s.topic != Shared, Trimmed: s.topic == Trimmed,
+		Sought: s.sought,
 	}
 	first := s == subscription{topic: Ordered}
 	options := pulsar.ConsumerOptions{
