@@ -288,8 +288,9 @@ func (d *deployment) acksOutliveTheirRegion(t *testing.T) {
 	})
 	metrics := holes.in(west).get("/metrics")
 	check(t, equal("the metric shows it", regexp.MustCompile(`acks_synced\{.*remote_cluster="`+south+`".*/holes"\} 0`).MatchString(metrics), true))
+	// The region that is cut off has neither backlog: 100 messages of one topic, and 11 of the other.
 	status := run(t, geminga(t, "status", "--url", holes.in(west).HTTP), "").stdout
-	check(t, equal("status shows it in "+status, regexp.MustCompile(south+`.* ago\n`).MatchString(status), true))
+	check(t, equal("status shows it in "+status, regexp.MustCompile(south+`.* ago \(lacks 111\)\n`).MatchString(status), true))
 	d.fault("kill", west)
 
 	moved := holes.subscribe(eu)

@@ -13,10 +13,10 @@ func TestSQLNamesOriginsAndWhoChangedAPolicyInAnotherRegion(t *testing.T) {
 	as := func(token string, n *securedNode, input string, args ...string) result {
 		return d.command(input, append(args, "--url", "https://"+n.https, "--token", token)...)
 	}
-	awaitRows := func(query, want string) {
+	awaitRows := func(n *securedNode, query, want string) {
 		t.Helper()
 		eventually(t, func() error {
-			got := as(d.token, here, "", "sql", "--csv", query)
+			got := as(d.token, n, "", "sql", "--csv", query)
 			_, rows, _ := strings.Cut(strings.NewReplacer(`"`, "", "\r", "").Replace(got.stdout), "\n")
 			return equal(query+got.stderr, rows, want)
 		})
@@ -26,22 +26,28 @@ func TestSQLNamesOriginsAndWhoChangedAPolicyInAnotherRegion(t *testing.T) {
 	as(d.token, here, "old\nnew\n", "produce", "public/global/prices", "--key", "a").succeeds()
 	as(d.token, there, "only\n", "produce", "public/global/prices", "--key", "b").succeeds()
 	const prices = `SELECT key, origin, value FROM "public/global/prices" ORDER BY key, value`
-	awaitRows(prices, "a,us-west,new\na,us-west,old\nb,eu-central,only\n")
 
-	// Once the original ledger is trimmed, the rows come from the compacted one.
-	for _, verb := range []string{"create-subscription -s s", "clear-backlog -s s", "compact"} {
-		as(d.token, here, "", strings.Fields("admin topics "+verb+" public/global/prices")...).succeeds()
+	// A region keeps the original ledger while its peer needs it. Once it is trimmed, the rows come from the compacted one.
+	for _, n := range d.nodes {
+		for _, each := range d.nodes {
+			awaitRows(each, prices, "a,us-west,new\na,us-west,old\nb,eu-central,only\n")
+		}
+		for _, verb := range []string{"create-subscription -s s", "clear-backlog -s s", "compact"} {
+			as(d.token, n, "", strings.Fields("admin topics "+verb+" public/global/prices")...).succeeds()
+		}
+		eventually(t, func() error {
+			return contains("the compaction", as(d.token, n, "", "admin", "topics", "compaction-status", "public/global/prices").stdout, "SUCCESS")
+		})
+		as(d.token, n, "", "admin", "topics", "unload", "public/global/prices").succeeds()
 	}
-	eventually(t, func() error {
-		return contains("the compaction", as(d.token, here, "", "admin", "topics", "compaction-status", "public/global/prices").stdout, "SUCCESS")
-	})
-	as(d.token, here, "", "admin", "topics", "unload", "public/global/prices").succeeds()
-	awaitRows(prices, "a,us-west,new\nb,eu-central,only\n")
+	for _, n := range d.nodes {
+		awaitRows(n, prices, "a,us-west,new\nb,eu-central,only\n")
+	}
 
 	as(d.token, there, "", "admin", "tenants", "update", "public", "--admin-roles", "alice").succeeds()
 	alice := strings.TrimSpace(run(t, geminga(t, "tokens", "create", "-s", "alice", "--private-key", d.path("authority", "token-private.pem")), "").succeeds())
 	as(alice, there, "", "admin", "topicPolicies", "set-max-producers", "public/global/prices", "-p", "4").succeeds()
 	as(alice, there, "", "admin", "topicPolicies", "set-message-ttl", "public/global/prices", "--ttl", "1h", "--global").succeeds()
-	awaitRows(`SELECT changed_by, region, topic, scope, policy, value FROM "public/global/__change_events"`,
+	awaitRows(here, `SELECT changed_by, region, topic, scope, policy, value FROM "public/global/__change_events"`,
 		"alice,eu-central,public/global/prices,global,messageTTL,3600\n")
 }
