@@ -159,7 +159,9 @@ func readStream(t *testing.T, client pulsar.Client, stream specimen.Stream) (end
 		expect(message)
 	}
 	return func() {
-		producer, err := client.CreateProducer(pulsar.ProducerOptions{Topic: stream.Topic, DisableBatching: true})
+		producer, err := whenReady(func() (pulsar.Producer, error) {
+			return client.CreateProducer(pulsar.ProducerOptions{Topic: stream.Topic, DisableBatching: true})
+		})
 		check(t, err)
 		defer producer.Close()
 		_, err = producer.Send(ctx, &pulsar.ProducerMessage{Payload: []byte("new"), DisableReplication: true})
