@@ -48,7 +48,7 @@ func (a *api) getMetrics(r *request) (any, error) {
 		})
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		format, out := expfmt.Negotiate(r.Header), io.Writer(w)
+		format, out := expfmt.NegotiateAccept(r.Header, expfmt.DefaultAcceptedFormats()...), io.Writer(w)
 		w.Header().Set("Content-Type", string(format))
 		if strings.Contains(r.Header.Get("Accept-Encoding"), "gzip") {
 			w.Header().Set("Content-Encoding", "gzip")

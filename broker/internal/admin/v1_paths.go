@@ -113,7 +113,7 @@ func (r *request) topicNamesAsRequested(topics []names.Topic) []string {
 // lookup.
 func (a *api) redirectToServingRegion(r *request) (http.Handler, error) {
 	if path := r.URL.Path; r.Method == get && (strings.HasPrefix(path, "/admin/v2/schemas/") || strings.HasSuffix(path, "/partitions") || strings.HasSuffix(path, "/topics")) {
-		if namespace, err := r.namespace(); err == nil && a.Topics.OnlyVotesOn(namespace) {
+		if namespace, err := r.namespace(); err == nil && a.Topics.IsWitnessFor(namespace) {
 			return r.redirect(a.Topics.RegionToAsk(r.ctx, namespace), r.URL.RequestURI())
 		}
 	}

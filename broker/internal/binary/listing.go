@@ -147,7 +147,7 @@ func (w *topicListWatcher) start(ctx context.Context, command *pb.Watch) error {
 	if err != nil {
 		return err
 	}
-	if c.server.options.Topics.OnlyVotesOn(namespace) {
+	if c.server.options.Topics.IsWitnessFor(namespace) {
 		return notAllowed("this region holds no topic of namespace %s to watch: ask for the list instead", namespace)
 	}
 	listing, err := c.server.options.Topics.Watch(namespace)

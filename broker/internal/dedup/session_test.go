@@ -249,7 +249,7 @@ func TestProducersThatMoveRestartAndResendAreStoredOnceInEveryRegion(t *testing.
 		draw := func(label string, low, high int) int { return rapid.IntRange(low, high).Draw(t, label) }
 		explicit, shared := rapid.Bool().Draw(t, "explicit"), rapid.Bool().Draw(t, "shared")
 		// Two applications that choose the same ids under one name can only be told apart by what they send.
-		alike := !(explicit && shared) && rapid.Bool().Draw(t, "alike")
+		alike := (!explicit || !shared) && rapid.Bool().Draw(t, "alike")
 		apps := []*application{{explicit: explicit}}
 		if shared {
 			apps = append(apps, &application{explicit: explicit})

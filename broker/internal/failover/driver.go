@@ -95,8 +95,8 @@ func (d *driver) step(ctx context.Context) error {
 	} else if d.failingSince.IsZero() {
 		d.failingSince = time.Now()
 	}
-	over := func(since time.Time, limit time.Duration) bool {
-		return !since.IsZero() && time.Since(since) > limit*d.Second
+	over := func(since time.Time, seconds int) bool {
+		return !since.IsZero() && time.Since(since) > time.Duration(seconds)*d.Second
 	}
 	ctx, cancel = context.WithTimeout(ctx, stepTimeout)
 	defer cancel()

@@ -28,15 +28,15 @@ type unservedResponse struct {
 	Schema *schema.Version `json:"schema,omitempty"`
 }
 
-// OnlyVotesOn reports whether a namespace has the policy autoFailover, and is not served in this region.
-func (r *Registry) OnlyVotesOn(namespace names.Namespace) bool {
+// IsWitnessFor reports whether a namespace has the policy autoFailover, and is not served in this region.
+func (r *Registry) IsWitnessFor(namespace names.Namespace) bool {
 	return r.catalog.IsWitnessFor(namespace)
 }
 
 // servedElsewhere reports whether other regions answer clients' questions about a namespace for this one.
 func (r *Registry) servedElsewhere(namespace names.Namespace) bool {
 	_, pinned := r.PinnedElsewhere(namespace)
-	return pinned || r.OnlyVotesOn(namespace)
+	return pinned || r.IsWitnessFor(namespace)
 }
 
 // RegionToAsk returns one that serves a namespace which this region does not. A standby will do if the home is out of reach.
@@ -65,7 +65,7 @@ func (r *Registry) askServingRegion(ctx context.Context, namespace names.Namespa
 
 // ListForClient is List in a region that serves the namespace.
 func (r *Registry) ListForClient(ctx context.Context, namespace names.Namespace) (topics []names.Topic, err error) {
-	if !r.OnlyVotesOn(namespace) {
+	if !r.IsWitnessFor(namespace) {
 		return r.List(ctx, namespace)
 	}
 	answer, err := r.askServingRegion(ctx, namespace, unservedRequest{Namespace: namespace.String()})
@@ -79,7 +79,7 @@ func (r *Registry) ListForClient(ctx context.Context, namespace names.Namespace)
 
 // SchemaForClient returns a version of a topic's schema, or with nil the latest, from a region that serves it.
 func (r *Registry) SchemaForClient(ctx context.Context, name names.Topic, version *int64) (schema.Version, error) {
-	if !r.OnlyVotesOn(name.Namespace) {
+	if !r.IsWitnessFor(name.Namespace) {
 		return r.ownSchema(ctx, name, version)
 	}
 	answer, err := r.askServingRegion(ctx, name.Namespace, unservedRequest{Topic: name.String(), Version: version})

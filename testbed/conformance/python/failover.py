@@ -11,7 +11,7 @@ from checks import PATIENCE, Check, call, eventually, find, given, numbers, owne
 
 
 class Traffic:
-    """A producer, a reader, and a consumer for each way in which the client decides that it has seen a message before."""
+    """A producer, a reader, and a consumer for each way in which the client decides that it has seen a message."""
 
     def __init__(self, c: Check, url: str, local: str) -> None:
         self.check, self.client, self.topic = c, c.connect(url), f"persistent://public/{c.name}/{local}"

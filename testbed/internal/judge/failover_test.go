@@ -7,10 +7,11 @@ import (
 )
 
 // probe adds a producer of a region that sent at those seconds, and had each receipt 10 ms later.
-func (h *History) probe(region string, seconds ...time.Duration) {
+func (h *History) probe(region string, seconds ...int) {
 	p := Probe{Region: region}
-	for _, at := range seconds {
-		p.Receipts = append(p.Receipts, Span{at * time.Second, at*time.Second + 10*ms})
+	for _, second := range seconds {
+		at := time.Duration(second) * time.Second
+		p.Receipts = append(p.Receipts, Span{at, at + 10*ms})
 	}
 	h.AutoFailover, h.Probes = true, append(h.Probes, p)
 }

@@ -97,7 +97,11 @@ const subscriptionList = (topic, place, subscriptions) =>
     { name: "State", cell: subscriptionState },
     { name: "Type", cell: (s) => [tag(s.type), s.isReplicated && tag("replicated"), !s.isDurable && tag("not durable")] },
     { name: "Backlog", kind: "number", cell: (s) => trend(`${topic.name} subscription ${s.name}`, s.msgBacklog, count) },
-    { name: "Not copied", cell: (s) => Object.entries(s.ackSync ?? {}).map(([region, p]) => p.missingBacklog > 0 && tag(`${region} lacks ${count(p.missingBacklog)}`)) },
+    {
+      name: "Not copied",
+      cell: (s) =>
+        Object.entries(s.ackSync ?? {}).map(([region, p]) => p.missingBacklog > 0 && tag(`${region} lacks ${count(p.missingBacklog)}`)),
+    },
     { name: "Delayed", kind: "number", cell: (s) => count(s.msgDelayed) },
     { name: "Unacked", kind: "number", cell: (s) => count(s.unackedMessages) },
     { name: "Out/s", kind: "number", cell: (s) => rate(s.msgRateOut) },

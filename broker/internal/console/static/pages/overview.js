@@ -65,7 +65,9 @@ function figures({ total, partial }, here) {
  * @returns {[string, string, string]}
  */
 export function atRisk({ onlyHere, subscriptionsOnlyHere, backlogOnlyHere }) {
-  const subscriptions = subscriptionsOnlyHere ? `, and ${counted(subscriptionsOnlyHere, "subscription")} with a backlog of ${count(backlogOnlyHere)}` : "";
+  const subscriptions = subscriptionsOnlyHere
+    ? `, and ${counted(subscriptionsOnlyHere, "subscription")} with a backlog of ${count(backlogOnlyHere)}`
+    : "";
   return ["At risk", count(onlyHere?.backlogMessages), `messages only here${subscriptions}`];
 }
 
