@@ -41,7 +41,7 @@ func Run(ctx context.Context, binaries Binaries, p plan.Plan, options Options) r
 	if self, _ := os.Executable(); !p.Uses("skew") && e.plan.Uses("skew") && (binaries.Current != self || skew.Check() != nil) {
 		e.plan.Steps = slices.DeleteFunc(e.plan.Steps, func(s plan.Step) bool { return s.Verb == "skew" })
 	}
-	e.result.Deployment = fmt.Sprintf("Regions: %d. Nodes in each: %d. Round trip: %v.", len(p.Regions), p.Nodes, p.RTT)
+	e.result.Deployment = fmt.Sprintf("Regions: %d. Nodes in each: %d. Round trip: %v.", len(p.Regions), e.plan.Nodes, p.RTT)
 	if e.plan.Automatic() {
 		e.result.Deployment += fmt.Sprintf(" autoFailover: %s, after %d s. remoteAcks: %d.", strings.Join(e.plan.AutoFailover, ", "), p.AfterSeconds, e.plan.RemoteAcks)
 	}

@@ -12,6 +12,9 @@ import (
 func (p Plan) Expand(random *rand.Rand) Plan {
 	planned := p
 	p.Steps = nil
+	if p.AnyNodes {
+		p.Nodes = []int{1, 3}[random.IntN(2)]
+	}
 	for _, step := range planned.Steps {
 		if step.Verb != "chaos" {
 			p.Steps = append(p.Steps, step)

@@ -47,9 +47,11 @@ type Plan struct {
 	Name, About string
 	Regions     []string
 	Nodes       int // in each region
-	RTT         time.Duration
-	Rate        int // messages a second in each region
-	RemoteAcks  int
+	// AnyNodes has Expand draw one node or three. Steps can name only what a region of one has.
+	AnyNodes   bool
+	RTT        time.Duration
+	Rate       int // messages a second in each region
+	RemoteAcks int
 	// AutoFailover is the home and its standbys, if the namespace has that policy.
 	AutoFailover []string
 	AfterSeconds int
@@ -203,6 +205,10 @@ func (p *Plan) set(key string, value *yaml.Node) (err error) {
 			p.Regions = append(p.Regions, item.Value)
 		}
 	case "nodes":
+		p.AnyNodes = value.Value == "any"
+		if p.AnyNodes {
+			break
+		}
 		p.Nodes, err = number(key, value.Value, 1, 15)
 		if err == nil {
 			err = deployment.CheckNodes(p.Nodes)

@@ -1,10 +1,12 @@
 package plan
 
 import (
+	"fmt"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -122,21 +124,25 @@ func TestChaosFollowsFromItsSeed(t *testing.T) {
 }
 
 func TestChaosDrawsEveryKindOfMove(t *testing.T) {
-	p, err := Parse("trial", []byte("steps: [chaos 4]"))
+	p, err := Parse("trial", []byte("nodes: any\nsteps: [chaos 4]"))
 	if err != nil {
 		t.Fatal(err)
 	}
 	drawn := map[string]bool{}
 	for seed := range uint64(50) {
 		expanded := p.Expand(rand.New(rand.NewPCG(seed, 0)))
+		drawn[fmt.Sprint(expanded.Nodes, " nodes")] = true
 		for _, step := range expanded.Steps {
 			drawn[step.Verb] = true
 		}
-		if expanded.Uses("wipe") && expanded.RemoteAcks == 0 {
+		wipesRegion := func(s Step) bool {
+			return s.Verb == "wipe" && (expanded.Nodes == 1 || slices.Contains(p.Regions, s.Words[0]))
+		}
+		if slices.ContainsFunc(expanded.Steps, wipesRegion) && expanded.RemoteAcks == 0 {
 			t.Errorf("seed %d wipes a region that may have the only copy of a message", seed)
 		}
 	}
-	for _, verb := range []string{"failover", "failback", "repoint", "home", "unmoved", "isolate-outbound", "isolate-inbound", "pause", "skew"} {
+	for _, verb := range []string{"failover", "failback", "repoint", "home", "unmoved", "isolate-outbound", "isolate-inbound", "pause", "skew", "1 nodes", "3 nodes"} {
 		if !drawn[verb] {
 			t.Errorf("%s is never drawn", verb)
 		}
