@@ -3,7 +3,6 @@ package e2e
 import (
 	"fmt"
 	"strconv"
-	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -236,9 +235,11 @@ var dispatchChecks = map[string]func(*crossing){
 		check(x.t, equal("from an id", rest(), "ac"))
 		check(x.t, reader.Seek(later["c"].ID()))
 		check(x.t, equal("after a seek", rest(), "c"))
-		if _, err := x.from.client().CreateReader(options); err == nil || !strings.Contains(err.Error(), "not from region") {
-			x.t.Errorf("another region's id got %v", err)
-		}
+		reader, err = x.from.client().CreateReader(options)
+		check(x.t, err)
+		check(x.t, equal("from another region's id", rest(), "ac"))
+		check(x.t, reader.Seek(later["c"].ID()))
+		check(x.t, equal("after a seek to another region's id", rest(), "c"))
 	},
 }
 

@@ -14,6 +14,8 @@ type Subscription struct {
 	// epoch and highest are those of a subscription that is not durable, and so has no slot.
 	epoch   int64
 	highest atomic.Int64
+	// toldLast is the highest ledger id that its consumers were told is the topic's last.
+	toldLast atomic.Int64
 
 	// start is the id that a consumer last named, or nil.
 	start *Start
@@ -59,10 +61,23 @@ func (s *Subscription) OnStarted(ctx context.Context, at Start, seeker string) e
 	if at.named == (storage.Position{}) {
 		return nil
 	}
+	if s.belowToldLast(at) {
+		at.expected = -1 // so it is sent under this subscription's id, and not the named one
+	}
 	epoch, highest := s.raise(at.epoch)
 	raiseTo(highest, at.id.order)
 	s.start, s.startEpoch, s.seeker = &at, epoch, seeker
 	return s.save(ctx)
+}
+
+// belowToldLast reports whether a reader seeks to the last entry by a lower id than it was told that entry has. A client
+// keeps what it was told through a seek, and would say that more is to come until it has had an id that high.
+func (s *Subscription) belowToldLast(to Start) bool {
+	if s.cursor.Durable() || !to.Exact || !to.named.Portable() || to.named.Ledger >= s.toldLast.Load() {
+		return false
+	}
+	_, end := s.topic.log.Bounds()
+	return s.topic.nextMessage(to.Index+1) == end
 }
 
 // Consumer describes a consumer that attaches.
@@ -81,7 +96,7 @@ type Consumer struct {
 // Attach returns the ids of a consumer that has joined the subscription.
 func (s *Subscription) Attach(ctx context.Context, c Consumer) (*View, error) {
 	t := s.topic
-	v := &View{topic: t, failoverEpoch: c.FailoverEpoch, compacted: c.Compacted, Sought: s.seeker != "" && s.seeker == c.Key}
+	v := &View{topic: t, toldLast: &s.toldLast, failoverEpoch: c.FailoverEpoch, compacted: c.Compacted, Sought: s.seeker != "" && s.seeker == c.Key}
 	epoch, _ := s.raise(0)
 	_, end := t.log.Bounds()
 	least, last := c.Epoch, t.log.PositionOf(end).LedgerNumber()

@@ -17,6 +17,7 @@ type View struct {
 	topic     *Topic
 	epoch     int64
 	highest   *atomic.Int64
+	toldLast  *atomic.Int64
 	compacted bool
 
 	// The entries below an index get their positions as ids, with the failover epoch. If awaitsPortable, that index is
@@ -98,6 +99,13 @@ func (v *View) Of(p storage.Position) storage.Position {
 		i = s.id.on(max(s.id.side-1, before))
 	}
 	return i.encode()
+}
+
+// OfLast is Of for the topic's last entry, which a reader goes on comparing with after a seek.
+func (v *View) OfLast(p storage.Position) storage.Position {
+	last := v.Of(p)
+	raiseTo(v.toldLast, last.Ledger)
+	return last
 }
 
 // SeenElsewhere reports whether an entry is not delivered because the consumer had it in another region.

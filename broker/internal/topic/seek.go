@@ -151,7 +151,7 @@ func (c *Consumer) Progress(ctx context.Context) (Progress, error) {
 	if entry == nil {
 		return progress, err
 	}
-	progress.Last = c.IDs.Of(entry.Position)
+	progress.Last = c.IDs.OfLast(entry.Position)
 	if metadata, err := wire.ScanMetadata(entry.Data); err == nil && metadata.Batched {
 		progress.BatchIndex = c.LastBatchIndex(entry)
 	}
