@@ -134,7 +134,7 @@ func readStream(t *testing.T, client pulsar.Client, stream specimen.Stream) (end
 	}
 	consumer, err := whenReady(func() (pulsar.Consumer, error) { return client.Subscribe(options) })
 	check(t, err)
-	receive := firstDeliveries(t, consumer)
+	receive := withoutPortableRepeats(firstDeliveries(t, consumer))
 	expect := func(want specimen.Message) {
 		message, err := receive()
 		if err != nil {
@@ -167,5 +167,26 @@ func readStream(t *testing.T, client pulsar.Client, stream specimen.Stream) (end
 		_, err = producer.Send(ctx, &pulsar.ProducerMessage{Payload: []byte("new"), DisableReplication: true})
 		check(t, err)
 		expect(specimen.Message{Value: "new"})
+	}
+}
+
+// withoutPortableRepeats passes over a message that came under its position, and comes again under a portable id.
+// That is how a consumer that reconnects after finalizing is sent what it has not acked.
+func withoutPortableRepeats(receive func() (pulsar.Message, error)) func() (pulsar.Message, error) {
+	byPosition := map[string]bool{}
+	return func() (pulsar.Message, error) {
+		for {
+			message, err := receive()
+			if err != nil {
+				return nil, err
+			}
+			content := fmt.Sprint(message.ProducerName(), message.PublishTime().UnixMilli(), message.Key(), string(message.Payload()))
+			if message.ID().LedgerID() < 1<<62 {
+				byPosition[content] = true
+			} else if byPosition[content] {
+				continue
+			}
+			return message, nil
+		}
 	}
 }
