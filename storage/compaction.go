@@ -37,14 +37,7 @@ func (l *Log) KeepUncompacted(keep bool) {
 // uncompactedFrom returns the index from which compaction has a claim on the entries. l.mu is held.
 func (l *Log) uncompactedFrom() int64 {
 	if c := l.compacted.Load(); c != nil {
-		// A DuplicateCopy may make its original the latest of a key, though that was compacted away.
-		from := c.Horizon
-		for _, r := range l.summary.duplicateCopies.from(c.Horizon) {
-			for _, original := range r.originals {
-				from = min(from, max(original.Index, l.chain.first))
-			}
-		}
-		return from
+		return c.Horizon
 	}
 	if l.compactionDue || l.compactionRunning || l.requestedCompaction() > 0 {
 		return max(l.chain.first, l.truncated)
@@ -127,7 +120,7 @@ func (c *Compaction) Begin(ctx context.Context, horizon int64, metadata map[stri
 		return err
 	}
 	c.written = ledger.Point{}
-	c.next = &compactedLedger{compactedRecord: compactedRecord{Ledger: c.open.ID, Horizon: horizon}}
+	c.next = &compactedLedger{compactedRecord: compactedRecord{Ledger: c.open.ID, Horizon: horizon, Covered: l.spansOnceCompacted(horizon)}}
 	if former := l.compacted.Load(); former != nil {
 		first, _ := l.Bounds()
 		c.next.tombstones = *former.tombstones.Clone()
@@ -156,6 +149,7 @@ func (c *Compaction) Add(ctx context.Context, e *Entry) error {
 	next.sources[last].end = e.Index + 1
 	next.indexes.Add(uint64(e.Index))
 	next.Entries++
+	next.noteSurvivor(e)
 	c.log.mu.Lock()
 	published := c.log.publishTime(e)
 	c.log.mu.Unlock()

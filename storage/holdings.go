@@ -31,6 +31,8 @@ type Holdings struct {
 	Independent bool
 	// Missing has the sequence numbers that it has trimmed or recorded as gaps.
 	Missing []Span
+	// Compacted has those that its compacted ledger stands for.
+	Compacted []Span
 }
 
 // Span is the numbers of an origin from First to Last.
@@ -42,29 +44,37 @@ type Span struct {
 // Equal reports whether two holdings, either of which may be nil, say the same.
 func (h *Holdings) Equal(other *Holdings) bool {
 	return h == other || h != nil && other != nil &&
-		h.Independent == other.Independent && maps.Equal(h.Unneeded, other.Unneeded) && slices.Equal(h.Missing, other.Missing)
+		h.Independent == other.Independent && maps.Equal(h.Unneeded, other.Unneeded) &&
+		slices.Equal(h.Missing, other.Missing) && slices.Equal(h.Compacted, other.Compacted)
 }
 
-// Append encodes the holdings: unneeded marks | u8 independent | list of spans (region | u64 incarnation | first | last).
+// Append encodes the holdings: unneeded marks | u8 independent | missing | compacted. The last two
+// are lists of spans: region | u64 incarnation | first | last.
 func (h *Holdings) Append(dst []byte) []byte {
 	independent := byte(0)
 	if h.Independent {
 		independent = 1
 	}
-	dst = stored.AppendInt(append(h.Unneeded.append(dst), independent), int64(len(h.Missing)))
-	for _, s := range h.Missing {
-		dst = binary.AppendUvarint(binary.AppendUvarint(s.Origin.append(dst), s.First), s.Last)
+	dst = append(h.Unneeded.append(dst), independent)
+	for _, spans := range [][]Span{h.Missing, h.Compacted} {
+		dst = stored.AppendInt(dst, int64(len(spans)))
+		for _, s := range spans {
+			dst = binary.AppendUvarint(binary.AppendUvarint(s.Origin.append(dst), s.First), s.Last)
+		}
 	}
 	return dst
 }
 
 // ReadHoldings reads what Append wrote.
 func ReadHoldings(fields *stored.Fields) *Holdings {
-	h := &Holdings{Unneeded: readMarks(fields), Independent: fields.Byte() != 0}
+	return &Holdings{Unneeded: readMarks(fields), Independent: fields.Byte() != 0, Missing: readSpans(fields), Compacted: readSpans(fields)}
+}
+
+func readSpans(fields *stored.Fields) (spans []Span) {
 	for left := fields.Count(); left > 0 && fields.Err() == nil; left-- {
-		h.Missing = append(h.Missing, Span{Origin: readOrigin(fields), First: fields.Uint(), Last: fields.Uint()})
+		spans = append(spans, Span{Origin: readOrigin(fields), First: fields.Uint(), Last: fields.Uint()})
 	}
-	return h
+	return spans
 }
 
 // MayNeed reports whether a subscription that a peer of region self has, or may yet make, can need an entry up to some marks.
@@ -116,6 +126,7 @@ type holdingsBasis struct {
 	first, declared int64
 	skipped         uint64
 	independent     bool
+	compacted       *compactedLedger
 }
 
 func (l *Log) loadUnneeded() {
@@ -128,7 +139,7 @@ func (l *Log) loadUnneeded() {
 func (l *Log) Holdings() *Holdings {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	basis := holdingsBasis{first: l.chain.first, declared: l.declared, independent: l.retention.Independent}
+	basis := holdingsBasis{first: l.chain.first, declared: l.declared, independent: l.retention.Independent, compacted: l.compacted.Load()}
 	for _, passed := range l.summary.gapEnds {
 		basis.skipped += passed
 	}
@@ -138,6 +149,7 @@ func (l *Log) Holdings() *Holdings {
 		for i := range l.summary.sequenceIndex {
 			h.Missing = append(h.Missing, l.summary.sequenceIndex[i].missing(basis.first)...)
 		}
+		h.Compacted = l.compactedSpans(basis.compacted)
 		l.holdings, l.holdingsBasis = h, basis
 	}
 	return l.holdings

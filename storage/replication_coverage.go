@@ -14,6 +14,8 @@ type ReplicationCoverage struct {
 	unreplicated *roaring64.Bitmap
 	// knownFrom is the index below which some messages may be restricted without the log knowing, or zero.
 	knownFrom int64
+	// survivors is nil unless some that only the compacted ledger has may be at risk.
+	survivors *survivorCoverage
 }
 
 // missingOnPeer has all the messages that a peer does not hold. lost are those of them that were meant for it, and
@@ -29,6 +31,7 @@ func (l *Log) ReplicationCoverage() ReplicationCoverage {
 	}
 	v, reports, hidden, skippedBelow := l.sequenceView(), maps.Clone(l.peerReports), l.summary.hidden.Clone(), l.replicationSkippedBelow
 	v.first = l.retained()
+	compacted := l.compacted.Load()
 	withheld := make(map[string]*roaring64.Bitmap, len(l.peerRegions))
 	for _, region := range l.peerRegions {
 		withheld[region] = l.summary.replicateTo.withheld(region)
@@ -40,9 +43,11 @@ func (l *Log) ReplicationCoverage() ReplicationCoverage {
 	l.mu.Unlock()
 
 	own, reached, owed := l.Own(), uint64(0), roaring64.New()
+	marks := make(map[string]Marks, len(withheld))
 	for region, restricted := range withheld {
 		p := reports[region]
-		all, lost := v.beyond(p.heldMarks(region, v.sequenceIndex)), v.toIndexes(p.missing(v.sequenceIndex), v.first).Bitmap(v.first)
+		marks[region] = p.heldMarks(region, v.sequenceIndex)
+		all, lost := v.beyond(marks[region]), v.toIndexes(p.missing(v.sequenceIndex), v.first).Bitmap(v.first)
 		all.AndNot(hidden)
 		lost.AndNot(hidden)
 		lost.AndNot(restricted)
@@ -57,9 +62,30 @@ func (l *Log) ReplicationCoverage() ReplicationCoverage {
 	}
 	if !e.unreplicated.IsEmpty() {
 		owed.RemoveRange(0, uint64(skippedBelow))
-		e.unreplicated.And(roaring64.Or(owed, l.wanted(v.first, v.end)))
+		wanted := roaring64.Or(owed, l.wanted(v.first, v.end))
+		if compacted != nil {
+			wanted.Or(v.survivorsNotCompactedBy(compacted, reports, withheld))
+		}
+		e.unreplicated.And(wanted)
+	}
+	if compacted != nil {
+		c := &survivorCoverage{compacted, compacted.before(v.first), reports, marks, own.beyond(reached, v.sequenceIndex)}
+		if c.count > 0 && !compacted.directoryLost && !c.allHeld(v.through(v.first)) {
+			e.survivors = c
+		}
 	}
 	return e
+}
+
+// survivorsNotCompactedBy returns the indexes of the survivors, but for those in the log that a peer's compacted ledger stands for.
+func (v sequenceView) survivorsNotCompactedBy(c *compactedLedger, reports Peers, withheld map[string]*roaring64.Bitmap) *roaring64.Bitmap {
+	indexes := c.indexes.Clone()
+	for region, restricted := range withheld {
+		if h := reports[region].Holdings; h != nil {
+			indexes.AndNot(roaring64.AndNot(v.toIndexes(v.sequenceIndex.clip(h.Compacted), v.first).Bitmap(v.first), restricted))
+		}
+	}
+	return indexes
 }
 
 func indexRange(from, end int64) *roaring64.Bitmap {
@@ -86,7 +112,12 @@ func (p Peer) missing(n sequenceIndex) (numbers SequenceSet) {
 	if p.Holdings == nil {
 		return numbers
 	}
-	for _, s := range p.Holdings.Missing {
+	return n.clip(p.Holdings.Missing)
+}
+
+// clip returns those numbers of some spans that the log has reached.
+func (n sequenceIndex) clip(spans []Span) (numbers SequenceSet) {
+	for _, s := range spans {
 		if o := n.forOrigin(s.Origin); o != nil && s.First <= o.mark {
 			numbers.Add(s.Origin, s.First, min(s.Last, o.mark))
 		}

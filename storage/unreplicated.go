@@ -21,9 +21,10 @@ const (
 type unreplicatedCounter struct {
 	mu sync.Mutex
 	// round is the one under way, or nil. Only its task uses the rest.
-	round   *countRound
-	indexes *roaring64.Bitmap
-	blocks  map[int64]messageStats
+	round     *countRound
+	indexes   *roaring64.Bitmap
+	blocks    map[int64]messageStats
+	survivors survivorCounter
 }
 
 type countRound struct {
@@ -42,9 +43,9 @@ type countRound struct {
 func (l *Log) Unreplicated(e ReplicationCoverage) (t Tally, oldest int64, known bool) {
 	m := &l.unreplicated
 	m.mu.Lock()
-	if e.knownFrom == 0 && (e.unreplicated == nil || e.unreplicated.IsEmpty()) {
+	if e.knownFrom == 0 && e.survivors == nil && (e.unreplicated == nil || e.unreplicated.IsEmpty()) {
 		if m.round == nil {
-			m.indexes, m.blocks = nil, nil
+			m.indexes, m.blocks, m.survivors = nil, nil, survivorCounter{}
 		}
 		m.mu.Unlock()
 		return Tally{}, 0, true
@@ -77,6 +78,11 @@ func (l *Log) measureRound(ctx context.Context, round *countRound, e Replication
 	}
 	if round.err == nil && e.unreplicated != nil {
 		round.total, round.err = m.update(ctx, l, e.unreplicated)
+	}
+	if round.err == nil && e.survivors != nil {
+		var survivors messageStats
+		survivors, round.err = m.survivors.count(ctx, l, e.survivors)
+		round.total = round.total.plus(survivors)
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
