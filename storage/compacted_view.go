@@ -15,11 +15,13 @@ type CompactedView struct {
 	log     *Log
 	horizon int64
 	resumed *Cursor // see Resumed
+	// consumer says that the view is for one that reads compacted.
+	consumer bool
 }
 
 // Compacted returns a view for one reader. Of a log that was never compacted, it shows every entry.
 func (l *Log) Compacted() CompactedView {
-	v := CompactedView{log: l}
+	v := CompactedView{log: l, consumer: true}
 	if c := l.compacted.Load(); c != nil {
 		v.horizon = c.Horizon
 	}
@@ -129,6 +131,11 @@ func (v CompactedView) PositionOf(index int64) Position {
 // LastMessage returns the index of the last entry that a reader of the view could get.
 func (v CompactedView) LastMessage() (index int64, ok bool) {
 	index, ok = v.log.LastMessage()
+	v.log.mu.Lock()
+	if copies := v.log.summary.duplicateCopies.from(index); v.consumer && len(copies) > 0 {
+		index, ok = copies[len(copies)-1].index, true
+	}
+	v.log.mu.Unlock()
 	c, boundary := v.parts()
 	if ok && index >= boundary {
 		return index, true
@@ -142,7 +149,9 @@ func (v CompactedView) LastMessage() (index int64, ok bool) {
 
 // NewCursor is Log.NewCursor, for a start that may lie before what the log itself still holds.
 func (v CompactedView) NewCursor(ctx context.Context, name string, start int64, durable bool) (*Cursor, error) {
-	return v.log.addCursor(ctx, v.log.newCursor(name, durable), start, true)
+	c := v.log.newCursor(name, durable)
+	c.readCompacted = v.consumer || v.log.compacted.Load() != nil
+	return v.log.addCursor(ctx, c, start, true)
 }
 
 // Seek is Cursor.Seek, likewise.

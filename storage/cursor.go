@@ -38,6 +38,8 @@ type Cursor struct {
 	writer  *ledger.Writer
 	savedAt time.Time
 	deleted bool
+	// readCompacted says that its last consumer did, or that its first may. See SetReadCompacted.
+	readCompacted bool
 	// missed counts the entries that a non-persistent log lost before they were acked.
 	missed       int64
 	redeliveries redeliveries
@@ -91,7 +93,7 @@ func (c *Cursor) resetTo(start int64, compacted bool) {
 	l := c.log
 	start = min(max(start, l.lowestIndexFor(c, compacted)), l.chain.end)
 	c.acks, c.unsaved = acks.From(start), c.Durable()
-	c.acks.AckAll(l.summary.hidden)
+	c.acks.AckAll(c.undelivered())
 	c.skippedThrough, c.newAcks, c.earlyAcks = l.summary.sequenceIndex.through(start), nil, SequenceSet{}
 }
 

@@ -170,6 +170,7 @@ func (c *Cursor) TakeAcks() SequenceSet {
 	if newAcks == nil {
 		return SequenceSet{}
 	}
+	c.deferAcksOfOriginals(newAcks)
 	return c.log.sequencesOf(newAcks)
 }
 
@@ -243,7 +244,7 @@ func (c *Cursor) onEntryAppended(e *Entry) (expects bool) {
 	if e.Kind == DuplicateCopy && duplicateCopyOf(e).ackOriginals(c.earlyAcks, c.acks) {
 		c.markDirty()
 	}
-	if e.Kind != Message || c.earlyAcks.Has(e.Origin, e.Sequence) {
+	if delivered := e.Kind == Message || e.Kind == DuplicateCopy && c.readCompacted; !delivered || c.earlyAcks.Has(e.Origin, e.Sequence) {
 		c.acks.Ack(e.Index)
 		if c.replicated != nil {
 			c.replicated.CursorChanged()

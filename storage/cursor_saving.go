@@ -172,6 +172,7 @@ func (c *Cursor) firstNeeded() int64 {
 // encodeState returns the cursor's next write, and the floor in it. c.saving is held.
 //
 //	size, acks | skipped-through marks | list of the replicated state's records, each with its size | redelivery counts, if any
+//	| if it is read compacted: an empty list unless there are counts, u8 1
 func (c *Cursor) encodeState(whole bool) (data []byte, floor int64) {
 	if c.replicated != nil {
 		c.replicated.Lock()
@@ -185,6 +186,12 @@ func (c *Cursor) encodeState(whole bool) (data []byte, floor int64) {
 		data = c.acks.Changes()
 	}
 	counts := c.redeliveries.append(nil, whole)
+	if c.readCompacted {
+		if len(counts) == 0 {
+			counts = stored.AppendInt(counts, 0)
+		}
+		counts = append(counts, 1)
+	}
 	data = c.skippedThrough.append(stored.AppendBytes(nil, data))
 	floor = c.acks.Floor()
 	c.unsaved = c.redeliveries.forgotten
@@ -212,6 +219,7 @@ func (c *Cursor) replay(whole bool, data []byte) error {
 		c.savedState = append(c.savedState, fields.Bytes())
 	}
 	c.redeliveries.replay(whole, &fields)
+	c.readCompacted = len(fields.Rest()) > 0 && fields.Byte() == 1
 	if err == nil {
 		err = fields.Err()
 	}

@@ -103,7 +103,7 @@ func (l *Log) load(ctx context.Context) error {
 	l.readable.Store(l.chain.end)
 	for _, c := range l.cursors {
 		c.acks.AckBelow(l.lowestIndex(true))
-		c.acks.AckAll(l.summary.hidden)
+		c.acks.AckAll(c.undelivered())
 	}
 	if n := len(l.chain.segments); n > 0 && !l.chain.segments[n-1].Sealed {
 		// Its last write was at some time before now, and guessing late only keeps it longer.

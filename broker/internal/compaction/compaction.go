@@ -7,6 +7,9 @@
 //
 // "Latest" is by [storage.Rank], on which all regions agree whatever order their logs have. A tombstone stays until no
 // message of a lower rank can follow it. A [View] applies the same rule to the entries that are yet to be compacted.
+//
+// Regions differ in which copy of a resent message they have first, so each copy counts as a write
+// of its own, under its own index. A chunked message counts as written with its last chunk.
 package compaction
 
 import (
@@ -53,9 +56,8 @@ func run(ctx context.Context, topic string, log *storage.Log, end int64, expired
 		}
 		r := &round{
 			view: log.Compacted(), maxKeys: maxKeys, truncated: log.Truncated(), from: from, horizon: from,
-			latest: map[keyHash]latestMessage{}, highest: map[storage.Origin]storage.Rank{},
-			unopenedKeys: map[keyHash]struct{}{},
-			originals:    resentOriginals{log: log, earlier: map[int64]bool{}},
+			latest: map[keyHash]latestMessage{}, highest: map[storage.Origin]storage.Rank{}, unopenedKeys: map[keyHash]struct{}{},
+			chunkedKeys: map[keyHash]struct{}{},
 		}
 		r.expiredFrom = max(end, from)
 		if expired {
@@ -107,6 +109,14 @@ type latestMessage struct {
 	version version
 }
 
+// beats reports whether a message holds against another of its key.
+func (m latestMessage) beats(other latestMessage) bool {
+	if m.index < other.index {
+		return m.version.supersedes(other.version)
+	}
+	return !other.version.supersedes(m.version)
+}
+
 type round struct {
 	view    storage.CompactedView
 	maxKeys int
@@ -116,12 +126,15 @@ type round struct {
 	latest        map[keyHash]latestMessage
 	highest       map[storage.Origin]storage.Rank
 	settlement    *storage.Settlement
-	originals     resentOriginals
 	removed       int64
 	// expiredFrom is the index from which a message is kept only for the sake of its key.
 	expiredFrom int64
 
-	// An entry that cannot be opened survives whole, unless encryptedKey can read its key. A later tombstone must then
+	// chunkedKeys are those of the new chunks. chunked is nil until findChunked has run.
+	chunkedKeys map[keyHash]struct{}
+	chunked     chunkedMessages
+
+	// An entry that cannot be opened survives whole, unless clearKey can read its key. A later tombstone must then
 	// stay too, or the key would come back. unopenedKeys has the keys of such entries, and unopenedAnyKey says that one
 	// of them could hold any key.
 	unopenedKeys   map[keyHash]struct{}
@@ -170,62 +183,39 @@ func (r *round) findLatest(ctx context.Context, from, end int64) error {
 			return err
 		}
 		r.horizon = e.Index + 1
-		if len(r.latest) >= r.maxKeys {
+		if len(r.latest)+len(r.chunkedKeys) >= r.maxKeys {
 			break
 		}
 	}
-	if len(r.originals.earlier) == 0 {
+	if len(r.chunkedKeys) == 0 {
 		return nil
 	}
-	// An original may lie before a survivor that outranks its resend too.
-	for e, err := range entries(ctx, r.view, r.truncated, from) {
-		if err == nil {
-			err = eachKey(ctx, e, func(k keyHash, at int) {
-				if latest, seen := r.latest[k]; seen && versionOf(e).supersedes(latest.version) {
-					r.latest[k] = latestMessage{messagePosition{e.Index, at}, versionOf(e)}
-				}
-			})
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
+	return r.findChunked(ctx)
 }
 
 func (r *round) indexEntry(ctx context.Context, e *storage.Entry) error {
 	if e.Stamp != 0 {
 		r.highest[e.Origin] = e.Rank()
 	}
-	later := versionOf(e)
-	compete := func(e *storage.Entry, except []uint64) error {
-		return eachKey(ctx, e, func(k keyHash, at int) {
-			if !hasBit(except, at) && !r.latest[k].version.supersedes(later) {
-				r.latest[k] = latestMessage{messagePosition{e.Index, at}, later}
-			}
-		})
+	if c, is := chunkOf(e); is {
+		r.chunkedKeys[c.key] = struct{}{}
+		return nil
 	}
-	if e.Kind == storage.Message {
-		return compete(e, nil)
-	}
-	// Regions differ in which copy of a resent message they deliver, so it takes the higher of the two ranks.
-	for _, repeated := range e.DuplicateOf {
-		original, err := r.originals.original(ctx, repeated.Index)
-		if original != nil && original.Index >= r.truncated {
-			if original.Index < r.from {
-				r.originals.earlier[original.Index] = true
-			}
-			err = compete(original, repeated.Others)
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
+	return eachKey(ctx, e, func(k keyHash, at int) { r.compete(k, latestMessage{messagePosition{e.Index, at}, versionOf(e)}) })
 }
 
-// encryptedKey returns the key of an encrypted message that is neither in a batch nor in chunks, which is in the clear.
-func encryptedKey(e *storage.Entry) (k keyHash, known bool) {
+func (r *round) compete(k keyHash, m latestMessage) {
+	if m.beats(r.latest[k]) {
+		r.latest[k] = m
+	}
+}
+
+// clearKey returns the key that an entry writes though it cannot be opened: that of an encrypted
+// message which is in no batch, or of a message's last chunk.
+func clearKey(e *storage.Entry) (k keyHash, known bool) {
+	if c, is := chunkOf(e); is {
+		return c.key, c.last()
+	}
 	h, err := batch.ReadHeader(e.Data)
 	if err != nil || !h.Encrypted || h.Batched || h.Chunks > 1 || h.Key == nil {
 		return k, false
@@ -240,7 +230,7 @@ func eachKey(ctx context.Context, e *storage.Entry, visit func(k keyHash, at int
 	}
 	b, err := batch.Open(ctx, e.Data)
 	if isUnopenable(err) {
-		if k, known := encryptedKey(e); known {
+		if k, known := clearKey(e); known {
 			visit(k, 0)
 		}
 		return nil
@@ -258,9 +248,14 @@ func eachKey(ctx context.Context, e *storage.Entry, visit func(k keyHash, at int
 
 // copySurvivors is the second phase.
 func (r *round) copySurvivors(ctx context.Context, to *storage.Compaction) error {
-	for e, err := range r.originals.mergeInto(ctx, r.view, r.truncated, r.horizon) {
+	for e, err := range entries(ctx, r.view, r.truncated, r.horizon) {
+		if err != nil {
+			return err
+		}
 		var survivor *storage.Entry
-		if err == nil && e.Kind == storage.Message {
+		if c, is := chunkOf(e); is {
+			survivor, err = r.compactChunk(ctx, *e, c)
+		} else if e.HasMessages() {
 			survivor, err = r.compactEntry(ctx, *e, to)
 		}
 		if survivor != nil {
@@ -275,16 +270,20 @@ func (r *round) copySurvivors(ctx context.Context, to *storage.Compaction) error
 
 // compactEntry returns what survives of an entry, or nil.
 func (r *round) compactEntry(ctx context.Context, e storage.Entry, to *storage.Compaction) (*storage.Entry, error) {
+	// Of a duplicate copy, what has no key to go by is kept in the original.
+	duplicate := e.Kind == storage.DuplicateCopy
+	e.ForPeers()
 	b, err := batch.Open(ctx, e.Data)
 	if isUnopenable(err) {
 		if h, err := batch.ReadHeader(e.Data); err == nil && !h.Batched && h.Key == nil && e.Index >= r.expiredFrom {
 			return nil, nil
 		}
-		if k, known := encryptedKey(&e); known && !r.isLatest(&e, k, messagePosition{e.Index, 0}) {
+		if k, known := clearKey(&e); !known && duplicate {
+			return nil, nil
+		} else if known && !r.isLatest(k, latestMessage{messagePosition{e.Index, 0}, versionOf(&e)}) {
 			r.removed++
 			return nil, nil
 		}
-		e.Surviving = nil
 		r.recordUnopened(e.Data)
 		return &e, nil
 	} else if err != nil {
@@ -292,12 +291,11 @@ func (r *round) compactEntry(ctx context.Context, e storage.Entry, to *storage.C
 	}
 	defer b.Close()
 
-	ranked := e
 	kept, removed, err := filterBatch(b, &e, func(at int, m *batch.Message) bool {
-		own := ranked
-		survives := r.survives(&own, m, messagePosition{e.Index, at}, to)
-		e.Stamp = max(e.Stamp, own.Stamp)
-		return survives
+		if m.Key == nil {
+			return !duplicate && e.Index < r.expiredFrom
+		}
+		return r.survives(&e, m, messagePosition{e.Index, at}, to)
 	})
 	r.removed += int64(removed)
 	if kept == 0 || err != nil {
@@ -332,42 +330,23 @@ func filterBatch(b *batch.Batch, e *storage.Entry, keep func(at int, m *batch.Me
 	return kept, removed, err
 }
 
-// isLatest reports whether a message is the latest of its key. If it is only because it was resent later, e gets the
-// resend's stamp.
-func (r *round) isLatest(e *storage.Entry, k keyHash, at messagePosition) bool {
+// isLatest reports whether a message is the latest of its key.
+func (r *round) isLatest(k keyHash, m latestMessage) bool {
 	latest, seen := r.latest[k]
-	switch {
-	case seen && latest.messagePosition == at:
-		if e.Stamp != 0 && latest.version.stamp > e.Stamp {
-			// Under its own origin it must not outrank what followed the resend within the millisecond.
-			e.Stamp = latest.version.stamp
-			if versionOf(e).supersedes(latest.version) {
-				e.Stamp--
-			}
-		}
+	if !seen || latest.messagePosition == m.messagePosition {
 		return true
-	case droppedEarlier(e, at.at):
-		return false
-	case !seen:
-		return true
-	case at.index >= r.from || !versionOf(e).supersedes(latest.version):
+	}
+	// The first phase has not seen the survivors of earlier rounds.
+	if m.index >= r.from || !m.beats(latest) {
 		return false
 	}
-	// The first phase has not seen the survivors of earlier rounds, which come before all that it has.
-	r.latest[k] = latestMessage{at, versionOf(e)}
+	r.latest[k] = m
 	return true
 }
 
-func droppedEarlier(e *storage.Entry, at int) bool {
-	return e.Surviving != nil && !hasBit(e.Surviving, at)
-}
-
 func (r *round) survives(e *storage.Entry, m *batch.Message, at messagePosition, to *storage.Compaction) bool {
-	if m.Key == nil {
-		return !droppedEarlier(e, at.at) && at.index < r.expiredFrom
-	}
 	k := keyOf(m)
-	if !r.isLatest(e, k, at) {
+	if !r.isLatest(k, latestMessage{at, versionOf(e)}) {
 		return false
 	}
 	// Only some clients mark a tombstone as null. The others send an empty value.

@@ -69,14 +69,21 @@ func (r *replica) end() int64 {
 
 // read applies a view's messages from an index on to a table, and returns how many tombstones it met.
 func (r *replica) read(view *View, from int64, table map[string]string) (tombstones int) {
+	return r.readTo(view, from, r.end(), table)
+}
+
+func (r *replica) readTo(view *View, from, end int64, table map[string]string) (tombstones int) {
 	last := int64(-1)
-	for e, err := range entries(r.t.Context(), view, from, r.end()) {
+	for e, err := range entries(r.t.Context(), view, from, end) {
 		must(r.t, err)
 		if e.Kind != storage.Message {
 			continue
 		}
-		if h, _ := batch.ReadHeader(e.Data); h.Encrypted {
-			apply(table, []write{{string(h.Key), string(h.Payload)}})
+		if h, _ := batch.ReadHeader(e.Data); h.Opaque() {
+			// Each chunk has the whole value.
+			if h.Chunks < 2 || h.Chunk == h.Chunks-1 {
+				apply(table, []write{{string(h.Key), string(h.Payload)}})
+			}
 			last = e.Index
 			continue
 		}
@@ -91,7 +98,7 @@ func (r *replica) read(view *View, from int64, table map[string]string) (tombsto
 		b.Close()
 		last = e.Index
 	}
-	promised, err := view.LastEntry(r.t.Context(), r.end())
+	promised, err := view.LastEntry(r.t.Context(), end)
 	must(r.t, err)
 	if last >= 0 && (promised == nil || promised.Index != last) {
 		r.t.Fatalf("the last message in %s is in entry %d, and a reader is promised %+v", r.name, last, promised)
@@ -126,58 +133,112 @@ func threeRegions(t *testing.T) func(t *testing.T, topic int) []*replica {
 	}
 }
 
-func TestRegionsAgreeOnKeysThatWereResentWheneverTheyCompact(t *testing.T) {
+// follower is a compacted consumer that reads a few entries at a time, and now and then attaches anew.
+type follower struct {
+	view  *View
+	next  int64
+	table map[string]string
+}
+
+func (f *follower) advance(r *replica, most int64) {
+	end := min(f.next+most, r.end())
+	r.readTo(f.view, f.next, end, f.table)
+	f.next = end
+}
+
+// level has each region get all that the others have.
+func level(replicas []*replica) {
+	for range 2 {
+		for i, r := range replicas {
+			r.copyFrom(replicas[(i+1)%3], 1000)
+			r.copyFrom(replicas[(i+2)%3], 1000)
+		}
+	}
+}
+
+// agreeOnRandomWrites has regions write, copy, compact and read in a random order. draw returns the entries of a
+// message, which a region stores unless it holds them. Every consumer must end on the same table.
+func agreeOnRandomWrites(t *testing.T, seeds int, draw func(random *rand.Rand, step int) []storage.Entry) {
 	open := threeRegions(t)
-	for seed := range 20 {
+	for seed := range seeds {
 		t.Run(fmt.Sprint(seed), func(t *testing.T) {
 			random, replicas := rand.New(rand.NewPCG(uint64(seed), 0)), open(t, seed)
+			followers := map[*replica][]*follower{}
 			for _, r := range replicas {
 				r.originals = map[string]int64{}
+				for range 3 {
+					followers[r] = append(followers[r], &follower{view: r.newView([]int{2, 100}[seed%2]), table: map[string]string{}})
+				}
 			}
-			var sent [][]byte
-			for step := range 12 {
-				r := replicas[random.IntN(3)]
-				var payload []byte
-				count := 1 + random.IntN(2)
-				for range count {
-					value := []string{"", fmt.Sprint(step), fmt.Sprint(step)}[random.IntN(3)]
-					single := number(text(nil, 2, fmt.Sprint("k", random.IntN(3))), 3, len(value))
-					payload = append(append(append(payload, 0, 0, 0, byte(len(single))), single...), value...)
-				}
-				sent = append(sent, wire.FromParts(number(number(number(text(nil, 1, "producer"), 2, step), 3, 1), 11, count), payload))
-				data := sent[step]
-				if step >= 6 {
-					data = sent[random.IntN(step+1)]
-				}
-				if _, held := r.originals[string(data)]; !held {
-					h, err := batch.ReadHeader(data)
-					must(t, err)
-					r.append(storage.Entry{Time: int64(1000 + step/2*3), Count: int32(h.Count), Data: data})
-				}
+			stir := func() {
 				if from, to := replicas[random.IntN(3)], replicas[random.IntN(3)]; from != to && random.IntN(3) == 0 {
 					to.copyFrom(from, random.IntN(8))
 				}
-				if random.IntN(2) == 0 {
-					_, err := run(t.Context(), "topic", r.log, r.end(), false, 3+random.IntN(5))
+				r := replicas[random.IntN(3)]
+				if random.IntN(3) == 0 {
+					_, err := run(t.Context(), "topic", r.log, r.end(), false, 2+random.IntN(5))
 					must(t, err)
 				}
+				followers[r][0].advance(r, 100)
+				for _, f := range followers[r][1:] {
+					f.advance(r, random.Int64N(3))
+				}
+				cursor, err := r.log.NewCursor(t.Context(), "resumed", 0, false)
+				must(t, err)
+				followers[r][2].view = NewView(r.log, r.log.Compacted().Resumed(cursor))
+				must(t, cursor.Delete(t.Context()))
 			}
-			for range 2 {
-				for i, r := range replicas {
-					r.copyFrom(replicas[(i+1)%3], 100)
-					r.copyFrom(replicas[(i+2)%3], 100)
+			for step := range 14 {
+				r := replicas[random.IntN(3)]
+				for _, e := range draw(random, step) {
+					if _, held := r.originals[string(e.Data)]; !held {
+						e.Time = int64(1000 + step/2*3)
+						r.append(e)
+					}
+					stir()
 				}
 			}
+			level(replicas)
+			want := map[string]string{}
+			replicas[0].read(replicas[0].newView(100), 0, want)
 			for _, r := range replicas {
 				_, err := Run(t.Context(), "topic", r.log, r.end(), false)
 				must(t, err)
-				r.read(r.newView(100), 0, r.follow)
-				if !maps.Equal(r.follow, replicas[0].follow) {
-					t.Errorf("%s has %v, and a has %v", r.name, r.follow, replicas[0].follow)
+				for i, f := range append(followers[r], &follower{view: r.newView(100), table: map[string]string{}}) {
+					f.advance(r, r.end())
+					if !maps.Equal(f.table, want) {
+						t.Errorf("consumer %d in %s has %v, want %v", i, r.name, f.table, want)
+					}
 				}
 			}
 		})
 	}
+}
+
+func batchOf(producer string, sequence int, writes ...write) storage.Entry {
+	var payload []byte
+	for _, w := range writes {
+		single := number(text(nil, 2, w.key), 3, len(w.value))
+		payload = append(append(append(payload, 0, 0, 0, byte(len(single))), single...), w.value...)
+	}
+	metadata := number(number(number(text(nil, 1, producer), 2, sequence), 3, 1), 11, len(writes))
+	return storage.Entry{Producer: producer, Count: int32(len(writes)), Data: wire.FromParts(metadata, payload)}
+}
+
+func TestRegionsAgreeOnKeysThatWereResentWheneverTheyCompact(t *testing.T) {
+	t.Parallel()
+	var sent []storage.Entry
+	agreeOnRandomWrites(t, 20, func(random *rand.Rand, step int) []storage.Entry {
+		writes := make([]write, 1+random.IntN(2))
+		for i := range writes {
+			writes[i] = write{fmt.Sprint("k", random.IntN(3)), []string{"", fmt.Sprint(step), fmt.Sprint(step)}[random.IntN(3)]}
+		}
+		sent = append(sent[:step], batchOf(fmt.Sprint("producer", step), 0, writes...))
+		if step < 6 {
+			return sent[step:]
+		}
+		return []storage.Entry{sent[random.IntN(step+1)]}
+	})
 }
 
 func TestRegionsAndTheirReadersAgreeOnEveryKey(t *testing.T) {
@@ -215,12 +276,7 @@ func TestRegionsAndTheirReadersAgreeOnEveryKey(t *testing.T) {
 				r.read(r.view, r.next, r.follow)
 				r.next = r.end()
 			}
-			for range 2 {
-				for i, r := range replicas {
-					r.copyFrom(replicas[(i+1)%3], 100)
-					r.copyFrom(replicas[(i+2)%3], 100)
-				}
-			}
+			level(replicas)
 
 			want := replicas[0].follow
 			for _, r := range replicas {

@@ -25,15 +25,20 @@ const (
 //
 // What is left out of an entry depends only on the entries before it, and on those that [View.For] adds. Only a [storage.Entry.Late] entry
 // is opened, along with those before it that may rank higher, so a topic with one writer costs nothing.
+//
+// It delivers the second copy of a resent message if that takes its key back from another value. See [resends].
 type View struct {
 	storage.CompactedView
+	log     *storage.Log
 	held    storage.CompactedView
 	maxKeys int
 
 	mu         sync.Mutex
 	table      versionTable
 	ackedAhead ackedAhead
-	// keys counts those in the two tables.
+	resends    resends
+	lastChunk  lastChunk
+	// keys counts those in the tables.
 	keys atomic.Int64
 	// supersededRange is a run of indexes in which nothing is left to deliver; end is exclusive.
 	supersededRange struct{ from, end int64 }
@@ -41,7 +46,7 @@ type View struct {
 
 // NewView returns a view over that of a log's compacted ledger.
 func NewView(log *storage.Log, compacted storage.CompactedView) *View {
-	return &View{CompactedView: compacted, held: log.WithTrimmedSurvivors(), maxKeys: keysPerView}
+	return &View{CompactedView: compacted, log: log, held: log.WithTrimmedSurvivors(), maxKeys: keysPerView}
 }
 
 // versionTable has the highest version of keys among the entries before next, if that is above floor.
@@ -63,14 +68,15 @@ func (v *View) Read(ctx context.Context, from int64, maxEntries, maxBytes int) (
 	ackedEnd := v.ackedAhead.end()
 	late := func(e *storage.Entry) bool { return e.Late && !v.IsThinned(e.Index) }
 	suspect := func(e storage.Entry) bool {
-		return e.Kind == storage.Message && (late(&e) || e.Index < ackedEnd && v.ackedAhead.mayBeSuperseded(&e))
+		return e.Kind == storage.DuplicateCopy ||
+			e.Kind == storage.Message && (late(&e) || e.Index < ackedEnd && v.ackedAhead.mayBeSuperseded(&e))
 	}
 	if !slices.ContainsFunc(read, suspect) {
 		return read, nil
 	}
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	defer func() { v.keys.Store(int64(len(v.table.versions) + len(v.ackedAhead.versions))) }()
+	defer func() { v.keys.Store(int64(len(v.table.versions) + len(v.ackedAhead.versions) + len(v.resends.keys))) }()
 	read = slices.Clone(read) // the log's cache may share them
 	for i := range read {
 		if e := &read[i]; suspect(*e) {
@@ -86,8 +92,9 @@ func (v *View) Read(ctx context.Context, from int64, maxEntries, maxBytes int) (
 func (v *View) Footprint() int64 { return keyCost * v.keys.Load() }
 
 // filterEntry removes an entry's superseded messages. If late, it compares them with earlier entries. If overtaken, it
-// compares them with later entries that the subscription has acked.
-func (v *View) filterEntry(ctx context.Context, e *storage.Entry, late, overtaken bool) error {
+// compares them with later entries that the subscription has acked. Of a duplicate copy it also removes what the
+// consumer has already.
+func (v *View) filterEntry(ctx context.Context, e *storage.Entry, late, overtaken bool) (err error) {
 	// The tables come first, so that no two batches are open at once.
 	if late {
 		if err := v.advanceTable(ctx, e); err != nil {
@@ -99,31 +106,54 @@ func (v *View) filterEntry(ctx context.Context, e *storage.Entry, late, overtake
 			return err
 		}
 	}
-	own := versionOf(e)
+	own, duplicate := versionOf(e), e.Kind == storage.DuplicateCopy
 	holds := func(k keyHash) bool {
 		if late && v.table.versions[k].supersedes(own) {
 			return false
 		}
 		return !overtaken || !v.ackedAhead.versions[k].supersedes(own)
 	}
-	left := 1
-	b, err := batch.Open(ctx, e.Data)
-	switch {
-	case isUnopenable(err):
-		if k, known := encryptedKey(e); known && !holds(k) {
-			left = 0
+	var keep bool
+	switch c, chunked := chunkOf(e); {
+	case chunked && duplicate:
+		keep, err = v.replacesOriginal(ctx, e)
+	case chunked && !c.last() && !holds(c.key):
+		var found bool
+		own, found, err = v.lastChunk.find(ctx, v.held, e.Index, c)
+		keep = !found || holds(c.key)
+	case duplicate:
+		// Many are outranked by their originals, and then need no look at the entries since.
+		err = eachKey(ctx, e, func(k keyHash, _ int) { keep = keep || holds(k) })
+		if keep && err == nil {
+			err = v.loadResendsFor(ctx, e)
 		}
-		err = nil
-	case err != nil:
-		return err
+		if keep && err == nil {
+			keep, err = filterByKey(ctx, e, false, func(k keyHash) bool { return holds(k) && !v.resends.keys[k].has(e) })
+		}
 	default:
-		defer b.Close()
-		left, _, err = filterBatch(b, e, func(_ int, m *batch.Message) bool { return m.Key == nil || holds(keyOf(m)) })
+		keep, err = filterByKey(ctx, e, true, holds)
 	}
-	if left == 0 {
+	e.ForPeers()
+	if !keep {
 		e.Kind, e.Count, e.Data = storage.Placeholder, 0, nil
 	}
 	return err
+}
+
+// filterByKey leaves in an entry the keys that hold, and reports whether anything is left. keyless says whether messages with no known key stay.
+func filterByKey(ctx context.Context, e *storage.Entry, keyless bool, holds func(keyHash) bool) (bool, error) {
+	b, err := batch.Open(ctx, e.Data)
+	if isUnopenable(err) {
+		k, known := clearKey(e)
+		return known && holds(k) || !known && keyless, nil
+	} else if err != nil {
+		return false, err
+	}
+	defer b.Close()
+	left, _, err := filterBatch(b, e, func(_ int, m *batch.Message) bool {
+		return m.Key == nil && keyless || m.Key != nil && holds(keyOf(m))
+	})
+	return left > 0, err
 }
 
 // advanceTable has the table cover the entries before a late one that may outrank it.

@@ -17,6 +17,7 @@ type View interface {
 // not told, they would deliver a key's old values after its latest.
 type rangeAcker interface {
 	AckRange(from, end int64)
+	SetReadCompacted(compacted bool)
 }
 
 // view returns what the active consumer reads in place of the log, if anything. s.mu is held.
@@ -37,12 +38,25 @@ func (s *Subscription) source() Log {
 
 // nextToDispatch is core.nextToDispatch, after acking what was compacted away. s.mu is held.
 func (s *Subscription) nextToDispatch() int64 {
+	s.announceView()
 	if view := s.view(); view != nil {
 		// An entry may also be compacted away after it was sent, and its ack then names nothing.
 		s.ackCompactedRanges(view, 0)
 		s.ackCompactedRanges(view, s.core.nextToDispatch())
 	}
 	return s.core.nextToDispatch()
+}
+
+// announceView tells the cursor whether a new active consumer reads compacted. That
+// consumer starts from the first unacked entry, so it meets what the cursor unacks. s.mu is held.
+func (s *Subscription) announceView() {
+	if len(s.core.members) == 0 || s.announced != nil && *s.announced == s.view() {
+		return
+	}
+	s.announced = new(s.view())
+	if cursor, ok := s.cursor.(rangeAcker); ok {
+		cursor.SetReadCompacted(s.view() != nil)
+	}
 }
 
 func (s *Subscription) ackCompactedRanges(view View, from int64) {

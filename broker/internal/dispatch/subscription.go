@@ -101,6 +101,9 @@ type Subscription struct {
 	lastBatchSize int64   // messages in an entry, as last seen
 	sought        int64   // see KeepBatchIndexes
 	indexes       []int64 // scratch for acks
+
+	// announced is the view that the cursor was last told of, if any has been.
+	announced *View
 }
 
 // New returns a subscription with no consumers and no limits.

@@ -1,0 +1,79 @@
+package e2e
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/apache/pulsar-client-go/pulsar"
+)
+
+func TestCompactedConsumersEndOnAResendThatWinsItsKey(t *testing.T) {
+	t.Parallel()
+	const topic = movedNamespace + "/table"
+	d := up(t)
+	d.in(west).deduplicate(movedNamespace, true)
+	d.in(west).manage("namespaces set-remote-acks " + movedNamespace + " --regions 1")
+	d.retain(topic)
+	for _, region := range regions {
+		eventually(t, func() error {
+			return contains("the policy", d.in(region).get("/admin/v2/namespaces/"+movedNamespace+"/remoteAcks"), "1")
+		})
+	}
+	pair := func(m pulsar.Message) string { return fmt.Sprintf("%s=%.6s", m.Key(), m.Payload()) }
+	large := d.in(west).sender(pulsar.ProducerOptions{Topic: topic, DisableBatching: true, EnableChunking: true, ChunkMaxMessageSize: 1000})
+	for _, value := range []string{"first ", "second"} {
+		large.post(&pulsar.ProducerMessage{Key: "large", Payload: []byte(strings.Repeat(value, 400))})
+	}
+	// The HasNext of a Go reader stays true after a chunked message that is the last.
+	large.post(&pulsar.ProducerMessage{Key: "small", Payload: []byte("one")})
+	large.await().Close()
+	d.in(eu).compactsTo(topic, pair, "large=second", "small=one")
+	d.in(west).compactsTo(topic, pair, "large=second", "small=one")
+	expect := func(c pulsar.Consumer, want ...string) {
+		t.Helper()
+		for _, want := range want {
+			m, err := c.Receive(deadline(t))
+			check(t, err)
+			check(t, equal("what "+c.Subscription()+" got", pair(m), want))
+			check(t, c.Ack(m))
+		}
+	}
+	options := pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "open", ReadCompacted: true, AckWithResponse: true}
+	options.SubscriptionInitialPosition = pulsar.SubscriptionPositionEarliest
+	open := d.in(west).consumer(options)
+	options.SubscriptionName = "away"
+	away := d.in(west).consumer(options)
+	for _, c := range []pulsar.Consumer{open, away} {
+		expect(c, "large=second", "small=one")
+		// The client acks chunks in the background.
+		eventually(t, func() error {
+			return equal("the backlog", d.in(west).stats(topic).Subscriptions[c.Subscription()].MsgBacklog, 0)
+		})
+	}
+
+	// us-west stores a message with no receipt. eu-central then gets another value of its key, and the resend.
+	d.fault("cut", west, eu)
+	d.fault("cut", west, south)
+	door := openFront(t, d.in(west))
+	p := door.sender(pulsar.ProducerOptions{Topic: topic, Name: "p", DisableBatching: true})
+	p.post(&pulsar.ProducerMessage{Key: "k", Payload: []byte("resent")})
+	p.post(&pulsar.ProducerMessage{Key: "alone", Payload: []byte("once")})
+	d.in(west).awaitWaitingReceipts(topic, 2)
+	expect(open, "k=resent", "alone=once")
+	expect(away, "k=resent", "alone=once")
+	away.Close()
+	d.fault("kill", west)
+	d.in(eu).put(topic, false, "k=other")
+	door.point(d.in(eu))
+	p.await()
+	d.in(eu).put(topic, false, "last=one")
+	d.fault("heal")
+	d.fault("start", west)
+
+	expect(open, "k=other", "k=resent", "last=one")
+	for _, region := range regions {
+		d.in(region).compactsTo(topic, pair, "large=second", "small=one", "k=resent", "alone=once", "last=one")
+	}
+	expect(d.in(west).consumer(options), "k=resent")
+}
