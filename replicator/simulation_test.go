@@ -245,50 +245,50 @@ func TestSimulationFailsWithoutEachRule(t *testing.T) {
 		flaw
 	}{
 		{"a log drops what it has", "order", 0, flaw{tolerated: storage.ErrDuplicate}},
-		{"a log takes only the next number", "order", 0, flaw{tolerated: storage.ErrOutOfOrder}},
+		{"a log takes only the next number", "order", 3, flaw{tolerated: storage.ErrOutOfOrder}},
 		{"a mark is reported once it is durable", "receipt", 53, flaw{earlyMarks: true}},
-		{"other origins are relayed", "stall", 0, flaw{noRelay: true}},
-		{"other origins are kept for peers", "trim", 0, flaw{keepOnlyOwn: true}},
+		{"other origins are relayed", "stall", 6, flaw{noRelay: true}},
+		{"other origins are kept for peers", "trim", 3, flaw{keepOnlyOwn: true}},
 		{"a peer is asked when its link comes up", "stall", 655, flaw{noAskingAtLinkUp: true}},
 		{"content goes only to its audience", "leak", 0, flaw{read: func(e *storage.Entry, _ string) {
 			if e.Kind == storage.Message {
 				e.ReplicateTo = nil
 			}
 		}}},
-		{"a stub does not satisfy a region that it names", "stub", 0, flaw{read: func(e *storage.Entry, peer string) {
+		{"a stub does not satisfy a region that it names", "stub", 1, flaw{read: func(e *storage.Entry, peer string) {
 			if e.Kind == storage.Placeholder && meantFor(e, peer) {
 				e.ReplicateTo = []string{"elsewhere"}
 			}
 		}}},
-		{"a relay keeps to the origin's own list", "leak", 0, flaw{frame: func(_ *world, _ *site, _ string, st *logState) { st.localList = nil }}},
+		{"a relay keeps to the origin's own list", "leak", 7, flaw{frame: func(_ *world, _ *site, _ string, st *logState) { st.localList = nil }}},
 		{"a list is stored before its entries", "leak", 57, flaw{storesBeforeList: true}},
-		{"a list goes with its entries", "leak", 0, flaw{offer: func(_ *world, _ *site, o *appendRequest) { o.originLocalList = nil }, frame: func(_ *world, _ *site, _ string, st *logState) { st.lists = nil }}},
-		{"a gap waits for a peer that is away", "absent peer has it", 0, flaw{frame: func(_ *world, _ *site, _ string, st *logState) { st.holdings = nil }}},
+		{"a list goes with its entries", "leak", 7, flaw{offer: func(_ *world, _ *site, o *appendRequest) { o.originLocalList = nil }, frame: func(_ *world, _ *site, _ string, st *logState) { st.lists = nil }}},
+		{"a gap waits for a peer that is away", "absent peer has it", 3, flaw{frame: func(_ *world, _ *site, _ string, st *logState) { st.holdings = nil }}},
 		{"entries are declared unneeded before the peers have done so", "pinned", 0, flaw{declaresAtTrim: true}},
-		{"a gap waits for the origin", "origin has it", 0, flaw{offer: believeHoles(func(unavailableRange, string) bool { return true })}},
+		{"a gap waits for the origin", "origin has it", 3, flaw{offer: believeHoles(func(unavailableRange, string) bool { return true })}},
 		{"a gap waits for peers within reach", "peer has it", 487, flaw{offer: believeHoles(func(h unavailableRange, from string) bool { return h.origin.Region == from })}},
 		{"a former life is not heard", "former life", 31, flaw{offer: func(_ *world, to *site, o *appendRequest) {
 			if s := to.exchange.stream(o.from.Region); s != nil && s.remote.incarnation != 0 {
 				o.incarnation = s.remote.incarnation
 			}
 		}}},
-		{"a report may lower a mark", "stall", 0, flaw{frame: func(_ *world, to *site, from string, st *logState) {
+		{"a report may lower a mark", "stall", 3, flaw{frame: func(_ *world, to *site, from string, st *logState) {
 			st.marks = mergeMarks(st.marks, to.log.heard[from].Marks)
 		}}},
-		{"a stub is no remote ack", "receipt", 0, flaw{claim: func(c *PendingReceipt) { c.ReplicateTo = nil }}},
+		{"a stub is no remote ack", "receipt", 1, flaw{claim: func(c *PendingReceipt) { c.ReplicateTo = nil }}},
 		{"a gap is no remote ack", "receipt", 265, flaw{frame: func(_ *world, _ *site, _ string, st *logState) { clear(st.gapEnds) }}},
 		{"what has no receipt does not expire", "receipt", 390, flaw{expireUnreceipted: true}},
 		{"an origin goes on only once the peers have confirmed it", "reuse", 0, flaw{trustsOrigin: true}},
-		{"a region's earlier origins are stored first", "overtaking", 0, flaw{offer: dropDependencies(func(o *appendRequest, d dependency) bool {
+		{"a region's earlier origins are stored first", "overtaking", 2, flaw{offer: dropDependencies(func(o *appendRequest, d dependency) bool {
 			return d.origin.Region == o.origin.Region
 		})}},
 		{"an entry waits for what its writer held", "causal", 0, flaw{offer: dropDependencies(func(o *appendRequest, d dependency) bool {
 			return d.origin.Region != o.origin.Region
 		})}},
-		{"each entry of an offer has its own dependencies", "causal", 13, flaw{offer: dropDependencies(func(o *appendRequest, d dependency) bool {
+		{"each entry of an offer has its own dependencies", "causal", 15, flaw{offer: dropDependencies(func(o *appendRequest, d dependency) bool {
 			return d.from > o.entries[0].Sequence
 		})}},
-		{"what a peer is not owed is no dependency", "stall", 0, flaw{offer: func(w *world, _ *site, o *appendRequest) {
+		{"what a peer is not owed is no dependency", "stall", 4, flaw{offer: func(w *world, _ *site, o *appendRequest) {
 			for origin, mark := range o.marks {
 				if len(o.entries) > 0 && origin.Region != o.origin.Region && w.audit.lists[origin] != nil {
 					o.dependencies = slices.Insert(o.dependencies, 0, dependency{from: o.entries[0].Sequence, origin: origin, mark: min(mark, 1)})
