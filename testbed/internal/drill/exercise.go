@@ -168,14 +168,24 @@ func (e *exercise) run(ctx context.Context) error {
 	if err == nil && e.plan.Automatic() {
 		_, err = e.awaitHome(ctx, e.plan.AutoFailover)
 	}
+	undisturbed := e.load.Now()
 	e.awaitProgress(ctx, e.plan.Regions)
-	return errors.Join(cmp.Or(err, sleep(ctx, calm)), e.settle(ctx))
+	err = cmp.Or(err, sleep(ctx, calm))
+	if err == nil && e.plan.Runs(plan.Seeks) {
+		// A seek is judged only if no move can have come within it, and the steps may have left no room for one.
+		e.await(ctx, undisturbed, func() error { return e.load.Sought(undisturbed) })
+	}
+	return errors.Join(err, e.settle(ctx))
 }
 
-// awaitProgress leaves a stall for the judge.
 func (e *exercise) awaitProgress(ctx context.Context, regions []string) {
 	since := e.load.Now()
-	if err := e.eventually(ctx, func() error { return e.load.Progressed(regions, since) }); err != nil {
+	e.await(ctx, since, func() error { return e.load.Progressed(regions, since) })
+}
+
+// await leaves a stall for the judge if the clients do not show progress in time.
+func (e *exercise) await(ctx context.Context, since time.Duration, progressed func() error) {
+	if err := e.eventually(ctx, progressed); err != nil {
 		e.history.Stalls = append(e.history.Stalls, fmt.Sprintf("from %.1f s: %v", since.Seconds(), err))
 	}
 }

@@ -2,6 +2,7 @@ package workload
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	"github.com/apache/pulsar-client-go/pulsar"
@@ -38,6 +39,20 @@ func (w *Workload) seek(region string) {
 		w.seeks = append(w.seeks, seek)
 		w.mu.Unlock()
 	}
+}
+
+// Sought returns an error until a seek to a message that was sent after since has been followed by a message.
+func (w *Workload) Sought(since time.Duration) error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, seek := range w.seeks {
+		for _, p := range w.producers {
+			if target := seek.Target; len(seek.Reads) > 0 && p.Name == target.Producer && target.Number < len(p.Sends) && p.Sends[target.Number].Sent >= since {
+				return nil
+			}
+		}
+	}
+	return errors.New("no consumer has had a message after a seek to a new one")
 }
 
 // moveCursor closes the consumer that has sought. If that one reconnected twice, the
