@@ -52,7 +52,7 @@ func parseOptions() (o options, err error) {
 	flag.Usage = func() {
 		fmt.Fprint(os.Stderr, "Usage: go run ./testbed/stress [flags] [SCENARIO...]\n\nScenarios:\n")
 		for _, s := range scenarios {
-			fmt.Fprintf(os.Stderr, "  %-10s%s\n", s.name, s.about)
+			fmt.Fprintf(os.Stderr, "  %-12s%s\n", s.name, s.about)
 		}
 		fmt.Fprint(os.Stderr, "\nFlags:\n")
 		flag.PrintDefaults()
@@ -93,7 +93,7 @@ func stress(ctx context.Context, o options) error {
 		}
 	}
 
-	const row = "%-10s%-8s%11v%11v%11v%7v  %s\n"
+	const row = "%-12s%-8s%11v%11v%11v%7v  %s\n"
 	fmt.Printf(row, "SCENARIO", "RESULT", "PEAK", "BUDGET", "PEAK RSS", "TIME", "OUTCOME")
 	failed := 0
 	for _, s := range o.scenarios {

@@ -13,7 +13,7 @@ func (p Plan) Expand(random *rand.Rand) Plan {
 	planned := p
 	p.Steps = nil
 	if p.AnyNodes {
-		p.Nodes = []int{1, 3}[random.IntN(2)]
+		p.Nodes = []int{1, 1, 1, 3}[random.IntN(4)] // which gives each size about the same processor time
 	}
 	for _, step := range planned.Steps {
 		if step.Verb != "chaos" {
