@@ -91,11 +91,15 @@ func (l *Log) NewAppenderAfter(marks Marks) *Appender { return &Appender{log: l,
 // the order of the calls, perhaps before Append returns, and must not block.
 // ErrDuplicate comes only once the original is safe, and is not a failure.
 func (a *Appender) Append(e Entry, done func(Position, error)) {
-	l := a.log
 	if e.Time == 0 {
 		e.Time = time.Now().UnixMilli()
 	}
-	l.mu.Lock()
+	a.log.mu.Lock()
+	a.appendAndUnlock(&e, done)
+}
+
+func (a *Appender) appendAndUnlock(e *Entry, done func(Position, error)) {
+	l := a.log
 	p := pendingAppend{err: a.err, appender: a, done: done}
 	for origin, mark := range a.after {
 		if p.err == nil && l.pendingMark(origin) < mark {
@@ -103,13 +107,13 @@ func (a *Appender) Append(e Entry, done func(Position, error)) {
 		}
 	}
 	if p.err == nil {
-		p.err = l.admit(&e)
+		p.err = l.admit(e)
 	}
 	if p.err == nil {
 		a.after = nil // if an earlier append fails, so does this one
 		p.raw = e.encode()
 		e.Data = p.raw[len(p.raw)-len(e.Data):]
-		p.entry = e
+		p.entry = *e
 	} else if !errors.Is(p.err, ErrDuplicate) {
 		a.err = p.err
 	}
@@ -162,6 +166,7 @@ func (l *Log) admitCopy(e *Entry) error {
 	if err == nil {
 		l.pendingMarks[e.Origin] = e.Sequence
 		l.seen.add(e)
+		l.countCopy(e)
 		e.Late = l.pendingClock.Receive(e, time.Now())
 		l.summary.clock.lead = l.pendingClock.lead // no entry tells when it came
 	}

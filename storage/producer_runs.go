@@ -60,6 +60,8 @@ type nameRuns struct {
 	resetTime, resetPublished int64
 	// lastUnreplicated is when the name last had an entry that some peer lacked, in Unix milliseconds. It is not saved.
 	lastUnreplicated int64
+	// copies counts the name's entries from other regions that have been queued. It is not saved.
+	copies uint64
 }
 
 // producerRuns says where in a log each deduplicated producer's entries lie, whichever region took them. It only guides

@@ -200,6 +200,8 @@ type producer struct {
 	client  client
 	site    *site
 	arrival *Session
+	// beforeAppend runs after a batch has been compared with the log.
+	beforeAppend func()
 }
 
 func (p *producer) attach(s *site, reconnected bool) {
@@ -219,7 +221,17 @@ func (p *producer) send(b sending) (v Verdict, stored bool) {
 	id, highest := p.client.shows(idsOf(b.messages))
 	v, err = p.arrival.Apply(&e, &metadata, id, highest, func(storage.Origin) bool { return true })
 	succeeds(p.site.t, err)
-	return v, p.site.append(e) == 1
+	if p.beforeAppend != nil {
+		p.beforeAppend()
+	}
+	outcome := make(chan error, 1)
+	for !p.arrival.Append(p.site.log.NewAppender(), e, func(_ storage.Position, err error) { outcome <- err }) {
+		succeeds(p.site.t, p.arrival.CompareAgain(&e, &v, func(storage.Origin) bool { return true }))
+	}
+	if err = <-outcome; !errors.Is(err, storage.ErrDuplicate) {
+		succeeds(p.site.t, err)
+	}
+	return v, err == nil
 }
 
 // application sends through a producer, which may lose its connection, and may itself start again.
@@ -696,5 +708,50 @@ func TestCopiesThatArriveAfterAProducerHasAttachedCountForItsFirstBatch(t *testi
 	}
 	for _, s := range sites {
 		s.close()
+	}
+}
+
+func TestCopiesThatAreAheadOfABatchInTheLogAreTakenOutOfIt(t *testing.T) {
+	t.Parallel()
+	newTopic := threeRegions(t)
+	for _, when := range []string{"queued before the comparison", "stored after the comparison", "stored after an earlier batch"} {
+		for _, third := range []message{{3, 3, "d"}, {3, 9, "other"}} {
+			sites := newTopic(t)
+			p, messages := producer{client: goDefault}, []message{{0, 0, "a"}, {1, 1, "b"}, {2, 2, "c"}, {3, 3, "d"}, {4, 4, "e"}}
+			p.attach(sites[0], false)
+			p.send(goDefault.batchOf(messages[:1], 1))
+			p.attach(sites[0], false)
+			p.send(goDefault.batchOf(messages[:2], 2))
+			catchUp(sites)
+			p.send(goDefault.batchOf(messages[2:4], 3))
+			p.attach(sites[1], false)
+			messages[3] = third
+			want := []int64{0, 1, 2, 3, 4}
+			if third.tag != 3 {
+				want = []int64{0, 1, 2, 3, 9, 4}
+			}
+			switch when {
+			case "queued before the comparison":
+				all := sites[0].entries()
+				e := all[len(all)-1]
+				e.ForPeers()
+				sites[1].log.NewAppender().Append(e, func(storage.Position, error) {})
+				p.send(goDefault.batchOf(messages[1:], 4))
+			case "stored after the comparison":
+				p.beforeAppend = func() { catchUp(sites) }
+				p.send(goDefault.batchOf(messages[1:], 4))
+			default:
+				p.send(goDefault.batchOf(messages[1:3], 4))
+				sites[1].copyFrom(sites[0], 1)
+				p.send(goDefault.batchOf(messages[3:], 5))
+				want = slices.Insert(want, 2, 2) // the original came second, in a batch with a new message
+			}
+			if got := sites[1].backlog(); !slices.Equal(got, want) {
+				t.Errorf("with copies %s, the region has messages %v, not %v", when, got, want)
+			}
+			for _, s := range sites {
+				s.close()
+			}
+		}
 	}
 }

@@ -157,38 +157,49 @@ func (p *Producer) LastSequence() int64 {
 // that when it gives up waiting to be attached, and then comes back with its messages.
 func (p *Producer) Finish() { p.dedup.finished.Store(p.dedup.sent.Load()) }
 
-// deduplicate prepares an entry for the log's duplicate check, and reports whether it removed messages from it. If the
-// receipt is to wait for peers, it adds to pendingReceipt the copies from other regions that hold those messages.
-func (p *Producer) deduplicate(e *storage.Entry, ticket SendTicket, metadata *wire.Metadata, pendingReceipt *replicator.PendingReceipt) (filtered bool, err error) {
+// deduplicate prepares an entry for the log's duplicate check. It returns the session through which to append it, if any.
+func (p *Producer) deduplicate(e *storage.Entry, verdict *dedup.Verdict, ticket SendTicket, metadata *wire.Metadata, pendingReceipt *replicator.PendingReceipt) (session *dedup.Session, err error) {
 	if !p.dedup.sent.Load() {
 		p.dedup.sent.Store(true)
 	}
-	err = p.startDeduplicating(context.Background())
-	var verdict dedup.Verdict
-	if err == nil && IsReplicator(p.Name) {
+	if err := p.startDeduplicating(context.Background()); err != nil {
+		return nil, p.dropOnError(err)
+	}
+	if IsReplicator(p.Name) {
 		identifyCopy(e, p.Name)
-		err = p.reserveSourceName(e.Producer)
-	} else if filter := p.dedup.session.Load(); err == nil && filter != nil {
-		usable := func(origin storage.Origin) bool {
-			return pendingReceipt == nil || p.topic.mayConfirm(origin, pendingReceipt.ReplicateTo)
-		}
-		verdict, err = filter.Apply(e, metadata, int64(ticket.Sequence), int64(ticket.HighestSequence), usable)
+		return nil, p.dropOnError(p.reserveSourceName(e.Producer))
 	}
-	if err != nil {
-		p.topic.logger.Warn("closing a producer whose message could not be deduplicated", "producer", p.Name, "error", err)
-		// No later message may overtake this one. The client registers again, and is told if it is refused.
-		p.Evict()
-		return false, ErrDropped
+	session = p.dedup.session.Load()
+	if session != nil {
+		*verdict, err = session.Apply(e, metadata, int64(ticket.Sequence), int64(ticket.HighestSequence), p.usableOrigins(pendingReceipt))
 	}
-	if pendingReceipt != nil {
-		pendingReceipt.Copies = verdict.Copies
+	return session, p.dropOnError(err)
+}
+
+// usableOrigins says whose copies may stand for a send's messages.
+func (p *Producer) usableOrigins(pendingReceipt *replicator.PendingReceipt) func(storage.Origin) bool {
+	return func(origin storage.Origin) bool {
+		return pendingReceipt == nil || p.topic.mayConfirm(origin, pendingReceipt.ReplicateTo)
 	}
+}
+
+// dropOnError closes a producer whose message could not be deduplicated, and returns what its send is refused with.
+func (p *Producer) dropOnError(err error) error {
+	if err == nil {
+		return nil
+	}
+	p.topic.logger.Warn("closing a producer whose message could not be deduplicated", "producer", p.Name, "error", err)
+	// No later message may overtake this one. The client registers again, and is told if it is refused.
+	p.Evict()
+	return ErrDropped
+}
+
+func (p *Producer) reportUnsplittable(verdict dedup.Verdict, ticket SendTicket) {
 	if verdict.Outcome == dedup.Unsplittable {
 		p.topic.unsplittableBatches.Add(1)
 		p.topic.logger.Warn("a batch that cannot be taken apart is stored whole, though some of its messages may be stored already",
 			"producer", p.Name, "sequence", ticket.Sequence)
 	}
-	return verdict.Outcome == dedup.Filtered, nil
 }
 
 // mayConfirm reports whether enough peers for a receipt are given an origin's entries with some replication list.

@@ -201,21 +201,43 @@ func (p *Producer) Publish(ticket SendTicket, message []byte, metadata *wire.Met
 		p.Refuse(ticket, err)
 		return false
 	}
-	filtered := false
+	var verdict dedup.Verdict
+	var session *dedup.Session
 	if rules.deduplicate {
-		if filtered, err = p.deduplicate(&entry, ticket, metadata, pendingReceipt); err != nil {
-			p.Refuse(ticket, err)
+		session, err = p.deduplicate(&entry, &verdict, ticket, metadata, pendingReceipt)
+	}
+	for first := true; err == nil; first = false {
+		if pendingReceipt != nil {
+			pendingReceipt.Copies = verdict.Copies
+		}
+		if !p.enqueue(pendingSend{ticket: ticket, count: entry.Count, filtered: verdict.Outcome == dedup.Filtered, pendingReceipt: pendingReceipt}) {
 			return true
 		}
-	}
-	if p.enqueue(pendingSend{ticket: ticket, count: entry.Count, filtered: filtered, pendingReceipt: pendingReceipt}) {
-		p.topic.publishing.Spend(int64(metadata.Count), int64(len(message)))
+		if first {
+			p.topic.publishing.Spend(int64(metadata.Count), int64(len(message)))
+		}
 		if !p.topic.name.Persistent {
 			p.topic.forward(rules, &entry)
 		}
-		p.appender.Append(entry, p.appendCallback)
+		if session == nil {
+			p.appender.Append(entry, p.appendCallback)
+		} else if !session.Append(p.appender, entry, p.appendCallback) {
+			p.withdrawLast()
+			err = p.dropOnError(session.CompareAgain(&entry, &verdict, p.usableOrigins(pendingReceipt)))
+			continue
+		}
+		p.reportUnsplittable(verdict, ticket)
+		return true
 	}
+	p.Refuse(ticket, err)
 	return true
+}
+
+// withdrawLast undoes the enqueue of a send that the log has not taken.
+func (p *Producer) withdrawLast() {
+	p.mu.Lock()
+	p.pending = slices.Delete(p.pending, len(p.pending)-1, len(p.pending))
+	p.unlockAndDrain()
 }
 
 // Refuse completes a send with the given error, after those before it.
