@@ -447,3 +447,31 @@ func TestADamagedIndexCostsNothing(t *testing.T) {
 	}
 	wantFilled(t, l, 3000)
 }
+
+func TestADelayedEntryWhoseHeaderIsLostKeepsItsTime(t *testing.T) {
+	t.Parallel()
+	c := startOnlyCopy(t, 0)
+	l := openLog(t, c.Service)
+	const count, victim, due = 3000, 1500, int64(1) << 45
+	var entries []Entry
+	for n := range count {
+		entries = append(entries, checksummed(n))
+	}
+	entries[victim].Due, entries[count-1].Due = due+1, due
+	must(t, cmp.Or(appendAll(l, entries...)...))
+	held := readAll(t, l)
+	crash(l)
+	c.restartAfter(func() { c.flip(payloadOf(victim), inHeader) })
+
+	l = openLog(t, c.Service)
+	_, err := l.Restore(t.Context(), c.awaitLoss().Ledger, fetchFrom(held))
+	must(t, err)
+	if got := l.FirstDueAfter(0, count, due); got != victim {
+		t.Errorf("once it is restored, the entry that is due last is %d", got)
+	}
+	crash(l)
+	c.restartAfter(func() {})
+	if got := openLog(t, c.Service).FirstDueAfter(0, count, due); got != victim {
+		t.Errorf("after a crash, the entry that is due last is %d", got)
+	}
+}

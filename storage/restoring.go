@@ -66,6 +66,9 @@ func (l *Log) Restore(ctx context.Context, id int64, fetch Fetch) (restored int6
 	}
 	err = r.each(func(lost []lostEntry) error {
 		found := r.find(ctx, lost, fetch)
+		if err := r.restoreDeliveryTimes(ctx, found); err != nil {
+			return err
+		}
 		if err := r.write(ctx, found); err != nil {
 			return err
 		}
@@ -223,6 +226,24 @@ func (r *restorer) asStoredHere(e Entry) Entry {
 		e.Kind, e.DuplicateOf = DuplicateCopy, rest[0].originals
 	}
 	return e
+}
+
+// restoreDeliveryTimes puts in the schedule the times that were lost with some entries' headers. It comes before the
+// entries can be read, and saves the snapshot, since no replay will pass them again.
+func (r *restorer) restoreDeliveryTimes(ctx context.Context, found []lostEntry) error {
+	l, changed := r.log, false
+	l.mu.Lock()
+	for _, e := range found {
+		if r.segment != nil && !e.headerSound && e.Due > 0 {
+			l.summary.schedule.Insert(e.Index, e.Due)
+			changed = true
+		}
+	}
+	l.mu.Unlock()
+	if !changed {
+		return nil
+	}
+	return l.whileOpen(ctx, l.rewriteSnapshot)
 }
 
 // replaceWithGaps turns consecutive lost entries into ones that only keep their place, and their number.

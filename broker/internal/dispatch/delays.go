@@ -59,6 +59,21 @@ func (c *core) updateDelayed(now, end int64) {
 	d.known = end
 }
 
+// delayRestored holds back the current entry if it is a new one that is not yet due, and reports whether it did.
+// updateDelayed misses such an entry if it was lost, since the schedule has its time only once it is restored.
+func (c *core) delayRestored(index, due int64) bool {
+	d := &c.delayed
+	if due <= d.clock || index != c.next || index >= d.known || c.schedule == nil || !c.delaying() || c.ignoreDelays {
+		return false
+	}
+	if c.schedule.Due(index, index+1, d.clock, math.MaxInt64) == nil {
+		return false
+	}
+	d.waiting.Add(uint64(index))
+	d.nextDue = c.schedule.NextDue(d.clock)
+	return true
+}
+
 // releaseDelayed stops holding entries back.
 func (c *core) releaseDelayed(entries *roaring64.Bitmap) {
 	if entries == nil || entries.IsEmpty() {

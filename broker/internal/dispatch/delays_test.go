@@ -89,3 +89,38 @@ func TestDelayedEntriesAreReadOnlyWhenDueAndNeedATimerOnlyUntilThen(t *testing.T
 		}
 	})
 }
+
+// restoredLog learns when its first entry is due only as that is read, as when it was lost until then.
+type restoredLog struct {
+	countingLog
+	schedule times
+	due      int64
+}
+
+func (l *restoredLog) Read(ctx context.Context, from int64, count, size int) ([]storage.Entry, error) {
+	entries, err := l.countingLog.Read(ctx, from, count, size)
+	if from == 0 {
+		entries[0].Due, l.schedule.nextToDispatch[0] = l.due, l.due
+	}
+	return entries, err
+}
+
+func TestARestoredEntryWaitsForItsTime(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		sink, schedule := &stopwatch{start: time.Now()}, times{nextToDispatch: map[int64]int64{}}
+		log := &restoredLog{countingLog: countingLog{end: 2}, schedule: schedule, due: sink.start.Add(time.Minute).UnixMilli()}
+		s := New(Options{Log: log, Cursor: log, Schedule: schedule, Partition: -1, Out: &Meter{}, Logger: slog.New(slog.DiscardHandler)})
+		defer s.Close(nil)
+		consumer, err := s.Join(ConsumerOptions{Mode: Shared, Sink: sink})
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer consumer.Close()
+		consumer.Flow(10)
+		<-time.After(5 * time.Minute) // on the bubble's clock
+		synctest.Wait()
+		if want := []time.Duration{0, time.Minute}; !slices.Equal(sink.laps, want) {
+			t.Errorf("the entries came after %v, want %v", sink.laps, want)
+		}
+	})
+}

@@ -125,6 +125,7 @@ func (s *Subscription) deliver(entries []storage.Entry) (done int, pause time.Du
 			return 0, 0
 		case entry.Kind != storage.Message:
 			s.cursor.Ack(entry.Index)
+		case s.core.delayRestored(entry.Index, entry.Due):
 		default:
 			if pause := s.throttles.Pause(); pause > 0 && !s.core.noDemand() {
 				return i, pause

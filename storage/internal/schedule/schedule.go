@@ -4,6 +4,7 @@
 package schedule
 
 import (
+	"cmp"
 	"math"
 	"slices"
 	"sort"
@@ -54,6 +55,20 @@ func (s *Schedule) Add(index, time int64) {
 	b, time := &s.blocks[len(s.blocks)-1], min(time, latest)
 	b.slots = slices.Insert(b.slots, b.after(time), time<<offsetBits|offset)
 	s.end = index + 1
+}
+
+// Insert records an entry at any index, unless it is recorded with that time already.
+func (s *Schedule) Insert(index, time int64) {
+	offset := index % blockSize
+	at, found := slices.BinarySearchFunc(s.blocks, index-offset, func(b block, start int64) int { return cmp.Compare(b.start, start) })
+	if !found {
+		s.blocks = slices.Insert(s.blocks, at, block{start: index - offset})
+	}
+	b, slot := &s.blocks[at], min(time, latest)<<offsetBits|offset
+	if at, found := slices.BinarySearch(b.slots, slot); !found {
+		b.slots = slices.Insert(b.slots, at, slot)
+	}
+	s.end = max(s.end, index+1)
 }
 
 // within returns the blocks that may have an entry in [from, end).
