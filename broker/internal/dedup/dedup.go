@@ -68,6 +68,8 @@ type Filter struct {
 	name string
 	// goClient decides what to make of a batch that cannot be opened.
 	goClient bool
+	// javaClient says that a batch of one comes as a plain message.
+	javaClient bool
 	// keptCounting says that the client numbers its messages from what an earlier attachment was told.
 	keptCounting   bool
 	lastIDAtAttach int64
@@ -81,6 +83,8 @@ type Filter struct {
 	highest             int64
 	highestEstimated    bool
 	batchesLeftToVerify int
+	// skippedByKey says that a message which may be a batch by key has skipped ids. Those may still be to come.
+	skippedByKey bool
 	// dropped counts the entries that were duplicates.
 	dropped int
 }
@@ -131,6 +135,15 @@ func bypassesBatching(m *wire.Metadata) bool {
 // interleaves reports whether the producer may be batching by key. Java sends a batch of one as a plain message.
 func (f *Filter) interleaves() bool { return f.sendID == sendIDLast && f.batchesLeftToVerify > 0 }
 
+// mayBeBatchByKey reports whether a plain message may be a batch of one from a producer that batches by key.
+func (f *Filter) mayBeBatchByKey(e *storage.Entry, m *wire.Metadata) bool {
+	if !f.javaClient || m.Chunks > 1 {
+		return false
+	}
+	h, err := batch.ReadHeader(e.Data)
+	return err == nil && (h.Key != nil || h.OrderingKey != nil)
+}
+
 // beyondResends reports whether a batch can no longer have an id that was stored before the producer attached.
 // Batching by key can put one in a batch whose size and last id look as if it followed on.
 func (f *Filter) beyondResends() bool {
@@ -153,7 +166,8 @@ func (f *Filter) acceptIfNext(e *storage.Entry, m *wire.Metadata) bool {
 		f.highest = id
 		return true
 	case count == 1:
-		e.InOrder, f.highest, f.highestEstimated = !m.Batched && !f.interleaves(), id, false
+		f.skippedByKey = f.skippedByKey || id-1 > f.highest && f.mayBeBatchByKey(e, m)
+		e.InOrder, f.highest, f.highestEstimated = !m.Batched && !f.interleaves() && !f.skippedByKey, id, false
 	case e.ProducerLast > id:
 		e.InOrder, f.highest, f.highestEstimated = true, e.ProducerLast, false
 	case m.Encrypted || f.sendID == sendIDNone:
@@ -213,8 +227,9 @@ func (f *Filter) applyToMessage(ctx context.Context, e *storage.Entry, m *wire.M
 	if err != nil {
 		return err
 	}
-	// Where batches go in the order of their last ids, one that is missing may come after higher ones.
-	late := (m.Batched && !f.goClient || f.interleaves()) && id >= stored.Horizon
+	// Where batches go in the order of their last ids, one that is missing may come after higher ones. An application
+	// that died in the middle of a flush may resend it before any batch has shown that it batches by key.
+	late := id >= stored.Horizon && (m.Batched && !f.goClient || f.interleaves() || id < f.lastIDAtAttach && f.mayBeBatchByKey(e, m))
 	if id <= f.last && !late || stored.Contains(id) && (id <= stored.Last || f.trusts(&stored)) {
 		f.markDuplicate(e, &stored)
 		return nil

@@ -16,8 +16,8 @@ const (
 
 // ProducerInfo describes a producer that has attached.
 type ProducerInfo struct {
-	Name     string
-	GoClient bool
+	Name                 string
+	GoClient, JavaClient bool
 	// Reconnected says that the client may have been attached before, in any region. It then goes on
 	// counting whatever id it is told. KeptCounting says that it is known to.
 	Reconnected, KeptCounting bool
@@ -67,6 +67,7 @@ func Attach(ctx context.Context, log *storage.Log, at ProducerInfo) (*Session, e
 	if err != nil {
 		return nil, err
 	}
+	filter.javaClient = at.JavaClient
 	s := &Session{
 		ProducerInfo: at, log: log, filter: filter, attached: time.Now(), lastID: filter.LastID(),
 		filterApplies: !at.MultiRegion, resending: at.MultiRegion && at.Reconnected,
@@ -253,6 +254,7 @@ func (s *Session) resetLocalIDs(ctx context.Context) (err error) {
 	}
 	filter, err := New(ctx, s.log, s.Name, s.GoClient, s.KeptCounting)
 	if err == nil {
+		filter.javaClient = s.JavaClient
 		s.filter, s.localIDsReset = filter, true
 	}
 	return err

@@ -114,7 +114,7 @@ func (p *Producer) startDeduplicating(ctx context.Context) error {
 	if err == nil {
 		at := dedup.ProducerInfo{
 			Name: p.Name, GoClient: p.Client.IsGo(), Renumbers: strings.HasPrefix(p.Client.Version, cppClient),
-			Reconnected: p.reconnected(), KeptCounting: p.FormerEpoch != nil,
+			JavaClient: strings.HasPrefix(p.Client.Version, javaClient), Reconnected: p.reconnected(), KeptCounting: p.FormerEpoch != nil,
 			MultiRegion: len(t.otherRegions.list()) > 0, CanSetFlags: t.otherRegions.canSetFlags,
 		}
 		t.log.TrackProducerRuns(at.MultiRegion)
