@@ -153,11 +153,14 @@ func (t *Topic) SkipReplicationBelow(below int64, minPeers int) {
 
 // CaughtUp reports whether a peer is known to hold all that this log holds for it,
 // of every origin. If it is not, the peer is asked.
-func (t *Topic) CaughtUp(region string) (caughtUp bool) {
+func (t *Topic) CaughtUp(region string) bool { return t.peerHolds(region, (*originStream).behind) }
+
+// peerHolds reports whether a peer is known to be behind on no origin, and probes it if not.
+func (t *Topic) peerHolds(region string, behind func(*originStream) bool) (caughtUp bool) {
 	t.Notify()
 	t.update(func(pr *protocol, now time.Time) {
 		if s := pr.stream(region); s != nil && s.isPeer {
-			caughtUp = len(s.originStreams) == 0 || (s.marksKnown && !slices.ContainsFunc(s.originStreams, (*originStream).behind))
+			caughtUp = len(s.originStreams) == 0 || (s.marksKnown && !slices.ContainsFunc(s.originStreams, behind))
 			if !caughtUp && !s.probing() {
 				s.requestProbe(now)
 			}

@@ -24,7 +24,7 @@ type FailoverStatus struct {
 	Outstanding bool `json:"outstanding,omitempty"`
 
 	// Replicated says that the topic is replicated to the peer, and CaughtUp that the peer has all its entries and
-	// acks.
+	// acks. Once the clients are disconnected, that leaves out what other regions have sent since.
 	Replicated bool   `json:"copied,omitempty"`
 	CaughtUp   bool   `json:"level,omitempty"`
 	Backlog    int64  `json:"backlog,omitempty"`
@@ -189,14 +189,37 @@ func (t *Topic) FailoverStatus(peer string, disconnected bool) FailoverStatus {
 	}
 	if s.Replicated {
 		s.Backlog, s.Waiting = peers[peer].Backlog, peers[peer].Waiting
-		s.CaughtUp = (!disconnected || !writing && !s.Unconfirmed) && t.replica.CaughtUp(peer) && t.replica.AcksCaughtUp(peer)
 	}
 	if disconnected {
 		s.Handover.Produced = t.log.LastSequenceIDs()
 		s.Handover.Highest = t.highestProduced()
 		s.Handover.Published = t.log.PublishTimes()
 	}
+	// Every hand-over begins with a query that disconnects nobody, so none finds the barrier of an earlier one.
+	if !disconnected || writing {
+		t.handoverBarrier.Store(nil)
+		s.CaughtUp = s.Replicated && !disconnected && t.replica.CaughtUp(peer) && t.replica.AcksCaughtUp(peer)
+		return s
+	}
+	barrier := t.handoverBarrier.Load()
+	if barrier == nil {
+		barrier = &handoverBarrier{produced: maps.Clone(s.Handover.Produced), Barrier: t.replica.NewBarrier()}
+		t.handoverBarrier.Store(barrier)
+	}
+	// A producer that has gone on since runs in another region, and the peer may lack the messages that its id stands for.
+	maps.DeleteFunc(s.Handover.Produced, func(name string, last int64) bool {
+		before, known := barrier.produced[name]
+		return !known || last != before
+	})
+	s.CaughtUp = s.Replicated && !s.Unconfirmed && barrier.ReachedBy(peer)
 	return s
+}
+
+// handoverBarrier is what a topic held once a move had closed its clients.
+type handoverBarrier struct {
+	replicator.Barrier
+	// produced has each producer's last sequence id.
+	produced map[string]int64
 }
 
 // highestProduced is quick, since a move waits for it. What it has opened stays known for the next call.

@@ -42,6 +42,8 @@ type Topic struct {
 	unsplittableBatches atomic.Int64
 	// subsSnapshot is a copy of subs that appends can walk without a lock.
 	subsSnapshot atomic.Pointer[[]*subscription]
+	// handoverBarrier is nil until a move has closed the clients.
+	handoverBarrier atomic.Pointer[handoverBarrier]
 	// subscriptionLock is held while a subscription is made, moved or deleted, which can take I/O.
 	subscriptionLock chan struct{}
 

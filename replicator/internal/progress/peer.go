@@ -46,6 +46,8 @@ type peer struct {
 	needsFull     bool
 	acks          storage.SequenceSet
 	wantsResponse bool
+	// beforeBarrier says that some of those acks are before the barrier: see SetBarrier.
+	beforeBarrier bool
 
 	inflight    *inflightUpdate
 	sendAt      time.Time
@@ -67,6 +69,8 @@ type inflightUpdate struct {
 	sent time.Time
 	full bool
 	acks storage.SequenceSet
+	// beforeBarrier says that some of it is before the barrier.
+	beforeBarrier bool
 }
 
 func (p *peer) queueAcks(acks storage.SequenceSet) {
@@ -84,6 +88,21 @@ func (p *peer) reset() {
 }
 
 func (p *peer) hasQueued() bool { return p.needsFull || !p.acks.Empty() }
+
+func (p *peer) setBarrier() {
+	p.beforeBarrier = p.hasQueued()
+	if p.inflight != nil {
+		p.inflight.beforeBarrier = p.inflight.full || !p.inflight.acks.Empty()
+	}
+}
+
+// SetBarrier puts a barrier after all that the peers have yet to confirm. Only the acks that come from other regions,
+// or follow from theirs, fall after it: any other change moves it along.
+func (s *Subscription) SetBarrier() {
+	for _, p := range s.peers {
+		p.setBarrier()
+	}
+}
 
 // SetPeers names the regions that are to have the subscription.
 func (s *Subscription) SetPeers(regions []string) {
@@ -127,8 +146,10 @@ func (s *Subscription) Update(now time.Time, region string) (id uint64, update *
 			sent: now,
 			full: p.needsFull || now.Sub(p.fullSentAt) > fullStateInterval,
 			acks: p.acks,
+
+			beforeBarrier: p.needsFull || p.beforeBarrier,
 		}
-		p.needsFull, p.acks, p.wantsResponse = false, storage.SequenceSet{}, false
+		p.needsFull, p.acks, p.wantsResponse, p.beforeBarrier = false, storage.SequenceSet{}, false, false
 	}
 	p.resendDelay = min(max(2*p.resendDelay, minResendDelay), maxResendDelay)
 	p.sendAt = now.Add(p.resendDelay)
@@ -176,6 +197,8 @@ type PeerStatus struct {
 	HasSubscription bool
 	// CaughtUp says that it has confirmed the present state.
 	CaughtUp bool
+	// ReachedBarrier says that it has confirmed all that is before the barrier.
+	ReachedBarrier bool
 	// Synced is when the last state that it has confirmed was the present one. It is zero if that is unknown.
 	Synced time.Time
 	// Waiting says why it takes no more, if it has said so.
@@ -199,9 +222,11 @@ func (s *Subscription) PeerStatus(region string) PeerStatus {
 		return PeerStatus{HasSubscription: s.peers != nil || !s.Live()}
 	}
 	confirmed := !p.hasQueued() && (p.inflight == nil || (!p.inflight.full && p.inflight.acks.Empty()))
+	reached := !p.needsFull && !p.beforeBarrier && (p.inflight == nil || !p.inflight.beforeBarrier)
 	status := PeerStatus{
 		HasSubscription: p.hasSubscription || !s.Live(),
 		CaughtUp:        !s.exists || (confirmed && !p.outdated),
+		ReachedBarrier:  !s.exists || (reached && !p.outdated),
 		Synced:          p.synced,
 		Waiting:         p.refusal,
 	}

@@ -111,8 +111,8 @@ func (s *Subscription) stateReplaced() {
 
 // Ack takes what a consumer or an operator has acked in this region.
 func (s *Subscription) Ack(numbers storage.SequenceSet) {
-	if s.Live() {
-		s.add(numbers, "")
+	if s.Live() && !s.add(numbers, "").Empty() {
+		s.SetBarrier()
 	}
 }
 
@@ -214,6 +214,7 @@ func (s *Subscription) Receive(from string, theirs *State) (news storage.Sequenc
 			sender.queueFullState()
 		}
 		sender.queueAcks(mine.Acks.Beyond(theirs.Acks))
+		sender.setBarrier()
 	}
 	return news, Stored
 }
