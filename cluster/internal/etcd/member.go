@@ -201,18 +201,27 @@ func (m *Member) serve(server *embed.Etcd) {
 	m.closers = append(m.closers, clients.Stop, func() { _ = members.Close() })
 }
 
-// updateAddress tells the other members if this one has moved.
+// updateAddress tells the other members if this one has moved. Raft drops such a change in silence while an earlier
+// one has yet to be applied, as may be so just after a start, so it is proposed again until it shows.
 func (m *Member) updateAddress(ctx context.Context, server *embed.Etcd) error {
-	id, want := server.Server.MemberID(), []string{m.url(m.opts.Self)}
-	if self := server.Server.Cluster().Member(id); self == nil || slices.Equal(self.PeerURLs, want) {
-		return nil
-	}
-	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
-	if _, err := m.Client.MemberUpdate(ctx, uint64(id), want); err != nil {
-		return fmt.Errorf("recording this node's new address: %w", err)
+	id, want := server.Server.MemberID(), []string{m.url(m.opts.Self)}
+	for {
+		if self := server.Server.Cluster().Member(id); self == nil || slices.Equal(self.PeerURLs, want) {
+			return nil
+		}
+		attempt, cancelAttempt := context.WithTimeout(ctx, time.Second)
+		_, err := m.Client.MemberUpdate(attempt, uint64(id), want)
+		timedOut := attempt.Err() != nil
+		cancelAttempt()
+		if err == nil {
+			return nil
+		}
+		if !timedOut || ctx.Err() != nil {
+			return fmt.Errorf("recording this node's new address: %w", err)
+		}
 	}
-	return nil
 }
 
 // Stopped is closed when the member has stopped, asked to or not.
