@@ -248,7 +248,7 @@ func TestWhatARegionHasYetToSendStopsItsProducersButNotItsPeers(t *testing.T) {
 	refused(t, a.producerRefusal("t"), "backlogQuota")
 	a.limitTenant(policy.StorageQuota, 20_000)
 	regiontest.Eventually(t, "the tenant is over its quota", func() bool {
-		return strings.Contains(fmt.Sprint(a.producerRefusal("t")), "storageQuota")
+		return strings.Contains(a.rawProducerRefusal("t"), "storageQuota")
 	})
 	b.publish("t", "from b")
 	a.await("the copy has arrived", "t", func(s topic.Stats) bool { return s.Replication["b"].MsgInCount == 1 })

@@ -1,7 +1,6 @@
 package broker_test
 
 import (
-	"fmt"
 	"net/http"
 	"slices"
 	"strings"
@@ -124,6 +123,6 @@ func TestATopicThatHasOnlyCompactedMessagesIsNotEmpty(t *testing.T) {
 	}
 	g.limitTenant(policy.StorageQuota, 1)
 	regiontest.Eventually(t, "the compacted ledger fills the quota", func() bool {
-		return strings.Contains(fmt.Sprint(g.producerRefusal("t")), "storageQuota")
+		return strings.Contains(g.rawProducerRefusal("t"), "storageQuota")
 	})
 }

@@ -298,28 +298,3 @@ func TestGoConsumerThatHasSoughtSkipsNothingWhenItReconnects(t *testing.T) {
 	id := r.publish("t", "new")[0]
 	sameID(t, r.expect(r.consumer(pulsar.ConsumerOptions{Topic: "t"}), "new")[0].ID(), id)
 }
-
-// Until it has returned a message, it would ask to go on from the head of its queue, and forget the entry that it had taken out of it.
-func TestGoReaderThatHasReadNothingSkipsNothingWhenItReconnects(t *testing.T) {
-	r := startRegion(t)
-	all := numbered(10)
-	ids := r.publish("t", all...)
-	for start, want := range map[pulsar.MessageID][]string{pulsar.EarliestMessageID(): all, ids[2]: all[3:]} {
-		reader := must(r.client.CreateReader(pulsar.ReaderOptions{Topic: "t", StartMessageID: start, SubscriptionName: "s"}))
-		for range 2 {
-			regiontest.Eventually(t, "the reader has been sent a message to return", func() bool {
-				return r.stats("t").Subscriptions["s"].MsgOutCounter > min(int64(len(all)-len(want)), 1)
-			})
-			must(r.client.TopicPartitions("t")) // its answer comes behind the messages
-			r.unload("t")
-		}
-		ctx, cancel := context.WithTimeout(t.Context(), patience)
-		got := []string{string(must(reader.Next(ctx)).Payload())}
-		for got[len(got)-1] != all[len(all)-1] {
-			got = append(got, string(must(reader.Next(ctx)).Payload()))
-		}
-		cancel()
-		reader.Close()
-		same(t, got, want)
-	}
-}

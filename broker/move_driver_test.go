@@ -10,8 +10,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/apache/pulsar-client-go/pulsar"
-
 	"github.com/geminga-mq/geminga/broker"
 	"github.com/geminga-mq/geminga/broker/internal/failover"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
@@ -58,15 +56,20 @@ func (g governed) awaitMove(words string) {
 }
 
 // beginStuck begins a move from a to b that cannot end until b makes room, as a caller that has gone leaves it.
-func beginStuck(a, b, asked governed) pulsar.Producer {
+// It returns a check that the producer, which the move has closed, is served again.
+func beginStuck(a, b, asked governed) (producerGoesOn func()) {
 	b.fill("t")
+	a, log := a.overhear()
 	producer := a.eager("t")
 	a.sendAll(producer, []string{"before"})
 	a.awaitRefusalBy("b", "t")
 	check(a.t, asked.options.Catalog.BeginMove(a.t.Context(), public, policy.Move{From: "a", To: "b"}, policy.MoveCause{By: "ann", SkipChecks: true}))
 	a.await("the producer has been closed", "t", func(s topic.Stats) bool { return len(s.Publishers) == 0 })
 	b.awaitMove("handing over")
-	return producer
+	return func() {
+		log.await(logsReturn)
+		check(a.t, a.outcome(a.sendLater(producer, "after")))
+	}
 }
 
 func (g governed) recordedMoves() (moves []string) {
@@ -82,11 +85,11 @@ func (g governed) recordedMoves() (moves []string) {
 
 func TestAMoveOutlivesTheRegionThatWasAsked(t *testing.T) {
 	a, b, c := startImpatient(t, 250*time.Millisecond)
-	producer := beginStuck(a, b, c)
+	producerGoesOn := beginStuck(a, b, c)
 	a.awaitProblem("the clients of namespace public/default wait", true)
 	c.lose()
 	b.makeRoom("t")
-	check(t, a.outcome(a.sendLater(producer, "after")))
+	producerGoesOn()
 	b.await("the producer is in b", "t", func(s topic.Stats) bool { return len(s.Publishers) > 0 })
 	a.awaitProblem("the clients of namespace public/default wait", false)
 	a.awaitProblem(`"namespace":"public/default","home":"b"`, true)
@@ -107,9 +110,9 @@ func TestAMoveOutlivesTheRegionThatWasAsked(t *testing.T) {
 
 func TestAMoveIsCalledOffWhenItsTargetIsLost(t *testing.T) {
 	a, b, c := startImpatient(t, 100*time.Millisecond)
-	producer := beginStuck(a, b, c)
+	producerGoesOn := beginStuck(a, b, c)
 	b.lose()
-	check(t, a.outcome(a.sendLater(producer, "after")))
+	producerGoesOn()
 	c.awaitMove("called off (automatic: the hand-over was held up: region b")
 	// The command that is still running learns of it, and does not begin again.
 	if p := c.step(failover.Request{From: "a", To: "b", Follow: true}); p.Stage != failover.Refused || !strings.Contains(p.Detail, "stay in a") {
@@ -155,9 +158,9 @@ func TestARefusalThatHasPassedFailsNoCheck(t *testing.T) {
 
 func TestAMoveThatIsStuckIsCalledOff(t *testing.T) {
 	a, b, c := startImpatient(t, 20*time.Millisecond)
-	producer := beginStuck(a, b, c)
+	producerGoesOn := beginStuck(a, b, c)
 	a.awaitMove("called off (automatic: the hand-over was held up: persistent://public/default/t is not copied")
-	check(t, a.outcome(a.sendLater(producer, "after")))
+	producerGoesOn()
 }
 
 func TestAMoveThatIsCatchingUpBeginsByItself(t *testing.T) {
@@ -173,8 +176,8 @@ func TestATopicStaysTerminatedForTheClientsThatMove(t *testing.T) {
 	terminated := func(g governed, want bool) {
 		t.Helper()
 		regiontest.Eventually(t, fmt.Sprintf("it is %t that the topic is terminated", want), func() bool {
-			err := g.producerRefusal("t")
-			return want && strings.Contains(fmt.Sprint(err), "has been terminated") || !want && err == nil
+			reason := g.rawProducerRefusal("t")
+			return want && strings.Contains(reason, "has been terminated") || !want && reason == ""
 		})
 	}
 	producer := a.eager("t")

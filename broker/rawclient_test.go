@@ -197,3 +197,16 @@ func corrupted(frame []byte) []byte {
 	frame[len(frame)-1] ^= 1
 	return frame
 }
+
+// rawProducerRefusal returns why a new producer is turned away, if it is. It is for tests that wait for a refusal
+// to begin: the Go client has a data race of its own if a producer is closed just as it is created.
+func (r *region) rawProducerRefusal(topic string) string {
+	c := r.raw()
+	defer c.socket.Close()
+	c.send(pb.Kind_PRODUCER, &pb.OpenProducer{Topic: &topic, Producer: one, Request: one})
+	var failure pb.Failure
+	if frame := must(c.frames.Next()); frame.Kind == pb.Kind_ERROR {
+		check(r.t, frame.Decode(&failure))
+	}
+	return failure.GetReason()
+}

@@ -225,6 +225,7 @@ func (r *region) texts(from string) (texts []string) {
 func (r *region) drain() {
 	r.t.Helper()
 	regiontest.Eventually(r.t, r.name+" has no backlog", func() bool {
+		r.load().Notify() // an append's outcome comes before the log tells the topic of it
 		for _, stats := range r.load().Stats() {
 			if stats.Backlog > 0 {
 				return false
@@ -273,8 +274,11 @@ func TestResendAfterLostReportsIsStoredOnce(t *testing.T) {
 	a, b := n.region(t, "a", "b"), n.region(t, "b", "a")
 	a.publish(storage.Entry{}, "a-0")
 	a.drain()
-	n.setLoss(func(_, _, service string) bool { return service == appendResponseService })
+	// A sender that hears nothing stops sending. So the entries are stored first, and b goes unheard only once they flow.
+	n.setLoss(func(_, _, _ string) bool { return true })
 	a.publish(storage.Entry{}, numbered("a", 1, 500)...)
+	received, origin := b.load().log, a.load().log.Origin()
+	n.setLoss(func(from, _, _ string) bool { return from == "b" && received.PendingMark(origin) > 1 })
 	regiontest.Eventually(t, "b holds them", func() bool { return len(b.texts("a")) == 500 })
 	if stats := a.load().Stats()["b"]; stats.Backlog != 499 || stats.Delay <= 0 {
 		t.Errorf("with no report, the stats are %+v", stats)
