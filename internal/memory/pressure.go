@@ -21,7 +21,8 @@ var (
 // Balance sizes the buffers for what tenants hold now. It is told how much memory is in use, garbage aside. If that
 // is too much in spite of the estimates, the node is short: the buffers are at their smallest, and the tenants that hold most are full.
 func (b Budget) Balance(shares Shares, inUse int64) {
-	isShort := inUse > b.usable()
+	// What is in use takes about a third more than its own size, in partly filled pages and the runtime's records.
+	isShort := inUse > b.part(16)*11
 	short.Store(isShort)
 	shares.SetShort(isShort)
 	var held int64

@@ -44,6 +44,8 @@ func crowded(ctx context.Context, n *node, s size) (string, error) {
 			return "", err
 		}
 	}
+	// The node may now be short of memory, and then takes 1,000 connections. The scenario short goes on until it refuses.
+	s.connections = 800
 	s.namespace = "sample/crowded"
 	if _, err := n.call(ctx, http.MethodPut, "/admin/v2/namespaces/"+s.namespace, ""); err != nil {
 		return "", err
