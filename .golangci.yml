@@ -104,22 +104,18 @@ linters:
             - {pkg: github.com/geminga-mq/geminga/, desc: "deploy may import only internal/version"}
         shared:
           list-mode: lax
-          files: ["${config-path}/internal/**", "!${config-path}/internal/node/**", "!${config-path}/internal/regiontest/**"]
+          files: ["${config-path}/internal/**", "!${config-path}/internal/regiontest/**"]
           allow:
             - github.com/geminga-mq/geminga/internal/
           deny:
             - {pkg: github.com/geminga-mq/geminga/, desc: "every folder imports the shared parts, so they import none"}
-        wiring:
+        # The testbed can patch binaries, mount disks and corrupt files. Only the commands that inject faults may reach it.
+        server:
           list-mode: lax
-          files: ["${config-path}/internal/node/**", "${config-path}/internal/regiontest/**"]
+          files: ["${config-path}/cmd/geminga/internal/**", "!${config-path}/cmd/geminga/internal/testbedcmd/**"]
           deny:
-            - {pkg: github.com/geminga-mq/geminga/testbed, desc: "a node does not know the testbed"}
-            - {pkg: github.com/geminga-mq/geminga/cmd, desc: "a node does not know the command line"}
-        node:
-          list-mode: lax
-          files: ["$all", "!${config-path}/cmd/**", "!${config-path}/internal/node/**"]
-          deny:
-            - {pkg: github.com/geminga-mq/geminga/internal/node, desc: "only the command line starts a node"}
+            - {pkg: github.com/geminga-mq/geminga/testbed, desc: "only testbedcmd may use the testbed"}
+            - {pkg: github.com/geminga-mq/geminga/cmd/geminga/internal/testbedcmd, desc: "only main may list the testbed's commands"}
         regiontest:
           list-mode: lax
           files: ["!$test"]

@@ -14,8 +14,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/node"
 	"github.com/geminga-mq/geminga/internal/ledgerlabel"
-	"github.com/geminga-mq/geminga/internal/node"
 	"github.com/geminga-mq/geminga/storage"
 )
 

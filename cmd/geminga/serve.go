@@ -11,9 +11,9 @@ import (
 	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
 
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/node"
 	"github.com/geminga-mq/geminga/internal/config"
 	"github.com/geminga-mq/geminga/internal/logs"
-	"github.com/geminga-mq/geminga/internal/node"
 )
 
 // settingFlags are the flags with which serve and standalone lay settings over a file.

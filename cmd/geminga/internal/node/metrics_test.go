@@ -66,11 +66,11 @@ func isOurs(name string) bool {
 func TestMetrics(t *testing.T) {
 	metrics := describeMetrics(t)
 	t.Run("are listed in the manual", func(t *testing.T) {
-		manualtest.Keep(t, "../../docs/monitoring.md", "go generate ./internal/node", tables(metrics))
+		manualtest.Keep(t, "../../../../docs/monitoring.md", "go generate ./cmd/geminga/internal/node", tables(metrics))
 	})
 	for _, file := range []string{"prometheus-alerts.yaml", "grafana-dashboard.json"} {
 		t.Run("include those in "+file, func(t *testing.T) {
-			found := queries(readYAML[any](t, "../../configs/"+file))
+			found := queries(readYAML[any](t, "../../../../configs/"+file))
 			if len(found) == 0 {
 				t.Fatal("it has no queries")
 			}
@@ -91,7 +91,7 @@ func TestEveryAlertSaysWhatToDo(t *testing.T) {
 		Alert               string
 		Labels, Annotations map[string]string
 	}
-	for _, group := range readYAML[struct{ Groups []struct{ Rules []rule } }](t, "../../configs/prometheus-alerts.yaml").Groups {
+	for _, group := range readYAML[struct{ Groups []struct{ Rules []rule } }](t, "../../../../configs/prometheus-alerts.yaml").Groups {
 		for _, r := range group.Rules {
 			if r.Labels["severity"] == "" || r.Annotations["summary"] == "" || r.Annotations["action"] == "" {
 				t.Errorf("%s needs a severity, a summary and an action", r.Alert)
