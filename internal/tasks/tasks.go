@@ -1,4 +1,4 @@
-// Package tasks gives goroutines an owner that can stop them and wait for them.
+// Package tasks gives goroutines an owner that can stop them and wait for them, and retries work that fails.
 package tasks
 
 import (
