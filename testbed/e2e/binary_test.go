@@ -15,6 +15,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/geminga-mq/geminga/testbed/internal/poll"
 	"github.com/geminga-mq/geminga/testbed/internal/process"
 )
 
@@ -88,13 +89,7 @@ func eventually(t testing.TB, condition func() error) {
 
 func within(t testing.TB, limit, interval time.Duration, condition func() error) {
 	t.Helper()
-	for end := time.Now().Add(limit); ; time.Sleep(interval) {
-		if err := condition(); err == nil {
-			return
-		} else if time.Now().After(end) {
-			t.Fatalf("still after %v: %v", limit, err)
-		}
-	}
+	check(t, poll.Until(context.Background(), limit, interval, condition)) // a cleanup may wait too, when t.Context has ended
 }
 
 func equal[T comparable](what string, got, want T) error {

@@ -19,6 +19,7 @@ import (
 
 	"github.com/geminga-mq/geminga/testbed"
 	"github.com/geminga-mq/geminga/testbed/internal/deployment"
+	"github.com/geminga-mq/geminga/testbed/internal/poll"
 	"github.com/geminga-mq/geminga/testbed/internal/ports"
 	"github.com/geminga-mq/geminga/testbed/internal/process"
 )
@@ -181,16 +182,12 @@ func command(ctx context.Context, input, program string, args ...string) error {
 }
 
 func await(ctx context.Context, what string, holds func() error) error {
-	for began := time.Now(); ; time.Sleep(100 * time.Millisecond) {
-		err := holds()
-		if err == nil {
-			fmt.Printf("ok  %4.1f s  %s\n", time.Since(began).Seconds(), what)
-			return nil
-		}
-		if ctx.Err() != nil || time.Since(began) > patience {
-			return fmt.Errorf("gave up waiting until %s: %w", what, err)
-		}
+	began := time.Now()
+	if err := poll.Until(ctx, patience, 100*time.Millisecond, holds); err != nil {
+		return fmt.Errorf("gave up waiting until %s: %w", what, err)
 	}
+	fmt.Printf("ok  %4.1f s  %s\n", time.Since(began).Seconds(), what)
+	return nil
 }
 
 func readJSON(path string, into any) error {

@@ -10,6 +10,8 @@ import (
 	"net/http"
 	"slices"
 	"time"
+
+	"github.com/geminga-mq/geminga/testbed/internal/poll"
 )
 
 const (
@@ -26,6 +28,8 @@ type admin struct {
 	// addresses returns those of a region's nodes that may answer.
 	addresses func(region string) []string
 	send      func(*http.Request) (*http.Response, error)
+	// patience is how long the deployment may take to recover.
+	patience time.Duration
 }
 
 // refusal is an answer other than success.
@@ -36,10 +40,9 @@ type refusal struct {
 
 func (r refusal) Error() string { return fmt.Sprintf("%s (HTTP %d)", r.reason, r.status) }
 
-// final reports whether asking again could change nothing.
-func final(err error) bool {
-	var r refusal
-	return errors.As(err, &r) && slices.Contains([]int{
+// Final reports whether asking again could change nothing.
+func (r refusal) Final() bool {
+	return slices.Contains([]int{
 		http.StatusBadRequest, http.StatusUnauthorized, http.StatusForbidden, http.StatusMethodNotAllowed, http.StatusNotImplemented,
 	}, r.status)
 }
@@ -53,7 +56,7 @@ func hasStatus(err error, status int) bool {
 func (a admin) call(ctx context.Context, region, method, path string, body, result any) error {
 	err := fmt.Errorf("no node of %s is running", region)
 	for _, address := range a.addresses(region) {
-		if err = a.callNode(ctx, address, method, path, body, result); err == nil || final(err) {
+		if err = a.callNode(ctx, address, method, path, body, result); err == nil || poll.IsFinal(err) {
 			break
 		}
 	}
@@ -96,28 +99,15 @@ func (a admin) callNode(ctx context.Context, address, method, path string, body,
 	return nil
 }
 
-// eventually tries until an attempt succeeds, fails for good, or has begun after the limit.
-func eventually(ctx context.Context, limit time.Duration, attempt func() error) error {
-	for deadline := time.Now().Add(limit); ; {
-		late := time.Now().After(deadline)
-		err := attempt()
-		switch {
-		case err == nil, final(err):
-			return err
-		case late:
-			return fmt.Errorf("after %v, %w", limit, err)
-		}
-		if stopped := sleep(ctx, pollInterval); stopped != nil {
-			return fmt.Errorf("%w (%w)", err, stopped)
-		}
-	}
+// retry repeats an attempt until it succeeds, is refused for good, or the patience is used up.
+func (a admin) retry(ctx context.Context, attempt func() error) error {
+	return poll.Until(ctx, a.patience, pollInterval, attempt)
 }
 
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
+// unless takes a refusal with the status for success.
+func unless(err error, status int) error {
+	if hasStatus(err, status) {
 		return nil
-	case <-ctx.Done():
-		return ctx.Err()
 	}
+	return err
 }

@@ -1,4 +1,8 @@
 // Package drill carries out a plan while a workload runs, and has the history judged.
+//
+// An exercise hands each step to one of its parts: the injector for faults, the mover for failovers, the namespace for
+// policies, and the ledgerChecker for repairs. They note what the judge must know in the recorder. One goroutine takes
+// all the steps, so only the statusPoller has a lock.
 package drill
 
 import (
@@ -22,6 +26,7 @@ import (
 
 	"github.com/geminga-mq/geminga/testbed/internal/judge"
 	"github.com/geminga-mq/geminga/testbed/internal/plan"
+	"github.com/geminga-mq/geminga/testbed/internal/poll"
 	"github.com/geminga-mq/geminga/testbed/internal/review"
 	"github.com/geminga-mq/geminga/testbed/internal/workload"
 )
@@ -42,32 +47,26 @@ type Options struct {
 	Steps io.Writer
 }
 
-// exercise is one drill under way.
+// exercise is one drill under way. It hands each step to the part that takes it, and makes a result of what they saw.
 type exercise struct {
 	Options
 	plan      plan.Plan
 	random    *rand.Rand
 	dir       string // for logs and data, until the drill ends
-	namespace string
+	result    review.Result
 	admin     admin
+	namespace *namespace
 	// client is for the clients of a region, and direct for one that is to reach just that region.
 	client, direct func(region string) pulsar.ClientOptions
 	// site is nil on a deployment that is not the drill's own.
 	site *site
 
-	load    *workload.Workload
-	history judge.History
-	result  review.Result
-	round   int          // of policy changes
-	moves   []judge.Move // that have yet to be undone
-	// repointed has the region that each one's service URL was last pointed at.
-	repointed map[string]string
-	// home is the region that was last seen to serve, under autoFailover.
-	home string
-
+	// The rest is there once the clients run.
+	recorder recorder
 	statuses *statusPoller
-	// siteTroubles are those that the steps bring about, and ledgerTroubles those that a list of ledgers shows.
-	siteTroubles, ledgerTroubles troubles
+	ledgers  *ledgerChecker
+	mover    *mover
+	faults   *injector // nil without a site
 }
 
 // notRun is the reason why a drill cannot be run here.
@@ -104,15 +103,12 @@ func (e *exercise) conduct(ctx context.Context, body func() error) review.Result
 
 // run takes the steps under load, undoes what they left, and judges. It judges after a step has failed, too.
 func (e *exercise) run(ctx context.Context) error {
-	e.history.Regions, e.history.Watched = e.plan.Regions, e.site != nil
-	e.history.RemoteAcks, e.history.AutoFailover, e.repointed = e.plan.RemoteAcks > 0, e.plan.Automatic(), map[string]string{}
-	if e.plan.Automatic() {
-		e.home = e.plan.AutoFailover[0]
-	}
+	e.recorder.history.Regions, e.recorder.history.Watched = e.plan.Regions, e.site != nil
+	e.recorder.history.RemoteAcks, e.recorder.history.AutoFailover = e.plan.RemoteAcks > 0, e.plan.Automatic()
 	setup, cancel := context.WithTimeout(ctx, setupTimeout)
 	defer cancel()
-	if err := e.setPolicies(setup); err != nil {
-		return fmt.Errorf("cannot prepare %s: %w", e.namespace, err)
+	if err := e.namespace.setPolicies(setup, &e.plan, e.site != nil); err != nil {
+		return fmt.Errorf("cannot prepare %s: %w", e.namespace.name, err)
 	}
 	clientLog, err := os.Create(filepath.Join(e.dir, "clients.log"))
 	if err != nil {
@@ -131,8 +127,8 @@ func (e *exercise) run(ctx context.Context) error {
 	if e.plan.Runs(plan.Cumulative) {
 		cumulative = e.plan.Consumers
 	}
-	e.load, err = workload.Start(setup, workload.Options{
-		Namespace: e.namespace, Regions: e.plan.Regions, Rate: e.plan.Rate,
+	e.recorder.load, err = workload.Start(setup, workload.Options{
+		Namespace: e.namespace.name, Regions: e.plan.Regions, Rate: e.plan.Rate,
 		Local:      e.plan.RemoteAcks == 0 && !e.plan.Automatic(), // the broker refuses them, or they stay behind in a former home
 		Trim:       e.site != nil,                                 // another's ledgers are too large to fill
 		Cumulative: cumulative, Seek: e.plan.Runs(plan.Seeks), Restart: e.plan.Runs(plan.Restarts), Compact: e.plan.Runs(plan.Compaction),
@@ -144,15 +140,24 @@ func (e *exercise) run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	defer e.load.Close()
-	e.statuses = pollStatuses(ctx, e.admin, e.plan.Regions, e.load.Now)
+	defer e.recorder.load.Close()
+	e.statuses = pollStatuses(ctx, e.admin, e.plan.Regions, e.recorder.load.Now)
 	defer e.statuses.stop()
+	e.recorder.patience = e.plan.Patience
+	e.ledgers = &ledgerChecker{admin: e.admin, namespace: e.namespace, site: e.site, now: e.recorder.load.Now}
+	e.mover = newMover(&e.plan, e.namespace, e.site, &e.recorder)
+	if e.site != nil {
+		e.faults = &injector{
+			plan: &e.plan, random: e.random, dir: e.dir, admin: e.admin, namespace: e.namespace, site: e.site, recorder: &e.recorder, statuses: e.statuses,
+			metadata: metadataFiller{admin: e.admin}, copies: map[string]time.Duration{},
+		}
+	}
 
-	e.post()
-	if err := eventually(setup, setupTimeout, func() error { return e.load.Progressed(e.plan.Regions, 0) }); err != nil {
+	e.mover.post()
+	if err := poll.Until(setup, setupTimeout, pollInterval, func() error { return e.recorder.load.Progressed(e.plan.Regions, 0) }); err != nil {
 		return fmt.Errorf("the clients made no progress before the first step: %w", err)
 	}
-	err = sleep(ctx, calm)
+	err = poll.Sleep(ctx, calm)
 	for _, step := range e.plan.Steps {
 		if err == nil {
 			err = e.take(ctx, step)
@@ -164,34 +169,18 @@ func (e *exercise) run(ctx context.Context) error {
 	for _, step := range e.undoing() {
 		err = cmp.Or(err, e.take(ctx, step))
 	}
-	e.history.Healed = e.load.Now()
+	e.recorder.history.Healed = e.recorder.load.Now()
 	if err == nil && e.plan.Automatic() {
-		_, err = e.awaitHome(ctx, e.plan.AutoFailover)
+		_, err = e.mover.awaitHome(ctx, e.plan.AutoFailover)
 	}
-	undisturbed := e.load.Now()
-	e.awaitProgress(ctx, e.plan.Regions)
-	err = cmp.Or(err, sleep(ctx, calm))
+	undisturbed := e.recorder.load.Now()
+	e.recorder.awaitProgress(ctx, e.plan.Regions)
+	err = cmp.Or(err, poll.Sleep(ctx, calm))
 	if err == nil && e.plan.Runs(plan.Seeks) {
 		// A seek is judged only if no move can have come within it, and the steps may have left no room for one.
-		e.await(ctx, undisturbed, func() error { return e.load.Sought(undisturbed) })
+		e.recorder.await(ctx, undisturbed, func() error { return e.recorder.load.Sought(undisturbed) })
 	}
 	return errors.Join(err, e.settle(ctx))
-}
-
-func (e *exercise) awaitProgress(ctx context.Context, regions []string) {
-	since := e.load.Now()
-	e.await(ctx, since, func() error { return e.load.Progressed(regions, since) })
-}
-
-// await leaves a stall for the judge if the clients do not show progress in time.
-func (e *exercise) await(ctx context.Context, since time.Duration, progressed func() error) {
-	if err := e.eventually(ctx, progressed); err != nil {
-		e.history.Stalls = append(e.history.Stalls, fmt.Sprintf("from %.1f s: %v", since.Seconds(), err))
-	}
-}
-
-func (e *exercise) eventually(ctx context.Context, attempt func() error) error {
-	return eventually(ctx, e.plan.Patience, attempt)
 }
 
 func seconds(d time.Duration) float64 { return math.Round(d.Seconds()*100) / 100 }
@@ -205,7 +194,7 @@ func (e *exercise) keep() (err error) {
 	if err != nil {
 		return err
 	}
-	history, err := json.Marshal(e.history)
+	history, err := json.Marshal(e.recorder.history)
 	err = cmp.Or(err, os.WriteFile(filepath.Join(e.result.Kept, "history.json"), history, 0o644))
 	for _, pattern := range []string{"*.log", "*/geminga.*"} {
 		paths, _ := fs.Glob(os.DirFS(e.dir), pattern) // the patterns are well formed

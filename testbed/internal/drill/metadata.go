@@ -11,8 +11,6 @@ import (
 	"sync/atomic"
 )
 
-// How a region's metadata store is filled: with namespaces that have all the properties they may.
-
 const (
 	smallMetadataQuota = "GEMINGA_METADATA_QUOTA=8MiB"
 	// maxFillers hold four times that quota.
@@ -21,11 +19,24 @@ const (
 	fillerProperties, propertySize = 15, 4000
 )
 
-func fillerPath(name string) string { return "/admin/v2/namespaces/public/drill-filler-" + name }
+// metadataFiller fills the metadata stores with namespaces that have all the properties they may, and frees them again.
+type metadataFiller struct {
+	admin admin
+	// region is the one that took the namespaces, until it is freed, and full says that it has refused one.
+	region string
+	full   bool
+	paths  []string // of the namespaces that exist
+	serial int      // keeps their names apart
+}
 
-// fillMetadata creates namespaces until the region refuses one for lack of room, and waits until its status says so.
-func (e *exercise) fillMetadata(ctx context.Context, region string) (remark string, err error) {
-	e.site.filledThrough = region
+func (f *metadataFiller) newPath() string {
+	f.serial++
+	return fmt.Sprint("/admin/v2/namespaces/public/drill-filler-", f.serial)
+}
+
+// fill creates namespaces until the region refuses one for lack of room.
+func (f *metadataFiller) fill(ctx context.Context, region string) (remark string, err error) {
+	f.region = region
 	properties := map[string]string{}
 	for i := range fillerProperties {
 		properties[fmt.Sprint("filler-", i)] = strings.Repeat("x", propertySize)
@@ -38,11 +49,11 @@ func (e *exercise) fillMetadata(ctx context.Context, region string) (remark stri
 		}
 		var paths []string
 		for range fillersAtOnce {
-			paths, count = append(paths, fillerPath(fmt.Sprint(len(e.history.Steps), "-", count))), count+1
+			paths, count = append(paths, f.newPath()), count+1
 		}
-		e.site.fillers = append(e.site.fillers, paths...)
-		err := e.eachFiller(ctx, paths, func(path string) error {
-			err := e.admin.call(ctx, region, http.MethodPut, path, map[string]any{"properties": properties}, nil)
+		f.paths = append(f.paths, paths...)
+		err := f.each(ctx, paths, func(path string) error {
+			err := f.admin.call(ctx, region, http.MethodPut, path, map[string]any{"properties": properties}, nil)
 			if hasStatus(err, http.StatusInsufficientStorage) {
 				full.Store(true)
 				return nil
@@ -53,47 +64,38 @@ func (e *exercise) fillMetadata(ctx context.Context, region string) (remark stri
 			return "", err
 		}
 	}
-	e.site.metadataFull = true
-	return fmt.Sprintf("refused within %d namespaces", count), e.awaitProblem(ctx, region, "metadata store")
+	f.full = true
+	return fmt.Sprintf("refused within %d namespaces", count), nil
 }
 
-// freeMetadata deletes half of those namespaces, and waits until the region takes a new one.
-func (e *exercise) freeMetadata(ctx context.Context) error {
-	s := e.site
-	region, doomed := s.filledThrough, s.fillers[:len(s.fillers)/2]
+// free deletes half of the namespaces, and waits until the region takes a new one.
+func (f *metadataFiller) free(ctx context.Context) error {
+	region, doomed := f.region, f.paths[:len(f.paths)/2]
 	if region == "" {
 		return nil
 	}
-	s.fillers, s.filledThrough, s.metadataFull = s.fillers[len(doomed):], "", false
-	e.noteTroubles()
+	f.paths, f.region, f.full = f.paths[len(doomed):], "", false
 	for paths := range slices.Chunk(doomed, fillersAtOnce) {
-		err := e.eachFiller(ctx, paths, func(path string) error {
-			return unless(e.admin.call(ctx, region, http.MethodDelete, path, nil, nil), http.StatusNotFound)
+		err := f.each(ctx, paths, func(path string) error {
+			return unless(f.admin.call(ctx, region, http.MethodDelete, path, nil, nil), http.StatusNotFound)
 		})
 		if err != nil {
 			return err
 		}
 	}
-	return e.eventually(ctx, func() error {
-		return unless(e.admin.call(ctx, region, http.MethodPut, fillerPath(fmt.Sprint(len(e.history.Steps))), nil, nil), http.StatusConflict)
+	path := f.newPath()
+	return f.admin.retry(ctx, func() error {
+		return unless(f.admin.call(ctx, region, http.MethodPut, path, nil, nil), http.StatusConflict)
 	})
 }
 
-// eachFiller makes a call for all the paths at once, each until it succeeds.
-func (e *exercise) eachFiller(ctx context.Context, paths []string, call func(path string) error) error {
+// each makes a call for all the paths at once, each until it succeeds.
+func (f *metadataFiller) each(ctx context.Context, paths []string, call func(path string) error) error {
 	errs := make([]error, len(paths))
 	var calling sync.WaitGroup
 	for i, path := range paths {
-		calling.Go(func() { errs[i] = e.eventually(ctx, func() error { return call(path) }) })
+		calling.Go(func() { errs[i] = f.admin.retry(ctx, func() error { return call(path) }) })
 	}
 	calling.Wait()
 	return cmp.Or(errs...)
-}
-
-// unless takes a refusal with the status for success.
-func unless(err error, status int) error {
-	if hasStatus(err, status) {
-		return nil
-	}
-	return err
 }

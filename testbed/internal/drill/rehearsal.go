@@ -38,15 +38,16 @@ func Rehearse(ctx context.Context, target Target, options Options) review.Result
 	tenant, _, _ := strings.Cut(target.Namespace, "/")
 	e := &exercise{
 		Options: options, plan: plan.Defaults("rehearsal"), random: mathrand.New(mathrand.NewPCG(options.Seed, 0)),
-		namespace: tenant + "/geminga-drill-" + strings.ToLower(rand.Text()[:8]), admin: admin{send: target.Send},
 	}
+	e.admin = admin{send: target.Send, patience: e.plan.Patience}
 	e.plan.Rate, e.plan.Workloads = rehearsalRate, []string{plan.Cumulative}
 	return e.conduct(ctx, func() (err error) {
 		move, err := e.survey(ctx, target)
 		if err != nil {
 			return notRun{err}
 		}
-		e.plan.About = fmt.Sprintf("Canary clients in %s move from %s to %s and back, in place of those of %s.", e.namespace, move.From, move.To, target.Namespace)
+		e.namespace = &namespace{admin: e.admin, name: tenant + "/geminga-drill-" + strings.ToLower(rand.Text()[:8]), regions: e.plan.Regions}
+		e.plan.About = fmt.Sprintf("Canary clients in %s move from %s to %s and back, in place of those of %s.", e.namespace.name, move.From, move.To, target.Namespace)
 		e.result.Deployment = fmt.Sprintf("Regions: %s, at %s.", strings.Join(e.plan.Regions, ", "), target.URL)
 		for _, line := range []string{"failover " + move.From + " " + move.To, "progress", "wait 3s", "failback " + move.From} {
 			if err := e.plan.Add(line); err != nil {
@@ -57,8 +58,8 @@ func Rehearse(ctx context.Context, target Target, options Options) review.Result
 
 		defer func() { err = errors.Join(err, e.deleteNamespace(ctx)) }()
 		policies := map[string]any{"replication_clusters": e.plan.Regions}
-		if err := e.admin.call(ctx, e.plan.Regions[0], http.MethodPut, e.policyPath(whole), policies, nil); err != nil {
-			return fmt.Errorf("cannot create the namespace %s: %w", e.namespace, err)
+		if err := e.admin.call(ctx, e.plan.Regions[0], http.MethodPut, e.namespace.policyPath(whole), policies, nil); err != nil {
+			return fmt.Errorf("cannot create the namespace %s: %w", e.namespace.name, err)
 		}
 		err = e.run(ctx)
 		e.result.Checks = append(e.result.Checks, ready)
@@ -155,8 +156,8 @@ func (e *exercise) deleteNamespace(ctx context.Context) (err error) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanupTimeout)
 	defer cancel()
 	for _, region := range e.plan.Regions {
-		if refused := e.admin.call(ctx, region, http.MethodDelete, e.policyPath(whole)+"?force=true", nil, nil); refused != nil && !hasStatus(refused, http.StatusNotFound) {
-			err = errors.Join(err, fmt.Errorf("the namespace %s may be left in %s; delete it with --force: %w", e.namespace, region, refused))
+		if refused := e.admin.call(ctx, region, http.MethodDelete, e.namespace.policyPath(whole)+"?force=true", nil, nil); refused != nil && !hasStatus(refused, http.StatusNotFound) {
+			err = errors.Join(err, fmt.Errorf("the namespace %s may be left in %s; delete it with --force: %w", e.namespace.name, region, refused))
 		}
 	}
 	if err != nil {

@@ -8,6 +8,7 @@ import (
 	"hash/fnv"
 	"math/rand/v2"
 	"net"
+	"net/http"
 	"os"
 	"path/filepath"
 	"slices"
@@ -25,6 +26,7 @@ import (
 	"github.com/geminga-mq/geminga/testbed/internal/proxy"
 	"github.com/geminga-mq/geminga/testbed/internal/review"
 	"github.com/geminga-mq/geminga/testbed/internal/skew"
+	"github.com/geminga-mq/geminga/testbed/internal/workload"
 )
 
 // The nodes' ledgers and volumes are so small that every fault meets some being closed, trimmed and removed.
@@ -36,7 +38,7 @@ func Run(ctx context.Context, binaries Binaries, p plan.Plan, options Options) r
 	name := fnv.New64a()
 	name.Write([]byte(p.Name))
 	random := rand.New(rand.NewPCG(options.Seed, name.Sum64()))
-	e := &exercise{Options: options, plan: p.Expand(random), random: random, namespace: "public/global"}
+	e := &exercise{Options: options, plan: p.Expand(random), random: random}
 	// Only this program can be given another clock, and only on some machines. Chaos does without.
 	if self, _ := os.Executable(); !p.Uses("skew") && e.plan.Uses("skew") && (binaries.Current != self || skew.Check() != nil) {
 		e.plan.Steps = slices.DeleteFunc(e.plan.Steps, func(s plan.Step) bool { return s.Verb == "skew" })
@@ -46,17 +48,19 @@ func Run(ctx context.Context, binaries Binaries, p plan.Plan, options Options) r
 		e.result.Deployment += fmt.Sprintf(" autoFailover: %s, after %d s. remoteAcks: %d.", strings.Join(e.plan.AutoFailover, ", "), p.AfterSeconds, e.plan.RemoteAcks)
 	}
 	return e.conduct(ctx, func() (err error) {
-		e.site = &site{binaries: binaries, outages: map[string]judge.Break{}, copies: map[string]time.Duration{}}
+		e.site = &site{binaries: binaries, outages: map[string]judge.Break{}}
 		defer func() { err = cmp.Or(err, e.site.close()) }()
 		if err := e.site.open(ctx, e.dir, &e.plan); err != nil {
 			return err
 		}
-		e.admin, e.client, e.direct = admin{addresses: e.site.addresses, send: loopback.Do}, e.site.client, e.site.direct
+		e.admin = admin{addresses: e.site.addresses, send: loopback.Do, patience: e.plan.Patience}
+		e.namespace = &namespace{admin: e.admin, name: "public/global", regions: e.plan.Regions}
+		e.client, e.direct = e.site.client, e.site.direct
 		return e.run(ctx)
 	})
 }
 
-// site is a deployment of the drill's own, and the faults that are in effect on it.
+// site is a deployment of the drill's own: its nodes, the state of each, and the addresses that clients are given.
 type site struct {
 	*deployment.Deployment
 	binaries Binaries
@@ -65,18 +69,6 @@ type site struct {
 	// balancer leads to each node that runs, of any region, and balanced is the region whose clients use it. Both are for autoFailover.
 	balancer *proxy.Proxy
 	balanced string
-
-	picked  string
-	cut     bool
-	hoarded []string
-	// fillers are the namespaces that fill the metadata stores, and filledThrough the region that took them, until it is freed.
-	fillers       []string
-	filledThrough string
-	metadataFull  bool
-	// copies has, by node, when its folder was copied.
-	copies map[string]time.Duration
-	// damaged has the regions that hold a message with no sound copy anywhere.
-	damaged []string
 	// outages has the regions of which no node runs.
 	outages map[string]judge.Break
 }
@@ -266,40 +258,6 @@ func (s *site) pointClients(of, at string) {
 	}
 }
 
-// resolve names the picked node in a step.
-func (s *site) resolve(step plan.Step) plan.Step {
-	step.Words = slices.Clone(step.Words)
-	for i, word := range step.Words {
-		if word == plan.Picked {
-			step.Words[i] = s.picked
-		}
-	}
-	return step
-}
-
-func (s *site) undoing() (steps []plan.Step) {
-	if s.cut {
-		steps = append(steps, plan.Step{Verb: "heal"})
-	}
-	for _, step := range []plan.Step{
-		{Verb: "relieve", Words: s.names(func(n *node) bool { return n.relieve != nil })},
-		{Verb: "free", Words: s.names(func(n *node) bool { return n.filled })},
-		{Verb: "resume", Words: s.names(func(n *node) bool { return n.paused })},
-		{Verb: "start", Words: s.names(func(n *node) bool { return n.down })},
-	} {
-		if len(step.Words) > 0 {
-			steps = append(steps, step)
-		}
-	}
-	if s.filledThrough != "" {
-		steps = append(steps, plan.Step{Verb: "free-metadata"})
-	}
-	for _, region := range s.hoarded {
-		steps = append(steps, plan.Step{Verb: "release", Words: []string{region}})
-	}
-	return steps
-}
-
 // panics returns the first line of each node's log that tells of one. The HTTP server, for one, outlives them.
 func (s *site) panics() (lines []string) {
 	for _, n := range s.nodes {
@@ -334,4 +292,18 @@ func (n *notes) lines() []string {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	return slices.Clone(n.kept)
+}
+
+// owner names the node that owns a namespace's first topic. After a failover it may be in another region.
+func (s *site) owner(ctx context.Context, asked admin, namespace, region string) (string, error) {
+	var owner struct{ BrokerURL string }
+	path := "/lookup/v2/topic/persistent/" + namespace + "/" + workload.Ordered
+	if err := asked.call(ctx, region, http.MethodGet, path, nil, &owner); err != nil {
+		return "", err
+	}
+	i := slices.IndexFunc(s.nodes, func(n *node) bool { return n.Pulsar == owner.BrokerURL })
+	if i < 0 {
+		return "", fmt.Errorf("the lookup names %q, which is no node", owner.BrokerURL)
+	}
+	return s.nodes[i].Name, nil
 }

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/testbed/internal/deployment"
+	"github.com/geminga-mq/geminga/testbed/internal/poll"
 )
 
 // A starved node runs for a slice, and is then stopped for up to shortStop. One stop
@@ -21,8 +22,8 @@ const (
 )
 
 // starve needs no privilege, and takes no CPU from other programs: each node is stopped and continued, at moments of its own.
-func (e *exercise) starve(nodes []*node) error {
-	running := slices.Concat(e.site.Regions()...)
+func (in *injector) starve(nodes []*node) error {
+	running := slices.Concat(in.site.Regions()...)
 	for _, n := range nodes {
 		pid := running[slices.IndexFunc(running, func(other deployment.Node) bool { return other.Name == n.Name })].PID
 		if pid == 0 || n.paused {
@@ -35,7 +36,7 @@ func (e *exercise) starve(nodes []*node) error {
 			return err
 		}
 		ctx, cancel := context.WithCancel(context.Background())
-		random, done := rand.New(rand.NewPCG(e.random.Uint64(), 0)), make(chan struct{})
+		random, done := rand.New(rand.NewPCG(in.random.Uint64(), 0)), make(chan struct{})
 		n.relieve = func() { cancel(); <-done }
 		go func() {
 			defer close(done)
@@ -47,12 +48,12 @@ func (e *exercise) starve(nodes []*node) error {
 
 // throttle leaves the process running.
 func throttle(ctx context.Context, process *os.Process, random *rand.Rand) {
-	for sleep(ctx, timeSlice) == nil && process.Signal(syscall.SIGSTOP) == nil {
+	for poll.Sleep(ctx, timeSlice) == nil && process.Signal(syscall.SIGSTOP) == nil {
 		longest := shortStop
 		if random.IntN(longStopEvery) == 0 {
 			longest = longStop
 		}
-		_ = sleep(ctx, time.Duration(random.Int64N(int64(longest)))) // the loop ends with ctx
+		_ = poll.Sleep(ctx, time.Duration(random.Int64N(int64(longest)))) // the loop ends with ctx
 		if process.Signal(syscall.SIGCONT) != nil {
 			return
 		}

@@ -3,14 +3,13 @@ package drill
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net/http"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
 	"github.com/geminga-mq/geminga/testbed/internal/judge"
+	"github.com/geminga-mq/geminga/testbed/internal/poll"
 )
 
 const (
@@ -38,7 +37,7 @@ func pollStatuses(ctx context.Context, a admin, regions []string, now func() tim
 		polling.Go(func() {
 			for turn := 0; ctx.Err() == nil; turn++ {
 				p.poll(ctx, a, region, turn, now)
-				_ = sleep(ctx, judge.StatusInterval) // the loop ends with ctx
+				_ = poll.Sleep(ctx, judge.StatusInterval) // the loop ends with ctx
 			}
 		})
 	}
@@ -82,46 +81,6 @@ func (p *statusPoller) all() []judge.Status {
 type verdict struct {
 	Healthy  bool
 	Problems []string
-}
-
-// awaitProblem waits until a region's status has a problem with all the words in it.
-func (e *exercise) awaitProblem(ctx context.Context, region string, words ...string) error {
-	return e.eventually(ctx, func() error {
-		e.noteTroubles()
-		var answer verdict
-		if err := e.admin.call(ctx, region, http.MethodGet, statusPath, nil, &answer); err != nil {
-			return err
-		}
-		for _, problem := range answer.Problems {
-			if !answer.Healthy && !slices.ContainsFunc(words, func(word string) bool { return !strings.Contains(problem, word) }) {
-				return nil
-			}
-		}
-		return fmt.Errorf("the status of %s has no problem that says %q; it has %q", region, words, answer.Problems)
-	})
-}
-
-// noteTroubles tells the judge what the steps have left wrong, and the poller which nodes run.
-func (e *exercise) noteTroubles() {
-	if e.site == nil {
-		return
-	}
-	for _, region := range e.plan.Regions {
-		var present []string
-		for _, n := range e.site.nodesOf(region) {
-			if n.down || n.paused {
-				present = append(present, n.Name+" did not run")
-			}
-		}
-		if slices.Contains(e.site.damaged, region) {
-			present = append(present, "a message had no sound copy")
-		}
-		if e.site.metadataFull && e.site.filledThrough == region {
-			present = append(present, "its metadata store was full")
-		}
-		e.siteTroubles.observe(region, present, e.load.Now())
-		e.statuses.ask(region, e.site.addresses(region))
-	}
 }
 
 // troubles are what has been seen to be wrong. Each lasts from when it was first seen until it was last seen.

@@ -17,7 +17,7 @@ type Binaries struct {
 }
 
 // roll restarts the nodes with a binary as the manual says: one at a time in each region, and the regions side by side.
-func (e *exercise) roll(ctx context.Context, nodes []*node, binary string) (remark string, err error) {
+func (in *injector) roll(ctx context.Context, nodes []*node, binary string) (remark string, err error) {
 	nodes = slices.DeleteFunc(slices.Clone(nodes), func(n *node) bool { return n.binary == binary })
 	remark = fmt.Sprint(len(nodes), " restarted")
 	for len(nodes) > 0 {
@@ -27,15 +27,15 @@ func (e *exercise) roll(ctx context.Context, nodes []*node, binary string) (rema
 				return false
 			}
 			names, regions, n.binary = append(names, n.Name), append(regions, n.Region), binary
-			e.site.UseBinary(n.Name, binary)
+			in.site.UseBinary(n.Name, binary)
 			return true
 		})
 		for _, verb := range []string{"stop", "start"} {
-			if _, err := e.fault(ctx, verb, names...); err != nil {
+			if _, err := in.fault(ctx, verb, names...); err != nil {
 				return "", err
 			}
 		}
-		e.awaitProgress(ctx, e.plan.Regions)
+		in.recorder.awaitProgress(ctx, in.plan.Regions)
 	}
 	return remark, ctx.Err()
 }
@@ -50,10 +50,10 @@ type upgradeStatus struct {
 }
 
 // finalize raises the regions' versions, and waits until each of their links has the lower version of its two ends.
-func (e *exercise) finalize(ctx context.Context, regions []string) (remark string, err error) {
+func (in *injector) finalize(ctx context.Context, regions []string) (remark string, err error) {
 	for _, region := range regions {
 		var s upgradeStatus
-		if err := e.eventually(ctx, func() error { return e.admin.call(ctx, region, http.MethodPost, upgradePath, nil, &s) }); err != nil {
+		if err := in.admin.retry(ctx, func() error { return in.admin.call(ctx, region, http.MethodPost, upgradePath, nil, &s) }); err != nil {
 			return "", err
 		}
 		if s.Version != s.NewestVersion {
@@ -61,11 +61,11 @@ func (e *exercise) finalize(ctx context.Context, regions []string) (remark strin
 		}
 		remark = fmt.Sprint("version ", s.Version)
 	}
-	return remark, e.eventually(ctx, func() error {
+	return remark, in.admin.retry(ctx, func() error {
 		statuses := map[string]upgradeStatus{}
-		for _, region := range e.plan.Regions {
+		for _, region := range in.plan.Regions {
 			s := upgradeStatus{Version: 1} // of a region whose release has no such route
-			if err := e.admin.call(ctx, region, http.MethodGet, upgradePath, nil, &s); err != nil && !hasStatus(err, http.StatusNotImplemented) {
+			if err := in.admin.call(ctx, region, http.MethodGet, upgradePath, nil, &s); err != nil && !hasStatus(err, http.StatusNotImplemented) {
 				return err
 			}
 			statuses[region] = s
