@@ -33,9 +33,13 @@ func (e *exercise) settle(ctx context.Context) error {
 	}
 	if e.plan.Automatic() {
 		if err := e.mover.endAutoFailover(ctx); err != nil {
+			h.Redirected = e.plan.Regions
 			e.judge(ctx)
 			return fmt.Errorf("the regions' logs could not be read back: %w", err)
 		}
+	} else {
+		// There are some only if a step that was to bring them back has failed.
+		h.Redirected = slices.DeleteFunc(slices.Clone(e.plan.Regions), func(region string) bool { return e.mover.hostOf(region) == region })
 	}
 	e.recorder.load.Audit()
 	if unread := e.readBack(ctx); unread != nil {

@@ -18,6 +18,8 @@ type History struct {
 	Consumers []Consumer
 	// Logs is what each region held of each topic in the end.
 	Logs []Log
+	// Redirected has the regions that still sent their clients elsewhere in the end. What was read there is not their own.
+	Redirected []string
 	// Seeking says that the workload had consumers that seek.
 	Seeking bool
 	Seeks   []Seek

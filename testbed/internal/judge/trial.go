@@ -26,7 +26,9 @@ type trial struct {
 
 type regionTopic struct{ region, topic string }
 
-func newTrial(h *History) *trial {
+func newTrial(recorded *History) *trial {
+	h := new(*recorded)
+	h.Logs = slices.DeleteFunc(slices.Clone(h.Logs), func(log Log) bool { return slices.Contains(h.Redirected, log.Region) })
 	t := &trial{
 		History: h, producers: map[string]*Producer{}, places: map[string]map[Message][]string{}, whole: h.wholeLogs(),
 		copied: map[Message]bool{}, givenUp: map[Message]bool{}, superseded: map[Message]bool{},
@@ -91,6 +93,9 @@ func (h *History) wholeLogs() map[regionTopic]bool {
 			}
 			return last >= 0 && !slices.ContainsFunc(c.Reads, func(r Read) bool { return r.Producer == p.Name && r.Number >= last })
 		})
+	}
+	for log := range whole {
+		whole[log] = whole[log] && !slices.Contains(h.Redirected, log.region)
 	}
 	return whole
 }

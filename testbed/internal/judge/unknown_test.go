@@ -90,3 +90,21 @@ func TestACheckOfWhatNeverHappenedIsLeftOut(t *testing.T) {
 		}
 	}
 }
+
+// A reader that asks a region whose clients are still elsewhere is given that other region's log.
+func TestTheLogOfARegionWhoseClientsHaveNotComeBackProvesNothing(t *testing.T) {
+	for what, prepare := range map[string]func(*History){"retained": func(*History) {}, "trimmed": (*History).trim} {
+		h := sound()
+		h.Moves, h.Redirected = []Move{{From: west, To: east}}, []string{west}
+		*h.log(west), *h.got(west) = *h.log(east), *h.got(east)
+		prepare(h)
+		for _, words := range []string{"every receipted", "once read", "served where", "skipped"} {
+			if c := named(t, h, words); c.Holds || c.Problems > 0 || !strings.Contains(c.Unknown, "in west could not be read back") {
+				t.Errorf("%s: %+v", what, c)
+			}
+		}
+		if f := Measure(h); f.Lost != nil {
+			t.Errorf("%s: %d messages are lost", what, *f.Lost)
+		}
+	}
+}
