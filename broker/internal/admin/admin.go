@@ -23,6 +23,7 @@ import (
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/auth"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/probes"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
@@ -250,7 +251,7 @@ func statusOf(err error) int {
 	case errors.Is(err, policy.ErrForbidden):
 		return http.StatusForbidden
 	}
-	return http.StatusServiceUnavailable
+	return errcode.Of(err).HTTPStatus()
 }
 
 // nonNilSlice returns a copy that is encoded as [] when it is empty, where a nil slice would be null.

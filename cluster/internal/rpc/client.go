@@ -7,9 +7,11 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"strings"
 	"sync"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
@@ -97,7 +99,7 @@ func (c *Client) enqueue(node, method string, request [][]byte, done Done) error
 	cn := c.connections[node]
 	if cn == nil {
 		ctx, hangUp := context.WithCancelCause(c.tasks.Context())
-		cn = &connection{out: newOutbox(), disconnect: hangUp, calls: map[uint64]call{}, lastAnswer: time.Now(), limit: c.limit}
+		cn = &connection{out: newOutbox(), disconnect: hangUp, lastID: wantsCode, calls: map[uint64]call{}, lastAnswer: time.Now(), limit: c.limit}
 		if !c.tasks.Go(func(context.Context) { c.fail(node, cn, c.run(ctx, node, cn)) }) {
 			hangUp(nil)
 			return errClosed
@@ -154,8 +156,9 @@ func (c *Client) readReplies(node string, cn *connection, reader *bufio.Reader) 
 		case !ok:
 			return fmt.Errorf("it answered call %d, which was not made", h.id)
 		case answered.done == nil:
-		case h.label == errorLabel:
-			answered.done(nil, fmt.Errorf("node %s: %s", node, body))
+		case h.label != "":
+			_, code, _ := strings.Cut(h.label, " ")
+			answered.done(nil, errcode.Code(code).Errorf("node %s: %s", node, body))
 		default:
 			answered.done(body, nil)
 		}

@@ -6,7 +6,8 @@
 //	u32 body size | u64 call id | u8 label size | label | body
 //
 // A request's label is its method. A reply's is empty, or "error" when the body
-// is the text of an error.
+// is the text of an error. If the call id has its top bit set, the error's code
+// follows in the label, as in "error not-found".
 package rpc
 
 import (
@@ -25,6 +26,9 @@ const (
 	headerSize = 13
 	maxBody    = 128 << 20
 	errorLabel = "error"
+	// wantsCode is in a call id, which every release echoes. A node of version 1 must be sent no code, since it takes
+	// any label but errorLabel for success.
+	wantsCode = 1 << 63
 
 	readBufferSize = 64 << 10
 	// Parts smaller than this are cheaper to copy than to pass to writev.

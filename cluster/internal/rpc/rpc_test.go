@@ -1,6 +1,7 @@
 package rpc
 
 import (
+	"bufio"
 	"bytes"
 	"context"
 	"errors"
@@ -11,6 +12,8 @@ import (
 	"testing"
 
 	"go.uber.org/goleak"
+
+	"github.com/geminga-mq/geminga/internal/errcode"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -117,4 +120,26 @@ func TestUnansweredRequestsHaveOneBound(t *testing.T) {
 	}
 	first(nil)
 	<-replies
+}
+
+func TestAnErrorKeepsItsCodeForCallersThatAsk(t *testing.T) {
+	server, client := connect(t)
+	server.Handle("find", func(_ []byte, reply Reply) { reply(errcode.NotFound.Errorf("gone")) })
+	if err := <-start(client, "find"); errcode.Of(err) != errcode.NotFound || err.Error() != "node peer: gone" {
+		t.Errorf("got %v, with code %q", err, errcode.Of(err))
+	}
+
+	older, err := net.Dial("tcp", server.listener.Addr().String())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer older.Close()
+	request := newOutbox()
+	request.put(1, "find", nil)
+	if _, err := older.Write(request.small); err != nil {
+		t.Fatal(err)
+	}
+	if h, err := readHeader(bufio.NewReader(older)); err != nil || h.label != errorLabel {
+		t.Errorf("a node of version 1 gets the label %q, %v", h.label, err)
+	}
 }

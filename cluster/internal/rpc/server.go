@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
@@ -99,7 +100,11 @@ func (s *Server) serve(ctx context.Context, conn net.Conn) {
 		}
 		s.dispatch(h.label, *request, func(err error, parts ...[]byte) {
 			if err != nil {
-				out.put(h.id, errorLabel, [][]byte{[]byte(err.Error())})
+				label := errorLabel
+				if h.id&wantsCode != 0 {
+					label += " " + string(errcode.Of(err))
+				}
+				out.put(h.id, label, [][]byte{[]byte(err.Error())})
 			} else {
 				out.put(h.id, "", parts)
 			}
