@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/admincmd"
 	"github.com/geminga-mq/geminga/internal/auth"
 )
 
@@ -124,7 +125,7 @@ func TestEveryAdminExampleIsUnderstood(t *testing.T) {
 	}
 	here := strings.NewReplacer("geminga ", "", "'", "", "us-west,eu-central", "standalone", "us-west-[12]", "standalone-1", "us-west", "standalone")
 	misunderstood := regexp.MustCompile(`not implemented|not enforce|cannot be read|JSON|needs a body`)
-	for _, noun := range adminCommand().Commands() {
+	for _, noun := range admincmd.Command().Commands() {
 		for _, verb := range noun.Commands() {
 			example := here.Replace(verb.Example)
 			if verb.Name() == "delete" {

@@ -11,6 +11,8 @@ import (
 	"github.com/geminga-mq/geminga/internal/config"
 )
 
+const defaultInitDir, nodeConfigFile, certFile, keyFile = "geminga-deployment", "geminga.yaml", "cert.pem", "key.pem"
+
 // expect runs a command line, checks its exit code and that it says the words, and returns what it said.
 func expect(t *testing.T, line string, code int, words string) string {
 	t.Helper()

@@ -1,3 +1,10 @@
+// Geminga is a geo-replicated message broker that speaks Apache Pulsar's protocol.
+//
+// This package only lists the commands. Each family of them has a package in internal, whose name ends in "cmd". They
+// share the packages cli, for the terminal, and nodeclient, for calling a node.
+//
+// A command returns its error, and execute prints it as one line. The exit code is 2 for a fault in the command line,
+// and 1 for any other error.
 package main
 
 import (
@@ -9,6 +16,15 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/admincmd"
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/ledgerscmd"
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/messagecmd"
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/regioncmd"
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/securitycmd"
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/servecmd"
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/sqlcmd"
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/testbedcmd"
 	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/testbed"
 )
@@ -19,7 +35,7 @@ const (
 )
 
 func main() {
-	os.Exit(execute(untilInterrupted(), rootCommand()))
+	os.Exit(execute(cli.UntilInterrupted(), rootCommand()))
 }
 
 func rootCommand() *cobra.Command {
@@ -30,7 +46,7 @@ func rootCommand() *cobra.Command {
   echo hello | geminga produce public/global/hello
   geminga consume public/global/hello -s demo --url http://localhost:8082`,
 		Version: version.String(),
-		Args:    refuseUnknownCommand,
+		Args:    cli.RefuseUnknownCommand,
 		RunE:    func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 
 		SilenceErrors:              true,
@@ -39,18 +55,23 @@ func rootCommand() *cobra.Command {
 	}
 	root.SetVersionTemplate("geminga {{.Version}}\n")
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
-		return usagef("%w; see `%s --help`", err, cmd.CommandPath())
+		return cli.Usagef("%w; see `%s --help`", err, cmd.CommandPath())
 	})
-	root.AddCommand(upCommand(), standaloneCommand(), serveCommand(), initCommand(), certsCommand(), tokensCommand())
-	root.AddCommand(produceCommand(), consumeCommand(), adminCommand(), statusCommand(), retireCommand(), drainCommand(), failoverCommand(), faultCommand(), drillCommand(), benchCommand(), versionCommand())
-	root.AddCommand(ledgersCommand(), upgradeCommand(), sqlCommand())
+	root.AddCommand(
+		testbedcmd.Up(), servecmd.Standalone(), servecmd.Serve(),
+		securitycmd.Init(), securitycmd.Certs(), securitycmd.Tokens(),
+		messagecmd.Produce(), messagecmd.Consume(), admincmd.Command(),
+		regioncmd.Status(), regioncmd.Retire(), regioncmd.Drain(), regioncmd.Failover(),
+		testbedcmd.Fault(), testbedcmd.Drill(), testbedcmd.Bench(),
+		versionCommand(), ledgerscmd.Command(), regioncmd.Upgrade(), sqlcmd.Command(),
+	)
 	root.InitDefaultHelpCmd()
 	help, _, _ := root.Find([]string{"help"})
 	help.Args = func(_ *cobra.Command, args []string) error {
 		if found, _, _ := root.Find(args); found != root {
 			return nil
 		}
-		return refuseUnknownCommand(root, args)
+		return cli.RefuseUnknownCommand(root, args)
 	}
 	return root
 }
@@ -61,46 +82,21 @@ func execute(ctx context.Context, root *cobra.Command) int {
 	if err == nil {
 		return 0
 	}
-	if errors.Is(err, errLogged) {
+	if errors.Is(err, cli.ErrLogged) {
 		return exitFailed
 	}
-	fmt.Fprintln(root.ErrOrStderr(), "geminga:", printable(strings.ReplaceAll(strings.TrimSpace(err.Error()), "\n", "; ")))
-	if errors.As(err, new(usageError)) || errors.Is(err, testbed.ErrUsage) {
+	fmt.Fprintln(root.ErrOrStderr(), "geminga:", cli.Printable(strings.ReplaceAll(strings.TrimSpace(err.Error()), "\n", "; ")))
+	if cli.IsUsage(err) || errors.Is(err, testbed.ErrUsage) {
 		return exitUsage
 	}
 	return exitFailed
-}
-
-// errLogged ends a command that has told of its failure in its own log.
-var errLogged = errors.New("see the log")
-
-// usageError is a fault in the command line itself.
-type usageError struct{ error }
-
-func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
-
-func refuseUnknownCommand(root *cobra.Command, args []string) error {
-	if len(args) == 0 {
-		return nil
-	}
-	if near := root.SuggestionsFor(args[0]); len(near) > 0 {
-		return usagef("there is no command %q; the nearest is %q", args[0], near[0])
-	}
-	return usagef("there is no command %q; see `geminga --help`", args[0])
-}
-
-func noArguments(cmd *cobra.Command, args []string) error {
-	if len(args) > 0 {
-		return usagef("%s takes only flags, not %q; see `%s --help`", cmd.Name(), args[0], cmd.CommandPath())
-	}
-	return nil
 }
 
 func versionCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "version",
 		Short: "Print the version",
-		Args:  noArguments,
+		Args:  cli.NoArguments,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			_, err := fmt.Fprintln(cmd.OutOrStdout(), "geminga", version.String())
 			return err

@@ -2,9 +2,7 @@ package main
 
 import (
 	"bytes"
-	"errors"
 	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 )
@@ -89,37 +87,5 @@ func TestWrongCommandLines(t *testing.T) {
 	}
 	if _, err := os.Stat("geminga-data"); err == nil {
 		t.Error("a refused command made a data folder")
-	}
-}
-
-func TestCommandFor(t *testing.T) {
-	dir := t.TempDir()
-	installed := filepath.Join(dir, "geminga")
-	if err := os.WriteFile(installed, nil, 0o700); err != nil {
-		t.Fatal(err)
-	}
-	t.Setenv("PATH", dir)
-	t.Chdir("../..")
-	for binary, want := range map[string]string{
-		installed:                          "geminga",
-		"/opt/it's here/geminga":           `'/opt/it'\''s here/geminga'`,
-		"/tmp/go-build12/b001/exe/geminga": "go run ./cmd/geminga",
-		"/cache/0f/" + strings.Repeat("0f", 32) + "-d/geminga": "go run ./cmd/geminga",
-	} {
-		if got := commandFor(binary); got != want {
-			t.Errorf("%s: got %s, want %s", binary, got, want)
-		}
-	}
-	t.Chdir(dir)
-	if binary := "/tmp/go-build12/b001/exe/geminga"; commandFor(binary) != binary {
-		t.Errorf("outside the checkout: got %s", commandFor(binary))
-	}
-}
-
-func TestReasonKeepsOnlyTheServersWords(t *testing.T) {
-	for _, text := range []string{"no: such", "server error: TopicNotFound: no: such", `Code: 404, Reason: {"reason":"no: such"}` + "\n"} {
-		if got := serverReason(errors.New(text)); got != "no: such" {
-			t.Errorf("%s: got %q", text, got)
-		}
 	}
 }

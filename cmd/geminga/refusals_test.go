@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"net"
-	"net/http"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -83,27 +82,5 @@ func TestBadInputGetsOneSentenceThatSaysWhatToDo(t *testing.T) {
 		`sql SELECT * FROM "a/b"`:                 `name a table like`,
 	} {
 		check(command, "--token "+root, want)
-	}
-}
-
-func TestARegionThatCannotServeSaysWhatToDo(t *testing.T) {
-	for words, want := range map[string]string{
-		"read the catalog: the region's metadata store is not answering: context deadline exceeded": "; start the nodes",
-		"finding the owner of persistent://a/b/c: no broker that may serve namespace a/b is up":     "; see `geminga status`",
-	} {
-		got := refusalOf(http.StatusServiceUnavailable, []byte(`{"reason":"`+words+`"}`)).Error()
-		if !strings.HasPrefix(got, words+want) {
-			t.Errorf("got %q, want %q after the node's words", got, want)
-		}
-	}
-}
-
-func TestVerifyNamesNoRepairForANodeThatIsOnlyDown(t *testing.T) {
-	down := unchecked("us-west-1", "it is down")
-	if got := adviceOn([]finding{down}); !strings.Contains(got, "geminga status") {
-		t.Errorf("a node is down: %s", got)
-	}
-	if got := adviceOn([]finding{down, {Kind: "missing", Ledger: 7}}); !strings.Contains(got, "repair") {
-		t.Errorf("a copy is missing too: %s", got)
 	}
 }

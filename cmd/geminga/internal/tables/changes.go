@@ -61,7 +61,7 @@ func (r Region) openAdminChanges(ctx context.Context) (Reader, error) {
 		Time                                                        time.Time
 		ChangedBy, Region, Tenant, Namespace, Policy, Method, Value string
 	}
-	err := r.Get(ctx, "geminga/v1/changes", &changes)
+	err := r.Node.Get(ctx, "geminga/v1/changes", &changes)
 	return func(_ context.Context, add func(row ...any) error) error {
 		for _, c := range changes {
 			action := "set"

@@ -6,8 +6,10 @@ import (
 	"encoding/binary"
 	"fmt"
 	"maps"
+	"net/http"
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/decode"
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
 	"github.com/geminga-mq/geminga/internal/names"
 )
 
@@ -60,8 +62,8 @@ func (s *scan) messages(ctx context.Context, add func(row ...any) error) error {
 func (s *scan) decoder(ctx context.Context, version int64) (*decode.Decoder, error) {
 	topic, _ := s.topic.Partition()
 	var schema decode.Schema
-	err := s.region.Get(ctx, fmt.Sprintf("admin/v2/schemas/%s/%s/schema/%d", topic.Namespace.Path(), names.Escape(topic.Local), version), &schema)
-	if s.region.IsAbsent(err) {
+	err := s.region.Node.Get(ctx, fmt.Sprintf("admin/v2/schemas/%s/%s/schema/%d", topic.Namespace.Path(), names.Escape(topic.Local), version), &schema)
+	if nodeclient.RefusedWith(err, http.StatusNotFound) {
 		return decode.Failing(fmt.Errorf("the topic has no schema of version %d", version)), nil
 	} else if err != nil {
 		return nil, err

@@ -53,7 +53,7 @@ func entriesRoute(topic names.Topic, from, end int64) string {
 
 func (r Region) openScan(ctx context.Context, topic names.Topic) (*scan, error) {
 	var whole page
-	if err := r.Get(ctx, entriesRoute(topic, 0, 0), &whole); err != nil || whole.Partitions == 0 {
+	if err := r.Node.Get(ctx, entriesRoute(topic, 0, 0), &whole); err != nil || whole.Partitions == 0 {
 		return &scan{r, topic, []names.Topic{topic}, []page{whole}}, err
 	}
 	s := &scan{r, topic, make([]names.Topic, whole.Partitions), make([]page, whole.Partitions)}
@@ -61,7 +61,7 @@ func (r Region) openScan(ctx context.Context, topic names.Topic) (*scan, error) 
 	group.SetLimit(maxConcurrentOpens)
 	for i := range s.logs {
 		s.logs[i] = topic.WithPartition(i)
-		group.Go(func() error { return r.Get(ctx, entriesRoute(s.logs[i], 0, 0), &s.bounds[i]) })
+		group.Go(func() error { return r.Node.Get(ctx, entriesRoute(s.logs[i], 0, 0), &s.bounds[i]) })
 	}
 	return s, group.Wait()
 }
@@ -78,7 +78,7 @@ func (s *scan) each(ctx context.Context, visit func(*message) error) error {
 		chunks := assembler{}
 		for next := bounds.First; next < bounds.End; {
 			var p page
-			if err := s.region.Get(ctx, entriesRoute(log, next, bounds.End), &p); err != nil {
+			if err := s.region.Node.Get(ctx, entriesRoute(log, next, bounds.End), &p); err != nil {
 				return err
 			}
 			if p.Incarnation != bounds.Incarnation || p.Next <= next {

@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
 	"github.com/geminga-mq/geminga/internal/names"
 )
 
@@ -46,9 +47,7 @@ func Columns(table string) ([]string, error) {
 
 // Region is where tables come from.
 type Region struct {
-	// Get decodes the answer of a route, and IsAbsent knows its error for what does not exist.
-	Get      func(ctx context.Context, route string, result any) error
-	IsAbsent func(error) bool
+	Node *nodeclient.Client
 	// LittleEndian is how the Go client writes primitive integers. Every other writes them big-endian, under the same schema.
 	LittleEndian bool
 	Progress     func(format string, args ...any)

@@ -1,0 +1,298 @@
+package admincmd
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
+	"github.com/geminga-mq/geminga/internal/names"
+)
+
+// adminOption is a flag, and the place of its value in the request.
+type adminOption struct {
+	name, short string
+	place       place
+	key         string
+	value       valueKind
+	usage       string
+
+	defaultValue string // used if the flag is not given
+	example      string // puts the flag in its command's example
+	isRequired   bool
+}
+
+// place is the part of a request that takes a flag's value.
+type place int
+
+const (
+	inBody place = iota
+	inQuery
+	inPath
+)
+
+// fieldOption sets a key of the body, with dots between those of nested objects. An empty key is the whole body.
+func fieldOption(name, short, key string, value valueKind, usage string) adminOption {
+	return adminOption{name: name, short: short, place: inBody, key: key, value: value, usage: usage}
+}
+
+// bodyOption gives the whole body.
+func bodyOption(name, short string, value valueKind, usage string) adminOption {
+	return fieldOption(name, short, "", value, usage)
+}
+
+// queryOption sets a parameter of the query.
+func queryOption(name, short, key string, value valueKind, usage string) adminOption {
+	return adminOption{name: name, short: short, place: inQuery, key: key, value: value, usage: usage}
+}
+
+// pathOption fills in {key} in the route.
+func pathOption(name, short, key string, value valueKind, usage string) adminOption {
+	return adminOption{name: name, short: short, place: inPath, key: key, value: value, usage: usage}
+}
+
+func (o adminOption) withDefault(fallback string) adminOption {
+	o.defaultValue = fallback
+	return o
+}
+
+func (o adminOption) withExample(example string) adminOption {
+	o.example = example
+	return o
+}
+
+func (o adminOption) required(example string) adminOption {
+	o.example, o.isRequired = example, true
+	return o
+}
+
+// register returns the flag's part in the command's example.
+func (o adminOption) register(cmd *cobra.Command) string {
+	usage := o.usage
+	if o.isRequired {
+		usage += " (required)"
+	} else if o.defaultValue != "" && !o.value.isBoolFlag {
+		usage += " (default " + o.defaultValue + ")"
+	}
+	cmd.Flags().VarP(&rawFlagValues{kind: o.value}, o.name, o.short, usage)
+	if o.value.isBoolFlag {
+		cmd.Flags().Lookup(o.name).NoOptDefVal = "true"
+	}
+	if o.value.choices != nil {
+		_ = cmd.RegisterFlagCompletionFunc(o.name, cobra.FixedCompletions(o.value.choices, cobra.ShellCompDirectiveNoFileComp)) // the flag exists
+	}
+	switch {
+	case o.example == "":
+		return ""
+	case o.value.isBoolFlag:
+		return "--" + o.name
+	}
+	return "--" + o.name + " " + o.example
+}
+
+func (o adminOption) apply(cmd *cobra.Command, r *adminRequest) error {
+	given := cmd.Flags().Lookup(o.name).Value.(*rawFlagValues).texts
+	switch {
+	case len(given) > 1 && !o.value.repeatable:
+		return cli.Usagef("--%s is given twice", o.name)
+	case len(given) > 0:
+	case o.isRequired:
+		return cli.Usagef("%s needs --%s, as in `%s`", cmd.Name(), o.name, strings.TrimSpace(cmd.Example))
+	case o.defaultValue == "":
+		return nil
+	default:
+		given = []string{o.defaultValue}
+	}
+	value, err := o.value.parse(strings.Join(given, ","))
+	if err != nil {
+		return cli.Usagef("--%s cannot be %q: %w", o.name, strings.Join(given, ","), err)
+	}
+	switch {
+	case o.place == inQuery:
+		r.query.Set(o.key, fmt.Sprint(value))
+	case o.place == inPath && value == "":
+		return cli.Usagef("--%s is empty", o.name)
+	case o.place == inPath:
+		r.path = strings.Replace(r.path, "{"+o.key+"}", names.Escape(fmt.Sprint(value)), 1)
+	case o.key == "" && r.body == nil:
+		r.body = value
+	case o.key == "" || !setKey(r.object(), o.key, value):
+		return cli.Usagef("--%s contradicts another flag", o.name)
+	}
+	return nil
+}
+
+// setKey reports false if the key has a value already.
+func setKey(object map[string]any, key string, value any) bool {
+	outer, inner, nested := strings.Cut(key, ".")
+	if !nested {
+		_, taken := object[key]
+		object[key] = value
+		return !taken
+	}
+	if object[outer] == nil {
+		object[outer] = map[string]any{}
+	}
+	return setKey(object[outer].(map[string]any), inner, value)
+}
+
+// rawFlagValues collects a flag's values as they were typed.
+type rawFlagValues struct {
+	kind  valueKind
+	texts []string
+}
+
+func (g *rawFlagValues) Set(text string) error { g.texts = append(g.texts, text); return nil }
+func (g *rawFlagValues) String() string        { return strings.Join(g.texts, ",") }
+func (g *rawFlagValues) Type() string          { return g.kind.name }
+
+// valueKind turns a flag's text into a JSON value.
+type valueKind struct {
+	name       string
+	parse      func(string) (any, error)
+	isBoolFlag bool // the flag needs no value
+	repeatable bool
+	choices    []string
+}
+
+var (
+	textValue = valueKind{name: "text", parse: func(text string) (any, error) { return text, nil }}
+	listValue = valueKind{name: "list", repeatable: true, parse: func(text string) (any, error) { return splitList(text), nil }}
+	intValue  = scaledValue("number", nil, 1, "write a whole number")
+	boolValue = boolValueMeaning(true)
+	fileValue = valueKind{name: "file", parse: readText}
+
+	// Sizes and times are pulsar-admin's, in which K is 1024 and a bare time is in seconds.
+	sizeValue      = sizeIn(1)
+	secondsValue   = timeIn(1)
+	decimalValue   = valueKind{name: "number", parse: parseDecimal}
+	pairsValue     = valueKind{name: "key=value,...", repeatable: true, parse: parsePairs}
+	messageIDValue = valueKind{name: "position", parse: parseMessageID, choices: []string{"earliest", "latest"}}
+	timeUnits      = map[string]int64{"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400, "y": 365 * 86400}
+	binaryUnits    = map[string]int64{
+		"k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30, "tib": 1 << 40,
+	}
+)
+
+func sizeIn(unit int64) valueKind {
+	return scaledValue("size", binaryUnits, unit, "write a whole number of bytes, or of K, M, G or T")
+}
+
+func timeIn(unit int64) valueKind {
+	return scaledValue("time", timeUnits, unit, "write a whole number of seconds, or of m, h, d, w or y")
+}
+
+// millisValue reads a time as secondsValue does, or with the unit ms, and gives it in milliseconds.
+var millisValue = valueKind{name: "time", parse: func(text string) (any, error) {
+	units := map[string]int64{"ms": 1, "": 1000}
+	for unit, seconds := range timeUnits {
+		units[unit] = 1000 * seconds
+	}
+	return scaledValue("time", units, 1, "write a whole number of seconds, or of ms, m, h, d, w or y").parse(text)
+}}
+
+// scaledValue reads a number with one of the units, and gives it in the unit that the server takes. It
+// rounds up, because 0 has a meaning of its own. So has -1, which passes unchanged.
+func scaledValue(name string, units map[string]int64, unit int64, advice string) valueKind {
+	return valueKind{name: name, parse: func(text string) (any, error) {
+		text = strings.ToLower(strings.TrimSpace(text))
+		digits := strings.TrimRight(text, "abcdefghijklmnopqrstuvwxyz")
+		factor, known := units[text[len(digits):]]
+		n, err := strconv.ParseInt(strings.TrimSpace(digits), 10, 64)
+		factor = cmp.Or(factor, 1)
+		switch {
+		case err != nil, !known && digits != text:
+			return nil, errors.New(advice)
+		case n > (math.MaxInt64-unit)/factor:
+			return nil, errors.New("it is too large")
+		case n < 0:
+			return n, nil
+		}
+		return (n*factor + unit - 1) / unit, nil
+	}}
+}
+
+func boolValueMeaning(on bool) valueKind {
+	return valueKind{name: "bool", isBoolFlag: true, parse: func(text string) (any, error) {
+		given, err := strconv.ParseBool(text)
+		if err != nil {
+			return nil, errors.New("write true or false")
+		}
+		return given == on, nil
+	}}
+}
+
+func oneOf(choices ...string) valueKind {
+	return valueKind{name: "choice", choices: choices, parse: func(text string) (any, error) {
+		if !slices.Contains(choices, text) {
+			return nil, fmt.Errorf("write one of %s", strings.Join(choices, ", "))
+		}
+		return text, nil
+	}}
+}
+
+func splitList(text string) []string {
+	items := []string{}
+	for item := range strings.SplitSeq(text, ",") {
+		item = strings.TrimSpace(item)
+		if item != "" {
+			items = append(items, item)
+		}
+	}
+	return items
+}
+
+func readText(path string) (any, error) {
+	data, err := os.ReadFile(path)
+	if bytes.Contains(data, []byte("PRIVATE KEY")) {
+		return nil, errors.New("it holds a private key, which must not leave its owner")
+	}
+	return string(data), err
+}
+
+func parseDecimal(text string) (any, error) {
+	n, err := strconv.ParseFloat(text, 64)
+	if err != nil || math.IsNaN(n) || math.IsInf(n, 0) {
+		return nil, errors.New("write a number")
+	}
+	return n, nil
+}
+
+// parsePairs takes a comma for part of a value unless another key follows it.
+func parsePairs(text string) (any, error) {
+	pairs, last := map[string]string{}, ""
+	for item := range strings.SplitSeq(text, ",") {
+		if key, value, ok := strings.Cut(item, "="); ok && key != "" {
+			pairs[key], last = value, key
+		} else if last != "" {
+			pairs[last] += "," + item
+		} else {
+			return nil, errors.New("write key=value")
+		}
+	}
+	return pairs, nil
+}
+
+// parseMessageID returns an object that other flags can add to.
+func parseMessageID(text string) (any, error) {
+	named := map[string]int64{"earliest": -1, "latest": math.MaxInt64}
+	if n, ok := named[text]; ok {
+		return map[string]any{"ledgerId": n, "entryId": n}, nil
+	}
+	ledgerText, entryText, _ := strings.Cut(text, ":")
+	ledger, err1 := strconv.ParseInt(ledgerText, 10, 64)
+	entry, err2 := strconv.ParseInt(entryText, 10, 64)
+	if err1 != nil || err2 != nil {
+		return nil, fmt.Errorf("write %s, or LEDGER:ENTRY", strings.Join(slices.Sorted(maps.Keys(named)), ", "))
+	}
+	return map[string]any{"ledgerId": ledger, "entryId": entry}, nil
+}

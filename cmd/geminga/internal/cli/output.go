@@ -1,0 +1,159 @@
+package cli
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+	"time"
+	"unicode"
+	"unicode/utf8"
+)
+
+// Names and payloads are anybody's text. Written out, they must not drive a terminal or reorder its line.
+
+func isUnsafe(r rune) bool {
+	return unicode.In(r, unicode.Cc, unicode.Bidi_Control, unicode.Zl, unicode.Zp)
+}
+
+// Printable spells out control characters other than those kept, and bytes that are not UTF-8, as Go's literals do.
+func Printable(text string, kept ...rune) string {
+	var out strings.Builder
+	for len(text) > 0 {
+		r, size := utf8.DecodeRuneInString(text)
+		if char := text[:size]; r == utf8.RuneError && size == 1 || isUnsafe(r) && !strings.ContainsRune(string(kept), r) {
+			out.WriteString(strings.Trim(strconv.QuoteToASCII(char), `"`))
+		} else {
+			out.WriteString(char)
+		}
+		text = text[size:]
+	}
+	return out.String()
+}
+
+// PrintableJSON also escapes the control characters that JSON allows in a string.
+func PrintableJSON(value any, indent string) (string, error) {
+	var text, out strings.Builder
+	encoder := json.NewEncoder(&text)
+	encoder.SetEscapeHTML(false)
+	encoder.SetIndent("", indent)
+	err := encoder.Encode(value)
+	for _, r := range strings.TrimSuffix(text.String(), "\n") {
+		if r != '\n' && isUnsafe(r) {
+			fmt.Fprintf(&out, `\u%04x`, r)
+		} else {
+			out.WriteRune(r)
+		}
+	}
+	return out.String(), err
+}
+
+// WriteJSON writes a value as indented JSON that is safe on a terminal.
+func WriteJSON(out io.Writer, value any) error {
+	text, err := PrintableJSON(value, "  ")
+	if err == nil {
+		_, err = fmt.Fprintln(out, text)
+	}
+	return err
+}
+
+// Columns lines up rows of text.
+type Columns struct{ *tabwriter.Writer }
+
+// NewColumns returns a table that is written to out by Flush.
+func NewColumns(out io.Writer) Columns { return Columns{tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)} }
+
+// Add leaves errors to Flush.
+func (c Columns) Add(cells ...any) {
+	texts := make([]string, len(cells))
+	for i, cell := range cells {
+		texts[i] = Printable(fmt.Sprint(cell))
+	}
+	fmt.Fprintln(c, strings.Join(texts, "\t"))
+}
+
+// Payload is a message's payload in JSON: as text if it is UTF-8, and otherwise in base64.
+type Payload struct {
+	Text   *string `json:"payload,omitempty"`
+	Base64 []byte  `json:"payloadBase64,omitempty"`
+}
+
+// PayloadOf chooses the form.
+func PayloadOf(data []byte) Payload {
+	if utf8.Valid(data) {
+		return Payload{Text: new(string(data))}
+	}
+	return Payload{Base64: data}
+}
+
+// FormatBytes keeps one decimal at every size. go-humanize drops it from 10 on, which would hide a backlog's growth.
+func FormatBytes(bytes int64) string {
+	if bytes < 1<<10 {
+		return fmt.Sprintf("%d B", bytes)
+	}
+	size, units := float64(bytes)/(1<<10), "KMGTPE"
+	for ; size >= 1<<10; size /= 1 << 10 {
+		units = units[1:]
+	}
+	return fmt.Sprintf("%.1f %ciB", size, units[0])
+}
+
+// Plural gives a number with its noun.
+func Plural(n int64, one, many string) string {
+	if n == 1 {
+		return "1 " + one
+	}
+	return fmt.Sprintf("%d %s", n, many)
+}
+
+const (
+	// Work that ends within progressDelay shows no progress.
+	progressDelay = time.Second
+	// A terminal's one line is redrawn often, and a log gets a line now and then.
+	redrawInterval, logInterval = 200 * time.Millisecond, 5 * time.Second
+)
+
+// Progress tells how long work is going.
+type Progress struct {
+	out      io.Writer
+	terminal bool
+	next     time.Time
+	drawn    int // the width of the line on the terminal
+}
+
+// NewProgress shows progress on out, which may be a terminal.
+func NewProgress(out io.Writer) *Progress {
+	p := &Progress{out: out, next: time.Now().Add(progressDelay)}
+	if file, ok := out.(*os.File); ok {
+		info, err := file.Stat()
+		p.terminal = err == nil && info.Mode()&os.ModeCharDevice != 0
+	}
+	return p
+}
+
+// Show replaces the line, unless it was shown a moment ago.
+func (p *Progress) Show(format string, args ...any) {
+	if time.Now().Before(p.next) {
+		return
+	}
+	line := Printable(fmt.Sprintf(format, args...))
+	if p.terminal {
+		fmt.Fprintf(p.out, "\r%-*s", p.drawn, line)
+		p.next = time.Now().Add(redrawInterval)
+		p.drawn = max(p.drawn, len(line))
+	} else {
+		fmt.Fprintln(p.out, line)
+		p.next = time.Now().Add(logInterval)
+	}
+}
+
+// End clears the line, for other output.
+func (p *Progress) End() {
+	if p.drawn > 0 {
+		fmt.Fprint(p.out, "\r", strings.Repeat(" ", p.drawn), "\r")
+		p.drawn = 0
+	}
+}

@@ -1,0 +1,138 @@
+package regioncmd
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+
+	"github.com/spf13/cobra"
+
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
+	"github.com/geminga-mq/geminga/internal/names"
+)
+
+const maxTopicsShown = 15
+
+// Retire returns `geminga retire`.
+func Retire() *cobra.Command {
+	var (
+		s                         nodeclient.Client
+		yes, dryRun, undo, asJSON bool
+	)
+	cmd := &cobra.Command{
+		Use:   "retire REGION",
+		Short: "Give up on a region",
+		Long: `Give up on a region: no other waits for it or keeps anything for it any more, and none takes entries from it.
+The command first shows what that would lose, as the region behind --url sees it, and asks.
+A region that is only to be rebuilt need not be retired.`,
+		Example: `  geminga retire ap-south --dry-run
+  geminga retire ap-south --yes
+  geminga retire ap-south --undo`,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			switch {
+			case len(args) != 1:
+				return cli.Usagef("retire takes one region; see `geminga retire --help`")
+			case undo && dryRun:
+				return cli.Usagef("--undo loses nothing, so it has no --dry-run")
+			case asJSON && !dryRun:
+				return cli.Usagef("--json goes with --dry-run")
+			}
+			ctx, out, region := cmd.Context(), cmd.OutOrStdout(), args[0]
+			if err := names.Check("region", region); err != nil {
+				return cli.Usage(err)
+			}
+			if err := s.ProbeAdmin(ctx); err != nil {
+				return err
+			}
+			route := regionsRoute + "/" + region + "/retirement"
+			if undo {
+				if err := s.Call(ctx, http.MethodDelete, route, nil); err != nil {
+					return err
+				}
+				_, err := fmt.Fprintln(out, region, "is a peer again, and is sent what the others have retained.")
+				return err
+			}
+
+			var st status
+			var raw json.RawMessage
+			if err := s.Get(ctx, route, &st.topics, &raw); err != nil {
+				return err
+			}
+			if err := s.Get(ctx, regionsRoute, &st.Regions); err != nil {
+				return err
+			}
+			i := slices.IndexFunc(st.Regions, func(r regionRow) bool { return r.Name == region })
+			switch {
+			case i < 0 || st.Regions[i].State == "local":
+				return fmt.Errorf("region %s cannot retire itself: give the --url of a region that is to stay", region)
+			case asJSON:
+				return json.NewEncoder(out).Encode(raw)
+			case st.Regions[i].Retired:
+				_, err := fmt.Fprintln(out, region, "is retired already.")
+				return err
+			}
+			st.printLoss(out, st.Regions[i])
+			if dryRun {
+				return nil
+			}
+			if !yes {
+				if err := cli.Confirm(cmd, "Retire "+region+"?"); err != nil {
+					return err
+				}
+			}
+			if err := s.Call(ctx, http.MethodPost, route, nil); err != nil {
+				return err
+			}
+			_, err := fmt.Fprintln(out, region, "is retired.")
+			return err
+		},
+	}
+	s.Register(cmd)
+	flags := cmd.Flags()
+	flags.Lookup("url").Usage = "the http(s):// `address` of a node in another region (default $GEMINGA_URL, or " + nodeclient.DefaultURL + ")"
+	flags.BoolVarP(&yes, "yes", "y", false, "do not ask")
+	flags.BoolVar(&dryRun, "dry-run", false, "only show what would be lost")
+	flags.BoolVar(&asJSON, "json", false, "with --dry-run, print every topic concerned as JSON")
+	flags.BoolVar(&undo, "undo", false, "take the region back")
+	return cmd
+}
+
+func (st *status) printLoss(out io.Writer, r regionRow) {
+	say := func(format string, args ...any) { fmt.Fprintf(out, "  "+format+"\n", args...) }
+	here := st.localRegion().Name
+	fmt.Fprintf(out, "Retiring %s, as %s sees it:\n", r.Name, here)
+	if r.State == "up" {
+		say("Its link is up: it is not gone, and its clients' messages would no longer be copied.")
+	}
+	say("Kept for it, and no longer to be sent: %s messages (%s) of %s, and %d entries of other regions.",
+		orUnknown(r.BacklogMessages, formatCount), orUnknown(r.BacklogBytes, cli.FormatBytes), here, r.RelayBacklog)
+	var incoming, missing, blocked int64
+	for _, t := range st.topics.Topics {
+		if t.IncomingBacklog != nil {
+			incoming += *t.IncomingBacklog
+		}
+		if t.Missing != "" {
+			missing++
+		}
+		if t.RemoteAcks >= t.Peers {
+			blocked++
+		}
+	}
+	if incoming > 0 {
+		say("It last said that it had %s that %s lacks.", cli.Plural(incoming, "entry", "entries"), here)
+	}
+	if missing > 0 {
+		say("%s for entries that only it may have, and would pass over them.", cli.Plural(missing, "topic waits", "topics wait"))
+	}
+	say("What it took after it was last heard is not known. Whatever no other region holds is lost.")
+	if blocked > 0 {
+		say("%s too few peers for policy remoteAcks, and would refuse producers until that is lowered.", cli.Plural(blocked, "topic would have", "topics would have"))
+	}
+	if st.topics.Partial {
+		say("Some topics are between owners, and are not counted.")
+	}
+	st.topics.print(out, maxTopicsShown)
+}
