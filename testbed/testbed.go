@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/testbed/internal/deployment"
+	"github.com/geminga-mq/geminga/testbed/internal/proxy"
 )
 
 // ErrUsage matches an error that lies in what was asked for, such as an unknown verb or target.
@@ -35,6 +36,8 @@ type Options struct {
 	BasePort *int
 	// RTT is added to every round trip between regions.
 	RTT time.Duration
+	// Bandwidth, such as 10Mbit, limits each direction between two regions. Empty is no limit.
+	Bandwidth string
 	// Output is told the addresses, and Warnings what goes wrong without ending the deployment.
 	Output, Warnings io.Writer
 }
@@ -63,10 +66,14 @@ func Up(ctx context.Context, options Options) error {
 	if err := options.check(); err != nil {
 		return err
 	}
+	bandwidth, err := proxy.ParseBandwidth(options.Bandwidth)
+	if err != nil && options.Bandwidth != "" {
+		return usageError{err}
+	}
 	began := time.Now()
 	d, err := deployment.Start(ctx, deployment.Options{
 		Binary: options.Binary, Dir: options.Dir, Regions: options.Regions, Nodes: options.Nodes,
-		BasePort: options.BasePort, RTT: options.RTT, Warnings: options.Warnings,
+		BasePort: options.BasePort, RTT: options.RTT, Bandwidth: bandwidth, Warnings: options.Warnings,
 	})
 	if ctx.Err() != nil && err != nil {
 		return nil

@@ -22,6 +22,8 @@ import (
 	"time"
 
 	"github.com/gofrs/flock"
+
+	"github.com/geminga-mq/geminga/testbed/internal/proxy"
 )
 
 const manifestFile = "testbed.json"
@@ -39,6 +41,8 @@ type Options struct {
 	Env      []string  // more variables for every node
 	Small    []string  // regions that are their first node alone until Grow
 	Direct   bool      // the nodes of a region dial each other with no proxy between: faster, but no cut parts them
+	// Bandwidth limits each direction between two regions.
+	Bandwidth proxy.Bandwidth
 }
 
 // Deployment is a set of regions and the links between them.
@@ -123,7 +127,7 @@ func (d *Deployment) prepare() error {
 			return err
 		}
 	}
-	if err := d.network.connect(d.nodes, d.options.RTT); err != nil {
+	if err := d.network.connect(d.nodes, d.options.RTT, d.options.Bandwidth); err != nil {
 		return err
 	}
 	for _, n := range d.nodes {

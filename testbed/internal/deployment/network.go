@@ -30,11 +30,16 @@ type network struct {
 	proxies []*proxy.Proxy
 }
 
-func (w *network) connect(nodes []*node, rtt time.Duration) error {
+func (w *network) connect(nodes []*node, rtt time.Duration, bandwidth proxy.Bandwidth) error {
 	w.gates, w.geo = map[route]*proxy.Gate{}, map[route]string{}
+	bottlenecks := map[[2]string]*proxy.Bottleneck{} // all nodes of a region share its link to another
 	for _, to := range nodes {
 		for _, from := range nodes {
-			w.gates[route{from, to}] = new(proxy.Gate)
+			way := [2]string{from.region, to.region}
+			if from.region != to.region && bottlenecks[way] == nil {
+				bottlenecks[way] = proxy.NewBottleneck(bandwidth)
+			}
+			w.gates[route{from, to}] = &proxy.Gate{Bottleneck: bottlenecks[way]}
 		}
 	}
 	for _, to := range nodes {

@@ -44,6 +44,9 @@ func Run(ctx context.Context, binaries Binaries, p plan.Plan, options Options) r
 		e.plan.Steps = slices.DeleteFunc(e.plan.Steps, func(s plan.Step) bool { return s.Verb == "skew" })
 	}
 	e.result.Deployment = fmt.Sprintf("Regions: %d. Nodes in each: %d. Round trip: %v.", len(p.Regions), e.plan.Nodes, p.RTT)
+	if p.Bandwidth > 0 {
+		e.result.Deployment += fmt.Sprintf(" Bandwidth: %v.", p.Bandwidth)
+	}
 	if e.plan.Automatic() {
 		e.result.Deployment += fmt.Sprintf(" autoFailover: %s, after %d s. remoteAcks: %d.", strings.Join(e.plan.AutoFailover, ", "), p.AfterSeconds, e.plan.RemoteAcks)
 	}
@@ -104,7 +107,7 @@ func (s *site) open(ctx context.Context, dir string, p *plan.Plan) (err error) {
 	}
 	options := deployment.Options{
 		Binary: binary, Dir: dir, DataRoot: filepath.Join(dir, "disks"),
-		Regions: p.Regions, Nodes: &p.Nodes, BasePort: new(0), RTT: p.RTT, Warnings: &s.crashes,
+		Regions: p.Regions, Nodes: &p.Nodes, BasePort: new(0), RTT: p.RTT, Bandwidth: p.Bandwidth, Warnings: &s.crashes,
 		Env: []string{fmt.Sprint("GEMINGA_STORAGE_LEDGER_SIZE=", ledgerSize), fmt.Sprint("GEMINGA_STORAGE_VOLUME_SIZE=", volumeSize)},
 	}
 	if p.Uses("hoard") {

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/text/transform"
 
 	"github.com/geminga-mq/geminga/testbed/internal/deployment"
+	"github.com/geminga-mq/geminga/testbed/internal/proxy"
 )
 
 const (
@@ -50,6 +51,7 @@ type Plan struct {
 	// AnyNodes has Expand draw one node or three. Steps can name only what a region of one has.
 	AnyNodes   bool
 	RTT        time.Duration
+	Bandwidth  proxy.Bandwidth
 	Rate       int // messages a second in each region
 	RemoteAcks int
 	// AutoFailover is the home and its standbys, if the namespace has that policy.
@@ -215,6 +217,8 @@ func (p *Plan) set(key string, value *yaml.Node) (err error) {
 		}
 	case "rtt":
 		p.RTT, err = duration(key, value.Value, 0, 2*time.Second)
+	case "bandwidth":
+		p.Bandwidth, err = proxy.ParseBandwidth(value.Value)
 	case "rate":
 		p.Rate, err = number(key, value.Value, minRate, maxRate)
 	case "remoteAcks":
@@ -242,7 +246,7 @@ func (p *Plan) set(key string, value *yaml.Node) (err error) {
 			return fmt.Errorf("steps must be a list of 1 to %d lines", maxSteps)
 		}
 	default:
-		return fmt.Errorf("there is no key %q; the keys are about, regions, nodes, rtt, rate, remoteAcks, autoFailover, afterSeconds, workloads, consumers, patience and steps", key)
+		return fmt.Errorf("there is no key %q; the keys are about, regions, nodes, rtt, bandwidth, rate, remoteAcks, autoFailover, afterSeconds, workloads, consumers, patience and steps", key)
 	}
 	return err
 }

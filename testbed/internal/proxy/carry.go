@@ -71,9 +71,10 @@ func (l lane) read(ctx context.Context, from net.Conn, f *flight) {
 			}
 			continue
 		}
-		n, _ := from.Read(room[:]) // TCP gives bytes or an error, never both
+		n, _ := from.Read(room[:l.gate.Bottleneck.readSize()]) // TCP gives bytes or an error, never both
 		f.bytes.Add(int64(n))
-		next := packet{data: room[:n], due: time.Now().Add(l.delay)}
+		passed := l.gate.Bottleneck.enqueue(time.Now(), n)
+		next := packet{data: room[:n], due: passed.Add(l.delay)}
 		if n < readSize/4 {
 			next.data = bytes.Clone(next.data)
 		} else {
@@ -86,6 +87,7 @@ func (l lane) read(ctx context.Context, from net.Conn, f *flight) {
 		if n == 0 {
 			return
 		}
+		sleep(ctx, time.Until(passed)-routerBuffer)
 	}
 }
 

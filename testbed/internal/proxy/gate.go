@@ -7,6 +7,9 @@ import (
 
 // Gate is what a cut shuts: the way from one party to another, on however many connections. It starts open.
 type Gate struct {
+	// Bottleneck, unless nil, limits the bandwidth. Gates may share one. It is set before the gate is used.
+	Bottleneck *Bottleneck
+
 	mu      sync.RWMutex  // held for reading by whatever is passing
 	reopens chan struct{} // nil while the gate is open
 }

@@ -1,4 +1,5 @@
-// Package proxy stands in for a network: a TCP relay that adds delay and can be cut, with no need for root.
+// Package proxy stands in for a network: a TCP relay that adds delay, limits bandwidth and can be cut, with no
+// need for root.
 package proxy
 
 import (

@@ -220,3 +220,28 @@ func TestBalanceTakesTargetsInTurnAndHangsUpOnNobody(t *testing.T) {
 	send(t, before, "hello")
 	expect(t, served, "hello")
 }
+
+func TestConnectionsShareABottleneck(t *testing.T) {
+	const size = 100_000
+	bandwidth, err := ParseBandwidth("8Mbit")
+	if err != nil {
+		t.Fatal(err)
+	}
+	l, text := newLink(t, 0), string(make([]byte, size))
+	l.Out.Shut() // which orders the next line before the proxy's reads
+	l.Out.Bottleneck = NewBottleneck(bandwidth)
+	l.Out.Open()
+	began := time.Now()
+	send(t, l.dial(), text)
+	send(t, l.dial(), text)
+	expect(t, l.accept(), text)
+	expect(t, l.accept(), text)
+	if took := time.Since(began); took < 2*size*time.Microsecond {
+		t.Errorf("took %v", took)
+	}
+	for _, bad := range []string{"", "10", "10MB", "10mbit", "0bit", "-1Mbit"} {
+		if _, err := ParseBandwidth(bad); err == nil {
+			t.Errorf("%q was accepted", bad)
+		}
+	}
+}
