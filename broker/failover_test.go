@@ -6,7 +6,6 @@ import (
 	"net/http"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/apache/pulsar-client-go/pulsar"
 
@@ -100,21 +99,16 @@ func TestAFailoverGivesNoReceiptThatTooFewRegionsBack(t *testing.T) {
 
 	a.stepUntil(failover.Request{From: "a", To: "b", DryRun: true}, "receipts failed")
 	a.stepUntil(failover.Request{From: "a", To: "b", DryRun: true, Force: true}, "receipts warning")
-	moved := make(chan failover.Progress, 1)
-	go func() { moved <- a.step(failover.Request{From: "a", To: "b", SkipChecks: true}) }()
+	// The step returns once it has given up waiting, and says for what.
+	p := a.step(failover.Request{From: "a", To: "b", SkipChecks: true})
+	if p.Stage != failover.HandingOver || !strings.Contains(p.Detail, "fewer than the 2 regions of policy remoteAcks") {
+		t.Fatalf("the move is at %+v, though c lacks a message that b will answer for", p)
+	}
 	a.await("the producer has been closed", "t", func(s topic.Stats) bool { return len(s.Publishers) == 0 && s.ReceiptsWaiting == 0 })
-	select {
-	case err := <-send:
-		t.Fatalf("the send ended with %v, though c lacks its message", err)
-	case p := <-moved:
-		if p.Stage == failover.Done {
-			t.Fatal("the move has ended, though c lacks a message that b will answer for")
-		}
-		moved <- p
-	case <-time.After(25 * briskInterval):
+	if len(send) > 0 {
+		t.Fatalf("the send ended with %v, though c lacks its message", <-send)
 	}
 	c.makeRoom("t")
-	<-moved
 	a.move(failover.Request{From: "a", To: "b"})
 	check(t, a.outcome(send))
 	same(t, c.stored("t"), []string{"local", "once"})

@@ -23,6 +23,7 @@ import (
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/internal/tier"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -86,6 +87,7 @@ func startGovernedNodes(t *testing.T, count int) (all []governed) {
 }
 
 func governedParts(t *testing.T, region, node string, metadata cluster.Metadata, tune ...func(*storage.Options)) broker.Options {
+	tier.Full(t)
 	ctx, logger := t.Context(), slog.New(slog.NewTextHandler(t.Output(), &slog.HandlerOptions{Level: slog.LevelWarn}))
 	listen := func() net.Listener { return must(net.Listen("tcp", "127.0.0.1:0")) }
 	o, port := broker.Options{Logger: logger, Pulsar: listen(), HTTP: listen()}, listen()

@@ -17,6 +17,7 @@ import (
 
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/internal/tier"
 	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/storage"
@@ -92,6 +93,7 @@ func (r *region) admit() error {
 }
 
 func (n *network) region(t *testing.T, name string, peers ...string) *region {
+	tier.Full(t)
 	r := &region{t: t, name: name, network: n, peers: peers, version: version.Newest}
 	node := regiontest.Named(t, name)
 	r.metadata = regiontest.MetadataOf(t, node)

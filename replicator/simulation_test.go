@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/tier"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -237,6 +238,7 @@ func dropDependencies(dropped func(*appendRequest, dependency) bool) func(*world
 }
 
 func TestSimulationFailsWithoutEachRule(t *testing.T) {
+	tier.Full(t)
 	t.Parallel()
 	for _, c := range []struct {
 		rule, failure string

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/tier"
 	"github.com/geminga-mq/geminga/replicator/internal/progress"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -297,40 +298,44 @@ func TestSimulationFailsIfNothingIsKeptForThePeersSubscriptions(t *testing.T) {
 }
 
 func TestSimulationFailsWithoutEachRuleForAcks(t *testing.T) {
+	tier.Full(t)
 	t.Parallel()
 	for _, c := range []struct {
 		rule, failure string
+		// seed is where the search starts, so that it is short.
+		seed uint64
 		ackFlaw
 	}{
-		{"what a policy drops is not acked", "discard", ackFlaw{dropsAreAcks: true}},
-		{"a cumulative ack leaves out stubs and gaps", "discard", ackFlaw{cumulativeFloors: true}},
-		{"a seek or an unsubscribe gives up only what was seen", "discard", ackFlaw{seenThrough: true}},
-		{"an ack waits for its message", "repeat", ackFlaw{noEarlyAcks: true}},
-		{"acks are passed on", "detour", ackFlaw{noPassingOn: true}},
-		{"a peer whose link comes up is told everything", "apart", ackFlaw{noResync: true}},
-		{"a peer learns of a subscription first", "release", ackFlaw{noGate: true}},
-		{"a subscription does not start among unneeded entries", "backlog", ackFlaw{startsAmongUnneeded: true}},
-		{"acks from before a seek do not count after it", "discard", ackFlaw{update: func(mine, theirs *progress.State) {
+		{"what a policy drops is not acked", "discard", 0, ackFlaw{dropsAreAcks: true}},
+		{"a cumulative ack leaves out stubs and gaps", "discard", 0, ackFlaw{cumulativeFloors: true}},
+		{"a seek or an unsubscribe gives up only what was seen", "discard", 0, ackFlaw{seenThrough: true}},
+		{"an ack waits for its message", "repeat", 0, ackFlaw{noEarlyAcks: true}},
+		{"acks are passed on", "detour", 0, ackFlaw{noPassingOn: true}},
+		{"a peer whose link comes up is told everything", "apart", 626, ackFlaw{noResync: true}},
+		{"a peer learns of a subscription first", "release", 26, ackFlaw{noGate: true}},
+		{"a subscription does not start among unneeded entries", "backlog", 268, ackFlaw{startsAmongUnneeded: true}},
+		{"acks from before a seek do not count after it", "discard", 0, ackFlaw{update: func(mine, theirs *progress.State) {
 			if !theirs.Full && theirs.Epoch.Compare(mine.Epoch) < 0 {
 				theirs.Epoch = mine.Epoch
 			}
 		}}},
-		{"two creations take the earlier start", "start", ackFlaw{update: func(mine, theirs *progress.State) {
+		{"two creations take the earlier start", "start", 72, ackFlaw{update: func(mine, theirs *progress.State) {
 			if theirs.Full && theirs.Epoch == mine.Epoch {
 				mine.Start = mine.Start.With(theirs.Start)
 				theirs.Start = mine.Start.With(storage.SequenceSet{})
 			}
 		}}},
-		{"a floor waits for every region", "discard", ackFlaw{receipt: func(r *progress.Response) {
+		{"a floor waits for every region", "discard", 0, ackFlaw{receipt: func(r *progress.Response) {
 			for origin := range r.Passed {
 				r.Passed[origin] += 1000
 			}
 		}}},
-		{"a floor passes what every region has", "pinned", ackFlaw{receipt: func(r *progress.Response) { clear(r.Passed) }}},
+		{"a floor passes what every region has", "pinned", 0, ackFlaw{receipt: func(r *progress.Response) { clear(r.Passed) }}},
 	} {
 		t.Run(c.rule, func(t *testing.T) {
 			t.Parallel()
-			for seed := range uint64(1000) {
+			for i := range uint64(1000) {
+				seed := (c.seed + i) % 1000
 				if err := simulate(seed, flaw{}, subscribing(c.ackFlaw)).failure; err != nil && strings.Contains(err.Error(), ": "+c.failure) {
 					t.Logf("schedule %d: %v", seed, err)
 					return

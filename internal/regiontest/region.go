@@ -10,6 +10,7 @@ import (
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/certs"
+	"github.com/geminga-mq/geminga/internal/tier"
 )
 
 // Region is several nodes, named by NodeName, of which the first three embed the metadata.
@@ -34,6 +35,7 @@ func NewRegion(t testing.TB, racks ...string) *Region {
 // NewSecuredRegion is NewRegion with TLS between the nodes, given an identity of the region "test".
 func NewSecuredRegion(t testing.TB, identity *certs.Identity, racks ...string) *Region {
 	t.Helper()
+	tier.Full(t)
 	r := &Region{t: t, Nodes: make([]*cluster.Node, len(racks))}
 	metadata := cluster.Metadata{Members: map[string]string{}}
 	var all []int

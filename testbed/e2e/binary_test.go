@@ -4,11 +4,13 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"flag"
 	"fmt"
 	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -38,7 +40,36 @@ func TestMain(m *testing.M) {
 		panic(err)
 	}
 	defer os.RemoveAll(buildDir)
+	// Most tests wait for the nodes' timers, so more can run at once than there are cores. The command line wins over this.
+	cores := runtime.GOMAXPROCS(0)
+	if err := flag.Set("test.parallel", fmt.Sprint(max(cores, min(3*cores, 8)))); err != nil {
+		panic(err)
+	}
 	m.Run()
+}
+
+// shortTier has the tests that also run under -short.
+var shortTier = []string{"TestUpProvesItself", "TestProduceAndConsume", "TestEveryRegionHoldsEveryMessageOnce", "TestCursorAndItsHolesSurviveKill"}
+
+// skipIfShort is called by whatever starts a process.
+func skipIfShort(t testing.TB) {
+	t.Helper()
+	if test, _, _ := strings.Cut(t.Name(), "/"); testing.Short() && !slices.Contains(shortTier, test) {
+		t.Skip("it is too slow for -short")
+	}
+}
+
+// buildOnce returns a function that builds a program at its first call.
+func buildOnce(name, pkg string) func() (path string, err error) {
+	return sync.OnceValues(func() (string, error) {
+		path := filepath.Join(buildDir, name)
+		cmd := exec.Command("go", "build", "-buildvcs=false", "-ldflags=-w", "-o", path, pkg) // it links faster with no debug information
+		cmd.Dir = moduleRoot
+		if output, err := cmd.CombinedOutput(); err != nil {
+			return "", fmt.Errorf("building %s: %w\n%s", name, err, output)
+		}
+		return path, nil
+	})
 }
 
 var build = sync.OnceValues(func() (string, error) {
@@ -49,18 +80,13 @@ var build = sync.OnceValues(func() (string, error) {
 	for _, folder := range []string{"broker", "cluster", "cmd", "geo", "internal", "policy", "replicator", "storage", "testbed"} {
 		_ = filepath.WalkDir(filepath.Join(moduleRoot, folder), func(string, fs.DirEntry, error) error { return nil })
 	}
-	path := filepath.Join(buildDir, "geminga")
-	cmd := exec.Command("go", "build", "-buildvcs=false", "-o", path, "./cmd/geminga")
-	cmd.Dir = moduleRoot
-	if output, err := cmd.CombinedOutput(); err != nil {
-		return "", fmt.Errorf("%w\n%s", err, output)
-	}
-	return path, nil
+	return buildOnce("geminga", "./cmd/geminga")()
 })
 
 // geminga returns a command that runs the binary outside the checkout.
 func geminga(t testing.TB, args ...string) *exec.Cmd {
 	t.Helper()
+	skipIfShort(t)
 	path, err := build()
 	check(t, err)
 	cmd := exec.Command(path, args...)

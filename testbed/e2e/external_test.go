@@ -21,15 +21,17 @@ import (
 
 const natsPassword = "correct-horse"
 
-// stockServer builds one of go.mod's tools, and starts it.
-func stockServer(t *testing.T, name, pkg string, args ...string) *daemon {
+// These are go.mod's tools.
+var (
+	stockEtcd = buildOnce("etcd", "go.etcd.io/etcd/server/v3")
+	stockNATS = buildOnce("nats-server", "github.com/nats-io/nats-server/v2")
+)
+
+func stockServer(t *testing.T, build func() (string, error), args ...string) *daemon {
 	t.Helper()
-	path := filepath.Join(buildDir, name)
-	cmd := exec.Command("go", "build", "-buildvcs=false", "-o", path, pkg)
-	cmd.Dir = moduleRoot
-	if output, err := cmd.CombinedOutput(); err != nil {
-		t.Fatalf("building %s: %v\n%s", name, err, output)
-	}
+	skipIfShort(t)
+	path, err := build()
+	check(t, err)
 	return launch(t, exec.Command(path, args...))
 }
 
@@ -92,7 +94,7 @@ func TestARegionOnExternalEtcdAndNATS(t *testing.T) {
 	const topic = "public/global/orders"
 	outside := claimAddresses(t)
 	etcdURL, peerURL, natsURL := "http://"+outside[0], "http://"+outside[1], "nats://geminga:"+natsPassword+"@"+outside[2]
-	stockServer(t, "etcd", "go.etcd.io/etcd/server/v3", "--data-dir", filepath.Join(t.TempDir(), "etcd"),
+	stockServer(t, stockEtcd, "--data-dir", filepath.Join(t.TempDir(), "etcd"),
 		"--listen-client-urls", etcdURL, "--advertise-client-urls", etcdURL,
 		"--listen-peer-urls", peerURL, "--initial-advertise-peer-urls", peerURL, "--initial-cluster", "default="+peerURL)
 	natsConfig := filepath.Join(t.TempDir(), "nats.conf")
@@ -101,7 +103,7 @@ max_payload: 16KB
 authorization { users = [{user: geminga, password: %q, permissions: {publish: "geminga.>", subscribe: "geminga.>"}}] }
 `, outside[2], natsPassword), 0o600))
 	startNATS := func() *daemon {
-		return stockServer(t, "nats-server", "github.com/nats-io/nats-server/v2", "--config", natsConfig)
+		return stockServer(t, stockNATS, "--config", natsConfig)
 	}
 	natsServer := startNATS()
 

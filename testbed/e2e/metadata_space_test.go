@@ -8,7 +8,6 @@ import (
 	"io"
 	"net/http"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -166,7 +165,7 @@ func etcdOn(t *testing.T, dir string, args ...string) *externalEtcd {
 	peer := "http://" + outside[1]
 	e.args = append(args, "--data-dir", e.dir, "--listen-client-urls", e.url, "--advertise-client-urls", e.url,
 		"--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer, "--initial-cluster", "default="+peer)
-	e.daemon = stockServer(t, "etcd", "go.etcd.io/etcd/server/v3", e.args...)
+	e.daemon = stockServer(t, stockEtcd, e.args...)
 	var err error
 	e.client, err = clientv3.New(clientv3.Config{Endpoints: []string{e.url}, Logger: zap.NewNop()})
 	check(t, err)
@@ -187,7 +186,7 @@ bootstrap: {tenants: [{name: public}], namespaces: [{name: public/default}]}
 }
 
 func (e *externalEtcd) start() {
-	e.daemon = launch(e.t, exec.Command(filepath.Join(buildDir, "etcd"), e.args...))
+	e.daemon = stockServer(e.t, stockEtcd, e.args...)
 }
 
 // raiseAlarm fills the store with the history of one key.

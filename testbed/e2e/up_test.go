@@ -110,6 +110,7 @@ func TestNoNodeOutlivesAKilledUp(t *testing.T) {
 }
 
 func TestUpUnderGoRun(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	dir := t.TempDir()
 	cmd := exec.Command("go", "run", "./cmd/geminga", "up", "--dir", dir, "--base-port", "0", "--regions", west)

@@ -30,6 +30,7 @@ import (
 	"github.com/geminga-mq/geminga/internal/certs/certstest"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/internal/tier"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 	"github.com/geminga-mq/geminga/policy"
@@ -68,6 +69,7 @@ func sure[T any](value T, err error) T {
 // startGuarded starts some brokers, and after them nodes that are none.
 func startGuarded(t *testing.T, brokers, others int, configure ...func(*auth.Settings, *broker.Options)) *guarded {
 	t.Helper()
+	tier.Full(t)
 	dir := t.TempDir()
 	g := &guarded{t: t, ca: certstest.NewCA(t), secret: auth.NewSecret(), passwordFile: filepath.Join(dir, "passwords"), logFile: filepath.Join(dir, "log")}
 	g.files = g.ca.Node("a")

@@ -24,6 +24,7 @@ import (
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/internal/tier"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -56,6 +57,7 @@ func listen(t *testing.T) net.Listener {
 
 func start(t *testing.T, name string) *region {
 	t.Helper()
+	tier.Full(t)
 	binary, web := listen(t), listen(t)
 	node := regiontest.Serving(t, name, cluster.Member{Pulsar: "pulsar://" + binary.Addr().String(), HTTP: "http://" + web.Addr().String()})
 	return serve(t, node, 1, binary, web)

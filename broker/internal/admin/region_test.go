@@ -16,11 +16,13 @@ import (
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/internal/tier"
 )
 
 // startSeveral starts region a: three brokers that keep the metadata, and n3, which is only a bookie.
 func startSeveral(t *testing.T) []*region {
 	t.Helper()
+	tier.Full(t)
 	const count = 4
 	var binary, web [count]net.Listener
 	var options [count]cluster.Options

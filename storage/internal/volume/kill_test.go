@@ -10,6 +10,8 @@ import (
 	"os/exec"
 	"testing"
 	"time"
+
+	"github.com/geminga-mq/geminga/internal/tier"
 )
 
 const (
@@ -64,6 +66,7 @@ func writeUntilKilled(dir string) {
 }
 
 func TestKillLosesNothingAcknowledged(t *testing.T) {
+	tier.Full(t)
 	f := closedFixture(t, t.TempDir(), childVolumeSize)
 	f.capacity, f.size = 16<<30, mixedSizes
 	random := rand.New(rand.NewPCG(1, 2))
