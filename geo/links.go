@@ -157,7 +157,7 @@ func Start(ctx context.Context, o Options) (*Links, error) {
 		l.reconcileLinks()
 		l.catalogSync.pushChanges()
 	}
-	l.stopWatch = l.catalog.Watch(follow)
+	l.stopWatch = l.catalog.Watch(func(policy.Change) { follow() })
 	follow()
 	return l, nil
 }

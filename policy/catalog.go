@@ -19,9 +19,7 @@ type Catalog struct {
 	region   string
 	records  *record.Replica
 	patterns sync.Map // of isolation policies, compiled
-
-	mu       sync.Mutex
-	watchers map[*watcher]struct{}
+	watchers watchers
 }
 
 // OpenCatalog loads the catalog from the store of the named region, and follows it until Close.
@@ -29,9 +27,12 @@ func OpenCatalog(ctx context.Context, store *cluster.Store, region string, logge
 	if logger == nil {
 		logger = slog.New(slog.DiscardHandler)
 	}
-	c := &Catalog{region: region, watchers: map[*watcher]struct{}{}}
+	c := &Catalog{region: region}
 	var err error
-	c.records, err = record.Open(ctx, store, region, parentKey, logger, c.wakeWatchers)
+	c.records, err = record.Open(ctx, store, region, parentKey, logger, func(keys []string) {
+		c.patterns.Clear()
+		c.watchers.notify(keys)
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -41,64 +42,12 @@ func OpenCatalog(ctx context.Context, store *cluster.Store, region string, logge
 // Close stops following the store, and ends every watch.
 func (c *Catalog) Close() {
 	c.records.Close()
-	c.mu.Lock()
-	watchers := c.watchers
-	c.watchers = map[*watcher]struct{}{}
-	c.mu.Unlock()
-	for w := range watchers {
-		w.stop()
-	}
+	c.watchers.stopAll()
 }
 
 // Refresh catches up with writes made through the region's other nodes. Call it before refusing a
 // request because something was not found.
 func (c *Catalog) Refresh(ctx context.Context) error { return c.records.Refresh(ctx) }
-
-type watcher struct {
-	wake chan struct{}
-	stop func()
-}
-
-// Watch calls changed after the catalog has changed, from one goroutine, and once for any number of
-// changes made while it ran. Stop waits for a call under way, so changed must not call it.
-func (c *Catalog) Watch(changed func()) (stop func()) {
-	quit, done := make(chan struct{}), make(chan struct{})
-	w := &watcher{wake: make(chan struct{}, 1)}
-	w.stop = sync.OnceFunc(func() {
-		c.mu.Lock()
-		delete(c.watchers, w)
-		c.mu.Unlock()
-		close(quit)
-		<-done
-	})
-	c.mu.Lock()
-	c.watchers[w] = struct{}{}
-	c.mu.Unlock()
-	go func() {
-		defer close(done)
-		for {
-			select {
-			case <-w.wake:
-				changed()
-			case <-quit:
-				return
-			}
-		}
-	}()
-	return w.stop
-}
-
-func (c *Catalog) wakeWatchers() {
-	c.patterns.Clear()
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for w := range c.watchers {
-		select {
-		case w.wake <- struct{}{}:
-		default:
-		}
-	}
-}
 
 // write commits the record that decide returns, provided nothing that decide read has changed.
 func (c *Catalog) write(ctx context.Context, decide func() (record.Record, error)) error {

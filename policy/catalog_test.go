@@ -184,9 +184,36 @@ func TestNodesOfARegionWriteAtOnce(t *testing.T) {
 func TestWatchSeesTheChange(t *testing.T) {
 	c := seedRecord(t, "a")
 	var seen atomic.Int64
-	defer c.Watch(func() { seen.Store(int64(c.Partitions(orders))) })()
+	defer c.Watch(func(policy.Change) { seen.Store(int64(c.Partitions(orders))) })()
 	must(t, c.CreatePartitioned(t.Context(), orders, 2), c.GrowPartitioned(t.Context(), orders, 3))
 	regiontest.Eventually(t, "the watcher has seen 3 partitions", func() bool { return seen.Load() == 3 })
+}
+
+func TestWatchSaysWhatChanged(t *testing.T) {
+	ctx, node := t.Context(), regiontest.Named(t, "a")
+	must(t, open(t, node).Seed(ctx, seed))
+	c := open(t, node) // which has no change of the seed's left to tell of
+	sibling, foreign := names.Namespace{Tenant: "acme", Name: "mail"}, names.Namespace{Tenant: "other", Name: "shop"}
+	changes := make(chan policy.Change, 16)
+	defer c.Watch(func(change policy.Change) { changes <- change })()
+	for i, step := range []struct {
+		write func() error
+		want  [3]bool // shop, sibling, foreign
+	}{
+		{func() error { return retain(t, c, shop, forever) }, [3]bool{true}},
+		{func() error { return c.CreatePartitioned(ctx, orders, 2) }, [3]bool{true}},
+		{func() error { return c.DeleteTopic(ctx, orders, []string{"b"}, nil) }, [3]bool{true}},
+		{func() error { return c.Archive(ctx, c.Tombstones()) }, [3]bool{true}},
+		{func() error { return c.SetTenantLimit(ctx, "acme", policy.Bandwidth, 1) }, [3]bool{true, true}},
+		{func() error { return c.SetRetired(ctx, "b", true) }, [3]bool{true, true, true}},
+		{func() error { return c.RecordConflict(ctx, policy.Conflict{Subject: "x"}) }, [3]bool{}},
+	} {
+		must(t, step.write())
+		change := <-changes
+		if got := [3]bool{change.Affects(shop), change.Affects(sibling), change.Affects(foreign)}; got != step.want {
+			t.Errorf("step %d affects %v, want %v: %+v", i, got, step.want, change)
+		}
+	}
 }
 
 func TestATenantBoundsItsNamespaces(t *testing.T) {

@@ -90,9 +90,9 @@ func grantsOf(r record.Record) (g Grants) {
 	return g
 }
 
-func withEntry[V any](m map[string]V, key string, value V) map[string]V {
+func withEntry[K comparable, V any](m map[K]V, key K, value V) map[K]V {
 	if m == nil {
-		m = map[string]V{}
+		m = map[K]V{}
 	}
 	m[key] = value
 	return m

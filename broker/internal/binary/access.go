@@ -79,7 +79,7 @@ func (s *Server) watchPermissions() {
 	// Revocations must not queue behind an issuer whose keys are being fetched.
 	impatient, cancel := context.WithCancel(context.Background())
 	cancel()
-	s.unwatch = s.options.Catalog.Watch(func() {
+	s.unwatch = s.options.Catalog.Watch(func(policy.Change) {
 		for c, session := range s.sessions() {
 			if session.currentIdentity().Within != nil {
 				c.recheckCredentials(impatient, session)

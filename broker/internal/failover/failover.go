@@ -52,7 +52,7 @@ func Start(o Options) *Service {
 	s.stops = []func(){
 		geo.HandleRPC(o.Links, terminationSubject, s.handleTermination), o.Links.OnUp(s.terminations.linkUp),
 		geo.HandleRPC(o.Links, regionSubject, s.handleRegionQuery), geo.HandleRPC(o.Links, brokerSubject, s.handleBrokerQuery),
-		o.Catalog.Watch(s.watcher.reconcileAll), s.watcher.running.Stop,
+		o.Catalog.Watch(func(policy.Change) { s.watcher.reconcileAll() }), s.watcher.running.Stop,
 	}
 	s.watcher.reconcileAll()
 	s.watcher.running.Every(o.Second, s.terminations.announceAll)

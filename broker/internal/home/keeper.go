@@ -76,7 +76,7 @@ func Start(o Options) *Keeper {
 		latest:  map[string]*Lease{}, changed: map[string]bool{},
 	}
 	k.stops = []func(){
-		o.Catalog.Watch(func() { wake(k.catalogChanged) }),
+		o.Catalog.Watch(func(policy.Change) { wake(k.catalogChanged) }),
 		o.Links.Handle(geo.LeaseService, k.accept),
 		geo.HandleRPC(o.Links, policiesSubject, k.namespacesWithPolicy),
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/policy"
 )
 
 const (
@@ -57,7 +58,7 @@ func (s *syncer) start() (stop func()) {
 		r.links.Handle(syncRequestService, s.handleSyncRequest),
 		// The region may have been rebuilt while it was out of sight.
 		r.links.OnUp(func(region string) { s.forget(func(e syncTask) bool { return e.peer == region }) }),
-		r.catalog.Watch(s.wantRound),
+		r.catalog.Watch(func(policy.Change) { s.wantRound() }),
 		s.tasks.Stop,
 	}
 	ticks := 0

@@ -64,7 +64,7 @@ func Start(o Options) *Collector {
 	c.changed.Store(true)
 	c.stops = []func(){
 		geo.HandleRPC(o.Links, subject, c.needed),
-		o.Catalog.Watch(func() { c.changed.Store(true) }),
+		o.Catalog.Watch(func(policy.Change) { c.changed.Store(true) }),
 		o.Links.OnUp(func(string) { c.changed.Store(true) }),
 	}
 	c.tasks.Every(interval, c.tick)

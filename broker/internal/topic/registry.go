@@ -110,7 +110,9 @@ func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 	r.stopAnswering = geo.HandleRPC(r.links, pinnedSubject, r.answerPinned)
 	r.stopInheriting = geo.HandleRPC(r.links, inheritanceSubject, r.inherit)
 	r.leases = r.keepLeases()
-	r.stopWatch = r.catalog.Watch(func() { r.resolveAll(func(names.Topic) bool { return true }) })
+	r.stopWatch = r.catalog.Watch(func(change policy.Change) {
+		r.resolveAll(func(name names.Topic) bool { return change.Affects(name.Namespace) })
+	})
 	r.ownership, err = r.node.StartOwnership(ctx, bundleHost{r})
 	if err != nil {
 		r.stop()

@@ -6,6 +6,7 @@ import (
 
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -22,7 +23,7 @@ func (r *Registry) watchRemoteDeletes() (stop func()) {
 		default:
 		}
 	}
-	stop = r.catalog.Watch(wake)
+	stop = r.catalog.Watch(func(policy.Change) { wake() })
 	wake()
 	r.tasks.Go(func(ctx context.Context) {
 		for {

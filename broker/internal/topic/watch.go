@@ -7,6 +7,7 @@ import (
 	"sync"
 
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/policy"
 )
 
 // listings holds the namespaces whose topics somebody on this node is watching.
@@ -69,7 +70,7 @@ func (l *Listing) follow(ctx context.Context) error {
 		return err
 	}
 	// Partitions exist as soon as the catalog counts them.
-	l.stops = []func(){stop, l.registry.catalog.Watch(func() {
+	l.stops = []func(){stop, l.registry.catalog.Watch(func(policy.Change) {
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		l.outdate()

@@ -31,7 +31,8 @@ type Replica struct {
 
 	store     *cluster.Store
 	logger    *slog.Logger
-	changed   func()
+	changed   func(keys []string)
+	applied   []string // the keys since the last head; only apply uses it
 	stop      func()
 	writeLock chan struct{} // a lock that a waiter can give up on
 
@@ -41,8 +42,9 @@ type Replica struct {
 	unreadable error         // a stored record could not be read, so a write might destroy it
 }
 
-// Open loads the records and follows them. It calls changed, which must not block, after each commit.
-func Open(ctx context.Context, store *cluster.Store, region string, parents ParentFunc, logger *slog.Logger, changed func()) (*Replica, error) {
+// Open loads the records and follows them. After each commit it calls changed, which must not block, with the keys
+// that were written. A page of the archive is given as its parent's key, which may be empty.
+func Open(ctx context.Context, store *cluster.Store, region string, parents ParentFunc, logger *slog.Logger, changed func(keys []string)) (*Replica, error) {
 	r := &Replica{
 		Table:     Table{parents: parents},
 		Clock:     hlc.New(region, time.Now),
@@ -78,7 +80,8 @@ func (r *Replica) apply(stored cluster.Record) {
 		close(r.advanced)
 		r.advanced = make(chan struct{})
 		r.progressMu.Unlock()
-		r.changed()
+		r.changed(r.applied)
+		r.applied = nil
 		return
 	}
 	record, err := decode(stored.Value)
@@ -93,6 +96,11 @@ func (r *Replica) apply(stored cluster.Record) {
 		r.Clock.Observe(f.Stamp)
 	}
 	r.put(record)
+	key := record.Key
+	if isPage(key) {
+		key = r.parent(key)
+	}
+	r.applied = append(r.applied, key)
 }
 
 func (r *Replica) unreadableError() error {
