@@ -115,7 +115,7 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 		s.replicator.Close()
 		return nil, fmt.Errorf("registering the topics' metrics: %w", err)
 	}
-	s.replicator.SetRetired(o.Catalog.Retired)
+	s.replicator.SetRetired(o.Catalog.Regions.Retired)
 	s.replicator.Serve(s.topics)
 	s.tombstones = tombstones.Start(tombstones.Options{
 		Node: o.Node, Catalog: o.Catalog, Storage: o.Storage, Links: o.Links, Logger: logger, Ownership: s.topics.Ownership(),

@@ -17,14 +17,14 @@ func TestASubscriberLearnsWhoChangedAPolicy(t *testing.T) {
 		o.Auth = must(auth.New(auth.Settings{ClientCertificates: true, AnonymousRole: "alice"}, o.Logger))
 		t.Cleanup(o.Auth.Close)
 	})
-	check(t, r.options.Catalog.UpdateTenant(t.Context(), policy.Tenant{Name: "public", Regions: []string{"test"}, AdminRoles: []string{"alice"}}))
+	check(t, r.options.Catalog.Tenants.Update(t.Context(), policy.Tenant{Name: "public", Regions: []string{"test"}, AdminRoles: []string{"alice"}}))
 	r.http(http.MethodPut, topics+"orders")
 	// None of this holds for the events.
 	hostile := policy.Policies{
 		AutoTopicCreation: &policy.AutoTopicCreation{}, AutoSubscriptionCreation: new(false), MaxTopics: new(1), MaxMessageSize: new(10),
 		BacklogSize: &policy.BacklogQuota{Size: 1, Action: policy.RefuseProducers},
 	}
-	check(t, r.options.Catalog.SetPolicies(t.Context(), public, hostile.Values()))
+	check(t, r.options.Catalog.Namespaces.SetPolicies(t.Context(), public, hostile.Values()))
 	audit := r.consumer(pulsar.ConsumerOptions{Topic: "__change_events"})
 
 	r.http(http.MethodPost, topics+"orders/messageTTL?messageTTL=60")

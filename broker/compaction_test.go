@@ -147,7 +147,7 @@ func TestCompactionKeepsTheLatestLiveValues(t *testing.T) {
 
 func TestTheCompactedViewOutlivesTheLog(t *testing.T) {
 	r := startRegion(t)
-	check(t, r.options.Catalog.SetPolicies(t.Context(), public, policy.Policies{Retention: &policy.Retention{}, CompactionThreshold: new(int64(1 << 30))}.Values()))
+	check(t, r.options.Catalog.Namespaces.SetPolicies(t.Context(), public, policy.Policies{Retention: &policy.Retention{}, CompactionThreshold: new(int64(1 << 30))}.Values()))
 	r.http(http.MethodPut, topics+"state")
 	r.http(http.MethodPut, topics+"state/subscription/all")
 	ids := r.put(unbatched("state"), "a=1", "b=1", "c=1", "a=2")
@@ -158,7 +158,7 @@ func TestTheCompactedViewOutlivesTheLog(t *testing.T) {
 	r.http(http.MethodPost, topics+"state/subscription/all/skip_all")
 	r.unload("state")
 
-	check(t, r.options.Catalog.SetPolicies(t.Context(), public, policy.Policies{CompactionThreshold: new(int64(1))}.Values()))
+	check(t, r.options.Catalog.Namespaces.SetPolicies(t.Context(), public, policy.Policies{CompactionThreshold: new(int64(1))}.Values()))
 	regiontest.Eventually(t, "the threshold has the topic compacted, and then trimmed", func() bool {
 		return !slices.ContainsFunc(r.ledgersOf("managed-ledger"), func(l storage.LedgerInfo) bool { return l.ID == ids[0].LedgerID() })
 	})

@@ -17,7 +17,7 @@ import (
 
 func startDeduplicating(t *testing.T) *region {
 	r := startRegion(t)
-	check(t, r.options.Catalog.SetPolicies(t.Context(), public, policy.Policies{Deduplication: new(true)}.Values()))
+	check(t, r.options.Catalog.Namespaces.SetPolicies(t.Context(), public, policy.Policies{Deduplication: new(true)}.Values()))
 	return r
 }
 
@@ -96,7 +96,7 @@ func TestMessagesThatAreBatchedAnewAreStoredOnce(t *testing.T) {
 
 func TestAProducerIsToldTheLastIDInsideItsLastBatch(t *testing.T) {
 	r := startDeduplicating(t)
-	check(t, r.options.Catalog.SetPolicies(t.Context(), public, policy.Policies{Retention: &policy.Retention{}}.Values()))
+	check(t, r.options.Catalog.Namespaces.SetPolicies(t.Context(), public, policy.Policies{Retention: &policy.Retention{}}.Values()))
 	r.http(http.MethodPut, topics+"t")
 	r.http(http.MethodPut, topics+"t/subscription/s")
 	r.runProducer(pulsar.ProducerOptions{Topic: "t"}, []int64{0, 1}, []int64{2, 20, 30})

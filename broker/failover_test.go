@@ -20,7 +20,7 @@ func startMovable(t *testing.T, regions ...string) []governed {
 	all := startGovernedRegions(t, regions...)
 	all[0].govern(policy.Policies{Deduplication: new(true), Retention: &policy.Retention{Minutes: -1, Megabytes: -1}})
 	for _, g := range all {
-		regiontest.Eventually(t, "the policies have arrived", func() bool { return g.options.Catalog.Inherited(public).Deduplication != nil })
+		regiontest.Eventually(t, "the policies have arrived", func() bool { return g.options.Catalog.Defaults.Inherited(public).Deduplication != nil })
 	}
 	return all
 }

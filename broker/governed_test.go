@@ -123,7 +123,7 @@ func serveGoverned(t *testing.T, o broker.Options) governed {
 // govern sets policies of public/default, and returns once the given topics have them.
 func (g governed) govern(p policy.Policies, topics ...string) {
 	g.t.Helper()
-	check(g.t, g.options.Catalog.SetPolicies(g.t.Context(), public, p.Values()))
+	check(g.t, g.options.Catalog.Namespaces.SetPolicies(g.t.Context(), public, p.Values()))
 	for _, name := range topics {
 		g.inspect(name)
 	}
@@ -148,7 +148,7 @@ func (g governed) request(method, path, body string) (status int, reason string)
 
 func (g governed) limitTenant(limit policy.TenantLimit, value int64) {
 	g.t.Helper()
-	check(g.t, g.options.Catalog.SetTenantLimit(g.t.Context(), "public", limit, value))
+	check(g.t, g.options.Catalog.Tenants.SetLimit(g.t.Context(), "public", limit, value))
 }
 
 // inspect returns a topic's stats, with the fields that Pulsar's do not have.

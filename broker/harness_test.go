@@ -52,7 +52,7 @@ func startRegion(t *testing.T, configure ...func(*broker.Options)) *region {
 	o.Catalog = must(policy.OpenCatalog(ctx, o.Node.Store(), "test", logger))
 	t.Cleanup(o.Catalog.Close)
 	check(t, o.Catalog.Seed(ctx, policy.Seed{Tenants: []policy.Tenant{{Name: "public"}}, Namespaces: []policy.Namespace{{Name: public}}}))
-	check(t, o.Catalog.SetPolicies(ctx, public, policy.Policies{Retention: &policy.Retention{Minutes: -1, Megabytes: -1}}.Values()))
+	check(t, o.Catalog.Namespaces.SetPolicies(ctx, public, policy.Policies{Retention: &policy.Retention{Minutes: -1, Megabytes: -1}}.Values()))
 	o.Links = must(geo.Start(ctx, geo.Options{Region: "test", Node: o.Node.Self().Name, Listen: "127.0.0.1:0", Catalog: o.Catalog, Logger: logger}))
 	t.Cleanup(func() { o.Links.Close() })
 	for _, change := range configure {

@@ -17,9 +17,9 @@ func TestLookupThatMayPassLeavesTheConnectionAlone(t *testing.T) {
 	r := startRegion(t)
 	const unreachable = "persistent://acme/far/pinned/t"
 	catalog := r.options.Catalog
-	check(t, catalog.CreateRegion(t.Context(), policy.Region{Name: "far"}))
-	check(t, catalog.CreateTenant(t.Context(), policy.Tenant{Name: "acme", Regions: []string{"test", "far"}}))
-	check(t, catalog.CreateNamespace(t.Context(), policy.Namespace{Name: must(names.ParseNamespace("acme/far/pinned"))}))
+	check(t, catalog.Regions.Create(t.Context(), policy.Region{Name: "far"}))
+	check(t, catalog.Tenants.Create(t.Context(), policy.Tenant{Name: "acme", Regions: []string{"test", "far"}}))
+	check(t, catalog.Namespaces.Create(t.Context(), policy.Namespace{Name: must(names.ParseNamespace("acme/far/pinned"))}))
 
 	java := r.rawAs("Pulsar-Java-v4.2.4")
 	var reply pb.PartitionsReply

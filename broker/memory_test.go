@@ -50,8 +50,8 @@ func (g governed) awaitProblem(words string, present bool) {
 // otherTenant returns a topic of one.
 func (g governed) otherTenant() string {
 	namespace := names.Namespace{Tenant: "other", Name: "default"}
-	check(g.t, g.options.Catalog.CreateTenant(g.t.Context(), policy.Tenant{Name: namespace.Tenant, Regions: []string{"test"}}))
-	check(g.t, g.options.Catalog.CreateNamespace(g.t.Context(), policy.Namespace{Name: namespace}))
+	check(g.t, g.options.Catalog.Tenants.Create(g.t.Context(), policy.Tenant{Name: namespace.Tenant, Regions: []string{"test"}}))
+	check(g.t, g.options.Catalog.Namespaces.Create(g.t.Context(), policy.Namespace{Name: namespace}))
 	return "other/default/t"
 }
 
@@ -161,7 +161,7 @@ func TestAPartitionIsNotMadeUnlessTheSubscriptionsThatItInheritsFit(t *testing.T
 	g := startWithBudget(t, tinyBudget)
 	g.partitioned("t", 1)
 	made := g.untilRefused("t-partition-0/subscription/s")
-	check(t, g.options.Catalog.GrowPartitioned(t.Context(), must(names.ParseTopic("t")), 2))
+	check(t, g.options.Catalog.Partitions.Grow(t.Context(), must(names.ParseTopic("t")), 2))
 	refused(t, g.producerRefusal("t-partition-1"), "memoryBudget")
 
 	for i := 1; i < made; i++ {

@@ -51,7 +51,7 @@ func (g governed) lose() {
 func (g governed) awaitMove(words string) {
 	g.t.Helper()
 	regiontest.Eventually(g.t, "the move is "+words, func() bool {
-		return strings.Contains(fmt.Sprint(g.options.Catalog.Failover(public).LastMove), words)
+		return strings.Contains(fmt.Sprint(g.options.Catalog.Failovers.Get(public).LastMove), words)
 	})
 }
 
@@ -63,7 +63,7 @@ func beginStuck(a, b, asked governed) (producerGoesOn func()) {
 	producer := a.eager("t")
 	a.sendAll(producer, []string{"before"})
 	a.awaitRefusalBy("b", "t")
-	check(a.t, asked.options.Catalog.BeginMove(a.t.Context(), public, policy.Move{From: "a", To: "b"}, policy.MoveCause{By: "ann", SkipChecks: true}))
+	check(a.t, asked.options.Catalog.Failovers.BeginMove(a.t.Context(), public, policy.Move{From: "a", To: "b"}, policy.MoveCause{By: "ann", SkipChecks: true}))
 	a.await("the producer has been closed", "t", func(s topic.Stats) bool { return len(s.Publishers) == 0 })
 	b.awaitMove("handing over")
 	return func() {
@@ -103,7 +103,7 @@ func TestAMoveOutlivesTheRegionThatWasAsked(t *testing.T) {
 	if metrics := string(a.http(http.MethodGet, "/metrics")); !strings.Contains(metrics, series) {
 		t.Errorf("the metrics lack %s", series)
 	}
-	if conflicts := must(a.options.Catalog.Conflicts(t.Context())); len(conflicts) > 0 {
+	if conflicts := must(a.options.Catalog.Conflicts.List(t.Context())); len(conflicts) > 0 {
 		t.Errorf("two regions that took the same steps have left the conflicts %v", conflicts)
 	}
 }
@@ -139,7 +139,7 @@ func TestATargetThatReachesNoRegionDoesNotForceAMove(t *testing.T) {
 	regiontest.Eventually(t, "b has lost c", func() bool { return !b.options.Links.Up("c") })
 	a.lose()
 	b.awaitMove("(automatic")
-	if last := b.options.Catalog.Failover(public).LastMove; last.Stage != policy.Cancelled {
+	if last := b.options.Catalog.Failovers.Get(public).LastMove; last.Stage != policy.Cancelled {
 		t.Errorf("the move is %v", last)
 	}
 }
@@ -166,7 +166,7 @@ func TestAMoveThatIsStuckIsCalledOff(t *testing.T) {
 func TestAMoveThatIsCatchingUpBeginsByItself(t *testing.T) {
 	a, b, c := startImpatient(t, 100*time.Millisecond)
 	a.sendAll(a.eager("t"), []string{"before"})
-	check(t, c.options.Catalog.RequestMove(t.Context(), public, policy.Move{From: "a", To: "b"}, policy.MoveCause{By: "ann"}))
+	check(t, c.options.Catalog.Failovers.RequestMove(t.Context(), public, policy.Move{From: "a", To: "b"}, policy.MoveCause{By: "ann"}))
 	b.awaitMove("done (planned by ann)")
 	b.await("the producer is in b", "t", func(s topic.Stats) bool { return len(s.Publishers) == 1 })
 }

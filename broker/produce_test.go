@@ -56,7 +56,7 @@ func TestSmallPublishBufferSlowsButLosesNothing(t *testing.T) {
 
 func TestChunksOfAMessageReachOneSharedConsumer(t *testing.T) {
 	r := startRegion(t, func(o *broker.Options) { o.MaxMessageSize = 4096 })
-	check(t, r.options.Catalog.SetPolicies(t.Context(), public, policy.Policies{Deduplication: new(true)}.Values()))
+	check(t, r.options.Catalog.Namespaces.SetPolicies(t.Context(), public, policy.Policies{Deduplication: new(true)}.Values()))
 	inbox := make(chan pulsar.ConsumerMessage, 10)
 	options := pulsar.ConsumerOptions{Topic: "t", Type: pulsar.Shared, MessageChannel: inbox}
 	r.consumer(options)
@@ -86,7 +86,7 @@ func TestDeduplicationFollowsThePolicy(t *testing.T) {
 	c.receipt(0)
 	c.receipt(0)
 
-	check(t, r.options.Catalog.SetPolicies(t.Context(), public, policy.Policies{Deduplication: new(true)}.Values()))
+	check(t, r.options.Catalog.Namespaces.SetPolicies(t.Context(), public, policy.Policies{Deduplication: new(true)}.Values()))
 	regiontest.Eventually(t, "deduplication is on", func() bool { return r.stats("t").DeDuplicationStatus == "Enabled" })
 	c.write(sendOf(5, "on"), sendOf(5, "again"), sendOf(6, "next"))
 	if first, again := c.receipt(5), c.receipt(5); first.GetEntry() < 0 || again.GetLedger() != -1 || again.GetEntry() != -1 {

@@ -57,7 +57,7 @@ func TestGoConsumerSkipsNothingWhenItReconnectsTwice(t *testing.T) {
 }
 
 func (r *region) partitioned(topic string, count int) {
-	check(r.t, r.options.Catalog.CreatePartitioned(r.t.Context(), must(names.ParseTopic(topic)), count))
+	check(r.t, r.options.Catalog.Partitions.Create(r.t.Context(), must(names.ParseTopic(topic)), count))
 }
 
 // awaitPermits waits until the consumer of subscription "s" has asked for messages.

@@ -91,7 +91,7 @@ func TestCloseAnswersWhatItStoredAndTopicsComeBackUnasked(t *testing.T) {
 
 func TestPartitionsFollowTheCatalog(t *testing.T) {
 	r := startRegion(t)
-	check(t, r.options.Catalog.CreatePartitioned(t.Context(), must(names.ParseTopic("wide")), 3))
+	check(t, r.options.Catalog.Partitions.Create(t.Context(), must(names.ParseTopic("wide")), 3))
 	consumer := r.consumer(pulsar.ConsumerOptions{TopicsPattern: "persistent://public/default/wi.*"})
 	r.publish("wide", numbered(9)...)
 	partitions := map[string]bool{}
@@ -122,22 +122,22 @@ func TestPartitionsFollowTheCatalog(t *testing.T) {
 func TestNamespaceTakenAwayClosesClientsAndKeepsMessages(t *testing.T) {
 	r := startRegion(t)
 	ctx, catalog := t.Context(), r.options.Catalog
-	check(t, catalog.CreateRegion(ctx, policy.Region{Name: "other"}))
-	check(t, catalog.UpdateTenant(ctx, policy.Tenant{Name: "public", Regions: []string{"test", "other"}}))
-	check(t, catalog.SetRegions(ctx, public, []string{"test", "other"}))
-	check(t, catalog.SetReplication(ctx, public, []string{"other"}))
+	check(t, catalog.Regions.Create(ctx, policy.Region{Name: "other"}))
+	check(t, catalog.Tenants.Update(ctx, policy.Tenant{Name: "public", Regions: []string{"test", "other"}}))
+	check(t, catalog.Namespaces.SetRegions(ctx, public, []string{"test", "other"}))
+	check(t, catalog.Namespaces.SetReplication(ctx, public, []string{"other"}))
 	r.publish("t", "kept")
 	p, c := r.raw(), r.raw()
 	p.produce("t", "p")
 	c.subscribe(subscription("t", pb.Subscribe_SHARED))
 
-	check(t, catalog.SetRegions(ctx, public, []string{"other"}))
+	check(t, catalog.Namespaces.SetRegions(ctx, public, []string{"other"}))
 	p.expect(pb.Kind_CLOSE_PRODUCER, nil)
 	c.expect(pb.Kind_CLOSE_CONSUMER, nil)
 	_, err := r.client.CreateProducer(pulsar.ProducerOptions{Topic: "t"})
 	refused(t, err, "NotAllowedError")
 
-	check(t, catalog.SetRegions(ctx, public, []string{"test", "other"}))
+	check(t, catalog.Namespaces.SetRegions(ctx, public, []string{"test", "other"}))
 	r.expect(r.consumer(pulsar.ConsumerOptions{Topic: "t"}), "kept")
 }
 
@@ -145,10 +145,10 @@ func TestOnlyMessagesForAPeerAreItsBacklog(t *testing.T) {
 	r := startRegion(t)
 	ctx, catalog, both := t.Context(), r.options.Catalog, []string{"other", "test"}
 	producer := r.producer(pulsar.ProducerOptions{Topic: "t", DisableBatching: true})
-	check(t, catalog.CreateRegion(ctx, policy.Region{Name: "other"}))
-	check(t, catalog.UpdateTenant(ctx, policy.Tenant{Name: "public", Regions: both}))
-	check(t, catalog.SetRegions(ctx, public, both))
-	check(t, catalog.SetReplication(ctx, public, both))
+	check(t, catalog.Regions.Create(ctx, policy.Region{Name: "other"}))
+	check(t, catalog.Tenants.Update(ctx, policy.Tenant{Name: "public", Regions: both}))
+	check(t, catalog.Namespaces.SetRegions(ctx, public, both))
+	check(t, catalog.Namespaces.SetReplication(ctx, public, both))
 	regiontest.Eventually(t, "the topic has a peer", func() bool { return len(r.stats("t").Replication) == 1 })
 	for _, message := range []*pulsar.ProducerMessage{{}, {DisableReplication: true}, {ReplicationClusters: []string{"test"}}, {ReplicationClusters: both}} {
 		message.Payload = []byte("x")

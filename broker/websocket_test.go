@@ -215,7 +215,7 @@ func TestASocketIsSentOnlyWhatItHasRoomFor(t *testing.T) {
 
 func TestSocketsOutliveAnUnloadOfTheirPartitions(t *testing.T) {
 	r := startRegion(t)
-	check(t, r.options.Catalog.CreatePartitioned(t.Context(), names.Topic{Persistent: true, Namespace: public, Local: "wide"}, 3))
+	check(t, r.options.Catalog.Partitions.Create(t.Context(), names.Topic{Persistent: true, Namespace: public, Local: "wide"}, 3))
 	producer, consumer, reader := r.socket("producer", "wide"), r.socket("consumer", "wide/s"), r.socket("reader", "wide")
 	r.unload("wide")
 	const count = 60

@@ -54,9 +54,9 @@ func TestRegionsShareAnExternalNATS(t *testing.T) {
 	if !a.Send(b.Self(), "test", payload) || !bytes.Equal(b.next(t).payload, payload) || len(a.received) > 0 {
 		t.Error("a datagram above max_payload was damaged, or went to its own region too")
 	}
-	must(t, b.catalog.CreateTenant(t.Context(), policy.Tenant{Name: "acme", Regions: []string{"a"}}))
+	must(t, b.catalog.Tenants.Create(t.Context(), policy.Tenant{Name: "acme", Regions: []string{"a"}}))
 	agree(t, a, b)
-	if region, _ := a.catalog.Region("b"); !slices.Equal(region.Geo, []string{"nats://" + address}) || a.log.has("hunter") {
+	if region, _ := a.catalog.Regions.Get("b"); !slices.Equal(region.Geo, []string{"nats://" + address}) || a.log.has("hunter") {
 		t.Errorf("the password is in the log, or in the catalog: %v", region.Geo)
 	}
 }

@@ -40,7 +40,7 @@ func TestVotesPassTheServerThatALinkIsStuckOn(t *testing.T) {
 		addresses = append(addresses, wan[i].address)
 	}
 	a := startRegion(t, "a")
-	must(t, a.catalog.CreateRegion(t.Context(), policy.Region{Name: "b", Geo: addresses}))
+	must(t, a.catalog.Regions.Create(t.Context(), policy.Region{Name: "b", Geo: addresses}))
 	stalled := a.contactIn(t, b)
 	other := b.nodes[(stalled+1)%3]
 	regiontest.Eventually(t, "a side link leads straight to another node", func() bool {

@@ -187,8 +187,8 @@ func (l *Links) linkOwnRegion(ctx context.Context, external []geoaddr.Address) e
 // reconcileLinks makes the links match the catalog's regions and their addresses.
 func (l *Links) reconcileLinks() {
 	wanted := map[string][]geoaddr.Address{}
-	for _, name := range l.catalog.Regions() {
-		region, _ := l.catalog.Region(name)
+	for _, name := range l.catalog.Regions.Names() {
+		region, _ := l.catalog.Regions.Get(name)
 		wanted[name] = l.dial[name]
 		if len(wanted[name]) == 0 {
 			wanted[name], _ = geoaddr.ParseAll(region.Geo) // the catalog has checked them

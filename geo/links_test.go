@@ -128,15 +128,15 @@ func TestASilentCutIsNoticedAndHeals(t *testing.T) {
 	}
 
 	shop := policy.Namespace{Name: names.Namespace{Tenant: "from-a", Name: "shop"}}
-	must(t, a.catalog.CreateTenant(ctx, policy.Tenant{Name: "from-a", Regions: []string{"a"}}), a.catalog.CreateNamespace(ctx, shop),
-		b.catalog.CreateTenant(ctx, policy.Tenant{Name: "from-b", Regions: []string{"b"}}))
+	must(t, a.catalog.Tenants.Create(ctx, policy.Tenant{Name: "from-a", Regions: []string{"a"}}), a.catalog.Namespaces.Create(ctx, shop),
+		b.catalog.Tenants.Create(ctx, policy.Tenant{Name: "from-b", Regions: []string{"b"}}))
 	for i := range 200 { // more than two batches
-		must(t, a.catalog.CreatePartitioned(ctx, names.Topic{Namespace: shop.Name, Local: fmt.Sprint(i)}, 2))
+		must(t, a.catalog.Partitions.Create(ctx, names.Topic{Namespace: shop.Name, Local: fmt.Sprint(i)}, 2))
 	}
 	toB.cut.Store(false)
 	toA.cut.Store(false)
 	agree(t, a, b)
-	if len(a.catalog.Tenants()) != 2 || len(b.catalog.PartitionedTopics(shop.Name)) != 200 {
+	if len(a.catalog.Tenants.Names()) != 2 || len(b.catalog.Partitions.Topics(shop.Name)) != 200 {
 		t.Error("changes made during the cut are missing")
 	}
 	regiontest.Eventually(t, "the heal is announced", func() bool { return heals.Load() > 0 })
@@ -170,23 +170,23 @@ func TestBulkDataDoesNotMakeASlowLinkLookDead(t *testing.T) {
 
 func TestARegionAddedAtOneEndJoins(t *testing.T) {
 	ctx, a, b := t.Context(), startRegion(t, "a"), startRegion(t, "b")
-	must(t, a.catalog.CreateRegion(ctx, policy.Region{Name: "a", Geo: []string{a.ListenAddress()}}),
-		a.catalog.CreateRegion(ctx, policy.Region{Name: "b", Geo: []string{b.ListenAddress()}}))
+	must(t, a.catalog.Regions.Create(ctx, policy.Region{Name: "a", Geo: []string{a.ListenAddress()}}),
+		a.catalog.Regions.Create(ctx, policy.Region{Name: "b", Geo: []string{b.ListenAddress()}}))
 	regiontest.Eventually(t, "the new region dials back", func() bool { return b.Up("a") })
-	must(t, b.catalog.CreateTenant(ctx, policy.Tenant{Name: "acme", Regions: []string{"a"}}))
+	must(t, b.catalog.Tenants.Create(ctx, policy.Tenant{Name: "acme", Regions: []string{"a"}}))
 	agree(t, a, b)
 
-	must(t, a.catalog.DeleteRegion(ctx, "b"))
+	must(t, a.catalog.Regions.Delete(ctx, "b"))
 	regiontest.Eventually(t, "the deleted region is let go", func() bool { return len(a.Status()) == 0 })
 }
 
 func TestAnotherRegionThanTheOneDialledIsRefused(t *testing.T) {
 	a, c := startRegion(t, "a"), startRegion(t, "c")
-	must(t, a.catalog.CreateRegion(t.Context(), policy.Region{Name: "b", Geo: []string{c.ListenAddress()}}))
+	must(t, a.catalog.Regions.Create(t.Context(), policy.Region{Name: "b", Geo: []string{c.ListenAddress()}}))
 	regiontest.Eventually(t, "both ends say why", func() bool {
 		return a.log.has(`it is region \"c\", not \"b\"`) && c.log.has(`meant it for region \"b\"`)
 	})
-	if a.Up("b") || len(c.catalog.Regions()) != 0 {
+	if a.Up("b") || len(c.catalog.Regions.Names()) != 0 {
 		t.Error("the wrong region was trusted")
 	}
 }
@@ -196,7 +196,7 @@ func TestAClosedPortIsNamedOnce(t *testing.T) {
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
 	must(t, err)
 	address := listener.Addr().String()
-	must(t, listener.Close(), a.catalog.CreateRegion(t.Context(), policy.Region{Name: "b", Geo: []string{address}}))
+	must(t, listener.Close(), a.catalog.Regions.Create(t.Context(), policy.Region{Name: "b", Geo: []string{address}}))
 	regiontest.Eventually(t, "the status says why", func() bool {
 		links := a.Status()
 		return len(links) == 1 && links[0].Problem == address+": connect: connection refused"
@@ -223,7 +223,7 @@ func TestStartAndCloseWaitForNobodyAndLeaveNothing(t *testing.T) {
 	silent := startProxy(t, other.ListenAddress())
 	silent.cut.Store(true)
 	o := Options{Region: "a", Node: "a1", Catalog: openCatalog(t, "a"), Dial: map[string][]string{"b": {silent.address}}}
-	must(t, o.Catalog.CreateRegion(t.Context(), policy.Region{Name: "b", Geo: []string{other.ListenAddress()}}))
+	must(t, o.Catalog.Regions.Create(t.Context(), policy.Region{Name: "b", Geo: []string{other.ListenAddress()}}))
 	before := goleak.IgnoreCurrent()
 
 	o.Listen = other.ListenAddress()
@@ -244,7 +244,7 @@ func BenchmarkSend(b *testing.B) {
 	for _, size := range []int{1 << 10, 1 << 20} {
 		b.Run(fmt.Sprint(size), func(b *testing.B) {
 			from, to := startRegion(b, "a"), startRegion(b, "b")
-			must(b, from.catalog.CreateRegion(b.Context(), policy.Region{Name: "b", Geo: []string{to.ListenAddress()}}))
+			must(b, from.catalog.Regions.Create(b.Context(), policy.Region{Name: "b", Geo: []string{to.ListenAddress()}}))
 			regiontest.Eventually(b, "the link is up", func() bool { return from.Up("b") })
 			payload, window, flying := noise(1, size), min(512, 16<<20/size), 0
 			b.SetBytes(int64(size))

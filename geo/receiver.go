@@ -157,7 +157,7 @@ func (r *receiver) sendPong(m *nats.Msg, ping envelope) {
 	pong := envelope{kind: kindPong, bootID: r.links.bootID, number: ping.number, from: r.links.self, to: ping.from.Region}
 	if r.links.rejects(ping.from.Region) {
 		pong.kind = kindRejectingPong
-	} else if _, known := r.links.catalog.Region(ping.from.Region); !known {
+	} else if _, known := r.links.catalog.Regions.Get(ping.from.Region); !known {
 		pong.kind = kindUnknownRegionPong
 	}
 	_ = m.Respond(pong.encode(r.links.health().encode())) // the other end acts on silence

@@ -229,7 +229,7 @@ func TestALinkLeavesAServerThatFails(t *testing.T) {
 				addresses = append(addresses, wan[i].address)
 			}
 			a := startRegion(t, "a")
-			must(t, a.catalog.CreateRegion(t.Context(), policy.Region{Name: "b", Geo: addresses}))
+			must(t, a.catalog.Regions.Create(t.Context(), policy.Region{Name: "b", Geo: addresses}))
 			victim := a.contactIn(t, b)
 			for _, n := range b.nodes {
 				a.reach(t, n.Self(), n)
@@ -249,7 +249,7 @@ func TestAStalledNodeDoesNotHoldUpTheOthers(t *testing.T) {
 	t.Parallel()
 	b, a := startTrio(t, "b"), startRegion(t, "a")
 	door, stalled, other := b.nodes[0], b.nodes[1], b.nodes[2]
-	must(t, a.catalog.CreateRegion(t.Context(), policy.Region{Name: "b", Geo: []string{door.ListenAddress()}}))
+	must(t, a.catalog.Regions.Create(t.Context(), policy.Region{Name: "b", Geo: []string{door.ListenAddress()}}))
 	a.reach(t, stalled.Self(), stalled)
 
 	// In its place comes a peer that opens a route and then reads nothing, while gossip still has it as alive.
@@ -307,9 +307,9 @@ func TestOneNodeSpeaksForTheCatalog(t *testing.T) {
 		mu.Lock()
 		senders[tenant] = nil
 		mu.Unlock()
-		must(t, a.nodes[2].catalog.CreateTenant(ctx, policy.Tenant{Name: tenant, Regions: []string{"a"}}))
+		must(t, a.nodes[2].catalog.Tenants.Create(ctx, policy.Tenant{Name: tenant, Regions: []string{"a"}}))
 		for _, n := range b.nodes {
-			regiontest.Eventually(t, "the tenant arrives", func() bool { return slices.Contains(n.catalog.Tenants(), tenant) })
+			regiontest.Eventually(t, "the tenant arrives", func() bool { return slices.Contains(n.catalog.Tenants.Names(), tenant) })
 		}
 		mu.Lock()
 		defer mu.Unlock()

@@ -51,7 +51,7 @@ func (l *Links) inCatalog(region string) bool {
 	if region == l.self.Region || l.link(region) != nil {
 		return true
 	}
-	_, listed := l.catalog.Region(region) // the links follow it a moment later
+	_, listed := l.catalog.Regions.Get(region) // the links follow it a moment later
 	return listed
 }
 

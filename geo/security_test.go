@@ -40,7 +40,7 @@ func TestARegionIsHeldToItsOwnName(t *testing.T) {
 	ca := certstest.NewCA(t)
 	a, b := startSecured(t, "a", ca.Identity("a")), startSecured(t, "b", ca.Identity("b"))
 	join(t, a, b)
-	must(t, a.catalog.CreateRegion(t.Context(), policy.Region{Name: "c"}))
+	must(t, a.catalog.Regions.Create(t.Context(), policy.Region{Name: "c"}))
 
 	violations := make(chan error, 16)
 	c, err := nats.Connect(a.ListenAddress(), nats.Secure(ca.Identity("c").ClientConfig("a")),
@@ -129,14 +129,14 @@ func TestARegionOutsideTheCatalogCannotChangeIt(t *testing.T) {
 	a, d := startSecured(t, "a", ca.Identity("a")), startSecured(t, "d", ca.Identity("d"))
 	a.list(t, "a", a.ListenAddress())
 	d.list(t, "d", d.ListenAddress())
-	must(t, d.catalog.CreateTenant(ctx, policy.Tenant{Name: "from-d", Regions: []string{"d"}}))
+	must(t, d.catalog.Tenants.Create(ctx, policy.Tenant{Name: "from-d", Regions: []string{"d"}}))
 	d.list(t, "a", a.ListenAddress())
 	d.awaitProblem(t, "a", "region a does not have region d in its catalog")
-	if len(a.catalog.Regions()) != 1 || len(a.catalog.Tenants()) != 0 || !a.log.has("is not in the catalog") {
-		t.Fatalf("the catalog has %v and %v", a.catalog.Regions(), a.catalog.Tenants())
+	if len(a.catalog.Regions.Names()) != 1 || len(a.catalog.Tenants.Names()) != 0 || !a.log.has("is not in the catalog") {
+		t.Fatalf("the catalog has %v and %v", a.catalog.Regions.Names(), a.catalog.Tenants.Names())
 	}
 
-	must(t, a.catalog.CreateRegion(ctx, policy.Region{Name: "d", Geo: []string{d.ListenAddress()}}))
+	must(t, a.catalog.Regions.Create(ctx, policy.Region{Name: "d", Geo: []string{d.ListenAddress()}}))
 	agree(t, a, d)
 	regiontest.Eventually(t, "both links are up", func() bool { return a.Up("d") && d.Up("a") })
 
@@ -144,7 +144,7 @@ func TestARegionOutsideTheCatalogCannotChangeIt(t *testing.T) {
 	conn, err := nats.Connect(a.ListenAddress(), nats.Secure(ca.Identity("d").ClientConfig("a")), nats.CustomInboxPrefix(replyPrefix("a", "d")))
 	must(t, err)
 	defer conn.Close()
-	must(t, a.catalog.DeleteTenant(ctx, "from-d"), a.catalog.DeleteRegion(ctx, "d"))
+	must(t, a.catalog.Tenants.Delete(ctx, "from-d"), a.catalog.Regions.Delete(ctx, "d"))
 	regiontest.Eventually(t, "the link is dropped", func() bool { return len(a.Status()) == 0 })
 	chunk := envelope{kind: kindChunk, number: 1, from: Address{"d", "x"}, to: "a", service: "test"}
 	ping := envelope{kind: kindPing, from: chunk.from, to: "a"}

@@ -1,36 +1,59 @@
 package policy
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"log/slog"
-	"maps"
-	"sync"
 
 	"github.com/geminga-mq/geminga/cluster"
-	"github.com/geminga-mq/geminga/internal/hlc"
+	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy/internal/record"
 )
 
-// Catalog is one node's access to its region's copy of the catalog. Reads come from memory and return
-// values that are the caller's own. A write returns once it is durable and visible to this node's reads.
+// Catalog is one node's access to its region's copy of the catalog. It keeps that copy in step with the metadata store
+// and with other regions, and its parts each read and write one subject. Reads come from memory and return values that
+// are the caller's own. A write returns once it is durable and visible to this node's reads.
 type Catalog struct {
-	region   string
-	records  *record.Replica
-	patterns sync.Map // of isolation policies, compiled
+	Regions     *Regions
+	Tenants     *Tenants
+	Issuers     *Issuers
+	Namespaces  *Namespaces
+	Defaults    *Defaults
+	Partitions  *Partitions
+	Permissions *Permissions
+	Isolation   *IsolationPolicies
+	Deletes     *Deletes
+	Tombstones  *Tombstones
+	Failovers   *Failovers
+	Terms       *Terms
+	Conflicts   *Conflicts
+
+	store    *store
 	watchers watchers
 }
 
-// OpenCatalog loads the catalog from the store of the named region, and follows it until Close.
-func OpenCatalog(ctx context.Context, store *cluster.Store, region string, logger *slog.Logger) (*Catalog, error) {
-	if logger == nil {
-		logger = slog.New(slog.DiscardHandler)
-	}
-	c := &Catalog{region: region}
+// OpenCatalog loads the catalog from the metadata of the named region, and follows it until Close.
+func OpenCatalog(ctx context.Context, metadata *cluster.Store, region string, logger *slog.Logger) (*Catalog, error) {
+	s := &store{region: region}
+	c := &Catalog{store: s}
+	// A part uses only those above it.
+	c.Regions = &Regions{s}
+	c.Terms = &Terms{s, c.Regions}
+	c.Failovers = &Failovers{s, c.Terms}
+	c.Namespaces = &Namespaces{s, c.Regions, c.Terms}
+	c.Tenants = &Tenants{s, c.Regions, c.Namespaces}
+	c.Issuers = &Issuers{store: s, tenants: c.Tenants}
+	c.Defaults = &Defaults{s, c.Tenants, c.Namespaces}
+	c.Partitions = &Partitions{s, c.Namespaces}
+	c.Permissions = &Permissions{s}
+	c.Isolation = &IsolationPolicies{store: s}
+	c.Deletes = &Deletes{s, c.Regions, c.Namespaces}
+	c.Tombstones = &Tombstones{s}
+	c.Conflicts = &Conflicts{s, c.Regions, c.Tenants, c.Namespaces}
+
 	var err error
-	c.records, err = record.Open(ctx, store, region, parentKey, logger, func(keys []string) {
-		c.patterns.Clear()
+	s.Replica, err = record.Open(ctx, metadata, region, parentKey, cmp.Or(logger, slog.New(slog.DiscardHandler)), func(keys []string) {
+		c.Isolation.patterns.Clear()
 		c.watchers.notify(keys)
 	})
 	if err != nil {
@@ -41,72 +64,48 @@ func OpenCatalog(ctx context.Context, store *cluster.Store, region string, logge
 
 // Close stops following the store, and ends every watch.
 func (c *Catalog) Close() {
-	c.records.Close()
+	c.store.Close()
 	c.watchers.stopAll()
 }
 
 // Refresh catches up with writes made through the region's other nodes. Call it before refusing a
 // request because something was not found.
-func (c *Catalog) Refresh(ctx context.Context) error { return c.records.Refresh(ctx) }
+func (c *Catalog) Refresh(ctx context.Context) error { return c.store.Refresh(ctx) }
 
-// write commits the record that decide returns, provided nothing that decide read has changed.
-func (c *Catalog) write(ctx context.Context, decide func() (record.Record, error)) error {
-	return c.records.Update(ctx, func() ([]record.Record, error) {
-		r, err := decide()
-		return []record.Record{r}, cmp.Or(err, c.checkRecordSize(r))
-	})
+// Revision rises with each commit that this node's reads see whole.
+func (c *Catalog) Revision() int64 { return c.store.Revision() }
+
+// Sequence rises at the moment of any change to what this node's reads see. So what is derived from reads that follow
+// a call holds for as long as the number stays the same.
+func (c *Catalog) Sequence() uint64 { return c.store.Sequence() }
+
+// These methods replicate the catalog between regions. The bytes that they exchange are opaque and versioned, and may
+// be lost, repeated or reordered on the way.
+
+// Digest describes the whole catalog in 8 KiB. Catalogs that agree have equal digests.
+func (c *Catalog) Digest() []byte { return c.store.Digest() }
+
+// Differences returns batches that hold whatever the catalog with that digest lacks, and a little more.
+func (c *Catalog) Differences(digest []byte) (batches [][]byte, err error) {
+	return c.store.Differences(digest)
 }
 
-// checkRecordSize limits how many field names a record may gather. A removed field keeps its name for ever, and a
-// record too large for the store would block every replication batch that contains it.
-func (c *Catalog) checkRecordSize(r record.Record) error {
-	const maxNameBytes, stampBytes = 512 << 10, 128
-	held, _ := c.records.Get(r.Key)
-	size := 0
-	for name := range r.Fields {
-		size += len(marshal(name)) + stampBytes
-	}
-	return require(size <= maxNameBytes || len(r.Fields) <= len(held.Fields),
-		"%s has used too many names of properties, roles or policies, removed ones included: use one of those again", subjectOf(r.Key))
+// Changes returns batches with the records that have changed since the call that returned the sequence number after,
+// and the number to pass to the next call. A number above all others yields only the current one.
+func (c *Catalog) Changes(after uint64) (batches [][]byte, sequence uint64) {
+	return c.store.Changes(after)
 }
 
-// fields are the values of a record by name, ready to be written as JSON.
-type fields map[string]any
-
-// setFields returns r with the fields set now.
-func (c *Catalog) setFields(r record.Record, values fields) record.Record {
-	now := c.records.Clock.Now()
-	for name, value := range values {
-		r = r.With(name, value, now)
-	}
-	return r
+// Merge applies a batch from another region, and records the conflicts that it reveals.
+func (c *Catalog) Merge(ctx context.Context, batch []byte) error {
+	return c.store.AddBatch(ctx, batch, c.Conflicts.causedBy)
 }
 
-// setChangedFields sets only the fields whose values differ, for a caller that replaces a whole object. Restamping an
-// unchanged field would override a concurrent change to it in another region.
-func (c *Catalog) setChangedFields(r record.Record, values fields) record.Record {
-	maps.DeleteFunc(values, func(name string, value any) bool {
-		held, given := r.Fields[name], record.Field{Value: marshal(value)}
-		return bytes.Equal(held.Value, given.Value) || held.Value == nil && isEmptyValue(given)
-	})
-	return c.setFields(r, values)
+// ExportTopicRecords returns this region's records of a topic, its namespace and its tenant as one batch, for
+// [Catalog.HasRecords] in another region. The topic's own name may be empty, and its namespace's too.
+func (c *Catalog) ExportTopicRecords(topic names.Topic) []byte {
+	return c.store.Batch(append(topicPath(topic), deletionKey(topic))...)
 }
 
-// newRecord creates the record of a key's next generation. Fields that the caller leaves empty get a stamp just above
-// a seed's: they override configured values, but lose to whatever an admin set in a region that created the same thing
-// concurrently.
-func (c *Catalog) newRecord(parent record.Record, key string, values fields) (record.Record, error) {
-	r, err := c.records.NewRecord(parent, key)
-	r = c.setFields(r, values)
-	for name, f := range r.Fields {
-		if _, isPolicy := definitionsByName[name]; isEmptyValue(f) && !isPolicy {
-			r = r.With(name, f.Value, hlc.Stamp{Millis: seedMillis + 1})
-		}
-	}
-	return r, err
-}
-
-func isEmptyValue(f record.Field) bool {
-	value := string(f.Value)
-	return value == "null" || value == `""` || value == "[]" || value == "0"
-}
+// HasRecords reports whether this region's catalog already has everything in another region's batch.
+func (c *Catalog) HasRecords(batch []byte) bool { return c.store.ContainsBatch(batch) }

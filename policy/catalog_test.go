@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/policy"
@@ -67,17 +68,17 @@ func heal(t *testing.T, a, b *policy.Catalog) {
 
 func TestChangesMadeDuringACutMergeFieldByField(t *testing.T) {
 	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
-	must(t, retain(t, a, shop, forever), a.CreatePartitioned(ctx, orders, 5))
-	must(t, b.SetPolicies(ctx, shop, policy.Policies{Deduplication: new(true)}.Values()), b.CreatePartitioned(ctx, orders, 2))
+	must(t, retain(t, a, shop, forever), a.Partitions.Create(ctx, orders, 5))
+	must(t, b.Namespaces.SetPolicies(ctx, shop, policy.Policies{Deduplication: new(true)}.Values()), b.Partitions.Create(ctx, orders, 2))
 	heal(t, a, b)
-	n, _ := b.Namespace(shop)
-	if n.Retention == nil || n.Deduplication == nil || b.Partitions(orders) != 5 {
-		t.Fatalf("got %+v with %d partitions", n, b.Partitions(orders))
+	n, _ := b.Namespaces.Get(shop)
+	if n.Retention == nil || n.Deduplication == nil || b.Partitions.Count(orders) != 5 {
+		t.Fatalf("got %+v with %d partitions", n, b.Partitions.Count(orders))
 	}
 
 	must(t, retain(t, b, shop, nil))
 	heal(t, a, b)
-	if n, _ := a.Namespace(shop); n.Retention != nil {
+	if n, _ := a.Namespaces.Get(shop); n.Retention != nil {
 		t.Fatal("a removed policy came back")
 	}
 }
@@ -85,9 +86,9 @@ func TestChangesMadeDuringACutMergeFieldByField(t *testing.T) {
 func TestMakingTheSameThingElsewhereUnsetsNothing(t *testing.T) {
 	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
 	n := policy.Namespace{Name: names.Namespace{Tenant: "acme", Name: "twice"}, Replication: both}
-	must(t, a.CreateNamespace(ctx, n), retain(t, a, n.Name, forever), b.CreateNamespace(ctx, n))
+	must(t, a.Namespaces.Create(ctx, n), retain(t, a, n.Name, forever), b.Namespaces.Create(ctx, n))
 	heal(t, a, b)
-	if got, _ := b.Namespace(n.Name); got.Retention == nil {
+	if got, _ := b.Namespaces.Get(n.Name); got.Retention == nil {
 		t.Fatal("the retention was lost")
 	}
 }
@@ -95,30 +96,30 @@ func TestMakingTheSameThingElsewhereUnsetsNothing(t *testing.T) {
 func TestWhatIsMadeAgainInheritsNothing(t *testing.T) {
 	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
 	unseen := names.Namespace{Tenant: "acme", Name: "unseen"}
-	must(t, a.DeleteNamespace(ctx, shop), a.DeleteTenant(ctx, "acme"),
-		a.CreateTenant(ctx, policy.Tenant{Name: "acme", Regions: both}), a.CreateNamespace(ctx, policy.Namespace{Name: shop}))
-	must(t, retain(t, b, shop, forever), b.CreatePartitioned(ctx, orders, 9), b.CreateNamespace(ctx, policy.Namespace{Name: unseen}))
+	must(t, a.Namespaces.Delete(ctx, shop), a.Tenants.Delete(ctx, "acme"),
+		a.Tenants.Create(ctx, policy.Tenant{Name: "acme", Regions: both}), a.Namespaces.Create(ctx, policy.Namespace{Name: shop}))
+	must(t, retain(t, b, shop, forever), b.Partitions.Create(ctx, orders, 9), b.Namespaces.Create(ctx, policy.Namespace{Name: unseen}))
 	heal(t, a, b)
 
-	n, _ := b.Namespace(shop)
-	if n.Retention != nil || !slices.Equal(n.Replication, []string{"a"}) || b.Partitions(orders) != 0 {
-		t.Errorf("got %+v with %d partitions", n, b.Partitions(orders))
+	n, _ := b.Namespaces.Get(shop)
+	if n.Retention != nil || !slices.Equal(n.Replication, []string{"a"}) || b.Partitions.Count(orders) != 0 {
+		t.Errorf("got %+v with %d partitions", n, b.Partitions.Count(orders))
 	}
-	if got := b.Namespaces("acme"); !slices.Equal(got, []names.Namespace{shop}) {
+	if got := b.Namespaces.Names("acme"); !slices.Equal(got, []names.Namespace{shop}) {
 		t.Errorf("the namespaces are %v", got)
 	}
-	must(t, b.CreatePartitioned(ctx, orders, 4), b.DeleteTopic(ctx, orders, nil, nil), b.CreatePartitioned(ctx, orders, 2))
+	must(t, b.Partitions.Create(ctx, orders, 4), b.Deletes.DeleteTopic(ctx, orders, nil, nil), b.Partitions.Create(ctx, orders, 2))
 	heal(t, a, b)
-	if got := a.Partitions(orders); got != 2 || !slices.Equal(a.PartitionedTopics(shop), []names.Topic{orders}) {
-		t.Errorf("got %d partitions of %v", got, a.PartitionedTopics(shop))
+	if got := a.Partitions.Count(orders); got != 2 || !slices.Equal(a.Partitions.Topics(shop), []names.Topic{orders}) {
+		t.Errorf("got %d partitions of %v", got, a.Partitions.Topics(shop))
 	}
 }
 
 func TestASeedNeverOverridesOrRevives(t *testing.T) {
 	ctx, a := t.Context(), seedRecord(t, "a")
 	made := names.Namespace{Tenant: "acme", Name: "made"}
-	must(t, a.DeleteNamespace(ctx, shop), a.CreateNamespace(ctx, policy.Namespace{Name: made}),
-		a.UpdateTenant(ctx, policy.Tenant{Name: "acme", Regions: []string{"a"}}), a.DeleteRegion(ctx, "b"))
+	must(t, a.Namespaces.Delete(ctx, shop), a.Namespaces.Create(ctx, policy.Namespace{Name: made}),
+		a.Tenants.Update(ctx, policy.Tenant{Name: "acme", Regions: []string{"a"}}), a.Regions.Delete(ctx, "b"))
 
 	later := seed
 	later.Namespaces = append([]policy.Namespace{{Name: made, Regions: both}}, seed.Namespaces...)
@@ -126,10 +127,10 @@ func TestASeedNeverOverridesOrRevives(t *testing.T) {
 	must(t, b.Seed(ctx, later), a.Seed(ctx, later))
 	heal(t, a, b)
 
-	tenant, _ := b.Tenant("acme")
-	n, _ := b.Namespace(made)
-	if _, revived := b.Namespace(shop); revived || len(tenant.Regions) != 1 || len(n.Regions) != 0 || len(a.Regions()) != 1 {
-		t.Fatalf("revived: %v; %+v; %+v; regions %v", revived, tenant, n, a.Regions())
+	tenant, _ := b.Tenants.Get("acme")
+	n, _ := b.Namespaces.Get(made)
+	if _, revived := b.Namespaces.Get(shop); revived || len(tenant.Regions) != 1 || len(n.Regions) != 0 || len(a.Regions.Names()) != 1 {
+		t.Fatalf("revived: %v; %+v; %+v; regions %v", revived, tenant, n, a.Regions.Names())
 	}
 }
 
@@ -139,13 +140,13 @@ func TestARegionsOwnAddressesFollowItsSeedUntilAnAdminSetsThem(t *testing.T) {
 	expect := func(want string) {
 		t.Helper()
 		heal(t, a, b)
-		if got, _ := b.Region("a"); got.HTTP != want {
+		if got, _ := b.Regions.Get("a"); got.HTTP != want {
 			t.Fatalf("the address is %q, want %q", got.HTTP, want)
 		}
 	}
 	must(t, a.Seed(ctx, at("http://first")), a.Seed(ctx, at("http://2nd")), b.Seed(ctx, at("http://hearsay.example")))
 	expect("http://2nd")
-	must(t, b.UpdateRegion(ctx, policy.Region{Name: "a", HTTP: "http://set"}), a.Seed(ctx, at("http://third")))
+	must(t, b.Regions.Update(ctx, policy.Region{Name: "a", HTTP: "http://set"}), a.Seed(ctx, at("http://third")))
 	expect("http://set")
 }
 
@@ -160,13 +161,13 @@ func TestNodesOfARegionWriteAtOnce(t *testing.T) {
 			for j := range 10 {
 				own := orders
 				own.Local = fmt.Sprint("t", i, "-", j)
-				if err := c.CreatePartitioned(ctx, own, 1); err != nil || c.Partitions(own) != 1 {
+				if err := c.Partitions.Create(ctx, own, 1); err != nil || c.Partitions.Count(own) != 1 {
 					t.Errorf("%v is not visible after its write: %v", own, err)
 				}
-				err := c.CreateTenant(ctx, policy.Tenant{Name: fmt.Sprint("contested", j), Regions: both, AdminRoles: []string{own.Local}})
+				err := c.Tenants.Create(ctx, policy.Tenant{Name: fmt.Sprint("contested", j), Regions: both, AdminRoles: []string{own.Local}})
 				if err == nil {
 					created.Add(1)
-				} else if !errors.Is(err, policy.ErrExists) {
+				} else if errcode.Of(err) != errcode.Exists {
 					t.Error(err)
 				}
 			}
@@ -175,7 +176,7 @@ func TestNodesOfARegionWriteAtOnce(t *testing.T) {
 	writers.Wait()
 	for _, c := range append(catalogs, open(t, node)) {
 		must(t, c.Refresh(ctx))
-		if got := len(c.PartitionedTopics(shop)); got != 30 || created.Load() != 10 {
+		if got := len(c.Partitions.Topics(shop)); got != 30 || created.Load() != 10 {
 			t.Fatalf("%d topics and %d creations, want 30 and 10", got, created.Load())
 		}
 	}
@@ -184,8 +185,8 @@ func TestNodesOfARegionWriteAtOnce(t *testing.T) {
 func TestWatchSeesTheChange(t *testing.T) {
 	c := seedRecord(t, "a")
 	var seen atomic.Int64
-	defer c.Watch(func(policy.Change) { seen.Store(int64(c.Partitions(orders))) })()
-	must(t, c.CreatePartitioned(t.Context(), orders, 2), c.GrowPartitioned(t.Context(), orders, 3))
+	defer c.Watch(func(policy.Change) { seen.Store(int64(c.Partitions.Count(orders))) })()
+	must(t, c.Partitions.Create(t.Context(), orders, 2), c.Partitions.Grow(t.Context(), orders, 3))
 	regiontest.Eventually(t, "the watcher has seen 3 partitions", func() bool { return seen.Load() == 3 })
 }
 
@@ -201,12 +202,12 @@ func TestWatchSaysWhatChanged(t *testing.T) {
 		want  [3]bool // shop, sibling, foreign
 	}{
 		{func() error { return retain(t, c, shop, forever) }, [3]bool{true}},
-		{func() error { return c.CreatePartitioned(ctx, orders, 2) }, [3]bool{true}},
-		{func() error { return c.DeleteTopic(ctx, orders, []string{"b"}, nil) }, [3]bool{true}},
-		{func() error { return c.Archive(ctx, c.Tombstones()) }, [3]bool{true}},
-		{func() error { return c.SetTenantLimit(ctx, "acme", policy.Bandwidth, 1) }, [3]bool{true, true}},
-		{func() error { return c.SetRetired(ctx, "b", true) }, [3]bool{true, true, true}},
-		{func() error { return c.RecordConflict(ctx, policy.Conflict{Subject: "x"}) }, [3]bool{}},
+		{func() error { return c.Partitions.Create(ctx, orders, 2) }, [3]bool{true}},
+		{func() error { return c.Deletes.DeleteTopic(ctx, orders, []string{"b"}, nil) }, [3]bool{true}},
+		{func() error { return c.Tombstones.Archive(ctx, c.Tombstones.List()) }, [3]bool{true}},
+		{func() error { return c.Tenants.SetLimit(ctx, "acme", policy.Bandwidth, 1) }, [3]bool{true, true}},
+		{func() error { return c.Regions.SetRetired(ctx, "b", true) }, [3]bool{true, true, true}},
+		{func() error { return c.Conflicts.Record(ctx, policy.Conflict{Subject: "x"}) }, [3]bool{}},
 	} {
 		must(t, step.write())
 		change := <-changes
@@ -218,53 +219,56 @@ func TestWatchSaysWhatChanged(t *testing.T) {
 
 func TestATenantBoundsItsNamespaces(t *testing.T) {
 	ctx, c := t.Context(), seedRecord(t, "a")
-	if n, _ := c.Namespace(shop); !n.ServedIn("b") || !slices.Equal(c.PeersOf(shop, nil, "a"), []string{"b"}) {
+	if n, _ := c.Namespaces.Get(shop); !n.ServedIn("b") || !slices.Equal(c.Namespaces.PeersOf(shop, nil, "a"), []string{"b"}) {
 		t.Fatalf("got %+v", n)
 	}
-	must(t, c.SetRegions(ctx, shop, both), c.SetReplication(ctx, shop, []string{"b"}))
-	if n, _ := c.Namespace(shop); !n.ServedIn("a") || c.PeersOf(shop, nil, "a") != nil {
+	must(t, c.Namespaces.SetRegions(ctx, shop, both), c.Namespaces.SetReplication(ctx, shop, []string{"b"}))
+	if n, _ := c.Namespaces.Get(shop); !n.ServedIn("a") || c.Namespaces.PeersOf(shop, nil, "a") != nil {
 		t.Fatalf("a region off the replication list must serve and not copy: %+v", n)
 	}
 	narrowed, other := policy.Tenant{Name: "acme", Regions: []string{"a"}}, seedRecord(t, "b")
-	if err := c.UpdateTenant(ctx, narrowed); !errors.Is(err, policy.ErrInUse) {
+	if err := c.Tenants.Update(ctx, narrowed); errcode.Of(err) != errcode.Conflict {
 		t.Fatalf("dropping a region that a namespace uses: %v", err)
 	}
-	must(t, other.SetReplication(ctx, shop, []string{"a"}), other.UpdateTenant(ctx, narrowed), c.SetReplication(ctx, shop, both))
+	must(t, other.Namespaces.SetReplication(ctx, shop, []string{"a"}), other.Tenants.Update(ctx, narrowed), c.Namespaces.SetReplication(ctx, shop, both))
 	heal(t, other, c)
-	if n, _ := c.Namespace(shop); n.ServedIn("b") || c.PeersOf(shop, nil, "a") != nil || c.PeersOf(shop, nil, "b") != nil {
+	if n, _ := c.Namespaces.Get(shop); n.ServedIn("b") || c.Namespaces.PeersOf(shop, nil, "a") != nil || c.Namespaces.PeersOf(shop, nil, "b") != nil {
 		t.Fatalf("a region that the tenant dropped is still in use: %+v", n)
 	}
-	must(t, c.SetRegions(ctx, shop, []string{"a"}), c.SetReplication(ctx, shop, nil))
+	must(t, c.Namespaces.SetRegions(ctx, shop, []string{"a"}), c.Namespaces.SetReplication(ctx, shop, nil))
 }
 
 func TestARefusalChangesNothing(t *testing.T) {
 	ctx, c := t.Context(), seedRecord(t, "a")
-	must(t, c.CreatePartitioned(ctx, orders, 3))
+	must(t, c.Partitions.Create(ctx, orders, 3))
 	before, missing := c.Digest(), names.Namespace{Tenant: "acme", Name: "missing"}
-	for i, refused := range [][2]error{
-		{c.CreateRegion(ctx, policy.Region{Name: "b"}), policy.ErrExists},
-		{c.CreateRegion(ctx, policy.Region{Name: "c", Geo: []string{"no-port"}}), policy.ErrInvalid},
-		{c.UpdateRegion(ctx, policy.Region{Name: "c"}), policy.ErrNotFound},
-		{c.DeleteRegion(ctx, "a"), policy.ErrInUse},
-		{c.DeleteRegion(ctx, "b"), policy.ErrInUse},
-		{c.CreateTenant(ctx, policy.Tenant{Name: "x"}), policy.ErrInvalid},
-		{c.CreateTenant(ctx, policy.Tenant{Name: "x", Regions: []string{"c"}}), policy.ErrInvalid},
-		{c.CreateTenant(ctx, policy.Tenant{Name: "x/y", Regions: both}), policy.ErrInvalid},
-		{c.UpdateTenant(ctx, policy.Tenant{Name: "acme", Regions: both, AdminRoles: make([]string, 999)}), policy.ErrInvalid},
-		{c.DeleteTenant(ctx, "acme"), policy.ErrInUse},
-		{c.CreateNamespace(ctx, policy.Namespace{Name: shop}), policy.ErrExists},
-		{c.CreateNamespace(ctx, policy.Namespace{Name: names.Namespace{Tenant: "x", Name: "y"}}), policy.ErrNotFound},
-		{c.CreateNamespace(ctx, policy.Namespace{Name: missing, Bundles: 129}), policy.ErrInvalid},
-		{c.SetReplication(ctx, shop, []string{"a", "c"}), policy.ErrForbidden},
-		{c.SetReplication(ctx, shop, nil), policy.ErrInvalid},
-		{c.SetRegions(ctx, shop, []string{"a"}), policy.ErrForbidden},
-		{retain(t, c, shop, &policy.Retention{Minutes: 5}), policy.ErrInvalid},
-		{retain(t, c, missing, forever), policy.ErrNotFound},
-		{c.GrowPartitioned(ctx, orders, 2), policy.ErrInvalid},
-		{c.CreatePartitioned(ctx, orders.WithPartition(0), 2), policy.ErrInvalid},
+	for i, refused := range []struct {
+		err  error
+		want errcode.Code
+	}{
+		{c.Regions.Create(ctx, policy.Region{Name: "b"}), errcode.Exists},
+		{c.Regions.Create(ctx, policy.Region{Name: "c", Geo: []string{"no-port"}}), errcode.Invalid},
+		{c.Regions.Update(ctx, policy.Region{Name: "c"}), errcode.NotFound},
+		{c.Regions.Delete(ctx, "a"), errcode.Conflict},
+		{c.Regions.Delete(ctx, "b"), errcode.Conflict},
+		{c.Tenants.Create(ctx, policy.Tenant{Name: "x"}), errcode.Invalid},
+		{c.Tenants.Create(ctx, policy.Tenant{Name: "x", Regions: []string{"c"}}), errcode.Invalid},
+		{c.Tenants.Create(ctx, policy.Tenant{Name: "x/y", Regions: both}), errcode.Invalid},
+		{c.Tenants.Update(ctx, policy.Tenant{Name: "acme", Regions: both, AdminRoles: make([]string, 999)}), errcode.Invalid},
+		{c.Tenants.Delete(ctx, "acme"), errcode.Conflict},
+		{c.Namespaces.Create(ctx, policy.Namespace{Name: shop}), errcode.Exists},
+		{c.Namespaces.Create(ctx, policy.Namespace{Name: names.Namespace{Tenant: "x", Name: "y"}}), errcode.NotFound},
+		{c.Namespaces.Create(ctx, policy.Namespace{Name: missing, Bundles: 129}), errcode.Invalid},
+		{c.Namespaces.SetReplication(ctx, shop, []string{"a", "c"}), errcode.Forbidden},
+		{c.Namespaces.SetReplication(ctx, shop, nil), errcode.Invalid},
+		{c.Namespaces.SetRegions(ctx, shop, []string{"a"}), errcode.Forbidden},
+		{retain(t, c, shop, &policy.Retention{Minutes: 5}), errcode.Invalid},
+		{retain(t, c, missing, forever), errcode.NotFound},
+		{c.Partitions.Grow(ctx, orders, 2), errcode.Invalid},
+		{c.Partitions.Create(ctx, orders.WithPartition(0), 2), errcode.Invalid},
 	} {
-		if !errors.Is(refused[0], refused[1]) {
-			t.Errorf("case %d: got %v, want %v", i, refused[0], refused[1])
+		if errcode.Of(refused.err) != refused.want {
+			t.Errorf("case %d: got %v, want %v", i, refused.err, refused.want)
 		}
 	}
 	if !bytes.Equal(before, c.Digest()) {
@@ -283,5 +287,5 @@ func TestANewerStoredFormatIsRefusedByName(t *testing.T) {
 
 // retain sets a namespace's retention, or with nil removes it.
 func retain(t *testing.T, c *policy.Catalog, name names.Namespace, retention *policy.Retention) error {
-	return c.SetPolicies(t.Context(), name, policy.Values{"retention": policy.Policies{Retention: retention}.Values()["retention"]})
+	return c.Namespaces.SetPolicies(t.Context(), name, policy.Values{"retention": policy.Policies{Retention: retention}.Values()["retention"]})
 }

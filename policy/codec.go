@@ -7,6 +7,8 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+
+	"github.com/geminga-mq/geminga/internal/errcode"
 )
 
 // codec converts between a field of Policies, of type F, and W, which has the shape of Pulsar's JSON.
@@ -67,7 +69,7 @@ func unmarshal[W any](name string, data []byte, into *W, strict bool) error {
 	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
 		problem = fmt.Sprintf("%s cannot be a JSON %s", cmp.Or(mismatch.Field, "it"), mismatch.Value)
 	}
-	return refuse(ErrMalformed, "the value of %s cannot be read: %.200s", name, problem)
+	return errcode.Malformed.Errorf("the value of %s cannot be read: %.200s", name, problem)
 }
 
 // convertingCodec is the codec of a pointer field.

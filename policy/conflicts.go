@@ -14,12 +14,8 @@ import (
 	"github.com/geminga-mq/geminga/policy/internal/record"
 )
 
-// Each region keeps the conflicts that it has found in a record of its own, which is replicated like any other. So the
-// region whose change won lists the conflict too, though the losing value may never reach it.
+// These limits apply to each region's list. The oldest conflicts are dropped first.
 const (
-	conflictsPrefix = "conflicts/"
-
-	// These limits apply to each region's list. The oldest conflicts are dropped first.
 	maxConflicts     = 200
 	maxConflictBytes = 256 << 10
 )
@@ -56,26 +52,36 @@ type ConflictValue struct {
 	Time   time.Time `json:"time,omitzero"`
 }
 
-// RecordConflict lists a conflict in every region. Recording one that is already listed changes nothing.
-func (c *Catalog) RecordConflict(ctx context.Context, conflict Conflict) error {
-	if len(c.withNewConflicts([]Conflict{conflict})) == 0 {
+// Conflicts finds and lists the changes that do not hold. Each region keeps those that it has found in a record of its
+// own, which is replicated like any other. So the region whose change won lists the conflict too, though the losing
+// value may never reach it.
+type Conflicts struct {
+	store      *store
+	regions    *Regions
+	tenants    *Tenants
+	namespaces *Namespaces
+}
+
+// Record lists a conflict in every region. Recording one that is already listed changes nothing.
+func (cs *Conflicts) Record(ctx context.Context, conflict Conflict) error {
+	if len(cs.withNew([]Conflict{conflict})) == 0 {
 		return nil
 	}
-	return c.records.Update(ctx, func() ([]record.Record, error) { return c.withNewConflicts([]Conflict{conflict}), nil })
+	return cs.store.Update(ctx, func() ([]record.Record, error) { return cs.withNew([]Conflict{conflict}), nil })
 }
 
-// Conflicts returns what the regions have recorded, oldest first, and then the settings that contradict each other
+// List returns what the regions have recorded, oldest first, and then the settings that contradict each other
 // now.
-func (c *Catalog) Conflicts(ctx context.Context) ([]Conflict, error) {
-	if err := c.Refresh(ctx); err != nil {
+func (cs *Conflicts) List(ctx context.Context) ([]Conflict, error) {
+	if err := cs.store.Refresh(ctx); err != nil {
 		return nil, err
 	}
-	return append(c.recordedConflicts(), c.impossibleSettings()...), nil
+	return append(cs.recorded(), cs.impossibleSettings()...), nil
 }
 
-func (c *Catalog) recordedConflicts() []Conflict {
+func (cs *Conflicts) recorded() []Conflict {
 	var all []Conflict
-	for _, r := range c.records.Scan(conflictsPrefix) {
+	for _, r := range cs.store.Scan(conflictsPrefix) {
 		all = append(all, record.Value[[]Conflict](r, "list")...)
 	}
 	slices.SortStableFunc(all, func(a, b Conflict) int { return a.FoundAt.Compare(b.FoundAt) })
@@ -87,20 +93,20 @@ func (c *Catalog) recordedConflicts() []Conflict {
 	})
 }
 
-// withNewConflicts returns this region's record with the conflicts added, or nothing if all are listed.
-func (c *Catalog) withNewConflicts(found []Conflict) []record.Record {
+// withNew returns this region's record with the conflicts added, or nothing if all are listed.
+func (cs *Conflicts) withNew(found []Conflict) []record.Record {
 	if len(found) == 0 {
 		return nil
 	}
 	listed := map[string]bool{}
-	for _, conflict := range c.recordedConflicts() {
+	for _, conflict := range cs.recorded() {
 		listed[conflict.ID] = true
 	}
-	r, _ := c.records.Get(conflictsPrefix + c.region)
+	r, _ := cs.store.Get(conflictsPrefix + cs.store.region)
 	list := record.Value[[]Conflict](r, "list")
 	had := len(list)
 	for _, conflict := range found {
-		conflict = c.normalizeConflict(conflict)
+		conflict = cs.normalize(conflict)
 		if !listed[conflict.ID] {
 			listed[conflict.ID] = true
 			conflict.FoundAt = time.Now().UTC()
@@ -114,30 +120,28 @@ func (c *Catalog) withNewConflicts(found []Conflict) []record.Record {
 	for size := len(marshal(list)); size > maxConflictBytes; list = list[1:] {
 		size -= len(marshal(list[0]))
 	}
-	r = record.Record{Key: conflictsPrefix + c.region, Generation: []uint64{0}, Live: true}
-	return []record.Record{c.setFields(r, fields{"list": list})}
+	r = record.Record{Key: conflictsPrefix + cs.store.region, Generation: []uint64{0}, Live: true}
+	return []record.Record{cs.store.setFields(r, fields{"list": list})}
 }
 
-func (c *Catalog) normalizeConflict(conflict Conflict) Conflict {
+func (cs *Conflicts) normalize(conflict Conflict) Conflict {
 	if conflict.ID == "" {
 		sum := sha256.Sum256(marshal([]any{conflict.Kind, conflict.Subject, conflict.Field, conflict.Lost.Value, conflict.Lost.Region, conflict.Lost.Time.UnixMilli()}))
 		conflict.ID = hex.EncodeToString(sum[:8])
 	}
-	conflict.FoundBy = c.region
+	conflict.FoundBy = cs.store.region
 	for _, text := range []*string{&conflict.Subject, &conflict.Field, &conflict.Reason, &conflict.Lost.Value, &conflict.Kept.Value} {
-		if len(*text) > maxTextLength {
-			*text = strings.ToValidUTF8((*text)[:maxTextLength], "") + "…"
-		}
+		*text = shorten(*text)
 	}
 	return conflict
 }
 
-// mergeConflicts returns this region's list of conflicts, with those that merging the arriving records would cause. It
+// causedBy returns this region's list of conflicts, with those that merging the arriving records would cause. It
 // is committed together with them, so a crash cannot lose a value without recording the conflict.
-func (c *Catalog) mergeConflicts(arriving []record.Record) []record.Record {
+func (cs *Conflicts) causedBy(arriving []record.Record) []record.Record {
 	var found []Conflict
 	for _, theirs := range arriving {
-		ours, held := c.records.Get(theirs.Key)
+		ours, held := cs.store.Get(theirs.Key)
 		if !held {
 			continue
 		}
@@ -148,14 +152,14 @@ func (c *Catalog) mergeConflicts(arriving []record.Record) []record.Record {
 			found = append(found, changesLostToDelete(theirs, ours)...)
 		case -1:
 			found = append(found, changesLostToDelete(ours, theirs)...)
-			for _, child := range c.descendants(ours.Key) {
+			for _, child := range cs.store.descendants(ours.Key) {
 				if child.BelongsTo(ours) {
 					found = append(found, changesLostToDelete(child, theirs)...)
 				}
 			}
 		}
 	}
-	return c.withNewConflicts(found)
+	return cs.withNew(found)
 }
 
 func concurrentChanges(a, b record.Record) (found []Conflict) {
@@ -206,21 +210,21 @@ func conflictValueOf(f record.Field) ConflictValue {
 
 // impossibleSettings finds combinations that no single region would have accepted, but that concurrent changes in two
 // regions have produced. They are computed from the catalog, so each is listed until an admin corrects it.
-func (c *Catalog) impossibleSettings() (found []Conflict) {
+func (cs *Conflicts) impossibleSettings() (found []Conflict) {
 	add := func(subject, field, region, format string, args ...any) {
-		found = append(found, c.normalizeConflict(Conflict{
+		found = append(found, cs.normalize(Conflict{
 			Kind: Impossible, Subject: subject, Field: field, Lost: ConflictValue{Value: string(marshal(region))}, Reason: fmt.Sprintf(format, args...),
 		}))
 	}
-	for _, tenant := range c.Tenants() {
-		t, _ := c.Tenant(tenant)
+	for _, tenant := range cs.tenants.Names() {
+		t, _ := cs.tenants.Get(tenant)
 		for _, region := range t.Regions {
-			if _, exists := c.Region(region); !exists {
+			if _, exists := cs.regions.Get(region); !exists {
 				add(tenantPrefix+tenant, "regions", region, "it allows region %s, which was deleted: take that off the list", region)
 			}
 		}
-		for _, name := range c.Namespaces(tenant) {
-			n, _ := c.Namespace(name)
+		for _, name := range cs.namespaces.Names(tenant) {
+			n := cs.store.regionsOf(name)
 			for _, region := range sortedSet(slices.Concat(n.Regions, n.Replication)) {
 				field := "regions"
 				if slices.Contains(n.Replication, region) {

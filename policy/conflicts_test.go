@@ -2,7 +2,6 @@ package policy_test
 
 import (
 	"bytes"
-	"errors"
 	"fmt"
 	"maps"
 	"math"
@@ -13,13 +12,14 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/policy"
 )
 
 func limitProducers(t *testing.T, c *policy.Catalog, name names.Namespace, limit int) error {
-	return c.SetPolicies(t.Context(), name, policy.Policies{MaxProducers: &limit}.Values())
+	return c.Namespaces.SetPolicies(t.Context(), name, policy.Policies{MaxProducers: &limit}.Values())
 }
 
 // pull passes on what one region holds and the other lacks, in that direction alone.
@@ -34,7 +34,7 @@ func pull(t *testing.T, to, from *policy.Catalog) {
 
 func conflictsOf(t *testing.T, c *policy.Catalog) []policy.Conflict {
 	t.Helper()
-	conflicts, err := c.Conflicts(t.Context())
+	conflicts, err := c.Conflicts.List(t.Context())
 	must(t, err)
 	return conflicts
 }
@@ -57,7 +57,7 @@ func expectConflicts(t *testing.T, a, b *policy.Catalog, want ...string) {
 
 // stampLater makes b's next change later than all of a's, which it does not hear of.
 func stampLater(t *testing.T, a, b *policy.Catalog) {
-	must(t, a.SetTenantLimit(t.Context(), "acme", policy.Bandwidth, 0), b.Merge(t.Context(), a.ExportTopicRecords(names.Topic{Namespace: names.Namespace{Tenant: "acme"}})))
+	must(t, a.Tenants.SetLimit(t.Context(), "acme", policy.Bandwidth, 0), b.Merge(t.Context(), a.ExportTopicRecords(names.Topic{Namespace: names.Namespace{Tenant: "acme"}})))
 }
 
 func TestOnlyAConcurrentChangeIsAConflict(t *testing.T) {
@@ -79,24 +79,24 @@ func TestOnlyAConcurrentChangeIsAConflict(t *testing.T) {
 
 func TestReplacingAWholeTenantOverridesOnlyWhatItChanges(t *testing.T) {
 	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
-	must(t, a.CreateTenant(ctx, policy.Tenant{Name: "zeta", Regions: []string{"a"}, AdminRoles: []string{"old"}}))
+	must(t, a.Tenants.Create(ctx, policy.Tenant{Name: "zeta", Regions: []string{"a"}, AdminRoles: []string{"old"}}))
 	heal(t, a, b)
-	must(t, a.UpdateTenant(ctx, policy.Tenant{Name: "zeta", Regions: []string{"a"}, AdminRoles: []string{"new"}}),
-		b.UpdateTenant(ctx, policy.Tenant{Name: "zeta", Regions: both, AdminRoles: []string{"old"}}))
+	must(t, a.Tenants.Update(ctx, policy.Tenant{Name: "zeta", Regions: []string{"a"}, AdminRoles: []string{"new"}}),
+		b.Tenants.Update(ctx, policy.Tenant{Name: "zeta", Regions: both, AdminRoles: []string{"old"}}))
 	expectConflicts(t, a, b)
-	if got, _ := a.Tenant("zeta"); !slices.Equal(got.Regions, both) || got.AdminRoles[0] != "new" {
+	if got, _ := a.Tenants.Get("zeta"); !slices.Equal(got.Regions, both) || got.AdminRoles[0] != "new" {
 		t.Errorf("got %+v", got)
 	}
 }
 
 func TestTheSmallerPartitionCountIsWhatIsOverridden(t *testing.T) {
 	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
-	must(t, a.CreatePartitioned(ctx, orders, 10))
+	must(t, a.Partitions.Create(ctx, orders, 10))
 	stampLater(t, a, b)
-	must(t, b.CreatePartitioned(ctx, orders, 9))
+	must(t, b.Partitions.Create(ctx, orders, 9))
 	const conflict = "overridden persistent://acme/shop/orders partitions 9 10"
 	expectConflicts(t, a, b, conflict)
-	must(t, b.GrowPartitioned(ctx, orders, 11))
+	must(t, b.Partitions.Grow(ctx, orders, 11))
 	expectConflicts(t, a, b, conflict)
 }
 
@@ -104,10 +104,10 @@ func TestADeleteOverridesOnlyWhatItHadNotHeardOf(t *testing.T) {
 	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
 	known := orders
 	known.Local = "known"
-	must(t, retain(t, b, shop, forever), b.CreatePartitioned(ctx, known, 2))
+	must(t, retain(t, b, shop, forever), b.Partitions.Create(ctx, known, 2))
 	heal(t, a, b)
-	must(t, a.DeleteNamespace(ctx, shop), a.DeleteTenant(ctx, "acme"))
-	must(t, limitProducers(t, b, shop, 7), b.SetPolicies(ctx, shop, policy.Values{"deduplication": nil}), b.CreatePartitioned(ctx, orders, 3))
+	must(t, a.Namespaces.Delete(ctx, shop), a.Tenants.Delete(ctx, "acme"))
+	must(t, limitProducers(t, b, shop, 7), b.Namespaces.SetPolicies(ctx, shop, policy.Values{"deduplication": nil}), b.Partitions.Create(ctx, orders, 3))
 	pull(t, b, a)
 	expectConflicts(t, a, b, "overridden namespace/acme/shop maxProducersPerTopic 7", "overridden persistent://acme/shop/orders partitions 3")
 }
@@ -115,12 +115,12 @@ func TestADeleteOverridesOnlyWhatItHadNotHeardOf(t *testing.T) {
 func TestAnImpossibleChangeIsListedUntilItIsPutRight(t *testing.T) {
 	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
 	wide := policy.Namespace{Name: names.Namespace{Tenant: "acme", Name: "wide"}, Replication: both}
-	must(t, a.DeleteNamespace(ctx, shop), a.UpdateTenant(ctx, policy.Tenant{Name: "acme", Regions: []string{"a"}}), b.CreateNamespace(ctx, wide))
+	must(t, a.Namespaces.Delete(ctx, shop), a.Tenants.Update(ctx, policy.Tenant{Name: "acme", Regions: []string{"a"}}), b.Namespaces.Create(ctx, wide))
 	expectConflicts(t, a, b, `impossible namespace/acme/wide replication "b"`)
-	if peers := a.PeersOf(wide.Name, both, "a"); peers != nil {
+	if peers := a.Namespaces.PeersOf(wide.Name, both, "a"); peers != nil {
 		t.Errorf("data would go to %v, which the tenant does not allow", peers)
 	}
-	must(t, b.SetReplication(ctx, wide.Name, []string{"a"}))
+	must(t, b.Namespaces.SetReplication(ctx, wide.Name, []string{"a"}))
 	expectConflicts(t, a, b)
 }
 
@@ -131,9 +131,9 @@ func TestNotedConflictsAreDurableBoundedAndListedOnce(t *testing.T) {
 		conflict := policy.Conflict{Kind: policy.Impossible, Subject: strconv.Itoa(i)}
 		if i == 202 {
 			conflict.Reason = strings.Repeat("é", 9999)
-			must(t, c.RecordConflict(t.Context(), conflict))
+			must(t, c.Conflicts.Record(t.Context(), conflict))
 		}
-		must(t, c.RecordConflict(t.Context(), conflict))
+		must(t, c.Conflicts.Record(t.Context(), conflict))
 	}
 	got := conflictsOf(t, open(t, node))
 	if len(got) != 200 || got[0].Subject != "3" || got[199].Subject != "202" || len(got[199].Reason) > 600 {
@@ -155,21 +155,21 @@ func (w *world) change(c *policy.Catalog) error {
 	ctx, name, n := w.t.Context(), w.topic.Namespace, w.random.IntN(5)+1
 	some := [][]string{{"a"}, {"b"}, both}[n%3]
 	changes := []func() error{
-		func() error { return c.CreateTenant(ctx, policy.Tenant{Name: name.Tenant, Regions: both}) },
-		func() error { return c.UpdateTenant(ctx, policy.Tenant{Name: name.Tenant, Regions: some}) },
-		func() error { return c.SetTenantLimit(ctx, name.Tenant, policy.DefaultTTL, int64(n)) },
-		func() error { return c.DeleteTenant(ctx, name.Tenant) },
-		func() error { return c.CreateNamespace(ctx, policy.Namespace{Name: name, Replication: both}) },
-		func() error { return c.SetReplication(ctx, name, some) },
+		func() error { return c.Tenants.Create(ctx, policy.Tenant{Name: name.Tenant, Regions: both}) },
+		func() error { return c.Tenants.Update(ctx, policy.Tenant{Name: name.Tenant, Regions: some}) },
+		func() error { return c.Tenants.SetLimit(ctx, name.Tenant, policy.DefaultTTL, int64(n)) },
+		func() error { return c.Tenants.Delete(ctx, name.Tenant) },
+		func() error { return c.Namespaces.Create(ctx, policy.Namespace{Name: name, Replication: both}) },
+		func() error { return c.Namespaces.SetReplication(ctx, name, some) },
 		func() error { return limitProducers(w.t, c, name, n) },
-		func() error { return c.SetPolicies(ctx, name, policy.Values{"maxProducersPerTopic": nil}) },
+		func() error { return c.Namespaces.SetPolicies(ctx, name, policy.Values{"maxProducersPerTopic": nil}) },
 		func() error {
-			return c.SetPolicies(ctx, name, policy.Policies{Properties: map[string]string{some[0]: fmt.Sprint(n)}}.Values())
+			return c.Namespaces.SetPolicies(ctx, name, policy.Policies{Properties: map[string]string{some[0]: fmt.Sprint(n)}}.Values())
 		},
-		func() error { return c.DeleteNamespace(ctx, name) },
-		func() error { return c.CreatePartitioned(ctx, w.topic, n) },
-		func() error { return c.GrowPartitioned(ctx, w.topic, n) },
-		func() error { return c.DeleteTopic(ctx, w.topic, some, map[string]uint64{"origin": uint64(n)}) },
+		func() error { return c.Namespaces.Delete(ctx, name) },
+		func() error { return c.Partitions.Create(ctx, w.topic, n) },
+		func() error { return c.Partitions.Grow(ctx, w.topic, n) },
+		func() error { return c.Deletes.DeleteTopic(ctx, w.topic, some, map[string]uint64{"origin": uint64(n)}) },
 	}
 	return changes[w.random.IntN(len(changes))]()
 }
@@ -184,9 +184,9 @@ func (w *world) record() {
 
 // view is what a catalog says of the topic, in so far as that does not depend on which region asks.
 func (w *world) view(c *policy.Catalog) []any {
-	tenant, _ := c.Tenant(w.topic.Namespace.Tenant)
-	namespace, _ := c.Namespace(w.topic.Namespace)
-	return []any{tenant, namespace, c.Generations(w.topic).Current, c.Deletion(w.topic), string(c.ExportTopicRecords(w.topic))}
+	tenant, _ := c.Tenants.Get(w.topic.Namespace.Tenant)
+	namespace, _ := c.Namespaces.Get(w.topic.Namespace)
+	return []any{tenant, namespace, c.Deletes.Generations(w.topic).Current, c.Deletes.Latest(w.topic), string(c.ExportTopicRecords(w.topic))}
 }
 
 func TestCatalogsAgreeInAnyOrderOfArrival(t *testing.T) {
@@ -197,7 +197,7 @@ func TestCatalogsAgreeInAnyOrderOfArrival(t *testing.T) {
 		for _, c := range regions {
 			_, mark := c.Changes(math.MaxUint64)
 			w.marks = append(w.marks, mark)
-			must(t, c.CreateTenant(t.Context(), policy.Tenant{Name: name.Tenant, Regions: both}), c.CreateNamespace(t.Context(), policy.Namespace{Name: name, Replication: both}))
+			must(t, c.Tenants.Create(t.Context(), policy.Tenant{Name: name.Tenant, Regions: both}), c.Namespaces.Create(t.Context(), policy.Namespace{Name: name, Replication: both}))
 		}
 		for range 30 {
 			c := regions[w.random.IntN(len(regions))]
@@ -224,8 +224,8 @@ func TestCatalogsAgreeInAnyOrderOfArrival(t *testing.T) {
 }
 
 func isRefusal(err error) bool {
-	kinds := []error{policy.ErrNotFound, policy.ErrExists, policy.ErrInUse, policy.ErrInvalid, policy.ErrForbidden}
-	return slices.ContainsFunc(kinds, func(kind error) bool { return errors.Is(err, kind) }) || err != nil && strings.Contains(err.Error(), "catching up")
+	kinds := []errcode.Code{errcode.NotFound, errcode.Exists, errcode.Conflict, errcode.Invalid, errcode.Forbidden}
+	return slices.Contains(kinds, errcode.Of(err)) || err != nil && strings.Contains(err.Error(), "catching up")
 }
 
 // Each write sets a value of its own. A model keeps which writes each region has heard of.
@@ -233,7 +233,7 @@ func TestEveryLostWriteIsListedAndNoOther(t *testing.T) {
 	regions := []*policy.Catalog{seedRecord(t, "a"), seedRecord(t, "b"), seedRecord(t, "c")}
 	for seed := range uint64(25) {
 		random, name := rand.New(rand.NewPCG(seed, 1)), names.Namespace{Tenant: "acme", Name: fmt.Sprint("n", seed)}
-		must(t, regions[0].CreateNamespace(t.Context(), policy.Namespace{Name: name}))
+		must(t, regions[0].Namespaces.Create(t.Context(), policy.Namespace{Name: name}))
 		pull(t, regions[1], regions[0])
 		pull(t, regions[2], regions[0])
 		heard := []map[int]bool{{}, {}, {}}
@@ -251,7 +251,7 @@ func TestEveryLostWriteIsListedAndNoOther(t *testing.T) {
 		heal(t, regions[0], regions[1])
 		heal(t, regions[1], regions[2])
 		heal(t, regions[0], regions[1])
-		n, _ := regions[2].Namespace(name)
+		n, _ := regions[2].Namespaces.Get(name)
 		for write := range follows {
 			replaced, rivalled := false, false
 			for other := range follows {

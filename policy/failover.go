@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"context"
 	"maps"
+	"slices"
 	"strings"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy/internal/record"
 )
@@ -69,10 +71,45 @@ func (f Failover) RedirectPending(region string) bool {
 	return f.Leaving(region) || f.Handover != nil && f.Handover.To == region && f.Redirects[region] != ""
 }
 
-// Failover returns where a namespace's clients are sent.
-func (c *Catalog) Failover(name names.Namespace) Failover {
-	r, _ := c.findNamespace(name)
+// UnfinishedMove returns the move that has been asked for and has not ended, or nil.
+func (f Failover) UnfinishedMove() *Move {
+	if f.Handover == nil && f.LastMove != nil && f.LastMove.Stage == CatchingUp {
+		return &f.LastMove.Move
+	}
+	return f.Handover
+}
+
+// RegionsRedirectedTo returns the other regions that send their clients to the given one, sorted.
+func (f Failover) RegionsRedirectedTo(region string) []string {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(f.Redirects)), func(from string) bool { return f.Home(from) != region })
+}
+
+// requireNoOtherMove refuses a move while another is unfinished.
+func (f Failover) requireNoOtherMove(name names.Namespace, m Move) error {
+	other := cmp.Or(f.UnfinishedMove(), &m)
+	return require(*other == m, "namespace %s is being moved from %s to %s: finish or undo that first", name, other.From, other.To)
+}
+
+// Failovers keeps, for each namespace, where its clients are sent and how far its latest move has come. Each step of a
+// move is one write, which any node of any region may make.
+type Failovers struct {
+	store *store
+	terms *Terms
+}
+
+// Get returns where a namespace's clients are sent.
+func (fs *Failovers) Get(name names.Namespace) Failover {
+	r, _ := fs.store.find(namespacePath(name))
 	return failoverOf(r)
+}
+
+// All returns the state of each namespace that has had a move.
+func (fs *Failovers) All() map[names.Namespace]Failover {
+	all := map[names.Namespace]Failover{}
+	for name, r := range fs.store.namespacesWith(failoverField) {
+		all[name] = failoverOf(r)
+	}
+	return all
 }
 
 func failoverOf(r record.Record) Failover {
@@ -80,10 +117,7 @@ func failoverOf(r record.Record) Failover {
 	f.applyTerm(termOf(r))
 	for name, epoch := range r.Counts {
 		if region, ok := strings.CutPrefix(name, epochPrefix); ok {
-			if f.Epochs == nil {
-				f.Epochs = map[string]int{}
-			}
-			f.Epochs[region] = epoch
+			f.Epochs = withEntry(f.Epochs, region, epoch)
 		}
 	}
 	// A concurrent step that lost the merge may have served the clients in another region, under an epoch as high as
@@ -97,14 +131,25 @@ func failoverOf(r record.Record) Failover {
 	return f
 }
 
+// RequestMove records a move that is to begin once its target has caught up, so that it goes on if its caller does
+// not.
+func (fs *Failovers) RequestMove(ctx context.Context, name names.Namespace, m Move, cause MoveCause) error {
+	return fs.change(ctx, name, func(f *Failover) error {
+		if f.UnfinishedMove() == nil {
+			f.LastMove = newMoveReport(fs.store.region, m, CatchingUp, cause)
+		}
+		return f.requireNoOtherMove(name, m)
+	})
+}
+
 // BeginMove starts the hand-over: the source takes no more clients while their state is copied to the target.
-func (c *Catalog) BeginMove(ctx context.Context, name names.Namespace, m Move, cause MoveCause) error {
-	return c.changeFailover(ctx, name, func(f *Failover) error {
+func (fs *Failovers) BeginMove(ctx context.Context, name names.Namespace, m Move, cause MoveCause) error {
+	return fs.change(ctx, name, func(f *Failover) error {
 		if err := cmp.Or(f.checkTarget(name, m), f.requireNoOtherMove(name, m)); err != nil || f.Handover != nil {
 			return err
 		}
 		if f.UnfinishedMove() == nil {
-			f.LastMove = c.newMoveReport(m, CatchingUp, cause)
+			f.LastMove = newMoveReport(fs.store.region, m, CatchingUp, cause)
 		}
 		f.LastMove = f.LastMove.withStage(HandingOver)
 		f.Handover = &m
@@ -116,10 +161,10 @@ func (c *Catalog) BeginMove(ctx context.Context, name names.Namespace, m Move, c
 }
 
 // FinishMove ends the hand-over, and redirects the source's clients to the target.
-func (c *Catalog) FinishMove(ctx context.Context, name names.Namespace, m Move) error {
-	return c.changeFailover(ctx, name, func(f *Failover) error {
+func (fs *Failovers) FinishMove(ctx context.Context, name names.Namespace, m Move) error {
+	return fs.change(ctx, name, func(f *Failover) error {
 		if f.Handover == nil || *f.Handover != m {
-			return refuse(ErrInUse, "another admin has ended the move of namespace %s from %s to %s: run the command again", name, m.From, m.To)
+			return errcode.Conflict.Errorf("another admin has ended the move of namespace %s from %s to %s: run the command again", name, m.From, m.To)
 		}
 		f.completeMove(m)
 		f.LastMove = f.LastMove.withStage(Done)
@@ -128,10 +173,10 @@ func (c *Catalog) FinishMove(ctx context.Context, name names.Namespace, m Move) 
 }
 
 // CancelMove cancels an unfinished move, so the source keeps its clients.
-func (c *Catalog) CancelMove(ctx context.Context, name names.Namespace, cause MoveCause) error {
-	return c.changeFailover(ctx, name, func(f *Failover) error {
+func (fs *Failovers) CancelMove(ctx context.Context, name names.Namespace, cause MoveCause) error {
+	return fs.change(ctx, name, func(f *Failover) error {
 		if m := f.UnfinishedMove(); m != nil {
-			f.LastMove = c.newMoveReport(*m, Cancelled, cause)
+			f.LastMove = newMoveReport(fs.store.region, *m, Cancelled, cause)
 		}
 		if f.Handover != nil {
 			f.LastTarget = f.Handover.From
@@ -142,10 +187,10 @@ func (c *Catalog) CancelMove(ctx context.Context, name names.Namespace, cause Mo
 }
 
 // ForceMove redirects the clients without a hand-over. It replaces any unfinished move.
-func (c *Catalog) ForceMove(ctx context.Context, name names.Namespace, m Move, cause MoveCause) error {
-	return c.changeFailover(ctx, name, func(f *Failover) error {
+func (fs *Failovers) ForceMove(ctx context.Context, name names.Namespace, m Move, cause MoveCause) error {
+	return fs.change(ctx, name, func(f *Failover) error {
 		f.completeMove(m)
-		f.LastMove = c.newMoveReport(m, Done, cause)
+		f.LastMove = newMoveReport(fs.store.region, m, Done, cause)
 		f.Forced = true
 		f.LastMove.Forced = true
 		f.Term.Forced = true
@@ -174,42 +219,33 @@ func (f *Failover) raiseEpoch(region string) {
 	f.Epochs[region] = max(last, min(last+1, MaxFailoverEpoch))
 }
 
-func (c *Catalog) changeFailover(ctx context.Context, name names.Namespace, change func(*Failover) error) error {
-	return c.write(ctx, func() (record.Record, error) {
-		r, err := c.findNamespace(name)
-		if err != nil {
-			return r, err
-		}
+func (fs *Failovers) change(ctx context.Context, name names.Namespace, change func(*Failover) error) error {
+	return fs.store.update(ctx, namespacePath(name), func(r record.Record) (record.Record, error) {
 		held := failoverOf(r)
-		f := Failover{
-			Redirects: map[string]string{}, Epochs: map[string]int{},
-			Handover: held.Handover, Forced: held.Forced, LastTarget: held.LastTarget, LastMove: held.LastMove, Term: held.Term,
-		}
+		f := held
+		f.Redirects, f.Epochs = map[string]string{}, map[string]int{}
 		maps.Copy(f.Redirects, held.Redirects)
 		maps.Copy(f.Epochs, held.Epochs)
 		if err := change(&f); err != nil {
 			return r, err
 		}
-		counts := map[string]int{}
-		maps.Copy(counts, r.Counts)
 		for region, epoch := range f.Epochs {
-			counts[epochPrefix+region] = epoch
+			r = withCount(r, epochPrefix+region, epoch)
 		}
-		r.Counts = counts
 		if held.Term.Home != "" {
 			f.Redirects = nil // it follows from the term
 			if f.Term.Number != held.Term.Number {
-				r = c.withTerm(r, f.Term)
+				r = fs.terms.withTerm(r, f.Term)
 			}
 		}
 		// Brokers cancel a move when they are cut off, so another region may have finished it without their knowing.
 		// The cancellation is therefore stamped just after the step that it follows, and loses the merge to any step
 		// taken since.
-		earliest := r.Fields[failoverField].Stamp.Next(c.region)
-		c.records.Clock.Observe(earliest)
+		earliest := r.Fields[failoverField].Stamp.Next(fs.store.region)
+		fs.store.Clock.Observe(earliest)
 		if last := f.LastMove; last != nil && last.Stage == Cancelled && last.Automatic {
 			return r.With(failoverField, f, earliest), nil
 		}
-		return c.setFields(r, fields{failoverField: f}), nil
+		return fs.store.setFields(r, fields{failoverField: f}), nil
 	})
 }

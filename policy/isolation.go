@@ -8,7 +8,9 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy/internal/record"
 )
@@ -59,17 +61,23 @@ func (i Isolation) MayOwn(node string, up []string) bool {
 	return primaries < i.minPrimary
 }
 
-// Isolation returns the limits on a namespace in this region. Of the isolation policies that match it,
+// IsolationPolicies keeps each region's isolation policies, and works out which nodes a namespace may use.
+type IsolationPolicies struct {
+	store    *store
+	patterns sync.Map // compiled, by their text
+}
+
+// Of returns the limits on a namespace in this region. Of the isolation policies that match it,
 // the first by name holds.
-func (c *Catalog) Isolation(name names.Namespace) Isolation {
+func (ip *IsolationPolicies) Of(name names.Namespace) Isolation {
 	var isolation Isolation
 	var reserved []string
-	policies := c.IsolationPolicies(c.region)
+	policies := ip.List(ip.store.region)
 	for _, policyName := range slices.Sorted(maps.Keys(policies)) {
 		p := policies[policyName]
-		if c.matcher(p.Namespaces)(name.String()) {
-			isolation = Isolation{Policy: policyName, Brokers: c.matcher(slices.Concat(p.Primary, p.Secondary))}
-			primary, secondary := c.matcher(p.Primary), c.matcher(p.Secondary)
+		if ip.matcher(p.Namespaces)(name.String()) {
+			isolation = Isolation{Policy: policyName, Brokers: ip.matcher(slices.Concat(p.Primary, p.Secondary))}
+			primary, secondary := ip.matcher(p.Primary), ip.matcher(p.Secondary)
 			isolation.standby = func(node string) bool { return secondary(node) && !primary(node) }
 			isolation.minPrimary, _ = p.minPrimary() // it was checked when it was set
 			break
@@ -77,13 +85,13 @@ func (c *Catalog) Isolation(name names.Namespace) Isolation {
 		reserved = append(reserved, p.Primary...)
 	}
 	if isolation.Brokers == nil && len(reserved) > 0 {
-		isReserved := c.matcher(reserved)
+		isReserved := ip.matcher(reserved)
 		isolation.Brokers = func(node string) bool { return !isReserved(node) }
 	}
-	r, _ := c.findNamespace(name)
+	r, _ := ip.store.find(namespacePath(name))
 	if affinity := record.Value[*BookieAffinity](r, "bookieAffinity"); affinity != nil {
 		isolation.Policy = "bookieAffinity:" + strings.Join(affinity.patterns(), ",")
-		isolation.Bookies = c.matcher(affinity.patterns())
+		isolation.Bookies = ip.matcher(affinity.patterns())
 	}
 	return isolation
 }
@@ -96,13 +104,13 @@ func compileWhole(pattern string) (*regexp.Regexp, error) {
 }
 
 // matcher keeps what it compiles until the catalog changes, because balancing asks about every bundle and node.
-func (c *Catalog) matcher(patterns []string) func(name string) bool {
+func (ip *IsolationPolicies) matcher(patterns []string) func(name string) bool {
 	var compiled []*regexp.Regexp
 	for _, pattern := range patterns {
-		if cached, ok := c.patterns.Load(pattern); ok {
+		if cached, ok := ip.patterns.Load(pattern); ok {
 			compiled = append(compiled, cached.(*regexp.Regexp))
 		} else if re, err := compileWhole(pattern); err == nil {
-			c.patterns.Store(pattern, re)
+			ip.patterns.Store(pattern, re)
 			compiled = append(compiled, re)
 		}
 	}
@@ -117,7 +125,7 @@ func checkPatterns(patterns []string) error {
 	}
 	for _, pattern := range patterns {
 		if _, err := compileWhole(pattern); err != nil {
-			return refuse(ErrInvalid, "%q is not a regular expression: %v", pattern, err)
+			return errcode.Invalid.Errorf("%q is not a regular expression: %v", pattern, err)
 		}
 	}
 	return nil
@@ -132,31 +140,22 @@ func (b BookieAffinity) check() error {
 		require(strings.Trim(b.Primary, ", ") != "", `bookkeeperAffinityGroupPrimary must name bookies, as in "ssd-.*" or "n1,n2,n3"`))
 }
 
-// IsolationPolicies returns a region's isolation policies by name.
-func (c *Catalog) IsolationPolicies(region string) map[string]IsolationPolicy {
-	r, _ := c.findRegion(region)
-	policies := map[string]IsolationPolicy{}
-	for field := range r.Fields {
-		if name, ok := strings.CutPrefix(field, isolationPrefix); ok {
-			if p := record.Value[*IsolationPolicy](r, field); p != nil {
-				policies[name] = *p
-			}
-		}
-	}
-	return policies
+// List returns a region's isolation policies by name.
+func (ip *IsolationPolicies) List(region string) map[string]IsolationPolicy {
+	r, _ := ip.store.find(regionPath(region))
+	return fieldsUnder[IsolationPolicy](r, isolationPrefix)
 }
 
-// SetIsolationPolicy makes or replaces one of a region's isolation policies, or with nil removes it.
-func (c *Catalog) SetIsolationPolicy(ctx context.Context, region, name string, p *IsolationPolicy) error {
-	if err := cmp.Or(invalid(names.Check("isolation policy", name)), p.check()); err != nil {
+// Set makes or replaces one of a region's isolation policies, or with nil removes it.
+func (ip *IsolationPolicies) Set(ctx context.Context, region, name string, p *IsolationPolicy) error {
+	if err := cmp.Or(errcode.Invalid.Wrap(names.Check("isolation policy", name)), p.check()); err != nil {
 		return err
 	}
-	return c.write(ctx, func() (record.Record, error) {
-		r, err := c.findRegion(region)
-		if _, held := c.IsolationPolicies(region)[name]; err != nil || p == nil && !held {
-			return r, err
+	return ip.store.update(ctx, regionPath(region), func(r record.Record) (record.Record, error) {
+		if _, held := ip.List(region)[name]; p == nil && !held {
+			return r, nil
 		}
-		return c.setFields(r, fields{isolationPrefix + name: p}), nil
+		return ip.store.setFields(r, fields{isolationPrefix + name: p}), nil
 	})
 }
 

@@ -1,15 +1,8 @@
 package policy
 
 import (
-	"cmp"
-	"context"
 	"fmt"
-	"maps"
-	"slices"
-	"strings"
 	"time"
-
-	"github.com/geminga-mq/geminga/internal/names"
 )
 
 // MoveStage says how far a move has come.
@@ -76,11 +69,9 @@ func (r MoveReport) String() string {
 	return fmt.Sprintf("from %s to %s, %s (%s)", r.From, r.To, r.Stage, r.DescribeCause())
 }
 
-func (c *Catalog) newMoveReport(m Move, stage MoveStage, cause MoveCause) *MoveReport {
-	if len(cause.Reason) > maxTextLength {
-		cause.Reason = strings.ToValidUTF8(cause.Reason[:maxTextLength], "") + "…"
-	}
-	return &MoveReport{Move: m, MoveCause: cause, Stage: stage, Region: c.region, Time: time.Now().UTC()}
+func newMoveReport(region string, m Move, stage MoveStage, cause MoveCause) *MoveReport {
+	cause.Reason = shorten(cause.Reason)
+	return &MoveReport{Move: m, MoveCause: cause, Stage: stage, Region: region, Time: time.Now().UTC()}
 }
 
 // withStage returns the report with another stage. A move that a node of version 1 has touched has no report.
@@ -91,47 +82,4 @@ func (r *MoveReport) withStage(stage MoveStage) *MoveReport {
 	next := *r
 	next.Stage = stage
 	return &next
-}
-
-// UnfinishedMove returns the move that has been asked for and has not ended, or nil.
-func (f Failover) UnfinishedMove() *Move {
-	if f.Handover == nil && f.LastMove != nil && f.LastMove.Stage == CatchingUp {
-		return &f.LastMove.Move
-	}
-	return f.Handover
-}
-
-// RegionsRedirectedTo returns the other regions that send their clients to the given one, sorted.
-func (f Failover) RegionsRedirectedTo(region string) []string {
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(f.Redirects)), func(from string) bool { return f.Home(from) != region })
-}
-
-// RequestMove records a move that is to begin once its target has caught up, so that it goes on if its caller does
-// not.
-func (c *Catalog) RequestMove(ctx context.Context, name names.Namespace, m Move, cause MoveCause) error {
-	return c.changeFailover(ctx, name, func(f *Failover) error {
-		if f.UnfinishedMove() == nil {
-			f.LastMove = c.newMoveReport(m, CatchingUp, cause)
-		}
-		return f.requireNoOtherMove(name, m)
-	})
-}
-
-// requireNoOtherMove refuses a move while another is unfinished.
-func (f Failover) requireNoOtherMove(name names.Namespace, m Move) error {
-	other := cmp.Or(f.UnfinishedMove(), &m)
-	return require(*other == m, "namespace %s is being moved from %s to %s: finish or undo that first", name, other.From, other.To)
-}
-
-// Failovers returns the state of each namespace that has had a move.
-func (c *Catalog) Failovers() map[names.Namespace]Failover {
-	all := map[names.Namespace]Failover{}
-	for _, tenant := range c.Tenants() {
-		for _, name := range c.Namespaces(tenant) {
-			if r, _ := c.findNamespace(name); r.Fields[failoverField].Value != nil {
-				all[name] = failoverOf(r)
-			}
-		}
-	}
-	return all
 }

@@ -8,13 +8,12 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy/internal/record"
 )
 
 const (
-	namespacePrefix = "namespace/"
-
 	defaultBundles = 4
 	maxBundles     = 128
 )
@@ -53,17 +52,6 @@ func (n Namespace) peersAmong(replication []string, region string) []string {
 	return peers
 }
 
-// PeersOf returns the regions that a region's messages are copied to: the rest of a topic's replication list,
-// if it is on that list. A nil list takes the namespace's. A region that does not serve the namespace counts
-// as off the list, and those that have been retired are left out.
-func (c *Catalog) PeersOf(name names.Namespace, replication []string, region string) []string {
-	n, _ := c.Namespace(name)
-	if replication == nil {
-		replication = n.Replication
-	}
-	return c.withoutRetired(n.peersAmong(replication, region))
-}
-
 func (n Namespace) fields() fields {
 	all := n.Values().fields()
 	maps.Copy(all, n.Grants.fields())
@@ -81,18 +69,21 @@ func (v Values) fields() fields {
 	return all
 }
 
-func namespacePath(name names.Namespace) record.Path {
-	return record.Path{tenantPrefix + name.Tenant, namespacePrefix + name.String()}
+// Namespaces keeps the namespaces: where each is served and replicated, and the policies that are set on it.
+type Namespaces struct {
+	store   *store
+	regions *Regions
+	terms   *Terms
 }
 
-// Namespaces returns the names of a tenant's namespaces, sorted.
-func (c *Catalog) Namespaces(tenant string) []names.Namespace {
-	parent, err := c.findTenant(tenant)
+// Names returns the names of a tenant's namespaces, sorted.
+func (ns *Namespaces) Names(tenant string) []names.Namespace {
+	parent, err := ns.store.find(tenantPath(tenant))
 	if err != nil {
 		return nil
 	}
 	var found []names.Namespace
-	for _, name := range c.records.Children(parent, namespacePrefix+tenant+"/") {
+	for _, name := range ns.store.Children(parent, namespacePrefix+tenant+"/") {
 		if namespace, err := names.ParseNamespace(tenant + "/" + name); err == nil {
 			found = append(found, namespace)
 		}
@@ -100,36 +91,64 @@ func (c *Catalog) Namespaces(tenant string) []names.Namespace {
 	return found
 }
 
-// Namespace returns the namespace of that name.
-func (c *Catalog) Namespace(name names.Namespace) (Namespace, bool) {
-	r, err := c.findNamespace(name)
+// Get returns the namespace of that name.
+func (ns *Namespaces) Get(name names.Namespace) (Namespace, bool) {
+	r, err := ns.store.find(namespacePath(name))
 	if err != nil {
 		return Namespace{}, false
 	}
-	return c.namespaceOf(name, r), true
+	return ns.read(name, r), true
 }
 
-func (c *Catalog) findNamespace(name names.Namespace) (record.Record, error) {
-	if r, ok := c.records.Find(namespacePath(name)); ok {
-		return r, nil
-	}
-	if _, err := c.findTenant(name.Tenant); err != nil {
-		return record.Record{}, err
-	}
-	return record.Record{}, errNoNamespace
+func (ns *Namespaces) read(name names.Namespace, r record.Record) Namespace {
+	n := ns.store.regionsIn(name, r)
+	n.Grants, n.Policies = grantsOf(r), policiesOf(r)
+	n.Bundles = cmp.Or(record.Value[int](r, "bundles"), defaultBundles)
+	return n
 }
 
-func (c *Catalog) namespaceOf(name names.Namespace, r record.Record) Namespace {
-	tenant, _ := c.findTenant(name.Tenant)
+// regionsOf reads only as much of a namespace as says where it is served and replicated.
+func (s *store) regionsOf(name names.Namespace) Namespace {
+	r, _ := s.Find(namespacePath(name))
+	return s.regionsIn(name, r)
+}
+
+func (s *store) regionsIn(name names.Namespace, r record.Record) Namespace {
 	return Namespace{
 		Name:          name,
 		Regions:       record.Value[[]string](r, "regions"),
 		Replication:   record.Value[[]string](r, "replication"),
-		Grants:        grantsOf(r),
-		Policies:      policiesOf(r),
-		Bundles:       cmp.Or(record.Value[int](r, "bundles"), defaultBundles),
-		tenantRegions: record.Value[[]string](tenant, "regions"),
+		tenantRegions: s.allowedRegions(name.Tenant),
 	}
+}
+
+func (s *store) allowedRegions(tenant string) []string {
+	r, _ := s.Find(tenantPath(tenant))
+	return record.Value[[]string](r, "regions")
+}
+
+// PeersOf returns the regions that a region's messages are copied to: the rest of a topic's replication list,
+// if it is on that list. A nil list takes the namespace's. A region that does not serve the namespace counts
+// as off the list, and those that have been retired are left out.
+func (ns *Namespaces) PeersOf(name names.Namespace, replication []string, region string) []string {
+	n := ns.store.regionsOf(name)
+	if replication == nil {
+		replication = n.Replication
+	}
+	return ns.regions.withoutRetired(n.peersAmong(replication, region))
+}
+
+// OtherServingRegions returns the other regions that serve a namespace and have not been retired, sorted.
+func (ns *Namespaces) OtherServingRegions(name names.Namespace) []string {
+	n := ns.store.regionsOf(name)
+	return slices.DeleteFunc(n.tenantRegions, func(region string) bool {
+		return region == ns.store.region || !n.ServedIn(region) || ns.regions.Retired(region)
+	})
+}
+
+// FieldSet is [Regions.FieldSet] for a namespace.
+func (ns *Namespaces) FieldSet(name names.Namespace, kind string) FieldSet {
+	return FieldSet{ns.store, namespacePath(name), kind + "/"}
 }
 
 func policiesOf(r record.Record) Policies {
@@ -140,95 +159,82 @@ func policiesOf(r record.Record) Policies {
 	return values.Policies()
 }
 
-// CreateNamespace adds a namespace. Given no regions at all, it lives in this one alone, or in the one that it is pinned to.
-func (c *Catalog) CreateNamespace(ctx context.Context, n Namespace) error {
+// Create adds a namespace. Given no regions at all, it lives in this one alone, or in the one that it is pinned to.
+func (ns *Namespaces) Create(ctx context.Context, n Namespace) error {
 	if len(n.Regions) == 0 && len(n.Replication) == 0 {
-		n.Replication = []string{cmp.Or(n.Name.Region, c.region)}
+		n.Replication = []string{cmp.Or(n.Name.Region, ns.store.region)}
 	}
 	if err := n.check(); err != nil {
 		return err
 	}
-	return c.write(ctx, func() (record.Record, error) {
-		tenant, err := c.findTenant(n.Name.Tenant)
+	return ns.store.write(ctx, func() (record.Record, error) {
+		tenant, err := ns.store.find(tenantPath(n.Name.Tenant))
 		if err != nil {
 			return tenant, err
 		}
-		if r, err := c.findNamespace(n.Name); err == nil {
-			return r, refuse(ErrExists, "namespace %s exists already", n.Name)
+		if r, err := ns.store.find(namespacePath(n.Name)); err == nil {
+			return r, errcode.Exists.Errorf("namespace %s exists already", n.Name)
 		}
 		n.tenantRegions = record.Value[[]string](tenant, "regions")
-		if err := cmp.Or(n.checkRegions(slices.Concat(n.Regions, n.Replication)), c.checkAutoFailover(n)); err != nil {
+		if err := cmp.Or(n.checkRegions(slices.Concat(n.Regions, n.Replication)), ns.terms.checkAutoFailover(n)); err != nil {
 			return record.Record{}, err
 		}
-		return c.newRecord(tenant, namespacePrefix+n.Name.String(), n.fields())
+		return ns.store.newRecord(tenant, namespacePrefix+n.Name.String(), n.fields())
 	})
 }
 
-// DeleteNamespace removes a namespace, with its partition counts. The caller deletes its topics.
-func (c *Catalog) DeleteNamespace(ctx context.Context, name names.Namespace) error {
-	return c.write(ctx, func() (record.Record, error) {
-		r, err := c.findNamespace(name)
-		if err != nil {
-			return r, err
-		}
-		return c.tombstoneFor(r), nil
+// Delete removes a namespace, with its partition counts. The caller deletes its topics.
+func (ns *Namespaces) Delete(ctx context.Context, name names.Namespace) error {
+	return ns.store.update(ctx, namespacePath(name), func(r record.Record) (record.Record, error) {
+		return ns.store.tombstoneFor(r), nil
 	})
 }
 
 // SetReplication replaces a namespace's replication list.
-func (c *Catalog) SetReplication(ctx context.Context, name names.Namespace, regions []string) error {
-	return c.setPolicy(ctx, name, "replication", sortedSet(regions), func(n Namespace) error { return n.checkRegions(regions) })
+func (ns *Namespaces) SetReplication(ctx context.Context, name names.Namespace, regions []string) error {
+	return ns.setRegionList(ctx, name, "replication", regions)
 }
 
 // SetRegions replaces the list of regions that serve a namespace.
-func (c *Catalog) SetRegions(ctx context.Context, name names.Namespace, regions []string) error {
-	return c.setPolicy(ctx, name, "regions", sortedSet(regions), func(n Namespace) error { return n.checkRegions(regions) })
+func (ns *Namespaces) SetRegions(ctx context.Context, name names.Namespace, regions []string) error {
+	return ns.setRegionList(ctx, name, "regions", regions)
+}
+
+func (ns *Namespaces) setRegionList(ctx context.Context, name names.Namespace, field string, regions []string) error {
+	return ns.store.update(ctx, namespacePath(name), func(r record.Record) (record.Record, error) {
+		r = ns.store.setFields(r, fields{field: sortedSet(regions)})
+		return r, ns.read(name, r).checkRegions(regions)
+	})
 }
 
 // SetPolicies changes some of a namespace's policies, all or none.
-func (c *Catalog) SetPolicies(ctx context.Context, name names.Namespace, change Values) error {
-	return c.write(ctx, func() (record.Record, error) {
-		r, err := c.findNamespace(name)
-		if err != nil {
-			return r, err
-		}
+func (ns *Namespaces) SetPolicies(ctx context.Context, name names.Namespace, change Values) error {
+	return ns.store.update(ctx, namespacePath(name), func(r record.Record) (record.Record, error) {
 		checked, err := change.Checked(NamespaceLevel, policiesOf(r))
 		// A removed value is kept for ever, so none is written for a name that was never used.
 		maps.DeleteFunc(checked, func(name string, value json.RawMessage) bool {
 			return isRemoved(value) && r.Fields[name].Value == nil && strings.HasPrefix(name, PropertyPrefix)
 		})
 		before := termOf(r)
-		r = c.setFields(r, checked.fields())
+		r = ns.store.setFields(r, checked.fields())
 		if checked[AutoFailoverPolicy] != nil {
-			r = c.applyAutoFailoverChange(before, r)
-			err = cmp.Or(err, c.checkAutoFailover(c.namespaceOf(name, r)))
+			r = ns.terms.applyAutoFailoverChange(before, r)
+			err = cmp.Or(err, ns.terms.checkAutoFailover(ns.read(name, r)))
 		}
 		return r, err
-	})
-}
-
-// setPolicy writes one field, if check accepts the namespace as it would then be.
-func (c *Catalog) setPolicy(ctx context.Context, name names.Namespace, field string, value any, check func(Namespace) error) error {
-	return c.write(ctx, func() (record.Record, error) {
-		r, err := c.findNamespace(name)
-		if err != nil {
-			return r, err
-		}
-		r = c.setFields(r, fields{field: value})
-		return r, check(c.namespaceOf(name, r))
 	})
 }
 
 // check validates the namespace by itself, without reading the catalog.
 func (n Namespace) check() error {
 	if n.Bundles < 0 || n.Bundles > maxBundles {
-		return refuse(ErrInvalid, "a namespace has from 1 to %d bundles, not %d", maxBundles, n.Bundles)
+		return errcode.Invalid.Errorf("a namespace has from 1 to %d bundles, not %d", maxBundles, n.Bundles)
 	}
 	_, err := n.Values().Checked(NamespaceLevel, Policies{})
 	if n.Name.Region != "" {
-		err = cmp.Or(invalid(names.Check("region", n.Name.Region)), err)
+		err = cmp.Or(errcode.Invalid.Wrap(names.Check("region", n.Name.Region)), err)
 	}
-	return cmp.Or(invalid(names.Check("tenant", n.Name.Tenant)), invalid(names.Check("namespace", n.Name.Name)), err, n.Grants.check())
+	return cmp.Or(errcode.Invalid.Wrap(names.Check("tenant", n.Name.Tenant)), errcode.Invalid.Wrap(names.Check("namespace", n.Name.Name)), err, n.Grants.check())
 }
 
 // checkRegions compares only the newly named regions with the tenant's allowed ones. After a tenant has dropped a
@@ -236,20 +242,20 @@ func (n Namespace) check() error {
 func (n Namespace) checkRegions(named []string) error {
 	for _, region := range named {
 		if !slices.Contains(n.tenantRegions, region) {
-			return refuse(ErrForbidden, "tenant %s does not allow region %.255q: it allows %v", n.Name.Tenant, region, n.tenantRegions)
+			return errcode.Forbidden.Errorf("tenant %s does not allow region %.255q: it allows %v", n.Name.Tenant, region, n.tenantRegions)
 		}
 	}
 	for _, region := range slices.Concat(n.Regions, n.Replication) {
 		if pin := n.Name.Region; pin != "" && region != pin {
-			return refuse(ErrInvalid, "namespace %s is pinned to region %s by its name, and cannot be served in %s or copied there", n.Name, pin, region)
+			return errcode.Invalid.Errorf("namespace %s is pinned to region %s by its name, and cannot be served in %s or copied there", n.Name, pin, region)
 		}
 	}
 	if len(n.Regions) == 0 && len(n.Replication) == 0 {
-		return refuse(ErrInvalid, "namespace %s would be served nowhere: name a region in its replication list or its allowed regions", n.Name)
+		return errcode.Invalid.Errorf("namespace %s would be served nowhere: name a region in its replication list or its allowed regions", n.Name)
 	}
 	for _, region := range n.Replication {
 		if slices.Contains(n.tenantRegions, region) && !n.ServedIn(region) {
-			return refuse(ErrForbidden, "namespace %s cannot be replicated to %s while it is allowed only in %v", n.Name, region, n.Regions)
+			return errcode.Forbidden.Errorf("namespace %s cannot be replicated to %s while it is allowed only in %v", n.Name, region, n.Regions)
 		}
 	}
 	return n.checkStandbys()

@@ -6,13 +6,13 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/hlc"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy/internal/record"
 )
 
 const (
-	topicPrefix     = "topic/"
 	partitionsCount = "partitions"
 
 	// All regions share a topic's record, but a delete may affect only some of them. These fields and counts, of which
@@ -26,29 +26,23 @@ const (
 	maxPartitions = 10_000
 )
 
-func topicKey(topic names.Topic) string { return topicPrefix + topic.LogName() }
-
-func topicPath(topic names.Topic) record.Path {
-	return append(namespacePath(topic.Namespace), topicKey(topic))
-}
-
-func topicOfKey(key string) (names.Topic, bool) {
-	log, ok := strings.CutPrefix(key, topicPrefix)
-	topic, err := names.TopicOfLog(log)
-	return topic, ok && err == nil
+// Partitions keeps the partition counts of topics. A count only grows, and of two concurrent counts the larger holds.
+type Partitions struct {
+	store      *store
+	namespaces *Namespaces
 }
 
 // withPartitions stores the partition count twice: as a count, which merges to the larger and decides, and as a field,
 // whose stamp reveals a concurrent change.
-func (c *Catalog) withPartitions(r record.Record, count int) record.Record {
+func (ps *Partitions) withPartitions(r record.Record, count int) record.Record {
 	r.Counts = map[string]int{partitionsCount: count}
-	return c.setChangedFields(r, fields{partitionsCount: count})
+	return ps.store.setChangedFields(r, fields{partitionsCount: count})
 }
 
 // topicRecord returns a topic's record as it applies in this region. It must not be written back.
-func (c *Catalog) topicRecord(topic names.Topic) record.Record {
-	r, _ := c.records.Find(topicPath(topic))
-	return recordInRegion(r, c.region)
+func (s *store) topicRecord(topic names.Topic) record.Record {
+	r, _ := s.Find(topicPath(topic))
+	return recordInRegion(r, s.region)
 }
 
 // recordInRegion returns a topic's record without the partition count and fields that deletes have removed in a
@@ -68,137 +62,93 @@ func recordInRegion(r record.Record, region string) record.Record {
 	return r
 }
 
-// findOrNewTopic returns a topic's record for a write, and starts one if it has none.
-func (c *Catalog) findOrNewTopic(topic names.Topic) (record.Record, error) {
-	namespace, err := c.findNamespace(topic.Namespace)
-	if err != nil {
-		return namespace, err
-	}
-	if r, ok := c.records.Find(topicPath(topic)); ok {
-		return r, nil
-	}
-	return c.records.NewRecord(namespace, topicKey(topic))
-}
-
-// afterTopicDelete returns a topic's record as a delete here and in its peers leaves it. While any other region serves
-// the namespace, the record stays: that region may be cut off, and have a same-name topic of its own.
-func (c *Catalog) afterTopicDelete(r record.Record, namespace names.Namespace, peers []string) record.Record {
-	unaffected := c.regionsOutsideDelete(namespace, peers)
-	if len(unaffected) == 0 {
-		return c.tombstoneFor(r)
-	}
-	drops := fields{droppedPrefix + c.region: true}
-	for _, region := range peers {
-		drops[droppedPrefix+region] = true
-	}
-	for _, region := range unaffected {
-		drops[unusedPrefix+region] = true
-	}
-	return c.setFields(r, drops)
-}
-
-// RecordPartitionsUsed records that this region is about to create logs of a partitioned topic. The topic then
+// RecordUsed records that this region is about to create logs of a partitioned topic. The topic then
 // survives here if a region that is not its peer deletes it.
-func (c *Catalog) RecordPartitionsUsed(ctx context.Context, topic names.Topic) error {
+func (ps *Partitions) RecordUsed(ctx context.Context, topic names.Topic) error {
 	unnoted := func() bool {
-		counts := c.topicRecord(topic).Counts
-		return counts[partitionsCount] > 0 && counts[usedPrefix+c.region] == 0
+		counts := ps.store.topicRecord(topic).Counts
+		return counts[partitionsCount] > 0 && counts[usedPrefix+ps.store.region] == 0
 	}
 	if !unnoted() {
 		return nil
 	}
-	return c.records.Update(ctx, func() ([]record.Record, error) {
+	return ps.store.Update(ctx, func() ([]record.Record, error) {
 		if !unnoted() {
 			return nil, nil
 		}
-		r, err := c.findOrNewTopic(topic)
-		r.Counts = map[string]int{usedPrefix + c.region: 1}
+		r, err := ps.store.findOrNew(topicPath(topic))
+		r.Counts = map[string]int{usedPrefix + ps.store.region: 1}
 		return []record.Record{r}, err
 	})
 }
 
-// Partitions returns how many partitions a topic has, or 0 if it is not partitioned.
-func (c *Catalog) Partitions(topic names.Topic) int {
-	return c.topicRecord(topic).Counts[partitionsCount]
+// Count returns how many partitions a topic has, or 0 if it is not partitioned.
+func (ps *Partitions) Count(topic names.Topic) int {
+	return ps.store.topicRecord(topic).Counts[partitionsCount]
 }
 
-// PartitionedTopics returns a namespace's partitioned topics, sorted.
-func (c *Catalog) PartitionedTopics(namespace names.Namespace) []names.Topic {
-	parent, err := c.findNamespace(namespace)
-	if err != nil {
-		return nil
-	}
-	var found []names.Topic
-	within := namespace.String() + "/"
-	for _, rest := range c.records.Children(parent, topicPrefix+within) {
-		if topic, err := names.TopicOfLog(within + rest); err == nil && topic.Namespace == namespace && c.Partitions(topic) > 0 {
-			found = append(found, topic)
-		}
-	}
-	return found
+// Topics returns a namespace's partitioned topics, sorted.
+func (ps *Partitions) Topics(namespace names.Namespace) []names.Topic {
+	return slices.DeleteFunc(ps.store.topicsIn(namespace), func(topic names.Topic) bool { return ps.Count(topic) == 0 })
 }
 
-func (c *Catalog) findPartitioned(topic names.Topic) (record.Record, error) {
-	r, err := c.findOrNewTopic(topic)
-	if err == nil && c.Partitions(topic) == 0 {
-		err = refuse(ErrNotFound, "there is no partitioned topic %s", topic)
+func (ps *Partitions) findPartitioned(topic names.Topic) (record.Record, error) {
+	r, err := ps.store.findOrNew(topicPath(topic))
+	if err == nil && ps.Count(topic) == 0 {
+		err = errcode.NotFound.Errorf("there is no partitioned topic %s", topic)
 	}
 	return r, err
 }
 
 func checkPartitions(count int) error {
 	if count < 1 || count > maxPartitions {
-		return refuse(ErrInvalid, "a partitioned topic has from 1 to %d partitions, not %d", maxPartitions, count)
+		return errcode.Invalid.Errorf("a partitioned topic has from 1 to %d partitions, not %d", maxPartitions, count)
 	}
 	return nil
 }
 
-// CreatePartitioned records a partitioned topic. If two regions do so at once, the larger count holds.
-func (c *Catalog) CreatePartitioned(ctx context.Context, topic names.Topic, count int) error {
+// Create records a partitioned topic. If two regions do so at once, the larger count holds.
+func (ps *Partitions) Create(ctx context.Context, topic names.Topic, count int) error {
 	if err := checkPartitions(count); err != nil {
 		return err
 	}
 	if _, index := topic.Partition(); index >= 0 {
-		return refuse(ErrInvalid, "%s is the name of a partition, so it cannot have partitions", topic)
+		return errcode.Invalid.Errorf("%s is the name of a partition, so it cannot have partitions", topic)
 	}
-	return c.write(ctx, func() (record.Record, error) {
-		r, err := c.findOrNewTopic(topic)
-		if err != nil {
-			return r, err
-		}
-		if c.Partitions(topic) > 0 {
-			return r, refuse(ErrExists, "the partitioned topic %s exists already", topic)
+	return ps.store.update(ctx, topicPath(topic), func(r record.Record) (record.Record, error) {
+		if ps.Count(topic) > 0 {
+			return r, errcode.Exists.Errorf("the partitioned topic %s exists already", topic)
 		}
 		if has := r.Counts[partitionsCount]; has > count {
-			for _, region := range c.OtherServingRegions(topic.Namespace) {
+			for _, region := range ps.namespaces.OtherServingRegions(topic.Namespace) {
 				if recordInRegion(r, region).Counts != nil {
-					return r, refuse(ErrExists, "region %s has %s with %d partitions, and regions share that count: ask for as many, or delete it there first", region, topic, has)
+					return r, errcode.Exists.Errorf("region %s has %s with %d partitions, and regions share that count: ask for as many, or delete it there first", region, topic, has)
 				}
 			}
 			// Only a new generation can have a lower count. It keeps the grants, which same-name topics in other
 			// regions still use.
-			next := c.tombstoneFor(r)
+			next := ps.store.tombstoneFor(r)
 			r.Generation, r.KnownAtDelete = next.Generation, next.KnownAtDelete
 		}
 		if slices.ContainsFunc(slices.Collect(maps.Keys(r.Fields)), func(name string) bool { return strings.HasPrefix(name, droppedPrefix) }) {
-			r = c.setFields(r, fields{recreatedField: true})
+			r = ps.store.setFields(r, fields{recreatedField: true})
 		}
-		r = c.withPartitions(r, count)
-		r.Counts[usedPrefix+c.region] = 1
+		r = ps.withPartitions(r, count)
+		r.Counts[usedPrefix+ps.store.region] = 1
 		return r, nil
 	})
 }
 
-// GrowPartitioned raises a topic's partition count. Asking for the count that it has changes nothing.
-func (c *Catalog) GrowPartitioned(ctx context.Context, topic names.Topic, count int) error {
+// Grow raises a topic's partition count. Asking for the count that it has changes nothing.
+func (ps *Partitions) Grow(ctx context.Context, topic names.Topic, count int) error {
 	if err := checkPartitions(count); err != nil {
 		return err
 	}
-	return c.write(ctx, func() (record.Record, error) {
-		r, err := c.findPartitioned(topic)
+	return ps.store.write(ctx, func() (record.Record, error) {
+		r, err := ps.findPartitioned(topic)
 		if has := r.Counts[partitionsCount]; count < has {
-			return r, refuse(ErrInvalid, "%s has %d partitions, and their number can only grow", topic, has)
+			return r, errcode.Invalid.Errorf("%s has %d partitions, and their number can only grow", topic, has)
 		}
-		return c.withPartitions(r, count), err
+		return ps.withPartitions(r, count), err
 	})
 }

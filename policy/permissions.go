@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"cmp"
 	"context"
 	"maps"
 	"net/url"
@@ -9,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/geminga-mq/geminga/internal/auth"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy/internal/record"
 )
@@ -54,7 +54,7 @@ func subscriberField(subscription, role string) string {
 func (g Grants) fields() fields {
 	values := fields{}
 	for role, granted := range g.Roles {
-		values[rolePrefix+role] = actionSet(granted)
+		values[rolePrefix+role] = sortedSet(granted)
 	}
 	for subscription, roles := range g.Subscriptions {
 		for _, role := range roles {
@@ -65,10 +65,6 @@ func (g Grants) fields() fields {
 		values[prefixedField] = true
 	}
 	return values
-}
-
-func actionSet(granted []Action) []Action {
-	return slices.Compact(slices.Sorted(slices.Values(granted)))
 }
 
 func grantsOf(r record.Record) (g Grants) {
@@ -90,32 +86,24 @@ func grantsOf(r record.Record) (g Grants) {
 	return g
 }
 
-func withEntry[K comparable, V any](m map[K]V, key K, value V) map[K]V {
-	if m == nil {
-		m = map[K]V{}
-	}
-	m[key] = value
-	return m
-}
-
 func (g Grants) check() error {
 	for role, granted := range g.Roles {
 		if err := auth.CheckRole(role); err != nil {
-			return invalid(err)
+			return errcode.Invalid.Wrap(err)
 		}
 		for _, action := range granted {
 			if !slices.Contains(actions, action) {
-				return refuse(ErrInvalid, "there is no action %.50q: the actions are %v", action, actions)
+				return errcode.Invalid.Errorf("there is no action %.50q: the actions are %v", action, actions)
 			}
 		}
 	}
 	for subscription, roles := range g.Subscriptions {
 		if err := names.CheckSubscription(subscription); err != nil {
-			return invalid(err)
+			return errcode.Invalid.Wrap(err)
 		}
 		for _, role := range roles {
 			if err := auth.CheckRole(role); err != nil {
-				return invalid(err)
+				return errcode.Invalid.Wrap(err)
 			}
 		}
 	}
@@ -137,22 +125,81 @@ func checkGrantSize(r record.Record, values fields) error {
 		size += len(field) + fieldOverhead
 	}
 	if size > maxGrantBytes {
-		return refuse(ErrInvalid, "there is no room for more roles here: grants, revoked ones included, may take %d bytes; let clients share roles", maxGrantBytes)
+		return errcode.Invalid.Errorf("there is no room for more roles here: grants, revoked ones included, may take %d bytes; let clients share roles", maxGrantBytes)
 	}
 	return nil
 }
 
+// Permissions keeps the grants, and decides what a caller may do. A superuser may do everything, and a tenant's admins
+// everything inside that tenant. Something that does not exist is refused in the same way as something that belongs to
+// another tenant, so a refusal does not reveal which names exist.
+type Permissions struct{ store *store }
+
+// Administers reports whether a caller is a superuser or one of the tenant's admins.
+func (ps *Permissions) Administers(who auth.Identity, tenant string) bool {
+	if who.Superuser {
+		return true
+	}
+	r, _ := ps.store.find(tenantPath(tenant))
+	role := who.RoleIn(tenant)
+	return role != "" && slices.Contains(record.Value[[]string](r, "adminRoles"), role)
+}
+
+// MayList reports whether a caller may learn the names of a namespace's topics.
+func (ps *Permissions) MayList(who auth.Identity, namespace names.Namespace) bool {
+	return ps.Administers(who, namespace.Tenant) || includesAny(ps.grantedIn(namespace, who.RoleIn(namespace.Tenant)), Produce, Consume)
+}
+
+// May reports whether a caller may do at least one of the actions on a topic.
+func (ps *Permissions) May(who auth.Identity, topic names.Topic, wanted ...Action) bool {
+	role := who.RoleIn(topic.Namespace.Tenant)
+	parent, _ := topic.Partition()
+	return ps.Administers(who, topic.Namespace.Tenant) || includesAny(ps.grantedIn(topic.Namespace, role), wanted...) ||
+		includesAny(record.Value[[]Action](ps.store.topicRecord(parent), rolePrefix+role), wanted...)
+}
+
+// MaySubscribe reports whether a caller may consume from a topic through that subscription.
+func (ps *Permissions) MaySubscribe(who auth.Identity, topic names.Topic, subscription string) bool {
+	if ps.Administers(who, topic.Namespace.Tenant) {
+		return true
+	}
+	role := who.RoleIn(topic.Namespace.Tenant)
+	r, _ := ps.store.find(namespacePath(topic.Namespace))
+	if !ps.May(who, topic, Consume) || record.Value[bool](r, prefixedField) && !strings.HasPrefix(subscription, role) {
+		return false
+	}
+	if record.Value[bool](r, subscriberField(subscription, role)) {
+		return true
+	}
+	others := subscriberField(subscription, "")
+	for field := range r.Fields {
+		if strings.HasPrefix(field, others) && record.Value[bool](r, field) {
+			return false
+		}
+	}
+	return true
+}
+
+func (ps *Permissions) grantedIn(namespace names.Namespace, role string) []Action {
+	r, _ := ps.store.find(namespacePath(namespace))
+	return record.Value[[]Action](r, rolePrefix+role)
+}
+
+func includesAny(granted []Action, wanted ...Action) bool {
+	return slices.ContainsFunc(wanted, func(action Action) bool { return slices.Contains(granted, action) })
+}
+
 // Grant replaces what a role may do on every topic of a namespace. No actions revoke it.
-func (c *Catalog) Grant(ctx context.Context, namespace names.Namespace, role string, granted []Action) error {
+func (ps *Permissions) Grant(ctx context.Context, namespace names.Namespace, role string, granted []Action) error {
 	g := Grants{Roles: map[string][]Action{role: granted}}
-	return c.changeGrants(ctx, namespace, g, func(record.Record) fields { return g.fields() })
+	return ps.changeGrants(ctx, namespace, g, func(record.Record) fields { return g.fields() })
 }
 
 // GrantSubscription replaces the roles that a subscription's name is reserved for. With none it is open
 // to every role that may consume.
-func (c *Catalog) GrantSubscription(ctx context.Context, namespace names.Namespace, subscription string, roles []string) error {
+func (ps *Permissions) GrantSubscription(ctx context.Context, namespace names.Namespace, subscription string, roles []string) error {
 	g := Grants{Subscriptions: map[string][]string{subscription: roles}}
-	return c.changeGrants(ctx, namespace, g, func(r record.Record) fields {
+	return ps.changeGrants(ctx, namespace, g, func(r record.Record) fields {
 		values := fields{}
 		for _, former := range grantsOf(r).Subscriptions[subscription] {
 			values[subscriberField(subscription, former)] = nil
@@ -163,63 +210,52 @@ func (c *Catalog) GrantSubscription(ctx context.Context, namespace names.Namespa
 }
 
 // RevokeSubscription takes one role off those that a subscription's name is reserved for.
-func (c *Catalog) RevokeSubscription(ctx context.Context, namespace names.Namespace, subscription, role string) error {
+func (ps *Permissions) RevokeSubscription(ctx context.Context, namespace names.Namespace, subscription, role string) error {
 	g := Grants{Subscriptions: map[string][]string{subscription: {role}}}
-	return c.changeGrants(ctx, namespace, g, func(record.Record) fields { return fields{subscriberField(subscription, role): nil} })
+	return ps.changeGrants(ctx, namespace, g, func(record.Record) fields { return fields{subscriberField(subscription, role): nil} })
 }
 
 // SetPrefixedSubscriptions sets [Grants.Prefixed].
-func (c *Catalog) SetPrefixedSubscriptions(ctx context.Context, namespace names.Namespace, on bool) error {
-	return c.changeGrants(ctx, namespace, Grants{}, func(record.Record) fields { return fields{prefixedField: on} })
+func (ps *Permissions) SetPrefixedSubscriptions(ctx context.Context, namespace names.Namespace, on bool) error {
+	return ps.changeGrants(ctx, namespace, Grants{}, func(record.Record) fields { return fields{prefixedField: on} })
 }
 
 // changeGrants sets fields of a namespace, if the names and actions in named are valid.
-func (c *Catalog) changeGrants(ctx context.Context, namespace names.Namespace, named Grants, change func(record.Record) fields) error {
+func (ps *Permissions) changeGrants(ctx context.Context, namespace names.Namespace, named Grants, change func(record.Record) fields) error {
 	if err := named.check(); err != nil {
 		return err
 	}
-	return c.write(ctx, func() (record.Record, error) {
-		r, err := c.findNamespace(namespace)
-		if err != nil {
-			return r, err
-		}
+	return ps.store.update(ctx, namespacePath(namespace), func(r record.Record) (record.Record, error) {
 		values := change(r)
-		return c.setFields(r, values), checkGrantSize(r, values)
+		return ps.store.setFields(r, values), checkGrantSize(r, values)
 	})
 }
 
 // GrantTopic replaces what a role may do on a topic and its partitions. No actions revoke it. The topic
 // need not exist yet, and deleting it revokes everything.
-func (c *Catalog) GrantTopic(ctx context.Context, topic names.Topic, role string, granted []Action) error {
+func (ps *Permissions) GrantTopic(ctx context.Context, topic names.Topic, role string, granted []Action) error {
 	if parent, index := topic.Partition(); index >= 0 {
-		return refuse(ErrInvalid, "a partition has the permissions of its topic: name %s", parent)
+		return errcode.Invalid.Errorf("a partition has the permissions of its topic: name %s", parent)
 	}
 	g := Grants{Roles: map[string][]Action{role: granted}}
 	if err := g.check(); err != nil {
 		return err
 	}
-	return c.write(ctx, func() (record.Record, error) {
-		r, err := c.findOrNewTopic(topic)
-		return c.setFields(r, g.fields()), cmp.Or(err, checkGrantSize(r, g.fields()))
+	return ps.store.update(ctx, topicPath(topic), func(r record.Record) (record.Record, error) {
+		return ps.store.setFields(r, g.fields()), checkGrantSize(r, g.fields())
 	})
 }
 
 // TopicGrants returns what was granted on the topic itself, or on the one it is a partition of, by role.
-func (c *Catalog) TopicGrants(topic names.Topic) map[string][]Action {
+func (ps *Permissions) TopicGrants(topic names.Topic) map[string][]Action {
 	parent, _ := topic.Partition()
-	return grantsOf(c.topicRecord(parent)).Roles
+	return grantsOf(ps.store.topicRecord(parent)).Roles
 }
 
 // GrantsByTopic is TopicGrants for every topic of a namespace that has any.
-func (c *Catalog) GrantsByTopic(namespace names.Namespace) (found map[string]map[string][]Action) {
-	parent, err := c.findNamespace(namespace)
-	if err != nil {
-		return nil
-	}
-	within := topicPrefix + namespace.String() + "/"
-	for _, rest := range c.records.Children(parent, within) {
-		topic, _ := topicOfKey(within + rest)
-		if roles := grantsOf(c.topicRecord(topic)).Roles; roles != nil && topic.Namespace == namespace {
+func (ps *Permissions) GrantsByTopic(namespace names.Namespace) (found map[string]map[string][]Action) {
+	for _, topic := range ps.store.topicsIn(namespace) {
+		if roles := grantsOf(ps.store.topicRecord(topic)).Roles; roles != nil {
 			found = withEntry(found, topic.String(), roles)
 		}
 	}

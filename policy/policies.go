@@ -3,8 +3,6 @@ package policy
 import (
 	"maps"
 	"time"
-
-	"github.com/geminga-mq/geminga/internal/names"
 )
 
 // Policies are the rules set at one level: a topic, a namespace, a tenant or the server. A nil field is
@@ -20,7 +18,7 @@ type Policies struct {
 	EncryptionRequired *bool
 	// CompactionThreshold is the bytes that may gather before a topic is compacted; 0 is never.
 	CompactionThreshold *int64
-	// TopicReplication is a topic's own replication list, for [Catalog.PeersOf].
+	// TopicReplication is a topic's own replication list, for [Namespaces.PeersOf].
 	TopicReplication []string
 	// RemoteAcks is how many other regions must hold a message before its receipt.
 	RemoteAcks *int
@@ -56,7 +54,7 @@ type Policies struct {
 	AutoUpdateSchema    *bool // clients may add versions
 	SchemaRequired      *bool // of producers, if the topic has one
 
-	BookieAffinity *BookieAffinity // see [Catalog.Isolation]
+	BookieAffinity *BookieAffinity // see [IsolationPolicies.Of]
 	Properties     map[string]string
 
 	// These have no effect, and are kept for the tools that set them.
@@ -151,19 +149,6 @@ func (p Policies) Or(fallback Policies) Policies {
 		maps.Copy(p.Properties, own)
 	}
 	return p
-}
-
-// Inherited returns what holds for a topic that sets nothing: the namespace's policies, then the
-// tenant's, then the region's defaults. Properties describe their owner alone, so it has none.
-func (c *Catalog) Inherited(name names.Namespace) Policies {
-	n, _ := c.Namespace(name)
-	n.Properties = nil
-	var tenant Policies
-	if t, _ := c.Tenant(name.Tenant); t.MessageTTL > 0 {
-		tenant.MessageTTL = &t.MessageTTL
-	}
-	n.SchemaStrategy = new(n.Strategy())
-	return n.Or(tenant).Or(c.regionDefaults())
 }
 
 // defaults never discard a message that a subscription still needs.

@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
 )
@@ -59,14 +60,14 @@ func TestTheFirstLevelThatIsSetWins(t *testing.T) {
 		want   time.Duration
 	}{
 		{func() error { return nil }, 0},
-		{func() error { return c.SetTenantLimit(ctx, "acme", policy.DefaultTTL, 60) }, time.Minute},
+		{func() error { return c.Tenants.SetLimit(ctx, "acme", policy.DefaultTTL, 60) }, time.Minute},
 		{func() error {
-			return c.SetPolicies(ctx, shop, policy.Policies{MessageTTL: new(time.Duration)}.Values())
+			return c.Namespaces.SetPolicies(ctx, shop, policy.Policies{MessageTTL: new(time.Duration)}.Values())
 		}, 0},
-		{func() error { return c.SetPolicies(ctx, shop, policy.Values{"messageTTL": nil}) }, time.Minute},
+		{func() error { return c.Namespaces.SetPolicies(ctx, shop, policy.Values{"messageTTL": nil}) }, time.Minute},
 	} {
 		must(t, step.change())
-		if got := *c.Inherited(shop).MessageTTL; got != step.want {
+		if got := *c.Defaults.Inherited(shop).MessageTTL; got != step.want {
 			t.Fatalf("the TTL is %v, want %v", got, step.want)
 		}
 	}
@@ -81,25 +82,25 @@ func TestRemovedPropertiesCannotPileUpWithoutBound(t *testing.T) {
 			name := fmt.Sprintf("%s%d-%0500d", policy.PropertyPrefix, round, i)
 			set[name], remove[name] = json.RawMessage(`""`), nil
 		}
-		err = errors.Join(c.SetPolicies(ctx, shop, set), c.SetPolicies(ctx, shop, remove))
+		err = errors.Join(c.Namespaces.SetPolicies(ctx, shop, set), c.Namespaces.SetPolicies(ctx, shop, remove))
 	}
-	if !errors.Is(err, policy.ErrInvalid) {
+	if errcode.Of(err) != errcode.Invalid {
 		t.Fatalf("got %v", err)
 	}
-	must(t, c.DeleteNamespace(ctx, shop))
+	must(t, c.Namespaces.Delete(ctx, shop))
 }
 
 func TestIsolation(t *testing.T) {
 	ctx, c := t.Context(), seedRecord(t, "a")
 	other := names.Namespace{Tenant: "acme", Name: "shop2"}
-	if got := c.Isolation(shop); got.Brokers != nil || got.Bookies != nil {
+	if got := c.Isolation.Of(shop); got.Brokers != nil || got.Bookies != nil {
 		t.Fatalf("got %+v", got)
 	}
-	must(t, c.SetIsolationPolicy(ctx, "b", "elsewhere", &policy.IsolationPolicy{Namespaces: []string{".*"}, Primary: []string{"n9"}}),
-		c.SetIsolationPolicy(ctx, "a", "own", &policy.IsolationPolicy{
+	must(t, c.Isolation.Set(ctx, "b", "elsewhere", &policy.IsolationPolicy{Namespaces: []string{".*"}, Primary: []string{"n9"}}),
+		c.Isolation.Set(ctx, "a", "own", &policy.IsolationPolicy{
 			Namespaces: []string{"acme/shop"}, Primary: []string{"n1|n2"}, Secondary: []string{"n3"}, Failover: map[string]string{"min_limit": "2"},
 		}),
-		c.SetPolicies(ctx, shop, policy.Policies{BookieAffinity: &policy.BookieAffinity{Primary: "n2, n3", Secondary: "n1."}}.Values()))
+		c.Namespaces.SetPolicies(ctx, shop, policy.Policies{BookieAffinity: &policy.BookieAffinity{Primary: "n2, n3", Secondary: "n1."}}.Values()))
 	nodes := []string{"n1", "n2", "n3", "n10"}
 	for _, test := range []struct {
 		name     names.Namespace
@@ -109,12 +110,12 @@ func TestIsolation(t *testing.T) {
 		{shop, nodes[1:], nodes[1:3]},
 		{other, nodes, nodes[2:]},
 	} {
-		isolation := c.Isolation(test.name)
+		isolation := c.Isolation.Of(test.name)
 		if got := slices.DeleteFunc(slices.Clone(test.up), func(node string) bool { return !isolation.MayOwn(node, test.up) }); !slices.Equal(got, test.want) {
 			t.Errorf("of %v, %s may be served by %v, want %v", test.up, test.name, got, test.want)
 		}
 	}
-	if may := c.Isolation(shop).Bookies; may("n1") || !may("n2") || !may("n3") || !may("n10") {
+	if may := c.Isolation.Of(shop).Bookies; may("n1") || !may("n2") || !may("n3") || !may("n10") {
 		t.Error("the bookies are not those of the two groups")
 	}
 }

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/geminga-mq/geminga/internal/errcode"
 )
 
 // This file has each policy's form in Pulsar's JSON, and the values that it may have. Programs written for Pulsar
@@ -32,7 +34,7 @@ func require(ok bool, format string, args ...any) error {
 	if ok {
 		return nil
 	}
-	return refuse(ErrInvalid, format, args...)
+	return errcode.Invalid.Errorf(format, args...)
 }
 
 // durationOf refuses what would overflow into a short time.
@@ -166,11 +168,11 @@ var autoTopicCreationCodec = convertingCodec(
 		case !d.Allow:
 			return a, nil
 		case partitioned && d.Partitions == nil:
-			return a, refuse(ErrInvalid, bad+"[defaultNumPartitions] cannot be null when the type is partitioned.")
+			return a, errcode.Invalid.Errorf(bad + "[defaultNumPartitions] cannot be null when the type is partitioned.")
 		case partitioned:
-			return a, refuse(ErrInvalid, bad+"[defaultNumPartitions] cannot be less than 1 for partition type.")
+			return a, errcode.Invalid.Errorf(bad + "[defaultNumPartitions] cannot be less than 1 for partition type.")
 		case !strings.EqualFold(d.Type, "non-partitioned"):
-			return a, refuse(ErrInvalid, bad+"Unknown topic type [%.100s]: use partitioned or non-partitioned", d.Type)
+			return a, errcode.Invalid.Errorf(bad+"Unknown topic type [%.100s]: use partitioned or non-partitioned", d.Type)
 		}
 		return a, require(d.Partitions == nil, bad+"[defaultNumPartitions] is not allowed to be set when the type is non-partition.")
 	})
@@ -220,7 +222,7 @@ var offloadCodec = codec[map[string]any, map[string]any]{
 	decode: func(settings map[string]any) (map[string]any, error) {
 		for key, value := range settings {
 			if strings.Contains(strings.ToLower(key), "secret") && value != nil && value != "" {
-				return nil, refuse(ErrInvalid, "leave out %.100s: nothing is offloaded, and whoever may read the policy would see it", key)
+				return nil, errcode.Invalid.Errorf("leave out %.100s: nothing is offloaded, and whoever may read the policy would see it", key)
 			}
 		}
 		return settings, nil

@@ -4,17 +4,10 @@ import (
 	"context"
 	"slices"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/geoaddr"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy/internal/record"
-)
-
-const (
-	regionPrefix = "region/"
-
-	// These keep a record far below the size that the store accepts.
-	maxListLength = 256
-	maxTextLength = 512
 )
 
 // Region is a cluster of nodes, and how to reach it.
@@ -35,7 +28,7 @@ func (r Region) fields() fields {
 
 func (r Region) check() error {
 	if err := names.Check("region", r.Name); err != nil {
-		return invalid(err)
+		return errcode.Invalid.Wrap(err)
 	}
 	if err := checkStringList("addresses", append([]string{r.Pulsar, r.PulsarTLS, r.HTTP, r.HTTPS}, r.Geo...)); err != nil {
 		return err
@@ -45,29 +38,25 @@ func (r Region) check() error {
 	}
 	for _, address := range r.Geo {
 		if _, err := geoaddr.Parse(address); err != nil {
-			return refuse(ErrInvalid, "a geo address of region %s: %v", r.Name, err)
+			return errcode.Invalid.Errorf("a geo address of region %s: %v", r.Name, err)
 		}
 		if public := geoaddr.Public(address); public != address {
-			return refuse(ErrInvalid, "the geo address %s of region %s has credentials, which the catalog would show to every admin: "+
+			return errcode.Invalid.Errorf("the geo address %s of region %s has credentials, which the catalog would show to every admin: "+
 				"give them in the configuration of the nodes that dial it", public, r.Name)
 		}
 	}
 	return nil
 }
 
-func checkStringList(what string, texts []string) error {
-	if len(texts) > maxListLength || slices.ContainsFunc(texts, func(s string) bool { return len(s) > maxTextLength }) {
-		return refuse(ErrInvalid, "too many %s, or too long: the limits are %d of them and %d bytes each", what, maxListLength, maxTextLength)
-	}
-	return nil
-}
+// Regions keeps the deployment's regions: their addresses, and which have been retired.
+type Regions struct{ store *store }
 
-// Regions returns the names of all regions, this one included, sorted.
-func (c *Catalog) Regions() []string { return c.records.Children(record.Record{}, regionPrefix) }
+// Names returns the names of all regions, this one included, sorted.
+func (rs *Regions) Names() []string { return rs.store.Children(record.Record{}, regionPrefix) }
 
-// Region returns the region of that name.
-func (c *Catalog) Region(name string) (Region, bool) {
-	r, err := c.findRegion(name)
+// Get returns the region of that name.
+func (rs *Regions) Get(name string) (Region, bool) {
+	r, err := rs.store.find(regionPath(name))
 	if err != nil {
 		return Region{}, false
 	}
@@ -82,30 +71,22 @@ func (c *Catalog) Region(name string) (Region, bool) {
 	}, true
 }
 
-func (c *Catalog) findRegion(name string) (record.Record, error) {
-	r, ok := c.records.Find(record.Path{regionPrefix + name})
-	if !ok {
-		return r, refuse(ErrNotFound, "region %q does not exist", name)
-	}
-	return r, nil
-}
-
-// CreateRegion adds a region.
-func (c *Catalog) CreateRegion(ctx context.Context, region Region) error {
+// Create adds a region.
+func (rs *Regions) Create(ctx context.Context, region Region) error {
 	if err := region.check(); err != nil {
 		return err
 	}
-	return c.write(ctx, func() (record.Record, error) {
-		if r, err := c.findRegion(region.Name); err == nil {
-			return r, refuse(ErrExists, "region %s exists already", region.Name)
+	return rs.store.write(ctx, func() (record.Record, error) {
+		if r, err := rs.store.find(regionPath(region.Name)); err == nil {
+			return r, errcode.Exists.Errorf("region %s exists already", region.Name)
 		}
-		return c.newRecord(record.Record{}, regionPrefix+region.Name, region.fields())
+		return rs.store.newRecord(record.Record{}, regionPrefix+region.Name, region.fields())
 	})
 }
 
-// UpdateRegion replaces a region's addresses. A nil Geo keeps the geo addresses, because tools made
+// Update replaces a region's addresses. A nil Geo keeps the geo addresses, because tools made
 // for Pulsar know nothing of them and would otherwise cut the region off. A nil Peers keeps those.
-func (c *Catalog) UpdateRegion(ctx context.Context, region Region) error {
+func (rs *Regions) Update(ctx context.Context, region Region) error {
 	if err := region.check(); err != nil {
 		return err
 	}
@@ -116,30 +97,56 @@ func (c *Catalog) UpdateRegion(ctx context.Context, region Region) error {
 	if region.Peers == nil {
 		delete(values, "peers")
 	}
-	return c.write(ctx, func() (record.Record, error) {
-		r, err := c.findRegion(region.Name)
-		return c.setChangedFields(r, values), err
+	return rs.store.update(ctx, regionPath(region.Name), func(r record.Record) (record.Record, error) {
+		return rs.store.setChangedFields(r, values), nil
 	})
 }
 
-// DeleteRegion removes another region, which no tenant may still allow.
-func (c *Catalog) DeleteRegion(ctx context.Context, name string) error {
-	return c.write(ctx, func() (record.Record, error) {
-		r, err := c.findRegion(name)
-		if err != nil {
-			return r, err
+// Delete removes another region, which no tenant may still allow.
+func (rs *Regions) Delete(ctx context.Context, name string) error {
+	return rs.store.update(ctx, regionPath(name), func(r record.Record) (record.Record, error) {
+		if name == rs.store.region {
+			return r, errcode.Conflict.Errorf("region %s cannot delete itself: ask another region", name)
 		}
-		if name == c.region {
-			return r, refuse(ErrInUse, "region %s cannot delete itself: ask another region", name)
-		}
-		for _, tenant := range c.Tenants() {
-			if t, _ := c.Tenant(tenant); slices.Contains(t.Regions, name) {
-				return r, refuse(ErrInUse, "tenant %s still allows region %s: take it off that list first", tenant, name)
+		for _, tenant := range rs.store.Children(record.Record{}, tenantPrefix) {
+			if slices.Contains(rs.store.allowedRegions(tenant), name) {
+				return r, errcode.Conflict.Errorf("tenant %s still allows region %s: take it off that list first", tenant, name)
 			}
 		}
-		return c.tombstoneFor(r), nil
+		return rs.store.tombstoneFor(r), nil
 	})
 }
 
-// sortedSet gives equal sets equal lists.
-func sortedSet(list []string) []string { return slices.Compact(slices.Sorted(slices.Values(list))) }
+const retiredField = "retired"
+
+// Retired reports whether a region has been given up. It stays on every list that names it, but is nobody's peer.
+func (rs *Regions) Retired(region string) bool {
+	r, _ := rs.store.Find(regionPath(region))
+	return record.Value[bool](r, retiredField)
+}
+
+// SetRetired gives up on another region, or takes any region back.
+func (rs *Regions) SetRetired(ctx context.Context, region string, retired bool) error {
+	return rs.store.update(ctx, regionPath(region), func(r record.Record) (record.Record, error) {
+		if retired && region == rs.store.region {
+			return r, errcode.Conflict.Errorf("region %s cannot retire itself: ask a region that is to stay", region)
+		}
+		return rs.store.setChangedFields(r, fields{retiredField: retired}), nil
+	})
+}
+
+func (rs *Regions) withoutRetired(regions []string) []string {
+	regions = slices.DeleteFunc(regions, rs.Retired)
+	if len(regions) == 0 {
+		return nil
+	}
+	return regions
+}
+
+// Voters returns the regions that vote on homes, sorted: all that have not been retired.
+func (rs *Regions) Voters() []string { return rs.withoutRetired(rs.Names()) }
+
+// FieldSet returns a region's values of one kind. The kind is part of the stored field names, so it must never change.
+func (rs *Regions) FieldSet(region, kind string) FieldSet {
+	return FieldSet{rs.store, regionPath(region), kind + "/"}
+}

@@ -39,7 +39,7 @@ func (c *Catalog) Seed(ctx context.Context, seed Seed) error {
 }
 
 func (c *Catalog) seedRegions(ctx context.Context, regions []Region) error {
-	records := []record.Record{seedRecord(record.Path{regionPrefix + c.region}, nil)}
+	records := []record.Record{seedRecord(regionPath(c.store.region), nil)}
 	for _, region := range regions {
 		region.Geo = slices.Clone(region.Geo)
 		for i, address := range region.Geo {
@@ -48,19 +48,19 @@ func (c *Catalog) seedRegions(ctx context.Context, regions []Region) error {
 		if err := region.check(); err != nil {
 			return fmt.Errorf("configured region: %w", err)
 		}
-		r := seedRecord(record.Path{regionPrefix + region.Name}, region.fields())
-		if region.Name == c.region {
+		r := seedRecord(regionPath(region.Name), region.fields())
+		if region.Name == c.store.region {
 			r = c.restampAboveSeeds(r)
 		}
 		records = append(records, r)
 	}
-	return c.records.Add(ctx, records)
+	return c.store.Add(ctx, records)
 }
 
 // restampAboveSeeds stamps r above the other regions' seeds for the same record, because a region knows its own
 // addresses best.
 func (c *Catalog) restampAboveSeeds(r record.Record) record.Record {
-	held, _ := c.records.Get(r.Key)
+	held, _ := c.store.Get(r.Key)
 	for name, f := range r.Fields {
 		former := held.Fields[name]
 		if former.Stamp.Counter == 0 || !bytes.Equal(former.Value, f.Value) {
@@ -73,35 +73,35 @@ func (c *Catalog) restampAboveSeeds(r record.Record) record.Record {
 func (c *Catalog) seedTenants(ctx context.Context, tenants []Tenant) error {
 	var records []record.Record
 	for _, t := range tenants {
-		if _, held := c.records.Get(tenantPrefix + t.Name); held {
+		if _, held := c.store.Get(tenantPrefix + t.Name); held {
 			continue
 		}
 		if len(t.Regions) == 0 {
-			t.Regions = c.Regions()
+			t.Regions = c.Regions.Names()
 		}
-		if err := c.checkTenant(t); err != nil {
+		if err := c.Tenants.check(t); err != nil {
 			return fmt.Errorf("configured tenant: %w", err)
 		}
-		records = append(records, seedRecord(record.Path{tenantPrefix + t.Name}, t.fields()))
+		records = append(records, seedRecord(tenantPath(t.Name), t.fields()))
 	}
-	return c.records.Add(ctx, records)
+	return c.store.Add(ctx, records)
 }
 
 func (c *Catalog) seedNamespaces(ctx context.Context, namespaces []Namespace) error {
 	var records []record.Record
 	for _, n := range namespaces {
-		if _, held := c.records.Get(namespacePrefix + n.Name.String()); held {
+		if _, held := c.store.Get(namespacePrefix + n.Name.String()); held {
 			continue
 		}
 		// The tenant may be yet to arrive from another region, or an admin may have narrowed or deleted
 		// it. None of that should stop a node from starting; reads keep within the tenant's regions.
-		tenant, _ := c.Tenant(n.Name.Tenant)
+		tenant, _ := c.Tenants.Get(n.Name.Tenant)
 		if len(n.Regions) == 0 && len(n.Replication) == 0 {
 			n.Regions = tenant.Regions
 			if n.Name.Region != "" {
 				n.Regions = []string{n.Name.Region}
 			} else if len(n.Regions) == 0 {
-				n.Regions = c.Regions()
+				n.Regions = c.Regions.Names()
 			}
 		}
 		if err := n.check(); err != nil {
@@ -113,7 +113,7 @@ func (c *Catalog) seedNamespaces(ctx context.Context, namespaces []Namespace) er
 		}
 		records = append(records, seedRecord(namespacePath(n.Name), n.fields()))
 	}
-	return c.records.Add(ctx, records)
+	return c.store.Add(ctx, records)
 }
 
 func seedRecord(path record.Path, values fields) record.Record {

@@ -4,17 +4,18 @@ import (
 	"cmp"
 	"context"
 	"slices"
+	"strings"
+	"sync"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/auth"
+	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy/internal/record"
 )
 
-const (
-	tenantPrefix = "tenant/"
-	issuerField  = "issuer"
-)
+const issuerField = "issuer"
 
 // TenantLimit names one of a tenant's limits.
 type TenantLimit string
@@ -31,9 +32,9 @@ type Tenant struct {
 	Name       string
 	Regions    []string
 	AdminRoles []string
-	Issuer     *auth.Issuer // nil if it has none of its own; only [Catalog.SetIssuer] changes it
+	Issuer     *auth.Issuer // nil if it has none of its own; only [Tenants.SetIssuer] changes it
 
-	// For each of these, 0 is no limit. CreateTenant and UpdateTenant leave them to [Catalog.SetTenantLimit].
+	// For each of these, 0 is no limit. Create and Update leave them to [Tenants.SetLimit].
 	StorageQuota int64         // bytes, in each region
 	Bandwidth    int64         // bytes published a second
 	MessageTTL   time.Duration // for namespaces that set none
@@ -43,12 +44,19 @@ func (t Tenant) fields() fields {
 	return fields{"regions": sortedSet(t.Regions), "adminRoles": sortedSet(t.AdminRoles)}
 }
 
-// Tenants returns the names of all tenants, sorted.
-func (c *Catalog) Tenants() []string { return c.records.Children(record.Record{}, tenantPrefix) }
+// Tenants keeps the tenants. Within a region, a tenant allows only regions that exist, and all that its namespaces use.
+type Tenants struct {
+	store      *store
+	regions    *Regions
+	namespaces *Namespaces
+}
 
-// Tenant returns the tenant of that name.
-func (c *Catalog) Tenant(name string) (Tenant, bool) {
-	r, err := c.findTenant(name)
+// Names returns the names of all tenants, sorted.
+func (ts *Tenants) Names() []string { return ts.store.Children(record.Record{}, tenantPrefix) }
+
+// Get returns the tenant of that name.
+func (ts *Tenants) Get(name string) (Tenant, bool) {
+	r, err := ts.store.find(tenantPath(name))
 	if err != nil {
 		return Tenant{}, false
 	}
@@ -63,70 +71,58 @@ func (c *Catalog) Tenant(name string) (Tenant, bool) {
 	}, true
 }
 
-func (c *Catalog) findTenant(name string) (record.Record, error) {
-	r, ok := c.records.Find(record.Path{tenantPrefix + name})
-	if !ok {
-		return r, errNoTenant
-	}
-	return r, nil
-}
-
-func (c *Catalog) checkTenant(t Tenant) error {
+func (ts *Tenants) check(t Tenant) error {
 	if err := names.Check("tenant", t.Name); err != nil {
-		return invalid(err)
+		return errcode.Invalid.Wrap(err)
 	}
 	if len(t.Regions) == 0 {
-		return refuse(ErrInvalid, "tenant %s must allow at least one region, out of %v", t.Name, c.Regions())
+		return errcode.Invalid.Errorf("tenant %s must allow at least one region, out of %v", t.Name, ts.regions.Names())
 	}
 	if err := checkStringList("regions", t.Regions); err != nil {
 		return err
 	}
 	for _, region := range t.Regions {
-		if _, err := c.findRegion(region); err != nil {
-			return refuse(ErrInvalid, "tenant %s cannot allow region %q, which does not exist: the regions are %v", t.Name, region, c.Regions())
+		if _, err := ts.store.find(regionPath(region)); err != nil {
+			return errcode.Invalid.Errorf("tenant %s cannot allow region %q, which does not exist: the regions are %v", t.Name, region, ts.regions.Names())
 		}
 	}
 	return checkStringList("admin roles", t.AdminRoles)
 }
 
-// CreateTenant adds a tenant.
-func (c *Catalog) CreateTenant(ctx context.Context, t Tenant) error {
-	return c.write(ctx, func() (record.Record, error) {
-		if r, err := c.findTenant(t.Name); err == nil {
-			return r, refuse(ErrExists, "tenant %s exists already", t.Name)
+// Create adds a tenant.
+func (ts *Tenants) Create(ctx context.Context, t Tenant) error {
+	return ts.store.write(ctx, func() (record.Record, error) {
+		if r, err := ts.store.find(tenantPath(t.Name)); err == nil {
+			return r, errcode.Exists.Errorf("tenant %s exists already", t.Name)
 		}
-		if err := c.checkTenant(t); err != nil {
+		if err := ts.check(t); err != nil {
 			return record.Record{}, err
 		}
-		return c.newRecord(record.Record{}, tenantPrefix+t.Name, t.fields())
+		return ts.store.newRecord(record.Record{}, tenantPrefix+t.Name, t.fields())
 	})
 }
 
-// UpdateTenant replaces a tenant's regions and roles. It does not drop a region that a namespace names.
-func (c *Catalog) UpdateTenant(ctx context.Context, t Tenant) error {
-	return c.write(ctx, func() (record.Record, error) {
-		r, err := c.findTenant(t.Name)
-		if err != nil {
-			return r, err
-		}
-		return c.setChangedFields(r, t.fields()), cmp.Or(c.checkTenant(t), c.checkRemovedRegions(t))
+// Update replaces a tenant's regions and roles. It does not drop a region that a namespace names.
+func (ts *Tenants) Update(ctx context.Context, t Tenant) error {
+	return ts.store.update(ctx, tenantPath(t.Name), func(r record.Record) (record.Record, error) {
+		return ts.store.setChangedFields(r, t.fields()), cmp.Or(ts.check(t), ts.checkRemovedRegions(t))
 	})
 }
 
-func (c *Catalog) checkRemovedRegions(t Tenant) error {
-	for _, name := range c.Namespaces(t.Name) {
-		n, _ := c.Namespace(name)
+func (ts *Tenants) checkRemovedRegions(t Tenant) error {
+	for _, name := range ts.namespaces.Names(t.Name) {
+		n := ts.store.regionsOf(name)
 		for _, region := range slices.Concat(n.Regions, n.Replication) {
 			if slices.Contains(n.tenantRegions, region) && !slices.Contains(t.Regions, region) {
-				return refuse(ErrInUse, "namespace %s still uses region %s: take that off its replication list and allowed clusters first", name, region)
+				return errcode.Conflict.Errorf("namespace %s still uses region %s: take that off its replication list and allowed clusters first", name, region)
 			}
 		}
 	}
 	return nil
 }
 
-// SetTenantLimit sets one of a tenant's limits, or with 0 removes it.
-func (c *Catalog) SetTenantLimit(ctx context.Context, tenant string, limit TenantLimit, value int64) error {
+// SetLimit sets one of a tenant's limits, or with 0 removes it.
+func (ts *Tenants) SetLimit(ctx context.Context, tenant string, limit TenantLimit, value int64) error {
 	err := cmp.Or(
 		require(limit == StorageQuota || limit == Bandwidth || limit == DefaultTTL, "a tenant has no limit %q", limit),
 		require(value >= 0, "%s must be 0, for no limit, or more", limit))
@@ -136,22 +132,73 @@ func (c *Catalog) SetTenantLimit(ctx context.Context, tenant string, limit Tenan
 	if err != nil {
 		return err
 	}
-	return c.write(ctx, func() (record.Record, error) {
-		r, err := c.findTenant(tenant)
-		return c.setFields(r, fields{string(limit): value}), err
+	return ts.store.update(ctx, tenantPath(tenant), func(r record.Record) (record.Record, error) {
+		return ts.store.setFields(r, fields{string(limit): value}), nil
 	})
 }
 
-// DeleteTenant removes a tenant that has no namespaces.
-func (c *Catalog) DeleteTenant(ctx context.Context, name string) error {
-	return c.write(ctx, func() (record.Record, error) {
-		r, err := c.findTenant(name)
-		if err != nil {
-			return r, err
+// Delete removes a tenant that has no namespaces.
+func (ts *Tenants) Delete(ctx context.Context, name string) error {
+	return ts.store.update(ctx, tenantPath(name), func(r record.Record) (record.Record, error) {
+		if left := ts.namespaces.Names(name); len(left) > 0 {
+			return r, errcode.Conflict.Errorf("tenant %s still has namespaces, such as %s: delete them first", name, left[0])
 		}
-		if left := c.Namespaces(name); len(left) > 0 {
-			return r, refuse(ErrInUse, "tenant %s still has namespaces, such as %s: delete them first", name, left[0])
-		}
-		return c.tombstoneFor(r), nil
+		return ts.store.tombstoneFor(r), nil
 	})
+}
+
+// bundleCost is about what a node spends on knowing who owns a bundle, and on owning it, in bytes.
+const bundleCost = 1 << 10
+
+// ChargeMemoryTo charges each tenant for its records, now and as they change.
+func (ts *Tenants) ChargeMemoryTo(share *memory.Share) {
+	ts.store.Observe(func(root string, r record.Record, sign int64) {
+		tenant, owned := strings.CutPrefix(root, tenantPrefix)
+		if !owned {
+			return
+		}
+		bytes := r.Footprint()
+		if r.Live && strings.HasPrefix(r.Key, namespacePrefix) {
+			bytes += bundleCost * int64(record.Value[int](r, "bundles"))
+		}
+		share.Add(tenant, sign*bytes)
+	})
+}
+
+// SetIssuer gives a tenant its own token issuer, or with nil removes it.
+func (ts *Tenants) SetIssuer(ctx context.Context, tenant string, issuer *auth.Issuer) error {
+	if issuer != nil {
+		if err := issuer.Check(); err != nil {
+			return errcode.Invalid.Wrap(err)
+		}
+	}
+	return ts.store.update(ctx, tenantPath(tenant), func(r record.Record) (record.Record, error) {
+		return ts.store.setFields(r, fields{issuerField: issuer}), nil
+	})
+}
+
+// Issuers indexes the tenants' token issuers by name, which spares each token, good or bad, a walk through the catalog.
+type Issuers struct {
+	store   *store
+	tenants *Tenants
+
+	mu       sync.Mutex
+	sequence uint64
+	byName   map[string]map[string]auth.Issuer // never changed in place
+}
+
+// IssuersNamed returns the issuers of that name, by tenant.
+func (x *Issuers) IssuersNamed(name string) map[string]auth.Issuer {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	if sequence := x.store.Sequence(); sequence != x.sequence {
+		x.sequence, x.byName = sequence, nil
+		for _, tenant := range x.tenants.Names() {
+			r, _ := x.store.find(tenantPath(tenant))
+			if issuer := record.Value[*auth.Issuer](r, issuerField); issuer != nil {
+				x.byName = withEntry(x.byName, issuer.Name, withEntry(x.byName[issuer.Name], tenant, *issuer))
+			}
+		}
+	}
+	return x.byName[name]
 }

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -8,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy/internal/record"
 )
@@ -53,36 +55,27 @@ func termOf(r record.Record) Term {
 	return t
 }
 
-// IsWitnessFor reports whether this region only votes on a namespace's home: the namespace has the policy
-// autoFailover, and is not served here.
-func (c *Catalog) IsWitnessFor(name names.Namespace) bool {
-	r, _ := c.findNamespace(name)
-	t := termOf(r)
-	return t.Home != "" && t.Home != c.region && !c.namespaceOf(name, r).ServedIn(c.region)
+// Terms keeps the home of each namespace that has the policy autoFailover. Every change of home starts a higher term.
+type Terms struct {
+	store   *store
+	regions *Regions
 }
 
-// Voters returns the regions that vote on homes, sorted: all that have not been retired.
-func (c *Catalog) Voters() []string { return c.withoutRetired(c.Regions()) }
+// IsWitnessFor reports whether this region only votes on a namespace's home: the namespace has the policy
+// autoFailover, and is not served here.
+func (ts *Terms) IsWitnessFor(name names.Namespace) bool {
+	r, _ := ts.store.find(namespacePath(name))
+	t := termOf(r)
+	return t.Home != "" && t.Home != ts.store.region && !ts.store.regionsIn(name, r).ServedIn(ts.store.region)
+}
 
-// Revision differs after any change that this node's reads can see.
-func (c *Catalog) Revision() int64 { return c.records.Revision() }
-
-// Terms returns the current term of each namespace with the policy autoFailover. A term's Regions leave out the
+// All returns the current term of each namespace with the policy autoFailover. A term's Regions leave out the
 // standbys that do not serve the namespace.
-func (c *Catalog) Terms() map[names.Namespace]Term {
+func (ts *Terms) All() map[names.Namespace]Term {
 	all := map[names.Namespace]Term{}
-	for _, r := range c.records.Scan(namespacePrefix) {
-		name, err := names.ParseNamespace(strings.TrimPrefix(r.Key, namespacePrefix))
-		if err != nil || r.Fields[AutoFailoverPolicy].Value == nil {
-			continue
-		}
-		r, _ = c.findNamespace(name) // an ancestor may have been deleted
+	for name, r := range ts.store.namespacesWith(AutoFailoverPolicy) {
 		if t := termOf(r); t.Home != "" {
-			tenant, _ := c.findTenant(name.Tenant)
-			n := Namespace{
-				Regions: record.Value[[]string](r, "regions"), Replication: record.Value[[]string](r, "replication"),
-				tenantRegions: record.Value[[]string](tenant, "regions"),
-			}
+			n := ts.store.regionsIn(name, r)
 			t.Regions = slices.DeleteFunc(t.Regions, func(region string) bool { return region != t.Home && !n.ServedIn(region) })
 			all[name] = t
 		}
@@ -100,24 +93,24 @@ type TermChange struct {
 	Voters            []string
 }
 
-// ChangeTerms makes many changes in each write to the store.
-func (c *Catalog) ChangeTerms(ctx context.Context, changes []TermChange) error {
+// Change makes many changes in each write to the store.
+func (ts *Terms) Change(ctx context.Context, changes []TermChange) error {
 	for batch := range slices.Chunk(changes, termsPerCommit) {
-		err := c.records.Update(ctx, func() (changed []record.Record, err error) {
+		err := ts.store.Update(ctx, func() (changed []record.Record, err error) {
 			for _, change := range batch {
-				r, _ := c.findNamespace(change.Namespace)
+				r, _ := ts.store.find(namespacePath(change.Namespace))
 				switch t := termOf(r); {
 				case t.Home == "" || t.Number != change.Term:
-				case change.TakeOver && t.Home != c.region:
+				case change.TakeOver && t.Home != ts.store.region:
 					reason := fmt.Sprintf("a majority of the regions had not heard from %s for %v", t.Home, t.After)
-					if c.Retired(t.Home) {
+					if ts.regions.Retired(t.Home) {
 						reason = t.Home + " was retired"
 					}
-					changed = append(changed, c.withAutomaticMove(r, Move{From: t.Home, To: c.region}, reason))
-				case change.Confirm && t.Home == c.region:
+					changed = append(changed, ts.withAutomaticMove(r, Move{From: t.Home, To: ts.store.region}, reason))
+				case change.Confirm && t.Home == ts.store.region:
 					changed = append(changed, withCount(r, confirmedPrefix+t.Home, t.Number))
 				case change.Voters != nil:
-					changed = append(changed, c.setChangedFields(r, fields{votersField: change.Voters}))
+					changed = append(changed, ts.store.setChangedFields(r, fields{votersField: change.Voters}))
 				}
 			}
 			return changed, nil
@@ -131,10 +124,10 @@ func (c *Catalog) ChangeTerms(ctx context.Context, changes []TermChange) error {
 
 // withAutomaticMove starts a term in the move's target with no hand-over. Unlike a term that an operator forces, it
 // serves only with a majority's votes.
-func (c *Catalog) withAutomaticMove(r record.Record, m Move, reason string) record.Record {
-	f := Failover{Forced: true, LastTarget: m.To, LastMove: c.newMoveReport(m, Done, MoveCause{Automatic: true, Reason: reason})}
+func (ts *Terms) withAutomaticMove(r record.Record, m Move, reason string) record.Record {
+	f := Failover{Forced: true, LastTarget: m.To, LastMove: newMoveReport(ts.store.region, m, Done, MoveCause{Automatic: true, Reason: reason})}
 	f.LastMove.Forced = true
-	return c.setFields(startTerm(r, m.To), fields{failoverField: f})
+	return ts.store.setFields(startTerm(r, m.To), fields{failoverField: f})
 }
 
 // startTerm gives a region a term higher than every other in the record.
@@ -149,19 +142,16 @@ func startTerm(r record.Record, home string) record.Record {
 }
 
 func withCount(r record.Record, name string, count int) record.Record {
-	counts := map[string]int{}
-	maps.Copy(counts, r.Counts)
-	counts[name] = count
-	r.Counts = counts
+	r.Counts = withEntry(maps.Clone(r.Counts), name, count)
 	return r
 }
 
 // withTerm records the term that a move starts. Forcing a term also resets the voters to the current regions, so that
 // an operator can recover when most of the former voters are gone for good.
-func (c *Catalog) withTerm(r record.Record, t Term) record.Record {
+func (ts *Terms) withTerm(r record.Record, t Term) record.Record {
 	r = startTerm(r, t.Home)
 	if t.Forced {
-		r = c.setChangedFields(withCount(r, forcedPrefix+t.Home, r.Counts[termPrefix+t.Home]), fields{votersField: c.Voters()})
+		r = ts.store.setChangedFields(withCount(r, forcedPrefix+t.Home, r.Counts[termPrefix+t.Home]), fields{votersField: ts.regions.Voters()})
 	}
 	return r
 }
@@ -173,16 +163,16 @@ func (t Term) KeepsHomeUnder(regions []string) bool {
 
 // applyAutoFailoverChange makes the first region of a new policy's list the home, unless that region was first before
 // too. So writing the same policy again, as deployment tools do, does not move a namespace back after a failover.
-func (c *Catalog) applyAutoFailoverChange(before Term, r record.Record) record.Record {
+func (ts *Terms) applyAutoFailoverChange(before Term, r record.Record) record.Record {
 	now := termOf(r)
 	switch {
 	case now.Home == "":
 		return r
 	case before.Home == "":
-		r = c.setChangedFields(startTerm(r, now.Regions[0]), fields{votersField: c.Voters()})
+		r = ts.store.setChangedFields(startTerm(r, now.Regions[0]), fields{votersField: ts.regions.Voters()})
 		if f := record.Value[Failover](r, failoverField); len(f.Redirects) > 0 {
 			f.Redirects = nil // they would hold again once the policy is removed
-			r = c.setFields(r, fields{failoverField: f})
+			r = ts.store.setFields(r, fields{failoverField: f})
 		}
 		return r
 	case before.KeepsHomeUnder(now.Regions):
@@ -191,7 +181,7 @@ func (c *Catalog) applyAutoFailoverChange(before Term, r record.Record) record.R
 		}
 		return r
 	}
-	return c.withAutomaticMove(r, Move{From: before.Home, To: now.Regions[0]}, "the policy autoFailover was given another home")
+	return ts.withAutomaticMove(r, Move{From: before.Home, To: now.Regions[0]}, "the policy autoFailover was given another home")
 }
 
 // applyTerm derives a namespace's redirects from its term, which takes precedence over the stored ones.
@@ -215,4 +205,71 @@ func (f *Failover) applyTerm(t Term) {
 func (f Failover) checkTarget(name names.Namespace, m Move) error {
 	return require(len(f.Term.Regions) == 0 || slices.Contains(f.Term.Regions, m.To),
 		"the policy autoFailover of namespace %s names %v: add %s to it first", name, f.Term.Regions, m.To)
+}
+
+// AutoFailoverPolicy is the name of [AutoFailover] in [Values].
+const AutoFailoverPolicy = "autoFailover"
+
+const (
+	// Below this, an election or a lost packet would move a namespace.
+	minAfterSeconds = 2
+	maxAfterSeconds = 3600
+)
+
+// MinVotingRegions is what [AutoFailover] needs: of two regions that are cut apart, neither can tell whether the other is lost.
+const MinVotingRegions = 3
+
+// AutoFailover has one region at a time serve a namespace, and a majority of the regions replace it when it is lost.
+type AutoFailover struct {
+	// Regions are the first home and then its standbys, in the order in which they are tried.
+	Regions []string `json:"regions"`
+	// AfterSeconds is how long the home may be silent.
+	AfterSeconds int `json:"afterSeconds"`
+}
+
+// After returns how long the home may be silent.
+func (p AutoFailover) After() time.Duration { return time.Duration(p.AfterSeconds) * time.Second }
+
+// check validates the policy by itself, without reading the catalog.
+func (p AutoFailover) check() error {
+	return cmp.Or(
+		checkStringList("regions", p.Regions),
+		require(len(p.Regions) >= 2, "autoFailover needs at least two regions, the home and then its standbys, and was given %d", len(p.Regions)),
+		require(len(sortedSet(p.Regions)) == len(p.Regions), "autoFailover names a region twice: %.255v", p.Regions),
+		require(p.AfterSeconds >= minAfterSeconds && p.AfterSeconds <= maxAfterSeconds,
+			"afterSeconds of autoFailover must be from %d to %d, not %d", minAfterSeconds, maxAfterSeconds, p.AfterSeconds))
+}
+
+// checkAutoFailover validates a new policy against the deployment's regions and the namespace's replication list.
+func (ts *Terms) checkAutoFailover(n Namespace) error {
+	if n.AutoFailover == nil {
+		return nil
+	}
+	if voting := ts.regions.Voters(); len(voting) < MinVotingRegions {
+		return errcode.Invalid.Errorf("autoFailover needs at least three regions, since a majority must agree that the home is lost, and this deployment has %v: "+
+			"add a region, which need not serve the namespace", voting)
+	}
+	for _, region := range n.AutoFailover.Regions {
+		if _, err := ts.store.find(regionPath(region)); err != nil {
+			return errcode.Invalid.Errorf("autoFailover names region %.255q, which does not exist: the regions are %v", region, ts.regions.Names())
+		}
+		if ts.regions.Retired(region) {
+			return errcode.Invalid.Errorf("autoFailover names region %s, which has been retired", region)
+		}
+	}
+	return n.checkStandbys()
+}
+
+// checkStandbys requires every region that may become the home to be on the replication list, so that it has the
+// namespace's messages when it takes over.
+func (n Namespace) checkStandbys() error {
+	if n.AutoFailover == nil {
+		return nil
+	}
+	for _, region := range n.AutoFailover.Regions {
+		if !slices.Contains(n.Replication, region) {
+			return errcode.Invalid.Errorf("region %s must be on the replication list of namespace %s for as long as its policy autoFailover names it", region, n.Name)
+		}
+	}
+	return nil
 }

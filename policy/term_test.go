@@ -12,13 +12,13 @@ import (
 
 func guard(t *testing.T, c *policy.Catalog, name names.Namespace, seconds int, regions ...string) {
 	t.Helper()
-	must(t, c.SetPolicies(t.Context(), name, policy.Policies{AutoFailover: &policy.AutoFailover{Regions: regions, AfterSeconds: seconds}}.Values()))
+	must(t, c.Namespaces.SetPolicies(t.Context(), name, policy.Policies{AutoFailover: &policy.AutoFailover{Regions: regions, AfterSeconds: seconds}}.Values()))
 }
 
 func expectHome(t *testing.T, what, home string, forced bool, catalogs ...*policy.Catalog) {
 	t.Helper()
 	for _, c := range catalogs {
-		if f := c.Failover(shop); f.Home("a") != home || f.Home("c") != home || f.Term.Forced != forced || f.UnfinishedMove() != nil {
+		if f := c.Failovers.Get(shop); f.Home("a") != home || f.Home("c") != home || f.Term.Forced != forced || f.UnfinishedMove() != nil {
 			t.Fatalf("%s: got %+v, want the home %s, forced %v and no move under way", what, f, home, forced)
 		}
 	}
@@ -26,43 +26,43 @@ func expectHome(t *testing.T, what, home string, forced bool, catalogs ...*polic
 
 func TestTermsDecideTheHome(t *testing.T) {
 	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
-	must(t, a.CreateRegion(ctx, policy.Region{Name: "c"}))
+	must(t, a.Regions.Create(ctx, policy.Region{Name: "c"}))
 	guard(t, a, shop, 3, "a", "b")
 	heal(t, a, b)
 	expectHome(t, "at first", "a", false, a, b)
-	first := b.Failover(shop).Term
+	first := b.Failovers.Get(shop).Term
 	if !slices.Equal(first.Voters, []string{"a", "b", "c"}) {
 		t.Errorf("the voters are %v", first.Voters)
 	}
 
 	// The former home's write is the later by the clock.
 	takeOver := []policy.TermChange{{Namespace: shop, Term: first.Number, TakeOver: true}}
-	must(t, b.ChangeTerms(ctx, takeOver))
+	must(t, b.Terms.Change(ctx, takeOver))
 	stampLater(t, a, b)
-	must(t, a.BeginMove(ctx, shop, policy.Move{From: "a", To: "b"}, policy.MoveCause{}))
+	must(t, a.Failovers.BeginMove(ctx, shop, policy.Move{From: "a", To: "b"}, policy.MoveCause{}))
 	heal(t, a, b)
 	expectHome(t, "after a takeover", "b", false, a, b)
-	must(t, a.ChangeTerms(ctx, takeOver))
+	must(t, a.Terms.Change(ctx, takeOver))
 	expectHome(t, "after a takeover of a term that is over", "b", false, a)
 	guard(t, a, shop, 5, "a", "b")
 	expectHome(t, "after the policy was set again", "b", false, a)
 
 	back := policy.Move{From: "b", To: "a", Back: true}
-	must(t, a.BeginMove(ctx, shop, back, policy.MoveCause{}), a.FinishMove(ctx, shop, back))
+	must(t, a.Failovers.BeginMove(ctx, shop, back, policy.MoveCause{}), a.Failovers.FinishMove(ctx, shop, back))
 	expectHome(t, "after an undo", "a", false, a)
-	if a.ForceMove(ctx, shop, policy.Move{From: "a", To: "c"}, policy.MoveCause{}) == nil {
+	if a.Failovers.ForceMove(ctx, shop, policy.Move{From: "a", To: "c"}, policy.MoveCause{}) == nil {
 		t.Error("a region that is not on the list became the home")
 	}
-	must(t, a.ForceMove(ctx, shop, policy.Move{From: "b", To: "a"}, policy.MoveCause{}))
+	must(t, a.Failovers.ForceMove(ctx, shop, policy.Move{From: "b", To: "a"}, policy.MoveCause{}))
 	expectHome(t, "after a forced move", "a", true, a)
-	must(t, a.ChangeTerms(ctx, []policy.TermChange{{Namespace: shop, Term: a.Failover(shop).Term.Number, Confirm: true}}))
+	must(t, a.Terms.Change(ctx, []policy.TermChange{{Namespace: shop, Term: a.Failovers.Get(shop).Term.Number, Confirm: true}}))
 	expectHome(t, "after a majority's vote", "a", false, a)
 
 	guard(t, a, shop, 5, "b", "a")
 	heal(t, a, b)
 	expectHome(t, "after the list was given another start", "b", false, a, b)
-	must(t, a.SetPolicies(ctx, shop, policy.Values{policy.AutoFailoverPolicy: json.RawMessage("null")}))
-	if f := a.Failover(shop); f.Home("a") != "a" || f.Home("b") != "b" || len(a.Terms()) > 0 {
+	must(t, a.Namespaces.SetPolicies(ctx, shop, policy.Values{policy.AutoFailoverPolicy: json.RawMessage("null")}))
+	if f := a.Failovers.Get(shop); f.Home("a") != "a" || f.Home("b") != "b" || len(a.Terms.All()) > 0 {
 		t.Errorf("without the policy, the state is %+v", f)
 	}
 	guard(t, a, shop, 5, "a", "b")
@@ -72,21 +72,21 @@ func TestTermsDecideTheHome(t *testing.T) {
 func TestManyHomesAreReplacedInFewWrites(t *testing.T) {
 	const count = 100
 	ctx, b := t.Context(), seedRecord(t, "b")
-	must(t, b.CreateRegion(ctx, policy.Region{Name: "c"}))
+	must(t, b.Regions.Create(ctx, policy.Region{Name: "c"}))
 	var changes []policy.TermChange
 	for i := range count {
 		name := names.Namespace{Tenant: shop.Tenant, Name: fmt.Sprint("n", i)}
-		must(t, b.CreateNamespace(ctx, policy.Namespace{Name: name, Replication: []string{"a", "b"}}))
+		must(t, b.Namespaces.Create(ctx, policy.Namespace{Name: name, Replication: []string{"a", "b"}}))
 		guard(t, b, name, 3, "a", "b")
-		changes = append(changes, policy.TermChange{Namespace: name, Term: b.Failover(name).Term.Number, TakeOver: true})
+		changes = append(changes, policy.TermChange{Namespace: name, Term: b.Failovers.Get(name).Term.Number, TakeOver: true})
 	}
 	before := b.Revision()
-	must(t, b.ChangeTerms(ctx, changes))
+	must(t, b.Terms.Change(ctx, changes))
 	if writes := b.Revision() - before; writes > count/10 {
 		t.Errorf("it took %d writes", writes)
 	}
 	for _, change := range changes {
-		if f := b.Failover(change.Namespace); f.Term.Home != "b" || !f.LastMove.Automatic {
+		if f := b.Failovers.Get(change.Namespace); f.Term.Home != "b" || !f.LastMove.Automatic {
 			t.Fatalf("%s has %+v", change.Namespace, f)
 		}
 	}

@@ -17,28 +17,6 @@ type Tombstone struct {
 	Generation []uint64 `json:"generation"`
 }
 
-// parentKey returns the key of a topic's namespace, or of a namespace's tenant.
-func parentKey(key string) string {
-	switch kind, name, _ := strings.Cut(key, "/"); kind + "/" {
-	case namespacePrefix:
-		tenant, _, _ := strings.Cut(name, "/")
-		return tenantPrefix + tenant
-	case topicPrefix, deletionPrefix:
-		if topic, err := names.TopicOfLog(name); err == nil {
-			return namespacePrefix + topic.Namespace.String()
-		}
-	}
-	return ""
-}
-
-func pathOf(key string) (path record.Path) {
-	for ; key != ""; key = parentKey(key) {
-		path = append(path, key)
-	}
-	slices.Reverse(path)
-	return path
-}
-
 // LogPrefix returns the prefix of the names of all logs that the delete may affect.
 func (t Tombstone) LogPrefix() string {
 	path := pathOf(t.Key)
@@ -55,12 +33,15 @@ func TombstoneKeys(topic names.Topic) []string {
 	return append(topicPath(parent), deletionKey(parent), deletionKey(topic))
 }
 
-// Tombstones returns the deletes that have not been archived. It leaves out those whose parent was deleted later,
+// Tombstones lists the deletes whose records are still whole, and archives those that every region has acted on.
+type Tombstones struct{ store *store }
+
+// List returns the deletes that have not been archived. It leaves out those whose parent was deleted later,
 // since they are archived with the parent.
-func (c *Catalog) Tombstones() (all []Tombstone) {
+func (ts *Tombstones) List() (all []Tombstone) {
 	for _, prefix := range []string{tenantPrefix, namespacePrefix, topicPrefix, deletionPrefix} {
-		for _, r := range c.records.Scan(prefix) {
-			if c.awaitsArchive(r) {
+		for _, r := range ts.store.Scan(prefix) {
+			if ts.awaitsArchive(r) {
 				all = append(all, Tombstone{Key: r.Key, Generation: r.Generation})
 			}
 		}
@@ -70,32 +51,32 @@ func (c *Catalog) Tombstones() (all []Tombstone) {
 
 // awaitsArchive reports whether a record has a delete that is not archived yet. That includes a tenant or a namespace
 // that has been created again, because the records of its previous generation remain.
-func (c *Catalog) awaitsArchive(r record.Record) bool {
+func (ts *Tombstones) awaitsArchive(r record.Record) bool {
 	deleted := r.IsTombstone() || (r.Generation[len(r.Generation)-1] > 0 && !strings.HasPrefix(r.Key, topicPrefix))
-	if !deleted || !slices.Equal(c.records.Generation(pathOf(r.Key)), r.Generation) {
+	if !deleted || !slices.Equal(ts.store.Generation(pathOf(r.Key)), r.Generation) {
 		return false
 	}
-	archived, _ := c.records.Archived(r.Key)
+	archived, _ := ts.store.Archived(r.Key)
 	return slices.Compare(archived.Generation, r.Generation) < 0
 }
 
 // KnowsOfDelete reports whether this region knows of a delete, or of a later one that covers it.
-func (c *Catalog) KnowsOfDelete(t Tombstone) bool {
-	return slices.Compare(c.records.Generation(pathOf(t.Key)), t.Generation) >= 0
+func (ts *Tombstones) KnowsOfDelete(t Tombstone) bool {
+	return slices.Compare(ts.store.Generation(pathOf(t.Key)), t.Generation) >= 0
 }
 
 // Archive replaces the records of some deletes with just their generations, here and then in every region. Every
 // region that is not retired must have acted on those deletes, and must have version 2.
-func (c *Catalog) Archive(ctx context.Context, tombstones []Tombstone) error {
+func (ts *Tombstones) Archive(ctx context.Context, tombstones []Tombstone) error {
 	for more := true; more; {
-		err := c.records.Update(ctx, func() ([]record.Record, error) {
+		err := ts.store.Update(ctx, func() ([]record.Record, error) {
 			var due []record.Record
 			for _, t := range tombstones {
-				if r, held := c.records.Get(t.Key); held && slices.Equal(r.Generation, t.Generation) && c.awaitsArchive(r) {
+				if r, held := ts.store.Get(t.Key); held && slices.Equal(r.Generation, t.Generation) && ts.awaitsArchive(r) {
 					due = append(due, record.Record{Key: r.Key, Generation: r.Generation, Counts: unaffectedRegionCounts(r), KnownAtDelete: r.KnownAtDelete})
 				}
 			}
-			pages, count := c.records.ArchivePages(due)
+			pages, count := ts.store.ArchivePages(due)
 			more = count < len(due)
 			return pages, nil
 		})
@@ -119,14 +100,14 @@ func unaffectedRegionCounts(r record.Record) map[string]int {
 }
 
 // RemoveArchived deletes from the metadata the records that the archive has superseded. It needs version 2.
-func (c *Catalog) RemoveArchived(ctx context.Context) error { return c.records.RemoveDropped(ctx) }
+func (ts *Tombstones) RemoveArchived(ctx context.Context) error { return ts.store.RemoveDropped(ctx) }
 
-// DeleteArchived reports whether the delete that ended a generation of a topic has been archived. What the deleting
+// IsArchived reports whether the delete that ended a generation of a topic has been archived. What the deleting
 // region had seen is then no longer known.
-func (c *Catalog) DeleteArchived(topic names.Topic, g Generation) bool {
+func (ts *Tombstones) IsArchived(topic names.Topic, g Generation) bool {
 	parent, _ := topic.Partition()
 	ended := func(key string, deletes uint64) bool {
-		return c.records.Obsolete(record.Record{Key: key, Generation: []uint64{g[0], g[1], deletes}, Live: true})
+		return ts.store.Obsolete(record.Record{Key: key, Generation: []uint64{g[0], g[1], deletes}, Live: true})
 	}
 	return ended(deletionKey(parent), g[2]) || (topic != parent && ended(deletionKey(topic), g[3]))
 }

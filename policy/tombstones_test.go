@@ -15,8 +15,8 @@ import (
 
 func archive(t *testing.T, c *policy.Catalog) {
 	t.Helper()
-	must(t, c.Archive(t.Context(), c.Tombstones()), c.RemoveArchived(t.Context()))
-	if left := c.Tombstones(); len(left) > 0 {
+	must(t, c.Tombstones.Archive(t.Context(), c.Tombstones.List()), c.Tombstones.RemoveArchived(t.Context()))
+	if left := c.Tombstones.List(); len(left) > 0 {
 		t.Fatalf("%v are left", left)
 	}
 }
@@ -40,16 +40,16 @@ func TestArchivedDeletesTakeNoKeysAndStillHold(t *testing.T) {
 	for i := range 60 {
 		topics = append(topics, names.Topic{Persistent: true, Namespace: shop, Local: fmt.Sprint("t", i)})
 	}
-	must(t, a.CreateNamespace(ctx, gone), a.CreateTenant(ctx, policy.Tenant{Name: "other", Regions: both}))
+	must(t, a.Namespaces.Create(ctx, gone), a.Tenants.Create(ctx, policy.Tenant{Name: "other", Regions: both}))
 	for _, topic := range topics {
-		must(t, a.CreatePartitioned(ctx, topic, 3))
+		must(t, a.Partitions.Create(ctx, topic, 3))
 	}
 	heal(t, a, stale)
 	for _, topic := range topics {
-		must(t, a.DeleteTopic(ctx, topic, []string{"b"}, map[string]uint64{"one": 4}))
+		must(t, a.Deletes.DeleteTopic(ctx, topic, []string{"b"}, map[string]uint64{"one": 4}))
 	}
-	must(t, a.DeleteNamespace(ctx, gone.Name), a.DeleteTenant(ctx, "other"))
-	current := a.Generations(topics[1]).Current
+	must(t, a.Namespaces.Delete(ctx, gone.Name), a.Tenants.Delete(ctx, "other"))
+	current := a.Deletes.Generations(topics[1]).Current
 	archive(t, a)
 	// There is a page for the tenants, one for acme's namespaces and one for shop's topics.
 	if keys := keysOf(t, node); len(keys) != before+3 {
@@ -57,22 +57,22 @@ func TestArchivedDeletesTakeNoKeysAndStillHold(t *testing.T) {
 	}
 
 	a = open(t, node)
-	must(t, a.Seed(ctx, policy.Seed{Tenants: []policy.Tenant{{Name: "other"}}}), a.CreatePartitioned(ctx, topics[1], 2))
+	must(t, a.Seed(ctx, policy.Seed{Tenants: []policy.Tenant{{Name: "other"}}}), a.Partitions.Create(ctx, topics[1], 2))
 	heal(t, stale, a)
 	for _, c := range []*policy.Catalog{a, stale} {
-		if got := c.PartitionedTopics(shop); !slices.Equal(got, topics[1:2]) || c.Partitions(topics[1]) != 2 {
+		if got := c.Partitions.Topics(shop); !slices.Equal(got, topics[1:2]) || c.Partitions.Count(topics[1]) != 2 {
 			t.Errorf("the topics are %v", got)
 		}
-		if !slices.Equal(c.Tenants(), []string{"acme"}) || !slices.Equal(c.Namespaces("acme"), []names.Namespace{shop}) {
-			t.Errorf("there are %v and %v", c.Tenants(), c.Namespaces("acme"))
+		if !slices.Equal(c.Tenants.Names(), []string{"acme"}) || !slices.Equal(c.Namespaces.Names("acme"), []names.Namespace{shop}) {
+			t.Errorf("there are %v and %v", c.Tenants.Names(), c.Namespaces.Names("acme"))
 		}
 		for _, topic := range topics {
-			if first := (policy.Generation{}); !c.Generations(topic).IsDeleted(first) || !c.DeleteArchived(topic, first) {
-				t.Fatalf("%s has %+v", topic, c.Generations(topic))
+			if first := (policy.Generation{}); !c.Deletes.Generations(topic).IsDeleted(first) || !c.Tombstones.IsArchived(topic, first) {
+				t.Fatalf("%s has %+v", topic, c.Deletes.Generations(topic))
 			}
 		}
-		conflicts, err := c.Conflicts(ctx)
-		if generations := c.Generations(topics[1]); err != nil || len(conflicts) > 0 || generations.Current != current || c.DeleteArchived(topics[1], current) {
+		conflicts, err := c.Conflicts.List(ctx)
+		if generations := c.Deletes.Generations(topics[1]); err != nil || len(conflicts) > 0 || generations.Current != current || c.Tombstones.IsArchived(topics[1], current) {
 			t.Errorf("the topic that was made again has %+v, with the conflicts %v, %v", generations, conflicts, err)
 		}
 	}
@@ -93,15 +93,15 @@ func TestArchivingChangesNothingThatIsRead(t *testing.T) {
 		c, name := pair[s.Region], topic(s.Name)
 		switch {
 		case s.Verb < 4:
-			return c.CreateNamespace(ctx, policy.Namespace{Name: name.Namespace, Replication: both})
+			return c.Namespaces.Create(ctx, policy.Namespace{Name: name.Namespace, Replication: both})
 		case s.Verb < 5:
-			return c.DeleteNamespace(ctx, name.Namespace)
+			return c.Namespaces.Delete(ctx, name.Namespace)
 		case s.Verb < 9:
-			return c.CreatePartitioned(ctx, name, s.Verb-4)
+			return c.Partitions.Create(ctx, name, s.Verb-4)
 		case s.Verb < 13:
-			return c.DeleteTopic(ctx, name, both, nil)
+			return c.Deletes.DeleteTopic(ctx, name, both, nil)
 		case s.Verb < 14:
-			return c.DeleteTopic(ctx, name.WithPartition(0), both, nil)
+			return c.Deletes.DeleteTopic(ctx, name.WithPartition(0), both, nil)
 		case s.Verb < 17:
 			heal(t, c, pair[1-s.Region])
 		case pair[0] == archiving[0]:
@@ -111,9 +111,9 @@ func TestArchivingChangesNothingThatIsRead(t *testing.T) {
 	}
 	read := func(c *policy.Catalog) (all string) {
 		for n := range 4 {
-			all += fmt.Sprintln(c.Generations(topic(n).WithPartition(0)), c.Partitions(topic(n)))
+			all += fmt.Sprintln(c.Deletes.Generations(topic(n).WithPartition(0)), c.Partitions.Count(topic(n)))
 		}
-		return all + fmt.Sprint(c.Namespaces("acme"))
+		return all + fmt.Sprint(c.Namespaces.Names("acme"))
 	}
 	for i := range 250 {
 		s := step{random.IntN(2), random.IntN(20), random.IntN(4)}

@@ -5,16 +5,12 @@ import (
 	"maps"
 	"slices"
 	"strings"
+
+	"github.com/geminga-mq/geminga/internal/errcode"
 )
 
 // PropertyPrefix starts the name of each property in [Values], so that properties merge one by one.
 const PropertyPrefix = "property/"
-
-// These keep a record, and an event, far below the size that the store accepts.
-const (
-	maxValueBytes    = 4 << 10
-	maxPropertyBytes = 64 << 10
-)
 
 // Level is where a policy can be set.
 type Level uint8
@@ -83,7 +79,7 @@ func (p *Policies) read(name string, value json.RawMessage, strict bool) error {
 	}
 	var text string
 	if json.Unmarshal(value, &text) != nil {
-		return refuse(ErrMalformed, "the value of property %.200q must be a JSON string", key)
+		return errcode.Malformed.Errorf("the value of property %.200q must be a JSON string", key)
 	}
 	if p.Properties == nil {
 		p.Properties = map[string]string{}
@@ -100,13 +96,13 @@ func (v Values) Checked(level Level, held Policies) (Values, error) {
 		key, isProperty := strings.CutPrefix(name, PropertyPrefix)
 		switch {
 		case !isProperty && definitionsByName[name].levels&level == 0:
-			return nil, refuse(ErrInvalid, "there is no policy %.200q at this level", name)
+			return nil, errcode.Invalid.Errorf("there is no policy %.200q at this level", name)
 		case isProperty && (key == "" || len(key) > maxTextLength):
-			return nil, refuse(ErrInvalid, "the name of a property has from 1 to %d bytes, not %d", maxTextLength, len(key))
+			return nil, errcode.Invalid.Errorf("the name of a property has from 1 to %d bytes, not %d", maxTextLength, len(key))
 		case isRemoved(v[name]):
 			continue
 		case len(v[name]) > maxValueBytes:
-			return nil, refuse(ErrInvalid, "the value of %s has %d bytes: the limit is %d", name, len(v[name]), maxValueBytes)
+			return nil, errcode.Invalid.Errorf("the value of %s has %d bytes: the limit is %d", name, len(v[name]), maxValueBytes)
 		}
 		if err := p.read(name, v[name], true); err != nil {
 			return nil, err
@@ -125,8 +121,8 @@ func (v Values) Checked(level Level, held Policies) (Values, error) {
 }
 
 func checkProperties(properties map[string]string) error {
-	if len(properties) > maxListLength || len(marshal(properties)) > maxPropertyBytes {
-		return refuse(ErrInvalid, "that would be too many properties: the limits are %d of them and %d bytes in all", maxListLength, maxPropertyBytes)
+	if len(properties) > maxListLength || len(marshal(properties)) > maxFieldSetBytes {
+		return errcode.Invalid.Errorf("that would be too many properties: the limits are %d of them and %d bytes in all", maxListLength, maxFieldSetBytes)
 	}
 	return nil
 }

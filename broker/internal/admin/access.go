@@ -113,26 +113,26 @@ func (a *api) allows(r *request, needs permission) (bool, error) {
 		return a.administers(r, r.pathValues["tenant"]), nil
 	case mayList:
 		namespace, err := r.namespace()
-		return err == nil && a.Catalog.MayList(who, namespace), err
+		return err == nil && a.Catalog.Permissions.MayList(who, namespace), err
 	case mayLookUp:
 		name, err := r.topic()
-		return err == nil && a.Catalog.May(who, name, policy.Produce, policy.Consume), err
+		return err == nil && a.Catalog.Permissions.May(who, name, policy.Produce, policy.Consume), err
 	case mayProduce:
 		name, err := r.topic()
-		return err == nil && a.Catalog.May(who, name, policy.Produce), err
+		return err == nil && a.Catalog.Permissions.May(who, name, policy.Produce), err
 	case mayConsume:
 		name, err := r.topic()
 		if _, named := r.pathValues["subscription"]; err != nil || !named {
-			return err == nil && a.Catalog.May(who, name, policy.Consume), err
+			return err == nil && a.Catalog.Permissions.May(who, name, policy.Consume), err
 		}
 		subscription, err := r.subscription()
-		return err == nil && a.Catalog.MaySubscribe(who, name, subscription), err
+		return err == nil && a.Catalog.Permissions.MaySubscribe(who, name, subscription), err
 	}
 	return false, nil
 }
 
 func (a *api) administers(r *request, tenant string) bool {
-	return a.Catalog.Administers(r.caller, tenant)
+	return a.Catalog.Permissions.Administers(r.caller, tenant)
 }
 
 // tenantsOf returns the tenants that the caller administers. A node that is no broker knows of none.
@@ -140,5 +140,5 @@ func (a *api) tenantsOf(r *request) []string {
 	if a.relayOnly {
 		return nil
 	}
-	return slices.DeleteFunc(a.Catalog.Tenants(), func(tenant string) bool { return !a.administers(r, tenant) })
+	return slices.DeleteFunc(a.Catalog.Tenants.Names(), func(tenant string) bool { return !a.administers(r, tenant) })
 }

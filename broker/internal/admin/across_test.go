@@ -123,9 +123,9 @@ func TestOnlyASuperuserReadsWhatWasKeptOfADeletedTenant(t *testing.T) {
 	must(t, g.publish(g.client("user"), guardedOrders))
 	// This is what the catalog hears of a delete through another region, and of the tenant's next generation.
 	ctx, namespace := t.Context(), names.Namespace{Tenant: "acme", Name: "shop"}
-	must(t, g.catalog.Refresh(ctx), g.catalog.DeleteNamespace(ctx, namespace), g.catalog.DeleteTenant(ctx, "acme"),
-		g.catalog.CreateTenant(ctx, policy.Tenant{Name: "acme", Regions: []string{"a"}, AdminRoles: []string{"heir"}}),
-		g.catalog.CreateNamespace(ctx, policy.Namespace{Name: namespace, Regions: []string{"a"}}))
+	must(t, g.catalog.Refresh(ctx), g.catalog.Namespaces.Delete(ctx, namespace), g.catalog.Tenants.Delete(ctx, "acme"),
+		g.catalog.Tenants.Create(ctx, policy.Tenant{Name: "acme", Regions: []string{"a"}, AdminRoles: []string{"heir"}}),
+		g.catalog.Namespaces.Create(ctx, policy.Namespace{Name: namespace, Regions: []string{"a"}}))
 
 	for _, g.via = range g.nodes {
 		g.expect("heir", "GET "+guardedTopics+"orders/stats", "", http.StatusMethodNotAllowed)

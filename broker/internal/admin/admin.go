@@ -71,7 +71,7 @@ func newAPI(o Options) *api {
 	}
 	a := &api{Options: o, running: tasks.NewGroup(), relayOnly: o.Catalog == nil, dial: o.Node.Dial}
 	if !a.relayOnly {
-		a.issuers = o.Catalog.Issuers()
+		a.issuers = o.Catalog.Issuers
 	}
 	return a
 }
@@ -236,19 +236,19 @@ func statusOf(err error) int {
 		return f.status
 	}
 	switch code := topic.CodeOf(err); {
-	case code == topic.NotFound, errors.Is(err, policy.ErrNotFound):
+	case code == topic.NotFound, errcode.Of(err) == errcode.NotFound:
 		return http.StatusNotFound
-	case code == topic.Exists, errors.Is(err, policy.ErrExists), errors.Is(err, policy.ErrInUse):
+	case code == topic.Exists, errcode.Of(err) == errcode.Exists, errcode.Of(err) == errcode.Conflict:
 		return http.StatusConflict
-	case code == topic.Invalid, code == topic.Busy, code == topic.Exceeded, errors.Is(err, policy.ErrInvalid):
+	case code == topic.Invalid, code == topic.Busy, code == topic.Exceeded, errcode.Of(err) == errcode.Invalid:
 		return http.StatusPreconditionFailed
 	case code == topic.NotAllowed:
 		return http.StatusMethodNotAllowed
-	case errors.Is(err, policy.ErrMalformed):
+	case errcode.Of(err) == errcode.Malformed:
 		return http.StatusBadRequest
 	case errors.Is(err, errors.ErrUnsupported):
 		return http.StatusNotImplemented
-	case errors.Is(err, policy.ErrForbidden):
+	case errcode.Of(err) == errcode.Forbidden:
 		return http.StatusForbidden
 	}
 	return errcode.Of(err).HTTPStatus()

@@ -20,7 +20,7 @@ func PruneAuditRecords(ctx context.Context, store *cluster.Store, catalog *polic
 	if err != nil {
 		return err
 	}
-	tenants := catalog.Tenants()
+	tenants := catalog.Tenants.Names()
 	var keys []string
 	for _, record := range records {
 		tenant, _, _ := strings.Cut(strings.TrimPrefix(record.Key, auditPrefix), "/")

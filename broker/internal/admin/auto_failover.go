@@ -37,11 +37,11 @@ func (a *api) changeAutoFailover(r *request) (any, error) {
 func (a *api) checkNewHome(r *request, n policy.Namespace) error {
 	var p policy.AutoFailover
 	_ = json.Unmarshal(r.body, &p) // the change itself says what is wrong with a body
-	term := a.Catalog.Failover(n.Name).Term
+	term := a.Catalog.Failovers.Get(n.Name).Term
 	if len(p.Regions) == 0 || term.Home == "" || term.KeepsHomeUnder(p.Regions) {
 		return nil
 	}
-	if home := p.Regions[0]; home != a.Node.Region() && slices.Contains(a.Catalog.Voters(), home) && !a.Links.Up(home) {
+	if home := p.Regions[0]; home != a.Node.Region() && slices.Contains(a.Catalog.Regions.Voters(), home) && !a.Links.Up(home) {
 		return preconditionFailed("this policy would move namespace %s from %s to %s, and the link to that is down: put a region that answers first", n.Name, term.Home, home)
 	}
 	return nil
@@ -54,12 +54,12 @@ func (a *api) checkAutoFailoverVersions(n policy.Namespace) error {
 	}
 	// A policy that is set can be changed while a region is away: that is when it needs changing.
 	for _, link := range a.Links.Status() {
-		if !link.Up && n.AutoFailover == nil && !a.Catalog.Retired(link.Region) {
+		if !link.Up && n.AutoFailover == nil && !a.Catalog.Regions.Retired(link.Region) {
 			return preconditionFailed("policy autoFailover needs version %d in every region, and %s cannot be asked for its own, since the link to it is down: "+
 				"mend the link, or retire the region", version.V2, link.Region)
 		}
 	}
-	return a.refuseVersion1Regions(a.Catalog.Voters())
+	return a.refuseVersion1Regions(a.Catalog.Regions.Voters())
 }
 
 func (a *api) refuseVersion1Regions(regions []string) error {

@@ -48,25 +48,25 @@ func (a *api) checkQuotas(r *request) (any, error) {
 }
 
 func (a *api) listSettings(*request) (any, error) {
-	_, inForce := a.Catalog.DynamicSettings()
+	_, inForce := a.Catalog.Defaults.Settings()
 	return slices.Sorted(maps.Keys(inForce)), nil
 }
 
 func (a *api) getSettingOverrides(*request) (any, error) {
-	given, _ := a.Catalog.DynamicSettings()
+	given, _ := a.Catalog.Defaults.Settings()
 	return given, nil
 }
 
 func (a *api) getEffectiveSettings(*request) (any, error) {
-	_, inForce := a.Catalog.DynamicSettings()
+	_, inForce := a.Catalog.Defaults.Settings()
 	return inForce, nil
 }
 
 // setSetting answers 200, unlike every other write. Programs written for Pulsar check that.
 func (a *api) setSetting(r *request) (any, error) {
-	return plainText(""), a.Catalog.SetDynamicSetting(r.ctx, r.pathValues["setting"], new(r.pathValues["value"]))
+	return plainText(""), a.Catalog.Defaults.Set(r.ctx, r.pathValues["setting"], new(r.pathValues["value"]))
 }
 
 func (a *api) resetSetting(r *request) (any, error) {
-	return nil, a.Catalog.SetDynamicSetting(r.ctx, r.pathValues["setting"], nil)
+	return nil, a.Catalog.Defaults.Set(r.ctx, r.pathValues["setting"], nil)
 }

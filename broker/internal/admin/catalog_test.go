@@ -158,7 +158,7 @@ func TestARegionAddedThroughTheAPIGetsItsBacklog(t *testing.T) {
 
 	// Region b holds nothing that a has not seen, so it deletes its copy too.
 	a.expect("DELETE "+shop+"?force=true", "", http.StatusNoContent, "")
-	regiontest.Eventually(t, "the delete has arrived", func() bool { return len(b.catalog.Namespaces("acme")) == 0 })
+	regiontest.Eventually(t, "the delete has arrived", func() bool { return len(b.catalog.Namespaces.Names("acme")) == 0 })
 	b.await("PUT "+shop, http.StatusNoContent, "")
 	b.expect("GET "+shop+"/topics", "", http.StatusOK, "[]")
 }

@@ -2,10 +2,10 @@ package admin
 
 import (
 	"cmp"
-	"errors"
 	"net/http"
 	"strings"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -47,14 +47,14 @@ func checkClientURL(key, text, usual, other string) error {
 }
 
 func (a *api) findRegion(r *request) (policy.Region, error) {
-	region, ok := a.Catalog.Region(r.pathValues["cluster"])
+	region, ok := a.Catalog.Regions.Get(r.pathValues["cluster"])
 	if !ok {
 		return region, statusErrorf(http.StatusNotFound, "region %.200q does not exist", r.pathValues["cluster"])
 	}
 	return region, nil
 }
 
-func (a *api) listClusters(*request) (any, error) { return nonNilSlice(a.Catalog.Regions()), nil }
+func (a *api) listClusters(*request) (any, error) { return nonNilSlice(a.Catalog.Regions.Names()), nil }
 
 func (a *api) getCluster(r *request) (any, error) {
 	region, err := a.findRegion(r)
@@ -71,7 +71,7 @@ func (a *api) createCluster(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return nil, a.Catalog.CreateRegion(r.ctx, region)
+	return nil, a.Catalog.Regions.Create(r.ctx, region)
 }
 
 func (a *api) updateCluster(r *request) (any, error) {
@@ -82,7 +82,7 @@ func (a *api) updateCluster(r *request) (any, error) {
 	if r.hasNoBody() {
 		return nil, preconditionFailed(`this request needs a body, such as {"serviceUrl": "http://host:8080"}`)
 	}
-	return nil, a.Catalog.UpdateRegion(r.ctx, region)
+	return nil, a.Catalog.Regions.Update(r.ctx, region)
 }
 
 func (a *api) deleteCluster(r *request) (any, error) {
@@ -90,7 +90,7 @@ func (a *api) deleteCluster(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err = a.Catalog.DeleteRegion(r.ctx, name); errors.Is(err, policy.ErrInUse) {
+	if err = a.Catalog.Regions.Delete(r.ctx, name); errcode.Of(err) == errcode.Conflict {
 		return nil, preconditionFailed("%v", err) // Pulsar's status here, unlike for tenants
 	}
 	return nil, err

@@ -8,7 +8,7 @@ import (
 )
 
 func (a *api) listConflicts(r *request) (any, error) {
-	conflicts, err := a.Catalog.Conflicts(r.ctx)
+	conflicts, err := a.Catalog.Conflicts.List(r.ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -21,7 +21,7 @@ func (a *api) shadowedTopicConflicts(r *request) (conflicts []policy.Conflict, e
 	logs, err := a.Storage.Logs(r.ctx, "")
 	for _, log := range logs {
 		name, notATopic := names.TopicOfLog(log)
-		if count := a.Catalog.Partitions(name); notATopic == nil && count > 0 {
+		if count := a.Catalog.Partitions.Count(name); notATopic == nil && count > 0 {
 			conflicts = append(conflicts, policy.Conflict{
 				ID: "hidden/" + log, Kind: policy.Impossible, Subject: name.String(), Field: "partitions", FoundBy: a.Node.Region(),
 				Lost: policy.ConflictValue{Value: "0", Region: a.Node.Region()}, Kept: policy.ConflictValue{Value: fmt.Sprint(count)},

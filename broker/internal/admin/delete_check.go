@@ -56,7 +56,7 @@ func (a *api) handleDeleteCheck(ctx context.Context, check deleteCheckRequest) (
 	}
 	name := names.Topic{Persistent: !check.NonPersistent, Namespace: check.Namespace, Local: check.Topic}
 	r := &request{ctx: ctx, caller: auth.Identity{Superuser: true}}
-	reasons, err := mapConcurrently(append(partitionsOf(name, a.Catalog.Partitions(name)), name), func(name names.Topic) (string, error) {
+	reasons, err := mapConcurrently(append(partitionsOf(name, a.Catalog.Partitions.Count(name)), name), func(name names.Topic) (string, error) {
 		// Asking for the stats of a partition would make its log.
 		if living, err := a.Topics.HasLiveLog(ctx, name); !living {
 			return "", err

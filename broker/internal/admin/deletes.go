@@ -21,7 +21,7 @@ func (a *api) deleteTopic(r *request) (any, error) {
 	switch {
 	case err != nil:
 		return nil, err
-	case !exists && a.Catalog.Partitions(name) > 0:
+	case !exists && a.Catalog.Partitions.Count(name) > 0:
 		return nil, statusErrorf(http.StatusConflict, "topic %s is partitioned: delete it through its partitions route", name)
 	case !exists:
 		return nil, errNoTopic(name)
@@ -120,7 +120,7 @@ func (a *api) deleteNamespace(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	regions := a.Catalog.OtherServingRegions(name)
+	regions := a.Catalog.Namespaces.OtherServingRegions(name)
 	if r.boolQuery("force") {
 		err = a.purgeNamespace(r, name)
 	} else {
@@ -143,10 +143,10 @@ func (a *api) deleteEmptyNamespace(r *request, name names.Namespace) error {
 	if len(topics) > 0 {
 		return statusErrorf(http.StatusConflict, "namespace %s still has topics, such as %s: delete them first, or use force=true", name, topics[0])
 	}
-	if err := a.checkPeersAllowDelete(r, a.Catalog.OtherServingRegions(name), deleteCheckRequest{Namespace: name}, http.StatusConflict); err != nil {
+	if err := a.checkPeersAllowDelete(r, a.Catalog.Namespaces.OtherServingRegions(name), deleteCheckRequest{Namespace: name}, http.StatusConflict); err != nil {
 		return err
 	}
-	if err := a.Catalog.DeleteNamespace(r.ctx, name); err != nil {
+	if err := a.Catalog.Namespaces.Delete(r.ctx, name); err != nil {
 		return err
 	}
 	return a.removeNamespaceState(r, name)
@@ -160,7 +160,7 @@ func (a *api) purgeNamespace(r *request, name names.Namespace) error {
 	if err != nil {
 		return err
 	}
-	missing := a.Catalog.DeleteNamespace(r.ctx, name)
+	missing := a.Catalog.Namespaces.Delete(r.ctx, name)
 	if err := ignoreStatus(http.StatusNotFound, missing); err != nil {
 		return err
 	}

@@ -169,7 +169,7 @@ func TestAForcedDeleteLeavesNothingOfTheProducersThatItThrewOut(t *testing.T) {
 	// A producer is back before the delete of the namespace has come to its record.
 	a.say(ordersTopic, "again")
 	a.awaitCopied("orders")
-	must(t, a.catalog.DeleteNamespace(t.Context(), names.Namespace{Tenant: "acme", Name: "shop"}))
+	must(t, a.catalog.Namespaces.Delete(t.Context(), names.Namespace{Tenant: "acme", Name: "shop"}))
 	p.heal()
 	b.expect("PUT "+shop, "", http.StatusConflict, "still holds topics")
 

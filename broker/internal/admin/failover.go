@@ -15,7 +15,7 @@ func (a *api) getFailover(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return a.Catalog.Failover(namespace.Name), nil
+	return a.Catalog.Failovers.Get(namespace.Name), nil
 }
 
 func (a *api) stepFailover(r *request) (any, error) {

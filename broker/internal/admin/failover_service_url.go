@@ -10,11 +10,11 @@ func (a *api) getServiceURL(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	home := a.Catalog.Failover(n.Name).Home(cmp.Or(r.query.Get("region"), a.Node.Region()))
+	home := a.Catalog.Failovers.Get(n.Name).Home(cmp.Or(r.query.Get("region"), a.Node.Region()))
 	if !n.ServedIn(home) {
 		return nil, preconditionFailed("namespace %s is not served in region %.255q: name the clients' own region, as in ?region=us-west", n.Name, home)
 	}
-	region, _ := a.Catalog.Region(home)
+	region, _ := a.Catalog.Regions.Get(home)
 	// A client that asked over TLS is never told to send its credentials without it.
 	url, key := region.PulsarTLS, "brokerServiceUrlTls"
 	if r.scheme() != "https" {

@@ -38,7 +38,7 @@ func describeIsolation(p policy.IsolationPolicy) jsonObject {
 func (a *api) listIsolationPolicies(r *request) (any, error) {
 	region, err := a.findRegion(r)
 	all := jsonObject{}
-	for name, p := range a.Catalog.IsolationPolicies(region.Name) {
+	for name, p := range a.Catalog.Isolation.List(region.Name) {
 		all[name] = describeIsolation(p)
 	}
 	return all, err
@@ -46,7 +46,7 @@ func (a *api) listIsolationPolicies(r *request) (any, error) {
 
 func (a *api) getIsolationPolicy(r *request) (any, error) {
 	region, err := a.findRegion(r)
-	p, ok := a.Catalog.IsolationPolicies(region.Name)[r.pathValues["policy"]]
+	p, ok := a.Catalog.Isolation.List(region.Name)[r.pathValues["policy"]]
 	if err == nil && !ok {
 		err = statusErrorf(http.StatusNotFound, "region %s has no isolation policy %.200q", region.Name, r.pathValues["policy"])
 	}
@@ -66,11 +66,11 @@ func (a *api) setIsolationPolicy(r *request) (any, error) {
 	case r.pathValues["policy"] == "brokers":
 		return nil, preconditionFailed("an isolation policy cannot be named brokers, which is the path of a list")
 	}
-	return nil, a.Catalog.SetIsolationPolicy(r.ctx, r.pathValues["cluster"], r.pathValues["policy"], &p)
+	return nil, a.Catalog.Isolation.Set(r.ctx, r.pathValues["cluster"], r.pathValues["policy"], &p)
 }
 
 func (a *api) removeIsolationPolicy(r *request) (any, error) {
-	return nil, a.Catalog.SetIsolationPolicy(r.ctx, r.pathValues["cluster"], r.pathValues["policy"], nil)
+	return nil, a.Catalog.Isolation.Set(r.ctx, r.pathValues["cluster"], r.pathValues["policy"], nil)
 }
 
 type isolatedBroker struct {
@@ -82,7 +82,7 @@ type isolatedBroker struct {
 
 func (a *api) describeIsolatedBroker(region, node string) isolatedBroker {
 	broker := isolatedBroker{Name: node, Namespaces: []string{}}
-	policies := a.Catalog.IsolationPolicies(region)
+	policies := a.Catalog.Isolation.List(region)
 	for _, name := range slices.Sorted(maps.Keys(policies)) {
 		if primary, secondary := policies[name].Matches(node); primary || secondary {
 			broker.Policy = cmp.Or(broker.Policy, name)

@@ -82,5 +82,5 @@ func (a *api) retireRegion(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return nil, a.Catalog.SetRetired(r.ctx, name, r.Method == post)
+	return nil, a.Catalog.Regions.SetRetired(r.ctx, name, r.Method == post)
 }

@@ -54,11 +54,11 @@ func (a *api) setPeers(r *request) (any, error) {
 		return nil, err
 	}
 	for _, peer := range region.Peers {
-		if _, known := a.Catalog.Region(peer); !known || peer == region.Name {
+		if _, known := a.Catalog.Regions.Get(peer); !known || peer == region.Name {
 			return nil, preconditionFailed("%.200q cannot be a peer of %s: it must be another region, which exists", peer, region.Name)
 		}
 	}
-	return nil, a.Catalog.UpdateRegion(r.ctx, region)
+	return nil, a.Catalog.Regions.Update(r.ctx, region)
 }
 
 type failureDomain struct {
@@ -66,7 +66,7 @@ type failureDomain struct {
 }
 
 func (a *api) failureDomains(r *request) policy.FieldSet {
-	return a.Catalog.RegionFieldSet(r.pathValues["cluster"], "failureDomain")
+	return a.Catalog.Regions.FieldSet(r.pathValues["cluster"], "failureDomain")
 }
 
 func (a *api) listDomains(r *request) (any, error) { return a.failureDomains(r).Values() }
@@ -117,14 +117,14 @@ var pulsarDefaultQuota = json.RawMessage(`{"msgRateIn":40,"msgRateOut":120,"band
 // resourceQuota returns where the quota is kept that the path names: a bundle's, or this region's default.
 func (a *api) resourceQuota(r *request) (quotas policy.FieldSet, name string, err error) {
 	if _, ofBundle := r.pathValues["bundle"]; !ofBundle {
-		return a.Catalog.RegionFieldSet(a.Node.Region(), resourceQuotaKind), defaultQuota, nil
+		return a.Catalog.Regions.FieldSet(a.Node.Region(), resourceQuotaKind), defaultQuota, nil
 	}
 	bundles, err := a.namedBundles(r)
 	if err != nil {
 		return quotas, "", err
 	}
 	namespace, err := r.namespace()
-	return a.Catalog.NamespaceFieldSet(namespace, resourceQuotaKind), bundles[0].String(), err
+	return a.Catalog.Namespaces.FieldSet(namespace, resourceQuotaKind), bundles[0].String(), err
 }
 
 func (a *api) getResourceQuota(r *request) (any, error) {
@@ -136,7 +136,7 @@ func (a *api) getResourceQuota(r *request) (any, error) {
 	if own[name] != nil || err != nil {
 		return own[name], err
 	}
-	regional, err := a.Catalog.RegionFieldSet(a.Node.Region(), resourceQuotaKind).Values()
+	regional, err := a.Catalog.Regions.FieldSet(a.Node.Region(), resourceQuotaKind).Values()
 	if regional[defaultQuota] != nil {
 		return regional[defaultQuota], err
 	}
@@ -196,8 +196,8 @@ func (a *api) listAntiAffinityGroup(r *request) (any, error) {
 	region, err := a.findRegion(r)
 	members := []string{}
 	for _, tenant := range a.tenantsOf(r) {
-		for _, name := range a.Catalog.Namespaces(tenant) {
-			if n, _ := a.Catalog.Namespace(name); n.AntiAffinityGroup != nil && *n.AntiAffinityGroup == r.pathValues["group"] && n.ServedIn(region.Name) {
+		for _, name := range a.Catalog.Namespaces.Names(tenant) {
+			if n, _ := a.Catalog.Namespaces.Get(name); n.AntiAffinityGroup != nil && *n.AntiAffinityGroup == r.pathValues["group"] && n.ServedIn(region.Name) {
 				members = append(members, name.String())
 			}
 		}

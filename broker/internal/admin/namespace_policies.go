@@ -19,7 +19,7 @@ var namespaceLevel = policyLevel{
 	read: func(a *api, r *request) (policy.Policies, error) {
 		n, err := a.findNamespace(r)
 		if r.boolQuery("applied") {
-			return n.Or(a.Catalog.Inherited(n.Name)), err
+			return n.Or(a.Catalog.Defaults.Inherited(n.Name)), err
 		}
 		return n.Policies, err
 	},
@@ -44,7 +44,7 @@ func (a *api) changeNamespace(r *request, change policy.Values) error {
 	if err != nil {
 		return err
 	}
-	return a.Catalog.SetPolicies(r.ctx, name, change)
+	return a.Catalog.Namespaces.SetPolicies(r.ctx, name, change)
 }
 
 func (a *api) getReplication(r *request) (any, error) {
@@ -61,11 +61,11 @@ func (a *api) getAllowedClusters(r *request) (any, error) {
 }
 
 func (a *api) setReplication(r *request) (any, error) {
-	return nil, a.setRegionList(r, a.Catalog.SetReplication)
+	return nil, a.setRegionList(r, a.Catalog.Namespaces.SetReplication)
 }
 
 func (a *api) setAllowedClusters(r *request) (any, error) {
-	return nil, a.setRegionList(r, a.Catalog.SetRegions)
+	return nil, a.setRegionList(r, a.Catalog.Namespaces.SetRegions)
 }
 
 func (a *api) setRegionList(r *request, set func(context.Context, names.Namespace, []string) error) error {
@@ -77,7 +77,7 @@ func (a *api) setRegionList(r *request, set func(context.Context, names.Namespac
 	if err := r.decode(&regions, regionsExample); err != nil {
 		return err
 	}
-	if n, _ := a.Catalog.Namespace(name); n.AutoFailover != nil {
+	if n, _ := a.Catalog.Namespaces.Get(name); n.AutoFailover != nil {
 		if err := a.refuseVersion1Regions(regions); err != nil {
 			return err
 		}

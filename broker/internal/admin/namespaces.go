@@ -12,7 +12,7 @@ func (a *api) findNamespace(r *request) (policy.Namespace, error) {
 	if err != nil {
 		return policy.Namespace{}, err
 	}
-	if n, ok := a.Catalog.Namespace(name); ok {
+	if n, ok := a.Catalog.Namespaces.Get(name); ok {
 		return n, nil
 	}
 	_, err = a.findTenant(r)
@@ -21,7 +21,7 @@ func (a *api) findNamespace(r *request) (policy.Namespace, error) {
 
 func (a *api) listNamespaces(r *request) (any, error) {
 	t, err := a.findTenant(r)
-	return fullNames(inRegion(a.Catalog.Namespaces(t.Name), r.query.Get("cluster"))), err
+	return fullNames(inRegion(a.Catalog.Namespaces.Names(t.Name), r.query.Get("cluster"))), err
 }
 
 func (a *api) getNamespace(r *request) (any, error) {
@@ -64,10 +64,10 @@ func (a *api) createNamespace(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, exists := a.Catalog.Namespace(name); !exists {
+	if _, exists := a.Catalog.Namespaces.Get(name); !exists {
 		if err := a.clearPreviousGeneration(r, name); err != nil {
 			return nil, err
 		}
 	}
-	return nil, a.Catalog.CreateNamespace(r.ctx, n)
+	return nil, a.Catalog.Namespaces.Create(r.ctx, n)
 }

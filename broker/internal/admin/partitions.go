@@ -44,7 +44,7 @@ func (r *request) partitionCount(known jsonObject) (count int, err error) {
 
 func (a *api) listPartitioned(r *request) (any, error) {
 	n, err := a.findNamespace(r)
-	return r.topicNamesAsRequested(inDomain(a.Catalog.PartitionedTopics(n.Name), r.persistent())), err
+	return r.topicNamesAsRequested(inDomain(a.Catalog.Partitions.Topics(n.Name), r.persistent())), err
 }
 
 func (a *api) getPartitions(r *request) (any, error) {
@@ -88,7 +88,7 @@ func (a *api) createPartitioned(r *request) (any, error) {
 	} else if exists {
 		return nil, statusErrorf(http.StatusConflict, "topic %s exists already, without partitions", name)
 	}
-	create := func() error { return a.Catalog.CreatePartitioned(r.ctx, name, count) }
+	create := func() error { return a.Catalog.Partitions.Create(r.ctx, name, count) }
 	if err := a.Topics.WithTopicLimit(r.ctx, name.Namespace, count, create); err != nil {
 		return nil, err
 	}
@@ -118,7 +118,7 @@ func (a *api) growPartitioned(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	grow := func() error { return a.Catalog.GrowPartitioned(r.ctx, name, count) }
+	grow := func() error { return a.Catalog.Partitions.Grow(r.ctx, name, count) }
 	if err := a.Topics.WithTopicLimit(r.ctx, name.Namespace, count-had, grow); err != nil {
 		return nil, err
 	}

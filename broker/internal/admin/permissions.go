@@ -40,7 +40,7 @@ type authPolicies struct {
 }
 
 func (a *api) authPolicies(n policy.Namespace) authPolicies {
-	return authPolicies{nonNilMap(n.Grants.Roles), nonNilMap(a.Catalog.GrantsByTopic(n.Name)), nonNilMap(n.Grants.Subscriptions)}
+	return authPolicies{nonNilMap(n.Grants.Roles), nonNilMap(a.Catalog.Permissions.GrantsByTopic(n.Name)), nonNilMap(n.Grants.Subscriptions)}
 }
 
 // authObject reads auth_policies, but for the grants on topics: those are made once the namespace exists.
@@ -104,7 +104,7 @@ func (a *api) changeGrant(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return nil, a.Catalog.Grant(r.ctx, namespace, r.grantee(), granted)
+	return nil, a.Catalog.Permissions.Grant(r.ctx, namespace, r.grantee(), granted)
 }
 
 func (a *api) getSubscriptionGrants(r *request) (any, error) {
@@ -130,7 +130,7 @@ func (a *api) grantSubscription(r *request) (any, error) {
 	if err := r.decode(&roles, `["billing"]`); err != nil {
 		return nil, err
 	}
-	return nil, a.Catalog.GrantSubscription(r.ctx, namespace, subscription, roles)
+	return nil, a.Catalog.Permissions.GrantSubscription(r.ctx, namespace, subscription, roles)
 }
 
 func (a *api) revokeSubscription(r *request) (any, error) {
@@ -138,7 +138,7 @@ func (a *api) revokeSubscription(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return nil, a.Catalog.RevokeSubscription(r.ctx, namespace, subscription, r.grantee())
+	return nil, a.Catalog.Permissions.RevokeSubscription(r.ctx, namespace, subscription, r.grantee())
 }
 
 func (a *api) getSubscriptionAuthMode(r *request) (any, error) {
@@ -159,7 +159,7 @@ func (a *api) setSubscriptionAuthMode(r *request) (any, error) {
 	if err := mode.UnmarshalText([]byte(name)); err != nil {
 		return nil, err
 	}
-	return nil, a.Catalog.SetPrefixedSubscriptions(r.ctx, namespace, bool(mode))
+	return nil, a.Catalog.Permissions.SetPrefixedSubscriptions(r.ctx, namespace, bool(mode))
 }
 
 // getTopicGrants includes the namespace's, as Pulsar does.
@@ -170,7 +170,7 @@ func (a *api) getTopicGrants(r *request) (any, error) {
 	}
 	n, err := a.findNamespace(r)
 	all := nonNilMap(maps.Clone(n.Grants.Roles))
-	for role, granted := range a.Catalog.TopicGrants(name) {
+	for role, granted := range a.Catalog.Permissions.TopicGrants(name) {
 		all[role] = slices.Compact(slices.Sorted(slices.Values(slices.Concat(all[role], granted))))
 	}
 	return all, err
@@ -190,10 +190,10 @@ func (a *api) changeTopicGrant(r *request) (any, error) {
 		return nil, err
 	}
 	// Success would say that the role has lost the topic.
-	if role := r.grantee(); r.Method == del && a.Catalog.TopicGrants(name)[role] == nil && n.Grants.Roles[role] != nil {
+	if role := r.grantee(); r.Method == del && a.Catalog.Permissions.TopicGrants(name)[role] == nil && n.Grants.Roles[role] != nil {
 		return nil, preconditionFailed("role %q has its permissions on the namespace, not on the topic: revoke them there", role)
 	}
-	return nil, a.Catalog.GrantTopic(r.ctx, name, r.grantee(), granted)
+	return nil, a.Catalog.Permissions.GrantTopic(r.ctx, name, r.grantee(), granted)
 }
 
 func (a *api) getIssuer(r *request) (any, error) {
@@ -226,7 +226,7 @@ func (a *api) setIssuer(r *request) (any, error) {
 	if issuer.JWKSURL != "" && !r.caller.Superuser && (t.Issuer == nil || t.Issuer.JWKSURL != issuer.JWKSURL) {
 		return nil, statusErrorf(http.StatusForbidden, "only a superuser may set jwksUrl: give the keys themselves, as publicKey or jwks")
 	}
-	return nil, a.Catalog.SetIssuer(r.ctx, t.Name, &issuer)
+	return nil, a.Catalog.Tenants.SetIssuer(r.ctx, t.Name, &issuer)
 }
 
 func (a *api) removeIssuer(r *request) (any, error) {
@@ -234,5 +234,5 @@ func (a *api) removeIssuer(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return nil, a.Catalog.SetIssuer(r.ctx, t.Name, nil)
+	return nil, a.Catalog.Tenants.SetIssuer(r.ctx, t.Name, nil)
 }

@@ -237,7 +237,7 @@ func TestADeleteNamesTheRegionsThatHaveYetToHear(t *testing.T) {
 	a, b := start(t, "a"), start(t, "b")
 	link(t, a, b)
 	must(t, a.Clusters().Create(utils.ClusterData{Name: "away"}), a.Tenants().Create(utils.TenantData{Name: "zeta", AllowedClusters: []string{"a", "b", "away"}}))
-	regiontest.Eventually(t, "b has the tenant", func() bool { return len(b.catalog.Tenants()) == 2 })
+	regiontest.Eventually(t, "b has the tenant", func() bool { return len(b.catalog.Tenants.Names()) == 2 })
 	a.expect("DELETE /admin/v2/tenants/zeta", "", http.StatusAccepted, `{"pendingRegions":["away"]}`)
 	b.expect("GET /admin/v2/tenants/zeta", "", http.StatusNotFound, "")
 }

@@ -29,17 +29,17 @@ func (a *api) explainPolicies(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	namespace, _ := a.Catalog.Namespace(name.Namespace)
+	namespace, _ := a.Catalog.Namespaces.Get(name.Namespace)
 	ofNamespace := namespace.Policies
 	ofNamespace.Properties, ofNamespace.TopicReplication = nil, nonNilSlice(namespace.Replication)
 	if ofNamespace.OlderSchemaStrategy != nil {
 		ofNamespace.SchemaStrategy = new(ofNamespace.Strategy())
 	}
 	var ofTenant policy.Policies
-	if tenant, _ := a.Catalog.Tenant(name.Namespace.Tenant); tenant.MessageTTL > 0 {
+	if tenant, _ := a.Catalog.Tenants.Get(name.Namespace.Tenant); tenant.MessageTTL > 0 {
 		ofTenant.MessageTTL = &tenant.MessageTTL
 	}
-	defaults := a.Catalog.Inherited(names.Namespace{}) // no namespace or tenant adds to them
+	defaults := a.Catalog.Defaults.Inherited(names.Namespace{}) // no namespace or tenant adds to them
 
 	values := map[string][]levelValue{}
 	add := func(level string, set policy.Values) {

@@ -104,12 +104,12 @@ func (a *api) regionStatuses(r *request) []regionStatus {
 				exposure.OnlyHere = topic.Unsent{}
 			}
 		}
-		region, _ := a.Catalog.Region(s.Name)
+		region, _ := a.Catalog.Regions.Get(s.Name)
 		s.Pulsar = cmp.Or(region.PulsarTLS, region.Pulsar)
 		s.HTTP = cmp.Or(region.HTTPS, region.HTTP)
 		s.replicationTotals = sums[s.Name]
 		s.BacklogPartial = !complete
-		s.Retired = a.Catalog.Retired(s.Name)
+		s.Retired = a.Catalog.Regions.Retired(s.Name)
 	}
 	slices.SortFunc(statuses, func(a, b regionStatus) int { return strings.Compare(a.Name, b.Name) })
 	return statuses
@@ -169,7 +169,7 @@ func (a *api) countStoredTopics(ctx context.Context) (count int, err error) {
 	logs, err := a.Storage.Logs(ctx, "")
 	for _, log := range logs {
 		if name, err := names.TopicOfLog(log); err == nil {
-			if _, exists := a.Catalog.Namespace(name.Namespace); exists {
+			if _, exists := a.Catalog.Namespaces.Get(name.Namespace); exists {
 				count++
 			}
 		}

@@ -31,8 +31,8 @@ func (s *status) addProblemsUpToLimit(problems []string, rest string) {
 }
 
 func unusableIssuers(catalog *policy.Catalog) (problems []string) {
-	for _, name := range catalog.Tenants() {
-		if t, _ := catalog.Tenant(name); t.Issuer != nil && t.Issuer.LacksAudience() {
+	for _, name := range catalog.Tenants.Names() {
+		if t, _ := catalog.Tenants.Get(name); t.Issuer != nil && t.Issuer.LacksAudience() {
 			problems = append(problems, fmt.Sprintf("the tokens of tenant %s are refused: set its issuer again, with an audience beside jwksUrl", name))
 		}
 	}

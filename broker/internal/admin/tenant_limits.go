@@ -33,7 +33,7 @@ func limitRoutes(limit policy.TenantLimit, example string, of func(policy.Tenant
 		if err != nil {
 			return nil, err
 		}
-		return nil, a.Catalog.SetTenantLimit(r.ctx, tenant, limit, value)
+		return nil, a.Catalog.Tenants.SetLimit(r.ctx, tenant, limit, value)
 	}
 	path := tenantLimitPath + string(limit)
 	return []route{{get, path, tenantAdmin, read}, {post, path, superuser, change}, {del, path, superuser, change}}

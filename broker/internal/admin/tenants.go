@@ -24,7 +24,7 @@ func (a *api) findTenant(r *request) (policy.Tenant, error) {
 	if err != nil {
 		return policy.Tenant{}, err
 	}
-	t, ok := a.Catalog.Tenant(name)
+	t, ok := a.Catalog.Tenants.Get(name)
 	if !ok {
 		return t, statusErrorf(http.StatusNotFound, "Tenant does not exist") // programs compare this sentence
 	}
@@ -42,7 +42,7 @@ func (a *api) createTenant(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return nil, a.Catalog.CreateTenant(r.ctx, t)
+	return nil, a.Catalog.Tenants.Create(r.ctx, t)
 }
 
 func (a *api) updateTenant(r *request) (any, error) {
@@ -50,7 +50,7 @@ func (a *api) updateTenant(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	return nil, a.Catalog.UpdateTenant(r.ctx, t)
+	return nil, a.Catalog.Tenants.Update(r.ctx, t)
 }
 
 func (a *api) deleteTenant(r *request) (any, error) {
@@ -59,13 +59,13 @@ func (a *api) deleteTenant(r *request) (any, error) {
 		return nil, err
 	}
 	if r.boolQuery("force") {
-		for _, namespace := range a.Catalog.Namespaces(t.Name) {
+		for _, namespace := range a.Catalog.Namespaces.Names(t.Name) {
 			if err := ignoreStatus(http.StatusNotFound, a.purgeNamespace(r, namespace)); err != nil {
 				return nil, err
 			}
 		}
 	}
-	if err := a.Catalog.DeleteTenant(r.ctx, t.Name); err != nil {
+	if err := a.Catalog.Tenants.Delete(r.ctx, t.Name); err != nil {
 		return nil, err
 	}
 	return a.awaitDeleteReplicated(r, t.Regions)

@@ -49,9 +49,9 @@ func (a *api) readTopicPolicies(r *request) (policy.Policies, error) {
 	if global {
 		own.Local = nil
 	}
-	applied := own.Policies().Or(a.Catalog.Inherited(name.Namespace))
+	applied := own.Policies().Or(a.Catalog.Defaults.Inherited(name.Namespace))
 	if applied.TopicReplication == nil {
-		namespace, _ := a.Catalog.Namespace(name.Namespace)
+		namespace, _ := a.Catalog.Namespaces.Get(name.Namespace)
 		applied.TopicReplication = nonNilSlice(namespace.Replication)
 	}
 	return applied, nil
@@ -69,7 +69,7 @@ func (a *api) writeTopicPolicies(r *request, change policy.Values) error {
 	if change, err = change.Checked(policy.TopicLevel, own.Scope(global).Policies()); err != nil || len(change) == 0 {
 		return err
 	}
-	namespace, _ := a.Catalog.Namespace(name.Namespace)
+	namespace, _ := a.Catalog.Namespaces.Get(name.Namespace)
 	for _, region := range change.Policies().TopicReplication {
 		if !namespace.ServedIn(region) {
 			return statusErrorf(http.StatusForbidden, "namespace %s is not served in region %.255q: add that to its allowedClusters first", name.Namespace, region)

@@ -166,7 +166,7 @@ func (f *searchResults) sortAndTruncate(s *topicSearch) {
 }
 
 func (a *api) visibleInSearch(r *request, s *topicSearch, name names.Topic) bool {
-	return s.covers(name.Namespace) && !events.IsTopic(name) && a.Catalog.May(r.caller, name, policy.Produce, policy.Consume)
+	return s.covers(name.Namespace) && !events.IsTopic(name) && a.Catalog.Permissions.May(r.caller, name, policy.Produce, policy.Consume)
 }
 
 // searchRegion searches the region, or for another node, this broker.
@@ -208,9 +208,9 @@ func (a *api) unusedPartitions(r *request, s *topicSearch) ([]names.Topic, error
 		if !s.covers(n.Name) || !n.ServedIn(a.Node.Region()) {
 			continue
 		}
-		for _, parent := range a.Catalog.PartitionedTopics(n.Name) {
+		for _, parent := range a.Catalog.Partitions.Topics(n.Name) {
 			if a.visibleInSearch(r, s, parent) {
-				partitions = append(partitions, partitionsOf(parent, a.Catalog.Partitions(parent))...)
+				partitions = append(partitions, partitionsOf(parent, a.Catalog.Partitions.Count(parent))...)
 			}
 		}
 	}
@@ -231,9 +231,9 @@ func (a *api) unusedPartitions(r *request, s *topicSearch) ([]names.Topic, error
 }
 
 func (a *api) namespaces() (all []policy.Namespace) {
-	for _, tenant := range a.Catalog.Tenants() {
-		for _, name := range a.Catalog.Namespaces(tenant) {
-			if n, exists := a.Catalog.Namespace(name); exists {
+	for _, tenant := range a.Catalog.Tenants.Names() {
+		for _, name := range a.Catalog.Namespaces.Names(tenant) {
+			if n, exists := a.Catalog.Namespaces.Get(name); exists {
 				all = append(all, n)
 			}
 		}
@@ -272,7 +272,7 @@ func (a *api) listNamespaceLoads(r *request) (any, error) {
 	rows := []namespaceLoad{}
 	for _, n := range a.namespaces() {
 		l, used := found.Namespaces[n.Name.String()]
-		if !used && !a.Catalog.MayList(r.caller, n.Name) {
+		if !used && !a.Catalog.Permissions.MayList(r.caller, n.Name) {
 			continue
 		}
 		row := namespaceLoad{Namespace: n.Name.String(), ServedHere: n.ServedIn(a.Node.Region()), load: l}

@@ -70,8 +70,8 @@ func (a *api) normalizeSchemaPath(rest []string) []string {
 		return joinRegion(rest)
 	}
 	if len(rest) >= 4 && !a.relayOnly {
-		_, ordinary := a.Catalog.Namespace(names.Namespace{Tenant: rest[0], Name: rest[1]})
-		if _, pinned := a.Catalog.Namespace(names.Namespace{Tenant: rest[0], Region: a.Node.Region(), Name: rest[1]}); pinned && !ordinary {
+		_, ordinary := a.Catalog.Namespaces.Get(names.Namespace{Tenant: rest[0], Name: rest[1]})
+		if _, pinned := a.Catalog.Namespaces.Get(names.Namespace{Tenant: rest[0], Region: a.Node.Region(), Name: rest[1]}); pinned && !ordinary {
 			return joinRegion(slices.Insert(slices.Clone(rest), 1, a.Node.Region()))
 		}
 	}

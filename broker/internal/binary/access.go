@@ -27,7 +27,7 @@ func mayList(namespace string) requiredPermission {
 	if err != nil {
 		err = &protocolError{pb.Code_INVALID_TOPIC_NAME, err.Error()}
 	}
-	return requiredPermission{func(c *policy.Catalog, who auth.Identity) bool { return c.MayList(who, name) }, "list the topics of", name, err}
+	return requiredPermission{func(c *policy.Catalog, who auth.Identity) bool { return c.Permissions.MayList(who, name) }, "list the topics of", name, err}
 }
 
 func mayLookUp(topic string) requiredPermission {
@@ -38,13 +38,15 @@ func mayProduce(topic string) requiredPermission { return may(topic, "produce to
 
 func may(topic, verb string, anyOf ...policy.Action) requiredPermission {
 	name, err := parseTopic(topic)
-	return requiredPermission{func(c *policy.Catalog, who auth.Identity) bool { return c.May(who, name, anyOf...) }, verb, name, err}
+	return requiredPermission{func(c *policy.Catalog, who auth.Identity) bool { return c.Permissions.May(who, name, anyOf...) }, verb, name, err}
 }
 
 func maySubscribe(topic, subscription string) requiredPermission {
 	name, err := parseTopic(topic)
 	return requiredPermission{
-		func(c *policy.Catalog, who auth.Identity) bool { return c.MaySubscribe(who, name, subscription) },
+		func(c *policy.Catalog, who auth.Identity) bool {
+			return c.Permissions.MaySubscribe(who, name, subscription)
+		},
 		fmt.Sprintf("consume as subscription %.200q from", subscription), name, err,
 	}
 }
@@ -72,7 +74,7 @@ func (c *conn) authorize(ctx context.Context, p requiredPermission) error {
 
 // watchPermissions applies changes of grants and credentials to the clients that are already connected.
 func (s *Server) watchPermissions() {
-	s.issuers, s.unwatch = s.options.Catalog.Issuers(), func() {}
+	s.issuers, s.unwatch = s.options.Catalog.Issuers, func() {}
 	if s.options.Auth == nil {
 		return
 	}

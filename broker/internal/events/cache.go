@@ -78,7 +78,7 @@ func (s *Service) Cached(topic names.Topic) TopicPolicies {
 	if sets == nil {
 		return TopicPolicies{}
 	}
-	return sets.topicPolicies(s.catalog.Generations(topic))
+	return sets.topicPolicies(s.catalog.Deletes.Generations(topic))
 }
 
 // CatchUp returns once this node's topics have every change that was written in the region before the call.

@@ -157,7 +157,7 @@ func (pl *PolicyLog) syncOnce(ctx context.Context) error {
 	}
 	// Record conflicts before the snapshot, since no replay after it would find them again.
 	for ; len(pl.pendingConflicts) > 0; pl.pendingConflicts = pl.pendingConflicts[1:] {
-		if err := pl.catalog.RecordConflict(ctx, pl.pendingConflicts[0]); err != nil {
+		if err := pl.catalog.Conflicts.Record(ctx, pl.pendingConflicts[0]); err != nil {
 			return err
 		}
 	}
@@ -195,7 +195,7 @@ func (pl *PolicyLog) write(ctx context.Context, r writeRequest) error {
 		if err := pl.catchUp(ctx); err != nil {
 			return err
 		}
-		generations := pl.catalog.Generations(r.Topic)
+		generations := pl.catalog.Deletes.Generations(r.Topic)
 		pl.clock.Observe(generations.Cleared)
 		e, needed := eventFor(r, pl.setsOf(Key(r.Topic)), generations, pl.clock.Now())
 		if !needed {

@@ -119,7 +119,7 @@ func (s *Service) observe(record cluster.Record) {
 func (s *Service) flagIsCurrent(namespace names.Namespace, record cluster.Record) bool {
 	var f flag
 	// If the flag cannot be read, the policy log will say what is wrong.
-	return record.Revision != 0 && (flagFormat.Unmarshal(record.Value, &f) != nil || !s.catalog.Generations(TopicOf(namespace)).IsDeleted(f.Generation))
+	return record.Revision != 0 && (flagFormat.Unmarshal(record.Value, &f) != nil || !s.catalog.Deletes.Generations(TopicOf(namespace)).IsDeleted(f.Generation))
 }
 
 // hasEvents asks the metadata store, since the watch may be behind.
@@ -147,7 +147,7 @@ func (s *Service) Read(ctx context.Context, topic names.Topic) (TopicPolicies, e
 	if err != nil {
 		return TopicPolicies{}, fmt.Errorf("reading the policies of %s: %w", topic, err)
 	}
-	return n.Topics[Key(topic)].topicPolicies(s.catalog.Generations(topic)), nil
+	return n.Topics[Key(topic)].topicPolicies(s.catalog.Deletes.Generations(topic)), nil
 }
 
 // Write publishes a change as one event, and returns once the owners of the topic have applied it.
@@ -158,7 +158,7 @@ func (s *Service) Write(ctx context.Context, change Change) error {
 // Clear removes the policies of a topic that is deleted in this region alone.
 func (s *Service) Clear(ctx context.Context, topic names.Topic, by string) error {
 	own, err := s.Read(ctx, topic)
-	if err == nil && len(own.Global) > 0 && len(s.catalog.OtherServingRegions(topic.Namespace)) == 0 {
+	if err == nil && len(own.Global) > 0 && len(s.catalog.Namespaces.OtherServingRegions(topic.Namespace)) == 0 {
 		// No other region has a topic of this name that needs them, and a region that joins later must not be given
 		// them.
 		err, own.Global = s.write(ctx, writeRequest{Change: Change{Topic: topic, Global: true, By: by}, Clear: true}), nil
@@ -187,7 +187,7 @@ func (s *Service) write(ctx context.Context, r writeRequest) error {
 // syncOwners has the owners of a topic and its partitions catch up. One that takes over later does so unasked.
 func (s *Service) syncOwners(ctx context.Context, topic names.Topic) error {
 	topics := []names.Topic{topic}
-	for i := range s.catalog.Partitions(topic) {
+	for i := range s.catalog.Partitions.Count(topic) {
 		topics = append(topics, topic.WithPartition(i))
 	}
 	reached := map[string]bool{}

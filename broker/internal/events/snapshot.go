@@ -109,7 +109,7 @@ func (pl *PolicyLog) liveSets() (global, local []policySet) {
 	topics := maps.Clone(pl.topics)
 	pl.mu.Unlock()
 	for _, name := range slices.Sorted(maps.Keys(topics)) {
-		generations := pl.catalog.Generations(pl.topic(name))
+		generations := pl.catalog.Deletes.Generations(pl.topic(name))
 		var own []policySet
 		for _, s := range topics[name].topicSets {
 			switch {

@@ -50,7 +50,7 @@ func (d *driver) inSource() bool { return d.Node.Region() == d.move.From }
 // isolated reports whether there are regions besides the move's two, and this one reaches none of them. The source is then
 // more likely to be serving its clients again than to be lost.
 func (d *driver) isolated() bool {
-	others := slices.DeleteFunc(d.Catalog.Voters(), func(region string) bool { return region == d.move.From || region == d.move.To })
+	others := slices.DeleteFunc(d.Catalog.Regions.Voters(), func(region string) bool { return region == d.move.From || region == d.move.To })
 	return len(others) > 0 && !slices.ContainsFunc(others, d.Links.Up)
 }
 
@@ -71,8 +71,8 @@ func (d *driver) run(ctx context.Context) {
 }
 
 func (d *driver) step(ctx context.Context) error {
-	state := d.Catalog.Failover(d.name)
-	n, exists := d.Catalog.Namespace(d.name)
+	state := d.Catalog.Failovers.Get(d.name)
+	n, exists := d.Catalog.Namespaces.Get(d.name)
 	if unfinished := state.UnfinishedMove(); !exists || unfinished == nil || *unfinished != d.move {
 		return nil
 	}
@@ -104,10 +104,10 @@ func (d *driver) step(ctx context.Context) error {
 	switch {
 	case lease.CutOff: // it could not serve the clients either way, and the majority may have moved them
 	case d.inSource() && (over(d.failingSince, cancelAfter) || over(d.waitingSince, maxHandoverWait)), over(d.waitingSince, maxHandoverWaitInTarget):
-		return d.Catalog.CancelMove(ctx, d.name, policy.MoveCause{Automatic: true, Reason: fmt.Sprintf("the hand-over was held up: %v", errors.Join(m.handoverErr, err))})
+		return d.Catalog.Failovers.CancelMove(ctx, d.name, policy.MoveCause{Automatic: true, Reason: fmt.Sprintf("the hand-over was held up: %v", errors.Join(m.handoverErr, err))})
 	// Under autoFailover, only a majority may say that the source is lost.
 	case !d.inSource() && over(d.failingSince, forceAfter) && n.AutoFailover == nil && !d.isolated():
-		return d.Catalog.ForceMove(ctx, d.name, d.move, policy.MoveCause{Automatic: true, Reason: fmt.Sprintf("%s was lost during a planned move", d.move.From)})
+		return d.Catalog.Failovers.ForceMove(ctx, d.name, d.move, policy.MoveCause{Automatic: true, Reason: fmt.Sprintf("%s was lost during a planned move", d.move.From)})
 	}
 	return err
 }

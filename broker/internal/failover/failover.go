@@ -111,11 +111,11 @@ type Progress struct {
 func (s *Service) Step(ctx context.Context, namespace names.Namespace, request Request) (Progress, error) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stepTimeout)
 	defer cancel()
-	n, exists := s.Catalog.Namespace(namespace)
+	n, exists := s.Catalog.Namespaces.Get(namespace)
 	if !exists {
 		return Progress{}, &topic.Error{Code: topic.NotFound, Reason: fmt.Sprintf("namespace %s does not exist", namespace)}
 	}
-	state := s.Catalog.Failover(namespace)
+	state := s.Catalog.Failovers.Get(namespace)
 	if request.Follow {
 		m := &moveStep{Service: s, namespace: n, Move: policy.Move{From: request.From, To: request.To}, progress: Progress{From: request.From, To: request.To}}
 		err := m.follow(ctx)
@@ -147,7 +147,7 @@ func (s *Service) Step(ctx context.Context, namespace names.Namespace, request R
 // and returns those that have not.
 func (s *Service) AwaitRegions(ctx context.Context, n policy.Namespace) []string {
 	m := &moveStep{Service: s, namespace: n}
-	_, silent := m.queryRegions(ctx, slices.DeleteFunc(s.Catalog.Voters(), func(region string) bool { return !n.ServedIn(region) }))
+	_, silent := m.queryRegions(ctx, slices.DeleteFunc(s.Catalog.Regions.Voters(), func(region string) bool { return !n.ServedIn(region) }))
 	return silent
 }
 

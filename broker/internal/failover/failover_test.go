@@ -37,7 +37,7 @@ func TestARequestIsAboutTheClientsWhereverTheyAre(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	namespace, _ := catalog.Namespace(name)
+	namespace, _ := catalog.Namespaces.Get(name)
 
 	var (
 		forth, back = policy.Move{From: "a", To: "b"}, policy.Move{From: "b", To: "a", Back: true}

@@ -65,7 +65,7 @@ func (m *moveStep) advance(ctx context.Context, state policy.Failover) error {
 // follow reports on a move that the brokers are driving. It takes a step itself only to get current figures, and to
 // keep the move going in regions of version 1.
 func (m *moveStep) follow(ctx context.Context) error {
-	state := m.Catalog.Failover(m.namespace.Name)
+	state := m.Catalog.Failovers.Get(m.namespace.Name)
 	if move := state.UnfinishedMove(); move != nil && move.From == m.From && move.To == m.To {
 		next := m.resumeMove(m.namespace, state)
 		next.progress = m.progress
@@ -75,7 +75,7 @@ func (m *moveStep) follow(ctx context.Context) error {
 			m.progress.Unfinished = next.unfinished()
 			return err
 		}
-		state = m.Catalog.Failover(m.namespace.Name)
+		state = m.Catalog.Failovers.Get(m.namespace.Name)
 	}
 	switch last := state.LastMove; {
 	case last == nil && m.completed(), last != nil && last.To == m.To && last.Stage == policy.Done:
@@ -100,7 +100,7 @@ func (m *moveStep) refuse(ctx context.Context, format string, args ...any) error
 		return nil
 	}
 	check := m.progress.Checks[slices.IndexFunc(m.progress.Checks, func(c Check) bool { return c.Result == Failed })]
-	return m.Catalog.CancelMove(ctx, m.namespace.Name, policy.MoveCause{Automatic: true, Reason: fmt.Sprintf("check %s failed: %s", check.Name, check.Detail)})
+	return m.Catalog.Failovers.CancelMove(ctx, m.namespace.Name, policy.MoveCause{Automatic: true, Reason: fmt.Sprintf("check %s failed: %s", check.Name, check.Detail)})
 }
 
 func (m *moveStep) setStage(stage Stage, format string, args ...any) {
@@ -113,7 +113,7 @@ func (m *moveStep) queryRegion(ctx context.Context, region string, q regionQuery
 	q.Namespace, q.Peer = m.namespace.Name.String(), m.To
 	for started := time.Now(); ; {
 		// Another node may take the move further meanwhile. What was to be handed over is then out of date.
-		known := stateFingerprint(m.Catalog.Failover(m.namespace.Name))
+		known := stateFingerprint(m.Catalog.Failovers.Get(m.namespace.Name))
 		if q.ExpectedState != "" && q.ExpectedState != known && q.Handovers != nil {
 			return regionState{}, errOvertaken
 		}
@@ -171,9 +171,9 @@ func (m *moveStep) begin(ctx context.Context) error {
 		if m.resumed {
 			return nil
 		}
-		return m.Catalog.RequestMove(ctx, m.namespace.Name, m.Move, m.cause())
+		return m.Catalog.Failovers.RequestMove(ctx, m.namespace.Name, m.Move, m.cause())
 	}
-	if err := m.Catalog.BeginMove(ctx, m.namespace.Name, m.Move, m.cause()); err != nil {
+	if err := m.Catalog.Failovers.BeginMove(ctx, m.namespace.Name, m.Move, m.cause()); err != nil {
 		return err
 	}
 	return m.handOver(ctx)
@@ -182,9 +182,9 @@ func (m *moveStep) begin(ctx context.Context) error {
 // gatherState gathers what the checks need. A third region is asked too, since replicating a subscription reaches it.
 func (m *moveStep) gatherState(ctx context.Context) (v preflight, err error) {
 	v = preflight{Move: m.Move, autoFailover: m.namespace.AutoFailover != nil, hasVersion1: min(m.regionVersion(m.From), m.regionVersion(m.To)) < version.V2}
-	v.sourceEpoch = m.Catalog.Failover(m.namespace.Name).Epochs[m.From]
-	v.regions[0], _ = m.Catalog.Region(m.From)
-	v.regions[1], _ = m.Catalog.Region(m.To)
+	v.sourceEpoch = m.Catalog.Failovers.Get(m.namespace.Name).Epochs[m.From]
+	v.regions[0], _ = m.Catalog.Regions.Get(m.From)
+	v.regions[1], _ = m.Catalog.Regions.Get(m.To)
 	v.source, err = m.askSourceOnceCopying(ctx)
 	if err != nil {
 		return v, err
@@ -193,8 +193,8 @@ func (m *moveStep) gatherState(ctx context.Context) (v preflight, err error) {
 	if err != nil {
 		return v, err
 	}
-	others := slices.DeleteFunc(m.Catalog.Regions(), func(region string) bool {
-		return region == m.From || region == m.To || !m.namespace.ServedIn(region) || m.Catalog.Retired(region)
+	others := slices.DeleteFunc(m.Catalog.Regions.Names(), func(region string) bool {
+		return region == m.From || region == m.To || !m.namespace.ServedIn(region) || m.Catalog.Regions.Retired(region)
 	})
 	v.others, v.silent = m.queryRegions(ctx, others)
 	return v, nil
@@ -251,24 +251,24 @@ func (m *moveStep) handOver(ctx context.Context) error {
 		return m.refuse(ctx, "The clients stay in %s.", m.From)
 	}
 	// Another node may have been taking the same step.
-	if err := m.Catalog.FinishMove(ctx, m.namespace.Name, m.Move); err != nil && !m.completed() {
+	if err := m.Catalog.Failovers.FinishMove(ctx, m.namespace.Name, m.Move); err != nil && !m.completed() {
 		return err
 	}
 	return m.awaitServing(ctx)
 }
 
 func (m *moveStep) unfinished() bool {
-	move := m.Catalog.Failover(m.namespace.Name).UnfinishedMove()
+	move := m.Catalog.Failovers.Get(m.namespace.Name).UnfinishedMove()
 	return move != nil && *move == m.Move
 }
 
 func (m *moveStep) handingOver() bool {
-	under := m.Catalog.Failover(m.namespace.Name).Handover
+	under := m.Catalog.Failovers.Get(m.namespace.Name).Handover
 	return under != nil && *under == m.Move
 }
 
 func (m *moveStep) completed() bool {
-	state := m.Catalog.Failover(m.namespace.Name)
+	state := m.Catalog.Failovers.Get(m.namespace.Name)
 	return state.Handover == nil && state.LastTarget == m.To
 }
 
@@ -313,7 +313,7 @@ func (m *moveStep) force(ctx context.Context) error {
 		m.setStage(Ready, "%s can take the clients of %s without it. Nothing was changed.", m.To, m.From)
 		return nil
 	}
-	if err := m.Catalog.ForceMove(ctx, m.namespace.Name, m.Move, m.cause()); err != nil {
+	if err := m.Catalog.Failovers.ForceMove(ctx, m.namespace.Name, m.Move, m.cause()); err != nil {
 		return err
 	}
 	return m.awaitServing(ctx)
@@ -324,12 +324,12 @@ func (m *moveStep) cancel(ctx context.Context) error {
 		m.setStage(Ready, "No client has left %s yet. Nothing was changed.", m.To)
 		return nil
 	}
-	if err := m.Catalog.CancelMove(ctx, m.namespace.Name, m.cause()); err != nil {
+	if err := m.Catalog.Failovers.CancelMove(ctx, m.namespace.Name, m.cause()); err != nil {
 		return err
 	}
 	err := m.awaitServing(ctx)
 	// Another region may have ended the move before it heard of this, and its step may be the one that holds.
-	if last := m.Catalog.Failover(m.namespace.Name).LastMove; err == nil && last != nil && last.Stage == policy.Done {
+	if last := m.Catalog.Failovers.Get(m.namespace.Name).LastMove; err == nil && last != nil && last.Stage == policy.Done {
 		m.setStage(HandingOver, "the clients had just gone to %s, and will be brought back", m.From)
 	}
 	return err

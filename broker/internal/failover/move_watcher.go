@@ -30,7 +30,7 @@ type watchedNamespace struct {
 }
 
 func (w *moveWatcher) reconcileAll() {
-	all := w.service.Catalog.Failovers()
+	all := w.service.Catalog.Failovers.All()
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for name := range w.namespaces {
@@ -43,7 +43,7 @@ func (w *moveWatcher) reconcileAll() {
 
 // reconcile acts on what has changed in a namespace's failover state since the last call. w.mu is held.
 func (w *moveWatcher) reconcile(name names.Namespace) *watchedNamespace {
-	now, here := w.service.Catalog.Failover(name), w.service.Node.Region()
+	now, here := w.service.Catalog.Failovers.Get(name), w.service.Node.Region()
 	watched := w.namespaces[name]
 	if watched == nil {
 		watched = &watchedNamespace{}

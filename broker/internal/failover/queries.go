@@ -81,7 +81,7 @@ func (s *Service) requireExpectedState(ctx context.Context, q *regionQuery) (nam
 	if err := cmp.Or(err, s.Catalog.Refresh(ctx)); err != nil {
 		return namespace, err
 	}
-	if stateFingerprint(s.Catalog.Failover(namespace)) != q.ExpectedState {
+	if stateFingerprint(s.Catalog.Failovers.Get(namespace)) != q.ExpectedState {
 		return namespace, errors.New("it has yet to hear of the move's last step")
 	}
 	return namespace, nil
@@ -164,7 +164,7 @@ func (s *Service) handleBrokerQuery(ctx context.Context, q regionQuery) (regionS
 	if err != nil {
 		return regionState{}, err
 	}
-	if lease, _ := s.Topics.Leases().Status(namespace); q.RequireLease && !lease.Serving && s.Catalog.Failover(namespace).Term.Home == s.Node.Region() {
+	if lease, _ := s.Topics.Leases().Status(namespace); q.RequireLease && !lease.Serving && s.Catalog.Failovers.Get(namespace).Term.Home == s.Node.Region() {
 		return regionState{}, errors.New("it is the home, and will serve once a majority of the regions has voted for it")
 	}
 	s.Topics.RefreshNamespace(namespace, q.DisconnectClients)
@@ -216,9 +216,9 @@ func (s *Service) authorizationFailures(clients []movingClient) (reasons []strin
 		switch {
 		case err != nil:
 			reasons = append(reasons, err.Error())
-		case v.Subscription == "" && !s.Catalog.May(who, name, policy.Produce):
+		case v.Subscription == "" && !s.Catalog.Permissions.May(who, name, policy.Produce):
 			reasons = append(reasons, fmt.Sprintf("role %q may not produce to %s", who.Name(), name))
-		case v.Subscription != "" && !s.Catalog.MaySubscribe(who, name, v.Subscription):
+		case v.Subscription != "" && !s.Catalog.Permissions.MaySubscribe(who, name, v.Subscription):
 			reasons = append(reasons, fmt.Sprintf("role %q may not consume from %s", who.Name(), name))
 		}
 	}

@@ -33,9 +33,9 @@ type Summary struct {
 
 // Summaries returns one for each namespace that has had a move or has a home, by name. It asks no other node.
 func (s *Service) Summaries() (all []Summary) {
-	states, terms := s.Catalog.Failovers(), s.Catalog.Terms()
+	states, terms := s.Catalog.Failovers.All(), s.Catalog.Terms.All()
 	for name := range terms {
-		states[name] = s.Catalog.Failover(name)
+		states[name] = s.Catalog.Failovers.Get(name)
 	}
 	byName := func(a, b names.Namespace) int { return strings.Compare(a.String(), b.String()) }
 	for _, name := range slices.SortedFunc(maps.Keys(states), byName) {
@@ -74,10 +74,10 @@ func (s *Service) checkHome(summary *Summary, name names.Namespace, term policy.
 	case summary.HomeSilent:
 		summary.addProblem("%s, the home of namespace %s, does not answer, and no standby has taken over", term.Home, name)
 	}
-	if voters := s.Catalog.Voters(); len(voters) < policy.MinVotingRegions {
+	if voters := s.Catalog.Regions.Voters(); len(voters) < policy.MinVotingRegions {
 		summary.Unprotected = true
 		summary.addProblem("namespace %s cannot fail over, and losing any region stops it, since only %v are left to vote: add a region, or remove its policy autoFailover", name, voters)
-	} else if !slices.ContainsFunc(term.Regions, func(region string) bool { return region != term.Home && !s.Catalog.Retired(region) }) {
+	} else if !slices.ContainsFunc(term.Regions, func(region string) bool { return region != term.Home && !s.Catalog.Regions.Retired(region) }) {
 		summary.Unprotected = true
 		summary.addProblem("namespace %s has no standby left: set its policy autoFailover again", name)
 	}

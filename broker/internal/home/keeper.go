@@ -257,8 +257,8 @@ func (k *Keeper) readCatalog(ctx context.Context) {
 }
 
 func (k *Keeper) view(ctx context.Context) (view *lease.View, err error) {
-	view = &lease.View{Terms: map[string]lease.Term{}, Regions: k.Catalog.Voters()}
-	for name, t := range k.Catalog.Terms() {
+	view = &lease.View{Terms: map[string]lease.Term{}, Regions: k.Catalog.Regions.Voters()}
+	for name, t := range k.Catalog.Terms.All() {
 		k.startup.expected.Delete(name.String())
 		view.Terms[name.String()] = lease.Term{
 			Number: t.Number, Home: t.Home, Forced: t.Forced, Regions: t.Regions, After: t.After, Voters: t.Voters,
@@ -283,7 +283,7 @@ func (k *Keeper) writeDecisions(ctx context.Context) {
 			Voters: d.Voters,
 		})
 	}
-	if err := k.Catalog.ChangeTerms(ctx, changes); err != nil && ctx.Err() == nil {
+	if err := k.Catalog.Terms.Change(ctx, changes); err != nil && ctx.Err() == nil {
 		k.Logger.Warn("could not record a decision under policy autoFailover", "namespaces", len(changes), "error", err)
 	}
 	tasks.Sleep(ctx, lease.Interval/4) // looking at every namespace after each message would be wasted

@@ -33,7 +33,7 @@ type startupCheck struct {
 }
 
 func (k *Keeper) namespacesWithPolicy(context.Context, struct{}) (all []string, err error) {
-	for name := range k.Catalog.Terms() {
+	for name := range k.Catalog.Terms.All() {
 		all = append(all, name.String())
 	}
 	return all, nil
@@ -42,7 +42,7 @@ func (k *Keeper) namespacesWithPolicy(context.Context, struct{}) (all []string, 
 // askForPolicies returns once this region and those that have answered are a majority.
 func (k *Keeper) askForPolicies(ctx context.Context) {
 	defer close(k.startup.asked)
-	others := slices.DeleteFunc(k.Catalog.Voters(), func(region string) bool { return region == k.Node.Region() })
+	others := slices.DeleteFunc(k.Catalog.Regions.Voters(), func(region string) bool { return region == k.Node.Region() })
 	if len(others) < 2 || k.Node.RegionVersion() < version.V2 {
 		return
 	}
@@ -68,7 +68,7 @@ func (k *Keeper) askRegion(ctx context.Context, region string) {
 		for _, name := range expected {
 			k.startup.expected.Store(name, true)
 		}
-		for name := range k.Catalog.Terms() {
+		for name := range k.Catalog.Terms.All() {
 			k.startup.expected.Delete(name.String())
 		}
 		if err == nil || !tasks.Sleep(ctx, pollPause) {
@@ -80,9 +80,9 @@ func (k *Keeper) askRegion(ctx context.Context, region string) {
 // AwaitPolicy returns once this region's catalog can be believed about whether a namespace has the policy. It takes time only just after a start.
 func (k *Keeper) AwaitPolicy(ctx context.Context, name names.Namespace) {
 	lacksPolicy := func() bool {
-		return time.Since(k.startup.started) < policyWaitTimeout && k.Catalog.Failover(name).Term.Home == ""
+		return time.Since(k.startup.started) < policyWaitTimeout && k.Catalog.Failovers.Get(name).Term.Home == ""
 	}
-	if !lacksPolicy() || len(k.Catalog.OtherServingRegions(name)) == 0 {
+	if !lacksPolicy() || len(k.Catalog.Namespaces.OtherServingRegions(name)) == 0 {
 		return
 	}
 	select {

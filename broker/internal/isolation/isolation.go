@@ -47,12 +47,12 @@ func (c Check) Shortfalls() (found []Shortfall) {
 	}
 	regionWritable := c.Storage.Writable() == nil
 	for _, name := range c.served() {
-		isolation := c.Catalog.Isolation(name)
+		isolation := c.Catalog.Isolation.Of(name)
 		if !slices.ContainsFunc(brokers, func(node string) bool { return isolation.MayOwn(node, brokers) }) {
 			found = append(found, Shortfall{broker, fmt.Sprintf("the isolation policies allow namespace %s no broker that is up", name)})
 		}
 		placement := storage.Placement{Bookies: isolation.Bookies, Policy: isolation.Policy}
-		if persistence := c.Catalog.Inherited(name).Persistence; persistence != nil {
+		if persistence := c.Catalog.Defaults.Inherited(name).Persistence; persistence != nil {
 			placement.AckQuorum = persistence.AckQuorum
 		}
 		if !regionWritable || placement.Bookies == nil && placement.AckQuorum == 0 {
@@ -66,9 +66,9 @@ func (c Check) Shortfalls() (found []Shortfall) {
 }
 
 func (c Check) served() (served []names.Namespace) {
-	for _, tenant := range c.Catalog.Tenants() {
-		for _, name := range c.Catalog.Namespaces(tenant) {
-			if namespace, exists := c.Catalog.Namespace(name); exists && namespace.ServedIn(c.Node.Region()) {
+	for _, tenant := range c.Catalog.Tenants.Names() {
+		for _, name := range c.Catalog.Namespaces.Names(tenant) {
+			if namespace, exists := c.Catalog.Namespaces.Get(name); exists && namespace.ServedIn(c.Node.Region()) {
 				served = append(served, name)
 			}
 		}

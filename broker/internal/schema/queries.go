@@ -2,9 +2,9 @@ package schema
 
 import (
 	"context"
-	"fmt"
 	"slices"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
 )
@@ -100,7 +100,7 @@ func (r *Registry) All(ctx context.Context, topic names.Topic) ([]Version, error
 	for i := 0; i < len(all) && err == nil; i++ {
 		size += all[i].Size
 		if size > maxListed {
-			return nil, fmt.Errorf("%w: the schemas of %s have more than %d bytes: read them one by one", policy.ErrInvalid, topic, maxListed)
+			return nil, errcode.Invalid.Errorf("invalid name or value: the schemas of %s have more than %d bytes: read them one by one", topic, maxListed)
 		}
 		all[i].Schema, err = r.load(ctx, version{Ledger: all[i].Ledger})
 	}

@@ -67,7 +67,7 @@ type view struct {
 }
 
 func (r *Registry) viewOf(rec record) view {
-	generations := r.catalog.Generations(rec.topic)
+	generations := r.catalog.Deletes.Generations(rec.topic)
 	v := view{record: rec, generation: generations.Current, current: rec.all}
 	if ended := func(v version) bool { return generations.IsDeleted(v.Generation) }; slices.ContainsFunc(rec.all, ended) {
 		v.deletedTopic, v.current = rec.all.where(ended), rec.all.where(func(v version) bool { return !ended(v) })
@@ -234,7 +234,7 @@ func (r *Registry) hasRetainedLog(ctx context.Context, subject names.Topic) (boo
 	for log, text := range generations {
 		name, notATopic := names.TopicOfLog(log)
 		generation, unreadable := policy.ParseGeneration(text)
-		if notATopic == nil && subjectOf(name) == subject && (unreadable != nil || r.catalog.Generations(name).IsDeleted(generation)) {
+		if notATopic == nil && subjectOf(name) == subject && (unreadable != nil || r.catalog.Deletes.Generations(name).IsDeleted(generation)) {
 			return true, nil
 		}
 	}

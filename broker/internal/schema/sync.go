@@ -135,7 +135,7 @@ func (r *Registry) noteConflicts(ctx context.Context, e *edit, rules Rules) erro
 			err = r.check(ctx, p, earlier, d, rules)
 		}
 		if errors.Is(err, ErrIncompatible) || errors.Is(err, ErrInvalid) {
-			err = r.catalog.RecordConflict(ctx, policy.Conflict{
+			err = r.catalog.Conflicts.Record(ctx, policy.Conflict{
 				Kind: policy.Impossible, Subject: e.topic.String(), Field: "schema",
 				Lost: policy.ConflictValue{Value: strconv.FormatInt(v.id(), 10), Region: v.Region, Time: time.UnixMilli(v.Time).UTC()},
 				Reason: fmt.Sprintf("version %d from %s is kept so that its messages decode, though %s would have refused it: %v",

@@ -123,7 +123,7 @@ func (r *Registry) isFirstBroker() bool {
 
 // schedule starts whatever a topic's record calls for.
 func (s *syncer) schedule(rec record) {
-	v, regions := s.registry.viewOf(rec), s.registry.catalog.OtherServingRegions(rec.topic.Namespace)
+	v, regions := s.registry.viewOf(rec), s.registry.catalog.Namespaces.OtherServingRegions(rec.topic.Namespace)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if len(v.deletedTopic) > 0 {
@@ -193,7 +193,7 @@ func (s *syncer) run(ctx context.Context, e syncTask) (revision int64, err error
 		return 0, r.Sweep(ctx, e.topic)
 	}
 	// Either of these changing brings a round.
-	if namespace, _ := r.catalog.Namespace(e.topic.Namespace); !r.links.Up(e.peer) || !namespace.ServedIn(r.node.Region()) {
+	if namespace, _ := r.catalog.Namespaces.Get(e.topic.Namespace); !r.links.Up(e.peer) || !namespace.ServedIn(r.node.Region()) {
 		return 0, nil
 	}
 	rules, err := r.rulesOf(ctx, e.topic)

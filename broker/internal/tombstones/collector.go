@@ -94,7 +94,7 @@ func (c *Collector) tick(ctx context.Context) {
 	left, err := c.cleaner.remove(round)
 	if c.Node.RegionVersion() >= version.V2 {
 		needed, archiving := c.collect(round)
-		left, err = left || needed, errors.Join(err, archiving, c.Catalog.RemoveArchived(round))
+		left, err = left || needed, errors.Join(err, archiving, c.Catalog.Tombstones.RemoveArchived(round))
 	}
 	if err != nil && ctx.Err() == nil {
 		c.Logger.Warn("the records of what has been deleted stay for now", "error", err)
@@ -107,12 +107,12 @@ func (c *Collector) tick(ctx context.Context) {
 
 // collect archives the tombstones that no region needs, and reports whether any are left.
 func (c *Collector) collect(ctx context.Context) (left bool, err error) {
-	others := slices.DeleteFunc(c.Catalog.Regions(), func(region string) bool { return region == c.Node.Region() || c.Catalog.Retired(region) })
+	others := slices.DeleteFunc(c.Catalog.Regions.Names(), func(region string) bool { return region == c.Node.Region() || c.Catalog.Regions.Retired(region) })
 	// A region that is cut off has yet to hear, and one of version 1 would never understand the archive.
 	if slices.ContainsFunc(others, func(region string) bool { return c.Links.Version(region) < version.V2 }) {
 		return false, nil
 	}
-	for tombstones := range slices.Chunk(c.Catalog.Tombstones(), maxPerRequest) {
+	for tombstones := range slices.Chunk(c.Catalog.Tombstones.List(), maxPerRequest) {
 		needed, err := c.needed(ctx, tombstones)
 		for i := 0; i < len(others) && err == nil; i++ {
 			var theirs []int
@@ -131,7 +131,7 @@ func (c *Collector) collect(ctx context.Context) (left bool, err error) {
 		}
 		left = left || len(needed) > 0
 		if len(spent) > 0 {
-			if err := c.Catalog.Archive(ctx, spent); err != nil {
+			if err := c.Catalog.Tombstones.Archive(ctx, spent); err != nil {
 				return true, err
 			}
 		}
@@ -148,7 +148,7 @@ func (c *Collector) needed(ctx context.Context, tombstones []policy.Tombstone) (
 	// Asked before the logs are looked at, or a delete could come between the two.
 	heard := make([]bool, len(tombstones))
 	for i, t := range tombstones {
-		heard[i] = c.Catalog.KnowsOfDelete(t)
+		heard[i] = c.Catalog.Tombstones.KnowsOfDelete(t)
 	}
 	listed, inUse := map[string]bool{}, map[string]bool{}
 	for i, t := range tombstones {
@@ -170,7 +170,7 @@ func (c *Collector) noteEndedLogs(ctx context.Context, prefix string, inUse map[
 	for log, text := range generations {
 		topic, notATopic := names.TopicOfLog(log)
 		generation, unreadable := policy.ParseGeneration(text)
-		if notATopic == nil && (unreadable != nil || c.Catalog.Generations(topic).IsDeleted(generation)) {
+		if notATopic == nil && (unreadable != nil || c.Catalog.Deletes.Generations(topic).IsDeleted(generation)) {
 			for _, key := range policy.TombstoneKeys(topic) {
 				inUse[key] = true
 			}

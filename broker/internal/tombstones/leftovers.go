@@ -25,9 +25,9 @@ func (l *leftoverCleaner) overdue() bool { return time.Since(l.reviewed) > revie
 // remove reports whether any are left for later.
 func (l *leftoverCleaner) remove(ctx context.Context) (left bool, err error) {
 	var present []string
-	for _, tenant := range l.Catalog.Tenants() {
+	for _, tenant := range l.Catalog.Tenants.Names() {
 		present = append(present, tenant)
-		for _, namespace := range l.Catalog.Namespaces(tenant) {
+		for _, namespace := range l.Catalog.Namespaces.Names(tenant) {
 			present = append(present, namespace.String())
 		}
 	}
@@ -62,7 +62,7 @@ func (l *leftoverCleaner) forgetBundles(ctx context.Context) (left bool, err err
 	}
 	for _, text := range namespaces {
 		namespace, malformed := names.ParseNamespace(text)
-		if _, exists := l.Catalog.Namespace(namespace); exists || malformed != nil {
+		if _, exists := l.Catalog.Namespaces.Get(namespace); exists || malformed != nil {
 			continue
 		}
 		logs, err := l.Storage.Logs(ctx, text+"/")

@@ -30,7 +30,7 @@ func (r *Registry) inheritSubscriptions(ctx context.Context, handle *topicHandle
 			return err
 		}
 	}
-	return log.SetProperty(ctx, partitionsProperty, strconv.Itoa(r.catalog.Partitions(parent)))
+	return log.SetProperty(ctx, partitionsProperty, strconv.Itoa(r.catalog.Partitions.Count(parent)))
 }
 
 // inheritedBy returns the subscriptions that a topic would be given if it were made now.
@@ -45,7 +45,7 @@ func (r *Registry) inheritedBy(ctx context.Context, name names.Topic) ([]string,
 	}
 	// A subscription that is missing from a partition as old as the first was not meant for it.
 	had, _ := strconv.Atoi(first.Properties[partitionsProperty])
-	if index < had || isDeletedLog(r.catalog.Generations(parent.WithPartition(0)), first) {
+	if index < had || isDeletedLog(r.catalog.Deletes.Generations(parent.WithPartition(0)), first) {
 		return nil, nil
 	}
 	return first.Cursors, nil

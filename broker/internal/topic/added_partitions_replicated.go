@@ -52,7 +52,7 @@ func (r *Registry) inherit(ctx context.Context, q inheritRequest) (struct{}, err
 // partitionsFrom returns how many partitions there are, if a topic is the first of them, or else zero.
 func (r *Registry) partitionsFrom(handle *topicHandle) int {
 	if parent, index := handle.name.Partition(); index == 0 && handle.deleteConflict == nil {
-		return r.catalog.Partitions(parent)
+		return r.catalog.Partitions.Count(parent)
 	}
 	return 0
 }

@@ -27,7 +27,7 @@ func (h bundleHost) Bundles(namespace string) int {
 	if err != nil {
 		return 1
 	}
-	policies, _ := h.catalog.Namespace(name)
+	policies, _ := h.catalog.Namespaces.Get(name)
 	return max(1, policies.Bundles)
 }
 
@@ -36,7 +36,7 @@ func (h bundleHost) Eligible(namespace, node string) bool {
 	if err != nil {
 		return true
 	}
-	isolation := h.catalog.Isolation(name)
+	isolation := h.catalog.Isolation.Of(name)
 	if isolation.Brokers == nil {
 		return true
 	}

@@ -2,9 +2,9 @@ package topic
 
 import (
 	"context"
-	"errors"
 
 	"github.com/geminga-mq/geminga/broker/internal/events"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
 )
@@ -14,7 +14,7 @@ import (
 
 // OpenForClient is Open for a producer or a consumer, whose topic is made only as the namespace's policies allow.
 func (r *Registry) OpenForClient(ctx context.Context, name names.Topic, mayCreate bool) (*Topic, error) {
-	_, namespaceExists := r.catalog.Namespace(name.Namespace)
+	_, namespaceExists := r.catalog.Namespaces.Get(name.Namespace)
 	if mayCreate && namespaceExists && r.atTopicLimit() && !r.isPartition(name) && !events.IsTopic(name) {
 		t, err := r.Open(ctx, name, false)
 		if CodeOf(err) == NotFound {
@@ -30,7 +30,7 @@ func (r *Registry) OpenForClient(ctx context.Context, name names.Topic, mayCreat
 		return r.Open(ctx, name, mayCreate)
 	}
 	t, err := r.Open(ctx, name, false)
-	if _, exists := r.catalog.Namespace(name.Namespace); !exists || CodeOf(err) != NotFound {
+	if _, exists := r.catalog.Namespaces.Get(name.Namespace); !exists || CodeOf(err) != NotFound {
 		return t, err
 	}
 	if err := r.checkCreatable(ctx, name); err != nil {
@@ -91,7 +91,7 @@ func (r *Registry) PartitionsForClient(ctx context.Context, name names.Topic, ma
 		return 0, err
 	}
 	err = r.WithTopicLimit(ctx, name.Namespace, auto.Partitions, func() error {
-		if err := r.catalog.CreatePartitioned(ctx, name, auto.Partitions); err != nil && !errors.Is(err, policy.ErrExists) {
+		if err := r.catalog.Partitions.Create(ctx, name, auto.Partitions); err != nil && errcode.Of(err) != errcode.Exists {
 			return refuse(Unavailable, "creating topic %s: %v", name, err)
 		}
 		return nil
@@ -108,14 +108,14 @@ func (r *Registry) creationPolicies(name names.Topic) (auto policy.AutoTopicCrea
 	if events.IsTopic(name) {
 		return policy.AutoTopicCreation{Allow: true}, 0
 	}
-	p := r.catalog.Inherited(name.Namespace)
+	p := r.catalog.Defaults.Inherited(name.Namespace)
 	return valueOf(p.AutoTopicCreation), valueOf(p.MaxTopics)
 }
 
 // WithTopicLimit calls create if the namespace's limit allows so many more topics, of
 // which each partition is one. Nodes do not wait for each other, so each may take the same last place.
 func (r *Registry) WithTopicLimit(ctx context.Context, namespace names.Namespace, added int, create func() error) error {
-	limit := valueOf(r.catalog.Inherited(namespace).MaxTopics)
+	limit := valueOf(r.catalog.Defaults.Inherited(namespace).MaxTopics)
 	if limit == 0 || added <= 0 {
 		return create()
 	}

@@ -33,8 +33,8 @@ type servingRegions struct {
 
 // list returns the others that serve the namespace. It counts retired ones, whose clients may still be on their way.
 func (r servingRegions) list() []string {
-	namespace, _ := r.registry.catalog.Namespace(r.namespace)
-	return slices.DeleteFunc(r.registry.catalog.Regions(), func(region string) bool {
+	namespace, _ := r.registry.catalog.Namespaces.Get(r.namespace)
+	return slices.DeleteFunc(r.registry.catalog.Regions.Names(), func(region string) bool {
 		return region == r.registry.node.Region() || !namespace.ServedIn(region)
 	})
 }

@@ -83,12 +83,12 @@ func (r *Registry) recordLogDelete(ctx context.Context, name names.Topic, genera
 		return err
 	}
 	seen := map[string]uint64{}
-	switch ended := r.catalog.Generations(name).IsDeleted(generation); {
+	switch ended := r.catalog.Deletes.Generations(name).IsDeleted(generation); {
 	case ended && force:
 		// Clients that a forced delete threw out may have written this log while it went on. Peers
 		// are not to keep their copies of that.
-		return r.catalog.AddSeenMark(ctx, name, originKey(log.Origin), seenAll)
-	case ended, r.catalog.Partitions(name) > 0:
+		return r.catalog.Deletes.AddSeenMark(ctx, name, originKey(log.Origin), seenAll)
+	case ended, r.catalog.Partitions.Count(name) > 0:
 		return nil // the name belongs to another topic by now
 	}
 	for origin, mark := range log.Marks {
@@ -107,7 +107,7 @@ func (r *Registry) recordDelete(ctx context.Context, name names.Topic, peers []s
 	if _, index := name.Partition(); len(peers) == 0 && index < 0 {
 		own, current, err := r.policiesToDelete(ctx, name, force)
 		if err == nil && len(own.Global) > 0 {
-			err = r.catalog.TrackTopic(ctx, name)
+			err = r.catalog.Deletes.TrackTopic(ctx, name)
 		}
 		if err == nil && current {
 			err = r.events.Clear(ctx, name, by)
@@ -123,7 +123,7 @@ func (r *Registry) recordDelete(ctx context.Context, name names.Topic, peers []s
 			peers = []string{r.node.Region()}
 		}
 	}
-	return r.catalog.DeleteTopic(ctx, name, peers, seen)
+	return r.catalog.Deletes.DeleteTopic(ctx, name, peers, seen)
 }
 
 // DeletePartitioned removes what is left of a partitioned topic after its partitions, here and in its peers.
@@ -144,5 +144,5 @@ func (r *Registry) Peers(ctx context.Context, name names.Topic, force bool) ([]s
 }
 
 func (r *Registry) peersOf(name names.Topic, own events.TopicPolicies) []string {
-	return r.catalog.PeersOf(name.Namespace, own.Policies().TopicReplication, r.node.Region())
+	return r.catalog.Namespaces.PeersOf(name.Namespace, own.Policies().TopicReplication, r.node.Region())
 }

@@ -57,7 +57,7 @@ func (r *Registry) deleteUnloaded(ctx context.Context, name names.Topic, by stri
 		if err := r.refresh(ctx); err != nil {
 			return err
 		}
-		if !r.catalog.Generations(name).IsDeleted(generation) {
+		if !r.catalog.Deletes.Generations(name).IsDeleted(generation) {
 			return errEventsStay(name)
 		}
 		return r.events.Withdraw(ctx, name.Namespace, lease.Guard)

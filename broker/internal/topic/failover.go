@@ -41,9 +41,9 @@ type failoverState struct {
 }
 
 func (r *Registry) failoverStateOf(namespace names.Namespace) failoverState {
-	f, region := r.catalog.Failover(namespace), r.node.Region()
+	f, region := r.catalog.Failovers.Get(namespace), r.node.Region()
 	m := failoverState{leaving: f.Leaving(region), movedTo: f.Redirects[region]}
-	m.servesFor = slices.DeleteFunc(r.catalog.Regions(), func(other string) bool { return other == region || f.Home(other) != region })
+	m.servesFor = slices.DeleteFunc(r.catalog.Regions.Names(), func(other string) bool { return other == region || f.Home(other) != region })
 	if f.Forced {
 		m.forcedEpoch = f.Epochs[region]
 	}
@@ -99,7 +99,7 @@ func (t *Topic) closeClients() {
 // not this one. A client that was itself sent here is not kept waiting: it may belong where it came from.
 func (r *Registry) RedirectRegion(ctx context.Context, name names.Topic, redirected bool) (region policy.Region, moved bool) {
 	r.leases.AwaitPolicy(ctx, name.Namespace)
-	if r.catalog.Failover(name.Namespace).Term.Home != "" && !events.IsTopic(name) {
+	if r.catalog.Failovers.Get(name.Namespace).Term.Home != "" && !events.IsTopic(name) {
 		home := r.awaitHome(ctx, name.Namespace, redirected)
 		return r.addressesOf(home), home != r.node.Region()
 	}
@@ -109,9 +109,9 @@ func (r *Registry) RedirectRegion(ctx context.Context, name names.Topic, redirec
 	}
 	ctx, cancel := context.WithTimeout(ctx, moveWaitTimeout)
 	defer cancel()
-	here, f := r.node.Region(), r.catalog.Failover(name.Namespace)
+	here, f := r.node.Region(), r.catalog.Failovers.Get(name.Namespace)
 	for !redirected && f.RedirectPending(here) && tasks.Sleep(ctx, lookupPollInterval) {
-		f = r.catalog.Failover(name.Namespace)
+		f = r.catalog.Failovers.Get(name.Namespace)
 	}
 	home := f.Home(here)
 	// The region that sent the client has yet to hear of the last step. Served here, the client would be left behind.
@@ -125,7 +125,7 @@ func (r *Registry) RedirectRegion(ctx context.Context, name names.Topic, redirec
 }
 
 func (r *Registry) addressesOf(name string) policy.Region {
-	region, _ := r.catalog.Region(name)
+	region, _ := r.catalog.Regions.Get(name)
 	for _, url := range []*string{&region.Pulsar, &region.PulsarTLS, &region.HTTP, &region.HTTPS} {
 		*url = anyHost(*url)
 	}
@@ -145,10 +145,10 @@ func anyHost(url string) string {
 // FailoverEpoch returns the epoch for the message ids of a client that attaches now. It refreshes the catalog first,
 // since a consumer that has just been moved here drops the messages whose ids have an older epoch.
 func (r *Registry) FailoverEpoch(ctx context.Context, namespace names.Namespace) (int, error) {
-	if len(r.catalog.Regions()) > 1 {
+	if len(r.catalog.Regions.Names()) > 1 {
 		if err := r.refresh(ctx); err != nil {
 			return 0, err
 		}
 	}
-	return r.catalog.Failover(namespace).Epochs[r.node.Region()], nil
+	return r.catalog.Failovers.Get(namespace).Epochs[r.node.Region()], nil
 }

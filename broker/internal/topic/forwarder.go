@@ -154,7 +154,7 @@ func (f *forwarder) route(ctx context.Context, a inboundMessage) {
 		handle.topic.Load().takeForwarded(a.message)
 		return
 	}
-	if namespace, exists := r.catalog.Namespace(name.Namespace); passedOn || !exists || !namespace.ServedIn(r.node.Region()) {
+	if namespace, exists := r.catalog.Namespaces.Get(name.Namespace); passedOn || !exists || !namespace.ServedIn(r.node.Region()) {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, inboundTimeout)

@@ -64,10 +64,10 @@ func (r *Registry) openOrCreate(ctx context.Context, handle *topicHandle, o stor
 		if err := r.applyRemoteDelete(ctx, handle.name); err != nil {
 			return nil, err
 		}
-		o.Generation = r.catalog.Generations(handle.name).Current.String()
-		_, o.Create = r.catalog.Namespace(handle.name.Namespace)
+		o.Generation = r.catalog.Deletes.Generations(handle.name).Current.String()
+		_, o.Create = r.catalog.Namespaces.Get(handle.name.Namespace)
 		if parent, index := handle.name.Partition(); index >= 0 {
-			if err := r.catalog.RecordPartitionsUsed(ctx, parent); err != nil {
+			if err := r.catalog.Partitions.RecordUsed(ctx, parent); err != nil {
 				return nil, err
 			}
 		}
@@ -103,24 +103,24 @@ func (r *Registry) checkDeleted(ctx context.Context, handle *topicHandle, log *s
 	if err != nil {
 		return false, err
 	}
-	if r.catalog.Generations(handle.name).Current != handle.generation {
+	if r.catalog.Deletes.Generations(handle.name).Current != handle.generation {
 		if err := r.catalog.Refresh(ctx); err != nil {
 			return false, err
 		}
 	}
-	if !r.catalog.Generations(handle.name).IsDeleted(handle.generation) {
+	if !r.catalog.Deletes.Generations(handle.name).IsDeleted(handle.generation) {
 		return false, nil
 	}
 	if events.IsTopic(handle.name) {
 		return true, nil
 	}
-	deletion := r.catalog.Deletion(handle.name)
+	deletion := r.catalog.Deletes.Latest(handle.name)
 	unseen, err := holdsUnseen(ctx, log, r.seenBy(deletion, handle, log))
 	if err != nil || !unseen {
 		return err == nil, err
 	}
 	advice := "consume what you need, and then delete it there"
-	if _, exists := r.catalog.Namespace(handle.name.Namespace); !exists {
+	if _, exists := r.catalog.Namespaces.Get(handle.name.Namespace); !exists {
 		advice = "create its namespace again through another region, " + advice
 	}
 	handle.deleteConflict = &deleteConflict{deletion: deletion, reason: fmt.Sprintf(
@@ -131,7 +131,7 @@ func (r *Registry) checkDeleted(ctx context.Context, handle *topicHandle, log *s
 // seenBy returns what a delete is known to have seen. Of an archived one, which only a region that was retired or put
 // back meets, that is what all of the log's peers had confirmed.
 func (r *Registry) seenBy(d policy.Deletion, handle *topicHandle, log *storage.Log) policy.Deletion {
-	if len(d.Seen) == 0 && r.catalog.DeleteArchived(handle.name, handle.generation) {
+	if len(d.Seen) == 0 && r.catalog.Tombstones.IsArchived(handle.name, handle.generation) {
 		d = policy.Deletion{Seen: map[string]uint64{}}
 		for origin, mark := range log.HeldByPeers() {
 			d.Seen[originKey(origin)] = mark
@@ -175,7 +175,7 @@ func (r *Registry) reportDeleteConflict(handle *topicHandle) {
 	}
 	r.tasks.Go(func(ctx context.Context) {
 		for tasks.Sleep(ctx, conflictDelay) && !r.isClosing(handle) {
-			err := r.catalog.RecordConflict(ctx, conflict)
+			err := r.catalog.Conflicts.Record(ctx, conflict)
 			r.logger.Warn("keeping a deleted topic", "topic", handle.name.String(), "reason", handle.deleteConflict.reason, "listed", err == nil)
 			if err == nil {
 				return
@@ -188,15 +188,15 @@ func (r *Registry) reportDeleteConflict(handle *topicHandle) {
 func (r *Registry) deletedSinceLoad(handle *topicHandle) bool {
 	handle.resolveMu.Lock()
 	defer handle.resolveMu.Unlock()
-	return handle.deleteConflict == nil && !handle.deleting && r.catalog.Generations(handle.name).IsDeleted(handle.generation)
+	return handle.deleteConflict == nil && !handle.deleting && r.catalog.Deletes.Generations(handle.name).IsDeleted(handle.generation)
 }
 
 // checkGeneration reports whether a loaded topic may go on. If not, it reloads the topic, which runs checkDeleted.
 // handle.resolveMu is held.
 func (r *Registry) checkGeneration(handle *topicHandle) bool {
-	generations := r.catalog.Generations(handle.name)
+	generations := r.catalog.Deletes.Generations(handle.name)
 	switch {
-	case handle.deleteConflict != nil && reflect.DeepEqual(handle.deleteConflict.deletion, r.catalog.Deletion(handle.name)):
+	case handle.deleteConflict != nil && reflect.DeepEqual(handle.deleteConflict.deletion, r.catalog.Deletes.Latest(handle.name)):
 	case handle.deleteConflict != nil || generations.IsDeleted(handle.generation):
 		if !r.isClosing(handle) {
 			r.reload(handle)

@@ -43,7 +43,7 @@ func (r *Registry) awaitHome(ctx context.Context, namespace names.Namespace, red
 	ctx, cancel := context.WithTimeout(ctx, homeWaitTimeout)
 	defer cancel()
 	for here, came := r.node.Region(), time.Now(); ; {
-		f := r.catalog.Failover(namespace)
+		f := r.catalog.Failovers.Get(namespace)
 		status, _ := r.leases.Status(namespace)
 		switch home := f.Home(here); {
 		case f.Term.Home == "":
@@ -62,7 +62,7 @@ func (r *Registry) awaitHome(ctx context.Context, namespace names.Namespace, red
 			r.leases.Hurry()
 		}
 		if !tasks.Sleep(ctx, lookupPollInterval) {
-			return r.catalog.Failover(namespace).Home(here)
+			return r.catalog.Failovers.Get(namespace).Home(here)
 		}
 	}
 }

@@ -33,7 +33,7 @@ func (r *Registry) owner(ctx context.Context, name names.Topic) (cluster.Member,
 
 func (r *Registry) checkServed(ctx context.Context, name names.Topic) error {
 	return r.checkWithRefresh(ctx, func() error {
-		namespace, exists := r.catalog.Namespace(name.Namespace)
+		namespace, exists := r.catalog.Namespaces.Get(name.Namespace)
 		if !exists {
 			return errNoNamespace(name.Namespace)
 		}
@@ -46,7 +46,7 @@ func (r *Registry) checkServed(ctx context.Context, name names.Topic) error {
 
 func (r *Registry) checkExists(ctx context.Context, name names.Namespace) error {
 	return r.checkWithRefresh(ctx, func() error {
-		if _, exists := r.catalog.Namespace(name); !exists {
+		if _, exists := r.catalog.Namespaces.Get(name); !exists {
 			return errNoNamespace(name)
 		}
 		return nil
@@ -83,19 +83,19 @@ func (r *Registry) Partitions(ctx context.Context, name names.Topic) (int, error
 		return 0, err
 	}
 	// A stale zero would have the client create a plain topic of this name.
-	if r.catalog.Partitions(name) == 0 {
+	if r.catalog.Partitions.Count(name) == 0 {
 		if err := r.refresh(ctx); err != nil {
 			return 0, err
 		}
 	}
-	return r.catalog.Partitions(name), nil
+	return r.catalog.Partitions.Count(name), nil
 }
 
 // isPartition reports whether the catalog has a partition of this name. It
 // exists from then on, though its log is made on first use.
 func (r *Registry) isPartition(name names.Topic) bool {
 	parent, index := name.Partition()
-	return index >= 0 && index < r.catalog.Partitions(parent)
+	return index >= 0 && index < r.catalog.Partitions.Count(parent)
 }
 
 // Exists reports whether a topic or a partition exists in this region, or in the one that it is pinned to.
@@ -127,8 +127,8 @@ func (r *Registry) List(ctx context.Context, namespace names.Namespace) ([]names
 // completeList makes a namespace's list out of its topics that have a log.
 func (r *Registry) completeList(namespace names.Namespace, topics []names.Topic) []names.Topic {
 	topics = slices.DeleteFunc(topics, events.IsTopic)
-	for _, parent := range r.catalog.PartitionedTopics(namespace) {
-		for i := range r.catalog.Partitions(parent) {
+	for _, parent := range r.catalog.Partitions.Topics(namespace) {
+		for i := range r.catalog.Partitions.Count(parent) {
 			topics = append(topics, parent.WithPartition(i))
 		}
 	}

@@ -183,7 +183,7 @@ func (w *Losses) restore(ctx context.Context, l LostLedger, handle *topicHandle)
 	r := w.registry
 	if l.isSchema() {
 		name := l.Owner()
-		peers := slices.DeleteFunc(slices.Clone(r.catalog.OtherServingRegions(name.Namespace)), r.catalog.Retired)
+		peers := slices.DeleteFunc(slices.Clone(r.catalog.Namespaces.OtherServingRegions(name.Namespace)), r.catalog.Regions.Retired)
 		return r.schemas.Restore(ctx, name, l.Ledger, peers)
 	}
 	if handle == nil {

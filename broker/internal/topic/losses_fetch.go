@@ -60,7 +60,7 @@ type seenMark struct {
 
 func (w *Losses) answer(ctx context.Context, q lostEntries) (a heldEntries, err error) {
 	r := w.registry
-	if r.catalog.Retired(q.Region) {
+	if r.catalog.Regions.Retired(q.Region) {
 		return a, nil
 	}
 	t, owner, err := r.loadForRegion(ctx, q.Topic)
@@ -98,12 +98,12 @@ func (f *fetcher) fetch(ctx context.Context, origin storage.Origin, first, last 
 	regions := f.topic.rules.Load().peers
 	// A region with a replication list of its own may send to this one without being its peer.
 	if !slices.Contains(regions, origin.Region) &&
-		slices.Contains(f.registry.catalog.OtherServingRegions(f.topic.name.Namespace), origin.Region) {
+		slices.Contains(f.registry.catalog.Namespaces.OtherServingRegions(f.topic.name.Namespace), origin.Region) {
 		regions = append(slices.Clone(regions), origin.Region)
 	}
 	bySequence := map[uint64]storage.Entry{}
 	for _, region := range regions {
-		if f.unreachable[region] != nil || f.registry.catalog.Retired(region) || uint64(len(bySequence)) > last-first {
+		if f.unreachable[region] != nil || f.registry.catalog.Regions.Retired(region) || uint64(len(bySequence)) > last-first {
 			continue
 		}
 		held, err := f.ask(ctx, region, origin, first, last)

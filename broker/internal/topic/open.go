@@ -72,7 +72,7 @@ func (r *Registry) Replica(ctx context.Context, topic, generation string, ownLis
 	}
 	// A region that has yet to hear of a delete must not make the topic again.
 	err = r.checkWithRefresh(ctx, func() error {
-		if generation != r.catalog.Generations(name).Current.String() {
+		if generation != r.catalog.Deletes.Generations(name).Current.String() {
 			return refuse(Unavailable, "the topic has been deleted in one of the two regions, and the other has yet to act on it")
 		}
 		return nil
@@ -100,7 +100,7 @@ func (r *Registry) checkCreatable(ctx context.Context, name names.Topic) error {
 		if parent, index := name.Partition(); index >= 0 && !r.isPartition(name) {
 			return refuse(NotFound, "topic %s has no partition %d", parent, index)
 		}
-		if count := r.catalog.Partitions(name); count > 0 {
+		if count := r.catalog.Partitions.Count(name); count > 0 {
 			return refuse(NotAllowed, "topic %s has %d partitions, which are used one by one", name, count)
 		}
 		return nil

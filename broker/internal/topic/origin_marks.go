@@ -40,9 +40,9 @@ func (o originMarks) Regions() []string {
 	if o.topic.Namespace.Region != "" {
 		return nil
 	}
-	return slices.DeleteFunc(r.catalog.Regions(), func(name string) bool {
-		region, _ := r.catalog.Region(name)
-		return name == r.node.Region() || r.catalog.Retired(name) || (len(region.Geo) == 0 && !r.links.Up(name))
+	return slices.DeleteFunc(r.catalog.Regions.Names(), func(name string) bool {
+		region, _ := r.catalog.Regions.Get(name)
+		return name == r.node.Region() || r.catalog.Regions.Retired(name) || (len(region.Geo) == 0 && !r.links.Up(name))
 	})
 }
 

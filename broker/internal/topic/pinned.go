@@ -29,7 +29,7 @@ func (r *Registry) PinnedElsewhere(name names.Namespace) (region policy.Region, 
 	if name.Region == "" || name.Region == r.node.Region() {
 		return region, false
 	}
-	if namespace, _ := r.catalog.Namespace(name); !namespace.ServedIn(name.Region) {
+	if namespace, _ := r.catalog.Namespaces.Get(name); !namespace.ServedIn(name.Region) {
 		return region, false
 	}
 	return r.addressesOf(name.Region), true

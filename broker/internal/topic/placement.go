@@ -29,8 +29,8 @@ func (h bundleHost) placementOf(ctx context.Context, name names.Topic) (p storag
 	if err != nil || hasBundle && lease.Ended() {
 		return p, false, err
 	}
-	persistence := own.Policies().Or(h.catalog.Inherited(name.Namespace)).Persistence
-	isolation := h.catalog.Isolation(name.Namespace)
+	persistence := own.Policies().Or(h.catalog.Defaults.Inherited(name.Namespace)).Persistence
+	isolation := h.catalog.Isolation.Of(name.Namespace)
 	return storage.Placement{
 		AckQuorum: valueOf(persistence).AckQuorum, Bookies: isolation.Bookies, Policy: isolation.Policy,
 	}, true, nil

@@ -80,7 +80,7 @@ func OpenRegistry(ctx context.Context, o Options) (*Registry, error) {
 		policySyncs: map[*cluster.BundleLease]*policySync{},
 	}
 	var err error
-	r.catalog.ChargeMemoryTo(r.memory.Metadata)
+	r.catalog.Tenants.ChargeMemoryTo(r.memory.Metadata)
 	r.events, err = events.Start(ctx, r.node, r.catalog, eventsHost{r}, r.memory.Metadata, r.logger)
 	if err != nil {
 		return nil, refuse(Unavailable, "finding the namespaces that have topic policies: %v", err)

@@ -32,7 +32,7 @@ func (r *Registry) watchRemoteDeletes() (stop func()) {
 			case <-ctx.Done():
 				return
 			}
-			for _, name := range r.catalog.UnresolvedRemoteDeletes() {
+			for _, name := range r.catalog.Deletes.UnresolvedRemote() {
 				if err := r.applyRemoteDelete(ctx, name); err != nil && tasks.Sleep(ctx, maxRetryDelay) {
 					r.logger.Warn("a delete in another region could not be applied, and will be tried again", "topic", name.String(), "error", err)
 					wake()
@@ -49,7 +49,7 @@ func (r *Registry) applyRemoteDelete(ctx context.Context, name names.Topic) erro
 	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
 	defer cancel()
 	name, _ = name.Partition()
-	return r.catalog.ResolveRemoteDelete(ctx, name, func() (bool, error) { return r.storage.HasLog(ctx, name.LogName()) })
+	return r.catalog.Deletes.ResolveRemote(ctx, name, func() (bool, error) { return r.storage.HasLog(ctx, name.LogName()) })
 }
 
 // HasLiveLog reports whether this region has a log of a topic, other than one that a delete has ended. Any node can tell.
@@ -60,5 +60,5 @@ func (r *Registry) HasLiveLog(ctx context.Context, name names.Topic) (bool, erro
 	} else if err != nil {
 		return false, refuse(Unavailable, "%v", err)
 	}
-	return !isDeletedLog(r.catalog.Generations(name), log), nil
+	return !isDeletedLog(r.catalog.Deletes.Generations(name), log), nil
 }

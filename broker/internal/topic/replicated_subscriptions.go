@@ -209,7 +209,7 @@ func (h subscriptionHost) Remove(ctx context.Context, name string) error {
 func (h subscriptionHost) KeptAsLocal(ctx context.Context, name, by string) {
 	reason := fmt.Sprintf("subscription %q of %s was deleted in %s, which had not seen all of its messages, so %s keeps it "+
 		"for those, not replicated: consume what you need, and then delete it there", name, h.name, by, h.region)
-	err := h.registry.catalog.RecordConflict(ctx, policy.Conflict{
+	err := h.registry.catalog.Conflicts.Record(ctx, policy.Conflict{
 		Kind: policy.Impossible, Subject: h.name.String(), Field: "unsubscribe", Reason: reason,
 		Lost: policy.ConflictValue{Value: strconv.Quote(name), Region: by}, Kept: policy.ConflictValue{Region: h.region},
 	})

@@ -56,13 +56,13 @@ func (r *Registry) resolveAll(wanted func(names.Topic) bool) {
 
 func (r *Registry) settingsOf(handle *topicHandle) settings {
 	name, region := handle.name.Namespace, r.node.Region()
-	namespace, exists := r.catalog.Namespace(name)
+	namespace, exists := r.catalog.Namespaces.Get(name)
 	if !exists {
 		return settings{}
 	}
-	tenant, _ := r.catalog.Tenant(name.Tenant)
-	all := settings{served: namespace.ServedIn(region), tenant: tenant, isolation: r.catalog.Isolation(name)}
-	inherited := r.catalog.Inherited(name)
+	tenant, _ := r.catalog.Tenants.Get(name.Tenant)
+	all := settings{served: namespace.ServedIn(region), tenant: tenant, isolation: r.catalog.Isolation.Of(name)}
+	inherited := r.catalog.Defaults.Inherited(name)
 	switch {
 	case handle.deleteConflict != nil:
 		all.readOnly = handle.deleteConflict.reason
@@ -71,14 +71,14 @@ func (r *Registry) settingsOf(handle *topicHandle) settings {
 		all.system, all.policies = true, events.Policies()
 		all.policies.Persistence = inherited.Persistence
 		if all.served {
-			all.peers = r.catalog.OtherServingRegions(name)
+			all.peers = r.catalog.Namespaces.OtherServingRegions(name)
 		}
 	default:
 		own := r.events.Cached(handle.name)
 		all.policies, all.localReplicationList = own.Policies().Or(inherited), own.Local.Policies().TopicReplication
 		all.ownRetention = own.Local.Policies().Retention != nil
 		all.failover = r.failoverStateOf(name)
-		all.peers = r.catalog.PeersOf(name, all.policies.TopicReplication, region)
+		all.peers = r.catalog.Namespaces.PeersOf(name, all.policies.TopicReplication, region)
 	}
 	return all
 }

@@ -27,7 +27,7 @@ func (r *Registry) openSchemas(ctx context.Context, o Options) (err error) {
 }
 
 func (r *Registry) schemaRules(name names.Topic, own events.TopicPolicies) schema.Rules {
-	p, isolation := own.Policies().Or(r.catalog.Inherited(name.Namespace)), r.catalog.Isolation(name.Namespace)
+	p, isolation := own.Policies().Or(r.catalog.Defaults.Inherited(name.Namespace)), r.catalog.Isolation.Of(name.Namespace)
 	return schema.Rules{
 		Strategy: p.Strategy(), AutoUpdate: valueOf(p.AutoUpdateSchema), Required: valueOf(p.SchemaRequired),
 		Peers:     r.peersOf(name, own),

@@ -107,7 +107,7 @@ func (all *tenantQuotas) release(a *tenantQuota) {
 
 // readLimits reads a tenant's limits from the catalog, and reports whether it has any. all.mu is held.
 func (all *tenantQuotas) readLimits(a *tenantQuota) bool {
-	tenant, _ := all.catalog.Tenant(a.tenant)
+	tenant, _ := all.catalog.Tenants.Get(a.tenant)
 	quota, limit := tenant.StorageQuota, tenant.Bandwidth
 	a.quota.Store(quota)
 	if limit != a.limit {

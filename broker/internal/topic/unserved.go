@@ -30,7 +30,7 @@ type unservedResponse struct {
 
 // IsWitnessFor reports whether a namespace has the policy autoFailover, and is not served in this region.
 func (r *Registry) IsWitnessFor(namespace names.Namespace) bool {
-	return r.catalog.IsWitnessFor(namespace)
+	return r.catalog.Terms.IsWitnessFor(namespace)
 }
 
 // servedElsewhere reports whether other regions answer clients' questions about a namespace for this one.
@@ -46,7 +46,7 @@ func (r *Registry) RegionToAsk(ctx context.Context, namespace names.Namespace) p
 	}
 	home := r.awaitHome(ctx, namespace, false)
 	status, _ := r.leases.Status(namespace)
-	for _, region := range append([]string{home}, r.catalog.Failover(namespace).Term.Regions...) {
+	for _, region := range append([]string{home}, r.catalog.Failovers.Get(namespace).Term.Regions...) {
 		if slices.Contains(status.Reachable, region) {
 			return r.addressesOf(region)
 		}

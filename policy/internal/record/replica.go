@@ -242,3 +242,10 @@ func (r *Replica) add(ctx context.Context, records []Record, review func([]Recor
 	}
 	return nil
 }
+
+// Revision rises with each commit that the table has taken in whole.
+func (r *Replica) Revision() int64 {
+	r.progressMu.Lock()
+	defer r.progressMu.Unlock()
+	return r.revision
+}

@@ -303,3 +303,10 @@ func decodeBatch(batch []byte) (records []Record, refused error) {
 	}
 	return records, refused
 }
+
+// Sequence grows with every change, so what was derived from the table holds while it stays the same.
+func (t *Table) Sequence() uint64 {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.sequence
+}

@@ -9,12 +9,13 @@ import (
 	"strings"
 	"time"
 
-	"github.com/geminga-mq/geminga/policy/internal/record"
+	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/names"
 )
 
 // Pulsar's dynamic configuration changes a broker's settings while it runs. Here it changes the defaults
 // of policies, in one region.
-const dynamicSettingKind = "setting"
+const dynamicSettingPrefix = "setting/"
 
 // A dynamicSetting reads and changes a default, as text. Its set reports whether the text was valid.
 type dynamicSetting struct {
@@ -91,33 +92,45 @@ func limitSetting(field func(*Policies) *int) dynamicSetting { return numberSett
 
 func rateSetting(field func(*Policies) *int64) dynamicSetting { return numberSetting(-1, 1, field) }
 
-// DynamicSettings returns the values that an admin has given this region's settings, and the value in force of every one.
-func (c *Catalog) DynamicSettings() (given, inForce map[string]string) {
-	given, inForce = c.settingOverrides(), map[string]string{}
-	p := c.regionDefaults()
+// Defaults says what holds where a policy is not set: the levels above a topic, down to this region's dynamic settings.
+type Defaults struct {
+	store      *store
+	tenants    *Tenants
+	namespaces *Namespaces
+}
+
+// Inherited returns what holds for a topic that sets nothing: the namespace's policies, then the
+// tenant's, then the region's defaults. Properties describe their owner alone, so it has none.
+func (ds *Defaults) Inherited(name names.Namespace) Policies {
+	n, _ := ds.namespaces.Get(name)
+	n.Properties = nil
+	var tenant Policies
+	if t, _ := ds.tenants.Get(name.Tenant); t.MessageTTL > 0 {
+		tenant.MessageTTL = &t.MessageTTL
+	}
+	n.SchemaStrategy = new(n.Strategy())
+	return n.Or(tenant).Or(ds.Region())
+}
+
+func (ds *Defaults) overrides() map[string]string {
+	r, _ := ds.store.Find(regionPath(ds.store.region))
+	return fieldsUnder[string](r, dynamicSettingPrefix)
+}
+
+// Settings returns the values that an admin has given this region's settings, and the value in force of every one.
+func (ds *Defaults) Settings() (given, inForce map[string]string) {
+	given, inForce = ds.overrides(), map[string]string{}
+	p := ds.Region()
 	for name, setting := range dynamicSettings {
 		inForce[name] = setting.get(&p)
 	}
 	return given, inForce
 }
 
-func (c *Catalog) settingOverrides() map[string]string {
-	given := map[string]string{}
-	r, _ := c.findRegion(c.region)
-	for field := range r.Fields {
-		if name, ok := strings.CutPrefix(field, dynamicSettingKind+"/"); ok {
-			if text := record.Value[*string](r, field); text != nil {
-				given[name] = *text
-			}
-		}
-	}
-	return given
-}
-
-// regionDefaults are the server's defaults, with this region's changes.
-func (c *Catalog) regionDefaults() Policies {
+// Region returns the built-in defaults, with this region's changes.
+func (ds *Defaults) Region() Policies {
 	p := defaults()
-	for name, text := range c.settingOverrides() {
+	for name, text := range ds.overrides() {
 		if setting, known := dynamicSettings[name]; known { // a newer binary may have set others
 			setting.set(&p, text)
 		}
@@ -125,17 +138,17 @@ func (c *Catalog) regionDefaults() Policies {
 	return p
 }
 
-// SetDynamicSetting changes one of this region's settings, or with nil returns it to its default.
-func (c *Catalog) SetDynamicSetting(ctx context.Context, name string, value *string) error {
+// Set changes one of this region's settings, or with nil returns it to its default.
+func (ds *Defaults) Set(ctx context.Context, name string, value *string) error {
 	setting, known := dynamicSettings[name]
-	settings := c.RegionFieldSet(c.region, dynamicSettingKind)
+	settings := FieldSet{ds.store, regionPath(ds.store.region), dynamicSettingPrefix}
 	switch {
 	case !known:
-		return refuse(ErrInvalid, "%.200q is no dynamic setting: those are %s", name, strings.Join(slices.Sorted(maps.Keys(dynamicSettings)), ", "))
+		return errcode.Invalid.Errorf("%.200q is no dynamic setting: those are %s", name, strings.Join(slices.Sorted(maps.Keys(dynamicSettings)), ", "))
 	case value == nil:
 		return settings.Set(ctx, name, nil)
 	case !setting.set(new(defaults()), *value) && !setting.lenient:
-		return refuse(ErrInvalid, "%s cannot be %.100q: it takes a whole number, such as 100", name, *value)
+		return errcode.Invalid.Errorf("%s cannot be %.100q: it takes a whole number, such as 100", name, *value)
 	}
 	return settings.Set(ctx, name, *value)
 }
