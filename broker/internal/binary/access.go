@@ -3,12 +3,11 @@ package binary
 import (
 	"context"
 	"fmt"
-	"maps"
 	"slices"
 
 	"github.com/geminga-mq/geminga/internal/auth"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
-	"github.com/geminga-mq/geminga/internal/wire/pb"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -17,6 +16,7 @@ import (
 // value is refused to everybody.
 type requiredPermission struct {
 	granted func(*policy.Catalog, auth.Identity) bool
+	topic   names.Topic // of a namespace, only that is set
 	verb    string
 	subject fmt.Stringer
 	invalid error // set if the name does not parse; it is returned in place of a refusal
@@ -24,10 +24,10 @@ type requiredPermission struct {
 
 func mayList(namespace string) requiredPermission {
 	name, err := names.ParseNamespace(namespace)
-	if err != nil {
-		err = &protocolError{pb.Code_INVALID_TOPIC_NAME, err.Error()}
+	return requiredPermission{
+		func(c *policy.Catalog, who auth.Identity) bool { return c.Permissions.MayList(who, name) },
+		names.Topic{Namespace: name}, "list the topics of", name, errcode.InvalidTopicName.Wrap(err),
 	}
-	return requiredPermission{func(c *policy.Catalog, who auth.Identity) bool { return c.Permissions.MayList(who, name) }, "list the topics of", name, err}
 }
 
 func mayLookUp(topic string) requiredPermission {
@@ -38,7 +38,7 @@ func mayProduce(topic string) requiredPermission { return may(topic, "produce to
 
 func may(topic, verb string, anyOf ...policy.Action) requiredPermission {
 	name, err := parseTopic(topic)
-	return requiredPermission{func(c *policy.Catalog, who auth.Identity) bool { return c.Permissions.May(who, name, anyOf...) }, verb, name, err}
+	return requiredPermission{func(c *policy.Catalog, who auth.Identity) bool { return c.Permissions.May(who, name, anyOf...) }, name, verb, name, err}
 }
 
 func maySubscribe(topic, subscription string) requiredPermission {
@@ -47,29 +47,8 @@ func maySubscribe(topic, subscription string) requiredPermission {
 		func(c *policy.Catalog, who auth.Identity) bool {
 			return c.Permissions.MaySubscribe(who, name, subscription)
 		},
-		fmt.Sprintf("consume as subscription %.200q from", subscription), name, err,
+		name, fmt.Sprintf("consume as subscription %.200q from", subscription), name, err,
 	}
-}
-
-// checkPermission uses this node's cached catalog. It does no I/O, so it may be called with c.mu held.
-func (c *conn) checkPermission(p requiredPermission) error {
-	who := c.session.Load().currentIdentity()
-	if p.invalid != nil || p.granted != nil && p.granted(c.server.options.Catalog, who) {
-		return p.invalid
-	}
-	return &protocolError{pb.Code_AUTHORIZATION_ERROR, fmt.Sprintf("role %q may not %s %v", who.Name(), p.verb, p.subject)}
-}
-
-// authorize refreshes the catalog before it refuses. Clients do not retry after a refusal, and the grant may just have
-// been made through another node.
-func (c *conn) authorize(ctx context.Context, p requiredPermission) error {
-	if err := c.checkPermission(p); err == nil || p.invalid != nil {
-		return err
-	}
-	if err := c.server.options.Catalog.Refresh(ctx); err != nil {
-		return err
-	}
-	return c.checkPermission(p)
 }
 
 // watchPermissions applies changes of grants and credentials to the clients that are already connected.
@@ -82,53 +61,33 @@ func (s *Server) watchPermissions() {
 	impatient, cancel := context.WithCancel(context.Background())
 	cancel()
 	s.unwatch = s.options.Catalog.Watch(func(policy.Change) {
-		for c, session := range s.sessions() {
-			if session.currentIdentity().Within != nil {
-				c.recheckCredentials(impatient, session)
-			}
-			if !session.currentIdentity().Superuser {
+		for _, c := range s.signedIn() {
+			changed := c.session.identity().Within != nil && c.session.recheckCredentials(impatient)
+			if changed || !c.session.identity().Superuser {
 				c.recheckPermissions()
 			}
 		}
 	})
 	s.tasks.Every(s.options.KeepAlive, func(ctx context.Context) {
-		for c, session := range s.sessions() {
-			c.recheckCredentials(ctx, session)
+		for _, c := range s.signedIn() {
+			if c.session.recheckCredentials(ctx) {
+				c.recheckPermissions()
+			}
 		}
 	})
 }
 
-// sessions returns those of the clients that have signed in.
-func (s *Server) sessions() map[*conn]*session {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	sessions := make(map[*conn]*session, len(s.conns))
-	for c := range s.conns {
-		if session := c.session.Load(); session != nil {
-			sessions[c] = session
-		}
-	}
-	return sessions
+func (s *Server) signedIn() []*client {
+	return slices.DeleteFunc(s.connected(), func(c *client) bool { return c.session.login.Load() == nil })
 }
 
-// recheckPermissions closes the producers and consumers whose permission has gone. Their
-// clients attach again, and are then told why they cannot.
-func (c *conn) recheckPermissions() {
-	c.mu.Lock()
-	producers := slices.DeleteFunc(slices.Collect(maps.Values(c.producers)), func(p *producer) bool { return p.attached == nil })
-	consumers := slices.DeleteFunc(slices.Collect(maps.Values(c.consumers)), func(k *consumer) bool { return k.attached == nil })
-	c.mu.Unlock()
-	for _, p := range producers {
-		if err := c.checkPermission(p.permission); err != nil {
-			c.logger.Info("closing a producer", "reason", err)
-			p.attached.Evict()
-		}
+// transactionCoordinatorTopic is the topic that a client with transactions asks for first.
+const transactionCoordinatorTopic = "persistent://pulsar/system/transaction_coordinator_assign"
+
+func parseTopic(name string) (names.Topic, error) {
+	if name == transactionCoordinatorTopic {
+		return names.Topic{}, errTransactions
 	}
-	for _, k := range consumers {
-		if err := c.checkPermission(k.permission); err != nil {
-			c.logger.Info("closing a consumer", "reason", err)
-			k.attached.Close()
-			k.Evicted()
-		}
-	}
+	parsed, err := names.ParseTopic(name)
+	return parsed, errcode.InvalidTopicName.Wrap(err)
 }

@@ -1,9 +1,13 @@
 package binary
 
 import (
+	"context"
 	"errors"
+	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
+	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
@@ -11,19 +15,19 @@ import (
 // FLOW, MESSAGE, ACK and REDELIVER_UNACKNOWLEDGED_MESSAGES. A client may send them for a consumer that the broker has
 // just closed, which is not an error.
 
-func (c *conn) flow(frame wire.Frame) error {
+func (ks *consumerTable) flow(frame wire.Frame) error {
 	command, err := wire.ParseFlow(frame.Body)
 	if err != nil {
 		return err
 	}
-	c.mu.Lock()
-	k := c.consumers[command.Consumer]
+	ks.mu.Lock()
+	k := ks.byID.entries[command.Consumer]
 	ready := k != nil && k.attached != nil
 	if ready && k.resubscription != nil {
 		k.resubscription.noteFlow()
 		ready = false
 	}
-	c.mu.Unlock()
+	ks.mu.Unlock()
 	if ready {
 		k.attached.Flow(command.Permits)
 		k.attached.CheckEnd()
@@ -51,29 +55,29 @@ func (k *consumer) Deliver(d dispatch.Delivery) bool {
 // Nothing is delivered before the first FLOW, so the consumer is attached by now.
 func (k *consumer) drained() { k.attached.Drained() }
 
-func (c *conn) acknowledge(frame wire.Frame) error {
-	ack := &c.ack
+func (ks *consumerTable) acknowledge(frame wire.Frame) error {
+	ack := &ks.ack
 	if err := ack.Parse(frame.Body); err != nil {
 		return err
 	}
 	var err error
-	k := c.consumer(ack.Consumer)
+	k := ks.attached(ack.Consumer)
 	switch {
 	case k == nil:
 		err = errNoConsumer
 	case ack.Transactional:
 		err = errTransactions
 	case ack.Unreadable && k.keepsUnreadable:
-		err = notAllowed("the consumer has asked to keep what it cannot read (property %s)", wire.KeepUnreadable)
+		err = errcode.NotAllowed.Errorf("the consumer has asked to keep what it cannot read (property %s)", wire.KeepUnreadable)
 	case !ack.Cumulative:
 		err = k.attached.Ack(ack.IDs)
 	case len(ack.IDs) == 1:
 		err = k.attached.AckThrough(ack.IDs[0])
 	default:
-		err = notAllowed("a cumulative ack takes one message id, and this has %d", len(ack.IDs))
+		err = errcode.NotAllowed.Errorf("a cumulative ack takes one message id, and this has %d", len(ack.IDs))
 	}
 	if errors.Is(err, dispatch.ErrAckIgnored) {
-		err = notAllowed("%v", err)
+		err = errcode.NotAllowed.Wrap(err)
 	}
 	if k != nil {
 		k.noteAck()
@@ -88,7 +92,7 @@ func (c *conn) acknowledge(frame wire.Frame) error {
 		if err != nil {
 			reply.Code, reply.Reason = codeOf(err), new(err.Error())
 		}
-		c.out.send(pb.Kind_ACK_RESPONSE, reply)
+		ks.conn.out.send(pb.Kind_ACK_RESPONSE, reply)
 	}
 	if err != nil {
 		answer(err)
@@ -101,21 +105,21 @@ func (c *conn) acknowledge(frame wire.Frame) error {
 // whenDurable calls done once the consumer's acks so far are durable. Waiting
 // calls count against the bytes in flight, so the read loop may pause here.
 func (k *consumer) whenDurable(done func(error)) {
-	if err := k.conn.reservePublishBuffer(&k.conn.server.ackUsage, 0); err != nil {
+	if err := k.table.intake.reservePublishBuffer(&k.table.server.ackUsage, 0); err != nil {
 		done(err)
 		return
 	}
 	k.attached.Sync(func(err error) {
 		if err != nil {
-			err = &protocolError{pb.Code_PERSISTENCE_ERROR, "the ack could not be saved: " + err.Error()}
+			err = errcode.NotSaved.Errorf("the ack could not be saved: %w", err)
 		}
 		done(err)
-		k.conn.releasePublishBuffer(&k.conn.server.ackUsage, 0)
+		k.table.intake.releasePublishBuffer(&k.table.server.ackUsage, 0)
 	})
 }
 
-func (c *conn) redeliver(command *pb.Redeliver) {
-	k := c.consumer(command.GetConsumer())
+func (ks *consumerTable) redeliver(command *pb.Redeliver) {
+	k := ks.attached(command.GetConsumer())
 	if k == nil {
 		return
 	}
@@ -125,4 +129,72 @@ func (c *conn) redeliver(command *pb.Redeliver) {
 	}
 	k.noteReading() // it could not open the entry, and will not ack it
 	k.attached.Redeliver(ids, command.GetEpoch())
+}
+
+// EndOfTopic sends REACHED_END_OF_TOPIC, once. The Go and C++ clients name a version that
+// has the command, and yet drop their connection when it comes.
+func (k *consumer) EndOfTopic() {
+	c := k.conn
+	if c.protocol >= endOfTopicSince && (c.isRelayed() || c.library == javaLibrary) && !k.endOfTopicSent.Swap(true) {
+		c.out.send(pb.Kind_REACHED_END_OF_TOPIC, &pb.EndOfTopic{Consumer: &k.id})
+	}
+}
+
+// SEEK and GET_LAST_MESSAGE_ID.
+
+func (ks *consumerTable) seek(command *pb.Seek) {
+	k := ks.attached(command.GetConsumer())
+	if k == nil {
+		ks.conn.fail(command.GetRequest(), errNoConsumer)
+		return
+	}
+	// The Go client has emptied its application's channel by now, and may pass on whatever still comes.
+	k.seeks.Add(1)
+	ks.requests.run(k.permission, func(err error) {
+		k.seeks.Add(-1)
+		k.attached.Drained()
+		ks.conn.fail(command.GetRequest(), err)
+	}, func(ctx context.Context) error {
+		var to topic.StartPosition
+		switch {
+		case command.Id != nil:
+			to.Position, to.BatchSize = positionOf(command.Id), batchSizeOf(command.Id)
+		case command.PublishTime != nil:
+			to.Time = time.UnixMilli(max(0, command.GetPublishTime()))
+		default:
+			return errcode.NotAllowed.Errorf("a seek needs a message id or a time")
+		}
+		if err := k.attached.Seek(ctx, to, command.GetId().GetRemaining()); err != nil {
+			return err
+		}
+		ks.conn.succeed(command.GetRequest())
+		return nil
+	})
+}
+
+// batchSizeOf reads a field that only a seek needs, so that every other id can do without it.
+func batchSizeOf(id *pb.ID) (size int32) {
+	const batchSize = 6
+	wire.EachField(id.ProtoReflect().GetUnknown(), func(f wire.Field) {
+		if f.Number == batchSize {
+			size = int32(f.Value)
+		}
+	})
+	return size
+}
+
+func (ks *consumerTable) lastMessageID(command *pb.ClientRequest) {
+	ks.withConsumer(command.GetClient(), command.GetRequest(), func(ctx context.Context, k *consumer) error {
+		k.noteReading()
+		p, err := k.attached.Progress(ctx)
+		if err != nil {
+			return err
+		}
+		ks.conn.out.send(pb.Kind_GET_LAST_MESSAGE_ID_RESPONSE, &pb.LastIDReply{
+			Request:      new(command.GetRequest()),
+			Last:         &pb.ID{Ledger: &p.Last.Ledger, Entry: &p.Last.Entry, Partition: &k.partition, BatchIndex: &p.BatchIndex},
+			AckedThrough: &pb.ID{Ledger: &p.AckedThrough.Ledger, Entry: &p.AckedThrough.Entry},
+		})
+		return nil
+	})
 }

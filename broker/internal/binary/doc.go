@@ -1,9 +1,16 @@
 // Package binary is the frontend for Pulsar's binary protocol.
 //
-// A [Server] accepts connections. Each is a conn, which has two goroutines: one reads and handles commands, and the
-// other writes what its outbox has queued. A command that may wait for I/O gets a goroutine of its own (runAsync). A
-// producer is the connection's end of a topic.Producer, and a consumer that of a topic.Consumer. There is a file for
-// each family of commands, which also says how the stock clients differ.
+// A [Server] accepts connections, and serves each with a client, which has two goroutines: one reads commands and hands
+// them to the client's parts, and the other writes what the outbox has queued. The parts each own their state and lock:
+//
+//   - conn is the socket, with its outbox and its keep-alive.
+//   - session says who the client is and what it may do.
+//   - intake reserves memory for what is read.
+//   - requestRunner gives a command that may wait for I/O a goroutine of its own.
+//   - producerTable and consumerTable hold the connection's ends of each topic.Producer and topic.Consumer.
+//   - topicLister lists and watches the topics of namespaces.
+//
+// There is a file for each family of commands, which also says how the stock clients differ.
 //
 // These hold throughout:
 //

@@ -5,6 +5,8 @@ import (
 	"fmt"
 
 	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
@@ -12,43 +14,34 @@ import (
 // SERVICE_NOT_READY, which they all retry. The Go client also searches the error's text for the names of codes, so keep
 // them out of it.
 
-// protocolError is an error that has its protocol code already.
-type protocolError struct {
-	code   pb.Code
-	reason string
-}
-
-func (r *protocolError) Error() string { return r.reason }
-
 var (
-	errConnOverloaded = fmt.Errorf("this connection has reached its limit of %d requests under way: try again", connRequests)
-	errNodeOverloaded = fmt.Errorf("the node has reached its limit of %d requests under way: try again", nodeRequests)
-	errPending        = errors.New("an earlier request with this id is still under way")
-	errClosed         = errors.New("it was closed while it was being opened")
-	errTooMany        = notAllowed("a connection may have at most %d producers and as many consumers", maxAttached)
-	errNoConsumer     = &protocolError{pb.Code_CONSUMER_NOT_FOUND, "the consumer is not attached on this connection"}
+	errConnOverloaded  = fmt.Errorf("this connection has reached its limit of %d requests under way: try again", connRequests)
+	errNodeOverloaded  = fmt.Errorf("the node has reached its limit of %d requests under way: try again", nodeRequests)
+	errPending         = errors.New("an earlier request with this id is still under way")
+	errClosed          = errors.New("it was closed while it was being opened")
+	errTooMany         = errcode.NotAllowed.Errorf("a connection may have at most %d producers and as many consumers", maxAttached)
+	errTooManyWatchers = errcode.NotAllowed.Errorf("a connection may have at most %d topic watchers", maxWatchers)
+	errNoConsumer      = errcode.NoConsumer.Errorf("the consumer is not attached on this connection")
 
 	errTransactions = notSupported("transactions are")
 )
 
-func notAllowed(format string, args ...any) error {
-	return &protocolError{pb.Code_NOT_ALLOWED, fmt.Sprintf(format, args...)}
+// notSupported refuses a feature that is not implemented. The subject includes its verb: "transactions are".
+func notSupported(subject string) error {
+	return errcode.NotAllowed.Errorf("%s not supported", subject)
 }
 
-// notSupported refuses a feature that is not implemented. The subject includes its verb: "transactions are".
-func notSupported(subject string) error { return notAllowed("%s not supported", subject) }
-
 // busyAs gives a topic's Busy error the code for producers or for consumers.
-func busyAs(code pb.Code, err error) error {
+func busyAs(code errcode.Code, err error) error {
 	if topic.CodeOf(err) == topic.Busy {
-		return &protocolError{code, err.Error()}
+		return code.Wrap(err)
 	}
 	return err
 }
 
 func codeOf(err error) *pb.Code {
-	if r, ok := errors.AsType[*protocolError](err); ok {
-		return r.code.Enum()
+	if code := errcode.Of(err); code != errcode.Unavailable {
+		return code.Pulsar().Enum()
 	}
 	switch topic.CodeOf(err) {
 	case topic.Unavailable:
@@ -76,39 +69,30 @@ func (c *conn) succeed(request uint64) {
 	c.out.send(pb.Kind_SUCCESS, &pb.Request{Request: &request})
 }
 
-func (c *conn) fail(request uint64, err error) {
-	c.out.send(pb.Kind_ERROR, &pb.Failure{Request: &request, Code: codeOf(err), Reason: new(err.Error())})
+func failureOf(request uint64, err error) *pb.Failure {
+	return &pb.Failure{Request: &request, Code: codeOf(err), Reason: new(err.Error())}
 }
 
-// errorReplier returns a function that answers a request with ERROR.
-func (c *conn) errorReplier(request uint64) func(error) {
-	return func(err error) { c.fail(request, err) }
+func (c *conn) fail(request uint64, err error) { c.out.send(pb.Kind_ERROR, failureOf(request, err)) }
+
+// errorReplier returns a function that answers a request with an error, in a response of that kind.
+func (c *conn) errorReplier(reply pb.Kind, request uint64) func(error) {
+	return func(err error) { c.out.send(reply, failureOf(request, err)) }
 }
 
-// unsupportedFeature is a feature that is not implemented, and the kind of response that says so.
-type unsupportedFeature struct {
-	subject string
-	reply   pb.Kind
-}
-
-var (
-	transactions = unsupportedFeature{"transactions are", pb.Kind_ERROR}
-
-	// The commands in unsupported all start with their request id.
-	unsupported = map[pb.Kind]unsupportedFeature{
-		pb.Kind_CONSUMER_STATS:            {"consumer statistics outside the admin API are", pb.Kind_CONSUMER_STATS_RESPONSE},
-		pb.Kind_TC_CLIENT_CONNECT_REQUEST: transactions,
-		pb.Kind_NEW_TXN:                   transactions,
-		pb.Kind_ADD_PARTITION_TO_TXN:      transactions,
-		pb.Kind_ADD_SUBSCRIPTION_TO_TXN:   transactions,
-		pb.Kind_END_TXN:                   transactions,
-		pb.Kind_END_TXN_ON_PARTITION:      transactions,
-		pb.Kind_END_TXN_ON_SUBSCRIPTION:   transactions,
+// refuseUnsupported answers a command of a feature that is not implemented. Any other is an error.
+func (c *conn) refuseUnsupported(frame wire.Frame) error {
+	reply, refusal := pb.Kind_ERROR, errTransactions
+	switch frame.Kind {
+	case pb.Kind_CONSUMER_STATS:
+		reply, refusal = pb.Kind_CONSUMER_STATS_RESPONSE, notSupported("consumer statistics outside the admin API are")
+	case pb.Kind_TC_CLIENT_CONNECT_REQUEST, pb.Kind_NEW_TXN, pb.Kind_ADD_PARTITION_TO_TXN, pb.Kind_ADD_SUBSCRIPTION_TO_TXN,
+		pb.Kind_END_TXN, pb.Kind_END_TXN_ON_PARTITION, pb.Kind_END_TXN_ON_SUBSCRIPTION:
+	default:
+		return fmt.Errorf("%w: command %v is not expected from a client here", wire.ErrMalformed, frame.Kind)
 	}
-)
-
-func (c *conn) refuseCommand(kind pb.Kind, request uint64, f unsupportedFeature) {
-	c.out.send(f.reply, &pb.Failure{
-		Request: &request, Code: pb.Code_NOT_ALLOWED.Enum(), Reason: new(fmt.Sprintf("%v: %v", kind, notSupported(f.subject))),
+	// They all start with their request id.
+	return decodeAndHandle(frame, func(command *pb.Request) {
+		c.errorReplier(reply, command.GetRequest())(fmt.Errorf("%v: %w", frame.Kind, refusal))
 	})
 }

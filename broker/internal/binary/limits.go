@@ -1,12 +1,10 @@
 package binary
 
 import (
-	"errors"
 	"fmt"
-	"io"
-	"time"
+	"sync/atomic"
 
-	"github.com/geminga-mq/geminga/internal/wire"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
@@ -26,7 +24,7 @@ const (
 
 func checkLabel(what, text string) error {
 	if len(text) > maxLabel {
-		return notAllowed("the %s is %d bytes long, and the limit is %d", what, len(text), maxLabel)
+		return errcode.NotAllowed.Errorf("the %s is %d bytes long, and the limit is %d", what, len(text), maxLabel)
 	}
 	return nil
 }
@@ -37,34 +35,60 @@ func checkProperties(owner string, properties []*pb.Property) error {
 		size += len(property.GetKey()) + len(property.GetValue())
 	}
 	if len(properties) > maxProperties || size > maxPropertyBytes {
-		return notAllowed("the %s has %d properties of %d bytes, and the limits are %d of them and %d bytes in all",
+		return errcode.NotAllowed.Errorf("the %s has %d properties of %d bytes, and the limits are %d of them and %d bytes in all",
 			owner, len(properties), size, maxProperties, maxPropertyBytes)
 	}
 	return nil
 }
 
-// reportFrameTooLarge tells a client the size limit, if that is why its connection is closing. A relayed connection is
-// not told: the error would end its WebSocket, which otherwise reconnects and goes on.
-func (c *conn) reportFrameTooLarge(why error) {
-	if !errors.Is(why, wire.ErrTooLarge) || !c.connected || c.isRelayed() {
-		return
-	}
-	c.fail(noRequestID, notAllowed("%v", why))
-	c.out.finish()
-	// The client may not read until it has written the rest, and closing over unread input would lose the answer.
-	if c.socket.SetReadDeadline(time.Now().Add(closeGracePeriod)) == nil {
-		_, _ = io.Copy(io.Discard, c.socket) // it is closed either way
-	}
+// clientSlots counts a node's producers, consumers and topic watchers.
+type clientSlots struct {
+	limit int64
+	used  atomic.Int64
 }
 
-// acquireClientSlot counts one more producer, consumer or topic watcher on the node. Its error is retryable, since
-// clients that reconnect after a bundle has moved would otherwise give up for good.
-func (s *Server) acquireClientSlot() error {
-	if limit := int64(s.options.MaxAttached); s.attached.Add(1) > limit {
-		s.attached.Add(-1)
-		return fmt.Errorf("the node has reached its limit of %d producers and consumers (broker.maxProducersAndConsumers)", limit)
+// idTable holds one connection's producers, consumers or topic watchers by the ids that its client chose. Each id
+// takes one of the node's slots. The table's owner guards it.
+type idTable[T any] struct {
+	entries map[uint64]*T
+	slots   *clientSlots
+	limit   int
+	errFull error
+}
+
+func newIDTable[T any](slots *clientSlots, limit int, errFull error) idTable[T] {
+	return idTable[T]{entries: map[uint64]*T{}, slots: slots, limit: limit, errFull: errFull}
+}
+
+// put adds an entry, or replaces one. The error for a full node is retryable, since clients that reconnect after a
+// bundle has moved would otherwise give up for good.
+func (t *idTable[T]) put(id uint64, entry *T) error {
+	switch {
+	case t.entries[id] != nil:
+	case len(t.entries) >= t.limit:
+		return t.errFull
+	case t.slots.used.Add(1) > t.slots.limit:
+		t.slots.used.Add(-1)
+		return fmt.Errorf("the node has reached its limit of %d producers and consumers (broker.maxProducersAndConsumers)", t.slots.limit)
 	}
+	t.entries[id] = entry
 	return nil
 }
 
-func (s *Server) releaseClientSlots(count int) { s.attached.Add(-int64(count)) }
+// remove reports false if the id no longer belongs to that entry.
+func (t *idTable[T]) remove(id uint64, entry *T) bool {
+	if t.entries[id] != entry {
+		return false
+	}
+	delete(t.entries, id)
+	t.slots.used.Add(-1)
+	return true
+}
+
+// removeAll ends the table, and returns what it held.
+func (t *idTable[T]) removeAll() map[uint64]*T {
+	all := t.entries
+	t.entries = nil
+	t.slots.used.Add(-int64(len(all)))
+	return all
+}

@@ -4,11 +4,13 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync"
 	"time"
 
 	"google.golang.org/protobuf/proto"
 
 	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
@@ -22,22 +24,30 @@ const (
 	watchUpdateDelay = 50 * time.Millisecond
 )
 
-func (c *conn) listTopics(command *pb.ListTopics) {
-	c.runAsync(mayList(command.GetNamespace()), c.errorReplier(command.GetRequest()), func(ctx context.Context) error {
-		namespace, err := names.ParseNamespace(command.GetNamespace())
-		if err != nil {
-			return &protocolError{pb.Code_INVALID_TOPIC_NAME, err.Error()}
-		}
-		c.listing.Lock()
-		defer c.listing.Unlock()
+// topicLister sends one client the lists of topics that it asks for or watches.
+type topicLister struct {
+	clientContext
+	listing sync.Mutex // lists can be large, so they go one at a time
+
+	mu       sync.Mutex
+	watchers idTable[topicListWatcher]
+}
+
+func (l *topicLister) listTopics(command *pb.ListTopics) {
+	permission := mayList(command.GetNamespace())
+	l.requests.run(permission, l.conn.errorReplier(pb.Kind_ERROR, command.GetRequest()), func(ctx context.Context) error {
+		namespace := permission.topic.Namespace
+		l.listing.Lock()
+		defer l.listing.Unlock()
 		var filter pattern
+		var err error
 		if command.GetPattern() != "" {
 			if filter, err = compilePattern(command.GetPattern()); err != nil && !errors.Is(err, errUnmatchable) {
 				return err
 			}
 		}
-		c.out.awaitRoom()
-		topics, err := c.server.options.Topics.ListForClient(ctx, namespace)
+		l.conn.out.awaitRoom()
+		topics, err := l.server.options.Topics.ListForClient(ctx, namespace)
 		if err != nil {
 			return err
 		}
@@ -51,22 +61,22 @@ func (c *conn) listTopics(command *pb.ListTopics) {
 		if reply.GetChanged() {
 			reply.Topics = picked
 		}
-		return c.sendList(pb.Kind_GET_TOPICS_OF_NAMESPACE_RESPONSE, reply, namespace)
+		return l.sendList(pb.Kind_GET_TOPICS_OF_NAMESPACE_RESPONSE, reply, namespace)
 	})
 }
 
 // sendList refuses a frame above the limit, on which a client would drop the connection.
-func (c *conn) sendList(kind pb.Kind, reply proto.Message, namespace names.Namespace) error {
-	if limit := c.server.options.MaxMessageSize; proto.Size(reply) > limit {
-		return notAllowed("the names of the topics of %s exceed the message size limit of %d bytes", namespace, limit)
+func (l *topicLister) sendList(kind pb.Kind, reply proto.Message, namespace names.Namespace) error {
+	if limit := l.server.options.MaxMessageSize; proto.Size(reply) > limit {
+		return errcode.NotAllowed.Errorf("the names of the topics of %s exceed the message size limit of %d bytes", namespace, limit)
 	}
-	c.out.send(kind, reply)
+	l.conn.out.send(kind, reply)
 	return nil
 }
 
 // topicListWatcher tells a client of the persistent topics that come to match its pattern, or are deleted.
 type topicListWatcher struct {
-	conn       *conn
+	lister     *topicLister
 	id         uint64
 	namespace  string
 	permission requiredPermission
@@ -75,93 +85,84 @@ type topicListWatcher struct {
 	lastSent   []string // sorted
 }
 
-func (c *conn) watchTopics(command *pb.Watch) {
-	ctx, stop := context.WithCancel(c.ctx)
+func (l *topicLister) watchTopics(command *pb.Watch) {
+	ctx, stop := context.WithCancel(l.conn.ctx)
 	w := &topicListWatcher{
-		conn: c, id: command.GetWatcher(), namespace: command.GetNamespace(),
+		lister: l, id: command.GetWatcher(), namespace: command.GetNamespace(),
 		permission: mayList(command.GetNamespace()), stop: stop,
 	}
 	fail := func(err error) {
 		w.close()
-		c.fail(command.GetRequest(), err)
+		l.conn.fail(command.GetRequest(), err)
 	}
-	if err := c.addWatcher(w); err != nil {
+	if err := l.addWatcher(w); err != nil {
 		fail(err)
 		return
 	}
-	c.runAsync(w.permission, fail, func(context.Context) error { return w.start(ctx, command) })
+	l.requests.run(w.permission, fail, func(context.Context) error { return w.start(ctx, command) })
 }
 
 // addWatcher replaces one of the same id.
-func (c *conn) addWatcher(w *topicListWatcher) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	switch former := c.watchers[w.id]; {
-	case former != nil:
+func (l *topicLister) addWatcher(w *topicListWatcher) error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if former := l.watchers.entries[w.id]; former != nil {
 		former.stop()
-	case len(c.watchers) >= maxWatchers:
-		return notAllowed("a connection may have at most %d topic watchers", maxWatchers)
-	default:
-		if err := c.server.acquireClientSlot(); err != nil {
-			return err
-		}
 	}
-	if c.watchers == nil {
-		c.watchers = map[uint64]*topicListWatcher{}
-	}
-	c.watchers[w.id] = w
-	return nil
+	return l.watchers.put(w.id, w)
+}
+
+// dropWatchers frees the slots of a closed connection's watchers, which end with its context.
+func (l *topicLister) dropWatchers() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.watchers.removeAll()
 }
 
 func (w *topicListWatcher) close() {
-	c := w.conn
-	c.mu.Lock()
-	defer c.mu.Unlock()
+	l := w.lister
+	l.mu.Lock()
+	defer l.mu.Unlock()
 	w.stop()
-	if c.watchers[w.id] == w {
-		delete(c.watchers, w.id)
-		c.server.releaseClientSlots(1)
-	}
+	l.watchers.remove(w.id, w)
 }
 
-func (c *conn) unwatchTopics(command *pb.Watch) {
-	c.mu.Lock()
-	w := c.watchers[command.GetWatcher()]
-	c.mu.Unlock()
+func (l *topicLister) unwatchTopics(command *pb.Watch) {
+	l.mu.Lock()
+	w := l.watchers.entries[command.GetWatcher()]
+	l.mu.Unlock()
 	if w != nil {
 		w.close()
 	}
-	c.succeed(command.GetRequest())
+	l.conn.succeed(command.GetRequest())
 }
 
 // start refuses a pattern that it cannot apply, since clients take updates unfiltered. They then poll instead.
 func (w *topicListWatcher) start(ctx context.Context, command *pb.Watch) error {
-	c := w.conn
-	namespace, err := names.ParseNamespace(command.GetNamespace())
-	if err != nil {
-		return &protocolError{pb.Code_INVALID_TOPIC_NAME, err.Error()}
-	}
-	c.listing.Lock()
-	defer c.listing.Unlock()
-	w.filter, err = compilePattern(command.GetPattern())
+	l := w.lister
+	namespace := w.permission.topic.Namespace
+	l.listing.Lock()
+	defer l.listing.Unlock()
+	filter, err := compilePattern(command.GetPattern())
 	if err != nil {
 		return err
 	}
-	if c.server.options.Topics.IsWitnessFor(namespace) {
-		return notAllowed("this region holds no topic of namespace %s to watch: ask for the list instead", namespace)
+	w.filter = filter
+	if l.server.options.Topics.IsWitnessFor(namespace) {
+		return errcode.NotAllowed.Errorf("this region holds no topic of namespace %s to watch: ask for the list instead", namespace)
 	}
-	listing, err := c.server.options.Topics.Watch(namespace)
+	listing, err := l.server.options.Topics.Watch(namespace)
 	if err != nil {
 		return err
 	}
-	c.out.awaitRoom()
+	l.conn.out.awaitRoom()
 	var changed <-chan struct{}
 	w.lastSent, changed = w.matching(listing)
 	reply := &pb.WatchStarted{
 		Request: new(command.GetRequest()), Watcher: &w.id, Topics: w.lastSent, Hash: new(hashOf(w.lastSent)),
 	}
-	err = c.sendList(pb.Kind_WATCH_TOPIC_LIST_SUCCESS, reply, namespace)
-	if err != nil || !c.server.tasks.Go(func(context.Context) { w.follow(ctx, listing, changed) }) {
+	err = l.sendList(pb.Kind_WATCH_TOPIC_LIST_SUCCESS, reply, namespace)
+	if err != nil || !l.server.tasks.Go(func(context.Context) { w.follow(ctx, listing, changed) }) {
 		listing.Close()
 	}
 	return err
@@ -182,15 +183,15 @@ func (w *topicListWatcher) follow(ctx context.Context, listing *topic.Listing, c
 		if ctx.Err() != nil || !tasks.Sleep(ctx, watchUpdateDelay) {
 			return
 		}
-		w.conn.listing.Lock()
-		w.conn.out.awaitRoom()
+		w.lister.listing.Lock()
+		w.lister.conn.out.awaitRoom()
 		var now []string
 		// The protocol has no way to close a watcher, so one without the permission hears nothing.
 		now, changed = w.matching(listing)
-		if ctx.Err() == nil && w.conn.checkPermission(w.permission) == nil {
+		if ctx.Err() == nil && w.lister.session.checkPermission(w.permission) == nil {
 			w.sendUpdates(now)
 		}
-		w.conn.listing.Unlock()
+		w.lister.listing.Unlock()
 	}
 }
 
@@ -208,8 +209,8 @@ func (w *topicListWatcher) sendUpdates(now []string) {
 			}
 			*into = append(*into, name)
 			size += len(name) + 3
-			if size > w.conn.server.options.MaxMessageSize {
-				w.conn.out.send(pb.Kind_WATCH_TOPIC_UPDATE, update)
+			if size > w.lister.server.options.MaxMessageSize {
+				w.lister.conn.out.send(pb.Kind_WATCH_TOPIC_UPDATE, update)
 				update.Added, update.Deleted, size = nil, nil, 0
 			}
 		}
@@ -218,6 +219,6 @@ func (w *topicListWatcher) sendUpdates(now []string) {
 	differences(now, w.lastSent, &update.Added)
 	w.lastSent = now
 	if size > 0 {
-		w.conn.out.send(pb.Kind_WATCH_TOPIC_UPDATE, update)
+		w.lister.conn.out.send(pb.Kind_WATCH_TOPIC_UPDATE, update)
 	}
 }

@@ -13,6 +13,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
@@ -102,10 +104,12 @@ func TestRelayedClientMayPauseUnderTLS(t *testing.T) {
 func TestReadingPausesWhileABudgetIsFull(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const size = 1000 - replyOverhead
-		server := &Server{publishBudget: newFairBudget(3000, 3000)}
-		tenant := server.publishBudget.usageOf("tenant")
-		newClient := func() *conn { return &conn{server: server, ctx: t.Context(), inFlight: newBudget(2000)} }
-		reserve := func(c *conn, size int, wantPaused bool) {
+		node := newFairBudget(3000, 3000)
+		tenant := node.usageOf("tenant")
+		newClient := func() *intake {
+			return &intake{conn: &conn{ctx: t.Context()}, publishBudget: node, inFlight: semaphore.NewWeighted(2000), inFlightLimit: 2000}
+		}
+		reserve := func(c *intake, size int, wantPaused bool) {
 			t.Helper()
 			go func() {
 				if err := c.reservePublishBuffer(tenant, size); err != nil {
@@ -113,7 +117,7 @@ func TestReadingPausesWhileABudgetIsFull(t *testing.T) {
 				}
 			}()
 			synctest.Wait()
-			if c.paused.Load() != wantPaused {
+			if c.conn.paused.Load() != wantPaused {
 				t.Fatalf("paused is %t", !wantPaused)
 			}
 		}

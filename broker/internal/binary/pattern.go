@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 )
 
@@ -20,7 +21,7 @@ const (
 )
 
 // errUnmatchable is a pattern that may be sound in its client's language, which can then apply it itself.
-var errUnmatchable = notAllowed("the broker matches only patterns in RE2 syntax, of up to %d bytes and with no large repeats", maxPattern)
+var errUnmatchable = errcode.NotAllowed.Errorf("the broker matches only patterns in RE2 syntax, of up to %d bytes and with no large repeats", maxPattern)
 
 // pattern matches whole names, without their scheme and partition number. The zero value matches all.
 type pattern struct{ *regexp.Regexp }
@@ -39,7 +40,7 @@ func compilePattern(text string) (pattern, error) {
 	if problem, ok := errors.AsType[*syntax.Error](err); ok && slices.Contains([]syntax.ErrorCode{
 		syntax.ErrMissingParen, syntax.ErrUnexpectedParen, syntax.ErrMissingBracket, syntax.ErrMissingRepeatArgument, syntax.ErrTrailingBackslash,
 	}, problem.Code) {
-		return pattern{}, notAllowed("the topic pattern is not valid: %s", problem.Code)
+		return pattern{}, errcode.NotAllowed.Errorf("the topic pattern is not valid: %s", problem.Code)
 	}
 	if err != nil {
 		return pattern{}, errUnmatchable

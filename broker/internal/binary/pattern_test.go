@@ -1,6 +1,8 @@
 package binary
 
-import "testing"
+import (
+	"testing"
+)
 
 // 0xe3069283 is the published check value of CRC32C. Java prints a hash with its low byte first.
 func TestHashIsWrittenAsJavaWritesIt(t *testing.T) {

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"maps"
 	"slices"
 	"time"
 
@@ -36,24 +35,22 @@ func (s *Server) shedSlowClients(context.Context) {
 	if !sendersWait && !readersWait {
 		return
 	}
-	s.mu.Lock()
-	conns := slices.Collect(maps.Keys(s.conns))
-	s.mu.Unlock()
+	clients := s.connected()
 	if readersWait {
-		for _, c := range slowReaders(conns, s.deliveryCredit.size()/4) {
-			c.shed(errSlowReader)
+		for _, c := range slowReaders(clients, s.deliveryCredit.size()/4) {
+			s.shed(c, errSlowReader)
 		}
 	}
-	for _, c := range conns {
-		if sendersWait && c.sendsSlowly() {
-			c.shed(errSlowSender)
+	for _, c := range clients {
+		if sendersWait && c.intake.sendsSlowly() {
+			s.shed(c.conn, errSlowSender)
 		}
 	}
 }
 
-func (c *conn) shed(why error) {
+func (s *Server) shed(c *conn, why error) {
 	if c.ctx.Err() == nil {
-		c.server.shedConns.Add(1)
+		s.shedConns.Add(1)
 		c.logCloseReason(why)
 		c.close()
 	}
@@ -61,15 +58,15 @@ func (c *conn) shed(why error) {
 
 // slowReaders returns the connections to close so that slow ones hold no more than tolerated.
 // Those nearest to their end stay, so that some always finish.
-func slowReaders(conns []*conn, tolerated int) (excess []*conn) {
+func slowReaders(clients []*client, tolerated int) (excess []*conn) {
 	type reader struct {
 		*conn
 		held, ticks int
 	}
 	var slow []reader
-	for _, c := range conns {
-		if held, ticks := c.out.tick(); ticks > slowReaderTicks {
-			slow = append(slow, reader{c, held, ticks})
+	for _, c := range clients {
+		if held, ticks := c.conn.out.tick(); ticks > slowReaderTicks {
+			slow = append(slow, reader{c.conn, held, ticks})
 		}
 	}
 	slices.SortFunc(slow, func(a, b reader) int { return cmp.Compare(a.ticks, b.ticks) })
@@ -80,21 +77,6 @@ func slowReaders(conns []*conn, tolerated int) (excess []*conn) {
 		}
 	}
 	return excess
-}
-
-// uploadProgress is how much of a large frame had arrived at an earlier tick.
-type uploadProgress struct {
-	received int64
-	ticks    int
-}
-
-func (c *conn) sendsSlowly() bool {
-	received, w := c.received.Load(), &c.upload
-	if !c.readingLargeFrame.Load() || received-w.received >= slowSenderBytes {
-		*w = uploadProgress{received: received}
-	}
-	w.ticks++
-	return w.ticks > slowSenderTicks
 }
 
 // Collectors returns the metrics of the server's buffers.

@@ -5,6 +5,7 @@ import (
 	"io"
 	"log/slog"
 	"net"
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -18,7 +19,7 @@ const mib = 1 << 20
 func newTestServer() *Server {
 	return &Server{
 		options: Options{Logger: slog.New(slog.DiscardHandler), KeepAlive: time.Minute, MaxMessageSize: 5 * mib},
-		conns:   map[*conn]struct{}{}, deliveryCredit: newCreditPool(16 * mib),
+		clients: map[*client]struct{}{}, deliveryCredit: newCreditPool(16 * mib),
 		frameBudget: newFairBudget(4*mib, mib), publishBudget: newFairBudget(4*mib, mib),
 	}
 }
@@ -26,10 +27,10 @@ func newTestServer() *Server {
 // connect returns a connection and its client's end. It must be called in a synctest bubble.
 func connect(t *testing.T, s *Server) (*conn, net.Conn) {
 	ours, theirs := net.Pipe()
-	c := newConn(s, ours)
-	s.conns[c] = struct{}{}
-	t.Cleanup(c.close)
-	return c, theirs
+	c := newClient(s, ours)
+	s.clients[c] = struct{}{}
+	t.Cleanup(c.conn.close)
+	return c.conn, theirs
 }
 
 // feed delivers a message so many times, as a subscription would, and closes done if it gets that far.
@@ -84,8 +85,8 @@ func TestStuckReadersShareOneBoundAndStarveNobody(t *testing.T) {
 		}
 		for ticks := 0; !isClosed(largeDone); ticks++ {
 			queued := 0
-			for c := range s.conns {
-				queued += c.out.queued
+			for c := range s.clients {
+				queued += c.conn.out.queued
 			}
 			if queued > s.deliveryCredit.limit || ticks > 30 {
 				t.Fatalf("after %d looks %d bytes are queued, and the healthy reader is not done", ticks, queued)
@@ -97,8 +98,8 @@ func TestStuckReadersShareOneBoundAndStarveNobody(t *testing.T) {
 		if reader.ctx.Err() != nil {
 			t.Error("the healthy reader was closed")
 		}
-		for c := range s.conns {
-			c.close()
+		for c := range s.clients {
+			c.conn.close()
 		}
 		synctest.Wait()
 		if used, scarce := s.deliveryCredit.state(); used != 0 || scarce {
@@ -142,13 +143,14 @@ func TestStalledLargeFrameMakesWayForAnother(t *testing.T) {
 		s := newTestServer()
 		stream := wire.AppendFrame(nil, pb.Kind_SEND, &pb.Send{}, make([]byte, 3*mib))
 		upload := func(size int) (*conn, chan error) {
-			c, client := connect(t, s)
-			frames, read := wire.NewReader(keepAliveReader{c}, 4*mib), make(chan error, 1)
-			frames.Admit, c.connected = c.reserveLargeFrame, true
-			go func() { _, _ = client.Write(stream[:size]) }()
+			c, theirs := connect(t, s)
+			own := s.connected()[slices.IndexFunc(s.connected(), func(other *client) bool { return other.conn == c })]
+			frames, read := wire.NewReader(c, 4*mib), make(chan error, 1)
+			frames.Admit, c.connected = own.admitLargeFrame, true
+			go func() { _, _ = theirs.Write(stream[:size]) }()
 			go func() {
 				_, err := frames.Next()
-				c.releaseLargeFrame(frames)
+				own.intake.releaseLargeFrame(frames)
 				read <- err
 			}()
 			synctest.Wait()

@@ -2,12 +2,15 @@ package binary
 
 import (
 	"context"
+	"maps"
 	"math"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
@@ -16,14 +19,55 @@ import (
 // noRequestID is the request id of a command that the broker starts.
 const noRequestID = uint64(math.MaxUint64)
 
+// producerTable handles the commands of one client's producers. An id is in it from PRODUCER until the producer is
+// closed or evicted.
+type producerTable struct {
+	clientContext
+
+	// Package topic documents the lock order, under which it may not be called with mu held.
+	mu     sync.Mutex
+	byID   idTable[producer]
+	closed recentIDs
+}
+
+func (ps *producerTable) isEmpty() bool {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	return len(ps.byID.entries) == 0
+}
+
+func (ps *producerTable) detachAll() {
+	ps.mu.Lock()
+	all := ps.byID.removeAll()
+	ps.mu.Unlock()
+	for _, p := range all {
+		if p.attached != nil {
+			p.attached.Close(func() {})
+		}
+	}
+}
+
+func (ps *producerTable) recheckPermissions() {
+	ps.mu.Lock()
+	attached := slices.DeleteFunc(slices.Collect(maps.Values(ps.byID.entries)), func(p *producer) bool { return p.attached == nil })
+	ps.mu.Unlock()
+	for _, p := range attached {
+		if err := ps.session.checkPermission(p.permission); err != nil {
+			ps.conn.logger.Info("closing a producer", "reason", err)
+			p.attached.Evict()
+		}
+	}
+}
+
 // producer is a topic's producer as one connection knows it.
 type producer struct {
+	table         *producerTable
 	conn          *conn
 	id            uint64
 	permission    requiredPermission
 	failoverEpoch int             // encoded in the message ids of its receipts
-	attached      *topic.Producer // nil while it is being opened; written under conn.mu
-	cancelWait    func()          // ends its wait for the topic; under conn.mu
+	attached      *topic.Producer // nil while it is being opened; written under producerTable.mu
+	cancelWait    func()          // ends its wait for the topic; under producerTable.mu
 
 	// Set before attached.
 	schemaVersion              []byte
@@ -40,69 +84,63 @@ type producer struct {
 	corruptSeq uint64
 }
 
-func (c *conn) openProducer(command *pb.OpenProducer) {
+func (ps *producerTable) openProducer(command *pb.OpenProducer) {
 	request := command.GetRequest()
 	if _, known := accessModes[command.GetAccess()]; !known {
-		c.fail(request, notSupported("the producer access mode "+command.GetAccess().String()+" is"))
+		ps.conn.fail(request, notSupported("the producer access mode "+command.GetAccess().String()+" is"))
 		return
 	}
 	if err := checkProperties("producer", command.GetProperties()); err != nil {
-		c.fail(request, err)
+		ps.conn.fail(request, err)
 		return
 	}
 	p := &producer{
-		conn: c, id: command.GetProducer(), permission: mayProduce(command.GetTopic()),
+		table: ps, conn: ps.conn, id: command.GetProducer(), permission: mayProduce(command.GetTopic()),
 		isReplicator: topic.IsReplicator(command.GetName()),
 	}
-	existing, attached, err := c.addProducer(p)
+	existing, attached, err := ps.add(p)
 	if err != nil {
-		c.fail(request, err)
+		ps.conn.fail(request, err)
 		return
 	}
 	if attached != nil {
 		existing.corrupt = false
-		c.out.send(pb.Kind_PRODUCER_SUCCESS, producerSuccess(request, attached, existing.schemaVersion))
+		ps.conn.out.send(pb.Kind_PRODUCER_SUCCESS, producerSuccess(request, attached, existing.schemaVersion))
 		return
 	}
-	c.runAsync(p.permission, func(err error) {
-		c.removeProducer(p)
-		c.fail(request, err)
+	ps.requests.run(p.permission, func(err error) {
+		ps.remove(p)
+		ps.conn.fail(request, err)
 	}, func(ctx context.Context) error { return p.open(ctx, command) })
 }
 
-// addProducer claims p's id, or returns the attached producer that has it.
-func (c *conn) addProducer(p *producer) (*producer, *topic.Producer, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	switch existing := c.producers[p.id]; {
+// add claims p's id, or returns the attached producer that has it.
+func (ps *producerTable) add(p *producer) (*producer, *topic.Producer, error) {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	switch existing := ps.byID.entries[p.id]; {
 	case existing != nil && existing.attached != nil:
 		return existing, existing.attached, existing.resume()
 	case existing != nil:
 		return nil, nil, errPending
-	case len(c.producers) >= maxAttached:
-		return nil, nil, errTooMany
 	}
-	if err := c.server.acquireClientSlot(); err != nil {
-		return nil, nil, err
-	}
-	c.producers[p.id] = p
-	return nil, nil, nil
+	return nil, nil, ps.byID.put(p.id, p)
 }
 
 func (p *producer) open(ctx context.Context, command *pb.OpenProducer) error {
-	c := p.conn
+	ps := p.table
 	if name := command.GetInitialSubscription(); name != "" {
-		if err := c.authorize(ctx, maySubscribe(command.GetTopic(), name)); err != nil {
+		if err := ps.session.authorize(ctx, maySubscribe(command.GetTopic(), name)); err != nil {
 			return err
 		}
 	}
-	t, err := c.openTopic(ctx, command.GetTopic(), true)
+	t, err := ps.openTopic(ctx, p.permission.topic, true)
 	if err != nil {
 		return err
 	}
 	tenant := t.Name().Namespace.Tenant
-	p.frameBudget, p.publishBudget = c.server.frameBudget.usageOf(tenant), c.server.publishBudget.usageOf(tenant)
-	p.schemaVersion, err = c.admitProducerSchema(ctx, t, command.GetSchema())
+	p.frameBudget, p.publishBudget = ps.server.frameBudget.usageOf(tenant), ps.server.publishBudget.usageOf(tenant)
+	p.schemaVersion, err = ps.admitProducerSchema(ctx, t, command.GetSchema())
 	if err != nil {
 		return err
 	}
@@ -111,12 +149,12 @@ func (p *producer) open(ctx context.Context, command *pb.OpenProducer) error {
 			return err
 		}
 	}
-	p.failoverEpoch, err = c.server.options.Topics.FailoverEpoch(ctx, t.Name().Namespace)
+	p.failoverEpoch, err = ps.server.options.Topics.FailoverEpoch(ctx, t.Name().Namespace)
 	if err != nil {
 		return err
 	}
 	attached, err := t.AddProducer(ctx, topic.ProducerOptions{
-		Name: command.GetName(), ID: p.id, Client: c.client(command.GetProperties()), Sink: p,
+		Name: command.GetName(), ID: p.id, Client: ps.describe(command.GetProperties()), Sink: p,
 		Access: accessModes[command.GetAccess()], FormerEpoch: command.TopicEpoch, Attempt: command.GetAttempt(),
 		Plaintext: command.Encrypted != nil && !command.GetEncrypted(),
 	})
@@ -124,21 +162,21 @@ func (p *producer) open(ctx context.Context, command *pb.OpenProducer) error {
 		err = p.awaitExclusiveAccess(command.GetRequest(), attached)
 	}
 	if err != nil {
-		return busyAs(pb.Code_PRODUCER_BUSY, err)
+		return busyAs(errcode.ProducerBusy, err)
 	}
 	reply := producerSuccess(command.GetRequest(), attached, p.schemaVersion)
 
 	// Answering under the lock keeps a CLOSE_PRODUCER from overtaking the answer.
-	c.mu.Lock()
+	ps.mu.Lock()
 	// recheckPermissions skips a producer that is not attached yet, so the permission is checked again here.
-	if err = c.checkPermission(p.permission); c.producers[p.id] != p {
+	if err = ps.session.checkPermission(p.permission); ps.byID.entries[p.id] != p {
 		err = errClosed
 	}
 	if err == nil {
 		p.attached = attached
-		c.out.send(pb.Kind_PRODUCER_SUCCESS, reply)
+		ps.conn.out.send(pb.Kind_PRODUCER_SUCCESS, reply)
 	}
-	c.mu.Unlock()
+	ps.mu.Unlock()
 	if err != nil {
 		attached.Close(func() {})
 	}
@@ -153,38 +191,36 @@ func producerSuccess(request uint64, p *topic.Producer, schemaVersion []byte) *p
 	}
 }
 
-func (c *conn) closeProducer(command *pb.ClientRequest) {
+func (ps *producerTable) closeProducer(command *pb.ClientRequest) {
 	request := command.GetRequest()
-	c.mu.Lock()
-	p := c.producers[command.GetClient()]
-	c.mu.Unlock()
-	if p != nil && c.removeProducer(p) {
+	ps.mu.Lock()
+	p := ps.byID.entries[command.GetClient()]
+	ps.mu.Unlock()
+	if p != nil && ps.remove(p) {
 		p.attached.Finish()
-		p.attached.Close(func() { c.succeed(request) })
+		p.attached.Close(func() { ps.conn.succeed(request) })
 	} else {
-		c.succeed(request)
+		ps.conn.succeed(request)
 	}
 }
 
-// removeProducer frees p's id, and reports whether p was attached until now.
-func (c *conn) removeProducer(p *producer) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.producers[p.id] != p {
+// remove frees p's id, and reports whether p was attached until now.
+func (ps *producerTable) remove(p *producer) bool {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	if !ps.byID.remove(p.id, p) {
 		return false
 	}
-	delete(c.producers, p.id)
-	c.server.releaseClientSlots(1)
 	if p.cancelWait != nil {
 		p.cancelWait()
 	}
-	c.closedProducers.add(p.id, time.Now(), c.server.options.KeepAlive)
+	ps.closed.add(p.id, time.Now(), ps.server.options.KeepAlive)
 	return p.attached != nil
 }
 
 // Evicted makes the client look the topic up again, and resend what has no receipt.
 func (p *producer) Evicted() {
-	if p.conn.removeProducer(p) && p.suspension.Load() == nil {
+	if p.table.remove(p) && p.suspension.Load() == nil {
 		p.conn.out.send(pb.Kind_CLOSE_PRODUCER, &pb.ClientRequest{Client: &p.id, Request: new(noRequestID)})
 	}
 }
@@ -214,4 +250,29 @@ func (r *recentIDs) remove(id uint64) {
 // within reports whether an id was added less than so long ago.
 func (r *recentIDs) within(id uint64, age time.Duration) bool {
 	return time.Since(r.newer[id]) < age || time.Since(r.older[id]) < age
+}
+
+var accessModes = map[pb.OpenProducer_Access]topic.Access{
+	pb.OpenProducer_SHARED:                 topic.Shared,
+	pb.OpenProducer_EXCLUSIVE:              topic.Exclusive,
+	pb.OpenProducer_WAIT_FOR_EXCLUSIVE:     topic.WaitForExclusive,
+	pb.OpenProducer_EXCLUSIVE_WITH_FENCING: topic.ExclusiveWithFencing,
+}
+
+// awaitExclusiveAccess tells the client that it is in line, after which it has no deadline. The request
+// still counts as under way, which bounds how many wait.
+func (p *producer) awaitExclusiveAccess(request uint64, waiting *topic.Producer) error {
+	ps := p.table
+	ctx, cancel := context.WithCancel(ps.conn.ctx)
+	defer cancel()
+	ps.mu.Lock()
+	p.cancelWait = cancel
+	if ps.byID.entries[p.id] != p {
+		cancel()
+	}
+	ps.mu.Unlock()
+	ps.conn.out.send(pb.Kind_PRODUCER_SUCCESS, &pb.ProducerOpened{
+		Request: &request, Name: &waiting.Name, LastSequence: new(int64(-1)), SchemaVersion: []byte{}, Ready: new(false),
+	})
+	return waiting.Await(ctx)
 }

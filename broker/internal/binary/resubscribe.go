@@ -2,6 +2,7 @@ package binary
 
 import (
 	"context"
+	"errors"
 	"strings"
 	"time"
 
@@ -73,7 +74,7 @@ func (c *conn) succeedAndRename(command *pb.Subscribe, keepsStart bool) {
 	})
 }
 
-// resubscription is the state of a consumer that is going to subscribe again, and is sent nothing yet. It is guarded by conn.mu.
+// resubscription is the state of a consumer that is going to subscribe again, and is sent nothing yet. It is guarded by consumerTable.mu.
 type resubscription struct {
 	command *pb.Subscribe // that it was attached with
 	flowed  chan struct{} // closed by the FLOW that follows the SUCCESS
@@ -97,59 +98,59 @@ func (r *resubscription) noteFlow() {
 }
 
 // askToResubscribe is called just before a SUBSCRIBE is answered. It detaches the consumer unless its client subscribes
-// again in time. conn.mu is held.
+// again in time. consumerTable.mu is held.
 func (k *consumer) askToResubscribe(command *pb.Subscribe) {
-	c, r := k.conn, &resubscription{command: command, flowed: make(chan struct{})}
-	self := c.server.options.Topics.Self()
-	c.out.send(pb.Kind_CLOSE_CONSUMER, &pb.Reconnect{
+	ks, r := k.table, &resubscription{command: command, flowed: make(chan struct{})}
+	self := ks.server.options.Topics.Self()
+	ks.conn.out.send(pb.Kind_CLOSE_CONSUMER, &pb.Reconnect{
 		Consumer: &k.id, Request: new(noRequestID), Url: &self.Pulsar, TlsUrl: &self.PulsarTLS,
 	})
 	k.resubscription = r
 	r.timer = time.AfterFunc(subscribeAgainTimeout, func() {
-		c.mu.Lock()
-		overdue := k.resubscription == r && !r.pending && c.removeConsumerLocked(k)
-		c.mu.Unlock()
+		ks.mu.Lock()
+		overdue := k.resubscription == r && !r.pending && ks.removeLocked(k)
+		ks.mu.Unlock()
 		if !overdue {
 			return
 		}
-		c.logger.Warn("closing a Go consumer that has not subscribed again", "topic", k.permission.subject)
+		ks.conn.logger.Warn("closing a Go consumer that has not subscribed again", "topic", k.permission.subject)
 		k.attached.Close()
 		// An older client that does not know its version has not heard the last close, and hears this one.
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		if c.consumers[k.id] == nil {
-			c.evictedConsumers.add(k.id, time.Now(), quickResubscribeWindow)
-			c.sendClose(k.id)
+		ks.mu.Lock()
+		defer ks.mu.Unlock()
+		if ks.byID.entries[k.id] == nil {
+			ks.evicted.add(k.id, time.Now(), quickResubscribeWindow)
+			ks.sendClose(k.id)
 		}
 	})
 }
 
 // resubscribe takes a SUBSCRIBE if it belongs to a resubscription.
-func (c *conn) resubscribe(command *pb.Subscribe) bool {
-	c.mu.Lock()
-	k := c.consumers[command.GetConsumer()]
+func (ks *consumerTable) resubscribe(command *pb.Subscribe) bool {
+	ks.mu.Lock()
+	k := ks.byID.entries[command.GetConsumer()]
 	if k == nil || k.resubscription == nil || k.resubscription.pending ||
 		k.resubscription.command.GetTopic() != command.GetTopic() || k.resubscription.command.GetSubscription() != command.GetSubscription() {
-		c.mu.Unlock()
+		ks.mu.Unlock()
 		return false
 	}
 	r := k.resubscription
 	r.pending = true
 	r.stop()
-	c.mu.Unlock()
+	ks.mu.Unlock()
 
-	c.runAsync(k.permission, func(err error) {
-		if c.removeConsumer(k) {
+	ks.requests.run(k.permission, func(err error) {
+		if ks.remove(k) {
 			k.attached.Close()
 		}
-		c.fail(command.GetRequest(), err)
+		ks.conn.fail(command.GetRequest(), err)
 	}, func(ctx context.Context) error {
 		// Wait for the FLOW that follows the first SUCCESS. If it were counted after the second, the client's queue
 		// would overflow.
 		select {
 		case <-r.flowed:
 		case <-time.After(flowTimeout):
-		case <-c.ctx.Done():
+		case <-ks.conn.ctx.Done():
 		}
 		successor, err := k.answerResubscribe(command)
 		if successor == nil {
@@ -164,23 +165,79 @@ func (c *conn) resubscribe(command *pb.Subscribe) bool {
 
 // answerResubscribe answers, unless a reader has named another start. It then returns the consumer to open in k's place.
 func (k *consumer) answerResubscribe(command *pb.Subscribe) (successor *consumer, err error) {
-	c := k.conn
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.consumers[k.id] != k {
+	ks := k.table
+	ks.mu.Lock()
+	defer ks.mu.Unlock()
+	if ks.byID.entries[k.id] != k {
 		return nil, errClosed
 	}
 	r := k.resubscription
 	if !proto.Equal(r.command.Start, command.Start) {
-		successor = c.newConsumer(command)
+		successor = ks.newConsumer(command)
 		successor.keepsStart = k.keepsStart
-		c.consumers[k.id] = successor
+		ks.byID.entries[k.id] = successor
 		return successor, nil
 	}
 	k.resubscription = nil
 	if r.active != nil {
 		k.sendActive(*r.active)
 	}
-	c.succeed(command.GetRequest())
+	ks.conn.succeed(command.GetRequest())
 	return nil, nil
+}
+
+// On CLOSE_CONSUMER the Go client first sets its consumer reconnecting, and then stops passing messages to that id. If
+// it is held up between the two, it does so to the consumer that has just subscribed again, which never hears another
+// word. So a PING follows, and a SUBSCRIBE that overtakes the PONG is refused: the next try registers the id anew.
+
+var errClosing = errors.New("the client has not finished closing this consumer: try again")
+
+// closeNotices are the CLOSE_CONSUMER commands that a client is not known to be done with. They are guarded by consumerTable.mu.
+type closeNotices struct {
+	order []uint64
+	count map[uint64]int
+}
+
+func (n *closeNotices) add(id uint64) {
+	if n.count == nil {
+		n.count = map[uint64]int{}
+	}
+	n.order = append(n.order, id)
+	n.count[id]++
+}
+
+func (n *closeNotices) confirmOldest() {
+	if len(n.order) == 0 {
+		return
+	}
+	id := n.order[0]
+	n.order = n.order[1:]
+	n.count[id]--
+	if n.count[id] == 0 {
+		delete(n.count, id)
+	}
+}
+
+// sendClose has the client look the consumer's topic up and subscribe again. ks.mu is held.
+func (ks *consumerTable) sendClose(id uint64) {
+	ks.conn.out.send(pb.Kind_CLOSE_CONSUMER, &pb.ClientRequest{Client: &id, Request: new(noRequestID)})
+	if ks.conn.needsResubscribe && len(ks.closeNotices.order) < maxAttached {
+		ks.closeNotices.add(id)
+		ks.conn.out.send(pb.Kind_PING, nil)
+	}
+}
+
+func (ks *consumerTable) checkNotClosing(id uint64) error {
+	ks.mu.Lock()
+	defer ks.mu.Unlock()
+	if ks.closeNotices.count[id] > 0 {
+		return errClosing
+	}
+	return nil
+}
+
+func (ks *consumerTable) handlePong() {
+	ks.mu.Lock()
+	defer ks.mu.Unlock()
+	ks.closeNotices.confirmOldest()
 }

@@ -3,8 +3,11 @@ package binary
 import (
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 	"github.com/geminga-mq/geminga/storage"
@@ -25,18 +28,18 @@ const (
 )
 
 var (
-	errChecksum = &protocolError{pb.Code_CHECKSUM_ERROR, wire.ErrChecksum.Error()}
+	errChecksum = errcode.BadChecksum.Wrap(wire.ErrChecksum)
 	// errMarker completes the send of a marker from Pulsar's replicator, which is not stored. It gets a duplicate's
 	// receipt, since after an error the replicator would resend it and all that follows.
 	errMarker = errors.New("markers are not stored")
 )
 
-func (c *conn) send(frame wire.Frame) error {
+func (ps *producerTable) send(frame wire.Frame) error {
 	command, err := wire.ParseSend(frame.Body)
 	if err != nil {
 		return err
 	}
-	p, err := c.producerForSend(command.Producer)
+	p, err := ps.forSend(command.Producer)
 	if p == nil || p.dropping.Load() {
 		return err
 	}
@@ -67,7 +70,7 @@ func (c *conn) send(frame wire.Frame) error {
 	if err := p.waitForPublishRate(); err != nil {
 		return err
 	}
-	if err := c.reservePublishBuffer(p.publishBudget, ticket.Size); err != nil {
+	if err := ps.intake.reservePublishBuffer(p.publishBudget, ticket.Size); err != nil {
 		return err
 	}
 	p.corrupt, p.corruptSeq = !intact, command.Sequence
@@ -92,39 +95,39 @@ func (p *producer) publish(command wire.Send, ticket topic.SendTicket, message [
 		p.attached.Refuse(ticket, errMarker)
 		return true
 	}
-	if err := p.conn.checkMessage(command, metadata, len(message)); err != nil {
+	if err := p.table.checkMessage(command, metadata, len(message)); err != nil {
 		p.attached.Refuse(ticket, err)
 		return false
 	}
 	return p.attached.Publish(ticket, message, metadata)
 }
 
-// producerForSend returns the producer of a SEND. It returns nothing for one that was
+// forSend returns the producer of a SEND. It returns nothing for one that was
 // closed lately, whose client may not know that yet.
-func (c *conn) producerForSend(id uint64) (*producer, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	switch p := c.producers[id]; {
+func (ps *producerTable) forSend(id uint64) (*producer, error) {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	switch p := ps.byID.entries[id]; {
 	case p != nil && p.attached != nil:
 		return p, nil
-	case c.closedProducers.has(id):
+	case ps.closed.has(id):
 		return nil, nil
 	}
 	return nil, fmt.Errorf("%w: SEND for producer %d, which is not attached", wire.ErrMalformed, id)
 }
 
-func (c *conn) checkMessage(command wire.Send, metadata *wire.Metadata, size int) error {
-	switch limit := c.server.options.MaxMessageSize; {
+func (ps *producerTable) checkMessage(command wire.Send, metadata *wire.Metadata, size int) error {
+	switch limit := ps.server.options.MaxMessageSize; {
 	case size > limit+wire.FrameOverhead-deliveryHeadroom:
-		return notAllowed("the message is %d bytes long, and the limit is %d", size, limit)
+		return errcode.NotAllowed.Errorf("the message is %d bytes long, and the limit is %d", size, limit)
 	case command.Transactional:
 		return errTransactions
 	case metadata.Count > smallBatch && int64(metadata.Count)*minBatchedMessageSize > metadata.PlainSize:
-		return notAllowed("the batch claims %d messages, which its %d bytes cannot hold", metadata.Count, metadata.PlainSize)
+		return errcode.NotAllowed.Errorf("the batch claims %d messages, which its %d bytes cannot hold", metadata.Count, metadata.PlainSize)
 	case metadata.Count > 1 && metadata.PlainSize > maxInflated:
-		return notAllowed("the batch claims to inflate to %d bytes, and the limit is %d", metadata.PlainSize, maxInflated)
+		return errcode.NotAllowed.Errorf("the batch claims to inflate to %d bytes, and the limit is %d", metadata.PlainSize, maxInflated)
 	case len(metadata.ReplicateTo) > maxReplicateTo:
-		return notAllowed("the message is addressed to %d regions, and the limit is %d", len(metadata.ReplicateTo), maxReplicateTo)
+		return errcode.NotAllowed.Errorf("the message is addressed to %d regions, and the limit is %d", len(metadata.ReplicateTo), maxReplicateTo)
 	case metadata.Marker:
 		return notSupported("marker messages are")
 	}
@@ -157,5 +160,106 @@ func (p *producer) OnSendComplete(ticket topic.SendTicket, at storage.Position, 
 
 // Release returns a message's bytes to the publish buffer.
 func (p *producer) Release(ticket topic.SendTicket) {
-	p.conn.releasePublishBuffer(p.publishBudget, ticket.Size)
+	p.table.intake.releasePublishBuffer(p.publishBudget, ticket.Size)
+}
+
+// waitForPublishRate keeps the socket unread while the producer is beyond its rate.
+func (p *producer) waitForPublishRate() error {
+	pause := p.attached.Pause()
+	if pause == 0 {
+		return nil
+	}
+	c := p.conn
+	c.paused.Store(true)
+	defer c.paused.Store(false)
+	for pinged := time.Now(); pause > 0; pause = p.attached.Pause() {
+		if !tasks.Sleep(c.ctx, pause) {
+			return c.ctx.Err()
+		}
+		// The client's own pings go unanswered meanwhile, and it would take us for
+		// dead. Writing is also the only way left to find out that it has hung up.
+		if time.Since(pinged) > c.keepAlive/2 {
+			pinged = time.Now()
+			c.out.send(pb.Kind_PING, nil)
+		}
+	}
+	return nil
+}
+
+// How a client is told that a message is refused. Only the Java client fails that send on NOT_ALLOWED and goes on.
+//
+// The C++ client drops its connection on any SEND_ERROR but CHECKSUM_ERROR, and sends the message again without end.
+// On that code it fails the one send.
+//
+// The Go client has no way to fail one send. On NOT_ALLOWED it stops listening for receipts, and on any other code it drops
+// its connection. But if it is told, as it reconnects, that a quota is exceeded, it fails all that has no receipt and goes on.
+// So its producer is suspended: what it sent after the refused message is not stored, and it is closed and then told that.
+//
+// Pulsar's replicator would go on after a failed send and come back to it later, when it would look like a duplicate. It is
+// suspended too, but told to try again: the stream waits at that message.
+
+// cppErrorWindow is the age up to which a C++ client is taken to be still waiting for a message's answer.
+// It crashes on a CHECKSUM_ERROR for one that has timed out, if it has sent another since.
+const cppErrorWindow = time.Second
+
+// suspension is a producer that has been sent CLOSE_PRODUCER, and stays attached so that it keeps its name and its access.
+type suspension struct {
+	reason error // the answer to its next PRODUCER, and nil once that is given; under producerTable.mu
+}
+
+// sendError tells the client that a message was not taken.
+func (p *producer) sendError(ticket topic.SendTicket, reason error) {
+	failure := &pb.SendFailure{
+		Producer: &p.id, Sequence: new(max(ticket.Sequence, ticket.HighestSequence)), Code: codeOf(reason),
+		Reason: new(reason.Error()),
+	}
+	switch {
+	case p.isReplicator:
+		p.warnedOfRefusal.Do(func() {
+			p.conn.logger.Warn("replication from a Pulsar cluster waits at a message that is refused", "topic", p.permission.subject, "reason", reason)
+		})
+		p.suspend(errcode.Unavailable.Wrap(reason))
+	case p.conn.library == cppLibrary && time.Since(time.UnixMilli(ticket.PublishTime)) < cppErrorWindow:
+		failure.Sequence, failure.Code = &ticket.Sequence, pb.Code_CHECKSUM_ERROR.Enum()
+		p.conn.out.send(pb.Kind_SEND_ERROR, failure)
+	case p.conn.library != cppLibrary && p.conn.library != goLibrary:
+		p.conn.out.send(pb.Kind_SEND_ERROR, failure)
+	case failure.GetCode() == pb.Code_CHECKSUM_ERROR: // it is to be sent again
+		p.suspend(errcode.Unavailable.Wrap(reason))
+	default:
+		p.suspend(errcode.QuotaRejectProducer.Wrap(reason))
+	}
+}
+
+// stopsAtRefusal reports whether a refusal goes for all that the client has sent since.
+func (p *producer) stopsAtRefusal() bool { return p.isReplicator || p.conn.library == goLibrary }
+
+func (p *producer) suspend(reason error) {
+	ps := p.table
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	p.dropping.Store(true)
+	p.suspension.Store(&suspension{reason})
+	if ps.byID.entries[p.id] == p {
+		ps.conn.out.send(pb.Kind_CLOSE_PRODUCER, &pb.ClientRequest{Client: &p.id, Request: new(noRequestID)})
+	}
+}
+
+// resume takes a PRODUCER for a producer that is attached, and returns why it is refused, if it is. producerTable.mu is held.
+func (p *producer) resume() error {
+	if !p.dropping.Load() {
+		return nil
+	}
+	// Until its earlier sends are answered, the client would take those answers for the ones to its next sends.
+	s := p.suspension.Load()
+	if s == nil || p.pendingSends.Load() > 0 {
+		return errPending
+	}
+	if reason := s.reason; reason != nil {
+		s.reason = nil
+		return reason
+	}
+	p.suspension.Store(nil)
+	p.dropping.Store(false)
+	return nil
 }

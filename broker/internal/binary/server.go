@@ -58,7 +58,7 @@ type Server struct {
 	unwatch   func()
 	tasks     *tasks.Group
 	requests  *semaphore.Weighted
-	attached  atomic.Int64
+	slots     *clientSlots
 
 	frameBudget, publishBudget *fairBudget
 	commandUsage               tenantUsage // in frameBudget, for large frames other than SEND
@@ -66,14 +66,15 @@ type Server struct {
 	deliveryCredit             *creditPool
 	shedConns                  atomic.Int64 // connections closed for the memory that they held
 
-	mu    sync.Mutex
-	conns map[*conn]struct{} // nil once closed
+	mu      sync.Mutex
+	clients map[*client]struct{} // nil once closed
 }
 
 // Serve starts accepting clients. The listeners are the server's from then on.
 func Serve(listeners []net.Listener, o Options) *Server {
 	s := &Server{
-		options: o, listeners: listeners, tasks: tasks.NewGroup(), conns: map[*conn]struct{}{},
+		options: o, listeners: listeners, tasks: tasks.NewGroup(), clients: map[*client]struct{}{},
+		slots:    &clientSlots{limit: int64(o.MaxAttached)},
 		requests: semaphore.NewWeighted(nodeRequests), deliveryCredit: newCreditPool(int(o.Memory.Delivering())),
 		frameBudget:   newFairBudget(o.Memory.Arriving(), o.Memory.Arriving()/4),
 		publishBudget: newFairBudget(o.PublishBuffer, o.PublishBuffer/8),
@@ -112,21 +113,27 @@ func (s *Server) start(socket net.Conn) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.conns == nil {
+	if s.clients == nil {
 		socket.Close()
 		return
 	}
-	c := newConn(s, socket)
-	ticket := s.options.ConnLimiter.Admit(socket, c.isRelayed())
-	c.admissionErr = ticket.Refusal
-	s.conns[c] = struct{}{}
+	c := newClient(s, socket)
+	ticket := s.options.ConnLimiter.Admit(socket, c.conn.isRelayed())
+	c.conn.admissionErr = ticket.Refusal
+	s.clients[c] = struct{}{}
 	s.tasks.Go(func(context.Context) {
 		c.serve()
 		ticket.Release()
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		delete(s.conns, c)
+		delete(s.clients, c)
 	})
+}
+
+func (s *Server) connected() []*client {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Keys(s.clients))
 }
 
 const shutdownDelay = 250 * time.Millisecond
@@ -138,24 +145,24 @@ func (s *Server) Close(ctx context.Context) {
 	}
 	s.unwatch()
 	s.mu.Lock()
-	conns := slices.Collect(maps.Keys(s.conns))
-	s.conns = nil
+	clients := slices.Collect(maps.Keys(s.clients))
+	s.clients = nil
 	s.mu.Unlock()
 
 	// The Go client reconnects twice if its socket closes just as it is told to move.
-	if len(conns) > 0 {
+	if len(clients) > 0 {
 		tasks.Sleep(ctx, shutdownDelay)
 	}
-	for _, c := range conns {
-		c.out.finish()
+	for _, c := range clients {
+		c.conn.out.finish()
 	}
 	ctx, cancel := context.WithTimeout(ctx, closeGracePeriod)
 	defer cancel()
-	for _, c := range conns {
+	for _, c := range clients {
 		select {
-		case <-c.detached:
+		case <-c.conn.detached:
 		case <-ctx.Done():
-			c.close()
+			c.conn.close()
 		}
 	}
 	s.tasks.Stop()

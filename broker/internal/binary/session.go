@@ -2,15 +2,15 @@ package binary
 
 import (
 	"context"
-	"crypto/tls"
 	"errors"
 	"fmt"
 	"maps"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/auth"
-	"github.com/geminga-mq/geminga/internal/wire"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
@@ -20,129 +20,158 @@ import (
 // refreshRequest is the challenge that makes a client ask its provider for new credentials.
 const refreshRequest = "PulsarAuthRefresh"
 
-// session lasts as long as one set of credentials.
-type session struct {
+// login lasts as long as one set of credentials.
+type login struct {
 	credentials auth.Credentials
 	identity    atomic.Pointer[auth.Identity] // replaced when the tenants whose issuers vouch for it change
 }
 
-func (s *session) currentIdentity() auth.Identity { return *s.identity.Load() }
+func (l *login) currentIdentity() auth.Identity { return *l.identity.Load() }
 
 func unauthenticated(err error) error {
 	if errors.Is(err, auth.ErrUnavailable) {
 		return err // clients try again
 	}
-	return &protocolError{pb.Code_AUTHENTICATION_ERROR, err.Error()}
+	return errcode.Unauthenticated.Wrap(err)
 }
 
-// tls returns nil for a plain connection.
-func (c *conn) tls() *tls.ConnectionState {
-	if secure, ok := c.socket.(*tls.Conn); ok {
-		return new(secure.ConnectionState())
+// session says who a connection's client is, and what it may do. It closes the connection when the credentials have
+// expired or no longer count. They can be replaced, but only by others of the same role.
+type session struct {
+	server *Server
+	conn   *conn
+	login  atomic.Pointer[login] // nil until the handshake
+
+	mu     sync.Mutex
+	expiry *time.Timer
+}
+
+func (s *session) identity() auth.Identity { return s.login.Load().currentIdentity() }
+
+// stop ends the wait for expiry.
+func (s *session) stop() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.expiry != nil {
+		s.expiry.Stop()
 	}
-	return nil
 }
 
-// authTimeout is how long a client has to present credentials.
-func (c *conn) authTimeout() time.Duration {
-	return min(handshakeTimeout, 2*c.server.options.KeepAlive)
-}
-
-func (c *conn) authenticateConnect(command *pb.Connect) (*session, error) {
-	if r, ok := c.socket.(*relayedConn); ok {
+func (s *session) authenticateConnect(command *pb.Connect) (*login, error) {
+	if r, ok := s.conn.socket.(*relayedConn); ok {
 		r.commonName, command.OnBehalfOf = command.GetOnBehalfOf(), nil
 	}
 	// Every client of the proxy would get the proxy's own permissions.
-	if command.GetOnBehalfOf() != "" && c.server.options.Auth != nil {
+	if command.GetOnBehalfOf() != "" && s.server.options.Auth != nil {
 		return nil, unauthenticated(errors.New("a proxy cannot act for another role here: let clients connect directly"))
 	}
-	return c.authenticate(command.GetMethod(), command.GetSecret())
+	return s.authenticate(command.GetMethod(), command.GetSecret())
 }
 
-func (c *conn) authenticate(method string, secret []byte) (*session, error) {
-	ctx, cancel := context.WithTimeout(c.ctx, handshakeTimeout)
+func (s *session) authenticate(method string, secret []byte) (*login, error) {
+	ctx, cancel := context.WithTimeout(s.conn.ctx, handshakeTimeout)
 	defer cancel()
-	credentials := auth.Credentials{Method: method, Secret: auth.Secret(secret), CertificateName: c.commonName()}
-	who, err := c.server.options.Auth.Authenticate(ctx, credentials, c.server.issuers)
+	credentials := auth.Credentials{Method: method, Secret: auth.Secret(secret), CertificateName: s.conn.commonName()}
+	who, err := s.server.options.Auth.Authenticate(ctx, credentials, s.server.issuers)
 	if err != nil {
 		return nil, unauthenticated(err)
 	}
-	s := &session{credentials: credentials}
-	s.identity.Store(&who)
-	return s, nil
+	l := &login{credentials: credentials}
+	l.identity.Store(&who)
+	return l, nil
 }
 
-// startSession makes a session the connection's own, until it expires.
-func (c *conn) startSession(s *session) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.session.Store(s)
-	if c.expiry != nil {
-		c.expiry.Stop()
+// start makes a login the connection's own, until it expires.
+func (s *session) start(l *login) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.login.Store(l)
+	if s.expiry != nil {
+		s.expiry.Stop()
 	}
-	if !s.currentIdentity().Expires.IsZero() {
-		c.expiry = time.AfterFunc(time.Until(s.currentIdentity().Expires), func() { c.challenge(s) })
+	if !l.currentIdentity().Expires.IsZero() {
+		s.expiry = time.AfterFunc(time.Until(l.currentIdentity().Expires), func() { s.challenge(l) })
 	}
 }
 
 // challenge asks for new credentials, and closes the connection unless they come in time.
-func (c *conn) challenge(expired *session) {
-	if !c.supportsAuthRefresh {
-		c.closeUnauthenticated(expired, auth.ErrExpired)
+func (s *session) challenge(expired *login) {
+	if !s.conn.supportsAuthRefresh {
+		s.closeUnauthenticated(expired, auth.ErrExpired)
 		return
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.session.Load() != expired || c.ctx.Err() != nil {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.login.Load() != expired || s.conn.ctx.Err() != nil {
 		return
 	}
-	c.out.send(pb.Kind_AUTH_CHALLENGE, &pb.Challenge{
+	s.conn.out.send(pb.Kind_AUTH_CHALLENGE, &pb.Challenge{
 		Credentials: &pb.Challenge_Credentials{Method: &expired.credentials.Method, Secret: []byte(refreshRequest)},
-		Protocol:    &c.protocol,
+		Protocol:    &s.conn.protocol,
 	})
-	c.expiry = time.AfterFunc(c.authTimeout(), func() { c.closeUnauthenticated(expired, auth.ErrExpired) })
+	s.expiry = time.AfterFunc(s.conn.authTimeout(), func() { s.closeUnauthenticated(expired, auth.ErrExpired) })
 }
 
-// closeUnauthenticated closes the connection, unless the session has been replaced meanwhile.
-func (c *conn) closeUnauthenticated(s *session, why error) {
-	if c.session.Load() == s {
-		c.logCloseReason(fmt.Errorf("role %q is no longer signed in: %w", s.currentIdentity().Name(), why))
-		c.close()
+// closeUnauthenticated closes the connection, unless the login has been replaced meanwhile.
+func (s *session) closeUnauthenticated(l *login, why error) {
+	if s.login.Load() == l {
+		s.conn.logCloseReason(fmt.Errorf("role %q is no longer signed in: %w", l.currentIdentity().Name(), why))
+		s.conn.close()
 	}
 }
 
-func (c *conn) handleAuthResponse(frame wire.Frame) error {
-	var command pb.Challenge
-	if err := frame.Decode(&command); err != nil {
-		return err
-	}
-	former := c.session.Load()
-	s, err := c.authenticate(former.credentials.Method, command.GetCredentials().GetSecret())
+// refresh takes the credentials of an AUTH_RESPONSE.
+func (s *session) refresh(command *pb.Challenge) error {
+	former := s.login.Load()
+	l, err := s.authenticate(former.credentials.Method, command.GetCredentials().GetSecret())
 	if err != nil {
 		return fmt.Errorf("role %q could not refresh its credentials: %w", former.currentIdentity().Name(), err)
 	}
-	if !s.currentIdentity().Same(former.currentIdentity()) {
+	if !l.currentIdentity().Same(former.currentIdentity()) {
 		return fmt.Errorf("role %q refreshed its credentials with another's", former.currentIdentity().Name())
 	}
-	c.startSession(s)
-	c.recheckPermissions()
+	s.start(l)
 	return nil
 }
 
 // recheckCredentials closes the connection if its credentials no longer count: a key, a
-// password or a tenant's issuer has gone. Expiry has its own timer.
-func (c *conn) recheckCredentials(ctx context.Context, s *session) {
-	former := s.currentIdentity()
-	who, err := c.server.options.Auth.Authenticate(ctx, s.credentials, c.server.issuers)
+// password or a tenant's issuer has gone. Expiry has its own timer. It reports whether the client's permissions may
+// have changed.
+func (s *session) recheckCredentials(ctx context.Context) (changed bool) {
+	l := s.login.Load()
+	former := l.currentIdentity()
+	who, err := s.server.options.Auth.Authenticate(ctx, l.credentials, s.server.issuers)
 	switch {
 	case errors.Is(err, auth.ErrExpired):
 	case err != nil:
-		c.closeUnauthenticated(s, err)
+		s.closeUnauthenticated(l, err)
 	case !who.Same(former):
-		c.closeUnauthenticated(s, errors.New("its credentials now stand for another"))
+		s.closeUnauthenticated(l, errors.New("its credentials now stand for another"))
 	case !maps.Equal(who.Within, former.Within):
 		// If two checks overlap, the older may have ended last. The next mends that.
-		s.identity.Store(&who)
-		c.recheckPermissions()
+		l.identity.Store(&who)
+		return true
 	}
+	return false
+}
+
+// checkPermission uses this node's cached catalog. It does no I/O, so it may be called with a table's lock held.
+func (s *session) checkPermission(p requiredPermission) error {
+	who := s.identity()
+	if p.invalid != nil || p.granted != nil && p.granted(s.server.options.Catalog, who) {
+		return p.invalid
+	}
+	return errcode.Forbidden.Errorf("role %q may not %l %v", who.Name(), p.verb, p.subject)
+}
+
+// authorize refreshes the catalog before it refuses. Clients do not retry after a refusal, and the grant may just have
+// been made through another node.
+func (s *session) authorize(ctx context.Context, p requiredPermission) error {
+	if err := s.checkPermission(p); err == nil || p.invalid != nil {
+		return err
+	}
+	if err := s.server.options.Catalog.Refresh(ctx); err != nil {
+		return err
+	}
+	return s.checkPermission(p)
 }

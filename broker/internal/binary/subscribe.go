@@ -4,12 +4,16 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
+	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/messageid"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 	"github.com/geminga-mq/geminga/storage"
@@ -20,8 +24,55 @@ import (
 // maxRollback keeps a reader's rollback within what a time.Duration holds.
 const maxRollback = 100 * 365 * 24 * 60 * 60
 
+// consumerTable handles the commands of one client's consumers. An id is in it from SUBSCRIBE until the consumer is
+// closed or evicted.
+type consumerTable struct {
+	clientContext
+	ack wire.Ack // the read loop's scratch
+
+	// Package topic documents the lock order, under which topic and dispatch may not be called with mu held.
+	mu           sync.Mutex
+	byID         idTable[consumer]
+	evicted      recentIDs // those that were sent CLOSE_CONSUMER with no other reconnect pending
+	closeNotices closeNotices
+}
+
+func (ks *consumerTable) isEmpty() bool {
+	ks.mu.Lock()
+	defer ks.mu.Unlock()
+	return len(ks.byID.entries) == 0
+}
+
+func (ks *consumerTable) detachAll() {
+	ks.mu.Lock()
+	all := ks.byID.removeAll()
+	for _, k := range all {
+		k.resubscription.stop()
+	}
+	ks.mu.Unlock()
+	for _, k := range all {
+		if k.attached != nil {
+			k.attached.Close()
+		}
+	}
+}
+
+func (ks *consumerTable) recheckPermissions() {
+	ks.mu.Lock()
+	attached := slices.DeleteFunc(slices.Collect(maps.Values(ks.byID.entries)), func(k *consumer) bool { return k.attached == nil })
+	ks.mu.Unlock()
+	for _, k := range attached {
+		if err := ks.session.checkPermission(k.permission); err != nil {
+			ks.conn.logger.Info("closing a consumer", "reason", err)
+			k.attached.Close()
+			k.Evicted()
+		}
+	}
+}
+
 // consumer is a subscription's consumer as one connection knows it.
 type consumer struct {
+	table          *consumerTable
 	conn           *conn
 	id             uint64
 	durable        bool
@@ -29,7 +80,7 @@ type consumer struct {
 	partition      int32
 	hasEpoch       bool
 	endOfTopicSent atomic.Bool
-	attached       *topic.Consumer // nil while it is being opened; written under conn.mu
+	attached       *topic.Consumer // nil while it is being opened; written under consumerTable.mu
 	seeks          atomic.Int32    // that are under way, or have closed it
 	// keepsUnreadable says that it has the property wire.KeepUnreadable.
 	keepsUnreadable bool
@@ -37,12 +88,12 @@ type consumer struct {
 	keepsStart bool
 	startGate  readerStartGate
 
-	resubscription *resubscription // while it is sent nothing; under conn.mu
+	resubscription *resubscription // while it is sent nothing; under consumerTable.mu
 }
 
-func (c *conn) newConsumer(command *pb.Subscribe) *consumer {
+func (ks *consumerTable) newConsumer(command *pb.Subscribe) *consumer {
 	return &consumer{
-		conn: c, id: command.GetConsumer(), durable: command.GetDurable(), hasEpoch: command.Epoch != nil,
+		table: ks, conn: ks.conn, id: command.GetConsumer(), durable: command.GetDurable(), hasEpoch: command.Epoch != nil,
 		permission:      maySubscribe(command.GetTopic(), command.GetSubscription()),
 		keepsUnreadable: propertyMap(command.GetProperties())[wire.KeepUnreadable] == "true",
 	}
@@ -61,7 +112,7 @@ func checkSubscribe(command *pb.Subscribe) error {
 	case !known:
 		return notSupported(fmt.Sprintf("subscription type %d is", command.GetMode()))
 	case command.GetCompacted() && mode.IsShared():
-		return notAllowed("a %v subscription cannot read compacted", mode)
+		return errcode.NotAllowed.Errorf("a %v subscription cannot read compacted", mode)
 	}
 	return cmp.Or(checkKeys(command), checkLabel("consumer name", command.GetName()),
 		checkProperties("consumer", command.GetProperties()), checkProperties("subscription", command.GetSubscriptionProperties()))
@@ -87,35 +138,35 @@ func positionOf(id *pb.ID) storage.Position {
 
 // failoverEpochFor returns the failover epoch for a consumer's message ids. A reader keeps the epoch of the id that it
 // starts from, because its client compares the two.
-func (c *conn) failoverEpochFor(ctx context.Context, t *topic.Topic, command *pb.Subscribe) (int, error) {
+func (ks *consumerTable) failoverEpochFor(ctx context.Context, t *topic.Topic, command *pb.Subscribe) (int, error) {
 	start := positionOf(command.GetStart())
 	if !command.GetDurable() && start.Ledger > 0 && start.Ledger != topic.Latest.Ledger {
 		_, epoch := start.SplitEpoch()
 		return epoch, nil
 	}
-	return c.server.options.Topics.FailoverEpoch(ctx, t.Name().Namespace)
+	return ks.server.options.Topics.FailoverEpoch(ctx, t.Name().Namespace)
 }
 
-func (c *conn) subscribe(command *pb.Subscribe) {
+func (ks *consumerTable) subscribe(command *pb.Subscribe) {
 	request, reason := command.GetRequest(), firstSubscribe
-	if c.needsResubscribe && cutNameSuffix(command, attachedSuffix) {
+	if ks.conn.needsResubscribe && cutNameSuffix(command, attachedSuffix) {
 		reason = reconnected
 	}
 	// A new consumer names a start only if it is a reader.
 	newReader := reason == firstSubscribe && !command.GetDurable() && command.Start != nil
-	keepsStart := c.needsResubscribe && (cutNameSuffix(command, startSuffix) || newReader)
-	if err := cmp.Or(checkSubscribe(command), c.checkNotClosing(command.GetConsumer())); err != nil {
-		c.fail(request, err)
+	keepsStart := ks.conn.needsResubscribe && (cutNameSuffix(command, startSuffix) || newReader)
+	if err := cmp.Or(checkSubscribe(command), ks.checkNotClosing(command.GetConsumer())); err != nil {
+		ks.conn.fail(request, err)
 		return
 	}
-	if c.resubscribe(command) {
+	if ks.resubscribe(command) {
 		return
 	}
-	k := c.newConsumer(command)
+	k := ks.newConsumer(command)
 	k.keepsStart = keepsStart
-	former, err := c.addConsumer(k)
+	former, err := ks.add(k)
 	if err != nil {
-		c.fail(request, err)
+		ks.conn.fail(request, err)
 		return
 	}
 	// A client that subscribes again has emptied its queue, as it does for a
@@ -123,48 +174,40 @@ func (c *conn) subscribe(command *pb.Subscribe) {
 	if former != nil {
 		former.attached.Close()
 	}
-	c.runAsync(k.permission, func(err error) {
-		c.removeConsumer(k)
-		c.fail(request, err)
+	ks.requests.run(k.permission, func(err error) {
+		ks.remove(k)
+		ks.conn.fail(request, err)
 	}, func(ctx context.Context) error { return k.open(ctx, command, reason) })
 }
 
-// addConsumer claims k's id, and returns the attached consumer that had it, if any.
-func (c *conn) addConsumer(k *consumer) (former *consumer, err error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	former = c.consumers[k.id]
-	switch {
-	case former != nil && former.attached == nil:
+// add claims k's id, and returns the attached consumer that had it, if any.
+func (ks *consumerTable) add(k *consumer) (former *consumer, err error) {
+	ks.mu.Lock()
+	defer ks.mu.Unlock()
+	former = ks.byID.entries[k.id]
+	if former != nil && former.attached == nil {
 		return nil, errPending
-	case former == nil && len(c.consumers) >= maxAttached:
-		return nil, errTooMany
-	case former == nil:
-		if err := c.server.acquireClientSlot(); err != nil {
-			return nil, err
-		}
 	}
-	c.consumers[k.id] = k
-	return former, nil
+	return former, ks.byID.put(k.id, k)
 }
 
 // open attaches the consumer and answers.
 func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subscribeReason) error {
-	c := k.conn
-	t, err := c.openTopic(ctx, command.GetTopic(), command.GetMayCreate())
+	ks := k.table
+	t, err := ks.openTopic(ctx, k.permission.topic, command.GetMayCreate())
 	if err != nil {
 		return err
 	}
-	if err := c.admitConsumerSchema(ctx, t, command.GetSchema()); err != nil {
+	if err := ks.admitConsumerSchema(ctx, t, command.GetSchema()); err != nil {
 		return err
 	}
 	_, partition := t.Name().Partition()
 	k.partition = int32(partition)
-	ids := messageid.Consumer{Key: fmt.Sprintf("%p/%d", c, k.id), Filters: k.keepsStart && k.durable}
+	ids := messageid.Consumer{Key: fmt.Sprintf("%p/%d", ks, k.id), Filters: k.keepsStart && k.durable}
 	if k.keepsStart && !k.durable && t.Name().Persistent {
 		k.startGate.await(command.Start)
 	}
-	ids.FailoverEpoch, err = c.failoverEpochFor(ctx, t, command)
+	ids.FailoverEpoch, err = ks.failoverEpochFor(ctx, t, command)
 	if err != nil {
 		return err
 	}
@@ -172,140 +215,128 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 		Subscription: command.GetSubscription(), Durable: command.GetDurable(),
 		Replicated: command.GetReplicated(), Start: startOf(command), Compacted: command.GetCompacted(),
 		Properties: propertyMap(command.GetSubscriptionProperties()), IDs: ids,
-		History: c.attachHistoryFor(reason), NamesStart: command.Start != nil,
+		History: ks.conn.attachHistoryFor(reason), NamesStart: command.Start != nil,
 		ConsumerOptions: dispatch.ConsumerOptions{
 			Name: command.GetName(), Mode: modes[command.GetMode()], Priority: command.GetPriority(), Keys: keysOf(command),
-			Epoch: command.GetEpoch(), Client: c.client(command.GetProperties()), Sink: k,
+			Epoch: command.GetEpoch(), Client: ks.describe(command.GetProperties()), Sink: k,
 		},
 	})
 	if err != nil {
-		return busyAs(pb.Code_CONSUMER_BUSY, err)
+		return busyAs(errcode.ConsumerBusy, err)
 	}
 
 	// Answering under the lock keeps a CLOSE_CONSUMER from overtaking the answer.
-	c.mu.Lock()
+	ks.mu.Lock()
 	// recheckPermissions skips a consumer that is not attached yet, so the permission is checked again here.
-	if err = c.checkPermission(k.permission); c.consumers[k.id] != k {
+	if err = ks.session.checkPermission(k.permission); ks.byID.entries[k.id] != k {
 		err = errClosed
 	}
 	if err == nil {
 		k.attached = attached
-		if reason == reconnected && t.Name().Persistent && !c.evictedConsumers.within(k.id, quickResubscribeWindow) {
+		if reason == reconnected && t.Name().Persistent && !ks.evicted.within(k.id, quickResubscribeWindow) {
 			k.askToResubscribe(command)
 		}
-		if sought := k.durable && attached.IDs.Sought; c.needsResubscribe && (reason == firstSubscribe || sought) {
-			c.succeedAndRename(command, sought || k.keepsStart)
+		if sought := k.durable && attached.IDs.Sought; ks.conn.needsResubscribe && (reason == firstSubscribe || sought) {
+			ks.conn.succeedAndRename(command, sought || k.keepsStart)
 		} else {
-			c.succeed(command.GetRequest())
+			ks.conn.succeed(command.GetRequest())
 		}
 	}
-	c.mu.Unlock()
+	ks.mu.Unlock()
 	if err != nil {
 		attached.Close()
 	}
 	return err
 }
 
-func (c *conn) attachHistoryFor(reason subscribeReason) topic.AttachHistory {
-	switch {
-	case !c.needsResubscribe:
-		return topic.MayHaveMoved
-	case reason == firstSubscribe:
-		return topic.FirstAttach
-	}
-	return topic.Reconnected
-}
-
-// consumer returns the attached consumer of that id, or nil.
-func (c *conn) consumer(id uint64) *consumer {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if k := c.consumers[id]; k != nil && k.attached != nil {
+// attached returns the attached consumer of that id, or nil.
+func (ks *consumerTable) attached(id uint64) *consumer {
+	ks.mu.Lock()
+	defer ks.mu.Unlock()
+	if k := ks.byID.entries[id]; k != nil && k.attached != nil {
 		return k
 	}
 	return nil
 }
 
-// removeConsumer frees k's id, and reports whether k was attached until now.
-func (c *conn) removeConsumer(k *consumer) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.removeConsumerLocked(k)
+// remove frees k's id, and reports whether k was attached until now.
+func (ks *consumerTable) remove(k *consumer) bool {
+	ks.mu.Lock()
+	defer ks.mu.Unlock()
+	return ks.removeLocked(k)
 }
 
-// removeConsumerLocked is removeConsumer with c.mu held.
-func (c *conn) removeConsumerLocked(k *consumer) bool {
-	if c.consumers[k.id] != k {
+// removeLocked is remove with ks.mu held.
+func (ks *consumerTable) removeLocked(k *consumer) bool {
+	if !ks.byID.remove(k.id, k) {
 		return false
 	}
 	k.resubscription.stop()
-	delete(c.consumers, k.id)
-	c.server.releaseClientSlots(1)
 	return k.attached != nil
 }
 
 // withConsumer runs a slow command that concerns an attached consumer.
-func (c *conn) withConsumer(id, request uint64, run func(context.Context, *consumer) error) {
-	k := c.consumer(id)
+func (ks *consumerTable) withConsumer(id, request uint64, run func(context.Context, *consumer) error) {
+	k := ks.attached(id)
 	if k == nil {
-		c.fail(request, errNoConsumer)
+		ks.conn.fail(request, errNoConsumer)
 		return
 	}
-	c.runAsync(k.permission, c.errorReplier(request), func(ctx context.Context) error { return run(ctx, k) })
+	ks.requests.run(k.permission, ks.conn.errorReplier(pb.Kind_ERROR, request), func(ctx context.Context) error { return run(ctx, k) })
 }
 
-func (c *conn) unsubscribe(command *pb.Unsubscribe) {
-	c.withConsumer(command.GetConsumer(), command.GetRequest(), func(ctx context.Context, k *consumer) error {
+func (ks *consumerTable) unsubscribe(command *pb.Unsubscribe) {
+	ks.withConsumer(command.GetConsumer(), command.GetRequest(), func(ctx context.Context, k *consumer) error {
 		if err := k.attached.Unsubscribe(ctx, command.GetForce()); err != nil {
 			if k.attached.Closed() {
 				k.Evicted()
 			}
-			return busyAs(pb.Code_CONSUMER_BUSY, err)
+			return busyAs(errcode.ConsumerBusy, err)
 		}
-		c.removeConsumer(k)
-		c.succeed(command.GetRequest())
+		ks.remove(k)
+		ks.conn.succeed(command.GetRequest())
 		return nil
 	})
 }
 
 // closeConsumer answers once the consumer's acks are durable, so that a client
 // that closed cleanly does not get their messages again after a crash.
-func (c *conn) closeConsumer(command *pb.ClientRequest) {
+func (ks *consumerTable) closeConsumer(command *pb.ClientRequest) {
 	request := command.GetRequest()
-	c.mu.Lock()
-	k := c.consumers[command.GetClient()]
-	c.mu.Unlock()
-	if k == nil || !c.removeConsumer(k) {
-		c.succeed(request)
+	ks.mu.Lock()
+	k := ks.byID.entries[command.GetClient()]
+	ks.mu.Unlock()
+	if k == nil || !ks.remove(k) {
+		ks.conn.succeed(request)
 		return
 	}
 	k.attached.Close()
 	// The consumer is closed whatever became of its acks.
-	k.whenDurable(func(error) { c.succeed(request) })
+	k.whenDurable(func(error) { ks.conn.succeed(request) })
 }
 
 // Evicted makes the client look the topic up and subscribe again.
 func (k *consumer) Evicted() {
-	c := k.conn
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !c.removeConsumerLocked(k) {
+	ks := k.table
+	ks.mu.Lock()
+	defer ks.mu.Unlock()
+	if !ks.removeLocked(k) {
 		return
 	}
 	// A reader needs a resubscription, unless a seek has told it where to start.
-	if c.needsResubscribe && k.resubscription == nil && (k.durable || k.seeks.Load() > 0) {
-		c.evictedConsumers.add(k.id, time.Now(), quickResubscribeWindow)
+	if ks.conn.needsResubscribe && k.resubscription == nil && (k.durable || k.seeks.Load() > 0) {
+		ks.evicted.add(k.id, time.Now(), quickResubscribeWindow)
 	} else {
-		c.evictedConsumers.remove(k.id)
+		ks.evicted.remove(k.id)
 	}
 	if k.resubscription == nil {
-		c.sendClose(k.id)
+		ks.sendClose(k.id)
 	}
 }
 
 func (k *consumer) Activated(active bool) {
-	k.conn.mu.Lock()
-	defer k.conn.mu.Unlock()
+	k.table.mu.Lock()
+	defer k.table.mu.Unlock()
 	if k.resubscription != nil {
 		k.resubscription.active = &active
 	} else {
@@ -320,3 +351,39 @@ func (k *consumer) sendActive(active bool) {
 }
 
 func (k *consumer) Alive(ctx context.Context) bool { return k.conn.probeLiveness(ctx) }
+
+func (c *conn) attachHistoryFor(reason subscribeReason) topic.AttachHistory {
+	switch {
+	case !c.needsResubscribe:
+		return topic.MayHaveMoved
+	case reason == firstSubscribe:
+		return topic.FirstAttach
+	}
+	return topic.Reconnected
+}
+
+// keysOf returns the keys that a SUBSCRIBE asks for. Clients also send this
+// part with the modes that it means nothing to.
+func keysOf(command *pb.Subscribe) (keys dispatch.Keys) {
+	asked := command.GetKeys()
+	switch command.GetMode() {
+	case pb.Subscribe_KEY_SHARED:
+		keys = dispatch.Keys{Sticky: asked.GetSticky(), OutOfOrder: asked.GetOutOfOrder()}
+	case pb.Subscribe_EXCLUSIVE:
+		keys.Sticky = len(asked.GetRanges()) > 0
+	default:
+	}
+	if keys.Sticky {
+		for _, r := range asked.GetRanges() {
+			keys.Ranges = append(keys.Ranges, dispatch.Range{First: r.GetFirst(), Last: r.GetLast()})
+		}
+	}
+	return keys
+}
+
+func checkKeys(command *pb.Subscribe) error {
+	if err := keysOf(command).Check(); err != nil {
+		return errcode.KeysTaken.Wrap(err)
+	}
+	return nil
+}

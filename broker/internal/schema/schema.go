@@ -5,16 +5,18 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+
+	"github.com/geminga-mq/geminga/internal/errcode"
 )
 
 // maxSize bounds a schema's definition, name and properties together.
 const maxSize = 1 << 20
 
-// The kinds of refusal. Any other error of this package is temporary.
+// Each refusal wraps one of these, which gives it its code and its first words.
 var (
-	ErrInvalid      = errors.New("invalid schema")
-	ErrIncompatible = errors.New("incompatible schema")
-	ErrNotFound     = errors.New("schema not found")
+	ErrInvalid      = errcode.InvalidSchema.Errorf("invalid schema")
+	ErrIncompatible = errcode.IncompatibleSchema.Errorf("incompatible schema")
+	ErrNotFound     = errcode.NotFound.Errorf("schema not found")
 )
 
 // refuse cuts the reason short, since it may quote the schema.
