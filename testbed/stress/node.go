@@ -34,7 +34,8 @@ type node struct {
 	process       *process.Process
 	logFile       string
 	address, http string
-	peak          chan usage // gets one value, when the process has ended
+	peak          chan usage    // gets one value, when the process has ended
+	overBudget    chan struct{} // closed once the node has taken more than its budget
 
 	mu      sync.Mutex
 	closers []func()
@@ -53,12 +54,12 @@ func startNode(ctx context.Context, geminga, dir string, budget int64) (*node, e
 		"--set", fmt.Sprint("memoryBudget=", budget))
 	cmd.Stdout, cmd.Stderr = log, log
 	cmd.Env = []string{} // neither GEMINGA_* nor GOMEMLIMIT of the caller's
-	n := &node{logFile: log.Name(), peak: make(chan usage, 1)}
+	n := &node{logFile: log.Name(), peak: make(chan usage, 1), overBudget: make(chan struct{})}
 	n.process, err = process.Start(cmd)
 	if err != nil {
 		return nil, err
 	}
-	go n.watch()
+	go n.watch(budget)
 	err = until(ctx, func() (bool, error) {
 		if doors := serving.FindStringSubmatch(n.log()); doors != nil {
 			n.address, n.http = doors[1], doors[2]
@@ -79,12 +80,16 @@ func (n *node) log() string {
 	return string(text)
 }
 
-func (n *node) watch() {
+func (n *node) watch(budget int64) {
 	var peak usage
+	tell := sync.OnceFunc(func() { close(n.overBudget) })
 	for ; n.process.Alive(); time.Sleep(sampleEvery) {
 		if p, err := procfs.NewProc(n.process.PID()); err == nil {
 			status, _ := p.NewStatus() // stop notices if there never was one
 			peak = usage{max(peak.anonymous, int64(status.RssAnon)), max(peak.resident, int64(status.VmHWM))}
+		}
+		if peak.anonymous > budget {
+			tell()
 		}
 	}
 	n.peak <- peak

@@ -19,11 +19,14 @@ import (
 
 // The numbers of the protocol's commands.
 const (
-	connect, connected = 2, 3
-	subscribe, success = 4, 13
-	flow               = 11
-	activeChange       = 31
-	ping, pong         = 18, 19
+	connect, connected        = 2, 3
+	subscribe, success        = 4, 13
+	producer, producerSuccess = 5, 17
+	send, sendReceipt         = 6, 7
+	closeProducer             = 15
+	flow                      = 11
+	activeChange              = 31
+	ping, pong                = 18, 19
 )
 
 type raw struct{ *net.TCPConn }
@@ -96,10 +99,12 @@ func text(field protowire.Number, value string) []byte {
 	return protowire.AppendString(protowire.AppendTag(nil, field, protowire.BytesType), value)
 }
 
-func (r raw) send(kind int, fields ...[]byte) error {
+func (r raw) send(kind int, fields ...[]byte) error { return r.sendWith(nil, kind, fields...) }
+
+func (r raw) sendWith(message []byte, kind int, fields ...[]byte) error {
 	command := append(number(1, kind), text(protowire.Number(kind), string(slices.Concat(fields...)))...)
-	sizes := binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(nil, uint32(4+len(command))), uint32(len(command)))
-	_, err := r.Write(append(sizes, command...))
+	sizes := binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(nil, uint32(4+len(command)+len(message))), uint32(len(command)))
+	_, err := r.Write(slices.Concat(sizes, command, message))
 	return err
 }
 
@@ -108,6 +113,27 @@ func (r raw) call(kind int, answer byte, fields ...[]byte) error {
 	if err := r.send(kind, fields...); err != nil {
 		return err
 	}
+	return r.await(kind, answer)
+}
+
+// publishOnce attaches a producer, stores one message, and closes the producer.
+func (r raw) publishOnce(t topic, name string) error {
+	if err := r.call(producer, producerSuccess, text(1, t.name()), number(2, 1), number(3, 1), text(4, name)); err != nil {
+		return err
+	}
+	metadata := slices.Concat(text(1, name), number(2, 0), number(3, int(time.Now().UnixMilli())))
+	message := slices.Concat(binary.BigEndian.AppendUint32(nil, uint32(len(metadata))), metadata, []byte("m"))
+	if err := r.sendWith(message, send, number(1, 1), number(2, 0)); err != nil {
+		return err
+	}
+	if err := r.await(send, sendReceipt); err != nil {
+		return err
+	}
+	return r.call(closeProducer, success, number(1, 1), number(2, 1))
+}
+
+// await reads up to the answer to a command.
+func (r raw) await(kind int, answer byte) error {
 	if err := r.SetReadDeadline(time.Now().Add(time.Minute)); err != nil {
 		return err
 	}

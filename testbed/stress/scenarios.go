@@ -57,6 +57,7 @@ var scenarios = []scenario{
 	{"topics", "topics with a subscription and a message each, until they are refused", manyTopics},
 	{"readers", "readers with 15 KiB of properties each, until they are refused", heavyConsumers},
 	{"delayed", "delayed messages for 400 subscriptions, until they are held", delayedMessages},
+	{"names", "producers with new names on a topic that deduplicates, until they are refused", producerNames},
 	{"partly", "half of every batch acked, until delivery pauses", partlyAckedBatches},
 	{"sockets", "200 WebSockets that ask for nothing of a backlog, and one that does", idleSockets},
 	{"namespaces", "namespaces with a property of 4 KB each, until they are refused", manyNamespaces},
@@ -92,6 +93,13 @@ func (s scenario) play(ctx context.Context, o options, dir string) (peak usage, 
 	if err != nil {
 		return peak, "", err
 	}
+	go func() {
+		select {
+		case <-n.overBudget:
+			cancel() // the verdict is known, and a node with no bound would go on growing
+		case <-ctx.Done():
+		}
+	}()
 	outcome, err = s.load(ctx, n, o.size)
 	peak, stopErr := n.stop()
 	if err = errors.Join(err, stopErr); peak.anonymous > o.size.budget {

@@ -126,6 +126,37 @@ func delayedMessages(ctx context.Context, n *node, s size) (string, error) {
 	return fmt.Sprintf("held after %d messages", stored.Load()), n.serveAnother(ctx, "delayed")
 }
 
+func producerNames(ctx context.Context, n *node, _ size) (string, error) {
+	const t, namesOfATopic, connections = topic("public/default/names"), 100_000, 32
+	if _, err := n.call(ctx, http.MethodPost, "/admin/v2/namespaces/public/default/deduplication", "true"); err != nil {
+		return "", err
+	}
+	idle := make(chan raw, connections)
+	for range connections {
+		r, err := n.dial(ctx)
+		if err != nil {
+			return "", err
+		}
+		idle <- r
+	}
+	var taken atomic.Int64
+	err := each(ctx, namesOfATopic+connections, connections, func(_ context.Context, i int) error {
+		r := <-idle
+		defer func() { idle <- r }()
+		err := r.publishOnce(t, fmt.Sprintf("%0500d", i))
+		if err == nil {
+			taken.Add(1)
+		}
+		return err
+	})
+	if err == nil {
+		return "", errNeverStopped
+	} else if !strings.Contains(err.Error(), "deduplication") {
+		return "", err
+	}
+	return fmt.Sprintf("refused after %d names", taken.Load()), n.serveAnother(ctx, "names")
+}
+
 // partlyAckedBatches has several subscriptions ack the first message of each batch, and then the rest.
 func partlyAckedBatches(ctx context.Context, n *node, s size) (string, error) {
 	const subscriptions = 4
