@@ -10,6 +10,7 @@ import (
 	"slices"
 
 	"github.com/geminga-mq/geminga/testbed/internal/deployment"
+	"github.com/geminga-mq/geminga/testbed/internal/ports"
 )
 
 var regionNames = []string{"east", "west", "south"}
@@ -43,15 +44,36 @@ func startGeminga(ctx context.Context, binary, dir string, s shape) (server, err
 	if s.regions > 1 {
 		g.namespace = "public/global"
 	}
-	var err error
-	g.deployment, err = deployment.Start(ctx, deployment.Options{
+	options := deployment.Options{
 		Binary: binary, Dir: dir, Regions: g.names, Nodes: &s.nodes, BasePort: new(0), RTT: s.rtt, Direct: true, Warnings: os.Stderr,
-	})
+	}
+	var secured string
+	if s.tls {
+		block, err := ports.ClaimAny()
+		if err != nil {
+			return nil, err
+		}
+		defer block.Release()
+		if _, err := output(ctx, binary, "init", "--regions", g.names[0], "--dir", filepath.Join(dir, "secrets")); err != nil {
+			return nil, err
+		}
+		file := func(name string) string { return filepath.Join(dir, "secrets", g.names[0]+"-1", name) }
+		secured, g.authority = ports.Address(block.First), file("ca.pem")
+		options.Env = []string{
+			"GEMINGA_TLS_CERT=" + file("cert.pem"), "GEMINGA_TLS_KEY=" + file("key.pem"), "GEMINGA_TLS_CA=" + g.authority,
+			"GEMINGA_LISTEN_PULSAR_TLS=" + secured, "GEMINGA_LISTEN_HTTPS=off",
+		}
+	}
+	var err error
+	g.deployment, err = deployment.Start(ctx, options)
 	if err != nil {
 		return nil, err
 	}
 	for _, nodes := range g.deployment.Regions() {
 		g.regions = append(g.regions, pulsarRegion{brokerURL: nodes[0].Pulsar, adminURL: nodes[0].HTTP})
+	}
+	if s.tls {
+		g.regions[0].brokerURL = "pulsar+ssl://" + secured
 	}
 	if err := g.connect(); err != nil {
 		g.close()

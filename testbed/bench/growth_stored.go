@@ -31,7 +31,7 @@ func (g *growing) withTopics(ctx context.Context, count int) error {
 	if err := g.spreadOver(ctx, topics); err != nil {
 		return err
 	}
-	if err := g.awaitLevel(ctx); err != nil {
+	if err := g.awaitCaughtUp(ctx); err != nil {
 		return err
 	}
 	load.Sleep(ctx, settleTime)
@@ -39,7 +39,7 @@ func (g *growing) withTopics(ctx context.Context, count int) error {
 }
 
 func (g *growing) spreadOver(ctx context.Context, topics []string) error {
-	sender, err := g.sender(ctx, topics, async)
+	sender, err := g.sender(ctx, topics, sending{mode: async})
 	if err != nil {
 		return err
 	}
@@ -48,7 +48,7 @@ func (g *growing) spreadOver(ctx context.Context, topics []string) error {
 	if err := g.meter.Publish(ctx, sender, load.Plan{Size: messageSize, Count: int64(len(topics)), Rate: spreadRate}); err != nil {
 		return err
 	}
-	if err := g.awaitLevel(ctx); err != nil {
+	if err := g.awaitCaughtUp(ctx); err != nil {
 		return err
 	}
 	g.meter.Reset()
@@ -59,8 +59,8 @@ func (g *growing) spreadOver(ctx context.Context, topics []string) error {
 	})
 }
 
-// awaitLevel returns once no region has anything left to tell another.
-func (g *growing) awaitLevel(ctx context.Context) error {
+// awaitCaughtUp returns once no region has anything left to tell another.
+func (g *gemingaServer) awaitCaughtUp(ctx context.Context) error {
 	for _, region := range g.regions {
 		for fewest, moved := -1, time.Now(); fewest != 0; {
 			var lag struct{ Topics []struct{} }
@@ -123,7 +123,7 @@ func (g *growing) withBacklog(ctx context.Context, count int) error {
 	stop := func() {}
 	defer func() { stop() }()
 	return g.cost(ctx, deliverCPU, func() (int64, error) {
-		started, err := g.consume(ctx, topic, g.meter.Receive, g.meter.Fail)
+		started, err := g.consume(ctx, []string{topic}, g.meter.Receive, g.meter.Fail)
 		if err != nil {
 			return 0, err
 		}
@@ -148,7 +148,7 @@ func (g *growing) timeRestart(ctx context.Context, topic, verb, figure string) e
 	if err := g.connect(); err != nil {
 		return err
 	}
-	sender, err := g.sender(ctx, []string{topic}, single)
+	sender, err := g.sender(ctx, []string{topic}, sending{mode: single})
 	if err != nil {
 		return err
 	}

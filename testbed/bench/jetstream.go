@@ -26,13 +26,13 @@ func installNATS(ctx context.Context, o options) (binary, build string, err erro
 	return binary, strings.ReplaceAll(build, ":", ""), err
 }
 
-// natsServer is stock servers with file storage. A topic is a stream. A second region is a leaf node with a JetStream
+// natsServer is stock servers with file storage. A topic is a stream. Each further region is a leaf node with a JetStream
 // domain of its own, which mirrors the streams.
 type natsServer struct {
 	peerNodes
 	binary  string
 	shape   shape
-	link    *proxy.Proxy
+	links   []*proxy.Proxy
 	clients []jetstream.JetStream // one for each node
 }
 
@@ -78,8 +78,9 @@ func (n *natsServer) configure(synced bool) error {
 			if err != nil {
 				return err
 			}
-			n.link = proxy.Start(listener, n.peerNodes[0].address(1), n.shape.rtt, proxy.Fixed(proxy.Link{Out: new(proxy.Gate), Back: new(proxy.Gate)}))
-			joining = fmt.Sprintf("leafnodes {remotes: [{url: %q, compression: off}]}", "nats://"+n.link.Address())
+			link := proxy.Start(listener, n.peerNodes[0].address(1), n.shape.rtt, proxy.Fixed(proxy.Link{Out: new(proxy.Gate), Back: new(proxy.Gate)}))
+			n.links = append(n.links, link)
+			joining = fmt.Sprintf("leafnodes {remotes: [{url: %q, compression: off}]}", "nats://"+link.Address())
 		}
 		if _, err := node.configure(fmt.Sprint("server_name: n", i), fmt.Sprintf("listen: %q", node.address(0)), "jetstream {"+store+"}", joining); err != nil {
 			return err
@@ -133,18 +134,26 @@ func (n *natsServer) create(ctx context.Context, topics []string) error {
 			})
 			return err
 		})
-		if err == nil && n.shape.regions > 1 {
-			return n.mirror(ctx, topics[i])
+		if err != nil {
+			return err
 		}
-		return err
+		return n.mirror(ctx, topics[i])
 	})
 }
 
+// mirroring lists a client of each region but the first.
+func (n *natsServer) mirroring() []jetstream.JetStream { return n.clients[n.shape.nodes:] }
+
 func (n *natsServer) mirror(ctx context.Context, topic string) error {
-	_, err := n.last().CreateStream(ctx, jetstream.StreamConfig{
-		Name: topic, Storage: jetstream.FileStorage, Mirror: &jetstream.StreamSource{Name: topic, Domain: regionNames[0]},
-	})
-	return err
+	for _, client := range n.mirroring() {
+		_, err := client.CreateStream(ctx, jetstream.StreamConfig{
+			Name: topic, Storage: jetstream.FileStorage, Mirror: &jetstream.StreamSource{Name: topic, Domain: regionNames[0]},
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // holdBack makes the mirror only at the release. One whose server was down would wait some seconds to try again.
@@ -154,8 +163,8 @@ func (n *natsServer) holdBack(ctx context.Context, topic string) (func() error, 
 
 func (n *natsServer) remove(ctx context.Context, topics []string) error {
 	return load.Each(len(topics), func(i int) error {
-		if n.shape.regions > 1 {
-			if err := n.last().DeleteStream(ctx, topics[i]); err != nil {
+		for _, client := range n.mirroring() {
+			if err := client.DeleteStream(ctx, topics[i]); err != nil {
 				return err
 			}
 		}
@@ -164,7 +173,7 @@ func (n *natsServer) remove(ctx context.Context, topics []string) error {
 }
 
 // sender talks to the leader of the first stream, which saves its messages a hop.
-func (n *natsServer) sender(ctx context.Context, topics []string, m mode) (load.Sender, error) {
+func (n *natsServer) sender(ctx context.Context, topics []string, how sending) (load.Sender, error) {
 	leader := 0
 	if n.shape.nodes > 1 {
 		stream, err := n.first().Stream(ctx, topics[0])
@@ -178,29 +187,39 @@ func (n *natsServer) sender(ctx context.Context, topics []string, m mode) (load.
 			return nil, errors.New("the stream has no leader")
 		}
 	}
-	return newNATSSender(n.peerNodes[leader].address(0), topics, m)
+	return newNATSSender(n.peerNodes[leader].address(0), topics, how)
 }
 
-func (n *natsServer) consume(ctx context.Context, topic string, receive func([]byte), fail func(error)) (func(), error) {
-	consumer, err := n.last().CreateOrUpdateConsumer(ctx, topic, jetstream.ConsumerConfig{
-		Durable: load.Subscription, AckPolicy: jetstream.AckExplicitPolicy, MaxAckPending: -1, AckWait: trialTimeout,
-	})
-	if err != nil {
-		return nil, err
-	}
-	consuming, err := consumer.Consume(func(message jetstream.Msg) {
+func (n *natsServer) consume(ctx context.Context, topics []string, receive func([]byte), fail func(error)) (func(), error) {
+	handle := func(message jetstream.Msg) {
 		if err := message.Ack(); err != nil {
 			fail(err)
 		}
 		receive(message.Data())
-	}, jetstream.PullMaxMessages(pullWindow))
+	}
+	all := make([]jetstream.ConsumeContext, len(topics))
+	stop := func() {
+		for _, consuming := range all {
+			if consuming != nil {
+				consuming.Stop()
+				<-consuming.Closed()
+			}
+		}
+	}
+	err := load.Each(len(topics), func(i int) error {
+		consumer, err := n.last().CreateOrUpdateConsumer(ctx, topics[i], jetstream.ConsumerConfig{
+			Durable: load.Subscription, AckPolicy: jetstream.AckExplicitPolicy, MaxAckPending: -1, AckWait: trialTimeout,
+		})
+		if err == nil {
+			all[i], err = consumer.Consume(handle, jetstream.PullMaxMessages(max(pullWindow/len(topics), 100)))
+		}
+		return err
+	})
 	if err != nil {
+		stop()
 		return nil, err
 	}
-	return func() {
-		consuming.Stop()
-		<-consuming.Closed()
-	}, nil
+	return stop, nil
 }
 
 func streamLength(ctx context.Context, client jetstream.JetStream, topic string) (int64, error) {
@@ -250,7 +269,7 @@ func (n *natsServer) restart(ctx context.Context, between func() error) error {
 func (n *natsServer) close() {
 	n.disconnect()
 	n.peerNodes.close()
-	if n.link != nil {
-		n.link.Close()
+	for _, link := range n.links {
+		link.Close()
 	}
 }

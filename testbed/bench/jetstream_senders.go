@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync"
@@ -21,18 +22,19 @@ const (
 
 // newNATSSender has a connection of its own. JetStream's batches hold one stream's messages, so several streams are
 // published to asynchronously.
-func newNATSSender(address string, topics []string, m mode) (load.Sender, error) {
+func newNATSSender(address string, topics []string, how sending) (load.Sender, error) {
+	window := cmp.Or(how.window, asyncWindow)
 	conn, err := nats.Connect(address, nats.NoReconnect(), nats.Timeout(patience))
 	if err != nil {
 		return nil, err
 	}
-	client, err := jetstream.New(conn, jetstream.WithDefaultTimeout(patience), jetstream.WithPublishAsyncMaxPending(2*asyncWindow))
+	client, err := jetstream.New(conn, jetstream.WithDefaultTimeout(patience), jetstream.WithPublishAsyncMaxPending(2*window))
 	if err != nil {
 		conn.Close()
 		return nil, err
 	}
 	base := natsSender{client: client, topics: topics}
-	switch m {
+	switch how.mode {
 	case single:
 		return &base, nil
 	case fastBatch:
@@ -40,7 +42,7 @@ func newNATSSender(address string, topics []string, m mode) (load.Sender, error)
 	case atomicBatch:
 		return &atomicSender{natsSender: base}, nil
 	}
-	s := &asyncSender{natsSender: base, pending: make(chan pendingAck, asyncWindow), closed: make(chan struct{})}
+	s := &asyncSender{natsSender: base, pending: make(chan pendingAck, window), closed: make(chan struct{})}
 	s.collector.Go(s.collect)
 	return s, nil
 }

@@ -114,13 +114,13 @@ type kafkaSender struct {
 	wait   bool
 }
 
-func (k *kafkaServer) sender(_ context.Context, topics []string, m mode) (load.Sender, error) {
+func (k *kafkaServer) sender(_ context.Context, topics []string, how sending) (load.Sender, error) {
 	var linger time.Duration
-	if m == batched {
+	if how.mode == batched {
 		linger = 10 * time.Millisecond
 	}
-	client, err := k.client(kgo.RequiredAcks(kgo.AllISRAcks()), kgo.ProducerLinger(linger), kgo.MaxBufferedRecords(20_000), kgo.ProducerBatchCompression(kgo.NoCompression()))
-	return &kafkaSender{client: client, topics: topics, wait: m == single}, err
+	client, err := k.client(kgo.RequiredAcks(kgo.AllISRAcks()), kgo.ProducerLinger(linger), kgo.MaxBufferedRecords(cmp.Or(how.window, 20_000)), kgo.ProducerBatchCompression(kgo.NoCompression()))
+	return &kafkaSender{client: client, topics: topics, wait: how.mode == single}, err
 }
 
 func (s *kafkaSender) Send(ctx context.Context, payload []byte, done func(error)) error {
@@ -138,8 +138,8 @@ func (s *kafkaSender) Flush(ctx context.Context) error { return s.client.Flush(c
 func (s *kafkaSender) Close()                          { s.client.Close() }
 
 // consume acks as Kafka does, by committing an offset for each fetch.
-func (k *kafkaServer) consume(ctx context.Context, topic string, receive func([]byte), fail func(error)) (func(), error) {
-	client, err := k.client(kgo.ConsumeTopics(topic), kgo.ConsumerGroup(topic), kgo.DisableAutoCommit(), kgo.FetchMaxPartitionBytes(8<<20))
+func (k *kafkaServer) consume(ctx context.Context, topics []string, receive func([]byte), fail func(error)) (func(), error) {
+	client, err := k.client(kgo.ConsumeTopics(topics...), kgo.ConsumerGroup(topics[0]), kgo.DisableAutoCommit(), kgo.FetchMaxPartitionBytes(8<<20))
 	if err != nil {
 		return nil, err
 	}

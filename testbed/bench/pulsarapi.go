@@ -20,6 +20,7 @@ const messagesPerBatch = 120
 // pulsarAPI drives Geminga and Apache Pulsar alike: the stock Go client, and the admin API.
 type pulsarAPI struct {
 	namespace string
+	authority string // the file of the certificate to trust, if clients use TLS
 	regions   []pulsarRegion
 }
 
@@ -31,7 +32,9 @@ type pulsarRegion struct {
 func (p *pulsarAPI) connect() (err error) {
 	for i := range p.regions {
 		r := &p.regions[i]
-		r.client, err = pulsar.NewClient(pulsar.ClientOptions{URL: r.brokerURL, OperationTimeout: patience, Logger: log.DefaultNopLogger()})
+		r.client, err = pulsar.NewClient(pulsar.ClientOptions{
+			URL: r.brokerURL, TLSTrustCertsFilePath: p.authority, OperationTimeout: patience, Logger: log.DefaultNopLogger(),
+		})
 		if err != nil {
 			return err
 		}
@@ -74,8 +77,9 @@ func (p *pulsarAPI) remove(ctx context.Context, topics []string) error {
 	})
 }
 
-func (p *pulsarAPI) sender(_ context.Context, topics []string, m mode) (load.Sender, error) {
-	how := load.Producing{OneAtATime: m == single, Timeout: patience}
+func (p *pulsarAPI) sender(_ context.Context, topics []string, s sending) (load.Sender, error) {
+	m := s.mode
+	how := load.Producing{OneAtATime: m == single, Window: s.window, Timeout: patience}
 	switch {
 	case m == prompt:
 		how.BatchDelay = time.Millisecond
@@ -90,8 +94,8 @@ func (p *pulsarAPI) sender(_ context.Context, topics []string, m mode) (load.Sen
 	return load.Produce(p.first().client, p.fullNames(topics...), how)
 }
 
-func (p *pulsarAPI) consume(_ context.Context, topic string, receive func([]byte), fail func(error)) (func(), error) {
-	return load.Consume(p.last().client, p.fullNames(topic), messageSize, receive, fail)
+func (p *pulsarAPI) consume(_ context.Context, topics []string, receive func([]byte), fail func(error)) (func(), error) {
+	return load.Consume(p.last().client, p.fullNames(topics...), messageSize, receive, fail)
 }
 
 type topicStats struct {

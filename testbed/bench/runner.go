@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -126,7 +127,8 @@ func (r *runner) hold(ctx context.Context, s session) error {
 			r.trials++
 			t := &trial{
 				options: r.options, system: s.system, program: r.programs[s.system.name], dir: dir, server: running,
-				name: fmt.Sprintf("%s-%d", c.name, r.trials), mode: m, meter: load.NewMeter(patience),
+				name: fmt.Sprintf("%s-%d", c.name, r.trials), sending: sending{m, c.window}, size: cmp.Or(c.size, messageSize),
+				meter: load.NewMeter(patience),
 			}
 			if cold {
 				t.warmUp, cold = t.warmUp*jvmFirstWarmUp, false
@@ -157,6 +159,8 @@ func (r *runner) modesOf(c benchCase, s *system) []mode {
 	switch {
 	case c.everyMode && len(s.modes) > 1:
 		return slices.DeleteFunc(slices.Clone(s.modes), func(m mode) bool { return !slices.Contains(r.modes, m) })
+	case c.window > 0:
+		return s.modes[:1] // JetStream's batches have windows of their own
 	case c.mode != "":
 		return []mode{c.mode}
 	}

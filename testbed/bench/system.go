@@ -24,20 +24,35 @@ const (
 // bulkModes are those of which a system may have several.
 var bulkModes = []mode{batched, async, fastBatch, atomicBatch}
 
+// sending is how a client publishes.
+type sending struct {
+	mode mode
+	// window is how many messages may be in flight. If zero, each system has the one that suits it.
+	window int
+}
+
 // A shape is the servers that a case needs. Each node of a region keeps a copy of every message.
 // The zero shape is for a case that needs none, or starts its own.
 type shape struct {
 	regions, nodes int
 	rtt            time.Duration
+	tls            bool // between the client and the server
 }
 
 var (
-	oneNode    = shape{regions: 1, nodes: 1}
-	threeNodes = shape{regions: 1, nodes: 3}
-	twoRegions = shape{regions: 2, nodes: 1, rtt: 80 * time.Millisecond}
+	oneNode      = shape{regions: 1, nodes: 1}
+	threeNodes   = shape{regions: 1, nodes: 3}
+	twoRegions   = shape{regions: 2, nodes: 1, rtt: 80 * time.Millisecond}
+	threeRegions = shape{regions: 3, nodes: 1, rtt: twoRegions.rtt}
+	oneNodeTLS   = shape{regions: 1, nodes: 1, tls: true}
 )
 
-func (s shape) String() string { return fmt.Sprintf("%dx%d", s.regions, s.nodes) }
+func (s shape) String() string {
+	if s.tls {
+		return fmt.Sprintf("%dx%d-tls", s.regions, s.nodes)
+	}
+	return fmt.Sprintf("%dx%d", s.regions, s.nodes)
+}
 
 // A system is a broker with one set of settings.
 type system struct {
@@ -78,9 +93,9 @@ func allSystems() []*system {
 type server interface {
 	create(ctx context.Context, topics []string) error
 	remove(ctx context.Context, topics []string) error
-	sender(ctx context.Context, topics []string, m mode) (load.Sender, error)
+	sender(ctx context.Context, topics []string, how sending) (load.Sender, error)
 	// consume hands every message to receive and acks it, until stop is called.
-	consume(ctx context.Context, topic string, receive func([]byte), fail func(error)) (stop func(), err error)
+	consume(ctx context.Context, topics []string, receive func([]byte), fail func(error)) (stop func(), err error)
 	// stored asks the server how many messages it has taken.
 	stored(ctx context.Context, topic string) (int64, error)
 	// unacked asks the server what the subscription has yet to ack, in any unit.

@@ -29,9 +29,10 @@ type trial struct {
 	dir     string // holds the servers' data
 	server  server // nil for the zero shape
 	name    string
-	mode    mode
-	meter   *load.Meter
-	topics  []string // removed afterwards
+	sending
+	size   int // of a message
+	meter  *load.Meter
+	topics []string // removed afterwards
 }
 
 // create makes n topics, and returns their names.
@@ -46,7 +47,7 @@ func (t *trial) create(ctx context.Context, n int) ([]string, error) {
 
 // fill publishes n messages to a topic, untimed.
 func (t *trial) fill(ctx context.Context, topic string, n int64) error {
-	sender, err := t.server.sender(ctx, []string{topic}, t.system.filling)
+	sender, err := t.server.sender(ctx, []string{topic}, sending{mode: t.system.filling})
 	if err != nil {
 		return err
 	}
@@ -92,16 +93,18 @@ func (t *trial) checkStored(ctx context.Context, topics []string, receipts int64
 }
 
 // awaitConsumed returns once every message has been received once, and the server knows that it is acked.
-func (t *trial) awaitConsumed(ctx context.Context, topic string) error {
+func (t *trial) awaitConsumed(ctx context.Context, topics ...string) error {
 	if err := t.meter.AwaitReceived(ctx); err != nil {
 		return err
 	}
-	err := until(ctx, func() error {
-		n, err := t.server.unacked(ctx, topic)
-		if err == nil && n != 0 {
-			return fmt.Errorf("the subscription still has a backlog of %d", n)
-		}
-		return err
+	err := load.Each(len(topics), func(i int) error {
+		return until(ctx, func() error {
+			n, err := t.server.unacked(ctx, topics[i])
+			if err == nil && n != 0 {
+				return fmt.Errorf("the subscription still has a backlog of %d", n)
+			}
+			return err
+		})
 	})
 	if received, published := t.meter.Received.Load(), t.meter.Receipted.Load(); err == nil && received != published {
 		return fmt.Errorf("%d messages were received, but %d published", received, published)

@@ -15,7 +15,7 @@ const StampSize = 8
 
 const pollInterval = time.Millisecond
 
-// A Sender is a client's producer. One goroutine calls it.
+// A Sender is a client's producer. One goroutine calls it, unless it waits for each receipt.
 type Sender interface {
 	// Send blocks while the client's window is full. Unless it fails, done is called once, with the broker's answer.
 	Send(ctx context.Context, payload []byte, done func(error)) error

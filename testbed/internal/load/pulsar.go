@@ -3,6 +3,7 @@ package load
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/apache/pulsar-client-go/pulsar"
@@ -26,6 +27,8 @@ type Producing struct {
 	BatchDelay time.Duration
 	// OneAtATime waits for each receipt before the next message.
 	OneAtATime bool
+	// Window is how many messages may be in flight over all topics. If zero, it is 20,000, and at least 1,000 a topic.
+	Window int
 	// Run is how many messages in a row go to one topic; 1 if zero.
 	Run     int
 	Timeout time.Duration
@@ -36,7 +39,8 @@ type Producing struct {
 // pulsarSender gives each topic a run of messages in turn.
 type pulsarSender struct {
 	producers []pulsar.Producer
-	sent, run int
+	sent      atomic.Int64
+	run       int
 	wait      bool
 	edit      func(*pulsar.ProducerMessage)
 }
@@ -44,9 +48,13 @@ type pulsarSender struct {
 // Produce opens a producer on each topic.
 func Produce(client pulsar.Client, topics []string, how Producing) (Sender, error) {
 	s := &pulsarSender{producers: make([]pulsar.Producer, len(topics)), run: max(how.Run, 1), wait: how.OneAtATime, edit: how.Edit}
+	pending := max(window/len(topics), leastWindow)
+	if how.Window > 0 {
+		pending = max(how.Window/len(topics), 1)
+	}
 	err := Each(len(topics), func(i int) (err error) {
 		s.producers[i], err = client.CreateProducer(pulsar.ProducerOptions{
-			Topic: topics[i], SendTimeout: how.Timeout, MaxPendingMessages: max(window/len(topics), leastWindow),
+			Topic: topics[i], SendTimeout: how.Timeout, MaxPendingMessages: pending,
 			DisableBatching: how.BatchDelay == 0 || how.OneAtATime, BatchingMaxPublishDelay: how.BatchDelay,
 		})
 		return err
@@ -59,8 +67,8 @@ func Produce(client pulsar.Client, topics []string, how Producing) (Sender, erro
 }
 
 func (s *pulsarSender) Send(ctx context.Context, payload []byte, done func(error)) error {
-	producer, message := s.producers[s.sent/s.run%len(s.producers)], &pulsar.ProducerMessage{Payload: payload}
-	s.sent++
+	earlier := int(s.sent.Add(1) - 1)
+	producer, message := s.producers[earlier/s.run%len(s.producers)], &pulsar.ProducerMessage{Payload: payload}
 	if s.edit != nil {
 		s.edit(message)
 	}
