@@ -1,12 +1,14 @@
 package dispatch
 
-import "crypto/sha256"
+import (
+	"crypto/sha256"
+)
 
 // chunkedMessage is a chunked message that no consumer has all of yet. Its chunks go to one consumer, in order, even if
 // their key moves meanwhile. That consumer can ack none until it has them all, so the unacked limits do not hold them
 // back.
 type chunkedMessage struct {
-	message       string
+	id            string
 	first         int64     // the index of the chunk that began it
 	consumer      *member   // nil while that chunk waits
 	waitingChunks waitQueue // the chunks that wait with it
@@ -28,53 +30,53 @@ type chunkedMessages struct {
 }
 
 // chunkedMessageOf returns the chunked message that an entry continues, or nil.
-func (c *core) chunkedMessageOf(it entryInfo) *chunkedMessage {
-	if a := c.chunked.byMessage[it.chunkOf]; a != nil && it.index > a.first {
-		return a
+func (c *core) chunkedMessageOf(info entryInfo) *chunkedMessage {
+	if message := c.chunked.byMessage[info.chunkOf]; message != nil && info.index > message.first {
+		return message
 	}
 	return nil
 }
 
-func (a *chunkedMessage) pick() (*member, *waitQueue) {
+func (message *chunkedMessage) pick() (*member, *waitQueue) {
 	switch {
-	case a.consumer == nil:
-		return nil, &a.waitingChunks
-	case a.consumer.hasPermits():
-		return a.consumer, nil
+	case message.consumer == nil:
+		return nil, &message.waitingChunks
+	case message.consumer.hasPermits():
+		return message.consumer, nil
 	}
-	return nil, &a.consumer.chunks
+	return nil, &message.consumer.chunks
 }
 
 // noteChunk records that a chunk was sent to m, or with a nil m that it waits.
-func (c *core) noteChunk(m *member, it entryInfo) {
-	if a := c.chunkedMessageOf(it); a != nil {
-		if m != nil && it.last {
-			c.endChunkedMessage(a)
+func (c *core) noteChunk(m *member, info entryInfo) {
+	if message := c.chunkedMessageOf(info); message != nil {
+		if m != nil && info.last {
+			c.endChunkedMessage(message)
 		}
 		return
 	}
-	c.endChunkedMessage(c.chunked.byMessage[it.chunkOf])
-	if it.last {
+	c.endChunkedMessage(c.chunked.byMessage[info.chunkOf])
+	if info.last {
 		return
 	}
-	a := &chunkedMessage{message: it.chunkOf, first: it.index, consumer: m}
-	put(&c.chunked.byMessage, a.message, a)
-	put(&c.chunked.byFirst, a.first, a)
+	message := &chunkedMessage{id: info.chunkOf, first: info.index, consumer: m}
+	put(&c.chunked.byMessage, message.id, message)
+	put(&c.chunked.byFirst, message.first, message)
 	if m != nil {
 		m.partialMessages++
 	}
 }
 
 // endChunkedMessage forgets a chunked message, which may be nil, and requeues the chunks that waited for it.
-func (c *core) endChunkedMessage(a *chunkedMessage) {
-	if a == nil {
+func (c *core) endChunkedMessage(message *chunkedMessage) {
+	if message == nil {
 		return
 	}
-	delete(c.chunked.byMessage, a.message)
-	delete(c.chunked.byFirst, a.first)
-	c.requeue(&a.waitingChunks)
-	if a.consumer != nil {
-		a.consumer.partialMessages--
-		c.requeue(&a.consumer.chunks)
+	delete(c.chunked.byMessage, message.id)
+	delete(c.chunked.byFirst, message.first)
+	c.requeue(&message.waitingChunks)
+	if message.consumer != nil {
+		message.consumer.partialMessages--
+		c.requeue(&message.consumer.chunks)
 	}
 }

@@ -1,10 +1,7 @@
 package dispatch
 
 import (
-	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"strings"
 	"time"
 
@@ -109,110 +106,13 @@ func (c *Consumer) Closed() bool {
 
 // Flow lets the subscription send so many more messages.
 func (c *Consumer) Flow(permits uint32) {
-	now := time.Now()
-	c.traffic.permitted.Add(now, int64(permits), 0)
-	c.sub.traffic.permitted.Add(now, int64(permits), 0)
+	c.count(permitsMeter, int64(permits))
 	c.update(func(s *Subscription) { s.core.permit(&c.member, int64(permits)) })
 }
 
 // Drained says that the sink takes entries again.
 func (c *Consumer) Drained() {
 	c.update(func(s *Subscription) { s.core.setBackedUp(&c.member, false) })
-}
-
-// ErrAckIgnored is an ack that can never be applied.
-var ErrAckIgnored = errors.New("the ack is ignored")
-
-// Ack acknowledges entries, or parts of them, whichever consumer they were sent
-// to. If it cannot apply one, it still applies the others.
-func (c *Consumer) Ack(ids []wire.ID) error {
-	var failure error
-	err := c.ack(int64(len(ids)), func(s *Subscription) {
-		whole := s.indexes[:0]
-		for _, id := range ids {
-			index, ok := s.find(id)
-			if s.ackState.paused {
-				// Whether this ack is refused may depend on those before it.
-				s.cursor.Ack(whole...)
-				whole = whole[:0]
-			}
-			switch {
-			case !ok && failure == nil:
-				failure = s.checkGone(id)
-			case !ok:
-			case !s.admitAck(index, len(id.Remaining)):
-				failure = s.ackState.refusalError(failure)
-			case len(id.Remaining) == 0:
-				whole = append(whole, index)
-				s.core.acked(index)
-			default:
-				failure = cmp.Or(failure, c.ackPart(index, id.Remaining))
-			}
-		}
-		s.cursor.Ack(whole...)
-		if len(whole) > 0 {
-			s.dropPartlyReadBatches(whole[len(whole)-1])
-		}
-		s.afterAcks()
-		if cap(whole) <= 4*readEntries {
-			s.indexes = whole
-		}
-	})
-	return cmp.Or(err, failure)
-}
-
-// AckThrough acknowledges everything up to an id. Shared and Key_Shared refuse
-// it, since it would cover what other consumers hold.
-func (c *Consumer) AckThrough(id wire.ID) error {
-	var failure error
-	err := c.ack(1, func(s *Subscription) {
-		// Clients name the entry before a batch that they have begun, also if that is its ledger's first.
-		index, ok := s.find(wire.ID{Ledger: id.Ledger, Entry: max(id.Entry, 0)})
-		switch {
-		case s.core.mode.IsShared():
-			failure = fmt.Errorf("%w: a %v subscription takes no cumulative ack", ErrAckIgnored, s.core.mode)
-		case !ok:
-			failure = s.checkGone(id)
-		case id.Entry < 0:
-			s.cursor.AckThrough(index - 1)
-		case len(id.Remaining) == 0:
-			s.cursor.AckThrough(index)
-		default:
-			s.cursor.AckThrough(index - 1)
-			failure = c.ackPart(index, id.Remaining)
-		}
-		s.afterAcks()
-	})
-	return cmp.Or(err, failure)
-}
-
-// checkGone returns nil if an id that the log does not hold is from before its first entry, and so needs no ack.
-func (s *Subscription) checkGone(id wire.ID) error {
-	index, match := s.log.IndexOf(storage.Position{Ledger: id.Ledger, Entry: id.Entry})
-	switch first, _ := s.log.Bounds(); {
-	case s.nonPersistent, match == storage.Exact: // it was acked when it was sent, or compacted away
-		return nil
-	case match == storage.Foreign:
-		return fmt.Errorf("%w: no message has the id %d:%d here, and each region has ids of its own", ErrAckIgnored, id.Ledger, id.Entry)
-	case index > first:
-		return fmt.Errorf("%w: no message of the topic has the id %d:%d", ErrAckIgnored, id.Ledger, id.Entry)
-	}
-	return nil
-}
-
-func (c *Consumer) ack(count int64, apply func(*Subscription)) error {
-	if !c.update(apply) {
-		return ErrClosed
-	}
-	now := time.Now()
-	c.traffic.acked.Add(now, count, 0)
-	c.sub.traffic.acked.Add(now, count, 0)
-	return nil
-}
-
-func (s *Subscription) find(id wire.ID) (int64, bool) {
-	index, match := s.source().IndexOf(storage.Position{Ledger: id.Ledger, Entry: id.Entry})
-	return index, match == storage.Exact
 }
 
 // Redeliver has entries sent again: in the shared modes, those of ids that
@@ -232,9 +132,7 @@ func (c *Consumer) Redeliver(ids []wire.ID, epoch uint64) {
 			}
 		}
 	})
-	now := time.Now()
-	c.traffic.redelivered.Add(now, messages, 0)
-	c.sub.traffic.redelivered.Add(now, messages, 0)
+	c.count(redeliveredMeter, messages)
 }
 
 // Close leaves the subscription. What the consumer has not acked goes to the others.
@@ -248,3 +146,16 @@ func (c *Consumer) leave() bool {
 		s.notifyActiveChange(before)
 	})
 }
+
+// Evict closes the consumer from the broker's side.
+func (c *Consumer) Evict() {
+	if c.leave() {
+		c.sink.Evicted()
+	}
+}
+
+// Name returns the name that the client gave the consumer.
+func (c *Consumer) Name() string { return c.member.name }
+
+// Since returns when the consumer joined.
+func (c *Consumer) Since() time.Time { return c.client.Since }

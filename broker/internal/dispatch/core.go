@@ -159,14 +159,14 @@ func (c *core) join(m *member, mode Mode) {
 
 func (c *core) leave(m *member) {
 	c.members = slices.DeleteFunc(c.members, func(other *member) bool { return other == m })
-	for index, h := range c.pendingAcks {
-		if h.consumer == m {
+	for index, pending := range c.pendingAcks {
+		if pending.consumer == m {
 			c.takeBack(index)
 		}
 	}
-	for _, a := range c.chunked.byFirst {
-		if a.consumer == m {
-			c.endChunkedMessage(a)
+	for _, message := range c.chunked.byFirst {
+		if message.consumer == m {
+			c.endChunkedMessage(message)
 		}
 	}
 	c.requeue(&m.queue)
@@ -227,18 +227,18 @@ func (c *core) noDemand() bool { return c.demand(1) == 0 }
 
 // pick returns who should get the current entry. Failing that, it returns the wait queue
 // in which the entry can wait while later ones go ahead, if they may.
-func (c *core) pick(it entryInfo) (*member, *waitQueue) {
+func (c *core) pick(info entryInfo) (*member, *waitQueue) {
 	if !c.mode.IsShared() {
 		if c.active != nil && c.active.ready() {
 			return c.active, nil
 		}
 		return nil, nil
 	}
-	if a := c.chunkedMessageOf(it); a != nil {
-		return a.pick()
+	if message := c.chunkedMessageOf(info); message != nil {
+		return message.pick()
 	}
 	if c.mode == KeyShared {
-		return c.pickByKey(it)
+		return c.pickByKey(info)
 	}
 	best := c.readyFrom(0)
 	if best == nil {
@@ -252,19 +252,19 @@ func (c *core) pick(it entryInfo) (*member, *waitQueue) {
 }
 
 // markSent records that m was sent the current entry.
-func (c *core) markSent(m *member, it entryInfo) {
-	m.permits -= it.messages
-	c.advancePast(it.index)
-	c.sent = max(c.sent, it.index+1)
+func (c *core) markSent(m *member, info entryInfo) {
+	m.permits -= info.messages
+	c.advancePast(info.index)
+	c.sent = max(c.sent, info.index+1)
 	if !c.mode.IsShared() {
 		return
 	}
-	put(&c.pendingAcks, it.index, pendingAck{m, it.messages, it.slot})
+	put(&c.pendingAcks, info.index, pendingAck{m, info.messages, info.slot})
 	m.entries++
-	c.countUnacked(m, it.messages)
-	c.holdSlot(m, it.slot)
-	if it.chunkOf != "" {
-		c.noteChunk(m, it)
+	c.countUnacked(m, info.messages)
+	c.holdSlot(m, info.slot)
+	if info.chunkOf != "" {
+		c.noteChunk(m, info)
 	}
 }
 
@@ -311,22 +311,22 @@ func (c *core) reconcile() {
 
 // partlyAcked records that only so many messages of a batch are left.
 func (c *core) partlyAcked(index, left int64) {
-	if h, ok := c.pendingAcks[index]; ok && left < h.messages {
-		c.countUnacked(h.consumer, left-h.messages)
-		c.pendingAcks[index] = pendingAck{h.consumer, left, h.slot}
+	if pending, ok := c.pendingAcks[index]; ok && left < pending.messages {
+		c.countUnacked(pending.consumer, left-pending.messages)
+		c.pendingAcks[index] = pendingAck{pending.consumer, left, pending.slot}
 	}
 }
 
 // redeliver takes one entry back from m, and returns how many messages that was.
 // It is for the shared modes: the others keep order, so they can only rewind.
 func (c *core) redeliver(m *member, index int64) (messages int64) {
-	h := c.pendingAcks[index]
-	if h.consumer != m {
+	pending := c.pendingAcks[index]
+	if pending.consumer != m {
 		return 0
 	}
 	c.takeBack(index)
 	c.setRedeliveries(index, c.redeliveries[index]+1)
-	return h.messages
+	return pending.messages
 }
 
 // redeliverAll takes back everything that m has not acked.
@@ -351,12 +351,12 @@ func (c *core) release(index int64) bool {
 }
 
 func (c *core) removePendingAck(index int64) bool {
-	h, ok := c.pendingAcks[index]
+	pending, ok := c.pendingAcks[index]
 	if ok {
 		delete(c.pendingAcks, index)
-		h.consumer.entries--
-		c.countUnacked(h.consumer, -h.messages)
-		c.releaseSlot(h.slot)
+		pending.consumer.entries--
+		c.countUnacked(pending.consumer, -pending.messages)
+		c.releaseSlot(pending.slot)
 	}
 	return ok
 }
@@ -367,4 +367,66 @@ func put[K comparable, V any](m *map[K]V, key K, value V) {
 		*m = map[K]V{}
 	}
 	(*m)[key] = value
+}
+
+func (c *core) countUnacked(m *member, messages int64) {
+	m.unacked += messages
+	c.unacked += messages
+	was, allWere := m.blocked, c.blocked
+	m.blocked = blocks(c.maxUnacked, m.unacked, was) || c.atPendingLimit(m)
+	c.blocked = blocks(c.maxUnackedInAll, c.unacked, allWere)
+	if allWere && !c.blocked {
+		c.markAllReady()
+	} else if was && !m.blocked {
+		c.markReady(m)
+	}
+}
+
+// limitUnacked changes the limits, and works out again who is blocked.
+func (c *core) limitUnacked(each, inAll int64) {
+	if each == c.maxUnacked && inAll == c.maxUnackedInAll {
+		return
+	}
+	c.maxUnacked, c.maxUnackedInAll = each, inAll
+	c.blocked = blocks(inAll, c.unacked, false)
+	for _, m := range c.members {
+		m.blocked = blocks(each, m.unacked, false) || c.atPendingLimit(m)
+	}
+	c.markAllReady()
+}
+
+// blocks reports whether a limit holds delivery back: from reaching it until being back at half of it.
+func blocks(limit, unacked int64, blocked bool) bool {
+	return limit > 0 && (unacked >= limit || blocked && unacked > limit/2)
+}
+
+// RedeliveryCounts is where a *storage.Cursor saves how often each entry has been sent again. The core has a copy.
+type RedeliveryCounts interface {
+	Redeliveries() map[int64]uint32
+	SetRedeliveries(index int64, count uint32)
+	ForgetRedeliveries()
+}
+
+func (c *core) loadRedeliveries() {
+	if c.counts != nil {
+		c.redeliveries = c.counts.Redeliveries()
+	}
+}
+
+func (c *core) setRedeliveries(index int64, count uint32) {
+	if count == 0 {
+		delete(c.redeliveries, index)
+	} else {
+		put(&c.redeliveries, index, count)
+	}
+	if c.counts != nil {
+		c.counts.SetRedeliveries(index, count)
+	}
+}
+
+func (c *core) forgetRedeliveries() {
+	if c.counts != nil && len(c.redeliveries) > 0 {
+		c.counts.ForgetRedeliveries()
+	}
+	c.redeliveries = nil
 }

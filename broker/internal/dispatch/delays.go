@@ -97,30 +97,30 @@ type delayTimer struct {
 	tick      time.Duration // the least time between two firings
 }
 
-func (a *delayTimer) stop() {
-	if a.at != 0 {
-		a.timer.Stop()
-		a.at = 0
+func (t *delayTimer) stop() {
+	if t.at != 0 {
+		t.timer.Stop()
+		t.at = 0
 	}
 }
 
 // resetDelayTimer sets the timer for the next delayed entry. It follows updateDelayed. s.mu is held.
 func (s *Subscription) resetDelayTimer() {
-	a, d := &s.delayTimer, &s.core.delayed
+	t, d := &s.delayTimer, &s.core.delayed
 	if d.waiting.IsEmpty() {
-		a.stop()
+		t.stop()
 		return
 	}
-	at := max(d.nextDue, a.lastFired+a.tick.Milliseconds())
-	if at == a.at {
+	at := max(d.nextDue, t.lastFired+t.tick.Milliseconds())
+	if at == t.at {
 		return
 	}
-	a.at = at
+	t.at = at
 	sleep := time.Duration(min(at-time.Now().UnixMilli(), longestSleep.Milliseconds())) * time.Millisecond
-	if a.timer == nil {
-		a.timer = time.AfterFunc(sleep, s.onDelayTimer)
+	if t.timer == nil {
+		t.timer = time.AfterFunc(sleep, s.onDelayTimer)
 	} else {
-		a.timer.Reset(sleep)
+		t.timer.Reset(sleep)
 	}
 }
 
@@ -132,60 +132,4 @@ func (s *Subscription) onDelayTimer() {
 	}
 	s.delayTimer.stop()
 	s.wakePump()
-}
-
-// refreshBounds tells the core what has been trimmed and what is delayed. It returns the end of the log, up to which
-// entries may now be sent. s.mu is held.
-func (s *Subscription) refreshBounds() (end int64) {
-	first, end := s.source().Bounds()
-	s.skipTrimmed(first)
-	s.core.trimmed(first)
-	if s.core.delaying() {
-		s.core.updateDelayed(time.Now().UnixMilli(), end)
-	}
-	return end
-}
-
-// expiryProgress is how far ExpireFromDue has come, so that each call looks only at what is new.
-type expiryProgress struct {
-	below  int64 // the unacked entries before this one are all delayed
-	cutoff int64 // and due at or after this time
-}
-
-// ExpiryScanEnd returns the index up to which the backlog holds only entries that ExpireFromDue has spared.
-func (s *Subscription) ExpiryScanEnd() int64 {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.cursor.NextUnacked(s.expiry.below)
-}
-
-// ExpireFromDue is Drop for a time to live that starts when an entry is due. The
-// entries below an index were published before cutoff, and those of them that
-// are due from cutoff on stay.
-func (s *Subscription) ExpireFromDue(below, cutoff int64) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.closed || s.core.schedule == nil {
-		return
-	}
-	schedule, expired := s.core.schedule, roaring64.New()
-	if from := max(s.expiry.below, s.cursor.Floor()); from < below {
-		expired.AddRange(uint64(from), uint64(below))
-		if spared := schedule.Due(from, below, cutoff-1, math.MaxInt64); spared != nil {
-			expired.AndNot(spared)
-		}
-		schedule.KeepUnacked(expired)
-	}
-	if overdue := schedule.Due(0, s.expiry.below, s.expiry.cutoff-1, cutoff-1); overdue != nil {
-		expired.Or(overdue)
-	}
-	s.expiry = expiryProgress{below: max(below, s.expiry.below), cutoff: cutoff}
-	if expired.IsEmpty() {
-		return
-	}
-	for indexes := expired.Iterator(); indexes.HasNext(); {
-		s.cursor.DropEach(int64(indexes.Next()))
-	}
-	s.dropped[Expired].Add(time.Now(), int64(expired.GetCardinality()), 0)
-	s.reconcile()
 }

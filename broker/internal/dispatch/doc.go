@@ -5,6 +5,9 @@
 // I/O. Its pump is the goroutine that reads the log for the core, and runs only while there is something to deliver.
 // Shared and Key_Shared are the "shared modes", in which several consumers receive at a time.
 //
+// The lock Subscription.mu guards the core, the consumers' state and all that is kept beside them: the memory that acks
+// take (acks.go), acks of large batches that wait for a read (masks.go), delays (delays.go) and expiry (expiry.go).
+//
 // These hold throughout:
 //
 //   - The cursor is the only durable state. Everything else is rebuilt by delivering again from its first unacked entry.

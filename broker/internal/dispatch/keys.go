@@ -131,7 +131,7 @@ func (s *hashRanges) add(m *member) (donor *member) {
 
 // remove takes m's slots away. If they were dealt to it, the smaller of its neighbours gets them.
 func (s *hashRanges) remove(m *member) {
-	all, owned := *s, func(sh ownedRange) bool { return sh.owner == m }
+	all, owned := *s, func(r ownedRange) bool { return r.owner == m }
 	if i := slices.IndexFunc(all, owned); i >= 0 && !m.keys.Sticky && len(all) > 1 {
 		if i == 0 || i+1 < len(all) && all[i+1].size() <= all[i-1].size() {
 			all[i+1].First = all[i].First
@@ -152,17 +152,17 @@ type slotHolder struct {
 }
 
 // pickByKey is pick for Key_Shared.
-func (c *core) pickByKey(it entryInfo) (*member, *waitQueue) {
-	owner := c.ranges.owner(it.slot)
+func (c *core) pickByKey(info entryInfo) (*member, *waitQueue) {
+	owner := c.ranges.owner(info.slot)
 	if owner == nil {
 		return nil, &c.unowned
 	}
-	if t, ok := c.slotHolders[it.slot]; ok && t.consumer != owner {
-		if t.waiting == nil {
-			t.waiting = &waitQueue{}
-			c.slotHolders[it.slot] = t
+	if holder, ok := c.slotHolders[info.slot]; ok && holder.consumer != owner {
+		if holder.waiting == nil {
+			holder.waiting = &waitQueue{}
+			c.slotHolders[info.slot] = holder
 		}
-		return nil, t.waiting
+		return nil, holder.waiting
 	}
 	if c.blocked || !owner.ready() {
 		return nil, &owner.queue
@@ -172,24 +172,24 @@ func (c *core) pickByKey(it entryInfo) (*member, *waitQueue) {
 
 func (c *core) holdSlot(m *member, slot int32) {
 	if c.mode == KeyShared && !m.keys.OutOfOrder {
-		t := c.slotHolders[slot]
-		t.consumer, t.entries = m, t.entries+1
-		put(&c.slotHolders, slot, t)
+		holder := c.slotHolders[slot]
+		holder.consumer, holder.entries = m, holder.entries+1
+		put(&c.slotHolders, slot, holder)
 	}
 }
 
 func (c *core) releaseSlot(slot int32) {
-	t, ok := c.slotHolders[slot]
-	t.entries--
-	if t.entries > 0 {
-		c.slotHolders[slot] = t
+	holder, ok := c.slotHolders[slot]
+	holder.entries--
+	if holder.entries > 0 {
+		c.slotHolders[slot] = holder
 		return
 	}
-	if ok && c.ranges.owner(slot) != t.consumer {
-		t.consumer.drainedSlots++
+	if ok && c.ranges.owner(slot) != holder.consumer {
+		holder.consumer.drainedSlots++
 	}
 	delete(c.slotHolders, slot)
-	c.requeue(t.waiting)
+	c.requeue(holder.waiting)
 }
 
 func (c *core) assignRanges(m *member) {
@@ -204,14 +204,14 @@ func (c *core) assignRanges(m *member) {
 
 func (c *core) releaseRanges(m *member) {
 	c.ranges.remove(m)
-	for slot, t := range c.slotHolders {
-		if t.waiting != nil && c.ranges.owner(slot) == t.consumer {
-			c.requeue(t.waiting)
+	for slot, holder := range c.slotHolders {
+		if holder.waiting != nil && c.ranges.owner(slot) == holder.consumer {
+			c.requeue(holder.waiting)
 		}
 	}
 }
 
 // outsideRanges reports whether an entry is outside the ranges that an Exclusive consumer has named.
-func (c *core) outsideRanges(it entryInfo) bool {
-	return c.mode == Exclusive && len(c.ranges) > 0 && c.ranges.owner(it.slot) == nil
+func (c *core) outsideRanges(info entryInfo) bool {
+	return c.mode == Exclusive && len(c.ranges) > 0 && c.ranges.owner(info.slot) == nil
 }

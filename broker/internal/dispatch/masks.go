@@ -63,7 +63,7 @@ type deferredAck struct {
 
 // noteWidth remembers the size of a batch that is being sent. s.mu is held.
 func (s *Subscription) noteWidth(index int64, messages int32) {
-	words, w := wordsFor(messages), &s.wide
+	words, w := wordsFor(messages), &s.masks
 	if words <= narrowMask {
 		return
 	}
@@ -77,7 +77,7 @@ func (s *Subscription) noteWidth(index int64, messages int32) {
 
 // ackPart acks the messages of a batch that a mask leaves out, now or once the batch is read. s.mu is held.
 func (c *Consumer) ackPart(index int64, mask []uint64) error {
-	s, w := c.sub, &c.sub.wide
+	s, w := c.sub, &c.sub.masks
 	if c.renumbering != nil {
 		var sure bool
 		mask, sure = c.renumbering.incoming(index, mask, s)
@@ -113,7 +113,7 @@ func (s *Subscription) applyMask(index int64, mask []uint64) {
 }
 
 func (s *Subscription) applyDeferredAcks(ctx context.Context) {
-	w := &s.wide
+	w := &s.masks
 	for more := true; more; {
 		s.mu.Lock()
 		next := w.waiting[0]
@@ -146,8 +146,8 @@ func (s *Subscription) applyDeferredAcks(ctx context.Context) {
 func (c *Consumer) Sync(done func(error)) {
 	s := c.sub
 	s.mu.Lock()
-	if len(s.wide.waiting) > 0 {
-		s.wide.waiting = append(s.wide.waiting, deferredAck{by: c, synced: done})
+	if len(s.masks.waiting) > 0 {
+		s.masks.waiting = append(s.masks.waiting, deferredAck{by: c, synced: done})
 		s.mu.Unlock()
 		return
 	}

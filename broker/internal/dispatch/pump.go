@@ -14,9 +14,6 @@ const (
 	readEntries = 512
 	readBytes   = 1 << 20
 	readTimeout = 30 * time.Second
-
-	minRetryDelay = 20 * time.Millisecond
-	maxRetryDelay = 5 * time.Second
 )
 
 // wakePump starts the pump if there is work for it. s.mu is held.
@@ -53,7 +50,8 @@ func (s *Subscription) planRead() (from int64, entries int) {
 // pump reads and delivers until it runs out of entries or ready consumers. An entry that cannot be read stays current,
 // so it is tried again and never skipped.
 func (s *Subscription) pump(ctx context.Context) {
-	for pause := minRetryDelay; ; {
+	retries := tasks.Backoff{Min: 20 * time.Millisecond, Max: 5 * time.Second}
+	for {
 		s.mu.Lock()
 		from, count := s.planRead()
 		if count == 0 || !s.dirty {
@@ -69,16 +67,16 @@ func (s *Subscription) pump(ctx context.Context) {
 			if !s.deliverPaced(ctx, entries) {
 				return
 			}
-			pause = minRetryDelay
+			retries.Reset()
 			continue
 		}
+		pause := retries.Next()
 		if ctx.Err() == nil {
 			s.logger.Warn("delivery waits for an entry that cannot be read", "index", from, "retry", pause, "error", err)
 		}
 		if !tasks.Sleep(ctx, pause) {
 			return
 		}
-		pause = min(2*pause, maxRetryDelay)
 	}
 }
 
@@ -145,69 +143,66 @@ func (s *Subscription) dispatchEntry(entry *storage.Entry, now time.Time) bool {
 	if s.core.lease != nil && s.core.lease.Over() {
 		return false
 	}
-	if s.ackCompactedOut(entry) {
+	// Not every client knows the flag for messages that are compacted out of a batch, but all skip what is acked.
+	if entry.Surviving != nil && s.cursor.AckPart(entry.Index, entry.Surviving) {
 		return true
 	}
 	remaining := s.cursor.Remaining(entry.Index)
-	it := s.describe(entry, remaining)
-	if s.core.outsideRanges(it) {
-		s.core.advancePast(it.index)
+	info := s.describe(entry, remaining)
+	if s.core.outsideRanges(info) {
+		s.core.advancePast(info.index)
 		// A reader would keep it in the log. A subscription keeps it for its next consumer.
 		if !s.cursor.Durable() {
-			s.cursor.Ack(it.index)
+			s.cursor.Ack(info.index)
 		}
 		return true
 	}
 	for {
-		m, wait := s.core.pick(it)
+		m, wait := s.core.pick(info)
 		if m == nil {
-			if !s.core.mayPostpone(it, wait) {
+			if !s.core.mayPostpone(info, wait) {
 				return false
 			}
-			s.core.postpone(it, wait)
+			s.core.postpone(info, wait)
 			return true
 		}
 		c, mask := m.consumer, remaining
 		if c.renumbering != nil {
 			mask = c.renumbering.outgoing(entry, remaining, s.cursor)
 		}
-		taken := c.sink.Deliver(Delivery{
-			Entry: entry, Remaining: mask,
-			Redeliveries: s.core.redeliveries[entry.Index], Epoch: c.epoch,
-		})
-		if !taken {
+		if !c.sink.Deliver(Delivery{Entry: entry, Remaining: mask, Redeliveries: s.core.redeliveries[entry.Index], Epoch: c.epoch}) {
 			s.core.setBackedUp(m, true)
 			continue
 		}
-		s.core.markSent(m, it)
+		s.core.markSent(m, info)
 		s.noteWidth(entry.Index, entry.Count)
 		if s.nonPersistent {
-			s.cursor.Ack(it.index)
-			s.core.removePendingAck(it.index) // further chunks must still follow it
+			s.cursor.Ack(info.index)
+			s.core.removePendingAck(info.index) // further chunks must still follow it
 		}
-		s.throttles.Spend(it.messages, int64(len(entry.Data)))
+		s.throttles.Spend(info.messages, int64(len(entry.Data)))
 		s.lastBatchSize = max(1, int64(entry.Count))
-		for _, meter := range [...]*Meter{&c.traffic.out, &s.traffic.out, s.topicOut} {
-			meter.Add(now, it.messages, int64(len(entry.Data)))
+		for _, meter := range [...]*Meter{&c.traffic[sentMeter], &s.traffic[sentMeter], s.topicOut} {
+			meter.Add(now, info.messages, int64(len(entry.Data)))
 		}
 		return true
 	}
 }
 
 func (s *Subscription) describe(entry *storage.Entry, remaining []uint64) entryInfo {
-	it := entryInfo{index: entry.Index, messages: max(1, int64(entry.Count))}
+	info := entryInfo{index: entry.Index, messages: max(1, int64(entry.Count))}
 	if remaining != nil {
-		it.messages = min(it.messages, countBits(remaining))
+		info.messages = min(info.messages, countBits(remaining))
 	}
 	if len(s.core.ranges) > 0 {
-		it.slot = slotOf(wire.RoutingKey(entry.Data))
+		info.slot = slotOf(wire.RoutingKey(entry.Data))
 	}
 	if s.core.mode.IsShared() && entry.Count <= 1 {
 		if m, err := wire.ScanMetadata(entry.Data); err == nil && m.Chunks > 1 {
-			it.chunkOf, it.first, it.last = chunkedMessageID(m.Producer, m.ChunkOf), m.Chunk == 0, !m.Partial()
+			info.chunkOf, info.first, info.last = chunkedMessageID(m.Producer, m.ChunkOf), m.Chunk == 0, !m.Partial()
 		}
 	}
-	return it
+	return info
 }
 
 func countBits(words []uint64) (n int64) {
@@ -215,4 +210,16 @@ func countBits(words []uint64) (n int64) {
 		n += int64(bits.OnesCount64(word))
 	}
 	return n
+}
+
+// refreshBounds tells the core what has been trimmed and what is delayed. It returns the end of the log, up to which
+// entries may now be sent. s.mu is held.
+func (s *Subscription) refreshBounds() (end int64) {
+	first, end := s.source().Bounds()
+	s.skipTrimmed(first)
+	s.core.trimmed(first)
+	if s.core.delaying() {
+		s.core.updateDelayed(time.Now().UnixMilli(), end)
+	}
+	return end
 }

@@ -62,12 +62,12 @@ func (c *core) markAllReady() {
 // receiversFrom yields the members that can receive something, in order from an index.
 func (c *core) receiversFrom(index int) iter.Seq[*member] {
 	return func(yield func(*member) bool) {
-		awake := c.ready.candidates
-		for i, wanted := index/64, ^uint64(0)<<(index%64); i < len(awake); i, wanted = i+1, ^uint64(0) {
-			for left := awake[i] & wanted; left != 0; left &= left - 1 {
+		candidates := c.ready.candidates
+		for i, wanted := index/64, ^uint64(0)<<(index%64); i < len(candidates); i, wanted = i+1, ^uint64(0) {
+			for left := candidates[i] & wanted; left != 0; left &= left - 1 {
 				bit := bits.TrailingZeros64(left)
 				if m := c.members[64*i+bit]; !m.canReceive() {
-					awake[i] &^= 1 << bit
+					candidates[i] &^= 1 << bit
 				} else if !yield(m) {
 					return
 				}
@@ -116,23 +116,23 @@ func (c *core) firstConsumerQueue() *waitQueue {
 // queuedHeap is a heap by member.lowestQueued.
 type queuedHeap []*member
 
-func (o queuedHeap) Len() int           { return len(o) }
-func (o queuedHeap) Less(i, j int) bool { return o[i].lowestQueued < o[j].lowestQueued }
+func (h queuedHeap) Len() int           { return len(h) }
+func (h queuedHeap) Less(i, j int) bool { return h[i].lowestQueued < h[j].lowestQueued }
 
-func (o queuedHeap) Swap(i, j int) {
-	o[i], o[j] = o[j], o[i]
-	o[i].heapIndex, o[j].heapIndex = i+1, j+1
+func (h queuedHeap) Swap(i, j int) {
+	h[i], h[j] = h[j], h[i]
+	h[i].heapIndex, h[j].heapIndex = i+1, j+1
 }
 
-func (o *queuedHeap) Push(item any) {
+func (h *queuedHeap) Push(item any) {
 	m := item.(*member)
-	*o = append(*o, m)
-	m.heapIndex = len(*o)
+	*h = append(*h, m)
+	m.heapIndex = len(*h)
 }
 
-func (o *queuedHeap) Pop() any {
-	last := len(*o) - 1
-	m := (*o)[last]
-	*o, m.heapIndex = slices.Delete(*o, last, last+1), 0
+func (h *queuedHeap) Pop() any {
+	last := len(*h) - 1
+	m := (*h)[last]
+	*h, m.heapIndex = slices.Delete(*h, last, last+1), 0
 	return m
 }

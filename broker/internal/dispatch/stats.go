@@ -1,17 +1,32 @@
 package dispatch
 
-import "time"
+import (
+	"sync"
+	"time"
+)
 
-type traffic struct{ out, acked, redelivered, permitted Meter }
+// traffic has a meter for each kind of message that a subscription or a consumer counts.
+type traffic [permitsMeter + 1]Meter
+
+const (
+	sentMeter = iota
+	ackedMeter
+	redeliveredMeter
+	permitsMeter
+)
 
 // Traffic is what a subscription or a consumer has been sent and has answered.
 type Traffic struct{ Out, Acked, Redelivered, Permitted Reading }
 
 func (t *traffic) read(now time.Time) Traffic {
-	return Traffic{
-		Out: t.out.Read(now), Acked: t.acked.Read(now), Redelivered: t.redelivered.Read(now),
-		Permitted: t.permitted.Read(now),
-	}
+	return Traffic{Out: t[sentMeter].Read(now), Acked: t[ackedMeter].Read(now), Redelivered: t[redeliveredMeter].Read(now), Permitted: t[permitsMeter].Read(now)}
+}
+
+// count adds messages to a meter of the consumer, and to the same of its subscription.
+func (c *Consumer) count(meter int, messages int64) {
+	now := time.Now()
+	c.traffic[meter].Add(now, messages, 0)
+	c.sub.traffic[meter].Add(now, messages, 0)
 }
 
 // Stats describe a subscription.
@@ -71,15 +86,71 @@ func (c *core) describeKeys(stats *Stats) {
 		of[m] = &stats.Consumers[i]
 		of[m].Drained = m.drainedSlots
 	}
-	for _, sh := range c.ranges {
-		of[sh.owner].Ranges = append(of[sh.owner].Ranges, sh.Range)
+	for _, r := range c.ranges {
+		of[r.owner].Ranges = append(of[r.owner].Ranges, r.Range)
 	}
 	if stats.Keys.OutOfOrder {
 		return
 	}
-	for _, h := range c.pendingAcks {
-		if holder := of[h.consumer]; c.ranges.owner(h.slot) != h.consumer {
-			put(&holder.Draining, h.slot, holder.Draining[h.slot]+h.messages)
+	for _, pending := range c.pendingAcks {
+		if holder := of[pending.consumer]; c.ranges.owner(pending.slot) != pending.consumer {
+			put(&holder.Draining, pending.slot, holder.Draining[pending.slot]+pending.messages)
 		}
+	}
+}
+
+// RateWindow is how far back a rate looks: between one and two of these.
+const RateWindow = 10 * time.Second
+
+// Meter counts messages and bytes, and knows their recent rates with no timer:
+// its windows move on when it is used. The zero Meter is ready.
+type Meter struct {
+	mu                       sync.Mutex
+	start                    time.Time // of the current window
+	last                     time.Time
+	total, previous, current meterCounts
+}
+
+type meterCounts struct{ messages, bytes int64 }
+
+// Reading is what a Meter shows.
+type Reading struct {
+	Messages, Bytes       int64
+	MessageRate, ByteRate float64 // per second
+	LastMillis            int64   // when it last counted, or zero
+}
+
+// Add counts messages.
+func (m *Meter) Add(now time.Time, messages, bytes int64) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.advance(now)
+	m.last = now
+	m.total = meterCounts{m.total.messages + messages, m.total.bytes + bytes}
+	m.current = meterCounts{m.current.messages + messages, m.current.bytes + bytes}
+}
+
+// Read returns the totals and the rates.
+func (m *Meter) Read(now time.Time) Reading {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.last.IsZero() {
+		return Reading{}
+	}
+	m.advance(now)
+	seconds := (RateWindow + max(0, now.Sub(m.start))).Seconds()
+	return Reading{
+		Messages: m.total.messages, Bytes: m.total.bytes, LastMillis: m.last.UnixMilli(),
+		MessageRate: float64(m.previous.messages+m.current.messages) / seconds,
+		ByteRate:    float64(m.previous.bytes+m.current.bytes) / seconds,
+	}
+}
+
+func (m *Meter) advance(now time.Time) {
+	switch age := now.Sub(m.start); {
+	case age >= 2*RateWindow:
+		m.start, m.previous, m.current = now, meterCounts{}, meterCounts{}
+	case age >= RateWindow:
+		m.start, m.previous, m.current = m.start.Add(RateWindow), m.current, meterCounts{}
 	}
 }

@@ -92,15 +92,15 @@ type Subscription struct {
 	ackState      ackState
 	delayTimer    delayTimer
 	expiry        expiryProgress
-	wide          wideMasks
+	masks         wideMasks
 	closed        bool
 	lastLeft      time.Time // when a consumer did, or else when the subscription was loaded
 	pumping       bool
 	reading       Log     // what the pump last read; only the pump changes it
 	dirty         bool    // something has changed since the pump last looked
 	lastBatchSize int64   // messages in an entry, as last seen
-	sought        int64   // see KeepBatchIndexes
-	indexes       []int64 // scratch for acks
+	keptIndexesOf int64   // see KeepBatchIndexes
+	ackScratch    []int64 // scratch for acks
 
 	// announced is the view that the cursor was last told of, if any has been.
 	announced *View
@@ -115,7 +115,7 @@ func New(o Options) *Subscription {
 		log: o.Log, cursor: o.Cursor, logger: o.Logger, topicOut: o.Out, nonPersistent: o.NonPersistent,
 		tasks:         tasks.NewGroup(),
 		core:          core{coreConfig: coreConfig{acks: o.Cursor, schedule: o.Schedule, partition: o.Partition}},
-		lastBatchSize: 1, sought: -1, lastLeft: time.Now(),
+		lastBatchSize: 1, keptIndexesOf: -1, lastLeft: time.Now(),
 	}
 	s.tracking.charge.Account, s.ackState.charge.Account = o.Tracking, o.Acks
 	s.core.counts, _ = o.Cursor.(RedeliveryCounts)
@@ -141,7 +141,7 @@ func (s *Subscription) Join(o ConsumerOptions) (*Consumer, error) {
 	}
 	c := &Consumer{sub: s, sink: o.Sink, view: o.View, client: o.Client, epoch: o.Epoch}
 	if o.Renumber && o.View != nil {
-		c.renumbering = &renumbering{view: renumbered{o.View, s.sought}}
+		c.renumbering = &renumbering{view: renumbered{o.View, s.keptIndexesOf}}
 		c.view = c.renumbering.view
 	}
 	c.member = member{name: o.Name, priority: o.Priority, keys: o.Keys, consumer: c}
@@ -186,8 +186,8 @@ func (s *Subscription) Notify() {
 func (s *Subscription) Reconcile() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for index, h := range s.core.pendingAcks {
-		if h.messages > 1 {
+	for index, pending := range s.core.pendingAcks {
+		if pending.messages > 1 {
 			if remaining := s.cursor.Remaining(index); remaining != nil {
 				s.core.partlyAcked(index, countBits(remaining))
 			}
@@ -223,7 +223,7 @@ func (s *Subscription) evict(except *Consumer, closing bool) {
 	if !closing && !s.closed {
 		s.core.loadRedeliveries()
 	}
-	s.wide.resets++
+	s.masks.resets++
 	s.delayTimer.stop()
 	s.chargeTracking()
 	s.closed = s.closed || closing
@@ -232,6 +232,86 @@ func (s *Subscription) evict(except *Consumer, closing bool) {
 	for _, m := range members {
 		if m.consumer != except {
 			m.consumer.sink.Evicted()
+		}
+	}
+}
+
+// Limits are what policies ask of a subscription. Zero is no limit.
+type Limits struct {
+	Rate throttle.Limit
+	// How many messages one consumer, and all together, may hold unacked. Delivery
+	// goes on once half are acked. They are for durable Shared and Key_Shared subscriptions only.
+	UnackedByConsumer, Unacked int64
+	// IgnoreDelays delivers delayed entries at once. DelayTick is the least time
+	// between two wake-ups for them, and so how late one may be.
+	IgnoreDelays bool
+	DelayTick    time.Duration
+	// Paused delivers nothing more. Acks go on.
+	Paused bool
+}
+
+// SetLimits also holds for the present consumers.
+func (s *Subscription) SetLimits(l Limits) {
+	s.rate.Set(l.Rate)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.cursor.Durable() {
+		s.core.limitUnacked(l.UnackedByConsumer, l.Unacked)
+	}
+	s.core.ignoreDelays, s.core.paused, s.delayTimer.tick = l.IgnoreDelays, l.Paused, l.DelayTick
+	s.wakePump()
+}
+
+// Outstanding reports whether a present consumer was sent anything that is not acked.
+func (s *Subscription) Outstanding() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.core.outstanding()
+}
+
+// IdleSince returns since when the subscription has had no consumer, if it has none.
+func (s *Subscription) IdleSince() (since time.Time, idle bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.lastLeft, len(s.core.members) == 0
+}
+
+// Owns reports whether a consumer is, or was, one of this subscription's.
+func (s *Subscription) Owns(c *Consumer) bool { return c.sub == s }
+
+// Members returns the consumers, in no particular order.
+func (s *Subscription) Members() []*Consumer {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	consumers := make([]*Consumer, len(s.core.members))
+	for i, m := range s.core.members {
+		consumers[i] = m.consumer
+	}
+	return consumers
+}
+
+// Lease is a right to deliver that can end at any instant, such as while the process is stopped.
+type Lease interface{ Over() bool }
+
+// SetLease has the subscription ask before each delivery, and make none once the lease is over.
+func (s *Subscription) SetLease(l Lease) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.core.lease = l
+	s.wakePump()
+}
+
+// EndSink is a Sink that wants to know when there is nothing more to come.
+type EndSink interface {
+	// EndOfTopic may be called any number of times.
+	EndOfTopic()
+}
+
+// AnnounceEnd tells the consumers that the topic is terminated, and that they have acked all of it.
+func (s *Subscription) AnnounceEnd() {
+	for _, c := range s.Members() {
+		if sink, ok := c.sink.(EndSink); ok {
+			sink.EndOfTopic()
 		}
 	}
 }

@@ -1,6 +1,8 @@
 package dispatch
 
-import "github.com/RoaringBitmap/roaring/v2/roaring64"
+import (
+	"github.com/RoaringBitmap/roaring/v2/roaring64"
+)
 
 // waitQueue is a set of postponed entries that wait for the same thing. It holds only their indexes, compressed as a
 // cursor's acks are, and they are read again when they can be sent. So other consumers can get far ahead of a stuck
@@ -76,25 +78,25 @@ func (c *core) advancePast(index int64) {
 }
 
 // mayPostpone reports whether the current entry can wait in a wait queue, which may be nil, for the sake of later ones.
-func (c *core) mayPostpone(it entryInfo, in *waitQueue) bool {
-	return in != nil && !c.noDemand() && (it.index < c.next || !c.queuesFull())
+func (c *core) mayPostpone(info entryInfo, in *waitQueue) bool {
+	return in != nil && !c.noDemand() && (info.index < c.next || !c.queuesFull())
 }
 
 // postpone has the current entry wait in a wait queue.
-func (c *core) postpone(it entryInfo, in *waitQueue) {
-	c.advancePast(it.index)
-	in.Add(uint64(it.index))
+func (c *core) postpone(info entryInfo, in *waitQueue) {
+	c.advancePast(info.index)
+	in.Add(uint64(info.index))
 	c.queueMoves++
-	if it.first {
-		c.noteChunk(nil, it)
+	if info.first {
+		c.noteChunk(nil, info)
 	}
 }
 
 // requeue moves the entries of a queue, which may be nil, to replay, so that a consumer is picked for them again.
-func (c *core) requeue(l *waitQueue) {
-	if l != nil && !l.IsEmpty() {
-		c.replay.Or(l)
-		l.Clear()
+func (c *core) requeue(queue *waitQueue) {
+	if queue != nil && !queue.IsEmpty() {
+		c.replay.Or(queue)
+		queue.Clear()
 	}
 }
 
@@ -105,13 +107,13 @@ func (c *core) trimmed(first int64) {
 		return
 	}
 	c.first = first
-	for index, a := range c.chunked.byFirst {
+	for index, message := range c.chunked.byFirst {
 		if index < first {
-			c.endChunkedMessage(a)
+			c.endChunkedMessage(message)
 		}
 	}
-	for _, l := range append(c.queues(), &c.delayed.waiting) {
-		l.RemoveRange(0, uint64(first))
+	for _, queue := range append(c.queues(), &c.delayed.waiting) {
+		queue.RemoveRange(0, uint64(first))
 	}
 }
 
@@ -120,9 +122,9 @@ func (c *core) queues() []*waitQueue {
 	for _, m := range c.members {
 		queues = append(queues, &m.queue, &m.chunks)
 	}
-	for _, t := range c.slotHolders {
-		if t.waiting != nil {
-			queues = append(queues, t.waiting)
+	for _, holder := range c.slotHolders {
+		if holder.waiting != nil {
+			queues = append(queues, holder.waiting)
 		}
 	}
 	return queues

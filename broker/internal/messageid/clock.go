@@ -20,26 +20,26 @@ func ticks(d time.Duration) int64 { return int64(d / storage.LedgerTick) }
 
 func maxEpoch() int64 { return storage.LedgerNumberAt(time.Now().Add(maxLead)) }
 
-// clock counts epochs. It never goes back, and once it has heard of a faster clock it keeps step with that. So regions
+// epochClock counts epochs. It never goes back, and once it has heard of a faster clock it keeps step with that. So regions
 // that are cut off from each other still agree on it, to within a message's way and their drift since.
-type clock struct {
+type epochClock struct {
 	started time.Time
 	atStart atomic.Int64
 }
 
-func (c *clock) now() int64 {
+func (c *epochClock) now() int64 {
 	c.observe(storage.LedgerNumberAt(time.Now()))
 	return c.atStart.Load() + ticks(time.Since(c.started))
 }
 
-func (c *clock) observe(epoch int64) {
+func (c *epochClock) observe(epoch int64) {
 	if epoch <= maxEpoch() {
 		raiseTo(&c.atStart, epoch-ticks(time.Since(c.started)))
 	}
 }
 
-// follow takes note of a subscription's epoch, and reports whether ledgers may be given that number.
-func (c *clock) follow(epoch int64) bool {
+// observeSubscription takes note of a subscription's epoch, and reports whether ledgers may be given that number.
+func (c *epochClock) observeSubscription(epoch int64) bool {
 	if epoch <= c.now()+ticks(maxStep) {
 		c.observe(epoch)
 	}
@@ -47,4 +47,4 @@ func (c *clock) follow(epoch int64) bool {
 }
 
 // lead returns how far it is ahead of this node's time.
-func (c *clock) lead() int64 { return c.now() - storage.LedgerNumberAt(time.Now()) }
+func (c *epochClock) lead() int64 { return c.now() - storage.LedgerNumberAt(time.Now()) }

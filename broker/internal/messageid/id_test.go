@@ -10,20 +10,20 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-func drawID(t *rapid.T) id {
-	return id{
-		order: rapid.Int64Range(0, orderOf(maxEpoch(), 1<<40)).Draw(t, "order"), tag: rapid.Uint16Range(0, 1<<15-1).Draw(t, "tag"),
-		name: name{rapid.Uint64Range(0, nameMask).Draw(t, "number"), rapid.Bool().Draw(t, "unnumbered")}, side: at,
+func drawID(t *rapid.T) portableID {
+	return portableID{
+		order: rapid.Int64Range(0, orderOf(maxEpoch(), 1<<40)).Draw(t, "order"), logTag: rapid.Uint16Range(0, 1<<15-1).Draw(t, "tag"),
+		entryKey: entryKey{rapid.Uint64Range(0, keyMask).Draw(t, "number"), rapid.Bool().Draw(t, "unnumbered")}, adjust: unadjusted,
 	}
 }
 
 func TestIDsSurviveWhatClientsDoWithThem(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		i, other := drawID(t), drawID(t)
-		for change, s := range map[int64]adjustment{-1: before, 0: at, 1: after} {
+		for change, s := range map[int64]adjustment{-1: minusOne, 0: unadjusted, 1: plusOne} {
 			p := i.encode()
 			p.Entry += change
-			if got, err := decode(p); !p.Portable() || p.WithEpoch(7) != p || err != nil || got != i.on(s) {
+			if got, err := decode(p); !p.Portable() || p.WithEpoch(7) != p || err != nil || got != i.adjusted(s) {
 				t.Fatalf("%+v with %d added reads as %+v, %v", i, change, got, err)
 			}
 		}
@@ -48,12 +48,12 @@ func FuzzDecode(f *testing.F) {
 }
 
 func TestTheClockKeepsStepWithAFasterOneThatItBelieves(t *testing.T) {
-	c := clock{started: time.Now()}
+	c := epochClock{started: time.Now()}
 	ahead := c.now() + ticks(time.Hour)
 	c.observe(ahead)
 	c.observe(ahead - 1000)
 	c.observe(maxEpoch() + ticks(time.Hour))
-	c.follow(ahead + ticks(2*maxStep))
+	c.observeSubscription(ahead + ticks(2*maxStep))
 	c.started = c.started.Add(-time.Minute)
 	if got := c.now() - ahead; got < ticks(time.Minute) || got > ticks(30*time.Minute) {
 		t.Fatalf("a minute later it is %v beyond what it heard", time.Duration(got)*storage.LedgerTick)

@@ -1,10 +1,9 @@
 package messageid
 
 import (
+	"bytes"
 	"context"
 	"log/slog"
-	"maps"
-	"reflect"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -36,17 +35,17 @@ var regionsRecordFormat = stored.Format{Name: "message id record", Version: 1}
 type regionsRecord struct {
 	// Lead is how far the clock is ahead of the node's time, in epochs.
 	Lead int64 `json:"lead,omitempty"`
-	// Older has the regions whose link had version 1 when it was last up.
-	Older map[string]bool `json:"older,omitempty"`
+	// HasVersion1 has the regions whose link had version 1 when it was last up.
+	HasVersion1 map[string]bool `json:"older,omitempty"`
 	// IDs tell each region from a rebuilt one of its name, which has forgotten what it gave out.
 	IDs map[string]string `json:"ids,omitempty"`
-	// Rebuilt is the epoch at which one was last found to be rebuilt, and RebuiltTime the time in Unix milliseconds.
-	Rebuilt     int64 `json:"rebuilt,omitempty"`
-	RebuiltTime int64 `json:"rebuiltTime,omitempty"`
+	// RebuiltEpoch is the epoch at which one was last found to be rebuilt, and RebuiltTime the time in Unix milliseconds.
+	RebuiltEpoch int64 `json:"rebuilt,omitempty"`
+	RebuiltTime  int64 `json:"rebuiltTime,omitempty"`
 }
 
-// message is a question or its answer. Without a topic it only tells the clock.
-type message struct {
+// clockMessage is a question or its answer. Without a topic it only tells the clock.
+type clockMessage struct {
 	Region   string `json:"region"`
 	RegionID string `json:"regionId"`
 	Clock    int64  `json:"clock"`
@@ -64,30 +63,32 @@ type Find func(ctx context.Context, topic string) (ids *Topic, owner string, err
 
 // Regions is a broker's part in keeping ids in order across regions: their common clock, and the questions about what each has given out.
 type Regions struct {
-	own    string
+	region string
 	node   *cluster.Node
 	links  *geo.Links
 	logger *slog.Logger
-	clock  clock
+	clock  epochClock
 	tasks  *tasks.Group
 	stop   func()
 
 	mu    sync.Mutex
 	known regionsRecord
-	saved regionsRecord // only the exchange uses it
+
+	saved []byte // the record as it is in the store; only the exchange uses it
 }
 
 // StartRegions reads what the node knew when it stopped, and starts exchanging clocks.
 func StartRegions(ctx context.Context, node *cluster.Node, links *geo.Links, logger *slog.Logger) (*Regions, error) {
-	r := &Regions{own: node.Region(), node: node, links: links, logger: logger, stop: func() {}}
+	r := &Regions{region: node.Region(), node: node, links: links, logger: logger, stop: func() {}}
+	r.known = regionsRecord{HasVersion1: map[string]bool{}, IDs: map[string]string{}}
 	record, err := node.Store().Get(ctx, r.key())
 	if err == nil && record.Revision != 0 {
-		err = regionsRecordFormat.Unmarshal(record.Value, &r.saved)
+		err = regionsRecordFormat.Unmarshal(record.Value, &r.known)
 	}
 	if err != nil {
 		return nil, err
 	}
-	r.known = r.saved.clone()
+	r.saved = regionsRecordFormat.Marshal(r.known)
 	r.clock.started = time.Now()
 	r.clock.observe(storage.LedgerNumberAt(r.clock.started) + r.known.Lead)
 	r.noteVersions()
@@ -98,17 +99,9 @@ func StartRegions(ctx context.Context, node *cluster.Node, links *geo.Links, log
 
 func (r *Regions) key() string { return keyPrefix + r.node.Self().Name }
 
-func (k regionsRecord) clone() regionsRecord {
-	older, ids := map[string]bool{}, map[string]string{}
-	maps.Copy(older, k.Older)
-	maps.Copy(ids, k.IDs)
-	k.Older, k.IDs = older, ids
-	return k
-}
-
 // Serve answers the other regions.
 func (r *Regions) Serve(find Find) {
-	r.stop = geo.HandleRPC(r.links, subject, func(ctx context.Context, question message) (answer message, err error) {
+	r.stop = geo.HandleRPC(r.links, subject, func(ctx context.Context, question clockMessage) (answer clockMessage, err error) {
 		r.observe(question)
 		var t *Topic
 		if question.Topic != "" {
@@ -127,23 +120,23 @@ func (r *Regions) Close() {
 	r.tasks.Stop()
 }
 
-func (r *Regions) withSender(m message) message {
-	m.Region, m.RegionID, m.Clock = r.own, r.node.RegionID(), r.clock.now()
+func (r *Regions) withSender(m clockMessage) clockMessage {
+	m.Region, m.RegionID, m.Clock = r.region, r.node.RegionID(), r.clock.now()
 	return m
 }
 
-func (r *Regions) observe(m message) {
+func (r *Regions) observe(m clockMessage) {
 	r.clock.observe(m.Clock)
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if former := r.known.IDs[m.Region]; former != "" && former != m.RegionID {
-		r.known.Rebuilt, r.known.RebuiltTime = r.clock.now()+1, time.Now().UnixMilli()
+		r.known.RebuiltEpoch, r.known.RebuiltTime = r.clock.now()+1, time.Now().UnixMilli()
 	}
 	r.known.IDs[m.Region] = m.RegionID
 }
 
-func (r *Regions) ask(ctx context.Context, to geo.Address, question message) (message, error) {
-	answer, err := geo.Call[message](ctx, r.links, to, subject, r.withSender(question))
+func (r *Regions) ask(ctx context.Context, to geo.Address, question clockMessage) (clockMessage, error) {
+	answer, err := geo.Call[clockMessage](ctx, r.links, to, subject, r.withSender(question))
 	if err == nil {
 		r.observe(answer)
 	}
@@ -159,7 +152,7 @@ func (r *Regions) askHighest(ctx context.Context, regions []string, topic, subsc
 		if r.links.Version(region) == version.V1 {
 			return // its ids are below every portable one
 		}
-		question := message{Topic: topic, Subscription: subscription}
+		question := clockMessage{Topic: topic, Subscription: subscription}
 		answer, err := r.ask(ctx, geo.Address{Region: region}, question)
 		if err == nil && answer.Owner != "" {
 			answer, err = r.ask(ctx, geo.Address{Region: region, Node: answer.Owner}, question)
@@ -180,7 +173,7 @@ func (r *Regions) rebuiltSince(millis int64) int64 {
 	if r.known.RebuiltTime < millis {
 		return 0
 	}
-	return r.known.Rebuilt
+	return r.known.RebuiltEpoch
 }
 
 // upgraded reports whether this region has portable ids, and none of some others is known to lack them.
@@ -191,7 +184,7 @@ func (r *Regions) upgraded(regions []string) bool {
 	r.noteVersions()
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return !slices.ContainsFunc(regions, func(region string) bool { return r.known.Older[region] })
+	return !slices.ContainsFunc(regions, func(region string) bool { return r.known.HasVersion1[region] })
 }
 
 func (r *Regions) noteVersions() {
@@ -201,9 +194,9 @@ func (r *Regions) noteVersions() {
 	for _, link := range links {
 		switch {
 		case link.PeerVersion >= version.V2:
-			delete(r.known.Older, link.Region)
+			delete(r.known.HasVersion1, link.Region)
 		case link.PeerVersion == version.V1 || older:
-			r.known.Older[link.Region] = true
+			r.known.HasVersion1[link.Region] = true
 		}
 	}
 }
@@ -215,24 +208,21 @@ func (r *Regions) exchange(ctx context.Context) {
 	tasks.Each(links, len(links), func(link geo.LinkStatus) {
 		ctx, cancel := context.WithTimeout(ctx, askTimeout)
 		defer cancel()
-		_, _ = r.ask(ctx, geo.Address{Region: link.Region}, message{}) // the next exchange tries again
+		_, _ = r.ask(ctx, geo.Address{Region: link.Region}, clockMessage{}) // the next exchange tries again
 	})
 
 	r.mu.Lock()
-	known := r.known.clone()
-	r.mu.Unlock()
-	known.Lead = r.clock.lead()
-	if max(known.Lead-r.saved.Lead, r.saved.Lead-known.Lead) < ticks(leadPrecision) {
-		known.Lead = r.saved.Lead
+	if lead := r.clock.lead(); max(lead-r.known.Lead, r.known.Lead-lead) >= ticks(leadPrecision) {
+		r.known.Lead = lead
 	}
-	if reflect.DeepEqual(known, r.saved.clone()) {
+	known := regionsRecordFormat.Marshal(r.known)
+	r.mu.Unlock()
+	if bytes.Equal(known, r.saved) {
 		return
 	}
 	saving, cancel := context.WithTimeout(ctx, saveTimeout)
 	defer cancel()
-	_, err := r.node.Store().Commit(saving, cluster.Change{
-		Puts: []cluster.Record{{Key: r.key(), Value: regionsRecordFormat.Marshal(known)}},
-	})
+	_, err := r.node.Store().Commit(saving, cluster.Change{Puts: []cluster.Record{{Key: r.key(), Value: known}}})
 	if err == nil {
 		r.saved = known
 	} else if ctx.Err() == nil {

@@ -3,6 +3,7 @@ package messageid
 import (
 	"context"
 	"fmt"
+	"maps"
 
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -20,12 +21,12 @@ type Start struct {
 	// Exact says that the id is that of the entry at Index.
 	Exact bool
 
-	named storage.Position // zero for a start that is no id
-	id    id               // if that is portable
-	// seen is what the id's owner has had of each origin. In another region's order, some of it may lie beyond Index, or be yet to arrive.
-	seen storage.Marks
-	// expected is the index that the id's entry has or will have, or -1.
-	expected int64
+	requested storage.Position // zero for a start that is no id
+	id        portableID       // if that is portable
+	// seenMarks is what the id's owner has had of each origin. In another region's order, some of it may lie beyond Index, or be yet to arrive.
+	seenMarks storage.Marks
+	// entryIndex is the index that the id's entry has or will have, or -1.
+	entryIndex int64
 	// epoch puts what follows above the id.
 	epoch int64
 }
@@ -43,7 +44,7 @@ func (t *Topic) Resolve(ctx context.Context, log Log, p storage.Position) (Start
 		if match == storage.Foreign {
 			return Start{}, t.errForeign(p)
 		}
-		return Start{Index: index, Exact: match == storage.Exact, named: p}, nil
+		return Start{Index: index, Exact: match == storage.Exact, requested: p}, nil
 	}
 	i, err := decode(p)
 	if err != nil {
@@ -52,20 +53,20 @@ func (t *Topic) Resolve(ctx context.Context, log Log, p storage.Position) (Start
 	if i.order>>epochShift > maxEpoch() {
 		return Start{}, fmt.Errorf("%d:%d is %w: it is years ahead of the clock", p.Ledger, p.Entry, ErrInvalid)
 	}
-	s, f := Start{named: p, id: i, expected: -1}, t.find(i)
+	s, f := Start{requested: p, id: i, entryIndex: -1}, t.codec.find(i)
 	switch {
-	case f.own:
-		s.Index, s.expected = f.Next, f.Next
-		if i.side == after {
+	case f.issuedHere:
+		s.Index, s.entryIndex = f.Next, f.Next
+		if i.adjust == plusOne {
 			s.Index++
 		}
 	case f.number == 0 && !t.Portable():
 		return Start{}, t.errForeign(p)
 	case f.number == 0:
-	case t.reused(&f, i):
+	case t.codec.mayBeReused(&f, i):
 		s.Index, _ = log.IndexOf(storage.StartOfLedgerNumber(i.order>>epochShift + 1))
 		s.Index = min(s.Index, f.Next)
-	case i.tag == t.tag && !f.Exact && f.number <= f.Mark:
+	case i.logTag == t.codec.logTag && !f.Exact && f.number <= f.Mark:
 		s.Index = f.Previous + 1 // it is trimmed and forgotten
 	default:
 		if err := t.translate(ctx, &s, &f); err != nil {
@@ -74,8 +75,8 @@ func (t *Topic) Resolve(ctx context.Context, log Log, p storage.Position) (Start
 	}
 	first, _ := log.Bounds()
 	s.Index = max(s.Index, first)
-	s.Exact = f.Held && s.Index == s.expected && i.side == at
-	if f.own {
+	s.Exact = f.Held && s.Index == s.entryIndex && i.adjust == unadjusted
+	if f.issuedHere {
 		s.epoch = (i.order - f.Next) >> epochShift
 	} else {
 		s.epoch = epochAbove(i.order, s.Index)
@@ -87,35 +88,33 @@ func (t *Topic) Resolve(ctx context.Context, log Log, p storage.Position) (Start
 // from before ones that it has had elsewhere, it gets those again: it would otherwise end on older values.
 func (t *Topic) ForTable(s Start) Start {
 	if _, end := t.log.Bounds(); len(t.log.Marks()) > 1 && t.nextMessage(s.Index) < end {
-		s.seen = nil
+		s.seenMarks = nil
 	}
 	return s
 }
 
 func (t *Topic) errForeign(p storage.Position) error {
 	return fmt.Errorf("message id %d:%d is not from region %s, and an id %w works only if its topic was replicated, among regions that were all finalized, when it was given out",
-		p.Ledger, p.Entry, t.regions.own, ErrForeign)
+		p.Ledger, p.Entry, t.regions.region, ErrForeign)
 }
 
 // translate places an id that another log gave out, of an origin that this one knows.
 func (t *Topic) translate(ctx context.Context, s *Start, f *lookupResult) error {
-	nearest, passed := f.Previous, s.id.side == after || s.id.unnumbered
+	nearest, passed := f.Previous, s.id.adjust == plusOne || s.id.unnumbered
 	if f.Exact {
 		nearest = f.Next
 	}
-	s.seen = storage.Marks{}
+	s.seenMarks = storage.Marks{}
 	if nearest >= 0 {
 		seen, err := t.log.SeenBy(ctx, nearest)
 		if err != nil {
 			return err
 		}
-		for origin, mark := range seen {
-			s.seen[origin] = mark
-		}
+		maps.Copy(s.seenMarks, seen)
 	}
-	s.seen[f.origin] = f.number - 1
+	s.seenMarks[f.origin] = f.number - 1
 	if passed {
-		s.seen[f.origin] = f.number
+		s.seenMarks[f.origin] = f.number
 	}
 
 	// Local entries count as passed if they lie before the nearest entry.
@@ -124,15 +123,15 @@ func (t *Topic) translate(ctx context.Context, s *Start, f *lookupResult) error 
 		s.Index = nearest
 	}
 	for origin := range t.log.Marks() {
-		s.Index = min(s.Index, t.firstMessageAbove(origin, s.seen[origin]))
+		s.Index = min(s.Index, t.firstMessageAbove(origin, s.seenMarks[origin]))
 	}
 	_, end := t.log.Bounds()
 	switch next := t.nextMessage(s.Index); {
 	case s.id.unnumbered:
 	case f.Exact && next == f.Next:
-		s.Index, s.expected = next, next
+		s.Index, s.entryIndex = next, next
 	case f.number > f.Mark && next == end:
-		s.expected = end + int64(f.number-f.Mark-1)
+		s.entryIndex = end + int64(f.number-f.Mark-1)
 	}
 	return nil
 }
@@ -162,7 +161,7 @@ func (t *Topic) nextMessage(index int64) int64 {
 
 // Excluding returns the id after a portable one, which stands for what follows its entry. It returns any other as it is.
 func Excluding(p storage.Position) storage.Position {
-	if p.Portable() && adjustment(p.Entry&sideMask) == at {
+	if p.Portable() && adjustment(p.Entry&adjustmentMask) == unadjusted {
 		p.Entry++
 	}
 	return p
@@ -175,9 +174,9 @@ func (t *Topic) Find(p storage.Position) (position storage.Position, held bool) 
 		return p, true
 	}
 	i, err := decode(p)
-	if err != nil || i.side != at {
+	if err != nil || i.adjust != unadjusted {
 		return p, false
 	}
-	f := t.find(i)
-	return f.Position, f.Held && (f.own || !i.unnumbered && !t.reused(&f, i))
+	f := t.codec.find(i)
+	return f.Position, t.codec.holds(&f, i)
 }

@@ -11,11 +11,11 @@ import (
 type Subscription struct {
 	topic  *Topic
 	cursor *storage.Cursor
-	// epoch and highest are those of a subscription that is not durable, and so has no slot.
-	epoch   int64
-	highest atomic.Int64
-	// toldLast is the highest ledger id that its consumers were told is the topic's last.
-	toldLast atomic.Int64
+	// epoch and highestOrder are those of a subscription that is not durable, whose topic saves none.
+	epoch        int64
+	highestOrder atomic.Int64
+	// reportedLast is the highest ledger id that its consumers were told is the topic's last.
+	reportedLast atomic.Int64
 
 	// start is the id that a consumer last named, or nil.
 	start *Start
@@ -30,13 +30,13 @@ func (t *Topic) Subscription(cursor *storage.Cursor) *Subscription {
 	return &Subscription{topic: t, cursor: cursor}
 }
 
-// raise gives the subscription at least an epoch, which may be acted on after save.
-func (s *Subscription) raise(least int64) (epoch int64, highest *atomic.Int64) {
+// raiseEpoch gives the subscription at least an epoch, which may be acted on after save.
+func (s *Subscription) raiseEpoch(least int64) (epoch int64, highest *atomic.Int64) {
 	if s.cursor.Durable() {
-		return s.topic.raise(s.cursor.Name(), least)
+		return s.topic.raiseEpoch(s.cursor.Name(), least)
 	}
 	s.epoch = max(s.epoch, least)
-	return s.epoch, &s.highest
+	return s.epoch, &s.highestOrder
 }
 
 func (s *Subscription) save(ctx context.Context) error {
@@ -49,8 +49,8 @@ func (s *Subscription) save(ctx context.Context) error {
 // OnCursorMoved is called after the cursor has been put at a start. It acks what the start's id shows to have been
 // consumed in another region.
 func (s *Subscription) OnCursorMoved(to Start) {
-	if len(to.seen) > 0 {
-		s.cursor.ApplyRemoteAcks(storage.SequencesThrough(to.seen))
+	if len(to.seenMarks) > 0 {
+		s.cursor.ApplyRemoteAcks(storage.SequencesThrough(to.seenMarks))
 	}
 	s.start, s.seeker = nil, ""
 }
@@ -58,22 +58,22 @@ func (s *Subscription) OnCursorMoved(to Start) {
 // OnStarted is called after OnCursorMoved for a reader's start or a seek. seeker is the Key of the consumer that has
 // sought.
 func (s *Subscription) OnStarted(ctx context.Context, at Start, seeker string) error {
-	if at.named == (storage.Position{}) {
+	if at.requested == (storage.Position{}) {
 		return nil
 	}
-	if s.belowToldLast(at) {
-		at.expected = -1 // so it is sent under this subscription's id, and not the named one
+	if s.belowReportedLast(at) {
+		at.entryIndex = -1 // so it is sent under this subscription's id, and not the named one
 	}
-	epoch, highest := s.raise(at.epoch)
+	epoch, highest := s.raiseEpoch(at.epoch)
 	raiseTo(highest, at.id.order)
 	s.start, s.startEpoch, s.seeker = &at, epoch, seeker
 	return s.save(ctx)
 }
 
-// belowToldLast reports whether a reader seeks to the last entry by a lower id than it was told that entry has. A client
+// belowReportedLast reports whether a reader seeks to the last entry by a lower id than it was told that entry has. A client
 // keeps what it was told through a seek, and would say that more is to come until it has had an id that high.
-func (s *Subscription) belowToldLast(to Start) bool {
-	if s.cursor.Durable() || !to.Exact || !to.named.Portable() || to.named.Ledger >= s.toldLast.Load() {
+func (s *Subscription) belowReportedLast(to Start) bool {
+	if s.cursor.Durable() || !to.Exact || !to.requested.Portable() || to.requested.Ledger >= s.reportedLast.Load() {
 		return false
 	}
 	_, end := s.topic.log.Bounds()
@@ -96,25 +96,25 @@ type Consumer struct {
 // Attach returns the ids of a consumer that has joined the subscription.
 func (s *Subscription) Attach(ctx context.Context, c Consumer) (*View, error) {
 	t := s.topic
-	v := &View{topic: t, toldLast: &s.toldLast, failoverEpoch: c.FailoverEpoch, compacted: c.Compacted, Sought: s.seeker != "" && s.seeker == c.Key}
-	epoch, _ := s.raise(0)
+	v := &View{topic: t, reportedLast: &s.reportedLast, failoverEpoch: c.FailoverEpoch, compacted: c.Compacted, Sought: s.seeker != "" && s.seeker == c.Key}
+	epoch, _ := s.raiseEpoch(0)
 	_, end := t.log.Bounds()
 	least, last := c.Epoch, t.log.PositionOf(end).LedgerNumber()
 	if c.Filters && !v.Sought && s.cursor.Backlog() > 0 {
 		least = max(least, epochAbove(orderOf(max(epoch, last), end), s.cursor.Floor()))
 	}
-	v.epoch, v.highest = s.raise(least)
+	v.epoch, v.highestOrder = s.raiseEpoch(least)
 	if err := s.save(ctx); err != nil {
 		return nil, err
 	}
-	if v.epoch > max(epoch, last) && t.Portable() && t.regions.clock.follow(v.epoch) {
+	if v.epoch > max(epoch, last) && t.Portable() && t.regions.clock.observeSubscription(v.epoch) {
 		t.log.SkipLedgerNumbers(v.epoch) // so that later receipts have the ids that this consumer gets
 	}
 	v.awaitsPortable = !t.Portable() && (!c.Filters || v.epoch == 0)
 
 	// A consumer that has had higher ids since would drop the start's entry under the id that was named.
 	if start := s.start; start != nil && (v.Sought || v.epoch == s.startEpoch) && s.cursor.Floor() >= start.Index {
-		v.follow(start)
+		v.startAt(start)
 	}
 	if v.Sought {
 		s.seeker = ""

@@ -16,25 +16,26 @@ import (
 const (
 	// property holds the record, with the log.
 	property = "messageIds"
-	// maxSlots bounds the record, which every write of the log's metadata repeats. Further subscriptions share one slot.
-	maxSlots   = 32
-	sharedSlot = "*"
+	// maxSavedEpochs bounds the record, which every write of the log's metadata repeats. Further subscriptions share one epoch.
+	maxSavedEpochs = 32
+	sharedEpochKey = "*"
 )
 
-// record is what a topic must remember for its ids never to go down.
-type record struct {
+// topicRecord is what a topic must remember for its ids never to go down.
+type topicRecord struct {
 	// Portable stays set once the topic has had peers that all understand such ids.
 	Portable bool     `json:"portable,omitempty"`
 	Peers    []string `json:"peers,omitempty"`
-	// Departed is the epoch at which a region last ceased to be a peer. Nobody can ask it what it gave out.
-	Departed int64 `json:"departed,omitempty"`
-	// Epochs has a slot for each durable subscription that has had a consumer here, by a hash of its name.
+	// PeerLeftEpoch is the epoch at which a region last ceased to be a peer. Nobody can ask it what it gave out.
+	PeerLeftEpoch int64 `json:"departed,omitempty"`
+	// Epochs has that of each durable subscription that has had a consumer here, by its epochKey.
 	Epochs map[string]int64 `json:"epochs,omitempty"`
 }
 
 // Topic is the ids of one loaded topic.
 type Topic struct {
-	codec
+	log     *storage.Log
+	codec   *codec
 	name    string
 	regions *Regions
 	// portableFrom is the log's end when the topic came to have portable ids, or math.MaxInt64.
@@ -43,28 +44,27 @@ type Topic struct {
 	saving sync.Mutex
 
 	mu      sync.Mutex
-	record  record
+	record  topicRecord
 	unsaved bool
-	// highest has, for each slot, an order that none of its consumers' ids is above.
-	highest map[string]*atomic.Int64
+	// highestOrders has, by epochKey, an order that none of its consumers' ids is above.
+	highestOrders map[string]*atomic.Int64
 }
 
 // Open returns the ids of a topic. It does no I/O.
 func (r *Regions) Open(name string, log *storage.Log) *Topic {
-	t := &Topic{name: name, regions: r, highest: map[string]*atomic.Int64{}}
-	t.open(log, r.own)
+	t := &Topic{log: log, codec: newCodec(log, r.region), name: name, regions: r, highestOrders: map[string]*atomic.Int64{}}
 	t.portableFrom.Store(math.MaxInt64)
 	if text := log.Property(property); text != "" && json.Unmarshal([]byte(text), &t.record) != nil {
-		t.record, t.unsaved = record{Portable: true, Departed: t.clockEpoch()}, true
+		t.record, t.unsaved = topicRecord{Portable: true, PeerLeftEpoch: t.clockEpoch()}, true
 	}
 	if t.record.Portable {
 		t.portableFrom.Store(0)
 	}
 	// What was sent before the topic was loaded is not known, but it was behind the clock.
-	for slot, epoch := range t.record.Epochs {
+	for key, epoch := range t.record.Epochs {
 		_, end := log.Bounds()
-		t.highest[slot] = new(atomic.Int64)
-		t.highest[slot].Store(orderOf(max(epoch, r.clock.now(), log.PositionOf(end).LedgerNumber()), end))
+		t.highestOrders[key] = new(atomic.Int64)
+		t.highestOrders[key].Store(orderOf(max(epoch, r.clock.now(), log.PositionOf(end).LedgerNumber()), end))
 	}
 	return t
 }
@@ -78,7 +78,7 @@ func (t *Topic) SetPeers(peers []string) {
 	defer t.mu.Unlock()
 	if !slices.Equal(peers, t.record.Peers) {
 		if t.record.Portable && slices.ContainsFunc(t.record.Peers, func(region string) bool { return !slices.Contains(peers, region) }) {
-			t.record.Departed = t.clockEpoch()
+			t.record.PeerLeftEpoch = t.clockEpoch()
 		}
 		t.record.Peers, t.unsaved = peers, t.unsaved || t.record.Portable
 	}
@@ -126,35 +126,35 @@ func (t *Topic) Save(ctx context.Context) error {
 	return nil
 }
 
-// slotOf returns the slot that a subscription has, or would get. t.mu is held.
-func (t *Topic) slotOf(subscription string) string {
-	slot := fmt.Sprintf("%08x", crc32.ChecksumIEEE([]byte(subscription)))
-	if t.highest[slot] == nil && len(t.highest) >= maxSlots {
-		return sharedSlot
+// epochKey returns what a subscription's epoch is saved under: a hash of its name. t.mu is held.
+func (t *Topic) epochKey(subscription string) string {
+	key := fmt.Sprintf("%08x", crc32.ChecksumIEEE([]byte(subscription)))
+	if t.highestOrders[key] == nil && len(t.highestOrders) >= maxSavedEpochs {
+		return sharedEpochKey
 	}
-	return slot
+	return key
 }
 
-// raise gives a durable subscription a slot, and at least an epoch. Neither may be acted on before Save.
-func (t *Topic) raise(subscription string, least int64) (epoch int64, highest *atomic.Int64) {
+// raiseEpoch gives a durable subscription at least an epoch, which may not be acted on before Save.
+func (t *Topic) raiseEpoch(subscription string, least int64) (epoch int64, highest *atomic.Int64) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if least <= t.log.WithTrimmedSurvivors().PositionOf(t.firstHeld()).LedgerNumber() {
 		least = 0 // every entry's ledger gives it that much
 	}
-	slot := t.slotOf(subscription)
-	epoch, known := t.record.Epochs[slot]
+	key := t.epochKey(subscription)
+	epoch, known := t.record.Epochs[key]
 	if !known {
-		t.highest[slot] = new(atomic.Int64)
+		t.highestOrders[key] = new(atomic.Int64)
 	}
 	if !known || least > epoch {
 		if t.record.Epochs == nil {
 			t.record.Epochs = map[string]int64{}
 		}
 		epoch = max(epoch, least)
-		t.record.Epochs[slot], t.unsaved = epoch, t.unsaved || t.record.Portable || epoch > 0
+		t.record.Epochs[key], t.unsaved = epoch, t.unsaved || t.record.Portable || epoch > 0
 	}
-	return epoch, t.highest[slot]
+	return epoch, t.highestOrders[key]
 }
 
 func (t *Topic) firstHeld() int64 {
@@ -166,7 +166,7 @@ func (t *Topic) firstHeld() int64 {
 func (t *Topic) Highest(subscription string) int64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if highest := t.highest[t.slotOf(subscription)]; highest != nil {
+	if highest := t.highestOrders[t.epochKey(subscription)]; highest != nil {
 		return highest.Load()
 	}
 	return 0
@@ -192,7 +192,7 @@ func (t *Topic) EpochNeeded(ctx context.Context, subscription string, durable bo
 		return t.clockEpoch() // no region keeps track of those
 	}
 	t.mu.Lock()
-	peers, epoch := t.record.Peers, t.record.Departed
+	peers, epoch := t.record.Peers, t.record.PeerLeftEpoch
 	t.mu.Unlock()
 	highest, all := t.regions.askHighest(ctx, peers, t.name, subscription)
 	if highest > 0 {
@@ -214,5 +214,5 @@ func (t *Topic) Of(p storage.Position) storage.Position {
 	if match != storage.Exact {
 		return p
 	}
-	return t.idOf(index, p, t.nameAt(index), 0).encode()
+	return t.codec.idOf(index, p, t.codec.keyAt(index), 0).encode()
 }

@@ -14,11 +14,11 @@ type View struct {
 	// Sought says that the consumer is back from seeking to an id.
 	Sought bool
 
-	topic     *Topic
-	epoch     int64
-	highest   *atomic.Int64
-	toldLast  *atomic.Int64
-	compacted bool
+	topic        *Topic
+	epoch        int64
+	highestOrder *atomic.Int64
+	reportedLast *atomic.Int64
+	compacted    bool
 
 	// The entries below an index get their positions as ids, with the failover epoch. If awaitsPortable, that index is
 	// Topic.portableFrom, and otherwise positionsBelow.
@@ -34,8 +34,8 @@ type View struct {
 	hadChunk   atomic.Bool
 }
 
-func (v *View) follow(start *Start) {
-	switch p := start.named; {
+func (v *View) startAt(start *Start) {
+	switch p := start.requested; {
 	case p.Portable():
 		v.start, v.awaitsPortable = start, false
 	case p.Ledger > 0 && p.Ledger != math.MaxInt64 && !v.awaitsPortable:
@@ -54,11 +54,11 @@ func (v *View) showsPosition(index int64) bool {
 	return index < v.positionsBelow
 }
 
-func (v *View) idOf(index int64, position storage.Position, n name) id {
-	if s := v.start; s != nil && index == s.expected && n == s.id.name {
-		return s.id.on(at)
+func (v *View) idOf(index int64, position storage.Position, n entryKey) portableID {
+	if s := v.start; s != nil && index == s.entryIndex && n == s.id.entryKey {
+		return s.id.adjusted(unadjusted)
 	}
-	return v.topic.idOf(index, position, n, v.epoch)
+	return v.topic.codec.idOf(index, position, n, v.epoch)
 }
 
 // Sending returns the id under which an entry is sent. It is for one goroutine at a time.
@@ -66,12 +66,12 @@ func (v *View) Sending(e *storage.Entry) storage.Position {
 	if v.showsPosition(e.Index) {
 		return e.Position.WithEpoch(v.failoverEpoch)
 	}
-	n := numberedName(e.Origin, e.Sequence)
+	n := numberedKey(e.Origin, e.Sequence)
 	if e.Local || v.compacted { // the log may have forgotten a survivor's number
-		n = v.topic.nameAt(e.Index)
+		n = v.topic.codec.keyAt(e.Index)
 	}
 	i := v.idOf(e.Index, e.Position, n)
-	raiseTo(v.highest, i.order)
+	raiseTo(v.highestOrder, i.order)
 	if e.Position.Ledger != v.lastLedger {
 		v.lastLedger = e.Position.Ledger
 		v.topic.regions.clock.observe(e.Position.LedgerNumber())
@@ -94,9 +94,9 @@ func (v *View) Of(p storage.Position) storage.Position {
 	case match != storage.Exact:
 		return storage.Position{Ledger: -1, Entry: -1}
 	}
-	i := v.idOf(index, p, v.topic.nameAt(index))
+	i := v.idOf(index, p, v.topic.codec.keyAt(index))
 	if s := v.start; s != nil && i.order > s.id.order && (index < s.Index || v.SeenElsewhere(index)) {
-		i = s.id.on(max(s.id.side-1, before))
+		i = s.id.adjusted(max(s.id.adjust-1, minusOne))
 	}
 	return i.encode()
 }
@@ -104,17 +104,17 @@ func (v *View) Of(p storage.Position) storage.Position {
 // OfLast is Of for the topic's last entry, which a reader goes on comparing with after a seek.
 func (v *View) OfLast(p storage.Position) storage.Position {
 	last := v.Of(p)
-	raiseTo(v.toldLast, last.Ledger)
+	raiseTo(v.reportedLast, last.Ledger)
 	return last
 }
 
 // SeenElsewhere reports whether an entry is not delivered because the consumer had it in another region.
 func (v *View) SeenElsewhere(index int64) bool {
-	if v.start == nil || v.start.seen == nil || index < v.start.Index {
+	if v.start == nil || v.start.seenMarks == nil || index < v.start.Index {
 		return false
 	}
 	e, found := v.topic.log.NumberedAt(index)
-	return found && e.Index == index && e.Number <= v.start.seen[e.Origin]
+	return found && e.Index == index && e.Number <= v.start.seenMarks[e.Origin]
 }
 
 // Acked returns the position for an id that the consumer acks or gives back. Without an error,
@@ -135,21 +135,20 @@ func (v *View) Acked(acked wire.ID, cumulative bool) (position storage.Position,
 	if err != nil {
 		return p, false, err
 	}
-	f := v.topic.find(i)
-	present := f.Held && (f.own || !i.unnumbered) && v.idOf(f.Next, f.Position, i.name) == i.on(at) && !v.topic.reused(&f, i)
+	f := v.topic.codec.find(i)
 	switch {
-	case !f.Held && (f.own || f.number != 0 && f.number <= f.Mark):
+	case !f.Held && (f.issuedHere || f.number != 0 && f.number <= f.Mark):
 		return p, false, nil
-	case !f.Held || !f.own && (i.unnumbered || v.topic.reused(&f, i)) || i.side == after || i.side == before && !cumulative:
-		return p, false, fmt.Errorf("no message in region %s has the id %d:%d", v.topic.regions.own, p.Ledger, p.Entry)
-	case present:
+	case !v.topic.codec.holds(&f, i) || i.adjust == plusOne || i.adjust == minusOne && !cumulative:
+		return p, false, fmt.Errorf("no message in region %s has the id %d:%d", v.topic.regions.region, p.Ledger, p.Entry)
+	case v.idOf(f.Next, f.Position, i.entryKey) == i.adjusted(unadjusted): // it is the id that this consumer was sent
 	case suspect:
 		return p, false, errSentAgain(p)
-	case !f.own && (cumulative || v.compacted && len(acked.Remaining) > 0):
+	case !f.issuedHere && (cumulative || v.compacted && len(acked.Remaining) > 0):
 		// That region had other entries before this one, or compacted its batch otherwise.
 		return p, false, fmt.Errorf("the id %d:%d is from another region, where it covers other messages; they are sent again", p.Ledger, p.Entry)
 	}
-	if i.side == before {
+	if i.adjust == minusOne {
 		f.Position.Entry--
 	}
 	return f.Position, true, nil

@@ -1,11 +1,113 @@
 package dispatch
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/memory"
+	"github.com/geminga-mq/geminga/internal/wire"
+	"github.com/geminga-mq/geminga/storage"
 )
+
+// ErrAckIgnored is an ack that can never be applied.
+var ErrAckIgnored = errors.New("the ack is ignored")
+
+// Ack acknowledges entries, or parts of them, whichever consumer they were sent
+// to. If it cannot apply one, it still applies the others.
+func (c *Consumer) Ack(ids []wire.ID) error {
+	return c.ack(int64(len(ids)), func(s *Subscription) (failure error) {
+		whole := s.ackScratch[:0]
+		for _, id := range ids {
+			index, ok := s.find(id)
+			if s.ackState.paused {
+				// Whether this ack is refused may depend on those before it.
+				s.cursor.Ack(whole...)
+				whole = whole[:0]
+			}
+			switch {
+			case !ok && failure == nil:
+				failure = s.checkGone(id)
+			case !ok:
+			case !s.admitAck(index, len(id.Remaining)):
+				if failure == nil {
+					failure = fmt.Errorf("an ack was refused, and its message will be sent again: ack the oldest messages first, since %w", s.ackState.charge.Account.Refusal())
+				}
+			case len(id.Remaining) == 0:
+				whole = append(whole, index)
+				s.core.acked(index)
+			default:
+				failure = cmp.Or(failure, c.ackPart(index, id.Remaining))
+			}
+		}
+		s.cursor.Ack(whole...)
+		if len(whole) > 0 {
+			s.dropPartlyReadBatches(whole[len(whole)-1])
+		}
+		if cap(whole) <= 4*readEntries {
+			s.ackScratch = whole
+		}
+		return failure
+	})
+}
+
+// AckThrough acknowledges everything up to an id. Shared and Key_Shared refuse
+// it, since it would cover what other consumers hold.
+func (c *Consumer) AckThrough(id wire.ID) error {
+	return c.ack(1, func(s *Subscription) error {
+		// Clients name the entry before a batch that they have begun, also if that is its ledger's first.
+		index, ok := s.find(wire.ID{Ledger: id.Ledger, Entry: max(id.Entry, 0)})
+		switch {
+		case s.core.mode.IsShared():
+			return fmt.Errorf("%w: a %v subscription takes no cumulative ack", ErrAckIgnored, s.core.mode)
+		case !ok:
+			return s.checkGone(id)
+		case id.Entry < 0:
+			s.cursor.AckThrough(index - 1)
+		case len(id.Remaining) == 0:
+			s.cursor.AckThrough(index)
+		default:
+			s.cursor.AckThrough(index - 1)
+			return c.ackPart(index, id.Remaining)
+		}
+		return nil
+	})
+}
+
+// ack applies acks under the subscription's lock, and counts them.
+func (c *Consumer) ack(count int64, apply func(*Subscription) error) error {
+	err := ErrClosed
+	isMember := c.update(func(s *Subscription) {
+		err = apply(s)
+		if a := &s.ackState; a.paused && a.charge.Bytes() < smallAckState {
+			s.measureAcks()
+		}
+	})
+	if isMember {
+		c.count(ackedMeter, count)
+	}
+	return err
+}
+
+// checkGone returns nil if an id that the log does not hold is from before its first entry, and so needs no ack.
+func (s *Subscription) checkGone(id wire.ID) error {
+	index, match := s.log.IndexOf(storage.Position{Ledger: id.Ledger, Entry: id.Entry})
+	switch first, _ := s.log.Bounds(); {
+	case s.nonPersistent, match == storage.Exact: // it was acked when it was sent, or compacted away
+		return nil
+	case match == storage.Foreign:
+		return fmt.Errorf("%w: no message has the id %d:%d here, and each region has ids of its own", ErrAckIgnored, id.Ledger, id.Entry)
+	case index > first:
+		return fmt.Errorf("%w: no message of the topic has the id %d:%d", ErrAckIgnored, id.Ledger, id.Entry)
+	}
+	return nil
+}
+
+func (s *Subscription) find(id wire.ID) (int64, bool) {
+	index, match := s.source().IndexOf(storage.Position{Ledger: id.Ledger, Entry: id.Entry})
+	return index, match == storage.Exact
+}
 
 // An ack that was accepted is never dropped. So a subscription whose acks take too much memory is paused: it is sent
 // only the entries that fill the holes between its acks. If acks for entries that it already has would still make more
@@ -69,21 +171,6 @@ func (s *Subscription) admitAck(index int64, words int) bool {
 		a.unmeasured += partAckCost + 8*int64(words)
 	}
 	return true
-}
-
-// refusalError returns the error for a command of which an ack was refused, unless it has an earlier one.
-func (a *ackState) refusalError(earlier error) error {
-	if earlier != nil {
-		return earlier
-	}
-	return fmt.Errorf("an ack was refused, and its message will be sent again: ack the oldest messages first, since %w", a.charge.Account.Refusal())
-}
-
-// afterAcks measures a small paused subscription again, so that it resumes at once. s.mu is held.
-func (s *Subscription) afterAcks() {
-	if a := &s.ackState; a.paused && a.charge.Bytes() < smallAckState {
-		s.measureAcks()
-	}
 }
 
 // deliverable returns the index before which entries may be sent, given the log's end.
