@@ -32,6 +32,8 @@ type Term struct {
 	// Forced says that an operator forced this term, and no majority has voted for it yet. The home serves without
 	// votes until then.
 	Forced bool
+	// TiedWith is a region that started a term of the same number during a cut, and lost by being later on the list.
+	TiedWith string
 	// Regions and After are the policy's.
 	Regions []string
 	After   time.Duration
@@ -39,7 +41,7 @@ type Term struct {
 	Voters []string
 }
 
-// termOf finds the region on the policy's list that has the highest term, or else the first.
+// termOf finds the region on the policy's list that has the highest term, and the first of those if there are several.
 func termOf(r record.Record) Term {
 	p := record.Value[*AutoFailover](r, AutoFailoverPolicy)
 	if p == nil || len(p.Regions) == 0 {
@@ -48,7 +50,9 @@ func termOf(r record.Record) Term {
 	t := Term{Home: p.Regions[0], Regions: p.Regions, After: p.After(), Voters: record.Value[[]string](r, votersField)}
 	for _, region := range p.Regions {
 		if number := r.Counts[termPrefix+region]; number > t.Number {
-			t.Number, t.Home = number, region
+			t.Number, t.Home, t.TiedWith = number, region, ""
+		} else if number == t.Number && number > 0 {
+			t.TiedWith = region
 		}
 	}
 	t.Forced = r.Counts[forcedPrefix+t.Home] == t.Number && r.Counts[confirmedPrefix+t.Home] < t.Number

@@ -91,3 +91,39 @@ func TestManyHomesAreReplacedInFewWrites(t *testing.T) {
 		}
 	}
 }
+
+// An operator forces a term in the cut-off home, while the majority gives the same number to a standby.
+func TestOfTwoEqualTermsTheEarlierOnTheListWins(t *testing.T) {
+	for _, list := range [][]string{{"a", "b"}, {"b", "a"}} {
+		for _, forcedLast := range []bool{false, true} {
+			ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
+			must(t, a.Regions.Create(ctx, policy.Region{Name: "c"}))
+			guard(t, a, shop, 3, list...)
+			if move := (policy.Move{From: "b", To: "a"}); list[0] == "b" {
+				must(t, a.Failovers.BeginMove(ctx, shop, move, policy.MoveCause{}), a.Failovers.FinishMove(ctx, shop, move))
+			}
+			heal(t, a, b)
+			before := a.Failovers.Get(shop).Term
+			force := func() { must(t, a.Failovers.ForceMove(ctx, shop, policy.Move{From: "a", To: "a"}, policy.MoveCause{})) }
+			takeOver := func() {
+				must(t, b.Terms.Change(ctx, []policy.TermChange{{Namespace: shop, Term: before.Number, TakeOver: true}}))
+			}
+			if forcedLast {
+				takeOver()
+				stampLater(t, b, a)
+				force()
+			} else {
+				force()
+				stampLater(t, a, b)
+				takeOver()
+			}
+			heal(t, a, b)
+			expectHome(t, fmt.Sprint(list, forcedLast), list[0], list[0] == "a", a, b)
+			for _, c := range []*policy.Catalog{a, b} {
+				if term := c.Failovers.Get(shop).Term; before.TiedWith != "" || term.Number != before.Number+1 || term.TiedWith != list[1] {
+					t.Errorf("with the list %v, the term after %+v is %+v", list, before, term)
+				}
+			}
+		}
+	}
+}

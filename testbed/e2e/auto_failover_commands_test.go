@@ -67,9 +67,14 @@ func TestStatusSaysThatTwoRegionsCannotFailOver(t *testing.T) {
 	unprotected := func(value int) bool {
 		return strings.Contains(d.in(eu).get("/metrics"), fmt.Sprintf(`geminga_failover_unprotected{cluster="eu-central",namespace="public/global"} %d`, value))
 	}
+	warns := func(flag string) bool {
+		said := d.in(eu).command("retire us-west "+flag, "").succeeds()
+		return strings.Contains(said, "left to vote") && strings.Contains(said, "1 namespace, such as public/global, could no longer fail over")
+	}
+	check(t, equal("a warning without the policy", warns("--dry-run"), false))
 	d.in(eu).manage("namespaces set-auto-failover " + movedNamespace + " --regions us-west,eu-central,ap-south --after 2s")
 
-	d.in(eu).command("retire us-west --yes", "").succeeds()
+	check(t, equal("a warning with the policy", warns("--yes"), true))
 	d.in(eu).awaitOutput("status", "automatic: us-west was retired", "cannot fail over", "only [ap-south eu-central] are left to vote")
 	check(t, equal("unprotected with two regions", unprotected(1), true))
 
@@ -80,4 +85,23 @@ func TestStatusSaysThatTwoRegionsCannotFailOver(t *testing.T) {
 	d.in(eu).manage("namespaces remove-auto-failover " + movedNamespace)
 	d.in(eu).manage("namespaces set-auto-failover " + movedNamespace + " --regions ap-south,eu-central --after 2s")
 	d.in(eu).awaitOutput("status", "us-west to eu-central", "overruled in favour of ap-south")
+}
+
+func TestAForcedHomeAndTheMajoritysHomeAgreeOnceTheyMeet(t *testing.T) {
+	t.Parallel()
+	d := up(t)
+	d.in(west).manage("namespaces set-auto-failover " + movedNamespace + " --regions us-west,eu-central --after 2s")
+	d.in(west).publish(movedNamespace+"/orders", "before")
+	for _, region := range regions {
+		d.in(region).awaitOutput("admin namespaces get-auto-failover "+movedNamespace, `"afterSeconds": 2`)
+	}
+
+	d.fault("isolate", west)
+	d.in(eu).awaitOutput("status", "us-west to eu-central  done", "automatic: a majority")
+	d.in(west).failover("--from us-west --to us-west --force").succeeds()
+	d.fault("heal")
+	for _, region := range regions {
+		d.in(region).awaitOutput("status", "us-west and eu-central both started term 2, and us-west comes first")
+		d.in(region).awaitAnswer("/geminga/v1/failover/"+movedNamespace+"/serviceUrl", d.in(west).Pulsar)
+	}
 }

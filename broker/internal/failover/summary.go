@@ -64,6 +64,9 @@ func (s *Service) checkHome(summary *Summary, name names.Namespace, term policy.
 	if last := summary.Last; last != nil && last.Stage == policy.Done && last.To != term.Home {
 		summary.Why += "; overruled in favour of " + term.Home
 	}
+	if term.TiedWith != "" {
+		summary.Why += fmt.Sprintf("; %s and %s both started term %d, and %[1]s comes first in policy autoFailover", term.Home, term.TiedWith, term.Number)
+	}
 	lost := fmt.Sprintf("%s reaches no majority of the regions (only %v of %v)", s.Node.Region(), lease.Reachable, lease.Voters)
 	switch {
 	case lease.CutOff && lease.Forced:

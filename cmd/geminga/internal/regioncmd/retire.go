@@ -1,17 +1,20 @@
 package regioncmd
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"io"
 	"net/http"
 	"slices"
+	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/policy"
 )
 
 const maxTopicsShown = 15
@@ -75,6 +78,9 @@ A region that is only to be rebuilt need not be retired.`,
 				return err
 			}
 			st.printLoss(out, st.Regions[i])
+			if err := warnOfTooFewVoters(ctx, out, &s, st.Regions, region); err != nil {
+				return err
+			}
 			if dryRun {
 				return nil
 			}
@@ -98,6 +104,38 @@ A region that is only to be rebuilt need not be retired.`,
 	flags.BoolVar(&asJSON, "json", false, "with --dry-run, print every topic concerned as JSON")
 	flags.BoolVar(&undo, "undo", false, "take the region back")
 	return cmd
+}
+
+// warnOfTooFewVoters says which namespaces could no longer fail over by themselves without a region.
+func warnOfTooFewVoters(ctx context.Context, out io.Writer, node *nodeclient.Client, regions []regionRow, retiring string) error {
+	var voters, namespaces []string
+	for _, r := range regions {
+		if !r.Retired && r.Name != retiring {
+			voters = append(voters, r.Name)
+		}
+	}
+	if len(voters) >= policy.MinVotingRegions {
+		return nil
+	}
+	var st status
+	if err := node.Get(ctx, statusRoute, &st); err != nil {
+		return err
+	}
+	for _, f := range st.Failovers {
+		if f.Automatic {
+			namespaces = append(namespaces, f.Namespace)
+		}
+	}
+	if len(namespaces) == 0 {
+		return nil
+	}
+	outcome := "could no longer fail over, and would stop if one more region were lost"
+	if len(voters) == 1 {
+		outcome = "would have no majority, and would stop unless forced"
+	}
+	_, err := fmt.Fprintf(out, "\nWarning: only %s would be left to vote, and policy autoFailover needs %d regions.\n%s, such as %s, %s. Add a region, or remove the policy.\n",
+		strings.Join(voters, " and "), policy.MinVotingRegions, cli.Plural(int64(len(namespaces)), "namespace", "namespaces"), namespaces[0], outcome)
+	return err
 }
 
 func (st *status) printLoss(out io.Writer, r regionRow) {

@@ -276,6 +276,7 @@ func formatAge(millis int64) string {
 // failoverRow says where a namespace's clients are served, and what took them there.
 type failoverRow struct {
 	Namespace, Home, Why string
+	Automatic            bool
 	Last                 struct {
 		From, To, Stage string
 		Time            time.Time
