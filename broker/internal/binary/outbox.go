@@ -1,6 +1,7 @@
 package binary
 
 import (
+	"bufio"
 	"crypto/tls"
 	"errors"
 	"net"
@@ -207,7 +208,7 @@ func (o *outbox) take() *writeBatch {
 func (o *outbox) write(vectors net.Buffers) error {
 	switch o.socket.(type) {
 	case *tls.Conn, *relayedConn: // the port between nodes may have TLS too
-		return o.writePieces(vectors)
+		return o.writeRecords(vectors)
 	}
 	for now, moved := o.began, o.began; ; {
 		if err := o.socket.SetWriteDeadline(now.Add(progressEvery)); err != nil {
@@ -227,21 +228,35 @@ func (o *outbox) write(vectors net.Buffers) error {
 	}
 }
 
-// writePieces is write for TLS, which cannot go on after a deadline has passed.
-func (o *outbox) writePieces(vectors net.Buffers) error {
-	const pieceSize = 64 << 10
-	for _, vector := range vectors {
-		for piece := range slices.Chunk(vector, pieceSize) {
-			if err := o.socket.SetWriteDeadline(time.Now().Add(o.timeout)); err != nil {
-				return err
-			}
-			if _, err := o.socket.Write(piece); err != nil {
-				return err
-			}
-			o.sent.Add(int64(len(piece)))
-		}
+// recordBuffers each fill one TLS record. They are pooled so that an idle connection holds none.
+var recordBuffers = sync.Pool{New: func() any { return bufio.NewWriterSize(nil, 16<<10) }}
+
+// writeRecords is write for TLS, which has no vectored write, and would give each vector a record and a system call.
+func (o *outbox) writeRecords(vectors net.Buffers) error {
+	records := recordBuffers.Get().(*bufio.Writer)
+	defer recordBuffers.Put(records)
+	defer records.Reset(nil)
+	records.Reset(pieceWriter{o})
+	if _, err := vectors.WriteTo(records); err != nil {
+		return err
 	}
-	return nil
+	return records.Flush()
+}
+
+// pieceWriter gives each piece the whole timeout, since TLS cannot go on after a deadline has passed.
+type pieceWriter struct{ *outbox }
+
+func (w pieceWriter) Write(data []byte) (int, error) {
+	for piece := range slices.Chunk(data, 64<<10) {
+		if err := w.socket.SetWriteDeadline(time.Now().Add(w.timeout)); err != nil {
+			return 0, err
+		}
+		if _, err := w.socket.Write(piece); err != nil {
+			return 0, err
+		}
+		w.sent.Add(int64(len(piece)))
+	}
+	return len(data), nil
 }
 
 func (o *outbox) written(b *writeBatch) (waiters []drainListener, spare int) {

@@ -136,3 +136,39 @@ func TestReadingPausesWhileABudgetIsFull(t *testing.T) {
 		reserve(a, 1<<20, false) // larger than either budget
 	})
 }
+
+// countingConn counts writes, each of which TLS would make a record and a system call.
+type countingConn struct {
+	net.Conn
+	writes int
+}
+
+func (c *countingConn) Write(b []byte) (int, error) {
+	c.writes++
+	return c.Conn.Write(b)
+}
+
+func TestSmallMessagesShareTLSRecords(t *testing.T) {
+	ours, theirs := net.Pipe()
+	defer ours.Close()
+	socket := &countingConn{Conn: ours}
+	out := newOutbox(&relayedConn{Conn: socket}, time.Minute, newCreditPool(1<<30))
+	const messages = 100
+	message := func(i int) []byte { return bytes.Repeat([]byte{byte(i)}, 1000) }
+	for i := range messages {
+		out.deliver(&wire.Delivery{}, message(i), nil)
+	}
+	size := out.queued
+	out.finish()
+	done := make(chan error)
+	go func() { done <- out.run() }()
+	frames := wire.NewReader(theirs, 1<<20)
+	for i := range messages {
+		if frame, err := frames.Next(); err != nil || !bytes.Equal(frame.Message, message(i)) {
+			t.Fatalf("message %d differs: %v", i, err)
+		}
+	}
+	if err := <-done; err != nil || socket.writes > size/(16<<10)+1 || out.sent.Load() != int64(size) {
+		t.Errorf("%d of %d bytes went in %d writes: %v", out.sent.Load(), size, socket.writes, err)
+	}
+}

@@ -1,7 +1,6 @@
 package binary
 
 import (
-	"crypto/tls"
 	"net"
 
 	"github.com/geminga-mq/geminga/internal/auth"
@@ -28,14 +27,6 @@ func (l relayListener) Accept() (net.Conn, error) {
 type relayedConn struct {
 	net.Conn
 	commonName string // set by the handshake
-}
-
-// Close does not let TLS wait to say goodbye.
-func (r *relayedConn) Close() error {
-	if secure, ok := r.Conn.(*tls.Conn); ok {
-		return secure.NetConn().Close()
-	}
-	return r.Conn.Close()
 }
 
 func (c *conn) isRelayed() bool {

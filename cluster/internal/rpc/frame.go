@@ -31,6 +31,7 @@ const (
 	wantsCode = 1 << 63
 
 	readBufferSize = 64 << 10
+	tlsRecordSize  = 16 << 10
 	// Parts smaller than this are cheaper to copy than to pass to writev.
 	copyBelow    = 2 << 10
 	writeTimeout = 10 * time.Second
@@ -101,6 +102,13 @@ func (o *outbox) put(id uint64, label string, parts [][]byte) {
 
 // drain writes frames to conn until ctx ends or a write fails.
 func (o *outbox) drain(ctx context.Context, conn net.Conn) error {
+	// TLS has no vectored write, and would give each buffer a record and a system call.
+	var to io.Writer = conn
+	flush := func() error { return nil }
+	if _, vectored := conn.(*net.TCPConn); !vectored {
+		records := bufio.NewWriterSize(conn, tlsRecordSize)
+		to, flush = records, records.Flush
+	}
 	for {
 		select {
 		case <-o.filled:
@@ -114,7 +122,10 @@ func (o *outbox) drain(ctx context.Context, conn net.Conn) error {
 		o.mu.Unlock()
 
 		_ = conn.SetWriteDeadline(time.Now().Add(writeTimeout))
-		if _, err := buffers.WriteTo(conn); err != nil {
+		if _, err := buffers.WriteTo(to); err != nil {
+			return err
+		}
+		if err := flush(); err != nil {
 			return err
 		}
 	}

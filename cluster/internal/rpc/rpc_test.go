@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"io"
 	"math/rand/v2"
 	"net"
 	"strings"
@@ -141,5 +142,44 @@ func TestAnErrorKeepsItsCodeForCallersThatAsk(t *testing.T) {
 	}
 	if h, err := readHeader(bufio.NewReader(older)); err != nil || h.label != errorLabel {
 		t.Errorf("a node of version 1 gets the label %q, %v", h.label, err)
+	}
+}
+
+// countingConn counts writes, each of which TLS would make a record and a system call.
+type countingConn struct {
+	net.Conn
+	writes int
+}
+
+func (c *countingConn) Write(b []byte) (int, error) {
+	c.writes++
+	return c.Conn.Write(b)
+}
+
+func TestSmallCallsShareTLSRecords(t *testing.T) {
+	ours, theirs := net.Pipe()
+	defer ours.Close()
+	const calls = 100
+	conn, out := &countingConn{Conn: ours}, newOutbox()
+	body := func(id uint64) []byte { return bytes.Repeat([]byte{byte(id)}, copyBelow) }
+	for id := range uint64(calls) {
+		out.put(id, "add", [][]byte{body(id)})
+	}
+	ctx, stop := context.WithCancel(t.Context())
+	var writer sync.WaitGroup
+	writer.Go(func() { _ = out.drain(ctx, conn) })
+	reader := bufio.NewReader(theirs)
+	for id := range uint64(calls) {
+		h, err := readHeader(reader)
+		got := make([]byte, h.size)
+		if _, readErr := io.ReadFull(reader, got); err != nil || readErr != nil || h.id != id || !bytes.Equal(got, body(id)) {
+			t.Fatalf("call %d differs: %v, %v", id, err, readErr)
+		}
+	}
+	stop()
+	go func() { _, _ = io.Copy(io.Discard, theirs) }()
+	writer.Wait()
+	if most := calls*copyBelow/(16<<10) + 2; conn.writes > most {
+		t.Errorf("%d calls went in %d writes, want at most %d", calls, conn.writes, most)
 	}
 }
