@@ -41,33 +41,47 @@ func (l *memoryLog) Holdings() *storage.Holdings {
 	return h
 }
 
-// trim declares unneeded the oldest entries that nothing has a claim on, up to an index, and drops those that no peer may need.
+// segments gives each entry that is not trimmed a sealed segment of its own.
+func (l *memoryLog) segments() (segments []*storage.Segment) {
+	marks := storage.Marks{}
+	for i, e := range l.entries {
+		if !e.Local && (!l.flaw.keepOnlyOwn || e.Origin == l.origin) {
+			marks[e.Origin] = e.Sequence
+		}
+		if index := int64(i); index >= l.first {
+			s := &storage.Segment{Ledger: index + 1, Start: index, Entries: 1}
+			s.Seal(marks)
+			segments = append(segments, s)
+		}
+	}
+	return segments
+}
+
+// trim does what the real rules decide for a log whose cursors have reached an index.
 func (w *world) trim(s *site, below int64) {
 	l := s.log
 	for _, p := range w.passengers {
 		below = min(below, p.hold(s))
 	}
-	anyPeer := func(e *storage.Entry, needs func(peer string, marks storage.Marks) bool) bool {
-		return !e.Local && e.Index >= l.forfeited && slices.ContainsFunc(s.peers, func(peer string) bool {
-			return needs(peer, l.lists.Narrow(peer, storage.Marks{e.Origin: e.Sequence}))
-		})
+	rules := storage.TrimRules{
+		Now: w.now, Needed: below, Unneeded: l.unneeded, Declared: l.unneeded,
+		Retention: storage.Retention{Independent: l.independent},
+		Peers:     storage.PeerView{Self: s.name, Regions: s.peers, Reports: l.heard, Lists: l.lists, SkippedBelow: l.forfeited},
 	}
-	lacked := func(e *storage.Entry) bool {
-		return (!w.flaw.keepOnlyOwn || e.Origin == l.origin) && anyPeer(e, func(peer string, marks storage.Marks) bool { return !l.heard.Holds(peer, marks) })
+	expired := rules.Expired(l.segments())
+	if w.flaw.declaresAtTrim {
+		expired = rules.Trimmable(expired)
 	}
-	kept := func(e *storage.Entry) bool {
-		return !l.independent && !w.flaw.keepsNothingForPeers && anyPeer(e, func(peer string, marks storage.Marks) bool { return l.heard.MayNeed(peer, s.name, marks) })
-	}
-	for l.unneeded < below && !lacked(&l.entries[l.unneeded]) && (!w.flaw.declaresAtTrim || !kept(&l.entries[l.unneeded])) {
-		l.unneeded++
-	}
-	for ; l.first < min(below, l.unneeded) && !lacked(&l.entries[l.first]) && !kept(&l.entries[l.first]); l.first++ {
+	l.unneeded = max(l.unneeded, rules.ToDeclare(expired))
+	rules.Retention.Independent = l.independent || w.flaw.keepsNothingForPeers
+	for range rules.Trimmable(expired) {
 		if e := &l.entries[l.first]; !e.Local && l.first >= l.forfeited {
 			w.auditTrim(s, e)
 			w.audit.trimmedAmong[holding{l, e.Origin, e.Sequence}] = s.peers
 		}
+		l.first++
 	}
-	l.holdings = nil
+	l.unneeded, l.holdings = max(l.unneeded, l.first), nil
 }
 
 // storeLists takes a moment, in which the site may crash.

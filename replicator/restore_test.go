@@ -26,7 +26,7 @@ func (w *world) copyOf(l *memoryLog) *memoryLog {
 	c := &memoryLog{
 		origin: l.origin, own: l.own, entries: slices.Clone(l.entries), first: l.first, expired: l.expired,
 		marks: maps.Clone(l.marks), passed: maps.Clone(l.passed), saved: maps.Clone(l.saved), flaw: l.flaw,
-		members: l.members, clock: l.clock, unneeded: l.unneeded, lists: l.lists,
+		members: l.members, sequencer: storage.Sequencer{Clock: l.sequencer.Clock}, unneeded: l.unneeded, lists: l.lists,
 	}
 	if c.members == nil {
 		c.members = w.members

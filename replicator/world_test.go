@@ -162,7 +162,7 @@ type site struct {
 
 func (s *site) running() bool { return s.exchange != nil }
 
-// memoryLog has a log's rules for marks, durability and trimming.
+// memoryLog stands in for a log's ledgers. The real storage.Sequencer admits its entries, and storage.TrimRules trim it.
 type memoryLog struct {
 	origin    storage.Origin
 	own       storage.OwnOrigins
@@ -177,9 +177,9 @@ type memoryLog struct {
 	expired       int64
 	marks, passed storage.Marks
 	// queue is not yet durable, and ahead is where it will bring the marks.
-	queue []func()
-	ahead storage.Marks
-	clock storage.Clock
+	queue     []func()
+	ahead     storage.Marks
+	sequencer storage.Sequencer
 	// heard is lost in a crash, but for what has been saved.
 	heard, saved storage.Peers
 	// The entries below unneeded have been declared so. Holdings is nil once that, or what the log lacks, has changed.
@@ -228,6 +228,7 @@ func (w *world) start(s *site) {
 	l := s.log
 	l.independent = w.independent
 	l.queue, l.ahead, l.heard, l.forfeited = nil, maps.Clone(l.marks), maps.Clone(l.saved), 0
+	l.sequencer = storage.Sequencer{Stored: l.marks, Pending: l.ahead, Clock: l.sequencer.Clock}
 	s.exchange = &protocol{log: l, localList: s.only, random: w.random.Uint64}
 	s.exchange.origin = originCheck{linksDue: w.now.Add(linkWait), keepsOrder: func() bool { return true }, acked: func() (acked storage.Marks) {
 		for _, p := range w.passengers {
@@ -436,22 +437,18 @@ func (w *world) sendReport(s *site, to string, r *appendResponse) {
 // append numbers an entry that starts in a site, or admits a copy. stored runs once it is durable.
 func (w *world) append(s *site, e storage.Entry, stored func()) error {
 	l := s.log
-	if e.Origin != (storage.Origin{}) {
-		err := storage.CheckCopy(&e, l.ahead[e.Origin], l.origin)
-		if err != nil && !errors.Is(err, w.flaw.tolerated) {
+	now, clock := w.now.Add(skews[s.name]), l.sequencer.Clock
+	if e.Origin == (storage.Origin{}) {
+		e.Time = now.UnixMilli()
+		l.sequencer.Number(&e, l.origin, true)
+	} else {
+		if err := l.sequencer.AdmitCopy(&e, l.origin, now); err != nil && !errors.Is(err, w.flaw.tolerated) {
 			return err
 		}
-	} else if !e.Local {
-		e.Origin, e.Sequence = l.origin, l.ahead[l.origin]+1
-	}
-	if !e.Local {
-		l.ahead[e.Origin] = e.Sequence
-	}
-	if e.Local || e.Origin == l.origin {
-		e.Time = w.now.Add(skews[s.name]).UnixMilli()
-		l.clock.Stamp(&e, l.origin)
-	} else if !w.flaw.wallClock {
-		l.clock.Observe(&e)
+		l.ahead[e.Origin] = e.Sequence // for a refusal that is tolerated
+		if w.flaw.wallClock {
+			l.sequencer.Clock = clock
+		}
 	}
 	w.enqueue(s, func() {
 		e.Index = l.end()

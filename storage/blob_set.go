@@ -79,7 +79,7 @@ func parseBlobSet(record cluster.Record) (BlobSet, error) {
 
 // BlobSet reads a blob set as it is now.
 func (s *Service) BlobSet(ctx context.Context, name string) (BlobSet, error) {
-	record, err := s.node.Store().Get(ctx, blobSetPrefix+name)
+	record, err := s.store.Get(ctx, blobSetPrefix+name)
 	if err != nil {
 		return BlobSet{}, err
 	}
@@ -88,7 +88,7 @@ func (s *Service) BlobSet(ctx context.Context, name string) (BlobSet, error) {
 
 // BlobSets reads those whose names start with a prefix.
 func (s *Service) BlobSets(ctx context.Context, prefix string) ([]BlobSet, error) {
-	records, err := s.node.Store().List(ctx, blobSetPrefix+prefix)
+	records, err := s.store.List(ctx, blobSetPrefix+prefix)
 	sets := make([]BlobSet, len(records))
 	for i := 0; i < len(records) && err == nil; i++ {
 		sets[i], err = parseBlobSet(records[i])
@@ -99,7 +99,7 @@ func (s *Service) BlobSets(ctx context.Context, prefix string) ([]BlobSet, error
 // FollowBlobSets passes every blob set to apply, returns, and then passes each change until stop.
 // A blob set that was removed has no index.
 func (s *Service) FollowBlobSets(ctx context.Context, apply func(BlobSet, error)) (stop func(), err error) {
-	return s.node.Store().Watch(ctx, blobSetPrefix, func(record cluster.Record) { apply(parseBlobSet(record)) })
+	return s.store.Watch(ctx, blobSetPrefix, func(record cluster.Record) { apply(parseBlobSet(record)) })
 }
 
 // WriteBlob stores a blob, which is then to be passed to SaveBlobSet or DiscardBlob.
@@ -111,38 +111,21 @@ func (s *Service) WriteBlob(ctx context.Context, blob []byte, metadata map[strin
 	b := PendingBlob{unreferenced: unreferencedLedgers{Ledgers: []int64{l.ID}, Until: time.Now().Add(pendingBlobTTL).UnixMilli()}.record()}
 	change := l.Save()
 	change.Puts = append(change.Puts, b.unreferenced)
-	l.Revision, err = s.node.Store().Commit(ctx, change)
+	l.Revision, err = s.store.Commit(ctx, change)
 	if err != nil {
 		return PendingBlob{}, err
 	}
 	b.unreferenced.Revision = l.Revision
 
-	progress := make(chan struct{}, 1)
-	w := s.ledgers.Write(l, false, func() {
-		select {
-		case progress <- struct{}{}:
-		default:
-		}
-	})
+	w := s.ledgers.WriteBlocking(l, false)
 	defer w.Stop()
 	w.Add(blob)
-	w.Flush()
-	for {
-		end, err := w.Confirmed()
-		if end.Entries == 1 {
-			b.closed = l.ClosedAt(end)
-			return b, nil
-		}
-		if err != nil {
-			s.DiscardBlob(ctx, b)
-			return PendingBlob{}, err
-		}
-		select {
-		case <-progress:
-		case <-ctx.Done():
-			return PendingBlob{}, ctx.Err()
-		}
+	if err := w.Await(ctx, 0); err != nil {
+		s.DiscardBlob(ctx, b)
+		return PendingBlob{}, err
 	}
+	b.closed = l.ClosedAt(w.Stop())
+	return b, nil
 }
 
 // DiscardBlob deletes a pending blob, unless it has been saved in a set. If that fails, SweepBlobSets does it later.
@@ -171,7 +154,7 @@ func (s *Service) SaveBlobSet(ctx context.Context, before BlobSet, index json.Ra
 		change.Puts = append(change.Puts, dropped.record())
 	}
 	var err error
-	after.Revision, err = s.node.Store().Commit(ctx, change)
+	after.Revision, err = s.store.Commit(ctx, change)
 	if err == nil && len(dropped.Ledgers) > 0 {
 		record := dropped.record()
 		record.Revision = after.Revision
@@ -198,7 +181,7 @@ func (s *Service) deleteUnreferenced(ctx context.Context, record cluster.Record)
 	}
 	for keys := range slices.Chunk(append(ledgerKeys(l.Ledgers), record.Key), deletesAtOnce) {
 		change := cluster.Change{Guards: []cluster.Guard{{Key: record.Key, Revision: record.Revision}}, Deletes: keys}
-		if _, err := s.node.Store().Commit(ctx, change); err != nil {
+		if _, err := s.store.Commit(ctx, change); err != nil {
 			return err
 		}
 	}
@@ -207,7 +190,7 @@ func (s *Service) deleteUnreferenced(ctx context.Context, record cluster.Record)
 
 // SweepBlobSets deletes the unreferenced ledgers that a crash has left behind.
 func (s *Service) SweepBlobSets(ctx context.Context, now time.Time) error {
-	records, err := s.node.Store().List(ctx, unreferencedPrefix)
+	records, err := s.store.List(ctx, unreferencedPrefix)
 	for _, record := range records {
 		var l unreferencedLedgers
 		if err = unreferencedFormat.Unmarshal(record.Value, &l); err == nil && l.Until <= now.UnixMilli() {
@@ -219,18 +202,4 @@ func (s *Service) SweepBlobSets(ctx context.Context, now time.Time) error {
 		err = nil
 	}
 	return err
-}
-
-// Generations returns the generation of each log whose name starts with a prefix.
-func (s *Service) Generations(ctx context.Context, prefix string) (map[string]string, error) {
-	records, err := s.node.Store().List(ctx, headPrefix+prefix)
-	generations := make(map[string]string, len(records))
-	for _, record := range records {
-		var h headRecord
-		if err := headFormat.Unmarshal(record.Value, &h); err != nil {
-			return nil, err
-		}
-		generations[strings.TrimPrefix(record.Key, headPrefix)] = h.Generation
-	}
-	return generations, err
 }

@@ -72,3 +72,22 @@ func (s *Service) RemoveBookie(ctx context.Context, node string) error {
 	}
 	return s.bookieWatcher.Remove(ctx, node)
 }
+
+// CaughtUp is closed once this node's bookie has fetched what it missed while it was down, or found that it cannot.
+// Until then, stopping another bookie may leave entries with one copy, or none within reach.
+func (s *Service) CaughtUp() <-chan struct{} {
+	if s.local == nil {
+		nothingMissed := make(chan struct{})
+		close(nothingMissed)
+		return nothingMissed
+	}
+	return s.local.CaughtUp()
+}
+
+// Writable returns why this node could not start a ledger now, such as too few bookies being up, or nil.
+func (s *Service) Writable() error { return s.bookieWatcher.Writable(ledger.Placement{}) }
+
+// WritableUnder is Writable for a ledger that a policy places.
+func (s *Service) WritableUnder(p Placement) error {
+	return s.bookieWatcher.Writable(ledger.Placement(p))
+}

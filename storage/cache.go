@@ -6,6 +6,7 @@ import (
 	"unsafe"
 
 	"github.com/geminga-mq/geminga/internal/memory"
+	"github.com/geminga-mq/geminga/storage/internal/fifo"
 )
 
 // cacheTTL is how long an entry stays cached even if there is room. A reader
@@ -14,18 +15,23 @@ const cacheTTL = 5 * time.Second
 
 // tailCache holds a log's newest entries, so that readers who keep up never touch a bookie.
 type tailCache struct {
-	entries fifo[Entry]
+	entries fifo.Queue[Entry]
 	// uncharged is the size of those that the cache has not been charged for.
 	uncharged int64
 }
 
 func (t *tailCache) add(e *Entry) {
-	t.entries.push(*e)
+	t.entries.Push(*e)
 	t.uncharged += int64(len(e.Data)) + 2*int64(unsafe.Sizeof(*e))
 }
 
+func (t *tailCache) takeUncharged() (size int64) {
+	size, t.uncharged = t.uncharged, 0
+	return size
+}
+
 func (t *tailCache) read(from int64, maxEntries, maxBytes int) []Entry {
-	run := t.entries.items()
+	run := t.entries.Items()
 	if len(run) == 0 || from < run[0].Index {
 		return nil
 	}
@@ -38,9 +44,9 @@ func (t *tailCache) read(from int64, maxEntries, maxBytes int) []Entry {
 }
 
 func (t *tailCache) dropBelow(index int64) {
-	if run := t.entries.items(); len(run) > 0 {
-		t.entries.pop(int(min(max(index-run[0].Index, 0), int64(len(run)))))
-		t.entries.shrink()
+	if run := t.entries.Items(); len(run) > 0 {
+		t.entries.Pop(int(min(max(index-run[0].Index, 0), int64(len(run)))))
+		t.entries.Shrink()
 	}
 }
 
@@ -50,7 +56,7 @@ type cache struct {
 
 	mu      sync.Mutex
 	used    int64
-	charges fifo[charge]
+	charges fifo.Queue[charge]
 }
 
 // charge stands for a log's cached entries between its previous charge and end.
@@ -68,7 +74,7 @@ func (c *cache) charge(l *Log, end, size int64) {
 	now := time.Now()
 	c.mu.Lock()
 	c.used += size
-	c.charges.push(charge{log: l, end: end, size: size, at: now})
+	c.charges.Push(charge{log: l, end: end, size: size, at: now})
 	c.mu.Unlock()
 	c.evict(now)
 }
@@ -88,15 +94,15 @@ func (c *cache) evict(now time.Time) {
 func (c *cache) takeOldest(now time.Time) (oldest charge, due bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.charges.len() == 0 {
-		c.charges.shrink()
+	if c.charges.Len() == 0 {
+		c.charges.Shrink()
 		return charge{}, false
 	}
-	oldest = c.charges.items()[0]
+	oldest = c.charges.Items()[0]
 	if c.used <= memory.Scaled(c.budget) && now.Sub(oldest.at) < cacheTTL {
 		return charge{}, false
 	}
-	c.charges.pop(1)
+	c.charges.Pop(1)
 	c.used -= oldest.size
 	return oldest, true
 }
@@ -105,4 +111,19 @@ func (c *cache) size() float64 {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return float64(c.used)
+}
+
+// uncache drops the entries below an index from memory. A non-persistent log has then lost them. mu is held.
+func (l *Log) uncache(below int64) {
+	l.tail.dropBelow(below)
+	if l.nonPersistent && below > l.chain.first {
+		l.chain.first = below
+		for _, c := range l.cursors.byName {
+			c.mu.Lock()
+			before := c.acks.Floor() + c.acks.Holes()
+			c.acks.AckBelow(below)
+			c.missed += c.acks.Floor() + c.acks.Holes() - before
+			c.mu.Unlock()
+		}
+	}
 }

@@ -10,10 +10,8 @@ import (
 
 	"github.com/RoaringBitmap/roaring/v2/roaring64"
 
-	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/storage/internal/acks"
-	"github.com/geminga-mq/geminga/storage/internal/ledger"
 )
 
 const compactedPart = "compacted"
@@ -163,11 +161,11 @@ func decodeSurvivor(raw []byte) (Entry, error) {
 	return e, cmp.Or(fields.Err(), err)
 }
 
-// readSurvivors returns at least one of the survivors from the nth on, and before the end-th.
-func (l *Log) readSurvivors(ctx context.Context, c *compactedLedger, n, end int64, maxBytes int) ([]Entry, error) {
+// read returns at least one of the survivors from the nth on, and before the end-th.
+func (c *compactedLedger) read(ctx context.Context, service *Service, n, end int64, maxBytes int) ([]Entry, error) {
 	ctx, cancel := context.WithTimeout(ctx, readTimeout)
 	defer cancel()
-	run, err := l.service.ledgers.Read(ctx, c.Ledger, n, end, maxBytes)
+	run, err := service.ledgers.Read(ctx, c.Ledger, n, end, maxBytes)
 	if err != nil {
 		return nil, err
 	}
@@ -181,62 +179,6 @@ func (l *Log) readSurvivors(ctx context.Context, c *compactedLedger, n, end int6
 		entries[i].Index = int64(indexes.Next())
 		entries[i].Position = c.positionOf(entries[i].Index)
 	}
-	l.service.metrics.diskReads.Add(float64(len(entries)))
+	service.metrics.diskReads.Add(float64(len(entries)))
 	return entries, nil
-}
-
-// loadCompacted also deletes the ledger of a compaction that never finished.
-func (l *Log) loadCompacted(ctx context.Context, record []byte) error {
-	c := &compactedLedger{}
-	if err := compactedFormat.Unmarshal(record, &c.compactedRecord); err != nil {
-		return err
-	}
-	l.compactedRecord = c.compactedRecord
-	if c.Draft != 0 {
-		c.Draft = 0
-		if _, err := l.saveCompacted(ctx, cluster.Change{}, c.compactedRecord); err != nil {
-			return err
-		}
-	}
-	if c.Ledger == 0 {
-		return nil
-	}
-	directory := c.Directory
-	for next, end := c.Entries, c.Entries+c.Pieces; next < end; {
-		pieces, err := l.service.ledgers.Read(ctx, c.Ledger, next, end, replayBytes)
-		if err != nil {
-			loss, _ := l.service.ledgers.Loss(ctx, c.Ledger) // the read's error is the one to tell
-			_, c.directoryLost = loss.Run(next)
-			if !c.directoryLost {
-				return err
-			}
-			c.Entries = 0
-			l.compacted.Store(c)
-			return nil
-		}
-		directory, next = append(directory, slices.Concat(pieces...)...), next+int64(len(pieces))
-	}
-	if err := c.readDirectory(directory); err != nil {
-		return fmt.Errorf("the directory of compacted ledger %d is damaged: %w", c.Ledger, err)
-	}
-	l.compacted.Store(c)
-	return nil
-}
-
-// saveCompacted writes the record, and in the same change deletes the ledgers
-// that it no longer names. l.housekeeping is held, or the log is being opened.
-func (l *Log) saveCompacted(ctx context.Context, change cluster.Change, record compactedRecord) (revision int64, err error) {
-	key, named := l.records.partKey(compactedPart), record.ledgers()
-	if len(named) > 0 {
-		change.Puts = append(change.Puts, cluster.Record{Key: key, Value: compactedFormat.Marshal(record)})
-	} else {
-		change.Deletes = append(change.Deletes, key)
-	}
-	for _, id := range l.compactedRecord.ledgers() {
-		if !slices.Contains(named, id) {
-			change.Deletes = append(change.Deletes, ledger.Key(id))
-		}
-	}
-	l.compactedRecord = record
-	return l.records.commit(ctx, change)
 }

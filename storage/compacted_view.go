@@ -22,7 +22,7 @@ type CompactedView struct {
 // Compacted returns a view for one reader. Of a log that was never compacted, it shows every entry.
 func (l *Log) Compacted() CompactedView {
 	v := CompactedView{log: l, consumer: true}
-	if c := l.compacted.Load(); c != nil {
+	if c := l.chain.compacted.Load(); c != nil {
 		v.horizon = c.Horizon
 	}
 	return v
@@ -38,7 +38,7 @@ var noSurvivors = &compactedLedger{}
 // parts returns the compacted ledger, and the index from which the log is read instead.
 func (v CompactedView) parts() (c *compactedLedger, boundary int64) {
 	first, _ := v.log.Bounds()
-	c = v.log.compacted.Load()
+	c = v.log.chain.compacted.Load()
 	if c == nil {
 		return noSurvivors, first
 	}
@@ -77,7 +77,7 @@ func (v CompactedView) Read(ctx context.Context, from int64, maxEntries, maxByte
 			n, end = c.before(from), c.before(tombstone)
 			if n == end && tombstone < boundary {
 				entries, err := v.readTombstones(ctx, c, tombstone, boundary, maxEntries, maxBytes)
-				if len(entries) > 0 || err != nil && v.log.compacted.Load() == c {
+				if len(entries) > 0 || err != nil && v.log.chain.compacted.Load() == c {
 					return entries, err
 				}
 				continue
@@ -86,8 +86,8 @@ func (v CompactedView) Read(ctx context.Context, from int64, maxEntries, maxByte
 		if n == end {
 			return v.log.Read(ctx, max(from, boundary), maxEntries, maxBytes)
 		}
-		entries, err := v.log.readSurvivors(ctx, c, n, min(end, n+int64(max(maxEntries, 1))), maxBytes)
-		if err == nil || v.log.compacted.Load() == c {
+		entries, err := c.read(ctx, v.log.service, n, min(end, n+int64(max(maxEntries, 1))), maxBytes)
+		if err == nil || v.log.chain.compacted.Load() == c {
 			return entries, err
 		}
 	}
@@ -97,7 +97,7 @@ func (v CompactedView) Read(ctx context.Context, from int64, maxEntries, maxByte
 func (v CompactedView) IndexOf(p Position) (int64, Match) {
 	index, match := v.log.IndexOf(p)
 	first, _ := v.log.Bounds()
-	c := v.log.compacted.Load()
+	c := v.log.chain.compacted.Load()
 	if c == nil || match != Near || index > first {
 		return index, match
 	}
@@ -150,7 +150,7 @@ func (v CompactedView) LastMessage() (index int64, ok bool) {
 // NewCursor is Log.NewCursor, for a start that may lie before what the log itself still holds.
 func (v CompactedView) NewCursor(ctx context.Context, name string, start int64, durable bool) (*Cursor, error) {
 	c := v.log.newCursor(name, durable)
-	c.readCompacted = v.consumer || v.log.compacted.Load() != nil
+	c.readCompacted = v.consumer || v.log.chain.compacted.Load() != nil
 	return v.log.addCursor(ctx, c, start, true)
 }
 
@@ -159,10 +159,85 @@ func (v CompactedView) Seek(ctx context.Context, c *Cursor, index int64) error {
 	return c.seek(ctx, index, true)
 }
 
-// lowestIndex returns the first index at which a cursor may stand. l.mu is held.
-func (l *Log) lowestIndex(compacted bool) int64 {
-	if c := l.compacted.Load(); compacted && c != nil && c.Entries > 0 {
-		return min(c.nth(0), l.chain.first)
+// Compaction drops a tombstone along with its key. A reader that had the key's value, and was away meanwhile, still
+// needs it. So a compacted ledger lists the entries that held one, and that reader gets those from the log.
+
+// Resumed returns the view for a cursor that may have delivered messages before. Besides the survivors, it
+// has the entries from which a tombstone was dropped, whole, as long as the log has them.
+func (v CompactedView) Resumed(cursor *Cursor) CompactedView {
+	v.resumed = cursor
+	return v
+}
+
+// Compacts reports whether an index is in the part of the view that compaction has been through.
+func (v CompactedView) Compacts(index int64) bool {
+	_, boundary := v.parts()
+	return index < boundary
+}
+
+// IsThinned reports whether the view has only what compaction has left of an entry.
+func (v CompactedView) IsThinned(index int64) bool {
+	c, boundary := v.parts()
+	return index < boundary && (v.resumed == nil || !c.tombstones.Contains(uint64(index)))
+}
+
+// nextTombstone returns the first index from one on that the view has for its tombstone, or else the boundary.
+func (v CompactedView) nextTombstone(c *compactedLedger, from, boundary int64) int64 {
+	if v.resumed == nil {
+		return boundary
 	}
-	return l.chain.first
+	first, _ := v.log.Bounds()
+	indexes := c.tombstones.Iterator()
+	indexes.AdvanceIfNeeded(uint64(max(from, first)))
+	if !indexes.HasNext() {
+		return boundary
+	}
+	return min(int64(indexes.Next()), boundary)
+}
+
+// lastTombstone returns the last such index below one, or -1.
+func (v CompactedView) lastTombstone(c *compactedLedger, below int64) int64 {
+	if v.resumed == nil || below <= 0 {
+		return -1
+	}
+	n := c.tombstones.Rank(uint64(below - 1))
+	if n == 0 {
+		return -1
+	}
+	index, _ := c.tombstones.Select(n - 1)
+	if first, _ := v.log.Bounds(); int64(index) < first {
+		return -1
+	}
+	return int64(index)
+}
+
+// readTombstones returns the entries from an index that nextTombstone gave, or none if they have been trimmed since.
+func (v CompactedView) readTombstones(ctx context.Context, c *compactedLedger, from, boundary int64, maxEntries, maxBytes int) ([]Entry, error) {
+	if remaining := v.resumed.Remaining(from); remaining != nil && c.indexes.Contains(uint64(from)) {
+		// A batch that has been sent thinned is sent the same way again.
+		n := c.before(from)
+		entries, err := c.read(ctx, v.log.service, n, n+1, maxBytes)
+		if err != nil || within(remaining, entries[0].Surviving) {
+			return entries, err
+		}
+	}
+	count := 1
+	for next := from + 1; count < maxEntries && next < boundary && c.tombstones.Contains(uint64(next)) && !c.indexes.Contains(uint64(next)); next++ {
+		count++
+	}
+	entries, err := v.log.Read(ctx, from, count, maxBytes)
+	if len(entries) > 0 && entries[0].Index != from {
+		return nil, nil
+	}
+	return entries, err
+}
+
+// within reports whether a mask has no bit that another lacks.
+func within(mask, other []uint64) bool {
+	for i, word := range mask {
+		if word != 0 && (i >= len(other) || word&^other[i] != 0) {
+			return false
+		}
+	}
+	return true
 }

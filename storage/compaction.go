@@ -6,7 +6,8 @@ import (
 	"fmt"
 	"math"
 	"slices"
-	"sync/atomic"
+	"strconv"
+	"time"
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
@@ -17,30 +18,38 @@ const maxUnconfirmedCompactedBytes = 8 << 20
 
 var errCompacting = errors.New("the log is being compacted already")
 
-// compactionState is the part of a Log that concerns its compacted ledger.
-type compactionState struct {
-	compacted atomic.Pointer[compactedLedger]
-	// compactedRecord is as the metadata has it. Guarded by housekeeping.
-	compactedRecord compactedRecord
+// Compactor keeps a log's compacted ledger, lets one Compaction at a time replace it, and holds back from trimming the
+// entries that are yet to be compacted.
+type Compactor struct {
+	*logEnv
+	chain      *chain
+	summary    *summary
+	reader     entryReader
+	properties *Properties
+	producers  *Producers
+	trimmer    *Trimmer
+
+	// record is as the metadata has it. Guarded by housekeeping.
+	record compactedRecord
 	// Guarded by mu.
-	compactionDue, compactionRunning bool
+	due, running bool
 }
 
 // KeepUncompacted has the log keep every entry until it has been compacted. One
 // that has a compacted ledger does so anyway, since that would otherwise go stale.
-func (l *Log) KeepUncompacted(keep bool) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.compactionDue = keep
+func (cp *Compactor) KeepUncompacted(keep bool) {
+	cp.mu.Lock()
+	defer cp.mu.Unlock()
+	cp.due = keep
 }
 
-// uncompactedFrom returns the index from which compaction has a claim on the entries. l.mu is held.
-func (l *Log) uncompactedFrom() int64 {
-	if c := l.compacted.Load(); c != nil {
+// uncompactedFrom returns the index from which compaction has a claim on the entries. mu is held.
+func (cp *Compactor) uncompactedFrom() int64 {
+	if c := cp.chain.compacted.Load(); c != nil {
 		return c.Horizon
 	}
-	if l.compactionDue || l.compactionRunning || l.requestedCompaction() > 0 {
-		return max(l.chain.first, l.truncated)
+	if cp.due || cp.running || cp.requested() > 0 {
+		return max(cp.chain.first, cp.trimmer.truncated)
 	}
 	return math.MaxInt64
 }
@@ -52,25 +61,25 @@ type CompactedInfo struct {
 	Horizon int64
 }
 
-// CompactedInfo describes the log's compacted ledger, if it has one.
-func (l *Log) CompactedInfo() (CompactedInfo, bool) {
-	c := l.compacted.Load()
+// Info describes the log's compacted ledger, if it has one.
+func (cp *Compactor) Info() (CompactedInfo, bool) {
+	c := cp.chain.compacted.Load()
 	if c == nil {
 		return CompactedInfo{}, false
 	}
 	return CompactedInfo{SegmentInfo{Ledger: c.Ledger, Entries: c.Entries, Bytes: c.Bytes}, c.Horizon}, true
 }
 
-// DropCompacted deletes the log's compacted ledger. It fails while another is being made.
-func (l *Log) DropCompacted() error {
-	c, err := l.NewCompaction()
+// Drop deletes the log's compacted ledger. It fails while another is being made.
+func (cp *Compactor) Drop() error {
+	c, err := cp.NewCompaction()
 	if err != nil {
 		return err
 	}
 	defer c.Close()
 	return c.save(func(ctx context.Context) error {
-		l.compacted.Store(nil)
-		_, err := l.saveCompacted(ctx, cluster.Change{}, compactedRecord{})
+		cp.chain.compacted.Store(nil)
+		_, err := cp.save(ctx, cluster.Change{}, compactedRecord{})
 		return err
 	})
 }
@@ -79,59 +88,51 @@ func (l *Log) DropCompacted() error {
 // CompactedView, which stays whole meanwhile, and decides what survives: Begin,
 // Add for each survivor, Commit, and in any case Close.
 type Compaction struct {
-	log      *Log
-	next     *compactedLedger
-	open     ledger.Ledger
-	writer   *ledger.Writer // nil unless a new ledger is being written
-	progress chan struct{}
-	written  ledger.Point
+	compactor *Compactor
+	next      *compactedLedger
+	open      ledger.Ledger
+	writer    *ledger.BlockingWriter // nil unless a new ledger is being written
 }
 
 // NewCompaction starts the only compaction that the log can have at a time.
-func (l *Log) NewCompaction() (*Compaction, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.compactionRunning {
+func (cp *Compactor) NewCompaction() (*Compaction, error) {
+	cp.mu.Lock()
+	defer cp.mu.Unlock()
+	if cp.running {
 		return nil, errCompacting
 	}
-	l.compactionRunning = true
-	return &Compaction{log: l, progress: make(chan struct{}, 1)}, nil
+	cp.running = true
+	return &Compaction{compactor: cp}, nil
 }
 
 // save changes the metadata. It is not cut short, so what follows knows the outcome.
 func (c *Compaction) save(change func(context.Context) error) error {
-	return c.log.whileOpen(context.Background(), change)
+	return c.compactor.whileOpen(context.Background(), change)
 }
 
 // Begin makes the ledger that is to stand for the entries below a horizon.
 func (c *Compaction) Begin(ctx context.Context, horizon int64, metadata map[string]string) (err error) {
-	l := c.log
-	c.open, err = l.service.ledgers.Prepare(ctx, metadata, l.placement(), false)
+	cp := c.compactor
+	c.open, err = cp.service.ledgers.Prepare(ctx, metadata, cp.placement(), false)
 	if err != nil {
 		return err
 	}
 	err = c.save(func(ctx context.Context) (err error) {
-		record := l.compactedRecord
+		record := cp.record
 		record.Draft = c.open.ID
-		c.open.Revision, err = l.saveCompacted(ctx, c.open.Save(), record)
+		c.open.Revision, err = cp.save(ctx, c.open.Save(), record)
 		return err
 	})
 	if err != nil {
 		return err
 	}
-	c.written = ledger.Point{}
-	c.next = &compactedLedger{compactedRecord: compactedRecord{Ledger: c.open.ID, Horizon: horizon, Covered: l.spansOnceCompacted(horizon)}}
-	if former := l.compacted.Load(); former != nil {
-		first, _ := l.Bounds()
+	c.next = &compactedLedger{compactedRecord: compactedRecord{Ledger: c.open.ID, Horizon: horizon, Covered: cp.spansOnceCompacted(horizon)}}
+	if former := cp.chain.compacted.Load(); former != nil {
+		first, _ := cp.reader.Bounds()
 		c.next.tombstones = *former.tombstones.Clone()
 		c.next.tombstones.RemoveRange(0, uint64(first))
 	}
-	c.writer = l.service.ledgers.Write(c.open, false, func() {
-		select {
-		case c.progress <- struct{}{}:
-		default:
-		}
-	})
+	c.writer = cp.service.ledgers.WriteBlocking(c.open, false)
 	return nil
 }
 
@@ -150,39 +151,21 @@ func (c *Compaction) Add(ctx context.Context, e *Entry) error {
 	next.indexes.Add(uint64(e.Index))
 	next.Entries++
 	next.noteSurvivor(e)
-	c.log.mu.Lock()
-	published := c.log.publishTime(e)
-	c.log.mu.Unlock()
+	c.compactor.mu.Lock()
+	published := c.compactor.producers.publishTime(e)
+	c.compactor.mu.Unlock()
 	next.add(published, len(e.Data))
 	return c.write(ctx, encodeSurvivor(e))
 }
 
 func (c *Compaction) write(ctx context.Context, raw []byte) error {
 	c.writer.Add(raw)
-	c.written.Entries++
-	c.written.Bytes += int64(len(raw))
-	c.writer.Flush()
-	return c.await(ctx, maxUnconfirmedCompactedBytes)
-}
-
-// await returns once at most so many bytes are not confirmed.
-func (c *Compaction) await(ctx context.Context, unconfirmed int64) error {
-	for {
-		confirmed, err := c.writer.Confirmed()
-		if err != nil || c.written.Bytes-confirmed.Bytes <= unconfirmed {
-			return err
-		}
-		select {
-		case <-c.progress:
-		case <-ctx.Done():
-			return ctx.Err()
-		}
-	}
+	return c.writer.Await(ctx, maxUnconfirmedCompactedBytes)
 }
 
 // Commit closes the ledger and puts it in the place of the former, in one change.
 func (c *Compaction) Commit(ctx context.Context) error {
-	l, next := c.log, c.next
+	cp, next := c.compactor, c.next
 	next.Directory = next.directory()
 	if len(next.Directory) > smallState {
 		for piece := range slices.Chunk(next.Directory, pieceSize) {
@@ -193,16 +176,16 @@ func (c *Compaction) Commit(ctx context.Context) error {
 		}
 		next.Directory = nil
 	}
-	if err := c.await(ctx, 0); err != nil {
+	if err := c.writer.Await(ctx, 0); err != nil {
 		return err
 	}
 	end := c.writer.Stop()
 	next.Bytes = end.Bytes
 	return c.save(func(ctx context.Context) error {
-		_, err := l.saveCompacted(ctx, c.open.ClosedAt(end).Save(), next.compactedRecord)
+		_, err := cp.save(ctx, c.open.ClosedAt(end).Save(), next.compactedRecord)
 		if err == nil {
 			c.writer = nil
-			l.compacted.Store(next)
+			cp.chain.compacted.Store(next)
 		}
 		return err
 	})
@@ -210,17 +193,166 @@ func (c *Compaction) Commit(ctx context.Context) error {
 
 // Close deletes a ledger that was not committed. If it cannot, whoever opens the log next does.
 func (c *Compaction) Close() {
-	l := c.log
+	cp := c.compactor
 	if c.writer != nil {
 		c.writer.Stop()
 		_ = c.save(func(ctx context.Context) error { // a failure fails the log
-			record := l.compactedRecord
+			record := cp.record
 			record.Draft = 0
-			_, err := l.saveCompacted(ctx, cluster.Change{}, record)
+			_, err := cp.save(ctx, cluster.Change{}, record)
 			return err
 		})
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.compactionRunning = false
+	cp.mu.Lock()
+	defer cp.mu.Unlock()
+	cp.running = false
+}
+
+// compactionProperty is the index up to which a compaction was last asked for.
+const compactionProperty = "compactBelow"
+
+// Request records, durably, that the entries below an index are to be compacted. Zero takes that back.
+func (cp *Compactor) Request(ctx context.Context, below int64) error {
+	value := ""
+	if below > 0 {
+		value = strconv.FormatInt(below, 10)
+	}
+	if cp.properties.Get(compactionProperty) == value {
+		return nil
+	}
+	return cp.properties.Set(ctx, compactionProperty, value)
+}
+
+// Requested returns the index that was given to Request if no compaction has reached it, or else zero.
+func (cp *Compactor) Requested() int64 {
+	cp.mu.Lock()
+	defer cp.mu.Unlock()
+	return cp.requested()
+}
+
+func (cp *Compactor) requested() int64 {
+	below := cp.properties.index(compactionProperty)
+	if below == 0 {
+		return 0
+	}
+	if info, _ := cp.Info(); below <= max(info.Horizon, cp.chain.first, cp.trimmer.truncated) {
+		return 0
+	}
+	return below
+}
+
+// KeptForCompaction returns the end of the closed ledgers that would be trimmed, but that the
+// compacted ledger would then miss their keys. It is zero if there are none, or if a threshold sees to them.
+func (cp *Compactor) KeptForCompaction(now time.Time) (below int64) {
+	c := cp.chain.compacted.Load()
+	if c == nil {
+		return 0
+	}
+	cp.mu.Lock()
+	defer cp.mu.Unlock()
+	for _, s := range cp.expiredOnceCompacted(now) {
+		if s.Sealed && s.end() > max(c.Horizon, cp.trimmer.truncated) {
+			below = s.end()
+		}
+	}
+	return below
+}
+
+// expiredOnceCompacted returns the segments that have expired, or only wait for KeptForCompaction to be acted on. mu is held.
+func (cp *Compactor) expiredOnceCompacted(now time.Time) (expired []*Segment) {
+	if cp.chain.compacted.Load() != nil && !cp.due {
+		_, expired = cp.trimmer.expired(now, compactionHold)
+	}
+	return expired
+}
+
+// load also deletes the ledger of a compaction that never finished.
+func (cp *Compactor) load(ctx context.Context, record []byte) error {
+	c := &compactedLedger{}
+	if err := compactedFormat.Unmarshal(record, &c.compactedRecord); err != nil {
+		return err
+	}
+	cp.record = c.compactedRecord
+	if c.Draft != 0 {
+		c.Draft = 0
+		if _, err := cp.save(ctx, cluster.Change{}, c.compactedRecord); err != nil {
+			return err
+		}
+	}
+	if c.Ledger == 0 {
+		return nil
+	}
+	directory := c.Directory
+	for next, end := c.Entries, c.Entries+c.Pieces; next < end; {
+		pieces, err := cp.service.ledgers.Read(ctx, c.Ledger, next, end, replayBytes)
+		if err != nil {
+			loss, _ := cp.service.ledgers.Loss(ctx, c.Ledger) // the read's error is the one to tell
+			_, c.directoryLost = loss.Run(next)
+			if !c.directoryLost {
+				return err
+			}
+			c.Entries = 0
+			cp.chain.compacted.Store(c)
+			return nil
+		}
+		directory, next = append(directory, slices.Concat(pieces...)...), next+int64(len(pieces))
+	}
+	if err := c.readDirectory(directory); err != nil {
+		return fmt.Errorf("the directory of compacted ledger %d is damaged: %w", c.Ledger, err)
+	}
+	cp.chain.compacted.Store(c)
+	return nil
+}
+
+// save writes the record, and in the same change deletes the ledgers
+// that it no longer names. housekeeping is held, or the log is being opened.
+func (cp *Compactor) save(ctx context.Context, change cluster.Change, record compactedRecord) (revision int64, err error) {
+	key, named := cp.records.partKey(compactedPart), record.ledgers()
+	if len(named) > 0 {
+		change.Puts = append(change.Puts, cluster.Record{Key: key, Value: compactedFormat.Marshal(record)})
+	} else {
+		change.Deletes = append(change.Deletes, key)
+	}
+	for _, id := range cp.record.ledgers() {
+		if !slices.Contains(named, id) {
+			change.Deletes = append(change.Deletes, ledger.Key(id))
+		}
+	}
+	cp.record = record
+	return cp.records.commit(ctx, change)
+}
+
+// spansOnceCompacted returns what compactedSpans will once a compaction has reached a horizon.
+func (cp *Compactor) spansOnceCompacted(horizon int64) []Span {
+	cp.mu.Lock()
+	defer cp.mu.Unlock()
+	former, from := cp.chain.compacted.Load(), max(cp.chain.first, cp.trimmer.truncated)
+	if former != nil {
+		from = max(from, former.Horizon)
+	}
+	covered, through := cp.summary.compactedSpans(former), cp.summary.sequenceIndex.through(horizon)
+	all := []Span{}
+	for i := range cp.summary.sequenceIndex {
+		o := &cp.summary.sequenceIndex[i]
+		spans := slices.DeleteFunc(slices.Clone(covered), func(s Span) bool { return s.Origin != o.origin })
+		next := uint64(firstSequence)
+		for _, missing := range o.missing(from) {
+			spans, next = appendSpan(spans, Span{o.origin, next, min(missing.First-1, through[o.origin])}), missing.Last+1
+		}
+		spans = appendSpan(spans, Span{o.origin, next, through[o.origin]})
+		all = append(all, spans[max(len(spans)-maxMissingSpans, 0):]...)
+	}
+	return all
+}
+
+// DroppedTombstone records that an entry, which need not survive, holds a tombstone that does not.
+func (c *Compaction) DroppedTombstone(index int64) { c.next.tombstones.Add(uint64(index)) }
+
+// KeptUnsettled records that a tombstone survives because it is not settled. See Settlement.
+func (c *Compaction) KeptUnsettled() { c.next.Unsettled++ }
+
+// KeepsUnsettled reports whether the compacted ledger has tombstones that another compaction may drop.
+func (cp *Compactor) KeepsUnsettled() bool {
+	c := cp.chain.compacted.Load()
+	return c != nil && c.Unsettled > 0
 }

@@ -9,7 +9,7 @@ import (
 // draft starts a compaction of the whole log, and adds the entries that keep wants.
 func draft(t *testing.T, l *Log, keep func(index int64) bool) (*Compaction, []Entry) {
 	t.Helper()
-	c, err := l.NewCompaction()
+	c, err := l.Compactor.NewCompaction()
 	must(t, err)
 	_, end := l.Bounds()
 	kept := slices.DeleteFunc(readView(t, l.Compacted()), func(e Entry) bool { return !keep(e.Index) })
@@ -58,15 +58,15 @@ func compactedLedgers(t *testing.T, s *Service) int {
 }
 
 func keepNothing(l *Log) {
-	l.SetPeers(nil)
-	l.SetRetention(Retention{})
+	l.Replication.SetPeers(nil)
+	l.Trimmer.SetRetention(Retention{})
 }
 
 func TestSurvivorsOutliveTheirLedgersAndACrash(t *testing.T) {
 	t.Parallel()
 	s := startService(t, Options{LedgerSize: 64 << 10}, quickTiming)
 	l := openLog(t, s)
-	l.KeepUncompacted(true)
+	l.Compactor.KeepUncompacted(true)
 	keepNothing(l)
 	// So many, and so scattered, that the directory does not fit in the record.
 	for range 10 {
@@ -76,7 +76,7 @@ func TestSurvivorsOutliveTheirLedgersAndACrash(t *testing.T) {
 		t.Fatalf("%d entries were trimmed before they were compacted", first)
 	}
 	kept := compact(t, l, func(index int64) bool { return index%3 == 1 })
-	if housekeepNow(t, l) == 0 || l.compacted.Load().Pieces == 0 {
+	if housekeepNow(t, l) == 0 || l.chain.compacted.Load().Pieces == 0 {
 		t.Fatal("nothing was trimmed, or the directory is small")
 	}
 	expectView(t, l.Compacted(), kept)
@@ -126,7 +126,7 @@ func TestAViewKeepsItsHorizon(t *testing.T) {
 
 	abandoned, _ := draft(t, l, func(int64) bool { return true })
 	abandoned.Close()
-	must(t, l.DropCompacted())
+	must(t, l.Compactor.Drop())
 	expectView(t, early, all)
 	if n := compactedLedgers(t, s); n != 0 {
 		t.Fatalf("%d compacted ledgers are left", n)

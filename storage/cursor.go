@@ -3,10 +3,14 @@ package storage
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/RoaringBitmap/roaring/v2/roaring64"
 
 	"github.com/geminga-mq/geminga/storage/internal/acks"
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
@@ -35,7 +39,7 @@ type Cursor struct {
 	saveScheduled bool
 	waiters       []func(error)
 	// writer is the state log's, while it has an open ledger; savedAt is when it was last written.
-	writer  *ledger.Writer
+	writer  *ledger.BlockingWriter
 	savedAt time.Time
 	deleted bool
 	// readCompacted says that its last consumer did, or that its first may. See SetReadCompacted.
@@ -44,6 +48,40 @@ type Cursor struct {
 	missed       int64
 	redeliveries redeliveries
 	cursorReplication
+}
+
+// cursorSet is a log's cursors. The log's mu guards it.
+type cursorSet struct {
+	byName map[string]*Cursor
+	// hasEarlyAcks says that a cursor may hold acks for entries that have yet to arrive.
+	hasEarlyAcks bool
+}
+
+// firstNeeded is the hold of the cursors.
+func (cs *cursorSet) firstNeeded() int64 {
+	needed := int64(math.MaxInt64)
+	for _, c := range cs.byName {
+		needed = min(needed, c.firstNeeded())
+	}
+	return needed
+}
+
+func (cs *cursorSet) anyDurable() bool {
+	for _, c := range cs.byName {
+		if c.Durable() {
+			return true
+		}
+	}
+	return false
+}
+
+func (cs *cursorSet) onEntryAppended(e *Entry) {
+	if e.Kind != Message || cs.hasEarlyAcks {
+		cs.hasEarlyAcks = false
+		for _, c := range cs.byName {
+			cs.hasEarlyAcks = c.onEntryAppended(e) || cs.hasEarlyAcks
+		}
+	}
 }
 
 func (l *Log) newCursor(name string, durable bool) *Cursor {
@@ -56,8 +94,9 @@ func (l *Log) newCursor(name string, durable bool) *Cursor {
 
 func (l *Log) loadCursor(ctx context.Context, name string, record []byte) error {
 	c := l.newCursor(name, true)
-	l.cursors[name] = c
-	return c.stateLog.load(ctx, record, c.replay)
+	l.cursors.byName[name] = c
+	return l.loadStateLog(ctx, c.stateLog, record, c.replay,
+		fmt.Sprintf("some acks of subscription %q had no sound copy, so their messages are delivered again", name))
 }
 
 // NewCursor adds a cursor whose first unacked entry is start, or the nearest that the log has.
@@ -69,12 +108,12 @@ func (l *Log) addCursor(ctx context.Context, c *Cursor, start int64, compacted b
 	name, durable := c.name, c.Durable()
 	l.mu.Lock()
 	err := l.err
-	if l.cursors[name] != nil {
+	if l.cursors.byName[name] != nil {
 		err = ErrCursorExists
 	}
 	if err == nil {
 		c.resetTo(start, compacted)
-		l.cursors[name] = c
+		l.cursors.byName[name] = c
 	}
 	l.mu.Unlock()
 	if err == nil && durable {
@@ -101,9 +140,9 @@ func (c *Cursor) resetTo(start int64, compacted bool) {
 func (l *Log) Cursors() []*Cursor {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	cursors := make([]*Cursor, 0, len(l.cursors))
-	for _, name := range slices.Sorted(maps.Keys(l.cursors)) {
-		cursors = append(cursors, l.cursors[name])
+	cursors := make([]*Cursor, 0, len(l.cursors.byName))
+	for _, name := range slices.Sorted(maps.Keys(l.cursors.byName)) {
+		cursors = append(cursors, l.cursors.byName[name])
 	}
 	return cursors
 }
@@ -145,12 +184,12 @@ func (c *Cursor) Remaining(index int64) []uint64 {
 // Backlog returns the number of entries that are not acked.
 func (c *Cursor) Backlog() int64 {
 	var first int64
-	if c.log.compacted.Load() != nil {
+	if c.log.chain.compacted.Load() != nil {
 		first, _ = c.log.Bounds()
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return max(c.log.readable.Load()-c.acks.Floor()-c.acks.Holes()-c.goneFromBacklog(first), 0)
+	return max(c.log.chain.readable.Load()-c.acks.Floor()-c.acks.Holes()-c.goneFromBacklog(first), 0)
 }
 
 // Holes returns the number of acked entries beyond the floor.
@@ -165,7 +204,7 @@ func (c *Cursor) Ack(indexes ...int64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, index := range indexes {
-		if index < 0 || index >= c.log.readable.Load() {
+		if index < 0 || index >= c.log.chain.readable.Load() {
 			continue
 		}
 		// An entry that a policy dropped while a consumer had it is still news to other regions.
@@ -180,7 +219,7 @@ func (c *Cursor) Ack(indexes ...int64) {
 func (c *Cursor) AckPart(index int64, remaining []uint64) (whole bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if index < c.log.readable.Load() && !c.acks.Acked(index) {
+	if index < c.log.chain.readable.Load() && !c.acks.Acked(index) {
 		if newAcks := c.acksToReplicate(); newAcks != nil {
 			newAcks.AckPart(index, remaining)
 		}
@@ -194,7 +233,7 @@ func (c *Cursor) AckPart(index int64, remaining []uint64) (whole bool) {
 func (c *Cursor) AckRange(from, end int64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	end = min(end, c.log.readable.Load())
+	end = min(end, c.log.chain.readable.Load())
 	if newAcks := c.acksToReplicate(); newAcks != nil {
 		newAcks.AckRange(from, end)
 	}
@@ -206,7 +245,7 @@ func (c *Cursor) AckRange(from, end int64) {
 func (c *Cursor) AckThrough(index int64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	from, to := c.acks.Floor(), min(index, c.log.readable.Load()-1)+1
+	from, to := c.acks.Floor(), min(index, c.log.chain.readable.Load()-1)+1
 	if c.acks.AckBelow(to) {
 		if newAcks := c.acksToReplicate(); newAcks != nil {
 			newAcks.AckRange(from, to)
@@ -261,7 +300,7 @@ func (c *Cursor) seek(ctx context.Context, index int64, compacted bool) error {
 	return c.log.runTask(context.WithoutCancel(ctx), func(ctx context.Context) error {
 		c.saving.Lock()
 		defer c.saving.Unlock()
-		c.move(min(index, c.log.readable.Load()), compacted)
+		c.move(min(index, c.log.chain.readable.Load()), compacted)
 		return c.saveWhole(ctx, (*stateLog).checkpointAndClose)
 	})
 }
@@ -275,7 +314,7 @@ func (c *Cursor) move(index int64, compacted bool) {
 		index = max(index, c.log.lowestIndexFor(c, compacted))
 		c.mu.Unlock()
 		c.log.mu.Unlock()
-		c.replicated.Seeking(c.log.GlobalPositionOf(index))
+		c.replicated.Seeking(c.log.Sequences.GlobalPositionOf(index))
 	}
 	c.log.mu.Lock()
 	defer c.log.mu.Unlock()
@@ -290,8 +329,8 @@ func (c *Cursor) Delete(ctx context.Context) error {
 	forget := func() {
 		c.log.mu.Lock()
 		defer c.log.mu.Unlock()
-		if c.log.cursors[c.name] == c {
-			delete(c.log.cursors, c.name)
+		if c.log.cursors.byName[c.name] == c {
+			delete(c.log.cursors.byName, c.name)
 		}
 	}
 	if !c.Durable() {
@@ -308,4 +347,91 @@ func (c *Cursor) Delete(ctx context.Context) error {
 		defer c.saving.Unlock()
 		return c.stateLog.remove(ctx)
 	})
+}
+
+// NthUnacked returns the index of the nth entry that is not acked, counting from 1.
+func (c *Cursor) NthUnacked(n int64) (index int64, found bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	end := c.log.chain.readable.Load()
+	if n < 1 || n > end-c.acks.Floor()-c.acks.Holes() {
+		return end, false
+	}
+	return c.acks.NthUnacked(n), true
+}
+
+// The times of delayed entries are part of a log's summary. So they outlive a
+// crash with no write of their own, and nobody reads the backlog to find them.
+
+// Due returns the unacked entries in [from, end) whose Due is in (after, until], or nil if there are none.
+func (c *Cursor) Due(from, end, after, until int64) *roaring64.Bitmap {
+	from = max(from, c.Floor())
+	c.log.mu.Lock()
+	found := c.log.summary.schedule.Due(from, end, after, until)
+	c.log.mu.Unlock()
+	if found != nil {
+		c.KeepUnacked(found)
+		if !found.IsEmpty() {
+			return found
+		}
+	}
+	return nil
+}
+
+// NextDue returns the first Due of the log's entries that is after a time, or the largest int64.
+func (c *Cursor) NextDue(after int64) int64 {
+	c.log.mu.Lock()
+	defer c.log.mu.Unlock()
+	return c.log.summary.schedule.Next(after)
+}
+
+// KeepUnacked removes the acked entries from a set.
+func (c *Cursor) KeepUnacked(indexes *roaring64.Bitmap) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.acks.KeepUnacked(indexes)
+}
+
+// goneFromBacklog counts the entries that a cursor has not acked, and that neither the log, which
+// starts at first, nor its compacted ledger has. c.mu is held.
+func (c *Cursor) goneFromBacklog(first int64) int64 {
+	compacted := c.log.chain.compacted.Load()
+	if compacted == nil || c.acks.Floor() >= first {
+		return 0
+	}
+	gone := roaring64.New()
+	gone.AddRange(uint64(c.acks.Floor()), uint64(first))
+	gone.AndNot(&compacted.indexes)
+	c.acks.KeepUnacked(gone)
+	return int64(gone.GetCardinality())
+}
+
+func (c *Cursor) unacked(from, end int64) *roaring64.Bitmap {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.acks.Unacked(from, end)
+}
+
+// lowestIndexFor returns the first index to which a cursor may be put. The log's mu is held, and the cursor's unless it is new.
+func (l *Log) lowestIndexFor(c *Cursor, compacted bool) int64 {
+	lowest, promised := l.chain.lowestIndex(compacted), l.Trimmer.unneeded
+	if ledger := l.chain.compacted.Load(); compacted && ledger != nil && ledger.Entries > 0 {
+		promised = min(promised, ledger.nth(0)) // every region keeps its own survivors
+	}
+	switch {
+	case !c.Durable():
+		return lowest
+	case l.cursors.byName[c.name] == c:
+		return max(lowest, min(promised, c.acks.Floor()))
+	case c.replicated != nil: // it comes from a peer, which has kept the entries too
+		return lowest
+	}
+	return max(lowest, promised)
+}
+
+// Missed returns how many entries a non-persistent log has lost that the cursor had not acked.
+func (c *Cursor) Missed() int64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.missed
 }

@@ -52,34 +52,6 @@ type cursorReplication struct {
 	savedFloor int64
 }
 
-// sequenceView is a copy of a log's sequence index and bounds, so that long translations need not hold up appends.
-type sequenceView struct {
-	sequenceIndex
-	first, end int64
-}
-
-// sequenceView needs l.mu.
-func (l *Log) sequenceView() sequenceView {
-	return sequenceView{l.summary.sequenceIndex.snapshot(), l.chain.first, l.chain.end}
-}
-
-// GlobalPositionOf describes the point before an index, or the nearest that the log has.
-func (l *Log) GlobalPositionOf(index int64) GlobalPosition {
-	l.mu.Lock()
-	v := l.sequenceView()
-	index = min(max(index, v.first), v.end)
-	messages := acks.From(index)
-	messages.Unack(l.summary.hidden)
-	l.mu.Unlock()
-
-	p := GlobalPosition{Through: v.through(index), Seen: v.toSequences(messages, v.first)}
-	// Of what is trimmed, only the last number that came without its message is remembered.
-	for origin, trimmed := range v.through(v.first) {
-		p.Seen.Add(origin, v.forOrigin(origin).lastWithoutMessage+1, trimmed)
-	}
-	return p
-}
-
 // NewReplicatedCursor adds a durable cursor at the log's first entry, in one write with its replicated state.
 func (l *Log) NewReplicatedCursor(ctx context.Context, name string, state ReplicatedState) (*Cursor, error) {
 	c := l.newCursor(name, true)
@@ -171,16 +143,7 @@ func (c *Cursor) TakeAcks() SequenceSet {
 		return SequenceSet{}
 	}
 	c.deferAcksOfOriginals(newAcks)
-	return c.log.sequencesOf(newAcks)
-}
-
-// sequencesOf translates the messages among some indexes, which it may change.
-func (l *Log) sequencesOf(indexes *acks.Set) SequenceSet {
-	l.mu.Lock()
-	v := l.sequenceView()
-	indexes.Unack(l.summary.hidden)
-	l.mu.Unlock()
-	return v.toSequences(indexes, v.first)
+	return c.log.Sequences.sequencesOf(newAcks)
 }
 
 // Consumed returns the messages that the cursor is known to have passed by their being acked.
@@ -188,7 +151,7 @@ func (c *Cursor) Consumed() SequenceSet {
 	c.mu.Lock()
 	acked, skipped := c.acks.Clone(), c.skippedThrough
 	c.mu.Unlock()
-	passed := c.log.GlobalPositionOf(acked.Floor()).Seen.With(c.log.sequencesOf(acked))
+	passed := c.log.Sequences.GlobalPositionOf(acked.Floor()).Seen.With(c.log.Sequences.sequencesOf(acked))
 	for origin, mark := range skipped {
 		if set := passed.sets[origin]; set != nil {
 			before := roaring64.New()
@@ -210,12 +173,12 @@ func (c *Cursor) ConsumedThrough() Marks {
 // have yet to arrive are acked as they do. The cursor does not save those acks, since the replicated state has them.
 func (c *Cursor) ApplyRemoteAcks(numbers SequenceSet) bool {
 	c.log.mu.Lock()
-	v := c.log.sequenceView()
+	v := c.log.Sequences.view()
 	c.mu.Lock()
 	first, marks := max(v.first, c.acks.Floor()), SequencesThrough(c.log.summary.marks)
 	c.earlyAcks.AddAll(numbers.Beyond(marks))
 	if !c.earlyAcks.Empty() {
-		c.earlyAcks, c.lastEarlyAcks, c.log.hasEarlyAcks = c.earlyAcks.Beyond(marks), Marks{}, true
+		c.earlyAcks, c.lastEarlyAcks, c.log.cursors.hasEarlyAcks = c.earlyAcks.Beyond(marks), Marks{}, true
 		for origin, set := range c.earlyAcks.sets {
 			c.lastEarlyAcks[origin] = uint64(set.Last())
 		}
@@ -262,7 +225,7 @@ func (c *Cursor) onEntryAppended(e *Entry) (expects bool) {
 // be called from the change that is passed to SetReplicated.
 func (c *Cursor) ResetAcks(acked SequenceSet) {
 	c.log.mu.Lock()
-	v := c.log.sequenceView()
+	v := c.log.Sequences.view()
 	c.mu.Lock()
 	c.earlyAcks = SequenceSet{}
 	c.mu.Unlock()
@@ -286,7 +249,7 @@ func (c *Cursor) ResetAcks(acked SequenceSet) {
 // HasBacklogBesides reports whether the cursor has any message to deliver that is not of the given origin.
 func (c *Cursor) HasBacklogBesides(besides Origin) bool {
 	c.log.mu.Lock()
-	v := c.log.sequenceView()
+	v := c.log.Sequences.view()
 	c.mu.Lock()
 	acked := c.acks.Clone()
 	c.mu.Unlock()
@@ -294,4 +257,35 @@ func (c *Cursor) HasBacklogBesides(besides Origin) bool {
 	acked.AckBelow(v.first)
 	acked.Union(v.toIndexes(SequencesThrough(Marks{besides: math.MaxInt64 - 1}), acked.Floor()))
 	return acked.Floor() < v.end
+}
+
+// MessagesAckedAhead returns the indexes of the messages that a replicated subscription has wholly acked beyond its floor.
+func (c *Cursor) MessagesAckedAhead() *roaring64.Bitmap {
+	l := c.log
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.replicated == nil || c.acks.Holes() == 0 {
+		return roaring64.New()
+	}
+	from := max(c.acks.Floor(), l.chain.first)
+	acked := indexRange(from, l.chain.end)
+	acked.AndNot(c.acks.Unacked(from, l.chain.end))
+	acked.AndNot(l.summary.hidden)
+	return acked
+}
+
+// StartPosition returns the position from which other regions are to start the subscription. It is that of the floor,
+// but Through goes only as far as the cursor was moved or the log trimmed. The floor also passes placeholders, and
+// those stand for messages which other regions have yet to deliver.
+func (c *Cursor) StartPosition() GlobalPosition {
+	c.mu.Lock()
+	floor, skipped := c.acks.Floor(), c.skippedThrough
+	c.mu.Unlock()
+	p, released := c.log.Sequences.GlobalPositionOf(floor), c.log.Sequences.TrimmedThrough()
+	for origin, through := range p.Through {
+		p.Through[origin] = min(through, max(skipped[origin], released[origin]))
+	}
+	return p
 }

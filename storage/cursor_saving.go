@@ -153,8 +153,7 @@ func (c *Cursor) markDeleted() bool {
 func (c *Cursor) shouldCloseLedger(now time.Time) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	service := c.log.service
-	return c.writer != nil && (now.Sub(c.savedAt) > service.timing.cursorIdle || service.bookieWatcher.ShouldRollOver(c.writer, c.log.placement()))
+	return c.writer != nil && (now.Sub(c.savedAt) > c.log.service.timing.cursorIdle || c.log.shouldLeave(c.writer.Writer))
 }
 
 // firstNeeded returns the first index that the cursor keeps from being trimmed. A replicated cursor keeps its entries
@@ -227,4 +226,19 @@ func (c *Cursor) replay(whole bool, data []byte) error {
 		return fmt.Errorf("its acks are damaged: %w", err)
 	}
 	return nil
+}
+
+// inlineRate is how many bytes of a large state a cursor that has no ledger may write to the metadata store in a second.
+const inlineRate = 128 << 10
+
+// inlinePause returns how long the cursor's next save must wait. While it can get no ledger each
+// save writes all its acks, and the metadata store keeps every version until it is compacted.
+func (c *Cursor) inlinePause() time.Duration {
+	c.saving.Lock()
+	defer c.saving.Unlock()
+	size := len(c.stateLog.record.Inline)
+	if size <= smallState {
+		return 0
+	}
+	return time.Duration(size) * time.Second / inlineRate
 }

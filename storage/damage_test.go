@@ -126,14 +126,14 @@ func TestAFlippedByteCostsOneEntryAndNoNumber(t *testing.T) {
 
 		l = openLog(t, c.Service)
 		loss := c.awaitLoss()
-		if want := []EntryRange{{int64(victim), int64(victim)}}; !slices.Equal(loss.Entries, want) || l.Mark(origin) != 1000 {
-			t.Fatalf("lost %v with the mark at %d, want %v and 1000", loss.Entries, l.Mark(origin), want)
+		if want := []EntryRange{{int64(victim), int64(victim)}}; !slices.Equal(loss.Entries, want) || l.Sequences.Mark(origin) != 1000 {
+			t.Fatalf("lost %v with the mark at %d, want %v and 1000", loss.Entries, l.Sequences.Mark(origin), want)
 		}
 		if _, err := l.Read(t.Context(), int64(victim), 1, 1); err == nil {
 			t.Fatal("the damaged entry was read")
 		}
 		for range 2 {
-			_, err := l.GiveUp(t.Context(), loss)
+			_, err := l.Losses.GiveUp(t.Context(), loss)
 			must(t, err)
 		}
 		crash(l)
@@ -186,7 +186,7 @@ func TestALostPackIsRestoredUnderItsOwnIds(t *testing.T) {
 			l = openLog(t, c.Service)
 			must(t, appendAll(l, checksummed(3000))[0])
 			loss := c.awaitLoss()
-			restored, err := l.Restore(t.Context(), loss.Ledger, fetchFrom(held))
+			restored, err := l.Losses.Restore(t.Context(), loss.Ledger, fetchFrom(held))
 			must(t, err)
 			now := readAll(t, l)
 			if restored != loss.Count || len(now) != 3001 || now[3000].Sequence != 3001 {
@@ -214,7 +214,7 @@ func TestACopyWhoseHeaderIsLostComesBackLateOrAsARepeat(t *testing.T) {
 	copies[2].Kind, copies[2].DuplicateOf = DuplicateCopy, []OriginalRef{{Index: 1}}
 	must(t, errors.Join(appendAll(l, append([]Entry{checksummed(9)}, copies...)...)...))
 
-	r := &restorer{log: l, segment: &segment{}}
+	r := &restorer{losses: &l.Losses, segment: &Segment{}}
 	lost := r.describe(1, 4) // as if no header were sound
 	found := r.find(t.Context(), lost, fetchFrom(sent))
 	if len(found) != 3 || !found[0].Late || found[1].Kind != Message || found[2].Kind != DuplicateCopy || found[2].DuplicateOf[0].Index != 1 {
@@ -265,7 +265,7 @@ func TestLostAcksAreOnlyDeliveredAgain(t *testing.T) {
 	if !cursor.Acked(1) || cursor.Acked(41) || !cursor.Acked(91) || cursor.Backlog() != 92 || len(c.record().Notices) != 1 {
 		t.Fatalf("the backlog is %d, with the notices %q", cursor.Backlog(), c.record().Notices)
 	}
-	_, err = l.Restore(t.Context(), c.awaitLoss().Ledger, nil)
+	_, err = l.Losses.Restore(t.Context(), c.awaitLoss().Ledger, nil)
 	must(t, err)
 	if losses, err := c.Losses(t.Context()); err != nil || len(losses) > 0 {
 		t.Fatalf("still lost: %v, %v", losses, err)
@@ -285,13 +285,13 @@ func TestALostSnapshotIsMadeAgain(t *testing.T) {
 	must(t, cmp.Or(appendAll(l, entries...)...))
 	origin := l.Origin()
 	must(t, l.Close(t.Context()))
-	written, err := c.ledgers.Read(t.Context(), l.snapshotLog.record.Ledgers[0], 0, 1, 1)
+	written, err := c.ledgers.Read(t.Context(), l.snapshots.stateLog.record.Ledgers[0], 0, 1, 1)
 	must(t, err)
 	c.restartAfter(func() { c.flip(string(written[0][:200]), 100) })
 
 	l = openLog(t, c.Service)
-	if l.Origin() != origin || l.Mark(origin) != 1000 || l.LastSequenceID("producer 3") != 7 || len(c.record().Notices) != 1 {
-		t.Fatalf("the mark is %d, a producer is at %d, and the notices are %q", l.Mark(origin), l.LastSequenceID("producer 3"), c.record().Notices)
+	if l.Origin() != origin || l.Sequences.Mark(origin) != 1000 || l.Producers.LastSequenceID("producer 3") != 7 || len(c.record().Notices) != 1 {
+		t.Fatalf("the mark is %d, a producer is at %d, and the notices are %q", l.Sequences.Mark(origin), l.Producers.LastSequenceID("producer 3"), c.record().Notices)
 	}
 }
 
@@ -300,7 +300,7 @@ func TestACompactedLedgerIsRestoredFromItsLogOrGivenUp(t *testing.T) {
 	c := startOnlyCopy(t, 0)
 	l := openLog(t, c.Service)
 	fillChecksummed(t, l, 10)
-	compaction, err := l.NewCompaction()
+	compaction, err := l.Compactor.NewCompaction()
 	must(t, err)
 	must(t, compaction.Begin(t.Context(), 10, map[string]string{"component": "compacted-ledger"}))
 	for i, e := range readAll(t, l) {
@@ -318,9 +318,9 @@ func TestACompactedLedgerIsRestoredFromItsLogOrGivenUp(t *testing.T) {
 
 	l = openLog(t, c.Service)
 	regiontest.Eventually(t, "both are known", func() bool { return c.awaitLoss().Count == 2 })
-	restored, err := l.Restore(t.Context(), c.awaitLoss().Ledger, fetchFrom(nil))
+	restored, err := l.Losses.Restore(t.Context(), c.awaitLoss().Ledger, fetchFrom(nil))
 	must(t, err)
-	given, err := l.GiveUp(t.Context(), c.awaitLoss())
+	given, err := l.Losses.GiveUp(t.Context(), c.awaitLoss())
 	must(t, err)
 	var read []Entry
 	for len(read) < 10 {
@@ -397,7 +397,7 @@ func TestAnEntryIsNotGivenUpWhileItsCopyIsOnANodeThatIsDown(t *testing.T) {
 		loss := c.awaitLoss()
 		return loss.Count == 1 && len(loss.UnreachableNodes) == 1 && strings.HasPrefix(loss.UnreachableNodes[0], regiontest.NodeName(2))
 	})
-	if _, err := l.GiveUp(t.Context(), c.awaitLoss()); err == nil || c.record().GivenUp != 0 {
+	if _, err := l.Losses.GiveUp(t.Context(), c.awaitLoss()); err == nil || c.record().GivenUp != 0 {
 		t.Fatal("the entry was given up")
 	}
 	b.start(2)
@@ -464,7 +464,7 @@ func TestADelayedEntryWhoseHeaderIsLostKeepsItsTime(t *testing.T) {
 	c.restartAfter(func() { c.flip(payloadOf(victim), inHeader) })
 
 	l = openLog(t, c.Service)
-	_, err := l.Restore(t.Context(), c.awaitLoss().Ledger, fetchFrom(held))
+	_, err := l.Losses.Restore(t.Context(), c.awaitLoss().Ledger, fetchFrom(held))
 	must(t, err)
 	if got := l.FirstDueAfter(0, count, due); got != victim {
 		t.Errorf("once it is restored, the entry that is due last is %d", got)

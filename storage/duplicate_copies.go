@@ -16,8 +16,6 @@ import (
 // delivered. It is still stored whole and numbered, since a peer may get that one first. An ack of it in another
 // region counts here as an ack of its originals.
 
-const duplicateCopiesSection = 6
-
 // maxMisses is how many entries in a row may be sought in a run in vain, before they are taken for another application's.
 const maxMisses = 64
 
@@ -133,6 +131,8 @@ func (ds duplicateCopies) ackOriginals(acked SequenceSet, indexes *acks.Set) {
 	}
 }
 
+func (ds *duplicateCopies) forget(h horizon) { *ds = ds.from(h.first) }
+
 // encode returns a snapshot's section. Each item is: index | region | u64 incarnation | sequence | its originals.
 func (ds duplicateCopies) encode() (dst []byte) {
 	for _, d := range ds {
@@ -149,7 +149,25 @@ func (ds *duplicateCopies) decode(section []byte) error {
 	return fields.Err()
 }
 
-// duplicateCheck is the search for the originals of an append. l.mu guards it.
+// Duplicates finds the messages that a producer has sent to more than one region. mu guards it, but for its index.
+type Duplicates struct {
+	*logEnv
+	chain       *chain
+	summary     *summary
+	reader      entryReader
+	writer      *logWriter
+	snapshots   *snapshots
+	origins     *Origins
+	producers   *Producers
+	replication *Replication
+
+	index        messageIndex
+	recentWrites recentWrites
+	// receiptsWait says that a message which no other region holds has had no receipt.
+	receiptsWait bool
+}
+
+// duplicateCheck is the search for the originals of an append. mu guards it.
 type duplicateCheck struct {
 	done      bool
 	originals []OriginalRef
@@ -174,51 +192,50 @@ func (w *recentWrites) add(e *Entry) {
 }
 
 // readyToWrite reports whether the next append can go to the writer, and makes it a DuplicateCopy if it is one.
-// If it cannot, advanceAndUnlock will be called again. l.mu is held.
-func (l *Log) readyToWrite(p *pendingAppend) bool {
-	e := &p.entry
-	if p.duplicateCheck == nil && e.Producer != "" && e.Kind == Message && l.dedup.format != nil && l.service.node.RegionVersion() >= version.V2 {
-		if l.originalInFlight(e) {
+// If it cannot, the writer will get another event. mu is held.
+func (dd *Duplicates) readyToWrite(next *queuedAppend) bool {
+	p, e := &next.Value, &next.Value.entry
+	if p.duplicateCheck == nil && e.Producer != "" && e.Kind == Message && dd.producers.format != nil && dd.service.node.RegionVersion() >= version.V2 {
+		if dd.originalInFlight(e) {
 			return false
 		}
-		s := l.candidateRunsOf(e)
-		if l.sentToWriter > 0 && slices.ContainsFunc(s.takeovers, func(related takeover) bool { return related.later == nil }) {
+		s := dd.candidateRunsOf(e)
+		if len(dd.writer.queue.InFlight()) > 0 && slices.ContainsFunc(s.takeovers, func(related takeover) bool { return related.later == nil }) {
 			return false // its run may begin with an entry that is not yet confirmed
 		}
 		if len(s.runs) > 0 {
-			p.duplicateCheck = l.startDuplicateCheck(*e, s)
+			p.duplicateCheck = dd.startDuplicateCheck(*e, s)
 		}
 	}
 	if c := p.duplicateCheck; c != nil && !c.done {
 		return false
 	} else if c != nil && c.originals != nil && e.Kind == Message {
 		e.Kind, e.DuplicateOf = DuplicateCopy, c.originals
-		p.raw = e.encode()
-		e.Data = p.raw[len(p.raw)-len(e.Data):]
+		next.Raw = e.encodeInPlace()
 	}
-	l.dedup.recentWrites.add(e)
+	dd.recentWrites.add(e)
 	return true
 }
 
 // originalInFlight reports whether an entry that the writer has yet to confirm may have the same messages.
-func (l *Log) originalInFlight(e *Entry) bool {
-	w, unknown := &l.dedup.recentWrites, l.sentToWriter
+func (dd *Duplicates) originalInFlight(e *Entry) bool {
+	under := dd.writer.queue.InFlight()
+	w, unknown := &dd.recentWrites, len(under)
 	if e.Origin == w.origin {
 		unknown -= w.sameOrigin
 	}
 	if unknown <= 0 {
 		return false
 	}
-	n := l.summary.runs.names[e.Producer]
+	n := dd.summary.runs.names[e.Producer]
 	moved := n == nil || len(n.runs) != 1 || n.runs[0].origin != e.Origin
-	anew := e.ExplicitIDs || n != nil && n.explicit || moved && l.dedup.receiptsWait
-	if !anew && !e.Resent && w.sinceResent >= l.sentToWriter {
+	anew := e.ExplicitIDs || n != nil && n.explicit || moved && dd.receiptsWait
+	if !anew && !e.Resent && w.sinceResent >= len(under) {
 		return false
 	}
-	under := l.queue.items()[:l.sentToWriter]
 	for i := range under {
-		other := &under[i].entry
-		if other.Producer != e.Producer || other.Origin == e.Origin || l.StartedHere(other) && l.StartedHere(e) {
+		other := &under[i].Value.entry
+		if other.Producer != e.Producer || other.Origin == e.Origin || dd.origins.StartedHere(other) && dd.origins.StartedHere(e) {
 			continue
 		}
 		if (e.Resent || other.Resent) && publishTimeOf(other) == publishTimeOf(e) || anew && !n.conflicts(e.Origin, n.runOf(other.Origin)) {
@@ -254,13 +271,13 @@ type candidateRuns struct {
 }
 
 // candidateRunsOf returns no runs unless they may have all of an entry's messages.
-func (l *Log) candidateRunsOf(e *Entry) (s candidateRuns) {
-	n := l.summary.runs.names[e.Producer]
+func (dd *Duplicates) candidateRunsOf(e *Entry) (s candidateRuns) {
+	n := dd.summary.runs.names[e.Producer]
 	if n == nil {
 		return s
 	}
 	other := func(r *producerRun) bool {
-		return r.origin != e.Origin && r.last >= l.chain.first && (!r.own || !l.StartedHere(e))
+		return r.origin != e.Origin && r.last >= dd.chain.first && (!r.own || !dd.origins.StartedHere(e))
 	}
 	if !slices.ContainsFunc(n.runs, func(r *producerRun) bool { return other(r) && r.mayHave(e.ProducerLast) }) {
 		return s
@@ -272,7 +289,7 @@ func (l *Log) candidateRunsOf(e *Entry) (s candidateRuns) {
 			continue
 		}
 		anew := s.explicit && !n.conflicts(e.Origin, r)
-		if related, is := n.takeover(e, r); is && !s.explicit && l.dedup.receiptsWait && !n.conflicts(e.Origin, r) {
+		if related, is := n.takeover(e, r); is && !s.explicit && dd.receiptsWait && !n.conflicts(e.Origin, r) {
 			anew, s.takeovers = true, append(s.takeovers, related)
 		}
 		if anew || (e.Resent || published <= r.resent) && r.earliest <= published && published <= r.latest {
@@ -289,9 +306,9 @@ func (r *producerRun) mayHave(id int64) bool {
 	return id >= r.lowest && (!r.highestKnown || id <= r.highest)
 }
 
-func (l *Log) startDuplicateCheck(e Entry, suspected candidateRuns) *duplicateCheck {
-	check, format, runs := &duplicateCheck{}, l.dedup.format, suspected.runs
-	check.done = !l.tasks.Go(func(ctx context.Context) {
+func (dd *Duplicates) startDuplicateCheck(e Entry, suspected candidateRuns) *duplicateCheck {
+	check, format, runs := &duplicateCheck{}, dd.producers.format, suspected.runs
+	check.done = !dd.tasks.Go(func(ctx context.Context) {
 		var c Comparison
 		var differing []*producerRun
 		opening, cancel := context.WithTimeout(ctx, batchReadTimeout)
@@ -299,25 +316,25 @@ func (l *Log) startDuplicateCheck(e Entry, suspected candidateRuns) *duplicateCh
 		if digests, err := format.Digests(opening, &e); err == nil && len(digests) > 0 {
 			s := duplicateSearch{name: e.Producer, digests: digests, published: publishTimeOf(&e), explicit: suspected.explicit, resent: e.Resent}
 			for _, related := range suspected.takeovers {
-				if l.takesOver(opening, related, format, digests) {
+				if dd.takesOver(opening, related, format, digests) {
 					s.retried = append(s.retried, related.other)
 				}
 			}
-			c, differing = l.compare(ctx, &s, runs)
+			c, differing = dd.compare(ctx, &s, runs)
 		}
-		l.mu.Lock()
-		check.done, check.originals = true, originalRefsOf(c.Originals)
-		for _, r := range runs {
-			if check.originals != nil {
-				r.misses = 0
-			} else if r.mayHave(e.ProducerLast) {
-				r.misses++
+		dd.writer.update(func() {
+			check.done, check.originals = true, originalRefsOf(c.Originals)
+			for _, r := range runs {
+				if check.originals != nil {
+					r.misses = 0
+				} else if r.mayHave(e.ProducerLast) {
+					r.misses++
+				}
+				if r.misses > maxMisses || slices.Contains(differing, r) {
+					r.conflictingOrigin, r.conflictSeen, r.misses = e.Origin, time.Now(), 0
+				}
 			}
-			if r.misses > maxMisses || slices.Contains(differing, r) {
-				r.conflictingOrigin, r.conflictSeen, r.misses = e.Origin, time.Now(), 0
-			}
-		}
-		l.advanceAndUnlock()
+		})
 	})
 	return check
 }

@@ -91,7 +91,7 @@ type messageIndex struct {
 	size atomic.Int64
 }
 
-// forgetIfIdle does not wait for a search, so l.mu may be held.
+// forgetIfIdle does not wait for a search, so mu may be held.
 func (x *messageIndex) forgetIfIdle(now time.Time) {
 	if x.mu.TryLock() {
 		defer x.mu.Unlock()
@@ -102,10 +102,10 @@ func (x *messageIndex) forgetIfIdle(now time.Time) {
 	}
 }
 
-// resendFootprint returns about how much memory the log spends on finding what is sent to more than one region. l.mu is held.
-func (l *Log) resendFootprint() int64 {
+// footprint returns about how much memory the log spends on finding what is sent to more than one region. mu is held.
+func (dd *Duplicates) footprint() int64 {
 	const nameCost, duplicateCost, indexedCost = 480, 96, 128 // a name is taken to have two runs
-	return nameCost*int64(len(l.summary.runs.names)) + duplicateCost*int64(len(l.summary.duplicateCopies)) + indexedCost*l.dedup.index.size.Load()
+	return nameCost*int64(len(dd.summary.runs.names)) + duplicateCost*int64(len(dd.summary.duplicateCopies)) + indexedCost*dd.index.size.Load()
 }
 
 // SequenceIDSource is what is known of who chooses a producer's sequence ids.
@@ -121,30 +121,30 @@ const (
 )
 
 // Compare looks in all of a name's runs for the messages of an entry that a producer sends. What cannot be read is not found.
-func (l *Log) Compare(ctx context.Context, e *Entry, digests []Digest, by SequenceIDSource) Comparison {
+func (dd *Duplicates) Compare(ctx context.Context, e *Entry, digests []Digest, by SequenceIDSource) Comparison {
 	s := duplicateSearch{name: e.Producer, digests: digests, published: publishTimeOf(e), explicit: by == Explicit, resent: true}
 	var runs []*producerRun
-	l.mu.Lock()
-	if n := l.summary.runs.names[s.name]; n != nil {
-		runs, s.retried = slices.Clone(n.runs), []*producerRun{l.retriedRun(s.name)}
+	dd.mu.Lock()
+	if n := dd.summary.runs.names[s.name]; n != nil {
+		runs, s.retried = slices.Clone(n.runs), []*producerRun{dd.retriedRun(s.name)}
 	}
-	l.mu.Unlock()
+	dd.mu.Unlock()
 	if by == LikelyExplicit {
 		s.retried = runs
 	}
-	c, _ := l.compare(ctx, &s, runs)
-	l.mu.Lock()
-	defer l.mu.Unlock()
+	c, _ := dd.compare(ctx, &s, runs)
+	dd.mu.Lock()
+	defer dd.mu.Unlock()
 	c.Unsure = len(digests) == 0 || slices.ContainsFunc(runs, func(r *producerRun) bool {
-		gone := r.first < l.chain.first || time.Since(r.unreadable) < indexIdle
+		gone := r.first < dd.chain.first || time.Since(r.unreadable) < indexIdle
 		return r.own && s.published <= r.latest && (gone && s.published >= r.earliest || r.followsUnknownRun && s.published <= r.earliest)
 	})
 	return c
 }
 
 // compare also returns the runs that have other messages under the ids.
-func (l *Log) compare(ctx context.Context, s *duplicateSearch, runs []*producerRun) (c Comparison, differing []*producerRun) {
-	x := &l.dedup.index
+func (dd *Duplicates) compare(ctx context.Context, s *duplicateSearch, runs []*producerRun) (c Comparison, differing []*producerRun) {
+	x := &dd.index
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	ctx, cancel := context.WithTimeout(ctx, batchReadTimeout)
@@ -160,12 +160,12 @@ func (l *Log) compare(ctx context.Context, s *duplicateSearch, runs []*producerR
 		if !slices.ContainsFunc(c.Originals, func(o Original) bool { return !o.Found }) {
 			break
 		}
-		if err := l.indexRun(ctx, s, r); err != nil {
-			l.service.logger.Warn("a producer's earlier messages cannot be read, so those that it resends may be stored twice",
-				"log", l.records.name, "producer", s.name, "error", err)
-			l.mu.Lock()
+		if err := dd.indexRun(ctx, s, r); err != nil {
+			dd.service.logger.Warn("a producer's earlier messages cannot be read, so those that it resends may be stored twice",
+				"log", dd.records.name, "producer", s.name, "error", err)
+			dd.mu.Lock()
 			r.unreadable = time.Now()
-			l.mu.Unlock()
+			dd.mu.Unlock()
 		}
 		differs := false
 		for i, d := range s.digests {
@@ -228,11 +228,11 @@ func (x *messageIndex) unlikeNeighbours(r *producerRun, d Digest) (unlike bool) 
 }
 
 // indexRun reads the part of a run that may have the messages' ids, unless they are in the index.
-func (l *Log) indexRun(ctx context.Context, s *duplicateSearch, r *producerRun) error {
+func (dd *Duplicates) indexRun(ctx context.Context, s *duplicateSearch, r *producerRun) error {
 	// lacking returns the span of the ids up to highest for which the index has nothing that fits.
 	lacking := func(highest int64, fits func(Digest, indexedMessage) bool) (low, high int64, lacks bool) {
 		for _, d := range s.digests {
-			messages := l.dedup.index.messages
+			messages := dd.index.messages
 			indexed := slices.ContainsFunc(messages[indexKey{r, d.ID, d.Chunk}], func(m indexedMessage) bool { return fits(d, m) })
 			if d.ID <= highest && (!indexed || messages[indexKey{r, d.ID, max(d.Chunks-1, 0)}] == nil) {
 				if !lacks {
@@ -243,11 +243,11 @@ func (l *Log) indexRun(ctx context.Context, s *duplicateSearch, r *producerRun) 
 		}
 		return low, high, lacks
 	}
-	highest := l.highestID(ctx, r)
-	l.mu.Lock()
-	reader := runReader{log: l, name: s.name, run: r, format: l.dedup.format, first: max(r.first, l.chain.first), end: r.last + 1}
+	highest := dd.highestID(ctx, r)
+	dd.mu.Lock()
+	reader := runReader{log: dd.reader, messages: &dd.index, name: s.name, run: r, format: dd.producers.format, first: max(r.first, dd.chain.first), end: r.last + 1}
 	during := r.earliest <= s.published && s.published <= r.latest
-	l.mu.Unlock()
+	dd.mu.Unlock()
 	// The highest id need not be in the run's last entry, if it batches by key or ends within a message's chunks.
 	if during {
 		highest = math.MaxInt64
@@ -276,7 +276,7 @@ func (l *Log) indexRun(ctx context.Context, s *duplicateSearch, r *producerRun) 
 		return err
 	}
 	back := int64(disorderEntries)
-	for back > 1 && l.BytesFrom(max(from-back, reader.first))-l.BytesFrom(from) > disorderBytes {
+	for back > 1 && dd.reader.BytesFrom(max(from-back, reader.first))-dd.reader.BytesFrom(from) > disorderBytes {
 		back /= 2
 	}
 	return reader.index(ctx, max(from-back, reader.first), high, disorderEntries, disorderBytes)
@@ -284,7 +284,8 @@ func (l *Log) indexRun(ctx context.Context, s *duplicateSearch, r *producerRun) 
 
 // runReader reads the entries of one run, which lie among others from the index first up to end.
 type runReader struct {
-	log        *Log
+	log        entryReader
+	messages   *messageIndex
 	name       string
 	run        *producerRun
 	format     ProducerFormat
@@ -368,7 +369,7 @@ func (r *runReader) index(ctx context.Context, from, id int64, moreEntries, more
 }
 
 func (r *runReader) add(ctx context.Context, e *Entry) error {
-	x := &r.log.dedup.index
+	x := r.messages
 	if x.entries[e.Index] {
 		return nil
 	}

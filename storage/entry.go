@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"fmt"
+	"time"
 
 	"github.com/geminga-mq/geminga/internal/sequence"
 	"github.com/geminga-mq/geminga/internal/stored"
@@ -261,4 +262,34 @@ func readOrigin(fields *stored.Fields) Origin {
 		o.Incarnation = binary.BigEndian.Uint64(incarnation)
 	}
 	return o
+}
+
+func (m Marks) append(dst []byte) []byte {
+	dst = stored.AppendInt(dst, int64(len(m)))
+	for origin, mark := range m {
+		dst = binary.AppendUvarint(origin.append(dst), mark)
+	}
+	return dst
+}
+
+func readMarks(fields *stored.Fields) Marks {
+	marks := Marks{}
+	for range fields.Count() {
+		origin := readOrigin(fields)
+		marks[origin] = fields.Uint()
+	}
+	return marks
+}
+
+func (e *Entry) setTime() {
+	if e.Time == 0 {
+		e.Time = time.Now().UnixMilli()
+	}
+}
+
+// encodeInPlace returns the entry as it is stored, and has Data share that.
+func (e *Entry) encodeInPlace() []byte {
+	raw := e.encode()
+	e.Data = raw[len(raw)-len(e.Data):]
+	return raw
 }

@@ -37,7 +37,7 @@ func TestLedgersGetMoreCopiesWhenOneNodeIsSetToKeepMore(t *testing.T) {
 	syncCursor(t, cursor)
 	// A state of this size is kept in a closed ledger, as a large snapshot is.
 	state := bytes.Repeat([]byte("state"), smallState)
-	must(t, l.SaveSubscriptionTombstones(t.Context(), state))
+	must(t, l.Tombstones.Save(t.Context(), state))
 
 	b.restartWithCopies(2, 3)
 	wanted(3)
@@ -56,7 +56,7 @@ func TestLedgersGetMoreCopiesWhenOneNodeIsSetToKeepMore(t *testing.T) {
 	b.stop(0)
 	l = openLog(t, b.services[1])
 	wantFilled(t, l, 500)
-	if !l.Cursors()[0].Acked(7) || !bytes.Equal(l.SubscriptionTombstones(), state) {
+	if !l.Cursors()[0].Acked(7) || !bytes.Equal(l.Tombstones.Get(), state) {
 		t.Error("the ack or the saved state is gone")
 	}
 }

@@ -1,7 +1,5 @@
 package storage
 
-import "time"
-
 // About what a log spends on each of the things that it can have any number of, in bytes.
 const (
 	// segmentCost includes the ledger's record, which every node follows, and the bookie's record of it.
@@ -23,27 +21,11 @@ func (l *Log) Footprint() (bytes, names int64) {
 	s := &l.summary
 	delayed := s.schedule.Len()
 	bytes = segmentCost*int64(len(l.chain.segments)) + originCost*int64(len(s.marks)) + extentCost*s.sequenceIndex.extentCount() +
-		delayedCost*delayed + delayed*int64(len(l.cursors))/delayedPerByte
+		delayedCost*delayed + delayed*int64(len(l.cursors.byName))/delayedPerByte
 	if !s.hidden.IsEmpty() {
 		bytes += int64(s.hidden.GetSizeInBytes())
 	}
-	return bytes + s.replicateTo.bytes() + l.resendFootprint(), s.producerBytes
-}
-
-// KnowsProducer reports whether deduplication has a producer's name already.
-func (l *Log) KnowsProducer(producer string) bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.summary.producers[producer] != nil
-}
-
-// Shrink drops the state that no longer matters. A snapshot does so too, but a log that takes no entries makes none.
-func (l *Log) Shrink(now time.Time) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.sweepNames(now, true)
-	l.summary.forget(l.chain.first, l.compacted.Load(), now)
-	l.forgetDue(now)
+	return bytes + s.replicateTo.bytes() + l.Duplicates.footprint(), s.producers.bytes
 }
 
 // Footprint returns about how many bytes of memory the cursor's acks take, and the index after the last of them.

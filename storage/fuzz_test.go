@@ -61,7 +61,7 @@ func FuzzSnapshot(f *testing.F) {
 			return
 		}
 		again, peersAgain, err := decodeSnapshot(encodeSnapshot(&s, peers))
-		if err != nil || !again.hidden.Equals(s.hidden) || !slices.Equal(again.replicateTo.append(nil), s.replicateTo.append(nil)) || !reflect.DeepEqual(peersAgain, peers) {
+		if err != nil || !again.hidden.Equals(s.hidden) || !slices.Equal(again.replicateTo.encode(), s.replicateTo.encode()) || !reflect.DeepEqual(peersAgain, peers) {
 			t.Fatalf("it is not the same once written: %v", err)
 		}
 		again.hidden, again.replicateTo = s.hidden, s.replicateTo
@@ -71,7 +71,7 @@ func FuzzSnapshot(f *testing.F) {
 		s.sequenceIndex.through(2)
 		s.schedule.Due(0, math.MaxInt64, 3, 99)
 		s.schedule.First(0, s.end, 3)
-		s.forget(2, nil, time.Now())
+		s.forget(horizon{now: time.Now(), first: 2})
 	})
 }
 

@@ -123,9 +123,9 @@ func housekeepNow(t *testing.T, l *Log) (first int64) {
 	t.Helper()
 	l.housekeeping.Lock()
 	defer l.housekeeping.Unlock()
-	must(t, l.saveSnapshot(t.Context()))
-	must(t, l.declareUnneeded(t.Context(), time.Now()))
-	must(t, l.trim(t.Context(), time.Now()))
+	must(t, l.snapshots.save(t.Context()))
+	must(t, l.Trimmer.declareUnneeded(t.Context(), time.Now()))
+	must(t, l.Trimmer.trim(t.Context(), time.Now()))
 	first, _ = l.Bounds()
 	return first
 }

@@ -9,16 +9,18 @@ import (
 func TestALogKeepsWhatAPeerKeeps(t *testing.T) {
 	s, l := tenLedgers(t, quickTiming)
 	origin := l.Origin()
-	hear := func(h Holdings) { l.SetPeer("east", Peer{Incarnation: 1, Marks: Marks{origin: 100}, Holdings: &h}) }
+	hear := func(h Holdings) {
+		l.Replication.SetPeer("east", Peer{Incarnation: 1, Marks: Marks{origin: 100}, Holdings: &h})
+	}
 	open := func() {
-		l.SetPeers([]string{"east"})
-		l.SetRetention(Retention{})
+		l.Replication.SetPeers([]string{"east"})
+		l.Trimmer.SetRetention(Retention{})
 	}
 	newCursor(t, l, "sub").AckThrough(74)
 	hear(Holdings{Unneeded: Marks{origin: 25}})
 	open()
 	wantFirst(t, l, 20, "with a peer that is done with 25")
-	if h := l.Holdings(); h.Unneeded[origin] != 70 || !slices.Equal(h.Missing, []Span{{origin, 1, 20}}) {
+	if h := l.Trimmer.Holdings(); h.Unneeded[origin] != 70 || !slices.Equal(h.Missing, []Span{{origin, 1, 20}}) {
 		t.Fatalf("it tells %+v", h)
 	}
 
@@ -37,7 +39,7 @@ func TestALogKeepsWhatAPeerKeeps(t *testing.T) {
 	}
 	must(t, reader.Delete(t.Context()))
 
-	l.SkipReplicationBelow(30)
+	l.Replication.SkipBelow(30)
 	wantFirst(t, l, 30, "once a policy has dropped 30")
 	ledger := l.Stats().Ledgers[0].Ledger
 	s.evictor.Evict(t.Context(), func(id int64) bool { return id == ledger }, math.MaxInt64)
@@ -49,24 +51,24 @@ func TestALogKeepsWhatAPeerKeeps(t *testing.T) {
 func TestSurvivorsOfCompactionAreNeverUnneeded(t *testing.T) {
 	_, l := tenLedgers(t, quickTiming)
 	compact(t, l, func(index int64) bool { return index%10 == 5 })
-	l.SetPeer("east", Peer{Incarnation: 1, Marks: l.Marks(), Holdings: &Holdings{}})
-	l.SetPeers([]string{"east"})
-	l.SetRetention(Retention{})
+	l.Replication.SetPeer("east", Peer{Incarnation: 1, Marks: l.Sequences.Marks(), Holdings: &Holdings{}})
+	l.Replication.SetPeers([]string{"east"})
+	l.Trimmer.SetRetention(Retention{})
 	wantFirst(t, l, 0, "with a peer that keeps all")
 	c, err := l.Compacted().NewCursor(t.Context(), "sub", 0, true)
 	must(t, err)
-	if c.Floor() != 5 || l.Holdings().Unneeded[l.Origin()] != 100 {
-		t.Errorf("a subscription starts at %d, and the log tells %+v", c.Floor(), l.Holdings())
+	if c.Floor() != 5 || l.Trimmer.Holdings().Unneeded[l.Origin()] != 100 {
+		t.Errorf("a subscription starts at %d, and the log tells %+v", c.Floor(), l.Trimmer.Holdings())
 	}
 }
 
 func TestOriginListsOutlastACrash(t *testing.T) {
 	s := startService(t, Options{}, quickTiming)
 	l, origin := openLog(t, s), Origin{Region: "east", Incarnation: math.MaxUint64}
-	must(t, l.SetOriginLists(t.Context(), OriginLists{origin: {"east", "west"}}))
+	must(t, l.Replication.SetOriginLists(t.Context(), OriginLists{origin: {"east", "west"}}))
 	crash(l)
 	l = openLog(t, s)
-	if !l.ShouldReplicate("west", origin) || l.ShouldReplicate("north", origin) || !l.ShouldReplicate("north", Origin{Region: "east", Incarnation: 1}) {
-		t.Errorf("the next owner goes by %v", l.OriginLists())
+	if !l.Replication.ShouldReplicate("west", origin) || l.Replication.ShouldReplicate("north", origin) || !l.Replication.ShouldReplicate("north", Origin{Region: "east", Incarnation: 1}) {
+		t.Errorf("the next owner goes by %v", l.Replication.OriginLists())
 	}
 }

@@ -33,21 +33,21 @@ func TestTrimmingWaitsForCursorsAndPeers(t *testing.T) {
 	slow.AckThrough(44)
 	slow.Ack(46, 47, 48, 49)
 	wantFirst(t, l, 0, "before it knows its policies")
-	l.SetRetention(Retention{})
+	l.Trimmer.SetRetention(Retention{})
 	wantFirst(t, l, 0, "before it knows its peers")
-	l.SetPeers([]string{"east", "west"})
-	l.SetPeer("east", Peer{Marks: Marks{l.Origin(): 100}})
+	l.Replication.SetPeers([]string{"east", "west"})
+	l.Replication.SetPeer("east", Peer{Marks: Marks{l.Origin(): 100}})
 	wantFirst(t, l, 0, "with a peer that has not reported")
-	l.SetPeer("west", Peer{Marks: Marks{l.Origin(): 29}})
+	l.Replication.SetPeer("west", Peer{Marks: Marks{l.Origin(): 29}})
 	wantFirst(t, l, 20, "with a peer at 29")
-	if after := l.ReadStartAfter(l.Origin(), 30); after != 30 {
+	if after := l.Replication.ReadStartAfter(l.Origin(), 30); after != 30 {
 		t.Errorf("the entries above 30 start at %d", after)
 	}
 
 	crash(l)
 	l = openLog(t, s)
-	l.SetPeers([]string{"east"})
-	l.SetRetention(Retention{})
+	l.Replication.SetPeers([]string{"east"})
+	l.Trimmer.SetRetention(Retention{})
 	for _, c := range l.Cursors() {
 		c.AckThrough(44)
 	}
@@ -68,7 +68,7 @@ func TestTrimmingWaitsForCursorsAndPeers(t *testing.T) {
 func TestRetention(t *testing.T) {
 	_, l := tenLedgers(t, quickTiming)
 	ledgerSize := l.Stats().Ledgers[0].Bytes
-	l.SetPeers(nil)
+	l.Replication.SetPeers(nil)
 	newCursor(t, l, "sub").AckThrough(89)
 	for _, step := range []struct {
 		retention Retention
@@ -80,7 +80,7 @@ func TestRetention(t *testing.T) {
 		{Retention{Time: -1, Size: 2 * ledgerSize}, 70},
 		{Retention{Time: time.Nanosecond, Size: -1}, 90},
 	} {
-		l.SetRetention(step.retention)
+		l.Trimmer.SetRetention(step.retention)
 		wantFirst(t, l, step.first, "under retention")
 	}
 }
@@ -89,8 +89,8 @@ func TestUnsubscribedLogKeepsEntriesForLateConsumers(t *testing.T) {
 	timing := quickTiming
 	timing.unsubscribedRetention = time.Hour
 	_, l := tenLedgers(t, timing)
-	l.SetPeers(nil)
-	l.SetRetention(Retention{Unset: true})
+	l.Replication.SetPeers(nil)
+	l.Trimmer.SetRetention(Retention{Unset: true})
 	wantFirst(t, l, 0, "with no subscription")
 
 	reader, err := l.NewCursor(t.Context(), "reader", 35, false)
@@ -109,8 +109,8 @@ func TestTrickleDoesNotKeepAckedEntries(t *testing.T) {
 	timing.trimDelay = 500 * time.Millisecond
 	l := openLog(t, startService(t, Options{}, timing))
 	cursor := newCursor(t, l, "sub")
-	l.SetPeers(nil)
-	l.SetRetention(Retention{})
+	l.Replication.SetPeers(nil)
+	l.Trimmer.SetRetention(Retention{})
 	fill(t, l, 5000)
 	regiontest.Eventually(t, "the bulk is trimmed", func() bool {
 		_, end := l.Bounds()
@@ -127,8 +127,8 @@ func TestDrainedLedgerIsClosedAndDeleted(t *testing.T) {
 	s := startService(t, Options{}, timing)
 	l := openLog(t, s)
 	cursor := newCursor(t, l, "sub")
-	l.SetPeers(nil)
-	l.SetRetention(Retention{})
+	l.Replication.SetPeers(nil)
+	l.Trimmer.SetRetention(Retention{})
 	fill(t, l, 10)
 	cursor.AckThrough(9)
 	regiontest.Eventually(t, "the ledger is gone", func() bool { return len(l.Stats().Ledgers) == 0 })

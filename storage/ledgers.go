@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
 )
@@ -77,10 +78,25 @@ func (s *Service) openLedgers() map[int64]ledger.Point {
 	sizes := map[int64]ledger.Point{}
 	for l := range s.logs {
 		l.mu.Lock()
-		if l.open != nil {
-			sizes[l.open.record.ID], _ = l.open.writer.Confirmed()
+		if l.writer.open != nil {
+			sizes[l.writer.open.record.ID], _ = l.writer.open.writer.Confirmed()
 		}
 		l.mu.Unlock()
 	}
 	return sizes
+}
+
+// ExtendLedgers gives more members to the ledgers that have fewer copies than are now wanted, until stop.
+// placementOf says what a topic's policies ask, and whether this node is the one to see to its ledgers.
+func (s *Service) ExtendLedgers(placementOf func(context.Context, names.Topic) (p Placement, responsible bool, err error)) (stop func()) {
+	return s.ledgers.Extend(func(ctx context.Context, topic names.Topic) (ledger.Placement, bool, error) {
+		p, responsible, err := placementOf(ctx, topic)
+		return ledger.Placement(p), responsible, err
+	}, s.logger)
+}
+
+// setWantedCopies records how many copies the ledger should have.
+func (info *LedgerInfo) setWantedCopies(copies int) {
+	info.WantedCopies = copies
+	info.UnderReplicated = info.UnderReplicated || len(info.Members) < copies
 }

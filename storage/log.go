@@ -1,16 +1,14 @@
 package storage
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"math"
-	"sync"
+	"sort"
 	"sync/atomic"
-	"time"
 
 	"github.com/geminga-mq/geminga/cluster"
-	"github.com/geminga-mq/geminga/internal/scanlist"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
 )
@@ -38,52 +36,139 @@ type LogOptions struct {
 	OnFail func(error)
 }
 
-// Log is a chain of ledgers with one writer, and the cursors that read it.
-// An idle one has no goroutine, timer or open ledger.
+// Placement is what a policy asks of a log's ledgers. Its zero value leaves it to the region.
+type Placement struct {
+	// AckQuorum is how many bookies must sync an entry. There are then twice as
+	// many copies less one, as far as the region has the bookies.
+	AckQuorum int
+	// Bookies says which nodes may hold them, and Policy names the rule that it comes from.
+	Bookies func(node string) bool
+	Policy  string
+}
+
+// Log is a chain of ledgers with one writer, and the cursors that read it. An idle one has no goroutine, timer or
+// open ledger.
 //
-// Locks are taken in this order: restoring, housekeeping, a cursor's saving, its replicated state's or records.mu, mu, a cursor's mu.
+// It opens, reads and closes the log. Each other job belongs to a part with its own state, and newLog shows what
+// each of those depends on.
+//
+// Locks are taken in this order: Losses.restoring, housekeeping, a cursor's saving, its replicated state's or
+// records.mu, mu, a cursor's mu.
 type Log struct {
-	service       *Service
-	opts          LogOptions
-	created       int64
-	records       *logRecords
-	tasks         *tasks.Group
-	nonPersistent bool
-	scanHandle    scanlist.Handle[*Log]
-	// readable is chain.end, for those who cannot take mu.
-	readable atomic.Int64
-	// own and originState are the head's, likewise.
-	own             atomic.Pointer[OwnOrigins]
-	originState     atomic.Pointer[OriginState]
-	originLists     atomic.Pointer[OriginLists]
-	placementPolicy atomic.Pointer[ledger.Placement]
+	Properties          Properties
+	Origins             Origins
+	Sequences           Sequences
+	Producers           Producers
+	Duplicates          Duplicates
+	Replication         Replication
+	UnreplicatedCounter UnreplicatedCounter
+	Tombstones          SubscriptionTombstones
+	Compactor           Compactor
+	Trimmer             Trimmer
+	Losses              Losses
+
+	logEnv
+	opts    LogOptions
+	created int64
 	// generation is the head's, for those who cannot wait for a commit.
 	generation atomic.Pointer[string]
-	// So are the properties, which settingProperty keeps in the order of their commits.
-	properties      atomic.Pointer[map[string]string]
-	settingProperty sync.Mutex
 
-	// restoring lets one ledger's lost entries be restored or given up at a time.
-	restoring sync.Mutex
-	// housekeeping lets one snapshot, trim or close run at a time.
-	housekeeping           sync.Mutex
-	snapshotLog            *stateLog
-	subscriptionTombstones subscriptionTombstones
-	unreplicated           unreplicatedCounter
+	// mu guards the rest.
+	chain               chain
+	summary             summary
+	tail                tailCache
+	cursors             cursorSet
+	writer              logWriter
+	snapshots           snapshots
+	housekeepingRunning bool
+}
 
-	mu      sync.Mutex
-	origin  Origin
-	chain   chain
-	summary summary
-	tail    tailCache
-	cursors map[string]*Cursor
-	// hasEarlyAcks says that a cursor may hold acks for entries that have yet to arrive.
-	hasEarlyAcks bool
-	appendState
-	retentionState
-	compactionState
-	// err is why the log takes no more appends.
-	err error
+// entryReader is all that a part which reads entries gets to see of its Log.
+type entryReader interface {
+	Bounds() (first, end int64)
+	Read(ctx context.Context, from int64, maxEntries, maxBytes int) ([]Entry, error)
+	BytesFrom(index int64) int64
+	indexSince(millis int64) int64
+}
+
+func (s *Service) newLog(name string, owner cluster.Guard) *Log {
+	l := &Log{summary: newSummary(), cursors: cursorSet{byName: map[string]*Cursor{}}}
+	l.service, l.tasks, l.records = s, tasks.NewGroup(), s.recordsOf(name, owner)
+	l.records.onFailure = l.fail
+
+	env, chain, summary := &l.logEnv, &l.chain, &l.summary
+	l.Properties = Properties{logEnv: env}
+	l.Sequences = Sequences{logEnv: env, chain: chain, summary: summary}
+	l.Origins = Origins{logEnv: env, reader: l, writer: &l.writer, sequences: &l.Sequences}
+	l.Replication = Replication{logEnv: env, chain: chain, summary: summary, reader: l, properties: &l.Properties, origins: &l.Origins}
+	l.Tombstones = SubscriptionTombstones{stateLog: env.newStateLog(subscriptionTombstonesPart, subscriptionTombstonesCursor)}
+	l.snapshots = snapshots{
+		logEnv: env, chain: chain, summary: summary, cursors: &l.cursors, writer: &l.writer, replication: &l.Replication,
+		stateLog: env.newStateLog(snapshotPart, snapshotCursor),
+	}
+	l.Producers = Producers{
+		logEnv: env, chain: chain, reader: l, table: &summary.producers, runs: &summary.runs,
+		writer: &l.writer, snapshots: &l.snapshots, origins: &l.Origins, replication: &l.Replication,
+	}
+	l.Duplicates = Duplicates{
+		logEnv: env, chain: chain, summary: summary, reader: l,
+		writer: &l.writer, snapshots: &l.snapshots, origins: &l.Origins, replication: &l.Replication, producers: &l.Producers,
+	}
+	l.writer = logWriter{
+		logEnv: env, chain: chain, summary: summary, tail: &l.tail, cursors: &l.cursors, snapshots: &l.snapshots,
+		origins: &l.Origins, sequences: &l.Sequences, producers: &l.Producers, duplicates: &l.Duplicates, onDelivered: l.onDelivered,
+	}
+	l.Trimmer = Trimmer{
+		logEnv: env, chain: chain, summary: summary, cursors: &l.cursors, writer: &l.writer, snapshots: &l.snapshots,
+		properties: &l.Properties, producers: &l.Producers, replication: &l.Replication,
+		holds: []hold{{cursorsHold, l.cursors.firstNeeded}, {compactionHold, l.Compactor.uncompactedFrom}},
+	}
+	l.Compactor = Compactor{
+		logEnv: env, chain: chain, summary: summary, reader: l, properties: &l.Properties, producers: &l.Producers, trimmer: &l.Trimmer,
+	}
+	l.UnreplicatedCounter = UnreplicatedCounter{
+		logEnv: env, chain: chain, summary: summary, reader: l, cursors: &l.cursors, snapshots: &l.snapshots,
+		origins: &l.Origins, sequences: &l.Sequences, replication: &l.Replication, trimmer: &l.Trimmer,
+	}
+	l.Losses = Losses{
+		logEnv: env, chain: chain, summary: summary, reader: l, cursors: &l.cursors, snapshots: &l.snapshots,
+		origins: &l.Origins, compactor: &l.Compactor, tombstones: &l.Tombstones,
+	}
+	return l
+}
+
+func (l *Log) onDelivered(d delivery) {
+	if d.grew && l.opts.OnAppend != nil {
+		l.opts.OnAppend()
+	}
+	l.service.cache.charge(l, d.end, d.cached)
+}
+
+// Writable returns why producers should be turned away for now, or nil.
+func (l *Log) Writable() error {
+	if err := l.failure(); err != nil || l.nonPersistent {
+		return err
+	}
+	if err := l.service.bookieWatcher.Writable(l.placement()); !l.service.evictor.freeingSpace(err) {
+		return err
+	}
+	return nil
+}
+
+// SetPlacement holds for every entry appended from now on. Earlier ones stay where they are, and may get more copies.
+func (l *Log) SetPlacement(p Placement) {
+	if before := l.placement(); before.AckQuorum != p.AckQuorum || before.Policy != p.Policy {
+		defer l.service.bookieWatcher.PlacementChanged()
+	}
+	l.placementPolicy.Store((*ledger.Placement)(&p))
+	l.writer.rollOverIf(func(open *openLedger) bool { return l.shouldLeave(open.writer) })
+}
+
+// SkipLedgerNumbers has the entries that are appended from now on go into a ledger with at least that number.
+// It is not durable until such a ledger has been made.
+func (l *Log) SkipLedgerNumbers(number int64) {
+	l.service.ledgers.SkipTo(number)
+	l.writer.rollOverIf(func(open *openLedger) bool { return ledger.NumberOf(open.record.ID) < number })
 }
 
 // Match says how a position relates to a log.
@@ -99,7 +184,7 @@ const (
 )
 
 // Origin returns the origin of the entries that producers append to this log. It can be replaced.
-func (l *Log) Origin() Origin { return l.Own().Current() }
+func (l *Log) Origin() Origin { return l.Origins.Own().Current() }
 
 // Created returns when the log was made, in Unix milliseconds.
 func (l *Log) Created() int64 { return l.created }
@@ -159,21 +244,11 @@ func (l *Log) LastMessage() (index int64, ok bool) {
 	return index, index >= l.chain.first
 }
 
-// LastSequenceID returns a producer's highest stored sequence id, or -1.
-func (l *Log) LastSequenceID(producer string) int64 {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if p, ok := l.summary.producers[producer]; ok {
-		return p.last
-	}
-	return -1
-}
-
 // BytesFrom estimates the size of the entries from an index on.
 func (l *Log) BytesFrom(index int64) int64 {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.chain.bytesFrom(index)
+	return bytesFrom(l.chain.segments, index)
 }
 
 // LogStats describes what a log holds.
@@ -215,62 +290,56 @@ func (l *Log) Read(ctx context.Context, from int64, maxEntries, maxBytes int) ([
 			return cached, nil
 		}
 
-		entries, err := l.readSegment(ctx, &s, from, min(s.end(), from+int64(maxEntries)), maxBytes)
+		entries, err := l.service.readSegment(ctx, &s, from, min(s.end(), from+int64(maxEntries)), maxBytes)
 		if first, _ := l.Bounds(); err == nil || first <= from {
 			return entries, err
 		}
 	}
 }
 
-// readTimeout allows for every member of a ledger being tried in turn.
-const readTimeout = 30 * time.Second
-
-func (l *Log) readSegment(ctx context.Context, s *segment, from, end int64, maxBytes int) ([]Entry, error) {
-	ctx, cancel := context.WithTimeout(ctx, readTimeout)
-	defer cancel()
-	leave, err := l.service.readLimiter.acquire(ctx, s, maxBytes)
-	if err != nil {
-		return nil, err
-	}
-	defer leave()
-	first := from - s.Start
-	run, err := l.service.ledgers.Read(ctx, s.Ledger, first, end-s.Start, maxBytes)
-	if err != nil {
-		return nil, err
-	}
-	entries := make([]Entry, len(run))
-	for i, raw := range run {
-		position := Position{Ledger: s.Ledger, Entry: first + int64(i)}
-		entries[i], err = decodeEntry(raw)
-		if err != nil {
-			return nil, fmt.Errorf("entry %d of ledger %d: %w", position.Entry, position.Ledger, err)
+// indexSince returns an index before which no entry has a Time at or after the given one.
+// It is the start of the ledger that has the first such entry, or of an earlier one that was recovered.
+func (l *Log) indexSince(millis int64) int64 {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, s := range l.chain.segments {
+		if cmp.Or(s.Newest, s.Written) >= millis {
+			return s.Start
 		}
-		entries[i].Index, entries[i].Position = from+int64(i), position
 	}
-	l.service.metrics.diskReads.Add(float64(len(entries)))
-	return entries, nil
+	return l.chain.end
 }
 
-// ledgerMetadata returns what Pulsar's tools expect on a ledger of this log, or of one of its cursors.
-func (l *Log) ledgerMetadata(cursor string) map[string]string {
-	metadata := map[string]string{"application": "pulsar", "component": "managed-ledger", "pulsar/managed-ledger": l.records.name}
-	if cursor != "" {
-		metadata["pulsar/cursor"] = cursor
+// NthMessage returns the index of the nth message from an index on, counting from 1 and passing over
+// what is not delivered. A negative n counts back from before the index. It reads no entry.
+func (l *Log) NthMessage(from, n int64) (index int64, found bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	first, end := l.chain.first, l.chain.end
+	// before counts the messages below an index, from an arbitrary start.
+	before := func(index int64) int64 {
+		if index == 0 {
+			return 0
+		}
+		return index - int64(l.summary.hidden.Rank(uint64(index-1)))
 	}
-	return metadata
+	if n == 0 || n > end-first || n < first-end {
+		return 0, false
+	}
+	rank := before(min(max(from, first), end)) + n
+	if n < 0 {
+		rank++
+	}
+	index = first + int64(sort.Search(int(end-first), func(i int) bool { return before(first+int64(i)+1) >= rank }))
+	return index, rank > before(first) && index < end
 }
 
-// runTask runs work as one of the log's tasks and waits for it. A caller that gives
-// up does not interrupt the work: a metadata write cut short would fail the log.
-func (l *Log) runTask(ctx context.Context, work func(context.Context) error) error {
-	outcome := make(chan error, 1)
-	if !l.tasks.Go(func(ctx context.Context) { outcome <- work(ctx) }) {
-		return errClosed
-	}
-	select {
-	case err := <-outcome:
-		return err
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+// FirstDueAfter returns the first entry in [from, end) whose Due is after a time, or else end.
+func (l *Log) FirstDueAfter(from, end, after int64) int64 {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.summary.schedule.First(max(from, l.chain.first), end, after)
 }
+
+// CheckMetadataRoom is cluster.Store.CheckRoom, for the store that has the log's records.
+func (l *Log) CheckMetadataRoom(ctx context.Context) error { return l.records.store.CheckRoom(ctx) }

@@ -30,8 +30,8 @@ func TestLogMatchesModel(t *testing.T) {
 		reopen := func() *Log {
 			l, err := s.OpenLog(ctx, fmt.Sprint("log-", logs), LogOptions{Create: true})
 			must(t, err)
-			l.SetPeers(nil)
-			l.SetRetention(Retention{})
+			l.Replication.SetPeers(nil)
+			l.Trimmer.SetRetention(Retention{})
 			return l
 		}
 		l := reopen()
@@ -76,8 +76,8 @@ func TestLogMatchesModel(t *testing.T) {
 			},
 			"": func(t *rapid.T) {
 				first, end := l.Bounds()
-				if end != int64(len(acked)) || first > cursor.Floor() || l.Origin() != origin || l.Mark(origin) != uint64(end) {
-					t.Fatalf("the log holds %d to %d with mark %d and floor %d; %d were appended", first, end, l.Mark(origin), cursor.Floor(), len(acked))
+				if end != int64(len(acked)) || first > cursor.Floor() || l.Origin() != origin || l.Sequences.Mark(origin) != uint64(end) {
+					t.Fatalf("the log holds %d to %d with mark %d and floor %d; %d were appended", first, end, l.Sequences.Mark(origin), cursor.Floor(), len(acked))
 				}
 				var backlog int64
 				for i, want := range acked {
@@ -163,8 +163,8 @@ func TestProducerIsDeduplicatedAcrossACrash(t *testing.T) {
 	wantOutcomes(t, appendAll(l, batch("a", 0, 4), batch("a", 0, 4), batch("b", 0, 0), batch("a", 5, 5)), nil, ErrDuplicate, nil, nil)
 	crash(l)
 	l = openLog(t, s)
-	if l.LastSequenceID("a") != 5 || l.LastSequenceID("c") != -1 {
-		t.Errorf("the last ids are %d and %d", l.LastSequenceID("a"), l.LastSequenceID("c"))
+	if l.Producers.LastSequenceID("a") != 5 || l.Producers.LastSequenceID("c") != -1 {
+		t.Errorf("the last ids are %d and %d", l.Producers.LastSequenceID("a"), l.Producers.LastSequenceID("c"))
 	}
 	wantOutcomes(t, appendAll(l, batch("a", 5, 5), batch("b", 1, 1)), ErrDuplicate, nil)
 	if got := len(readAll(t, l)); got != 4 {
@@ -190,8 +190,8 @@ func TestCopiesAreTakenOnceAndInOrder(t *testing.T) {
 	crash(l)
 	l = openLog(t, s)
 	wantOutcomes(t, appendAll(l, copied(Message, 10)), ErrDuplicate)
-	if want := (Marks{far: 10, l.Origin(): 1}); !maps.Equal(l.Marks(), want) || l.Skipped()["far"] != 6 {
-		t.Errorf("the marks are %v with %d skipped, want %v with 6", l.Marks(), l.Skipped()["far"], want)
+	if want := (Marks{far: 10, l.Origin(): 1}); !maps.Equal(l.Sequences.Marks(), want) || l.Replication.Skipped()["far"] != 6 {
+		t.Errorf("the marks are %v with %d skipped, want %v with 6", l.Sequences.Marks(), l.Replication.Skipped()["far"], want)
 	}
 	last, _ := l.LastMessage()
 	if before, after := l.Cursors()[0], newCursor(t, l, "after"); before.Backlog() != 4 || after.Backlog() != 4 || last != 5 {
@@ -262,7 +262,7 @@ func TestTailsShareOneBudget(t *testing.T) {
 		size := 0
 		for _, l := range logs {
 			l.mu.Lock()
-			for _, e := range l.tail.entries.items() {
+			for _, e := range l.tail.entries.Items() {
 				size += len(e.Data)
 			}
 			l.mu.Unlock()

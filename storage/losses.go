@@ -73,7 +73,7 @@ func (s *Service) LossesIn(ctx context.Context, ledgers []int64) (losses []Loss,
 
 // LedgersOf returns the ledgers of a log, whether or not it can be opened.
 func (s *Service) LedgersOf(ctx context.Context, name string) (ledgers []int64, err error) {
-	parts, err := s.node.Store().List(ctx, (&logRecords{name: name}).partKey(""))
+	parts, err := s.store.List(ctx, (&logRecords{name: name}).partKey(""))
 	for i := 0; i < len(parts) && err == nil; i++ {
 		var ids []int64
 		ids, err = referredBy(parts[i])
@@ -96,17 +96,32 @@ func (s *Service) ReplaceBlob(ctx context.Context, id int64, blob []byte) error 
 	return s.ledgers.Replace(ctx, loss, 0, [][]byte{blob})
 }
 
+// Losses keeps the record of what a log has lost, and restores or gives up the entries that have no sound copy.
+type Losses struct {
+	*logEnv
+	chain      *chain
+	summary    *summary
+	reader     entryReader
+	cursors    *cursorSet
+	snapshots  *snapshots
+	origins    *Origins
+	compactor  *Compactor
+	tombstones *SubscriptionTombstones
+
+	// restoring lets one ledger's lost entries be restored or given up at a time.
+	restoring sync.Mutex
+}
+
 // LostRun returns the end of the run of entries, from an index on, that are certain to have no sound copy in this region.
-func (l *Log) LostRun(ctx context.Context, index int64) (end int64, lost bool) {
-	l.mu.Lock()
-	if index < l.chain.first || index >= l.chain.end {
-		l.mu.Unlock()
+func (ls *Losses) LostRun(ctx context.Context, index int64) (end int64, lost bool) {
+	ls.mu.Lock()
+	if index < ls.chain.first || index >= ls.chain.end {
+		ls.mu.Unlock()
 		return 0, false
 	}
-	s := *l.chain.segmentOf(index)
-	l.mu.Unlock()
-	loss, _ := l.service.ledgers.Loss(ctx, s.Ledger) // then nothing is certain
-	end, lost = loss.Run(index - s.Start)
+	s := *ls.chain.segmentOf(index)
+	ls.mu.Unlock()
+	end, lost = ls.service.readerOf(&s).loss(ctx, &s).Run(index - s.Start)
 	return min(s.Start+end, s.end()), lost
 }
 
@@ -125,7 +140,7 @@ type LossRecord struct {
 
 // LossRecord returns that of a log, or ErrNoLog.
 func (s *Service) LossRecord(ctx context.Context, name string) (LossRecord, error) {
-	r := &logRecords{store: s.node.Store(), name: name}
+	r := s.recordsOf(name, cluster.Guard{})
 	found, err := r.load(ctx)
 	if err == nil && !found {
 		err = ErrNoLog
@@ -147,7 +162,7 @@ func (s *Service) LossRecord(ctx context.Context, name string) (LossRecord, erro
 // FollowLossRecords passes each log's record to seen, returns, and then passes each change until stop.
 // That of a deleted log is zero.
 func (s *Service) FollowLossRecords(ctx context.Context, seen func(log string, record LossRecord)) (stop func(), err error) {
-	return s.node.Store().Watch(ctx, lossesPrefix, func(record cluster.Record) {
+	return s.store.Watch(ctx, lossesPrefix, func(record cluster.Record) {
 		var losses LossRecord
 		if record.Value != nil {
 			if err := lossesFormat.Unmarshal(record.Value, &losses); err != nil {
@@ -158,20 +173,20 @@ func (s *Service) FollowLossRecords(ctx context.Context, seen func(log string, r
 	})
 }
 
-// editLossRecord is called while the log is being opened, or under l.housekeeping.
-func (l *Log) editLossRecord(ctx context.Context, edit func(*LossRecord)) error {
-	losses, err := l.service.LossRecord(ctx, l.records.name)
+// editLossRecord is called while the log is being opened, or under housekeeping.
+func (ls *Losses) editLossRecord(ctx context.Context, edit func(*LossRecord)) error {
+	losses, err := ls.service.LossRecord(ctx, ls.records.name)
 	if err != nil {
 		return err
 	}
 	edit(&losses)
-	_, err = l.records.commit(ctx, cluster.Change{Puts: []cluster.Record{{Key: lossesPrefix + l.records.name, Value: lossesFormat.Marshal(losses)}}})
+	_, err = ls.records.commit(ctx, cluster.Change{Puts: []cluster.Record{{Key: lossesPrefix + ls.records.name, Value: lossesFormat.Marshal(losses)}}})
 	return err
 }
 
-func (l *Log) addNotice(ctx context.Context, notice string) error {
-	l.service.logger.Error("a log has lost data", "log", l.records.name, "loss", notice)
-	return l.editLossRecord(ctx, func(r *LossRecord) {
+func (ls *Losses) addNotice(ctx context.Context, notice string) error {
+	ls.service.logger.Error("a log has lost data", "log", ls.records.name, "loss", notice)
+	return ls.editLossRecord(ctx, func(r *LossRecord) {
 		if !slices.Contains(r.Notices, notice) {
 			r.Notices = append(r.Notices[max(len(r.Notices)+1-maxNotices, 0):], notice)
 		}
@@ -179,9 +194,9 @@ func (l *Log) addNotice(ctx context.Context, notice string) error {
 }
 
 // ClearNotices records that an operator has seen them.
-func (l *Log) ClearNotices(ctx context.Context, seen []string) error {
-	return l.whileOpen(ctx, func(ctx context.Context) error {
-		return l.editLossRecord(ctx, func(r *LossRecord) {
+func (ls *Losses) ClearNotices(ctx context.Context, seen []string) error {
+	return ls.whileOpen(ctx, func(ctx context.Context) error {
+		return ls.editLossRecord(ctx, func(r *LossRecord) {
 			r.Notices = slices.DeleteFunc(r.Notices, func(notice string) bool { return slices.Contains(seen, notice) })
 		})
 	})

@@ -5,14 +5,10 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
-	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/geminga-mq/geminga/cluster"
-	"github.com/geminga-mq/geminga/internal/tasks"
-	"github.com/geminga-mq/geminga/storage/internal/ledger"
 )
 
 const (
@@ -24,10 +20,7 @@ const (
 // OpenLog takes a log over from whoever had it, and recovers what they left
 // open. It must be closed before this node opens it again.
 func (s *Service) OpenLog(ctx context.Context, name string, opts LogOptions) (*Log, error) {
-	l := &Log{service: s, tasks: tasks.NewGroup(), summary: newSummary(), cursors: map[string]*Cursor{}}
-	l.records = &logRecords{store: s.node.Store(), name: name, owner: opts.Guard, onFailure: l.fail}
-	l.snapshotLog = l.newStateLog(snapshotPart, snapshotCursor)
-	l.subscriptionTombstones.stateLog = l.newStateLog(subscriptionTombstonesPart, subscriptionTombstonesCursor)
+	l := s.newLog(name, opts.Guard)
 	if err := l.start(ctx, opts); err != nil {
 		l.tasks.Stop()
 		return nil, fmt.Errorf("opening log %s: %w", name, err)
@@ -40,7 +33,7 @@ func (s *Service) OpenLog(ctx context.Context, name string, opts LogOptions) (*L
 func (l *Log) start(ctx context.Context, opts LogOptions) error {
 	found, err := l.records.load(ctx)
 	if err == nil && l.records.head.Deleting {
-		found, err = false, l.deleteParts(ctx)
+		found, err = false, l.records.deleteParts(ctx)
 	}
 	switch {
 	case err != nil:
@@ -51,7 +44,7 @@ func (l *Log) start(ctx context.Context, opts LogOptions) error {
 			h.Incarnation, h.Generation, h.Created = rand.Uint64(), opts.Generation, time.Now().UnixMilli()
 			h.Confirmed = true
 		})
-		l.publishOrigin(&l.records.head)
+		l.Origins.publish(&l.records.head)
 	default:
 		err = ErrNoLog
 	}
@@ -60,10 +53,9 @@ func (l *Log) start(ctx context.Context, opts LogOptions) error {
 	}
 	l.created = l.records.head.Created
 	l.generation.Store(new(l.records.head.Generation))
-	l.properties.Store(new(l.records.head.Properties))
-	l.truncated, _ = strconv.ParseInt(l.Property(truncatedProperty), 10, 64) // zero if it never was
-	l.loadUnneeded()
-	return cmp.Or(err, l.loadOriginLists())
+	l.Properties.stored.Store(new(l.records.head.Properties))
+	l.Trimmer.load()
+	return cmp.Or(err, l.Replication.loadOriginLists())
 }
 
 func (l *Log) load(ctx context.Context) error {
@@ -72,7 +64,7 @@ func (l *Log) load(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	l.loadOrigin()
+	l.Origins.load()
 	l.chain.first, l.chain.end = l.records.head.Start, l.records.head.Start
 	for _, record := range parts {
 		switch part := strings.TrimPrefix(record.Key, prefix); {
@@ -81,14 +73,13 @@ func (l *Log) load(ctx context.Context) error {
 		case strings.HasPrefix(part, cursorPart):
 			err = l.loadCursor(ctx, strings.TrimPrefix(part, cursorPart), record.Value)
 		case part == subscriptionTombstonesPart:
-			err = l.subscriptionTombstones.load(ctx, record.Value)
+			err = l.loadStateLog(ctx, l.Tombstones.stateLog, record.Value, l.Tombstones.apply,
+				"its list of the replicated subscriptions that have ended had no sound copy, so another region may bring one back")
 		case part == compactedPart:
-			err = l.loadCompacted(ctx, record.Value)
+			err = l.Compactor.load(ctx, record.Value)
 		case part == snapshotPart:
-			err = l.snapshotLog.load(ctx, record.Value, func(_ bool, data []byte) (err error) {
-				l.summary, l.peerReports, err = decodeSnapshot(data)
-				return err
-			})
+			err = l.loadStateLog(ctx, l.snapshots.stateLog, record.Value, l.applySnapshot,
+				"its snapshot had no sound copy and is made again from its messages, so what only trimmed ones told of producers and other regions is lost")
 		default:
 			err = fmt.Errorf("it has a part %q that this binary does not know; run a newer geminga", part)
 		}
@@ -99,22 +90,35 @@ func (l *Log) load(ctx context.Context) error {
 	if err := l.replay(ctx); err != nil {
 		return err
 	}
-	l.forgetOrigins()
-	l.readable.Store(l.chain.end)
-	for _, c := range l.cursors {
-		c.acks.AckBelow(l.lowestIndex(true))
+	l.Origins.forgetTrimmed()
+	l.chain.readable.Store(l.chain.end)
+	for _, c := range l.cursors.byName {
+		c.acks.AckBelow(l.chain.lowestIndex(true))
 		c.acks.AckAll(c.undelivered())
 	}
 	if n := len(l.chain.segments); n > 0 && !l.chain.segments[n-1].Sealed {
 		// Its last write was at some time before now, and guessing late only keeps it longer.
 		l.chain.segments[n-1].Written = time.Now().UnixMilli()
-		_, err = l.records.commit(ctx, l.seal(cluster.Change{}))
+		_, err = l.records.commit(ctx, l.chain.sealLast(l.summary.marks, l.records, cluster.Change{}))
 	}
 	return err
 }
 
+// loadStateLog records a notice if some of the state is lost.
+func (l *Log) loadStateLog(ctx context.Context, s *stateLog, record []byte, apply func(whole bool, data []byte) error, notice string) error {
+	if err := s.load(ctx, record, apply); err != nil || !s.lostEntries {
+		return err
+	}
+	return l.Losses.addNotice(ctx, notice)
+}
+
+func (l *Log) applySnapshot(_ bool, data []byte) (err error) {
+	l.summary, l.Replication.reports, err = decodeSnapshot(data)
+	return err
+}
+
 func (l *Log) loadSegment(ctx context.Context, record []byte) error {
-	s := &segment{}
+	s := &Segment{}
 	if err := segmentFormat.Unmarshal(record, s); err != nil {
 		return err
 	}
@@ -138,7 +142,7 @@ func (l *Log) loadSegment(ctx context.Context, record []byte) error {
 // ends first, the log is closed all the same and nothing confirmed is lost.
 func (l *Log) Close(ctx context.Context) error {
 	return l.shutDown(ctx, func(ctx context.Context) error {
-		err := l.saveSnapshot(ctx)
+		err := l.snapshots.save(ctx)
 		for _, c := range l.Cursors() {
 			err = cmp.Or(err, c.checkpointAndClose(ctx))
 		}
@@ -152,10 +156,7 @@ func (l *Log) Delete(ctx context.Context) error {
 		for _, c := range l.Cursors() {
 			c.markDeleted()
 		}
-		if _, err := l.records.commitHead(ctx, cluster.Change{}, func(h *headRecord) { h.Deleting = true }); err != nil {
-			return err
-		}
-		return l.deleteParts(ctx)
+		return l.records.delete(ctx)
 	})
 }
 
@@ -168,7 +169,7 @@ func (l *Log) shutDown(ctx context.Context, last func(context.Context) error) er
 		err = l.runTask(ctx, func(ctx context.Context) error {
 			l.housekeeping.Lock()
 			defer l.housekeeping.Unlock()
-			if err := l.finishWriting(ctx); err != nil {
+			if err := l.writer.finish(ctx); err != nil {
 				return err
 			}
 			return last(ctx)
@@ -177,43 +178,12 @@ func (l *Log) shutDown(ctx context.Context, last func(context.Context) error) er
 	l.tasks.Stop()
 	l.service.untrack(l)
 
-	l.mu.Lock()
-	l.abandonWriting(errClosed)
-	l.uncache(l.chain.end)
-	l.tail = tailCache{}
-	l.runCallbacksAndUnlock()
+	l.writer.update(func() {
+		l.writer.abandon(errClosed)
+		l.uncache(l.chain.end)
+		l.tail = tailCache{}
+	})
 	return err
-}
-
-// deleteParts removes what is left of a log that is marked as being deleted. Each
-// part goes in one change with its ledgers, so a crash leaves no orphan.
-func (l *Log) deleteParts(ctx context.Context) error {
-	parts, err := l.records.store.List(ctx, l.records.partKey(""))
-	if err != nil {
-		return err
-	}
-	for some := range slices.Chunk(parts, partsPerChange) {
-		var change cluster.Change
-		for _, record := range some {
-			ids, err := referredBy(record)
-			if err != nil {
-				return err
-			}
-			change.Deletes = append(append(change.Deletes, record.Key), ledgerKeys(ids)...)
-		}
-		if _, err := l.records.commit(ctx, change); err != nil {
-			return err
-		}
-	}
-	return l.records.removeHead(ctx)
-}
-
-func ledgerKeys(ids []int64) []string {
-	keys := make([]string, len(ids))
-	for i, id := range ids {
-		keys[i] = ledger.Key(id)
-	}
-	return keys
 }
 
 // fail stops a log that has lost track of its metadata. Appends under way may yet
@@ -221,14 +191,26 @@ func ledgerKeys(ids []int64) []string {
 func (l *Log) fail(err error) {
 	// The caller holds locks that the callbacks may want.
 	l.tasks.Go(func(context.Context) {
-		l.mu.Lock()
-		closing := l.err != nil
-		l.err = err
-		l.abandonWriting(err)
-		onFail := l.opts.OnFail
-		l.runCallbacksAndUnlock()
-		if !closing && onFail != nil {
+		var onFail func(error)
+		l.writer.update(func() {
+			if l.err == nil {
+				onFail = l.opts.OnFail
+			}
+			l.err = err
+			l.writer.abandon(err)
+		})
+		if onFail != nil {
 			onFail(err)
 		}
 	})
+}
+
+// A non-persistent log has a record, but no ledgers. It confirms an entry at once, and holds it only as long as
+// the node's cache does. Its one segment stands for no ledger, and its cursors must not be durable.
+
+// startNonPersistent gives the segment a ledger id such that positions grow from one opening of the log to the next.
+func (l *Log) startNonPersistent(ctx context.Context) error {
+	revision, err := l.records.commit(ctx, cluster.Change{})
+	l.nonPersistent, l.chain.segments = true, []*Segment{{Ledger: revision}}
+	return err
 }

@@ -37,15 +37,15 @@ func (lists OriginLists) Narrow(region string, marks Marks) Marks {
 }
 
 // OriginLists returns the lists as they are stored. It does not block.
-func (l *Log) OriginLists() OriginLists {
-	if lists := l.originLists.Load(); lists != nil {
+func (rp *Replication) OriginLists() OriginLists {
+	if lists := rp.lists.Load(); lists != nil {
 		return *lists
 	}
 	return nil
 }
 
 // SetOriginLists stores the lists, durably. One call may run at a time.
-func (l *Log) SetOriginLists(ctx context.Context, lists OriginLists) error {
+func (rp *Replication) SetOriginLists(ctx context.Context, lists OriginLists) error {
 	var records []originList
 	for origin, only := range lists {
 		records = append(records, originList{origin.Region, origin.Incarnation, only})
@@ -55,17 +55,17 @@ func (l *Log) SetOriginLists(ctx context.Context, lists OriginLists) error {
 		encoded = nil
 	}
 	if err == nil {
-		err = l.SetProperty(ctx, originListsProperty, string(encoded))
+		err = rp.properties.Set(ctx, originListsProperty, string(encoded))
 	}
 	if err == nil {
-		l.originLists.Store(&lists)
-		l.scanHandle.MarkActive()
+		rp.lists.Store(&lists)
+		rp.scanHandle.MarkActive()
 	}
 	return err
 }
 
-func (l *Log) loadOriginLists() error {
-	encoded := l.Property(originListsProperty)
+func (rp *Replication) loadOriginLists() error {
+	encoded := rp.properties.Get(originListsProperty)
 	if encoded == "" {
 		return nil
 	}
@@ -77,6 +77,6 @@ func (l *Log) loadOriginLists() error {
 	for _, r := range records {
 		lists[Origin{r.Region, r.Incarnation}] = r.Only
 	}
-	l.originLists.Store(&lists)
+	rp.lists.Store(&lists)
 	return nil
 }

@@ -62,7 +62,7 @@ func (s *Service) Orphans(ctx context.Context) (Orphans, error) {
 		if listed[id] || strings.HasPrefix(key, unreferencedPrefix) || !gone(id) {
 			continue
 		}
-		referrer, err := s.node.Store().Get(ctx, key)
+		referrer, err := s.store.Get(ctx, key)
 		if err != nil {
 			return o, err
 		}
@@ -93,7 +93,7 @@ func (s *Service) referrers(ctx context.Context) (map[int64]string, error) {
 	keys := map[int64]string{}
 	// A blob's ledger is unreferenced, then in a set, then unreferenced again. In this order, no listing misses it.
 	for _, prefix := range []string{partsPrefix, unreferencedPrefix, blobSetPrefix, unreferencedPrefix} {
-		records, err := s.node.Store().List(ctx, prefix)
+		records, err := s.store.List(ctx, prefix)
 		if err != nil {
 			return nil, err
 		}
@@ -135,7 +135,7 @@ func referredBy(record cluster.Record) (ids []int64, err error) {
 		err = unreferencedFormat.Unmarshal(record.Value, &l)
 		return l.Ledgers, err
 	case strings.HasPrefix(part, segmentPart):
-		var s segment
+		var s Segment
 		err = segmentFormat.Unmarshal(record.Value, &s)
 		return []int64{s.Ledger}, err
 	case part == compactedPart:

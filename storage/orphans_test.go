@@ -14,7 +14,7 @@ func TestOrphansAreFoundAndBusyLogsAreNone(t *testing.T) {
 	s, l := tenLedgers(t, quickTiming)
 	ctx, stop := context.WithCancel(t.Context())
 	var busy sync.WaitGroup
-	l.SetRetention(Retention{})
+	l.Trimmer.SetRetention(Retention{})
 	cursor := newCursor(t, l, "c")
 	busy.Go(func() {
 		for n := int64(0); ctx.Err() == nil; n++ {

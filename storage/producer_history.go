@@ -39,29 +39,29 @@ func SequenceResetEntry(name string, last, highest, published int64) Entry {
 
 // TrackProducerRuns says whether the log's producers may also publish in other regions, so that it must remember their
 // runs. It does so until it is told otherwise, and again once it has peers.
-func (l *Log) TrackProducerRuns(follow bool) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.summary.runs.off = !follow
+func (dd *Duplicates) TrackProducerRuns(follow bool) {
+	dd.mu.Lock()
+	defer dd.mu.Unlock()
+	dd.summary.runs.off = !follow
 	if !follow {
-		l.summary.runs.names = nil
+		dd.summary.runs.names = nil
 	}
 }
 
 // ProducerHistory returns where a name last ran. It may have to open a batch.
-func (l *Log) ProducerHistory(ctx context.Context, name string) ProducerHistory {
-	l.mu.Lock()
-	place, _, latest := l.producerHistory(name, time.Now())
-	l.mu.Unlock()
+func (dd *Duplicates) ProducerHistory(ctx context.Context, name string) ProducerHistory {
+	dd.mu.Lock()
+	place, _, latest := dd.producerHistory(name, time.Now())
+	dd.mu.Unlock()
 	if place.Resumes {
-		place.LastID = l.highestID(ctx, latest)
+		place.LastID = dd.highestID(ctx, latest)
 	}
 	return place
 }
 
-// producerHistory also returns the run that StoredIDs describes, and the latest of another region. l.mu is held.
-func (l *Log) producerHistory(name string, now time.Time) (place ProducerHistory, own, latest *producerRun) {
-	p, n := l.summary.producers[name], l.summary.runs.names[name]
+// producerHistory also returns the run that StoredIDs describes, and the latest of another region. mu is held.
+func (dd *Duplicates) producerHistory(name string, now time.Time) (place ProducerHistory, own, latest *producerRun) {
+	p, n := dd.summary.producers.byName[name], dd.summary.runs.names[name]
 	if p != nil && p.time != 0 {
 		place.Published, place.Inherited = p.time, true
 	}
@@ -92,41 +92,41 @@ func (l *Log) producerHistory(name string, now time.Time) (place ProducerHistory
 }
 
 // retriedRun returns the run that a client which has reconnected, and whose ids are not beyond it, has most likely
-// written itself. That is the latest, unless a region may have told some client an id without knowing of it. l.mu is held.
-func (l *Log) retriedRun(name string) *producerRun {
-	place, own, latest := l.producerHistory(name, time.Now())
+// written itself. That is the latest, unless a region may have told some client an id without knowing of it. mu is held.
+func (dd *Duplicates) retriedRun(name string) *producerRun {
+	place, own, latest := dd.producerHistory(name, time.Now())
 	if !place.Elsewhere {
-		if own == nil || len(l.peerRegions) == 0 {
+		if own == nil || len(dd.replication.regions) == 0 {
 			return nil
 		}
-		written := l.summary.sequenceIndex.through(max(own.last+1, l.chain.first))[own.origin]
-		if slices.ContainsFunc(l.peerRegions, func(peer string) bool { return l.peerReports[peer].Marks[own.origin] < written }) {
+		written := dd.summary.sequenceIndex.through(max(own.last+1, dd.chain.first))[own.origin]
+		if slices.ContainsFunc(dd.replication.regions, func(peer string) bool { return dd.replication.reports[peer].Marks[own.origin] < written }) {
 			return nil
 		}
 		latest = own
 	}
-	if slices.ContainsFunc(l.summary.runs.names[name].runs, latest.overlaps) {
+	if slices.ContainsFunc(dd.summary.runs.names[name].runs, latest.overlaps) {
 		return nil
 	}
 	return latest
 }
 
 // highestID returns the highest sequence id in a run's last entry, or the one that it showed if it cannot be opened.
-func (l *Log) highestID(ctx context.Context, r *producerRun) int64 {
-	l.mu.Lock()
-	seen, format := *r, l.dedup.format
-	l.mu.Unlock()
+func (dd *Duplicates) highestID(ctx context.Context, r *producerRun) int64 {
+	dd.mu.Lock()
+	seen, format := *r, dd.producers.format
+	dd.mu.Unlock()
 	if seen.highestKnown {
 		return seen.highest
 	}
 	highest := seen.lastID
-	if entries, _ := l.Read(ctx, seen.last, 1, 1); format != nil && len(entries) > 0 && entries[0].Index == seen.last {
+	if entries, _ := dd.reader.Read(ctx, seen.last, 1, 1); format != nil && len(entries) > 0 && entries[0].Index == seen.last {
 		if ids, err := format.SequenceIDs(ctx, &entries[0]); err == nil && !ids.Estimated {
 			highest = max(highest, ids.Highest())
 		}
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
+	dd.mu.Lock()
+	defer dd.mu.Unlock()
 	if r.last == seen.last && ctx.Err() == nil {
 		r.highest, r.highestKnown = highest, true
 	}
@@ -135,30 +135,30 @@ func (l *Log) highestID(ctx context.Context, r *producerRun) int64 {
 
 // RecordExplicitIDs records that a name's application chooses its sequence ids. It saves that, since the application may
 // send nothing but duplicates for long, and those leave no entry.
-func (l *Log) RecordExplicitIDs(ctx context.Context, name string) error {
-	l.mu.Lock()
-	if l.summary.runs.off || l.nonPersistent {
-		l.mu.Unlock()
+func (dd *Duplicates) RecordExplicitIDs(ctx context.Context, name string) error {
+	dd.mu.Lock()
+	if dd.summary.runs.off || dd.nonPersistent {
+		dd.mu.Unlock()
 		return nil
 	}
-	n := l.summary.runs.name(name)
-	n.explicit, n.lastUnreplicated, l.dedup.unsaved = true, time.Now().UnixMilli(), true
-	l.mu.Unlock()
-	return l.runTask(ctx, func(ctx context.Context) error {
-		l.housekeeping.Lock()
-		defer l.housekeeping.Unlock()
-		return l.saveSnapshot(ctx)
+	n := dd.summary.runs.name(name)
+	n.explicit, n.lastUnreplicated, dd.snapshots.stale = true, time.Now().UnixMilli(), true
+	dd.mu.Unlock()
+	return dd.runTask(ctx, func(ctx context.Context) error {
+		dd.housekeeping.Lock()
+		defer dd.housekeeping.Unlock()
+		return dd.snapshots.save(ctx)
 	})
 }
 
 // PublishTimes returns the Published of each name in LastSequenceIDs.
-func (l *Log) PublishTimes() map[string]int64 {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	times, now := make(map[string]int64, len(l.summary.producers)), time.Now()
-	for name, p := range l.summary.producers {
+func (dd *Duplicates) PublishTimes() map[string]int64 {
+	dd.mu.Lock()
+	defer dd.mu.Unlock()
+	times, now := make(map[string]int64, len(dd.summary.producers.byName)), time.Now()
+	for name, p := range dd.summary.producers.byName {
 		if p.time != 0 {
-			place, _, _ := l.producerHistory(name, now)
+			place, _, _ := dd.producerHistory(name, now)
 			times[name] = place.Published
 		}
 	}

@@ -31,77 +31,80 @@ type ProducerNames struct {
 	ForgottenEarly int64
 }
 
-// ProducerNames counts the names that the log remembers.
-func (l *Log) ProducerNames() ProducerNames {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return ProducerNames{Count: len(l.summary.producers), Bytes: l.summary.producerBytes, ForgottenEarly: l.dedup.forgottenEarly}
+// Names counts the names that the log remembers.
+func (ps *Producers) Names() ProducerNames {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	return ProducerNames{Count: len(ps.table.byName), Bytes: ps.table.bytes, ForgottenEarly: ps.forgottenEarly}
 }
 
-// AttachProducer has the log remember a name until DetachProducer at least. A name
+// Attach has the log remember a name until Detach at least. A name
 // that is new is refused if the log would then remember more than limit.
-func (l *Log) AttachProducer(name string, limit int, now time.Time) error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	s, d := &l.summary, &l.dedup
-	if s.producers[name] == nil {
-		crowded := len(s.producers) >= limit
-		if crowded && now.Sub(d.swept) > crowdedSweep || len(s.producers) >= 2*max(d.namesAfterSweep, fewNames/2) {
-			l.sweepNames(now, crowded)
+func (ps *Producers) Attach(name string, limit int, now time.Time) error {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	if ps.table.byName[name] == nil {
+		crowded := len(ps.table.byName) >= limit
+		if crowded && now.Sub(ps.swept) > crowdedSweep || len(ps.table.byName) >= 2*max(ps.namesAfterSweep, fewNames/2) {
+			ps.sweepNames(now, crowded)
 		}
-		if len(s.producers) >= limit && d.finished > 0 {
-			l.sweepNames(now, false)
+		if len(ps.table.byName) >= limit && ps.finished > 0 {
+			ps.sweepNames(now, false)
 		}
-		if len(s.producers) >= limit {
+		if len(ps.table.byName) >= limit {
 			return ErrTooManyProducers
 		}
 	}
-	s.changeProducer(name, func(p *producerState, _ int) { p.attached, p.finished = p.attached+1, false })
+	ps.table.change(name, func(p *producerState, _ int) { p.attached, p.finished = p.attached+1, false })
 	return nil
 }
 
-// DetachProducer follows AttachProducer, once the producer's appends have their outcomes.
+// Detach follows Attach, once the producer's appends have their outcomes.
 // finished says that its client will send nothing again.
-func (l *Log) DetachProducer(name string, finished bool) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	s := &l.summary
-	p := s.producers[name]
+func (ps *Producers) Detach(name string, finished bool) {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	p := ps.table.byName[name]
 	p.attached--
-	p.finished = finished && l.dedup.generated(name)
+	p.finished = finished && ps.generated(name)
 	if p.finished {
-		l.dedup.finished++
+		ps.finished++
 	}
 	if p.attached == 0 && p.time == 0 {
-		s.producerBytes -= p.size(name)
-		delete(s.producers, name)
+		ps.table.bytes -= p.size(name)
+		delete(ps.table.byName, name)
 	}
 }
 
 // sweepNames forgets the names that nobody will use again, and if the log is
-// crowded the generated ones that probably nobody will. l.mu is held.
-func (l *Log) sweepNames(now time.Time, crowded bool) {
-	s, d := &l.summary, &l.dedup
-	s.forgetProducers(func(_ string, p *producerState) bool { return p.finished || p.silentFor(now) > producerRetention })
+// crowded the generated ones that probably nobody will. mu is held.
+func (ps *Producers) sweepNames(now time.Time, crowded bool) {
+	ps.table.remove(func(_ string, p *producerState) bool { return p.finished || p.silentFor(now) > producerRetention })
 	if crowded {
-		d.forgottenEarly += int64(s.forgetProducers(func(name string, p *producerState) bool {
-			return p.silentFor(now) > generatedNameRetention && d.generated(name)
+		ps.forgottenEarly += int64(ps.table.remove(func(name string, p *producerState) bool {
+			return p.silentFor(now) > generatedNameRetention && ps.generated(name)
 		}))
 	}
-	if len(s.runs.names) > 0 {
-		s.runs.sweep(now, l.firstUnreplicated())
+	if len(ps.runs.names) > 0 {
+		ps.runs.sweep(now, ps.replication.firstUnreplicated())
 	}
-	d.swept, d.namesAfterSweep, d.finished = now, len(s.producers), 0
+	ps.swept, ps.namesAfterSweep, ps.finished = now, len(ps.table.byName), 0
 }
 
-// checkNames frees the names of a log that is idle. l.mu is held.
-func (l *Log) checkNames(now time.Time) {
-	l.dedup.index.forgetIfIdle(now)
-	if len(l.summary.producers)+len(l.summary.runs.names) > 0 && now.Sub(l.dedup.swept) > nameSweep {
-		l.sweepNames(now, false)
+// checkNames frees the names of a log that is idle. mu is held.
+func (ps *Producers) checkNames(now time.Time) {
+	if len(ps.table.byName)+len(ps.runs.names) > 0 && now.Sub(ps.swept) > nameSweep {
+		ps.sweepNames(now, false)
 	}
 }
 
 func (p *producerState) silentFor(now time.Time) time.Duration {
 	return now.Sub(time.UnixMilli(p.time))
+}
+
+// Knows reports whether deduplication has a producer's name already.
+func (ps *Producers) Knows(producer string) bool {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	return ps.table.byName[producer] != nil
 }

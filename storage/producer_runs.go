@@ -180,8 +180,6 @@ func (t *producerRuns) sweep(now time.Time, firstUnreplicated int64) {
 	})
 }
 
-const runsSection = 5
-
 const (
 	ownRunFlag = 1 << iota
 	trailingRunFlag
@@ -229,3 +227,6 @@ func (t *producerRuns) decode(section []byte) error {
 	}
 	return fields.Err()
 }
+
+// forget keeps every run: sweep drops them by what the peers lack.
+func (*producerRuns) forget(horizon) {}

@@ -20,10 +20,10 @@ type takeover struct {
 }
 
 // SetReceiptsWait says whether a receipt means that other regions hold the message.
-func (l *Log) SetReceiptsWait(wait bool) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.dedup.receiptsWait = wait
+func (dd *Duplicates) SetReceiptsWait(wait bool) {
+	dd.mu.Lock()
+	defer dd.mu.Unlock()
+	dd.receiptsWait = wait
 }
 
 // takeover relates a run to that of a new entry, by their times.
@@ -40,15 +40,15 @@ func (n *nameRuns) takeover(e *Entry, other *producerRun) (s takeover, is bool) 
 }
 
 // takesOver reports whether the later run began beyond the earlier one's first id. digests are the new entry's.
-func (l *Log) takesOver(ctx context.Context, s takeover, format ProducerFormat, digests []Digest) bool {
+func (dd *Duplicates) takesOver(ctx context.Context, s takeover, format ProducerFormat, digests []Digest) bool {
 	if s.later != nil {
-		l.mu.Lock()
+		dd.mu.Lock()
 		first, lowest := s.later.first, s.later.lowest
-		l.mu.Unlock()
+		dd.mu.Unlock()
 		if lowest > s.earlierFirstID {
 			return true
 		}
-		entries, _ := l.Read(ctx, first, 1, 1)
+		entries, _ := dd.reader.Read(ctx, first, 1, 1)
 		if len(entries) == 0 || entries[0].Index != first {
 			return false
 		}

@@ -90,74 +90,92 @@ func (p *producerState) forgetUnopened(count int) {
 	}
 }
 
-// changeProducer edits a name's record, which it makes if need be. keep is how many ranges there is room for.
-func (s *summary) changeProducer(name string, edit func(p *producerState, keep int)) {
-	p, keep := s.producers[name], manyRanges
+// producerTable is the derived state of a log's own producers.
+type producerTable struct {
+	byName map[string]*producerState
+	// bytes is about the memory that they take.
+	bytes int64
+	// listed is the list in a snapshot's positional part, until the section that follows its order is written or read.
+	listed []listedProducer
+}
+
+type listedProducer struct {
+	name       string
+	last, time int64
+}
+
+// change edits a name's record, which it makes if need be. keep is how many ranges there is room for.
+func (t *producerTable) change(name string, edit func(p *producerState, keep int)) {
+	p, keep := t.byName[name], manyRanges
 	if p == nil {
+		if t.byName == nil {
+			t.byName = map[string]*producerState{}
+		}
 		p = &producerState{last: -1}
-		s.producers[name] = p
+		t.byName[name] = p
 	} else {
-		s.producerBytes -= p.size(name)
+		t.bytes -= p.size(name)
 	}
-	if s.producerBytes > maxProducerBytes {
+	if t.bytes > maxProducerBytes {
 		keep = fewRanges
 	}
 	edit(p, keep)
-	s.producerBytes += p.size(name)
+	t.bytes += p.size(name)
 }
 
-// forgetProducers removes the names that are not attached and that gone chooses, and counts them.
-func (s *summary) forgetProducers(gone func(name string, p *producerState) bool) (count int) {
-	for name, p := range s.producers {
+// remove drops the names that are not attached and that gone chooses, and counts them.
+func (t *producerTable) remove(gone func(name string, p *producerState) bool) (count int) {
+	for name, p := range t.byName {
 		if p.attached == 0 && gone(name, p) {
-			s.producerBytes -= p.size(name)
-			delete(s.producers, name)
+			t.bytes -= p.size(name)
+			delete(t.byName, name)
 			count++
 		}
 	}
 	return count
 }
 
-// appendProducers encodes the producers that have an entry: a list of name | last | time.
-// details has, in the same order:
-//
-//	1 if replayed | ids | list of unopened batches (index | last)
-func (s *summary) appendProducers(dst []byte) (list, details []byte) {
-	var count int64
-	for name, p := range s.producers {
-		if p.time == 0 {
-			continue
+func (t *producerTable) forget(h horizon) {
+	t.remove(func(_ string, p *producerState) bool { return p.silentFor(h.now) > producerRetention })
+}
+
+// appendList encodes the producers that have an entry: a list of name | last | time.
+func (t *producerTable) appendList(dst []byte) []byte {
+	for name, p := range t.byName {
+		if p.time != 0 {
+			t.listed = append(t.listed, listedProducer{name, p.last, p.time})
 		}
-		count++
-		list = stored.AppendInt(stored.AppendInt(stored.AppendBytes(list, name), p.last), p.time)
-		var replayed byte
-		if p.replayed {
-			replayed = 1
-		}
-		details = stored.AppendInt(p.ids.Append(append(details, replayed)), int64(len(p.unopened)))
+	}
+	dst = stored.AppendInt(dst, int64(len(t.listed)))
+	for _, p := range t.listed {
+		dst = stored.AppendInt(stored.AppendInt(stored.AppendBytes(dst, p.name), p.last), p.time)
+	}
+	return dst
+}
+
+func (t *producerTable) readList(fields *stored.Fields) {
+	for range fields.Count() {
+		t.listed = append(t.listed, listedProducer{name: fields.Text(), last: fields.Int(), time: fields.Int()})
+	}
+}
+
+// encode follows appendList. For each producer listed: 1 if replayed | ids | list of unopened batches (index | last).
+func (t *producerTable) encode() (details []byte) {
+	for _, listed := range t.listed {
+		p := t.byName[listed.name]
+		details = stored.AppendInt(p.ids.Append(append(details, flagIf(p.replayed, 1))), int64(len(p.unopened)))
 		for _, b := range p.unopened {
 			details = stored.AppendInt(stored.AppendInt(details, b.index), b.last)
 		}
 	}
-	return append(stored.AppendInt(dst, count), list...), details
+	t.listed = nil
+	return details
 }
 
-// listedProducer is an item of the list that appendProducers wrote.
-type listedProducer struct {
-	name       string
-	last, time int64
-}
-
-func readProducerList(fields *stored.Fields) []listedProducer {
-	var list []listedProducer
-	for range fields.Count() {
-		list = append(list, listedProducer{name: fields.Text(), last: fields.Int(), time: fields.Int()})
-	}
-	return list
-}
-
-// restoreProducers takes what appendProducers wrote. A node of version 1 writes no details.
-func (s *summary) restoreProducers(list []listedProducer, details []byte) (err error) {
+// decode follows readList. A node of version 1 writes no details.
+func (t *producerTable) decode(details []byte) (err error) {
+	list := t.listed
+	t.listed = nil
 	fields := stored.Read(details)
 	for _, listed := range list {
 		read := producerState{last: listed.last, time: listed.time}
@@ -175,7 +193,7 @@ func (s *summary) restoreProducers(list []listedProducer, details []byte) (err e
 			}
 		}
 		if read.time != 0 {
-			s.changeProducer(listed.name, func(p *producerState, _ int) { *p = read })
+			t.change(listed.name, func(p *producerState, _ int) { *p = read })
 		}
 	}
 	return fields.Err()

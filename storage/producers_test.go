@@ -47,11 +47,12 @@ func TestTheIDsInsideBatchesOutliveACrashAndASnapshotWithoutThem(t *testing.T) {
 		"version 1": func(l *Log) {
 			l.housekeeping.Lock()
 			l.mu.Lock()
-			_, section := l.summary.appendProducers(nil)
+			l.summary.producers.appendList(nil)
+			section := l.summary.producers.encode()
 			snapshot := encodeSnapshot(&l.summary, nil)
-			l.snapshotEnd = l.summary.end
+			l.snapshots.end = l.summary.end
 			l.mu.Unlock()
-			must(t, l.snapshotLog.checkpointAndClose(t.Context(), snapshot[:len(snapshot)-len(appendSection(nil, sequenceIDsSection, section))]))
+			must(t, l.snapshots.stateLog.checkpointAndClose(t.Context(), snapshot[:len(snapshot)-len(appendSection(nil, sequenceIDsSection, section))]))
 			l.housekeeping.Unlock()
 			crash(l)
 		},
@@ -64,8 +65,8 @@ func TestTheIDsInsideBatchesOutliveACrashAndASnapshotWithoutThem(t *testing.T) {
 		must(t, errors.Join(appendAll(l, batches...)...))
 		end(l)
 		l = openLog(t, s)
-		l.SetProducerFormat(byteFormat{})
-		ids, err := l.StoredIDs(t.Context(), name)
+		l.Producers.SetFormat(byteFormat{})
+		ids, err := l.Producers.StoredIDs(t.Context(), name)
 		if err != nil || ids.Last != 1 || !ids.Replayed || !slices.Equal(ids.Ranges, sequence.Of(0, 1, 2, 3, 9).Ranges) {
 			t.Errorf("after %s: %+v, %v", name, ids, err)
 		}
@@ -75,7 +76,7 @@ func TestTheIDsInsideBatchesOutliveACrashAndASnapshotWithoutThem(t *testing.T) {
 
 func TestAnAppendFailsIfItsProducerHasAppendedSinceItLooked(t *testing.T) {
 	l := openLog(t, startService(t, Options{}, quickTiming))
-	ids, err := l.StoredIDs(t.Context(), "p")
+	ids, err := l.Producers.StoredIDs(t.Context(), "p")
 	must(t, err)
 	first, second := showingFirst("p", 1), showingFirst("p", 2)
 	first.ProducerRevision, second.ProducerRevision = ids.Revision, ids.Revision
@@ -85,33 +86,33 @@ func TestAnAppendFailsIfItsProducerHasAppendedSinceItLooked(t *testing.T) {
 func TestOnlyAGeneratedNameMakesRoomForAnother(t *testing.T) {
 	const limit = 4
 	l, now := openLog(t, startService(t, Options{}, quickTiming)), time.Now()
-	l.SetProducerFormat(byteFormat{})
+	l.Producers.SetFormat(byteFormat{})
 	visit := func(name string, finished bool) error {
-		if err := l.AttachProducer(name, limit, now); err != nil {
+		if err := l.Producers.Attach(name, limit, now); err != nil {
 			return err
 		}
 		e := showingFirst(name, 1)
 		e.Time = now.UnixMilli()
 		appendAll(l, e)
-		l.DetachProducer(name, finished)
+		l.Producers.Detach(name, finished)
 		return nil
 	}
 	must(t, errors.Join(visit("a", true), visit("b", true), visit("made, and lost", false)))
 	for i := range 3 * limit {
 		must(t, visit(fmt.Sprint("made", i), true))
 	}
-	must(t, l.AttachProducer("made, and attached", limit, now))
+	must(t, l.Producers.Attach("made, and attached", limit, now))
 	wantOutcomes(t, []error{visit("c", true), visit("a", true)}, ErrTooManyProducers, nil)
 
 	now = now.Add(2 * generatedNameRetention)
 	wantOutcomes(t, []error{visit("c", true), visit("d", true)}, nil, ErrTooManyProducers)
-	if names := l.ProducerNames(); names.Count != limit || names.ForgottenEarly != 1 || l.LastSequenceID("b") != 1 {
+	if names := l.Producers.Names(); names.Count != limit || names.ForgottenEarly != 1 || l.Producers.LastSequenceID("b") != 1 {
 		t.Errorf("the names are %+v", names)
 	}
 
 	now = now.Add(2 * producerRetention)
 	must(t, visit("d", true))
-	if names := l.ProducerNames(); names.Count != 2 || names.Bytes > 4*producerOverhead {
+	if names := l.Producers.Names(); names.Count != 2 || names.Bytes > 4*producerOverhead {
 		t.Errorf("the names are %+v", names)
 	}
 }

@@ -3,6 +3,8 @@ package storage
 import (
 	"cmp"
 	"time"
+
+	"github.com/geminga-mq/geminga/internal/stored"
 )
 
 // Rank is an entry's place in one order that all regions share, whatever order their logs have. An entry ranks
@@ -61,10 +63,20 @@ func (c *Clock) Stamp(e *Entry, own Origin) {
 	c.highest = Rank{Stamp: e.Stamp, Origin: own}
 }
 
-// MarksBefore returns how far the log had each origin before an index, or a little more: numbers that it
-// has passed over count as early as they can, and trimmed entries lie before every index.
-func (l *Log) MarksBefore(index int64) Marks {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.summary.sequenceIndex.through(max(index, l.chain.first))
+// encode returns a snapshot's section: stamp | region | u64 incarnation | lead.
+func (c *Clock) encode() []byte {
+	if c.highest.Stamp == 0 {
+		return nil
+	}
+	return stored.AppendInt(c.highest.Origin.append(stored.AppendInt(nil, c.highest.Stamp)), c.lead)
 }
+
+func (c *Clock) decode(section []byte) error {
+	fields := stored.Read(section)
+	if stamp := fields.Int(); stamp != 0 {
+		*c = Clock{highest: Rank{Stamp: stamp, Origin: readOrigin(&fields)}, lead: fields.Int()}
+	}
+	return nil
+}
+
+func (*Clock) forget(horizon) {}

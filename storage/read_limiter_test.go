@@ -9,7 +9,7 @@ import (
 
 func TestReadsOfLargeEntriesTakeTurns(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		gate, large := newReadLimiter(8<<20), &segment{}
+		gate, large := newReadLimiter(8<<20), &Segment{}
 		large.Entries, large.Bytes = 10, 50<<20
 		leave, err := gate.acquire(t.Context(), large, 1<<20)
 		if err != nil {

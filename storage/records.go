@@ -6,10 +6,12 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net/url"
+	"slices"
 	"sync"
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/storage/internal/ledger"
 )
 
 // A log's metadata is a head, and a part for each segment and state log:
@@ -51,7 +53,7 @@ type headRecord struct {
 // So a deposed owner changes nothing, and neither does a write that arrives
 // late from a log that has since been opened again.
 type logRecords struct {
-	store     *cluster.Store
+	store     Metadata
 	name      string
 	owner     cluster.Guard
 	onFailure func(error)
@@ -60,6 +62,10 @@ type logRecords struct {
 	head     headRecord
 	revision int64
 	err      error
+}
+
+func (s *Service) recordsOf(name string, owner cluster.Guard) *logRecords {
+	return &logRecords{store: s.store, name: name, owner: owner, onFailure: func(error) {}}
 }
 
 func (r *logRecords) key() string { return headPrefix + r.name }
@@ -120,4 +126,43 @@ func (r *logRecords) guarded(ctx context.Context, change cluster.Change) (int64,
 		r.onFailure(r.err)
 	}
 	return revision, r.err
+}
+
+// delete marks the log as being deleted, and then removes it.
+func (r *logRecords) delete(ctx context.Context) error {
+	if _, err := r.commitHead(ctx, cluster.Change{}, func(h *headRecord) { h.Deleting = true }); err != nil {
+		return err
+	}
+	return r.deleteParts(ctx)
+}
+
+// deleteParts removes what is left of a log that is marked as being deleted. Each
+// part goes in one change with its ledgers, so a crash leaves no orphan.
+func (r *logRecords) deleteParts(ctx context.Context) error {
+	parts, err := r.store.List(ctx, r.partKey(""))
+	if err != nil {
+		return err
+	}
+	for some := range slices.Chunk(parts, partsPerChange) {
+		var change cluster.Change
+		for _, record := range some {
+			ids, err := referredBy(record)
+			if err != nil {
+				return err
+			}
+			change.Deletes = append(append(change.Deletes, record.Key), ledgerKeys(ids)...)
+		}
+		if _, err := r.commit(ctx, change); err != nil {
+			return err
+		}
+	}
+	return r.removeHead(ctx)
+}
+
+func ledgerKeys(ids []int64) []string {
+	keys := make([]string, len(ids))
+	for i, id := range ids {
+		keys[i] = ledger.Key(id)
+	}
+	return keys
 }

@@ -39,20 +39,20 @@ func (l *Log) replay(ctx context.Context) error {
 		}
 		// A long log may take more than one attempt at loading it.
 		if r.rebuilding && s.Sealed {
-			if err := l.rewriteSnapshot(ctx); err != nil {
+			if err := l.snapshots.rewrite(ctx); err != nil {
 				return err
 			}
 		}
 	}
 	// An origin whose numbers are known to be reused is about to be replaced anyway.
-	if (r.renew || !r.marksKnown && l.summary.marks[l.origin] == 0) && !l.OriginState().Reused.Pending() {
+	if (r.renew || !r.marksKnown && l.summary.marks[l.Origins.current] == 0) && !l.Origins.OriginState().Reused.Pending() {
 		// Peers would drop new entries under those numbers as duplicates. They send back what they have of the old origin.
-		if err := l.ReplaceOrigin(ctx); err != nil {
+		if err := l.Origins.Replace(ctx); err != nil {
 			return err
 		}
 	}
 	if r.metLoss || r.rebuilding || r.renew {
-		return l.rewriteSnapshot(ctx)
+		return l.snapshots.rewrite(ctx)
 	}
 	return nil
 }
@@ -60,21 +60,21 @@ func (l *Log) replay(ctx context.Context) error {
 // begin deals with a lost snapshot, and with a last ledger whose end is unknown.
 func (r *replay) begin(ctx context.Context) error {
 	l := r.log
-	r.rebuilding = l.snapshotLog.lostEntries && l.summary.end == 0
+	r.rebuilding = l.snapshots.stateLog.lostEntries && l.summary.end == 0
 	if r.rebuilding {
 		l.summary.end, r.marksKnown = l.chain.first, l.chain.first == 0
 		if len(l.chain.segments) > 0 {
 			l.summary.tally = l.chain.segments[0].Before
 		}
 	}
-	l.snapshotEnd = l.summary.end
+	l.snapshots.end = l.summary.end
 	n := len(l.chain.segments)
 	if n == 0 || !l.chain.segments[n-1].endUnknown {
 		return nil
 	}
 	r.renew = true
-	last, end := l.chain.segments[n-1], max(l.chain.end, l.summary.end, l.compactedRecord.Horizon)
-	for _, c := range l.cursors {
+	last, end := l.chain.segments[n-1], max(l.chain.end, l.summary.end, l.Compactor.record.Horizon)
+	for _, c := range l.cursors.byName {
 		end = max(end, c.acks.Last()+1)
 	}
 	// Entries that anything else knows of existed. Were their indexes given out again, new messages would count as acked.
@@ -88,21 +88,21 @@ func (r *replay) begin(ctx context.Context) error {
 			return err
 		}
 	}
-	return l.addNotice(ctx, fmt.Sprintf("the end of ledger %d is lost, so it may have had messages after its first %d entries", last.Ledger, last.Entries))
+	return l.Losses.addNotice(ctx, fmt.Sprintf("the end of ledger %d is lost, so it may have had messages after its first %d entries", last.Ledger, last.Entries))
 }
 
-func (r *replay) segment(ctx context.Context, s *segment) error {
+func (r *replay) segment(ctx context.Context, s *Segment) error {
 	l := r.log
 	// From the first entry of which nothing is known, the rest of the segment is needed to tell what that was.
 	var run []Entry
 	var unknown []int
 	var loss ledger.Loss
 	for next := l.summary.end; next < s.end(); {
-		entries, err := l.readSegment(ctx, s, next, s.end(), replayBytes)
+		entries, err := l.service.readSegment(ctx, s, next, s.end(), replayBytes)
 		if err != nil {
 			end, lost := loss.Run(next - s.Start)
 			if !lost {
-				loss, _ = l.service.ledgers.Loss(ctx, s.Ledger) // the read's error is the one to tell
+				loss = l.service.readerOf(s).loss(ctx, s)
 				end, lost = loss.Run(next - s.Start)
 				if !lost {
 					return err
@@ -131,11 +131,11 @@ func (r *replay) segment(ctx context.Context, s *segment) error {
 		after = s.marks()
 	}
 	if len(unknown) > 0 {
-		n := sequenceInference{run: run, unknown: unknown, before: l.summary.marks, after: after, own: l.origin, marksKnown: r.marksKnown}
+		n := sequenceInference{run: run, unknown: unknown, before: l.summary.marks, after: after, own: l.Origins.current, marksKnown: r.marksKnown}
 		exact, passed := n.number()
 		r.add(run)
 		for origin, number := range passed {
-			l.summary.recordGap(origin, number, l.origin)
+			l.summary.recordGap(origin, number, l.Origins.current)
 		}
 		if !exact {
 			if err := r.forgetPartialAcks(ctx, run, unknown); err != nil {
@@ -145,7 +145,7 @@ func (r *replay) segment(ctx context.Context, s *segment) error {
 	}
 	for origin, mark := range after {
 		if mark > l.summary.marks[origin] {
-			l.summary.recordGap(origin, mark, l.origin)
+			l.summary.recordGap(origin, mark, l.Origins.current)
 		}
 	}
 	r.marksKnown = r.marksKnown || s.Sealed
@@ -155,8 +155,8 @@ func (r *replay) segment(ctx context.Context, s *segment) error {
 func (r *replay) add(entries []Entry) {
 	l := r.log
 	for i := range entries {
-		l.summary.add(&entries[i], l.tallyOrigin(&entries[i]))
-		l.unsnapshotted += int64(len(entries[i].Data))
+		l.summary.add(&entries[i], l.Origins.ownOriginOf(&entries[i]))
+		l.snapshots.behind += int64(len(entries[i].Data))
 	}
 }
 
@@ -167,7 +167,7 @@ func (r *replay) forgetPartialAcks(ctx context.Context, run []Entry, unknown []i
 	for _, i := range unknown {
 		indexes.Add(uint64(run[i].Index))
 	}
-	for _, c := range r.log.cursors {
+	for _, c := range r.log.cursors.byName {
 		if slices.ContainsFunc(unknown, func(i int) bool { return !c.acks.Acked(run[i].Index) }) {
 			c.acks.Unack(indexes)
 			c.unsaved = true

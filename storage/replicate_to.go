@@ -2,7 +2,6 @@ package storage
 
 import (
 	"cmp"
-	"context"
 	"maps"
 	"slices"
 
@@ -97,16 +96,16 @@ func (x *replicateToIndex) withheld(region string) *roaring64.Bitmap {
 	return roaring64.AndNot(x.restricted, x.listed[region])
 }
 
-func (x *replicateToIndex) forget(first int64) {
+func (x *replicateToIndex) forget(h horizon) {
 	if x.restricted == nil {
 		return
 	}
-	x.restricted.RemoveRange(0, uint64(first))
+	x.restricted.RemoveRange(0, uint64(h.first))
 	maps.DeleteFunc(x.listed, func(_ string, indexes *roaring64.Bitmap) bool {
-		indexes.RemoveRange(0, uint64(first))
+		indexes.RemoveRange(0, uint64(h.first))
 		return indexes.IsEmpty()
 	})
-	maps.DeleteFunc(x.blockStats, func(block int64, _ messageStats) bool { return block < first/blockSpan })
+	maps.DeleteFunc(x.blockStats, func(block int64, _ messageStats) bool { return block < h.first/blockSpan })
 }
 
 func (x *replicateToIndex) bytes() int64 {
@@ -121,9 +120,9 @@ func (x *replicateToIndex) bytes() int64 {
 	return int64(size) + perBlock*int64(len(x.blockStats))
 }
 
-// append encodes a snapshot's section: known from | unless there are none, bitmap of the restricted | to the end, region | bitmap.
-func (x *replicateToIndex) append(dst []byte) []byte {
-	dst = stored.AppendInt(dst, x.knownFrom)
+// encode returns a snapshot's section: known from | unless there are none, bitmap of the restricted | to the end, region | bitmap.
+func (x *replicateToIndex) encode() []byte {
+	dst := stored.AppendInt(nil, x.knownFrom)
 	if x.restricted == nil {
 		return dst
 	}
@@ -134,11 +133,9 @@ func (x *replicateToIndex) append(dst []byte) []byte {
 	return dst
 }
 
-// readReplicateToIndex reads the section of a snapshot that ends at an index. It may have none.
-func readReplicateToIndex(section []byte, end int64) (x replicateToIndex, err error) {
-	x.knownFrom, x.blockStatsFrom = end, end
+func (x *replicateToIndex) decode(section []byte) (err error) {
 	if len(section) == 0 {
-		return x, nil
+		return nil
 	}
 	fields := stored.Read(section)
 	x.knownFrom = fields.Int()
@@ -150,48 +147,5 @@ func readReplicateToIndex(section []byte, end int64) (x replicateToIndex, err er
 		region := fields.Text()
 		x.listed[region], err = acks.ReadBitmap(&fields)
 	}
-	return x, cmp.Or(err, fields.Err())
-}
-
-// completeReplicateToIndex reads, newest first, the retained entries that a snapshot of version 1 covered.
-func (l *Log) completeReplicateToIndex(ctx context.Context) error {
-	const step = 16 * blockSpan
-	for {
-		l.mu.Lock()
-		end := l.summary.replicateTo.knownFrom
-		from := max(l.retained(), end-step)
-		l.mu.Unlock()
-		if from >= end {
-			return nil
-		}
-		err := l.forEachEntry(ctx, from, end, func(e *Entry) {
-			l.mu.Lock()
-			defer l.mu.Unlock()
-			l.summary.replicateTo.add(e)
-		})
-		if err != nil {
-			return err
-		}
-		l.mu.Lock()
-		l.summary.replicateTo.knownFrom, l.dedup.unsaved = from, true
-		l.mu.Unlock()
-	}
-}
-
-// forEachEntry reads the entries from one index up to another, as far as they are not trimmed.
-func (l *Log) forEachEntry(ctx context.Context, from, end int64, each func(*Entry)) error {
-	const readBytes = 1 << 20
-	for from < end {
-		entries, err := l.Read(ctx, from, int(end-from), readBytes)
-		if len(entries) == 0 {
-			return err
-		}
-		for i := range entries {
-			from = entries[i].Index + 1
-			if from <= end {
-				each(&entries[i])
-			}
-		}
-	}
-	return nil
+	return cmp.Or(err, fields.Err())
 }

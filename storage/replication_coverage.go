@@ -2,6 +2,7 @@ package storage
 
 import (
 	"maps"
+	"slices"
 	"sort"
 
 	"github.com/RoaringBitmap/roaring/v2/roaring64"
@@ -22,27 +23,27 @@ type ReplicationCoverage struct {
 // that it has trimmed or recorded as a gap, so that they will not be sent again.
 type missingOnPeer struct{ all, lost *roaring64.Bitmap }
 
-// ReplicationCoverage compares the log with what its peers have last said.
-func (l *Log) ReplicationCoverage() ReplicationCoverage {
-	l.mu.Lock()
-	if len(l.peerRegions) == 0 {
-		l.mu.Unlock()
+// CompareWithPeers compares the log with what its peers have last said.
+func (u *UnreplicatedCounter) CompareWithPeers() ReplicationCoverage {
+	u.mu.Lock()
+	if len(u.replication.regions) == 0 {
+		u.mu.Unlock()
 		return ReplicationCoverage{}
 	}
-	v, reports, hidden, skippedBelow := l.sequenceView(), maps.Clone(l.peerReports), l.summary.hidden.Clone(), l.replicationSkippedBelow
-	v.first = l.retained()
-	compacted := l.compacted.Load()
-	withheld := make(map[string]*roaring64.Bitmap, len(l.peerRegions))
-	for _, region := range l.peerRegions {
-		withheld[region] = l.summary.replicateTo.withheld(region)
+	v, reports, hidden, skippedBelow := u.sequences.view(), maps.Clone(u.replication.reports), u.summary.hidden.Clone(), u.replication.skippedBelow
+	v.first = u.trimmer.retained()
+	compacted := u.chain.compacted.Load()
+	withheld := make(map[string]*roaring64.Bitmap, len(u.replication.regions))
+	for _, region := range u.replication.regions {
+		withheld[region] = u.summary.replicateTo.withheld(region)
 	}
 	e := ReplicationCoverage{peers: make(map[string]missingOnPeer, len(withheld)), unreplicated: indexRange(v.first, v.end)}
-	if known := l.summary.replicateTo.knownFrom; known > v.first {
+	if known := u.summary.replicateTo.knownFrom; known > v.first {
 		e.knownFrom = known
 	}
-	l.mu.Unlock()
+	u.mu.Unlock()
 
-	own, reached, owed := l.Own(), uint64(0), roaring64.New()
+	own, reached, owed := u.origins.Own(), uint64(0), roaring64.New()
 	marks := make(map[string]Marks, len(withheld))
 	for region, restricted := range withheld {
 		p := reports[region]
@@ -62,7 +63,7 @@ func (l *Log) ReplicationCoverage() ReplicationCoverage {
 	}
 	if !e.unreplicated.IsEmpty() {
 		owed.RemoveRange(0, uint64(skippedBelow))
-		wanted := roaring64.Or(owed, l.wanted(v.first, v.end))
+		wanted := roaring64.Or(owed, u.wanted(v.first, v.end))
 		if compacted != nil {
 			wanted.Or(v.survivorsNotCompactedBy(compacted, reports, withheld))
 		}
@@ -157,27 +158,21 @@ func (own OwnOrigins) beyond(count uint64, n sequenceIndex) (numbers SequenceSet
 }
 
 // wanted returns those of some indexes that retention keeps, or that a durable cursor has not acked.
-func (l *Log) wanted(from, end int64) *roaring64.Bitmap {
-	l.mu.Lock()
-	retains := !l.retention.none() || l.unsubscribed()
-	truncated := l.truncated
-	l.mu.Unlock()
+func (u *UnreplicatedCounter) wanted(from, end int64) *roaring64.Bitmap {
+	u.mu.Lock()
+	retains := !u.trimmer.retention.none() || u.trimmer.unsubscribed()
+	truncated, cursors := u.trimmer.truncated, slices.Collect(maps.Values(u.cursors.byName))
+	u.mu.Unlock()
 	wanted := roaring64.New()
 	if retains {
 		wanted = indexRange(max(from, truncated), end)
 	}
-	for _, c := range l.Cursors() {
+	for _, c := range cursors {
 		if c.Durable() {
 			wanted.Or(c.unacked(from, end))
 		}
 	}
 	return wanted
-}
-
-func (c *Cursor) unacked(from, end int64) *roaring64.Bitmap {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.acks.Unacked(from, end)
 }
 
 // MissingBacklog counts the entries of a cursor's backlog that a peer does not hold.

@@ -28,14 +28,14 @@ func TestReplicationCoverageMatchesACountOfEveryEntry(t *testing.T) {
 		l, err := s.OpenLog(t.Context(), fmt.Sprint("exposure-", logs), LogOptions{Create: true})
 		must(rt, err)
 		defer func() { must(rt, l.Delete(t.Context())) }()
-		l.SetPeers(regions)
+		l.Replication.SetPeers(regions)
 		cursor, err := l.NewCursor(t.Context(), "sub", 0, true)
 		must(rt, err)
 		own, former := l.Origin(), Origin{Region: "east", Incarnation: 1}
 
 		for range 3 {
 			var entries []Entry
-			next := l.Mark(former) + 1
+			next := l.Sequences.Mark(former) + 1
 			for range rapid.IntRange(1, 6).Draw(rt, "runs") {
 				e := Entry{Count: rapid.Int32Range(1, 5).Draw(rt, "batch"), Data: []byte("data")}
 				e.ReplicateTo = rapid.SampledFrom([][]string{nil, nil, {"east"}, {"west"}, {"north"}}).Draw(rt, "list")
@@ -61,12 +61,12 @@ func TestReplicationCoverageMatchesACountOfEveryEntry(t *testing.T) {
 			for _, region := range regions {
 				p := Peer{Incarnation: 2, Marks: Marks{}, Holdings: &Holdings{}}
 				for _, origin := range []Origin{own, former} {
-					p.Marks[origin] = l.Mark(origin) - rapid.Uint64Range(0, l.Mark(origin)).Draw(rt, "behind")
+					p.Marks[origin] = l.Sequences.Mark(origin) - rapid.Uint64Range(0, l.Sequences.Mark(origin)).Draw(rt, "behind")
 					if last := rapid.Uint64Range(0, p.Marks[origin]).Draw(rt, "last missing"); last > 0 {
 						p.Holdings.Missing = append(p.Holdings.Missing, Span{origin, rapid.Uint64Range(1, last).Draw(rt, "first missing"), last})
 					}
 				}
-				l.SetPeer(region, p)
+				l.Replication.SetPeer(region, p)
 				peers[region], reached = p, max(reached, p.Marks[own])
 			}
 			_, end := l.Bounds()
@@ -74,7 +74,7 @@ func TestReplicationCoverageMatchesACountOfEveryEntry(t *testing.T) {
 			cursor.AckRange(from, from+rapid.Int64Range(0, 300).Draw(rt, "acks"))
 			if rapid.Bool().Draw(rt, "a snapshot of version 1") {
 				l.mu.Lock()
-				l.summary.replicateTo, err = readReplicateToIndex(nil, end)
+				l.summary.replicateTo = replicateToIndex{knownFrom: end, blockStatsFrom: end}
 				l.mu.Unlock()
 				must(rt, err)
 			}
@@ -85,7 +85,7 @@ func TestReplicationCoverageMatchesACountOfEveryEntry(t *testing.T) {
 				held, owed := false, false
 				for region, p := range peers {
 					holds, lost := holdsMessage(region, p, &e)
-					meant, _ := holdsMessage(region, Peer{Marks: l.Marks(), Holdings: &Holdings{}}, &e)
+					meant, _ := holdsMessage(region, Peer{Marks: l.Sequences.Marks(), Holdings: &Holdings{}}, &e)
 					held, owed = held || holds, owed || meant && e.Sequence > p.Marks[e.Origin]
 					if m := missing[region]; !holds && !cursor.Acked(e.Index) {
 						m.Entries++
@@ -101,14 +101,14 @@ func TestReplicationCoverageMatchesACountOfEveryEntry(t *testing.T) {
 			}
 			var got Tally
 			regiontest.Eventually(t, "it has been measured", func() (known bool) {
-				got, _, known = l.Unreplicated(l.ReplicationCoverage())
+				got, _, known = l.UnreplicatedCounter.Count(l.UnreplicatedCounter.CompareWithPeers())
 				return known
 			})
 			if got != want {
 				rt.Fatalf("%+v are said to be only here, not %+v", got, want)
 			}
 			for _, region := range regions {
-				if got := l.ReplicationCoverage().MissingBacklog(cursor, region); got != missing[region] {
+				if got := l.UnreplicatedCounter.CompareWithPeers().MissingBacklog(cursor, region); got != missing[region] {
 					rt.Fatalf("%s is said to lack %+v of the backlog, not %+v", region, got, missing[region])
 				}
 			}

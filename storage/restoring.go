@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"sort"
 
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
 	"github.com/geminga-mq/geminga/storage/internal/volume"
@@ -29,37 +28,37 @@ type lostEntry struct {
 
 // restorer puts entries in the place of those that one ledger of a log has lost.
 type restorer struct {
-	log  *Log
-	loss ledger.Loss
+	losses *Losses
+	loss   ledger.Loss
 	// One of these is set, unless the ledger holds no messages of the log.
-	segment   *segment
+	segment   *Segment
 	compacted *compactedLedger
 }
 
-func (l *Log) newRestorer(ctx context.Context, id int64) (*restorer, error) {
-	loss, err := l.service.ledgers.Loss(ctx, id)
-	r := &restorer{log: l, loss: loss}
-	if c := l.compacted.Load(); c != nil && c.Ledger == id {
+func (ls *Losses) newRestorer(ctx context.Context, id int64) (*restorer, error) {
+	loss, err := ls.service.ledgers.Loss(ctx, id)
+	r := &restorer{losses: ls, loss: loss}
+	if c := ls.chain.compacted.Load(); c != nil && c.Ledger == id {
 		r.compacted = c
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if i := slices.IndexFunc(l.chain.segments, func(s *segment) bool { return s.Ledger == id }); i >= 0 {
-		r.segment = new(*l.chain.segments[i])
+	ls.mu.Lock()
+	defer ls.mu.Unlock()
+	if i := slices.IndexFunc(ls.chain.segments, func(s *Segment) bool { return s.Ledger == id }); i >= 0 {
+		r.segment = new(*ls.chain.segments[i])
 	}
 	return r, err
 }
 
 // Restore stores again, under their own ids, those lost entries of a ledger that memory, the log or fetch can give.
-func (l *Log) Restore(ctx context.Context, id int64, fetch Fetch) (restored int64, err error) {
-	l.restoring.Lock()
-	defer l.restoring.Unlock()
-	r, err := l.newRestorer(ctx, id)
+func (ls *Losses) Restore(ctx context.Context, id int64, fetch Fetch) (restored int64, err error) {
+	ls.restoring.Lock()
+	defer ls.restoring.Unlock()
+	r, err := ls.newRestorer(ctx, id)
 	if err != nil || len(r.loss.Entries) == 0 {
 		return 0, err
 	}
 	if name, isStateLog := r.loss.Ledger.Metadata["pulsar/cursor"]; isStateLog {
-		return 0, l.whileOpen(ctx, func(ctx context.Context) error { return l.rewriteStateLog(ctx, name) })
+		return 0, ls.whileOpen(ctx, func(ctx context.Context) error { return ls.rewriteStateLog(ctx, name) })
 	}
 	if err := r.restoreDirectory(ctx); err != nil {
 		return 0, err
@@ -81,11 +80,11 @@ func (l *Log) Restore(ctx context.Context, id int64, fetch Fetch) (restored int6
 // GiveUp counts the lost entries of a ledger, and puts in their place entries that nobody is given. To a
 // peer, those are numbers that this region cannot give it. Of a ledger that is not the log's, it only counts.
 // Entries that were lost after the listing stay, since no other region has been asked for them.
-func (l *Log) GiveUp(ctx context.Context, listed Loss) (Loss, error) {
-	l.restoring.Lock()
-	defer l.restoring.Unlock()
+func (ls *Losses) GiveUp(ctx context.Context, listed Loss) (Loss, error) {
+	ls.restoring.Lock()
+	defer ls.restoring.Unlock()
 	id := listed.Ledger
-	r, err := l.newRestorer(ctx, id)
+	r, err := ls.newRestorer(ctx, id)
 	r.loss.Entries = slices.DeleteFunc(r.loss.Entries, func(now volume.Range) bool { return !covers(listed.Entries, EntryRange{now.First, now.End - 1}) })
 	loss, lacks := describeLoss(r.loss)
 	if err != nil || !lacks {
@@ -97,8 +96,8 @@ func (l *Log) GiveUp(ctx context.Context, listed Loss) (Loss, error) {
 	if c := r.compacted; c != nil && c.directoryLost {
 		loss.Count = r.loss.Ledger.Entries
 	}
-	err = l.whileOpen(ctx, func(ctx context.Context) error {
-		return l.editLossRecord(ctx, func(record *LossRecord) {
+	err = ls.whileOpen(ctx, func(ctx context.Context) error {
+		return ls.editLossRecord(ctx, func(record *LossRecord) {
 			repeated := record.LastLedger == id && !slices.ContainsFunc(loss.Entries, func(now EntryRange) bool { return !covers(record.LastEntries, now) })
 			if !repeated {
 				record.GivenUp += loss.Count
@@ -109,16 +108,16 @@ func (l *Log) GiveUp(ctx context.Context, listed Loss) (Loss, error) {
 	if err != nil {
 		return loss, err
 	}
-	l.service.logger.Warn("giving up entries that have no sound copy", "log", l.records.name, "ledger", id, "entries", loss.Entries)
+	ls.service.logger.Warn("giving up entries that have no sound copy", "log", ls.records.name, "ledger", id, "entries", loss.Entries)
 	if c := r.compacted; c != nil && c.directoryLost {
-		return loss, l.DropCompacted()
+		return loss, ls.compactor.Drop()
 	}
 	err = r.each(func(lost []lostEntry) error {
 		r.replaceWithGaps(ctx, lost)
 		return r.write(ctx, lost)
 	})
 	if err == nil && r.segment != nil {
-		err = l.whileOpen(ctx, l.rewriteSnapshot)
+		err = ls.whileOpen(ctx, ls.snapshots.rewrite)
 	}
 	return loss, err
 }
@@ -146,9 +145,9 @@ func (r *restorer) each(work func([]lostEntry) error) error {
 }
 
 func (r *restorer) describe(first, end int64) (lost []lostEntry) {
-	l := r.log
-	l.mu.Lock()
-	defer l.mu.Unlock()
+	ls := r.losses
+	ls.mu.Lock()
+	defer ls.mu.Unlock()
 	for id := first; id < end; id++ {
 		decode, index := decodeEntry, id
 		if r.compacted != nil {
@@ -159,8 +158,8 @@ func (r *restorer) describe(first, end int64) (lost []lostEntry) {
 		e, err := decode(r.loss.Headers[id])
 		if err != nil {
 			e = Entry{}
-			if index >= l.chain.first {
-				e.Origin, e.Sequence = l.summary.sequenceIndex.numberAt(index)
+			if index >= ls.chain.first {
+				e.Origin, e.Sequence = ls.summary.sequenceIndex.numberAt(index)
 			}
 			e.Local = e.Sequence == 0
 		}
@@ -188,7 +187,7 @@ func (r *restorer) find(ctx context.Context, lost []lostEntry, fetch Fetch) (fou
 	wanted := map[Origin][]lostEntry{}
 	for _, e := range lost {
 		if r.compacted != nil {
-			if entries, _ := r.log.Read(ctx, e.Index, 1, 1); len(entries) > 0 && entries[0].Index == e.Index && entries[0].Kind == Message {
+			if entries, _ := r.losses.reader.Read(ctx, e.Index, 1, 1); len(entries) > 0 && entries[0].Index == e.Index && entries[0].Kind == Message {
 				take(e, entries[0])
 				continue
 			}
@@ -218,11 +217,11 @@ func (r *restorer) find(ctx context.Context, lost []lostEntry, fetch Fetch) (fou
 
 // asStoredHere gives an entry whose header is lost what only this log had set in it, or what is safe in place of that.
 func (r *restorer) asStoredHere(e Entry) Entry {
-	l := r.log
-	e.Late = e.Stamp != 0 && (e.Late || !l.StartedHere(&e))
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if rest := l.summary.duplicateCopies.from(e.Index); r.segment != nil && e.Kind == Message && len(rest) > 0 && rest[0].index == e.Index {
+	ls := r.losses
+	e.Late = e.Stamp != 0 && (e.Late || !ls.origins.StartedHere(&e))
+	ls.mu.Lock()
+	defer ls.mu.Unlock()
+	if rest := ls.summary.duplicateCopies.from(e.Index); r.segment != nil && e.Kind == Message && len(rest) > 0 && rest[0].index == e.Index {
 		e.Kind, e.DuplicateOf = DuplicateCopy, rest[0].originals
 	}
 	return e
@@ -231,29 +230,29 @@ func (r *restorer) asStoredHere(e Entry) Entry {
 // restoreDeliveryTimes puts in the schedule the times that were lost with some entries' headers. It comes before the
 // entries can be read, and saves the snapshot, since no replay will pass them again.
 func (r *restorer) restoreDeliveryTimes(ctx context.Context, found []lostEntry) error {
-	l, changed := r.log, false
-	l.mu.Lock()
+	ls, changed := r.losses, false
+	ls.mu.Lock()
 	for _, e := range found {
 		if r.segment != nil && !e.headerSound && e.Due > 0 {
-			l.summary.schedule.Insert(e.Index, e.Due)
+			ls.summary.schedule.Insert(e.Index, e.Due)
 			changed = true
 		}
 	}
-	l.mu.Unlock()
+	ls.mu.Unlock()
 	if !changed {
 		return nil
 	}
-	return l.whileOpen(ctx, l.rewriteSnapshot)
+	return ls.whileOpen(ctx, ls.snapshots.rewrite)
 }
 
 // replaceWithGaps turns consecutive lost entries into ones that only keep their place, and their number.
 func (r *restorer) replaceWithGaps(ctx context.Context, lost []lostEntry) {
 	// Searches by time take the log's own entries to be in order, so a time that is unknown must not be too early.
-	l, time := r.log, int64(0)
+	ls, time := r.losses, int64(0)
 	if r.segment != nil {
 		time = r.segment.Written
 	}
-	if before, _ := l.Read(ctx, lost[0].Index-1, 1, 1); len(before) > 0 && (before[0].Local || before[0].Origin == l.Origin()) {
+	if before, _ := ls.reader.Read(ctx, lost[0].Index-1, 1, 1); len(before) > 0 && (before[0].Local || before[0].Origin == ls.origins.Own().Current()) {
 		time = before[0].Time
 	}
 	for i, e := range lost {
@@ -267,7 +266,7 @@ func (r *restorer) replaceWithGaps(ctx context.Context, lost []lostEntry) {
 
 // write stores entries, which are in order, and tells the cursors of those that are no messages.
 func (r *restorer) write(ctx context.Context, entries []lostEntry) error {
-	l := r.log
+	ls := r.losses
 	for len(entries) > 0 {
 		var raw [][]byte
 		for size := 0; len(raw) < len(entries) && size < replayBytes && entries[len(raw)].id == entries[0].id+int64(len(raw)); {
@@ -279,30 +278,30 @@ func (r *restorer) write(ctx context.Context, entries []lostEntry) error {
 				raw = append(raw, e.encode())
 			}
 		}
-		if err := l.service.ledgers.Replace(ctx, r.loss, entries[0].id, raw); err != nil {
+		if err := ls.service.ledgers.Replace(ctx, r.loss, entries[0].id, raw); err != nil {
 			return err
 		}
 		if r.segment != nil {
-			l.hide(entries[:len(raw)])
+			ls.hide(entries[:len(raw)])
 		}
 		entries = entries[len(raw):]
 	}
 	return nil
 }
 
-func (l *Log) hide(entries []lostEntry) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
+func (ls *Losses) hide(entries []lostEntry) {
+	ls.mu.Lock()
+	defer ls.mu.Unlock()
 	for i := range entries {
 		e := &entries[i].Entry
 		if e.Kind == Message {
 			continue
 		}
-		l.summary.hidden.Add(uint64(e.Index))
+		ls.summary.hidden.Add(uint64(e.Index))
 		if e.Kind == Gap {
-			l.summary.recordGap(e.Origin, e.Sequence, l.origin)
+			ls.summary.recordGap(e.Origin, e.Sequence, ls.origins.current)
 		}
-		for _, c := range l.cursors {
+		for _, c := range ls.cursors.byName {
 			c.onEntryAppended(e)
 		}
 	}
@@ -315,74 +314,24 @@ func (r *restorer) restoreDirectory(ctx context.Context) error {
 		return nil
 	}
 	pieces := slices.Collect(slices.Chunk(c.directory(), pieceSize))
-	return r.log.service.ledgers.Replace(ctx, r.loss, c.Entries, pieces)
+	return r.losses.service.ledgers.Replace(ctx, r.loss, c.Entries, pieces)
 }
 
 // rewriteStateLog saves afresh, from memory, the state whose ledgers go by a name.
-func (l *Log) rewriteStateLog(ctx context.Context, name string) (err error) {
+func (ls *Losses) rewriteStateLog(ctx context.Context, name string) (err error) {
 	switch name {
 	case snapshotCursor:
-		err = l.rewriteSnapshot(ctx)
+		err = ls.snapshots.rewrite(ctx)
 	case subscriptionTombstonesCursor:
-		l.subscriptionTombstones.mu.Lock()
-		err = l.subscriptionTombstones.stateLog.checkpointAndClose(ctx, l.subscriptionTombstones.data)
-		l.subscriptionTombstones.mu.Unlock()
+		err = ls.tombstones.rewrite(ctx)
 	}
-	l.mu.Lock()
-	c := l.cursors[name]
-	l.mu.Unlock()
+	ls.mu.Lock()
+	c := ls.cursors.byName[name]
+	ls.mu.Unlock()
 	if err != nil || c == nil {
 		return err
 	}
 	c.saving.Lock()
 	defer c.saving.Unlock()
 	return c.saveWhole(ctx, (*stateLog).checkpointAndClose)
-}
-
-// rewriteSnapshot is saveSnapshot, whether or not the log has grown.
-func (l *Log) rewriteSnapshot(ctx context.Context) error {
-	l.mu.Lock()
-	l.snapshotEnd = -1
-	l.mu.Unlock()
-	return l.saveSnapshot(ctx)
-}
-
-// whileOpen runs work under l.housekeeping, unless the log is being closed or deleted.
-func (l *Log) whileOpen(ctx context.Context, work func(context.Context) error) error {
-	return l.runTask(ctx, func(ctx context.Context) error {
-		l.housekeeping.Lock()
-		defer l.housekeeping.Unlock()
-		l.mu.Lock()
-		err := l.err
-		l.mu.Unlock()
-		if err != nil {
-			return err
-		}
-		return work(ctx)
-	})
-}
-
-// numberAt returns the number of the entry at an index, or 0 if it has none.
-func (n sequenceIndex) numberAt(index int64) (Origin, uint64) {
-	for i := range n {
-		_, next := n[i].around(index)
-		if last, _ := n[i].around(index + 1); last == next {
-			return n[i].origin, last
-		}
-	}
-	return Origin{}, 0
-}
-
-// IndexAfter returns the index of an origin's first entry above a number, gaps aside, or else the log's end.
-func (l *Log) IndexAfter(origin Origin, number uint64) int64 {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	entries, first := l.summary.sequenceIndex.forOrigin(origin), l.chain.first
-	if entries == nil {
-		return l.chain.end
-	}
-	return first + int64(sort.Search(int(l.chain.end-first), func(i int) bool {
-		last, _ := entries.around(first + int64(i) + 1)
-		return last > number
-	}))
 }

@@ -4,24 +4,16 @@ import (
 	"context"
 	"math"
 	"slices"
+	"time"
+
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
 const (
 	searchEntries = 1024
 	searchBytes   = 1 << 20
 )
-
-// publishTime returns the time by which an entry is searched for. l.mu is held.
-func (l *Log) publishTime(e *Entry) int64 {
-	switch format := l.dedup.format; {
-	case e.Kind != Message:
-		return math.MinInt64
-	case format == nil:
-		return e.Time
-	default:
-		return format.PublishTime(e)
-	}
-}
 
 // Search returns the index of the first message that was published at or after a time, or else the log's end.
 func (l *Log) Search(ctx context.Context, millis int64) (int64, error) {
@@ -49,7 +41,7 @@ func (l *Log) searchFrom(ctx context.Context, from, millis int64) (int64, error)
 }
 
 // searchSegment reads what the segment's index does not rule out, and extends the index by that.
-func (l *Log) searchSegment(ctx context.Context, s *segment, q *timeSearch) (index int64, found bool, err error) {
+func (l *Log) searchSegment(ctx context.Context, s *Segment, q *timeSearch) (index int64, found bool, err error) {
 	l.mu.Lock()
 	stop := min(s.end(), l.chain.end)
 	l.mu.Unlock()
@@ -62,7 +54,7 @@ func (l *Log) searchSegment(ctx context.Context, s *segment, q *timeSearch) (ind
 		}
 		entries, err := l.Read(ctx, next, int(min(stop-next, searchEntries)), searchBytes)
 		if err != nil {
-			runEnd, lost := l.LostRun(ctx, next)
+			runEnd, lost := l.Losses.LostRun(ctx, next)
 			if !lost {
 				return 0, false, err
 			}
@@ -91,7 +83,7 @@ func (l *Log) firstPublished(x *timeIndex, n int64, entries []Entry, millis int6
 	defer l.mu.Unlock()
 	for i := range entries {
 		e := &entries[i]
-		published := l.publishTime(e)
+		published := l.Producers.publishTime(e)
 		if n+int64(i) == x.covered() {
 			x.add(published, len(e.Data))
 		}
@@ -113,9 +105,9 @@ func (v CompactedView) Search(ctx context.Context, millis int64) (int64, error) 
 		if n >= end {
 			return l.searchFrom(ctx, boundary, millis)
 		}
-		entries, err := l.readSurvivors(ctx, c, n, min(end, n+searchEntries), searchBytes)
+		entries, err := c.read(ctx, l.service, n, min(end, n+searchEntries), searchBytes)
 		if err != nil {
-			if l.compacted.Load() == c {
+			if l.chain.compacted.Load() == c {
 				return 0, err
 			}
 			continue
@@ -125,4 +117,108 @@ func (v CompactedView) Search(ctx context.Context, millis int64) (int64, error) 
 		}
 		from = entries[len(entries)-1].Index + 1
 	}
+}
+
+// IndexTimes is called once, after Producers.SetFormat. A ledger has no timeIndex if it was recovered, or written by a node
+// of version 1, and a search must then read all of it. If those are more than one ledger's worth, this indexes them
+// in the background, and saves the indexes.
+func (l *Log) IndexTimes() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	var unindexed []*Segment
+	var bytes int64
+	for _, s := range l.chain.segments {
+		if s.Sealed && s.covered() < s.Entries {
+			unindexed, bytes = append(unindexed, s), bytes+s.Bytes
+		}
+	}
+	if bytes <= l.service.ledgerSize {
+		return
+	}
+	l.tasks.Go(func(ctx context.Context) {
+		for _, s := range unindexed {
+			for pause := time.Second; l.indexSegment(ctx, s) != nil; pause = min(2*pause, time.Minute) {
+				if !tasks.Sleep(ctx, pause) {
+					return
+				}
+			}
+		}
+	})
+}
+
+// indexSegment leaves a ledger that has lost entries as it is, since they may come back.
+func (l *Log) indexSegment(ctx context.Context, s *Segment) error {
+	leave, err := l.service.ledgerReader.limiter.acquireBackground(ctx)
+	if err != nil {
+		return err
+	}
+	defer leave()
+	began := time.Now()
+	if _, _, err := l.searchSegment(ctx, s, &timeSearch{millis: math.MaxInt64}); err != nil {
+		return err
+	}
+	tasks.Sleep(ctx, time.Since(began)) // which leaves the disks to clients half of the time
+	return l.whileOpen(ctx, func(ctx context.Context) error {
+		l.mu.Lock()
+		wanted := s.covered() == s.Entries && slices.Contains(l.chain.segments, s)
+		record := s.record(l.records)
+		l.mu.Unlock()
+		if !wanted {
+			return nil
+		}
+		_, err := l.records.commit(ctx, cluster.Change{Puts: []cluster.Record{record}})
+		return err
+	})
+}
+
+const (
+	// A block of a timeIndex is closed at timeBlockBytes. Once there are timeBlocks, pairs are joined and the size doubles.
+	timeBlockBytes = 1 << 20
+	timeBlocks     = 16
+)
+
+// timeIndex divides a ledger's entries into blocks, and has the highest publish time of each. Producers'
+// clocks and buffers put those times out of order, so a search cannot bisect, but it can pass over blocks.
+type timeIndex struct {
+	// Blocks has, for each, how many entries the ledger has up to its end, and the time in Unix milliseconds.
+	Blocks [][2]int64 `json:"published,omitempty"`
+
+	// filled is the size of the last block, and doublings how often the blocks have been joined.
+	filled    int64
+	doublings int
+}
+
+// covered returns how many of the ledger's entries are in the index.
+func (x *timeIndex) covered() int64 {
+	if len(x.Blocks) == 0 {
+		return 0
+	}
+	return x.Blocks[len(x.Blocks)-1][0]
+}
+
+// add takes in the next entry.
+func (x *timeIndex) add(published int64, size int) {
+	if len(x.Blocks) == 0 || x.filled >= timeBlockBytes<<x.doublings {
+		if len(x.Blocks) == timeBlocks {
+			for i := range timeBlocks / 2 {
+				x.Blocks[i] = [2]int64{x.Blocks[2*i+1][0], max(x.Blocks[2*i][1], x.Blocks[2*i+1][1])}
+			}
+			x.Blocks, x.doublings = x.Blocks[:timeBlocks/2], x.doublings+1
+		}
+		x.Blocks, x.filled = append(x.Blocks, [2]int64{x.covered(), published}), 0
+	}
+	last := &x.Blocks[len(x.Blocks)-1]
+	last[0], last[1], x.filled = last[0]+1, max(last[1], published), x.filled+int64(size)
+}
+
+// next returns the first entry from one on that is not known to be older than a time.
+func (x *timeIndex) next(from, millis int64) int64 {
+	i := slices.IndexFunc(x.Blocks, func(b [2]int64) bool { return b[0] > from && b[1] >= millis })
+	switch {
+	case i < 0:
+		return max(from, x.covered())
+	case i == 0:
+		return from
+	}
+	return max(from, x.Blocks[i-1][0])
 }

@@ -46,7 +46,7 @@ func TestASearchFindsTheFirstMessageFromATimeAndReadsLittle(t *testing.T) {
 	}
 	s := startService(t, Options{LedgerSize: 4 << 20, Metrics: registry}, quickTiming)
 	l := openLog(t, s)
-	l.SetProducerFormat(byteFormat{})
+	l.Producers.SetFormat(byteFormat{})
 	random := rand.New(rand.NewPCG(1, 2))
 	var all []Entry
 	for i := range entries {
@@ -76,10 +76,10 @@ func TestASearchFindsTheFirstMessageFromATimeAndReadsLittle(t *testing.T) {
 	// The last ledger then has no index.
 	crash(l)
 	l = openLog(t, s)
-	l.SetProducerFormat(byteFormat{})
+	l.Producers.SetFormat(byteFormat{})
 	search("after a crash", inLog, func(int) bool { return true })
 
-	c, err := l.NewCompaction()
+	c, err := l.Compactor.NewCompaction()
 	must(t, err)
 	must(t, c.Begin(t.Context(), entries-10, nil))
 	survives := func(index int) bool { return index%3 == 0 || index >= entries-10 }
@@ -92,7 +92,7 @@ func TestASearchFindsTheFirstMessageFromATimeAndReadsLittle(t *testing.T) {
 	c.Close()
 	must(t, l.Close(t.Context()))
 	l = openLog(t, s)
-	l.SetProducerFormat(byteFormat{})
+	l.Producers.SetFormat(byteFormat{})
 	search("once compacted", func(millis int64) (int64, error) { return l.Compacted().Search(t.Context(), millis) }, survives)
 }
 
@@ -117,13 +117,13 @@ func TestASearchIsExactInLedgersThatHaveNoIndexAndTheyAreGivenOne(t *testing.T) 
 	// As version 1 wrote them, and each claims a size at which reading it would cost a search dearly.
 	for _, old := range l.chain.segments {
 		old.timeIndex, old.Bytes = timeIndex{}, 1<<30
-		_, err := s.node.Store().Commit(t.Context(), cluster.Change{Puts: []cluster.Record{{Key: l.records.partKey(old.part()), Value: segmentFormat.Marshal(old)}}})
+		_, err := s.node.Store().Commit(t.Context(), cluster.Change{Puts: []cluster.Record{old.record(l.records)}})
 		must(t, err)
 	}
 	openAndSearch := func() {
 		t.Helper()
 		l = openLog(t, s)
-		l.SetProducerFormat(aheadFormat{})
+		l.Producers.SetFormat(aheadFormat{})
 		if got, err := l.Search(t.Context(), time.Now().Add(time.Hour).UnixMilli()); err != nil || got != 1 {
 			t.Fatalf("the search finds %d (%v), want 1", got, err)
 		}
@@ -132,7 +132,7 @@ func TestASearchIsExactInLedgersThatHaveNoIndexAndTheyAreGivenOne(t *testing.T) 
 	must(t, l.Close(t.Context()))
 
 	l = openLog(t, s)
-	l.SetProducerFormat(aheadFormat{})
+	l.Producers.SetFormat(aheadFormat{})
 	l.IndexTimes()
 	for end := time.Now().Add(time.Minute); ; time.Sleep(5 * time.Millisecond) {
 		records, err := s.node.Store().List(t.Context(), l.records.partKey(segmentPart))

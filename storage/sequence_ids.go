@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"math"
 	"slices"
 	"time"
 
@@ -37,30 +38,59 @@ type ProducerFormat interface {
 	Generated(name string) bool
 }
 
-// deduplication is the state of a Log about its producers that does not follow from its entries. l.mu guards it.
-type deduplication struct {
-	format ProducerFormat
-	// unsaved says that the snapshot lacks the ids of a batch that has been opened.
-	unsaved      bool
-	index        messageIndex
-	recentWrites recentWrites
-	// receiptsWait says that a message which no other region holds has had no receipt.
-	receiptsWait bool
+// Producers deduplicates what a log's own producers send, by their names and sequence ids. mu guards it.
+type Producers struct {
+	*logEnv
+	chain       *chain
+	reader      entryReader
+	writer      *logWriter
+	snapshots   *snapshots
+	origins     *Origins
+	replication *Replication
+
+	// table and runs are derived from the entries, and pending has the last ids of the appends under way.
+	table   *producerTable
+	runs    *producerRuns
+	pending map[string]int64
+	format  ProducerFormat
 
 	swept                     time.Time
 	namesAfterSweep, finished int
 	forgottenEarly            int64
 }
 
-func (d *deduplication) generated(name string) bool {
-	return d.format != nil && d.format.Generated(name)
+// admit returns why an entry that starts in the log is refused for its sequence ids, if it is. mu is held.
+func (ps *Producers) admit(e *Entry) error {
+	if e.Producer == "" {
+		return nil
+	}
+	if e.ProducerRevision != 0 && e.ProducerRevision != ps.revisionOf(e.Producer) {
+		return errStaleIDs
+	}
+	last, known := ps.pending[e.Producer]
+	if stored := ps.table.byName[e.Producer]; !known && stored != nil && stored.time != 0 {
+		last, known = stored.last, true
+	}
+	// A control entry sets the id, even to a lower one.
+	if known && e.ProducerFirst <= last && e.Kind != ControlEntry {
+		return ErrDuplicate
+	}
+	if ps.pending == nil {
+		ps.pending = map[string]int64{}
+	}
+	ps.pending[e.Producer] = e.ProducerLast
+	return nil
 }
 
-// SetProducerFormat is to be called before SetRetention. Without one, no batch is opened.
-func (l *Log) SetProducerFormat(format ProducerFormat) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.dedup.format = format
+func (ps *Producers) generated(name string) bool {
+	return ps.format != nil && ps.format.Generated(name)
+}
+
+// SetFormat is to be called before SetRetention. Without one, no batch is opened.
+func (ps *Producers) SetFormat(format ProducerFormat) {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	ps.format = format
 }
 
 // StoredIDs is what a log knows of one producer's sequence ids, those of appends under way included.
@@ -75,25 +105,25 @@ type StoredIDs struct {
 }
 
 // StoredIDs returns a producer's sequence ids. It may have to read and open its latest batches.
-func (l *Log) StoredIDs(ctx context.Context, name string) (StoredIDs, error) {
-	l.mu.Lock()
-	for p := l.summary.producers[name]; p != nil && len(p.unopened) > 0; p = l.summary.producers[name] {
-		end := l.chain.end
-		l.mu.Unlock()
-		if err := l.openBatches(ctx, name, end); err != nil {
+func (ps *Producers) StoredIDs(ctx context.Context, name string) (StoredIDs, error) {
+	ps.mu.Lock()
+	for p := ps.table.byName[name]; p != nil && len(p.unopened) > 0; p = ps.table.byName[name] {
+		end := ps.chain.end
+		ps.mu.Unlock()
+		if err := ps.openBatches(ctx, name, end); err != nil {
 			return StoredIDs{}, err
 		}
-		l.mu.Lock()
+		ps.mu.Lock()
 	}
-	ids, format := StoredIDs{Last: -1, Revision: l.revisionOf(name)}, l.dedup.format
-	if p := l.summary.producers[name]; p != nil {
+	ids, format := StoredIDs{Last: -1, Revision: ps.revisionOf(name)}, ps.format
+	if p := ps.table.byName[name]; p != nil {
 		ids.Set, ids.Last, ids.Replayed = p.ids.Clone(), p.last, p.replayed
 	}
 	var unopened []Entry
-	queue := l.queue.items()
+	queue := ps.writer.queue.Pending()
 	for i := range queue {
-		e := &queue[i].entry
-		if e.Producer != name || !l.StartedHere(e) {
+		e := &queue[i].Value.entry
+		if e.Producer != name || !ps.origins.StartedHere(e) {
 			continue
 		}
 		ids.Last = e.ProducerLast
@@ -105,7 +135,7 @@ func (l *Log) StoredIDs(ctx context.Context, name string) (StoredIDs, error) {
 			unopened = append(unopened, *e)
 		}
 	}
-	l.mu.Unlock()
+	ps.mu.Unlock()
 
 	for i := range unopened {
 		inside, err := format.SequenceIDs(ctx, &unopened[i])
@@ -117,81 +147,75 @@ func (l *Log) StoredIDs(ctx context.Context, name string) (StoredIDs, error) {
 	return ids, nil
 }
 
-// revisionOf counts a producer's appends from one, those under way included. l.mu is held.
-func (l *Log) revisionOf(name string) int64 {
-	revision, queue := int64(1), l.queue.items()
-	if p := l.summary.producers[name]; p != nil {
+// revisionOf counts a producer's appends from one, those under way included. mu is held.
+func (ps *Producers) revisionOf(name string) int64 {
+	revision, queue := int64(1), ps.writer.queue.Pending()
+	if p := ps.table.byName[name]; p != nil {
 		revision += p.appends
 	}
 	for i := range queue {
-		if e := &queue[i].entry; e.Producer == name && l.StartedHere(e) {
+		if e := &queue[i].Value.entry; e.Producer == name && ps.origins.StartedHere(e) {
 			revision++
 		}
 	}
 	return revision
 }
 
-// AwaitProducer returns once the appends under way in a producer's name have their outcomes.
-func (l *Log) AwaitProducer(ctx context.Context, name string) error {
-	l.mu.Lock()
-	if _, ahead := l.pendingProducers[name]; !ahead || l.queue.len() == 0 {
-		l.mu.Unlock()
-		return nil
+// Await returns once the appends under way in a producer's name have their outcomes.
+func (ps *Producers) Await(ctx context.Context, name string) error {
+	pending := func() bool {
+		_, ahead := ps.pending[name]
+		return ahead && len(ps.writer.queue.Pending()) > 0
 	}
-	settled := make(chan struct{})
-	l.queue.push(pendingAppend{appender: l.NewAppender(), done: func(Position, error) { close(settled) }})
-	l.advanceAndUnlock()
-	select {
-	case <-settled:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
+	if ps.writer.awaitPending(ctx, pending) != nil {
+		return ctx.Err() // a failure is an outcome too
 	}
+	return nil
 }
 
 // openBatches learns the ids of a producer's unopened batches below an index. It fails only if ctx ends.
-func (l *Log) openBatches(ctx context.Context, name string, below int64) error {
+func (ps *Producers) openBatches(ctx context.Context, name string, below int64) error {
 	for messages := 0; ; {
-		l.mu.Lock()
-		p, format, count := l.summary.producers[name], l.dedup.format, 0
+		ps.mu.Lock()
+		p, format, count := ps.table.byName[name], ps.format, 0
 		for p != nil && count < len(p.unopened) && p.unopened[count].index < below {
 			count++
 		}
 		if count == 0 {
-			l.mu.Unlock()
+			ps.mu.Unlock()
 			return nil
 		}
 		batch, lastTime := p.unopened[count-1], p.time
-		l.mu.Unlock()
+		ps.mu.Unlock()
 
 		var ids *sequence.Set
 		if format != nil && messages < enoughMessages {
-			read, opened, err := l.readIDs(ctx, format, name, batch.index, lastTime)
+			read, opened, err := ps.readIDs(ctx, format, name, batch.index, lastTime)
 			if ctx.Err() != nil {
 				return ctx.Err()
 			} else if err != nil {
-				l.service.logger.Warn("a producer's last batch cannot be read, so its messages are stored again if it resends them",
-					"log", l.records.name, "producer", name, "error", err)
+				ps.service.logger.Warn("a producer's last batch cannot be read, so its messages are stored again if it resends them",
+					"log", ps.records.name, "producer", name, "error", err)
 			}
 			ids, messages = read, messages+opened
 		}
-		l.recordBatchIDs(name, batch, ids)
+		ps.recordBatchIDs(name, batch, ids)
 	}
 }
 
 // recordBatchIDs takes in the ids of a batch. With none, that batch and those before it are forgotten.
-func (l *Log) recordBatchIDs(name string, batch unopenedBatch, ids *sequence.Set) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	if l.summary.producers[name] == nil {
+func (ps *Producers) recordBatchIDs(name string, batch unopenedBatch, ids *sequence.Set) {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	if ps.table.byName[name] == nil {
 		return
 	}
-	l.summary.changeProducer(name, func(p *producerState, keep int) {
+	ps.table.change(name, func(p *producerState, keep int) {
 		at := slices.Index(p.unopened, batch)
 		if at < 0 {
 			return
 		}
-		l.dedup.unsaved = true
+		ps.snapshots.stale = true
 		if ids == nil {
 			p.forgetUnopened(at + 1)
 			return
@@ -206,11 +230,11 @@ func (l *Log) recordBatchIDs(name string, batch unopenedBatch, ids *sequence.Set
 }
 
 // readIDs returns no ids for a batch that has been trimmed.
-func (l *Log) readIDs(ctx context.Context, format ProducerFormat, name string, index, lastTime int64) (ids *sequence.Set, messages int, err error) {
+func (ps *Producers) readIDs(ctx context.Context, format ProducerFormat, name string, index, lastTime int64) (ids *sequence.Set, messages int, err error) {
 	ctx, cancel := context.WithTimeout(ctx, batchReadTimeout)
 	defer cancel()
 	take := func(e *Entry) error {
-		if e.Producer != name || !e.HasMessages() || !l.StartedHere(e) {
+		if e.Producer != name || !e.HasMessages() || !ps.origins.StartedHere(e) {
 			return nil
 		}
 		inside, err := format.SequenceIDs(ctx, e)
@@ -221,8 +245,8 @@ func (l *Log) readIDs(ctx context.Context, format ProducerFormat, name string, i
 		return err
 	}
 	if index == unknownIndex {
-		err = l.eachOwnBetween(ctx, lastTime-flushMillis, lastTime, take)
-	} else if entries, failure := l.Read(ctx, index, 1, 1); len(entries) > 0 && entries[0].Index == index {
+		err = ps.eachOwnBetween(ctx, lastTime-flushMillis, lastTime, take)
+	} else if entries, failure := ps.reader.Read(ctx, index, 1, 1); len(entries) > 0 && entries[0].Index == index {
 		err = take(&entries[0])
 	} else {
 		err = failure
@@ -231,13 +255,13 @@ func (l *Log) readIDs(ctx context.Context, format ProducerFormat, name string, i
 }
 
 // eachOwnBetween visits the entries that producers appended to this log from one time to another.
-func (l *Log) eachOwnBetween(ctx context.Context, from, through int64, visit func(*Entry) error) error {
-	own := func(e *Entry) bool { return e.Local || e.Origin.Region == l.service.node.Region() }
-	low := l.IndexSince(from)
-	_, end := l.Bounds()
+func (ps *Producers) eachOwnBetween(ctx context.Context, from, through int64, visit func(*Entry) error) error {
+	own := func(e *Entry) bool { return e.Local || e.Origin.Region == ps.service.node.Region() }
+	low := ps.reader.indexSince(from)
+	_, end := ps.reader.Bounds()
 	for high := end; low < high; {
 		middle := low + (high-low)/2
-		entries, err := l.Read(ctx, middle, 1, 1)
+		entries, err := ps.reader.Read(ctx, middle, 1, 1)
 		if len(entries) == 0 {
 			return err
 		}
@@ -249,7 +273,7 @@ func (l *Log) eachOwnBetween(ctx context.Context, from, through int64, visit fun
 		}
 	}
 	for count := 8; low < end; count = min(2*count, manyRanges) {
-		entries, err := l.Read(ctx, low, count, replayBytes)
+		entries, err := ps.reader.Read(ctx, low, count, replayBytes)
 		if len(entries) == 0 {
 			return err
 		}
@@ -267,48 +291,80 @@ func (l *Log) eachOwnBetween(ctx context.Context, from, through int64, visit fun
 	return nil
 }
 
-// saveIDsOfExpired puts in the snapshot the ids of the unopened batches that are about to
-// be trimmed. It returns the index up to which they may be. l.housekeeping is held.
-func (l *Log) saveIDsOfExpired(ctx context.Context, now time.Time) (below int64, err error) {
+// saveIDsBelow puts in the snapshot the ids of the unopened batches below an index, which are about to be trimmed.
+// housekeeping is held.
+func (ps *Producers) saveIDsBelow(ctx context.Context, below int64) error {
 	var names []string
-	l.mu.Lock()
-	if expired := l.expired(now); expired > 0 {
-		below = l.chain.segments[expired-1].end()
-		for name, p := range l.summary.producers {
-			if len(p.unopened) > 0 && p.unopened[0].index < below {
-				names = append(names, name)
-			}
+	ps.mu.Lock()
+	for name, p := range ps.table.byName {
+		if len(p.unopened) > 0 && p.unopened[0].index < below {
+			names = append(names, name)
 		}
 	}
-	l.mu.Unlock()
+	ps.mu.Unlock()
 	for _, name := range names {
-		if err := l.openBatches(ctx, name, below); err != nil {
-			return 0, err
+		if err := ps.openBatches(ctx, name, below); err != nil {
+			return err
 		}
 	}
-	l.mu.Lock()
-	unsaved := l.dedup.unsaved
-	l.mu.Unlock()
-	if below > 0 && unsaved {
-		err = l.saveSnapshot(ctx)
+	ps.mu.Lock()
+	stale := ps.snapshots.stale
+	ps.mu.Unlock()
+	if !stale {
+		return nil
 	}
-	return below, err
+	return ps.snapshots.save(ctx)
 }
 
 // HighestSequenceIDs returns the highest sequence id of each producer for which that is above
 // what LastSequenceIDs has. If ctx ends first, it leaves out those that have been silent for longest.
-func (l *Log) HighestSequenceIDs(ctx context.Context) map[string]int64 {
-	l.mu.Lock()
-	times := make(map[string]int64, len(l.summary.producers))
-	for name, p := range l.summary.producers {
+func (ps *Producers) HighestSequenceIDs(ctx context.Context) map[string]int64 {
+	ps.mu.Lock()
+	times := make(map[string]int64, len(ps.table.byName))
+	for name, p := range ps.table.byName {
 		times[name] = p.time
 	}
-	l.mu.Unlock()
+	ps.mu.Unlock()
 	highest := map[string]int64{}
 	for _, name := range slices.SortedFunc(maps.Keys(times), func(a, b string) int { return cmp.Compare(times[b], times[a]) }) {
-		if ids, err := l.StoredIDs(ctx, name); err == nil && ids.Highest() > ids.Last {
+		if ids, err := ps.StoredIDs(ctx, name); err == nil && ids.Highest() > ids.Last {
 			highest[name] = ids.Highest()
 		}
 	}
 	return highest
+}
+
+// LastSequenceID returns a producer's highest stored sequence id, or -1.
+func (ps *Producers) LastSequenceID(producer string) int64 {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	if p, ok := ps.table.byName[producer]; ok {
+		return p.last
+	}
+	return -1
+}
+
+// LastSequenceIDs returns the highest stored sequence id of each producer that is deduplicated.
+func (ps *Producers) LastSequenceIDs() map[string]int64 {
+	ps.mu.Lock()
+	defer ps.mu.Unlock()
+	last := make(map[string]int64, len(ps.table.byName))
+	for name, p := range ps.table.byName {
+		if p.time != 0 {
+			last[name] = p.last
+		}
+	}
+	return last
+}
+
+// publishTime returns the time by which an entry is searched for. mu is held.
+func (ps *Producers) publishTime(e *Entry) int64 {
+	switch format := ps.format; {
+	case e.Kind != Message:
+		return math.MinInt64
+	case format == nil:
+		return e.Time
+	default:
+		return format.PublishTime(e)
+	}
 }

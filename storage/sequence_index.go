@@ -301,3 +301,14 @@ func readSequenceIndex(fields *stored.Fields) (n sequenceIndex) {
 	}
 	return n
 }
+
+// numberAt returns the number of the entry at an index, or 0 if it has none.
+func (n sequenceIndex) numberAt(index int64) (Origin, uint64) {
+	for i := range n {
+		_, next := n[i].around(index)
+		if last, _ := n[i].around(index + 1); last == next {
+			return n[i].origin, last
+		}
+	}
+	return Origin{}, 0
+}

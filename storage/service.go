@@ -6,12 +6,12 @@ import (
 	"log/slog"
 	"maps"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/memory"
@@ -48,13 +48,26 @@ type Options struct {
 	// UnsubscribedRetention is how long a log with no subscription and no retention policy keeps a ledger; 24 hours if zero.
 	UnsubscribedRetention time.Duration
 
+	// Metadata, if set, stands in for the store of Node in all that logs and blob sets do, so that a test can stall or
+	// fail a commit.
+	Metadata Metadata
+
 	Logger  *slog.Logger
 	Metrics prometheus.Registerer
+}
+
+// Metadata is what logs need of a cluster.Store.
+type Metadata interface {
+	ledger.Metadata
+	List(ctx context.Context, prefix string) ([]cluster.Record, error)
+	Watch(ctx context.Context, prefix string, apply func(cluster.Record)) (stop func(), err error)
+	CheckRoom(ctx context.Context) error
 }
 
 // Service is one node's access to the region's logs, and its bookie if it has one.
 type Service struct {
 	node       *cluster.Node
+	store      Metadata
 	logger     *slog.Logger
 	ledgerSize int64
 	timing     timing
@@ -64,7 +77,7 @@ type Service struct {
 	bookieWatcher *ledger.BookieWatcher
 	ledgers       *ledger.Client
 	cache         cache
-	readLimiter   readLimiter
+	ledgerReader  ledgerReader
 	tasks         *tasks.Group
 	evictor       evictor
 	// measureBackoffUntil is the time, in Unix nanoseconds, until which nobody waits for a log to measure what is only in it.
@@ -86,8 +99,8 @@ func Open(ctx context.Context, opts Options) (*Service, error) {
 func open(ctx context.Context, opts Options, t timing) (*Service, error) {
 	budget := memory.Budget(opts.MemoryBudget)
 	s := &Service{
-		readLimiter: newReadLimiter(budget.Reading()),
-		node:        opts.Node, logger: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)), timing: t,
+		store: cmp.Or[Metadata](opts.Metadata, opts.Node.Store()), ledgerReader: ledgerReader{limiter: newReadLimiter(budget.Reading())},
+		node: opts.Node, logger: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)), timing: t,
 		ledgerSize: cmp.Or(opts.LedgerSize, 64<<20), cache: cache{budget: cmp.Or(opts.CacheSize, budget.Cache())},
 		tasks: tasks.NewGroup(), logs: map[*Log]struct{}{},
 	}
@@ -122,6 +135,7 @@ func (s *Service) start(ctx context.Context, opts Options) (err error) {
 	if err != nil {
 		return err
 	}
+	s.ledgerReader.ledgers = s.ledgers
 	if opts.Metrics != nil {
 		opts.Metrics.MustRegister(s.ledgers.Collector())
 	}
@@ -152,22 +166,6 @@ func (s *Service) Close() (err error) {
 	return err
 }
 
-// Logs returns the names of the region's logs that start with a prefix.
-func (s *Service) Logs(ctx context.Context, prefix string) ([]string, error) {
-	records, err := s.node.Store().List(ctx, headPrefix+prefix)
-	names := make([]string, len(records))
-	for i, record := range records {
-		names[i] = strings.TrimPrefix(record.Key, headPrefix)
-	}
-	return names, err
-}
-
-// HasLog reports whether the region has a log of that name.
-func (s *Service) HasLog(ctx context.Context, name string) (bool, error) {
-	record, err := s.node.Store().Get(ctx, headPrefix+name)
-	return record.Revision != 0, err
-}
-
 func (s *Service) openLogs() []*Log {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -175,7 +173,6 @@ func (s *Service) openLogs() []*Log {
 }
 
 func (s *Service) track(l *Log) {
-	l.evictions = l.records.head.Evictions
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.logs[l] = struct{}{}
@@ -195,5 +192,31 @@ func (s *Service) checkLogs(context.Context) {
 	s.cache.evict(now)
 	for _, l := range logs {
 		l.checkHousekeeping(now)
+	}
+}
+
+type metrics struct {
+	cacheReads, diskReads prometheus.Counter
+	recoveries            prometheus.Counter
+	evictedEntries        prometheus.Counter
+}
+
+func newMetrics(registerer prometheus.Registerer, c *cache) metrics {
+	factory := promauto.With(registerer)
+	factory.NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "geminga_log_cache_bytes", Help: "Size of the entries in the tail cache.",
+	}, c.size)
+	reads := factory.NewCounterVec(prometheus.CounterOpts{
+		Name: "geminga_log_read_entries_total", Help: "Entries read from logs, by where they came from.",
+	}, []string{"source"})
+	return metrics{
+		cacheReads: reads.WithLabelValues("cache"),
+		diskReads:  reads.WithLabelValues("bookie"),
+		evictedEntries: factory.NewCounter(prometheus.CounterOpts{
+			Name: "geminga_log_evicted_entries_total", Help: "Entries of topics with no subscription that were deleted early, because a disk was nearly full.",
+		}),
+		recoveries: factory.NewCounter(prometheus.CounterOpts{
+			Name: "geminga_log_recoveries_total", Help: "Logs opened with a ledger that their last owner had not closed.",
+		}),
 	}
 }

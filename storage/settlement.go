@@ -1,6 +1,8 @@
 package storage
 
-import "slices"
+import (
+	"slices"
+)
 
 // Settlement tells which entries below a horizon are settled: no entry of a lower rank can be stored from the
 // horizon on. A peer ranks all that it writes above what it holds. So an entry is settled once every peer holds
@@ -17,24 +19,24 @@ type Settlement struct {
 
 // Settlement returns what is known now of the entries below a horizon. Highest has the rank
 // of the last of those entries, for any origins of which that is known.
-func (l *Log) Settlement(horizon int64, highest map[Origin]Rank) *Settlement {
-	before := l.MarksBefore(horizon)
-	l.mu.Lock()
-	defer l.mu.Unlock()
+func (rp *Replication) Settlement(horizon int64, highest map[Origin]Rank) *Settlement {
+	rp.mu.Lock()
+	defer rp.mu.Unlock()
+	before := rp.summary.sequenceIndex.through(max(horizon, rp.chain.first))
 	s := &Settlement{confirmed: Marks{}, highest: highest}
 	await := func(marks Marks) {
 		for origin, mark := range marks {
-			if mark > before[origin] && origin != l.origin && l.shouldReplicate(l.origin.Region, origin) && !slices.Contains(s.outstanding, origin) {
+			if mark > before[origin] && origin != rp.origins.current && rp.shouldReplicate(rp.origins.current.Region, origin) && !slices.Contains(s.outstanding, origin) {
 				s.outstanding = append(s.outstanding, origin)
 			}
 		}
 	}
-	await(l.summary.marks)
-	for _, region := range l.peerRegions {
-		theirs := l.peerReports[region].Marks
+	await(rp.summary.marks)
+	for _, region := range rp.regions {
+		theirs := rp.reports[region].Marks
 		await(theirs)
-		for origin := range l.summary.marks {
-			if lowest, found := s.confirmed[origin]; l.shouldReplicate(region, origin) && (!found || theirs[origin] < lowest) {
+		for origin := range rp.summary.marks {
+			if lowest, found := s.confirmed[origin]; rp.shouldReplicate(region, origin) && (!found || theirs[origin] < lowest) {
 				s.confirmed[origin] = theirs[origin]
 			}
 		}

@@ -42,7 +42,7 @@ const (
 // the whole state, and appends changes to a ledger. A small checkpoint is kept in the metadata record itself. It is
 // not safe for concurrent use.
 type stateLog struct {
-	log    *Log
+	*logEnv
 	key    string
 	cursor string
 	record stateLogRecord
@@ -50,15 +50,13 @@ type stateLog struct {
 	lostEntries bool
 
 	// writer is nil unless the last ledger is open.
-	writer       *ledger.Writer
+	writer       *ledger.BlockingWriter
 	open         ledger.Ledger
-	progress     chan struct{}
-	written      int64 // entries
-	changeBudget int   // for changes
+	changeBudget int // for changes
 }
 
-func (l *Log) newStateLog(part, cursor string) *stateLog {
-	return &stateLog{log: l, key: l.records.partKey(part), cursor: cursor}
+func (env *logEnv) newStateLog(part, cursor string) *stateLog {
+	return &stateLog{logEnv: env, key: env.records.partKey(part), cursor: cursor}
 }
 
 // load recovers the state log's ledgers, and passes each write to apply.
@@ -76,25 +74,12 @@ func (s *stateLog) load(ctx context.Context, record []byte, apply func(whole boo
 			return fmt.Errorf("cursor %s: %w", s.cursor, err)
 		}
 	}
-	if s.lostEntries {
-		return s.log.addNotice(ctx, s.lossNotice())
-	}
 	return nil
 }
 
-func (s *stateLog) lossNotice() string {
-	switch s {
-	case s.log.snapshotLog:
-		return "its snapshot had no sound copy and is made again from its messages, so what only trimmed ones told of producers and other regions is lost"
-	case s.log.subscriptionTombstones.stateLog:
-		return "its list of the replicated subscriptions that have ended had no sound copy, so another region may bring one back"
-	}
-	return fmt.Sprintf("some acks of subscription %q had no sound copy, so their messages are delivered again", s.cursor)
-}
-
 func (s *stateLog) loadLedger(ctx context.Context, id int64, apply func(whole bool, data []byte) error) error {
-	ledgers := s.log.service.ledgers
-	closed, err := ledgers.Recover(ctx, id, s.log.records.owner)
+	ledgers := s.service.ledgers
+	closed, err := ledgers.Recover(ctx, id, s.records.owner)
 	if err != nil {
 		return err
 	}
@@ -142,7 +127,7 @@ func (s *stateLog) loadLedger(ctx context.Context, id int64, apply func(whole bo
 
 // takesChanges reports whether the next write can be appendChanges.
 func (s *stateLog) takesChanges() bool {
-	return s.writer != nil && s.changeBudget > 0 && !s.log.service.bookieWatcher.ShouldRollOver(s.writer, s.log.placement())
+	return s.writer != nil && s.changeBudget > 0 && !s.shouldLeave(s.writer.Writer)
 }
 
 // appendChanges returns once they are durable. If it fails, the next write must be whole.
@@ -163,8 +148,7 @@ func (s *stateLog) checkpoint(ctx context.Context, whole []byte) error {
 
 func (s *stateLog) checkpointToLedger(ctx context.Context, whole []byte) error {
 	s.stopWriting()
-	service := s.log.service
-	fresh, err := service.ledgers.Prepare(ctx, s.log.ledgerMetadata(s.cursor), s.log.placement(), true)
+	fresh, err := s.service.ledgers.Prepare(ctx, s.ledgerMetadata(s.cursor), s.placement(), true)
 	if err != nil {
 		return err
 	}
@@ -179,14 +163,8 @@ func (s *stateLog) checkpointToLedger(ctx context.Context, whole []byte) error {
 		return err
 	}
 
-	progress := make(chan struct{}, 1)
-	s.open, s.progress, s.written, s.changeBudget = fresh, progress, 0, max(minChanges, len(whole))
-	s.writer = service.ledgers.Write(fresh, true, func() {
-		select {
-		case progress <- struct{}{}:
-		default:
-		}
-	})
+	s.open, s.changeBudget = fresh, max(minChanges, len(whole))
+	s.writer = s.service.ledgers.WriteBlocking(fresh, true)
 	if len(whole) <= smallState {
 		return nil
 	}
@@ -212,12 +190,12 @@ func (s *stateLog) checkpointAndClose(ctx context.Context, whole []byte) error {
 // remove deletes the state log and its ledgers.
 func (s *stateLog) remove(ctx context.Context) error {
 	s.stopWriting()
-	_, err := s.log.records.commit(ctx, cluster.Change{Deletes: append(ledgerKeys(s.record.Ledgers), s.key)})
+	_, err := s.records.commit(ctx, cluster.Change{Deletes: append(ledgerKeys(s.record.Ledgers), s.key)})
 	return err
 }
 
 func (s *stateLog) write(ctx context.Context, flags byte, data []byte) error {
-	for more := true; more; s.written++ {
+	for more := true; more; {
 		piece := data[:min(len(data), pieceSize)]
 		data = data[len(piece):]
 		header := []byte{byte(stateLogFormat.Version), flags}
@@ -227,23 +205,11 @@ func (s *stateLog) write(ctx context.Context, flags byte, data []byte) error {
 		}
 		s.writer.Add(append(header, piece...))
 	}
-	s.writer.Flush()
-	for {
-		confirmed, err := s.writer.Confirmed()
-		if confirmed.Entries == s.written {
-			return nil
-		}
-		if err == nil {
-			select {
-			case <-s.progress:
-				continue
-			case <-ctx.Done():
-				err = ctx.Err()
-			}
-		}
+	err := s.writer.Await(ctx, 0)
+	if err != nil {
 		s.stopWriting()
-		return err
 	}
+	return err
 }
 
 func (s *stateLog) stopWriting() {
@@ -270,5 +236,5 @@ func (s *stateLog) commit(ctx context.Context, change cluster.Change, record sta
 		}
 	}
 	s.record = record
-	return s.log.records.commit(ctx, change)
+	return s.records.commit(ctx, change)
 }

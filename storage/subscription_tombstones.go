@@ -11,25 +11,24 @@ const (
 	subscriptionTombstonesCursor = "geminga.farewells"
 )
 
-// subscriptionTombstones holds the tombstones of deleted replicated subscriptions, which keep another region from
+// SubscriptionTombstones holds the tombstones of deleted replicated subscriptions, which keep another region from
 // bringing them back. The replicator saves them here because the cursor's own record is gone.
-type subscriptionTombstones struct {
+type SubscriptionTombstones struct {
 	mu       sync.Mutex // held while saving
 	stateLog *stateLog
 	data     []byte
 }
 
-// SubscriptionTombstones returns what SaveSubscriptionTombstones last stored.
-func (l *Log) SubscriptionTombstones() []byte {
-	l.subscriptionTombstones.mu.Lock()
-	defer l.subscriptionTombstones.mu.Unlock()
-	return l.subscriptionTombstones.data
+// Get returns what Save last stored.
+func (t *SubscriptionTombstones) Get() []byte {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.data
 }
 
-// SaveSubscriptionTombstones durably replaces the tombstones. The log does not look into them.
-func (l *Log) SaveSubscriptionTombstones(ctx context.Context, data []byte) error {
-	return l.runTask(context.WithoutCancel(ctx), func(ctx context.Context) error {
-		t := &l.subscriptionTombstones
+// Save durably replaces the tombstones. The log does not look into them.
+func (t *SubscriptionTombstones) Save(ctx context.Context, data []byte) error {
+	return t.stateLog.runTask(context.WithoutCancel(ctx), func(ctx context.Context) error {
 		t.mu.Lock()
 		defer t.mu.Unlock()
 		err := t.stateLog.checkpointAndClose(ctx, data)
@@ -40,9 +39,14 @@ func (l *Log) SaveSubscriptionTombstones(ctx context.Context, data []byte) error
 	})
 }
 
-func (t *subscriptionTombstones) load(ctx context.Context, record []byte) error {
-	return t.stateLog.load(ctx, record, func(_ bool, data []byte) error {
-		t.data = data
-		return nil
-	})
+// rewrite saves them afresh.
+func (t *SubscriptionTombstones) rewrite(ctx context.Context) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.stateLog.checkpointAndClose(ctx, t.data)
+}
+
+func (t *SubscriptionTombstones) apply(_ bool, data []byte) error {
+	t.data = data
+	return nil
 }

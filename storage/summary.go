@@ -2,8 +2,9 @@ package storage
 
 import (
 	"cmp"
-	"encoding/binary"
+	"context"
 	"fmt"
+	"math"
 	"time"
 
 	"github.com/RoaringBitmap/roaring/v2/roaring64"
@@ -15,7 +16,10 @@ import (
 
 // summary is the state that is derived from a log's entries up to end. It is saved now and then as a snapshot, and
 // brought up to date at open by replaying the entries after that, so it cannot disagree with the log.
+//
+// A new kind of derived state is a derivedState with a field here, a line in add and a line in sections.
 type summary struct {
+	// These are in the snapshot's positional part, which version 1 has fixed.
 	end           int64
 	marks         Marks
 	skipped       Marks             // how many numbers of each origin were passed over
@@ -24,19 +28,58 @@ type summary struct {
 	hidden        *roaring64.Bitmap // the indexes of entries that are not messages
 	schedule      schedule.Schedule
 	sequenceIndex sequenceIndex
-	replicateTo   replicateToIndex
-	clock         Clock
 
-	producers       map[string]*producerState
-	producerBytes   int64
+	producers       producerTable
+	clock           Clock
 	runs            producerRuns
 	duplicateCopies duplicateCopies
+	replicateTo     replicateToIndex
+}
+
+// derivedState is a part of a summary that is saved as a tagged section of the snapshot. A node of version 1 reads no
+// section and writes none, so each holds only what a log can do without.
+type derivedState interface {
+	// encode returns the section, or nothing if there is nothing to save.
+	encode() []byte
+	// decode reads the section, which is empty if the snapshot lacks it.
+	decode(section []byte) error
+	// forget drops what no longer matters.
+	forget(horizon)
+}
+
+// horizon says what a summary may forget.
+type horizon struct {
+	now time.Time
+	// first is the log's first index, and unacked the first that some cursor has not acked.
+	first, unacked int64
+	// compacted may be nil.
+	compacted *compactedLedger
+}
+
+type section struct {
+	tag   int64
+	state derivedState
+}
+
+const sequenceIDsSection = 1
+
+// sections lists them in the order in which they are written. A tag is never used for anything else.
+func (s *summary) sections(peers Peers) []section {
+	return []section{
+		{5, &s.runs},
+		{6, &s.duplicateCopies},
+		{2, &s.clock},
+		{8, &s.replicateTo},
+		{9, peerHoldings(peers)},
+		{sequenceIDsSection, &s.producers},
+	}
 }
 
 func newSummary() summary {
-	return summary{marks: Marks{}, skipped: Marks{}, gapEnds: Marks{}, producers: map[string]*producerState{}, hidden: roaring64.New()}
+	return summary{marks: Marks{}, skipped: Marks{}, gapEnds: Marks{}, hidden: roaring64.New()}
 }
 
+// add takes in the next entry. It runs for every append, so it calls each state directly and not through derivedState.
 func (s *summary) add(e *Entry, own Origin) {
 	s.end = e.Index + 1
 	if e.Kind != Message {
@@ -60,33 +103,38 @@ func (s *summary) add(e *Entry, own Origin) {
 	s.clock.Observe(e)
 	s.duplicateCopies.add(e)
 	if e.Producer != "" {
-		s.runs.add(e, e.Local || e.Origin == own, s.producers[e.Producer])
-	}
-	if e.Producer != "" && (e.Local || e.Origin == own) {
-		s.changeProducer(e.Producer, func(p *producerState, keep int) { p.add(e, keep) })
+		startedHere := e.Local || e.Origin == own
+		s.runs.add(e, startedHere, s.producers.byName[e.Producer])
+		if startedHere {
+			s.producers.change(e.Producer, func(p *producerState, keep int) { p.add(e, keep) })
+		}
 	}
 }
 
-// forget drops what no longer matters once the log starts at first.
-func (s *summary) forget(first int64, survivors *compactedLedger, now time.Time) {
-	s.hidden.RemoveRange(0, uint64(first))
-	s.duplicateCopies = s.duplicateCopies.from(first)
-	s.sequenceIndex.forget(first, survivors)
-	s.replicateTo.forget(first)
-	s.forgetProducers(func(_ string, p *producerState) bool { return p.silentFor(now) > producerRetention })
+// deliveryTimeRetention is how long a retained entry's time is kept once it has passed and every cursor has acked it.
+const deliveryTimeRetention = 24 * time.Hour
+
+func (s *summary) forget(h horizon) {
+	s.hidden.RemoveRange(0, uint64(h.first))
+	s.sequenceIndex.forget(h.first, h.compacted)
+	s.schedule.Forget(h.first, math.MaxInt64)
+	s.schedule.Forget(h.unacked, h.now.Add(-deliveryTimeRetention).UnixMilli())
+	for _, section := range s.sections(nil) {
+		section.state.forget(h)
+	}
 }
 
 // encodeSnapshot writes a summary and what peers last reported. Lists have their length before them.
 //
 //	end | marks | skipped | producers (name, last, time) | sequence index | schedule | bitmap of hidden | gap ends
-//	| own messages | own bytes | peers (region, incarnation, marks, local replication list) | sections
+//	| own messages | own bytes | peers (region, incarnation, marks, local replication list) | sections (tag, bytes)
 //
 // Marks are a list of: region | u64 incarnation | number.
 func encodeSnapshot(s *summary, peers Peers) []byte {
 	data := stored.AppendInt(nil, s.end)
 	data = s.marks.append(data)
 	data = s.skipped.append(data)
-	data, sequenceIDs := s.appendProducers(data)
+	data = s.producers.appendList(data)
 	data = s.sequenceIndex.append(data)
 	data = s.schedule.Append(data)
 	data = acks.AppendBitmap(data, s.hidden)
@@ -94,59 +142,115 @@ func encodeSnapshot(s *summary, peers Peers) []byte {
 	data = stored.AppendInt(data, s.tally.Messages)
 	data = stored.AppendInt(data, s.tally.Bytes)
 	data = peers.append(data)
-
-	data = appendSection(data, runsSection, s.runs.encode())
-	data = appendSection(data, duplicateCopiesSection, s.duplicateCopies.encode())
-	if highest := s.clock.highest; highest.Stamp != 0 {
-		clock := stored.AppendInt(nil, highest.Stamp)
-		clock = highest.Origin.append(clock)
-		clock = stored.AppendInt(clock, s.clock.lead)
-		data = appendSection(data, clockSection, clock)
+	for _, section := range s.sections(peers) {
+		data = appendSection(data, section.tag, section.state.encode())
 	}
-	data = appendSection(data, replicateToSection, s.replicateTo.append(nil))
-	data = appendSection(data, holdingsSection, peers.appendHoldings(nil))
-	return appendSection(data, sequenceIDsSection, sequenceIDs)
+	return data
 }
 
+func appendSection(dst []byte, tag int64, section []byte) []byte {
+	if len(section) == 0 {
+		return dst
+	}
+	return stored.AppendBytes(stored.AppendInt(dst, tag), section)
+}
+
+// decodeSnapshot passes over a section whose tag it does not know.
 func decodeSnapshot(data []byte) (s summary, peers Peers, err error) {
 	fields := stored.Read(data)
-	s = summary{end: fields.Int(), marks: readMarks(&fields), skipped: readMarks(&fields), producers: map[string]*producerState{}}
-	producers := readProducerList(&fields)
+	s = summary{end: fields.Int(), marks: readMarks(&fields), skipped: readMarks(&fields)}
+	s.replicateTo = replicateToIndex{knownFrom: s.end, blockStatsFrom: s.end}
+	s.producers.readList(&fields)
 	s.sequenceIndex = readSequenceIndex(&fields)
 	s.schedule = schedule.Read(&fields)
 	s.hidden, err = acks.ReadBitmap(&fields)
 	s.gapEnds = readMarks(&fields)
 	s.tally = Tally{Messages: fields.Int(), Bytes: fields.Int()}
 	peers = readPeers(&fields)
-	sections := readSections(&fields)
-	clock := stored.Read(sections[clockSection])
-	if stamp := clock.Int(); stamp != 0 {
-		s.clock = Clock{highest: Rank{Stamp: stamp, Origin: readOrigin(&clock)}, lead: clock.Int()}
+	byTag := map[int64][]byte{}
+	for len(fields.Rest()) > 0 {
+		tag := fields.Int()
+		byTag[tag] = fields.Bytes()
 	}
-	if err == nil {
-		s.replicateTo, err = readReplicateToIndex(sections[replicateToSection], s.end)
+	err = cmp.Or(err, fields.Err())
+	for _, section := range s.sections(peers) {
+		err = cmp.Or(err, section.state.decode(byTag[section.tag]))
 	}
-	err = cmp.Or(err, fields.Err(), peers.restoreHoldings(sections[holdingsSection]), s.restoreProducers(producers, sections[sequenceIDsSection]),
-		s.runs.decode(sections[runsSection]), s.duplicateCopies.decode(sections[duplicateCopiesSection]))
 	if err != nil {
 		err = fmt.Errorf("the snapshot is damaged: %w", err)
 	}
 	return s, peers, err
 }
 
-func (m Marks) append(dst []byte) []byte {
-	dst = stored.AppendInt(dst, int64(len(m)))
-	for origin, mark := range m {
-		dst = binary.AppendUvarint(origin.append(dst), mark)
-	}
-	return dst
+const (
+	// snapshotBytes bounds the replay after a crash, give or take a tick's worth of writes.
+	snapshotBytes = 8 << 20
+	// replayPerDelayed is how much further the log may get ahead of its snapshot for
+	// each delayed entry in that. It keeps the writing of snapshots to a fixed share of all writes.
+	replayPerDelayed = 16
+)
+
+// snapshots saves a log's summary, and knows how far the saved one reaches. mu guards it.
+type snapshots struct {
+	*logEnv
+	chain       *chain
+	summary     *summary
+	cursors     *cursorSet
+	writer      *logWriter
+	replication *Replication
+
+	stateLog *stateLog // guarded by housekeeping
+	// end is where the saved snapshot ends, and behind the size of the entries after it.
+	end, behind int64
+	// stale says that the summary has learnt something which no replay would tell again.
+	stale bool
 }
 
-func readMarks(fields *stored.Fields) Marks {
-	marks := Marks{}
-	for range fields.Count() {
-		origin := readOrigin(fields)
-		marks[origin] = fields.Uint()
+// due reports whether it is time for a snapshot. mu is held.
+func (sn *snapshots) due(now time.Time) bool {
+	// A large summary is saved less often, so that snapshots stay a small share of what is written.
+	s, idle := sn.summary, sn.writer.open == nil
+	interval := max(snapshotBytes, replayPerDelayed*s.schedule.Len(), replayPerExtent*s.sequenceIndex.extentCount(), s.producers.bytes)
+	return sn.behind >= interval || idle && sn.end < sn.chain.end || sn.replication.wantsSaving(now, idle)
+}
+
+func (sn *snapshots) horizon(now time.Time) horizon {
+	unacked := sn.chain.end
+	for _, c := range sn.cursors.byName {
+		unacked = min(unacked, c.Floor())
 	}
-	return marks
+	return horizon{now: now, first: sn.chain.first, unacked: unacked, compacted: sn.chain.compacted.Load()}
+}
+
+// save saves the summary and the peers' reports, if either has changed. housekeeping is held.
+func (sn *snapshots) save(ctx context.Context) error {
+	sn.mu.Lock()
+	end, size := sn.summary.end, sn.behind
+	reports, reportsChanged := sn.replication.takeUnsaved()
+	if end == sn.end && !reportsChanged && !sn.stale {
+		sn.mu.Unlock()
+		return nil
+	}
+	sn.stale = false
+	sn.summary.forget(sn.horizon(time.Now()))
+	snapshot := encodeSnapshot(sn.summary, reports)
+	sn.mu.Unlock()
+
+	err := sn.stateLog.checkpointAndClose(ctx, snapshot)
+	sn.mu.Lock()
+	defer sn.mu.Unlock()
+	if err != nil {
+		sn.stale = true
+		return err
+	}
+	sn.end, sn.behind = end, sn.behind-size
+	return nil
+}
+
+// rewrite is save for when the saved snapshot is damaged or wrong. Nothing is trimmed until it has succeeded.
+func (sn *snapshots) rewrite(ctx context.Context) error {
+	sn.mu.Lock()
+	sn.end = -1
+	sn.mu.Unlock()
+	return sn.save(ctx)
 }

@@ -1,6 +1,8 @@
 package storage
 
-import "context"
+import (
+	"context"
+)
 
 // Tally counts the messages in some entries, and their bytes.
 type Tally struct {
@@ -26,34 +28,34 @@ type Point struct {
 }
 
 // End returns the point after the last entry.
-func (l *Log) End() Point {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.endPoint()
+func (rp *Replication) End() Point {
+	rp.mu.Lock()
+	defer rp.mu.Unlock()
+	return rp.endPoint()
 }
 
-func (l *Log) endPoint() Point {
-	return Point{Sequence: l.Own().Held(l.summary.marks), Tally: l.summary.tally, Index: l.chain.end}
+func (rp *Replication) endPoint() Point {
+	return Point{Sequence: rp.origins.Own().Held(rp.summary.marks), Tally: rp.summary.tally, Index: rp.chain.end}
 }
 
 // Locate returns the point before the first of the log's own entries above a count
 // that is still to be copied. It reads about a ledger at most, and less from an earlier point nearby.
-func (l *Log) Locate(ctx context.Context, mark uint64, earlier Point) (Point, error) {
+func (rp *Replication) Locate(ctx context.Context, mark uint64, earlier Point) (Point, error) {
 	const scanBytes = 1 << 20
-	own := l.Own()
+	own := rp.origins.Own()
 	for at, count := earlier, 1; ; count = min(4*count, 4096) {
-		l.mu.Lock()
-		from, end := l.readStartAfter(own.after(mark)), l.endPoint()
+		rp.mu.Lock()
+		from, end := rp.readStartAfter(own.after(mark)), rp.endPoint()
 		if from < end.Index {
-			if s := l.chain.segmentOf(from); at.Index <= s.Start || at.Sequence > mark && at.Index > from {
+			if s := rp.chain.segmentOf(from); at.Index <= s.Start || at.Sequence > mark && at.Index > from {
 				at = Point{Index: s.Start, Tally: s.Before}
 			}
 		}
-		l.mu.Unlock()
+		rp.mu.Unlock()
 		if from == end.Index || at.Index >= end.Index {
 			return end, nil
 		}
-		entries, err := l.Read(ctx, at.Index, count, scanBytes)
+		entries, err := rp.reader.Read(ctx, at.Index, count, scanBytes)
 		if err != nil {
 			return Point{}, err
 		}

@@ -5,7 +5,7 @@ import "testing"
 func TestWhatWasTruncatedGoesEvenIfTheLogIsOpenedAgainFirst(t *testing.T) {
 	s := startService(t, Options{}, quickTiming)
 	l := openLog(t, s)
-	l.SetRetention(Retention{Time: -1, Size: -1})
+	l.Trimmer.SetRetention(Retention{Time: -1, Size: -1})
 	newCursor(t, l, "holds")
 	fill(t, l, 10)
 	must(t, l.Truncate(t.Context(), 10))
@@ -13,8 +13,8 @@ func TestWhatWasTruncatedGoesEvenIfTheLogIsOpenedAgainFirst(t *testing.T) {
 
 	crash(l)
 	l = openLog(t, s)
-	l.SetRetention(Retention{Time: -1, Size: -1})
-	l.SetPeers(nil)
+	l.Trimmer.SetRetention(Retention{Time: -1, Size: -1})
+	l.Replication.SetPeers(nil)
 	must(t, l.Cursors()[0].Delete(t.Context()))
 	wantFirst(t, l, 10, "they were truncated, whatever the retention")
 }

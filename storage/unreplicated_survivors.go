@@ -12,8 +12,8 @@ import (
 // survivorBlockBytes bounds what has to be read of a compacted ledger where a peer's holdings begin or end.
 const survivorBlockBytes = 1 << 20
 
-// compactedSpans returns the numbers of the entries that a compacted ledger stands for. c may be nil. l.mu is held.
-func (l *Log) compactedSpans(c *compactedLedger) (spans []Span) {
+// compactedSpans returns the numbers of the entries that a compacted ledger stands for. c may be nil.
+func (s *summary) compactedSpans(c *compactedLedger) (spans []Span) {
 	if c == nil || c.directoryLost {
 		return nil
 	}
@@ -21,35 +21,12 @@ func (l *Log) compactedSpans(c *compactedLedger) (spans []Span) {
 		return c.Covered
 	}
 	// Version 1 does not record them, so the ledger is taken to stand for all since the last gap.
-	through := l.summary.sequenceIndex.through(c.Horizon)
-	for i := range l.summary.sequenceIndex {
-		origin := l.summary.sequenceIndex[i].origin
-		spans = appendSpan(spans, Span{origin, l.summary.gapEnds[origin] + 1, through[origin]})
+	through := s.sequenceIndex.through(c.Horizon)
+	for i := range s.sequenceIndex {
+		origin := s.sequenceIndex[i].origin
+		spans = appendSpan(spans, Span{origin, s.gapEnds[origin] + 1, through[origin]})
 	}
 	return spans
-}
-
-// spansOnceCompacted returns what compactedSpans will once a compaction has reached a horizon.
-func (l *Log) spansOnceCompacted(horizon int64) []Span {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	former, from := l.compacted.Load(), max(l.chain.first, l.truncated)
-	if former != nil {
-		from = max(from, former.Horizon)
-	}
-	covered, through := l.compactedSpans(former), l.summary.sequenceIndex.through(horizon)
-	all := []Span{}
-	for i := range l.summary.sequenceIndex {
-		o := &l.summary.sequenceIndex[i]
-		spans := slices.DeleteFunc(slices.Clone(covered), func(s Span) bool { return s.Origin != o.origin })
-		next := uint64(firstSequence)
-		for _, missing := range o.missing(from) {
-			spans, next = appendSpan(spans, Span{o.origin, next, min(missing.First-1, through[o.origin])}), missing.Last+1
-		}
-		spans = appendSpan(spans, Span{o.origin, next, through[o.origin]})
-		all = append(all, spans[max(len(spans)-maxMissingSpans, 0):]...)
-	}
-	return all
 }
 
 // appendSpan adds a span unless it is empty, and joins it to the last if they meet.
@@ -177,13 +154,13 @@ func (b *survivorBlock) add(g survivorGroup) {
 }
 
 // count goes on from where it was if it fails.
-func (s *survivorCounter) count(ctx context.Context, l *Log, c *survivorCoverage) (total messageStats, err error) {
+func (s *survivorCounter) count(ctx context.Context, service *Service, c *survivorCoverage) (total messageStats, err error) {
 	if s.ledger != c.ledger {
 		*s = survivorCounter{ledger: c.ledger}
 	}
 	for i, next := 0, int64(0); next < c.count; i++ {
 		if i == len(s.blocks) {
-			entries, err := l.readSurvivors(ctx, c.ledger, next, min(next+blockSpan, c.ledger.Entries), survivorBlockBytes)
+			entries, err := c.ledger.read(ctx, service, next, min(next+blockSpan, c.ledger.Entries), survivorBlockBytes)
 			if err != nil {
 				return messageStats{}, err
 			}
@@ -191,7 +168,7 @@ func (s *survivorCounter) count(ctx context.Context, l *Log, c *survivorCoverage
 			eachGroup(entries, block.add)
 			s.blocks = append(s.blocks, block)
 		}
-		stats, err := c.countBlock(ctx, l, s.blocks[i])
+		stats, err := c.countBlock(ctx, service, s.blocks[i])
 		if err != nil {
 			return messageStats{}, err
 		}
@@ -208,7 +185,7 @@ func eachGroup(entries []Entry, visit func(survivorGroup)) {
 	}
 }
 
-func (c *survivorCoverage) countBlock(ctx context.Context, l *Log, b survivorBlock) (total messageStats, err error) {
+func (c *survivorCoverage) countBlock(ctx context.Context, service *Service, b survivorBlock) (total messageStats, err error) {
 	certain := true
 	add := func(g survivorGroup) {
 		if all, none := c.holds(g); !all {
@@ -223,7 +200,7 @@ func (c *survivorCoverage) countBlock(ctx context.Context, l *Log, b survivorBlo
 	}
 	total = messageStats{}
 	for next, end := b.first, min(b.end, c.count); next < end; {
-		entries, err := l.readSurvivors(ctx, c.ledger, next, end, survivorBlockBytes)
+		entries, err := c.ledger.read(ctx, service, next, end, survivorBlockBytes)
 		if err != nil {
 			return messageStats{}, err
 		}

@@ -28,13 +28,13 @@ func TestAtRiskCountsTheSurvivorsThatNoPeerHolds(t *testing.T) {
 		must(t, err)
 	}
 	survivors := compact(t, l, func(index int64) bool { return index%7 != 0 })
-	want := []Span{{other, 1, l.Mark(other)}, {l.Origin(), 1, l.Mark(l.Origin())}}
+	want := []Span{{other, 1, l.Sequences.Mark(other)}, {l.Origin(), 1, l.Sequences.Mark(l.Origin())}}
 	check := func(when string) {
-		l.SetPeers([]string{"east", "west"})
+		l.Replication.SetPeers([]string{"east", "west"})
 		for range 20 {
 			peers := Peers{}
 			for _, region := range []string{"east", "west"} {
-				p := Peer{Incarnation: 2, Marks: l.Marks(), Holdings: &Holdings{}}
+				p := Peer{Incarnation: 2, Marks: l.Sequences.Marks(), Holdings: &Holdings{}}
 				for _, span := range want {
 					trimmed := Span{span.Origin, 1, min(1+random.Uint64N(2*span.Last), span.Last)}
 					p.Holdings.Missing = append(p.Holdings.Missing, trimmed)
@@ -42,7 +42,7 @@ func TestAtRiskCountsTheSurvivorsThatNoPeerHolds(t *testing.T) {
 						p.Holdings.Compacted = append(p.Holdings.Compacted, Span{span.Origin, first, span.Last})
 					}
 				}
-				l.SetPeer(region, p)
+				l.Replication.SetPeer(region, p)
 				peers[region] = p
 			}
 			var count int64
@@ -58,14 +58,14 @@ func TestAtRiskCountsTheSurvivorsThatNoPeerHolds(t *testing.T) {
 			}
 			var got Tally
 			regiontest.Eventually(t, "the count is known", func() (known bool) {
-				got, _, known = l.Unreplicated(l.ReplicationCoverage())
+				got, _, known = l.UnreplicatedCounter.Count(l.UnreplicatedCounter.CompareWithPeers())
 				return known
 			})
 			if got.Messages != count {
 				t.Fatalf("%s, %d messages are at risk, and %d are counted", when, count, got.Messages)
 			}
 		}
-		l.SetPeers(nil)
+		l.Replication.SetPeers(nil)
 	}
 	must(t, newCursor(t, l, "done").Seek(t.Context(), 3*blockSpan))
 	check("while the log has the entries")
@@ -76,7 +76,7 @@ func TestAtRiskCountsTheSurvivorsThatNoPeerHolds(t *testing.T) {
 		t.Fatalf("the log starts at %d", first)
 	}
 	check("once the log is trimmed")
-	if got := l.Holdings().Compacted; fmt.Sprint(got) != fmt.Sprint(want) {
+	if got := l.Trimmer.Holdings().Compacted; fmt.Sprint(got) != fmt.Sprint(want) {
 		t.Errorf("the peers are told of %v, want %v", got, want)
 	}
 }
@@ -87,14 +87,14 @@ func TestACompactedLedgerStandsOnlyForWhatItsLogHad(t *testing.T) {
 	other := Origin{Region: "north", Incarnation: 1}
 	for _, run := range [][]uint64{{5, 6}, {7, 10}} {
 		for _, n := range run {
-			if mark := l.Mark(other); n > mark+1 {
+			if mark := l.Sequences.Mark(other); n > mark+1 {
 				must(t, appendAll(l, Entry{Kind: Gap, Origin: other, GapStart: mark + 1, Sequence: n - 1})[0])
 			}
 			must(t, appendAll(l, Entry{Origin: other, Sequence: n, Count: 1, Data: []byte("data")})[0])
 		}
 		compact(t, l, func(int64) bool { return false })
 	}
-	if got, want := l.Holdings().Compacted, []Span{{other, 5, 7}, {other, 10, 10}}; !slices.Equal(got, want) {
+	if got, want := l.Trimmer.Holdings().Compacted, []Span{{other, 5, 7}, {other, 10, 10}}; !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
 }

@@ -23,6 +23,12 @@ const tagBits = 13
 // ErrDeleted reports a ledger that has no record.
 var ErrDeleted = errors.New("the ledger has been deleted")
 
+// Metadata is what the recovery of a ledger needs of a cluster.Store.
+type Metadata interface {
+	Get(ctx context.Context, key string) (cluster.Record, error)
+	Commit(ctx context.Context, change cluster.Change) (revision int64, err error)
+}
+
 // Client makes, recovers and reads the ledgers of a region.
 type Client struct {
 	node    *cluster.Node
@@ -121,7 +127,7 @@ func (c *Client) Get(ctx context.Context, id int64) (Ledger, error) {
 	return get(ctx, c.node.Store(), id)
 }
 
-func get(ctx context.Context, store *cluster.Store, id int64) (Ledger, error) {
+func get(ctx context.Context, store Metadata, id int64) (Ledger, error) {
 	record, err := store.Get(ctx, Key(id))
 	if err != nil {
 		return Ledger{}, err
@@ -151,20 +157,25 @@ func (c *Client) List(ctx context.Context) ([]Ledger, error) {
 // Recover returns a ledger's record once it is closed, taking it from its writer
 // if need be. It changes nothing unless the owner's guard holds.
 func (c *Client) Recover(ctx context.Context, id int64, owner cluster.Guard) (Ledger, error) {
-	l, err := c.Get(ctx, id)
+	return recoverLedger(ctx, c.node.Store(), id, owner, c.closePastDamage)
+}
+
+// recoverLedger is Recover. closeAtEnd returns a record that is marked Recovering, closed at the end that it finds.
+func recoverLedger(ctx context.Context, store Metadata, id int64, owner cluster.Guard, closeAtEnd func(context.Context, Ledger) (Ledger, error)) (Ledger, error) {
+	l, err := get(ctx, store, id)
 	for err == nil && l.State != Closed {
 		next := l
 		if l.State == Open {
 			next.State = Recovering
-		} else if next, err = c.closePastDamage(ctx, l); err != nil {
+		} else if next, err = closeAtEnd(ctx, l); err != nil {
 			return Ledger{}, err
 		}
 		change := next.Save()
 		change.Guards = append(change.Guards, owner)
-		next.Revision, err = c.node.Store().Commit(ctx, change)
+		next.Revision, err = store.Commit(ctx, change)
 		if errors.Is(err, cluster.ErrConflict) {
 			// If another recoverer got there first, its result stands. If not, we are not the owner.
-			if next, err = c.Get(ctx, id); err == nil && next.Revision == l.Revision {
+			if next, err = get(ctx, store, id); err == nil && next.Revision == l.Revision {
 				err = cluster.ErrConflict
 			}
 		}

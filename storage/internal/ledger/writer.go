@@ -1,6 +1,7 @@
 package ledger
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -164,4 +165,47 @@ func (w *Writer) degraded() bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	return slices.ContainsFunc(w.dropped, func(err error) bool { return err != nil })
+}
+
+// BlockingWriter is a Writer for one goroutine that waits for its entries.
+type BlockingWriter struct {
+	*Writer
+	progress chan struct{}
+	added    Point
+}
+
+// WriteBlocking is Write for a BlockingWriter.
+func (c *Client) WriteBlocking(l Ledger, urgent bool) *BlockingWriter {
+	progress := make(chan struct{}, 1)
+	return &BlockingWriter{progress: progress, Writer: c.Write(l, urgent, func() {
+		select {
+		case progress <- struct{}{}:
+		default:
+		}
+	})}
+}
+
+// Add is Writer.Add.
+func (w *BlockingWriter) Add(entry []byte) {
+	w.Writer.Add(entry)
+	w.added = advancedBy(w.added, [][]byte{entry})
+}
+
+// Await sends what is queued, and returns once at most so many bytes are not confirmed. With zero, every entry is.
+func (w *BlockingWriter) Await(ctx context.Context, unconfirmed int64) error {
+	w.Flush()
+	for {
+		confirmed, err := w.Confirmed()
+		if confirmed == w.added {
+			return nil
+		}
+		if err != nil || unconfirmed > 0 && w.added.Bytes-confirmed.Bytes <= unconfirmed {
+			return err
+		}
+		select {
+		case <-w.progress:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
 }

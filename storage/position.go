@@ -1,6 +1,11 @@
 package storage
 
-import "math"
+import (
+	"math"
+	"time"
+
+	"github.com/geminga-mq/geminga/storage/internal/ledger"
+)
 
 // Stock consumers drop a message whose id is lower than one they have acked or sought, and two regions' positions have
 // no order. So where clients are shown positions, the bits above a ledger's id hold an epoch, which counts failovers.
@@ -31,22 +36,16 @@ func (p Position) SplitEpoch() (plain Position, epoch int) {
 	return Position{Ledger: p.Ledger & (1<<epochShift - 1), Entry: p.Entry}, int(p.Ledger >> epochShift)
 }
 
-// TrimmedThrough returns, for each origin, the highest number that the log no longer keeps.
-func (l *Log) TrimmedThrough() Marks {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.summary.sequenceIndex.through(l.chain.first)
-}
+// LedgerTick is the time for which a ledger's number stands. A region's numbers only grow, and catch up with its clock at each start.
+const LedgerTick = ledger.ClockTick
 
-// LastSequenceIDs returns the highest stored sequence id of each producer that is deduplicated.
-func (l *Log) LastSequenceIDs() map[string]int64 {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	last := make(map[string]int64, len(l.summary.producers))
-	for name, p := range l.summary.producers {
-		if p.time != 0 {
-			last[name] = p.last
-		}
-	}
-	return last
+// LedgerNumberAt returns the number that stands for a time.
+func LedgerNumberAt(t time.Time) int64 { return ledger.ClockNumber(t) }
+
+// LedgerNumber returns the number of a position's ledger, or 0 if it has none.
+func (p Position) LedgerNumber() int64 { return ledger.NumberOf(max(p.Ledger, 0)) }
+
+// StartOfLedgerNumber returns a position before the ledgers that have a number or a higher one, and after all others.
+func StartOfLedgerNumber(number int64) Position {
+	return Position{Ledger: ledger.FirstID(number), Entry: -1}
 }

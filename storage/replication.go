@@ -1,0 +1,269 @@
+package storage
+
+import (
+	"encoding/binary"
+	"maps"
+	"slices"
+	"sort"
+	"sync/atomic"
+	"time"
+
+	"github.com/geminga-mq/geminga/internal/stored"
+)
+
+// Peer is what another region last reported of its copy of a log. It is all the state that replication needs: it says
+// what to send next and what may be trimmed.
+type Peer struct {
+	// Incarnation is that of the region's origin, or zero if the region has never reported.
+	Incarnation uint64
+	Marks       Marks
+	// LocalReplicationList is the replication list that the region has set for its own copy of the topic, or nil.
+	// Entries that start in that region may go only to the regions on it, whoever forwards them.
+	LocalReplicationList []string
+	// Holdings is nil unless the region has told them, which version 1 does not.
+	Holdings *Holdings
+}
+
+// Peers is what is known of other regions, by name.
+type Peers map[string]Peer
+
+// ShouldReplicate reports whether a region is to be given the entries of an origin.
+func (ps Peers) ShouldReplicate(region string, origin Origin) bool {
+	if origin.Region == region {
+		return origin.Incarnation != ps[region].Incarnation
+	}
+	only := ps[origin.Region].LocalReplicationList
+	return only == nil || slices.Contains(only, region)
+}
+
+// RegionsHolding returns the regions that are known to hold any entry of an origin.
+func (ps Peers) RegionsHolding(origin Origin) (regions []string) {
+	for region, p := range ps {
+		if p.Marks[origin] > 0 {
+			regions = append(regions, region)
+		}
+	}
+	return regions
+}
+
+// Holds reports whether a region is known to hold all that should be replicated to it, up to some marks.
+func (ps Peers) Holds(region string, marks Marks) bool {
+	for origin, mark := range marks {
+		if ps[region].Marks[origin] < mark && ps.ShouldReplicate(region, origin) {
+			return false
+		}
+	}
+	return true
+}
+
+func (ps Peers) append(dst []byte) []byte {
+	dst = stored.AppendInt(dst, int64(len(ps)))
+	for region, p := range ps {
+		dst = stored.AppendInt(p.Marks.append(binary.AppendUvarint(stored.AppendBytes(dst, region), p.Incarnation)), int64(len(p.LocalReplicationList)))
+		for _, name := range p.LocalReplicationList {
+			dst = stored.AppendBytes(dst, name)
+		}
+	}
+	return dst
+}
+
+func readPeers(fields *stored.Fields) Peers {
+	ps := Peers{}
+	for range fields.Count() {
+		region, p := fields.Text(), Peer{Incarnation: fields.Uint(), Marks: readMarks(fields)}
+		for range fields.Count() {
+			p.LocalReplicationList = append(p.LocalReplicationList, fields.Text())
+		}
+		ps[region] = p
+	}
+	return ps
+}
+
+// Replication keeps what a log knows of its peers, and so says what is still to be copied to each. mu guards it.
+type Replication struct {
+	*logEnv
+	chain      *chain
+	summary    *summary
+	reader     entryReader
+	properties *Properties
+	origins    *Origins
+
+	// regions names the peers, once regionsSet. reports may have other regions too.
+	regions    []string
+	regionsSet bool
+	reports    Peers
+	// unsaved has the regions whose report has changed since the snapshot, and when it last did.
+	unsaved map[string]time.Time
+	// skippedBelow is the index below which entries are not kept or sent for peers.
+	skippedBelow int64
+	lists        atomic.Pointer[OriginLists]
+}
+
+// view is valid while mu is held.
+func (rp *Replication) view() PeerView {
+	return PeerView{
+		Self: rp.origins.current.Region, Regions: rp.regions, Reports: rp.reports, Lists: rp.OriginLists(), Marks: rp.summary.marks,
+		SkippedBelow: rp.skippedBelow, NumbersReused: rp.origins.OriginState().Reused.Pending(),
+	}
+}
+
+// SetPeers names the regions that must have this log's entries, of every origin, before they are trimmed.
+func (rp *Replication) SetPeers(regions []string) {
+	rp.mu.Lock()
+	defer rp.mu.Unlock()
+	rp.regions, rp.regionsSet = slices.Clone(regions), true
+	rp.summary.runs.off = rp.summary.runs.off && len(regions) == 0
+	for region, p := range rp.reports {
+		switch {
+		case slices.Contains(regions, region):
+		case p.LocalReplicationList == nil:
+			delete(rp.reports, region)
+		default:
+			rp.reports[region] = Peer{LocalReplicationList: p.LocalReplicationList} // its entries are still here, and still bound by it
+		}
+	}
+}
+
+// SetPeer records what a region says it holds durably, even if that is less than
+// it said before. The marks must not be changed afterwards.
+func (rp *Replication) SetPeer(region string, p Peer) {
+	rp.mu.Lock()
+	defer rp.mu.Unlock()
+	before := rp.reports[region]
+	sameList := slices.Equal(before.LocalReplicationList, p.LocalReplicationList)
+	if sameList && before.Incarnation == p.Incarnation && maps.Equal(before.Marks, p.Marks) && before.Holdings.Equal(p.Holdings) {
+		return
+	}
+	if rp.reports == nil {
+		rp.reports = Peers{}
+	}
+	if rp.unsaved == nil {
+		rp.unsaved = map[string]time.Time{}
+	}
+	rp.reports[region] = p
+	rp.scanHandle.MarkActive()
+	if changed, waiting := rp.unsaved[region]; !sameList || (waiting && changed.IsZero()) {
+		rp.unsaved[region] = time.Time{} // a list is saved without delay
+	} else {
+		rp.unsaved[region] = time.Now()
+	}
+}
+
+// Peer returns what a region last said. After a crash it may be older than that.
+func (rp *Replication) Peer(region string) Peer {
+	rp.mu.Lock()
+	defer rp.mu.Unlock()
+	return rp.reports[region]
+}
+
+// ShouldReplicate reports whether a region is to be given the entries of an origin.
+func (rp *Replication) ShouldReplicate(region string, origin Origin) bool {
+	rp.mu.Lock()
+	defer rp.mu.Unlock()
+	return rp.shouldReplicate(region, origin)
+}
+
+func (rp *Replication) shouldReplicate(region string, origin Origin) bool {
+	return rp.reports.ShouldReplicate(region, origin) && rp.OriginLists().Allow(region, origin)
+}
+
+// RegionsHolding returns the regions that are known to hold any entry of an origin. SetPeers forgets those that it leaves out.
+func (rp *Replication) RegionsHolding(origin Origin) []string {
+	rp.mu.Lock()
+	defer rp.mu.Unlock()
+	return rp.reports.RegionsHolding(origin)
+}
+
+// SkipBelow gives up copying the entries below an index, which a policy has dropped.
+// A peer that had not got them counts them as skipped. It is not saved: the policy says so again.
+func (rp *Replication) SkipBelow(below int64) {
+	rp.mu.Lock()
+	defer rp.mu.Unlock()
+	rp.skippedBelow = max(rp.skippedBelow, min(below, rp.chain.end))
+}
+
+// Skipped returns how many of each region's entries were dropped before they could be copied here.
+func (rp *Replication) Skipped() map[string]uint64 {
+	rp.mu.Lock()
+	defer rp.mu.Unlock()
+	counts := map[string]uint64{}
+	for origin, skipped := range rp.summary.skipped {
+		counts[origin.Region] += skipped
+	}
+	if missing := rp.origins.OriginState().Reused.Missing(); missing > 0 {
+		counts[rp.origins.current.Region] += missing
+	}
+	return counts
+}
+
+// ReadStartAfter returns an index to read from, so as to miss no entry of an origin above
+// a mark that is still to be copied. It is within one ledger of the first of them.
+func (rp *Replication) ReadStartAfter(origin Origin, mark uint64) int64 {
+	rp.mu.Lock()
+	defer rp.mu.Unlock()
+	return rp.readStartAfter(origin, mark)
+}
+
+func (rp *Replication) readStartAfter(origin Origin, mark uint64) int64 {
+	if rp.summary.marks[origin] <= mark {
+		return rp.chain.end
+	}
+	segments := rp.chain.segments
+	i := sort.Search(len(segments), func(i int) bool { return !segments[i].Sealed || segments[i].marks()[origin] > mark })
+	if i == len(segments) {
+		return rp.chain.end
+	}
+	return max(segments[i].Start, rp.skippedBelow)
+}
+
+// FirstUnreplicated returns an index at or before every entry that some peer is not known to hold.
+func (rp *Replication) FirstUnreplicated() int64 {
+	rp.mu.Lock()
+	defer rp.mu.Unlock()
+	return rp.firstUnreplicated()
+}
+
+func (rp *Replication) firstUnreplicated() int64 {
+	index := rp.chain.end
+	for _, region := range rp.regions {
+		for origin := range rp.summary.marks {
+			if rp.shouldReplicate(region, origin) {
+				index = min(index, rp.readStartAfter(origin, rp.reports[region].Marks[origin]))
+			}
+		}
+	}
+	return index
+}
+
+// wantsSaving reports whether a crash now would forget something of use. mu is held.
+func (rp *Replication) wantsSaving(now time.Time, idle bool) bool {
+	for region, changed := range rp.unsaved {
+		// Otherwise a crash during an outage would count as backlog what the peer had before it.
+		stalled := now.Sub(changed) > rp.service.timing.peerStall && !rp.reports.Holds(region, rp.OriginLists().Narrow(region, rp.summary.marks))
+		if stalled || changed.IsZero() || idle {
+			return true
+		}
+	}
+	return false
+}
+
+// takeUnsaved returns the reports for a snapshot, and whether any has changed since the last. mu is held.
+func (rp *Replication) takeUnsaved() (reports Peers, changed bool) {
+	changed, rp.unsaved = len(rp.unsaved) > 0, nil
+	return rp.reports, changed
+}
+
+// HeldByPeers returns how far every region that has reported holds each origin. It is empty if none has.
+func (rp *Replication) HeldByPeers() Marks {
+	rp.mu.Lock()
+	defer rp.mu.Unlock()
+	held := Marks{}
+	for origin := range rp.summary.marks {
+		for _, p := range rp.reports {
+			if least, known := held[origin]; p.Incarnation != 0 && (!known || p.Marks[origin] < least) {
+				held[origin] = p.Marks[origin]
+			}
+		}
+	}
+	return held
+}

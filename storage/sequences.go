@@ -1,0 +1,234 @@
+package storage
+
+import (
+	"maps"
+	"math/bits"
+	"sort"
+
+	"github.com/geminga-mq/geminga/storage/internal/acks"
+)
+
+// Sequences gives a log's entries their origins' sequence numbers, and translates between those and indexes. It reads
+// no entry. mu guards it.
+type Sequences struct {
+	*logEnv
+	chain   *chain
+	summary *summary
+	// pending is zero while no append is under way.
+	pending Sequencer
+}
+
+func (sq *Sequences) sequencer() *Sequencer {
+	if sq.pending.Pending == nil {
+		sq.pending = Sequencer{Stored: sq.summary.marks, Pending: Marks{}, Clock: sq.summary.clock}
+	}
+	return &sq.pending
+}
+
+// forgetPending follows the appends under way having all failed, or all been stored.
+func (sq *Sequences) forgetPending() { sq.pending = Sequencer{} }
+
+// PendingMark returns where the mark of an origin will be once the appends under way are stored.
+func (sq *Sequences) PendingMark(origin Origin) uint64 {
+	sq.mu.Lock()
+	defer sq.mu.Unlock()
+	return max(sq.pending.Pending[origin], sq.summary.marks[origin])
+}
+
+// Mark returns the highest sequence number of an origin that is durable in this log.
+func (sq *Sequences) Mark(origin Origin) uint64 {
+	sq.mu.Lock()
+	defer sq.mu.Unlock()
+	return sq.summary.marks[origin]
+}
+
+// Marks returns the mark of every origin.
+func (sq *Sequences) Marks() Marks {
+	sq.mu.Lock()
+	defer sq.mu.Unlock()
+	return maps.Clone(sq.summary.marks)
+}
+
+// GapEnds returns the last sequence number of each origin's last gap.
+func (sq *Sequences) GapEnds() Marks {
+	sq.mu.Lock()
+	defer sq.mu.Unlock()
+	return maps.Clone(sq.summary.gapEnds)
+}
+
+// MarksBefore returns how far the log had each origin before an index, or a little more: numbers that it
+// has passed over count as early as they can, and trimmed entries lie before every index.
+func (sq *Sequences) MarksBefore(index int64) Marks {
+	sq.mu.Lock()
+	defer sq.mu.Unlock()
+	return sq.summary.sequenceIndex.through(max(index, sq.chain.first))
+}
+
+// TrimmedThrough returns, for each origin, the highest number that the log no longer keeps.
+func (sq *Sequences) TrimmedThrough() Marks {
+	sq.mu.Lock()
+	defer sq.mu.Unlock()
+	return sq.summary.sequenceIndex.through(sq.chain.first)
+}
+
+// IndexAfter returns the index of an origin's first entry above a number, gaps aside, or else the log's end.
+func (sq *Sequences) IndexAfter(origin Origin, number uint64) int64 {
+	sq.mu.Lock()
+	defer sq.mu.Unlock()
+	entries, first := sq.summary.sequenceIndex.forOrigin(origin), sq.chain.first
+	if entries == nil {
+		return sq.chain.end
+	}
+	return first + int64(sort.Search(int(sq.chain.end-first), func(i int) bool {
+		last, _ := entries.around(first + int64(i) + 1)
+		return last > number
+	}))
+}
+
+// sequenceView is a copy of a log's sequence index and bounds, so that long translations need not hold up appends.
+type sequenceView struct {
+	sequenceIndex
+	first, end int64
+}
+
+// view needs mu.
+func (sq *Sequences) view() sequenceView {
+	return sequenceView{sq.summary.sequenceIndex.snapshot(), sq.chain.first, sq.chain.end}
+}
+
+// GlobalPositionOf describes the point before an index, or the nearest that the log has.
+func (sq *Sequences) GlobalPositionOf(index int64) GlobalPosition {
+	sq.mu.Lock()
+	v := sq.view()
+	index = min(max(index, v.first), v.end)
+	messages := acks.From(index)
+	messages.Unack(sq.summary.hidden)
+	sq.mu.Unlock()
+
+	p := GlobalPosition{Through: v.through(index), Seen: v.toSequences(messages, v.first)}
+	// Of what is trimmed, only the last number that came without its message is remembered.
+	for origin, trimmed := range v.through(v.first) {
+		p.Seen.Add(origin, v.forOrigin(origin).lastWithoutMessage+1, trimmed)
+	}
+	return p
+}
+
+// sequencesOf translates the messages among some indexes, which it may change.
+func (sq *Sequences) sequencesOf(indexes *acks.Set) SequenceSet {
+	sq.mu.Lock()
+	v := sq.view()
+	indexes.Unack(sq.summary.hidden)
+	sq.mu.Unlock()
+	return v.toSequences(indexes, v.first)
+}
+
+// What message ids need of a log: the way between an entry's index and its origin's number.
+
+// Numbered is an entry as every region knows it, and where this log has it.
+type Numbered struct {
+	Origin Origin
+	Number uint64
+	Index  int64
+}
+
+// NumberedAt returns the last numbered entry at or before an index, as far as the log remembers. It reads no entry.
+func (sq *Sequences) NumberedAt(index int64) (last Numbered, found bool) {
+	sq.mu.Lock()
+	defer sq.mu.Unlock()
+	return sq.summary.sequenceIndex.at(index)
+}
+
+func (n sequenceIndex) at(index int64) (last Numbered, found bool) {
+	for i := range n {
+		o := &n[i]
+		x := o.extent(sort.Search(len(o.extents), func(i int) bool { return o.extent(i+1).index > index }))
+		if count := x.before(index + 1); count > 0 {
+			if at := x.nth(count - 1); !found || at > last.Index {
+				last, found = Numbered{o.origin, x.number + uint64(count) - 1, at}, true
+			}
+		}
+	}
+	return last, found
+}
+
+// Location says where a number lies among the entries of its origin.
+type Location struct {
+	// Previous is the index of the last entry with a lower number that the log remembers, or -1.
+	Previous int64
+	// Next is an index before which the log holds no entry with that number or a higher one.
+	Next int64
+	// Exact says that the entry at Next has the number. It may have been trimmed.
+	Exact bool
+	// Position is that entry's, if Held says that the log or its compacted ledger still has it.
+	Position Position
+	Held     bool
+	Mark     uint64
+}
+
+// FindNumber finds an origin's number. It reads no entry.
+func (sq *Sequences) FindNumber(origin Origin, number uint64) Location {
+	sq.mu.Lock()
+	defer sq.mu.Unlock()
+	entries := sq.summary.sequenceIndex.forOrigin(origin)
+	if entries == nil {
+		return Location{Previous: -1, Next: sq.chain.end}
+	}
+	at := entries.locate(number, sq.chain.first, sq.chain.end)
+	switch c := sq.chain.compacted.Load(); {
+	case !at.Exact:
+	case at.Next >= sq.chain.first:
+		at.Position, at.Held = sq.chain.positionOf(at.Next), true
+	case c != nil && c.Entries > 0 && c.indexes.Contains(uint64(at.Next)):
+		at.Position, at.Held = c.positionOf(at.Next), true
+	}
+	return at
+}
+
+func (o *originIndex) locate(number uint64, first, end int64) Location {
+	at := Location{Previous: -1, Next: end, Mark: o.mark}
+	if o.last.count == 0 {
+		return at
+	}
+	i := sort.Search(len(o.extents)+1, func(i int) bool { x := o.extent(i); return x.number+uint64(x.count) > number })
+	if i > 0 {
+		x := o.extent(i - 1)
+		at.Previous = x.nth(x.count - 1)
+	}
+	if i > len(o.extents) {
+		return at
+	}
+	switch x := o.extent(i); {
+	case number >= x.number:
+		n := int64(number - x.number)
+		at.Next, at.Exact = x.nth(n), true
+		if n > 0 {
+			at.Previous = x.nth(n - 1)
+		}
+	case i == 0 && x.index <= first:
+		at.Next = 0 // earlier extents may have been forgotten, and compaction may have kept entries of those
+	default:
+		at.Next = x.index
+	}
+	return at
+}
+
+// nth returns the index of one of the extent's entries, counting from zero.
+func (x *sequenceExtent) nth(n int64) int64 {
+	if x.bitmap == nil {
+		return x.index + n
+	}
+	for i, word := range x.bitmap {
+		if count := int64(bits.OnesCount64(word)); n >= count {
+			n -= count
+			continue
+		}
+		for ; n > 0; n-- {
+			word &= word - 1
+		}
+		return x.index + int64(64*i+bits.TrailingZeros64(word))
+	}
+	return x.index + extentSpan - 1 // only a damaged snapshot has fewer places than entries
+}
+
+// end returns the index after the extent's last entry.
+func (x *sequenceExtent) end() int64 { return x.nth(x.count-1) + 1 }

@@ -1,0 +1,242 @@
+package storage
+
+import (
+	"context"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/geminga-mq/geminga/cluster"
+)
+
+// These properties keep a Trimmer's truncated and declared.
+const (
+	truncatedProperty = "truncated"
+	unneededProperty  = "unneededBelow"
+)
+
+// The holds that every log has.
+const (
+	cursorsHold    = "cursors"
+	compactionHold = "compaction"
+)
+
+// Trimmer deletes a log's oldest segments, as far as its holds and TrimRules allow. It deletes none that the saved
+// snapshot does not cover, and none until it has been told the retention and the peers. mu guards it.
+type Trimmer struct {
+	*logEnv
+	chain       *chain
+	summary     *summary
+	cursors     *cursorSet
+	snapshots   *snapshots
+	writer      *logWriter
+	properties  *Properties
+	producers   *Producers
+	replication *Replication
+
+	holds        []hold
+	retention    Retention
+	retentionSet bool
+	// These are described in TrimRules.
+	truncated, unneeded, declared, evictThrough int64
+	evictions                                   Evictions
+	// holdings is what Holdings last returned, and holdingsBasis the state from which that was worked out.
+	holdings      *Holdings
+	holdingsBasis holdingsBasis
+}
+
+// hold is a reason to keep the entries from an index on. from runs under mu.
+type hold struct {
+	name string
+	from func() int64
+}
+
+// load takes up what the head says. The log is being opened.
+func (tr *Trimmer) load() {
+	tr.truncated = tr.properties.index(truncatedProperty)
+	tr.declared = min(tr.properties.index(unneededProperty), tr.chain.end)
+	tr.unneeded, tr.evictions = tr.declared, tr.records.head.Evictions
+}
+
+// SetRetention sets what is kept beyond what holds and peers need.
+func (tr *Trimmer) SetRetention(r Retention) {
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	tr.retention, tr.retentionSet = r, true
+	tr.scanHandle.MarkActive()
+}
+
+// Hold keeps the entries from an index on, in place of any earlier hold of that name. Unlike a cursor, it can keep a
+// ControlEntry. It is not saved.
+func (tr *Trimmer) Hold(name string, from int64) {
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	others := slices.DeleteFunc(tr.holds, func(h hold) bool { return h.name == name })
+	tr.holds = append(others, hold{name, func() int64 { return from }})
+}
+
+// needed returns the first index that any hold keeps, but for those named. mu is held.
+func (tr *Trimmer) needed(except ...string) int64 {
+	needed := tr.chain.end
+	for _, h := range tr.holds {
+		if !slices.Contains(except, h.name) {
+			needed = min(needed, h.from())
+		}
+	}
+	return needed
+}
+
+// unsubscribed reports whether the log has neither a subscription nor a retention policy. mu is held.
+func (tr *Trimmer) unsubscribed() bool { return tr.retention.Unset && !tr.cursors.anyDurable() }
+
+// rules returns them as they are now, leaving out the holds named. They are valid while mu is held.
+func (tr *Trimmer) rules(now time.Time, except ...string) TrimRules {
+	return TrimRules{
+		Now: now, Retention: tr.retention, Needed: tr.needed(except...), Peers: tr.replication.view(),
+		Truncated: tr.truncated, Unneeded: tr.unneeded, Declared: tr.declared, EvictThrough: tr.evictThrough,
+		Unsubscribed: tr.unsubscribed(), UnsubscribedRetention: tr.service.timing.unsubscribedRetention,
+	}
+}
+
+// expired returns the rules, and the segments that have expired by them. mu is held.
+func (tr *Trimmer) expired(now time.Time, except ...string) (TrimRules, []*Segment) {
+	rules := tr.rules(now, except...)
+	if !tr.retentionSet || !tr.replication.regionsSet {
+		return rules, nil
+	}
+	return rules, rules.Expired(tr.chain.segments)
+}
+
+// Truncated returns the index below which entries only wait to be deleted.
+func (tr *Trimmer) Truncated() int64 {
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	return tr.truncated
+}
+
+// truncate has retention keep nothing below an index, durably.
+func (tr *Trimmer) truncate(ctx context.Context, below int64) error {
+	if err := tr.properties.Set(ctx, truncatedProperty, strconv.FormatInt(max(below, tr.Truncated()), 10)); err != nil {
+		return err
+	}
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	tr.truncated = max(tr.truncated, below)
+	return nil
+}
+
+// Retained returns the first index that the log keeps for its own region. What lies before it is there only for the peers.
+func (tr *Trimmer) Retained() int64 {
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	return tr.retained()
+}
+
+func (tr *Trimmer) retained() int64 { return max(tr.chain.first, min(tr.unneeded, tr.needed())) }
+
+// declareUnneeded takes the first step with the expired segments, if it is due. housekeeping is held.
+func (tr *Trimmer) declareUnneeded(ctx context.Context, now time.Time) error {
+	tr.mu.Lock()
+	rules, expired := tr.expired(now)
+	below := rules.ToDeclare(expired)
+	tr.unneeded = max(tr.unneeded, below)
+	tr.mu.Unlock()
+	if below == 0 {
+		return nil
+	}
+	if err := tr.properties.Set(ctx, unneededProperty, strconv.FormatInt(below, 10)); err != nil {
+		return err
+	}
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	tr.declared = below
+	return nil
+}
+
+// trim deletes the expired ledgers, as far as the snapshot reaches. housekeeping is held.
+func (tr *Trimmer) trim(ctx context.Context, now time.Time) error {
+	tr.mu.Lock()
+	_, expired := tr.expired(now)
+	below := endOf(expired)
+	tr.mu.Unlock()
+	if below == 0 {
+		return nil
+	}
+	if err := tr.producers.saveIDsBelow(ctx, below); err != nil {
+		return err
+	}
+	for {
+		// They leave memory first, under the lock that a new cursor needs to claim them.
+		tr.mu.Lock()
+		change := tr.dropTrimmable(now, below)
+		first, evictions := tr.chain.first, tr.evictions
+		tr.mu.Unlock()
+		if len(change.Deletes) == 0 {
+			return nil
+		}
+		if _, err := tr.records.commitHead(ctx, change, func(h *headRecord) { h.Start, h.Evictions = first, evictions }); err != nil {
+			return err
+		}
+	}
+}
+
+// dropTrimmable takes some segments below an index out of the chain, and returns the change that deletes them. mu is held.
+func (tr *Trimmer) dropTrimmable(now time.Time, below int64) (change cluster.Change) {
+	rules, expired := tr.expired(now)
+	count := 0
+	for _, s := range rules.Trimmable(expired[:min(len(expired), partsPerChange)]) {
+		// While a ledger rolls, the last one's seal may not be on record yet.
+		if s.end() > min(tr.snapshots.end, below) || tr.writer.queue.Rolling() && s.end() == tr.chain.end {
+			break
+		}
+		change.Deletes = append(change.Deletes, s.keys(tr.records)...)
+		if rules.awaitsSubscription(s) && s.Ledger <= tr.evictThrough {
+			tr.evictions = tr.evictions.Plus(Evictions{Entries: s.Entries, Bytes: s.Bytes, Last: now.UnixMilli()})
+			tr.service.metrics.evictedEntries.Add(float64(s.Entries))
+		}
+		tr.chain.first = s.end()
+		count++
+	}
+	tr.chain.segments = slices.Delete(tr.chain.segments, 0, count)
+	return change
+}
+
+// AwaitsSubscription reports whether, at a time, the log would still keep entries for a first subscription.
+func (tr *Trimmer) AwaitsSubscription(now time.Time) bool {
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	rules := tr.rules(now)
+	return slices.ContainsFunc(tr.chain.segments, func(s *Segment) bool { return s.Entries > 0 && rules.awaitsSubscription(s) })
+}
+
+// evictable returns those of the log's evictable segments that a bookie holds, oldest first.
+func (tr *Trimmer) evictable(held func(ledger int64) bool) (segments []Segment) {
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	if tr.err != nil || tr.nonPersistent || !tr.replication.regionsSet {
+		return nil
+	}
+	rules := tr.rules(time.Now())
+	if !rules.Unsubscribed {
+		rules.Needed = min(rules.Needed, tr.unneeded)
+	}
+	for _, s := range tr.chain.segments {
+		// A trickle of writes would otherwise start a ledger in every round.
+		open := tr.writer.open
+		young := open != nil && open.segment == s && s.Bytes < minEarlyCloseBytes && tr.writer.queue.LedgerAge(rules.Now) < tr.service.timing.trimDelay
+		if young || s.end() > rules.Needed || !rules.Peers.have(s) {
+			break
+		}
+		if held(s.Ledger) {
+			segments = append(segments, *s)
+		}
+	}
+	return segments
+}
+
+// allowEviction names the last ledger that may be trimmed to make room. Zero allows none.
+func (tr *Trimmer) allowEviction(through int64) {
+	tr.mu.Lock()
+	defer tr.mu.Unlock()
+	tr.evictThrough = through
+}

@@ -1,0 +1,401 @@
+package storage
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/version"
+	"github.com/geminga-mq/geminga/storage/internal/appendq"
+	"github.com/geminga-mq/geminga/storage/internal/ledger"
+	"github.com/geminga-mq/geminga/storage/internal/volume"
+)
+
+var (
+	// ErrDuplicate says that the log already holds the entry, durably.
+	ErrDuplicate = errors.New("the entry is a duplicate")
+	// ErrOutOfOrder refuses a copy that does not follow on from its origin's mark.
+	ErrOutOfOrder = errors.New("an earlier entry of the origin is missing")
+)
+
+// Appender is one producer's way into a log. Once one of its appends has failed,
+// every later one does, so that a resend cannot be overtaken.
+type Appender struct {
+	writer *logWriter
+	err    error
+	// after is what the log must have before it takes anything from the appender.
+	after Marks
+}
+
+// NewAppender returns an appender, which needs no closing.
+func (l *Log) NewAppender() *Appender { return l.NewAppenderAfter(nil) }
+
+// NewAppenderAfter returns an appender that fails with ErrOutOfOrder unless its entries would be stored after some marks.
+func (l *Log) NewAppenderAfter(marks Marks) *Appender {
+	return &Appender{writer: &l.writer, after: marks}
+}
+
+// Append copies an entry into the log, and never blocks: the caller bounds what it has in flight.
+//
+// done runs once the entry is synced on an ack quorum, or cannot be. It runs in
+// the order of the calls, perhaps before Append returns, and must not block.
+// ErrDuplicate comes only once the original is safe, and is not a failure.
+func (a *Appender) Append(e Entry, done func(Position, error)) {
+	e.setTime()
+	a.writer.update(func() { a.writer.push(a, &e, done) })
+}
+
+// logWriter carries out what its appendq.Queue decides: it writes, closes and makes the log's ledgers, adds confirmed
+// entries to the log, and delivers the outcomes. Every event goes through update. mu guards it.
+type logWriter struct {
+	*logEnv
+	chain      *chain
+	summary    *summary
+	tail       *tailCache
+	cursors    *cursorSet
+	snapshots  *snapshots
+	origins    *Origins
+	sequences  *Sequences
+	producers  *Producers
+	duplicates *Duplicates
+	// onDelivered follows each delivery, with no lock held.
+	onDelivered func(delivery)
+
+	queue appendq.Queue[pendingAppend]
+	// open is the ledger at the end of the chain while this log writes it, and next one that is yet to be opened.
+	open, next *openLedger
+	// rollover is not nil while a ledger is being closed or made, and is closed when that ends.
+	rollover chan struct{}
+	// due waits to be delivered, by one goroutine at a time so that the outcomes stay in order.
+	due        delivery
+	delivering bool
+}
+
+type openLedger struct {
+	record  ledger.Ledger
+	writer  *ledger.Writer
+	segment *Segment
+}
+
+type queuedAppend = appendq.Append[pendingAppend]
+
+type pendingAppend struct {
+	entry    Entry
+	appender *Appender
+	done     func(Position, error)
+	// duplicateCheck is set if the entry may be a DuplicateCopy.
+	duplicateCheck *duplicateCheck
+}
+
+// delivery is some outcomes, and what their entries have added to the log and to its cache.
+type delivery struct {
+	outcomes    []outcome
+	grew        bool
+	end, cached int64
+}
+
+type outcome struct {
+	done     func(Position, error)
+	position Position
+	err      error
+}
+
+// update runs an event under mu, and acts on it. It runs callbacks and sends entries only once it has released mu.
+func (w *logWriter) update(event func()) {
+	w.mu.Lock()
+	event()
+	written := w.advance()
+	due := w.takeDelivery()
+	w.mu.Unlock()
+
+	for len(due.outcomes) > 0 {
+		for _, o := range due.outcomes {
+			o.done(o.position, o.err)
+		}
+		w.onDelivered(due)
+		w.mu.Lock()
+		w.delivering = false
+		due = w.takeDelivery()
+		w.mu.Unlock()
+	}
+	if written != nil {
+		written.Flush()
+	}
+}
+
+// takeDelivery returns nothing if another goroutine is delivering, since that one will come back for more.
+func (w *logWriter) takeDelivery() (due delivery) {
+	if !w.delivering && len(w.due.outcomes) > 0 {
+		due, w.due, w.delivering = w.due, delivery{}, true
+		due.end, due.cached = w.chain.end, w.tail.takeUncharged()
+	}
+	return due
+}
+
+// push is the event of an append.
+func (w *logWriter) push(a *Appender, e *Entry, done func(Position, error)) {
+	p := queuedAppend{Err: w.admit(a, e), Value: pendingAppend{appender: a, done: done}}
+	if p.Err == nil {
+		a.after = nil // if an earlier append fails, so does this one
+		p.Raw = e.encodeInPlace()
+		p.Value.entry = *e
+	} else if !errors.Is(p.Err, ErrDuplicate) {
+		a.err = p.Err
+	}
+	if !w.nonPersistent {
+		w.queue.Push(p)
+		return
+	}
+	if p.Err == nil {
+		w.chain.extend(&p.Value.entry)
+		w.chain.readable.Store(w.chain.end)
+		w.tail.add(&p.Value.entry)
+		w.due.grew = true
+	}
+	w.answer(&p, p.Value.entry.Position)
+}
+
+// admit decides whether an entry is new. One that a producer has sent here gets the next sequence number.
+func (w *logWriter) admit(a *Appender, e *Entry) error {
+	sequencer, own := w.sequences.sequencer(), w.origins.current
+	switch {
+	case a.err != nil:
+		return a.err
+	case !sequencer.Reached(a.after):
+		return ErrOutOfOrder
+	case w.err != nil:
+		return w.err
+	case e.Origin != (Origin{}):
+		err := sequencer.AdmitCopy(e, own, time.Now())
+		if err == nil {
+			w.duplicates.countCopy(e)
+			w.summary.clock.lead = sequencer.Clock.lead // no entry tells when it came
+		}
+		return err
+	}
+	err := w.producers.admit(e)
+	if err == nil {
+		sequencer.Number(e, own, w.service.node.RegionVersion() >= version.V2)
+	}
+	return err
+}
+
+// awaitPending returns once the appends under way have their outcomes. It runs first under mu, which may report that
+// there is no need to wait.
+func (w *logWriter) awaitPending(ctx context.Context, first func() (wait bool)) error {
+	outcome := make(chan error, 1)
+	done := func(_ Position, err error) { outcome <- err }
+	wait := false
+	w.update(func() {
+		wait = first()
+		if wait {
+			w.queue.Push(queuedAppend{Value: pendingAppend{appender: &Appender{}, done: done}})
+		}
+	})
+	if !wait {
+		return nil
+	}
+	return receive(ctx, outcome)
+}
+
+// advance carries out the queue's actions. It returns the ledger's writer if that has entries to flush.
+func (w *logWriter) advance() (written *ledger.Writer) {
+	w.readProgress()
+	answered := len(w.due.outcomes)
+	for {
+		switch action, p := w.queue.Next(); action {
+		case appendq.Confirm:
+			w.confirm(&p.Value.entry, len(p.Raw))
+			w.answer(p, p.Value.entry.Position)
+		case appendq.Answer:
+			w.answer(p, Position{})
+		case appendq.Fail:
+			p.Value.appender.err = p.Err
+			w.sequences.forgetPending()
+			w.answer(p, Position{})
+		case appendq.Write:
+			if !w.duplicates.readyToWrite(p) {
+				w.queue.HoldBack()
+				continue
+			}
+			written = w.open.writer
+			written.Add(p.Raw)
+			w.queue.Written()
+		case appendq.CloseLedger:
+			w.makeReadable()
+			w.closeLedger()
+		case appendq.CreateLedger:
+			w.createLedger()
+		case appendq.OpenLedger:
+			w.open, w.next = w.next, nil
+			w.chain.segments = append(w.chain.segments, w.open.segment)
+			w.readProgress() // a writer that is broken from the start never calls back
+		case appendq.Wait:
+			if len(w.due.outcomes) > answered {
+				w.scanHandle.MarkActive()
+				w.makeReadable()
+				if len(w.queue.Pending()) == 0 {
+					clear(w.producers.pending)
+				}
+			}
+			if w.rollover != nil && !w.queue.Rolling() {
+				close(w.rollover)
+				w.rollover = nil
+			}
+			return written
+		}
+	}
+}
+
+func (w *logWriter) readProgress() {
+	if w.open != nil {
+		confirmed, broken := w.open.writer.Confirmed()
+		w.queue.Progress(confirmed.Entries, broken)
+	}
+}
+
+func (w *logWriter) answer(p *queuedAppend, position Position) {
+	w.due.outcomes = append(w.due.outcomes, outcome{done: p.Value.done, position: position, err: p.Err})
+}
+
+// confirm makes an entry part of the log.
+func (w *logWriter) confirm(e *Entry, size int) {
+	s := w.chain.extend(e)
+	s.Newest = max(s.Newest, e.Time)
+	s.Bytes += int64(size)
+	s.add(w.producers.publishTime(e), size)
+	w.snapshots.behind += int64(size)
+	w.summary.add(e, w.origins.current)
+	e.SequenceIDs = nil
+	w.tail.add(e)
+	w.cursors.onEntryAppended(e)
+	w.due.grew = true
+}
+
+func (w *logWriter) makeReadable() {
+	if w.chain.readable.Swap(w.chain.end) != w.chain.end {
+		w.open.segment.Written = time.Now().UnixMilli()
+	}
+}
+
+// startStep runs the slow part of a rollover in a task, and tells the queue its result.
+func (w *logWriter) startStep(work func(context.Context) error, finished func(error)) {
+	w.scanHandle.MarkActive()
+	if w.rollover == nil {
+		w.rollover = make(chan struct{})
+	}
+	started := w.tasks.Go(func(ctx context.Context) {
+		err := work(ctx)
+		w.update(func() { finished(err) })
+	})
+	if !started {
+		finished(errClosed)
+	}
+}
+
+func (w *logWriter) closeLedger() {
+	open := w.open
+	w.open = nil
+	_, broken := open.writer.Confirmed()
+	closed := open.record.ClosedAt(open.writer.Stop())
+	change := w.chain.sealLast(w.summary.marks, w.records, closed.Save())
+	w.startStep(func(ctx context.Context) error {
+		if broken != nil {
+			w.service.logger.Warn("closing a ledger early", "log", w.records.name, "ledger", closed.ID, "error", broken)
+		}
+		_, err := w.records.commit(ctx, change)
+		return err
+	}, w.queue.Closed)
+}
+
+func (w *logWriter) createLedger() {
+	s := &Segment{Start: w.chain.end, Before: w.summary.tally}
+	next := &openLedger{segment: s}
+	w.startStep(func(ctx context.Context) (err error) {
+		w.awaitDiskSpace(ctx)
+		next.record, err = w.service.ledgers.Prepare(ctx, w.ledgerMetadata(""), w.placement(), false)
+		if err != nil {
+			return err
+		}
+		s.Ledger = next.record.ID
+		change := next.record.Save()
+		change.Puts = append(change.Puts, s.record(w.records))
+		next.record.Revision, err = w.records.commit(ctx, change)
+		if err == nil {
+			next.writer = w.service.ledgers.Write(next.record, false, func() { w.update(func() {}) })
+		}
+		return err
+	}, func(err error) {
+		now := time.Now()
+		if err == nil {
+			s.Written, w.next = now.UnixMilli(), next
+		}
+		w.queue.Created(now, w.service.ledgerSize, err)
+	})
+}
+
+// awaitDiskSpace holds the log's appends back while too many disks are full, but about to have space again.
+// A producer can outrun eviction, and is then to be slowed rather than refused.
+func (w *logWriter) awaitDiskSpace(ctx context.Context) {
+	for began := time.Now(); time.Since(began) < spaceWaitTimeout; {
+		err := w.service.bookieWatcher.Writable(w.placement())
+		expected := errors.Is(err, volume.ErrFull) && time.Since(began) < spaceNoticeTTL || w.service.evictor.freeingSpace(err)
+		if !expected || w.failure() != nil || !tasks.Sleep(ctx, spacePollInterval) {
+			return
+		}
+	}
+}
+
+// rollOverIf has the open ledger take no more entries if due, which runs under mu, says so.
+func (w *logWriter) rollOverIf(due func(*openLedger) bool) {
+	w.update(func() {
+		if w.open != nil && due(w.open) {
+			w.queue.RollOver()
+		}
+	})
+}
+
+// rollOver closes the open ledger. It waits for that unless the ledger has entries that are yet to be confirmed.
+func (w *logWriter) rollOver(ctx context.Context) error {
+	w.update(w.queue.RollOver)
+	w.mu.Lock()
+	rollover := w.rollover
+	w.mu.Unlock()
+	if rollover == nil {
+		return nil
+	}
+	select {
+	case <-rollover:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// finish waits for the appends under way and closes the open ledger. No new ones are being admitted.
+func (w *logWriter) finish(ctx context.Context) error {
+	_ = w.awaitPending(ctx, func() bool { return true }) // their callers are told if they fail
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	return w.rollOver(ctx)
+}
+
+// abandon is the event that fails every append, and leaves the open ledger for the next owner to recover.
+func (w *logWriter) abandon(err error) {
+	if w.open != nil {
+		w.open.writer.Stop()
+		w.open = nil
+	}
+	w.queue.Abandon(err)
+}
+
+// shrink frees the memory of an idle log. mu is held.
+func (w *logWriter) shrink() {
+	w.queue.Shrink()
+	if len(w.queue.Pending()) == 0 {
+		w.sequences.forgetPending()
+		w.producers.pending = nil
+	}
+}
