@@ -4,11 +4,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"strings"
 	"time"
 
+	"github.com/geminga-mq/geminga/cluster/internal/rpc"
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/version"
@@ -142,12 +144,7 @@ func (n *Node) liveNode(name string) (nodeInfo, bool) {
 func (n *Node) liveNodes() []nodeInfo {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	nodes := make([]nodeInfo, 0, len(n.alive))
-	for _, c := range n.alive {
-		nodes = append(nodes, c)
-	}
-	slices.SortFunc(nodes, func(a, b nodeInfo) int { return cmp.Compare(a.Name, b.Name) })
-	return nodes
+	return slices.SortedFunc(maps.Values(n.alive), func(a, b nodeInfo) int { return cmp.Compare(a.Name, b.Name) })
 }
 
 // membersChanged returns a channel that is closed at the next change that gossip reports.
@@ -207,7 +204,7 @@ func (n *Node) onGossip(name string, encoded []byte) {
 func (n *Node) confirmDeath(ctx context.Context, name string) {
 	for {
 		attempt, cancel := context.WithTimeout(ctx, pingTimeout)
-		err := n.call(attempt, name, pingMethod, nil)
+		_, err := n.Call(attempt, name, pingMethod, nil)
 		cancel()
 
 		n.mu.Lock()
@@ -266,4 +263,47 @@ func (n *Node) joinMissingNodes(context.Context) {
 			n.logger.Debug("a node is out of reach", "peer", c.Name, "error", err)
 		}
 	})
+}
+
+// Brokers returns the name of every registered broker, dead or alive. Unlike [Node.RegisteredNodes] it reads the store,
+// so it leaves out none that had joined before the call.
+func (n *Node) Brokers(ctx context.Context) (names []string, err error) {
+	nodes, err := n.readNodes(ctx)
+	for _, c := range nodes {
+		if c.Broker {
+			names = append(names, c.Name)
+		}
+	}
+	return names, err
+}
+
+func (n *Node) readNodes(ctx context.Context) ([]nodeInfo, error) {
+	records, err := n.store.List(ctx, nodesPrefix)
+	nodes := make([]nodeInfo, len(records))
+	for i, record := range records {
+		if err := nodeInfoFormat.Unmarshal(record.Value, &nodes[i]); err != nil {
+			return nil, fmt.Errorf("%s: %w", record.Key, err)
+		}
+	}
+	return nodes, err
+}
+
+// Gossip reports a graceful stop as it does a crash. So a node that stops tells the others first, which only changes
+// what they log.
+const (
+	leaveMethod  = "farewell"
+	leaveTimeout = 300 * time.Millisecond
+)
+
+func (n *Node) announceLeave() {
+	n.tellOthers(context.Background(), leaveTimeout, leaveMethod, []byte(n.self.Name)) // one that misses it logs a warning
+}
+
+func (n *Node) serveLeave(name []byte, reply rpc.Reply) {
+	n.mu.Lock()
+	if c, alive := n.alive[string(name)]; alive {
+		n.leftIncarnation[c.Name] = c.Incarnation
+	}
+	n.mu.Unlock()
+	reply(nil)
 }

@@ -179,16 +179,31 @@ func (n *Node) Send(node, method string, request [][]byte, done func(reply []byt
 	n.client.Send(node, method, request, done)
 }
 
-// call is Send for callers that can wait.
-func (n *Node) call(ctx context.Context, node, method string, request []byte) error {
+// Call is Send for callers that can wait.
+func (n *Node) Call(ctx context.Context, node, method string, request []byte) ([]byte, error) {
+	var reply []byte
 	outcome := make(chan error, 1)
-	n.Send(node, method, [][]byte{request}, func(_ []byte, err error) { outcome <- err })
+	n.Send(node, method, [][]byte{request}, func(answer []byte, err error) {
+		reply = answer
+		outcome <- err
+	})
 	select {
 	case err := <-outcome:
-		return err
+		return reply, err
 	case <-ctx.Done():
-		return fmt.Errorf("node %s: %w", node, ctx.Err())
+		return nil, fmt.Errorf("node %s: %w", node, ctx.Err())
 	}
+}
+
+// tellOthers makes a call to every other node that is up, and waits so long for those that do not answer.
+func (n *Node) tellOthers(ctx context.Context, timeout time.Duration, method string, request []byte) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	tasks.Each(n.liveNodes(), 16, func(other nodeInfo) {
+		if other.Name != n.self.Name {
+			_, _ = n.Call(ctx, other.Name, method, request)
+		}
+	})
 }
 
 // seemsAlive checks on a node that gossip holds to be alive. Gossip takes a second
@@ -239,3 +254,7 @@ func (n *Node) Dial(ctx context.Context, node, service string) (net.Conn, error)
 	}
 	return n.port.Dial(ctx, known.Address, node, service)
 }
+
+// StartRevision returns the revision that the metadata store had when this node started. A record with a higher one was
+// written while the node was running, so it does not come from a restored backup.
+func (n *Node) StartRevision() int64 { return n.self.Incarnation }

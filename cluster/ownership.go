@@ -268,3 +268,33 @@ func (o *Ownership) allRecords(yield func(bundleRecord) bool) {
 		}
 	}
 }
+
+// Namespaces returns those that have bundles on record, sorted.
+func (o *Ownership) Namespaces(ctx context.Context) ([]string, error) {
+	records, err := o.node.store.List(ctx, bundlesPrefix)
+	if err != nil {
+		return nil, err
+	}
+	var namespaces []string
+	for _, record := range records {
+		c, err := parseBundleRecord(record)
+		if err != nil {
+			return nil, err
+		}
+		namespaces = append(namespaces, c.bundle.Namespace)
+	}
+	slices.Sort(namespaces)
+	return slices.Compact(namespaces), nil
+}
+
+// LocalLease returns this node's lease of a topic's bundle, if it has that, and whether the namespace has bundles yet.
+// Unlike Locate, it never waits and changes nothing.
+func (o *Ownership) LocalLease(namespace, topic string) (lease *BundleLease, hasBundle bool) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	c, found := o.find(namespace, func(b Bundle) bool { return b.Contains(topic) })
+	if !found {
+		return nil, false
+	}
+	return o.leases[c.bundle.key()], true
+}

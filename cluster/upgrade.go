@@ -8,7 +8,6 @@ import (
 	"strings"
 
 	"github.com/geminga-mq/geminga/cluster/internal/rpc"
-	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/version"
 )
 
@@ -65,16 +64,12 @@ func (n *Node) Upgrade(ctx context.Context) (Upgrade, error) {
 	if err != nil {
 		return Upgrade{}, err
 	}
-	nodes, err := n.store.List(ctx, nodesPrefix)
+	nodes, err := n.readNodes(ctx)
 	if err != nil {
 		return Upgrade{}, err
 	}
 	u := Upgrade{Version: record.version, record: record, revision: found.Revision}
-	for _, node := range nodes {
-		var c nodeInfo
-		if err := nodeInfoFormat.Unmarshal(node.Value, &c); err != nil {
-			return Upgrade{}, fmt.Errorf("%s: %w", node.Key, err)
-		}
+	for _, c := range nodes {
 		build := cmp.Or(c.Build, Build{Release: firstRelease, MaxVersion: version.V1})
 		u.Nodes = append(u.Nodes, NodeBuild{Name: c.Name, Alive: n.Alive(c.Name), Build: build})
 	}
@@ -105,13 +100,7 @@ func (n *Node) FinalizeUpgrade(ctx context.Context) error {
 		}
 	}
 	// The operator's next command may use a new feature through any node. One that misses this reads the record within seconds.
-	told, cancel := context.WithTimeout(ctx, regionCheckInterval)
-	defer cancel()
-	tasks.Each(n.liveNodes(), 16, func(c nodeInfo) {
-		if c.Name != n.self.Name {
-			_ = n.call(told, c.Name, checkRegionMethod, nil)
-		}
-	})
+	n.tellOthers(ctx, regionCheckInterval, checkRegionMethod, nil)
 	return n.checkRegion(ctx)
 }
 

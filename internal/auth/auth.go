@@ -119,11 +119,9 @@ func New(s Settings, logger *slog.Logger) (*Authenticator, error) {
 	}
 	a.tasks = tasks.NewGroup()
 	a.remote = newRemoteKeys(a.tasks, a.logger)
-	a.tasks.Go(func(ctx context.Context) {
-		for tasks.Sleep(ctx, reloadEvery) {
-			for _, f := range files {
-				f.reload(a.logger)
-			}
+	a.tasks.Every(reloadEvery, func(context.Context) {
+		for _, f := range files {
+			f.reload(a.logger)
 		}
 	})
 	return a, nil

@@ -2,6 +2,7 @@ package batch
 
 import (
 	"iter"
+	"maps"
 
 	"google.golang.org/protobuf/encoding/protowire"
 
@@ -234,11 +235,7 @@ func (h *Header) Encryption() (e Encryption) {
 		switch f.Number {
 		case entryEncryptionKey:
 			name, value := readPair(f.Bytes)
-			key := EncryptionKey{Name: string(name), Value: value, Metadata: map[string]string{}}
-			for name, value := range pairs(f.Bytes, 3) {
-				key.Metadata[name] = value
-			}
-			e.Keys = append(e.Keys, key)
+			e.Keys = append(e.Keys, EncryptionKey{Name: string(name), Value: value, Metadata: maps.Collect(pairs(f.Bytes, 3))})
 		case entryEncryptionAlgo:
 			e.Algorithm = string(f.Bytes)
 		case entryEncryptionParam:

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"reflect"
@@ -41,7 +42,7 @@ func (d decoder) decode(node *yaml.Node, target reflect.Value, key string) error
 			return fmt.Errorf("%s: this line has a no-break space where YAML needs a plain one", where)
 		}
 		if node.Kind != yaml.MappingNode {
-			return fmt.Errorf("%s: %s must hold settings, such as \"%s: ...\"", where, orFile(key), keyOf(target.Type().Field(0)))
+			return fmt.Errorf("%s: %s must hold settings, such as \"%s: ...\"", where, cmp.Or(key, "the file"), keyOf(target.Type().Field(0)))
 		}
 		return d.decodeSection(node, target, key)
 	case reflect.Slice:
@@ -134,10 +135,3 @@ func parseBool(text string) (bool, error) {
 }
 
 func isNull(node *yaml.Node) bool { return node.ShortTag() == "!!null" }
-
-func orFile(key string) string {
-	if key == "" {
-		return "the file"
-	}
-	return key
-}

@@ -82,6 +82,7 @@ func (s Size) String() string {
 	return fmt.Sprintf("%dB", int64(s))
 }
 
+// parseDuration is ours because time.ParseDuration knows no days, and no space or word as in "30 seconds".
 func parseDuration(text string) (Duration, error) {
 	var total float64
 	for rest := text; ; {

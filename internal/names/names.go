@@ -5,6 +5,7 @@ package names
 import (
 	"cmp"
 	"fmt"
+	"net/url"
 	"strconv"
 	"strings"
 	"unicode"
@@ -118,3 +119,6 @@ func quote(name string) string {
 	}
 	return strconv.Quote(name)
 }
+
+// Escape returns a name as one segment of an admin path, where a bare "+" could be read as a space.
+func Escape(name string) string { return strings.ReplaceAll(url.PathEscape(name), "+", "%2B") }

@@ -1,7 +1,11 @@
 // Package version says which build of Geminga is running, and which formats it has.
 package version
 
-import "runtime/debug"
+import (
+	"errors"
+	"fmt"
+	"runtime/debug"
+)
 
 // Release is the version that the source is heading for.
 const Release = "0.2.0"
@@ -36,4 +40,27 @@ func describe(settings []debug.BuildSetting) string {
 		return Release
 	}
 	return Release + "+" + commit + dirty
+}
+
+// The versions that a region, or a link between two regions, can have. Each names the set of formats that may be
+// stored or sent. A region's rises only when an operator finalizes an upgrade, so that until then its nodes can go back.
+const (
+	// V1 is the formats of release 0.1.0.
+	V1 = 1
+	// V2 adds those of release 0.2.0.
+	V2 = 2
+
+	// Newest is the highest that this build has, and the one at which a new region starts.
+	Newest = V2
+)
+
+// ErrNotFinalized reports a feature that needs a format which its region may not write yet.
+var ErrNotFinalized = errors.New("upgrade every node, and run `geminga upgrade finalize`")
+
+// Require refuses a feature unless the region has the version that it needs.
+func Require(have, need int, feature string) error {
+	if have >= need {
+		return nil
+	}
+	return fmt.Errorf("%s needs region version %d, and this region has version %d: %w", feature, need, have, ErrNotFinalized)
 }

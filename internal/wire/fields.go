@@ -54,3 +54,27 @@ func appendVarint(dst []byte, number byte, v uint64) []byte {
 
 // sizeVarint is the size of what appendVarint appends.
 func sizeVarint(v uint64) int { return 1 + protowire.SizeVarint(v) }
+
+// Field is one field of an encoded protobuf message. Its slices point into that message.
+type Field struct {
+	Number protowire.Number
+	Value  uint64 // of a varint field
+	Bytes  []byte // of a length-delimited field, and then never nil
+	Whole  []byte // the field as it is encoded, with its tag
+}
+
+// EachField visits the fields of an encoded protobuf message, and reports whether all of it could be read.
+func EachField(encoded []byte, visit func(Field)) bool {
+	f := fields{rest: encoded}
+	for before := f.rest; f.next(); before = f.rest {
+		field := Field{Number: f.number, Whole: before[:len(before)-len(f.rest)]}
+		switch f.typ {
+		case protowire.VarintType:
+			field.Value = f.value
+		case protowire.BytesType:
+			field.Bytes = f.bytes
+		}
+		visit(field)
+	}
+	return !f.broken
+}

@@ -17,6 +17,7 @@ import (
 
 	"google.golang.org/protobuf/encoding/protowire"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
 
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
@@ -38,8 +39,8 @@ type Frame struct {
 	Message []byte // what follows the command
 }
 
-// parseFrame splits a frame whose leading size has been taken off.
-func parseFrame(b []byte) (Frame, error) {
+// ParseFrame splits a frame whose leading size has been taken off.
+func ParseFrame(b []byte) (Frame, error) {
 	command, message, ok := cutSized(b)
 	if !ok {
 		return Frame{}, malformed("the command does not fit in its frame of %d bytes", len(b))
@@ -107,4 +108,33 @@ func appendHead(dst []byte, kind pb.Kind, bodySize, messageSize int) []byte {
 	dst = appendVarint(dst, 1, uint64(kind))
 	dst = protowire.AppendTag(dst, number, protowire.BytesType)
 	return protowire.AppendVarint(dst, uint64(bodySize))
+}
+
+// maxNested bounds the properties, ids and ranges in a command that the generated code decodes.
+// One can take two bytes in a frame, and a hundred in memory.
+const maxNested = 1 << 17
+
+// countNested counts the messages within an encoded one. No command contains its own type, which bounds the depth.
+func countNested(encoded []byte, of protoreflect.MessageDescriptor) (count int) {
+	for f := (fields{rest: encoded}); f.next(); {
+		if field := of.Fields().ByNumber(f.number); field != nil && field.Message() != nil && f.isBytes(f.number) {
+			count += 1 + countNested(f.bytes, field.Message())
+		}
+	}
+	return count
+}
+
+// AppendRenamingSuccess appends a SUCCESS that has the body of a CONSUMER_STATS_RESPONSE beside its own. A Go
+// consumer that gets this in answer to SUBSCRIBE takes the name in it for its own in every later SUBSCRIBE.
+func AppendRenamingSuccess(dst []byte, request uint64, name string) []byte {
+	const requestField, nameField = 1, 7
+	success := appendVarint(nil, requestField, request)
+	stats := protowire.AppendString(protowire.AppendTag(appendVarint(nil, requestField, request), nameField, protowire.BytesType), name)
+
+	command := appendVarint(nil, 1, uint64(pb.Kind_SUCCESS))
+	command = protowire.AppendBytes(protowire.AppendTag(command, protowire.Number(pb.Kind_SUCCESS), protowire.BytesType), success)
+	command = protowire.AppendBytes(protowire.AppendTag(command, protowire.Number(pb.Kind_CONSUMER_STATS_RESPONSE), protowire.BytesType), stats)
+	dst = binary.BigEndian.AppendUint32(dst, uint32(4+len(command)))
+	dst = binary.BigEndian.AppendUint32(dst, uint32(len(command)))
+	return append(dst, command...)
 }

@@ -57,7 +57,8 @@ func writeChecksum(message []byte) {
 	binary.BigEndian.PutUint32(message[2:], crc32.Checksum(message[checksumEnd:], castagnoli))
 }
 
-func splitMessage(message []byte) (metadata, payload []byte, err error) {
+// Parts returns a message's encoded metadata and its payload, without verifying the checksum.
+func Parts(message []byte) (metadata, payload []byte, err error) {
 	if !HasChecksum(message) {
 		return nil, nil, malformed("the message has no checksum")
 	}
@@ -90,7 +91,7 @@ func (m *Metadata) Partial() bool { return m.Chunks > 1 && m.Chunk < m.Chunks-1 
 // allocates only for a replication list. Metadata that no client could parse
 // is an error.
 func ScanMetadata(message []byte) (Metadata, error) {
-	encoded, payload, err := splitMessage(message)
+	encoded, payload, err := Parts(message)
 	if err != nil {
 		return Metadata{}, err
 	}
@@ -164,7 +165,7 @@ func isPair(encoded []byte, nests bool) bool {
 // region, and a new checksum. It refuses a damaged message, which the new
 // checksum would pass off as sound.
 func AppendReplicated(dst, data []byte, region string) ([]byte, error) {
-	metadata, payload, err := splitMessage(data)
+	metadata, payload, err := Parts(data)
 	if err != nil {
 		return dst, err
 	}
@@ -175,14 +176,9 @@ func AppendReplicated(dst, data []byte, region string) ([]byte, error) {
 	start := len(dst)
 	dst = slices.Grow(dst, len(data)+1+protowire.SizeBytes(len(region)))
 	dst = append(dst, data[:head]...)
-	f := fields{rest: metadata}
-	for field := f.rest; f.next(); field = f.rest {
-		if f.number != fieldReplicatedFrom {
-			dst = append(dst, field[:len(field)-len(f.rest)]...)
-		}
-	}
-	if f.broken {
-		return dst[:start], malformed("the message's metadata cannot be read")
+	dst, err = appendUnreplicated(dst, metadata)
+	if err != nil {
+		return dst[:start], err
 	}
 	dst = protowire.AppendTag(dst, fieldReplicatedFrom, protowire.BytesType)
 	dst = protowire.AppendString(dst, region)
@@ -190,4 +186,43 @@ func AppendReplicated(dst, data []byte, region string) ([]byte, error) {
 	dst = append(dst, payload...)
 	writeChecksum(dst[start:])
 	return dst, nil
+}
+
+// appendUnreplicated appends metadata without its replicated_from.
+func appendUnreplicated(dst, metadata []byte) ([]byte, error) {
+	f := fields{rest: metadata}
+	for field := f.rest; f.next(); field = f.rest {
+		if f.number != fieldReplicatedFrom {
+			dst = append(dst, field[:len(field)-len(f.rest)]...)
+		}
+	}
+	if f.broken {
+		return dst, malformed("the message's metadata cannot be read")
+	}
+	return dst, nil
+}
+
+// WithoutReplicated returns a message as it was before AppendReplicated.
+func WithoutReplicated(data []byte) ([]byte, error) {
+	metadata, payload, err := Parts(data)
+	if err == nil {
+		err = Verify(data)
+	}
+	if err != nil {
+		return nil, err
+	}
+	kept, err := appendUnreplicated(nil, metadata)
+	if err != nil {
+		return nil, err
+	}
+	return FromParts(kept, payload), nil
+}
+
+// FromParts returns the message that has these parts, with its checksum.
+func FromParts(metadata, payload []byte) []byte {
+	message := make([]byte, checksumEnd, checksumEnd+4+len(metadata)+len(payload))
+	message = binary.BigEndian.AppendUint32(message, uint32(len(metadata)))
+	message = append(append(message, metadata...), payload...)
+	writeChecksum(message)
+	return message
 }

@@ -81,7 +81,7 @@ func TestAppendReplicatedChangesOneField(t *testing.T) {
 		if err != nil || !kept || Verify(message) != nil {
 			t.Fatalf("got %x, %v", out, err)
 		}
-		metadata, gotPayload, err := splitMessage(message)
+		metadata, gotPayload, err := Parts(message)
 		var got pb.Metadata
 		want.ReplicatedFrom = new("eu")
 		if err != nil || proto.Unmarshal(metadata, &got) != nil || !proto.Equal(&got, want) ||

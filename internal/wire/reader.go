@@ -65,7 +65,7 @@ func (r *Reader) Next() (Frame, error) {
 		return r.nextLarge(int(size))
 	}
 	r.start += whole
-	frame, err := parseFrame(r.buf[r.start-int(size) : r.start : r.start])
+	frame, err := ParseFrame(r.buf[r.start-int(size) : r.start : r.start])
 	if (frame.Kind == pb.Kind_PING || frame.Kind == pb.Kind_PONG) && r.start == r.end && r.busy != nil {
 		putBuffer(r.busy)
 		r.busy, r.buf, r.start, r.end = nil, r.own, 0, 0
@@ -98,7 +98,7 @@ func (r *Reader) Release() {
 func (r *Reader) nextLarge(size int) (Frame, error) {
 	beginning := r.buf[4:]
 	if r.Admit != nil {
-		head, _ := parseFrame(beginning) // a fault shows again in the whole frame
+		head, _ := ParseFrame(beginning) // a fault shows again in the whole frame
 		if err := r.Admit(head, size); err != nil {
 			return Frame{}, err
 		}
@@ -110,7 +110,7 @@ func (r *Reader) nextLarge(size int) (Frame, error) {
 	} else if err != nil {
 		return Frame{}, err
 	}
-	return parseFrame(whole)
+	return ParseFrame(whole)
 }
 
 // fill reads until n bytes are unread. n is at most busySize.

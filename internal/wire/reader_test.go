@@ -106,7 +106,7 @@ func FuzzFrame(f *testing.F) {
 	f.Add(AppendFrame(nil, pb.Kind_SEND, &pb.Send{Producer: new(uint64(1))}, message)[4:])
 	f.Add(AppendFrame(nil, pb.Kind_ACK, &pb.Ack{Ids: []*pb.ID{{Remaining: []uint64{1}}}}, nil)[4:])
 	f.Fuzz(func(_ *testing.T, b []byte) {
-		frame, _ := parseFrame(b)
+		frame, _ := ParseFrame(b)
 		_, _ = ParseSend(frame.Body)
 		_, _ = ParseFlow(frame.Body)
 		_ = new(Ack).Parse(frame.Body)

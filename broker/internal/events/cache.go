@@ -112,21 +112,24 @@ func (s *Service) startFollowing(namespace names.Namespace) {
 
 // follow goes on through any change of the policy log's owner. Meanwhile the topics keep the policies that they have.
 func (s *Service) follow(ctx context.Context, namespace names.Namespace, cache *policyCache) {
-	for pause := minRetryDelay; s.keepFollowing(namespace, cache); {
+	const warnAfter = 7 // failures in a row, which take about two seconds
+	pauses := tasks.Backoff{Min: minRetryDelay, Max: maxRetryDelay}
+	for failures := 0; s.keepFollowing(namespace, cache); {
 		known := cache.revision.Load()
 		n, err := s.ask(ctx, rpcRequest{Namespace: namespace, Poll: known})
 		if err == nil {
 			s.applyUpdate(namespace, cache, *known, n)
-			pause = minRetryDelay
+			failures = 0
+			pauses.Reset()
 			continue
 		}
-		if !tasks.Sleep(ctx, pause) {
+		if !pauses.Wait(ctx) {
 			return
 		}
-		if pause < maxRetryDelay && 2*pause >= maxRetryDelay {
+		failures++
+		if failures == warnAfter {
 			s.logger.Warn("cannot follow a namespace's topic policies, and will keep trying", "namespace", namespace.String(), "error", err)
 		}
-		pause = min(2*pause, maxRetryDelay)
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"maps"
 
+	"github.com/geminga-mq/geminga/internal/batch"
 	"github.com/geminga-mq/geminga/internal/hlc"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/stored"
@@ -109,18 +110,20 @@ func eventFor(r writeRequest, sets topicSets, generations policy.Generations, no
 
 // entry returns the event as a message for the log.
 func (e event) entry(topic names.Topic, sequence, millis int64) storage.Entry {
-	draft := wire.Draft{
-		Producer: "geminga-" + e.Region, Sequence: uint64(sequence), PublishTime: millis,
-		Key: topic.String(), ReplicateTo: e.ReplicateTo, Payload: eventFormat.Marshal(e),
-	}
+	key := topic.String()
 	if e.Change.Global {
-		draft.Key = globalKeyPrefix + draft.Key
+		key = globalKeyPrefix + key
 	}
-	return storage.Entry{Count: 1, Local: !e.Change.Global, Data: draft.Encode()}
+	draft := batch.Draft{
+		Producer: "geminga-" + e.Region, Sequence: uint64(sequence), PublishTime: millis,
+		Key: &key, ReplicateTo: e.ReplicateTo, Payload: eventFormat.Marshal(e),
+	}
+	data, _ := draft.Encode() // only compressing can fail
+	return storage.Entry{Count: 1, Local: !e.Change.Global, Data: data}
 }
 
 func eventIn(entry *storage.Entry) (e event, err error) {
-	payload, err := wire.Payload(entry.Data)
+	_, payload, err := wire.Parts(entry.Data)
 	if err == nil {
 		err = eventFormat.Unmarshal(payload, &e)
 	}

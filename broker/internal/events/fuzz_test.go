@@ -18,7 +18,7 @@ func FuzzEntry(f *testing.F) {
 	f.Add(eventFormat.Marshal(event{Change: change}))
 	f.Add(snapshotFormat.Marshal(snapshotPart{Sets: []policySet{change, {Topic: "t", Hides: hlc.Stamp{Millis: 3}}}, End: &snapshotEnd{From: 4}}))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		for _, entry := range []storage.Entry{{Kind: storage.ControlEntry, Data: data}, {Data: wire.Draft{Payload: data}.Encode()}} {
+		for _, entry := range []storage.Entry{{Kind: storage.ControlEntry, Data: data}, {Data: wire.FromParts(nil, data)}} {
 			sets, _ := fuzztest.Decode(t, data, func([]byte) ([]policySet, error) { return setsIn(&entry) })
 			var h topicSets
 			for _, s := range sets {

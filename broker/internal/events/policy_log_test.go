@@ -156,7 +156,7 @@ func TestANewerEventIsRefusedByNameUnlessItIsAnotherRegions(t *testing.T) {
 	b := newBench(t)
 	log := b.log("events")
 	pl := b.open(log)
-	newer := wire.Draft{Payload: []byte(`{"version":2}`)}.Encode()
+	newer := wire.FromParts(nil, []byte(`{"version":2}`))
 	check(t, pl.append(t.Context(), storage.Entry{Origin: storage.Origin{Region: "b", Incarnation: 1}, Sequence: 1, Data: newer}))
 	b.set(b.open(log), "orders", false, "1")
 

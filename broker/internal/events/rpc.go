@@ -2,7 +2,6 @@ package events
 
 import (
 	"context"
-	"fmt"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/names"
@@ -44,22 +43,11 @@ func (s *Service) ask(ctx context.Context, c rpcRequest) (update, error) {
 }
 
 func (s *Service) send(ctx context.Context, node string, c rpcRequest) (n update, err error) {
-	type outcome struct {
-		reply []byte
-		err   error
+	reply, err := s.node.Call(ctx, node, method, callFormat.Marshal(c))
+	if err == nil {
+		err = callFormat.Unmarshal(reply, &n)
 	}
-	done := make(chan outcome, 1)
-	s.node.Send(node, method, [][]byte{callFormat.Marshal(c)}, func(reply []byte, err error) { done <- outcome{reply, err} })
-	select {
-	case o := <-done:
-		if o.err != nil {
-			return n, o.err
-		}
-		err = callFormat.Unmarshal(o.reply, &n)
-		return n, err
-	case <-ctx.Done():
-		return n, fmt.Errorf("node %s: %w", node, ctx.Err())
-	}
+	return n, err
 }
 
 func (s *Service) handle(data []byte, reply func(error, ...[]byte)) {

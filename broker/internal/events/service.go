@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/stored"
@@ -208,11 +209,13 @@ func (s *Service) syncOwners(ctx context.Context, topic names.Topic) error {
 	return nil
 }
 
-func retry(ctx context.Context, attempt func() error) error {
-	started := time.Now()
-	for pause := minRetryDelay; ; pause = min(2*pause, maxRetryDelay/4) {
-		if err := attempt(); err == nil || time.Since(started) > retryFor || !tasks.Sleep(ctx, pause) {
-			return err
-		}
-	}
+// retry takes every failure for temporary, refusals too: the node that has the policy log may be behind this one.
+func retry(ctx context.Context, attempt func() error) (err error) {
+	ctx, cancel := context.WithTimeout(ctx, retryFor)
+	defer cancel()
+	_ = tasks.Retry(ctx, tasks.Backoff{Min: minRetryDelay, Max: maxRetryDelay / 4}, func() error {
+		err = attempt()
+		return errcode.Unavailable.Wrap(err)
+	})
+	return err // with its own code
 }

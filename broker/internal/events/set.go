@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/geminga-mq/geminga/internal/hlc"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -167,3 +168,18 @@ func (o TopicPolicies) Scope(global bool) policy.Values {
 
 // Policies returns the local policies, and the global ones where those leave something unset.
 func (o TopicPolicies) Policies() policy.Policies { return o.Local.Policies().Or(o.Global.Policies()) }
+
+const nonPersistentKey = "non-persistent://"
+
+// Key tells a topic's policies from the others of its namespace, where each domain may have a topic of one name.
+func Key(topic names.Topic) string {
+	if topic.Persistent {
+		return topic.Local
+	}
+	return nonPersistentKey + topic.Local
+}
+
+func topicOfKey(namespace names.Namespace, key string) names.Topic {
+	local, nonPersistent := strings.CutPrefix(key, nonPersistentKey)
+	return names.Topic{Persistent: !nonPersistent, Namespace: namespace, Local: local}
+}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/geminga-mq/geminga/internal/batch"
 	"github.com/geminga-mq/geminga/internal/memory"
+	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
 const (
@@ -93,7 +94,7 @@ func (b *buffer) close() {
 // One that is not wanted yet is read ahead only while the tenant has plenty of room.
 func (b *buffer) acquire(ctx context.Context, cost int64, wanted func() bool) error {
 	account := b.charge.Account
-	for pause := firstPoll; ; pause = min(2*pause, lastPoll) {
+	for pauses := (tasks.Backoff{Min: firstPoll, Max: lastPoll}); ; {
 		var granted bool
 		var poll <-chan time.Time
 		early := account.HalfFull() && !wanted()
@@ -103,7 +104,7 @@ func (b *buffer) acquire(ctx context.Context, cost int64, wanted func() bool) er
 			case b.messages > 0:
 				granted = b.messages < socketBuffer && !account.NearlyFull()
 			case account.Full():
-				poll = time.After(pause)
+				poll = time.After(pauses.Next())
 			default:
 				granted, b.lastProgress = true, time.Now()
 			}

@@ -28,7 +28,8 @@ const (
 	maxCloseReason = 123
 )
 
-// clientError is an error that the client is told of: by status before the upgrade, and by code after it.
+// clientError is an error that the client is told of: by status before the upgrade, and by code after it. It is no
+// errcode error, since Pulsar's WebSocket API has codes of its own, and other statuses than its admin API.
 type clientError struct {
 	status, code int
 	reason       string

@@ -167,12 +167,12 @@ func (s *session) connect(patient bool, locate func(context.Context) (string, er
 	}
 	ctx, cancel := context.WithTimeout(s.ctx, limit)
 	defer cancel()
-	for pause := minRetryDelay; ; pause = min(2*pause, maxRetryDelay) {
+	for pauses := (tasks.Backoff{Min: minRetryDelay, Max: maxRetryDelay}); ; {
 		bc, err := s.connectOnce(ctx, locate, open)
 		if p, told := errors.AsType[*clientError](err); err == nil || told && (!p.retryable || !patient) {
 			return bc, err
 		}
-		if !tasks.Sleep(ctx, pause) {
+		if !pauses.Wait(ctx) {
 			return nil, fmt.Errorf("cannot attach: %w", err)
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"slices"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -72,5 +73,37 @@ func clientConfig(urls []string, logger *slog.Logger, options ...grpc.DialOption
 		DialKeepAliveTimeout: 2 * time.Second,
 		DialOptions:          append(options, grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: 3 * time.Second})),
 		Logger:               zapLogger(logger),
+	}
+}
+
+// ListedMember is a member as the store lists it. One that has never started has no name.
+type ListedMember struct {
+	Peer
+	Learner bool
+}
+
+// ListMembers needs no majority, so its answer may be a moment old.
+func ListMembers(ctx context.Context, client *clientv3.Client) (members []ListedMember, err error) {
+	reply, err := client.MemberList(ctx, clientv3.WithSerializable())
+	if err != nil {
+		return nil, err
+	}
+	for _, member := range reply.Members {
+		members = append(members, ListedMember{Peer{Name: member.Name, Address: addressOf(member.PeerURLs[0])}, member.IsLearner})
+	}
+	return members, nil
+}
+
+// AddEndpoints has a client from DialMembers use voters that the region has gained since.
+func AddEndpoints(client *clientv3.Client, members []ListedMember) {
+	urls := client.Endpoints()
+	known := len(urls)
+	for _, member := range members {
+		if url := "http://" + member.Address; !member.Learner && !slices.Contains(urls, url) {
+			urls = append(urls, url)
+		}
+	}
+	if len(urls) > known {
+		client.SetEndpoints(urls...)
 	}
 }

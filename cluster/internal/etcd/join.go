@@ -11,8 +11,11 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/server/v3/embed"
+	"go.etcd.io/etcd/server/v3/etcdserver"
 	"go.etcd.io/etcd/server/v3/etcdserver/api/membership"
+	"go.etcd.io/raft/v3/raftpb"
 
+	"github.com/geminga-mq/geminga/cluster/internal/port"
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
@@ -50,24 +53,13 @@ type joinResponse struct {
 func (m *Member) foundOrJoin(ctx context.Context, config *embed.Config) error {
 	defer m.blank.Store(false)
 	for lastWarning := time.Now(); ; {
-		var lastErr error
-		for _, peer := range m.opts.Peers {
-			if peer.Name == m.opts.Self.Name {
-				continue
-			}
-			response, err := m.requestJoin(ctx, peer)
-			if len(response.Members) > 0 {
-				m.opts.Logger.Info("joining the region's metadata as a new member", "through", peer.Name)
-				config.ClusterState = embed.ClusterStateFlagExisting
-				config.InitialCluster = m.initialCluster(response.Members)
-				return nil
-			}
-			if !response.Founder {
-				lastErr = fmt.Errorf("node %s: %w", peer.Name, err)
-			}
+		admittedBy, lastErr := m.askToJoin(ctx, config)
+		if admittedBy != "" {
+			m.opts.Logger.Info("joining the region's metadata as a new member", "through", admittedBy)
+			return nil
 		}
 		if lastErr == nil {
-			return nil
+			return nil // all say that it has never taken part
 		}
 		if time.Since(lastWarning) > warnInterval {
 			lastWarning = time.Now()
@@ -77,6 +69,26 @@ func (m *Member) foundOrJoin(ctx context.Context, config *embed.Config) error {
 			return ctx.Err()
 		}
 	}
+}
+
+// askToJoin asks the other members in turn. If one admits this node, it sets config to start as a new member.
+// Otherwise the error is that of the last member which did not take it for a founder.
+func (m *Member) askToJoin(ctx context.Context, config *embed.Config) (admittedBy string, lastErr error) {
+	for _, peer := range m.opts.Peers {
+		if peer.Name == m.opts.Self.Name {
+			continue
+		}
+		response, err := m.requestJoin(ctx, peer)
+		if len(response.Members) > 0 {
+			config.ClusterState = embed.ClusterStateFlagExisting
+			config.InitialCluster = m.initialCluster(response.Members)
+			return peer.Name, nil
+		}
+		if !response.Founder {
+			lastErr = fmt.Errorf("node %s: %w", peer.Name, err)
+		}
+	}
+	return "", lastErr
 }
 
 func (m *Member) requestJoin(ctx context.Context, peer Peer) (response joinResponse, err error) {
@@ -189,4 +201,112 @@ func (m *Member) memberList(newcomer Peer) (response joinResponse) {
 		response.Members = append(response.Members, peer)
 	}
 	return response
+}
+
+// ErrLogLost reports a member that lacks entries which it has acknowledged to its leader.
+var ErrLogLost = errors.New("this node's metadata member has lost part of its log, as happens when its folder is an older copy; " +
+	"start the node again, and it joins as a new member")
+
+// IsServing reports whether another node's member is up.
+func IsServing(ctx context.Context, p *port.Port, peer Peer) bool {
+	conn, err := p.Dial(ctx, peer.Address, peer.Name, clientService)
+	if err == nil {
+		_ = conn.Close()
+	}
+	return err == nil
+}
+
+// rejoin has a majority replace this member with a new one, as if its disk had been emptied. Its data is set
+// aside only then: if most members are older copies there is no such majority, and they are all that the region has.
+func (m *Member) rejoin(ctx context.Context, config *embed.Config) error {
+	m.opts.Logger.Warn("this node's metadata is an older copy, so it asks to join as a new member")
+	for lastWarning := time.Now(); ; {
+		admittedBy, lastErr := m.askToJoin(ctx, config)
+		if admittedBy != "" {
+			return setAside(m.opts.Dir)
+		}
+		if time.Since(lastWarning) > warnInterval {
+			lastWarning = time.Now()
+			m.opts.Logger.Warn("this node's metadata is an older copy, so it has no vote until a majority of the others admits it; "+
+				"start them, or if theirs are older copies too, follow docs/operations.md and set metadata.acceptRestore", "error", lastErr)
+		}
+		if !tasks.Sleep(ctx, joinRetryInterval) {
+			return ctx.Err()
+		}
+	}
+}
+
+// LogLost is closed if the member has found that it lacks entries which it has acknowledged.
+func (m *Member) LogLost() <-chan struct{} { return m.logLost }
+
+// A member that a region gains starts as a learner, and gets its vote once it has caught up, so the region never
+// waits for it. etcd has one learner at a time. Two voters would stop with the loss of either, so the second member
+// stays a learner until the third asks to be admitted.
+
+const campaignInterval = 10 * time.Millisecond
+
+// admitLearner adds a newcomer, once any learner before it is out of the way.
+func (m *Member) admitLearner(ctx context.Context, server *etcdserver.EtcdServer, newcomer joinRequest) error {
+	members := server.Cluster().Members()
+	if i := slices.IndexFunc(members, func(member *membership.Member) bool { return member.IsLearner }); i >= 0 {
+		learner, address := uint64(members[i].ID), addressOf(members[i].PeerURLs[0])
+		var err error
+		switch {
+		case !slices.Contains(newcomer.Members, address):
+			m.opts.Logger.Warn("removing a new metadata member that is no longer configured", "address", address)
+			_, err = server.RemoveMember(ctx, learner)
+		case len(members[i].ClientURLs) == 0:
+			err = errors.New("it has not started")
+		default:
+			_, err = server.PromoteMember(ctx, learner)
+		}
+		if err != nil {
+			return fmt.Errorf("the new member at %s has to join first: %w", address, err)
+		}
+	}
+	_, err := m.Client.MemberAddAsLearner(ctx, []string{m.url(newcomer.Peer)})
+	return err
+}
+
+// awaitPromotion returns once this member is no learner.
+func (m *Member) awaitPromotion(ctx context.Context, server *etcdserver.EtcdServer) error {
+	for lastWarning := time.Now(); server.IsLearner(); {
+		err := errors.New("a region of one member grows to three, and the third has not started")
+		if len(votersOf(server)) > 1 {
+			attempt, cancel := context.WithTimeout(ctx, changeTimeout)
+			_, err = server.PromoteMember(attempt, uint64(server.MemberID()))
+			cancel()
+		}
+		if err != nil && time.Since(lastWarning) > warnInterval {
+			lastWarning = time.Now()
+			m.opts.Logger.Warn("this new metadata member waits for its vote", "error", err)
+		}
+		select {
+		case <-time.After(joinRetryInterval):
+		case <-server.StopNotify():
+			return errors.New("this node was removed from the region's metadata members before it had joined; empty its data folder")
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+// campaignIfAlone spares the only voter an election's timeout at start. A short timeout would do the same,
+// but would stay short when the region grows under the running node.
+func campaignIfAlone(ctx context.Context, server *etcdserver.EtcdServer) {
+	id := server.MemberID()
+	for more := true; more && server.Leader() == 0; more = tasks.Sleep(ctx, campaignInterval) {
+		switch voters := votersOf(server); {
+		case len(voters) > 1:
+			return
+		case len(voters) == 1 && voters[0].ID == id:
+			// Raft ignores this while a change of members waits to be applied.
+			_ = server.Process(ctx, &raftpb.Message{Type: raftpb.MsgTimeoutNow.Enum(), From: new(uint64(id)), To: new(uint64(id))})
+		}
+	}
+}
+
+func votersOf(server *etcdserver.EtcdServer) []*membership.Member {
+	return slices.DeleteFunc(server.Cluster().Members(), func(member *membership.Member) bool { return member.IsLearner })
 }

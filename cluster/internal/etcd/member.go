@@ -5,7 +5,7 @@
 // the store within its quota.
 //
 // A member that has lost data never returns to Raft under its old id, since it would have forgotten its votes. It is
-// replaced by a new member (join.go, outdated.go).
+// replaced by a new member (join.go).
 package etcd
 
 import (

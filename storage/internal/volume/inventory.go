@@ -8,6 +8,8 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+
+	"github.com/geminga-mq/geminga/internal/stored"
 )
 
 const (
@@ -49,11 +51,11 @@ func readInventory(path string) (*inventory, error) {
 	if err != nil {
 		return inv, err
 	}
-	d := decoder{data: body}
-	doubted, ceilings := d.number()-1, map[int64]int64{}
-	for range d.count() {
-		id := d.number()
-		ceilings[id] = d.number() - 1
+	d := decoder{Fields: stored.Read(body)}
+	doubted, ceilings := d.Int()-1, map[int64]int64{}
+	for range d.Count() {
+		id := d.Int()
+		ceilings[id] = d.Int() - 1
 	}
 	if err := d.finish(path); err != nil {
 		return inv, err

@@ -9,6 +9,8 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+
+	"github.com/geminga-mq/geminga/internal/stored"
 )
 
 // The store's own files (inventory, seal records, rosters) share one frame:
@@ -100,10 +102,7 @@ func (e *encoder) put(numbers ...int64) {
 	}
 }
 
-func (e *encoder) text(s string) {
-	e.put(int64(len(s)))
-	*e = append(*e, s...)
-}
+func (e *encoder) text(s string) { *e = stored.AppendBytes(*e, s) }
 
 func (e *encoder) ranges(rs ranges) {
 	e.put(int64(len(rs)))
@@ -114,44 +113,17 @@ func (e *encoder) ranges(rs ranges) {
 
 // decoder reads what encoder wrote. After a mistake it returns zeros, and finish reports it.
 type decoder struct {
-	data []byte
-	bad  bool
-}
-
-func (d *decoder) number() int64 {
-	n, size := binary.Uvarint(d.data)
-	if size <= 0 {
-		d.data, d.bad = nil, true
-		return 0
-	}
-	d.data = d.data[size:]
-	return int64(n)
-}
-
-// count reads the length of a list whose items take a byte or more each.
-func (d *decoder) count() int {
-	n := d.number()
-	if n < 0 || n > int64(len(d.data)) {
-		d.data, d.bad = nil, true
-		return 0
-	}
-	return int(n)
-}
-
-func (d *decoder) text() string {
-	n := d.count()
-	s := string(d.data[:n])
-	d.data = d.data[n:]
-	return s
+	stored.Fields
+	badRange bool
 }
 
 func (d *decoder) ranges() ranges {
 	var rs ranges
-	for range d.count() {
-		first := d.number()
-		r := Range{first, first + d.number()}
+	for range d.Count() {
+		first := d.Int()
+		r := Range{first, first + d.Int()}
 		if r.First < 0 || r.End < r.First {
-			d.data, d.bad = nil, true
+			d.badRange = true
 			return nil
 		}
 		rs = rs.add(r)
@@ -160,7 +132,7 @@ func (d *decoder) ranges() ranges {
 }
 
 func (d *decoder) finish(path string) error {
-	if d.bad || len(d.data) > 0 {
+	if d.badRange || d.Err() != nil || len(d.Rest()) > 0 {
 		return fmt.Errorf("%w: %s is malformed", ErrDamaged, path)
 	}
 	return nil

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"maps"
 	"slices"
+
+	"github.com/geminga-mq/geminga/internal/stored"
 )
 
 // A seal record says what a finished volume holds, so that the store starts without opening it.
@@ -38,15 +40,15 @@ func (v *volume) readSeal() error {
 	if err != nil {
 		return err
 	}
-	d := decoder{data: body}
-	bytes, files := d.number(), make([]fileInfo, d.count())
+	d := decoder{Fields: stored.Read(body)}
+	bytes, files := d.Int(), make([]fileInfo, d.Count())
 	for i := range files {
-		files[i] = fileInfo{name: d.text(), size: d.number(), checksum: uint32(d.number())}
+		files[i] = fileInfo{name: d.Text(), size: d.Int(), checksum: uint32(d.Int())}
 	}
 	extents, live := map[int64]*ledgerExtent{}, int64(0)
-	for range d.count() {
-		ext := &ledgerExtent{volume: v, ledger: d.number(), bytes: d.number(), confirmed: Point{d.number(), d.number()}}
-		ext.unsure, ext.written, ext.damaged = d.number() != 0, d.ranges(), d.ranges()
+	for range d.Count() {
+		ext := &ledgerExtent{volume: v, ledger: d.Int(), bytes: d.Int(), confirmed: Point{d.Int(), d.Int()}}
+		ext.unsure, ext.written, ext.damaged = d.Int() != 0, d.ranges(), d.ranges()
 		extents[ext.ledger] = ext
 		live += ext.bytes
 	}

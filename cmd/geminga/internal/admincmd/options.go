@@ -171,7 +171,7 @@ var (
 	boolValue = boolValueMeaning(true)
 	fileValue = valueKind{name: "file", parse: readText}
 
-	// Sizes and times are pulsar-admin's, in which K is 1024 and a bare time is in seconds.
+	// Sizes and times are pulsar-admin's, in which K is 1024 and a bare time is in seconds. To go-humanize K is 1000.
 	sizeValue      = sizeIn(1)
 	secondsValue   = timeIn(1)
 	decimalValue   = valueKind{name: "number", parse: parseDecimal}
