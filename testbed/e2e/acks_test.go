@@ -16,8 +16,8 @@ import (
 	"github.com/apache/pulsar-client-go/pulsaradmin/pkg/utils"
 )
 
-// roaming is a replicated subscription on a topic whose messages are numbers.
-type roaming struct {
+// replicatedSubscription is a replicated subscription on a topic whose messages are numbers.
+type replicatedSubscription struct {
 	t       *testing.T
 	d       *deployment
 	topic   string
@@ -28,11 +28,11 @@ type roaming struct {
 	nodes map[string]node
 }
 
-func (d *deployment) roaming(t *testing.T, name string, mode pulsar.SubscriptionType) *roaming {
-	return &roaming{t: t, d: d, topic: "public/global/" + name, mode: mode, stats: "stats"}
+func (d *deployment) replicatedSubscription(t *testing.T, name string, mode pulsar.SubscriptionType) *replicatedSubscription {
+	return &replicatedSubscription{t: t, d: d, topic: "public/global/" + name, mode: mode, stats: "stats"}
 }
 
-func (r *roaming) in(region string) node {
+func (r *replicatedSubscription) in(region string) node {
 	n, chosen := r.nodes[region]
 	if !chosen {
 		n = r.d.in(region)
@@ -41,7 +41,7 @@ func (r *roaming) in(region string) node {
 	return n
 }
 
-func (r *roaming) subscribe(region string) pulsar.Consumer {
+func (r *replicatedSubscription) subscribe(region string) pulsar.Consumer {
 	return r.in(region).consumer(pulsar.ConsumerOptions{
 		Topic: r.topic, SubscriptionName: subscription, Type: r.mode, ReplicateSubscriptionState: true,
 		SubscriptionInitialPosition: pulsar.SubscriptionPositionEarliest, EnableBatchIndexAcknowledgment: r.batched,
@@ -55,7 +55,7 @@ func span(from, to int) (numbers []int) {
 	return numbers
 }
 
-func (r *roaming) send(region string, numbers []int, options ...func(*pulsar.ProducerMessage)) {
+func (r *replicatedSubscription) send(region string, numbers []int, options ...func(*pulsar.ProducerMessage)) {
 	producer := r.in(region).producer(pulsar.ProducerOptions{Topic: r.topic, DisableBatching: !r.batched, BatchingMaxMessages: 10, SendTimeout: -1})
 	defer producer.Close()
 	outcomes := make(chan error, len(numbers))
@@ -72,7 +72,7 @@ func (r *roaming) send(region string, numbers []int, options ...func(*pulsar.Pro
 }
 
 // take receives some messages, and acks those that are not to be left.
-func (r *roaming) take(consumer pulsar.Consumer, count int, leave ...int) (numbers []int, last pulsar.Message) {
+func (r *replicatedSubscription) take(consumer pulsar.Consumer, count int, leave ...int) (numbers []int, last pulsar.Message) {
 	r.t.Helper()
 	for ctx := deadline(r.t); len(numbers) < count; {
 		message, err := consumer.Receive(ctx)
@@ -89,7 +89,7 @@ func (r *roaming) take(consumer pulsar.Consumer, count int, leave ...int) (numbe
 }
 
 // expect checks that a consumer gets these messages and that, once it has acked them, only so many entries are left.
-func (r *roaming) expect(region string, consumer pulsar.Consumer, want []int, left int64) {
+func (r *replicatedSubscription) expect(region string, consumer pulsar.Consumer, want []int, left int64) {
 	r.t.Helper()
 	got, _ := r.take(consumer, len(want))
 	slices.Sort(got)
@@ -110,7 +110,7 @@ type roamingStats struct {
 }
 
 // await waits for the subscription's stats to pass a test. They are nil while there is no such subscription.
-func (r *roaming) await(region string, test func(*roamingStats) error) {
+func (r *replicatedSubscription) await(region string, test func(*roamingStats) error) {
 	r.t.Helper()
 	n, path := r.in(region), "/admin/v2/persistent/"+r.topic+"/"+r.stats
 	within(r.t, patience, 20*time.Millisecond, func() error {
@@ -123,7 +123,7 @@ func (r *roaming) await(region string, test func(*roamingStats) error) {
 	})
 }
 
-func (r *roaming) awaitBacklog(region string, entries int64) {
+func (r *replicatedSubscription) awaitBacklog(region string, entries int64) {
 	r.t.Helper()
 	r.await(region, func(s *roamingStats) error {
 		if s == nil {
@@ -133,14 +133,14 @@ func (r *roaming) awaitBacklog(region string, entries int64) {
 	})
 }
 
-func (r *roaming) awaitSynced(from, to string) {
+func (r *replicatedSubscription) awaitSynced(from, to string) {
 	r.t.Helper()
 	r.await(from, func(s *roamingStats) error {
 		return equal("acks are synced to "+to, s != nil && s.AckSync[to].Synced, true)
 	})
 }
 
-func (r *roaming) awaitCopies(from, to string) {
+func (r *replicatedSubscription) awaitCopies(from, to string) {
 	r.t.Helper()
 	eventually(r.t, func() error { return equal("entries yet to reach "+to, r.in(from).backlogTo(to, r.topic), 0) })
 }
@@ -169,13 +169,13 @@ func TestAcksFollowTheConsumer(t *testing.T) {
 	for name, mode := range map[string]pulsar.SubscriptionType{
 		"Exclusive": pulsar.Exclusive, "Shared": pulsar.Shared, "Failover": pulsar.Failover, "Key_Shared": pulsar.KeyShared,
 	} {
-		tests["batches on partitions, "+name] = func(t *testing.T) { d.batchesFollow(d.roaming(t, name, mode)) }
+		tests["batches on partitions, "+name] = func(t *testing.T) { d.batchesFollow(d.replicatedSubscription(t, name, mode)) }
 	}
 	together(t, tests)
 	t.Run("with one region cut off and another killed", d.acksOutliveTheirRegion)
 }
 
-func (d *deployment) batchesFollow(r *roaming) {
+func (d *deployment) batchesFollow(r *replicatedSubscription) {
 	check(r.t, r.in(west).admin().Topics().Create(topicName(r.t, r.topic), 2))
 	r.batched, r.stats = true, "partitioned-stats"
 	consumer, left := r.subscribe(west), scattered(20, 300)
@@ -191,7 +191,7 @@ func (d *deployment) batchesFollow(r *roaming) {
 
 // The consumer has been sent far more than it has acked.
 func (d *deployment) slowConsumerMoves(t *testing.T) {
-	r := d.roaming(t, "slow", pulsar.Exclusive)
+	r := d.replicatedSubscription(t, "slow", pulsar.Exclusive)
 	consumer := r.subscribe(west)
 	r.send(west, span(0, 1000))
 	for range 6 {
@@ -205,7 +205,7 @@ func (d *deployment) slowConsumerMoves(t *testing.T) {
 }
 
 func (d *deployment) attachedConsumerIsRelieved(t *testing.T) {
-	r := d.roaming(t, "attached", pulsar.KeyShared)
+	r := d.replicatedSubscription(t, "attached", pulsar.KeyShared)
 	here, there := r.subscribe(west), r.subscribe(eu)
 	r.send(west, span(0, 50))
 	r.take(there, 50, span(0, 50)...)
@@ -222,7 +222,7 @@ func (d *deployment) attachedConsumerIsRelieved(t *testing.T) {
 }
 
 func (d *deployment) operatorIsFollowed(t *testing.T) {
-	r := d.roaming(t, "operated", pulsar.Exclusive)
+	r := d.replicatedSubscription(t, "operated", pulsar.Exclusive)
 	admin := func(region, line string) string {
 		args := append([]string{"admin", "--admin-url", r.in(region).HTTP}, strings.Fields(strings.ReplaceAll(line, "TOPIC", r.topic))...)
 		return run(t, geminga(t, args...), "").succeeds()
@@ -261,7 +261,7 @@ func (d *deployment) operatorIsFollowed(t *testing.T) {
 
 func (d *deployment) acksOutliveTheirRegion(t *testing.T) {
 	const total = 10_000
-	holes, delayed := d.roaming(t, "holes", pulsar.Shared), d.roaming(t, "delayed", pulsar.Shared)
+	holes, delayed := d.replicatedSubscription(t, "holes", pulsar.Shared), d.replicatedSubscription(t, "delayed", pulsar.Shared)
 	consumer, other := holes.subscribe(west), delayed.subscribe(west)
 	holes.awaitSynced(west, south)
 	delayed.awaitSynced(west, south)
@@ -323,7 +323,7 @@ func (d *deployment) acksOutliveTheirRegion(t *testing.T) {
 func TestAcksSurviveTakeovers(t *testing.T) {
 	t.Parallel()
 	d, here, there := upTwoOfThree(t)
-	r := d.roaming(t, "taken-over", pulsar.Shared)
+	r := d.replicatedSubscription(t, "taken-over", pulsar.Shared)
 	r.nodes = map[string]node{west: here[0], eu: there[0]}
 	consumer, left := r.subscribe(west), scattered(20, 500)
 	r.send(west, span(0, 500))

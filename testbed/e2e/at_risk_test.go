@@ -37,7 +37,7 @@ type riskStats struct {
 	}
 }
 
-func (r *roaming) awaitStats(region string, test func(riskStats) error) {
+func (r *replicatedSubscription) awaitStats(region string, test func(riskStats) error) {
 	r.t.Helper()
 	within(r.t, patience, 20*time.Millisecond, func() error {
 		body, err := r.in(region).request("GET", "/admin/v2/persistent/"+r.topic+"/stats")
@@ -49,20 +49,20 @@ func (r *roaming) awaitStats(region string, test func(riskStats) error) {
 	})
 }
 
-func (r *roaming) awaitAtRisk(region string, messages int64) {
+func (r *replicatedSubscription) awaitAtRisk(region string, messages int64) {
 	r.t.Helper()
 	r.awaitStats(region, func(s riskStats) error {
 		return equal("messages at risk in "+region, *cmp.Or(s.OnlyHere.BacklogMessages, new(int64(-1))), messages)
 	})
 }
 
-func (r *roaming) awaitTrimmed(region string) {
+func (r *replicatedSubscription) awaitTrimmed(region string) {
 	r.t.Helper()
 	r.awaitStats(region, func(s riskStats) error { return equal(region+" has trimmed "+r.topic, s.StorageSize < 200_000, true) })
 }
 
-// awaitLevel waits until a region knows that all of its peers have all that it has.
-func (r *roaming) awaitLevel(region string, messages int64) {
+// awaitCaughtUp waits until a region knows that all of its peers have all that it has.
+func (r *replicatedSubscription) awaitCaughtUp(region string, messages int64) {
 	r.t.Helper()
 	r.awaitStats(region, func(s riskStats) error {
 		err := equal("messages in "+region, s.MsgInCounter, messages)
@@ -74,13 +74,13 @@ func (r *roaming) awaitLevel(region string, messages int64) {
 }
 
 // local attaches to a subscription that is not replicated.
-func (r *roaming) local(region string) pulsar.Consumer {
+func (r *replicatedSubscription) local(region string) pulsar.Consumer {
 	return r.in(region).consumer(pulsar.ConsumerOptions{
 		Topic: r.topic, SubscriptionName: "local", SubscriptionInitialPosition: pulsar.SubscriptionPositionEarliest,
 	})
 }
 
-func (r *roaming) consumeLocally(region string, count int) {
+func (r *replicatedSubscription) consumeLocally(region string, count int) {
 	r.t.Helper()
 	consumer := r.local(region)
 	r.take(consumer, count)
@@ -89,8 +89,8 @@ func (r *roaming) consumeLocally(region string, count int) {
 
 // awaitHousekeeping returns once a region has trimmed what it would by now: it has done so with a topic that has no peers.
 func (d *deployment) awaitHousekeeping(t *testing.T, region string) {
-	witness := d.roaming(t, "witness", pulsar.Exclusive)
-	d.in(region).manage("topics create " + witness.topic)
+	witness := d.replicatedSubscription(t, "witness", pulsar.Exclusive)
+	d.in(region).adminCommand("topics create " + witness.topic)
 	check(t, d.in(region).topicPolicies(false).SetReplicationClusters(t.Context(), topicName(t, witness.topic), []string{region}))
 	witness.send(region, span(0, 300), padded)
 	witness.consumeLocally(region, 300)
@@ -100,22 +100,24 @@ func (d *deployment) awaitHousekeeping(t *testing.T, region string) {
 func TestSubscriptionsOfACutOffRegionGetTheirMessagesInTheOthers(t *testing.T) {
 	t.Parallel()
 	d := upWith(t, smallLedgers)
-	made, sought := d.roaming(t, "made", pulsar.Exclusive), d.roaming(t, "sought", pulsar.Exclusive)
-	grown, ended := d.roaming(t, "grown", pulsar.Exclusive), d.roaming(t, "ended", pulsar.Exclusive)
-	added := func(r *roaming) *roaming { return d.roaming(t, r.topic[len("public/global/"):]+"-partition-1", r.mode) }
-	for _, r := range []*roaming{grown, ended} {
+	made, sought := d.replicatedSubscription(t, "made", pulsar.Exclusive), d.replicatedSubscription(t, "sought", pulsar.Exclusive)
+	grown, ended := d.replicatedSubscription(t, "grown", pulsar.Exclusive), d.replicatedSubscription(t, "ended", pulsar.Exclusive)
+	added := func(r *replicatedSubscription) *replicatedSubscription {
+		return d.replicatedSubscription(t, r.topic[len("public/global/"):]+"-partition-1", r.mode)
+	}
+	for _, r := range []*replicatedSubscription{grown, ended} {
 		check(t, d.in(west).admin().Topics().Create(topicName(t, r.topic), 1))
 		d.in(eu).awaitPartitions(r.topic, 1)
 	}
 	ended.subscribe(west).Close()
-	d.roaming(t, "ended-partition-0", ended.mode).awaitSynced(west, eu)
+	d.replicatedSubscription(t, "ended-partition-0", ended.mode).awaitSynced(west, eu)
 
 	sought.local(west).Close()
 	consumer := sought.subscribe(west)
-	for _, r := range []*roaming{made, sought} {
+	for _, r := range []*replicatedSubscription{made, sought} {
 		r.send(west, span(0, 1000), padded)
 		for _, region := range regions {
-			r.awaitLevel(region, 1000)
+			r.awaitCaughtUp(region, 1000)
 		}
 	}
 	sought.expect(west, consumer, span(0, 1000), 0)
@@ -125,12 +127,12 @@ func TestSubscriptionsOfACutOffRegionGetTheirMessagesInTheOthers(t *testing.T) {
 	d.fault("cut", west, eu)
 	d.fault("cut", west, south)
 	made.subscribe(west).Close()
-	d.in(west).manage("topics reset-cursor " + sought.topic + " -s " + subscription + " --messageId earliest")
+	d.in(west).adminCommand("topics reset-cursor " + sought.topic + " -s " + subscription + " --messageId earliest")
 	grown.subscribe(west).Close()
 	check(t, d.in(west).admin().Subscriptions().Delete(topicName(t, ended.topic), subscription))
 
 	made.consumeLocally(eu, 1000)
-	for _, r := range []*roaming{grown, ended} {
+	for _, r := range []*replicatedSubscription{grown, ended} {
 		check(t, d.in(eu).admin().Topics().Update(topicName(t, r.topic), 2))
 	}
 	added(ended).awaitSynced(eu, south)
@@ -138,40 +140,40 @@ func TestSubscriptionsOfACutOffRegionGetTheirMessagesInTheOthers(t *testing.T) {
 	d.awaitHousekeeping(t, eu)
 
 	d.fault("heal")
-	for _, r := range []*roaming{made, sought} {
+	for _, r := range []*replicatedSubscription{made, sought} {
 		r.awaitSynced(west, eu)
 	}
-	d.roaming(t, "grown-partition-0", grown.mode).awaitSynced(west, eu)
-	d.roaming(t, "ended-partition-0", ended.mode).await(eu, func(s *roamingStats) error { return equal("it is gone", s == nil, true) })
+	d.replicatedSubscription(t, "grown-partition-0", grown.mode).awaitSynced(west, eu)
+	d.replicatedSubscription(t, "ended-partition-0", ended.mode).await(eu, func(s *roamingStats) error { return equal("it is gone", s == nil, true) })
 	d.fault("kill", west)
 
 	together(t, map[string]func(*testing.T){
 		"made from the earliest": func(t *testing.T) {
-			r := d.roaming(t, "made", pulsar.Exclusive)
+			r := d.replicatedSubscription(t, "made", pulsar.Exclusive)
 			r.awaitBacklog(eu, 1000)
 			r.expect(eu, r.subscribe(eu), span(0, 1000), 0)
 		},
 		"sought back": func(t *testing.T) {
-			r := d.roaming(t, "sought", pulsar.Exclusive)
+			r := d.replicatedSubscription(t, "sought", pulsar.Exclusive)
 			r.awaitBacklog(eu, 1000)
 			r.expect(eu, r.subscribe(eu), span(0, 1000), 0)
 		},
 		"made before a partition was added": func(t *testing.T) {
-			r := d.roaming(t, "grown-partition-1", pulsar.Exclusive)
+			r := d.replicatedSubscription(t, "grown-partition-1", pulsar.Exclusive)
 			r.awaitSynced(eu, south)
 			r.expect(south, r.subscribe(south), span(0, 10), 0)
 		},
 		"ended before a partition was added": func(t *testing.T) {
 			for _, region := range []string{eu, south} {
-				d.roaming(t, "ended-partition-1", pulsar.Exclusive).await(region, func(s *roamingStats) error {
+				d.replicatedSubscription(t, "ended-partition-1", pulsar.Exclusive).await(region, func(s *roamingStats) error {
 					return equal("it is gone in "+region, s == nil, true)
 				})
 			}
 		},
 		"a dead region holds up no receipt": func(t *testing.T) {
-			r := d.roaming(t, "receipts", pulsar.Exclusive)
-			d.in(eu).manage("topics create " + r.topic)
-			d.in(eu).manage("topicPolicies set-remote-acks " + r.topic + " --regions 1")
+			r := d.replicatedSubscription(t, "receipts", pulsar.Exclusive)
+			d.in(eu).adminCommand("topics create " + r.topic)
+			d.in(eu).adminCommand("topicPolicies set-remote-acks " + r.topic + " --regions 1")
 			for i := range 3 {
 				r.in(eu).consumer(pulsar.ConsumerOptions{Topic: r.topic, SubscriptionName: fmt.Sprint("s", i), ReplicateSubscriptionState: true})
 				r.send(eu, span(0, 10))
@@ -189,7 +191,7 @@ func TestSubscriptionsOfACutOffRegionGetTheirMessagesInTheOthers(t *testing.T) {
 func TestAddedPartitionsGetAReplicatedSubscriptionOnWhicheverNodeOwnsThem(t *testing.T) {
 	t.Parallel()
 	d := up(t, "--regions", west+","+eu, "--nodes", "3")
-	r := d.roaming(t, "spread", pulsar.Shared)
+	r := d.replicatedSubscription(t, "spread", pulsar.Shared)
 	r.nodes = map[string]node{west: d.cluster(west)[0]}
 	check(t, r.in(west).admin().Topics().Create(topicName(t, r.topic), 1))
 	r.subscribe(west).Close()
@@ -205,10 +207,10 @@ func TestAtRiskCountsAllThatLosingTheRegionWouldLose(t *testing.T) {
 	d := upWith(t, smallLedgers)
 	d.fault("cut", west, south)
 	d.fault("cut", eu, south)
-	listed := d.roaming(t, "listed", pulsar.Shared)
+	listed := d.replicatedSubscription(t, "listed", pulsar.Shared)
 	together(t, map[string]func(*testing.T){
 		"a replication list": func(t *testing.T) {
-			r := d.roaming(t, "listed", pulsar.Shared)
+			r := d.replicatedSubscription(t, "listed", pulsar.Shared)
 			r.send(west, span(0, 40), addressedTo(south))
 			r.send(west, span(40, 45), addressedTo(eu))
 			r.send(west, span(45, 50))
@@ -217,7 +219,7 @@ func TestAtRiskCountsAllThatLosingTheRegionWouldLose(t *testing.T) {
 			r.awaitAtRisk(eu, 0)
 		},
 		"local messages and subscriptions": func(t *testing.T) {
-			r := d.roaming(t, "local", pulsar.Shared)
+			r := d.replicatedSubscription(t, "local", pulsar.Shared)
 			r.batched = true
 			consumer := r.subscribe(west)
 			r.local(west).Close()
@@ -234,11 +236,11 @@ func TestAtRiskCountsAllThatLosingTheRegionWouldLose(t *testing.T) {
 			r.awaitAtRisk(west, 0)
 		},
 		"a backlog that the peer has trimmed": func(t *testing.T) {
-			r := d.roaming(t, "trimmed", pulsar.Shared)
-			d.in(west).manage("topics create " + r.topic)
+			r := d.replicatedSubscription(t, "trimmed", pulsar.Shared)
+			d.in(west).adminCommand("topics create " + r.topic)
 			check(t, d.in(west).topicPolicies(true).SetReplicationClusters(t.Context(), topicName(t, r.topic), []string{west, eu}))
 			r.send(west, span(0, 300), padded)
-			r.awaitLevel(eu, 300)
+			r.awaitCaughtUp(eu, 300)
 			r.awaitAtRisk(west, 0)
 			check(t, d.in(eu).topicPolicies(false).SetRetention(t.Context(), topicName(t, r.topic), utils.NewRetentionPolicies(0, 0)))
 			r.awaitTrimmed(eu)
@@ -267,8 +269,8 @@ func TestAtRiskCountsAllThatLosingTheRegionWouldLose(t *testing.T) {
 func TestARebuiltRegionKeepsToItsFormerListsAndSkipsNothing(t *testing.T) {
 	t.Parallel()
 	d := up(t)
-	private, listed := d.roaming(t, "private", pulsar.Exclusive), d.roaming(t, "listed", pulsar.Exclusive)
-	d.in(west).manage("topics create " + private.topic)
+	private, listed := d.replicatedSubscription(t, "private", pulsar.Exclusive), d.replicatedSubscription(t, "listed", pulsar.Exclusive)
+	d.in(west).adminCommand("topics create " + private.topic)
 	check(t, d.in(west).topicPolicies(false).SetReplicationClusters(t.Context(), topicName(t, private.topic), []string{west, eu}))
 	private.send(west, span(0, 10))
 	private.awaitCopies(west, eu)
@@ -292,8 +294,8 @@ func TestARebuiltRegionKeepsToItsFormerListsAndSkipsNothing(t *testing.T) {
 	listed.expect(west, listed.subscribe(west), span(0, 6), 0)
 
 	private.send(west, span(10, 11))
-	private.awaitLevel(west, 11)
-	private.awaitLevel(eu, 1) // it counts from its start
+	private.awaitCaughtUp(west, 11)
+	private.awaitCaughtUp(eu, 1) // it counts from its start
 	private.awaitStats(south, func(s riskStats) error {
 		return errors.Join(equal("messages in south", s.MsgInCounter, 1), equal("skipped", s.ReplicationSkipped, 0))
 	})

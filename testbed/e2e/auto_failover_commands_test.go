@@ -29,7 +29,7 @@ func TestAnOperatorSeesAndMovesANamespaceWithAHome(t *testing.T) {
 		check(t, equal("the service URL", d.in(asked).get("/geminga/v1/failover/"+movedNamespace+"/serviceUrl"), fmt.Sprintf(`{"serviceUrl":%q}`, d.in(home).Pulsar)))
 		d.in(asked).publish(topic, "to "+home)
 	}
-	d.in(south).manage("namespaces set-auto-failover " + movedNamespace + " --regions us-west,eu-central --after 3s")
+	d.in(south).adminCommand("namespaces set-auto-failover " + movedNamespace + " --regions us-west,eu-central --after 3s")
 	d.in(eu).awaitOutput("admin namespaces get-auto-failover "+movedNamespace, `"afterSeconds": 3`)
 	servedBy(eu, west)
 
@@ -57,7 +57,7 @@ func TestAnOperatorSeesAndMovesANamespaceWithAHome(t *testing.T) {
 	servedBy(eu, eu)
 	d.in(eu).awaitOutput("status", "no majority", "serves it on an operator's word")
 
-	d.in(eu).manage("namespaces remove-auto-failover " + movedNamespace)
+	d.in(eu).adminCommand("namespaces remove-auto-failover " + movedNamespace)
 	check(t, equal("a problem is left", strings.Contains(d.in(eu).command("status", "").stdout, "majority"), false))
 }
 
@@ -72,7 +72,7 @@ func TestStatusSaysThatTwoRegionsCannotFailOver(t *testing.T) {
 		return strings.Contains(said, "left to vote") && strings.Contains(said, "1 namespace, such as public/global, could no longer fail over")
 	}
 	check(t, equal("a warning without the policy", warns("--dry-run"), false))
-	d.in(eu).manage("namespaces set-auto-failover " + movedNamespace + " --regions us-west,eu-central,ap-south --after 2s")
+	d.in(eu).adminCommand("namespaces set-auto-failover " + movedNamespace + " --regions us-west,eu-central,ap-south --after 2s")
 
 	check(t, equal("a warning with the policy", warns("--yes"), true))
 	d.in(eu).awaitOutput("status", "automatic: us-west was retired", "cannot fail over", "only [ap-south eu-central] are left to vote")
@@ -82,15 +82,15 @@ func TestStatusSaysThatTwoRegionsCannotFailOver(t *testing.T) {
 	d.in(eu).awaitOutput("status", "All is well")
 	check(t, equal("protected with three", unprotected(0), true))
 
-	d.in(eu).manage("namespaces remove-auto-failover " + movedNamespace)
-	d.in(eu).manage("namespaces set-auto-failover " + movedNamespace + " --regions ap-south,eu-central --after 2s")
+	d.in(eu).adminCommand("namespaces remove-auto-failover " + movedNamespace)
+	d.in(eu).adminCommand("namespaces set-auto-failover " + movedNamespace + " --regions ap-south,eu-central --after 2s")
 	d.in(eu).awaitOutput("status", "us-west to eu-central", "overruled in favour of ap-south")
 }
 
 func TestAForcedHomeAndTheMajoritysHomeAgreeOnceTheyMeet(t *testing.T) {
 	t.Parallel()
 	d := up(t)
-	d.in(west).manage("namespaces set-auto-failover " + movedNamespace + " --regions us-west,eu-central --after 2s")
+	d.in(west).adminCommand("namespaces set-auto-failover " + movedNamespace + " --regions us-west,eu-central --after 2s")
 	d.in(west).publish(movedNamespace+"/orders", "before")
 	for _, region := range regions {
 		d.in(region).awaitOutput("admin namespaces get-auto-failover "+movedNamespace, `"afterSeconds": 2`)

@@ -49,7 +49,7 @@ func TestMain(m *testing.M) {
 }
 
 // shortTier has the tests that also run under -short.
-var shortTier = []string{"TestUpProvesItself", "TestProduceAndConsume", "TestEveryRegionHoldsEveryMessageOnce", "TestCursorAndItsHolesSurviveKill"}
+var shortTier = []string{"TestUpProvesItself", "TestProduceAndConsume", "TestMessagesGoOnlyWhereTheyAreMeantTo", "TestNoReceiptedMessageIsLostWithItsRegion"}
 
 // skipIfShort is called by whatever starts a process.
 func skipIfShort(t testing.TB) {

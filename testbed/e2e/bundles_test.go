@@ -92,7 +92,7 @@ func TestBundlesAreChosenUnloadedAndSplit(t *testing.T) {
 func (n node) awaitShare(name string, bundles int) {
 	n.t.Helper()
 	within(n.t, patience, pollSlow, func() error {
-		if roll := n.roll(); roll[name].Bundles < bundles {
+		if roll := n.nodesByName(); roll[name].Bundles < bundles {
 			return fmt.Errorf("%s has less than its share: %+v", name, roll)
 		}
 		return nil
@@ -105,7 +105,7 @@ func TestReturningNodeGetsItsShare(t *testing.T) {
 	d.fault("stop", c[2].Name)
 	check(t, c[0].admin().Namespaces().CreateNsWithNumBundles("public/wide", 24))
 	c[0].deduplicate("public/wide", true)
-	topics := c.any().crowd("public/wide/topic-", 48)
+	topics := c.any().manyProducers("public/wide/topic-", 48)
 	for _, n := range c[:2] {
 		n.awaitShare(n.Name, 12)
 	}

@@ -15,8 +15,8 @@ import (
 	"github.com/apache/pulsar-client-go/pulsaradmin/pkg/utils"
 )
 
-// manage runs `geminga admin` against the node.
-func (n node) manage(words string) string {
+// adminCommand runs `geminga admin` against the node.
+func (n node) adminCommand(words string) string {
 	n.t.Helper()
 	var stdout, stderr strings.Builder
 	cmd := geminga(n.t, append([]string{"admin", "--admin-url", n.HTTP}, strings.Fields(words)...)...)
@@ -53,8 +53,8 @@ func TestARegionRestartedWhileCutOffTakesChangesAndListsWhatWasOverridden(t *tes
 	t.Parallel()
 	d := up(t)
 	const namespace, topic = "public/global", "public/global/made-alone"
-	d.in(west).manage("namespaces set-message-ttl public/global --messageTTL 1d")
-	d.in(west).manage("namespaces create public/doomed")
+	d.in(west).adminCommand("namespaces set-message-ttl public/global --messageTTL 1d")
+	d.in(west).adminCommand("namespaces create public/doomed")
 	d.everywhere(func(admin pulsaradmin.Client) error {
 		ttl, err1 := admin.Namespaces().GetNamespaceMessageTTL(namespace)
 		_, err2 := admin.Namespaces().GetPolicies("public/doomed")
@@ -65,13 +65,13 @@ func TestARegionRestartedWhileCutOffTakesChangesAndListsWhatWasOverridden(t *tes
 	d.fault("start", south)
 
 	alone := d.in(south)
-	check(t, equal("TTL after the restart", alone.manage("namespaces get-message-ttl public/global"), "86400"))
+	check(t, equal("TTL after the restart", alone.adminCommand("namespaces get-message-ttl public/global"), "86400"))
 	check(t, d.in(west).admin().Namespaces().SetRetention(namespace, utils.NewRetentionPolicies(10, -1)))
-	check(t, equal("the delete's answer", strings.Contains(d.in(west).manage("namespaces delete public/doomed"), eu), false))
+	check(t, equal("the delete's answer", strings.Contains(d.in(west).adminCommand("namespaces delete public/doomed"), eu), false))
 	check(t, alone.admin().Namespaces().SetRetention(namespace, utils.NewRetentionPolicies(20, -1)))
 	check(t, alone.admin().Namespaces().SetNamespaceMessageTTL("public/doomed", 5))
 	check(t, alone.admin().Namespaces().SetNamespaceMessageTTL(namespace, 7200)) // an ordinary update
-	alone.manage("topics create " + topic)
+	alone.adminCommand("topics create " + topic)
 	alone.publish(topic, "while cut off")
 	alone.expect(topic, "while cut off")
 
@@ -120,25 +120,25 @@ func TestRegionsAgreeOnPartitions(t *testing.T) {
 	t.Parallel()
 	d := up(t)
 	const chosen, contested = "public/default/chosen", "public/global/contested"
-	d.in(west).manage("namespaces set-retention public/default --time -1 --size -1")
-	d.in(west).manage("namespaces set-retention public/global --time -1 --size -1")
+	d.in(west).adminCommand("namespaces set-retention public/default --time -1 --size -1")
+	d.in(west).adminCommand("namespaces set-retention public/global --time -1 --size -1")
 	d.everywhere(func(admin pulsaradmin.Client) error {
 		retention, err := admin.Namespaces().GetRetention("public/global")
 		return cmp.Or(err, equal("retention is set", retention != nil, true))
 	})
 
 	// One topic is replicated, of a namespace that is not.
-	d.in(west).manage("topics create-partitioned-topic " + chosen + " -p 2")
-	d.in(west).manage("topics set-replication-clusters " + chosen + " -c us-west,eu-central")
+	d.in(west).adminCommand("topics create-partitioned-topic " + chosen + " -p 2")
+	d.in(west).adminCommand("topics set-replication-clusters " + chosen + " -c us-west,eu-central")
 	d.awaitPartitions(chosen, 2)
-	d.in(west).manage("topics update-partitioned-topic " + chosen + " -p 4")
+	d.in(west).adminCommand("topics update-partitioned-topic " + chosen + " -p 4")
 	d.awaitPartitions(chosen, 4)
 	d.in(west).publish(chosen, "a", "b", "c", "d")
 	d.in(eu).expectInAnyOrder(chosen, "a", "b", "c", "d")
 
 	d.fault("isolate", south)
-	d.in(west).manage("topics create-partitioned-topic " + contested + " -p 3")
-	d.in(south).manage("topics create-partitioned-topic " + contested + " -p 1")
+	d.in(west).adminCommand("topics create-partitioned-topic " + contested + " -p 3")
+	d.in(south).adminCommand("topics create-partitioned-topic " + contested + " -p 1")
 	d.in(west).publish(contested, "w1", "w2", "w3")
 	d.in(south).publish(contested, "s1", "s2")
 	d.fault("heal")
@@ -155,9 +155,9 @@ func TestAFourthRegionJoinsThroughTheAdminAPI(t *testing.T) {
 	d := up(t)
 	const north, topic = "eu-north", "public/global/orders"
 	first := d.in(west)
-	first.manage("namespaces set-retention public/global --time -1 --size -1")
-	first.manage("tenants create private --allowed-clusters us-west,eu-central")
-	first.manage("namespaces create private/secrets --clusters us-west,eu-central")
+	first.adminCommand("namespaces set-retention public/global --time -1 --size -1")
+	first.adminCommand("tenants create private --allowed-clusters us-west,eu-central")
+	first.adminCommand("namespaces create private/secrets --clusters us-west,eu-central")
 	first.publish(topic, "before")
 
 	// The newcomer's configuration names no other region.
@@ -168,10 +168,10 @@ func TestAFourthRegionJoinsThroughTheAdminAPI(t *testing.T) {
 	_, fourth := serve(t, "serve", "--config", file)
 
 	everyRegion := strings.Join(append([]string{north}, regions...), ",")
-	first.manage("clusters create " + north + " --geo-addresses " + geo + " --url " + fourth.HTTP + " --broker-url " + fourth.Pulsar)
-	first.manage("tenants update public --allowed-clusters " + everyRegion)
-	first.manage("namespaces set-allowed-clusters public/global --clusters " + everyRegion)
-	first.manage("namespaces set-clusters public/global --clusters " + everyRegion)
+	first.adminCommand("clusters create " + north + " --geo-addresses " + geo + " --url " + fourth.HTTP + " --broker-url " + fourth.Pulsar)
+	first.adminCommand("tenants update public --allowed-clusters " + everyRegion)
+	first.adminCommand("namespaces set-allowed-clusters public/global --clusters " + everyRegion)
+	first.adminCommand("namespaces set-clusters public/global --clusters " + everyRegion)
 	eventually(t, func() error {
 		got, err := fourth.admin().Namespaces().GetNamespaceReplicationClusters("public/global")
 		return cmp.Or(err, equal("regions", len(got), 4))

@@ -116,7 +116,7 @@ type nodeInfo struct {
 	Bundles, Ledgers                int
 }
 
-func (n node) roll() map[string]nodeInfo {
+func (n node) nodesByName() map[string]nodeInfo {
 	n.t.Helper()
 	var list []nodeInfo
 	n.read("/geminga/v1/nodes", &list)
@@ -127,15 +127,15 @@ func (n node) roll() map[string]nodeInfo {
 	return roll
 }
 
-// awaitWhole waits until each node is healthy, and holds all the others to be alive.
-func (c cluster) awaitWhole() {
+// awaitAllAlive waits until each node is healthy, and holds all the others to be alive.
+func (c cluster) awaitAllAlive() {
 	c[0].t.Helper()
 	for _, n := range c {
 		within(n.t, patience, pollSlow, func() error {
 			if _, err := n.request(http.MethodGet, "/admin/v2/brokers/health"); err != nil {
 				return err
 			}
-			roll := n.roll()
+			roll := n.nodesByName()
 			if i := slices.IndexFunc(c, func(peer node) bool { return !roll[peer.Name].Alive }); i >= 0 {
 				return fmt.Errorf("%s has not heard from %s", n.Name, c[i].Name)
 			}

@@ -13,7 +13,7 @@ func TestCompactedConsumersEndOnAResendThatWinsItsKey(t *testing.T) {
 	const topic = movedNamespace + "/table"
 	d := up(t)
 	d.in(west).deduplicate(movedNamespace, true)
-	d.in(west).manage("namespaces set-remote-acks " + movedNamespace + " --regions 1")
+	d.in(west).adminCommand("namespaces set-remote-acks " + movedNamespace + " --regions 1")
 	d.retain(topic)
 	for _, region := range regions {
 		eventually(t, func() error {

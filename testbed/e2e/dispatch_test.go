@@ -10,8 +10,8 @@ import (
 	"github.com/apache/pulsar-client-go/pulsar"
 )
 
-// crossing is a partitioned topic that is written in one region and read in another.
-type crossing struct {
+// crossRegionTopic is a partitioned topic that is written in one region and read in another.
+type crossRegionTopic struct {
 	t        *testing.T
 	topic    string
 	from, to node
@@ -19,21 +19,21 @@ type crossing struct {
 
 const crossingPartitions = 2
 
-func cross(t *testing.T, from, to node, name string) *crossing {
+func cross(t *testing.T, from, to node, name string) *crossRegionTopic {
 	from.t, to.t = t, t
-	x := &crossing{t: t, topic: "public/global/" + name, from: from, to: to}
+	x := &crossRegionTopic{t: t, topic: "public/global/" + name, from: from, to: to}
 	check(t, from.admin().Topics().Create(topicName(t, x.topic), crossingPartitions))
 	to.awaitPartitions(x.topic, crossingPartitions)
 	return x
 }
 
-func (x *crossing) consumer(o pulsar.ConsumerOptions) pulsar.Consumer {
+func (x *crossRegionTopic) consumer(o pulsar.ConsumerOptions) pulsar.Consumer {
 	o.Topic, o.SubscriptionName, o.SubscriptionInitialPosition = x.topic, subscription, pulsar.SubscriptionPositionEarliest
 	return x.to.consumer(o)
 }
 
 // group returns consumers that all deliver into one channel.
-func (x *crossing) group(options ...pulsar.ConsumerOptions) (consumers []pulsar.Consumer, receive func() pulsar.ConsumerMessage) {
+func (x *crossRegionTopic) group(options ...pulsar.ConsumerOptions) (consumers []pulsar.Consumer, receive func() pulsar.ConsumerMessage) {
 	inbox, ctx := make(chan pulsar.ConsumerMessage), deadline(x.t)
 	for _, o := range options {
 		o.MessageChannel = inbox
@@ -51,7 +51,7 @@ func (x *crossing) group(options ...pulsar.ConsumerOptions) (consumers []pulsar.
 }
 
 // send deals messages out to the partitions by key, or else in turn. Those of one call are batched unless o says otherwise.
-func (x *crossing) send(o pulsar.ProducerOptions, messages ...*pulsar.ProducerMessage) {
+func (x *crossRegionTopic) send(o pulsar.ProducerOptions, messages ...*pulsar.ProducerMessage) {
 	var turn int
 	o.Topic, o.BatchingMaxPublishDelay = x.topic, time.Hour
 	o.MessageRouter = func(m *pulsar.ProducerMessage, _ pulsar.TopicMetadata) int {
@@ -80,7 +80,7 @@ func plainMessages(payloads ...string) (messages []*pulsar.ProducerMessage) {
 }
 
 // expect receives these payloads next, in any order.
-func (x *crossing) expect(consumer pulsar.Consumer, want ...string) (messages map[string]pulsar.Message) {
+func (x *crossRegionTopic) expect(consumer pulsar.Consumer, want ...string) (messages map[string]pulsar.Message) {
 	x.t.Helper()
 	var got []string
 	messages = map[string]pulsar.Message{}
@@ -93,7 +93,7 @@ func (x *crossing) expect(consumer pulsar.Consumer, want ...string) (messages ma
 	return messages
 }
 
-func (x *crossing) awaitPermits(consumers int) {
+func (x *crossRegionTopic) awaitPermits(consumers int) {
 	eventually(x.t, func() error {
 		for i := range crossingPartitions {
 			ready := 0
@@ -108,12 +108,12 @@ func (x *crossing) awaitPermits(consumers int) {
 	})
 }
 
-func (x *crossing) partition(i int) string { return fmt.Sprint(x.topic, "-partition-", i) }
+func (x *crossRegionTopic) partition(i int) string { return fmt.Sprint(x.topic, "-partition-", i) }
 
 var unbatched = pulsar.ProducerOptions{DisableBatching: true}
 
-var dispatchChecks = map[string]func(*crossing){
-	"keys": func(x *crossing) {
+var dispatchChecks = map[string]func(*crossRegionTopic){
+	"keys": func(x *crossRegionTopic) {
 		keyed := pulsar.ConsumerOptions{Type: pulsar.KeyShared}
 		_, receive := x.group(keyed, keyed, keyed)
 		var messages []*pulsar.ProducerMessage
@@ -131,7 +131,7 @@ var dispatchChecks = map[string]func(*crossing){
 		}
 		check(x.t, equal("consumers with keys", len(used), 3))
 	},
-	"priorities": func(x *crossing) {
+	"priorities": func(x *crossRegionTopic) {
 		consumers, receive := x.group(pulsar.ConsumerOptions{Type: pulsar.Shared, PriorityLevel: 1}, pulsar.ConsumerOptions{Type: pulsar.Shared})
 		x.awaitPermits(2)
 		x.send(unbatched, plainMessages(numbered("m", 10, 0)...)...)
@@ -142,7 +142,7 @@ var dispatchChecks = map[string]func(*crossing){
 			want.Close()
 		}
 	},
-	"failover": func(x *crossing) {
+	"failover": func(x *crossRegionTopic) {
 		consumers, receive := x.group(pulsar.ConsumerOptions{Type: pulsar.Failover, Name: "1"}, pulsar.ConsumerOptions{Type: pulsar.Failover, Name: "0"})
 		x.send(unbatched, plainMessages("0", "1")...)
 		for range 2 {
@@ -153,7 +153,7 @@ var dispatchChecks = map[string]func(*crossing){
 		m := receive()
 		check(x.t, equal("after the switch", m.Name()+" got "+string(m.Payload()), "0 got 1"))
 	},
-	"batch-index": func(x *crossing) {
+	"batch-index": func(x *crossRegionTopic) {
 		o := pulsar.ConsumerOptions{Type: pulsar.KeyShared, EnableBatchIndexAcknowledgment: true, AckWithResponse: true}
 		consumer := x.consumer(o)
 		x.send(pulsar.ProducerOptions{}, plainMessages("a", "b", "c", "d")...)
@@ -163,7 +163,7 @@ var dispatchChecks = map[string]func(*crossing){
 		consumer.Close()
 		x.expect(x.consumer(o), "b", "c")
 	},
-	"dead-letters": func(x *crossing) {
+	"dead-letters": func(x *crossRegionTopic) {
 		dead := "persistent://public/default/nacked"
 		consumer := x.consumer(pulsar.ConsumerOptions{
 			Type: pulsar.KeyShared, NackRedeliveryDelay: 10 * time.Millisecond, DLQ: &pulsar.DLQPolicy{MaxDeliveries: 3, DeadLetterTopic: dead},
@@ -177,7 +177,7 @@ var dispatchChecks = map[string]func(*crossing){
 		}
 		x.expect(letters, "a")
 	},
-	"retries": func(x *crossing) {
+	"retries": func(x *crossRegionTopic) {
 		dlq := &pulsar.DLQPolicy{MaxDeliveries: 1, RetryLetterTopic: "persistent://public/default/retry", DeadLetterTopic: "persistent://public/default/retried"}
 		consumer, letters := x.consumer(pulsar.ConsumerOptions{Type: pulsar.Shared, RetryEnable: true, DLQ: dlq}), x.to.subscribe(dlq.DeadLetterTopic)
 		x.send(unbatched, plainMessages("a")...)
@@ -190,7 +190,7 @@ var dispatchChecks = map[string]func(*crossing){
 		consumer.ReconsumeLater(m, time.Second)
 		x.expect(letters, "a")
 	},
-	"chunks": func(x *crossing) {
+	"chunks": func(x *crossRegionTopic) {
 		shared := pulsar.ConsumerOptions{Type: pulsar.Shared, ReceiverQueueSize: 2, NackRedeliveryDelay: 10 * time.Millisecond}
 		_, receive := x.group(shared, shared)
 		want := numbered("m", 6, 1000)
@@ -205,7 +205,7 @@ var dispatchChecks = map[string]func(*crossing){
 		}
 		check(x.t, sameSet("messages", got, want))
 	},
-	"readers": func(x *crossing) {
+	"readers": func(x *crossRegionTopic) {
 		consumer := x.consumer(pulsar.ConsumerOptions{})
 		x.send(unbatched, plainMessages("a", "b")...)
 		messages := x.expect(consumer, "a", "b")

@@ -14,9 +14,9 @@ func TestFailoverDoesNotWaitForAThirdRegionToFallIdle(t *testing.T) {
 	third := d.in(south)
 	third.deduplicate(movedNamespace, true)
 	s := third.startStream(topic)
-	movers := []*mover{
-		third.startMover(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "staying", ReplicateSubscriptionState: true}, nil),
-		d.in(west).startMover(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "moving", ReplicateSubscriptionState: true}, nil),
+	movers := []*movingConsumer{
+		third.startMovingConsumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "staying", ReplicateSubscriptionState: true}, nil),
+		d.in(west).startMovingConsumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "moving", ReplicateSubscriptionState: true}, nil),
 	}
 	for _, m := range movers {
 		m.await(t, s.sent.Load())

@@ -13,8 +13,8 @@ func TestAStandbyThatWasCutFromTheHomeGetsWhatOnlyAThirdRegionHolds(t *testing.T
 	const topic = movedNamespace + "/orders"
 	d := up(t, "--rtt", "80ms")
 	d.in(west).deduplicate(movedNamespace, true)
-	d.in(west).manage("namespaces set-remote-acks " + movedNamespace + " --regions 1")
-	d.in(west).manage("namespaces set-auto-failover " + movedNamespace + " --regions us-west,eu-central,ap-south --after 3s")
+	d.in(west).adminCommand("namespaces set-remote-acks " + movedNamespace + " --regions 1")
+	d.in(west).adminCommand("namespaces set-auto-failover " + movedNamespace + " --regions us-west,eu-central,ap-south --after 3s")
 	d.awaitHome(topic, west, regions...)
 	d.fault("cut", west, eu)
 	d.in(west).consumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "latest"}).Close()

@@ -30,8 +30,8 @@ func TestWebSocketClientsFollowTheHome(t *testing.T) {
 	t.Parallel()
 	const topic = movedNamespace + "/orders"
 	d := up(t)
-	d.in(west).manage("namespaces set-remote-acks " + movedNamespace + " --regions 2")
-	d.in(west).manage("namespaces set-auto-failover " + movedNamespace + " --regions us-west,eu-central --after 3s")
+	d.in(west).adminCommand("namespaces set-remote-acks " + movedNamespace + " --regions 2")
+	d.in(west).adminCommand("namespaces set-auto-failover " + movedNamespace + " --regions us-west,eu-central --after 3s")
 	send := func(producer *websocket.Conn, key string) {
 		t.Helper()
 		var receipt struct{ Result string }
@@ -56,7 +56,7 @@ func TestWebSocketClientsFollowTheHome(t *testing.T) {
 	saved := receive(consumer, "1")
 	receive(consumer, "2")
 	check(t, equal("producers in the first home", len(d.in(west).stats(topic).Publishers), 1))
-	d.in(west).manage("namespaces set-remote-acks " + movedNamespace + " --regions 1")
+	d.in(west).adminCommand("namespaces set-remote-acks " + movedNamespace + " --regions 1")
 	eventually(t, func() error {
 		return equal("subscriptions in the standby", len(d.in(eu).stats(topic).Subscriptions), 1)
 	})
@@ -90,7 +90,7 @@ func TestBeforeFinalizingMovesWorkAndAutoFailoverIsRefused(t *testing.T) {
 	versionsAre("1 1 1", "1 1 1")
 	d.in(west).deduplicate(movedNamespace, true)
 	s := d.in(west).startStream(topic)
-	m := d.in(west).startMover(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "cumulative"}, nil)
+	m := d.in(west).startMovingConsumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "cumulative"}, nil)
 	thereAndBack := func() {
 		t.Helper()
 		for _, step := range [][2]string{{"--from us-west --to eu-central", eu}, {"--undo", west}} {

@@ -19,18 +19,18 @@ func (n node) failover(words string) result {
 	return n.command("failover "+movedNamespace+" "+words, "")
 }
 
-// mover is a consumer that stays open through every move, and notes which numbers it has had.
-type mover struct {
+// movingConsumer is a consumer that stays open through every move, and notes which numbers it has had.
+type movingConsumer struct {
 	pulsar.Consumer
 	mu   sync.Mutex
 	seen map[int64]int
 	next int64 // the lowest number that has not come
 }
 
-func (n node) startMover(options pulsar.ConsumerOptions, prepare func(pulsar.Consumer)) *mover {
+func (n node) startMovingConsumer(options pulsar.ConsumerOptions, prepare func(pulsar.Consumer)) *movingConsumer {
 	n.t.Helper()
 	options.SubscriptionInitialPosition = pulsar.SubscriptionPositionEarliest
-	m := &mover{Consumer: n.consumer(options), seen: map[int64]int{}}
+	m := &movingConsumer{Consumer: n.consumer(options), seen: map[int64]int{}}
 	if prepare != nil {
 		prepare(m.Consumer)
 	}
@@ -55,7 +55,7 @@ func (n node) startMover(options pulsar.ConsumerOptions, prepare func(pulsar.Con
 	return m
 }
 
-func (m *mover) await(t testing.TB, count int64) {
+func (m *movingConsumer) await(t testing.TB, count int64) {
 	t.Helper()
 	eventually(t, func() error {
 		m.mu.Lock()
@@ -95,11 +95,11 @@ func TestFailoverMovesRunningClientsAndBringsThemBack(t *testing.T) {
 	s := home.startStream(topic)
 	overHTTP := home
 	overHTTP.Pulsar = home.HTTP
-	movers := []*mover{
-		home.startMover(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "cumulative", ReplicateSubscriptionState: true}, nil),
-		home.startMover(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "shared", Type: pulsar.Shared}, nil),
-		overHTTP.startMover(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "keyed", Type: pulsar.KeyShared}, nil),
-		home.startMover(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "sought", StartMessageIDInclusive: true}, func(c pulsar.Consumer) {
+	movers := []*movingConsumer{
+		home.startMovingConsumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "cumulative", ReplicateSubscriptionState: true}, nil),
+		home.startMovingConsumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "shared", Type: pulsar.Shared}, nil),
+		overHTTP.startMovingConsumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "keyed", Type: pulsar.KeyShared}, nil),
+		home.startMovingConsumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "sought", StartMessageIDInclusive: true}, func(c pulsar.Consumer) {
 			first, err := c.Receive(deadline(t))
 			check(t, err)
 			check(t, c.Seek(first.ID()))
@@ -135,7 +135,7 @@ func TestFailoverHandsOverWhatProducersRelyOn(t *testing.T) {
 	d, here, there := upTwoOfThree(t)
 	source := here.any()
 	source.deduplicate(movedNamespace, true)
-	source.manage("topics create-partitioned-topic " + partitioned + " -p 5")
+	source.adminCommand("topics create-partitioned-topic " + partitioned + " -p 5")
 	source.subscribe(topic).Close()
 	source.subscribe(partitioned).Close()
 	send := func(p pulsar.Producer, sequence int64) pulsar.MessageID {
@@ -199,15 +199,15 @@ func TestFailoverChecksTheTargetFirst(t *testing.T) {
 	refused(`each have their own subscription "test"`, `producer "till"`)
 	namesake.Close()
 
-	target.manage("topicPolicies set-backlog-quota " + topic + " --limit 1 --policy producer_exception")
+	target.adminCommand("topicPolicies set-backlog-quota " + topic + " --limit 1 --policy producer_exception")
 	source.publish(topic, "one", "two")
 	refused("failed", "quotas", "backlog quota exceeded")
 	check(t, rival.Unsubscribe())
-	target.manage("topicPolicies remove-backlog-quota " + topic)
+	target.adminCommand("topicPolicies remove-backlog-quota " + topic)
 
-	source.manage("topicPolicies set-replication-clusters " + topic + " -c us-west")
+	source.adminCommand("topicPolicies set-replication-clusters " + topic + " -c us-west")
 	refused("is in use, and not replicated to eu-central")
-	source.manage("topicPolicies remove-replication-clusters " + topic)
+	source.adminCommand("topicPolicies remove-replication-clusters " + topic)
 
 	d.fault("cut", west, eu)
 	refused("failed", "link")
@@ -226,12 +226,12 @@ func TestAnInterruptedFailoverEndsByItselfOrIsCalledOff(t *testing.T) {
 	source := d.in(west)
 	source.deduplicate(movedNamespace, true)
 	s := source.startStream(topic)
-	m := source.startMover(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "shared", Type: pulsar.Shared}, nil)
+	m := source.startMovingConsumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "shared", Type: pulsar.Shared}, nil)
 
 	// Copying is slowed so that the move cannot end, and then the node that leads it is killed.
 	interrupt := func() {
 		t.Helper()
-		source.manage("namespaces set-replicator-dispatch-rate " + movedNamespace + " --msg-dispatch-rate 1")
+		source.adminCommand("namespaces set-replicator-dispatch-rate " + movedNamespace + " --msg-dispatch-rate 1")
 		s.advance()
 		command := launch(t, geminga(t, "failover", movedNamespace, "--from", west, "--to", eu, "--url", d.in(south).HTTP))
 		eventually(t, func() error {
@@ -242,7 +242,7 @@ func TestAnInterruptedFailoverEndsByItselfOrIsCalledOff(t *testing.T) {
 			return err
 		})
 		d.fault("kill", south)
-		source.manage("namespaces remove-replicator-dispatch-rate " + movedNamespace)
+		source.adminCommand("namespaces remove-replicator-dispatch-rate " + movedNamespace)
 	}
 	interrupt()
 	source.failover("--undo").succeeds()
@@ -265,13 +265,13 @@ func TestForcedFailoverServesTheClientsOfALostRegion(t *testing.T) {
 	t.Parallel()
 	const topic = movedNamespace + "/orders"
 	d := up(t)
-	d.in(west).manage("namespaces set-remote-acks " + movedNamespace + " --regions 2")
+	d.in(west).adminCommand("namespaces set-remote-acks " + movedNamespace + " --regions 2")
 	door := openFront(t, d.in(west))
 	s := door.startStream(topic)
-	m := door.startMover(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "cumulative", ReplicateSubscriptionState: true}, nil)
+	m := door.startMovingConsumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "cumulative", ReplicateSubscriptionState: true}, nil)
 	s.advance()
 	m.await(t, s.sent.Load())
-	d.in(west).manage("namespaces set-remote-acks " + movedNamespace + " --regions 1")
+	d.in(west).adminCommand("namespaces set-remote-acks " + movedNamespace + " --regions 1")
 	eventually(t, func() error {
 		_, known := d.in(eu).stats(topic).Subscriptions["cumulative"]
 		return equal("eu-central knows the subscription", known, true)

@@ -27,12 +27,12 @@ func TestAnUndoMovesTheClientsBehindABalancer(t *testing.T) {
 	binary, web := openFront(t, d.in(west)), openFront(t, d.in(west))
 	web.Pulsar = strings.Replace(web.Pulsar, "pulsar://", "http://", 1)
 	leadTo := func(region string) {
-		binary.lead(d.in(region).Pulsar)
-		web.lead(d.in(region).HTTP)
+		binary.redirect(d.in(region).Pulsar)
+		web.redirect(d.in(region).HTTP)
 	}
 	leadTo(west)
 	s := binary.startStream(topic)
-	m := web.startMover(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "shared", Type: pulsar.Shared, ReplicateSubscriptionState: true}, nil)
+	m := web.startMovingConsumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "shared", Type: pulsar.Shared, ReplicateSubscriptionState: true}, nil)
 	stays := d.in(eu).startStream(native)
 	s.advance()
 

@@ -56,8 +56,8 @@ func (f *front) point(to node) {
 	f.target, f.open = strings.TrimPrefix(to.Pulsar, "pulsar://"), nil
 }
 
-// lead sends new connections to another URL, and keeps the open ones.
-func (f *front) lead(url string) {
+// redirect sends new connections to another URL, and keeps the open ones.
+func (f *front) redirect(url string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	_, f.target, _ = strings.Cut(url, "://")

@@ -74,9 +74,9 @@ func (n node) expectMembers(prefix string, count int) {
 }
 
 // loseFirstNode takes the word of `status` that a region which has grown can do without its first node.
-func (f *formation) loseFirstNode() (survivor node) {
+func (f *servedRegion) loseFirstNode() (survivor node) {
 	f.t.Helper()
-	f.cluster("a", "b", "c").awaitWhole()
+	f.cluster("a", "b", "c").awaitAllAlive()
 	survivor = f.nodes["c"]
 	survivor.awaitNoProblems()
 	survivor.expectMembers("", 3)
@@ -117,7 +117,7 @@ func TestRegionGrowsUnderARunningNode(t *testing.T) {
 func TestLedgersFollowARisingPersistencePolicy(t *testing.T) {
 	t.Parallel()
 	f := form(t, "a", "b", "c")
-	f.cluster("a", "b", "c").awaitWhole()
+	f.cluster("a", "b", "c").awaitAllAlive()
 	a := f.nodes["a"]
 	persist := func(ackQuorum int) {
 		check(t, a.admin().Namespaces().SetPersistence("public/default", utils.NewPersistencePolicies(3, 3, ackQuorum, 0)))

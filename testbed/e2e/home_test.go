@@ -58,15 +58,15 @@ func TestHomeIsReplacedWhenItIsKilledOrCutOff(t *testing.T) {
 	t.Parallel()
 	const namespace, topic = "public/guarded", "public/guarded/orders"
 	d := up(t, "--rtt", "80ms")
-	d.in(west).manage("namespaces create " + namespace + " --clusters us-west,eu-central")
+	d.in(west).adminCommand("namespaces create " + namespace + " --clusters us-west,eu-central")
 	d.in(west).deduplicate(namespace, true)
 	d.in(west).subscribe(topic).Close() // older than the policy
-	d.in(west).manage("namespaces set-auto-failover " + namespace + " --regions us-west,eu-central --after 3s")
+	d.in(west).adminCommand("namespaces set-auto-failover " + namespace + " --regions us-west,eu-central --after 3s")
 	d.awaitHome(topic, west, regions...)
 
 	clients := d.everyRegion()
 	s := clients.startStream(topic)
-	shared := d.in(south).startMover(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "through the voter", Type: pulsar.Shared}, nil)
+	shared := d.in(south).startMovingConsumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "through the voter", Type: pulsar.Shared}, nil)
 	carriesOn := func(what, home string, asked ...string) {
 		t.Helper()
 		s.advance()
@@ -116,7 +116,7 @@ func TestHomeIsReplacedWhenItIsKilledOrCutOff(t *testing.T) {
 	carriesOn("in a planned move", eu, regions...)
 	s.finish()
 	shared.await(t, s.sent.Load())
-	older := clients.startMover(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: subscription}, nil)
+	older := clients.startMovingConsumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: subscription}, nil)
 	older.await(t, s.sent.Load())
 	older.Close()
 
@@ -143,7 +143,7 @@ func TestFormerHomeServesNobodyWhenItWakesOrIsRebuilt(t *testing.T) {
 	t.Parallel()
 	const topic = movedNamespace + "/orders"
 	d := up(t, "--rtt", "200ms") // long enough for a client to come before the catalog does
-	d.in(west).manage("namespaces set-auto-failover " + movedNamespace + " --regions us-west,eu-central,ap-south --after 3s")
+	d.in(west).adminCommand("namespaces set-auto-failover " + movedNamespace + " --regions us-west,eu-central,ap-south --after 3s")
 	d.awaitHome(topic, west, regions...)
 	producer := d.in(west).producer(pulsar.ProducerOptions{Topic: topic, SendTimeout: -1, DisableBatching: true})
 
@@ -165,7 +165,7 @@ func TestFormerHomeServesNobodyWhenItWakesOrIsRebuilt(t *testing.T) {
 	d.in(west).publish(topic, "sent to the rebuilt region")
 	expectWrittenAtHome(t, consumer, "sent to the rebuilt region")
 
-	d.in(eu).manage("namespaces remove-auto-failover " + movedNamespace)
+	d.in(eu).adminCommand("namespaces remove-auto-failover " + movedNamespace)
 	for _, region := range regions {
 		d.awaitHome(topic, region, region)
 	}
@@ -177,7 +177,7 @@ func TestHomeOutlivesOneNodeButNotItsMetadata(t *testing.T) {
 	d := up(t, "--nodes", "3", "--rtt", "80ms")
 	home := d.cluster(west)
 	home.any().deduplicate(movedNamespace, true)
-	home.any().manage("namespaces set-auto-failover " + movedNamespace + " --regions us-west,eu-central --after 4s")
+	home.any().adminCommand("namespaces set-auto-failover " + movedNamespace + " --regions us-west,eu-central --after 4s")
 	d.awaitHome(topic, west, regions...)
 	owner := home.owner(topic)
 	others := home.without(owner.Name)

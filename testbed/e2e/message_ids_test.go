@@ -90,10 +90,10 @@ func TestClientsThatTurnUpInAnotherRegionMissNothing(t *testing.T) {
 	at, other := d.in(west), d.in(eu)
 	front := openFront(t, at)
 	c.publish(at, 5)
-	movers := []*mover{
-		front.startMover(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "cumulative", ReplicateSubscriptionState: true}, nil),
-		front.startMover(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "not replicated"}, nil),
-		front.startMover(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "sought", ReplicateSubscriptionState: true, StartMessageIDInclusive: true},
+	movers := []*movingConsumer{
+		front.startMovingConsumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "cumulative", ReplicateSubscriptionState: true}, nil),
+		front.startMovingConsumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "not replicated"}, nil),
+		front.startMovingConsumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "sought", ReplicateSubscriptionState: true, StartMessageIDInclusive: true},
 			func(consumer pulsar.Consumer) { check(t, consumer.Seek(c.ids[0])) }),
 	}
 	reader := front.startReader(topic)

@@ -93,7 +93,7 @@ func TestFullMetadataStoreRefusesWhatIsNewAndServesTheRest(t *testing.T) {
 	t.Parallel()
 	const kept, doomed = "public/default/kept", "public/default/doomed"
 	d, c := upThree(t, "GEMINGA_METADATA_QUOTA=8MiB")
-	c.awaitWhole()
+	c.awaitAllAlive()
 	c.any().subscribe(kept).Close()
 	c.any().publish(kept, "before")
 	c.any().publish(doomed, "a")

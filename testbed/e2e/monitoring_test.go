@@ -71,7 +71,7 @@ func TestAHealthyStartWorkAndStopWarnOfNothing(t *testing.T) {
 
 func TestProbesAndMetricsOfANodeWithAndWithoutItsRegion(t *testing.T) {
 	t.Parallel()
-	f := &formation{t: t, dir: t.TempDir(), nodes: map[string]node{}, daemons: map[string]*daemon{}, file: oneRegion}
+	f := &servedRegion{t: t, dir: t.TempDir(), nodes: map[string]node{}, daemons: map[string]*daemon{}, file: oneRegion}
 	f.list("a", "b", "c")
 	a, first := f.nodes["a"], f.launch("a")
 	first.await(func() error { return a.probes(false) })

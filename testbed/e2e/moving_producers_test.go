@@ -101,7 +101,7 @@ func TestWhatProducersResendAfterTheLossOfTheirRegionIsDeliveredOnce(t *testing.
 	topics := []string{stale, batched, chunked, restarted, resumed}
 	d := up(t)
 	d.in(west).deduplicate(movedNamespace, true)
-	d.in(west).manage("namespaces set-remote-acks " + movedNamespace + " --regions 1")
+	d.in(west).adminCommand("namespaces set-remote-acks " + movedNamespace + " --regions 1")
 	for _, topic := range topics {
 		d.retain(topic)
 	}
@@ -247,7 +247,7 @@ func TestTheReceiptOfAResendWaitsForTheRegionsOnItsList(t *testing.T) {
 	d := up(t)
 	here, there := d.in(west), d.in(eu)
 	here.deduplicate(movedNamespace, true)
-	here.manage("namespaces set-remote-acks " + movedNamespace + " --regions 1")
+	here.adminCommand("namespaces set-remote-acks " + movedNamespace + " --regions 1")
 	eventually(t, func() error {
 		return contains("the policy", there.get("/admin/v2/namespaces/"+movedNamespace+"/remoteAcks"), "1")
 	})

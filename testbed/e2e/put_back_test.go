@@ -165,7 +165,7 @@ func TestThreeNodesThatArePutBackWhileCutOffLoseNothing(t *testing.T) {
 func TestWhatWasAckedOrSetAfterACopyHoldsOnlyForWhatItMeant(t *testing.T) {
 	t.Parallel()
 	d := up(t, "--regions", west+","+eu)
-	r := d.roaming(t, "put-back", pulsar.Exclusive)
+	r := d.replicatedSubscription(t, "put-back", pulsar.Exclusive)
 	const ttl = "/admin/v2/persistent/public/global/put-back/messageTTL?isGlobal=true"
 	const otherTTL = "/admin/v2/persistent/public/global/other/messageTTL?isGlobal=true"
 	policy := func(region, path, want string) {
@@ -294,7 +294,7 @@ func TestAcksOfNumbersThatWereGivenOutTwiceStayInTheirRegion(t *testing.T) {
 	t.Parallel()
 	d, _ := upOnSpecimen(t, "0.1.0.tar.gz")
 	d.fault("start", west, eu)
-	r := d.roaming(t, "put-back", pulsar.Exclusive)
+	r := d.replicatedSubscription(t, "put-back", pulsar.Exclusive)
 	r.subscribe(west).Close()
 	r.awaitSynced(west, eu)
 	r.send(west, span(0, 5))
@@ -326,7 +326,7 @@ func TestAcksThatWereHeldBackFollowOnceAPeerConfirmsTheOrigin(t *testing.T) {
 	t.Parallel()
 	d, _ := upOnSpecimen(t, "0.1.0.tar.gz")
 	d.fault("start", west, eu)
-	r := d.roaming(t, "restarted", pulsar.Exclusive)
+	r := d.replicatedSubscription(t, "restarted", pulsar.Exclusive)
 	r.subscribe(west).Close()
 	r.awaitSynced(west, eu)
 	d.fault("cut", west, eu)

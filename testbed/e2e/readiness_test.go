@@ -17,7 +17,7 @@ func TestANodeIsReadyOnlyOnceItHasWhatItMissed(t *testing.T) {
 	t.Parallel()
 	f := form(t, "a", "b", "c")
 	all := f.cluster("a", "b", "c")
-	all.awaitWhole()
+	all.awaitAllAlive()
 	a, c := f.nodes["a"], f.nodes["c"]
 	topic := all.topicOn(a, "public/default/missed")
 	a.subscribe(topic).Close()
@@ -63,7 +63,7 @@ func TestSystemdIsToldWhenANodeIsReady(t *testing.T) {
 		check(t, equal("the notice", string(message[:n]), want))
 	}
 
-	f := &formation{t: t, dir: t.TempDir(), nodes: map[string]node{}, file: oneRegion}
+	f := &servedRegion{t: t, dir: t.TempDir(), nodes: map[string]node{}, file: oneRegion}
 	f.list("a")
 	cmd := geminga(t, "serve", "--config", filepath.Join(f.dir, "region.yaml"), "--dir", filepath.Join(f.dir, "a"))
 	cmd.Env = append(cmd.Environ(), "NOTIFY_SOCKET="+socket.LocalAddr().String())

@@ -28,7 +28,7 @@ func TestEachNodeIsKilledWipedAndRestarted(t *testing.T) {
 		d.fault("wipe", n.Name)
 		s.advance()
 		d.fault("start", n.Name)
-		c.awaitWhole()
+		c.awaitAllAlive()
 		n.awaitAllCopies()
 	}
 	s.finish().expectExact(c.any())
@@ -165,7 +165,7 @@ func TestDrain(t *testing.T) {
 		t.Errorf("it printed %q", printed)
 	}
 	s.advance()
-	info := c[1].roll()[leaver.Name]
+	info := c[1].nodesByName()[leaver.Name]
 	check(t, cmp.Or(equal("ledgers", info.Ledgers, 0), equal("draining", info.Draining, true)))
 	c[0].awaitLedgersOff(leaver)
 
@@ -181,6 +181,6 @@ func TestDrain(t *testing.T) {
 	within(t, patience, pollSlow, func() error {
 		tries++
 		c.any().publish(fmt.Sprint("public/default/later-", tries), "a")
-		return equal("it has ledgers again", c[0].roll()[leaver.Name].Ledgers > 0, true)
+		return equal("it has ledgers again", c[0].nodesByName()[leaver.Name].Ledgers > 0, true)
 	})
 }

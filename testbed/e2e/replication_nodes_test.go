@@ -25,7 +25,7 @@ func TestReplicationFollowsTheOwners(t *testing.T) {
 			d.fault(down, owner)
 			live.awaitCopies(s)
 			d.fault("start", owner)
-			c.awaitWhole()
+			c.awaitAllAlive()
 		}
 	}
 	s.finish().expectExact(there.any())
@@ -44,7 +44,7 @@ func TestReplicationOutlivesTheDialledServer(t *testing.T) {
 		d.fault("kill", n.Name)
 		live.awaitCopies(s)
 		d.fault("start", n.Name)
-		there.awaitWhole()
+		there.awaitAllAlive()
 	}
 	s.finish().expectExact(there.any())
 	live.expectExact(s)
@@ -80,7 +80,7 @@ func TestTargetThatReloadsStoresNothingTwice(t *testing.T) {
 		if owner := there.owner(topic).Name; round.kill {
 			d.fault("kill", owner)
 			d.fault("start", owner)
-			there.awaitWhole()
+			there.awaitAllAlive()
 		} else {
 			check(t, there[0].admin().Topics().Unload(topicName(t, topic)))
 		}

@@ -138,7 +138,7 @@ func TestNodeWhoseFolderWasPutBackRejoins(t *testing.T) {
 	const topic = "public/default/kept"
 	f := form(t, "a", "b", "c")
 	all := f.cluster("a", "b", "c")
-	all.awaitWhole()
+	all.awaitAllAlive()
 	all.any().subscribe(topic).Close()
 	var sent []string
 	publish := func(c cluster) {
@@ -169,7 +169,7 @@ func TestNodeWhoseFolderWasPutBackRejoins(t *testing.T) {
 		} else if !c.Alive() {
 			t.Fatal("the node has not rejoined")
 		}
-		all.awaitWhole()
+		all.awaitAllAlive()
 		all[0].awaitAllCopies()
 	}
 
@@ -184,7 +184,7 @@ func TestMajorityOfOlderFoldersWaitsForTheOperator(t *testing.T) {
 	const topic = "public/default/kept"
 	f := form(t, "a", "b", "c")
 	all := f.cluster("a", "b", "c")
-	all.awaitWhole()
+	all.awaitAllAlive()
 	stopAll := func() {
 		for _, name := range all.names() {
 			f.daemons[name].Kill()
@@ -193,7 +193,7 @@ func TestMajorityOfOlderFoldersWaitsForTheOperator(t *testing.T) {
 	stopAll()
 	backups := map[string]string{"a": copyOf(t, filepath.Join(f.dir, "a")), "b": copyOf(t, filepath.Join(f.dir, "b"))}
 	f.start("a", "b", "c")
-	all.awaitWhole()
+	all.awaitAllAlive()
 	all.any().subscribe(topic).Close()
 	all.any().publish(topic, "kept")
 	check(t, all[2].admin().Topics().Unload(topicName(t, topic)))

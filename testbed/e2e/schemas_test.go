@@ -13,11 +13,11 @@ import (
 	"github.com/apache/pulsar-client-go/pulsaradmin/pkg/utils"
 )
 
-// shape is an Avro record with a number and, unless it is empty, one more field of that name.
-type shape string
+// avroRecord is an Avro record with a number and, unless it is empty, one more field of that name.
+type avroRecord string
 
 // A shape with a name in capitals has no default for it, and so is incompatible with any other.
-func (s shape) text() string {
+func (s avroRecord) text() string {
 	field := ""
 	if s != "" {
 		field = `,{"name":"` + string(s) + `","type":"string"}`
@@ -28,21 +28,21 @@ func (s shape) text() string {
 	return `{"type":"record","name":"Order","fields":[{"name":"n","type":"int"}` + field + `]}`
 }
 
-func (s shape) schema() pulsar.Schema { return pulsar.NewAvroSchema(s.text(), nil) }
+func (s avroRecord) schema() pulsar.Schema { return pulsar.NewAvroSchema(s.text(), nil) }
 
-func (s shape) value(n int) map[string]any {
+func (s avroRecord) value(n int) map[string]any {
 	if s == "" {
 		return map[string]any{"n": n}
 	}
 	return map[string]any{"n": n, string(s): "set"}
 }
 
-func (n node) upload(topic string, s shape) {
+func (n node) upload(topic string, s avroRecord) {
 	n.t.Helper()
 	check(n.t, n.admin().Schemas().CreateSchemaByPayload(topic, utils.PostSchemaPayload{SchemaType: "AVRO", Schema: s.text()}))
 }
 
-func (n node) publishTyped(topic string, s shape, count int) {
+func (n node) publishTyped(topic string, s avroRecord, count int) {
 	n.t.Helper()
 	producer := n.producer(pulsar.ProducerOptions{Topic: topic, Schema: s.schema(), BatchingMaxMessages: 10})
 	defer producer.Close()
@@ -57,7 +57,7 @@ func (n node) publishTyped(topic string, s shape, count int) {
 
 // expectTyped checks that so many messages of each shape come, and that each decodes as it was written the
 // moment that it does. The consumer has the first shape. It returns the versions that the messages named.
-func (n node) expectTyped(topic string, count int, shapes ...shape) (versions map[int64]bool) {
+func (n node) expectTyped(topic string, count int, shapes ...avroRecord) (versions map[int64]bool) {
 	n.t.Helper()
 	consumer := n.consumer(pulsar.ConsumerOptions{
 		Topic: topic, SubscriptionName: subscription, SubscriptionInitialPosition: pulsar.SubscriptionPositionEarliest, Schema: shapes[0].schema(),
@@ -106,12 +106,12 @@ func TestSchemasReachEveryRegion(t *testing.T) {
 	d := up(t)
 	a, b, c := d.in(west), d.in(eu), d.in(south)
 	for _, namespace := range []string{"public/global", "public/default"} {
-		a.manage("namespaces set-retention " + namespace + " --time -1 --size -1")
+		a.adminCommand("namespaces set-retention " + namespace + " --time -1 --size -1")
 	}
 
 	// Auto-update is off, and the first schema has no message to travel with.
 	const orders = "public/global/orders"
-	a.manage("namespaces set-is-allow-auto-update-schema public/global --disable")
+	a.adminCommand("namespaces set-is-allow-auto-update-schema public/global --disable")
 	a.upload(orders, "")
 	awaitSchemas(orders, 1, a, b, c)
 	a.upload(orders, "note")
@@ -123,7 +123,7 @@ func TestSchemasReachEveryRegion(t *testing.T) {
 		}
 		latest, err := n.admin().Schemas().GetSchemaInfo(orders)
 		check(t, err)
-		check(t, equal("the latest schema in "+n.Name, string(latest.Schema), shape("note").text()))
+		check(t, equal("the latest schema in "+n.Name, string(latest.Schema), avroRecord("note").text()))
 	}
 	eventually(t, func() error { return equal("the backlog", a.backlogTo(eu, orders)+a.backlogTo(south, orders), 0) })
 
@@ -131,7 +131,7 @@ func TestSchemasReachEveryRegion(t *testing.T) {
 	const late = "public/default/late"
 	a.publishTyped(late, "west", 10)
 	b.publishTyped(late, "eu", 10)
-	stays := c.producer(pulsar.ProducerOptions{Topic: late, Schema: shape("south").schema()})
+	stays := c.producer(pulsar.ProducerOptions{Topic: late, Schema: avroRecord("south").schema()})
 	renewed := c.producer(pulsar.ProducerOptions{Topic: late + "r", Schema: pulsar.NewStringSchema(nil)})
 	watcher := c.subscribe(late + "r")
 	for _, n := range []node{a, b, c} {
@@ -140,7 +140,7 @@ func TestSchemasReachEveryRegion(t *testing.T) {
 	check(t, a.admin().Namespaces().SetNamespaceReplicationClusters("public/default", regions))
 	awaitSchemas(late, 3, a, b, c)
 	for i := range 10 {
-		_, err := stays.Send(deadline(t), &pulsar.ProducerMessage{Value: shape("south").value(i)})
+		_, err := stays.Send(deadline(t), &pulsar.ProducerMessage{Value: avroRecord("south").value(i)})
 		check(t, err)
 	}
 	stays.Close()
@@ -197,8 +197,8 @@ func TestSchemasOfPartitionsOnManyNodes(t *testing.T) {
 	check(t, here[0].admin().Topics().Create(topicName(t, topic), 12))
 	there[0].awaitPartitions(topic, 12)
 	// The first schema comes from a consumer in one region, on every node at once.
-	there.any().consumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "first", Schema: shape("").schema()}).Close()
-	shapes := []shape{"", "a", "b", "c"}
+	there.any().consumer(pulsar.ConsumerOptions{Topic: topic, SubscriptionName: "first", Schema: avroRecord("").schema()}).Close()
+	shapes := []avroRecord{"", "a", "b", "c"}
 	inParallel(t, len(shapes), len(shapes), func(i int) error {
 		producer, err := whenReady(func() (pulsar.Producer, error) {
 			return here[i%len(here)].client().CreateProducer(pulsar.ProducerOptions{Topic: topic, Schema: shapes[i].schema()})

@@ -75,8 +75,8 @@ func TestDeletesAmidKillsLeaveNoOrphans(t *testing.T) {
 
 	client, payload := c.any().client(), make([]byte, 256<<10)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(payload)
-	// persist repeats a step that a kill may break, each time through the next node.
-	persist := func(ctx context.Context, step func(node) error) (err error) {
+	// retry repeats a step that a kill may break, each time through the next node.
+	retry := func(ctx context.Context, step func(node) error) (err error) {
 		for i := 0; ctx.Err() == nil; i++ {
 			if err = step(c[i%len(c)]); err == nil {
 				return nil
@@ -88,9 +88,9 @@ func TestDeletesAmidKillsLeaveNoOrphans(t *testing.T) {
 	live := func(topic string) error {
 		ctx, path := deadline(t), "/admin/v2/persistent/"+topic
 		return cmp.Or(
-			persist(ctx, func(n node) error { return unless("409", n, http.MethodPut, path+"/subscription/"+subscription) }),
-			persist(ctx, func(node) error { return sendCopies(ctx, client, topic, payload, 4) }),
-			persist(ctx, func(n node) error { return unless("404", n, http.MethodDelete, path+"?force=true") }),
+			retry(ctx, func(n node) error { return unless("409", n, http.MethodPut, path+"/subscription/"+subscription) }),
+			retry(ctx, func(node) error { return sendCopies(ctx, client, topic, payload, 4) }),
+			retry(ctx, func(n node) error { return unless("404", n, http.MethodDelete, path+"?force=true") }),
 		)
 	}
 	var begun, deleted atomic.Int64

@@ -65,8 +65,8 @@ func TestCursorAndItsHolesSurviveKill(t *testing.T) {
 	}
 }
 
+// It writes 4.5 GB, which would hold up the syncs of any test beside it, so it runs alone.
 func TestDiskIsReturned(t *testing.T) {
-	t.Parallel()
 	const (
 		topic = "public/global/bulk"
 		size  = 100_000

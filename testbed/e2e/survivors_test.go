@@ -109,8 +109,8 @@ func TestSurvivorsLevel(t *testing.T) {
 	d.in(south).expect(topic, texts...)
 	d.in(eu).expect(topic, texts...)
 
-	pair := d.roaming(t, "pair", pulsar.Shared)
-	d.in(west).manage("topics create " + pair.topic)
+	pair := d.replicatedSubscription(t, "pair", pulsar.Shared)
+	d.in(west).adminCommand("topics create " + pair.topic)
 	check(t, d.in(west).topicPolicies(true).SetReplicationClusters(t.Context(), topicName(t, pair.topic), []string{west, eu}))
 	eventually(t, func() error {
 		list, err := d.in(south).topicPolicies(true).GetReplicationClusters(t.Context(), topicName(t, pair.topic), false)
@@ -141,14 +141,14 @@ func TestSurvivorsLevel(t *testing.T) {
 	pair.awaitBacklog(west, 1)
 	eventually(t, func() error { return equal("peers", len(d.in(west).lag(pair.topic).Replication), 1) })
 	pair.expect(west, pair.subscribe(west), []int{1}, 0)
-	check(t, equal("south has the topic", strings.Contains(d.in(south).manage("topics list public/global"), pair.topic), false))
+	check(t, equal("south has the topic", strings.Contains(d.in(south).adminCommand("topics list public/global"), pair.topic), false))
 }
 
 func TestNoReceiptedMessageIsLostWithItsRegion(t *testing.T) {
 	t.Parallel()
 	d := up(t, "--regions", west+","+eu, "--rtt", "80ms")
 	const topic = "public/global/orders"
-	d.in(west).manage("namespaces set-remote-acks public/global --regions 1")
+	d.in(west).adminCommand("namespaces set-remote-acks public/global --regions 1")
 	eventually(t, func() error {
 		return contains("the policy", d.in(eu).get("/admin/v2/namespaces/public/global/remoteAcks"), "1")
 	})

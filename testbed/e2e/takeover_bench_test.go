@@ -39,7 +39,7 @@ func BenchmarkThousandTopicsAfterKill(b *testing.B) {
 				if addresses == "live" {
 					c = c.without(victim.Name)
 				}
-				topics := c.any().crowd("public/crowd/topic-", 1000)
+				topics := c.any().manyProducers("public/crowd/topic-", 1000)
 				topics.write(b, "before")
 				began := time.Now()
 				d.fault("kill", victim.Name)

@@ -45,7 +45,7 @@ func TestEachOwnerIsKilledUnderLoad(t *testing.T) {
 		rest.upload(topic+"-new", "")
 
 		d.fault("start", victim.Name)
-		c.awaitWhole()
+		c.awaitAllAlive()
 	}
 }
 
@@ -66,7 +66,7 @@ func TestRollingRestartHandsOverAndLosesNothing(t *testing.T) {
 			check(t, equal("logs that "+heir.Name+" had to recover", heir.metric("geminga_log_recoveries_total"), 0))
 		}
 		d.fault("start", n.Name)
-		c.awaitWhole()
+		c.awaitAllAlive()
 	}
 	for s, f := range live {
 		c.any().follow(s.topic, subscription, false).expectAll(s.finish())
@@ -74,12 +74,12 @@ func TestRollingRestartHandsOverAndLosesNothing(t *testing.T) {
 	}
 }
 
-// crowd is a producer on each of many topics.
-type crowd []pulsar.Producer
+// manyProducers is a producer on each of many topics.
+type manyProducers []pulsar.Producer
 
-func (n node) crowd(prefix string, count int) crowd {
+func (n node) manyProducers(prefix string, count int) manyProducers {
 	n.t.Helper()
-	client, producers := n.client(), make(crowd, count)
+	client, producers := n.client(), make(manyProducers, count)
 	inParallel(n.t, count, 32, func(i int) (err error) {
 		options := pulsar.ProducerOptions{Topic: fmt.Sprint(prefix, i), DisableBatching: true, SendTimeout: -1}
 		producers[i], err = whenReady(func() (pulsar.Producer, error) { return client.CreateProducer(options) })
@@ -89,7 +89,7 @@ func (n node) crowd(prefix string, count int) crowd {
 }
 
 // write returns once every topic has a receipt.
-func (c crowd) write(t testing.TB, text string) {
+func (c manyProducers) write(t testing.TB, text string) {
 	t.Helper()
 	ctx, receipts := deadline(t), make(chan error, len(c))
 	for _, producer := range c {
@@ -121,14 +121,14 @@ func inParallel(t testing.TB, count, width int, act func(i int) error) {
 	check(t, cmp.Or(errs...))
 }
 
+// It keeps the cores busy, and a node that gets none of them for long gives up its bundles. So it runs alone.
 func TestThousandActiveTopicsOutliveANode(t *testing.T) {
-	t.Parallel()
 	d, c := upThree(t)
 	c[0].deduplicate("public/default", true)
 	check(t, c[0].admin().Namespaces().SetRetention("public/default", utils.NewRetentionPolicies(-1, -1)))
 	victim := c.owner("public/default/crowd-0").Name
 	rest := c.without(victim).any() // the benchmark says why not all three
-	topics := rest.crowd("public/default/crowd-", 1000)
+	topics := rest.manyProducers("public/default/crowd-", 1000)
 	topics.write(t, "before")
 	d.fault("kill", victim)
 	topics.write(t, "after")
@@ -161,7 +161,7 @@ func TestPausedOwnerWritesNothingWhenItWakes(t *testing.T) {
 	rest := c.without(sleeper.Name)
 
 	d.fault("pause", sleeper.Name)
-	within(t, patience, pollSlow, func() error { return equal("bundles of "+sleeper.Name, rest[0].roll()[sleeper.Name].Bundles, 0) })
+	within(t, patience, pollSlow, func() error { return equal("bundles of "+sleeper.Name, rest[0].nodesByName()[sleeper.Name].Bundles, 0) })
 	rest.any().publish(s.topic, "through the new owner")
 	closed := rest[0].ledgers(s.topic)[0]
 	check(t, equal("state of the sleeper's ledger", closed.State, "CLOSED"))
@@ -189,7 +189,7 @@ func TestIsolatedNodeClosesItsClients(t *testing.T) {
 	}
 
 	d.fault("heal")
-	c.awaitWhole()
+	c.awaitAllAlive()
 	s.expectExact(outcast)
 	outcast.publish(c.topicOn(outcast, "public/default/back"), "it owns topics again")
 }
@@ -215,7 +215,7 @@ func TestOneWayCuts(t *testing.T) {
 			s.awaitReceipts(s.sent.Load() + 2500)
 
 			d.fault("heal")
-			c.awaitWhole()
+			c.awaitAllAlive()
 			s.advance()
 			s.finish().expectExact(c.any())
 			c[0].awaitAllCopies()
@@ -247,7 +247,7 @@ func TestWholeRegionIsKilledThenWiped(t *testing.T) {
 	d.fault("wipe", west)
 	waits(d.fault("start", c[0].Name))
 	check(t, equal("remark", d.fault("start", west), ""))
-	c.awaitWhole()
+	c.awaitAllAlive()
 	check(t, equal("ledgers of a topic that was wiped", len(c[0].ledgers("public/global")), 0))
 	c.any().publish("public/default/anew", "a")
 	c.any().expect("public/default/anew", "a")

@@ -109,7 +109,7 @@ func TestADeletedTopicStaysDeletedEverywhere(t *testing.T) {
 		// No life's schema is compatible with another's.
 		everywhere := []node{home, d.in(eu), d.in(south)}
 		awaitSchemas(topic, 0, everywhere...)
-		home.upload(topic, shape(strings.ToUpper(life)))
+		home.upload(topic, avroRecord(strings.ToUpper(life)))
 		awaitSchemas(topic, 1, everywhere...)
 		for i, region := range regions {
 			check(t, d.in(region).hasSizeLimit(topic, true, 0))

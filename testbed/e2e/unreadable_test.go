@@ -7,15 +7,15 @@ import (
 	"github.com/apache/pulsar-client-go/pulsar/crypto"
 )
 
-// garbler stands in for encryption. Unless it names a key, it leaves an entry that nobody can open.
-type garbler struct {
+// fakeEncryptor stands in for encryption. Unless it names a key, it leaves an entry that nobody can open.
+type fakeEncryptor struct {
 	crypto.MessageCrypto
 	key string
 }
 
-func (garbler) AddPublicKeyCipher([]string, crypto.KeyReader) error { return nil }
+func (fakeEncryptor) AddPublicKeyCipher([]string, crypto.KeyReader) error { return nil }
 
-func (g garbler) Encrypt(_ []string, _ crypto.KeyReader, metadata crypto.MessageMetadataSupplier, _ []byte) ([]byte, error) {
+func (g fakeEncryptor) Encrypt(_ []string, _ crypto.KeyReader, metadata crypto.MessageMetadataSupplier, _ []byte) ([]byte, error) {
 	if g.key != "" {
 		metadata.UpsertEncryptionKey(*crypto.NewEncryptionKeyInfo(g.key, []byte("sealed"), nil))
 	}
@@ -29,7 +29,7 @@ func TestConsumeNamesWhatItCannotWriteAndLeavesItInTheBacklog(t *testing.T) {
 		topic := "t" + key
 		n.publish(topic, "before")
 		producer := n.producer(pulsar.ProducerOptions{Topic: topic, CompressionType: pulsar.ZSTD, Encryption: &pulsar.ProducerEncryptionInfo{
-			KeyReader: crypto.NewFileKeyReader("", ""), MessageCrypto: garbler{key: key}, Keys: []string{"k"},
+			KeyReader: crypto.NewFileKeyReader("", ""), MessageCrypto: fakeEncryptor{key: key}, Keys: []string{"k"},
 		}})
 		_, err := producer.Send(deadline(t), &pulsar.ProducerMessage{Payload: []byte("lost")})
 		check(t, err)

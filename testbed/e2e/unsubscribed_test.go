@@ -14,7 +14,7 @@ func TestTopicsWithNoSubscriptionGiveWayOldestFirstWhenDisksFill(t *testing.T) {
 	_, c := upThree(t, "GEMINGA_STORAGE_DISK_LIMIT=64MiB")
 	n := c.any()
 	// The messages with which the deployment was tried have no subscription either, and the metrics would count them.
-	n.manage("topics delete public/global/geminga-up --force")
+	n.adminCommand("topics delete public/global/geminga-up --force")
 	backlog, oldest, newest := c.topicOn(c[0], "public/default/backlog"), c.topicOn(c[1], "public/default/oldest"), c.topicOn(c[2], "public/default/newest")
 	evicted := func(topic string) int {
 		var stats struct{ EvictedForDiskSpace struct{ Entries int } }

@@ -153,7 +153,7 @@ func (e *exercise) run(ctx context.Context) error {
 		}
 	}
 
-	e.mover.post()
+	e.mover.assign()
 	if err := poll.Until(setup, setupTimeout, pollInterval, func() error { return e.recorder.load.Progressed(e.plan.Regions, 0) }); err != nil {
 		return fmt.Errorf("the clients made no progress before the first step: %w", err)
 	}

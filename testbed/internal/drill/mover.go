@@ -58,7 +58,7 @@ func (s failoverStep) problems() (problems []string) {
 func (m *mover) move(ctx context.Context, move judge.Move, undo bool) (remark string, err error) {
 	request := map[string]any{"from": move.From, "to": move.To, "force": move.Forced && !undo, "undo": undo}
 	began := time.Now()
-	m.endPostings()
+	m.endAssignments()
 	err = m.admin.retry(ctx, func() error {
 		var step failoverStep
 		if err := m.admin.call(ctx, move.To, http.MethodPost, failoverPath(m.namespace.name), request, &step); err != nil || step.Stage == "done" {
@@ -69,17 +69,17 @@ func (m *mover) move(ctx context.Context, move judge.Move, undo bool) (remark st
 	return fmt.Sprintf("took %.1f s", time.Since(began).Seconds()), err
 }
 
-// post tells the judge where each region's clients are from now on.
-func (m *mover) post() {
+// assign tells the judge where each region's clients are from now on.
+func (m *mover) assign() {
 	for _, region := range m.plan.Regions {
-		m.recorder.history.Postings = append(m.recorder.history.Postings, judge.Posting{Region: region, Host: m.hostOf(region), Span: judge.Span{From: m.recorder.load.Now()}})
+		m.recorder.history.Assignments = append(m.recorder.history.Assignments, judge.Assignment{Region: region, Host: m.hostOf(region), Span: judge.Span{From: m.recorder.load.Now()}})
 	}
 }
 
-// endPostings tells the judge that it is not known where the clients are, until the next post.
-func (m *mover) endPostings() {
-	for i, posting := range m.recorder.history.Postings {
-		m.recorder.history.Postings[i].Until = cmp.Or(posting.Until, m.recorder.load.Now())
+// endAssignments tells the judge that it is not known where the clients are, until the next assign.
+func (m *mover) endAssignments() {
+	for i, assignment := range m.recorder.history.Assignments {
+		m.recorder.history.Assignments[i].Until = cmp.Or(assignment.Until, m.recorder.load.Now())
 	}
 }
 
@@ -109,7 +109,7 @@ func (m *mover) failOver(ctx context.Context, move judge.Move) (remark string, e
 	if move.Forced {
 		m.site.pointClients(move.From, move.To)
 	}
-	m.post()
+	m.assign()
 	return remark, nil
 }
 
@@ -139,7 +139,7 @@ func (m *mover) failBack(ctx context.Context, region string) (remark string, err
 	}
 	if remark, err = m.move(ctx, move, true); err == nil {
 		m.moves = slices.Delete(m.moves, i, i+1)
-		m.post()
+		m.assign()
 	}
 	return remark, err
 }
@@ -147,7 +147,7 @@ func (m *mover) failBack(ctx context.Context, region string) (remark string, err
 // repoint has the service URL of a region's clients lead to another, as a balancer or a change in DNS would. No region is told.
 func (m *mover) repoint(ctx context.Context, of, to string) error {
 	left, began := m.hostOf(of), m.recorder.load.Now()
-	m.endPostings()
+	m.endAssignments()
 	m.recorder.history.Moves = append(m.recorder.history.Moves, judge.Move{From: of, To: to})
 	m.site.pointClients(of, to)
 	m.repointed[of] = to
@@ -159,7 +159,7 @@ func (m *mover) repoint(ctx context.Context, of, to string) error {
 		}
 		m.recorder.history.Breaks = append(m.recorder.history.Breaks, judge.Break{Region: left, From: began, Until: m.recorder.load.Now()})
 	}
-	m.post()
+	m.assign()
 	return nil
 }
 
@@ -194,22 +194,22 @@ func (m *mover) awaitHome(ctx context.Context, regions []string) (remark string,
 	if err != nil {
 		return "", err
 	}
-	m.endPostings()
+	m.endAssignments()
 	if home != m.home {
-		from := m.recorder.history.Postings[len(m.recorder.history.Postings)-1].Until
+		from := m.recorder.history.Assignments[len(m.recorder.history.Assignments)-1].Until
 		m.recorder.history.Breaks = append(m.recorder.history.Breaks, judge.Break{Region: m.home, From: from, Until: m.recorder.load.Now(), Left: true})
 	}
 	m.home = home
 	m.recorder.awaitProgress(ctx, m.plan.Regions)
-	m.post()
+	m.assign()
 	return fmt.Sprintf("%s serves every client after %.1f s", home, (m.recorder.load.Now() - began).Seconds()), ctx.Err()
 }
 
 // expectUnmoved has the judge hold every message since the home was last seen to have been written there.
 func (m *mover) expectUnmoved(ctx context.Context) (remark string, err error) {
-	postings := m.recorder.history.Postings
-	for i := len(postings) - len(m.plan.Regions); i < len(postings); i++ {
-		postings[i].Until = 0
+	assignments := m.recorder.history.Assignments
+	for i := len(assignments) - len(m.plan.Regions); i < len(assignments); i++ {
+		assignments[i].Until = 0
 	}
 	return m.awaitHome(ctx, []string{m.home})
 }
@@ -229,7 +229,7 @@ func (m *mover) bringHome(ctx context.Context, region string) (remark string, er
 
 // endAutoFailover lets each region answer for itself again, so that its own logs can be read.
 func (m *mover) endAutoFailover(ctx context.Context) error {
-	m.endPostings()
+	m.endAssignments()
 	err := m.admin.retry(ctx, func() error {
 		return m.admin.call(ctx, m.plan.Regions[0], http.MethodDelete, m.namespace.policyPath(autoFailoverPolicy), nil, nil)
 	})

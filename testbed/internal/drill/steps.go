@@ -32,7 +32,7 @@ func (e *exercise) take(ctx context.Context, step plan.Step) error {
 	event := review.Event{At: seconds(e.recorder.load.Now()), Step: step.String(), Fault: slices.Contains(faultVerbs, step.Verb)}
 	e.recorder.history.Steps = append(e.recorder.history.Steps, e.recorder.load.Now())
 	if event.Fault && e.plan.Automatic() {
-		e.mover.endPostings()
+		e.mover.endAssignments()
 	}
 	remark, err := e.carryOut(ctx, step)
 	if err != nil {

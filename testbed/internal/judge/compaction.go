@@ -5,12 +5,12 @@ import (
 	"slices"
 )
 
-func (t *trial) compacts() bool {
+func (t *indexedHistory) compacts() bool {
 	return slices.ContainsFunc(t.Producers, func(p Producer) bool { return p.Compacted })
 }
 
 // compacted goes by a consumer that read the topic compacted once the faults were over and the regions level.
-func (t *trial) compacted(c *Check) {
+func (t *indexedHistory) compacted(c *Check) {
 	for i := range t.Producers {
 		if p := &t.Producers[i]; p.Compacted {
 			for _, region := range t.Regions {
@@ -22,7 +22,7 @@ func (t *trial) compacted(c *Check) {
 }
 
 // sameValues wants one value of each key in all regions, whichever producer's it is.
-func (t *trial) sameValues(c *Check) {
+func (t *indexedHistory) sameValues(c *Check) {
 	values := map[string]map[string]Message{} // by key and region
 	t.eachSend(func(p *Producer, _ Message, s Send) {
 		if p.Compacted && s.Outcome == Receipted {
@@ -60,7 +60,7 @@ func (t *trial) sameValues(c *Check) {
 	}
 }
 
-func (t *trial) latestValues(c *Check, p *Producer, region string) {
+func (t *indexedHistory) latestValues(c *Check, p *Producer, region string) {
 	if !t.readBack(p.Topic, region) {
 		c.unknownf("%s in %s could not be read back", p.Topic, region)
 		return
@@ -95,7 +95,7 @@ func (t *trial) latestValues(c *Check, p *Producer, region string) {
 	}
 }
 
-func (t *trial) drained(c *Check) {
+func (t *indexedHistory) drained(c *Check) {
 	for _, log := range t.Logs {
 		switch backlog, answered := t.Backlogs[log.Region]; {
 		case !log.Compacted:

@@ -4,24 +4,24 @@ import "cmp"
 
 // These checks hold the steps to their word. A move that moved nobody, or a cut that was bypassed, breaks no other.
 
-// posted goes by the origins in the logs. So it also shows a log that was read from another region than its own.
-func (t *trial) posted(c *Check) {
+// servedWhereAssigned goes by the origins in the logs. So it also shows a log that was read from another region than its own.
+func (t *indexedHistory) servedWhereAssigned(c *Check) {
 	for _, log := range t.Logs {
 		for _, read := range log.Reads {
 			p, s := t.sent(read.Message)
 			if p == nil || s.Outcome != Receipted {
 				continue
 			}
-			for _, posting := range t.Postings {
-				if origin := cmp.Or(read.From, log.Region); posting.Region == p.Region && posting.covers(s.Sent, max(s.Done, s.Resent)) && origin != posting.Host {
-					c.Failf("%s has %v from %s, though at %.1f s %s was to serve its producer", log.Region, read.Message, origin, s.Sent.Seconds(), posting.Host)
+			for _, assignment := range t.Assignments {
+				if origin := cmp.Or(read.From, log.Region); assignment.Region == p.Region && assignment.covers(s.Sent, max(s.Done, s.Resent)) && origin != assignment.Host {
+					c.Failf("%s has %v from %s, though at %.1f s %s was to serve its producer", log.Region, read.Message, origin, s.Sent.Seconds(), assignment.Host)
 				}
 			}
 		}
 	}
 }
 
-func (t *trial) severed(c *Check) {
+func (t *indexedHistory) nothingCrossesCuts(c *Check) {
 	for _, cut := range t.Cuts {
 		for _, consumer := range t.Consumers {
 			for _, read := range consumer.Reads {

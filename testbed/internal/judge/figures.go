@@ -46,7 +46,7 @@ type Timeline struct {
 
 // Measure works out the figures of a history.
 func Measure(h *History) Figures {
-	t := newTrial(h)
+	t := indexHistory(h)
 	var f Figures
 	const never = time.Duration(1<<63 - 1)
 	copied, arrived, end := map[Message]time.Duration{}, map[string]map[Message]time.Duration{}, h.Stopped

@@ -27,9 +27,9 @@ type History struct {
 
 	Moves  []Move
 	Breaks []Break
-	// Postings and Cuts are what the steps are meant to have brought about.
-	Postings []Posting
-	Cuts     []Cut
+	// Assignments and Cuts are what the steps are meant to have brought about.
+	Assignments []Assignment `json:"Postings"`
+	Cuts        []Cut
 
 	// Damaged is the most messages that the steps can have left without a sound copy.
 	Damaged int
@@ -192,8 +192,8 @@ func (s Span) covers(from, until time.Duration) bool {
 	return s.From <= from && (s.Until == 0 || until < s.Until)
 }
 
-// Posting says which region serves the clients of a region, between one move and the next.
-type Posting struct {
+// Assignment says which region serves the clients of a region, between one move and the next.
+type Assignment struct {
 	Region, Host string
 	Span
 }

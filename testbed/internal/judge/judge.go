@@ -38,40 +38,40 @@ func (c *Check) unknownf(format string, args ...any) {
 
 var checks = []struct {
 	name  string
-	apply func(*trial, *Check)
+	apply func(*indexedHistory, *Check)
 	// needsLogs says that it can hold only if every log was read back.
 	needsLogs bool
 	// concerns says whether the drill did anything that the check is about. Nil is always.
-	concerns func(*trial) bool
+	concerns func(*indexedHistory) bool
 }{
-	{"every receipted message is in every region", (*trial).receipted, true, nil},
-	{"the regions hold the same messages", (*trial).level, true, func(t *trial) bool { return len(t.Regions) > 1 }},
-	{"nothing is stored twice", (*trial).once, true, nil},
-	{"order holds per producer", (*trial).order, true, nil},
-	{"nothing appears that was not sent", (*trial).genuine, true, nil},
-	{"a message once read stays", (*trial).stays, true, nil},
-	{"a local message stays local", (*trial).local, true, (*trial).sendsLocally},
-	{"no consumer skipped a message", func(t *trial, c *Check) { t.delivered(c, false) }, true, nil},
-	{"no reader missed a message", func(t *trial, c *Check) { t.delivered(c, true) }, true, (*trial).reads},
-	{"a confirmed ack holds", (*trial).acks, false, (*trial).confirmsAcks},
-	{"what is acked is trimmed", (*trial).trimmed, false, (*trial).trims},
-	{"a seek goes to its message", (*trial).sought, false, func(t *trial) bool { return t.Seeking }},
-	{"compaction keeps each key's latest value, the same in every region", (*trial).compacted, false, (*trial).compacts},
-	{"acking what is compacted leaves no backlog", (*trial).drained, false, (*trial).compacts},
-	{"only what was damaged is given up", (*trial).sparing, true, func(t *trial) bool { return len(t.GivenUp) > 0 }},
-	{"clients are served where they were sent", (*trial).posted, true, nil},
-	{"two regions never serve at once", (*trial).oneHome, false, func(t *trial) bool { return t.AutoFailover }},
-	{"nothing crosses a cut", (*trial).severed, false, func(t *trial) bool { return len(t.Cuts) > 0 && len(t.Regions) > 1 }},
-	{"policies agree", (*trial).policies, false, nil},
-	{"every ledger has its copies", (*trial).copies, false, nil},
-	{"progress resumed unaided", (*trial).progress, false, nil},
-	{"status says all is well only when it is", (*trial).truthful, false, nil},
-	{"no node crashed", (*trial).crashes, false, func(t *trial) bool { return t.Watched }},
+	{"every receipted message is in every region", (*indexedHistory).receipted, true, nil},
+	{"the regions hold the same messages", (*indexedHistory).sameEverywhere, true, func(t *indexedHistory) bool { return len(t.Regions) > 1 }},
+	{"nothing is stored twice", (*indexedHistory).once, true, nil},
+	{"order holds per producer", (*indexedHistory).order, true, nil},
+	{"nothing appears that was not sent", (*indexedHistory).genuine, true, nil},
+	{"a message once read stays", (*indexedHistory).stays, true, nil},
+	{"a local message stays local", (*indexedHistory).local, true, (*indexedHistory).sendsLocally},
+	{"no consumer skipped a message", func(t *indexedHistory, c *Check) { t.delivered(c, false) }, true, nil},
+	{"no reader missed a message", func(t *indexedHistory, c *Check) { t.delivered(c, true) }, true, (*indexedHistory).reads},
+	{"a confirmed ack holds", (*indexedHistory).acks, false, (*indexedHistory).confirmsAcks},
+	{"what is acked is trimmed", (*indexedHistory).trimmed, false, (*indexedHistory).trims},
+	{"a seek goes to its message", (*indexedHistory).sought, false, func(t *indexedHistory) bool { return t.Seeking }},
+	{"compaction keeps each key's latest value, the same in every region", (*indexedHistory).compacted, false, (*indexedHistory).compacts},
+	{"acking what is compacted leaves no backlog", (*indexedHistory).drained, false, (*indexedHistory).compacts},
+	{"only what was damaged is given up", (*indexedHistory).onlyDamageGivenUp, true, func(t *indexedHistory) bool { return len(t.GivenUp) > 0 }},
+	{"clients are served where they were sent", (*indexedHistory).servedWhereAssigned, true, nil},
+	{"two regions never serve at once", (*indexedHistory).oneHome, false, func(t *indexedHistory) bool { return t.AutoFailover }},
+	{"nothing crosses a cut", (*indexedHistory).nothingCrossesCuts, false, func(t *indexedHistory) bool { return len(t.Cuts) > 0 && len(t.Regions) > 1 }},
+	{"policies agree", (*indexedHistory).policies, false, nil},
+	{"every ledger has its copies", (*indexedHistory).copies, false, nil},
+	{"progress resumed unaided", (*indexedHistory).progress, false, nil},
+	{"status says all is well only when it is", (*indexedHistory).truthful, false, nil},
+	{"no node crashed", (*indexedHistory).crashes, false, func(t *indexedHistory) bool { return t.Watched }},
 }
 
 // Judge applies every check that concerns the history.
 func Judge(h *History) (results []Check) {
-	t := newTrial(h)
+	t := indexHistory(h)
 	unread := ReadBack(h)
 	for _, check := range checks {
 		if check.concerns != nil && !check.concerns(t) {
@@ -92,7 +92,7 @@ func Holds(checks []Check) bool {
 	return !slices.ContainsFunc(checks, func(c Check) bool { return !c.Holds })
 }
 
-func (t *trial) receipted(c *Check) {
+func (t *indexedHistory) receipted(c *Check) {
 	t.eachSend(func(p *Producer, m Message, s Send) {
 		switch holders := t.holders(m); {
 		case s.Outcome != Receipted || p.Compacted:
@@ -104,8 +104,8 @@ func (t *trial) receipted(c *Check) {
 	})
 }
 
-// level is about the sends whose outcome is unknown. They may go either way, but the same way everywhere.
-func (t *trial) level(c *Check) {
+// sameEverywhere is about the sends whose outcome is unknown. They may go either way, but the same way everywhere.
+func (t *indexedHistory) sameEverywhere(c *Check) {
 	t.eachSend(func(p *Producer, m Message, s Send) {
 		if holders := t.holders(m); s.Outcome == Unknown && !p.Compacted && len(holders) > 0 && len(t.lacking(p, m, s)) > 0 {
 			c.Failf("%v, which had no receipt, is only in %v", m, holders)
@@ -113,7 +113,7 @@ func (t *trial) level(c *Check) {
 	})
 }
 
-func (t *trial) once(c *Check) {
+func (t *indexedHistory) once(c *Check) {
 	t.eachSend(func(p *Producer, m Message, s Send) {
 		for _, region := range t.Regions {
 			if places := t.places[region][m]; len(places) > 1 && len(places) > 1+t.resends(p, s) {
@@ -137,7 +137,7 @@ func (t *trial) once(c *Check) {
 	}
 }
 
-func (t *trial) genuine(c *Check) {
+func (t *indexedHistory) genuine(c *Check) {
 	inspect := func(who, topic string, reads []Read) {
 		for _, read := range reads {
 			switch p, s := t.sent(read.Message); {
@@ -161,7 +161,7 @@ func (t *trial) genuine(c *Check) {
 	}
 }
 
-func (t *trial) stays(c *Check) {
+func (t *indexedHistory) stays(c *Check) {
 	for _, consumer := range t.Consumers {
 		hosts, sameIDs := t.hosts(consumer.Region), t.keepsIDs(consumer.Region)
 		portableIDs := map[Message][]string{}
@@ -195,11 +195,11 @@ func (t *trial) stays(c *Check) {
 // isPortable reports whether a place is that of a portable id, which is recorded without its ledger.
 func isPortable(place string) bool { return strings.Count(place, ":") == 1 }
 
-func (t *trial) sendsLocally() bool {
+func (t *indexedHistory) sendsLocally() bool {
 	return slices.ContainsFunc(t.Producers, func(p Producer) bool { return p.Local })
 }
 
-func (t *trial) local(c *Check) {
+func (t *indexedHistory) local(c *Check) {
 	t.eachSend(func(p *Producer, m Message, s Send) {
 		if !p.Local {
 			return
@@ -218,13 +218,13 @@ func (t *trial) local(c *Check) {
 	}
 }
 
-func (t *trial) reads() bool {
+func (t *indexedHistory) reads() bool {
 	return slices.ContainsFunc(t.Consumers, func(c Consumer) bool { return c.Reader })
 }
 
 // delivered holds what each application got against what its region stores. Where that could not be read back, a
 // receipted message counts as skipped once a later one of its producer has come in order.
-func (t *trial) delivered(c *Check, readers bool) {
+func (t *indexedHistory) delivered(c *Check, readers bool) {
 	for _, consumer := range t.Consumers {
 		if consumer.Reader != readers {
 			continue
@@ -255,12 +255,12 @@ func (t *trial) delivered(c *Check, readers bool) {
 	}
 }
 
-func (t *trial) confirms(c Consumer) bool { return c.Trimmed && len(t.breaks(c.Region)) == 0 }
-func (t *trial) confirmsAcks() bool       { return slices.ContainsFunc(t.Consumers, t.confirms) }
+func (t *indexedHistory) confirms(c Consumer) bool { return c.Trimmed && len(t.breaks(c.Region)) == 0 }
+func (t *indexedHistory) confirmsAcks() bool       { return slices.ContainsFunc(t.Consumers, t.confirms) }
 
 // acks looks for a message that comes again after its ack was confirmed. A delivery may have been on its way by
 // then, so it counts only behind one of a message that was sent later still. Acks may go with a lost region.
-func (t *trial) acks(c *Check) {
+func (t *indexedHistory) acks(c *Check) {
 	for _, consumer := range t.Consumers {
 		if !t.confirms(consumer) {
 			continue
@@ -284,11 +284,11 @@ func (t *trial) acks(c *Check) {
 	}
 }
 
-func (t *trial) trims() bool {
+func (t *indexedHistory) trims() bool {
 	return slices.ContainsFunc(t.Consumers, func(c Consumer) bool { return c.Trimmed })
 }
 
-func (t *trial) trimmed(c *Check) {
+func (t *indexedHistory) trimmed(c *Check) {
 	for _, region := range t.Regions {
 		if _, answered := t.Ledgers[region]; !answered {
 			c.unknownf("%s did not list its ledgers", region)
@@ -299,7 +299,7 @@ func (t *trial) trimmed(c *Check) {
 	}
 }
 
-func (t *trial) policies(c *Check) {
+func (t *indexedHistory) policies(c *Check) {
 	// Changes of one round may have been concurrent, so any region's last one may win. Earlier rounds may not.
 	rounds, winners := map[string]int{}, map[string]map[string]string{}
 	for _, change := range t.Changes {
@@ -326,7 +326,7 @@ func (t *trial) policies(c *Check) {
 	}
 }
 
-func (t *trial) copies(c *Check) {
+func (t *indexedHistory) copies(c *Check) {
 	for _, region := range t.Regions {
 		lacking, answered := t.Ledgers[region]
 		if !answered {
@@ -338,7 +338,7 @@ func (t *trial) copies(c *Check) {
 	}
 }
 
-func (t *trial) progress(c *Check) {
+func (t *indexedHistory) progress(c *Check) {
 	for _, stall := range t.Stalls {
 		c.Failf("%s", stall)
 	}
@@ -352,7 +352,7 @@ func (t *trial) progress(c *Check) {
 	}
 }
 
-func (t *trial) crashes(c *Check) {
+func (t *indexedHistory) crashes(c *Check) {
 	for _, crash := range t.Crashes {
 		c.Failf("%s", crash)
 	}

@@ -95,7 +95,7 @@ func (h *History) redeliver(n, after int) {
 // moveWest has west's clients move to east between #1 and #2.
 func (h *History) moveWest() {
 	h.Moves = []Move{{From: west, To: east}}
-	h.Postings = []Posting{{west, west, Span{0, 1200 * ms}}, {west, east, Span{From: 1800 * ms}}}
+	h.Assignments = []Assignment{{west, west, Span{0, 1200 * ms}}, {west, east, Span{From: 1800 * ms}}}
 	h.Producers[1].Sends[0] = Send{Sent: 0, Done: 10 * ms, Outcome: Receipted}
 }
 
@@ -158,7 +158,7 @@ func TestEachFaultFailsItsCheckAndNoOther(t *testing.T) {
 		{"a move", "", func(h *History) { h.moveWest(); h.allHold("p0 p1 p2@east p3@east") }},
 		{"a move that moved nobody", "served where", func(h *History) { h.moveWest() }},
 		{"another region's log", "served where", func(h *History) {
-			h.Postings = []Posting{{Region: west, Host: west}}
+			h.Assignments = []Assignment{{Region: west, Host: west}}
 			h.holds(south, "p0@south p1@south p2@south p3@south")
 		}},
 		{"a cut", "", func(h *History) { h.Cuts = []Cut{{west, Span{1050 * ms, 2050 * ms}}} }},

@@ -2,7 +2,7 @@ package judge
 
 import "slices"
 
-func (t *trial) order(c *Check) {
+func (t *indexedHistory) order(c *Check) {
 	for _, log := range t.Logs {
 		t.inOrder(c, log.Region, log.Region+" stores", log.Reads)
 		for _, other := range t.Logs {
@@ -29,7 +29,7 @@ func (t *trial) order(c *Check) {
 
 // inOrder holds each producer's messages to their order. That starts afresh at a
 // break that is not seamless, since what the region had not copied comes late.
-func (t *trial) inOrder(c *Check, region, who string, reads []Read) {
+func (t *indexedHistory) inOrder(c *Check, region, who string, reads []Read) {
 	type run struct {
 		producer, origin string
 		breaks           int
@@ -58,7 +58,7 @@ func (t *trial) inOrder(c *Check, region, who string, reads []Read) {
 
 // inWritersOrder holds across every break: what a region had of a producer when
 // it wrote that producer's next message comes before that message everywhere.
-func (t *trial) inWritersOrder(c *Check, writer, other Log) {
+func (t *indexedHistory) inWritersOrder(c *Check, writer, other Log) {
 	// A log that was refilled does not show what its region held at the time.
 	if writer.Compacted || slices.ContainsFunc(t.Breaks, func(b Break) bool {
 		return b.Region == writer.Region && b.Wiped || b.Copied > 0
@@ -86,12 +86,12 @@ func (t *trial) inWritersOrder(c *Check, writer, other Log) {
 
 // unordered reports whether a send has no place in its producer's order: it may be stored twice, or
 // its producer gave up on it and went on in another region.
-func (t *trial) unordered(p *Producer, s Send) bool {
+func (t *indexedHistory) unordered(p *Producer, s Send) bool {
 	return t.resends(p, s) > 0 || s.Outcome != Receipted && slices.ContainsFunc(t.breaks(p.Region), func(b Break) bool { return s.Sent <= b.Until })
 }
 
 // interleaves reports whether a region may mix what a producer wrote before a move with what it wrote after.
-func (t *trial) interleaves(region string, p *Producer) bool {
+func (t *indexedHistory) interleaves(region string, p *Producer) bool {
 	return t.moved(p.Region) && slices.ContainsFunc(t.Moves, func(m Move) bool {
 		return m.Unfinalized && (m.Forced || m.From != region && m.To != region)
 	})

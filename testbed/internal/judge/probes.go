@@ -5,7 +5,7 @@ import "time"
 // oneHome looks for a probe of which it is certain that its region served it between two receipts on one connection to
 // another region. A region closes its clients when it gives a namespace up, so that other one had not.
 // All times are of the clients' one clock, and only their order counts.
-func (t *trial) oneHome(c *Check) {
+func (t *indexedHistory) oneHome(c *Check) {
 	receipts := 0
 	for _, outer := range t.Probes {
 		receipts += len(outer.Receipts)

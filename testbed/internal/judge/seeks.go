@@ -6,7 +6,7 @@ import (
 )
 
 // sought holds what came after each seek against the log of the region that served it.
-func (t *trial) sought(c *Check) {
+func (t *indexedHistory) sought(c *Check) {
 	judged := 0
 	for _, seek := range t.Seeks {
 		log, ok := t.searched(seek)
@@ -41,18 +41,18 @@ func (t *trial) sought(c *Check) {
 
 // searched returns the log in which a seek was made. There is none if the clients moved meanwhile, or the log was
 // rebuilt since, in another order. It need not have been read back further than the target.
-func (t *trial) searched(seek Seek) ([]Read, bool) {
+func (t *indexedHistory) searched(seek Seek) ([]Read, bool) {
 	p, s := t.sent(seek.Target.Message)
 	if p == nil || len(seek.Reads) == 0 {
 		return nil, false
 	}
-	i := slices.IndexFunc(t.Postings, func(posting Posting) bool {
-		return posting.Region == seek.Region && posting.covers(s.Sent, seek.Reads[len(seek.Reads)-1].At)
+	i := slices.IndexFunc(t.Assignments, func(assignment Assignment) bool {
+		return assignment.Region == seek.Region && assignment.covers(s.Sent, seek.Reads[len(seek.Reads)-1].At)
 	})
 	if i < 0 {
 		return nil, false
 	}
-	host := t.Postings[i].Host
+	host := t.Assignments[i].Host
 	rebuilt := slices.ContainsFunc(t.Breaks, func(b Break) bool { return b.Region == host && b.Until >= s.Sent })
 	i = slices.IndexFunc(t.Logs, func(log Log) bool { return log.Region == host && log.Topic == seek.Topic })
 	if rebuilt || i < 0 || len(t.places[host][seek.Target.Message]) != 1 {

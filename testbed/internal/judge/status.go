@@ -18,7 +18,7 @@ const (
 
 // truthful fails if every region said that all was well while a client stood still, if one said so in spite of
 // a trouble of its own, or if all say so in the end though a receipted message is missing.
-func (t *trial) truthful(c *Check) {
+func (t *indexedHistory) truthful(c *Check) {
 	for _, region := range t.Regions {
 		if !slices.ContainsFunc(t.Statuses, func(s Status) bool { return s.Region == region && s.Answered > 0 }) {
 			c.unknownf("%s never told its status", region)
@@ -45,7 +45,7 @@ func (t *trial) truthful(c *Check) {
 }
 
 // allWell finds a stretch within a span in which each of the regions said only that all was well, noticeWithin times.
-func (t *trial) allWell(regions []string, within Span) (span Span, found bool) {
+func (t *indexedHistory) allWell(regions []string, within Span) (span Span, found bool) {
 	counts := map[string]int{}
 	for _, s := range t.Statuses {
 		if !slices.Contains(regions, s.Region) || !within.covers(s.Asked, max(s.Asked, s.Answered)) {
@@ -67,7 +67,7 @@ func (t *trial) allWell(regions []string, within Span) (span Span, found bool) {
 	return span, false
 }
 
-func (t *trial) allWellInTheEnd(since time.Duration) bool {
+func (t *indexedHistory) allWellInTheEnd(since time.Duration) bool {
 	well := map[string]bool{}
 	for _, s := range t.Statuses {
 		well[s.Region] = s.Healthy && s.Asked > since
@@ -76,7 +76,7 @@ func (t *trial) allWellInTheEnd(since time.Duration) bool {
 }
 
 // missing counts the receipted messages that a region is known to lack, and says when the last of them was receipted.
-func (t *trial) missing() (count int, last time.Duration) {
+func (t *indexedHistory) missing() (count int, last time.Duration) {
 	t.eachSend(func(p *Producer, m Message, s Send) {
 		if t.lost(p, m, s) || s.Outcome == Receipted && !p.Compacted && len(t.holders(m)) > 0 && len(t.lacking(p, m, s)) > 0 {
 			count, last = count+1, max(last, s.Done)
@@ -86,7 +86,7 @@ func (t *trial) missing() (count int, last time.Duration) {
 }
 
 // stuckProducers finds the times in which a producer waited, and had no receipt at all. One that is only slow has some.
-func (t *trial) stuckProducers() (troubles []Trouble) {
+func (t *indexedHistory) stuckProducers() (troubles []Trouble) {
 	for _, p := range t.Producers {
 		var answered time.Duration
 		for number, s := range p.Sends {
@@ -103,7 +103,7 @@ func (t *trial) stuckProducers() (troubles []Trouble) {
 }
 
 // stuckConsumers finds the times in which a consumer got nothing from a producer whose next message had its receipt.
-func (t *trial) stuckConsumers() (troubles []Trouble) {
+func (t *indexedHistory) stuckConsumers() (troubles []Trouble) {
 	for _, c := range t.Consumers {
 		last, next := map[string]time.Duration{}, map[string]int{}
 		wait := func(m Message, until time.Duration) {

@@ -8,7 +8,7 @@ import (
 
 // seek has east's clients seek to a message, and get some.
 func (h *History) seek(byTime bool, target, got string) {
-	h.Seeking, h.Postings = true, []Posting{{Region: east, Host: east}}
+	h.Seeking, h.Assignments = true, []Assignment{{Region: east, Host: east}}
 	h.Seeks = append(h.Seeks, Seek{Region: east, Topic: "t", Target: reads(east, target)[0], ByTime: byTime, Reads: reads(east, got)})
 }
 
@@ -64,7 +64,7 @@ func TestEachWorkloadHasACheckThatFails(t *testing.T) {
 		{"an overlapping batch stored whole", "twice", func(h *History) { h.Producers[0].Sends[1].Resent = 3 * time.Second; h.allHold("p0 p1 p1 p2 p3") }},
 		{"an overlap sent to a region that could not know it", "", func(h *History) {
 			h.loseWest(false)
-			h.Postings = []Posting{{west, west, Span{0, 2002 * ms}}}
+			h.Assignments = []Assignment{{west, west, Span{0, 2002 * ms}}}
 			h.Producers[0].Sends[1].Resent = 3 * time.Second
 			h.allHold("p0 p1 p1@east p2@east p3@east")
 			h.holds(east, "p0 p1@east p2@east p3@east p1")

@@ -26,7 +26,7 @@ func (w *Workload) Audit() {
 		for _, topic := range []string{Ordered, Shared} {
 			record := w.newAudit(judge.Log{Region: region, Topic: topic})
 			w.readers.Go(func() {
-				reader, err := persist(w.ctx, w.auditors[region].CreateReader, pulsar.ReaderOptions{
+				reader, err := retry(w.ctx, w.auditors[region].CreateReader, pulsar.ReaderOptions{
 					Topic: w.fullName(topic), StartMessageID: pulsar.EarliestMessageID(), BackoffPolicyFunc: retrySteadily,
 				})
 				if err == nil {
@@ -41,7 +41,7 @@ func (w *Workload) Audit() {
 func (w *Workload) AuditCompacted(region string) {
 	record := w.newAudit(judge.Log{Region: region, Topic: Compacted, Compacted: true})
 	w.readers.Go(func() {
-		consumer, err := persist(w.ctx, w.auditors[region].Subscribe, pulsar.ConsumerOptions{
+		consumer, err := retry(w.ctx, w.auditors[region].Subscribe, pulsar.ConsumerOptions{
 			Topic: w.fullName(Compacted), SubscriptionName: CompactedSubscription, Type: pulsar.Exclusive, ReadCompacted: true,
 			SubscriptionInitialPosition: pulsar.SubscriptionPositionEarliest, BackOffPolicyFunc: retrySteadily,
 		})

@@ -68,7 +68,7 @@ func (w *Workload) subscribe(ctx context.Context, region string, s subscription)
 	} else if s.sought {
 		options.StartMessageIDInclusive, options.MessageChannel = true, make(chan pulsar.ConsumerMessage, soughtChannel)
 	}
-	consumer, err := persist(ctx, w.clients[region].Subscribe, options)
+	consumer, err := retry(ctx, w.clients[region].Subscribe, options)
 	if err != nil {
 		return err
 	}

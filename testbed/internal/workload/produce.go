@@ -77,7 +77,7 @@ func (w *Workload) createProducers(ctx context.Context, region string) (senders 
 			s.options.BatchingMaxPublishDelay = 8 * tick
 		}
 		if !k.restarts {
-			s.producer, err = persist(ctx, w.clients[region].CreateProducer, s.options)
+			s.producer, err = retry(ctx, w.clients[region].CreateProducer, s.options)
 			if err != nil {
 				return nil, err
 			}

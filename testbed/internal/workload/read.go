@@ -21,7 +21,7 @@ func (w *Workload) startReaders(ctx context.Context, region string) error {
 			record.Name += "-restarting"
 		}
 		options := pulsar.ReaderOptions{Topic: w.fullName(Ordered), Name: record.Name, StartMessageID: pulsar.EarliestMessageID(), BackoffPolicyFunc: retrySteadily}
-		reader, err := persist(ctx, w.clients[region].CreateReader, options)
+		reader, err := retry(ctx, w.clients[region].CreateReader, options)
 		if err != nil {
 			return err
 		}
@@ -47,7 +47,7 @@ func (w *Workload) read(ctx context.Context, record *judge.Consumer, reader puls
 }
 
 func (w *Workload) readWithCheckpoints(record *judge.Consumer, reader pulsar.Reader, options pulsar.ReaderOptions) {
-	for err := error(nil); err == nil && w.ctx.Err() == nil; reader, err = persist(w.ctx, w.clients[record.Region].CreateReader, options) {
+	for err := error(nil); err == nil && w.ctx.Err() == nil; reader, err = retry(w.ctx, w.clients[record.Region].CreateReader, options) {
 		ctx, cancel := context.WithTimeout(w.ctx, checkpointInterval)
 		last := w.read(ctx, record, reader)
 		cancel()

@@ -70,7 +70,7 @@ func (w *Workload) moveCursor(options pulsar.ConsumerOptions, seek judge.Seek, i
 }
 
 func (w *Workload) readFromCursor(options pulsar.ConsumerOptions, seek *judge.Seek) {
-	consumer, err := persist(w.ctx, w.clients[seek.Region].Subscribe, options)
+	consumer, err := retry(w.ctx, w.clients[seek.Region].Subscribe, options)
 	if err != nil {
 		return
 	}

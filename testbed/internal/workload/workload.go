@@ -232,8 +232,8 @@ func (w *Workload) Close() {
 	}
 }
 
-// persist calls attach until it succeeds or ctx ends.
-func persist[O, T any](ctx context.Context, attach func(O) (T, error), options O) (T, error) {
+// retry calls attach until it succeeds or ctx ends.
+func retry[O, T any](ctx context.Context, attach func(O) (T, error), options O) (T, error) {
 	for {
 		attached, err := attach(options)
 		if err == nil {

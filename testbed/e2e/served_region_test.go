@@ -16,8 +16,8 @@ import (
 	"github.com/geminga-mq/geminga/testbed/internal/ports"
 )
 
-// formation is a region that is run as in production: `geminga serve` for each node, with one file for all.
-type formation struct {
+// servedRegion is a region that is run as in production: `geminga serve` for each node, with one file for all.
+type servedRegion struct {
 	t       testing.TB
 	dir     string
 	nodes   map[string]node
@@ -32,15 +32,15 @@ nodes:
 `
 
 // form starts nodes that are each described by a name and more keys, such as "a, roles: [bookie]".
-func form(t testing.TB, entries ...string) *formation {
+func form(t testing.TB, entries ...string) *servedRegion {
 	t.Helper()
-	f := &formation{t: t, dir: t.TempDir(), nodes: map[string]node{}, daemons: map[string]*daemon{}, file: oneRegion}
+	f := &servedRegion{t: t, dir: t.TempDir(), nodes: map[string]node{}, daemons: map[string]*daemon{}, file: oneRegion}
 	f.start(f.list(entries...)...)
 	return f
 }
 
 // list adds nodes to the file.
-func (f *formation) list(entries ...string) (names []string) {
+func (f *servedRegion) list(entries ...string) (names []string) {
 	f.t.Helper()
 	for _, entry := range entries {
 		block, err := ports.ClaimAny()
@@ -57,12 +57,12 @@ func (f *formation) list(entries ...string) (names []string) {
 }
 
 // launch does not wait for the node to serve.
-func (f *formation) launch(name string) *daemon {
+func (f *servedRegion) launch(name string) *daemon {
 	f.daemons[name] = launch(f.t, geminga(f.t, "serve", "--config", filepath.Join(f.dir, "region.yaml"), "--node", name, "--dir", filepath.Join(f.dir, name)))
 	return f.daemons[name]
 }
 
-func (f *formation) start(names ...string) {
+func (f *servedRegion) start(names ...string) {
 	f.t.Helper()
 	for _, name := range names {
 		f.launch(name)
@@ -73,7 +73,7 @@ func (f *formation) start(names ...string) {
 	}
 }
 
-func (f *formation) cluster(names ...string) (c cluster) {
+func (f *servedRegion) cluster(names ...string) (c cluster) {
 	for _, name := range names {
 		c = append(c, f.nodes[name])
 	}
@@ -85,16 +85,16 @@ func TestRolesAndRacks(t *testing.T) {
 	f := form(t, "meta, roles: [metadata]", "front-1, roles: [broker]", "front-2, roles: [broker]",
 		"a1, rack: a, roles: [bookie]", "a2, rack: a, roles: [bookie]", "b, rack: b, roles: [bookie]", "c, rack: c, roles: [bookie]")
 	all, brokers := f.cluster("meta", "front-1", "front-2", "a1", "a2", "b", "c"), f.cluster("front-1", "front-2")
-	all.awaitWhole()
+	all.awaitAllAlive()
 	brokers[0].deduplicate("public/default", true)
 	s := brokers.any().startStream("public/default/roles")
-	brokers.any().crowd("public/default/racks-", 20).write(t, "a")
+	brokers.any().manyProducers("public/default/racks-", 20).write(t, "a")
 	for _, n := range brokers {
 		n.awaitShare(n.Name, 1)
 	}
 
 	for _, n := range all {
-		info := n.roll()[n.Name]
+		info := n.nodesByName()[n.Name]
 		broker, bookie := strings.HasPrefix(n.Name, "front"), info.Rack != ""
 		_, err := os.Stat(filepath.Join(f.dir, n.Name, "ledgers"))
 		_, metadataErr := os.Stat(filepath.Join(f.dir, n.Name, "metadata"))
@@ -131,7 +131,7 @@ func TestNodeThatIsAddedGetsItsShare(t *testing.T) {
 	t.Parallel()
 	f := form(t, "a", "b", "c")
 	c := f.cluster("a", "b", "c")
-	c.awaitWhole()
+	c.awaitAllAlive()
 	check(t, c[0].admin().Namespaces().CreateNsWithNumBundles("public/wide", 16))
 	c[0].subscribe("public/wide/any").Close()
 
@@ -146,7 +146,7 @@ func TestNodeThatIsAddedGetsItsShare(t *testing.T) {
 func TestTooFewBookies(t *testing.T) {
 	t.Parallel()
 	f := form(t, "front, roles: [broker, metadata]", "a, roles: [bookie]", "b, roles: [bookie]", "c, roles: [bookie]")
-	f.cluster("front", "a", "b", "c").awaitWhole()
+	f.cluster("front", "a", "b", "c").awaitAllAlive()
 	n := f.nodes["front"]
 	n.deduplicate("public/default", true)
 	const kept, doomed = "public/default/kept", "public/default/doomed"

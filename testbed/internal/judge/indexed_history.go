@@ -8,8 +8,8 @@ import (
 	"strings"
 )
 
-// trial is a history with its indexes.
-type trial struct {
+// indexedHistory is a history with its indexes.
+type indexedHistory struct {
 	*History
 	producers map[string]*Producer
 	// places has, by region, the ids under which each message is stored.
@@ -26,10 +26,10 @@ type trial struct {
 
 type regionTopic struct{ region, topic string }
 
-func newTrial(recorded *History) *trial {
+func indexHistory(recorded *History) *indexedHistory {
 	h := new(*recorded)
 	h.Logs = slices.DeleteFunc(slices.Clone(h.Logs), func(log Log) bool { return slices.Contains(h.Redirected, log.Region) })
-	t := &trial{
+	t := &indexedHistory{
 		History: h, producers: map[string]*Producer{}, places: map[string]map[Message][]string{}, whole: h.wholeLogs(),
 		copied: map[Message]bool{}, givenUp: map[Message]bool{}, superseded: map[Message]bool{},
 	}
@@ -120,13 +120,13 @@ func ReadBack(h *History) error {
 	return nil
 }
 
-func (t *trial) readBack(topic string, regions ...string) bool {
+func (t *indexedHistory) readBack(topic string, regions ...string) bool {
 	return !slices.ContainsFunc(regions, func(region string) bool { return !t.whole[regionTopic{region, topic}] })
 }
 
 // findGivenUp takes a region's messages that are now nowhere for those that it gave up, unless they fill more entries
 // than it listed. It has to count, since the list is of positions, which a client's ids do not show.
-func (t *trial) findGivenUp(region string, listed int) {
+func (t *indexedHistory) findGivenUp(region string, listed int) {
 	gone := map[Message]string{}
 	note := func(m Message, place string) {
 		if p, _ := t.sent(m); p != nil && p.Region == region && !p.Compacted && len(t.holders(m)) == 0 && t.readBack(p.Topic, t.Regions...) {
@@ -154,14 +154,14 @@ func (t *trial) findGivenUp(region string, listed int) {
 }
 
 // sent finds a message's send. The producer is nil if there was none.
-func (t *trial) sent(m Message) (*Producer, Send) {
+func (t *indexedHistory) sent(m Message) (*Producer, Send) {
 	if p := t.producers[m.Producer]; p != nil && m.Number >= 0 && m.Number < len(p.Sends) {
 		return p, p.Sends[m.Number]
 	}
 	return nil, Send{}
 }
 
-func (t *trial) eachSend(visit func(*Producer, Message, Send)) {
+func (t *indexedHistory) eachSend(visit func(*Producer, Message, Send)) {
 	for i := range t.Producers {
 		for number, send := range t.Producers[i].Sends {
 			visit(&t.Producers[i], Message{t.Producers[i].Name, number}, send)
@@ -169,14 +169,14 @@ func (t *trial) eachSend(visit func(*Producer, Message, Send)) {
 	}
 }
 
-func (t *trial) holds(region string, m Message) bool { return len(t.places[region][m]) > 0 }
+func (t *indexedHistory) holds(region string, m Message) bool { return len(t.places[region][m]) > 0 }
 
-func (t *trial) holders(m Message) []string {
+func (t *indexedHistory) holders(m Message) []string {
 	return slices.DeleteFunc(slices.Clone(t.Regions), func(region string) bool { return !t.holds(region, m) })
 }
 
 // resends counts the breaks after which a producer had to send a message again to a region that could not know it.
-func (t *trial) resends(p *Producer, s Send) (count int) {
+func (t *indexedHistory) resends(p *Producer, s Send) (count int) {
 	for _, b := range t.breaks(p.Region) {
 		if b.caught(s) && !t.seamless(b) {
 			count++
@@ -187,22 +187,22 @@ func (t *trial) resends(p *Producer, s Send) (count int) {
 
 // destroyed reports whether the steps left a message without a copy: it was damaged and given up,
 // or it had not left its region when that went back to an earlier copy of its folders.
-func (t *trial) destroyed(p *Producer, m Message, s Send) bool {
+func (t *indexedHistory) destroyed(p *Producer, m Message, s Send) bool {
 	return (t.givenUp[m] || t.undone(p, s) && !t.copied[m]) && len(t.holders(m)) == 0
 }
 
-func (t *trial) undone(p *Producer, s Send) bool {
+func (t *indexedHistory) undone(p *Producer, s Send) bool {
 	return slices.ContainsFunc(t.breaks(p.Region), func(b Break) bool { return b.undid(s) })
 }
 
 // lost reports whether a receipted message is known to be in no region, when it should be in some.
-func (t *trial) lost(p *Producer, m Message, s Send) bool {
+func (t *indexedHistory) lost(p *Producer, m Message, s Send) bool {
 	return s.Outcome == Receipted && len(t.holders(m)) == 0 && t.readBack(p.Topic, t.Regions...) &&
 		!t.superseded[m] && !t.destroyed(p, m, s) && (p.Local || len(t.lacking(p, m, s)) > 0)
 }
 
 // lacking returns the regions that are known to lack a replicated message, and could have had it.
-func (t *trial) lacking(p *Producer, m Message, s Send) []string {
+func (t *indexedHistory) lacking(p *Producer, m Message, s Send) []string {
 	return slices.DeleteFunc(slices.Clone(t.Regions), func(region string) bool {
 		return p.Local || t.holds(region, m) || !t.readBack(p.Topic, region) || t.beyondRefill(region, p, m, s)
 	})
@@ -210,7 +210,7 @@ func (t *trial) lacking(p *Producer, m Message, s Send) []string {
 
 // beyondRefill reports whether a region may be without a message of a topic that has no retention, because disks
 // were emptied or went back to a copy: the other regions need no longer have had it to give.
-func (t *trial) beyondRefill(region string, p *Producer, m Message, s Send) bool {
+func (t *indexedHistory) beyondRefill(region string, p *Producer, m Message, s Send) bool {
 	trimmed := slices.ContainsFunc(t.Consumers, func(c Consumer) bool { return c.Trimmed && c.Topic == p.Topic })
 	if !trimmed && !p.Compacted {
 		return false
@@ -220,7 +220,7 @@ func (t *trial) beyondRefill(region string, p *Producer, m Message, s Send) bool
 	})
 }
 
-func (t *trial) sparing(c *Check) {
+func (t *indexedHistory) onlyDamageGivenUp(c *Check) {
 	if len(t.givenUp) > t.Damaged {
 		c.Failf("%d messages were given up, and the damage can have reached only %d", len(t.givenUp), t.Damaged)
 	}
