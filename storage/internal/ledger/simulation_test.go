@@ -6,13 +6,14 @@ import (
 	"fmt"
 	"testing"
 
+	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
 	"github.com/geminga-mq/geminga/storage/internal/volume"
 )
 
 var schedules = flag.Uint64("schedules", 20_000, "how many seeds each simulation runs")
 
-const simulatedEntries = 6
+const simulatedLedger, simulatedEntries = 1, 6
 
 func payload(id int64) []byte { return bytes.Repeat([]byte{byte('a' + id)}, int(id)+1) }
 
@@ -21,7 +22,8 @@ func payload(id int64) []byte { return bytes.Repeat([]byte{byte('a' + id)}, int(
 // bookies through tamper.
 func simulate(seed uint64, quorum Quorum, tamper func(Bookies) Bookies) (w *world, confirmed Point, err error) {
 	w = newWorld(seed, quorum)
-	opened := w.record
+	opened := w.newLedger(simulatedLedger)
+	opened.Revision, _ = w.commit(opened.Save()) // nothing can conflict yet
 	writer := NewWriter(w.newNetwork(link{}, link{delay: 1500}, link{loss: 0.7}), opened, false, func() {})
 	for id, at := int64(0), 0; id < simulatedEntries; id++ {
 		at += w.random.IntN(200)
@@ -33,22 +35,16 @@ func simulate(seed uint64, quorum Quorum, tamper func(Bookies) Bookies) (w *worl
 	if w.chance(0.2) {
 		w.at(w.random.IntN(1000), func() {
 			end := writer.Stop()
-			w.later(func() { w.swap(opened.ClosedAt(end)) })
+			w.later(func() { _, _ = w.commit(opened.ClosedAt(end).Save()) }) // a recovery may have begun
 		})
 	}
-	for range w.random.IntN(3) {
-		w.at(w.random.IntN(1500), w.nodes[w.anyMember()].restart)
-	}
-	for range w.random.IntN(6) {
-		n := w.nodes[w.anyMember()]
-		w.at(w.random.IntN(1500), func() { n.bookie.Sweep() })
-	}
+	w.disturbBookies(1500)
 	for range 2 {
-		network := w.newNetwork(link{}, link{loss: 0.4}, link{loss: 0.4}, link{delay: 200})
-		if w.chance(0.3) {
-			network.suspected = w.anyMember()
-		}
-		w.at(w.troubleAt+w.random.IntN(1000), func() { takeOver(w, tamper(network)) })
+		bookies := tamper(w.recoverersNetwork())
+		w.at(w.troubleAt+w.random.IntN(1000), func() {
+			// Each believes that it is the owner. The judge sees it if neither succeeds.
+			w.spawn(func(p *process) { _, _ = p.recoverLedger(bookies, opened.ID, cluster.Guard{Key: ownerKey}) })
+		})
 	}
 	w.run()
 
@@ -56,48 +52,18 @@ func simulate(seed uint64, quorum Quorum, tamper func(Bookies) Bookies) (w *worl
 	return w, confirmed, judge(w, confirmed)
 }
 
-// takeOver follows the steps of Client.Recover, with a delay around each use of the metadata.
-func takeOver(w *world, bookies Bookies) {
-	again := func() { w.later(func() { takeOver(w, bookies) }) }
-	switch seen := w.record; seen.State {
-	case Open:
-		seen.State = Recovering
-		w.later(func() { w.swap(seen); again() })
-	case Recovering:
-		findEnd(bookies, seen, Point{}, func(end Point, err error) {
-			w.later(func() {
-				if err == nil {
-					w.swap(seen.ClosedAt(end))
-				}
-				again()
-			})
-		})
-	case Closed:
-	}
-}
-
 func judge(w *world, confirmed Point) error {
-	if w.record.State != Closed {
-		return fmt.Errorf("the ledger was left %s", w.record.State)
+	entries, err := w.closedEntries(simulatedLedger)
+	if err != nil {
+		return err
 	}
-	if confirmed.Entries > w.record.Entries {
-		return fmt.Errorf("the writer confirmed %d entries, but the ledger was closed at %d", confirmed.Entries, w.record.Entries)
+	if confirmed.Entries > int64(len(entries)) {
+		return fmt.Errorf("the writer confirmed %d entries, but the ledger was closed at %d", confirmed.Entries, len(entries))
 	}
-	var size int64
-	for id := range w.record.Entries {
-		copies := 0
-		for _, n := range w.nodes {
-			if bytes.Equal(n.entries[id], payload(id)) {
-				copies++
-			}
+	for id, entry := range entries {
+		if !bytes.Equal(entry, payload(int64(id))) {
+			return fmt.Errorf("entry %d is %q", id, entry)
 		}
-		if copies < w.record.AckQuorum {
-			return fmt.Errorf("entry %d has %d copies", id, copies)
-		}
-		size += int64(len(payload(id)))
-	}
-	if size != w.record.Bytes {
-		return fmt.Errorf("the ledger holds %d bytes, but its record says %d", size, w.record.Bytes)
 	}
 	return nil
 }
@@ -114,7 +80,7 @@ func TestNoScheduleLosesAConfirmedEntry(t *testing.T) {
 				if 0 < confirmed.Entries && confirmed.Entries < simulatedEntries {
 					cutShort++
 				}
-				if w.record.Entries > confirmed.Entries {
+				if w.ledgers[simulatedLedger].Entries > confirmed.Entries {
 					keptMore++
 				}
 			}

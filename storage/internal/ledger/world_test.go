@@ -1,11 +1,15 @@
 package ledger
 
 import (
+	"bytes"
+	"context"
 	"errors"
 	"fmt"
+	"iter"
 	"math/rand/v2"
 	"slices"
 
+	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
 	"github.com/geminga-mq/geminga/storage/internal/volume"
 )
@@ -21,8 +25,13 @@ type world struct {
 	// Links are sound until troubleAt, and from healAt on so that every recovery can finish.
 	troubleAt, healAt int
 
-	record Ledger // as the metadata store has it
-	nodes  map[bookie.ID]*simulatedNode
+	quorum  Quorum
+	members []bookie.ID
+	nodes   map[bookie.ID]*simulatedNode
+	// records and revision are the metadata store, and ledgers has what its records of ledgers say.
+	records  map[string]cluster.Record
+	revision int64
+	ledgers  map[int64]Ledger
 }
 
 type event struct {
@@ -62,11 +71,13 @@ type simulatedNode struct {
 	incarnation int
 
 	queue     []queuedWrite
-	entries   map[int64][]byte
-	confirmed Point
+	entries   map[entryID][]byte
+	confirmed map[int64]Point
 	// calls are those under way, which a restart fails.
 	calls []func()
 }
+
+type entryID struct{ ledger, entry int64 }
 
 type queuedWrite struct {
 	batch volume.Batch
@@ -87,9 +98,9 @@ func (n *simulatedNode) restart() {
 	n.bookie = bookie.New(bookie.Env{
 		Disk:        n,
 		RunBlocking: n.later,
-		IsOpen: func(_ int64, done func(bool, error)) {
+		IsOpen: func(id int64, done func(bool, error)) {
 			n.later(func() {
-				open := n.world.record.State == Open
+				open := n.world.ledgers[id].State == Open
 				n.later(func() { done(open, nil) })
 			})
 		},
@@ -118,18 +129,18 @@ func (n *simulatedNode) Append(batch volume.Batch, done func(error)) {
 
 func (n *simulatedNode) store(batch volume.Batch) {
 	for i, entry := range batch.Entries {
-		n.entries[batch.First+int64(i)] = slices.Clone(entry)
+		n.entries[entryID{batch.Ledger, batch.First + int64(i)}] = slices.Clone(entry)
 	}
-	if batch.Confirmed.Entries > n.confirmed.Entries {
-		n.confirmed = batch.Confirmed
+	if batch.Confirmed.Entries > n.confirmed[batch.Ledger].Entries {
+		n.confirmed[batch.Ledger] = batch.Confirmed
 	}
 }
 
 func (n *simulatedNode) Barrier(done func(error)) { n.Append(volume.Batch{}, done) }
 
-func (n *simulatedNode) Read(_, first, end int64, _ int) (run [][]byte, err error) {
-	for id := first; id < min(end, first+2) && n.entries[id] != nil; id++ {
-		run = append(run, n.entries[id])
+func (n *simulatedNode) Read(ledger, first, end int64, _ int) (run [][]byte, err error) {
+	for id := first; id < min(end, first+2) && n.entries[entryID{ledger, id}] != nil; id++ {
+		run = append(run, n.entries[entryID{ledger, id}])
 	}
 	if run == nil {
 		return nil, volume.ErrAbsent
@@ -139,7 +150,9 @@ func (n *simulatedNode) Read(_, first, end int64, _ int) (run [][]byte, err erro
 
 func (n *simulatedNode) Writable() error { return nil }
 
-func (n *simulatedNode) Holding(int64) volume.Holding { return volume.Holding{Confirmed: n.confirmed} }
+func (n *simulatedNode) Holding(ledger int64) volume.Holding {
+	return volume.Holding{Confirmed: n.confirmed[ledger]}
+}
 
 // simulatedNetwork is one client's view of the bookies.
 type simulatedNetwork struct {
@@ -157,7 +170,7 @@ type link struct {
 
 func (w *world) newNetwork(kinds ...link) simulatedNetwork {
 	s := simulatedNetwork{world: w, links: map[bookie.ID]link{}}
-	for _, member := range w.record.Members {
+	for _, member := range w.members {
 		s.links[member] = kinds[w.random.IntN(len(kinds))]
 	}
 	return s
@@ -220,25 +233,144 @@ func (s simulatedNetwork) Read(id bookie.ID, query bookie.Query, done func([][]b
 func (s simulatedNetwork) Reachable(id bookie.ID) bool { return id != s.suspected }
 
 func newWorld(seed uint64, quorum Quorum) *world {
-	w := &world{random: rand.New(rand.NewPCG(seed, 0)), nodes: map[bookie.ID]*simulatedNode{}}
+	w := &world{
+		random: rand.New(rand.NewPCG(seed, 0)), quorum: quorum, nodes: map[bookie.ID]*simulatedNode{},
+		records: map[string]cluster.Record{}, ledgers: map[int64]Ledger{},
+	}
 	w.troubleAt, w.healAt = w.random.IntN(900), 5000
-	w.record = Ledger{ID: 1, Revision: 1, State: Open, AckQuorum: quorum.Ack}
 	for i := range quorum.Write {
-		n := &simulatedNode{world: w, id: bookie.ID(fmt.Sprintf("node-%d/disk", i)), entries: map[int64][]byte{}}
+		n := &simulatedNode{world: w, id: bookie.ID(fmt.Sprintf("node-%d/disk", i)), entries: map[entryID][]byte{}, confirmed: map[int64]Point{}}
 		n.restart()
-		w.nodes[n.id], w.record.Members = n, append(w.record.Members, n.id)
+		w.nodes[n.id], w.members = n, append(w.members, n.id)
 	}
 	return w
 }
 
-// swap is the metadata store's compare-and-set.
-func (w *world) swap(next Ledger) bool {
-	if next.Revision != w.record.Revision {
-		return false
+func (w *world) anyMember() bookie.ID { return w.members[w.random.IntN(len(w.members))] }
+
+// disturbBookies has bookies restart, and forget which ledgers are open, until a time.
+func (w *world) disturbBookies(until int) {
+	for range w.random.IntN(3) {
+		w.at(w.random.IntN(until), w.nodes[w.anyMember()].restart)
 	}
-	w.record = next
-	w.record.Revision++
-	return true
+	for range w.random.IntN(6) {
+		n := w.nodes[w.anyMember()]
+		w.at(w.random.IntN(until), func() { n.bookie.Sweep() })
+	}
 }
 
-func (w *world) anyMember() bookie.ID { return w.record.Members[w.random.IntN(len(w.record.Members))] }
+func (w *world) newLedger(id int64) Ledger {
+	return Ledger{ID: id, State: Open, Members: w.members, AckQuorum: w.quorum.Ack}
+}
+
+// commit is the metadata store's transaction.
+func (w *world) commit(change cluster.Change) (int64, error) {
+	for _, guard := range change.Guards {
+		if w.records[guard.Key].Revision != guard.Revision {
+			return 0, cluster.ErrConflict
+		}
+	}
+	w.revision++
+	for _, record := range change.Puts {
+		record.Revision = w.revision
+		w.records[record.Key] = record
+		if l, err := parse(record); err == nil {
+			w.ledgers[l.ID] = l
+		}
+	}
+	return w.revision, nil
+}
+
+// process runs code that blocks as a coroutine, which the world's events wake. So the seed decides its schedule too.
+// It is a Metadata, with a delay on the way to the store and on the way back.
+type process struct {
+	world   *world
+	wake    func() (struct{}, bool)
+	suspend func(struct{}) bool
+}
+
+func (w *world) spawn(run func(*process)) {
+	p := &process{world: w}
+	p.wake, _ = iter.Pull(func(suspend func(struct{}) bool) {
+		p.suspend = suspend
+		run(p)
+	})
+	p.wake()
+}
+
+// await suspends the process until a moment after done has been called.
+func (p *process) await(start func(done func())) {
+	start(func() { p.world.later(func() { p.wake() }) })
+	p.suspend(struct{}{})
+}
+
+func (p *process) useStore(use func()) {
+	p.await(func(done func()) {
+		p.world.later(func() {
+			use()
+			done()
+		})
+	})
+}
+
+func (p *process) Get(_ context.Context, key string) (record cluster.Record, _ error) {
+	p.useStore(func() { record = p.world.records[key] })
+	return record, nil
+}
+
+func (p *process) Commit(_ context.Context, change cluster.Change) (revision int64, err error) {
+	p.useStore(func() { revision, err = p.world.commit(change) })
+	return revision, err
+}
+
+// recoverLedger runs the real recovery until the ledger is closed, or the owner's guard no longer holds.
+func (p *process) recoverLedger(bookies Bookies, id int64, owner cluster.Guard) (Ledger, error) {
+	closeAtEnd := func(_ context.Context, l Ledger) (closed Ledger, err error) {
+		p.await(func(done func()) {
+			findEnd(bookies, l, Point{}, func(end Point, failure error) {
+				closed, err = l.ClosedAt(end), failure
+				done()
+			})
+		})
+		return closed, err
+	}
+	for {
+		l, err := recoverLedger(context.Background(), p, id, owner, closeAtEnd)
+		if err == nil || errors.Is(err, cluster.ErrConflict) {
+			return l, err
+		}
+	}
+}
+
+// recoverersNetwork returns a view of the bookies for one who takes a ledger over.
+func (w *world) recoverersNetwork() simulatedNetwork {
+	network := w.newNetwork(link{}, link{loss: 0.4}, link{loss: 0.4}, link{delay: 200})
+	if w.chance(0.3) {
+		network.suspected = w.anyMember()
+	}
+	return network
+}
+
+// closedEntries returns a ledger's entries, and checks that it is closed, at their size, with each on an ack quorum.
+func (w *world) closedEntries(id int64) (entries [][]byte, err error) {
+	l := w.ledgers[id]
+	if l.State != Closed {
+		return nil, fmt.Errorf("ledger %d was left %s", id, l.State)
+	}
+	for entry := range l.Entries {
+		var copies [][]byte
+		for _, n := range w.nodes {
+			if data := n.entries[entryID{id, entry}]; data != nil {
+				copies = append(copies, data)
+			}
+		}
+		if len(copies) < l.AckQuorum || slices.ContainsFunc(copies, func(data []byte) bool { return !bytes.Equal(data, copies[0]) }) {
+			return nil, fmt.Errorf("entry %d of ledger %d has the copies %q", entry, id, copies)
+		}
+		entries = append(entries, copies[0])
+	}
+	if size := advancedBy(Point{}, entries).Bytes; size != l.Bytes {
+		return nil, fmt.Errorf("ledger %d holds %d bytes, but its record says %d", id, size, l.Bytes)
+	}
+	return entries, nil
+}

@@ -1,0 +1,101 @@
+package storage
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"testing"
+
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/regiontest"
+)
+
+// stallingStore holds up one commit, until the test says whether it is to fail.
+type stallingStore struct {
+	Metadata
+	wanted  atomic.Pointer[func(cluster.Record) bool]
+	stalled chan struct{}
+	outcome chan error
+}
+
+func startWithStallingStore(t *testing.T, opts Options) (*Service, *stallingStore) {
+	opts.Node, opts.Dir = regiontest.Node(t), t.TempDir()
+	store := &stallingStore{Metadata: opts.Node.Store(), stalled: make(chan struct{}, 1), outcome: make(chan error)}
+	opts.Metadata = store
+	return startService(t, opts, quickTiming), store
+}
+
+// stallNext chooses the next commit that puts such a record.
+func (s *stallingStore) stallNext(wanted func(cluster.Record) bool) { s.wanted.Store(&wanted) }
+
+func (s *stallingStore) Commit(ctx context.Context, change cluster.Change) (int64, error) {
+	if wanted := s.wanted.Load(); wanted != nil && slices.ContainsFunc(change.Puts, *wanted) && s.wanted.CompareAndSwap(wanted, nil) {
+		s.stalled <- struct{}{}
+		select {
+		case err := <-s.outcome:
+			if err != nil {
+				return 0, err
+			}
+		case <-ctx.Done():
+			return 0, ctx.Err()
+		}
+	}
+	return s.Metadata.Commit(ctx, change)
+}
+
+func TestAppendsWaitForALedgersEndToBeOnRecord(t *testing.T) {
+	t.Parallel()
+	for name, failure := range map[string]error{"it is recorded": nil, "the commit fails": errors.New("the store is away")} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s, store := startWithStallingStore(t, Options{LedgerSize: 1})
+			l := openLog(t, s)
+			store.stallNext(func(r cluster.Record) bool { return strings.Contains(string(r.Value), `"sealed":true`) })
+			fill(t, l, 1)
+			<-store.stalled
+
+			outcome := make(chan error, 1)
+			l.NewAppender().Append(message(1), func(_ Position, err error) { outcome <- err })
+			if ledgers := ledgersOf(t, s); len(ledgers) != 1 || len(outcome) > 0 {
+				t.Fatalf("while the first ledger's end is not on record, there are %d ledgers and %d outcomes", len(ledgers), len(outcome))
+			}
+			store.outcome <- failure
+			if err := <-outcome; (err == nil) != (failure == nil) {
+				t.Fatalf("the append's outcome is %v", err)
+			}
+
+			crash(l)
+			want := 2
+			if failure != nil {
+				want = 1
+			}
+			if entries := readAll(t, openLog(t, s)); len(entries) != want {
+				t.Errorf("the next owner finds %d entries, not %d", len(entries), want)
+			}
+		})
+	}
+}
+
+func TestASeekThatIsBeingSavedOutlastsItsCaller(t *testing.T) {
+	t.Parallel()
+	s, store := startWithStallingStore(t, Options{})
+	l := openLog(t, s)
+	cursor := newCursor(t, l, "sub")
+	fill(t, l, 10)
+
+	store.stallNext(func(r cluster.Record) bool { return r.Key == cursor.stateLog.key })
+	ctx, hangUp := context.WithCancel(t.Context())
+	sought := make(chan error, 1)
+	go func() { sought <- cursor.Seek(ctx, 7) }()
+	<-store.stalled
+	hangUp()
+	store.outcome <- nil
+	must(t, <-sought)
+
+	crash(l)
+	if floor := openLog(t, s).Cursors()[0].Floor(); floor != 7 {
+		t.Errorf("the next owner finds the cursor at %d", floor)
+	}
+}
