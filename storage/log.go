@@ -272,6 +272,19 @@ func (l *Log) Stats() LogStats {
 	return stats
 }
 
+// ReadCached is Read, as far as the entries are in memory. It never blocks, and returns none if the first is not.
+func (l *Log) ReadCached(from int64, maxEntries, maxBytes int) []Entry {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	from = max(from, l.chain.first)
+	if from >= l.chain.end {
+		return nil
+	}
+	cached := l.tail.read(from, maxEntries, maxBytes)
+	l.service.metrics.cacheReads.Add(float64(len(cached)))
+	return cached
+}
+
 // Read returns consecutive entries from an index, or from the first if that one
 // has been trimmed. It returns at least one, unless the index is at the end.
 func (l *Log) Read(ctx context.Context, from int64, maxEntries, maxBytes int) ([]Entry, error) {

@@ -48,7 +48,7 @@ func statsOf(e *Entry) messageStats {
 
 func (m messageStats) plus(more messageStats) messageStats {
 	return messageStats{
-		Tally{m.Messages + more.Messages, m.Bytes + more.Bytes}, m.entries + more.entries,
+		m.Tally.plus(more.Tally), m.entries + more.entries,
 		min(cmp.Or(m.oldest, more.oldest), cmp.Or(more.oldest, m.oldest)),
 	}
 }

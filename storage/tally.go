@@ -17,6 +17,8 @@ func (t *Tally) Add(e *Entry) {
 	}
 }
 
+func (t Tally) plus(more Tally) Tally { return Tally{t.Messages + more.Messages, t.Bytes + more.Bytes} }
+
 // Point is a place among the entries that a log has numbered itself. The difference
 // between two tallies is exactly what lies between their points.
 type Point struct {

@@ -46,6 +46,34 @@ func (a *Appender) Append(e Entry, done func(Position, error)) {
 	a.writer.update(func() { a.writer.push(a, &e, done) })
 }
 
+// AppendAll is Append for a run of entries, which go to the bookies together. done runs once, after the outcomes of
+// these and all earlier appends, with what was stored of them and the first failure. A duplicate is none.
+func (a *Appender) AppendAll(entries []Entry, done func(stored Tally, err error)) {
+	var stored Tally
+	var failure error
+	left := make([]Tally, len(entries)+1) // the last stands for an append that only waits its turn
+	each := func(_ Position, err error) {
+		if err == nil {
+			stored = stored.plus(left[0])
+		} else if failure == nil && !errors.Is(err, ErrDuplicate) {
+			failure = err
+		}
+		left = left[1:]
+		if len(left) == 0 {
+			done(stored, failure)
+		}
+	}
+	a.writer.update(func() {
+		for i, e := range entries {
+			left[i].Add(&e)
+			e.setTime()
+			a.writer.push(a, &e, each)
+		}
+		last := Duplicate()
+		a.writer.push(a, &last, each)
+	})
+}
+
 // logWriter carries out what its appendq.Queue decides: it writes, closes and makes the log's ledgers, adds confirmed
 // entries to the log, and delivers the outcomes. Every event goes through update. mu guards it.
 type logWriter struct {
