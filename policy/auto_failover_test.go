@@ -42,5 +42,5 @@ func TestAutoFailoverIsRefusedWithTheReason(t *testing.T) {
 	// What is wrong with the policy stands in the way of no other, nor of its own removal.
 	must(t, c.Regions.SetRetired(ctx, "c", true), retain(t, c, shop, forever))
 	refused(set(5, "a", "b"), "at least three regions")
-	must(t, c.Namespaces.SetPolicies(ctx, shop, policy.Values{policy.AutoFailoverPolicy: nil}), c.Namespaces.SetReplication(ctx, shop, []string{"a"}))
+	must(t, c.Namespaces.SetPolicies(ctx, shop, policy.Values{"autoFailover": nil}), c.Namespaces.SetReplication(ctx, shop, []string{"a"}))
 }

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -17,80 +16,84 @@ import (
 // of policies, in one region.
 const dynamicSettingPrefix = "setting/"
 
-// A dynamicSetting reads and changes a default, as text. Its set reports whether the text was valid.
+// settings are a policy's dynamic settings, by name.
+type settings map[string]dynamicSetting
+
+// A dynamicSetting reads and changes part of a default, as text. It is given the address of the policy's field, and
+// its set reports whether the text was valid.
 type dynamicSetting struct {
-	get func(*Policies) string
-	set func(*Policies, string) bool
+	get func(field any) string
+	set func(field any, text string) bool
 	// lenient accepts an invalid value, as programs written for Pulsar expect. The default then applies.
 	lenient bool
 }
 
-var dynamicSettings = map[string]dynamicSetting{
-	"allowAutoTopicCreation":        boolSetting(func(p *Policies) *bool { return &p.AutoTopicCreation.Allow }),
-	"allowAutoSubscriptionCreation": boolSetting(func(p *Policies) *bool { return p.AutoSubscriptionCreation }),
-	"brokerDeduplicationEnabled":    boolSetting(func(p *Policies) *bool { return p.Deduplication }),
+var (
+	countSetting       = numberSetting(0, 1, whole[int])
+	messageRateSetting = numberSetting(-1, 1, func(r *Rate) *int64 { return &r.Messages })
+	byteRateSetting    = numberSetting(-1, 1, func(r *Rate) *int64 { return &r.Bytes })
+)
 
-	"brokerDeleteInactiveTopicsEnabled":                    boolSetting(func(p *Policies) *bool { return &p.InactiveTopics.Delete }),
-	"brokerDeleteInactiveTopicsMaxInactiveDurationSeconds": numberSetting(1, time.Second, func(p *Policies) *time.Duration { return &p.InactiveTopics.After }),
-	"ttlDurationDefaultInSeconds":                          numberSetting(0, time.Second, func(p *Policies) *time.Duration { return p.MessageTTL }),
+func whole[T any](value *T) *T { return value }
 
-	"maxProducersPerTopic":              limitSetting(func(p *Policies) *int { return p.MaxProducers }),
-	"maxConsumersPerTopic":              limitSetting(func(p *Policies) *int { return p.MaxConsumers }),
-	"maxConsumersPerSubscription":       limitSetting(func(p *Policies) *int { return p.MaxConsumersPerSubscription }),
-	"maxSubscriptionsPerTopic":          limitSetting(func(p *Policies) *int { return p.MaxSubscriptions }),
-	"maxTopicsPerNamespace":             limitSetting(func(p *Policies) *int { return p.MaxTopics }),
-	"maxUnackedMessagesPerConsumer":     limitSetting(func(p *Policies) *int { return p.MaxUnackedPerConsumer }),
-	"maxUnackedMessagesPerSubscription": limitSetting(func(p *Policies) *int { return p.MaxUnackedPerSubscription }),
-
-	"maxPublishRatePerTopicInMessages":            rateSetting(func(p *Policies) *int64 { return &ensureRate(&p.PublishRate).Messages }),
-	"maxPublishRatePerTopicInBytes":               rateSetting(func(p *Policies) *int64 { return &ensureRate(&p.PublishRate).Bytes }),
-	"dispatchThrottlingRatePerTopicInMsg":         rateSetting(func(p *Policies) *int64 { return &ensureRate(&p.DispatchRate).Messages }),
-	"dispatchThrottlingRatePerTopicInByte":        rateSetting(func(p *Policies) *int64 { return &ensureRate(&p.DispatchRate).Bytes }),
-	"dispatchThrottlingRatePerSubscriptionInMsg":  rateSetting(func(p *Policies) *int64 { return &ensureRate(&p.SubscriptionDispatchRate).Messages }),
-	"dispatchThrottlingRatePerSubscriptionInByte": rateSetting(func(p *Policies) *int64 { return &ensureRate(&p.SubscriptionDispatchRate).Bytes }),
-	"dispatchThrottlingRatePerReplicatorInMsg":    rateSetting(func(p *Policies) *int64 { return &ensureRate(&p.ReplicatorDispatchRate).Messages }),
-	"dispatchThrottlingRatePerReplicatorInByte":   rateSetting(func(p *Policies) *int64 { return &ensureRate(&p.ReplicatorDispatchRate).Bytes }),
-}
-
-func ensureRate(rate **Rate) *Rate {
-	if *rate == nil {
-		*rate = &Rate{}
+// valueAt returns what a field points to, and makes it if the policy has no default.
+func valueAt[T any](field any) *T {
+	pointer := field.(**T)
+	if *pointer == nil {
+		*pointer = new(T)
 	}
-	return *rate
+	return *pointer
 }
 
-func boolSetting(field func(*Policies) *bool) dynamicSetting {
+func boolSetting[T any](part func(*T) *bool) dynamicSetting {
 	return dynamicSetting{
 		lenient: true,
-		get:     func(p *Policies) string { return strconv.FormatBool(*field(p)) },
-		set: func(p *Policies, text string) bool {
+		get:     func(field any) string { return strconv.FormatBool(*part(valueAt[T](field))) },
+		set: func(field any, text string) bool {
 			on := strings.EqualFold(text, "true")
 			if !on && !strings.EqualFold(text, "false") {
 				return false
 			}
-			*field(p) = on
+			*part(valueAt[T](field)) = on
 			return true
 		},
 	}
 }
 
-func numberSetting[N ~int | ~int64](least int64, unit N, field func(*Policies) *N) dynamicSetting {
+func numberSetting[T any, N ~int | ~int64](least int64, unit N, part func(*T) *N) dynamicSetting {
 	return dynamicSetting{
-		get: func(p *Policies) string { return strconv.FormatInt(int64(*field(p)/unit), 10) },
-		set: func(p *Policies, text string) bool {
+		get: func(field any) string { return strconv.FormatInt(int64(*part(valueAt[T](field))/unit), 10) },
+		set: func(field any, text string) bool {
 			n, err := strconv.ParseInt(text, 10, 64)
 			if err != nil || n < least || n > math.MaxInt64/int64(unit) {
 				return false
 			}
-			*field(p) = N(n) * unit
+			*part(valueAt[T](field)) = N(n) * unit
 			return true
 		},
 	}
 }
 
-func limitSetting(field func(*Policies) *int) dynamicSetting { return numberSetting(0, 1, field) }
+var specsBySetting = func() map[string]*Spec {
+	bySetting := map[string]*Spec{}
+	for i := range specs {
+		for name := range specs[i].settings {
+			bySetting[name] = &specs[i]
+		}
+	}
+	return bySetting
+}()
 
-func rateSetting(field func(*Policies) *int64) dynamicSetting { return numberSetting(-1, 1, field) }
+// builtInDefaults never discard a message that a subscription still needs.
+func builtInDefaults() *Policies {
+	p := new(Policies)
+	for i := range specs {
+		if value := specs[i].defaultValue; value != nil {
+			specs[i].field.set(p, value)
+		}
+	}
+	return p
+}
 
 // Defaults says what holds where a policy is not set: the levels above a topic, down to this region's dynamic settings.
 type Defaults struct {
@@ -121,34 +124,34 @@ func (ds *Defaults) overrides() map[string]string {
 func (ds *Defaults) Settings() (given, inForce map[string]string) {
 	given, inForce = ds.overrides(), map[string]string{}
 	p := ds.Region()
-	for name, setting := range dynamicSettings {
-		inForce[name] = setting.get(&p)
+	for name, spec := range specsBySetting {
+		inForce[name] = spec.settings[name].get(spec.field.address(&p))
 	}
 	return given, inForce
 }
 
 // Region returns the built-in defaults, with this region's changes.
 func (ds *Defaults) Region() Policies {
-	p := defaults()
+	p := builtInDefaults()
 	for name, text := range ds.overrides() {
-		if setting, known := dynamicSettings[name]; known { // a newer binary may have set others
-			setting.set(&p, text)
+		if spec, known := specsBySetting[name]; known { // a newer binary may have set others
+			spec.settings[name].set(spec.field.address(p), text)
 		}
 	}
-	return p
+	return *p
 }
 
 // Set changes one of this region's settings, or with nil returns it to its default.
 func (ds *Defaults) Set(ctx context.Context, name string, value *string) error {
-	setting, known := dynamicSettings[name]
-	settings := FieldSet{ds.store, regionPath(ds.store.region), dynamicSettingPrefix}
+	spec, known := specsBySetting[name]
+	stored := FieldSet{ds.store, regionPath(ds.store.region), dynamicSettingPrefix}
 	switch {
 	case !known:
-		return errcode.Invalid.Errorf("%.200q is no dynamic setting: those are %s", name, strings.Join(slices.Sorted(maps.Keys(dynamicSettings)), ", "))
+		return errcode.Invalid.Errorf("%.200q is no dynamic setting: those are %s", name, strings.Join(slices.Sorted(maps.Keys(specsBySetting)), ", "))
 	case value == nil:
-		return settings.Set(ctx, name, nil)
-	case !setting.set(new(defaults()), *value) && !setting.lenient:
+		return stored.Set(ctx, name, nil)
+	case !spec.settings[name].lenient && !spec.settings[name].set(spec.field.address(new(Policies)), *value):
 		return errcode.Invalid.Errorf("%s cannot be %.100q: it takes a whole number, such as 100", name, *value)
 	}
-	return settings.Set(ctx, name, *value)
+	return stored.Set(ctx, name, *value)
 }

@@ -89,7 +89,7 @@ func (ip *IsolationPolicies) Of(name names.Namespace) Isolation {
 		isolation.Brokers = func(node string) bool { return !isReserved(node) }
 	}
 	r, _ := ip.store.find(namespacePath(name))
-	if affinity := record.Value[*BookieAffinity](r, "bookieAffinity"); affinity != nil {
+	if affinity := record.Value[*BookieAffinity](r, bookieAffinityPolicy); affinity != nil {
 		isolation.Policy = "bookieAffinity:" + strings.Join(affinity.patterns(), ",")
 		isolation.Bookies = ip.matcher(affinity.patterns())
 	}

@@ -217,7 +217,7 @@ func (ns *Namespaces) SetPolicies(ctx context.Context, name names.Namespace, cha
 		})
 		before := termOf(r)
 		r = ns.store.setFields(r, checked.fields())
-		if checked[AutoFailoverPolicy] != nil {
+		if checked[autoFailoverPolicy] != nil {
 			r = ns.terms.applyAutoFailoverChange(before, r)
 			err = cmp.Or(err, ns.terms.checkAutoFailover(ns.read(name, r)))
 		}

@@ -117,6 +117,19 @@ func (r *Rate) PerSecond() (messages, bytes float64) {
 	return float64(max(r.Messages, 0)) / seconds, float64(max(r.Bytes, 0)) / seconds
 }
 
+// SubscribeRate bounds how often one consumer may attach to a topic. Times of 0 or less is no limit.
+type SubscribeRate struct {
+	Times   int32 `json:"subscribeThrottlingRatePerConsumer"`
+	Seconds int32 `json:"ratePeriodInSecond"`
+}
+
+// DelayedDelivery says how Shared and Key_Shared subscriptions treat a message with a delivery time.
+type DelayedDelivery struct {
+	Active   bool          // otherwise it is delivered at once
+	Tick     time.Duration // how late it may be
+	MaxDelay time.Duration // beyond which it is refused; 0 is no limit
+}
+
 // AutoTopicCreation says whether a client that names a missing topic makes it.
 type AutoTopicCreation struct {
 	Allow      bool
@@ -140,8 +153,8 @@ type BookieAffinity struct {
 
 // Or returns p with each policy that it leaves unset taken from fallback. The result shares their values.
 func (p Policies) Or(fallback Policies) Policies {
-	for _, d := range definitions {
-		d.inherit(&p, &fallback)
+	for i := range specs {
+		specs[i].field.inherit(&p, &fallback)
 	}
 	if len(fallback.Properties) > 0 {
 		own := p.Properties
@@ -149,30 +162,4 @@ func (p Policies) Or(fallback Policies) Policies {
 		maps.Copy(p.Properties, own)
 	}
 	return p
-}
-
-// defaults never discard a message that a subscription still needs.
-func defaults() Policies {
-	return Policies{
-		Retention:                   &Retention{Unset: true},
-		MessageTTL:                  new(time.Duration),
-		TTLFromDueTime:              new(false),
-		DelayedDelivery:             &DelayedDelivery{Active: true, Tick: time.Second},
-		Deduplication:               new(false),
-		EncryptionRequired:          new(false),
-		RemoteAcks:                  new(0),
-		MaxProducers:                new(0),
-		MaxConsumers:                new(0),
-		MaxConsumersPerSubscription: new(0),
-		MaxSubscriptions:            new(0),
-		MaxTopics:                   new(0),
-		MaxUnackedPerConsumer:       new(50_000),
-		MaxUnackedPerSubscription:   new(200_000),
-		AutoTopicCreation:           &AutoTopicCreation{Allow: true},
-		AutoSubscriptionCreation:    new(true),
-		AutoUpdateSchema:            new(true),
-		SchemaRequired:              new(false),
-		InactiveTopics:              &InactiveTopics{After: time.Minute},
-		SubscriptionExpiry:          new(time.Duration),
-	}
 }

@@ -229,7 +229,7 @@ func (s *store) newRecord(parent record.Record, key string, values fields) (reco
 	r, err := s.NewRecord(parent, key)
 	r = s.setFields(r, values)
 	for name, f := range r.Fields {
-		if _, isPolicy := definitionsByName[name]; isEmptyValue(f) && !isPolicy {
+		if _, isPolicy := specsByName[name]; isEmptyValue(f) && !isPolicy {
 			r = r.With(name, f.Value, hlc.Stamp{Millis: seedMillis + 1})
 		}
 	}

@@ -43,7 +43,7 @@ type Term struct {
 
 // termOf finds the region on the policy's list that has the highest term, and the first of those if there are several.
 func termOf(r record.Record) Term {
-	p := record.Value[*AutoFailover](r, AutoFailoverPolicy)
+	p := record.Value[*AutoFailover](r, autoFailoverPolicy)
 	if p == nil || len(p.Regions) == 0 {
 		return Term{}
 	}
@@ -77,7 +77,7 @@ func (ts *Terms) IsWitnessFor(name names.Namespace) bool {
 // standbys that do not serve the namespace.
 func (ts *Terms) All() map[names.Namespace]Term {
 	all := map[names.Namespace]Term{}
-	for name, r := range ts.store.namespacesWith(AutoFailoverPolicy) {
+	for name, r := range ts.store.namespacesWith(autoFailoverPolicy) {
 		if t := termOf(r); t.Home != "" {
 			n := ts.store.regionsIn(name, r)
 			t.Regions = slices.DeleteFunc(t.Regions, func(region string) bool { return region != t.Home && !n.ServedIn(region) })
@@ -210,9 +210,6 @@ func (f Failover) checkTarget(name names.Namespace, m Move) error {
 	return require(len(f.Term.Regions) == 0 || slices.Contains(f.Term.Regions, m.To),
 		"the policy autoFailover of namespace %s names %v: add %s to it first", name, f.Term.Regions, m.To)
 }
-
-// AutoFailoverPolicy is the name of [AutoFailover] in [Values].
-const AutoFailoverPolicy = "autoFailover"
 
 const (
 	// Below this, an election or a lost packet would move a namespace.

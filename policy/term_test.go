@@ -61,7 +61,7 @@ func TestTermsDecideTheHome(t *testing.T) {
 	guard(t, a, shop, 5, "b", "a")
 	heal(t, a, b)
 	expectHome(t, "after the list was given another start", "b", false, a, b)
-	must(t, a.Namespaces.SetPolicies(ctx, shop, policy.Values{policy.AutoFailoverPolicy: json.RawMessage("null")}))
+	must(t, a.Namespaces.SetPolicies(ctx, shop, policy.Values{"autoFailover": json.RawMessage("null")}))
 	if f := a.Failovers.Get(shop); f.Home("a") != "a" || f.Home("b") != "b" || len(a.Terms.All()) > 0 {
 		t.Errorf("without the policy, the state is %+v", f)
 	}

@@ -12,44 +12,18 @@ import (
 // PropertyPrefix starts the name of each property in [Values], so that properties merge one by one.
 const PropertyPrefix = "property/"
 
-// Level is where a policy can be set.
-type Level uint8
-
-// The levels below the tenant.
-const (
-	NamespaceLevel Level = 1 << iota
-	TopicLevel
-)
-
 // Values are policies by name, each in Pulsar's JSON. In this form they are stored, merged field by
 // field, and shown. Where Values describe a change, nil or null removes a policy.
 type Values map[string]json.RawMessage
-
-// definition is one row of the table of policies.
-type definition struct {
-	name    string
-	levels  Level
-	encode  func(*Policies) json.RawMessage // nil if it is not set
-	decode  func(p *Policies, data []byte, strict bool) error
-	inherit func(p, fallback *Policies)
-}
-
-var definitionsByName = func() map[string]definition {
-	byName := map[string]definition{}
-	for _, d := range definitions {
-		byName[d.name] = d
-	}
-	return byName
-}()
 
 func isRemoved(value json.RawMessage) bool { return value == nil || string(value) == "null" }
 
 // Values returns the policies that are set.
 func (p Policies) Values() Values {
 	values := Values{}
-	for _, d := range definitions {
-		if value := d.encode(&p); value != nil {
-			values[d.name] = value
+	for i := range specs {
+		if value := specs[i].field.encode(&p); value != nil {
+			values[specs[i].Name] = value
 		}
 	}
 	for key, value := range p.Properties {
@@ -72,8 +46,8 @@ func (v Values) Policies() Policies {
 func (p *Policies) read(name string, value json.RawMessage, strict bool) error {
 	key, isProperty := strings.CutPrefix(name, PropertyPrefix)
 	if !isProperty {
-		if d, ok := definitionsByName[name]; ok {
-			return d.decode(p, value, strict)
+		if spec, ok := specsByName[name]; ok {
+			return spec.field.decode(p, name, value, strict)
 		}
 		return nil
 	}
@@ -95,7 +69,7 @@ func (v Values) Checked(level Level, held Policies) (Values, error) {
 	for _, name := range slices.Sorted(maps.Keys(v)) {
 		key, isProperty := strings.CutPrefix(name, PropertyPrefix)
 		switch {
-		case !isProperty && definitionsByName[name].levels&level == 0:
+		case !isProperty && !specsByName[name].canBeSetAt(level):
 			return nil, errcode.Invalid.Errorf("there is no policy %.200q at this level", name)
 		case isProperty && (key == "" || len(key) > maxTextLength):
 			return nil, errcode.Invalid.Errorf("the name of a property has from 1 to %d bytes, not %d", maxTextLength, len(key))

@@ -9,20 +9,14 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-var autoFailoverRoutes = []route{
-	namespaceLevel.route(get, "autoFailover", func(a *api, r *request) (any, error) { return namespaceLevel.get(a, r, policy.AutoFailoverPolicy) }),
-	namespaceLevel.route(post, "autoFailover", (*api).changeAutoFailover),
-	namespaceLevel.route(del, "autoFailover", (*api).changeAutoFailover),
-}
-
 // changeAutoFailover answers 204 once every region acts on the change, and otherwise 202 with those that will later.
-func (a *api) changeAutoFailover(r *request) (any, error) {
+func (a *api) changeAutoFailover(r *request, spec policy.Spec) (any, error) {
 	n, err := a.findNamespace(r)
 	if err == nil && r.Method == post {
 		err = cmp.Or(a.checkAutoFailoverVersions(n), a.checkNewHome(r, n))
 	}
 	if err == nil {
-		err = namespaceLevel.change(a, r, policy.AutoFailoverPolicy, `{"regions": ["us-west", "eu-central"], "afterSeconds": 10}`)
+		err = namespaceLevel.change(a, r, spec)
 	}
 	if err != nil {
 		return nil, err

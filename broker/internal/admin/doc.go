@@ -5,7 +5,7 @@
 //
 //   - [Server] owns the listeners, and api has the handlers.
 //   - A route is a method, a path pattern, the permission that it needs and its handler. To add one, put it in one of
-//     the tables that routes.go joins. A policy's routes come from its row in policyTable.
+//     the tables that routes.go joins. A policy's routes come from its policy.Spec.
 //   - A request holds the path's values, the body and the caller. The method api.serve matches its route, authorises it,
 //     calls the handler and audits a change.
 //   - status is the region's health, which the console and `geminga status` only display.

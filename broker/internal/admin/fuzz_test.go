@@ -13,16 +13,16 @@ import (
 
 // A body that cannot be used is the caller's fault: no refusal tells it to try again.
 func FuzzBody(f *testing.F) {
-	for _, row := range policyTable {
-		if row.key != "" && json.Valid([]byte(row.example)) {
-			value := row.example
-			if row.byRegion() {
+	for _, spec := range namespaceSpecs {
+		if spec.ObjectKey != "" && json.Valid([]byte(spec.Example)) {
+			value := spec.Example
+			if spec.ByRegion {
 				value = `{"eu": ` + value + `}`
 			}
-			f.Add([]byte(`{"` + row.key + `": ` + value + `}`))
+			f.Add([]byte(`{"` + spec.ObjectKey + `": ` + value + `}`))
 		}
 	}
-	f.Add([]byte(`{"backlog_quota_map": {"message_age": ` + quotaExample + `}, "properties": {"a": "b"}, "bundles": {"numBundles": 4}, "other": {"a": []}}`))
+	f.Add([]byte(`{"backlog_quota_map": {"message_age": ` + quotaSpecs[0].Example + `}, "properties": {"a": "b"}, "bundles": {"numBundles": 4}, "other": {"a": []}}`))
 	f.Add([]byte(`{"auth_policies": {"namespace_auth": {"role": ["produce"]}}, "subscription_auth_mode": "Prefix", "replication_clusters": ["eu"]}`))
 	f.Add([]byte(`{"serviceUrl": "http://a:1,b:2", "brokerServiceUrlTls": "pulsar+ssl://[::1]:1", "geoAddresses": ["nats://a:1"]}`))
 	f.Add([]byte(`{"adminRoles": ["a"], "allowedClusters": ["eu"]}`))

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"net/http"
 	"slices"
-	"strings"
 
 	"github.com/geminga-mq/geminga/policy"
 )
@@ -33,9 +32,6 @@ var placementRoutes = []route{
 	{post, quotasPath + "/{tenant}/{namespace}/{bundle}", superuser, (*api).changeResourceQuota},
 	{del, quotasPath + "/{tenant}/{namespace}/{bundle}", superuser, (*api).changeResourceQuota},
 
-	{get, namespacePath + "/antiAffinity", tenantAdmin, (*api).getAntiAffinity},
-	{post, namespacePath + "/antiAffinity", tenantAdmin, (*api).changeAntiAffinity},
-	{del, namespacePath + "/antiAffinity", tenantAdmin, (*api).changeAntiAffinity},
 	{get, v2 + "/namespaces/{cluster}/antiAffinity/{group}", anyAdmin, (*api).listAntiAffinityGroup},
 }
 
@@ -167,29 +163,6 @@ func (a *api) changeResourceQuota(r *request) (any, error) {
 		}
 	}
 	return nil, quotas.Set(r.ctx, name, quota)
-}
-
-// changeAntiAffinity takes a name in JSON's quotes, as the Go client sends it, or without, as the Java client does.
-func (a *api) changeAntiAffinity(r *request) (any, error) {
-	if r.Method == del {
-		return nil, a.changeNamespace(r, policy.Values{"antiAffinityGroup": nil})
-	}
-	var group string
-	if json.Unmarshal(r.body, &group) != nil {
-		group = strings.TrimSpace(string(r.body))
-	}
-	if group == "" {
-		return nil, preconditionFailed("this request needs a body with the group's name")
-	}
-	return nil, a.changeNamespace(r, policy.Policies{AntiAffinityGroup: &group}.Values())
-}
-
-func (a *api) getAntiAffinity(r *request) (any, error) {
-	n, err := a.findNamespace(r)
-	if n.AntiAffinityGroup == nil {
-		return nil, err
-	}
-	return plainText(*n.AntiAffinityGroup), err
 }
 
 func (a *api) listAntiAffinityGroup(r *request) (any, error) {

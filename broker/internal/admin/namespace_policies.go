@@ -7,7 +7,6 @@ import (
 	"net/http"
 	"reflect"
 	"slices"
-	"strings"
 
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
@@ -26,7 +25,7 @@ var namespaceLevel = policyLevel{
 	write: (*api).changeNamespace,
 }
 
-var namespacePolicyRoutes = append(slices.Concat(policyRoutes(namespaceLevel), autoFailoverRoutes),
+var namespacePolicyRoutes = append(policyRoutes(namespaceLevel),
 	namespaceLevel.route(get, "replication", (*api).getReplication),
 	namespaceLevel.route(post, "replication", (*api).setReplication),
 	namespaceLevel.route(get, "allowedClusters", (*api).getAllowedClusters),
@@ -34,9 +33,6 @@ var namespacePolicyRoutes = append(slices.Concat(policyRoutes(namespaceLevel), a
 	namespaceLevel.route(get, "property/{key}", (*api).getProperty),
 	namespaceLevel.route(put, "property/{key}/{value}", (*api).setProperty),
 	namespaceLevel.route(del, "property/{key}", (*api).removeProperty),
-	namespaceLevel.route(del, "removeOffloadPolicies", func(a *api, r *request) (any, error) {
-		return nil, a.changeNamespace(r, policy.Values{"offloadPolicies": nil})
-	}),
 )
 
 func (a *api) changeNamespace(r *request, change policy.Values) error {
@@ -106,37 +102,29 @@ func (a *api) removeProperty(r *request) (any, error) {
 	return former, a.changeNamespace(r, policy.Values{policy.PropertyPrefix + r.pathValues["key"]: nil})
 }
 
-// byRegion reports whether Pulsar's object holds this policy once for each region. Here one value applies in all.
-func (row policyRow) byRegion() bool { return strings.HasSuffix(row.name, "Rate") }
-
-// defaultsToMinusOne reports whether Pulsar's object has -1 for this policy, and not null, when it is unset.
-func (row policyRow) defaultsToMinusOne() bool {
-	return strings.HasPrefix(row.name, "offloadThreshold")
-}
+var namespaceSpecs = policy.Specs(policy.NamespaceLevel)
 
 // withPolicies adds a namespace's policies to the object that describes it.
 func withPolicies(whole jsonObject, n policy.Namespace) jsonObject {
 	values := n.Values()
 	whole["backlog_quota_map"] = quotasOf(values)
 	whole["properties"] = propertiesOf(n.Policies)
-	for _, row := range policyTable {
-		value, set := values[row.name]
+	for _, spec := range namespaceSpecs {
+		value, set := values[spec.Name]
 		switch {
-		case row.key == "":
-		case row.byRegion():
+		case spec.ObjectKey == "":
+		case spec.ByRegion:
 			rates := policy.Values{}
 			for _, region := range slices.Concat(n.Regions, n.Replication) {
 				if set {
 					rates[region] = value
 				}
 			}
-			whole[row.key] = rates
-		case unsetPolicyValues[row.name] != nil && !set:
-			whole[row.key] = unsetPolicyValues[row.name]
-		case row.defaultsToMinusOne() && !set:
-			whole[row.key] = -1
+			whole[spec.ObjectKey] = rates
+		case spec.Unset != nil && !set:
+			whole[spec.ObjectKey] = spec.Unset[0]
 		default:
-			whole[row.key] = value
+			whole[spec.ObjectKey] = value
 		}
 	}
 	return whole
@@ -149,10 +137,10 @@ func (r *request) decodePolicies(known jsonObject) (policy.Policies, error) {
 	var p policy.Policies
 	known["backlog_quota_map"] = &quotas
 	known["properties"] = &p.Properties
-	given := make([]json.RawMessage, len(policyTable))
-	for i, row := range policyTable {
-		if row.key != "" {
-			known[row.key] = &given[i]
+	given := make([]json.RawMessage, len(namespaceSpecs))
+	for i, spec := range namespaceSpecs {
+		if spec.ObjectKey != "" {
+			known[spec.ObjectKey] = &given[i]
 		}
 	}
 	if err := r.decodeObject(known); err != nil {
@@ -160,20 +148,20 @@ func (r *request) decodePolicies(known jsonObject) (policy.Policies, error) {
 	}
 	values := p.Values()
 	for quotaType, quota := range quotas {
-		name, err := quotaPolicy(quotaType)
+		spec, err := quotaSpec(quotaType)
 		if err != nil {
 			return p, err
 		}
-		values[name] = quota
+		values[spec.Name] = quota
 	}
-	for i, row := range policyTable {
+	for i, spec := range namespaceSpecs {
 		var err error
 		switch {
-		case given[i] == nil, (row.defaultsToMinusOne() || unsetPolicyValues[row.name] != nil) && isClientDefault(row.key, given[i]):
-		case row.byRegion():
-			values[row.name], err = commonRate(row.key, given[i])
+		case given[i] == nil, spec.Unset != nil && isEmptyOrOneOf(given[i], spec.Unset):
+		case spec.ByRegion:
+			values[spec.Name], err = commonRate(spec.ObjectKey, given[i])
 		default:
-			values[row.name] = given[i]
+			values[spec.Name] = given[i]
 		}
 		if err != nil {
 			return p, err

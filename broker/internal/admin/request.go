@@ -156,27 +156,23 @@ func decodeValue(data []byte, into any, what string) error {
 // clientDefaults are what stock admin clients send for a setting that the user left alone, where that is
 // anything other than false or 0.
 var clientDefaults = map[string][]any{
-	"offload_threshold":                         {-1.0, 0.0},
-	"offload_threshold_in_seconds":              {-1.0},
-	"is_allow_auto_update_schema":               {true},
-	"schema_auto_update_compatibility_strategy": {"Full"},
-	"schema_compatibility_strategy":             {"UNDEFINED"},
-	"brokerClientTlsTrustStoreType":             {"JKS"},
-	"brokerClientTlsKeyStoreType":               {"JKS"},
-	"brokerClientSslFactoryPlugin":              {"org.apache.pulsar.common.util.DefaultPulsarSslFactory"},
-	"batchIndex":                                {-1.0},
+	"brokerClientTlsTrustStoreType": {"JKS"},
+	"brokerClientTlsKeyStoreType":   {"JKS"},
+	"brokerClientSslFactoryPlugin":  {"org.apache.pulsar.common.util.DefaultPulsarSslFactory"},
+	"batchIndex":                    {-1.0},
 }
 
 func isClientDefault(key string, data json.RawMessage) bool {
-	var value any
-	if json.Unmarshal(data, &value) != nil {
-		return false
-	}
 	stock, special := clientDefaults[key]
 	if !special {
 		stock = []any{false, 0.0}
 	}
-	return isEmptyJSON(value) || value == "" || slices.Contains(stock, value)
+	return isEmptyOrOneOf(data, stock)
+}
+
+func isEmptyOrOneOf(data json.RawMessage, values []any) bool {
+	var value any
+	return json.Unmarshal(data, &value) == nil && (isEmptyJSON(value) || value == "" || slices.Contains(values, value))
 }
 
 // isEmptyJSON reports whether a value is null, or containers with nothing else inside. A false or a 0

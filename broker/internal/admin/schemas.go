@@ -1,7 +1,6 @@
 package admin
 
 import (
-	"encoding/json"
 	"errors"
 	"net/http"
 	"strconv"
@@ -23,16 +22,6 @@ var schemaRoutes = []route{
 	{post, schemasPath + "/compatibility", mayLookUp, withSchema((*api).testSchema)},
 	{post, schemasPath + "/schema", tenantAdmin, withSchema((*api).uploadSchema)},
 	{del, schemasPath + "/schema", tenantAdmin, onSchemas((*api).deleteSchemas)},
-}
-
-// unsetPolicyValues are what a namespace shows for these policies while they are unset, because clients fail on an
-// empty answer.
-var unsetPolicyValues = map[string]json.RawMessage{
-	"schemaCompatibilityStrategy":           json.RawMessage(`"UNDEFINED"`),
-	"schemaAutoUpdateCompatibilityStrategy": json.RawMessage(`"Full"`),
-	"isAllowAutoUpdateSchema":               json.RawMessage("true"),
-	"schemaValidationEnforced":              json.RawMessage("false"),
-	"encryptionRequired":                    json.RawMessage("false"),
 }
 
 func onSchemas(handle func(*api, *request, names.Topic) (any, error)) func(*api, *request) (any, error) {

@@ -3,13 +3,10 @@ package admincmd
 import (
 	"encoding/json"
 	"errors"
-	"net/http"
 	"strings"
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 )
-
-// The verbs of `geminga admin schemas`, and those of the policies on schemas.
 
 const schemasRoot = "admin/v2/schemas/"
 
@@ -57,41 +54,3 @@ func chooseSchemaVersion(r *adminRequest) error {
 	clear(r.query)
 	return withoutDomain(r)
 }
-
-func schemaPolicyVerbs(ofTopic bool) []adminVerb {
-	argument, route, strategyFlag := " NAMESPACE", namespaceRoute, "compatibility"
-	if ofTopic {
-		argument, route, strategyFlag = " TOPIC", topicRoute, "strategy"
-	}
-	setting := func(name, path, method, what string, options ...adminOption) []adminVerb {
-		verbs := settingVerbs(name+argument, what, route+"/"+path, options...)
-		verbs[1].route = method + " " + route + "/" + path
-		verbs[1].prepare = needsChoice("")
-		return withLevelFlags(verbs, ofTopic)
-	}
-	all := setting("schema-compatibility-strategy", "schemaCompatibilityStrategy", http.MethodPut, "which schemas may follow a topic's",
-		bodyOption(strategyFlag, strategyFlag[:1], oneOf("FULL", "BACKWARD", "FORWARD", "FULL_TRANSITIVE", "BACKWARD_TRANSITIVE", "FORWARD_TRANSITIVE",
-			"ALWAYS_COMPATIBLE", "ALWAYS_INCOMPATIBLE", "UNDEFINED"), "FULL, BACKWARD or FORWARD, each also with _TRANSITIVE; ALWAYS_COMPATIBLE or ALWAYS_INCOMPATIBLE").required("BACKWARD"))
-	all = append(all, setting("is-allow-auto-update-schema", "isAllowAutoUpdateSchema", http.MethodPost, "whether clients may add schemas", enableOrDisable("", "it")...)...)
-	all = append(all, setting("schema-validation-enforce", "schemaValidationEnforced", http.MethodPost, "whether a topic with a schema refuses producers without one", enableOrDisable("", "it")...)...)
-	if ofTopic {
-		return all
-	}
-	disabled := valueKind{name: boolValue.name, isBoolFlag: true, parse: func(text string) (any, error) {
-		if text != "true" {
-			return nil, errors.New("it takes no value")
-		}
-		return "AutoUpdateDisabled", nil
-	}}
-	return append(all, setting("schema-autoupdate-strategy", "schemaAutoUpdateCompatibilityStrategy", http.MethodPut, "the older form of the compatibility strategy",
-		bodyOption("compatibility", "c", legacyStrategyValue, "FULL, BACKWARD, FORWARD or NONE").withExample("BACKWARD"),
-		bodyOption("disabled", "d", disabled, "allow no new schema"))...)
-}
-
-var legacyStrategyValue = valueKind{name: "text", parse: func(text string) (any, error) {
-	name, ok := map[string]string{"FULL": "Full", "BACKWARD": "Backward", "FORWARD": "Forward", "NONE": "AlwaysCompatible"}[strings.ToUpper(text)]
-	if !ok {
-		return nil, errors.New("write FULL, BACKWARD, FORWARD or NONE")
-	}
-	return name, nil
-}}

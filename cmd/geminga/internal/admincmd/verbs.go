@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
+	"github.com/geminga-mq/geminga/policy"
 )
 
 const (
@@ -28,9 +29,9 @@ func adminNouns() []adminNoun {
 	return []adminNoun{
 		{"clusters", "Regions, and how to reach them", slices.Concat(clusterVerbs(), clusterHintVerbs())},
 		{"tenants", "Tenants and their limits", tenantVerbs()},
-		{"namespaces", "Namespaces, their policies and permissions", slices.Concat(namespaceVerbs(), antiAffinityVerbs(), namespaceBacklogVerbs(), policyVerbs(false), schemaPolicyVerbs(false))},
+		{"namespaces", "Namespaces, their policies and permissions", slices.Concat(namespaceVerbs(), antiAffinityVerbs(), namespaceBacklogVerbs(), policyVerbs(policy.NamespaceLevel))},
 		{"topics", "Topics, partitions and subscriptions", topicVerbs()},
-		{"topicPolicies", "The policies of one topic", slices.Concat(policyVerbs(true), schemaPolicyVerbs(true))},
+		{"topicPolicies", "The policies of one topic", policyVerbs(policy.TopicLevel)},
 		{"schemas", "The schemas of a topic", schemaVerbs()},
 		{"brokers", "A region's brokers", slices.Concat(brokerVerbs(), brokerSettingVerbs())},
 		{"broker-stats", "The broker that answers", brokerStatsVerbs()},
@@ -174,7 +175,7 @@ func topicVerbs() []adminVerb {
 	const t = topicRoute
 	partitions := fieldOption("partitions", "p", "partitions", intValue, "how many partitions").required("4")
 	evict := forceOption("close its clients first")
-	return slices.Concat(permissionVerbs("TOPIC", t), messageVerbs(), replicatedVerbs(), replicationVerbs(), []adminVerb{
+	return slices.Concat(permissionVerbs("TOPIC", t), messageVerbs(), replicatedVerbs(), policyVerbsOfTopics(), []adminVerb{
 		verb("list NAMESPACE", "List a namespace's topics and partitions", "GET admin/v2/namespaces/{NAMESPACE}/topics",
 			queryOption("topic-domain", "", "mode", domainValue, "only the persistent or the non-persistent ones").withDefault("all")),
 		verb("list-partitioned-topics NAMESPACE", "List a namespace's partitioned topics", "GET admin/v2/persistent/{NAMESPACE}/partitioned"),
@@ -243,6 +244,7 @@ func replicatedVerbs() []adminVerb {
 	return []adminVerb{
 		verb("get-replicated-subscription-status TOPIC", "Show whether a subscription's acks reach other regions", "GET "+status, subscription),
 		verb("set-replicated-subscription-status TOPIC", "Start or stop replicating a subscription, in every region", "POST "+status,
-			append(enableOrDisable("", "replication"), subscription)...).withPrepare(either),
+			bodyOption("enable", "e", boolValue, "turn replication on").withExample("true"),
+			bodyOption("disable", "d", boolValueMeaning(false), "turn replication off"), subscription).withPrepare(either),
 	}
 }

@@ -1,9 +1,14 @@
 package policy
 
 import (
+	"bytes"
 	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
 	"math"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
@@ -13,11 +18,78 @@ import (
 // This file has each policy's form in Pulsar's JSON, and the values that it may have. Programs written for Pulsar
 // compare some of these error texts in full, which is why they are terse.
 
-func defineLimit(name string, levels Level, field func(*Policies) **int) definition {
-	return define(name, levels, field, convertingCodec(func(n int) int32 { return int32(min(n, math.MaxInt32)) }, func(n int32) (int, error) {
-		return int(n), require(n >= 0, "%s must be 0 or more", name)
-	}))
+// codec converts between a field of Policies, of type F, and W, which has the shape of Pulsar's JSON.
+type codec[F, W any] struct {
+	encode  func(F) *W // nil if the field is not set
+	decode  func(W) (F, error)
+	pointTo func(value any) F // for a default
 }
+
+// convertingCodec is the codec of a pointer field.
+func convertingCodec[T, W any](show func(T) W, parse func(W) (T, error)) codec[*T, W] {
+	return codec[*T, W]{
+		encode: func(value *T) *W {
+			if value == nil {
+				return nil
+			}
+			return new(show(*value))
+		},
+		decode: func(given W) (*T, error) {
+			value, err := parse(given)
+			return &value, err
+		},
+		pointTo: func(value any) *T { return new(value.(T)) },
+	}
+}
+
+// plainCodec is the codec of a type that has Pulsar's shape already.
+func plainCodec[T any](check func(T) error) codec[*T, T] {
+	return convertingCodec(func(value T) T { return value }, func(value T) (T, error) { return value, check(value) })
+}
+
+func marshal(value any) json.RawMessage {
+	data, err := json.Marshal(value)
+	if err != nil {
+		panic(fmt.Sprintf("policy: %T is not JSON: %v", value, err))
+	}
+	return data
+}
+
+// unmarshal, if strict, refuses a key that it does not know: a typing error would otherwise set a limit to 0.
+func unmarshal[W any](name string, data []byte, into *W, strict bool) error {
+	err := json.Unmarshal(data, into)
+	if err == nil && strict {
+		decoder := json.NewDecoder(bytes.NewReader(data))
+		decoder.DisallowUnknownFields()
+		err = decoder.Decode(into)
+	}
+	if err == nil {
+		return nil
+	}
+	problem := strings.TrimPrefix(err.Error(), "json: ")
+	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+		problem = fmt.Sprintf("%s cannot be a JSON %s", cmp.Or(mismatch.Field, "it"), mismatch.Value)
+	}
+	return errcode.Malformed.Errorf("the value of %s cannot be read: %.200s", name, problem)
+}
+
+func anyValue[T any](T) error { return nil }
+
+// errNegative is reported after the policy's name.
+var errNegative = errors.New("must be 0 or more")
+
+func notNegative[N int32 | int64](n N) error {
+	if n < 0 {
+		return errNegative
+	}
+	return nil
+}
+
+var boolCodec = plainCodec(anyValue[bool])
+
+var countCodec = convertingCodec(
+	func(n int) int32 { return int32(min(n, math.MaxInt32)) },
+	func(n int32) (int, error) { return int(n), notNegative(n) })
 
 func durationCodec(unit time.Duration, negative string) codec[*time.Duration, int64] {
 	return convertingCodec(func(d time.Duration) int64 { return ceilUnits(d, unit) }, func(n int64) (time.Duration, error) {
@@ -77,6 +149,20 @@ var regionListCodec = codec[[]string, []string]{
 		return sortedSet(regions), cmp.Or(checkStringList("regions", regions),
 			require(len(regions) > 0, "a topic's replication list cannot be empty: name this region alone to copy nothing, or remove the list"))
 	},
+}
+
+// quotedInt is a number that may come in quotes. Pulsar reads those, and scripts that set quotas rely on it.
+type quotedInt int64
+
+func (q *quotedInt) UnmarshalJSON(data []byte) error {
+	var text string
+	if json.Unmarshal(data, &text) == nil {
+		if n, err := strconv.ParseInt(text, 10, 64); err == nil {
+			*q = quotedInt(n)
+			return nil
+		}
+	}
+	return json.Unmarshal(data, (*int64)(q))
 }
 
 type backlogQuotaData struct {
@@ -143,6 +229,33 @@ var dispatchRateCodec = convertingCodec(
 		period, err := durationOf(d.Period, time.Second)
 		r := Rate{Messages: d.Messages, Bytes: d.Bytes, Period: period, Relative: d.Relative}
 		return r, cmp.Or(err, r.check(), require(d.Period >= 0, "ratePeriodInSecond cannot be negative"))
+	})
+
+func (s SubscribeRate) check() error {
+	return cmp.Or(
+		require(s.Times >= -1, "a rate cannot be below -1, which means no limit"),
+		require(s.Seconds > 0 || s.Seconds == 0 && s.Times <= 0, "ratePeriodInSecond must be 1 or more"))
+}
+
+type delayedDeliveryData struct {
+	Active   bool    `json:"active"`
+	Tick     float64 `json:"tickTime"` // Go's admin client may send a fraction
+	MaxDelay int64   `json:"maxDeliveryDelayInMillis"`
+	// GoMaxDelay is what Go's admin client calls it.
+	GoMaxDelay int64 `json:"maxDelayInMillis,omitempty"`
+}
+
+var delayedDeliveryCodec = convertingCodec(
+	func(d DelayedDelivery) delayedDeliveryData {
+		limit := ceilUnits(d.MaxDelay, time.Millisecond)
+		return delayedDeliveryData{d.Active, float64(ceilUnits(d.Tick, time.Millisecond)), limit, limit}
+	},
+	func(d delayedDeliveryData) (DelayedDelivery, error) {
+		const longestTick = 24 * time.Hour
+		limit, err := durationOf(cmp.Or(d.MaxDelay, d.GoMaxDelay), time.Millisecond)
+		return DelayedDelivery{Active: d.Active, Tick: time.Duration(math.Ceil(d.Tick)) * time.Millisecond, MaxDelay: limit}, cmp.Or(err,
+			require(0 <= d.Tick && d.Tick <= float64(longestTick.Milliseconds()), "tickTime must be from 0 to %d milliseconds", longestTick.Milliseconds()),
+			require(limit >= 0, "maxDeliveryDelayInMillis must be 0 or more"))
 	})
 
 type autoTopicCreationData struct {
