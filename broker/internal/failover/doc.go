@@ -14,6 +14,8 @@
 //
 //   - [Service] is a broker's part in all moves. [Service.Step] takes a [Request] and returns its [Progress].
 //   - moveStep takes one step, by sending a regionQuery to each region and reading the regionState that comes back.
+//   - responder answers those queries, in whichever region they reach.
+//   - terminationAnnouncer tells the peers of a topic that is terminated here, so that it stays so after a move.
 //   - moveWatcher follows the catalog, and runs a driver for each unfinished move, which takes its steps unasked.
 //
 // # Invariants

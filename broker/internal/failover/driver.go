@@ -29,7 +29,7 @@ const (
 // unfinished move, and only the first live broker of each region acts. Either region can end the move alone: the
 // source by cancelling it, and the target by forcing it.
 type driver struct {
-	*Service
+	*Options
 	name names.Namespace
 	move policy.Move
 
@@ -79,7 +79,7 @@ func (d *driver) step(ctx context.Context) error {
 	if state.Handover != nil && d.waitingSince.IsZero() {
 		d.waitingSince = time.Now()
 	}
-	m := d.resumeMove(n, state)
+	m := resumeMove(d.Options, n, state)
 	limited, cancel := context.WithTimeout(ctx, stepTimeout)
 	err := m.advance(limited, state)
 	outOfTime := limited.Err() != nil

@@ -3,9 +3,7 @@ package failover
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"log/slog"
-	"maps"
 	"slices"
 	"time"
 
@@ -13,6 +11,7 @@ import (
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/auth"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
@@ -35,28 +34,28 @@ type Options struct {
 	Second time.Duration
 }
 
-// Service takes the steps of the moves that this node is asked for, and answers the queries of other nodes' moves.
+// Service is a broker's part in all moves. It takes the steps that this node is asked for, and reports on them.
 type Service struct {
 	Options
-	stops        []func()
-	watcher      moveWatcher
-	terminations terminationAnnouncer
+	watcher *moveWatcher
+	stops   []func()
 }
 
 // Start has the node answer other nodes' queries, and drive unfinished moves, until Close.
 func Start(o Options) *Service {
 	o.Second = cmp.Or(o.Second, time.Second)
-	s := &Service{Options: o}
-	s.watcher = moveWatcher{service: s, running: tasks.NewGroup(), namespaces: map[names.Namespace]*watchedNamespace{}}
-	s.terminations.service = s
-	s.stops = []func(){
-		geo.HandleRPC(o.Links, terminationSubject, s.handleTermination), o.Links.OnUp(s.terminations.linkUp),
-		geo.HandleRPC(o.Links, regionSubject, s.handleRegionQuery), geo.HandleRPC(o.Links, brokerSubject, s.handleBrokerQuery),
-		o.Catalog.Watch(func(policy.Change) { s.watcher.reconcileAll() }), s.watcher.running.Stop,
+	running := tasks.NewGroup()
+	watcher := &moveWatcher{Options: &o, running: running, namespaces: map[names.Namespace]*watchedNamespace{}}
+	terminations := &terminationAnnouncer{Options: &o}
+	queries := responder{&o, terminations}
+	stops := []func(){
+		geo.HandleRPC(o.Links, terminationSubject, terminations.receive), o.Links.OnUp(terminations.linkUp),
+		geo.HandleRPC(o.Links, regionSubject, queries.answerForRegion), geo.HandleRPC(o.Links, brokerSubject, queries.answerForBroker),
+		o.Catalog.Watch(func(policy.Change) { watcher.reconcileAll() }), running.Stop,
 	}
-	s.watcher.reconcileAll()
-	s.watcher.running.Every(o.Second, s.terminations.announceAll)
-	return s
+	watcher.reconcileAll()
+	running.Every(o.Second, terminations.announceAll)
+	return &Service{o, watcher, stops}
 }
 
 // Close stops answering, and leaves the unfinished moves to other nodes.
@@ -113,19 +112,19 @@ func (s *Service) Step(ctx context.Context, namespace names.Namespace, request R
 	defer cancel()
 	n, exists := s.Catalog.Namespaces.Get(namespace)
 	if !exists {
-		return Progress{}, &topic.Error{Code: topic.NotFound, Reason: fmt.Sprintf("namespace %s does not exist", namespace)}
+		return Progress{}, errcode.NotFound.Errorf("namespace %s does not exist", namespace)
 	}
 	state := s.Catalog.Failovers.Get(namespace)
 	if request.Follow {
-		m := &moveStep{Service: s, namespace: n, Move: policy.Move{From: request.From, To: request.To}, progress: Progress{From: request.From, To: request.To}}
+		m := &moveStep{Options: &s.Options, namespace: n, Move: policy.Move{From: request.From, To: request.To}, progress: Progress{From: request.From, To: request.To}}
 		err := m.follow(ctx)
 		return m.progress, err
 	}
 	p, err := planFor(n, state, request)
 	if err != nil {
-		return Progress{}, &topic.Error{Code: topic.Invalid, Reason: err.Error()}
+		return Progress{}, err
 	}
-	m := &moveStep{Service: s, namespace: n, Move: p.move, request: request, progress: Progress{From: p.move.From, To: p.move.To}}
+	m := &moveStep{Options: &s.Options, namespace: n, Move: p.move, request: request, progress: Progress{From: p.move.From, To: p.move.To}}
 	switch {
 	case p.action == actionConfirm:
 		err = m.awaitServing(ctx)
@@ -146,97 +145,7 @@ func (s *Service) Step(ctx context.Context, namespace names.Namespace, request R
 // AwaitRegions waits a few seconds for a namespace's regions to apply its policy autoFailover as this node knows it,
 // and returns those that have not.
 func (s *Service) AwaitRegions(ctx context.Context, n policy.Namespace) []string {
-	m := &moveStep{Service: s, namespace: n}
+	m := &moveStep{Options: &s.Options, namespace: n}
 	_, silent := m.queryRegions(ctx, slices.DeleteFunc(s.Catalog.Regions.Voters(), func(region string) bool { return !n.ServedIn(region) }))
 	return silent
-}
-
-// outcome turns a timeout, as with very many topics, into progress, so that the caller asks again. The step's work is
-// kept, whereas an error would leave the clients waiting for the operator.
-func (m *moveStep) outcome(ctx context.Context, err error) (Progress, error) {
-	if err != nil && ctx.Err() != nil {
-		m.setStage(HandingOver, "the step took longer than %v: %v", stepTimeout, err)
-		return m.progress, nil
-	}
-	return m.progress, err
-}
-
-type action int
-
-const (
-	actionMove    action = iota // the clients have to move
-	actionCancel                // the move has begun, but no client has left
-	actionConfirm               // they are where they were asked to be
-)
-
-type plan struct {
-	action action
-	move   policy.Move
-}
-
-// planFor works out which clients a request is about, from where they are now.
-func planFor(n policy.Namespace, state policy.Failover, r Request) (plan, error) {
-	if r.Undo {
-		r.From, r.To = moveToUndo(state, r.From, r.To)
-	}
-	// Under autoFailover, an operator may force a term on the current home too, so that it serves without a majority.
-	forcesTerm := r.Force && state.Term.Home != ""
-	switch {
-	case r.From == "" && r.Undo:
-		return plan{}, fmt.Errorf("namespace %s has %d moves to undo: name the region whose clients are to come back, with --from", n.Name, len(state.Redirects))
-	case r.From == "" || r.To == "" && !r.Undo:
-		return plan{}, fmt.Errorf("name the two regions, with --from and --to")
-	case r.From == r.To && !forcesTerm:
-		return plan{}, fmt.Errorf("the clients of %.255s cannot move to the same region", r.From)
-	}
-	for _, region := range []string{r.From, cmp.Or(r.To, r.From)} {
-		if !n.ServedIn(region) {
-			return plan{}, fmt.Errorf("namespace %s is not served in region %.255q", n.Name, region)
-		}
-	}
-
-	home, unfinished := state.Home(r.From), state.UnfinishedMove()
-	p := plan{move: policy.Move{From: home, To: r.To}}
-	switch {
-	case forcesTerm && (r.Undo && home == r.From || !r.Undo && home == r.To):
-		return plan{actionMove, policy.Move{From: home, To: home}}, nil
-	case r.Undo && unfinished != nil && unfinished.From == r.From && !unfinished.Back:
-		return plan{actionCancel, policy.Move{From: unfinished.To, To: r.From}}, nil
-	case r.Undo && home == r.From:
-		return plan{actionConfirm, policy.Move{From: r.To, To: r.From}}, nil
-	case r.Undo:
-		p.move = policy.Move{From: home, To: r.From, Back: true}
-	case home == r.To && unfinished != nil && *unfinished == policy.Move{From: home, To: r.From, Back: true}:
-		return plan{actionCancel, policy.Move{From: r.From, To: r.To}}, nil
-	case home == r.To:
-		return plan{actionConfirm, policy.Move{From: r.From, To: r.To}}, nil
-	case home != r.From:
-		return plan{}, fmt.Errorf("the clients of %s are in %s now: move them from there", r.From, home)
-	}
-	if unfinished != nil && *unfinished != p.move && !r.Force {
-		return plan{}, fmt.Errorf("namespace %s is being moved from %s to %s: finish or undo that first", n.Name, unfinished.From, unfinished.To)
-	}
-	if term := state.Term; term.Home != "" && !slices.Contains(term.Regions, p.move.To) {
-		return plan{}, fmt.Errorf("the policy autoFailover of namespace %s names %v: add %s to it first", n.Name, term.Regions, p.move.To)
-	}
-	return p, nil
-}
-
-// moveToUndo returns the regions of the move that an undo means. It may name them either way round, or not at all.
-func moveToUndo(state policy.Failover, from, to string) (string, string) {
-	moves := maps.Clone(state.Redirects)
-	if unfinished := state.UnfinishedMove(); unfinished != nil && !unfinished.Back {
-		moves = map[string]string{unfinished.From: unfinished.To}
-	} else if state.Term.Home != "" {
-		// However many moves it took, the way back leads to the policy's first region.
-		return cmp.Or(from, state.Term.Regions[0]), to
-	}
-	switch {
-	case from == "" && to == "" && len(moves) == 1:
-		from = slices.Collect(maps.Keys(moves))[0]
-		return from, moves[from]
-	case moves[from] == "" && moves[to] != "" && (from == "" || moves[to] == from):
-		return to, moves[to]
-	}
-	return from, to
 }

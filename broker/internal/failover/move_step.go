@@ -6,11 +6,10 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 	"time"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/policy"
@@ -34,7 +33,7 @@ var errOvertaken = errors.New("another node has taken the move further")
 
 // moveStep takes one step of a move.
 type moveStep struct {
-	*Service
+	*Options
 	policy.Move
 	namespace policy.Namespace
 	request   Request
@@ -46,9 +45,12 @@ type moveStep struct {
 }
 
 // resumeMove returns the next step of a namespace's unfinished move.
-func (s *Service) resumeMove(n policy.Namespace, state policy.Failover) *moveStep {
-	return &moveStep{Service: s, Move: *state.UnfinishedMove(), namespace: n, resumed: true, request: Request{SkipChecks: state.LastMove != nil && state.LastMove.SkipChecks}}
+func resumeMove(o *Options, n policy.Namespace, state policy.Failover) *moveStep {
+	request := Request{SkipChecks: state.LastMove != nil && state.LastMove.SkipChecks}
+	return &moveStep{Options: o, Move: *state.UnfinishedMove(), namespace: n, resumed: true, request: request}
 }
+
+func (m *moveStep) state() policy.Failover { return m.Catalog.Failovers.Get(m.namespace.Name) }
 
 func (m *moveStep) cause() policy.MoveCause {
 	return policy.MoveCause{By: m.request.By, SkipChecks: m.request.SkipChecks}
@@ -62,12 +64,22 @@ func (m *moveStep) advance(ctx context.Context, state policy.Failover) error {
 	return m.begin(ctx)
 }
 
+// outcome turns a timeout, as with very many topics, into progress, so that the caller asks again. The step's work is
+// kept, whereas an error would leave the clients waiting for the operator.
+func (m *moveStep) outcome(ctx context.Context, err error) (Progress, error) {
+	if err != nil && ctx.Err() != nil {
+		m.setStage(HandingOver, "the step took longer than %v: %v", stepTimeout, err)
+		return m.progress, nil
+	}
+	return m.progress, err
+}
+
 // follow reports on a move that the brokers are driving. It takes a step itself only to get current figures, and to
 // keep the move going in regions of version 1.
 func (m *moveStep) follow(ctx context.Context) error {
-	state := m.Catalog.Failovers.Get(m.namespace.Name)
+	state := m.state()
 	if move := state.UnfinishedMove(); move != nil && move.From == m.From && move.To == m.To {
-		next := m.resumeMove(m.namespace, state)
+		next := resumeMove(m.Options, m.namespace, state)
 		next.progress = m.progress
 		progress, err := next.outcome(ctx, next.advance(ctx, state))
 		m.progress = progress
@@ -75,7 +87,7 @@ func (m *moveStep) follow(ctx context.Context) error {
 			m.progress.Unfinished = next.unfinished()
 			return err
 		}
-		state = m.Catalog.Failovers.Get(m.namespace.Name)
+		state = m.state()
 	}
 	switch last := state.LastMove; {
 	case last == nil && m.completed(), last != nil && last.To == m.To && last.Stage == policy.Done:
@@ -113,7 +125,7 @@ func (m *moveStep) queryRegion(ctx context.Context, region string, q regionQuery
 	q.Namespace, q.Peer = m.namespace.Name.String(), m.To
 	for started := time.Now(); ; {
 		// Another node may take the move further meanwhile. What was to be handed over is then out of date.
-		known := stateFingerprint(m.Catalog.Failovers.Get(m.namespace.Name))
+		known := stateFingerprint(m.state())
 		if q.ExpectedState != "" && q.ExpectedState != known && q.Handovers != nil {
 			return regionState{}, errOvertaken
 		}
@@ -123,16 +135,16 @@ func (m *moveStep) queryRegion(ctx context.Context, region string, q regionQuery
 			return a, nil
 		}
 		if errors.Is(err, geo.ErrNoAnswer) || time.Since(started) > queryRetryTimeout || !tasks.Sleep(ctx, pollInterval) {
-			return a, regionError{region, err}
+			return a, regionError{region, errcode.Unavailable.Wrap(err)} // its code is not about the caller's request
 		}
 	}
 }
 
-// pollSource asks the source until its answer is good enough, the move has ended or the time is up, and returns the last.
-func (m *moveStep) pollSource(ctx context.Context, q regionQuery, limit time.Duration, enough func(regionState) bool) (regionState, error) {
+// pollSource asks the source until its answer is good enough or the time is up, and returns the last.
+func (m *moveStep) pollSource(ctx context.Context, q regionQuery, limit, interval time.Duration, enough func(regionState) bool) (regionState, error) {
 	for started := time.Now(); ; {
 		a, err := m.queryRegion(ctx, m.From, q)
-		if err != nil || enough(a) || !m.handingOver() || time.Since(started) > limit || !tasks.Sleep(ctx, pollInterval) {
+		if err != nil || enough(a) || time.Since(started) > limit || !tasks.Sleep(ctx, interval) {
 			return a, err
 		}
 	}
@@ -182,10 +194,12 @@ func (m *moveStep) begin(ctx context.Context) error {
 // gatherState gathers what the checks need. A third region is asked too, since replicating a subscription reaches it.
 func (m *moveStep) gatherState(ctx context.Context) (v preflight, err error) {
 	v = preflight{Move: m.Move, autoFailover: m.namespace.AutoFailover != nil, hasVersion1: min(m.regionVersion(m.From), m.regionVersion(m.To)) < version.V2}
-	v.sourceEpoch = m.Catalog.Failovers.Get(m.namespace.Name).Epochs[m.From]
+	v.sourceEpoch = m.state().Epochs[m.From]
 	v.regions[0], _ = m.Catalog.Regions.Get(m.From)
 	v.regions[1], _ = m.Catalog.Regions.Get(m.To)
-	v.source, err = m.askSourceOnceCopying(ctx)
+	// Just after a start or a cut, some topics are not being copied yet.
+	copying := func(a regionState) bool { return m.request.SkipChecks || !a.heldUp() }
+	v.source, err = m.pollSource(ctx, regionQuery{ListSchemas: true}, copyingResumesIn*m.Second, 5*pollInterval, copying)
 	if err != nil {
 		return v, err
 	}
@@ -200,41 +214,20 @@ func (m *moveStep) gatherState(ctx context.Context) (v preflight, err error) {
 	return v, nil
 }
 
-// askSourceOnceCopying waits a little for topics that are not being copied, as some are not just after a start or a cut.
-func (m *moveStep) askSourceOnceCopying(ctx context.Context) (regionState, error) {
-	for started := time.Now(); ; {
-		a, err := m.queryRegion(ctx, m.From, regionQuery{ListSchemas: true})
-		if err != nil || !a.heldUp() || m.request.SkipChecks || time.Since(started) > copyingResumesIn*m.Second || !tasks.Sleep(ctx, 5*pollInterval) {
-			return a, err
-		}
-	}
-}
-
 // queryRegions also returns the regions that did not answer, sorted.
 func (m *moveStep) queryRegions(ctx context.Context, regions []string) (answers map[string]regionState, silent []string) {
 	ctx, cancel := context.WithTimeout(ctx, queryRetryTimeout/2)
 	defer cancel()
-	answers = map[string]regionState{}
-	var mu sync.Mutex
-	tasks.Each(regions, maxConcurrency, func(region string) {
-		a, err := m.queryRegion(ctx, region, regionQuery{})
-		mu.Lock()
-		defer mu.Unlock()
-		answers[region] = a
-		if err != nil {
-			silent = append(silent, region)
-		}
-	})
-	slices.Sort(silent)
-	return answers, silent
+	answers, failures := gather(regions, func(region string) (regionState, error) { return m.queryRegion(ctx, region, regionQuery{}) })
+	return answers, slices.Sorted(maps.Keys(failures))
 }
 
 // regionVersion returns a region's version, or this region's if that is lower.
-func (s *Service) regionVersion(region string) int {
-	if region == s.Node.Region() {
-		return s.Node.RegionVersion()
+func (m *moveStep) regionVersion(region string) int {
+	if region == m.Node.Region() {
+		return m.Node.RegionVersion()
 	}
-	return s.Links.Version(region)
+	return m.Links.Version(region)
 }
 
 // handOver closes the source's clients, waits for the target to catch up, and redirects the clients there.
@@ -258,17 +251,17 @@ func (m *moveStep) handOver(ctx context.Context) error {
 }
 
 func (m *moveStep) unfinished() bool {
-	move := m.Catalog.Failovers.Get(m.namespace.Name).UnfinishedMove()
+	move := m.state().UnfinishedMove()
 	return move != nil && *move == m.Move
 }
 
 func (m *moveStep) handingOver() bool {
-	under := m.Catalog.Failovers.Get(m.namespace.Name).Handover
-	return under != nil && *under == m.Move
+	move := m.state().Handover
+	return move != nil && *move == m.Move
 }
 
 func (m *moveStep) completed() bool {
-	state := m.Catalog.Failovers.Get(m.namespace.Name)
+	state := m.state()
 	return state.Handover == nil && state.LastTarget == m.To
 }
 
@@ -281,16 +274,18 @@ func (m *moveStep) catchUpTarget(ctx context.Context) (v preflight, err error) {
 	if err != nil {
 		return v, err
 	}
-	if _, err := m.pollSource(ctx, regionQuery{}, ackGracePeriod, regionState.noUnackedDeliveries); err != nil {
+	acked := func(a regionState) bool { return !a.hasUnackedDeliveries() || !m.handingOver() }
+	if _, err := m.pollSource(ctx, regionQuery{}, ackGracePeriod, pollInterval, acked); err != nil {
 		return v, err
 	}
 	disconnect := regionQuery{DisconnectClients: true, ReplicateSubscriptions: true, ExceptSubscriptions: v.target.localSubscriptions()}
-	v.source, err = m.pollSource(ctx, disconnect, catchUpTimeout, regionState.caughtUp)
+	caughtUp := func(a regionState) bool { return a.describeLag(m.To) == "" || !m.handingOver() }
+	v.source, err = m.pollSource(ctx, disconnect, catchUpTimeout, pollInterval, caughtUp)
 	if err != nil {
 		return v, err
 	}
-	if !v.source.caughtUp() {
-		return v, errors.New(v.source.describeLag(m.To))
+	if lag := v.source.describeLag(m.To); lag != "" {
+		return v, errors.New(lag)
 	}
 	if !m.handingOver() { // the target may be serving the producers by now
 		return v, errOvertaken
@@ -329,7 +324,7 @@ func (m *moveStep) cancel(ctx context.Context) error {
 	}
 	err := m.awaitServing(ctx)
 	// Another region may have ended the move before it heard of this, and its step may be the one that holds.
-	if last := m.Catalog.Failovers.Get(m.namespace.Name).LastMove; err == nil && last != nil && last.Stage == policy.Done {
+	if last := m.state().LastMove; err == nil && last != nil && last.Stage == policy.Done {
 		m.setStage(HandingOver, "the clients had just gone to %s, and will be brought back", m.From)
 	}
 	return err
@@ -348,87 +343,4 @@ func (m *moveStep) awaitServing(ctx context.Context) error {
 		m.progress.Detail += fmt.Sprintf(" %s will follow once it hears of it: %v.", m.From, err)
 	}
 	return nil
-}
-
-// What the steps read from the source's and the target's answers.
-
-func (a regionState) topicNames() []string { return slices.Sorted(maps.Keys(a.Topics)) }
-
-func (a regionState) replicatedTopics() []string {
-	return slices.DeleteFunc(a.topicNames(), func(name string) bool { return !a.Topics[name].Replicated })
-}
-
-func (a regionState) backlog() (entries int64) {
-	for _, t := range a.Topics {
-		entries += t.Backlog
-	}
-	return entries
-}
-
-func (a regionState) noUnackedDeliveries() bool {
-	return !slices.ContainsFunc(slices.Collect(maps.Values(a.Topics)), func(t topic.FailoverStatus) bool { return t.Outstanding })
-}
-
-func (a regionState) heldUp() bool {
-	return slices.ContainsFunc(slices.Collect(maps.Values(a.Topics)), func(t topic.FailoverStatus) bool { return t.Waiting != "" && !t.CaughtUp })
-}
-
-func (a regionState) caughtUp() bool { return a.describeLag("") == "" }
-
-// describeLag says what a peer lacks, if anything.
-func (a regionState) describeLag(peer string) string {
-	for _, name := range a.replicatedTopics() {
-		switch t := a.Topics[name]; {
-		case t.CaughtUp:
-		case t.Waiting != "":
-			return fmt.Sprintf("%s is not copied: %s", name, t.Waiting)
-		case t.Unconfirmed && t.Backlog == 0:
-			return fmt.Sprintf("%s has messages that fewer than the %d regions of policy remoteAcks hold", name, t.RemoteAcks)
-		default:
-			return fmt.Sprintf("%s has yet to get %s, and the last acks of %s", peer, plural(a.backlog(), "entry", "entries"), name)
-		}
-	}
-	return ""
-}
-
-// localSubscriptions returns, by topic, the subscriptions that are not replicated.
-func (a regionState) localSubscriptions() map[string][]string {
-	separate := map[string][]string{}
-	for name, t := range a.Topics {
-		for subscription, s := range t.Subscriptions {
-			if !s.Replicated {
-				separate[name] = append(separate[name], subscription)
-			}
-		}
-	}
-	return separate
-}
-
-func (a regionState) producerHandovers() map[string]topic.ProducerHandover {
-	handovers := map[string]topic.ProducerHandover{}
-	for name, t := range a.Topics {
-		if t.Replicated {
-			handovers[name] = t.Handover
-		}
-	}
-	return handovers
-}
-
-// runningProducers returns only the running producers of each hand-over. That part is harmless to apply even if the
-// move never happens.
-func (a regionState) runningProducers() map[string]topic.ProducerHandover {
-	handovers := a.producerHandovers()
-	for name, handover := range handovers {
-		handovers[name] = topic.ProducerHandover{Running: handover.Running}
-	}
-	return handovers
-}
-
-func (a regionState) movingClients() (all []movingClient) {
-	for _, name := range a.topicNames() {
-		for _, c := range a.Topics[name].Clients {
-			all = append(all, movingClient{Topic: name, AttachedClient: c})
-		}
-	}
-	return all
 }

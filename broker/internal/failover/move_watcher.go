@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
@@ -15,7 +16,7 @@ import (
 // for each unfinished move, adds each move to the audit, and closes the clients that a move has left in the wrong
 // region.
 type moveWatcher struct {
-	service *Service
+	*Options
 	running *tasks.Group
 
 	mu         sync.Mutex
@@ -30,7 +31,7 @@ type watchedNamespace struct {
 }
 
 func (w *moveWatcher) reconcileAll() {
-	all := w.service.Catalog.Failovers.All()
+	all := w.Catalog.Failovers.All()
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for name := range w.namespaces {
@@ -43,7 +44,7 @@ func (w *moveWatcher) reconcileAll() {
 
 // reconcile acts on what has changed in a namespace's failover state since the last call. w.mu is held.
 func (w *moveWatcher) reconcile(name names.Namespace) *watchedNamespace {
-	now, here := w.service.Catalog.Failovers.Get(name), w.service.Node.Region()
+	now, here := w.Catalog.Failovers.Get(name), w.Node.Region()
 	watched := w.namespaces[name]
 	if watched == nil {
 		watched = &watchedNamespace{}
@@ -59,7 +60,7 @@ func (w *moveWatcher) reconcile(name names.Namespace) *watchedNamespace {
 	if now.Home(here) == here && slices.ContainsFunc(before.RegionsRedirectedTo(here), func(region string) bool { return now.Home(region) != here }) {
 		watched.clientsReturnedAt = time.Now()
 		if !before.Leaving(here) { // or the hand-over has closed them
-			w.running.Go(func(context.Context) { w.service.Topics.CloseClients(name) })
+			w.running.Go(func(context.Context) { w.Topics.CloseClients(name) })
 		}
 	}
 
@@ -71,7 +72,7 @@ func (w *moveWatcher) reconcile(name names.Namespace) *watchedNamespace {
 	if watched.stopDriver == nil && move != nil && (move.From == here || move.To == here) {
 		ctx, stop := context.WithCancel(w.running.Context())
 		watched.stopDriver = stop
-		w.running.Go(func(context.Context) { (&driver{Service: w.service, name: name, move: *move}).run(ctx) })
+		w.running.Go(func(context.Context) { (&driver{Options: w.Options, name: name, move: *move}).run(ctx) })
 	}
 	if now.LastTarget == "" && now.LastMove == nil {
 		delete(w.namespaces, name)
@@ -83,12 +84,11 @@ func (w *moveWatcher) reconcile(name names.Namespace) *watchedNamespace {
 func (w *moveWatcher) record(ctx context.Context, name names.Namespace, report policy.MoveReport) {
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
-	err := w.service.Record(ctx, name, report)
-	for err != nil && tasks.Sleep(ctx, time.Second) {
-		err = w.service.Record(ctx, name, report)
-	}
+	err := tasks.Retry(ctx, tasks.Backoff{Min: time.Second, Max: time.Second}, func() error {
+		return errcode.Unavailable.Wrap(w.Record(ctx, name, report)) // a full store may have room again
+	})
 	if err != nil && w.running.Context().Err() == nil {
-		w.service.Logger.Warn("a move could not be recorded", "namespace", name.String(), "move", report.String(), "error", err)
+		w.Logger.Warn("a move could not be recorded", "namespace", name.String(), "move", report.String(), "error", err)
 	}
 }
 

@@ -1,18 +1,13 @@
 package failover
 
 import (
-	"cmp"
-	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"sync"
 
 	"github.com/geminga-mq/geminga/broker/internal/topic"
-	"github.com/geminga-mq/geminga/geo"
-	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
 )
@@ -56,6 +51,7 @@ type movingClient struct {
 	topic.AttachedClient
 }
 
+// regionState is the answer to a regionQuery.
 type regionState struct {
 	Topics map[string]topic.FailoverStatus `json:"topics"`
 	// Unauthorized says why some of the query's ClientsToAuthorize would be refused.
@@ -74,154 +70,98 @@ func stateFingerprint(f policy.Failover) string {
 	return string(text)
 }
 
-// requireExpectedState returns a query's namespace, or an error if this node's failover state differs from the
-// sender's.
-func (s *Service) requireExpectedState(ctx context.Context, q *regionQuery) (names.Namespace, error) {
-	namespace, err := names.ParseNamespace(q.Namespace)
-	if err := cmp.Or(err, s.Catalog.Refresh(ctx)); err != nil {
-		return namespace, err
-	}
-	if stateFingerprint(s.Catalog.Failovers.Get(namespace)) != q.ExpectedState {
-		return namespace, errors.New("it has yet to hear of the move's last step")
-	}
-	return namespace, nil
-}
-
-func (s *Service) handleRegionQuery(ctx context.Context, q regionQuery) (regionState, error) {
-	namespace, err := s.requireExpectedState(ctx, &q)
-	if err != nil {
-		return regionState{}, err
-	}
-	byOwner, err := s.topicsByOwner(ctx, namespace, q.CreateTopics)
-	if err != nil {
-		return regionState{}, err
-	}
-	whole := regionState{Topics: map[string]topic.FailoverStatus{}, Unauthorized: s.authorizationFailures(q.ClientsToAuthorize), KeyFingerprints: s.Auth.KeyFingerprints()}
-	lease, _ := s.Topics.Leases().Status(namespace)
-	whole.NoMajority = lease.CutOff
-	q.ClientsToAuthorize = nil
+// gather calls ask for all the keys, several at a time, and returns the answers and the failures by key.
+func gather[T any](keys []string, ask func(key string) (T, error)) (answers map[string]T, failures map[string]error) {
+	answers, failures = map[string]T{}, map[string]error{}
 	var mu sync.Mutex
-	tasks.Each(slices.Collect(maps.Keys(byOwner)), maxConcurrency, func(broker string) {
-		own := q
-		own.Topics = byOwner[broker]
-		ctx, cancel := s.whileAlive(ctx, broker)
-		defer cancel()
-		part, failure := geo.Call[regionState](ctx, s.Links, geo.Address{Region: s.Node.Region(), Node: broker}, brokerSubject, own)
+	tasks.Each(keys, maxConcurrency, func(key string) {
+		answer, err := ask(key)
 		mu.Lock()
 		defer mu.Unlock()
-		maps.Copy(whole.Topics, part.Topics)
-		if failure != nil {
-			err = fmt.Errorf("node %s: %w", broker, failure)
-		}
-	})
-	return whole, err
-}
-
-// topicsByOwner returns the topics of each live broker. One that has none still answers lookups, and so is asked too.
-func (s *Service) topicsByOwner(ctx context.Context, namespace names.Namespace, more []string) (map[string][]string, error) {
-	stored, err := s.Topics.List(ctx, namespace)
-	if err != nil {
-		return nil, err
-	}
-	all := slices.Clone(more)
-	for _, name := range stored {
-		if name.Persistent { // the others have nothing to hand over
-			all = append(all, name.String())
-		}
-	}
-	slices.Sort(all)
-	byOwner := map[string][]string{}
-	for _, member := range s.Node.Members() {
-		if member.Broker {
-			byOwner[member.Name] = nil
-		}
-	}
-	for _, name := range slices.Compact(all) {
-		owner, _, err := s.Topics.Ownership().Locate(ctx, namespace.String(), name)
 		if err != nil {
-			return nil, err
-		}
-		byOwner[owner.Name] = append(byOwner[owner.Name], name)
-	}
-	return byOwner, nil
-}
-
-// whileAlive returns a context that ends once gossip has given a node up.
-func (s *Service) whileAlive(ctx context.Context, node string) (context.Context, func()) {
-	ctx, cancel := context.WithCancel(ctx)
-	var watcher sync.WaitGroup
-	watcher.Go(func() {
-		for tasks.Sleep(ctx, 5*pollInterval) && s.Node.Alive(node) {
-			continue
-		}
-		cancel()
-	})
-	return ctx, func() { cancel(); watcher.Wait() }
-}
-
-func (s *Service) handleBrokerQuery(ctx context.Context, q regionQuery) (regionState, error) {
-	namespace, err := s.requireExpectedState(ctx, &q)
-	if err != nil {
-		return regionState{}, err
-	}
-	if lease, _ := s.Topics.Leases().Status(namespace); q.RequireLease && !lease.Serving && s.Catalog.Failovers.Get(namespace).Term.Home == s.Node.Region() {
-		return regionState{}, errors.New("it is the home, and will serve once a majority of the regions has voted for it")
-	}
-	s.Topics.RefreshNamespace(namespace, q.DisconnectClients)
-	a := regionState{Topics: map[string]topic.FailoverStatus{}}
-	var mu sync.Mutex
-	tasks.Each(q.Topics, maxConcurrency, func(name string) {
-		status, failure := s.queryTopic(ctx, name, &q)
-		mu.Lock()
-		defer mu.Unlock()
-		if failure == nil {
-			a.Topics[name] = status
-		} else if topic.CodeOf(failure) != topic.NotFound { // it has just been deleted
-			err = failure
+			failures[key] = err
+		} else {
+			answers[key] = answer
 		}
 	})
-	return a, err
+	return answers, failures
 }
 
-func (s *Service) queryTopic(ctx context.Context, name string, q *regionQuery) (topic.FailoverStatus, error) {
-	parsed, err := names.ParseTopic(name)
-	if err != nil {
-		return topic.FailoverStatus{}, err
-	}
-	_, create := slices.BinarySearch(q.CreateTopics, name)
-	t, err := s.Topics.Open(ctx, parsed, create)
-	if err != nil {
-		return topic.FailoverStatus{}, err
-	}
-	if q.ReplicateSubscriptions {
-		err = t.ReplicateSubscriptions(ctx, q.ExceptSubscriptions[name])
-	}
-	if handover, given := q.Handovers[name]; given && err == nil {
-		err = t.ApplyHandover(ctx, handover)
-	}
-	if q.DisconnectClients && err == nil {
-		err = s.terminations.announce(ctx, announcement{t, q.Peer})
-	}
-	status := t.FailoverStatus(q.Peer, q.DisconnectClients)
-	if q.ListSchemas && err == nil {
-		status.Schemas, err = s.Topics.Schemas().Versions(ctx, parsed)
-	}
-	return status, err
+func (a regionState) topicNames() []string { return slices.Sorted(maps.Keys(a.Topics)) }
+
+func (a regionState) replicatedTopics() []string {
+	return slices.DeleteFunc(a.topicNames(), func(name string) bool { return !a.Topics[name].Replicated })
 }
 
-func (s *Service) authorizationFailures(clients []movingClient) (reasons []string) {
-	for _, v := range clients {
-		name, _ := names.ParseTopic(v.Topic) // one that is no topic's is refused below
-		who, err := s.Auth.CheckLogin(v.Pass)
-		switch {
-		case err != nil:
-			reasons = append(reasons, err.Error())
-		case v.Subscription == "" && !s.Catalog.Permissions.May(who, name, policy.Produce):
-			reasons = append(reasons, fmt.Sprintf("role %q may not produce to %s", who.Name(), name))
-		case v.Subscription != "" && !s.Catalog.Permissions.MaySubscribe(who, name, v.Subscription):
-			reasons = append(reasons, fmt.Sprintf("role %q may not consume from %s", who.Name(), name))
+func (a regionState) backlog() (entries int64) {
+	for _, t := range a.Topics {
+		entries += t.Backlog
+	}
+	return entries
+}
+
+func (a regionState) hasUnackedDeliveries() bool {
+	return slices.ContainsFunc(slices.Collect(maps.Values(a.Topics)), func(t topic.FailoverStatus) bool { return t.Outstanding })
+}
+
+func (a regionState) heldUp() bool {
+	return slices.ContainsFunc(slices.Collect(maps.Values(a.Topics)), func(t topic.FailoverStatus) bool { return t.Waiting != "" && !t.CaughtUp })
+}
+
+// describeLag says what a peer lacks, if anything.
+func (a regionState) describeLag(peer string) string {
+	for _, name := range a.replicatedTopics() {
+		switch t := a.Topics[name]; {
+		case t.CaughtUp:
+		case t.Waiting != "":
+			return fmt.Sprintf("%s is not copied: %s", name, t.Waiting)
+		case t.Unconfirmed && t.Backlog == 0:
+			return fmt.Sprintf("%s has messages that fewer than the %d regions of policy remoteAcks hold", name, t.RemoteAcks)
+		default:
+			return fmt.Sprintf("%s has yet to get %s, and the last acks of %s", peer, plural(a.backlog(), "entry", "entries"), name)
 		}
 	}
-	slices.Sort(reasons)
-	return slices.Compact(reasons)
+	return ""
+}
+
+// localSubscriptions returns, by topic, the subscriptions that are not replicated.
+func (a regionState) localSubscriptions() map[string][]string {
+	local := map[string][]string{}
+	for name, t := range a.Topics {
+		for subscription, s := range t.Subscriptions {
+			if !s.Replicated {
+				local[name] = append(local[name], subscription)
+			}
+		}
+	}
+	return local
+}
+
+func (a regionState) producerHandovers() map[string]topic.ProducerHandover {
+	handovers := map[string]topic.ProducerHandover{}
+	for name, t := range a.Topics {
+		if t.Replicated {
+			handovers[name] = t.Handover
+		}
+	}
+	return handovers
+}
+
+// runningProducers returns only the running producers of each hand-over. That part is harmless to apply even if the
+// move never happens.
+func (a regionState) runningProducers() map[string]topic.ProducerHandover {
+	handovers := a.producerHandovers()
+	for name, handover := range handovers {
+		handovers[name] = topic.ProducerHandover{Running: handover.Running}
+	}
+	return handovers
+}
+
+func (a regionState) movingClients() (all []movingClient) {
+	for _, name := range a.topicNames() {
+		for _, c := range a.Topics[name].Clients {
+			all = append(all, movingClient{Topic: name, AttachedClient: c})
+		}
+	}
+	return all
 }

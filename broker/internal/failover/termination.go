@@ -29,7 +29,7 @@ type terminationRequest struct {
 // terminationAnnouncer tells a topic's peers when this region has terminated it, so that it stays terminated for the
 // region's clients after any kind of move. It tells them at once, because a region that is lost no longer can.
 type terminationAnnouncer struct {
-	service   *Service
+	*Options
 	announced sync.Map // of announcement
 }
 
@@ -41,7 +41,7 @@ type announcement struct {
 // announceAll leaves what fails to the next round.
 func (ts *terminationAnnouncer) announceAll(ctx context.Context) {
 	due := map[announcement]bool{}
-	for _, t := range ts.service.Topics.Loaded() {
+	for _, t := range ts.Topics.Loaded() {
 		_, peers := t.Termination()
 		for _, peer := range peers {
 			due[announcement{t, peer}] = true
@@ -67,33 +67,34 @@ func (ts *terminationAnnouncer) forget(which func(announcement) bool) {
 // announce does nothing unless the topic is terminated here, and the peer can be told and has not been.
 func (ts *terminationAnnouncer) announce(ctx context.Context, a announcement) error {
 	notice, peers := a.topic.Termination()
-	links, name := ts.service.Links, a.topic.Name().String()
-	if _, told := ts.announced.Load(a); told || !slices.Contains(peers, a.peer) || links.Version(a.peer) < version.V2 {
+	name := a.topic.Name().String()
+	if _, told := ts.announced.Load(a); told || !slices.Contains(peers, a.peer) || ts.Links.Version(a.peer) < version.V2 {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, terminationTimeout)
 	defer cancel()
-	if _, err := geo.Call[struct{}](ctx, links, geo.Address{Region: a.peer}, terminationSubject, terminationRequest{Topic: name, Termination: notice}); err != nil {
+	if _, err := geo.Call[struct{}](ctx, ts.Links, geo.Address{Region: a.peer}, terminationSubject, terminationRequest{Topic: name, Termination: notice}); err != nil {
 		return fmt.Errorf("telling %s that %s is terminated: %w", a.peer, name, err)
 	}
 	ts.announced.Store(a, true)
 	return nil
 }
 
-func (s *Service) handleTermination(ctx context.Context, q terminationRequest) (none struct{}, err error) {
+// receive notes a termination that a peer has announced, on the broker that owns the topic.
+func (ts *terminationAnnouncer) receive(ctx context.Context, q terminationRequest) (none struct{}, err error) {
 	name, err := names.ParseTopic(q.Topic)
 	if err != nil {
 		return none, err
 	}
-	owner, local, err := s.Topics.Locate(ctx, name)
+	owner, local, err := ts.Topics.Locate(ctx, name)
 	if err != nil {
 		return none, err
 	}
 	if !local && !q.Forwarded {
 		q.Forwarded = true
-		return geo.Call[struct{}](ctx, s.Links, geo.Address{Region: s.Node.Region(), Node: owner.Name}, terminationSubject, q)
+		return geo.Call[struct{}](ctx, ts.Links, geo.Address{Region: ts.Node.Region(), Node: owner.Name}, terminationSubject, q)
 	}
-	t, err := s.Topics.Open(ctx, name, false)
+	t, err := ts.Topics.Open(ctx, name, false)
 	if err != nil {
 		return none, err
 	}

@@ -10,7 +10,6 @@ package home
 import (
 	"context"
 	"log/slog"
-	"math"
 	"math/rand/v2"
 	"sync"
 	"time"
@@ -25,8 +24,6 @@ import (
 
 const (
 	inboxMessages = 1024
-	// maxNormalSilence leaves time for word of the home to come by way of a third region.
-	maxNormalSilence = 1500 * time.Millisecond
 	// readPause keeps a stream of changes to the catalog from being read one by one.
 	readPause = 10 * time.Millisecond
 )
@@ -37,8 +34,6 @@ type Options struct {
 	Catalog *policy.Catalog
 	Links   *geo.Links
 	Logger  *slog.Logger
-	// Changed is called, from one goroutine, after the leases of some namespaces have begun or ended.
-	Changed func(namespaces map[string]bool)
 }
 
 // Keeper keeps this broker's leases.
@@ -53,11 +48,8 @@ type Keeper struct {
 
 	mu      sync.Mutex
 	machine *lease.Machine
-	idle    bool
-	// held has the leases that the machine last yielded, and latest also those that have ended since.
-	held, latest map[string]*Lease
-	changed      map[string]bool // since the last call of Changed
-	begun        uint64          // counts leases
+	leases  leaseTable
+	idle    bool // no namespace has the policy
 }
 
 type inboundMessage struct {
@@ -72,26 +64,31 @@ func Start(o Options) *Keeper {
 		Options: o, tasks: tasks.NewGroup(), inbox: make(chan inboundMessage, inboxMessages),
 		catalogChanged: token(), viewRead: token(), leasesChanged: token(), decided: token(),
 		machine: lease.New(lease.Address(o.Links.Self()), rand.Uint64(), clock()), idle: true,
-		startup: startupCheck{started: time.Now(), asked: make(chan struct{})},
-		latest:  map[string]*Lease{}, changed: map[string]bool{},
+		startup: startupCheck{catalog: o.Catalog, links: o.Links, started: time.Now(), asked: make(chan struct{})},
+		leases:  leaseTable{latest: map[string]*Lease{}, changed: map[string]bool{}},
 	}
 	k.stops = []func(){
 		o.Catalog.Watch(func(policy.Change) { wake(k.catalogChanged) }),
 		o.Links.Handle(geo.LeaseService, k.accept),
-		geo.HandleRPC(o.Links, policiesSubject, k.namespacesWithPolicy),
+		geo.HandleRPC(o.Links, policiesSubject, k.startup.answer),
 	}
-	k.tasks.Go(k.askForPolicies)
+	k.tasks.Go(func(ctx context.Context) { k.startup.ask(ctx, o.Node) })
 	k.tasks.Go(k.run)
 	k.tasks.Go(k.readCatalog)
 	k.runOnSignal(k.decided, k.writeDecisions)
+	return k
+}
+
+// Watch has f told, from one goroutine, of the namespaces whose leases have begun or ended since the start. It is
+// called once.
+func (k *Keeper) Watch(f func(namespaces map[string]bool)) {
 	k.runOnSignal(k.leasesChanged, func(context.Context) {
 		k.mu.Lock()
-		changed := k.changed
-		k.changed = map[string]bool{}
+		changed := k.leases.changed
+		k.leases.changed = map[string]bool{}
 		k.mu.Unlock()
-		k.Changed(changed)
+		f(changed)
 	})
-	return k
 }
 
 // Close stops asking for votes. The leases run out by themselves.
@@ -169,56 +166,20 @@ func (k *Keeper) step(messages []inboundMessage) (out []lease.Envelope, idle boo
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.machine.SetLive(live)
-	for _, l := range messages {
-		if message, err := lease.Decode(l.payload); err != nil {
-			k.Logger.Warn("dropped a message about leases", "peer", l.from.Region, "error", err)
+	for _, in := range messages {
+		if message, err := lease.Decode(in.payload); err != nil {
+			k.Logger.Warn("dropped a message about leases", "peer", in.from.Region, "error", err)
 		} else {
-			out = append(out, k.machine.Receive(clock(), lease.Address(l.from), message)...)
+			out = append(out, k.machine.Receive(clock(), lease.Address(in.from), message)...)
 		}
 	}
 	out = append(out, k.machine.Tick(clock())...)
-	k.applyLeases()
-	wake(k.decided)
-	return out, k.idle
-}
-
-// applyLeases brings the leases in line with the machine. k.mu is held.
-func (k *Keeper) applyLeases() {
-	held, begun, ended := make(map[string]*Lease, len(k.held)), 0, 0
-	for name, until := range k.machine.Leases(clock()) {
-		l := k.held[name]
-		if l == nil || !l.extend(until) {
-			k.begun, begun = k.begun+1, begun+1
-			l = &Lease{id: k.begun}
-			l.until.Store(int64(until))
-			k.latest[name], k.changed[name] = l, true
-		}
-		held[name] = l
-	}
-	for name, l := range k.held {
-		if held[name] != l {
-			l.end()
-			k.changed[name], ended = true, ended+1
-		}
-	}
-	k.held = held
-	if begun+ended > 0 {
-		k.Logger.Info("this node's leases under policy autoFailover have changed", "begun", begun, "ended", ended, "held", len(held))
+	if begun, ended := k.leases.update(k.machine.Leases(clock())); begun+ended > 0 {
+		k.Logger.Info("this node's leases under policy autoFailover have changed", "begun", begun, "ended", ended, "held", len(k.leases.held))
 		wake(k.leasesChanged)
 	}
-}
-
-// dropLeases lets go of the namespaces that no longer have the policy, whose receipts need no lease. k.mu is held.
-func (k *Keeper) dropLeases(view *lease.View) {
-	for name, l := range k.latest {
-		if _, needed := view.Terms[name]; !needed {
-			l.extend(math.MaxInt64)
-			delete(k.latest, name)
-			delete(k.held, name)
-			k.changed[name] = true
-			wake(k.leasesChanged)
-		}
-	}
+	wake(k.decided)
+	return out, k.idle
 }
 
 // readCatalog reads at each change, and at each interval to learn that there has been none.
@@ -239,7 +200,9 @@ func (k *Keeper) readCatalog(ctx context.Context) {
 			revision, lastRead = read, began
 			if view != nil {
 				idle = len(view.Terms) == 0
-				k.dropLeases(view)
+				if k.leases.dropAllBut(view.Terms) {
+					wake(k.leasesChanged)
+				}
 			}
 			k.machine.Read(began, clock(), view)
 			k.idle = idle
@@ -260,9 +223,7 @@ func (k *Keeper) view(ctx context.Context) (view *lease.View, err error) {
 	view = &lease.View{Terms: map[string]lease.Term{}, Regions: k.Catalog.Regions.Voters()}
 	for name, t := range k.Catalog.Terms.All() {
 		k.startup.expected.Delete(name.String())
-		view.Terms[name.String()] = lease.Term{
-			Number: t.Number, Home: t.Home, Forced: t.Forced, Regions: t.Regions, After: t.After, Voters: t.Voters,
-		}
+		view.Terms[name.String()] = lease.Term{Number: t.Number, Home: t.Home, Forced: t.Forced, Regions: t.Regions, After: t.After, Voters: t.Voters}
 	}
 	if len(view.Terms) > 0 {
 		// After the terms, so that a broker which is missing here has never read earlier ones.
@@ -278,10 +239,7 @@ func (k *Keeper) writeDecisions(ctx context.Context) {
 	var changes []policy.TermChange
 	for _, d := range decisions {
 		name, _ := names.ParseNamespace(d.Namespace) // it came from the catalog
-		changes = append(changes, policy.TermChange{
-			Namespace: name, Term: d.Term, TakeOver: d.Kind == lease.TakeOver, Confirm: d.Kind == lease.Confirm,
-			Voters: d.Voters,
-		})
+		changes = append(changes, policy.TermChange{Namespace: name, Term: d.Term, TakeOver: d.TakeOver, Confirm: d.Confirm, Voters: d.Voters})
 	}
 	if err := k.Catalog.Terms.Change(ctx, changes); err != nil && ctx.Err() == nil {
 		k.Logger.Warn("could not record a decision under policy autoFailover", "namespaces", len(changes), "error", err)
@@ -301,34 +259,37 @@ func (k *Keeper) Hurry() {
 func (k *Keeper) Lease(name names.Namespace) *Lease {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	return k.latest[name.String()]
+	return k.leases.latest[name.String()]
 }
 
 // Status is how a namespace with the policy autoFailover stands, as this broker finds it.
 type Status struct {
-	Home string
-	Term int
-	// Serving says that this broker holds the lease, and Forced that the home needs no majority for that.
-	Serving, Forced bool
-	// Voters are the regions of which it takes a majority. Reachable are those that answer, and Majority says that they are enough.
-	Voters, Reachable []string
-	Majority          bool
-	// CutOff says that there is no majority, and not just because the broker has only begun to ask.
-	CutOff bool
-	// HomeSilent is how long ago some region last heard from the home, and HomeAnswers says that this is no longer than usual.
-	HomeSilent  time.Duration
-	HomeAnswers bool
+	lease.Status
+	// Serving says that this broker holds the lease.
+	Serving bool
 }
 
 // Status reports false if the namespace lacks the policy, or got it a moment ago.
 func (k *Keeper) Status(name names.Namespace) (Status, bool) {
-	l := k.Lease(name)
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	s, known := k.machine.Status(clock(), name.String())
-	return Status{
-		Home: s.Home, Term: s.Number, Serving: l != nil && !l.Over(), Forced: s.Forced,
-		Voters: s.Deployment, Reachable: s.Reachable, Majority: s.Majority, CutOff: s.CutOff,
-		HomeSilent: s.HomeSilent, HomeAnswers: s.HomeSilent < maxNormalSilence,
-	}, known
+	l := k.leases.latest[name.String()]
+	return Status{s, l != nil && !l.Over()}, known
+}
+
+// AwaitPolicy returns once this region's catalog can be believed about whether a namespace has the policy. It takes
+// time only just after a start.
+func (k *Keeper) AwaitPolicy(ctx context.Context, name names.Namespace) {
+	lacksPolicy := func() bool {
+		return time.Since(k.startup.started) < policyWaitTimeout && k.Catalog.Failovers.Get(name).Term.Home == ""
+	}
+	if !lacksPolicy() || len(k.Catalog.Namespaces.OtherServingRegions(name)) == 0 {
+		return
+	}
+	for k.startup.expects(ctx, name) && lacksPolicy() {
+		if !tasks.Sleep(ctx, pollPause) {
+			return
+		}
+	}
 }

@@ -1,6 +1,8 @@
 package home
 
 import (
+	"iter"
+	"math"
 	"sync/atomic"
 	"time"
 
@@ -43,4 +45,48 @@ func (l *Lease) extend(until lease.Time) bool {
 	return lease.Time(before) > clock() && l.until.CompareAndSwap(before, int64(until))
 }
 
-func (l *Lease) end() { l.until.Store(0) }
+// leaseTable has a broker's leases, by namespace. Keeper.mu guards it.
+type leaseTable struct {
+	// held has the leases that the machine last yielded, and latest also those that have ended since.
+	held, latest map[string]*Lease
+	changed      map[string]bool // since the watcher was last told
+	lastID       uint64
+}
+
+// update extends or begins the leases that the machine yields, and ends the others.
+func (t *leaseTable) update(leases iter.Seq2[string, lease.Time]) (begun, ended int) {
+	held := make(map[string]*Lease, len(t.held))
+	for name, until := range leases {
+		l := t.held[name]
+		if l == nil || !l.extend(until) {
+			begun++
+			t.lastID++
+			l = &Lease{id: t.lastID}
+			l.until.Store(int64(until))
+			t.latest[name], t.changed[name] = l, true
+		}
+		held[name] = l
+	}
+	for name, l := range t.held {
+		if held[name] != l {
+			ended++
+			l.until.Store(0)
+			t.changed[name] = true
+		}
+	}
+	t.held = held
+	return begun, ended
+}
+
+// dropAllBut lets go of the namespaces that no longer have the policy, whose receipts need no lease.
+func (t *leaseTable) dropAllBut(terms map[string]lease.Term) (dropped bool) {
+	for name, l := range t.latest {
+		if _, needed := terms[name]; !needed {
+			l.extend(math.MaxInt64)
+			delete(t.latest, name)
+			delete(t.held, name)
+			t.changed[name], dropped = true, true
+		}
+	}
+	return dropped
+}

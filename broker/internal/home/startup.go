@@ -6,10 +6,12 @@ import (
 	"sync"
 	"time"
 
+	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/version"
+	"github.com/geminga-mq/geminga/policy"
 )
 
 // A region that was rebuilt, or put back from a copy, may have a namespace from its configuration or from the copy, and
@@ -27,23 +29,25 @@ const (
 
 // startupCheck is what other regions have told a broker that has just started.
 type startupCheck struct {
+	catalog  *policy.Catalog
+	links    *geo.Links
 	started  time.Time
 	asked    chan struct{} // closed once enough have answered, or the time is up
 	expected sync.Map      // the namespaces that have the policy there, and have yet to get it here
 }
 
-func (k *Keeper) namespacesWithPolicy(context.Context, struct{}) (all []string, err error) {
-	for name := range k.Catalog.Terms.All() {
+func (c *startupCheck) answer(context.Context, struct{}) (all []string, err error) {
+	for name := range c.catalog.Terms.All() {
 		all = append(all, name.String())
 	}
 	return all, nil
 }
 
-// askForPolicies returns once this region and those that have answered are a majority.
-func (k *Keeper) askForPolicies(ctx context.Context) {
-	defer close(k.startup.asked)
-	others := slices.DeleteFunc(k.Catalog.Regions.Voters(), func(region string) bool { return region == k.Node.Region() })
-	if len(others) < 2 || k.Node.RegionVersion() < version.V2 {
+// ask returns once this region and those that have answered are a majority.
+func (c *startupCheck) ask(ctx context.Context, node *cluster.Node) {
+	defer close(c.asked)
+	others := slices.DeleteFunc(c.catalog.Regions.Voters(), func(region string) bool { return region == node.Region() })
+	if len(others) < 2 || node.RegionVersion() < version.V2 {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, startupAskTimeout)
@@ -53,7 +57,7 @@ func (k *Keeper) askForPolicies(ctx context.Context) {
 	answered := make(chan struct{}, len(others))
 	for _, region := range others {
 		asking.Go(func() {
-			k.askRegion(ctx, region)
+			c.askRegion(ctx, region)
 			answered <- struct{}{}
 		})
 	}
@@ -62,14 +66,14 @@ func (k *Keeper) askForPolicies(ctx context.Context) {
 	}
 }
 
-func (k *Keeper) askRegion(ctx context.Context, region string) {
-	for k.Links.Version(region) != version.V1 {
-		expected, err := geo.Call[[]string](ctx, k.Links, geo.Address{Region: region}, policiesSubject, struct{}{})
+func (c *startupCheck) askRegion(ctx context.Context, region string) {
+	for c.links.Version(region) != version.V1 {
+		expected, err := geo.Call[[]string](ctx, c.links, geo.Address{Region: region}, policiesSubject, struct{}{})
 		for _, name := range expected {
-			k.startup.expected.Store(name, true)
+			c.expected.Store(name, true)
 		}
-		for name := range k.Catalog.Terms.All() {
-			k.startup.expected.Delete(name.String())
+		for name := range c.catalog.Terms.All() {
+			c.expected.Delete(name.String())
 		}
 		if err == nil || !tasks.Sleep(ctx, pollPause) {
 			return
@@ -77,21 +81,12 @@ func (k *Keeper) askRegion(ctx context.Context, region string) {
 	}
 }
 
-// AwaitPolicy returns once this region's catalog can be believed about whether a namespace has the policy. It takes time only just after a start.
-func (k *Keeper) AwaitPolicy(ctx context.Context, name names.Namespace) {
-	lacksPolicy := func() bool {
-		return time.Since(k.startup.started) < policyWaitTimeout && k.Catalog.Failovers.Get(name).Term.Home == ""
-	}
-	if !lacksPolicy() || len(k.Catalog.Namespaces.OtherServingRegions(name)) == 0 {
-		return
-	}
+// expects waits until the other regions have been asked, and reports whether one has the policy for a namespace.
+func (c *startupCheck) expects(ctx context.Context, name names.Namespace) bool {
 	select {
-	case <-k.startup.asked:
+	case <-c.asked:
 	case <-ctx.Done():
 	}
-	for {
-		if _, expected := k.startup.expected.Load(name.String()); !expected || !lacksPolicy() || !tasks.Sleep(ctx, pollPause) {
-			return
-		}
-	}
+	_, expected := c.expected.Load(name.String())
+	return expected
 }

@@ -118,12 +118,12 @@ func (m *Machine) Decisions(now Time) (all []Decision) {
 		d := Decision{Namespace: name, Term: n.Number}
 		switch home := n.Home == m.self.Region; {
 		case !home && m.isSuccessor(now, n, lost):
-			d.Kind = TakeOver
+			d.TakeOver = true
 		// Votes from before the move was forced may be those of the majority that has just been lost.
 		case home && n.Forced && m.votedUntil(n) > max(now, n.termSince+n.lease()):
-			d.Kind = Confirm
+			d.Confirm = true
 		case home && m.mayChangeVoters(now, n):
-			d.Kind, d.Voters = ChangeVoters, m.view.Regions
+			d.Voters = m.view.Regions
 		default:
 			continue
 		}

@@ -2,6 +2,9 @@
 // is to replace that namespace's home. It does no I/O and reads no clock: each broker runs one [Machine],
 // and hands it the time, its region's catalog and the other brokers' messages.
 //
+// As in Raft, a machine is both a voter (voter.go) and a candidate that asks for votes (candidate.go). From the replies it
+// also learns which regions are alive, and so when to start a new term (decisions.go).
+//
 // The catalog names each namespace's home, by numbered terms. It is only eventually consistent, so safety
 // does not rest on it, but on three rules:
 //
@@ -27,16 +30,20 @@ const (
 	// Interval is the time between two rounds of requests, and between two reads of the catalog.
 	Interval = 200 * time.Millisecond
 
-	// A holder takes one part in driftMargin off each vote.
+	// A candidate takes one part in driftMargin off each vote.
 	driftMargin = 50
+	// voteExpiryWait is long enough on this node's clock for any vote to have expired.
+	voteExpiryWait = MaxLease + MaxLease/driftMargin
 	// A broker that has not read the catalog for staleAfter has lost its region's metadata, and cannot serve.
 	staleAfter = 1500 * time.Millisecond
 	// A region is within reach for reachFor after a request that it answered. What it said holds for freshFor.
 	reachFor, freshFor = 2 * time.Second, time.Second
 	// lateAfter is a silence that one lost message does not explain.
 	lateAfter = 3*Interval + Interval/2
-	// contacts is how many brokers of each region are asked, so that the loss of one goes unnoticed.
-	contacts = 3
+	// maxNormalSilence leaves time for word of the home to come by way of a third region.
+	maxNormalSilence = 1500 * time.Millisecond
+	// maxContacts is how many brokers of each region are asked, so that the loss of one goes unnoticed.
+	maxContacts = 3
 )
 
 // Time is a reading of one node's monotonic clock.
@@ -79,22 +86,11 @@ type View struct {
 type Decision struct {
 	Namespace string
 	Term      int
-	Kind      DecisionKind
-	// Voters are the new ones, for ChangeVoters.
-	Voters []string
+	// TakeOver starts the next term, with this region as the home. Confirm makes a forced term an ordinary one, since a
+	// majority has voted for it. Voters, if any, replace the term's, so that a majority is one of a single list again.
+	TakeOver, Confirm bool
+	Voters            []string
 }
-
-// DecisionKind says what a Decision changes.
-type DecisionKind int
-
-const (
-	// TakeOver starts the next term, with this region as the home.
-	TakeOver DecisionKind = iota
-	// Confirm makes a forced term an ordinary one, since a majority has voted for it.
-	Confirm
-	// ChangeVoters ends the time in which a majority is one of two lists.
-	ChangeVoters
-)
 
 // rule is a safety rule of the protocol. The simulation disables each in turn, to show that it is needed.
 type rule int

@@ -99,7 +99,7 @@ func (m *Machine) setView(now Time, view View) {
 }
 
 // SetLive names the brokers of this region that seem to be alive, sorted. It is only a hint of whom to ask.
-func (m *Machine) SetLive(brokers []string) { m.contacts = brokers[:min(len(brokers), contacts)] }
+func (m *Machine) SetLive(brokers []string) { m.contacts = brokers[:min(len(brokers), maxContacts)] }
 
 func (m *Machine) viewIsFresh(now Time) bool { return now-m.viewAt <= staleAfter }
 
@@ -142,14 +142,17 @@ func (m *Machine) dropExpired(now Time) {
 
 // Status is how one namespace stands, as a broker finds it.
 type Status struct {
-	Term
-	// Deployment has the regions that vote. Reachable are those that answer, and Majority says that they are enough.
-	Deployment, Reachable []string
-	Majority              bool
-	// HomeSilent is how long ago the home is last known to have been alive, to this broker or to another region.
-	HomeSilent time.Duration
-	// CutOff says that the broker has been asking for long enough, and reaches no majority.
+	Home string
+	// Forced says that the home needs no majority to serve.
+	Forced bool
+	// Voters are the regions of which it takes a majority. Reachable are those that answer, and Majority says that they are enough.
+	Voters, Reachable []string
+	Majority          bool
+	// CutOff says that there is no majority, and not just because the broker has only begun to ask.
 	CutOff bool
+	// HomeSilent is how long ago some region last heard from the home, and HomeAnswers says that this is no longer than usual.
+	HomeSilent  time.Duration
+	HomeAnswers bool
 }
 
 // Status reports false if the view lacks the namespace.
@@ -159,7 +162,7 @@ func (m *Machine) Status(now Time, name string) (Status, bool) {
 		return Status{}, false
 	}
 	reaches := func(region string) bool { return m.reaches(now, region) }
-	s := Status{Term: n.Term, Deployment: m.view.Regions, Majority: m.majority(n.Term, reaches)}
+	s := Status{Home: n.Home, Forced: n.Forced, Voters: m.view.Regions, Majority: m.majority(n.Term, reaches)}
 	for _, region := range m.view.Regions {
 		if reaches(region) {
 			s.Reachable = append(s.Reachable, region)
@@ -173,6 +176,7 @@ func (m *Machine) Status(now Time, name string) (Status, bool) {
 		}
 	}
 	s.HomeSilent = now - heard
+	s.HomeAnswers = s.HomeSilent < maxNormalSilence
 	return s, true
 }
 
@@ -183,6 +187,3 @@ func (m *Machine) lessDrift(span time.Duration) time.Duration {
 	}
 	return span - span/driftMargin
 }
-
-// voteExpiryWait is long enough on this node's clock for any vote to have expired.
-const voteExpiryWait = MaxLease + MaxLease/driftMargin

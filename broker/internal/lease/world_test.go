@@ -335,13 +335,13 @@ func (w *world) decide(b *broker) {
 			if t := e.term(); s.noMetadata || t.Home == "" || t.Number != d.Term {
 				return
 			}
-			switch d.Kind {
-			case TakeOver:
+			switch {
+			case d.TakeOver:
 				e = e.withHome(s.name)
 				w.takeOvers++
-			case Confirm:
+			case d.Confirm:
 				e.confirmed = d.Term
-			case ChangeVoters:
+			case d.Voters != nil:
 				e.voters, e.votersStamp = d.Voters, w.counter
 			}
 			s.catalog = s.catalog.with(d.Namespace, e)

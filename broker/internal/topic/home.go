@@ -25,12 +25,11 @@ const (
 func (r *Registry) keepLeases() *home.Keeper {
 	stop := geo.HandleRPC(r.links, unservedSubject, r.answerUnserved)
 	context.AfterFunc(r.tasks.Context(), stop)
-	return home.Start(home.Options{
-		Node: r.node, Catalog: r.catalog, Links: r.links, Logger: r.logger,
-		Changed: func(changed map[string]bool) {
-			r.resolveAll(func(name names.Topic) bool { return changed[name.Namespace.String()] })
-		},
+	keeper := home.Start(home.Options{Node: r.node, Catalog: r.catalog, Links: r.links, Logger: r.logger})
+	keeper.Watch(func(changed map[string]bool) {
+		r.resolveAll(func(name names.Topic) bool { return changed[name.Namespace.String()] })
 	})
+	return keeper
 }
 
 // Leases returns this broker's part in automatic failover.

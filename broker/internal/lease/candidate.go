@@ -1,6 +1,7 @@
 package lease
 
 import (
+	"iter"
 	"slices"
 )
 
@@ -75,7 +76,7 @@ func (m *Machine) countVotes(now Time, from Address, reply *Reply) {
 }
 
 // Leases yields each namespace that this broker may serve, and until when. A lease that it no longer yields has ended.
-func (m *Machine) Leases(now Time) func(yield func(name string, until Time) bool) {
+func (m *Machine) Leases(now Time) iter.Seq2[string, Time] {
 	return func(yield func(string, Time) bool) {
 		for _, claim := range m.claims.list {
 			n := m.namespaces[claim.Namespace]
