@@ -15,6 +15,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/geminga-mq/geminga/broker"
+	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
@@ -25,16 +26,6 @@ func (c *raw) expectRefusal(code pb.Code, words string) {
 	c.expect(pb.Kind_ERROR, &failure)
 	if failure.GetCode() != code || !strings.Contains(failure.GetReason(), words) {
 		c.t.Fatalf("got %v, want %v with %q", &failure, code, words)
-	}
-}
-
-// admitted asks until a place that was given up is free again.
-func admitted(t *testing.T, ask func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(patience); !ask(); time.Sleep(5 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatal("the place was never given back")
-		}
 	}
 }
 
@@ -78,12 +69,12 @@ func TestConnectionLimit(t *testing.T) {
 
 	for _, leave := range []func() error{socket.conn.CloseNow, idle.Close} {
 		check(t, leave())
-		admitted(t, func() bool {
+		regiontest.Eventually(t, "a place that was given up is free again", func() bool {
 			_, answer := r.httpOn(tenants)
 			return strings.HasPrefix(answer, "200")
 		})
 	}
-	admitted(t, func() bool { return must(connect().frames.Next()).Kind == pb.Kind_CONNECTED })
+	regiontest.Eventually(t, "a place that was given up is free again", func() bool { return must(connect().frames.Next()).Kind == pb.Kind_CONNECTED })
 }
 
 func TestLimitsOfANodeHoldWithoutAPolicy(t *testing.T) {
@@ -116,7 +107,7 @@ func TestLimitsOfANodeHoldWithoutAPolicy(t *testing.T) {
 
 	check(t, c.socket.Close())
 	for _, kind := range []pb.Kind{pb.Kind_SUBSCRIBE, pb.Kind_WATCH_TOPIC_LIST} {
-		admitted(t, func() bool {
+		regiontest.Eventually(t, "a place that was given up is free again", func() bool {
 			other.send(kind, fourth[kind])
 			return must(other.frames.Next()).Kind != pb.Kind_ERROR
 		})

@@ -63,14 +63,10 @@ func (r *region) partitioned(topic string, count int) {
 // awaitPermits waits until the consumer of subscription "s" has asked for messages.
 func (r *region) awaitPermits(topic string) {
 	r.t.Helper()
-	for end := time.Now().Add(patience); ; time.Sleep(5 * time.Millisecond) {
-		if consumers := r.stats(topic).Subscriptions["s"].Consumers; len(consumers) > 0 && consumers[0].AvailablePermits > 0 {
-			return
-		}
-		if time.Now().After(end) {
-			r.t.Fatal("the consumer asked for no messages")
-		}
-	}
+	regiontest.Eventually(r.t, "the consumer asks for messages", func() bool {
+		consumers := r.stats(topic).Subscriptions["s"].Consumers
+		return len(consumers) > 0 && consumers[0].AvailablePermits > 0
+	})
 }
 
 // A Go reader that reconnects asks to go on from its queue, and forgets the entry that it had taken out of it.
