@@ -4,7 +4,9 @@ import (
 	"bufio"
 	"cmp"
 	"context"
+	"fmt"
 	"io"
+	"maps"
 	"os"
 	"regexp"
 	"strings"
@@ -112,33 +114,54 @@ func TestAdmin(t *testing.T) {
 	}
 }
 
-// An example may be refused for what it names, but never for its route or its body.
+// Every verb's example is run as the help shows it, in the order of a script that says what each must print.
 func TestEveryAdminExampleIsUnderstood(t *testing.T) {
-	run := adminOfStandalone(t)
-	for _, words := range []string{"tenants create acme", "namespaces create acme/shop", "topics create acme/shop/orders"} {
-		run("admin " + words)
+	script, err := os.ReadFile("testdata/admin_examples.txt")
+	if err != nil {
+		t.Fatal(err)
 	}
+	adminOfStandalone(t)
 	_, public, err := auth.NewKeyPair("ES256")
 	t.Chdir(t.TempDir())
 	if err := cmp.Or(err, os.WriteFile("acme.pem", public, 0o600), os.WriteFile("schema.json", []byte(`{"type": "STRING"}`), 0o600)); err != nil {
 		t.Fatal(err)
 	}
-	here := strings.NewReplacer("geminga ", "", "'", "", "us-west,eu-central", "standalone", "us-west-[12]", "standalone-1", "us-west", "standalone")
-	misunderstood := regexp.MustCompile(`not implemented|not enforce|cannot be read|JSON|needs a body`)
-	for _, noun := range admincmd.Command().Commands() {
-		for _, verb := range noun.Commands() {
-			example := here.Replace(verb.Example)
-			if verb.Name() == "delete" {
-				example = strings.ReplaceAll(example, "acme", "other")
-			}
-			code, _, stderr := run(example)
-			// One region cannot have this policy. The refusal shows that the list was read.
-			if verb.Name() == "set-auto-failover" && strings.Contains(stderr, "at least two regions, the home and then its standbys, and was given 1") {
-				continue
-			}
-			if code > 1 || misunderstood.MatchString(stderr) || code != 0 && strings.HasPrefix(verb.Name(), "set") {
-				t.Errorf("%s: exit %d, %s", example, code, stderr)
-			}
+	examples := adminExamples()
+	unused := maps.Clone(examples)
+	for line := range strings.Lines(string(script)) {
+		verb, want, _ := strings.Cut(strings.TrimSpace(line), " => ")
+		if verb == "" || verb[0] == '#' {
+			continue
+		}
+		delete(unused, verb)
+		command := strings.TrimPrefix(cmp.Or(examples[verb], verb), "geminga ")
+		code, stdout, stderr := invoke(t.Context(), strings.Fields(command)...)
+		got := strings.Join(strings.Fields(stdout+stderr), " ")
+		if code != 0 {
+			got = fmt.Sprint("exit ", code, " ", got)
+		}
+		pattern := "^" + strings.ReplaceAll(regexp.QuoteMeta(want), "…", ".*") + "$"
+		if !regexp.MustCompile(pattern).MatchString(got) {
+			t.Errorf("%s:\n got %s\nwant %s", command, got, want)
 		}
 	}
+	for verb := range unused {
+		t.Errorf("the script does not run the example of %s", verb)
+	}
+}
+
+// adminExamples returns the example of each noun and verb. Only those of clusters keep the names of other regions.
+func adminExamples() map[string]string {
+	here := strings.NewReplacer("'", "", "us-west,eu-central", "standalone", "us-west-[12]", "standalone-1", "us-west", "standalone")
+	examples := map[string]string{}
+	for _, noun := range admincmd.Command().Commands() {
+		for _, verb := range noun.Commands() {
+			example := strings.TrimSpace(verb.Example)
+			if noun.Name() != "clusters" {
+				example = here.Replace(example)
+			}
+			examples[noun.Name()+" "+verb.Name()] = example
+		}
+	}
+	return examples
 }
