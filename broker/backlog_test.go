@@ -11,7 +11,7 @@ import (
 	"github.com/apache/pulsar-client-go/pulsar"
 
 	"github.com/geminga-mq/geminga/broker"
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
@@ -53,7 +53,7 @@ func TestTenantsTimeToLiveHoldsUnlessTheNamespaceHasItsOwn(t *testing.T) {
 	g.idleSubscription("t")
 	g.publish("t", "old")
 	g.limitTenant(policy.DefaultTTL, 1)
-	g.await("the message has expired", "t", func(s topic.Stats) bool { return s.Subscriptions["s"].TotalMsgExpired == 1 })
+	g.await("the message has expired", "t", func(s stats.Topic) bool { return s.Subscriptions["s"].TotalMsgExpired == 1 })
 
 	g.govern(policy.Policies{MessageTTL: new(time.Duration)}, "t")
 	g.publish("t", "kept")
@@ -111,7 +111,7 @@ func TestAQuotaBySizeDoesNotWaitForARoundOfChecks(t *testing.T) {
 	g.idleSubscription("t")
 	producer := g.eager("t")
 	g.sendAll(producer, kilobytes(5))
-	g.await("the producer is closed", "t", func(s topic.Stats) bool { return len(s.Publishers) == 0 })
+	g.await("the producer is closed", "t", func(s stats.Topic) bool { return len(s.Publishers) == 0 })
 }
 
 func TestEvictionKeepsTheNewest(t *testing.T) {
@@ -144,7 +144,7 @@ func (g governed) fill(name string) {
 
 func (g governed) awaitRefusalBy(peer, name string) {
 	g.t.Helper()
-	g.await("the peer refuses", name, func(s topic.Stats) bool { return strings.Contains(s.Replication[peer].Waiting, "quota exceeded") })
+	g.await("the peer refuses", name, func(s stats.Topic) bool { return strings.Contains(s.Replication[peer].Waiting, "quota exceeded") })
 }
 
 func TestReplicationResumesOnceThePeersQuotaClears(t *testing.T) {
@@ -156,7 +156,7 @@ func TestReplicationResumesOnceThePeersQuotaClears(t *testing.T) {
 			b.governTopic("t", "backlogQuota", fmt.Sprintf(`{"limitSize": 20000, "policy": %q}`, action))
 			producer, payloads := a.eager("t"), kilobytes(200)
 			a.sendAll(producer, payloads[:25])
-			b.await("the quota is full", "t", func(s topic.Stats) bool { return s.BacklogSize > 20_000 })
+			b.await("the quota is full", "t", func(s stats.Topic) bool { return s.BacklogSize > 20_000 })
 			a.sendAll(producer, payloads[25:])
 			a.awaitRefusalBy("b", "t")
 			if peer := a.inspect("t").Replication["b"]; peer.ReplicationBacklog < 175 || peer.Connected {
@@ -167,7 +167,7 @@ func TestReplicationResumesOnceThePeersQuotaClears(t *testing.T) {
 			b.drain(consumer, payloads...)
 			a.sendAll(producer, []string{"last"})
 			b.drain(consumer, "last")
-			a.await("the stream has caught up", "t", func(s topic.Stats) bool {
+			a.await("the stream has caught up", "t", func(s stats.Topic) bool {
 				return s.Replication["b"].Connected && s.Replication["b"].ReplicationBacklog == 0
 			})
 		})
@@ -185,13 +185,13 @@ func TestARegionWithNoClientsBuildsNoBacklog(t *testing.T) {
 	a.sendAll(a.eager("t"), payloads)
 	a.drain(consumer, payloads...)
 	regiontest.Eventually(t, "the passive region has the topic", func() bool { return b.holdsTopic("t") })
-	b.await("every copy has arrived", "t", func(s topic.Stats) bool {
+	b.await("every copy has arrived", "t", func(s stats.Topic) bool {
 		if backlog := s.Replication["a"].ReplicationBacklog; backlog != 0 {
 			t.Fatalf("the passive region has %d entries to send", backlog)
 		}
 		return s.Replication["a"].MsgInCount == 200
 	})
-	b.await("the copies are released", "t", func(s topic.Stats) bool { return s.StorageSize < 2*smallLedger })
+	b.await("the copies are released", "t", func(s stats.Topic) bool { return s.StorageSize < 2*smallLedger })
 	b.checkAfter(24 * time.Hour)
 	if peer := b.inspect("t").Replication["a"]; !peer.Connected || peer.MsgInCount != 200 {
 		t.Fatalf("after a day with no clients, the passive region shows %+v", peer)
@@ -226,10 +226,10 @@ func TestOldCopiesDoNotTakeYoungerMessagesWithThem(t *testing.T) {
 	// A crawling stream lets a message of the other region in among the copies.
 	a.governTopic("t", "replicatorDispatchRate", `{"dispatchThrottlingRateInMsg": 1, "ratePeriodInSecond": 86400}`)
 	b.http(http.MethodDelete, topics+"t/backlogQuota")
-	b.await("one copy has arrived", "t", func(s topic.Stats) bool { return s.Replication["a"].MsgInCount == 1 })
+	b.await("one copy has arrived", "t", func(s stats.Topic) bool { return s.Replication["a"].MsgInCount == 1 })
 	b.publish("t", "young")
 	a.http(http.MethodDelete, topics+"t/replicatorDispatchRate")
-	b.await("every copy has arrived", "t", func(s topic.Stats) bool { return s.Replication["a"].MsgInCount == 30 })
+	b.await("every copy has arrived", "t", func(s stats.Topic) bool { return s.Replication["a"].MsgInCount == 30 })
 
 	b.governTopic("t", "messageTTL?messageTTL=3600", "")
 	b.server.CheckPoliciesAt(t.Context(), boundary.Add(time.Hour))
@@ -251,7 +251,7 @@ func TestWhatARegionHasYetToSendStopsItsProducersButNotItsPeers(t *testing.T) {
 		return strings.Contains(a.rawProducerRefusal("t"), "storageQuota")
 	})
 	b.publish("t", "from b")
-	a.await("the copy has arrived", "t", func(s topic.Stats) bool { return s.Replication["b"].MsgInCount == 1 })
+	a.await("the copy has arrived", "t", func(s stats.Topic) bool { return s.Replication["b"].MsgInCount == 1 })
 }
 
 func TestAStorageQuotaMakesPeersWait(t *testing.T) {
@@ -261,7 +261,7 @@ func TestAStorageQuotaMakesPeersWait(t *testing.T) {
 	_, err := b.eager("hoard").Send(t.Context(), &pulsar.ProducerMessage{Payload: make([]byte, 30_000), DisableReplication: true})
 	check(t, err)
 	b.limitTenant(policy.StorageQuota, 20_000)
-	b.await("the producer is closed", "hoard", func(s topic.Stats) bool { return len(s.Publishers) == 0 })
+	b.await("the producer is closed", "hoard", func(s stats.Topic) bool { return len(s.Publishers) == 0 })
 	a.publish("t", "m")
 	a.awaitRefusalBy("b", "t")
 	b.http(http.MethodDelete, topics+"hoard?force=true")

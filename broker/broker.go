@@ -1,8 +1,8 @@
 // Package broker serves a node's topics to Pulsar clients: the binary protocol on one port, and the admin API,
 // WebSockets, lookups and metrics over HTTP on another.
 //
-// It holds no logic of its own. [Start] builds the topic registry, the replicator, failover and the frontends, and
-// wires them together. [Server.Close] stops them in an order that lets clients get their last receipts. [Proxy] serves
+// It holds no logic of its own. [Start] builds the node's services, the topic registry on those, and the frontends on
+// that. [Server.Close] stops them in an order that lets clients get their last receipts. [Proxy] serves
 // HTTP on a node that is not a broker.
 package broker
 
@@ -19,10 +19,20 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/admin"
 	"github.com/geminga-mq/geminga/broker/internal/binary"
+	"github.com/geminga-mq/geminga/broker/internal/deletion"
+	"github.com/geminga-mq/geminga/broker/internal/directory"
+	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/failover"
+	"github.com/geminga-mq/geminga/broker/internal/home"
 	"github.com/geminga-mq/geminga/broker/internal/isolation"
+	"github.com/geminga-mq/geminga/broker/internal/lookup"
+	"github.com/geminga-mq/geminga/broker/internal/losses"
+	"github.com/geminga-mq/geminga/broker/internal/messageid"
+	"github.com/geminga-mq/geminga/broker/internal/registry"
+	"github.com/geminga-mq/geminga/broker/internal/rules"
+	"github.com/geminga-mq/geminga/broker/internal/schema"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/broker/internal/tombstones"
-	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/broker/internal/websocket"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
@@ -79,86 +89,169 @@ type Options struct {
 
 // Server is a running broker.
 type Server struct {
-	replicator *replicator.Service
-	tombstones *tombstones.Collector
-	topics     *topic.Registry
-	failover   *failover.Service
-	pulsar     *binary.Server
-	sockets    *websocket.Gateway
-	http       *admin.Server
-	unregister func()
+	topics *registry.Registry
+	// These stop the parts that the registry is built on, and those that are built on it.
+	below, above stops
+	pulsar       *binary.Server
+	http         *admin.Server
+}
+
+// stops holds what ends each part that has been started.
+type stops []func()
+
+func (s *stops) add(stop func()) { *s = append(*s, stop) }
+
+// run ends the parts, last first.
+func (s stops) run() {
+	for _, stop := range slices.Backward(s) {
+		stop()
+	}
 }
 
 // Start takes up this node's topics and opens its ports.
 func Start(ctx context.Context, o Options) (*Server, error) {
-	logger := cmp.Or(o.Logger, slog.New(slog.DiscardHandler))
-	metrics := cmp.Or(o.Metrics, prometheus.NewRegistry())
+	o.Logger = cmp.Or(o.Logger, slog.New(slog.DiscardHandler))
+	o.Metrics = cmp.Or(o.Metrics, prometheus.NewRegistry())
+	o.Limits = o.Limits.withDefaults()
+	o.Shares = cmp.Or(o.Shares, memory.Budget(o.MemoryBudget).Shares())
 
-	limits, budget := o.Limits.withDefaults(), memory.Budget(o.MemoryBudget)
-	shares := cmp.Or(o.Shares, budget.Shares())
-
-	s := &Server{replicator: replicator.New(o.Links, o.Node.RegionVersion, logger)}
-	s.replicator.SetBudget(budget)
-	var err error
-	s.topics, err = topic.OpenRegistry(ctx, topic.Options{
-		Node: o.Node, Storage: o.Storage, Catalog: o.Catalog, Links: o.Links, Replicator: s.replicator, Logger: logger,
-		Memory:         shares,
-		PolicyInterval: o.policyInterval, MaxTopics: limits.Topics, MaxSubscriptions: limits.SubscriptionsPerTopic,
-	})
+	s := &Server{}
+	parts, err := s.startServices(ctx, o)
 	if err != nil {
-		s.replicator.Close()
+		s.below.run()
 		return nil, err
 	}
-	collector := s.topics.Collector(!o.SumTopics)
-	if err := metrics.Register(collector); err != nil {
-		s.topics.Close(ctx)
-		s.replicator.Close()
-		return nil, fmt.Errorf("registering the topics' metrics: %w", err)
+	s.topics, err = registry.Start(ctx, parts)
+	if err != nil {
+		s.below.run()
+		return nil, fmt.Errorf("taking up this node's bundles: %w", err)
 	}
-	s.replicator.SetRetired(o.Catalog.Regions.Retired)
-	s.replicator.Serve(s.topics)
-	s.tombstones = tombstones.Start(tombstones.Options{
-		Node: o.Node, Catalog: o.Catalog, Storage: o.Storage, Links: o.Links, Logger: logger, Ownership: s.topics.Ownership(),
-		PruneChanges: func(ctx context.Context) error { return admin.PruneAuditRecords(ctx, o.Node.Store(), o.Catalog) },
+	parts.Schemas.Serve()
+	parts.Losses.Serve(s.topics)
+	parts.Replicator.Serve(s.topics)
+
+	topicMetrics := stats.NewCollector(o.Node.Region(), !o.SumTopics, s.topics.Loaded)
+	for _, c := range []prometheus.Collector{topicMetrics, parts.Losses} {
+		if err := o.Metrics.Register(c); err != nil {
+			s.closeTopics(ctx)
+			return nil, fmt.Errorf("registering the topics' metrics: %w", err)
+		}
+		s.above.add(func() { o.Metrics.Unregister(c) })
+	}
+	s.startFrontends(o, parts, topicMetrics)
+	return s, nil
+}
+
+// startServices starts what the registry is built on.
+func (s *Server) startServices(ctx context.Context, o Options) (p registry.Options, err error) {
+	region, logger := o.Node.Region(), o.Logger
+	o.Catalog.Tenants.ChargeMemoryTo(o.Shares.Metadata)
+	p = registry.Options{
+		Node: o.Node, Storage: o.Storage, Catalog: o.Catalog, Links: o.Links, Memory: o.Shares, Logger: logger,
+		PolicyInterval: o.policyInterval, MaxTopics: o.Limits.Topics, MaxSubscriptions: o.Limits.SubscriptionsPerTopic,
+	}
+	p.Replicator = replicator.New(o.Links, o.Node.RegionVersion, logger)
+	p.Replicator.SetBudget(memory.Budget(o.MemoryBudget))
+	p.Replicator.SetRetired(o.Catalog.Regions.Retired)
+	s.below.add(p.Replicator.Close)
+
+	p.Directory = directory.New(region, o.Catalog, o.Storage, logger)
+	s.below.add(p.Directory.Close)
+	p.Leases = home.Start(home.Options{Node: o.Node, Catalog: o.Catalog, Links: o.Links, Logger: logger})
+	s.below.add(p.Leases.Close)
+	p.Rules = rules.NewResolver(region, o.Catalog, p.Leases.Lease)
+
+	p.Events, err = events.Start(ctx, o.Node, o.Catalog, o.Shares.Metadata, logger)
+	if err != nil {
+		return p, fmt.Errorf("finding the namespaces that have topic policies: %w", err)
+	}
+	s.below.add(p.Events.Close)
+
+	p.Schemas, err = schema.Open(ctx, schema.Options{
+		Node: o.Node, Storage: o.Storage, Catalog: o.Catalog, Links: o.Links, Memory: o.Shares.Metadata, Logger: logger,
+		Rules: func(ctx context.Context, name names.Topic) (schema.Rules, error) {
+			if err := p.Directory.CheckServed(ctx, name); err != nil {
+				return schema.Rules{}, err
+			}
+			own, err := p.Events.Read(ctx, name)
+			return p.Rules.Schema(name, own), err
+		},
 	})
-	s.failover = failover.Start(failover.Options{
-		Node: o.Node, Catalog: o.Catalog, Links: o.Links, Topics: s.topics, Auth: o.Auth, Logger: logger, Second: o.moveSecond,
+	if err != nil {
+		return p, fmt.Errorf("reading the topics' schemas: %w", err)
+	}
+	s.below.add(p.Schemas.Close)
+
+	p.Losses, err = losses.Start(ctx, losses.Options{
+		Region: region, Storage: o.Storage, Catalog: o.Catalog, Links: o.Links, Schemas: p.Schemas, Logger: logger,
+	})
+	if err != nil {
+		return p, fmt.Errorf("reading what the topics have lost: %w", err)
+	}
+	s.below.add(p.Losses.Close)
+
+	p.IDs, err = messageid.StartRegions(ctx, o.Node, o.Links, logger)
+	if err != nil {
+		return p, fmt.Errorf("reading the clock of message ids: %w", err)
+	}
+	s.below.add(p.IDs.Close)
+
+	p.Deletions = deletion.Start(deletion.Options{
+		Region: region, Catalog: o.Catalog, Storage: o.Storage, Directory: p.Directory, Events: p.Events, Schemas: p.Schemas,
+		Unloadable: p.Losses.BlocksLoading, Logger: logger,
+	})
+	s.below.add(p.Deletions.Close)
+	return p, nil
+}
+
+// startFrontends starts what is built on the registry, and opens the ports.
+func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *stats.Collector) {
+	logger, budget, ownership := o.Logger, memory.Budget(o.MemoryBudget), s.topics.Ownership()
+	resolver := lookup.Start(lookup.Options{
+		Region: o.Node.Region(), Catalog: o.Catalog, Links: o.Links, Leases: p.Leases, Directory: p.Directory,
+		Schemas: p.Schemas, Topics: s.topics,
+	})
+	s.below.add(resolver.Close)
+
+	maxMessageSize, keepAlive := cmp.Or(o.MaxMessageSize, 5<<20), cmp.Or(o.KeepAlive, 30*time.Second)
+	sockets := websocket.New(websocket.Options{
+		Node: o.Node, Lookup: resolver, Directory: p.Directory, MaxMessageSize: maxMessageSize, KeepAlive: keepAlive,
+		Secured: o.Auth != nil, Memory: o.Shares, Logger: logger,
+	})
+	s.above.add(sockets.Close) // before the topics close, so that their acks reach this node's
+	moves := failover.Start(failover.Options{
+		Node: o.Node, Catalog: o.Catalog, Links: o.Links, Auth: o.Auth, Logger: logger, Second: o.moveSecond,
+		Topics: s.topics, Directory: p.Directory, Ownership: ownership, Leases: p.Leases, Schemas: p.Schemas,
 		Record: func(ctx context.Context, name names.Namespace, report policy.MoveReport) error {
 			return admin.RecordMove(ctx, o.Node.Store(), name, report)
 		},
 	})
+	s.above.add(moves.Close)
+	s.above.add(tombstones.Start(tombstones.Options{
+		Node: o.Node, Catalog: o.Catalog, Storage: o.Storage, Links: o.Links, Logger: logger, Ownership: ownership,
+		PruneChanges: func(ctx context.Context) error { return admin.PruneAuditRecords(ctx, o.Node.Store(), o.Catalog) },
+	}).Close)
 
-	maxMessageSize, keepAlive := cmp.Or(o.MaxMessageSize, 5<<20), cmp.Or(o.KeepAlive, 30*time.Second)
 	relay := binary.Relayed(o.Node.Listen(binary.RelayService))
 	s.pulsar = binary.Serve(nonNilListeners(o.Pulsar, o.PulsarTLS, relay), binary.Options{
-		ConnLimiter: limits.pulsarConnLimiter(logger), MaxAttached: limits.ProducersAndConsumers,
-		Topics: s.topics, Catalog: o.Catalog, Auth: o.Auth, Logger: logger, Outdated: s.failover.ConnectionIsStale,
-		MaxMessageSize: maxMessageSize, KeepAlive: keepAlive,
+		ConnLimiter: o.Limits.pulsarConnLimiter(logger), MaxAttached: o.Limits.ProducersAndConsumers,
+		Node: o.Node, Topics: s.topics, Lookup: resolver, Directory: p.Directory, Catalog: o.Catalog,
+		Auth: o.Auth, Logger: logger, Outdated: moves.ConnectionIsStale, MaxMessageSize: maxMessageSize, KeepAlive: keepAlive,
 		PublishBuffer: cmp.Or(o.PublishBuffer, budget.Publishing()), Memory: budget,
 	})
-	buffers := append(s.pulsar.Collectors(), isolation.Check{
-		Node: o.Node, Storage: o.Storage, Catalog: o.Catalog,
-	}, admin.IssuerCollector(o.Catalog))
-	buffers = append(buffers, shareCollector(shares), s.failover)
-	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"cluster": o.Node.Region()}, metrics)
-	labelled.MustRegister(buffers...)
-	s.unregister = func() {
-		metrics.Unregister(collector)
-		for _, c := range buffers {
-			labelled.Unregister(c)
-		}
+	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"cluster": o.Node.Region()}, o.Metrics)
+	placement := isolation.Check{Node: o.Node, Storage: o.Storage, Catalog: o.Catalog}
+	for _, c := range append(s.pulsar.Collectors(), placement, admin.IssuerCollector(o.Catalog), shareCollector(o.Shares), moves) {
+		labelled.MustRegister(c)
+		s.above.add(func() { labelled.Unregister(c) })
 	}
-	s.sockets = websocket.New(websocket.Options{
-		Node: o.Node, Topics: s.topics, MaxMessageSize: maxMessageSize, KeepAlive: keepAlive,
-		Secured: o.Auth != nil, Memory: shares, Logger: logger,
-	})
 	s.http = admin.Serve(nonNilListeners(o.HTTP, o.HTTPS), admin.Options{
-		ConnLimiter: limits.httpConnLimiter(logger),
-		Node:        o.Node, Catalog: o.Catalog, Links: o.Links, Storage: o.Storage,
-		Topics: s.topics, Sockets: s.sockets, Failover: s.failover, Metrics: metrics, Probes: o.Probes,
-		Auth: o.Auth, Logger: logger,
+		ConnLimiter: o.Limits.httpConnLimiter(logger),
+		Node:        o.Node, Catalog: o.Catalog, Links: o.Links, Storage: o.Storage, Ownership: ownership,
+		Topics: s.topics, Directory: p.Directory, Lookup: resolver, Deletions: p.Deletions, Losses: p.Losses,
+		Events: p.Events, Schemas: p.Schemas, MetadataMemory: o.Shares.Metadata, TopicMetrics: topicMetrics.Metrics,
+		Sockets: sockets, Failover: moves, Metrics: o.Metrics, Probes: o.Probes, Auth: o.Auth, Logger: logger,
 	})
-	return s, nil
 }
 
 func nonNilListeners(listeners ...net.Listener) []net.Listener {
@@ -169,12 +262,13 @@ func nonNilListeners(listeners ...net.Listener) []net.Listener {
 // so clients get their receipts and can look up the new owners. When ctx ends,
 // it stops being graceful.
 func (s *Server) Close(ctx context.Context) {
-	s.unregister()
-	s.tombstones.Close()
-	s.failover.Close()
-	s.sockets.Close() // first, so that their acks reach this node's topics
-	s.topics.Close(ctx)
-	s.replicator.Close()
+	s.closeTopics(ctx)
 	s.pulsar.Close(ctx)
 	s.http.Close(ctx)
+}
+
+func (s *Server) closeTopics(ctx context.Context) {
+	s.above.run()
+	s.topics.Close(ctx)
+	s.below.run()
 }

@@ -8,7 +8,7 @@ import (
 
 	"github.com/apache/pulsar-client-go/pulsar"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 	"github.com/geminga-mq/geminga/policy"
@@ -82,7 +82,7 @@ func TestAReplicatedSubscriptionFollowsCompactionSkipsAndResets(t *testing.T) {
 	backlogs := func(want int64) {
 		t.Helper()
 		for _, g := range regions {
-			g.await("the backlog is as in the other region", "t", func(s topic.Stats) bool { return s.Subscriptions["s"].MsgBacklog == want })
+			g.await("the backlog is as in the other region", "t", func(s stats.Topic) bool { return s.Subscriptions["s"].MsgBacklog == want })
 		}
 	}
 	b.publish("t") // so that it has stats

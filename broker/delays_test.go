@@ -9,7 +9,7 @@ import (
 
 	"github.com/apache/pulsar-client-go/pulsar"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 	"github.com/geminga-mq/geminga/policy"
 )
@@ -96,13 +96,13 @@ func TestTimeToLiveOfADelayedMessageInTwoRegions(t *testing.T) {
 		regions[0].publish(name, "before")
 		regions[0].publishAt(name, "delayed", time.Now().Add(delay))
 		regions[0].publish(name, "after")
-		regions[1].await("the copies are there", name, func(s topic.Stats) bool { return s.Subscriptions["s"].MsgBacklog == 3 })
+		regions[1].await("the copies are there", name, func(s stats.Topic) bool { return s.Subscriptions["s"].MsgBacklog == 3 })
 	}
 
 	// This one is due just after the first check, by which it has outlived a time to live from its publishing.
 	due := time.Now().Add(2 * time.Second).Truncate(time.Millisecond)
 	regions[0].publishAt("delivered", "delayed", due)
-	regions[1].await("the copy is there", "delivered", func(s topic.Stats) bool { return s.Subscriptions["s"].MsgBacklog == 1 })
+	regions[1].await("the copy is there", "delivered", func(s stats.Topic) bool { return s.Subscriptions["s"].MsgBacklog == 1 })
 	for _, g := range regions {
 		g.server.CheckPoliciesAt(t.Context(), due.Add(ttl))
 	}

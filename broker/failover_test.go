@@ -10,7 +10,7 @@ import (
 	"github.com/apache/pulsar-client-go/pulsar"
 
 	"github.com/geminga-mq/geminga/broker/internal/failover"
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/policy"
 )
@@ -76,7 +76,7 @@ func TestAFailoverDropsNothingForASameNameProducersSequenceID(t *testing.T) {
 
 	a.move(failover.Request{From: "a", To: "b"})
 	for name, want := range map[string]string{"moves": "x y z before after", "silent": "x y z after", "stays": "x y z before after"} {
-		b.await("the producer is in b", name, func(s topic.Stats) bool { return len(s.Publishers) == 1 })
+		b.await("the producer is in b", name, func(s stats.Topic) bool { return len(s.Publishers) == 1 })
 		b.sendAll(producers[name], []string{"after"})
 		if got := strings.Join(b.stored(name), " "); got != want {
 			t.Errorf("topic %s has %q, want %q", name, got, want)
@@ -104,7 +104,7 @@ func TestAFailoverGivesNoReceiptThatTooFewRegionsBack(t *testing.T) {
 	if p.Stage != failover.HandingOver || !strings.Contains(p.Detail, "fewer than the 2 regions of policy remoteAcks") {
 		t.Fatalf("the move is at %+v, though c lacks a message that b will answer for", p)
 	}
-	a.await("the producer has been closed", "t", func(s topic.Stats) bool { return len(s.Publishers) == 0 && s.ReceiptsWaiting == 0 })
+	a.await("the producer has been closed", "t", func(s stats.Topic) bool { return len(s.Publishers) == 0 && s.ReceiptsWaiting == 0 })
 	if len(send) > 0 {
 		t.Fatalf("the send ended with %v, though c lacks its message", <-send)
 	}

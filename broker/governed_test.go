@@ -18,7 +18,7 @@ import (
 	pulsarlog "github.com/apache/pulsar-client-go/pulsar/log"
 
 	"github.com/geminga-mq/geminga/broker"
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -152,13 +152,13 @@ func (g governed) limitTenant(limit policy.TenantLimit, value int64) {
 }
 
 // inspect returns a topic's stats, with the fields that Pulsar's do not have.
-func (g governed) inspect(name string) (stats topic.Stats) {
+func (g governed) inspect(name string) (stats stats.Topic) {
 	g.t.Helper()
 	check(g.t, json.Unmarshal(g.http(http.MethodGet, topics+name+"/stats"), &stats))
 	return stats
 }
 
-func (g governed) await(what, name string, holds func(topic.Stats) bool) {
+func (g governed) await(what, name string, holds func(stats.Topic) bool) {
 	g.t.Helper()
 	regiontest.Eventually(g.t, what, func() bool { return holds(g.inspect(name)) })
 }

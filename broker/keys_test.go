@@ -11,7 +11,7 @@ import (
 	"github.com/apache/pulsar-client-go/pulsar"
 	"google.golang.org/protobuf/encoding/protowire"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
@@ -147,7 +147,7 @@ func TestAKeyThatMovesWaitsForItsAcks(t *testing.T) {
 	s := g.inspect("t").Subscriptions["s"]
 	a, b := s.Consumers[0], s.Consumers[1]
 	same(t, slices.Concat(a.KeyHashRanges, b.KeyHashRanges), []string{"[32768, 65535]", "[0, 32767]"})
-	same(t, a.DrainingHashes, []topic.DrainingHash{{Hash: lowSlot, UnackMsgs: 1}})
+	same(t, a.DrainingHashes, []stats.DrainingHash{{Hash: lowSlot, UnackMsgs: 1}})
 	if s.Type != "Key_Shared" || s.KeySharedMode != "AUTO_SPLIT" || b.MsgOutCounter != 0 {
 		t.Errorf("the stats are %+v", s)
 	}

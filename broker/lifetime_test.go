@@ -8,7 +8,7 @@ import (
 
 	"github.com/apache/pulsar-client-go/pulsar"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -19,7 +19,7 @@ func TestRetentionKeepsAckedMessagesUntilItIsLifted(t *testing.T) {
 	consumer, payloads := g.consumer(pulsar.ConsumerOptions{Topic: "t", AckWithResponse: true}), kilobytes(1500)
 	g.sendAll(g.eager("t"), payloads)
 	check(t, consumer.AckCumulative(g.expect(consumer, payloads...)[len(payloads)-1]))
-	g.await("the oldest are trimmed", "t", func(s topic.Stats) bool { return s.StorageSize < 1<<20+2*smallLedger })
+	g.await("the oldest are trimmed", "t", func(s stats.Topic) bool { return s.StorageSize < 1<<20+2*smallLedger })
 	kept := g.stored("t")
 	if len(kept) < 900 {
 		t.Fatalf("only %d messages are kept", len(kept))
@@ -27,7 +27,7 @@ func TestRetentionKeepsAckedMessagesUntilItIsLifted(t *testing.T) {
 	same(t, kept, payloads[len(payloads)-len(kept):])
 
 	g.govern(policy.Policies{Retention: &policy.Retention{}})
-	g.await("only the open ledger is left", "t", func(s topic.Stats) bool { return s.StorageSize < 2*smallLedger })
+	g.await("only the open ledger is left", "t", func(s stats.Topic) bool { return s.StorageSize < 2*smallLedger })
 }
 
 func TestDeduplicationReachesAnAttachedProducer(t *testing.T) {

@@ -11,7 +11,7 @@ import (
 	"github.com/apache/pulsar-client-go/pulsar"
 
 	"github.com/geminga-mq/geminga/broker"
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 	"github.com/geminga-mq/geminga/policy"
 )
@@ -20,7 +20,7 @@ func TestProducerLimitClosesTheNewestUntilThereIsRoom(t *testing.T) {
 	g, log := startGoverned(t).overhear()
 	first, second := g.eager("t"), g.eager("t")
 	g.govern(policy.Policies{MaxProducers: new(1)})
-	g.await("one producer is left", "t", func(s topic.Stats) bool {
+	g.await("one producer is left", "t", func(s stats.Topic) bool {
 		return len(s.Publishers) == 1 && s.Publishers[0].ProducerName == first.Name()
 	})
 	refused(t, g.producerRefusal("t"), "ProducerBusy", "maxProducersPerTopic")
@@ -40,7 +40,7 @@ func TestConsumerLimits(t *testing.T) {
 		return g.consumer(pulsar.ConsumerOptions{Topic: "t", SubscriptionName: subscription, Name: name, Type: pulsar.Shared})
 	}
 	leftAre := func(want ...string) {
-		g.await("the newest consumers are gone", "t", func(s topic.Stats) bool {
+		g.await("the newest consumers are gone", "t", func(s stats.Topic) bool {
 			var left []string
 			for _, sub := range s.Subscriptions {
 				for _, c := range sub.Consumers {
@@ -141,7 +141,7 @@ func TestUnackedLimits(t *testing.T) {
 	options := pulsar.ConsumerOptions{Topic: "t", Type: pulsar.Shared, AckWithResponse: true}
 	holding := func(unacked int64, wholly bool) {
 		t.Helper()
-		g.await("delivery stops at the limit", "t", func(stats topic.Stats) bool {
+		g.await("delivery stops at the limit", "t", func(stats stats.Topic) bool {
 			s := stats.Subscriptions["s"]
 			return s.UnackedMessages == unacked && s.BlockedSubscriptionOnUnackedMsgs == wholly && (wholly || s.Consumers[0].BlockedConsumerOnUnackedMsgs)
 		})

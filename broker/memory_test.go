@@ -12,7 +12,7 @@ import (
 	"github.com/apache/pulsar-client-go/pulsar"
 
 	"github.com/geminga-mq/geminga/broker"
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
@@ -238,7 +238,7 @@ func TestAcksOfAnotherRegionWaitForMemoryUntilTheirHolesAreFilled(t *testing.T) 
 	backlogIs := func(entries int) {
 		t.Helper()
 		regiontest.Eventually(t, "b has the topic", func() bool { return b.holdsTopic("t") })
-		b.await(fmt.Sprint("the backlog is ", entries), "t", func(s topic.Stats) bool {
+		b.await(fmt.Sprint("the backlog is ", entries), "t", func(s stats.Topic) bool {
 			sub, exists := s.Subscriptions["s"]
 			return exists && sub.MsgBacklog == int64(entries)
 		})
@@ -249,7 +249,7 @@ func TestAcksOfAnotherRegionWaitForMemoryUntilTheirHolesAreFilled(t *testing.T) 
 		halves = append(halves, halfOf(id))
 	}
 	c.ack(false, halves...)
-	a.await("b refuses the acks", "t", func(s topic.Stats) bool {
+	a.await("b refuses the acks", "t", func(s stats.Topic) bool {
 		return strings.Contains(s.Subscriptions["s"].AckSync["b"].Waiting, "memoryBudget")
 	})
 
@@ -260,7 +260,7 @@ func TestAcksOfAnotherRegionWaitForMemoryUntilTheirHolesAreFilled(t *testing.T) 
 	}
 	c.ack(false, ids[500:]...)
 	backlogIs(0)
-	a.await("b has every ack", "t", func(s topic.Stats) bool { return s.Subscriptions["s"].AckSync["b"].Synced })
+	a.await("b has every ack", "t", func(s stats.Topic) bool { return s.Subscriptions["s"].AckSync["b"].Synced })
 }
 
 func TestASubscriptionWithTooManyHolesIsSentOnlyWhatFillsThem(t *testing.T) {
@@ -367,7 +367,7 @@ func TestATopicWithTooManyDelayedMessagesTakesNoMore(t *testing.T) {
 	g.publish("small", "m")
 
 	g.http(http.MethodDelete, topics+"t/truncate")
-	g.await("it has room again", "t", func(s topic.Stats) bool { return s.BlockedOnMemory == "" })
+	g.await("it has room again", "t", func(s stats.Topic) bool { return s.BlockedOnMemory == "" })
 	g.publish("t", "m")
 }
 

@@ -12,6 +12,7 @@ import (
 
 	"github.com/apache/pulsar-client-go/pulsar"
 
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
@@ -238,7 +239,7 @@ func TestIDsOfCompactedMessagesOutliveTheirLedgers(t *testing.T) {
 		}
 		ids = append(ids, must(producer.Send(t.Context(), &pulsar.ProducerMessage{Key: fmt.Sprint(run), Payload: []byte("last")})))
 		want = append(want, fmt.Sprint(run, "=last"))
-		g.await("the run is copied", "t", func(s topic.Stats) bool {
+		g.await("the run is copied", "t", func(s stats.Topic) bool {
 			return s.Replication[regions[1-run%2].options.Node.Region()].ReplicationBacklog == 0
 		})
 	}
@@ -247,7 +248,7 @@ func TestIDsOfCompactedMessagesOutliveTheirLedgers(t *testing.T) {
 		g.unload("t")
 	}
 	for _, g := range regions {
-		g.await("the log is trimmed", "t", func(s topic.Stats) bool { return s.StorageSize == 0 })
+		g.await("the log is trimmed", "t", func(s stats.Topic) bool { return s.StorageSize == 0 })
 		g.unload("t")
 	}
 	for _, g := range regions {
@@ -265,7 +266,7 @@ func TestIDsOfCompactedMessagesOutliveTheirLedgers(t *testing.T) {
 		for _, m := range g.receive(consumer, len(want)) {
 			check(t, consumer.Ack(m))
 		}
-		g.await("all is acked", "t", func(s topic.Stats) bool { return s.Subscriptions[g.options.Node.Region()].MsgBacklog == 0 })
+		g.await("all is acked", "t", func(s stats.Topic) bool { return s.Subscriptions[g.options.Node.Region()].MsgBacklog == 0 })
 	}
 }
 

@@ -12,7 +12,7 @@ import (
 
 	"github.com/geminga-mq/geminga/broker"
 	"github.com/geminga-mq/geminga/broker/internal/failover"
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/policy"
@@ -64,7 +64,7 @@ func beginStuck(a, b, asked governed) (producerGoesOn func()) {
 	a.sendAll(producer, []string{"before"})
 	a.awaitRefusalBy("b", "t")
 	check(a.t, asked.options.Catalog.Failovers.BeginMove(a.t.Context(), public, policy.Move{From: "a", To: "b"}, policy.MoveCause{By: "ann", SkipChecks: true}))
-	a.await("the producer has been closed", "t", func(s topic.Stats) bool { return len(s.Publishers) == 0 })
+	a.await("the producer has been closed", "t", func(s stats.Topic) bool { return len(s.Publishers) == 0 })
 	b.awaitMove("handing over")
 	return func() {
 		log.await(logsReturn)
@@ -90,7 +90,7 @@ func TestAMoveOutlivesTheRegionThatWasAsked(t *testing.T) {
 	c.lose()
 	b.makeRoom("t")
 	producerGoesOn()
-	b.await("the producer is in b", "t", func(s topic.Stats) bool { return len(s.Publishers) > 0 })
+	b.await("the producer is in b", "t", func(s stats.Topic) bool { return len(s.Publishers) > 0 })
 	a.awaitProblem("the clients of namespace public/default wait", false)
 	a.awaitProblem(`"namespace":"public/default","home":"b"`, true)
 
@@ -168,7 +168,7 @@ func TestAMoveThatIsCatchingUpBeginsByItself(t *testing.T) {
 	a.sendAll(a.eager("t"), []string{"before"})
 	check(t, c.options.Catalog.Failovers.RequestMove(t.Context(), public, policy.Move{From: "a", To: "b"}, policy.MoveCause{By: "ann"}))
 	b.awaitMove("done (planned by ann)")
-	b.await("the producer is in b", "t", func(s topic.Stats) bool { return len(s.Publishers) == 1 })
+	b.await("the producer is in b", "t", func(s stats.Topic) bool { return len(s.Publishers) == 1 })
 }
 
 func TestATopicStaysTerminatedForTheClientsThatMove(t *testing.T) {

@@ -10,7 +10,7 @@ import (
 	"github.com/apache/pulsar-client-go/pulsar"
 
 	"github.com/geminga-mq/geminga/broker"
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 	"github.com/geminga-mq/geminga/policy"
@@ -139,10 +139,10 @@ func TestTenantLimitsHoldAcrossNodes(t *testing.T) {
 	// Each node holds about 100 kB.
 	limit(policy.StorageQuota, 150_000)
 	for i, name := range names {
-		g.await("the producer is closed", name, func(s topic.Stats) bool { return len(s.Publishers) == 0 })
+		g.await("the producer is closed", name, func(s stats.Topic) bool { return len(s.Publishers) == 0 })
 		refused(t, g.producerRefusal(name), "ProducerBlockedQuotaExceededException", "storageQuota")
 		producers[i].Close()
 	}
 	g.drain(g.consumer(pulsar.ConsumerOptions{Topic: names[0]}), kilobytes(90)...)
-	g.await("the other node takes producers again", names[1], func(topic.Stats) bool { return g.producerRefusal(names[1]) == nil })
+	g.await("the other node takes producers again", names[1], func(stats.Topic) bool { return g.producerRefusal(names[1]) == nil })
 }

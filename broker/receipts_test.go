@@ -9,7 +9,7 @@ import (
 
 	"github.com/apache/pulsar-client-go/pulsar"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/policy"
 )
@@ -17,7 +17,7 @@ import (
 // awaitHeldBack waits until a topic holds back a number of receipts, and checks that these sends have had none.
 func (g governed) awaitHeldBack(name string, count int64, sends ...<-chan error) {
 	g.t.Helper()
-	g.await("receipts wait", name, func(s topic.Stats) bool { return s.ReceiptsWaiting == count })
+	g.await("receipts wait", name, func(s stats.Topic) bool { return s.ReceiptsWaiting == count })
 	for _, send := range sends {
 		if len(send) > 0 {
 			g.t.Fatalf("a send ended with %v, though too few regions hold its message", <-send)
@@ -57,7 +57,7 @@ func TestRemoteAcks(t *testing.T) {
 		for range 20 {
 			sends = append(sends, a.sendLater(producer, payload))
 		}
-		b.await("b has them all", "pipelined", func(s topic.Stats) bool { return s.Replication["a"].MsgInCount == 20 })
+		b.await("b has them all", "pipelined", func(s stats.Topic) bool { return s.Replication["a"].MsgInCount == 20 })
 		a.awaitHeldBack("pipelined", 20, sends...)
 		a.publish("other", "not held up")
 		c.makeRoom("pipelined")
@@ -71,7 +71,7 @@ func TestRemoteAcks(t *testing.T) {
 		send := make(chan error, 1)
 		a.eager("stub").SendAsync(a.t.Context(), &pulsar.ProducerMessage{Payload: []byte("for c"), ReplicationClusters: []string{"c"}},
 			func(_ pulsar.MessageID, _ *pulsar.ProducerMessage, err error) { send <- err })
-		a.await("b has the stub", "stub", func(s topic.Stats) bool {
+		a.await("b has the stub", "stub", func(s stats.Topic) bool {
 			return s.Replication["c"].ReplicationBacklog == 1 && s.Replication["b"].ReplicationBacklog == 0
 		})
 		a.awaitHeldBack("stub", 1, send)
@@ -135,7 +135,7 @@ func TestADeleteHasNotSeenWhatItsRegionPassedOver(t *testing.T) {
 	a.governTopic("t", "messageTTL?messageTTL=3600", "")
 	a.server.CheckPoliciesAt(t.Context(), time.Now().Add(2*time.Hour))
 	b.makeRoom("t")
-	b.await("b passes over it", "t", func(s topic.Stats) bool { return s.ReplicationSkipped == 1 })
+	b.await("b passes over it", "t", func(s stats.Topic) bool { return s.ReplicationSkipped == 1 })
 
 	b.http(http.MethodDelete, topics+"t?force=true")
 	regiontest.Eventually(t, "a lists the conflict", func() bool {

@@ -6,7 +6,7 @@ import (
 
 	"github.com/apache/pulsar-client-go/pulsar"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
@@ -48,7 +48,7 @@ func TestASeekByTimeIsNotMisledByLateCopies(t *testing.T) {
 	since := moment(t)
 	b.publish("t", "first")
 	a.governTopic("t", "replication", `["a", "b"]`)
-	b.await("the copies are there", "t", func(s topic.Stats) bool { return s.Subscriptions["s"].MsgBacklog == 10 })
+	b.await("the copies are there", "t", func(s stats.Topic) bool { return s.Subscriptions["s"].MsgBacklog == 10 })
 	b.publish("t", "last")
 
 	consumer := b.consumer(pulsar.ConsumerOptions{Topic: "t", ReceiverQueueSize: 1})

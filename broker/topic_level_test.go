@@ -9,7 +9,7 @@ import (
 
 	"github.com/apache/pulsar-client-go/pulsar"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -24,7 +24,7 @@ var topicEffects = map[string]func(g governed, name string){
 			g.sendAll(g.eager(name), kilobytes(100))
 			check(g.t, consumer.AckCumulative(g.expect(consumer, kilobytes(100)...)[99]))
 		}
-		g.await("the topic without retention is trimmed", name+"-without", func(s topic.Stats) bool { return s.StorageSize < 2*smallLedger })
+		g.await("the topic without retention is trimmed", name+"-without", func(s stats.Topic) bool { return s.StorageSize < 2*smallLedger })
 		same(g.t, g.stored(name), kilobytes(100))
 	},
 	"backlogAge": func(g governed, name string) {
@@ -161,6 +161,6 @@ func TestNoRateOfItsOwnLiftsATenantsLimits(t *testing.T) {
 	takesAtLeast(t, halfAPeriod, func() { g.sendAll(producer, kilobytes(60)) })
 
 	g.limitTenant(policy.StorageQuota, 20_000)
-	g.await("the producer is closed", "t", func(s topic.Stats) bool { return len(s.Publishers) == 0 })
+	g.await("the producer is closed", "t", func(s stats.Topic) bool { return len(s.Publishers) == 0 })
 	refused(t, g.producerRefusal("t"), "storageQuota")
 }

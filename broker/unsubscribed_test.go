@@ -5,7 +5,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -18,7 +18,7 @@ func TestARetentionOfZeroDiffersFromNoneAtEveryLevel(t *testing.T) {
 	}
 	awaitDrop := func(name string) {
 		t.Helper()
-		g.await("the messages are dropped", name, func(s topic.Stats) bool { return s.StorageSize < 2*smallLedger && s.Evictions.Entries == 0 })
+		g.await("the messages are dropped", name, func(s stats.Topic) bool { return s.StorageSize < 2*smallLedger && s.Evictions.Entries == 0 })
 	}
 	g.governTopic("local", "retention", zero)
 	g.governTopic("global", "retention?isGlobal=true", zero)

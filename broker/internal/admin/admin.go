@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"iter"
 	"log/slog"
 	"net"
 	"net/http"
@@ -14,16 +15,24 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	dto "github.com/prometheus/client_model/go"
 
 	"github.com/geminga-mq/geminga/broker/internal/admission"
 	"github.com/geminga-mq/geminga/broker/internal/console"
+	"github.com/geminga-mq/geminga/broker/internal/deletion"
+	"github.com/geminga-mq/geminga/broker/internal/directory"
+	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/failover"
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/lookup"
+	"github.com/geminga-mq/geminga/broker/internal/losses"
+	"github.com/geminga-mq/geminga/broker/internal/registry"
+	"github.com/geminga-mq/geminga/broker/internal/schema"
 	"github.com/geminga-mq/geminga/broker/internal/websocket"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/probes"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
@@ -39,18 +48,27 @@ const (
 
 // Options are the parts of a node that the API works on.
 type Options struct {
-	Node        *cluster.Node
-	Catalog     *policy.Catalog
-	Links       *geo.Links
-	Storage     *storage.Service
-	Topics      *topic.Registry
-	Failover    *failover.Service
-	Sockets     *websocket.Gateway
-	Metrics     prometheus.Gatherer    // may be nil
-	Probes      *probes.Probes         // may be nil
-	Auth        *auth.Authenticator    // if nil, every caller is a superuser
-	ConnLimiter *admission.ConnLimiter // may be nil
-	Logger      *slog.Logger
+	Node           *cluster.Node
+	Catalog        *policy.Catalog
+	Links          *geo.Links
+	Storage        *storage.Service
+	Topics         *registry.Registry
+	Directory      *directory.Directory
+	Lookup         *lookup.Resolver
+	Deletions      *deletion.Recorder
+	Losses         *losses.Service
+	Events         *events.Service
+	Schemas        *schema.Registry
+	Ownership      *cluster.Ownership
+	MetadataMemory *memory.Share
+	TopicMetrics   func() iter.Seq[*dto.MetricFamily]
+	Failover       *failover.Service
+	Sockets        *websocket.Gateway
+	Metrics        prometheus.Gatherer    // may be nil
+	Probes         *probes.Probes         // may be nil
+	Auth           *auth.Authenticator    // if nil, every caller is a superuser
+	ConnLimiter    *admission.ConnLimiter // may be nil
+	Logger         *slog.Logger
 }
 
 type api struct {
@@ -149,7 +167,7 @@ func (a *api) serve(w http.ResponseWriter, r *http.Request) (any, error) {
 		return nil, err
 	}
 	if req.caller.Superuser {
-		req.ctx = topic.ForSuperuser(req.ctx)
+		req.ctx = registry.ForSuperuser(req.ctx)
 	}
 	req.body, err = readBody(w, r)
 	if err != nil {
@@ -235,14 +253,14 @@ func statusOf(err error) int {
 	if f, ok := errors.AsType[*httpError](err); ok {
 		return f.status
 	}
-	switch code := topic.CodeOf(err); {
-	case code == topic.NotFound, errcode.Of(err) == errcode.NotFound:
+	switch code := errcode.Of(err); {
+	case code == errcode.NotFound, errcode.Of(err) == errcode.NotFound:
 		return http.StatusNotFound
-	case code == topic.Exists, errcode.Of(err) == errcode.Exists, errcode.Of(err) == errcode.Conflict:
+	case code == errcode.Exists, errcode.Of(err) == errcode.Exists, errcode.Of(err) == errcode.Conflict:
 		return http.StatusConflict
-	case code == topic.Invalid, code == topic.Busy, code == topic.Exceeded, errcode.Of(err) == errcode.Invalid:
+	case code == errcode.Invalid, code == errcode.Busy, code == errcode.Exceeded, errcode.Of(err) == errcode.Invalid:
 		return http.StatusPreconditionFailed
-	case code == topic.NotAllowed:
+	case code == errcode.NotAllowed:
 		return http.StatusMethodNotAllowed
 	case errcode.Of(err) == errcode.Malformed:
 		return http.StatusBadRequest

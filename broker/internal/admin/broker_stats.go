@@ -10,7 +10,7 @@ import (
 
 	dto "github.com/prometheus/client_model/go"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/version"
@@ -55,18 +55,18 @@ func (a *api) getMetricsAsJSON(*request) (any, error) {
 }
 
 // localTopicStats returns the stats of this broker's topics, by bundle.
-func (a *api) localTopicStats() map[cluster.Bundle]map[names.Topic]topic.Stats {
-	all, bundles := map[cluster.Bundle]map[names.Topic]topic.Stats{}, map[string][]cluster.Bundle{}
-	for bundle, owner := range a.Topics.Ownership().Owners() {
+func (a *api) localTopicStats() map[cluster.Bundle]map[names.Topic]stats.Topic {
+	all, bundles := map[cluster.Bundle]map[names.Topic]stats.Topic{}, map[string][]cluster.Bundle{}
+	for bundle, owner := range a.Ownership.Owners() {
 		if owner == a.Node.Self().Name {
-			all[bundle] = map[names.Topic]topic.Stats{}
+			all[bundle] = map[names.Topic]stats.Topic{}
 			bundles[bundle.Namespace] = append(bundles[bundle.Namespace], bundle)
 		}
 	}
 	for _, t := range a.Topics.Loaded() {
 		for _, bundle := range bundles[t.Name().Namespace.String()] {
 			if bundle.Contains(t.Name().String()) {
-				all[bundle][t.Name()] = t.Stats()
+				all[bundle][t.Name()] = stats.Of(t.Snapshot())
 			}
 		}
 	}
@@ -102,7 +102,7 @@ type traffic struct {
 	Topics           int     `json:"topics"`
 }
 
-func (t *traffic) add(s topic.Stats) {
+func (t *traffic) add(s stats.Topic) {
 	t.MsgRateIn += s.MsgRateIn
 	t.MsgThroughputIn += s.MsgThroughputIn
 	t.MsgRateOut += s.MsgRateOut

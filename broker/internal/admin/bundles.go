@@ -45,7 +45,7 @@ func (a *api) getBundles(r *request) (any, error) {
 }
 
 func (a *api) describeBundles(r *request, name names.Namespace) (bundlesData, error) {
-	bundles, err := a.Topics.Ownership().Bundles(r.ctx, name.String())
+	bundles, err := a.Ownership.Bundles(r.ctx, name.String())
 	data := bundlesData{Count: len(bundles), Boundaries: []string{boundary(0)}}
 	for _, bundle := range bundles {
 		data.Boundaries = append(data.Boundaries, boundary(bundle.High))
@@ -59,7 +59,7 @@ func (a *api) namedBundles(r *request) ([]cluster.Bundle, error) {
 	if err != nil {
 		return nil, err
 	}
-	bundles, err := a.Topics.Ownership().Bundles(r.ctx, n.Name.String())
+	bundles, err := a.Ownership.Bundles(r.ctx, n.Name.String())
 	if named, one := r.pathValues["bundle"]; one && err == nil {
 		bundles = slices.DeleteFunc(bundles, func(b cluster.Bundle) bool { return !strings.EqualFold(b.String(), named) })
 		if len(bundles) == 0 {
@@ -79,7 +79,7 @@ func (a *api) unloadNamespace(r *request) (any, error) {
 	}
 	defer a.refreshBundleOwners(r)
 	return nil, forEach(bundles, func(b cluster.Bundle) error {
-		return a.releaseBundle(r, b, func() error { return a.Topics.Ownership().Unload(r.ctx, b) })
+		return a.releaseBundle(r, b, func() error { return a.Ownership.Unload(r.ctx, b) })
 	})
 }
 
@@ -103,7 +103,7 @@ func (a *api) splitBundle(r *request) (any, error) {
 		return nil, preconditionFailed("bundle %s is too narrow to split", bundle)
 	}
 	defer a.refreshBundleOwners(r)
-	return nil, a.releaseBundle(r, bundle, func() error { return a.Topics.Ownership().Split(r.ctx, bundle) })
+	return nil, a.releaseBundle(r, bundle, func() error { return a.Ownership.Split(r.ctx, bundle) })
 }
 
 // refreshBundleOwners has every broker read the namespace's bundles, which brings its view of their owners up to date.
@@ -118,7 +118,7 @@ func (a *api) releaseBundle(r *request, bundle cluster.Bundle, ask func() error)
 	return retry(r, func() error {
 		err := ask()
 		if err != nil {
-			if now, readErr := a.Topics.Ownership().Bundles(r.ctx, bundle.Namespace); readErr == nil && !slices.Contains(now, bundle) {
+			if now, readErr := a.Ownership.Bundles(r.ctx, bundle.Namespace); readErr == nil && !slices.Contains(now, bundle) {
 				return nil
 			}
 		}

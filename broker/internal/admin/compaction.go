@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 
+	"github.com/geminga-mq/geminga/broker/internal/compaction"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/names"
 )
@@ -11,7 +12,7 @@ import (
 var compactionRoutes = []route{
 	{get, topicPath + "/compaction", mayLookUp, (*api).getCompaction},
 	{put, topicPath + "/compaction", tenantAdmin, changeCompaction(put, (*topic.Topic).Compact)},
-	{del, topicPath + "/compaction", tenantAdmin, changeCompaction(del, (*topic.Topic).DropCompacted)},
+	{del, topicPath + "/compaction", tenantAdmin, changeCompaction(del, func(t *topic.Topic) error { return t.Compaction().Drop() })},
 }
 
 func changeCompaction(method string, change func(*topic.Topic) error) func(*api, *request) (any, error) {
@@ -33,21 +34,13 @@ func (a *api) getCompaction(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	all, err := mapConcurrently(targets, func(name names.Topic) (topic.CompactionStatus, error) {
-		return withTopic(a, r, name, forwardedCall{method: get, path: "/compaction"}, func(t *topic.Topic) (topic.CompactionStatus, error) {
-			status, _ := t.Compaction()
-			return status, nil
+	all, err := mapConcurrently(targets, func(name names.Topic) (compaction.Status, error) {
+		return withTopic(a, r, name, forwardedCall{method: get, path: "/compaction"}, func(t *topic.Topic) (compaction.Status, error) {
+			return t.Compaction().Status(), nil
 		})
 	})
-	order := []string{topic.CompactionRunning, topic.CompactionFailed, topic.CompactionNotRun, topic.CompactionSucceeded}
-	return slices.MinFunc(all, func(a, b topic.CompactionStatus) int {
+	order := []string{compaction.Running, compaction.Failed, compaction.NotRun, compaction.Succeeded}
+	return slices.MinFunc(all, func(a, b compaction.Status) int {
 		return cmp.Compare(slices.Index(order, a.Status), slices.Index(order, b.Status))
 	}), err
-}
-
-func addCompaction(sum, s topic.CompactionStats) topic.CompactionStats {
-	return topic.CompactionStats{
-		Removed: sum.Removed + s.Removed, Duration: max(sum.Duration, s.Duration),
-		Succeeded: max(sum.Succeeded, s.Succeeded), Failed: max(sum.Failed, s.Failed),
-	}
 }

@@ -86,7 +86,7 @@ func targetObject(to *topic.Target) jsonObject {
 
 func (a *api) skip(r *request, name names.Topic, subscription string, through storage.Position) error {
 	c := forwardedCall{post, subscriptionPath(subscription) + "/skip_all", positionObject(&through)}
-	return a.changeTopic(r, name, c, func(t *topic.Topic) error { return t.Skip(r.ctx, subscription, through) })
+	return a.changeTopic(r, name, c, func(t *topic.Topic) error { return t.Subscriptions().Skip(r.ctx, subscription, through) })
 }
 
 // skipMessages first finds where to stop, so that an attempt which is repeated skips no more.
@@ -100,7 +100,7 @@ func (a *api) skipMessages(r *request) (any, error) {
 	}
 	return a.onSubscription(r, func(name names.Topic, subscription string) error {
 		end, err := withTopic(a, r, name, forwardedCall{method: get, path: "/lastMessageId"}, func(t *topic.Topic) (topic.MessageID, error) {
-			return t.LastMessageID(r.ctx)
+			return t.Messages().LastMessageID(r.ctx)
 		})
 		if err != nil {
 			return err
@@ -130,7 +130,7 @@ func (a *api) expire(r *request, name names.Topic, subscription string, seconds 
 	c := forwardedCall{method: post, path: fmt.Sprintf("%s/expireMessages/%d", subscriptionPath(subscription), seconds)}
 	return a.changeTopic(r, name, c, func(t *topic.Topic) error {
 		now := time.Now()
-		return t.ExpireOlder(r.ctx, subscription, now.UnixMilli()-1000*min(seconds, now.Unix())+1)
+		return t.Subscriptions().ExpireOlder(r.ctx, subscription, now.UnixMilli()-1000*min(seconds, now.Unix())+1)
 	})
 }
 
@@ -157,21 +157,21 @@ func (a *api) expireAllByAge(r *request) (any, error) {
 }
 
 func (a *api) expireByID(r *request) (any, error) {
-	return a.moveByID(r, "/expireMessages", (*topic.Topic).ExpireThrough)
+	return a.moveByID(r, "/expireMessages", (*topic.Subscriptions).ExpireThrough)
 }
 
 func (a *api) resetByID(r *request) (any, error) {
-	return a.moveByID(r, "/resetcursor", (*topic.Topic).ResetTo)
+	return a.moveByID(r, "/resetcursor", (*topic.Subscriptions).ResetTo)
 }
 
-func (a *api) moveByID(r *request, path string, move func(*topic.Topic, context.Context, string, topic.Target) error) (any, error) {
+func (a *api) moveByID(r *request, path string, move func(*topic.Subscriptions, context.Context, string, topic.Target) error) (any, error) {
 	to, err := a.messageTarget(r)
 	if err != nil {
 		return nil, err
 	}
 	return a.onSubscription(r, func(name names.Topic, subscription string) error {
 		return a.changeTopic(r, name, forwardedCall{post, subscriptionPath(subscription) + path, targetObject(&to)}, func(t *topic.Topic) error {
-			return move(t, r.ctx, subscription, to)
+			return move(t.Subscriptions(), r.ctx, subscription, to)
 		})
 	})
 }
@@ -183,7 +183,7 @@ func (a *api) resetByTime(r *request) (any, error) {
 	}
 	return a.onSubscription(r, func(name names.Topic, subscription string) error {
 		c := forwardedCall{method: post, path: fmt.Sprintf("%s/resetcursor/%d", subscriptionPath(subscription), millis)}
-		return a.changeTopic(r, name, c, func(t *topic.Topic) error { return t.ResetToTime(r.ctx, subscription, max(0, millis)) })
+		return a.changeTopic(r, name, c, func(t *topic.Topic) error { return t.Subscriptions().ResetToTime(r.ctx, subscription, max(0, millis)) })
 	})
 }
 
@@ -210,12 +210,12 @@ func (a *api) onNamespace(r *request, work func(name names.Topic, subscription s
 			return nil, err
 		}
 	}
-	topics, err := a.Topics.List(r.ctx, n.Name)
+	topics, err := a.Directory.List(r.ctx, n.Name)
 	if err != nil {
 		return nil, err
 	}
 	if wanted, named := r.pathValues["bundle"]; named {
-		bundles, err := a.Topics.Ownership().Bundles(r.ctx, n.Name.String())
+		bundles, err := a.Ownership.Bundles(r.ctx, n.Name.String())
 		if err != nil {
 			return nil, err
 		}
@@ -241,7 +241,7 @@ func (a *api) clearNamespaceBacklog(r *request) (any, error) {
 func (a *api) unsubscribeNamespace(r *request) (any, error) {
 	return a.onNamespace(r, func(name names.Topic, subscription string) error {
 		return a.changeTopic(r, name, forwardedCall{method: del, path: subscriptionPath(subscription)}, func(t *topic.Topic) error {
-			return t.DeleteSubscription(r.ctx, subscription, false)
+			return t.Subscriptions().Delete(r.ctx, subscription, false)
 		})
 	})
 }

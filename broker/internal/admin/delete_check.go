@@ -58,7 +58,7 @@ func (a *api) handleDeleteCheck(ctx context.Context, check deleteCheckRequest) (
 	r := &request{ctx: ctx, caller: auth.Identity{Superuser: true}}
 	reasons, err := mapConcurrently(append(partitionsOf(name, a.Catalog.Partitions.Count(name)), name), func(name names.Topic) (string, error) {
 		// Asking for the stats of a partition would make its log.
-		if living, err := a.Topics.HasLiveLog(ctx, name); !living {
+		if living, err := a.Directory.HasLiveLog(ctx, name); !living {
 			return "", err
 		}
 		stats, err := a.stats(r, name)
@@ -77,12 +77,12 @@ func (a *api) handleDeleteCheck(ctx context.Context, check deleteCheckRequest) (
 }
 
 func (a *api) reasonToKeepNamespace(ctx context.Context, namespace names.Namespace) (string, error) {
-	topics, err := a.Topics.List(ctx, namespace)
+	topics, err := a.Directory.List(ctx, namespace)
 	if err != nil {
 		return "", err
 	}
 	for _, name := range topics {
-		if living, err := a.Topics.HasLiveLog(ctx, name); err != nil {
+		if living, err := a.Directory.HasLiveLog(ctx, name); err != nil {
 			return "", err
 		} else if living {
 			return fmt.Sprintf("namespace %s still has topics, such as %s: delete them there first", namespace, name), nil

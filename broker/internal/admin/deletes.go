@@ -4,7 +4,7 @@ import (
 	"net/http"
 
 	"github.com/geminga-mq/geminga/broker/internal/events"
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/internal/names"
 )
 
@@ -17,7 +17,7 @@ func (a *api) deleteTopic(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	exists, err := a.Topics.Exists(r.ctx, name)
+	exists, err := a.Lookup.Exists(r.ctx, name)
 	switch {
 	case err != nil:
 		return nil, err
@@ -26,13 +26,13 @@ func (a *api) deleteTopic(r *request) (any, error) {
 	case !exists:
 		return nil, errNoTopic(name)
 	}
-	peers, err := a.Topics.Peers(r.ctx, name, r.boolQuery("force"))
+	peers, err := a.Deletions.Peers(r.ctx, name, r.boolQuery("force"))
 	if err != nil {
 		return nil, err
 	}
 	if !r.boolQuery("force") {
 		// A topic that this region kept after another deleted it can be removed without asking the peers.
-		living, err := a.Topics.HasLiveLog(r.ctx, name)
+		living, err := a.Directory.HasLiveLog(r.ctx, name)
 		if living {
 			err = a.checkPeersAllowDelete(r, peers, deleteCheckRequest{name.Namespace, name.Local, !name.Persistent}, http.StatusPreconditionFailed)
 		}
@@ -70,7 +70,7 @@ func (a *api) deletePartitioned(r *request) (any, error) {
 			return nil, err
 		}
 	}
-	peers, err := a.Topics.Peers(r.ctx, name, force)
+	peers, err := a.Deletions.Peers(r.ctx, name, force)
 	if err != nil {
 		return nil, err
 	}
@@ -83,7 +83,7 @@ func (a *api) deletePartitioned(r *request) (any, error) {
 	if err := a.removeTopics(r, partitions, force); err != nil {
 		return nil, err
 	}
-	if err := a.Topics.DeletePartitioned(r.ctx, name, peers, force, r.role()); err != nil {
+	if err := a.Deletions.DeletePartitioned(r.ctx, name, peers, force, r.role()); err != nil {
 		return nil, err
 	}
 	// Until the count was deleted, the disconnected clients could create partitions again.
@@ -95,7 +95,7 @@ func (a *api) deletePartitioned(r *request) (any, error) {
 	return a.awaitDeleteReplicated(r, peers)
 }
 
-func clientsOf(stats topic.Stats) int {
+func clientsOf(stats stats.Topic) int {
 	clients := len(stats.Publishers)
 	for _, subscription := range stats.Subscriptions {
 		clients += len(subscription.Consumers)
@@ -103,7 +103,7 @@ func clientsOf(stats topic.Stats) int {
 	return clients
 }
 
-func checkUnused(name names.Topic, stats topic.Stats) error {
+func checkUnused(name names.Topic, stats stats.Topic) error {
 	if clients := clientsOf(stats); clients > 0 {
 		return preconditionFailed("topic %s has %d producers and consumers: close them, or use force=true", name, clients)
 	}
@@ -136,7 +136,7 @@ func (a *api) deleteEmptyNamespace(r *request, name names.Namespace) error {
 	if _, err := a.findNamespace(r); err != nil {
 		return err
 	}
-	topics, err := a.Topics.List(r.ctx, name)
+	topics, err := a.Directory.List(r.ctx, name)
 	if err != nil {
 		return err
 	}
@@ -175,7 +175,7 @@ func (a *api) purgeNamespace(r *request, name names.Namespace) error {
 }
 
 func (a *api) removeAllTopics(r *request, namespace names.Namespace) (count int, err error) {
-	topics, err := a.Topics.List(r.ctx, namespace)
+	topics, err := a.Directory.List(r.ctx, namespace)
 	if err != nil {
 		return 0, err
 	}
@@ -185,20 +185,20 @@ func (a *api) removeAllTopics(r *request, namespace names.Namespace) (count int,
 // removeNamespaceState removes the events and the bundles of a namespace that has been deleted.
 func (a *api) removeNamespaceState(r *request, name names.Namespace) error {
 	system := events.TopicOf(name)
-	exists, err := a.Topics.Exists(r.ctx, system)
+	exists, err := a.Lookup.Exists(r.ctx, system)
 	if exists {
 		err = a.removeTopics(r, []names.Topic{system}, true)
 	}
 	if err != nil {
 		return err
 	}
-	return a.Topics.Ownership().DeleteBundles(r.ctx, name.String())
+	return a.Ownership.DeleteBundles(r.ctx, name.String())
 }
 
 // clearPreviousGeneration prepares for creating a namespace that another region deleted. If topics remain here, they
 // hold messages which that region had not seen, so it refuses: they must be neither inherited nor dropped unasked.
 func (a *api) clearPreviousGeneration(r *request, name names.Namespace) error {
-	left, err := a.Topics.List(r.ctx, name)
+	left, err := a.Directory.List(r.ctx, name)
 	if err != nil {
 		return err
 	}

@@ -26,7 +26,7 @@ func (a *api) scanEntries(r *request) (any, error) {
 		return jsonObject{"partitions": partitions}, err
 	}
 	c := forwardedCall{method: get, path: fmt.Sprintf("/entries?from=%d&end=%d", from, end)}
-	page, err := withTopic(a, r, name, c, func(t *topic.Topic) (topic.Page, error) { return t.Scan(r.ctx, from, end) })
+	page, err := withTopic(a, r, name, c, func(t *topic.Topic) (topic.Page, error) { return t.Messages().Scan(r.ctx, from, end) })
 	if events.IsTopic(name) && err != nil && statusOf(err) == http.StatusNotFound {
 		return topic.Page{Entries: []topic.PageEntry{}}, nil // it is made at the first change
 	}

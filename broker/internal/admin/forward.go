@@ -74,7 +74,7 @@ func atOwner[T any](a *api, r *request, name names.Topic, c forwardedCall, here 
 	c.path = v2 + "/" + name.Domain() + "/" + name.Namespace.Path() + "/" + names.Escape(name.Local) + c.path
 	unanswered := false
 	err = retry(r, func() error {
-		owner, lease, err := a.Topics.Ownership().Locate(r.ctx, name.Namespace.String(), name.String())
+		owner, lease, err := a.Ownership.Locate(r.ctx, name.Namespace.String(), name.String())
 		switch {
 		case err != nil:
 		case lease != nil:

@@ -3,13 +3,14 @@ package admin
 import (
 	"net/http"
 
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/names"
 )
 
-func (a *api) internalStats(r *request, name names.Topic) (topic.InternalStats, error) {
-	return withTopic(a, r, name, forwardedCall{method: get, path: "/internalStats"}, func(t *topic.Topic) (topic.InternalStats, error) {
-		return a.addSchemaLedgers(name, t.InternalStats()), nil
+func (a *api) internalStats(r *request, name names.Topic) (stats.Internal, error) {
+	return withTopic(a, r, name, forwardedCall{method: get, path: "/internalStats"}, func(t *topic.Topic) (stats.Internal, error) {
+		return a.addSchemaLedgers(name, stats.InternalOf(t.Log())), nil
 	})
 }
 
@@ -34,7 +35,7 @@ func (a *api) getPartitionedInternalStats(r *request) (any, error) {
 		return nil, errNotPartitioned(name)
 	}
 	partitions := partitionsOf(name, count)
-	all, err := mapConcurrently(partitions, func(partition names.Topic) (topic.InternalStats, error) { return a.internalStats(r, partition) })
+	all, err := mapConcurrently(partitions, func(partition names.Topic) (stats.Internal, error) { return a.internalStats(r, partition) })
 	byName := jsonObject{}
 	for i, stats := range all {
 		byName[partitions[i].String()] = stats

@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 )
 
 // topicLag is one topic's lag towards one region.
@@ -12,7 +12,7 @@ type topicLag struct {
 	Topic   string `json:"topic"`
 	Region  string `json:"region"`
 	Backlog int64  `json:"backlog"`
-	topic.Lag
+	stats.Lag
 	// RemoteAcks is how many of the topic's Peers a receipt needs.
 	RemoteAcks int `json:"remoteAcks"`
 	Peers      int `json:"peers"`
@@ -36,9 +36,9 @@ func (a *api) collectLag(r *request, wanted func(*topicLag) bool) lagList {
 		loaded := a.Topics.Loaded()
 		found := lagList{Loaded: len(loaded)}
 		for _, t := range loaded {
-			peers, _, remoteAcks := t.Replication()
+			peers, _ := stats.ReplicationOf(t.Replication())
 			for region, peer := range peers {
-				l := topicLag{Topic: t.Name().String(), Region: region, Backlog: peer.ReplicationBacklog, Lag: peer.Lag, RemoteAcks: remoteAcks, Peers: len(peers)}
+				l := topicLag{Topic: t.Name().String(), Region: region, Backlog: peer.ReplicationBacklog, Lag: peer.Lag, RemoteAcks: t.Rules().RemoteAcks, Peers: len(peers)}
 				if wanted(&l) {
 					found.Topics = append(found.Topics, l)
 				}

@@ -2,11 +2,12 @@ package admin
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net/http"
 	"time"
 
-	"github.com/geminga-mq/geminga/policy"
+	"github.com/geminga-mq/geminga/broker/internal/lookup"
 )
 
 // schemeHeader says how the client came, when a balancer or another node stands in between. Nothing is
@@ -22,7 +23,7 @@ func (r *request) scheme() string {
 }
 
 // redirect sends a request on to another region.
-func (r *request) redirect(to policy.Region, uri string) (http.Handler, error) {
+func (r *request) redirect(to lookup.Endpoint, uri string) (http.Handler, error) {
 	address := to.HTTP
 	if r.scheme() == "https" {
 		address = to.HTTPS
@@ -42,13 +43,16 @@ func (a *api) lookUp(r *request) (any, error) {
 	if listener := cmp.Or(r.query.Get("listenerName"), r.Header.Get("X-Pulsar-ListenerName")); listener != "" {
 		return nil, statusErrorf(http.StatusNotImplemented, "there is no listener %.200q: named listeners are not implemented", listener)
 	}
-	if region, moved := a.Topics.RedirectRegion(r.ctx, name, r.boolQuery("authoritative")); moved {
-		return r.redirect(region, r.URL.EscapedPath()+"?authoritative=true")
+	owner, err := a.Lookup.Resolve(r.ctx, lookup.Request{
+		Topic: name, Redirected: r.boolQuery("authoritative"),
+		Stale: func() bool { return a.Failover.ConnectionIsStale(name.Namespace, time.Now().Add(-r.connectionAge())) },
+	})
+	if owner.Redirect {
+		return r.redirect(owner, r.URL.EscapedPath()+"?authoritative=true")
 	}
-	if !r.boolQuery("authoritative") && a.Failover.ConnectionIsStale(name.Namespace, time.Now().Add(-r.connectionAge())) {
+	if errors.Is(err, lookup.ErrStale) {
 		return r.reconnectResponse(), nil
 	}
-	owner, _, err := a.Topics.Locate(r.ctx, name)
 	// A client reads only the URL of the kind that it came by.
 	if err == nil && owner.Pulsar == "" && r.scheme() == "http" {
 		return nil, preconditionFailed("node %s has the topic, and is reached only at %s: use an https:// or pulsar+ssl:// service URL", owner.Name, owner.PulsarTLS)
@@ -65,7 +69,7 @@ func (a *api) lookUpBundle(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	bundles, err := a.Topics.Ownership().Bundles(r.ctx, name.Namespace.String())
+	bundles, err := a.Ownership.Bundles(r.ctx, name.Namespace.String())
 	for _, bundle := range bundles {
 		if bundle.Contains(name.String()) {
 			return plainText(bundle.String()), nil

@@ -11,7 +11,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/losses"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -27,12 +27,12 @@ func (a *api) listLostEntries(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	reports, err := mapConcurrently(targets, func(name names.Topic) (topic.LossReport, error) { return a.lostEntriesOf(r, name, len(targets) > 1) })
+	reports, err := mapConcurrently(targets, func(name names.Topic) (losses.Report, error) { return a.lostEntriesOf(r, name, len(targets) > 1) })
 	return mergeReports(reports), err
 }
 
-func (a *api) lostEntriesOf(r *request, name names.Topic, partition bool) (topic.LossReport, error) {
-	report, err := atOwner(a, r, name, forwardedCall{method: get, path: lostEntriesPath}, func() (topic.LossReport, error) { return a.Topics.Losses().List(r.ctx, name) })
+func (a *api) lostEntriesOf(r *request, name names.Topic, partition bool) (losses.Report, error) {
+	report, err := atOwner(a, r, name, forwardedCall{method: get, path: lostEntriesPath}, func() (losses.Report, error) { return a.Losses.List(r.ctx, name) })
 	if partition {
 		err = ignoreStatus(http.StatusNotFound, err) // it has never been used
 	}
@@ -53,13 +53,13 @@ func (a *api) giveUpLostEntries(r *request) (any, error) {
 	force, limits, partitioned := r.boolQuery("force"), []int64{most}, len(targets) > 1
 	if partitioned {
 		// A refusal must not come after some partitions have given theirs up.
-		reports, err := mapConcurrently(targets, func(name names.Topic) (topic.LossReport, error) { return a.lostEntriesOf(r, name, true) })
+		reports, err := mapConcurrently(targets, func(name names.Topic) (losses.Report, error) { return a.lostEntriesOf(r, name, true) })
 		all := mergeReports(reports)
 		if err == nil && !force {
 			err = all.Refusal()
 		}
 		if err == nil && all.Entries > most {
-			err = fmt.Errorf("%w, because %d entries have no sound copy by now: look again", topic.ErrNotGivenUp, all.Entries)
+			err = fmt.Errorf("%w, because %d entries have no sound copy by now: look again", losses.ErrNotGivenUp, all.Entries)
 		}
 		if err != nil {
 			return nil, asConflict(err)
@@ -74,11 +74,11 @@ func (a *api) giveUpLostEntries(r *request) (any, error) {
 		targets = affected
 	}
 	// One at a time, since partitions share their schemas.
-	var reports []topic.LossReport
+	var reports []losses.Report
 	for i, name := range targets {
 		c := forwardedCall{method: post, path: fmt.Sprintf("%s?force=%t&maxEntries=%d", lostEntriesPath, force, limits[i])}
-		report, err := atOwner(a, r, name, c, func() (topic.LossReport, error) {
-			report, err := a.Topics.Losses().GiveUp(r.ctx, name, force, limits[i])
+		report, err := atOwner(a, r, name, c, func() (losses.Report, error) {
+			report, err := a.Losses.GiveUp(r.ctx, name, force, limits[i])
 			return report, asConflict(err)
 		})
 		if partitioned {
@@ -93,19 +93,19 @@ func (a *api) giveUpLostEntries(r *request) (any, error) {
 }
 
 func asConflict(err error) error {
-	if errors.Is(err, topic.ErrNotGivenUp) {
+	if errors.Is(err, losses.ErrNotGivenUp) {
 		return statusErrorf(http.StatusConflict, "%v", err)
 	}
 	return err
 }
 
-func mergeReports(reports []topic.LossReport) topic.LossReport {
-	all := topic.LossReport{Ledgers: []topic.LostLedger{}, Notices: []string{}}
+func mergeReports(reports []losses.Report) losses.Report {
+	all := losses.Report{Ledgers: []losses.Ledger{}, Notices: []string{}}
 	for _, report := range reports {
 		all.GivenUp += report.GivenUp
 		all.Notices = append(all.Notices, report.Notices...)
 		for _, l := range report.Ledgers {
-			if !slices.ContainsFunc(all.Ledgers, func(listed topic.LostLedger) bool { return listed.Ledger == l.Ledger }) {
+			if !slices.ContainsFunc(all.Ledgers, func(listed losses.Ledger) bool { return listed.Ledger == l.Ledger }) {
 				all.Entries += l.Count
 				all.Ledgers = append(all.Ledgers, l)
 			}
@@ -118,7 +118,7 @@ func mergeReports(reports []topic.LossReport) topic.LossReport {
 func (a *api) lossProblems(ctx context.Context) (problems []string) {
 	ctx, cancel := context.WithTimeout(ctx, healthTimeout)
 	defer cancel()
-	lost, notices, err := a.Topics.Losses().Survey(ctx)
+	lost, notices, err := a.Losses.Survey(ctx)
 	for _, l := range lost {
 		problems = append(problems, describeLoss(l))
 	}
@@ -138,7 +138,7 @@ func giveUpCommand(topic string) string {
 	return "`geminga ledgers give-up " + strings.TrimPrefix(topic, "persistent://") + "`"
 }
 
-func describeLoss(l topic.LostLedger) string {
+func describeLoss(l losses.Ledger) string {
 	what := fmt.Sprint("ledger ", l.Ledger)
 	switch {
 	case l.Cursor != "":

@@ -30,7 +30,7 @@ func (a *api) clientPosition(r *request, id storage.Position) (storage.Position,
 	if err != nil || r.forwarded() || id.Portable() {
 		return id, err
 	}
-	epoch, err := a.Topics.FailoverEpoch(r.ctx, namespace)
+	epoch, err := a.Lookup.FailoverEpoch(r.ctx, namespace)
 	return id.WithEpoch(epoch), err
 }
 

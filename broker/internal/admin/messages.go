@@ -59,13 +59,13 @@ func withNonPartitionedTopic[T any](a *api, r *request, c forwardedCall, work fu
 
 func (a *api) peek(r *request, subscription string, n int64) (topic.Message, error) {
 	c := forwardedCall{method: get, path: fmt.Sprintf("%s/position/%d", subscriptionPath(subscription), n)}
-	return withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.Peek(r.ctx, subscription, n) })
+	return withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.Subscriptions().Peek(r.ctx, subscription, n) })
 }
 
 // locateUnacked is like peek, but returns only the message's id. So it works for a message that cannot be read.
 func (a *api) locateUnacked(r *request, subscription string, n int64) (topic.Message, error) {
 	c := forwardedCall{method: get, path: fmt.Sprintf("%s/position/%d?idOnly=true", subscriptionPath(subscription), n)}
-	return withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.LocateUnacked(subscription, n) })
+	return withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.Subscriptions().LocateUnacked(subscription, n) })
 }
 
 func (a *api) peekMessage(r *request) (any, error) {
@@ -96,7 +96,7 @@ func (a *api) getMessage(r *request) (_ any, err error) {
 	}
 	at, _ = at.SplitEpoch()
 	c := forwardedCall{method: get, path: fmt.Sprintf("/ledger/%d/entry/%d", at.Ledger, at.Entry)}
-	m, err := withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.MessageAt(r.ctx, at) })
+	m, err := withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.Messages().MessageAt(r.ctx, at) })
 	return a.messageResponse(r, m, err)
 }
 
@@ -118,7 +118,7 @@ func (a *api) examine(r *request) (topic.Message, error) {
 		return topic.Message{}, preconditionFailed("initialPosition is earliest or latest, not %.50q", from)
 	}
 	c := forwardedCall{method: get, path: "/examinemessage?" + r.query.Encode()}
-	return withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.Examine(r.ctx, n) })
+	return withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.Messages().Examine(r.ctx, n) })
 }
 
 func (a *api) findMessageID(r *request) (any, error) {
@@ -127,13 +127,13 @@ func (a *api) findMessageID(r *request) (any, error) {
 		return nil, err
 	}
 	c := forwardedCall{method: get, path: fmt.Sprint("/messageid/", millis)}
-	id, err := withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.MessageID, error) { return t.MessageIDAt(r.ctx, millis) })
+	id, err := withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.MessageID, error) { return t.Messages().MessageIDAt(r.ctx, millis) })
 	return a.clientMessageID(r, id, err)
 }
 
 func (a *api) lastMessageID(r *request) (any, error) {
 	id, err := withNonPartitionedTopic(a, r, forwardedCall{method: get, path: "/lastMessageId"}, func(t *topic.Topic) (topic.MessageID, error) {
-		return t.LastMessageID(r.ctx)
+		return t.Messages().LastMessageID(r.ctx)
 	})
 	return a.clientMessageID(r, id, err)
 }

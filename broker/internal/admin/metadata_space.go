@@ -26,7 +26,7 @@ func (a *api) checkMetadataSpace(r *request, route route) error {
 		return nil
 	}
 	if tenant := r.pathValues["tenant"]; tenant != "" {
-		if err := a.Topics.CheckMetadataMemory(tenant); err != nil {
+		if err := a.MetadataMemory.CheckRoom(tenant); err != nil {
 			return statusErrorf(http.StatusPreconditionFailed, "%v: delete namespaces, topics or schemas that it does not need", err)
 		}
 	}

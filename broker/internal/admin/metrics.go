@@ -27,7 +27,7 @@ func (a *api) gatherMetrics() (iter.Seq[*dto.MetricFamily], error) {
 			}
 		}
 		if a.Topics != nil {
-			a.Topics.Metrics()(yield)
+			a.TopicMetrics()(yield)
 		}
 	}, nil
 }

@@ -33,7 +33,7 @@ func (a *api) listNodes(r *request) (any, error) { return a.nodeStatuses(r.ctx) 
 func (a *api) nodeStatuses(ctx context.Context) ([]nodeStatus, error) {
 	bookies, err := a.Storage.Bookies(ctx)
 	bundles := map[string]int{}
-	for _, owner := range a.Topics.Ownership().Owners() {
+	for _, owner := range a.Ownership.Owners() {
 		bundles[owner]++
 	}
 	nodes := []nodeStatus{}
@@ -146,7 +146,7 @@ func (a *api) listOwnedBundles(r *request) (any, error) {
 		return nil, err
 	}
 	owned := jsonObject{}
-	for bundle, owner := range a.Topics.Ownership().Owners() {
+	for bundle, owner := range a.Ownership.Owners() {
 		if owner == node.Name {
 			owned[bundle.Namespace+"/"+bundle.String()] = jsonObject{"broker_assignment": "shared", "is_controlled": false, "is_active": node.Alive}
 		}

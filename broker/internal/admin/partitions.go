@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/geminga-mq/geminga/broker/internal/events"
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/version"
 )
@@ -53,7 +53,7 @@ func (a *api) getPartitions(r *request) (any, error) {
 	if err != nil || count > 0 || r.boolQuery("checkAllowAutoCreation") {
 		return partitionsData{count}, err
 	}
-	exists, err := a.Topics.Exists(r.ctx, name)
+	exists, err := a.Lookup.Exists(r.ctx, name)
 	if err == nil && !exists {
 		err = errNoTopic(name)
 	}
@@ -122,11 +122,11 @@ func (a *api) growPartitioned(r *request) (any, error) {
 	if err := a.Topics.WithTopicLimit(r.ctx, name.Namespace, count-had, grow); err != nil {
 		return nil, err
 	}
-	if !slices.ContainsFunc(slices.Collect(maps.Values(first.Subscriptions)), func(s topic.SubscriptionStats) bool { return s.IsDurable }) {
+	if !slices.ContainsFunc(slices.Collect(maps.Values(first.Subscriptions)), func(s stats.Subscription) bool { return s.IsDurable }) {
 		return nil, nil
 	}
 	if had >= count {
-		if had, err = a.Topics.FirstAddedPartition(r.ctx, name); err != nil {
+		if had, err = a.Directory.FirstAddedPartition(r.ctx, name); err != nil {
 			return nil, err
 		}
 	}

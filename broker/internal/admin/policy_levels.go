@@ -69,7 +69,7 @@ func (a *api) getHistory(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	past, err := a.Topics.Events().ChangeHistory(r.ctx, name, before)
+	past, err := a.Events.ChangeHistory(r.ctx, name, before)
 	past.Changes = nonNilSlice(past.Changes)
 	return past, err
 }

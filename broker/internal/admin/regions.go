@@ -8,7 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/names"
 )
@@ -34,9 +34,9 @@ type replicationTotals struct {
 	Topics        int   `json:"topics"`
 	TopicsWaiting int   `json:"topicsWaiting"`
 	Backlog       int64 `json:"backlog"` // entries that it has yet to get
-	topic.Lag
+	stats.Lag
 	linkRates
-	*topic.Exposure
+	*stats.Exposure
 }
 
 // linkRates are the copies to and from a region, per second.
@@ -96,12 +96,12 @@ func (a *api) regionStatuses(r *request) []regionStatus {
 	for i := range statuses {
 		s := &statuses[i]
 		if complete {
-			sums.add(s.Name, replicationTotals{Lag: topic.NoLag()})
+			sums.add(s.Name, replicationTotals{Lag: stats.NoLag()})
 		} else {
 			// The topics that were not counted may have any backlog, so the sums are unknown.
-			sums.add(s.Name, replicationTotals{Lag: topic.Lag{}})
+			sums.add(s.Name, replicationTotals{Lag: stats.Lag{}})
 			if exposure := sums[s.Name].Exposure; exposure != nil {
-				exposure.OnlyHere = topic.Unsent{}
+				exposure.OnlyHere = stats.Unsent{}
 			}
 		}
 		region, _ := a.Catalog.Regions.Get(s.Name)
@@ -152,10 +152,10 @@ func queryBrokers[T any](a *api, r *request, path string, local func() T, topics
 
 func (a *api) localReplicationTotals() totalsByRegion {
 	all := totalsByRegion{}
-	all.add(a.Node.Region(), replicationTotals{Lag: topic.NoLag(), Exposure: &topic.Exposure{OnlyHere: topic.NothingUnsent()}})
+	all.add(a.Node.Region(), replicationTotals{Lag: stats.NoLag(), Exposure: &stats.Exposure{OnlyHere: stats.NothingUnsent()}})
 	for _, t := range a.Topics.Loaded() {
-		peers, exposure, _ := t.Replication()
-		all.add(a.Node.Region(), replicationTotals{Topics: 1, Lag: topic.NoLag(), Exposure: &exposure})
+		peers, exposure := stats.ReplicationOf(t.Replication())
+		all.add(a.Node.Region(), replicationTotals{Topics: 1, Lag: stats.NoLag(), Exposure: &exposure})
 		for region, peer := range peers {
 			rates := linkRates{peer.MsgRateIn, peer.MsgThroughputIn, peer.MsgRateOut, peer.MsgThroughputOut}
 			all.add(region, replicationTotals{Topics: 1, TopicsWaiting: min(len(peer.Waiting), 1), Backlog: peer.ReplicationBacklog, linkRates: rates, Lag: peer.Lag})

@@ -22,7 +22,7 @@ func (a *api) getReplicated(r *request) (any, error) {
 	_, err := a.onSubscription(r, func(name names.Topic, subscription string) error {
 		c := forwardedCall{method: get, path: subscriptionPath(subscription) + replicatedStatus}
 		one, err := withTopic(a, r, name, c, func(t *topic.Topic) (map[string]bool, error) {
-			on, err := t.Replicated(subscription)
+			on, err := t.Subscriptions().Replicated(subscription)
 			return map[string]bool{name.String(): on}, err
 		})
 		if err == nil {
@@ -47,6 +47,6 @@ func (a *api) setReplicated(r *request) (any, error) {
 
 func (a *api) setSubscriptionReplicated(r *request, name names.Topic, subscription string, on bool) error {
 	return a.changeTopic(r, name, forwardedCall{post, subscriptionPath(subscription) + replicatedStatus, on}, func(t *topic.Topic) error {
-		return t.SetReplicated(r.ctx, subscription, on)
+		return t.Subscriptions().SetReplicated(r.ctx, subscription, on)
 	})
 }

@@ -6,7 +6,7 @@ import (
 	"strconv"
 
 	"github.com/geminga-mq/geminga/broker/internal/schema"
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/internal/names"
 )
 
@@ -69,7 +69,7 @@ func schemaData(v schema.Version) jsonObject {
 }
 
 func (a *api) getLatestSchema(r *request, name names.Topic) (any, error) {
-	v, err := a.Topics.Schemas().Latest(r.ctx, name)
+	v, err := a.Schemas.Latest(r.ctx, name)
 	return schemaData(v), err
 }
 
@@ -78,12 +78,12 @@ func (a *api) getSchemaVersion(r *request, name names.Topic) (any, error) {
 	if err != nil {
 		return nil, preconditionFailed("a schema version is a number, not %.100q", r.pathValues["version"])
 	}
-	v, err := a.Topics.Schemas().Get(r.ctx, name, number)
+	v, err := a.Schemas.Get(r.ctx, name, number)
 	return schemaData(v), err
 }
 
 func (a *api) listSchemas(r *request, name names.Topic) (any, error) {
-	versions, err := a.Topics.Schemas().All(r.ctx, name)
+	versions, err := a.Schemas.All(r.ctx, name)
 	all := []jsonObject{}
 	for _, v := range versions {
 		all = append(all, schemaData(v))
@@ -92,7 +92,7 @@ func (a *api) listSchemas(r *request, name names.Topic) (any, error) {
 }
 
 func (a *api) getSchemaLedgers(r *request, name names.Topic) (any, error) {
-	versions, err := a.Topics.Schemas().Index(r.ctx, name)
+	versions, err := a.Schemas.Index(r.ctx, name)
 	if err == nil && len(versions) == 0 {
 		err = statusErrorf(http.StatusNotFound, "topic %s has no schema", name)
 	}
@@ -107,12 +107,12 @@ func (a *api) getSchemaLedgers(r *request, name names.Topic) (any, error) {
 }
 
 func (a *api) findSchema(r *request, name names.Topic, s schema.Schema) (any, error) {
-	number, err := a.Topics.Schemas().Find(r.ctx, name, s)
+	number, err := a.Schemas.Find(r.ctx, name, s)
 	return jsonObject{"version": number}, err
 }
 
 func (a *api) testSchema(r *request, name names.Topic, s schema.Schema) (any, error) {
-	strategy, err := a.Topics.Schemas().Test(r.ctx, name, s)
+	strategy, err := a.Schemas.Test(r.ctx, name, s)
 	verdict := jsonObject{"compatibility": err == nil, "schemaCompatibilityStrategy": strategy}
 	if errors.Is(err, schema.ErrIncompatible) {
 		err = nil
@@ -121,19 +121,19 @@ func (a *api) testSchema(r *request, name names.Topic, s schema.Schema) (any, er
 }
 
 func (a *api) uploadSchema(r *request, name names.Topic, s schema.Schema) (any, error) {
-	number, err := a.Topics.Schemas().Upload(r.ctx, name, s)
+	number, err := a.Schemas.Upload(r.ctx, name, s)
 	return jsonObject{"version": jsonObject{"version": number}}, err
 }
 
 func (a *api) deleteSchemas(r *request, name names.Topic) (any, error) {
-	number, err := a.Topics.Schemas().Delete(r.ctx, name, r.boolQuery("force"))
+	number, err := a.Schemas.Delete(r.ctx, name, r.boolQuery("force"))
 	return jsonObject{"version": number}, err
 }
 
 // addSchemaLedgers completes the statistics of a topic's log.
-func (a *api) addSchemaLedgers(name names.Topic, stats topic.InternalStats) topic.InternalStats {
-	for _, v := range a.Topics.Schemas().Ledgers(name) {
-		stats.SchemaLedgers = append(stats.SchemaLedgers, topic.LedgerStats{ID: v.Ledger, Entries: 1, Size: v.Size})
+func (a *api) addSchemaLedgers(name names.Topic, log stats.Internal) stats.Internal {
+	for _, v := range a.Schemas.Ledgers(name) {
+		log.SchemaLedgers = append(log.SchemaLedgers, stats.Ledger{ID: v.Ledger, Entries: 1, Size: v.Size})
 	}
-	return stats
+	return log
 }

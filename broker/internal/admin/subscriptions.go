@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync/atomic"
 
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/storage"
@@ -30,7 +31,7 @@ func (a *api) listSubscriptions(r *request) (any, error) {
 
 func (a *api) subscriptionsOf(r *request, name names.Topic) ([]string, error) {
 	return withTopic(a, r, name, forwardedCall{method: get, path: "/subscriptions"}, func(t *topic.Topic) ([]string, error) {
-		return t.Subscriptions(), nil
+		return t.Subscriptions().Names(), nil
 	})
 }
 
@@ -72,7 +73,7 @@ func (a *api) subscribe(r *request, name names.Topic, subscription string, start
 		if err != nil {
 			return err
 		}
-		return t.CreateSubscription(r.ctx, subscription, start)
+		return t.Subscriptions().Create(r.ctx, subscription, start)
 	})
 }
 
@@ -84,7 +85,7 @@ func (a *api) deleteSubscription(r *request) (any, error) {
 	force := r.boolQuery("force")
 	if len(targets) > 1 && !force {
 		// A refusal must not come after some partitions have dropped their backlog.
-		err := a.checkStats(r, targets, func(name names.Topic, stats topic.Stats) error {
+		err := a.checkStats(r, targets, func(name names.Topic, stats stats.Topic) error {
 			if len(stats.Subscriptions[subscription].Consumers) > 0 {
 				return preconditionFailed("subscription %q of %s has consumers: close them, or use force=true", subscription, name)
 			}
@@ -97,7 +98,7 @@ func (a *api) deleteSubscription(r *request) (any, error) {
 	c := forwardedCall{method: del, path: subscriptionPath(subscription) + forceQuery(force)}
 	return nil, onPartitions(targets, http.StatusNotFound, func(name names.Topic) error {
 		_, err := withTopic(a, r, name, c, func(t *topic.Topic) (noContent, error) {
-			return noContent{}, t.DeleteSubscription(r.ctx, subscription, force)
+			return noContent{}, t.Subscriptions().Delete(r.ctx, subscription, force)
 		})
 		return err
 	})

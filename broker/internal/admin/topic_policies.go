@@ -23,14 +23,14 @@ func (a *api) ownPolicies(r *request) (name names.Topic, own events.TopicPolicie
 	if events.IsTopic(name) {
 		return name, own, statusErrorf(http.StatusMethodNotAllowed, "%s holds the policies of other topics, and has none of its own", name)
 	}
-	if own, err = a.Topics.Events().Read(r.ctx, name); err != nil {
+	if own, err = a.Events.Read(r.ctx, name); err != nil {
 		return name, own, err
 	}
 	// A global policy may be here before any message of its topic is.
 	if partitions > 0 || len(own.Local)+len(own.Global) > 0 {
 		return name, own, nil
 	}
-	exists, err := a.Topics.Exists(r.ctx, name)
+	exists, err := a.Lookup.Exists(r.ctx, name)
 	if err == nil && !exists {
 		err = errNoTopic(name)
 	}
@@ -75,5 +75,5 @@ func (a *api) writeTopicPolicies(r *request, change policy.Values) error {
 			return statusErrorf(http.StatusForbidden, "namespace %s is not served in region %.255q: add that to its allowedClusters first", name.Namespace, region)
 		}
 	}
-	return a.Topics.Events().Write(r.ctx, events.Change{Topic: name, Global: global, Values: change, By: r.role()})
+	return a.Events.Write(r.ctx, events.Change{Topic: name, Global: global, Values: change, By: r.role()})
 }

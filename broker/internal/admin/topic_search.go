@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"github.com/geminga-mq/geminga/broker/internal/events"
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
 )
@@ -32,7 +32,7 @@ type load struct {
 	StorageSize        int64 `json:"storageSize"`
 }
 
-func loadOf(s topic.Stats) load {
+func loadOf(s stats.Topic) load {
 	l := load{Subscriptions: len(s.Subscriptions), StorageSize: s.StorageSize}
 	l.add(s)
 	for _, subscription := range s.Subscriptions {
@@ -111,7 +111,7 @@ func (s *topicSearch) covers(n names.Namespace) bool {
 }
 
 // match reports whether each word is in the topic's name, or in that of one of its subscriptions or clients.
-func (s *topicSearch) match(name names.Topic, stats topic.Stats) (matches []string, found bool) {
+func (s *topicSearch) match(name names.Topic, stats stats.Topic) (matches []string, found bool) {
 	for _, word := range s.words {
 		if strings.Contains(strings.ToLower(name.Namespace.String()+"/"+name.Local), word) {
 			continue
@@ -147,7 +147,7 @@ type searchResults struct {
 	Loaded     int             // topics that were looked at, whoever's they are
 }
 
-func (f *searchResults) addIfMatches(s *topicSearch, name names.Topic, node string, stats topic.Stats) {
+func (f *searchResults) addIfMatches(s *topicSearch, name names.Topic, node string, stats stats.Topic) {
 	if matches, found := s.match(name, stats); found {
 		l, namespace := loadOf(stats), name.Namespace.String()
 		f.Topics = append(f.Topics, topicLoad{Topic: name.String(), Node: node, Matches: matches, load: l})
@@ -176,7 +176,7 @@ func (a *api) searchRegion(r *request, s *topicSearch) (all searchResults, compl
 		f := searchResults{Namespaces: map[string]load{}, Loaded: len(loaded)}
 		for _, t := range loaded {
 			if a.visibleInSearch(r, s, t.Name()) {
-				f.addIfMatches(s, t.Name(), node, t.Stats())
+				f.addIfMatches(s, t.Name(), node, stats.Of(t.Snapshot()))
 			}
 		}
 		f.sortAndTruncate(s)
@@ -195,7 +195,7 @@ func (a *api) searchRegion(r *request, s *topicSearch) (all searchResults, compl
 	}
 	unused, err := a.unusedPartitions(r, s)
 	for _, name := range unused {
-		all.addIfMatches(s, name, "", topic.Stats{})
+		all.addIfMatches(s, name, "", stats.Topic{})
 	}
 	all.sortAndTruncate(s)
 	return all, complete && err == nil

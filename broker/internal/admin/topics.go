@@ -21,7 +21,7 @@ func (a *api) servedTopic(r *request) (name names.Topic, partitions int, err err
 	if _, err = a.findNamespace(r); err != nil {
 		return name, 0, err
 	}
-	partitions, err = a.Topics.Partitions(r.ctx, name)
+	partitions, err = a.Directory.Partitions(r.ctx, name)
 	return name, partitions, err
 }
 
@@ -57,10 +57,10 @@ func (a *api) topicsOf(r *request) ([]names.Topic, error) {
 	if r.query.Get("bundle") != "" {
 		return nil, statusErrorf(http.StatusNotImplemented, "listing the topics of one bundle is not implemented")
 	}
-	topics, err := a.Topics.List(r.ctx, n.Name)
+	topics, err := a.Directory.List(r.ctx, n.Name)
 	if system := events.TopicOf(n.Name); err == nil && r.boolQuery("includeSystemTopic") {
 		var exists bool
-		if exists, err = a.Topics.Exists(r.ctx, system); exists {
+		if exists, err = a.Lookup.Exists(r.ctx, system); exists {
 			topics = append(topics, system)
 		}
 	}
@@ -99,7 +99,7 @@ func (a *api) createTopic(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	if exists, err := a.Topics.Exists(r.ctx, name); err != nil {
+	if exists, err := a.Lookup.Exists(r.ctx, name); err != nil {
 		return nil, err
 	} else if exists || partitions > 0 {
 		return nil, statusErrorf(http.StatusConflict, "topic %s exists already", name)

@@ -113,8 +113,8 @@ func (r *request) topicNamesAsRequested(topics []names.Topic) []string {
 // lookup.
 func (a *api) redirectToServingRegion(r *request) (http.Handler, error) {
 	if path := r.URL.Path; r.Method == get && (strings.HasPrefix(path, "/admin/v2/schemas/") || strings.HasSuffix(path, "/partitions") || strings.HasSuffix(path, "/topics")) {
-		if namespace, err := r.namespace(); err == nil && a.Topics.IsWitnessFor(namespace) {
-			return r.redirect(a.Topics.RegionToAsk(r.ctx, namespace), r.URL.RequestURI())
+		if namespace, err := r.namespace(); err == nil && a.Catalog.Terms.IsWitnessFor(namespace) {
+			return r.redirect(a.Lookup.RegionToAsk(r.ctx, namespace), r.URL.RequestURI())
 		}
 	}
 	if r.pathValues["topic"] == "" {
@@ -124,7 +124,7 @@ func (a *api) redirectToServingRegion(r *request) (http.Handler, error) {
 	if err != nil {
 		return nil, err
 	}
-	region, elsewhere := a.Topics.PinnedElsewhere(namespace)
+	region, elsewhere := a.Lookup.PinnedElsewhere(namespace)
 	if !elsewhere {
 		return nil, nil
 	}

@@ -12,6 +12,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
+	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -272,7 +273,7 @@ func (r *requestRunner) run(permission requiredPermission, fail func(error), wor
 
 func (c *clientContext) openTopic(ctx context.Context, name names.Topic, create bool) (*topic.Topic, error) {
 	if c.session.identity().Superuser {
-		ctx = topic.ForSuperuser(ctx)
+		ctx = registry.ForSuperuser(ctx)
 	}
 	return c.server.options.Topics.OpenForClient(ctx, name, create)
 }

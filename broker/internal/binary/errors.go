@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
@@ -33,37 +32,13 @@ func notSupported(subject string) error {
 
 // busyAs gives a topic's Busy error the code for producers or for consumers.
 func busyAs(code errcode.Code, err error) error {
-	if topic.CodeOf(err) == topic.Busy {
+	if errcode.Of(err) == errcode.Busy {
 		return code.Wrap(err)
 	}
 	return err
 }
 
-func codeOf(err error) *pb.Code {
-	if code := errcode.Of(err); code != errcode.Unavailable {
-		return code.Pulsar().Enum()
-	}
-	switch topic.CodeOf(err) {
-	case topic.Unavailable:
-		return pb.Code_SERVICE_NOT_READY.Enum()
-	case topic.NotFound:
-		return pb.Code_TOPIC_NOT_FOUND.Enum()
-	case topic.NoSubscription:
-		return pb.Code_SUBSCRIPTION_NOT_FOUND.Enum()
-	case topic.Fenced:
-		return pb.Code_PRODUCER_FENCED.Enum()
-	case topic.Terminated:
-		return pb.Code_TOPIC_TERMINATED.Enum()
-	case topic.KeysTaken:
-		return pb.Code_CONSUMER_ASSIGN_ERROR.Enum()
-	case topic.QuotaHoldProducer:
-		return pb.Code_PRODUCER_BLOCKED_QUOTA_EXCEEDED_ERROR.Enum()
-	case topic.QuotaRejectProducer:
-		return pb.Code_PRODUCER_BLOCKED_QUOTA_EXCEEDED_EXCEPTION.Enum()
-	default:
-		return pb.Code_NOT_ALLOWED.Enum()
-	}
-}
+func codeOf(err error) *pb.Code { return errcode.Of(err).Pulsar().Enum() }
 
 func (c *conn) succeed(request uint64) {
 	c.out.send(pb.Kind_SUCCESS, &pb.Request{Request: &request})

@@ -9,7 +9,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/directory"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -47,7 +47,7 @@ func (l *topicLister) listTopics(command *pb.ListTopics) {
 			}
 		}
 		l.conn.out.awaitRoom()
-		topics, err := l.server.options.Topics.ListForClient(ctx, namespace)
+		topics, err := l.server.options.Lookup.List(ctx, namespace)
 		if err != nil {
 			return err
 		}
@@ -148,10 +148,10 @@ func (w *topicListWatcher) start(ctx context.Context, command *pb.Watch) error {
 		return err
 	}
 	w.filter = filter
-	if l.server.options.Topics.IsWitnessFor(namespace) {
+	if l.server.options.Catalog.Terms.IsWitnessFor(namespace) {
 		return errcode.NotAllowed.Errorf("this region holds no topic of namespace %s to watch: ask for the list instead", namespace)
 	}
-	listing, err := l.server.options.Topics.Watch(namespace)
+	listing, err := l.server.options.Directory.Watch(namespace)
 	if err != nil {
 		return err
 	}
@@ -168,12 +168,12 @@ func (w *topicListWatcher) start(ctx context.Context, command *pb.Watch) error {
 	return err
 }
 
-func (w *topicListWatcher) matching(listing *topic.Listing) ([]string, <-chan struct{}) {
+func (w *topicListWatcher) matching(listing *directory.Listing) ([]string, <-chan struct{}) {
 	topics, changed := listing.Topics()
 	return w.filter.pick(w.namespace, topics, func(name names.Topic) bool { return name.Persistent }), changed
 }
 
-func (w *topicListWatcher) follow(ctx context.Context, listing *topic.Listing, changed <-chan struct{}) {
+func (w *topicListWatcher) follow(ctx context.Context, listing *directory.Listing, changed <-chan struct{}) {
 	defer listing.Close()
 	for {
 		select {

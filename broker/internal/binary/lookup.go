@@ -2,8 +2,10 @@ package binary
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
+	"github.com/geminga-mq/geminga/broker/internal/lookup"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
@@ -19,7 +21,7 @@ import (
 // creates a producer or a consumer, Go retries no failed response, but after any ERROR it tries its next address.
 func (c *client) lookupErrorReplier(request uint64, reply func(code *pb.Code, reason *string)) func(error) {
 	return func(err error) {
-		code, detached := codeOf(err), c.server.options.Topics.Detached()
+		code, detached := codeOf(err), c.server.options.Node.Detached()
 		switch {
 		case *code != pb.Code_SERVICE_NOT_READY:
 		case c.conn.library == goLibrary:
@@ -46,31 +48,32 @@ func (c *client) lookup(command *pb.Lookup) {
 		if command.GetListener() != "" {
 			return notSupported("named listeners are")
 		}
-		name := permission.topic
-		reply := &pb.LookupReply{Request: request, Outcome: pb.LookupReply_CONNECT.Enum(), Authoritative: new(true)}
-		var where, plain, secured string
-		if region, moved := c.server.options.Topics.RedirectRegion(ctx, name, command.GetRedirected()); moved {
-			where, plain, secured = "region "+region.Name, region.Pulsar, region.PulsarTLS
-			reply.Outcome = pb.LookupReply_REDIRECT.Enum()
-		} else if !command.GetRedirected() && c.server.options.Outdated(name.Namespace, c.conn.opened) && c.onlyLooksUp() {
+		to, err := c.server.options.Lookup.Resolve(ctx, lookup.Request{
+			Topic: permission.topic, Redirected: command.GetRedirected(),
+			Stale: func() bool {
+				return c.server.options.Outdated(permission.topic.Namespace, c.conn.opened) && c.onlyLooksUp()
+			},
+		})
+		if errors.Is(err, lookup.ErrStale) {
 			c.conn.close()
 			return nil
-		} else {
-			owner, _, err := c.server.options.Topics.Locate(ctx, name)
-			if err != nil {
-				return err
-			}
-			where, plain, secured = "node "+owner.Name, owner.Pulsar, owner.PulsarTLS
 		}
-		if plain != "" {
-			reply.Url = &plain
+		if err != nil {
+			return err
 		}
-		if secured != "" {
-			reply.TlsUrl = &secured
+		reply := &pb.LookupReply{Request: request, Outcome: pb.LookupReply_CONNECT.Enum(), Authoritative: new(true)}
+		if to.Redirect {
+			reply.Outcome = pb.LookupReply_REDIRECT.Enum()
+		}
+		if to.Pulsar != "" {
+			reply.Url = &to.Pulsar
+		}
+		if to.PulsarTLS != "" {
+			reply.TlsUrl = &to.PulsarTLS
 		}
 		// A client reads only the URL of the kind that it came by.
 		if secure := c.conn.tls() != nil; secure && reply.TlsUrl == nil || !secure && reply.Url == nil {
-			return fmt.Errorf("%s has the topic, and is reached only at %s%s", where, plain, secured)
+			return fmt.Errorf("%s has the topic, and is reached only at %s%s", to, to.Pulsar, to.PulsarTLS)
 		}
 		c.conn.out.send(pb.Kind_LOOKUP_RESPONSE, reply)
 		return nil
@@ -82,7 +85,7 @@ func (c *client) lookup(command *pb.Lookup) {
 func (c *client) onlyLooksUp() bool { return c.producers.isEmpty() && c.consumers.isEmpty() }
 
 func (c *client) partitions(command *pb.Partitions) {
-	request, topics := new(command.GetRequest()), c.server.options.Topics
+	request, topics := new(command.GetRequest()), c.server.options.Lookup
 	permission := mayLookUp(command.GetTopic())
 	c.requests.run(permission, c.lookupErrorReplier(*request, func(code *pb.Code, reason *string) {
 		c.conn.out.send(pb.Kind_PARTITIONED_METADATA_RESPONSE, &pb.PartitionsReply{
@@ -90,7 +93,7 @@ func (c *client) partitions(command *pb.Partitions) {
 		})
 	}), func(ctx context.Context) error {
 		name := permission.topic
-		count, err := topics.PartitionsForClient(ctx, name, command.GetMayCreate())
+		count, err := topics.Partitions(ctx, name, command.GetMayCreate())
 		if err != nil {
 			return err
 		}

@@ -145,15 +145,15 @@ func (p *producer) open(ctx context.Context, command *pb.OpenProducer) error {
 		return err
 	}
 	if name := command.GetInitialSubscription(); name != "" {
-		if err := t.EnsureSubscription(ctx, name); err != nil {
+		if err := t.Subscriptions().Ensure(ctx, name); err != nil {
 			return err
 		}
 	}
-	p.failoverEpoch, err = ps.server.options.Topics.FailoverEpoch(ctx, t.Name().Namespace)
+	p.failoverEpoch, err = ps.server.options.Lookup.FailoverEpoch(ctx, t.Name().Namespace)
 	if err != nil {
 		return err
 	}
-	attached, err := t.AddProducer(ctx, topic.ProducerOptions{
+	attached, err := t.Producers().Add(ctx, topic.ProducerOptions{
 		Name: command.GetName(), ID: p.id, Client: ps.describe(command.GetProperties()), Sink: p,
 		Access: accessModes[command.GetAccess()], FormerEpoch: command.TopicEpoch, Attempt: command.GetAttempt(),
 		Plaintext: command.Encrypted != nil && !command.GetEncrypted(),

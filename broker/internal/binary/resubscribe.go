@@ -101,7 +101,7 @@ func (r *resubscription) noteFlow() {
 // again in time. consumerTable.mu is held.
 func (k *consumer) askToResubscribe(command *pb.Subscribe) {
 	ks, r := k.table, &resubscription{command: command, flowed: make(chan struct{})}
-	self := ks.server.options.Topics.Self()
+	self := ks.server.options.Node.Self()
 	ks.conn.out.send(pb.Kind_CLOSE_CONSUMER, &pb.Reconnect{
 		Consumer: &k.id, Request: new(noRequestID), Url: &self.Pulsar, TlsUrl: &self.PulsarTLS,
 	})

@@ -73,7 +73,7 @@ func (c *clientContext) getSchema(command *pb.GetSchema) {
 		} else if asked != nil {
 			return errcode.IncompatibleSchema.Errorf("a schema version has 8 bytes")
 		}
-		v, err := c.server.options.Topics.SchemaForClient(ctx, permission.topic, version)
+		v, err := c.server.options.Lookup.Schema(ctx, permission.topic, version)
 		if err != nil {
 			return err
 		}

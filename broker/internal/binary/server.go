@@ -14,7 +14,11 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/geminga-mq/geminga/broker/internal/admission"
+	"github.com/geminga-mq/geminga/broker/internal/directory"
+	"github.com/geminga-mq/geminga/broker/internal/lookup"
+	"github.com/geminga-mq/geminga/broker/internal/schema"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -30,9 +34,29 @@ const (
 	acceptRetryDelay = 100 * time.Millisecond
 )
 
+// Topics opens the topics that this node owns.
+type Topics interface {
+	OpenForClient(ctx context.Context, name names.Topic, mayCreate bool) (*topic.Topic, error)
+	AdmitProducerSchema(context.Context, *topic.Topic, schema.Schema) (version int64, err error)
+	AdmitConsumerSchema(context.Context, *topic.Topic, schema.Schema) error
+}
+
+// Lookup answers what a client may ask of any broker.
+type Lookup interface {
+	Resolve(context.Context, lookup.Request) (lookup.Endpoint, error)
+	Partitions(ctx context.Context, name names.Topic, mayCreate bool) (int, error)
+	Exists(context.Context, names.Topic) (bool, error)
+	List(context.Context, names.Namespace) ([]names.Topic, error)
+	Schema(ctx context.Context, name names.Topic, version *int64) (schema.Version, error)
+	FailoverEpoch(context.Context, names.Namespace) (int, error)
+}
+
 // Options configure a Server. All but Auth are required.
 type Options struct {
-	Topics         *topic.Registry
+	Node           *cluster.Node
+	Topics         Topics
+	Lookup         Lookup
+	Directory      *directory.Directory
 	Catalog        *policy.Catalog
 	Auth           *auth.Authenticator // if nil, every client is a superuser
 	ConnLimiter    *admission.ConnLimiter
@@ -107,7 +131,7 @@ func (s *Server) accept(ctx context.Context, listener net.Listener) {
 
 func (s *Server) start(socket net.Conn) {
 	// Clients try their next address when a connection fails, but not all do when a lookup does.
-	if s.options.Topics.Detached() {
+	if s.options.Node.Detached() {
 		socket.Close()
 		return
 	}

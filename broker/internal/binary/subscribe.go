@@ -144,7 +144,7 @@ func (ks *consumerTable) failoverEpochFor(ctx context.Context, t *topic.Topic, c
 		_, epoch := start.SplitEpoch()
 		return epoch, nil
 	}
-	return ks.server.options.Topics.FailoverEpoch(ctx, t.Name().Namespace)
+	return ks.server.options.Lookup.FailoverEpoch(ctx, t.Name().Namespace)
 }
 
 func (ks *consumerTable) subscribe(command *pb.Subscribe) {
@@ -211,7 +211,7 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 	if err != nil {
 		return err
 	}
-	attached, err := t.Subscribe(ctx, topic.SubscribeOptions{
+	attached, err := t.Subscriptions().Subscribe(ctx, topic.SubscribeOptions{
 		Subscription: command.GetSubscription(), Durable: command.GetDurable(),
 		Replicated: command.GetReplicated(), Start: startOf(command), Compacted: command.GetCompacted(),
 		Properties: propertyMap(command.GetSubscriptionProperties()), IDs: ids,

@@ -57,10 +57,10 @@ type Service struct {
 	caches map[names.Namespace]*policyCache
 }
 
-// Start returns a service that does not call its host until it is asked to follow a namespace, or to serve.
-func Start(ctx context.Context, node *cluster.Node, catalog *policy.Catalog, host Host, share *memory.Share, logger *slog.Logger) (*Service, error) {
+// Start returns a service that must be given its host by Serve before it is used.
+func Start(ctx context.Context, node *cluster.Node, catalog *policy.Catalog, share *memory.Share, logger *slog.Logger) (*Service, error) {
 	s := &Service{
-		node: node, catalog: catalog, host: host, memory: share, logger: logger, tasks: tasks.NewGroup(),
+		node: node, catalog: catalog, memory: share, logger: logger, tasks: tasks.NewGroup(),
 		flags: map[names.Namespace]cluster.Record{}, caches: map[names.Namespace]*policyCache{},
 	}
 	var err error
@@ -73,7 +73,10 @@ func Start(ctx context.Context, node *cluster.Node, catalog *policy.Catalog, hos
 }
 
 // Serve starts answering the other nodes.
-func (s *Service) Serve() { s.node.Handle(method, s.handle) }
+func (s *Service) Serve(host Host) {
+	s.host = host
+	s.node.Handle(method, s.handle)
+}
 
 // Close ends the calls under way.
 func (s *Service) Close() {

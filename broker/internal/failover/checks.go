@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -178,7 +177,7 @@ func (p preflight) checkClients() Check {
 	producers, consumers, readers := 0, 0, 0
 	for name, t := range p.source.Topics {
 		there := p.target.Topics[name]
-		producing := slices.ContainsFunc(there.Clients, func(c topic.AttachedClient) bool { return c.Subscription == "" })
+		producing := slices.ContainsFunc(there.Clients, func(c attachedClient) bool { return c.Subscription == "" })
 		if t.Terminated && producing && !p.hasVersion1 {
 			f.fail("%s is terminated in %s, so the producers that it has in %s would be closed", name, p.From, p.To)
 		} else if t.Terminated && !there.Terminated && p.hasVersion1 {
@@ -276,7 +275,7 @@ func (p preflight) checkReceipts() Check {
 }
 
 // needsRegionForReceipts reports whether a topic has too few peers for its receipts without a region.
-func needsRegionForReceipts(t topic.FailoverStatus, region string) bool {
+func needsRegionForReceipts(t topicStatus, region string) bool {
 	others := len(t.Reachable)
 	if slices.Contains(t.Reachable, region) {
 		others--
@@ -292,7 +291,7 @@ func forcedChecks(m policy.Move, target regionState, sourceUp bool) []Check {
 	}
 	replicated := 0
 	for _, t := range target.Topics {
-		replicated += len(slices.DeleteFunc(slices.Collect(maps.Values(t.Subscriptions)), func(s topic.SubscriptionStatus) bool { return !s.Replicated }))
+		replicated += len(slices.DeleteFunc(slices.Collect(maps.Values(t.Subscriptions)), func(s subscriptionStatus) bool { return !s.Replicated }))
 		if t.Refusal != "" {
 			quotas.warn("%s takes no producers: %s", m.To, t.Refusal)
 		}

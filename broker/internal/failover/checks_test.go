@@ -6,14 +6,13 @@ import (
 	"testing"
 
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
-	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/policy"
 )
 
 func TestEachCheckFindsItsFault(t *testing.T) {
 	type pair struct {
 		*preflight
-		here, there *topic.FailoverStatus
+		here, there *topicStatus
 	}
 	for _, c := range []struct {
 		check  string
@@ -27,10 +26,10 @@ func TestEachCheckFindsItsFault(t *testing.T) {
 		{"backlog", Failed, "its disks are full", func(p pair) { p.here.CaughtUp, p.here.Waiting = false, "its disks are full" }},
 		{"history", Failed, "no longer keeps", func(p pair) { p.there.Released = map[string]uint64{"a/1": 6} }},
 		{"subscriptions", Failed, "a and c each have", func(p pair) {
-			p.others = map[string]regionState{"c": {Topics: map[string]topic.FailoverStatus{"t": *p.here}}}
+			p.others = map[string]regionState{"c": {Topics: map[string]topicStatus{"t": *p.here}}}
 		}},
 		{"clients", Failed, "Exclusive consumer", func(p pair) {
-			p.there.Clients = []topic.AttachedClient{{Subscription: "s", Mode: dispatch.Exclusive, Exclusive: true}}
+			p.there.Clients = []attachedClient{{Subscription: "s", Mode: dispatch.Exclusive, Exclusive: true}}
 		}},
 		{"clients", Failed, "would be fenced", func(p pair) { p.here.Clients[0].Exclusive, p.there.Handover.Epoch = true, 2 }},
 		{"clients", Warning, "1 reader will be closed", func(p pair) { p.here.Clients[1].Reader, p.hasVersion1 = true, true }},
@@ -42,22 +41,22 @@ func TestEachCheckFindsItsFault(t *testing.T) {
 		{"schemas", Failed, "lacks a schema", func(p pair) { p.here.Schemas = []int64{7} }},
 		{"history", Warning, "not been compacted in b", func(p pair) { p.here.Compacted = true }},
 		{"clients", Warning, "not terminated in b", func(p pair) { p.here.Terminated, p.hasVersion1 = true, true }},
-		{"clients", Failed, "would be closed", func(p pair) { p.here.Terminated, p.there.Clients = true, []topic.AttachedClient{{Producer: "native"}} }},
+		{"clients", Failed, "would be closed", func(p pair) { p.here.Terminated, p.there.Clients = true, []attachedClient{{Producer: "native"}} }},
 		{"receipts", Failed, "lower the policy", func(p pair) { p.here.RemoteAcks, p.here.Unconfirmed = 1, true }},
 		{"receipts", Failed, "reaches 1 of the 2", func(p pair) { p.there.RemoteAcks, p.there.Reachable = 2, []string{"a"} }},
 		{"receipts", Warning, "only while a is up", func(p pair) { p.there.RemoteAcks, p.there.Reachable = 1, []string{"a"} }},
 		{"quotas", Failed, "takes 1 producers, and would have 2", func(p pair) {
-			p.there.Limits.Producers, p.there.Clients = 1, []topic.AttachedClient{{Producer: "native"}}
+			p.there.Limits.Producers, p.there.Clients = 1, []attachedClient{{Producer: "native"}}
 		}},
 	} {
 		v := preflight{Move: policy.Move{From: "a", To: "b"}, regions: [2]policy.Region{{Pulsar: "pulsar://a"}, {Pulsar: "pulsar://b"}}}
-		here := topic.FailoverStatus{
-			Replicated: true, CaughtUp: true, Clients: []topic.AttachedClient{{Producer: "p"}, {Subscription: "s", Mode: dispatch.Shared}},
-			Subscriptions: map[string]topic.SubscriptionStatus{"s": {Passed: map[string]uint64{"a/1": 5}}},
+		here := topicStatus{
+			Replicated: true, CaughtUp: true, Clients: []attachedClient{{Producer: "p"}, {Subscription: "s", Mode: dispatch.Shared}},
+			Subscriptions: map[string]subscriptionStatus{"s": {Passed: map[string]uint64{"a/1": 5}}},
 		}
-		there := topic.FailoverStatus{Released: map[string]uint64{"a/1": 5}}
+		there := topicStatus{Released: map[string]uint64{"a/1": 5}}
 		c.spoil(pair{&v, &here, &there})
-		v.source.Topics, v.target.Topics = map[string]topic.FailoverStatus{"t": here}, map[string]topic.FailoverStatus{"t": there}
+		v.source.Topics, v.target.Topics = map[string]topicStatus{"t": here}, map[string]topicStatus{"t": there}
 
 		found := slices.DeleteFunc(v.checks(), func(c Check) bool { return c.Result == Passed })
 		if c.result == Passed && len(found) == 0 {

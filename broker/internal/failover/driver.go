@@ -100,7 +100,7 @@ func (d *driver) step(ctx context.Context) error {
 	}
 	ctx, cancel = context.WithTimeout(ctx, stepTimeout)
 	defer cancel()
-	lease, _ := d.Topics.Leases().Status(d.name)
+	lease, _ := d.Leases.Status(d.name)
 	switch {
 	case lease.CutOff: // it could not serve the clients either way, and the majority may have moved them
 	case d.inSource() && (over(d.failingSince, cancelAfter) || over(d.waitingSince, maxHandoverWait)), over(d.waitingSince, maxHandoverWaitInTarget):

@@ -7,7 +7,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/directory"
+	"github.com/geminga-mq/geminga/broker/internal/home"
+	"github.com/geminga-mq/geminga/broker/internal/registry"
+	"github.com/geminga-mq/geminga/broker/internal/schema"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/auth"
@@ -22,12 +25,16 @@ const stepTimeout = 25 * time.Second
 
 // Options are the parts of a node that a Service works on.
 type Options struct {
-	Node    *cluster.Node
-	Catalog *policy.Catalog
-	Links   *geo.Links
-	Topics  *topic.Registry
-	Auth    *auth.Authenticator
-	Logger  *slog.Logger
+	Node      *cluster.Node
+	Catalog   *policy.Catalog
+	Links     *geo.Links
+	Topics    *registry.Registry
+	Directory *directory.Directory
+	Ownership *cluster.Ownership
+	Leases    *home.Keeper
+	Schemas   *schema.Registry
+	Auth      *auth.Authenticator
+	Logger    *slog.Logger
 	// Record adds a stage of a move to the audit. It may be given the same one again.
 	Record func(context.Context, names.Namespace, policy.MoveReport) error
 	// Second is the unit of the drivers' timeouts, which tests shorten. It is one second if zero.
@@ -47,7 +54,7 @@ func Start(o Options) *Service {
 	running := tasks.NewGroup()
 	watcher := &moveWatcher{Options: &o, running: running, namespaces: map[names.Namespace]*watchedNamespace{}}
 	terminations := &terminationAnnouncer{Options: &o}
-	queries := responder{&o, terminations}
+	queries := responder{&o, terminations, new(handoverBarriers)}
 	stops := []func(){
 		geo.HandleRPC(o.Links, terminationSubject, terminations.receive), o.Links.OnUp(terminations.linkUp),
 		geo.HandleRPC(o.Links, regionSubject, queries.answerForRegion), geo.HandleRPC(o.Links, brokerSubject, queries.answerForBroker),
@@ -55,6 +62,7 @@ func Start(o Options) *Service {
 	}
 	watcher.reconcileAll()
 	running.Every(o.Second, terminations.announceAll)
+	running.Every(o.Second, queries.barriers.forgetClosed)
 	return &Service{o, watcher, stops}
 }
 

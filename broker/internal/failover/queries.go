@@ -7,7 +7,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
 )
@@ -34,9 +33,9 @@ type regionQuery struct {
 	ReplicateSubscriptions bool                `json:"replicate,omitempty"`
 	ExceptSubscriptions    map[string][]string `json:"except,omitempty"`
 	// DisconnectClients closes the clients, and asks for the producer state that the target will need.
-	DisconnectClients bool                              `json:"vacate,omitempty"`
-	Handovers         map[string]topic.ProducerHandover `json:"inherit,omitempty"`
-	ListSchemas       bool                              `json:"schemas,omitempty"` // asks for their versions
+	DisconnectClients bool                        `json:"vacate,omitempty"`
+	Handovers         map[string]producerHandover `json:"inherit,omitempty"`
+	ListSchemas       bool                        `json:"schemas,omitempty"` // asks for their versions
 	// RequireLease has a broker of the home answer only once it holds the lease.
 	RequireLease bool `json:"serving,omitempty"`
 	// ClientsToAuthorize are another region's clients, to be checked against this region's permissions.
@@ -48,12 +47,12 @@ type regionQuery struct {
 
 type movingClient struct {
 	Topic string `json:"topic"`
-	topic.AttachedClient
+	attachedClient
 }
 
 // regionState is the answer to a regionQuery.
 type regionState struct {
-	Topics map[string]topic.FailoverStatus `json:"topics"`
+	Topics map[string]topicStatus `json:"topics"`
 	// Unauthorized says why some of the query's ClientsToAuthorize would be refused.
 	Unauthorized    []string `json:"unwelcome,omitempty"`
 	KeyFingerprints []string `json:"keyPrints,omitempty"`
@@ -101,11 +100,11 @@ func (a regionState) backlog() (entries int64) {
 }
 
 func (a regionState) hasUnackedDeliveries() bool {
-	return slices.ContainsFunc(slices.Collect(maps.Values(a.Topics)), func(t topic.FailoverStatus) bool { return t.Outstanding })
+	return slices.ContainsFunc(slices.Collect(maps.Values(a.Topics)), func(t topicStatus) bool { return t.Outstanding })
 }
 
 func (a regionState) heldUp() bool {
-	return slices.ContainsFunc(slices.Collect(maps.Values(a.Topics)), func(t topic.FailoverStatus) bool { return t.Waiting != "" && !t.CaughtUp })
+	return slices.ContainsFunc(slices.Collect(maps.Values(a.Topics)), func(t topicStatus) bool { return t.Waiting != "" && !t.CaughtUp })
 }
 
 // describeLag says what a peer lacks, if anything.
@@ -137,8 +136,8 @@ func (a regionState) localSubscriptions() map[string][]string {
 	return local
 }
 
-func (a regionState) producerHandovers() map[string]topic.ProducerHandover {
-	handovers := map[string]topic.ProducerHandover{}
+func (a regionState) producerHandovers() map[string]producerHandover {
+	handovers := map[string]producerHandover{}
 	for name, t := range a.Topics {
 		if t.Replicated {
 			handovers[name] = t.Handover
@@ -149,10 +148,10 @@ func (a regionState) producerHandovers() map[string]topic.ProducerHandover {
 
 // runningProducers returns only the running producers of each hand-over. That part is harmless to apply even if the
 // move never happens.
-func (a regionState) runningProducers() map[string]topic.ProducerHandover {
+func (a regionState) runningProducers() map[string]producerHandover {
 	handovers := a.producerHandovers()
 	for name, handover := range handovers {
-		handovers[name] = topic.ProducerHandover{Running: handover.Running}
+		handovers[name] = producerHandover{Running: handover.Running}
 	}
 	return handovers
 }
@@ -160,7 +159,7 @@ func (a regionState) runningProducers() map[string]topic.ProducerHandover {
 func (a regionState) movingClients() (all []movingClient) {
 	for _, name := range a.topicNames() {
 		for _, c := range a.Topics[name].Clients {
-			all = append(all, movingClient{Topic: name, AttachedClient: c})
+			all = append(all, movingClient{Topic: name, attachedClient: c})
 		}
 	}
 	return all

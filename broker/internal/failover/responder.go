@@ -9,8 +9,8 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
@@ -20,10 +20,11 @@ import (
 type responder struct {
 	*Options
 	terminations *terminationAnnouncer
+	barriers     *handoverBarriers
 }
 
 // requireExpectedState returns a query's namespace, or an error if this node's failover state differs from the
-// sender'r.
+// sender's.
 func (r responder) requireExpectedState(ctx context.Context, q *regionQuery) (names.Namespace, error) {
 	namespace, err := names.ParseNamespace(q.Namespace)
 	if err := cmp.Or(err, r.Catalog.Refresh(ctx)); err != nil {
@@ -44,8 +45,8 @@ func (r responder) answerForRegion(ctx context.Context, q regionQuery) (regionSt
 	if err != nil {
 		return regionState{}, err
 	}
-	whole := regionState{Topics: map[string]topic.FailoverStatus{}, Unauthorized: r.authorizationFailures(q.ClientsToAuthorize), KeyFingerprints: r.Auth.KeyFingerprints()}
-	lease, _ := r.Topics.Leases().Status(namespace)
+	whole := regionState{Topics: map[string]topicStatus{}, Unauthorized: r.authorizationFailures(q.ClientsToAuthorize), KeyFingerprints: r.Auth.KeyFingerprints()}
+	lease, _ := r.Leases.Status(namespace)
 	whole.NoMajority = lease.CutOff
 	q.ClientsToAuthorize = nil
 	parts, failures := gather(slices.Collect(maps.Keys(byOwner)), func(broker string) (regionState, error) {
@@ -66,7 +67,7 @@ func (r responder) answerForRegion(ctx context.Context, q regionQuery) (regionSt
 
 // topicsByOwner returns the topics of each live broker. One that has none still answers lookups, and so is asked too.
 func (r responder) topicsByOwner(ctx context.Context, namespace names.Namespace, more []string) (map[string][]string, error) {
-	stored, err := r.Topics.List(ctx, namespace)
+	stored, err := r.Directory.List(ctx, namespace)
 	if err != nil {
 		return nil, err
 	}
@@ -84,7 +85,7 @@ func (r responder) topicsByOwner(ctx context.Context, namespace names.Namespace,
 		}
 	}
 	for _, name := range slices.Compact(all) {
-		owner, _, err := r.Topics.Ownership().Locate(ctx, namespace.String(), name)
+		owner, _, err := r.Ownership.Locate(ctx, namespace.String(), name)
 		if err != nil {
 			return nil, err
 		}
@@ -111,41 +112,41 @@ func (r responder) answerForBroker(ctx context.Context, q regionQuery) (regionSt
 	if err != nil {
 		return regionState{}, err
 	}
-	if lease, _ := r.Topics.Leases().Status(namespace); q.RequireLease && !lease.Serving && r.Catalog.Failovers.Get(namespace).Term.Home == r.Node.Region() {
+	if lease, _ := r.Leases.Status(namespace); q.RequireLease && !lease.Serving && r.Catalog.Failovers.Get(namespace).Term.Home == r.Node.Region() {
 		return regionState{}, errors.New("it is the home, and will serve once a majority of the regions has voted for it")
 	}
 	r.Topics.RefreshNamespace(namespace, q.DisconnectClients)
-	statuses, failures := gather(q.Topics, func(name string) (topic.FailoverStatus, error) { return r.queryTopic(ctx, name, &q) })
+	statuses, failures := gather(q.Topics, func(name string) (topicStatus, error) { return r.queryTopic(ctx, name, &q) })
 	for _, err := range failures {
-		if topic.CodeOf(err) != topic.NotFound { // or it has just been deleted
+		if errcode.Of(err) != errcode.NotFound { // or it has just been deleted
 			return regionState{}, err
 		}
 	}
 	return regionState{Topics: statuses}, nil
 }
 
-func (r responder) queryTopic(ctx context.Context, name string, q *regionQuery) (topic.FailoverStatus, error) {
+func (r responder) queryTopic(ctx context.Context, name string, q *regionQuery) (topicStatus, error) {
 	parsed, err := names.ParseTopic(name)
 	if err != nil {
-		return topic.FailoverStatus{}, err
+		return topicStatus{}, err
 	}
 	_, create := slices.BinarySearch(q.CreateTopics, name)
 	t, err := r.Topics.Open(ctx, parsed, create)
 	if err != nil {
-		return topic.FailoverStatus{}, err
+		return topicStatus{}, err
 	}
 	if q.ReplicateSubscriptions {
-		err = t.ReplicateSubscriptions(ctx, q.ExceptSubscriptions[name])
+		err = t.Subscriptions().ReplicateAll(ctx, q.ExceptSubscriptions[name])
 	}
 	if handover, given := q.Handovers[name]; given && err == nil {
-		err = t.ApplyHandover(ctx, handover)
+		err = applyHandover(ctx, t, handover)
 	}
 	if q.DisconnectClients && err == nil {
 		err = r.terminations.announce(ctx, announcement{t, q.Peer})
 	}
-	status := t.FailoverStatus(q.Peer, q.DisconnectClients)
+	status := r.barriers.status(t, q.Peer, q.DisconnectClients)
 	if q.ListSchemas && err == nil {
-		status.Schemas, err = r.Topics.Schemas().Versions(ctx, parsed)
+		status.Schemas, err = r.Schemas.Versions(ctx, parsed)
 	}
 	return status, err
 }

@@ -56,7 +56,7 @@ func (s *Service) Summaries() (all []Summary) {
 }
 
 func (s *Service) checkHome(summary *Summary, name names.Namespace, term policy.Term) {
-	lease, _ := s.Topics.Leases().Status(name)
+	lease, _ := s.Leases.Status(name)
 	summary.Automatic = true
 	summary.MajorityLost = lease.CutOff
 	summary.HomeSilent = lease.Majority && !lease.HomeAnswers

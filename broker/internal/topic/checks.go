@@ -1,19 +1,155 @@
 package topic
 
-import "github.com/geminga-mq/geminga/internal/wire"
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
 
-// checkMessage applies the policies on a producer's message. Copies from other regions have passed them there.
-func (t *Topic) checkMessage(r *rules, metadata *wire.Metadata, size int) error {
-	switch {
-	// Clients cut chunks by the node's limit, and are not told of the topic's.
-	case r.maxMessageSize > 0 && size > r.maxMessageSize && metadata.Chunks < 2:
-		return refuse(Exceeded, "the message is %d bytes long, and policy maxMessageSize of topic %s allows %d", size, t.name, r.maxMessageSize)
-	case r.encrypted && !metadata.Encrypted:
-		return t.errNotEncrypted()
-	}
-	return checkDelay(r, metadata)
+	"github.com/geminga-mq/geminga/broker/internal/dispatch"
+	"github.com/geminga-mq/geminga/broker/internal/quota"
+	"github.com/geminga-mq/geminga/broker/internal/rules"
+)
+
+// What a node does for its topics once a round, so that none needs a timer. Only one round runs at a time.
+
+// Measure brings up to date the topic's memory charges, and the rates that are relative to what it takes in.
+func (t *Topic) Measure(now time.Time) {
+	t.updateRelativeRates(now)
+	t.measure(now)
 }
 
-func (t *Topic) errNotEncrypted() error {
-	return refuse(NotAllowed, "topic %s takes only encrypted messages (policy encryptionRequired)", t.name)
+func (t *Topic) measure(now time.Time) {
+	u, waiting := quota.Usage{ReplicatedSubscriptions: t.replica.Subscriptions().Count()}, false
+	for _, sub := range t.subs.All() {
+		waiting = sub.CheckAckState(now) || waiting
+		u.Subscriptions++
+		u.SubscriptionNames += int64(len(sub.cursor.Name()))
+		u.Clients += sub.ConsumersFootprint() + dispatch.PropertiesFootprint(sub.Properties())
+		// A reader whose acks were refused has just been closed. One that is being made has refused none.
+		if !sub.cursor.Durable() && sub.AckState().Refused > 0 {
+			t.subs.dropIfUnused(sub)
+		}
+	}
+	for _, p := range t.producers.All() {
+		u.Clients += p.Client.Footprint(p.Name)
+	}
+	if t.footprint.LogStateNearlyFull() {
+		t.log.Shrink(now)
+	}
+	u.LogState, u.ProducerNames = t.log.Footprint()
+	t.footprint.Set(u)
+	// Memory may be freed by another topic, which does not notify this one, so it stays in the periodic checks.
+	if waiting || t.footprint.GrowthBlocked() != nil || t.footprint.CheckNewProducerName() != nil {
+		t.scanHandle.MarkActive()
+	}
+}
+
+func (t *Topic) updateRelativeRates(now time.Time) {
+	if !t.rules.Load().Rates.Relative() {
+		return
+	}
+	t.scanHandle.MarkActive()
+	t.applyMu.Lock()
+	defer t.applyMu.Unlock()
+	if t.Closed() {
+		return
+	}
+	r, own := t.rules.Load(), t.producers.in.Read(now)
+	in, limits := rules.InboundRate{Messages: own.MessageRate, Bytes: own.ByteRate}, r.Subscription
+	for _, peer := range t.peerRates.read(t.replica, t.loadedAt, now) {
+		in.Messages += peer.In.MessageRate
+		in.Bytes += peer.In.ByteRate
+	}
+	t.subs.rate.Set(in.Limit(r.Rates.Topic))
+	t.replica.SetRate(new(in.Absolute(r.Rates.Replicator)).PerSecond())
+	limits.Rate = in.Limit(r.Rates.Subscription)
+	for _, sub := range t.subs.All() {
+		sub.SetLimits(limits)
+	}
+}
+
+// NeedsCheck reports whether Check or CloseIfInactive may have something to do. It does no I/O.
+func (t *Topic) NeedsCheck(now time.Time) bool {
+	r := t.rules.Load()
+	switch {
+	case t.backlog.needsCheck(r), t.subs.lacksReplication(r), t.ids.NeedsSave(), t.footprint.GrowthBlocked() != nil,
+		t.name.Persistent && t.compactor.Due(r.CompactionThreshold, now),
+		slices.ContainsFunc(t.subs.All(), func(s *Subscription) bool { return s.expired(r, now) }):
+		return true
+	}
+	defer t.lockClients()()
+	return t.inactive(r, now) || t.Terminated() && t.subs.consumers() > 0
+}
+
+// Check applies the policies that depend on time, as of now.
+func (t *Topic) Check(ctx context.Context, now time.Time) error {
+	t.scanHandle.MarkActive()
+	r := t.rules.Load()
+	err := errors.Join(t.subs.deleteExpired(ctx, r, now), t.backlog.check(ctx, r, now))
+	if t.subs.lacksReplication(r) {
+		err = errors.Join(err, t.subs.ReplicateAll(ctx, nil))
+	}
+	t.EvictIfRefused()
+	if t.name.Persistent {
+		err = errors.Join(err, t.compactor.StartIfDue(t.rules.Load().CompactionThreshold, now))
+	}
+	err = errors.Join(err, t.ids.Save(ctx))
+	t.subs.announceEnds()
+	return err
+}
+
+// inactive reports whether the policy on inactive topics would delete this one. lockClients is held. Times count from
+// when the topic was loaded at the earliest, so a restart or a move can only put a deletion off.
+func (t *Topic) inactive(r *rules.Rules, now time.Time) bool {
+	if !r.Inactive.Delete || t.Closed() || len(t.producers.attached) > 0 || t.hasCompactedState(r) {
+		return false
+	}
+	last := time.UnixMilli(t.lastUsed.Load())
+	for _, sub := range t.subs.All() {
+		since, idle := sub.IdleSince()
+		if !idle || !r.Inactive.CaughtUp || sub.cursor.Backlog() > 0 || sub.cursor.IsReplicated() {
+			return false
+		}
+		if since.After(last) {
+			last = since
+		}
+	}
+	unused := now.Sub(last)
+	if unused <= r.Inactive.After {
+		return false
+	}
+	first, end := t.log.Bounds()
+	keep := r.Retention
+	if first < end && keep.Size != 0 && (keep.Time < 0 || unused <= keep.Time) || t.log.AwaitsSubscription(now) {
+		return false
+	}
+	// A region that only receives has no peers, but it has the others' marks.
+	for origin := range t.log.Marks() {
+		if origin.Region != t.env.Region {
+			return false
+		}
+	}
+	return len(r.Peers) == 0
+}
+
+// hasCompactedState reports whether the topic has messages that compaction keeps, or has yet to look at.
+func (t *Topic) hasCompactedState(r *rules.Rules) bool {
+	info, compacted := t.log.CompactedInfo()
+	return info.Entries > 0 || (compacted || r.CompactionThreshold > 0) && t.log.BytesFrom(info.Horizon) > 0
+}
+
+// CloseIfInactive stops admitting clients, if the topic is to be deleted.
+func (t *Topic) CloseIfInactive(ctx context.Context, now time.Time) bool {
+	// A subscription that is being made is not in sight yet.
+	if t.subs.lockChanges(ctx) != nil {
+		return false
+	}
+	defer t.subs.unlockChanges()
+	defer t.lockClients()()
+	inactive := t.inactive(t.rules.Load(), now)
+	if inactive {
+		t.closed.Store(true)
+	}
+	return inactive
 }

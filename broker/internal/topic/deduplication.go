@@ -3,12 +3,14 @@ package topic
 import (
 	"context"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/dedup"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/internal/wire"
@@ -25,26 +27,12 @@ const (
 	javaClient, cppClient = "Pulsar-Java-v", "Pulsar-CPP-v"
 )
 
-// servingRegions finds the other regions in which a topic's producers may run.
-type servingRegions struct {
-	registry  *Registry
-	namespace names.Namespace
-}
-
-// list returns the others that serve the namespace. It counts retired ones, whose clients may still be on their way.
-func (r servingRegions) list() []string {
-	namespace, _ := r.registry.catalog.Namespaces.Get(r.namespace)
-	return slices.DeleteFunc(r.registry.catalog.Regions.Names(), func(region string) bool {
-		return region == r.registry.node.Region() || !namespace.ServedIn(region)
-	})
-}
-
 // givesEpochs reports whether every broker that a producer may have been attached to is known to have told it an epoch.
-func (r servingRegions) givesEpochs() bool {
-	return r.canSetFlags() && !slices.ContainsFunc(r.list(), func(region string) bool { return r.registry.links.Version(region) < version.V2 })
+func (e *Env) givesEpochs(namespace names.Namespace) bool {
+	return e.canSetFlags() && !slices.ContainsFunc(e.OtherRegions(namespace), func(region string) bool { return e.LinkVersion(region) < version.V2 })
 }
 
-func (r servingRegions) canSetFlags() bool { return r.registry.node.RegionVersion() >= version.V2 }
+func (e *Env) canSetFlags() bool { return e.RegionVersion() >= version.V2 }
 
 // deduplicator is a producer's part in deduplication. It starts when it is first needed, since the policy may come later.
 type deduplicator struct {
@@ -60,15 +48,15 @@ type deduplicator struct {
 
 // attachName has the log remember the producer's name.
 func (p *Producer) attachName() error {
-	d, t := &p.dedup, p.topic
+	d, s := &p.dedup, p.set
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.attached || d.detached {
 		return nil
 	}
-	if err := t.log.AttachProducer(p.Name, maxProducerNames, time.Now()); err != nil {
-		return refuse(NotAllowed, "deduplication remembers %d producer names of topic %s, which is its limit. "+
-			"Use a name that it knows, or wait until one has been silent for 6 hours", maxProducerNames, t.name)
+	if err := s.log.AttachProducer(p.Name, maxProducerNames, time.Now()); err != nil {
+		return errcode.NotAllowed.Errorf("deduplication remembers %d producer names of topic %s, which is its limit. "+
+			"Use a name that it knows, or wait until one has been silent for 6 hours", maxProducerNames, s.name)
 	}
 	d.attached = true
 	return nil
@@ -79,10 +67,10 @@ func (p *Producer) reserveSourceName(name string) error {
 	if name == "" || name == p.dedup.source {
 		return nil
 	}
-	if err := p.topic.log.AttachProducer(name, maxProducerNames, time.Now()); err != nil {
+	if err := p.set.log.AttachProducer(name, maxProducerNames, time.Now()); err != nil {
 		return err
 	}
-	p.topic.log.DetachProducer(name, false)
+	p.set.log.DetachProducer(name, false)
 	p.dedup.source = name
 	return nil
 }
@@ -93,15 +81,15 @@ func (p *Producer) detachName() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.attached && !d.detached {
-		p.topic.log.DetachProducer(p.Name, d.finished.Load())
+		p.set.log.DetachProducer(p.Name, d.finished.Load())
 	}
 	d.detached = true
 }
 
 // startDeduplicating does nothing if the policy is off, or if it has been done.
 func (p *Producer) startDeduplicating(ctx context.Context) error {
-	t := p.topic
-	if !t.rules.Load().deduplicate || p.dedup.session.Load() != nil {
+	s := p.set
+	if !s.rules.Load().Deduplicate || p.dedup.session.Load() != nil {
 		return nil
 	}
 	if err := p.attachName(); err != nil || IsReplicator(p.Name) {
@@ -110,18 +98,18 @@ func (p *Producer) startDeduplicating(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, sequenceIDsTimeout)
 	defer cancel()
 	var filter *dedup.Session
-	err := t.log.AwaitProducer(ctx, p.Name)
+	err := s.log.AwaitProducer(ctx, p.Name)
 	if err == nil {
 		at := dedup.ProducerInfo{
 			Name: p.Name, GoClient: p.Client.IsGo(), Renumbers: strings.HasPrefix(p.Client.Version, cppClient),
 			JavaClient: strings.HasPrefix(p.Client.Version, javaClient), Reconnected: p.reconnected(), KeptCounting: p.FormerEpoch != nil,
-			MultiRegion: len(t.otherRegions.list()) > 0, CanSetFlags: t.otherRegions.canSetFlags,
+			MultiRegion: len(s.env.OtherRegions(s.name.Namespace)) > 0, CanSetFlags: s.env.canSetFlags,
 		}
-		t.log.TrackProducerRuns(at.MultiRegion)
-		filter, err = dedup.Attach(ctx, t.log, at)
+		s.log.TrackProducerRuns(at.MultiRegion)
+		filter, err = dedup.Attach(ctx, s.log, at)
 	}
 	if err != nil {
-		return refuse(Unavailable, "reading the sequence ids of producer %q of %s: %v", p.Name, t.name, err)
+		return errcode.Unavailable.Errorf("reading the sequence ids of producer %q of %s: %v", p.Name, s.name, err)
 	}
 	p.dedup.session.CompareAndSwap(nil, filter)
 	return nil
@@ -135,15 +123,15 @@ func (p *Producer) reconnected() bool {
 	// The Go client names an epoch whenever it has been attached before, and those of Java and C++ if they were told one.
 	// A count of attempts includes those that failed.
 	echoes := strings.HasPrefix(p.Client.Version, javaClient) || strings.HasPrefix(p.Client.Version, cppClient)
-	return p.Attempt > 0 && !p.Client.IsGo() && (!echoes || !p.topic.otherRegions.givesEpochs())
+	return p.Attempt > 0 && !p.Client.IsGo() && (!echoes || !p.set.env.givesEpochs(p.set.name.Namespace))
 }
 
 // LastSequence returns the highest stored sequence id of the name's latest run, or -1.
 func (p *Producer) LastSequence() int64 {
-	if !p.topic.rules.Load().deduplicate {
+	if !p.set.rules.Load().Deduplicate {
 		return -1
 	}
-	last := p.topic.log.LastSequenceID(p.Name)
+	last := p.set.log.LastSequenceID(p.Name)
 	if p.startDeduplicating(context.Background()) == nil {
 		// The region's own id may be that of a run long past.
 		if filter := p.dedup.session.Load(); filter != nil && (filter.LastID() > last || !p.dedup.sent.Load()) {
@@ -179,7 +167,7 @@ func (p *Producer) deduplicate(e *storage.Entry, verdict *dedup.Verdict, ticket 
 // usableOrigins says whose copies may stand for a send's messages.
 func (p *Producer) usableOrigins(pendingReceipt *replicator.PendingReceipt) func(storage.Origin) bool {
 	return func(origin storage.Origin) bool {
-		return pendingReceipt == nil || p.topic.mayConfirm(origin, pendingReceipt.ReplicateTo)
+		return pendingReceipt == nil || p.set.mayConfirm(origin, pendingReceipt.ReplicateTo)
 	}
 }
 
@@ -188,7 +176,7 @@ func (p *Producer) dropOnError(err error) error {
 	if err == nil {
 		return nil
 	}
-	p.topic.logger.Warn("closing a producer whose message could not be deduplicated", "producer", p.Name, "error", err)
+	p.set.logger.Warn("closing a producer whose message could not be deduplicated", "producer", p.Name, "error", err)
 	// No later message may overtake this one. The client registers again, and is told if it is refused.
 	p.Evict()
 	return ErrDropped
@@ -196,19 +184,34 @@ func (p *Producer) dropOnError(err error) error {
 
 func (p *Producer) reportUnsplittable(verdict dedup.Verdict, ticket SendTicket) {
 	if verdict.Outcome == dedup.Unsplittable {
-		p.topic.unsplittableBatches.Add(1)
-		p.topic.logger.Warn("a batch that cannot be taken apart is stored whole, though some of its messages may be stored already",
+		p.set.unsplittableBatches.Add(1)
+		p.set.logger.Warn("a batch that cannot be taken apart is stored whole, though some of its messages may be stored already",
 			"producer", p.Name, "sequence", ticket.Sequence)
 	}
 }
 
 // mayConfirm reports whether enough peers for a receipt are given an origin's entries with some replication list.
-func (t *Topic) mayConfirm(origin storage.Origin, replicateTo []string) bool {
-	r, given := t.rules.Load(), 0
-	for _, peer := range r.peers {
-		if (replicateTo == nil || slices.Contains(replicateTo, peer)) && (peer == origin.Region || t.log.ShouldReplicate(peer, origin)) {
+func (s *Producers) mayConfirm(origin storage.Origin, replicateTo []string) bool {
+	r, given := s.rules.Load(), 0
+	for _, peer := range r.Peers {
+		if (replicateTo == nil || slices.Contains(replicateTo, peer)) && (peer == origin.Region || s.log.ShouldReplicate(peer, origin)) {
 			given++
 		}
 	}
-	return given >= t.remoteAcks(r)
+	return given >= r.RemoteAcks
+}
+
+// IsReplicator reports whether a producer's name is that of a Pulsar cluster's replicator.
+func IsReplicator(name string) bool { return strings.HasPrefix(name, "pulsar.repl.") }
+
+// identifyCopy has a replicator's entry deduplicated by its position in the source cluster. Its sequence id is that of
+// whichever producer wrote it there, and says nothing of its place in the stream. With no position it is always stored.
+//
+// Each source ledger counts as a producer of its own, whose sequence ids are the entry ids. So a position needs no
+// packing into one number, and a replicator that is moved back to ledgers that it never sent is not taken to repeat itself.
+func identifyCopy(entry *storage.Entry, replicator string) {
+	if ledger, id, ok := wire.SourcePosition(entry.Data); ok {
+		entry.Producer = replicator + "@" + strconv.FormatInt(ledger, 10)
+		entry.ProducerFirst, entry.ProducerLast = id, id
+	}
 }

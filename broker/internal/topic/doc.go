@@ -1,15 +1,16 @@
-// Package topic serves the topics that this node owns: their producers, subscriptions, policies and statistics. It
-// knows nothing of sockets or HTTP.
+// Package topic serves one loaded topic: its producers, subscriptions and receipts. It knows nothing of sockets, the
+// catalog or who owns what. [New] builds a [Topic] from a storage.Log and an [Env], and [Topic.Apply] gives it its rules.
 //
-// The [Registry] finds the owner of any topic, and loads the topics of this node's bundles. It resolves the catalog and
-// each topic's own policies into immutable rules, and runs the periodic checks for all topics. A [Topic] ties a
-// storage.Log to its replicator.Topic, its [Producer] values and its subscriptions. Each subscription is a
-// dispatch.Subscription on a cursor, and a [Consumer] is one of its members.
+// A topic has these parts, each with its own state and lock:
+//
+//   - [Producers] admits each [Producer], decides who has exclusive access, and holds receipts back for peers.
+//   - [Subscriptions] makes, moves and deletes each [Subscription], which a [Consumer] joins.
+//   - backlog applies time to live and the backlog quotas.
+//   - [Messages] finds entries by id, time or index. It has no state.
 //
 // These hold throughout:
 //
-//   - A topic name has one topicHandle on a node at a time, and so one open log.
-//   - A topic takes no clients and no copies until its policies have been applied.
+//   - A topic takes no clients and no copies until its rules have been applied.
 //   - Every send of a producer is completed exactly once, in order. A receipt means that the entry is durable here, and
 //     in as many peer regions as the policy remoteAcks asks for.
 //   - An idle topic has no goroutine or timer.
@@ -21,24 +22,24 @@
 //
 // The first levels serialise whole operations, and may be held while waiting for I/O or for another goroutine:
 //
-//  1. enforcer.checking (a round of checks) and collector.mu (a scrape). enforcer.creating (a namespace's topic
-//     limit), then policySync.lock (a bundle's first load). geo: the receiver's mu, under which handlers run.
+//  1. registry: Registry.checking (a round of checks), or else Registry.creating (a namespace's topic limit) and then
+//     policySync.lock (a bundle's first load). stats: Collector.mu. geo: the receiver's mu, under which handlers run.
 //  2. events: policyCache.applying.
-//  3. topicHandle.resolveMu.
-//  4. Topic.policyMu and Topic.subscriptionLock.
-//  5. replicator: Topic.peersMu and Topic.appendMu. events: PolicyLog.logLock. messageid: Topic.saving. Here:
-//     exclusiveAccess.saving and compactor.mu.
+//  3. registry: topicHandle.resolveMu.
+//  4. Topic.applyMu and Subscriptions.changeLock.
+//  5. replicator: Topic.peersMu and Topic.appendMu. events: PolicyLog.logLock. messageid: Topic.saving. compaction:
+//     Scheduler.mu. Here: exclusiveAccess.saving.
 //
 // The rest guard state in memory:
 //
-//  6. Topic.mu, Topic.ratesMu, Producer.mu and deduplicator.mu.
+//  6. Producers.mu, then Subscriptions.mu. Also Producer.mu, deduplicator.mu and peerRates.mu.
 //  7. dispatch: Subscription.mu.
 //  8. replicator: Topic.mu, or else Subscriptions.mu and then a replicatedSubscription's lock. messageid: Topic.mu.
-//  9. storage: Log.mu, then Cursor.mu. binary: conn.mu, then outbox.mu, then creditPool.mu.
-//  10. Losses.mu, then Registry.mu. Also footprint.mu, receipts.mu, tenantQuotas.mu, subscribeAttempts.mu,
-//     forwarder.mu and Listing.mu, binary's fairBudget.mu, the replicator's Service.mu and mailboxMu, messageid's
-//     Regions.mu, and each mu in packages schema and home. events: PolicyLog.mu, or else Service.mu and then
-//     policyCache.mu.
+//  9. storage: Log.mu, then Cursor.mu. binary: producerTable.mu or consumerTable.mu, then outbox.mu, then
+//     creditPool.mu.
+//  10. losses: Service.mu, then registry's Registry.mu. Also receipts.mu, subscribeAttempts.mu, binary's fairBudget.mu,
+//     the replicator's Service.mu and mailboxMu, messageid's Regions.mu, and each mu in packages rules, quota, directory,
+//     forwarder, schema and home. events: PolicyLog.mu, or else Service.mu and then policyCache.mu.
 //  11. The locks inside shared services, which do not call back with them held: the catalog, sending on a link, memory
 //     accounts, throttles, meters, the scan list and task groups.
 //
@@ -47,11 +48,11 @@
 //
 // Some calls run callbacks on the caller's goroutine, and so take more locks than they seem to:
 //
-//   - storage.Appender.Append may complete earlier appends. That runs Producer.onAppended and Topic.appended, which take
+//   - storage.Appender.Append may complete earlier appends. That runs Producer.onAppended and Topic.Appended, which take
 //     the locks from level 6 on.
 //   - A call that updates the replicator (Notify, SetPeers, SetLocalList, CaughtUp, Close) may append a gap or run
-//     Topic.sendReceipts, with the same effect.
-//   - Producer.Evict and Producer.Close take Topic.mu, and so may Producer.unlockAndDrain once it has unlocked.
+//     Producers.sendReceipts, with the same effect.
+//   - Producer.Evict and Producer.Close take Producers.mu, and so may Producer.unlockAndDrain once it has unlocked.
 //   - The Alive method of a sink waits for the client, and may close its producers and consumers.
 //
 // So none of those may be called with a lock of level 6 or above held. The other methods of a [ProducerSink] or a

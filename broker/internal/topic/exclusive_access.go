@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+
+	"github.com/geminga-mq/geminga/internal/errcode"
 )
 
 // Access says whether a producer shares its topic with others.
@@ -38,7 +40,7 @@ const (
 type exclusiveAccess struct {
 	saving sync.Mutex // keeps the stored epoch from going back
 
-	// Topic.mu guards the rest.
+	// Producers.mu guards the rest.
 	holder  *Producer
 	granted uint64 // the last epoch handed out, which may not be stored yet
 	waiting []*Producer
@@ -48,29 +50,29 @@ type exclusiveAccess struct {
 }
 
 // Epoch returns how often the topic has passed to a new exclusive producer.
-func (t *Topic) Epoch() uint64 {
-	epoch, _ := strconv.ParseUint(t.log.Property(epochProperty), 10, 64) // not set is zero
+func (s *Producers) Epoch() uint64 {
+	epoch, _ := strconv.ParseUint(s.log.Property(epochProperty), 10, 64) // not set is zero
 	return epoch
 }
 
-// raiseEpoch makes the epoch at least this, durably, and closes a holder of an earlier one.
-func (t *Topic) raiseEpoch(ctx context.Context, atLeast uint64) error {
-	t.mu.Lock()
-	t.access.granted = max(t.access.granted, atLeast)
-	holder := t.access.holder
+// RaiseEpoch makes the epoch at least this, durably, and closes a holder of an earlier one.
+func (s *Producers) RaiseEpoch(ctx context.Context, atLeast uint64) error {
+	s.mu.Lock()
+	s.access.granted = max(s.access.granted, atLeast)
+	holder := s.access.holder
 	outdated := holder != nil && holder.epoch < atLeast
-	t.mu.Unlock()
+	s.mu.Unlock()
 	if outdated {
 		holder.Evict()
 	}
-	t.access.saving.Lock()
-	defer t.access.saving.Unlock()
-	if t.Epoch() >= atLeast {
+	s.access.saving.Lock()
+	defer s.access.saving.Unlock()
+	if s.Epoch() >= atLeast {
 		return nil
 	}
 	// A write that was given up on could land after a later one.
-	if err := t.log.SetProperty(context.WithoutCancel(ctx), epochProperty, strconv.FormatUint(atLeast, 10)); err != nil {
-		return refuse(Unavailable, "storing the epoch of %s: %v", t.name, err)
+	if err := s.log.SetProperty(context.WithoutCancel(ctx), epochProperty, strconv.FormatUint(atLeast, 10)); err != nil {
+		return errcode.Unavailable.Errorf("storing the epoch of %s: %v", s.name, err)
 	}
 	return nil
 }
@@ -85,47 +87,47 @@ type producerConflict struct {
 	refusal error
 }
 
-// checkAccess applies the access modes to a newcomer. It returns nothing if that may join, wait or fence. t.mu is held.
-func (t *Topic) checkAccess(p *Producer) (*producerConflict, error) {
-	a := &t.access
+// checkAccess applies the access modes to a newcomer. It returns nothing if that may join, wait or fence. s.mu is held.
+func (s *Producers) checkAccess(p *Producer) (*producerConflict, error) {
+	a := &s.access
 	if p.Access == Shared {
 		switch {
 		case a.holder != nil:
-			return &producerConflict{a.holder, refuse(Busy, "topic %s has the exclusive producer %q", t.name, a.holder.Name)}, nil
+			return &producerConflict{a.holder, errcode.Busy.Errorf("topic %s has the exclusive producer %q", s.name, a.holder.Name)}, nil
 		case len(a.waiting) > 0:
-			return nil, refuse(Busy, "producer %q is waiting to have topic %s to itself", a.waiting[0].Name, t.name)
+			return nil, errcode.Busy.Errorf("producer %q is waiting to have topic %s to itself", a.waiting[0].Name, s.name)
 		}
 		return nil, nil
 	}
-	if err := t.checkEpoch(p); err != nil || p.Access != Exclusive {
+	if err := s.checkEpoch(p); err != nil || p.Access != Exclusive {
 		return nil, err
 	}
-	for _, other := range t.producers {
-		return &producerConflict{other, refuse(Fenced, "topic %s already has the producer %q", t.name, other.Name)}, nil
+	for _, other := range s.attached {
+		return &producerConflict{other, errcode.Fenced.Errorf("topic %s already has the producer %q", s.name, other.Name)}, nil
 	}
 	if len(a.waiting) > 0 {
-		return nil, refuse(Fenced, "producer %q is next in line for topic %s", a.waiting[0].Name, t.name)
+		return nil, errcode.Fenced.Errorf("producer %q is next in line for topic %s", a.waiting[0].Name, s.name)
 	}
 	return nil, nil
 }
 
-func (t *Topic) currentEpoch() uint64 { return max(t.access.granted, t.Epoch()) }
+func (s *Producers) currentEpoch() uint64 { return max(s.access.granted, s.Epoch()) }
 
-func (t *Topic) checkEpoch(p *Producer) error {
-	switch current := t.currentEpoch(); {
+func (s *Producers) checkEpoch(p *Producer) error {
+	switch current := s.currentEpoch(); {
 	case p.FormerEpoch == nil:
 	case *p.FormerEpoch < current:
-		return refuse(Fenced, "topic %s has passed to another producer: its epoch is %d, and this one's is %d", t.name, current, *p.FormerEpoch)
+		return errcode.Fenced.Errorf("topic %s has passed to another producer: its epoch is %d, and this one's is %d", s.name, current, *p.FormerEpoch)
 	case *p.FormerEpoch > max(current, maxClaimedEpoch):
-		return refuse(Invalid, "%d cannot be an epoch of topic %s", *p.FormerEpoch, t.name)
+		return errcode.Invalid.Errorf("%d cannot be an epoch of topic %s", *p.FormerEpoch, s.name)
 	}
 	return nil
 }
 
-// registerExclusive gives p the topic or a place in line, and returns the producers that it displaces. t.mu is held.
-func (t *Topic) registerExclusive(p *Producer) (displaced []*Producer) {
-	a := &t.access
-	if p.Access == WaitForExclusive && len(t.producers)+len(a.waiting) > 0 {
+// registerExclusive gives p the topic or a place in line, and returns the producers that it displaces. s.mu is held.
+func (s *Producers) registerExclusive(p *Producer) (displaced []*Producer) {
+	a := &s.access
+	if p.Access == WaitForExclusive && len(s.attached)+len(a.waiting) > 0 {
 		p.wakeup = make(chan struct{}, 1)
 		a.waiting = append(a.waiting, p)
 		return nil
@@ -134,29 +136,30 @@ func (t *Topic) registerExclusive(p *Producer) (displaced []*Producer) {
 		waiter.wake()
 	}
 	a.waiting = nil
-	displaced = slices.Collect(maps.Values(t.producers))
+	displaced = slices.Collect(maps.Values(s.attached))
 	for _, other := range displaced {
-		t.detachProducer(other)
+		s.detach(other)
 	}
-	t.grant(p)
+	s.grant(p)
 	return displaced
 }
 
-// grant makes p the holder. One that comes back keeps its epoch. t.mu is held.
-func (t *Topic) grant(p *Producer) {
-	p.epoch = t.currentEpoch() + 1
+// grant makes p the holder. One that comes back keeps its epoch. s.mu is held.
+func (s *Producers) grant(p *Producer) {
+	p.epoch = s.currentEpoch() + 1
 	if p.FormerEpoch != nil && *p.FormerEpoch > 0 {
 		p.epoch = *p.FormerEpoch
 	}
-	t.access.holder, t.access.granted, t.producers[p.Name] = p, p.epoch, p
+	s.access.holder, s.access.granted = p, p.epoch
+	s.attach(p)
 }
 
 // activateExclusive lets a new holder write once its epoch is durable, and all that others sent is in the log.
 func (p *Producer) activateExclusive(ctx context.Context) error {
-	t := p.topic
-	err := t.raiseEpoch(ctx, p.epoch)
+	s := p.set
+	err := s.RaiseEpoch(ctx, p.epoch)
 	if err == nil {
-		err = t.awaitProducersDrained(ctx)
+		err = s.awaitDrained(ctx)
 	}
 	if err != nil {
 		p.Close(func() {})
@@ -164,7 +167,7 @@ func (p *Producer) activateExclusive(ctx context.Context) error {
 	return err
 }
 
-// Waiting reports whether AddProducer put the producer in line. It may then publish only after Await.
+// Waiting reports whether Add put the producer in line. It may then publish only after Await.
 func (p *Producer) Waiting() bool { return p.wakeup != nil }
 
 // Await returns once a waiting producer has the topic. After an error it is closed.
@@ -174,7 +177,7 @@ func (p *Producer) Await(ctx context.Context) error {
 		case <-p.wakeup:
 		case <-ctx.Done():
 		}
-		switch granted, err := p.topic.promote(ctx, p); {
+		switch granted, err := p.set.promote(ctx, p); {
 		case err != nil:
 			return err
 		case granted:
@@ -191,43 +194,46 @@ func (p *Producer) wake() {
 }
 
 // promote takes p out of the line, if it is to have the topic now or never will.
-func (t *Topic) promote(ctx context.Context, p *Producer) (granted bool, err error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	a := &t.access
+func (s *Producers) promote(ctx context.Context, p *Producer) (granted bool, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	a := &s.access
 	place := slices.Index(a.waiting, p)
 	switch {
 	case place < 0:
-		return false, refuse(Fenced, "another producer has taken topic %s by fencing", t.name)
+		return false, errcode.Fenced.Errorf("another producer has taken topic %s by fencing", s.name)
 	case ctx.Err() != nil:
-		err = refuse(Unavailable, "the producer was closed while it waited for %s", t.name)
-	case place > 0 || len(t.producers) > 0:
+		err = errcode.Unavailable.Errorf("the producer was closed while it waited for %s", s.name)
+	case place > 0 || len(s.attached) > 0:
 		return false, nil
 	default:
-		if err = t.admitProducer(p); err == nil {
-			err = t.checkEpoch(p)
+		if err = s.admit(p); err == nil {
+			err = s.checkEpoch(p)
 		}
 	}
 	a.waiting = slices.Delete(a.waiting, place, place+1)
 	if err != nil {
-		t.wakeNextWaiter()
+		s.wakeNextWaiter()
 		return false, err
 	}
-	t.grant(p)
+	s.grant(p)
 	return true, nil
 }
 
-// wakeNextWaiter wakes the first in line, if the topic is free. t.mu is held.
-func (t *Topic) wakeNextWaiter() {
-	if len(t.producers) == 0 && len(t.access.waiting) > 0 {
-		t.access.waiting[0].wake()
+// wakeNextWaiter wakes the first in line, if the topic is free. s.mu is held.
+func (s *Producers) wakeNextWaiter() {
+	if len(s.attached) == 0 && len(s.access.waiting) > 0 {
+		s.access.waiting[0].wake()
 	}
 }
 
-// detachProducer takes p off the topic. The caller must go on to call drainDetached. t.mu is held.
-func (t *Topic) detachProducer(p *Producer) {
-	a := &t.access
-	delete(t.producers, p.Name)
+// detach takes p off the topic. The caller must go on to call drainDetached. s.mu is held.
+func (s *Producers) detach(p *Producer) {
+	a := &s.access
+	delete(s.attached, p.Name)
+	if len(s.attached) == 0 {
+		s.attached = nil
+	}
 	if a.holder == p {
 		a.holder = nil
 	}
@@ -235,32 +241,37 @@ func (t *Topic) detachProducer(p *Producer) {
 	if a.draining == 1 {
 		a.drained = make(chan struct{})
 	}
-	t.wakeNextWaiter()
-	t.touch()
+	s.wakeNextWaiter()
+	s.touch()
 }
 
 // drainDetached stops a detached producer, and calls done once all its sends are complete.
 func (p *Producer) drainDetached(done func()) {
 	p.stop(func() {
-		t := p.topic
-		t.mu.Lock()
-		t.access.draining--
-		if t.access.draining == 0 {
-			close(t.access.drained)
-			t.access.drained = nil
+		s := p.set
+		s.mu.Lock()
+		s.access.draining--
+		if s.access.draining == 0 {
+			close(s.access.drained)
+			s.access.drained = nil
 		}
-		t.mu.Unlock()
+		s.mu.Unlock()
 		done()
 	})
 }
 
-// awaitProducersDrained returns once no closed producer has a message on its way to the log.
-func (t *Topic) awaitProducersDrained(ctx context.Context) error {
-	t.mu.Lock()
-	drained := t.access.drained
-	t.mu.Unlock()
+// awaitDrained returns once no closed producer has a message on its way to the log.
+func (s *Producers) awaitDrained(ctx context.Context) error {
+	s.mu.Lock()
+	drained := s.access.drained
+	s.mu.Unlock()
 	if drained == nil {
 		return nil
 	}
-	return await(ctx, drained, t.name)
+	select {
+	case <-drained:
+		return nil
+	case <-ctx.Done():
+		return errcode.Unavailable.Errorf("waiting for topic %s: %v", s.name, ctx.Err())
+	}
 }

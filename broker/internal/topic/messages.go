@@ -1,13 +1,41 @@
 package topic
 
 import (
+	"cmp"
 	"context"
+	"math"
+	"time"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// What an admin can read of a topic without subscribing to it.
+// A scan reads so much at a time.
+const scanEntries, scanBytes = 1024, 1 << 20
+
+// Messages finds a topic's entries by id, time or index, with no subscription.
+type Messages struct{ *resources }
+
+// The two ends of every topic.
+var (
+	Earliest = storage.Position{Ledger: -1, Entry: -1}
+	Latest   = storage.Position{Ledger: math.MaxInt64, Entry: math.MaxInt64}
+)
+
+// StartPosition says which entry is to be delivered next: the first that was published
+// at or after Time if that is set, and otherwise the one whose id, as a client names it, is Position.
+type StartPosition struct {
+	Position storage.Position
+	Time     time.Time
+	// BatchSize is that of the message id which a client seeks, if it has one.
+	BatchSize int32
+}
+
+// isFresh reports whether a subscription that starts at a place has no earlier messages to go on from.
+func (p StartPosition) isFresh() bool {
+	return !p.Time.IsZero() || p.Position == Earliest || p.Position == Latest
+}
 
 // MessageID names a message as the admin API does.
 type MessageID struct {
@@ -23,31 +51,23 @@ type Message struct {
 	Data     []byte
 }
 
-func (t *Topic) idOf(p storage.Position) MessageID {
-	_, partition := t.name.Partition()
-	p = t.ids.Of(p)
+func (m Messages) idOf(p storage.Position) MessageID {
+	_, partition := m.name.Partition()
+	p = m.ids.Of(p)
 	return MessageID{Ledger: p.Ledger, Entry: p.Entry, Partition: partition, BatchIndex: -1}
 }
 
-// requirePersistent refuses, for a non-persistent topic, what only makes sense with stored messages.
-func (t *Topic) requirePersistent(done string) error {
-	if t.name.Persistent {
-		return nil
-	}
-	return refuse(NotAllowed, "topic %s stores no messages, so it cannot be %s", t.name, done)
-}
-
 // LastMessageID returns the id of the last message, or -1:-1 if there is none.
-func (t *Topic) LastMessageID(ctx context.Context) (MessageID, error) {
-	id := t.idOf(Earliest)
-	if err := t.requirePersistent("searched"); err != nil {
+func (m Messages) LastMessageID(ctx context.Context) (MessageID, error) {
+	id := m.idOf(Earliest)
+	if err := m.requirePersistent("searched"); err != nil {
 		return id, err
 	}
-	entry, err := t.lastEntry(ctx, t.log.WithTrimmedSurvivors())
+	entry, err := m.lastEntry(ctx, m.log.WithTrimmedSurvivors())
 	if entry == nil {
 		return id, err
 	}
-	id = t.idOf(entry.Position)
+	id = m.idOf(entry.Position)
 	if metadata, err := wire.ScanMetadata(entry.Data); err == nil && metadata.Batched {
 		id.BatchIndex = lastIndex(entry.Surviving, metadata.Count)
 	}
@@ -55,90 +75,104 @@ func (t *Topic) LastMessageID(ctx context.Context) (MessageID, error) {
 }
 
 // MessageIDAt returns the id of the first message that was published at or after a time, in Unix milliseconds.
-func (t *Topic) MessageIDAt(ctx context.Context, millis int64) (MessageID, error) {
-	if err := t.requirePersistent("searched"); err != nil {
+func (m Messages) MessageIDAt(ctx context.Context, millis int64) (MessageID, error) {
+	if err := m.requirePersistent("searched"); err != nil {
 		return MessageID{}, err
 	}
-	index, err := t.search(ctx, millis)
+	index, err := m.searchIn(ctx, wholeLog{m.log}, millis)
 	if err != nil {
 		return MessageID{}, err
 	}
-	index, found := t.log.NthMessage(index, 1)
+	index, found := m.log.NthMessage(index, 1)
 	if !found {
-		return MessageID{}, refuse(NotFound, "topic %s has no message from that time on", t.name)
+		return MessageID{}, errcode.NotFound.Errorf("topic %s has no message from that time on", m.name)
 	}
-	return t.idOf(t.log.PositionOf(index)), nil
+	return m.idOf(m.log.PositionOf(index)), nil
 }
 
 // MessageAt returns the entry that has an id.
-func (t *Topic) MessageAt(ctx context.Context, p storage.Position) (Message, error) {
-	p, held := t.ids.Find(p)
-	index, match := t.log.WithTrimmedSurvivors().IndexOf(p)
-	return t.message(ctx, index, held && match == storage.Exact)
+func (m Messages) MessageAt(ctx context.Context, p storage.Position) (Message, error) {
+	p, held := m.ids.Find(p)
+	index, match := m.log.WithTrimmedSurvivors().IndexOf(p)
+	return m.message(ctx, index, held && match == storage.Exact)
 }
 
 // Examine returns the nth entry from the start of the topic, or from its end if n is negative.
-func (t *Topic) Examine(ctx context.Context, n int64) (Message, error) {
-	from, end := t.log.Bounds()
+func (m Messages) Examine(ctx context.Context, n int64) (Message, error) {
+	from, end := m.log.Bounds()
 	if n < 0 {
 		from = end
 	}
-	index, found := t.log.NthMessage(from, n)
-	return t.message(ctx, index, found)
+	index, found := m.log.NthMessage(from, n)
+	return m.message(ctx, index, found)
 }
 
-// Peek returns the nth entry of a subscription's backlog, counting from 1. For one that a client
-// could make, it is what that would have if it began at the earliest.
-func (t *Topic) Peek(ctx context.Context, subscription string, n int64) (Message, error) {
-	sub, err := t.subscriptionNamed(subscription)
-	if CodeOf(err) == NotFound && !t.rules.Load().noAutoSubscriptions {
-		return t.Examine(ctx, n)
-	}
-	if err != nil {
-		return Message{}, err
-	}
-	index, found := t.nthUnacked(sub.cursor, n)
-	return t.message(ctx, index, found)
-}
-
-// LocateUnacked is Peek without the message's data. It reads no entry.
-func (t *Topic) LocateUnacked(subscription string, n int64) (Message, error) {
-	sub, err := t.subscriptionNamed(subscription)
-	if err != nil {
-		return Message{}, err
-	}
-	index, found := t.nthUnacked(sub.cursor, n)
-	if !found {
-		return Message{}, refuse(NotFound, "topic %s has no such message", t.name)
-	}
-	return Message{Position: t.log.WithTrimmedSurvivors().PositionOf(index)}, nil
-}
-
-func (t *Topic) message(ctx context.Context, index int64, found bool) (Message, error) {
-	if err := t.requirePersistent("searched"); err != nil {
+func (m Messages) message(ctx context.Context, index int64, found bool) (Message, error) {
+	if err := m.requirePersistent("searched"); err != nil {
 		return Message{}, err
 	}
 	if found {
-		entry, err := t.entryIn(ctx, t.log.WithTrimmedSurvivors(), index)
+		entry, err := m.entryIn(ctx, m.log.WithTrimmedSurvivors(), index)
 		if err != nil {
 			return Message{}, err
 		}
 		if entry != nil && entry.Kind == storage.Message {
-			return Message{Position: t.ids.Of(entry.Position), Data: entry.Data}, nil
+			return Message{Position: m.ids.Of(entry.Position), Data: entry.Data}, nil
 		}
 	}
-	return Message{}, refuse(NotFound, "topic %s has no such message", t.name)
+	return Message{}, errcode.NotFound.Errorf("topic %s has no such message", m.name)
 }
 
-func (t *Topic) subscriptionNamed(name string) (*subscription, error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	switch sub := t.subs[name]; {
-	case t.closed:
-		return nil, errUnloading(t.name)
-	case sub == nil:
-		return nil, refuse(NotFound, "topic %s has no subscription %q", t.name, name)
-	default:
-		return sub, nil
+// Page is a run of a topic's entries, read without a subscription. Indexes count a log's entries across its ledgers.
+type Page struct {
+	// Incarnation tells the topic from an earlier or later one of its name, whose indexes mean something else.
+	Incarnation uint64 `json:"life,string"`
+	// First and End bound the indexes that the topic has now, and Next is where the following page starts.
+	First   int64       `json:"first"`
+	End     int64       `json:"end"`
+	Next    int64       `json:"next"`
+	Entries []PageEntry `json:"entries"`
+}
+
+// PageEntry is a message or a batch, as its producer sent it.
+type PageEntry struct {
+	Ledger int64  `json:"ledger"`
+	Entry  int64  `json:"entry"`
+	Origin string `json:"origin"`
+	// Surviving has a 1 for each message that compaction has left in a thinned batch.
+	Surviving []uint64 `json:"surviving,omitempty"`
+	Data      []byte   `json:"data"`
+}
+
+// Scan returns about a megabyte of the entries from an index up to another, which is exclusive. It holds nothing back from trimming.
+func (m Messages) Scan(ctx context.Context, from, end int64) (Page, error) {
+	if err := m.requirePersistent("queried"); err != nil {
+		return Page{}, err
 	}
+	held, origin := m.log.WithTrimmedSurvivors(), m.log.Origin()
+	page := Page{Incarnation: origin.Incarnation, Entries: []PageEntry{}}
+	page.First, page.End = held.Bounds()
+	page.Next = max(from, page.First)
+	if page.Next >= min(end, page.End) {
+		return page, nil
+	}
+	entries, err := held.Read(ctx, page.Next, int(min(end-page.Next, scanEntries)), scanBytes)
+	if err != nil {
+		return Page{}, errcode.Unavailable.Errorf("reading %s: %v", m.name, err)
+	}
+	page.First, _ = held.Bounds()
+	if len(entries) == 0 {
+		page.Next = page.End
+	}
+	for _, e := range entries {
+		page.Next = e.Index + 1
+		if e.Kind == storage.Message && e.Index < end {
+			id := m.ids.Of(e.Position)
+			page.Entries = append(page.Entries, PageEntry{
+				Ledger: id.Ledger, Entry: id.Entry, Origin: cmp.Or(e.Origin.Region, origin.Region),
+				Surviving: e.Surviving, Data: e.Data,
+			})
+		}
+	}
+	return page, nil
 }

@@ -65,7 +65,7 @@ type ProducerOptions struct {
 // Producer publishes to a topic. Publish and Refuse are for one goroutine.
 type Producer struct {
 	ProducerOptions
-	topic          *Topic
+	set            *Producers
 	appender       *storage.Appender
 	appendCallback func(storage.Position, error) // bound once, so that a message needs no closure
 	in             dispatch.Meter
@@ -90,120 +90,24 @@ type pendingSend struct {
 	pendingReceipt *replicator.PendingReceipt // if its receipt waits for other regions
 }
 
-// AddProducer attaches a producer. Its name must not be in use by a live client.
-func (t *Topic) AddProducer(ctx context.Context, o ProducerOptions) (*Producer, error) {
-	if len(o.Name) > maxProducerName {
-		return nil, refuse(Invalid, "the producer name is %d bytes long, and the limit is %d", len(o.Name), maxProducerName)
-	}
-	if o.Name == "" {
-		o.Name = dedup.GenerateName(t.region)
-	}
-	if err := t.log.Writable(); err != nil {
-		return nil, refuse(Unavailable, "topic %s takes no messages for now: %v", t.name, err)
-	}
-	if err := t.replica.AwaitOrigin(ctx); err != nil {
-		return nil, refuse(Unavailable, "topic %s takes no messages yet: %v", t.name, err)
-	}
-	p := &Producer{ProducerOptions: o, topic: t, appender: t.log.NewAppender()}
-	p.appendCallback = p.onAppended
-	for {
-		other, displaced, err := t.register(p)
-		if err != nil {
-			return nil, err
-		}
-		for _, loser := range displaced {
-			loser.drainDetached(loser.Sink.Evicted)
-		}
-		if other == nil {
-			break
-		}
-		// A client that lost its connection may be back before we noticed.
-		alive := other.Sink.Alive(ctx)
-		if ctx.Err() != nil {
-			return nil, refuse(Unavailable, "producer %q is still attached to %s", other.Name, t.name)
-		}
-		if alive && t.hasProducer(other.Producer) {
-			return nil, other.refusal
-		}
-	}
-	if p.Access != Shared && !p.Waiting() {
-		if err := p.activateExclusive(ctx); err != nil {
-			return nil, err
-		}
-	}
-	if !p.Waiting() {
-		if err := p.startDeduplicating(ctx); err != nil {
-			p.Close(func() {})
-			return nil, err
-		}
-	}
-	return p, nil
-}
-
-// register adds p, or returns the producer that is in its way.
-func (t *Topic) register(p *Producer) (other *producerConflict, displaced []*Producer, err error) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if err := t.admitProducer(p); err != nil {
-		return nil, nil, err
-	}
-	if other, err := t.checkAccess(p); other != nil || err != nil {
-		return other, nil, err
-	}
-	if p.Access != Shared {
-		return nil, t.registerExclusive(p), nil
-	}
-	if holder := t.producers[p.Name]; holder != nil {
-		return &producerConflict{holder, refuse(Busy, "producer %q is already attached to %s, from %s", p.Name, t.name, holder.Client.Address)}, nil, nil
-	}
-	if limit := t.rules.Load().maxProducers; limitReached(len(t.producers), limit) {
-		return nil, nil, refuse(Busy, "topic %s has reached its max producers limit of %d (policy maxProducersPerTopic)", t.name, limit)
-	}
-	t.producers[p.Name] = p
-	return nil, nil, nil
-}
-
-// admitProducer returns why p is kept away whoever else is there, if it is. t.mu is held.
-func (t *Topic) admitProducer(p *Producer) error {
-	if err := t.checkAdmitting(); err != nil {
-		return err
-	}
-	if p.Plaintext && t.rules.Load().encrypted {
-		return t.errNotEncrypted()
-	}
-	if err := t.checkProducersAllowed(); err != nil {
-		return err
-	}
-	if err := t.checkProducerNameMemory(p.Name); err != nil {
-		return err
-	}
-	return t.chargeClient(p.Client.Footprint(p.Name), len(t.producers) == 0)
-}
-
-func (t *Topic) hasProducer(p *Producer) bool {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return t.producers[p.Name] == p
-}
-
 // Publish stores a message, which it copies. It reports false if it has refused the message.
 // It blocks only while deduplication reads an earlier batch that this one may overlap.
 func (p *Producer) Publish(ticket SendTicket, message []byte, metadata *wire.Metadata) (taken bool) {
-	rules := p.topic.rules.Load()
-	if err := p.topic.checkMessage(rules, metadata, len(message)); err != nil {
+	rules := p.set.rules.Load()
+	if err := p.set.checkMessage(rules, metadata, len(message)); err != nil {
 		p.Refuse(ticket, err)
 		return false
 	}
 	entry := storage.Entry{Count: metadata.Count, Due: metadata.DeliverAt, Data: message}
-	entry.ReplicateTo, entry.Local = replicateTo(metadata.ReplicateTo, p.topic.region)
-	pendingReceipt, err := p.topic.pendingReceiptFor(rules, &entry)
+	entry.ReplicateTo, entry.Local = replicateTo(metadata.ReplicateTo, p.set.env.Region)
+	pendingReceipt, err := p.set.pendingReceiptFor(rules, &entry)
 	if err != nil {
 		p.Refuse(ticket, err)
 		return false
 	}
 	var verdict dedup.Verdict
 	var session *dedup.Session
-	if rules.deduplicate {
+	if rules.Deduplicate {
 		session, err = p.deduplicate(&entry, &verdict, ticket, metadata, pendingReceipt)
 	}
 	for first := true; err == nil; first = false {
@@ -214,10 +118,10 @@ func (p *Producer) Publish(ticket SendTicket, message []byte, metadata *wire.Met
 			return true
 		}
 		if first {
-			p.topic.publishing.Spend(int64(metadata.Count), int64(len(message)))
+			p.set.throttles.Spend(int64(metadata.Count), int64(len(message)))
 		}
-		if !p.topic.name.Persistent {
-			p.topic.forward(rules, &entry)
+		if !p.set.name.Persistent {
+			p.set.forward(rules, &entry)
 		}
 		if session == nil {
 			p.appender.Append(entry, p.appendCallback)
@@ -258,7 +162,7 @@ func replicateTo(list []string, home string) (regions []string, local bool) {
 
 // enqueue adds a send to the pending queue, and reports whether to store its message.
 func (p *Producer) enqueue(m pendingSend) bool {
-	p.topic.shedIfReceiptsPileUp()
+	p.set.shedIfReceiptsPileUp()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.stopped || p.leaseOver() {
@@ -278,7 +182,7 @@ func (p *Producer) enqueue(m pendingSend) bool {
 // onAppended takes the log's answer for the oldest pending message.
 func (p *Producer) onAppended(at storage.Position, err error) {
 	if err == nil {
-		at = p.topic.ids.Of(at)
+		at = p.set.ids.Of(at)
 	}
 	duplicate := errors.Is(err, storage.ErrDuplicate)
 	if duplicate {
@@ -293,13 +197,13 @@ func (p *Producer) onAppended(at storage.Position, err error) {
 	m := p.pending[p.head]
 	if err != nil {
 		if !p.failed {
-			p.topic.logger.Warn("closing a producer whose message could not be stored", "producer", p.Name, "error", err)
+			p.set.logger.Warn("closing a producer whose message could not be stored", "producer", p.Name, "error", err)
 		}
 		p.failed, err = true, ErrDropped
 	} else if !duplicate {
 		now := time.Now()
 		p.in.Add(now, int64(m.count), int64(m.ticket.Size))
-		p.topic.in.Add(now, int64(m.count), int64(m.ticket.Size))
+		p.set.in.Add(now, int64(m.count), int64(m.ticket.Size))
 	}
 	if m.filtered {
 		// A client gives each message its own batch index, which would now name another.
@@ -319,28 +223,18 @@ func (p *Producer) onAppended(at storage.Position, err error) {
 // Evict closes the producer from the broker's side. Its client is told after
 // the receipts under way, so that it does not send their messages twice.
 func (p *Producer) Evict() {
-	if p.topic.unregister(p) {
+	if p.set.unregister(p) {
 		p.drainDetached(p.Sink.Evicted)
 	}
 }
 
 // Close detaches the producer, and calls done once all its sends are complete.
 func (p *Producer) Close(done func()) {
-	if p.topic.unregister(p) {
+	if p.set.unregister(p) {
 		p.drainDetached(done)
 	} else {
 		p.stop(done)
 	}
-}
-
-func (t *Topic) unregister(p *Producer) bool {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.producers[p.Name] != p {
-		return false
-	}
-	t.detachProducer(p)
-	return true
 }
 
 func (p *Producer) stop(drained func()) {
@@ -361,4 +255,14 @@ func (p *Producer) unlockAndDrain() {
 	for _, done := range drained {
 		done()
 	}
+}
+
+// Pause returns zero if the publish rate and the tenant's bandwidth allow another
+// message now, or else when to ask again. Until then the caller reads none.
+func (p *Producer) Pause() time.Duration {
+	pause := p.set.throttles.Pause()
+	if pause > 0 && !p.set.has(p) {
+		return 0 // its messages are dropped, which costs nothing
+	}
+	return pause
 }

@@ -1,13 +1,14 @@
 package topic
 
 import (
-	"context"
 	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/internal/rules"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/replicator"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -32,8 +33,7 @@ type Releaser interface {
 
 // receipts counts the receipts that a topic holds back, and knows which producers have them.
 type receipts struct {
-	count  atomic.Int64
-	ofNode *atomic.Int64
+	count atomic.Int64
 	// shedAt is the sequence number of the log's last own entry when too many receipts last waited. No producer is
 	// admitted until the peers have reached it.
 	shedAt atomic.Uint64
@@ -59,52 +59,44 @@ type heldReceipt struct {
 	pendingReceipt *replicator.PendingReceipt // nil if it only waits for those before it
 }
 
-// remoteAcks is how many peers a receipt needs. A non-persistent topic promises nothing with its receipts.
-func (t *Topic) remoteAcks(r *rules) int {
-	if !t.name.Persistent {
-		return 0
-	}
-	return r.remoteAcks
-}
-
 // pendingReceiptFor returns what a message's receipt must wait for, or why it could never be given.
-func (t *Topic) pendingReceiptFor(r *rules, e *storage.Entry) (*replicator.PendingReceipt, error) {
-	needed := t.remoteAcks(r)
+func (s *Producers) pendingReceiptFor(r *rules.Rules, e *storage.Entry) (*replicator.PendingReceipt, error) {
+	needed := r.RemoteAcks
 	if needed == 0 {
 		return nil, nil
 	}
 	if e.Local {
-		return nil, refuse(NotAllowed, "policy remoteAcks of topic %s is %d, and the message is not to leave its region", t.name, needed)
+		return nil, errcode.NotAllowed.Errorf("policy remoteAcks of topic %s is %d, and the message is not to leave its region", s.name, needed)
 	}
-	pendingReceipt := &replicator.PendingReceipt{After: t.log.End().Sequence, ReplicateTo: e.ReplicateTo}
-	if _, err := t.replica.PeerMarks().Confirm(*pendingReceipt, needed); err != nil {
-		return nil, refuse(NotAllowed, "policy remoteAcks of topic %s is %d, and %v", t.name, needed, err)
+	pendingReceipt := &replicator.PendingReceipt{After: s.log.End().Sequence, ReplicateTo: e.ReplicateTo}
+	if _, err := s.replica.PeerMarks().Confirm(*pendingReceipt, needed); err != nil {
+		return nil, errcode.NotAllowed.Errorf("policy remoteAcks of topic %s is %d, and %v", s.name, needed, err)
 	}
 	return pendingReceipt, nil
 }
 
 // checkRemoteAckPeers returns why producers are kept away for want of peers, if they are.
-func (t *Topic) checkRemoteAckPeers(r *rules) error {
-	needed := t.remoteAcks(r)
-	if needed > len(r.peers) {
-		return refuse(NotAllowed, "policy remoteAcks of topic %s is %d, and the number of regions that it is copied to is %d", t.name, needed, len(r.peers))
+func (s *Producers) checkRemoteAckPeers(r *rules.Rules) error {
+	needed := r.RemoteAcks
+	if needed > len(r.Peers) {
+		return errcode.NotAllowed.Errorf("policy remoteAcks of topic %s is %d, and the number of regions that it is copied to is %d", s.name, needed, len(r.Peers))
 	}
-	if mark := t.receipts.shedAt.Load(); mark > 0 {
-		if held, _ := t.replica.PeerMarks().Confirm(replicator.PendingReceipt{Through: mark, Duplicate: true}, needed); !held {
-			return refuse(Unavailable, "topic %s has too many messages that wait for the %d regions of policy remoteAcks", t.name, needed)
+	if mark := s.receipts.shedAt.Load(); mark > 0 {
+		if held, _ := s.replica.PeerMarks().Confirm(replicator.PendingReceipt{Through: mark, Duplicate: true}, needed); !held {
+			return errcode.Unavailable.Errorf("topic %s has too many messages that wait for the %d regions of policy remoteAcks", s.name, needed)
 		}
-		t.receipts.shedAt.CompareAndSwap(mark, 0)
+		s.receipts.shedAt.CompareAndSwap(mark, 0)
 	}
 	return nil
 }
 
 // shedIfReceiptsPileUp closes the producers if too many receipts are held. A client whose sends time out would add to
 // them for ever.
-func (t *Topic) shedIfReceiptsPileUp() {
-	r := &t.receipts
-	if count := r.count.Load(); count > maxHeldPerTopic || (count > maxHeldUnderPressure && r.ofNode.Load() > maxHeldPerNode) {
-		r.shedAt.Store(t.log.End().Sequence)
-		t.evictProducers()
+func (s *Producers) shedIfReceiptsPileUp() {
+	r := &s.receipts
+	if count := r.count.Load(); count > maxHeldPerTopic || (count > maxHeldUnderPressure && s.env.waitingReceipts.Load() > maxHeldPerNode) {
+		r.shedAt.Store(s.log.End().Sequence)
+		s.EvictAll()
 	}
 }
 
@@ -113,9 +105,9 @@ func (p *Producer) completeSend(m pendingSend, at storage.Position, err error) {
 	a := heldReceipt{ticket: m.ticket, at: at, err: err}
 	if err == nil && m.pendingReceipt != nil {
 		// The log's last sequence number is at or soon after that of the message, or of a duplicate's original.
-		t := p.topic
+		s := p.set
 		a.pendingReceipt = m.pendingReceipt
-		a.pendingReceipt.Through = t.log.End().Sequence
+		a.pendingReceipt.Through = s.log.End().Sequence
 		a.pendingReceipt.Duplicate = at.Ledger < 0
 	}
 	if a.pendingReceipt == nil && len(p.held.queue) == 0 && !p.held.expired && !p.leaseOver() {
@@ -127,7 +119,7 @@ func (p *Producer) completeSend(m pendingSend, at storage.Position, err error) {
 		a.ticket.Released = true
 	}
 	p.held.queue = append(p.held.queue, a)
-	p.topic.receipts.add(p, 1)
+	p.set.receipts.add(p, 1)
 	if len(p.held.queue) == 1 {
 		p.flushReceipts()
 	}
@@ -136,7 +128,7 @@ func (p *Producer) completeSend(m pendingSend, at storage.Position, err error) {
 // add counts a change in the number of a producer's held receipts. p.mu is held.
 func (r *receipts) add(p *Producer, change int) {
 	r.count.Add(int64(change))
-	r.ofNode.Add(int64(change))
+	p.set.env.waitingReceipts.Add(int64(change))
 	if length := len(p.held.queue); length == 0 || length == change {
 		r.mu.Lock()
 		defer r.mu.Unlock()
@@ -152,15 +144,15 @@ func (r *receipts) add(p *Producer, change int) {
 
 // flushReceipts completes the sends at the head of the queue that need wait no longer. p.mu is held.
 func (p *Producer) flushReceipts() {
-	t, line := p.topic, p.held.queue
-	peerMarks, needed := t.replica.PeerMarks(), t.remoteAcks(t.rules.Load())
+	s, line := p.set, p.held.queue
+	peerMarks, needed := s.replica.PeerMarks(), s.rules.Load().RemoteAcks
 	sent := 0
 	for _, a := range line {
 		dropped := p.held.expired || p.leaseOver()
 		if a.pendingReceipt != nil && !dropped {
 			held, never := peerMarks.Confirm(*a.pendingReceipt, needed)
 			if never != nil && !p.stopped {
-				a.err = refuse(NotAllowed, "the message is stored in %s but has no receipt: policy remoteAcks of topic %s is %d, and %v", t.region, t.name, needed, never)
+				a.err = errcode.NotAllowed.Errorf("the message is stored in %s but has no receipt: policy remoteAcks of topic %s is %d, and %v", s.env.Region, s.name, needed, never)
 			} else if !held {
 				break
 			}
@@ -179,7 +171,7 @@ func (p *Producer) flushReceipts() {
 	if sent == len(line) {
 		p.held.queue = nil
 	}
-	t.receipts.add(p, -sent)
+	s.receipts.add(p, -sent)
 }
 
 // awaitsPeers reports whether any receipts are held, and limits their wait if the producer is closed. p.mu is held.
@@ -201,10 +193,10 @@ func (p *Producer) awaitsPeers() bool {
 }
 
 // sendReceipts is called after a change in what peers hold, or in how many of them a receipt needs.
-func (t *Topic) sendReceipts() {
-	t.receipts.mu.Lock()
-	producers := slices.Collect(maps.Keys(t.receipts.producers))
-	t.receipts.mu.Unlock()
+func (s *Producers) sendReceipts() {
+	s.receipts.mu.Lock()
+	producers := slices.Collect(maps.Keys(s.receipts.producers))
+	s.receipts.mu.Unlock()
 	for _, p := range producers {
 		p.mu.Lock()
 		p.flushReceipts()
@@ -212,10 +204,11 @@ func (t *Topic) sendReceipts() {
 	}
 }
 
-// awaitReceipts lets evicted producers get their receipts while the topic still hears its peers. They would otherwise
-// send those messages twice.
-func (t *Topic) awaitReceipts(ctx context.Context) {
-	if t.remoteAcks(t.rules.Load()) > 0 {
-		_ = t.awaitProducersDrained(ctx) // the receipts that are left expire
+// leaseOver reports whether the producer is to get no more receipts, and have nothing more stored.
+// That lasts, so that what its client sends again follows on from its last receipt. p.mu is held.
+func (p *Producer) leaseOver() bool {
+	if p.set.rules.Load().Failover.Lease.Over() {
+		p.held.leaseOver = true
 	}
+	return p.held.leaseOver
 }

@@ -2,61 +2,31 @@ package topic
 
 import (
 	"context"
-	"math"
 	"time"
 
-	"github.com/geminga-mq/geminga/broker/internal/compaction"
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/messageid"
-	"github.com/geminga-mq/geminga/internal/wire"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/storage"
 )
 
 // seekGracePeriod is how long a non-durable subscription keeps its place after a seek.
 const seekGracePeriod = time.Minute
 
-// The two ends of every topic.
-var (
-	Earliest = storage.Position{Ledger: -1, Entry: -1}
-	Latest   = storage.Position{Ledger: math.MaxInt64, Entry: math.MaxInt64}
-)
-
-// StartPosition says which entry is to be delivered next: the first that was published
-// at or after Time if that is set, and otherwise the one whose id, as a client names it, is Position.
-type StartPosition struct {
-	Position storage.Position
-	Time     time.Time
-	// BatchSize is that of the message id which a client seeks, if it has one.
-	BatchSize int32
-}
-
-// entryAt returns nil for an entry that has been trimmed.
-func (t *Topic) entryAt(ctx context.Context, index int64) (*storage.Entry, error) {
-	return t.entryIn(ctx, t.log, index)
-}
-
-func (t *Topic) entryIn(ctx context.Context, log dispatch.Log, index int64) (*storage.Entry, error) {
-	entry, err := t.entryFrom(ctx, log, index)
-	if entry == nil || entry.Index != index {
-		return nil, err
-	}
-	return entry, nil
-}
-
 // Seek moves the subscription, and evicts all its consumers so that they drop
 // what they have queued. Subscribing again waits until the move is done. If the
 // entry is a batch, remaining may say which of its messages to deliver.
 func (c *Consumer) Seek(ctx context.Context, to StartPosition, remaining []uint64) error {
-	t, sub := c.topic, c.sub
-	if err := t.lockSubscriptions(ctx); err != nil {
+	s, sub := c.set, c.sub
+	if err := s.lockChanges(ctx); err != nil {
 		return err
 	}
-	defer t.unlockSubscriptions()
-	start, err := t.startIn(ctx, c.reads, to)
+	defer s.unlockChanges()
+	start, err := s.messages.startIn(ctx, c.reads, to)
 	if err != nil {
 		return err
 	}
-	if at, _ := t.ids.Find(to.Position); c.reads.PositionOf(start.Index) != at {
+	if at, _ := s.ids.Find(to.Position); c.reads.PositionOf(start.Index) != at {
 		remaining, to.BatchSize = nil, 0
 	}
 	if remaining, err = dispatch.TrimMask(ctx, c.reads, start.Index, remaining); err != nil {
@@ -65,11 +35,11 @@ func (c *Consumer) Seek(ctx context.Context, to StartPosition, remaining []uint6
 	if err := c.noteSought(ctx, start.Index, to); err != nil {
 		return err
 	}
-	if err := t.resetCursor(ctx, c.reads, sub, c.Consumer, start, remaining); err != nil {
+	if err := s.resetCursor(ctx, c.reads, sub, c.Consumer, start, remaining); err != nil {
 		return err
 	}
 	if err := sub.ids.OnStarted(ctx, start, c.key); err != nil {
-		return refuse(Unavailable, "moving subscription %q of %s: %v", sub.cursor.Name(), t.name, err)
+		return errcode.Unavailable.Errorf("moving subscription %q of %s: %v", sub.cursor.Name(), s.name, err)
 	}
 	return nil
 }
@@ -78,7 +48,7 @@ func (c *Consumer) Seek(ctx context.Context, to StartPosition, remaining []uint6
 func (c *Consumer) noteSought(ctx context.Context, index int64, to StartPosition) error {
 	sought := int64(-1)
 	if to.BatchSize > 1 {
-		entry, err := c.topic.entryIn(ctx, c.reads, index)
+		entry, err := c.set.messages.entryIn(ctx, c.reads, index)
 		if err != nil {
 			return err
 		}
@@ -90,17 +60,17 @@ func (c *Consumer) noteSought(ctx context.Context, index int64, to StartPosition
 	return nil
 }
 
-// resetCursor moves a subscription, for one of its consumers or else for an admin. subscriptionLock is held.
-func (t *Topic) resetCursor(ctx context.Context, log readable, sub *subscription, by *dispatch.Consumer, to messageid.Start, remaining []uint64) error {
-	if err := t.requirePersistent("rewound"); err != nil {
+// resetCursor moves a subscription, for one of its consumers or else for an admin. changeLock is held.
+func (s *Subscriptions) resetCursor(ctx context.Context, log readable, sub *Subscription, by *dispatch.Consumer, to messageid.Start, remaining []uint64) error {
+	if err := s.requirePersistent("rewound"); err != nil {
 		return err
 	}
-	if err := t.startSeekGrace(sub, by); err != nil {
+	if err := s.startSeekGrace(sub, by); err != nil {
 		return err
 	}
 	sub.Reset()
 	if err := log.Seek(ctx, sub.cursor, to.Index); err != nil {
-		return refuse(Unavailable, "moving subscription %q of %s: %v", sub.cursor.Name(), t.name, err)
+		return errcode.Unavailable.Errorf("moving subscription %q of %s: %v", sub.cursor.Name(), s.name, err)
 	}
 	sub.ids.OnCursorMoved(to)
 	if len(remaining) > 0 {
@@ -111,49 +81,157 @@ func (t *Topic) resetCursor(ctx context.Context, log readable, sub *subscription
 
 // startSeekGrace keeps a non-durable subscription until its consumer is back,
 // which may name a start that the seek has overtaken.
-func (t *Topic) startSeekGrace(sub *subscription, by *dispatch.Consumer) error {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.closed || by != nil && by.Closed() {
-		return refuse(Unavailable, "%v", dispatch.ErrClosed)
+func (s *Subscriptions) startSeekGrace(sub *Subscription, by *dispatch.Consumer) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed.Load() || by != nil && by.Closed() {
+		return errcode.Unavailable.Errorf("%v", dispatch.ErrClosed)
 	}
 	if !sub.cursor.Durable() {
 		var timer *time.Timer
 		timer = time.AfterFunc(seekGracePeriod, func() {
-			t.mu.Lock()
+			s.mu.Lock()
 			if sub.seekGraceTimer == timer {
 				sub.seekGraceTimer = nil
 			}
-			t.mu.Unlock()
-			t.dropIfUnused(sub)
+			s.mu.Unlock()
+			s.dropIfUnused(sub)
 		})
 		sub.seekGraceTimer = timer
 	}
 	return nil
 }
 
-// Progress is what a reader needs to tell whether more is to come, in the ids that it sees.
-type Progress struct {
-	Last         storage.Position // of the last message, or Earliest if there is none
-	BatchIndex   int32            // of the last message, or -1 if it is in no batch
-	AckedThrough storage.Position
+// How an admin moves a subscription. To skip is to ack, so on a replicated subscription
+// it reaches other regions. To expire is what a time to live does, and stays here.
+
+// Target is a message that an admin names, and perhaps one inside its batch.
+type Target struct {
+	Position   storage.Position
+	BatchIndex int32 // or -1
+	// Excluded leaves the message itself out: it is not expired, or not delivered again.
+	Excluded bool
 }
 
-// Progress returns the end of the topic, and how far the subscription has come.
-func (c *Consumer) Progress(ctx context.Context) (Progress, error) {
-	progress := Progress{Last: Earliest, BatchIndex: -1, AckedThrough: c.IDs.Of(c.reads.PositionOf(c.sub.cursor.Floor() - 1))}
-	entry, err := c.topic.lastEntry(ctx, unseenLog{c.reads, c.topic.log, c.IDs})
-	if view, compacted := c.reads.(*compaction.View); compacted {
-		for err == nil && entry != nil && (entry.Kind != storage.Message || c.IDs.SeenElsewhere(entry.Index)) {
-			entry, err = view.LastEntry(ctx, entry.Index)
+// moveCursor runs work while nothing else moves or deletes the subscription, and waits until the result is durable.
+func (s *Subscriptions) moveCursor(ctx context.Context, name string, work func(*Subscription) error) error {
+	if err := s.requirePersistent("skipped through or rewound"); err != nil {
+		return err
+	}
+	if err := s.lockChanges(ctx); err != nil {
+		return err
+	}
+	sub, err := s.named(name)
+	if err == nil {
+		err = work(sub)
+	}
+	s.unlockChanges()
+	if err != nil {
+		return err
+	}
+	saved := make(chan error, 1)
+	sub.cursor.Sync(func(err error) { saved <- err })
+	select {
+	case err = <-saved:
+	case <-ctx.Done():
+		err = ctx.Err()
+	}
+	if err != nil {
+		return errcode.Unavailable.Errorf("saving subscription %q of %s: %v", name, s.name, err)
+	}
+	return nil
+}
+
+// Skip acks a subscription's entries up to and including one.
+func (s *Subscriptions) Skip(ctx context.Context, name string, through storage.Position) error {
+	return s.moveCursor(ctx, name, func(sub *Subscription) error {
+		end, err := s.messages.indexAfter(ctx, through)
+		if err == nil {
+			sub.cursor.AckThrough(end - 1)
+			sub.Reconcile()
 		}
+		return err
+	})
+}
+
+// ExpireOlder drops a subscription's backlog up to its first entry that is not older than a time, in Unix milliseconds.
+func (s *Subscriptions) ExpireOlder(ctx context.Context, name string, cutoff int64) error {
+	return s.moveCursor(ctx, name, func(sub *Subscription) error {
+		return s.messages.findOlder(ctx, new(timedIndex), sub.cursor.Floor(), cutoff, func(below int64) error {
+			sub.Drop(below, dispatch.Expired)
+			return nil
+		})
+	})
+}
+
+// ExpireThrough drops a subscription's backlog up to a message. A batch goes only as a whole.
+func (s *Subscriptions) ExpireThrough(ctx context.Context, name string, last Target) error {
+	return s.moveCursor(ctx, name, func(sub *Subscription) error {
+		last.Excluded = !last.Excluded // what stays starts after the message, unless that is to stay
+		below, _, err := s.messages.startAt(ctx, s.log.WithTrimmedSurvivors(), last)
+		if err == nil {
+			sub.Drop(below.Index, dispatch.Expired)
+		}
+		return err
+	})
+}
+
+// ResetTo makes a message the next that a subscription delivers. Its consumers are closed, and come back.
+func (s *Subscriptions) ResetTo(ctx context.Context, name string, to Target) error {
+	return s.moveCursor(ctx, name, func(sub *Subscription) error {
+		log := s.seekableLog(sub)
+		start, remaining, err := s.messages.startAt(ctx, log, to)
+		if err != nil {
+			return err
+		}
+		return s.resetCursor(ctx, log, sub, nil, start, remaining)
+	})
+}
+
+// ResetToTime is ResetTo for the first message that was published at or after a time, in Unix milliseconds.
+func (s *Subscriptions) ResetToTime(ctx context.Context, name string, millis int64) error {
+	return s.moveCursor(ctx, name, func(sub *Subscription) error {
+		log := s.seekableLog(sub)
+		index, err := s.messages.searchIn(ctx, log, millis)
+		if err != nil {
+			return err
+		}
+		return s.resetCursor(ctx, log, sub, nil, messageid.Start{Index: index}, nil)
+	})
+}
+
+// seekableLog returns what an admin can move a subscription to. That includes what only the compacted
+// ledger has, unless its consumers are known not to read that.
+func (s *Subscriptions) seekableLog(sub *Subscription) readable {
+	if sub.readsOnlyLog.Load() {
+		return wholeLog{s.log}
 	}
-	if entry == nil {
-		return progress, err
+	return s.log.WithTrimmedSurvivors()
+}
+
+// Peek returns the nth entry of a subscription's backlog, counting from 1. For one that a client
+// could make, it is what that would have if it began at the earliest.
+func (s *Subscriptions) Peek(ctx context.Context, subscription string, n int64) (Message, error) {
+	sub, err := s.named(subscription)
+	if errcode.Of(err) == errcode.NotFound && !s.rules.Load().NoAutoSubscriptions {
+		return s.messages.Examine(ctx, n)
 	}
-	progress.Last = c.IDs.OfLast(entry.Position)
-	if metadata, err := wire.ScanMetadata(entry.Data); err == nil && metadata.Batched {
-		progress.BatchIndex = c.LastBatchIndex(entry)
+	if err != nil {
+		return Message{}, err
 	}
-	return progress, nil
+	index, found := s.messages.nthUnacked(sub.cursor, n)
+	return s.messages.message(ctx, index, found)
+}
+
+// LocateUnacked is Peek without the message's data. It reads no entry.
+func (s *Subscriptions) LocateUnacked(subscription string, n int64) (Message, error) {
+	sub, err := s.named(subscription)
+	if err != nil {
+		return Message{}, err
+	}
+	index, found := s.messages.nthUnacked(sub.cursor, n)
+	if !found {
+		return Message{}, errcode.NotFound.Errorf("topic %s has no such message", s.name)
+	}
+	return Message{Position: s.log.WithTrimmedSurvivors().PositionOf(index)}, nil
 }

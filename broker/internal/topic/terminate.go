@@ -3,6 +3,8 @@ package topic
 import (
 	"context"
 	"slices"
+
+	"github.com/geminga-mq/geminga/internal/errcode"
 )
 
 // A terminated topic takes nothing more from this region's producers. Copies from other regions still
@@ -14,10 +16,11 @@ const (
 	terminatedInPrefix = "terminatedIn/" // and a peer's name
 )
 
-func (t *Topic) terminatedHere() bool { return t.log.Property(terminatedProperty) != "" }
+func (t *resources) terminatedHere() bool { return t.log.Property(terminatedProperty) != "" }
 
-func (t *Topic) terminated() bool {
-	return t.terminatedHere() || slices.ContainsFunc(t.rules.Load().failover.servesFor, func(region string) bool {
+// Terminated reports whether the topic takes no more messages from producers.
+func (t *resources) Terminated() bool {
+	return t.terminatedHere() || slices.ContainsFunc(t.rules.Load().Failover.ServesFor, func(region string) bool {
 		return t.log.Property(terminatedInPrefix+region) != ""
 	})
 }
@@ -34,21 +37,21 @@ func (t *Topic) Termination() (_ Termination, peers []string) {
 	if !t.terminatedHere() {
 		return Termination{}, nil
 	}
-	return Termination{Region: t.region, Generation: t.log.Generation()}, t.rules.Load().peers
+	return Termination{Region: t.env.Region, Generation: t.log.Generation()}, t.rules.Load().Peers
 }
 
 // NoteTermination stores a peer's termination. It may be repeated.
 func (t *Topic) NoteTermination(ctx context.Context, of Termination) error {
 	property := terminatedInPrefix + of.Region
 	if of.Generation != t.log.Generation() {
-		return refuse(Unavailable, "topic %s has been deleted in one of the two regions", t.name)
+		return errcode.Unavailable.Errorf("topic %s has been deleted in one of the two regions", t.name)
 	}
 	if t.log.Property(property) == "" {
 		if err := t.log.SetProperty(ctx, property, "true"); err != nil {
-			return refuse(Unavailable, "noting that %s has terminated topic %s: %v", of.Region, t.name, err)
+			return errcode.Unavailable.Errorf("noting that %s has terminated topic %s: %v", of.Region, t.name, err)
 		}
 	}
-	t.evictIfRefused()
+	t.EvictIfRefused()
 	return nil
 }
 
@@ -57,50 +60,37 @@ func (t *Topic) Terminate(ctx context.Context) (MessageID, error) {
 	if err := t.requirePersistent("terminated"); err != nil {
 		return MessageID{}, err
 	}
-	if t.rules.Load().system {
-		return MessageID{}, refuse(NotAllowed, "topic %s is written by the brokers, and cannot be terminated", t.name)
+	if t.rules.Load().System {
+		return MessageID{}, errcode.NotAllowed.Errorf("topic %s is written by the brokers, and cannot be terminated", t.name)
 	}
 	// Clients give up for good once they hear of it, so it is stored first. The producers
 	// must then be closed, whether or not the caller is still there.
 	if !t.terminatedHere() {
 		if err := t.log.SetProperty(context.WithoutCancel(ctx), terminatedProperty, "true"); err != nil {
-			return MessageID{}, refuse(Unavailable, "terminating topic %s: %v", t.name, err)
+			return MessageID{}, errcode.Unavailable.Errorf("terminating topic %s: %v", t.name, err)
 		}
 	}
-	t.evictProducers()
-	if err := t.awaitProducersDrained(ctx); err != nil {
+	t.producers.EvictAll()
+	if err := t.producers.awaitDrained(ctx); err != nil {
 		return MessageID{}, err
 	}
-	t.announceEnds()
-	return t.LastMessageID(ctx)
+	t.subs.announceEnds()
+	return t.Messages().LastMessageID(ctx)
 }
 
-// atEnd reports whether the topic is terminated, and a subscription has acked all of it.
-func (t *Topic) atEnd(sub *subscription) bool {
-	if !t.terminated() {
-		return false
+// announceEnd tells a subscription's consumers if the topic is terminated, and they have acked all of it.
+func (s *Subscriptions) announceEnd(sub *Subscription) {
+	if s.Terminated() && !s.writing() && sub.cursor.Backlog() == 0 {
+		sub.AnnounceEnd()
 	}
-	t.mu.Lock()
-	writing := len(t.producers)+t.access.draining > 0
-	t.mu.Unlock()
-	return !writing && sub.cursor.Backlog() == 0
 }
 
 // announceEnds also runs in each round of checks, for the backlogs that end other than by a consumer's ack.
-func (t *Topic) announceEnds() {
-	for _, sub := range *t.subsSnapshot.Load() {
-		if t.atEnd(sub) {
-			sub.AnnounceEnd()
-		}
+func (s *Subscriptions) announceEnds() {
+	for _, sub := range s.All() {
+		s.announceEnd(sub)
 	}
 }
-
-// atEnd reports whether the topic is terminated, and the consumer's subscription has acked all of it.
-func (c *Consumer) atEnd() bool { return c.topic.atEnd(c.sub) }
 
 // CheckEnd tells the subscription's consumers if they are at the end.
-func (c *Consumer) CheckEnd() {
-	if c.atEnd() {
-		c.sub.AnnounceEnd()
-	}
-}
+func (c *Consumer) CheckEnd() { c.set.announceEnd(c.sub) }

@@ -1,7 +1,6 @@
 package topic
 
 import (
-	"math"
 	"slices"
 	"testing"
 	"time"
@@ -21,14 +20,6 @@ func TestReplicationListBecomesReplicateTo(t *testing.T) {
 	} {
 		if got, local := replicateTo(c.list, "home"); local != c.local || !slices.Equal(got, c.want) {
 			t.Errorf("%v: got %v and local %t", c.list, got, local)
-		}
-	}
-}
-
-func TestHugeRetentionDoesNotWrapAroundToASmallOne(t *testing.T) {
-	for megabytes, want := range map[int64]int64{-1: -1, 0: 0, 3: 3 << 20, 1 << 44: -1, math.MaxInt64: -1} {
-		if got := scale(megabytes, 1<<20); got != want {
-			t.Errorf("%d MB: got %d, want %d", megabytes, got, want)
 		}
 	}
 }

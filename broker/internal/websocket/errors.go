@@ -9,7 +9,7 @@ import (
 
 	ws "github.com/coder/websocket"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
@@ -111,10 +111,10 @@ func closeFrame(cause error) (ws.StatusCode, string) {
 
 // refusedHere is refused, for an error from this node's own registry.
 func (s *session) refusedHere(err error) error {
-	switch topic.CodeOf(err) {
-	case topic.Unavailable:
+	switch errcode.Of(err) {
+	case errcode.None, errcode.Unavailable:
 		return err
-	case topic.NotFound:
+	case errcode.NotFound:
 		return s.refused(pb.Code_TOPIC_NOT_FOUND, err.Error())
 	}
 	return s.refused(pb.Code_NOT_ALLOWED, err.Error())

@@ -28,7 +28,8 @@ import (
 
 	ws "github.com/coder/websocket"
 
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/directory"
+	"github.com/geminga-mq/geminga/broker/internal/lookup"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/memory"
@@ -36,10 +37,17 @@ import (
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
+// Lookup says where a topic is served.
+type Lookup interface {
+	Resolve(context.Context, lookup.Request) (lookup.Endpoint, error)
+	RedirectRegion(ctx context.Context, name names.Topic, redirected bool) (region lookup.Endpoint, moved bool)
+}
+
 // Options configure a Gateway. All are required.
 type Options struct {
 	Node           *cluster.Node
-	Topics         *topic.Registry
+	Lookup         Lookup
+	Directory      *directory.Directory
 	MaxMessageSize int
 	// KeepAlive is how often a client is pinged. It has twice as long to answer, or to take a message.
 	KeepAlive time.Duration
@@ -93,7 +101,7 @@ func (g *Gateway) Serve(w http.ResponseWriter, r *http.Request, request Request)
 	if !g.trustsOrigin(r, request.Credentials) {
 		return &clientError{status: http.StatusForbidden, reason: "a page from another origin needs a token to connect"}
 	}
-	if region, moved := g.Topics.RedirectRegion(r.Context(), request.Topic, false); moved {
+	if region, moved := g.Lookup.RedirectRegion(r.Context(), request.Topic, false); moved {
 		addresses := region.HTTP
 		if r.TLS != nil || addresses == "" {
 			addresses = region.HTTPS

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/internal/lookup"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
@@ -89,7 +90,7 @@ func (p *partitionSet[A]) attach(count int) error {
 	s.spawn(func() error {
 		for tasks.Sleep(s.ctx, partitionPollInterval) {
 			// If the topic has gone, its partitions say so.
-			if count, err := s.Topics.Partitions(s.ctx, p.topic); err == nil {
+			if count, err := s.Directory.Partitions(s.ctx, p.topic); err == nil {
 				if err := p.grow(count, true); err != nil {
 					return err
 				}
@@ -137,11 +138,11 @@ func (p *partitionSet[A]) add(added []names.Topic, late bool) (err error) {
 // keepAttached serves an attachment wherever its topic goes, until the session ends. It reports how the first attempt went.
 func (s *session) keepAttached(name names.Topic, a attachment, patient bool, opened chan<- error) error {
 	owner := func(ctx context.Context) (string, error) {
-		if region, moved := s.Topics.RedirectRegion(ctx, name, false); moved {
-			return "", errElsewhere(region.Name)
+		to, err := s.Lookup.Resolve(ctx, lookup.Request{Topic: name})
+		if to.Redirect {
+			return "", errElsewhere(to.Name)
 		}
-		member, _, err := s.Topics.Locate(ctx, name)
-		return member.Name, s.refusedHere(err)
+		return to.Name, s.refusedHere(err)
 	}
 	bc, err := s.connect(patient, owner, a.open)
 	opened <- err

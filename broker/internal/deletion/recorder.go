@@ -1,0 +1,203 @@
+// Package deletion keeps deletes of topics in step between regions.
+//
+// A log is stored with the generation of its topic, and a delete raises that generation in the catalog, along with the
+// marks of what the deleting region had seen. So a region finds out that a topic was deleted, however late. It then
+// deletes its log too, unless that holds a message which the deleting region had not seen. Such a log is kept for
+// consumers to read, as a [Conflict], until an admin deletes it here.
+//
+// A [Recorder] writes and reads those records. Closing a loaded topic is the registry's job.
+package deletion
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math"
+	"time"
+
+	"github.com/geminga-mq/geminga/broker/internal/directory"
+	"github.com/geminga-mq/geminga/broker/internal/events"
+	"github.com/geminga-mq/geminga/broker/internal/schema"
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/policy"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// Options are the parts of a node that a Recorder works on.
+type Options struct {
+	Region    string
+	Catalog   *policy.Catalog
+	Storage   *storage.Service
+	Directory *directory.Directory
+	Events    *events.Service
+	Schemas   *schema.Registry
+	// Unloadable reports whether a topic is known not to load until an operator acts.
+	Unloadable func(names.Topic) bool
+	Logger     *slog.Logger
+}
+
+// Recorder records this region's deletes, and works out what those of other regions mean here.
+type Recorder struct {
+	Options
+	tasks     *tasks.Group
+	stopWatch func()
+}
+
+// Start applies other regions' deletes in the background, until Close.
+func Start(o Options) *Recorder {
+	r := &Recorder{Options: o, tasks: tasks.NewGroup()}
+	r.stopWatch = r.watchRemoteDeletes()
+	return r
+}
+
+// Close waits for the background work.
+func (r *Recorder) Close() {
+	r.stopWatch()
+	r.tasks.Stop()
+}
+
+// forcedDeletePolicyTimeout is how long a forced delete waits for the topic's policies, whose own topic may not load.
+const forcedDeletePolicyTimeout = 3 * time.Second
+
+// seenAll is the mark that a delete gives the origin of the log that it deletes, which may still be growing.
+const seenAll = math.MaxInt64
+
+func originKey(origin storage.Origin) string {
+	return fmt.Sprintf("%s/%016x", origin.Region, origin.Incarnation)
+}
+
+// gapEndKey is the key, in a delete's seen marks, for the end of an origin's last gap. Below that, a mark does not show
+// that a message was seen.
+func gapEndKey(origin storage.Origin) string { return originKey(origin) + "/passed" }
+
+// Record comes before the delete of a log. By is the caller's role.
+func (r *Recorder) Record(ctx context.Context, name names.Topic, generation policy.Generation, log storage.DeletedLogInfo, force bool, by string) error {
+	if err := r.Directory.Refresh(ctx); err != nil {
+		return err
+	}
+	seen := map[string]uint64{}
+	switch ended := r.Catalog.Deletes.Generations(name).IsDeleted(generation); {
+	case ended && force:
+		// Clients that a forced delete threw out may have written this log while it went on. Peers
+		// are not to keep their copies of that.
+		return r.Catalog.Deletes.AddSeenMark(ctx, name, originKey(log.Origin), seenAll)
+	case ended, r.Catalog.Partitions.Count(name) > 0:
+		return nil // the name belongs to another topic by now
+	}
+	for origin, mark := range log.Marks {
+		seen[originKey(origin)] = mark
+	}
+	for origin, passed := range log.GapEnds {
+		seen[gapEndKey(origin)] = passed
+	}
+	seen[originKey(log.Origin)] = seenAll
+	return r.recordDelete(ctx, name, r.peersOf(name, r.Events.Cached(name)), seen, force, by)
+}
+
+// recordDelete records a topic's delete in the catalog, and removes its policies and schemas. It leaves the log alone.
+func (r *Recorder) recordDelete(ctx context.Context, name names.Topic, peers []string, seen map[string]uint64, force bool, by string) error {
+	// With peers, the new generation leaves the policies and schemas behind.
+	if _, index := name.Partition(); len(peers) == 0 && index < 0 {
+		own, current, err := r.policiesToDelete(ctx, name, force)
+		if err == nil && len(own.Global) > 0 {
+			err = r.Catalog.Deletes.TrackTopic(ctx, name)
+		}
+		if err == nil && current {
+			err = r.Events.Clear(ctx, name, by)
+		}
+		if err == nil {
+			err = r.DropSchemas(ctx, name)
+		}
+		if err != nil {
+			return err
+		}
+		// Policies that cannot be cleared are left behind by a new generation, which concerns this region alone.
+		if !current {
+			peers = []string{r.Region}
+		}
+	}
+	return r.Catalog.Deletes.DeleteTopic(ctx, name, peers, seen)
+}
+
+// DropSchemas is for a topic that is deleted in this region alone. A partition has none of its own.
+func (r *Recorder) DropSchemas(ctx context.Context, name names.Topic) error {
+	if _, index := name.Partition(); index >= 0 || !name.Persistent {
+		return nil
+	}
+	return r.Schemas.Drop(ctx, name)
+}
+
+// DeletePartitioned removes what is left of a partitioned topic after its partitions, here and in its peers.
+func (r *Recorder) DeletePartitioned(ctx context.Context, name names.Topic, peers []string, force bool, by string) error {
+	if err := r.recordDelete(ctx, name, peers, nil, force, by); err != nil {
+		return errcode.Unavailable.Errorf("deleting topic %s: %v", name, err)
+	}
+	return nil
+}
+
+// Peers returns the regions that a topic is copied to, and that deleting it here concerns. Any node can tell.
+func (r *Recorder) Peers(ctx context.Context, name names.Topic, force bool) ([]string, error) {
+	own, _, err := r.policiesToDelete(ctx, name, force)
+	if err != nil {
+		return nil, errcode.Unavailable.Errorf("%v", err)
+	}
+	return r.peersOf(name, own), nil
+}
+
+func (r *Recorder) peersOf(name names.Topic, own events.TopicPolicies) []string {
+	return r.Catalog.Namespaces.PeersOf(name.Namespace, own.Policies().TopicReplication, r.Region)
+}
+
+// policiesToDelete returns a topic's own policies. A forced delete makes do with what this node knows of them.
+func (r *Recorder) policiesToDelete(ctx context.Context, name names.Topic, force bool) (own events.TopicPolicies, current bool, err error) {
+	reading := ctx
+	if force {
+		var cancel context.CancelFunc
+		reading, cancel = context.WithTimeout(ctx, forcedDeletePolicyTimeout)
+		defer cancel()
+	}
+	if force && r.Unloadable(events.TopicOf(name.Namespace)) {
+		err = errors.New("the topic that holds them does not load")
+	} else if own, err = r.Events.Read(reading, name); err == nil || !force {
+		return own, true, err
+	}
+	r.Logger.Warn("deleting a topic whose policies cannot be read", "topic", name.String(), "error", err)
+	return r.Events.Cached(name), false, ctx.Err()
+}
+
+// DeleteUnloaded deletes a topic that does not load, by its metadata alone. The marks that peers are told may be
+// behind, in which case they keep their copies and list a conflict.
+func (r *Recorder) DeleteUnloaded(ctx context.Context, name names.Topic, owner cluster.Guard, by string) error {
+	err := r.Storage.DeleteLog(ctx, name.LogName(), owner, func(log storage.DeletedLogInfo) error {
+		generation, err := policy.ParseGeneration(log.Generation)
+		if err != nil {
+			return err
+		}
+		if !events.IsTopic(name) {
+			return r.Record(ctx, name, generation, log, true, by)
+		}
+		if err := r.Directory.Refresh(ctx); err != nil {
+			return err
+		}
+		if !r.Catalog.Deletes.Generations(name).IsDeleted(generation) {
+			return ErrEventsStay(name)
+		}
+		return r.Events.Withdraw(ctx, name.Namespace, owner)
+	})
+	switch {
+	case errors.Is(err, storage.ErrNoLog):
+		return errcode.NotFound.Errorf("topic %s does not exist", name)
+	case err != nil && errcode.Of(err) != errcode.NotAllowed:
+		return errcode.Unavailable.Errorf("deleting topic %s: %v", name, err)
+	}
+	return err
+}
+
+// ErrEventsStay refuses to delete the topic of a namespace's events.
+func ErrEventsStay(name names.Topic) error {
+	return errcode.NotAllowed.Errorf("%s holds the topic policies of its namespace, and is deleted only with that", name)
+}

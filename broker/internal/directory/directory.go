@@ -1,0 +1,247 @@
+// Package directory says which namespaces, topics and partitions exist in this region. It reads only the catalog and
+// the logs' metadata, so any broker can answer, and no topic is loaded.
+//
+// It refreshes the catalog before it says that something does not exist, since some clients take a refusal as final.
+package directory
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+	"strconv"
+	"sync"
+
+	"github.com/geminga-mq/geminga/broker/internal/events"
+	"github.com/geminga-mq/geminga/broker/internal/rules"
+	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/policy"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// Directory is one node's view of the region's topics.
+type Directory struct {
+	region  string
+	catalog *policy.Catalog
+	storage *storage.Service
+	logger  *slog.Logger
+	tasks   *tasks.Group
+
+	mu       sync.Mutex
+	listings map[names.Namespace]*Listing // of the namespaces that somebody is watching
+}
+
+// New returns the directory of a region.
+func New(region string, catalog *policy.Catalog, logs *storage.Service, logger *slog.Logger) *Directory {
+	return &Directory{
+		region: region, catalog: catalog, storage: logs, logger: logger, tasks: tasks.NewGroup(),
+		listings: map[names.Namespace]*Listing{},
+	}
+}
+
+// Close ends the calls of Watch that are under way.
+func (d *Directory) Close() { d.tasks.Stop() }
+
+// CheckServed refuses a topic whose namespace does not exist, or is not served in this region.
+func (d *Directory) CheckServed(ctx context.Context, name names.Topic) error {
+	return d.CheckWithRefresh(ctx, func() error {
+		namespace, exists := d.catalog.Namespaces.Get(name.Namespace)
+		if !exists {
+			return errNoNamespace(name.Namespace)
+		}
+		if !namespace.ServedIn(d.region) {
+			return rules.ErrNotServed(name.Namespace, d.region)
+		}
+		return nil
+	})
+}
+
+// CheckNamespace refuses a namespace that does not exist.
+func (d *Directory) CheckNamespace(ctx context.Context, name names.Namespace) error {
+	return d.CheckWithRefresh(ctx, func() error {
+		if _, exists := d.catalog.Namespaces.Get(name); !exists {
+			return errNoNamespace(name)
+		}
+		return nil
+	})
+}
+
+func errNoNamespace(name names.Namespace) error {
+	return errcode.NotFound.Errorf("namespace %s does not exist", name)
+}
+
+// CheckCreatable refuses the name of a partitioned topic, or of a partition that its topic does not have.
+func (d *Directory) CheckCreatable(ctx context.Context, name names.Topic) error {
+	return d.CheckWithRefresh(ctx, func() error {
+		if parent, index := name.Partition(); index >= 0 && !d.IsPartition(name) {
+			return errcode.NotFound.Errorf("topic %s has no partition %d", parent, index)
+		}
+		if count := d.catalog.Partitions.Count(name); count > 0 {
+			return errcode.NotAllowed.Errorf("topic %s has %d partitions, which are used one by one", name, count)
+		}
+		return nil
+	})
+}
+
+// CheckWithRefresh runs a test against the cached catalog. If it fails, it refreshes the catalog and runs it again.
+func (d *Directory) CheckWithRefresh(ctx context.Context, test func() error) error {
+	if test() == nil {
+		return nil
+	}
+	if err := d.Refresh(ctx); err != nil {
+		return err
+	}
+	return test()
+}
+
+// Refresh catches up with the catalog, and gives a failure in words for a client.
+func (d *Directory) Refresh(ctx context.Context) error {
+	if err := d.catalog.Refresh(ctx); err != nil {
+		return errcode.Unavailable.Errorf("reading the catalog: %v", err)
+	}
+	return nil
+}
+
+// Partitions returns how many partitions a topic has, or 0 if it is a plain
+// one or does not exist.
+func (d *Directory) Partitions(ctx context.Context, name names.Topic) (int, error) {
+	if err := d.CheckServed(ctx, name); err != nil {
+		return 0, err
+	}
+	// A stale zero would have the client create a plain topic of this name.
+	if d.catalog.Partitions.Count(name) == 0 {
+		if err := d.Refresh(ctx); err != nil {
+			return 0, err
+		}
+	}
+	return d.catalog.Partitions.Count(name), nil
+}
+
+// IsPartition reports whether the catalog has a partition of this name. It
+// exists from then on, though its log is made on first use.
+func (d *Directory) IsPartition(name names.Topic) bool {
+	parent, index := name.Partition()
+	return index >= 0 && index < d.catalog.Partitions.Count(parent)
+}
+
+// Exists reports whether a topic or a partition exists in this region.
+func (d *Directory) Exists(ctx context.Context, name names.Topic) (bool, error) {
+	if d.IsPartition(name) {
+		return true, nil
+	}
+	exists, err := d.storage.HasLog(ctx, name.LogName())
+	if err != nil {
+		return false, errcode.Unavailable.Errorf("looking for topic %s: %v", name, err)
+	}
+	return exists, nil
+}
+
+// HasLiveLog reports whether this region has a log of a topic, other than one that a delete has ended.
+func (d *Directory) HasLiveLog(ctx context.Context, name names.Topic) (bool, error) {
+	log, err := d.storage.LogMetadata(ctx, name.LogName())
+	if errors.Is(err, storage.ErrNoLog) {
+		return false, nil
+	} else if err != nil {
+		return false, errcode.Unavailable.Errorf("%v", err)
+	}
+	return !isDeletedLog(d.catalog.Deletes.Generations(name), log), nil
+}
+
+// isDeletedLog reports whether a log belongs to a generation of its topic that has been deleted.
+func isDeletedLog(generations policy.Generations, log storage.LogMetadata) bool {
+	generation, err := policy.ParseGeneration(log.Generation)
+	return err == nil && generations.IsDeleted(generation)
+}
+
+// List returns a namespace's topics in this region, partitions one by one, sorted. It leaves out
+// the one that holds their policies.
+func (d *Directory) List(ctx context.Context, namespace names.Namespace) ([]names.Topic, error) {
+	topics, err := d.Stored(ctx, namespace.String())
+	if err != nil {
+		return nil, err
+	}
+	return d.completeList(namespace, topics), nil
+}
+
+// completeList makes a namespace's list out of its topics that have a log.
+func (d *Directory) completeList(namespace names.Namespace, topics []names.Topic) []names.Topic {
+	topics = slices.DeleteFunc(topics, events.IsTopic)
+	for _, parent := range d.catalog.Partitions.Topics(namespace) {
+		for i := range d.catalog.Partitions.Count(parent) {
+			topics = append(topics, parent.WithPartition(i))
+		}
+	}
+	slices.SortFunc(topics, func(a, b names.Topic) int {
+		return cmp.Or(cmp.Compare(a.Domain(), b.Domain()), cmp.Compare(a.Local, b.Local))
+	})
+	return slices.Compact(topics)
+}
+
+// Stored returns the topics of a namespace that have a log.
+func (d *Directory) Stored(ctx context.Context, namespace string) ([]names.Topic, error) {
+	logs, err := d.storage.Logs(ctx, namespace+"/")
+	if err != nil {
+		return nil, errcode.Unavailable.Errorf("listing the topics of %s: %v", namespace, err)
+	}
+	topics := make([]names.Topic, 0, len(logs))
+	for _, log := range logs {
+		name, err := names.TopicOfLog(log)
+		if err != nil {
+			d.logger.Error("ignoring a log that is no topic's", "error", err)
+		} else if name.Namespace.String() == namespace {
+			topics = append(topics, name)
+		}
+	}
+	return topics, nil
+}
+
+// partitionsProperty is how many partitions the topic had when a partition's log was first served.
+const partitionsProperty = "partitions"
+
+// InheritSubscriptions gives a partition that was added to its topic the first one's subscriptions, before
+// it takes any message. They would otherwise miss what arrives before their consumers notice it. The
+// property is set last, so a load that stops half way is finished by the next.
+func (d *Directory) InheritSubscriptions(ctx context.Context, name names.Topic, log *storage.Log) error {
+	parent, index := name.Partition()
+	if index < 0 || !name.Persistent || log.Property(partitionsProperty) != "" {
+		return nil
+	}
+	inherited, err := d.InheritedSubscriptions(ctx, name)
+	if err != nil {
+		return err
+	}
+	for _, subscription := range inherited {
+		if _, err := log.NewCursor(ctx, subscription, 0, true); err != nil && !errors.Is(err, storage.ErrCursorExists) {
+			return err
+		}
+	}
+	return log.SetProperty(ctx, partitionsProperty, strconv.Itoa(d.catalog.Partitions.Count(parent)))
+}
+
+// InheritedSubscriptions returns the subscriptions that a topic would be given if it were made now.
+func (d *Directory) InheritedSubscriptions(ctx context.Context, name names.Topic) ([]string, error) {
+	parent, index := name.Partition()
+	if index <= 0 || !name.Persistent {
+		return nil, nil
+	}
+	first, err := d.storage.LogMetadata(ctx, parent.WithPartition(0).LogName())
+	if err != nil && !errors.Is(err, storage.ErrNoLog) {
+		return nil, err
+	}
+	// A subscription that is missing from a partition as old as the first was not meant for it.
+	had, _ := strconv.Atoi(first.Properties[partitionsProperty])
+	if index < had || isDeletedLog(d.catalog.Deletes.Generations(parent.WithPartition(0)), first) {
+		return nil, nil
+	}
+	return first.Cursors, nil
+}
+
+// FirstAddedPartition returns the lowest partition that the topic has gained since its first one was made.
+func (d *Directory) FirstAddedPartition(ctx context.Context, name names.Topic) (int, error) {
+	first, err := d.storage.LogMetadata(ctx, name.WithPartition(0).LogName())
+	had, _ := strconv.Atoi(first.Properties[partitionsProperty])
+	return max(had, 1), err
+}

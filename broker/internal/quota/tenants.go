@@ -1,0 +1,256 @@
+// Package quota holds tenants to what they may use: storage and bandwidth across a region ([Tenants]), and memory on
+// this node ([Footprint]).
+//
+// A tenant's storage quota and bandwidth hold for all its topics in a region. So a broker that serves a limited tenant
+// asks the others, once a round, what they hold and carry for it. Nothing is asked per message, and nothing is stored.
+package quota
+
+import (
+	"context"
+	"encoding/json"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/geminga-mq/geminga/broker/internal/throttle"
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/policy"
+)
+
+const usageMethod = "tenant-usage"
+
+// usage is one tenant's storage and traffic on one broker.
+type usage struct {
+	// Stored counts one copy of every retained entry. Unreplicated is the part that is in topics of which a peer region
+	// has yet to get something.
+	Stored       int64 `json:"stored"`
+	Unreplicated int64 `json:"owing"`
+	// Demand is how many bytes a second its producers would publish.
+	Demand int64 `json:"demand"`
+}
+
+// Topic is a loaded topic, as its tenant's quota needs it.
+type Topic interface {
+	// Stored returns the bytes that count against the quota, and whether a peer region has yet to get some.
+	Stored() (bytes int64, unreplicated bool)
+	// EvictIfRefused closes its producers, if they would not be let in now.
+	EvictIfRefused()
+}
+
+// Tenant enforces one tenant's storage quota and bandwidth on this broker.
+type Tenant struct {
+	Bandwidth throttle.Throttle
+	tenant    string
+	// quota is zero for none. The others are the region's totals.
+	quota, stored, unreplicated atomic.Int64
+
+	// Guarded by Tenants.mu.
+	topics map[Topic]struct{}
+	limit  int64 // on bandwidth
+}
+
+// CheckProducersAllowed returns why the tenant may store no more, or nil.
+func (a *Tenant) CheckProducersAllowed() error { return a.checkStored(a.stored.Load()) }
+
+// CheckCopiesAllowed leaves out what may be kept only for peers, which may in turn be waiting for this region.
+func (a *Tenant) CheckCopiesAllowed() error {
+	return a.checkStored(a.stored.Load() - a.unreplicated.Load())
+}
+
+func (a *Tenant) checkStored(size int64) error {
+	if quota := a.quota.Load(); quota > 0 && size > quota {
+		return errcode.QuotaRejectProducer.Errorf("storage quota exceeded: tenant %s stores %d bytes in this region, and its policy storageQuota allows %d "+
+			"(what topics keep for a first subscription counts too)",
+			a.tenant, a.stored.Load(), quota)
+	}
+	return nil
+}
+
+// Tenants are those of the tenants that have topics on this broker.
+type Tenants struct {
+	node   *cluster.Node
+	limits func(tenant string) (policy.Tenant, bool)
+	// report is this broker's latest, encoded.
+	report atomic.Pointer[[]byte]
+
+	mu       sync.Mutex
+	open     map[string]*Tenant
+	brokers  map[string]*brokerUsage // the others
+	balanced time.Time
+}
+
+// brokerUsage is what another broker last reported.
+type brokerUsage struct {
+	tenants map[string]usage
+	// current says that it answered the last call to have ended.
+	current bool
+	asking  bool
+}
+
+// NewTenants starts answering the other brokers. limits reads a tenant's record in the catalog.
+func NewTenants(node *cluster.Node, limits func(tenant string) (policy.Tenant, bool)) *Tenants {
+	all := &Tenants{node: node, limits: limits, open: map[string]*Tenant{}, balanced: time.Now()}
+	all.report.Store(new([]byte("{}")))
+	node.Handle(usageMethod, func(_ []byte, reply func(error, ...[]byte)) { reply(nil, *all.report.Load()) })
+	return all
+}
+
+// Add counts a topic against its tenant's quota, until Remove.
+func (all *Tenants) Add(tenant string, t Topic) *Tenant {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	a := all.open[tenant]
+	if a == nil {
+		a = &Tenant{tenant: tenant, topics: map[Topic]struct{}{}}
+		all.open[tenant] = a
+		all.readLimits(a)
+	}
+	a.topics[t] = struct{}{}
+	return a
+}
+
+// Remove undoes Add.
+func (all *Tenants) Remove(a *Tenant, t Topic) {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	delete(a.topics, t)
+}
+
+// readLimits reads a tenant's limits from the catalog, and reports whether it has any. all.mu is held.
+func (all *Tenants) readLimits(a *Tenant) bool {
+	tenant, _ := all.limits(a.tenant)
+	quota, limit := tenant.StorageQuota, tenant.Bandwidth
+	a.quota.Store(quota)
+	if limit != a.limit {
+		a.limit = limit
+		// Until the brokers have heard from each other, each takes an equal part.
+		a.Bandwidth.Set(throttle.Limit{Bytes: min(limit, max(1, limit/int64(len(OtherBrokers(all.node))+1)))})
+	}
+	return quota > 0 || limit > 0
+}
+
+// Refresh applies a change of a tenant's limits ahead of the next round.
+func (all *Tenants) Refresh(a *Tenant) {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	all.readLimits(a)
+}
+
+// OtherBrokers returns the region's live brokers, but for this node.
+func OtherBrokers(node *cluster.Node) []cluster.Member {
+	self := node.Self().Name
+	return slices.DeleteFunc(node.Members(), func(m cluster.Member) bool { return !m.Broker || m.Name == self })
+}
+
+// Rebalance is one round: it measures the limited tenants' topics, sets what is measured
+// against what the other brokers last said, and asks them again.
+func (all *Tenants) Rebalance(context.Context) {
+	own, report := all.measureDemand(), map[string]*usage{}
+	for a, u := range own {
+		for _, t := range all.topicsUnderQuota(a) {
+			size, unreplicated := t.Stored()
+			u.Stored += size
+			if unreplicated {
+				u.Unreplicated += size
+			}
+		}
+		report[a.tenant] = u
+	}
+	if encoded, err := json.Marshal(report); err == nil {
+		all.report.Store(&encoded)
+	}
+	for name, b := range all.distribute(own) {
+		all.node.Send(name, usageMethod, nil, func(reply []byte, err error) { all.recordReply(b, reply, err) })
+	}
+	for a := range own {
+		if a.CheckProducersAllowed() != nil {
+			for _, t := range all.topicsUnderQuota(a) {
+				t.EvictIfRefused()
+			}
+		}
+	}
+}
+
+func (all *Tenants) topicsUnderQuota(a *Tenant) []Topic {
+	if a.quota.Load() == 0 {
+		return nil
+	}
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	return slices.Collect(maps.Keys(a.topics))
+}
+
+// measureDemand forgets the tenants that have no topics here, and returns the demand of those that have limits.
+func (all *Tenants) measureDemand() map[*Tenant]*usage {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	elapsed := time.Since(all.balanced)
+	all.balanced = time.Now()
+	maps.DeleteFunc(all.open, func(_ string, a *Tenant) bool { return len(a.topics) == 0 })
+	own := map[*Tenant]*usage{}
+	for _, a := range all.open {
+		if !all.readLimits(a) {
+			a.stored.Store(0)
+			continue
+		}
+		own[a] = &usage{Demand: a.Bandwidth.Demand(elapsed)}
+	}
+	return own
+}
+
+// distribute gives each tenant the region's totals and its part of the bandwidth. It returns the brokers to ask.
+func (all *Tenants) distribute(own map[*Tenant]*usage) (ask map[string]*brokerUsage) {
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	before := all.brokers
+	all.brokers, ask = map[string]*brokerUsage{}, map[string]*brokerUsage{}
+	if len(own) == 0 {
+		return nil
+	}
+	for _, m := range OtherBrokers(all.node) {
+		b := before[m.Name]
+		if b == nil {
+			b = &brokerUsage{}
+		}
+		all.brokers[m.Name] = b
+		if !b.asking {
+			b.asking, ask[m.Name] = true, b
+		}
+	}
+	for a, u := range own {
+		stored, unreplicated := u.Stored, u.Unreplicated
+		var demands []int64
+		for _, b := range all.brokers {
+			theirs, serves := b.tenants[a.tenant]
+			stored, unreplicated = stored+theirs.Stored, unreplicated+theirs.Unreplicated
+			if !b.current {
+				demands = append(demands, throttle.Unbounded)
+			} else if serves {
+				demands = append(demands, theirs.Demand)
+			}
+		}
+		a.stored.Store(stored)
+		a.unreplicated.Store(unreplicated)
+		if a.limit > 0 {
+			a.Bandwidth.Set(throttle.Limit{Bytes: throttle.Share(a.limit, u.Demand, demands)})
+		}
+	}
+	return ask
+}
+
+// recordReply takes another broker's answer. One that is silent is taken to hold what it last did, and to want all it can get.
+func (all *Tenants) recordReply(b *brokerUsage, reply []byte, err error) {
+	var tenants map[string]usage
+	if err == nil {
+		err = json.Unmarshal(reply, &tenants)
+	}
+	all.mu.Lock()
+	defer all.mu.Unlock()
+	b.asking, b.current = false, err == nil
+	if b.current {
+		b.tenants = tenants
+	}
+}

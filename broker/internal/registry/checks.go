@@ -1,0 +1,146 @@
+package registry
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/geminga-mq/geminga/broker/internal/quota"
+	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// maxConcurrentChecks and checkTimeout keep a topic that cannot be read from holding up the others for long.
+const maxConcurrentChecks, checkTimeout = 16, 5 * time.Second
+
+// CheckPolicies applies to every topic the policies that depend on time, as of now.
+func (r *Registry) CheckPolicies(ctx context.Context, now time.Time) {
+	r.checkTopics(ctx, r.Loaded(), now)
+}
+
+func (r *Registry) checkTopics(ctx context.Context, topics []*topic.Topic, now time.Time) {
+	r.checking.Lock()
+	defer r.checking.Unlock()
+	for _, t := range topics {
+		t.Measure(now)
+	}
+	due := slices.DeleteFunc(topics, func(t *topic.Topic) bool { return !t.NeedsCheck(now) })
+	tasks.Each(due, maxConcurrentChecks, func(t *topic.Topic) {
+		ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+		defer cancel()
+		err := t.Check(ctx, now)
+		if t.Rules().Inactive.Delete {
+			r.deleteIfInactive(ctx, t, now)
+		}
+		if err != nil && !t.Closed() {
+			r.logger.Warn("a policy could not be applied, and will be tried again", "topic", t.Name().String(), "error", err)
+		}
+	})
+}
+
+const (
+	shortagesMethod = "shortages"
+	// evictionsShownFor is how long an eviction counts as a problem. A topic's stats keep it for good.
+	evictionsShownFor = time.Hour
+)
+
+// Shortages says, for every broker that answers, what it has dropped or holds up for lack of disk or memory.
+func (r *Registry) Shortages(ctx context.Context) []string {
+	others := quota.OtherBrokers(r.node)
+	replies := make(chan []byte, len(others))
+	for _, m := range others {
+		r.node.Send(m.Name, shortagesMethod, nil, func(reply []byte, _ error) { replies <- reply })
+	}
+	all := r.ownShortages(time.Now())
+	for range others {
+		select {
+		case reply := <-replies:
+			// A broker that is silent shows as such in other ways, and an older one has nothing to tell.
+			var theirs []string
+			if json.Unmarshal(reply, &theirs) == nil {
+				all = append(all, theirs...)
+			}
+		case <-ctx.Done():
+		}
+	}
+	slices.Sort(all)
+	return all
+}
+
+func (r *Registry) answerShortages() {
+	r.node.Handle(shortagesMethod, func(_ []byte, reply func(error, ...[]byte)) {
+		if !r.tasks.Go(func(context.Context) {
+			encoded, err := json.Marshal(r.ownShortages(time.Now()))
+			reply(err, encoded)
+		}) {
+			reply(context.Canceled)
+		}
+	})
+}
+
+func (r *Registry) ownShortages(now time.Time) []string {
+	return append(r.diskShortages(now), r.memoryShortages()...)
+}
+
+func (r *Registry) diskShortages(now time.Time) []string {
+	var latest *topic.Topic
+	var evictions storage.Evictions
+	count := 0
+	for _, t := range r.Loaded() {
+		if e := t.Log().Evictions(); now.Sub(time.UnixMilli(e.Last)) < evictionsShownFor {
+			count++
+			if e.Last > evictions.Last {
+				latest, evictions = t, e
+			}
+		}
+	}
+	if count == 0 {
+		return nil
+	}
+	problem := fmt.Sprintf("a disk was nearly full %s ago, and topic %s, which had no subscription, has had its oldest %d entries evicted",
+		now.Sub(time.UnixMilli(evictions.Last)).Round(time.Second), latest.Name(), evictions.Entries)
+	if count > 1 {
+		problem += fmt.Sprintf("; so have %d more topics of node %s", count-1, r.node.Self().Name)
+	}
+	return []string{problem}
+}
+
+// memoryShortages says what this node refuses or holds up for lack of memory.
+func (r *Registry) memoryShortages() (problems []string) {
+	var stopped, nameless, paused []string
+	for _, t := range r.Loaded() {
+		if t.Footprint().GrowthBlocked() != nil {
+			stopped = append(stopped, "topic "+t.Name().String())
+		} else if t.Footprint().CheckNewProducerName() != nil && t.Rules().Deduplicate {
+			nameless = append(nameless, "topic "+t.Name().String())
+		}
+		for _, sub := range t.Subscriptions().All() {
+			if sub.AckState().Paused {
+				paused = append(paused, fmt.Sprintf("subscription %q of %s", sub.Cursor().Name(), t.Name()))
+			}
+		}
+	}
+	note := func(subjects []string, problem string) {
+		if len(subjects) == 0 {
+			return
+		}
+		problem = fmt.Sprintf("%s %s on node %s (memoryBudget)", slices.Min(subjects), problem, r.node.Self().Name)
+		if len(subjects) > 1 {
+			problem += fmt.Sprintf("; the same holds for %d more", len(subjects)-1)
+		}
+		problems = append(problems, problem)
+	}
+	note(stopped, "takes no messages, because its ledgers and delayed messages take too much memory")
+	note(nameless, "takes no producer that is new to deduplication, because its tenant's log state takes too much memory")
+	note(paused, "is sent no new messages until its oldest are acked, because its acks take too much memory")
+	for _, account := range r.memory.Topics.NearlyFull() {
+		problems = append(problems, fmt.Sprintf("node %s refuses new topics and subscriptions: %v", r.node.Self().Name, account.Refusal()))
+	}
+	for _, account := range r.memory.Metadata.NearlyFull() {
+		problems = append(problems, fmt.Sprintf("node %s refuses new namespaces, topics, policies and schemas: %v", r.node.Self().Name, account.Refusal()))
+	}
+	return problems
+}

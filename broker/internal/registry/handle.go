@@ -1,0 +1,415 @@
+package registry
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/geminga-mq/geminga/broker/internal/deletion"
+	"github.com/geminga-mq/geminga/broker/internal/events"
+	"github.com/geminga-mq/geminga/broker/internal/quota"
+	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/policy"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+const (
+	loadTimeout  = 30 * time.Second
+	closeTimeout = 10 * time.Second
+
+	minRetryDelay = 50 * time.Millisecond
+	maxRetryDelay = 5 * time.Second
+)
+
+// state is how far a topic is on its way through this node:
+//
+//	loading -> serving <-> adopting
+//	           serving or adopting -> deleting
+//	any state -> closing, which ends with the name being released
+type state int32
+
+const (
+	loading state = iota
+	serving
+	// adopting is serving, while the log is being moved to a later generation.
+	adopting
+	// deleting follows no change of the catalog, in which its delete is being recorded.
+	deleting
+	closing
+)
+
+// topicHandle tracks a topic on this node, from the start of loading to the end of closing.
+type topicHandle struct {
+	name       names.Topic
+	lease      *cluster.BundleLease
+	policySync *policySync
+	create     bool
+	createErr  error // why the topic is not made after all, if it is missing
+	cancelLoad context.CancelFunc
+
+	// state becomes closing at any time. From serving on, every other change is made under resolveMu.
+	state    atomic.Int32
+	topic    atomic.Pointer[topic.Topic]
+	loaded   chan struct{} // closed once topic or loadErr is final
+	loadErr  error
+	released chan struct{} // closed once the name is free and closeErr is final
+	closeErr error
+
+	// These are final before topic is set.
+	policyLog      *events.PolicyLog  // if this is the topic of a namespace's events
+	deleteConflict *deletion.Conflict // if the topic has been deleted elsewhere
+
+	resolveMu  sync.Mutex // orders the applying of rules, and guards generation
+	generation policy.Generation
+}
+
+func (h *topicHandle) is(s state) bool { return state(h.state.Load()) == s }
+
+// move reports false if the handle is in another state than from.
+func (h *topicHandle) move(from, to state) bool {
+	return h.state.CompareAndSwap(int32(from), int32(to))
+}
+
+// handleTable holds handles by namespace, so that a change to one costs nothing for the topics of the others.
+type handleTable struct {
+	byNamespace map[names.Namespace]map[localName]*topicHandle
+	count       int
+}
+
+type localName struct {
+	local      string
+	persistent bool
+}
+
+func localNameOf(name names.Topic) localName { return localName{name.Local, name.Persistent} }
+
+func (t *handleTable) get(name names.Topic) *topicHandle {
+	return t.byNamespace[name.Namespace][localNameOf(name)]
+}
+
+func (t *handleTable) add(h *topicHandle) {
+	if t.byNamespace == nil {
+		t.byNamespace = map[names.Namespace]map[localName]*topicHandle{}
+	}
+	if t.byNamespace[h.name.Namespace] == nil {
+		t.byNamespace[h.name.Namespace] = map[localName]*topicHandle{}
+	}
+	t.byNamespace[h.name.Namespace][localNameOf(h.name)] = h
+	t.count++
+}
+
+// remove reports whether the namespace has no handle left.
+func (t *handleTable) remove(name names.Topic) (last bool) {
+	t.count--
+	delete(t.byNamespace[name.Namespace], localNameOf(name))
+	last = len(t.byNamespace[name.Namespace]) == 0
+	if last {
+		delete(t.byNamespace, name.Namespace)
+	}
+	return last
+}
+
+func (t *handleTable) in(wanted func(names.Namespace) bool) (all []*topicHandle) {
+	for namespace, handles := range t.byNamespace {
+		if wanted(namespace) {
+			all = slices.AppendSeq(all, maps.Values(handles))
+		}
+	}
+	return all
+}
+
+// load returns the handle of an open topic. Those who ask at once share one load,
+// which goes on if they give up.
+func (r *Registry) load(ctx context.Context, name names.Topic, lease *cluster.BundleLease, create bool) (*topicHandle, error) {
+	for {
+		handle := r.handleFor(name, lease, create)
+		if handle == nil {
+			return nil, topic.ErrUnloading(name)
+		}
+		if err := await(ctx, handle.loaded, name); err != nil {
+			return nil, err
+		}
+		if handle.lease != lease || (handle.loadErr == nil && r.deletedSinceLoad(handle)) {
+			r.startClose(handle, false)
+		} else if handle.loadErr != nil && (handle.create || !create) && (create || handle.createErr == nil) {
+			return nil, handle.loadErr
+		} else if handle.loadErr == nil && !handle.is(closing) {
+			return handle, nil
+		}
+		if err := await(ctx, handle.released, name); err != nil {
+			return nil, err
+		}
+	}
+}
+
+// handleFor returns a name's handle, starting a load if it has none. It returns nil
+// once the lease has ended, so Release sees every handle that it has to close.
+func (r *Registry) handleFor(name names.Topic, lease *cluster.BundleLease, create bool) *topicHandle {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if lease.Ended() {
+		return nil
+	}
+	if handle := r.handles.get(name); handle != nil {
+		return handle
+	}
+	ctx, abort := context.WithCancel(r.tasks.Context())
+	handle := &topicHandle{
+		name: name, lease: lease, policySync: r.policySyncs[lease], create: create, cancelLoad: abort,
+		loaded: make(chan struct{}), released: make(chan struct{}),
+	}
+	if !r.tasks.Go(func(context.Context) { r.runLoad(ctx, handle) }) {
+		abort()
+		return nil
+	}
+	r.handles.add(handle)
+	return handle
+}
+
+func (r *Registry) runLoad(ctx context.Context, handle *topicHandle) {
+	defer close(handle.loaded)
+	defer handle.cancelLoad()
+	name, logger := handle.name, r.logger.With("topic", handle.name.String())
+	if handle.create {
+		var release func()
+		release, handle.createErr = r.reserveTopic(ctx, name)
+		defer release()
+	}
+	log, err := r.prepare(ctx, handle, logger)
+	if err != nil {
+		handle.loadErr = errcode.Unavailable.Errorf("loading topic %s: %v", name, err)
+		if errors.Is(err, storage.ErrNoLog) {
+			handle.loadErr = cmp.Or(handle.createErr, errcode.NotFound.Errorf("topic %s does not exist", name))
+		}
+		r.releaseHandle(handle)
+		return
+	}
+	o := topic.Options{Name: name, Log: log, Logger: logger, Hooks: r.losses.Hooks(name, log)}
+	o.Hooks.Schemas = r.schemas.Gate(name)
+	if handle.policyLog != nil {
+		o.Notify = handle.policyLog.Notify
+	}
+	t := topic.New(r.env, o)
+	handle.move(loading, serving)
+	// The topic is published before its policies are read, so a change is applied either here or by its watcher.
+	handle.topic.Store(t)
+	r.resolve(handle)
+	t.ServeReplicatedSubscriptions()
+	if handle.policyLog != nil {
+		handle.policyLog.Notify()
+	}
+	if handle.deleteConflict != nil {
+		r.reportDeleteConflict(handle)
+	}
+}
+
+// reserveTopic charges for a topic while it is being made, or says why there is no room.
+func (r *Registry) reserveTopic(ctx context.Context, name names.Topic) (release func(), err error) {
+	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
+	defer cancel()
+	inherited, err := r.directory.InheritedSubscriptions(ctx, name)
+	if err != nil {
+		return func() {}, errcode.Unavailable.Errorf("topic %s cannot be made yet: %v", name, err)
+	}
+	return quota.ReserveTopic(r.memory.Topics, name, inherited)
+}
+
+// prepare opens a handle's log, and reads what the topic needs before it may serve.
+func (r *Registry) prepare(ctx context.Context, handle *topicHandle, logger *slog.Logger) (*storage.Log, error) {
+	log, err := r.openLog(ctx, handle, storage.LogOptions{
+		Guard: handle.lease.Guard, NonPersistent: !handle.name.Persistent,
+		OnAppend: func() {
+			if t := handle.topic.Load(); t != nil {
+				t.Appended()
+			}
+		},
+		OnFail: func(err error) {
+			logger.Warn("reloading a topic whose log has failed", "error", err)
+			r.reload(handle)
+		},
+	})
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
+	defer cancel()
+	if !events.IsTopic(handle.name) {
+		if err = r.awaitPolicySync(ctx, handle.policySync, handle.name.Namespace); err != nil {
+			err = fmt.Errorf("its namespace's topic policies cannot be read yet: %w", err)
+		} else if handle.deleteConflict == nil {
+			err = r.directory.InheritSubscriptions(ctx, handle.name, log)
+		}
+	} else if err = r.events.Announce(ctx, handle.name.Namespace, handle.generation, handle.lease.Guard); err == nil {
+		// Nothing is written to the policy log before the handle has its topic.
+		awaitOrigin := func(ctx context.Context) error { return handle.topic.Load().Replica().AwaitOrigin(ctx) }
+		handle.policyLog, err = events.OpenPolicyLog(ctx, handle.name.Namespace, log, awaitOrigin, r.catalog, logger)
+	}
+	if err != nil {
+		r.closeLog(handle, log)
+		return nil, err
+	}
+	return log, nil
+}
+
+// openLog opens a handle's log, and acts on any delete that it has missed.
+func (r *Registry) openLog(ctx context.Context, handle *topicHandle, o storage.LogOptions) (*storage.Log, error) {
+	for {
+		log, err := r.openOrCreate(ctx, handle, o)
+		if err != nil {
+			return nil, err
+		}
+		shouldDelete, err := r.checkDeleted(ctx, handle, log)
+		if err == nil && !shouldDelete {
+			return log, nil
+		}
+		if err != nil {
+			r.closeLog(handle, log)
+			return nil, err
+		}
+		if err := r.discardLog(handle, log); err != nil {
+			return nil, err
+		}
+	}
+}
+
+func (r *Registry) openOrCreate(ctx context.Context, handle *topicHandle, o storage.LogOptions) (*storage.Log, error) {
+	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
+	defer cancel()
+	if handle.create && handle.createErr == nil {
+		// A log made in a generation that is over would be taken for the deleted topic.
+		if err := r.catalog.Refresh(ctx); err != nil {
+			return nil, err
+		}
+		if err := r.deletions.ApplyRemote(ctx, handle.name); err != nil {
+			return nil, err
+		}
+		o.Generation = r.catalog.Deletes.Generations(handle.name).Current.String()
+		_, o.Create = r.catalog.Namespaces.Get(handle.name.Namespace)
+		if parent, index := handle.name.Partition(); index >= 0 {
+			if err := r.catalog.Partitions.RecordUsed(ctx, parent); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return r.storage.OpenLog(ctx, handle.name.LogName(), o)
+}
+
+// closeLog is for a log that no topic has been made of.
+func (r *Registry) closeLog(handle *topicHandle, log *storage.Log) {
+	ctx, cancel := context.WithTimeout(r.tasks.Context(), closeTimeout)
+	defer cancel()
+	if err := log.Close(ctx); err != nil {
+		r.logger.Warn("the topic did not close cleanly", "topic", handle.name.String(), "error", err)
+	}
+}
+
+func (r *Registry) discardLog(handle *topicHandle, log *storage.Log) error {
+	ctx, cancel := context.WithTimeout(r.tasks.Context(), closeTimeout)
+	defer cancel()
+	if err := log.Delete(ctx); err != nil {
+		return err
+	}
+	r.logger.Info("deleted this region's copy of a deleted topic", "topic", handle.name.String())
+	if events.IsTopic(handle.name) {
+		return r.events.Withdraw(ctx, handle.name.Namespace, handle.lease.Guard)
+	}
+	return nil
+}
+
+// checkDeleted reports whether a log is to be deleted. Nothing can append to it meanwhile, since it has no topic yet.
+func (r *Registry) checkDeleted(ctx context.Context, handle *topicHandle, log *storage.Log) (shouldDelete bool, err error) {
+	handle.generation, err = policy.ParseGeneration(log.Generation())
+	if err == nil {
+		shouldDelete, handle.deleteConflict, err = r.deletions.Check(ctx, handle.name, handle.generation, log)
+	}
+	return shouldDelete, err
+}
+
+// startClose starts closing or deleting a handle's topic, and reports false if that
+// had been started before. It does not block.
+func (r *Registry) startClose(handle *topicHandle, deleteLog bool) bool {
+	if state(handle.state.Swap(int32(closing))) == closing {
+		return false
+	}
+	handle.cancelLoad()
+	return r.tasks.Go(func(ctx context.Context) {
+		<-handle.loaded
+		if handle.loadErr != nil {
+			return
+		}
+		ctx, cancel := context.WithTimeout(ctx, closeTimeout)
+		defer cancel()
+		if handle.policyLog != nil {
+			handle.policyLog.Close()
+		}
+		handle.closeErr = handle.topic.Load().Close(ctx, deleteLog)
+		if handle.closeErr != nil {
+			r.logger.Warn("the topic did not close cleanly", "topic", handle.name.String(), "error", handle.closeErr)
+		}
+		r.releaseHandle(handle)
+	})
+}
+
+func (r *Registry) releaseHandle(handle *topicHandle) {
+	handle.state.Store(int32(closing))
+	r.mu.Lock()
+	last := r.handles.remove(handle.name)
+	r.mu.Unlock()
+	if last {
+		r.rules.Forget(handle.name.Namespace)
+	}
+	close(handle.released)
+}
+
+// reload closes a topic and loads it again. It does not block.
+func (r *Registry) reload(handle *topicHandle) {
+	r.startClose(handle, false)
+	r.tasks.Go(func(ctx context.Context) {
+		// The pause keeps a log that fails as soon as it opens from spinning.
+		if await(ctx, handle.released, handle.name) == nil && tasks.Sleep(ctx, minRetryDelay) {
+			r.retryLoad(ctx, handle.lease, func() error { return r.loadInBackground(ctx, handle.name, handle.lease) })
+		}
+	})
+}
+
+// loadInBackground loads a topic that no client has asked for, and waits for that. A topic that has been deleted is no
+// error.
+func (r *Registry) loadInBackground(ctx context.Context, name names.Topic, lease *cluster.BundleLease) error {
+	_, err := r.load(ctx, name, lease, false)
+	return errcode.Ignore(errcode.NotFound, err)
+}
+
+// retryLoad repeats an attempt until it succeeds or the lease ends.
+func (r *Registry) retryLoad(ctx context.Context, lease *cluster.BundleLease, attempt func() error) {
+	for pauses := (tasks.Backoff{Min: minRetryDelay, Max: maxRetryDelay}); ; {
+		err := attempt()
+		if err == nil || lease.Ended() || ctx.Err() != nil {
+			return
+		}
+		pause := pauses.Next()
+		r.logger.Warn("a topic cannot be loaded yet", "retry", pause, "error", err)
+		if !tasks.Sleep(ctx, pause) {
+			return
+		}
+	}
+}
+
+func await(ctx context.Context, event <-chan struct{}, name names.Topic) error {
+	select {
+	case <-event:
+		return nil
+	case <-ctx.Done():
+		return errcode.Unavailable.Errorf("waiting for topic %s: %v", name, ctx.Err())
+	}
+}

@@ -1,0 +1,205 @@
+package stats
+
+import (
+	"math"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/geminga-mq/geminga/broker/internal/compaction"
+	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// metric is one series, read from a T. A value of NaN has no sample. The help texts are the rows of docs/monitoring.md.
+type metric[T any] struct {
+	name, help string
+	kind       prometheus.ValueType
+	value      func(*T) float64
+	applies    func(*T) bool // nil for always
+	// persistent says that a counter is stored with its topic. Others start again when the topic is loaded.
+	persistent bool
+	// merge makes a namespace's figure of those of its topics. Without it the namespace has none.
+	merge func(a, b float64) float64
+}
+
+func add(a, b float64) float64 { return a + b }
+
+func gauge[T any, N int | int64 | float64](name, help string, value func(*T) N) metric[T] {
+	return metric[T]{name: name, help: help, kind: prometheus.GaugeValue, value: func(t *T) float64 { return float64(value(t)) }, merge: add}
+}
+
+func counter[T any, N int64 | uint64](name, help string, value func(*T) N) metric[T] {
+	return metric[T]{name: name, help: help, kind: prometheus.CounterValue, value: func(t *T) float64 { return float64(value(t)) }, merge: add}
+}
+
+// optionalGauge makes a gauge of a figure that may be unknown.
+func optionalGauge[T any](name, help string, unit float64, value func(*T) *int64) metric[T] {
+	return gauge(name, help, func(t *T) float64 {
+		if n := value(t); n != nil {
+			return float64(*n) * unit
+		}
+		return math.NaN()
+	})
+}
+
+func boolGauge[T any](name, help string, value func(*T) bool) metric[T] {
+	return gauge(name, help, func(t *T) int {
+		if value(t) {
+			return 1
+		}
+		return 0
+	})
+}
+
+func (m metric[T]) stored() metric[T] {
+	m.persistent = true
+	return m
+}
+
+func (m metric[T]) mergedBy(merge func(a, b float64) float64) metric[T] {
+	m.merge = merge
+	return m
+}
+
+// only leaves a metric out for the topics that it says nothing about.
+func (m metric[T]) only(applies func(*T) bool) metric[T] {
+	m.applies = applies
+	return m
+}
+
+// topicSample is what a scrape reads of a topic.
+type topicSample struct {
+	Topic
+	snapshot *topic.Snapshot // for what the JSON lacks
+}
+
+func (s *topicSample) isCompacted() bool {
+	return s.snapshot.Compactions != compaction.Totals{} || s.snapshot.CompactedEntries > 0
+}
+
+func (s *topicSample) isDeduplicated() bool {
+	return s.snapshot.ProducerNames != storage.ProducerNames{}
+}
+
+func (s *topicSample) isReplicated() bool { return len(s.Replication) > 0 || s.ReplicationSkipped > 0 }
+
+func overSubscriptions[N int | int64 | float64](value func(Subscription) N) func(*topicSample) N {
+	return func(s *topicSample) (sum N) {
+		for _, subscription := range s.Subscriptions {
+			sum += value(subscription)
+		}
+		return sum
+	}
+}
+
+var topicCount = []metric[topicSample]{gauge("topics_count", "Loaded topics.", func(*topicSample) int { return 1 })}
+
+// brokerMetrics are given for each topic as pulsar_NAME, and for the node as pulsar_broker_NAME.
+var brokerMetrics = []metric[topicSample]{
+	gauge("subscriptions_count", "Subscriptions.", func(s *topicSample) int { return len(s.Subscriptions) }),
+	gauge("producers_count", "Connected producers.", func(s *topicSample) int { return len(s.Publishers) }),
+	gauge("consumers_count", "Connected consumers.", overSubscriptions(func(s Subscription) int { return len(s.Consumers) })),
+	gauge("rate_in", "Messages stored per second, copies from other regions included.", func(s *topicSample) float64 { return s.MsgRateIn }),
+	gauge("rate_out", "Messages delivered per second.", func(s *topicSample) float64 { return s.MsgRateOut }),
+	gauge("throughput_in", "Bytes stored per second.", func(s *topicSample) float64 { return s.MsgThroughputIn }),
+	gauge("throughput_out", "Bytes delivered per second.", func(s *topicSample) float64 { return s.MsgThroughputOut }),
+	gauge("storage_size", "Bytes retained, counting one copy.", func(s *topicSample) int64 { return s.StorageSize }),
+	gauge("storage_logical_size", "Bytes retained, counting one copy.", func(s *topicSample) int64 { return s.StorageSize }),
+	gauge("msg_backlog", "Unacked entries, summed over the subscriptions.", overSubscriptions(func(s Subscription) int64 { return s.MsgBacklog })),
+}
+
+var topicMetrics = []metric[topicSample]{
+	counter("pulsar_in_messages_total", "Messages stored.", func(s *topicSample) int64 { return s.MsgInCounter }),
+	counter("pulsar_in_bytes_total", "Bytes stored.", func(s *topicSample) int64 { return s.BytesInCounter }),
+	counter("pulsar_out_messages_total", "Messages delivered.", func(s *topicSample) int64 { return s.MsgOutCounter }),
+	counter("pulsar_out_bytes_total", "Bytes delivered.", func(s *topicSample) int64 { return s.BytesOutCounter }),
+	gauge("pulsar_consumer_msg_ack_rate", "Acks per second.", overSubscriptions(func(s Subscription) float64 { return s.MessageAckRate })),
+	gauge("pulsar_storage_backlog_size", "Bytes from the oldest unacked entry on.", func(s *topicSample) int64 { return s.BacklogSize }),
+	gauge("pulsar_storage_backlog_quota_limit", "The backlog quota in bytes, if there is one.",
+		func(s *topicSample) int64 { return s.snapshot.Rules.SizeQuota.Limit }).only(func(s *topicSample) bool { return s.snapshot.Rules.SizeQuota.Limit > 0 }).mergedBy(nil),
+	gauge("pulsar_storage_backlog_quota_limit_time", "The backlog quota in seconds, if there is one.",
+		func(s *topicSample) float64 { return s.snapshot.Rules.AgeQuota.Limit.Seconds() }).only(func(s *topicSample) bool { return s.snapshot.Rules.AgeQuota.Limit > 0 }).mergedBy(nil),
+
+	counter("pulsar_compaction_succeed_count", "Compactions that have succeeded.",
+		func(s *topicSample) int64 { return s.snapshot.Compactions.Succeeded }).only((*topicSample).isCompacted),
+	counter("pulsar_compaction_failed_count", "Compactions that have failed.",
+		func(s *topicSample) int64 { return s.snapshot.Compactions.Failed }).only((*topicSample).isCompacted),
+	counter("pulsar_compaction_removed_event_count", "Messages that compactions have removed.",
+		func(s *topicSample) int64 { return s.snapshot.Compactions.Removed }).only((*topicSample).isCompacted),
+	counter("pulsar_compaction_duration_time_in_mills", "Milliseconds that compactions have taken.",
+		func(s *topicSample) int64 { return s.snapshot.Compactions.Took.Milliseconds() }).only((*topicSample).isCompacted),
+	gauge("pulsar_compaction_compacted_entries_count", "Entries in the compacted ledger.",
+		func(s *topicSample) int64 { return s.snapshot.CompactedEntries }).only((*topicSample).isCompacted),
+	gauge("pulsar_compaction_compacted_entries_size", "Bytes in the compacted ledger.",
+		func(s *topicSample) int64 { return s.snapshot.CompactedBytes }).only((*topicSample).isCompacted),
+
+	gauge("geminga_deduplication_producer_names", "Producer names that deduplication remembers.",
+		func(s *topicSample) int { return s.snapshot.ProducerNames.Count }).only((*topicSample).isDeduplicated),
+	counter("geminga_deduplication_names_forgotten_total", "Generated producer names that were forgotten before their time, to make room for others.",
+		func(s *topicSample) int64 { return s.snapshot.ProducerNames.ForgottenEarly }).only((*topicSample).isDeduplicated),
+	counter("geminga_deduplication_inseparable_batches_total", "Batches that were stored whole, though they may repeat messages, since they could not be taken apart.",
+		func(s *topicSample) int64 { return s.snapshot.UnsplittableBatches }).only((*topicSample).isDeduplicated),
+
+	optionalGauge("geminga_topic_only_here_messages", "Messages of a replicated topic that no other region holds.", 1,
+		func(s *topicSample) *int64 { return s.OnlyHere.BacklogMessages }).only((*topicSample).isReplicated),
+	optionalGauge("geminga_topic_only_here_bytes", "Bytes of a replicated topic that no other region holds.", 1,
+		func(s *topicSample) *int64 { return s.OnlyHere.BacklogBytes }).only((*topicSample).isReplicated),
+	gauge("geminga_topic_only_here_subscriptions", "Durable subscriptions of a replicated topic that no other region is known to have.",
+		func(s *topicSample) int { return s.SubscriptionsOnlyHere }).only((*topicSample).isReplicated),
+	gauge("geminga_topic_only_here_backlog", "Unacked entries of the subscriptions that no other region is known to have.",
+		func(s *topicSample) int64 { return s.BacklogOnlyHere }).only((*topicSample).isReplicated),
+	counter("geminga_topic_skipped_total", "Entries of any other region that were dropped before they could be copied here.",
+		func(s *topicSample) uint64 { return s.ReplicationSkipped }).stored().only((*topicSample).isReplicated),
+	gauge("geminga_topic_receipts_waiting", "Receipts that wait for other regions.",
+		func(s *topicSample) int64 { return s.ReceiptsWaiting }).only((*topicSample).isReplicated),
+}
+
+var subscriptionMetrics = []metric[Subscription]{
+	gauge("pulsar_subscription_back_log", "Unacked entries.", func(s *Subscription) int64 { return s.MsgBacklog }),
+	gauge("pulsar_subscription_back_log_no_delayed", "Unacked entries that are due.", func(s *Subscription) int64 { return s.MsgBacklogNoDelayed }),
+	gauge("pulsar_subscription_delayed", "Entries that are held back until their time.", func(s *Subscription) int64 { return s.MsgDelayed }),
+	gauge("pulsar_subscription_unacked_messages", "Messages that Shared and Key_Shared consumers hold.", func(s *Subscription) int64 { return s.UnackedMessages }),
+	boolGauge("pulsar_subscription_blocked_on_unacked_messages", "1 while the limit on its unacked messages stops delivery.",
+		func(s *Subscription) bool { return s.BlockedSubscriptionOnUnackedMsgs }),
+	gauge("pulsar_subscription_msg_rate_out", "Messages delivered per second.", func(s *Subscription) float64 { return s.MsgRateOut }),
+	gauge("pulsar_subscription_msg_throughput_out", "Bytes delivered per second.", func(s *Subscription) float64 { return s.MsgThroughputOut }),
+	gauge("pulsar_subscription_msg_rate_redeliver", "Messages given back per second.", func(s *Subscription) float64 { return s.MsgRateRedeliver }),
+	gauge("pulsar_subscription_msg_ack_rate", "Acks per second.", func(s *Subscription) float64 { return s.MessageAckRate }),
+	gauge("pulsar_subscription_msg_rate_expired", "Entries that outlived their time to live, per second.", func(s *Subscription) float64 { return s.MsgRateExpired }),
+	counter("pulsar_subscription_total_msg_expired", "Entries that outlived their time to live.", func(s *Subscription) int64 { return s.TotalMsgExpired }),
+	gauge("pulsar_subscription_consumers_count", "Connected consumers.", func(s *Subscription) int { return len(s.Consumers) }),
+	gauge("pulsar_subscription_last_acked_timestamp", "When it was last acked, in Unix milliseconds, or 0.",
+		func(s *Subscription) int64 { return s.LastAckedTimestamp }).mergedBy(math.Max),
+	gauge("pulsar_subscription_last_consumed_timestamp", "When it last delivered, in Unix milliseconds, or 0.",
+		func(s *Subscription) int64 { return s.LastConsumedTimestamp }).mergedBy(math.Max),
+	counter("geminga_subscription_evicted_total", "Entries that a backlog quota dropped.", func(s *Subscription) int64 { return s.TotalMsgEvicted }),
+	counter("geminga_subscription_dropped_total", "Non-persistent entries that no consumer took in time.", func(s *Subscription) int64 { return s.TotalMsgDropped }),
+}
+
+var peerMetrics = []metric[Replication]{
+	gauge("pulsar_replication_rate_in", "Messages received per second.", func(s *Replication) float64 { return s.MsgRateIn }),
+	gauge("pulsar_replication_rate_out", "Messages sent per second.", func(s *Replication) float64 { return s.MsgRateOut }),
+	gauge("pulsar_replication_throughput_in", "Bytes received per second.", func(s *Replication) float64 { return s.MsgThroughputIn }),
+	gauge("pulsar_replication_throughput_out", "Bytes sent per second.", func(s *Replication) float64 { return s.MsgThroughputOut }),
+	gauge("pulsar_replication_backlog", "Entries that the other region has yet to get.", func(s *Replication) int64 { return s.ReplicationBacklog }),
+	boolGauge("pulsar_replication_connected_count", "1 while the other region answers for this topic.", func(s *Replication) bool { return s.Connected }),
+	optionalGauge("pulsar_replication_delay_in_seconds", "Age of the oldest entry that the other region has yet to get.", 1e-3,
+		func(s *Replication) *int64 { return s.OldestAgeMillis }).mergedBy(math.Max),
+	optionalGauge("geminga_replication_backlog_messages", "This region's messages that the other has yet to get.", 1, func(s *Replication) *int64 { return s.BacklogMessages }),
+	optionalGauge("geminga_replication_backlog_bytes", "This region's bytes that the other has yet to get.", 1, func(s *Replication) *int64 { return s.BacklogBytes }),
+	optionalGauge("geminga_replication_incoming_backlog", "Entries that the other region last said it had, and that have not come.", 1,
+		func(s *Replication) *int64 { return s.IncomingBacklog }),
+	gauge("geminga_replication_relay_backlog", "Entries of third regions that the other is not known to hold.", func(s *Replication) int64 { return s.RelayBacklog }),
+	boolGauge("geminga_replication_missing", "1 while this region waits for an entry that the other may have.", func(s *Replication) bool { return s.Missing != "" }),
+	counter("geminga_replication_skipped_total", "The other region's entries that were dropped before they could be copied here.",
+		func(s *Replication) uint64 { return s.Skipped }).stored(),
+}
+
+var ackSyncMetrics = []metric[AckSync]{
+	optionalGauge("geminga_subscription_acks_last_sync_timestamp_seconds", "The time up to which the other region has the subscription's acks.", 1e-3,
+		func(s *AckSync) *int64 { return s.LastSyncTimestamp }).mergedBy(math.Min),
+	boolGauge("geminga_subscription_acks_synced", "1 while the other region has confirmed every ack, and holds all of the backlog.",
+		func(s *AckSync) bool { return s.Synced }).mergedBy(math.Min),
+	gauge("geminga_subscription_missing_backlog", "Unacked entries that the other region does not hold.", func(s *AckSync) int64 { return s.MissingBacklog }),
+	gauge("geminga_subscription_lost_backlog", "Unacked entries that the other region has trimmed or passed over.", func(s *AckSync) int64 { return s.LostBacklog }),
+}

@@ -1,0 +1,280 @@
+// Package stats describes topics to operators: as the JSON of Pulsar's admin API, and as Prometheus metrics. Both are
+// made from a topic.Snapshot, when somebody asks, so they cost nothing in between.
+//
+// [Of] describes one topic, [Sum] the partitions of one, and [InternalOf] a topic's log. A [Collector] gives the metrics
+// of all loaded topics. To add a metric, add a row to a table in metrics.go.
+package stats
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"github.com/geminga-mq/geminga/broker/internal/compaction"
+	"github.com/geminga-mq/geminga/broker/internal/dispatch"
+	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// Topic describes a topic, under the JSON names of Pulsar's admin API. Rates are
+// per second, counters run from when the topic was loaded, timestamps are in
+// milliseconds, and backlogs count entries.
+type Topic struct {
+	MsgRateIn            float64                 `json:"msgRateIn"`
+	MsgThroughputIn      float64                 `json:"msgThroughputIn"`
+	MsgRateOut           float64                 `json:"msgRateOut"`
+	MsgThroughputOut     float64                 `json:"msgThroughputOut"`
+	MsgInCounter         int64                   `json:"msgInCounter"`
+	BytesInCounter       int64                   `json:"bytesInCounter"`
+	MsgOutCounter        int64                   `json:"msgOutCounter"`
+	BytesOutCounter      int64                   `json:"bytesOutCounter"`
+	AverageMsgSize       float64                 `json:"averageMsgSize"`
+	StorageSize          int64                   `json:"storageSize"`
+	BacklogSize          int64                   `json:"backlogSize"`
+	LastPublishTimestamp int64                   `json:"lastPublishTimeStamp"`
+	CreationTimestamp    int64                   `json:"topicCreationTimeStamp"`
+	DeduplicationStatus  string                  `json:"deduplicationStatus"`
+	Publishers           []Publisher             `json:"publishers"`
+	Subscriptions        map[string]Subscription `json:"subscriptions"`
+	Replication          map[string]Replication  `json:"replication"`
+	Exposure
+	Compaction compaction.Stats `json:"compaction"`
+	// Ours: what the topic lost to a nearly full disk while it had no subscription.
+	Evictions storage.Evictions `json:"evictedForDiskSpace"`
+	// Ours: about what the topic takes of its node's memory, and why that keeps messages out, if it does.
+	MemoryBytes     int64  `json:"memoryBytes"`
+	BlockedOnMemory string `json:"blockedOnMemory,omitempty"`
+}
+
+// Client says who is behind a producer or a consumer.
+type Client struct {
+	Address        string            `json:"address"`
+	ClientVersion  string            `json:"clientVersion"`
+	ConnectedSince string            `json:"connectedSince"`
+	Metadata       map[string]string `json:"metadata"`
+}
+
+// Publisher describes a producer.
+type Publisher struct {
+	Client
+	ProducerName    string  `json:"producerName"`
+	ProducerID      uint64  `json:"producerId"`
+	AccessMode      string  `json:"accessMode"`
+	MsgRateIn       float64 `json:"msgRateIn"`
+	MsgThroughputIn float64 `json:"msgThroughputIn"`
+	AverageMsgSize  float64 `json:"averageMsgSize"`
+}
+
+// Delivery is common to subscriptions and consumers.
+type Delivery struct {
+	MsgRateOut            float64 `json:"msgRateOut"`
+	MsgThroughputOut      float64 `json:"msgThroughputOut"`
+	MsgOutCounter         int64   `json:"msgOutCounter"`
+	BytesOutCounter       int64   `json:"bytesOutCounter"`
+	MsgRateRedeliver      float64 `json:"msgRateRedeliver"`
+	MessageAckRate        float64 `json:"messageAckRate"`
+	UnackedMessages       int64   `json:"unackedMessages"`
+	LastConsumedTimestamp int64   `json:"lastConsumedTimestamp"`
+	LastAckedTimestamp    int64   `json:"lastAckedTimestamp"`
+	LastFlowTimestamp     int64   `json:"lastConsumedFlowTimestamp"`
+}
+
+// Subscription describes a subscription.
+type Subscription struct {
+	Delivery
+	Type                string     `json:"type"`
+	IsDurable           bool       `json:"isDurable"`
+	ActiveConsumerName  string     `json:"activeConsumerName,omitempty"`
+	MsgBacklog          int64      `json:"msgBacklog"`
+	MsgBacklogNoDelayed int64      `json:"msgBacklogNoDelayed"`
+	MsgDelayed          int64      `json:"msgDelayed"`
+	BacklogSize         int64      `json:"backlogSize"`
+	AckedAhead          int64      `json:"ackedAhead"` // ours: acked entries beyond the first unacked one
+	Consumers           []Consumer `json:"consumers"`
+
+	Properties map[string]string `json:"subscriptionProperties"`
+	// Always empty: only a key that has moved is held back, never a whole consumer.
+	HeldBackConsumers struct{} `json:"consumersAfterMarkDeletePosition"`
+
+	MsgRateExpired                   float64 `json:"msgRateExpired"`
+	TotalMsgExpired                  int64   `json:"totalMsgExpired"`
+	LastExpireTimestamp              int64   `json:"lastExpireTimestamp"`
+	TotalMsgEvicted                  int64   `json:"totalMsgEvicted"` // ours: entries that a backlog quota dropped
+	TotalMsgDropped                  int64   `json:"totalMsgDropped"` // ours: non-persistent entries that no consumer took in time
+	BlockedSubscriptionOnUnackedMsgs bool    `json:"blockedSubscriptionOnUnackedMsgs"`
+
+	// Ours: the memory that its acks take, whether that has paused it, and how many acks were refused for it.
+	AckStateBytes     int64 `json:"ackStateBytes"`
+	BlockedOnAckState bool  `json:"blockedOnAckState"`
+	RefusedAcks       int64 `json:"refusedAcks"`
+
+	// Pulsar's clients differ in which of the two names they read.
+	IsReplicated bool               `json:"isReplicated"`
+	Replicated   bool               `json:"replicated"`
+	AckSync      map[string]AckSync `json:"ackSync,omitempty"` // ours: by region
+
+	KeySharedMode           string `json:"keySharedMode,omitempty"`
+	AllowOutOfOrderDelivery bool   `json:"allowOutOfOrderDelivery"`
+}
+
+// Consumer describes a consumer.
+type Consumer struct {
+	Client
+	Delivery
+	Keys
+	ConsumerName                 string `json:"consumerName"`
+	AvailablePermits             int64  `json:"availablePermits"`
+	BlockedConsumerOnUnackedMsgs bool   `json:"blockedConsumerOnUnackedMsgs"`
+}
+
+// Keys says which hash slots a consumer has. A slot is draining while it
+// belongs to another consumer, which waits for this one's acks.
+type Keys struct {
+	KeyHashRanges                 []string       `json:"keyHashRanges,omitempty"`
+	KeyHashRangeArrays            [][2]int32     `json:"keyHashRangeArrays,omitempty"`
+	DrainingHashesCount           int            `json:"drainingHashesCount"`
+	DrainingHashesClearedTotal    int64          `json:"drainingHashesClearedTotal"`
+	DrainingHashesUnackedMessages int64          `json:"drainingHashesUnackedMessages"`
+	DrainingHashes                []DrainingHash `json:"drainingHashes,omitempty"`
+}
+
+// DrainingHash is one draining slot.
+type DrainingHash struct {
+	Hash      int32 `json:"hash"`
+	UnackMsgs int64 `json:"unackMsgs"`
+}
+
+// Replication describes the exchange with one other region.
+type Replication struct {
+	Connected                 bool    `json:"connected"`
+	ReplicationBacklog        int64   `json:"replicationBacklog"`
+	ReplicationDelayInSeconds int64   `json:"replicationDelayInSeconds"`
+	MsgRateIn                 float64 `json:"msgRateIn"`
+	MsgThroughputIn           float64 `json:"msgThroughputIn"`
+	MsgRateOut                float64 `json:"msgRateOut"`
+	MsgThroughputOut          float64 `json:"msgThroughputOut"`
+	MsgInCount                int64   `json:"msgInCount"`
+	BytesInCount              int64   `json:"bytesInCount"`
+	MsgOutCount               int64   `json:"msgOutCount"`
+	BytesOutCount             int64   `json:"bytesOutCount"`
+	Lag
+}
+
+// Of describes a topic. What comes in counts copies from other regions too.
+func Of(t *topic.Snapshot) Topic {
+	stats := Topic{
+		MsgRateIn: t.In.MessageRate, MsgThroughputIn: t.In.ByteRate, MsgInCounter: t.In.Messages, BytesInCounter: t.In.Bytes,
+		MsgRateOut: t.Out.MessageRate, MsgThroughputOut: t.Out.ByteRate, MsgOutCounter: t.Out.Messages, BytesOutCounter: t.Out.Bytes,
+		StorageSize: t.StorageSize, LastPublishTimestamp: t.In.LastMillis, CreationTimestamp: t.Created,
+		DeduplicationStatus: "Disabled", Compaction: t.Compaction, Evictions: t.Evictions, MemoryBytes: t.MemoryBytes,
+		Publishers: []Publisher{}, Subscriptions: map[string]Subscription{},
+	}
+	if t.BlockedOnMemory != nil {
+		stats.BlockedOnMemory = t.BlockedOnMemory.Error()
+	}
+	if t.Rules.Deduplicate {
+		stats.DeduplicationStatus = "Enabled"
+	}
+	for _, p := range t.Producers {
+		stats.Publishers = append(stats.Publishers, Publisher{
+			Client: clientStats(p.Client), ProducerName: p.Name, ProducerID: p.ID, AccessMode: p.Access.String(),
+			MsgRateIn: p.In.MessageRate, MsgThroughputIn: p.In.ByteRate, AverageMsgSize: ratio(p.In.ByteRate, p.In.MessageRate),
+		})
+	}
+	slices.SortFunc(stats.Publishers, func(a, b Publisher) int { return cmp.Compare(a.ProducerName, b.ProducerName) })
+	for name, sub := range t.Subscriptions {
+		stats.Subscriptions[name] = subscriptionStats(sub, ackSyncStats(t.Replication.Acks[name], t.Replication.At))
+		stats.MemoryBytes += sub.Acks.Bytes
+		if sub.Durable {
+			stats.BacklogSize = max(stats.BacklogSize, sub.BacklogBytes)
+		}
+	}
+	stats.Replication, stats.Exposure = ReplicationOf(t.Replication)
+	for _, peer := range stats.Replication {
+		stats.MsgRateIn += peer.MsgRateIn
+		stats.MsgThroughputIn += peer.MsgThroughputIn
+		stats.MsgInCounter += peer.MsgInCount
+		stats.BytesInCounter += peer.BytesInCount
+	}
+	stats.AverageMsgSize = ratio(stats.MsgThroughputIn, stats.MsgRateIn)
+	return stats
+}
+
+func subscriptionStats(sub topic.SubscriptionSnapshot, ackSync map[string]AckSync) Subscription {
+	stats := Subscription{
+		Delivery: deliveryStats(sub.Traffic, 0), Type: sub.Mode.String(), IsDurable: sub.Durable,
+		MsgBacklog: sub.Backlog, MsgBacklogNoDelayed: max(0, sub.Backlog-sub.Delayed), MsgDelayed: sub.Delayed,
+		AckedAhead: sub.AckedAhead, BacklogSize: sub.BacklogBytes, Consumers: make([]Consumer, len(sub.Consumers)),
+		MsgRateExpired: sub.Expired.MessageRate, TotalMsgExpired: sub.Expired.Messages, LastExpireTimestamp: sub.Expired.LastMillis,
+		TotalMsgEvicted: sub.Evicted.Messages, TotalMsgDropped: sub.Missed, BlockedSubscriptionOnUnackedMsgs: sub.Blocked,
+		AckStateBytes: sub.Acks.Bytes, BlockedOnAckState: sub.Acks.Paused, RefusedAcks: sub.Acks.Refused,
+		AckSync: ackSync, IsReplicated: ackSync != nil, Replicated: ackSync != nil,
+		Properties: orEmpty(sub.Properties), KeySharedMode: keySharedMode(sub.Stats), AllowOutOfOrderDelivery: sub.Keys.OutOfOrder,
+	}
+	for i, c := range sub.Consumers {
+		stats.Consumers[i] = Consumer{
+			Client: clientStats(c.Client), Delivery: deliveryStats(c.Traffic, c.Unacked), Keys: keyStats(c),
+			ConsumerName: c.Name, AvailablePermits: c.Permits, BlockedConsumerOnUnackedMsgs: c.Blocked,
+		}
+		stats.UnackedMessages += c.Unacked
+		if c.Active {
+			stats.ActiveConsumerName = c.Name
+		}
+	}
+	return stats
+}
+
+func clientStats(c dispatch.Client) Client {
+	return Client{
+		Address: c.Address, ClientVersion: c.Version, Metadata: orEmpty(c.Properties),
+		ConnectedSince: c.Since.UTC().Format("2006-01-02T15:04:05.000Z"),
+	}
+}
+
+// orEmpty keeps a map from showing as null, which Pulsar's never do.
+func orEmpty(properties map[string]string) map[string]string {
+	if properties == nil {
+		return map[string]string{}
+	}
+	return properties
+}
+
+func deliveryStats(t dispatch.Traffic, unacked int64) Delivery {
+	return Delivery{
+		MsgRateOut: t.Out.MessageRate, MsgThroughputOut: t.Out.ByteRate,
+		MsgOutCounter: t.Out.Messages, BytesOutCounter: t.Out.Bytes,
+		MsgRateRedeliver: t.Redelivered.MessageRate, MessageAckRate: t.Acked.MessageRate, UnackedMessages: unacked,
+		LastConsumedTimestamp: t.Out.LastMillis, LastAckedTimestamp: t.Acked.LastMillis,
+		LastFlowTimestamp: t.Permitted.LastMillis,
+	}
+}
+
+func keyStats(c dispatch.ConsumerStats) Keys {
+	stats := Keys{DrainingHashesCount: len(c.Draining), DrainingHashesClearedTotal: c.Drained}
+	for _, r := range c.Ranges {
+		stats.KeyHashRanges = append(stats.KeyHashRanges, r.String())
+		stats.KeyHashRangeArrays = append(stats.KeyHashRangeArrays, [2]int32{r.First, r.Last})
+	}
+	for _, slot := range slices.Sorted(maps.Keys(c.Draining)) {
+		stats.DrainingHashes = append(stats.DrainingHashes, DrainingHash{slot, c.Draining[slot]})
+		stats.DrainingHashesUnackedMessages += c.Draining[slot]
+	}
+	return stats
+}
+
+func keySharedMode(state dispatch.Stats) string {
+	switch {
+	case state.Mode != dispatch.KeyShared:
+		return ""
+	case state.Keys.Sticky:
+		return "STICKY"
+	}
+	return "AUTO_SPLIT"
+}
+
+func ratio(a, b float64) float64 {
+	if b <= 0 {
+		return 0
+	}
+	return a / b
+}
