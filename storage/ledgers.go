@@ -1,13 +1,21 @@
 package storage
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
+	"github.com/geminga-mq/geminga/storage/internal/volume"
 )
 
 // LedgerInfo describes a ledger to an operator.
@@ -99,4 +107,153 @@ func (s *Service) ExtendLedgers(placementOf func(context.Context, names.Topic) (
 func (info *LedgerInfo) setWantedCopies(copies int) {
 	info.WantedCopies = copies
 	info.UnderReplicated = info.UnderReplicated || len(info.Members) < copies
+}
+
+// ErrNoLedger reports a ledger that has no record.
+var ErrNoLedger = ledger.ErrDeleted
+
+// ErrOlderBookie refuses to abandon copies beside a node that has yet to be upgraded.
+var ErrOlderBookie = ledger.ErrOlderBookie
+
+// EntryRange is the ids of the first and the last of a run of entries.
+type EntryRange [2]int64
+
+// RangesText lists the first few runs, such as "3,7-9".
+func RangesText(ranges []EntryRange) string {
+	const most = 5
+	var parts []string
+	for _, r := range ranges[:min(len(ranges), most)] {
+		if r[0] == r[1] {
+			parts = append(parts, fmt.Sprint(r[0]))
+		} else {
+			parts = append(parts, fmt.Sprintf("%d-%d", r[0], r[1]))
+		}
+	}
+	if len(ranges) > most {
+		parts = append(parts, "...")
+	}
+	return strings.Join(parts, ",")
+}
+
+// LedgerCopy is what one node has of a ledger.
+type LedgerCopy struct {
+	Node string `json:"node"`
+	// Entries counts those that are not known to be damaged.
+	Entries int64        `json:"entries"`
+	Missing []EntryRange `json:"missing,omitempty"`
+	Damaged []EntryRange `json:"damaged,omitempty"`
+	// Error says why nothing is known of the copy.
+	Error string `json:"error,omitempty"`
+}
+
+// LedgerDetail describes a ledger with its copies, at one moment: that of a ledger being written may be a little behind.
+type LedgerDetail struct {
+	LedgerInfo
+	Copies []LedgerCopy `json:"copies"`
+	// Lost are the entries that no member has intact. It is empty unless all of them answered.
+	Lost []EntryRange `json:"lost,omitempty"`
+	// Resume is the entry from which VerifyLedger has yet to read, or 0.
+	Resume int64 `json:"resume,omitempty"`
+}
+
+// Ledger asks a ledger's members what they hold of it.
+func (s *Service) Ledger(ctx context.Context, id int64) (LedgerDetail, error) {
+	return s.askMembers(ctx, id, false, 0)
+}
+
+// VerifyLedger is Ledger, once the members have read their copies from an entry on, or as far as they got in a second each.
+func (s *Service) VerifyLedger(ctx context.Context, id, from int64) (LedgerDetail, error) {
+	return s.askMembers(ctx, id, true, from)
+}
+
+func (s *Service) askMembers(ctx context.Context, id int64, read bool, from int64) (LedgerDetail, error) {
+	record, err := s.ledgers.Get(ctx, id)
+	if err != nil {
+		return LedgerDetail{}, err
+	}
+	// An open ledger may be growing, so members are held only to what was there before they were asked.
+	var before []ledger.Copy
+	if record.State != ledger.Closed {
+		before, _ = s.ledgers.Copies(ctx, record, false, 0)
+	}
+	copies, resume := s.ledgers.Copies(ctx, record, read, from)
+	size := record.Extent(before)
+	for _, c := range copies {
+		if n := len(c.Damaged); n > 0 && record.State != ledger.Closed {
+			size.Entries = max(size.Entries, c.Damaged[n-1].End)
+		}
+	}
+	detail := detailOf(record, size, copies)
+	detail.Resume = resume
+	detail.setWantedCopies(s.bookieWatcher.WantedCopies(record))
+	if exact, ok := s.openLedgers()[id]; ok && record.State != ledger.Closed {
+		detail.Bytes = exact.Bytes
+	}
+	if !slices.ContainsFunc(copies, func(c ledger.Copy) bool { return c.Err != nil }) {
+		var intact [][]volume.Range
+		for _, c := range copies {
+			intact = append(intact, c.Intact)
+		}
+		detail.Lost = entryRanges(ledger.Lacking(detail.Entries, intact...), detail.Entries)
+	}
+	return detail, ctx.Err()
+}
+
+func detailOf(record ledger.Ledger, size ledger.Point, copies []ledger.Copy) LedgerDetail {
+	complete, shown := true, []LedgerCopy{}
+	for _, c := range copies {
+		held := LedgerCopy{Node: c.Node}
+		if c.Err != nil {
+			held.Error = c.Err.Error()
+		} else {
+			held.Damaged = entryRanges(c.Damaged, size.Entries)
+			held.Missing = entryRanges(ledger.Lacking(size.Entries, c.Intact, c.Damaged), size.Entries)
+			for _, r := range entryRanges(c.Intact, size.Entries) {
+				held.Entries += r[1] - r[0] + 1
+			}
+		}
+		shown, complete = append(shown, held), complete && c.Err == nil && held.Entries == size.Entries
+	}
+	return LedgerDetail{LedgerInfo: describeLedger(record, size, complete), Copies: shown}
+}
+
+// entryRanges leaves out what lies beyond a ledger's end, which a writer may have sent in vain.
+func entryRanges(ranges []volume.Range, end int64) (shown []EntryRange) {
+	for _, r := range ranges {
+		if r.First < end {
+			shown = append(shown, EntryRange{r.First, min(r.End, end) - 1})
+		}
+	}
+	return shown
+}
+
+// StoppedNode names the folders of a node that is not running.
+type StoppedNode struct{ Region, Node, MetadataDir, Dir string }
+
+// Ledgers describes the ledgers that the node has a record or entries of, with its own copies, and changes no file.
+// One without a record has the state UNKNOWN. Unreadable names the volumes that may hold more.
+func (n StoppedNode) Ledgers() (details []LedgerDetail, unreadable []string, err error) {
+	records, err := ledger.ReadStopped(n.MetadataDir, n.Region)
+	if err != nil {
+		return nil, nil, err
+	}
+	accounts, unreadable, err := volume.InspectStopped(filepath.Join(n.Dir, "volumes"))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, nil, err
+	}
+	byID := map[int64]ledger.Ledger{}
+	for id := range accounts {
+		byID[id] = ledger.Ledger{ID: id, State: "UNKNOWN"}
+	}
+	for _, record := range records {
+		byID[record.ID] = record
+	}
+	for _, record := range slices.SortedFunc(maps.Values(byID), func(a, b ledger.Ledger) int { return cmp.Compare(a.ID, b.ID) }) {
+		var copies []ledger.Copy
+		if account, held := accounts[record.ID]; held || slices.Contains(describeLedger(record, ledger.Point{}, true).Members, n.Node) {
+			copies = []ledger.Copy{{Node: n.Node, Account: account}}
+		}
+		details = append(details, detailOf(record, record.Extent(copies), copies))
+	}
+	return details, unreadable, nil
 }

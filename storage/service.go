@@ -136,9 +136,7 @@ func (s *Service) start(ctx context.Context, opts Options) (err error) {
 		return err
 	}
 	s.ledgerReader.ledgers = s.ledgers
-	if opts.Metrics != nil {
-		opts.Metrics.MustRegister(s.ledgers.Collector())
-	}
+	s.ledgers.RegisterMetrics(opts.Metrics)
 	s.ledgers.ServeEvictions(s.tasks, &s.evictor)
 	if s.local != nil {
 		// Space comes back a ledger at a time, so a small disk needs small ones.

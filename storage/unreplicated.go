@@ -2,6 +2,9 @@ package storage
 
 import (
 	"context"
+	"maps"
+	"slices"
+	"sort"
 	"sync"
 	"time"
 
@@ -191,4 +194,189 @@ func forEachEntry(ctx context.Context, l entryReader, from, end int64, each func
 		}
 	}
 	return nil
+}
+
+// ReplicationCoverage says, for one moment, which of a log's messages each peer is not known to hold. It is worked out without I/O.
+type ReplicationCoverage struct {
+	peers map[string]missingOnPeer
+	// unreplicated has the messages that losing the region would lose, but for the log's own that no peer has reached yet.
+	unreplicated *roaring64.Bitmap
+	// knownFrom is the index below which some messages may be restricted without the log knowing, or zero.
+	knownFrom int64
+	// survivors is nil unless some that only the compacted ledger has may be at risk.
+	survivors *survivorCoverage
+}
+
+// missingOnPeer has all the messages that a peer does not hold. lost are those of them that were meant for it, and
+// that it has trimmed or recorded as a gap, so that they will not be sent again.
+type missingOnPeer struct{ all, lost *roaring64.Bitmap }
+
+// CompareWithPeers compares the log with what its peers have last said.
+func (u *UnreplicatedCounter) CompareWithPeers() ReplicationCoverage {
+	u.mu.Lock()
+	if len(u.replication.regions) == 0 {
+		u.mu.Unlock()
+		return ReplicationCoverage{}
+	}
+	v, reports, hidden, skippedBelow := u.sequences.view(), maps.Clone(u.replication.reports), u.summary.hidden.Clone(), u.replication.skippedBelow
+	v.first = u.trimmer.retained()
+	compacted := u.chain.compacted.Load()
+	withheld := make(map[string]*roaring64.Bitmap, len(u.replication.regions))
+	for _, region := range u.replication.regions {
+		withheld[region] = u.summary.replicateTo.withheld(region)
+	}
+	e := ReplicationCoverage{peers: make(map[string]missingOnPeer, len(withheld)), unreplicated: indexRange(v.first, v.end)}
+	if known := u.summary.replicateTo.knownFrom; known > v.first {
+		e.knownFrom = known
+	}
+	u.mu.Unlock()
+
+	own, reached, owed := u.origins.Own(), uint64(0), roaring64.New()
+	marks := make(map[string]Marks, len(withheld))
+	for region, restricted := range withheld {
+		p := reports[region]
+		marks[region] = p.heldMarks(region, v.sequenceIndex)
+		all, lost := v.beyond(marks[region]), v.toIndexes(p.missing(v.sequenceIndex), v.first).Bitmap(v.first)
+		all.AndNot(hidden)
+		lost.AndNot(hidden)
+		lost.AndNot(restricted)
+		owed.Or(roaring64.AndNot(all, restricted))
+		all.Or(lost)
+		all.Or(restricted)
+		e.peers[region], reached = missingOnPeer{all, lost}, max(reached, own.Held(p.Marks))
+		e.unreplicated.And(all)
+	}
+	if !e.unreplicated.IsEmpty() {
+		e.unreplicated.AndNot(v.toIndexes(own.beyond(reached, v.sequenceIndex), v.first).Bitmap(v.first))
+	}
+	if !e.unreplicated.IsEmpty() {
+		owed.RemoveRange(0, uint64(skippedBelow))
+		wanted := roaring64.Or(owed, u.wanted(v.first, v.end))
+		if compacted != nil {
+			wanted.Or(v.survivorsNotCompactedBy(compacted, reports, withheld))
+		}
+		e.unreplicated.And(wanted)
+	}
+	if compacted != nil {
+		c := &survivorCoverage{compacted, compacted.before(v.first), reports, marks, own.beyond(reached, v.sequenceIndex)}
+		if c.count > 0 && !compacted.directoryLost && !c.allHeld(v.through(v.first)) {
+			e.survivors = c
+		}
+	}
+	return e
+}
+
+// survivorsNotCompactedBy returns the indexes of the survivors, but for those in the log that a peer's compacted ledger stands for.
+func (v sequenceView) survivorsNotCompactedBy(c *compactedLedger, reports Peers, withheld map[string]*roaring64.Bitmap) *roaring64.Bitmap {
+	indexes := c.indexes.Clone()
+	for region, restricted := range withheld {
+		if h := reports[region].Holdings; h != nil {
+			indexes.AndNot(roaring64.AndNot(v.toIndexes(v.sequenceIndex.clip(h.Compacted), v.first).Bitmap(v.first), restricted))
+		}
+	}
+	return indexes
+}
+
+func indexRange(from, end int64) *roaring64.Bitmap {
+	indexes := roaring64.New()
+	indexes.AddRange(uint64(from), uint64(max(from, end)))
+	return indexes
+}
+
+// heldMarks returns a peer's marks. Its own entries count as held, though they may have come by way of another region since it last spoke.
+func (p Peer) heldMarks(region string, n sequenceIndex) Marks {
+	marks := make(Marks, len(n))
+	for i := range n {
+		origin := n[i].origin
+		marks[origin] = min(p.Marks[origin], n[i].mark)
+		if origin.Region == region && (p.Incarnation == 0 || p.Incarnation == origin.Incarnation) {
+			marks[origin] = n[i].mark
+		}
+	}
+	return marks
+}
+
+// missing returns those numbers of a log that a peer has trimmed or passed over.
+func (p Peer) missing(n sequenceIndex) (numbers SequenceSet) {
+	if p.Holdings == nil {
+		return numbers
+	}
+	return n.clip(p.Holdings.Missing)
+}
+
+// clip returns those numbers of some spans that the log has reached.
+func (n sequenceIndex) clip(spans []Span) (numbers SequenceSet) {
+	for _, s := range spans {
+		if o := n.forOrigin(s.Origin); o != nil && s.First <= o.mark {
+			numbers.Add(s.Origin, s.First, min(s.Last, o.mark))
+		}
+	}
+	return numbers
+}
+
+// beyond returns the indexes of the entries above some marks, and of some local ones. It does not go through those that
+// follow the last entry within the marks, which is nearly all that a peer lacks after a long absence.
+func (v sequenceView) beyond(marks Marks) *roaring64.Bitmap {
+	cut := v.first
+	for i := range v.sequenceIndex {
+		o, from := &v.sequenceIndex[i], cut
+		cut += int64(sort.Search(int(v.end-from), func(offset int) bool {
+			_, next := o.around(from + int64(offset))
+			return next > marks[o.origin]
+		}))
+	}
+	var before SequenceSet
+	for origin, through := range v.through(cut) {
+		if through > marks[origin] {
+			before.Add(origin, marks[origin]+1, through)
+		}
+	}
+	return roaring64.Or(v.toIndexes(before, v.first).Bitmap(v.first), indexRange(cut, v.end))
+}
+
+// beyond returns the numbers of the log's own entries that follow a count.
+func (own OwnOrigins) beyond(count uint64, n sequenceIndex) (numbers SequenceSet) {
+	for _, o := range own {
+		if l := n.forOrigin(o.Origin); l != nil && count < min(o.Last, l.mark) {
+			numbers.Add(o.Origin, count+1, min(o.Last, l.mark))
+		}
+		count -= min(count, o.Last)
+	}
+	return numbers
+}
+
+// wanted returns those of some indexes that retention keeps, or that a durable cursor has not acked.
+func (u *UnreplicatedCounter) wanted(from, end int64) *roaring64.Bitmap {
+	u.mu.Lock()
+	retains := !u.trimmer.retention.none() || u.trimmer.unsubscribed()
+	truncated, cursors := u.trimmer.truncated, slices.Collect(maps.Values(u.cursors.byName))
+	u.mu.Unlock()
+	wanted := roaring64.New()
+	if retains {
+		wanted = indexRange(max(from, truncated), end)
+	}
+	for _, c := range cursors {
+		if c.Durable() {
+			wanted.Or(c.unacked(from, end))
+		}
+	}
+	return wanted
+}
+
+// MissingBacklog counts the entries of a cursor's backlog that a peer does not hold.
+type MissingBacklog struct {
+	// Entries counts all of them, and Lost those that the peer has trimmed or passed over.
+	Entries, Lost int64
+	// Uncertain says that there may be more, until the log has been read.
+	Uncertain bool
+}
+
+// MissingBacklog says what a peer lacks of a cursor's backlog.
+func (e ReplicationCoverage) MissingBacklog(c *Cursor, region string) MissingBacklog {
+	m, lacks := MissingBacklog{Uncertain: c.Floor() < e.knownFrom}, e.peers[region]
+	if lacks.all != nil && !lacks.all.IsEmpty() {
+		unacked := c.unacked(int64(lacks.all.Minimum()), int64(lacks.all.Maximum())+1)
+		m.Entries, m.Lost = int64(unacked.AndCardinality(lacks.all)), int64(unacked.AndCardinality(lacks.lost))
+	}
+	return m
 }

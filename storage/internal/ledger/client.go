@@ -7,11 +7,12 @@ import (
 	"fmt"
 	"hash/crc32"
 	"slices"
-	"sync"
+	"sync/atomic"
 	"unique"
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/ledgerlabel"
+	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
 	"github.com/geminga-mq/geminga/storage/internal/volume"
 )
@@ -38,55 +39,39 @@ type Client struct {
 	tag     int64
 	stop    func()
 
-	mu sync.Mutex
-	// known follows every record, without its metadata. It may lag, so nothing unsafe rests on it.
-	known map[int64]Ledger
-	// changed has those that the repairer has yet to look at. It is nil if there is no repairer.
-	changed   map[int64]bool
-	deletions int64
-	// followed is the revision of the latest change that known has.
-	followed int64
+	known recordCache
+	// deletions rises whenever the disk may have a ledger to drop.
+	deletions atomic.Int64
 }
 
 // NewClient fails if a record is of a newer format.
 func NewClient(ctx context.Context, node *cluster.Node, network *bookie.Network, watcher *BookieWatcher) (*Client, error) {
 	c := &Client{
-		node: node, ids: idSequence{node: node}, bookies: watchedNetwork{network, watcher}, watcher: watcher, known: map[int64]Ledger{},
+		node: node, ids: idSequence{node: node}, bookies: watchedNetwork{network, watcher}, watcher: watcher, known: recordCache{byID: map[int64]Ledger{}},
 		tag: int64(crc32.ChecksumIEEE([]byte(node.RegionID())) % (1 << tagBits)),
 	}
-	var unreadable error
+	var unreadable atomic.Pointer[error]
 	stop, err := node.Store().Watch(ctx, prefix, func(record cluster.Record) {
 		l, err := parse(record)
+		if err != nil {
+			unreadable.Store(&err)
+			c.known.apply(Ledger{Revision: record.Revision}, true) // only the revision counts
+			return
+		}
 		l.Metadata, l.topic = nil, unique.Make(ledgerlabel.Of(l.Metadata).Owner())
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.followed = max(c.followed, record.Revision)
-		switch {
-		case err != nil:
-			unreadable = err
-		case record.Value == nil:
-			delete(c.known, l.ID)
-			delete(c.changed, l.ID)
-			c.deletions++
-		default:
-			if len(l.Members) < watcher.WantedCopies(l) {
-				watcher.PlacementChanged()
-			}
-			c.known[l.ID] = l
-			if c.changed != nil {
-				c.changed[l.ID] = true
-			}
+		c.known.apply(l, record.Value == nil)
+		if record.Value == nil {
+			c.deletions.Add(1)
+		} else if c.hasTooFewMembers(l) {
+			watcher.PlacementChanged()
 		}
 	})
 	if err != nil {
 		return nil, err
 	}
-	c.mu.Lock()
-	err = unreadable
-	c.mu.Unlock()
-	if err != nil {
+	if err := unreadable.Load(); err != nil {
 		stop()
-		return nil, err
+		return nil, *err
 	}
 	c.stop = stop
 	return c, nil
@@ -144,7 +129,11 @@ func (c *Client) List(ctx context.Context) ([]Ledger, error) {
 	if err != nil {
 		return nil, err
 	}
-	ledgers := make([]Ledger, len(records))
+	return parseAll(records)
+}
+
+func parseAll(records []cluster.Record) (ledgers []Ledger, err error) {
+	ledgers = make([]Ledger, len(records))
 	for i, record := range records {
 		ledgers[i], err = parse(record)
 		if err != nil {
@@ -188,9 +177,7 @@ func recoverLedger(ctx context.Context, store Metadata, id int64, owner cluster.
 // be confirmed, as it does end. It tries every member before it gives up.
 func (c *Client) Read(ctx context.Context, id, first, end int64, maxBytes int) ([][]byte, error) {
 	query := bookie.Query{Ledger: id, First: first, End: end, MaxBytes: maxBytes}
-	c.mu.Lock()
-	cached, ok := c.known[id]
-	c.mu.Unlock()
+	cached, ok := c.known.get(id)
 	var err error
 	if ok {
 		var entries [][]byte
@@ -217,6 +204,28 @@ func (c *Client) readFrom(ctx context.Context, members []bookie.ID, query bookie
 		}
 	}
 	return nil, fmt.Errorf("no bookie could read entry %d of ledger %d: %w", query.First, query.Ledger, problem)
+}
+
+// call asks another node, and decodes its reply. A nil request is sent as no bytes.
+func (c *Client) call(ctx context.Context, node, method string, format stored.Format, request, response any) error {
+	var parts [][]byte
+	if request != nil {
+		parts = [][]byte{format.Marshal(request)}
+	}
+	reply, err := await(ctx, func(done func([]byte, error)) { c.node.Send(node, method, parts, done) })
+	if err != nil {
+		return err
+	}
+	return format.Unmarshal(reply, response)
+}
+
+// restore stores entries on a bookie, past any fence.
+func (c *Client) restore(ctx context.Context, member bookie.ID, id, first int64, entries [][]byte) error {
+	batch := volume.Batch{Ledger: id, First: first, Entries: entries, Urgent: true}
+	_, err := await(ctx, func(done func(struct{}, error)) {
+		c.bookies.Restore(member, batch, func(err error) { done(struct{}{}, err) })
+	})
+	return err
 }
 
 // await turns a call that answers by callback into one that blocks.

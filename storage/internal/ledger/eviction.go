@@ -63,9 +63,8 @@ func (c *Client) ServeEvictions(group *tasks.Group, evictor Evictor) {
 				return
 			}
 			held := func(id int64) bool {
-				c.mu.Lock()
-				defer c.mu.Unlock()
-				return slices.Contains(c.known[id].Members, request.Bookie)
+				l, _ := c.known.get(id)
+				return slices.Contains(l.Members, request.Bookie)
 			}
 			if !group.Go(func(ctx context.Context) { reply(nil, evictionFormat.Marshal(answer(ctx, request, held))) }) {
 				reply(volume.ErrClosed)
@@ -132,12 +131,10 @@ func (c *Client) askBrokers(ctx context.Context, method string, request eviction
 	ctx, cancel := context.WithTimeout(ctx, evictTimeout)
 	defer cancel()
 	brokers := slices.DeleteFunc(c.node.Members(), func(m cluster.Member) bool { return !m.Broker })
-	encoded := [][]byte{evictionFormat.Marshal(request)}
 	var mu sync.Mutex
 	tasks.Each(brokers, len(brokers), func(broker cluster.Member) {
 		var reply eviction
-		data, err := await(ctx, func(done func([]byte, error)) { c.node.Send(broker.Name, method, encoded, done) })
-		if err != nil || evictionFormat.Unmarshal(data, &reply) != nil {
+		if c.call(ctx, broker.Name, method, evictionFormat, request, &reply) != nil {
 			return
 		}
 		mu.Lock()

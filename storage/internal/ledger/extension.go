@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -96,11 +95,8 @@ func (e *extender) due() bool {
 	if since < pausePerScan*e.scanTime {
 		return false
 	}
-	e.client.mu.Lock()
-	ledgers := len(e.client.known)
-	e.client.mu.Unlock()
 	return e.client.watcher.placementChanged.Swap(false) || e.unfinished ||
-		since >= max(slowRepairInterval, time.Duration(ledgers)*extendIntervalPerLedger)
+		since >= max(slowRepairInterval, time.Duration(e.client.known.len())*extendIntervalPerLedger)
 }
 
 func (e *extender) pass(ctx context.Context) {
@@ -117,7 +113,7 @@ func (e *extender) pass(ctx context.Context) {
 		}
 	})
 	e.lastPass, e.unfinished = time.Now(), e.unfinished || failure != nil
-	if failure != nil && e.client.withTooFewMembers() > 0 && ctx.Err() == nil && time.Since(e.lastWarning) > warnInterval {
+	if failure != nil && e.client.known.count(e.client.hasTooFewMembers) > 0 && ctx.Err() == nil && time.Since(e.lastWarning) > warnInterval {
 		e.lastWarning = time.Now()
 		e.logger.Warn("some ledgers cannot be given more copies yet", "error", failure)
 	}
@@ -128,12 +124,9 @@ type ensembleSize struct{ members, copies int }
 
 // sizesByTopic sorts the ledgers' ids, and reports whether any has too few members by its record.
 func (c *Client) sizesByTopic() (byTopic map[names.Topic]map[ensembleSize][]int64, short bool) {
-	c.mu.Lock()
-	ledgers := slices.AppendSeq(make([]Ledger, 0, len(c.known)), maps.Values(c.known))
-	c.mu.Unlock()
 	byTopic = map[names.Topic]map[ensembleSize][]int64{}
-	for _, l := range ledgers {
-		short = short || len(l.Members) < c.watcher.WantedCopies(l)
+	for _, l := range slices.AppendSeq(make([]Ledger, 0, c.known.len()), c.known.all) {
+		short = short || c.hasTooFewMembers(l)
 		topic, key := l.topic.Value(), ensembleSize{len(l.Members), l.Copies}
 		if byTopic[topic] == nil {
 			byTopic[topic] = map[ensembleSize][]int64{}
@@ -167,9 +160,7 @@ func (e *extender) plan(ctx context.Context) (jobs []func(context.Context) error
 			}
 			view := watcher.snapshot().withPolicy(p)
 			for _, id := range ids {
-				c.mu.Lock()
-				l, known := c.known[id]
-				c.mu.Unlock()
+				l, known := c.known.get(id)
 				_, changed := view.extend(l, watcher.WantedCopies(l))
 				e.unfinished = e.unfinished || known && changed
 				if changed && l.State == Closed {
@@ -204,14 +195,4 @@ func (e *extender) extend(ctx context.Context, id int64, p Placement) error {
 	return err
 }
 
-// withTooFewMembers counts the ledgers that have fewer members than copies are wanted.
-func (c *Client) withTooFewMembers() (count int) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, l := range c.known {
-		if len(l.Members) < c.watcher.WantedCopies(l) {
-			count++
-		}
-	}
-	return count
-}
+func (c *Client) hasTooFewMembers(l Ledger) bool { return len(l.Members) < c.watcher.WantedCopies(l) }

@@ -27,7 +27,7 @@ const (
 )
 
 var (
-	clockEpoch   = time.Date(2026, time.January, 1, 0, 0, 0, 0, time.UTC)
+	clockStart   = time.Date(2026, time.January, 1, 0, 0, 0, 0, time.UTC)
 	offsetFormat = stored.Format{Name: "ledger id offset", Version: 1}
 )
 
@@ -48,7 +48,7 @@ type idSequence struct {
 
 // ClockNumber returns the number that stands for a time.
 func ClockNumber(t time.Time) int64 {
-	return min(max(int64(t.Sub(clockEpoch)/ClockTick), 0), maxClockNumber)
+	return min(max(int64(t.Sub(clockStart)/ClockTick), 0), maxClockNumber)
 }
 
 // NumberOf returns the number in a ledger's id.

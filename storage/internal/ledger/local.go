@@ -147,9 +147,7 @@ func (l *Local) StartGarbageCollector(c *Client) {
 	var handled int64
 	var lastPass time.Time
 	l.tasks.Every(collectInterval, func(ctx context.Context) {
-		c.mu.Lock()
-		deletions := c.deletions
-		c.mu.Unlock()
+		deletions := c.deletions.Load()
 		if (deletions != handled || time.Since(lastPass) > slowCollectInterval) && l.collectGarbage(ctx, c) == nil {
 			handled, lastPass = deletions, time.Now()
 		}
@@ -159,9 +157,7 @@ func (l *Local) StartGarbageCollector(c *Client) {
 // collectGarbage lets the followed records only nominate: a direct read decides, and an error means keep.
 func (l *Local) collectGarbage(ctx context.Context, c *Client) error {
 	return l.dropDeleted(ctx, slices.DeleteFunc(l.disk.Ledgers(), func(id int64) bool {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		_, known := c.known[id]
+		_, known := c.known.get(id)
 		return known
 	}))
 }

@@ -56,11 +56,11 @@ type Loss struct {
 
 // Run returns the end of the run of entries, from the given one, that are certain to have no sound copy.
 func (s Loss) Run(entry int64) (end int64, lost bool) {
-	r, found := holding(s.Entries, entry)
+	r, found := rangeWith(s.Entries, entry)
 	return r.End, found && len(s.Unreachable) == 0
 }
 
-func holding(ranges []volume.Range, entry int64) (volume.Range, bool) {
+func rangeWith(ranges []volume.Range, entry int64) (volume.Range, bool) {
 	if i := slices.IndexFunc(ranges, func(r volume.Range) bool { return r.First <= entry && entry < r.End }); i >= 0 {
 		return ranges[i], true
 	}
@@ -123,8 +123,8 @@ func (c *Client) closePastDamage(ctx context.Context, l Ledger) (Ledger, error) 
 			return l.ClosedAt(end), err
 		}
 		s, at := c.lossOf(ctx, l), stuck.at
-		_, readable := holding(s.intact, at.Entries)
-		damaged, written := holding(s.damaged, at.Entries)
+		_, readable := rangeWith(s.intact, at.Entries)
+		damaged, written := rangeWith(s.damaged, at.Entries)
 		if len(s.Unreachable) > 0 || readable || !written && !s.unsure {
 			return l, err
 		}
@@ -147,11 +147,8 @@ func (c *Client) Replace(ctx context.Context, s Loss, first int64, entries [][]b
 	if len(s.present) == 0 {
 		return fmt.Errorf("no bookie of ledger %d is within reach", s.Ledger.ID)
 	}
-	batch := volume.Batch{Ledger: s.Ledger.ID, First: first, Entries: entries, Urgent: true}
 	for _, member := range s.present {
-		if _, err := await(ctx, func(done func(struct{}, error)) {
-			c.bookies.Restore(member, batch, func(err error) { done(struct{}{}, err) })
-		}); err != nil {
+		if err := c.restore(ctx, member, s.Ledger.ID, first, entries); err != nil {
 			return fmt.Errorf("writing to ledger %d on node %s: %w", s.Ledger.ID, member.Node(), err)
 		}
 	}
@@ -198,9 +195,7 @@ func (c *Client) Suspects(ctx context.Context) []int64 {
 		var answer auditResponse
 		if !b.down {
 			// One that does not answer shows in the shortfall.
-			if reply, err := await(ctx, func(done func([]byte, error)) { c.node.Send(b.ID.Node(), suspectsMethod, nil, done) }); err == nil {
-				_ = auditFormat.Unmarshal(reply, &answer)
-			}
+			_ = c.call(ctx, b.ID.Node(), suspectsMethod, auditFormat, nil, &answer)
 		}
 		mu.Lock()
 		defer mu.Unlock()
@@ -209,9 +204,7 @@ func (c *Client) Suspects(ctx context.Context) []int64 {
 			suspects[id] = true
 		}
 	})
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for id, l := range c.known {
+	for l := range c.known.all {
 		gone := 0
 		for _, member := range l.Members {
 			if !listed[member] {
@@ -219,7 +212,7 @@ func (c *Client) Suspects(ctx context.Context) []int64 {
 			}
 		}
 		if gone >= l.AckQuorum || l.State == Recovering {
-			suspects[id] = true
+			suspects[l.ID] = true
 		}
 	}
 	return slices.Sorted(maps.Keys(suspects))
@@ -236,13 +229,11 @@ func (l *Local) suspects(c *Client) (ids []int64) {
 	damaged, doubted := l.disk.Suspects()
 	slices.Sort(damaged)
 	var records []Ledger
-	c.mu.Lock()
-	for id, record := range c.known {
-		if _, listed := slices.BinarySearch(damaged, id); (listed || id <= doubted) && slices.Contains(record.Members, l.ID) {
+	for record := range c.known.all {
+		if _, listed := slices.BinarySearch(damaged, record.ID); (listed || record.ID <= doubted) && slices.Contains(record.Members, l.ID) {
 			records = append(records, record)
 		}
 	}
-	c.mu.Unlock()
 	for _, record := range records {
 		if record.State != Closed || len(lacking(l.disk.Holding(record.ID).Ranges, record.Entries)) > 0 {
 			ids = append(ids, record.ID)

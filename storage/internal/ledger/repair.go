@@ -16,7 +16,6 @@ import (
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
-	"github.com/geminga-mq/geminga/storage/internal/volume"
 )
 
 const (
@@ -75,32 +74,15 @@ func (l *Local) StartRepair(c *Client, logger *slog.Logger, metrics prometheus.R
 	})
 }
 
-// toExamine returns every ledger now and then. In between it returns those whose records have changed,
-// and with them those that could not be repaired.
-func (r *repairer) toExamine() (ledgers []Ledger, due bool) {
-	c := r.client
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if time.Since(r.lastFullPass) >= max(slowRepairInterval, time.Duration(len(c.known))*repairIntervalPerLedger) {
-		r.lastFullPass, c.changed = time.Now(), map[int64]bool{}
-		return slices.AppendSeq(make([]Ledger, 0, len(c.known)), maps.Values(c.known)), true
-	}
-	if len(c.changed) == 0 {
-		return nil, false
-	}
-	maps.Copy(c.changed, r.failed)
-	for id := range c.changed {
-		if l, ok := c.known[id]; ok {
-			ledgers = append(ledgers, l)
-		}
-	}
-	c.changed = map[int64]bool{}
-	return ledgers, true
-}
-
+// pass looks at every ledger now and then. In between it looks at those whose records have changed, and with them
+// those that could not be repaired.
 func (r *repairer) pass(ctx context.Context) {
-	ledgers, due := r.toExamine()
-	if !due {
+	known := &r.client.known
+	full := time.Since(r.lastFullPass) >= max(slowRepairInterval, time.Duration(known.len())*repairIntervalPerLedger)
+	ledgers := known.takeChanged(full, r.failed)
+	if full {
+		r.lastFullPass = time.Now()
+	} else if len(ledgers) == 0 {
 		return
 	}
 	view, jobs := r.client.watcher.snapshot(), map[int64]func(context.Context) error{}
@@ -170,10 +152,7 @@ func (r *repairer) fill(ctx context.Context, id, count int64) error {
 				next = r.nextHeld(ctx, id, next+1, hole.End)
 				continue
 			}
-			if _, err := await(ctx, func(done func(struct{}, error)) {
-				batch := volume.Batch{Ledger: id, First: next, Entries: entries, Urgent: true}
-				r.local.Bookie.Restore(batch, func(err error) { done(struct{}{}, err) })
-			}); err != nil {
+			if err := r.client.restore(ctx, r.local.ID, id, next, entries); err != nil {
 				return err
 			}
 			fetched := advancedBy(Point{}, entries)
@@ -228,4 +207,79 @@ func (r *repairer) dropSurplus(ctx context.Context, id int64) error {
 		r.local.disk.Drop(id)
 	}
 	return err
+}
+
+const (
+	catchingUpMethod = "bookie.catching-up"
+	// A writer closes a ledger within a second or two of a member's restart. One that is left open has no writer.
+	closeWaitTimeout = 10 * time.Second
+)
+
+// catchUp tells when a bookie that has started has fetched what it missed, as far as that can be done.
+type catchUp struct {
+	local   *Local
+	client  *Client
+	started time.Time
+}
+
+// CaughtUp is closed once repair has been through all that this bookie may have missed, whatever the outcome.
+// It is closed earlier if all other bookies are catching up too, so that a region which starts has a node that is ready.
+func (l *Local) CaughtUp() <-chan struct{} { return l.caughtUp.Done() }
+
+func (l *Local) startCatchUp(c *Client) *catchUp {
+	u := &catchUp{local: l, client: c, started: time.Now()}
+	c.node.Handle(catchingUpMethod, func(_ []byte, reply func(error, ...[]byte)) {
+		if l.caughtUp.Err() == nil {
+			reply(nil, []byte{1})
+		} else {
+			reply(nil, []byte{0})
+		}
+	})
+	l.tasks.Go(func(ctx context.Context) {
+		for l.caughtUp.Err() == nil && tasks.Sleep(ctx, pollInterval) {
+			if u.othersAreBehindToo(ctx) {
+				l.markCaughtUp()
+			}
+		}
+	})
+	return u
+}
+
+// during runs a pass of repair, which is the last that is waited for if no ledger is left to close.
+func (u *catchUp) during(ctx context.Context, pass func(context.Context)) {
+	last := u.local.caughtUp.Err() == nil && (time.Since(u.started) > closeWaitTimeout || !u.awaitsClosing())
+	pass(ctx)
+	if last && ctx.Err() == nil {
+		u.local.markCaughtUp()
+	}
+}
+
+// awaitsClosing reports whether a ledger from before the start is still open. Only its close tells what this bookie lacks of it.
+func (u *catchUp) awaitsClosing() bool {
+	c, self := u.client, u.local.ID.Node()
+	c.watcher.mu.Lock()
+	started := c.watcher.registrations[self].revision
+	c.watcher.mu.Unlock()
+	for l := range c.known.all {
+		if l.State == Closed || len(l.Members) == 1 || l.State == Open && l.Revision > started {
+			continue
+		}
+		if slices.ContainsFunc(l.Members, func(member bookie.ID) bool { return member.Node() == self }) {
+			return true
+		}
+	}
+	return false
+}
+
+func (u *catchUp) othersAreBehindToo(ctx context.Context) bool {
+	for id := range u.client.watcher.up() {
+		if id == u.local.ID {
+			continue
+		}
+		reply, err := await(ctx, func(done func([]byte, error)) { u.client.node.Send(id.Node(), catchingUpMethod, nil, done) })
+		if err != nil || !slices.Equal(reply, []byte{1}) {
+			return false
+		}
+	}
+	return true
 }

@@ -2,11 +2,13 @@ package ledger
 
 import (
 	"context"
-	"errors"
 	"maps"
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
@@ -16,8 +18,7 @@ import (
 const (
 	shortfallMethod = "bookie.shortfall"
 	// The slowest member of a sound ledger is behind for a moment, which is no shortfall.
-	catchUpTime   = 500 * time.Millisecond
-	followTimeout = 2 * time.Second
+	catchUpTime = 500 * time.Millisecond
 )
 
 // Shortfall counts the ledgers that have fewer copies than they should.
@@ -35,15 +36,15 @@ type Shortfall struct {
 // Shortfall makes one call to each bookie, however many ledgers there are. It reads no entries.
 func (c *Client) Shortfall(ctx context.Context) Shortfall {
 	up := c.watcher.up()
-	s := Shortfall{Degraded: c.degraded(up), TooFewMembers: c.withTooFewMembers(), Incomplete: map[string]int{}}
-	request := [][]byte{auditFormat.Marshal(shortfallQuery{Revision: c.newestRevision()})}
+	s := Shortfall{Degraded: c.degraded(up), TooFewMembers: c.known.count(c.hasTooFewMembers), Incomplete: map[string]int{}}
+	var request shortfallQuery
+	for l := range c.known.all {
+		request.Revision = max(request.Revision, l.Revision)
+	}
 	var mu sync.Mutex
 	tasks.Each(slices.Collect(maps.Keys(up)), len(up), func(id bookie.ID) {
 		var answer auditResponse
-		reply, err := await(ctx, func(done func([]byte, error)) { c.node.Send(id.Node(), shortfallMethod, request, done) })
-		if err == nil {
-			err = auditFormat.Unmarshal(reply, &answer)
-		}
+		err := c.call(ctx, id.Node(), shortfallMethod, auditFormat, request, &answer)
 		mu.Lock()
 		defer mu.Unlock()
 		if err != nil {
@@ -60,31 +61,6 @@ func (c *Client) Shortfall(ctx context.Context) Shortfall {
 // Otherwise one that has just been made a member would say that it lacks nothing.
 type shortfallQuery struct{ Revision int64 }
 
-func (c *Client) newestRevision() (revision int64) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, l := range c.known {
-		revision = max(revision, l.Revision)
-	}
-	return revision
-}
-
-func (c *Client) awaitRevision(ctx context.Context, revision int64) error {
-	ctx, cancel := context.WithTimeout(ctx, followTimeout)
-	defer cancel()
-	for {
-		c.mu.Lock()
-		followed := c.followed
-		c.mu.Unlock()
-		if followed >= revision {
-			return nil
-		}
-		if !tasks.Sleep(ctx, followTimeout/100) {
-			return errors.New("its view of the ledgers is behind")
-		}
-	}
-}
-
 // up returns the bookies that are registered and not down.
 func (bw *BookieWatcher) up() map[bookie.ID]bool {
 	up := map[bookie.ID]bool{}
@@ -96,15 +72,10 @@ func (bw *BookieWatcher) up() map[bookie.ID]bool {
 	return up
 }
 
-func (c *Client) degraded(up map[bookie.ID]bool) (count int) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, l := range c.known {
-		if slices.ContainsFunc(l.Members, func(member bookie.ID) bool { return !up[member] }) {
-			count++
-		}
-	}
-	return count
+func (c *Client) degraded(up map[bookie.ID]bool) int {
+	return c.known.count(func(l Ledger) bool {
+		return slices.ContainsFunc(l.Members, func(member bookie.ID) bool { return !up[member] })
+	})
 }
 
 func (l *Local) serveShortfall(c *Client) {
@@ -117,7 +88,7 @@ func (l *Local) serveShortfall(c *Client) {
 			}
 		}
 		if !l.tasks.Go(func(ctx context.Context) {
-			if err := c.awaitRevision(ctx, q.Revision); err != nil {
+			if err := c.known.awaitRevision(ctx, q.Revision); err != nil {
 				reply(err)
 				return
 			}
@@ -130,11 +101,8 @@ func (l *Local) serveShortfall(c *Client) {
 
 // incomplete returns the ledgers that this bookie has yet to fill.
 func (l *Local) incomplete(ctx context.Context, c *Client) []int64 {
-	c.mu.Lock()
-	ledgers := slices.Collect(maps.Values(c.known))
-	c.mu.Unlock()
 	due := map[int64]int64{}
-	for _, record := range ledgers {
+	for _, record := range slices.Collect(c.known.all) {
 		if !slices.Contains(record.Members, l.ID) {
 			continue
 		}
@@ -144,9 +112,7 @@ func (l *Local) incomplete(ctx context.Context, c *Client) []int64 {
 	}
 	if len(due) > 0 && tasks.Sleep(ctx, catchUpTime) {
 		maps.DeleteFunc(due, func(id, final int64) bool {
-			c.mu.Lock()
-			_, known := c.known[id]
-			c.mu.Unlock()
+			_, known := c.known.get(id)
 			return !known || len(lacking(l.disk.Holding(id).Ranges, final)) == 0
 		})
 	}
@@ -162,4 +128,43 @@ func (l *Local) lacks(record Ledger) (final int64, short bool) {
 		final = record.Entries
 	}
 	return final, len(lacking(holding.Ranges, final)) > 0
+}
+
+// RegisterMetrics reports the region's ledgers from what this node knows already, so a scrape asks no bookie.
+func (c *Client) RegisterMetrics(registerer prometheus.Registerer) {
+	gauge := func(name, help string, labels prometheus.Labels, value func() int) {
+		opts := prometheus.GaugeOpts{Name: name, Help: help, ConstLabels: labels}
+		promauto.With(registerer).NewGaugeFunc(opts, func() float64 { return float64(value()) })
+	}
+	for _, state := range []State{Open, Recovering, Closed} {
+		gauge("geminga_ledgers", "The region's ledgers: OPEN, IN_RECOVERY or CLOSED.", prometheus.Labels{"state": string(state)},
+			func() int { return c.known.count(func(l Ledger) bool { return l.State == state }) })
+	}
+	gauge("geminga_ledgers_degraded", "The region's ledgers that have a member which is down, emptied or removed.", nil,
+		func() int { return c.degraded(c.watcher.up()) })
+	gauge("geminga_ledgers_under_replicated", "The region's ledgers that have fewer members than copies are wanted, or are closed and not whole on this node though it is a member.", nil,
+		c.underReplicated)
+	gauge("geminga_ledgers_writable", "1 while enough bookies take writes for this node to start a ledger.", nil, func() int {
+		if c.watcher.Writable(Placement{}) != nil {
+			return 0
+		}
+		return 1
+	})
+}
+
+func (c *Client) underReplicated() (count int) {
+	local, entries := c.watcher.local, map[int64]int64{}
+	for l := range c.known.all {
+		if c.hasTooFewMembers(l) {
+			count++
+		} else if local != nil && l.State == Closed && slices.Contains(l.Members, local.ID) {
+			entries[l.ID] = l.Entries
+		}
+	}
+	for id, due := range entries {
+		if _, short := local.lacks(Ledger{ID: id, State: Closed, Entries: due}); short {
+			count++
+		}
+	}
+	return count
 }
