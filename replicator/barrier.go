@@ -19,8 +19,8 @@ type Barrier struct {
 func (t *Topic) NewBarrier() Barrier {
 	t.subscriptions.each((*progress.Subscription).SetBarrier)
 	marks := storage.Marks{}
-	for origin := range t.log.Marks() {
-		marks[origin] = t.log.PendingMark(origin)
+	for origin := range t.log.Sequences.Marks() {
+		marks[origin] = t.log.Sequences.PendingMark(origin)
 	}
 	return Barrier{t, marks}
 }

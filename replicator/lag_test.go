@@ -62,7 +62,7 @@ func TestPassiveRegionsReleaseTheirDisksAndFallSilent(t *testing.T) {
 	cursor, err := log.NewCursor(t.Context(), "sub", 0, true)
 	must(t, err)
 	for _, r := range []*region{a, b, c} {
-		r.load().log.SetRetention(storage.Retention{})
+		r.load().log.Trimmer.SetRetention(storage.Retention{})
 	}
 	a.publish(storage.Entry{}, numbered("a", 0, 1000)...)
 	a.drain()

@@ -154,7 +154,7 @@ func (t *Topic) checkGlobalList(req *appendRequest) error {
 // storeLists has the log store what the protocol has asked for.
 func (t *Topic) storeLists(lists storage.OriginLists) {
 	t.tasks.Go(func(ctx context.Context) {
-		err := t.log.SetOriginLists(ctx, lists)
+		err := t.log.Replication.SetOriginLists(ctx, lists)
 		if err != nil && ctx.Err() == nil {
 			t.service.logger.Warn("a topic takes no copies of an origin until its replication list is stored", "topic", t.name, "error", err)
 		}

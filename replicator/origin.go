@@ -55,17 +55,17 @@ func (t *Topic) storeOriginDecision(decision originDecision) {
 		var err error
 		switch decision {
 		case confirmOrigin:
-			unchecked := t.log.OriginState().Unchecked != nil
-			if err = t.log.ConfirmOrigin(ctx); unchecked && err == nil {
+			unchecked := t.log.Origins.OriginState().Unchecked != nil
+			if err = t.log.Origins.Confirm(ctx); unchecked && err == nil {
 				t.subscriptions.releaseAcks()
 			}
 		case extendUnchecked:
-			err = t.log.ExtendUnchecked(ctx)
+			err = t.log.Origins.ExtendUnchecked(ctx)
 		case recordReused:
 			for _, region := range diverged {
-				safe = t.lastInCommon(ctx, region, origin, safe, min(remoteHighest, t.log.Mark(origin)))
+				safe = t.lastInCommon(ctx, region, origin, safe, min(remoteHighest, t.log.Sequences.Mark(origin)))
 			}
-			if err = t.log.RecordReused(ctx, safe, remoteHighest); err == nil {
+			if err = t.log.Origins.RecordReused(ctx, safe, remoteHighest); err == nil {
 				return // the topic is loaded again
 			}
 		case replaceOrigin:
@@ -74,7 +74,7 @@ func (t *Topic) storeOriginDecision(decision originDecision) {
 			} else {
 				logger.Info("a topic starts a new origin, since not all of its peers have confirmed the last", "topic", t.name)
 			}
-			err = t.log.ReplaceOrigin(ctx)
+			err = t.log.Origins.Replace(ctx)
 		}
 		if err != nil && ctx.Err() == nil {
 			logger.Warn("a topic takes no producers until its origin is stored", "topic", t.name, "error", err)
@@ -142,7 +142,7 @@ func withholdReused(entries []storage.Entry, reused *storage.Reused) []storage.E
 // another region, which would then never deliver those. The rest must still be sent: a peer that lacks the subscription
 // is paused, and so could not be asked about the origin.
 func withholdAcks(update *progress.State, log *storage.Log) *progress.State {
-	state, present := log.OriginState(), log.Origin()
+	state, present := log.Origins.OriginState(), log.Origin()
 	if state.Unchecked != nil {
 		update = update.WithoutAcks(present, *state.Unchecked+1, math.MaxUint64)
 	}
@@ -171,7 +171,7 @@ func (t *Topic) reusedProblem(now time.Time) string {
 		return ""
 	}
 	origin := storage.Origin{Region: region, Incarnation: reused.Incarnation}
-	if now.Sub(time.UnixMilli(reused.Found)) > reusedWarningPeriod && t.log.TrimmedThrough()[origin] >= reused.Through {
+	if now.Sub(time.UnixMilli(reused.Found)) > reusedWarningPeriod && t.log.Sequences.TrimmedThrough()[origin] >= reused.Through {
 		return ""
 	}
 	return fmt.Sprintf("%s was put back from a copy, and lacks %d entries of %s that its peers have: once nothing is unsent, rebuild it from empty disks to get them",

@@ -45,7 +45,7 @@ func TestAnOriginGoesOnThroughRestartsAndMoves(t *testing.T) {
 	a.cutOff(false)
 	a.drain()
 	b.wantTexts("a", numbered("a", 0, 10))
-	if marks := b.log.Marks(); len(marks) != 1 {
+	if marks := b.log.Sequences.Marks(); len(marks) != 1 {
 		t.Errorf("the marks are %v", marks)
 	}
 }
@@ -65,7 +65,7 @@ func TestOriginsOfRestartsDuringACutCountAndArriveAsOne(t *testing.T) {
 			return stats.Measured && stats.Backlog == 1500 && stats.BacklogMessages == 1500 && stats.RelayBacklog == 0
 		})
 		held := func() bool {
-			held, err := a.load().PeerMarks().Confirm(PendingReceipt{Through: a.log.End().Sequence, Duplicate: true}, 1)
+			held, err := a.load().PeerMarks().Confirm(PendingReceipt{Through: a.log.Replication.End().Sequence, Duplicate: true}, 1)
 			must(t, err)
 			return held
 		}
@@ -75,7 +75,7 @@ func TestOriginsOfRestartsDuringACutCountAndArriveAsOne(t *testing.T) {
 		a.cutOff(false)
 		regiontest.Eventually(t, "b holds them", held)
 		b.wantTexts("a", numbered("a", 0, 1500))
-		if marks := b.log.Marks(); len(marks) != origins {
+		if marks := b.log.Sequences.Marks(); len(marks) != origins {
 			t.Errorf("at version %d the marks are %v", regionVersion, marks)
 		}
 	}

@@ -21,7 +21,7 @@ type OtherRegions interface {
 
 // Highest returns the highest number of an origin that the log holds, or that another region's acks have named.
 func (t *Topic) Highest(origin storage.Origin) uint64 {
-	return max(t.log.PendingMark(origin), t.subscriptions.highestAcked()[origin])
+	return max(t.log.Sequences.PendingMark(origin), t.subscriptions.highestAcked()[origin])
 }
 
 // decideWithoutPeers asks the other regions in the place of peers. The origin's numbers are the same everywhere up to safe.
@@ -44,7 +44,7 @@ func (t *Topic) decideWithoutPeers(ctx context.Context, origin storage.Origin, s
 	switch {
 	case asking.Wait() == nil && slices.Max(highest) <= safe:
 		return confirmOrigin
-	case t.log.OriginState().Unchecked != nil:
+	case t.log.Origins.OriginState().Unchecked != nil:
 		return extendUnchecked // a new origin would let the unchecked entries be sent
 	}
 	return replaceOrigin

@@ -147,7 +147,7 @@ func TestAnEntryThatIsFetchedAgainSaysWhatItsWriterHeld(t *testing.T) {
 	_, a, b := twoRegions(t)
 	a.publish(storage.Entry{}, "first")
 	first := a.load().log.Origin()
-	regiontest.Eventually(t, "b has the first", func() bool { return b.load().log.Mark(first) == 1 })
+	regiontest.Eventually(t, "b has the first", func() bool { return b.load().log.Sequences.Mark(first) == 1 })
 	b.publish(storage.Entry{}, "second")
 	second := b.load().log.Origin()
 	held, err := b.load().ReadForRestore(t.Context(), "a", second, 1, 1)

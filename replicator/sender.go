@@ -104,7 +104,7 @@ func (s *sender) read(ctx context.Context, e readRequest) (entries []storage.Ent
 	}
 	maxEntries, maxBytes := s.topic.rateLimit.Load().readSize()
 	entries, err = s.topic.readEntries(ctx, e, maxEntries, maxBytes)
-	entries = withholdReused(entries, s.topic.log.OriginState().Reused)
+	entries = withholdReused(entries, s.topic.log.Origins.OriginState().Reused)
 	size := sizeOf(entries)
 	if size <= maxRequestBytes {
 		return entries, maxRequestBytes, err

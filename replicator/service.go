@@ -219,7 +219,7 @@ func (s *Service) receiveAppendResponse(from geo.Address, payload []byte) {
 		return
 	}
 	// A region can lose one topic, and with it the subscriptions, while its link stays up.
-	if known := t.log.Peer(from.Region).Incarnation; resp.incarnation != known && resp.incarnation != 0 && known != 0 {
+	if known := t.log.Replication.Peer(from.Region).Incarnation; resp.incarnation != known && resp.incarnation != 0 && known != 0 {
 		t.subscriptions.resync(from.Region)
 	}
 	t.update(func(pr *protocol, now time.Time) { pr.handleResponse(now, from.Region, from.Node, resp) })

@@ -236,8 +236,8 @@ func TestStandbyReleasesWhatIsAckedElsewhere(t *testing.T) {
 	a.publish(storage.Entry{}, numbered("a", 0, 1000)...)
 	settle(a, b)
 	log := b.load().log
-	log.SetRetention(storage.Retention{})
-	a.load().log.SetRetention(storage.Retention{})
+	log.Trimmer.SetRetention(storage.Retention{})
+	a.load().log.Trimmer.SetRetention(storage.Retention{})
 	a.cursor().AckThrough(899)
 	regiontest.Eventually(t, "b has deleted ledgers", func() bool {
 		first, _ := log.Bounds()

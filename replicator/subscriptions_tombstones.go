@@ -23,7 +23,7 @@ func (subs *Subscriptions) Unsubscribe(ctx context.Context, name string) error {
 	_, end := log.Bounds()
 	sub.Lock()
 	sub.takeAcks()
-	sub.progress.Unsubscribe(time.Now(), log.Origin(), log.GlobalPositionOf(end))
+	sub.progress.Unsubscribe(time.Now(), log.Origin(), log.Sequences.GlobalPositionOf(end))
 	sub.cursor = nil
 	sub.Unlock()
 	defer subs.wakeUp()
@@ -111,7 +111,7 @@ func (subs *Subscriptions) saveTombstones(ctx context.Context, latest *replicate
 			list, count = stored.AppendBytes(stored.AppendBytes(list, sub.name), saved), count+1
 		}
 	}
-	if err := subs.topic.log.SaveSubscriptionTombstones(ctx, append(stored.AppendInt(nil, count), list...)); err != nil {
+	if err := subs.topic.log.Tombstones.Save(ctx, append(stored.AppendInt(nil, count), list...)); err != nil {
 		return err
 	}
 	latest.Lock()
@@ -121,7 +121,7 @@ func (subs *Subscriptions) saveTombstones(ctx context.Context, latest *replicate
 }
 
 func (subs *Subscriptions) loadTombstones() error {
-	data := subs.topic.log.SubscriptionTombstones()
+	data := subs.topic.log.Tombstones.Get()
 	if len(data) == 0 {
 		return nil
 	}

@@ -48,7 +48,7 @@ func TestEvictionTakesOnlyWhatNobodyHasAClaimOn(t *testing.T) {
 	l.Trimmer.SetRetention(Retention{})
 	wantFirst(t, l, 100, "under a retention of 0")
 	must(t, l.Close(t.Context()))
-	if evictions := openLog(t, s).Evictions(); evictions.Entries != 40 || evictions.Bytes == 0 || evictions.Last == 0 {
+	if evictions := openLog(t, s).Trimmer.Evictions(); evictions.Entries != 40 || evictions.Bytes == 0 || evictions.Last == 0 {
 		t.Errorf("the next owner counts %+v, want 40 entries", evictions)
 	}
 }

@@ -97,10 +97,10 @@ func TestUnsubscribedLogKeepsEntriesForLateConsumers(t *testing.T) {
 	must(t, err)
 	newCursor(t, l, "sub").AckThrough(99)
 	wantFirst(t, l, 30, "with a reader at 35")
-	l.Hold(59)
+	l.Trimmer.Hold("test", 59)
 	must(t, reader.Delete(t.Context()))
 	wantFirst(t, l, 50, "with a hold at 59")
-	l.Hold(100)
+	l.Trimmer.Hold("test", 100)
 	wantFirst(t, l, 100, "with everything acked")
 }
 

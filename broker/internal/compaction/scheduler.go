@@ -90,7 +90,7 @@ func (c *Scheduler) Request() error {
 	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
 	defer cancel()
 	_, end := c.log.Bounds()
-	if err := c.log.RequestCompaction(ctx, end); err != nil {
+	if err := c.log.Compactor.Request(ctx, end); err != nil {
 		return errcode.Unavailable.Errorf("recording the compaction of %s: %v", c.topic, err)
 	}
 	return c.start(goal{below: end})
@@ -200,7 +200,7 @@ func (c *Scheduler) Status() Status {
 	switch {
 	case c.status.Status != "":
 		return c.status
-	case c.log.RequestedCompaction() > 0:
+	case c.log.Compactor.Requested() > 0:
 		return Status{Status: Running} // the next round of checks resumes it
 	}
 	return Status{Status: NotRun}
@@ -222,13 +222,13 @@ func (c *Scheduler) Drop() error {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), requestTimeout)
 	defer cancel()
-	if err := c.log.RequestCompaction(ctx, 0); err != nil {
+	if err := c.log.Compactor.Request(ctx, 0); err != nil {
 		return errcode.Unavailable.Errorf("calling off the compaction of %s: %v", c.topic, err)
 	}
-	if _, exists := c.log.CompactedInfo(); !exists {
+	if _, exists := c.log.Compactor.Info(); !exists {
 		return nil
 	}
-	if err := c.log.DropCompacted(); err != nil {
+	if err := c.log.Compactor.Drop(); err != nil {
 		return errcode.Unavailable.Errorf("deleting the compacted ledger of %s: %v", c.topic, err)
 	}
 	c.status = Status{}
@@ -258,13 +258,13 @@ func (c *Scheduler) dueGoal(threshold int64, now time.Time) goal {
 	if !idle {
 		return goal{}
 	}
-	info, _ := c.log.CompactedInfo()
-	if threshold > 0 && c.log.BytesFrom(max(info.Horizon, c.log.Truncated())) > threshold {
+	info, _ := c.log.Compactor.Info()
+	if threshold > 0 && c.log.BytesFrom(max(info.Horizon, c.log.Trimmer.Truncated())) > threshold {
 		_, end := c.log.Bounds()
 		return goal{below: end}
 	}
-	if requested := c.log.RequestedCompaction(); requested > 0 || !cooledDown {
+	if requested := c.log.Compactor.Requested(); requested > 0 || !cooledDown {
 		return goal{below: requested}
 	}
-	return goal{below: c.log.KeptForCompaction(now), expired: true}
+	return goal{below: c.log.Compactor.KeptForCompaction(now), expired: true}
 }

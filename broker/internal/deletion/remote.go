@@ -47,7 +47,7 @@ func (r *Recorder) Check(ctx context.Context, name names.Topic, generation polic
 	// log's peers had confirmed.
 	if len(seen.Seen) == 0 && r.Catalog.Tombstones.IsArchived(name, generation) {
 		seen = policy.Deletion{Seen: map[string]uint64{}}
-		for origin, mark := range log.HeldByPeers() {
+		for origin, mark := range log.Replication.HeldByPeers() {
 			seen.Seen[originKey(origin)] = mark
 		}
 	}
@@ -69,7 +69,7 @@ func holdsUnseen(ctx context.Context, log *storage.Log, d policy.Deletion) (bool
 		return false, nil // it was deleted here, and the node stopped half way
 	}
 	_, end := log.Bounds()
-	for next := log.Retained(); next < end; {
+	for next := log.Trimmer.Retained(); next < end; {
 		entries, err := topic.ReadSkippingLost(ctx, log, next, deleteScanEntries, deleteScanBytes)
 		if len(entries) == 0 {
 			return false, err

@@ -206,7 +206,7 @@ const partitionsProperty = "partitions"
 // property is set last, so a load that stops half way is finished by the next.
 func (d *Directory) InheritSubscriptions(ctx context.Context, name names.Topic, log *storage.Log) error {
 	parent, index := name.Partition()
-	if index < 0 || !name.Persistent || log.Property(partitionsProperty) != "" {
+	if index < 0 || !name.Persistent || log.Properties.Get(partitionsProperty) != "" {
 		return nil
 	}
 	inherited, err := d.InheritedSubscriptions(ctx, name)
@@ -218,7 +218,7 @@ func (d *Directory) InheritSubscriptions(ctx context.Context, name names.Topic, 
 			return err
 		}
 	}
-	return log.SetProperty(ctx, partitionsProperty, strconv.Itoa(d.catalog.Partitions.Count(parent)))
+	return log.Properties.Set(ctx, partitionsProperty, strconv.Itoa(d.catalog.Partitions.Count(parent)))
 }
 
 // InheritedSubscriptions returns the subscriptions that a topic would be given if it were made now.

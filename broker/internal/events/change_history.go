@@ -71,7 +71,7 @@ func (pl *PolicyLog) changesBetween(ctx context.Context, topic string, from, end
 	for from < end {
 		entries, err := pl.log.Read(ctx, from, int(end-from), readBytes)
 		if err != nil {
-			if lostEnd, lost := pl.log.LostRun(ctx, from); lost {
+			if lostEnd, lost := pl.log.Losses.LostRun(ctx, from); lost {
 				from = lostEnd
 				continue
 			}

@@ -90,7 +90,7 @@ func OpenPolicyLog(ctx context.Context, namespace names.Namespace, log *storage.
 	if err != nil {
 		return nil, err
 	}
-	log.Hold(snapshot.From)
+	log.Trimmer.Hold(snapshotHold, snapshot.From)
 	pl := &PolicyLog{
 		namespace: namespace, log: log, catalog: catalog, logger: logger, clock: hlc.New(log.Origin().Region, time.Now),
 		awaitOrigin: awaitOrigin, logLock: make(chan struct{}, 1), next: snapshot.From, snapshotPeers: snapshot.Peers,
@@ -229,7 +229,7 @@ func (pl *PolicyLog) append(ctx context.Context, entries ...storage.Entry) error
 }
 
 func (pl *PolicyLog) applyEntry(e *storage.Entry) error {
-	copied := !pl.log.StartedHere(e)
+	copied := !pl.log.Origins.StartedHere(e)
 	sets, err := setsIn(e)
 	switch {
 	case err != nil && !copied:
@@ -368,7 +368,7 @@ func (pl *PolicyLog) mergeRange(ctx context.Context, r indexRange) (missing []in
 	for next := r.first; next < r.end; {
 		entries, err := pl.log.Read(ctx, next, int(min(r.end-next, readEntries)), readBytes)
 		if err != nil {
-			end, lost := pl.log.LostRun(ctx, next)
+			end, lost := pl.log.Losses.LostRun(ctx, next)
 			if !lost {
 				return nil, err
 			}

@@ -47,7 +47,7 @@ func lastSnapshot(ctx context.Context, log *storage.Log) (snapshotEnd, error) {
 		for next := max(first, end-readEntries); next < end; {
 			entries, err := log.Read(ctx, next, int(end-next), readBytes)
 			if err != nil {
-				lostEnd, lost := log.LostRun(ctx, next)
+				lostEnd, lost := log.Losses.LostRun(ctx, next)
 				if !lost {
 					return snapshotEnd{}, err
 				}
@@ -98,7 +98,7 @@ func (pl *PolicyLog) snapshotIfDue(ctx context.Context) error {
 	if err := pl.append(ctx, entries...); err != nil {
 		return err
 	}
-	pl.log.Hold(end.From)
+	pl.log.Trimmer.Hold(snapshotHold, end.From)
 	pl.changesSinceSnapshot, pl.snapshotPeers = 0, peers
 	return nil
 }
@@ -142,3 +142,6 @@ func snapshotEntries(sets []policySet, local bool) (entries []storage.Entry) {
 	}
 	return entries
 }
+
+// snapshotHold keeps the log from being trimmed past its latest snapshot.
+const snapshotHold = "policy snapshot"

@@ -151,11 +151,11 @@ func (b *handoverBarriers) status(t *topic.Topic, peer string, disconnected bool
 	r, log, replica := t.Rules(), t.Log(), t.Replica()
 	s := topicStatus{
 		Subscriptions: map[string]subscriptionStatus{}, Replicated: slices.Contains(r.Peers, peer),
-		Released: byOrigin(log.TrimmedThrough()), Handover: producerHandover{Epoch: t.Producers().Epoch(), Running: map[string]int64{}},
+		Released: byOrigin(log.Sequences.TrimmedThrough()), Handover: producerHandover{Epoch: t.Producers().Epoch(), Running: map[string]int64{}},
 		Limits:     clientLimits{r.MaxProducers, r.MaxConsumers, r.MaxConsumersPerSubscription},
 		RemoteAcks: r.RemoteAcks, Terminated: t.Terminated(),
 	}
-	_, s.Compacted = log.CompactedInfo()
+	_, s.Compacted = log.Compactor.Info()
 	if err := t.Producers().CheckAllowed(); err != nil {
 		s.Refusal = err.Error()
 	}
@@ -165,11 +165,11 @@ func (b *handoverBarriers) status(t *topic.Topic, peer string, disconnected bool
 	writing := t.Producers().Writing()
 	if r.Deduplicate {
 		for _, producer := range s.Clients {
-			s.Handover.Running[producer.Producer] = log.LastSequenceID(producer.Producer)
+			s.Handover.Running[producer.Producer] = log.Producers.LastSequenceID(producer.Producer)
 		}
 		// With too few peers on its list the topic refuses every send, resends included.
 		held, never := replica.PeerMarks().Confirm(replicator.PendingReceipt{
-			Through: log.End().Sequence, Duplicate: true,
+			Through: log.Replication.End().Sequence, Duplicate: true,
 		}, s.RemoteAcks)
 		s.Unconfirmed = !held && never == nil
 	}
@@ -202,9 +202,9 @@ func (b *handoverBarriers) status(t *topic.Topic, peer string, disconnected bool
 		s.Backlog, s.Waiting = peers[peer].Backlog, peers[peer].Waiting
 	}
 	if disconnected {
-		s.Handover.Produced = log.LastSequenceIDs()
+		s.Handover.Produced = log.Producers.LastSequenceIDs()
 		s.Handover.Highest = highestProduced(log)
-		s.Handover.Published = log.PublishTimes()
+		s.Handover.Published = log.Duplicates.PublishTimes()
 	}
 	// Every hand-over begins with a query that disconnects nobody, so none finds the barrier of an earlier one.
 	if !disconnected || writing {
@@ -231,7 +231,7 @@ func (b *handoverBarriers) status(t *topic.Topic, peer string, disconnected bool
 func highestProduced(log *storage.Log) map[string]int64 {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
-	return log.HighestSequenceIDs(ctx)
+	return log.Producers.HighestSequenceIDs(ctx)
 }
 
 func byOrigin(marks storage.Marks) map[string]uint64 {
@@ -246,10 +246,10 @@ func byOrigin(marks storage.Marks) map[string]uint64 {
 // ran there, and leaves alone those of the producers that are attached here.
 func applyHandover(ctx context.Context, t *topic.Topic, handover producerHandover) error {
 	log := t.Log()
-	changed, ours := map[string]int64{}, log.PublishTimes()
+	changed, ours := map[string]int64{}, log.Duplicates.PublishTimes()
 	for name, last := range handover.Produced {
 		published, timed := handover.Published[name]
-		if higher := last > log.LastSequenceID(name); published > ours[name] || higher && (!timed || published == ours[name]) {
+		if higher := last > log.Producers.LastSequenceID(name); published > ours[name] || higher && (!timed || published == ours[name]) {
 			changed[name] = last
 		}
 	}

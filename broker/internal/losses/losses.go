@@ -212,7 +212,7 @@ func (s *Service) restore(ctx context.Context, l Ledger, t *topic.Topic) (unreac
 		return nil, nil
 	}
 	f := &fetcher{options: &s.options, topic: t, unreachable: map[string]error{}}
-	restored, err := t.Log().Restore(ctx, l.Ledger, f.fetch)
+	restored, err := t.Log().Losses.Restore(ctx, l.Ledger, f.fetch)
 	if restored > 0 {
 		s.options.Logger.Info("stored lost entries again", "topic", t.Name().String(), "ledger", l.Ledger, "entries", restored)
 		t.EntriesReplaced()

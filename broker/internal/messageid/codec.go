@@ -46,7 +46,7 @@ func (c *codec) idOf(index int64, position storage.Position, n entryKey, epoch i
 
 // keyAt returns the key of the entry at an index.
 func (c *codec) keyAt(index int64) entryKey {
-	last, found := c.log.NumberedAt(index)
+	last, found := c.log.Sequences.NumberedAt(index)
 	if !found || index-last.Index >= epochSpan {
 		return entryKey{number: (c.base + uint64(index)) & keyMask, unnumbered: true}
 	}
@@ -74,7 +74,7 @@ func (c *codec) find(i portableID) lookupResult {
 	}
 	f := c.findNumber(i.number)
 	if f.number == 0 {
-		c.origins.Store(new(slices.Collect(maps.Keys(c.log.Marks()))))
+		c.origins.Store(new(slices.Collect(maps.Keys(c.log.Sequences.Marks()))))
 		f = c.findNumber(i.number)
 	}
 	switch {
@@ -96,7 +96,7 @@ func (c *codec) findNumber(named uint64) lookupResult {
 			f.origin, f.number = origin, number
 		}
 	}
-	f.Location = c.log.FindNumber(f.origin, f.number)
+	f.Location = c.log.Sequences.FindNumber(f.origin, f.number)
 	if f.number == 0 || f.number > f.Mark+maxAhead {
 		return lookupResult{}
 	}
@@ -128,7 +128,7 @@ func (f *lookupResult) fitsOrder(i portableID) bool {
 
 // mayBeReused reports whether an id's number may have stood for another message, which was lost when the region was put back.
 func (c *codec) mayBeReused(f *lookupResult, i portableID) bool {
-	if _, numberedHere := c.log.Own().Count(f.origin, f.number); f.issuedHere || !numberedHere {
+	if _, numberedHere := c.log.Origins.Own().Count(f.origin, f.number); f.issuedHere || !numberedHere {
 		return false
 	}
 	return f.number > f.Mark || f.Held && i.logTag == c.logTag && !i.unnumbered

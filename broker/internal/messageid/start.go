@@ -87,7 +87,7 @@ func (t *Topic) Resolve(ctx context.Context, log Log, p storage.Position) (Start
 // ForTable returns a start for a consumer that keeps the latest value of each key. If that is due messages
 // from before ones that it has had elsewhere, it gets those again: it would otherwise end on older values.
 func (t *Topic) ForTable(s Start) Start {
-	if _, end := t.log.Bounds(); len(t.log.Marks()) > 1 && t.nextMessage(s.Index) < end {
+	if _, end := t.log.Bounds(); len(t.log.Sequences.Marks()) > 1 && t.nextMessage(s.Index) < end {
 		s.seenMarks = nil
 	}
 	return s
@@ -122,7 +122,7 @@ func (t *Topic) translate(ctx context.Context, s *Start, f *lookupResult) error 
 	if f.Exact && !passed {
 		s.Index = nearest
 	}
-	for origin := range t.log.Marks() {
+	for origin := range t.log.Sequences.Marks() {
 		s.Index = min(s.Index, t.firstMessageAbove(origin, s.seenMarks[origin]))
 	}
 	_, end := t.log.Bounds()
@@ -139,7 +139,7 @@ func (t *Topic) translate(ctx context.Context, s *Start, f *lookupResult) error 
 // firstMessageAbove returns an index before which an origin has no message with a number above a mark.
 func (t *Topic) firstMessageAbove(origin storage.Origin, mark uint64) int64 {
 	for {
-		at := t.log.FindNumber(origin, mark+1)
+		at := t.log.Sequences.FindNumber(origin, mark+1)
 		if !at.Exact || t.nextMessage(at.Next) == at.Next {
 			return at.Next
 		}

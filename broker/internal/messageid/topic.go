@@ -54,7 +54,7 @@ type Topic struct {
 func (r *Regions) Open(name string, log *storage.Log) *Topic {
 	t := &Topic{log: log, codec: newCodec(log, r.region), name: name, regions: r, highestOrders: map[string]*atomic.Int64{}}
 	t.portableFrom.Store(math.MaxInt64)
-	if text := log.Property(property); text != "" && json.Unmarshal([]byte(text), &t.record) != nil {
+	if text := log.Properties.Get(property); text != "" && json.Unmarshal([]byte(text), &t.record) != nil {
 		t.record, t.unsaved = topicRecord{Portable: true, PeerLeftEpoch: t.clockEpoch()}, true
 	}
 	if t.record.Portable {
@@ -115,7 +115,7 @@ func (t *Topic) Save(ctx context.Context) error {
 	t.unsaved = false
 	t.mu.Unlock()
 	if err == nil {
-		err = t.log.SetProperty(context.WithoutCancel(ctx), property, string(text))
+		err = t.log.Properties.Set(context.WithoutCancel(ctx), property, string(text))
 	}
 	if err != nil {
 		t.mu.Lock()
@@ -175,7 +175,7 @@ func (t *Topic) Highest(subscription string) int64 {
 // clockEpoch returns an epoch above what any region has given out so far. A region that has held the topic for longer than this one has higher indexes.
 func (t *Topic) clockEpoch() int64 {
 	var numbered int64
-	for _, mark := range t.log.Marks() {
+	for _, mark := range t.log.Sequences.Marks() {
 		numbered += int64(mark)
 	}
 	_, end := t.log.Bounds()

@@ -113,7 +113,7 @@ func (v *View) SeenElsewhere(index int64) bool {
 	if v.start == nil || v.start.seenMarks == nil || index < v.start.Index {
 		return false
 	}
-	e, found := v.topic.log.NumberedAt(index)
+	e, found := v.topic.log.Sequences.NumberedAt(index)
 	return found && e.Index == index && e.Number <= v.start.seenMarks[e.Origin]
 }
 

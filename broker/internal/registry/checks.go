@@ -90,7 +90,7 @@ func (r *Registry) diskShortages(now time.Time) []string {
 	var evictions storage.Evictions
 	count := 0
 	for _, t := range r.Loaded() {
-		if e := t.Log().Evictions(); now.Sub(time.UnixMilli(e.Last)) < evictionsShownFor {
+		if e := t.Log().Trimmer.Evictions(); now.Sub(time.UnixMilli(e.Last)) < evictionsShownFor {
 			count++
 			if e.Last > evictions.Last {
 				latest, evictions = t, e

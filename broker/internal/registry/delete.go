@@ -34,7 +34,7 @@ func (r *Registry) Delete(ctx context.Context, name names.Topic, force bool, by 
 	// The log goes last. If it stays behind, a replicated one is found to be deleted when it is next
 	// loaded, and for any other the call can be repeated.
 	log := handle.topic.Load().Log()
-	held := storage.DeletedLogInfo{Origin: log.Origin(), Marks: log.Marks(), GapEnds: log.GapEnds()}
+	held := storage.DeletedLogInfo{Origin: log.Origin(), Marks: log.Sequences.Marks(), GapEnds: log.Sequences.GapEnds()}
 	if err := r.deletions.Record(ctx, name, handle.generation, held, force, by); err != nil {
 		r.reload(handle)
 		return errcode.Unavailable.Errorf("deleting topic %s: %v", name, err)
@@ -117,7 +117,7 @@ func (r *Registry) deleteIfInactive(ctx context.Context, t *topic.Topic, now tim
 
 // reportDeleteConflict lists the conflict after conflictDelay, unless the topic has been closed by then.
 func (r *Registry) reportDeleteConflict(handle *topicHandle) {
-	origin := handle.topic.Load().Log().Own()[0].Origin
+	origin := handle.topic.Load().Log().Origins.Own()[0].Origin
 	r.tasks.Go(func(ctx context.Context) {
 		for tasks.Sleep(ctx, conflictDelay) && !handle.is(closing) {
 			if r.deletions.Report(ctx, handle.deleteConflict, origin) == nil {

@@ -56,7 +56,7 @@ func InternalOf(log *storage.Log) Internal {
 		Ledgers: []Ledger{}, Cursors: map[string]Cursor{},
 		SchemaLedgers: []Ledger{}, CompactedLedger: Ledger{ID: -1, Entries: -1, Size: -1},
 	}
-	if info, ok := log.CompactedInfo(); ok {
+	if info, ok := log.Compactor.Info(); ok {
 		stats.CompactedLedger = Ledger{ID: info.Ledger, Entries: info.Entries, Size: info.Bytes}
 	}
 	for _, ledger := range held.Ledgers {

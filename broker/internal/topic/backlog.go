@@ -85,7 +85,7 @@ func (b *backlog) replicationFloor(r *rules.Rules) int64 {
 	if len(r.Peers) == 0 {
 		return math.MaxInt64
 	}
-	return b.log.FirstUnreplicated()
+	return b.log.Replication.FirstUnreplicated()
 }
 
 // check drops what the policies say is too old or too much, and notes whether what stays is overdue.

@@ -121,11 +121,11 @@ func (t *Topic) inactive(r *rules.Rules, now time.Time) bool {
 	}
 	first, end := t.log.Bounds()
 	keep := r.Retention
-	if first < end && keep.Size != 0 && (keep.Time < 0 || unused <= keep.Time) || t.log.AwaitsSubscription(now) {
+	if first < end && keep.Size != 0 && (keep.Time < 0 || unused <= keep.Time) || t.log.Trimmer.AwaitsSubscription(now) {
 		return false
 	}
 	// A region that only receives has no peers, but it has the others' marks.
-	for origin := range t.log.Marks() {
+	for origin := range t.log.Sequences.Marks() {
 		if origin.Region != t.env.Region {
 			return false
 		}
@@ -135,7 +135,7 @@ func (t *Topic) inactive(r *rules.Rules, now time.Time) bool {
 
 // hasCompactedState reports whether the topic has messages that compaction keeps, or has yet to look at.
 func (t *Topic) hasCompactedState(r *rules.Rules) bool {
-	info, compacted := t.log.CompactedInfo()
+	info, compacted := t.log.Compactor.Info()
 	return info.Entries > 0 || (compacted || r.CompactionThreshold > 0) && t.log.BytesFrom(info.Horizon) > 0
 }
 

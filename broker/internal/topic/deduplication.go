@@ -54,7 +54,7 @@ func (p *Producer) attachName() error {
 	if d.attached || d.detached {
 		return nil
 	}
-	if err := s.log.AttachProducer(p.Name, maxProducerNames, time.Now()); err != nil {
+	if err := s.log.Producers.Attach(p.Name, maxProducerNames, time.Now()); err != nil {
 		return errcode.NotAllowed.Errorf("deduplication remembers %d producer names of topic %s, which is its limit. "+
 			"Use a name that it knows, or wait until one has been silent for 6 hours", maxProducerNames, s.name)
 	}
@@ -67,10 +67,10 @@ func (p *Producer) reserveSourceName(name string) error {
 	if name == "" || name == p.dedup.source {
 		return nil
 	}
-	if err := p.set.log.AttachProducer(name, maxProducerNames, time.Now()); err != nil {
+	if err := p.set.log.Producers.Attach(name, maxProducerNames, time.Now()); err != nil {
 		return err
 	}
-	p.set.log.DetachProducer(name, false)
+	p.set.log.Producers.Detach(name, false)
 	p.dedup.source = name
 	return nil
 }
@@ -81,7 +81,7 @@ func (p *Producer) detachName() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.attached && !d.detached {
-		p.set.log.DetachProducer(p.Name, d.finished.Load())
+		p.set.log.Producers.Detach(p.Name, d.finished.Load())
 	}
 	d.detached = true
 }
@@ -98,14 +98,14 @@ func (p *Producer) startDeduplicating(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, sequenceIDsTimeout)
 	defer cancel()
 	var filter *dedup.Session
-	err := s.log.AwaitProducer(ctx, p.Name)
+	err := s.log.Producers.Await(ctx, p.Name)
 	if err == nil {
 		at := dedup.ProducerInfo{
 			Name: p.Name, GoClient: p.Client.IsGo(), Renumbers: strings.HasPrefix(p.Client.Version, cppClient),
 			JavaClient: strings.HasPrefix(p.Client.Version, javaClient), Reconnected: p.reconnected(), KeptCounting: p.FormerEpoch != nil,
 			MultiRegion: len(s.env.OtherRegions(s.name.Namespace)) > 0, CanSetFlags: s.env.canSetFlags,
 		}
-		s.log.TrackProducerRuns(at.MultiRegion)
+		s.log.Duplicates.TrackProducerRuns(at.MultiRegion)
 		filter, err = dedup.Attach(ctx, s.log, at)
 	}
 	if err != nil {
@@ -131,7 +131,7 @@ func (p *Producer) LastSequence() int64 {
 	if !p.set.rules.Load().Deduplicate {
 		return -1
 	}
-	last := p.set.log.LastSequenceID(p.Name)
+	last := p.set.log.Producers.LastSequenceID(p.Name)
 	if p.startDeduplicating(context.Background()) == nil {
 		// The region's own id may be that of a run long past.
 		if filter := p.dedup.session.Load(); filter != nil && (filter.LastID() > last || !p.dedup.sent.Load()) {
@@ -194,7 +194,7 @@ func (p *Producer) reportUnsplittable(verdict dedup.Verdict, ticket SendTicket) 
 func (s *Producers) mayConfirm(origin storage.Origin, replicateTo []string) bool {
 	r, given := s.rules.Load(), 0
 	for _, peer := range r.Peers {
-		if (replicateTo == nil || slices.Contains(replicateTo, peer)) && (peer == origin.Region || s.log.ShouldReplicate(peer, origin)) {
+		if (replicateTo == nil || slices.Contains(replicateTo, peer)) && (peer == origin.Region || s.log.Replication.ShouldReplicate(peer, origin)) {
 			given++
 		}
 	}

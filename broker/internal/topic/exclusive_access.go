@@ -51,7 +51,7 @@ type exclusiveAccess struct {
 
 // Epoch returns how often the topic has passed to a new exclusive producer.
 func (s *Producers) Epoch() uint64 {
-	epoch, _ := strconv.ParseUint(s.log.Property(epochProperty), 10, 64) // not set is zero
+	epoch, _ := strconv.ParseUint(s.log.Properties.Get(epochProperty), 10, 64) // not set is zero
 	return epoch
 }
 
@@ -71,7 +71,7 @@ func (s *Producers) RaiseEpoch(ctx context.Context, atLeast uint64) error {
 		return nil
 	}
 	// A write that was given up on could land after a later one.
-	if err := s.log.SetProperty(context.WithoutCancel(ctx), epochProperty, strconv.FormatUint(atLeast, 10)); err != nil {
+	if err := s.log.Properties.Set(context.WithoutCancel(ctx), epochProperty, strconv.FormatUint(atLeast, 10)); err != nil {
 		return errcode.Unavailable.Errorf("storing the epoch of %s: %v", s.name, err)
 	}
 	return nil

@@ -126,7 +126,7 @@ func (s *Producers) admit(p *Producer) error {
 		return err
 	}
 	// A name that deduplication knows costs no more memory.
-	if err := s.footprint.CheckNewProducerName(); err != nil && s.rules.Load().Deduplicate && !s.log.KnowsProducer(p.Name) {
+	if err := s.footprint.CheckNewProducerName(); err != nil && s.rules.Load().Deduplicate && !s.log.Producers.Knows(p.Name) {
 		return err
 	}
 	s.scanHandle.MarkActive()

@@ -78,7 +78,7 @@ func (m Messages) lastEntry(ctx context.Context, log readable) (*storage.Entry, 
 		}
 		entry, err := m.entryFrom(ctx, log, index)
 		if err != nil {
-			if _, lost := m.log.LostRun(ctx, index); lost {
+			if _, lost := m.log.Losses.LostRun(ctx, index); lost {
 				return &storage.Entry{Index: index, Position: log.PositionOf(index)}, nil // its id is all that is wanted
 			}
 		}
@@ -204,7 +204,7 @@ func (m Messages) findOlder(ctx context.Context, last *timedIndex, low, cutoff i
 			}
 			entry = &next[0]
 		}
-		if entry == nil || entry.Time < cutoff && m.log.StartedHere(entry) {
+		if entry == nil || entry.Time < cutoff && m.log.Origins.StartedHere(entry) {
 			low = middle + 1
 		} else {
 			high = middle
@@ -250,7 +250,7 @@ func ReadSkippingLost(ctx context.Context, log *storage.Log, from int64, maxEntr
 		if err == nil {
 			return entries, nil
 		}
-		next, lost := log.LostRun(ctx, from)
+		next, lost := log.Losses.LostRun(ctx, from)
 		if !lost {
 			return nil, err
 		}

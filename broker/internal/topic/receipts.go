@@ -68,7 +68,7 @@ func (s *Producers) pendingReceiptFor(r *rules.Rules, e *storage.Entry) (*replic
 	if e.Local {
 		return nil, errcode.NotAllowed.Errorf("policy remoteAcks of topic %s is %d, and the message is not to leave its region", s.name, needed)
 	}
-	pendingReceipt := &replicator.PendingReceipt{After: s.log.End().Sequence, ReplicateTo: e.ReplicateTo}
+	pendingReceipt := &replicator.PendingReceipt{After: s.log.Replication.End().Sequence, ReplicateTo: e.ReplicateTo}
 	if _, err := s.replica.PeerMarks().Confirm(*pendingReceipt, needed); err != nil {
 		return nil, errcode.NotAllowed.Errorf("policy remoteAcks of topic %s is %d, and %v", s.name, needed, err)
 	}
@@ -95,7 +95,7 @@ func (s *Producers) checkRemoteAckPeers(r *rules.Rules) error {
 func (s *Producers) shedIfReceiptsPileUp() {
 	r := &s.receipts
 	if count := r.count.Load(); count > maxHeldPerTopic || (count > maxHeldUnderPressure && s.env.waitingReceipts.Load() > maxHeldPerNode) {
-		r.shedAt.Store(s.log.End().Sequence)
+		r.shedAt.Store(s.log.Replication.End().Sequence)
 		s.EvictAll()
 	}
 }
@@ -107,7 +107,7 @@ func (p *Producer) completeSend(m pendingSend, at storage.Position, err error) {
 		// The log's last sequence number is at or soon after that of the message, or of a duplicate's original.
 		s := p.set
 		a.pendingReceipt = m.pendingReceipt
-		a.pendingReceipt.Through = s.log.End().Sequence
+		a.pendingReceipt.Through = s.log.Replication.End().Sequence
 		a.pendingReceipt.Duplicate = at.Ledger < 0
 	}
 	if a.pendingReceipt == nil && len(p.held.queue) == 0 && !p.held.expired && !p.leaseOver() {

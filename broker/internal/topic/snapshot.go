@@ -85,13 +85,13 @@ type AckSnapshot struct {
 // Snapshot reads the topic's state. Its parts are read one after another, not at one instant.
 func (t *Topic) Snapshot() *Snapshot {
 	now := time.Now()
-	compacted, _ := t.log.CompactedInfo()
+	compacted, _ := t.log.Compactor.Info()
 	s := &Snapshot{
 		Name: t.name, LoadedAt: t.loadedAt, Rules: t.rules.Load(), In: t.producers.in.Read(now), Out: t.subs.out.Read(now),
-		Created: t.log.Created(), StorageSize: t.log.Stats().Size, Evictions: t.log.Evictions(),
+		Created: t.log.Created(), StorageSize: t.log.Stats().Size, Evictions: t.log.Trimmer.Evictions(),
 		MemoryBytes: t.footprint.Bytes(), BlockedOnMemory: t.footprint.GrowthBlocked(),
 		CompactedEntries: compacted.Entries, CompactedBytes: compacted.Bytes,
-		ProducerNames: t.log.ProducerNames(), UnsplittableBatches: t.producers.unsplittableBatches.Load(),
+		ProducerNames: t.log.Producers.Names(), UnsplittableBatches: t.producers.unsplittableBatches.Load(),
 		Subscriptions: map[string]SubscriptionSnapshot{}, Replication: t.Replication(),
 	}
 	s.Compaction, s.Compactions = t.compactor.Stats()
@@ -115,18 +115,18 @@ func (t *Topic) MessageRate(now time.Time) float64 {
 
 // Replication reads only the part of Snapshot that concerns other regions.
 func (t *Topic) Replication() ReplicationSnapshot {
-	now, coverage, replicated := time.Now(), t.log.ReplicationCoverage(), t.replica.Subscriptions()
+	now, coverage, replicated := time.Now(), t.log.UnreplicatedCounter.CompareWithPeers(), t.replica.Subscriptions()
 	s := ReplicationSnapshot{
 		At: now, Peers: t.peerRates.read(t.replica, t.loadedAt, now), Acks: map[string]map[string]AckSnapshot{},
 		ReceiptsWaiting: t.producers.receipts.count.Load(),
 	}
-	for _, skipped := range t.log.Skipped() {
+	for _, skipped := range t.log.Replication.Skipped() {
 		s.Skipped += skipped
 	}
 	// What a region keeps to itself in the topic of its policies is no application's message.
 	exposed := len(s.Peers) > 0 && !t.rules.Load().System
 	if exposed {
-		tally, oldest, known := t.log.Unreplicated(coverage)
+		tally, oldest, known := t.log.UnreplicatedCounter.Count(coverage)
 		s.OnlyHereMessages, s.OnlyHereBytes, s.OnlyHereSince, s.OnlyHereUnknown = tally.Messages, tally.Bytes, oldest, !known
 	}
 	for _, sub := range t.subs.All() {

@@ -16,12 +16,12 @@ const (
 	terminatedInPrefix = "terminatedIn/" // and a peer's name
 )
 
-func (t *resources) terminatedHere() bool { return t.log.Property(terminatedProperty) != "" }
+func (t *resources) terminatedHere() bool { return t.log.Properties.Get(terminatedProperty) != "" }
 
 // Terminated reports whether the topic takes no more messages from producers.
 func (t *resources) Terminated() bool {
 	return t.terminatedHere() || slices.ContainsFunc(t.rules.Load().Failover.ServesFor, func(region string) bool {
-		return t.log.Property(terminatedInPrefix+region) != ""
+		return t.log.Properties.Get(terminatedInPrefix+region) != ""
 	})
 }
 
@@ -46,8 +46,8 @@ func (t *Topic) NoteTermination(ctx context.Context, of Termination) error {
 	if of.Generation != t.log.Generation() {
 		return errcode.Unavailable.Errorf("topic %s has been deleted in one of the two regions", t.name)
 	}
-	if t.log.Property(property) == "" {
-		if err := t.log.SetProperty(ctx, property, "true"); err != nil {
+	if t.log.Properties.Get(property) == "" {
+		if err := t.log.Properties.Set(ctx, property, "true"); err != nil {
 			return errcode.Unavailable.Errorf("noting that %s has terminated topic %s: %v", of.Region, t.name, err)
 		}
 	}
@@ -66,7 +66,7 @@ func (t *Topic) Terminate(ctx context.Context) (MessageID, error) {
 	// Clients give up for good once they hear of it, so it is stored first. The producers
 	// must then be closed, whether or not the caller is still there.
 	if !t.terminatedHere() {
-		if err := t.log.SetProperty(context.WithoutCancel(ctx), terminatedProperty, "true"); err != nil {
+		if err := t.log.Properties.Set(context.WithoutCancel(ctx), terminatedProperty, "true"); err != nil {
 			return MessageID{}, errcode.Unavailable.Errorf("terminating topic %s: %v", t.name, err)
 		}
 	}

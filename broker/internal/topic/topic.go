@@ -110,7 +110,7 @@ func New(env *Env, o Options) *Topic {
 	}
 	t.rules.Store(&notServed)
 	t.footprint.Open(env.Memory, &t.name)
-	log.SetProducerFormat(dedup.Format{})
+	log.Producers.SetFormat(dedup.Format{})
 	log.IndexTimes()
 
 	t.subs.open(&t.resources, t.producers.Writing)
@@ -207,9 +207,9 @@ func (t *Topic) Apply(r *rules.Rules) {
 	// Peers first: a shorter retention must not drop what a new peer is to get.
 	t.replica.SetLocalList(r.LocalReplicationList)
 	t.replica.SetPeers(r.Peers)
-	t.log.KeepUncompacted(r.CompactionThreshold > 0)
-	t.log.SetRetention(r.Retention)
-	t.log.SetReceiptsWait(r.RemoteAcks > 0)
+	t.log.Compactor.KeepUncompacted(r.CompactionThreshold > 0)
+	t.log.Trimmer.SetRetention(r.Retention)
+	t.log.Duplicates.SetReceiptsWait(r.RemoteAcks > 0)
 	t.replica.Notify() // so that the peers hear of it
 
 	// Under the locks, a client or a subscription either meets the new rules or is found below.
@@ -294,7 +294,7 @@ func (t *Topic) checkCopiesAllowed() error {
 
 func (t *Topic) hasReplicationBacklog() bool {
 	_, end := t.log.Bounds()
-	return t.log.FirstUnreplicated() < end
+	return t.log.Replication.FirstUnreplicated() < end
 }
 
 // Stored returns what counts against the tenant's storage quota, and whether a peer has yet to get some of it.
@@ -302,8 +302,8 @@ func (t *Topic) Stored() (bytes int64, unreplicated bool) {
 	if t.rules.Load().StorageQuota == 0 {
 		return 0, false
 	}
-	compacted, _ := t.log.CompactedInfo()
-	return t.log.BytesFrom(t.log.Retained()) + compacted.Bytes, t.hasReplicationBacklog()
+	compacted, _ := t.log.Compactor.Info()
+	return t.log.BytesFrom(t.log.Trimmer.Retained()) + compacted.Bytes, t.hasReplicationBacklog()
 }
 
 // Compact starts compacting what the topic holds now.
