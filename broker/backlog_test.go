@@ -25,8 +25,8 @@ func moment(t *testing.T) time.Time {
 }
 
 func TestTimeToLiveDropsOnlyWhatIsOldAndCountsIt(t *testing.T) {
-	g := startGoverned(t)
-	g.govern(policy.Policies{MaxUnackedPerConsumer: new(3), Retention: &policy.Retention{Minutes: -1, Megabytes: -1}})
+	g := startPolicyBroker(t)
+	g.setPolicies(policy.Policies{MaxUnackedPerConsumer: new(3), Retention: &policy.Retention{Minutes: -1, Megabytes: -1}})
 	g.idleSubscription("t")
 	stuck := g.consumer(pulsar.ConsumerOptions{Topic: "t", SubscriptionName: "stuck", Type: pulsar.Shared, AckWithResponse: true})
 	old := kilobytes(50)
@@ -37,7 +37,7 @@ func TestTimeToLiveDropsOnlyWhatIsOldAndCountsIt(t *testing.T) {
 	boundary := moment(t)
 	g.publish("t", "young")
 
-	g.govern(policy.Policies{MessageTTL: new(time.Hour)}, "t")
+	g.setPolicies(policy.Policies{MessageTTL: new(time.Hour)}, "t")
 	g.server.CheckPoliciesAt(t.Context(), boundary.Add(time.Hour))
 	g.expect(stuck, "young")
 	g.expect(g.consumer(pulsar.ConsumerOptions{Topic: "t"}), "young")
@@ -49,13 +49,13 @@ func TestTimeToLiveDropsOnlyWhatIsOldAndCountsIt(t *testing.T) {
 }
 
 func TestTenantsTimeToLiveHoldsUnlessTheNamespaceHasItsOwn(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	g.idleSubscription("t")
 	g.publish("t", "old")
 	g.limitTenant(policy.DefaultTTL, 1)
 	g.await("the message has expired", "t", func(s stats.Topic) bool { return s.Subscriptions["s"].TotalMsgExpired == 1 })
 
-	g.govern(policy.Policies{MessageTTL: new(time.Duration)}, "t")
+	g.setPolicies(policy.Policies{MessageTTL: new(time.Duration)}, "t")
 	g.publish("t", "kept")
 	g.checkAfter(time.Hour)
 	g.expect(g.consumer(pulsar.ConsumerOptions{Topic: "t"}), "kept")
@@ -76,10 +76,10 @@ func TestBacklogQuotaStopsProducersUntilThereIsRoom(t *testing.T) {
 	for kind, quota := range quotas {
 		for action, code := range codes {
 			t.Run(kind+"/"+string(action), func(t *testing.T) {
-				g, log := startGoverned(t).overhear()
-				consumer, producer := g.consumer(pulsar.ConsumerOptions{Topic: "t"}), g.eager("t")
+				g, log := startPolicyBroker(t).withClientLog()
+				consumer, producer := g.consumer(pulsar.ConsumerOptions{Topic: "t"}), g.promptProducer("t")
 				g.sendAll(producer, kilobytes(6))
-				g.govern(quota(action))
+				g.setPolicies(quota(action))
 				log.await(logsRefusal)
 				refused(t, g.producerRefusal("t"), code, "backlogQuota", kind)
 
@@ -106,43 +106,43 @@ func TestBacklogQuotaStopsProducersUntilThereIsRoom(t *testing.T) {
 }
 
 func TestAQuotaBySizeDoesNotWaitForARoundOfChecks(t *testing.T) {
-	g := governed{startRegion(t, func(o *broker.Options) { o.SetPolicyInterval(time.Hour) })}
-	g.govern(policy.Policies{BacklogSize: &policy.BacklogQuota{Size: 5000, Action: policy.HoldProducers}})
+	g := policyBroker{startRegion(t, func(o *broker.Options) { o.SetPolicyInterval(time.Hour) })}
+	g.setPolicies(policy.Policies{BacklogSize: &policy.BacklogQuota{Size: 5000, Action: policy.HoldProducers}})
 	g.idleSubscription("t")
-	producer := g.eager("t")
+	producer := g.promptProducer("t")
 	g.sendAll(producer, kilobytes(5))
 	g.await("the producer is closed", "t", func(s stats.Topic) bool { return len(s.Publishers) == 0 })
 }
 
 func TestEvictionKeepsTheNewest(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	g.idleSubscription("t")
 	payloads := kilobytes(40)
 	g.publish("t", payloads[:35]...)
 	boundary := moment(t)
 	g.publish("t", payloads[35:]...)
 
-	g.govern(policy.Policies{BacklogSize: &policy.BacklogQuota{Size: 10_000, Action: policy.EvictBacklog}}, "t")
+	g.setPolicies(policy.Policies{BacklogSize: &policy.BacklogQuota{Size: 10_000, Action: policy.EvictBacklog}}, "t")
 	g.checkAfter(0)
 	if s := g.inspect("t").Subscriptions["s"]; s.MsgBacklog != 8 || s.TotalMsgEvicted != 32 || s.TotalMsgExpired != 0 {
 		t.Fatalf("by size, the stats are %+v", s)
 	}
-	g.govern(policy.Policies{BacklogAge: &policy.BacklogQuota{Age: time.Hour, Action: policy.EvictBacklog}}, "t")
+	g.setPolicies(policy.Policies{BacklogAge: &policy.BacklogQuota{Age: time.Hour, Action: policy.EvictBacklog}}, "t")
 	g.server.CheckPoliciesAt(t.Context(), boundary.Add(time.Hour))
 	g.publish("t", "welcome")
 	g.expect(g.consumer(pulsar.ConsumerOptions{Topic: "t"}), append(payloads[35:], "welcome")...)
 }
 
-// fill has a topic refuse copies, by a quota of one byte that a local message exceeds.
-func (g governed) fill(name string) {
+// refuseCopies has a topic refuse copies, by a quota of one byte that a local message exceeds.
+func (g policyBroker) refuseCopies(name string) {
 	g.t.Helper()
 	g.idleSubscription(name)
-	_, err := g.eager(name).Send(g.t.Context(), &pulsar.ProducerMessage{Payload: []byte("local"), DisableReplication: true})
+	_, err := g.promptProducer(name).Send(g.t.Context(), &pulsar.ProducerMessage{Payload: []byte("local"), DisableReplication: true})
 	check(g.t, err)
-	g.governTopic(name, "backlogQuota", `{"limitSize": 1, "policy": "producer_request_hold"}`)
+	g.setTopicPolicy(name, "backlogQuota", `{"limitSize": 1, "policy": "producer_request_hold"}`)
 }
 
-func (g governed) awaitRefusalBy(peer, name string) {
+func (g policyBroker) awaitRefusalBy(peer, name string) {
 	g.t.Helper()
 	g.await("the peer refuses", name, func(s stats.Topic) bool { return strings.Contains(s.Replication[peer].Waiting, "quota exceeded") })
 }
@@ -150,11 +150,11 @@ func (g governed) awaitRefusalBy(peer, name string) {
 func TestReplicationResumesOnceThePeersQuotaClears(t *testing.T) {
 	for _, action := range []policy.QuotaAction{policy.HoldProducers, policy.RefuseProducers} {
 		t.Run(string(action), func(t *testing.T) {
-			regions := startGovernedRegions(t, "a", "b")
+			regions := startPolicyRegions(t, "a", "b")
 			a, b := regions[0], regions[1]
 			b.idleSubscription("t")
-			b.governTopic("t", "backlogQuota", fmt.Sprintf(`{"limitSize": 20000, "policy": %q}`, action))
-			producer, payloads := a.eager("t"), kilobytes(200)
+			b.setTopicPolicy("t", "backlogQuota", fmt.Sprintf(`{"limitSize": 20000, "policy": %q}`, action))
+			producer, payloads := a.promptProducer("t"), kilobytes(200)
 			a.sendAll(producer, payloads[:25])
 			b.await("the quota is full", "t", func(s stats.Topic) bool { return s.BacklogSize > 20_000 })
 			a.sendAll(producer, payloads[25:])
@@ -179,10 +179,10 @@ func TestARegionWithNoClientsBuildsNoBacklog(t *testing.T) {
 	regions := startTunedRegions(t, func(o *storage.Options) { o.UnsubscribedRetention = time.Second }, "a", "b")
 	a, b := regions[0], regions[1]
 	for _, g := range regions {
-		g.govern(policy.Policies{InactiveTopics: &policy.InactiveTopics{Delete: true, CaughtUp: true, After: time.Second}})
+		g.setPolicies(policy.Policies{InactiveTopics: &policy.InactiveTopics{Delete: true, CaughtUp: true, After: time.Second}})
 	}
 	consumer, payloads := a.consumer(pulsar.ConsumerOptions{Topic: "t"}), kilobytes(200)
-	a.sendAll(a.eager("t"), payloads)
+	a.sendAll(a.promptProducer("t"), payloads)
 	a.drain(consumer, payloads...)
 	regiontest.Eventually(t, "the passive region has the topic", func() bool { return b.holdsTopic("t") })
 	b.await("every copy has arrived", "t", func(s stats.Topic) bool {
@@ -201,14 +201,14 @@ func TestARegionWithNoClientsBuildsNoBacklog(t *testing.T) {
 }
 
 func TestWhatExpiresBeforeItIsCopiedIsCountedAsSkipped(t *testing.T) {
-	regions := startGovernedRegions(t, "a", "b")
+	regions := startPolicyRegions(t, "a", "b")
 	a, b := regions[0], regions[1]
-	b.fill("t")
+	b.refuseCopies("t")
 	a.publish("t", numbered(10)...)
 	boundary := moment(t)
 	a.publish("t", "young")
 	a.awaitRefusalBy("b", "t")
-	a.governTopic("t", "messageTTL?messageTTL=3600", "")
+	a.setTopicPolicy("t", "messageTTL?messageTTL=3600", "")
 	a.server.CheckPoliciesAt(t.Context(), boundary.Add(time.Hour))
 
 	b.drain(b.consumer(pulsar.ConsumerOptions{Topic: "t"}), "local", "young")
@@ -218,33 +218,33 @@ func TestWhatExpiresBeforeItIsCopiedIsCountedAsSkipped(t *testing.T) {
 }
 
 func TestOldCopiesDoNotTakeYoungerMessagesWithThem(t *testing.T) {
-	regions := startGovernedRegions(t, "a", "b")
+	regions := startPolicyRegions(t, "a", "b")
 	a, b := regions[0], regions[1]
-	b.fill("t")
+	b.refuseCopies("t")
 	a.publish("t", numbered(30)...)
 	boundary := moment(t)
 	// A crawling stream lets a message of the other region in among the copies.
-	a.governTopic("t", "replicatorDispatchRate", `{"dispatchThrottlingRateInMsg": 1, "ratePeriodInSecond": 86400}`)
+	a.setTopicPolicy("t", "replicatorDispatchRate", `{"dispatchThrottlingRateInMsg": 1, "ratePeriodInSecond": 86400}`)
 	b.http(http.MethodDelete, topics+"t/backlogQuota")
 	b.await("one copy has arrived", "t", func(s stats.Topic) bool { return s.Replication["a"].MsgInCount == 1 })
 	b.publish("t", "young")
 	a.http(http.MethodDelete, topics+"t/replicatorDispatchRate")
 	b.await("every copy has arrived", "t", func(s stats.Topic) bool { return s.Replication["a"].MsgInCount == 30 })
 
-	b.governTopic("t", "messageTTL?messageTTL=3600", "")
+	b.setTopicPolicy("t", "messageTTL?messageTTL=3600", "")
 	b.server.CheckPoliciesAt(t.Context(), boundary.Add(time.Hour))
 	b.expect(b.consumer(pulsar.ConsumerOptions{Topic: "t"}), "young")
 }
 
 // Were it otherwise, two regions that are full of entries for each other would wait for ever.
 func TestWhatARegionHasYetToSendStopsItsProducersButNotItsPeers(t *testing.T) {
-	regions := startGovernedRegions(t, "a", "b")
+	regions := startPolicyRegions(t, "a", "b")
 	a, b := regions[0], regions[1]
-	producer := a.eager("t")
-	a.governTopic("t", "replicatorDispatchRate", `{"dispatchThrottlingRateInMsg": 1, "ratePeriodInSecond": 86400}`)
+	producer := a.promptProducer("t")
+	a.setTopicPolicy("t", "replicatorDispatchRate", `{"dispatchThrottlingRateInMsg": 1, "ratePeriodInSecond": 86400}`)
 	a.sendAll(producer, kilobytes(50))
 
-	a.governTopic("t", "backlogQuota", `{"limitSize": 20000, "policy": "producer_request_hold"}`)
+	a.setTopicPolicy("t", "backlogQuota", `{"limitSize": 20000, "policy": "producer_request_hold"}`)
 	refused(t, a.producerRefusal("t"), "backlogQuota")
 	a.limitTenant(policy.StorageQuota, 20_000)
 	regiontest.Eventually(t, "the tenant is over its quota", func() bool {
@@ -255,10 +255,10 @@ func TestWhatARegionHasYetToSendStopsItsProducersButNotItsPeers(t *testing.T) {
 }
 
 func TestAStorageQuotaMakesPeersWait(t *testing.T) {
-	regions := startGovernedRegions(t, "a", "b")
+	regions := startPolicyRegions(t, "a", "b")
 	a, b := regions[0], regions[1]
 	consumer := b.consumer(pulsar.ConsumerOptions{Topic: "t"})
-	_, err := b.eager("hoard").Send(t.Context(), &pulsar.ProducerMessage{Payload: make([]byte, 30_000), DisableReplication: true})
+	_, err := b.promptProducer("hoard").Send(t.Context(), &pulsar.ProducerMessage{Payload: make([]byte, 30_000), DisableReplication: true})
 	check(t, err)
 	b.limitTenant(policy.StorageQuota, 20_000)
 	b.await("the producer is closed", "hoard", func(s stats.Topic) bool { return len(s.Publishers) == 0 })

@@ -16,7 +16,7 @@ import (
 )
 
 func TestAdminMovesASubscriptionThroughWhatOnlyTheCompactedLedgerHas(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	const s = topics + "t/subscription/s"
 	options := pulsar.ConsumerOptions{Topic: "t", ReadCompacted: true}
 	g.idleSubscription("t")
@@ -57,11 +57,11 @@ func TestAdminMovesASubscriptionThroughWhatOnlyTheCompactedLedgerHas(t *testing.
 }
 
 func TestWhatIsTruncatedIsNotCompactedAgain(t *testing.T) {
-	g := startGovernedRegions(t, "a", "b")[0]
+	g := startPolicyRegions(t, "a", "b")[0]
 	// The peer is slow, so the ledger outlasts the call.
-	g.govern(policy.Policies{CompactionThreshold: new(int64(1))})
+	g.setPolicies(policy.Policies{CompactionThreshold: new(int64(1))})
 	g.put(unbatched("t"), "first=1")
-	g.governTopic("t", "replicatorDispatchRate", `{"dispatchThrottlingRateInMsg": 1, "dispatchThrottlingRateInByte": -1, "ratePeriodInSecond": 3600}`)
+	g.setTopicPolicy("t", "replicatorDispatchRate", `{"dispatchThrottlingRateInMsg": 1, "dispatchThrottlingRateInByte": -1, "ratePeriodInSecond": 3600}`)
 	for range 5 {
 		g.put(unbatched("t"), "a=1", "b=1", "c=1")
 		g.http(http.MethodPut, topics+"t/compaction")
@@ -76,7 +76,7 @@ func TestWhatIsTruncatedIsNotCompactedAgain(t *testing.T) {
 }
 
 func TestAReplicatedSubscriptionFollowsCompactionSkipsAndResets(t *testing.T) {
-	regions := startGovernedRegions(t, "a", "b")
+	regions := startPolicyRegions(t, "a", "b")
 	a, b := regions[0], regions[1]
 	options := pulsar.ConsumerOptions{Topic: "t", ReadCompacted: true, ReplicateSubscriptionState: true, EnableBatchIndexAcknowledgment: true, AckWithResponse: true}
 	backlogs := func(want int64) {
@@ -108,7 +108,7 @@ func TestAReplicatedSubscriptionFollowsCompactionSkipsAndResets(t *testing.T) {
 }
 
 func TestATopicThatHasOnlyCompactedMessagesIsNotEmpty(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	c := g.raw()
 	c.subscribe(subscription("t", pb.Subscribe_EXCLUSIVE))
 	g.put(unbatched("t"), "a=1")

@@ -12,7 +12,7 @@ import (
 )
 
 func TestOneCompactionByCallHoldsNothingBackForEver(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	g.idleSubscription("t")
 	g.put(unbatched("t"), "a=1", "b=1", "c=1", "=asked for")
 	g.compact("t")
@@ -31,7 +31,7 @@ func TestOneCompactionByCallHoldsNothingBackForEver(t *testing.T) {
 }
 
 func TestANewSubscriptionsBacklogCountsOnlyWhatIsLeft(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	g.idleSubscription("t")
 	g.put(unbatched("t"), "a=1", "b=1", "b=2", "b=3", "c=1", "c=")
 	g.compact("t")

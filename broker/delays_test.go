@@ -24,7 +24,7 @@ func (r *region) publishAt(topic, payload string, at time.Time) {
 }
 
 func TestDelaysHoldOnSharedAndKeySharedAndOutliveTheTopic(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	spreading := map[string]pulsar.SubscriptionType{"shared": pulsar.Shared, "keyed": pulsar.KeyShared}
 	consumers := map[string]pulsar.Consumer{}
 	for name, mode := range spreading {
@@ -54,15 +54,15 @@ func TestDelaysHoldOnSharedAndKeySharedAndOutliveTheTopic(t *testing.T) {
 		t.Errorf("the metrics lack %s", series)
 	}
 
-	g.governTopic("t", "delayedDelivery", `{"active": false, "tickTime": 1000}`)
+	g.setTopicPolicy("t", "delayedDelivery", `{"active": false, "tickTime": 1000}`)
 	for _, consumer := range consumers {
 		g.expect(consumer, "tomorrow")
 	}
 }
 
 func TestADelayBeyondTheLimitIsRefused(t *testing.T) {
-	g := startGoverned(t)
-	g.govern(policy.Policies{DelayedDelivery: &policy.DelayedDelivery{Active: true, MaxDelay: time.Hour}})
+	g := startPolicyBroker(t)
+	g.setPolicies(policy.Policies{DelayedDelivery: &policy.DelayedDelivery{Active: true, MaxDelay: time.Hour}})
 	c := g.raw()
 	c.produce("t", "p")
 	after := func(d time.Duration) *pb.Metadata { return &pb.Metadata{DeliverAt: new(time.Now().Add(d).UnixMilli())} }
@@ -79,9 +79,9 @@ func TestADelayBeyondTheLimitIsRefused(t *testing.T) {
 }
 
 func TestTimeToLiveOfADelayedMessageInTwoRegions(t *testing.T) {
-	regions := startGovernedRegions(t, "a", "b")
+	regions := startPolicyRegions(t, "a", "b")
 	const ttl, delay = time.Hour, 3 * time.Hour
-	counts := func(g governed, name string) []int64 {
+	counts := func(g policyBroker, name string) []int64 {
 		s := g.inspect(name).Subscriptions["s"]
 		return []int64{s.MsgBacklog, s.MsgDelayed, s.TotalMsgExpired}
 	}
@@ -89,8 +89,8 @@ func TestTimeToLiveOfADelayedMessageInTwoRegions(t *testing.T) {
 		for _, name := range []string{"from-publish", "from-due", "delivered"} {
 			g.consumer(pulsar.ConsumerOptions{Topic: name, Type: pulsar.Shared}).Close()
 		}
-		g.govern(policy.Policies{MessageTTL: new(ttl), TTLFromDueTime: new(true)})
-		g.governTopic("from-publish", "messageTTLFromDueTime", "false")
+		g.setPolicies(policy.Policies{MessageTTL: new(ttl), TTLFromDueTime: new(true)})
+		g.setTopicPolicy("from-publish", "messageTTLFromDueTime", "false")
 	}
 	for _, name := range []string{"from-publish", "from-due"} {
 		regions[0].publish(name, "before")

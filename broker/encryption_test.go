@@ -37,7 +37,7 @@ func TestEncryptionPassesThroughAndMayBeRequired(t *testing.T) {
 	c.write(sendOf(0, "plain"))
 	refused(t, errors.New(c.sendError(0, pb.Code_NOT_ALLOWED)), "encryptionRequired")
 	c.send(pb.Kind_PRODUCER, &pb.OpenProducer{Topic: new("t"), Producer: new(uint64(2)), Request: one, Encrypted: new(false)})
-	c.turnedAway(pb.Code_NOT_ALLOWED)
+	c.expectTurnedAway(pb.Code_NOT_ALLOWED)
 
 	r.sendAll(r.producer(pulsar.ProducerOptions{
 		Topic: "t", CompressionType: pulsar.ZLib, BatchingMaxPublishDelay: time.Hour,

@@ -37,7 +37,7 @@ func (c *raw) queued() *raw {
 	return c
 }
 
-func (c *raw) turnedAway(code pb.Code) {
+func (c *raw) expectTurnedAway(code pb.Code) {
 	c.t.Helper()
 	var failure pb.Failure
 	c.expect(pb.Kind_ERROR, &failure)
@@ -88,15 +88,15 @@ func TestAccessModes(t *testing.T) {
 	// Fencing closes the holder and the line, and the epoch outlasts the topic's stay in memory.
 	fencer := r.raw().ask("line", fences, nil).granted(epoch + 1)
 	second.expect(pb.Kind_CLOSE_PRODUCER, nil)
-	third.turnedAway(pb.Code_PRODUCER_FENCED)
+	third.expectTurnedAway(pb.Code_PRODUCER_FENCED)
 	last := r.raw().ask("line", waits, nil).queued()
 	r.unload("line")
 	fencer.expect(pb.Kind_CLOSE_PRODUCER, nil)
-	last.turnedAway(pb.Code_SERVICE_NOT_READY)
+	last.expectTurnedAway(pb.Code_SERVICE_NOT_READY)
 	for _, mode := range []pb.OpenProducer_Access{exclusive, waits, fences} {
-		second.ask("line", mode, &epoch).turnedAway(pb.Code_PRODUCER_FENCED)
+		second.ask("line", mode, &epoch).expectTurnedAway(pb.Code_PRODUCER_FENCED)
 	}
-	second.ask("line", exclusive, new(uint64(math.MaxUint64))).turnedAway(pb.Code_NOT_ALLOWED)
+	second.ask("line", exclusive, new(uint64(math.MaxUint64))).expectTurnedAway(pb.Code_NOT_ALLOWED)
 	fencer.ask("line", exclusive, new(epoch+1)).granted(epoch + 1)
 
 	// Nothing that a fenced producer had in flight comes after its successor's messages.

@@ -15,10 +15,10 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// startMovable starts regions that deduplicate and retain every message, and have heard each other.
-func startMovable(t *testing.T, regions ...string) []governed {
-	all := startGovernedRegions(t, regions...)
-	all[0].govern(policy.Policies{Deduplication: new(true), Retention: &policy.Retention{Minutes: -1, Megabytes: -1}})
+// startFailoverRegions starts regions that deduplicate and retain every message, and have heard each other.
+func startFailoverRegions(t *testing.T, regions ...string) []policyBroker {
+	all := startPolicyRegions(t, regions...)
+	all[0].setPolicies(policy.Policies{Deduplication: new(true), Retention: &policy.Retention{Minutes: -1, Megabytes: -1}})
 	for _, g := range all {
 		regiontest.Eventually(t, "the policies have arrived", func() bool { return g.options.Catalog.Defaults.Inherited(public).Deduplication != nil })
 	}
@@ -26,7 +26,7 @@ func startMovable(t *testing.T, regions ...string) []governed {
 }
 
 // step takes one step of a failover of public/default.
-func (g governed) step(request failover.Request) (p failover.Progress) {
+func (g policyBroker) step(request failover.Request) (p failover.Progress) {
 	g.t.Helper()
 	url := g.options.Node.Self().HTTP + "/geminga/v1/failover/public/default"
 	response, err := http.Post(url, "application/json", strings.NewReader(string(must(json.Marshal(request)))))
@@ -37,7 +37,7 @@ func (g governed) step(request failover.Request) (p failover.Progress) {
 }
 
 // stepUntil takes steps until one's outcome has these words.
-func (g governed) stepUntil(request failover.Request, words string) {
+func (g policyBroker) stepUntil(request failover.Request, words string) {
 	g.t.Helper()
 	last := ""
 	regiontest.Eventually(g.t, "the move says "+words, func() bool {
@@ -49,7 +49,7 @@ func (g governed) stepUntil(request failover.Request, words string) {
 	})
 }
 
-func (g governed) move(request failover.Request) {
+func (g policyBroker) move(request failover.Request) {
 	g.t.Helper()
 	g.stepUntil(request, "serves the clients")
 }
@@ -57,12 +57,12 @@ func (g governed) move(request failover.Request) {
 // A producer that starts again in another region counts from zero there. The higher id
 // that its name has left behind must not have its messages dropped as duplicates.
 func TestAFailoverDropsNothingForASameNameProducersSequenceID(t *testing.T) {
-	regions := startMovable(t, "a", "b")
+	regions := startFailoverRegions(t, "a", "b")
 	a, b := regions[0], regions[1]
-	named := func(g governed, name string) pulsar.Producer {
+	named := func(g policyBroker, name string) pulsar.Producer {
 		return g.producer(pulsar.ProducerOptions{Topic: name, Name: "till", DisableBatching: true})
 	}
-	for name, g := range map[string]governed{"moves": b, "silent": b, "stays": a} {
+	for name, g := range map[string]policyBroker{"moves": b, "silent": b, "stays": a} {
 		former := named(g, name)
 		g.sendAll(former, []string{"x", "y", "z"})
 		former.Close()
@@ -86,14 +86,14 @@ func TestAFailoverDropsNothingForASameNameProducersSequenceID(t *testing.T) {
 
 // The target takes the resend of a message for a duplicate, and answers it at once.
 func TestAFailoverGivesNoReceiptThatTooFewRegionsBack(t *testing.T) {
-	regions := startMovable(t, "a", "b", "c")
+	regions := startFailoverRegions(t, "a", "b", "c")
 	a, b, c := regions[0], regions[1], regions[2]
-	c.fill("t")
-	producer := a.eager("t")
-	a.governTopic("t", "remoteAcks", "2")
+	c.refuseCopies("t")
+	producer := a.promptProducer("t")
+	a.setTopicPolicy("t", "remoteAcks", "2")
 	send := a.sendLater(producer, "once")
 	regiontest.Eventually(t, "b has the message", func() bool { return len(b.stored("t")) == 1 })
-	b.governTopic("t", "remoteAcks", "2")
+	b.setTopicPolicy("t", "remoteAcks", "2")
 	a.awaitRefusalBy("c", "t")
 	a.awaitHeldBack("t", 1, send)
 
@@ -108,17 +108,17 @@ func TestAFailoverGivesNoReceiptThatTooFewRegionsBack(t *testing.T) {
 	if len(send) > 0 {
 		t.Fatalf("the send ended with %v, though c lacks its message", <-send)
 	}
-	c.makeRoom("t")
+	c.acceptCopies("t")
 	a.move(failover.Request{From: "a", To: "b"})
 	check(t, a.outcome(send))
 	same(t, c.stored("t"), []string{"local", "once"})
 }
 
 func TestAMoveEndsAfterItsCallerHasGone(t *testing.T) {
-	regions := startMovable(t, "a", "b")
+	regions := startFailoverRegions(t, "a", "b")
 	a, b := regions[0], regions[1]
-	b.fill("t")
-	producer := a.eager("t")
+	b.refuseCopies("t")
+	producer := a.promptProducer("t")
 	a.sendAll(producer, []string{"before"})
 	a.awaitRefusalBy("b", "t")
 	if p := a.step(failover.Request{From: "a", To: "b", SkipChecks: true}); p.Stage != failover.HandingOver {
@@ -128,7 +128,7 @@ func TestAMoveEndsAfterItsCallerHasGone(t *testing.T) {
 	if p := a.step(failover.Request{From: "b", Undo: true}); p.Stage != failover.Done {
 		t.Fatalf("an undo of no move is at %+v", p)
 	}
-	b.makeRoom("t")
+	b.acceptCopies("t")
 	check(t, a.outcome(a.sendLater(producer, "after")))
 	same(t, b.stored("t"), []string{"local", "before", "after"})
 }

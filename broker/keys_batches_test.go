@@ -8,7 +8,7 @@ import (
 )
 
 func TestTheRestOfAPartlyAckedBatchFollowsItsKey(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	options := pulsar.ConsumerOptions{
 		Topic: "t", Type: pulsar.KeyShared, AckWithResponse: true, EnableBatchIndexAcknowledgment: true, NackRedeliveryDelay: time.Millisecond,
 	}

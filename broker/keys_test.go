@@ -135,7 +135,7 @@ func TestKeysStayInOrderAndFlowWhileConsumersAreReplaced(t *testing.T) {
 }
 
 func TestAKeyThatMovesWaitsForItsAcks(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	options := pulsar.ConsumerOptions{Topic: "t", Type: pulsar.KeyShared, AckWithResponse: true}
 	former := g.consumer(options)
 	g.publishKeyed("t", lowKey)

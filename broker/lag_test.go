@@ -11,7 +11,7 @@ import (
 )
 
 func TestLagIsUnknownWhileATopicHasNoOwner(t *testing.T) {
-	a := startGovernedRegions(t, "a", "b")[0]
+	a := startPolicyRegions(t, "a", "b")[0]
 	// A log that no broker has loaded stands for one whose owner has died.
 	log := must(a.options.Storage.OpenLog(t.Context(), must(names.ParseTopic("orphan")).LogName(), storage.LogOptions{Create: true}))
 	check(t, log.Close(t.Context()))

@@ -14,10 +14,10 @@ import (
 )
 
 func TestRetentionKeepsAckedMessagesUntilItIsLifted(t *testing.T) {
-	g := startGoverned(t)
-	g.govern(policy.Policies{Retention: &policy.Retention{Minutes: 60, Megabytes: 1}})
+	g := startPolicyBroker(t)
+	g.setPolicies(policy.Policies{Retention: &policy.Retention{Minutes: 60, Megabytes: 1}})
 	consumer, payloads := g.consumer(pulsar.ConsumerOptions{Topic: "t", AckWithResponse: true}), kilobytes(1500)
-	g.sendAll(g.eager("t"), payloads)
+	g.sendAll(g.promptProducer("t"), payloads)
 	check(t, consumer.AckCumulative(g.expect(consumer, payloads...)[len(payloads)-1]))
 	g.await("the oldest are trimmed", "t", func(s stats.Topic) bool { return s.StorageSize < 1<<20+2*smallLedger })
 	kept := g.stored("t")
@@ -26,33 +26,33 @@ func TestRetentionKeepsAckedMessagesUntilItIsLifted(t *testing.T) {
 	}
 	same(t, kept, payloads[len(payloads)-len(kept):])
 
-	g.govern(policy.Policies{Retention: &policy.Retention{}})
+	g.setPolicies(policy.Policies{Retention: &policy.Retention{}})
 	g.await("only the open ledger is left", "t", func(s stats.Topic) bool { return s.StorageSize < 2*smallLedger })
 }
 
 func TestDeduplicationReachesAnAttachedProducer(t *testing.T) {
-	g := startGoverned(t)
-	producer := g.eager("t")
+	g := startPolicyBroker(t)
+	producer := g.promptProducer("t")
 	sendTwice := func(sequence int64, payload string) {
 		for range 2 {
 			must(producer.Send(t.Context(), &pulsar.ProducerMessage{Payload: []byte(payload), SequenceID: &sequence}))
 		}
 	}
 	sendTwice(1, "before")
-	g.govern(policy.Policies{Deduplication: new(true)}, "t")
+	g.setPolicies(policy.Policies{Deduplication: new(true)}, "t")
 	sendTwice(2, "after")
 	same(t, g.stored("t"), []string{"before", "before", "after"})
 }
 
 func TestATopicsReplicationListNarrowsItsNamespaces(t *testing.T) {
-	regions := startGovernedRegions(t, "a", "b", "c")
+	regions := startPolicyRegions(t, "a", "b", "c")
 	a, b, c := regions[0], regions[1], regions[2]
-	atB, atC, producer := b.consumer(pulsar.ConsumerOptions{Topic: "t"}), c.consumer(pulsar.ConsumerOptions{Topic: "t"}), a.eager("t")
+	atB, atC, producer := b.consumer(pulsar.ConsumerOptions{Topic: "t"}), c.consumer(pulsar.ConsumerOptions{Topic: "t"}), a.promptProducer("t")
 	a.sendAll(producer, []string{"for all"})
 	b.expect(atB, "for all")
 	c.expect(atC, "for all")
 
-	a.governTopic("t", "replication", `["a", "b"]`)
+	a.setTopicPolicy("t", "replication", `["a", "b"]`)
 	a.sendAll(producer, []string{"for b"})
 	b.expect(atB, "for b")
 	same(t, slices.Collect(maps.Keys(a.inspect("t").Replication)), []string{"b"})
@@ -61,12 +61,12 @@ func TestATopicsReplicationListNarrowsItsNamespaces(t *testing.T) {
 }
 
 func TestPersistenceAndBookieAffinityPlaceAnAttachedProducersLedgers(t *testing.T) {
-	nodes := startGovernedNodes(t, 3)
+	nodes := startPolicyNodes(t, 3)
 	g := nodes[0]
-	producer := g.eager("t")
+	producer := g.promptProducer("t")
 	ledgerUnder := func(p policy.Policies) storage.LedgerInfo {
 		t.Helper()
-		g.govern(p)
+		g.setPolicies(p)
 		for _, node := range nodes {
 			check(t, node.options.Catalog.Refresh(t.Context()))
 		}
@@ -86,13 +86,13 @@ func TestPersistenceAndBookieAffinityPlaceAnAttachedProducersLedgers(t *testing.
 }
 
 func TestSubscriptionExpiry(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	g.idleSubscription("t")
 	attached := g.consumer(pulsar.ConsumerOptions{Topic: "t", SubscriptionName: "attached"})
 	g.publish("t", "m")
 	left := func() []string { return slices.Sorted(maps.Keys(g.inspect("t").Subscriptions)) }
 	g.checkAfter(1000 * time.Hour)
-	g.govern(policy.Policies{SubscriptionExpiry: new(time.Hour)}, "t")
+	g.setPolicies(policy.Policies{SubscriptionExpiry: new(time.Hour)}, "t")
 	g.checkAfter(30 * time.Minute)
 	same(t, left(), []string{"attached", "s"})
 
@@ -106,18 +106,18 @@ func TestSubscriptionExpiry(t *testing.T) {
 }
 
 func TestInactiveTopicsAreDeletedOnlyWhenAPolicySaysSo(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	all := []string{"abandoned", "behind", "caught-up", "consumed", "produced"}
 	g.publish("abandoned", "m")
 	g.idleSubscription("behind")
 	g.publish("behind", "m")
 	g.idleSubscription("caught-up")
 	g.consumer(pulsar.ConsumerOptions{Topic: "consumed"})
-	g.eager("produced")
+	g.promptProducer("produced")
 	left := slices.Clone(all)
 	leftAfter := func(d time.Duration, p policy.Policies, want ...string) {
 		t.Helper()
-		g.govern(p, left...)
+		g.setPolicies(p, left...)
 		g.checkAfter(d)
 		left = slices.DeleteFunc(left, func(name string) bool { return !g.holdsTopic(name) })
 		same(t, left, want)
@@ -135,17 +135,17 @@ func TestInactiveTopicsAreDeletedOnlyWhenAPolicySaysSo(t *testing.T) {
 
 func TestChangeEventsAreExemptFromTheNamespacesPolicies(t *testing.T) {
 	const events = "__change_events"
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	g.publish("t", "m")
-	g.govern(policy.Policies{
+	g.setPolicies(policy.Policies{
 		MaxTopics: new(1), MaxConsumers: new(1), MaxMessageSize: new(1), AutoSubscriptionCreation: new(false),
 		MessageTTL: new(time.Second), SubscriptionExpiry: new(time.Minute), DispatchRate: &policy.Rate{Bytes: 1},
 		BacklogSize: &policy.BacklogQuota{Size: 1, Action: policy.EvictBacklog},
 	})
 	g.limitTenant(policy.StorageQuota, 1)
 	g.idleSubscription(events)
-	g.governTopic("t", "maxProducers", "1")
-	g.governTopic("t", "maxProducers", "2")
+	g.setTopicPolicy("t", "maxProducers", "1")
+	g.setTopicPolicy("t", "maxProducers", "2")
 	g.checkAfter(time.Hour)
 	g.consumer(pulsar.ConsumerOptions{Topic: events, SubscriptionName: "other"})
 	if backlog := g.inspect(events).Subscriptions["s"].MsgBacklog; backlog != 2 {

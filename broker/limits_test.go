@@ -17,9 +17,9 @@ import (
 )
 
 func TestProducerLimitClosesTheNewestUntilThereIsRoom(t *testing.T) {
-	g, log := startGoverned(t).overhear()
-	first, second := g.eager("t"), g.eager("t")
-	g.govern(policy.Policies{MaxProducers: new(1)})
+	g, log := startPolicyBroker(t).withClientLog()
+	first, second := g.promptProducer("t"), g.promptProducer("t")
+	g.setPolicies(policy.Policies{MaxProducers: new(1)})
 	g.await("one producer is left", "t", func(s stats.Topic) bool {
 		return len(s.Publishers) == 1 && s.Publishers[0].ProducerName == first.Name()
 	})
@@ -35,7 +35,7 @@ func TestProducerLimitClosesTheNewestUntilThereIsRoom(t *testing.T) {
 }
 
 func TestConsumerLimits(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	join := func(subscription, name string) pulsar.Consumer {
 		return g.consumer(pulsar.ConsumerOptions{Topic: "t", SubscriptionName: subscription, Name: name, Type: pulsar.Shared})
 	}
@@ -55,12 +55,12 @@ func TestConsumerLimits(t *testing.T) {
 	join("a", "2")
 	join("b", "3")
 
-	g.govern(policy.Policies{MaxConsumersPerSubscription: new(1)})
+	g.setPolicies(policy.Policies{MaxConsumersPerSubscription: new(1)})
 	leftAre("1", "3")
 	refused(t, g.consumerRefusal("t", "a"), "ConsumerBusy", "maxConsumersPerSubscription")
 	check(t, g.consumerRefusal("t", "c"))
 
-	g.govern(policy.Policies{MaxConsumers: new(1)})
+	g.setPolicies(policy.Policies{MaxConsumers: new(1)})
 	leftAre("1")
 	refused(t, g.consumerRefusal("t", "d"), "ConsumerBusy", "maxConsumersPerTopic")
 	if _, made := g.inspect("t").Subscriptions["d"]; made {
@@ -71,8 +71,8 @@ func TestConsumerLimits(t *testing.T) {
 }
 
 func TestAConsumerBackFromALostConnectionIsNotKeptOutByItsFormerSelf(t *testing.T) {
-	g := governed{startRegion(t, func(o *broker.Options) { o.KeepAlive = time.Second })}
-	g.govern(policy.Policies{MaxConsumersPerSubscription: new(1)})
+	g := policyBroker{startRegion(t, func(o *broker.Options) { o.KeepAlive = time.Second })}
+	g.setPolicies(policy.Policies{MaxConsumersPerSubscription: new(1)})
 	command := subscription("t", pb.Subscribe_SHARED)
 	command.Name = new("worker")
 	g.raw().subscribe(command)
@@ -82,8 +82,8 @@ func TestAConsumerBackFromALostConnectionIsNotKeptOutByItsFormerSelf(t *testing.
 }
 
 func TestSubscriptionLimit(t *testing.T) {
-	g := startGoverned(t)
-	g.govern(policy.Policies{MaxSubscriptions: new(1)})
+	g := startPolicyBroker(t)
+	g.setPolicies(policy.Policies{MaxSubscriptions: new(1)})
 	check(t, g.consumerRefusal("t", "a"))
 	refused(t, g.consumerRefusal("t", "b"), "NotAllowedError", "maxSubscriptionsPerTopic")
 	if status, reason := g.request(http.MethodPut, topics+"t/subscription/b", ""); status != http.StatusPreconditionFailed {
@@ -93,8 +93,8 @@ func TestSubscriptionLimit(t *testing.T) {
 }
 
 func TestTopicLimitHoldsForClientsThatComeAtOnce(t *testing.T) {
-	g := startGoverned(t)
-	g.govern(policy.Policies{MaxTopics: new(3)})
+	g := startPolicyBroker(t)
+	g.setPolicies(policy.Policies{MaxTopics: new(3)})
 	g.publish("old", "m")
 	names, errs := numbered(6), make([]error, 6)
 	var creating sync.WaitGroup
@@ -112,17 +112,17 @@ func TestTopicLimitHoldsForClientsThatComeAtOnce(t *testing.T) {
 		t.Errorf("through the admin API, got %d %s", status, reason)
 	}
 
-	g.govern(policy.Policies{MaxTopics: new(5), AutoTopicCreation: &policy.AutoTopicCreation{Allow: true, Partitions: 3}})
+	g.setPolicies(policy.Policies{MaxTopics: new(5), AutoTopicCreation: &policy.AutoTopicCreation{Allow: true, Partitions: 3}})
 	// Of a refused request for partitions, the Go client shows only the code.
 	refused(t, g.producerRefusal("wide"), "NotAllowedError")
 }
 
 func TestMessageSizeLimit(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	producer := g.producer(pulsar.ProducerOptions{Topic: "t", DisableBatching: true})
 	large := strings.Repeat("x", 2000)
 	g.sendAll(producer, []string{large})
-	g.govern(policy.Policies{MaxMessageSize: new(1000)}, "t")
+	g.setPolicies(policy.Policies{MaxMessageSize: new(1000)}, "t")
 	g.sendAll(producer, []string{"small"})
 
 	refused(t, g.outcome(g.sendLater(producer, large)), "policy maxMessageSize")
@@ -137,7 +137,7 @@ func TestMessageSizeLimit(t *testing.T) {
 }
 
 func TestUnackedLimits(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	options := pulsar.ConsumerOptions{Topic: "t", Type: pulsar.Shared, AckWithResponse: true}
 	holding := func(unacked int64, wholly bool) {
 		t.Helper()
@@ -147,7 +147,7 @@ func TestUnackedLimits(t *testing.T) {
 		})
 	}
 	first, payloads := g.consumer(options), numbered(40)
-	g.govern(policy.Policies{MaxUnackedPerConsumer: new(4), MaxUnackedPerSubscription: new(6)}, "t")
+	g.setPolicies(policy.Policies{MaxUnackedPerConsumer: new(4), MaxUnackedPerSubscription: new(6)}, "t")
 	g.publish("t", payloads...)
 	held := g.expect(first, payloads[:4]...)
 	holding(4, false)
@@ -164,13 +164,13 @@ func TestUnackedLimits(t *testing.T) {
 	g.expect(first, payloads[4:6]...)
 	holding(4, false)
 
-	g.govern(policy.Policies{MaxUnackedPerConsumer: new(0), MaxUnackedPerSubscription: new(0)})
+	g.setPolicies(policy.Policies{MaxUnackedPerConsumer: new(0), MaxUnackedPerSubscription: new(0)})
 	g.expect(first, payloads[6:]...)
 }
 
 func TestAChunkedMessageGetsPastAnUnackedLimit(t *testing.T) {
-	g := startGoverned(t)
-	g.govern(policy.Policies{MaxUnackedPerConsumer: new(2), MaxUnackedPerSubscription: new(2)})
+	g := startPolicyBroker(t)
+	g.setPolicies(policy.Policies{MaxUnackedPerConsumer: new(2), MaxUnackedPerSubscription: new(2)})
 	consumer := g.consumer(pulsar.ConsumerOptions{Topic: "t", Type: pulsar.Shared})
 	producer := g.producer(pulsar.ProducerOptions{Topic: "t", DisableBatching: true, EnableChunking: true, ChunkMaxMessageSize: 100})
 	g.sendAll(producer, kilobytes(2))
@@ -178,10 +178,10 @@ func TestAChunkedMessageGetsPastAnUnackedLimit(t *testing.T) {
 }
 
 func TestAutomaticTopicCreation(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	g.publish("plain", "m")
 
-	g.govern(policy.Policies{AutoTopicCreation: &policy.AutoTopicCreation{}})
+	g.setPolicies(policy.Policies{AutoTopicCreation: &policy.AutoTopicCreation{}})
 	refused(t, g.producerRefusal("new"), "TopicNotFound", "autoTopicCreation")
 	refused(t, g.consumerRefusal("new", "s"), "TopicNotFound", "autoTopicCreation")
 	if g.holdsTopic("new") {
@@ -190,7 +190,7 @@ func TestAutomaticTopicCreation(t *testing.T) {
 	g.http(http.MethodPut, topics+"made")
 	check(t, g.producerRefusal("made"))
 
-	g.govern(policy.Policies{AutoTopicCreation: &policy.AutoTopicCreation{Allow: true, Partitions: 3}})
+	g.setPolicies(policy.Policies{AutoTopicCreation: &policy.AutoTopicCreation{Allow: true, Partitions: 3}})
 	consumer := g.consumer(pulsar.ConsumerOptions{Topic: "new"})
 	g.publish("new", "m")
 	if from := g.expect(consumer, "m")[0].Topic(); !strings.Contains(from, "new-partition-") {
@@ -202,10 +202,10 @@ func TestAutomaticTopicCreation(t *testing.T) {
 }
 
 func TestAutomaticSubscriptionCreation(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	g.idleSubscription("t")
 	g.publish("t", "m")
-	g.govern(policy.Policies{AutoSubscriptionCreation: new(false)})
+	g.setPolicies(policy.Policies{AutoSubscriptionCreation: new(false)})
 	refused(t, g.consumerRefusal("t", "new"), "SubscriptionNotFound", "autoSubscriptionCreation")
 	check(t, g.consumerRefusal("t", "s"))
 	same(t, g.stored("t"), []string{"m"})

@@ -23,24 +23,24 @@ import (
 const tinyBudget = 2 << 20
 
 // withBudget starts the broker again, on the same data.
-func (g governed) withBudget(budget int64) governed {
+func (g policyBroker) withBudget(budget int64) policyBroker {
 	g.client.Close()
 	g.server.Close(context.Background())
 	o := g.options
 	o.MemoryBudget, o.PublishBuffer, o.Metrics = budget, 8<<20, nil
 	o.Pulsar, o.HTTP = must(net.Listen("tcp", o.Pulsar.Addr().String())), must(net.Listen("tcp", o.HTTP.Addr().String()))
-	return serveGoverned(g.t, o)
+	return servePolicyBroker(g.t, o)
 }
 
-func startWithBudget(t *testing.T, budget int64) governed {
-	return governed{startRegion(t, func(o *broker.Options) {
+func startWithBudget(t *testing.T, budget int64) policyBroker {
+	return policyBroker{startRegion(t, func(o *broker.Options) {
 		o.MemoryBudget, o.PublishBuffer = budget, 8<<20
-		o.SetPolicyInterval(briskInterval)
+		o.SetPolicyInterval(checkInterval)
 	})}
 }
 
 // awaitProblem waits until the status does, or does not, have some words.
-func (g governed) awaitProblem(words string, present bool) {
+func (g policyBroker) awaitProblem(words string, present bool) {
 	g.t.Helper()
 	regiontest.Eventually(g.t, fmt.Sprintf("it is %t that the status says %q", present, words), func() bool {
 		return strings.Contains(string(g.http(http.MethodGet, "/geminga/v1/status")), words) == present
@@ -48,7 +48,7 @@ func (g governed) awaitProblem(words string, present bool) {
 }
 
 // otherTenant returns a topic of one.
-func (g governed) otherTenant() string {
+func (g policyBroker) otherTenant() string {
 	namespace := names.Namespace{Tenant: "other", Name: "default"}
 	check(g.t, g.options.Catalog.Tenants.Create(g.t.Context(), policy.Tenant{Name: namespace.Tenant, Regions: []string{"test"}}))
 	check(g.t, g.options.Catalog.Namespaces.Create(g.t.Context(), policy.Namespace{Name: namespace}))
@@ -56,7 +56,7 @@ func (g governed) otherTenant() string {
 }
 
 // untilRefused makes things through the admin API, and returns how many it could.
-func (g governed) untilRefused(prefix string) int {
+func (g policyBroker) untilRefused(prefix string) int {
 	g.t.Helper()
 	for i := range 500 {
 		if status, reason := g.request(http.MethodPut, fmt.Sprint(topics, prefix, i), ""); status != http.StatusNoContent {
@@ -107,7 +107,7 @@ func TestTopicsSubscriptionsAndClientsAreChargedToTheirTenant(t *testing.T) {
 }
 
 // untilMetadataIsRefused repeats a call with a rising number in its path, and returns how often it succeeded.
-func (g governed) untilMetadataIsRefused(call func(i int) (status int, reason string)) int {
+func (g policyBroker) untilMetadataIsRefused(call func(i int) (status int, reason string)) int {
 	g.t.Helper()
 	for i := range 500 {
 		if status, reason := call(i); status >= http.StatusMultipleChoices {
@@ -195,7 +195,7 @@ func TestAReaderOutlivesAMoveWhileItsTenantMayMakeNoSubscription(t *testing.T) {
 }
 
 func TestWhatAnotherRegionMakesWaitsForMemory(t *testing.T) {
-	regions := startGovernedRegions(t, "a", "b")
+	regions := startPolicyRegions(t, "a", "b")
 	a, b := regions[0], regions[1].withBudget(tinyBudget)
 	const count = 60
 	for i := range count {
@@ -210,7 +210,7 @@ func TestWhatAnotherRegionMakesWaitsForMemory(t *testing.T) {
 }
 
 // batches stores entries of two messages each, and returns a consumer of them that has been sent none.
-func (g governed) batches(name string, count int) (*raw, []*pb.ID) {
+func (g policyBroker) batches(name string, count int) (*raw, []*pb.ID) {
 	c := g.raw()
 	c.subscribe(subscription(name, pb.Subscribe_EXCLUSIVE))
 	c.produce(name, "p")
@@ -229,7 +229,7 @@ func halfOf(id *pb.ID) *pb.ID {
 }
 
 func TestAcksOfAnotherRegionWaitForMemoryUntilTheirHolesAreFilled(t *testing.T) {
-	regions := startGovernedRegions(t, "a", "b")
+	regions := startPolicyRegions(t, "a", "b")
 	a, b := regions[0], regions[1].withBudget(tinyBudget)
 	c, ids := a.batches("t", 2000)
 	if status, reason := a.request(http.MethodPost, topics+"t/subscription/s/replicatedSubscriptionStatus", "true"); status >= http.StatusMultipleChoices {
@@ -336,7 +336,7 @@ func TestAcksThatStillGrowAreRefusedAndTheirMessagesSentAgain(t *testing.T) {
 }
 
 // delay stores delayed messages until that is refused, or there are so many.
-func (g governed) delay(name string, count int) (stored int) {
+func (g policyBroker) delay(name string, count int) (stored int) {
 	c, due := g.raw(), time.Now().Add(time.Hour).UnixMilli()
 	c.produce(name, "p")
 	const run = 1000
@@ -373,7 +373,7 @@ func TestATopicWithTooManyDelayedMessagesTakesNoMore(t *testing.T) {
 
 func TestDeduplicationTakesNoNewNameBeyondItsTenantsShare(t *testing.T) {
 	g := startWithBudget(t, tinyBudget)
-	g.govern(policy.Policies{Deduplication: new(true)})
+	g.setPolicies(policy.Policies{Deduplication: new(true)})
 	c := g.raw()
 	for i := 0; ; i++ {
 		c.send(pb.Kind_PRODUCER, &pb.OpenProducer{Topic: new("persistent://public/default/t"), Producer: one, Request: one, Name: new(fmt.Sprintf("%0500d", i))})
@@ -395,7 +395,7 @@ func TestDeduplicationTakesNoNewNameBeyondItsTenantsShare(t *testing.T) {
 }
 
 func TestWhatIsStoredOpensWholeBeyondEveryBound(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	const count = 60
 	for i := range count {
 		g.http(http.MethodPut, fmt.Sprint(topics, "t", i, "/subscription/s"))
@@ -435,7 +435,7 @@ func TestWebSocketsShareOneBound(t *testing.T) {
 	for _, number := range numbered(100) {
 		payloads = append(payloads, strings.Repeat(number, 1500))
 	}
-	g.sendAll(g.eager("t"), payloads)
+	g.sendAll(g.promptProducer("t"), payloads)
 	var sockets []*socket
 	for i := range 8 {
 		sockets = append(sockets, g.socket("consumer", fmt.Sprint("t/s", i, "?pullMode=true&subscriptionInitialPosition=Earliest")))

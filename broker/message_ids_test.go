@@ -19,7 +19,7 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-func (g governed) awaitStored(name string, count int) {
+func (g policyBroker) awaitStored(name string, count int) {
 	g.t.Helper()
 	regiontest.Eventually(g.t, fmt.Sprint("the topic has ", count, " messages"), func() bool { return len(g.stored(name)) == count })
 }
@@ -51,9 +51,9 @@ func sameID(t *testing.T, got, want pulsar.MessageID) {
 }
 
 func TestEveryIDIsReadFromInEveryRegionWithNothingRepeated(t *testing.T) {
-	regions := startMovable(t, "a", "b", "c")
+	regions := startFailoverRegions(t, "a", "b", "c")
 	all := numbered(12)
-	for i, writer := range []governed{regions[0], regions[1], regions[0]} {
+	for i, writer := range []policyBroker{regions[0], regions[1], regions[0]} {
 		writer.publish("t", all[4*i])
 		writer.sendAll(writer.producer(pulsar.ProducerOptions{Topic: "t"}), all[4*i+1:4*i+4])
 		for _, g := range regions {
@@ -72,7 +72,7 @@ func TestEveryIDIsReadFromInEveryRegionWithNothingRepeated(t *testing.T) {
 }
 
 func TestAnIDFromAnotherRegionWorksAtEveryFrontend(t *testing.T) {
-	regions := startMovable(t, "a", "b")
+	regions := startFailoverRegions(t, "a", "b")
 	a, b := regions[0], regions[1]
 	all := numbered(5)
 	ids := a.publish("t", all[:4]...)
@@ -122,10 +122,10 @@ func TestAnIDFromAnotherRegionWorksAtEveryFrontend(t *testing.T) {
 }
 
 // diverged returns two regions that hold the same messages in different orders, since each wrote two before it had the other's.
-func diverged(t *testing.T) (a, b governed, ids map[string]pulsar.MessageID) {
-	regions := startMovable(t, "a", "b")
+func diverged(t *testing.T) (a, b policyBroker, ids map[string]pulsar.MessageID) {
+	regions := startFailoverRegions(t, "a", "b")
 	a, b, ids = regions[0], regions[1], map[string]pulsar.MessageID{}
-	publish := func(g governed, payloads ...string) {
+	publish := func(g policyBroker, payloads ...string) {
 		for i, id := range g.publish("t", payloads...) {
 			ids[payloads[i]] = id
 		}
@@ -133,7 +133,7 @@ func diverged(t *testing.T) (a, b governed, ids map[string]pulsar.MessageID) {
 	publish(a, "first")
 	b.awaitStored("t", 1)
 	for _, g := range regions {
-		g.governTopic("t", "replication", fmt.Sprintf("[%q]", g.options.Node.Region()))
+		g.setTopicPolicy("t", "replication", fmt.Sprintf("[%q]", g.options.Node.Region()))
 	}
 	publish(a, "a1", "a2")
 	publish(b, "b1", "b2")
@@ -176,7 +176,7 @@ func TestAnAckWithAnotherRegionsIDAcksThatMessageOrNothing(t *testing.T) {
 }
 
 func TestIDsRiseOnlyForTheSubscriptionThatHasBeenElsewhere(t *testing.T) {
-	regions := startMovable(t, "a", "b")
+	regions := startFailoverRegions(t, "a", "b")
 	receipts := regions[0].publish("t", "0", "1")
 	regions[1].awaitStored("t", 2)
 	var highest []int64
@@ -204,9 +204,9 @@ func TestIDsRiseOnlyForTheSubscriptionThatHasBeenElsewhere(t *testing.T) {
 }
 
 func TestIDsOfLocalMessagesKeepTheirPlace(t *testing.T) {
-	regions := startMovable(t, "a", "b")
+	regions := startFailoverRegions(t, "a", "b")
 	a, b := regions[0], regions[1]
-	all, producer := strings.Fields("local0 shared1 local2 local3 shared4"), a.eager("t")
+	all, producer := strings.Fields("local0 shared1 local2 local3 shared4"), a.promptProducer("t")
 	var ids []pulsar.MessageID
 	for _, payload := range all {
 		ids = append(ids, must(producer.Send(t.Context(), &pulsar.ProducerMessage{Payload: []byte(payload), DisableReplication: strings.HasPrefix(payload, "local")})))
@@ -224,9 +224,9 @@ func TestIDsOfLocalMessagesKeepTheirPlace(t *testing.T) {
 }
 
 func TestIDsOfCompactedMessagesOutliveTheirLedgers(t *testing.T) {
-	regions := startGovernedRegions(t, "a", "b")
+	regions := startPolicyRegions(t, "a", "b")
 	for _, g := range regions {
-		g.govern(policy.Policies{CompactionThreshold: new(int64(1 << 40)), Retention: &policy.Retention{}})
+		g.setPolicies(policy.Policies{CompactionThreshold: new(int64(1 << 40)), Retention: &policy.Retention{}})
 	}
 	// The log's numbering has a piece for each of these runs, and forgets those that it has no use for.
 	var want []string

@@ -18,22 +18,22 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// startImpatient starts the regions a, b and c, whose brokers count the given time as a second of waiting for a move.
-func startImpatient(t *testing.T, second time.Duration) (a, b, c governed) {
+// startWithShortTimeouts starts the regions a, b and c, whose brokers count the given time as a second of waiting for a move.
+func startWithShortTimeouts(t *testing.T, second time.Duration) (a, b, c policyBroker) {
 	t.Parallel()
 	regions := []string{"a", "b", "c"}
 	seed := policy.Seed{Tenants: []policy.Tenant{{Name: "public"}}, Namespaces: []policy.Namespace{{Name: public, Replication: regions}}}
 	var options []broker.Options
 	for _, name := range regions {
-		o := governedParts(t, name, name+"-1", cluster.Metadata{})
+		o := policyBrokerOptions(t, name, name+"-1", cluster.Metadata{})
 		o.SetMoveSecond(second)
 		options = append(options, o)
 		seed.Regions = append(seed.Regions, policy.Region{Name: name, Pulsar: o.Node.Self().Pulsar, Geo: []string{o.Links.ListenAddress()}})
 	}
-	var all []governed
+	var all []policyBroker
 	for _, o := range options {
 		check(t, o.Catalog.Seed(t.Context(), seed))
-		all = append(all, serveGoverned(t, o))
+		all = append(all, servePolicyBroker(t, o))
 	}
 	for _, g := range all {
 		regiontest.Eventually(t, "the links are up", func() bool { return len(slices.DeleteFunc(slices.Clone(regions), g.options.Links.Up)) <= 1 })
@@ -41,14 +41,14 @@ func startImpatient(t *testing.T, second time.Duration) (a, b, c governed) {
 	return all[0], all[1], all[2]
 }
 
-// lose stops a region, as the others see it.
-func (g governed) lose() {
+// stopRegion stops a region, as the others see it.
+func (g policyBroker) stopRegion() {
 	g.server.Close(context.Background())
 	g.options.Links.Close()
 }
 
 // awaitMove waits until the report of the latest move has some words.
-func (g governed) awaitMove(words string) {
+func (g policyBroker) awaitMove(words string) {
 	g.t.Helper()
 	regiontest.Eventually(g.t, "the move is "+words, func() bool {
 		return strings.Contains(fmt.Sprint(g.options.Catalog.Failovers.Get(public).LastMove), words)
@@ -57,10 +57,10 @@ func (g governed) awaitMove(words string) {
 
 // beginStuck begins a move from a to b that cannot end until b makes room, as a caller that has gone leaves it.
 // It returns a check that the producer, which the move has closed, is served again.
-func beginStuck(a, b, asked governed) (producerGoesOn func()) {
-	b.fill("t")
-	a, log := a.overhear()
-	producer := a.eager("t")
+func beginStuck(a, b, asked policyBroker) (producerGoesOn func()) {
+	b.refuseCopies("t")
+	a, log := a.withClientLog()
+	producer := a.promptProducer("t")
 	a.sendAll(producer, []string{"before"})
 	a.awaitRefusalBy("b", "t")
 	check(a.t, asked.options.Catalog.Failovers.BeginMove(a.t.Context(), public, policy.Move{From: "a", To: "b"}, policy.MoveCause{By: "ann", SkipChecks: true}))
@@ -72,7 +72,7 @@ func beginStuck(a, b, asked governed) (producerGoesOn func()) {
 	}
 }
 
-func (g governed) recordedMoves() (moves []string) {
+func (g policyBroker) recordedMoves() (moves []string) {
 	var changes []struct{ ChangedBy, Region, Policy, Value string }
 	check(g.t, json.Unmarshal(g.http(http.MethodGet, "/geminga/v1/changes"), &changes))
 	for _, c := range changes {
@@ -84,11 +84,11 @@ func (g governed) recordedMoves() (moves []string) {
 }
 
 func TestAMoveOutlivesTheRegionThatWasAsked(t *testing.T) {
-	a, b, c := startImpatient(t, 250*time.Millisecond)
+	a, b, c := startWithShortTimeouts(t, 250*time.Millisecond)
 	producerGoesOn := beginStuck(a, b, c)
 	a.awaitProblem("the clients of namespace public/default wait", true)
-	c.lose()
-	b.makeRoom("t")
+	c.stopRegion()
+	b.acceptCopies("t")
 	producerGoesOn()
 	b.await("the producer is in b", "t", func(s stats.Topic) bool { return len(s.Publishers) > 0 })
 	a.awaitProblem("the clients of namespace public/default wait", false)
@@ -109,9 +109,9 @@ func TestAMoveOutlivesTheRegionThatWasAsked(t *testing.T) {
 }
 
 func TestAMoveIsCalledOffWhenItsTargetIsLost(t *testing.T) {
-	a, b, c := startImpatient(t, 100*time.Millisecond)
+	a, b, c := startWithShortTimeouts(t, 100*time.Millisecond)
 	producerGoesOn := beginStuck(a, b, c)
-	b.lose()
+	b.stopRegion()
 	producerGoesOn()
 	c.awaitMove("called off (automatic: the hand-over was held up: region b")
 	// The command that is still running learns of it, and does not begin again.
@@ -121,9 +121,9 @@ func TestAMoveIsCalledOffWhenItsTargetIsLost(t *testing.T) {
 }
 
 func TestAMoveIsForcedWhenItsSourceIsLost(t *testing.T) {
-	a, b, c := startImpatient(t, 100*time.Millisecond)
+	a, b, c := startWithShortTimeouts(t, 100*time.Millisecond)
 	beginStuck(a, b, c)
-	a.lose()
+	a.stopRegion()
 	c.awaitMove("done (automatic: a was lost during a planned move)")
 	want := fmt.Sprintf(`{"serviceUrl":%q}`, b.options.Node.Self().Pulsar)
 	if got := string(c.http(http.MethodGet, "/geminga/v1/failover/public/default/serviceUrl?region=a")); got != want {
@@ -133,11 +133,11 @@ func TestAMoveIsForcedWhenItsSourceIsLost(t *testing.T) {
 
 // Forced, the move would take the clients from a healthy source once the target was back.
 func TestATargetThatReachesNoRegionDoesNotForceAMove(t *testing.T) {
-	a, b, c := startImpatient(t, 30*time.Millisecond)
+	a, b, c := startWithShortTimeouts(t, 30*time.Millisecond)
 	beginStuck(a, b, c)
-	c.lose()
+	c.stopRegion()
 	regiontest.Eventually(t, "b has lost c", func() bool { return !b.options.Links.Up("c") })
-	a.lose()
+	a.stopRegion()
 	b.awaitMove("(automatic")
 	if last := b.options.Catalog.Failovers.Get(public).LastMove; last.Stage != policy.Cancelled {
 		t.Errorf("the move is %v", last)
@@ -146,41 +146,41 @@ func TestATargetThatReachesNoRegionDoesNotForceAMove(t *testing.T) {
 
 // The source reports a refusal until it has tried again. One passes after each start of a region, too.
 func TestARefusalThatHasPassedFailsNoCheck(t *testing.T) {
-	a, b, c := startImpatient(t, 5*time.Second)
-	b.fill("t")
-	a.sendAll(a.eager("t"), []string{"before"})
+	a, b, c := startWithShortTimeouts(t, 5*time.Second)
+	b.refuseCopies("t")
+	a.sendAll(a.promptProducer("t"), []string{"before"})
 	a.awaitRefusalBy("b", "t")
-	b.makeRoom("t")
+	b.acceptCopies("t")
 	if p := c.step(failover.Request{From: "a", To: "b", DryRun: true}); p.Stage != failover.Ready {
 		t.Errorf("the caller is told %+v", p)
 	}
 }
 
 func TestAMoveThatIsStuckIsCalledOff(t *testing.T) {
-	a, b, c := startImpatient(t, 20*time.Millisecond)
+	a, b, c := startWithShortTimeouts(t, 20*time.Millisecond)
 	producerGoesOn := beginStuck(a, b, c)
 	a.awaitMove("called off (automatic: the hand-over was held up: persistent://public/default/t is not copied")
 	producerGoesOn()
 }
 
 func TestAMoveThatIsCatchingUpBeginsByItself(t *testing.T) {
-	a, b, c := startImpatient(t, 100*time.Millisecond)
-	a.sendAll(a.eager("t"), []string{"before"})
+	a, b, c := startWithShortTimeouts(t, 100*time.Millisecond)
+	a.sendAll(a.promptProducer("t"), []string{"before"})
 	check(t, c.options.Catalog.Failovers.RequestMove(t.Context(), public, policy.Move{From: "a", To: "b"}, policy.MoveCause{By: "ann"}))
 	b.awaitMove("done (planned by ann)")
 	b.await("the producer is in b", "t", func(s stats.Topic) bool { return len(s.Publishers) == 1 })
 }
 
 func TestATopicStaysTerminatedForTheClientsThatMove(t *testing.T) {
-	a, b, c := startImpatient(t, 100*time.Millisecond)
-	terminated := func(g governed, want bool) {
+	a, b, c := startWithShortTimeouts(t, 100*time.Millisecond)
+	terminated := func(g policyBroker, want bool) {
 		t.Helper()
 		regiontest.Eventually(t, fmt.Sprintf("it is %t that the topic is terminated", want), func() bool {
 			reason := g.rawProducerRefusal("t")
 			return want && strings.Contains(reason, "has been terminated") || !want && reason == ""
 		})
 	}
-	producer := a.eager("t")
+	producer := a.promptProducer("t")
 	a.sendAll(producer, []string{"last"})
 	producer.Close()
 	a.http(http.MethodPost, topics+"t/terminate")
@@ -197,7 +197,7 @@ func TestATopicStaysTerminatedForTheClientsThatMove(t *testing.T) {
 			return strings.Contains(string(r.Value), "terminatedIn/a")
 		})
 	})
-	a.lose()
+	a.stopRegion()
 	c.move(failover.Request{From: "a", To: "c", Force: true})
 	terminated(c, true)
 }

@@ -44,7 +44,7 @@ func TestNonPersistentTopics(t *testing.T) {
 	next := r.publish(nonPersistent+"t", "next")[0]
 	same(t, []int64{second.delivery().Id.GetEntry()}, []int64{next.EntryID()})
 	second.send(pb.Kind_SEEK, &pb.Seek{Consumer: one, Request: one, PublishTime: new(int64(0))})
-	second.turnedAway(pb.Code_NOT_ALLOWED)
+	second.expectTurnedAway(pb.Code_NOT_ALLOWED)
 
 	// Ids go on growing, and no ledger is written.
 	r.answer(204, "PUT", nonPersistentTopics+"/t/unload", "")

@@ -22,9 +22,9 @@ const halfAPeriod = 450 * time.Millisecond
 func TestPublishRateIsSharedByATopicsProducers(t *testing.T) {
 	for name, rate := range map[string]policy.Rate{"messages": {Messages: 40}, "bytes": {Bytes: 40_000}} {
 		t.Run(name, func(t *testing.T) {
-			g := startGoverned(t)
-			first, second := g.eager("t"), g.eager("t")
-			g.govern(policy.Policies{PublishRate: &rate}, "t")
+			g := startPolicyBroker(t)
+			first, second := g.promptProducer("t"), g.promptProducer("t")
+			g.setPolicies(policy.Policies{PublishRate: &rate}, "t")
 			takesAtLeast(t, halfAPeriod, func() {
 				g.sendAll(first, kilobytes(30))
 				g.sendAll(second, kilobytes(30))
@@ -34,8 +34,8 @@ func TestPublishRateIsSharedByATopicsProducers(t *testing.T) {
 }
 
 func TestAPausedSocketIsKeptAliveUntilTheRateIsLifted(t *testing.T) {
-	g := governed{startRegion(t, func(o *broker.Options) { o.KeepAlive = time.Second })}
-	g.govern(policy.Policies{PublishRate: &policy.Rate{Bytes: 1}})
+	g := policyBroker{startRegion(t, func(o *broker.Options) { o.KeepAlive = time.Second })}
+	g.setPolicies(policy.Policies{PublishRate: &policy.Rate{Bytes: 1}})
 	c := g.raw()
 	c.produce("t", "raw")
 	c.write(sendOf(0, kilobytes(1)[0]), sendOf(1, "held"))
@@ -44,25 +44,25 @@ func TestAPausedSocketIsKeptAliveUntilTheRateIsLifted(t *testing.T) {
 	if stored := g.inspect("t").MsgInCounter; stored != 1 {
 		t.Fatalf("%d messages got through", stored)
 	}
-	g.govern(policy.Policies{PublishRate: &policy.Rate{}})
+	g.setPolicies(policy.Policies{PublishRate: &policy.Rate{}})
 	same(t, []string{string(g.receive(g.consumer(pulsar.ConsumerOptions{Topic: "t"}), 2)[1].Payload())}, []string{"held"})
 }
 
 func TestDispatchRateIsSharedByATopicsSubscriptions(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	a, b := g.consumer(pulsar.ConsumerOptions{Topic: "t"}), g.consumer(pulsar.ConsumerOptions{Topic: "t", SubscriptionName: "b"})
-	g.govern(policy.Policies{DispatchRate: &policy.Rate{Bytes: 40_000}}, "t")
+	g.setPolicies(policy.Policies{DispatchRate: &policy.Rate{Bytes: 40_000}}, "t")
 	takesAtLeast(t, halfAPeriod, func() {
-		g.sendAll(g.eager("t"), kilobytes(30))
+		g.sendAll(g.promptProducer("t"), kilobytes(30))
 		g.expect(a, kilobytes(30)...)
 		g.expect(b, kilobytes(30)...)
 	})
 }
 
 func TestEachSubscriptionHasItsOwnDispatchRate(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	early, payloads := g.consumer(pulsar.ConsumerOptions{Topic: "t"}), numbered(20)
-	g.govern(policy.Policies{SubscriptionDispatchRate: &policy.Rate{Messages: 5, Period: 24 * time.Hour}}, "t")
+	g.setPolicies(policy.Policies{SubscriptionDispatchRate: &policy.Rate{Messages: 5, Period: 24 * time.Hour}}, "t")
 	g.publish("t", payloads...)
 	late := g.consumer(pulsar.ConsumerOptions{Topic: "t", SubscriptionName: "late", Type: pulsar.Shared})
 	g.expect(early, payloads[:5]...)
@@ -70,18 +70,18 @@ func TestEachSubscriptionHasItsOwnDispatchRate(t *testing.T) {
 	if out := g.inspect("t").MsgOutCounter; out != 10 {
 		t.Fatalf("%d messages were delivered", out)
 	}
-	g.govern(policy.Policies{SubscriptionDispatchRate: &policy.Rate{}})
+	g.setPolicies(policy.Policies{SubscriptionDispatchRate: &policy.Rate{}})
 	g.expect(early, payloads[5:]...)
 	g.expect(late, payloads[5:]...)
 }
 
 func TestReplicatorRate(t *testing.T) {
-	regions := startGovernedRegions(t, "a", "b")
+	regions := startPolicyRegions(t, "a", "b")
 	a, b := regions[0], regions[1]
-	consumer, producer := b.consumer(pulsar.ConsumerOptions{Topic: "t"}), a.eager("t")
+	consumer, producer := b.consumer(pulsar.ConsumerOptions{Topic: "t"}), a.promptProducer("t")
 	a.sendAll(producer, []string{"the link is up"})
 	b.expect(consumer, "the link is up")
-	a.govern(policy.Policies{ReplicatorDispatchRate: &policy.Rate{Messages: 50}}, "t")
+	a.setPolicies(policy.Policies{ReplicatorDispatchRate: &policy.Rate{Messages: 50}}, "t")
 	// Each offer is paid for afterwards, and holds a tenth of a second's worth.
 	takesAtLeast(t, halfAPeriod, func() {
 		a.sendAll(producer, numbered(30))
@@ -90,7 +90,7 @@ func TestReplicatorRate(t *testing.T) {
 }
 
 // spread returns, for each of two nodes, a topic that it owns.
-func spread(t *testing.T, nodes []governed) (topics [2]string) {
+func spread(t *testing.T, nodes []policyBroker) (topics [2]string) {
 	regiontest.Eventually(t, "each node owns a topic", func() bool {
 		topics = [2]string{}
 		for _, name := range numbered(4) {
@@ -112,9 +112,9 @@ func spread(t *testing.T, nodes []governed) (topics [2]string) {
 }
 
 func TestTenantLimitsHoldAcrossNodes(t *testing.T) {
-	nodes := startGovernedNodes(t, 2)
+	nodes := startPolicyNodes(t, 2)
 	g, names := nodes[0], spread(t, nodes)
-	producers := []pulsar.Producer{g.eager(names[0]), g.eager(names[1])}
+	producers := []pulsar.Producer{g.promptProducer(names[0]), g.promptProducer(names[1])}
 	g.idleSubscription(names[0])
 	g.idleSubscription(names[1])
 	limit := func(limit policy.TenantLimit, value int64) {

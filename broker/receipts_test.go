@@ -15,7 +15,7 @@ import (
 )
 
 // awaitHeldBack waits until a topic holds back a number of receipts, and checks that these sends have had none.
-func (g governed) awaitHeldBack(name string, count int64, sends ...<-chan error) {
+func (g policyBroker) awaitHeldBack(name string, count int64, sends ...<-chan error) {
 	g.t.Helper()
 	g.await("receipts wait", name, func(s stats.Topic) bool { return s.ReceiptsWaiting == count })
 	for _, send := range sends {
@@ -25,34 +25,36 @@ func (g governed) awaitHeldBack(name string, count int64, sends ...<-chan error)
 	}
 }
 
-func (g governed) makeRoom(name string) { g.http(http.MethodDelete, topics+name+"/backlogQuota") }
+func (g policyBroker) acceptCopies(name string) {
+	g.http(http.MethodDelete, topics+name+"/backlogQuota")
+}
 
 func TestRemoteAcks(t *testing.T) {
-	regions := startGovernedRegions(t, "a", "b", "c")
+	regions := startPolicyRegions(t, "a", "b", "c")
 	for _, g := range regions {
-		g.govern(policy.Policies{Retention: &policy.Retention{Minutes: -1, Megabytes: -1}})
+		g.setPolicies(policy.Policies{Retention: &policy.Retention{Minutes: -1, Megabytes: -1}})
 	}
 	// each gives a subtest a topic whose receipts need so many regions, and which some of them refuse.
-	each := func(name, needed string, full []int, test func(a, b, c governed)) {
+	each := func(name, needed string, full []int, test func(a, b, c policyBroker)) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			var own []governed
+			var own []policyBroker
 			for i, g := range regions {
-				own = append(own, governed{&region{t: t, options: g.options, server: g.server}})
+				own = append(own, policyBroker{&region{t: t, options: g.options, server: g.server}})
 				own[i].client = own[i].connect(g.options.Node.Self().Pulsar)
 				own[i].idleSubscription(name)
 				if slices.Contains(full, i) {
-					own[i].fill(name)
+					own[i].refuseCopies(name)
 				}
 			}
-			own[0].governTopic(name, "remoteAcks", needed)
+			own[0].setTopicPolicy(name, "remoteAcks", needed)
 			test(own[0], own[1], own[2])
 		})
 	}
 
-	each("pipelined", "2", []int{2}, func(a, b, c governed) {
+	each("pipelined", "2", []int{2}, func(a, b, c policyBroker) {
 		// More than a connection's share of the publish buffer waits, and holds up no other topic on it.
-		producer, payload := a.eager("pipelined"), strings.Repeat(".", 1<<20)
+		producer, payload := a.promptProducer("pipelined"), strings.Repeat(".", 1<<20)
 		var sends []<-chan error
 		for range 20 {
 			sends = append(sends, a.sendLater(producer, payload))
@@ -60,64 +62,64 @@ func TestRemoteAcks(t *testing.T) {
 		b.await("b has them all", "pipelined", func(s stats.Topic) bool { return s.Replication["a"].MsgInCount == 20 })
 		a.awaitHeldBack("pipelined", 20, sends...)
 		a.publish("other", "not held up")
-		c.makeRoom("pipelined")
+		c.acceptCopies("pipelined")
 		for _, send := range sends {
 			check(a.t, a.outcome(send))
 		}
 		a.awaitHeldBack("pipelined", 0)
 	})
 
-	each("stub", "1", []int{2}, func(a, b, c governed) {
+	each("stub", "1", []int{2}, func(a, b, c policyBroker) {
 		send := make(chan error, 1)
-		a.eager("stub").SendAsync(a.t.Context(), &pulsar.ProducerMessage{Payload: []byte("for c"), ReplicationClusters: []string{"c"}},
+		a.promptProducer("stub").SendAsync(a.t.Context(), &pulsar.ProducerMessage{Payload: []byte("for c"), ReplicationClusters: []string{"c"}},
 			func(_ pulsar.MessageID, _ *pulsar.ProducerMessage, err error) { send <- err })
 		a.await("b has the stub", "stub", func(s stats.Topic) bool {
 			return s.Replication["c"].ReplicationBacklog == 1 && s.Replication["b"].ReplicationBacklog == 0
 		})
 		a.awaitHeldBack("stub", 1, send)
-		c.makeRoom("stub")
+		c.acceptCopies("stub")
 		check(a.t, a.outcome(send))
 		same(a.t, b.stored("stub"), nil)
 	})
 
-	each("duplicate", "1", []int{1, 2}, func(a, b, _ governed) {
-		a.governTopic("duplicate", "deduplicationEnabled", "true")
-		send := a.sendLater(a.eager("duplicate"), "once")
+	each("duplicate", "1", []int{1, 2}, func(a, b, _ policyBroker) {
+		a.setTopicPolicy("duplicate", "deduplicationEnabled", "true")
+		send := a.sendLater(a.promptProducer("duplicate"), "once")
 		a.awaitHeldBack("duplicate", 1, send)
 		a.unload("duplicate")
 		a.awaitHeldBack("duplicate", 1, send)
 		// It would otherwise be passed over, and the mark above the gap would pass for a copy.
-		a.governTopic("duplicate", "messageTTL?messageTTL=3600", "")
+		a.setTopicPolicy("duplicate", "messageTTL?messageTTL=3600", "")
 		a.server.CheckPoliciesAt(a.t.Context(), time.Now().Add(2*time.Hour))
-		b.makeRoom("duplicate")
+		b.acceptCopies("duplicate")
 		check(a.t, a.outcome(send))
 		same(a.t, b.stored("duplicate"), []string{"local", "once"})
 	})
 
-	each("lowered", "2", []int{2}, func(a, _, _ governed) {
-		send := a.sendLater(a.eager("lowered"), "x")
+	each("lowered", "2", []int{2}, func(a, _, _ policyBroker) {
+		send := a.sendLater(a.promptProducer("lowered"), "x")
 		a.awaitHeldBack("lowered", 1, send)
-		a.governTopic("lowered", "remoteAcks", "1")
+		a.setTopicPolicy("lowered", "remoteAcks", "1")
 		check(a.t, a.outcome(send))
 	})
 
-	each("impossible", "2", nil, func(a, _, _ governed) {
+	each("impossible", "2", nil, func(a, _, _ policyBroker) {
 		for words, message := range map[string]*pulsar.ProducerMessage{
 			"is not to leave its region": {DisableReplication: true},
 			"replication list has 1 of":  {ReplicationClusters: []string{"a", "b"}},
 		} {
-			listening, log := a.overhear()
+			listening, log := a.withClientLog()
 			producer := listening.producer(pulsar.ProducerOptions{Topic: "impossible", DisableBatching: true, SendTimeout: time.Second})
 			producer.SendAsync(a.t.Context(), message, func(pulsar.MessageID, *pulsar.ProducerMessage, error) {})
 			log.await(words)
 		}
 		same(a.t, a.stored("impossible"), nil)
-		a.governTopic("impossible", "remoteAcks", "3")
+		a.setTopicPolicy("impossible", "remoteAcks", "3")
 		refused(a.t, a.producerRefusal("impossible"), "remoteAcks", "is 3", "copied to is 2")
 	})
 
-	each("listed", "0", nil, func(a, b, c governed) {
-		a.governTopic("listed", "replication", `["a", "b"]`)
+	each("listed", "0", nil, func(a, b, c policyBroker) {
+		a.setTopicPolicy("listed", "replication", `["a", "b"]`)
 		a.publish("listed", "not for c")
 		b.expect(b.consumer(pulsar.ConsumerOptions{Topic: "listed", SubscriptionName: "reader"}), "not for c")
 		same(a.t, []int64{b.inspect("listed").Replication["c"].RelayBacklog}, []int64{0})
@@ -126,15 +128,15 @@ func TestRemoteAcks(t *testing.T) {
 }
 
 func TestADeleteHasNotSeenWhatItsRegionPassedOver(t *testing.T) {
-	regions := startGovernedRegions(t, "a", "b")
+	regions := startPolicyRegions(t, "a", "b")
 	a, b := regions[0], regions[1]
-	a.govern(policy.Policies{Retention: &policy.Retention{Minutes: -1, Megabytes: -1}})
-	b.fill("t")
+	a.setPolicies(policy.Policies{Retention: &policy.Retention{Minutes: -1, Megabytes: -1}})
+	b.refuseCopies("t")
 	a.publish("t", "expired, but retained")
 	a.awaitRefusalBy("b", "t")
-	a.governTopic("t", "messageTTL?messageTTL=3600", "")
+	a.setTopicPolicy("t", "messageTTL?messageTTL=3600", "")
 	a.server.CheckPoliciesAt(t.Context(), time.Now().Add(2*time.Hour))
-	b.makeRoom("t")
+	b.acceptCopies("t")
 	b.await("b passes over it", "t", func(s stats.Topic) bool { return s.ReplicationSkipped == 1 })
 
 	b.http(http.MethodDelete, topics+"t?force=true")

@@ -14,8 +14,8 @@ import (
 )
 
 func TestGoProducerSeesARefusedSendFailAndGoesOn(t *testing.T) {
-	g := startGoverned(t)
-	g.govern(policy.Policies{
+	g := startPolicyBroker(t)
+	g.setPolicies(policy.Policies{
 		MaxMessageSize: new(1000), Deduplication: new(true), DelayedDelivery: &policy.DelayedDelivery{Active: true, MaxDelay: time.Hour},
 	})
 	for name, message := range map[string]*pulsar.ProducerMessage{

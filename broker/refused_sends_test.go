@@ -14,8 +14,8 @@ import (
 var tooLarge = strings.Repeat("x", 2000)
 
 func TestCppProducerIsToldOfARefusalInAWayThatFailsTheSend(t *testing.T) {
-	g := startGoverned(t)
-	g.govern(policy.Policies{MaxMessageSize: new(1000)})
+	g := startPolicyBroker(t)
+	g.setPolicies(policy.Policies{MaxMessageSize: new(1000)})
 	c := g.rawAs("Pulsar-CPP-v4.1.0")
 	c.produce("t", "p")
 	publishedIn := func(d time.Duration) *pb.Metadata {
@@ -52,8 +52,8 @@ func copyOf(position string, sequence uint64, payload string) []byte {
 }
 
 func TestPulsarsReplicatorHasEachMessageStoredOnce(t *testing.T) {
-	g := startGoverned(t)
-	g.govern(policy.Policies{Deduplication: new(true)})
+	g := startPolicyBroker(t)
+	g.setPolicies(policy.Policies{Deduplication: new(true)})
 	var want []string
 	replicate := func(count int) {
 		c := g.rawAs("Pulsar-Java-v4.2.4")
@@ -85,15 +85,15 @@ func TestPulsarsReplicatorHasEachMessageStoredOnce(t *testing.T) {
 }
 
 func TestPulsarsReplicatorWaitsAtAMessageThatIsRefused(t *testing.T) {
-	g := startGoverned(t)
-	g.govern(policy.Policies{Deduplication: new(true), MaxMessageSize: new(1000)})
+	g := startPolicyBroker(t)
+	g.setPolicies(policy.Policies{Deduplication: new(true), MaxMessageSize: new(1000)})
 	c := g.rawAs("Pulsar-Java-v4.2.4")
 	c.produce("t", pulsarReplicator)
 	c.write(copyOf("1:0", 7, "first"), copyOf("1:1", 3, tooLarge), copyOf("1:2", 0, "last"))
 	c.receipt(7)
 	c.expectSuspension(pulsarReplicator, pb.Code_SERVICE_NOT_READY, "maxMessageSize")
 
-	g.govern(policy.Policies{Deduplication: new(true), MaxMessageSize: new(5000)}, "t")
+	g.setPolicies(policy.Policies{Deduplication: new(true), MaxMessageSize: new(5000)}, "t")
 	c.write(copyOf("1:1", 3, tooLarge), copyOf("1:2", 0, "last"))
 	c.receipt(3)
 	c.receipt(0)

@@ -14,7 +14,7 @@ import (
 )
 
 func TestReplicatedSubscriptionsInOneRegion(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	g.idleSubscription("t")
 	must(g.client.Subscribe(pulsar.ConsumerOptions{Topic: "t", SubscriptionName: "roaming", ReplicateSubscriptionState: true})).Close()
 	// Neither a consumer that does not ask for it nor a new owner turns it off.
@@ -24,7 +24,7 @@ func TestReplicatedSubscriptionsInOneRegion(t *testing.T) {
 		t.Fatalf("the subscriptions are %+v", all)
 	}
 
-	g.govern(policy.Policies{
+	g.setPolicies(policy.Policies{
 		SubscriptionExpiry: new(time.Hour), InactiveTopics: &policy.InactiveTopics{Delete: true, CaughtUp: true, After: time.Hour},
 	}, "t")
 	g.checkAfter(1000 * time.Hour)

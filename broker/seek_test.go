@@ -38,16 +38,16 @@ func TestAnInvalidMessageIDIsRefusedAndMovesNothing(t *testing.T) {
 }
 
 func TestASeekByTimeIsNotMisledByLateCopies(t *testing.T) {
-	regions := startGovernedRegions(t, "a", "b")
+	regions := startPolicyRegions(t, "a", "b")
 	a, b := regions[0], regions[1]
 	for _, g := range regions {
 		g.idleSubscription("t")
 	}
-	a.governTopic("t", "replication", `["a"]`)
+	a.setTopicPolicy("t", "replication", `["a"]`)
 	a.publish("t", numbered(9)...)
 	since := moment(t)
 	b.publish("t", "first")
-	a.governTopic("t", "replication", `["a", "b"]`)
+	a.setTopicPolicy("t", "replication", `["a", "b"]`)
 	b.await("the copies are there", "t", func(s stats.Topic) bool { return s.Subscriptions["s"].MsgBacklog == 10 })
 	b.publish("t", "last")
 

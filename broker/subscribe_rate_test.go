@@ -9,9 +9,9 @@ import (
 )
 
 func TestSubscribeRateCountsEachConsumerByItself(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	g.idleSubscription("t")
-	g.govern(policy.Policies{SubscribeRate: &policy.SubscribeRate{Times: 2, Seconds: 3600}}, "t")
+	g.setPolicies(policy.Policies{SubscribeRate: &policy.SubscribeRate{Times: 2, Seconds: 3600}}, "t")
 	attach := func(name string) error {
 		consumer, err := g.client.Subscribe(pulsar.ConsumerOptions{Topic: "t", SubscriptionName: "s", Name: name})
 		if err == nil {
@@ -23,6 +23,6 @@ func TestSubscribeRateCountsEachConsumerByItself(t *testing.T) {
 	check(t, attach("restless"))
 	refused(t, attach("restless"), "ServiceNotReady", "subscribeRate")
 	check(t, attach("calm"))
-	g.govern(policy.Policies{SubscribeRate: &policy.SubscribeRate{}})
+	g.setPolicies(policy.Policies{SubscribeRate: &policy.SubscribeRate{}})
 	check(t, attach("restless"))
 }

@@ -10,18 +10,18 @@ import (
 )
 
 func TestARetentionOfZeroDiffersFromNoneAtEveryLevel(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	const zero = `{"retentionTimeInMinutes": 0, "retentionSizeInMB": 0}`
 	payloads := kilobytes(100)
 	for _, name := range []string{"none", "local", "global"} {
-		g.sendAll(g.eager(name), payloads)
+		g.sendAll(g.promptProducer(name), payloads)
 	}
 	awaitDrop := func(name string) {
 		t.Helper()
 		g.await("the messages are dropped", name, func(s stats.Topic) bool { return s.StorageSize < 2*smallLedger && s.Evictions.Entries == 0 })
 	}
-	g.governTopic("local", "retention", zero)
-	g.governTopic("global", "retention?isGlobal=true", zero)
+	g.setTopicPolicy("local", "retention", zero)
+	g.setTopicPolicy("global", "retention?isGlobal=true", zero)
 	awaitDrop("local")
 	awaitDrop("global")
 	same(t, g.stored("none"), payloads)
@@ -32,16 +32,16 @@ func TestARetentionOfZeroDiffersFromNoneAtEveryLevel(t *testing.T) {
 	}
 	awaitDrop("none")
 	g.http(http.MethodDelete, namespace)
-	g.sendAll(g.eager("none-again"), payloads)
-	g.sendAll(g.eager("local"), payloads)
+	g.sendAll(g.promptProducer("none-again"), payloads)
+	g.sendAll(g.promptProducer("local"), payloads)
 	awaitDrop("local")
 	same(t, g.stored("none-again"), payloads)
 }
 
 func TestAnInactiveTopicIsKeptWhileItsMessagesAwaitASubscription(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	g.publish("t", "m")
-	g.govern(policy.Policies{InactiveTopics: &policy.InactiveTopics{Delete: true, After: time.Minute}}, "t")
+	g.setPolicies(policy.Policies{InactiveTopics: &policy.InactiveTopics{Delete: true, After: time.Minute}}, "t")
 	g.checkAfter(23 * time.Hour)
 	if !g.holdsTopic("t") {
 		t.Fatal("the topic was deleted with a message of 23 hours")

@@ -33,10 +33,10 @@ func TestWatchersAndPatterns(t *testing.T) {
 			t.Errorf("%.50s: got %v", foreign, reply)
 		}
 		watch(1, foreign)
-		c.turnedAway(pb.Code_NOT_ALLOWED)
+		c.expectTurnedAway(pb.Code_NOT_ALLOWED)
 	}
 	c.send(pb.Kind_GET_TOPICS_OF_NAMESPACE, &pb.ListTopics{Request: one, Namespace: new("public/default"), Pattern: new(full + "a)|(b")})
-	c.turnedAway(pb.Code_NOT_ALLOWED)
+	c.expectTurnedAway(pb.Code_NOT_ALLOWED)
 
 	var started pb.WatchStarted
 	watch(1, full+`a\d`)
@@ -70,7 +70,7 @@ func TestWatchersAndPatterns(t *testing.T) {
 		c.expect(pb.Kind_WATCH_TOPIC_LIST_SUCCESS, nil)
 	}
 	watch(0, full+"a4")
-	c.turnedAway(pb.Code_NOT_ALLOWED)
+	c.expectTurnedAway(pb.Code_NOT_ALLOWED)
 	c.send(pb.Kind_WATCH_TOPIC_LIST_CLOSE, &pb.Watch{Request: one, Watcher: one})
 	c.expect(pb.Kind_SUCCESS, nil)
 	watch(0, full+"a4")

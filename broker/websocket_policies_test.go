@@ -14,16 +14,16 @@ import (
 )
 
 func TestSocketsMeetTheRulesOfTheirTopics(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 
 	g.producer(pulsar.ProducerOptions{Topic: "typed", Schema: pulsar.NewStringSchema(nil)})
 	g.socket("producer", "typed").publish("unchecked")
-	g.governTopic("typed", "schemaValidationEnforced", "true")
+	g.setTopicPolicy("typed", "schemaValidationEnforced", "true")
 	_, refusal := g.upgrade(socketPath("producer", "typed"), nil)
 	refused(t, errors.New(refusal), "400", "schemaValidationEnforced")
 
 	producer := g.socket("producer", "secret")
-	g.governTopic("secret", "encryptionRequired", "true")
+	g.setTopicPolicy("secret", "encryptionRequired", "true")
 	producer.send(fields{"payload": []byte("plain")})
 	refused(t, fmt.Errorf("%+v", producer.next()), "send-error:8", "ncrypt")
 
@@ -41,7 +41,7 @@ func TestSocketsMeetTheRulesOfTheirTopics(t *testing.T) {
 }
 
 func TestASocketAcksOnANewPartitionWhileAnotherIsBusy(t *testing.T) {
-	g := startGoverned(t)
+	g := startPolicyBroker(t)
 	g.answer(http.StatusNoContent, http.MethodPut, topics+"t/partitions", "1")
 	consumer := g.socket("consumer", "t/s")
 	g.answer(http.StatusNoContent, http.MethodPost, topics+"t/partitions", "3")

@@ -10,7 +10,7 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-func guard(t *testing.T, c *policy.Catalog, name names.Namespace, seconds int, regions ...string) {
+func setAutoFailover(t *testing.T, c *policy.Catalog, name names.Namespace, seconds int, regions ...string) {
 	t.Helper()
 	must(t, c.Namespaces.SetPolicies(t.Context(), name, policy.Policies{AutoFailover: &policy.AutoFailover{Regions: regions, AfterSeconds: seconds}}.Values()))
 }
@@ -27,7 +27,7 @@ func expectHome(t *testing.T, what, home string, forced bool, catalogs ...*polic
 func TestTermsDecideTheHome(t *testing.T) {
 	ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
 	must(t, a.Regions.Create(ctx, policy.Region{Name: "c"}))
-	guard(t, a, shop, 3, "a", "b")
+	setAutoFailover(t, a, shop, 3, "a", "b")
 	heal(t, a, b)
 	expectHome(t, "at first", "a", false, a, b)
 	first := b.Failovers.Get(shop).Term
@@ -44,7 +44,7 @@ func TestTermsDecideTheHome(t *testing.T) {
 	expectHome(t, "after a takeover", "b", false, a, b)
 	must(t, a.Terms.Change(ctx, takeOver))
 	expectHome(t, "after a takeover of a term that is over", "b", false, a)
-	guard(t, a, shop, 5, "a", "b")
+	setAutoFailover(t, a, shop, 5, "a", "b")
 	expectHome(t, "after the policy was set again", "b", false, a)
 
 	back := policy.Move{From: "b", To: "a", Back: true}
@@ -58,14 +58,14 @@ func TestTermsDecideTheHome(t *testing.T) {
 	must(t, a.Terms.Change(ctx, []policy.TermChange{{Namespace: shop, Term: a.Failovers.Get(shop).Term.Number, Confirm: true}}))
 	expectHome(t, "after a majority's vote", "a", false, a)
 
-	guard(t, a, shop, 5, "b", "a")
+	setAutoFailover(t, a, shop, 5, "b", "a")
 	heal(t, a, b)
 	expectHome(t, "after the list was given another start", "b", false, a, b)
 	must(t, a.Namespaces.SetPolicies(ctx, shop, policy.Values{"autoFailover": json.RawMessage("null")}))
 	if f := a.Failovers.Get(shop); f.Home("a") != "a" || f.Home("b") != "b" || len(a.Terms.All()) > 0 {
 		t.Errorf("without the policy, the state is %+v", f)
 	}
-	guard(t, a, shop, 5, "a", "b")
+	setAutoFailover(t, a, shop, 5, "a", "b")
 	expectHome(t, "under a new policy", "a", false, a)
 }
 
@@ -77,7 +77,7 @@ func TestManyHomesAreReplacedInFewWrites(t *testing.T) {
 	for i := range count {
 		name := names.Namespace{Tenant: shop.Tenant, Name: fmt.Sprint("n", i)}
 		must(t, b.Namespaces.Create(ctx, policy.Namespace{Name: name, Replication: []string{"a", "b"}}))
-		guard(t, b, name, 3, "a", "b")
+		setAutoFailover(t, b, name, 3, "a", "b")
 		changes = append(changes, policy.TermChange{Namespace: name, Term: b.Failovers.Get(name).Term.Number, TakeOver: true})
 	}
 	before := b.Revision()
@@ -98,7 +98,7 @@ func TestOfTwoEqualTermsTheEarlierOnTheListWins(t *testing.T) {
 		for _, forcedLast := range []bool{false, true} {
 			ctx, a, b := t.Context(), seedRecord(t, "a"), seedRecord(t, "b")
 			must(t, a.Regions.Create(ctx, policy.Region{Name: "c"}))
-			guard(t, a, shop, 3, list...)
+			setAutoFailover(t, a, shop, 3, list...)
 			if move := (policy.Move{From: "b", To: "a"}); list[0] == "b" {
 				must(t, a.Failovers.BeginMove(ctx, shop, move, policy.MoveCause{}), a.Failovers.FinishMove(ctx, shop, move))
 			}

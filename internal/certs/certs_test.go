@@ -46,8 +46,8 @@ func byHand(files Files) (*Identity, *bytes.Buffer) {
 	return id, log
 }
 
-// shake returns the common name that the client saw, and the errors of both ends.
-func shake(server, client *tls.Config) (string, error) {
+// handshake returns the common name that the client saw, and the errors of both ends.
+func handshake(server, client *tls.Config) (string, error) {
 	listener := must(tls.Listen("tcp", "127.0.0.1:0", server))
 	defer listener.Close()
 	served := make(chan error)
@@ -93,7 +93,7 @@ func TestABadFileKeepsTheOldCertificateAndIsLoggedOnce(t *testing.T) {
 		for range 4 {
 			id.poll()
 		}
-		if name, err := shake(config, id.ClientConfig("west")); name != "old" {
+		if name, err := handshake(config, id.ClientConfig("west")); name != "old" {
 			t.Errorf("%s: it serves %q, %v", c.want, name, err)
 		}
 		if text := log.String(); strings.Count(text, "\n") != 1 || !strings.Contains(text, c.want) || strings.Contains(text, "PRIVATE") {
@@ -109,7 +109,7 @@ func TestABadFileKeepsTheOldCertificateAndIsLoggedOnce(t *testing.T) {
 	write(t, files, renewed, ca)
 	id.poll()
 	id.poll()
-	if name, err := shake(config, id.ClientConfig("west")); name != "renewed" || !bytes.HasPrefix(followed, renewed.Cert) {
+	if name, err := handshake(config, id.ClientConfig("west")); name != "renewed" || !bytes.HasPrefix(followed, renewed.Cert) {
 		t.Errorf("after a good renewal it serves %q, %v", name, err)
 	}
 }
@@ -130,12 +130,12 @@ func TestAuthoritiesAreAddedAndRemoved(t *testing.T) {
 		id.poll()
 		id.poll()
 		for i, m := range meetings {
-			if _, err := shake(m[0], m[1]); (err == nil) != bytes.Equal(trusted, both) {
+			if _, err := handshake(m[0], m[1]); (err == nil) != bytes.Equal(trusted, both) {
 				t.Errorf("meeting %d, with %d bytes of authorities: %v", i, len(trusted), err)
 			}
 		}
 	}
-	if _, err := shake(id.Server(nil), id.Client("elsewhere.example")); Refusal(err) == nil {
+	if _, err := handshake(id.Server(nil), id.Client("elsewhere.example")); Refusal(err) == nil {
 		t.Errorf("a certificate for another host gave %v", err)
 	}
 }
@@ -149,7 +149,7 @@ func TestRenewalKeepsTheNamesOfItsOwnCertificatesOnly(t *testing.T) {
 	}
 	id, log := byHand(write(t, files, must(a.Renew(files.Cert, time.Minute)), ca))
 	for _, host := range []string{"one.example", "::1"} {
-		if _, err := shake(id.Server(nil), id.Client(host)); err != nil {
+		if _, err := handshake(id.Server(nil), id.Client(host)); err != nil {
 			t.Error(err)
 		}
 	}
