@@ -9,6 +9,17 @@
 //   - [Compaction] writes a log's compacted ledger, and [CompactedView] reads it.
 //   - [BlobSet] holds small immutable blobs that have no owner, such as schemas.
 //
+// # The parts of a log
+//
+//   - [Sequences] numbers the entries, and [Origins] keeps the origins under which it does.
+//   - [Producers] deduplicates by sequence ids, and [Duplicates] finds what a producer has sent to two regions.
+//   - [Replication] knows what the peers hold, and [UnreplicatedCounter] counts what none of them does.
+//   - [Trimmer] keeps the holds on entries, and deletes what [TrimRules] allow.
+//   - [Compactor] keeps the compacted ledger, and [Losses] deals with entries that have no sound copy.
+//   - [Properties] and [SubscriptionTombstones] are stored with the log for others.
+//
+// Each has its own state, but they share the log's mutex, so that an append changes all of them at once.
+//
 // # Three ways to name an entry
 //
 // Its index counts the log's entries from zero, and its [Position] is a ledger and an entry in that. Both hold only
@@ -24,13 +35,14 @@
 //   - A ledger's record is written and deleted in one transaction with what refers to it, so a crash leaves no orphan.
 //   - Marks, producers' sequence ids, delivery times and the like are derived from the entries. They are saved in
 //     a snapshot and replayed from there (summary.go), and no entry is trimmed before the snapshot covers it.
-//   - An entry is trimmed only when no cursor, hold, compaction or peer has a claim on it (housekeeping.go, holdings.go).
+//   - An entry is trimmed only when no hold or peer has a claim on it. Cursors and compaction are holds.
 //
 // A log looks into a payload only for its publish time and its checksum, and otherwise through a [ProducerFormat].
 // The order of its locks is given at [Log].
 //
 // # Layers
 //
-// Package ledger replicates entries to bookies. Package bookie fences writers, volume keeps a bookie's entries on
-// disk, and badgerfile holds what depends on Badger's file formats.
+// Package appendq decides when entries are written and ledgers are changed, and package ledger replicates entries to
+// bookies. Package bookie fences writers, volume keeps a bookie's entries on disk, and badgerfile holds what depends
+// on Badger's file formats.
 package storage
