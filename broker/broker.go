@@ -18,6 +18,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/geminga-mq/geminga/broker/internal/admin"
+	"github.com/geminga-mq/geminga/broker/internal/audit"
 	"github.com/geminga-mq/geminga/broker/internal/binary"
 	"github.com/geminga-mq/geminga/broker/internal/deletion"
 	"github.com/geminga-mq/geminga/broker/internal/directory"
@@ -32,6 +33,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/rules"
 	"github.com/geminga-mq/geminga/broker/internal/schema"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
+	"github.com/geminga-mq/geminga/broker/internal/status"
 	"github.com/geminga-mq/geminga/broker/internal/tombstones"
 	"github.com/geminga-mq/geminga/broker/internal/websocket"
 	"github.com/geminga-mq/geminga/cluster"
@@ -219,17 +221,16 @@ func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *sta
 		Secured: o.Auth != nil, Memory: o.Shares, Logger: logger,
 	})
 	s.above.add(sockets.Close) // before the topics close, so that their acks reach this node's
+	auditLog := &audit.Log{Node: o.Node, Logger: logger}
 	moves := failover.Start(failover.Options{
 		Node: o.Node, Catalog: o.Catalog, Links: o.Links, Auth: o.Auth, Logger: logger, Second: o.moveSecond,
 		Topics: s.topics, Directory: p.Directory, Ownership: ownership, Leases: p.Leases, Schemas: p.Schemas,
-		Record: func(ctx context.Context, name names.Namespace, report policy.MoveReport) error {
-			return admin.RecordMove(ctx, o.Node.Store(), name, report)
-		},
+		Record: auditLog.RecordMove,
 	})
 	s.above.add(moves.Close)
 	s.above.add(tombstones.Start(tombstones.Options{
 		Node: o.Node, Catalog: o.Catalog, Storage: o.Storage, Links: o.Links, Logger: logger, Ownership: ownership,
-		PruneChanges: func(ctx context.Context) error { return admin.PruneAuditRecords(ctx, o.Node.Store(), o.Catalog) },
+		PruneChanges: func(ctx context.Context) error { return auditLog.Prune(ctx, o.Catalog) },
 	}).Close)
 
 	relay := binary.Relayed(o.Node.Listen(binary.RelayService))
@@ -241,7 +242,7 @@ func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *sta
 	})
 	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"cluster": o.Node.Region()}, o.Metrics)
 	placement := isolation.Check{Node: o.Node, Storage: o.Storage, Catalog: o.Catalog}
-	for _, c := range append(s.pulsar.Collectors(), placement, admin.IssuerCollector(o.Catalog), shareCollector(o.Shares), moves) {
+	for _, c := range append(s.pulsar.Collectors(), placement, status.IssuerCollector(o.Catalog), shareCollector(o.Shares), moves) {
 		labelled.MustRegister(c)
 		s.above.add(func() { labelled.Unregister(c) })
 	}
@@ -250,7 +251,7 @@ func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *sta
 		Node:        o.Node, Catalog: o.Catalog, Links: o.Links, Storage: o.Storage, Ownership: ownership,
 		Topics: s.topics, Directory: p.Directory, Lookup: resolver, Deletions: p.Deletions, Losses: p.Losses,
 		Events: p.Events, Schemas: p.Schemas, MetadataMemory: o.Shares.Metadata, TopicMetrics: topicMetrics.Metrics,
-		Sockets: sockets, Failover: moves, Metrics: o.Metrics, Probes: o.Probes, Auth: o.Auth, Logger: logger,
+		Sockets: sockets, Failover: moves, Audit: auditLog, Metrics: o.Metrics, Probes: o.Probes, Auth: o.Auth, Logger: logger,
 	})
 }
 

@@ -36,6 +36,7 @@ const (
 
 	Unprocessable    Code = "unprocessable" // parsed, but with no meaning
 	NotAcceptable    Code = "not-acceptable"
+	NotWebSocket     Code = "not-websocket"
 	RequestTooLarge  Code = "request-too-large"
 	ResponseTooLarge Code = "response-too-large"
 	NoSpace          Code = "no-space" // in the metadata store
@@ -81,6 +82,7 @@ var table = []mapping{
 	{Forbidden, http.StatusForbidden, pb.Code_AUTHORIZATION_ERROR},
 	{Unprocessable, http.StatusUnprocessableEntity, pb.Code_NOT_ALLOWED},
 	{NotAcceptable, http.StatusNotAcceptable, pb.Code_NOT_ALLOWED},
+	{NotWebSocket, http.StatusUpgradeRequired, pb.Code_NOT_ALLOWED},
 	{RequestTooLarge, http.StatusRequestEntityTooLarge, pb.Code_NOT_ALLOWED},
 	{ResponseTooLarge, http.StatusBadGateway, pb.Code_NOT_ALLOWED},
 	{NoSpace, http.StatusInsufficientStorage, pb.Code_SERVICE_NOT_READY},

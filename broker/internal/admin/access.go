@@ -4,12 +4,12 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
-	"net/http"
 	"net/url"
-	"slices"
 	"strings"
 
+	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/internal/auth"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -33,49 +33,55 @@ const (
 )
 
 // role is who made a request, for the record. It is empty if there is no authentication.
-func (r *request) role() string {
-	return cmp.Or(r.caller.RoleIn(r.pathValues["tenant"]), r.caller.Name())
+func (r *request) role() string { return r.caller.NameIn(r.pathValues["tenant"]) }
+
+// authorizer decides who a caller is, and whether it has a permission.
+type authorizer struct {
+	auth    *auth.Authenticator
+	issuers auth.Issuers    // nil on a node that is no broker
+	catalog *policy.Catalog // likewise
+	find    finder
 }
 
 // authorize authenticates the caller, and refuses one who lacks the permission. If fresh is set, it first refreshes
 // the catalog. That comes after authentication, so that unknown callers cannot load the metadata store.
-func (a *api) authorize(r *request, needs permission, fresh bool) error {
+func (h *authorizer) authorize(r *request, needs permission, fresh bool) error {
 	if needs == anyone {
 		return nil
 	}
-	if err := a.authenticate(r); err != nil {
+	if err := h.authenticate(r); err != nil {
 		return err
 	}
 	if fresh {
-		if err := a.Catalog.Refresh(r.ctx); err != nil {
+		if err := h.catalog.Refresh(r.ctx); err != nil {
 			return err
 		}
 	}
 	// A forwarded call is part of a request that was allowed as a whole.
-	if r.preauthorized {
+	if r.caller.Forwarded {
 		return nil
 	}
-	allowed, err := a.allows(r, needs)
+	allowed, err := h.allows(r, needs)
 	if allowed || err != nil {
 		return err
 	}
-	if needs == tenantAdmin && a.Auth.RevealsMissingTenants() {
-		if _, err := a.findTenant(r); err != nil {
+	if needs == tenantAdmin && h.auth.RevealsMissingTenants() {
+		if _, err := h.find.tenant(r); err != nil {
 			return err
 		}
 	}
 	if r.caller.Anonymous {
-		return statusErrorf(http.StatusUnauthorized, "this request has no credentials, and needs %s", needs)
+		return errcode.Unauthenticated.Errorf("this request has no credentials, and needs %s", needs)
 	}
-	return statusErrorf(http.StatusForbidden, "role %q may not do this: it needs %s", r.role(), cmp.Or(needs, "a permission that nobody has"))
+	return errcode.Forbidden.Errorf("role %q may not do this: it needs %s", r.role(), cmp.Or(needs, "a permission that nobody has"))
 }
 
-func (a *api) authenticate(r *request) (err error) {
+func (h *authorizer) authenticate(r *request) (err error) {
 	credentials := auth.Credentials{CertificateName: auth.CommonName(r.TLS)}
-	if r.Context().Value(fromNodeKey{}) == true {
-		if caller := r.Header.Get(callerHeader); caller != "" {
-			r.preauthorized = true
-			return json.Unmarshal([]byte(caller), &r.caller)
+	if fromNode(r.Context()) {
+		if caller := r.Header.Get(adminrpc.CallerHeader); caller != "" {
+			r.caller.Forwarded = true
+			return json.Unmarshal([]byte(caller), &r.caller.Identity)
 		}
 		credentials.CertificateName, _ = url.PathUnescape(r.Header.Get(commonNameHeader)) // a node escaped it
 	}
@@ -86,59 +92,47 @@ func (a *api) authenticate(r *request) (err error) {
 		credentials.Method, credentials.Secret = auth.Password, auth.Secret(user+":"+password)
 	} else if scheme, token, _ := strings.Cut(header, " "); strings.EqualFold(scheme, "Bearer") {
 		credentials.Method, credentials.Secret = auth.Token, auth.Secret(token)
-	} else if header != "" && a.Auth != nil {
-		return statusErrorf(http.StatusUnauthorized, `the Authorization header should be "Bearer" and a token, or "Basic" and user:password in base64`)
+	} else if header != "" && h.auth != nil {
+		return errcode.Unauthenticated.Errorf(`the Authorization header should be "Bearer" and a token, or "Basic" and user:password in base64`)
 	}
 	r.credentials = credentials
-	r.caller, err = a.Auth.Authenticate(r.ctx, credentials, a.issuers)
+	r.caller.Identity, err = h.auth.Authenticate(r.ctx, credentials, h.issuers)
 	if err != nil && !errors.Is(err, auth.ErrUnavailable) {
-		return statusErrorf(http.StatusUnauthorized, "%v", err)
+		return errcode.Unauthenticated.Wrap(err)
 	}
 	return err
 }
 
 // allows reads only names, never whether they exist, so its answer tells nothing about another tenant.
-func (a *api) allows(r *request, needs permission) (bool, error) {
-	who := r.caller
+func (h *authorizer) allows(r *request, needs permission) (bool, error) {
+	who := r.caller.Identity
 	switch needs {
 	case authenticated:
 		return true, nil
 	case superuser:
 		return who.Superuser, nil
 	case anyAdmin:
-		return who.Superuser || len(a.tenantsOf(r)) > 0, nil
+		return who.Superuser || len(h.find.tenantsOf(r)) > 0, nil
 	case mayMonitor:
-		return who.ReadsMetrics || len(a.tenantsOf(r)) > 0, nil
+		return who.ReadsMetrics || len(h.find.tenantsOf(r)) > 0, nil
 	case tenantAdmin:
-		return a.administers(r, r.pathValues["tenant"]), nil
+		return h.catalog.Permissions.Administers(who, r.pathValues["tenant"]), nil
 	case mayList:
 		namespace, err := r.namespace()
-		return err == nil && a.Catalog.Permissions.MayList(who, namespace), err
+		return err == nil && h.catalog.Permissions.MayList(who, namespace), err
 	case mayLookUp:
 		name, err := r.topic()
-		return err == nil && a.Catalog.Permissions.May(who, name, policy.Produce, policy.Consume), err
+		return err == nil && h.catalog.Permissions.May(who, name, policy.Produce, policy.Consume), err
 	case mayProduce:
 		name, err := r.topic()
-		return err == nil && a.Catalog.Permissions.May(who, name, policy.Produce), err
+		return err == nil && h.catalog.Permissions.May(who, name, policy.Produce), err
 	case mayConsume:
 		name, err := r.topic()
 		if _, named := r.pathValues["subscription"]; err != nil || !named {
-			return err == nil && a.Catalog.Permissions.May(who, name, policy.Consume), err
+			return err == nil && h.catalog.Permissions.May(who, name, policy.Consume), err
 		}
 		subscription, err := r.subscription()
-		return err == nil && a.Catalog.Permissions.MaySubscribe(who, name, subscription), err
+		return err == nil && h.catalog.Permissions.MaySubscribe(who, name, subscription), err
 	}
 	return false, nil
-}
-
-func (a *api) administers(r *request, tenant string) bool {
-	return a.Catalog.Permissions.Administers(r.caller, tenant)
-}
-
-// tenantsOf returns the tenants that the caller administers. A node that is no broker knows of none.
-func (a *api) tenantsOf(r *request) []string {
-	if a.relayOnly {
-		return nil
-	}
-	return slices.DeleteFunc(a.Catalog.Tenants.Names(), func(tenant string) bool { return !a.administers(r, tenant) })
 }

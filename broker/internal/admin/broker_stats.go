@@ -10,13 +10,33 @@ import (
 
 	dto "github.com/prometheus/client_model/go"
 
+	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/version"
 )
 
-// These routes describe the broker that answers, not its region.
+// brokerStatsHandlers describe the broker that answers, not its region.
+type brokerStatsHandlers struct {
+	find      finder
+	node      *cluster.Node
+	ownership *cluster.Ownership
+	registry  *registry.Registry
+	metrics   metricsSource
+}
+
+func (h *brokerStatsHandlers) routes() []route {
+	const path = v2 + "/broker-stats"
+	noJVM := notImplementedBecause("a node has no JVM: see /metrics")
+	return []route{
+		on(get+path+"/metrics", superuser, h.getMetricsAsJSON),
+		on(get+path+"/topics", superuser, h.getLocalTopicStats),
+		on(get+path+"/load-report", superuser, h.getLoadReport),
+		on(get+path+"/mbeans", superuser, noJVM),
+		on(get+path+"/allocator-stats/{allocator}", superuser, noJVM),
+	}
+}
 
 type metricGroup struct {
 	Dimensions map[string]string  `json:"dimensions"`
@@ -24,8 +44,8 @@ type metricGroup struct {
 }
 
 // getMetricsAsJSON gives the counters and gauges of /metrics, grouped by their labels.
-func (a *api) getMetricsAsJSON(*request) (any, error) {
-	families, err := a.gatherMetrics()
+func (h *brokerStatsHandlers) getMetricsAsJSON(*request) (any, error) {
+	families, err := h.metrics.gather()
 	if err != nil {
 		return nil, err
 	}
@@ -55,15 +75,15 @@ func (a *api) getMetricsAsJSON(*request) (any, error) {
 }
 
 // localTopicStats returns the stats of this broker's topics, by bundle.
-func (a *api) localTopicStats() map[cluster.Bundle]map[names.Topic]stats.Topic {
+func (h *brokerStatsHandlers) localTopicStats() map[cluster.Bundle]map[names.Topic]stats.Topic {
 	all, bundles := map[cluster.Bundle]map[names.Topic]stats.Topic{}, map[string][]cluster.Bundle{}
-	for bundle, owner := range a.Ownership.Owners() {
-		if owner == a.Node.Self().Name {
+	for bundle, owner := range h.ownership.Owners() {
+		if owner == h.node.Self().Name {
 			all[bundle] = map[names.Topic]stats.Topic{}
 			bundles[bundle.Namespace] = append(bundles[bundle.Namespace], bundle)
 		}
 	}
-	for _, t := range a.Topics.Loaded() {
+	for _, t := range h.registry.Loaded() {
 		for _, bundle := range bundles[t.Name().Namespace.String()] {
 			if bundle.Contains(t.Name().String()) {
 				all[bundle][t.Name()] = stats.Of(t.Snapshot())
@@ -74,12 +94,12 @@ func (a *api) localTopicStats() map[cluster.Bundle]map[names.Topic]stats.Topic {
 }
 
 // getLocalTopicStats nests each topic under its namespace, bundle and domain.
-func (a *api) getLocalTopicStats(*request) (any, error) {
+func (h *brokerStatsHandlers) getLocalTopicStats(*request) (any, error) {
 	root := jsonObject{}
-	for bundle, topics := range a.localTopicStats() {
-		for name, stats := range topics {
+	for bundle, topics := range h.localTopicStats() {
+		for name, state := range topics {
 			domain, _, _ := strings.Cut(name.String(), ":")
-			root.child(bundle.Namespace).child(bundle.String()).child(domain)[name.String()] = stats
+			root.child(bundle.Namespace).child(bundle.String()).child(domain)[name.String()] = state
 		}
 	}
 	return root, nil
@@ -114,15 +134,15 @@ func (t *traffic) add(s stats.Topic) {
 	}
 }
 
-func (a *api) getLoadReport(*request) (any, error) {
-	self, err := a.findNode(a.Node.Self().Name, func(n cluster.NodeStatus) bool { return n.Name == a.Node.Self().Name })
+func (h *brokerStatsHandlers) getLoadReport(*request) (any, error) {
+	self, err := h.find.nodeCalled(h.node.Self().Name, nodeName)
 	var total traffic
 	byBundle := map[string]traffic{}
-	for bundle, topics := range a.localTopicStats() {
+	for bundle, topics := range h.localTopicStats() {
 		var own traffic
-		for _, stats := range topics {
-			own.add(stats)
-			total.add(stats)
+		for _, state := range topics {
+			own.add(state)
+			total.add(state)
 		}
 		byBundle[bundle.Namespace+"/"+bundle.String()] = own
 	}

@@ -9,7 +9,27 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// Pulsar's API calls a region a cluster. The key geoAddresses is ours.
+const clusterPath = v2 + "/clusters/{cluster}"
+
+// clusterHandlers serve the catalog's regions, which Pulsar's API calls clusters.
+type clusterHandlers struct {
+	find    finder
+	catalog *policy.Catalog
+}
+
+func (h *clusterHandlers) routes() []route {
+	return []route{
+		on(get+v2+"/clusters", authenticated, h.listClusters),
+		on(get+clusterPath, superuser, h.getCluster),
+		on(put+clusterPath, superuser, with((*request).region, h.createCluster), secretBody),
+		on(post+clusterPath, superuser, with((*request).region, h.updateCluster), secretBody),
+		on(del+clusterPath, superuser, h.deleteCluster, secretBody),
+		on(post+gemingaV1+"/regions/{cluster}/retirement", superuser, h.retireRegion, allowedWhenFull),
+		on(del+gemingaV1+"/regions/{cluster}/retirement", superuser, h.retireRegion),
+	}
+}
+
+// The key geoAddresses is ours.
 
 func clusterObject(region *policy.Region) jsonObject {
 	return jsonObject{
@@ -39,25 +59,19 @@ func checkClientURL(key, text, usual, other string) error {
 	switch {
 	case text == "":
 	case scheme != usual && scheme != other, hosts == "", strings.ContainsAny(hosts, " \t\r\n"):
-		return statusErrorf(http.StatusBadRequest, "%s should look like %s://host:port", key, usual)
+		return errcode.Malformed.Errorf("%s should look like %s://host:port", key, usual)
 	case strings.Contains(hosts, "@"):
-		return statusErrorf(http.StatusBadRequest, "%s may not hold a user or password: every region and its clients would see them", key)
+		return errcode.Malformed.Errorf("%s may not hold a user or password: every region and its clients would see them", key)
 	}
 	return nil
 }
 
-func (a *api) findRegion(r *request) (policy.Region, error) {
-	region, ok := a.Catalog.Regions.Get(r.pathValues["cluster"])
-	if !ok {
-		return region, statusErrorf(http.StatusNotFound, "region %.200q does not exist", r.pathValues["cluster"])
-	}
-	return region, nil
+func (h *clusterHandlers) listClusters(*request) (any, error) {
+	return nonNilSlice(h.catalog.Regions.Names()), nil
 }
 
-func (a *api) listClusters(*request) (any, error) { return nonNilSlice(a.Catalog.Regions.Names()), nil }
-
-func (a *api) getCluster(r *request) (any, error) {
-	region, err := a.findRegion(r)
+func (h *clusterHandlers) getCluster(r *request) (any, error) {
+	region, err := h.find.region(r)
 	region.Geo = nonNilSlice(region.Geo)
 	described := clusterObject(&region)
 	if len(region.Peers) == 0 {
@@ -66,32 +80,33 @@ func (a *api) getCluster(r *request) (any, error) {
 	return described, err
 }
 
-func (a *api) createCluster(r *request) (any, error) {
-	region, err := r.region()
-	if err != nil {
-		return nil, err
-	}
-	return nil, a.Catalog.Regions.Create(r.ctx, region)
+func (h *clusterHandlers) createCluster(r *request, region policy.Region) (any, error) {
+	return nil, h.catalog.Regions.Create(r.ctx, region)
 }
 
-func (a *api) updateCluster(r *request) (any, error) {
-	region, err := r.region()
-	if err != nil {
-		return nil, err
-	}
+func (h *clusterHandlers) updateCluster(r *request, region policy.Region) (any, error) {
 	if r.hasNoBody() {
-		return nil, preconditionFailed(`this request needs a body, such as {"serviceUrl": "http://host:8080"}`)
+		return nil, errcode.Invalid.Errorf(`this request needs a body, such as {"serviceUrl": "http://host:8080"}`)
 	}
-	return nil, a.Catalog.Regions.Update(r.ctx, region)
+	return nil, h.catalog.Regions.Update(r.ctx, region)
 }
 
-func (a *api) deleteCluster(r *request) (any, error) {
+func (h *clusterHandlers) deleteCluster(r *request) (any, error) {
 	name, err := r.name("cluster", "region")
 	if err != nil {
 		return nil, err
 	}
-	if err = a.Catalog.Regions.Delete(r.ctx, name); errcode.Of(err) == errcode.Conflict {
-		return nil, preconditionFailed("%v", err) // Pulsar's status here, unlike for tenants
+	if err = h.catalog.Regions.Delete(r.ctx, name); errcode.Of(err) == errcode.Conflict {
+		return nil, errcode.Invalid.Wrap(err) // Pulsar's status here, unlike for tenants
 	}
 	return nil, err
+}
+
+// retireRegion gives a region up on POST, and takes it back on DELETE.
+func (h *clusterHandlers) retireRegion(r *request) (any, error) {
+	name, err := r.name("cluster", "region")
+	if err != nil {
+		return nil, err
+	}
+	return nil, h.catalog.Regions.SetRetired(r.ctx, name, r.Method == http.MethodPost)
 }

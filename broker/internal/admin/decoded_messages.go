@@ -4,12 +4,12 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
-	"net/http"
 	"time"
 	"unicode/utf8"
 
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/batch"
+	"github.com/geminga-mq/geminga/internal/errcode"
 )
 
 // An entry as JSON, with its batch taken apart. It is for people to look at, so long parts are cut short.
@@ -46,47 +46,23 @@ type decodedMessage struct {
 	PayloadBase64 []byte  `json:"payloadBase64,omitempty"`
 }
 
-func (a *api) examineDecoded(r *request) (any, error) {
-	m, err := a.examine(r)
+func (h *messageHandlers) decodeEntry(r *request, m topic.Message) (any, error) {
+	id, err := h.ids.position(r, m.Position)
 	if err != nil {
 		return nil, err
 	}
-	return a.decodeEntry(r, m)
-}
-
-func (a *api) peekDecoded(r *request) (any, error) {
-	subscription, err := r.subscription()
-	if err != nil {
-		return nil, err
-	}
-	n, err := r.intQueryOr("messagePosition", 1, 1)
-	if err != nil {
-		return nil, err
-	}
-	m, err := a.peek(r, subscription, n)
-	if err != nil {
-		return nil, err
-	}
-	return a.decodeEntry(r, m)
-}
-
-func (a *api) decodeEntry(r *request, m topic.Message) (any, error) {
-	id, err := a.clientPosition(r, m.Position)
-	if err != nil {
-		return nil, err
-	}
-	h, err := batch.ReadHeader(m.Data)
+	header, err := batch.ReadHeader(m.Data)
 	e := decodedEntry{
-		ID: fmt.Sprintf("%d:%d", id.Ledger, id.Entry), Producer: string(h.Producer), PublishTime: timeOf(h.PublishTime), DeliverAt: timeOf(h.DeliverAt),
-		ReplicatedFrom: string(h.ReplicatedFrom), Encrypted: h.Encrypted, Chunked: h.Chunks > 1, Count: h.Count, Messages: []decodedMessage{},
+		ID: fmt.Sprintf("%d:%d", id.Ledger, id.Entry), Producer: string(header.Producer), PublishTime: timeOf(header.PublishTime), DeliverAt: timeOf(header.DeliverAt),
+		ReplicatedFrom: string(header.ReplicatedFrom), Encrypted: header.Encrypted, Chunked: header.Chunks > 1, Count: header.Count, Messages: []decodedMessage{},
 	}
-	if err == nil && h.Opaque() {
-		e.Messages = append(e.Messages, decodeMessage(0, &h.Message))
+	if err == nil && header.Opaque() {
+		e.Messages = append(e.Messages, decodeMessage(0, &header.Message))
 	} else if err == nil {
 		err = e.decodeBatch(r, m.Data)
 	}
 	if errors.Is(err, batch.ErrUnreadable) {
-		return nil, statusErrorf(http.StatusUnprocessableEntity, "message %s: %v", e.ID, err)
+		return nil, errcode.Unprocessable.Errorf("message %s: %v", e.ID, err)
 	}
 	return e, err
 }

@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/fuzztest"
 	"github.com/geminga-mq/geminga/policy"
 )
@@ -45,7 +46,7 @@ func FuzzBody(f *testing.F) {
 			if fuzztest.CheckAllocations(t, len(body), func() { err = read() }); err == nil {
 				continue
 			}
-			if status := statusOf(err); status >= http.StatusInternalServerError && status != http.StatusNotImplemented {
+			if status := errcode.Of(err).HTTPStatus(); status >= http.StatusInternalServerError && status != http.StatusNotImplemented {
 				t.Fatalf("as a %s it gets %d: %v", kind, status, err)
 			}
 		}

@@ -3,24 +3,32 @@ package admin
 import (
 	"cmp"
 	"maps"
-	"net/http"
 	"slices"
 
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/policy"
 )
 
-const (
-	isolationPath = v2 + "/clusters/{cluster}/namespaceIsolationPolicies"
-	minAvailable  = "min_available"
-)
+const minAvailable = "min_available"
 
-var isolationRoutes = []route{
-	{get, isolationPath, superuser, (*api).listIsolationPolicies},
-	{get, isolationPath + "/brokers", superuser, (*api).listIsolatedBrokers},
-	{get, isolationPath + "/brokers/{broker}", superuser, (*api).getIsolatedBroker},
-	{get, isolationPath + "/{policy}", superuser, (*api).getIsolationPolicy},
-	{post, isolationPath + "/{policy}", superuser, (*api).setIsolationPolicy},
-	{del, isolationPath + "/{policy}", superuser, (*api).removeIsolationPolicy},
+// isolationHandlers serve a region's namespace isolation policies.
+type isolationHandlers struct {
+	find    finder
+	node    *cluster.Node
+	catalog *policy.Catalog
+}
+
+func (h *isolationHandlers) routes() []route {
+	const path = clusterPath + "/namespaceIsolationPolicies"
+	return []route{
+		on(get+path, superuser, h.listIsolationPolicies),
+		on(get+path+"/brokers", superuser, h.listIsolatedBrokers),
+		on(get+path+"/brokers/{broker}", superuser, h.getIsolatedBroker),
+		on(get+path+"/{policy}", superuser, h.getIsolationPolicy),
+		on(post+path+"/{policy}", superuser, h.setIsolationPolicy),
+		on(del+path+"/{policy}", superuser, h.removeIsolationPolicy),
+	}
 }
 
 func isolationObject(p *policy.IsolationPolicy, failoverType *string) jsonObject {
@@ -35,25 +43,25 @@ func describeIsolation(p policy.IsolationPolicy) jsonObject {
 	return isolationObject(&p, new(minAvailable))
 }
 
-func (a *api) listIsolationPolicies(r *request) (any, error) {
-	region, err := a.findRegion(r)
+func (h *isolationHandlers) listIsolationPolicies(r *request) (any, error) {
+	region, err := h.find.region(r)
 	all := jsonObject{}
-	for name, p := range a.Catalog.Isolation.List(region.Name) {
+	for name, p := range h.catalog.Isolation.List(region.Name) {
 		all[name] = describeIsolation(p)
 	}
 	return all, err
 }
 
-func (a *api) getIsolationPolicy(r *request) (any, error) {
-	region, err := a.findRegion(r)
-	p, ok := a.Catalog.Isolation.List(region.Name)[r.pathValues["policy"]]
+func (h *isolationHandlers) getIsolationPolicy(r *request) (any, error) {
+	region, err := h.find.region(r)
+	p, ok := h.catalog.Isolation.List(region.Name)[r.pathValues["policy"]]
 	if err == nil && !ok {
-		err = statusErrorf(http.StatusNotFound, "region %s has no isolation policy %.200q", region.Name, r.pathValues["policy"])
+		err = errcode.NotFound.Errorf("region %s has no isolation policy %.200q", region.Name, r.pathValues["policy"])
 	}
 	return describeIsolation(p), err
 }
 
-func (a *api) setIsolationPolicy(r *request) (any, error) {
+func (h *isolationHandlers) setIsolationPolicy(r *request) (any, error) {
 	var p policy.IsolationPolicy
 	var failoverType string
 	known := isolationObject(&p, &failoverType)
@@ -62,15 +70,15 @@ func (a *api) setIsolationPolicy(r *request) (any, error) {
 	case err != nil:
 		return nil, err
 	case cmp.Or(failoverType, minAvailable) != minAvailable:
-		return nil, preconditionFailed("the only policy_type is %s, not %.100q", minAvailable, failoverType)
+		return nil, errcode.Invalid.Errorf("the only policy_type is %s, not %.100q", minAvailable, failoverType)
 	case r.pathValues["policy"] == "brokers":
-		return nil, preconditionFailed("an isolation policy cannot be named brokers, which is the path of a list")
+		return nil, errcode.Invalid.Errorf("an isolation policy cannot be named brokers, which is the path of a list")
 	}
-	return nil, a.Catalog.Isolation.Set(r.ctx, r.pathValues["cluster"], r.pathValues["policy"], &p)
+	return nil, h.catalog.Isolation.Set(r.ctx, r.pathValues["cluster"], r.pathValues["policy"], &p)
 }
 
-func (a *api) removeIsolationPolicy(r *request) (any, error) {
-	return nil, a.Catalog.Isolation.Set(r.ctx, r.pathValues["cluster"], r.pathValues["policy"], nil)
+func (h *isolationHandlers) removeIsolationPolicy(r *request) (any, error) {
+	return nil, h.catalog.Isolation.Set(r.ctx, r.pathValues["cluster"], r.pathValues["policy"], nil)
 }
 
 type isolatedBroker struct {
@@ -80,9 +88,9 @@ type isolatedBroker struct {
 	Namespaces []string `json:"namespaceRegex"`
 }
 
-func (a *api) describeIsolatedBroker(region, node string) isolatedBroker {
+func (h *isolationHandlers) describeIsolatedBroker(region, node string) isolatedBroker {
 	broker := isolatedBroker{Name: node, Namespaces: []string{}}
-	policies := a.Catalog.Isolation.List(region)
+	policies := h.catalog.Isolation.List(region)
 	for _, name := range slices.Sorted(maps.Keys(policies)) {
 		if primary, secondary := policies[name].Matches(node); primary || secondary {
 			broker.Policy = cmp.Or(broker.Policy, name)
@@ -93,20 +101,20 @@ func (a *api) describeIsolatedBroker(region, node string) isolatedBroker {
 	return broker
 }
 
-func (a *api) getIsolatedBroker(r *request) (any, error) {
-	region, err := a.findRegion(r)
-	return a.describeIsolatedBroker(region.Name, r.pathValues["broker"]), err
+func (h *isolationHandlers) getIsolatedBroker(r *request) (any, error) {
+	region, err := h.find.region(r)
+	return h.describeIsolatedBroker(region.Name, r.pathValues["broker"]), err
 }
 
-func (a *api) listIsolatedBrokers(r *request) (any, error) {
-	region, err := a.findRegion(r)
-	if err == nil && region.Name != a.Node.Region() {
-		err = preconditionFailed("only region %s knows its brokers: ask there", region.Name)
+func (h *isolationHandlers) listIsolatedBrokers(r *request) (any, error) {
+	region, err := h.find.region(r)
+	if err == nil && region.Name != h.node.Region() {
+		err = errcode.Invalid.Errorf("only region %s knows its brokers: ask there", region.Name)
 	}
 	brokers := []isolatedBroker{}
-	for _, member := range a.Node.Members() {
+	for _, member := range h.node.Members() {
 		if member.Pulsar != "" || member.PulsarTLS != "" {
-			brokers = append(brokers, a.describeIsolatedBroker(region.Name, member.Name))
+			brokers = append(brokers, h.describeIsolatedBroker(region.Name, member.Name))
 		}
 	}
 	return brokers, err

@@ -6,42 +6,49 @@ import (
 	"net/http"
 	"slices"
 
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// Pulsar's load manager takes hints: peer clusters, failure domains, anti-affinity groups and resource quotas.
-// Bundles are placed by measured load and isolation policies here, so these are only stored, for the tools that set them.
-
-const (
-	domainsPath = v2 + "/clusters/{cluster}/failureDomains"
-	quotasPath  = v2 + "/resource-quotas"
-)
-
-// These go after a namespace's policies, since a tenant may have a namespace named antiAffinity.
-var placementRoutes = []route{
-	{get, v2 + "/clusters/{cluster}/peers", superuser, (*api).getPeers},
-	{post, v2 + "/clusters/{cluster}/peers", superuser, (*api).setPeers},
-	{get, domainsPath, superuser, (*api).listDomains},
-	{get, domainsPath + "/{domain}", superuser, (*api).getDomain},
-	{post, domainsPath + "/{domain}", superuser, (*api).setDomain},
-	{del, domainsPath + "/{domain}", superuser, (*api).deleteDomain},
-
-	{get, quotasPath, superuser, (*api).getResourceQuota},
-	{post, quotasPath, superuser, (*api).changeResourceQuota},
-	{get, quotasPath + "/{tenant}/{namespace}/{bundle}", superuser, (*api).getResourceQuota},
-	{post, quotasPath + "/{tenant}/{namespace}/{bundle}", superuser, (*api).changeResourceQuota},
-	{del, quotasPath + "/{tenant}/{namespace}/{bundle}", superuser, (*api).changeResourceQuota},
-
-	{get, v2 + "/namespaces/{cluster}/antiAffinity/{group}", anyAdmin, (*api).listAntiAffinityGroup},
+// hintHandlers serve the hints for Pulsar's load manager: peer clusters, failure domains, anti-affinity groups and
+// resource quotas. Bundles are placed by measured load and isolation policies here, so these are only stored, for the
+// tools that set them.
+type hintHandlers struct {
+	find    finder
+	node    *cluster.Node
+	catalog *policy.Catalog
 }
 
-func (a *api) getPeers(r *request) (any, error) {
-	region, err := a.findRegion(r)
+func (h *hintHandlers) routes() []route {
+	const (
+		domains     = clusterPath + "/failureDomains"
+		quotas      = v2 + "/resource-quotas"
+		bundleQuota = quotas + "/{tenant}/{namespace}/{bundle}"
+	)
+	return []route{
+		on(get+clusterPath+"/peers", superuser, h.getPeers),
+		on(post+clusterPath+"/peers", superuser, h.setPeers),
+		on(get+domains, superuser, h.listDomains),
+		on(get+domains+"/{domain}", superuser, h.getDomain),
+		on(post+domains+"/{domain}", superuser, h.setDomain),
+		on(del+domains+"/{domain}", superuser, h.deleteDomain),
+		on(get+quotas, superuser, h.getResourceQuota),
+		on(post+quotas, superuser, h.changeResourceQuota),
+		on(get+bundleQuota, superuser, h.getResourceQuota),
+		on(post+bundleQuota, superuser, h.changeResourceQuota, auditedWithSection),
+		on(del+bundleQuota, superuser, h.changeResourceQuota, auditedWithSection),
+		on(get+v2+"/namespaces/{cluster}/antiAffinity/{group}", anyAdmin, h.listAntiAffinityGroup),
+	}
+}
+
+func (h *hintHandlers) getPeers(r *request) (any, error) {
+	region, err := h.find.region(r)
 	return nonNilSlice(region.Peers), err
 }
 
-func (a *api) setPeers(r *request) (any, error) {
-	region, err := a.findRegion(r)
+func (h *hintHandlers) setPeers(r *request) (any, error) {
+	region, err := h.find.region(r)
 	region.Peers = []string{}
 	if err == nil && !r.hasNoBody() {
 		err = r.decode(&region.Peers, regionsExample)
@@ -50,36 +57,36 @@ func (a *api) setPeers(r *request) (any, error) {
 		return nil, err
 	}
 	for _, peer := range region.Peers {
-		if _, known := a.Catalog.Regions.Get(peer); !known || peer == region.Name {
-			return nil, preconditionFailed("%.200q cannot be a peer of %s: it must be another region, which exists", peer, region.Name)
+		if _, known := h.catalog.Regions.Get(peer); !known || peer == region.Name {
+			return nil, errcode.Invalid.Errorf("%.200q cannot be a peer of %s: it must be another region, which exists", peer, region.Name)
 		}
 	}
-	return nil, a.Catalog.Regions.Update(r.ctx, region)
+	return nil, h.catalog.Regions.Update(r.ctx, region)
 }
 
 type failureDomain struct {
 	Brokers []string `json:"brokers"`
 }
 
-func (a *api) failureDomains(r *request) policy.FieldSet {
-	return a.Catalog.Regions.FieldSet(r.pathValues["cluster"], "failureDomain")
+func (h *hintHandlers) failureDomains(r *request) policy.FieldSet {
+	return h.catalog.Regions.FieldSet(r.pathValues["cluster"], "failureDomain")
 }
 
-func (a *api) listDomains(r *request) (any, error) { return a.failureDomains(r).Values() }
+func (h *hintHandlers) listDomains(r *request) (any, error) { return h.failureDomains(r).Values() }
 
-func (a *api) getDomain(r *request) (any, error) {
-	domains, err := a.failureDomains(r).Values()
+func (h *hintHandlers) getDomain(r *request) (any, error) {
+	domains, err := h.failureDomains(r).Values()
 	domain, exists := domains[r.pathValues["domain"]]
 	if err == nil && !exists {
-		err = statusErrorf(http.StatusNotFound, "region %s has no failure domain %.200q", r.pathValues["cluster"], r.pathValues["domain"])
+		err = errcode.NotFound.Errorf("region %s has no failure domain %.200q", r.pathValues["cluster"], r.pathValues["domain"])
 	}
 	return domain, err
 }
 
-func (a *api) setDomain(r *request) (any, error) {
+func (h *hintHandlers) setDomain(r *request) (any, error) {
 	var domain failureDomain
 	name, badName := r.name("domain", "failure domain")
-	domains, err := a.failureDomains(r).Values()
+	domains, err := h.failureDomains(r).Values()
 	if err := cmp.Or(err, badName, r.decode(jsonObject{"brokers": &domain.Brokers}, `{"brokers": ["10.0.0.1:8080"]}`)); err != nil {
 		return nil, err
 	}
@@ -89,17 +96,17 @@ func (a *api) setDomain(r *request) (any, error) {
 			continue
 		}
 		if i := slices.IndexFunc(domain.Brokers, func(broker string) bool { return slices.Contains(other.Brokers, broker) }); i >= 0 {
-			return nil, statusErrorf(http.StatusConflict, "broker %s is in failure domain %s already", domain.Brokers[i], otherName)
+			return nil, errcode.Conflict.Errorf("broker %s is in failure domain %s already", domain.Brokers[i], otherName)
 		}
 	}
-	return nil, a.failureDomains(r).Set(r.ctx, name, failureDomain{nonNilSlice(domain.Brokers)})
+	return nil, h.failureDomains(r).Set(r.ctx, name, failureDomain{nonNilSlice(domain.Brokers)})
 }
 
-func (a *api) deleteDomain(r *request) (any, error) {
-	if _, err := a.getDomain(r); err != nil {
+func (h *hintHandlers) deleteDomain(r *request) (any, error) {
+	if _, err := h.getDomain(r); err != nil {
 		return nil, err
 	}
-	return nil, a.failureDomains(r).Set(r.ctx, r.pathValues["domain"], nil)
+	return nil, h.failureDomains(r).Set(r.ctx, r.pathValues["domain"], nil)
 }
 
 const (
@@ -111,20 +118,19 @@ const (
 var pulsarDefaultQuota = json.RawMessage(`{"msgRateIn":40,"msgRateOut":120,"bandwidthIn":100000,"bandwidthOut":300000,"memory":80,"dynamic":true}`)
 
 // resourceQuota returns where the quota is kept that the path names: a bundle's, or this region's default.
-func (a *api) resourceQuota(r *request) (quotas policy.FieldSet, name string, err error) {
+func (h *hintHandlers) resourceQuota(r *request) (quotas policy.FieldSet, name string, err error) {
 	if _, ofBundle := r.pathValues["bundle"]; !ofBundle {
-		return a.Catalog.Regions.FieldSet(a.Node.Region(), resourceQuotaKind), defaultQuota, nil
+		return h.catalog.Regions.FieldSet(h.node.Region(), resourceQuotaKind), defaultQuota, nil
 	}
-	bundles, err := a.namedBundles(r)
+	scope, err := h.find.scope(r, errcode.Invalid)
 	if err != nil {
 		return quotas, "", err
 	}
-	namespace, err := r.namespace()
-	return a.Catalog.Namespaces.FieldSet(namespace, resourceQuotaKind), bundles[0].String(), err
+	return h.catalog.Namespaces.FieldSet(scope.Namespace, resourceQuotaKind), scope.Bundle.String(), nil
 }
 
-func (a *api) getResourceQuota(r *request) (any, error) {
-	quotas, name, err := a.resourceQuota(r)
+func (h *hintHandlers) getResourceQuota(r *request) (any, error) {
+	quotas, name, err := h.resourceQuota(r)
 	if err != nil {
 		return nil, err
 	}
@@ -132,19 +138,19 @@ func (a *api) getResourceQuota(r *request) (any, error) {
 	if own[name] != nil || err != nil {
 		return own[name], err
 	}
-	regional, err := a.Catalog.Regions.FieldSet(a.Node.Region(), resourceQuotaKind).Values()
+	regional, err := h.catalog.Regions.FieldSet(h.node.Region(), resourceQuotaKind).Values()
 	if regional[defaultQuota] != nil {
 		return regional[defaultQuota], err
 	}
 	return pulsarDefaultQuota, err
 }
 
-func (a *api) changeResourceQuota(r *request) (any, error) {
-	quotas, name, err := a.resourceQuota(r)
+func (h *hintHandlers) changeResourceQuota(r *request) (any, error) {
+	quotas, name, err := h.resourceQuota(r)
 	if err != nil {
 		return nil, err
 	}
-	if r.Method == del {
+	if r.Method == http.MethodDelete {
 		return nil, quotas.Set(r.ctx, name, nil)
 	}
 	quota := jsonObject{"dynamic": new(true)}
@@ -159,18 +165,18 @@ func (a *api) changeResourceQuota(r *request) (any, error) {
 	delete(quota, "valid")
 	for key, value := range quota {
 		if amount, ok := value.(*float64); ok && *amount < 0 {
-			return nil, preconditionFailed("%s cannot be negative", key)
+			return nil, errcode.Invalid.Errorf("%s cannot be negative", key)
 		}
 	}
 	return nil, quotas.Set(r.ctx, name, quota)
 }
 
-func (a *api) listAntiAffinityGroup(r *request) (any, error) {
-	region, err := a.findRegion(r)
+func (h *hintHandlers) listAntiAffinityGroup(r *request) (any, error) {
+	region, err := h.find.region(r)
 	members := []string{}
-	for _, tenant := range a.tenantsOf(r) {
-		for _, name := range a.Catalog.Namespaces.Names(tenant) {
-			if n, _ := a.Catalog.Namespaces.Get(name); n.AntiAffinityGroup != nil && *n.AntiAffinityGroup == r.pathValues["group"] && n.ServedIn(region.Name) {
+	for _, tenant := range h.find.tenantsOf(r) {
+		for _, name := range h.catalog.Namespaces.Names(tenant) {
+			if n, _ := h.catalog.Namespaces.Get(name); n.AntiAffinityGroup != nil && *n.AntiAffinityGroup == r.pathValues["group"] && n.ServedIn(region.Name) {
 				members = append(members, name.String())
 			}
 		}

@@ -14,42 +14,21 @@ import (
 	"unicode"
 	"unicode/utf16"
 
+	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/batch"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/wire"
-	"github.com/geminga-mq/geminga/storage"
 )
 
 // encryptionKeyField is in an entry's metadata. Clients take each key as it is encoded there.
 const encryptionKeyField = 13
 
-// clientPosition adds the namespace's failover epoch to an id, unless the id is portable. Another node gets the id as
-// it is stored.
-func (a *api) clientPosition(r *request, id storage.Position) (storage.Position, error) {
-	namespace, err := r.namespace()
-	if err != nil || r.forwarded() || id.Portable() {
-		return id, err
-	}
-	epoch, err := a.Lookup.FailoverEpoch(r.ctx, namespace)
-	return id.WithEpoch(epoch), err
-}
-
-func (a *api) clientMessageID(r *request, id topic.MessageID, err error) (topic.MessageID, error) {
-	if err != nil {
-		return id, err
-	}
-	shown, err := a.clientPosition(r, storage.Position{Ledger: id.Ledger, Entry: id.Entry})
-	id.Ledger = shown.Ledger
-	return id, err
-}
-
 // messageResponse answers with an entry as Pulsar does: its payload decompressed, and its metadata in headers.
 // An encrypted entry or a chunk is given as it is stored. Another node gets the entry itself.
-func (a *api) messageResponse(r *request, m topic.Message, err error) (any, error) {
-	if err == nil {
-		m.Position, err = a.clientPosition(r, m.Position)
-	}
-	if err != nil || r.forwarded() {
+func (h *messageHandlers) messageResponse(r *request, m topic.Message) (_ any, err error) {
+	m.Position, err = h.ids.position(r, m.Position)
+	if err != nil || r.caller.Forwarded {
 		return m, err
 	}
 	header, err := batch.ReadHeader(m.Data)
@@ -62,7 +41,7 @@ func (a *api) messageResponse(r *request, m topic.Message, err error) (any, erro
 		}
 	}
 	if errors.Is(err, batch.ErrUnreadable) {
-		return nil, statusErrorf(http.StatusUnprocessableEntity, "message %d:%d: %v", m.Position.Ledger, m.Position.Entry, err)
+		return nil, errcode.Unprocessable.Errorf("message %d:%d: %v", m.Position.Ledger, m.Position.Entry, err)
 	}
 	if err != nil {
 		return nil, err
@@ -72,7 +51,7 @@ func (a *api) messageResponse(r *request, m topic.Message, err error) (any, erro
 	headers.Set("Content-Type", "application/octet-stream")
 	headers.Set("X-Content-Type-Options", "nosniff")
 	headers.Set("Content-Length", strconv.Itoa(len(body)))
-	return rawResponse{status: http.StatusOK, header: headers, body: body}, nil
+	return adminrpc.Response{Status: http.StatusOK, Header: headers, Body: body}, nil
 }
 
 // messageHeaders keeps the case that Pulsar gives the names, which not every client ignores.

@@ -1,173 +1,148 @@
 package admin
 
 import (
+	"cmp"
 	"fmt"
-	"net/http"
-	"strconv"
+	"math"
 
+	"github.com/geminga-mq/geminga/broker/internal/lookup"
+	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
-	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// Reading a topic's messages without subscribing, and terminating it.
+const consoleTopicPath = gemingaV1 + "/topics/persistent/{tenant}/{namespace}/{topic}"
 
-var messageRoutes = []route{
-	{get, topicPath + "/subscription/{subscription}/position/{count}", mayConsume, (*api).peekMessage},
-	{get, topicPath + "/ledger/{ledger}/entry/{entry}", mayConsume, (*api).getMessage},
-	{get, topicPath + "/examinemessage", mayConsume, (*api).examineMessage},
-	{get, topicPath + "/messageid/{time}", mayConsume, (*api).findMessageID},
-	{get, topicPath + "/lastMessageId", mayConsume, (*api).lastMessageID},
-	{post, topicPath + "/terminate", tenantAdmin, (*api).terminateTopic},
-	{post, topicPath + "/terminate/partitions", tenantAdmin, (*api).terminatePartitions},
+// messageHandlers read a topic's messages without subscribing.
+type messageHandlers struct {
+	find   finder
+	ids    clientIDs
+	reader *ops.Reader
 }
 
-// parseInt reads a whole number of the path or the query.
-func parseInt(text, what string, least int64) (int64, error) {
-	n, err := strconv.ParseInt(text, 10, 64)
-	if err != nil || n < least {
-		return 0, preconditionFailed("%s should be a whole number from %d up, not %.50q", what, least, text)
+func (h *messageHandlers) routes() []route {
+	served, named := h.find.topic, h.find.subscription
+	return []route{
+		on(ops.PeekRoute, mayConsume, with(named, h.peek)),
+		on(ops.MessageAtRoute, mayConsume, with(served, h.getMessage)),
+		on(ops.ExamineRoute, mayConsume, with(h.examine, h.messageResponse)),
+		on(ops.MessageIDAtRoute, mayConsume, with(served, h.findMessageID)),
+		on(ops.LastMessageIDRoute, mayConsume, with(served, h.lastMessageID)),
+		on(ops.ScanRoute, mayConsume, with(served, h.scanEntries)),
+		on(get+consoleTopicPath+"/messages", mayConsume, with(h.examine, h.decodeEntry)),
+		on(get+consoleTopicPath+"/subscription/{subscription}/messages", mayConsume, with(named, h.peekDecoded)),
 	}
-	return n, nil
 }
 
-// intQueryOr reads a whole number of the query that may be absent.
-func (r *request) intQueryOr(key string, absent, least int64) (int64, error) {
-	if !r.query.Has(key) {
-		return absent, nil
-	}
-	return parseInt(r.query.Get(key), key, least)
-}
-
-// nonPartitionedTopic returns the topic that the path names, for a request that goes by the order or the ids of one log.
-func (a *api) nonPartitionedTopic(r *request) (names.Topic, error) {
-	name, partitions, err := a.servedTopic(r)
-	if err == nil && partitions > 0 {
-		err = statusErrorf(http.StatusMethodNotAllowed, "topic %s has partitions, each with its own order and ids: name one, such as %s", name, name.WithPartition(0))
-	}
-	return name, err
-}
-
-// withNonPartitionedTopic is withTopic for the topic of the path, which has no partitions.
-func withNonPartitionedTopic[T any](a *api, r *request, c forwardedCall, work func(*topic.Topic) (T, error)) (result T, err error) {
-	name, err := a.nonPartitionedTopic(r)
-	if err != nil {
-		return result, err
-	}
-	return withTopic(a, r, name, c, work)
-}
-
-func (a *api) peek(r *request, subscription string, n int64) (topic.Message, error) {
-	c := forwardedCall{method: get, path: fmt.Sprintf("%s/position/%d", subscriptionPath(subscription), n)}
-	return withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.Subscriptions().Peek(r.ctx, subscription, n) })
-}
-
-// locateUnacked is like peek, but returns only the message's id. So it works for a message that cannot be read.
-func (a *api) locateUnacked(r *request, subscription string, n int64) (topic.Message, error) {
-	c := forwardedCall{method: get, path: fmt.Sprintf("%s/position/%d?idOnly=true", subscriptionPath(subscription), n)}
-	return withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.Subscriptions().LocateUnacked(subscription, n) })
-}
-
-func (a *api) peekMessage(r *request) (any, error) {
-	subscription, err := r.subscription()
-	if err != nil {
-		return nil, err
-	}
+func (h *messageHandlers) peek(r *request, s ops.Subscription) (any, error) {
 	n, err := parseInt(r.pathValues["count"], "the position", 1)
 	if err != nil {
 		return nil, err
 	}
-	if r.forwarded() && r.boolQuery("idOnly") {
-		return a.locateUnacked(r, subscription, n)
+	if r.caller.Forwarded && r.boolQuery("idOnly") {
+		return h.reader.LocateUnacked(r.ctx, r.caller, s, n)
 	}
-	m, err := a.peek(r, subscription, n)
-	return a.messageResponse(r, m, err)
-}
-
-func (a *api) getMessage(r *request) (_ any, err error) {
-	var at storage.Position
-	at.Ledger, err = parseInt(r.pathValues["ledger"], "the ledger", -1)
+	m, err := h.reader.Peek(r.ctx, r.caller, s, n)
 	if err != nil {
 		return nil, err
 	}
-	at.Entry, err = parseInt(r.pathValues["entry"], "the entry", -1)
-	if err != nil {
-		return nil, err
-	}
-	at, _ = at.SplitEpoch()
-	c := forwardedCall{method: get, path: fmt.Sprintf("/ledger/%d/entry/%d", at.Ledger, at.Entry)}
-	m, err := withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.Messages().MessageAt(r.ctx, at) })
-	return a.messageResponse(r, m, err)
+	return h.messageResponse(r, m)
 }
 
-func (a *api) examineMessage(r *request) (any, error) {
-	m, err := a.examine(r)
-	return a.messageResponse(r, m, err)
-}
-
-func (a *api) examine(r *request) (topic.Message, error) {
+func (h *messageHandlers) peekDecoded(r *request, s ops.Subscription) (any, error) {
 	n, err := r.intQueryOr("messagePosition", 1, 1)
 	if err != nil {
-		return topic.Message{}, err
+		return nil, err
 	}
-	switch from := r.query.Get("initialPosition"); from {
-	case "earliest":
-	case "latest", "":
-		n = -n
-	default:
-		return topic.Message{}, preconditionFailed("initialPosition is earliest or latest, not %.50q", from)
+	m, err := h.reader.Peek(r.ctx, r.caller, s, n)
+	if err != nil {
+		return nil, err
 	}
-	c := forwardedCall{method: get, path: "/examinemessage?" + r.query.Encode()}
-	return withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.Message, error) { return t.Messages().Examine(r.ctx, n) })
+	return h.decodeEntry(r, m)
 }
 
-func (a *api) findMessageID(r *request) (any, error) {
+func (h *messageHandlers) getMessage(r *request, t ops.Topic) (any, error) {
+	ledger, badLedger := parseInt(r.pathValues["ledger"], "the ledger", -1)
+	entry, badEntry := parseInt(r.pathValues["entry"], "the entry", -1)
+	if err := cmp.Or(badLedger, badEntry); err != nil {
+		return nil, err
+	}
+	at, _ := storage.Position{Ledger: ledger, Entry: entry}.SplitEpoch()
+	m, err := h.reader.MessageAt(r.ctx, r.caller, t, at)
+	if err != nil {
+		return nil, err
+	}
+	return h.messageResponse(r, m)
+}
+
+func (h *messageHandlers) examine(r *request) (topic.Message, error) {
+	t, err := h.find.topic(r)
+	n, badPosition := r.intQueryOr("messagePosition", 1, 1)
+	switch from := r.query.Get("initialPosition"); {
+	case err != nil || badPosition != nil:
+		return topic.Message{}, cmp.Or(badPosition, err)
+	case from == "latest" || from == "":
+		n = -n
+	case from != "earliest":
+		return topic.Message{}, errcode.Invalid.Errorf("initialPosition is earliest or latest, not %.50q", from)
+	}
+	return h.reader.Examine(r.ctx, r.caller, t, n)
+}
+
+func (h *messageHandlers) findMessageID(r *request, t ops.Topic) (any, error) {
 	millis, err := parseInt(r.pathValues["time"], "the time in milliseconds", 0)
 	if err != nil {
 		return nil, err
 	}
-	c := forwardedCall{method: get, path: fmt.Sprint("/messageid/", millis)}
-	id, err := withNonPartitionedTopic(a, r, c, func(t *topic.Topic) (topic.MessageID, error) { return t.Messages().MessageIDAt(r.ctx, millis) })
-	return a.clientMessageID(r, id, err)
+	id, err := h.reader.MessageIDAt(r.ctx, r.caller, t, millis)
+	return h.ids.messageID(r, id, err)
 }
 
-func (a *api) lastMessageID(r *request) (any, error) {
-	id, err := withNonPartitionedTopic(a, r, forwardedCall{method: get, path: "/lastMessageId"}, func(t *topic.Topic) (topic.MessageID, error) {
-		return t.Messages().LastMessageID(r.ctx)
-	})
-	return a.clientMessageID(r, id, err)
+func (h *messageHandlers) lastMessageID(r *request, t ops.Topic) (any, error) {
+	id, err := h.reader.LastMessageID(r.ctx, r.caller, t)
+	return h.ids.messageID(r, id, err)
 }
 
-func (a *api) terminate(r *request, name names.Topic) (topic.MessageID, error) {
-	id, err := withTopic(a, r, name, forwardedCall{method: post, path: "/terminate"}, func(t *topic.Topic) (topic.MessageID, error) {
-		return t.Terminate(r.ctx)
-	})
-	return a.clientMessageID(r, id, err)
-}
-
-func (a *api) terminateTopic(r *request) (any, error) {
-	name, partitions, err := a.servedTopic(r)
-	switch {
-	case err != nil:
-		return nil, err
-	case partitions > 0:
-		return nil, statusErrorf(http.StatusMethodNotAllowed, "topic %s is partitioned: use terminate/partitions", name)
+// scanEntries answers with a page of a topic's entries, between the indexes from and end.
+func (h *messageHandlers) scanEntries(r *request, t ops.Topic) (any, error) {
+	from, badFrom := parseInt(cmp.Or(r.query.Get("from"), "0"), "from", 0)
+	end, badEnd := parseInt(cmp.Or(r.query.Get("end"), fmt.Sprint(int64(math.MaxInt64))), "end", 0)
+	if err := cmp.Or(badFrom, badEnd); err != nil || t.Partitions > 0 {
+		return jsonObject{"partitions": t.Partitions}, err
 	}
-	return a.terminate(r, name)
+	page, err := h.reader.Scan(r.ctx, r.caller, t, from, end)
+	if err != nil || len(page.Entries) == 0 {
+		return page, err
+	}
+	epochBits, err := h.ids.position(r, storage.Position{}) // only the failover epoch is set
+	for i, e := range page.Entries {
+		if !(storage.Position{Ledger: e.Ledger, Entry: e.Entry}).Portable() {
+			page.Entries[i].Ledger |= epochBits.Ledger
+		}
+	}
+	return page, err
 }
 
-func (a *api) terminatePartitions(r *request) (any, error) {
-	name, count, err := a.servedTopic(r)
-	switch {
-	case err != nil:
-		return nil, err
-	case count == 0:
-		return nil, statusErrorf(http.StatusMethodNotAllowed, "topic %s has no partitions: use terminate", name)
+// clientIDs turns the ids of messages as they are stored into those that clients see.
+type clientIDs struct{ lookup *lookup.Resolver }
+
+// position adds the namespace's failover epoch to an id, unless the id is portable. Another node gets the id as
+// it is stored.
+func (c clientIDs) position(r *request, id storage.Position) (storage.Position, error) {
+	namespace, err := r.namespace()
+	if err != nil || r.caller.Forwarded || id.Portable() {
+		return id, err
 	}
-	ids, err := mapConcurrently(partitionsOf(name, count), func(partition names.Topic) (topic.MessageID, error) { return a.terminate(r, partition) })
-	byIndex := map[int]topic.MessageID{}
-	for i, id := range ids {
-		byIndex[i] = id
+	epoch, err := c.lookup.FailoverEpoch(r.ctx, namespace)
+	return id.WithEpoch(epoch), err
+}
+
+func (c clientIDs) messageID(r *request, id topic.MessageID, err error) (topic.MessageID, error) {
+	if err != nil {
+		return id, err
 	}
-	return byIndex, err
+	shown, err := c.position(r, storage.Position{Ledger: id.Ledger, Entry: id.Entry})
+	id.Ledger = shown.Ledger
+	return id, err
 }

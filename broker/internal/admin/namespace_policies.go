@@ -4,67 +4,81 @@ import (
 	"context"
 	"encoding/json"
 	"maps"
-	"net/http"
 	"reflect"
 	"slices"
 
+	"github.com/geminga-mq/geminga/broker/internal/failover"
+	"github.com/geminga-mq/geminga/broker/internal/ops"
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
 )
 
-var namespaceLevel = policyLevel{
-	level: policy.NamespaceLevel,
-	path:  namespacePath,
-	read: func(a *api, r *request) (policy.Policies, error) {
-		n, err := a.findNamespace(r)
-		if r.boolQuery("applied") {
-			return n.Or(a.Catalog.Defaults.Inherited(n.Name)), err
-		}
-		return n.Policies, err
-	},
-	write: (*api).changeNamespace,
+// namespacePolicyHandlers serve a namespace's policies, and its lists of regions.
+type namespacePolicyHandlers struct {
+	find     finder
+	node     *cluster.Node
+	catalog  *policy.Catalog
+	links    *geo.Links
+	failover *failover.Service
 }
 
-var namespacePolicyRoutes = append(policyRoutes(namespaceLevel),
-	namespaceLevel.route(get, "replication", (*api).getReplication),
-	namespaceLevel.route(post, "replication", (*api).setReplication),
-	namespaceLevel.route(get, "allowedClusters", (*api).getAllowedClusters),
-	namespaceLevel.route(post, "allowedClusters", (*api).setAllowedClusters),
-	namespaceLevel.route(get, "property/{key}", (*api).getProperty),
-	namespaceLevel.route(put, "property/{key}/{value}", (*api).setProperty),
-	namespaceLevel.route(del, "property/{key}", (*api).removeProperty),
-)
+func (h *namespacePolicyHandlers) level() policyLevel {
+	return policyLevel{level: policy.NamespaceLevel, path: ops.NamespacePath, read: h.read, write: h.write, moveClients: h.changeAutoFailover}
+}
 
-func (a *api) changeNamespace(r *request, change policy.Values) error {
+func (h *namespacePolicyHandlers) routes() []route {
+	return append(h.level().routes(),
+		on(get+ops.NamespacePath+"/replication", tenantAdmin, h.getReplication),
+		on(post+ops.NamespacePath+"/replication", tenantAdmin, h.setReplication),
+		on(get+ops.NamespacePath+"/allowedClusters", tenantAdmin, h.getAllowedClusters),
+		on(post+ops.NamespacePath+"/allowedClusters", tenantAdmin, h.setAllowedClusters),
+		on(get+ops.NamespacePath+"/property/{key}", tenantAdmin, h.getProperty),
+		on(put+ops.NamespacePath+"/property/{key}/{value}", tenantAdmin, h.setProperty),
+		on(del+ops.NamespacePath+"/property/{key}", tenantAdmin, h.removeProperty),
+	)
+}
+
+func (h *namespacePolicyHandlers) read(r *request) (policy.Policies, error) {
+	n, err := h.find.namespace(r)
+	if r.boolQuery("applied") {
+		return n.Or(h.catalog.Defaults.Inherited(n.Name)), err
+	}
+	return n.Policies, err
+}
+
+func (h *namespacePolicyHandlers) write(r *request, change policy.Values) error {
 	name, err := r.namespace()
 	if err != nil {
 		return err
 	}
-	return a.Catalog.Namespaces.SetPolicies(r.ctx, name, change)
+	return h.catalog.Namespaces.SetPolicies(r.ctx, name, change)
 }
 
-func (a *api) getReplication(r *request) (any, error) {
-	n, err := a.findNamespace(r)
+func (h *namespacePolicyHandlers) getReplication(r *request) (any, error) {
+	n, err := h.find.namespace(r)
 	return nonNilSlice(n.Replication), err
 }
 
-func (a *api) getAllowedClusters(r *request) (any, error) {
-	n, err := a.findNamespace(r)
+func (h *namespacePolicyHandlers) getAllowedClusters(r *request) (any, error) {
+	n, err := h.find.namespace(r)
 	if len(n.Regions) == 0 {
 		return nonNilSlice(n.Replication), err
 	}
 	return n.Regions, err
 }
 
-func (a *api) setReplication(r *request) (any, error) {
-	return nil, a.setRegionList(r, a.Catalog.Namespaces.SetReplication)
+func (h *namespacePolicyHandlers) setReplication(r *request) (any, error) {
+	return nil, h.setRegionList(r, h.catalog.Namespaces.SetReplication)
 }
 
-func (a *api) setAllowedClusters(r *request) (any, error) {
-	return nil, a.setRegionList(r, a.Catalog.Namespaces.SetRegions)
+func (h *namespacePolicyHandlers) setAllowedClusters(r *request) (any, error) {
+	return nil, h.setRegionList(r, h.catalog.Namespaces.SetRegions)
 }
 
-func (a *api) setRegionList(r *request, set func(context.Context, names.Namespace, []string) error) error {
+func (h *namespacePolicyHandlers) setRegionList(r *request, set func(context.Context, names.Namespace, []string) error) error {
 	name, err := r.namespace()
 	if err != nil {
 		return err
@@ -73,33 +87,33 @@ func (a *api) setRegionList(r *request, set func(context.Context, names.Namespac
 	if err := r.decode(&regions, regionsExample); err != nil {
 		return err
 	}
-	if n, _ := a.Catalog.Namespaces.Get(name); n.AutoFailover != nil {
-		if err := a.refuseVersion1Regions(regions); err != nil {
+	if n, _ := h.catalog.Namespaces.Get(name); n.AutoFailover != nil {
+		if err := h.refuseVersion1Regions(regions); err != nil {
 			return err
 		}
 	}
 	return set(r.ctx, name, regions)
 }
 
-func (a *api) getProperty(r *request) (any, error) {
-	n, err := a.findNamespace(r)
+func (h *namespacePolicyHandlers) getProperty(r *request) (any, error) {
+	n, err := h.find.namespace(r)
 	if value, set := n.Properties[r.pathValues["key"]]; set {
 		return plainText(value), err
 	}
 	return nil, err
 }
 
-func (a *api) setProperty(r *request) (any, error) {
-	return nil, a.changeNamespace(r, policy.Policies{Properties: map[string]string{r.pathValues["key"]: r.pathValues["value"]}}.Values())
+func (h *namespacePolicyHandlers) setProperty(r *request) (any, error) {
+	return nil, h.write(r, policy.Policies{Properties: map[string]string{r.pathValues["key"]: r.pathValues["value"]}}.Values())
 }
 
 // removeProperty answers with the value that it had.
-func (a *api) removeProperty(r *request) (any, error) {
-	former, err := a.getProperty(r)
+func (h *namespacePolicyHandlers) removeProperty(r *request) (any, error) {
+	former, err := h.getProperty(r)
 	if err != nil {
 		return nil, err
 	}
-	return former, a.changeNamespace(r, policy.Values{policy.PropertyPrefix + r.pathValues["key"]: nil})
+	return former, h.write(r, policy.Values{policy.PropertyPrefix + r.pathValues["key"]: nil})
 }
 
 var namespaceSpecs = policy.Specs(policy.NamespaceLevel)
@@ -178,7 +192,7 @@ func commonRate(key string, data json.RawMessage) (json.RawMessage, error) {
 	}
 	rates := slices.CompactFunc(slices.Collect(maps.Values(byRegion)), reflect.DeepEqual)
 	if len(rates) > 1 {
-		return nil, statusErrorf(http.StatusNotImplemented, "%s differs between regions: a namespace has one rate, and a topic can have its own in each", key)
+		return nil, errcode.Unsupported.Errorf("%s differs between regions: a namespace has one rate, and a topic can have its own in each", key)
 	}
 	return json.Marshal(rates[0])
 }

@@ -1,40 +1,55 @@
 package admin
 
 import (
-	"cmp"
-	"net/http"
+	"fmt"
+	"math"
+	"strings"
 
+	"github.com/geminga-mq/geminga/broker/internal/ops"
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
 )
 
-func (a *api) findNamespace(r *request) (policy.Namespace, error) {
-	name, err := r.namespace()
-	if err != nil {
-		return policy.Namespace{}, err
-	}
-	if n, ok := a.Catalog.Namespaces.Get(name); ok {
-		return n, nil
-	}
-	_, err = a.findTenant(r)
-	return policy.Namespace{}, cmp.Or(err, statusErrorf(http.StatusNotFound, "Namespace does not exist")) // programs compare this sentence
+// namespaceHandlers serve namespaces as a whole, and their bundles.
+type namespaceHandlers struct {
+	find       finder
+	catalog    *policy.Catalog
+	ownership  *cluster.Ownership
+	namespaces *ops.Namespaces
+	deletes    *ops.Deletes
 }
 
-func (a *api) listNamespaces(r *request) (any, error) {
-	t, err := a.findTenant(r)
-	return fullNames(inRegion(a.Catalog.Namespaces.Names(t.Name), r.query.Get("cluster"))), err
+func (h *namespaceHandlers) routes() []route {
+	scope := func(r *request) (ops.Scope, error) { return h.find.scope(r, errcode.Invalid) }
+	return []route{
+		on(get+v2+"/namespaces/{tenant}", tenantAdmin, with(h.find.tenant, h.listNamespaces)),
+		on(get+ops.NamespacePath, tenantAdmin, with(h.find.namespace, h.getNamespace)),
+		on(put+ops.NamespacePath, tenantAdmin, with((*request).namespace, h.createNamespace), auditedByOperation),
+		on(del+ops.NamespacePath, tenantAdmin, with((*request).namespace, h.deleteNamespace), auditedByOperation),
+		on(ops.BundlesRoute, tenantAdmin, with(h.find.namespace, h.getBundles)),
+		on(put+ops.NamespacePath+"/unload", superuser, with(scope, h.unload), auditedByOperation, allowedWhenFull),
+		on(put+ops.NamespacePath+"/{bundle}/unload", superuser, with(scope, h.unload), auditedByOperation, allowedWhenFull),
+		on(put+ops.NamespacePath+"/{bundle}/split", superuser, with(scope, h.split), auditedByOperation),
+	}
 }
 
-func (a *api) getNamespace(r *request) (any, error) {
-	n, err := a.findNamespace(r)
-	if err != nil {
-		return nil, err
+func (h *namespaceHandlers) listNamespaces(r *request, t policy.Tenant) (any, error) {
+	full := []string{}
+	for _, name := range inRegion(h.catalog.Namespaces.Names(t.Name), r.query.Get("cluster")) {
+		full = append(full, name.String())
 	}
-	bundles, err := a.describeBundles(r, n.Name)
+	return full, nil
+}
+
+func (h *namespaceHandlers) getNamespace(r *request, n policy.Namespace) (any, error) {
+	bundles, err := h.describeBundles(r, n.Name)
 	return withPolicies(jsonObject{
 		"replication_clusters":   nonNilSlice(n.Replication),
 		"allowed_clusters":       nonNilSlice(n.Regions),
 		"bundles":                bundles,
-		"auth_policies":          a.authPolicies(n),
+		"auth_policies":          h.authPolicies(n),
 		"subscription_auth_mode": authMode(n.Grants.Prefixed),
 	}, n), err
 }
@@ -49,11 +64,7 @@ func namespaceObject(n *policy.Namespace, bundles *bundlesData) jsonObject {
 	}
 }
 
-func (a *api) createNamespace(r *request) (any, error) {
-	name, err := r.namespace()
-	if err != nil {
-		return nil, err
-	}
+func (h *namespaceHandlers) createNamespace(r *request, name names.Namespace) (_ any, err error) {
 	n := policy.Namespace{Name: name}
 	var bundles bundlesData
 	n.Policies, err = r.decodePolicies(namespaceObject(&n, &bundles))
@@ -64,10 +75,79 @@ func (a *api) createNamespace(r *request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, exists := a.Catalog.Namespaces.Get(name); !exists {
-		if err := a.clearPreviousGeneration(r, name); err != nil {
+	return nil, h.namespaces.Create(r.ctx, r.caller, n, r.bodyText())
+}
+
+func (h *namespaceHandlers) deleteNamespace(r *request, name names.Namespace) (any, error) {
+	return pendingRegions(h.deletes.Namespace(r.ctx, r.caller, name, r.boolQuery("force")))
+}
+
+// authPolicies is auth_policies in a namespace's JSON.
+type authPolicies struct {
+	Roles         map[string][]policy.Action            `json:"namespace_auth"`
+	Topics        map[string]map[string][]policy.Action `json:"destination_auth"`
+	Subscriptions map[string][]string                   `json:"subscription_auth_roles"`
+}
+
+func (h *namespaceHandlers) authPolicies(n policy.Namespace) authPolicies {
+	return authPolicies{nonNilMap(n.Grants.Roles), nonNilMap(h.catalog.Permissions.GrantsByTopic(n.Name)), nonNilMap(n.Grants.Subscriptions)}
+}
+
+type bundlesData struct {
+	Boundaries []string `json:"boundaries"`
+	Count      int      `json:"numBundles"`
+}
+
+// count accepts boundaries only if they are the ones that their number would give.
+func (b bundlesData) count() (int, error) {
+	if len(b.Boundaries) == 0 {
+		return b.Count, nil
+	}
+	count := uint64(len(b.Boundaries) - 1)
+	for i, given := range b.Boundaries {
+		want := uint64(math.MaxUint32)
+		if uint64(i) < count {
+			want = uint64(i) * ((math.MaxUint32 + 1) / count)
+		}
+		if count == 0 || !strings.EqualFold(given, boundary(uint32(want))) {
+			return 0, errcode.Unsupported.Errorf("uneven bundle boundaries are not implemented: give numBundles alone")
+		}
+	}
+	return int(count), nil
+}
+
+func boundary(hash uint32) string { return fmt.Sprintf("0x%08x", hash) }
+
+func (h *namespaceHandlers) getBundles(r *request, n policy.Namespace) (any, error) {
+	return h.describeBundles(r, n.Name)
+}
+
+func (h *namespaceHandlers) describeBundles(r *request, name names.Namespace) (bundlesData, error) {
+	bundles, err := h.ownership.Bundles(r.ctx, name.String())
+	data := bundlesData{Count: len(bundles), Boundaries: []string{boundary(0)}}
+	for _, bundle := range bundles {
+		data.Boundaries = append(data.Boundaries, boundary(bundle.High))
+	}
+	return data, err
+}
+
+func (h *namespaceHandlers) unload(r *request, scope ops.Scope) (any, error) {
+	if r.query.Get("destinationBroker") != "" {
+		return nil, errcode.Unsupported.Errorf("destinationBroker is not implemented")
+	}
+	return nil, h.namespaces.Unload(r.ctx, r.caller, scope)
+}
+
+// split has both halves placed afresh, whatever the query's unload says.
+func (h *namespaceHandlers) split(r *request, scope ops.Scope) (any, error) {
+	var at []int64
+	if !r.hasNoBody() {
+		if err := r.decode(&at, "[]"); err != nil {
 			return nil, err
 		}
 	}
-	return nil, a.Catalog.Namespaces.Create(r.ctx, n)
+	if algorithm := r.query.Get("splitAlgorithmName"); len(at) > 0 || (algorithm != "" && algorithm != "range_equally_divide") {
+		return nil, errcode.Unsupported.Errorf("a bundle is split only in the middle, by range_equally_divide")
+	}
+	return nil, h.namespaces.Split(r.ctx, r.caller, scope.Namespace, *scope.Bundle)
 }

@@ -1,155 +1,83 @@
 package admin
 
 import (
-	"cmp"
-	"context"
 	"errors"
 	"net/http"
-	"slices"
-	"strings"
 
+	"github.com/geminga-mq/geminga/broker/internal/ops"
+	"github.com/geminga-mq/geminga/broker/internal/status"
 	"github.com/geminga-mq/geminga/cluster"
-	"github.com/geminga-mq/geminga/storage"
+	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/version"
 )
 
-// nodeStatus has every key for every node, which cluster.Status would leave out when empty.
-type nodeStatus struct {
-	Name    string       `json:"name"`
-	Address string       `json:"address"`
-	Pulsar  string       `json:"pulsar"`
-	HTTP    string       `json:"http"`
-	Rack    string       `json:"rack"`
-	Broker  bool         `json:"broker"`
-	Bookie  bool         `json:"bookie"`
-	Alive   bool         `json:"alive"`
-	Load    cluster.Load `json:"load"`
-	Bundles int          `json:"bundles"`
-	storage.BookieInfo
+// nodeHandlers list a region's nodes, take them out of it, and finalize its upgrade.
+type nodeHandlers struct {
+	find     finder
+	node     *cluster.Node
+	links    *geo.Links
+	reporter *status.Reporter
+	nodes    *ops.Nodes
 }
 
-func (a *api) listNodes(r *request) (any, error) { return a.nodeStatuses(r.ctx) }
-
-// nodeStatuses lists the nodes even with an error, which means that their ledgers could not be counted.
-func (a *api) nodeStatuses(ctx context.Context) ([]nodeStatus, error) {
-	bookies, err := a.Storage.Bookies(ctx)
-	bundles := map[string]int{}
-	for _, owner := range a.Ownership.Owners() {
-		bundles[owner]++
+func (h *nodeHandlers) routes() []route {
+	const path = gemingaV1 + "/nodes/{node}"
+	named := h.find.registeredNode
+	return []route{
+		on(ops.NodesRoute, superuser, func(r *request) (any, error) { return h.reporter.Nodes(r.ctx) }),
+		on(del+path, superuser, perform(named, h.nodes.Remove), auditedByOperation),
+		on(post+path+"/drain", superuser, with(named, h.drain), auditedByOperation, allowedWhenFull),
+		on(del+path+"/drain", superuser, with(named, h.drain), auditedByOperation),
+		on(get+gemingaV1+"/upgrade", superuser, h.getUpgrade),
+		on(post+gemingaV1+"/upgrade", superuser, h.finalizeUpgrade, allowedWhenFull),
 	}
-	nodes := []nodeStatus{}
-	for _, n := range a.Node.RegisteredNodes() {
-		nodes = append(nodes, nodeStatus{
-			Name: n.Name, Address: n.Address, Pulsar: n.Pulsar, HTTP: n.HTTP, Rack: n.Rack, Broker: n.Broker, Bookie: n.Bookie,
-			Alive: n.Alive, Load: n.Load, Bundles: bundles[n.Name], BookieInfo: bookies[n.Name],
-		})
-	}
-	return nodes, err
 }
 
-func (a *api) findNode(name string, is func(cluster.NodeStatus) bool) (cluster.NodeStatus, error) {
-	registered := a.Node.RegisteredNodes()
-	if i := slices.IndexFunc(registered, is); i >= 0 {
-		return registered[i], nil
-	}
-	return cluster.NodeStatus{}, statusErrorf(http.StatusNotFound, "region %s has no node %.200q", a.Node.Region(), name)
+// drain starts a drain on POST, and calls it off on DELETE.
+func (h *nodeHandlers) drain(r *request, node cluster.NodeStatus) (any, error) {
+	return nil, h.nodes.Drain(r.ctx, r.caller, node, r.Method == http.MethodPost)
 }
 
-func (a *api) namedNode(r *request) (cluster.NodeStatus, error) {
-	name := r.pathValues["node"]
-	return a.findNode(name, func(n cluster.NodeStatus) bool { return n.Name == name })
+type upgradeStatus struct {
+	Region  string `json:"region"`
+	Version int    `json:"version"`
+	// NewestVersion is the highest that any node has, and OlderNodes are those that lack it.
+	NewestVersion int                 `json:"newestVersion"`
+	OlderNodes    []string            `json:"olderNodes"`
+	Nodes         []cluster.NodeBuild `json:"nodes"`
+	Links         []linkVersion       `json:"links"`
 }
 
-// drainNode starts a drain on POST, and calls it off on DELETE.
-func (a *api) drainNode(r *request) (any, error) {
-	node, err := a.namedNode(r)
+// linkVersion has no versions while the link is down.
+type linkVersion struct {
+	Region      string `json:"region"`
+	Up          bool   `json:"up"`
+	Version     int    `json:"version,omitempty"`
+	PeerVersion int    `json:"peerVersion,omitempty"`
+}
+
+func (h *nodeHandlers) getUpgrade(r *request) (any, error) {
+	u, err := h.node.Upgrade(r.ctx)
 	if err != nil {
 		return nil, err
 	}
-	on := r.Method == post
-	if err := a.Storage.Drain(r.ctx, node.Name, on); err != nil {
-		return nil, bookieRefusal("drain", node.Name, err)
+	s := upgradeStatus{Region: h.node.Region(), Version: u.Version, NewestVersion: version.Newest, Nodes: u.Nodes, Links: []linkVersion{}}
+	for _, node := range u.Nodes {
+		s.NewestVersion = max(s.NewestVersion, node.MaxVersion)
 	}
-	awaitVisible(a, r, nodesPath, func(nodes []nodeStatus) bool {
-		return slices.ContainsFunc(nodes, func(n nodeStatus) bool { return n.Name == node.Name && n.Draining == on })
-	})
-	return nil, nil
+	s.OlderNodes = nonNilSlice(u.OlderNodes(s.NewestVersion))
+	for _, l := range h.links.Status() {
+		s.Links = append(s.Links, linkVersion{Region: l.Region, Up: l.Up, Version: l.Version, PeerVersion: l.PeerVersion})
+	}
+	return s, nil
 }
 
-func (a *api) removeNode(r *request) (any, error) {
-	node, err := a.namedNode(r)
-	if err != nil {
+func (h *nodeHandlers) finalizeUpgrade(r *request) (any, error) {
+	if err := h.node.FinalizeUpgrade(r.ctx); errors.Is(err, cluster.ErrOlderNodes) {
+		return nil, errcode.Conflict.Wrap(err)
+	} else if err != nil {
 		return nil, err
 	}
-	if node.Alive {
-		return nil, statusErrorf(http.StatusConflict, "node %s is running: drain it and stop it first", node.Name)
-	}
-	// The bookie goes first, so that a request which failed half way can be repeated.
-	if err := a.Storage.RemoveBookie(r.ctx, node.Name); err != nil {
-		return nil, bookieRefusal("remove", node.Name, err)
-	}
-	if found, err := a.Node.Remove(r.ctx, node.Name); err != nil {
-		return nil, err
-	} else if !found {
-		return nil, statusErrorf(http.StatusNotFound, "region %s has no node %s", a.Node.Region(), node.Name)
-	}
-	awaitVisible(a, r, nodesPath, func(nodes []nodeStatus) bool {
-		return !slices.ContainsFunc(nodes, func(n nodeStatus) bool { return n.Name == node.Name })
-	})
-	return nil, nil
-}
-
-func bookieRefusal(verb, node string, err error) error {
-	if errors.Is(err, storage.ErrBookieNeeded) || errors.Is(err, storage.ErrNoBookie) {
-		return statusErrorf(http.StatusConflict, "cannot %s node %s: %v", verb, node, err)
-	}
-	return err
-}
-
-func (a *api) brokers() []cluster.Member {
-	return slices.DeleteFunc(a.Node.Members(), func(m cluster.Member) bool { return !m.Broker })
-}
-
-// brokerID names a broker by the host and port of its HTTP address, as Pulsar does.
-func brokerID(m cluster.Member) string {
-	_, address, _ := strings.Cut(cmp.Or(m.HTTP, m.HTTPS), "://")
-	return address
-}
-
-// checkOwnRegion refuses a path that names another region than this one.
-func (a *api) checkOwnRegion(r *request) error {
-	name, given := r.pathValues["cluster"]
-	if !given || name == a.Node.Region() {
-		return nil
-	}
-	if _, err := a.findRegion(r); err != nil {
-		return err
-	}
-	return statusErrorf(http.StatusNotImplemented, "region %s knows only its own brokers: ask region %s", a.Node.Region(), name)
-}
-
-func (a *api) listBrokers(r *request) (any, error) {
-	ids := []string{}
-	for _, broker := range a.brokers() {
-		ids = append(ids, brokerID(broker))
-	}
-	return ids, a.checkOwnRegion(r)
-}
-
-// listOwnedBundles takes a broker's id, or its node's name.
-func (a *api) listOwnedBundles(r *request) (any, error) {
-	if err := a.checkOwnRegion(r); err != nil {
-		return nil, err
-	}
-	id := r.pathValues["broker"]
-	node, err := a.findNode(id, func(n cluster.NodeStatus) bool { return n.Name == id || brokerID(n.Member) == id })
-	if err != nil {
-		return nil, err
-	}
-	owned := jsonObject{}
-	for bundle, owner := range a.Ownership.Owners() {
-		if owner == node.Name {
-			owned[bundle.Namespace+"/"+bundle.String()] = jsonObject{"broker_assignment": "shared", "is_controlled": false, "is_active": node.Alive}
-		}
-	}
-	return owned, nil
+	return h.getUpgrade(r)
 }

@@ -3,9 +3,11 @@ package admin
 import (
 	"cmp"
 	"encoding/json"
+	"net/http"
 	"slices"
 	"strings"
 
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -15,50 +17,53 @@ const regionsExample = `["us-west", "eu-central"]`
 type policyLevel struct {
 	level policy.Level
 	path  string
-	read  func(*api, *request) (policy.Policies, error)
-	write func(a *api, r *request, change policy.Values) error // checks the change
+	read  func(*request) (policy.Policies, error)
+	write func(r *request, change policy.Values) error // checks the change
+	// moveClients changes a policy whose spec has MovesClients.
+	moveClients func(*request, policy.Spec) (any, error)
+	traits      []trait // of every change
 }
 
-func (l policyLevel) route(method, path string, handle func(*api, *request) (any, error)) route {
-	return route{method, l.path + "/" + path, tenantAdmin, handle}
-}
-
-// policyRoutes returns the routes that read, set and remove each policy of a level, as its policy.Spec declares them.
-func policyRoutes(l policyLevel) []route {
+// routes returns the routes that read, set and remove each policy of a level, as its policy.Spec declares them.
+func (l policyLevel) routes() []route {
 	all := []route{
-		l.route(get, "properties", l.getProperties),
-		l.route(put, "properties", l.putProperties),
-		l.route(del, "properties", l.removeProperties),
+		on(get+l.path+"/properties", tenantAdmin, l.getProperties),
+		on(put+l.path+"/properties", tenantAdmin, l.putProperties, l.traits...),
+		on(del+l.path+"/properties", tenantAdmin, l.removeProperties, l.traits...),
 	}
 	for _, spec := range policy.Specs(l.level) {
-		read := l.route(get, spec.Path, func(a *api, r *request) (any, error) { return l.get(a, r, spec) })
-		change := func(a *api, r *request) (any, error) { return nil, l.change(a, r, spec) }
+		path := l.path + "/" + spec.Path
+		read := on(get+path, tenantAdmin, func(r *request) (any, error) { return l.get(r, spec) })
+		change := func(r *request) (any, error) { return nil, l.change(r, spec) }
 		switch {
 		case spec.MovesClients:
-			change = func(a *api, r *request) (any, error) { return a.changeAutoFailover(r, spec) }
+			change = func(r *request) (any, error) { return l.moveClients(r, spec) }
 		case spec.QuotaType == policy.DefaultQuotaType:
-			read, change = l.route(get, spec.Path+"Map", l.getQuotas), l.changeQuota
+			read, change = on(get+path+"Map", tenantAdmin, l.getQuotas), l.changeQuota
 		case spec.QuotaType != "":
 			continue
 		}
-		write := func(method, path string) route {
-			r := l.route(method, path, change)
-			if spec.SuperuserOnly {
-				r.needs = superuser
-			}
-			return r
+		needs, traits := tenantAdmin, slices.Clone(l.traits)
+		if spec.SuperuserOnly {
+			needs = superuser
 		}
-		all = append(all, read, write(spec.SetMethod, spec.Path), write(del, spec.Path))
+		if spec.Secret {
+			traits = append(traits, secretBody)
+		}
+		if spec.AllowedWhenFull {
+			traits = append(traits, allowedWhenFull)
+		}
+		all = append(all, read, on(spec.SetMethod+" "+path, needs, change, traits...), on(del+path, needs, change, traits...))
 		if spec.AlsoRemovedAt != "" {
-			all = append(all, write(del, spec.AlsoRemovedAt))
+			all = append(all, on(del+l.path+"/"+spec.AlsoRemovedAt, needs, change, traits...))
 		}
 	}
 	return all
 }
 
 // get answers 204 for a policy that is not set, as Pulsar does.
-func (l policyLevel) get(a *api, r *request, spec policy.Spec) (any, error) {
-	p, err := l.read(a, r)
+func (l policyLevel) get(r *request, spec policy.Spec) (any, error) {
+	p, err := l.read(r)
 	value, set := p.Values()[spec.Name]
 	switch {
 	case set && spec.PlainTextOf != "":
@@ -72,25 +77,25 @@ func (l policyLevel) get(a *api, r *request, spec policy.Spec) (any, error) {
 }
 
 // change removes a policy, or sets it to what the request gives.
-func (l policyLevel) change(a *api, r *request, spec policy.Spec) error {
+func (l policyLevel) change(r *request, spec policy.Spec) error {
 	value, err := r.policyValue(spec)
 	if err != nil {
 		return err
 	}
-	return l.write(a, r, policy.Values{spec.Name: value})
+	return l.write(r, policy.Values{spec.Name: value})
 }
 
 func (r *request) policyValue(spec policy.Spec) (value json.RawMessage, err error) {
 	switch {
-	case r.Method == del:
+	case r.Method == http.MethodDelete:
 	case spec.InQueryAs != "" && r.query.Has(spec.Name):
 		err = decodeValue([]byte(r.query.Get(spec.Name)), &value, spec.Name+", which should be "+spec.InQueryAs+",")
 	case spec.PlainTextOf != "" && unquoted(r.body) == "":
-		err = preconditionFailed("this request needs a body with %s", spec.PlainTextOf)
+		err = errcode.Invalid.Errorf("this request needs a body with %s", spec.PlainTextOf)
 	case spec.PlainTextOf != "":
 		return json.Marshal(unquoted(r.body))
 	case !spec.MayBeEmpty && setsNothing(r.body):
-		err = preconditionFailed("this request needs a body, such as %s", spec.Example)
+		err = errcode.Invalid.Errorf("this request needs a body, such as %s", spec.Example)
 	default:
 		err = r.decode(&value, spec.Example)
 	}
@@ -140,20 +145,20 @@ func quotaSpec(quotaType string) (policy.Spec, error) {
 		}
 		types = append(types, spec.QuotaType)
 	}
-	return policy.Spec{}, preconditionFailed("the type of a backlog quota is %s, not %.100q", strings.Join(types, " or "), quotaType)
+	return policy.Spec{}, errcode.Invalid.Errorf("the type of a backlog quota is %s, not %.100q", strings.Join(types, " or "), quotaType)
 }
 
-func (l policyLevel) getQuotas(a *api, r *request) (any, error) {
-	p, err := l.read(a, r)
+func (l policyLevel) getQuotas(r *request) (any, error) {
+	p, err := l.read(r)
 	return quotasOf(p.Values()), err
 }
 
-func (l policyLevel) changeQuota(a *api, r *request) (any, error) {
+func (l policyLevel) changeQuota(r *request) (any, error) {
 	spec, err := quotaSpec(r.query.Get("backlogQuotaType"))
 	if err != nil {
 		return nil, err
 	}
-	return nil, l.change(a, r, spec)
+	return nil, l.change(r, spec)
 }
 
 func propertiesOf(p policy.Policies) map[string]string {
@@ -163,29 +168,29 @@ func propertiesOf(p policy.Policies) map[string]string {
 	return p.Properties
 }
 
-func (l policyLevel) getProperties(a *api, r *request) (any, error) {
-	p, err := l.read(a, r)
+func (l policyLevel) getProperties(r *request) (any, error) {
+	p, err := l.read(r)
 	return propertiesOf(p), err
 }
 
 // putProperties leaves alone those that the body does not name.
-func (l policyLevel) putProperties(a *api, r *request) (any, error) {
+func (l policyLevel) putProperties(r *request) (any, error) {
 	var p policy.Policies
 	if err := r.decode(&p.Properties, `{"owner": "billing"}`); err != nil {
 		return nil, err
 	}
-	return nil, l.write(a, r, p.Values())
+	return nil, l.write(r, p.Values())
 }
 
 // removeProperties removes the one that the query names; of a namespace, all if it names none.
-func (l policyLevel) removeProperties(a *api, r *request) (any, error) {
+func (l policyLevel) removeProperties(r *request) (any, error) {
 	if r.query.Has("key") {
-		return nil, l.write(a, r, policy.Values{policy.PropertyPrefix + r.query.Get("key"): nil})
+		return nil, l.write(r, policy.Values{policy.PropertyPrefix + r.query.Get("key"): nil})
 	}
 	if l.level == policy.TopicLevel {
-		return nil, preconditionFailed("name the property to remove, as in ?key=owner")
+		return nil, errcode.Invalid.Errorf("name the property to remove, as in ?key=owner")
 	}
-	p, err := l.read(a, r)
+	p, err := l.read(r)
 	if err != nil {
 		return nil, err
 	}
@@ -195,5 +200,5 @@ func (l policyLevel) removeProperties(a *api, r *request) (any, error) {
 			change[name] = nil
 		}
 	}
-	return nil, l.write(a, r, change)
+	return nil, l.write(r, change)
 }

@@ -5,16 +5,21 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"io"
 	"maps"
 	"net/http"
 	"net/url"
 	"slices"
+	"strconv"
 	"strings"
-	"time"
 
+	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/internal/auth"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 )
+
+const maxBody = 1 << 20
 
 type request struct {
 	*http.Request
@@ -23,17 +28,19 @@ type request struct {
 	query      url.Values
 	body       []byte
 
-	credentials   auth.Credentials
-	caller        auth.Identity
-	preauthorized bool // another node has authenticated and authorised the caller
+	credentials auth.Credentials
+	caller      adminrpc.Caller
 }
 
-// withTimeout returns the same request with less time.
-func (r *request) withTimeout(limit time.Duration) (*request, context.CancelFunc) {
-	limited := *r
-	ctx, cancel := context.WithTimeout(r.ctx, limit)
-	limited.ctx = ctx
-	return &limited, cancel
+func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
+	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxBody))
+	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
+		return nil, errcode.RequestTooLarge.Errorf("the body is larger than the limit of %d bytes", maxBody)
+	}
+	if err != nil {
+		return nil, errcode.Malformed.Errorf("the body could not be read: %v", err)
+	}
+	return body, nil
 }
 
 // boolQuery reads a boolean of the query as Pulsar does: anything but "true" is false.
@@ -41,10 +48,7 @@ func (r *request) boolQuery(name string) bool { return strings.EqualFold(r.query
 
 // name returns a checked value of the path.
 func (r *request) name(key, kind string) (string, error) {
-	if err := names.Check(kind, r.pathValues[key]); err != nil {
-		return "", preconditionFailed("%v", err)
-	}
-	return r.pathValues[key], nil
+	return r.pathValues[key], errcode.Invalid.Wrap(names.Check(kind, r.pathValues[key]))
 }
 
 func (r *request) namespace() (names.Namespace, error) {
@@ -53,10 +57,7 @@ func (r *request) namespace() (names.Namespace, error) {
 		return names.Namespace{}, err
 	}
 	name, err := names.ParseNamespace(tenant + "/" + r.pathValues["namespace"])
-	if err != nil {
-		return name, preconditionFailed("%v", err)
-	}
-	return name, nil
+	return name, errcode.Invalid.Wrap(err)
 }
 
 func (r *request) topic() (names.Topic, error) {
@@ -67,14 +68,11 @@ func (r *request) topic() (names.Topic, error) {
 	// In a full name, a slash would be read as the start of another part.
 	local := r.pathValues["topic"]
 	if strings.Contains(local, "/") {
-		return names.Topic{}, preconditionFailed("the topic name %.200q contains a slash", local)
+		return names.Topic{}, errcode.Invalid.Errorf("the topic name %.200q contains a slash", local)
 	}
 	name, err := names.ParseTopic(namespace.String() + "/" + local)
-	if err != nil {
-		return name, preconditionFailed("%v", err)
-	}
 	name.Persistent = r.persistent()
-	return name, nil
+	return name, errcode.Invalid.Wrap(err)
 }
 
 func (r *request) persistent() bool { return r.pathValues["domain"] == "" }
@@ -85,10 +83,7 @@ func (r *request) subscription() (string, error) {
 	if unescaped, err := url.QueryUnescape(name); err == nil && !isSocket(r.Request) {
 		name = unescaped
 	}
-	if err := names.CheckSubscription(name); err != nil {
-		return "", preconditionFailed("%v", err)
-	}
-	return name, nil
+	return name, errcode.Invalid.Wrap(names.CheckSubscription(name))
 }
 
 // hasNoBody also accepts null, which some clients send in place of an empty body.
@@ -97,10 +92,18 @@ func (r *request) hasNoBody() bool {
 	return len(body) == 0 || string(body) == "null"
 }
 
+// bodyText is the body, for the audit record.
+func (r *request) bodyText() string {
+	if r.hasNoBody() {
+		return ""
+	}
+	return strings.TrimSpace(string(r.body))
+}
+
 // decode reads a body that must be there. Example shows the user its form.
 func (r *request) decode(into any, example string) error {
 	if r.hasNoBody() {
-		return preconditionFailed("this request needs a body, such as %s", example)
+		return errcode.Invalid.Errorf("this request needs a body, such as %s", example)
 	}
 	return decodeValue(r.body, into, "the body, which should look like "+example+",")
 }
@@ -133,7 +136,7 @@ func (o jsonObject) decode(data []byte, what string) error {
 		}
 	}
 	if len(refused) > 0 {
-		return statusErrorf(http.StatusNotImplemented, "%s sets %.500s, which this server does not enforce: it takes only %s",
+		return errcode.Unsupported.Errorf("%s sets %.500s, which this server does not enforce: it takes only %s",
 			what, strings.Join(refused, ", "), strings.Join(slices.Sorted(maps.Keys(o)), ", "))
 	}
 	return nil
@@ -145,10 +148,10 @@ func decodeValue(data []byte, into any, what string) error {
 	}
 	err := json.Unmarshal(data, into)
 	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
-		return statusErrorf(http.StatusBadRequest, "%s cannot hold a JSON %.100s", what, mismatch.Value)
+		return errcode.Malformed.Errorf("%s cannot hold a JSON %.100s", what, mismatch.Value)
 	}
 	if err != nil {
-		return statusErrorf(http.StatusBadRequest, "%s is not valid JSON: %v", what, err)
+		return errcode.Malformed.Errorf("%s is not valid JSON: %v", what, err)
 	}
 	return nil
 }
@@ -190,4 +193,21 @@ func isEmptyJSON(value any) bool {
 		return true
 	}
 	return value == nil
+}
+
+// parseInt reads a whole number of the path or the query.
+func parseInt(text, what string, least int64) (int64, error) {
+	n, err := strconv.ParseInt(text, 10, 64)
+	if err != nil || n < least {
+		return 0, errcode.Invalid.Errorf("%s should be a whole number from %d up, not %.50q", what, least, text)
+	}
+	return n, nil
+}
+
+// intQueryOr reads a whole number of the query that may be absent.
+func (r *request) intQueryOr(key string, absent, least int64) (int64, error) {
+	if !r.query.Has(key) {
+		return absent, nil
+	}
+	return parseInt(r.query.Get(key), key, least)
 }

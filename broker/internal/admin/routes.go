@@ -1,98 +1,118 @@
 package admin
 
 import (
-	"net/http"
+	"context"
 	"net/url"
 	"slices"
 	"strings"
+
+	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
+	"github.com/geminga-mq/geminga/broker/internal/ops"
+	"github.com/geminga-mq/geminga/broker/internal/status"
 )
 
 const (
-	get  = http.MethodGet
-	put  = http.MethodPut
-	post = http.MethodPost
-	del  = http.MethodDelete
+	get  = "GET "
+	put  = "PUT "
+	post = "POST "
+	del  = "DELETE "
 
-	v2            = "/admin/v2"
-	namespacePath = v2 + "/namespaces/{tenant}/{namespace}"
-	topicPath     = v2 + "/persistent/{tenant}/{namespace}/{topic}"
-	lookupPath    = "/lookup/v2/topic/persistent/{tenant}/{namespace}/{topic}"
-	nodesPath     = "/geminga/v1/nodes"
+	v2        = "/admin/v2"
+	gemingaV1 = "/geminga/v1"
 )
 
 // A handler's result is sent as JSON; nil answers 204, and an http.Handler answers for itself.
-type route struct {
-	method, pattern string
-	needs           permission
-	handle          func(*api, *request) (any, error)
-}
+type handler func(*request) (any, error)
 
-// routes, with nodeLocalRoutes, is the whole API. The first match wins.
-var routes = slices.Concat(
-	permissionRoutes, brokerRoutes, baseRoutes, compactionRoutes, socketRoutes, namespacePolicyRoutes,
-	policyRoutes(topicLevel), isolationRoutes, placementRoutes, schemaRoutes, tenantLimitRoutes, failoverRoutes,
-	messageRoutes, cursorRoutes, replicatedRoutes, auditRoutes, consoleRoutes, upgradeRoutes,
+// A trait is how a route differs from the rule that a change is audited with its body, and that PUT and POST need room
+// in the metadata store.
+type trait int
+
+const (
+	// notAudited leaves no audit record.
+	notAudited trait = iota
+	// auditedByOperation leaves the record to the operation that the handler calls.
+	auditedByOperation
+	// secretBody keeps the body out of the audit record, since it may hold keys or passwords.
+	secretBody
+	// auditedWithSection starts the audit record's policy with the path's section, as nothing after the namespace says
+	// what was changed.
+	auditedWithSection
+	// allowedWhenFull adds next to nothing to the metadata store, or is needed to mend a region.
+	allowedWhenFull
 )
 
-var baseRoutes = []route{
-	{get, v2 + "/clusters", authenticated, (*api).listClusters},
-	{get, v2 + "/clusters/{cluster}", superuser, (*api).getCluster},
-	{put, v2 + "/clusters/{cluster}", superuser, (*api).createCluster},
-	{post, v2 + "/clusters/{cluster}", superuser, (*api).updateCluster},
-	{del, v2 + "/clusters/{cluster}", superuser, (*api).deleteCluster},
+type route struct {
+	method  string
+	pattern []string // the path's segments, with a name in braces for each that varies
+	needs   permission
+	handle  handler
+	traits  []trait
+}
 
-	{get, v2 + "/tenants", anyAdmin, (*api).listTenants},
-	{get, v2 + "/tenants/{tenant}", tenantAdmin, (*api).getTenant},
-	{put, v2 + "/tenants/{tenant}", superuser, (*api).createTenant},
-	{post, v2 + "/tenants/{tenant}", superuser, (*api).updateTenant},
-	{del, v2 + "/tenants/{tenant}", superuser, (*api).deleteTenant},
+// on declares the route for a method and a path pattern, as in "GET /admin/v2/tenants/{tenant}".
+func on(request string, needs permission, handle handler, traits ...trait) route {
+	method, pattern, _ := strings.Cut(request, " /")
+	return route{method, strings.Split(pattern, "/"), needs, handle, traits}
+}
 
-	{get, v2 + "/namespaces/{tenant}", tenantAdmin, (*api).listNamespaces},
-	{get, namespacePath, tenantAdmin, (*api).getNamespace},
-	{put, namespacePath, tenantAdmin, (*api).createNamespace},
-	{del, namespacePath, tenantAdmin, (*api).deleteNamespace},
-	{get, namespacePath + "/bundles", tenantAdmin, (*api).getBundles},
-	{get, namespacePath + "/topics", mayList, (*api).listTopicsByMode},
-	{put, namespacePath + "/unload", superuser, (*api).unloadNamespace},
-	{put, namespacePath + "/{bundle}/unload", superuser, (*api).unloadNamespace},
-	{put, namespacePath + "/{bundle}/split", superuser, (*api).splitBundle},
+func (r route) is(t trait) bool { return slices.Contains(r.traits, t) }
 
-	{get, v2 + "/persistent/{tenant}/{namespace}", mayList, (*api).listTopics},
-	{get, v2 + "/persistent/{tenant}/{namespace}/partitioned", mayList, (*api).listPartitioned},
-	{put, topicPath, tenantAdmin, (*api).createTopic},
-	{del, topicPath, tenantAdmin, (*api).deleteTopic},
-	{get, topicPath + "/stats", mayLookUp, (*api).getStats},
-	{get, topicPath + "/internalStats", mayLookUp, (*api).getInternalStats},
-	{get, topicPath + "/internal-info", tenantAdmin, (*api).getInternalInfo},
-	{put, topicPath + "/unload", tenantAdmin, (*api).unloadTopic},
-	{get, topicPath + "/subscriptions", mayConsume, (*api).listSubscriptions},
-	{put, topicPath + "/subscription/{subscription}", mayConsume, (*api).createSubscription},
-	{del, topicPath + "/subscription/{subscription}", mayConsume, (*api).deleteSubscription},
-	{get, topicPath + "/partitions", mayLookUp, (*api).getPartitions},
-	{put, topicPath + "/partitions", tenantAdmin, (*api).createPartitioned},
-	{post, topicPath + "/partitions", tenantAdmin, (*api).growPartitioned},
-	{del, topicPath + "/partitions", tenantAdmin, (*api).deletePartitioned},
-	{get, topicPath + "/partitioned-stats", mayLookUp, (*api).getPartitionedStats},
-	{get, topicPath + "/partitioned-internalStats", mayLookUp, (*api).getPartitionedInternalStats},
+// brokerRoutes, with those of localHandlers, are the whole API. The first match wins.
+func brokerRoutes(o Options, operations ops.Operations, reporter *status.Reporter, rpc *adminrpc.Client) []route {
+	find := finder{node: o.Node, catalog: o.Catalog, ownership: o.Ownership, reader: operations.Reader}
+	ids := clientIDs{lookup: o.Lookup}
+	topicPolicies := &topicPolicyHandlers{find: find, catalog: o.Catalog, lookup: o.Lookup, events: o.Events}
+	return slices.Concat(
+		// A role may have a name that a later route takes for a word of its own.
+		(&permissionHandlers{find: find, catalog: o.Catalog}).routes(),
+		(&clusterHandlers{find: find, catalog: o.Catalog}).routes(),
+		(&isolationHandlers{find: find, node: o.Node, catalog: o.Catalog}).routes(),
+		(&tenantHandlers{find: find, catalog: o.Catalog, deletes: operations.Deletes}).routes(),
+		(&namespaceHandlers{find: find, catalog: o.Catalog, ownership: o.Ownership, namespaces: operations.Namespaces, deletes: operations.Deletes}).routes(),
+		(&namespacePolicyHandlers{find: find, node: o.Node, catalog: o.Catalog, links: o.Links, failover: o.Failover}).routes(),
+		(&topicHandlers{
+			find: find, ids: ids, catalog: o.Catalog, directory: o.Directory, lookup: o.Lookup, policies: topicPolicies,
+			reader: operations.Reader, topics: operations.Topics, deletes: operations.Deletes,
+		}).routes(),
+		topicPolicies.routes(),
+		(&statsHandlers{find: find, reader: operations.Reader}).routes(),
+		(&subscriptionHandlers{find: find, reader: operations.Reader, subscriptions: operations.Subscriptions}).routes(),
+		(&messageHandlers{find: find, ids: ids, reader: operations.Reader}).routes(),
+		(&schemaHandlers{find: find, schemas: o.Schemas}).routes(),
+		// These go after a namespace's own, since a tenant may have a namespace named antiAffinity.
+		(&hintHandlers{find: find, node: o.Node, catalog: o.Catalog}).routes(),
+		(&lookupHandlers{find: find, lookup: o.Lookup, ownership: o.Ownership, failover: o.Failover}).routes(),
+		(&socketHandlers{sockets: o.Sockets, logger: o.Logger}).routes(),
+		(&brokerHandlers{find: find, node: o.Node, catalog: o.Catalog, ownership: o.Ownership, registry: o.Topics, rpc: rpc}).routes(),
+		(&brokerStatsHandlers{find: find, node: o.Node, ownership: o.Ownership, registry: o.Topics, metrics: newMetricsSource(o)}).routes(),
+		(&nodeHandlers{find: find, node: o.Node, links: o.Links, reporter: reporter, nodes: operations.Nodes}).routes(),
+		(&ledgerHandlers{find: find, node: o.Node, storage: o.Storage}).routes(),
+		(&failoverHandlers{find: find, node: o.Node, catalog: o.Catalog, failover: o.Failover}).routes(),
+		(&statusHandlers{find: find, node: o.Node, catalog: o.Catalog, storage: o.Storage, reporter: reporter, audit: o.Audit}).routes(),
+		(&searchHandlers{node: o.Node, catalog: o.Catalog, storage: o.Storage, registry: o.Topics, reporter: reporter}).routes(),
+	)
+}
 
-	{get, lookupPath, mayLookUp, (*api).lookUp},
-	{get, lookupPath + "/bundle", mayLookUp, (*api).lookUpBundle},
+// with returns a handler that first finds or decodes what the request is about.
+func with[T any](find func(*request) (T, error), handle func(*request, T) (any, error)) handler {
+	return func(r *request) (any, error) {
+		found, err := find(r)
+		if err != nil {
+			return nil, err
+		}
+		return handle(r, found)
+	}
+}
 
-	{get, v2 + "/brokers", superuser, (*api).listBrokers},
-	{get, v2 + "/brokers/version", authenticated, (*api).version},
-	{get, v2 + "/brokers/{cluster}", superuser, (*api).listBrokers},
-	{get, v2 + "/brokers/{cluster}/{broker}/ownedNamespaces", superuser, (*api).listOwnedBundles},
+// perform returns the handler for an operation that needs nothing but its target.
+func perform[T any](find func(*request) (T, error), operation func(context.Context, adminrpc.Caller, T) error) handler {
+	return with(find, func(r *request, target T) (any, error) { return nil, operation(r.ctx, r.caller, target) })
+}
 
-	{get, "/geminga/v1/conflicts", superuser, (*api).listConflicts},
-	{get, "/geminga/v1/regions", superuser, (*api).listRegions},
-	{get, "/geminga/v1/regions/{cluster}/retirement", superuser, (*api).previewRetirement},
-	{post, "/geminga/v1/regions/{cluster}/retirement", superuser, (*api).retireRegion},
-	{del, "/geminga/v1/regions/{cluster}/retirement", superuser, (*api).retireRegion},
-	{get, "/geminga/v1/lag", superuser, (*api).listLag},
-	{get, nodesPath, superuser, (*api).listNodes},
-	{del, nodesPath + "/{node}", superuser, (*api).removeNode},
-	{post, nodesPath + "/{node}/drain", superuser, (*api).drainNode},
-	{del, nodesPath + "/{node}/drain", superuser, (*api).drainNode},
+// report is perform for an operation that has a result.
+func report[T, R any](find func(*request) (T, error), operation func(context.Context, adminrpc.Caller, T) (R, error)) handler {
+	return with(find, func(r *request, target T) (any, error) { return operation(r.ctx, r.caller, target) })
 }
 
 func findRoute(among []route, method string, path []string) (found route, values map[string]string, ok bool) {
@@ -116,11 +136,11 @@ func pathSegments(u *url.URL) []string {
 // match returns the path's values for the pattern's names in braces. Each route of persistent topics
 // is also one of non-persistent topics.
 func (r route) match(method string, path []string) (values map[string]string, ok bool) {
-	if method != r.method || strings.Count(r.pattern, "/") != len(path) {
+	if method != r.method || len(r.pattern) != len(path) {
 		return nil, false
 	}
 	values = map[string]string{}
-	for i, part := range strings.Split(r.pattern[1:], "/") {
+	for i, part := range r.pattern {
 		if name, variable := strings.CutPrefix(part, "{"); variable {
 			values[strings.TrimSuffix(name, "}")] = path[i]
 		} else if part == "persistent" && path[i] == "non-persistent" {

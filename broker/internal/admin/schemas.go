@@ -2,50 +2,37 @@ package admin
 
 import (
 	"errors"
-	"net/http"
 	"strconv"
 
+	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/broker/internal/schema"
-	"github.com/geminga-mq/geminga/broker/internal/stats"
-	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/errcode"
 )
 
-const schemasPath = v2 + "/schemas/{tenant}/{namespace}/{topic}"
-
-// As in Pulsar, a topic need not exist to have a schema.
-var schemaRoutes = []route{
-	{get, schemasPath + "/schema", mayLookUp, onSchemas((*api).getLatestSchema)},
-	{get, schemasPath + "/schema/{version}", mayLookUp, onSchemas((*api).getSchemaVersion)},
-	{get, schemasPath + "/schemas", mayLookUp, onSchemas((*api).listSchemas)},
-	{get, schemasPath + "/metadata", mayLookUp, onSchemas((*api).getSchemaLedgers)},
-	{post, schemasPath + "/version", mayLookUp, withSchema((*api).findSchema)},
-	{post, schemasPath + "/compatibility", mayLookUp, withSchema((*api).testSchema)},
-	{post, schemasPath + "/schema", tenantAdmin, withSchema((*api).uploadSchema)},
-	{del, schemasPath + "/schema", tenantAdmin, onSchemas((*api).deleteSchemas)},
+// schemaHandlers serve a topic's schemas. As in Pulsar, a topic need not exist to have one.
+type schemaHandlers struct {
+	find    finder
+	schemas *schema.Registry
 }
 
-func onSchemas(handle func(*api, *request, names.Topic) (any, error)) func(*api, *request) (any, error) {
-	return func(a *api, r *request) (any, error) {
-		name, _, err := a.servedTopic(r)
-		if err != nil {
-			return nil, err
-		}
-		result, err := handle(a, r, name)
-		switch {
-		case errors.Is(err, schema.ErrNotFound):
-			err = statusErrorf(http.StatusNotFound, "%v", err)
-		case errors.Is(err, schema.ErrIncompatible):
-			err = statusErrorf(http.StatusConflict, "%v", err)
-		case errors.Is(err, schema.ErrInvalid):
-			err = statusErrorf(http.StatusUnprocessableEntity, "%v", err)
-		}
-		return result, err
+func (h *schemaHandlers) routes() []route {
+	const path = v2 + "/schemas/{tenant}/{namespace}/{topic}"
+	served := h.find.topic
+	return []route{
+		on(get+path+"/schema", mayLookUp, with(served, h.getLatestSchema)),
+		on(get+path+"/schema/{version}", mayLookUp, with(served, h.getSchemaVersion)),
+		on(get+path+"/schemas", mayLookUp, with(served, h.listSchemas)),
+		on(get+path+"/metadata", mayLookUp, with(served, h.getSchemaLedgers)),
+		on(post+path+"/version", mayLookUp, h.withSchema(h.findSchema), notAudited, allowedWhenFull),
+		on(post+path+"/compatibility", mayLookUp, h.withSchema(h.testSchema), notAudited, allowedWhenFull),
+		on(post+path+"/schema", tenantAdmin, h.withSchema(h.uploadSchema), notAudited),
+		on(del+path+"/schema", tenantAdmin, with(served, h.deleteSchemas), notAudited),
 	}
 }
 
-// withSchema is onSchemas for a request whose body is a schema.
-func withSchema(handle func(*api, *request, names.Topic, schema.Schema) (any, error)) func(*api, *request) (any, error) {
-	return onSchemas(func(a *api, r *request, name names.Topic) (any, error) {
+// withSchema returns the handler for a request whose body is a schema.
+func (h *schemaHandlers) withSchema(handle func(*request, ops.Topic, schema.Schema) (any, error)) handler {
+	return with(h.find.topic, func(r *request, t ops.Topic) (any, error) {
 		var body struct {
 			Type, Schema string
 			Properties   map[string]string
@@ -57,7 +44,7 @@ func withSchema(handle func(*api, *request, names.Topic, schema.Schema) (any, er
 		if err != nil {
 			return nil, err
 		}
-		return handle(a, r, name, s)
+		return handle(r, t, s)
 	})
 }
 
@@ -68,22 +55,22 @@ func schemaData(v schema.Version) jsonObject {
 	return jsonObject{"version": v.Number, "type": v.Schema.Type.String(), "timestamp": v.Time, "data": v.Schema.Text(), "properties": v.Schema.Properties}
 }
 
-func (a *api) getLatestSchema(r *request, name names.Topic) (any, error) {
-	v, err := a.Schemas.Latest(r.ctx, name)
+func (h *schemaHandlers) getLatestSchema(r *request, t ops.Topic) (any, error) {
+	v, err := h.schemas.Latest(r.ctx, t.Name)
 	return schemaData(v), err
 }
 
-func (a *api) getSchemaVersion(r *request, name names.Topic) (any, error) {
+func (h *schemaHandlers) getSchemaVersion(r *request, t ops.Topic) (any, error) {
 	number, err := strconv.ParseInt(r.pathValues["version"], 10, 64)
 	if err != nil {
-		return nil, preconditionFailed("a schema version is a number, not %.100q", r.pathValues["version"])
+		return nil, errcode.Invalid.Errorf("a schema version is a number, not %.100q", r.pathValues["version"])
 	}
-	v, err := a.Schemas.Get(r.ctx, name, number)
+	v, err := h.schemas.Get(r.ctx, t.Name, number)
 	return schemaData(v), err
 }
 
-func (a *api) listSchemas(r *request, name names.Topic) (any, error) {
-	versions, err := a.Schemas.All(r.ctx, name)
+func (h *schemaHandlers) listSchemas(r *request, t ops.Topic) (any, error) {
+	versions, err := h.schemas.All(r.ctx, t.Name)
 	all := []jsonObject{}
 	for _, v := range versions {
 		all = append(all, schemaData(v))
@@ -91,10 +78,10 @@ func (a *api) listSchemas(r *request, name names.Topic) (any, error) {
 	return jsonObject{"getSchemaResponses": all}, err
 }
 
-func (a *api) getSchemaLedgers(r *request, name names.Topic) (any, error) {
-	versions, err := a.Schemas.Index(r.ctx, name)
+func (h *schemaHandlers) getSchemaLedgers(r *request, t ops.Topic) (any, error) {
+	versions, err := h.schemas.Index(r.ctx, t.Name)
 	if err == nil && len(versions) == 0 {
-		err = statusErrorf(http.StatusNotFound, "topic %s has no schema", name)
+		err = errcode.NotFound.Errorf("topic %s has no schema", t.Name)
 	}
 	if err != nil {
 		return nil, err
@@ -106,13 +93,13 @@ func (a *api) getSchemaLedgers(r *request, name names.Topic) (any, error) {
 	return jsonObject{"info": index[len(index)-1], "index": index}, nil
 }
 
-func (a *api) findSchema(r *request, name names.Topic, s schema.Schema) (any, error) {
-	number, err := a.Schemas.Find(r.ctx, name, s)
+func (h *schemaHandlers) findSchema(r *request, t ops.Topic, s schema.Schema) (any, error) {
+	number, err := h.schemas.Find(r.ctx, t.Name, s)
 	return jsonObject{"version": number}, err
 }
 
-func (a *api) testSchema(r *request, name names.Topic, s schema.Schema) (any, error) {
-	strategy, err := a.Schemas.Test(r.ctx, name, s)
+func (h *schemaHandlers) testSchema(r *request, t ops.Topic, s schema.Schema) (any, error) {
+	strategy, err := h.schemas.Test(r.ctx, t.Name, s)
 	verdict := jsonObject{"compatibility": err == nil, "schemaCompatibilityStrategy": strategy}
 	if errors.Is(err, schema.ErrIncompatible) {
 		err = nil
@@ -120,20 +107,12 @@ func (a *api) testSchema(r *request, name names.Topic, s schema.Schema) (any, er
 	return verdict, err
 }
 
-func (a *api) uploadSchema(r *request, name names.Topic, s schema.Schema) (any, error) {
-	number, err := a.Schemas.Upload(r.ctx, name, s)
+func (h *schemaHandlers) uploadSchema(r *request, t ops.Topic, s schema.Schema) (any, error) {
+	number, err := h.schemas.Upload(r.ctx, t.Name, s)
 	return jsonObject{"version": jsonObject{"version": number}}, err
 }
 
-func (a *api) deleteSchemas(r *request, name names.Topic) (any, error) {
-	number, err := a.Schemas.Delete(r.ctx, name, r.boolQuery("force"))
+func (h *schemaHandlers) deleteSchemas(r *request, t ops.Topic) (any, error) {
+	number, err := h.schemas.Delete(r.ctx, t.Name, r.boolQuery("force"))
 	return jsonObject{"version": number}, err
-}
-
-// addSchemaLedgers completes the statistics of a topic's log.
-func (a *api) addSchemaLedgers(name names.Topic, log stats.Internal) stats.Internal {
-	for _, v := range a.Schemas.Ledgers(name) {
-		log.SchemaLedgers = append(log.SchemaLedgers, stats.Ledger{ID: v.Ledger, Entries: 1, Size: v.Size})
-	}
-	return log
 }

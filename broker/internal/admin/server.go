@@ -4,53 +4,117 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"iter"
+	"log/slog"
 	"net"
 	"net/http"
 	"sync"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+	dto "github.com/prometheus/client_model/go"
+
+	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
+	"github.com/geminga-mq/geminga/broker/internal/admission"
+	"github.com/geminga-mq/geminga/broker/internal/audit"
+	"github.com/geminga-mq/geminga/broker/internal/deletion"
+	"github.com/geminga-mq/geminga/broker/internal/directory"
+	"github.com/geminga-mq/geminga/broker/internal/events"
+	"github.com/geminga-mq/geminga/broker/internal/failover"
+	"github.com/geminga-mq/geminga/broker/internal/lookup"
+	"github.com/geminga-mq/geminga/broker/internal/losses"
+	"github.com/geminga-mq/geminga/broker/internal/ops"
+	"github.com/geminga-mq/geminga/broker/internal/registry"
+	"github.com/geminga-mq/geminga/broker/internal/schema"
+	"github.com/geminga-mq/geminga/broker/internal/status"
+	"github.com/geminga-mq/geminga/broker/internal/websocket"
+	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/logs"
+	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/probes"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/policy"
+	"github.com/geminga-mq/geminga/storage"
 )
 
 const (
 	// shutdownGrace is how long Close lets requests finish. The topics are closed by then, so none has much left to do.
 	shutdownGrace = time.Second
+	readTimeout   = time.Minute
 	writeTimeout  = 2 * time.Minute
 )
+
+// Options are the parts of a node that the API works on. One that is no broker has only Node and the last five.
+type Options struct {
+	Node           *cluster.Node
+	Ownership      *cluster.Ownership
+	Catalog        *policy.Catalog
+	Links          *geo.Links
+	Storage        *storage.Service
+	Topics         *registry.Registry
+	Directory      *directory.Directory
+	Lookup         *lookup.Resolver
+	Deletions      *deletion.Recorder
+	Losses         *losses.Service
+	Events         *events.Service
+	Schemas        *schema.Registry
+	Failover       *failover.Service
+	Sockets        *websocket.Gateway
+	Audit          *audit.Log
+	MetadataMemory *memory.Share
+	TopicMetrics   func() iter.Seq[*dto.MetricFamily]
+
+	Metrics     prometheus.Gatherer    // may be nil
+	Probes      *probes.Probes         // may be nil
+	Auth        *auth.Authenticator    // if nil, every caller is a superuser
+	ConnLimiter *admission.ConnLimiter // may be nil
+	Logger      *slog.Logger
+}
 
 // Server answers clients on a node's HTTP ports, and the region's other nodes on the port between nodes.
 type Server struct {
 	http    *http.Server
-	api     *api
+	rpc     *adminrpc.Client
+	running *tasks.Group // ends the changes under way, and the WebSockets being relayed
 	serving sync.WaitGroup
 }
 
 // fromNodeKey is the key of a context's value: whether a request came through the port between nodes.
 type fromNodeKey struct{}
 
+func fromNode(ctx context.Context) bool { return ctx.Value(fromNodeKey{}) == true }
+
 // Serve starts answering, and takes over the listeners. Without a catalog the node is no broker, and relays every
 // request that is not about itself.
 func Serve(listeners []net.Listener, o Options) *Server {
-	a, tracker := newAPI(o), &connTracker{limiter: o.ConnLimiter}
+	o.Logger = cmp.Or(o.Logger, slog.New(slog.DiscardHandler))
+	s := &Server{rpc: adminrpc.NewClient(o.Node), running: tasks.NewGroup()}
+	find := finder{node: o.Node, catalog: o.Catalog}
+	local := &localHandlers{find: find, node: o.Node, metrics: newMetricsSource(o)}
+	api := &router{
+		local: local.routes(), access: authorizer{auth: o.Auth, catalog: o.Catalog, find: find}, running: s.running.Context(),
+		node: o.Node, catalog: o.Catalog, metadataMemory: o.MetadataMemory, lookup: o.Lookup, audit: o.Audit, logger: o.Logger,
+	}
 	var nodes net.Listener
-	if !a.relayOnly {
-		a.replicationWaiters.listen(o.Links, o.Catalog)
-		geo.HandleRPC(o.Links, deleteCheckSubject, a.handleDeleteCheck)
-		geo.HandleRPC(o.Links, linksSubject, a.localLinks)
-		nodes = o.Node.Listen(nodeService)
+	if o.Catalog == nil {
+		api.relay = &relay{name: o.Node.Self().Name, rpc: s.rpc, running: s.running, logger: o.Logger}
+	} else {
+		api.routes, api.access.issuers = s.startBroker(o), o.Catalog.Issuers
+		nodes = o.Node.Listen(adminrpc.Service)
 		listeners = append([]net.Listener{nodes}, listeners...)
 	}
+	tracker := &connTracker{limiter: o.ConnLimiter}
 	// Probes are answered before the connection limit applies: a node at its limit is still alive.
-	state, limited := cmp.Or(o.Probes, new(probes.Probes)), tracker.middleware(a)
-	state.Started(a, a.checkHealth)
+	state, limited := cmp.Or(o.Probes, new(probes.Probes)), tracker.middleware(api)
+	state.Started(api, local.checkHealth)
 	handler := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if !state.Answer(w, r) {
 			limited.ServeHTTP(w, r)
 		}
 	})
-	s := &Server{api: a, http: &http.Server{
+	s.http = &http.Server{
 		Handler: handler, ConnState: tracker.connState,
 		ConnContext: func(ctx context.Context, socket net.Conn) context.Context {
 			return tracker.connContext(withConnectedAt(ctx), socket)
@@ -63,16 +127,32 @@ func Serve(listeners []net.Listener, o Options) *Server {
 		WriteTimeout:      writeTimeout,
 		IdleTimeout:       2 * time.Minute,
 		MaxHeaderBytes:    64 << 10,
-		ErrorLog:          logs.ForHTTP(a.Logger),
-	}}
+		ErrorLog:          logs.ForHTTP(o.Logger),
+	}
 	for _, listener := range listeners {
 		s.serving.Go(func() {
 			if err := s.http.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
-				a.Logger.Error("an HTTP port has stopped serving", "address", listener.Addr().String(), "error", err)
+				o.Logger.Error("an HTTP port has stopped serving", "address", listener.Addr().String(), "error", err)
 			}
 		})
 	}
 	return s
+}
+
+// startBroker starts answering other regions, and returns a broker's routes.
+func (s *Server) startBroker(o Options) []route {
+	operations := ops.New(ops.Options{
+		Node: o.Node, Ownership: o.Ownership, Catalog: o.Catalog, Links: o.Links, Storage: o.Storage, Topics: o.Topics,
+		Directory: o.Directory, Lookup: o.Lookup, Deletions: o.Deletions, Losses: o.Losses, Schemas: o.Schemas,
+		RPC: s.rpc, Audit: o.Audit, Running: s.running.Context(),
+	})
+	reporter := &status.Reporter{
+		Node: o.Node, Ownership: o.Ownership, Catalog: o.Catalog, Links: o.Links, Storage: o.Storage, Topics: o.Topics,
+		Losses: o.Losses, Failover: o.Failover, RPC: s.rpc,
+	}
+	operations.Deletes.ServePeers()
+	reporter.ServePeers()
+	return brokerRoutes(o, operations, reporter, s.rpc)
 }
 
 // Close closes the listeners, and then the connections.
@@ -82,6 +162,7 @@ func (s *Server) Close(ctx context.Context) {
 	if s.http.Shutdown(ctx) != nil {
 		s.http.Close()
 	}
-	s.api.running.Stop()
+	s.running.Stop()
 	s.serving.Wait()
+	s.rpc.Close()
 }

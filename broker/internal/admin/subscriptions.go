@@ -1,118 +1,137 @@
 package admin
 
 import (
-	"net/http"
-	"net/url"
-	"slices"
-	"sync/atomic"
+	"context"
+	"math"
 
-	"github.com/geminga-mq/geminga/broker/internal/stats"
+	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
+	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
-	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/storage"
 )
 
-func subscriptionPath(subscription string) string {
-	return "/subscription/" + url.PathEscape(names.Escape(subscription))
+// subscriptionHandlers create and delete subscriptions, and move their cursors.
+type subscriptionHandlers struct {
+	find          finder
+	reader        *ops.Reader
+	subscriptions *ops.Subscriptions
+}
+
+func (h *subscriptionHandlers) routes() []route {
+	named, do := h.find.subscription, h.subscriptions
+	all := []route{
+		on(ops.SubscriptionsRoute, mayConsume, with(h.find.topic, h.list)),
+		on(ops.SubscribeRoute, mayConsume, with(named, h.create), notAudited),
+		on(ops.UnsubscribeRoute, mayConsume, with(named, h.delete), notAudited),
+		on(ops.ReplicatedRoute, mayConsume, report(named, h.reader.Replicated)),
+		on(ops.SetReplicatedRoute, mayConsume, with(named, h.setReplicated), notAudited),
+
+		on(post+ops.SubscriptionPath+"/skip/{count}", mayConsume, byNumber(named, do.Skip, "count", "the number of messages", 1), notAudited, allowedWhenFull),
+		on(ops.SkipThroughRoute, mayConsume, with(named, h.skipAll), notAudited, allowedWhenFull),
+		on(ops.ExpireOlderRoute, mayConsume, byNumber(named, do.ExpireOlder, "seconds", "the age in seconds", 0), notAudited, allowedWhenFull),
+		on(ops.ExpireThroughRoute, mayConsume, h.byID(do.ExpireThrough), notAudited, allowedWhenFull),
+		on(ops.ResetToTimeRoute, mayConsume, byNumber(named, do.ResetToTime, "time", "the time in milliseconds", math.MinInt64), notAudited, allowedWhenFull),
+		on(ops.ResetToRoute, mayConsume, h.byID(do.ResetTo), notAudited, allowedWhenFull),
+
+		// The rest reach subscriptions that a consumer's role may be kept from.
+		on(post+ops.TopicPath+"/all_subscription/expireMessages/{seconds}", tenantAdmin,
+			byNumber(h.find.topic, do.ExpireOlderInAll, "seconds", "the age in seconds", 0), notAudited, allowedWhenFull),
+	}
+	for _, scope := range []string{ops.NamespacePath, ops.NamespacePath + "/{bundle}"} {
+		all = append(all,
+			on(post+scope+"/clearBacklog", tenantAdmin, h.inScope(do.ClearBacklog), auditedByOperation, allowedWhenFull),
+			on(post+scope+"/clearBacklog/{subscription}", tenantAdmin, h.inScope(do.ClearBacklog), auditedByOperation, allowedWhenFull),
+			on(post+scope+"/unsubscribe/{subscription}", tenantAdmin, h.inScope(do.Unsubscribe), auditedByOperation, allowedWhenFull))
+	}
+	return all
+}
+
+func (h *subscriptionHandlers) list(r *request, t ops.Topic) (any, error) {
+	all, err := h.reader.Subscriptions(r.ctx, r.caller, t)
+	return nonNilSlice(all), err
 }
 
 func positionObject(p *storage.Position) jsonObject {
 	return jsonObject{"ledgerId": &p.Ledger, "entryId": &p.Entry, "partitionIndex": new(int)}
 }
 
-func (a *api) listSubscriptions(r *request) (any, error) {
-	targets, err := a.topicOrPartitions(r)
-	if err != nil {
-		return nil, err
-	}
-	lists, err := mapConcurrently(targets, func(name names.Topic) ([]string, error) { return a.subscriptionsOf(r, name) })
-	return nonNilSlice(slices.Compact(slices.Sorted(slices.Values(slices.Concat(lists...))))), err
+func targetObject(to *topic.Target) jsonObject {
+	known := positionObject(&to.Position)
+	known["batchIndex"], known["excluded"], known["isExcluded"] = &to.BatchIndex, &to.Excluded, &to.Excluded
+	return known
 }
 
-func (a *api) subscriptionsOf(r *request, name names.Topic) ([]string, error) {
-	return withTopic(a, r, name, forwardedCall{method: get, path: "/subscriptions"}, func(t *topic.Topic) ([]string, error) {
-		return t.Subscriptions().Names(), nil
-	})
-}
-
-// subscriptionTargets is topicOrPartitions, and also returns the subscription that the path names.
-func (a *api) subscriptionTargets(r *request) (targets []names.Topic, subscription string, err error) {
-	if targets, err = a.topicOrPartitions(r); err != nil {
-		return nil, "", err
-	}
-	subscription, err = r.subscription()
-	return targets, subscription, err
-}
-
-// createSubscription makes the topic too, as subscribing would.
-func (a *api) createSubscription(r *request) (any, error) {
-	targets, subscription, err := a.subscriptionTargets(r)
-	if err != nil {
-		return nil, err
-	}
+func (h *subscriptionHandlers) create(r *request, s ops.Subscription) (any, error) {
 	start := topic.Latest
 	if err := r.decodeObject(positionObject(&start)); err != nil {
 		return nil, err
 	}
 	start, _ = start.SplitEpoch()
-	if len(targets) > 1 && start != topic.Latest && start != topic.Earliest {
-		return nil, preconditionFailed("a message id belongs to one partition: start at the earliest or the latest, or name the partition")
-	}
-	return nil, onPartitions(targets, http.StatusConflict, func(name names.Topic) error {
-		err := a.subscribe(r, name, subscription, start)
-		if err == nil && r.boolQuery("replicated") {
-			err = a.setSubscriptionReplicated(r, name, subscription, true)
-		}
-		return err
-	})
+	return nil, h.subscriptions.Create(r.ctx, r.caller, s, start, r.boolQuery("replicated"))
 }
 
-func (a *api) subscribe(r *request, name names.Topic, subscription string, start storage.Position) error {
-	return a.doAtOwner(r, name, forwardedCall{put, subscriptionPath(subscription), positionObject(&start)}, func() error {
-		t, err := a.Topics.OpenForClient(r.ctx, name, true)
-		if err != nil {
-			return err
-		}
-		return t.Subscriptions().Create(r.ctx, subscription, start)
-	})
+func (h *subscriptionHandlers) delete(r *request, s ops.Subscription) (any, error) {
+	return nil, h.subscriptions.Delete(r.ctx, r.caller, s, r.boolQuery("force"))
 }
 
-func (a *api) deleteSubscription(r *request) (any, error) {
-	targets, subscription, err := a.subscriptionTargets(r)
-	if err != nil {
+func (h *subscriptionHandlers) setReplicated(r *request, s ops.Subscription) (any, error) {
+	var replicated bool
+	if err := r.decode(&replicated, "true"); err != nil {
 		return nil, err
 	}
-	force := r.boolQuery("force")
-	if len(targets) > 1 && !force {
-		// A refusal must not come after some partitions have dropped their backlog.
-		err := a.checkStats(r, targets, func(name names.Topic, stats stats.Topic) error {
-			if len(stats.Subscriptions[subscription].Consumers) > 0 {
-				return preconditionFailed("subscription %q of %s has consumers: close them, or use force=true", subscription, name)
-			}
-			return nil
-		})
-		if err != nil {
+	return nil, h.subscriptions.SetReplicated(r.ctx, r.caller, s, replicated)
+}
+
+// skipAll lets another node say where to stop.
+func (h *subscriptionHandlers) skipAll(r *request, s ops.Subscription) (any, error) {
+	through := topic.Latest
+	if r.caller.Forwarded {
+		if err := r.decodeObject(positionObject(&through)); err != nil {
 			return nil, err
 		}
 	}
-	c := forwardedCall{method: del, path: subscriptionPath(subscription) + forceQuery(force)}
-	return nil, onPartitions(targets, http.StatusNotFound, func(name names.Topic) error {
-		_, err := withTopic(a, r, name, c, func(t *topic.Topic) (noContent, error) {
-			return noContent{}, t.Subscriptions().Delete(r.ctx, subscription, force)
-		})
-		return err
+	return nil, h.subscriptions.SkipThrough(r.ctx, r.caller, s, through)
+}
+
+// byNumber returns the handler for an operation that takes the whole number which the path has under a key.
+func byNumber[T any](find func(*request) (T, error), operation func(context.Context, adminrpc.Caller, T, int64) error, key, what string, least int64) handler {
+	return with(find, func(r *request, target T) (any, error) {
+		n, err := parseInt(r.pathValues[key], what, least)
+		if err != nil {
+			return nil, err
+		}
+		return nil, operation(r.ctx, r.caller, target, n)
 	})
 }
 
-// onPartitions runs work on each partition. It returns an error with the status doneAlready only if every partition
-// does, so that a request which failed half way can be repeated.
-func onPartitions(targets []names.Topic, doneAlready int, work func(names.Topic) error) error {
-	var refusals atomic.Int64
-	return forEach(targets, func(name names.Topic) error {
-		err := work(name)
-		if err != nil && statusOf(err) == doneAlready && refusals.Add(1) < int64(len(targets)) {
-			return nil
+// byID returns the handler for an operation that takes the message id in the body.
+func (h *subscriptionHandlers) byID(move func(context.Context, adminrpc.Caller, ops.Subscription, topic.Target) error) handler {
+	return with(h.find.subscription, func(r *request, s ops.Subscription) (any, error) {
+		to := topic.Target{Position: storage.Position{Ledger: math.MinInt64, Entry: math.MinInt64}, BatchIndex: -1}
+		switch err := r.decodeObject(targetObject(&to)); {
+		case err != nil:
+			return nil, err
+		case to.Position.Ledger < -1 || to.Position.Entry < -1 || to.BatchIndex < -1:
+			return nil, errcode.Invalid.Errorf(`this request needs a message id, such as {"ledgerId": 12, "entryId": 3}`)
+		case to.Position != topic.Earliest && to.Position != topic.Latest:
+			to.Position, _ = to.Position.SplitEpoch()
 		}
-		return err
+		return nil, move(r.ctx, r.caller, s, to)
 	})
+}
+
+// inScope returns the handler for an operation on a namespace or a bundle. The subscription is empty if the path names none.
+func (h *subscriptionHandlers) inScope(operation func(context.Context, adminrpc.Caller, ops.Scope, string) error) handler {
+	return func(r *request) (any, error) {
+		scope, err := h.find.scope(r, errcode.NotFound)
+		var subscription string
+		if _, named := r.pathValues["subscription"]; named && err == nil {
+			subscription, err = r.subscription()
+		}
+		if err != nil {
+			return nil, err
+		}
+		return nil, operation(r.ctx, r.caller, scope, subscription)
+	}
 }

@@ -2,9 +2,40 @@ package admin
 
 import (
 	"net/http"
+	"slices"
+	"time"
 
+	"github.com/geminga-mq/geminga/broker/internal/ops"
+	"github.com/geminga-mq/geminga/internal/auth"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/policy"
 )
+
+// tenantHandlers serve tenants, their limits and the issuers of their tokens.
+type tenantHandlers struct {
+	find    finder
+	catalog *policy.Catalog
+	deletes *ops.Deletes
+}
+
+func (h *tenantHandlers) routes() []route {
+	const path, issuer = v2 + "/tenants/{tenant}", gemingaV1 + "/tenants/{tenant}/issuer"
+	return slices.Concat(
+		[]route{
+			on(get+v2+"/tenants", anyAdmin, h.listTenants),
+			on(get+path, tenantAdmin, h.getTenant),
+			on(put+path, superuser, with((*request).tenant, h.createTenant)),
+			on(post+path, superuser, with((*request).tenant, h.updateTenant)),
+			on(del+path, superuser, with(h.find.tenant, h.deleteTenant), auditedByOperation),
+			on(get+issuer, tenantAdmin, h.getIssuer),
+			on(put+issuer, tenantAdmin, with(h.find.tenant, h.setIssuer), secretBody, allowedWhenFull),
+			on(del+issuer, tenantAdmin, with(h.find.tenant, h.removeIssuer), secretBody),
+		},
+		h.limitRoutes(policy.StorageQuota, "10737418240", func(t policy.Tenant) int64 { return t.StorageQuota }),
+		h.limitRoutes(policy.Bandwidth, "1048576", func(t policy.Tenant) int64 { return t.Bandwidth }),
+		h.limitRoutes(policy.DefaultTTL, "86400", func(t policy.Tenant) int64 { return int64(t.MessageTTL / time.Second) }),
+	)
+}
 
 func tenantObject(t *policy.Tenant) jsonObject {
 	return jsonObject{"allowedClusters": &t.Regions, "adminRoles": &t.AdminRoles}
@@ -19,54 +50,81 @@ func (r *request) tenant() (t policy.Tenant, err error) {
 	return t, err
 }
 
-func (a *api) findTenant(r *request) (policy.Tenant, error) {
-	name, err := r.name("tenant", "tenant")
-	if err != nil {
-		return policy.Tenant{}, err
-	}
-	t, ok := a.Catalog.Tenants.Get(name)
-	if !ok {
-		return t, statusErrorf(http.StatusNotFound, "Tenant does not exist") // programs compare this sentence
-	}
-	return t, nil
+func (h *tenantHandlers) listTenants(r *request) (any, error) {
+	return nonNilSlice(h.find.tenantsOf(r)), nil
 }
 
-func (a *api) getTenant(r *request) (any, error) {
-	t, err := a.findTenant(r)
+func (h *tenantHandlers) getTenant(r *request) (any, error) {
+	t, err := h.find.tenant(r)
 	t.Regions, t.AdminRoles = nonNilSlice(t.Regions), nonNilSlice(t.AdminRoles)
 	return tenantObject(&t), err
 }
 
-func (a *api) createTenant(r *request) (any, error) {
-	t, err := r.tenant()
-	if err != nil {
-		return nil, err
-	}
-	return nil, a.Catalog.Tenants.Create(r.ctx, t)
+func (h *tenantHandlers) createTenant(r *request, t policy.Tenant) (any, error) {
+	return nil, h.catalog.Tenants.Create(r.ctx, t)
 }
 
-func (a *api) updateTenant(r *request) (any, error) {
-	t, err := r.tenant()
-	if err != nil {
-		return nil, err
-	}
-	return nil, a.Catalog.Tenants.Update(r.ctx, t)
+func (h *tenantHandlers) updateTenant(r *request, t policy.Tenant) (any, error) {
+	return nil, h.catalog.Tenants.Update(r.ctx, t)
 }
 
-func (a *api) deleteTenant(r *request) (any, error) {
-	t, err := a.findTenant(r)
-	if err != nil {
+func (h *tenantHandlers) deleteTenant(r *request, t policy.Tenant) (any, error) {
+	return pendingRegions(h.deletes.Tenant(r.ctx, r.caller, t, r.boolQuery("force")))
+}
+
+func (h *tenantHandlers) getIssuer(r *request) (any, error) {
+	t, err := h.find.tenant(r)
+	if t.Issuer == nil {
 		return nil, err
 	}
-	if r.boolQuery("force") {
-		for _, namespace := range a.Catalog.Namespaces.Names(t.Name) {
-			if err := ignoreStatus(http.StatusNotFound, a.purgeNamespace(r, namespace)); err != nil {
-				return nil, err
-			}
+	return t.Issuer, nil
+}
+
+func (h *tenantHandlers) setIssuer(r *request, t policy.Tenant) (any, error) {
+	if r.hasNoBody() {
+		return nil, errcode.Invalid.Errorf(`this request needs a body, such as {"issuer": "https://login.example", "publicKey": "-----BEGIN PUBLIC KEY..."}`)
+	}
+	var issuer auth.Issuer
+	if err := r.decodeObject(jsonObject{
+		"issuer": &issuer.Name, "audience": &issuer.Audience, "roleClaim": &issuer.RoleClaim,
+		"publicKey": &issuer.PublicKey, "jwks": &issuer.JWKS, "jwksUrl": &issuer.JWKSURL,
+	}); err != nil {
+		return nil, err
+	}
+	if string(issuer.JWKS) == "null" {
+		issuer.JWKS = nil
+	}
+	// Every broker would send requests there, from inside the operator's network.
+	if issuer.JWKSURL != "" && !r.caller.Superuser && (t.Issuer == nil || t.Issuer.JWKSURL != issuer.JWKSURL) {
+		return nil, errcode.Forbidden.Errorf("only a superuser may set jwksUrl: give the keys themselves, as publicKey or jwks")
+	}
+	return nil, h.catalog.Tenants.SetIssuer(r.ctx, t.Name, &issuer)
+}
+
+func (h *tenantHandlers) removeIssuer(r *request, t policy.Tenant) (any, error) {
+	return nil, h.catalog.Tenants.SetIssuer(r.ctx, t.Name, nil)
+}
+
+// limitRoutes are our own, since Pulsar has no limits for a tenant. Each takes a bare number.
+func (h *tenantHandlers) limitRoutes(limit policy.TenantLimit, example string, of func(policy.Tenant) int64) []route {
+	read := func(r *request) (any, error) {
+		t, err := h.find.tenant(r)
+		if of(t) == 0 {
+			return nil, err
 		}
+		return of(t), err
 	}
-	if err := a.Catalog.Tenants.Delete(r.ctx, t.Name); err != nil {
-		return nil, err
+	change := func(r *request) (any, error) {
+		tenant, err := r.name("tenant", "tenant")
+		var value int64
+		if err == nil && r.Method != http.MethodDelete {
+			err = r.decode(&value, example)
+		}
+		if err != nil {
+			return nil, err
+		}
+		return nil, h.catalog.Tenants.SetLimit(r.ctx, tenant, limit, value)
 	}
-	return a.awaitDeleteReplicated(r, t.Regions)
+	path := gemingaV1 + "/tenants/{tenant}/" + string(limit)
+	return []route{on(get+path, tenantAdmin, read), on(post+path, superuser, change, allowedWhenFull), on(del+path, superuser, change)}
 }

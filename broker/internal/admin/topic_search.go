@@ -2,18 +2,40 @@ package admin
 
 import (
 	"cmp"
+	"context"
 	"maps"
 	"slices"
 	"strings"
 
+	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/events"
+	"github.com/geminga-mq/geminga/broker/internal/ops"
+	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
+	"github.com/geminga-mq/geminga/broker/internal/status"
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
+	"github.com/geminga-mq/geminga/storage"
 )
 
-// Topics and namespaces with their rates and backlogs. Each broker searches and sorts its own topics from
-// memory, and sends on no more of them than could be on the page.
+// searchHandlers list topics and namespaces with their rates and backlogs, but only those whose stats the caller may
+// read. Each broker searches and sorts its own topics from memory, and sends on no more than could be on the page.
+type searchHandlers struct {
+	node     *cluster.Node
+	catalog  *policy.Catalog
+	storage  *storage.Service
+	registry *registry.Registry
+	reporter *status.Reporter
+}
+
+func (h *searchHandlers) routes() []route {
+	return []route{
+		on(get+gemingaV1+"/namespaces", authenticated, h.listNamespaceLoads),
+		on(get+gemingaV1+"/topics", authenticated, h.searchTopics),
+	}
+}
 
 const (
 	defaultPage, maxPage = 50, 1000
@@ -87,12 +109,12 @@ func (r *request) topicSearch() (topicSearch, error) {
 	words := strings.Fields(domainStripper.Replace(strings.ToLower(r.query.Get("search"))))
 	s := topicSearch{words: words, tenant: r.query.Get("tenant"), namespace: r.query.Get("namespace")}
 	if len(words) > maxWords {
-		return s, preconditionFailed("a search has at most %d words, not %d", maxWords, len(words))
+		return s, errcode.Invalid.Errorf("a search has at most %d words, not %d", maxWords, len(words))
 	}
 	order := cmp.Or(r.query.Get("sort"), "name")
 	s.sortKey = topicOrders[order]
 	if s.sortKey == nil {
-		return s, preconditionFailed("sort is one of %s, not %.50q", strings.Join(slices.Sorted(maps.Keys(topicOrders)), ", "), order)
+		return s, errcode.Invalid.Errorf("sort is one of %s, not %.50q", strings.Join(slices.Sorted(maps.Keys(topicOrders)), ", "), order)
 	}
 	offset, err := r.intQueryOr("offset", 0, 0)
 	if err != nil {
@@ -100,7 +122,7 @@ func (r *request) topicSearch() (topicSearch, error) {
 	}
 	limit, err := r.intQueryOr("limit", defaultPage, 0)
 	if limit > maxPage {
-		err = preconditionFailed("limit is at most %d, not %d", maxPage, limit)
+		err = errcode.Invalid.Errorf("limit is at most %d, not %d", maxPage, limit)
 	}
 	s.offset, s.limit = int(min(offset, 1<<30)), int(limit)
 	return s, err
@@ -111,7 +133,7 @@ func (s *topicSearch) covers(n names.Namespace) bool {
 }
 
 // match reports whether each word is in the topic's name, or in that of one of its subscriptions or clients.
-func (s *topicSearch) match(name names.Topic, stats stats.Topic) (matches []string, found bool) {
+func (s *topicSearch) match(name names.Topic, state stats.Topic) (matches []string, found bool) {
 	for _, word := range s.words {
 		if strings.Contains(strings.ToLower(name.Namespace.String()+"/"+name.Local), word) {
 			continue
@@ -122,10 +144,10 @@ func (s *topicSearch) match(name names.Topic, stats stats.Topic) (matches []stri
 				matches = append(matches, kind+" "+name)
 			}
 		}
-		for _, p := range stats.Publishers {
+		for _, p := range state.Publishers {
 			try("producer", p.ProducerName)
 		}
-		for name, subscription := range stats.Subscriptions {
+		for name, subscription := range state.Subscriptions {
 			try("subscription", name)
 			for _, c := range subscription.Consumers {
 				try("consumer", c.ConsumerName)
@@ -147,9 +169,9 @@ type searchResults struct {
 	Loaded     int             // topics that were looked at, whoever's they are
 }
 
-func (f *searchResults) addIfMatches(s *topicSearch, name names.Topic, node string, stats stats.Topic) {
-	if matches, found := s.match(name, stats); found {
-		l, namespace := loadOf(stats), name.Namespace.String()
+func (f *searchResults) addIfMatches(s *topicSearch, name names.Topic, node string, state stats.Topic) {
+	if matches, found := s.match(name, state); found {
+		l, namespace := loadOf(state), name.Namespace.String()
 		f.Topics = append(f.Topics, topicLoad{Topic: name.String(), Node: node, Matches: matches, load: l})
 		f.Namespaces[namespace] = f.Namespaces[namespace].plus(l)
 	}
@@ -165,25 +187,25 @@ func (f *searchResults) sortAndTruncate(s *topicSearch) {
 	f.Topics = f.Topics[:min(len(f.Topics), s.offset+s.limit)]
 }
 
-func (a *api) visibleInSearch(r *request, s *topicSearch, name names.Topic) bool {
-	return s.covers(name.Namespace) && !events.IsTopic(name) && a.Catalog.Permissions.May(r.caller, name, policy.Produce, policy.Consume)
+func (h *searchHandlers) visibleInSearch(r *request, s *topicSearch, name names.Topic) bool {
+	return s.covers(name.Namespace) && !events.IsTopic(name) && h.catalog.Permissions.May(r.caller.Identity, name, policy.Produce, policy.Consume)
 }
 
 // searchRegion searches the region, or for another node, this broker.
-func (a *api) searchRegion(r *request, s *topicSearch) (all searchResults, complete bool) {
-	own := func() searchResults {
-		loaded, node := a.Topics.Loaded(), a.Node.Self().Name
+func (h *searchHandlers) searchRegion(r *request, s *topicSearch) (all searchResults, complete bool) {
+	local := func() searchResults {
+		loaded, node := h.registry.Loaded(), h.node.Self().Name
 		f := searchResults{Namespaces: map[string]load{}, Loaded: len(loaded)}
 		for _, t := range loaded {
-			if a.visibleInSearch(r, s, t.Name()) {
+			if h.visibleInSearch(r, s, t.Name()) {
 				f.addIfMatches(s, t.Name(), node, stats.Of(t.Snapshot()))
 			}
 		}
 		f.sortAndTruncate(s)
 		return f
 	}
-	parts, complete := queryBrokers(a, r, r.URL.RequestURI(), own, func(part searchResults) int { return part.Loaded })
-	if r.forwarded() {
+	parts, complete := status.QueryBrokers(r.ctx, h.reporter, r.caller, r.line(), local, func(part searchResults) int { return part.Loaded })
+	if r.caller.Forwarded {
 		return parts[0], complete
 	}
 	all.Namespaces = map[string]load{}
@@ -193,7 +215,7 @@ func (a *api) searchRegion(r *request, s *topicSearch) (all searchResults, compl
 			all.Namespaces[namespace] = all.Namespaces[namespace].plus(l)
 		}
 	}
-	unused, err := a.unusedPartitions(r, s)
+	unused, err := h.unusedPartitions(r, s)
 	for _, name := range unused {
 		all.addIfMatches(s, name, "", stats.Topic{})
 	}
@@ -202,24 +224,24 @@ func (a *api) searchRegion(r *request, s *topicSearch) (all searchResults, compl
 }
 
 // unusedPartitions exist in the catalog alone: a partition gets its log when it is first used.
-func (a *api) unusedPartitions(r *request, s *topicSearch) ([]names.Topic, error) {
+func (h *searchHandlers) unusedPartitions(r *request, s *topicSearch) ([]names.Topic, error) {
 	var partitions []names.Topic
-	for _, n := range a.namespaces() {
-		if !s.covers(n.Name) || !n.ServedIn(a.Node.Region()) {
+	for _, n := range h.namespaces() {
+		if !s.covers(n.Name) || !n.ServedIn(h.node.Region()) {
 			continue
 		}
-		for _, parent := range a.Catalog.Partitions.Topics(n.Name) {
-			if a.visibleInSearch(r, s, parent) {
-				partitions = append(partitions, partitionsOf(parent, a.Catalog.Partitions.Count(parent))...)
+		for _, parent := range h.catalog.Partitions.Topics(n.Name) {
+			if h.visibleInSearch(r, s, parent) {
+				partitions = append(partitions, ops.Topic{Name: parent, Partitions: h.catalog.Partitions.Count(parent)}.Logs()...)
 			}
 		}
 	}
 	if len(partitions) == 0 {
 		return nil, nil
 	}
-	limited, cancel := r.withTimeout(brokerQueryTimeout)
+	ctx, cancel := context.WithTimeout(r.ctx, adminrpc.QueryTimeout)
 	defer cancel()
-	logs, err := a.Storage.Logs(limited.ctx, "")
+	logs, err := h.storage.Logs(ctx, "")
 	if err != nil {
 		return nil, err
 	}
@@ -230,10 +252,10 @@ func (a *api) unusedPartitions(r *request, s *topicSearch) ([]names.Topic, error
 	}), nil
 }
 
-func (a *api) namespaces() (all []policy.Namespace) {
-	for _, tenant := range a.Catalog.Tenants.Names() {
-		for _, name := range a.Catalog.Namespaces.Names(tenant) {
-			if n, exists := a.Catalog.Namespaces.Get(name); exists {
+func (h *searchHandlers) namespaces() (all []policy.Namespace) {
+	for _, tenant := range h.catalog.Tenants.Names() {
+		for _, name := range h.catalog.Namespaces.Names(tenant) {
+			if n, exists := h.catalog.Namespaces.Get(name); exists {
 				all = append(all, n)
 			}
 		}
@@ -241,13 +263,13 @@ func (a *api) namespaces() (all []policy.Namespace) {
 	return all
 }
 
-func (a *api) searchTopics(r *request) (any, error) {
+func (h *searchHandlers) searchTopics(r *request) (any, error) {
 	s, err := r.topicSearch()
 	if err != nil {
 		return nil, err
 	}
-	found, complete := a.searchRegion(r, &s)
-	if r.forwarded() {
+	found, complete := h.searchRegion(r, &s)
+	if r.caller.Forwarded {
 		return found, nil
 	}
 	var total load
@@ -264,19 +286,19 @@ type namespaceLoad struct {
 	load
 }
 
-func (a *api) listNamespaceLoads(r *request) (any, error) {
-	found, complete := a.searchRegion(r, &topicSearch{})
-	if r.forwarded() {
+func (h *searchHandlers) listNamespaceLoads(r *request) (any, error) {
+	found, complete := h.searchRegion(r, &topicSearch{})
+	if r.caller.Forwarded {
 		return found, nil
 	}
 	rows := []namespaceLoad{}
-	for _, n := range a.namespaces() {
+	for _, n := range h.namespaces() {
 		l, used := found.Namespaces[n.Name.String()]
-		if !used && !a.Catalog.Permissions.MayList(r.caller, n.Name) {
+		if !used && !h.catalog.Permissions.MayList(r.caller.Identity, n.Name) {
 			continue
 		}
-		row := namespaceLoad{Namespace: n.Name.String(), ServedHere: n.ServedIn(a.Node.Region()), load: l}
-		if a.administers(r, n.Name.Tenant) {
+		row := namespaceLoad{Namespace: n.Name.String(), ServedHere: n.ServedIn(h.node.Region()), load: l}
+		if h.catalog.Permissions.Administers(r.caller.Identity, n.Name.Tenant) {
 			row.Replication = n.Replication
 		}
 		rows = append(rows, row)

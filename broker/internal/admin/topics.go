@@ -1,151 +1,222 @@
 package admin
 
 import (
+	"bytes"
+	"cmp"
 	"fmt"
-	"net/http"
+	"math"
 	"slices"
-	"strconv"
 
+	"github.com/geminga-mq/geminga/broker/internal/directory"
 	"github.com/geminga-mq/geminga/broker/internal/events"
+	"github.com/geminga-mq/geminga/broker/internal/lookup"
+	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// servedTopic returns the topic that the path names, which need not exist, and how many partitions it
-// has. Its namespace must be served in this region.
-func (a *api) servedTopic(r *request) (name names.Topic, partitions int, err error) {
-	if name, err = r.topic(); err != nil {
-		return name, 0, err
-	}
-	if _, err = a.findNamespace(r); err != nil {
-		return name, 0, err
-	}
-	partitions, err = a.Directory.Partitions(r.ctx, name)
-	return name, partitions, err
+// topicHandlers list, create and delete topics, and act on them as a whole.
+type topicHandlers struct {
+	find      finder
+	ids       clientIDs
+	catalog   *policy.Catalog
+	directory *directory.Directory
+	lookup    *lookup.Resolver
+	policies  *topicPolicyHandlers
+	reader    *ops.Reader
+	topics    *ops.Topics
+	deletes   *ops.Deletes
 }
 
-// topicOrPartitions returns the partitions of the topic that the path names, or that topic alone.
-func (a *api) topicOrPartitions(r *request) ([]names.Topic, error) {
-	name, partitions, err := a.servedTopic(r)
-	if partitions == 0 {
-		return []names.Topic{name}, err
-	}
-	return partitionsOf(name, partitions), err
-}
+func (h *topicHandlers) routes() []route {
+	const listing, partitions = v2 + "/persistent/{tenant}/{namespace}", ops.TopicPath + "/partitions"
+	served := h.find.topic
+	return []route{
+		on(get+ops.NamespacePath+"/topics", mayList, h.listTopicsByMode),
+		on(get+listing, mayList, h.listTopics),
+		on(get+listing+"/partitioned", mayList, h.listPartitioned),
 
-// withTopic runs work on the node that owns a topic, which it opens there.
-func withTopic[T any](a *api, r *request, name names.Topic, c forwardedCall, work func(*topic.Topic) (T, error)) (T, error) {
-	return atOwner(a, r, name, c, func() (result T, err error) {
-		t, err := a.Topics.Open(r.ctx, name, false)
-		if err != nil {
-			return result, err
-		}
-		return work(t)
-	})
+		on(ops.CreateTopicRoute, tenantAdmin, with(served, h.create), notAudited),
+		on(ops.DeleteTopicRoute, tenantAdmin, with((*request).topic, h.delete), notAudited),
+		on(get+partitions, mayLookUp, with(served, h.getPartitions)),
+		on(put+partitions, tenantAdmin, with(served, h.createPartitioned), notAudited),
+		on(post+partitions, tenantAdmin, with(served, h.grow), notAudited),
+		on(del+partitions, tenantAdmin, with(served, h.deletePartitioned), notAudited),
+
+		on(ops.UnloadTopicRoute, tenantAdmin, perform(served, h.topics.Unload), notAudited, allowedWhenFull),
+		on(ops.TruncateRoute, tenantAdmin, perform(served, h.topics.Truncate), notAudited),
+		on(ops.TerminateRoute, tenantAdmin, with(served, h.terminate), notAudited, allowedWhenFull),
+		on(ops.TerminateRoute+"/partitions", tenantAdmin, with(served, h.terminatePartitions), notAudited, allowedWhenFull),
+		on(ops.CompactionRoute, mayLookUp, report(served, h.reader.Compaction)),
+		on(ops.CompactRoute, tenantAdmin, perform(served, h.topics.Compact), notAudited, allowedWhenFull),
+		on(ops.DropCompactedRoute, tenantAdmin, perform(served, h.topics.DropCompacted), notAudited),
+		on(ops.LostEntriesRoute, tenantAdmin, report(served, h.reader.LostEntries)),
+		on(ops.GiveUpRoute, tenantAdmin, with(served, h.giveUpLostEntries), notAudited, allowedWhenFull),
+	}
 }
 
 func inDomain(topics []names.Topic, persistent bool) []names.Topic {
 	return slices.DeleteFunc(topics, func(name names.Topic) bool { return name.Persistent != persistent })
 }
 
-func (a *api) topicsOf(r *request) ([]names.Topic, error) {
-	n, err := a.findNamespace(r)
+func (h *topicHandlers) topicsOf(r *request) ([]names.Topic, error) {
+	n, err := h.find.namespace(r)
 	if err != nil {
 		return nil, err
 	}
 	if r.query.Get("bundle") != "" {
-		return nil, statusErrorf(http.StatusNotImplemented, "listing the topics of one bundle is not implemented")
+		return nil, errcode.Unsupported.Errorf("listing the topics of one bundle is not implemented")
 	}
-	topics, err := a.Directory.List(r.ctx, n.Name)
+	topics, err := h.directory.List(r.ctx, n.Name)
 	if system := events.TopicOf(n.Name); err == nil && r.boolQuery("includeSystemTopic") {
 		var exists bool
-		if exists, err = a.Lookup.Exists(r.ctx, system); exists {
+		if exists, err = h.lookup.Exists(r.ctx, system); exists {
 			topics = append(topics, system)
 		}
 	}
 	return topics, err
 }
 
-func (a *api) listTopics(r *request) (any, error) {
-	topics, err := a.topicsOf(r)
+func (h *topicHandlers) listTopics(r *request) (any, error) {
+	topics, err := h.topicsOf(r)
 	return r.topicNamesAsRequested(inDomain(topics, r.persistent())), err
 }
 
-func (a *api) listTopicsByMode(r *request) (any, error) {
-	topics, err := a.topicsOf(r)
+func (h *topicHandlers) listTopicsByMode(r *request) (any, error) {
+	topics, err := h.topicsOf(r)
 	switch mode := r.query.Get("mode"); mode {
 	case "ALL":
 		return r.topicNamesAsRequested(topics), err
 	case "", "PERSISTENT", "NON_PERSISTENT":
 		return r.topicNamesAsRequested(inDomain(topics, mode != "NON_PERSISTENT")), err
 	default:
-		return nil, preconditionFailed("the mode %.50q is not one of PERSISTENT, NON_PERSISTENT and ALL", mode)
+		return nil, errcode.Invalid.Errorf("the mode %.50q is not one of PERSISTENT, NON_PERSISTENT and ALL", mode)
 	}
 }
 
-func (a *api) createTopic(r *request) (any, error) {
-	name, partitions, err := a.servedTopic(r)
-	if err != nil {
-		return nil, err
-	}
-	var given map[string]string
+func (h *topicHandlers) listPartitioned(r *request) (any, error) {
+	n, err := h.find.namespace(r)
+	return r.topicNamesAsRequested(inDomain(h.catalog.Partitions.Topics(n.Name), r.persistent())), err
+}
+
+func (h *topicHandlers) create(r *request, t ops.Topic) (any, error) {
+	var properties map[string]string
 	if !r.hasNoBody() {
-		if err := r.decode(&given, `{"owner": "billing"}`); err != nil {
+		if err := r.decode(&properties, `{"owner": "billing"}`); err != nil {
 			return nil, err
 		}
 	}
-	properties, err := initialProperties(name, given)
-	if err != nil {
-		return nil, err
-	}
-	if exists, err := a.Lookup.Exists(r.ctx, name); err != nil {
-		return nil, err
-	} else if exists || partitions > 0 {
-		return nil, statusErrorf(http.StatusConflict, "topic %s exists already", name)
-	}
-	err = a.doAtOwner(r, name, forwardedCall{method: put}, func() error {
-		return a.Topics.WithTopicLimit(r.ctx, name.Namespace, 1, func() error {
-			_, err := a.Topics.Open(r.ctx, name, true)
-			return err
-		})
-	})
-	if err != nil {
-		return nil, err
-	}
-	return nil, a.setInitialProperties(r, properties)
+	return nil, h.createWith(r, t, properties, func() error { return h.topics.Create(r.ctx, r.caller, t) })
 }
 
-// initialProperties checks those that a topic is to be made with, before it is made.
-func initialProperties(name names.Topic, given map[string]string) (policy.Values, error) {
-	if parent, index := name.Partition(); index >= 0 && len(given) > 0 {
-		return nil, statusErrorf(http.StatusMethodNotAllowed, "a partition has the properties of its topic: set them on %s", parent)
+// createWith checks the properties that a topic is to have, has it made, and then sets them.
+func (h *topicHandlers) createWith(r *request, t ops.Topic, given map[string]string, create func() error) error {
+	if parent, index := t.Name.Partition(); index >= 0 && len(given) > 0 {
+		return errcode.NotAllowed.Errorf("a partition has the properties of its topic: set them on %s", parent)
 	}
-	return policy.Policies{Properties: given}.Values().Checked(policy.TopicLevel, policy.Policies{})
-}
-
-func (a *api) setInitialProperties(r *request, properties policy.Values) error {
-	if len(properties) == 0 {
-		return nil
+	properties, err := policy.Policies{Properties: given}.Values().Checked(policy.TopicLevel, policy.Policies{})
+	if err != nil {
+		return err
 	}
-	if err := topicLevel.write(a, r, properties); err != nil {
+	if err := create(); err != nil || len(properties) == 0 {
+		return err
+	}
+	if err := h.policies.write(r, properties); err != nil {
 		return fmt.Errorf("the topic was made, but its properties may have to be set again: %w", err)
 	}
 	return nil
 }
 
-func errNoTopic(name names.Topic) error {
-	return statusErrorf(http.StatusNotFound, "topic %s does not exist", name)
+func (h *topicHandlers) delete(r *request, name names.Topic) (any, error) {
+	return pendingRegions(h.deletes.Topic(r.ctx, r.caller, name, r.boolQuery("force")))
 }
 
-func forceQuery(force bool) string { return "?force=" + strconv.FormatBool(force) }
+type partitionsData struct {
+	Partitions int `json:"partitions"`
+}
 
-func (a *api) unloadTopic(r *request) (any, error) {
-	targets, err := a.topicOrPartitions(r)
+// partitionCount reads a bare number, or an object that holds one and may hold the other known keys.
+func (r *request) partitionCount(known jsonObject) (count int, err error) {
+	if bytes.HasPrefix(bytes.TrimSpace(r.body), []byte("{")) {
+		known["partitions"] = &count
+		err = r.decodeObject(known)
+	} else {
+		err = r.decode(&count, "4")
+	}
+	if err == nil && count < 1 {
+		err = errcode.NotAcceptable.Errorf("a partitioned topic needs at least 1 partition, not %d", count)
+	}
+	return count, err
+}
+
+func (h *topicHandlers) getPartitions(r *request, t ops.Topic) (any, error) {
+	// A client that asks this way goes on to make the topic, as a plain one.
+	if t.Partitions > 0 || r.boolQuery("checkAllowAutoCreation") {
+		return partitionsData{t.Partitions}, nil
+	}
+	exists, err := h.lookup.Exists(r.ctx, t.Name)
+	if err == nil && !exists {
+		err = ops.NoSuchTopic(t.Name)
+	}
+	return partitionsData{}, err
+}
+
+var errCountIsShared = errcode.Unsupported.Errorf("a partition count is shared by all regions, so it cannot be set for this one only")
+
+func (h *topicHandlers) createPartitioned(r *request, t ops.Topic) (any, error) {
+	var properties map[string]string
+	count, err := r.partitionCount(jsonObject{"properties": &properties})
 	if err != nil {
 		return nil, err
 	}
-	return nil, forEach(targets, func(name names.Topic) error {
-		return a.doAtOwner(r, name, forwardedCall{method: put, path: "/unload"}, func() error { return a.Topics.Unload(r.ctx, name) })
-	})
+	if r.boolQuery("createLocalTopicOnly") {
+		return nil, errCountIsShared
+	}
+	return nil, h.createWith(r, t, properties, func() error { return h.topics.CreatePartitioned(r.ctx, r.caller, t, count) })
+}
+
+func (h *topicHandlers) grow(r *request, t ops.Topic) (any, error) {
+	count, err := r.partitionCount(jsonObject{})
+	if err != nil {
+		return nil, err
+	}
+	if r.boolQuery("updateLocalTopicOnly") && t.Partitions > 0 {
+		return nil, errCountIsShared
+	}
+	return nil, h.topics.Grow(r.ctx, r.caller, t, count)
+}
+
+func (h *topicHandlers) deletePartitioned(r *request, t ops.Topic) (any, error) {
+	return pendingRegions(h.deletes.PartitionedTopic(r.ctx, r.caller, t, r.boolQuery("force")))
+}
+
+func (h *topicHandlers) terminate(r *request, t ops.Topic) (any, error) {
+	if t.Partitions > 0 {
+		return nil, errcode.NotAllowed.Errorf("topic %s is partitioned: use terminate/partitions", t.Name)
+	}
+	last, err := h.topics.Terminate(r.ctx, r.caller, t)
+	return h.ids.messageID(r, last[0], err)
+}
+
+func (h *topicHandlers) terminatePartitions(r *request, t ops.Topic) (any, error) {
+	if t.Partitions == 0 {
+		return nil, errcode.NotAllowed.Errorf("topic %s has no partitions: use terminate", t.Name)
+	}
+	last, err := h.topics.Terminate(r.ctx, r.caller, t)
+	byIndex := map[int]topic.MessageID{}
+	for i, id := range last {
+		byIndex[i], err = h.ids.messageID(r, id, err)
+	}
+	return byIndex, err
+}
+
+// giveUpLostEntries takes from the query's maxEntries how many the caller was shown.
+func (h *topicHandlers) giveUpLostEntries(r *request, t ops.Topic) (any, error) {
+	most, err := parseInt(cmp.Or(r.query.Get("maxEntries"), fmt.Sprint(math.MaxInt64)), "maxEntries", 0)
+	if err != nil {
+		return nil, err
+	}
+	return h.topics.GiveUpLostEntries(r.ctx, r.caller, t, r.boolQuery("force"), most)
 }

@@ -1,6 +1,26 @@
 package admin
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/geminga-mq/geminga/internal/errcode"
+)
+
+func unknownRoute(r *request) (any, error) {
+	path := pathSegments(r.URL)
+	if feature := unsupportedFeature(path); feature != "" {
+		return nil, errcode.Unsupported.Errorf("%s not supported", feature)
+	}
+	if slices.Contains([]string{"admin", "lookup", "ws", "console", "geminga"}, path[0]) {
+		return nil, errcode.Unsupported.Errorf("%s %.200s is not implemented", r.Method, r.URL.EscapedPath())
+	}
+	return nil, errcode.NotFound.Errorf("there is nothing at %.200s: the admin API is under %s", r.URL.EscapedPath(), v2)
+}
+
+// notImplementedBecause answers a route that describes a part of Pulsar which has no counterpart here.
+func notImplementedBecause(reason string) handler {
+	return func(*request) (any, error) { return nil, errcode.Unsupported.Errorf("%s", reason) }
+}
 
 // isTransactionCoordinatorPath reports whether a path is what a client with transactions and an HTTP service URL asks for first.
 func isTransactionCoordinatorPath(path []string) bool {

@@ -37,7 +37,7 @@ var v1Roots = []struct {
 }
 
 // translateV1Path returns the v2 form of a request's path.
-func (a *api) translateV1Path(r *request, path []string) []string {
+func (h *router) translateV1Path(r *request, path []string) []string {
 	for _, root := range v1Roots {
 		rest, under := cutPathPrefix(path, root.older)
 		if !under {
@@ -57,22 +57,22 @@ func (a *api) translateV1Path(r *request, path []string) []string {
 		}
 		return append(strings.Split(root.newer, "/"), rest...)
 	}
-	if rest, under := cutPathPrefix(path, "admin/v2/schemas"); under && r.Method == get {
-		return append(path[:3:3], a.normalizeSchemaPath(rest)...)
+	if rest, under := cutPathPrefix(path, "admin/v2/schemas"); under && r.Method == http.MethodGet {
+		return append(path[:3:3], h.normalizeSchemaPath(rest)...)
 	}
 	return path
 }
 
 // normalizeSchemaPath reads how clients with an HTTP service URL ask for the schema of a topic with four parts.
 // The Go client puts the region in a v2 path, and the Java client leaves it out.
-func (a *api) normalizeSchemaPath(rest []string) []string {
+func (h *router) normalizeSchemaPath(rest []string) []string {
 	if len(rest) >= 5 && rest[4] == "schema" {
 		return joinRegion(rest)
 	}
-	if len(rest) >= 4 && !a.relayOnly {
-		_, ordinary := a.Catalog.Namespaces.Get(names.Namespace{Tenant: rest[0], Name: rest[1]})
-		if _, pinned := a.Catalog.Namespaces.Get(names.Namespace{Tenant: rest[0], Region: a.Node.Region(), Name: rest[1]}); pinned && !ordinary {
-			return joinRegion(slices.Insert(slices.Clone(rest), 1, a.Node.Region()))
+	if len(rest) >= 4 && h.catalog != nil {
+		_, ordinary := h.catalog.Namespaces.Get(names.Namespace{Tenant: rest[0], Name: rest[1]})
+		if _, pinned := h.catalog.Namespaces.Get(names.Namespace{Tenant: rest[0], Region: h.node.Region(), Name: rest[1]}); pinned && !ordinary {
+			return joinRegion(slices.Insert(slices.Clone(rest), 1, h.node.Region()))
 		}
 	}
 	return rest
@@ -106,27 +106,4 @@ func (r *request) topicNamesAsRequested(topics []names.Topic) []string {
 		full[i] = name.Under(r.pathValues["tenant"] + "/" + r.pathValues["namespace"])
 	}
 	return full
-}
-
-// redirectToServingRegion returns a redirect for a request about a topic that is pinned to another region, and
-// otherwise nil. A witness region, which only votes on a namespace's home, also redirects what clients ask before a
-// lookup.
-func (a *api) redirectToServingRegion(r *request) (http.Handler, error) {
-	if path := r.URL.Path; r.Method == get && (strings.HasPrefix(path, "/admin/v2/schemas/") || strings.HasSuffix(path, "/partitions") || strings.HasSuffix(path, "/topics")) {
-		if namespace, err := r.namespace(); err == nil && a.Catalog.Terms.IsWitnessFor(namespace) {
-			return r.redirect(a.Lookup.RegionToAsk(r.ctx, namespace), r.URL.RequestURI())
-		}
-	}
-	if r.pathValues["topic"] == "" {
-		return nil, nil
-	}
-	namespace, err := r.namespace()
-	if err != nil {
-		return nil, err
-	}
-	region, elsewhere := a.Lookup.PinnedElsewhere(namespace)
-	if !elsewhere {
-		return nil, nil
-	}
-	return r.redirect(region, r.URL.RequestURI())
 }

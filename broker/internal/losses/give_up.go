@@ -25,7 +25,7 @@ const (
 )
 
 // ErrNotGivenUp is the cause of a refusal to give entries up.
-var ErrNotGivenUp = errors.New("nothing was given up")
+var ErrNotGivenUp = errcode.Conflict.Errorf("nothing was given up")
 
 // Report lists the entries of a topic that have no sound copy, or those that have just been given up.
 type Report struct {

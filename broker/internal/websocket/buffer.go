@@ -4,12 +4,12 @@ import (
 	"context"
 	"errors"
 	"maps"
-	"net/http"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/batch"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
@@ -146,7 +146,7 @@ func (b *buffer) addConns(count int) error {
 	b.conns.Set(max(b.conns.Bytes(), socketCost) + int64(count)*brokerConnCost)
 	if first && b.conns.Account.Full() {
 		return &clientError{
-			status: http.StatusServiceUnavailable,
+			kind:   errcode.Unavailable,
 			reason: "the node takes no further WebSocket for now: " + b.conns.Account.Refusal().Error(),
 		}
 	}

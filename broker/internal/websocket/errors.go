@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"net/http"
 	"strings"
 
 	ws "github.com/coder/websocket"
@@ -28,11 +27,12 @@ const (
 	maxCloseReason = 123
 )
 
-// clientError is an error that the client is told of: by status before the upgrade, and by code after it. It is no
+// clientError is an error that the client is told of: by kind before the upgrade, and by code after it. It is no
 // errcode error, since Pulsar's WebSocket API has codes of its own, and other statuses than its admin API.
 type clientError struct {
-	status, code int
-	reason       string
+	kind   errcode.Code
+	code   int
+	reason string
 	// retryable says that an attempt to attach again may succeed.
 	retryable bool
 }
@@ -47,47 +47,47 @@ var (
 
 func errElsewhere(region string) error {
 	return &clientError{
-		status: http.StatusServiceUnavailable,
+		kind:   errcode.Unavailable,
 		reason: "the topic's clients are served in region " + region + ": connect there",
 	}
 }
 
 func badInput(code int, format string, args ...any) error {
-	return &clientError{status: http.StatusBadRequest, code: code, reason: fmt.Sprintf(format, args...)}
+	return &clientError{kind: errcode.Malformed, code: code, reason: fmt.Sprintf(format, args...)}
 }
 
 // refused turns an owner's refusal into a clientError.
 func (s *session) refused(code pb.Code, reason string) error {
-	p := &clientError{status: http.StatusServiceUnavailable, code: codeSubscribe, reason: reason}
+	p := &clientError{kind: errcode.Unavailable, code: codeSubscribe, reason: reason}
 	if s.Role == Producer {
 		p.code = codeProducer
 	}
 	switch code {
 	case pb.Code_AUTHENTICATION_ERROR:
-		p.status, p.code = http.StatusUnauthorized, codeAuthentication
+		p.kind, p.code = errcode.Unauthenticated, codeAuthentication
 	case pb.Code_AUTHORIZATION_ERROR:
-		p.status, p.code = http.StatusForbidden, codeAuthorization
+		p.kind, p.code = errcode.Forbidden, codeAuthorization
 	case pb.Code_TOPIC_NOT_FOUND, pb.Code_SUBSCRIPTION_NOT_FOUND:
-		p.status = http.StatusNotFound
+		p.kind = errcode.NotFound
 	case pb.Code_PRODUCER_BUSY, pb.Code_CONSUMER_BUSY:
-		p.status, p.retryable = http.StatusConflict, true // after a move, the holder may be our former broker connection
+		p.kind, p.retryable = errcode.Conflict, true // after a move, the holder may be our former broker connection
 	case pb.Code_PRODUCER_BLOCKED_QUOTA_EXCEEDED_ERROR, pb.Code_PRODUCER_BLOCKED_QUOTA_EXCEEDED_EXCEPTION:
 		p.retryable = true
 	case pb.Code_SERVICE_NOT_READY, pb.Code_PERSISTENCE_ERROR:
 		return errors.New(reason)
 	case pb.Code_TOPIC_TERMINATED:
 	default:
-		p.status = http.StatusBadRequest
+		p.kind = errcode.Malformed
 	}
 	return p
 }
 
-// Status returns the HTTP status for an error from Serve.
-func Status(err error) int {
+// Kind returns the code with which to refuse the upgrade, for an error from Serve.
+func Kind(err error) errcode.Code {
 	if p, ok := errors.AsType[*clientError](err); ok {
-		return p.status
+		return p.kind
 	}
-	return http.StatusServiceUnavailable
+	return errcode.Unavailable
 }
 
 func codeOf(err error) int {

@@ -32,6 +32,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/lookup"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/auth"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -96,10 +97,10 @@ type Request struct {
 // It returns an error, which Status explains, only if it has not answered.
 func (g *Gateway) Serve(w http.ResponseWriter, r *http.Request, request Request) error {
 	if !strings.EqualFold(r.Header.Get("Upgrade"), "websocket") {
-		return &clientError{status: http.StatusUpgradeRequired, reason: "this path takes only WebSocket connections"}
+		return &clientError{kind: errcode.NotWebSocket, reason: "this path takes only WebSocket connections"}
 	}
 	if !g.trustsOrigin(r, request.Credentials) {
-		return &clientError{status: http.StatusForbidden, reason: "a page from another origin needs a token to connect"}
+		return &clientError{kind: errcode.Forbidden, reason: "a page from another origin needs a token to connect"}
 	}
 	if region, moved := g.Lookup.RedirectRegion(r.Context(), request.Topic, false); moved {
 		addresses := region.HTTP

@@ -1,0 +1,203 @@
+package admin
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/geminga-mq/geminga/broker/internal/audit"
+	"github.com/geminga-mq/geminga/broker/internal/console"
+	"github.com/geminga-mq/geminga/broker/internal/lookup"
+	"github.com/geminga-mq/geminga/broker/internal/ops"
+	"github.com/geminga-mq/geminga/broker/internal/registry"
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/memory"
+	"github.com/geminga-mq/geminga/policy"
+)
+
+// router takes a request through the steps that all routes share.
+type router struct {
+	local          []route // about the node that is asked, so even one that is no broker answers them itself
+	routes         []route // none if it is no broker
+	relay          *relay  // nil on a broker
+	access         authorizer
+	running        context.Context
+	origins        http.CrossOriginProtection
+	node           *cluster.Node
+	catalog        *policy.Catalog
+	metadataMemory *memory.Share
+	lookup         *lookup.Resolver
+	audit          *audit.Log
+	logger         *slog.Logger
+}
+
+func (h *router) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if console.Serve(w, r) {
+		return
+	}
+	result, err := h.serve(w, r)
+	writeResponse(h.logger, w, r, result, err)
+}
+
+func (h *router) serve(w http.ResponseWriter, r *http.Request) (any, error) {
+	// A web page could otherwise post to a node on its reader's loopback.
+	if err := h.origins.Check(r); err != nil {
+		return nil, errcode.Forbidden.Wrap(err)
+	}
+	ctx, cancel := requestContext(h.running, w, r)
+	defer cancel()
+	req := &request{Request: r, ctx: ctx, query: r.URL.Query()}
+	path := h.translateV1Path(req, pathSegments(r.URL))
+	route, values, found := findRoute(h.local, r.Method, path)
+	var fresh bool
+	var err error
+	if !found && h.relay != nil {
+		if isSocket(r) {
+			return h.relay.socket(), nil
+		}
+		req.body, err = readBody(w, r)
+		if err != nil {
+			return nil, err
+		}
+		return h.relay.pass(req)
+	}
+	if !found {
+		route, values, found = findRoute(h.routes, r.Method, path)
+		// An admin's next call may reach another node than the last did. The other routes must answer
+		// while the metadata store does not.
+		fresh = found && (path[0] == "admin" || path[0] == "lookup" || values["tenant"] != "")
+	}
+	if !found || isTransactionCoordinatorPath(path) {
+		route.needs, route.handle = authenticated, unknownRoute
+	}
+	req.pathValues = values
+	h.decodePlusAsSpace(req, route)
+	if err := h.access.authorize(req, route.needs, fresh); err != nil {
+		return nil, err
+	}
+	if req.caller.Superuser {
+		req.ctx = registry.ForSuperuser(req.ctx)
+	}
+	req.body, err = readBody(w, r)
+	if err != nil {
+		return nil, err
+	}
+	if redirect, err := h.redirectToServingRegion(req); redirect != nil || err != nil {
+		return redirect, err
+	}
+	if err := h.checkMetadataSpace(req, route); err != nil {
+		return nil, err
+	}
+	result, err := route.handle(req)
+	if err == nil && route.audited() {
+		h.audit.Write(req.ctx, req.caller, auditRecord(req, route))
+	}
+	return result, err
+}
+
+// requestContext cancels a read when its caller hangs up. A change has many steps, so it runs to its end unless the
+// server stops. Its connection stays counted meanwhile, so the limit on connections also bounds the changes under way.
+func requestContext(server context.Context, w http.ResponseWriter, r *http.Request) (context.Context, context.CancelFunc) {
+	if r.Method == http.MethodGet {
+		return context.WithTimeout(r.Context(), readTimeout)
+	}
+	_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(ops.ChangeTimeout + writeTimeout)) // if not, only the answer is lost
+	return ops.Detach(r.Context(), server)
+}
+
+// decodePlusAsSpace takes a "+" in the path for a space, within the name of a topic or a subscription. That is how the Java
+// and Go clients write one, and how Pulsar reads it. Elsewhere, as in a role, it stays a plus.
+func (h *router) decodePlusAsSpace(r *request, matched route) {
+	escaped := r.URL.EscapedPath()
+	if !strings.Contains(escaped, "+") {
+		return
+	}
+	spaced := &url.URL{RawPath: strings.ReplaceAll(escaped, "+", "%20")}
+	spaced.Path, _ = url.PathUnescape(spaced.RawPath) // EscapedPath is always valid
+	values, _ := matched.match(r.Method, h.translateV1Path(r, pathSegments(spaced)))
+	for _, key := range []string{"topic", "subscription"} {
+		if value, named := values[key]; named {
+			r.pathValues[key] = value
+		}
+	}
+}
+
+// redirectToServingRegion returns a redirect for a request about a topic that is pinned to another region, and
+// otherwise nil. A witness region, which only votes on a namespace's home, also redirects what clients ask before a
+// lookup.
+func (h *router) redirectToServingRegion(r *request) (http.Handler, error) {
+	if path := r.URL.Path; r.Method == http.MethodGet && (strings.HasPrefix(path, "/admin/v2/schemas/") || strings.HasSuffix(path, "/partitions") || strings.HasSuffix(path, "/topics")) {
+		if namespace, err := r.namespace(); err == nil && h.catalog.Terms.IsWitnessFor(namespace) {
+			return r.redirect(h.lookup.RegionToAsk(r.ctx, namespace), r.URL.RequestURI())
+		}
+	}
+	if r.pathValues["topic"] == "" {
+		return nil, nil
+	}
+	namespace, err := r.namespace()
+	if err != nil {
+		return nil, err
+	}
+	region, elsewhere := h.lookup.PinnedElsewhere(namespace)
+	if !elsewhere {
+		return nil, nil
+	}
+	return r.redirect(region, r.URL.RequestURI())
+}
+
+// checkMetadataSpace refuses a call that adds to a metadata store which is full, or to a tenant's metadata that fills its memory.
+func (h *router) checkMetadataSpace(r *request, matched route) error {
+	if (matched.method != http.MethodPut && matched.method != http.MethodPost) || matched.is(allowedWhenFull) || r.caller.Forwarded {
+		return nil
+	}
+	if tenant := r.pathValues["tenant"]; tenant != "" {
+		if err := h.metadataMemory.CheckRoom(tenant); err != nil {
+			return errcode.Invalid.Errorf("%v: delete namespaces, topics or schemas that it does not need", err)
+		}
+	}
+	err := h.node.Store().CheckRoom(r.ctx)
+	if errors.Is(err, cluster.ErrFull) {
+		return errcode.NoSpace.Wrap(err)
+	}
+	return err
+}
+
+// audited reports whether the router records a call that has succeeded.
+func (r route) audited() bool {
+	return r.method != http.MethodGet && !r.is(notAudited) && !r.is(auditedByOperation)
+}
+
+// auditRecord describes a call by its path and its body.
+func auditRecord(r *request, matched route) audit.Record {
+	record := audit.Record{Tenant: r.pathValues["tenant"], Method: r.Method}
+	if namespace, err := r.namespace(); err == nil {
+		record.Namespace = namespace.String()
+	}
+	var path []string
+	for _, part := range matched.pattern[2:] { // what follows the API's name and version
+		if part == "{tenant}" || part == "{namespace}" {
+			path = nil
+		} else if name, variable := strings.CutPrefix(part, "{"); variable {
+			path = append(path, r.pathValues[strings.TrimSuffix(name, "}")])
+		} else {
+			path = append(path, part)
+		}
+	}
+	if matched.is(auditedWithSection) {
+		path = slices.Insert(path, 0, matched.pattern[2])
+	}
+	if quota := r.query.Get("backlogQuotaType"); quota != "" {
+		path = append(path, quota)
+	}
+	record.Policy = strings.Join(path, "/")
+	if !matched.is(secretBody) {
+		record.Value = r.bodyText()
+	}
+	return record
+}

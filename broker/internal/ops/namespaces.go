@@ -1,0 +1,80 @@
+package ops
+
+import (
+	"context"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/policy"
+)
+
+// Namespaces creates namespaces, and has their bundles placed afresh.
+type Namespaces struct {
+	runner    *runner
+	deletes   *Deletes
+	catalog   *policy.Catalog
+	ownership *cluster.Ownership
+	rpc       *adminrpc.Client
+}
+
+// Create makes a namespace. Its audit record has the description, which is how the caller gave its policies.
+func (o *Namespaces) Create(ctx context.Context, caller adminrpc.Caller, n policy.Namespace, description string) error {
+	ctx, end := o.runner.begin(ctx)
+	defer end()
+	if _, exists := o.catalog.Namespaces.Get(n.Name); !exists {
+		if err := o.deletes.clearPreviousGeneration(ctx, caller, n.Name); err != nil {
+			return err
+		}
+	}
+	record := Scope{Namespace: n.Name}.record(http.MethodPut, "")
+	record.Value = description
+	return o.runner.audited(ctx, caller, record, o.catalog.Namespaces.Create(ctx, n))
+}
+
+// Unload has the owners let the bundles of a scope go.
+func (o *Namespaces) Unload(ctx context.Context, caller adminrpc.Caller, scope Scope) error {
+	return o.release(ctx, caller, scope, "unload", o.ownership.Unload)
+}
+
+// Split halves a bundle's range. Both halves are placed afresh.
+func (o *Namespaces) Split(ctx context.Context, caller adminrpc.Caller, namespace names.Namespace, bundle cluster.Bundle) error {
+	if bundle.High-bundle.Low < 2 {
+		return errcode.Invalid.Errorf("bundle %s is too narrow to split", bundle)
+	}
+	return o.release(ctx, caller, Scope{namespace, &bundle}, "split", o.ownership.Split)
+}
+
+// release is a whole operation that asks each bundle's owner to let it go, and asks again if that owner dies or is
+// passing it on. A bundle that is no longer there has been split, which lets it go too.
+func (o *Namespaces) release(ctx context.Context, caller adminrpc.Caller, scope Scope, action string, ask func(context.Context, cluster.Bundle) error) error {
+	ctx, end := o.runner.begin(ctx)
+	defer end()
+	bundles, err := o.ownership.Bundles(ctx, scope.Namespace.String())
+	if err != nil {
+		return err
+	}
+	if scope.Bundle != nil {
+		bundles = []cluster.Bundle{*scope.Bundle}
+	}
+	err = tasks.All(bundles, func(bundle cluster.Bundle) error {
+		return adminrpc.Retry(ctx, caller, func() error {
+			err := ask(ctx, bundle)
+			if err != nil {
+				if now, readErr := o.ownership.Bundles(ctx, bundle.Namespace); readErr == nil && !slices.Contains(now, bundle) {
+					return nil
+				}
+			}
+			return err
+		})
+	})
+	// Reading the bundles brings a broker's view of their owners up to date.
+	read := strings.Replace(BundlesRoute, "{tenant}/{namespace}", scope.Namespace.Path(), 1)
+	adminrpc.AwaitVisible(ctx, o.rpc, caller, read, func(any) bool { return true })
+	return o.runner.audited(ctx, caller, scope.record(http.MethodPut, action), err)
+}

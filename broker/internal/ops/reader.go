@@ -1,0 +1,166 @@
+package ops
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
+	"github.com/geminga-mq/geminga/broker/internal/compaction"
+	"github.com/geminga-mq/geminga/broker/internal/directory"
+	"github.com/geminga-mq/geminga/broker/internal/events"
+	"github.com/geminga-mq/geminga/broker/internal/losses"
+	"github.com/geminga-mq/geminga/broker/internal/schema"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
+	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/policy"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// Reader asks a topic's owner about the topic and its messages, and changes nothing. Message ids are as they are
+// stored, without the namespace's failover epoch.
+type Reader struct {
+	owners    *owners
+	catalog   *policy.Catalog
+	directory *directory.Directory
+	schemas   *schema.Registry
+	losses    *losses.Service
+}
+
+// Find counts a topic's partitions. Its namespace must be served in this region.
+func (r *Reader) Find(ctx context.Context, name names.Topic) (Topic, error) {
+	if _, err := FindNamespace(r.catalog, name.Namespace); err != nil {
+		return Topic{}, err
+	}
+	partitions, err := r.directory.Partitions(ctx, name)
+	return Topic{Name: name, Partitions: partitions}, err
+}
+
+// Stats describes one log's producers, subscriptions and replication.
+func (r *Reader) Stats(ctx context.Context, caller adminrpc.Caller, name names.Topic) (stats.Topic, error) {
+	return withTopic(ctx, r.owners, caller, name, call(StatsRoute), func(t *topic.Topic) (stats.Topic, error) { return stats.Of(t.Snapshot()), nil })
+}
+
+// checkStats puts the stats of each of a topic's logs to a test.
+func (r *Reader) checkStats(ctx context.Context, caller adminrpc.Caller, t Topic, test func(names.Topic, stats.Topic) error) error {
+	return tasks.All(t.Logs(), func(name names.Topic) error {
+		found, err := r.Stats(ctx, caller, name)
+		if err != nil {
+			return err
+		}
+		return test(name, found)
+	})
+}
+
+// InternalStats describes one log's ledgers and cursors.
+func (r *Reader) InternalStats(ctx context.Context, caller adminrpc.Caller, name names.Topic) (stats.Internal, error) {
+	return withTopic(ctx, r.owners, caller, name, call(InternalStatsRoute), func(t *topic.Topic) (stats.Internal, error) {
+		internal := stats.InternalOf(t.Log())
+		for _, v := range r.schemas.Ledgers(name) {
+			internal.SchemaLedgers = append(internal.SchemaLedgers, stats.Ledger{ID: v.Ledger, Entries: 1, Size: v.Size})
+		}
+		return internal, nil
+	})
+}
+
+// Subscriptions lists those of any partition, in order.
+func (r *Reader) Subscriptions(ctx context.Context, caller adminrpc.Caller, t Topic) ([]string, error) {
+	lists, err := tasks.Map(t.Logs(), func(name names.Topic) ([]string, error) {
+		return withTopic(ctx, r.owners, caller, name, call(SubscriptionsRoute), func(t *topic.Topic) ([]string, error) { return t.Subscriptions().Names(), nil })
+	})
+	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(lists...)))), err
+}
+
+// Replicated says whether a subscription is replicated, by the full name of each partition that has it.
+func (r *Reader) Replicated(ctx context.Context, caller adminrpc.Caller, s Subscription) (map[string]bool, error) {
+	var mu sync.Mutex
+	all := map[string]bool{}
+	return all, s.Topic.onPartitions(errcode.NotFound, func(name names.Topic) error {
+		one, err := withTopic(ctx, r.owners, caller, name, call(ReplicatedRoute, s.Name), func(t *topic.Topic) (map[string]bool, error) {
+			on, err := t.Subscriptions().Replicated(s.Name)
+			return map[string]bool{name.String(): on}, err
+		})
+		if err == nil {
+			mu.Lock()
+			defer mu.Unlock()
+			maps.Copy(all, one)
+		}
+		return err
+	})
+}
+
+// Compaction returns the status of the partition that is furthest from success.
+func (r *Reader) Compaction(ctx context.Context, caller adminrpc.Caller, t Topic) (compaction.Status, error) {
+	all, err := tasks.Map(t.Logs(), func(name names.Topic) (compaction.Status, error) {
+		return withTopic(ctx, r.owners, caller, name, call(CompactionRoute), func(t *topic.Topic) (compaction.Status, error) {
+			return t.Compaction().Status(), nil
+		})
+	})
+	order := []string{compaction.Running, compaction.Failed, compaction.NotRun, compaction.Succeeded}
+	return slices.MinFunc(all, func(a, b compaction.Status) int {
+		return cmp.Compare(slices.Index(order, a.Status), slices.Index(order, b.Status))
+	}), err
+}
+
+// withOneLog is withTopic for a topic that may have no partitions.
+func withOneLog[T any](ctx context.Context, o *owners, caller adminrpc.Caller, t Topic, c ownerCall, work func(*topic.Topic) (T, error)) (none T, _ error) {
+	if err := t.RequireOneLog(); err != nil {
+		return none, err
+	}
+	return withTopic(ctx, o, caller, t.Name, c, work)
+}
+
+// Peek returns a subscription's nth unacked entry, counting from 1.
+func (r *Reader) Peek(ctx context.Context, caller adminrpc.Caller, s Subscription, n int64) (topic.Message, error) {
+	return withOneLog(ctx, r.owners, caller, s.Topic, call(PeekRoute, s.Name, n), func(t *topic.Topic) (topic.Message, error) {
+		return t.Subscriptions().Peek(ctx, s.Name, n)
+	})
+}
+
+// LocateUnacked is like Peek, but returns only the id. So it works for an entry that cannot be read.
+func (r *Reader) LocateUnacked(ctx context.Context, caller adminrpc.Caller, s Subscription, n int64) (topic.Message, error) {
+	c := call(PeekRoute, s.Name, n).withQuery("idOnly=true")
+	return withOneLog(ctx, r.owners, caller, s.Topic, c, func(t *topic.Topic) (topic.Message, error) { return t.Subscriptions().LocateUnacked(s.Name, n) })
+}
+
+// MessageAt returns the entry with an id.
+func (r *Reader) MessageAt(ctx context.Context, caller adminrpc.Caller, t Topic, at storage.Position) (topic.Message, error) {
+	c := call(MessageAtRoute, at.Ledger, at.Entry)
+	return withOneLog(ctx, r.owners, caller, t, c, func(t *topic.Topic) (topic.Message, error) { return t.Messages().MessageAt(ctx, at) })
+}
+
+// Examine returns the nth entry from the start, or for a negative n, from the end.
+func (r *Reader) Examine(ctx context.Context, caller adminrpc.Caller, t Topic, n int64) (topic.Message, error) {
+	from := "earliest"
+	if n < 0 {
+		from = "latest"
+	}
+	c := call(ExamineRoute).withQuery("initialPosition=%s&messagePosition=%d", from, max(n, -n))
+	return withOneLog(ctx, r.owners, caller, t, c, func(t *topic.Topic) (topic.Message, error) { return t.Messages().Examine(ctx, n) })
+}
+
+// MessageIDAt finds a message by its publish time.
+func (r *Reader) MessageIDAt(ctx context.Context, caller adminrpc.Caller, t Topic, millis int64) (topic.MessageID, error) {
+	c := call(MessageIDAtRoute, millis)
+	return withOneLog(ctx, r.owners, caller, t, c, func(t *topic.Topic) (topic.MessageID, error) { return t.Messages().MessageIDAt(ctx, millis) })
+}
+
+// LastMessageID returns the id of the newest message.
+func (r *Reader) LastMessageID(ctx context.Context, caller adminrpc.Caller, t Topic) (topic.MessageID, error) {
+	return withOneLog(ctx, r.owners, caller, t, call(LastMessageIDRoute), func(t *topic.Topic) (topic.MessageID, error) { return t.Messages().LastMessageID(ctx) })
+}
+
+// Scan returns a page of entries, between the indexes from and end.
+func (r *Reader) Scan(ctx context.Context, caller adminrpc.Caller, t Topic, from, end int64) (topic.Page, error) {
+	c := call(ScanRoute).withQuery("from=%d&end=%d", from, end)
+	page, err := withOneLog(ctx, r.owners, caller, t, c, func(t *topic.Topic) (topic.Page, error) { return t.Messages().Scan(ctx, from, end) })
+	if events.IsTopic(t.Name) && errcode.Of(err) == errcode.NotFound {
+		return topic.Page{Entries: []topic.PageEntry{}}, nil // it is made at the first change
+	}
+	return page, err
+}

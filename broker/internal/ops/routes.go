@@ -1,0 +1,94 @@
+package ops
+
+import (
+	"fmt"
+	"net/url"
+	"regexp"
+	"strings"
+
+	"github.com/geminga-mq/geminga/internal/names"
+)
+
+// Patterns of the admin API's paths.
+const (
+	NamespacePath    = "/admin/v2/namespaces/{tenant}/{namespace}"
+	TopicPath        = "/admin/v2/persistent/{tenant}/{namespace}/{topic}"
+	SubscriptionPath = TopicPath + "/subscription/{subscription}"
+)
+
+// The routes that operations call on other nodes. The admin API serves them from these same declarations. The nodes of
+// the last release send and answer them too, so a new one may be called only once the region's version has it.
+const (
+	CreateTopicRoute   = "PUT " + TopicPath
+	DeleteTopicRoute   = "DELETE " + TopicPath
+	UnloadTopicRoute   = "PUT " + TopicPath + "/unload"
+	TerminateRoute     = "POST " + TopicPath + "/terminate"
+	TruncateRoute      = "DELETE " + TopicPath + "/truncate"
+	CompactRoute       = "PUT " + TopicPath + "/compaction"
+	DropCompactedRoute = "DELETE " + TopicPath + "/compaction"
+	GiveUpRoute        = "POST " + TopicPath + "/lostEntries"
+
+	StatsRoute         = "GET " + TopicPath + "/stats"
+	InternalStatsRoute = "GET " + TopicPath + "/internalStats"
+	CompactionRoute    = "GET " + TopicPath + "/compaction"
+	LostEntriesRoute   = "GET " + TopicPath + "/lostEntries"
+	SubscriptionsRoute = "GET " + TopicPath + "/subscriptions"
+	ReplicatedRoute    = "GET " + SubscriptionPath + "/replicatedSubscriptionStatus"
+
+	PeekRoute          = "GET " + SubscriptionPath + "/position/{count}"
+	MessageAtRoute     = "GET " + TopicPath + "/ledger/{ledger}/entry/{entry}"
+	ExamineRoute       = "GET " + TopicPath + "/examinemessage"
+	MessageIDAtRoute   = "GET " + TopicPath + "/messageid/{time}"
+	LastMessageIDRoute = "GET " + TopicPath + "/lastMessageId"
+	ScanRoute          = "GET " + TopicPath + "/entries"
+
+	SubscribeRoute     = "PUT " + SubscriptionPath
+	UnsubscribeRoute   = "DELETE " + SubscriptionPath
+	SetReplicatedRoute = "POST " + SubscriptionPath + "/replicatedSubscriptionStatus"
+	SkipThroughRoute   = "POST " + SubscriptionPath + "/skip_all"
+	ExpireOlderRoute   = "POST " + SubscriptionPath + "/expireMessages/{seconds}"
+	ExpireThroughRoute = "POST " + SubscriptionPath + "/expireMessages"
+	ResetToTimeRoute   = "POST " + SubscriptionPath + "/resetcursor/{time}"
+	ResetToRoute       = "POST " + SubscriptionPath + "/resetcursor"
+
+	BundlesRoute = "GET " + NamespacePath + "/bundles"
+	NodesRoute   = "GET /geminga/v1/nodes"
+)
+
+// ownerCall is the request that asks a topic's owner for the same work.
+type ownerCall struct {
+	route string
+	body  any
+}
+
+var placeholder = regexp.MustCompile(`\{\w+\}`)
+
+// call fills in the names in braces that follow the topic's own. A string is the name of a subscription, which Pulsar's
+// admin API has escaped twice.
+func call(route string, values ...any) ownerCall {
+	method, rest, _ := strings.Cut(route, TopicPath)
+	rest = placeholder.ReplaceAllStringFunc(rest, func(string) string {
+		value := values[0]
+		values = values[1:]
+		if subscription, ok := value.(string); ok {
+			return url.PathEscape(names.Escape(subscription))
+		}
+		return fmt.Sprint(value)
+	})
+	return ownerCall{route: method + TopicPath + rest}
+}
+
+func (c ownerCall) withQuery(format string, args ...any) ownerCall {
+	c.route += "?" + fmt.Sprintf(format, args...)
+	return c
+}
+
+func (c ownerCall) withBody(body any) ownerCall {
+	c.body = body
+	return c
+}
+
+// on returns the method and the URI of the call for a topic.
+func (c ownerCall) on(name names.Topic) string {
+	return strings.Replace(c.route, TopicPath, "/admin/v2/"+name.Domain()+"/"+name.Namespace.Path()+"/"+names.Escape(name.Local), 1)
+}

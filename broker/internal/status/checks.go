@@ -1,0 +1,241 @@
+package status
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/geminga-mq/geminga/broker/internal/failover"
+	"github.com/geminga-mq/geminga/broker/internal/isolation"
+	"github.com/geminga-mq/geminga/broker/internal/losses"
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/version"
+	"github.com/geminga-mq/geminga/policy"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+// maxProblemsPerKind keeps the status short when one policy shuts out thousands of namespaces.
+const maxProblemsPerKind = 10
+
+func (s *Report) addProblem(format string, args ...any) {
+	s.Problems = append(s.Problems, fmt.Sprintf(format, args...))
+}
+
+func (s *Report) addProblemsUpToLimit(problems []string, rest string) {
+	s.Problems = append(s.Problems, problems[:min(len(problems), maxProblemsPerKind)]...)
+	if len(problems) > maxProblemsPerKind {
+		s.addProblem(rest, len(problems)-maxProblemsPerKind)
+	}
+}
+
+// evaluate adds the problems that the collected figures show, and sets Healthy.
+func (s *Report) evaluate(maxLag time.Duration) {
+	for _, n := range s.Nodes {
+		if !n.Alive {
+			s.addProblem("node %s is down", n.Name)
+		}
+	}
+	s.checkLedgerCopies()
+	var linked []string
+	for _, r := range s.Regions {
+		switch {
+		case r.State == "local":
+			s.checkLocalRegion(r)
+		case !r.Retired:
+			s.checkPeer(r, maxLag)
+			s.checkLostBacklog(r)
+			if r.State == "up" {
+				linked = append(linked, r.Name)
+			}
+		}
+	}
+	// A region that this one cannot reach either has been reported already.
+	for _, l := range s.RemoteLinks {
+		if !l.Up && slices.Contains(linked, l.From) && slices.Contains(linked, l.To) {
+			s.addProblem("the link from %s to %s is down: %s", l.From, l.To, l.Problem)
+		}
+	}
+	s.Healthy = len(s.Problems) == 0
+}
+
+func (s *Report) checkLedgerCopies() {
+	ledgers := func(count int) string {
+		if count == 1 {
+			return "1 ledger"
+		}
+		return fmt.Sprint(count, " ledgers")
+	}
+	if s.copies.Degraded > 0 {
+		s.addProblem("a copy of %s is on a node that is down or was emptied; stop no other node", ledgers(s.copies.Degraded))
+	}
+	if s.copies.TooFewMembers > 0 {
+		s.addProblem("there are fewer copies than are wanted of %s; stop no node until repair has made more", ledgers(s.copies.TooFewMembers))
+	}
+	for _, n := range s.Nodes {
+		if count := s.copies.Incomplete[n.Name]; count > 0 {
+			s.addProblem("node %s lacks entries of %s; if that lasts, run `geminga ledgers verify`", n.Name, ledgers(count))
+		}
+		if n.Alive && slices.Contains(s.copies.Silent, n.Name) {
+			s.addProblem("node %s does not say which copies it has", n.Name)
+		}
+	}
+}
+
+func (s *Report) checkLocalRegion(r Region) {
+	if r.Retired {
+		s.addProblem("%s has been retired: the other regions take nothing from it", r.Name)
+	}
+	if r.BacklogPartial {
+		s.addProblem("some topics are between owners, and are not counted")
+	}
+}
+
+func (s *Report) checkPeer(r Region, maxLag time.Duration) {
+	switch {
+	case r.State != "up":
+		s.addProblem("the link to %s is down: %s", r.Name, r.Problem)
+	case r.Waiting != "" && r.TopicsWaiting == 1:
+		s.addProblem("1 stream waits to %s: %s", r.Name, r.Waiting)
+	case r.Waiting != "":
+		s.addProblem("%d streams wait to %s: %s", r.TopicsWaiting, r.Name, r.Waiting)
+	}
+	if r.Missing != "" {
+		s.addProblem("%s", r.Missing)
+	}
+	if age, over := ageExceeds(r.OldestAgeMillis, maxLag); over {
+		s.addProblem("%s is %s behind", r.Name, age)
+	}
+	if age, over := ageExceeds(r.AcksAgeMillis, maxLag); over {
+		s.addProblem("acks last synced to %s %s ago", r.Name, age)
+	}
+}
+
+// ageExceeds reports whether an age is known and over a limit, and rounds it for a sentence.
+func ageExceeds(millis *int64, limit time.Duration) (age time.Duration, over bool) {
+	if millis == nil {
+		return 0, false
+	}
+	age = time.Duration(*millis) * time.Millisecond
+	over = age > limit
+	if age > 10*time.Second {
+		age = age.Round(time.Second)
+	}
+	return age, over
+}
+
+// checkLostBacklog reports backlog that a peer has dropped. A consumer would not get it after a failover, and
+// replication will not restore it.
+func (s *Report) checkLostBacklog(r Region) {
+	if r.LostBacklog > 0 {
+		s.addProblem("%s has dropped %d entries that replicated subscriptions here have yet to ack: consume or skip them here before a failover", r.Name, r.LostBacklog)
+	}
+}
+
+// checkMetadataMembers reports a region that has fewer copies of its metadata than it is meant to.
+func (s *Report) checkMetadataMembers(members cluster.MetadataMembers) {
+	for _, name := range members.Awaited {
+		s.addProblem("node %s is to keep the region's metadata and has not joined, so only %s can be relied on for that; start every new node",
+			name, strings.Join(members.Voters, ", "))
+	}
+}
+
+// checkMoves lists where the clients of moved namespaces are, and reports those that no region serves.
+func (s *Report) checkMoves(summaries []failover.Summary) {
+	s.Failovers = append([]failover.Summary{}, summaries...)
+	var problems []string
+	for _, summary := range summaries {
+		problems = append(problems, summary.Problems...)
+	}
+	s.addProblemsUpToLimit(problems, "%d more problems concern the failover of namespaces")
+}
+
+// addUpgradeNotice adds no problem: a region may stay unfinalized for as long as it wants a way back.
+func (s *Report) addUpgradeNotice(regionVersion int) {
+	if regionVersion < version.Newest {
+		s.Notices = append(s.Notices, fmt.Sprintf(
+			"the upgrade of %s is not finalized, so what needs version %d is still off: see `geminga upgrade status`", s.Region, version.Newest))
+	}
+}
+
+// checkPolicies reports the policies that shut clients out.
+func (s *Report) checkPolicies(check isolation.Check) {
+	var shortfalls []string
+	for _, shortfall := range check.Shortfalls() {
+		shortfalls = append(shortfalls, shortfall.Problem)
+	}
+	s.addProblemsUpToLimit(shortfalls, "%d more namespaces lack a broker or bookies")
+	s.addProblemsUpToLimit(unusableIssuers(check.Catalog), "the tokens of %d more tenants are refused")
+}
+
+func unusableIssuers(catalog *policy.Catalog) (problems []string) {
+	for _, name := range catalog.Tenants.Names() {
+		if t, _ := catalog.Tenants.Get(name); t.Issuer != nil && t.Issuer.LacksAudience() {
+			problems = append(problems, fmt.Sprintf("the tokens of tenant %s are refused: set its issuer again, with an audience beside jwksUrl", name))
+		}
+	}
+	return problems
+}
+
+// IssuerCollector counts the tenants whose tokens are refused because their issuer lacks an audience.
+func IssuerCollector(catalog *policy.Catalog) prometheus.Collector {
+	return prometheus.NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "geminga_tenant_issuers_without_audience", Help: "Tenants whose issuer has a jwksUrl and no audience, so that its tokens are refused.",
+	}, func() float64 { return float64(len(unusableIssuers(catalog))) })
+}
+
+// The status names this many ledgers that have lost entries.
+const maxLossesInStatus = 20
+
+// lossProblems describes the region's lost entries, for its status.
+func (r *Reporter) lossProblems(ctx context.Context) (problems []string) {
+	ctx, cancel := context.WithTimeout(ctx, MetadataTimeout)
+	defer cancel()
+	lost, notices, err := r.Losses.Survey(ctx)
+	for _, l := range lost {
+		problems = append(problems, describeLoss(l))
+	}
+	for _, name := range slices.SortedFunc(maps.Keys(notices), func(a, b names.Topic) int { return cmp.Compare(a.String(), b.String()) }) {
+		problems = append(problems, fmt.Sprintf("topic %s: %s; %s clears this", name, strings.Join(notices[name], "; "), giveUpCommand(name.String())))
+	}
+	if more := len(problems) - maxLossesInStatus; more > 0 {
+		problems = append(problems[:maxLossesInStatus], fmt.Sprintf("%d more ledgers have entries with no sound copy; `geminga ledgers verify` lists them", more))
+	}
+	if err != nil {
+		problems = append(problems, fmt.Sprintf("some ledgers may have lost entries, and could not be looked into: %v", err))
+	}
+	return problems
+}
+
+func giveUpCommand(topic string) string {
+	return "`geminga ledgers give-up " + strings.TrimPrefix(topic, "persistent://") + "`"
+}
+
+func describeLoss(l losses.Ledger) string {
+	what := fmt.Sprint("ledger ", l.Ledger)
+	switch {
+	case l.Cursor != "":
+		what += fmt.Sprintf(" (cursor %s)", l.Cursor)
+	case l.Component != "managed-ledger":
+		what += " (" + l.Component + ")"
+	}
+	switch l.Count {
+	case 0:
+		what = "the end of " + what
+	case 1:
+		what = fmt.Sprintf("entry %d of %s", l.Entries[0][0], what)
+	default:
+		what = fmt.Sprintf("%d entries (%s) of %s", l.Count, storage.RangesText(l.Entries), what)
+	}
+	if len(l.UnreachableNodes) > 0 {
+		return fmt.Sprintf("topic %s: no sound copy of %s is within reach; bring back node %s, or else see %s",
+			l.Topic, what, strings.Join(l.UnreachableNodes, ", "), giveUpCommand(l.Topic))
+	}
+	return fmt.Sprintf("topic %s: no sound copy of %s is left here; unless another region gives it back, see %s", l.Topic, what, giveUpCommand(l.Topic))
+}

@@ -1,0 +1,182 @@
+// Package status says how a region is doing. What is wrong with it is decided here alone: the console and
+// `geminga status` only show the [Report].
+//
+// A [Reporter] collects the figures, from this node, the region's other brokers and the other regions. It changes
+// nothing, and answers within seconds even if the metadata store does not, since that is when it is needed. What could
+// not be counted is reported as unknown, never as zero.
+//
+// To add a check, write a method of Report in checks.go, and call it from [Reporter.Status].
+package status
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
+	"github.com/geminga-mq/geminga/broker/internal/failover"
+	"github.com/geminga-mq/geminga/broker/internal/isolation"
+	"github.com/geminga-mq/geminga/broker/internal/losses"
+	"github.com/geminga-mq/geminga/broker/internal/registry"
+	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/policy"
+	"github.com/geminga-mq/geminga/storage"
+)
+
+const (
+	// DefaultMaxLag is how far behind a peer may be before that is a problem.
+	DefaultMaxLag = time.Minute
+	// MetadataTimeout outlasts an election, and is short enough for a load balancer to wait for the reason.
+	MetadataTimeout = 3 * time.Second
+
+	linksSubject = "links"
+	linksTimeout = time.Second // a link that has just been cut still counts as up
+)
+
+// Reporter reads the parts of a broker that know how its region is doing.
+type Reporter struct {
+	Node      *cluster.Node
+	Ownership *cluster.Ownership
+	Catalog   *policy.Catalog
+	Links     *geo.Links
+	Storage   *storage.Service
+	Topics    *registry.Registry
+	Losses    *losses.Service
+	Failover  *failover.Service
+	RPC       *adminrpc.Client
+}
+
+// ServePeers tells other regions about this one's links, until those close.
+func (r *Reporter) ServePeers() { geo.HandleRPC(r.Links, linksSubject, r.localLinks) }
+
+// Report is the health of a region.
+type Report struct {
+	Region   string   `json:"region"`
+	Healthy  bool     `json:"healthy"`
+	Problems []string `json:"problems"`
+	// Notices are worth knowing, and no problem.
+	Notices []string `json:"notices,omitempty"`
+	Regions []Region `json:"regions"`
+	Nodes   []Node   `json:"nodes"`
+	// RemoteLinks are those between other regions, as told by the ones that answer.
+	RemoteLinks []remoteLink `json:"farLinks"`
+	// Failovers are the namespaces that have been moved, or have a home.
+	Failovers []failover.Summary `json:"failovers"`
+	// LedgersUnknown says that the nodes' counts of ledgers could not be read.
+	LedgersUnknown bool `json:"ledgersUnknown,omitempty"`
+
+	copies storage.Shortfall
+}
+
+type remoteLink struct {
+	From            string  `json:"from"`
+	To              string  `json:"to"`
+	Up              bool    `json:"up"`
+	RoundTripMillis float64 `json:"roundTripMillis"`
+	Problem         string  `json:"problem,omitempty"`
+}
+
+// Status collects the figures, and puts them to every check.
+func (r *Reporter) Status(ctx context.Context, caller adminrpc.Caller, maxLag time.Duration) Report {
+	s := Report{Region: r.Node.Region()}
+	var metadataErr error
+	var asking sync.WaitGroup
+	asking.Go(func() { s.RemoteLinks = r.remoteLinks(ctx) })
+	asking.Go(func() {
+		ctx, cancel := context.WithTimeout(ctx, MetadataTimeout)
+		defer cancel()
+		s.Nodes, metadataErr = r.Nodes(ctx)
+	})
+	asking.Go(func() {
+		ctx, cancel := context.WithTimeout(ctx, MetadataTimeout)
+		defer cancel()
+		s.copies = r.Storage.Shortfall(ctx)
+	})
+	var shortages []string
+	asking.Go(func() {
+		ctx, cancel := context.WithTimeout(ctx, adminrpc.QueryTimeout)
+		defer cancel()
+		shortages = r.Topics.Shortages(ctx)
+	})
+	var losses []string
+	asking.Go(func() { losses = r.lossProblems(ctx) })
+	s.Regions = r.Regions(ctx, caller)
+	asking.Wait()
+
+	s.Problems = []string{}
+	s.LedgersUnknown = metadataErr != nil
+	if metadataErr != nil {
+		s.addProblem("node %s cannot read its region's metadata: %v", r.Node.Self().Name, metadataErr)
+	}
+	if err := r.Storage.Writable(); err != nil {
+		s.addProblem("messages cannot be stored: %v", err)
+	}
+	s.Problems = append(s.Problems, losses...)
+	s.Problems = append(s.Problems, shortages...)
+	if err := r.Node.Store().Full(); err != nil {
+		s.addProblem("new topics and admin writes are refused: %v", err)
+	}
+	s.addUpgradeNotice(r.Node.RegionVersion())
+	s.checkPolicies(isolation.Check{Node: r.Node, Storage: r.Storage, Catalog: r.Catalog})
+	s.checkMoves(r.Failover.Summaries())
+	s.checkMetadataMembers(r.Node.MetadataMembers())
+	s.evaluate(maxLag)
+	return s
+}
+
+// Node has every key for every node, which cluster.Status would leave out when empty.
+type Node struct {
+	Name    string       `json:"name"`
+	Address string       `json:"address"`
+	Pulsar  string       `json:"pulsar"`
+	HTTP    string       `json:"http"`
+	Rack    string       `json:"rack"`
+	Broker  bool         `json:"broker"`
+	Bookie  bool         `json:"bookie"`
+	Alive   bool         `json:"alive"`
+	Load    cluster.Load `json:"load"`
+	Bundles int          `json:"bundles"`
+	storage.BookieInfo
+}
+
+// Nodes lists the nodes even with an error, which means that their ledgers could not be counted.
+func (r *Reporter) Nodes(ctx context.Context) ([]Node, error) {
+	bookies, err := r.Storage.Bookies(ctx)
+	bundles := map[string]int{}
+	for _, owner := range r.Ownership.Owners() {
+		bundles[owner]++
+	}
+	nodes := []Node{}
+	for _, n := range r.Node.RegisteredNodes() {
+		nodes = append(nodes, Node{
+			Name: n.Name, Address: n.Address, Pulsar: n.Pulsar, HTTP: n.HTTP, Rack: n.Rack, Broker: n.Broker, Bookie: n.Bookie,
+			Alive: n.Alive, Load: n.Load, Bundles: bundles[n.Name], BookieInfo: bookies[n.Name],
+		})
+	}
+	return nodes, err
+}
+
+// remoteLinks asks the other regions for their own links. That tells a region that is down from one that only this
+// region cannot reach.
+func (r *Reporter) remoteLinks(ctx context.Context) []remoteLink {
+	ctx, cancel := context.WithTimeout(ctx, linksTimeout)
+	defer cancel()
+	linked := slices.DeleteFunc(r.Links.Status(), func(l geo.LinkStatus) bool { return !l.Up })
+	// The links of a region that does not answer are left out, as unknown.
+	told, _ := tasks.Map(linked, func(l geo.LinkStatus) ([]remoteLink, error) {
+		return geo.Call[[]remoteLink](ctx, r.Links, geo.Address{Region: l.Region}, linksSubject, struct{}{})
+	})
+	return append([]remoteLink{}, slices.DeleteFunc(slices.Concat(told...), func(l remoteLink) bool { return l.To == r.Node.Region() })...)
+}
+
+func (r *Reporter) localLinks(context.Context, struct{}) (links []remoteLink, _ error) {
+	for _, l := range r.Links.Status() {
+		links = append(links, remoteLink{From: r.Node.Region(), To: l.Region, Up: l.Up, RoundTripMillis: inMillis(l.RoundTrip), Problem: l.Problem})
+	}
+	return links, nil
+}
+
+func inMillis(d time.Duration) float64 { return float64(d.Microseconds()) / 1000 }
