@@ -337,11 +337,11 @@ func (s *Subscriptions) dropIfUnused(sub *Subscription) {
 	s.mu.Lock()
 	unused := !s.closed.Load() && s.find(name) == sub && sub.seekGraceTimer == nil && sub.Consumers() == 0
 	if unused {
-		s.put(name)
-		// This takes no I/O, and under the lock it frees the name in the same step.
+		// This takes no I/O. It comes first, so that whoever finds the name free can make a cursor under it.
 		if err := sub.cursor.Delete(context.Background()); err != nil {
 			s.logger.Warn("letting go of a non-durable subscription", "subscription", name, "error", err)
 		}
+		s.put(name)
 	}
 	s.mu.Unlock()
 	if unused {
