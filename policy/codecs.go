@@ -47,14 +47,6 @@ func plainCodec[T any](check func(T) error) codec[*T, T] {
 	return convertingCodec(func(value T) T { return value }, func(value T) (T, error) { return value, check(value) })
 }
 
-func marshal(value any) json.RawMessage {
-	data, err := json.Marshal(value)
-	if err != nil {
-		panic(fmt.Sprintf("policy: %T is not JSON: %v", value, err))
-	}
-	return data
-}
-
 // unmarshal, if strict, refuses a key that it does not know: a typing error would otherwise set a limit to 0.
 func unmarshal[W any](name string, data []byte, into *W, strict bool) error {
 	err := json.Unmarshal(data, into)

@@ -117,8 +117,8 @@ func (cs *Conflicts) withNew(found []Conflict) []record.Record {
 		return nil
 	}
 	list = list[max(len(list)-maxConflicts, 0):]
-	for size := len(marshal(list)); size > maxConflictBytes; list = list[1:] {
-		size -= len(marshal(list[0]))
+	for size := len(record.Marshal(list)); size > maxConflictBytes; list = list[1:] {
+		size -= len(record.Marshal(list[0]))
 	}
 	r = record.Record{Key: conflictsPrefix + cs.store.region, Generation: []uint64{0}, Live: true}
 	return []record.Record{cs.store.setFields(r, fields{"list": list})}
@@ -126,7 +126,7 @@ func (cs *Conflicts) withNew(found []Conflict) []record.Record {
 
 func (cs *Conflicts) normalize(conflict Conflict) Conflict {
 	if conflict.ID == "" {
-		sum := sha256.Sum256(marshal([]any{conflict.Kind, conflict.Subject, conflict.Field, conflict.Lost.Value, conflict.Lost.Region, conflict.Lost.Time.UnixMilli()}))
+		sum := sha256.Sum256(record.Marshal([]any{conflict.Kind, conflict.Subject, conflict.Field, conflict.Lost.Value, conflict.Lost.Region, conflict.Lost.Time.UnixMilli()}))
 		conflict.ID = hex.EncodeToString(sum[:8])
 	}
 	conflict.FoundBy = cs.store.region
@@ -213,7 +213,7 @@ func conflictValueOf(f record.Field) ConflictValue {
 func (cs *Conflicts) impossibleSettings() (found []Conflict) {
 	add := func(subject, field, region, format string, args ...any) {
 		found = append(found, cs.normalize(Conflict{
-			Kind: Impossible, Subject: subject, Field: field, Lost: ConflictValue{Value: string(marshal(region))}, Reason: fmt.Sprintf(format, args...),
+			Kind: Impossible, Subject: subject, Field: field, Lost: ConflictValue{Value: string(record.Marshal(region))}, Reason: fmt.Sprintf(format, args...),
 		}))
 	}
 	for _, tenant := range cs.tenants.Names() {

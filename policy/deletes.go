@@ -3,6 +3,7 @@ package policy
 import (
 	"context"
 	"fmt"
+	"maps"
 	"math"
 	"slices"
 	"strings"
@@ -128,15 +129,10 @@ type Deletion struct {
 // Latest describes the last delete of a topic. It is empty for a topic that was never deleted by its own name.
 func (ds *Deletes) Latest(topic names.Topic) Deletion {
 	r, _ := ds.store.Get(deletionKey(topic))
-	d := Deletion{Seen: map[string]uint64{}}
-	for name, count := range r.Counts {
-		if origin, ok := strings.CutPrefix(name, seenPrefix); ok {
-			d.Seen[origin] = uint64(max(count, 0))
-		} else if region, ok := strings.CutPrefix(name, byPrefix); ok {
-			d.By = append(d.By, region)
-		}
+	d := Deletion{By: slices.Sorted(maps.Keys(countsUnder(r, byPrefix))), Seen: map[string]uint64{}}
+	for origin, mark := range countsUnder(r, seenPrefix) {
+		d.Seen[origin] = uint64(max(mark, 0))
 	}
-	slices.Sort(d.By)
 	return d
 }
 

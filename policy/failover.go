@@ -5,7 +5,6 @@ import (
 	"context"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -115,11 +114,7 @@ func (fs *Failovers) All() map[names.Namespace]Failover {
 func failoverOf(r record.Record) Failover {
 	f := record.Value[Failover](r, failoverField)
 	f.applyTerm(termOf(r))
-	for name, epoch := range r.Counts {
-		if region, ok := strings.CutPrefix(name, epochPrefix); ok {
-			f.Epochs = withEntry(f.Epochs, region, epoch)
-		}
-	}
+	f.Epochs = countsUnder(r, epochPrefix)
 	// A concurrent step that lost the merge may have served the clients in another region, under an epoch as high as
 	// this one. So the target's epoch is raised above all others.
 	own := f.Epochs[f.LastTarget]
@@ -212,10 +207,7 @@ func (f *Failover) completeMove(m Move) {
 }
 
 func (f *Failover) raiseEpoch(region string) {
-	last := 0
-	for _, epoch := range f.Epochs {
-		last = max(last, epoch)
-	}
+	last := highest(f.Epochs)
 	f.Epochs[region] = max(last, min(last+1, MaxFailoverEpoch))
 }
 

@@ -148,7 +148,7 @@ func (ip *IsolationPolicies) List(region string) map[string]IsolationPolicy {
 
 // Set makes or replaces one of a region's isolation policies, or with nil removes it.
 func (ip *IsolationPolicies) Set(ctx context.Context, region, name string, p *IsolationPolicy) error {
-	if err := cmp.Or(errcode.Invalid.Wrap(names.Check("isolation policy", name)), p.check()); err != nil {
+	if err := cmp.Or(checkName("isolation policy", name), p.check()); err != nil {
 		return err
 	}
 	return ip.store.update(ctx, regionPath(region), func(r record.Record) (record.Record, error) {
@@ -173,6 +173,6 @@ func (p *IsolationPolicy) check() error {
 	return cmp.Or(err,
 		require(len(p.Namespaces) > 0, `an isolation policy needs namespaces, such as ["acme/.*"]`),
 		require(len(p.Primary) > 0, `an isolation policy needs primary brokers, such as ["acme-.*"]`),
-		require(len(marshal(p)) <= maxValueBytes, "an isolation policy can have at most %d bytes", maxValueBytes),
+		require(len(record.Marshal(p)) <= maxValueBytes, "an isolation policy can have at most %d bytes", maxValueBytes),
 		checkPatterns(slices.Concat(p.Namespaces, p.Primary, p.Secondary)))
 }

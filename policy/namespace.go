@@ -39,19 +39,6 @@ func (n Namespace) ServedIn(region string) bool {
 	return slices.Contains(served, region) && slices.Contains(n.tenantRegions, region)
 }
 
-func (n Namespace) peersAmong(replication []string, region string) []string {
-	if !slices.Contains(replication, region) || !n.ServedIn(region) {
-		return nil
-	}
-	var peers []string
-	for _, peer := range replication {
-		if peer != region && n.ServedIn(peer) {
-			peers = append(peers, peer)
-		}
-	}
-	return peers
-}
-
 func (n Namespace) fields() fields {
 	all := n.Values().fields()
 	maps.Copy(all, n.Grants.fields())
@@ -77,12 +64,11 @@ type Namespaces struct {
 }
 
 // Names returns the names of a tenant's namespaces, sorted.
-func (ns *Namespaces) Names(tenant string) []names.Namespace {
+func (ns *Namespaces) Names(tenant string) (found []names.Namespace) {
 	parent, err := ns.store.find(tenantPath(tenant))
 	if err != nil {
 		return nil
 	}
-	var found []names.Namespace
 	for _, name := range ns.store.Children(parent, namespacePrefix+tenant+"/") {
 		if namespace, err := names.ParseNamespace(tenant + "/" + name); err == nil {
 			found = append(found, namespace)
@@ -135,15 +121,25 @@ func (ns *Namespaces) PeersOf(name names.Namespace, replication []string, region
 	if replication == nil {
 		replication = n.Replication
 	}
-	return ns.regions.withoutRetired(n.peersAmong(replication, region))
+	if !slices.Contains(replication, region) || !n.ServedIn(region) {
+		return nil
+	}
+	return ns.othersServing(n, replication, region)
 }
 
 // OtherServingRegions returns the other regions that serve a namespace and have not been retired, sorted.
 func (ns *Namespaces) OtherServingRegions(name names.Namespace) []string {
 	n := ns.store.regionsOf(name)
-	return slices.DeleteFunc(n.tenantRegions, func(region string) bool {
-		return region == ns.store.region || !n.ServedIn(region) || ns.regions.Retired(region)
-	})
+	return ns.othersServing(n, n.tenantRegions, ns.store.region)
+}
+
+func (ns *Namespaces) othersServing(n Namespace, among []string, besides string) (found []string) {
+	for _, region := range among {
+		if region != besides && n.ServedIn(region) && !ns.regions.Retired(region) {
+			found = append(found, region)
+		}
+	}
+	return found
 }
 
 // FieldSet is [Regions.FieldSet] for a namespace.
@@ -167,19 +163,9 @@ func (ns *Namespaces) Create(ctx context.Context, n Namespace) error {
 	if err := n.check(); err != nil {
 		return err
 	}
-	return ns.store.write(ctx, func() (record.Record, error) {
-		tenant, err := ns.store.find(tenantPath(n.Name.Tenant))
-		if err != nil {
-			return tenant, err
-		}
-		if r, err := ns.store.find(namespacePath(n.Name)); err == nil {
-			return r, errcode.Exists.Errorf("namespace %s exists already", n.Name)
-		}
-		n.tenantRegions = record.Value[[]string](tenant, "regions")
-		if err := cmp.Or(n.checkRegions(slices.Concat(n.Regions, n.Replication)), ns.terms.checkAutoFailover(n)); err != nil {
-			return record.Record{}, err
-		}
-		return ns.store.newRecord(tenant, namespacePrefix+n.Name.String(), n.fields())
+	return ns.store.create(ctx, namespacePath(n.Name), n.fields(), func() error {
+		n.tenantRegions = ns.store.allowedRegions(n.Name.Tenant)
+		return cmp.Or(n.checkRegions(slices.Concat(n.Regions, n.Replication)), ns.terms.checkAutoFailover(n))
 	})
 }
 
@@ -232,9 +218,9 @@ func (n Namespace) check() error {
 	}
 	_, err := n.Values().Checked(NamespaceLevel, Policies{})
 	if n.Name.Region != "" {
-		err = cmp.Or(errcode.Invalid.Wrap(names.Check("region", n.Name.Region)), err)
+		err = cmp.Or(checkName("region", n.Name.Region), err)
 	}
-	return cmp.Or(errcode.Invalid.Wrap(names.Check("tenant", n.Name.Tenant)), errcode.Invalid.Wrap(names.Check("namespace", n.Name.Name)), err, n.Grants.check())
+	return cmp.Or(checkName("tenant", n.Name.Tenant), checkName("namespace", n.Name.Name), err, n.Grants.check())
 }
 
 // checkRegions compares only the newly named regions with the tenant's allowed ones. After a tenant has dropped a

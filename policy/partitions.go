@@ -48,10 +48,10 @@ func (s *store) topicRecord(topic names.Topic) record.Record {
 // recordInRegion returns a topic's record without the partition count and fields that deletes have removed in a
 // region.
 func recordInRegion(r record.Record, region string) record.Record {
-	stands := func(prefix string) bool {
+	inForce := func(prefix string) bool {
 		return r.Fields[prefix+region].Stamp.Compare(r.Fields[recreatedField].Stamp) > 0
 	}
-	if stands(droppedPrefix) || (stands(unusedPrefix) && r.Counts[usedPrefix+region] == 0) {
+	if inForce(droppedPrefix) || (inForce(unusedPrefix) && r.Counts[usedPrefix+region] == 0) {
 		r.Counts = nil
 	}
 	gone := slices.MaxFunc([]hlc.Stamp{r.Fields[droppedPrefix+region].Stamp, policiesClearedAt(r, region)}, hlc.Stamp.Compare)
@@ -65,15 +65,15 @@ func recordInRegion(r record.Record, region string) record.Record {
 // RecordUsed records that this region is about to create logs of a partitioned topic. The topic then
 // survives here if a region that is not its peer deletes it.
 func (ps *Partitions) RecordUsed(ctx context.Context, topic names.Topic) error {
-	unnoted := func() bool {
+	unrecorded := func() bool {
 		counts := ps.store.topicRecord(topic).Counts
 		return counts[partitionsCount] > 0 && counts[usedPrefix+ps.store.region] == 0
 	}
-	if !unnoted() {
+	if !unrecorded() {
 		return nil
 	}
 	return ps.store.Update(ctx, func() ([]record.Record, error) {
-		if !unnoted() {
+		if !unrecorded() {
 			return nil, nil
 		}
 		r, err := ps.store.findOrNew(topicPath(topic))
@@ -92,19 +92,8 @@ func (ps *Partitions) Topics(namespace names.Namespace) []names.Topic {
 	return slices.DeleteFunc(ps.store.topicsIn(namespace), func(topic names.Topic) bool { return ps.Count(topic) == 0 })
 }
 
-func (ps *Partitions) findPartitioned(topic names.Topic) (record.Record, error) {
-	r, err := ps.store.findOrNew(topicPath(topic))
-	if err == nil && ps.Count(topic) == 0 {
-		err = errcode.NotFound.Errorf("there is no partitioned topic %s", topic)
-	}
-	return r, err
-}
-
 func checkPartitions(count int) error {
-	if count < 1 || count > maxPartitions {
-		return errcode.Invalid.Errorf("a partitioned topic has from 1 to %d partitions, not %d", maxPartitions, count)
-	}
-	return nil
+	return require(1 <= count && count <= maxPartitions, "a partitioned topic has from 1 to %d partitions, not %d", maxPartitions, count)
 }
 
 // Create records a partitioned topic. If two regions do so at once, the larger count holds.
@@ -145,9 +134,12 @@ func (ps *Partitions) Grow(ctx context.Context, topic names.Topic, count int) er
 		return err
 	}
 	return ps.store.write(ctx, func() (record.Record, error) {
-		r, err := ps.findPartitioned(topic)
+		r, err := ps.store.findOrNew(topicPath(topic))
 		if has := r.Counts[partitionsCount]; count < has {
 			return r, errcode.Invalid.Errorf("%s has %d partitions, and their number can only grow", topic, has)
+		}
+		if err == nil && ps.Count(topic) == 0 {
+			err = errcode.NotFound.Errorf("there is no partitioned topic %s", topic)
 		}
 		return ps.withPartitions(r, count), err
 	})

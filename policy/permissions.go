@@ -68,19 +68,15 @@ func (g Grants) fields() fields {
 }
 
 func grantsOf(r record.Record) (g Grants) {
-	for field := range r.Fields {
-		if role, ok := strings.CutPrefix(field, rolePrefix); ok {
-			if granted := record.Value[[]Action](r, field); len(granted) > 0 {
-				g.Roles = withEntry(g.Roles, role, granted)
-			}
-		} else if rest, ok := strings.CutPrefix(field, subscriberPrefix); ok && record.Value[bool](r, field) {
-			escaped, role, _ := strings.Cut(rest, "/")
-			subscription, _ := url.PathUnescape(escaped) // we escaped it
-			g.Subscriptions = withEntry(g.Subscriptions, subscription, append(g.Subscriptions[subscription], role))
+	for role, granted := range fieldsUnder[[]Action](r, rolePrefix) {
+		if len(granted) > 0 {
+			g.Roles = withEntry(g.Roles, role, granted)
 		}
 	}
-	for _, roles := range g.Subscriptions {
-		slices.Sort(roles)
+	for _, rest := range slices.Sorted(maps.Keys(fieldsUnder[bool](r, subscriberPrefix))) { // a revoked one is null
+		escaped, role, _ := strings.Cut(rest, "/")
+		subscription, _ := url.PathUnescape(escaped) // we escaped it
+		g.Subscriptions = withEntry(g.Subscriptions, subscription, append(g.Subscriptions[subscription], role))
 	}
 	g.Prefixed = record.Value[bool](r, prefixedField)
 	return g
@@ -124,10 +120,8 @@ func checkGrantSize(r record.Record, values fields) error {
 	for field := range r.Fields {
 		size += len(field) + fieldOverhead
 	}
-	if size > maxGrantBytes {
-		return errcode.Invalid.Errorf("there is no room for more roles here: grants, revoked ones included, may take %d bytes; let clients share roles", maxGrantBytes)
-	}
-	return nil
+	return require(size <= maxGrantBytes,
+		"there is no room for more roles here: grants, revoked ones included, may take %d bytes; let clients share roles", maxGrantBytes)
 }
 
 // Permissions keeps the grants, and decides what a caller may do. A superuser may do everything, and a tenant's admins
@@ -168,16 +162,7 @@ func (ps *Permissions) MaySubscribe(who auth.Identity, topic names.Topic, subscr
 	if !ps.May(who, topic, Consume) || record.Value[bool](r, prefixedField) && !strings.HasPrefix(subscription, role) {
 		return false
 	}
-	if record.Value[bool](r, subscriberField(subscription, role)) {
-		return true
-	}
-	others := subscriberField(subscription, "")
-	for field := range r.Fields {
-		if strings.HasPrefix(field, others) && record.Value[bool](r, field) {
-			return false
-		}
-	}
-	return true
+	return record.Value[bool](r, subscriberField(subscription, role)) || len(fieldsUnder[bool](r, subscriberField(subscription, ""))) == 0
 }
 
 func (ps *Permissions) grantedIn(namespace names.Namespace, role string) []Action {
@@ -192,14 +177,14 @@ func includesAny(granted []Action, wanted ...Action) bool {
 // Grant replaces what a role may do on every topic of a namespace. No actions revoke it.
 func (ps *Permissions) Grant(ctx context.Context, namespace names.Namespace, role string, granted []Action) error {
 	g := Grants{Roles: map[string][]Action{role: granted}}
-	return ps.changeGrants(ctx, namespace, g, func(record.Record) fields { return g.fields() })
+	return ps.changeGrants(ctx, namespacePath(namespace), g, func(record.Record) fields { return g.fields() })
 }
 
 // GrantSubscription replaces the roles that a subscription's name is reserved for. With none it is open
 // to every role that may consume.
 func (ps *Permissions) GrantSubscription(ctx context.Context, namespace names.Namespace, subscription string, roles []string) error {
 	g := Grants{Subscriptions: map[string][]string{subscription: roles}}
-	return ps.changeGrants(ctx, namespace, g, func(r record.Record) fields {
+	return ps.changeGrants(ctx, namespacePath(namespace), g, func(r record.Record) fields {
 		values := fields{}
 		for _, former := range grantsOf(r).Subscriptions[subscription] {
 			values[subscriberField(subscription, former)] = nil
@@ -212,20 +197,20 @@ func (ps *Permissions) GrantSubscription(ctx context.Context, namespace names.Na
 // RevokeSubscription takes one role off those that a subscription's name is reserved for.
 func (ps *Permissions) RevokeSubscription(ctx context.Context, namespace names.Namespace, subscription, role string) error {
 	g := Grants{Subscriptions: map[string][]string{subscription: {role}}}
-	return ps.changeGrants(ctx, namespace, g, func(record.Record) fields { return fields{subscriberField(subscription, role): nil} })
+	return ps.changeGrants(ctx, namespacePath(namespace), g, func(record.Record) fields { return fields{subscriberField(subscription, role): nil} })
 }
 
 // SetPrefixedSubscriptions sets [Grants.Prefixed].
 func (ps *Permissions) SetPrefixedSubscriptions(ctx context.Context, namespace names.Namespace, on bool) error {
-	return ps.changeGrants(ctx, namespace, Grants{}, func(record.Record) fields { return fields{prefixedField: on} })
+	return ps.changeGrants(ctx, namespacePath(namespace), Grants{}, func(record.Record) fields { return fields{prefixedField: on} })
 }
 
-// changeGrants sets fields of a namespace, if the names and actions in named are valid.
-func (ps *Permissions) changeGrants(ctx context.Context, namespace names.Namespace, named Grants, change func(record.Record) fields) error {
+// changeGrants sets fields of a namespace or a topic, if the names and actions in named are valid.
+func (ps *Permissions) changeGrants(ctx context.Context, path record.Path, named Grants, change func(record.Record) fields) error {
 	if err := named.check(); err != nil {
 		return err
 	}
-	return ps.store.update(ctx, namespacePath(namespace), func(r record.Record) (record.Record, error) {
+	return ps.store.update(ctx, path, func(r record.Record) (record.Record, error) {
 		values := change(r)
 		return ps.store.setFields(r, values), checkGrantSize(r, values)
 	})
@@ -238,12 +223,7 @@ func (ps *Permissions) GrantTopic(ctx context.Context, topic names.Topic, role s
 		return errcode.Invalid.Errorf("a partition has the permissions of its topic: name %s", parent)
 	}
 	g := Grants{Roles: map[string][]Action{role: granted}}
-	if err := g.check(); err != nil {
-		return err
-	}
-	return ps.store.update(ctx, topicPath(topic), func(r record.Record) (record.Record, error) {
-		return ps.store.setFields(r, g.fields()), checkGrantSize(r, g.fields())
-	})
+	return ps.changeGrants(ctx, topicPath(topic), g, func(record.Record) fields { return g.fields() })
 }
 
 // TopicGrants returns what was granted on the topic itself, or on the one it is a partition of, by role.

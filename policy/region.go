@@ -1,12 +1,12 @@
 package policy
 
 import (
+	"cmp"
 	"context"
 	"slices"
 
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/geoaddr"
-	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy/internal/record"
 )
 
@@ -27,13 +27,8 @@ func (r Region) fields() fields {
 }
 
 func (r Region) check() error {
-	if err := names.Check("region", r.Name); err != nil {
-		return errcode.Invalid.Wrap(err)
-	}
-	if err := checkStringList("addresses", append([]string{r.Pulsar, r.PulsarTLS, r.HTTP, r.HTTPS}, r.Geo...)); err != nil {
-		return err
-	}
-	if err := checkStringList("peers", r.Peers); err != nil {
+	addresses := append([]string{r.Pulsar, r.PulsarTLS, r.HTTP, r.HTTPS}, r.Geo...)
+	if err := cmp.Or(checkName("region", r.Name), checkStringList("addresses", addresses), checkStringList("peers", r.Peers)); err != nil {
 		return err
 	}
 	for _, address := range r.Geo {
@@ -76,12 +71,7 @@ func (rs *Regions) Create(ctx context.Context, region Region) error {
 	if err := region.check(); err != nil {
 		return err
 	}
-	return rs.store.write(ctx, func() (record.Record, error) {
-		if r, err := rs.store.find(regionPath(region.Name)); err == nil {
-			return r, errcode.Exists.Errorf("region %s exists already", region.Name)
-		}
-		return rs.store.newRecord(record.Record{}, regionPrefix+region.Name, region.fields())
-	})
+	return rs.store.create(ctx, regionPath(region.Name), region.fields(), func() error { return nil })
 }
 
 // Update replaces a region's addresses. A nil Geo keeps the geo addresses, because tools made
@@ -135,16 +125,10 @@ func (rs *Regions) SetRetired(ctx context.Context, region string, retired bool) 
 	})
 }
 
-func (rs *Regions) withoutRetired(regions []string) []string {
-	regions = slices.DeleteFunc(regions, rs.Retired)
-	if len(regions) == 0 {
-		return nil
-	}
-	return regions
-}
-
 // Voters returns the regions that vote on homes, sorted: all that have not been retired.
-func (rs *Regions) Voters() []string { return rs.withoutRetired(rs.Names()) }
+func (rs *Regions) Voters() []string {
+	return append([]string(nil), slices.DeleteFunc(rs.Names(), rs.Retired)...) // nil if there are none
+}
 
 // FieldSet returns a region's values of one kind. The kind is part of the stored field names, so it must never change.
 func (rs *Regions) FieldSet(region, kind string) FieldSet {

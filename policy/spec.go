@@ -7,6 +7,7 @@ import (
 	"net/http"
 
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/policy/internal/record"
 )
 
 // Level is where a policy can be set.
@@ -170,7 +171,7 @@ func bind[F, W any](field func(*Policies) *F, c codec[F, W]) binding {
 
 func (f boundField[F, W]) encode(p *Policies) json.RawMessage {
 	if shown := f.codec.encode(*f.of(p)); shown != nil {
-		return marshal(shown)
+		return record.Marshal(shown)
 	}
 	return nil
 }

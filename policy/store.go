@@ -194,7 +194,7 @@ func (s *store) checkRecordSize(r record.Record) error {
 	held, _ := s.Get(r.Key)
 	size := 0
 	for name := range r.Fields {
-		size += len(marshal(name)) + stampBytes
+		size += len(record.Marshal(name)) + stampBytes
 	}
 	return require(size <= maxNameBytes || len(r.Fields) <= len(held.Fields),
 		"%s has used too many names of properties, roles or policies, removed ones included: use one of those again", subjectOf(r.Key))
@@ -216,24 +216,34 @@ func (s *store) setFields(r record.Record, values fields) record.Record {
 // unchanged field would override a concurrent change to it in another region.
 func (s *store) setChangedFields(r record.Record, values fields) record.Record {
 	maps.DeleteFunc(values, func(name string, value any) bool {
-		held, given := r.Fields[name], record.Field{Value: marshal(value)}
+		held, given := r.Fields[name], record.Field{Value: record.Marshal(value)}
 		return bytes.Equal(held.Value, given.Value) || held.Value == nil && isEmptyValue(given)
 	})
 	return s.setFields(r, values)
 }
 
-// newRecord creates the record of a key's next generation. Fields that the caller leaves empty get a stamp just above
-// a seed's: they override configured values, but lose to whatever an admin set in a region that created the same thing
-// concurrently.
-func (s *store) newRecord(parent record.Record, key string, values fields) (record.Record, error) {
-	r, err := s.NewRecord(parent, key)
-	r = s.setFields(r, values)
-	for name, f := range r.Fields {
-		if _, isPolicy := specsByName[name]; isEmptyValue(f) && !isPolicy {
-			r = r.With(name, f.Value, hlc.Stamp{Millis: seedMillis + 1})
+// create writes the record of the next generation of a region, a tenant or a namespace, if check allows it.
+func (s *store) create(ctx context.Context, path record.Path, values fields, check func() error) error {
+	above, key := path[:len(path)-1], path[len(path)-1]
+	return s.write(ctx, func() (record.Record, error) {
+		parent, err := s.find(above)
+		if err != nil {
+			return parent, err
 		}
-	}
-	return r, err
+		if r, exists := s.Find(path); exists {
+			return r, errcode.Exists.Errorf("%s exists already", strings.Replace(key, "/", " ", 1))
+		}
+		r, err := s.NewRecord(parent, key)
+		r = s.setFields(r, values)
+		// Fields that the caller leaves empty get a stamp just above a seed's: they override configured values, but
+		// lose to whatever an admin set in a region that created the same thing concurrently.
+		for name, f := range r.Fields {
+			if isEmptyValue(f) && specsByName[name] == nil {
+				r = r.With(name, f.Value, hlc.Stamp{Millis: seedMillis + 1})
+			}
+		}
+		return r, cmp.Or(check(), err)
+	})
 }
 
 func isEmptyValue(f record.Field) bool {
@@ -254,6 +264,16 @@ func fieldsUnder[T any](r record.Record, prefix string) map[string]T {
 	return values
 }
 
+// countsUnder returns the counts that have a prefix, by the rest of their names.
+func countsUnder(r record.Record, prefix string) (counts map[string]int) {
+	for name, count := range r.Counts {
+		if rest, ok := strings.CutPrefix(name, prefix); ok {
+			counts = withEntry(counts, rest, count)
+		}
+	}
+	return counts
+}
+
 // A FieldSet holds named JSON values of one kind, such as failure domains, in the record of a region or a namespace.
 // Each value merges separately, and all are deleted with their owner. The catalog does not interpret them.
 type FieldSet struct {
@@ -272,7 +292,7 @@ func (s FieldSet) valuesIn(r record.Record) Values { return fieldsUnder[json.Raw
 
 // Set stores a value as JSON, or with nil removes it.
 func (s FieldSet) Set(ctx context.Context, name string, value any) error {
-	size := len(marshal(value))
+	size := len(record.Marshal(value))
 	if err := require(size <= maxValueBytes, "the value of %.200s has %d bytes: the limit is %d", name, size, maxValueBytes); err != nil {
 		return err
 	}
@@ -281,10 +301,12 @@ func (s FieldSet) Set(ctx context.Context, name string, value any) error {
 			return r, nil
 		}
 		r = s.store.setFields(r, fields{s.prefix + name: value})
-		return r, require(value == nil || len(marshal(s.valuesIn(r))) <= maxFieldSetBytes,
+		return r, require(value == nil || len(record.Marshal(s.valuesIn(r))) <= maxFieldSetBytes,
 			"%s has no room for %.200s: the limit is %d bytes for all of its kind", subjectOf(r.Key), name, maxFieldSetBytes)
 	})
 }
+
+func checkName(kind, name string) error { return errcode.Invalid.Wrap(names.Check(kind, name)) }
 
 func checkStringList(what string, texts []string) error {
 	if len(texts) > maxListLength || slices.ContainsFunc(texts, func(s string) bool { return len(s) > maxTextLength }) {

@@ -11,7 +11,6 @@ import (
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/memory"
-	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy/internal/record"
 )
 
@@ -72,14 +71,11 @@ func (ts *Tenants) Get(name string) (Tenant, bool) {
 }
 
 func (ts *Tenants) check(t Tenant) error {
-	if err := names.Check("tenant", t.Name); err != nil {
-		return errcode.Invalid.Wrap(err)
+	if err := cmp.Or(checkName("tenant", t.Name), checkStringList("regions", t.Regions)); err != nil {
+		return err
 	}
 	if len(t.Regions) == 0 {
 		return errcode.Invalid.Errorf("tenant %s must allow at least one region, out of %v", t.Name, ts.regions.Names())
-	}
-	if err := checkStringList("regions", t.Regions); err != nil {
-		return err
 	}
 	for _, region := range t.Regions {
 		if _, err := ts.store.find(regionPath(region)); err != nil {
@@ -91,15 +87,7 @@ func (ts *Tenants) check(t Tenant) error {
 
 // Create adds a tenant.
 func (ts *Tenants) Create(ctx context.Context, t Tenant) error {
-	return ts.store.write(ctx, func() (record.Record, error) {
-		if r, err := ts.store.find(tenantPath(t.Name)); err == nil {
-			return r, errcode.Exists.Errorf("tenant %s exists already", t.Name)
-		}
-		if err := ts.check(t); err != nil {
-			return record.Record{}, err
-		}
-		return ts.store.newRecord(record.Record{}, tenantPrefix+t.Name, t.fields())
-	})
+	return ts.store.create(ctx, tenantPath(t.Name), t.fields(), func() error { return ts.check(t) })
 }
 
 // Update replaces a tenant's regions and roles. It does not drop a region that a namespace names.

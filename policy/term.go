@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/errcode"
@@ -136,13 +135,14 @@ func (ts *Terms) withAutomaticMove(r record.Record, m Move, reason string) recor
 
 // startTerm gives a region a term higher than every other in the record.
 func startTerm(r record.Record, home string) record.Record {
-	last := 0
-	for name, number := range r.Counts {
-		if strings.HasPrefix(name, termPrefix) {
-			last = max(last, number)
-		}
+	return withCount(r, termPrefix+home, highest(countsUnder(r, termPrefix))+1)
+}
+
+func highest(counts map[string]int) (most int) {
+	for _, count := range counts {
+		most = max(most, count)
 	}
-	return withCount(r, termPrefix+home, last+1)
+	return most
 }
 
 func withCount(r record.Record, name string, count int) record.Record {

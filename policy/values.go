@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/policy/internal/record"
 )
 
 // PropertyPrefix starts the name of each property in [Values], so that properties merge one by one.
@@ -27,7 +28,7 @@ func (p Policies) Values() Values {
 		}
 	}
 	for key, value := range p.Properties {
-		values[PropertyPrefix+key] = marshal(value)
+		values[PropertyPrefix+key] = record.Marshal(value)
 	}
 	return values
 }
@@ -55,10 +56,7 @@ func (p *Policies) read(name string, value json.RawMessage, strict bool) error {
 	if json.Unmarshal(value, &text) != nil {
 		return errcode.Malformed.Errorf("the value of property %.200q must be a JSON string", key)
 	}
-	if p.Properties == nil {
-		p.Properties = map[string]string{}
-	}
-	p.Properties[key] = text
+	p.Properties = withEntry(p.Properties, key, text)
 	return nil
 }
 
@@ -91,12 +89,7 @@ func (v Values) Checked(level Level, held Policies) (Values, error) {
 	if len(p.Properties) == 0 {
 		return checked, nil
 	}
-	return checked, checkProperties(p.Or(held).Properties)
-}
-
-func checkProperties(properties map[string]string) error {
-	if len(properties) > maxListLength || len(marshal(properties)) > maxFieldSetBytes {
-		return errcode.Invalid.Errorf("that would be too many properties: the limits are %d of them and %d bytes in all", maxListLength, maxFieldSetBytes)
-	}
-	return nil
+	all := p.Or(held).Properties
+	return checked, require(len(all) <= maxListLength && len(record.Marshal(all)) <= maxFieldSetBytes,
+		"that would be too many properties: the limits are %d of them and %d bytes in all", maxListLength, maxFieldSetBytes)
 }

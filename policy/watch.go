@@ -1,12 +1,14 @@
 package policy
 
 import (
+	"context"
 	"maps"
 	"slices"
 	"strings"
 	"sync"
 
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
 // Change says which parts of the catalog have changed. It is empty if only the list of conflicts has.
@@ -52,34 +54,30 @@ type watchers struct {
 type watcher struct {
 	pending Change // guarded by watchers.mu
 	wake    chan struct{}
-	stop    func()
+	running *tasks.Group
 }
 
 func (ws *watchers) start(changed func(Change)) (stop func()) {
-	quit, done := make(chan struct{}), make(chan struct{})
-	w := &watcher{wake: make(chan struct{}, 1)}
-	w.stop = sync.OnceFunc(func() {
-		ws.mu.Lock()
-		delete(ws.all, w)
-		ws.mu.Unlock()
-		close(quit)
-		<-done
-	})
-	ws.mu.Lock()
-	defer ws.mu.Unlock()
-	ws.all = withEntry(ws.all, w, true)
-	go func() {
-		defer close(done)
+	w := &watcher{wake: make(chan struct{}, 1), running: tasks.NewGroup()}
+	w.running.Go(func(ctx context.Context) {
 		for {
 			select {
 			case <-w.wake:
 				changed(ws.takePending(w))
-			case <-quit:
+			case <-ctx.Done():
 				return
 			}
 		}
-	}()
-	return w.stop
+	})
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	ws.all = withEntry(ws.all, w, true)
+	return func() {
+		ws.mu.Lock()
+		delete(ws.all, w)
+		ws.mu.Unlock()
+		w.running.Stop()
+	}
 }
 
 func (ws *watchers) takePending(w *watcher) Change {
@@ -91,19 +89,11 @@ func (ws *watchers) takePending(w *watcher) Change {
 }
 
 func (ws *watchers) notify(keys []string) {
-	var change Change
-	for _, key := range keys {
-		change.add(key)
-	}
 	ws.mu.Lock()
 	defer ws.mu.Unlock()
 	for w := range ws.all {
-		w.pending.Everything = w.pending.Everything || change.Everything
-		for tenant := range change.Tenants {
-			w.pending.Tenants = withEntry(w.pending.Tenants, tenant, true)
-		}
-		for namespace := range change.Namespaces {
-			w.pending.Namespaces = withEntry(w.pending.Namespaces, namespace, true)
+		for _, key := range keys {
+			w.pending.add(key)
 		}
 		select {
 		case w.wake <- struct{}{}:
@@ -117,6 +107,6 @@ func (ws *watchers) stopAll() {
 	all := slices.Collect(maps.Keys(ws.all))
 	ws.mu.Unlock()
 	for _, w := range all {
-		w.stop()
+		w.running.Stop()
 	}
 }

@@ -205,7 +205,7 @@ func (t *Table) ArchivePages(tombstones []Record) (pages []Record, count int) {
 func (t *Table) pageFor(tombstone Record, changes map[string]Record) (change Record, hash string) {
 	parent, generation := t.parent(tombstone.Key), slices.Clone(tombstone.Generation)
 	generation[len(generation)-1] = 0
-	shared := marshal(tombstone.Counts)
+	shared := Marshal(tombstone.Counts)
 	family, hash := keyHash(string(shared))[:8], keyHash(tombstone.Key)
 	for number := 0; ; number++ {
 		key := fmt.Sprintf("%s%s-%d/%s", pagePrefix, family, number, parent)

@@ -90,7 +90,7 @@ func union[V any](a, b map[string]V, compare func(V, V) int) map[string]V {
 func (r Record) With(name string, value any, stamp hlc.Stamp) Record {
 	fields := make(map[string]Field, len(r.Fields)+1)
 	maps.Copy(fields, r.Fields)
-	f := Field{Value: marshal(value), Stamp: stamp}
+	f := Field{Value: Marshal(value), Stamp: stamp}
 	if stamp.Region != "" {
 		f.Supersedes = fields[name].versionVector()
 	}
@@ -143,10 +143,26 @@ func decode(data []byte) (Record, error) {
 	return r, nil
 }
 
-func marshal(value any) []byte {
+// Marshal returns the JSON of a value that must have one.
+func Marshal(value any) json.RawMessage {
 	data, err := json.Marshal(value)
 	if err != nil {
 		panic(fmt.Sprintf("record: %T is not JSON: %v", value, err))
 	}
 	return data
+}
+
+// About what a table spends on a record and on each of its parts, besides their text, in bytes.
+const recordCost, fieldCost, countCost = 640, 160, 48
+
+// Footprint returns about how many bytes of memory a table spends on the record.
+func (r Record) Footprint() int64 {
+	bytes := recordCost + 2*len(r.Key)
+	for name, f := range r.Fields {
+		bytes += fieldCost + len(name) + len(f.Value)
+	}
+	for name := range r.Counts {
+		bytes += countCost + len(name)
+	}
+	return int64(bytes)
 }
