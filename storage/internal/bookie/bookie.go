@@ -27,7 +27,7 @@ type Disk interface {
 	Append(batch volume.Batch, done func(error))
 	Barrier(done func(error))
 	Read(ledger, first, end int64, maxBytes int) ([][]byte, error)
-	Holding(ledger int64) volume.Holding
+	Contents(ledger int64) volume.Contents
 	Writable() error
 }
 
@@ -126,8 +126,8 @@ func (b *Bookie) admit(ledger int64, g *gate, open bool, err error) {
 func (b *Bookie) Restore(batch volume.Batch, done func(error)) { b.env.Disk.Append(batch, done) }
 
 // Inspect reports what the bookie holds of a ledger, after fencing it if asked to.
-func (b *Bookie) Inspect(ledger int64, fence bool, done func(volume.Holding, error)) {
-	b.afterFence(fence, ledger, func(err error) { done(b.env.Disk.Holding(ledger), err) })
+func (b *Bookie) Inspect(ledger int64, fence bool, done func(volume.Contents, error)) {
+	b.afterFence(fence, ledger, func(err error) { done(b.env.Disk.Contents(ledger), err) })
 }
 
 // Read answers a query with at least one entry, volume.ErrAbsent, or an error that proves nothing.

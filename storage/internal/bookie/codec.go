@@ -42,7 +42,7 @@ func readQuery(f *stored.Fields) Query {
 	return Query{Ledger: f.Int(), First: f.Int(), End: f.Int(), MaxBytes: int(f.Int()), Fence: f.Byte() == 1}
 }
 
-func appendHolding(dst []byte, h volume.Holding) []byte {
+func appendContents(dst []byte, h volume.Contents) []byte {
 	dst = appendFlag(appendInts(dst, h.Confirmed.Entries, h.Confirmed.Bytes), h.Unchecked)
 	dst = appendInts(dst, int64(len(h.Ranges)))
 	for _, r := range h.Ranges {
@@ -51,8 +51,8 @@ func appendHolding(dst []byte, h volume.Holding) []byte {
 	return appendFlag(dst, h.Doubtful)
 }
 
-func readHolding(f *stored.Fields) volume.Holding {
-	h := volume.Holding{Confirmed: readPoint(f), Unchecked: f.Byte() == 1}
+func readContents(f *stored.Fields) volume.Contents {
+	h := volume.Contents{Confirmed: readPoint(f), Unchecked: f.Byte() == 1}
 	for range f.Count() {
 		h.Ranges = append(h.Ranges, volume.Range{First: f.Int(), End: f.Int()})
 	}

@@ -20,13 +20,13 @@ func whole[T any](read func(*stored.Fields) T) func([]byte) (T, error) {
 func FuzzCall(f *testing.F) {
 	encodeBatch := func(b volume.Batch) []byte { return bytes.Join(withEntries(appendBatchHeader(nil, b), b.Entries), nil) }
 	encodeQuery := func(q Query) []byte { return appendQuery(nil, q) }
-	encodeHolding := func(h volume.Holding) []byte { return appendHolding(nil, h) }
+	encodeContents := func(h volume.Contents) []byte { return appendContents(nil, h) }
 	f.Add(encodeBatch(volume.Batch{Ledger: 1, First: 2, Urgent: true, Entries: [][]byte{[]byte("one"), {}, []byte("three")}}))
 	f.Add(encodeQuery(Query{Ledger: 1, End: 9, MaxBytes: 1 << 20, Fence: true}))
-	f.Add(encodeHolding(volume.Holding{Unchecked: true, Ranges: []volume.Range{{First: 1, End: 4}}}))
+	f.Add(encodeContents(volume.Contents{Unchecked: true, Ranges: []volume.Range{{First: 1, End: 4}}}))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		fuzztest.RoundTrip(t, data, whole(readQuery), encodeQuery)
-		fuzztest.RoundTrip(t, data, whole(readHolding), encodeHolding)
+		fuzztest.RoundTrip(t, data, whole(readContents), encodeContents)
 		fuzztest.RoundTrip(t, data, whole(func(f *stored.Fields) volume.Batch {
 			b := readBatchHeader(f)
 			b.Entries = readEntries(f)

@@ -57,7 +57,7 @@ func Connect(transport Transport, self ID, local *Bookie) *Network {
 			reply(request.Err())
 			return
 		}
-		local.Inspect(ledger, fence, func(h volume.Holding, err error) { reply(err, appendHolding(nil, h)) })
+		local.Inspect(ledger, fence, func(h volume.Contents, err error) { reply(err, appendContents(nil, h)) })
 	})
 	n.serve(readMethod, func(request *stored.Fields, reply replyFunc) {
 		q := readQuery(request)
@@ -94,15 +94,15 @@ func (n *Network) Restore(id ID, batch volume.Batch, done func(error)) {
 }
 
 // Inspect is Bookie.Inspect.
-func (n *Network) Inspect(id ID, ledger int64, fence bool, done func(volume.Holding, error)) {
+func (n *Network) Inspect(id ID, ledger int64, fence bool, done func(volume.Contents, error)) {
 	if id == n.self {
 		n.local.Inspect(ledger, fence, done)
 		return
 	}
 	request := appendFlag(stored.AppendInt(newRequest(id), ledger), fence)
 	n.call(id, inspectMethod, [][]byte{request}, func(reply *stored.Fields, err error) {
-		holding := readHolding(reply)
-		done(holding, cmp.Or(err, reply.Err()))
+		contents := readContents(reply)
+		done(contents, cmp.Or(err, reply.Err()))
 	})
 }
 

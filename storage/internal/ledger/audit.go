@@ -157,41 +157,41 @@ type CopyStatus struct {
 
 // CopyStatus asks the members of a ledger what they hold.
 func (c *Client) CopyStatus(ctx context.Context, l Ledger) CopyStatus {
-	holdings := c.holdings(ctx, l)
-	status := CopyStatus{Size: Point{Entries: l.Entries, Bytes: l.Bytes}, Complete: len(holdings) == len(l.Members)}
+	answers := c.inspectMembers(ctx, l)
+	status := CopyStatus{Size: Point{Entries: l.Entries, Bytes: l.Bytes}, Complete: len(answers) == len(l.Members)}
 	due := l.Entries
 	if l.State != Closed {
 		status.Complete = status.Complete && l.State == Open && !c.watcher.stale(l)
-		for _, holding := range holdings {
-			status.Size.Bytes = max(status.Size.Bytes, holding.Confirmed.Bytes)
-			if n := len(holding.Ranges); n > 0 {
-				status.Size.Entries = max(status.Size.Entries, holding.Ranges[n-1].End)
+		for _, contents := range answers {
+			status.Size.Bytes = max(status.Size.Bytes, contents.Confirmed.Bytes)
+			if n := len(contents.Ranges); n > 0 {
+				status.Size.Entries = max(status.Size.Entries, contents.Ranges[n-1].End)
 			}
 		}
 		due = status.Size.Entries
 		// The ledger may be growing, so members are held only to what was there before they were asked again.
 		if status.Complete {
-			holdings = c.holdings(ctx, l)
+			answers = c.inspectMembers(ctx, l)
 		}
 	}
-	for _, holding := range holdings {
-		status.Complete = status.Complete && len(holdings) == len(l.Members) && !holding.Unchecked && len(lacking(holding.Ranges, due)) == 0
+	for _, contents := range answers {
+		status.Complete = status.Complete && len(answers) == len(l.Members) && !contents.Unchecked && len(lacking(contents.Ranges, due)) == 0
 	}
 	return status
 }
 
-// holdings returns the answers of those members that give one.
-func (c *Client) holdings(ctx context.Context, l Ledger) (holdings []volume.Holding) {
+// inspectMembers returns the answers of those members that give one.
+func (c *Client) inspectMembers(ctx context.Context, l Ledger) (answers []volume.Contents) {
 	for _, member := range l.Members {
 		if !c.bookies.Reachable(member) {
 			continue
 		}
-		holding, err := await(ctx, func(done func(volume.Holding, error)) { c.bookies.Inspect(member, l.ID, false, done) })
+		contents, err := await(ctx, func(done func(volume.Contents, error)) { c.bookies.Inspect(member, l.ID, false, done) })
 		if err == nil {
-			holdings = append(holdings, holding)
+			answers = append(answers, contents)
 		}
 	}
-	return holdings
+	return answers
 }
 
 // lacking returns the parts of the first count entries that are not in held.

@@ -42,7 +42,7 @@ const (
 type Bookies interface {
 	Add(id bookie.ID, batch volume.Batch, done func(error))
 	Restore(id bookie.ID, batch volume.Batch, done func(error))
-	Inspect(id bookie.ID, ledger int64, fence bool, done func(volume.Holding, error))
+	Inspect(id bookie.ID, ledger int64, fence bool, done func(volume.Contents, error))
 	Read(id bookie.ID, query bookie.Query, done func([][]byte, error))
 	// Reachable says whether a call is likely to be answered.
 	Reachable(id bookie.ID) bool

@@ -117,7 +117,7 @@ func (l *Local) Close() error {
 func (l *Local) Writable() error { return l.disk.Writable() }
 
 // Holds reports whether the disk has any entry of a ledger.
-func (l *Local) Holds(id int64) bool { return len(l.disk.Holding(id).Ranges) > 0 }
+func (l *Local) Holds(id int64) bool { return len(l.disk.Contents(id).Ranges) > 0 }
 
 func (l *Local) isOpen(id int64, done func(bool, error)) {
 	if !l.tasks.Go(func(ctx context.Context) {

@@ -235,7 +235,7 @@ func (l *Local) suspects(c *Client) (ids []int64) {
 		}
 	}
 	for _, record := range records {
-		if record.State != Closed || len(lacking(l.disk.Holding(record.ID).Ranges, record.Entries)) > 0 {
+		if record.State != Closed || len(lacking(l.disk.Contents(record.ID).Ranges, record.Entries)) > 0 {
 			ids = append(ids, record.ID)
 		}
 	}

@@ -45,10 +45,10 @@ type recovery struct {
 func (r *recovery) fence() {
 	q := newQuorumTracker(r.ledger)
 	for _, member := range r.ledger.Members {
-		r.bookies.Inspect(member, r.ledger.ID, true, func(holding volume.Holding, err error) {
+		r.bookies.Inspect(member, r.ledger.ID, true, func(contents volume.Contents, err error) {
 			decided := q.count(member, err, func() bool {
-				if err == nil && holding.Confirmed.Entries > r.start.Entries {
-					r.start = holding.Confirmed
+				if err == nil && contents.Confirmed.Entries > r.start.Entries {
+					r.start = contents.Confirmed
 				}
 				return q.successes >= r.ledger.quorumCoverage()
 			})

@@ -137,7 +137,7 @@ func (r *repairer) plan(l Ledger, view bookieSnapshot) func(context.Context) err
 func (r *repairer) fill(ctx context.Context, id, count int64) error {
 	disk := r.local.disk
 	var unreadable error
-	for _, hole := range lacking(disk.Holding(id).Ranges, count) {
+	for _, hole := range lacking(disk.Contents(id).Ranges, count) {
 		for next := hole.First; next < hole.End; {
 			if err := disk.Writable(); err != nil {
 				return err
@@ -169,8 +169,8 @@ func (r *repairer) nextHeld(ctx context.Context, id, from, end int64) int64 {
 	if err != nil {
 		return end
 	}
-	for _, holding := range r.client.holdings(ctx, l) {
-		for _, held := range holding.Ranges {
+	for _, contents := range r.client.inspectMembers(ctx, l) {
+		for _, held := range contents.Ranges {
 			if held.First >= from {
 				end = min(end, held.First)
 			}

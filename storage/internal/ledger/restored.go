@@ -97,8 +97,8 @@ func (d restoredDisk) Read(ledger, first, end int64, maxBytes int) ([][]byte, er
 	return entries, err
 }
 
-func (d restoredDisk) Holding(ledger int64) volume.Holding {
-	holding := d.Disk.Holding(ledger)
-	holding.Doubtful = holding.Doubtful || ledger < d.firstCertain
-	return holding
+func (d restoredDisk) Contents(ledger int64) volume.Contents {
+	contents := d.Disk.Contents(ledger)
+	contents.Doubtful = contents.Doubtful || ledger < d.firstCertain
+	return contents
 }

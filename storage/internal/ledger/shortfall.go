@@ -113,7 +113,7 @@ func (l *Local) incomplete(ctx context.Context, c *Client) []int64 {
 	if len(due) > 0 && tasks.Sleep(ctx, catchUpTime) {
 		maps.DeleteFunc(due, func(id, final int64) bool {
 			_, known := c.known.get(id)
-			return !known || len(lacking(l.disk.Holding(id).Ranges, final)) == 0
+			return !known || len(lacking(l.disk.Contents(id).Ranges, final)) == 0
 		})
 	}
 	return slices.Collect(maps.Keys(due))
@@ -121,13 +121,13 @@ func (l *Local) incomplete(ctx context.Context, c *Client) []int64 {
 
 // lacks returns how many of a ledger's entries are final, and whether this bookie lacks any of those.
 func (l *Local) lacks(record Ledger) (final int64, short bool) {
-	holding := l.disk.Holding(record.ID)
+	contents := l.disk.Contents(record.ID)
 	// Of an open ledger, only what its writer has confirmed is final.
-	final = holding.Confirmed.Entries
+	final = contents.Confirmed.Entries
 	if record.State == Closed {
 		final = record.Entries
 	}
-	return final, len(lacking(holding.Ranges, final)) > 0
+	return final, len(lacking(contents.Ranges, final)) > 0
 }
 
 // RegisterMetrics reports the region's ledgers from what this node knows already, so a scrape asks no bookie.

@@ -150,8 +150,8 @@ func (n *simulatedNode) Read(ledger, first, end int64, _ int) (run [][]byte, err
 
 func (n *simulatedNode) Writable() error { return nil }
 
-func (n *simulatedNode) Holding(ledger int64) volume.Holding {
-	return volume.Holding{Confirmed: n.confirmed[ledger]}
+func (n *simulatedNode) Contents(ledger int64) volume.Contents {
+	return volume.Contents{Confirmed: n.confirmed[ledger]}
 }
 
 // simulatedNetwork is one client's view of the bookies.
@@ -222,8 +222,8 @@ func (s simulatedNetwork) Restore(id bookie.ID, batch volume.Batch, done func(er
 	s.write(id, (*bookie.Bookie).Restore, batch, done)
 }
 
-func (s simulatedNetwork) Inspect(id bookie.ID, ledger int64, fence bool, done func(volume.Holding, error)) {
-	call(s, id, func(b *bookie.Bookie, reply func(volume.Holding, error)) { b.Inspect(ledger, fence, reply) }, done)
+func (s simulatedNetwork) Inspect(id bookie.ID, ledger int64, fence bool, done func(volume.Contents, error)) {
+	call(s, id, func(b *bookie.Bookie, reply func(volume.Contents, error)) { b.Inspect(ledger, fence, reply) }, done)
 }
 
 func (s simulatedNetwork) Read(id bookie.ID, query bookie.Query, done func([][]byte, error)) {

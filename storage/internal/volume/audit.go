@@ -36,12 +36,12 @@ func (s *Store) Account(ledger int64) Account {
 // Check reads a ledger's entries from first on, so that damage to them becomes known. It returns where
 // to go on if the deadline came first, and otherwise 0.
 func (s *Store) Check(ledger, first int64, deadline time.Time) (resume int64, err error) {
-	for todo := ranges(s.Holding(ledger).Ranges).without(ranges{{0, first}}); len(todo) > 0; {
+	for todo := ranges(s.Contents(ledger).Ranges).without(ranges{{0, first}}); len(todo) > 0; {
 		next := todo[0].First
 		entries, err := s.Read(ledger, next, todo[0].End, walkBytes)
 		done := ranges{{next, next + int64(len(entries))}}
 		if err != nil {
-			intact := ranges(s.Holding(ledger).Ranges)
+			intact := ranges(s.Contents(ledger).Ranges)
 			if _, still := intact.find(next); still {
 				return 0, err // which is no verdict on the entry
 			}

@@ -54,11 +54,11 @@ func (f *fixture) readable() (count int) {
 			} else if count++; !bytes.Equal(entries[0], f.content(ledger, entry)) {
 				f.t.Fatalf("ledger %d, entry %d has the wrong content", ledger, entry)
 			}
-			if _, held := ranges(f.Holding(ledger).Ranges).find(entry); held != (err == nil) {
+			if _, held := ranges(f.Contents(ledger).Ranges).find(entry); held != (err == nil) {
 				f.t.Fatalf("ledger %d, entry %d: held is %t, but reading gave %v", ledger, entry, held, err)
 			}
 		}
-		if lost && !f.Holding(ledger).Doubtful {
+		if lost && !f.Contents(ledger).Doubtful {
 			f.t.Fatalf("ledger %d has lost entries but is not doubtful", ledger)
 		}
 	}
@@ -147,7 +147,7 @@ func TestDamageIsNeverAbsence(t *testing.T) {
 					t.Fatalf("%d entries are readable, want %d", got, c.readable)
 				}
 				f.wantEntries(bystander, 0, 10)
-				f.wantHolding(bystander, c.doubt == capped, Range{0, 10})
+				f.wantContents(bystander, c.doubt == capped, Range{0, 10})
 				f.settle()
 				f.close()
 			}
@@ -159,14 +159,14 @@ func TestDamageIsNeverAbsence(t *testing.T) {
 			f.settle()
 			f.reopen()
 			f.wantEntries(hurt, 0, 100)
-			f.wantHolding(hurt, c.doubt != none, Range{0, 100})
-			f.wantHolding(latecomer, false, Range{0, 1})
+			f.wantContents(hurt, c.doubt != none, Range{0, 100})
+			f.wantContents(latecomer, false, Range{0, 1})
 
 			for _, ledger := range f.Ledgers() {
 				f.Drop(ledger)
 			}
 			f.settle()
-			f.wantHolding(hurt, false)
+			f.wantContents(hurt, false)
 			if left := f.paths("0*"); len(left) > 0 {
 				t.Errorf("left on disk: %v", left)
 			}
@@ -183,12 +183,12 @@ func TestEveryFileFlippedLeavesEverythingInDoubt(t *testing.T) {
 	}
 	f.open()
 	f.wantUnreadable(hurt, 0, ErrDamaged)
-	f.wantHolding(math.MaxInt64, true)
+	f.wantContents(math.MaxInt64, true)
 
 	repair := f.batch(bystander, 0, 10)
 	repair.Urgent = true
 	f.must(f.send(repair))
-	f.wantHolding(math.MaxInt64, true)
+	f.wantContents(math.MaxInt64, true)
 
 	// The bound that the first start is given stays, though later starts are given higher ones.
 	for _, f.opts.Newest = range []int64{latecomer - 1, latecomer + 1} {
@@ -202,11 +202,11 @@ func TestHoldingIsUncheckedUntilTheFirstScrub(t *testing.T) {
 	f := twoVolumes(t)
 	f.opts.Newest = latecomer - 1
 	f.reopen()
-	if !f.Holding(hurt).Unchecked || f.Holding(latecomer).Unchecked {
-		t.Errorf("an old ledger has %+v, and a new one %+v", f.Holding(hurt), f.Holding(latecomer))
+	if !f.Contents(hurt).Unchecked || f.Contents(latecomer).Unchecked {
+		t.Errorf("an old ledger has %+v, and a new one %+v", f.Contents(hurt), f.Contents(latecomer))
 	}
 	f.must(f.Scrub(t.Context()))
-	if f.Holding(hurt).Unchecked {
+	if f.Contents(hurt).Unchecked {
 		t.Error("it is still unchecked")
 	}
 }
@@ -221,13 +221,13 @@ func TestCorruptValueThatBadgerReadsAsEmptyIsDamage(t *testing.T) {
 		}
 	}))
 	f.wantUnreadable(hurt, 0, ErrDamaged)
-	f.wantHolding(hurt, true, Range{10, 100})
+	f.wantContents(hurt, true, Range{10, 100})
 
 	// Into the same volume, and with other bounds.
 	f.write(hurt, 0, 4)
-	f.wantHolding(hurt, true, Range{0, 4}, Range{10, 100})
+	f.wantContents(hurt, true, Range{0, 4}, Range{10, 100})
 	f.write(hurt, 3, 15)
-	f.wantHolding(hurt, false, Range{0, 100})
+	f.wantContents(hurt, false, Range{0, 100})
 	f.wantEntries(hurt, 0, 100)
 	f.crash()
 	f.open()
@@ -254,7 +254,7 @@ func TestReadFallsBackToAnOlderVolume(t *testing.T) {
 	f.edit(valueLogs, flipAt(500))
 	f.wantEntries(1, 5, 10)
 	f.wantUnreadable(1, 10, ErrDamaged)
-	f.wantHolding(1, true, Range{0, 10})
+	f.wantContents(1, true, Range{0, 10})
 }
 
 func TestScrubFindsDamageDurably(t *testing.T) {
@@ -268,9 +268,9 @@ func TestScrubFindsDamageDurably(t *testing.T) {
 	f.must(f.Scrub(t.Context()))
 	f.crash()
 	f.open()
-	f.wantHolding(hurt, true, Range{0, 10}, Range{20, 100})
-	f.wantHolding(neighbour, false, Range{0, 100})
-	f.wantHolding(bystander, true)
+	f.wantContents(hurt, true, Range{0, 10}, Range{20, 100})
+	f.wantContents(neighbour, false, Range{0, 100})
+	f.wantContents(bystander, true)
 }
 
 func TestDoubtOutlivesTheVolumeThatWasCopiedForward(t *testing.T) {
@@ -284,11 +284,11 @@ func TestDoubtOutlivesTheVolumeThatWasCopiedForward(t *testing.T) {
 		t.Fatalf("left on disk: %v", left)
 	}
 	f.reopen()
-	f.wantHolding(hurt, true, Range{0, 10}, Range{20, 100})
+	f.wantContents(hurt, true, Range{0, 10}, Range{20, 100})
 	f.wantUnreadable(hurt, 10, ErrDamaged)
 	f.write(hurt, 10, 20)
 	f.settle()
-	f.wantHolding(hurt, false, Range{0, 100})
+	f.wantContents(hurt, false, Range{0, 100})
 	if left := f.paths("00000002*"); len(left) > 0 {
 		t.Errorf("left on disk: %v", left)
 	}

@@ -38,7 +38,7 @@ func TestNothingIsAcknowledgedAfterAFailedSync(t *testing.T) {
 	f.wantError(f.send(f.batch(2, 0, 1)), ErrFailed)
 
 	f.reopen()
-	f.wantHolding(1, false, Range{0, 10})
+	f.wantContents(1, false, Range{0, 10})
 	f.write(1, 10, 20)
 	f.wantEntries(1, 0, 20)
 }

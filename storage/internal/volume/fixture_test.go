@@ -225,9 +225,9 @@ func (f *fixture) wantUnreadable(ledger, entry int64, want error) {
 	f.wantError(err, want)
 }
 
-func (f *fixture) wantHolding(ledger int64, doubtful bool, want ...Range) {
+func (f *fixture) wantContents(ledger int64, doubtful bool, want ...Range) {
 	f.t.Helper()
-	if h := f.Holding(ledger); !slices.Equal(h.Ranges, want) || h.Doubtful != doubtful {
+	if h := f.Contents(ledger); !slices.Equal(h.Ranges, want) || h.Doubtful != doubtful {
 		f.t.Fatalf("ledger %d: holding %v, doubtful %t; want %v, %t", ledger, h.Ranges, h.Doubtful, want, doubtful)
 	}
 }

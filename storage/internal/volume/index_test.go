@@ -63,7 +63,7 @@ func TestPowerLossKeepsWhatWasAcknowledged(t *testing.T) {
 		}
 		for range 2 {
 			f.open()
-			h := f.Holding(1)
+			h := f.Contents(1)
 			if h.Doubtful || len(h.Ranges) == 0 || h.Ranges[0].First != 0 || h.Ranges[0].End < acknowledged {
 				t.Fatalf("holding %+v, with %d entries acknowledged", h, acknowledged)
 			}
@@ -99,7 +99,7 @@ func TestIndexIsMadeAgainAcrossValueLogs(t *testing.T) {
 	f.crash()
 	f.edit("*/*.mem", os.Remove)
 	f.open()
-	f.wantHolding(1, false, Range{0, 15})
+	f.wantContents(1, false, Range{0, 15})
 	f.wantEntries(1, 12, 15)
 }
 

@@ -44,7 +44,7 @@ func writeUntilKilled(dir string) {
 	}()
 	var next [keptLedgers]int64
 	for ledger := range next {
-		if held := s.Holding(int64(ledger)).Ranges; len(held) > 0 {
+		if held := s.Contents(int64(ledger)).Ranges; len(held) > 0 {
 			next[ledger] = held[0].End
 		}
 	}
@@ -98,7 +98,7 @@ func TestKillLosesNothingAcknowledged(t *testing.T) {
 		f.open()
 		for ledger, end := range acknowledged {
 			f.wantEntries(int64(ledger), 0, end)
-			if f.Holding(int64(ledger)).Doubtful {
+			if f.Contents(int64(ledger)).Doubtful {
 				t.Fatalf("a kill alone made ledger %d doubtful", ledger)
 			}
 		}

@@ -102,8 +102,8 @@ func (m *model) restart(t *rapid.T) {
 func (m *model) check(t *rapid.T) {
 	for slot, ledger := range m.ledgers {
 		want := m.entries[slot].ranges()
-		m.wantHolding(ledger, false, want...)
-		if got := m.Holding(ledger).Confirmed; got != m.confirmed[slot] {
+		m.wantContents(ledger, false, want...)
+		if got := m.Contents(ledger).Confirmed; got != m.confirmed[slot] {
 			t.Fatalf("ledger %d: confirmed %v, want %v", ledger, got, m.confirmed[slot])
 		}
 		for _, r := range want {

@@ -22,7 +22,7 @@ func TestDiskComesBack(t *testing.T) {
 		t.Errorf("%d bytes are allocated and %d apparent, in %v", allocated, apparent, f.paths("*/*"))
 	}
 	f.reopen()
-	f.wantHolding(99, false, Range{0, 30})
+	f.wantContents(99, false, Range{0, 30})
 	f.wantEntries(99, 0, 30)
 }
 

@@ -72,5 +72,5 @@ func TestTheIndexHasItsBlocksBeforeItIsWritten(t *testing.T) {
 	f.write(1, end-1, end+1)
 	f.crash()
 	f.open()
-	f.wantHolding(1, false, Range{0, end + 1})
+	f.wantContents(1, false, Range{0, end + 1})
 }

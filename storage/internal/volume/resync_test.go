@@ -39,7 +39,7 @@ func TestDamageJustBeforeALossOfPowerIsNoticed(t *testing.T) {
 		f.edit("*/*.vlog", flipAt(rapid.Int64Range(ends[hit-1], ends[hit]-1).Draw(t, "damaged byte")))
 		for range 2 {
 			f.open()
-			h := f.Holding(1)
+			h := f.Contents(1)
 			if !h.Doubtful || len(h.Ranges) != 2 {
 				t.Fatalf("holding %+v", h)
 			}
@@ -71,5 +71,5 @@ func TestAMessageThatLooksLikeALaterCommitRaisesNoDoubt(t *testing.T) {
 	staleRoster()
 	f.edit("*/*.vlog", zeroAt(start, 16))
 	f.open()
-	f.wantHolding(1, false, Range{0, 10})
+	f.wantContents(1, false, Range{0, 10})
 }

@@ -15,7 +15,7 @@ const (
 )
 
 // Scrub reads every live entry of the sealed volumes once, at 64 MiB a second. Damage that it finds
-// is no error: it leaves Holding.Ranges, durably. An error means that the pass was not complete.
+// is no error: it leaves Contents.Ranges, durably. An error means that the pass was not complete.
 func (s *Store) Scrub(ctx context.Context) error {
 	defer s.unchecked.Store(0)
 	pace := func(b Batch) error {

@@ -99,8 +99,8 @@ func TestRecoveryWaitsForSpace(t *testing.T) {
 	f.settle()
 	f.taken.Store(0)
 	f.settle()
-	f.wantHolding(1, false, Range{0, 100})
-	f.wantHolding(2, false)
+	f.wantContents(1, false, Range{0, 100})
+	f.wantContents(2, false)
 	f.wantEntries(1, 0, 100)
 }
 

@@ -187,12 +187,12 @@ func (s *Store) Writable() error {
 	return nil
 }
 
-// Holding returns what the store has of a ledger. Doubt about known entries ends when they are
+// Contents returns what the store has of a ledger. Doubt about known entries ends when they are
 // written again; doubt about a loss of unknown extent ends when the ledger is dropped.
-func (s *Store) Holding(ledger int64) Holding {
+func (s *Store) Contents(ledger int64) Contents {
 	s.mu.RLock()
 	defer s.mu.RUnlock()
-	h := Holding{Doubtful: s.doubted(ledger), Unchecked: ledger < s.unchecked.Load()}
+	h := Contents{Doubtful: s.doubted(ledger), Unchecked: ledger < s.unchecked.Load()}
 	intact := s.intact(ledger)
 	for _, ext := range s.ledgers[ledger] {
 		h.Confirmed = h.Confirmed.max(ext.confirmed)

@@ -51,10 +51,10 @@ func TestBatchesOfAnyShapeSurviveARestart(t *testing.T) {
 	f.crash()
 	f.open()
 	for ledger, end := range ends {
-		f.wantHolding(int64(ledger), false, Range{0, end})
+		f.wantContents(int64(ledger), false, Range{0, end})
 		f.wantEntries(int64(ledger), 0, end)
 	}
-	if got := f.Holding(1).Confirmed; got != (Point{5000, 35000}) {
+	if got := f.Contents(1).Confirmed; got != (Point{5000, 35000}) {
 		t.Errorf("confirmed %v", got)
 	}
 }
@@ -211,7 +211,7 @@ func TestReadsGoOnWhileVolumesAreSealedAndCopied(t *testing.T) {
 	}
 	close(stop)
 	readers.Wait()
-	f.wantHolding(1, false, Range{0, 20})
+	f.wantContents(1, false, Range{0, 20})
 }
 
 func TestMetricsCanBeRegisteredAgainAfterClose(t *testing.T) {

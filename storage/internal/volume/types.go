@@ -51,8 +51,8 @@ type Batch struct {
 	Urgent bool
 }
 
-// Holding is what the store has of one ledger.
-type Holding struct {
+// Contents is what the store has of one ledger.
+type Contents struct {
 	// Ranges are durable, sorted and merged. Known damage is left out.
 	Ranges []Range
 	// Confirmed is the highest point stored with any entry.
