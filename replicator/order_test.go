@@ -1,6 +1,7 @@
 package replicator
 
 import (
+	"errors"
 	"math/rand/v2"
 	"slices"
 	"testing"
@@ -28,7 +29,13 @@ func (w *world) appendReleases(s *site, sender string) {
 	pr := s.exchange
 	for r, found := pr.nextRelease(w.now); found; r, found = pr.nextRelease(w.now) {
 		for _, e := range r.entries {
-			_ = w.append(s, e, func() {}) // the marks show what was refused
+			// As with an appender, all that follow a failure fail too. The marks show what was refused.
+			if !s.log.sequencer.Reached(r.after) {
+				break
+			}
+			if err := w.append(s, e, func() {}); err != nil && !errors.Is(err, storage.ErrDuplicate) {
+				break
+			}
 		}
 		if r.from != sender {
 			w.enqueue(s, func() { pr.releaseStored(r.from) })

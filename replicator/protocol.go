@@ -28,6 +28,14 @@ type logView interface {
 	OriginLists() storage.OriginLists
 }
 
+// logParts is the logView of a storage.Log.
+type logParts struct {
+	*storage.Origins
+	*storage.Sequences
+	*storage.Replication
+	*storage.Trimmer
+}
+
 // protocol is the state machine of one log's replication. It decides what the log sends to other regions, and tracks
 // what they hold. It does no I/O and reads no clock. After any event, its owner calls step and carries out the actions
 // that step returns.

@@ -117,7 +117,8 @@ func (s *Service) Attach(topic string, log *storage.Log, hooks Hooks) *Topic {
 		service: s, name: topic, log: log, hooks: hooks, tasks: tasks.NewGroup(), originReady: make(chan struct{}),
 		senders: map[string]*sender{}, inbound: map[string]*inboundCounters{},
 	}
-	t.protocol = protocol{log: log, random: rand.Uint64, onAcked: func(region string, f inflightRequest) {
+	parts := logParts{&log.Origins, &log.Sequences, &log.Replication, &log.Trimmer}
+	t.protocol = protocol{log: parts, random: rand.Uint64, onAcked: func(region string, f inflightRequest) {
 		t.senders[region].lag.onAcked(f)
 	}}
 	t.subscriptions = newSubscriptions(t)

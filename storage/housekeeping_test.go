@@ -100,7 +100,10 @@ func TestUnsubscribedLogKeepsEntriesForLateConsumers(t *testing.T) {
 	l.Trimmer.Hold("test", 59)
 	must(t, reader.Delete(t.Context()))
 	wantFirst(t, l, 50, "with a hold at 59")
+	l.Trimmer.Hold("other", 75)
 	l.Trimmer.Hold("test", 100)
+	wantFirst(t, l, 70, "with another hold at 75")
+	l.Trimmer.Hold("other", 100)
 	wantFirst(t, l, 100, "with everything acked")
 }
 
