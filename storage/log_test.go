@@ -378,3 +378,31 @@ func TestARunOfCopiesHasOneOutcome(t *testing.T) {
 		t.Errorf("the cache has %+v", cached)
 	}
 }
+
+func TestCorkedEntriesWaitForUncork(t *testing.T) {
+	t.Parallel()
+	s := startService(t, Options{}, quickTiming)
+	l := openLog(t, s)
+	fill(t, l, 1) // so that a ledger is open
+	// The bookie completes batches in order, so an append to another log waits for all that was sent before it.
+	other, err := s.OpenLog(t.Context(), testLog+"-other", LogOptions{Create: true})
+	must(t, err)
+	defer crash(other)
+	fill(t, other, 1)
+	appender, outcomes := l.NewAppender(), make(chan error, 20)
+	appender.Cork()
+	for n := range int64(cap(outcomes)) {
+		appender.Append(message(n+1), func(_ Position, err error) { outcomes <- err })
+	}
+	fill(t, other, 1)
+	if len(outcomes) > 0 {
+		t.Fatalf("%d entries were sent while corked", len(outcomes))
+	}
+	appender.Uncork()
+	for range cap(outcomes) {
+		must(t, <-outcomes)
+	}
+	if got := len(readAll(t, l)); got != 1+cap(outcomes) {
+		t.Errorf("the log has %d entries", got)
+	}
+}

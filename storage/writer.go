@@ -26,6 +26,9 @@ type Appender struct {
 	err    error
 	// after is what the log must have before it takes anything from the appender.
 	after Marks
+	// While it is corked, unflushed is the ledger's writer that has its entries and has not sent them.
+	corked    bool
+	unflushed *ledger.Writer
 }
 
 // NewAppender returns an appender, which needs no closing.
@@ -43,7 +46,26 @@ func (l *Log) NewAppenderAfter(marks Marks) *Appender {
 // ErrDuplicate comes only once the original is safe, and is not a failure.
 func (a *Appender) Append(e Entry, done func(Position, error)) {
 	e.setTime()
-	a.writer.update(func() { a.writer.push(a, &e, done) })
+	switch written := a.writer.apply(func() { a.writer.push(a, &e, done) }); {
+	case written == nil:
+	case a.corked:
+		a.unflushed = written // any earlier one's ledger has ended
+	default:
+		written.Flush()
+	}
+}
+
+// Cork has Append keep entries back until Uncork, so that they go to the bookies as one batch. Other writes to the log
+// may wait for them, so the caller must not block meanwhile. Only an appender that one goroutine uses may be corked.
+func (a *Appender) Cork() { a.corked = true }
+
+// Uncork sends what was kept back.
+func (a *Appender) Uncork() {
+	written := a.unflushed
+	a.corked, a.unflushed = false, nil
+	if written != nil {
+		written.Flush()
+	}
 }
 
 // AppendAll is Append for a run of entries, which go to the bookies together. done runs once, after the outcomes of
@@ -131,9 +153,16 @@ type outcome struct {
 
 // update runs an event under mu, and acts on it. It runs callbacks and sends entries only once it has released mu.
 func (w *logWriter) update(event func()) {
+	if written := w.apply(event); written != nil {
+		written.Flush()
+	}
+}
+
+// apply is update, but returns the ledger's writer if that has entries to flush.
+func (w *logWriter) apply(event func()) (written *ledger.Writer) {
 	w.mu.Lock()
 	event()
-	written := w.advance()
+	written = w.advance()
 	due := w.takeDelivery()
 	w.mu.Unlock()
 
@@ -147,9 +176,7 @@ func (w *logWriter) update(event func()) {
 		due = w.takeDelivery()
 		w.mu.Unlock()
 	}
-	if written != nil {
-		written.Flush()
-	}
+	return written
 }
 
 // takeDelivery returns nothing if another goroutine is delivering, since that one will come back for more.

@@ -74,6 +74,12 @@ func (r *Reader) Next() (Frame, error) {
 	return frame, err
 }
 
+// HasFrame reports whether Next can return without reading.
+func (r *Reader) HasFrame() bool {
+	_, _, whole := cutSized(r.buf[r.start:r.end])
+	return whole
+}
+
 // otherProtocol explains a frame's size that is really the opening of a client with the wrong port or scheme.
 func otherProtocol(opening []byte) string {
 	switch string(opening[:4]) {

@@ -84,17 +84,25 @@ func (c *client) readLoop() error {
 	frames.SetLimit(c.server.options.MaxMessageSize + wire.FrameOverhead)
 	frames.Admit = c.admitLargeFrame
 	defer c.intake.releaseLargeFrame(frames)
+	defer c.intake.uncork()
 	for {
 		frame, err := frames.Next()
 		if err != nil {
 			return err
 		}
 		c.intake.frameRead()
+		if frame.Kind != pb.Kind_SEND {
+			c.intake.uncork()
+		}
 		if err := c.handle(frame); err != nil {
 			return err
 		}
 		c.intake.releaseLargeFrame(frames)
-		c.conn.out.awaitRoom()
+		// The SENDs that came in one read go to the bookies together.
+		if frame.Kind != pb.Kind_SEND || !frames.HasFrame() {
+			c.intake.uncork()
+			c.conn.out.awaitRoom()
+		}
 	}
 }
 

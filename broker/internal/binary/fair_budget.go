@@ -52,21 +52,31 @@ func (b *fairBudget) usageOf(tenant string) *tenantUsage {
 	return b.tenants[tenant]
 }
 
-// acquire waits until the tenant may hold a message of this size.
-func (b *fairBudget) acquire(ctx context.Context, a *tenantUsage, size int) error {
+// tryAcquire reports whether the tenant may hold a message of this size at once, and if so counts it.
+func (b *fairBudget) tryAcquire(a *tenantUsage, size int) bool {
 	cost := costWithin(b.limit, size)
 	b.mu.Lock()
+	defer b.mu.Unlock()
 	if a.tenant {
 		if a.activeTicksLeft == 0 {
 			b.active = append(b.active, a)
 		}
 		a.activeTicksLeft = activeTicks
 	}
-	if len(b.waiting) == 0 && b.withinShare(a) && b.fits(cost) {
-		b.used, a.used = b.used+cost, a.used+cost
-		b.mu.Unlock()
+	if len(b.waiting) > 0 || !b.withinShare(a) || !b.fits(cost) {
+		return false
+	}
+	b.used, a.used = b.used+cost, a.used+cost
+	return true
+}
+
+// acquire waits until the tenant may hold a message of this size.
+func (b *fairBudget) acquire(ctx context.Context, a *tenantUsage, size int) error {
+	if b.tryAcquire(a, size) {
 		return nil
 	}
+	cost := costWithin(b.limit, size)
+	b.mu.Lock()
 	r := &budgetRequest{cost: cost, granted: make(chan struct{})}
 	a.queue = append(a.queue, r)
 	if len(a.queue) == 1 {

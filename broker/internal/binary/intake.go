@@ -33,6 +33,10 @@ type intake struct {
 	frameSize    int
 	readingFrame atomic.Bool // the rest of it has yet to come
 
+	// corked are the producers whose latest messages have yet to go to the bookies. They do before any wait, since
+	// the memory that is waited for may be theirs.
+	corked []*producer
+
 	// How much had been received so many ticks ago. Only sendsSlowly uses these.
 	receivedBefore int64
 	ticksSince     int
@@ -81,11 +85,18 @@ func (in *intake) sendsSlowly() bool {
 
 // reservePublishBuffer makes room for a message of this size.
 func (in *intake) reservePublishBuffer(a *tenantUsage, size int) error {
+	cost := costWithin(in.inFlightLimit, size)
+	withinShare := in.inFlight.TryAcquire(cost)
+	if withinShare && in.publishBudget.tryAcquire(a, size) {
+		return nil
+	}
+	in.uncork()
 	in.conn.paused.Store(true)
 	defer in.conn.paused.Store(false)
-	cost := costWithin(in.inFlightLimit, size)
-	if err := in.inFlight.Acquire(in.conn.ctx, cost); err != nil {
-		return err
+	if !withinShare {
+		if err := in.inFlight.Acquire(in.conn.ctx, cost); err != nil {
+			return err
+		}
 	}
 	err := in.publishBudget.acquire(in.conn.ctx, a, size)
 	if err != nil {
@@ -97,4 +108,21 @@ func (in *intake) reservePublishBuffer(a *tenantUsage, size int) error {
 func (in *intake) releasePublishBuffer(a *tenantUsage, size int) {
 	in.publishBudget.release(a, size)
 	in.inFlight.Release(costWithin(in.inFlightLimit, size))
+}
+
+func (in *intake) cork(p *producer) {
+	if !p.corked {
+		p.corked = true
+		p.attached.Cork()
+		in.corked = append(in.corked, p)
+	}
+}
+
+func (in *intake) uncork() {
+	for _, p := range in.corked {
+		p.corked = false
+		p.attached.Uncork()
+	}
+	clear(in.corked)
+	in.corked = in.corked[:0]
 }

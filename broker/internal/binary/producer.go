@@ -80,6 +80,7 @@ type producer struct {
 	warnedOfMarkers, warnedOfRefusal sync.Once
 
 	// The read loop's own.
+	corked     bool
 	corrupt    bool // a message failed its checksum, and has not come again
 	corruptSeq uint64
 }

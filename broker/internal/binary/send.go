@@ -75,6 +75,7 @@ func (ps *producerTable) send(frame wire.Frame) error {
 	}
 	p.corrupt, p.corruptSeq = !intact, command.Sequence
 	p.pendingSends.Add(1)
+	ps.intake.cork(p)
 	if !p.publish(command, ticket, message, &metadata, intact) && p.stopsAtRefusal() {
 		p.dropping.Store(true)
 	}
@@ -169,6 +170,7 @@ func (p *producer) waitForPublishRate() error {
 	if pause == 0 {
 		return nil
 	}
+	p.table.intake.uncork()
 	c := p.conn
 	c.paused.Store(true)
 	defer c.paused.Store(false)

@@ -108,6 +108,7 @@ func (p *Producer) Publish(ticket SendTicket, message []byte, metadata *wire.Met
 	var verdict dedup.Verdict
 	var session *dedup.Session
 	if rules.Deduplicate {
+		p.appender.Uncork() // deduplication may wait for what is kept back
 		session, err = p.deduplicate(&entry, &verdict, ticket, metadata, pendingReceipt)
 	}
 	for first := true; err == nil; first = false {
@@ -136,6 +137,13 @@ func (p *Producer) Publish(ticket SendTicket, message []byte, metadata *wire.Met
 	p.Refuse(ticket, err)
 	return true
 }
+
+// Cork has the messages that are published until Uncork go to the bookies together. The goroutine that publishes calls
+// both, and must not block between them.
+func (p *Producer) Cork() { p.appender.Cork() }
+
+// Uncork sends what Cork has kept back.
+func (p *Producer) Uncork() { p.appender.Uncork() }
 
 // withdrawLast undoes the enqueue of a send that the log has not taken.
 func (p *Producer) withdrawLast() {
