@@ -8,6 +8,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/geminga-mq/geminga/cluster/internal/rpc"
@@ -132,6 +133,21 @@ func (n *Node) Members() []Member {
 func (n *Node) Alive(name string) bool {
 	_, ok := n.liveNode(name)
 	return ok
+}
+
+// WhileAlive returns a context that ends once gossip has given a node up, for a call that would otherwise hang: a node
+// that is paused or cut off closes no connection.
+func (n *Node) WhileAlive(ctx context.Context, name string) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	var watcher sync.WaitGroup
+	watcher.Go(func() {
+		for tasks.Sleep(ctx, 100*time.Millisecond) {
+			if !n.Alive(name) {
+				cancel(errors.New("it is down"))
+			}
+		}
+	})
+	return ctx, func() { cancel(nil); watcher.Wait() }
 }
 
 func (n *Node) liveNode(name string) (nodeInfo, bool) {

@@ -26,7 +26,6 @@ import (
 	"net/http/httptrace"
 	"slices"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -50,7 +49,6 @@ const (
 	idleTimeout      = 30 * time.Second // below the server's own
 	maxIdlePerNode   = 16
 	maxResponseBytes = 64 << 20
-	livenessInterval = 100 * time.Millisecond
 )
 
 // ErrNoAnswer is from a node that was sent the request, and so may have acted on it.
@@ -138,17 +136,8 @@ func Call[T any](ctx context.Context, c *Client, caller Caller, to cluster.Membe
 // Send is Call for a request that is passed on as it is. It stops waiting once gossip has given the node up, since one
 // that is paused or cut off never closes the connection.
 func (c *Client) Send(ctx context.Context, to cluster.Member, request, host string, header http.Header, body []byte) (answer Response, err error) {
-	ctx, cancel := context.WithCancelCause(context.WithValue(ctx, nodeKey{}, to.Name))
-	var watcher sync.WaitGroup
-	defer watcher.Wait()
-	defer cancel(nil)
-	watcher.Go(func() {
-		for tasks.Sleep(ctx, livenessInterval) {
-			if !c.node.Alive(to.Name) {
-				cancel(errors.New("it is down"))
-			}
-		}
-	})
+	ctx, cancel := c.node.WhileAlive(context.WithValue(ctx, nodeKey{}, to.Name), to.Name)
+	defer cancel()
 	var connected atomic.Bool
 	traced := httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { connected.Store(true) }})
 	method, uri, _ := strings.Cut(request, " ")

@@ -7,12 +7,10 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
-	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -52,7 +50,7 @@ func (r responder) answerForRegion(ctx context.Context, q regionQuery) (regionSt
 	parts, failures := gather(slices.Collect(maps.Keys(byOwner)), func(broker string) (regionState, error) {
 		own := q
 		own.Topics = byOwner[broker]
-		ctx, cancel := r.whileAlive(ctx, broker)
+		ctx, cancel := r.Node.WhileAlive(ctx, broker)
 		defer cancel()
 		return geo.Call[regionState](ctx, r.Links, geo.Address{Region: r.Node.Region(), Node: broker}, brokerSubject, own)
 	})
@@ -92,19 +90,6 @@ func (r responder) topicsByOwner(ctx context.Context, namespace names.Namespace,
 		byOwner[owner.Name] = append(byOwner[owner.Name], name)
 	}
 	return byOwner, nil
-}
-
-// whileAlive returns a context that ends once gossip has given a node up.
-func (r responder) whileAlive(ctx context.Context, node string) (context.Context, func()) {
-	ctx, cancel := context.WithCancel(ctx)
-	var watcher sync.WaitGroup
-	watcher.Go(func() {
-		for tasks.Sleep(ctx, 5*pollInterval) && r.Node.Alive(node) {
-			continue
-		}
-		cancel()
-	})
-	return ctx, func() { cancel(); watcher.Wait() }
 }
 
 func (r responder) answerForBroker(ctx context.Context, q regionQuery) (regionState, error) {
