@@ -36,8 +36,12 @@ func TestCallBringsBackResultsAndRefusals(t *testing.T) {
 	c, caller := NewClient(node), Caller{Identity: auth.Identity{Role: "zoë"}}
 	defer c.Close()
 	var dials atomic.Int64
+	var unreachable atomic.Bool
 	c.dial = func(ctx context.Context, name, service string) (net.Conn, error) {
 		dials.Add(1)
+		if unreachable.Load() {
+			return nil, io.ErrClosedPipe
+		}
 		return node.Dial(ctx, name, service)
 	}
 	call := func(request string) ([]string, error) {
@@ -56,8 +60,14 @@ func TestCallBringsBackResultsAndRefusals(t *testing.T) {
 	if _, err := call("PUT /"); errcode.Of(err) != errcode.Exists || err.Error() != "100% taken" || dials.Load() == 0 {
 		t.Errorf("got %v, after %d dials", err, dials.Load())
 	}
+	// The connection that the reads have left says nothing of whether the node can be reached now.
+	unreachable.Store(true)
+	if _, err := call("PUT /"); !errors.Is(err, io.ErrClosedPipe) || errors.Is(err, ErrNoAnswer) {
+		t.Errorf("from a node that is out of reach, got %v", err)
+	}
+	unreachable.Store(false)
 	owner.Close()
-	if _, err := call("PUT /"); errcode.Of(err) != errcode.Unavailable || errors.Is(err, ErrNoAnswer) {
+	if _, err := call("PUT /"); errcode.Of(err) != errcode.Unavailable {
 		t.Errorf("from a dead node, got %v", err)
 	}
 }
