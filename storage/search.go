@@ -137,8 +137,9 @@ func (l *Log) IndexTimes() {
 	}
 	l.tasks.Go(func(ctx context.Context) {
 		for _, s := range unindexed {
-			for pause := time.Second; l.indexSegment(ctx, s) != nil; pause = min(2*pause, time.Minute) {
-				if !tasks.Sleep(ctx, pause) {
+			pauses := tasks.Backoff{Min: time.Second, Max: time.Minute}
+			for l.indexSegment(ctx, s) != nil {
+				if !pauses.Wait(ctx) {
 					return
 				}
 			}

@@ -55,12 +55,13 @@ type Collector struct {
 	// Only the rounds use these. due is zero while nothing is left over.
 	cleaner leftoverCleaner
 	due     time.Time
-	pause   time.Duration
+	pauses  tasks.Backoff
 }
 
 // Start returns a collector that works until Close.
 func Start(o Options) *Collector {
 	c := &Collector{Options: o, cleaner: leftoverCleaner{Options: o}, tasks: tasks.NewGroup()}
+	c.pauses = tasks.Backoff{Min: interval, Max: maxInterval}
 	c.changed.Store(true)
 	c.stops = []func(){
 		geo.HandleRPC(o.Links, subject, c.needed),
@@ -85,7 +86,7 @@ func (c *Collector) tick(ctx context.Context) {
 		return
 	}
 	if c.changed.Swap(false) || c.cleaner.overdue() {
-		c.pause = 0
+		c.pauses.Reset()
 	} else if c.due.IsZero() || time.Now().Before(c.due) {
 		return
 	}
@@ -101,7 +102,7 @@ func (c *Collector) tick(ctx context.Context) {
 	}
 	c.due = time.Time{}
 	if left || err != nil {
-		c.due, c.pause = time.Now().Add(c.pause), min(2*c.pause+interval, maxInterval)
+		c.due = time.Now().Add(c.pauses.Next())
 	}
 }
 
