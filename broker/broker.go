@@ -29,6 +29,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/lookup"
 	"github.com/geminga-mq/geminga/broker/internal/losses"
 	"github.com/geminga-mq/geminga/broker/internal/messageid"
+	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/broker/internal/rules"
 	"github.com/geminga-mq/geminga/broker/internal/schema"
@@ -247,11 +248,12 @@ func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *sta
 		s.above.add(func() { labelled.Unregister(c) })
 	}
 	s.http = admin.Serve(nonNilListeners(o.HTTP, o.HTTPS), admin.Options{
-		ConnLimiter: o.Limits.httpConnLimiter(logger),
-		Node:        o.Node, Catalog: o.Catalog, Links: o.Links, Storage: o.Storage, Ownership: ownership,
-		Topics: s.topics, Directory: p.Directory, Lookup: resolver, Deletions: p.Deletions, Losses: p.Losses,
-		Events: p.Events, Schemas: p.Schemas, MetadataMemory: o.Shares.Metadata, TopicMetrics: topicMetrics.Metrics,
-		Sockets: sockets, Failover: moves, Audit: auditLog, Metrics: o.Metrics, Probes: o.Probes, Auth: o.Auth, Logger: logger,
+		Options: ops.Options{
+			Node: o.Node, Catalog: o.Catalog, Links: o.Links, Storage: o.Storage, Ownership: ownership, Topics: s.topics,
+			Directory: p.Directory, Lookup: resolver, Deletions: p.Deletions, Losses: p.Losses, Schemas: p.Schemas, Audit: auditLog,
+		},
+		Events: p.Events, MetadataMemory: o.Shares.Metadata, TopicMetrics: topicMetrics.Metrics, Sockets: sockets, Failover: moves,
+		Metrics: o.Metrics, Probes: o.Probes, Auth: o.Auth, ConnLimiter: o.Limits.httpConnLimiter(logger), Logger: logger,
 	})
 }
 

@@ -7,6 +7,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/geminga-mq/geminga/broker/internal/admin"
+	"github.com/geminga-mq/geminga/broker/internal/ops"
 )
 
 // Proxy serves the HTTP ports of a node that is no broker. It answers for its own health and metrics,
@@ -14,9 +15,8 @@ import (
 // Limits, Logger and Metrics. Stop closes the listeners.
 func Proxy(o Options) (stop func()) {
 	server := admin.Serve(nonNilListeners(o.HTTP, o.HTTPS), admin.Options{
-		ConnLimiter: o.Limits.httpConnLimiter(o.Logger),
-		Node:        o.Node, Metrics: cmp.Or(o.Metrics, prometheus.NewRegistry()), Probes: o.Probes, Auth: o.Auth,
-		Logger: o.Logger,
+		Options: ops.Options{Node: o.Node}, ConnLimiter: o.Limits.httpConnLimiter(o.Logger),
+		Metrics: cmp.Or(o.Metrics, prometheus.NewRegistry()), Probes: o.Probes, Auth: o.Auth, Logger: o.Logger,
 	})
 	return func() { server.Close(context.Background()) }
 }

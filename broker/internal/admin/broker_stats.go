@@ -12,6 +12,7 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
+	"github.com/geminga-mq/geminga/broker/internal/status"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/version"
@@ -113,20 +114,14 @@ func (o jsonObject) child(key string) jsonObject {
 }
 
 type traffic struct {
-	MsgRateIn        float64 `json:"msgRateIn"`
-	MsgThroughputIn  float64 `json:"msgThroughputIn"`
-	MsgRateOut       float64 `json:"msgRateOut"`
-	MsgThroughputOut float64 `json:"msgThroughputOut"`
-	Producers        int     `json:"producerCount"`
-	Consumers        int     `json:"consumerCount"`
-	Topics           int     `json:"topics"`
+	status.Rates
+	Producers int `json:"producerCount"`
+	Consumers int `json:"consumerCount"`
+	Topics    int `json:"topics"`
 }
 
 func (t *traffic) add(s stats.Topic) {
-	t.MsgRateIn += s.MsgRateIn
-	t.MsgThroughputIn += s.MsgThroughputIn
-	t.MsgRateOut += s.MsgRateOut
-	t.MsgThroughputOut += s.MsgThroughputOut
+	t.Rates = t.Plus(status.Rates{MsgRateIn: s.MsgRateIn, MsgThroughputIn: s.MsgThroughputIn, MsgRateOut: s.MsgRateOut, MsgThroughputOut: s.MsgThroughputOut})
 	t.Topics++
 	t.Producers += len(s.Publishers)
 	for _, subscription := range s.Subscriptions {

@@ -68,14 +68,6 @@ type metricsSource struct {
 	logger *slog.Logger
 }
 
-func newMetricsSource(o Options) metricsSource {
-	source := metricsSource{node: o.Metrics, topics: o.TopicMetrics, logger: o.Logger}
-	if o.Metrics == nil {
-		source.node = prometheus.Gatherers{}
-	}
-	return source
-}
-
 // gather returns the node's metrics and then the topics', which are too many to hold at once.
 func (s metricsSource) gather() (iter.Seq[*dto.MetricFamily], error) {
 	families, err := s.node.Gather()

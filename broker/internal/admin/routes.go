@@ -85,7 +85,7 @@ func brokerRoutes(o Options, operations ops.Operations, reporter *status.Reporte
 		(&lookupHandlers{find: find, lookup: o.Lookup, ownership: o.Ownership, failover: o.Failover}).routes(),
 		(&socketHandlers{sockets: o.Sockets, logger: o.Logger}).routes(),
 		(&brokerHandlers{find: find, node: o.Node, catalog: o.Catalog, ownership: o.Ownership, registry: o.Topics, rpc: rpc}).routes(),
-		(&brokerStatsHandlers{find: find, node: o.Node, ownership: o.Ownership, registry: o.Topics, metrics: newMetricsSource(o)}).routes(),
+		(&brokerStatsHandlers{find: find, node: o.Node, ownership: o.Ownership, registry: o.Topics, metrics: metricsSource{o.Metrics, o.TopicMetrics, o.Logger}}).routes(),
 		(&nodeHandlers{find: find, node: o.Node, links: o.Links, reporter: reporter, nodes: operations.Nodes}).routes(),
 		(&ledgerHandlers{find: find, node: o.Node, storage: o.Storage}).routes(),
 		(&failoverHandlers{find: find, node: o.Node, catalog: o.Catalog, failover: o.Failover}).routes(),

@@ -16,27 +16,16 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/admission"
-	"github.com/geminga-mq/geminga/broker/internal/audit"
-	"github.com/geminga-mq/geminga/broker/internal/deletion"
-	"github.com/geminga-mq/geminga/broker/internal/directory"
 	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/failover"
-	"github.com/geminga-mq/geminga/broker/internal/lookup"
-	"github.com/geminga-mq/geminga/broker/internal/losses"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
-	"github.com/geminga-mq/geminga/broker/internal/registry"
-	"github.com/geminga-mq/geminga/broker/internal/schema"
 	"github.com/geminga-mq/geminga/broker/internal/status"
 	"github.com/geminga-mq/geminga/broker/internal/websocket"
-	"github.com/geminga-mq/geminga/cluster"
-	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/logs"
 	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/probes"
 	"github.com/geminga-mq/geminga/internal/tasks"
-	"github.com/geminga-mq/geminga/policy"
-	"github.com/geminga-mq/geminga/storage"
 )
 
 const (
@@ -48,21 +37,10 @@ const (
 
 // Options are the parts of a node that the API works on. One that is no broker has only Node and the last five.
 type Options struct {
-	Node           *cluster.Node
-	Ownership      *cluster.Ownership
-	Catalog        *policy.Catalog
-	Links          *geo.Links
-	Storage        *storage.Service
-	Topics         *registry.Registry
-	Directory      *directory.Directory
-	Lookup         *lookup.Resolver
-	Deletions      *deletion.Recorder
-	Losses         *losses.Service
+	ops.Options
 	Events         *events.Service
-	Schemas        *schema.Registry
 	Failover       *failover.Service
 	Sockets        *websocket.Gateway
-	Audit          *audit.Log
 	MetadataMemory *memory.Share
 	TopicMetrics   func() iter.Seq[*dto.MetricFamily]
 
@@ -90,9 +68,12 @@ func fromNode(ctx context.Context) bool { return ctx.Value(fromNodeKey{}) == tru
 // request that is not about itself.
 func Serve(listeners []net.Listener, o Options) *Server {
 	o.Logger = cmp.Or(o.Logger, slog.New(slog.DiscardHandler))
+	if o.Metrics == nil {
+		o.Metrics = prometheus.Gatherers{}
+	}
 	s := &Server{rpc: adminrpc.NewClient(o.Node), running: tasks.NewGroup()}
 	find := finder{node: o.Node, catalog: o.Catalog}
-	local := &localHandlers{find: find, node: o.Node, metrics: newMetricsSource(o)}
+	local := &localHandlers{find: find, node: o.Node, metrics: metricsSource{o.Metrics, o.TopicMetrics, o.Logger}}
 	api := &router{
 		local: local.routes(), access: authorizer{auth: o.Auth, catalog: o.Catalog, find: find}, running: s.running.Context(),
 		node: o.Node, catalog: o.Catalog, metadataMemory: o.MetadataMemory, lookup: o.Lookup, audit: o.Audit, logger: o.Logger,
@@ -141,11 +122,7 @@ func Serve(listeners []net.Listener, o Options) *Server {
 
 // startBroker starts answering other regions, and returns a broker's routes.
 func (s *Server) startBroker(o Options) []route {
-	operations := ops.New(ops.Options{
-		Node: o.Node, Ownership: o.Ownership, Catalog: o.Catalog, Links: o.Links, Storage: o.Storage, Topics: o.Topics,
-		Directory: o.Directory, Lookup: o.Lookup, Deletions: o.Deletions, Losses: o.Losses, Schemas: o.Schemas,
-		RPC: s.rpc, Audit: o.Audit, Running: s.running.Context(),
-	})
+	operations := ops.New(s.running.Context(), s.rpc, o.Options)
 	reporter := &status.Reporter{
 		Node: o.Node, Ownership: o.Ownership, Catalog: o.Catalog, Links: o.Links, Storage: o.Storage, Topics: o.Topics,
 		Losses: o.Losses, Failover: o.Failover, RPC: s.rpc,

@@ -70,10 +70,7 @@ func loadOf(s stats.Topic) load {
 
 func (l load) plus(m load) load {
 	return load{
-		traffic{
-			l.MsgRateIn + m.MsgRateIn, l.MsgThroughputIn + m.MsgThroughputIn, l.MsgRateOut + m.MsgRateOut, l.MsgThroughputOut + m.MsgThroughputOut,
-			l.Producers + m.Producers, l.Consumers + m.Consumers, l.Topics + m.Topics,
-		},
+		traffic{l.Plus(m.Rates), l.Producers + m.Producers, l.Consumers + m.Consumers, l.Topics + m.Topics},
 		l.Subscriptions + m.Subscriptions, l.Backlog + m.Backlog, l.ReplicationBacklog + m.ReplicationBacklog, l.StorageSize + m.StorageSize,
 	}
 }

@@ -49,10 +49,7 @@ type Options struct {
 	Deletions *deletion.Recorder
 	Losses    *losses.Service
 	Schemas   *schema.Registry
-	RPC       *adminrpc.Client
 	Audit     *audit.Log
-	// Running ends when the node stops, and ends the changes under way.
-	Running context.Context
 }
 
 // Operations are all that a broker has.
@@ -65,10 +62,11 @@ type Operations struct {
 	Nodes         *Nodes
 }
 
-// New returns the operations. Other regions are answered once [Deletes.ServePeers] is called.
-func New(o Options) Operations {
-	at := &owners{ownership: o.Ownership, registry: o.Topics, rpc: o.RPC}
-	run := &runner{running: o.Running, audit: o.Audit}
+// New returns the operations. The changes under way end with running. Other regions are answered once
+// [Deletes.ServePeers] is called.
+func New(running context.Context, rpc *adminrpc.Client, o Options) Operations {
+	at := &owners{ownership: o.Ownership, registry: o.Topics, rpc: rpc}
+	run := &runner{running: running, audit: o.Audit}
 	reader := &Reader{owners: at, catalog: o.Catalog, directory: o.Directory, schemas: o.Schemas, losses: o.Losses}
 	subscriptions := &Subscriptions{runner: run, owners: at, reader: reader, registry: o.Topics, directory: o.Directory}
 	deletes := &Deletes{
@@ -82,8 +80,8 @@ func New(o Options) Operations {
 			runner: run, owners: at, reader: reader, subscriptions: subscriptions, node: o.Node, catalog: o.Catalog, storage: o.Storage,
 			registry: o.Topics, directory: o.Directory, lookup: o.Lookup, losses: o.Losses,
 		},
-		Namespaces: &Namespaces{runner: run, deletes: deletes, catalog: o.Catalog, ownership: o.Ownership, rpc: o.RPC},
-		Nodes:      &Nodes{runner: run, node: o.Node, storage: o.Storage, rpc: o.RPC},
+		Namespaces: &Namespaces{runner: run, deletes: deletes, catalog: o.Catalog, ownership: o.Ownership, rpc: rpc},
+		Nodes:      &Nodes{runner: run, node: o.Node, storage: o.Storage, rpc: rpc},
 	}
 }
 

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"net/url"
+	"regexp"
 	"strings"
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
@@ -14,6 +16,44 @@ import (
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 )
+
+// ownerCall is the request that asks a topic's owner for the same work.
+type ownerCall struct {
+	route string
+	body  any
+}
+
+var placeholder = regexp.MustCompile(`\{\w+\}`)
+
+// call fills in the names in braces that follow the topic's own. A string is the name of a subscription, which Pulsar's
+// admin API has escaped twice.
+func call(route string, values ...any) ownerCall {
+	method, rest, _ := strings.Cut(route, TopicPath)
+	rest = placeholder.ReplaceAllStringFunc(rest, func(string) string {
+		value := values[0]
+		values = values[1:]
+		if subscription, ok := value.(string); ok {
+			return url.PathEscape(names.Escape(subscription))
+		}
+		return fmt.Sprint(value)
+	})
+	return ownerCall{route: method + TopicPath + rest}
+}
+
+func (c ownerCall) withQuery(format string, args ...any) ownerCall {
+	c.route += "?" + fmt.Sprintf(format, args...)
+	return c
+}
+
+func (c ownerCall) withBody(body any) ownerCall {
+	c.body = body
+	return c
+}
+
+// on returns the method and the URI of the call for a topic.
+func (c ownerCall) on(name names.Topic) string {
+	return strings.Replace(c.route, TopicPath, "/admin/v2/"+name.Domain()+"/"+name.Namespace.Path()+"/"+names.Escape(name.Local), 1)
+}
 
 // owners gets work on a topic done by the node that owns it.
 type owners struct {

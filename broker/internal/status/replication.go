@@ -37,20 +37,21 @@ type replicationTotals struct {
 	TopicsWaiting int   `json:"topicsWaiting"`
 	Backlog       int64 `json:"backlog"` // entries that it has yet to get
 	stats.Lag
-	linkRates
+	Rates // of the copies to and from the region
 	*stats.Exposure
 }
 
-// linkRates are the copies to and from a region, per second.
-type linkRates struct {
+// Rates are per second.
+type Rates struct {
 	MsgRateIn        float64 `json:"msgRateIn"`
 	MsgThroughputIn  float64 `json:"msgThroughputIn"`
 	MsgRateOut       float64 `json:"msgRateOut"`
 	MsgThroughputOut float64 `json:"msgThroughputOut"`
 }
 
-func (l linkRates) plus(m linkRates) linkRates {
-	return linkRates{l.MsgRateIn + m.MsgRateIn, l.MsgThroughputIn + m.MsgThroughputIn, l.MsgRateOut + m.MsgRateOut, l.MsgThroughputOut + m.MsgThroughputOut}
+// Plus returns the sum.
+func (l Rates) Plus(m Rates) Rates {
+	return Rates{l.MsgRateIn + m.MsgRateIn, l.MsgThroughputIn + m.MsgThroughputIn, l.MsgRateOut + m.MsgRateOut, l.MsgThroughputOut + m.MsgThroughputOut}
 }
 
 // Totals are by the name of the region that is copied to.
@@ -66,7 +67,7 @@ func (all Totals) add(region string, more replicationTotals) {
 	o.TopicsWaiting += more.TopicsWaiting
 	o.Backlog += more.Backlog
 	o.Lag = o.Lag.Plus(more.Lag)
-	o.linkRates = o.plus(more.linkRates)
+	o.Rates = o.Rates.Plus(more.Rates)
 	if o.Exposure != nil && more.Exposure != nil {
 		o.Exposure = new(o.Exposure.Plus(*more.Exposure))
 	}
@@ -152,8 +153,8 @@ func (r *Reporter) LocalTotals() Totals {
 		peers, exposure := stats.ReplicationOf(t.Replication())
 		all.add(r.Node.Region(), replicationTotals{Topics: 1, Lag: stats.NoLag(), Exposure: &exposure})
 		for region, peer := range peers {
-			rates := linkRates{peer.MsgRateIn, peer.MsgThroughputIn, peer.MsgRateOut, peer.MsgThroughputOut}
-			all.add(region, replicationTotals{Topics: 1, TopicsWaiting: min(len(peer.Waiting), 1), Backlog: peer.ReplicationBacklog, linkRates: rates, Lag: peer.Lag})
+			rates := Rates{peer.MsgRateIn, peer.MsgThroughputIn, peer.MsgRateOut, peer.MsgThroughputOut}
+			all.add(region, replicationTotals{Topics: 1, TopicsWaiting: min(len(peer.Waiting), 1), Backlog: peer.ReplicationBacklog, Rates: rates, Lag: peer.Lag})
 		}
 	}
 	return all
@@ -170,4 +171,63 @@ func (r *Reporter) countStoredTopics(ctx context.Context) (count int, err error)
 		}
 	}
 	return count, err
+}
+
+// TopicLag is one topic's lag towards one region.
+type TopicLag struct {
+	Topic   string `json:"topic"`
+	Region  string `json:"region"`
+	Backlog int64  `json:"backlog"`
+	stats.Lag
+	// RemoteAcks is how many of the topic's Peers a receipt needs.
+	RemoteAcks int `json:"remoteAcks"`
+	Peers      int `json:"peers"`
+}
+
+// MattersToRetirement reports whether retiring the region would cost the topic entries, or its producers.
+func (l *TopicLag) MattersToRetirement() bool {
+	return l.Backlog+l.RelayBacklog > 0 || l.Missing != "" || l.RemoteAcks >= l.Peers || (l.IncomingBacklog != nil && *l.IncomingBacklog > 0)
+}
+
+// CaughtUp reports whether nothing is left to copy, and there is no problem.
+func (l *TopicLag) CaughtUp() bool {
+	return l.Backlog == 0 && l.RelayBacklog == 0 && l.Skipped == 0 && l.UnsyncedSubscriptions == 0 && l.Waiting == "" && l.Missing == "" &&
+		(l.IncomingBacklog == nil || *l.IncomingBacklog == 0)
+}
+
+// LagList is the lag of the topics of a broker or a region.
+type LagList struct {
+	Topics []TopicLag `json:"topics"`
+	// Loaded counts the topics that were looked at, and Partial says that there are more.
+	Loaded  int  `json:"loaded"`
+	Partial bool `json:"partial"`
+}
+
+// Lag lists the lags that are wanted from every broker, the largest backlog first. The request is what has
+// another broker list the same.
+func (r *Reporter) Lag(ctx context.Context, caller adminrpc.Caller, request string, wanted func(*TopicLag) bool) LagList {
+	own := func() LagList {
+		loaded := r.Topics.Loaded()
+		found := LagList{Loaded: len(loaded)}
+		for _, t := range loaded {
+			peers, _ := stats.ReplicationOf(t.Replication())
+			for region, peer := range peers {
+				l := TopicLag{Topic: t.Name().String(), Region: region, Backlog: peer.ReplicationBacklog, Lag: peer.Lag, RemoteAcks: t.Rules().RemoteAcks, Peers: len(peers)}
+				if wanted(&l) {
+					found.Topics = append(found.Topics, l)
+				}
+			}
+		}
+		return found
+	}
+	parts, complete := QueryBrokers(ctx, r, caller, request, own, func(part LagList) int { return part.Loaded })
+	all := LagList{Topics: []TopicLag{}, Partial: !complete}
+	for _, part := range parts {
+		all.Topics = append(all.Topics, part.Topics...)
+		all.Loaded += part.Loaded
+	}
+	slices.SortFunc(all.Topics, func(a, b TopicLag) int {
+		return cmp.Or(cmp.Compare(b.Backlog+b.RelayBacklog, a.Backlog+a.RelayBacklog), cmp.Compare(a.Topic, b.Topic), cmp.Compare(a.Region, b.Region))
+	})
+	return all
 }
