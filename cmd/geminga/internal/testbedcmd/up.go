@@ -34,6 +34,7 @@ on the same folder, it brings back the same regions, nodes, ports and data. The 
 printed, and written to DIR/testbed.json.`,
 		Example: `  geminga up
   geminga up --regions east,west --rtt 80ms
+  geminga up --rtt 80ms --bandwidth 10Mbit
   geminga up --regions east --nodes 3
   geminga up --dir /tmp/trial --base-port 0`,
 		Args: cli.NoArguments,
@@ -68,6 +69,7 @@ printed, and written to DIR/testbed.json.`,
 	flags.StringVar(&regions, "regions", "us-west,eu-central,ap-south", "the regions' `names`")
 	flags.IntVar(&nodes, "nodes", 1, "nodes in each region: 1, or 3 and more")
 	flags.Var(&rtt, "rtt", "round trip to add to every link between regions")
+	flags.StringVar(&options.Bandwidth, "bandwidth", "", "`rate` in each direction between two regions, such as 10Mbit (default no limit)")
 	flags.StringVar(&options.Dir, "dir", defaultTestbedDir, "`folder` for configuration, logs and data")
 	flags.IntVar(&basePort, "base-port", 6650, "the first node's Pulsar `port`, with HTTP 1430 above it; 0 picks free ports")
 	return cmd
