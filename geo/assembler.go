@@ -1,142 +1,184 @@
 package geo
 
 import (
+	"encoding/binary"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
-	"github.com/klauspost/compress/s2"
-
 	"github.com/geminga-mq/geminga/internal/memory"
+	"github.com/geminga-mq/geminga/internal/stored"
 )
 
-const (
-	maxRemoteSenders = 4096
-	senderIdle       = 30 * time.Second
-)
+// chunksID stands for the one datagram that may be arriving in chunks. The ids in a stream start above it.
+const chunksID = 0
 
 var (
 	errLate         = errors.New("a later datagram has overtaken it")
-	errMissingChunk = errors.New("an earlier chunk of its datagram is missing")
+	errMissingChunk = errors.New("an earlier part of its datagram is missing")
 	errNoRoom       = errors.New("too many datagrams are half received")
 	errBadBody      = errors.New("its body does not match its envelope")
 )
 
-// assembler joins chunks into datagrams. A sender writes one datagram at a time, so it has at most
-// one half received, and a chunk out of step means that one is lost.
-type assembler struct {
-	senders map[Address]*senderState
-	// assembling counts the bytes of all senders. It passes the limit only with one datagram, which could not come otherwise.
-	assembling, limit int
-	lastExpiry        time.Time
-	spare             sync.Pool // of *[]byte
+// assemblyMemory holds the datagrams that are half received, of all senders.
+type assemblyMemory struct {
+	// used passes the limit only with one datagram, which could not come otherwise.
+	used  atomic.Int64
+	limit int64
+	spare sync.Pool // of *[]byte
 }
 
-type senderState struct {
-	bootID, number uint64 // of its latest datagram
-	partial        []byte // what has arrived of it
-	size           int    // of all of it, while it is partial
-	lastSeen       time.Time
-	lastReceipt    time.Time
-}
-
-// sender returns the state kept for an address, or nil if there is no room for another.
-func (a *assembler) sender(from Address, now time.Time) *senderState {
-	s := a.senders[from]
-	if s == nil {
-		if len(a.senders) >= maxRemoteSenders {
-			return nil
-		}
-		if a.senders == nil {
-			a.senders = map[Address]*senderState{}
-		}
-		s = &senderState{}
-		a.senders[from] = s
+// allocate returns nil if there is no room. A new buffer is a little too large, so as to fit datagrams of about its size.
+func (m *assemblyMemory) allocate(size int) []byte {
+	cost := int64(max(size, minPacketSize))
+	if used := m.used.Add(cost); used > cost && used > memory.Scaled(m.limit) {
+		m.used.Add(-cost)
+		return nil
 	}
-	s.lastSeen = now
-	return s
-}
-
-// expire forgets senders that have gone quiet, and frees what they left half sent.
-func (a *assembler) expire(now time.Time) {
-	if now.Sub(a.lastExpiry) < time.Second {
-		return
-	}
-	a.lastExpiry = now
-	for from, s := range a.senders {
-		if now.Sub(s.lastSeen) > senderIdle {
-			a.take(s)
-			delete(a.senders, from)
-		}
-	}
-}
-
-func (a *assembler) take(s *senderState) []byte {
-	payload := s.partial
-	a.assembling -= s.size
-	s.partial, s.size = nil, 0
-	return payload
-}
-
-// recycle takes back a datagram that nobody holds any more.
-func (a *assembler) recycle(payload []byte) {
-	if len(payload) > chunkSize {
-		a.spare.Put(new(payload))
-	}
-}
-
-// buffer returns an empty buffer for a datagram. A new one is a little too large, so as to fit those of about its size.
-func (a *assembler) buffer(size int) []byte {
 	if size <= chunkSize {
 		return make([]byte, 0, size)
 	}
-	if spare, ok := a.spare.Get().(*[]byte); ok && size <= cap(*spare) && cap(*spare) <= 2*size {
+	if spare, ok := m.spare.Get().(*[]byte); ok && size <= cap(*spare) && cap(*spare) <= 2*size {
 		return (*spare)[:0]
 	}
 	return make([]byte, 0, size+min(size/4, 4*chunkSize))
 }
 
-// add takes one chunk. It returns the datagram, never nil, once it is whole; that may be body itself.
-func (a *assembler) add(s *senderState, e envelope, body []byte) ([]byte, error) {
-	if e.offset == 0 {
-		// What a dead connection still had on its way must not come after what its successor brought.
-		if e.bootID == s.bootID && e.number <= s.number {
-			return nil, errLate
-		}
-		a.take(s)
-		s.bootID, s.number = e.bootID, e.number
-		if e.kind == kindChunk && len(body) == e.size {
-			return body, nil
-		}
-		if a.assembling > 0 && a.assembling+e.size > memory.Scaled(a.limit) {
-			return nil, errNoRoom
-		}
-		s.partial, s.size = a.buffer(e.size), e.size
-		a.assembling += e.size
+func (m *assemblyMemory) free(p *partial) {
+	m.used.Add(-int64(max(p.size, minPacketSize)))
+	if p.size > chunkSize {
+		m.spare.Put(&p.data)
 	}
-	if e.bootID != s.bootID || e.number != s.number || e.offset != len(s.partial) || e.size != s.size {
-		return nil, errMissingChunk
-	}
-	n, ok := decompressInto(s.partial[e.offset:e.size], e.kind, body)
-	if !ok {
-		a.take(s)
-		return nil, errBadBody
-	}
-	s.partial = s.partial[:e.offset+n]
-	if len(s.partial) < e.size {
-		return nil, nil
-	}
-	return a.take(s), nil
 }
 
-func decompressInto(room []byte, kind kind, body []byte) (n int, ok bool) {
-	if kind == kindChunk {
-		return copy(room, body), len(body) <= len(room)
+// assembler turns one sender's chunks and packets into datagrams, each whole and at most once.
+type assembler struct {
+	memory *assemblyMemory
+	// deliver must keep nothing of the payload.
+	deliver func(service string, payload []byte)
+
+	bootID uint64
+	number uint64 // of the latest datagram in chunks
+	// stream is the latest, and taken counts its packets.
+	stream, taken uint64
+	partials      map[uint64]*partial // by id
+	compressor    compressor
+}
+
+type partial struct {
+	data []byte
+	size int
+}
+
+func (a *assembler) drop(id uint64) {
+	if p := a.partials[id]; p != nil {
+		a.memory.free(p)
+		delete(a.partials, id)
 	}
-	n, err := s2.DecodedLen(body)
-	if err != nil || n > len(room) {
-		return 0, false
+}
+
+func (a *assembler) dropAll() {
+	for id := range a.partials {
+		a.drop(id)
 	}
-	_, err = s2.Decode(room[:n], body)
-	return n, err == nil
+}
+
+func (a *assembler) follow(bootID uint64) {
+	if bootID != a.bootID {
+		a.dropAll()
+		a.bootID, a.number, a.stream = bootID, 0, 0
+	}
+}
+
+// addChunk takes one chunk. A sender writes one such datagram at a time, so a chunk out of step means that one is lost.
+func (a *assembler) addChunk(e envelope, body []byte) (err error) {
+	if e.offset == 0 {
+		a.follow(e.bootID)
+		// What a dead connection still had on its way must not come after what its successor brought.
+		if e.number <= a.number {
+			return errLate
+		}
+		a.number = e.number
+	}
+	if e.bootID != a.bootID || e.number != a.number {
+		return errMissingChunk
+	}
+	if e.kind == kindCompressedChunk {
+		body, err = a.compressor.decompress(body)
+	}
+	if err != nil {
+		return err
+	}
+	return a.add(e.service, chunksID, e.size, e.offset, body)
+}
+
+// addPacket takes a packet if it is its stream's next. It calls answer before it delivers anything, so that the
+// sender need not wait for the handlers.
+func (a *assembler) addPacket(e envelope, body []byte, answer func(ack)) (err error) {
+	a.follow(e.bootID)
+	switch {
+	case len(body) < packetHeader:
+		return errBadBody
+	case e.number < a.stream:
+		return errLate
+	case e.number > a.stream:
+		a.dropAll()
+		a.stream, a.taken = e.number, 0
+	}
+	number, sentAt := binary.BigEndian.Uint64(body), time.Duration(binary.BigEndian.Uint64(body[8:]))
+	isNext := number == a.taken
+	if isNext {
+		a.taken++
+	}
+	answer(ack{stream: a.stream, taken: a.taken, outOfOrder: number > a.taken, sentAt: sentAt})
+	if !isNext {
+		return nil
+	}
+	body = body[packetHeader:]
+	if e.kind == kindCompressedPacket {
+		body, err = a.compressor.decompress(body)
+	}
+	for f := stored.Read(body); len(f.Rest()) > 0; {
+		service, id, size, offset, data := f.Text(), f.Uint(), f.Uint(), f.Uint(), f.Bytes()
+		if f.Err() != nil || id == chunksID || size > maxDatagram || offset > size {
+			return errBadBody
+		}
+		if failure := a.add(service, id, int(size), int(offset), data); failure != nil {
+			err = failure
+		}
+	}
+	return err
+}
+
+func (a *assembler) add(service string, id uint64, size, offset int, data []byte) error {
+	if offset == 0 {
+		a.drop(id)
+		if len(data) == size {
+			a.deliver(service, data)
+			return nil
+		}
+		buffer := a.memory.allocate(size)
+		if buffer == nil {
+			return errNoRoom
+		}
+		if a.partials == nil {
+			a.partials = map[uint64]*partial{}
+		}
+		a.partials[id] = &partial{data: buffer, size: size}
+	}
+	p := a.partials[id]
+	switch {
+	case p == nil || offset != len(p.data) || size != p.size:
+		return errMissingChunk
+	case offset+len(data) > size:
+		a.drop(id)
+		return errBadBody
+	}
+	p.data = append(p.data, data...)
+	if len(p.data) == size {
+		a.deliver(service, p.data)
+		a.drop(id)
+	}
+	return nil
 }

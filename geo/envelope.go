@@ -13,12 +13,13 @@ import (
 //	4  CRC-32C of all that follows, since over a WAN TCP's checksum lets errors through
 //	1  kind
 //	8  boot    random for each start of the sending node
-//	8  number  of the datagram, growing within a boot; in a ping, a time for its pong to echo
+//	8  number  of the datagram or stream, growing within a boot; in a ping, a time for its pong to echo
 //	4  size    of the whole datagram
 //	4  offset  of this chunk in it
 //	   the sender's region, its node, the region meant, the service: each a length byte and text
 const (
 	envelopeVersion = 1
+	kindAt          = 5
 	fixedSize       = 30
 	maxText         = 255
 	maxHeader       = fixedSize + 4*(1+maxText)
@@ -37,6 +38,9 @@ const (
 	kindChunk
 	kindCompressedChunk // one S2 block
 	kindRejectingPong   // from a region that takes nothing from the one that pinged it
+	kindPacket
+	kindCompressedPacket // its fragments are one S2 block
+	kindAck
 )
 
 type envelope struct {
@@ -86,7 +90,7 @@ func parseEnvelope(data []byte) (e envelope, body []byte, err error) {
 	if size > maxDatagram || offset > size {
 		return e, nil, errMalformed
 	}
-	e.kind, e.size, e.offset = kind(data[5]), int(size), int(offset)
+	e.kind, e.size, e.offset = kind(data[kindAt]), int(size), int(offset)
 	e.bootID = binary.BigEndian.Uint64(data[6:])
 	e.number = binary.BigEndian.Uint64(data[14:])
 	body = data[fixedSize:]

@@ -118,3 +118,23 @@ func TestAnyNodeBehindAnExternalNATSIsALiveOne(t *testing.T) {
 		})
 	}
 }
+
+func TestAFarExternalNATSIsSentEachByteOnce(t *testing.T) {
+	t.Parallel()
+	shared, address := startNATS(t, 1<<20)
+	far := startProxy(t, address)
+	far.paceBack.Store(int64(16 * time.Millisecond)) // 8 Mbit/s
+	a, b := startExternal(t, "a", withPassword(address)), startExternal(t, "b", withPassword(far.address))
+	a.reach(t, b.Self(), b)
+
+	// The server would queue all of it at once, and b's own pongs would wait behind that until b hung up.
+	payload := noise(1, 4<<20)
+	if !a.Send(b.Self(), "test", payload) || !bytes.Equal(b.next(t).payload, payload) {
+		t.Error("the datagram was refused or damaged")
+	}
+	stats, err := shared.Varz(nil)
+	must(t, err)
+	if stats.InBytes > int64(len(payload))*6/5 || b.receiver.conn.Stats().Reconnects > 0 {
+		t.Errorf("%d bytes were sent for %d, or the receiver hung up", stats.InBytes, len(payload))
+	}
+}

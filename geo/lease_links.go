@@ -59,7 +59,7 @@ func ifVersion2(s *session) *session {
 // runLeaseLink keeps a lease link connected. It logs nothing, since the main link reports on the region.
 func (lnk *link) runLeaseLink(ctx context.Context) {
 	for s := lnk.connect(ctx); s != nil; s = lnk.connect(ctx) {
-		lnk.session.Store(s)
+		s.adopt()
 		_ = s.run(ctx)
 		lnk.session.Store(nil)
 		tasks.Sleep(ctx, minRetryDelay)

@@ -48,6 +48,7 @@ type link struct {
 	onUp        func()
 	group       *tasks.Group
 	dialNow     chan struct{}
+	sender      sender // the goroutine that runs the link lends it to each session
 	lease       leaseLinks
 	isLeaseLink bool
 
@@ -63,6 +64,7 @@ func newLink(owner *Links, region string, addresses []geoaddr.Address, dial dial
 		group: tasks.NewGroup(), dialNow: make(chan struct{}, 1),
 		addressIndex: rand.IntN(len(addresses) + 1), // spreads a region's nodes over the other's
 	}
+	lnk.sender = sender{queue: newQueue(), numbers: &owner.numbers, envelope: envelope{bootID: owner.bootID, from: owner.self, to: region}}
 	lnk.setProblem(errors.New("it has not answered yet"))
 	if len(addresses) == 0 {
 		lnk.setProblem(errors.New("it has no geo address"))
@@ -70,23 +72,29 @@ func newLink(owner *Links, region string, addresses []geoaddr.Address, dial dial
 	return lnk
 }
 
-// downWarningDelay is how long a link may be down without a warning.
-const downWarningDelay = 10 * time.Second
+// resumeWithin is how long a link may be down, and still go on with what it was sending. After that it is warned of.
+const resumeWithin = 10 * time.Second
 
 func (lnk *link) run(ctx context.Context) {
 	logger := lnk.owner.logger.With("peer", lnk.region)
 	up := lnk.owner.metrics.up.WithLabelValues(lnk.region)
+	defer lnk.sender.giveUp()
 	for len(lnk.addresses) > 0 {
 		// A link drops whenever the node at its other end restarts, and then moves to another.
-		warning := time.AfterFunc(downWarningDelay, func() { logger.Warn("the link to a region is down", "error", *lnk.problem.Load()) })
-		s := lnk.connect(ctx)
-		warning.Stop()
+		soon, cancel := context.WithTimeout(ctx, resumeWithin)
+		s := lnk.connect(soon)
+		cancel()
+		if s == nil && ctx.Err() == nil {
+			logger.Warn("the link to a region is down", "error", *lnk.problem.Load())
+			lnk.sender.giveUp()
+			s = lnk.connect(ctx)
+		}
 		if s == nil {
 			return
 		}
 		var err error
 		for s != nil {
-			lnk.session.Store(s)
+			s.adopt()
 			up.Set(1)
 			if lnk.region != lnk.owner.self.Region {
 				logger.Info("the link to a region is up", "address", s.address.String(), "node", s.contact().node)
@@ -166,7 +174,8 @@ func (lnk *link) connect(ctx context.Context) *session {
 	opened, failed := make(chan *session), make(chan error)
 	next := time.NewTimer(0)
 	defer next.Stop()
-	for retry := minRetryDelay; ; {
+	retry := tasks.Backoff{Min: minRetryDelay, Max: maxRetryDelay}
+	for {
 		select {
 		case <-next.C:
 			address := lnk.nextAddress()
@@ -181,8 +190,7 @@ func (lnk *link) connect(ctx context.Context) *session {
 			if errors.As(err, new(refusedError)) || errors.Is(err, nats.ErrAuthorization) {
 				lnk.warn("refused a link", err)
 			} else if !errors.Is(err, context.DeadlineExceeded) {
-				next.Reset(retry)
-				retry = min(2*retry, maxRetryDelay)
+				next.Reset(retry.Next())
 			}
 		case <-lnk.dialNow:
 			next.Reset(0)
@@ -229,10 +237,7 @@ func (u timeoutError) Unwrap() error { return u.cause }
 // dialIfDown starts an attempt now if the link is down: the region has just reached us, and will want answers.
 func (lnk *link) dialIfDown() {
 	if lnk.session.Load() == nil {
-		select {
-		case lnk.dialNow <- struct{}{}:
-		default:
-		}
+		signal(lnk.dialNow)
 	}
 }
 

@@ -1,6 +1,7 @@
 package geo
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"fmt"
@@ -26,6 +27,9 @@ import (
 // for as long as that one answers and is in touch with the rest.
 type Address struct{ Region, Node string }
 
+// NonPersistentService carries the messages of non-persistent topics, which together get one tenant's part of a link.
+const NonPersistentService = "non-persistent"
+
 // Options configure [Start].
 type Options struct {
 	Region, Node string
@@ -48,6 +52,9 @@ type Options struct {
 	Metrics prometheus.Registerer // may be nil
 	// MemoryBudget is the whole node's, of which the links' buffers take their shares; 1 GiB if zero.
 	MemoryBudget int64
+	// MaxBandwidth caps the bytes a second that this region sends to each other one; no limit if zero. Its live brokers
+	// take equal parts.
+	MaxBandwidth int64
 }
 
 // LinkStatus describes the link to one other region.
@@ -62,15 +69,17 @@ type LinkStatus struct {
 
 // Links is one node's links to all regions.
 type Links struct {
-	self    Address
-	bootID  uint64
-	memory  memory.Budget
-	numbers atomic.Uint64
-	catalog *policy.Catalog
-	mesh    membership
-	dial    map[string][]geoaddr.Address
-	logger  *slog.Logger
-	metrics *metrics
+	self         Address
+	bootID       uint64
+	started      time.Time
+	maxBandwidth int64
+	memory       memory.Budget
+	numbers      atomic.Uint64
+	catalog      *policy.Catalog
+	mesh         membership
+	dial         map[string][]geoaddr.Address
+	logger       *slog.Logger
+	metrics      *metrics
 
 	identity    *certs.Identity
 	externalTLS *certs.Store
@@ -91,11 +100,7 @@ type Links struct {
 	onUp     map[*func(string)]struct{}
 }
 
-type handler struct {
-	handle func(from Address, payload []byte)
-	// borrows says that take keeps nothing of the payload.
-	borrows bool
-}
+type handler func(from Address, payload []byte)
 
 // Start listens, and from then on dials every other region of the catalog. It does not wait for them,
 // or for an external NATS.
@@ -104,18 +109,20 @@ func Start(ctx context.Context, o Options) (*Links, error) {
 		return nil, err
 	}
 	l := &Links{
-		self:     Address{o.Region, o.Node},
-		bootID:   rand.Uint64(),
-		memory:   memory.Budget(o.MemoryBudget),
-		catalog:  o.Catalog,
-		mesh:     o.Mesh,
-		dial:     map[string][]geoaddr.Address{},
-		group:    tasks.NewGroup(),
-		logger:   cmp.Or(o.Logger, slog.New(slog.DiscardHandler)),
-		metrics:  newMetrics(o.Metrics),
-		links:    map[string]*link{},
-		handlers: map[string]*handler{},
-		onUp:     map[*func(string)]struct{}{},
+		self:         Address{o.Region, o.Node},
+		bootID:       rand.Uint64(),
+		started:      time.Now(),
+		maxBandwidth: o.MaxBandwidth,
+		memory:       memory.Budget(o.MemoryBudget),
+		catalog:      o.Catalog,
+		mesh:         o.Mesh,
+		dial:         map[string][]geoaddr.Address{},
+		group:        tasks.NewGroup(),
+		logger:       cmp.Or(o.Logger, slog.New(slog.DiscardHandler)),
+		metrics:      newMetrics(o.Metrics),
+		links:        map[string]*link{},
+		handlers:     map[string]*handler{},
+		onUp:         map[*func(string)]struct{}{},
 
 		identity: o.Identity, externalTLS: o.ExternalTLS, credentials: o.CredentialsFile,
 	}
@@ -274,6 +281,9 @@ func (l *Links) Close() {
 	}
 }
 
+// now is the clock of pings and packets.
+func (l *Links) now() time.Duration { return time.Since(l.started) }
+
 // Self returns this node's address.
 func (l *Links) Self() Address { return l.self }
 
@@ -285,12 +295,21 @@ func (l *Links) ListenAddress() string {
 	return l.server.Addr().String()
 }
 
-// Send queues a datagram of up to 64 MiB, in any number of parts, and never blocks. They must not be changed afterwards.
-// Datagrams for one address arrive in order, or not at all. It reports false if the link is down or
-// already holds 48 MiB. The region may be this one.
+// Send is SendOn with one flow for each service.
 func (l *Links) Send(to Address, service string, parts ...[]byte) bool {
+	return l.SendOn(nil, to, service, parts...)
+}
+
+// SendOn queues a datagram of up to 64 MiB, in any number of parts, and never blocks. They must not be changed afterwards.
+// A flow's datagrams for one node arrive in order, or not at all. It reports false if the link is down or
+// already holds 48 MiB. The region may be this one.
+func (l *Links) SendOn(flow *Flow, to Address, service string, parts ...[]byte) bool {
+	d := &datagram{flow: flow, service: service, parts: slices.Clone(parts)}
+	for _, part := range parts {
+		d.size += len(part)
+	}
 	lnk := l.link(to.Region)
-	if lnk == nil || sizeOf(parts) > maxDatagram || len(service) > maxText || len(to.Node) > maxText {
+	if lnk == nil || d.size > maxDatagram || len(service) > maxText || len(to.Node) > maxText {
 		return false
 	}
 	s := lnk.session.Load()
@@ -300,25 +319,29 @@ func (l *Links) Send(to Address, service string, parts ...[]byte) bool {
 	if s == nil {
 		return false
 	}
-	queued := s.outbox.add(datagram{to.Node, service, parts})
+	d.node, d.inChunks = cmp.Or(to.Node, s.contact().node), service == LeaseService || !s.usesPackets()
+	queued := s.link.sender.queue.add(d)
 	if !queued {
 		l.metrics.dropped.WithLabelValues("queue_full").Inc()
 	}
 	return queued
 }
 
-// Handle passes a service's datagrams to h, in place of any former handler. Handlers are called one
-// at a time, so h must not block; it may keep the payload. Stop does not wait for a call under way.
+// Handle passes a service's datagrams to h, in place of any former handler. It is called for one at a time, and must
+// not block; it may keep the payload. Stop does not wait for a call under way.
 func (l *Links) Handle(service string, h func(from Address, payload []byte)) (stop func()) {
-	return l.handle(service, &handler{handle: h})
+	var oneAtATime sync.Mutex
+	return l.HandleBorrowed(service, func(from Address, payload []byte) {
+		oneAtATime.Lock()
+		defer oneAtATime.Unlock()
+		h(from, bytes.Clone(payload))
+	})
 }
 
-// HandleBorrowed is Handle for a handler that keeps nothing of the payload, whose memory is then used again.
+// HandleBorrowed is Handle for a handler that keeps nothing of the payload, whose memory is then used again, and that
+// may be called for several senders at once.
 func (l *Links) HandleBorrowed(service string, h func(from Address, payload []byte)) (stop func()) {
-	return l.handle(service, &handler{handle: h, borrows: true})
-}
-
-func (l *Links) handle(service string, entry *handler) (stop func()) {
+	entry := new(handler(h))
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.handlers[service] = entry

@@ -6,9 +6,9 @@ import (
 )
 
 type metrics struct {
-	up, roundTrip *prometheus.GaugeVec
-	sent, dropped *prometheus.CounterVec
-	received      prometheus.Counter
+	up, roundTrip, window, queued, limit *prometheus.GaugeVec
+	sent, dropped                        *prometheus.CounterVec
+	received                             prometheus.Counter
 }
 
 func newMetrics(registerer prometheus.Registerer) *metrics {
@@ -19,6 +19,15 @@ func newMetrics(registerer prometheus.Registerer) *metrics {
 		}, byRegion),
 		roundTrip: with.NewGaugeVec(prometheus.GaugeOpts{
 			Name: "geminga_geo_round_trip_seconds", Help: "Round trip of the last ping on the link to a region.",
+		}, byRegion),
+		window: with.NewGaugeVec(prometheus.GaugeOpts{
+			Name: "geminga_geo_window_bytes", Help: "Bytes that this broker may have on their way to a region. It follows the measured rate.",
+		}, byRegion),
+		queued: with.NewGaugeVec(prometheus.GaugeOpts{
+			Name: "geminga_geo_queued_bytes", Help: "Bytes of datagrams that wait for their turn on the link to a region.",
+		}, byRegion),
+		limit: with.NewGaugeVec(prometheus.GaugeOpts{
+			Name: "geminga_geo_bandwidth_limit_bytes", Help: "Bytes a second that this broker may send to a region: its part of `broker.maxLinkBandwidth`, if that is set.",
 		}, byRegion),
 		sent: with.NewCounterVec(prometheus.CounterOpts{
 			Name: "geminga_geo_sent_bytes_total", Help: "Bytes of datagrams sent to a region, after compression.",
@@ -33,7 +42,8 @@ func newMetrics(registerer prometheus.Registerer) *metrics {
 }
 
 func (m *metrics) forget(region string) {
-	m.up.DeleteLabelValues(region)
-	m.roundTrip.DeleteLabelValues(region)
+	for _, gauge := range []*prometheus.GaugeVec{m.up, m.roundTrip, m.window, m.queued, m.limit} {
+		gauge.DeleteLabelValues(region)
+	}
 	m.sent.DeleteLabelValues(region)
 }

@@ -14,7 +14,8 @@ import (
 type proxy struct {
 	address string
 	cut     atomic.Bool
-	pace    atomic.Int64 // the pause after each 16 KiB towards the target
+	// These are the pauses after each 16 KiB towards the target, and back.
+	pace, paceBack atomic.Int64
 }
 
 func startProxy(t testing.TB, target string) *proxy {
@@ -49,7 +50,7 @@ func (p *proxy) serve(near net.Conn, target string) {
 	var back sync.WaitGroup
 	defer back.Wait()
 	defer far.Close()
-	back.Go(func() { p.copy(near, far, &dead, new(atomic.Int64)) })
+	back.Go(func() { p.copy(near, far, &dead, &p.paceBack) })
 	p.copy(far, near, &dead, &p.pace)
 }
 

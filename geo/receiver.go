@@ -18,24 +18,45 @@ const (
 
 	receiptInterval = 100 * time.Millisecond
 
-	externalTimeout = time.Second // for the region's own external NATS, which is near
+	maxRemoteSenders = 4096
+	senderIdle       = 30 * time.Second
+	// senderBacklog is how many messages may wait for one sender's goroutine before they hold up the others.
+	senderBacklog = 32
+
+	externalTimeout = time.Second // for the region's own external NATS
 )
 
-// receiver takes what other nodes send to this one from the region's NATS.
+// receiver takes what other nodes send to this one from the region's NATS. It answers pings at once, and gives
+// each sender a goroutine, which puts its datagrams together and calls their handlers.
 type receiver struct {
 	links  *Links
 	conn   *nats.Conn
 	dialer socketDialer // to an external NATS
 
-	mu        sync.Mutex // held while a message is handled, so that close can wait for it
-	closed    bool
-	assembler assembler
-	warned    time.Time
+	memory  assemblyMemory
+	running sync.WaitGroup
+
+	mu              sync.Mutex // held while a message is looked at
+	closed          bool
+	senders         map[Address]*remoteSender
+	expired, warned time.Time
+}
+
+type remoteSender struct {
+	arrivals chan arrival
+	lastSeen time.Time
+}
+
+type arrival struct {
+	*nats.Msg
+	envelope
+	body []byte
+	at   time.Duration
 }
 
 // startReceiver connects to the embedded server, or keeps trying the external ones.
 func startReceiver(l *Links, external []geoaddr.Address) (*receiver, error) {
-	r := &receiver{links: l, assembler: assembler{limit: int(l.memory.Replicating())}}
+	r := &receiver{links: l, memory: assemblyMemory{limit: l.memory.Replicating()}, senders: map[Address]*remoteSender{}}
 	o := nats.GetDefaultOptions()
 	// A server drops a client that falls behind, even in its own process.
 	o.Name = l.self.Region + "/" + l.self.Node
@@ -106,7 +127,20 @@ func (r *receiver) close() {
 	r.dialer.replace(nil)
 	r.mu.Lock()
 	r.closed = true
+	r.expire(time.Now().Add(senderIdle))
 	r.mu.Unlock()
+	r.running.Wait()
+}
+
+// expire forgets the senders that have gone quiet, and frees what they left half sent.
+func (r *receiver) expire(now time.Time) {
+	r.expired = now
+	for from, s := range r.senders {
+		if now.Sub(s.lastSeen) >= senderIdle {
+			close(s.arrivals)
+			delete(r.senders, from)
+		}
+	}
 }
 
 func (r *receiver) receive(m *nats.Msg) {
@@ -116,7 +150,9 @@ func (r *receiver) receive(m *nats.Msg) {
 		return
 	}
 	now := time.Now()
-	r.assembler.expire(now)
+	if now.Sub(r.expired) > time.Second {
+		r.expire(now)
+	}
 
 	e, body, err := parseEnvelope(m.Data)
 	if err == nil && !sentBy(m.Subject, e.from.Region) {
@@ -146,8 +182,8 @@ func (r *receiver) receive(m *nats.Msg) {
 			lnk.dialIfDown()
 		}
 		r.sendPong(m, e)
-	case e.kind == kindChunk || e.kind == kindCompressedChunk:
-		r.receiveChunk(m, e, body, now)
+	case e.kind == kindChunk, e.kind == kindCompressedChunk, e.kind == kindPacket, e.kind == kindCompressedPacket:
+		r.dispatch(arrival{m, e, body, r.links.now()}, now)
 	default:
 		r.refuse(fmt.Errorf("its kind %d is unknown", e.kind), now)
 	}
@@ -163,37 +199,57 @@ func (r *receiver) sendPong(m *nats.Msg, ping envelope) {
 	_ = m.Respond(pong.encode(r.links.health().encode())) // the other end acts on silence
 }
 
-func (r *receiver) receiveChunk(m *nats.Msg, e envelope, body []byte, now time.Time) {
-	dropped := r.links.metrics.dropped
-	sender := e.from
-	if e.service == LeaseService {
-		sender.Node += " " + LeaseService // they come on lease links, between the chunks of other datagrams
+func (r *receiver) dispatch(in arrival, now time.Time) {
+	key := in.from
+	if in.service == LeaseService {
+		key.Node += " " + LeaseService // they come on lease links, between the chunks of other datagrams
 	}
-	from := r.assembler.sender(sender, now)
-	if from == nil {
-		dropped.WithLabelValues("too_many_senders").Inc()
-		return
-	}
-	if now.Sub(from.lastReceipt) >= receiptInterval {
-		from.lastReceipt = now
-		_ = m.Respond(nil) // as for a pong
-	}
-	r.links.metrics.received.Add(float64(len(m.Data)))
-	payload, err := r.assembler.add(from, e, body)
-	if err != nil {
-		dropped.WithLabelValues("reassembly").Inc()
-		r.links.logger.Debug("dropped a chunk", "peer", e.from.Region, "error", err)
-	}
-	if payload == nil {
-		return
-	}
-	if h := r.links.handler(e.service); h != nil {
-		h.handle(e.from, payload)
-		if h.borrows {
-			r.assembler.recycle(payload)
+	s := r.senders[key]
+	if s == nil {
+		if len(r.senders) >= maxRemoteSenders {
+			r.links.metrics.dropped.WithLabelValues("too_many_senders").Inc()
+			return
 		}
-	} else {
-		dropped.WithLabelValues("no_handler").Inc()
+		s = &remoteSender{arrivals: make(chan arrival, senderBacklog)}
+		r.senders[key] = s
+		from, arrivals := in.from, s.arrivals
+		r.running.Go(func() { r.serve(from, arrivals) })
+	}
+	r.links.metrics.received.Add(float64(len(in.Data)))
+	s.lastSeen = now
+	s.arrivals <- in
+}
+
+// serve takes one sender's messages. It ignores a failure to answer, since the other end acts on silence.
+func (r *receiver) serve(from Address, arrivals <-chan arrival) {
+	l := r.links
+	a := assembler{memory: &r.memory, deliver: func(service string, payload []byte) {
+		if h := l.handler(service); h != nil {
+			(*h)(from, payload)
+		} else {
+			l.metrics.dropped.WithLabelValues("no_handler").Inc()
+		}
+	}}
+	defer a.dropAll()
+	var lastReceipt time.Time
+	for in := range arrivals {
+		var err error
+		if in.kind == kindPacket || in.kind == kindCompressedPacket {
+			err = a.addPacket(in.envelope, in.body, func(answer ack) {
+				answer.bootID, answer.arrivedAt = l.bootID, in.at
+				_ = in.Respond(answer.encode())
+			})
+		} else {
+			if time.Since(lastReceipt) >= receiptInterval {
+				lastReceipt = time.Now()
+				_ = in.Respond(nil)
+			}
+			err = a.addChunk(in.envelope, in.body)
+		}
+		if err != nil {
+			l.metrics.dropped.WithLabelValues("reassembly").Inc()
+			l.logger.Debug("dropped a chunk", "peer", from.Region, "error", err)
+		}
 	}
 }
 

@@ -8,6 +8,9 @@ import (
 	"math/rand/v2"
 	"sync"
 	"time"
+
+	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
 // Remote calls on top of datagrams, for admin operations. A request or its response may be lost, so a request is sent
@@ -16,7 +19,7 @@ const (
 	rpcRequestService  = "question"
 	rpcResponseService = "reply"
 
-	minResendDelay, maxResendDelay = 200 * time.Millisecond, time.Second
+	minResendDelay, maxResendDelay = 400 * time.Millisecond, time.Second
 	rpcTimeout                     = 30 * time.Second
 	maxConcurrentRPCs              = 64
 )
@@ -29,6 +32,7 @@ type rpcMessage struct {
 	Subject string          `json:"subject,omitempty"`
 	Body    json.RawMessage `json:"body,omitempty"`
 	Error   string          `json:"error,omitempty"`
+	Code    errcode.Code    `json:"code,omitempty"`
 }
 
 type rpcHandler func(ctx context.Context, question json.RawMessage) (any, error)
@@ -76,7 +80,7 @@ func HandleRPC[Q, A any](l *Links, subject string, answer func(context.Context, 
 }
 
 // Call sends a request to a node of any region, and waits for the response until ctx ends, the link is down, or half a
-// minute has passed. An error from that node keeps only its text.
+// minute has passed. An error from that node keeps only its text and its code.
 func Call[A any](ctx context.Context, l *Links, to Address, subject string, request any) (answer A, err error) {
 	body, err := json.Marshal(request)
 	if err != nil {
@@ -87,7 +91,7 @@ func Call[A any](ctx context.Context, l *Links, to Address, subject string, requ
 	case err != nil:
 		return answer, err
 	case reply.Error != "":
-		return answer, errors.New(reply.Error)
+		return answer, reply.Code.Errorf("%s", reply.Error)
 	}
 	err = json.Unmarshal(reply.Body, &answer)
 	return answer, err
@@ -105,8 +109,11 @@ func (c *rpcEndpoint) call(ctx context.Context, to Address, request rpcMessage) 
 		defer c.mu.Unlock()
 		delete(c.pending, key)
 	}()
-	for pause := minResendDelay; ; pause = min(2*pause, maxResendDelay) {
-		if !c.send(to, rpcRequestService, request) && !c.links.Up(to.Region) {
+	flow, pauses := new(Flow), tasks.Backoff{Min: minResendDelay, Max: maxResendDelay}
+	for {
+		// The link may be holding the request for a node that has died, so a small one is repeated anyway.
+		sent := (flow.Pending() == 0 || len(request.Body) < minPacketSize) && c.send(flow, to, rpcRequestService, request)
+		if !sent && !c.links.Up(to.Region) {
 			return rpcMessage{}, fmt.Errorf("%w from region %s: the link to it is down", ErrNoAnswer, to.Region)
 		}
 		select {
@@ -114,14 +121,14 @@ func (c *rpcEndpoint) call(ctx context.Context, to Address, request rpcMessage) 
 			return reply, nil
 		case <-ctx.Done():
 			return rpcMessage{}, fmt.Errorf("%w from region %s in time", ErrNoAnswer, to.Region)
-		case <-time.After(pause):
+		case <-time.After(pauses.Next()):
 		}
 	}
 }
 
-func (c *rpcEndpoint) send(to Address, service string, u rpcMessage) bool {
+func (c *rpcEndpoint) send(flow *Flow, to Address, service string, u rpcMessage) bool {
 	payload, err := json.Marshal(u)
-	return err == nil && c.links.Send(to, service, payload)
+	return err == nil && c.links.SendOn(flow, to, service, payload)
 }
 
 func (c *rpcEndpoint) receiveRequest(from Address, payload []byte) {
@@ -147,9 +154,14 @@ func (c *rpcEndpoint) receiveRequest(from Address, payload []byte) {
 			reply.Body, err = json.Marshal(result)
 		}
 		if err != nil {
-			reply.Error = err.Error()
+			reply.Error, reply.Code = err.Error(), errcode.Of(err)
 		}
-		c.send(from, rpcResponseService, reply)
+		// The caller goes on asking while a large reply crosses a slow link, and must not be sent another.
+		flow := new(Flow)
+		c.send(flow, from, rpcResponseService, reply)
+		for len(reply.Body) >= minPacketSize && flow.Pending() > 0 && ctx.Err() == nil {
+			tasks.Sleep(ctx, minResendDelay)
+		}
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		delete(c.serving, key)

@@ -14,16 +14,19 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/geminga-mq/geminga/internal/geoaddr"
+	"github.com/geminga-mq/geminga/internal/version"
 )
 
 const (
 	pingInterval = 500 * time.Millisecond
 	silenceLimit = 2500 * time.Millisecond
 
+	maxQueuedAcks = 1024 // each covers those before it, so more may be dropped
+
 	minMaxPayload = 4 << 10 // of an external NATS; below it, envelopes would be most of the traffic
 )
 
-// session is one connection to a region, and the datagrams queued for it.
+// session is one connection to a region.
 //
 // NATS's own pings and reconnects are off. Its pings wait behind data, so they would take a slow link
 // for a dead one; and in a cut its calls block on a lock that only closing the socket frees.
@@ -38,15 +41,17 @@ type session struct {
 
 	pongs, receipts string // reply subjects
 	started         time.Time
-	lastHeard       atomic.Int64 // time since started
+	lastHeard       atomic.Int64 // on the clock of Links.now
 	roundTrip       atomic.Int64
 	failed          chan error
-	outbox          outbox
+	acks            chan ack
+	ponged          chan struct{}
 }
 
 // contactNode is the node that is pinged, and that takes what is for any node.
 type contactNode struct {
-	node string
+	node   string
+	bootID uint64
 	nodeHealth
 	pingSentAt int64 // when the last ping that it answered was sent
 }
@@ -56,6 +61,11 @@ func (s *session) contact() contactNode { return *s.current.Load() }
 // version is the newest that both regions have. A region's version, and not its node's, counts: any of its nodes
 // may be sent to, and may go back to the last release until the region is finalized.
 func (s *session) version() int { return min(s.link.owner.regionVersion(), s.contact().version) }
+
+// usesPackets is false within a region, where the network is fast, and on lease links, where a late vote is of no use.
+func (s *session) usesPackets() bool {
+	return s.link.region != s.link.owner.self.Region && !s.link.isLeaseLink && s.version() >= version.V2
+}
 
 // fixedDialer hands nats.go a socket that we can close under it.
 type fixedDialer struct{ socket net.Conn }
@@ -70,7 +80,7 @@ func openSession(ctx context.Context, lnk *link, address geoaddr.Address) (*sess
 	inbox := replyPrefix(lnk.region, lnk.owner.self.Region) + "." + rand.Text()
 	s := &session{
 		link: lnk, address: address, socket: socket, pongs: inbox + ".pong", receipts: inbox + ".receipt",
-		started: time.Now(), failed: make(chan error, 1), outbox: outbox{wake: make(chan struct{}, 1)},
+		started: time.Now(), failed: make(chan error, 1), acks: make(chan ack, maxQueuedAcks), ponged: make(chan struct{}, 1),
 	}
 	keep := context.AfterFunc(ctx, func() { socket.Close() })
 	err = s.handshake(ctx)
@@ -133,18 +143,14 @@ func (s *session) handshake(ctx context.Context) (err error) {
 	return err
 }
 
-func (s *session) now() int64 { return int64(time.Since(s.started)) }
+func (s *session) now() int64 { return int64(s.link.owner.now()) }
 
 // silence is how long nothing has been heard.
 func (s *session) silence() time.Duration { return time.Duration(s.now() - s.lastHeard.Load()) }
 
-func (s *session) envelope(kind kind, number uint64) envelope {
-	owner := s.link.owner
-	return envelope{kind: kind, bootID: owner.bootID, number: number, from: owner.self, to: s.link.region}
-}
-
 func (s *session) ping() []byte {
-	e := s.envelope(kindPing, uint64(s.now()))
+	e := s.link.sender.envelope
+	e.kind, e.number = kindPing, uint64(s.now())
 	return e.encode(nil)
 }
 
@@ -172,7 +178,7 @@ func (s *session) onPong(m *nats.Msg) {
 		return
 	}
 	// Pings keep their order however slow the link is, so a contact that is overtaken by this much has stalled.
-	responder := contactNode{node: pong.from.Node, nodeHealth: parseNodeHealth(body), pingSentAt: int64(pong.number)}
+	responder := contactNode{node: pong.from.Node, bootID: pong.bootID, nodeHealth: parseNodeHealth(body), pingSentAt: int64(pong.number)}
 	if responder.node == c.node || responder.reachable > c.reachable || time.Duration(responder.pingSentAt-c.pingSentAt) > silenceLimit {
 		s.current.Store(&responder)
 	}
@@ -180,10 +186,20 @@ func (s *session) onPong(m *nats.Msg) {
 	roundTrip := time.Duration(now - int64(pong.number))
 	s.lastHeard.Store(now)
 	s.roundTrip.Store(int64(roundTrip))
+	signal(s.ponged)
 }
 
-// onReceipt hears that data is arriving, while pings are still stuck behind it.
-func (s *session) onReceipt(*nats.Msg) { s.lastHeard.Store(s.now()) }
+// onReceipt takes an ack, or the empty receipt which says that chunks are arriving while pings are stuck behind them.
+func (s *session) onReceipt(m *nats.Msg) {
+	s.lastHeard.Store(s.now())
+	if a, ok := parseAck(m.Data); ok {
+		a.heardAt = s.link.owner.now()
+		select {
+		case s.acks <- a:
+		default:
+		}
+	}
+}
 
 func (s *session) fail(err error) {
 	select {
@@ -206,16 +222,12 @@ func (s *session) run(ctx context.Context) error {
 	defer cancel()
 	writer.Go(func() { s.fail(s.write(ctx)) })
 
-	roundTrip := s.link.owner.metrics.roundTrip.WithLabelValues(s.link.region)
 	check := time.NewTicker(pingInterval)
 	defer check.Stop()
 	for {
 		if now := s.version(); now != s.announcedVersion {
 			s.announcedVersion = now
 			s.link.onUp()
-		}
-		if !s.link.isLeaseLink {
-			roundTrip.Set(time.Duration(s.roundTrip.Load()).Seconds())
 		}
 		select {
 		case <-check.C:
@@ -230,35 +242,88 @@ func (s *session) run(ctx context.Context) error {
 	}
 }
 
+// adopt makes this the session of its link.
+func (s *session) adopt() {
+	l, contact := s.link.owner, s.contact()
+	sent := l.metrics.sent.WithLabelValues(s.link.region)
+	s.link.sender.connect(l.now(), connection{
+		publish: func(node string, message []byte) error {
+			sent.Add(float64(len(message)))
+			return s.conn.PublishRequest(nodeSubject(Address{s.link.region, node}, l.self.Region), s.receipts, message)
+		},
+		maxBody:  min(chunkSize, int(s.conn.MaxPayload())-maxHeader-packetHeaders),
+		inChunks: !s.usesPackets(),
+	}, contact.node, contact.bootID)
+	s.link.session.Store(s)
+}
+
+// write drives the link's sender, and sends pings.
 func (s *session) write(ctx context.Context) error {
-	pings := time.NewTicker(pingInterval)
+	sender := &s.link.sender
+	pings, pauseOver := time.NewTicker(pingInterval), time.NewTimer(0)
 	defer pings.Stop()
-	sent := s.link.owner.metrics.sent.WithLabelValues(s.link.region)
-	chunks := chunker{size: min(chunkSize, int(s.conn.MaxPayload())-maxHeader)}
+	defer pauseOver.Stop()
+	s.refresh()
 	for {
-		wake := s.outbox.wake
-		if d, ok := s.outbox.next(); ok {
-			e := s.envelope(kindChunk, s.link.owner.numbers.Add(1))
-			e.service = d.service
-			subject := nodeSubject(Address{s.link.region, cmp.Or(d.node, s.contact().node)}, e.from.Region)
-			err := chunks.split(e, d.parts, func(message []byte) error {
-				sent.Add(float64(len(message)))
-				return s.conn.PublishRequest(subject, s.receipts, message)
-			})
-			if err != nil {
-				return err
+		for len(s.acks) > 0 {
+			sender.handleAck(<-s.acks)
+		}
+		pause, err := sender.step(s.link.owner.now())
+		if err != nil {
+			return err
+		}
+		var queued <-chan struct{}
+		var acked <-chan ack
+		switch pause {
+		case 0:
+			queued = alwaysReady
+		case untilEvent:
+			queued, acked = sender.queue.wake, s.acks
+		default:
+			pauseOver.Reset(pause)
+			if pause > maxLinger {
+				acked = s.acks // which may raise the rate
 			}
-			wake = alwaysReady
 		}
 		select {
 		case <-ctx.Done():
 			return ctx.Err()
 		case <-pings.C:
+			s.refresh()
 			if err := s.sendPings(); err != nil {
 				return err
 			}
-		case <-wake:
+		case <-s.ponged:
+			for len(s.acks) > 0 {
+				sender.handleAck(<-s.acks)
+			}
+			sender.handlePong(time.Duration(s.contact().pingSentAt))
+		case a := <-acked:
+			sender.handleAck(a)
+		case <-queued:
+		case <-pauseOver.C:
 		}
+	}
+}
+
+// refresh gives the sender the link's version and this broker's part of the limit, and updates the link's metrics.
+func (s *session) refresh() {
+	l, region, sender := s.link.owner, s.link.region, &s.link.sender
+	if s.link.isLeaseLink {
+		return
+	}
+	sender.inChunks = !s.usesPackets()
+	if limit := l.maxBandwidth; limit > 0 && region != l.self.Region {
+		if l.mesh != nil {
+			limit /= int64(max(len(liveBrokers(l.mesh)), 1))
+		}
+		sender.window.limit = float64(limit)
+		l.metrics.limit.WithLabelValues(region).Set(float64(limit))
+	}
+	l.metrics.roundTrip.WithLabelValues(region).Set(time.Duration(s.roundTrip.Load()).Seconds())
+	l.metrics.queued.WithLabelValues(region).Set(float64(sender.queue.bytes()))
+	if !sender.inChunks {
+		l.metrics.window.WithLabelValues(region).Set(float64(sender.window.size()))
 	}
 }
 

@@ -2,13 +2,10 @@ package geo
 
 import (
 	"bytes"
-	"encoding/binary"
 	"errors"
-	"fmt"
-	"hash/crc32"
 	"math/rand/v2"
+	"sync/atomic"
 	"testing"
-	"time"
 
 	"pgregory.net/rapid"
 )
@@ -20,26 +17,47 @@ func noise(seed, size int) []byte {
 	return data
 }
 
+// testSender returns a sender whose messages go to a function.
+func testSender(node string, inChunks bool, publish func(node string, message []byte)) *sender {
+	s := &sender{queue: newQueue(), numbers: new(atomic.Uint64), envelope: envelope{bootID: 7, from: Address{"us-west", node}, to: "eu-central"}}
+	s.connect(0, connection{maxBody: chunkSize, inChunks: inChunks, publish: func(node string, message []byte) error {
+		publish(node, bytes.Clone(message))
+		return nil
+	}}, "", 0)
+	return s
+}
+
+func chunksOf(datagrams ...[][]byte) (messages [][]byte) {
+	s := testSender("n", true, func(_ string, m []byte) { messages = append(messages, m) })
+	for _, parts := range datagrams {
+		_ = s.sendChunks(0, &datagram{flow: new(Flow), service: "s", size: len(bytes.Join(parts, nil)), parts: parts})
+	}
+	return messages
+}
+
 func TestLostAndLateChunksNeverCorruptOrReorder(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
-		c := chunker{size: chunkSize}
-		var payloads, messages [][]byte
+		var payloads [][]byte
+		var datagrams [][][]byte
 		for i := range rapid.IntRange(1, 5).Draw(t, "datagrams") {
 			payload := noise(i, rapid.SampledFrom([]int{0, 1, chunkSize, chunkSize + 1, 3*chunkSize - 7}).Draw(t, "size"))
 			if rapid.Bool().Draw(t, "compressible") {
 				clear(payload[len(payload)/5:])
 			}
-			payloads = append(payloads, payload)
 			at := rapid.IntRange(0, len(payload)).Draw(t, "cut")
-			_ = c.split(envelope{bootID: 7, number: uint64(i + 1)}, [][]byte{payload[:at], nil, payload[at:]}, func(m []byte) error {
-				messages = append(messages, bytes.Clone(m))
-				return nil
-			})
+			payloads, datagrams = append(payloads, payload), append(datagrams, [][]byte{payload[:at], nil, payload[at:]})
 		}
-		faulty := rapid.Bool().Draw(t, "faulty")
+		messages, faulty := chunksOf(datagrams...), rapid.Bool().Draw(t, "faulty")
 
-		var a assembler
+		a := assembler{memory: new(assemblyMemory)}
 		var last, delivered uint64
+		a.deliver = func(_ string, got []byte) {
+			if a.number <= last || !bytes.Equal(got, payloads[a.number-1]) {
+				t.Fatalf("datagram %d is wrong, or came after %d", a.number, last)
+			}
+			last = a.number
+			delivered++
+		}
 		for i, m := range messages {
 			if faulty && rapid.IntRange(0, 3).Draw(t, "fault") == 0 {
 				m = rapid.SampledFrom(messages[:i+1]).Draw(t, "in its place")
@@ -48,34 +66,20 @@ func TestLostAndLateChunksNeverCorruptOrReorder(t *testing.T) {
 			if err != nil {
 				t.Fatal(err)
 			}
-			if got, _ := a.add(a.sender(e.from, time.Unix(0, 0)), e, body); got != nil {
-				if e.number <= last || !bytes.Equal(got, payloads[e.number-1]) {
-					t.Fatalf("datagram %d is wrong, or came after %d", e.number, last)
-				}
-				last = e.number
-				delivered++
-				if len(got) > chunkSize {
-					clear(got)
-					a.recycle(got)
-				}
-			}
+			_ = a.addChunk(e, body)
 		}
 		if !faulty && delivered != uint64(len(payloads)) {
 			t.Fatalf("%d of %d arrived", delivered, len(payloads))
 		}
-		a.expire(time.Unix(60, 0))
-		if a.assembling != 0 || len(a.senders) != 0 {
-			t.Fatalf("%d bytes are still held", a.assembling)
+		a.dropAll()
+		if held := a.memory.used.Load(); held != 0 {
+			t.Fatalf("%d bytes are still held", held)
 		}
 	})
 }
 
 func TestDamagedMessagesAreRefused(t *testing.T) {
-	var message []byte
-	_ = (&chunker{size: chunkSize}).split(envelope{number: 1, from: Address{"r", "n"}, to: "q", service: "s"}, [][]byte{make([]byte, 4096)}, func(m []byte) error {
-		message = m
-		return nil
-	})
+	message := chunksOf([][]byte{make([]byte, 4096)})[0]
 	if len(message) > 100 {
 		t.Fatalf("4 KiB of zeros took %d bytes", len(message))
 	}
@@ -88,40 +92,41 @@ func TestDamagedMessagesAreRefused(t *testing.T) {
 		}
 		// A faulty sender puts a good checksum on bad content.
 		if len(m) >= 5 {
-			binary.BigEndian.PutUint32(m[1:], crc32.Checksum(m[5:], castagnoli))
+			checksummed(m)
 		}
 		e, body, err := parseEnvelope(m)
 		if err != nil {
 			return
 		}
-		var a assembler
-		if got, _ := a.add(&senderState{}, e, body); got != nil && len(got) != e.size {
-			t.Fatalf("got %d bytes for a size of %d", len(got), e.size)
-		}
+		a := assembler{memory: new(assemblyMemory), deliver: func(_ string, got []byte) {
+			if len(got) != e.size {
+				t.Fatalf("got %d bytes for a size of %d", len(got), e.size)
+			}
+		}}
+		_ = a.addChunk(e, body)
 	})
 }
 
 func TestReassemblyIsBounded(t *testing.T) {
-	a := assembler{limit: 2 * maxDatagram}
+	memory := &assemblyMemory{limit: 2 * maxDatagram}
 	var err error
 	for i := 0; err == nil && i < 10; i++ {
-		from := a.sender(Address{Node: fmt.Sprint(i)}, time.Now())
-		_, err = a.add(from, envelope{kind: kindChunk, number: 1, size: maxDatagram}, []byte{1})
+		err = (&assembler{memory: memory}).addChunk(envelope{kind: kindChunk, number: 1, size: maxDatagram}, []byte{1})
 	}
-	if !errors.Is(err, errNoRoom) || a.assembling != a.limit {
-		t.Fatalf("holding %d bytes, got %v", a.assembling, err)
+	if !errors.Is(err, errNoRoom) || memory.used.Load() != memory.limit {
+		t.Fatalf("holding %d bytes, got %v", memory.used.Load(), err)
 	}
 }
 
 func TestTheCatalogPassesAFullQueue(t *testing.T) {
-	var o outbox
-	bulk := datagram{service: "bulk", parts: [][]byte{make([]byte, queueLimit)}}
-	if !o.add(bulk) || o.add(datagram{service: "bulk"}) || !o.add(datagram{service: catalogService}) {
+	q, data := newQueue(), &Flow{Tenant: "t"}
+	bulk := func(size int) bool { return q.add(&datagram{flow: data, service: "bulk", size: size}) }
+	if !bulk(queueLimit) || bulk(0) || !q.add(&datagram{service: catalogService}) {
 		t.Fatal("want the first and the catalog's accepted, and no more")
 	}
-	first, _ := o.next()
-	second, _ := o.next()
-	if first.service != catalogService || second.service != "bulk" || !o.add(bulk) {
+	first, _ := q.take(maxDatagram, 1)
+	second, _ := q.take(maxDatagram, 1)
+	if first.service != catalogService || second.service != "bulk" || !bulk(queueLimit) {
 		t.Fatalf("got %s, then %s; or the room did not come back", first.service, second.service)
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -15,9 +16,9 @@ const (
 	responseTimeout = time.Second
 	// A stream that is refused or held up asks again after a pause that doubles between these.
 	minRetryDelay, maxRetryDelay = 50 * time.Millisecond, 2 * time.Second
-	// A peer that may lack another origin's entries is asked every pollInterval, and
+	// A peer that may lack another origin's entries is asked now and then, and
 	// is sent them once its mark has stood still for relayDelay.
-	pollInterval, relayDelay = 500 * time.Millisecond, time.Second
+	minPollInterval, maxPollInterval, relayDelay = 500 * time.Millisecond, 4 * time.Second, time.Second
 )
 
 // peerStream decides what one log sends to one other region, and when it sends a probe. It has the job that a
@@ -66,7 +67,8 @@ type peerStream struct {
 	awaitingResponse bool
 	probed           bool
 	probeInterval    time.Duration // between the last two probes
-	retryDelay       time.Duration
+	pollInterval     time.Duration // unless it is below minPollInterval
+	retry            tasks.Backoff
 
 	// messages and bytes count what has arrived.
 	messages, bytes int64
@@ -129,13 +131,26 @@ func (s *peerStream) needsResponse() bool {
 	}))
 }
 
+// stillOnLink says that the link is working on some of the last requests. If the peer has answered all before them, it
+// is not late, however slow the link is. To ask again would only add to the queue.
+func (s *peerStream) stillOnLink(now time.Time, requests int) {
+	if s.serial-uint64(requests) > max(s.answeredSerial, s.staleSerial) {
+		return
+	}
+	s.resetSilence(now)
+	asksAgain := s.probed || s.marksKnown && !s.probing()
+	if asksAgain && !now.Before(s.probeAt) {
+		s.probeAt = now.Add(responseTimeout / 2)
+	}
+}
+
 // shouldProbe reports whether it is time to send a probe. If so, it assumes that the caller sends one.
 func (s *peerStream) shouldProbe(now time.Time) bool {
 	was := s.awaitingResponse
 	s.awaitingResponse = s.needsResponse()
 	if s.awaitingResponse && !was && s.marksKnown {
 		// The origin has only just sent the peer what it sent here.
-		s.probeAt, s.probed = now.Add(pollInterval), false
+		s.probeAt, s.probed = now.Add(max(s.pollInterval, minPollInterval)), false
 	}
 	if !s.awaitingResponse || now.Before(s.probeAt) {
 		return false
@@ -175,20 +190,15 @@ func (s *peerStream) accepted(now time.Time, node string, resp *appendResponse) 
 	case s.hasInflight():
 		s.probeAt = now.Add(responseTimeout)
 	case slices.ContainsFunc(s.originStreams, (*originStream).blocked):
-		s.probeAt = now.Add(s.backOff())
+		s.probeAt = now.Add(s.retry.Next())
 	default:
-		s.probeAt = now.Add(pollInterval)
+		s.probeAt = now.Add(max(s.pollInterval, minPollInterval))
 	}
-}
-
-func (s *peerStream) backOff() time.Duration {
-	s.retryDelay = min(max(2*s.retryDelay, minRetryDelay), maxRetryDelay)
-	return s.retryDelay
 }
 
 // retryLater gives up on what is in flight, and waits a little longer each time before asking again.
 func (s *peerStream) retryLater(now time.Time, refusal string) {
-	s.interrupt(now.Add(s.backOff()))
+	s.interrupt(now.Add(s.retry.Next()))
 	s.refusal = refusal
 }
 

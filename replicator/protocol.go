@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -112,6 +113,7 @@ func (pr *protocol) ensureStream(region string) *peerStream {
 			remote:      logState{incarnation: p.Incarnation, marks: p.Marks, holdings: p.Holdings},
 			serial:      serial,
 			staleSerial: serial,
+			retry:       tasks.Backoff{Min: minRetryDelay, Max: maxRetryDelay, Exact: true},
 		}
 		pr.streams = append(pr.streams, s)
 	}
@@ -142,9 +144,7 @@ func (pr *protocol) setLocalList(now time.Time, localList []string) {
 func (pr *protocol) linkUp(now time.Time, region string) {
 	if s := pr.stream(region); s != nil {
 		s.interrupt(now)
-		if !s.silentSince.IsZero() {
-			s.silentSince = now
-		}
+		s.resetSilence(now)
 	}
 }
 
@@ -404,7 +404,7 @@ func (pr *protocol) updatePeerState(now time.Time, s *peerStream, st logState) {
 		mark := st.marks[ost.origin]
 		lowered = lowered || mark < ost.acked.sequence
 		if mark > ost.acked.sequence {
-			s.retryDelay = 0
+			s.retry.Reset()
 		}
 		for _, f := range ost.applyMark(now, mark) {
 			s.messages, s.bytes = s.messages+f.messages, s.bytes+int64(f.size)

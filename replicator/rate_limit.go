@@ -4,7 +4,6 @@ import (
 	"context"
 	"time"
 
-	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -12,11 +11,16 @@ import (
 const requestsPerSecond = 10
 
 // rateLimit is in messages and bytes a second. Zero is no limit.
-type rateLimit struct{ messages, bytes float64 }
+type rateLimit struct {
+	messages, bytes float64
+	replaced        chan struct{} // closed once another limit applies
+}
 
-// readSize returns how much to read for one request.
-func (l *rateLimit) readSize() (entries, bytes int) {
-	entries, bytes = maxRequestEntries, maxRequestData
+func (l *rateLimit) isNone() bool { return l.messages <= 0 && l.bytes <= 0 }
+
+// readSize returns how much to read for one request, for which the link has some room.
+func (l *rateLimit) readSize(room int) (entries, bytes int) {
+	entries, bytes = min(maxRequestEntries, room/entryHeaderSize), min(maxRequestData, room)
 	if l.messages > 0 {
 		entries = int(min(float64(entries), l.messages/requestsPerSecond))
 	}
@@ -26,13 +30,17 @@ func (l *rateLimit) readSize() (entries, bytes int) {
 	return max(entries, 1), max(bytes, 1)
 }
 
-// pacer waits after each request and not before, so an entry larger than a second's allowance still gets through.
-type pacer struct {
-	limit *rateLimit
-	until time.Time
+// ratePause is the time that a request takes at the limit. It follows the request, so an entry larger than a second's
+// allowance still gets through. A token bucket would need a burst as large as any entry for that.
+type ratePause struct {
+	until    time.Time
+	replaced <-chan struct{}
 }
 
-func (p *pacer) spend(l *rateLimit, entries []storage.Entry) {
+func (l *rateLimit) pauseAfter(entries []storage.Entry) ratePause {
+	if l.isNone() {
+		return ratePause{}
+	}
 	var messages, bytes, seconds float64
 	for i := range entries {
 		messages, bytes = messages+float64(entries[i].Count), bytes+float64(len(entries[i].Data))
@@ -43,15 +51,13 @@ func (p *pacer) spend(l *rateLimit, entries []storage.Entry) {
 	if l.bytes > 0 {
 		seconds = max(seconds, bytes/l.bytes)
 	}
-	p.limit = l
-	p.until = time.Now().Add(time.Duration(min(seconds, 1e9) * float64(time.Second)))
+	return ratePause{time.Now().Add(time.Duration(min(seconds, 1e9) * float64(time.Second))), l.replaced}
 }
 
-// wait returns once the limit allows another request, or has changed.
-func (p *pacer) wait(ctx context.Context, current func() *rateLimit) {
-	for current() == p.limit && time.Until(p.until) > 0 {
-		if !tasks.Sleep(ctx, min(time.Until(p.until), time.Second/requestsPerSecond)) {
-			return
-		}
+func (p ratePause) wait(ctx context.Context) {
+	select {
+	case <-time.After(time.Until(p.until)):
+	case <-p.replaced:
+	case <-ctx.Done():
 	}
 }

@@ -14,7 +14,7 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// rewriteBuffers hold a message while its replicated_from is set, on its way into the log.
+// rewriteBuffers hold messages while their replicated_from is set, on their way into the log.
 var rewriteBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
 // receiveAppendRequest must keep nothing of the payload, whose memory is used again.
@@ -126,7 +126,7 @@ func (t *Topic) appendReleases(sender string, done func(error)) {
 	var others []string
 	var unfit, failure error
 	fail := func(err error) {
-		if failure == nil && !errors.Is(err, storage.ErrDuplicate) && !errors.Is(err, storage.ErrOutOfOrder) {
+		if failure == nil && !errors.Is(err, storage.ErrOutOfOrder) {
 			failure = err
 		}
 	}
@@ -154,8 +154,7 @@ func (t *Topic) appendReleases(sender string, done func(error)) {
 	if review {
 		t.Notify()
 	}
-	// Number 0 is always a duplicate, so this stores nothing. It is answered after all that the log took before it.
-	t.log.NewAppender().Append(storage.Entry{Origin: t.log.Origin()}, func(_ storage.Position, outcome error) {
+	t.log.NewAppender().AppendAll(nil, func(_ storage.Tally, outcome error) {
 		fail(outcome)
 		done(cmp.Or(unfit, failure))
 		for _, region := range others {
@@ -164,30 +163,30 @@ func (t *Topic) appendReleases(sender string, done func(error)) {
 	})
 }
 
-// appendCopies stops with an error at a message that cannot be read. Errors from the log are passed to fail later, as
-// the appends complete.
+// appendCopies appends entries as one batch. It stops with an error at a message that cannot be read. The log's outcome
+// is passed to fail later.
 func (t *Topic) appendCopies(r releasedEntries, counts *inboundCounters, fail func(error)) (err error) {
-	appender, stamped := t.log.NewAppenderAfter(r.after), rewriteBuffers.Get().(*[]byte)
-	defer rewriteBuffers.Put(stamped)
-	for _, e := range r.entries {
-		if e.Kind == storage.Message {
-			*stamped, err = wire.AppendReplicated((*stamped)[:0], e.Data, e.Origin.Region)
+	buffer := rewriteBuffers.Get().(*[]byte)
+	defer rewriteBuffers.Put(buffer)
+	*buffer = slices.Grow((*buffer)[:0], sizeOf(r.entries))
+	entries := r.entries
+	for i := range entries {
+		if e, start := &entries[i], len(*buffer); e.Kind == storage.Message {
+			*buffer, err = wire.AppendReplicated(*buffer, e.Data, e.Origin.Region)
 			if err != nil {
-				return err
+				entries = entries[:i]
+				break
 			}
-			e.Data, e.Due = *stamped, wire.DeliverAt(*stamped)
+			e.Data = (*buffer)[start:]
+			e.Due = wire.DeliverAt(e.Data)
 		}
-		messages, bytes := int64(e.Count), int64(len(e.Data))
-		appender.Append(e, func(_ storage.Position, err error) {
-			if err != nil {
-				fail(err)
-				return
-			}
-			counts.messages.Add(messages)
-			counts.bytes.Add(bytes)
-		})
 	}
-	return nil
+	t.log.NewAppenderAfter(r.after).AppendAll(entries, func(stored storage.Tally, err error) {
+		fail(err)
+		counts.messages.Add(stored.Messages)
+		counts.bytes.Add(stored.Bytes)
+	})
+	return err
 }
 
 func (t *Topic) checkAdmitted(req *appendRequest) error {

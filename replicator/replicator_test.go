@@ -130,6 +130,10 @@ func (r *region) HandleBorrowed(service string, handler func(geo.Address, []byte
 	})
 }
 
+func (r *region) SendOn(_ *geo.Flow, to geo.Address, service string, parts ...[]byte) bool {
+	return r.Send(to, service, parts...)
+}
+
 func (r *region) Send(to geo.Address, service string, parts ...[]byte) bool {
 	n, payload := r.network, bytes.Join(parts, nil)
 	n.mu.Lock()
@@ -265,8 +269,8 @@ func TestExactThroughLossAndReloads(t *testing.T) {
 		for _, from := range regions {
 			r.wantTexts(from.name, numbered(from.name, 0, rounds*perRound))
 		}
-		for peer, window := range r.service.windows {
-			regiontest.Eventually(t, "the window to "+peer+" is free", func() bool { return window.TryAcquire(peerWindow) })
+		for peer, q := range r.service.peers {
+			regiontest.Eventually(t, "the window to "+peer+" is free", func() bool { return q.window.TryAcquire(peerWindow) })
 		}
 	}
 }

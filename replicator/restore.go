@@ -91,19 +91,23 @@ func (t *Topic) PrepareRestored(held []storage.Entry, origin storage.Origin) (ad
 // Suspend has no entries sent to any peer, for the given reason, until it is called with nil.
 func (t *Topic) Suspend(reason error) { t.suspended.Store(&reason) }
 
+func (t *Topic) suspension() error {
+	if reason := t.suspended.Load(); reason != nil {
+		return *reason
+	}
+	return nil
+}
+
 // readEntries carries out a readRequest. An entry that cannot be read holds up only a stream that has yet to send it.
 func (t *Topic) readEntries(ctx context.Context, e readRequest, maxEntries, maxBytes int) ([]storage.Entry, error) {
-	if reason := t.suspended.Load(); reason != nil && *reason != nil {
-		return nil, *reason
+	if err := t.suspension(); err != nil {
+		return nil, err
 	}
 	entries, err := t.log.Read(ctx, e.from, maxEntries, maxBytes)
 	if err != nil {
 		if next := t.log.IndexAfter(e.originStream.origin, e.sent.sequence); next > e.from {
-			entries, err = t.log.Read(ctx, next, maxEntries, maxBytes)
+			return t.log.Read(ctx, next, maxEntries, maxBytes)
 		}
-	}
-	for i := range entries {
-		entries[i].ForPeers()
 	}
 	return entries, err
 }

@@ -2,11 +2,13 @@ package replicator
 
 import (
 	"context"
+	"sync"
 	"time"
 
 	"golang.org/x/sync/semaphore"
 
 	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/storage"
@@ -19,30 +21,87 @@ const (
 	maxRequestData = maxRequestBytes - maxRequestEntries*entryHeaderSize
 	// peerWindow bounds what all topics have on their way to one peer. They take turns at it.
 	peerWindow = 32 << 20
+	// A stream that has no more than quietBytes to send and in flight needs no turn at the peer's window.
+	quietBytes = 64 << 10
 )
 
-// sender does the I/O of a stream to a peer. It has a goroutine only while there
-// is something to send. The topic's lock guards it.
+// peerQueue has the senders of all topics that have something for one peer. One goroutine serves them in turn, and
+// leaves whatever has to wait to a goroutine of the sender's.
+type peerQueue struct {
+	window *semaphore.Weighted
+	wake   chan struct{}
+
+	mu    sync.Mutex
+	ready []*sender
+}
+
+func (q *peerQueue) add(s *sender) {
+	q.mu.Lock()
+	q.ready = append(q.ready, s)
+	q.mu.Unlock()
+	signal(q.wake)
+}
+
+func (q *peerQueue) run(ctx context.Context) {
+	for batch := []*sender(nil); ; clear(batch) {
+		select {
+		case <-q.wake:
+		case <-ctx.Done():
+			return
+		}
+		q.mu.Lock()
+		batch, q.ready = q.ready, batch[:0]
+		q.mu.Unlock()
+		for _, s := range batch {
+			s.sendNext()
+		}
+	}
+}
+
+// signal leaves a token in a channel that has room for one.
+func signal(c chan<- struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+// sender does the I/O of a stream to a peer. It reads only as much as the link will soon take, so a backlog waits in
+// the log and not in a queue. The topic's lock guards it.
 type sender struct {
 	topic  *Topic
 	stream *peerStream
-	window *semaphore.Weighted
+	peer   *peerQueue
+	flow   geo.Flow
 	tasks  *tasks.Group
 
 	// windowBytes is this stream's part of the peer's window.
 	windowBytes int
-	sending     bool
-	pacer       pacer // only sendLoop uses it
-	lag         lagTracker
+	// sending is true from when it joins the peer's queue until its request has been sent. encoding says that the
+	// request has its serial, so that no other may be sent first.
+	sending, encoding bool
+	pause             ratePause
+	lag               lagTracker
 	// confirmingSince is when either side began to wait for a subscription to be confirmed, or zero.
 	confirmingSince time.Time
+}
+
+func newSender(t *Topic, st *peerStream) *sender {
+	name, _ := names.ParseTopic(t.name) // whoever attached the topic has checked it
+	s := &sender{topic: t, stream: st, peer: t.service.peerQueue(st.region), tasks: tasks.NewGroup()}
+	s.flow.Tenant, s.flow.OnRoom = name.Namespace.Tenant, t.Notify
+	s.flow.OnLoss = func() { t.update(func(_ *protocol, now time.Time) { st.interrupt(now) }) }
+	return s
 }
 
 // reconcile starts what the stream's state calls for.
 func (s *sender) reconcile(now time.Time) {
 	s.releaseWindow(s.stream.inflightBytes())
-	if !s.sending && s.stream.nextOriginStream() != nil {
-		s.sending = s.tasks.Go(s.sendLoop)
+	if !s.sending {
+		s.sending = s.stream.nextOriginStream() != nil && s.flow.Room() > 0 && !s.topic.protocol.isPaused(s.stream.region)
+		if s.sending {
+			s.peer.add(s)
+		}
 	}
 	s.updateLag(now)
 	s.awaitingSubscriptionConfirm(now)
@@ -52,75 +111,118 @@ func (s *sender) reconcile(now time.Time) {
 func (s *sender) releaseWindow(inflight int) {
 	if surplus := s.windowBytes - inflight; surplus > 0 {
 		s.windowBytes -= surplus
-		s.window.Release(int64(surplus))
+		s.peer.window.Release(int64(surplus))
 	}
 }
 
-// close is called without the topic's lock, once the topic no longer lists the sender.
-func (s *sender) close() {
-	s.tasks.Stop()
-	s.releaseWindow(0)
-}
-
-func (s *sender) sendLoop(ctx context.Context) {
-	for s.sendNext(ctx) {
-		s.pacer.wait(ctx, s.topic.rateLimit.Load)
-	}
-}
-
-func (s *sender) sendNext(ctx context.Context) (more bool) {
+// sendNext sends a request at once if its entries are in memory and may go. It does not block.
+func (s *sender) sendNext() {
 	t := s.topic
 	t.mu.Lock()
 	next, due := t.protocol.nextRead(s.stream)
-	s.sending = due && ctx.Err() == nil && t.senders[s.stream.region] == s
-	more = s.sending
+	quiet, room := quietBytes-s.stream.inflightBytes(), s.flow.Room()
+	s.sending = due && room > 0 && t.senders[s.stream.region] == s
+	due = s.sending
 	t.mu.Unlock()
-	if !more {
-		return false
+	if !due {
+		return
 	}
 
-	read, reserved, err := s.read(ctx, next)
-	t.update(func(pr *protocol, now time.Time) {
-		s.windowBytes += reserved
-		if t.senders[s.stream.region] != s {
+	limit := t.rateLimit.Load()
+	maxEntries, maxBytes := limit.readSize(room)
+	if limit.isNone() && t.suspension() == nil {
+		entries := t.log.ReadCached(next.from, maxEntries, maxBytes)
+		switch size := sizeOf(entries); {
+		case size == 0:
+		case s.peer.window.TryAcquire(int64(size)):
+			s.send(next, entries, size, nil)
+			return
+		case size <= min(quiet, maxBytes/2): // so that is all there is
+			s.send(next, entries, 0, nil)
 			return
 		}
-		if err != nil {
-			s.stream.retryLater(now, "this region cannot read the entries: "+err.Error())
-		} else if req := pr.requestFromRead(now, s.stream, next, read); req != nil {
-			s.pacer.spend(t.rateLimit.Load(), req.entries)
-			if !t.send(s.stream, req) {
-				s.stream.retryLater(now, "")
-			}
+	}
+	s.tasks.Go(func(ctx context.Context) {
+		s.pause.wait(ctx)
+		// It waits for the peer's window before it reads, so that waiting senders hold no entries.
+		reserved, err := s.reserve(ctx, 0, maxBytes, t.log.BytesFrom(next.from) <= int64(quiet))
+		var entries []storage.Entry
+		if err == nil {
+			entries, err = t.readEntries(ctx, next, maxEntries, maxBytes)
+		}
+		if size := sizeOf(entries); err == nil && size > 2*maxBytes {
+			reserved, err = s.reserve(ctx, reserved, size, size <= quiet)
+		}
+		s.send(next, entries, reserved, err)
+	})
+}
+
+// reserve trades one part of the peer's window for another, and returns how much is then held.
+func (s *sender) reserve(ctx context.Context, held, wanted int, isQuiet bool) (int, error) {
+	if isQuiet {
+		return held, nil
+	}
+	s.peer.window.Release(int64(held))
+	wanted = min(wanted, peerWindow)
+	if err := s.peer.window.Acquire(ctx, int64(wanted)); err != nil {
+		return 0, err
+	}
+	return wanted, nil
+}
+
+// send sends what a read has brought. It encodes the request without the topic's lock.
+func (s *sender) send(next readRequest, read []storage.Entry, reserved int, readErr error) {
+	t := s.topic
+	for i := range read {
+		read[i].ForPeers()
+	}
+	read = withholdReused(read, t.log.Origins.OriginState().Reused)
+	var req *appendRequest
+	t.mu.Lock()
+	if t.senders[s.stream.region] != s {
+		t.mu.Unlock()
+		s.peer.window.Release(int64(reserved))
+		return
+	}
+	s.windowBytes += reserved
+	if readErr == nil {
+		req = t.protocol.requestFromRead(time.Now(), s.stream, next, read)
+	}
+	node := s.stream.node
+	s.encoding = req != nil
+	t.mu.Unlock()
+
+	refused := false
+	if req != nil {
+		s.pause = t.rateLimit.Load().pauseAfter(req.entries)
+		refused = !t.send(&s.flow, geo.Address{Region: s.stream.region, Node: node}, req)
+	}
+	t.update(func(_ *protocol, now time.Time) {
+		s.sending, s.encoding = false, false
+		if readErr != nil {
+			s.stream.retryLater(now, "this region cannot read the entries: "+readErr.Error())
+		} else if refused {
+			s.stream.retryLater(now, "")
 		}
 	})
-	return true
 }
 
-// read waits for room in the peer's window before it reads, so that waiting senders hold no entries.
-func (s *sender) read(ctx context.Context, e readRequest) (entries []storage.Entry, reserved int, err error) {
-	if err := s.window.Acquire(ctx, maxRequestBytes); err != nil {
-		return nil, 0, err
+// probe sends a request with no entries. t.mu is held.
+func (t *Topic) probe(st *peerStream) {
+	var flow *geo.Flow
+	if s := t.senders[st.region]; s != nil && s.encoding {
+		st.stateChanged = true // the step after that request sends it
+		return
+	} else if s != nil {
+		flow = &s.flow
 	}
-	maxEntries, maxBytes := s.topic.rateLimit.Load().readSize()
-	entries, err = s.topic.readEntries(ctx, e, maxEntries, maxBytes)
-	entries = withholdReused(entries, s.topic.log.Origins.OriginState().Reused)
-	size := sizeOf(entries)
-	if size <= maxRequestBytes {
-		return entries, maxRequestBytes, err
-	}
-	s.window.Release(maxRequestBytes)
-	size = min(size, peerWindow)
-	if err := s.window.Acquire(ctx, int64(size)); err != nil {
-		return nil, 0, err
-	}
-	return entries, size, nil
+	t.send(flow, geo.Address{Region: st.region, Node: st.node}, t.protocol.nextRequest(st))
 }
 
-// send addresses a request and queues it. t.mu is held, which keeps requests in order.
-func (t *Topic) send(st *peerStream, req *appendRequest) bool {
+// send completes a request and queues it.
+func (t *Topic) send(flow *geo.Flow, to geo.Address, req *appendRequest) bool {
 	links := t.service.links
-	linkVersion := links.Version(st.region)
+	linkVersion := links.Version(to.Region)
 	if linkVersion == 0 {
 		return false // the link is down, and may come up with either version
 	}
@@ -130,5 +232,5 @@ func (t *Topic) send(st *peerStream, req *appendRequest) bool {
 	if t.hooks.Schemas != nil && len(req.entries) > 0 {
 		req.schemas = t.hooks.Schemas.Outgoing(req.entries)
 	}
-	return links.Send(geo.Address{Region: st.region, Node: st.node}, appendRequestService, req.encode()...)
+	return links.SendOn(flow, to, appendRequestService, req.encode()...)
 }

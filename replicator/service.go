@@ -19,7 +19,9 @@ import (
 )
 
 const (
-	timerInterval    = 50 * time.Millisecond
+	timerInterval = 50 * time.Millisecond
+	// pollsPerSecond is how often a node means to ask a peer about other origins, over all its topics.
+	pollsPerSecond   = 250
 	errorLogInterval = 10 * time.Second
 )
 
@@ -27,6 +29,7 @@ const (
 type transport interface {
 	Self() geo.Address
 	Send(to geo.Address, service string, parts ...[]byte) bool
+	SendOn(flow *geo.Flow, to geo.Address, service string, parts ...[]byte) bool
 	Handle(service string, handler func(from geo.Address, payload []byte)) (stop func())
 	HandleBorrowed(service string, handler func(from geo.Address, payload []byte)) (stop func())
 	Up(region string) bool
@@ -58,13 +61,15 @@ type Service struct {
 	maxReceiving   int64
 	// heldBackBytes counts the bytes of held-back entries, which may take half of maxReceiving besides.
 	heldBackBytes atomic.Int64
-	lastErrorLog  atomic.Int64
-	retired       atomic.Pointer[func(region string) bool]
+	// activeTopics is how many had a timer when those were last looked at.
+	activeTopics atomic.Int64
+	lastErrorLog atomic.Int64
+	retired      atomic.Pointer[func(region string) bool]
 
 	mu             sync.Mutex
 	loaded         map[string]*Topic
-	windows        map[string]*semaphore.Weighted // by peer
-	pendingLookups map[topicKey]*inboundFrame     // the latest frame for each
+	peers          map[string]*peerQueue
+	pendingLookups map[topicKey]*inboundFrame // the latest frame for each
 	// timers holds the topics that have something due, and when. The others cost nothing.
 	timers map[*Topic]time.Time
 	// timerAdded gets a token when timers stops being empty.
@@ -75,12 +80,12 @@ type Service struct {
 func New(links transport, regionVersion func() int, logger *slog.Logger) *Service {
 	s := &Service{
 		links: links, logger: logger, tasks: tasks.NewGroup(), regionVersion: regionVersion, started: time.Now(),
-		loaded: map[string]*Topic{}, windows: map[string]*semaphore.Weighted{},
+		loaded: map[string]*Topic{}, peers: map[string]*peerQueue{},
 		pendingLookups: map[topicKey]*inboundFrame{}, timers: map[*Topic]time.Time{}, timerAdded: make(chan struct{}, 1),
 	}
 	s.SetBudget(memory.Default)
 	s.stops = []func(){
-		links.Handle(appendResponseService, s.receiveAppendResponse),
+		links.HandleBorrowed(appendResponseService, s.receiveAppendResponse),
 		links.Handle(ackResponseService, s.receiveAckResponse),
 		links.OnUp(s.linkCameUp),
 	}
@@ -147,13 +152,18 @@ func (s *Service) attached(topic string) *Topic {
 	return s.loaded[topic]
 }
 
-func (s *Service) window(peer string) *semaphore.Weighted {
+func (s *Service) peerQueue(region string) *peerQueue {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.windows[peer] == nil {
-		s.windows[peer] = semaphore.NewWeighted(peerWindow)
+	if s.peers[region] == nil {
+		s.peers[region] = &peerQueue{window: semaphore.NewWeighted(peerWindow), wake: make(chan struct{}, 1)}
+		s.tasks.Go(s.peers[region].run)
 	}
-	return s.windows[peer]
+	return s.peers[region]
+}
+
+func (s *Service) pollInterval() time.Duration {
+	return min(time.Duration(s.activeTopics.Load())*time.Second/pollsPerSecond, maxPollInterval)
 }
 
 func (s *Service) wakeAt(t *Topic, due time.Time) {
@@ -165,10 +175,7 @@ func (s *Service) wakeAt(t *Topic, due time.Time) {
 	}
 	s.timers[t] = due
 	if len(s.timers) == 1 {
-		select {
-		case s.timerAdded <- struct{}{}:
-		default:
-		}
+		signal(s.timerAdded)
 	}
 }
 
@@ -176,6 +183,7 @@ func (s *Service) wakeAt(t *Topic, due time.Time) {
 func (s *Service) runTimers(ctx context.Context) {
 	for tasks.Sleep(ctx, timerInterval) {
 		due, pending := s.dueTopics(time.Now())
+		s.activeTopics.Store(int64(pending))
 		for _, t := range due {
 			t.Notify()
 		}

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/replicator/internal/progress"
 	"github.com/geminga-mq/geminga/storage"
@@ -79,8 +80,13 @@ type replicatedSubscription struct {
 	cursor *storage.Cursor
 	// tombstone is the saved state of a subscription that has ended, or nil until that is saved.
 	tombstone []byte
-	// sent has the id of the last update to each peer.
-	sent map[string]uint64
+	// sent has the last update to each peer.
+	sent map[string]sentUpdate
+}
+
+type sentUpdate struct {
+	id   uint64
+	flow *geo.Flow
 }
 
 func (sub *replicatedSubscription) CursorChanged() { sub.owner.wakeUp() }
@@ -149,7 +155,7 @@ func (subs *Subscriptions) newSubscription(name string) *replicatedSubscription 
 		owner:    subs,
 		name:     name,
 		progress: progress.New(log.Origin().Region, rand.Uint64(), log.ShouldReplicate),
-		sent:     map[string]uint64{},
+		sent:     map[string]sentUpdate{},
 	}
 }
 

@@ -62,10 +62,7 @@ func (subs *Subscriptions) wakeUp() {
 	subs.mailboxMu.Lock()
 	defer subs.mailboxMu.Unlock()
 	if subs.wake != nil {
-		select {
-		case subs.wake <- struct{}{}:
-		default:
-		}
+		signal(subs.wake)
 	} else if subs.host != nil {
 		wake := make(chan struct{}, 1)
 		subs.wake = wake
@@ -183,10 +180,15 @@ func (subs *Subscriptions) send(sub *replicatedSubscription, region string) {
 	if update == nil {
 		return
 	}
-	if sub.sent[region] == updateID {
+	last := sub.sent[region]
+	if last.flow != nil && last.id == updateID {
+		if last.flow.Pending() > 0 {
+			return // the link is still carrying it
+		}
 		delete(subs.nodes, region) // it may have died
 	}
-	sub.sent[region] = updateID
+	last = sentUpdate{id: updateID, flow: cmp.Or(last.flow, new(geo.Flow))}
+	sub.sent[region] = last
 	t, links := subs.topic, subs.topic.service.links
 	frame := ackFrame{
 		topic:        t.name,
@@ -197,7 +199,7 @@ func (subs *Subscriptions) send(sub *replicatedSubscription, region string) {
 		hasLocalList: t.hasLocalList.Load(),
 	}
 	payload := withholdAcks(update, t.log).Append(frame.appendHeader(nil))
-	links.Send(geo.Address{Region: region, Node: subs.nodes[region]}, ackUpdateService, payload)
+	links.SendOn(last.flow, geo.Address{Region: region, Node: subs.nodes[region]}, ackUpdateService, payload)
 }
 
 func (subs *Subscriptions) handleResponse(frame *ackFrame) {

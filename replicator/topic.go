@@ -92,7 +92,7 @@ func (t *Topic) SetPeers(regions []string) {
 		}
 	})
 	for _, s := range gone {
-		s.close()
+		s.tasks.Stop()
 	}
 }
 
@@ -101,12 +101,13 @@ func (t *Topic) matchSenders() (gone []*sender) {
 	for region, s := range t.senders {
 		if t.protocol.stream(region) != s.stream {
 			gone = append(gone, s)
+			s.releaseWindow(0)
 			delete(t.senders, region)
 		}
 	}
 	for _, st := range t.protocol.streams {
 		if st.isPeer && t.senders[st.region] == nil {
-			t.senders[st.region] = &sender{topic: t, stream: st, window: t.service.window(st.region), tasks: tasks.NewGroup()}
+			t.senders[st.region] = newSender(t, st)
 		}
 	}
 	return gone
@@ -132,8 +133,10 @@ func (t *Topic) SetGlobalList(regions []string) {
 
 // SetRate limits what is sent to each peer in a second. Zero is no limit.
 func (t *Topic) SetRate(messages, bytes float64) {
-	if next := (rateLimit{messages: messages, bytes: bytes}); *t.rateLimit.Load() != next {
-		t.rateLimit.Store(&next)
+	if l := t.rateLimit.Load(); l.messages != messages || l.bytes != bytes {
+		if l = t.rateLimit.Swap(&rateLimit{messages: messages, bytes: bytes, replaced: make(chan struct{})}); l.replaced != nil {
+			close(l.replaced)
+		}
 	}
 }
 
@@ -181,6 +184,7 @@ func (t *Topic) update(change func(pr *protocol, now time.Time)) {
 	if t.closed {
 		pr.streams = nil
 	} else {
+		t.observeLinks(now)
 		wasReady := pr.origin.ready
 		actions = pr.step(now, t.service.links.Up)
 		if pr.origin.ready && !wasReady {
@@ -201,7 +205,7 @@ func (t *Topic) update(change func(pr *protocol, now time.Time)) {
 		t.heldBackBytes = size
 	}
 	for _, st := range actions.probes {
-		t.send(st, pr.nextRequest(st))
+		t.probe(st)
 	}
 	for _, s := range t.senders {
 		s.reconcile(now)
@@ -223,6 +227,20 @@ func (t *Topic) update(change func(pr *protocol, now time.Time)) {
 	}
 	if moved && !closed && t.hooks.OnPeerMarks != nil {
 		t.hooks.OnPeerMarks()
+	}
+}
+
+// observeLinks tells the streams how busy the links and this node are. t.mu is held.
+func (t *Topic) observeLinks(now time.Time) {
+	interval := t.service.pollInterval()
+	if slices.ContainsFunc(t.PeerMarks(), func(peer peerMark) bool { return peer.linkDown }) {
+		interval = 0 // that region's entries may need relaying
+	}
+	for _, st := range t.protocol.streams {
+		st.pollInterval = interval
+		if s := t.senders[st.region]; s != nil && s.flow.Pending() > 0 && t.service.links.Up(st.region) {
+			st.stillOnLink(now, s.flow.Pending())
+		}
 	}
 }
 
@@ -249,6 +267,6 @@ func (t *Topic) Close() {
 	})
 	t.tasks.Stop()
 	for _, s := range gone {
-		s.close()
+		s.tasks.Stop()
 	}
 }

@@ -46,6 +46,7 @@ func (l *loader) check() error {
 		checkRange(l, "storage.diskReserve", c.Storage.DiskReserve, MiB, 1024*TiB),
 		checkRange(l, "storage.diskLimit", cmp.Or(c.Storage.DiskLimit, TiB), 64*MiB, 1024*TiB),
 		checkRange(l, "broker.maxMessageSize", c.Broker.MaxMessageSize, KiB, 32*MiB),
+		checkRange(l, "broker.maxLinkBandwidth", cmp.Or(c.Broker.MaxLinkBandwidth, TiB), 64*KiB, TiB),
 		checkRange(l, "broker.maxConnections", c.Broker.MaxConnections, 1, maxCount),
 		checkRange(l, "broker.maxConnectionsPerAddress", c.Broker.MaxConnectionsPerAddress, 0, maxCount),
 		checkRange(l, "broker.maxProducersAndConsumers", c.Broker.MaxProducersAndConsumers, 1, maxCount),

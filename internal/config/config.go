@@ -183,6 +183,10 @@ type Broker struct {
 	// Bytes received but not yet stored. Beyond it, producers wait. At least `maxMessageSize`.
 	// Default: `memoryBudget` / 16
 	PublishBuffer Size `yaml:"publishBuffer"`
+	// The most bytes a second that this region sends to each other region. Its live brokers take equal parts, so give
+	// them all the same value. At least 64 KiB. See [slow links](geo-replication.md#slow-and-shared-links).
+	// Default: `0`, for none
+	MaxLinkBandwidth Size `yaml:"maxLinkBandwidth"`
 
 	// The most connections of the binary protocol, and as many of HTTP. See [limits](limits.md).
 	MaxConnections int `yaml:"maxConnections"`

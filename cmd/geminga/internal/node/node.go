@@ -142,7 +142,7 @@ func (n *Node) startBroker(ctx context.Context, cfg config.Config, trust credent
 		Region: cfg.Region, Node: cfg.Node, Listen: cfg.Listen.Geo, Dial: dialAddresses(cfg),
 		Mesh: o.Node, URLs: cfg.External.NATS, Catalog: o.Catalog, Logger: o.Logger, Metrics: n.labelled(cfg),
 		Identity: trust.identity, ExternalTLS: trust.nats, CredentialsFile: cfg.External.NATSCredentialsFile,
-		MemoryBudget: int64(cfg.MemoryBudget),
+		MemoryBudget: int64(cfg.MemoryBudget), MaxBandwidth: int64(cfg.Broker.MaxLinkBandwidth),
 	})
 	if err != nil {
 		return err
