@@ -105,7 +105,12 @@ const RateWindow = 10 * time.Second
 // Meter counts messages and bytes, and knows their recent rates with no timer:
 // its windows move on when it is used. The zero Meter is ready.
 type Meter struct {
-	mu                       sync.Mutex
+	mu sync.Mutex
+	// meterWindows is nil until something is counted. Most of a node's meters never count anything.
+	*meterWindows
+}
+
+type meterWindows struct {
 	start                    time.Time // of the current window
 	last                     time.Time
 	total, previous, current meterCounts
@@ -124,6 +129,9 @@ type Reading struct {
 func (m *Meter) Add(now time.Time, messages, bytes int64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	if m.meterWindows == nil {
+		m.meterWindows = new(meterWindows)
+	}
 	m.advance(now)
 	m.last = now
 	m.total = meterCounts{m.total.messages + messages, m.total.bytes + bytes}
@@ -134,7 +142,7 @@ func (m *Meter) Add(now time.Time, messages, bytes int64) {
 func (m *Meter) Read(now time.Time) Reading {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.last.IsZero() {
+	if m.meterWindows == nil {
 		return Reading{}
 	}
 	m.advance(now)
@@ -146,7 +154,7 @@ func (m *Meter) Read(now time.Time) Reading {
 	}
 }
 
-func (m *Meter) advance(now time.Time) {
+func (m *meterWindows) advance(now time.Time) {
 	switch age := now.Sub(m.start); {
 	case age >= 2*RateWindow:
 		m.start, m.previous, m.current = now, meterCounts{}, meterCounts{}
