@@ -167,11 +167,8 @@ func (c *Scheduler) compact(ctx context.Context) {
 func (c *Scheduler) Stop() {
 	c.mu.Lock()
 	c.stopped = true
-	running := c.tasks
 	c.mu.Unlock()
-	if running != nil {
-		running.Stop()
-	}
+	c.Interrupt()
 }
 
 // Interrupt ends a compaction that is under way, and lets no other start until resume is called.

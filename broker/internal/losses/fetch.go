@@ -90,7 +90,7 @@ func (s *Service) answer(ctx context.Context, q lostEntries) (a heldEntries, err
 
 // fetcher asks other regions for one topic's lost entries. It asks no more of one that has failed to answer.
 type fetcher struct {
-	options     *Options
+	asks        questions
 	topic       *topic.Topic
 	unreachable map[string]error
 }
@@ -98,18 +98,17 @@ type fetcher struct {
 // fetch is a storage.Fetch. Its caller goes on after the last that it returns, so it merges all that the regions
 // have up to where the shortest answer ends.
 func (f *fetcher) fetch(ctx context.Context, origin storage.Origin, first, last uint64) (found []storage.Entry) {
-	regions := f.topic.Rules().Peers
+	regions, catalog := f.topic.Rules().Peers, f.asks.options.Catalog
 	// A region with a replication list of its own may send to this one without being its peer.
-	if !slices.Contains(regions, origin.Region) &&
-		slices.Contains(f.options.Catalog.Namespaces.OtherServingRegions(f.topic.Name().Namespace), origin.Region) {
+	if !slices.Contains(regions, origin.Region) && slices.Contains(catalog.Namespaces.OtherServingRegions(f.topic.Name().Namespace), origin.Region) {
 		regions = append(slices.Clone(regions), origin.Region)
 	}
 	bySequence := map[uint64]storage.Entry{}
 	for _, region := range regions {
-		if f.unreachable[region] != nil || f.options.Catalog.Regions.Retired(region) || uint64(len(bySequence)) > last-first {
+		if f.unreachable[region] != nil || catalog.Regions.Retired(region) || uint64(len(bySequence)) > last-first {
 			continue
 		}
-		held, err := questions{f.options, f.topic.Name(), f.topic.Log()}.entries(ctx, region, origin, first, last)
+		held, err := f.asks.entries(ctx, region, origin, first, last)
 		if err != nil {
 			f.unreachable[region] = err
 		}

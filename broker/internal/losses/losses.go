@@ -211,7 +211,7 @@ func (s *Service) restore(ctx context.Context, l Ledger, t *topic.Topic) (unreac
 	if t == nil {
 		return nil, nil
 	}
-	f := &fetcher{options: &s.options, topic: t, unreachable: map[string]error{}}
+	f := &fetcher{asks: questions{&s.options, t.Name(), t.Log()}, topic: t, unreachable: map[string]error{}}
 	restored, err := t.Log().Losses.Restore(ctx, l.Ledger, f.fetch)
 	if restored > 0 {
 		s.options.Logger.Info("stored lost entries again", "topic", t.Name().String(), "ledger", l.Ledger, "entries", restored)

@@ -7,6 +7,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/messageid"
 	"github.com/geminga-mq/geminga/cluster"
@@ -83,7 +85,7 @@ func (h bundleHost) countActivity(now time.Time) map[*cluster.BundleLease]cluste
 // or to trim though no client asks for them.
 func (h bundleHost) Acquired(lease *cluster.BundleLease) {
 	h.mu.Lock()
-	h.policySyncs[lease] = &policySync{lock: make(chan struct{}, 1)}
+	h.policySyncs[lease] = &policySync{lock: semaphore.NewWeighted(1)}
 	h.mu.Unlock()
 	if namespace, err := names.ParseNamespace(lease.Bundle.Namespace); err == nil {
 		h.events.Follow(namespace)
@@ -121,27 +123,22 @@ func (h bundleHost) Release(ctx context.Context, lease *cluster.BundleLease) {
 	h.mu.Unlock()
 	tasks.Each(handles, maxConcurrentLoads, func(handle *topicHandle) {
 		h.startClose(handle, false)
-		select {
-		case <-handle.released:
-		case <-ctx.Done():
-		}
+		_ = await(ctx, handle.released, handle.name) // closing goes on
 	})
 }
 
 // policySync catches up with a namespace's topic policies and schemas, once for each bundle that is acquired. The
 // bundle's last owner may have confirmed a change that this node has yet to hear of.
 type policySync struct {
-	lock chan struct{}
+	lock *semaphore.Weighted
 	done bool // guarded by lock
 }
 
 func (r *Registry) awaitPolicySync(ctx context.Context, synced *policySync, namespace names.Namespace) error {
-	select {
-	case synced.lock <- struct{}{}:
-		defer func() { <-synced.lock }()
-	case <-ctx.Done():
-		return ctx.Err()
+	if err := synced.lock.Acquire(ctx, 1); err != nil {
+		return err
 	}
+	defer synced.lock.Release(1)
 	if synced.done {
 		return nil
 	}

@@ -5,6 +5,8 @@ import (
 	"context"
 	"slices"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/quota"
 	"github.com/geminga-mq/geminga/broker/internal/rules"
@@ -98,7 +100,8 @@ func errServedBy(name names.Topic, owner cluster.Member) error {
 	return errcode.Unavailable.Errorf("topic %s is served by node %s: look it up again", name, owner.Name)
 }
 
-// LoadForRegion returns a topic that another region asks about, or else the node that owns it. It returns neither if there is no such topic.
+// LoadForRegion returns a topic that another region asks about, or else the node that owns it. It returns neither if
+// there is no such topic.
 func (r *Registry) LoadForRegion(ctx context.Context, topicName string) (t *topic.Topic, owner string, err error) {
 	name, err := names.ParseTopic(topicName)
 	if err != nil {
@@ -281,14 +284,12 @@ func (r *Registry) WithTopicLimit(ctx context.Context, namespace names.Namespace
 	if limit == 0 || added <= 0 {
 		return create()
 	}
-	stored, _ := r.creating.LoadOrStore(namespace, make(chan struct{}, 1))
-	lock := stored.(chan struct{})
-	select {
-	case lock <- struct{}{}:
-		defer func() { <-lock }()
-	case <-ctx.Done():
-		return errcode.Unavailable.Errorf("waiting for other topics to be made: %v", ctx.Err())
+	stored, _ := r.creating.LoadOrStore(namespace, semaphore.NewWeighted(1))
+	lock := stored.(*semaphore.Weighted)
+	if err := lock.Acquire(ctx, 1); err != nil {
+		return errcode.Unavailable.Errorf("waiting for other topics to be made: %v", err)
 	}
+	defer lock.Release(1)
 	if err := r.directory.Refresh(ctx); err != nil {
 		return err
 	}

@@ -23,38 +23,37 @@
 // The first levels serialise whole operations, and may be held while waiting for I/O or for another goroutine:
 //
 //  1. registry: Registry.checking (a round of checks), or else Registry.creating (a namespace's topic limit) and then
-//     policySync.lock (a bundle's first load). stats: Collector.mu. geo: the receiver's mu, under which handlers run.
+//     policySync.lock (a bundle's first load). stats: Collector.mu. binary: topicLister.listing. geo: the receiver's
+//     mu, under which handlers run.
 //  2. events: policyCache.applying.
 //  3. registry: topicHandle.resolveMu.
 //  4. Topic.applyMu and Subscriptions.changeLock.
 //  5. replicator: Topic.peersMu and Topic.appendMu. events: PolicyLog.logLock. messageid: Topic.saving. compaction:
 //     Scheduler.mu. Here: exclusiveAccess.saving.
+//  6. storage: Losses.restoring, then logEnv.housekeeping, then Cursor.saving, then logRecords.mu.
 //
 // The rest guard state in memory:
 //
-//  6. Producers.mu, then Subscriptions.mu. Also Producer.mu, deduplicator.mu and peerRates.mu.
-//  7. dispatch: Subscription.mu.
-//  8. replicator: Topic.mu, or else Subscriptions.mu and then a replicatedSubscription's lock. messageid: Topic.mu.
-//  9. storage: Log.mu, then Cursor.mu. binary: producerTable.mu or consumerTable.mu, then outbox.mu, then
-//     creditPool.mu.
-//  10. losses: Service.mu, then registry's Registry.mu. Also receipts.mu, subscribeAttempts.mu, binary's fairBudget.mu,
+//  7. Producers.mu, then Subscriptions.mu. Also Producer.mu, deduplicator.mu and peerRates.mu.
+//  8. dispatch: Subscription.mu.
+//  9. replicator: Topic.mu, or else Subscriptions.mu and then a replicatedSubscription's lock. messageid: Topic.mu.
+//  10. storage: Log.mu, then Cursor.mu. binary: the mu of producerTable, consumerTable, topicLister, session or conn,
+//     then outbox.mu, then creditPool.mu.
+//  11. losses: Service.mu, then registry's Registry.mu. Also receipts.mu, subscribeAttempts.mu, binary's fairBudget.mu,
 //     the replicator's Service.mu and mailboxMu, messageid's Regions.mu, and each mu in packages rules, quota, directory,
 //     forwarder, schema and home. events: PolicyLog.mu, or else Service.mu and then policyCache.mu.
-//  11. The locks inside shared services, which do not call back with them held: the catalog, sending on a link, memory
+//  12. The locks inside shared services, which do not call back with them held: the catalog, sending on a link, memory
 //     accounts, throttles, meters, the scan list and task groups.
-//
-// Storage has locks of its own for writes that wait for I/O, such as a cursor's save or a trim. They come between
-// levels 5 and 6, and storage.Log gives their order.
 //
 // Some calls run callbacks on the caller's goroutine, and so take more locks than they seem to:
 //
 //   - storage.Appender.Append may complete earlier appends. That runs Producer.onAppended and Topic.Appended, which take
-//     the locks from level 6 on.
+//     the locks from level 7 on.
 //   - A call that updates the replicator (Notify, SetPeers, SetLocalList, CaughtUp, Close) may append a gap or run
 //     Producers.sendReceipts, with the same effect.
 //   - Producer.Evict and Producer.Close take Producers.mu, and so may Producer.unlockAndDrain once it has unlocked.
 //   - The Alive method of a sink waits for the client, and may close its producers and consumers.
 //
-// So none of those may be called with a lock of level 6 or above held. The other methods of a [ProducerSink] or a
+// So none of those may be called with a lock of level 7 or above held. The other methods of a [ProducerSink] or a
 // dispatch.Sink may be called with such locks held, and so must not call back into either package.
 package topic

@@ -9,6 +9,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/messageid"
 	"github.com/geminga-mq/geminga/broker/internal/rules"
@@ -29,7 +31,7 @@ type Subscriptions struct {
 	rate     throttle.Throttle
 	attempts subscribeAttempts // of consumers to attach
 	// changeLock is held for a whole change, which can take I/O.
-	changeLock chan struct{}
+	changeLock *semaphore.Weighted
 
 	// mu is held to replace all, or to add a consumer.
 	mu sync.Mutex
@@ -94,7 +96,7 @@ func (s *Subscription) viewFor(view storage.CompactedView, fresh bool) storage.C
 // open serves the cursors that the log has.
 func (s *Subscriptions) open(r *resources, writing func() bool) {
 	s.resources, s.messages, s.writing = r, Messages{r}, writing
-	s.changeLock = make(chan struct{}, 1)
+	s.changeLock = semaphore.NewWeighted(1)
 	var all []*Subscription
 	for _, cursor := range s.log.Cursors() {
 		all = append(all, s.newSubscription(cursor))
@@ -180,15 +182,13 @@ func (s *Subscriptions) add(cursor *storage.Cursor) error {
 }
 
 func (s *Subscriptions) lockChanges(ctx context.Context) error {
-	select {
-	case s.changeLock <- struct{}{}:
-		return nil
-	case <-ctx.Done():
-		return errcode.Unavailable.Errorf("waiting for another change to the subscriptions of %s: %v", s.name, ctx.Err())
+	if err := s.changeLock.Acquire(ctx, 1); err != nil {
+		return errcode.Unavailable.Errorf("waiting for another change to the subscriptions of %s: %v", s.name, err)
 	}
+	return nil
 }
 
-func (s *Subscriptions) unlockChanges() { <-s.changeLock }
+func (s *Subscriptions) unlockChanges() { s.changeLock.Release(1) }
 
 // Create makes a durable subscription whose first message is the one at start.
 func (s *Subscriptions) Create(ctx context.Context, name string, start storage.Position) error {
