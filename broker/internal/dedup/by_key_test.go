@@ -1,6 +1,7 @@
 package dedup
 
 import (
+	"fmt"
 	"slices"
 	"testing"
 
@@ -28,16 +29,12 @@ func TestTheRestOfAFlushByKeyMayBeResentOutsideBatches(t *testing.T) {
 	}{
 		"after a batch":        {javaByKey, "k", []int64{0, 2, 5}, nil, []int64{1, 3, 4, 6, 7}},
 		"after batches of one": {javaByKey, "k", nil, []int64{1, 3, 5, 6}, []int64{0, 2, 4, 7}},
-		"with no key":          {java, "", nil, []int64{1, 3, 5, 6}, []int64{7}},
-		"from another client":  {cpp, "k", nil, []int64{1, 3, 5, 6}, []int64{7}},
+		"with no key":          {javaByKey, "", []int64{0, 2, 5}, nil, []int64{1, 3, 4, 6, 7}},
+		"from another client":  {cppByKey, "k", []int64{0, 2, 5}, nil, []int64{1, 3, 4, 6, 7}},
+		"below what is known":  {java, "", nil, []int64{1, 3, 5, 6}, []int64{2, 4, 7}},
 		"by default batching":  {java, "k", []int64{0, 2, 5}, nil, []int64{6, 7}},
 	} {
-		start := func() *run {
-			r := attach(t, log, name, test.client)
-			r.filter.javaClient = test.client.version == java.version
-			return r
-		}
-		r := start()
+		r := attach(t, log, name, test.client)
 		if test.batch != nil {
 			r.send(test.batch...)
 		}
@@ -45,12 +42,54 @@ func TestTheRestOfAFlushByKeyMayBeResentOutsideBatches(t *testing.T) {
 		r.await()
 		_, before := log.Bounds()
 		for range 2 {
-			r = start()
+			r = attach(t, log, name, test.client)
 			r.sendAlone(test.key, 0, 1, 2, 3, 4, 5, 6, 7)
 			r.await()
 		}
 		if got := storedFrom(t, log, before); !slices.Equal(got, test.want) {
 			t.Errorf("%s: stored %v, want %v", name, got, test.want)
+		}
+	}
+}
+
+func TestAMessageThatFollowsOnDoesNotHideTheRestOfAFlushByKey(t *testing.T) {
+	log, _ := openLog(t)
+	r := attach(t, log, "p", javaByKey)
+	r.send(0, 2, 4, 6)
+	r.await()
+	r = attach(t, log, "p", javaByKey)
+	r.sendAlone("k", 7)
+	r.await()
+	r.send(1, 2, 3, 5, 8)
+	r.await()
+	if got := storedFrom(t, log, 1); !slices.Equal(got, []int64{7, 1, 3, 5, 8}) {
+		t.Errorf("stored %v", got)
+	}
+}
+
+func TestABatchThatADelayedMessageOvertookIsStoredAfterAReconnect(t *testing.T) {
+	log, _ := openLog(t)
+	for _, overtaken := range [][]int64{{20}, {20, 21}} {
+		name, delayed := fmt.Sprint(overtaken), 20+int64(len(overtaken))
+		r := attach(t, log, name, goDefault)
+		for id := int64(0); id < 20; id += 2 {
+			r.send(id, id+1)
+		}
+		const deliverAt = 19
+		metadata := number(number(number([]byte{1<<3 | 2, 1, 'p'}, 2, delayed), 3, 1), deliverAt, 1)
+		r.sendBytes(wire.FromParts(metadata, nil), []int64{delayed})
+		r.await()
+		_, before := log.Bounds()
+		for range 2 {
+			r = attach(t, log, name, goDefault)
+			for id := range int64(19) {
+				r.send(id, id+1)
+			}
+			r.send(overtaken...)
+			r.await()
+		}
+		if got := storedFrom(t, log, before); !slices.Equal(got, overtaken) {
+			t.Errorf("stored %v, want %v", got, overtaken)
 		}
 	}
 }

@@ -83,7 +83,7 @@ type Filter struct {
 	highest             int64
 	highestEstimated    bool
 	batchesLeftToVerify int
-	// skippedByKey says that a message which may be a batch by key has skipped ids. Those may still be to come.
+	// skippedByKey says that ids have been skipped, perhaps by a batch by key. Those may still be to come.
 	skippedByKey bool
 	// dropped counts the entries that were duplicates.
 	dropped int
@@ -97,7 +97,7 @@ func New(ctx context.Context, log Log, name string, goClient, reconnected bool) 
 	}
 	f := &Filter{
 		log: log, name: name, goClient: goClient, keptCounting: reconnected,
-		last: stored.Last, highest: max(stored.Last, stored.Highest()),
+		last: stored.Last, highest: max(stored.Last, stored.Highest()), skippedByKey: !goClient && len(stored.Ranges) > 1,
 	}
 	f.lastIDAtAttach = f.highest
 	if stored.Estimated && !f.goClient {
@@ -228,9 +228,15 @@ func (f *Filter) applyToMessage(ctx context.Context, e *storage.Entry, m *wire.M
 		return err
 	}
 	// Where batches go in the order of their last ids, one that is missing may come after higher ones. An application
-	// that died in the middle of a flush may resend it before any batch has shown that it batches by key.
-	late := id >= stored.Horizon && (m.Batched && !f.goClient || f.interleaves() || id < f.lastIDAtAttach && f.mayBeBatchByKey(e, m))
-	if id <= f.last && !late || stored.Contains(id) && (id <= stored.Last || f.trusts(&stored)) {
+	// that died in the middle of a flush may resend it in any form, before anything has shown that it batches by key.
+	horizon := stored.Horizon
+	switch {
+	case f.goClient && m.Batched:
+		horizon = f.sentBelow(&stored, id)
+	case f.goClient || !m.Batched && !f.interleaves() && id >= f.lastIDAtAttach:
+		horizon = f.last + 1
+	}
+	if id <= f.last && id < horizon || stored.Contains(id) && (id <= stored.Last || f.trusts(&stored)) {
 		f.markDuplicate(e, &stored)
 		return nil
 	}
@@ -304,10 +310,26 @@ func (f *Filter) removeDuplicates(ctx context.Context, e *storage.Entry, stored 
 		(f.trusts(stored) || e.ProducerFirst <= stored.Last) && slices.ContainsFunc(ids, stored.Contains)
 	horizon := stored.Horizon
 	if f.sendID == sendIDFirst {
-		// Such a client sends batches in the order of their first ids, so it has sent every id before those.
-		horizon = max(horizon, f.last+1)
+		horizon = f.sentBelow(stored, e.ProducerFirst)
 	}
 	return f.keepOnly(ctx, e, stored, ids, func(i int) bool { return !repeats || ids[i] >= horizon && !stored.Contains(ids[i]) })
+}
+
+// sentBelow returns the id below which all count as stored, for a client that sends batches in the order of their first
+// ids. id is that of the batch in hand.
+func (f *Filter) sentBelow(stored *storage.StoredIDs, id int64) int64 {
+	below := f.last + 1
+	// The last id of an earlier attachment may be that of a message which overtook this batch. Then only the ids up to
+	// the first that is remembered are certain.
+	if f.goClient && id < f.lastIDAtAttach {
+		if stored.Horizon == 0 {
+			return 0
+		}
+		if at := slices.IndexFunc(stored.Ranges, func(r sequence.Range) bool { return r.Last >= stored.Horizon }); at >= 0 {
+			below = min(below, stored.Ranges[at].First)
+		}
+	}
+	return max(below, stored.Horizon)
 }
 
 // keepOnly leaves in a batch, which has some ids, the messages that isNew chooses.

@@ -125,6 +125,7 @@ func attach(t failer, log *storage.Log, name string, c client) *run {
 	if err != nil {
 		t.Fatalf("attaching: %v", err)
 	}
+	filter.javaClient = c.version == java.version
 	return &run{t: t, client: c, filter: filter, appender: log.NewAppender(), outcomes: make(chan error, 1000)}
 }
 
@@ -211,7 +212,11 @@ func TestEachMessageIsStoredOnceHoweverItIsBatchedAgain(t *testing.T) {
 				}
 				t.Logf("an attachment sends %v", sent)
 				for _, batch := range sent {
-					r.send(batch...)
+					if c == javaByKey && len(batch) == 1 {
+						r.sendAlone([]string{"", "a", "b"}[keys[batch[0]]], batch[0])
+					} else {
+						r.send(batch...)
+					}
 					for _, id := range batch {
 						receipted[id] = true
 					}
