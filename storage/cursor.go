@@ -43,7 +43,8 @@ type Cursor struct {
 	savedAt time.Time
 	deleted bool
 	// readCompacted says that its last consumer did, or that its first may. See SetReadCompacted.
-	readCompacted bool
+	// hadConsumer says that it is the former. It is not saved.
+	readCompacted, hadConsumer bool
 	// missed counts the entries that a non-persistent log lost before they were acked.
 	missed       int64
 	redeliveries redeliveries
@@ -76,7 +77,7 @@ func (cs *cursorSet) anyDurable() bool {
 }
 
 func (cs *cursorSet) onEntryAppended(e *Entry) {
-	if e.Kind != Message || cs.hasEarlyAcks {
+	if e.Kind != Message || e.DuplicateOf != nil || cs.hasEarlyAcks {
 		cs.hasEarlyAcks = false
 		for _, c := range cs.byName {
 			cs.hasEarlyAcks = c.onEntryAppended(e) || cs.hasEarlyAcks

@@ -8,29 +8,104 @@ import (
 	"github.com/geminga-mq/geminga/storage/internal/acks"
 )
 
-// A resent message counts as a new write of its key, and compaction may keep it in place of the original. So the
-// cursor of a consumer that reads compacted does not take such a copy as acked. Its view decides what to deliver.
+// To most subscriptions the copies of a resent message are one message, and an ack of either counts for both. To one
+// that is read compacted each copy is a write of its key, and the later may win it back from another value. So its
+// cursor stops at a duplicate copy, and takes an ack for the copy that it names. Its view decides what to deliver.
 
-// SetReadCompacted says whether the consumer that becomes the active one reads compacted. If so, it
-// unacks the duplicate copies that may have replaced an original which is still to be delivered.
-func (c *Cursor) SetReadCompacted(compacted bool) {
-	c.log.mu.Lock()
-	defer c.log.mu.Unlock()
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	due := roaring64.New()
-	unacked := func(original OriginalRef) bool { return !c.acks.Acked(original.Index) }
-	for _, r := range c.log.summary.duplicateCopies.from(c.acks.Floor()) {
-		if compacted && c.acks.Acked(r.index) && (!c.readCompacted || slices.ContainsFunc(r.originals, unacked)) {
-			due.Add(uint64(r.index))
+// shareAcks adds to a set of indexes the originals of those of the copy's messages that are among some acks, and the
+// copy's own duplicates. It reports whether any are among them.
+func (d *duplicateCopy) shareAcks(acked SequenceSet, indexes *acks.Set) bool {
+	if fresh := newMessages(d.originals, d.count); fresh != nil {
+		indexes.AckPart(d.index, fresh)
+	}
+	remaining := batchMask(acked.Remaining(d.origin, d.sequence))
+	if remaining == nil && !acked.Has(d.origin, d.sequence) {
+		return false
+	}
+	for _, r := range d.originals {
+		mask, some := fullMask(r.OriginalCount), false
+		for i := range r.Length {
+			if !remaining.has(r.At + i) {
+				mask.clear(r.OriginalAt + i)
+				some = true
+			}
+		}
+		if some {
+			indexes.AckPart(r.Index, mask)
 		}
 	}
-	if !due.IsEmpty() || compacted != c.readCompacted {
+	return true
+}
+
+func (d *duplicateCopy) anyOriginal(is func(index int64) bool) bool {
+	return slices.ContainsFunc(d.originals, func(r OriginalRef) bool { return is(r.Index) })
+}
+
+// SharesMessages reports whether some of a batch's messages are in another entry too, which is not simply its copy.
+func (c *Cursor) SharesMessages(index int64) bool {
+	c.log.mu.Lock()
+	copies := c.log.summary.duplicateCopies.from(index)
+	c.log.mu.Unlock()
+	return slices.ContainsFunc(copies, func(d duplicateCopy) bool {
+		alike := len(d.originals) == 1 && d.originals[0].Length == d.count && d.originals[0].OriginalCount == d.count
+		return !alike && (d.index == index || d.anyOriginal(func(original int64) bool { return original == index }))
+	})
+}
+
+// SetReadCompacted says whether the consumer that becomes the active one reads compacted. If so, the cursor takes back
+// what it has acked of a resent message only because of its other copy.
+func (c *Cursor) SetReadCompacted(compacted bool) {
+	c.mu.Lock()
+	state := c.replicated
+	c.mu.Unlock()
+	if state == nil {
+		c.unackCopies(compacted, false)
+		return
+	}
+	state.Lock()
+	defer state.Unlock()
+	acked := state.Acked()
+	if changed := c.unackCopies(compacted, true); changed {
+		c.ApplyRemoteAcks(acked)
+	}
+}
+
+// unackCopies reports whether the cursor has changed its kind of consumer. A replicated one then unacks every copy of
+// every resent message, since its replicated state knows which have been acked themselves.
+func (c *Cursor) unackCopies(compacted, replicated bool) (changed bool) {
+	l := c.log
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	changed, c.readCompacted, c.hadConsumer = compacted != c.readCompacted, compacted, true
+	due := roaring64.New()
+	unacked := func(index int64) bool { return !c.acks.Acked(index) }
+	unack := func(index int64) {
+		if origin, number := l.summary.sequenceIndex.numberAt(index); index >= l.chain.first && number > c.skippedThrough[origin] {
+			due.Add(uint64(index))
+		}
+	}
+	for _, d := range l.summary.duplicateCopies {
+		switch {
+		case !compacted:
+		case changed && replicated:
+			unack(d.index)
+			for _, r := range d.originals {
+				unack(r.Index)
+			}
+		case d.index < c.acks.Floor():
+		// Compaction may have kept the copy in place of an original that is still to be delivered.
+		case c.acks.Acked(d.index) && d.anyOriginal(unacked), changed && l.summary.hidden.Contains(uint64(d.index)):
+			due.Add(uint64(d.index))
+		}
+	}
+	if changed || !due.IsEmpty() {
 		c.acks.Unack(due)
-		c.readCompacted = compacted
 		c.redeliveries.forgotten = c.redeliveries.forgotten || !due.IsEmpty() // only a whole write takes an ack back
 		c.markDirty()
 	}
+	return changed
 }
 
 // undelivered returns the indexes of the entries that count as acked from the start. The log's mu is held.
@@ -46,30 +121,57 @@ func (c *Cursor) undelivered() *roaring64.Bitmap {
 	return indexes
 }
 
-// deferAcksOfOriginals has other regions learn that an original is acked only once its duplicate copy is. They would
-// otherwise skip a message of which the consumer has passed only the place, since compaction has kept the copy.
-func (c *Cursor) deferAcksOfOriginals(newAcks *acks.Set) {
-	c.log.mu.Lock()
-	defer c.log.mu.Unlock()
+// sequencesOf translates some of the cursor's acks, which it may change, for other regions. There a message that is a
+// duplicate here may be the one that is delivered, so passing it is no ack. A cursor that is read compacted does ack
+// it, but that is told only once the original is acked too, since a message with no key is delivered only from there.
+func (c *Cursor) sequencesOf(indexes *acks.Set) SequenceSet {
+	l := c.log
+	l.mu.Lock()
 	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !c.readCompacted || len(c.log.summary.duplicateCopies) == 0 {
-		return
-	}
-	first := c.acks.Floor()
-	for from := range newAcks.Runs(0) {
-		first = min(first, from)
-		break
-	}
-	deferred := roaring64.New()
-	for _, r := range c.log.summary.duplicateCopies.from(first) {
-		for _, original := range r.originals {
-			if !c.acks.Acked(r.index) {
-				deferred.Add(uint64(original.Index))
-			} else if newAcks.Acked(r.index) && c.acks.Acked(original.Index) {
-				newAcks.Ack(original.Index)
+	v, passed, told := l.Sequences.view(), roaring64.New(), acks.From(0)
+	unacked := func(index int64) bool { return !c.acks.Acked(index) }
+	named := func(index int64) bool { return indexes.Acked(index) || indexes.Remaining(index) != nil }
+	for _, d := range c.copiesAmong(indexes) {
+		if c.readCompacted && c.acks.Acked(d.index) && !d.anyOriginal(unacked) && (named(d.index) || d.anyOriginal(named)) {
+			told.Ack(d.index)
+		} else if fresh := newMessages(d.originals, d.count); fresh != nil && named(d.index) {
+			mask, remaining := fullMask(d.count), batchMask(indexes.Remaining(d.index))
+			for at := range d.count {
+				if fresh.has(at) && !remaining.has(at) {
+					mask.clear(at)
+				}
+			}
+			passed.Add(uint64(d.index))
+			if !slices.Equal(mask, fullMask(d.count)) {
+				told.AckPart(d.index, mask)
 			}
 		}
 	}
-	newAcks.Unack(deferred)
+	indexes.Unack(l.summary.hidden)
+	c.mu.Unlock()
+	l.mu.Unlock()
+	indexes.Unack(passed)
+	indexes.Union(told)
+	return v.toSequences(indexes, v.first)
+}
+
+// copiesAmong returns the duplicate copies that some acks may concern. The log's mu is held.
+func (c *Cursor) copiesAmong(indexes *acks.Set) duplicateCopies {
+	copies := c.log.summary.duplicateCopies
+	if len(copies) == 0 {
+		return nil
+	}
+	first := indexes.Last()
+	for from := range indexes.Runs(0) {
+		first = from
+		break
+	}
+	for index := range indexes.Partial() {
+		first = min(first, index)
+	}
+	copies = copies.from(first)
+	if c.readCompacted {
+		return copies // an original's ack may be what a later copy has waited for
+	}
+	return copies[:len(copies)-len(copies.from(indexes.Last()+1))]
 }

@@ -11,10 +11,11 @@ type unheard struct{ sync.Mutex }
 func (*unheard) CursorChanged()         {}
 func (*unheard) Seeking(GlobalPosition) {}
 func (*unheard) Encode(bool) []byte     { return []byte{0} }
+func (*unheard) Acked() SequenceSet     { return SequenceSet{} }
 
 func appendDuplicateOf(t *testing.T, l *Log, original int64) {
 	e := message(original)
-	e.Kind, e.DuplicateOf = DuplicateCopy, []OriginalRef{{Index: original}}
+	e.Kind, e.DuplicateOf = DuplicateCopy, []OriginalRef{{Index: original, Length: e.Count, OriginalCount: e.Count}}
 	must(t, appendAll(l, e)[0])
 }
 
@@ -52,7 +53,7 @@ func TestOnlyACursorThatIsReadCompactedStopsAtADuplicateCopy(t *testing.T) {
 	}
 }
 
-func TestOtherRegionsHearOfAnOriginalsAckOnceItsCopyIsAcked(t *testing.T) {
+func TestOtherRegionsHearOfACopysAckOnceItsOriginalIsAcked(t *testing.T) {
 	t.Parallel()
 	l := openLog(t, startService(t, Options{}, quickTiming))
 	c, err := l.NewReplicatedCursor(t.Context(), "sub", &unheard{})
@@ -60,12 +61,12 @@ func TestOtherRegionsHearOfAnOriginalsAckOnceItsCopyIsAcked(t *testing.T) {
 	c.SetReadCompacted(true)
 	fill(t, l, 2)
 	appendDuplicateOf(t, l, 0)
-	c.AckRange(0, 2)
-	if acked := c.TakeAcks(); acked.Has(l.Origin(), 1) || !acked.Has(l.Origin(), 2) {
-		t.Error("before the copy is acked, only the other message is to count")
+	c.AckRange(1, 3)
+	if acked := c.TakeAcks(); acked.Has(l.Origin(), 3) || !acked.Has(l.Origin(), 2) {
+		t.Error("before the original is acked, only the other message is to count")
 	}
-	c.Ack(2)
-	if !c.TakeAcks().Has(l.Origin(), 1) {
-		t.Error("the original does not count as acked")
+	c.Ack(0)
+	if acked := c.TakeAcks(); !acked.Has(l.Origin(), 1) || !acked.Has(l.Origin(), 3) {
+		t.Error("the two copies do not count as acked")
 	}
 }

@@ -23,6 +23,8 @@ type ReplicatedState interface {
 	Encode(whole bool) []byte
 	// Seeking says that the cursor is being moved. The lock is held.
 	Seeking(to GlobalPosition)
+	// Acked returns all that any region has acked or started after. The lock is held while that is used.
+	Acked() SequenceSet
 }
 
 // GlobalPosition is a point of a log in terms of origins and sequence numbers, so that other regions can use it.
@@ -86,6 +88,7 @@ func (c *Cursor) SetReplicated(ctx context.Context, state ReplicatedState, chang
 		state.Lock()
 		c.mu.Lock()
 		c.replicated, c.savedState = state, nil
+		c.readCompacted = c.readCompacted && c.hadConsumer // one that comes later can have its acks taken back
 		c.mu.Unlock()
 		change()
 		c.mu.Lock()
@@ -142,8 +145,7 @@ func (c *Cursor) TakeAcks() SequenceSet {
 	if newAcks == nil {
 		return SequenceSet{}
 	}
-	c.deferAcksOfOriginals(newAcks)
-	return c.log.Sequences.sequencesOf(newAcks)
+	return c.sequencesOf(newAcks)
 }
 
 // Consumed returns the messages that the cursor is known to have passed by their being acked.
@@ -151,7 +153,7 @@ func (c *Cursor) Consumed() SequenceSet {
 	c.mu.Lock()
 	acked, skipped := c.acks.Clone(), c.skippedThrough
 	c.mu.Unlock()
-	passed := c.log.Sequences.GlobalPositionOf(acked.Floor()).Seen.With(c.log.Sequences.sequencesOf(acked))
+	passed := c.log.Sequences.GlobalPositionOf(acked.Floor()).Seen.With(c.sequencesOf(acked))
 	for origin, mark := range skipped {
 		if set := passed.sets[origin]; set != nil {
 			before := roaring64.New()
@@ -183,12 +185,17 @@ func (c *Cursor) ApplyRemoteAcks(numbers SequenceSet) bool {
 			c.lastEarlyAcks[origin] = uint64(set.Last())
 		}
 	}
-	duplicates := c.log.summary.duplicateCopies.from(first)
+	var duplicates duplicateCopies
+	if !c.readCompacted {
+		duplicates = c.log.summary.duplicateCopies.from(first)
+	}
 	c.mu.Unlock()
 	c.log.mu.Unlock()
 
 	indexes := v.toIndexes(numbers, first)
-	duplicates.ackOriginals(numbers, indexes)
+	for i := range duplicates {
+		duplicates[i].shareAcks(numbers, indexes)
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	news := indexes.Beyond(c.acks, 0)
@@ -204,7 +211,7 @@ func (c *Cursor) ApplyRemoteAcks(numbers SequenceSet) bool {
 func (c *Cursor) onEntryAppended(e *Entry) (expects bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if e.Kind == DuplicateCopy && duplicateCopyOf(e).ackOriginals(c.earlyAcks, c.acks) {
+	if e.DuplicateOf != nil && !c.readCompacted && duplicateCopyOf(e).shareAcks(c.earlyAcks, c.acks) {
 		c.markDirty()
 	}
 	if delivered := e.Kind == Message || e.Kind == DuplicateCopy && c.readCompacted; !delivered || c.earlyAcks.Has(e.Origin, e.Sequence) {
@@ -238,8 +245,8 @@ func (c *Cursor) ResetAcks(acked SequenceSet) {
 	indexes := v.toIndexes(due, v.first)
 
 	c.log.mu.Lock()
-	indexes.Unack(c.log.summary.hidden)
 	c.mu.Lock()
+	indexes.Unack(c.undelivered())
 	c.acks.Unack(indexes.Bitmap(c.log.chain.first))
 	c.mu.Unlock()
 	c.log.mu.Unlock()
@@ -272,7 +279,7 @@ func (c *Cursor) MessagesAckedAhead() *roaring64.Bitmap {
 	from := max(c.acks.Floor(), l.chain.first)
 	acked := indexRange(from, l.chain.end)
 	acked.AndNot(c.acks.Unacked(from, l.chain.end))
-	acked.AndNot(l.summary.hidden)
+	acked.AndNot(c.undelivered())
 	return acked
 }
 

@@ -211,7 +211,7 @@ func TestACopyWhoseHeaderIsLostComesBackLateOrAsARepeat(t *testing.T) {
 		e.Origin, e.Sequence, e.Time, e.Stamp = Origin{Region: "far", Incarnation: 1}, uint64(i+1), 5, 5
 		sent, copies = append(sent, e), append(copies, e)
 	}
-	copies[2].Kind, copies[2].DuplicateOf = DuplicateCopy, []OriginalRef{{Index: 1}}
+	copies[2].Kind, copies[2].DuplicateOf = DuplicateCopy, []OriginalRef{{Index: 1, Length: copies[2].Count, OriginalCount: copies[2].Count}}
 	must(t, errors.Join(appendAll(l, append([]Entry{checksummed(9)}, copies...)...)...))
 
 	r := &restorer{losses: &l.Losses, segment: &Segment{}}

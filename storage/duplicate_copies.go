@@ -1,20 +1,24 @@
 package storage
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"math"
 	"slices"
 	"sort"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/wire"
+
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/internal/version"
-	"github.com/geminga-mq/geminga/storage/internal/acks"
 )
 
 // A producer that changes regions resends what had no receipt, and the region that it left may have stored that too.
-// The two entries then reach each log in either order. A log stores the second as a DuplicateCopy, which is not
-// delivered. It is still stored whole and numbered, since a peer may get that one first. An ack of it in another
-// region counts here as an ack of its originals.
+// The two entries then reach each log in either order, and the log delivers each message from the first that has it.
+// A second entry with no other messages is stored as a DuplicateCopy. One that also has new ones stays a Message, of
+// which only those are Surviving. Either is stored whole and numbered, since a peer may get that one first.
 
 // maxMisses is how many entries in a row may be sought in a run in vain, before they are taken for another application's.
 const maxMisses = 64
@@ -23,95 +27,115 @@ const maxMisses = 64
 // get the messages of older ones again.
 const maxDuplicateCopies = 128 << 10
 
-// OriginalRef is the messages of one earlier entry that a DuplicateCopy has too.
+// OriginalRef says that Length messages of an entry, from batch index At on, are those of an earlier entry from its
+// batch index OriginalAt on. The earlier entry has OriginalCount messages.
 type OriginalRef struct {
-	Index int64
-	// Others has a 1 for each message of that entry which it has not. It is nil if the two have the same messages in the same order.
-	Others []uint64
+	Index                                 int64
+	At, OriginalAt, Length, OriginalCount int32
 }
 
 func appendOriginalRefs(dst []byte, list []OriginalRef) []byte {
 	dst = stored.AppendInt(dst, int64(len(list)))
 	for _, r := range list {
-		dst = stored.AppendInt(stored.AppendInt(dst, r.Index), int64(len(r.Others)))
-		for _, word := range r.Others {
-			dst = stored.AppendInt(dst, int64(word))
+		dst = stored.AppendInt(dst, r.Index)
+		for _, field := range [...]int32{r.At, r.OriginalAt, r.Length, r.OriginalCount} {
+			dst = stored.AppendInt(dst, int64(field))
 		}
 	}
 	return dst
 }
 
-func readOriginalRefs(fields *stored.Fields) (list []OriginalRef) {
+var errBadOriginalRef = errors.New("it names a duplicate message that lies outside its batch")
+
+// readOriginalRefs reads the list of an entry that has count messages.
+func readOriginalRefs(fields *stored.Fields, count int32) (list []OriginalRef, err error) {
+	next := func() int32 { return int32(min(fields.Uint(), wire.MaxBatch+1)) }
 	for range fields.Count() {
-		r := OriginalRef{Index: fields.Int()}
-		for range fields.Count() {
-			r.Others = append(r.Others, fields.Uint())
+		r := OriginalRef{Index: fields.Int(), At: next(), OriginalAt: next(), Length: next(), OriginalCount: next()}
+		if r.At+r.Length > count || r.OriginalAt+r.Length > r.OriginalCount || max(count, r.OriginalCount) > wire.MaxBatch {
+			return nil, errBadOriginalRef
 		}
 		list = append(list, r)
 	}
-	return list
+	return list, nil
 }
 
-// originalRefsOf groups the originals of all of an entry's messages. It returns nil if some message has none.
-func originalRefsOf(originals []Original) (list []OriginalRef) {
-	identical := true
-	for i, o := range originals {
+// originalRefsOf groups the originals of an entry's messages, of which it has count.
+func originalRefsOf(originals []Original, count int32) (list []OriginalRef) {
+	for at, o := range originals {
 		if !o.Found {
-			return nil
+			continue
 		}
-		identical = identical && o.Index == originals[0].Index && int(o.place) == i && int(o.count) == len(originals)
-	}
-	if identical && len(originals) > 0 {
-		return []OriginalRef{{Index: originals[0].Index}}
-	}
-	for _, o := range originals {
-		at := slices.IndexFunc(list, func(r OriginalRef) bool { return r.Index == o.Index })
-		if at < 0 {
-			others := make([]uint64, (o.count+63)/64)
-			for i := range o.count {
-				others[i/64] |= 1 << (i % 64)
-			}
-			at, list = len(list), append(list, OriginalRef{Index: o.Index, Others: others})
+		if len(originals) != int(count) { // it cannot be opened, and so is like its original or not at all
+			return []OriginalRef{{Index: o.Index, Length: count, OriginalCount: count}}
 		}
-		list[at].Others[o.place/64] &^= 1 << (o.place % 64)
+		if n := len(list) - 1; n >= 0 && list[n].Index == o.Index && list[n].At+list[n].Length == int32(at) && list[n].OriginalAt+list[n].Length == o.place {
+			list[n].Length++
+		} else {
+			list = append(list, OriginalRef{Index: o.Index, At: int32(at), OriginalAt: o.place, Length: 1, OriginalCount: o.count})
+		}
 	}
 	return list
 }
 
-// duplicateCopy is what a log remembers of a numbered DuplicateCopy.
+// batchMask has a bit for each message of a batch.
+type batchMask []uint64
+
+func fullMask(count int32) batchMask {
+	m := slices.Repeat(batchMask{math.MaxUint64}, int(count/64))
+	if count%64 > 0 {
+		m = append(m, 1<<(count%64)-1)
+	}
+	return m
+}
+
+func (m batchMask) has(at int32) bool { return int(at/64) < len(m) && m[at/64]>>(at%64)&1 != 0 }
+func (m batchMask) clear(at int32)    { m[at/64] &^= 1 << (at % 64) }
+
+// newMessages returns a 1 for each message that has no original, or nil if all have one.
+func newMessages(originals []OriginalRef, count int32) batchMask {
+	left := count
+	for _, r := range originals {
+		left -= r.Length
+	}
+	if left <= 0 {
+		return nil
+	}
+	mask := fullMask(count)
+	for _, r := range originals {
+		for i := range r.Length {
+			mask.clear(r.At + i)
+		}
+	}
+	return mask
+}
+
+// setOriginals records the earlier entries that have some or all of an entry's messages.
+func (e *Entry) setOriginals(originals []OriginalRef) {
+	e.DuplicateOf, e.Surviving = originals, newMessages(originals, e.Count)
+	if e.Surviving == nil {
+		e.Kind = DuplicateCopy
+	}
+}
+
+// duplicateCopy is what a log remembers of a numbered entry that has originals.
 type duplicateCopy struct {
 	index     int64
 	origin    Origin
 	sequence  uint64
+	count     int32
 	originals []OriginalRef
-}
-
-// ackOriginals adds the originals to a set of indexes, as far as the duplicate copy is among some acks. It reports
-// whether it is among them, wholly or in part.
-func (d *duplicateCopy) ackOriginals(acked SequenceSet, indexes *acks.Set) bool {
-	whole, remaining := acked.Has(d.origin, d.sequence), acked.Remaining(d.origin, d.sequence)
-	for _, original := range d.originals {
-		switch {
-		case whole && original.Others == nil:
-			indexes.Ack(original.Index)
-		case whole:
-			indexes.AckPart(original.Index, original.Others)
-		case remaining != nil && original.Others == nil:
-			indexes.AckPart(original.Index, remaining)
-		}
-	}
-	return whole || remaining != nil
 }
 
 // duplicateCopies are in the order of their indexes. An item never changes, so a copy of the slice can be read without a lock.
 type duplicateCopies []duplicateCopy
 
 func duplicateCopyOf(e *Entry) *duplicateCopy {
-	return &duplicateCopy{index: e.Index, origin: e.Origin, sequence: e.Sequence, originals: e.DuplicateOf}
+	return &duplicateCopy{index: e.Index, origin: e.Origin, sequence: e.Sequence, count: e.Count, originals: e.DuplicateOf}
 }
 
 func (ds *duplicateCopies) add(e *Entry) {
-	if e.Kind == DuplicateCopy && !e.Local {
+	if e.DuplicateOf != nil && !e.Local {
 		*ds = append((*ds)[max(len(*ds)+1-maxDuplicateCopies, 0):], *duplicateCopyOf(e))
 	}
 }
@@ -125,28 +149,26 @@ func (ds duplicateCopies) from(index int64) duplicateCopies {
 	return ds
 }
 
-func (ds duplicateCopies) ackOriginals(acked SequenceSet, indexes *acks.Set) {
-	for i := range ds {
-		ds[i].ackOriginals(acked, indexes)
-	}
-}
-
 func (ds *duplicateCopies) forget(h horizon) { *ds = ds.from(h.first) }
 
-// encode returns a snapshot's section. Each item is: index | region | u64 incarnation | sequence | its originals.
+// encode returns a snapshot's section. Each item is: index | region | u64 incarnation | sequence | count | its originals.
 func (ds duplicateCopies) encode() (dst []byte) {
 	for _, d := range ds {
-		dst = appendOriginalRefs(stored.AppendInt(d.origin.append(stored.AppendInt(dst, d.index)), int64(d.sequence)), d.originals)
+		dst = d.origin.append(stored.AppendInt(dst, d.index))
+		dst = stored.AppendInt(stored.AppendInt(dst, int64(d.sequence)), int64(d.count))
+		dst = appendOriginalRefs(dst, d.originals)
 	}
 	return dst
 }
 
-func (ds *duplicateCopies) decode(section []byte) error {
+func (ds *duplicateCopies) decode(section []byte) (err error) {
 	fields := stored.Read(section)
-	for len(fields.Rest()) > 0 {
-		*ds = append(*ds, duplicateCopy{index: fields.Int(), origin: readOrigin(&fields), sequence: fields.Uint(), originals: readOriginalRefs(&fields)})
+	for len(fields.Rest()) > 0 && err == nil {
+		d := duplicateCopy{index: fields.Int(), origin: readOrigin(&fields), sequence: fields.Uint(), count: int32(fields.Int())}
+		d.originals, err = readOriginalRefs(&fields, d.count)
+		*ds = append(*ds, d)
 	}
-	return fields.Err()
+	return cmp.Or(fields.Err(), err)
 }
 
 // Duplicates finds the messages that a producer has sent to more than one region. mu guards it, but for its index.
@@ -191,11 +213,16 @@ func (w *recentWrites) add(e *Entry) {
 	}
 }
 
-// readyToWrite reports whether the next append can go to the writer, and makes it a DuplicateCopy if it is one.
+// readyToWrite reports whether the next append can go to the writer, and gives it its originals if it has any.
 // If it cannot, the writer will get another event. mu is held.
 func (dd *Duplicates) readyToWrite(next *queuedAppend) bool {
 	p, e := &next.Value, &next.Value.entry
 	if p.duplicateCheck == nil && e.Producer != "" && e.Kind == Message && dd.producers.format != nil && dd.service.node.RegionVersion() >= version.V2 {
+		if e.ExplicitIDs && !dd.summary.runs.off {
+			// The entries behind this one must know that before it is confirmed.
+			n := dd.summary.runs.name(e.Producer)
+			n.explicit, n.lastUnreplicated = true, max(n.lastUnreplicated, e.Time)
+		}
 		if dd.originalInFlight(e) {
 			return false
 		}
@@ -209,8 +236,8 @@ func (dd *Duplicates) readyToWrite(next *queuedAppend) bool {
 	}
 	if c := p.duplicateCheck; c != nil && !c.done {
 		return false
-	} else if c != nil && c.originals != nil && e.Kind == Message {
-		e.Kind, e.DuplicateOf = DuplicateCopy, c.originals
+	} else if c != nil && c.originals != nil && e.DuplicateOf == nil {
+		e.setOriginals(c.originals)
 		next.Raw = e.encodeInPlace()
 	}
 	dd.recentWrites.add(e)
@@ -270,24 +297,28 @@ type candidateRuns struct {
 	takeovers []takeover
 }
 
-// candidateRunsOf returns no runs unless they may have all of an entry's messages.
+// candidateRunsOf returns the runs that may have some of an entry's messages. The ids in its header do not say: they
+// are one end of a batch, or lie below all of a batch that lost messages to deduplication. So every entry is opened
+// until its own run has passed the other.
 func (dd *Duplicates) candidateRunsOf(e *Entry) (s candidateRuns) {
 	n := dd.summary.runs.names[e.Producer]
 	if n == nil {
 		return s
 	}
-	other := func(r *producerRun) bool {
-		return r.origin != e.Origin && r.last >= dd.chain.first && (!r.own || !dd.origins.StartedHere(e))
-	}
-	if !slices.ContainsFunc(n.runs, func(r *producerRun) bool { return other(r) && r.mayHave(e.ProducerLast) }) {
-		return s
-	}
 	s.explicit = n.explicit || e.ExplicitIDs
-	published := publishTimeOf(e)
+	reached := int64(-1)
+	if mine := n.latestOf(e.Origin); mine != nil && mine.lastID <= e.ProducerLast {
+		reached = mine.lastID
+	}
+	if s.explicit {
+		reached -= disorderEntries // it may have batched the same messages by key in another way
+	}
 	for _, r := range n.runs {
-		if !other(r) || time.Since(r.unreadable) < indexIdle {
+		sameLog := r.origin == e.Origin || r.own && dd.origins.StartedHere(e)
+		if sameLog || r.last < dd.chain.first || r.highestKnown && reached > r.highest || time.Since(r.unreadable) < indexIdle {
 			continue
 		}
+		published := publishTimeOf(e)
 		anew := s.explicit && !n.conflicts(e.Origin, r)
 		if related, is := n.takeover(e, r); is && !s.explicit && dd.receiptsWait && !n.conflicts(e.Origin, r) {
 			anew, s.takeovers = true, append(s.takeovers, related)
@@ -296,14 +327,7 @@ func (dd *Duplicates) candidateRunsOf(e *Entry) (s candidateRuns) {
 			s.runs = append(s.runs, r)
 		}
 	}
-	if !slices.ContainsFunc(s.runs, func(r *producerRun) bool { return r.mayHave(e.ProducerLast) }) {
-		return candidateRuns{}
-	}
 	return s
-}
-
-func (r *producerRun) mayHave(id int64) bool {
-	return id >= r.lowest && (!r.highestKnown || id <= r.highest)
 }
 
 func (dd *Duplicates) startDuplicateCheck(e Entry, suspected candidateRuns) *duplicateCheck {
@@ -313,21 +337,25 @@ func (dd *Duplicates) startDuplicateCheck(e Entry, suspected candidateRuns) *dup
 		var differing []*producerRun
 		opening, cancel := context.WithTimeout(ctx, batchReadTimeout)
 		defer cancel()
-		if digests, err := format.Digests(opening, &e); err == nil && len(digests) > 0 {
-			s := duplicateSearch{name: e.Producer, digests: digests, published: publishTimeOf(&e), explicit: suspected.explicit, resent: e.Resent}
+		s := duplicateSearch{name: e.Producer, published: publishTimeOf(&e), explicit: suspected.explicit, resent: e.Resent}
+		s.digests, _ = format.Digests(opening, &e) // none, if it fails
+		if len(s.digests) > 0 {
 			for _, related := range suspected.takeovers {
-				if dd.takesOver(opening, related, format, digests) {
+				if dd.takesOver(opening, related, format, s.digests) {
 					s.retried = append(s.retried, related.other)
 				}
 			}
 			c, differing = dd.compare(ctx, &s, runs)
 		}
 		dd.writer.update(func() {
-			check.done, check.originals = true, originalRefsOf(c.Originals)
+			// After a message that differs, one that is alike is so by chance.
+			clear(c.Originals[c.alike:])
+			check.done, check.originals = true, originalRefsOf(c.Originals, e.Count)
 			for _, r := range runs {
+				// An entry from before the run's end is no sign of another application, since a backlog comes to an end.
 				if check.originals != nil {
 					r.misses = 0
-				} else if r.mayHave(e.ProducerLast) {
+				} else if s.published >= r.latest && lowestOf(s.digests) <= r.highest {
 					r.misses++
 				}
 				if r.misses > maxMisses || slices.Contains(differing, r) {

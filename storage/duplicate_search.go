@@ -32,6 +32,14 @@ type Digest struct {
 	Opaque bool
 }
 
+func lowestOf(digests []Digest) int64 {
+	lowest := int64(math.MaxInt64)
+	for _, d := range digests {
+		lowest = min(lowest, d.ID)
+	}
+	return lowest
+}
+
 // Original is a message that a log holds and delivers.
 type Original struct {
 	// Found is false for a message of which the log holds none.
@@ -42,6 +50,9 @@ type Original struct {
 	Sequence uint64
 	// It is message number place of the entry's count.
 	place, count int32
+	// stamp is its entry's, and recognisable says that every log takes a further copy for a duplicate.
+	stamp        int64
+	recognisable bool
 }
 
 // Comparison is what a log holds of the messages of an entry.
@@ -50,6 +61,8 @@ type Comparison struct {
 	Originals []Original
 	// Differs says that the log has another message under one of the sequence ids, and not this one.
 	Differs bool
+	// alike is how many messages come before the first that differs.
+	alike int
 	// Unsure says that the log may have taken the entry from the producer, and can no longer tell.
 	Unsure bool
 }
@@ -76,6 +89,7 @@ type indexKey struct {
 type indexedMessage struct {
 	sum, sequence     uint64
 	index, published  int64
+	stamp             int64
 	place, count      int32
 	resent, duplicate bool
 }
@@ -86,17 +100,23 @@ type messageIndex struct {
 	mu       sync.Mutex
 	messages map[indexKey][]indexedMessage
 	entries  map[int64]bool // by their indexes
+	// starts has the lowest id in each run's first entry, and searched where each was last searched in vain.
+	starts   map[*producerRun]int64
+	searched map[*producerRun]searchedPart
 	used     time.Time
 	// size is that of messages after the last search, for those who cannot wait for one.
 	size atomic.Int64
 }
+
+// searchedPart is the entries around an index, at a time when their run had some end.
+type searchedPart struct{ around, end int64 }
 
 // forgetIfIdle does not wait for a search, so mu may be held.
 func (x *messageIndex) forgetIfIdle(now time.Time) {
 	if x.mu.TryLock() {
 		defer x.mu.Unlock()
 		if now.Sub(x.used) > indexIdle {
-			x.messages, x.entries = nil, nil
+			x.messages, x.entries, x.starts, x.searched = nil, nil, nil, nil
 			x.size.Store(0)
 		}
 	}
@@ -121,6 +141,9 @@ const (
 )
 
 // Compare looks in all of a name's runs for the messages of an entry that a producer sends. What cannot be read is not found.
+//
+// Nor is a copy that came after the producer's earlier messages were stored here, and ranks below them. Compaction
+// would keep those in its place, so the message has to be stored again, as a duplicate copy of a higher rank.
 func (dd *Duplicates) Compare(ctx context.Context, e *Entry, digests []Digest, by SequenceIDSource) Comparison {
 	s := duplicateSearch{name: e.Producer, digests: digests, published: publishTimeOf(e), explicit: by == Explicit, resent: true}
 	var runs []*producerRun
@@ -135,6 +158,12 @@ func (dd *Duplicates) Compare(ctx context.Context, e *Entry, digests []Digest, b
 	c, _ := dd.compare(ctx, &s, runs)
 	dd.mu.Lock()
 	defer dd.mu.Unlock()
+	for i, o := range c.Originals {
+		outranks := func(r *producerRun) bool { return r.own && r.stamp >= o.stamp && r.highest < digests[i].ID }
+		if o.Sequence != 0 && o.stamp != 0 && o.recognisable && digests[i].Chunks == 0 && slices.ContainsFunc(runs, outranks) {
+			c.Originals[i] = Original{}
+		}
+	}
 	c.Unsure = len(digests) == 0 || slices.ContainsFunc(runs, func(r *producerRun) bool {
 		gone := r.first < dd.chain.first || time.Since(r.unreadable) < indexIdle
 		return r.own && s.published <= r.latest && (gone && s.published >= r.earliest || r.followsUnknownRun && s.published <= r.earliest)
@@ -152,6 +181,7 @@ func (dd *Duplicates) compare(ctx context.Context, s *duplicateSearch, runs []*p
 	x.used = time.Now()
 	if x.messages == nil || len(x.messages) > maxIndexedMessages {
 		x.messages, x.entries = map[indexKey][]indexedMessage{}, map[int64]bool{}
+		x.starts, x.searched = map[*producerRun]int64{}, map[*producerRun]searchedPart{}
 	}
 	defer func() { x.size.Store(int64(len(x.messages))) }()
 	c.Originals = make([]Original, len(s.digests))
@@ -179,9 +209,10 @@ func (dd *Duplicates) compare(ctx context.Context, s *duplicateSearch, runs []*p
 			differing = append(differing, r)
 		}
 	}
-	for i := range taken {
-		c.Differs = c.Differs || taken[i] && !c.Originals[i].Found
+	for c.alike < len(taken) && (!taken[c.alike] || c.Originals[c.alike].Found) {
+		c.alike++
 	}
+	c.Differs = c.alike < len(taken)
 	return c, differing
 }
 
@@ -202,7 +233,8 @@ func (x *messageIndex) find(s *duplicateSearch, r *producerRun, d Digest) (origi
 			other = other || !s.explicit || !d.Opaque
 			continue
 		}
-		original = Original{Found: true, Index: m.index, place: m.place, count: m.count}
+		original = Original{Found: true, Index: m.index, place: m.place, count: m.count, stamp: m.stamp}
+		original.recognisable = s.explicit || m.published == s.published
 		if !r.own {
 			original.Origin, original.Sequence = r.origin, m.sequence
 		}
@@ -243,7 +275,8 @@ func (dd *Duplicates) indexRun(ctx context.Context, s *duplicateSearch, r *produ
 		}
 		return low, high, lacks
 	}
-	highest := dd.highestID(ctx, r)
+	last := dd.highestID(ctx, r)
+	highest := last
 	dd.mu.Lock()
 	reader := runReader{log: dd.reader, messages: &dd.index, name: s.name, run: r, format: dd.producers.format, first: max(r.first, dd.chain.first), end: r.last + 1}
 	during := r.earliest <= s.published && s.published <= r.latest
@@ -258,7 +291,7 @@ func (dd *Duplicates) indexRun(ctx context.Context, s *duplicateSearch, r *produ
 	low, high, lacks := lacking(highest, func(d Digest, m indexedMessage) bool {
 		return m.sum == d.Sum && (s.explicit || m.published == s.published)
 	})
-	if !lacks || reader.format == nil {
+	if endSearched := dd.index.searched[r] == (searchedPart{reader.end - 1, reader.end}); !lacks || reader.format == nil || low > last && endSearched {
 		return nil
 	}
 	if s.digests[0].Chunks > 0 {
@@ -272,9 +305,11 @@ func (dd *Duplicates) indexRun(ctx context.Context, s *duplicateSearch, r *produ
 		err = reader.index(ctx, from, high, aheadEntries, aheadBytes)
 	}
 	_, _, lacks = lacking(highest, func(Digest, indexedMessage) bool { return true })
-	if err != nil || !lacks {
+	part := searchedPart{from, reader.end}
+	if err != nil || !lacks || dd.index.searched[r] == part {
 		return err
 	}
+	dd.index.searched[r] = part
 	back := int64(disorderEntries)
 	for back > 1 && dd.reader.BytesFrom(max(from-back, reader.first))-dd.reader.BytesFrom(from) > disorderBytes {
 		back /= 2
@@ -318,12 +353,20 @@ func (r *runReader) each(ctx context.Context, from, end int64, visit func(*Entry
 
 // startsAfter reports whether what is left of the run is well beyond an id, as when that has been trimmed.
 func (r *runReader) startsAfter(ctx context.Context, id int64) (after bool, err error) {
-	after = true
-	err = r.each(ctx, r.first, min(r.end, r.first+aheadEntries), func(e *Entry) bool {
-		after = r.has(e) && lowestID(e)-disorderEntries > id
-		return !r.has(e)
-	})
-	return after, err
+	start, known := r.messages.starts[r.run]
+	if !known {
+		err = r.each(ctx, r.first, min(r.end, r.first+aheadEntries), func(e *Entry) bool {
+			if !r.has(e) {
+				return true
+			}
+			if digests, _ := r.format.Digests(ctx, e); len(digests) > 0 {
+				start = lowestOf(digests)
+			}
+			return false
+		})
+		r.messages.starts[r.run] = start
+	}
+	return start-disorderEntries > id, err
 }
 
 // seek returns the index of the run's last entry that showed only ids below one, or else where the run starts.
@@ -377,10 +420,11 @@ func (r *runReader) add(ctx context.Context, e *Entry) error {
 	x.entries[e.Index] = err == nil
 	published := publishTimeOf(e)
 	for i, d := range digests {
+		duplicate := e.Kind == DuplicateCopy || e.Surviving != nil && !batchMask(e.Surviving).has(int32(i))
 		key := indexKey{r.run, d.ID, d.Chunk}
 		x.messages[key] = append(x.messages[key], indexedMessage{
-			sum: d.Sum, sequence: e.Sequence, index: e.Index, published: published,
-			place: int32(i), count: int32(len(digests)), resent: e.Resent, duplicate: e.Kind == DuplicateCopy,
+			sum: d.Sum, sequence: e.Sequence, index: e.Index, published: published, stamp: e.Stamp,
+			place: int32(i), count: int32(len(digests)), resent: e.Resent, duplicate: duplicate,
 		})
 	}
 	return err

@@ -2,6 +2,7 @@ package storage
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"time"
@@ -81,7 +82,7 @@ type Entry struct {
 	Resent bool
 	// ExplicitIDs says that the application chooses the sequence ids. It needs the same.
 	ExplicitIDs bool
-	// DuplicateOf names the earlier entries that have the messages of a DuplicateCopy.
+	// DuplicateOf names the earlier entries that have the messages of a DuplicateCopy, or some of those of a Message.
 	DuplicateOf []OriginalRef
 	// The next three are not stored. SequenceIDs, if set, are those of the entry's messages, which the log would otherwise
 	// have to work out. InOrder says that they follow on from the producer's earlier ones, which it need then not tell apart.
@@ -90,8 +91,11 @@ type Entry struct {
 	// ProducerRevision, unless zero, has the append fail if StoredIDs would give another by now.
 	ProducerRevision int64
 
-	// Surviving is set in a batch that compaction has thinned: a 1 for each message that is left.
+	// Surviving is set in a batch of which only some messages are delivered, and has a 1 for each of those. The others
+	// are duplicates, or compaction has dropped them.
 	Surviving []uint64
+	// EarlierChunks is set by a compacted view in a message's last chunk, if the others have to be delivered before it.
+	EarlierChunks [][]byte
 
 	// Data must not be changed once a log has returned it.
 	Data []byte
@@ -100,11 +104,11 @@ type Entry struct {
 // HasMessages reports whether Data is a producer's, whether or not this log delivers it.
 func (e *Entry) HasMessages() bool { return e.Kind == Message || e.Kind == DuplicateCopy }
 
-// ForPeers turns a DuplicateCopy back into a Message for sending. The two copies may reach a peer in the other order,
+// ForPeers makes all of an entry's messages new again, for sending. The two copies may reach a peer in the other order,
 // so each region decides for itself which is the duplicate.
 func (e *Entry) ForPeers() {
-	if e.Kind == DuplicateCopy {
-		e.Kind, e.DuplicateOf = Message, nil
+	if e.DuplicateOf != nil {
+		e.Kind, e.DuplicateOf, e.Surviving = Message, nil, nil
 	}
 }
 
@@ -125,9 +129,10 @@ const (
 	seen
 	resent
 	explicitIDs
+	hasOriginals
 
 	firstEntryFlags = stamped - 1
-	knownEntryFlags = firstEntryFlags | stamped | stampedAhead | late | seen | resent | explicitIDs
+	knownEntryFlags = firstEntryFlags | stamped | stampedAhead | late | seen | resent | explicitIDs | hasOriginals
 )
 
 func (e *Entry) flags() (flags uint64) {
@@ -146,6 +151,7 @@ func (e *Entry) flags() (flags uint64) {
 	set(seen, len(e.Seen) > 0)
 	set(resent, e.Resent)
 	set(explicitIDs, e.ExplicitIDs)
+	set(hasOriginals, e.DuplicateOf != nil)
 	return flags
 }
 
@@ -159,7 +165,7 @@ func (e *Entry) flags() (flags uint64) {
 //	if delayed:       due
 //	if stampedAhead:  stamp, less the time
 //	if seen:          marks
-//	for a duplicate:  list of (index | list of words)
+//	if hasOriginals:  list of (index | at | original's at | length | original's count)
 //	data
 func (e *Entry) encode() []byte {
 	var scratch [128]byte
@@ -194,7 +200,7 @@ func (e *Entry) encode() []byte {
 	if flags&seen != 0 {
 		header = e.Seen.append(header)
 	}
-	if e.Kind == DuplicateCopy {
+	if e.DuplicateOf != nil {
 		header = appendOriginalRefs(header, e.DuplicateOf)
 	}
 	return bytes.Join([][]byte{header, e.Data}, nil) // allocates without zeroing
@@ -242,12 +248,16 @@ func decodeEntry(raw []byte) (Entry, error) {
 			e.Seen = marks
 		}
 	}
-	if kind == DuplicateCopy {
-		e.DuplicateOf = readOriginalRefs(&fields)
+	var err error
+	if flags&hasOriginals != 0 {
+		e.DuplicateOf, err = readOriginalRefs(&fields, e.Count)
+	}
+	if kind == Message && e.DuplicateOf != nil {
+		e.Surviving = newMessages(e.DuplicateOf, e.Count)
 	}
 	e.Data = fields.Rest()
-	if fields.Err() != nil {
-		return Entry{}, fmt.Errorf("the %s is damaged: %w", entryFormat.Name, fields.Err())
+	if err := cmp.Or(fields.Err(), err); err != nil {
+		return Entry{}, fmt.Errorf("the %s is damaged: %w", entryFormat.Name, err)
 	}
 	return e, nil
 }

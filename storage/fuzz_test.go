@@ -20,7 +20,7 @@ func fuzzedEntries() []Entry {
 		{Index: 1, Origin: fuzzedOrigin, Sequence: 1, ReplicateTo: []string{"us"}, Producer: "p", ProducerLast: 3, Due: 9},
 		{Index: 2, Kind: Gap, Origin: Origin{Region: "us"}, GapStart: 1, Sequence: 4},
 		{Index: 3, Origin: fuzzedOrigin, Sequence: 2, Time: 5, Stamp: 6, Resent: true, Surviving: []uint64{5}},
-		{Index: 4, Kind: DuplicateCopy, Origin: Origin{Region: "us"}, Sequence: 5, Producer: "p", ExplicitIDs: true, DuplicateOf: []OriginalRef{{1, []uint64{2}}, {Index: 3}}},
+		{Index: 4, Kind: DuplicateCopy, Origin: Origin{Region: "us"}, Sequence: 5, Producer: "p", ExplicitIDs: true, Count: 2, DuplicateOf: []OriginalRef{{1, 0, 1, 1, 2}, {3, 1, 0, 1, 1}}},
 	}
 }
 

@@ -11,10 +11,6 @@ func (l *Log) AttachProducer(name string, limit int, now time.Time) error {
 	return l.Producers.Attach(name, limit, now)
 }
 
-func (l *Log) AwaitCopies(ctx context.Context, name string) (copies uint64, highest int64, err error) {
-	return l.Duplicates.AwaitCopies(ctx, name)
-}
-
 func (l *Log) AwaitProducer(ctx context.Context, name string) error {
 	return l.Producers.Await(ctx, name)
 }

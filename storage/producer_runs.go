@@ -29,6 +29,8 @@ type producerRun struct {
 	lowest int64
 	// earliest and latest are publish times, by the client's clock. So is resent: the latest of an entry that is Resent.
 	earliest, latest, resent int64
+	// stamp is its last entry's.
+	stamp int64
 	// trailing says that another region's run of the name, at the same time, was ahead of its last entry.
 	trailing bool
 	// followsUnknownRun says that the region had sequence ids under the name before its first entry, for which there is no run.
@@ -60,8 +62,6 @@ type nameRuns struct {
 	resetTime, resetPublished int64
 	// lastUnreplicated is when the name last had an entry that some peer lacked, in Unix milliseconds. It is not saved.
 	lastUnreplicated int64
-	// copies counts the name's entries from other regions that have been queued. It is not saved.
-	copies uint64
 }
 
 // producerRuns says where in a log each deduplicated producer's entries lie, whichever region took them. It only guides
@@ -117,7 +117,7 @@ func (t *producerRuns) add(e *Entry, own bool, before *producerState) {
 		r.followsUnknownRun = own && before != nil && before.last >= 0 && !slices.ContainsFunc(n.runs, func(r *producerRun) bool { return r.own })
 		n.runs = append(slices.Delete(n.runs, 0, max(len(n.runs)+1-maxRuns, 0)), r)
 	}
-	r.last, r.lastID, r.time = e.Index, e.ProducerLast, e.Time
+	r.last, r.lastID, r.time, r.stamp = e.Index, e.ProducerLast, e.Time, e.Stamp
 	r.earliest, r.latest = min(r.earliest, published), max(r.latest, published)
 	r.highest, r.highestKnown = e.ProducerLast, e.Count == 1 && e.ProducerFirst == e.ProducerLast || e.ProducerFirst < e.ProducerLast
 	if e.Resent {
@@ -189,14 +189,14 @@ const (
 // encode returns a snapshot's section, which is empty if there are no names.
 //
 //	name:  text | u8 explicit | time of the last reset | its publish time | list of runs
-//	run:   region | u64 incarnation | u8 flags | first | last | first id | last id | lowest | time | earliest | latest | resent
+//	run:   region | u64 incarnation | u8 flags | first | last | first id | last id | lowest | time | earliest | latest | resent | stamp
 func (t *producerRuns) encode() (dst []byte) {
 	for name, n := range t.names {
 		dst = append(stored.AppendBytes(dst, name), flagIf(n.explicit, 1))
 		dst = stored.AppendInt(stored.AppendInt(stored.AppendInt(dst, n.resetTime), n.resetPublished), int64(len(n.runs)))
 		for _, r := range n.runs {
 			dst = append(r.origin.append(dst), flagIf(r.own, ownRunFlag)|flagIf(r.trailing, trailingRunFlag)|flagIf(r.followsUnknownRun, followsUnknownRunFlag))
-			for _, field := range [...]int64{r.first, r.last, r.firstID, r.lastID, r.lowest, r.time, r.earliest, r.latest, r.resent} {
+			for _, field := range [...]int64{r.first, r.last, r.firstID, r.lastID, r.lowest, r.time, r.earliest, r.latest, r.resent, r.stamp} {
 				dst = stored.AppendInt(dst, field)
 			}
 		}
@@ -221,7 +221,7 @@ func (t *producerRuns) decode(section []byte) error {
 			n.runs = append(n.runs, &producerRun{
 				origin: origin, own: flags&ownRunFlag != 0, trailing: flags&trailingRunFlag != 0, followsUnknownRun: flags&followsUnknownRunFlag != 0,
 				first: fields.Int(), last: fields.Int(), firstID: fields.Int(), lastID: fields.Int(), lowest: fields.Int(), time: fields.Int(),
-				earliest: fields.Int(), latest: fields.Int(), resent: fields.Int(),
+				earliest: fields.Int(), latest: fields.Int(), resent: fields.Int(), stamp: fields.Int(),
 			})
 		}
 	}

@@ -2,7 +2,6 @@ package storage
 
 import (
 	"context"
-	"slices"
 )
 
 // An application that starts again in another region may go on from the very id that it is told, and then looks like one whose
@@ -54,5 +53,5 @@ func (dd *Duplicates) takesOver(ctx context.Context, s takeover, format Producer
 		}
 		digests, _ = format.Digests(ctx, &entries[0]) // none, if it fails
 	}
-	return len(digests) > 0 && !slices.ContainsFunc(digests, func(d Digest) bool { return d.ID <= s.earlierFirstID })
+	return len(digests) > 0 && lowestOf(digests) > s.earlierFirstID
 }

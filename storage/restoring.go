@@ -222,7 +222,7 @@ func (r *restorer) asStoredHere(e Entry) Entry {
 	ls.mu.Lock()
 	defer ls.mu.Unlock()
 	if rest := ls.summary.duplicateCopies.from(e.Index); r.segment != nil && e.Kind == Message && len(rest) > 0 && rest[0].index == e.Index {
-		e.Kind, e.DuplicateOf = DuplicateCopy, rest[0].originals
+		e.setOriginals(rest[0].originals)
 	}
 	return e
 }

@@ -113,15 +113,6 @@ func (sq *Sequences) GlobalPositionOf(index int64) GlobalPosition {
 	return p
 }
 
-// sequencesOf translates the messages among some indexes, which it may change.
-func (sq *Sequences) sequencesOf(indexes *acks.Set) SequenceSet {
-	sq.mu.Lock()
-	v := sq.view()
-	indexes.Unack(sq.summary.hidden)
-	sq.mu.Unlock()
-	return v.toSequences(indexes, v.first)
-}
-
 // What message ids need of a log: the way between an entry's index and its origin's number.
 
 // Numbered is an entry as every region knows it, and where this log has it.

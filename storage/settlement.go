@@ -1,6 +1,7 @@
 package storage
 
 import (
+	"context"
 	"slices"
 )
 
@@ -15,6 +16,9 @@ type Settlement struct {
 	outstanding []Origin
 	// highest has ranks that those entries are not below.
 	highest map[Origin]Rank
+	// before has each origin's last entry below the horizon, and seen what its writer held, as far as that has been read.
+	before Marks
+	seen   map[Origin]Marks
 }
 
 // Settlement returns what is known now of the entries below a horizon. Highest has the rank
@@ -23,7 +27,7 @@ func (rp *Replication) Settlement(horizon int64, highest map[Origin]Rank) *Settl
 	rp.mu.Lock()
 	defer rp.mu.Unlock()
 	before := rp.summary.sequenceIndex.through(max(horizon, rp.chain.first))
-	s := &Settlement{confirmed: Marks{}, highest: highest}
+	s := &Settlement{confirmed: Marks{}, highest: highest, before: before, seen: map[Origin]Marks{}}
 	await := func(marks Marks) {
 		for origin, mark := range marks {
 			if mark > before[origin] && origin != rp.origins.current && rp.shouldReplicate(rp.origins.current.Region, origin) && !slices.Contains(s.outstanding, origin) {
@@ -53,4 +57,33 @@ func (s *Settlement) Settled(e *Entry) bool {
 		return false
 	}
 	return !slices.ContainsFunc(s.outstanding, func(origin Origin) bool { return s.highest[origin].Compare(e.Rank()) < 0 })
+}
+
+// BeyondResend reports whether all that any peer wrote before it held an entry lies below the horizon. No region can
+// then bring a part of the entry's message as a resend.
+func (s *Settlement) BeyondResend(ctx context.Context, log *Log, e *Entry) (bool, error) {
+	if e.Producer == "" || e.Stamp == 0 || e.Local {
+		return true, nil // no resend of it is recognised
+	}
+	if mark, owed := s.confirmed[e.Origin]; owed && mark < e.Sequence {
+		return false, nil
+	}
+	for _, origin := range s.outstanding {
+		if origin == e.Origin {
+			continue
+		}
+		seen, known := s.seen[origin]
+		if !known && s.before[origin] > 0 {
+			var err error
+			seen, err = log.SeenBy(ctx, log.Sequences.IndexAfter(origin, s.before[origin]-1))
+			if err != nil {
+				return false, err
+			}
+			s.seen[origin] = seen
+		}
+		if seen[e.Origin] < e.Sequence {
+			return false, nil
+		}
+	}
+	return true, nil
 }

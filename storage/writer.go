@@ -224,7 +224,6 @@ func (w *logWriter) admit(a *Appender, e *Entry) error {
 	case e.Origin != (Origin{}):
 		err := sequencer.AdmitCopy(e, own, time.Now())
 		if err == nil {
-			w.duplicates.countCopy(e)
 			w.summary.clock.lead = sequencer.Clock.lead // no entry tells when it came
 		}
 		return err

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -25,7 +26,6 @@ func TestCompactedConsumersEndOnAResendThatWinsItsKey(t *testing.T) {
 	for _, value := range []string{"first ", "second"} {
 		large.post(&pulsar.ProducerMessage{Key: "large", Payload: []byte(strings.Repeat(value, 400))})
 	}
-	// The HasNext of a Go reader stays true after a chunked message that is the last.
 	large.post(&pulsar.ProducerMessage{Key: "small", Payload: []byte("one")})
 	large.await().Close()
 	d.in(eu).compactsTo(topic, pair, "large=second", "small=one")
@@ -60,20 +60,43 @@ func TestCompactedConsumersEndOnAResendThatWinsItsKey(t *testing.T) {
 	p.post(&pulsar.ProducerMessage{Key: "k", Payload: []byte("resent")})
 	p.post(&pulsar.ProducerMessage{Key: "alone", Payload: []byte("once")})
 	d.in(west).awaitWaitingReceipts(topic, 2)
-	expect(open, "k=resent", "alone=once")
-	expect(away, "k=resent", "alone=once")
+	chunks := door.sender(pulsar.ProducerOptions{Topic: topic, DisableBatching: true, EnableChunking: true, ChunkMaxMessageSize: 1000})
+	chunks.post(&pulsar.ProducerMessage{Key: "large", Payload: []byte(strings.Repeat("resent", 400))})
+	d.in(west).awaitWaitingReceipts(topic, 5)
+	for _, c := range []pulsar.Consumer{open, away} {
+		expect(c, "k=resent", "alone=once", "large=resent")
+		eventually(t, func() error {
+			return equal("the backlog", d.in(west).stats(topic).Subscriptions[c.Subscription()].MsgBacklog, 0)
+		})
+	}
 	away.Close()
 	d.fault("kill", west)
-	d.in(eu).put(topic, false, "k=other")
+	d.in(eu).put(topic, false, "k=other", "large=other")
 	door.point(d.in(eu))
 	p.await()
+	chunks.await()
 	d.in(eu).put(topic, false, "last=one")
 	d.fault("heal")
 	d.fault("start", west)
 
-	expect(open, "k=other", "k=resent", "last=one")
-	for _, region := range regions {
-		d.in(region).compactsTo(topic, pair, "large=second", "small=one", "k=resent", "alone=once", "last=one")
+	// The two producers resend in either order.
+	next := func(c pulsar.Consumer, count int) (got []string) {
+		for range count {
+			m, err := c.Receive(deadline(t))
+			check(t, err)
+			check(t, c.Ack(m))
+			got = append(got, pair(m))
+		}
+		return got
 	}
-	expect(d.in(west).consumer(options), "k=resent")
+	expect(open, "k=other", "large=other")
+	resends := next(open, 2)
+	check(t, equal("the resends", fmt.Sprint(slices.Sorted(slices.Values(resends))), "[k=resent large=resent]"))
+	expect(open, "last=one")
+	for _, region := range regions {
+		d.in(region).compactsTo(topic, pair, "large=resent", "small=one", "k=resent", "alone=once", "last=one")
+	}
+	// The resend of the other key is all that compaction has left of it.
+	got := slices.Sorted(slices.Values(next(d.in(west).consumer(options), 4)))
+	check(t, equal("what away got", fmt.Sprint(got), "[alone=once k=resent large=resent last=one]"))
 }

@@ -172,7 +172,17 @@ func TestWhatProducersResendAfterTheLossOfTheirRegionIsDeliveredOnce(t *testing.
 	expectOnceEach(t, all, stale, slices.Repeat([]string{"alike"}, 55), counting("later", 20))
 	expectOnceEach(t, all, batched, counting("b", 12), []string{"later"})
 	expectOnceEach(t, all, chunked, []string{large, "later"})
-	expectOnceEach(t, all[1:], restarted, counting("n", 12))
+	expectOnceEach(t, all, restarted, counting("n", 12))
+	// In us-west the resent batch has both duplicates and new messages, and the Go client acks only whole batches.
+	acker := d.in(west).consumer(pulsar.ConsumerOptions{Topic: restarted, SubscriptionName: "acker", SubscriptionInitialPosition: pulsar.SubscriptionPositionEarliest})
+	for range 12 + len(all) {
+		m, err := acker.Receive(deadline(t))
+		check(t, err)
+		check(t, acker.Ack(m))
+	}
+	eventually(t, func() error {
+		return equal("the backlog", d.in(west).stats(restarted).Subscriptions["acker"].MsgBacklog, 0)
+	})
 	expectOnceEach(t, all, resumed, counting("n", 12))
 }
 

@@ -12,6 +12,9 @@ import (
 // For ties the view to a subscription. A subscription that comes from another region may have acked a key's latest
 // value there, while an older value lies unacked before it in this log. The view then leaves out the older one too.
 func (v *View) For(cursor *storage.Cursor) *View {
+	if !cursor.Durable() || cursor.IsReplicated() {
+		v.readHereFrom = cursor.Floor()
+	}
 	v.ackedAhead.acked = sync.OnceValue(cursor.MessagesAckedAhead)
 	return v
 }

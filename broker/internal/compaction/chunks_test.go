@@ -16,7 +16,7 @@ func chunksOf(uuid string, count int, w write) (chunks []storage.Entry) {
 	for i := range count {
 		metadata := text(number(number(text(nil, 1, "producer"), 2, 1), 3, 1), 6, w.key)
 		metadata = number(number(text(metadata, 26, uuid), 27, count), 29, i)
-		chunks = append(chunks, storage.Entry{Count: 1, Data: wire.FromParts(metadata, []byte(w.value))})
+		chunks = append(chunks, storage.Entry{Producer: "producer", ProducerFirst: 1, Count: 1, Data: wire.FromParts(metadata, []byte(w.value))})
 	}
 	return chunks
 }
@@ -32,13 +32,74 @@ func TestRegionsAgreeOnKeysOfChunkedMessages(t *testing.T) {
 	})
 }
 
+func TestRegionsAgreeOnKeysOfChunkedMessagesThatWereResent(t *testing.T) {
+	t.Parallel()
+	var sent [][]storage.Entry
+	agreeOnRandomWrites(t, 16, func(random *rand.Rand, step int) []storage.Entry {
+		w := write{fmt.Sprint("k", random.IntN(2)), fmt.Sprint(step)}
+		sent = append(sent[:step], chunksOf(w.value, 2+random.IntN(2), w))
+		if random.IntN(3) == 0 {
+			sent[step] = []storage.Entry{batchOf(w.value, 0, w)}
+		}
+		// A region stores only the chunks that it lacks.
+		return sent[max(step-random.IntN(3), 0)]
+	})
+}
+
+func TestAMessageWinsItsKeyBackWhenOnlyItsLastChunkIsResent(t *testing.T) {
+	t.Parallel()
+	replicas := threeRegions(t)(t, 0)
+	first, second, chunks := replicas[0], replicas[1], chunksOf("uuid", 3, write{"k", "a"})
+	for _, r := range replicas {
+		r.originals = map[string]int64{}
+	}
+	compact := func(r *replica) {
+		_, err := Run(t.Context(), "topic", r.log, r.end(), false)
+		must(t, err)
+	}
+	for i, e := range append(slices.Clone(chunks), batchOf("x", 0, write{"k", "x"})) {
+		e.Time = int64(1 + i)
+		first.append(e)
+	}
+	open := &follower{view: first.newView(100), table: map[string]string{}}
+	open.advance(first, 100)
+	compact(first)
+	if got := first.shown(); got != "x" {
+		t.Errorf("before the resend, a consumer gets %q", got)
+	}
+	second.copyFrom(first, 2)
+	second.append(chunks[2])
+	level(replicas)
+	open.advance(first, 100)
+	if open.table["k"] != "a" {
+		t.Errorf("an open view has %v", open.table)
+	}
+	for _, r := range replicas {
+		compact(r)
+		if got := r.shown(); got != "a0 a1 a2" {
+			t.Errorf("a consumer in %s gets %q", r.name, got)
+		}
+	}
+
+	first.append(batchOf("y", 0, write{"k", "y"}))
+	compact(first)
+	level(replicas)
+	compact(first)
+	if info, _ := first.log.CompactedInfo(); info.Entries != 1 || first.log.KeepsUnsettled() {
+		t.Errorf("once no resend can come, the compacted ledger has %d entries", info.Entries)
+	}
+}
+
 // shown lists what a new consumer is sent, with the numbers of chunks.
 func (r *replica) shown() string {
 	var all []string
 	for e, err := range entries(r.t.Context(), r.newView(100), 0, r.end()) {
 		must(r.t, err)
 		if h, _ := batch.ReadHeader(e.Data); e.Kind == storage.Message && h.Chunks > 1 {
-			all = append(all, fmt.Sprintf("%s%d", h.Payload, h.Chunk))
+			for _, data := range append(slices.Clone(e.EarlierChunks), e.Data) {
+				h, _ = batch.ReadHeader(data)
+				all = append(all, fmt.Sprintf("%s%d", h.Payload, h.Chunk))
+			}
 		} else if e.Kind == storage.Message {
 			all = append(all, string(h.Producer))
 		}

@@ -55,7 +55,7 @@ func run(ctx context.Context, topic string, log *storage.Log, end int64, expired
 			return removed, nil
 		}
 		r := &round{
-			view: log.Compacted(), maxKeys: maxKeys, truncated: log.Truncated(), from: from, horizon: from,
+			log: log, view: log.Compacted(), maxKeys: maxKeys, truncated: log.Truncated(), from: from, horizon: from,
 			latest: map[keyHash]latestMessage{}, highest: map[storage.Origin]storage.Rank{}, unopenedKeys: map[keyHash]struct{}{},
 			chunkedKeys: map[keyHash]struct{}{},
 		}
@@ -103,6 +103,16 @@ type messagePosition struct {
 	at    int
 }
 
+// originalOf returns the earlier copy of the message at a batch index, if it has one.
+func originalOf(originals []storage.OriginalRef, at int) (original messagePosition, duplicate bool) {
+	for _, r := range originals {
+		if offset := at - int(r.At); offset >= 0 && offset < int(r.Length) {
+			return messagePosition{r.Index, int(r.OriginalAt) + offset}, true
+		}
+	}
+	return original, false
+}
+
 // latestMessage is the latest message of a key.
 type latestMessage struct {
 	messagePosition
@@ -118,6 +128,7 @@ func (m latestMessage) beats(other latestMessage) bool {
 }
 
 type round struct {
+	log     *storage.Log
 	view    storage.CompactedView
 	maxKeys int
 	// The entries between from and horizon are new. highest has the rank of each origin's last.
@@ -254,7 +265,7 @@ func (r *round) copySurvivors(ctx context.Context, to *storage.Compaction) error
 		}
 		var survivor *storage.Entry
 		if c, is := chunkOf(e); is {
-			survivor, err = r.compactChunk(ctx, *e, c)
+			survivor, err = r.compactChunk(ctx, *e, c, to)
 		} else if e.HasMessages() {
 			survivor, err = r.compactEntry(ctx, *e, to)
 		}
@@ -271,7 +282,7 @@ func (r *round) copySurvivors(ctx context.Context, to *storage.Compaction) error
 // compactEntry returns what survives of an entry, or nil.
 func (r *round) compactEntry(ctx context.Context, e storage.Entry, to *storage.Compaction) (*storage.Entry, error) {
 	// Of a duplicate copy, what has no key to go by is kept in the original.
-	duplicate := e.Kind == storage.DuplicateCopy
+	duplicate, originals := e.Kind == storage.DuplicateCopy, e.DuplicateOf
 	e.ForPeers()
 	b, err := batch.Open(ctx, e.Data)
 	if isUnopenable(err) {
@@ -293,6 +304,7 @@ func (r *round) compactEntry(ctx context.Context, e storage.Entry, to *storage.C
 
 	kept, removed, err := filterBatch(b, &e, func(at int, m *batch.Message) bool {
 		if m.Key == nil {
+			_, duplicate := originalOf(originals, at)
 			return !duplicate && e.Index < r.expiredFrom
 		}
 		return r.survives(&e, m, messagePosition{e.Index, at}, to)

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 
@@ -36,11 +37,34 @@ type replica struct {
 	originals map[string]int64
 }
 
+func markDuplicate(e *storage.Entry, original int64) {
+	e.Kind, e.DuplicateOf = storage.DuplicateCopy, []storage.OriginalRef{{Index: original, Length: e.Count, OriginalCount: e.Count}}
+}
+
+// assembling prefixes the keys under which a table notes how many chunks of a message have come in order.
+const assembling = "assembling "
+
+// assemble takes an entry's chunks as a stock consumer does, and reports whether they complete their message.
+func assemble(table map[string]string, e *storage.Entry) (complete bool) {
+	for _, data := range append(slices.Clone(e.EarlierChunks), e.Data) {
+		h, _ := batch.ReadHeader(data)
+		key := assembling + string(h.ChunkOf)
+		if h.Chunk == 0 || h.Chunk == len(table[key]) {
+			table[key] = strings.Repeat("+", h.Chunk+1)
+		}
+		complete = len(table[key]) == h.Chunks
+		if complete {
+			delete(table, key)
+		}
+	}
+	return complete
+}
+
 func (r *replica) append(e storage.Entry) {
 	if r.originals != nil {
 		e.ForPeers()
 		if index, held := r.originals[string(e.Data)]; held {
-			e.Kind, e.DuplicateOf = storage.DuplicateCopy, []storage.OriginalRef{{Index: index}}
+			markDuplicate(&e, index)
 		} else {
 			r.originals[string(e.Data)] = r.end()
 		}
@@ -81,7 +105,7 @@ func (r *replica) readTo(view *View, from, end int64, table map[string]string) (
 		}
 		if h, _ := batch.ReadHeader(e.Data); h.Opaque() {
 			// Each chunk has the whole value.
-			if h.Chunks < 2 || h.Chunk == h.Chunks-1 {
+			if h.Chunks < 2 || assemble(table, e) {
 				apply(table, []write{{string(h.Key), string(h.Payload)}})
 			}
 			last = e.Index
@@ -201,11 +225,14 @@ func agreeOnRandomWrites(t *testing.T, seeds int, draw func(random *rand.Rand, s
 			level(replicas)
 			want := map[string]string{}
 			replicas[0].read(replicas[0].newView(100), 0, want)
+			incomplete := func(key, _ string) bool { return strings.HasPrefix(key, assembling) }
+			maps.DeleteFunc(want, incomplete)
 			for _, r := range replicas {
 				_, err := Run(t.Context(), "topic", r.log, r.end(), false)
 				must(t, err)
 				for i, f := range append(followers[r], &follower{view: r.newView(100), table: map[string]string{}}) {
 					f.advance(r, r.end())
+					maps.DeleteFunc(f.table, incomplete)
 					if !maps.Equal(f.table, want) {
 						t.Errorf("consumer %d in %s has %v, want %v", i, r.name, f.table, want)
 					}
@@ -233,7 +260,9 @@ func TestRegionsAgreeOnKeysThatWereResentWheneverTheyCompact(t *testing.T) {
 		for i := range writes {
 			writes[i] = write{fmt.Sprint("k", random.IntN(3)), []string{"", fmt.Sprint(step), fmt.Sprint(step)}[random.IntN(3)]}
 		}
-		sent = append(sent[:step], batchOf(fmt.Sprint("producer", step), 0, writes...))
+		e := batchOf(fmt.Sprint("producer", step%2), step, writes...)
+		e.ProducerFirst, e.ProducerLast = 1, 0 // which the log's own deduplication lets pass
+		sent = append(sent[:step], e)
 		if step < 6 {
 			return sent[step:]
 		}
@@ -327,7 +356,7 @@ func TestAResentMessageHasTheSameRankWhereverItsCopiesLie(t *testing.T) {
 	r.append(copyOf("a", 10, "resent"))
 	r.append(copyOf("b", 30, "between"))
 	repeat := copyOf("b", 50, "resent")
-	repeat.Kind, repeat.DuplicateOf = storage.DuplicateCopy, []storage.OriginalRef{{Index: 0}}
+	markDuplicate(&repeat, 0)
 	r.append(repeat)
 	wantResent()
 	r.append(copyOf("c", 40, "late"))
@@ -352,7 +381,7 @@ func TestAResendWinsThoughItsOriginalWasCompactedAway(t *testing.T) {
 		data := wire.FromParts(number(number(number(text(nil, 1, "producer"), 2, 1), 3, 1), 11, len(writes)), payload)
 		e := storage.Entry{Origin: origin, Sequence: log.Mark(origin) + 1, Time: stamp, Stamp: stamp, Count: int32(len(writes)), Data: data}
 		if repeats >= 0 {
-			e.Kind, e.DuplicateOf = storage.DuplicateCopy, []storage.OriginalRef{{Index: repeats}}
+			markDuplicate(&e, repeats)
 		}
 		r.append(e)
 	}
@@ -380,11 +409,15 @@ func TestAResendWinsThoughItsOriginalWasCompactedAway(t *testing.T) {
 }
 
 // silent is the replicated state of a subscription whose other regions need not be told anything.
-type silent struct{ sync.Mutex }
+type silent struct {
+	sync.Mutex
+	acked storage.SequenceSet
+}
 
 func (*silent) CursorChanged()                 {}
 func (*silent) Seeking(storage.GlobalPosition) {}
 func (*silent) Encode(bool) []byte             { return []byte{0} }
+func (s *silent) Acked() storage.SequenceSet   { return s.acked }
 
 func TestASubscriptionThatMovesGetsNoValueOlderThanOneItHasAcked(t *testing.T) {
 	service, err := storage.Open(t.Context(), storage.Options{Node: regiontest.Node(t), Dir: t.TempDir()})

@@ -14,7 +14,7 @@ const (
 	// keysPerView keeps a view's table to a few megabytes.
 	keysPerView = 1 << 15
 	// keyCost is about what a key takes in a table, in bytes.
-	keyCost = 64
+	keyCost = 80
 	// probeEntries is how many entries are looked at in each step back through the log.
 	probeEntries = 32
 )
@@ -23,10 +23,11 @@ const (
 // outranks, as when a region returns with old writes. So a table view ends on the value that compaction keeps,
 // in every region, without waiting for a compaction.
 //
-// What is left out of an entry depends only on the entries before it, and on those that [View.For] adds. Only a [storage.Entry.Late] entry
-// is opened, along with those before it that may rank higher, so a topic with one writer costs nothing.
+// Only an entry that is [storage.Entry.Late] or has duplicates is opened, along with those before it that may rank
+// higher, so a topic with one writer costs nothing.
 //
-// It delivers the second copy of a resent message if that takes its key back from another value. See [resends].
+// The second copy of a resent message is a write like any other. It is left out too if the consumer has that very
+// message as its key's value, or if another resend of the key follows at once.
 type View struct {
 	storage.CompactedView
 	log     *storage.Log
@@ -36,8 +37,9 @@ type View struct {
 	mu         sync.Mutex
 	table      versionTable
 	ackedAhead ackedAhead
-	resends    resends
-	lastChunk  lastChunk
+	// readHereFrom is the index from which the consumer has had the entries from this log, and in its order.
+	readHereFrom int64
+	lastChunk    lastChunk
 	// keys counts those in the tables.
 	keys atomic.Int64
 	// supersededRange is a run of indexes in which nothing is left to deliver; end is exclusive.
@@ -49,9 +51,9 @@ func NewView(log *storage.Log, compacted storage.CompactedView) *View {
 	return &View{CompactedView: compacted, log: log, held: log.WithTrimmedSurvivors(), maxKeys: keysPerView}
 }
 
-// versionTable has the highest version of keys among the entries before next, if that is above floor.
+// versionTable has the latest message of keys among the entries before next, if that is above floor.
 type versionTable struct {
-	versions map[keyHash]version
+	versions map[keyHash]latestMessage
 	floor    storage.Rank
 	next     int64
 	// onlyBelow, unless zero, says that it has just the keys of the late entries from next up to that index.
@@ -66,38 +68,73 @@ func (v *View) Read(ctx context.Context, from int64, maxEntries, maxBytes int) (
 		return nil, err
 	}
 	ackedEnd := v.ackedAhead.end()
-	late := func(e *storage.Entry) bool { return e.Late && !v.IsThinned(e.Index) }
 	suspect := func(e storage.Entry) bool {
-		return e.Kind == storage.DuplicateCopy ||
-			e.Kind == storage.Message && (late(&e) || e.Index < ackedEnd && v.ackedAhead.mayBeSuperseded(&e))
+		return e.HasMessages() && (e.DuplicateOf != nil || v.isLate(&e) || e.Index < ackedEnd && v.ackedAhead.mayBeSuperseded(&e))
 	}
 	if !slices.ContainsFunc(read, suspect) {
 		return read, nil
 	}
+	resends, read, err := latestResends(ctx, read)
+	if err != nil {
+		return nil, err
+	}
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	defer func() { v.keys.Store(int64(len(v.table.versions) + len(v.ackedAhead.versions) + len(v.resends.keys))) }()
+	defer func() { v.keys.Store(int64(len(v.table.versions) + len(v.ackedAhead.versions))) }()
 	read = slices.Clone(read) // the log's cache may share them
 	for i := range read {
 		if e := &read[i]; suspect(*e) {
-			if err := v.filterEntry(ctx, e, late(e), e.Index < ackedEnd && v.ackedAhead.mayBeSuperseded(e)); err != nil {
+			if err := v.filterEntry(ctx, e, resends); err != nil {
 				return nil, err
+			}
+			if e.EarlierChunks != nil {
+				return read[:i+1], nil // one such message at a time is enough to hold
 			}
 		}
 	}
 	return read, nil
 }
 
+func (v *View) isLate(e *storage.Entry) bool { return e.Late && !v.IsThinned(e.Index) }
+
+// latestResends returns the latest of each key among some entries with duplicates, so that a producer which resends
+// several values does not take a consumer back through them. It also returns the entries that it had room for.
+func latestResends(ctx context.Context, read []storage.Entry) (map[keyHash]latestMessage, []storage.Entry, error) {
+	latest := map[keyHash]latestMessage{}
+	for i := range read {
+		if len(latest) >= keysPerView {
+			return latest, read[:i], nil
+		}
+		e := &read[i]
+		if e.DuplicateOf == nil {
+			continue
+		}
+		if _, chunked := chunkOf(e); chunked {
+			continue
+		}
+		err := eachKey(ctx, e, func(k keyHash, at int) {
+			if m := (latestMessage{messagePosition{e.Index, at}, versionOf(e)}); m.beats(latest[k]) {
+				latest[k] = m
+			}
+		})
+		if err != nil {
+			return nil, nil, err
+		}
+	}
+	return latest, read, nil
+}
+
 // Footprint returns about how many bytes of memory the view's tables take.
 func (v *View) Footprint() int64 { return keyCost * v.keys.Load() }
 
-// filterEntry removes an entry's superseded messages. If late, it compares them with earlier entries. If overtaken, it
-// compares them with later entries that the subscription has acked. Of a duplicate copy it also removes what the
-// consumer has already.
-func (v *View) filterEntry(ctx context.Context, e *storage.Entry, late, overtaken bool) (err error) {
+// filterEntry removes the messages of an entry that an earlier one supersedes, or a later one that the subscription has
+// acked, and the duplicates that the consumer can do without.
+func (v *View) filterEntry(ctx context.Context, e *storage.Entry, resends map[keyHash]latestMessage) (err error) {
 	// The tables come first, so that no two batches are open at once.
-	if late {
-		if err := v.advanceTable(ctx, e); err != nil {
+	late, overtaken := v.isLate(e), e.Index < v.ackedAhead.end() && v.ackedAhead.mayBeSuperseded(e)
+	floor, delivered := v.deliveredOriginals(ctx, e)
+	if late || delivered != nil {
+		if err := v.advanceTable(ctx, e, floor); err != nil {
 			return err
 		}
 	}
@@ -106,78 +143,104 @@ func (v *View) filterEntry(ctx context.Context, e *storage.Entry, late, overtake
 			return err
 		}
 	}
-	own, duplicate := versionOf(e), e.Kind == storage.DuplicateCopy
-	holds := func(k keyHash) bool {
-		if late && v.table.versions[k].supersedes(own) {
+	own, originals := versionOf(e), e.DuplicateOf
+	holds := func(k keyHash, at int) bool {
+		if late && v.table.versions[k].version.supersedes(own) || overtaken && v.ackedAhead.versions[k].supersedes(own) {
 			return false
 		}
-		return !overtaken || !v.ackedAhead.versions[k].supersedes(own)
+		if original, has := originalOf(delivered, at); has && v.table.versions[k].messagePosition == original {
+			return false
+		}
+		_, duplicate := originalOf(originals, at)
+		next, follows := resends[k]
+		if follows && next.index == e.Index {
+			return next.at == at
+		}
+		return !duplicate || !follows || next.index < e.Index || own.supersedes(next.version)
 	}
 	var keep bool
 	switch c, chunked := chunkOf(e); {
-	case chunked && duplicate:
-		keep, err = v.replacesOriginal(ctx, e)
-	case chunked && !c.last() && !holds(c.key):
+	case chunked && originals != nil:
+		if c.last() && holds(c.key, 0) {
+			e.EarlierChunks, err = earlierChunks(ctx, v.held, e.Index, c)
+		}
+		keep = e.EarlierChunks != nil
+	case chunked && !c.last() && !holds(c.key, 0):
 		var found bool
 		own, found, err = v.lastChunk.find(ctx, v.held, e.Index, c)
-		keep = !found || holds(c.key)
-	case duplicate:
-		// Many are outranked by their originals, and then need no look at the entries since.
-		err = eachKey(ctx, e, func(k keyHash, _ int) { keep = keep || holds(k) })
-		if keep && err == nil {
-			err = v.loadResendsFor(ctx, e)
-		}
-		if keep && err == nil {
-			keep, err = filterByKey(ctx, e, false, func(k keyHash) bool { return holds(k) && !v.resends.keys[k].has(e) })
-		}
+		keep = !found || holds(c.key, 0)
 	default:
-		keep, err = filterByKey(ctx, e, true, holds)
+		keep, err = filterByKey(ctx, e, holds)
 	}
-	e.ForPeers()
+	e.Kind, e.DuplicateOf = storage.Message, nil
 	if !keep {
 		e.Kind, e.Count, e.Data = storage.Placeholder, 0, nil
 	}
 	return err
 }
 
-// filterByKey leaves in an entry the keys that hold, and reports whether anything is left. keyless says whether messages with no known key stay.
-func filterByKey(ctx context.Context, e *storage.Entry, keyless bool, holds func(keyHash) bool) (bool, error) {
+// deliveredOriginals returns those of an entry's originals that the consumer has met in this log, and a rank that
+// is below them and not above the entry. Compaction may drop an original, so only what it has not been through counts.
+func (v *View) deliveredOriginals(ctx context.Context, e *storage.Entry) (floor storage.Rank, delivered []storage.OriginalRef) {
+	floor = e.Rank()
+	for _, r := range e.DuplicateOf {
+		if r.Index < max(v.readHereFrom, v.ackedAhead.end()) || v.log.Compacted().Compacts(r.Index) {
+			continue
+		}
+		// One that cannot be read is only delivered again.
+		if read, _ := v.log.Read(ctx, r.Index, 1, 1); len(read) > 0 && read[0].Index == r.Index {
+			delivered = append(delivered, r)
+			if stamp := read[0].Rank().Stamp; stamp <= floor.Stamp {
+				floor = storage.Rank{Stamp: stamp - 1}
+			}
+		}
+	}
+	return floor, delivered
+}
+
+// filterByKey leaves in an entry the keys that hold, and the messages with no known key that are no duplicates. It
+// reports whether anything is left.
+func filterByKey(ctx context.Context, e *storage.Entry, holds func(k keyHash, at int) bool) (bool, error) {
 	b, err := batch.Open(ctx, e.Data)
 	if isUnopenable(err) {
 		k, known := clearKey(e)
-		return known && holds(k) || !known && keyless, nil
+		return known && holds(k, 0) || !known && e.DuplicateOf == nil, nil
 	} else if err != nil {
 		return false, err
 	}
 	defer b.Close()
-	left, _, err := filterBatch(b, e, func(_ int, m *batch.Message) bool {
-		return m.Key == nil && keyless || m.Key != nil && holds(keyOf(m))
+	left, _, err := filterBatch(b, e, func(at int, m *batch.Message) bool {
+		if m.Key != nil {
+			return holds(keyOf(m), at)
+		}
+		_, duplicate := originalOf(e.DuplicateOf, at)
+		return !duplicate
 	})
 	return left > 0, err
 }
 
-// advanceTable has the table cover the entries before a late one that may outrank it.
-func (v *View) advanceTable(ctx context.Context, e *storage.Entry) (err error) {
+// advanceTable has the table cover the entries before one that rank above a floor.
+func (v *View) advanceTable(ctx context.Context, e *storage.Entry, floor storage.Rank) (err error) {
 	t := &v.table
-	fits := t.versions != nil && t.next <= e.Index && t.floor.Compare(e.Rank()) <= 0 && (t.onlyBelow == 0 || e.Index < t.onlyBelow)
+	fits := t.versions != nil && t.next <= e.Index && t.floor.Compare(floor) <= 0 && (t.onlyBelow == 0 || e.Index < t.onlyBelow)
 	if fits && (t.onlyBelow > 0 || e.Index-t.next <= readEntries) {
 		if whole, err := v.fillTable(ctx, e.Index); whole || err != nil {
 			return err
 		}
 		fits = false
 	}
-	start, err := v.scanStartFor(ctx, e.Index, e.Rank())
+	start, err := v.scanStartFor(ctx, e.Index, floor)
 	if err != nil {
 		return err
 	}
 	if !fits || start > t.next {
-		*t = versionTable{versions: map[keyHash]version{}, floor: e.Rank(), next: start}
+		*t = versionTable{versions: map[keyHash]latestMessage{}, floor: floor, next: start}
 	}
 	if whole, err := v.fillTable(ctx, e.Index); whole || err != nil {
 		return err
 	}
 	// Too many keys were written meanwhile. Each pass over them then serves as many late keys as fit.
-	*t, err = v.tableOfLateKeys(ctx, e)
+	*t, err = v.tableOfLateKeys(ctx, e, floor)
 	if err == nil {
 		_, err = v.fillTable(ctx, e.Index)
 	}
@@ -195,9 +258,9 @@ func (v *View) fillTable(ctx context.Context, end int64) (whole bool, err error)
 			return false, nil
 		}
 		if e.Stamp == 0 || e.Rank().Compare(t.floor) > 0 {
-			later := versionOf(e)
-			err = eachKey(ctx, e, func(k keyHash, _ int) {
-				if earlier, found := t.versions[k]; (found || t.onlyBelow == 0) && !earlier.supersedes(later) {
+			err = eachKey(ctx, e, func(k keyHash, at int) {
+				later := latestMessage{messagePosition{e.Index, at}, versionOf(e)}
+				if earlier, found := t.versions[k]; (found || t.onlyBelow == 0) && later.beats(earlier) {
 					t.versions[k] = later
 				}
 			})
@@ -211,16 +274,16 @@ func (v *View) fillTable(ctx context.Context, end int64) (whole bool, err error)
 	return true, nil
 }
 
-// tableOfLateKeys returns an empty table for the keys of a late entry, and of those that follow it.
-func (v *View) tableOfLateKeys(ctx context.Context, first *storage.Entry) (t versionTable, err error) {
-	t = versionTable{versions: map[keyHash]version{}, floor: first.Rank()}
+// tableOfLateKeys returns an empty table for the keys of an entry, and of the late or resent ones that follow it.
+func (v *View) tableOfLateKeys(ctx context.Context, first *storage.Entry, floor storage.Rank) (t versionTable, err error) {
+	t = versionTable{versions: map[keyHash]latestMessage{}, floor: floor}
 	_, end := v.held.Bounds()
 	for e, err := range entries(ctx, v.held, first.Index, min(end, first.Index+int64(4*v.maxKeys))) {
-		if err == nil && e.Late {
+		if err == nil && (e.Late || e.DuplicateOf != nil) {
 			if e.Rank().Compare(t.floor) < 0 {
 				t.floor = e.Rank()
 			}
-			err = eachKey(ctx, e, func(k keyHash, _ int) { t.versions[k] = version{} })
+			err = eachKey(ctx, e, func(k keyHash, _ int) { t.versions[k] = latestMessage{} })
 		}
 		if err != nil {
 			return versionTable{}, err

@@ -58,7 +58,6 @@ type Session struct {
 	renumbered bool
 	// localIDsReset says that the region's own ids have been forgotten for it.
 	localIDsReset bool
-	late          lateCopies
 }
 
 // Attach returns the state of a producer whose earlier appends have their outcomes.
@@ -86,7 +85,6 @@ func (s *Session) LastID() int64 { return s.lastID }
 
 // Apply readies an entry for its log, as Filter.Apply does. Only a copy whose origin is usable makes it a duplicate.
 func (s *Session) Apply(e *storage.Entry, m *wire.Metadata, id, highestID int64, usable func(storage.Origin) bool) (v Verdict, err error) {
-	filter, dropped := s.filter, s.filter.dropped
 	switch {
 	case !s.filterApplies && id >= 0:
 		v, err = s.compare(e, m, id, highestID, usable)
@@ -95,11 +93,6 @@ func (s *Session) Apply(e *storage.Entry, m *wire.Metadata, id, highestID int64,
 	default:
 		v.Outcome, err = s.filter.Apply(e, m, id, highestID)
 	}
-	if s.filter != filter {
-		dropped = 0
-	}
-	s.late.mayOverlap = s.MultiRegion && id >= 0 && e.Count > 1 && s.filter.dropped == dropped
-	s.late.compared, s.late.comparisons = s.late.passed, 0
 	if (s.resending || s.history.Explicit) && s.CanSetFlags() {
 		e.Resent, e.ExplicitIDs = s.mayBeResent(m), s.history.Explicit
 	}

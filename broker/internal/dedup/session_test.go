@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -116,6 +117,7 @@ func (s *site) open() {
 	s.log.SetReceiptsWait(true)
 	s.cursor, err = s.log.NewCursor(context.Background(), "s", 0, false)
 	succeeds(s.t, err)
+	s.cursor.AttachReplicatedState(&sharedAcks{})
 }
 
 func (s *site) close() { succeeds(s.t, s.log.Close(context.Background())) }
@@ -167,7 +169,7 @@ func (s *site) backlog() (tags []int64) {
 		}
 		remaining := s.cursor.Remaining(e.Index)
 		for i, tag := range tagsOf(s.t, e.Data) {
-			if remaining == nil || remaining[i/64]>>(i%64)&1 == 1 {
+			if inMask(remaining, i) && inMask(e.Surviving, i) {
 				tags = append(tags, tag)
 			}
 		}
@@ -175,15 +177,46 @@ func (s *site) backlog() (tags []int64) {
 	return tags
 }
 
+// inMask takes nil for a mask of all the messages.
+func inMask(mask []uint64, i int) bool { return mask == nil || mask[i/64]>>(i%64)&1 == 1 }
+
+// deliveredOf returns the tags of the messages that a consumer gets from an entry.
+func deliveredOf(t failer, e storage.Entry) (tags []int64) {
+	if e.Kind == storage.Message {
+		for i, tag := range tagsOf(t, e.Data) {
+			if inMask(e.Surviving, i) {
+				tags = append(tags, tag)
+			}
+		}
+	}
+	return tags
+}
+
+// delivered returns the tags of the messages that a new subscription gets.
+func (s *site) delivered() (tags []int64) {
+	for _, e := range s.entries() {
+		tags = append(tags, deliveredOf(s.t, e)...)
+	}
+	return tags
+}
+
+// sharedAcks is the state of a replicated subscription. The test takes the acks to the other regions.
+type sharedAcks struct{ sync.Mutex }
+
+func (*sharedAcks) CursorChanged()                 {}
+func (*sharedAcks) Seeking(storage.GlobalPosition) {}
+func (*sharedAcks) Encode(bool) []byte             { return nil }
+func (*sharedAcks) Acked() storage.SequenceSet     { return storage.SequenceSet{} }
+
 // consume acks so many entries, and adds them to the numbers that all regions share.
 func (s *site) consume(most int, acked *storage.SequenceSet) (tags []int64) {
 	for _, e := range s.entries() {
 		if e.Kind == storage.Message && !s.cursor.Acked(e.Index) && most > 0 {
 			s.cursor.Ack(e.Index)
-			acked.Add(e.Origin, e.Sequence, e.Sequence)
-			tags, most = append(tags, tagsOf(s.t, e.Data)...), most-1
+			tags, most = append(tags, deliveredOf(s.t, e)...), most-1
 		}
 	}
+	acked.AddAll(s.cursor.TakeAcks())
 	return tags
 }
 
@@ -225,9 +258,7 @@ func (p *producer) send(b sending) (v Verdict, stored bool) {
 		p.beforeAppend()
 	}
 	outcome := make(chan error, 1)
-	for !p.arrival.Append(p.site.log.NewAppender(), e, func(_ storage.Position, err error) { outcome <- err }) {
-		succeeds(p.site.t, p.arrival.CompareAgain(&e, &v, func(storage.Origin) bool { return true }))
-	}
+	p.site.log.NewAppender().Append(e, func(_ storage.Position, err error) { outcome <- err })
 	if err = <-outcome; !errors.Is(err, storage.ErrDuplicate) {
 		succeeds(p.site.t, err)
 	}
@@ -382,12 +413,8 @@ func TestProducersThatMoveRestartAndResendAreStoredOnceInEveryRegion(t *testing.
 		catchUp(sites)
 		for i, s := range sites {
 			delivered := map[int64]int{}
-			for _, e := range s.entries() {
-				if e.Kind == storage.Message {
-					for _, tag := range tagsOf(t, e.Data) {
-						delivered[tag]++
-					}
-				}
+			for _, tag := range s.delivered() {
+				delivered[tag]++
 			}
 			s.cursor.ApplyRemoteAcks(acked)
 			backlog := s.backlog()
@@ -744,7 +771,6 @@ func TestCopiesThatAreAheadOfABatchInTheLogAreTakenOutOfIt(t *testing.T) {
 				p.send(goDefault.batchOf(messages[1:3], 4))
 				sites[1].copyFrom(sites[0], 1)
 				p.send(goDefault.batchOf(messages[3:], 5))
-				want = slices.Insert(want, 2, 2) // the original came second, in a batch with a new message
 			}
 			if got := sites[1].backlog(); !slices.Equal(got, want) {
 				t.Errorf("with copies %s, the region has messages %v, not %v", when, got, want)

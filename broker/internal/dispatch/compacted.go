@@ -6,6 +6,7 @@ import (
 	"iter"
 	"maps"
 	"math/bits"
+	"slices"
 
 	"github.com/geminga-mq/geminga/internal/batch"
 	"github.com/geminga-mq/geminga/storage"
@@ -27,6 +28,7 @@ type View interface {
 type rangeAcker interface {
 	AckRange(from, end int64)
 	SetReadCompacted(compacted bool)
+	SharesMessages(index int64) bool
 }
 
 // view returns what the active consumer reads in place of the log, if anything. s.mu is held.
@@ -39,10 +41,21 @@ func (s *Subscription) view() View {
 
 // source returns what is read for the present consumers. s.mu is held.
 func (s *Subscription) source() Log {
+	if r := s.renumbering(); r != nil {
+		return r
+	}
 	if view := s.view(); view != nil {
 		return view
 	}
 	return s.log
+}
+
+// renumbering returns nil unless the present consumers are sent batches renumbered. s.mu is held.
+func (s *Subscription) renumbering() *renumbering {
+	if s.view() != nil {
+		return s.core.active.consumer.renumberedView
+	}
+	return s.renumberedLog
 }
 
 // nextToDispatch is core.nextToDispatch, after acking what was compacted away. s.mu is held.
@@ -92,7 +105,7 @@ func (s *Subscription) skipTrimmed(first int64) {
 // dropPartlyReadBatches runs after a reader's ack. Some clients never ack a batch of which they skipped a part, which
 // would keep all that follows it in the log.
 func (s *Subscription) dropPartlyReadBatches(acked int64) {
-	if s.view() == nil || s.cursor.Durable() {
+	if s.cursor.Durable() {
 		return
 	}
 	for floor := s.cursor.Floor(); floor < acked && s.cursor.Remaining(floor) != nil; floor = s.cursor.Floor() {
@@ -100,24 +113,31 @@ func (s *Subscription) dropPartlyReadBatches(acked int64) {
 	}
 }
 
-// The Go client acks a batch only once its application has acked every message, including those that it was told to
-// skip. So it is sent a compacted batch without the compacted-out messages, and its batch indexes count only the
-// survivors.
+// A client with no batch index acks may ack a batch only once its application has acked every message, including those
+// that it was told to skip. So it is sent a batch without its duplicates or compacted-out messages, and its batch
+// indexes count only the survivors.
 
-// renumbered is a view whose batches hold only the messages that survived compaction.
-type renumbered struct {
-	View
+// renumbering is a log or a view whose batches hold only their survivors, with what is needed to read their acks.
+type renumbering struct {
+	Log
 	// except is the index of an entry that is left as it is, or -1.
 	except int64
+	// sent has the survivors of each batch that was sent renumbered, until some time after it is acked. The
+	// subscription's lock guards it.
+	sent    map[int64][]uint64
+	pruneAt int
 }
 
-func (v renumbered) Read(ctx context.Context, from int64, maxEntries, maxBytes int) ([]storage.Entry, error) {
-	entries, err := v.View.Read(ctx, from, maxEntries, maxBytes)
-	for i := range entries {
-		// Only a compacted ledger has such entries, and its reader has them to itself.
-		if e := &entries[i]; err == nil && e.Surviving != nil && e.Index != v.except {
-			err = renumber(ctx, e)
+func (r *renumbering) Read(ctx context.Context, from int64, maxEntries, maxBytes int) ([]storage.Entry, error) {
+	entries, err := r.Log.Read(ctx, from, maxEntries, maxBytes)
+	for i, shared := 0, true; i < len(entries) && err == nil; i++ {
+		if entries[i].Surviving == nil || entries[i].Index == r.except {
+			continue
 		}
+		if shared { // with the log's cache
+			entries, shared = slices.Clone(entries), false
+		}
+		err = renumber(ctx, &entries[i])
 	}
 	return entries, err
 }
@@ -154,14 +174,6 @@ func survivors(surviving []uint64) iter.Seq2[int, int] {
 	}
 }
 
-// renumbering is what a consumer of a renumbered view needs to read its acks. The subscription's lock guards it.
-type renumbering struct {
-	view renumbered
-	// sent has the survivors of each batch that was sent renumbered, until some time after it is acked.
-	sent    map[int64][]uint64
-	pruneAt int
-}
-
 // outgoing notes that an entry is being sent, and returns its mask as the client is to see it.
 func (r *renumbering) outgoing(e *storage.Entry, remaining []uint64, cursor Cursor) []uint64 {
 	if e.Surviving == nil || int64(e.Count) != countBits(e.Surviving) {
@@ -185,13 +197,8 @@ func (r *renumbering) outgoing(e *storage.Entry, remaining []uint64, cursor Curs
 	return mask
 }
 
-// incoming returns the mask of an ack in the batch's own indexes. It reports false for one that may count otherwise,
-// since the client had the batch from before it was thinned, or on an earlier connection. It is sent the batch again.
-func (r *renumbering) incoming(index int64, mask []uint64, s *Subscription) ([]uint64, bool) {
-	surviving, renumbered := r.sent[index]
-	if !renumbered {
-		return mask, index < s.core.sent || !r.view.Compacts(index)
-	}
+// ownMask returns the mask of an ack of a renumbered batch in the batch's own indexes, and whether it fits the batch.
+func ownMask(mask, surviving []uint64) ([]uint64, bool) {
 	own := make([]uint64, len(surviving))
 	for n, i := range survivors(surviving) {
 		if hasBit(mask, n) {
@@ -201,22 +208,87 @@ func (r *renumbering) incoming(index int64, mask []uint64, s *Subscription) ([]u
 	return own, countBits(own) == countBits(mask)
 }
 
+// mayCountOtherwise reports whether the ack of a batch that has not been sent may have renumbered indexes, since the
+// client had it on an earlier connection. s.mu is held.
+func (s *Subscription) mayCountOtherwise(index int64) bool {
+	if index < s.core.sent || s.renumbering() == nil {
+		return false
+	}
+	view := s.view()
+	return view != nil && view.Compacts(index) || s.sharesMessages(index)
+}
+
+func (s *Subscription) sharesMessages(index int64) bool {
+	cursor, ok := s.cursor.(rangeAcker)
+	return ok && cursor.SharesMessages(index)
+}
+
+// toDeliver returns a 1 for each message of a batch that is to be delivered, or nil for all. An ack of a resent batch
+// may count for a part of another, which a consumer that acks only whole batches could then never ack. s.mu is held.
+func (s *Subscription) toDeliver(entry *storage.Entry) []uint64 {
+	remaining := s.cursor.Remaining(entry.Index)
+	if remaining != nil && !s.acksBatchIndexes && s.cursor.Durable() && s.sharesMessages(entry.Index) {
+		return entry.Surviving
+	}
+	return remaining
+}
+
 // KeepBatchIndexes exempts one entry from renumbering, or with -1 none. A client that has sought a message drops those
 // of that entry whose batch index is lower. It holds for consumers that join later.
 func (s *Subscription) KeepBatchIndexes(index int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if r := s.renumberedLog; r != nil && index != r.except {
+		s.renumberedLog = &renumbering{Log: s.log, except: index, sent: r.sent}
+	}
 	s.keptIndexesOf = index
 }
 
 // LastBatchIndex returns the batch index of an entry's last message, as the consumer is sent it.
 func (c *Consumer) LastBatchIndex(e *storage.Entry) int32 {
+	c.sub.mu.Lock()
+	r := c.sub.renumberedLog
+	c.sub.mu.Unlock()
+	if c.view != nil {
+		r = c.renumberedView
+	}
 	last := e.Count - 1
 	for n, own := range survivors(e.Surviving) {
 		last = int32(own)
-		if c.renumbering != nil && e.Index != c.renumbering.view.except {
+		if r != nil && e.Index != r.except {
 			last = int32(n)
 		}
 	}
 	return last
+}
+
+// chunkReplay is how far a consumer has been sent the EarlierChunks of an entry.
+type chunkReplay struct {
+	index int64
+	epoch uint64
+	sent  int
+}
+
+// deliver gives an entry to the sink, and reports false if that is full. Any earlier chunks go first, under the entry's
+// id, since a client drops an id that it has acked cumulatively. s.mu is held.
+func (c *Consumer) deliver(d Delivery) bool {
+	if d.EarlierChunks == nil {
+		return c.sink.Deliver(d)
+	}
+	r := &c.replay
+	if r.index != d.Index || r.epoch != d.Epoch {
+		*r = chunkReplay{index: d.Index, epoch: d.Epoch}
+	}
+	for ; r.sent < len(d.EarlierChunks); r.sent++ {
+		chunk, earlier := *d.Entry, d
+		chunk.Data, earlier.Entry = d.EarlierChunks[r.sent], &chunk
+		if !c.sink.Deliver(earlier) {
+			return false
+		}
+	}
+	if !c.sink.Deliver(d) {
+		return false
+	}
+	r.sent = 0
+	return true
 }

@@ -70,8 +70,9 @@ type Consumer struct {
 	view    View
 	client  Client
 	traffic traffic
-	// renumbering is nil unless it was asked for.
-	renumbering *renumbering
+	// renumberedView is nil unless it was asked for.
+	renumberedView *renumbering
+	replay         chunkReplay
 
 	// Guarded by sub.mu.
 	member member

@@ -40,6 +40,8 @@ func TrimMask(ctx context.Context, log Log, index int64, mask []uint64) ([]uint6
 
 func wordsFor(messages int32) int { return max(1, (int(messages)+63)/64) }
 
+var errRenumbered = fmt.Errorf("%w: its batch may have been compacted since it was sent, and comes again", ErrAckIgnored)
+
 var errTooManyMasks = errors.New("too many acks of large batches are waiting for a read: try again")
 
 // wideMasks is what a subscription keeps for such masks. s.mu guards it.
@@ -78,12 +80,17 @@ func (s *Subscription) noteWidth(index int64, messages int32) {
 // ackPart acks the messages of a batch that a mask leaves out, now or once the batch is read. s.mu is held.
 func (c *Consumer) ackPart(index int64, mask []uint64) error {
 	s, w := c.sub, &c.sub.masks
-	if c.renumbering != nil {
-		var sure bool
-		mask, sure = c.renumbering.incoming(index, mask, s)
-		if !sure {
-			return fmt.Errorf("%w: its batch may have been compacted since it was sent, and comes again", ErrAckIgnored)
+	s.acksBatchIndexes = true
+	if r := s.renumbering(); r != nil && r.sent[index] != nil {
+		own, fits := ownMask(mask, r.sent[index])
+		if !fits {
+			return errRenumbered
 		}
+		s.applyMask(index, own)
+		return nil
+	}
+	if s.mayCountOtherwise(index) {
+		return errRenumbered
 	}
 	if len(mask) <= narrowMask || s.cursor.NextUnacked(index) != index {
 		s.applyMask(index, mask[:min(len(mask), narrowMask)])

@@ -147,7 +147,7 @@ func (s *Subscription) dispatchEntry(entry *storage.Entry, now time.Time) bool {
 	if entry.Surviving != nil && s.cursor.AckPart(entry.Index, entry.Surviving) {
 		return true
 	}
-	remaining := s.cursor.Remaining(entry.Index)
+	remaining := s.toDeliver(entry)
 	info := s.describe(entry, remaining)
 	if s.core.outsideRanges(info) {
 		s.core.advancePast(info.index)
@@ -167,10 +167,10 @@ func (s *Subscription) dispatchEntry(entry *storage.Entry, now time.Time) bool {
 			return true
 		}
 		c, mask := m.consumer, remaining
-		if c.renumbering != nil {
-			mask = c.renumbering.outgoing(entry, remaining, s.cursor)
+		if r := s.renumbering(); r != nil {
+			mask = r.outgoing(entry, remaining, s.cursor)
 		}
-		if !c.sink.Deliver(Delivery{Entry: entry, Remaining: mask, Redeliveries: s.core.redeliveries[entry.Index], Epoch: c.epoch}) {
+		if !c.deliver(Delivery{Entry: entry, Remaining: mask, Redeliveries: s.core.redeliveries[entry.Index], Epoch: c.epoch}) {
 			s.core.setBackedUp(m, true)
 			continue
 		}
@@ -190,7 +190,7 @@ func (s *Subscription) dispatchEntry(entry *storage.Entry, now time.Time) bool {
 }
 
 func (s *Subscription) describe(entry *storage.Entry, remaining []uint64) entryInfo {
-	info := entryInfo{index: entry.Index, messages: max(1, int64(entry.Count))}
+	info := entryInfo{index: entry.Index, messages: max(1, int64(entry.Count)) + int64(len(entry.EarlierChunks))}
 	if remaining != nil {
 		info.messages = min(info.messages, countBits(remaining))
 	}

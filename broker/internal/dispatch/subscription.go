@@ -104,6 +104,10 @@ type Subscription struct {
 
 	// announced is the view that the cursor was last told of, if any has been.
 	announced *View
+	// renumberedLog is nil for a reader, which has no backlog to be stuck with.
+	renumberedLog *renumbering
+	// acksBatchIndexes says that a consumer has acked a part of a batch.
+	acksBatchIndexes bool
 }
 
 // New returns a subscription with no consumers and no limits.
@@ -119,6 +123,9 @@ func New(o Options) *Subscription {
 	}
 	s.tracking.charge.Account, s.ackState.charge.Account = o.Tracking, o.Acks
 	s.core.counts, _ = o.Cursor.(RedeliveryCounts)
+	if o.Cursor.Durable() {
+		s.renumberedLog = &renumbering{Log: o.Log, except: -1}
+	}
 	s.core.loadRedeliveries()
 	s.chargeTracking()
 	s.measureAcks()
@@ -141,12 +148,12 @@ func (s *Subscription) Join(o ConsumerOptions) (*Consumer, error) {
 	}
 	c := &Consumer{sub: s, sink: o.Sink, view: o.View, client: o.Client, epoch: o.Epoch}
 	if o.Renumber && o.View != nil {
-		c.renumbering = &renumbering{view: renumbered{o.View, s.keptIndexesOf}}
-		c.view = c.renumbering.view
+		c.renumberedView = &renumbering{Log: o.View, except: s.keptIndexesOf}
 	}
 	c.member = member{name: o.Name, priority: o.Priority, keys: o.Keys, consumer: c}
 	before := s.core.active
 	s.core.join(&c.member, o.Mode)
+	s.announceView()
 	if !s.notifyActiveChange(before) && o.Mode == Failover {
 		c.sink.Activated(false)
 	}

@@ -145,23 +145,22 @@ func (p *Producer) LastSequence() int64 {
 // that when it gives up waiting to be attached, and then comes back with its messages.
 func (p *Producer) Finish() { p.dedup.finished.Store(p.dedup.sent.Load()) }
 
-// deduplicate prepares an entry for the log's duplicate check. It returns the session through which to append it, if any.
-func (p *Producer) deduplicate(e *storage.Entry, verdict *dedup.Verdict, ticket SendTicket, metadata *wire.Metadata, pendingReceipt *replicator.PendingReceipt) (session *dedup.Session, err error) {
+// deduplicate prepares an entry for the log's duplicate check.
+func (p *Producer) deduplicate(e *storage.Entry, ticket SendTicket, metadata *wire.Metadata, pendingReceipt *replicator.PendingReceipt) (verdict dedup.Verdict, err error) {
 	if !p.dedup.sent.Load() {
 		p.dedup.sent.Store(true)
 	}
 	if err := p.startDeduplicating(context.Background()); err != nil {
-		return nil, p.dropOnError(err)
+		return verdict, p.dropOnError(err)
 	}
 	if IsReplicator(p.Name) {
 		identifyCopy(e, p.Name)
-		return nil, p.dropOnError(p.reserveSourceName(e.Producer))
+		return verdict, p.dropOnError(p.reserveSourceName(e.Producer))
 	}
-	session = p.dedup.session.Load()
-	if session != nil {
-		*verdict, err = session.Apply(e, metadata, int64(ticket.Sequence), int64(ticket.HighestSequence), p.usableOrigins(pendingReceipt))
+	if session := p.dedup.session.Load(); session != nil {
+		verdict, err = session.Apply(e, metadata, int64(ticket.Sequence), int64(ticket.HighestSequence), p.usableOrigins(pendingReceipt))
 	}
-	return session, p.dropOnError(err)
+	return verdict, p.dropOnError(err)
 }
 
 // usableOrigins says whose copies may stand for a send's messages.

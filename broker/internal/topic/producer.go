@@ -106,35 +106,26 @@ func (p *Producer) Publish(ticket SendTicket, message []byte, metadata *wire.Met
 		return false
 	}
 	var verdict dedup.Verdict
-	var session *dedup.Session
 	if rules.Deduplicate {
 		p.appender.Uncork() // deduplication may wait for what is kept back
-		session, err = p.deduplicate(&entry, &verdict, ticket, metadata, pendingReceipt)
+		verdict, err = p.deduplicate(&entry, ticket, metadata, pendingReceipt)
 	}
-	for first := true; err == nil; first = false {
-		if pendingReceipt != nil {
-			pendingReceipt.Copies = verdict.Copies
-		}
-		if !p.enqueue(pendingSend{ticket: ticket, count: entry.Count, filtered: verdict.Outcome == dedup.Filtered, pendingReceipt: pendingReceipt}) {
-			return true
-		}
-		if first {
-			p.set.throttles.Spend(int64(metadata.Count), int64(len(message)))
-		}
-		if !p.set.name.Persistent {
-			p.set.forward(rules, &entry)
-		}
-		if session == nil {
-			p.appender.Append(entry, p.appendCallback)
-		} else if !session.Append(p.appender, entry, p.appendCallback) {
-			p.withdrawLast()
-			err = p.dropOnError(session.CompareAgain(&entry, &verdict, p.usableOrigins(pendingReceipt)))
-			continue
-		}
-		p.reportUnsplittable(verdict, ticket)
+	if err != nil {
+		p.Refuse(ticket, err)
 		return true
 	}
-	p.Refuse(ticket, err)
+	if pendingReceipt != nil {
+		pendingReceipt.Copies = verdict.Copies
+	}
+	if !p.enqueue(pendingSend{ticket: ticket, count: entry.Count, filtered: verdict.Outcome == dedup.Filtered, pendingReceipt: pendingReceipt}) {
+		return true
+	}
+	p.set.throttles.Spend(int64(metadata.Count), int64(len(message)))
+	if !p.set.name.Persistent {
+		p.set.forward(rules, &entry)
+	}
+	p.appender.Append(entry, p.appendCallback)
+	p.reportUnsplittable(verdict, ticket)
 	return true
 }
 
@@ -144,13 +135,6 @@ func (p *Producer) Cork() { p.appender.Cork() }
 
 // Uncork sends what Cork has kept back.
 func (p *Producer) Uncork() { p.appender.Uncork() }
-
-// withdrawLast undoes the enqueue of a send that the log has not taken.
-func (p *Producer) withdrawLast() {
-	p.mu.Lock()
-	p.pending = slices.Delete(p.pending, len(p.pending)-1, len(p.pending))
-	p.unlockAndDrain()
-}
 
 // Refuse completes a send with the given error, after those before it.
 func (p *Producer) Refuse(ticket SendTicket, reason error) {

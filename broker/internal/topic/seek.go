@@ -29,10 +29,11 @@ func (c *Consumer) Seek(ctx context.Context, to StartPosition, remaining []uint6
 	if at, _ := s.ids.Find(to.Position); c.reads.PositionOf(start.Index) != at {
 		remaining, to.BatchSize = nil, 0
 	}
-	if remaining, err = dispatch.TrimMask(ctx, c.reads, start.Index, remaining); err != nil {
-		return err
+	remaining, err = dispatch.TrimMask(ctx, c.reads, start.Index, remaining)
+	if err == nil {
+		remaining, err = c.noteSought(ctx, start.Index, to.BatchSize, remaining)
 	}
-	if err := c.noteSought(ctx, start.Index, to); err != nil {
+	if err != nil {
 		return err
 	}
 	if err := s.resetCursor(ctx, c.reads, sub, c.Consumer, start, remaining); err != nil {
@@ -45,19 +46,26 @@ func (c *Consumer) Seek(ctx context.Context, to StartPosition, remaining []uint6
 }
 
 // noteSought keeps a batch from being renumbered if the id that is sought counts its messages as the producer did.
-func (c *Consumer) noteSought(ctx context.Context, index int64, to StartPosition) error {
+// Otherwise the id's mask would name other messages, so it returns none.
+func (c *Consumer) noteSought(ctx context.Context, index int64, batchSize int32, remaining []uint64) ([]uint64, error) {
+	if batchSize == 0 && len(remaining) > 0 {
+		batchSize = lastIndex(remaining, 0) + 1
+	}
 	sought := int64(-1)
-	if to.BatchSize > 1 {
+	if batchSize > 1 || len(remaining) > 0 {
 		entry, err := c.set.messages.entryIn(ctx, c.reads, index)
-		if err != nil {
-			return err
-		}
-		if entry != nil && entry.Count == to.BatchSize {
+		switch {
+		case err != nil:
+			return nil, err
+		case entry == nil:
+		case batchSize >= entry.Count:
 			sought = index
+		case entry.Surviving != nil || c.sub.cursor.SharesMessages(index):
+			remaining = nil
 		}
 	}
 	c.sub.KeepBatchIndexes(sought)
-	return nil
+	return remaining, nil
 }
 
 // resetCursor moves a subscription, for one of its consumers or else for an admin. changeLock is held.
