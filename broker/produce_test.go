@@ -150,3 +150,22 @@ func TestRefusedMessageLeavesTheOthersAlone(t *testing.T) {
 	c.expect(pb.Kind_SUCCESS, nil)
 	same(t, r.stored("t"), []string{"a", "b"})
 }
+
+func TestAGoReaderHasNothingNextAfterAChunkedMessageThatIsTheLast(t *testing.T) {
+	r := startRegion(t, func(o *broker.Options) { o.MaxMessageSize = 4096 })
+	producer := r.producer(pulsar.ProducerOptions{Topic: "t", DisableBatching: true, EnableChunking: true})
+	reader, err := r.client.CreateReader(pulsar.ReaderOptions{Topic: "t", StartMessageID: pulsar.EarliestMessageID()})
+	check(t, err)
+	defer reader.Close()
+	for range 2 {
+		r.sendAll(producer, []string{strings.Repeat(rand.Text(), 1000)})
+		if !reader.HasNext() {
+			t.Fatal("the reader is told of no message")
+		}
+		_, err = reader.Next(t.Context())
+		check(t, err)
+		if reader.HasNext() {
+			t.Fatal("the reader is told of a message that it has read")
+		}
+	}
+}

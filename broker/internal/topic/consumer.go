@@ -56,6 +56,8 @@ type Consumer struct {
 	set   *Subscriptions
 	sub   *Subscription
 	reads readable
+	// goReader says that its client is the Go library, and its subscription not durable.
+	goReader bool
 }
 
 // Subscribe attaches a consumer, making its subscription if need be.
@@ -164,7 +166,7 @@ func (s *Subscriptions) join(o SubscribeOptions, fresh bool) (*Consumer, error) 
 	if len(o.Properties) > 0 {
 		sub.properties.CompareAndSwap(nil, new(o.Properties))
 	}
-	return &Consumer{Consumer: consumer, set: s, sub: sub, reads: s.messages.readable(o.View)}, nil
+	return &Consumer{Consumer: consumer, set: s, sub: sub, reads: s.messages.readable(o.View), goReader: !o.Durable && o.Client.IsGo()}, nil
 }
 
 // epochFor returns the epoch that keeps a consumer's message ids from going down. A reader that names its start needs
@@ -317,7 +319,12 @@ func (c *Consumer) Progress(ctx context.Context) (Progress, error) {
 		return progress, err
 	}
 	progress.Last = c.IDs.OfLast(entry.Position)
-	if metadata, err := wire.ScanMetadata(entry.Data); err == nil && metadata.Batched {
+	switch metadata, err := wire.ScanMetadata(entry.Data); {
+	case err != nil:
+	case metadata.Chunks > 1 && c.goReader:
+		// Its id of a chunked message has the batch index -1, and it would take a -1 here for 0, which is later.
+		progress.BatchIndex = -2
+	case metadata.Batched:
 		progress.BatchIndex = c.LastBatchIndex(entry)
 	}
 	return progress, nil
