@@ -24,9 +24,9 @@ type IsolationPolicy struct {
 	Namespaces []string `json:"namespaces"`
 	Primary    []string `json:"primary"`   // brokers that serve these namespaces, and none without a policy
 	Secondary  []string `json:"secondary"` // brokers that serve them while too few of those are up
-	// Failover holds the parameters of Pulsar's min_available policy. Its min_limit says how few is
+	// MinAvailable holds the parameters of Pulsar's min_available policy. Its min_limit says how few is
 	// too few; usage_threshold is only kept.
-	Failover map[string]string `json:"failover,omitempty"`
+	MinAvailable map[string]string `json:"failover,omitempty"`
 }
 
 // Matches reports on which of the policy's lists a node is.
@@ -160,7 +160,7 @@ func (ip *IsolationPolicies) Set(ctx context.Context, region, name string, p *Is
 }
 
 func (p IsolationPolicy) minPrimary() (int, error) {
-	text := cmp.Or(p.Failover["min_limit"], "1")
+	text := cmp.Or(p.MinAvailable["min_limit"], "1")
 	limit, err := strconv.Atoi(text)
 	return max(limit, 1), require(err == nil && limit >= 0, "min_limit is a number of brokers, not %.100q", text)
 }

@@ -49,10 +49,10 @@ type Policies struct {
 	InactiveTopics           *InactiveTopics
 	SubscriptionExpiry       *time.Duration
 
-	SchemaStrategy      *SchemaStrategy // see [Policies.Strategy]
-	OlderSchemaStrategy *string
-	AutoUpdateSchema    *bool // clients may add versions
-	SchemaRequired      *bool // of producers, if the topic has one
+	SchemaStrategy       *SchemaStrategy // see [Policies.Strategy]
+	LegacySchemaStrategy *string
+	AutoUpdateSchema     *bool // clients may add versions
+	SchemaRequired       *bool // of producers, if the topic has one
 
 	BookieAffinity *BookieAffinity // see [IsolationPolicies.Of]
 	Properties     map[string]string

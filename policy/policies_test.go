@@ -29,7 +29,7 @@ func TestEveryPolicyIsStoredAndInherited(t *testing.T) {
 		RemoteAcks: new(1), MaxMessageSize: new(5), MaxUnackedPerConsumer: new(6), MaxUnackedPerSubscription: new(7),
 		AutoTopicCreation: &policy.AutoTopicCreation{Allow: true, Partitions: 2}, AutoSubscriptionCreation: new(false),
 		InactiveTopics: &policy.InactiveTopics{Delete: true, After: time.Second, CaughtUp: true}, SubscriptionExpiry: new(time.Hour),
-		SchemaStrategy: new(policy.Backward), OlderSchemaStrategy: new("Forward"), AutoUpdateSchema: new(false), SchemaRequired: new(true),
+		SchemaStrategy: new(policy.Backward), LegacySchemaStrategy: new("Forward"), AutoUpdateSchema: new(false), SchemaRequired: new(true),
 		SubscribeRate: &policy.SubscribeRate{Times: 1, Seconds: 2}, DeduplicationSnapshotInterval: new(8), AntiAffinityGroup: new("g"),
 		BookieAffinity: &policy.BookieAffinity{Primary: "n1"}, Properties: map[string]string{"a/b": ""},
 		Offload: map[string]any{"driver": "none"}, OffloadThresholdBytes: new(int64(1)), OffloadThresholdSeconds: new(int64(2)), OffloadDeletionLag: new(int64(3)),
@@ -98,7 +98,7 @@ func TestIsolation(t *testing.T) {
 	}
 	must(t, c.Isolation.Set(ctx, "b", "elsewhere", &policy.IsolationPolicy{Namespaces: []string{".*"}, Primary: []string{"n9"}}),
 		c.Isolation.Set(ctx, "a", "own", &policy.IsolationPolicy{
-			Namespaces: []string{"acme/shop"}, Primary: []string{"n1|n2"}, Secondary: []string{"n3"}, Failover: map[string]string{"min_limit": "2"},
+			Namespaces: []string{"acme/shop"}, Primary: []string{"n1|n2"}, Secondary: []string{"n3"}, MinAvailable: map[string]string{"min_limit": "2"},
 		}),
 		c.Namespaces.SetPolicies(ctx, shop, policy.Policies{BookieAffinity: &policy.BookieAffinity{Primary: "n2, n3", Secondary: "n1."}}.Values()))
 	nodes := []string{"n1", "n2", "n3", "n10"}

@@ -19,16 +19,16 @@ type Region struct {
 	Pulsar, PulsarTLS string // pulsar://host:port and pulsar+ssl://host:port
 	HTTP, HTTPS       string
 
-	Peers []string // Pulsar's peer clusters, which are only stored
+	PeerClusters []string // Pulsar's, which are only stored
 }
 
 func (r Region) fields() fields {
-	return fields{"geo": r.Geo, "pulsar": r.Pulsar, "pulsarTls": r.PulsarTLS, "http": r.HTTP, "https": r.HTTPS, "peers": r.Peers}
+	return fields{"geo": r.Geo, "pulsar": r.Pulsar, "pulsarTls": r.PulsarTLS, "http": r.HTTP, "https": r.HTTPS, "peers": r.PeerClusters}
 }
 
 func (r Region) check() error {
 	addresses := append([]string{r.Pulsar, r.PulsarTLS, r.HTTP, r.HTTPS}, r.Geo...)
-	if err := cmp.Or(checkName("region", r.Name), checkStringList("addresses", addresses), checkStringList("peers", r.Peers)); err != nil {
+	if err := cmp.Or(checkName("region", r.Name), checkStringList("addresses", addresses), checkStringList("peers", r.PeerClusters)); err != nil {
 		return err
 	}
 	for _, address := range r.Geo {
@@ -56,13 +56,13 @@ func (rs *Regions) Get(name string) (Region, bool) {
 		return Region{}, false
 	}
 	return Region{
-		Name:      name,
-		Geo:       record.Value[[]string](r, "geo"),
-		Pulsar:    record.Value[string](r, "pulsar"),
-		HTTP:      record.Value[string](r, "http"),
-		PulsarTLS: record.Value[string](r, "pulsarTls"),
-		HTTPS:     record.Value[string](r, "https"),
-		Peers:     record.Value[[]string](r, "peers"),
+		Name:         name,
+		Geo:          record.Value[[]string](r, "geo"),
+		Pulsar:       record.Value[string](r, "pulsar"),
+		HTTP:         record.Value[string](r, "http"),
+		PulsarTLS:    record.Value[string](r, "pulsarTls"),
+		HTTPS:        record.Value[string](r, "https"),
+		PeerClusters: record.Value[[]string](r, "peers"),
 	}, true
 }
 
@@ -75,7 +75,7 @@ func (rs *Regions) Create(ctx context.Context, region Region) error {
 }
 
 // Update replaces a region's addresses. A nil Geo keeps the geo addresses, because tools made
-// for Pulsar know nothing of them and would otherwise cut the region off. A nil Peers keeps those.
+// for Pulsar know nothing of them and would otherwise cut the region off. A nil PeerClusters keeps those.
 func (rs *Regions) Update(ctx context.Context, region Region) error {
 	if err := region.check(); err != nil {
 		return err
@@ -84,7 +84,7 @@ func (rs *Regions) Update(ctx context.Context, region Region) error {
 	if region.Geo == nil {
 		delete(values, "geo")
 	}
-	if region.Peers == nil {
+	if region.PeerClusters == nil {
 		delete(values, "peers")
 	}
 	return rs.store.update(ctx, regionPath(region.Name), func(r record.Record) (record.Record, error) {

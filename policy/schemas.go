@@ -33,8 +33,8 @@ func (p Policies) Strategy() SchemaStrategy {
 	switch {
 	case p.SchemaStrategy != nil:
 		return *p.SchemaStrategy
-	case p.OlderSchemaStrategy != nil:
-		return legacyStrategies[*p.OlderSchemaStrategy]
+	case p.LegacySchemaStrategy != nil:
+		return legacyStrategies[*p.LegacySchemaStrategy]
 	}
 	return Full
 }

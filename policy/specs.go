@@ -273,7 +273,7 @@ var specs = []Spec{
 	},
 	{
 		Name: "schemaAutoUpdateCompatibilityStrategy", Description: "the older form of the compatibility strategy", only: NamespaceLevel,
-		field:     bind(func(p *Policies) **string { return &p.OlderSchemaStrategy }, legacySchemaStrategyCodec),
+		field:     bind(func(p *Policies) **string { return &p.LegacySchemaStrategy }, legacySchemaStrategyCodec),
 		SetMethod: http.MethodPut, ObjectKey: "schema_auto_update_compatibility_strategy", Example: `"Backward"`, Unset: []any{"Full"}, AnswersUnset: NamespaceLevel,
 		Command: "schema-autoupdate-strategy", Params: []Param{
 			{

@@ -35,7 +35,7 @@ func clusterObject(region *policy.Region) jsonObject {
 	return jsonObject{
 		"serviceUrl": &region.HTTP, "serviceUrlTls": &region.HTTPS,
 		"brokerServiceUrl": &region.Pulsar, "brokerServiceUrlTls": &region.PulsarTLS, "geoAddresses": &region.Geo,
-		"peerClusterNames": &region.Peers,
+		"peerClusterNames": &region.PeerClusters,
 	}
 }
 
@@ -74,7 +74,7 @@ func (h *clusterHandlers) getCluster(r *request) (any, error) {
 	region, err := h.find.region(r)
 	region.Geo = nonNilSlice(region.Geo)
 	described := clusterObject(&region)
-	if len(region.Peers) == 0 {
+	if len(region.PeerClusters) == 0 {
 		delete(described, "peerClusterNames")
 	}
 	return described, err

@@ -34,7 +34,7 @@ func (h *isolationHandlers) routes() []route {
 func isolationObject(p *policy.IsolationPolicy, failoverType *string) jsonObject {
 	return jsonObject{
 		"namespaces": &p.Namespaces, "primary": &p.Primary, "secondary": &p.Secondary,
-		"auto_failover_policy": jsonObject{"policy_type": failoverType, "parameters": &p.Failover},
+		"auto_failover_policy": jsonObject{"policy_type": failoverType, "parameters": &p.MinAvailable},
 	}
 }
 

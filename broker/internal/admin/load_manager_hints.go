@@ -44,19 +44,19 @@ func (h *hintHandlers) routes() []route {
 
 func (h *hintHandlers) getPeers(r *request) (any, error) {
 	region, err := h.find.region(r)
-	return nonNilSlice(region.Peers), err
+	return nonNilSlice(region.PeerClusters), err
 }
 
 func (h *hintHandlers) setPeers(r *request) (any, error) {
 	region, err := h.find.region(r)
-	region.Peers = []string{}
+	region.PeerClusters = []string{}
 	if err == nil && !r.hasNoBody() {
-		err = r.decode(&region.Peers, regionsExample)
+		err = r.decode(&region.PeerClusters, regionsExample)
 	}
 	if err != nil {
 		return nil, err
 	}
-	for _, peer := range region.Peers {
+	for _, peer := range region.PeerClusters {
 		if _, known := h.catalog.Regions.Get(peer); !known || peer == region.Name {
 			return nil, errcode.Invalid.Errorf("%.200q cannot be a peer of %s: it must be another region, which exists", peer, region.Name)
 		}

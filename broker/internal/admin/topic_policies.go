@@ -118,7 +118,7 @@ func (h *topicPolicyHandlers) explainPolicies(r *request) (any, error) {
 	namespace, _ := h.catalog.Namespaces.Get(name.Namespace)
 	ofNamespace := namespace.Policies
 	ofNamespace.Properties, ofNamespace.TopicReplication = nil, nonNilSlice(namespace.Replication)
-	if ofNamespace.OlderSchemaStrategy != nil {
+	if ofNamespace.LegacySchemaStrategy != nil {
 		ofNamespace.SchemaStrategy = new(ofNamespace.Strategy())
 	}
 	var ofTenant policy.Policies

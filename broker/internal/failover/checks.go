@@ -187,7 +187,7 @@ func (p preflight) checkClients() Check {
 			switch {
 			case c.Subscription == "":
 				producers++
-				if c.Exclusive && there.Handover.Epoch > t.Handover.Epoch {
+				if c.Exclusive && there.ProducerState.Epoch > t.ProducerState.Epoch {
 					f.fail("%v of %s would be fenced: %s has had exclusive producers of its own", c, name, p.To)
 				}
 			case c.Reader && !p.hasVersion1:

@@ -31,7 +31,7 @@ func TestEachCheckFindsItsFault(t *testing.T) {
 		{"clients", Failed, "Exclusive consumer", func(p pair) {
 			p.there.Clients = []attachedClient{{Subscription: "s", Mode: dispatch.Exclusive, Exclusive: true}}
 		}},
-		{"clients", Failed, "would be fenced", func(p pair) { p.here.Clients[0].Exclusive, p.there.Handover.Epoch = true, 2 }},
+		{"clients", Failed, "would be fenced", func(p pair) { p.here.Clients[0].Exclusive, p.there.ProducerState.Epoch = true, 2 }},
 		{"clients", Warning, "1 reader will be closed", func(p pair) { p.here.Clients[1].Reader, p.hasVersion1 = true, true }},
 		{"", Passed, "", func(p pair) { p.here.Clients[1].Reader, p.here.Terminated = true, true }},
 		{"clients", Failed, "room for no further move", func(p pair) { p.sourceEpoch, p.hasVersion1 = policy.MaxFailoverEpoch, true }},

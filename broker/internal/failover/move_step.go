@@ -126,7 +126,7 @@ func (m *moveStep) queryRegion(ctx context.Context, region string, q regionQuery
 	for started := time.Now(); ; {
 		// Another node may take the move further meanwhile. What was to be handed over is then out of date.
 		known := stateFingerprint(m.state())
-		if q.ExpectedState != "" && q.ExpectedState != known && q.Handovers != nil {
+		if q.ExpectedState != "" && q.ExpectedState != known && q.ProducerStates != nil {
 			return regionState{}, errOvertaken
 		}
 		q.ExpectedState = known
@@ -171,7 +171,7 @@ func (m *moveStep) begin(ctx context.Context) error {
 		return nil
 	}
 	// Tell the target now which producers are running: once the source has closed them, it no longer knows.
-	if _, err := m.queryRegion(ctx, m.To, regionQuery{CreateTopics: reported.source.replicatedTopics(), Handovers: reported.source.runningProducers()}); err != nil {
+	if _, err := m.queryRegion(ctx, m.To, regionQuery{CreateTopics: reported.source.replicatedTopics(), ProducerStates: reported.source.runningProducers()}); err != nil {
 		return err
 	}
 	source, err := m.queryRegion(ctx, m.From, regionQuery{ReplicateSubscriptions: true, ExceptSubscriptions: reported.target.localSubscriptions()})
@@ -290,7 +290,7 @@ func (m *moveStep) catchUpTarget(ctx context.Context) (v preflight, err error) {
 	if !m.handingOver() { // the target may be serving the producers by now
 		return v, errOvertaken
 	}
-	v.target, err = m.queryRegion(ctx, m.To, regionQuery{CreateTopics: v.source.replicatedTopics(), Handovers: v.source.producerHandovers()})
+	v.target, err = m.queryRegion(ctx, m.To, regionQuery{CreateTopics: v.source.replicatedTopics(), ProducerStates: v.source.producerStates()})
 	return v, err
 }
 

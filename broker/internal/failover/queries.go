@@ -33,9 +33,9 @@ type regionQuery struct {
 	ReplicateSubscriptions bool                `json:"replicate,omitempty"`
 	ExceptSubscriptions    map[string][]string `json:"except,omitempty"`
 	// DisconnectClients closes the clients, and asks for the producer state that the target will need.
-	DisconnectClients bool                        `json:"vacate,omitempty"`
-	Handovers         map[string]producerHandover `json:"inherit,omitempty"`
-	ListSchemas       bool                        `json:"schemas,omitempty"` // asks for their versions
+	DisconnectClients bool                     `json:"vacate,omitempty"`
+	ProducerStates    map[string]producerState `json:"inherit,omitempty"`
+	ListSchemas       bool                     `json:"schemas,omitempty"` // asks for their versions
 	// RequireLease has a broker of the home answer only once it holds the lease.
 	RequireLease bool `json:"serving,omitempty"`
 	// ClientsToAuthorize are another region's clients, to be checked against this region's permissions.
@@ -136,24 +136,24 @@ func (a regionState) localSubscriptions() map[string][]string {
 	return local
 }
 
-func (a regionState) producerHandovers() map[string]producerHandover {
-	handovers := map[string]producerHandover{}
+func (a regionState) producerStates() map[string]producerState {
+	states := map[string]producerState{}
 	for name, t := range a.Topics {
 		if t.Replicated {
-			handovers[name] = t.Handover
+			states[name] = t.ProducerState
 		}
 	}
-	return handovers
+	return states
 }
 
-// runningProducers returns only the running producers of each hand-over. That part is harmless to apply even if the
+// runningProducers returns only the running producers of each topic. That part is harmless to apply even if the
 // move never happens.
-func (a regionState) runningProducers() map[string]producerHandover {
-	handovers := a.producerHandovers()
-	for name, handover := range handovers {
-		handovers[name] = producerHandover{Running: handover.Running}
+func (a regionState) runningProducers() map[string]producerState {
+	states := a.producerStates()
+	for name, state := range states {
+		states[name] = producerState{Running: state.Running}
 	}
-	return handovers
+	return states
 }
 
 func (a regionState) movingClients() (all []movingClient) {

@@ -123,8 +123,8 @@ func (r responder) queryTopic(ctx context.Context, name string, q *regionQuery) 
 	if q.ReplicateSubscriptions {
 		err = t.Subscriptions().ReplicateAll(ctx, q.ExceptSubscriptions[name])
 	}
-	if handover, given := q.Handovers[name]; given && err == nil {
-		err = applyHandover(ctx, t, handover)
+	if producers, given := q.ProducerStates[name]; given && err == nil {
+		err = adoptProducerState(ctx, t, producers)
 	}
 	if q.DisconnectClients && err == nil {
 		err = r.terminations.announce(ctx, announcement{t, q.Peer})

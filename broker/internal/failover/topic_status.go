@@ -47,10 +47,10 @@ type topicStatus struct {
 	// Released has the highest number that the log no longer keeps.
 	Released map[string]uint64 `json:"released,omitempty"`
 	// Refusal says why the topic takes no producers.
-	Refusal  string           `json:"refusal,omitempty"`
-	Limits   clientLimits     `json:"room,omitzero"`
-	Schemas  []int64          `json:"schemas,omitempty"`
-	Handover producerHandover `json:"legacy,omitzero"`
+	Refusal       string        `json:"refusal,omitempty"`
+	Limits        clientLimits  `json:"room,omitzero"`
+	Schemas       []int64       `json:"schemas,omitempty"`
+	ProducerState producerState `json:"legacy,omitzero"`
 }
 
 // subscriptionStatus describes a durable subscription.
@@ -111,8 +111,8 @@ func (r clientLimits) Exceeded(clients []attachedClient) string {
 	return ""
 }
 
-// producerHandover is the producer state that a failover carries to the target region, because replication does not.
-type producerHandover struct {
+// producerState is what a failover carries to the target region about producers, because replication does not.
+type producerState struct {
 	Epoch uint64 `json:"epoch,omitempty"`
 	// Produced has each producer's last sequence id. It is filled only once the topic's clients are disconnected.
 	Produced map[string]int64 `json:"produced,omitempty"`
@@ -151,7 +151,7 @@ func (b *handoverBarriers) status(t *topic.Topic, peer string, disconnected bool
 	r, log, replica := t.Rules(), t.Log(), t.Replica()
 	s := topicStatus{
 		Subscriptions: map[string]subscriptionStatus{}, Replicated: slices.Contains(r.Peers, peer),
-		Released: byOrigin(log.Sequences.TrimmedThrough()), Handover: producerHandover{Epoch: t.Producers().Epoch(), Running: map[string]int64{}},
+		Released: byOrigin(log.Sequences.TrimmedThrough()), ProducerState: producerState{Epoch: t.Producers().Epoch(), Running: map[string]int64{}},
 		Limits:     clientLimits{r.MaxProducers, r.MaxConsumers, r.MaxConsumersPerSubscription},
 		RemoteAcks: r.RemoteAcks, Terminated: t.Terminated(),
 	}
@@ -165,7 +165,7 @@ func (b *handoverBarriers) status(t *topic.Topic, peer string, disconnected bool
 	writing := t.Producers().Writing()
 	if r.Deduplicate {
 		for _, producer := range s.Clients {
-			s.Handover.Running[producer.Producer] = log.Producers.LastSequenceID(producer.Producer)
+			s.ProducerState.Running[producer.Producer] = log.Producers.LastSequenceID(producer.Producer)
 		}
 		// With too few peers on its list the topic refuses every send, resends included.
 		held, never := replica.PeerMarks().Confirm(replicator.PendingReceipt{
@@ -202,9 +202,9 @@ func (b *handoverBarriers) status(t *topic.Topic, peer string, disconnected bool
 		s.Backlog, s.Waiting = peers[peer].Backlog, peers[peer].Waiting
 	}
 	if disconnected {
-		s.Handover.Produced = log.Producers.LastSequenceIDs()
-		s.Handover.Highest = highestProduced(log)
-		s.Handover.Published = log.Duplicates.PublishTimes()
+		s.ProducerState.Produced = log.Producers.LastSequenceIDs()
+		s.ProducerState.Highest = highestProduced(log)
+		s.ProducerState.Published = log.Duplicates.PublishTimes()
 	}
 	// Every hand-over begins with a query that disconnects nobody, so none finds the barrier of an earlier one.
 	if !disconnected || writing {
@@ -214,12 +214,12 @@ func (b *handoverBarriers) status(t *topic.Topic, peer string, disconnected bool
 	}
 	stored, exists := b.byTopic.Load(t)
 	if !exists {
-		stored = &handoverBarrier{produced: maps.Clone(s.Handover.Produced), Barrier: replica.NewBarrier()}
+		stored = &handoverBarrier{produced: maps.Clone(s.ProducerState.Produced), Barrier: replica.NewBarrier()}
 		b.byTopic.Store(t, stored)
 	}
 	barrier := stored.(*handoverBarrier)
 	// A producer that has gone on since runs in another region, and the peer may lack the messages that its id stands for.
-	maps.DeleteFunc(s.Handover.Produced, func(name string, last int64) bool {
+	maps.DeleteFunc(s.ProducerState.Produced, func(name string, last int64) bool {
 		before, known := barrier.produced[name]
 		return !known || last != before
 	})
@@ -242,13 +242,13 @@ func byOrigin(marks storage.Marks) map[string]uint64 {
 	return numbers
 }
 
-// applyHandover durably takes over another region's producer state. It takes the sequence ids of the names that last
+// adoptProducerState durably takes over another region's producer state. It takes the sequence ids of the names that last
 // ran there, and leaves alone those of the producers that are attached here.
-func applyHandover(ctx context.Context, t *topic.Topic, handover producerHandover) error {
+func adoptProducerState(ctx context.Context, t *topic.Topic, state producerState) error {
 	log := t.Log()
 	changed, ours := map[string]int64{}, log.Duplicates.PublishTimes()
-	for name, last := range handover.Produced {
-		published, timed := handover.Published[name]
+	for name, last := range state.Produced {
+		published, timed := state.Published[name]
 		if higher := last > log.Producers.LastSequenceID(name); published > ours[name] || higher && (!timed || published == ours[name]) {
 			changed[name] = last
 		}
@@ -260,11 +260,11 @@ func applyHandover(ctx context.Context, t *topic.Topic, handover producerHandove
 	// Sequence ids are derived from the log, so each becomes an entry that holds nothing else.
 	outcomes, appender := make(chan error, len(changed)), log.NewAppender()
 	for name, last := range changed {
-		highest, hidden := handover.Highest[name]
+		highest, hidden := state.Highest[name]
 		if !hidden {
 			highest = last
 		}
-		note := storage.SequenceResetEntry(name, last, highest, handover.Published[name])
+		note := storage.SequenceResetEntry(name, last, highest, state.Published[name])
 		appender.Append(note, func(_ storage.Position, err error) { outcomes <- err })
 	}
 	for range len(changed) {
@@ -277,5 +277,5 @@ func applyHandover(ctx context.Context, t *topic.Topic, handover producerHandove
 			return errcode.Unavailable.Errorf("storing the sequence ids of the producers of %s: %v", t.Name(), ctx.Err())
 		}
 	}
-	return t.Producers().RaiseEpoch(ctx, handover.Epoch)
+	return t.Producers().RaiseEpoch(ctx, state.Epoch)
 }
