@@ -178,7 +178,7 @@ func (o *Subscriptions) ClearBacklog(ctx context.Context, caller adminrpc.Caller
 		}
 		return skip(Subscription{t, subscription})
 	})
-	return o.runner.audited(ctx, caller, scope.record(http.MethodPost, strings.TrimSuffix("clearBacklog/"+subscription, "/")), err)
+	return o.runner.audited(ctx, caller, scope.record(http.MethodPost, strings.TrimSuffix("clearBacklog/"+names.Escape(subscription), "/")), err)
 }
 
 // Unsubscribe deletes the subscriptions of one name in a scope.
@@ -186,7 +186,7 @@ func (o *Subscriptions) Unsubscribe(ctx context.Context, caller adminrpc.Caller,
 	ctx, end := o.runner.begin(ctx)
 	defer end()
 	err := o.onTopics(ctx, scope, func(t Topic) error { return o.Delete(ctx, caller, Subscription{t, subscription}, false) })
-	return o.runner.audited(ctx, caller, scope.record(http.MethodPost, "unsubscribe/"+subscription), err)
+	return o.runner.audited(ctx, caller, scope.record(http.MethodPost, "unsubscribe/"+names.Escape(subscription)), err)
 }
 
 // onTopics does some work for each persistent log in a scope, and passes over those where it finds nothing.
