@@ -69,6 +69,7 @@ linters:
           files: ["${config-path}/replicator/**"]
           allow:
             - github.com/geminga-mq/geminga/replicator
+            - github.com/geminga-mq/geminga/cluster/regiontest
             - github.com/geminga-mq/geminga/storage
             - github.com/geminga-mq/geminga/policy
             - github.com/geminga-mq/geminga/geo
@@ -104,7 +105,7 @@ linters:
             - {pkg: github.com/geminga-mq/geminga/, desc: "deploy may import only internal/version"}
         shared:
           list-mode: lax
-          files: ["${config-path}/internal/**", "!${config-path}/internal/regiontest/**"]
+          files: ["${config-path}/internal/**"]
           allow:
             - github.com/geminga-mq/geminga/internal/
           deny:
@@ -120,7 +121,7 @@ linters:
           list-mode: lax
           files: ["!$test"]
           deny:
-            - {pkg: github.com/geminga-mq/geminga/internal/regiontest, desc: "regiontest is for tests"}
+            - {pkg: github.com/geminga-mq/geminga/cluster/regiontest, desc: "regiontest is for tests"}
 
 issues:
   max-issues-per-linter: 0

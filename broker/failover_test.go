@@ -11,7 +11,7 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/failover"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
-	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/policy"
 )
 

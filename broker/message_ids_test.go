@@ -14,7 +14,7 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
-	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 	"github.com/geminga-mq/geminga/policy"
 )

@@ -13,8 +13,8 @@ import (
 
 	"github.com/geminga-mq/geminga/broker"
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/internal/names"
-	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"

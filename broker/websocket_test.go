@@ -17,8 +17,8 @@ import (
 	"github.com/coder/websocket/wsjson"
 
 	"github.com/geminga-mq/geminga/broker"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/internal/names"
-	"github.com/geminga-mq/geminga/internal/regiontest"
 )
 
 type fields = map[string]any

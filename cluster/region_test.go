@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"github.com/geminga-mq/geminga/cluster"
-	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 )
 
 func must(t *testing.T, err error) {

@@ -15,8 +15,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/internal/certs/certstest"
-	"github.com/geminga-mq/geminga/internal/regiontest"
 )
 
 func TestASecuredRegionReplacesAWipedMember(t *testing.T) {

@@ -3,7 +3,7 @@ package replicator
 import (
 	"testing"
 
-	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/storage"
 )
 

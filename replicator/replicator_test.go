@@ -15,8 +15,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/geo"
-	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/internal/tier"
 	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/internal/wire"

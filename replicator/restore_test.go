@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/storage"
 )
 

@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 )
 
 func TestCursorOfAnySizeSurvives(t *testing.T) {

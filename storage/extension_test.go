@@ -6,8 +6,8 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/internal/names"
-	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
 )
 

@@ -8,7 +8,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 )
 
 const testLog = "tenant/namespace/persistent/topic"

@@ -4,7 +4,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 )
 
 // tenLedgers returns a log of 100 entries, in closed ledgers of ten.

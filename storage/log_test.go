@@ -16,7 +16,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/geminga-mq/geminga/cluster"
-	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 )
 
 // Whatever the mix of appends, acks, seeks, trims, closes and crashes, the log

@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"github.com/geminga-mq/geminga/cluster"
-	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 )
 
 // stallingStore holds up one commit, until the test says whether it is to fail.

@@ -4,7 +4,7 @@ import (
 	"os"
 	"testing"
 
-	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 )
 
 func TestBookiePutBackFromACopyCallsNoEntryAbsent(t *testing.T) {

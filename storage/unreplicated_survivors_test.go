@@ -6,7 +6,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 )
 
 func TestAtRiskCountsTheSurvivorsThatNoPeerHolds(t *testing.T) {

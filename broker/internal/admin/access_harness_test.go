@@ -24,12 +24,12 @@ import (
 
 	"github.com/geminga-mq/geminga/broker"
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/certs"
 	"github.com/geminga-mq/geminga/internal/certs/certstest"
 	"github.com/geminga-mq/geminga/internal/names"
-	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/internal/tier"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"

@@ -21,8 +21,8 @@ import (
 	"github.com/apache/pulsar-client-go/pulsaradmin/pkg/utils"
 
 	"github.com/geminga-mq/geminga/broker"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/internal/auth"
-	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 

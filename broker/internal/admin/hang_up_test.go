@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 )
 
 // hangUpOn sends a whole request, and closes the connection without waiting for the answer.

@@ -21,9 +21,9 @@ import (
 
 	"github.com/geminga-mq/geminga/broker"
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/names"
-	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/internal/tier"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"

@@ -6,7 +6,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 )
 
 func TestAnIsolationPolicyMovesTopicsAndTheirPoliciesToItsBrokers(t *testing.T) {

@@ -14,9 +14,9 @@ import (
 	"testing"
 
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/errcode"
-	"github.com/geminga-mq/geminga/internal/regiontest"
 )
 
 func TestCallBringsBackResultsAndRefusals(t *testing.T) {

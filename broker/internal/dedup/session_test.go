@@ -13,8 +13,8 @@ import (
 
 	"pgregory.net/rapid"
 
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/internal/batch"
-	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/storage"
 )

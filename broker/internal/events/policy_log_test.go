@@ -11,7 +11,7 @@ import (
 	"testing"
 
 	"github.com/geminga-mq/geminga/cluster"
-	"github.com/geminga-mq/geminga/internal/regiontest"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"

@@ -6,8 +6,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/internal/names"
-	"github.com/geminga-mq/geminga/internal/regiontest"
 	"github.com/geminga-mq/geminga/policy"
 )
 

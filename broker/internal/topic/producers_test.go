@@ -8,8 +8,8 @@ import (
 	"testing"
 
 	"github.com/geminga-mq/geminga/broker/internal/rules"
+	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/internal/errcode"
-	"github.com/geminga-mq/geminga/internal/regiontest"
 )
 
 func (f *fixture) wantProducerRefused(o ProducerOptions, code errcode.Code) {
