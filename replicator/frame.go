@@ -18,7 +18,7 @@ import (
 //	             in version 2, dependencies | entries | trailer
 //	response:    header | refusal | redundant origin | u8 paused | in version 2, received marks | trailer
 //	trailer:     nothing, or with its size before it:
-//	             holdings | earlier origins, as marks | lists (origin, regions) | u8 has global list
+//	             retention report | earlier origins, as marks | lists (origin, regions) | u8 has global list
 //	header:      u8 version | topic | serial | sent marks | log state
 //	log state:   incarnation | marks | gap ends | local list | u8 is sender | unavailable ranges | wanted origins
 //	unavailable: origin | after | through | u8 origin expected
@@ -64,9 +64,9 @@ type logState struct {
 	// acked has the highest sequence numbers of the other region's origins that acks have named, where they are beyond
 	// the marks. Each is encoded as an empty unavailableRange, which blocks nothing.
 	acked storage.Marks
-	// holdings is nil in a frame from a node of version 1. Such a node neither writes nor reads the trailer, which has
+	// retentionReport is nil in a frame from a node of version 1. Such a node neither writes nor reads the trailer, which has
 	// this field and those below.
-	holdings *storage.Holdings
+	retentionReport *storage.RetentionReport
 	// earlierOrigins has the last number that the region's log has given out under each origin but its present one.
 	earlierOrigins storage.Marks
 	// lists are the replication lists that restrict origins in the sending region.
@@ -76,10 +76,10 @@ type logState struct {
 }
 
 func (st *logState) appendTrailer(dst []byte) []byte {
-	if st.holdings == nil {
+	if st.retentionReport == nil {
 		return dst
 	}
-	trailer := stored.AppendInt(appendMarks(st.holdings.Append(nil), st.earlierOrigins), int64(len(st.lists)))
+	trailer := stored.AppendInt(appendMarks(st.retentionReport.Append(nil), st.earlierOrigins), int64(len(st.lists)))
 	for origin, localList := range st.lists {
 		trailer = appendList(appendOrigin(trailer, origin), localList, stored.AppendBytes)
 	}
@@ -92,7 +92,7 @@ func (st *logState) readTrailer(frame *stored.Fields) error {
 		return frame.Err()
 	}
 	f := stored.Read(frame.Bytes())
-	st.holdings = storage.ReadHoldings(&f)
+	st.retentionReport = storage.ReadRetentionReport(&f)
 	st.earlierOrigins = readMarks(&f)
 	st.lists = storage.OriginLists{}
 	for left := f.Count(); left > 0 && f.Err() == nil; left-- {

@@ -21,7 +21,7 @@ func FuzzFrame(f *testing.F) {
 		{Sequence: 4, Count: 1, ReplicateTo: []string{"us"}, Data: []byte("data")}, {Kind: storage.Placeholder, Sequence: 5},
 	}}))
 	h.isV2, h.earlierOrigins, h.lists = true, marks, storage.OriginLists{origin: {"eu"}}
-	h.holdings = &storage.Holdings{Unneeded: marks, Missing: []storage.Span{{Origin: origin, First: 1, Last: 2}}}
+	h.retentionReport = &storage.RetentionReport{Unneeded: marks, Missing: []storage.Span{{Origin: origin, First: 1, Last: 2}}}
 	f.Add((&appendResponse{frameHeader: h, received: marks}).encode())
 	f.Add(encodeOffer(&appendRequest{frameHeader: h, dependencies: []dependency{{from: 4, origin: origin, mark: 2}}, entries: []storage.Entry{
 		{Sequence: 4, Time: 5, Stamp: 5, Producer: "p", ProducerLast: 1, Resent: true}, {Sequence: 5, Time: 5, Stamp: 7},

@@ -50,7 +50,7 @@ type inboundCounters struct{ messages, bytes atomic.Int64 }
 // only when there are none, as when the peer is unreachable.
 type lagTracker struct {
 	// point is where the entries above mark start.
-	point storage.Point
+	point storage.OwnOffset
 	mark  uint64
 	valid bool
 	// caughtUp says that nothing followed the point. timeEstimated says that the point's time is that of the entry
@@ -62,8 +62,8 @@ type lagTracker struct {
 
 func (lag *lagTracker) onAcked(f inflightRequest) {
 	if lag.valid && lag.point.Sequence == f.after {
-		tally := storage.Tally{Messages: lag.point.Messages + f.tally.Messages, Bytes: lag.point.Bytes + f.tally.Bytes}
-		lag.point = storage.Point{Sequence: f.end.sequence, Tally: tally, Index: f.end.index, Time: f.newest}
+		tally := storage.MessageCount{Messages: lag.point.Messages + f.tally.Messages, Bytes: lag.point.Bytes + f.tally.Bytes}
+		lag.point = storage.OwnOffset{Sequence: f.end.sequence, MessageCount: tally, Index: f.end.index, Time: f.newest}
 		lag.mark, lag.caughtUp, lag.timeEstimated = f.end.sequence, false, true
 	}
 }
@@ -72,7 +72,7 @@ func (s *sender) updateLag(now time.Time) {
 	lag, ost, log := &s.lag, s.topic.protocol.ownProgress(s.stream), s.topic.log
 	acked := ost.held
 	if !ost.behind() {
-		if end := log.End(); end.Sequence == acked {
+		if end := log.Replication.End(); end.Sequence == acked {
 			lag.point, lag.mark, lag.valid = end, acked, true
 			lag.caughtUp, lag.timeEstimated = true, false
 		}
@@ -86,12 +86,12 @@ func (s *sender) updateLag(now time.Time) {
 	if lag.reading || now.Before(lag.retryAt) {
 		return
 	}
-	if current && (len(ost.inflight) > 0 || (dated && lag.point.Index >= log.ReadStartAfter(ost.origin, ost.acked.sequence))) {
+	if current && (len(ost.inflight) > 0 || (dated && lag.point.Index >= log.Replication.ReadStartAfter(ost.origin, ost.acked.sequence))) {
 		return
 	}
 	earlier := lag.point
 	lag.reading = s.tasks.Go(func(ctx context.Context) {
-		point, err := log.Locate(ctx, acked, earlier)
+		point, err := log.Replication.Locate(ctx, acked, earlier)
 		s.topic.update(func(pr *protocol, now time.Time) {
 			switch {
 			case err != nil:
@@ -113,7 +113,7 @@ func (s *sender) stats(now time.Time) PeerStats {
 	stats.Connected = stats.Waiting == ""
 	stats.Missing = cmp.Or(s.topic.reusedProblem(now), pr.describeStall(st.region))
 	for origin, mark := range st.remote.marks {
-		stats.Incoming += int64(mark - min(log.Mark(origin), mark))
+		stats.Incoming += int64(mark - min(log.Sequences.Mark(origin), mark))
 	}
 	if stats.Incoming == 0 && !stats.Connected {
 		stats.Incoming = -1
@@ -123,7 +123,7 @@ func (s *sender) stats(now time.Time) PeerStats {
 		if !ost.behind() || (ost.origin.Region == st.region && st.remote.incarnation == 0) {
 			continue
 		}
-		size := log.BytesFrom(max(ost.acked.index, log.ReadStartAfter(ost.origin, ost.acked.sequence)))
+		size := log.BytesFrom(max(ost.acked.index, log.Replication.ReadStartAfter(ost.origin, ost.acked.sequence)))
 		stats.KeptBytes = max(stats.KeptBytes, size)
 		lastOwn := max(min(ost.mark, pr.origin.own.Last(ost.origin)), ost.acked.sequence)
 		if lastOwn > ost.acked.sequence {
@@ -137,7 +137,7 @@ func (s *sender) stats(now time.Time) PeerStats {
 	}
 	stats.Measured = !own.behind() || (lag.valid && lag.mark == own.held)
 	if own.behind() && stats.Measured {
-		end, oldest := log.End(), lag.point.Time
+		end, oldest := log.Replication.End(), lag.point.Time
 		stats.BacklogMessages = end.Messages - lag.point.Messages
 		stats.BacklogBytes = end.Bytes - lag.point.Bytes
 		if len(own.inflight) > 0 {
@@ -198,7 +198,7 @@ func (t *Topic) Stats() map[string]PeerStats {
 	if len(t.senders) == 0 {
 		return all
 	}
-	now, skipped := time.Now(), t.log.Skipped()
+	now, skipped := time.Now(), t.log.Replication.Skipped()
 	for region, s := range t.senders {
 		stats := s.stats(now)
 		if in := t.inbound[region]; in != nil {

@@ -43,7 +43,7 @@ type inflightRequest struct {
 	end   position
 	size  int
 	// tally counts its entries as this log holds them, and messages those that went with their content.
-	tally    storage.Tally
+	tally    storage.MessageCount
 	messages int64
 	// oldest and newest are the times of its first and last entries.
 	oldest, newest int64

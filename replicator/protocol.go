@@ -25,7 +25,7 @@ type logView interface {
 	Peer(region string) storage.Peer
 	SetPeer(region string, p storage.Peer)
 	ShouldReplicate(region string, origin storage.Origin) bool
-	Holdings() *storage.Holdings
+	RetentionReport() *storage.RetentionReport
 	OriginLists() storage.OriginLists
 }
 
@@ -50,8 +50,8 @@ type protocol struct {
 	streams   []*peerStream
 	stalls    []*stall
 	lists     originListState
-	// announcedHoldings is the log's holdings as of the last step.
-	announcedHoldings *storage.Holdings
+	// announcedRetentionReport is the log's retention report as of the last step.
+	announcedRetentionReport *storage.RetentionReport
 	// receiving is the queue of a request that is between holdBack and keepHeldBack.
 	receiving *holdbackQueue
 	// random starts a stream's serials, so that a response to an earlier owner matches nothing.
@@ -110,7 +110,7 @@ func (pr *protocol) ensureStream(region string) *peerStream {
 		p, serial := pr.log.Peer(region), pr.random()>>16
 		s = &peerStream{
 			region:      region,
-			remote:      logState{incarnation: p.Incarnation, marks: p.Marks, holdings: p.Holdings},
+			remote:      logState{incarnation: p.Incarnation, marks: p.Marks, retentionReport: p.RetentionReport},
 			serial:      serial,
 			staleSerial: serial,
 			retry:       tasks.Backoff{Min: minRetryDelay, Max: maxRetryDelay, Exact: true},
@@ -154,7 +154,7 @@ func (pr *protocol) step(now time.Time, up func(region string) bool) (a actions)
 		pr.stalls = nil
 		return a
 	}
-	pr.announceHoldings(now)
+	pr.announceRetentionReport(now)
 	pr.checkLists(now, &a)
 	marks := pr.log.Marks()
 	pr.streams = slices.DeleteFunc(pr.streams, func(s *peerStream) bool { return !s.isPeer && s.unreachable(now) })
@@ -273,7 +273,7 @@ func (pr *protocol) nextRequest(s *peerStream) *appendRequest {
 // logStateFor returns what to tell a region.
 func (pr *protocol) logStateFor(region string) logState {
 	st := logState{incarnation: pr.self.Incarnation, marks: pr.log.Marks(), gapEnds: pr.log.GapEnds(), localList: pr.localList}
-	st.acked, st.holdings = pr.ackedAhead(region, st.marks), pr.log.Holdings()
+	st.acked, st.retentionReport = pr.ackedAhead(region, st.marks), pr.log.RetentionReport()
 	st.earlierOrigins, st.lists = pr.earlierOrigins(), pr.wantedLists()
 	if s := pr.stream(region); s != nil {
 		st.isSender = s.isPeer && !s.diverged
@@ -312,7 +312,7 @@ func (pr *protocol) handleRequest(now time.Time, req *appendRequest) error {
 	st := req.logState
 	st.marks = mergeMarks(st.marks, s.remote.marks)
 	st.gapEnds = mergeMarks(st.gapEnds, s.remote.gapEnds)
-	st.holdings = s.holdingsAfter(now, st.holdings)
+	st.retentionReport = s.retentionReportAfter(now, st.retentionReport)
 	pr.updatePeerState(now, s, st)
 	// A sender that was restored from a backup may give out again the sequence numbers above its own marks.
 	s.heldBack = slices.DeleteFunc(s.heldBack, func(q *holdbackQueue) bool { return q.last() > req.marks[q.origin] })
@@ -397,7 +397,7 @@ func (pr *protocol) updatePeerState(now time.Time, s *peerStream, st logState) {
 		Incarnation:          st.incarnation,
 		Marks:                st.marks,
 		LocalReplicationList: st.localList,
-		Holdings:             st.holdings,
+		RetentionReport:      st.retentionReport,
 	})
 	lowered := false
 	for _, ost := range s.originStreams {

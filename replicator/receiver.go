@@ -154,7 +154,7 @@ func (t *Topic) appendReleases(sender string, done func(error)) {
 	if review {
 		t.Notify()
 	}
-	t.log.NewAppender().AppendAll(nil, func(_ storage.Tally, outcome error) {
+	t.log.NewAppender().AppendAll(nil, func(_ storage.MessageCount, outcome error) {
 		fail(outcome)
 		done(cmp.Or(unfit, failure))
 		for _, region := range others {
@@ -181,7 +181,7 @@ func (t *Topic) appendCopies(r releasedEntries, counts *inboundCounters, fail fu
 			e.Due = wire.DeliverAt(e.Data)
 		}
 	}
-	t.log.NewAppenderAfter(r.after).AppendAll(entries, func(stored storage.Tally, err error) {
+	t.log.NewAppenderAfter(r.after).AppendAll(entries, func(stored storage.MessageCount, err error) {
 		fail(err)
 		counts.messages.Add(stored.Messages)
 		counts.bytes.Add(stored.Bytes)

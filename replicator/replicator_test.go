@@ -284,7 +284,7 @@ func TestResendAfterLostReportsIsStoredOnce(t *testing.T) {
 	n.setLoss(func(_, _, _ string) bool { return true })
 	a.publish(storage.Entry{}, numbered("a", 1, 500)...)
 	received, origin := b.load().log, a.load().log.Origin()
-	n.setLoss(func(from, _, _ string) bool { return from == "b" && received.PendingMark(origin) > 1 })
+	n.setLoss(func(from, _, _ string) bool { return from == "b" && received.Sequences.PendingMark(origin) > 1 })
 	regiontest.Eventually(t, "b holds them", func() bool { return len(b.texts("a")) == 500 })
 	if stats := a.load().Stats()["b"]; stats.Backlog != 499 || stats.Delay <= 0 {
 		t.Errorf("with no report, the stats are %+v", stats)
@@ -321,15 +321,15 @@ func TestLatePeerGetsWhatIsRetainedAndCountsTheRest(t *testing.T) {
 	must(t, err)
 	a.publish(storage.Entry{}, numbered("a", 0, 1000)...)
 	cursor.AckThrough(600)
-	log.SetRetention(storage.Retention{})
+	log.Trimmer.SetRetention(storage.Retention{})
 	regiontest.Eventually(t, "a trims", func() bool { first, _ := log.Bounds(); return first > 0 })
-	log.SetRetention(storage.Retention{Time: -1, Size: -1})
+	log.Trimmer.SetRetention(storage.Retention{Time: -1, Size: -1})
 
 	a.load().SetPeers([]string{"b"})
 	a.drain()
 	first, _ := log.Bounds()
 	b.wantTexts("a", numbered("a", int(first), 1000))
-	if skipped := b.load().log.Skipped()["a"]; skipped != uint64(first) {
+	if skipped := b.load().log.Replication.Skipped()["a"]; skipped != uint64(first) {
 		t.Errorf("b counts %d as skipped, want %d", skipped, first)
 	}
 }
@@ -390,13 +390,13 @@ func TestPoliciesHoldAStreamBack(t *testing.T) {
 	b.objection.Store(nil)
 	waitsFor("has been deleted")
 
-	a.load().log.SkipReplicationBelow(40)
+	a.load().log.Replication.SkipBelow(40)
 	a.load().SetRate(100, 0)
 	start := time.Now()
 	must(t, a.load().log.SetGeneration(t.Context(), "2"))
 	a.drain()
 	b.wantTexts("a", numbered("a", 40, 100))
-	if took, skipped := time.Since(start), b.load().log.Skipped()["a"]; took < 500*time.Millisecond || skipped != 40 {
+	if took, skipped := time.Since(start), b.load().log.Replication.Skipped()["a"]; took < 500*time.Millisecond || skipped != 40 {
 		t.Errorf("60 messages at 100 a second took %s, and %d of 40 were skipped", took, skipped)
 	}
 }

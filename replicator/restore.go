@@ -16,15 +16,15 @@ func (t *Topic) ReadForRestore(ctx context.Context, region string, origin storag
 	t.mu.Lock()
 	_, peer := t.senders[region]
 	t.mu.Unlock()
-	if first == 0 || origin.Region != region && (!peer || !t.log.ShouldReplicate(region, origin)) {
+	if first == 0 || origin.Region != region && (!peer || !t.log.Replication.ShouldReplicate(region, origin)) {
 		return nil, nil
 	}
-	reused := t.log.OriginState().Reused
+	reused := t.log.Origins.OriginState().Reused
 	_, end := t.log.Bounds()
-	for next := t.log.IndexAfter(origin, first-1); next < end && len(held) == 0 && first <= last; next = max(next, t.log.IndexAfter(origin, first-1)) {
+	for next := t.log.Sequences.IndexAfter(origin, first-1); next < end && len(held) == 0 && first <= last; next = max(next, t.log.Sequences.IndexAfter(origin, first-1)) {
 		entries, err := t.log.Read(ctx, next, maxRequestEntries, maxRequestData)
 		if err != nil {
-			lostEnd, lost := t.log.LostRun(ctx, next)
+			lostEnd, lost := t.log.Losses.LostRun(ctx, next)
 			next = lostEnd
 			if !lost {
 				return nil, err
@@ -63,7 +63,7 @@ func (t *Topic) ReadForRestore(ctx context.Context, region string, origin storag
 // PrepareRestored turns what ReadForRestore returned in another region into the entries that this log had. It leaves
 // out any that is invalid.
 func (t *Topic) PrepareRestored(held []storage.Entry, origin storage.Origin) (adopted []storage.Entry) {
-	region, reused := t.log.Origin().Region, t.log.OriginState().Reused
+	region, reused := t.log.Origin().Region, t.log.Origins.OriginState().Reused
 	for _, e := range held {
 		if e.Origin != origin || e.Local || e.Kind == storage.Gap || e.Kind > storage.ControlEntry || reused.Covers(&e) {
 			continue
@@ -105,7 +105,7 @@ func (t *Topic) readEntries(ctx context.Context, e readRequest, maxEntries, maxB
 	}
 	entries, err := t.log.Read(ctx, e.from, maxEntries, maxBytes)
 	if err != nil {
-		if next := t.log.IndexAfter(e.originStream.origin, e.sent.sequence); next > e.from {
+		if next := t.log.Sequences.IndexAfter(e.originStream.origin, e.sent.sequence); next > e.from {
 			return t.log.Read(ctx, next, maxEntries, maxBytes)
 		}
 	}

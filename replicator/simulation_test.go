@@ -265,7 +265,7 @@ func TestSimulationFailsWithoutEachRule(t *testing.T) {
 		{"a relay keeps to the origin's own list", "leak", 7, flaw{frame: func(_ *world, _ *site, _ string, st *logState) { st.localList = nil }}},
 		{"a list is stored before its entries", "leak", 57, flaw{storesBeforeList: true}},
 		{"a list goes with its entries", "leak", 7, flaw{offer: func(_ *world, _ *site, o *appendRequest) { o.originLocalList = nil }, frame: func(_ *world, _ *site, _ string, st *logState) { st.lists = nil }}},
-		{"a gap waits for a peer that is away", "absent peer has it", 3, flaw{frame: func(_ *world, _ *site, _ string, st *logState) { st.holdings = nil }}},
+		{"a gap waits for a peer that is away", "absent peer has it", 3, flaw{frame: func(_ *world, _ *site, _ string, st *logState) { st.retentionReport = nil }}},
 		{"entries are declared unneeded before the peers have done so", "pinned", 0, flaw{declaresAtTrim: true}},
 		{"a gap waits for the origin", "origin has it", 3, flaw{offer: believeHoles(func(unavailableRange, string) bool { return true })}},
 		{"a gap waits for peers within reach", "peer has it", 487, flaw{offer: believeHoles(func(h unavailableRange, from string) bool { return h.origin.Region == from })}},

@@ -154,7 +154,7 @@ func (subs *Subscriptions) newSubscription(name string) *replicatedSubscription 
 	return &replicatedSubscription{
 		owner:    subs,
 		name:     name,
-		progress: progress.New(log.Origin().Region, rand.Uint64(), log.ShouldReplicate),
+		progress: progress.New(log.Origin().Region, rand.Uint64(), log.Replication.ShouldReplicate),
 		sent:     map[string]sentUpdate{},
 	}
 }

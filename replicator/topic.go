@@ -86,7 +86,7 @@ func (t *Topic) SetPeers(regions []string) {
 	var gone []*sender
 	t.update(func(pr *protocol, _ time.Time) {
 		if !t.closed {
-			t.log.SetPeers(regions)
+			t.log.Replication.SetPeers(regions)
 			pr.setPeers(regions)
 			gone = t.matchSenders()
 		}
@@ -150,7 +150,7 @@ func (t *Topic) SkipReplicationBelow(below int64, minPeers int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if len(t.senders) > 0 {
-		t.log.SkipReplicationBelow(min(below, t.protocol.skippableBelow(minPeers)))
+		t.log.Replication.SkipBelow(min(below, t.protocol.skippableBelow(minPeers)))
 	}
 }
 

@@ -182,12 +182,12 @@ type memoryLog struct {
 	sequencer storage.Sequencer
 	// heard is lost in a crash, but for what has been saved.
 	heard, saved storage.Peers
-	// The entries below unneeded have been declared so. Holdings is nil once that, or what the log lacks, has changed.
-	unneeded    int64
-	holdings    *storage.Holdings
-	independent bool
-	lists       storage.OriginLists
-	flaw        *flaw
+	// The entries below unneeded have been declared so. RetentionReport is nil once that, or what the log lacks, has changed.
+	unneeded        int64
+	retentionReport *storage.RetentionReport
+	independent     bool
+	lists           storage.OriginLists
+	flaw            *flaw
 }
 
 func (l *memoryLog) Mark(origin storage.Origin) uint64 { return l.marks[origin] }
@@ -458,7 +458,7 @@ func (w *world) append(s *site, e storage.Entry, stored func()) error {
 			l.marks[e.Origin] = e.Sequence
 		}
 		if e.Kind == storage.Gap {
-			l.passed[e.Origin], l.holdings = e.Sequence, nil
+			l.passed[e.Origin], l.retentionReport = e.Sequence, nil
 		}
 		stored()
 	})

@@ -29,8 +29,8 @@ type compactedRecord struct {
 	Directory []byte `json:"directory,omitempty"`
 	Pieces    int64  `json:"pieces,omitempty"`
 	timeIndex
-	// Unsettled counts the tombstones that it keeps only until they are settled.
-	Unsettled int64 `json:"unsettled,omitempty"`
+	// Unstable counts the tombstones that it keeps only until they are stable.
+	Unstable int64 `json:"unsettled,omitempty"`
 	// Covered has the sequence numbers of the entries that it stands for. It is nil if version 1 wrote the record.
 	Covered []Span `json:"covered,omitzero"`
 	// Survivors has each origin's first and last survivor. Restricted says that some others are not meant for every region.

@@ -101,7 +101,7 @@ func (v CompactedView) IndexOf(p Position) (int64, Match) {
 	if c == nil || match != Near || index > first {
 		return index, match
 	}
-	p, _ = p.SplitEpoch()
+	p, _ = p.SplitFailoverEpoch()
 	earlier, exact := c.indexOf(p)
 	if exact {
 		return earlier, Exact

@@ -348,11 +348,11 @@ func (cp *Compactor) spansOnceCompacted(horizon int64) []Span {
 // DroppedTombstone records that an entry, which need not survive, holds a tombstone that does not.
 func (c *Compaction) DroppedTombstone(index int64) { c.next.tombstones.Add(uint64(index)) }
 
-// KeptUnsettled records that a tombstone survives because it is not settled. See Settlement.
-func (c *Compaction) KeptUnsettled() { c.next.Unsettled++ }
+// KeptUnstable records that a tombstone survives because it is not stable. See Stability.
+func (c *Compaction) KeptUnstable() { c.next.Unstable++ }
 
-// KeepsUnsettled reports whether the compacted ledger has tombstones that another compaction may drop.
-func (cp *Compactor) KeepsUnsettled() bool {
+// KeepsUnstable reports whether the compacted ledger has tombstones that another compaction may drop.
+func (cp *Compactor) KeepsUnstable() bool {
 	c := cp.chain.compacted.Load()
-	return c != nil && c.Unsettled > 0
+	return c != nil && c.Unstable > 0
 }

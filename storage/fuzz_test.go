@@ -48,7 +48,7 @@ func FuzzSnapshot(f *testing.F) {
 	for _, e := range fuzzedEntries() {
 		s.add(&e, fuzzedOrigin)
 	}
-	f.Add(encodeSnapshot(&s, Peers{"us": {Incarnation: 1, Marks: Marks{fuzzedOrigin: 2}, LocalReplicationList: []string{"eu"}, Holdings: &Holdings{
+	f.Add(encodeSnapshot(&s, Peers{"us": {Incarnation: 1, Marks: Marks{fuzzedOrigin: 2}, LocalReplicationList: []string{"eu"}, RetentionReport: &RetentionReport{
 		Unneeded: Marks{fuzzedOrigin: 1}, Missing: []Span{{fuzzedOrigin, 1, 1}},
 	}}}))
 	f.Fuzz(func(t *testing.T, data []byte) {

@@ -30,7 +30,7 @@ type LogOptions struct {
 	NonPersistent bool
 	// Generation is stored with a log that is created.
 	Generation string
-	// OnAppend says that there is more to read, or that the log's Holdings have changed.
+	// OnAppend says that there is more to read, or that the log's RetentionReport has changed.
 	OnAppend func()
 	// OnFail says that the log can do no more, and should be closed and opened again.
 	OnFail func(error)
@@ -212,7 +212,7 @@ func (l *Log) Bounds() (first, end int64) {
 
 // IndexOf returns the index of the first entry at or after a position, or the log's end.
 func (l *Log) IndexOf(p Position) (int64, Match) {
-	p, _ = p.SplitEpoch()
+	p, _ = p.SplitFailoverEpoch()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	index, exact := l.chain.indexOf(p)

@@ -352,26 +352,26 @@ func TestFullDiskRefusesMessagesButNotAcks(t *testing.T) {
 func TestARunOfCopiesHasOneOutcome(t *testing.T) {
 	t.Parallel()
 	l := openLog(t, startService(t, Options{}, quickTiming))
-	appendCopies := func(numbers ...uint64) (stored Tally, err error) {
+	appendCopies := func(numbers ...uint64) (stored MessageCount, err error) {
 		var entries []Entry
 		for _, n := range numbers {
 			entries = append(entries, Entry{Origin: Origin{Region: "us", Incarnation: 1}, Sequence: n, Count: 2, Data: []byte("abc")})
 		}
 		done := make(chan struct{})
-		l.NewAppender().AppendAll(entries, func(t Tally, failure error) {
+		l.NewAppender().AppendAll(entries, func(t MessageCount, failure error) {
 			stored, err = t, failure
 			close(done)
 		})
 		<-done
 		return stored, err
 	}
-	if stored, err := appendCopies(1, 1, 2); stored != (Tally{4, 6}) || err != nil {
+	if stored, err := appendCopies(1, 1, 2); stored != (MessageCount{4, 6}) || err != nil {
 		t.Errorf("with a duplicate: %+v, %v", stored, err)
 	}
-	if stored, err := appendCopies(3, 5, 4); stored != (Tally{2, 3}) || !errors.Is(err, ErrOutOfOrder) {
+	if stored, err := appendCopies(3, 5, 4); stored != (MessageCount{2, 3}) || !errors.Is(err, ErrOutOfOrder) {
 		t.Errorf("with a hole: %+v, %v", stored, err)
 	}
-	if stored, err := appendCopies(); stored != (Tally{}) || err != nil {
+	if stored, err := appendCopies(); stored != (MessageCount{}) || err != nil {
 		t.Errorf("with none: %+v, %v", stored, err)
 	}
 	if cached := l.ReadCached(1, 10, 1<<20); len(cached) != 2 || cached[0].Sequence != 2 || l.ReadCached(3, 10, 1<<20) != nil {

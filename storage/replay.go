@@ -64,7 +64,7 @@ func (r *replay) begin(ctx context.Context) error {
 	if r.rebuilding {
 		l.summary.end, r.marksKnown = l.chain.first, l.chain.first == 0
 		if len(l.chain.segments) > 0 {
-			l.summary.tally = l.chain.segments[0].Before
+			l.summary.ownCount = l.chain.segments[0].Before
 		}
 	}
 	l.snapshots.end = l.summary.end

@@ -36,19 +36,19 @@ type replicateToIndex struct {
 
 // messageStats counts some entries, their messages and their bytes.
 type messageStats struct {
-	Tally
+	MessageCount
 	entries int
 	// oldest is the earliest of their times, or zero if there is none.
 	oldest int64
 }
 
 func statsOf(e *Entry) messageStats {
-	return messageStats{Tally{int64(e.Count), int64(len(e.Data))}, 1, e.Time}
+	return messageStats{MessageCount{int64(e.Count), int64(len(e.Data))}, 1, e.Time}
 }
 
 func (m messageStats) plus(more messageStats) messageStats {
 	return messageStats{
-		m.Tally.plus(more.Tally), m.entries + more.entries,
+		m.MessageCount.plus(more.MessageCount), m.entries + more.entries,
 		min(cmp.Or(m.oldest, more.oldest), cmp.Or(more.oldest, m.oldest)),
 	}
 }

@@ -23,8 +23,8 @@ type Peer struct {
 	// LocalReplicationList is the replication list that the region has set for its own copy of the topic, or nil.
 	// Entries that start in that region may go only to the regions on it, whoever forwards them.
 	LocalReplicationList []string
-	// Holdings is nil unless the region has told them, which version 1 does not.
-	Holdings *Holdings
+	// RetentionReport is nil unless the region has sent one, which version 1 does not.
+	RetentionReport *RetentionReport
 }
 
 // Peers is what is known of other regions, by name.
@@ -134,7 +134,7 @@ func (rp *Replication) SetPeer(region string, p Peer) {
 	defer rp.mu.Unlock()
 	before := rp.reports[region]
 	sameList := slices.Equal(before.LocalReplicationList, p.LocalReplicationList)
-	if sameList && before.Incarnation == p.Incarnation && maps.Equal(before.Marks, p.Marks) && before.Holdings.Equal(p.Holdings) {
+	if sameList && before.Incarnation == p.Incarnation && maps.Equal(before.Marks, p.Marks) && before.RetentionReport.Equal(p.RetentionReport) {
 		return
 	}
 	if rp.reports == nil {

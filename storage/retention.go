@@ -135,11 +135,11 @@ func (v *PeerView) mayNeed(marks Marks) bool {
 	return slices.ContainsFunc(v.Regions, func(region string) bool {
 		p := v.Reports[region]
 		// One whose own list leaves this region out sends it no subscriptions.
-		if p.Holdings == nil || p.Holdings.Independent || p.LocalReplicationList != nil && !slices.Contains(p.LocalReplicationList, v.Self) {
+		if p.RetentionReport == nil || p.RetentionReport.Independent || p.LocalReplicationList != nil && !slices.Contains(p.LocalReplicationList, v.Self) {
 			return false
 		}
 		for origin, mark := range v.Lists.Narrow(region, marks) {
-			if p.Holdings.Unneeded[origin] < mark && (origin.Region == region || v.Reports.ShouldReplicate(region, origin)) {
+			if p.RetentionReport.Unneeded[origin] < mark && (origin.Region == region || v.Reports.ShouldReplicate(region, origin)) {
 				return true
 			}
 		}

@@ -25,7 +25,7 @@ type Segment struct {
 	// Start is the index of its first entry.
 	Start int64 `json:"start"`
 	// Before counts the log's own numbered entries before that one.
-	Before Tally `json:"before,omitzero"`
+	Before MessageCount `json:"before,omitzero"`
 
 	Sealed  bool  `json:"sealed,omitempty"`
 	Entries int64 `json:"entries,omitempty"`

@@ -24,7 +24,7 @@ type summary struct {
 	marks         Marks
 	skipped       Marks             // how many numbers of each origin were passed over
 	gapEnds       Marks             // and the last of them
-	tally         Tally             // of the log's own numbered entries
+	ownCount      MessageCount      // of the log's own numbered entries
 	hidden        *roaring64.Bitmap // the indexes of entries that are not messages
 	schedule      schedule.Schedule
 	sequenceIndex sequenceIndex
@@ -70,7 +70,7 @@ func (s *summary) sections(peers Peers) []section {
 		{6, &s.duplicateCopies},
 		{2, &s.clock},
 		{8, &s.replicateTo},
-		{9, peerHoldings(peers)},
+		{9, peerRetentionReport(peers)},
 		{sequenceIDsSection, &s.producers},
 	}
 }
@@ -93,7 +93,7 @@ func (s *summary) add(e *Entry, own Origin) {
 		s.gapEnds[e.Origin] = e.Sequence
 	}
 	if e.Origin == own {
-		s.tally.Add(e)
+		s.ownCount.Add(e)
 	}
 	if !e.Local {
 		s.marks[e.Origin] = e.Sequence
@@ -139,8 +139,8 @@ func encodeSnapshot(s *summary, peers Peers) []byte {
 	data = s.schedule.Append(data)
 	data = acks.AppendBitmap(data, s.hidden)
 	data = s.gapEnds.append(data)
-	data = stored.AppendInt(data, s.tally.Messages)
-	data = stored.AppendInt(data, s.tally.Bytes)
+	data = stored.AppendInt(data, s.ownCount.Messages)
+	data = stored.AppendInt(data, s.ownCount.Bytes)
 	data = peers.append(data)
 	for _, section := range s.sections(peers) {
 		data = appendSection(data, section.tag, section.state.encode())
@@ -165,7 +165,7 @@ func decodeSnapshot(data []byte) (s summary, peers Peers, err error) {
 	s.schedule = schedule.Read(&fields)
 	s.hidden, err = acks.ReadBitmap(&fields)
 	s.gapEnds = readMarks(&fields)
-	s.tally = Tally{Messages: fields.Int(), Bytes: fields.Int()}
+	s.ownCount = MessageCount{Messages: fields.Int(), Bytes: fields.Int()}
 	peers = readPeers(&fields)
 	byTag := map[int64][]byte{}
 	for len(fields.Rest()) > 0 {

@@ -40,9 +40,9 @@ type Trimmer struct {
 	// These are described in TrimRules.
 	truncated, unneeded, declared, evictThrough int64
 	evictions                                   Evictions
-	// holdings is what Holdings last returned, and holdingsBasis the state from which that was worked out.
-	holdings      *Holdings
-	holdingsBasis holdingsBasis
+	// retentionReport is what RetentionReport last returned, and retentionReportBasis the state from which that was worked out.
+	retentionReport      *RetentionReport
+	retentionReportBasis retentionReportBasis
 }
 
 // hold is a reason to keep the entries from an index on. from runs under mu.

@@ -50,18 +50,18 @@ type countRound struct {
 }
 
 // Count counts the messages that losing the region would lose. It leaves out the log's own entries that no peer
-// has reached yet, which the caller counts as the difference between two Points. oldest is in Unix milliseconds, or
+// has reached yet, which the caller counts as the difference between two OwnOffsets. oldest is in Unix milliseconds, or
 // zero.
 //
 // It may have to read entries. If that takes more than a moment, known is false, and it reads on for the next call.
-func (u *UnreplicatedCounter) Count(e ReplicationCoverage) (t Tally, oldest int64, known bool) {
+func (u *UnreplicatedCounter) Count(e PeerComparison) (t MessageCount, oldest int64, known bool) {
 	u.roundMu.Lock()
 	if e.knownFrom == 0 && e.survivors == nil && (e.unreplicated == nil || e.unreplicated.IsEmpty()) {
 		if u.round == nil {
 			u.indexes, u.blocks, u.survivors = nil, nil, survivorCounter{}
 		}
 		u.roundMu.Unlock()
-		return Tally{}, 0, true
+		return MessageCount{}, 0, true
 	}
 	if u.round == nil {
 		round := &countRound{due: time.Now().Add(measureWait), done: make(chan struct{})}
@@ -72,18 +72,18 @@ func (u *UnreplicatedCounter) Count(e ReplicationCoverage) (t Tally, oldest int6
 	round := u.round
 	u.roundMu.Unlock()
 	if now := time.Now(); round == nil || now.After(round.due) || now.UnixNano() < u.service.measureBackoffUntil.Load() {
-		return Tally{}, 0, false
+		return MessageCount{}, 0, false
 	}
 	select {
 	case <-round.done:
-		return round.total.Tally, round.total.oldest, round.err == nil
+		return round.total.MessageCount, round.total.oldest, round.err == nil
 	case <-time.After(time.Until(round.due)):
 		u.service.measureBackoffUntil.Store(time.Now().Add(measureBackoff).UnixNano())
-		return Tally{}, 0, false
+		return MessageCount{}, 0, false
 	}
 }
 
-func (u *UnreplicatedCounter) measureRound(ctx context.Context, round *countRound, e ReplicationCoverage) {
+func (u *UnreplicatedCounter) measureRound(ctx context.Context, round *countRound, e PeerComparison) {
 	if e.knownFrom > 0 {
 		round.err = u.completeReplicateToIndex(ctx)
 		e = u.CompareWithPeers()
@@ -196,15 +196,15 @@ func forEachEntry(ctx context.Context, l entryReader, from, end int64, each func
 	return nil
 }
 
-// ReplicationCoverage says, for one moment, which of a log's messages each peer is not known to hold. It is worked out without I/O.
-type ReplicationCoverage struct {
+// PeerComparison says, for one moment, which of a log's messages each peer is not known to hold. It is worked out without I/O.
+type PeerComparison struct {
 	peers map[string]missingOnPeer
 	// unreplicated has the messages that losing the region would lose, but for the log's own that no peer has reached yet.
 	unreplicated *roaring64.Bitmap
 	// knownFrom is the index below which some messages may be restricted without the log knowing, or zero.
 	knownFrom int64
 	// survivors is nil unless some that only the compacted ledger has may be at risk.
-	survivors *survivorCoverage
+	survivors *survivorComparison
 }
 
 // missingOnPeer has all the messages that a peer does not hold. lost are those of them that were meant for it, and
@@ -212,11 +212,11 @@ type ReplicationCoverage struct {
 type missingOnPeer struct{ all, lost *roaring64.Bitmap }
 
 // CompareWithPeers compares the log with what its peers have last said.
-func (u *UnreplicatedCounter) CompareWithPeers() ReplicationCoverage {
+func (u *UnreplicatedCounter) CompareWithPeers() PeerComparison {
 	u.mu.Lock()
 	if len(u.replication.regions) == 0 {
 		u.mu.Unlock()
-		return ReplicationCoverage{}
+		return PeerComparison{}
 	}
 	v, reports, hidden, skippedBelow := u.sequences.view(), maps.Clone(u.replication.reports), u.summary.hidden.Clone(), u.replication.skippedBelow
 	v.first = u.trimmer.retained()
@@ -225,7 +225,7 @@ func (u *UnreplicatedCounter) CompareWithPeers() ReplicationCoverage {
 	for _, region := range u.replication.regions {
 		withheld[region] = u.summary.replicateTo.withheld(region)
 	}
-	e := ReplicationCoverage{peers: make(map[string]missingOnPeer, len(withheld)), unreplicated: indexRange(v.first, v.end)}
+	e := PeerComparison{peers: make(map[string]missingOnPeer, len(withheld)), unreplicated: indexRange(v.first, v.end)}
 	if known := u.summary.replicateTo.knownFrom; known > v.first {
 		e.knownFrom = known
 	}
@@ -258,7 +258,7 @@ func (u *UnreplicatedCounter) CompareWithPeers() ReplicationCoverage {
 		e.unreplicated.And(wanted)
 	}
 	if compacted != nil {
-		c := &survivorCoverage{compacted, compacted.before(v.first), reports, marks, own.beyond(reached, v.sequenceIndex)}
+		c := &survivorComparison{compacted, compacted.before(v.first), reports, marks, own.beyond(reached, v.sequenceIndex)}
 		if c.count > 0 && !compacted.directoryLost && !c.allHeld(v.through(v.first)) {
 			e.survivors = c
 		}
@@ -270,7 +270,7 @@ func (u *UnreplicatedCounter) CompareWithPeers() ReplicationCoverage {
 func (v sequenceView) survivorsNotCompactedBy(c *compactedLedger, reports Peers, withheld map[string]*roaring64.Bitmap) *roaring64.Bitmap {
 	indexes := c.indexes.Clone()
 	for region, restricted := range withheld {
-		if h := reports[region].Holdings; h != nil {
+		if h := reports[region].RetentionReport; h != nil {
 			indexes.AndNot(roaring64.AndNot(v.toIndexes(v.sequenceIndex.clip(h.Compacted), v.first).Bitmap(v.first), restricted))
 		}
 	}
@@ -298,10 +298,10 @@ func (p Peer) heldMarks(region string, n sequenceIndex) Marks {
 
 // missing returns those numbers of a log that a peer has trimmed or passed over.
 func (p Peer) missing(n sequenceIndex) (numbers SequenceSet) {
-	if p.Holdings == nil {
+	if p.RetentionReport == nil {
 		return numbers
 	}
-	return n.clip(p.Holdings.Missing)
+	return n.clip(p.RetentionReport.Missing)
 }
 
 // clip returns those numbers of some spans that the log has reached.
@@ -372,7 +372,7 @@ type MissingBacklog struct {
 }
 
 // MissingBacklog says what a peer lacks of a cursor's backlog.
-func (e ReplicationCoverage) MissingBacklog(c *Cursor, region string) MissingBacklog {
+func (e PeerComparison) MissingBacklog(c *Cursor, region string) MissingBacklog {
 	m, lacks := MissingBacklog{Uncertain: c.Floor() < e.knownFrom}, e.peers[region]
 	if lacks.all != nil && !lacks.all.IsEmpty() {
 		unacked := c.unacked(int64(lacks.all.Minimum()), int64(lacks.all.Maximum())+1)

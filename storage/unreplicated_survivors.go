@@ -9,7 +9,7 @@ import (
 // Compacted ledgers are not replicated, and regions compact at different times. So a peer counts as holding a survivor
 // if it has the entry in its log, or had it when it compacted. It then has that value of the key, or a later one.
 
-// survivorBlockBytes bounds what has to be read of a compacted ledger where a peer's holdings begin or end.
+// survivorBlockBytes bounds what has to be read of a compacted ledger where what a peer holds begins or ends.
 const survivorBlockBytes = 1 << 20
 
 // compactedSpans returns the numbers of the entries that a compacted ledger stands for. c may be nil.
@@ -63,20 +63,20 @@ func (s Span) overlaps(other Span) bool {
 // holds reports whether a peer that has reached a mark holds all of a span, or none of it.
 func (p Peer) holds(s Span, mark uint64) (all, none bool) {
 	all, none = s.Last <= mark, s.First > mark
-	if p.Holdings == nil {
+	if p.RetentionReport == nil {
 		return all, none
 	}
-	for _, missing := range p.Holdings.Missing {
+	for _, missing := range p.RetentionReport.Missing {
 		if trimmed := (Span{s.Origin, max(s.First, missing.First), min(s.Last, missing.Last)}); s.overlaps(missing) {
-			all = all && slices.ContainsFunc(p.Holdings.Compacted, trimmed.within)
-			none = none || s.within(missing) && !slices.ContainsFunc(p.Holdings.Compacted, s.overlaps)
+			all = all && slices.ContainsFunc(p.RetentionReport.Compacted, trimmed.within)
+			none = none || s.within(missing) && !slices.ContainsFunc(p.RetentionReport.Compacted, s.overlaps)
 		}
 	}
 	return all, none
 }
 
-// survivorCoverage is what peers hold of the survivors whose entries the log no longer retains.
-type survivorCoverage struct {
+// survivorComparison is what peers hold of the survivors whose entries the log no longer retains.
+type survivorComparison struct {
 	ledger *compactedLedger
 	// count is how many survivors those are.
 	count   int64
@@ -106,7 +106,7 @@ func groupOf(e *Entry) survivorGroup {
 }
 
 // holds reports whether all of a group is held or counted elsewhere, or none of it. Both are false if that takes a closer look.
-func (c *survivorCoverage) holds(g survivorGroup) (all, none bool) {
+func (c *survivorComparison) holds(g survivorGroup) (all, none bool) {
 	if g.local {
 		return false, true
 	}
@@ -121,7 +121,7 @@ func (c *survivorCoverage) holds(g survivorGroup) (all, none bool) {
 }
 
 // allHeld tells from the ledger's record alone that nothing is at risk. through is the numbers that the log no longer retains.
-func (c *survivorCoverage) allHeld(through Marks) bool {
+func (c *survivorComparison) allHeld(through Marks) bool {
 	return c.ledger.Survivors != nil && !c.ledger.Restricted && !slices.ContainsFunc(c.ledger.Survivors, func(s Span) bool {
 		s.Last = min(s.Last, through[s.Origin])
 		all, _ := c.holds(survivorGroup{span: s})
@@ -154,7 +154,7 @@ func (b *survivorBlock) add(g survivorGroup) {
 }
 
 // count goes on from where it was if it fails.
-func (s *survivorCounter) count(ctx context.Context, service *Service, c *survivorCoverage) (total messageStats, err error) {
+func (s *survivorCounter) count(ctx context.Context, service *Service, c *survivorComparison) (total messageStats, err error) {
 	if s.ledger != c.ledger {
 		*s = survivorCounter{ledger: c.ledger}
 	}
@@ -185,7 +185,7 @@ func eachGroup(entries []Entry, visit func(survivorGroup)) {
 	}
 }
 
-func (c *survivorCoverage) countBlock(ctx context.Context, service *Service, b survivorBlock) (total messageStats, err error) {
+func (c *survivorComparison) countBlock(ctx context.Context, service *Service, b survivorBlock) (total messageStats, err error) {
 	certain := true
 	add := func(g survivorGroup) {
 		if all, none := c.holds(g); !all {

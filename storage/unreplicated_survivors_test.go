@@ -34,12 +34,12 @@ func TestAtRiskCountsTheSurvivorsThatNoPeerHolds(t *testing.T) {
 		for range 20 {
 			peers := Peers{}
 			for _, region := range []string{"east", "west"} {
-				p := Peer{Incarnation: 2, Marks: l.Sequences.Marks(), Holdings: &Holdings{}}
+				p := Peer{Incarnation: 2, Marks: l.Sequences.Marks(), RetentionReport: &RetentionReport{}}
 				for _, span := range want {
 					trimmed := Span{span.Origin, 1, min(1+random.Uint64N(2*span.Last), span.Last)}
-					p.Holdings.Missing = append(p.Holdings.Missing, trimmed)
+					p.RetentionReport.Missing = append(p.RetentionReport.Missing, trimmed)
 					if first := 1 + random.Uint64N(2*span.Last); first <= span.Last {
-						p.Holdings.Compacted = append(p.Holdings.Compacted, Span{span.Origin, first, span.Last})
+						p.RetentionReport.Compacted = append(p.RetentionReport.Compacted, Span{span.Origin, first, span.Last})
 					}
 				}
 				l.Replication.SetPeer(region, p)
@@ -50,13 +50,13 @@ func TestAtRiskCountsTheSurvivorsThatNoPeerHolds(t *testing.T) {
 				held := false
 				for region, p := range peers {
 					inLog, trimmed := holdsMessage(region, p, &e)
-					held = held || inLog || trimmed && slices.ContainsFunc(p.Holdings.Compacted, Span{e.Origin, e.Sequence, e.Sequence}.within)
+					held = held || inLog || trimmed && slices.ContainsFunc(p.RetentionReport.Compacted, Span{e.Origin, e.Sequence, e.Sequence}.within)
 				}
 				if !held {
 					count++
 				}
 			}
-			var got Tally
+			var got MessageCount
 			regiontest.Eventually(t, "the count is known", func() (known bool) {
 				got, _, known = l.UnreplicatedCounter.Count(l.UnreplicatedCounter.CompareWithPeers())
 				return known
@@ -76,7 +76,7 @@ func TestAtRiskCountsTheSurvivorsThatNoPeerHolds(t *testing.T) {
 		t.Fatalf("the log starts at %d", first)
 	}
 	check("once the log is trimmed")
-	if got := l.Trimmer.Holdings().Compacted; fmt.Sprint(got) != fmt.Sprint(want) {
+	if got := l.Trimmer.RetentionReport().Compacted; fmt.Sprint(got) != fmt.Sprint(want) {
 		t.Errorf("the peers are told of %v, want %v", got, want)
 	}
 }
@@ -94,7 +94,7 @@ func TestACompactedLedgerStandsOnlyForWhatItsLogHad(t *testing.T) {
 		}
 		compact(t, l, func(int64) bool { return false })
 	}
-	if got, want := l.Trimmer.Holdings().Compacted, []Span{{other, 5, 7}, {other, 10, 10}}; !slices.Equal(got, want) {
+	if got, want := l.Trimmer.RetentionReport().Compacted, []Span{{other, 5, 7}, {other, 10, 10}}; !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
 }

@@ -70,10 +70,10 @@ func (a *Appender) Uncork() {
 
 // AppendAll is Append for a run of entries, which go to the bookies together. done runs once, after the outcomes of
 // these and all earlier appends, with what was stored of them and the first failure. A duplicate is none.
-func (a *Appender) AppendAll(entries []Entry, done func(stored Tally, err error)) {
-	var stored Tally
+func (a *Appender) AppendAll(entries []Entry, done func(stored MessageCount, err error)) {
+	var stored MessageCount
 	var failure error
-	left := make([]Tally, len(entries)+1) // the last stands for an append that only waits its turn
+	left := make([]MessageCount, len(entries)+1) // the last stands for an append that only waits its turn
 	each := func(_ Position, err error) {
 		if err == nil {
 			stored = stored.plus(left[0])
@@ -364,7 +364,7 @@ func (w *logWriter) closeLedger() {
 }
 
 func (w *logWriter) createLedger() {
-	s := &Segment{Start: w.chain.end, Before: w.summary.tally}
+	s := &Segment{Start: w.chain.end, Before: w.summary.ownCount}
 	next := &openLedger{segment: s}
 	w.startStep(func(ctx context.Context) (err error) {
 		w.awaitDiskSpace(ctx)

@@ -75,7 +75,7 @@ func (h *ledgerHandlers) withLedger(r *request, describe func(id int64) (storage
 	if err != nil {
 		return nil, err
 	}
-	stored, _ := storage.Position{Ledger: id}.SplitEpoch()
+	stored, _ := storage.Position{Ledger: id}.SplitFailoverEpoch()
 	detail, err := describe(stored.Ledger)
 	label := ledgerlabel.Of(detail.Metadata)
 	if errors.Is(err, storage.ErrNoLedger) || err == nil && !h.ledgerVisibility(r)(label) {

@@ -68,7 +68,7 @@ func (h *messageHandlers) getMessage(r *request, t ops.Topic) (any, error) {
 	if err := cmp.Or(badLedger, badEntry); err != nil {
 		return nil, err
 	}
-	at, _ := storage.Position{Ledger: ledger, Entry: entry}.SplitEpoch()
+	at, _ := storage.Position{Ledger: ledger, Entry: entry}.SplitFailoverEpoch()
 	m, err := h.reader.MessageAt(r.ctx, r.caller, t, at)
 	if err != nil {
 		return nil, err
@@ -135,7 +135,7 @@ func (c clientIDs) position(r *request, id storage.Position) (storage.Position, 
 		return id, err
 	}
 	epoch, err := c.lookup.FailoverEpoch(r.ctx, namespace)
-	return id.WithEpoch(epoch), err
+	return id.WithFailoverEpoch(epoch), err
 }
 
 func (c clientIDs) messageID(r *request, id topic.MessageID, err error) (topic.MessageID, error) {

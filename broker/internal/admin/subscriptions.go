@@ -67,7 +67,7 @@ func (h *subscriptionHandlers) create(r *request, s ops.Subscription) (any, erro
 	if err := r.decodeObject(positionObject(&start)); err != nil {
 		return nil, err
 	}
-	start, _ = start.SplitEpoch()
+	start, _ = start.SplitFailoverEpoch()
 	return nil, h.subscriptions.Create(r.ctx, r.caller, s, start, r.boolQuery("replicated"))
 }
 
@@ -115,7 +115,7 @@ func (h *subscriptionHandlers) byID(move func(context.Context, adminrpc.Caller, 
 		case to.Position.Ledger < -1 || to.Position.Entry < -1 || to.BatchIndex < -1:
 			return nil, errcode.Invalid.Errorf(`this request needs a message id, such as {"ledgerId": 12, "entryId": 3}`)
 		case to.Position != topic.Earliest && to.Position != topic.Latest:
-			to.Position, _ = to.Position.SplitEpoch()
+			to.Position, _ = to.Position.SplitFailoverEpoch()
 		}
 		return nil, move(r.ctx, r.caller, s, to)
 	})

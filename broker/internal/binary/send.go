@@ -145,7 +145,7 @@ func (p *producer) OnSendComplete(ticket topic.SendTicket, at storage.Position, 
 	switch {
 	case suspended:
 	case err == nil:
-		at = at.WithEpoch(p.failoverEpoch)
+		at = at.WithFailoverEpoch(p.failoverEpoch)
 		receipt := wire.Receipt{
 			Producer: p.id, Sequence: ticket.Sequence, HighestSequence: ticket.HighestSequence,
 			Ledger: at.Ledger, Entry: at.Entry,

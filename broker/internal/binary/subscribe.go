@@ -141,7 +141,7 @@ func positionOf(id *pb.ID) storage.Position {
 func (ks *consumerTable) failoverEpochFor(ctx context.Context, t *topic.Topic, command *pb.Subscribe) (int, error) {
 	start := positionOf(command.GetStart())
 	if !command.GetDurable() && start.Ledger > 0 && start.Ledger != topic.Latest.Ledger {
-		_, epoch := start.SplitEpoch()
+		_, epoch := start.SplitFailoverEpoch()
 		return epoch, nil
 	}
 	return ks.server.options.Lookup.FailoverEpoch(ctx, t.Name().Namespace)

@@ -132,11 +132,11 @@ func (r *round) compactChunk(ctx context.Context, e storage.Entry, c chunk, to *
 		if isLast && !lostBefore {
 			r.removed++
 		}
-		settled, err := r.settlement.BeyondResend(ctx, r.log, &m.last)
-		if settled && !m.resending || err != nil {
+		stable, err := r.stability.BeyondResend(ctx, r.log, &m.last)
+		if stable && !m.resending || err != nil {
 			return nil, err
 		}
-		to.KeptUnsettled()
+		to.KeptUnstable()
 	}
 	if !isLast && (c.last() || c.number != m.kept) {
 		if m.resending && e.Index > m.written.index {

@@ -85,7 +85,7 @@ func TestAMessageWinsItsKeyBackWhenOnlyItsLastChunkIsResent(t *testing.T) {
 	compact(first)
 	level(replicas)
 	compact(first)
-	if info, _ := first.log.CompactedInfo(); info.Entries != 1 || first.log.KeepsUnsettled() {
+	if info, _ := first.log.Compactor.Info(); info.Entries != 1 || first.log.Compactor.KeepsUnstable() {
 		t.Errorf("once no resend can come, the compacted ledger has %d entries", info.Entries)
 	}
 }
@@ -110,7 +110,7 @@ func (r *replica) shown() string {
 // copyOf returns an entry as a copy from a region.
 func (r *replica) copyOf(region string, stamp int64, e storage.Entry) storage.Entry {
 	e.Origin, e.Time, e.Stamp = storage.Origin{Region: region, Incarnation: 1}, stamp, stamp
-	e.Sequence = r.log.Mark(e.Origin) + 1
+	e.Sequence = r.log.Sequences.Mark(e.Origin) + 1
 	return e
 }
 

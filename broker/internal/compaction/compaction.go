@@ -41,21 +41,21 @@ func Run(ctx context.Context, topic string, log *storage.Log, end int64, expired
 }
 
 func run(ctx context.Context, topic string, log *storage.Log, end int64, expired bool, maxKeys int) (removed int64, err error) {
-	compaction, err := log.NewCompaction()
+	compaction, err := log.Compactor.NewCompaction()
 	if err != nil {
 		return 0, err
 	}
 	defer compaction.Close()
-	// Tombstones may have settled since the last run, so there is work even with no new entry.
-	for due := log.KeepsUnsettled(); ; due = false {
-		info, _ := log.CompactedInfo()
+	// Tombstones may have become stable since the last run, so there is work even with no new entry.
+	for due := log.Compactor.KeepsUnstable(); ; due = false {
+		info, _ := log.Compactor.Info()
 		first, _ := log.Bounds()
-		from := max(info.Horizon, first, log.Truncated())
+		from := max(info.Horizon, first, log.Trimmer.Truncated())
 		if from >= end && !due {
 			return removed, nil
 		}
 		r := &round{
-			log: log, view: log.Compacted(), maxKeys: maxKeys, truncated: log.Truncated(), from: from, horizon: from,
+			log: log, view: log.Compacted(), maxKeys: maxKeys, truncated: log.Trimmer.Truncated(), from: from, horizon: from,
 			latest: map[keyHash]latestMessage{}, highest: map[storage.Origin]storage.Rank{}, unopenedKeys: map[keyHash]struct{}{},
 			chunkedKeys: map[keyHash]struct{}{},
 		}
@@ -66,7 +66,7 @@ func run(ctx context.Context, topic string, log *storage.Log, end int64, expired
 		if err := r.findLatest(ctx, from, end); err != nil {
 			return removed, err
 		}
-		r.settlement = log.Settlement(r.horizon, r.highest)
+		r.stability = log.Replication.Stability(r.horizon, r.highest)
 		if err := compaction.Begin(ctx, r.horizon, ledgerMetadata(topic, log.PositionOf(r.horizon-1))); err != nil {
 			return removed, err
 		}
@@ -136,7 +136,7 @@ type round struct {
 	truncated     int64
 	latest        map[keyHash]latestMessage
 	highest       map[storage.Origin]storage.Rank
-	settlement    *storage.Settlement
+	stability     *storage.Stability
 	removed       int64
 	// expiredFrom is the index from which a message is kept only for the sake of its key.
 	expiredFrom int64
@@ -365,8 +365,8 @@ func (r *round) survives(e *storage.Entry, m *batch.Message, at messagePosition,
 	if _, unopened := r.unopenedKeys[k]; unopened || r.unopenedAnyKey || (!m.Null && len(m.Payload) > 0) {
 		return true
 	}
-	if !r.settlement.Settled(e) {
-		to.KeptUnsettled()
+	if !r.stability.Stable(e) {
+		to.KeptUnstable()
 		return true
 	}
 	to.DroppedTombstone(at.index)

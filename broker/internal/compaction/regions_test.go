@@ -78,12 +78,12 @@ func (r *replica) append(e storage.Entry) {
 func (r *replica) copyFrom(other *replica, most int) {
 	for e, err := range entries(r.t.Context(), other.log.WithTrimmedSurvivors(), 0, other.end()) {
 		must(r.t, err)
-		if e.Sequence > r.log.Mark(e.Origin) && most > 0 {
+		if e.Sequence > r.log.Sequences.Mark(e.Origin) && most > 0 {
 			r.append(*e)
 			most--
 		}
 	}
-	r.log.SetPeer(other.name, storage.Peer{Incarnation: other.log.Origin().Incarnation, Marks: other.log.Marks()})
+	r.log.Replication.SetPeer(other.name, storage.Peer{Incarnation: other.log.Origin().Incarnation, Marks: other.log.Sequences.Marks()})
 }
 
 func (r *replica) end() int64 {
@@ -150,7 +150,7 @@ func threeRegions(t *testing.T) func(t *testing.T, topic int) []*replica {
 			log, err := services[name].OpenLog(t.Context(), fmt.Sprint("t/n/persistent/", topic), storage.LogOptions{Create: true})
 			must(t, err)
 			t.Cleanup(func() { must(t, log.Close(context.Background())) })
-			log.SetPeers([]string{names[(i+1)%3], names[(i+2)%3]})
+			log.Replication.SetPeers([]string{names[(i+1)%3], names[(i+2)%3]})
 			replicas = append(replicas, &replica{t: t, name: name, log: log, follow: map[string]string{}})
 		}
 		return replicas
@@ -315,7 +315,7 @@ func TestRegionsAndTheirReadersAgreeOnEveryKey(t *testing.T) {
 				_, err := Run(t.Context(), "topic", r.log, r.end(), false)
 				must(t, err)
 				if tombstones := r.read(r.newView(100), 0, after); tombstones > 0 {
-					t.Errorf("%s keeps %d tombstones that are settled", r.name, tombstones)
+					t.Errorf("%s keeps %d tombstones that are stable", r.name, tombstones)
 				}
 				if !maps.Equal(r.follow, want) || !maps.Equal(before, want) || !maps.Equal(after, want) {
 					t.Errorf("in %s, want %v\nfollowed: %v\nbefore compacting: %v\nafter: %v", r.name, want, r.follow, before, after)
@@ -341,7 +341,7 @@ func TestAResentMessageHasTheSameRankWhereverItsCopiesLie(t *testing.T) {
 	copyOf := func(region string, stamp int64, value string) storage.Entry {
 		origin := storage.Origin{Region: region, Incarnation: 1}
 		data := wire.FromParts(text(number(number(text(nil, 1, "producer"), 2, 1), 3, 1), 6, "k"), []byte(value))
-		return storage.Entry{Origin: origin, Sequence: log.Mark(origin) + 1, Time: stamp, Stamp: stamp, Count: 1, Data: data}
+		return storage.Entry{Origin: origin, Sequence: log.Sequences.Mark(origin) + 1, Time: stamp, Stamp: stamp, Count: 1, Data: data}
 	}
 	wantResent := func() {
 		t.Helper()
@@ -379,7 +379,7 @@ func TestAResendWinsThoughItsOriginalWasCompactedAway(t *testing.T) {
 			payload = append(append(append(payload, 0, 0, 0, byte(len(single))), single...), w.value...)
 		}
 		data := wire.FromParts(number(number(number(text(nil, 1, "producer"), 2, 1), 3, 1), 11, len(writes)), payload)
-		e := storage.Entry{Origin: origin, Sequence: log.Mark(origin) + 1, Time: stamp, Stamp: stamp, Count: int32(len(writes)), Data: data}
+		e := storage.Entry{Origin: origin, Sequence: log.Sequences.Mark(origin) + 1, Time: stamp, Stamp: stamp, Count: int32(len(writes)), Data: data}
 		if repeats >= 0 {
 			markDuplicate(&e, repeats)
 		}
@@ -430,7 +430,7 @@ func TestASubscriptionThatMovesGetsNoValueOlderThanOneItHasAcked(t *testing.T) {
 	add := func(region string, stamp int64, key string) {
 		origin := storage.Origin{Region: region, Incarnation: 1}
 		data := wire.FromParts(text(number(number(text(nil, 1, "producer"), 2, 1), 3, 1), 6, key), []byte(region))
-		r.append(storage.Entry{Origin: origin, Sequence: log.Mark(origin) + 1, Time: stamp, Stamp: stamp, Count: 1, Data: data})
+		r.append(storage.Entry{Origin: origin, Sequence: log.Sequences.Mark(origin) + 1, Time: stamp, Stamp: stamp, Count: 1, Data: data})
 	}
 	add("b", 10, "older")
 	add("b", 11, "only")

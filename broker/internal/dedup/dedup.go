@@ -35,8 +35,8 @@ const (
 	maxRewrittenSize = 1 << 20
 )
 
-// Log is what a Filter needs of a *storage.Log.
-type Log interface {
+// IDStore is what a Filter needs of a log's *storage.Producers.
+type IDStore interface {
 	StoredIDs(ctx context.Context, producer string) (storage.StoredIDs, error)
 }
 
@@ -64,7 +64,7 @@ const (
 
 // Filter serves one attachment of a producer, and one goroutine.
 type Filter struct {
-	log  Log
+	log  IDStore
 	name string
 	// goClient decides what to make of a batch that cannot be opened.
 	goClient bool
@@ -90,7 +90,7 @@ type Filter struct {
 }
 
 // New returns the filter of a producer whose earlier appends have their outcomes.
-func New(ctx context.Context, log Log, name string, goClient, reconnected bool) (*Filter, error) {
+func New(ctx context.Context, log IDStore, name string, goClient, reconnected bool) (*Filter, error) {
 	stored, err := log.StoredIDs(ctx, name)
 	if err != nil {
 		return nil, err

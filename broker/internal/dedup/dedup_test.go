@@ -116,12 +116,12 @@ func openLog(t *testing.T) (*storage.Log, *atomic.Int64) {
 	}
 	t.Cleanup(func() { log.Close(context.Background()) })
 	format := countingFormat{opened: new(atomic.Int64)}
-	log.SetProducerFormat(format)
+	log.Producers.SetFormat(format)
 	return log, format.opened
 }
 
 func attach(t failer, log *storage.Log, name string, c client) *run {
-	filter, err := New(context.Background(), log, name, c.version == goDefault.version, false)
+	filter, err := New(context.Background(), &log.Producers, name, c.version == goDefault.version, false)
 	if err != nil {
 		t.Fatalf("attaching: %v", err)
 	}
@@ -288,7 +288,7 @@ func TestARegionThatInheritsAProducerKnowsTheRestOfItsLastBatch(t *testing.T) {
 	r.send(0, 1)
 	r.send(2, 5, 9)
 	r.await()
-	last, highest := log.LastSequenceIDs()["there"], log.HighestSequenceIDs(t.Context())["there"]
+	last, highest := log.Producers.LastSequenceIDs()["there"], log.Producers.HighestSequenceIDs(t.Context())["there"]
 
 	stored := make(chan error, 1)
 	note := storage.Entry{Kind: storage.ControlEntry, Local: true, Producer: "here", ProducerFirst: highest, ProducerLast: last}

@@ -62,7 +62,7 @@ type Session struct {
 
 // Attach returns the state of a producer whose earlier appends have their outcomes.
 func Attach(ctx context.Context, log *storage.Log, at ProducerInfo) (*Session, error) {
-	filter, err := New(ctx, log, at.Name, at.GoClient, at.KeptCounting)
+	filter, err := New(ctx, &log.Producers, at.Name, at.GoClient, at.KeptCounting)
 	if err != nil {
 		return nil, err
 	}
@@ -72,7 +72,7 @@ func Attach(ctx context.Context, log *storage.Log, at ProducerInfo) (*Session, e
 		filterApplies: !at.MultiRegion, resending: at.MultiRegion && at.Reconnected,
 	}
 	if at.MultiRegion {
-		s.history = log.ProducerHistory(ctx, at.Name)
+		s.history = log.Duplicates.ProducerHistory(ctx, at.Name)
 	}
 	if s.history.Resumes {
 		s.lastID = s.history.LastID
@@ -145,7 +145,7 @@ func (s *Session) compare(e *storage.Entry, m *wire.Metadata, id, highestID int6
 	}
 	// A region that has just come back may be catching up while the producer attaches.
 	if !s.history.Copies || !s.history.Explicit {
-		now := s.log.ProducerHistory(ctx, s.Name)
+		now := s.log.Duplicates.ProducerHistory(ctx, s.Name)
 		s.history.Explicit = s.history.Explicit || now.Explicit
 		if !s.history.Copies {
 			s.history.Copies, s.history.Elsewhere = now.Copies, now.Elsewhere
@@ -156,18 +156,18 @@ func (s *Session) compare(e *storage.Entry, m *wire.Metadata, id, highestID int6
 	anew := !s.Reconnected || s.history.HandedOver && !s.history.Elsewhere && m.PublishTime > s.history.Published && !s.Renumbers
 	if anew && !s.history.Explicit && lowest <= s.lastID {
 		s.history.Explicit = true
-		_ = s.log.RecordExplicitIDs(ctx, s.Name) // if it cannot be saved now, the next snapshot has it
+		_ = s.log.Duplicates.RecordExplicitIDs(ctx, s.Name) // if it cannot be saved now, the next snapshot has it
 	}
 	var held storage.Comparison
 	switch {
 	case !s.Reconnected && !s.history.Copies && !s.history.Overruled:
 	case s.history.Explicit:
-		held = s.log.Compare(ctx, e, digests, storage.Explicit)
+		held = s.log.Duplicates.Compare(ctx, e, digests, storage.Explicit)
 	case s.Reconnected:
-		held = s.log.Compare(ctx, e, digests, storage.UnknownIDSource)
+		held = s.log.Duplicates.Compare(ctx, e, digests, storage.UnknownIDSource)
 	case lowest > s.lastID+1 && lowest <= s.filter.highest:
 		// It may have been told the id of another application that has its name.
-		held = s.log.Compare(ctx, e, digests, storage.LikelyExplicit)
+		held = s.log.Duplicates.Compare(ctx, e, digests, storage.LikelyExplicit)
 	}
 	continues := s.continuesLocalSequence(m, &held)
 	found := 0
@@ -201,8 +201,8 @@ func (s *Session) compare(e *storage.Entry, m *wire.Metadata, id, highestID int6
 	dropped := s.filter.dropped != before
 	if continues && (dropped || v.Outcome == Filtered) && (s.history.Inherited || s.history.Copies) {
 		// Ids alone do not say which entry is the original.
-		for origin, mark := range s.log.Marks() {
-			if s.log.Own().Last(origin) == 0 && usable(origin) {
+		for origin, mark := range s.log.Sequences.Marks() {
+			if s.log.Origins.Own().Last(origin) == 0 && usable(origin) {
 				v.dependOn(origin, mark)
 			}
 		}
@@ -245,7 +245,7 @@ func (s *Session) resetLocalIDs(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	filter, err := New(ctx, s.log, s.Name, s.GoClient, s.KeptCounting)
+	filter, err := New(ctx, &s.log.Producers, s.Name, s.GoClient, s.KeptCounting)
 	if err == nil {
 		filter.javaClient = s.JavaClient
 		s.filter, s.localIDsReset = filter, true

@@ -113,8 +113,8 @@ func (s *site) open() {
 	var err error
 	s.log, err = s.service.OpenLog(context.Background(), s.name, storage.LogOptions{Create: true})
 	succeeds(s.t, err)
-	s.log.SetProducerFormat(Format{})
-	s.log.SetReceiptsWait(true)
+	s.log.Producers.SetFormat(Format{})
+	s.log.Duplicates.SetReceiptsWait(true)
 	s.cursor, err = s.log.NewCursor(context.Background(), "s", 0, false)
 	succeeds(s.t, err)
 	s.cursor.AttachReplicatedState(&sharedAcks{})
@@ -150,7 +150,7 @@ func (s *site) append(entries ...storage.Entry) (stored int) {
 func (s *site) copyFrom(peer *site, most int) {
 	var copies []storage.Entry
 	for _, e := range peer.entries() {
-		if !e.Local && e.Sequence > s.log.Mark(e.Origin) && len(copies) < most {
+		if !e.Local && e.Sequence > s.log.Sequences.Mark(e.Origin) && len(copies) < most {
 			e.ForPeers()
 			var err error
 			e.Data, err = wire.AppendReplicated(nil, e.Data, e.Origin.Region)
@@ -613,7 +613,7 @@ func TestAnApplicationThatGoesOnFromTheIDItIsToldHasLateOriginalsDeliveredOnce(t
 	} {
 		sites, p, clock := newTopic(t), producer{client: goDefault}, int64(0)
 		for _, s := range sites {
-			s.log.SetReceiptsWait(c.receiptsWait)
+			s.log.Duplicates.SetReceiptsWait(c.receiptsWait)
 		}
 		run := func(s *site, end int64) {
 			p.attach(s, false)
@@ -682,8 +682,8 @@ func TestOnceItsEntriesAreTrimmedARegionStillTellsAResendFromANewcomersMessage(t
 	s.close()
 	s.open()
 	s.cursor.AckThrough(0)
-	s.log.SetPeers(nil)
-	s.log.SetRetention(storage.Retention{})
+	s.log.Replication.SetPeers(nil)
+	s.log.Trimmer.SetRetention(storage.Retention{})
 	regiontest.Eventually(t, "the log is trimmed", func() bool { first, _ := s.log.Bounds(); return first > 0 })
 
 	p.attach(s, true)

@@ -162,7 +162,7 @@ func (s *Service) GiveUp(ctx context.Context, name names.Topic, force bool, most
 	defer e.topic.EntriesReplaced()
 	e.Entries = 0
 	for i, l := range e.Ledgers {
-		e.Ledgers[i].Loss, err = log.GiveUp(ctx, l.Loss)
+		e.Ledgers[i].Loss, err = log.Losses.GiveUp(ctx, l.Loss)
 		if err == nil && l.isSchema() && e.Ledgers[i].Count > 0 {
 			err = s.options.Schemas.GiveUp(ctx, name, l.Ledger, len(l.UnreachableRegions) > 0)
 		}
@@ -172,7 +172,7 @@ func (s *Service) GiveUp(ctx context.Context, name names.Topic, force bool, most
 		e.Entries += e.Ledgers[i].Count
 	}
 	if len(e.notices) > 0 {
-		if err := log.ClearNotices(ctx, e.notices); err != nil {
+		if err := log.Losses.ClearNotices(ctx, e.notices); err != nil {
 			return Report{}, err
 		}
 	}

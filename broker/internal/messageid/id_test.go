@@ -23,7 +23,7 @@ func TestIDsSurviveWhatClientsDoWithThem(t *testing.T) {
 		for change, s := range map[int64]adjustment{-1: minusOne, 0: unadjusted, 1: plusOne} {
 			p := i.encode()
 			p.Entry += change
-			if got, err := decode(p); !p.Portable() || p.WithEpoch(7) != p || err != nil || got != i.adjusted(s) {
+			if got, err := decode(p); !p.Portable() || p.WithFailoverEpoch(7) != p || err != nil || got != i.adjusted(s) {
 				t.Fatalf("%+v with %d added reads as %+v, %v", i, change, got, err)
 			}
 		}

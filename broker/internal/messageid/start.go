@@ -170,7 +170,7 @@ func Excluding(p storage.Position) storage.Position {
 // Find returns the position of the entry that an id names, if the log holds it. An id that is not portable is its own position.
 func (t *Topic) Find(p storage.Position) (position storage.Position, held bool) {
 	if !p.Portable() {
-		p, _ = p.SplitEpoch()
+		p, _ = p.SplitFailoverEpoch()
 		return p, true
 	}
 	i, err := decode(p)

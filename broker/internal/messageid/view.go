@@ -39,7 +39,7 @@ func (v *View) startAt(start *Start) {
 	case p.Portable():
 		v.start, v.awaitsPortable = start, false
 	case p.Ledger > 0 && p.Ledger != math.MaxInt64 && !v.awaitsPortable:
-		_, v.failoverEpoch = p.SplitEpoch()
+		_, v.failoverEpoch = p.SplitFailoverEpoch()
 		v.positionsBelow = start.Index
 		if start.Exact {
 			v.positionsBelow++
@@ -64,7 +64,7 @@ func (v *View) idOf(index int64, position storage.Position, n entryKey) portable
 // Sending returns the id under which an entry is sent. It is for one goroutine at a time.
 func (v *View) Sending(e *storage.Entry) storage.Position {
 	if v.showsPosition(e.Index) {
-		return e.Position.WithEpoch(v.failoverEpoch)
+		return e.Position.WithFailoverEpoch(v.failoverEpoch)
 	}
 	n := numberedKey(e.Origin, e.Sequence)
 	if e.Local || v.compacted { // the log may have forgotten a survivor's number
@@ -90,7 +90,7 @@ func (v *View) Of(p storage.Position) storage.Position {
 	index, match := v.topic.log.WithTrimmedSurvivors().IndexOf(p)
 	switch {
 	case v.showsPosition(index):
-		return p.WithEpoch(v.failoverEpoch)
+		return p.WithFailoverEpoch(v.failoverEpoch)
 	case match != storage.Exact:
 		return storage.Position{Ledger: -1, Entry: -1}
 	}

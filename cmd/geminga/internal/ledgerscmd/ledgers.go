@@ -233,7 +233,7 @@ func (s *ledgerSource) find(ctx context.Context, id int64, notices io.Writer) (l
 	if err != nil {
 		return l, err
 	}
-	stored, _ := storage.Position{Ledger: id}.SplitEpoch()
+	stored, _ := storage.Position{Ledger: id}.SplitFailoverEpoch()
 	if i := slices.IndexFunc(all, func(l ledgerDetail) bool { return l.ID == stored.Ledger }); i >= 0 {
 		return all[i], nil
 	}

@@ -13,7 +13,7 @@ import (
 // holdsMessage says from a peer's word alone whether it has an entry's message.
 func holdsMessage(region string, p Peer, e *Entry) (holds, lost bool) {
 	meant := !e.Local && (e.ReplicateTo == nil || e.Origin.Region == region || slices.Contains(e.ReplicateTo, region))
-	lost = meant && slices.ContainsFunc(p.Holdings.Missing, func(s Span) bool {
+	lost = meant && slices.ContainsFunc(p.RetentionReport.Missing, func(s Span) bool {
 		return s.Origin == e.Origin && s.First <= e.Sequence && e.Sequence <= s.Last
 	})
 	return meant && !lost && e.Sequence <= p.Marks[e.Origin], lost
@@ -59,11 +59,11 @@ func TestReplicationCoverageMatchesACountOfEveryEntry(t *testing.T) {
 			}
 			peers, reached := Peers{}, uint64(0)
 			for _, region := range regions {
-				p := Peer{Incarnation: 2, Marks: Marks{}, Holdings: &Holdings{}}
+				p := Peer{Incarnation: 2, Marks: Marks{}, RetentionReport: &RetentionReport{}}
 				for _, origin := range []Origin{own, former} {
 					p.Marks[origin] = l.Sequences.Mark(origin) - rapid.Uint64Range(0, l.Sequences.Mark(origin)).Draw(rt, "behind")
 					if last := rapid.Uint64Range(0, p.Marks[origin]).Draw(rt, "last missing"); last > 0 {
-						p.Holdings.Missing = append(p.Holdings.Missing, Span{origin, rapid.Uint64Range(1, last).Draw(rt, "first missing"), last})
+						p.RetentionReport.Missing = append(p.RetentionReport.Missing, Span{origin, rapid.Uint64Range(1, last).Draw(rt, "first missing"), last})
 					}
 				}
 				l.Replication.SetPeer(region, p)
@@ -79,13 +79,13 @@ func TestReplicationCoverageMatchesACountOfEveryEntry(t *testing.T) {
 				must(rt, err)
 			}
 
-			var want Tally
+			var want MessageCount
 			missing := map[string]MissingBacklog{}
 			for _, e := range readAll(rt, l) {
 				held, owed := false, false
 				for region, p := range peers {
 					holds, lost := holdsMessage(region, p, &e)
-					meant, _ := holdsMessage(region, Peer{Marks: l.Sequences.Marks(), Holdings: &Holdings{}}, &e)
+					meant, _ := holdsMessage(region, Peer{Marks: l.Sequences.Marks(), RetentionReport: &RetentionReport{}}, &e)
 					held, owed = held || holds, owed || meant && e.Sequence > p.Marks[e.Origin]
 					if m := missing[region]; !holds && !cursor.Acked(e.Index) {
 						m.Entries++
@@ -99,7 +99,7 @@ func TestReplicationCoverageMatchesACountOfEveryEntry(t *testing.T) {
 					want.Add(&e)
 				}
 			}
-			var got Tally
+			var got MessageCount
 			regiontest.Eventually(t, "it has been measured", func() (known bool) {
 				got, _, known = l.UnreplicatedCounter.Count(l.UnreplicatedCounter.CompareWithPeers())
 				return known

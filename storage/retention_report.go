@@ -11,9 +11,9 @@ import (
 // maxMissingSpans bounds what a region tells of one origin's gaps. Older ones are told as one, with what lies between them.
 const maxMissingSpans = 32
 
-// Holdings is what a region reports about the entries below its marks: which it no longer needs, and which it lacks.
+// RetentionReport is what a region reports about the entries below its marks: which it no longer needs, and which it lacks.
 // It is never changed.
-type Holdings struct {
+type RetentionReport struct {
 	// Unneeded is how far it has declared each origin's entries unneeded.
 	Unneeded Marks
 	// Independent says that it has a retention of its own, and asks nobody to keep anything for it.
@@ -30,16 +30,16 @@ type Span struct {
 	First, Last uint64
 }
 
-// Equal reports whether two holdings, either of which may be nil, say the same.
-func (h *Holdings) Equal(other *Holdings) bool {
+// Equal reports whether two reports, either of which may be nil, say the same.
+func (h *RetentionReport) Equal(other *RetentionReport) bool {
 	return h == other || h != nil && other != nil &&
 		h.Independent == other.Independent && maps.Equal(h.Unneeded, other.Unneeded) &&
 		slices.Equal(h.Missing, other.Missing) && slices.Equal(h.Compacted, other.Compacted)
 }
 
-// Append encodes the holdings: unneeded marks | u8 independent | missing | compacted. The last two
+// Append encodes the retention report: unneeded marks | u8 independent | missing | compacted. The last two
 // are lists of spans: region | u64 incarnation | first | last.
-func (h *Holdings) Append(dst []byte) []byte {
+func (h *RetentionReport) Append(dst []byte) []byte {
 	independent := byte(0)
 	if h.Independent {
 		independent = 1
@@ -54,9 +54,9 @@ func (h *Holdings) Append(dst []byte) []byte {
 	return dst
 }
 
-// ReadHoldings reads what Append wrote.
-func ReadHoldings(fields *stored.Fields) *Holdings {
-	return &Holdings{Unneeded: readMarks(fields), Independent: fields.Byte() != 0, Missing: readSpans(fields), Compacted: readSpans(fields)}
+// ReadRetentionReport reads what Append wrote.
+func ReadRetentionReport(fields *stored.Fields) *RetentionReport {
+	return &RetentionReport{Unneeded: readMarks(fields), Independent: fields.Byte() != 0, Missing: readSpans(fields), Compacted: readSpans(fields)}
 }
 
 func readSpans(fields *stored.Fields) (spans []Span) {
@@ -66,56 +66,56 @@ func readSpans(fields *stored.Fields) (spans []Span) {
 	return spans
 }
 
-// peerHoldings is a snapshot's section: for each peer that has told them, region | holdings.
-type peerHoldings Peers
+// peerRetentionReport is a snapshot's section: for each peer that has sent one, region | report.
+type peerRetentionReport Peers
 
-func (peerHoldings) forget(horizon) {}
+func (peerRetentionReport) forget(horizon) {}
 
-func (ps peerHoldings) encode() (dst []byte) {
+func (ps peerRetentionReport) encode() (dst []byte) {
 	for region, p := range ps {
-		if p.Holdings != nil {
-			dst = p.Holdings.Append(stored.AppendBytes(dst, region))
+		if p.RetentionReport != nil {
+			dst = p.RetentionReport.Append(stored.AppendBytes(dst, region))
 		}
 	}
 	return dst
 }
 
-func (ps peerHoldings) decode(section []byte) error {
+func (ps peerRetentionReport) decode(section []byte) error {
 	fields := stored.Read(section)
 	for len(fields.Rest()) > 0 {
 		region := fields.Text()
 		p := ps[region]
-		p.Holdings = ReadHoldings(&fields)
+		p.RetentionReport = ReadRetentionReport(&fields)
 		ps[region] = p
 	}
 	return fields.Err()
 }
 
-type holdingsBasis struct {
+type retentionReportBasis struct {
 	first, declared int64
 	skipped         uint64
 	independent     bool
 	compacted       *compactedLedger
 }
 
-// Holdings returns what to tell other regions. It is the same pointer for as long as there is nothing new to tell.
-func (tr *Trimmer) Holdings() *Holdings {
+// RetentionReport returns what to tell other regions. It is the same pointer for as long as there is nothing new to tell.
+func (tr *Trimmer) RetentionReport() *RetentionReport {
 	tr.mu.Lock()
 	defer tr.mu.Unlock()
-	basis := holdingsBasis{first: tr.chain.first, declared: tr.declared, independent: tr.retention.Independent, compacted: tr.chain.compacted.Load()}
+	basis := retentionReportBasis{first: tr.chain.first, declared: tr.declared, independent: tr.retention.Independent, compacted: tr.chain.compacted.Load()}
 	for _, passed := range tr.summary.gapEnds {
 		basis.skipped += passed
 	}
-	if tr.holdings == nil || basis != tr.holdingsBasis {
-		h := &Holdings{Unneeded: tr.summary.sequenceIndex.through(max(basis.first, basis.declared)), Independent: basis.independent}
+	if tr.retentionReport == nil || basis != tr.retentionReportBasis {
+		h := &RetentionReport{Unneeded: tr.summary.sequenceIndex.through(max(basis.first, basis.declared)), Independent: basis.independent}
 		maps.DeleteFunc(h.Unneeded, func(_ Origin, mark uint64) bool { return mark == 0 })
 		for i := range tr.summary.sequenceIndex {
 			h.Missing = append(h.Missing, tr.summary.sequenceIndex[i].missing(basis.first)...)
 		}
 		h.Compacted = tr.summary.compactedSpans(basis.compacted)
-		tr.holdings, tr.holdingsBasis = h, basis
+		tr.retentionReport, tr.retentionReportBasis = h, basis
 	}
-	return tr.holdings
+	return tr.retentionReport
 }
 
 // missing returns the numbers up to the mark that have no entry from an index on.

@@ -9,18 +9,18 @@ import (
 func TestALogKeepsWhatAPeerKeeps(t *testing.T) {
 	s, l := tenLedgers(t, quickTiming)
 	origin := l.Origin()
-	hear := func(h Holdings) {
-		l.Replication.SetPeer("east", Peer{Incarnation: 1, Marks: Marks{origin: 100}, Holdings: &h})
+	hear := func(h RetentionReport) {
+		l.Replication.SetPeer("east", Peer{Incarnation: 1, Marks: Marks{origin: 100}, RetentionReport: &h})
 	}
 	open := func() {
 		l.Replication.SetPeers([]string{"east"})
 		l.Trimmer.SetRetention(Retention{})
 	}
 	newCursor(t, l, "sub").AckThrough(74)
-	hear(Holdings{Unneeded: Marks{origin: 25}})
+	hear(RetentionReport{Unneeded: Marks{origin: 25}})
 	open()
 	wantFirst(t, l, 20, "with a peer that is done with 25")
-	if h := l.Trimmer.Holdings(); h.Unneeded[origin] != 70 || !slices.Equal(h.Missing, []Span{{origin, 1, 20}}) {
+	if h := l.Trimmer.RetentionReport(); h.Unneeded[origin] != 70 || !slices.Equal(h.Missing, []Span{{origin, 1, 20}}) {
 		t.Fatalf("it tells %+v", h)
 	}
 
@@ -44,21 +44,21 @@ func TestALogKeepsWhatAPeerKeeps(t *testing.T) {
 	ledger := l.Stats().Ledgers[0].Ledger
 	s.evictor.Evict(t.Context(), func(id int64) bool { return id == ledger }, math.MaxInt64)
 	wantFirst(t, l, 40, "once a disk is nearly full")
-	hear(Holdings{Independent: true})
+	hear(RetentionReport{Independent: true})
 	wantFirst(t, l, 70, "with a peer that has a retention of its own")
 }
 
 func TestSurvivorsOfCompactionAreNeverUnneeded(t *testing.T) {
 	_, l := tenLedgers(t, quickTiming)
 	compact(t, l, func(index int64) bool { return index%10 == 5 })
-	l.Replication.SetPeer("east", Peer{Incarnation: 1, Marks: l.Sequences.Marks(), Holdings: &Holdings{}})
+	l.Replication.SetPeer("east", Peer{Incarnation: 1, Marks: l.Sequences.Marks(), RetentionReport: &RetentionReport{}})
 	l.Replication.SetPeers([]string{"east"})
 	l.Trimmer.SetRetention(Retention{})
 	wantFirst(t, l, 0, "with a peer that keeps all")
 	c, err := l.Compacted().NewCursor(t.Context(), "sub", 0, true)
 	must(t, err)
-	if c.Floor() != 5 || l.Trimmer.Holdings().Unneeded[l.Origin()] != 100 {
-		t.Errorf("a subscription starts at %d, and the log tells %+v", c.Floor(), l.Trimmer.Holdings())
+	if c.Floor() != 5 || l.Trimmer.RetentionReport().Unneeded[l.Origin()] != 100 {
+		t.Errorf("a subscription starts at %d, and the log tells %+v", c.Floor(), l.Trimmer.RetentionReport())
 	}
 }
 

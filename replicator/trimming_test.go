@@ -21,11 +21,11 @@ func (l *memoryLog) through(index int64) storage.Marks {
 	return marks
 }
 
-func (l *memoryLog) Holdings() *storage.Holdings {
-	if l.holdings != nil {
-		return l.holdings
+func (l *memoryLog) RetentionReport() *storage.RetentionReport {
+	if l.retentionReport != nil {
+		return l.retentionReport
 	}
-	h := &storage.Holdings{Unneeded: l.through(l.unneeded), Independent: l.independent}
+	h := &storage.RetentionReport{Unneeded: l.through(l.unneeded), Independent: l.independent}
 	trimmed := l.through(l.first)
 	for _, origin := range slices.SortedFunc(maps.Keys(trimmed), storage.Origin.Compare) {
 		if trimmed[origin] > 0 {
@@ -37,7 +37,7 @@ func (l *memoryLog) Holdings() *storage.Holdings {
 			h.Missing = append(h.Missing, storage.Span{Origin: e.Origin, First: e.GapStart, Last: e.Sequence})
 		}
 	}
-	l.holdings = h
+	l.retentionReport = h
 	return h
 }
 
@@ -81,7 +81,7 @@ func (w *world) trim(s *site, below int64) {
 		}
 		l.first++
 	}
-	l.unneeded, l.holdings = max(l.unneeded, l.first), nil
+	l.unneeded, l.retentionReport = max(l.unneeded, l.first), nil
 }
 
 // storeLists takes a moment, in which the site may crash.
