@@ -1,8 +1,7 @@
 // Package node wires the parts of one node together.
 //
 // [Start] reads the credentials, locks the data folder, opens the ports, joins the region, and then starts storage, the
-// catalog, the links and the broker, as the node's roles need. [Node.Close] stops them in reverse. Unlike the rest of
-// internal, this package imports nearly everything.
+// catalog, the links and the broker, as the node's roles need. [Node.Close] stops them in reverse.
 package node
 
 import (
