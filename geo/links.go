@@ -88,7 +88,8 @@ type Links struct {
 	server      *embeddedServer // nil with an external NATS
 	routes      *routes         // nil then too, and without a mesh
 	group       *tasks.Group
-	detached    atomic.Bool // from the metadata store
+	detached    atomic.Bool  // from the metadata store
+	stall       atomic.Int64 // the longest that this process has lately waited for a processor
 	receiver    *receiver
 	catalogSync *catalogSync
 	rpc         *rpcEndpoint
@@ -148,6 +149,7 @@ func Start(ctx context.Context, o Options) (*Links, error) {
 			l.routes = startRoutes(l.self, l.mesh, l.server)
 		}
 	}
+	l.group.Go(l.measureStalls)
 	l.catalogSync, l.rpc = startCatalogSync(l), startRPC(l)
 	l.receiver, err = startReceiver(l, external)
 	if err == nil {

@@ -7,12 +7,15 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/version"
 )
 
 const (
 	storeInterval = 500 * time.Millisecond
 	storeTimeout  = 2 * time.Second // longer than an election
+
+	stallInterval = 100 * time.Millisecond
 )
 
 // membership is a node's place in a region of several. A [*cluster.Node] is one.
@@ -95,4 +98,11 @@ func (l *Links) checkStore(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, storeTimeout)
 	defer cancel()
 	l.detached.Store(l.catalog.Refresh(ctx) != nil)
+}
+
+// measureStalls sees how late timers fire, so that a busy machine is not taken for a full link.
+func (l *Links) measureStalls(ctx context.Context) {
+	for asleep := l.now(); tasks.Sleep(ctx, stallInterval); asleep = l.now() {
+		l.stall.Store(max(int64(l.now()-asleep-stallInterval), l.stall.Load()*19/20))
+	}
 }

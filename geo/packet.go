@@ -14,7 +14,7 @@ import (
 //
 //	packet:   u64 its number in the stream | u64 when it was sent | fragments
 //	fragment: service | datagram's id in the stream | datagram's size | offset | length | bytes
-//	ack:      packets taken | u8 this one was out of order | when it was sent | when it arrived
+//	ack:      packets taken | u8 this one was out of order | when it was sent | when it arrived | the node's stall
 const (
 	packetHeader   = 16
 	fragmentHeader = 24 // at most, without the service's name
@@ -45,22 +45,27 @@ type ack struct {
 	outOfOrder     bool
 	// arrivedAt is on the receiver's clock. heardAt, when the ack came back, is not encoded.
 	sentAt, arrivedAt, heardAt time.Duration
+	// stall is how long the receiver has lately waited for a processor. The sender adds its own.
+	stall time.Duration
 }
 
 func (a ack) encode() []byte {
-	body := append(binary.AppendUvarint(make([]byte, 0, 32), a.taken), 0)
+	body := append(binary.AppendUvarint(make([]byte, 0, 40), a.taken), 0)
 	if a.outOfOrder {
 		body[len(body)-1] = 1
 	}
 	e := envelope{kind: kindAck, bootID: a.bootID, number: a.stream}
-	return e.encode(stored.AppendInt(stored.AppendInt(body, int64(a.sentAt)), int64(a.arrivedAt)))
+	for _, at := range [...]time.Duration{a.sentAt, a.arrivedAt, a.stall} {
+		body = stored.AppendInt(body, int64(at))
+	}
+	return e.encode(body)
 }
 
 func parseAck(message []byte) (a ack, ok bool) {
 	e, body, err := parseEnvelope(message)
 	f := stored.Read(body)
 	a = ack{stream: e.number, bootID: e.bootID, taken: f.Uint(), outOfOrder: f.Byte() == 1}
-	a.sentAt, a.arrivedAt = time.Duration(f.Int()), time.Duration(f.Int())
+	a.sentAt, a.arrivedAt, a.stall = time.Duration(f.Int()), time.Duration(f.Int()), time.Duration(min(f.Uint(), uint64(maxStalls)))
 	return a, err == nil && e.kind == kindAck && f.Err() == nil
 }
 

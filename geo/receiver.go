@@ -236,7 +236,7 @@ func (r *receiver) serve(from Address, arrivals <-chan arrival) {
 		var err error
 		if in.kind == kindPacket || in.kind == kindCompressedPacket {
 			err = a.addPacket(in.envelope, in.body, func(answer ack) {
-				answer.bootID, answer.arrivedAt = l.bootID, in.at
+				answer.bootID, answer.arrivedAt, answer.stall = l.bootID, in.at, time.Duration(l.stall.Load())
 				_ = in.Respond(answer.encode())
 			})
 		} else {

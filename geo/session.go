@@ -194,6 +194,7 @@ func (s *session) onReceipt(m *nats.Msg) {
 	s.lastHeard.Store(s.now())
 	if a, ok := parseAck(m.Data); ok {
 		a.heardAt = s.link.owner.now()
+		a.stall += time.Duration(s.link.owner.stall.Load())
 		select {
 		case s.acks <- a:
 		default:

@@ -28,6 +28,7 @@ type wan struct {
 	loss float64
 	// stalledUntil is when each region's processes get a processor again.
 	stalledUntil [2]time.Duration
+	stall        time.Duration // as each measures it
 	// longestQueue is the longest that a message has waited for a bottleneck.
 	longestQueue time.Duration
 }
@@ -112,7 +113,7 @@ func (w *wan) broker(direction int) *broker {
 				encoded := a.encode()
 				b.cross(1-direction, len(encoded), func() {
 					a, _ := parseAck(encoded)
-					a.heardAt = w.now
+					a.heardAt, a.stall = w.now, 2*w.stall
 					b.sender.handleAck(a)
 					b.step()
 				})
@@ -306,9 +307,10 @@ func TestAFastLinkIsSoonFull(t *testing.T) {
 
 func TestABusyMachineIsNotTakenForASlowLink(t *testing.T) {
 	t.Parallel()
-	for stall, want := range map[time.Duration]float64{150 * time.Millisecond: 0.9, 400 * time.Millisecond: 0.3} {
+	for stall, want := range map[time.Duration]float64{150 * time.Millisecond: 0.9, 400 * time.Millisecond: 0.8} {
 		w := newWAN(t, 1, 50*mbit, 80*time.Millisecond)
 		busy := []*topic{w.broker(0).topic("a", "x").backlog()}
+		w.stall = stall / 2
 		for region := range 2 {
 			w.every(stall+time.Duration(region)*stall/7, func() { w.stalledUntil[region] = w.now + time.Duration(w.random.Int64N(int64(stall))) })
 		}

@@ -17,6 +17,8 @@ const (
 	// Each halving of a broker's rate below fastRate lets it queue for fairnessDelay longer. So the slowest of several
 	// gains on the others, until their parts of the link are about equal.
 	fairnessDelay, fastRate = 8 * time.Millisecond, 64 << 20
+	// A message waits for a processor several times at each end.
+	stallsOnTheWay, maxStalls = 2, 500 * time.Millisecond
 	// burstTime is how much of its rate a sender may save up, since timers are coarse.
 	burstTime = 10 * time.Millisecond
 	// A rate that is not used falls to what is within about idleDecay, since others may take its part of the link.
@@ -48,6 +50,8 @@ type window struct {
 	// These are as last measured. arrivedAt is when that transmission arrived, less the shortest time that the way takes.
 	roundTrip, queueing, arrivedAt, measuredAt time.Duration
 	baseRoundTrip                              time.Duration // the shortest seen, or zero
+	// stalls is how much of a delay may be due to busy machines at the two ends, and not to the link.
+	stalls time.Duration
 	// fullAt is when the link was last seen to have a queue.
 	fullAt time.Duration
 	// standing is a delay that yielding did not shorten, and peakRate the highest rate since that was found.
@@ -88,14 +92,14 @@ func (w *window) isOpen() bool {
 
 // size has room for a round trip, and for acks to be late by twice the target at the measured rate.
 func (w *window) size() int {
-	return min(max(w.bytesIn(w.roundTrip+time.Duration(float64(2*targetDelay)/max(w.gain, 1))), minPacketSize), maxWindow)
+	return min(max(w.bytesIn(w.roundTrip+w.stalls+time.Duration(float64(2*targetDelay)/max(w.gain, 1))), minPacketSize), maxWindow)
 }
 
 // pace puts off the next transmission by the time that some bytes take at a rate.
 func (w *window) pace(now time.Duration, bytes int, rate float64) {
 	saved := burstTime
 	if w.heldUp {
-		saved = 2 * targetDelay // it was to go on at once, and a busy machine has kept it waiting
+		saved = 2*targetDelay + w.stalls // it was to go on at once, and a busy machine has kept it waiting
 	}
 	w.sendAt = max(w.sendAt, now-saved) + time.Duration(float64(bytes)/rate*float64(time.Second))
 }
@@ -148,14 +152,15 @@ func (w *window) acked(a ack, base *oneWayBase) {
 	w.queueing = min(max(oneWay-base.delay, 0), w.roundTrip-w.baseRoundTrip)
 	base.delay, w.arrivedAt = oneWay-w.queueing, a.sentAt+w.queueing
 	w.standing = min(w.standing, w.queueing)
-	hasQueue := w.queueing > w.standing+noDelay
+	w.stalls = min(stallsOnTheWay*a.stall, maxStalls)
+	hasQueue := w.queueing > w.standing+w.stalls+noDelay
 	if hasQueue {
 		w.fullAt = now
 	}
 
 	measured := float64(t.ahead) / max(w.arrivedAt-t.since, w.baseRoundTrip/2, burstTime).Seconds()
 	halvings := max(math.Log2(fastRate/max(w.estimate, minRate)), 0)
-	target := max(targetDelay, w.standing+targetDelay/2) + time.Duration(halvings*float64(fairnessDelay))
+	target := max(targetDelay, w.standing+targetDelay/2) + w.stalls + time.Duration(halvings*float64(fairnessDelay))
 	// The queue is brought to its target over two round trips. Any faster, and the rate would swing.
 	settling, before := 2*w.roundTrip+targetDelay, w.rate()
 	w.gain = 1 + float64(target-w.queueing)/float64(settling)
@@ -186,7 +191,7 @@ func (w *window) acked(a ack, base *oneWayBase) {
 func (w *window) checkStarved(now time.Duration, hasYielded bool) {
 	w.peakRate = max(w.peakRate, w.estimate)
 	tooSlow := w.estimate < max(w.peakRate/8, 1.5*minRate)
-	if !hasYielded || !tooSlow || w.queueing < max(w.standing, targetDelay)*5/4 {
+	if !hasYielded || !tooSlow || w.queueing < max(w.standing, targetDelay)*5/4+w.stalls {
 		w.starvedSince = now
 	} else if now-w.starvedSince > starvedAfter {
 		w.standing, w.peakRate = w.queueing, 0
