@@ -34,12 +34,15 @@ func (pr *protocol) dependencies(region string, read, entries []storage.Entry) (
 	}
 	own, changed := entries[0].Origin, pr.log.MarksBefore(entries[0].Index)
 	delete(changed, own)
+	if len(changed) == 0 {
+		return nil
+	}
 	// A region is never sent its current origin, but may have lost some of that in a restore.
 	notReplicated := map[storage.Origin]bool{}
 	for origin := range changed {
 		notReplicated[origin] = origin.Region != region && !pr.log.ShouldReplicate(region, origin)
 	}
-	for i := 0; len(entries) > 0 && len(notReplicated) > 0; i++ {
+	for i := 0; len(entries) > 0; i++ {
 		switch e := &read[i]; {
 		case e.Index == entries[0].Index:
 			for origin, mark := range changed {

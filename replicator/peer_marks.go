@@ -61,7 +61,8 @@ func (peer *peerMark) hasCopies(receipt *PendingReceipt) (holds, able bool) {
 	return holds, true
 }
 
-func (pr *protocol) peerMarks() (all PeerMarks) {
+// peerMarks appends to a list, so that one which turns out to be unchanged need not be allocated.
+func (pr *protocol) peerMarks(all ...peerMark) PeerMarks {
 	for _, s := range pr.streams {
 		if peer := (peerMark{region: s.region}); s.isPeer {
 			// Marks from a snapshot come without the gaps below them.

@@ -319,11 +319,18 @@ func (pr *protocol) handleRequest(now time.Time, req *appendRequest) error {
 	return pr.admitList(req)
 }
 
+// mergeMarks changes neither, but may return the first.
 func mergeMarks(a, b storage.Marks) storage.Marks {
-	merged := make(storage.Marks, len(a))
-	maps.Copy(merged, a)
+	merged, copied := a, false
 	for origin, mark := range b {
-		merged[origin] = max(merged[origin], mark)
+		if had, known := a[origin]; known && had >= mark {
+			continue
+		}
+		if !copied {
+			merged, copied = make(storage.Marks, len(b)), true
+			maps.Copy(merged, a)
+		}
+		merged[origin] = mark
 	}
 	return merged
 }

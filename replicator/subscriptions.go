@@ -269,6 +269,13 @@ func (subs *Subscriptions) Replicate(ctx context.Context, cursor *storage.Cursor
 	})
 }
 
+// Count returns how many subscriptions are replicated, or still have a tombstone.
+func (subs *Subscriptions) Count() int {
+	subs.mu.Lock()
+	defer subs.mu.Unlock()
+	return len(subs.byName)
+}
+
 // Replicated reports whether a subscription is replicated.
 func (subs *Subscriptions) Replicated(name string) bool { return subs.lookup(name).live() }
 

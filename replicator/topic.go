@@ -215,10 +215,10 @@ func (t *Topic) update(change func(pr *protocol, now time.Time)) {
 		t.due = due
 		t.service.wakeAt(t, due)
 	}
-	marks := pr.peerMarks().withLinkState(t.service.links.Up)
+	marks := pr.peerMarks(make(PeerMarks, 0, 4)...).withLinkState(t.service.links.Up)
 	moved, closed := !marks.equal(t.PeerMarks()), t.closed
 	if moved {
-		t.peerMarks.Store(new(marks))
+		t.peerMarks.Store(new(slices.Clone(marks)))
 	}
 	t.mu.Unlock()
 

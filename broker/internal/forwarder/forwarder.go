@@ -24,8 +24,6 @@ const (
 	forwardProbe
 	forwardEcho
 
-	forwardService = "non-persistent"
-
 	// forwardWindow leaves the rest of a slow link's queue to the topics that must not lose messages.
 	forwardWindow = 8 << 20
 	probeBytes    = forwardWindow / 8
@@ -80,7 +78,7 @@ func Start(links *geo.Links, topics Topics) *Forwarder {
 		links: links, topics: topics, tasks: tasks.NewGroup(),
 		inbound: make(chan inboundMessage, maxInbound), flows: map[string]*forwardFlow{},
 	}
-	f.stop = links.Handle(forwardService, f.receive)
+	f.stop = links.Handle(geo.NonPersistentService, f.receive)
 	f.tasks.Go(func(ctx context.Context) {
 		for {
 			select {
@@ -118,14 +116,14 @@ func (f *Forwarder) Send(region string, topic names.Topic, message []byte) {
 	w := f.flows[region]
 	full := w.sent-w.echoed >= forwardWindow
 	if !full {
-		if datagram := forwarded(topic, message); f.links.Send(to, forwardService, datagram) {
+		if datagram := forwarded(topic, message); f.links.Send(to, geo.NonPersistentService, datagram) {
 			w.sent += int64(len(datagram))
 		}
 	}
 	// A probe or its echo may be lost, so a full window asks again.
 	if w.sent-w.probed >= probeBytes || full && time.Since(w.probedAt) > probePause {
 		w.probed, w.probedAt = w.sent, time.Now()
-		f.links.Send(to, forwardService, stored.AppendInt(forwardDatagram(forwardProbe), w.sent))
+		f.links.Send(to, geo.NonPersistentService, stored.AppendInt(forwardDatagram(forwardProbe), w.sent))
 	}
 }
 
@@ -137,7 +135,7 @@ func (f *Forwarder) receive(from geo.Address, datagram []byte) {
 	}
 	switch fields.Byte() {
 	case forwardProbe:
-		f.links.Send(from, forwardService, stored.AppendInt(forwardDatagram(forwardEcho), fields.Int()))
+		f.links.Send(from, geo.NonPersistentService, stored.AppendInt(forwardDatagram(forwardEcho), fields.Int()))
 	case forwardEcho:
 		f.mu.Lock()
 		defer f.mu.Unlock()
@@ -171,6 +169,6 @@ func (f *Forwarder) route(ctx context.Context, a inboundMessage) {
 	ctx, cancel := context.WithTimeout(ctx, inboundTimeout)
 	defer cancel()
 	if owner, elsewhere := f.topics.OwnerElsewhere(ctx, name); elsewhere {
-		f.links.Send(geo.Address{Region: region, Node: owner}, forwardService, forwarded(name, a.message))
+		f.links.Send(geo.Address{Region: region, Node: owner}, geo.NonPersistentService, forwarded(name, a.message))
 	}
 }
