@@ -40,7 +40,7 @@ func (k *consumer) Deliver(d dispatch.Delivery) bool {
 	if k.seeks.Load() > 0 || k.startGate.holdsBack() {
 		return false
 	}
-	id := k.attached.IDs.Sending(d.Entry)
+	id := k.attached.IDs.IDToSend(d.Entry)
 	k.startGate.sending(d, id)
 	sent := k.conn.out.deliver(&wire.Delivery{
 		Consumer: k.id, ID: wire.ID{Ledger: id.Ledger, Entry: id.Entry, Remaining: d.Remaining},

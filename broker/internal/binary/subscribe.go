@@ -203,7 +203,7 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 	}
 	_, partition := t.Name().Partition()
 	k.partition = int32(partition)
-	ids := messageid.Consumer{Key: fmt.Sprintf("%p/%d", ks, k.id), Filters: k.keepsStart && k.durable}
+	ids := messageid.ConsumerOptions{Key: fmt.Sprintf("%p/%d", ks, k.id), Filters: k.keepsStart && k.durable}
 	if k.keepsStart && !k.durable && t.Name().Persistent {
 		k.startGate.await(command.Start)
 	}

@@ -23,14 +23,6 @@ type View interface {
 	Footprint() int64
 }
 
-// rangeAcker is a cursor that can go past what was compacted away. That counts as acked: were other regions
-// not told, they would deliver a key's old values after its latest.
-type rangeAcker interface {
-	AckRange(from, end int64)
-	SetReadCompacted(compacted bool)
-	SharesMessages(index int64) bool
-}
-
 // view returns what the active consumer reads in place of the log, if anything. s.mu is held.
 func (s *Subscription) view() View {
 	if active := s.core.active; active != nil {
@@ -76,20 +68,19 @@ func (s *Subscription) announceView() {
 		return
 	}
 	s.announced = new(s.view())
-	if cursor, ok := s.cursor.(rangeAcker); ok {
-		cursor.SetReadCompacted(s.view() != nil)
-	}
+	s.cursor.SetReadCompacted(s.view() != nil)
 }
 
+// ackCompactedRanges goes past what was compacted away. That counts as acked: were other regions not told, they would
+// deliver a key's old values after its latest.
 func (s *Subscription) ackCompactedRanges(view View, from int64) {
-	cursor, ok := s.cursor.(rangeAcker)
-	for ok {
+	for {
 		from = s.cursor.NextUnacked(from)
 		next := view.Next(from)
 		if next == from {
 			return
 		}
-		cursor.AckRange(from, next)
+		s.cursor.AckRange(from, next)
 		from = next
 	}
 }
@@ -215,19 +206,14 @@ func (s *Subscription) mayCountOtherwise(index int64) bool {
 		return false
 	}
 	view := s.view()
-	return view != nil && view.Compacts(index) || s.sharesMessages(index)
-}
-
-func (s *Subscription) sharesMessages(index int64) bool {
-	cursor, ok := s.cursor.(rangeAcker)
-	return ok && cursor.SharesMessages(index)
+	return view != nil && view.Compacts(index) || s.cursor.SharesMessages(index)
 }
 
 // toDeliver returns a 1 for each message of a batch that is to be delivered, or nil for all. An ack of a resent batch
 // may count for a part of another, which a consumer that acks only whole batches could then never ack. s.mu is held.
 func (s *Subscription) toDeliver(entry *storage.Entry) []uint64 {
 	remaining := s.cursor.Remaining(entry.Index)
-	if remaining != nil && !s.acksBatchIndexes && s.cursor.Durable() && s.sharesMessages(entry.Index) {
+	if remaining != nil && !s.acksBatchIndexes && s.cursor.Durable() && s.cursor.SharesMessages(entry.Index) {
 		return entry.Surviving
 	}
 	return remaining

@@ -19,6 +19,8 @@ type Sink interface {
 	Activated(bool)
 	// Evicted says that the broker has closed the consumer.
 	Evicted()
+	// EndOfTopic says that there is nothing more to come. It may be called any number of times.
+	EndOfTopic()
 	// Alive finds out whether the client is still there. If it is not, the
 	// consumer has been closed by the time Alive returns.
 	Alive(context.Context) bool

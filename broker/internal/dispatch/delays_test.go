@@ -21,6 +21,7 @@ type countingLog struct {
 
 func (l *countingLog) Bounds() (int64, int64)       { return 0, l.end }
 func (l *countingLog) Durable() bool                { return true }
+func (*countingLog) SetReadCompacted(bool)          {}
 func (l *countingLog) Remaining(int64) []uint64     { return nil }
 func (l *countingLog) NextUnacked(from int64) int64 { return from }
 

@@ -24,6 +24,8 @@ type slowLog struct {
 func (l *slowLog) Bounds() (int64, int64)                            { return 0, 1 }
 func (l *slowLog) IndexOf(p storage.Position) (int64, storage.Match) { return p.Entry, storage.Exact }
 func (l *slowLog) Durable() bool                                     { return true }
+func (*slowLog) SetReadCompacted(bool)                               {}
+func (*slowLog) SharesMessages(int64) bool                           { return false }
 func (l *slowLog) Remaining(int64) []uint64                          { return l.kept }
 func (l *slowLog) NextUnacked(from int64) int64                      { return from }
 func (l *slowLog) Ack(...int64)                                      {}

@@ -32,10 +32,13 @@ type Cursor interface {
 	Ack(indexes ...int64)
 	AckPart(index int64, remaining []uint64) (whole bool)
 	AckThrough(index int64)
+	AckRange(from, end int64)
+	SetReadCompacted(compacted bool)
 	Drop(below int64)
 	DropEach(indexes ...int64)
 	Sync(done func(error))
 	Footprint() (bytes, end int64)
+	SharesMessages(index int64) bool
 	Scatters(index int64, partly bool) bool
 }
 
@@ -308,17 +311,9 @@ func (s *Subscription) SetLease(l Lease) {
 	s.wakePump()
 }
 
-// EndSink is a Sink that wants to know when there is nothing more to come.
-type EndSink interface {
-	// EndOfTopic may be called any number of times.
-	EndOfTopic()
-}
-
 // AnnounceEnd tells the consumers that the topic is terminated, and that they have acked all of it.
 func (s *Subscription) AnnounceEnd() {
 	for _, c := range s.Members() {
-		if sink, ok := c.sink.(EndSink); ok {
-			sink.EndOfTopic()
-		}
+		c.sink.EndOfTopic()
 	}
 }

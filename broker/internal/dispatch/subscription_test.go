@@ -35,6 +35,7 @@ func (l *flakyLog) Read(_ context.Context, from int64, _, _ int) ([]storage.Entr
 }
 
 func (l *flakyLog) Durable() bool            { return true }
+func (*flakyLog) SetReadCompacted(bool)      {}
 func (l *flakyLog) Remaining(int64) []uint64 { return nil }
 func (l *flakyLog) Ack(...int64)             { l.stubAck.Store(true) }
 

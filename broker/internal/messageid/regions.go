@@ -58,8 +58,8 @@ type clockMessage struct {
 	Owner string `json:"owner,omitempty"`
 }
 
-// Find returns the ids of a topic, or the name of the node that owns it, or neither if the region has no such topic.
-type Find func(ctx context.Context, topic string) (ids *Topic, owner string, err error)
+// TopicFinder returns the ids of a topic, or the name of the node that owns it, or neither if the region has no such topic.
+type TopicFinder func(ctx context.Context, topic string) (ids *Topic, owner string, err error)
 
 // Regions is a broker's part in keeping ids in order across regions: their common clock, and the questions about what each has given out.
 type Regions struct {
@@ -100,7 +100,7 @@ func StartRegions(ctx context.Context, node *cluster.Node, links *geo.Links, log
 func (r *Regions) key() string { return keyPrefix + r.node.Self().Name }
 
 // Serve answers the other regions.
-func (r *Regions) Serve(find Find) {
+func (r *Regions) Serve(find TopicFinder) {
 	r.stop = geo.HandleRPC(r.links, subject, func(ctx context.Context, question clockMessage) (answer clockMessage, err error) {
 		r.observe(question)
 		var t *Topic
@@ -108,7 +108,7 @@ func (r *Regions) Serve(find Find) {
 			t, answer.Owner, err = find(ctx, question.Topic)
 		}
 		if t != nil {
-			answer.Highest = t.Highest(question.Subscription)
+			answer.Highest = t.HighestOrder(question.Subscription)
 		}
 		return r.withSender(answer), err
 	})

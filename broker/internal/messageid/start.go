@@ -84,9 +84,9 @@ func (t *Topic) Resolve(ctx context.Context, log Log, p storage.Position) (Start
 	return s, nil
 }
 
-// ForTable returns a start for a consumer that keeps the latest value of each key. If that is due messages
+// ForTableView returns a start for a consumer that keeps the latest value of each key. If that is due messages
 // from before ones that it has had elsewhere, it gets those again: it would otherwise end on older values.
-func (t *Topic) ForTable(s Start) Start {
+func (t *Topic) ForTableView(s Start) Start {
 	if _, end := t.log.Bounds(); len(t.log.Sequences.Marks()) > 1 && t.nextMessage(s.Index) < end {
 		s.seenMarks = nil
 	}
@@ -167,8 +167,8 @@ func Excluding(p storage.Position) storage.Position {
 	return p
 }
 
-// Find returns the position of the entry that an id names, if the log holds it. An id that is not portable is its own position.
-func (t *Topic) Find(p storage.Position) (position storage.Position, held bool) {
+// PositionOf returns the position of the entry that an id names, if the log holds it. An id that is not portable is its own position.
+func (t *Topic) PositionOf(p storage.Position) (position storage.Position, held bool) {
 	if !p.Portable() {
 		p, _ = p.SplitFailoverEpoch()
 		return p, true

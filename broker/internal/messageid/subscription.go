@@ -80,8 +80,8 @@ func (s *Subscription) belowReportedLast(to Start) bool {
 	return s.topic.nextMessage(to.Index+1) == end
 }
 
-// Consumer describes a consumer that attaches.
-type Consumer struct {
+// ConsumerOptions describes a consumer that attaches.
+type ConsumerOptions struct {
 	// Key tells it from the others, and stays the same when it subscribes again on one connection.
 	Key string
 	// FailoverEpoch is encoded in the ids that are not portable.
@@ -94,7 +94,7 @@ type Consumer struct {
 }
 
 // Attach returns the ids of a consumer that has joined the subscription.
-func (s *Subscription) Attach(ctx context.Context, c Consumer) (*View, error) {
+func (s *Subscription) Attach(ctx context.Context, c ConsumerOptions) (*View, error) {
 	t := s.topic
 	v := &View{topic: t, reportedLast: &s.reportedLast, failoverEpoch: c.FailoverEpoch, compacted: c.Compacted, Sought: s.seeker != "" && s.seeker == c.Key}
 	epoch, _ := s.raiseEpoch(0)

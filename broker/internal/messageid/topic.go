@@ -162,8 +162,8 @@ func (t *Topic) firstHeld() int64 {
 	return first
 }
 
-// Highest returns an order that no id is above which a subscription's consumers have had here, or 0 if they have had none.
-func (t *Topic) Highest(subscription string) int64 {
+// HighestOrder returns an order that no id is above which a subscription's consumers have had here, or 0 if they have had none.
+func (t *Topic) HighestOrder(subscription string) int64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if highest := t.highestOrders[t.epochKey(subscription)]; highest != nil {
@@ -204,9 +204,9 @@ func (t *Topic) EpochNeeded(ctx context.Context, subscription string, durable bo
 	return max(epoch, t.regions.rebuiltSince(t.log.Created()))
 }
 
-// Of returns the id that a receipt gives for an entry that the log holds. One that is not portable has no failover
+// IDOf returns the id that a receipt gives for an entry that the log holds. One that is not portable has no failover
 // epoch yet.
-func (t *Topic) Of(p storage.Position) storage.Position {
+func (t *Topic) IDOf(p storage.Position) storage.Position {
 	if !t.Portable() || p.Entry < 0 {
 		return p
 	}

@@ -61,8 +61,8 @@ func (v *View) idOf(index int64, position storage.Position, n entryKey) portable
 	return v.topic.codec.idOf(index, position, n, v.epoch)
 }
 
-// Sending returns the id under which an entry is sent. It is for one goroutine at a time.
-func (v *View) Sending(e *storage.Entry) storage.Position {
+// IDToSend returns the id under which an entry is sent. It is for one goroutine at a time.
+func (v *View) IDToSend(e *storage.Entry) storage.Position {
 	if v.showsPosition(e.Index) {
 		return e.Position.WithFailoverEpoch(v.failoverEpoch)
 	}
@@ -84,9 +84,9 @@ func (v *View) Sending(e *storage.Entry) storage.Position {
 	return i.encode()
 }
 
-// Of returns the id for the position of a last or an acked entry. One that the start has passed is not above the start:
+// IDOf returns the id for the position of a last or an acked entry. One that the start has passed is not above the start:
 // a reader compares them to learn whether more is to come.
-func (v *View) Of(p storage.Position) storage.Position {
+func (v *View) IDOf(p storage.Position) storage.Position {
 	index, match := v.topic.log.WithTrimmedSurvivors().IndexOf(p)
 	switch {
 	case v.showsPosition(index):
@@ -101,9 +101,9 @@ func (v *View) Of(p storage.Position) storage.Position {
 	return i.encode()
 }
 
-// OfLast is Of for the topic's last entry, which a reader goes on comparing with after a seek.
-func (v *View) OfLast(p storage.Position) storage.Position {
-	last := v.Of(p)
+// IDOfLast is IDOf for the topic's last entry, which a reader goes on comparing with after a seek.
+func (v *View) IDOfLast(p storage.Position) storage.Position {
+	last := v.IDOf(p)
 	raiseTo(v.reportedLast, last.Ledger)
 	return last
 }
@@ -117,9 +117,9 @@ func (v *View) SeenElsewhere(index int64) bool {
 	return found && e.Index == index && e.Number <= v.start.seenMarks[e.Origin]
 }
 
-// Acked returns the position for an id that the consumer acks or gives back. Without an error,
+// ResolveAck returns the position for an id that the consumer acks or gives back. Without an error,
 // it reports false if the entry is gone, and so needs no ack.
-func (v *View) Acked(acked wire.ID, cumulative bool) (position storage.Position, held bool, err error) {
+func (v *View) ResolveAck(acked wire.ID, cumulative bool) (position storage.Position, held bool, err error) {
 	p := storage.Position{Ledger: acked.Ledger, Entry: acked.Entry}
 	// A client that gets a chunk again under another id takes the first for a producer's resend, and acks it.
 	suspect := !cumulative && v.hadChunk.Load()

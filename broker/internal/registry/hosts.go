@@ -225,7 +225,7 @@ func (h forwarderHost) OwnerElsewhere(ctx context.Context, name names.Topic) (no
 	return owner.Name, err == nil && lease == nil
 }
 
-// findIDs is a messageid.Find.
+// findIDs is a messageid.TopicFinder.
 func (r *Registry) findIDs(ctx context.Context, name string) (*messageid.Topic, string, error) {
 	t, owner, err := r.LoadForRegion(ctx, name)
 	if t == nil {

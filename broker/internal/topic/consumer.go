@@ -42,7 +42,7 @@ type SubscribeOptions struct {
 	Compacted    bool              // read the compacted ledger as far as it goes
 	Properties   map[string]string // of the subscription
 
-	IDs     messageid.Consumer // but for Epoch and Compacted
+	IDs     messageid.ConsumerOptions // but for Epoch and Compacted
 	History AttachHistory
 	// NamesStart says that the client names its place again whenever it reconnects, as a reader does.
 	NamesStart bool
@@ -52,7 +52,7 @@ type SubscribeOptions struct {
 type Consumer struct {
 	*dispatch.Consumer
 	IDs   *messageid.View
-	key   string // see messageid.Consumer
+	key   string // see messageid.ConsumerOptions
 	set   *Subscriptions
 	sub   *Subscription
 	reads readable
@@ -263,7 +263,7 @@ func (s *Subscriptions) checkSubscribeRate(o SubscribeOptions) error {
 func (c *Consumer) positionsOf(ids []wire.ID, cumulative bool) (positions []wire.ID, failure error) {
 	positions = ids[:0]
 	for _, id := range ids {
-		p, held, err := c.IDs.Acked(id, cumulative)
+		p, held, err := c.IDs.ResolveAck(id, cumulative)
 		if held {
 			positions = append(positions, wire.ID{Ledger: p.Ledger, Entry: p.Entry, Remaining: id.Remaining})
 		} else if err != nil && failure == nil {
@@ -292,7 +292,7 @@ func (c *Consumer) AckThrough(id wire.ID) error {
 func (c *Consumer) Redeliver(ids []wire.ID, epoch uint64) {
 	for i, id := range ids {
 		// One that is left as it is names nothing that the consumer holds.
-		if p, held := c.set.ids.Find(storage.Position{Ledger: id.Ledger, Entry: id.Entry}); held {
+		if p, held := c.set.ids.PositionOf(storage.Position{Ledger: id.Ledger, Entry: id.Entry}); held {
 			ids[i] = wire.ID{Ledger: p.Ledger, Entry: p.Entry}
 		}
 	}
@@ -308,7 +308,7 @@ type Progress struct {
 
 // Progress returns the end of the topic, and how far the subscription has come.
 func (c *Consumer) Progress(ctx context.Context) (Progress, error) {
-	progress := Progress{Last: Earliest, BatchIndex: -1, AckedThrough: c.IDs.Of(c.reads.PositionOf(c.sub.cursor.Floor() - 1))}
+	progress := Progress{Last: Earliest, BatchIndex: -1, AckedThrough: c.IDs.IDOf(c.reads.PositionOf(c.sub.cursor.Floor() - 1))}
 	entry, err := c.set.messages.lastEntry(ctx, unseenLog{c.reads, c.set.log, c.IDs})
 	if view, compacted := c.reads.(*compaction.View); compacted {
 		for err == nil && entry != nil && (entry.Kind != storage.Message || c.IDs.SeenElsewhere(entry.Index)) {
@@ -318,7 +318,7 @@ func (c *Consumer) Progress(ctx context.Context) (Progress, error) {
 	if entry == nil {
 		return progress, err
 	}
-	progress.Last = c.IDs.OfLast(entry.Position)
+	progress.Last = c.IDs.IDOfLast(entry.Position)
 	switch metadata, err := wire.ScanMetadata(entry.Data); {
 	case err != nil:
 	case metadata.Chunks > 1 && c.goReader:

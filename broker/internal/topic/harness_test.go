@@ -201,6 +201,7 @@ func (s *subscriber) Deliver(d dispatch.Delivery) bool {
 }
 
 func (s *subscriber) Activated(bool)             {}
+func (s *subscriber) EndOfTopic()                {}
 func (s *subscriber) Evicted()                   { close(s.evicted) }
 func (s *subscriber) Alive(context.Context) bool { return true }
 

@@ -53,7 +53,7 @@ type Message struct {
 
 func (m Messages) idOf(p storage.Position) MessageID {
 	_, partition := m.name.Partition()
-	p = m.ids.Of(p)
+	p = m.ids.IDOf(p)
 	return MessageID{Ledger: p.Ledger, Entry: p.Entry, Partition: partition, BatchIndex: -1}
 }
 
@@ -92,7 +92,7 @@ func (m Messages) MessageIDAt(ctx context.Context, millis int64) (MessageID, err
 
 // MessageAt returns the entry that has an id.
 func (m Messages) MessageAt(ctx context.Context, p storage.Position) (Message, error) {
-	p, held := m.ids.Find(p)
+	p, held := m.ids.PositionOf(p)
 	index, match := m.log.WithTrimmedSurvivors().IndexOf(p)
 	return m.message(ctx, index, held && match == storage.Exact)
 }
@@ -117,7 +117,7 @@ func (m Messages) message(ctx context.Context, index int64, found bool) (Message
 			return Message{}, err
 		}
 		if entry != nil && entry.Kind == storage.Message {
-			return Message{Position: m.ids.Of(entry.Position), Data: entry.Data}, nil
+			return Message{Position: m.ids.IDOf(entry.Position), Data: entry.Data}, nil
 		}
 	}
 	return Message{}, errcode.NotFound.Errorf("topic %s has no such message", m.name)
@@ -167,7 +167,7 @@ func (m Messages) Scan(ctx context.Context, from, end int64) (Page, error) {
 	for _, e := range entries {
 		page.Next = e.Index + 1
 		if e.Kind == storage.Message && e.Index < end {
-			id := m.ids.Of(e.Position)
+			id := m.ids.IDOf(e.Position)
 			page.Entries = append(page.Entries, PageEntry{
 				Ledger: id.Ledger, Entry: id.Entry, Origin: cmp.Or(e.Origin.Region, origin.Region),
 				Surviving: e.Surviving, Data: e.Data,

@@ -174,7 +174,7 @@ func (p *Producer) enqueue(m pendingSend) bool {
 // onAppended takes the log's answer for the oldest pending message.
 func (p *Producer) onAppended(at storage.Position, err error) {
 	if err == nil {
-		at = p.set.ids.Of(at)
+		at = p.set.ids.IDOf(at)
 	}
 	duplicate := errors.Is(err, storage.ErrDuplicate)
 	if duplicate {

@@ -128,7 +128,7 @@ func (m Messages) startIn(ctx context.Context, log readable, place StartPosition
 	}
 	start, err := m.ids.Resolve(ctx, log, place.Position)
 	if _, compacted := log.(*compaction.View); compacted {
-		start = m.ids.ForTable(start)
+		start = m.ids.ForTableView(start)
 	}
 	switch {
 	case errors.Is(err, messageid.ErrInvalid):

@@ -26,7 +26,7 @@ func (c *Consumer) Seek(ctx context.Context, to StartPosition, remaining []uint6
 	if err != nil {
 		return err
 	}
-	if at, _ := s.ids.Find(to.Position); c.reads.PositionOf(start.Index) != at {
+	if at, _ := s.ids.PositionOf(to.Position); c.reads.PositionOf(start.Index) != at {
 		remaining, to.BatchSize = nil, 0
 	}
 	remaining, err = dispatch.TrimMask(ctx, c.reads, start.Index, remaining)
