@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
@@ -132,19 +131,24 @@ func (l *Local) lacks(record Ledger) (final int64, short bool) {
 
 // RegisterMetrics reports the region's ledgers from what this node knows already, so a scrape asks no bookie.
 func (c *Client) RegisterMetrics(registerer prometheus.Registerer) {
-	gauge := func(name, help string, labels prometheus.Labels, value func() int) {
-		opts := prometheus.GaugeOpts{Name: name, Help: help, ConstLabels: labels}
-		promauto.With(registerer).NewGaugeFunc(opts, func() float64 { return float64(value()) })
+	if registerer == nil {
+		return
 	}
-	for _, state := range []State{Open, Recovering, Closed} {
-		gauge("geminga_ledgers", "The region's ledgers: OPEN, IN_RECOVERY or CLOSED.", prometheus.Labels{"state": string(state)},
-			func() int { return c.known.count(func(l Ledger) bool { return l.State == state }) })
+	gauge := func(name, help string, value func() int) {
+		registerer.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 { return float64(value()) }))
 	}
-	gauge("geminga_ledgers_degraded", "The region's ledgers that have a member which is down, emptied or removed.", nil,
+	byState := prometheus.NewDesc("geminga_ledgers", "The region's ledgers: OPEN, IN_RECOVERY or CLOSED.", []string{"state"}, nil)
+	registerer.MustRegister(prometheus.CollectorFunc(func(out chan<- prometheus.Metric) {
+		for _, state := range []State{Open, Recovering, Closed} {
+			count := c.known.count(func(l Ledger) bool { return l.State == state })
+			out <- prometheus.MustNewConstMetric(byState, prometheus.GaugeValue, float64(count), string(state))
+		}
+	}))
+	gauge("geminga_ledgers_degraded", "The region's ledgers that have a member which is down, emptied or removed.",
 		func() int { return c.degraded(c.watcher.up()) })
-	gauge("geminga_ledgers_under_replicated", "The region's ledgers that have fewer members than copies are wanted, or are closed and not whole on this node though it is a member.", nil,
+	gauge("geminga_ledgers_under_replicated", "The region's ledgers that have fewer members than copies are wanted, or are closed and not whole on this node though it is a member.",
 		c.underReplicated)
-	gauge("geminga_ledgers_writable", "1 while enough bookies take writes for this node to start a ledger.", nil, func() int {
+	gauge("geminga_ledgers_writable", "1 while enough bookies take writes for this node to start a ledger.", func() int {
 		if c.watcher.Writable(Placement{}) != nil {
 			return 0
 		}
