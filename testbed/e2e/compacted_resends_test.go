@@ -44,31 +44,32 @@ func TestCompactedConsumersEndOnAResendThatWinsItsKey(t *testing.T) {
 	open := d.in(west).consumer(options)
 	options.SubscriptionName = "away"
 	away := d.in(west).consumer(options)
-	for _, c := range []pulsar.Consumer{open, away} {
-		expect(c, "large=second", "small=one")
-		// The client acks chunks in the background.
-		eventually(t, func() error {
-			return equal("the backlog", d.in(west).stats(topic).Subscriptions[c.Subscription()].MsgBacklog, 0)
-		})
+	expectChunked := func(want ...string) {
+		t.Helper()
+		for _, c := range []pulsar.Consumer{open, away} {
+			expect(c, want...)
+			// The client acks chunks in the background.
+			eventually(t, func() error {
+				return equal("the backlog", d.in(west).stats(topic).Subscriptions[c.Subscription()].MsgBacklog, 0)
+			})
+		}
 	}
+	expectChunked("large=second", "small=one")
 
 	// us-west stores a message with no receipt. eu-central then gets another value of its key, and the resend.
 	d.fault("cut", west, eu)
 	d.fault("cut", west, south)
 	door := openFront(t, d.in(west))
+	chunks := door.sender(pulsar.ProducerOptions{Topic: topic, DisableBatching: true, EnableChunking: true, ChunkMaxMessageSize: 1000})
+	chunks.post(&pulsar.ProducerMessage{Key: "large", Payload: []byte(strings.Repeat("resent", 400))})
+	expectChunked("large=resent")
+	// The acks of these are answered, so those of the chunks are on disk too.
 	p := door.sender(pulsar.ProducerOptions{Topic: topic, Name: "p", DisableBatching: true})
 	p.post(&pulsar.ProducerMessage{Key: "k", Payload: []byte("resent")})
 	p.post(&pulsar.ProducerMessage{Key: "alone", Payload: []byte("once")})
-	d.in(west).awaitWaitingReceipts(topic, 2)
-	chunks := door.sender(pulsar.ProducerOptions{Topic: topic, DisableBatching: true, EnableChunking: true, ChunkMaxMessageSize: 1000})
-	chunks.post(&pulsar.ProducerMessage{Key: "large", Payload: []byte(strings.Repeat("resent", 400))})
 	d.in(west).awaitWaitingReceipts(topic, 5)
-	for _, c := range []pulsar.Consumer{open, away} {
-		expect(c, "k=resent", "alone=once", "large=resent")
-		eventually(t, func() error {
-			return equal("the backlog", d.in(west).stats(topic).Subscriptions[c.Subscription()].MsgBacklog, 0)
-		})
-	}
+	expect(open, "k=resent", "alone=once")
+	expect(away, "k=resent", "alone=once")
 	away.Close()
 	d.fault("kill", west)
 	d.in(eu).put(topic, false, "k=other", "large=other")
