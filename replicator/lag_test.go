@@ -80,3 +80,22 @@ func TestPassiveRegionsReleaseTheirDisksAndFallSilent(t *testing.T) {
 		}
 	}
 }
+
+func TestARequestOnASlowLinkIsNotLate(t *testing.T) {
+	now := time.Unix(3600, 0)
+	ost := &originStream{mark: 1, sent: position{sequence: 1}, inflight: []inflightRequest{{}}}
+	s := &peerStream{marksKnown: true, serial: 8, answeredSerial: 7, awaitingResponse: true, silentSince: now, originStreams: []*originStream{ost}}
+	for range 100 {
+		now = now.Add(responseTimeout)
+		s.stillOnLink(now, 1)
+		if s.shouldProbe(now) || s.unreachable(now) {
+			t.Fatal("the peer is asked again, or given up, while its request is on the link")
+		}
+	}
+	// It has arrived, and the next is on the link.
+	s.serial, now = s.serial+1, now.Add(responseTimeout)
+	s.stillOnLink(now, 1)
+	if !s.shouldProbe(now) {
+		t.Error("a peer that does not answer is not asked")
+	}
+}

@@ -197,6 +197,9 @@ func (s *sender) send(next readRequest, read []storage.Entry, reserved int, read
 		s.pause = t.rateLimit.Load().pauseAfter(req.entries)
 		refused = !t.send(&s.flow, geo.Address{Region: s.stream.region, Node: node}, req)
 	}
+	if req != nil && len(req.entries) > 0 && !refused && s.continueAfterRequest() {
+		return
+	}
 	t.update(func(_ *protocol, now time.Time) {
 		s.sending, s.encoding = false, false
 		if readErr != nil {
@@ -205,6 +208,24 @@ func (s *sender) send(next readRequest, read []storage.Entry, reserved int, read
 			s.stream.retryLater(now, "")
 		}
 	})
+}
+
+// continueAfterRequest spares the protocol a step after the usual request, which changes only what this sender does next
+// and when a response is overdue. It reports false if more has happened meanwhile.
+func (s *sender) continueAfterRequest() bool {
+	t := s.topic
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if st := s.stream; t.senders[st.region] != s || st.stateChanged || !st.awaitingResponse {
+		return false
+	}
+	s.sending, s.encoding = false, false
+	s.reconcile(time.Now())
+	if due := s.stream.probeAt; t.due.IsZero() || due.Before(t.due) {
+		t.due = due
+		t.service.wakeAt(t, due)
+	}
+	return true
 }
 
 // probe sends a request with no entries. t.mu is held.
