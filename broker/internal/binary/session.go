@@ -161,7 +161,7 @@ func (s *session) checkPermission(p requiredPermission) error {
 	if p.invalid != nil || p.granted != nil && p.granted(s.server.options.Catalog, who) {
 		return p.invalid
 	}
-	return errcode.Forbidden.Errorf("role %q may not %l %v", who.Name(), p.verb, p.subject)
+	return errcode.Forbidden.Errorf("role %q may not %s %v", who.Name(), p.verb, p.subject)
 }
 
 // authorize refreshes the catalog before it refuses. Clients do not retry after a refusal, and the grant may just have
