@@ -15,6 +15,7 @@ type Group struct {
 
 	mu      sync.Mutex
 	running sync.WaitGroup
+	stops   []func()
 }
 
 // NewGroup returns a group that runs until Stop.
@@ -46,8 +47,22 @@ func (g *Group) Every(pause time.Duration, task func(context.Context)) {
 	})
 }
 
-// Stop ends the tasks' context and waits for them. A task must not call it.
+// OnStop gives the group what ends its owner's handlers and watches. It must not be called during or after Stop.
+func (g *Group) OnStop(stops ...func()) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.stops = append(g.stops, stops...)
+}
+
+// Stop calls what OnStop was given, in order, and then ends the tasks' context and waits for them. A task must not call it.
 func (g *Group) Stop() {
+	g.mu.Lock()
+	stops := g.stops
+	g.stops = nil
+	g.mu.Unlock()
+	for _, stop := range stops {
+		stop()
+	}
 	g.mu.Lock()
 	g.cancel()
 	g.mu.Unlock()
