@@ -18,6 +18,22 @@ func AppendInt(dst []byte, field int64) []byte {
 	return binary.AppendUvarint(dst, uint64(field))
 }
 
+// AppendInts is AppendInt for several fields.
+func AppendInts(dst []byte, fields ...int64) []byte {
+	for _, field := range fields {
+		dst = AppendInt(dst, field)
+	}
+	return dst
+}
+
+// AppendBool appends a field that Fields.Bool reads: a byte of 1 or 0.
+func AppendBool(dst []byte, field bool) []byte {
+	if field {
+		return append(dst, 1)
+	}
+	return append(dst, 0)
+}
+
 // Fields reads a binary record field by field. After the first field that does
 // not fit, every read gives zero and Err says so: check once, at the end.
 type Fields struct {
@@ -44,6 +60,9 @@ func (f *Fields) Byte() byte {
 	f.rest = f.rest[1:]
 	return b
 }
+
+// Bool reads what AppendBool wrote.
+func (f *Fields) Bool() bool { return f.Byte() == 1 }
 
 // Uint reads an unsigned varint.
 func (f *Fields) Uint() uint64 {

@@ -4,6 +4,7 @@ package stored
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -93,20 +94,20 @@ func (f Format) WriteFile(path string, record any) error {
 	if err := os.WriteFile(draft, append(f.Marshal(record), '\n'), 0o600); err != nil {
 		return err
 	}
-	if err := sync(draft); err != nil {
+	if err := Sync(draft); err != nil {
 		return err
 	}
 	if err := os.Rename(draft, path); err != nil {
 		return err
 	}
-	return sync(filepath.Dir(path))
+	return Sync(filepath.Dir(path))
 }
 
-func sync(path string) error {
+// Sync makes a file's contents durable, or the names in a folder.
+func Sync(path string) error {
 	file, err := os.Open(path)
 	if err != nil {
 		return err
 	}
-	defer func() { _ = file.Close() }()
-	return file.Sync()
+	return errors.Join(file.Sync(), file.Close())
 }

@@ -3,6 +3,7 @@ package tasks
 
 import (
 	"context"
+	"net"
 	"sync"
 	"time"
 )
@@ -43,6 +44,22 @@ func (g *Group) Every(pause time.Duration, task func(context.Context)) {
 	g.Go(func(ctx context.Context) {
 		for Sleep(ctx, pause) {
 			task(ctx)
+		}
+	})
+}
+
+// Accept takes over a listener, and gives each connection to a task of its own, which is to close it.
+func (g *Group) Accept(listener net.Listener, serve func(context.Context, net.Conn)) {
+	context.AfterFunc(g.ctx, func() { _ = listener.Close() })
+	g.Go(func(context.Context) {
+		for {
+			conn, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			if !g.Go(func(ctx context.Context) { serve(ctx, conn) }) {
+				_ = conn.Close()
+			}
 		}
 	})
 }
