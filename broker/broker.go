@@ -18,6 +18,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/geminga-mq/geminga/broker/internal/admin"
+	"github.com/geminga-mq/geminga/broker/internal/admission"
 	"github.com/geminga-mq/geminga/broker/internal/audit"
 	"github.com/geminga-mq/geminga/broker/internal/binary"
 	"github.com/geminga-mq/geminga/broker/internal/deletion"
@@ -134,13 +135,11 @@ func Start(ctx context.Context, o Options) (*Server, error) {
 	parts.Replicator.Serve(s.topics)
 
 	topicMetrics := stats.NewCollector(o.Node.Region(), !o.SumTopics, s.topics.Loaded)
-	for _, c := range []prometheus.Collector{topicMetrics, parts.Losses} {
-		if err := o.Metrics.Register(c); err != nil {
-			s.closeTopics(ctx)
-			return nil, fmt.Errorf("registering the topics' metrics: %w", err)
-		}
-		s.above.add(func() { o.Metrics.Unregister(c) })
+	if err := o.Metrics.Register(topicMetrics); err != nil {
+		s.closeTopics(ctx)
+		return nil, fmt.Errorf("registering the topics' metrics: %w", err)
 	}
+	s.above.add(func() { o.Metrics.Unregister(topicMetrics) })
 	s.startFrontends(o, parts, topicMetrics)
 	return s, nil
 }
@@ -232,18 +231,18 @@ func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *sta
 	s.above.add(tombstones.Start(tombstones.Options{
 		Node: o.Node, Catalog: o.Catalog, Storage: o.Storage, Links: o.Links, Logger: logger, Ownership: ownership,
 		PruneChanges: func(ctx context.Context) error { return auditLog.Prune(ctx, o.Catalog) },
-	}).Close)
+	}))
 
-	relay := binary.Relayed(o.Node.Listen(binary.RelayService))
+	relay := binary.RelayListener{Listener: o.Node.Listen(binary.RelayService)}
 	s.pulsar = binary.Serve(nonNilListeners(o.Pulsar, o.PulsarTLS, relay), binary.Options{
-		ConnLimiter: o.Limits.pulsarConnLimiter(logger), MaxAttached: o.Limits.ProducersAndConsumers,
+		ConnLimiter: o.Limits.connLimiter("Pulsar", pulsarFileShare, logger), MaxAttached: o.Limits.ProducersAndConsumers,
 		Node: o.Node, Topics: s.topics, Lookup: resolver, Directory: p.Directory, Catalog: o.Catalog,
 		Auth: o.Auth, Logger: logger, Outdated: moves.ConnectionIsStale, MaxMessageSize: maxMessageSize, KeepAlive: keepAlive,
 		PublishBuffer: cmp.Or(o.PublishBuffer, budget.Publishing()), Memory: budget,
 	})
 	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"cluster": o.Node.Region()}, o.Metrics)
 	placement := isolation.Check{Node: o.Node, Storage: o.Storage, Catalog: o.Catalog}
-	for _, c := range append(s.pulsar.Collectors(), placement, status.IssuerCollector(o.Catalog), shareCollector(o.Shares), moves) {
+	for _, c := range append(s.pulsar.Collectors(), placement, status.IssuerCollector(o.Catalog), shareCollector(o.Shares), moves, p.Losses) {
 		labelled.MustRegister(c)
 		s.above.add(func() { labelled.Unregister(c) })
 	}
@@ -253,7 +252,7 @@ func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *sta
 			Directory: p.Directory, Lookup: resolver, Deletions: p.Deletions, Losses: p.Losses, Schemas: p.Schemas, Audit: auditLog,
 		},
 		Events: p.Events, MetadataMemory: o.Shares.Metadata, TopicMetrics: topicMetrics.Metrics, Sockets: sockets, Failover: moves,
-		Metrics: o.Metrics, Probes: o.Probes, Auth: o.Auth, ConnLimiter: o.Limits.httpConnLimiter(logger), Logger: logger,
+		Metrics: o.Metrics, Probes: o.Probes, Auth: o.Auth, Logger: logger, ConnLimiter: o.Limits.connLimiter("HTTP", httpFileShare, logger),
 	})
 }
 
@@ -274,4 +273,61 @@ func (s *Server) closeTopics(ctx context.Context) {
 	s.above.run()
 	s.topics.Close(ctx)
 	s.below.run()
+}
+
+// Limits bound how many things clients can have on one node. A zero takes the default.
+type Limits struct {
+	// Connections bounds those of the binary protocol, and apart from them those of HTTP; 20,000.
+	Connections int
+	// ConnectionsPerAddress does the same for each IP address; no limit.
+	ConnectionsPerAddress int
+	// ProducersAndConsumers bounds them together; 500,000.
+	ProducersAndConsumers int
+	// Topics is how many the node has loaded when it stops making them for clients; 100,000.
+	Topics int
+	// SubscriptionsPerTopic holds whatever a policy says; 10,000.
+	SubscriptionsPerTopic int
+}
+
+func (l Limits) withDefaults() Limits {
+	l.Connections, l.ProducersAndConsumers = cmp.Or(l.Connections, 20_000), cmp.Or(l.ProducersAndConsumers, 500_000)
+	l.Topics, l.SubscriptionsPerTopic = cmp.Or(l.Topics, 100_000), cmp.Or(l.SubscriptionsPerTopic, 10_000)
+	return l
+}
+
+// The two frontends are counted apart, so that an operator can still reach a node that clients have filled. Each may
+// have this fraction of the open files, which leaves a quarter to storage and the other nodes.
+const pulsarFileShare, httpFileShare = 2, 4
+
+func (l Limits) connLimiter(protocol string, fileShare int, logger *slog.Logger) *admission.ConnLimiter {
+	limits := admission.Limits{Total: l.withDefaults().Connections, PerAddress: l.ConnectionsPerAddress, FileShare: fileShare}
+	return admission.NewConnLimiter(protocol, limits, cmp.Or(logger, slog.New(slog.DiscardHandler)))
+}
+
+// Proxy serves the HTTP ports of a node that is no broker. It answers for its own health and metrics,
+// and passes every other request to a live broker. Of the options it takes Node, HTTP, HTTPS, Probes, Auth,
+// Limits, Logger and Metrics. Stop closes the listeners.
+func Proxy(o Options) (stop func()) {
+	server := admin.Serve(nonNilListeners(o.HTTP, o.HTTPS), admin.Options{
+		Options: ops.Options{Node: o.Node}, ConnLimiter: o.Limits.connLimiter("HTTP", httpFileShare, o.Logger),
+		Metrics: cmp.Or(o.Metrics, prometheus.NewRegistry()), Probes: o.Probes, Auth: o.Auth, Logger: o.Logger,
+	})
+	return func() { server.Close(context.Background()) }
+}
+
+var (
+	shareLimitDesc   = prometheus.NewDesc("geminga_memory_share_limit_bytes", "Size of a share of memoryBudget that is charged to tenants.", []string{"share"}, nil)
+	shareUsedDesc    = prometheus.NewDesc("geminga_memory_share_used_bytes", "What tenants hold of the share.", []string{"share"}, nil)
+	shareLimitedDesc = prometheus.NewDesc("geminga_memory_share_limited_tenants", "Tenants that hold so much of the share that they are refused or paused.", []string{"share"}, nil)
+)
+
+// shareCollector reports the shares of memory that are charged to tenants.
+func shareCollector(shares memory.Shares) prometheus.CollectorFunc {
+	return func(out chan<- prometheus.Metric) {
+		for _, share := range shares.All() {
+			out <- prometheus.MustNewConstMetric(shareLimitDesc, prometheus.GaugeValue, float64(share.Limit()), share.Name())
+			out <- prometheus.MustNewConstMetric(shareUsedDesc, prometheus.GaugeValue, float64(share.Used()), share.Name())
+			out <- prometheus.MustNewConstMetric(shareLimitedDesc, prometheus.GaugeValue, float64(len(share.NearlyFull())), share.Name())
+		}
+	}
 }

@@ -54,9 +54,9 @@ func newClient(s *Server, socket net.Conn) *client {
 	c.requests = &requestRunner{session: c.session, tasks: s.tasks, ofNode: s.requests, ofConn: semaphore.NewWeighted(connRequests)}
 	return &client{
 		clientContext: c,
-		producers:     &producerTable{clientContext: c, byID: newIDTable[producer](s.slots, maxAttached, errTooMany)},
-		consumers:     &consumerTable{clientContext: c, byID: newIDTable[consumer](s.slots, maxAttached, errTooMany)},
-		listings:      &topicLister{clientContext: c, watchers: newIDTable[topicListWatcher](s.slots, maxWatchers, errTooManyWatchers)},
+		producers:     &producerTable{clientContext: c, idTable: newIDTable[producer](s.slots, maxAttached, errTooMany)},
+		consumers:     &consumerTable{clientContext: c, idTable: newIDTable[consumer](s.slots, maxAttached, errTooMany), closingCount: map[uint64]int{}},
+		listings:      &topicLister{clientContext: c, idTable: newIDTable[topicListWatcher](s.slots, maxWatchers, errTooManyWatchers)},
 	}
 }
 
@@ -69,7 +69,7 @@ func (c *client) serve() {
 	c.conn.reportFrameTooLarge(err)
 	c.conn.close()
 	c.session.stop()
-	c.listings.dropWatchers()
+	c.listings.freeAll() // the watchers end with the connection's context
 	c.producers.detachAll()
 	c.consumers.detachAll()
 	close(c.conn.detached)
@@ -128,7 +128,6 @@ func (c *client) recheckPermissions() {
 }
 
 func (c *client) handshake(frames *wire.Reader) error {
-	options := &c.server.options
 	if err := c.conn.socket.SetDeadline(time.Now().Add(c.conn.authTimeout())); err != nil {
 		return err
 	}
@@ -145,7 +144,8 @@ func (c *client) handshake(frames *wire.Reader) error {
 	}
 	c.conn.describeClient(&command)
 	var signedIn *login
-	if err = cmp.Or(c.conn.admissionErr, checkLabel("client version", c.conn.clientVersion)); err == nil {
+	err = cmp.Or(c.conn.admissionErr, checkLabel("client version", c.conn.clientVersion))
+	if err == nil {
 		signedIn, err = c.session.authenticateConnect(&command)
 	}
 	if err != nil {
@@ -158,7 +158,7 @@ func (c *client) handshake(frames *wire.Reader) error {
 	c.conn.connected = true
 	c.conn.out.send(pb.Kind_CONNECTED, &pb.Connected{
 		ServerVersion: new("Geminga-" + version.String()), Protocol: new(c.conn.protocol),
-		MaxMessageSize: new(int32(options.MaxMessageSize)),
+		MaxMessageSize: new(int32(c.server.options.MaxMessageSize)),
 		Features:       &pb.Connected_Features{PartitionsWithoutCreation: new(true), TopicWatchers: new(true)},
 	})
 	c.session.start(signedIn)

@@ -2,6 +2,9 @@ package binary
 
 import (
 	"fmt"
+	"maps"
+	"slices"
+	"sync"
 	"sync/atomic"
 
 	"github.com/geminga-mq/geminga/internal/errcode"
@@ -48,20 +51,43 @@ type clientSlots struct {
 }
 
 // idTable holds one connection's producers, consumers or topic watchers by the ids that its client chose. Each id
-// takes one of the node's slots. The table's owner guards it.
+// takes one of the node's slots.
 type idTable[T any] struct {
-	entries map[uint64]*T
 	slots   *clientSlots
 	limit   int
 	errFull error
+
+	// mu also guards the state of the table's owner. By the lock order in package topic, neither that package nor
+	// dispatch may be called with it held.
+	mu      sync.Mutex
+	entries map[uint64]*T
 }
 
 func newIDTable[T any](slots *clientSlots, limit int, errFull error) idTable[T] {
 	return idTable[T]{entries: map[uint64]*T{}, slots: slots, limit: limit, errFull: errFull}
 }
 
+func (t *idTable[T]) get(id uint64) *T {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.entries[id]
+}
+
+// where returns the entries that pass a test, which runs with t.mu held.
+func (t *idTable[T]) where(test func(*T) bool) []*T {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return slices.DeleteFunc(slices.Collect(maps.Values(t.entries)), func(entry *T) bool { return !test(entry) })
+}
+
+func (t *idTable[T]) isEmpty() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return len(t.entries) == 0
+}
+
 // put adds an entry, or replaces one. The error for a full node is retryable, since clients that reconnect after a
-// bundle has moved would otherwise give up for good.
+// bundle has moved would otherwise give up for good. t.mu is held.
 func (t *idTable[T]) put(id uint64, entry *T) error {
 	switch {
 	case t.entries[id] != nil:
@@ -75,8 +101,8 @@ func (t *idTable[T]) put(id uint64, entry *T) error {
 	return nil
 }
 
-// remove reports false if the id no longer belongs to that entry.
-func (t *idTable[T]) remove(id uint64, entry *T) bool {
+// free reports false if the id no longer belongs to that entry. t.mu is held.
+func (t *idTable[T]) free(id uint64, entry *T) bool {
 	if t.entries[id] != entry {
 		return false
 	}
@@ -85,8 +111,10 @@ func (t *idTable[T]) remove(id uint64, entry *T) bool {
 	return true
 }
 
-// removeAll ends the table, and returns what it held.
-func (t *idTable[T]) removeAll() map[uint64]*T {
+// freeAll ends the table, and returns what it held.
+func (t *idTable[T]) freeAll() map[uint64]*T {
+	t.mu.Lock()
+	defer t.mu.Unlock()
 	all := t.entries
 	t.entries = nil
 	t.slots.used.Add(-int64(len(all)))

@@ -2,8 +2,14 @@ package binary
 
 import (
 	"context"
+	"encoding/binary"
+	"encoding/hex"
 	"errors"
+	"hash/crc32"
+	"regexp"
+	"regexp/syntax"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -27,10 +33,8 @@ const (
 // topicLister sends one client the lists of topics that it asks for or watches.
 type topicLister struct {
 	clientContext
+	idTable[topicListWatcher]
 	listing sync.Mutex // lists can be large, so they go one at a time
-
-	mu       sync.Mutex
-	watchers idTable[topicListWatcher]
 }
 
 func (l *topicLister) listTopics(command *pb.ListTopics) {
@@ -42,9 +46,10 @@ func (l *topicLister) listTopics(command *pb.ListTopics) {
 		var filter pattern
 		var err error
 		if command.GetPattern() != "" {
-			if filter, err = compilePattern(command.GetPattern()); err != nil && !errors.Is(err, errUnmatchable) {
-				return err
-			}
+			filter, err = compilePattern(command.GetPattern())
+		}
+		if err != nil && !errors.Is(err, errUnmatchable) {
+			return err
 		}
 		l.conn.out.awaitRoom()
 		topics, err := l.server.options.Lookup.List(ctx, namespace)
@@ -106,17 +111,10 @@ func (l *topicLister) watchTopics(command *pb.Watch) {
 func (l *topicLister) addWatcher(w *topicListWatcher) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if former := l.watchers.entries[w.id]; former != nil {
+	if former := l.entries[w.id]; former != nil {
 		former.stop()
 	}
-	return l.watchers.put(w.id, w)
-}
-
-// dropWatchers frees the slots of a closed connection's watchers, which end with its context.
-func (l *topicLister) dropWatchers() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.watchers.removeAll()
+	return l.put(w.id, w)
 }
 
 func (w *topicListWatcher) close() {
@@ -124,30 +122,26 @@ func (w *topicListWatcher) close() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	w.stop()
-	l.watchers.remove(w.id, w)
+	l.free(w.id, w)
 }
 
 func (l *topicLister) unwatchTopics(command *pb.Watch) {
-	l.mu.Lock()
-	w := l.watchers.entries[command.GetWatcher()]
-	l.mu.Unlock()
-	if w != nil {
+	if w := l.get(command.GetWatcher()); w != nil {
 		w.close()
 	}
 	l.conn.succeed(command.GetRequest())
 }
 
 // start refuses a pattern that it cannot apply, since clients take updates unfiltered. They then poll instead.
-func (w *topicListWatcher) start(ctx context.Context, command *pb.Watch) error {
+func (w *topicListWatcher) start(ctx context.Context, command *pb.Watch) (err error) {
 	l := w.lister
 	namespace := w.permission.topic.Namespace
 	l.listing.Lock()
 	defer l.listing.Unlock()
-	filter, err := compilePattern(command.GetPattern())
+	w.filter, err = compilePattern(command.GetPattern())
 	if err != nil {
 		return err
 	}
-	w.filter = filter
 	if l.server.options.Catalog.Terms.IsWitnessFor(namespace) {
 		return errcode.NotAllowed.Errorf("this region holds no topic of namespace %s to watch: ask for the list instead", namespace)
 	}
@@ -221,4 +215,66 @@ func (w *topicListWatcher) sendUpdates(now []string) {
 	if size > 0 {
 		w.lister.conn.out.send(pb.Kind_WATCH_TOPIC_UPDATE, update)
 	}
+}
+
+const (
+	maxPattern = 1024
+	// maxPatternSteps bounds what counted repeats expand to, and so the memory and time of a match.
+	maxPatternSteps = 4096
+)
+
+// errUnmatchable is a pattern that may be sound in its client's language, which can then apply it itself.
+var errUnmatchable = errcode.NotAllowed.Errorf("the broker matches only patterns in RE2 syntax, of up to %d bytes and with no large repeats", maxPattern)
+
+// pattern matches whole names, without their scheme and partition number. The zero value matches all.
+type pattern struct{ *regexp.Regexp }
+
+func compilePattern(text string) (pattern, error) {
+	if len(text) > maxPattern {
+		return pattern{}, errUnmatchable
+	}
+	if scheme, rest, found := strings.Cut(text, "://"); found {
+		text = rest
+		if strings.HasPrefix(scheme, `\Q`) && !strings.Contains(scheme, `\E`) {
+			text = `\Q` + rest
+		}
+	}
+	parsed, err := syntax.Parse(text, syntax.Perl)
+	if problem, ok := errors.AsType[*syntax.Error](err); ok && slices.Contains([]syntax.ErrorCode{
+		syntax.ErrMissingParen, syntax.ErrUnexpectedParen, syntax.ErrMissingBracket, syntax.ErrMissingRepeatArgument, syntax.ErrTrailingBackslash,
+	}, problem.Code) {
+		return pattern{}, errcode.NotAllowed.Errorf("the topic pattern is not valid: %s", problem.Code)
+	}
+	if err != nil {
+		return pattern{}, errUnmatchable
+	}
+	if program, err := syntax.Compile(parsed.Simplify()); err != nil || len(program.Inst) > maxPatternSteps {
+		return pattern{}, errUnmatchable
+	}
+	whole, err := regexp.Compile(`^(?:` + parsed.String() + `)$`)
+	if err != nil {
+		return pattern{}, errUnmatchable
+	}
+	return pattern{whole}, nil
+}
+
+// pick returns the full names of the matching topics that are wanted, sorted, with their namespace as the client wrote it.
+func (p pattern) pick(namespace string, topics []names.Topic, wanted func(names.Topic) bool) (picked []string) {
+	for _, name := range topics {
+		if !wanted(name) {
+			continue
+		}
+		parent, _ := name.Partition()
+		if _, subject, _ := strings.Cut(parent.Under(namespace), "://"); p.Regexp == nil || p.MatchString(subject) {
+			picked = append(picked, name.Under(namespace))
+		}
+	}
+	slices.Sort(picked)
+	return picked
+}
+
+// hashOf returns what the Java client works out for the same sorted names.
+func hashOf(sorted []string) string {
+	sum := crc32.Checksum([]byte(strings.Join(sorted, ",")), crc32.MakeTable(crc32.Castagnoli))
+	return hex.EncodeToString(binary.LittleEndian.AppendUint32(nil, sum))
 }

@@ -2,9 +2,7 @@ package binary
 
 import (
 	"context"
-	"maps"
 	"math"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,24 +21,12 @@ const noRequestID = uint64(math.MaxUint64)
 // closed or evicted.
 type producerTable struct {
 	clientContext
-
-	// Package topic documents the lock order, under which it may not be called with mu held.
-	mu     sync.Mutex
-	byID   idTable[producer]
+	idTable[producer]
 	closed recentIDs
 }
 
-func (ps *producerTable) isEmpty() bool {
-	ps.mu.Lock()
-	defer ps.mu.Unlock()
-	return len(ps.byID.entries) == 0
-}
-
 func (ps *producerTable) detachAll() {
-	ps.mu.Lock()
-	all := ps.byID.removeAll()
-	ps.mu.Unlock()
-	for _, p := range all {
+	for _, p := range ps.freeAll() {
 		if p.attached != nil {
 			p.attached.Close(func() {})
 		}
@@ -48,10 +34,7 @@ func (ps *producerTable) detachAll() {
 }
 
 func (ps *producerTable) recheckPermissions() {
-	ps.mu.Lock()
-	attached := slices.DeleteFunc(slices.Collect(maps.Values(ps.byID.entries)), func(p *producer) bool { return p.attached == nil })
-	ps.mu.Unlock()
-	for _, p := range attached {
+	for _, p := range ps.where(func(p *producer) bool { return p.attached != nil }) {
 		if err := ps.session.checkPermission(p.permission); err != nil {
 			ps.conn.logger.Info("closing a producer", "reason", err)
 			p.attached.Evict()
@@ -87,11 +70,11 @@ type producer struct {
 
 func (ps *producerTable) openProducer(command *pb.OpenProducer) {
 	request := command.GetRequest()
+	err := checkProperties("producer", command.GetProperties())
 	if _, known := accessModes[command.GetAccess()]; !known {
-		ps.conn.fail(request, notSupported("the producer access mode "+command.GetAccess().String()+" is"))
-		return
+		err = notSupported("the producer access mode " + command.GetAccess().String() + " is")
 	}
-	if err := checkProperties("producer", command.GetProperties()); err != nil {
+	if err != nil {
 		ps.conn.fail(request, err)
 		return
 	}
@@ -99,33 +82,32 @@ func (ps *producerTable) openProducer(command *pb.OpenProducer) {
 		table: ps, conn: ps.conn, id: command.GetProducer(), permission: mayProduce(command.GetTopic()),
 		isReplicator: topic.IsReplicator(command.GetName()),
 	}
-	existing, attached, err := ps.add(p)
-	if err != nil {
+	existing, err := ps.add(p)
+	switch {
+	case err != nil:
 		ps.conn.fail(request, err)
-		return
-	}
-	if attached != nil {
+	case existing != nil:
 		existing.corrupt = false
-		ps.conn.out.send(pb.Kind_PRODUCER_SUCCESS, producerSuccess(request, attached, existing.schemaVersion))
-		return
+		ps.conn.out.send(pb.Kind_PRODUCER_SUCCESS, producerSuccess(request, existing.attached, existing.schemaVersion))
+	default:
+		ps.requests.run(p.permission, func(err error) {
+			ps.remove(p)
+			ps.conn.fail(request, err)
+		}, func(ctx context.Context) error { return p.open(ctx, command) })
 	}
-	ps.requests.run(p.permission, func(err error) {
-		ps.remove(p)
-		ps.conn.fail(request, err)
-	}, func(ctx context.Context) error { return p.open(ctx, command) })
 }
 
 // add claims p's id, or returns the attached producer that has it.
-func (ps *producerTable) add(p *producer) (*producer, *topic.Producer, error) {
+func (ps *producerTable) add(p *producer) (*producer, error) {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
-	switch existing := ps.byID.entries[p.id]; {
+	switch existing := ps.entries[p.id]; {
 	case existing != nil && existing.attached != nil:
-		return existing, existing.attached, existing.resume()
+		return existing, existing.resume()
 	case existing != nil:
-		return nil, nil, errPending
+		return nil, errPending
 	}
-	return nil, nil, ps.byID.put(p.id, p)
+	return nil, ps.put(p.id, p)
 }
 
 func (p *producer) open(ctx context.Context, command *pb.OpenProducer) error {
@@ -170,7 +152,8 @@ func (p *producer) open(ctx context.Context, command *pb.OpenProducer) error {
 	// Answering under the lock keeps a CLOSE_PRODUCER from overtaking the answer.
 	ps.mu.Lock()
 	// recheckPermissions skips a producer that is not attached yet, so the permission is checked again here.
-	if err = ps.session.checkPermission(p.permission); ps.byID.entries[p.id] != p {
+	err = ps.session.checkPermission(p.permission)
+	if ps.entries[p.id] != p {
 		err = errClosed
 	}
 	if err == nil {
@@ -194,10 +177,7 @@ func producerSuccess(request uint64, p *topic.Producer, schemaVersion []byte) *p
 
 func (ps *producerTable) closeProducer(command *pb.ClientRequest) {
 	request := command.GetRequest()
-	ps.mu.Lock()
-	p := ps.byID.entries[command.GetClient()]
-	ps.mu.Unlock()
-	if p != nil && ps.remove(p) {
+	if p := ps.get(command.GetClient()); p != nil && ps.remove(p) {
 		p.attached.Finish()
 		p.attached.Close(func() { ps.conn.succeed(request) })
 	} else {
@@ -209,7 +189,7 @@ func (ps *producerTable) closeProducer(command *pb.ClientRequest) {
 func (ps *producerTable) remove(p *producer) bool {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
-	if !ps.byID.remove(p.id, p) {
+	if !ps.free(p.id, p) {
 		return false
 	}
 	if p.cancelWait != nil {
@@ -268,7 +248,7 @@ func (p *producer) awaitExclusiveAccess(request uint64, waiting *topic.Producer)
 	defer cancel()
 	ps.mu.Lock()
 	p.cancelWait = cancel
-	if ps.byID.entries[p.id] != p {
+	if ps.entries[p.id] != p {
 		cancel()
 	}
 	ps.mu.Unlock()

@@ -118,7 +118,7 @@ func (k *consumer) askToResubscribe(command *pb.Subscribe) {
 		// An older client that does not know its version has not heard the last close, and hears this one.
 		ks.mu.Lock()
 		defer ks.mu.Unlock()
-		if ks.byID.entries[k.id] == nil {
+		if ks.entries[k.id] == nil {
 			ks.evicted.add(k.id, time.Now(), quickResubscribeWindow)
 			ks.sendClose(k.id)
 		}
@@ -128,7 +128,7 @@ func (k *consumer) askToResubscribe(command *pb.Subscribe) {
 // resubscribe takes a SUBSCRIBE if it belongs to a resubscription.
 func (ks *consumerTable) resubscribe(command *pb.Subscribe) bool {
 	ks.mu.Lock()
-	k := ks.byID.entries[command.GetConsumer()]
+	k := ks.entries[command.GetConsumer()]
 	if k == nil || k.resubscription == nil || k.resubscription.pending ||
 		k.resubscription.command.GetTopic() != command.GetTopic() || k.resubscription.command.GetSubscription() != command.GetSubscription() {
 		ks.mu.Unlock()
@@ -168,14 +168,14 @@ func (k *consumer) answerResubscribe(command *pb.Subscribe) (successor *consumer
 	ks := k.table
 	ks.mu.Lock()
 	defer ks.mu.Unlock()
-	if ks.byID.entries[k.id] != k {
+	if ks.entries[k.id] != k {
 		return nil, errClosed
 	}
 	r := k.resubscription
 	if !proto.Equal(r.command.Start, command.Start) {
 		successor = ks.newConsumer(command)
 		successor.keepsStart = k.keepsStart
-		ks.byID.entries[k.id] = successor
+		ks.entries[k.id] = successor
 		return successor, nil
 	}
 	k.resubscription = nil
@@ -192,37 +192,12 @@ func (k *consumer) answerResubscribe(command *pb.Subscribe) (successor *consumer
 
 var errClosing = errors.New("the client has not finished closing this consumer: try again")
 
-// closeNotices are the CLOSE_CONSUMER commands that a client is not known to be done with. They are guarded by consumerTable.mu.
-type closeNotices struct {
-	order []uint64
-	count map[uint64]int
-}
-
-func (n *closeNotices) add(id uint64) {
-	if n.count == nil {
-		n.count = map[uint64]int{}
-	}
-	n.order = append(n.order, id)
-	n.count[id]++
-}
-
-func (n *closeNotices) confirmOldest() {
-	if len(n.order) == 0 {
-		return
-	}
-	id := n.order[0]
-	n.order = n.order[1:]
-	n.count[id]--
-	if n.count[id] == 0 {
-		delete(n.count, id)
-	}
-}
-
 // sendClose has the client look the consumer's topic up and subscribe again. ks.mu is held.
 func (ks *consumerTable) sendClose(id uint64) {
 	ks.conn.out.send(pb.Kind_CLOSE_CONSUMER, &pb.ClientRequest{Client: &id, Request: new(noRequestID)})
-	if ks.conn.needsResubscribe && len(ks.closeNotices.order) < maxAttached {
-		ks.closeNotices.add(id)
+	if ks.conn.needsResubscribe && len(ks.closing) < maxAttached {
+		ks.closing = append(ks.closing, id)
+		ks.closingCount[id]++
 		ks.conn.out.send(pb.Kind_PING, nil)
 	}
 }
@@ -230,7 +205,7 @@ func (ks *consumerTable) sendClose(id uint64) {
 func (ks *consumerTable) checkNotClosing(id uint64) error {
 	ks.mu.Lock()
 	defer ks.mu.Unlock()
-	if ks.closeNotices.count[id] > 0 {
+	if ks.closingCount[id] > 0 {
 		return errClosing
 	}
 	return nil
@@ -239,5 +214,13 @@ func (ks *consumerTable) checkNotClosing(id uint64) error {
 func (ks *consumerTable) handlePong() {
 	ks.mu.Lock()
 	defer ks.mu.Unlock()
-	ks.closeNotices.confirmOldest()
+	if len(ks.closing) == 0 {
+		return
+	}
+	id := ks.closing[0]
+	ks.closing = ks.closing[1:]
+	ks.closingCount[id]--
+	if ks.closingCount[id] == 0 {
+		delete(ks.closingCount, id)
+	}
 }

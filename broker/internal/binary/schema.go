@@ -32,13 +32,6 @@ func (c *clientContext) admitProducerSchema(ctx context.Context, t *topic.Topic,
 	return encodeVersion(version), err
 }
 
-func (c *clientContext) admitConsumerSchema(ctx context.Context, t *topic.Topic, given *pb.Schema) error {
-	if given == nil {
-		return nil
-	}
-	return c.server.options.Topics.AdmitConsumerSchema(ctx, t, schemaOf(given))
-}
-
 func (c *clientContext) declareSchema(command *pb.DeclareSchema) {
 	const reply = pb.Kind_GET_OR_CREATE_SCHEMA_RESPONSE
 	request, given := command.GetRequest(), command.GetSchema()

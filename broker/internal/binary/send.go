@@ -52,9 +52,10 @@ func (ps *producerTable) send(frame wire.Frame) error {
 	}
 	var metadata wire.Metadata
 	if intact {
-		if metadata, err = wire.ScanMetadata(message); err != nil {
-			return err
-		}
+		metadata, err = wire.ScanMetadata(message)
+	}
+	if err != nil {
+		return err
 	}
 
 	// Storing what was sent after a corrupt message would put it ahead of that
@@ -108,7 +109,7 @@ func (p *producer) publish(command wire.Send, ticket topic.SendTicket, message [
 func (ps *producerTable) forSend(id uint64) (*producer, error) {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
-	switch p := ps.byID.entries[id]; {
+	switch p := ps.entries[id]; {
 	case p != nil && p.attached != nil:
 		return p, nil
 	case ps.closed.has(id):
@@ -242,7 +243,7 @@ func (p *producer) suspend(reason error) {
 	defer ps.mu.Unlock()
 	p.dropping.Store(true)
 	p.suspension.Store(&suspension{reason})
-	if ps.byID.entries[p.id] == p {
+	if ps.entries[p.id] == p {
 		ps.conn.out.send(pb.Kind_CLOSE_PRODUCER, &pb.ClientRequest{Client: &p.id, Request: new(noRequestID)})
 	}
 }

@@ -1,6 +1,7 @@
 package binary
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -11,13 +12,13 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"golang.org/x/sync/semaphore"
 
 	"github.com/geminga-mq/geminga/broker/internal/admission"
 	"github.com/geminga-mq/geminga/broker/internal/directory"
 	"github.com/geminga-mq/geminga/broker/internal/lookup"
-	"github.com/geminga-mq/geminga/broker/internal/schema"
-	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/memory"
@@ -32,30 +33,14 @@ const (
 	// closeGracePeriod is how long closing waits for clients to read their last frames.
 	closeGracePeriod = time.Second
 	acceptRetryDelay = 100 * time.Millisecond
+	shutdownDelay    = 250 * time.Millisecond
 )
-
-// Topics opens the topics that this node owns.
-type Topics interface {
-	OpenForClient(ctx context.Context, name names.Topic, mayCreate bool) (*topic.Topic, error)
-	AdmitProducerSchema(context.Context, *topic.Topic, schema.Schema) (version int64, err error)
-	AdmitConsumerSchema(context.Context, *topic.Topic, schema.Schema) error
-}
-
-// Lookup answers what a client may ask of any broker.
-type Lookup interface {
-	Resolve(context.Context, lookup.Request) (lookup.Endpoint, error)
-	Partitions(ctx context.Context, name names.Topic, mayCreate bool) (int, error)
-	Exists(context.Context, names.Topic) (bool, error)
-	List(context.Context, names.Namespace) ([]names.Topic, error)
-	Schema(ctx context.Context, name names.Topic, version *int64) (schema.Version, error)
-	FailoverEpoch(context.Context, names.Namespace) (int, error)
-}
 
 // Options configure a Server. All but Auth are required.
 type Options struct {
 	Node           *cluster.Node
-	Topics         Topics
-	Lookup         Lookup
+	Topics         *registry.Registry
+	Lookup         *lookup.Resolver
 	Directory      *directory.Directory
 	Catalog        *policy.Catalog
 	Auth           *auth.Authenticator // if nil, every client is a superuser
@@ -78,8 +63,6 @@ type Options struct {
 type Server struct {
 	options   Options
 	listeners []net.Listener
-	issuers   auth.Issuers
-	unwatch   func()
 	tasks     *tasks.Group
 	requests  *semaphore.Weighted
 	slots     *clientSlots
@@ -103,7 +86,9 @@ func Serve(listeners []net.Listener, o Options) *Server {
 		frameBudget:   newFairBudget(o.Memory.Arriving(), o.Memory.Arriving()/4),
 		publishBudget: newFairBudget(o.PublishBuffer, o.PublishBuffer/8),
 	}
-	s.watchPermissions()
+	if o.Auth != nil {
+		s.watchPermissions()
+	}
 	s.tasks.Every(pressureCheckInterval, s.shedSlowClients)
 	for _, listener := range listeners {
 		s.tasks.Go(func(ctx context.Context) { s.accept(ctx, listener) })
@@ -131,13 +116,10 @@ func (s *Server) accept(ctx context.Context, listener net.Listener) {
 
 func (s *Server) start(socket net.Conn) {
 	// Clients try their next address when a connection fails, but not all do when a lookup does.
-	if s.options.Node.Detached() {
-		socket.Close()
-		return
-	}
+	detached := s.options.Node.Detached()
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.clients == nil {
+	if detached || s.clients == nil {
 		socket.Close()
 		return
 	}
@@ -160,14 +142,11 @@ func (s *Server) connected() []*client {
 	return slices.Collect(maps.Keys(s.clients))
 }
 
-const shutdownDelay = 250 * time.Millisecond
-
 // Close sends what is queued, closes every connection and waits for its goroutines.
 func (s *Server) Close(ctx context.Context) {
 	for _, listener := range s.listeners {
 		listener.Close()
 	}
-	s.unwatch()
 	s.mu.Lock()
 	clients := slices.Collect(maps.Keys(s.clients))
 	s.clients = nil
@@ -190,4 +169,91 @@ func (s *Server) Close(ctx context.Context) {
 		}
 	}
 	s.tasks.Stop()
+}
+
+// A slow client is left alone while there is memory for everybody. Once others wait for the memory that it holds, its
+// connection is closed. It loses nothing: a message without a receipt or an ack is sent again.
+
+const (
+	pressureCheckInterval = 500 * time.Millisecond
+	// A reader is slow if it would need more than slowReaderTicks to take what is queued for it.
+	slowReaderTicks = 20
+	// A sender is slow if less than slowSenderBytes bytes of a large frame come within slowSenderTicks.
+	slowSenderBytes, slowSenderTicks = 128 << 10, 20
+)
+
+var (
+	errSlowReader = errors.New("it takes its messages too slowly, and others need the memory (memoryBudget)")
+	errSlowSender = errors.New("it sends a large frame too slowly, and others need the memory (memoryBudget)")
+)
+
+// shedSlowClients closes the connections that keep others from the node's buffers.
+func (s *Server) shedSlowClients(context.Context) {
+	s.publishBudget.tick()
+	sendersWait := s.frameBudget.tick()
+	s.deliveryCredit.grantQueued(0) // the pool may have grown
+	_, readersWait := s.deliveryCredit.state()
+	if !sendersWait && !readersWait {
+		return
+	}
+	clients := s.connected()
+	if readersWait {
+		for _, c := range slowReaders(clients, s.deliveryCredit.size()/4) {
+			s.shed(c, errSlowReader)
+		}
+	}
+	for _, c := range clients {
+		if sendersWait && c.intake.sendsSlowly() {
+			s.shed(c.conn, errSlowSender)
+		}
+	}
+}
+
+func (s *Server) shed(c *conn, why error) {
+	if c.ctx.Err() == nil {
+		s.shedConns.Add(1)
+		c.logCloseReason(why)
+		c.close()
+	}
+}
+
+// slowReaders returns the connections to close so that slow ones hold no more than tolerated.
+// Those nearest to their end stay, so that some always finish.
+func slowReaders(clients []*client, tolerated int) (excess []*conn) {
+	type reader struct {
+		*conn
+		held, ticks int
+	}
+	var slow []reader
+	for _, c := range clients {
+		if held, ticks := c.conn.out.tick(); ticks > slowReaderTicks {
+			slow = append(slow, reader{c.conn, held, ticks})
+		}
+	}
+	slices.SortFunc(slow, func(a, b reader) int { return cmp.Compare(a.ticks, b.ticks) })
+	for _, r := range slow {
+		tolerated -= r.held
+		if tolerated < 0 {
+			excess = append(excess, r.conn)
+		}
+	}
+	return excess
+}
+
+// Collectors returns the metrics of the server's buffers.
+func (s *Server) Collectors() []prometheus.Collector {
+	gauge := func(name, help string, value func() int64) prometheus.Collector {
+		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 { return float64(value()) })
+	}
+	return []prometheus.Collector{
+		gauge("geminga_publish_buffer_bytes", "Size of the messages that were received and are not yet durable.", s.publishBudget.inUse),
+		gauge("geminga_delivery_buffer_bytes", "Memory set aside for what clients' sockets have yet to take.", func() int64 {
+			used, _ := s.deliveryCredit.state()
+			return int64(used)
+		}),
+		prometheus.NewCounterFunc(prometheus.CounterOpts{
+			Name: "geminga_slow_connections_closed_total",
+			Help: "Connections closed because they held memory that others waited for.",
+		}, func() float64 { return float64(s.shedConns.Load()) }),
+	}
 }

@@ -5,13 +5,16 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
+	"github.com/geminga-mq/geminga/policy"
 )
 
 // Who a client is: the credentials of CONNECT, and AUTH_CHALLENGE and
@@ -72,7 +75,7 @@ func (s *session) authenticate(method string, secret []byte) (*login, error) {
 	ctx, cancel := context.WithTimeout(s.conn.ctx, handshakeTimeout)
 	defer cancel()
 	credentials := auth.Credentials{Method: method, Secret: auth.Secret(secret), CertificateName: s.conn.commonName()}
-	who, err := s.server.options.Auth.Authenticate(ctx, credentials, s.server.issuers)
+	who, err := s.server.options.Auth.Authenticate(ctx, credentials, s.server.options.Catalog.Issuers)
 	if err != nil {
 		return nil, unauthenticated(err)
 	}
@@ -140,7 +143,7 @@ func (s *session) refresh(command *pb.Challenge) error {
 func (s *session) recheckCredentials(ctx context.Context) (changed bool) {
 	l := s.login.Load()
 	former := l.currentIdentity()
-	who, err := s.server.options.Auth.Authenticate(ctx, l.credentials, s.server.issuers)
+	who, err := s.server.options.Auth.Authenticate(ctx, l.credentials, s.server.options.Catalog.Issuers)
 	switch {
 	case errors.Is(err, auth.ErrExpired):
 	case err != nil:
@@ -174,4 +177,81 @@ func (s *session) authorize(ctx context.Context, p requiredPermission) error {
 		return err
 	}
 	return s.checkPermission(p)
+}
+
+// requiredPermission is what a command needs of its client. It reads only names, never
+// whether they exist, so a refusal tells nothing about another tenant. The zero
+// value is refused to everybody.
+type requiredPermission struct {
+	granted func(*policy.Catalog, auth.Identity) bool
+	topic   names.Topic // of a namespace, only that is set
+	verb    string
+	subject fmt.Stringer
+	invalid error // set if the name does not parse; it is returned in place of a refusal
+}
+
+func mayList(namespace string) requiredPermission {
+	name, err := names.ParseNamespace(namespace)
+	return requiredPermission{
+		func(c *policy.Catalog, who auth.Identity) bool { return c.Permissions.MayList(who, name) },
+		names.Topic{Namespace: name}, "list the topics of", name, errcode.InvalidTopicName.Wrap(err),
+	}
+}
+
+func mayLookUp(topic string) requiredPermission {
+	return may(topic, "produce to or consume from", policy.Produce, policy.Consume)
+}
+
+func mayProduce(topic string) requiredPermission { return may(topic, "produce to", policy.Produce) }
+
+func may(topic, verb string, anyOf ...policy.Action) requiredPermission {
+	name, err := parseTopic(topic)
+	return requiredPermission{func(c *policy.Catalog, who auth.Identity) bool { return c.Permissions.May(who, name, anyOf...) }, name, verb, name, err}
+}
+
+func maySubscribe(topic, subscription string) requiredPermission {
+	name, err := parseTopic(topic)
+	return requiredPermission{
+		func(c *policy.Catalog, who auth.Identity) bool {
+			return c.Permissions.MaySubscribe(who, name, subscription)
+		},
+		name, fmt.Sprintf("consume as subscription %.200q from", subscription), name, err,
+	}
+}
+
+// watchPermissions applies changes of grants and credentials to the clients that are already connected.
+func (s *Server) watchPermissions() {
+	// Revocations must not queue behind an issuer whose keys are being fetched.
+	impatient, cancel := context.WithCancel(context.Background())
+	cancel()
+	s.tasks.OnStop(s.options.Catalog.Watch(func(policy.Change) {
+		for _, c := range s.signedIn() {
+			changed := c.session.identity().Within != nil && c.session.recheckCredentials(impatient)
+			if changed || !c.session.identity().Superuser {
+				c.recheckPermissions()
+			}
+		}
+	}))
+	s.tasks.Every(s.options.KeepAlive, func(ctx context.Context) {
+		for _, c := range s.signedIn() {
+			if c.session.recheckCredentials(ctx) {
+				c.recheckPermissions()
+			}
+		}
+	})
+}
+
+func (s *Server) signedIn() []*client {
+	return slices.DeleteFunc(s.connected(), func(c *client) bool { return c.session.login.Load() == nil })
+}
+
+// transactionCoordinatorTopic is the topic that a client with transactions asks for first.
+const transactionCoordinatorTopic = "persistent://pulsar/system/transaction_coordinator_assign"
+
+func parseTopic(name string) (names.Topic, error) {
+	if name == transactionCoordinatorTopic {
+		return names.Topic{}, errTransactions
+	}
+	parsed, err := names.ParseTopic(name)
+	return parsed, errcode.InvalidTopicName.Wrap(err)
 }

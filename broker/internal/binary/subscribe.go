@@ -4,9 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"maps"
-	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -28,29 +25,18 @@ const maxRollback = 100 * 365 * 24 * 60 * 60
 // closed or evicted.
 type consumerTable struct {
 	clientContext
+	idTable[consumer]
 	ack wire.Ack // the read loop's scratch
 
-	// Package topic documents the lock order, under which topic and dispatch may not be called with mu held.
-	mu           sync.Mutex
-	byID         idTable[consumer]
-	evicted      recentIDs // those that were sent CLOSE_CONSUMER with no other reconnect pending
-	closeNotices closeNotices
-}
-
-func (ks *consumerTable) isEmpty() bool {
-	ks.mu.Lock()
-	defer ks.mu.Unlock()
-	return len(ks.byID.entries) == 0
+	evicted recentIDs // those that were sent CLOSE_CONSUMER with no other reconnect pending
+	// closing has the ids of the CLOSE_CONSUMER commands that the client is not known to be done with, oldest first.
+	closing      []uint64
+	closingCount map[uint64]int
 }
 
 func (ks *consumerTable) detachAll() {
-	ks.mu.Lock()
-	all := ks.byID.removeAll()
-	for _, k := range all {
+	for _, k := range ks.freeAll() {
 		k.resubscription.stop()
-	}
-	ks.mu.Unlock()
-	for _, k := range all {
 		if k.attached != nil {
 			k.attached.Close()
 		}
@@ -58,10 +44,7 @@ func (ks *consumerTable) detachAll() {
 }
 
 func (ks *consumerTable) recheckPermissions() {
-	ks.mu.Lock()
-	attached := slices.DeleteFunc(slices.Collect(maps.Values(ks.byID.entries)), func(k *consumer) bool { return k.attached == nil })
-	ks.mu.Unlock()
-	for _, k := range attached {
+	for _, k := range ks.where(func(k *consumer) bool { return k.attached != nil }) {
 		if err := ks.session.checkPermission(k.permission); err != nil {
 			ks.conn.logger.Info("closing a consumer", "reason", err)
 			k.attached.Close()
@@ -114,7 +97,7 @@ func checkSubscribe(command *pb.Subscribe) error {
 	case command.GetCompacted() && mode.IsShared():
 		return errcode.NotAllowed.Errorf("a %v subscription cannot read compacted", mode)
 	}
-	return cmp.Or(checkKeys(command), checkLabel("consumer name", command.GetName()),
+	return cmp.Or(errcode.KeysTaken.Wrap(keysOf(command).Check()), checkLabel("consumer name", command.GetName()),
 		checkProperties("consumer", command.GetProperties()), checkProperties("subscription", command.GetSubscriptionProperties()))
 }
 
@@ -184,11 +167,11 @@ func (ks *consumerTable) subscribe(command *pb.Subscribe) {
 func (ks *consumerTable) add(k *consumer) (former *consumer, err error) {
 	ks.mu.Lock()
 	defer ks.mu.Unlock()
-	former = ks.byID.entries[k.id]
+	former = ks.entries[k.id]
 	if former != nil && former.attached == nil {
 		return nil, errPending
 	}
-	return former, ks.byID.put(k.id, k)
+	return former, ks.put(k.id, k)
 }
 
 // open attaches the consumer and answers.
@@ -198,8 +181,10 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 	if err != nil {
 		return err
 	}
-	if err := ks.admitConsumerSchema(ctx, t, command.GetSchema()); err != nil {
-		return err
+	if command.Schema != nil {
+		if err := ks.server.options.Topics.AdmitConsumerSchema(ctx, t, schemaOf(command.Schema)); err != nil {
+			return err
+		}
 	}
 	_, partition := t.Name().Partition()
 	k.partition = int32(partition)
@@ -228,7 +213,8 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 	// Answering under the lock keeps a CLOSE_CONSUMER from overtaking the answer.
 	ks.mu.Lock()
 	// recheckPermissions skips a consumer that is not attached yet, so the permission is checked again here.
-	if err = ks.session.checkPermission(k.permission); ks.byID.entries[k.id] != k {
+	err = ks.session.checkPermission(k.permission)
+	if ks.entries[k.id] != k {
 		err = errClosed
 	}
 	if err == nil {
@@ -253,7 +239,7 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 func (ks *consumerTable) attached(id uint64) *consumer {
 	ks.mu.Lock()
 	defer ks.mu.Unlock()
-	if k := ks.byID.entries[id]; k != nil && k.attached != nil {
+	if k := ks.entries[id]; k != nil && k.attached != nil {
 		return k
 	}
 	return nil
@@ -268,7 +254,7 @@ func (ks *consumerTable) remove(k *consumer) bool {
 
 // removeLocked is remove with ks.mu held.
 func (ks *consumerTable) removeLocked(k *consumer) bool {
-	if !ks.byID.remove(k.id, k) {
+	if !ks.free(k.id, k) {
 		return false
 	}
 	k.resubscription.stop()
@@ -302,10 +288,7 @@ func (ks *consumerTable) unsubscribe(command *pb.Unsubscribe) {
 // closeConsumer answers once the consumer's acks are durable, so that a client
 // that closed cleanly does not get their messages again after a crash.
 func (ks *consumerTable) closeConsumer(command *pb.ClientRequest) {
-	request := command.GetRequest()
-	ks.mu.Lock()
-	k := ks.byID.entries[command.GetClient()]
-	ks.mu.Unlock()
+	request, k := command.GetRequest(), ks.get(command.GetClient())
 	if k == nil || !ks.remove(k) {
 		ks.conn.succeed(request)
 		return
@@ -379,11 +362,4 @@ func keysOf(command *pb.Subscribe) (keys dispatch.Keys) {
 		}
 	}
 	return keys
-}
-
-func checkKeys(command *pb.Subscribe) error {
-	if err := keysOf(command).Check(); err != nil {
-		return errcode.KeysTaken.Wrap(err)
-	}
-	return nil
 }

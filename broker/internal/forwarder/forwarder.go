@@ -50,7 +50,6 @@ type Forwarder struct {
 	links  *geo.Links
 	topics Topics
 	tasks  *tasks.Group
-	stop   func()
 
 	inbound      chan inboundMessage
 	inboundBytes atomic.Int64
@@ -78,7 +77,7 @@ func Start(links *geo.Links, topics Topics) *Forwarder {
 		links: links, topics: topics, tasks: tasks.NewGroup(),
 		inbound: make(chan inboundMessage, maxInbound), flows: map[string]*forwardFlow{},
 	}
-	f.stop = links.Handle(geo.NonPersistentService, f.receive)
+	f.tasks.OnStop(links.Handle(geo.NonPersistentService, f.receive))
 	f.tasks.Go(func(ctx context.Context) {
 		for {
 			select {
@@ -94,10 +93,7 @@ func Start(links *geo.Links, topics Topics) *Forwarder {
 }
 
 // Close drops what has arrived and is not yet delivered.
-func (f *Forwarder) Close() {
-	f.stop()
-	f.tasks.Stop()
-}
+func (f *Forwarder) Close() { f.tasks.Stop() }
 
 func forwardDatagram(kind byte) []byte { return []byte{byte(forwardFormat.Version), kind} }
 

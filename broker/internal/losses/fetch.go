@@ -63,7 +63,7 @@ type seenMark struct {
 }
 
 func (s *Service) answer(ctx context.Context, q lostEntries) (a heldEntries, err error) {
-	if s.options.Catalog.Regions.Retired(q.Region) {
+	if s.Catalog.Regions.Retired(q.Region) {
 		return a, nil
 	}
 	t, owner, err := s.topics.LoadForRegion(ctx, q.Topic)
@@ -98,7 +98,7 @@ type fetcher struct {
 // fetch is a storage.Fetch. Its caller goes on after the last that it returns, so it merges all that the regions
 // have up to where the shortest answer ends.
 func (f *fetcher) fetch(ctx context.Context, origin storage.Origin, first, last uint64) (found []storage.Entry) {
-	regions, catalog := f.topic.Rules().Peers, f.asks.options.Catalog
+	regions, catalog := f.topic.Rules().Peers, f.asks.Catalog
 	// A region with a replication list of its own may send to this one without being its peer.
 	if !slices.Contains(regions, origin.Region) && slices.Contains(catalog.Namespaces.OtherServingRegions(f.topic.Name().Namespace), origin.Region) {
 		regions = append(slices.Clone(regions), origin.Region)
@@ -130,15 +130,15 @@ func (f *fetcher) fetch(ctx context.Context, origin storage.Origin, first, last 
 
 // Hooks returns those with which a topic's replication asks other regions what they hold.
 func (s *Service) Hooks(name names.Topic, log *storage.Log) replicator.Hooks {
-	q := &questions{&s.options, name, log}
+	q := &questions{&s.Options, name, log}
 	return replicator.Hooks{Fetch: q.entries, Others: q}
 }
 
 // questions asks other regions about one topic.
 type questions struct {
-	options *Options
-	topic   names.Topic
-	log     *storage.Log
+	*Options
+	topic names.Topic
+	log   *storage.Log
 }
 
 // askOwner asks any node of a region, and then the topic's owner if that node names one.
@@ -159,8 +159,8 @@ func (a originMarkResponse) owner() string { return a.Owner }
 func (q questions) entries(ctx context.Context, region string, origin storage.Origin, first, last uint64) ([]storage.Entry, error) {
 	ctx, cancel := context.WithTimeout(ctx, fetchTimeout)
 	defer cancel()
-	question := lostEntries{q.topic.String(), q.log.Generation(), q.options.Region, origin.Region, origin.Incarnation, first, last}
-	a, err := askOwner[heldEntries](ctx, q.options.Links, region, lostEntriesSubject, question)
+	question := lostEntries{q.topic.String(), q.log.Generation(), q.Region, origin.Region, origin.Incarnation, first, last}
+	a, err := askOwner[heldEntries](ctx, q.Links, region, lostEntriesSubject, question)
 	var held []storage.Entry
 	for _, e := range a.Entries {
 		seen := storage.Marks{}
@@ -171,8 +171,7 @@ func (q questions) entries(ctx context.Context, region string, origin storage.Or
 			Origin: origin, Kind: e.Kind, Sequence: e.Sequence, Time: e.Time, Count: e.Count,
 			ReplicateTo: e.ReplicateTo, Data: e.Data,
 			Stamp: e.Stamp, Producer: e.Producer, ProducerFirst: e.ProducerFirst, ProducerLast: e.ProducerLast,
-			Resent:      e.Resent,
-			ExplicitIDs: e.ExplicitIDs, Seen: seen,
+			Resent: e.Resent, ExplicitIDs: e.ExplicitIDs, Seen: seen,
 		})
 	}
 	return held, err
@@ -200,16 +199,16 @@ func (q questions) Regions() []string {
 	if q.topic.Namespace.Region != "" {
 		return nil
 	}
-	return slices.DeleteFunc(q.options.Catalog.Regions.Names(), func(name string) bool {
-		region, _ := q.options.Catalog.Regions.Get(name)
-		return name == q.options.Region || q.options.Catalog.Regions.Retired(name) || (len(region.Geo) == 0 && !q.options.Links.Up(name))
+	return slices.DeleteFunc(q.Catalog.Regions.Names(), func(name string) bool {
+		region, _ := q.Catalog.Regions.Get(name)
+		return name == q.Region || q.Catalog.Regions.Retired(name) || (len(region.Geo) == 0 && !q.Links.Up(name))
 	})
 }
 
 // Highest returns the highest number of an origin that a region holds, or has an ack of.
 func (q questions) Highest(ctx context.Context, region string, origin storage.Origin) (uint64, error) {
 	question := originMarkRequest{q.topic.String(), origin.Region, origin.Incarnation}
-	answer, err := askOwner[originMarkResponse](ctx, q.options.Links, region, originMarkSubject, question)
+	answer, err := askOwner[originMarkResponse](ctx, q.Links, region, originMarkSubject, question)
 	if err != nil {
 		return 0, fmt.Errorf("asking %s: %w", region, err)
 	}

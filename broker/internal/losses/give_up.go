@@ -76,14 +76,14 @@ func (s *Service) inspect(ctx context.Context, name names.Topic) (e inspection, 
 	loading, cancel := context.WithTimeout(ctx, AdminLoadTimeout)
 	defer cancel()
 	e.topic, e.loadErr = s.topics.Load(loading, name)
-	ledgers, err := s.options.Storage.LedgersOf(ctx, name.LogName())
+	ledgers, err := s.Storage.LedgersOf(ctx, name.LogName())
 	if err != nil {
 		return e, err
 	}
-	for _, version := range s.options.Schemas.Ledgers(name) {
+	for _, version := range s.Schemas.Ledgers(name) {
 		ledgers = append(ledgers, version.Ledger)
 	}
-	losses, err := s.options.Storage.LossesIn(ctx, ledgers)
+	losses, err := s.Storage.LossesIn(ctx, ledgers)
 	if err != nil {
 		return e, err
 	}
@@ -96,16 +96,16 @@ func (s *Service) inspect(ctx context.Context, name names.Topic) (e inspection, 
 		}
 		ledgers = append(ledgers, l.Ledger)
 	}
-	if losses, err = s.options.Storage.LossesIn(ctx, ledgers); err != nil {
+	losses, err = s.Storage.LossesIn(ctx, ledgers)
+	if err != nil {
 		return e, err
 	}
-	record, err := s.options.Storage.LossRecord(ctx, name.LogName())
+	record, err := s.Storage.LossRecord(ctx, name.LogName())
 	if e.hasNoLog() {
 		err = nil
 	}
-	e.Report, e.notices = Report{
-		GivenUp: record.GivenUp, Ledgers: labelled(losses), Notices: []string{},
-	}, record.Notices
+	e.Report = Report{GivenUp: record.GivenUp, Ledgers: labelled(losses), Notices: []string{}}
+	e.notices = record.Notices
 	for i, l := range e.Ledgers {
 		e.Entries += l.Count
 		e.Ledgers[i].UnreachableRegions = append(l.UnreachableRegions, unreachable[l.Ledger]...)
@@ -140,14 +140,15 @@ func (s *Service) GiveUp(ctx context.Context, name names.Topic, force bool, most
 			}
 		}
 		for _, l := range e.Ledgers {
-			if err := s.options.Storage.AbandonCopies(ctx, l.Ledger); errors.Is(err, storage.ErrOlderBookie) {
+			if err := s.Storage.AbandonCopies(ctx, l.Ledger); errors.Is(err, storage.ErrOlderBookie) {
 				return Report{}, fmt.Errorf("%w, because %w: upgrade it first, which may bring the entries back", ErrNotGivenUp, err)
 			} else if err != nil && !errors.Is(err, storage.ErrNoLedger) {
 				return Report{}, err
 			}
 		}
 		tasks.Sleep(ctx, abandonPause)
-		if e, err = s.inspect(ctx, name); err != nil && e.loadErr == nil {
+		e, err = s.inspect(ctx, name)
+		if err != nil && e.loadErr == nil {
 			return Report{}, err
 		}
 	}
@@ -164,7 +165,7 @@ func (s *Service) GiveUp(ctx context.Context, name names.Topic, force bool, most
 	for i, l := range e.Ledgers {
 		e.Ledgers[i].Loss, err = log.Losses.GiveUp(ctx, l.Loss)
 		if err == nil && l.isSchema() && e.Ledgers[i].Count > 0 {
-			err = s.options.Schemas.GiveUp(ctx, name, l.Ledger, len(l.UnreachableRegions) > 0)
+			err = s.Schemas.GiveUp(ctx, name, l.Ledger, len(l.UnreachableRegions) > 0)
 		}
 		if err != nil {
 			return Report{}, fmt.Errorf("giving up entries of ledger %d of %s: %w", l.Ledger, name, err)
@@ -176,15 +177,15 @@ func (s *Service) GiveUp(ctx context.Context, name names.Topic, force bool, most
 			return Report{}, err
 		}
 	}
-	record, err := s.options.Storage.LossRecord(ctx, name.LogName())
+	record, err := s.Storage.LossRecord(ctx, name.LogName())
 	e.GivenUp = record.GivenUp
 	return e.Report, err
 }
 
 func (s *Service) giveUpSchemas(ctx context.Context, name names.Topic, lost []Ledger) error {
 	for _, l := range lost {
-		s.options.Logger.Warn("giving up a schema that has no sound copy", "topic", name.String(), "ledger", l.Ledger)
-		if err := s.options.Schemas.GiveUp(ctx, name, l.Ledger, len(l.UnreachableRegions) > 0); err != nil {
+		s.Logger.Warn("giving up a schema that has no sound copy", "topic", name.String(), "ledger", l.Ledger)
+		if err := s.Schemas.GiveUp(ctx, name, l.Ledger, len(l.UnreachableRegions) > 0); err != nil {
 			return fmt.Errorf("giving up the schema in ledger %d of %s: %w", l.Ledger, name, err)
 		}
 	}

@@ -58,18 +58,15 @@ type Topics interface {
 
 // Service is one node's part in handling lost entries. It is also the collector of their metrics.
 type Service struct {
-	options Options
-	topics  Topics
-	metrics lossMetrics
-	stops   []func()
+	Options
+	topics Topics
+	tasks  *tasks.Group
 
 	mu sync.Mutex
 	// lost is the region's, as of the last round.
-	lost []Ledger
-	// unloadable has the topics of those whose end is unknown.
-	unloadable map[names.Topic]bool
-	records    map[names.Topic]storage.LossRecord
-	retries    map[int64]retry // by ledger
+	lost    []Ledger
+	records map[names.Topic]storage.LossRecord
+	retries map[int64]retry // by ledger
 }
 
 // retry says when other regions are next asked for a ledger's entries.
@@ -98,32 +95,27 @@ func (l Ledger) isSchema() bool { return l.Component == "schema" }
 
 // Start returns a service that leaves the topics alone until Serve.
 func Start(ctx context.Context, o Options) (*Service, error) {
-	s := &Service{options: o, metrics: newLossMetrics(o.Region), records: map[names.Topic]storage.LossRecord{}}
+	s := &Service{Options: o, tasks: tasks.NewGroup(), records: map[names.Topic]storage.LossRecord{}}
 	stop, err := o.Storage.FollowLossRecords(ctx, s.observe)
 	if err != nil {
 		return nil, err
 	}
-	s.stops = []func(){stop}
+	s.tasks.OnStop(stop)
 	return s, nil
 }
 
 // Serve starts restoring entries, and answering other regions.
 func (s *Service) Serve(topics Topics) {
 	s.topics = topics
-	rounds := tasks.NewGroup()
-	rounds.Every(lossInterval, s.round)
-	s.stops = append(s.stops,
-		geo.HandleRPC(s.options.Links, lostEntriesSubject, s.answer),
-		geo.HandleRPC(s.options.Links, originMarkSubject, s.answerOriginMark),
-		s.options.Schemas.AnswerLosses(), rounds.Stop)
+	s.tasks.Every(lossInterval, s.round)
+	s.tasks.OnStop(
+		geo.HandleRPC(s.Links, lostEntriesSubject, s.answer),
+		geo.HandleRPC(s.Links, originMarkSubject, s.answerOriginMark),
+		s.Schemas.AnswerLosses())
 }
 
 // Close stops the rounds and the answers.
-func (s *Service) Close() {
-	for _, stop := range s.stops {
-		stop()
-	}
-}
+func (s *Service) Close() { s.tasks.Stop() }
 
 func (s *Service) observe(log string, record storage.LossRecord) {
 	name, err := names.TopicOfLog(log)
@@ -137,7 +129,7 @@ func (s *Service) observe(log string, record storage.LossRecord) {
 
 // Survey asks the region's bookies what they have lost. Notices are by topic.
 func (s *Service) Survey(ctx context.Context) (lost []Ledger, notices map[names.Topic][]string, err error) {
-	losses, err := s.options.Storage.Losses(ctx)
+	losses, err := s.Storage.Losses(ctx)
 	s.mu.Lock()
 	records := maps.Clone(s.records)
 	s.mu.Unlock()
@@ -146,7 +138,7 @@ func (s *Service) Survey(ctx context.Context) (lost []Ledger, notices map[names.
 		if len(followed.Notices) == 0 {
 			continue
 		}
-		switch record, err := s.options.Storage.LossRecord(ctx, name.LogName()); {
+		switch record, err := s.Storage.LossRecord(ctx, name.LogName()); {
 		case errors.Is(err, storage.ErrNoLog), err == nil && record.Created != followed.Created:
 			s.observe(name.LogName(), record) // it outlived its topic
 		case err != nil:
@@ -161,18 +153,12 @@ func (s *Service) Survey(ctx context.Context) (lost []Ledger, notices map[names.
 func (s *Service) round(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, restoreTimeout)
 	defer cancel()
-	losses, err := s.options.Storage.Losses(ctx)
+	losses, err := s.Storage.Losses(ctx)
 	if err != nil {
 		return // the metadata store does not answer, which shows by itself
 	}
 	lost, retries, now := labelled(losses), map[int64]retry{}, time.Now()
 	var due []Ledger
-	unloadable := map[names.Topic]bool{}
-	for _, l := range lost {
-		if l.EndUnknown {
-			unloadable[l.Owner()] = true
-		}
-	}
 	s.mu.Lock()
 	for _, l := range lost {
 		next, known := s.retries[l.Ledger]
@@ -185,11 +171,11 @@ func (s *Service) round(ctx context.Context) {
 		}
 		retries[l.Ledger] = next
 	}
-	s.lost, s.unloadable, s.retries = lost, unloadable, retries
+	s.lost, s.retries = lost, retries
 	s.mu.Unlock()
 	tasks.Each(due, maxConcurrentRestores, func(l Ledger) {
 		if _, err := s.restore(ctx, l, s.topics.Find(l.Owner())); err != nil && ctx.Err() == nil {
-			s.options.Logger.Warn("lost entries cannot be stored again yet", "topic", l.Topic, "ledger", l.Ledger, "error", err)
+			s.Logger.Warn("lost entries cannot be stored again yet", "topic", l.Topic, "ledger", l.Ledger, "error", err)
 		}
 	})
 }
@@ -198,23 +184,25 @@ func (s *Service) round(ctx context.Context) {
 func (s *Service) BlocksLoading(name names.Topic) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.unloadable[name] || s.unloadable[events.TopicOf(name.Namespace)]
+	return slices.ContainsFunc(s.lost, func(l Ledger) bool {
+		return l.EndUnknown && (l.Owner() == name || l.Owner() == events.TopicOf(name.Namespace))
+	})
 }
 
 // restore stores again what can be had of a ledger's lost entries, and returns the regions that could not be asked.
 func (s *Service) restore(ctx context.Context, l Ledger, t *topic.Topic) (unreachable []string, err error) {
 	if l.isSchema() {
 		name := l.Owner()
-		peers := slices.DeleteFunc(slices.Clone(s.options.Catalog.Namespaces.OtherServingRegions(name.Namespace)), s.options.Catalog.Regions.Retired)
-		return s.options.Schemas.Restore(ctx, name, l.Ledger, peers)
+		peers := slices.DeleteFunc(slices.Clone(s.Catalog.Namespaces.OtherServingRegions(name.Namespace)), s.Catalog.Regions.Retired)
+		return s.Schemas.Restore(ctx, name, l.Ledger, peers)
 	}
 	if t == nil {
 		return nil, nil
 	}
-	f := &fetcher{asks: questions{&s.options, t.Name(), t.Log()}, topic: t, unreachable: map[string]error{}}
+	f := &fetcher{asks: questions{&s.Options, t.Name(), t.Log()}, topic: t, unreachable: map[string]error{}}
 	restored, err := t.Log().Losses.Restore(ctx, l.Ledger, f.fetch)
 	if restored > 0 {
-		s.options.Logger.Info("stored lost entries again", "topic", t.Name().String(), "ledger", l.Ledger, "entries", restored)
+		s.Logger.Info("stored lost entries again", "topic", t.Name().String(), "ledger", l.Ledger, "entries", restored)
 		t.EntriesReplaced()
 	}
 	for _, region := range slices.Sorted(maps.Keys(f.unreachable)) {
@@ -223,24 +211,21 @@ func (s *Service) restore(ctx context.Context, l Ledger, t *topic.Topic) (unreac
 	return unreachable, err
 }
 
-// lossMetrics have series only for the topics that have lost something. Every broker reports the whole region's.
-type lossMetrics struct{ lost, givenUp, notices *prometheus.Desc }
+// These have series only for the topics that have lost something. Every broker reports the whole region's.
+var (
+	lostDesc    = topicDesc("geminga_ledger_lost_entries", "Entries of a topic that have no sound copy in the region. Every broker reports all topics.")
+	givenUpDesc = topicDesc("geminga_ledger_given_up_entries_total", "Entries of a topic that an operator has given up.")
+	noticesDesc = topicDesc("geminga_ledger_loss_notices", "Other losses of a topic, such as acks or the end of a ledger, until an operator gives them up.")
+)
 
-func newLossMetrics(region string) lossMetrics {
-	desc := func(name, help string) *prometheus.Desc {
-		return prometheus.NewDesc(name, help, []string{"topic"}, prometheus.Labels{"cluster": region})
-	}
-	return lossMetrics{
-		lost:    desc("geminga_ledger_lost_entries", "Entries of a topic that have no sound copy in the region. Every broker reports all topics."),
-		givenUp: desc("geminga_ledger_given_up_entries_total", "Entries of a topic that an operator has given up."),
-		notices: desc("geminga_ledger_loss_notices", "Other losses of a topic, such as acks or the end of a ledger, until an operator gives them up."),
-	}
+func topicDesc(name, help string) *prometheus.Desc {
+	return prometheus.NewDesc(name, help, []string{"topic"}, nil)
 }
 
 func (s *Service) Describe(out chan<- *prometheus.Desc) {
-	out <- s.metrics.lost
-	out <- s.metrics.givenUp
-	out <- s.metrics.notices
+	out <- lostDesc
+	out <- givenUpDesc
+	out <- noticesDesc
 }
 
 func (s *Service) Collect(out chan<- prometheus.Metric) {
@@ -260,8 +245,8 @@ func (s *Service) Collect(out chan<- prometheus.Metric) {
 	}
 	s.mu.Unlock()
 	for topic, c := range topics {
-		out <- prometheus.MustNewConstMetric(s.metrics.lost, prometheus.GaugeValue, float64(c.lost), topic)
-		out <- prometheus.MustNewConstMetric(s.metrics.givenUp, prometheus.CounterValue, float64(c.givenUp), topic)
-		out <- prometheus.MustNewConstMetric(s.metrics.notices, prometheus.GaugeValue, float64(c.notices), topic)
+		out <- prometheus.MustNewConstMetric(lostDesc, prometheus.GaugeValue, float64(c.lost), topic)
+		out <- prometheus.MustNewConstMetric(givenUpDesc, prometheus.CounterValue, float64(c.givenUp), topic)
+		out <- prometheus.MustNewConstMetric(noticesDesc, prometheus.GaugeValue, float64(c.notices), topic)
 	}
 }

@@ -9,6 +9,7 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/quota"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -36,7 +37,7 @@ func (r *Registry) checkTopics(ctx context.Context, topics []*topic.Topic, now t
 			r.deleteIfInactive(ctx, t, now)
 		}
 		if err != nil && !t.Closed() {
-			r.logger.Warn("a policy could not be applied, and will be tried again", "topic", t.Name().String(), "error", err)
+			r.Logger.Warn("a policy could not be applied, and will be tried again", "topic", t.Name().String(), "error", err)
 		}
 	})
 }
@@ -49,40 +50,31 @@ const (
 
 // Shortages says, for every broker that answers, what it has dropped or holds up for lack of disk or memory.
 func (r *Registry) Shortages(ctx context.Context) []string {
-	others := quota.OtherBrokers(r.node)
-	replies := make(chan []byte, len(others))
-	for _, m := range others {
-		r.node.Send(m.Name, shortagesMethod, nil, func(reply []byte, _ error) { replies <- reply })
-	}
-	all := r.ownShortages(time.Now())
-	for range others {
-		select {
-		case reply := <-replies:
-			// A broker that is silent shows as such in other ways, and an older one has nothing to tell.
-			var theirs []string
-			if json.Unmarshal(reply, &theirs) == nil {
-				all = append(all, theirs...)
-			}
-		case <-ctx.Done():
+	// A broker that is silent shows as such in other ways, and an older one has nothing to tell.
+	others, _ := tasks.Map(quota.OtherBrokers(r.Node), func(m cluster.Member) (theirs []string, err error) {
+		reply, err := r.Node.Call(ctx, m.Name, shortagesMethod, nil)
+		if err == nil {
+			err = json.Unmarshal(reply, &theirs)
 		}
-	}
+		return theirs, err
+	})
+	all := append(r.ownShortages(), slices.Concat(others...)...)
 	slices.Sort(all)
 	return all
 }
 
-func (r *Registry) answerShortages() {
-	r.node.Handle(shortagesMethod, func(_ []byte, reply func(error, ...[]byte)) {
-		if !r.tasks.Go(func(context.Context) {
-			encoded, err := json.Marshal(r.ownShortages(time.Now()))
-			reply(err, encoded)
-		}) {
-			reply(context.Canceled)
-		}
+func (r *Registry) answerShortages(_ []byte, reply func(error, ...[]byte)) {
+	started := r.tasks.Go(func(context.Context) {
+		encoded, err := json.Marshal(r.ownShortages())
+		reply(err, encoded)
 	})
+	if !started {
+		reply(context.Canceled)
+	}
 }
 
-func (r *Registry) ownShortages(now time.Time) []string {
-	return append(r.diskShortages(now), r.memoryShortages()...)
+func (r *Registry) ownShortages() []string {
+	return append(r.diskShortages(time.Now()), r.memoryShortages()...)
 }
 
 func (r *Registry) diskShortages(now time.Time) []string {
@@ -103,7 +95,7 @@ func (r *Registry) diskShortages(now time.Time) []string {
 	problem := fmt.Sprintf("a disk was nearly full %s ago, and topic %s, which had no subscription, has had its oldest %d entries evicted",
 		now.Sub(time.UnixMilli(evictions.Last)).Round(time.Second), latest.Name(), evictions.Entries)
 	if count > 1 {
-		problem += fmt.Sprintf("; so have %d more topics of node %s", count-1, r.node.Self().Name)
+		problem += fmt.Sprintf("; so have %d more topics of node %s", count-1, r.Node.Self().Name)
 	}
 	return []string{problem}
 }
@@ -127,7 +119,7 @@ func (r *Registry) memoryShortages() (problems []string) {
 		if len(subjects) == 0 {
 			return
 		}
-		problem = fmt.Sprintf("%s %s on node %s (memoryBudget)", slices.Min(subjects), problem, r.node.Self().Name)
+		problem = fmt.Sprintf("%s %s on node %s (memoryBudget)", slices.Min(subjects), problem, r.Node.Self().Name)
 		if len(subjects) > 1 {
 			problem += fmt.Sprintf("; the same holds for %d more", len(subjects)-1)
 		}
@@ -136,11 +128,11 @@ func (r *Registry) memoryShortages() (problems []string) {
 	note(stopped, "takes no messages, because its ledgers and delayed messages take too much memory")
 	note(nameless, "takes no producer that is new to deduplication, because its tenant's log state takes too much memory")
 	note(paused, "is sent no new messages until its oldest are acked, because its acks take too much memory")
-	for _, account := range r.memory.Topics.NearlyFull() {
-		problems = append(problems, fmt.Sprintf("node %s refuses new topics and subscriptions: %v", r.node.Self().Name, account.Refusal()))
+	for _, account := range r.Memory.Topics.NearlyFull() {
+		problems = append(problems, fmt.Sprintf("node %s refuses new topics and subscriptions: %v", r.Node.Self().Name, account.Refusal()))
 	}
-	for _, account := range r.memory.Metadata.NearlyFull() {
-		problems = append(problems, fmt.Sprintf("node %s refuses new namespaces, topics, policies and schemas: %v", r.node.Self().Name, account.Refusal()))
+	for _, account := range r.Memory.Metadata.NearlyFull() {
+		problems = append(problems, fmt.Sprintf("node %s refuses new namespaces, topics, policies and schemas: %v", r.Node.Self().Name, account.Refusal()))
 	}
 	return problems
 }

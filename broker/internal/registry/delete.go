@@ -35,7 +35,7 @@ func (r *Registry) Delete(ctx context.Context, name names.Topic, force bool, by 
 	// loaded, and for any other the call can be repeated.
 	log := handle.topic.Load().Log()
 	held := storage.DeletedLogInfo{Origin: log.Origin(), Marks: log.Sequences.Marks(), GapEnds: log.Sequences.GapEnds()}
-	if err := r.deletions.Record(ctx, name, handle.generation, held, force, by); err != nil {
+	if err := r.Deletions.Record(ctx, name, handle.generation, held, force, by); err != nil {
 		r.reload(handle)
 		return errcode.Unavailable.Errorf("deleting topic %s: %v", name, err)
 	}
@@ -44,7 +44,7 @@ func (r *Registry) Delete(ctx context.Context, name names.Topic, force bool, by 
 
 // loadToDelete loads a topic. For a forced delete, which does not need it loaded, it soon gives up.
 func (r *Registry) loadToDelete(ctx context.Context, name names.Topic, force bool) (*topicHandle, error) {
-	if force && r.losses.BlocksLoading(name) && r.Find(name) == nil {
+	if force && r.Losses.BlocksLoading(name) && r.Find(name) == nil {
 		return nil, errcode.Unavailable.Errorf("topic %s does not load", name)
 	}
 	if force {
@@ -93,7 +93,7 @@ func (r *Registry) deleteUnloaded(ctx context.Context, name names.Topic, by stri
 	if lease == nil {
 		return cmp.Or(err, errServedBy(name, owner))
 	}
-	err = r.deletions.DeleteUnloaded(ctx, name, lease.Guard, by)
+	err = r.Deletions.DeleteUnloaded(ctx, name, lease.Guard, by)
 	// A load that is under way would otherwise keep failing for as long as its timeout, or serve a log that is gone.
 	if handle := r.handleOf(name); handle != nil {
 		r.reload(handle)
@@ -108,10 +108,10 @@ func (r *Registry) deleteIfInactive(ctx context.Context, t *topic.Topic, now tim
 	if handle == nil || handle.topic.Load() != t || !t.CloseIfInactive(ctx, now) {
 		return
 	}
-	if r.deletions.DropSchemas(ctx, handle.name) != nil {
+	if r.Deletions.DropSchemas(ctx, handle.name) != nil {
 		r.reload(handle)
 	} else if r.closeAndDelete(r.tasks.Context(), handle) == nil {
-		r.logger.Info("deleted a topic under policy inactiveTopicPolicies", "topic", handle.name.String())
+		r.Logger.Info("deleted a topic under policy inactiveTopicPolicies", "topic", handle.name.String())
 	}
 }
 
@@ -120,7 +120,7 @@ func (r *Registry) reportDeleteConflict(handle *topicHandle) {
 	origin := handle.topic.Load().Log().Origins.Own()[0].Origin
 	r.tasks.Go(func(ctx context.Context) {
 		for tasks.Sleep(ctx, conflictDelay) && !handle.is(closing) {
-			if r.deletions.Report(ctx, handle.deleteConflict, origin) == nil {
+			if r.Deletions.Report(ctx, handle.deleteConflict, origin) == nil {
 				return
 			}
 		}
@@ -131,15 +131,15 @@ func (r *Registry) reportDeleteConflict(handle *topicHandle) {
 func (r *Registry) deletedSinceLoad(handle *topicHandle) bool {
 	handle.resolveMu.Lock()
 	defer handle.resolveMu.Unlock()
-	return handle.deleteConflict == nil && !handle.is(deleting) && r.catalog.Deletes.Generations(handle.name).IsDeleted(handle.generation)
+	return handle.deleteConflict == nil && !handle.is(deleting) && r.Catalog.Deletes.Generations(handle.name).IsDeleted(handle.generation)
 }
 
-// checkGeneration reports whether a loaded topic may go on. If not, it reloads the topic, which runs checkDeleted.
+// checkGeneration reports whether a loaded topic may go on. If not, it reloads the topic, which acts on the delete.
 // handle.resolveMu is held.
 func (r *Registry) checkGeneration(handle *topicHandle) bool {
-	generations := r.catalog.Deletes.Generations(handle.name)
+	generations := r.Catalog.Deletes.Generations(handle.name)
 	switch {
-	case handle.deleteConflict != nil && !r.deletions.Outdated(handle.deleteConflict):
+	case handle.deleteConflict != nil && !r.Deletions.Outdated(handle.deleteConflict):
 	case handle.deleteConflict != nil || generations.IsDeleted(handle.generation):
 		if !handle.is(closing) {
 			r.reload(handle)

@@ -106,9 +106,6 @@ func (t *handleTable) get(name names.Topic) *topicHandle {
 }
 
 func (t *handleTable) add(h *topicHandle) {
-	if t.byNamespace == nil {
-		t.byNamespace = map[names.Namespace]map[localName]*topicHandle{}
-	}
 	if t.byNamespace[h.name.Namespace] == nil {
 		t.byNamespace[h.name.Namespace] = map[localName]*topicHandle{}
 	}
@@ -188,7 +185,7 @@ func (r *Registry) handleFor(name names.Topic, lease *cluster.BundleLease, creat
 func (r *Registry) runLoad(ctx context.Context, handle *topicHandle) {
 	defer close(handle.loaded)
 	defer handle.endLoad()
-	name, logger := handle.name, r.logger.With("topic", handle.name.String())
+	name, logger := handle.name, r.Logger.With("topic", handle.name.String())
 	if handle.create {
 		var release func()
 		release, handle.createErr = r.reserveTopic(ctx, name)
@@ -203,8 +200,8 @@ func (r *Registry) runLoad(ctx context.Context, handle *topicHandle) {
 		r.releaseHandle(handle)
 		return
 	}
-	o := topic.Options{Name: name, Log: log, Logger: logger, Hooks: r.losses.Hooks(name, log)}
-	o.Hooks.Schemas = r.schemas.Gate(name)
+	o := topic.Options{Name: name, Log: log, Logger: logger, Hooks: r.Losses.Hooks(name, log)}
+	o.Hooks.Schemas = r.Schemas.Gate(name)
 	if handle.policyLog != nil {
 		o.Notify = handle.policyLog.Notify
 	}
@@ -226,11 +223,11 @@ func (r *Registry) runLoad(ctx context.Context, handle *topicHandle) {
 func (r *Registry) reserveTopic(ctx context.Context, name names.Topic) (release func(), err error) {
 	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
 	defer cancel()
-	inherited, err := r.directory.InheritedSubscriptions(ctx, name)
+	inherited, err := r.Directory.InheritedSubscriptions(ctx, name)
 	if err != nil {
 		return func() {}, errcode.Unavailable.Errorf("topic %s cannot be made yet: %v", name, err)
 	}
-	return quota.ReserveTopic(r.memory.Topics, name, inherited)
+	return quota.ReserveTopic(r.Memory.Topics, name, inherited)
 }
 
 // prepare opens a handle's log, and reads what the topic needs before it may serve.
@@ -253,15 +250,16 @@ func (r *Registry) prepare(ctx context.Context, handle *topicHandle, logger *slo
 	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
 	defer cancel()
 	if !events.IsTopic(handle.name) {
-		if err = r.awaitPolicySync(ctx, handle.policySync, handle.name.Namespace); err != nil {
+		err = r.awaitPolicySync(ctx, handle.policySync, handle.name.Namespace)
+		if err != nil {
 			err = fmt.Errorf("its namespace's topic policies cannot be read yet: %w", err)
 		} else if handle.deleteConflict == nil {
-			err = r.directory.InheritSubscriptions(ctx, handle.name, log)
+			err = r.Directory.InheritSubscriptions(ctx, handle.name, log)
 		}
-	} else if err = r.events.Announce(ctx, handle.name.Namespace, handle.generation, handle.lease.Guard); err == nil {
+	} else if err = r.Events.Announce(ctx, handle.name.Namespace, handle.generation, handle.lease.Guard); err == nil {
 		// Nothing is written to the policy log before the handle has its topic.
 		awaitOrigin := func(ctx context.Context) error { return handle.topic.Load().Replica().AwaitOrigin(ctx) }
-		handle.policyLog, err = events.OpenPolicyLog(ctx, handle.name.Namespace, log, awaitOrigin, r.catalog, logger)
+		handle.policyLog, err = events.OpenPolicyLog(ctx, handle.name.Namespace, log, awaitOrigin, r.Catalog, logger)
 	}
 	if err != nil {
 		r.closeLog(handle, log)
@@ -277,13 +275,18 @@ func (r *Registry) openLog(ctx context.Context, handle *topicHandle, o storage.L
 		if err != nil {
 			return nil, err
 		}
-		shouldDelete, err := r.checkDeleted(ctx, handle, log)
-		if err == nil && !shouldDelete {
-			return log, nil
+		// Nothing can append to the log meanwhile, since it has no topic yet.
+		var shouldDelete bool
+		handle.generation, err = policy.ParseGeneration(log.Generation())
+		if err == nil {
+			shouldDelete, handle.deleteConflict, err = r.Deletions.Check(ctx, handle.name, handle.generation, log)
 		}
 		if err != nil {
 			r.closeLog(handle, log)
 			return nil, err
+		}
+		if !shouldDelete {
+			return log, nil
 		}
 		if err := r.discardLog(handle, log); err != nil {
 			return nil, err
@@ -296,21 +299,21 @@ func (r *Registry) openOrCreate(ctx context.Context, handle *topicHandle, o stor
 	defer cancel()
 	if handle.create && handle.createErr == nil {
 		// A log made in a generation that is over would be taken for the deleted topic.
-		if err := r.catalog.Refresh(ctx); err != nil {
+		if err := r.Catalog.Refresh(ctx); err != nil {
 			return nil, err
 		}
-		if err := r.deletions.ApplyRemote(ctx, handle.name); err != nil {
+		if err := r.Deletions.ApplyRemote(ctx, handle.name); err != nil {
 			return nil, err
 		}
-		o.Generation = r.catalog.Deletes.Generations(handle.name).Current.String()
-		_, o.Create = r.catalog.Namespaces.Get(handle.name.Namespace)
+		o.Generation = r.Catalog.Deletes.Generations(handle.name).Current.String()
+		_, o.Create = r.Catalog.Namespaces.Get(handle.name.Namespace)
 		if parent, index := handle.name.Partition(); index >= 0 {
-			if err := r.catalog.Partitions.RecordUsed(ctx, parent); err != nil {
+			if err := r.Catalog.Partitions.RecordUsed(ctx, parent); err != nil {
 				return nil, err
 			}
 		}
 	}
-	return r.storage.OpenLog(ctx, handle.name.LogName(), o)
+	return r.Storage.OpenLog(ctx, handle.name.LogName(), o)
 }
 
 // closeLog is for a log that no topic has been made of.
@@ -318,7 +321,7 @@ func (r *Registry) closeLog(handle *topicHandle, log *storage.Log) {
 	ctx, cancel := context.WithTimeout(r.tasks.Context(), closeTimeout)
 	defer cancel()
 	if err := log.Close(ctx); err != nil {
-		r.logger.Warn("the topic did not close cleanly", "topic", handle.name.String(), "error", err)
+		r.Logger.Warn("the topic did not close cleanly", "topic", handle.name.String(), "error", err)
 	}
 }
 
@@ -328,20 +331,11 @@ func (r *Registry) discardLog(handle *topicHandle, log *storage.Log) error {
 	if err := log.Delete(ctx); err != nil {
 		return err
 	}
-	r.logger.Info("deleted this region's copy of a deleted topic", "topic", handle.name.String())
+	r.Logger.Info("deleted this region's copy of a deleted topic", "topic", handle.name.String())
 	if events.IsTopic(handle.name) {
-		return r.events.Withdraw(ctx, handle.name.Namespace, handle.lease.Guard)
+		return r.Events.Withdraw(ctx, handle.name.Namespace, handle.lease.Guard)
 	}
 	return nil
-}
-
-// checkDeleted reports whether a log is to be deleted. Nothing can append to it meanwhile, since it has no topic yet.
-func (r *Registry) checkDeleted(ctx context.Context, handle *topicHandle, log *storage.Log) (shouldDelete bool, err error) {
-	handle.generation, err = policy.ParseGeneration(log.Generation())
-	if err == nil {
-		shouldDelete, handle.deleteConflict, err = r.deletions.Check(ctx, handle.name, handle.generation, log)
-	}
-	return shouldDelete, err
 }
 
 // startClose starts closing or deleting a handle's topic, and reports false if that
@@ -363,7 +357,7 @@ func (r *Registry) startClose(handle *topicHandle, deleteLog bool) bool {
 		}
 		handle.closeErr = handle.topic.Load().Close(ctx, deleteLog)
 		if handle.closeErr != nil {
-			r.logger.Warn("the topic did not close cleanly", "topic", handle.name.String(), "error", handle.closeErr)
+			r.Logger.Warn("the topic did not close cleanly", "topic", handle.name.String(), "error", handle.closeErr)
 		}
 		r.releaseHandle(handle)
 	})
@@ -375,7 +369,7 @@ func (r *Registry) releaseHandle(handle *topicHandle) {
 	last := r.handles.remove(handle.name)
 	r.mu.Unlock()
 	if last {
-		r.rules.Forget(handle.name.Namespace)
+		r.Rules.Forget(handle.name.Namespace)
 	}
 	close(handle.released)
 }
@@ -406,7 +400,7 @@ func (r *Registry) retryLoad(ctx context.Context, lease *cluster.BundleLease, at
 			return
 		}
 		pause := pauses.Next()
-		r.logger.Warn("a topic cannot be loaded yet", "retry", pause, "error", err)
+		r.Logger.Warn("a topic cannot be loaded yet", "retry", pause, "error", err)
 		if !tasks.Sleep(ctx, pause) {
 			return
 		}

@@ -4,9 +4,9 @@ import (
 	"context"
 	"maps"
 	"slices"
-	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sync/semaphore"
 
 	"github.com/geminga-mq/geminga/broker/internal/events"
@@ -35,7 +35,7 @@ func (h bundleHost) Bundles(namespace string) int {
 	if err != nil {
 		return 1
 	}
-	policies, _ := h.catalog.Namespaces.Get(name)
+	policies, _ := h.Catalog.Namespaces.Get(name)
 	return max(1, policies.Bundles)
 }
 
@@ -44,12 +44,12 @@ func (h bundleHost) Eligible(namespace, node string) bool {
 	if err != nil {
 		return true
 	}
-	isolation := h.catalog.Isolation.Of(name)
+	isolation := h.Catalog.Isolation.Of(name)
 	if isolation.Brokers == nil {
 		return true
 	}
 	var up []string
-	for _, member := range h.node.Members() {
+	for _, member := range h.Node.Members() {
 		if member.Broker {
 			up = append(up, member.Name)
 		}
@@ -88,25 +88,22 @@ func (h bundleHost) Acquired(lease *cluster.BundleLease) {
 	h.policySyncs[lease] = &policySync{lock: semaphore.NewWeighted(1)}
 	h.mu.Unlock()
 	if namespace, err := names.ParseNamespace(lease.Bundle.Namespace); err == nil {
-		h.events.Follow(namespace)
+		h.Events.Follow(namespace)
 	}
 	h.tasks.Go(func(ctx context.Context) {
 		h.retryLoad(ctx, lease, func() error {
-			topics, err := h.directory.Stored(ctx, lease.Bundle.Namespace)
+			topics, err := h.Directory.Stored(ctx, lease.Bundle.Namespace)
 			if err != nil {
 				return err
 			}
-			topics = slices.DeleteFunc(topics, func(name names.Topic) bool { return !lease.Bundle.Contains(name.String()) })
-			var failure atomic.Pointer[error]
-			tasks.Each(topics, maxConcurrentLoads, func(name names.Topic) {
-				if err := h.loadInBackground(ctx, name, lease); err != nil {
-					failure.Store(&err)
+			var loads errgroup.Group
+			loads.SetLimit(maxConcurrentLoads)
+			for _, name := range topics {
+				if lease.Bundle.Contains(name.String()) {
+					loads.Go(func() error { return h.loadInBackground(ctx, name, lease) })
 				}
-			})
-			if err := failure.Load(); err != nil {
-				return *err
 			}
-			return nil
+			return loads.Wait()
 		})
 	})
 }
@@ -115,7 +112,7 @@ func (h bundleHost) Acquired(lease *cluster.BundleLease) {
 // next load of such a topic waits for it.
 func (h bundleHost) Release(ctx context.Context, lease *cluster.BundleLease) {
 	if namespace, err := names.ParseNamespace(lease.Bundle.Namespace); err == nil {
-		defer h.events.Unfollow(namespace)
+		defer h.Events.Unfollow(namespace)
 	}
 	h.mu.Lock()
 	delete(h.policySyncs, lease)
@@ -142,9 +139,9 @@ func (r *Registry) awaitPolicySync(ctx context.Context, synced *policySync, name
 	if synced.done {
 		return nil
 	}
-	err := r.events.CatchUp(ctx, namespace)
+	err := r.Events.CatchUp(ctx, namespace)
 	if err == nil {
-		err = r.schemas.CatchUp(ctx, namespace)
+		err = r.Schemas.CatchUp(ctx, namespace)
 	}
 	synced.done = err == nil
 	return err
@@ -160,25 +157,25 @@ func (r *Registry) placementOf(ctx context.Context, name names.Topic) (p storage
 	r.mu.Unlock()
 	switch {
 	case !hasBundle:
-		own, err = r.events.Read(ctx, name)
+		own, err = r.Events.Read(ctx, name)
 	case synced == nil:
 		return p, false, nil
 	default:
 		err = r.awaitPolicySync(ctx, synced, name.Namespace)
-		own = r.events.Cached(name)
+		own = r.Events.Cached(name)
 	}
 	// Policies that were read after the lease had ended may have been missed.
 	if err != nil || hasBundle && lease.Ended() {
 		return p, false, err
 	}
-	return r.rules.Schema(name, own).Placement, true, nil
+	return r.Rules.Schema(name, own).Placement, true, nil
 }
 
 // eventsHost is the registry as topic policies see it.
 type eventsHost struct{ *Registry }
 
 func (h eventsHost) PolicyLog(ctx context.Context, namespace names.Namespace) (*events.PolicyLog, string, error) {
-	if err := h.directory.CheckNamespace(ctx, namespace); err != nil {
+	if err := h.Directory.CheckNamespace(ctx, namespace); err != nil {
 		return nil, "", err
 	}
 	name := events.TopicOf(namespace)
@@ -218,7 +215,7 @@ func (h forwarderHost) DeliverForwarded(name names.Topic, message []byte) bool {
 }
 
 func (h forwarderHost) OwnerElsewhere(ctx context.Context, name names.Topic) (node string, elsewhere bool) {
-	if namespace, exists := h.catalog.Namespaces.Get(name.Namespace); !exists || !namespace.ServedIn(h.node.Region()) {
+	if namespace, exists := h.Catalog.Namespaces.Get(name.Namespace); !exists || !namespace.ServedIn(h.Node.Region()) {
 		return "", false
 	}
 	owner, lease, err := h.owner(ctx, name)
@@ -236,8 +233,8 @@ func (r *Registry) findIDs(ctx context.Context, name string) (*messageid.Topic, 
 
 // otherRegions returns the others that serve a namespace. It counts retired ones, whose clients may still be on their way.
 func (r *Registry) otherRegions(name names.Namespace) []string {
-	namespace, _ := r.catalog.Namespaces.Get(name)
-	return slices.DeleteFunc(r.catalog.Regions.Names(), func(region string) bool { return region == r.node.Region() || !namespace.ServedIn(region) })
+	namespace, _ := r.Catalog.Namespaces.Get(name)
+	return slices.DeleteFunc(r.Catalog.Regions.Names(), func(region string) bool { return region == r.Node.Region() || !namespace.ServedIn(region) })
 }
 
 const (
@@ -262,7 +259,7 @@ func (r *Registry) extendToPartition(ctx context.Context, added names.Topic, nam
 	case local:
 		_, err = r.inherit(ctx, q)
 	default:
-		_, err = geo.Call[struct{}](ctx, r.links, geo.Address{Region: r.node.Region(), Node: owner.Name}, inheritanceSubject, q)
+		_, err = geo.Call[struct{}](ctx, r.Links, geo.Address{Region: r.Node.Region(), Node: owner.Name}, inheritanceSubject, q)
 	}
 	return err
 }

@@ -21,19 +21,19 @@ import (
 
 // Open returns a topic that this node owns, loading it if need be.
 func (r *Registry) Open(ctx context.Context, name names.Topic, create bool) (*topic.Topic, error) {
-	if err := r.directory.CheckServed(ctx, name); err != nil {
+	if err := r.Directory.CheckServed(ctx, name); err != nil {
 		return nil, err
 	}
 	// A log that exists is served even under a name that could not be created
 	// now, as when two regions made it a plain and a partitioned topic at once.
 	var obstacle error
 	if create {
-		obstacle = r.directory.CheckCreatable(ctx, name)
+		obstacle = r.Directory.CheckCreatable(ctx, name)
 		if obstacle == nil {
-			obstacle = cmp.Or(r.checkTopicMetadataSpace(ctx, name), quota.CheckRoomForTopic(r.memory.Topics, name))
+			obstacle = cmp.Or(r.checkTopicMetadataSpace(ctx, name), quota.CheckRoomForTopic(r.Memory.Topics, name))
 		}
 	}
-	handle, err := r.loadOwned(ctx, name, create && obstacle == nil || r.directory.IsPartition(name))
+	handle, err := r.loadOwned(ctx, name, create && obstacle == nil || r.Directory.IsPartition(name))
 	if err == nil {
 		err = r.checkTenantGeneration(ctx, handle)
 	}
@@ -58,7 +58,7 @@ func ForSuperuser(ctx context.Context) context.Context {
 // checkTenantGeneration refuses access to a topic that is left from a deleted tenant. The grants and admins of a new
 // tenant of that name would otherwise reach it.
 func (r *Registry) checkTenantGeneration(ctx context.Context, handle *topicHandle) error {
-	if handle.deleteConflict == nil || ctx.Value(superuserKey{}) == true || handle.generation[0] >= r.catalog.Deletes.Generations(handle.name).Current[0] {
+	if handle.deleteConflict == nil || ctx.Value(superuserKey{}) == true || handle.generation[0] >= r.Catalog.Deletes.Generations(handle.name).Current[0] {
 		return nil
 	}
 	return errcode.NotAllowed.Errorf("topic %s is kept from a deleted tenant of the same name, and only a superuser can read it", handle.name)
@@ -107,7 +107,7 @@ func (r *Registry) LoadForRegion(ctx context.Context, topicName string) (t *topi
 	if err != nil {
 		return nil, "", err
 	}
-	if exists, err := r.storage.HasLog(ctx, name.LogName()); !exists {
+	if exists, err := r.Storage.HasLog(ctx, name.LogName()); !exists {
 		return nil, "", err
 	}
 	node, local, err := r.Locate(ctx, name)
@@ -129,8 +129,8 @@ func (r *Registry) Replica(ctx context.Context, topicName, generation string, ow
 		return nil, owner.Name, err
 	}
 	// A region that has yet to hear of a delete must not make the topic again.
-	err = r.directory.CheckWithRefresh(ctx, func() error {
-		if generation != r.catalog.Deletes.Generations(name).Current.String() {
+	err = r.Directory.CheckWithRefresh(ctx, func() error {
+		if generation != r.Catalog.Deletes.Generations(name).Current.String() {
 			return errcode.Unavailable.Errorf("the topic has been deleted in one of the two regions, and the other has yet to act on it")
 		}
 		return nil
@@ -155,8 +155,8 @@ func (r *Registry) Replica(ctx context.Context, topicName, generation string, ow
 
 // unlisted reports whether a topic has a replication list for all regions that leaves this one out.
 func (r *Registry) unlisted(name names.Topic) bool {
-	list := r.events.Cached(name).Global.Policies().TopicReplication
-	return list != nil && !slices.Contains(list, r.node.Region())
+	list := r.Events.Cached(name).Global.Policies().TopicReplication
+	return list != nil && !slices.Contains(list, r.Node.Region())
 }
 
 // Unload closes a topic that this node owns, and its clients. It is then loaded
@@ -184,31 +184,31 @@ func (r *Registry) Reload(ctx context.Context, t *topic.Topic) error {
 
 // OpenForClient is Open for a producer or a consumer, whose topic is made only as the namespace's policies allow.
 func (r *Registry) OpenForClient(ctx context.Context, name names.Topic, mayCreate bool) (*topic.Topic, error) {
-	_, namespaceExists := r.catalog.Namespaces.Get(name.Namespace)
-	if mayCreate && namespaceExists && r.atTopicLimit() && !r.directory.IsPartition(name) && !events.IsTopic(name) {
+	_, namespaceExists := r.Catalog.Namespaces.Get(name.Namespace)
+	if mayCreate && namespaceExists && r.atTopicLimit() && !r.Directory.IsPartition(name) && !events.IsTopic(name) {
 		t, err := r.Open(ctx, name, false)
 		if errcode.Of(err) == errcode.NotFound {
-			err = errcode.Exceeded.Errorf("topic %s does not exist, and its node has reached its limit of %d topics (broker.maxTopics)", name, r.maxTopics)
+			err = errcode.Exceeded.Errorf("topic %s does not exist, and its node has reached its limit of %d topics (broker.maxTopics)", name, r.MaxTopics)
 		}
 		return t, err
 	}
 	// The brokers make their own topic whenever they need it, but a client could have one made in each namespace.
-	mayCreate = mayCreate && (!events.IsTopic(name) || r.memory.Metadata.CheckRoom(name.Namespace.Tenant) == nil)
+	mayCreate = mayCreate && (!events.IsTopic(name) || r.Memory.Metadata.CheckRoom(name.Namespace.Tenant) == nil)
 	auto, maxTopics := r.creationPolicies(name)
 	unrestricted := auto == (policy.AutoTopicCreation{Allow: true}) && maxTopics == 0
-	if unrestricted || !mayCreate || r.directory.IsPartition(name) {
+	if unrestricted || !mayCreate || r.Directory.IsPartition(name) {
 		return r.Open(ctx, name, mayCreate)
 	}
 	t, err := r.Open(ctx, name, false)
-	if _, exists := r.catalog.Namespaces.Get(name.Namespace); !exists || errcode.Of(err) != errcode.NotFound {
+	if _, exists := r.Catalog.Namespaces.Get(name.Namespace); !exists || errcode.Of(err) != errcode.NotFound {
 		return t, err
 	}
-	if err := r.directory.CheckCreatable(ctx, name); err != nil {
+	if err := r.Directory.CheckCreatable(ctx, name); err != nil {
 		return nil, err
 	}
-	err = r.directory.CheckWithRefresh(ctx, func() error {
+	err = r.Directory.CheckWithRefresh(ctx, func() error {
 		switch auto, _ := r.creationPolicies(name); {
-		case r.directory.IsPartition(name):
+		case r.Directory.IsPartition(name):
 		case !auto.Allow:
 			return errcode.NotFound.Errorf("topic %s does not exist, and policy autoTopicCreation is off: create it through the admin API", name)
 		case auto.Partitions > 0:
@@ -236,13 +236,13 @@ func (r *Registry) OpenForClient(ctx context.Context, name names.Topic, mayCreat
 func (r *Registry) atTopicLimit() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return rules.LimitReached(r.handles.count, r.maxTopics)
+	return rules.LimitReached(r.handles.count, r.MaxTopics)
 }
 
 // PartitionsForClient returns how many partitions a topic has, for a client that is about to use it.
 // That is when a partitioned topic is made, if the namespace's policy asks for one.
 func (r *Registry) PartitionsForClient(ctx context.Context, name names.Topic, mayCreate bool) (int, error) {
-	count, err := r.directory.Partitions(ctx, name)
+	count, err := r.Directory.Partitions(ctx, name)
 	if err != nil || count > 0 || !mayCreate {
 		return count, err
 	}
@@ -250,20 +250,20 @@ func (r *Registry) PartitionsForClient(ctx context.Context, name names.Topic, ma
 	if _, index := name.Partition(); !auto.Allow || auto.Partitions == 0 || index >= 0 {
 		return 0, nil
 	}
-	if exists, err := r.directory.Exists(ctx, name); exists || err != nil {
+	if exists, err := r.Directory.Exists(ctx, name); exists || err != nil {
 		return 0, err
 	}
 	if err := r.checkTopicMetadataSpace(ctx, name); err != nil {
 		return 0, err
 	}
 	err = r.WithTopicLimit(ctx, name.Namespace, auto.Partitions, func() error {
-		if err := r.catalog.Partitions.Create(ctx, name, auto.Partitions); err != nil && errcode.Of(err) != errcode.Exists {
+		if err := r.Catalog.Partitions.Create(ctx, name, auto.Partitions); err != nil && errcode.Of(err) != errcode.Exists {
 			return errcode.Unavailable.Errorf("creating topic %s: %v", name, err)
 		}
 		return nil
 	})
 	// Another client may have made it meanwhile, and taken the last places.
-	if count, readErr := r.directory.Partitions(ctx, name); count > 0 || err == nil {
+	if count, readErr := r.Directory.Partitions(ctx, name); count > 0 || err == nil {
 		return count, readErr
 	}
 	return 0, err
@@ -274,13 +274,13 @@ func (r *Registry) creationPolicies(name names.Topic) (auto policy.AutoTopicCrea
 	if events.IsTopic(name) {
 		return policy.AutoTopicCreation{Allow: true}, 0
 	}
-	return r.rules.Creation(name.Namespace)
+	return r.Rules.Creation(name.Namespace)
 }
 
 // WithTopicLimit calls create if the namespace's limit allows so many more topics, of
 // which each partition is one. Nodes do not wait for each other, so each may take the same last place.
 func (r *Registry) WithTopicLimit(ctx context.Context, namespace names.Namespace, added int, create func() error) error {
-	_, limit := r.rules.Creation(namespace)
+	_, limit := r.Rules.Creation(namespace)
 	if limit == 0 || added <= 0 {
 		return create()
 	}
@@ -290,10 +290,10 @@ func (r *Registry) WithTopicLimit(ctx context.Context, namespace names.Namespace
 		return errcode.Unavailable.Errorf("waiting for other topics to be made: %v", err)
 	}
 	defer lock.Release(1)
-	if err := r.directory.Refresh(ctx); err != nil {
+	if err := r.Directory.Refresh(ctx); err != nil {
 		return err
 	}
-	topics, err := r.directory.List(ctx, namespace)
+	topics, err := r.Directory.List(ctx, namespace)
 	if err != nil {
 		return err
 	}
@@ -306,13 +306,13 @@ func (r *Registry) WithTopicLimit(ctx context.Context, namespace names.Namespace
 
 // checkTopicMetadataSpace lets a partition through, as part of a topic that exists, and the brokers' own topic, which deletes need.
 func (r *Registry) checkTopicMetadataSpace(ctx context.Context, name names.Topic) error {
-	if events.IsTopic(name) || r.directory.IsPartition(name) {
+	if events.IsTopic(name) || r.Directory.IsPartition(name) {
 		return nil
 	}
-	if err := r.memory.Metadata.CheckRoom(name.Namespace.Tenant); err != nil {
+	if err := r.Memory.Metadata.CheckRoom(name.Namespace.Tenant); err != nil {
 		return errcode.Exceeded.Errorf("topic %s cannot be created: %v", name, err)
 	}
-	return quota.MetadataSpaceError("topic "+name.String(), r.node.Store().CheckRoom(ctx))
+	return quota.MetadataSpaceError("topic "+name.String(), r.Node.Store().CheckRoom(ctx))
 }
 
 // AdmitProducerSchema returns the version that a producer is to put into its messages.
@@ -320,13 +320,13 @@ func (r *Registry) AdmitProducerSchema(ctx context.Context, t *topic.Topic, s sc
 	if !takesSchemas(t.Rules()) {
 		return 0, t.Producers().CheckAllowed()
 	}
-	return r.schemas.AdmitProducer(ctx, t.Name(), s, r.rules.Schema(t.Name(), r.events.Cached(t.Name())))
+	return r.Schemas.AdmitProducer(ctx, t.Name(), s, r.Rules.Schema(t.Name(), r.Events.Cached(t.Name())))
 }
 
 // AdmitConsumerSchema returns why a consumer could not read the topic.
 func (r *Registry) AdmitConsumerSchema(ctx context.Context, t *topic.Topic, s schema.Schema) error {
 	unused := takesSchemas(t.Rules()) && t.Unused()
-	return r.schemas.AdmitConsumer(ctx, t.Name(), s, r.rules.Schema(t.Name(), r.events.Cached(t.Name())), unused)
+	return r.Schemas.AdmitConsumer(ctx, t.Name(), s, r.Rules.Schema(t.Name(), r.Events.Cached(t.Name())), unused)
 }
 
 // takesSchemas reports whether clients may give a topic a schema.

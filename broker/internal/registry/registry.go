@@ -69,25 +69,11 @@ type Options struct {
 
 // Registry holds the topics that this node owns.
 type Registry struct {
-	node      *cluster.Node
-	storage   *storage.Service
-	catalog   *policy.Catalog
-	links     *geo.Links
-	directory *directory.Directory
-	rules     *rules.Resolver
-	events    *events.Service
-	schemas   *schema.Registry
-	losses    *losses.Service
-	deletions *deletion.Recorder
-	memory    memory.Shares
-	logger    *slog.Logger
-	maxTopics int
-
+	Options
 	env            *topic.Env
 	ownership      *cluster.Ownership
 	ownershipReady chan struct{} // closed once ownership is set, which may be after the first bundle is acquired
 	tasks          *tasks.Group
-	stops          []func()
 	stopExtending  func()
 	checking       sync.Mutex // held for a round of checks
 	// creating has a lock for each namespace with a limit, which is held while its topics are counted and one is made.
@@ -104,11 +90,9 @@ type Registry struct {
 // Start starts owning bundles, and loads their topics in the background. It becomes the host of o.Events.
 func Start(ctx context.Context, o Options) (*Registry, error) {
 	r := &Registry{
-		node: o.Node, storage: o.Storage, catalog: o.Catalog, links: o.Links, directory: o.Directory, rules: o.Rules,
-		events: o.Events, schemas: o.Schemas, losses: o.Losses, deletions: o.Deletions,
-		memory: o.Memory, logger: o.Logger, maxTopics: o.MaxTopics,
-		ownershipReady: make(chan struct{}), tasks: tasks.NewGroup(), policySyncs: map[*cluster.BundleLease]*policySync{},
+		Options: o, ownershipReady: make(chan struct{}), tasks: tasks.NewGroup(), policySyncs: map[*cluster.BundleLease]*policySync{},
 	}
+	r.handles.byNamespace = map[names.Namespace]map[localName]*topicHandle{}
 	forwarding := forwarder.Start(o.Links, forwarderHost{r})
 	r.env = &topic.Env{
 		Region: o.Node.Region(), Replicator: o.Replicator, IDs: o.IDs, Memory: o.Memory, MaxSubscriptions: o.MaxSubscriptions,
@@ -121,20 +105,20 @@ func Start(ctx context.Context, o Options) (*Registry, error) {
 	r.tasks.Every(interval, r.env.Tenants.Rebalance)
 	r.tasks.Every(interval, func(ctx context.Context) { r.checkTopics(ctx, r.env.ScanList.Round(), time.Now()) })
 
-	r.answerShortages()
+	o.Node.Handle(shortagesMethod, r.answerShortages)
 	o.Events.Serve(eventsHost{r})
 	o.Leases.Watch(func(changed map[string]bool) {
 		r.resolveWhere(func(namespace names.Namespace) bool { return changed[namespace.String()] })
 	})
-	r.stops = []func(){
+	r.tasks.OnStop(
 		geo.HandleRPC(o.Links, inheritanceSubject, r.inherit),
 		o.Catalog.Watch(func(change policy.Change) { r.resolveWhere(change.Affects) }),
-		forwarding.Close, r.tasks.Stop,
-	}
+		forwarding.Close,
+	)
 	var err error
 	r.ownership, err = o.Node.StartOwnership(ctx, bundleHost{r})
 	if err != nil {
-		r.stop()
+		r.tasks.Stop()
 		return nil, err
 	}
 	close(r.ownershipReady)
@@ -147,13 +131,7 @@ func Start(ctx context.Context, o Options) (*Registry, error) {
 func (r *Registry) Close(ctx context.Context) {
 	r.stopExtending()
 	r.ownership.Close(ctx)
-	r.stop()
-}
-
-func (r *Registry) stop() {
-	for _, stop := range r.stops {
-		stop()
-	}
+	r.tasks.Stop()
 }
 
 // Ownership returns the region's record of who owns which bundle.
@@ -162,7 +140,7 @@ func (r *Registry) Ownership() *cluster.Ownership { return r.ownership }
 // Locate returns the node that owns a topic, whether or not the topic exists.
 // Its namespace must exist and be served in this region.
 func (r *Registry) Locate(ctx context.Context, name names.Topic) (owner cluster.Member, local bool, err error) {
-	if err := r.directory.CheckServed(ctx, name); err != nil {
+	if err := r.Directory.CheckServed(ctx, name); err != nil {
 		return cluster.Member{}, false, err
 	}
 	owner, lease, err := r.owner(ctx, name)
@@ -228,11 +206,11 @@ func (r *Registry) resolve(handle *topicHandle) {
 	handle.resolveMu.Lock()
 	defer handle.resolveMu.Unlock()
 	name, t := handle.name, handle.topic.Load()
-	known := rules.Topic{Name: name, Own: r.events.Cached(name), PoliciesLost: r.events.Incomplete(name.Namespace)}
+	known := rules.Topic{Name: name, Own: r.Events.Cached(name), PoliciesLost: r.Events.Incomplete(name.Namespace)}
 	if handle.deleteConflict != nil {
 		known.ReadOnly = handle.deleteConflict.Reason
 	}
-	before, now := t.Rules(), r.rules.Resolve(known)
+	before, now := t.Rules(), r.Rules.Resolve(known)
 	// This is checked after reading the rules, which are wrong if the topic was deleted or its bundle released meanwhile.
 	if handle.is(deleting) || handle.is(closing) || handle.lease.Ended() || !r.checkGeneration(handle) {
 		return
@@ -242,12 +220,12 @@ func (r *Registry) resolve(handle *topicHandle) {
 	// The first partition extends its replicated subscriptions to those that are added.
 	partitions := 0
 	if parent, index := name.Partition(); index == 0 && handle.deleteConflict == nil {
-		partitions = r.catalog.Partitions.Count(parent)
+		partitions = r.Catalog.Partitions.Count(parent)
 	}
 	t.Replica().Subscriptions().SetPartitions(partitions)
 	// Producers attach again when their topic becomes replicated. They then learn schema versions that hold in every
 	// region, so what they have unsent when they move to another still decodes.
-	if len(before.Peers) == 0 && len(now.Peers) > 0 && len(r.schemas.Ledgers(name)) > 0 {
+	if len(before.Peers) == 0 && len(now.Peers) > 0 && len(r.Schemas.Ledgers(name)) > 0 {
 		t.Producers().EvictAll()
 	}
 	if handle.policyLog != nil {

@@ -98,9 +98,9 @@ func TestAChangeToANamespaceTouchesOnlyItsTopics(t *testing.T) {
 		}
 	}
 	// Changes are applied in order, so none that concerns the others is left after this.
-	check(t, r.catalog.Namespaces.SetPolicies(t.Context(), shop, limitProducers(1)))
+	check(t, r.Catalog.Namespaces.SetPolicies(t.Context(), shop, limitProducers(1)))
 	awaitLimit(changed, 1)
-	check(t, r.catalog.Namespaces.SetPolicies(t.Context(), shop, limitProducers(2)))
+	check(t, r.Catalog.Namespaces.SetPolicies(t.Context(), shop, limitProducers(2)))
 	awaitLimit(changed, 2)
 
 	// A change that looked at one of the others would wait here for ever, and hold up the next.
@@ -110,7 +110,7 @@ func TestAChangeToANamespaceTouchesOnlyItsTopics(t *testing.T) {
 		defer handle.resolveMu.Unlock()
 	}
 	for limit := 3; limit <= 5; limit++ {
-		check(t, r.catalog.Namespaces.SetPolicies(t.Context(), shop, limitProducers(limit)))
+		check(t, r.Catalog.Namespaces.SetPolicies(t.Context(), shop, limitProducers(limit)))
 		awaitLimit(changed, limit)
 	}
 }
@@ -118,17 +118,17 @@ func TestAChangeToANamespaceTouchesOnlyItsTopics(t *testing.T) {
 func TestTopicsShareRulesUntilTheyHavePoliciesOfTheirOwn(t *testing.T) {
 	r := start(t)
 	first := create(t, r, shop, 1)[0]
-	check(t, r.catalog.Namespaces.SetPolicies(t.Context(), lab, limitProducers(1)))
+	check(t, r.Catalog.Namespaces.SetPolicies(t.Context(), lab, limitProducers(1)))
 	topics := create(t, r, shop, 3)
 	if first.Rules() != topics[1].Rules() || first.Rules() != topics[2].Rules() {
 		t.Fatal("each topic has rules of its own")
 	}
-	check(t, r.events.Write(t.Context(), events.Change{Topic: first.Name(), Values: limitProducers(7)}))
+	check(t, r.Events.Write(t.Context(), events.Change{Topic: first.Name(), Values: limitProducers(7)}))
 	if own, other := first.Rules().MaxProducers, topics[1].Rules().MaxProducers; own != 7 || other != 0 {
 		t.Fatalf("the topic's limit is %d, and its neighbour's %d", own, other)
 	}
 	// A client meets a change at once, whether or not the watcher has come round.
-	check(t, r.catalog.Namespaces.SetPolicies(t.Context(), shop, limitProducers(3)))
+	check(t, r.Catalog.Namespaces.SetPolicies(t.Context(), shop, limitProducers(3)))
 	if topics = create(t, r, shop, 2); topics[0].Rules().MaxProducers != 7 || topics[1].Rules().MaxProducers != 3 {
 		t.Fatalf("the limits are %d and %d", topics[0].Rules().MaxProducers, topics[1].Rules().MaxProducers)
 	}

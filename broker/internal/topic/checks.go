@@ -16,10 +16,6 @@ import (
 // Measure brings up to date the topic's memory charges, and the rates that are relative to what it takes in.
 func (t *Topic) Measure(now time.Time) {
 	t.updateRelativeRates(now)
-	t.measure(now)
-}
-
-func (t *Topic) measure(now time.Time) {
 	u, waiting := quota.Usage{ReplicatedSubscriptions: t.replica.Subscriptions().Count()}, false
 	for _, sub := range t.subs.All() {
 		waiting = sub.CheckAckState(now) || waiting

@@ -107,20 +107,15 @@ func (s *Subscriptions) subscribe(ctx context.Context, o SubscribeOptions) (*Con
 	}
 	for fresh := false; ; fresh = o.Start.isFresh() {
 		consumer, err := s.join(o, fresh)
-		if consumer != nil && o.Replicated {
-			if err := s.replicate(ctx, consumer.sub); err != nil {
-				consumer.Close()
-				return nil, err
-			}
+		if err != nil {
+			return nil, err
 		}
 		if consumer != nil {
-			if err := consumer.attachIDs(ctx, &o); err != nil {
+			if err := consumer.prepare(ctx, &o); err != nil {
 				consumer.Close()
 				return nil, err
 			}
-		}
-		if consumer != nil || err != nil {
-			return consumer, err
+			return consumer, nil
 		}
 		if o.Durable && s.rules.Load().NoAutoSubscriptions {
 			return nil, s.errNoAutoSubscription(errcode.NoSubscription, o.Subscription)
@@ -178,8 +173,13 @@ func (s *Subscriptions) epochFor(ctx context.Context, o *SubscribeOptions) int64
 	return s.ids.EpochNeeded(ctx, o.Subscription, o.Durable)
 }
 
-// attachIDs gives a consumer that has just joined its ids. changeLock is held.
-func (c *Consumer) attachIDs(ctx context.Context, o *SubscribeOptions) (err error) {
+// prepare gives a consumer that has just joined the replication that it asks for, and its ids. changeLock is held.
+func (c *Consumer) prepare(ctx context.Context, o *SubscribeOptions) (err error) {
+	if o.Replicated {
+		if err := c.set.replicate(ctx, c.sub); err != nil {
+			return err
+		}
+	}
 	c.key, o.IDs.Compacted = o.IDs.Key, o.Compacted
 	c.IDs, err = c.sub.ids.Attach(ctx, o.IDs)
 	if err != nil {

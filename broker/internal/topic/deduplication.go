@@ -158,16 +158,13 @@ func (p *Producer) deduplicate(e *storage.Entry, ticket SendTicket, metadata *wi
 		return verdict, p.dropOnError(p.reserveSourceName(e.Producer))
 	}
 	if session := p.dedup.session.Load(); session != nil {
-		verdict, err = session.Apply(e, metadata, int64(ticket.Sequence), int64(ticket.HighestSequence), p.usableOrigins(pendingReceipt))
+		// This says whose copies may stand for the send's messages.
+		usable := func(origin storage.Origin) bool {
+			return pendingReceipt == nil || p.set.mayConfirm(origin, pendingReceipt.ReplicateTo)
+		}
+		verdict, err = session.Apply(e, metadata, int64(ticket.Sequence), int64(ticket.HighestSequence), usable)
 	}
 	return verdict, p.dropOnError(err)
-}
-
-// usableOrigins says whose copies may stand for a send's messages.
-func (p *Producer) usableOrigins(pendingReceipt *replicator.PendingReceipt) func(storage.Origin) bool {
-	return func(origin storage.Origin) bool {
-		return pendingReceipt == nil || p.set.mayConfirm(origin, pendingReceipt.ReplicateTo)
-	}
 }
 
 // dropOnError closes a producer whose message could not be deduplicated, and returns what its send is refused with.

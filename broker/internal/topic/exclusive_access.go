@@ -207,7 +207,8 @@ func (s *Producers) promote(ctx context.Context, p *Producer) (granted bool, err
 	case place > 0 || len(s.attached) > 0:
 		return false, nil
 	default:
-		if err = s.admit(p); err == nil {
+		err = s.admit(p)
+		if err == nil {
 			err = s.checkEpoch(p)
 		}
 	}

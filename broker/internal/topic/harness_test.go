@@ -148,6 +148,8 @@ func (p *publisher) OnSendComplete(ticket SendTicket, at storage.Position, err e
 	p.outcomes <- outcome{sequence: ticket.Sequence, at: at, err: err}
 }
 
+func (p *publisher) Release(SendTicket) {}
+
 func (p *publisher) Evicted() { p.outcomes <- outcome{evicted: true} }
 
 func (p *publisher) Alive(context.Context) bool {

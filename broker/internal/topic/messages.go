@@ -3,9 +3,15 @@ package topic
 import (
 	"cmp"
 	"context"
+	"errors"
 	"math"
+	"math/bits"
+	"slices"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/internal/compaction"
+	"github.com/geminga-mq/geminga/broker/internal/dispatch"
+	"github.com/geminga-mq/geminga/broker/internal/messageid"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/storage"
@@ -158,7 +164,7 @@ func (m Messages) Scan(ctx context.Context, from, end int64) (Page, error) {
 	}
 	entries, err := held.Read(ctx, page.Next, int(min(end-page.Next, scanEntries)), scanBytes)
 	if err != nil {
-		return Page{}, errcode.Unavailable.Errorf("reading %s: %v", m.name, err)
+		return Page{}, m.errReading(err)
 	}
 	page.First, _ = held.Bounds()
 	if len(entries) == 0 {
@@ -175,4 +181,236 @@ func (m Messages) Scan(ctx context.Context, from, end int64) (Page, error) {
 		}
 	}
 	return page, nil
+}
+
+// readable is a topic's entries as a consumer sees them: the whole log, or its compacted view.
+type readable interface {
+	dispatch.Log
+	PositionOf(index int64) storage.Position
+	LastMessage() (index int64, ok bool)
+	Search(ctx context.Context, millis int64) (int64, error)
+	NewCursor(ctx context.Context, name string, start int64, durable bool) (*storage.Cursor, error)
+	Seek(ctx context.Context, cursor *storage.Cursor, index int64) error
+}
+
+type wholeLog struct{ *storage.Log }
+
+func (wholeLog) Seek(ctx context.Context, cursor *storage.Cursor, index int64) error {
+	return cursor.Seek(ctx, index)
+}
+
+func (m Messages) readable(view dispatch.View) readable {
+	if compacted, ok := view.(readable); ok {
+		return compacted
+	}
+	return wholeLog{m.log}
+}
+
+// nthUnacked is the cursor's, except that it does not count what is both trimmed and compacted away.
+func (m Messages) nthUnacked(cursor *storage.Cursor, n int64) (index int64, found bool) {
+	first, end := m.log.Bounds()
+	if n < 1 || cursor.Floor() >= first {
+		return cursor.NthUnacked(n)
+	}
+	held := m.log.WithTrimmedSurvivors()
+	for index = cursor.Floor(); index < end; index = cursor.NextUnacked(index) {
+		if next := held.Next(index); next > index {
+			index = next
+			continue
+		}
+		n--
+		if n == 0 {
+			return index, true
+		}
+		index++
+	}
+	return end, false
+}
+
+// entryIn returns nil for an entry that has been trimmed or compacted away.
+func (m Messages) entryIn(ctx context.Context, log dispatch.Log, index int64) (*storage.Entry, error) {
+	entries, err := log.Read(ctx, index, 1, 1)
+	if err != nil {
+		return nil, m.errReading(err)
+	}
+	if len(entries) == 0 || entries[0].Index != index {
+		return nil, nil
+	}
+	return &entries[0], nil
+}
+
+func (m Messages) errReading(err error) error {
+	return errcode.Unavailable.Errorf("reading %s: %v", m.name, err)
+}
+
+// lastEntry returns the last entry that a consumer could get, or nil.
+func (m Messages) lastEntry(ctx context.Context, log readable) (*storage.Entry, error) {
+	for {
+		index, ok := log.LastMessage()
+		if !ok {
+			return nil, nil
+		}
+		entry, err := m.entryIn(ctx, log, index)
+		if err != nil {
+			if _, lost := m.log.Losses.LostRun(ctx, index); lost {
+				return &storage.Entry{Index: index, Position: log.PositionOf(index)}, nil // its id is all that is wanted
+			}
+		}
+		// Unless it has been trimmed or compacted away meanwhile.
+		if err != nil || entry != nil {
+			return entry, err
+		}
+		if err := ctx.Err(); err != nil {
+			return nil, m.errReading(err)
+		}
+	}
+}
+
+// lastIndex returns the batch index of the last of count messages that compaction has left.
+func lastIndex(surviving []uint64, count int32) int32 {
+	for i, word := range slices.Backward(surviving) {
+		if word != 0 {
+			return int32(64*i + bits.Len64(word) - 1)
+		}
+	}
+	return count - 1
+}
+
+// searchIn returns the first entry that was published at or after a time, by its producer's clock.
+func (m Messages) searchIn(ctx context.Context, log readable, millis int64) (int64, error) {
+	index, err := log.Search(ctx, millis)
+	if err != nil {
+		return 0, errcode.Unavailable.Errorf("searching %s: %v", m.name, err)
+	}
+	return index, nil
+}
+
+// startIn resolves a start position to an index of the log.
+func (m Messages) startIn(ctx context.Context, log readable, place StartPosition) (messageid.Start, error) {
+	if !place.Time.IsZero() {
+		index, err := m.searchIn(ctx, log, place.Time.UnixMilli())
+		return messageid.Start{Index: index}, err
+	}
+	start, err := m.ids.Resolve(ctx, log, place.Position)
+	if _, compacted := log.(*compaction.View); compacted {
+		start = m.ids.ForTableView(start)
+	}
+	switch {
+	case errors.Is(err, messageid.ErrInvalid):
+		err = errcode.Invalid.Errorf("%v", err)
+	case errors.Is(err, messageid.ErrForeign):
+		err = errcode.NotAllowed.Errorf("%v", err)
+	case err != nil:
+		err = m.errReading(err)
+	}
+	return start, err
+}
+
+// startAt returns the first entry from a target on, and which of its messages count if not all do.
+func (m Messages) startAt(ctx context.Context, log readable, to Target) (start messageid.Start, remaining []uint64, err error) {
+	if to.Excluded && to.BatchIndex < 0 {
+		to.Position = messageid.Excluding(to.Position)
+	}
+	start, err = m.startIn(ctx, log, StartPosition{Position: to.Position})
+	if !start.Exact {
+		return start, nil, err
+	}
+	entry, err := m.entryIn(ctx, log, start.Index)
+	if entry == nil {
+		return start, nil, err
+	}
+	first := int64(max(to.BatchIndex, 0))
+	if to.Excluded {
+		first++
+	}
+	switch count := int64(entry.Count); {
+	case first == 0:
+	case first >= count || to.BatchIndex < 0:
+		start.Index++
+	default:
+		remaining = make([]uint64, (count+63)/64)
+		for i := first; i < count; i++ {
+			remaining[i/64] |= 1 << (i % 64)
+		}
+	}
+	return start, remaining, nil
+}
+
+// findOlder looks for the first entry from low on that is not older than cutoff, and tells found how far it has come.
+//
+// Copies keep their origin's time, so a log is not in order of time, and an old
+// copy says nothing of the entries before it. An old entry of this region's does,
+// since they were there before it. So those are bisected, and the rest is read.
+func (m Messages) findOlder(ctx context.Context, last *timedIndex, low, cutoff int64, found func(below int64) error) error {
+	if old, err := m.olderThan(ctx, last, low, cutoff); !old {
+		return err
+	}
+	_, end := m.log.Bounds()
+	for high := end; low < high; {
+		middle := low + (high-low)/2
+		entry, err := m.entryIn(ctx, m.log, middle)
+		if err != nil {
+			// An entry with no sound copy is as old as the next that can be read shows it to be.
+			next, err := ReadSkippingLost(ctx, m.log, middle, 1, 1)
+			if err != nil {
+				return m.errReading(err)
+			}
+			if len(next) == 0 {
+				high = middle
+				continue
+			}
+			entry = &next[0]
+		}
+		if entry == nil || entry.Time < cutoff && m.log.Origins.StartedHere(entry) {
+			low = middle + 1
+		} else {
+			high = middle
+		}
+	}
+	for count := 1; ; count = min(2*count, scanEntries) {
+		if err := found(low); err != nil {
+			return err
+		}
+		entries, err := m.log.Read(ctx, low, count, scanBytes)
+		if len(entries) == 0 || low >= end {
+			return err
+		}
+		for i := range entries {
+			if entries[i].Kind == storage.Message && entries[i].Time >= cutoff {
+				return found(entries[i].Index)
+			}
+		}
+		low = entries[len(entries)-1].Index + 1
+	}
+}
+
+// timedIndex is an entry's index and time. The zero value is none.
+type timedIndex struct{ index, time int64 }
+
+// olderThan reports whether the entry at an index is older than cutoff. It reads
+// that entry only once the last one that it read for the purpose has grown old.
+func (m Messages) olderThan(ctx context.Context, last *timedIndex, index, cutoff int64) (bool, error) {
+	if known := last.time != 0 && (last.index == index || last.index < index && last.time >= cutoff); !known {
+		entries, err := ReadSkippingLost(ctx, m.log, index, 1, 1)
+		if len(entries) == 0 {
+			return false, err
+		}
+		*last = timedIndex{index: index, time: entries[0].Time}
+	}
+	return last.time < cutoff, nil
+}
+
+// ReadSkippingLost reads as if the log's entries that have no sound copy were not there.
+func ReadSkippingLost(ctx context.Context, log *storage.Log, from int64, maxEntries, maxBytes int) ([]storage.Entry, error) {
+	for {
+		entries, err := log.Read(ctx, from, maxEntries, maxBytes)
+		if err == nil {
+			return entries, nil
+		}
+		next, lost := log.Losses.LostRun(ctx, from)
+		if !lost {
+			return nil, err
+		}
+		from = next
+	}
 }

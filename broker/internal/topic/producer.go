@@ -39,6 +39,9 @@ type ProducerSink interface {
 	// OnSendComplete is called once for every Publish and Refuse, in their order. A
 	// duplicate, or a batch that held one, has the position -1:-1 and no error.
 	OnSendComplete(SendTicket, storage.Position, error)
+	// Release frees a message's memory ahead of OnSendComplete, whose ticket then has Released set. A topic that waits
+	// for its peers would otherwise use up the publish buffer that others need.
+	Release(SendTicket)
 	// Evicted says that the broker has closed the producer, after completing all its sends.
 	Evicted()
 	// Alive finds out whether the client is still there. If it is not, the

@@ -24,13 +24,6 @@ const (
 	closedReceiptTimeout = 2 * time.Second
 )
 
-// Releaser is a ProducerSink that can free a message's memory before the send is complete. A topic that waits for its
-// peers would otherwise use up the publish buffer that others need.
-type Releaser interface {
-	// Release must not block. OnSendComplete follows, with the ticket's Released set.
-	Release(SendTicket)
-}
-
 // receipts counts the receipts that a topic holds back, and knows which producers have them.
 type receipts struct {
 	count atomic.Int64
@@ -105,19 +98,16 @@ func (p *Producer) completeSend(m pendingSend, at storage.Position, err error) {
 	a := heldReceipt{ticket: m.ticket, at: at, err: err}
 	if err == nil && m.pendingReceipt != nil {
 		// The log's last sequence number is at or soon after that of the message, or of a duplicate's original.
-		s := p.set
 		a.pendingReceipt = m.pendingReceipt
-		a.pendingReceipt.Through = s.log.Replication.End().Sequence
+		a.pendingReceipt.Through = p.set.log.Replication.End().Sequence
 		a.pendingReceipt.Duplicate = at.Ledger < 0
 	}
 	if a.pendingReceipt == nil && len(p.held.queue) == 0 && !p.held.expired && !p.leaseOver() {
 		p.Sink.OnSendComplete(a.ticket, at, err)
 		return
 	}
-	if sink, ok := p.Sink.(Releaser); ok {
-		sink.Release(a.ticket)
-		a.ticket.Released = true
-	}
+	p.Sink.Release(a.ticket)
+	a.ticket.Released = true
 	p.held.queue = append(p.held.queue, a)
 	p.set.receipts.add(p, 1)
 	if len(p.held.queue) == 1 {

@@ -153,12 +153,16 @@ func (s *Subscriptions) moveCursor(ctx context.Context, name string, work func(*
 // Skip acks a subscription's entries up to and including one.
 func (s *Subscriptions) Skip(ctx context.Context, name string, through storage.Position) error {
 	return s.moveCursor(ctx, name, func(sub *Subscription) error {
-		end, err := s.messages.indexAfter(ctx, through)
-		if err == nil {
-			sub.cursor.AckThrough(end - 1)
-			sub.Reconcile()
+		end, err := s.messages.startIn(ctx, s.log.WithTrimmedSurvivors(), StartPosition{Position: through})
+		if err != nil {
+			return err
 		}
-		return err
+		if end.Exact {
+			end.Index++
+		}
+		sub.cursor.AckThrough(end.Index - 1)
+		sub.Reconcile()
+		return nil
 	})
 }
 

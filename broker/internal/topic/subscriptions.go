@@ -222,8 +222,11 @@ func (s *Subscriptions) create(ctx context.Context, log readable, name string, s
 	if durable && !s.name.Persistent {
 		return s.requirePersistent("given a subscription that has no consumer")
 	}
-	if err := s.checkSubscriptionLimits(); err != nil {
-		return err
+	if limit := s.rules.Load().MaxSubscriptions; rules.LimitReached(len(s.All()), limit) {
+		return errcode.Exceeded.Errorf("topic %s has reached its limit of %d subscriptions (policy maxSubscriptionsPerTopic)", s.name, limit)
+	}
+	if limit := s.env.MaxSubscriptions; rules.LimitReached(len(s.All()), limit) {
+		return errcode.Exceeded.Errorf("topic %s has reached its limit of %d subscriptions (broker.maxSubscriptionsPerTopic)", s.name, limit)
 	}
 	if err := s.charge(name, durable, false); err != nil {
 		return err
@@ -249,16 +252,6 @@ func (s *Subscriptions) create(ctx context.Context, log readable, name string, s
 		return sub.ids.OnStarted(ctx, at, "")
 	case s.rules.Load().Failover.Automatic:
 		return s.replicate(ctx, sub)
-	}
-	return nil
-}
-
-func (s *Subscriptions) checkSubscriptionLimits() error {
-	if limit := s.rules.Load().MaxSubscriptions; rules.LimitReached(len(s.All()), limit) {
-		return errcode.Exceeded.Errorf("topic %s has reached its limit of %d subscriptions (policy maxSubscriptionsPerTopic)", s.name, limit)
-	}
-	if limit := s.env.MaxSubscriptions; rules.LimitReached(len(s.All()), limit) {
-		return errcode.Exceeded.Errorf("topic %s has reached its limit of %d subscriptions (broker.maxSubscriptionsPerTopic)", s.name, limit)
 	}
 	return nil
 }
@@ -294,7 +287,8 @@ func (s *Subscriptions) remove(ctx context.Context, name string, by *dispatch.Co
 	}
 	sub.Close(by)
 	ctx = context.WithoutCancel(ctx) // other regions are about to be told, so there is no way back
-	if err = s.replica.Subscriptions().Unsubscribe(ctx, name); err == nil {
+	err = s.replica.Subscriptions().Unsubscribe(ctx, name)
+	if err == nil {
 		err = sub.cursor.Delete(ctx)
 	}
 	if err != nil {
@@ -311,14 +305,12 @@ func (s *Subscriptions) remove(ctx context.Context, name string, by *dispatch.Co
 func (s *Subscriptions) detach(name string, by *dispatch.Consumer, force bool) (*Subscription, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	sub := s.find(name)
-	switch {
-	case s.closed.Load():
-		return nil, ErrUnloading(s.name)
-	case by != nil && by.Closed():
+	if by != nil && by.Closed() && !s.closed.Load() {
 		return nil, errcode.Unavailable.Errorf("%v", dispatch.ErrClosed)
-	case sub == nil:
-		return nil, errcode.NotFound.Errorf("topic %s has no subscription %q", s.name, name)
+	}
+	sub, err := s.named(name)
+	if err != nil {
+		return nil, err
 	}
 	if n := sub.Consumers(); !force && (n > 1 || n == 1 && by == nil) {
 		return nil, errcode.Busy.Errorf("subscription %q of %s has %d consumers", name, s.name, n)
@@ -393,21 +385,17 @@ func (s *Subscriptions) evictAll() {
 
 // evictOverLimit closes the consumers that came last, as far as there are more than the limits allow.
 func (s *Subscriptions) evictOverLimit(r *rules.Rules) {
-	subs := s.All()
 	var staying, leaving []*dispatch.Consumer
-	for _, sub := range subs {
+	for _, sub := range s.All() {
 		within, beyond := splitAtLimit(sub.Members(), r.MaxConsumersPerSubscription, (*dispatch.Consumer).Since)
 		staying, leaving = append(staying, within...), append(leaving, beyond...)
 	}
 	_, beyond := splitAtLimit(staying, r.MaxConsumers, (*dispatch.Consumer).Since)
 	leaving = append(leaving, beyond...)
-	if len(leaving) == 0 {
-		return
-	}
 	for _, c := range leaving {
 		c.Evict()
 	}
-	for _, sub := range subs {
+	for _, sub := range s.All() {
 		if slices.ContainsFunc(leaving, sub.Owns) {
 			s.dropIfUnused(sub)
 		}

@@ -121,7 +121,7 @@ func New(env *Env, o Options) *Topic {
 
 	o.Hooks.Admit, o.Hooks.AdmitAcks, o.Hooks.OnPeerMarks = t.checkCopiesAllowed, t.footprint.AdmitAcks, t.producers.sendReceipts
 	t.replica = env.Replicator.Attach(name, log, o.Hooks)
-	t.measure(time.Now())
+	t.Measure(time.Now())
 	env.ScanList.Add(&t.scanHandle, t)
 	return t
 }

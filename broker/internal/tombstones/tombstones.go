@@ -1,6 +1,6 @@
 // Package tombstones removes the records that deletes leave in the metadata, once every region has acted on them.
 //
-// The [Collector] of each region's first broker asks the other regions which tombstones they still need, and archives
+// The collector of each region's first broker asks the other regions which tombstones they still need, and archives
 // the rest. A tombstone is needed while any region has not heard of its delete, or still has a log that the delete has
 // ended.
 package tombstones
@@ -31,7 +31,7 @@ const (
 	maxPerRequest         = 2000
 )
 
-// Options are what a Collector is built on. It closes none of them.
+// Options are what a collector is built on. It closes none of them.
 type Options struct {
 	Node      *cluster.Node
 	Catalog   *policy.Catalog
@@ -43,12 +43,10 @@ type Options struct {
 	PruneChanges func(context.Context) error
 }
 
-// Collector archives a region's tombstones if its node is the first broker by name, and answers other regions' in any
+// collector archives a region's tombstones if its node is the first broker by name, and answers other regions' in any
 // case. Two that work at once only repeat each other.
-type Collector struct {
+type collector struct {
 	Options
-	tasks *tasks.Group
-	stops []func()
 	// changed says that the catalog has changed or a link has come up since the last round.
 	changed atomic.Bool
 
@@ -58,29 +56,21 @@ type Collector struct {
 	pauses  tasks.Backoff
 }
 
-// Start returns a collector that works until Close.
-func Start(o Options) *Collector {
-	c := &Collector{Options: o, cleaner: leftoverCleaner{Options: o}, tasks: tasks.NewGroup()}
-	c.pauses = tasks.Backoff{Min: interval, Max: maxInterval}
+// Start runs a collector until stop is called.
+func Start(o Options) (stop func()) {
+	c := &collector{Options: o, cleaner: leftoverCleaner{Options: o}, pauses: tasks.Backoff{Min: interval, Max: maxInterval}}
 	c.changed.Store(true)
-	c.stops = []func(){
+	running := tasks.NewGroup()
+	running.OnStop(
 		geo.HandleRPC(o.Links, subject, c.needed),
 		o.Catalog.Watch(func(policy.Change) { c.changed.Store(true) }),
 		o.Links.OnUp(func(string) { c.changed.Store(true) }),
-	}
-	c.tasks.Every(interval, c.tick)
-	return c
+	)
+	running.Every(interval, c.tick)
+	return running.Stop
 }
 
-// Close stops the collector.
-func (c *Collector) Close() {
-	for _, stop := range c.stops {
-		stop()
-	}
-	c.tasks.Stop()
-}
-
-func (c *Collector) tick(ctx context.Context) {
+func (c *collector) tick(ctx context.Context) {
 	self := c.Node.Self().Name
 	if slices.ContainsFunc(c.Node.Members(), func(m cluster.Member) bool { return m.Broker && m.Name < self }) {
 		return
@@ -107,7 +97,7 @@ func (c *Collector) tick(ctx context.Context) {
 }
 
 // collect archives the tombstones that no region needs, and reports whether any are left.
-func (c *Collector) collect(ctx context.Context) (left bool, err error) {
+func (c *collector) collect(ctx context.Context) (left bool, err error) {
 	others := slices.DeleteFunc(c.Catalog.Regions.Names(), func(region string) bool { return region == c.Node.Region() || c.Catalog.Regions.Retired(region) })
 	// A region that is cut off has yet to hear, and one of version 1 would never understand the archive.
 	if slices.ContainsFunc(others, func(region string) bool { return c.Links.Version(region) < version.V2 }) {
@@ -142,7 +132,7 @@ func (c *Collector) collect(ctx context.Context) (left bool, err error) {
 
 // needed returns the indexes of the tombstones that this region has not heard of, or for which it still has a deleted
 // topic's log. Such a log has yet to be compared with what the deleting region had seen, or is kept as a conflict.
-func (c *Collector) needed(ctx context.Context, tombstones []policy.Tombstone) (places []int, err error) {
+func (c *collector) needed(ctx context.Context, tombstones []policy.Tombstone) (places []int, err error) {
 	if err := c.Catalog.Refresh(ctx); err != nil {
 		return nil, err
 	}
@@ -166,7 +156,7 @@ func (c *Collector) needed(ctx context.Context, tombstones []policy.Tombstone) (
 	return places, nil
 }
 
-func (c *Collector) noteEndedLogs(ctx context.Context, prefix string, inUse map[string]bool) error {
+func (c *collector) noteEndedLogs(ctx context.Context, prefix string, inUse map[string]bool) error {
 	generations, err := c.Storage.Generations(ctx, prefix)
 	for log, text := range generations {
 		topic, notATopic := names.TopicOfLog(log)
@@ -178,4 +168,74 @@ func (c *Collector) noteEndedLogs(ctx context.Context, prefix string, inUse map[
 		}
 	}
 	return err
+}
+
+// reviewInterval is how often leftovers are looked for anyway: a namespace may come and go between two rounds.
+const reviewInterval = 10 * time.Minute
+
+// leftoverCleaner removes what a region has outside its catalog of the tenants and namespaces that have been deleted,
+// wherever that was done. This needs no word from other regions.
+type leftoverCleaner struct {
+	Options
+	// known has the tenants and namespaces as they were at the last review that left nothing, which was at reviewed.
+	known    []string
+	reviewed time.Time
+}
+
+func (l *leftoverCleaner) overdue() bool { return time.Since(l.reviewed) > reviewInterval }
+
+// remove reports whether any are left for later.
+func (l *leftoverCleaner) remove(ctx context.Context) (left bool, err error) {
+	var present []string
+	for _, tenant := range l.Catalog.Tenants.Names() {
+		present = append(present, tenant)
+		for _, namespace := range l.Catalog.Namespaces.Names(tenant) {
+			present = append(present, namespace.String())
+		}
+	}
+	slices.Sort(present)
+	gone := func(name string) bool {
+		_, found := slices.BinarySearch(present, name)
+		return !found
+	}
+	if l.overdue() || slices.ContainsFunc(l.known, gone) {
+		err = l.PruneChanges(ctx)
+		if err == nil {
+			left, err = l.forgetBundles(ctx)
+		}
+		l.reviewed = time.Now()
+		if left || err != nil {
+			l.known = []string{""} // which is gone at the next round too
+			return true, err
+		}
+	}
+	l.known = present
+	return false, nil
+}
+
+// forgetBundles deletes the bundles of deleted namespaces. It spares one that still has logs, since only a bundle's
+// owner can delete or serve those.
+func (l *leftoverCleaner) forgetBundles(ctx context.Context) (left bool, err error) {
+	namespaces, err := l.Ownership.Namespaces(ctx)
+	if err == nil {
+		err = l.Catalog.Refresh(ctx)
+	}
+	if err != nil {
+		return true, err
+	}
+	for _, text := range namespaces {
+		namespace, malformed := names.ParseNamespace(text)
+		if _, exists := l.Catalog.Namespaces.Get(namespace); exists || malformed != nil {
+			continue
+		}
+		logs, err := l.Storage.Logs(ctx, text+"/")
+		if err == nil && len(logs) == 0 {
+			err = l.Ownership.DeleteBundles(ctx, text)
+		}
+		left = left || len(logs) > 0
+		if err != nil {
+			return true, err
+		}
+	}
+	return left, nil
 }
