@@ -39,6 +39,16 @@ func TestClustersAndTenants(t *testing.T) {
 	r.expect("GET /admin/v2/clusters", "", http.StatusOK, `["a","b","d"]`)
 }
 
+func TestAPolicyThatIsNotSetIsIgnoredInAnyBody(t *testing.T) {
+	r := start(t, "a")
+	const unset = `"offload_threshold": -1, "offload_threshold_in_seconds": -1, "is_allow_auto_update_schema": true, "encryption_required": false,
+		"schema_auto_update_compatibility_strategy": "Full", "schema_compatibility_strategy": "UNDEFINED"`
+	r.expect("PUT /admin/v2/clusters/c", `{`+unset+`}`, http.StatusNoContent, "")
+	r.expect("PUT /admin/v2/tenants/new", `{"allowedClusters": ["a"], `+unset+`}`, http.StatusNoContent, "")
+	r.expect("PUT /admin/v2/clusters/d", `{"offload_threshold": 1}`, http.StatusNotImplemented, "sets offload_threshold")
+	r.expect("PUT /admin/v2/clusters/d", `{"is_allow_auto_update_schema": false}`, http.StatusNotImplemented, "sets is_allow_auto_update_schema")
+}
+
 func TestNamespacesAsStockClientsMakeThem(t *testing.T) {
 	r := start(t, "a")
 	n, policies := r.Namespaces(), utils.NewDefaultPolicies()

@@ -157,7 +157,7 @@ func decodeValue(data []byte, into any, what string) error {
 }
 
 // clientDefaults are what stock admin clients send for a setting that the user left alone, where that is
-// anything other than false or 0.
+// anything other than false or 0. A policy declares its own.
 var clientDefaults = map[string][]any{
 	"brokerClientTlsTrustStoreType": {"JKS"},
 	"brokerClientTlsKeyStoreType":   {"JKS"},
@@ -169,6 +169,11 @@ func isClientDefault(key string, data json.RawMessage) bool {
 	stock, special := clientDefaults[key]
 	if !special {
 		stock = []any{false, 0.0}
+	}
+	for _, spec := range namespaceSpecs {
+		if spec.ObjectKey == key && spec.Unset != nil {
+			stock = spec.Unset
+		}
 	}
 	return isEmptyOrOneOf(data, stock)
 }
