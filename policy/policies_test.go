@@ -26,7 +26,7 @@ func TestEveryPolicyIsStoredAndInherited(t *testing.T) {
 		EncryptionRequired: new(true), CompactionThreshold: new(int64(9)),
 		PublishRate: &policy.Rate{Bytes: 1}, DispatchRate: rate(2), SubscriptionDispatchRate: rate(3), ReplicatorDispatchRate: rate(4),
 		MaxProducers: new(0), MaxConsumers: new(1), MaxConsumersPerSubscription: new(2), MaxSubscriptions: new(3), MaxTopics: new(4),
-		RemoteAcks: new(1), MaxMessageSize: new(5), MaxUnackedPerConsumer: new(6), MaxUnackedPerSubscription: new(7),
+		MaxMessageSize: new(5), MaxUnackedPerConsumer: new(6), MaxUnackedPerSubscription: new(7),
 		AutoTopicCreation: &policy.AutoTopicCreation{Allow: true, Partitions: 2}, AutoSubscriptionCreation: new(false),
 		InactiveTopics: &policy.InactiveTopics{Delete: true, After: time.Second, CaughtUp: true}, SubscriptionExpiry: new(time.Hour),
 		SchemaStrategy: new(policy.Backward), LegacySchemaStrategy: new("Forward"), AutoUpdateSchema: new(false), SchemaRequired: new(true),
@@ -34,9 +34,17 @@ func TestEveryPolicyIsStoredAndInherited(t *testing.T) {
 		BookieAffinity: &policy.BookieAffinity{Primary: "n1"}, Properties: map[string]string{"a/b": ""},
 		Offload: map[string]any{"driver": "none"}, OffloadThresholdBytes: new(int64(1)), OffloadThresholdSeconds: new(int64(2)), OffloadDeletionLag: new(int64(3)),
 	}
-	for field, value := range reflect.ValueOf(all).Fields() {
+	// A policy that is not named above takes the example in its declaration.
+	examples := policy.Values{}
+	for _, spec := range slices.Concat(policy.Specs(policy.NamespaceLevel), policy.Specs(policy.TopicLevel)) {
+		examples[spec.Name] = json.RawMessage(spec.Example)
+	}
+	for field, value := range reflect.ValueOf(&all).Elem().Fields() {
 		if value.IsNil() {
-			t.Errorf("this test leaves out %s", field.Name)
+			value.Set(reflect.ValueOf(examples.Policies()).FieldByIndex(field.Index))
+		}
+		if value.IsNil() {
+			t.Errorf("no declaration's example sets %s", field.Name)
 		}
 	}
 	for how, got := range map[string]policy.Policies{"stored": all.Values().Policies(), "inherited": policy.Policies{}.Or(all), "kept": all.Or(policy.Policies{MaxProducers: new(9)})} {

@@ -2,8 +2,10 @@ package main
 
 import (
 	"bufio"
+	"bytes"
 	"cmp"
 	"context"
+	"encoding/json"
 	"fmt"
 	"io"
 	"maps"
@@ -14,6 +16,7 @@ import (
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/admincmd"
 	"github.com/geminga-mq/geminga/internal/auth"
+	"github.com/geminga-mq/geminga/policy"
 )
 
 // adminOfStandalone runs a node in this process, and returns a way to run commands against it.
@@ -128,7 +131,7 @@ func TestEveryAdminExampleIsUnderstood(t *testing.T) {
 	}
 	examples := adminExamples()
 	unused := maps.Clone(examples)
-	for line := range strings.Lines(string(script)) {
+	for line := range strings.Lines(withOtherPolicies(string(script))) {
 		verb, want, _ := strings.Cut(strings.TrimSpace(line), " => ")
 		if verb == "" || verb[0] == '#' {
 			continue
@@ -148,6 +151,25 @@ func TestEveryAdminExampleIsUnderstood(t *testing.T) {
 	for verb := range unused {
 		t.Errorf("the script does not run the example of %s", verb)
 	}
+}
+
+// withOtherPolicies spells out the script's steps for the policies that it does not name.
+func withOtherPolicies(script string) string {
+	for noun, level := range map[string]policy.Level{"namespaces": policy.NamespaceLevel, "topicPolicies": policy.TopicLevel} {
+		var steps strings.Builder
+		for _, spec := range policy.Specs(level) {
+			set, get := noun+" set-"+spec.Command, noun+" get-"+spec.Command
+			if spec.Command == "" || regexp.MustCompile(`(?m)^`+set+`( |$)`).MatchString(script) {
+				continue
+			}
+			var example bytes.Buffer
+			_ = json.Indent(&example, []byte(spec.Example), "", " ") // what is no JSON matches no output
+			fmt.Fprintf(&steps, "%s\n%s => %s\n", set, get, strings.Join(strings.Fields(example.String()), " "))
+			fmt.Fprintf(&steps, "%s %s-%s\n%s => null\n", noun, spec.RemoveVerb, spec.Command, get)
+		}
+		script = strings.Replace(script, noun+" OTHER-POLICIES\n", steps.String(), 1)
+	}
+	return script
 }
 
 // adminExamples returns the example of each noun and verb. Only those of clusters keep the names of other regions.

@@ -14,6 +14,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/admin"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
+	"github.com/geminga-mq/geminga/policy"
 )
 
 // audience has a letter for each caller who is let in: nobody, a stranger (who administers another
@@ -36,7 +37,8 @@ const (
 	atTenant    = "/geminga/v1/tenants/{tenant}"
 )
 
-// routeAudiences has every route: each method with each ending of the path. "." is the path alone.
+// routeAudiences has every route: each method with each ending of the path. "." is the path alone. A policy that it
+// leaves out is held to its declaration.
 var routeAudiences = []struct {
 	who                    audience
 	methods, path, endings string
@@ -214,8 +216,26 @@ func olderForm(route string) string {
 		"{tenant}/{namespace}", "{tenant}/global/{namespace}").Replace(route)
 }
 
-func walkRoutes(g *guarded, callers []walker) {
+// declaredAudiences returns the routes of every policy, and who may call them by its declaration.
+func declaredAudiences() map[string]audience {
 	audiences := map[string]audience{}
+	for level, at := range map[policy.Level]string{policy.NamespaceLevel: atNamespace, policy.TopicLevel: atTopic} {
+		for _, spec := range policy.Specs(level) {
+			path, writers := " "+at+"/"+spec.Path, forAdmins
+			if spec.SuperuserOnly {
+				writers = forSuperuser
+			}
+			audiences[spec.SetMethod+path], audiences[http.MethodDelete+path] = writers, writers
+			if spec.QuotaType == "" { // the quotas are read all together
+				audiences[http.MethodGet+path] = forAdmins
+			}
+		}
+	}
+	return audiences
+}
+
+func walkRoutes(g *guarded, callers []walker) {
+	audiences := declaredAudiences()
 	for _, row := range routeAudiences {
 		for method := range strings.FieldsSeq(row.methods) {
 			for ending := range strings.FieldsSeq(row.endings) {
