@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"golang.org/x/time/rate"
 
 	"github.com/geminga-mq/geminga/internal/geoaddr"
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -54,14 +55,14 @@ type link struct {
 
 	session      atomic.Pointer[session] // nil while down
 	problem      atomic.Pointer[string]
-	warned       time.Time
+	warnings     rate.Sometimes
 	addressIndex int // counts through the addresses across sessions, so that one which has just failed comes last
 }
 
 func newLink(owner *Links, region string, addresses []geoaddr.Address, dial dialer, onUp func()) *link {
 	lnk := &link{
 		owner: owner, region: region, addresses: addresses, dial: dial, onUp: onUp,
-		group: tasks.NewGroup(), dialNow: make(chan struct{}, 1),
+		group: tasks.NewGroup(), dialNow: make(chan struct{}, 1), warnings: rate.Sometimes{Interval: warnInterval},
 		addressIndex: rand.IntN(len(addresses) + 1), // spreads a region's nodes over the other's
 	}
 	lnk.sender = sender{queue: newQueue(), numbers: &owner.numbers, envelope: envelope{bootID: owner.bootID, from: owner.self, to: region}}
@@ -237,16 +238,15 @@ func (u timeoutError) Unwrap() error { return u.cause }
 // dialIfDown starts an attempt now if the link is down: the region has just reached us, and will want answers.
 func (lnk *link) dialIfDown() {
 	if lnk.session.Load() == nil {
-		signal(lnk.dialNow)
+		tasks.Signal(lnk.dialNow)
 	}
 }
 
 func (lnk *link) setProblem(problem error) { lnk.problem.Store(new(problem.Error())) }
 
 func (lnk *link) warn(message string, err error) {
-	if !lnk.isLeaseLink && time.Since(lnk.warned) > warnInterval {
-		lnk.warned = time.Now()
-		lnk.owner.logger.Error(message, "peer", lnk.region, "error", err)
+	if !lnk.isLeaseLink {
+		lnk.warnings.Do(func() { lnk.owner.logger.Error(message, "peer", lnk.region, "error", err) })
 	}
 }
 

@@ -13,22 +13,16 @@ type metrics struct {
 
 func newMetrics(registerer prometheus.Registerer) *metrics {
 	with, byRegion := promauto.With(registerer), []string{"remote_cluster"}
+	gauge := func(name, help string) *prometheus.GaugeVec {
+		return with.NewGaugeVec(prometheus.GaugeOpts{Name: name, Help: help}, byRegion)
+	}
 	return &metrics{
-		up: with.NewGaugeVec(prometheus.GaugeOpts{
-			Name: "geminga_geo_link_up", Help: "Whether the link to a region is up.",
-		}, byRegion),
-		roundTrip: with.NewGaugeVec(prometheus.GaugeOpts{
-			Name: "geminga_geo_round_trip_seconds", Help: "Round trip of the last ping on the link to a region.",
-		}, byRegion),
-		window: with.NewGaugeVec(prometheus.GaugeOpts{
-			Name: "geminga_geo_window_bytes", Help: "Bytes that this broker may have on their way to a region. It follows the measured rate.",
-		}, byRegion),
-		queued: with.NewGaugeVec(prometheus.GaugeOpts{
-			Name: "geminga_geo_queued_bytes", Help: "Bytes of datagrams that wait for their turn on the link to a region.",
-		}, byRegion),
-		limit: with.NewGaugeVec(prometheus.GaugeOpts{
-			Name: "geminga_geo_bandwidth_limit_bytes", Help: "Bytes a second that this broker may send to a region: its part of `broker.maxLinkBandwidth`, if that is set.",
-		}, byRegion),
+		up:        gauge("geminga_geo_link_up", "Whether the link to a region is up."),
+		roundTrip: gauge("geminga_geo_round_trip_seconds", "Round trip of the last ping on the link to a region."),
+		window:    gauge("geminga_geo_window_bytes", "Bytes that this broker may have on their way to a region. It follows the measured rate."),
+		queued:    gauge("geminga_geo_queued_bytes", "Bytes of datagrams that wait for their turn on the link to a region."),
+		limit: gauge("geminga_geo_bandwidth_limit_bytes",
+			"Bytes a second that this broker may send to a region: its part of `broker.maxLinkBandwidth`, if that is set."),
 		sent: with.NewCounterVec(prometheus.CounterOpts{
 			Name: "geminga_geo_sent_bytes_total", Help: "Bytes of datagrams sent to a region, after compression.",
 		}, byRegion),

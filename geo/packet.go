@@ -31,10 +31,7 @@ func setSentAt(headers []byte, at time.Duration) {
 }
 
 func (f fragment) appendTo(dst []byte) []byte {
-	dst = binary.AppendUvarint(stored.AppendBytes(dst, f.service), f.id)
-	for _, number := range [...]int{f.size, f.offset, f.length} {
-		dst = stored.AppendInt(dst, int64(number))
-	}
+	dst = stored.AppendInts(stored.AppendBytes(dst, f.service), int64(f.id), int64(f.size), int64(f.offset), int64(f.length))
 	return f.appendNext(dst, f.length)
 }
 
@@ -50,21 +47,15 @@ type ack struct {
 }
 
 func (a ack) encode() []byte {
-	body := append(binary.AppendUvarint(make([]byte, 0, 40), a.taken), 0)
-	if a.outOfOrder {
-		body[len(body)-1] = 1
-	}
 	e := envelope{kind: kindAck, bootID: a.bootID, number: a.stream}
-	for _, at := range [...]time.Duration{a.sentAt, a.arrivedAt, a.stall} {
-		body = stored.AppendInt(body, int64(at))
-	}
-	return e.encode(body)
+	body := stored.AppendBool(binary.AppendUvarint(make([]byte, 0, 40), a.taken), a.outOfOrder)
+	return e.encode(stored.AppendInts(body, int64(a.sentAt), int64(a.arrivedAt), int64(a.stall)))
 }
 
 func parseAck(message []byte) (a ack, ok bool) {
 	e, body, err := parseEnvelope(message)
 	f := stored.Read(body)
-	a = ack{stream: e.number, bootID: e.bootID, taken: f.Uint(), outOfOrder: f.Byte() == 1}
+	a = ack{stream: e.number, bootID: e.bootID, taken: f.Uint(), outOfOrder: f.Bool()}
 	a.sentAt, a.arrivedAt, a.stall = time.Duration(f.Int()), time.Duration(f.Int()), time.Duration(min(f.Uint(), uint64(maxStalls)))
 	return a, err == nil && e.kind == kindAck && f.Err() == nil
 }

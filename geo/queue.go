@@ -5,6 +5,8 @@ import (
 	"container/heap"
 	"sync"
 	"sync/atomic"
+
+	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
 const (
@@ -167,7 +169,7 @@ func (q *queue) add(d *datagram) bool {
 	if len(f.datagrams) == 1 {
 		q.activate(f)
 	}
-	signal(q.wake)
+	tasks.Signal(q.wake)
 	return true
 }
 
@@ -281,13 +283,5 @@ func (q *queue) setClosed(closed bool) {
 			return
 		}
 		next.settle(true)
-	}
-}
-
-// signal leaves a token in a channel that has room for one.
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/nats-io/nats.go"
+	"golang.org/x/time/rate"
 
 	"github.com/geminga-mq/geminga/internal/geoaddr"
 )
@@ -36,10 +37,11 @@ type receiver struct {
 	memory  assemblyMemory
 	running sync.WaitGroup
 
-	mu              sync.Mutex // held while a message is looked at
-	closed          bool
-	senders         map[Address]*remoteSender
-	expired, warned time.Time
+	mu       sync.Mutex // held while a message is looked at
+	closed   bool
+	senders  map[Address]*remoteSender
+	expired  time.Time
+	warnings rate.Sometimes
 }
 
 type remoteSender struct {
@@ -57,6 +59,7 @@ type arrival struct {
 // startReceiver connects to the embedded server, or keeps trying the external ones.
 func startReceiver(l *Links, external []geoaddr.Address) (*receiver, error) {
 	r := &receiver{links: l, memory: assemblyMemory{limit: l.memory.Replicating()}, senders: map[Address]*remoteSender{}}
+	r.warnings.Interval = warnInterval
 	o := nats.GetDefaultOptions()
 	// A server drops a client that falls behind, even in its own process.
 	o.Name = l.self.Region + "/" + l.self.Node
@@ -156,7 +159,7 @@ func (r *receiver) receive(m *nats.Msg) {
 
 	e, body, err := parseEnvelope(m.Data)
 	if err == nil && !sentBy(m.Subject, e.from.Region) {
-		r.refuse(fmt.Errorf("it claims to be from region %q, but came on the subject %.200q", e.from.Region, m.Subject), now)
+		r.refuse(fmt.Errorf("it claims to be from region %q, but came on the subject %.200q", e.from.Region, m.Subject))
 		return
 	}
 	if !isSendersReplySubject(m.Reply, m.Subject) {
@@ -168,12 +171,12 @@ func (r *receiver) receive(m *nats.Msg) {
 	hello := m.Sub.Queue != ""
 	switch {
 	case err != nil:
-		r.refuse(err, now)
+		r.refuse(err)
 		if hello {
 			r.sendPong(m, e) // so that the dialler can say what it reached
 		}
 	case r.links.rejects(e.from.Region):
-		r.refuse(fmt.Errorf("region %q is not in the catalog", e.from.Region), now)
+		r.refuse(fmt.Errorf("region %q is not in the catalog", e.from.Region))
 		if e.kind == kindPing {
 			r.sendPong(m, e)
 		}
@@ -185,7 +188,7 @@ func (r *receiver) receive(m *nats.Msg) {
 	case e.kind == kindChunk, e.kind == kindCompressedChunk, e.kind == kindPacket, e.kind == kindCompressedPacket:
 		r.dispatch(arrival{m, e, body, r.links.now()}, now)
 	default:
-		r.refuse(fmt.Errorf("its kind %d is unknown", e.kind), now)
+		r.refuse(fmt.Errorf("its kind %d is unknown", e.kind))
 	}
 }
 
@@ -253,10 +256,7 @@ func (r *receiver) serve(from Address, arrivals <-chan arrival) {
 	}
 }
 
-func (r *receiver) refuse(why error, now time.Time) {
+func (r *receiver) refuse(why error) {
 	r.links.metrics.dropped.WithLabelValues("refused").Inc()
-	if now.Sub(r.warned) > warnInterval {
-		r.warned = now
-		r.links.logger.Error("refused a message on the geo port", "error", why)
-	}
+	r.warnings.Do(func() { r.links.logger.Error("refused a message on the geo port", "error", why) })
 }

@@ -38,11 +38,10 @@ const (
 // a tunnel through the port between nodes, and each end connects it to its own server's route port,
 // as though the other server had dialled that. The port is on loopback, and its secret stays in this process.
 type routes struct {
-	self     Address
-	mesh     membership
-	server   *embeddedServer
-	listener net.Listener
-	group    *tasks.Group
+	self   Address
+	mesh   membership
+	server *embeddedServer
+	group  *tasks.Group
 
 	mu       sync.Mutex
 	dialling map[string]bool
@@ -51,19 +50,16 @@ type routes struct {
 
 func startRoutes(self Address, mesh membership, server *embeddedServer) *routes {
 	r := &routes{
-		self: self, mesh: mesh, server: server, listener: mesh.Listen(routeService), group: tasks.NewGroup(),
+		self: self, mesh: mesh, server: server, group: tasks.NewGroup(),
 		dialling: map[string]bool{}, tunnels: map[string]*deadlineConn{},
 	}
-	r.group.Go(r.accept)
+	r.group.Accept(mesh.Listen(routeService), r.pipe)
 	r.reconcile(r.group.Context())
 	r.group.Every(reconcileInterval, r.reconcile)
 	return r
 }
 
-func (r *routes) close() {
-	r.listener.Close()
-	r.group.Stop()
-}
+func (r *routes) close() { r.group.Stop() }
 
 func (r *routes) has(node string) bool {
 	r.mu.Lock()
@@ -97,18 +93,6 @@ func (r *routes) dial(ctx context.Context, node string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	delete(r.dialling, node)
-}
-
-func (r *routes) accept(context.Context) {
-	for {
-		tunnel, err := r.listener.Accept()
-		if err != nil {
-			return
-		}
-		if !r.group.Go(func(ctx context.Context) { r.pipe(ctx, tunnel) }) {
-			tunnel.Close()
-		}
-	}
 }
 
 // pipe passes bytes between a tunnel and the embedded server, until either ends.

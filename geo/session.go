@@ -14,6 +14,7 @@ import (
 	"github.com/nats-io/nats.go"
 
 	"github.com/geminga-mq/geminga/internal/geoaddr"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/version"
 )
 
@@ -186,7 +187,7 @@ func (s *session) onPong(m *nats.Msg) {
 	roundTrip := time.Duration(now - int64(pong.number))
 	s.lastHeard.Store(now)
 	s.roundTrip.Store(int64(roundTrip))
-	signal(s.ponged)
+	tasks.Signal(s.ponged)
 }
 
 // onReceipt takes an ack, or the empty receipt which says that chunks are arriving while pings are stuck behind them.
@@ -265,9 +266,14 @@ func (s *session) write(ctx context.Context) error {
 	defer pings.Stop()
 	defer pauseOver.Stop()
 	s.refresh()
-	for {
+	for ponged := false; ; {
 		for len(s.acks) > 0 {
 			sender.handleAck(<-s.acks)
+		}
+		// Acks come first, or a node whose acks are waiting here would count as silent.
+		if ponged {
+			sender.handlePong(time.Duration(s.contact().pingSentAt))
+			ponged = false
 		}
 		pause, err := sender.step(s.link.owner.now())
 		if err != nil {
@@ -295,10 +301,7 @@ func (s *session) write(ctx context.Context) error {
 				return err
 			}
 		case <-s.ponged:
-			for len(s.acks) > 0 {
-				sender.handleAck(<-s.acks)
-			}
-			sender.handlePong(time.Duration(s.contact().pingSentAt))
+			ponged = true
 		case a := <-acked:
 			sender.handleAck(a)
 		case <-queued:

@@ -38,7 +38,7 @@ func (frame *ackFrame) appendHeader(dst []byte) []byte {
 	for _, text := range [...]string{frame.topic, frame.subscription, frame.generation, frame.from.Region, frame.from.Node} {
 		dst = stored.AppendBytes(dst, text)
 	}
-	return appendFlag(binary.AppendUvarint(dst, frame.updateID), frame.hasLocalList)
+	return stored.AppendBool(binary.AppendUvarint(dst, frame.updateID), frame.hasLocalList)
 }
 
 func decodeAckFrame(payload []byte) (*ackFrame, error) {
@@ -48,7 +48,7 @@ func decodeAckFrame(payload []byte) (*ackFrame, error) {
 	}
 	frame := &ackFrame{
 		topic: f.Text(), subscription: f.Text(), generation: f.Text(),
-		from: geo.Address{Region: f.Text(), Node: f.Text()}, updateID: f.Uint(), hasLocalList: f.Byte() == 1, body: f.Rest(),
+		from: geo.Address{Region: f.Text(), Node: f.Text()}, updateID: f.Uint(), hasLocalList: f.Bool(), body: f.Rest(),
 	}
 	return frame, wrapDamaged(f.Err())
 }

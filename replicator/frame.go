@@ -83,7 +83,7 @@ func (st *logState) appendTrailer(dst []byte) []byte {
 	for origin, localList := range st.lists {
 		trailer = appendList(appendOrigin(trailer, origin), localList, stored.AppendBytes)
 	}
-	return stored.AppendBytes(dst, appendFlag(trailer, st.hasGlobalList))
+	return stored.AppendBytes(dst, stored.AppendBool(trailer, st.hasGlobalList))
 }
 
 // readTrailer returns the frame's error, or else the trailer's.
@@ -99,7 +99,7 @@ func (st *logState) readTrailer(frame *stored.Fields) error {
 		origin := readOrigin(&f)
 		st.lists[origin] = readList(&f, (*stored.Fields).Text)
 	}
-	st.hasGlobalList = f.Byte() == 1
+	st.hasGlobalList = f.Bool()
 	return f.Err()
 }
 
@@ -185,13 +185,6 @@ func readList[T any](f *stored.Fields, readItem func(*stored.Fields) T) (list []
 	return list
 }
 
-func appendFlag(dst []byte, set bool) []byte {
-	if set {
-		return append(dst, 1)
-	}
-	return append(dst, 0)
-}
-
 func appendOrigin(dst []byte, o storage.Origin) []byte {
 	return binary.AppendUvarint(stored.AppendBytes(dst, o.Region), o.Incarnation)
 }
@@ -218,11 +211,11 @@ func readMarks(f *stored.Fields) storage.Marks {
 }
 
 func appendUnavailable(dst []byte, h unavailableRange) []byte {
-	return appendFlag(binary.AppendUvarint(binary.AppendUvarint(appendOrigin(dst, h.origin), h.after), h.through), h.originExpected)
+	return stored.AppendBool(binary.AppendUvarint(binary.AppendUvarint(appendOrigin(dst, h.origin), h.after), h.through), h.originExpected)
 }
 
 func readUnavailable(f *stored.Fields) unavailableRange {
-	return unavailableRange{origin: readOrigin(f), after: f.Uint(), through: f.Uint(), originExpected: f.Byte() == 1}
+	return unavailableRange{origin: readOrigin(f), after: f.Uint(), through: f.Uint(), originExpected: f.Bool()}
 }
 
 func (h *frameHeader) append(dst []byte) []byte {
@@ -237,7 +230,7 @@ func (h *frameHeader) append(dst []byte) []byte {
 	for origin, number := range h.acked {
 		ranges = append(ranges, unavailableRange{origin: origin, after: number, through: number})
 	}
-	return appendList(appendList(appendFlag(dst, h.isSender), ranges, appendUnavailable), h.wants, appendOrigin)
+	return appendList(appendList(stored.AppendBool(dst, h.isSender), ranges, appendUnavailable), h.wants, appendOrigin)
 }
 
 func readHeader(f *stored.Fields) (frameHeader, error) {
@@ -247,7 +240,7 @@ func readHeader(f *stored.Fields) (frameHeader, error) {
 	}
 	h := frameHeader{isV2: format >= version.V2, topic: f.Text(), serial: f.Uint(), sent: readMarks(f), logState: logState{
 		incarnation: f.Uint(), marks: readMarks(f), gapEnds: readMarks(f), localList: readList(f, (*stored.Fields).Text),
-		isSender: f.Byte() == 1, unavailable: readList(f, readUnavailable), wants: readList(f, readOrigin),
+		isSender: f.Bool(), unavailable: readList(f, readUnavailable), wants: readList(f, readOrigin),
 	}}
 	h.unavailable = slices.DeleteFunc(h.unavailable, func(empty unavailableRange) bool {
 		if empty.after == empty.through {
@@ -391,7 +384,7 @@ func decodeAppendRequest(data []byte) (*appendRequest, error) {
 
 func (resp *appendResponse) encode() []byte {
 	data := appendOrigin(stored.AppendBytes(resp.append(make([]byte, 0, 256)), resp.refusal), resp.redundant)
-	data = appendFlag(data, resp.paused)
+	data = stored.AppendBool(data, resp.paused)
 	if resp.isV2 {
 		data = appendMarks(data, resp.received)
 	}

@@ -39,30 +39,17 @@ func (q *peerQueue) add(s *sender) {
 	q.mu.Lock()
 	q.ready = append(q.ready, s)
 	q.mu.Unlock()
-	signal(q.wake)
+	tasks.Signal(q.wake)
 }
 
 func (q *peerQueue) run(ctx context.Context) {
-	for batch := []*sender(nil); ; clear(batch) {
-		select {
-		case <-q.wake:
-		case <-ctx.Done():
-			return
-		}
+	for batch := []*sender(nil); tasks.Await(ctx, q.wake); clear(batch) {
 		q.mu.Lock()
 		batch, q.ready = q.ready, batch[:0]
 		q.mu.Unlock()
 		for _, s := range batch {
 			s.sendNext()
 		}
-	}
-}
-
-// signal leaves a token in a channel that has room for one.
-func signal(c chan<- struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/semaphore"
+	"golang.org/x/time/rate"
 
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/memory"
@@ -51,7 +52,6 @@ type Service struct {
 	logger *slog.Logger
 	topics Topics
 	tasks  *tasks.Group
-	stops  []func()
 
 	regionVersion func() int
 	started       time.Time
@@ -63,7 +63,7 @@ type Service struct {
 	heldBackBytes atomic.Int64
 	// activeTopics is how many had a timer when those were last looked at.
 	activeTopics atomic.Int64
-	lastErrorLog atomic.Int64
+	errorLog     rate.Sometimes
 	retired      atomic.Pointer[func(region string) bool]
 
 	mu             sync.Mutex
@@ -84,11 +84,12 @@ func New(links transport, regionVersion func() int, logger *slog.Logger) *Servic
 		pendingLookups: map[topicKey]*inboundFrame{}, timers: map[*Topic]time.Time{}, timerAdded: make(chan struct{}, 1),
 	}
 	s.SetBudget(memory.Default)
-	s.stops = []func(){
+	s.errorLog.Interval = errorLogInterval
+	s.tasks.OnStop(
 		links.HandleBorrowed(appendResponseService, s.receiveAppendResponse),
 		links.Handle(ackResponseService, s.receiveAckResponse),
 		links.OnUp(s.linkCameUp),
-	}
+	)
 	s.tasks.Go(s.runTimers)
 	return s
 }
@@ -99,7 +100,7 @@ func (s *Service) SetBudget(budget memory.Budget) { s.maxReceiving = budget.Repl
 // Serve starts taking entries from other regions. It is called once.
 func (s *Service) Serve(topics Topics) {
 	s.topics = topics
-	s.stops = append(s.stops,
+	s.tasks.OnStop(
 		s.links.HandleBorrowed(appendRequestService, s.receiveAppendRequest),
 		s.links.Handle(ackUpdateService, s.receiveAckUpdate),
 	)
@@ -109,12 +110,7 @@ func (s *Service) Serve(topics Topics) {
 func (s *Service) SetRetired(retired func(region string) bool) { s.retired.Store(&retired) }
 
 // Close stops the service. Each topic is closed by whoever attached it.
-func (s *Service) Close() {
-	for _, stop := range s.stops {
-		stop()
-	}
-	s.tasks.Stop()
-}
+func (s *Service) Close() { s.tasks.Stop() }
 
 // Attach starts replication for a topic, by its full name.
 func (s *Service) Attach(topic string, log *storage.Log, hooks Hooks) *Topic {
@@ -175,7 +171,7 @@ func (s *Service) wakeAt(t *Topic, due time.Time) {
 	}
 	s.timers[t] = due
 	if len(s.timers) == 1 {
-		signal(s.timerAdded)
+		tasks.Signal(s.timerAdded)
 	}
 }
 
@@ -188,10 +184,7 @@ func (s *Service) runTimers(ctx context.Context) {
 			t.Notify()
 		}
 		if pending == 0 {
-			select {
-			case <-s.timerAdded:
-			case <-ctx.Done():
-			}
+			tasks.Await(ctx, s.timerAdded)
 		}
 	}
 }
@@ -236,8 +229,5 @@ func (s *Service) receiveAppendResponse(from geo.Address, payload []byte) {
 
 // logBadFrame logs a frame that was refused, but not each of a flood of them.
 func (s *Service) logBadFrame(from geo.Address, err error) {
-	if now := time.Now(); now.Sub(time.Unix(s.lastErrorLog.Load(), 0)) > errorLogInterval {
-		s.lastErrorLog.Store(now.Unix())
-		s.logger.Error("refusing a frame from another region", "from", from.Region, "error", err)
-	}
+	s.errorLog.Do(func() { s.logger.Error("refusing a frame from another region", "from", from.Region, "error", err) })
 }

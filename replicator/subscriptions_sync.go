@@ -62,7 +62,7 @@ func (subs *Subscriptions) wakeUp() {
 	subs.mailboxMu.Lock()
 	defer subs.mailboxMu.Unlock()
 	if subs.wake != nil {
-		signal(subs.wake)
+		tasks.Signal(subs.wake)
 	} else if subs.host != nil {
 		wake := make(chan struct{}, 1)
 		subs.wake = wake
