@@ -6,9 +6,11 @@ package broker_test
 
 import (
 	"context"
+	"sync"
 	"testing"
 
 	"github.com/apache/pulsar-client-go/pulsar"
+	"github.com/apache/pulsar-client-go/pulsar/backoff"
 
 	"github.com/geminga-mq/geminga/cluster/regiontest"
 )
@@ -35,5 +37,37 @@ func TestGoReaderThatHasReadNothingSkipsNothingWhenItReconnects(t *testing.T) {
 		cancel()
 		reader.Close()
 		same(t, got, want)
+	}
+}
+
+func TestGoReaderAtTheLatestMessageMissesNothingWhileItReconnects(t *testing.T) {
+	r := startRegion(t)
+	for topic, earlier := range map[string][]string{"empty": nil, "used": {"earlier"}} {
+		producer := r.producer(pulsar.ProducerOptions{Topic: topic, DisableBatching: true})
+		r.sendAll(producer, earlier)
+		producer.Close()
+		// The client asks for its backoff as it begins to reconnect, which keeps it away until the message is published.
+		var away sync.Mutex
+		reader := must(r.client.CreateReader(pulsar.ReaderOptions{
+			Topic: topic, StartMessageID: pulsar.LatestMessageID(),
+			BackoffPolicyFunc: func() backoff.Policy {
+				away.Lock()
+				defer away.Unlock()
+				return backoff.NewDefaultBackoff()
+			},
+		}))
+		away.Lock()
+		r.unload(topic)
+		other := r.raw()
+		other.produce(topic, "p")
+		other.write(sendOf(0, "meanwhile"))
+		regiontest.Eventually(t, "the message is stored", func() bool { return r.stats(topic).MsgCounterIn == 1 })
+		away.Unlock()
+		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		m, err := reader.Next(ctx)
+		cancel()
+		check(t, err)
+		same(t, []string{string(m.Payload())}, []string{"meanwhile"})
+		reader.Close()
 	}
 }

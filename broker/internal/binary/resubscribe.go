@@ -3,13 +3,17 @@ package binary
 import (
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"time"
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
+	"github.com/geminga-mq/geminga/storage"
 )
 
 // A Go consumer signals a close on a channel with room for one signal, and reconnects once for each. If its connection
@@ -37,6 +41,9 @@ const (
 	// startSuffix comes before that in the name of a reader, and of a durable consumer that has sought to an id. Their client keeps a start, and
 	// drops every id up to it. At each reconnect it moves that to the head of its queue, and so past the entry that it had taken out of there.
 	startSuffix = "~geminga-start"
+	// latestSuffix and a message id come before that in the name of a reader that started at the latest message. Until it
+	// has had one, its client asks for the latest at each reconnect, and would miss what was published meanwhile.
+	latestSuffix = "~geminga-latest-"
 	// A consumer that is back on the same connection within quickResubscribeWindow has had no time to lose another.
 	quickResubscribeWindow = 3 * time.Second
 	// subscribeAgainTimeout is how long a consumer that has been told to subscribe again keeps its place.
@@ -63,9 +70,37 @@ func cutNameSuffix(command *pb.Subscribe, suffix string) bool {
 	return found
 }
 
-// succeedAndRename answers the SUBSCRIBE of a Go consumer that is new, or is back from a seek.
-func (c *conn) succeedAndRename(command *pb.Subscribe, keepsStart bool) {
-	name := command.GetName()
+// cutLatestSuffix takes latestSuffix off a consumer's name, and returns the id in it, or nil.
+func cutLatestSuffix(command *pb.Subscribe) *storage.Position {
+	name, p := command.GetName(), &storage.Position{}
+	at := strings.LastIndex(name, latestSuffix)
+	if at < 0 {
+		return nil
+	}
+	if _, err := fmt.Sscanf(name[at+len(latestSuffix):], "%d:%d", &p.Ledger, &p.Entry); err != nil {
+		return nil
+	}
+	command.Name = new(name[:at])
+	return p
+}
+
+// subscribeFromLatest takes the latest message for the one that was so when the reader began, if its name says which.
+func (k *consumer) subscribeFromLatest(ctx context.Context, t *topic.Topic, o topic.SubscribeOptions) (*topic.Consumer, error) {
+	if k.latest != nil && o.Start.Position == topic.Latest {
+		resumed := o
+		resumed.Start.Position = *k.latest
+		attached, err := t.Subscriptions().Subscribe(ctx, resumed)
+		// An id that is not portable means nothing in another region.
+		if code := errcode.Of(err); code != errcode.NotAllowed && code != errcode.Invalid {
+			return attached, err
+		}
+	}
+	return t.Subscriptions().Subscribe(ctx, o)
+}
+
+// succeedAndRename answers the SUBSCRIBE of a Go consumer that is new, is back from a seek, or has a latestSuffix.
+func (c *conn) succeedAndRename(command *pb.Subscribe, latest string, keepsStart bool) {
+	name := command.GetName() + latest
 	if keepsStart {
 		name += startSuffix
 	}

@@ -70,6 +70,8 @@ type consumer struct {
 	// keepsStart says that its name has startSuffix.
 	keepsStart bool
 	startGate  readerStartGate
+	// latest is the place in its name's latestSuffix, or nil.
+	latest *storage.Position
 
 	resubscription *resubscription // while it is sent nothing; under consumerTable.mu
 }
@@ -138,6 +140,7 @@ func (ks *consumerTable) subscribe(command *pb.Subscribe) {
 	// A new consumer names a start only if it is a reader.
 	newReader := reason == firstSubscribe && !command.GetDurable() && command.Start != nil
 	keepsStart := ks.conn.needsResubscribe && (cutNameSuffix(command, startSuffix) || newReader)
+	latest := cutLatestSuffix(command)
 	if err := cmp.Or(checkSubscribe(command), ks.checkNotClosing(command.GetConsumer())); err != nil {
 		ks.conn.fail(request, err)
 		return
@@ -146,7 +149,7 @@ func (ks *consumerTable) subscribe(command *pb.Subscribe) {
 		return
 	}
 	k := ks.newConsumer(command)
-	k.keepsStart = keepsStart
+	k.keepsStart, k.latest = keepsStart, latest
 	former, err := ks.add(k)
 	if err != nil {
 		ks.conn.fail(request, err)
@@ -196,7 +199,7 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 	if err != nil {
 		return err
 	}
-	attached, err := t.Subscriptions().Subscribe(ctx, topic.SubscribeOptions{
+	attached, err := k.subscribeFromLatest(ctx, t, topic.SubscribeOptions{
 		Subscription: command.GetSubscription(), Durable: command.GetDurable(),
 		Replicated: command.GetReplicated(), Start: startOf(command), Compacted: command.GetCompacted(),
 		Properties: propertyMap(command.GetSubscriptionProperties()), IDs: ids,
@@ -208,6 +211,12 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 	})
 	if err != nil {
 		return busyAs(errcode.ConsumerBusy, err)
+	}
+
+	var place string
+	if k.keepsStart && !k.durable && t.Name().Persistent && startOf(command).Position == topic.Latest {
+		next := attached.NextID()
+		place = fmt.Sprintf("%s%d:%d", latestSuffix, next.Ledger, next.Entry)
 	}
 
 	// Answering under the lock keeps a CLOSE_CONSUMER from overtaking the answer.
@@ -222,8 +231,8 @@ func (k *consumer) open(ctx context.Context, command *pb.Subscribe, reason subsc
 		if reason == reconnected && t.Name().Persistent && !ks.evicted.within(k.id, quickResubscribeWindow) {
 			k.askToResubscribe(command)
 		}
-		if sought := k.durable && attached.IDs.Sought; ks.conn.needsResubscribe && (reason == firstSubscribe || sought) {
-			ks.conn.succeedAndRename(command, sought || k.keepsStart)
+		if sought := k.durable && attached.IDs.Sought; ks.conn.needsResubscribe && (reason == firstSubscribe || sought || place != "") {
+			ks.conn.succeedAndRename(command, place, sought || k.keepsStart)
 		} else {
 			ks.conn.succeed(command.GetRequest())
 		}

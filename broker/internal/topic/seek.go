@@ -247,3 +247,12 @@ func (s *Subscriptions) LocateUnacked(subscription string, n int64) (Message, er
 	}
 	return Message{Position: s.log.WithTrimmedSurvivors().PositionOf(index)}, nil
 }
+
+// NextID returns the id of the place after all that the subscription has passed, whether or not an entry is there yet.
+func (c *Consumer) NextID() storage.Position {
+	id := c.IDs.IDOf(c.reads.PositionOf(c.sub.cursor.Floor() - 1))
+	if id != Earliest {
+		id.Entry++
+	}
+	return id
+}
