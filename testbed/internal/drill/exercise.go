@@ -105,6 +105,7 @@ func (e *exercise) conduct(ctx context.Context, body func() error) review.Result
 func (e *exercise) run(ctx context.Context) error {
 	e.recorder.history.Regions, e.recorder.history.Watched = e.plan.Regions, e.site != nil
 	e.recorder.history.RemoteAcks, e.recorder.history.AutoFailover = e.plan.RemoteAcks > 0, e.plan.Automatic()
+	e.recorder.history.Finalized = e.plan.Uses("finalize")
 	setup, cancel := context.WithTimeout(ctx, setupTimeout)
 	defer cancel()
 	if err := e.namespace.setPolicies(setup, &e.plan, e.site != nil); err != nil {

@@ -13,6 +13,8 @@ type History struct {
 	Regions []string
 	// RemoteAcks says that a receipt waits for another region. AutoFailover says that all clients are served by one, the home.
 	RemoteAcks, AutoFailover bool
+	// Finalized says that an upgrade was finalized, which makes the ids that consumers get portable.
+	Finalized bool
 
 	Producers []Producer
 	Consumers []Consumer

@@ -177,7 +177,7 @@ func (t *indexedHistory) stays(c *Check) {
 				if !forfeit && !t.destroyed(p, read.Message, s) {
 					c.Failf("%s got %v at %.1f s, and %s no longer has it", consumer.Name, read.Message, read.At.Seconds(), consumer.Region)
 				}
-			case sameIDs && consumer.Sought && isPortable(read.Place) && !slices.ContainsFunc(places, isPortable):
+			case sameIDs && (consumer.Sought || t.Finalized) && isPortable(read.Place) && !slices.ContainsFunc(places, isPortable):
 				// The log was read back by position, so these ids can be compared only with each other.
 				if ids := portableIDs[read.Message]; !slices.Contains(ids, read.Place) {
 					portableIDs[read.Message] = append(ids, read.Place)

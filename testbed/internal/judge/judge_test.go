@@ -131,6 +131,8 @@ func TestEachFaultFailsItsCheckAndNoOther(t *testing.T) {
 		{"a changed id", "once read", func(h *History) { (*h.got(east))[1].Place = "elsewhere" }},
 		{"a portable id among positions", "once read", func(h *History) { (*h.got(east))[1].Place = "71:0" }},
 		{"a portable id after a seek", "", func(h *History) { h.Consumers[1].Sought, (*h.got(east))[1].Place = true, "71:0" }},
+		{"a portable id after finalizing", "", func(h *History) { h.Finalized, (*h.got(east))[1].Place = true, "71:0" }},
+		{"a changed position after finalizing", "once read", func(h *History) { h.Finalized, (*h.got(east))[1].Place = true, "7:1:0" }},
 		{"a changed position after a seek", "once read", func(h *History) { h.Consumers[1].Sought, (*h.got(east))[1].Place = true, "7:1:0" }},
 		{"a changed portable id after a seek", "once read", func(h *History) {
 			h.redeliver(1, 1)
