@@ -1,12 +1,20 @@
 package policy
 
 import (
+	"bytes"
 	"cmp"
 	"context"
+	"fmt"
 	"log/slog"
+	"slices"
+	"strings"
+	"sync"
 
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/geoaddr"
+	"github.com/geminga-mq/geminga/internal/hlc"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy/internal/record"
 )
 
@@ -29,7 +37,7 @@ type Catalog struct {
 	Conflicts   *Conflicts
 
 	store    *store
-	watchers watchers
+	watchers sync.Map // its keys are *watcher
 }
 
 // OpenCatalog loads the catalog from the metadata of the named region, and follows it until Close.
@@ -52,10 +60,7 @@ func OpenCatalog(ctx context.Context, metadata *cluster.Store, region string, lo
 	c.Conflicts = &Conflicts{s, c.Regions, c.Tenants, c.Namespaces}
 
 	var err error
-	s.Replica, err = record.Open(ctx, metadata, region, parentKey, cmp.Or(logger, slog.New(slog.DiscardHandler)), func(keys []string) {
-		c.Isolation.patterns.Clear()
-		c.watchers.notify(keys)
-	})
+	s.Replica, err = record.Open(ctx, metadata, region, parentKey, cmp.Or(logger, slog.New(slog.DiscardHandler)), c.changed)
 	if err != nil {
 		return nil, err
 	}
@@ -65,7 +70,9 @@ func OpenCatalog(ctx context.Context, metadata *cluster.Store, region string, lo
 // Close stops following the store, and ends every watch.
 func (c *Catalog) Close() {
 	c.store.Close()
-	c.watchers.stopAll()
+	for w := range c.watchers.Range {
+		w.(*watcher).running.Stop()
+	}
 }
 
 // Refresh catches up with writes made through the region's other nodes. Call it before refusing a
@@ -109,3 +116,192 @@ func (c *Catalog) ExportTopicRecords(topic names.Topic) []byte {
 
 // HasRecords reports whether this region's catalog already has everything in another region's batch.
 func (c *Catalog) HasRecords(batch []byte) bool { return c.store.ContainsBatch(batch) }
+
+// Change says which parts of the catalog have changed. It is empty if only the list of conflicts has.
+type Change struct {
+	// Everything is set by a change to a region, since its defaults, its isolation policies and its retirement bear on
+	// every namespace.
+	Everything bool
+	Tenants    map[string]bool
+	// Namespaces includes those in which a topic's partitions, grants or deletes have changed.
+	Namespaces map[names.Namespace]bool
+}
+
+// Affects reports whether what the catalog says of a namespace and its topics may have changed.
+func (c Change) Affects(namespace names.Namespace) bool {
+	return c.Everything || c.Tenants[namespace.Tenant] || c.Namespaces[namespace]
+}
+
+func (c *Change) add(key string) {
+	switch kind, name, _ := strings.Cut(key, "/"); kind + "/" {
+	case conflictsPrefix:
+	case tenantPrefix:
+		c.Tenants = withEntry(c.Tenants, name, true)
+	case namespacePrefix:
+		namespace, _ := names.ParseNamespace(name) // one that cannot be parsed has no topics
+		c.Namespaces = withEntry(c.Namespaces, namespace, true)
+	case topicPrefix, deletionPrefix:
+		c.add(parentKey(key))
+	default:
+		c.Everything = true
+	}
+}
+
+// Watch calls changed after the catalog has changed, from one goroutine, and once for all the changes made while it
+// ran. Stop waits for a call under way, so changed must not call it.
+func (c *Catalog) Watch(changed func(Change)) (stop func()) {
+	w := &watcher{wake: make(chan struct{}, 1), running: tasks.NewGroup()}
+	w.running.Go(func(ctx context.Context) {
+		for tasks.Await(ctx, w.wake) {
+			changed(w.takePending())
+		}
+	})
+	w.running.OnStop(func() { c.watchers.Delete(w) })
+	c.watchers.Store(w, nil)
+	return w.running.Stop
+}
+
+// changed is told the keys of each commit.
+func (c *Catalog) changed(keys []string) {
+	c.Isolation.patterns.Clear()
+	for w := range c.watchers.Range {
+		w.(*watcher).notify(keys)
+	}
+}
+
+// A watcher has a goroutine of its own, so that a slow one delays no other.
+type watcher struct {
+	running *tasks.Group
+	wake    chan struct{}
+
+	mu      sync.Mutex
+	pending Change
+}
+
+func (w *watcher) notify(keys []string) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, key := range keys {
+		w.pending.add(key)
+	}
+	tasks.Signal(w.wake)
+}
+
+func (w *watcher) takePending() (change Change) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	change, w.pending = w.pending, Change{}
+	return change
+}
+
+// Seeds are stamped before any time that a clock reads, and belong to the first generation. So
+// wherever they meet an admin's change or delete, they lose.
+const seedMillis = 0
+
+// Seed is what a node's configuration enters into the catalog.
+type Seed struct {
+	Regions    []Region    // this region is added if it is not listed; credentials in geo addresses are left out
+	Tenants    []Tenant    // one with no regions allows them all
+	Namespaces []Namespace // one with no regions is served in all of its tenant's, and not replicated
+}
+
+// Seed makes whatever the catalog has never held. Every region may seed alone, and they still converge;
+// a seed never overrides or revives what an admin changed or deleted. The one thing that it updates is
+// this region's own addresses, until an admin sets them.
+func (c *Catalog) Seed(ctx context.Context, seed Seed) error {
+	if err := c.Refresh(ctx); err != nil {
+		return err
+	}
+	if err := c.seedRegions(ctx, seed.Regions); err != nil {
+		return err
+	}
+	if err := c.seedTenants(ctx, seed.Tenants); err != nil {
+		return err
+	}
+	return c.seedNamespaces(ctx, seed.Namespaces)
+}
+
+func (c *Catalog) seedRegions(ctx context.Context, regions []Region) error {
+	records := []record.Record{seedRecord(regionPath(c.store.region), nil)}
+	for _, region := range regions {
+		region.Geo = slices.Clone(region.Geo)
+		for i, address := range region.Geo {
+			region.Geo[i] = geoaddr.Public(address)
+		}
+		if err := region.check(); err != nil {
+			return fmt.Errorf("configured region: %w", err)
+		}
+		r := seedRecord(regionPath(region.Name), region.fields())
+		if region.Name == c.store.region {
+			r = c.restampAboveSeeds(r)
+		}
+		records = append(records, r)
+	}
+	return c.store.Add(ctx, records)
+}
+
+// restampAboveSeeds stamps r above the other regions' seeds for the same record, because a region knows its own
+// addresses best.
+func (c *Catalog) restampAboveSeeds(r record.Record) record.Record {
+	held, _ := c.store.Get(r.Key)
+	for name, f := range r.Fields {
+		former := held.Fields[name]
+		if former.Stamp.Counter == 0 || !bytes.Equal(former.Value, f.Value) {
+			r = r.With(name, f.Value, hlc.Stamp{Millis: seedMillis, Counter: former.Stamp.Counter + 1})
+		}
+	}
+	return r
+}
+
+func (c *Catalog) seedTenants(ctx context.Context, tenants []Tenant) error {
+	var records []record.Record
+	for _, t := range tenants {
+		if _, held := c.store.Get(tenantPrefix + t.Name); held {
+			continue
+		}
+		if len(t.Regions) == 0 {
+			t.Regions = c.Regions.Names()
+		}
+		if err := c.Tenants.check(t); err != nil {
+			return fmt.Errorf("configured tenant: %w", err)
+		}
+		records = append(records, seedRecord(tenantPath(t.Name), t.fields()))
+	}
+	return c.store.Add(ctx, records)
+}
+
+func (c *Catalog) seedNamespaces(ctx context.Context, namespaces []Namespace) error {
+	var records []record.Record
+	for _, n := range namespaces {
+		if _, held := c.store.Get(namespacePrefix + n.Name.String()); held {
+			continue
+		}
+		// The tenant may be yet to arrive from another region, or an admin may have narrowed or deleted
+		// it. None of that should stop a node from starting; reads keep within the tenant's regions.
+		tenant, _ := c.Tenants.Get(n.Name.Tenant)
+		if len(n.Regions) == 0 && len(n.Replication) == 0 {
+			n.Regions = tenant.Regions
+			if n.Name.Region != "" {
+				n.Regions = []string{n.Name.Region}
+			} else if len(n.Regions) == 0 {
+				n.Regions = c.Regions.Names()
+			}
+		}
+		n.tenantRegions = slices.Concat(n.Regions, n.Replication)
+		if err := cmp.Or(n.check(), n.checkRegions(nil)); err != nil {
+			return fmt.Errorf("configured namespace: %w", err)
+		}
+		records = append(records, seedRecord(namespacePath(n.Name), n.fields()))
+	}
+	return c.store.Add(ctx, records)
+}
+
+func seedRecord(path record.Path, values fields) record.Record {
+	r := record.Record{Key: path[len(path)-1], Generation: make([]uint64, len(path)), Live: true}
+	for name, value := range values {
+		if with := r.With(name, value, hlc.Stamp{Millis: seedMillis}); !isEmptyValue(with.Fields[name]) {
+			r = with
+		}
+	}
+	return r
+}

@@ -64,10 +64,7 @@ type Conflicts struct {
 
 // Record lists a conflict in every region. Recording one that is already listed changes nothing.
 func (cs *Conflicts) Record(ctx context.Context, conflict Conflict) error {
-	if len(cs.withNew([]Conflict{conflict})) == 0 {
-		return nil
-	}
-	return cs.store.Update(ctx, func() ([]record.Record, error) { return cs.withNew([]Conflict{conflict}), nil })
+	return cs.store.Ensure(ctx, func() ([]record.Record, error) { return cs.withNew([]Conflict{conflict}), nil })
 }
 
 // List returns what the regions have recorded, oldest first, and then the settings that contradict each other
@@ -76,21 +73,22 @@ func (cs *Conflicts) List(ctx context.Context) ([]Conflict, error) {
 	if err := cs.store.Refresh(ctx); err != nil {
 		return nil, err
 	}
-	return append(cs.recorded(), cs.impossibleSettings()...), nil
+	recorded, _ := cs.recorded()
+	return append(recorded, cs.impossibleSettings()...), nil
 }
 
-func (cs *Conflicts) recorded() []Conflict {
-	var all []Conflict
+// recorded returns each conflict once, however many regions have found it, and the set of their ids.
+func (cs *Conflicts) recorded() (all []Conflict, listed map[string]bool) {
 	for _, r := range cs.store.Scan(conflictsPrefix) {
 		all = append(all, record.Value[[]Conflict](r, "list")...)
 	}
 	slices.SortStableFunc(all, func(a, b Conflict) int { return a.FoundAt.Compare(b.FoundAt) })
-	listed := map[string]bool{}
+	listed = map[string]bool{}
 	return slices.DeleteFunc(all, func(conflict Conflict) bool {
 		again := listed[conflict.ID]
 		listed[conflict.ID] = true
 		return again
-	})
+	}), listed
 }
 
 // withNew returns this region's record with the conflicts added, or nothing if all are listed.
@@ -98,10 +96,7 @@ func (cs *Conflicts) withNew(found []Conflict) []record.Record {
 	if len(found) == 0 {
 		return nil
 	}
-	listed := map[string]bool{}
-	for _, conflict := range cs.recorded() {
-		listed[conflict.ID] = true
-	}
+	_, listed := cs.recorded()
 	r, _ := cs.store.Get(conflictsPrefix + cs.store.region)
 	list := record.Value[[]Conflict](r, "list")
 	had := len(list)

@@ -65,11 +65,7 @@ type Namespaces struct {
 
 // Names returns the names of a tenant's namespaces, sorted.
 func (ns *Namespaces) Names(tenant string) (found []names.Namespace) {
-	parent, err := ns.store.find(tenantPath(tenant))
-	if err != nil {
-		return nil
-	}
-	for _, name := range ns.store.Children(parent, namespacePrefix+tenant+"/") {
+	for _, name := range ns.store.Children(tenantPath(tenant), namespacePrefix+tenant+"/") {
 		if namespace, err := names.ParseNamespace(tenant + "/" + name); err == nil {
 			found = append(found, namespace)
 		}
@@ -213,14 +209,13 @@ func (ns *Namespaces) SetPolicies(ctx context.Context, name names.Namespace, cha
 
 // check validates the namespace by itself, without reading the catalog.
 func (n Namespace) check() error {
-	if n.Bundles < 0 || n.Bundles > maxBundles {
-		return errcode.Invalid.Errorf("a namespace has from 1 to %d bundles, not %d", maxBundles, n.Bundles)
-	}
 	_, err := n.Values().Checked(NamespaceLevel, Policies{})
 	if n.Name.Region != "" {
 		err = cmp.Or(checkName("region", n.Name.Region), err)
 	}
-	return cmp.Or(checkName("tenant", n.Name.Tenant), checkName("namespace", n.Name.Name), err, n.Grants.check())
+	return cmp.Or(
+		require(0 <= n.Bundles && n.Bundles <= maxBundles, "a namespace has from 1 to %d bundles, not %d", maxBundles, n.Bundles),
+		checkName("tenant", n.Name.Tenant), checkName("namespace", n.Name.Name), err, n.Grants.check())
 }
 
 // checkRegions compares only the newly named regions with the tenant's allowed ones. After a tenant has dropped a

@@ -65,15 +65,8 @@ func recordInRegion(r record.Record, region string) record.Record {
 // RecordUsed records that this region is about to create logs of a partitioned topic. The topic then
 // survives here if a region that is not its peer deletes it.
 func (ps *Partitions) RecordUsed(ctx context.Context, topic names.Topic) error {
-	unrecorded := func() bool {
-		counts := ps.store.topicRecord(topic).Counts
-		return counts[partitionsCount] > 0 && counts[usedPrefix+ps.store.region] == 0
-	}
-	if !unrecorded() {
-		return nil
-	}
-	return ps.store.Update(ctx, func() ([]record.Record, error) {
-		if !unrecorded() {
+	return ps.store.Ensure(ctx, func() ([]record.Record, error) {
+		if counts := ps.store.topicRecord(topic).Counts; counts[partitionsCount] <= 0 || counts[usedPrefix+ps.store.region] != 0 {
 			return nil, nil
 		}
 		r, err := ps.store.findOrNew(topicPath(topic))

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"net/url"
@@ -82,28 +83,20 @@ func grantsOf(r record.Record) (g Grants) {
 	return g
 }
 
-func (g Grants) check() error {
+func (g Grants) check() (err error) {
 	for role, granted := range g.Roles {
-		if err := auth.CheckRole(role); err != nil {
-			return errcode.Invalid.Wrap(err)
-		}
+		err = cmp.Or(err, auth.CheckRole(role))
 		for _, action := range granted {
-			if !slices.Contains(actions, action) {
-				return errcode.Invalid.Errorf("there is no action %.50q: the actions are %v", action, actions)
-			}
+			err = cmp.Or(err, require(slices.Contains(actions, action), "there is no action %.50q: the actions are %v", action, actions))
 		}
 	}
 	for subscription, roles := range g.Subscriptions {
-		if err := names.CheckSubscription(subscription); err != nil {
-			return errcode.Invalid.Wrap(err)
-		}
+		err = cmp.Or(err, names.CheckSubscription(subscription))
 		for _, role := range roles {
-			if err := auth.CheckRole(role); err != nil {
-				return errcode.Invalid.Wrap(err)
-			}
+			err = cmp.Or(err, auth.CheckRole(role))
 		}
 	}
-	return checkGrantSize(record.Record{}, g.fields())
+	return cmp.Or(errcode.Invalid.Wrap(err), checkGrantSize(record.Record{}, g.fields()))
 }
 
 // checkGrantSize never refuses a change to a role that the record has, so a revocation always fits.

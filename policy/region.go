@@ -47,7 +47,7 @@ func (r Region) check() error {
 type Regions struct{ store *store }
 
 // Names returns the names of all regions, this one included, sorted.
-func (rs *Regions) Names() []string { return rs.store.Children(record.Record{}, regionPrefix) }
+func (rs *Regions) Names() []string { return rs.store.Children(nil, regionPrefix) }
 
 // Get returns the region of that name.
 func (rs *Regions) Get(name string) (Region, bool) {
@@ -98,7 +98,7 @@ func (rs *Regions) Delete(ctx context.Context, name string) error {
 		if name == rs.store.region {
 			return r, errcode.Conflict.Errorf("region %s cannot delete itself: ask another region", name)
 		}
-		for _, tenant := range rs.store.Children(record.Record{}, tenantPrefix) {
+		for _, tenant := range rs.store.Children(nil, tenantPrefix) {
 			if slices.Contains(rs.store.allowedRegions(tenant), name) {
 				return r, errcode.Conflict.Errorf("tenant %s still allows region %s: take it off that list first", tenant, name)
 			}

@@ -135,12 +135,8 @@ func (s *store) namespacesWith(field string) map[names.Namespace]record.Record {
 
 // topicsIn returns the topics of a namespace that have a record, sorted.
 func (s *store) topicsIn(namespace names.Namespace) (found []names.Topic) {
-	parent, err := s.find(namespacePath(namespace))
-	if err != nil {
-		return nil
-	}
 	within := topicPrefix + namespace.String() + "/"
-	for _, rest := range s.Children(parent, within) {
+	for _, rest := range s.Children(namespacePath(namespace), within) {
 		if topic, ok := topicOfKey(within + rest); ok && topic.Namespace == namespace {
 			found = append(found, topic)
 		}
@@ -309,10 +305,8 @@ func (s FieldSet) Set(ctx context.Context, name string, value any) error {
 func checkName(kind, name string) error { return errcode.Invalid.Wrap(names.Check(kind, name)) }
 
 func checkStringList(what string, texts []string) error {
-	if len(texts) > maxListLength || slices.ContainsFunc(texts, func(s string) bool { return len(s) > maxTextLength }) {
-		return errcode.Invalid.Errorf("too many %s, or too long: the limits are %d of them and %d bytes each", what, maxListLength, maxTextLength)
-	}
-	return nil
+	return require(len(texts) <= maxListLength && !slices.ContainsFunc(texts, func(s string) bool { return len(s) > maxTextLength }),
+		"too many %s, or too long: the limits are %d of them and %d bytes each", what, maxListLength, maxTextLength)
 }
 
 // sortedSet gives equal sets equal lists.

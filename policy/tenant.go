@@ -51,7 +51,7 @@ type Tenants struct {
 }
 
 // Names returns the names of all tenants, sorted.
-func (ts *Tenants) Names() []string { return ts.store.Children(record.Record{}, tenantPrefix) }
+func (ts *Tenants) Names() []string { return ts.store.Children(nil, tenantPrefix) }
 
 // Get returns the tenant of that name.
 func (ts *Tenants) Get(name string) (Tenant, bool) {
@@ -71,18 +71,13 @@ func (ts *Tenants) Get(name string) (Tenant, bool) {
 }
 
 func (ts *Tenants) check(t Tenant) error {
-	if err := cmp.Or(checkName("tenant", t.Name), checkStringList("regions", t.Regions)); err != nil {
-		return err
+	known := ts.regions.Names()
+	err := cmp.Or(checkName("tenant", t.Name), checkStringList("regions", t.Regions),
+		require(len(t.Regions) > 0, "tenant %s must allow at least one region, out of %v", t.Name, known))
+	if i := slices.IndexFunc(t.Regions, func(region string) bool { return !slices.Contains(known, region) }); err == nil && i >= 0 {
+		return errcode.Invalid.Errorf("tenant %s cannot allow region %q, which does not exist: the regions are %v", t.Name, t.Regions[i], known)
 	}
-	if len(t.Regions) == 0 {
-		return errcode.Invalid.Errorf("tenant %s must allow at least one region, out of %v", t.Name, ts.regions.Names())
-	}
-	for _, region := range t.Regions {
-		if _, err := ts.store.find(regionPath(region)); err != nil {
-			return errcode.Invalid.Errorf("tenant %s cannot allow region %q, which does not exist: the regions are %v", t.Name, region, ts.regions.Names())
-		}
-	}
-	return checkStringList("admin roles", t.AdminRoles)
+	return cmp.Or(err, checkStringList("admin roles", t.AdminRoles))
 }
 
 // Create adds a tenant.

@@ -106,13 +106,7 @@ func (t *Table) Obsolete(r Record) bool {
 // indexPage indexes a page that has been put, and drops what it supersedes. t.mu is held.
 func (t *Table) indexPage(page Record) {
 	parent := t.parent(page.Key)
-	if t.pages == nil {
-		t.pages = map[string]map[string]Record{}
-	}
-	if t.pages[parent] == nil {
-		t.pages[parent] = map[string]Record{}
-	}
-	t.pages[parent][page.Key] = page
+	t.pages = withEntry(t.pages, parent, withEntry(t.pages[parent], page.Key, page))
 
 	below := map[string]bool{} // by key of a parent: whether it is the page's, or under that
 	var superseded []string
@@ -153,10 +147,7 @@ func (t *Table) drop(key string) {
 			delete(t.pages, r.parent)
 		}
 	}
-	if t.dropped == nil {
-		t.dropped = map[string]struct{}{}
-	}
-	t.dropped[key] = struct{}{}
+	t.dropped = withEntry(t.dropped, key, struct{}{})
 }
 
 // markRemoved says that the store no longer has some keys.

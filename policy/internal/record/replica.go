@@ -7,11 +7,14 @@ import (
 	"log/slog"
 	"slices"
 	"strings"
-	"sync"
+	"sync/atomic"
 	"time"
+
+	"golang.org/x/sync/semaphore"
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/hlc"
+	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
 const (
@@ -34,12 +37,11 @@ type Replica struct {
 	changed   func(keys []string)
 	applied   []string // the keys since the last head; only apply uses it
 	stop      func()
-	writeLock chan struct{} // a lock that a waiter can give up on
+	writeLock *semaphore.Weighted // a lock that a waiter can give up on
 
-	progressMu sync.Mutex
-	revision   int64         // of the head last applied
-	advanced   chan struct{} // closed and replaced when revision grows
-	unreadable error         // a stored record could not be read, so a write might destroy it
+	revision   atomic.Int64 // of the head last applied
+	advanced   tasks.Broadcast
+	unreadable atomic.Pointer[error] // a stored record could not be read, so a write might destroy it
 }
 
 // Open loads the records and follows them. After each commit it calls changed, which must not block, with the keys
@@ -51,17 +53,16 @@ func Open(ctx context.Context, store *cluster.Store, region string, parents Pare
 		store:     store,
 		logger:    logger,
 		changed:   changed,
-		writeLock: make(chan struct{}, 1),
-		advanced:  make(chan struct{}),
+		writeLock: semaphore.NewWeighted(1),
 	}
 	var err error
 	r.stop, err = store.Watch(ctx, prefix, r.apply)
 	if err != nil {
 		return nil, fmt.Errorf("load the catalog: %w", err)
 	}
-	if err := r.unreadableError(); err != nil {
+	if err := r.unreadable.Load(); err != nil {
 		r.stop()
-		return nil, err
+		return nil, *err
 	}
 	return r, nil
 }
@@ -75,11 +76,8 @@ func (r *Replica) apply(stored cluster.Record) {
 		return
 	}
 	if stored.Key == headKey {
-		r.progressMu.Lock()
-		r.revision = stored.Revision
-		close(r.advanced)
-		r.advanced = make(chan struct{})
-		r.progressMu.Unlock()
+		r.revision.Store(stored.Revision)
+		r.advanced.Notify()
 		r.changed(r.applied)
 		r.applied = nil
 		return
@@ -87,9 +85,7 @@ func (r *Replica) apply(stored cluster.Record) {
 	record, err := decode(stored.Value)
 	if err != nil {
 		r.logger.Error("cannot read a catalog record; this node will not change the catalog", "key", stored.Key, "error", err)
-		r.progressMu.Lock()
-		r.unreadable = fmt.Errorf("%s: %w", stored.Key, err)
-		r.progressMu.Unlock()
+		r.unreadable.Store(new(fmt.Errorf("%s: %w", stored.Key, err)))
 		return
 	}
 	for _, f := range record.Fields {
@@ -101,12 +97,6 @@ func (r *Replica) apply(stored cluster.Record) {
 		key = r.parent(key)
 	}
 	r.applied = append(r.applied, key)
-}
-
-func (r *Replica) unreadableError() error {
-	r.progressMu.Lock()
-	defer r.progressMu.Unlock()
-	return r.unreadable
 }
 
 // Refresh returns once the table holds every write that any node of the region finished before the call.
@@ -126,19 +116,12 @@ func (r *Replica) catchUp(ctx context.Context) (revision int64, err error) {
 }
 
 func (r *Replica) await(ctx context.Context, revision int64) error {
-	for {
-		r.progressMu.Lock()
-		reached, advanced := r.revision >= revision, r.advanced
-		r.progressMu.Unlock()
-		if reached {
-			return nil
-		}
-		select {
-		case <-advanced:
-		case <-ctx.Done():
+	for advanced := r.advanced.Next(); r.Revision() < revision; advanced = r.advanced.Next() {
+		if !tasks.Await(ctx, advanced) {
 			return fmt.Errorf("wait for the catalog's changes: %w", ctx.Err())
 		}
 	}
+	return nil
 }
 
 // Update merges in the records that decide returns, at most a batch of them. Decide reads the table,
@@ -147,19 +130,17 @@ func (r *Replica) await(ctx context.Context, revision int64) error {
 func (r *Replica) Update(ctx context.Context, decide func() ([]Record, error)) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	select {
-	case r.writeLock <- struct{}{}:
-		defer func() { <-r.writeLock }()
-	case <-ctx.Done():
-		return fmt.Errorf("wait for other changes to the catalog: %w", ctx.Err())
+	if err := r.writeLock.Acquire(ctx, 1); err != nil {
+		return fmt.Errorf("wait for other changes to the catalog: %w", err)
 	}
+	defer r.writeLock.Release(1)
 	for {
 		head, err := r.catchUp(ctx)
 		if err != nil {
 			return err
 		}
-		if err := r.unreadableError(); err != nil {
-			return err
+		if err := r.unreadable.Load(); err != nil {
+			return *err
 		}
 		records, err := decide()
 		if err != nil {
@@ -169,6 +150,14 @@ func (r *Replica) Update(ctx context.Context, decide func() ([]Record, error)) e
 			return err
 		}
 	}
+}
+
+// Ensure is Update for what the table mostly has already, which then costs no call to the store.
+func (r *Replica) Ensure(ctx context.Context, decide func() ([]Record, error)) error {
+	if records, err := decide(); err == nil && len(r.effectiveChanges(records)) == 0 {
+		return nil
+	}
+	return r.Update(ctx, decide)
 }
 
 func (r *Replica) commit(ctx context.Context, head int64, records []Record) error {
@@ -231,12 +220,7 @@ func (r *Replica) AddBatch(ctx context.Context, batch []byte, review func(arrivi
 
 func (r *Replica) add(ctx context.Context, records []Record, review func([]Record) []Record) error {
 	for batch := range slices.Chunk(records, batchRecords) {
-		decide := func() ([]Record, error) { return slices.Concat(batch, review(batch)), nil }
-		// Most of what other regions send is known already, and then costs no call to the store.
-		if all, _ := decide(); len(r.effectiveChanges(all)) == 0 {
-			continue
-		}
-		if err := r.Update(ctx, decide); err != nil {
+		if err := r.Ensure(ctx, func() ([]Record, error) { return slices.Concat(batch, review(batch)), nil }); err != nil {
 			return err
 		}
 	}
@@ -244,8 +228,4 @@ func (r *Replica) add(ctx context.Context, records []Record, review func([]Recor
 }
 
 // Revision rises with each commit that the table has taken in whole.
-func (r *Replica) Revision() int64 {
-	r.progressMu.Lock()
-	defer r.progressMu.Unlock()
-	return r.revision
-}
+func (r *Replica) Revision() int64 { return r.revision.Load() }

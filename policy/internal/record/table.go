@@ -72,15 +72,12 @@ func (t *Table) put(r Record) {
 	}
 	delete(t.dropped, r.Key)
 	b := t.bucket(r.Key)
-	if b.rows == nil {
-		b.rows = map[string]row{}
-	}
 	t.sequence++
 	t.notifyObserver(b.rows[r.Key].Record, -1)
 	t.notifyObserver(r, 1)
 	b.hash ^= b.rows[r.Key].hash ^ hash
 	b.sequence = t.sequence
-	b.rows[r.Key] = row{r, t.parent(r.Key), hash, t.sequence}
+	b.rows = withEntry(b.rows, r.Key, row{r, t.parent(r.Key), hash, t.sequence})
 	if isPage(r.Key) {
 		t.indexPage(r)
 	}
@@ -115,20 +112,15 @@ func (t *Table) Find(path Path) (Record, bool) {
 	return found, true
 }
 
-// Children returns what follows prefix in the keys of parent's live children, sorted. The zero
-// Record is the parent of those that have none.
-func (t *Table) Children(parent Record, prefix string) []string {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	var found []string
-	for i := range t.buckets {
-		for key, r := range t.buckets[i].rows {
-			if name, ok := strings.CutPrefix(key, prefix); ok && r.Live && r.childOf(parent) {
-				found = append(found, name)
-			}
+// Children returns what follows prefix in the keys of a record's live children, sorted. The empty path is the parent
+// of those that have none.
+func (t *Table) Children(path Path, prefix string) (found []string) {
+	parent, exists := t.Find(path)
+	for _, r := range t.Scan(prefix) {
+		if exists && r.Live && r.childOf(parent) {
+			found = append(found, r.Key[len(prefix):])
 		}
 	}
-	slices.Sort(found)
 	return found
 }
 
@@ -181,7 +173,7 @@ func (r Record) childOf(parent Record) bool {
 }
 
 // effectiveChanges merges records with what the table holds, and returns the results that differ from it.
-func (t *Table) effectiveChanges(records []Record) []Record {
+func (t *Table) effectiveChanges(records []Record) (changed []Record) {
 	merged := map[string]Record{}
 	var keys []string
 	for _, r := range records {
@@ -192,18 +184,12 @@ func (t *Table) effectiveChanges(records []Record) []Record {
 		}
 		merged[r.Key] = Merge(held, r)
 	}
-	var changed []Record
 	for _, key := range keys {
-		if !t.contains(merged[key]) && !t.Obsolete(merged[key]) {
+		if held, _ := t.Get(key); !bytes.Equal(encode(held), encode(merged[key])) && !t.Obsolete(merged[key]) {
 			changed = append(changed, merged[key])
 		}
 	}
 	return changed
-}
-
-func (t *Table) contains(r Record) bool {
-	held, ok := t.Get(r.Key)
-	return ok && bytes.Equal(encode(held), encode(r))
 }
 
 // Batch returns the records of a few keys as one batch.
@@ -337,4 +323,12 @@ func (t *Table) notifyObserver(r Record, sign int64) {
 		root = parent
 	}
 	t.observer(root, r, sign)
+}
+
+func withEntry[V any](m map[string]V, key string, value V) map[string]V {
+	if m == nil {
+		m = map[string]V{}
+	}
+	m[key] = value
+	return m
 }
