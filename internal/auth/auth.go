@@ -7,12 +7,19 @@ package auth
 import (
 	"cmp"
 	"context"
+	"crypto/hmac"
+	"crypto/sha256"
 	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
+	"io"
+	"io/fs"
 	"log/slog"
 	"maps"
+	"os"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -112,22 +119,16 @@ func New(s Settings, logger *slog.Logger) (*Authenticator, error) {
 	if err := s.Check(); err != nil || !s.Enabled() {
 		return nil, err
 	}
-	a := &Authenticator{settings: s, logger: cmp.Or(logger, slog.New(slog.DiscardHandler))}
-	files, err := a.readFiles()
-	if err != nil {
+	a := &Authenticator{settings: s, logger: cmp.Or(logger, slog.New(slog.DiscardHandler)), tasks: tasks.NewGroup()}
+	a.remote = newRemoteKeys(a.tasks, a.logger)
+	if err := a.watchFiles(); err != nil {
+		a.Close()
 		return nil, err
 	}
-	a.tasks = tasks.NewGroup()
-	a.remote = newRemoteKeys(a.tasks, a.logger)
-	a.tasks.Every(reloadEvery, func(context.Context) {
-		for _, f := range files {
-			f.reload(a.logger)
-		}
-	})
 	return a, nil
 }
 
-func (a *Authenticator) readFiles() (files []reloader, err error) {
+func (a *Authenticator) watchFiles() error {
 	t := a.settings.Tokens
 	for _, source := range []struct {
 		setting, path string
@@ -141,21 +142,20 @@ func (a *Authenticator) readFiles() (files []reloader, err error) {
 		if source.path == "" || isURL(source.path) {
 			continue
 		}
-		f, err := watch(source.setting, source.path, source.parse)
+		f, err := watch(a, source.setting, source.path, source.parse, source.reparse)
 		if err != nil {
-			return nil, err
+			return err
 		}
-		f.parse = source.reparse
-		a.keyFiles, files = append(a.keyFiles, f), append(files, f)
+		a.keyFiles = append(a.keyFiles, f)
 	}
 	if path := a.settings.PasswordFile; path != "" {
-		f, err := watch("auth.passwordFile", path, parsePasswords)
+		f, err := watch(a, "auth.passwordFile", path, parsePasswords, parsePasswords)
 		if err != nil {
-			return nil, err
+			return err
 		}
-		a.passwords, files = newPasswords(f), append(files, f)
+		a.passwords = newPasswords(f)
 	}
-	return files, nil
+	return nil
 }
 
 // Close stops following files and fetching keys.
@@ -204,4 +204,145 @@ func (a *Authenticator) identify(ctx context.Context, c Credentials, issuers Iss
 		return Identity{}, errors.New("this server needs credentials: a token, a password or a client certificate")
 	}
 	return Identity{Role: a.settings.AnonymousRole, Anonymous: true}, nil
+}
+
+// Login says how a caller got in. It holds no secret, so another region can be asked whether it would let them in.
+type Login struct {
+	Method string   `json:"method,omitempty"`
+	Who    Identity `json:"who"`
+}
+
+// Login returns how the holder of these credentials got in.
+func (c Credentials) Login(who Identity) Login {
+	switch {
+	case c.Method == Token, c.Method == Password:
+		return Login{c.Method, who}
+	case c.CertificateName != "" && !who.Anonymous:
+		return Login{Certificate, who}
+	}
+	return Login{Who: who}
+}
+
+// CheckLogin returns who a caller that has logged in to another region would be here, if the same secret is good here.
+func (a *Authenticator) CheckLogin(p Login) (Identity, error) {
+	if a == nil {
+		return Identity{Superuser: true}, nil
+	}
+	id := Identity{Role: p.Who.Role, Within: p.Who.Within}
+	switch {
+	case p.Method == "" && a.settings.AnonymousRole == "":
+		return Identity{}, errors.New("it takes no clients without credentials")
+	case p.Method == "":
+		id = Identity{Role: a.settings.AnonymousRole, Anonymous: true}
+	case id.Name() == "":
+		return Identity{}, errors.New("it checks credentials, which their present region does not")
+	case p.Method == Token && id.Within == nil && len(a.KeyFingerprints()) == 0:
+		return Identity{}, errors.New("it takes no tokens")
+	case p.Method == Password && (a.passwords == nil || a.passwords.file.get().users[id.Role] == nil):
+		return Identity{}, fmt.Errorf("it has no password for %q", id.Role)
+	case p.Method == Certificate && !a.settings.ClientCertificates:
+		return Identity{}, errors.New("it takes no client certificates")
+	}
+	id.Superuser = slices.Contains(a.settings.Superusers, id.Role)
+	return id, nil
+}
+
+// KeyFingerprints identifies the keys that tokens are checked with. A fingerprint tells no more of its key than a token
+// does.
+func (a *Authenticator) KeyFingerprints() (fingerprints []string) {
+	if a == nil {
+		return nil
+	}
+	if jwks := a.settings.Tokens.JWKS; isURL(jwks) {
+		fingerprints = append(fingerprints, fingerprint([]byte(jwks)))
+	}
+	for _, key := range a.fileKeys() {
+		source, secret := key.verifies.([]byte)
+		if !secret {
+			source, _ = x509.MarshalPKIXPublicKey(key.verifies) // it was parsed from such a form
+		}
+		fingerprints = append(fingerprints, fingerprint(source))
+	}
+	return fingerprints
+}
+
+func fingerprint(key []byte) string {
+	return fmt.Sprintf("%x", keyedDigest(key, "the print of a key")[:8])
+}
+
+func keyedDigest(key []byte, text string) []byte {
+	mac := hmac.New(sha256.New, key)
+	mac.Write([]byte(text))
+	return mac.Sum(nil)
+}
+
+const maxFile = 16 << 20
+
+// watchedFile is what a file held when it was last valid. Contents are compared, since a time stamp misses
+// two writes in one tick, and a mounted secret is replaced behind a link.
+type watchedFile[T any] struct {
+	setting, path string
+	value         atomic.Pointer[T]
+
+	sum     [sha256.Size]byte
+	problem string // the last that was logged
+}
+
+// watch reads a file with parse, and from then on with reparse.
+func watch[T any](a *Authenticator, setting, path string, parse, reparse func([]byte) (T, error)) (*watchedFile[T], error) {
+	w := &watchedFile[T]{setting: setting, path: path}
+	if _, err := w.read(parse); err != nil {
+		return nil, fmt.Errorf("%s: %w", setting, err)
+	}
+	a.tasks.Every(reloadEvery, func(context.Context) { w.reload(reparse, a.logger) })
+	return w, nil
+}
+
+func (w *watchedFile[T]) get() T { return *w.value.Load() }
+
+func (w *watchedFile[T]) read(parse func([]byte) (T, error)) (changed bool, err error) {
+	data, err := readFile(w.path)
+	if err != nil {
+		return false, err
+	}
+	sum := sha256.Sum256(data)
+	if sum == w.sum {
+		return false, nil
+	}
+	value, err := parse(data)
+	if err != nil {
+		return false, fmt.Errorf("%s: %w", w.path, err)
+	}
+	w.sum = sum
+	w.value.Store(&value)
+	return true, nil
+}
+
+func (w *watchedFile[T]) reload(parse func([]byte) (T, error), logger *slog.Logger) {
+	changed, err := w.read(parse)
+	if err == nil {
+		w.problem = ""
+		if changed {
+			logger.Info("reloaded a file", "setting", w.setting, "file", w.path)
+		}
+	} else if err.Error() != w.problem {
+		w.problem = err.Error()
+		logger.Warn("a file cannot be reloaded, so what it held before still counts", "setting", w.setting, "error", err)
+	}
+}
+
+func readFile(path string) ([]byte, error) {
+	f, err := os.Open(path)
+	if failed, ok := errors.AsType[*fs.PathError](err); ok {
+		// What names no file may be the secret itself, put where its path belongs.
+		return nil, fmt.Errorf("the file cannot be opened: %w", failed.Err)
+	} else if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	data, err := io.ReadAll(io.LimitReader(f, maxFile+1))
+	if len(data) > maxFile {
+		return nil, fmt.Errorf("%s is larger than %d bytes", path, maxFile)
+	}
+	return data, err
 }

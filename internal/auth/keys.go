@@ -2,6 +2,7 @@ package auth
 
 import (
 	"bytes"
+	"cmp"
 	"crypto"
 	"crypto/ecdsa"
 	"crypto/ed25519"
@@ -10,10 +11,14 @@ import (
 	"crypto/rsa"
 	"crypto/x509"
 	"encoding/base64"
+	"encoding/json"
 	"encoding/pem"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
+
+	"github.com/go-jose/go-jose/v4"
 
 	"github.com/geminga-mq/geminga/internal/bom"
 )
@@ -63,34 +68,14 @@ func NewKeyPair(algorithm string) (private, public []byte, err error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	if private, err = x509.MarshalPKCS8PrivateKey(key); err != nil {
-		return nil, nil, err
-	}
-	if public, err = x509.MarshalPKIXPublicKey(key.Public()); err != nil {
-		return nil, nil, err
-	}
+	private, privateErr := x509.MarshalPKCS8PrivateKey(key)
+	public, publicErr := x509.MarshalPKIXPublicKey(key.Public())
 	return pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: private}),
-		pem.EncodeToMemory(&pem.Block{Type: "PUBLIC KEY", Bytes: public}), nil
+		pem.EncodeToMemory(&pem.Block{Type: "PUBLIC KEY", Bytes: public}), cmp.Or(privateErr, publicErr)
 }
 
-// ReadSecret reads a secret's file.
-func ReadSecret(path string) (Key, error) { return readKey(path, ParseSecret) }
-
-// ReadPrivateKey reads a private key's file.
-func ReadPrivateKey(path string) (Key, error) { return readKey(path, ParsePrivateKey) }
-
-// ReadPublicKey reads the first public key of a file.
-func ReadPublicKey(path string) (Key, error) {
-	return readKey(path, func(data []byte) (Key, error) {
-		keys, err := parsePublicKeys(data)
-		if err != nil {
-			return Key{}, err
-		}
-		return keys[0], nil
-	})
-}
-
-func readKey(path string, parse func([]byte) (Key, error)) (Key, error) {
+// ReadKey reads a file with one of this package's Parse functions.
+func ReadKey(path string, parse func([]byte) (Key, error)) (Key, error) {
 	data, err := readFile(path)
 	if err != nil {
 		return Key{}, err
@@ -144,6 +129,15 @@ func ParsePrivateKey(data []byte) (Key, error) {
 		}
 	}
 	return Key{}, errors.New("this is no unencrypted private key, in PEM or DER")
+}
+
+// ParsePublicKey returns the first of a file's public keys.
+func ParsePublicKey(data []byte) (Key, error) {
+	keys, err := parsePublicKeys(data)
+	if err != nil {
+		return Key{}, err
+	}
+	return keys[0], nil
 }
 
 // parsePublicKeys reads keys or certificates: several in PEM, so that one can replace another, or one in DER.
@@ -202,4 +196,80 @@ func publicKey(public any) (Key, error) {
 		return Key{}, errors.New("a key must be RSA, Ed25519, or ECDSA on P-256, P-384 or P-521")
 	}
 	return key, nil
+}
+
+// webKey is one key of a JSON Web Key Set (RFC 7517).
+type webKey struct {
+	Kty, Kid, Use, Alg, Crv string
+	N, E, X, Y              string // public
+	D, K                    string // private
+}
+
+var errNoUsableKey = errors.New("the key set has no key that can verify tokens")
+
+// parseReplacementJWKS reads a set that replaces another. An issuer that leaves no key for tokens has withdrawn them all.
+func parseReplacementJWKS(data []byte) ([]Key, error) {
+	keys, err := parseJWKS(data)
+	if errors.Is(err, errNoUsableKey) {
+		return []Key{}, nil
+	}
+	return keys, err
+}
+
+// parseJWKS passes over keys that cannot verify tokens here, since issuers publish keys for other uses too.
+func parseJWKS(data []byte) (keys []Key, err error) {
+	var set struct{ Keys []webKey }
+	if json.Unmarshal(bom.Decode(data), &set) != nil || set.Keys == nil {
+		return nil, errors.New(`this is no JSON Web Key Set, which looks like {"keys":[...]}`)
+	}
+	if len(set.Keys) > maxKeys {
+		return nil, fmt.Errorf("the key set has %d keys; the limit is %d", len(set.Keys), maxKeys)
+	}
+	keys = []Key{}
+	var problem error
+	for _, w := range set.Keys {
+		if w.D != "" || w.K != "" {
+			return nil, errors.New("the key set holds a private key or a secret: give only public keys")
+		}
+		if key, err := w.key(); err != nil {
+			problem = err
+		} else {
+			keys = append(keys, key)
+		}
+	}
+	if len(keys) == 0 && problem != nil {
+		return nil, fmt.Errorf("%w: %w", errNoUsableKey, problem)
+	}
+	return keys, nil
+}
+
+func (w webKey) key() (Key, error) {
+	if w.Use != "" && w.Use != "sig" {
+		return Key{}, errors.New(`a key's "use" is not "sig"`)
+	}
+	key, err := publicKey(w.public())
+	if err != nil {
+		return Key{}, err
+	}
+	key.id = w.Kid
+	if slices.Contains(key.algorithms, w.Alg) {
+		key.algorithms = []string{w.Alg}
+	} else if w.Alg != "" {
+		return Key{}, errors.New(`a key's "alg" does not suit its type`)
+	}
+	return key, nil
+}
+
+// public returns nil for what is no valid key. The library gets only the numbers: it would refuse
+// a key for their padding, or for a faulty thumbprint or certificate, which some issuers publish.
+func (w webKey) public() any {
+	fields := map[string]string{"kty": w.Kty, "crv": w.Crv}
+	for name, number := range map[string]string{"n": w.N, "e": w.E, "x": w.X, "y": w.Y} {
+		fields[name] = strings.TrimRight(number, "=")
+	}
+	var key jose.JSONWebKey
+	if bare, err := json.Marshal(fields); err != nil || key.UnmarshalJSON(bare) != nil {
+		return nil
+	}
+	return key.Key
 }

@@ -3,7 +3,6 @@ package auth
 import (
 	"context"
 	"crypto/hmac"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"regexp"
@@ -94,9 +93,7 @@ func (p *passwords) check(ctx context.Context, credentials string) (role string,
 	if !known {
 		u = &user{hash: table.decoy}
 	}
-	mac := hmac.New(sha256.New, p.key)
-	mac.Write([]byte(password))
-	digest := mac.Sum(nil)
+	digest := keyedDigest(p.key, password)
 	if u.accepts(digest) {
 		return name, nil
 	}

@@ -3,6 +3,7 @@ package auth
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"slices"
@@ -58,13 +59,15 @@ func (k Key) Verify(text string) (Claims, error) {
 	return t.verify([]Key{k}, requiredClaims{})
 }
 
-// Decode returns what a token says, without checking any of it.
-func Decode(text string) (header, claims map[string]any, err error) {
+// Decode returns what a token says, as JSON, without checking any of it.
+func Decode(text string) (header, claims []byte, err error) {
 	t, err := parseToken(text)
 	if err != nil {
 		return nil, nil, err
 	}
-	return t.Header, t.claims, nil
+	header, _ = json.Marshal(t.Header) // both have just been JSON
+	claims, _ = json.Marshal(t.claims)
+	return header, claims, nil
 }
 
 // token is not verified yet. A key, or the address of one, in its header is never used.
@@ -199,14 +202,17 @@ func refusalRank(err error) int {
 	return 1
 }
 
-func (a *Authenticator) checkServerToken(ctx context.Context, t *token) (Claims, error) {
-	s := a.settings.Tokens
-	var keys []Key
+func (a *Authenticator) fileKeys() (keys []Key) {
 	for _, f := range a.keyFiles {
 		keys = append(keys, f.get()...)
 	}
+	return keys
+}
+
+func (a *Authenticator) checkServerToken(ctx context.Context, t *token) (Claims, error) {
+	s := a.settings.Tokens
 	d := requiredClaims{s.Issuer, s.Audience, s.RoleClaim}
-	claims, err := t.verify(keys, d)
+	claims, err := t.verify(a.fileKeys(), d)
 	if errors.Is(err, errUnsigned) && isURL(s.JWKS) && (s.Issuer == "" || s.Issuer == t.issuer()) {
 		return a.remote.verify(ctx, s.JWKS, t, d)
 	}

@@ -6,6 +6,7 @@ package certs
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -144,22 +145,17 @@ func (s *Store) reload() error {
 	return nil
 }
 
-func (f Files) read() (c contents, err error) {
-	for _, file := range []struct {
-		path string
-		text *string
-	}{{f.Cert, &c.cert}, {f.Key, &c.key}, {f.CA, &c.ca}} {
-		if file.path != "" {
-			*file.text, err = readFile(file.path)
-			if err != nil {
-				return c, err
-			}
-		}
-	}
-	return c, nil
+func (f Files) read() (contents, error) {
+	cert, certErr := readFile(f.Cert)
+	key, keyErr := readFile(f.Key)
+	ca, caErr := readFile(f.CA)
+	return contents{cert, key, ca}, cmp.Or(certErr, keyErr, caErr)
 }
 
 func readFile(path string) (string, error) {
+	if path == "" {
+		return "", nil
+	}
 	file, err := os.Open(path)
 	if err != nil {
 		if strings.Contains(path, "-----BEGIN") {
@@ -220,13 +216,9 @@ func parsePair(files Files, c contents) ([]*x509.Certificate, *tls.Certificate, 
 
 // parseCertificates is stricter than the standard library, which passes over a block that is cut short.
 func parseCertificates(path, text string) (certificates []*x509.Certificate, err error) {
-	rest, blocks := []byte(text), 0
-	for {
-		var block *pem.Block
-		block, rest = pem.Decode(rest)
-		if block == nil {
-			break
-		}
+	blocks := 0
+	block, rest := pem.Decode([]byte(text))
+	for ; block != nil; block, rest = pem.Decode(rest) {
 		blocks++
 		if block.Type == "CERTIFICATE" {
 			certificate, err := x509.ParseCertificate(block.Bytes)

@@ -73,19 +73,23 @@ func (l *loader) errorAt(key string, err error) error {
 	return err
 }
 
+func (l *loader) errorf(key, format string, args ...any) error {
+	return l.errorAt(key, fmt.Errorf(format, args...))
+}
+
 // invalidValue says that key cannot have this value, unless why is nil.
 func (l *loader) invalidValue(key, value string, why error) error {
 	if why == nil {
 		return nil
 	}
-	return l.errorAt(key, fmt.Errorf("%s cannot be %q: %w", key, value, why))
+	return l.errorf(key, "%s cannot be %q: %w", key, value, why)
 }
 
 func (l *loader) required(key, value string) error {
 	if value != "" {
 		return nil
 	}
-	return l.errorAt(key, fmt.Errorf("%s must be set", key))
+	return l.errorf(key, "%s must be set", key)
 }
 
 func (l *loader) oneOf(key, value string, choices ...string) error {
@@ -101,7 +105,7 @@ func checkRange[T Size | Duration | int](l *loader, key string, value, least, mo
 	if least <= value && value <= most {
 		return nil
 	}
-	return l.errorAt(key, fmt.Errorf("%s is %v, but must be from %v to %v", key, value, least, most))
+	return l.errorf(key, "%s is %v, but must be from %v to %v", key, value, least, most)
 }
 
 // checkGeo checks the addresses of NATS servers.
@@ -109,7 +113,7 @@ func (l *loader) checkGeo(list string, addresses []string) error {
 	for i, text := range addresses {
 		address, err := geoaddr.Parse(text)
 		if key := index(list, i); err != nil {
-			return l.errorAt(key, fmt.Errorf("%s: %w", key, err))
+			return l.errorf(key, "%s: %w", key, err)
 		} else if err := checkDialable(address.HostPort()); err != nil {
 			return l.invalidValue(key, address.String(), err)
 		}
@@ -129,7 +133,7 @@ func (l *loader) checkRegions() error {
 			return err
 		}
 		if len(region.Geo) == 0 && region.Name != l.config.Region {
-			return l.errorAt(key, fmt.Errorf("region %s needs geo, the host:port at which this node dials it", region.Name))
+			return l.errorf(key, "region %s needs geo, the host:port at which this node dials it", region.Name)
 		}
 		if err := l.checkGeo(key+".geo", region.Geo); err != nil {
 			return err
@@ -249,7 +253,7 @@ func (l *loader) resolveMemory() error {
 	if !given("memoryBudget") {
 		c.MemoryBudget = max(c.MemoryBudget, needed)
 	} else if c.MemoryBudget < needed {
-		return l.errorAt("memoryBudget", fmt.Errorf("memoryBudget is %v, but must be at least %v: three times storage.cacheSize and broker.publishBuffer together", c.MemoryBudget, needed))
+		return l.errorf("memoryBudget", "memoryBudget is %v, but must be at least %v: three times storage.cacheSize and broker.publishBuffer together", c.MemoryBudget, needed)
 	}
 	return nil
 }

@@ -2,10 +2,10 @@ package config
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"net"
 	"os"
 	"reflect"
@@ -68,11 +68,7 @@ type loader struct {
 func (l *loader) readFile() error {
 	text, err := readText(l.file)
 	if err != nil {
-		var pathErr *fs.PathError
-		if errors.As(err, &pathErr) {
-			err = pathErr.Err
-		}
-		return fmt.Errorf("cannot read the configuration file %s: %w", l.file, err)
+		return fmt.Errorf("cannot read the configuration file %s: %w", l.file, cmp.Or(errors.Unwrap(err), err)) // without the path again
 	}
 	d := decoder{setAt: l.setAt, where: func(n *yaml.Node) string { return fmt.Sprintf("%s, line %d", l.file, n.Line) }}
 	documents := yaml.NewDecoder(bytes.NewReader(text))
@@ -106,13 +102,10 @@ func readText(path string) ([]byte, error) {
 	}
 	defer file.Close()
 	raw, err := io.ReadAll(io.LimitReader(file, int64(maxFileSize)+1))
-	if err != nil {
-		return nil, err
-	}
 	if Size(len(raw)) > maxFileSize {
 		return nil, fmt.Errorf("it is larger than %s", maxFileSize)
 	}
-	return bytes.ToValidUTF8(bom.Decode(raw), []byte("\uFFFD")), nil
+	return bytes.ToValidUTF8(bom.Decode(raw), []byte("\uFFFD")), err
 }
 
 var yamlProblem = regexp.MustCompile(`^yaml: (?:line (\d+): )?(.*)`)

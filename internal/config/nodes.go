@@ -76,15 +76,13 @@ func (l *loader) resolveRoles() error {
 		if err := l.checkItemName(key, n.Name, names.Check("node", n.Name), seen); err != nil {
 			return err
 		}
-		if n.Rack != "" {
-			if err := l.errorAt(key+".rack", names.Check("rack", n.Rack)); err != nil {
-				return err
-			}
+		if err := names.Check("rack", n.Rack); err != nil && n.Rack != "" {
+			return l.errorAt(key+".rack", err)
 		}
 		if n.Roles == nil {
 			n.Roles = []string{RoleBroker, RoleBookie}
 		} else if len(n.Roles) == 0 {
-			return l.errorAt(key+".roles", fmt.Errorf("node %s has no role; leave roles out for a broker and bookie", n.Name))
+			return l.errorf(key+".roles", "node %s has no role; leave roles out for a broker and bookie", n.Name)
 		}
 		for j := range n.Roles {
 			n.Roles[j] = strings.ToLower(n.Roles[j])
@@ -93,7 +91,7 @@ func (l *loader) resolveRoles() error {
 			}
 		}
 		if n.Is(RoleMetadata) && len(c.External.Etcd) > 0 {
-			return l.errorAt(key+".roles", fmt.Errorf("node %s has the role metadata, but external.etcd keeps the metadata", n.Name))
+			return l.errorf(key+".roles", "node %s has the role metadata, but external.etcd keeps the metadata", n.Name)
 		}
 	}
 	if len(c.External.Etcd) == 0 && len(c.NodesWith(RoleMetadata)) == 0 {
@@ -126,7 +124,7 @@ func (l *loader) resolveAddresses() error {
 			case l.unlisted(ln):
 				continue
 			case *ln.listed == "" && host == "":
-				return l.errorAt(item, fmt.Errorf("node %s needs a host, or else a host:port in %s", n.Name, ln.name))
+				return l.errorf(item, "node %s needs a host, or else a host:port in %s", n.Name, ln.name)
 			case *ln.listed == "":
 				*ln.listed = net.JoinHostPort(host, ln.defaultPort)
 			case host != "" && strings.Trim(*ln.listed, "0123456789") == "":
@@ -137,7 +135,7 @@ func (l *loader) resolveAddresses() error {
 			}
 			address := strings.Replace(strings.ToLower(*ln.listed), "localhost:", "127.0.0.1:", 1)
 			if taken[address] != "" {
-				return l.errorAt(key, fmt.Errorf("the %s address of node %s is %s, and so is %s", ln.name, n.Name, *ln.listed, taken[address]))
+				return l.errorf(key, "the %s address of node %s is %s, and so is %s", ln.name, n.Name, *ln.listed, taken[address])
 			}
 			taken[address] = fmt.Sprintf("the %s address of node %s", ln.name, n.Name)
 		}
@@ -147,20 +145,17 @@ func (l *loader) resolveAddresses() error {
 
 func (l *loader) checkRoleCounts() error {
 	c := l.config
-	var problem string
 	switch bookies, members := len(c.NodesWith(RoleBookie)), len(c.NodesWith(RoleMetadata)); {
 	case len(c.NodesWith(RoleBroker)) == 0:
-		problem = "no node has the role broker, so nothing would serve clients"
+		return l.errorf("nodes", "no node has the role broker, so nothing would serve clients")
 	case bookies == 0:
-		problem = "no node has the role bookie, so nothing would store messages"
+		return l.errorf("nodes", "no node has the role bookie, so nothing would store messages")
 	case bookies == 2:
-		problem = "a region of two bookies could not recover from losing either; give it one, or three or more"
+		return l.errorf("nodes", "a region of two bookies could not recover from losing either; give it one, or three or more")
 	case len(c.External.Etcd) == 0 && !slices.Contains([]int{1, 3, 5}, members):
-		problem = fmt.Sprintf("%d nodes have the role metadata; give it to 1, 3 or 5", members)
-	default:
-		return nil
+		return l.errorf("nodes", "%d nodes have the role metadata; give it to 1, 3 or 5", members)
 	}
-	return l.errorAt("nodes", errors.New(problem))
+	return nil
 }
 
 func (l *loader) resolveCopies() error {
@@ -174,9 +169,9 @@ func (l *loader) resolveCopies() error {
 	counted := len(c.Nodes) > 0 || len(c.External.Etcd) == 0
 	switch copies := c.Storage.Copies; {
 	case copies%2 != 1:
-		return l.errorAt(key, fmt.Errorf("%s is %d, but must be 1, 3, 5 or another odd number: a majority confirms each entry", key, copies))
+		return l.errorf(key, "%s is %d, but must be 1, 3, 5 or another odd number: a majority confirms each entry", key, copies)
 	case counted && copies > bookies:
-		return l.errorAt(key, fmt.Errorf("%s is %d, but each copy needs a bookie, and the region has %d", key, copies, bookies))
+		return l.errorf(key, "%s is %d, but each copy needs a bookie, and the region has %d", key, copies, bookies)
 	}
 	return nil
 }
@@ -193,7 +188,7 @@ func (l *loader) findSelf() error {
 	}
 	i := slices.Index(listed, c.Node)
 	if c.Node == "" {
-		return l.errorAt("node", fmt.Errorf("say which node this is, with --node, GEMINGA_NODE or \"node:\"; the nodes are %s", strings.Join(listed, ", ")))
+		return l.errorf("node", "say which node this is, with --node, GEMINGA_NODE or \"node:\"; the nodes are %s", strings.Join(listed, ", "))
 	} else if i < 0 {
 		return l.invalidValue("node", c.Node, fmt.Errorf("it is not in nodes, which lists %s", strings.Join(listed, ", ")))
 	}
@@ -210,4 +205,139 @@ func (l *loader) findSelf() error {
 		}
 	}
 	return nil
+}
+
+// A listener is for clients, with or without TLS, or for other nodes.
+type listenerKind int
+
+const (
+	plainClients listenerKind = iota
+	tlsClients
+	peers
+)
+
+// listener is one of a node's listeners, and the settings that describe it.
+type listener struct {
+	name, defaultPort         string
+	kind                      listenerKind
+	listed, listen, advertise *string
+}
+
+func (c *Config) allListeners(n *Node) []listener {
+	return []listener{
+		{"pulsar", "6650", plainClients, &n.Pulsar, &c.Listen.Pulsar, &c.Advertise.Pulsar},
+		{"pulsarTLS", "6651", tlsClients, &n.PulsarTLS, &c.Listen.PulsarTLS, &c.Advertise.PulsarTLS},
+		{"http", "8080", plainClients, &n.HTTP, &c.Listen.HTTP, &c.Advertise.HTTP},
+		{"https", "8443", tlsClients, &n.HTTPS, &c.Listen.HTTPS, &c.Advertise.HTTPS},
+		{"node", "6660", peers, &n.Node, &c.Listen.Node, &c.Advertise.Node},
+		{"geo", "6670", peers, &n.Geo, &c.Listen.Geo, &c.Advertise.Geo},
+	}
+}
+
+// openListeners returns the listeners that a node opens.
+func (l *loader) openListeners(n *Node) []listener {
+	return slices.DeleteFunc(l.config.allListeners(n), func(ln listener) bool { return !l.opens(n, ln) })
+}
+
+func (l *loader) opens(n *Node, ln listener) bool {
+	c := &l.config
+	certified := c.TLS.forClients().Cert != ""
+	switch {
+	case ln.name == "geo":
+		return n.Is(RoleBroker) && len(c.External.NATS) == 0
+	case ln.kind == peers:
+		return true
+	case strings.HasPrefix(ln.name, "pulsar") && !n.Is(RoleBroker), isOff(*ln.listen), isOff(*ln.listed):
+		return false
+	case ln.kind == tlsClients:
+		return certified
+	}
+	// Beside TLS, a plain listener is opened only when it is asked for.
+	return !certified || *ln.listed != "" || l.setAt["listen."+ln.name] != ""
+}
+
+// unlisted reports whether an open listener is left out of the list of nodes: a plain one beside TLS, asked for by
+// listen alone, as for a scraper on the same machine.
+func (l *loader) unlisted(ln listener) bool {
+	return ln.kind == plainClients && *ln.listed == "" && l.config.TLS.forClients().Cert != ""
+}
+
+func isOff(address string) bool {
+	on, err := parseBool(address)
+	return err == nil && !on && address != "0"
+}
+
+func (l *loader) checkListeners() error {
+	c, self := &l.config, l.config.Self()
+	taken, open := map[string]string{}, map[string]bool{}
+	for _, ln := range c.allListeners(&self) {
+		listen, advertise := "listen."+ln.name, "advertise."+ln.name
+		if !l.opens(&self, ln) {
+			if written := *ln.listen + *ln.listed; ln.kind == tlsClients && written != "" && !isOff(written) && c.TLS.forClients().Cert == "" {
+				return l.errorf(listen, "the %s listener needs a certificate: set tls.cert or tls.clients.cert", ln.name)
+			}
+			continue
+		}
+		if ln.kind == tlsClients && *ln.listen == "" {
+			*ln.listen = "127.0.0.1:" + ln.defaultPort
+		}
+		host, port, err := splitAddress(*ln.listen)
+		switch lacks := c.missingSecurity(ln); {
+		case err != nil:
+			return l.invalidValue(listen, *ln.listen, err)
+		case port != 0 && taken[*ln.listen] != "":
+			return l.invalidValue(listen, *ln.listen, fmt.Errorf("%s has that address", taken[*ln.listen]))
+		case !isLoopback(host) && !c.Insecure && lacks != "":
+			return l.errorAt(listen, fmt.Errorf("%s is %s, where other machines could connect without %s, "+
+				"or use 127.0.0.1, or accept that with --insecure or \"insecure: true\"", listen, *ln.listen, lacks))
+		case *ln.advertise == "" && isWildcard(host):
+			return l.errorf(listen, "%s is on every interface, so %s must say which host:port to dial", listen, advertise)
+		}
+		taken[*ln.listen], open[ln.name] = listen, true
+		if err := checkDialable(*ln.advertise); err != nil && *ln.advertise != "" {
+			return l.invalidValue(advertise, *ln.advertise, err)
+		}
+	}
+	switch {
+	case self.Is(RoleBroker) && !open["pulsar"] && !open["pulsarTLS"]:
+		return l.errorf("listen.pulsar", "a broker needs listen.pulsar or listen.pulsarTLS, and neither is on")
+	case !open["http"] && !open["https"]:
+		return l.errorf("listen.http", "a node needs listen.http or listen.https, and neither is on")
+	}
+	l.clearClosedListeners(self)
+	return nil
+}
+
+// missingSecurity names what a listener would need to be safe off loopback, and how to get it.
+func (c *Config) missingSecurity(ln listener) string {
+	switch {
+	case !c.Auth.Enabled():
+		return "authentication; set auth and tls (`geminga init` writes both)"
+	case ln.kind == plainClients && c.TLS.forClients().Cert != "":
+		return "TLS; set it to off"
+	case ln.kind != tlsClients && c.TLS.Cert == "":
+		return "TLS; set tls.cert, tls.key and tls.ca"
+	}
+	return ""
+}
+
+// clearClosedListeners leaves no address for a client listener that is not opened.
+func (l *loader) clearClosedListeners(self Node) {
+	c := &l.config
+	var closed []*string
+	for i := range c.Nodes {
+		for _, ln := range c.allListeners(&c.Nodes[i]) {
+			if ln.kind != peers && !l.opens(&c.Nodes[i], ln) {
+				closed = append(closed, ln.listed)
+			}
+		}
+	}
+	for _, ln := range c.allListeners(&self) {
+		if ln.kind != peers && !l.opens(&self, ln) {
+			closed = append(closed, ln.listen, ln.advertise)
+		}
+	}
+	for _, address := range closed {
+		*address = ""
+	}
 }

@@ -2,7 +2,6 @@ package config
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"net/url"
 	"path/filepath"
@@ -68,11 +67,11 @@ func (l *loader) checkSecurity() error {
 	c := &l.config
 	for key, path := range c.files() {
 		if isContent(*path) {
-			return l.errorAt(key, fmt.Errorf("%s takes the path of a file, not what is in it", key))
+			return l.errorf(key, "%s takes the path of a file, not what is in it", key)
 		}
 	}
 	if slices.ContainsFunc(c.Auth.Files(), func(path *string) bool { return isContent(*path) }) {
-		return l.errorAt("auth", errors.New("auth takes the paths of files, not what is in them"))
+		return l.errorf("auth", "auth takes the paths of files, not what is in them")
 	}
 	e, clients := c.External, c.TLS.forClients()
 	if err := cmp.Or(
@@ -88,9 +87,9 @@ func (l *loader) checkSecurity() error {
 	}
 	switch {
 	case c.Auth.ClientCertificates && (clients.Cert == "" || clients.CA == ""):
-		return l.errorAt("auth.clientCertificates", errors.New("auth.clientCertificates needs TLS, and tls.ca or tls.clients.ca to check them against"))
+		return l.errorf("auth.clientCertificates", "auth.clientCertificates needs TLS, and tls.ca or tls.clients.ca to check them against")
 	case c.TLS.Clients.CA != "" && !c.Auth.ClientCertificates:
-		return l.errorAt("tls.clients.ca", errors.New("tls.clients.ca has no effect without auth.clientCertificates"))
+		return l.errorf("tls.clients.ca", "tls.clients.ca has no effect without auth.clientCertificates")
 	}
 	return nil
 }
@@ -113,20 +112,20 @@ func (l *loader) checkExternal() error {
 		key := index("external.etcd", i)
 		switch u, err := url.Parse(text); {
 		case err != nil || !slices.Contains([]string{"http", "https"}, u.Scheme) || checkDialable(u.Host) != nil:
-			return l.errorAt(key, fmt.Errorf("%s must be written http://host:port, or with https", key))
+			return l.errorf(key, "%s must be written http://host:port, or with https", key)
 		case u.User != nil:
-			return l.errorAt(key, fmt.Errorf("%s has credentials, which go in external.etcdUser and external.etcdPasswordFile", key))
+			return l.errorf(key, "%s has credentials, which go in external.etcdUser and external.etcdPasswordFile", key)
 		case !strings.HasPrefix(e.Etcd[0], u.Scheme+":"):
-			return l.errorAt(key, errors.New("external.etcd must be all http or all https"))
+			return l.errorf(key, "external.etcd must be all http or all https")
 		case u.Scheme == "http" && l.exposes(u.Hostname()):
 			return l.errorAt(key, errUnencrypted(key, "https"))
 		}
 	}
 	switch {
 	case e.EtcdTLS != certs.Files{} && (len(e.Etcd) == 0 || !strings.HasPrefix(e.Etcd[0], "https:")):
-		return l.errorAt("external.etcdTLS", errors.New("external.etcdTLS has no effect without https URLs in external.etcd"))
+		return l.errorf("external.etcdTLS", "external.etcdTLS has no effect without https URLs in external.etcd")
 	case e.EtcdUser != "" && len(e.Etcd) == 0:
-		return l.errorAt("external.etcdUser", errors.New("external.etcdUser has no effect without external.etcd"))
+		return l.errorf("external.etcdUser", "external.etcdUser has no effect without external.etcd")
 	}
 	return cmp.Or(l.checkGeo("external.nats", e.NATS), l.checkExternalNATS())
 }
@@ -155,9 +154,9 @@ func (l *loader) checkExternalNATS() error {
 	case err != nil:
 		return err
 	case e.NATSTLS != certs.Files{} && !encrypted:
-		return l.errorAt("external.natsTLS", errors.New("external.natsTLS has no effect without a tls:// URL in external.nats or a region's geo"))
+		return l.errorf("external.natsTLS", "external.natsTLS has no effect without a tls:// URL in external.nats or a region's geo")
 	case e.NATSCredentialsFile != "" && !used:
-		return l.errorAt("external.natsCredentialsFile", errors.New("external.natsCredentialsFile has no effect without a URL in external.nats or a region's geo"))
+		return l.errorf("external.natsCredentialsFile", "external.natsCredentialsFile has no effect without a URL in external.nats or a region's geo")
 	}
 	return nil
 }

@@ -16,47 +16,58 @@ import (
 // Code is a kind of error. Its text travels between nodes and regions, so it never changes.
 type Code string
 
-// To add a code, add it here and to the table.
-const (
-	None Code = "" // the code of a nil error
+// None is the code of a nil error.
+const None Code = ""
 
-	Unavailable Code = "unavailable" // the same request may succeed later
-	NotFound    Code = "not-found"
-	Exists      Code = "exists"      // what was to be created is there already
-	Conflict    Code = "conflict"    // something else needs it, or its present state rules the change out
-	Invalid     Code = "invalid"     // a bad name or value
-	Busy        Code = "busy"        // connected clients are using it
-	Exceeded    Code = "exceeded"    // a count or a size beyond what a policy allows
-	NotAllowed  Code = "not-allowed" // this region, or this kind of topic, does not serve the request
-	Malformed   Code = "malformed"   // a request that cannot be parsed
-	Unsupported Code = "unsupported" // a feature that is not built
+// Pulsar's clients give up for good on most errors, some even while reconnecting, but all retry SERVICE_NOT_READY.
+// The first code that has a status is what the status alone stands for.
+var (
+	// The same request may succeed later.
+	Unavailable = define("unavailable", http.StatusServiceUnavailable, pb.Code_SERVICE_NOT_READY)
+	NotFound    = define("not-found", http.StatusNotFound, pb.Code_TOPIC_NOT_FOUND)
+	Exists      = refusal("exists", http.StatusConflict)              // what was to be created is there already
+	Conflict    = refusal("conflict", http.StatusConflict)            // something else needs it, or its present state rules the change out
+	Invalid     = refusal("invalid", http.StatusPreconditionFailed)   // a bad name or value
+	Busy        = refusal("busy", http.StatusPreconditionFailed)      // connected clients are using it
+	Exceeded    = refusal("exceeded", http.StatusPreconditionFailed)  // a count or a size beyond what a policy allows
+	NotAllowed  = refusal("not-allowed", http.StatusMethodNotAllowed) // this region, or this kind of topic, does not serve the request
+	Malformed   = refusal("malformed", http.StatusBadRequest)         // a request that cannot be parsed
+	Unsupported = refusal("unsupported", http.StatusNotImplemented)   // a feature that is not built
 
-	Unauthenticated Code = "unauthenticated"
-	Forbidden       Code = "forbidden"
+	Unauthenticated = define("unauthenticated", http.StatusUnauthorized, pb.Code_AUTHENTICATION_ERROR)
+	Forbidden       = define("forbidden", http.StatusForbidden, pb.Code_AUTHORIZATION_ERROR)
 
-	Unprocessable    Code = "unprocessable" // parsed, but with no meaning
-	NotAcceptable    Code = "not-acceptable"
-	NotWebSocket     Code = "not-websocket"
-	RequestTooLarge  Code = "request-too-large"
-	ResponseTooLarge Code = "response-too-large"
-	NoSpace          Code = "no-space" // in the metadata store
-	Internal         Code = "internal"
+	Unprocessable    = refusal("unprocessable", http.StatusUnprocessableEntity) // parsed, but with no meaning
+	NotAcceptable    = refusal("not-acceptable", http.StatusNotAcceptable)
+	NotWebSocket     = refusal("not-websocket", http.StatusUpgradeRequired)
+	RequestTooLarge  = refusal("request-too-large", http.StatusRequestEntityTooLarge)
+	ResponseTooLarge = refusal("response-too-large", http.StatusBadGateway)
+	// The metadata store is full.
+	NoSpace  = define("no-space", http.StatusInsufficientStorage, pb.Code_SERVICE_NOT_READY)
+	Internal = define("internal", http.StatusInternalServerError, pb.Code_SERVICE_NOT_READY)
 
-	InvalidSchema      Code = "invalid-schema"
-	IncompatibleSchema Code = "incompatible-schema"
+	InvalidSchema      = define("invalid-schema", http.StatusUnprocessableEntity, pb.Code_INCOMPATIBLE_SCHEMA)
+	IncompatibleSchema = define("incompatible-schema", http.StatusConflict, pb.Code_INCOMPATIBLE_SCHEMA)
 
-	InvalidTopicName    Code = "invalid-topic-name"
-	NoSubscription      Code = "no-subscription" // it does not exist, and the client may not make it
-	NoConsumer          Code = "no-consumer"
-	ProducerBusy        Code = "producer-busy"
-	ConsumerBusy        Code = "consumer-busy"
-	KeysTaken           Code = "keys-taken"            // another consumer has the hash slots
-	QuotaHoldProducer   Code = "quota-hold-producer"   // the producer is to keep its messages until there is room
-	QuotaRejectProducer Code = "quota-reject-producer" // the producer is to fail its messages while there is no room
-	Fenced              Code = "fenced"                // the producer cannot have the topic to itself, or has lost it
-	Terminated          Code = "terminated"            // the topic takes no more messages
-	BadChecksum         Code = "bad-checksum"
-	NotSaved            Code = "not-saved" // an acknowledgement could not be stored
+	InvalidTopicName = define("invalid-topic-name", http.StatusPreconditionFailed, pb.Code_INVALID_TOPIC_NAME)
+	// The subscription does not exist, and the client may not make it.
+	NoSubscription = define("no-subscription", http.StatusNotFound, pb.Code_SUBSCRIPTION_NOT_FOUND)
+	NoConsumer     = define("no-consumer", http.StatusNotFound, pb.Code_CONSUMER_NOT_FOUND)
+	ProducerBusy   = define("producer-busy", http.StatusConflict, pb.Code_PRODUCER_BUSY)
+	ConsumerBusy   = define("consumer-busy", http.StatusConflict, pb.Code_CONSUMER_BUSY)
+	// Another consumer has the hash slots.
+	KeysTaken = define("keys-taken", http.StatusConflict, pb.Code_CONSUMER_ASSIGN_ERROR)
+	// The producer is to keep its messages until there is room.
+	QuotaHoldProducer = define("quota-hold-producer", http.StatusServiceUnavailable, pb.Code_PRODUCER_BLOCKED_QUOTA_EXCEEDED_ERROR)
+	// The producer is to fail its messages while there is no room.
+	QuotaRejectProducer = define("quota-reject-producer", http.StatusServiceUnavailable, pb.Code_PRODUCER_BLOCKED_QUOTA_EXCEEDED_EXCEPTION)
+	// The producer cannot have the topic to itself, or has lost it.
+	Fenced = define("fenced", http.StatusServiceUnavailable, pb.Code_PRODUCER_FENCED)
+	// The topic takes no more messages.
+	Terminated  = define("terminated", http.StatusServiceUnavailable, pb.Code_TOPIC_TERMINATED)
+	BadChecksum = define("bad-checksum", http.StatusBadRequest, pb.Code_CHECKSUM_ERROR)
+	// An acknowledgement could not be stored.
+	NotSaved = define("not-saved", http.StatusServiceUnavailable, pb.Code_PERSISTENCE_ERROR)
 )
 
 type mapping struct {
@@ -65,43 +76,16 @@ type mapping struct {
 	pulsar pb.Code
 }
 
-// Pulsar's clients give up for good on most errors, some even while reconnecting, but all retry SERVICE_NOT_READY.
-// The first row that has a status is what the status alone stands for.
-var table = []mapping{
-	{Unavailable, http.StatusServiceUnavailable, pb.Code_SERVICE_NOT_READY},
-	{NotFound, http.StatusNotFound, pb.Code_TOPIC_NOT_FOUND},
-	{Exists, http.StatusConflict, pb.Code_NOT_ALLOWED},
-	{Conflict, http.StatusConflict, pb.Code_NOT_ALLOWED},
-	{Invalid, http.StatusPreconditionFailed, pb.Code_NOT_ALLOWED},
-	{Busy, http.StatusPreconditionFailed, pb.Code_NOT_ALLOWED},
-	{Exceeded, http.StatusPreconditionFailed, pb.Code_NOT_ALLOWED},
-	{NotAllowed, http.StatusMethodNotAllowed, pb.Code_NOT_ALLOWED},
-	{Malformed, http.StatusBadRequest, pb.Code_NOT_ALLOWED},
-	{Unsupported, http.StatusNotImplemented, pb.Code_NOT_ALLOWED},
-	{Unauthenticated, http.StatusUnauthorized, pb.Code_AUTHENTICATION_ERROR},
-	{Forbidden, http.StatusForbidden, pb.Code_AUTHORIZATION_ERROR},
-	{Unprocessable, http.StatusUnprocessableEntity, pb.Code_NOT_ALLOWED},
-	{NotAcceptable, http.StatusNotAcceptable, pb.Code_NOT_ALLOWED},
-	{NotWebSocket, http.StatusUpgradeRequired, pb.Code_NOT_ALLOWED},
-	{RequestTooLarge, http.StatusRequestEntityTooLarge, pb.Code_NOT_ALLOWED},
-	{ResponseTooLarge, http.StatusBadGateway, pb.Code_NOT_ALLOWED},
-	{NoSpace, http.StatusInsufficientStorage, pb.Code_SERVICE_NOT_READY},
-	{Internal, http.StatusInternalServerError, pb.Code_SERVICE_NOT_READY},
-	{InvalidSchema, http.StatusUnprocessableEntity, pb.Code_INCOMPATIBLE_SCHEMA},
-	{IncompatibleSchema, http.StatusConflict, pb.Code_INCOMPATIBLE_SCHEMA},
-	{InvalidTopicName, http.StatusPreconditionFailed, pb.Code_INVALID_TOPIC_NAME},
-	{NoSubscription, http.StatusNotFound, pb.Code_SUBSCRIPTION_NOT_FOUND},
-	{NoConsumer, http.StatusNotFound, pb.Code_CONSUMER_NOT_FOUND},
-	{ProducerBusy, http.StatusConflict, pb.Code_PRODUCER_BUSY},
-	{ConsumerBusy, http.StatusConflict, pb.Code_CONSUMER_BUSY},
-	{KeysTaken, http.StatusConflict, pb.Code_CONSUMER_ASSIGN_ERROR},
-	{QuotaHoldProducer, http.StatusServiceUnavailable, pb.Code_PRODUCER_BLOCKED_QUOTA_EXCEEDED_ERROR},
-	{QuotaRejectProducer, http.StatusServiceUnavailable, pb.Code_PRODUCER_BLOCKED_QUOTA_EXCEEDED_EXCEPTION},
-	{Fenced, http.StatusServiceUnavailable, pb.Code_PRODUCER_FENCED},
-	{Terminated, http.StatusServiceUnavailable, pb.Code_TOPIC_TERMINATED},
-	{BadChecksum, http.StatusBadRequest, pb.Code_CHECKSUM_ERROR},
-	{NotSaved, http.StatusServiceUnavailable, pb.Code_PERSISTENCE_ERROR},
+// table has a row for each code, in the order above.
+var table []mapping
+
+func define(code Code, status int, pulsar pb.Code) Code {
+	table = append(table, mapping{code, status, pulsar})
+	return code
 }
+
+// refusal defines a code for which Pulsar has no error of its own.
+func refusal(code Code, status int) Code { return define(code, status, pb.Code_NOT_ALLOWED) }
 
 // row treats a code that only a later release knows as Unavailable.
 func (c Code) row() mapping {

@@ -51,10 +51,7 @@ func component(name string) string {
 
 // Owner returns the ledger's topic, or the zero Topic.
 func (l Label) Owner() names.Topic {
-	topic, err := names.ParseTopic(l.Topic)
-	if err != nil {
-		return names.Topic{}
-	}
+	topic, _ := names.ParseTopic(l.Topic)
 	return topic
 }
 

@@ -104,13 +104,11 @@ func (s *Set) Clone() Set {
 //
 //	horizon | 1 if estimated | number of ranges | for each: first, less the last of the one before | last, less first
 func (s *Set) Append(dst []byte) []byte {
-	var estimated, before int64
-	if s.Estimated {
-		estimated = 1
-	}
-	dst = stored.AppendInt(stored.AppendInt(stored.AppendInt(dst, s.Horizon), estimated), int64(len(s.Ranges)))
+	dst = stored.AppendBool(stored.AppendInt(dst, s.Horizon), s.Estimated)
+	dst = stored.AppendInt(dst, int64(len(s.Ranges)))
+	var before int64
 	for _, r := range s.Ranges {
-		dst, before = stored.AppendInt(stored.AppendInt(dst, r.First-before), r.Last-r.First), r.Last
+		dst, before = stored.AppendInts(dst, r.First-before, r.Last-r.First), r.Last
 	}
 	return dst
 }

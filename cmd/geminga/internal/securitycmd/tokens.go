@@ -2,7 +2,6 @@ package securitycmd
 
 import (
 	"encoding/base64"
-	"encoding/json"
 	"fmt"
 	"os"
 	"strings"
@@ -102,7 +101,7 @@ func createTokenCommand() *cobra.Command {
 				}
 				claims.Expires = time.Now().Add(time.Duration(validFor))
 			}
-			key, err := chooseKey(secret, "--private-key", privateKey, auth.ReadPrivateKey)
+			key, err := chooseKey(secret, "--private-key", privateKey, auth.ParsePrivateKey)
 			if err != nil {
 				return err
 			}
@@ -124,19 +123,19 @@ func createTokenCommand() *cobra.Command {
 }
 
 // chooseKey reads whichever of a secret and half of a pair is given, as a path or a file: URL.
-func chooseKey(secret, halfFlag, half string, readHalf func(string) (auth.Key, error)) (auth.Key, error) {
+func chooseKey(secret, halfFlag, half string, parseHalf func([]byte) (auth.Key, error)) (auth.Key, error) {
 	if cli.CountNonEmpty(secret, half) != 1 {
 		return auth.Key{}, cli.Usagef("give either --secret-key or %s", halfFlag)
 	}
-	flag, read := halfFlag, readHalf
+	flag, parse := halfFlag, parseHalf
 	if secret != "" {
-		flag, read = "--secret-key", auth.ReadSecret
+		flag, parse = "--secret-key", auth.ParseSecret
 	}
 	path := strings.TrimPrefix(strings.TrimPrefix(secret+half, "file://"), "file:")
 	if _, err := os.Stat(path); err != nil { // not repeated, as it may be the key itself
 		return auth.Key{}, fmt.Errorf("%s must name a file that exists", flag)
 	}
-	return read(path)
+	return auth.ReadKey(path, parse)
 }
 
 // withTokenArgument has a command take a token in the ways that `pulsar tokens` does.
@@ -168,16 +167,9 @@ func withTokenArgument(cmd *cobra.Command, use func(token string) (string, error
 	return cmd
 }
 
-func decodeToken(token string) (header, claims []byte, err error) {
-	h, c, err := auth.Decode(token)
-	header, _ = json.Marshal(h) // both have just been JSON
-	claims, _ = json.Marshal(c)
-	return header, claims, err
-}
-
 func showTokenCommand() *cobra.Command {
 	return withTokenArgument(&cobra.Command{Use: "show [TOKEN]", Short: "Print what a token says, without checking it"}, func(token string) (string, error) {
-		header, claims, err := decodeToken(token)
+		header, claims, err := auth.Decode(token)
 		return fmt.Sprintf("%s\n---\n%s", header, claims), err
 	})
 }
@@ -187,14 +179,14 @@ func validateTokenCommand() *cobra.Command {
 	secret := cmd.Flags().String("secret-key", "", "`file` of the secret")
 	publicKey := cmd.Flags().String("public-key", "", "`file` of the public key")
 	return withTokenArgument(cmd, func(token string) (string, error) {
-		key, err := chooseKey(*secret, "--public-key", *publicKey, auth.ReadPublicKey)
+		key, err := chooseKey(*secret, "--public-key", *publicKey, auth.ParsePublicKey)
 		if err != nil {
 			return "", err
 		}
 		if _, err := key.Verify(token); err != nil {
 			return "", err
 		}
-		_, claims, err := decodeToken(token)
+		_, claims, err := auth.Decode(token)
 		return string(claims), err
 	})
 }
