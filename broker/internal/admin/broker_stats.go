@@ -87,7 +87,7 @@ func (h *brokerStatsHandlers) localTopicStats() map[cluster.Bundle]map[names.Top
 	for _, t := range h.registry.Loaded() {
 		for _, bundle := range bundles[t.Name().Namespace.String()] {
 			if bundle.Contains(t.Name().String()) {
-				all[bundle][t.Name()] = stats.Of(t.Snapshot())
+				all[bundle][t.Name()] = stats.Of(t)
 			}
 		}
 	}

@@ -195,7 +195,7 @@ func (h *searchHandlers) searchRegion(r *request, s *topicSearch) (all searchRes
 		f := searchResults{Namespaces: map[string]load{}, Loaded: len(loaded)}
 		for _, t := range loaded {
 			if h.visibleInSearch(r, s, t.Name()) {
-				f.addIfMatches(s, t.Name(), node, stats.Of(t.Snapshot()))
+				f.addIfMatches(s, t.Name(), node, stats.Of(t))
 			}
 		}
 		f.sortAndTruncate(s)

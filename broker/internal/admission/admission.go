@@ -48,7 +48,6 @@ type ConnLimiter struct {
 	lastWarning       time.Time
 }
 
-// NewConnLimiter returns a limiter with no connections.
 func NewConnLimiter(protocol string, limits Limits, logger *slog.Logger) *ConnLimiter {
 	l := &ConnLimiter{
 		protocol: protocol, limits: limits, totalLimitSource: "broker.maxConnections", logger: logger,

@@ -183,7 +183,7 @@ func (c *client) handle(frame wire.Frame) error {
 		return nil
 	case pb.Kind_PONG:
 		c.consumers.handlePong()
-		c.conn.handlePong()
+		c.conn.pongs.Notify()
 		return nil
 	case pb.Kind_AUTH_RESPONSE:
 		var command pb.Challenge

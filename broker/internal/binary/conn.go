@@ -10,13 +10,13 @@ import (
 	"net"
 	"os"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
@@ -59,8 +59,7 @@ type conn struct {
 	protocol            int32
 	supportsAuthRefresh bool // it answers AUTH_CHALLENGE
 
-	mu   sync.Mutex
-	pong chan struct{} // closed by the next PONG
+	pongs tasks.Broadcast
 }
 
 func newConn(socket net.Conn, keepAlive time.Duration, credit *creditPool, logger *slog.Logger) *conn {
@@ -159,26 +158,11 @@ func (c *conn) Read(b []byte) (int, error) {
 	}
 }
 
-func (c *conn) handlePong() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.pong != nil {
-		close(c.pong)
-		c.pong = nil
-	}
-}
-
 // probeLiveness pings the client because another wants its place, and closes the
 // connection if there is no sign of life. It reports false only once the
 // connection's producers and consumers are detached.
 func (c *conn) probeLiveness(ctx context.Context) bool {
-	received := c.received.Load()
-	c.mu.Lock()
-	if c.pong == nil {
-		c.pong = make(chan struct{})
-	}
-	pong := c.pong
-	c.mu.Unlock()
+	received, pong := c.received.Load(), c.pongs.Next()
 	c.out.send(pb.Kind_PING, nil)
 
 	timeout := time.After(min(probeTimeout, c.keepAlive))

@@ -9,6 +9,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 	"github.com/geminga-mq/geminga/storage"
@@ -26,7 +27,7 @@ func (ks *consumerTable) flow(frame wire.Frame) error {
 	k := ks.entries[command.Consumer]
 	ready := k != nil && k.attached != nil
 	if ready && k.resubscription != nil {
-		k.resubscription.noteFlow()
+		tasks.Signal(k.resubscription.flowed)
 		ready = false
 	}
 	ks.mu.Unlock()

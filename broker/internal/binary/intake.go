@@ -1,6 +1,7 @@
 package binary
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -9,6 +10,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/geminga-mq/geminga/internal/memory"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/wire"
 )
 
@@ -162,8 +164,8 @@ type budgetRequest struct {
 	granted chan struct{}
 }
 
-func newFairBudget(limit, crowdedShare int64) *fairBudget {
-	return &fairBudget{limit: limit, contendedShare: crowdedShare, tenants: map[string]*tenantUsage{}}
+func newFairBudget(limit, contendedShare int64) *fairBudget {
+	return &fairBudget{limit: limit, contendedShare: contendedShare, tenants: map[string]*tenantUsage{}}
 }
 
 func (b *fairBudget) usageOf(tenant string) *tenantUsage {
@@ -208,10 +210,8 @@ func (b *fairBudget) acquire(ctx context.Context, a *tenantUsage, size int) erro
 	b.grantQueued()
 	b.mu.Unlock()
 
-	select {
-	case <-r.granted:
+	if tasks.Await(ctx, r.granted) {
 		return nil
-	case <-ctx.Done():
 	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -247,12 +247,7 @@ func (b *fairBudget) withinShare(a *tenantUsage) bool {
 // grantQueued grants what it can. Nobody overtakes a request that lacks room, or large ones would starve.
 func (b *fairBudget) grantQueued() {
 	for len(b.waiting) > 0 {
-		least := b.waiting[0]
-		for _, a := range b.waiting[1:] {
-			if a.used < least.used {
-				least = a
-			}
-		}
+		least := slices.MinFunc(b.waiting, func(x, y *tenantUsage) int { return cmp.Compare(x.used, y.used) })
 		r := least.queue[0]
 		if !b.withinShare(least) || !b.fits(r.cost) {
 			return

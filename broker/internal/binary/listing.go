@@ -169,14 +169,7 @@ func (w *topicListWatcher) matching(listing *directory.Listing) ([]string, <-cha
 
 func (w *topicListWatcher) follow(ctx context.Context, listing *directory.Listing, changed <-chan struct{}) {
 	defer listing.Close()
-	for {
-		select {
-		case <-changed:
-		case <-ctx.Done():
-		}
-		if ctx.Err() != nil || !tasks.Sleep(ctx, watchUpdateDelay) {
-			return
-		}
+	for tasks.Await(ctx, changed) && tasks.Sleep(ctx, watchUpdateDelay) {
 		w.lister.listing.Lock()
 		w.lister.conn.out.awaitRoom()
 		var now []string

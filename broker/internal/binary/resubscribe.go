@@ -112,7 +112,7 @@ func (c *conn) succeedAndRename(command *pb.Subscribe, latest string, keepsStart
 // resubscription is the state of a consumer that is going to subscribe again, and is sent nothing yet. It is guarded by consumerTable.mu.
 type resubscription struct {
 	command *pb.Subscribe // that it was attached with
-	flowed  chan struct{} // closed by the FLOW that follows the SUCCESS
+	flowed  chan struct{} // signalled by the FLOW that follows the SUCCESS
 	pending bool          // the next SUBSCRIBE has come, and is not answered yet
 	active  *bool         // what ACTIVE_CONSUMER_CHANGE has to say, once the client listens again
 	timer   *time.Timer
@@ -124,18 +124,10 @@ func (r *resubscription) stop() {
 	}
 }
 
-func (r *resubscription) noteFlow() {
-	select {
-	case <-r.flowed:
-	default:
-		close(r.flowed)
-	}
-}
-
 // askToResubscribe is called just before a SUBSCRIBE is answered. It detaches the consumer unless its client subscribes
 // again in time. consumerTable.mu is held.
 func (k *consumer) askToResubscribe(command *pb.Subscribe) {
-	ks, r := k.table, &resubscription{command: command, flowed: make(chan struct{})}
+	ks, r := k.table, &resubscription{command: command, flowed: make(chan struct{}, 1)}
 	self := ks.server.options.Node.Self()
 	ks.conn.out.send(pb.Kind_CLOSE_CONSUMER, &pb.Reconnect{
 		Consumer: &k.id, Request: new(noRequestID), Url: &self.Pulsar, TlsUrl: &self.PulsarTLS,

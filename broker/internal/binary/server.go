@@ -162,9 +162,7 @@ func (s *Server) Close(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, closeGracePeriod)
 	defer cancel()
 	for _, c := range clients {
-		select {
-		case <-c.conn.detached:
-		case <-ctx.Done():
+		if !tasks.Await(ctx, c.conn.detached) {
 			c.conn.close()
 		}
 	}

@@ -92,8 +92,8 @@ func (s *session) start(l *login) {
 	if s.expiry != nil {
 		s.expiry.Stop()
 	}
-	if !l.currentIdentity().Expires.IsZero() {
-		s.expiry = time.AfterFunc(time.Until(l.currentIdentity().Expires), func() { s.challenge(l) })
+	if expires := l.currentIdentity().Expires; !expires.IsZero() {
+		s.expiry = time.AfterFunc(time.Until(expires), func() { s.challenge(l) })
 	}
 }
 

@@ -299,25 +299,14 @@ func (r *Recorder) Report(ctx context.Context, c *Conflict, origin storage.Origi
 // watchRemoteDeletes applies such deletes in the background.
 func (r *Recorder) watchRemoteDeletes() {
 	changed := make(chan struct{}, 1)
-	wake := func() {
-		select {
-		case changed <- struct{}{}:
-		default:
-		}
-	}
-	r.tasks.OnStop(r.Catalog.Watch(func(policy.Change) { wake() }))
-	wake()
+	r.tasks.OnStop(r.Catalog.Watch(func(policy.Change) { tasks.Signal(changed) }))
+	tasks.Signal(changed)
 	r.tasks.Go(func(ctx context.Context) {
-		for {
-			select {
-			case <-changed:
-			case <-ctx.Done():
-				return
-			}
+		for tasks.Await(ctx, changed) {
 			for _, name := range r.Catalog.Deletes.UnresolvedRemote() {
 				if err := r.ApplyRemote(ctx, name); err != nil && tasks.Sleep(ctx, retryPause) {
 					r.Logger.Warn("a delete in another region could not be applied, and will be tried again", "topic", name.String(), "error", err)
-					wake()
+					tasks.Signal(changed)
 				}
 			}
 		}

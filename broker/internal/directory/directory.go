@@ -35,7 +35,6 @@ type Directory struct {
 	listings map[names.Namespace]*Listing // of the namespaces that somebody is watching
 }
 
-// New returns the directory of a region.
 func New(region string, catalog *policy.Catalog, logs *storage.Service, logger *slog.Logger) *Directory {
 	return &Directory{
 		region: region, catalog: catalog, storage: logs, logger: logger, tasks: tasks.NewGroup(),

@@ -55,7 +55,6 @@ type heldEntry struct {
 	Seen          []seenMark `json:"seen,omitempty"`
 }
 
-// seenMark is one of an entry's Seen marks.
 type seenMark struct {
 	Region      string `json:"region"`
 	Incarnation uint64 `json:"life"`

@@ -43,7 +43,7 @@ func (r *Reader) Find(ctx context.Context, name names.Topic) (Topic, error) {
 
 // Stats describes one log's producers, subscriptions and replication.
 func (r *Reader) Stats(ctx context.Context, caller adminrpc.Caller, name names.Topic) (stats.Topic, error) {
-	return withTopic(ctx, r.owners, caller, name, call(StatsRoute), func(t *topic.Topic) (stats.Topic, error) { return stats.Of(t.Snapshot()), nil })
+	return withTopic(ctx, r.owners, caller, name, call(StatsRoute), func(t *topic.Topic) (stats.Topic, error) { return stats.Of(t), nil })
 }
 
 // checkStats puts the stats of each of a topic's logs to a test.

@@ -87,7 +87,6 @@ func (r *Registry) closeAndDelete(ctx context.Context, handle *topicHandle) erro
 	return nil
 }
 
-// deleteUnloaded deletes a topic that does not load.
 func (r *Registry) deleteUnloaded(ctx context.Context, name names.Topic, by string) error {
 	owner, lease, err := r.owner(ctx, name)
 	if lease == nil {

@@ -56,8 +56,7 @@ type topicHandle struct {
 	policySync *policySync
 	create     bool
 	createErr  error // why the topic is not made after all, if it is missing
-	// cancelLoad is nil once the load is over, which frees its context.
-	cancelLoad atomic.Pointer[context.CancelFunc]
+	cancelLoad context.CancelFunc
 
 	// state becomes closing at any time. From serving on, every other change is made under resolveMu.
 	state    atomic.Int32
@@ -82,41 +81,26 @@ func (h *topicHandle) move(from, to state) bool {
 	return h.state.CompareAndSwap(int32(from), int32(to))
 }
 
-func (h *topicHandle) endLoad() {
-	if cancel := h.cancelLoad.Swap(nil); cancel != nil {
-		(*cancel)()
-	}
-}
-
 // handleTable holds handles by namespace, so that a change to one costs nothing for the topics of the others.
 type handleTable struct {
-	byNamespace map[names.Namespace]map[localName]*topicHandle
+	byNamespace map[names.Namespace]map[names.Topic]*topicHandle
 	count       int
 }
 
-type localName struct {
-	local      string
-	persistent bool
-}
-
-func localNameOf(name names.Topic) localName { return localName{name.Local, name.Persistent} }
-
-func (t *handleTable) get(name names.Topic) *topicHandle {
-	return t.byNamespace[name.Namespace][localNameOf(name)]
-}
+func (t *handleTable) get(name names.Topic) *topicHandle { return t.byNamespace[name.Namespace][name] }
 
 func (t *handleTable) add(h *topicHandle) {
 	if t.byNamespace[h.name.Namespace] == nil {
-		t.byNamespace[h.name.Namespace] = map[localName]*topicHandle{}
+		t.byNamespace[h.name.Namespace] = map[names.Topic]*topicHandle{}
 	}
-	t.byNamespace[h.name.Namespace][localNameOf(h.name)] = h
+	t.byNamespace[h.name.Namespace][h.name] = h
 	t.count++
 }
 
 // remove reports whether the namespace has no handle left.
 func (t *handleTable) remove(name names.Topic) (last bool) {
 	t.count--
-	delete(t.byNamespace[name.Namespace], localNameOf(name))
+	delete(t.byNamespace[name.Namespace], name)
 	last = len(t.byNamespace[name.Namespace]) == 0
 	if last {
 		delete(t.byNamespace, name.Namespace)
@@ -170,10 +154,9 @@ func (r *Registry) handleFor(name names.Topic, lease *cluster.BundleLease, creat
 	}
 	ctx, abort := context.WithCancel(r.tasks.Context())
 	handle := &topicHandle{
-		name: name, lease: lease, policySync: r.policySyncs[lease], create: create,
+		name: name, lease: lease, policySync: r.policySyncs[lease], create: create, cancelLoad: abort,
 		loaded: make(chan struct{}), released: make(chan struct{}),
 	}
-	handle.cancelLoad.Store(&abort)
 	if !r.tasks.Go(func(context.Context) { r.runLoad(ctx, handle) }) {
 		abort()
 		return nil
@@ -184,7 +167,7 @@ func (r *Registry) handleFor(name names.Topic, lease *cluster.BundleLease, creat
 
 func (r *Registry) runLoad(ctx context.Context, handle *topicHandle) {
 	defer close(handle.loaded)
-	defer handle.endLoad()
+	defer handle.cancelLoad()
 	name, logger := handle.name, r.Logger.With("topic", handle.name.String())
 	if handle.create {
 		var release func()
@@ -344,7 +327,7 @@ func (r *Registry) startClose(handle *topicHandle, deleteLog bool) bool {
 	if state(handle.state.Swap(int32(closing))) == closing {
 		return false
 	}
-	handle.endLoad()
+	handle.cancelLoad()
 	return r.tasks.Go(func(ctx context.Context) {
 		<-handle.loaded
 		if handle.loadErr != nil {
@@ -379,7 +362,7 @@ func (r *Registry) reload(handle *topicHandle) {
 	r.startClose(handle, false)
 	r.tasks.Go(func(ctx context.Context) {
 		// The pause keeps a log that fails as soon as it opens from spinning.
-		if await(ctx, handle.released, handle.name) == nil && tasks.Sleep(ctx, minRetryDelay) {
+		if tasks.Await(ctx, handle.released) && tasks.Sleep(ctx, minRetryDelay) {
 			r.retryLoad(ctx, handle.lease, func() error { return r.loadInBackground(ctx, handle.name, handle.lease) })
 		}
 	})
@@ -408,10 +391,8 @@ func (r *Registry) retryLoad(ctx context.Context, lease *cluster.BundleLease, at
 }
 
 func await(ctx context.Context, event <-chan struct{}, name names.Topic) error {
-	select {
-	case <-event:
-		return nil
-	case <-ctx.Done():
+	if !tasks.Await(ctx, event) {
 		return errcode.Unavailable.Errorf("waiting for topic %s: %v", name, ctx.Err())
 	}
+	return nil
 }

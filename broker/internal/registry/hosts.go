@@ -73,8 +73,9 @@ func (h bundleHost) countActivity(now time.Time) map[*cluster.BundleLease]cluste
 	for _, handle := range h.handles.in(everyNamespace) {
 		if t := handle.topic.Load(); t != nil {
 			a := activity[handle.lease]
+			in, out := t.Traffic(now)
 			a.Topics++
-			a.Rate += t.MessageRate(now)
+			a.Rate += in.MessageRate + out.MessageRate
 			activity[handle.lease] = a
 		}
 	}
@@ -120,7 +121,7 @@ func (h bundleHost) Release(ctx context.Context, lease *cluster.BundleLease) {
 	h.mu.Unlock()
 	tasks.Each(handles, maxConcurrentLoads, func(handle *topicHandle) {
 		h.startClose(handle, false)
-		_ = await(ctx, handle.released, handle.name) // closing goes on
+		tasks.Await(ctx, handle.released)
 	})
 }
 

@@ -92,7 +92,7 @@ func Start(ctx context.Context, o Options) (*Registry, error) {
 	r := &Registry{
 		Options: o, ownershipReady: make(chan struct{}), tasks: tasks.NewGroup(), policySyncs: map[*cluster.BundleLease]*policySync{},
 	}
-	r.handles.byNamespace = map[names.Namespace]map[localName]*topicHandle{}
+	r.handles.byNamespace = map[names.Namespace]map[names.Topic]*topicHandle{}
 	forwarding := forwarder.Start(o.Links, forwarderHost{r})
 	r.env = &topic.Env{
 		Region: o.Node.Region(), Replicator: o.Replicator, IDs: o.IDs, Memory: o.Memory, MaxSubscriptions: o.MaxSubscriptions,
@@ -159,8 +159,7 @@ func (r *Registry) owner(ctx context.Context, name names.Topic) (cluster.Member,
 }
 
 // Loaded returns the topics that are open on this node.
-func (r *Registry) Loaded() []*topic.Topic {
-	var topics []*topic.Topic
+func (r *Registry) Loaded() (topics []*topic.Topic) {
 	for _, handle := range r.openHandles(everyNamespace) {
 		topics = append(topics, handle.topic.Load())
 	}

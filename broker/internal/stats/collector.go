@@ -14,23 +14,22 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 )
 
-// family is a set of metrics with the same labels.
-type family[T any] struct {
-	metrics []metric[T]
-	descs   []*description
-}
-
 // description has the fields of a prometheus.Desc, which does not expose them.
 type description struct {
-	name, help, region string
-	kind               prometheus.ValueType
-	labels             []string
+	name, help string
+	kind       prometheus.ValueType
+	labels     []string
 }
 
-func newFamily[T any](prefix, region string, metrics []metric[T], labels ...string) family[T] {
-	f := family[T]{metrics: metrics}
+// family is a set of metrics with the same labels.
+type family[T any] []metric[T]
+
+// addFamily has a collector describe some metrics, under a prefix.
+func addFamily[T any](c *Collector, prefix string, metrics []metric[T], labels ...string) (f family[T]) {
 	for _, m := range metrics {
-		f.descs = append(f.descs, &description{prefix + m.name, m.help, region, m.kind, labels})
+		m.name, m.labels = prefix+m.name, labels
+		f = append(f, m)
+		c.descs = append(c.descs, m.description)
 	}
 	return f
 }
@@ -54,9 +53,9 @@ type seriesValue struct {
 	value float64
 }
 
-func (d *description) family(samples []seriesValue) *dto.MetricFamily {
+func (d *description) family(region string, samples []seriesValue) *dto.MetricFamily {
 	f := &dto.MetricFamily{Name: &d.name, Help: &d.help, Type: d.kind.ToDTO()}
-	cluster := &dto.LabelPair{Name: new("cluster"), Value: &d.region}
+	cluster := &dto.LabelPair{Name: new("cluster"), Value: &region}
 	for i := range samples {
 		m, values := &dto.Metric{Label: []*dto.LabelPair{cluster}}, samples[i].at.labels()
 		for j := range values {
@@ -83,7 +82,9 @@ type topicCounter struct {
 // about 600 bytes for each series that it gathers, so that is given only their descriptions, and Metrics has the values.
 type Collector struct {
 	loaded        func() []*topic.Topic
+	region        string
 	perTopic      bool
+	descs         []description
 	node, counts  family[topicSample]
 	topics        family[topicSample]
 	subscriptions family[Subscription]
@@ -104,28 +105,19 @@ func NewCollector(region string, perTopic bool, loaded func() []*topic.Topic) *C
 		topic, subscription = []string{"namespace", "topic"}, []string{"namespace", "topic", "subscription"}
 	}
 	remote := []string{"remote_cluster"}
-	return &Collector{
-		loaded: loaded, perTopic: perTopic,
-		node:          newFamily("pulsar_broker_", region, slices.Concat(topicCount, brokerMetrics)),
-		counts:        newFamily("pulsar_", region, topicCount, "namespace"),
-		topics:        newFamily("", region, slices.Concat(prefixed("pulsar_", brokerMetrics), topicMetrics), topic...),
-		subscriptions: newFamily("", region, subscriptionMetrics, subscription...),
-		peers:         newFamily("", region, peerMetrics, slices.Concat(topic, remote)...),
-		acks:          newFamily("", region, ackSyncMetrics, slices.Concat(subscription, remote)...),
-	}
-}
-
-func prefixed[T any](prefix string, metrics []metric[T]) []metric[T] {
-	metrics = slices.Clone(metrics)
-	for i := range metrics {
-		metrics[i].name = prefix + metrics[i].name
-	}
-	return metrics
+	c := &Collector{loaded: loaded, region: region, perTopic: perTopic}
+	c.node = addFamily(c, "pulsar_broker_", slices.Concat(topicCount, brokerMetrics))
+	c.counts = addFamily(c, "pulsar_", topicCount, "namespace")
+	c.topics = slices.Concat(addFamily(c, "pulsar_", brokerMetrics, topic...), addFamily(c, "", topicMetrics, topic...))
+	c.subscriptions = addFamily(c, "", subscriptionMetrics, subscription...)
+	c.peers = addFamily(c, "", peerMetrics, slices.Concat(topic, remote)...)
+	c.acks = addFamily(c, "", ackSyncMetrics, slices.Concat(subscription, remote)...)
+	return c
 }
 
 func (c *Collector) Describe(out chan<- *prometheus.Desc) {
-	for _, desc := range slices.Concat(c.node.descs, c.counts.descs, c.topics.descs, c.subscriptions.descs, c.peers.descs, c.acks.descs) {
-		out <- prometheus.NewDesc(desc.name, desc.help, desc.labels, prometheus.Labels{"cluster": desc.region})
+	for _, desc := range c.descs {
+		out <- prometheus.NewDesc(desc.name, desc.help, desc.labels, prometheus.Labels{"cluster": c.region})
 	}
 }
 
@@ -136,7 +128,7 @@ func (c *Collector) Metrics() iter.Seq[*dto.MetricFamily] {
 	return func(yield func(*dto.MetricFamily) bool) {
 		samples := c.scrape()
 		for _, d := range slices.SortedFunc(maps.Keys(samples), func(a, b *description) int { return strings.Compare(a.name, b.name) }) {
-			if !yield(d.family(samples[d])) {
+			if !yield(d.family(c.region, samples[d])) {
 				return
 			}
 			delete(samples, d)
@@ -151,11 +143,11 @@ func (c *Collector) scrape() map[*description][]seriesValue {
 		Collector: c, samples: map[*description][]seriesValue{}, sums: map[series]float64{},
 		tallies: map[topicCounter]float64{},
 	}
-	for _, desc := range c.node.descs {
-		s.sums[series{desc: desc}] = 0
+	for i := range c.node {
+		s.sums[series{desc: &c.node[i].description}] = 0
 	}
 	for _, t := range c.loaded() {
-		s.topic(t.Snapshot())
+		s.topic(t)
 	}
 	for series, sum := range s.sums {
 		s.add(series.desc, &series.labelValues, sum)
@@ -179,9 +171,9 @@ func (s *scrape) add(desc *description, at *labelValues, value float64) {
 	}
 }
 
-func (s *scrape) topic(t *topic.Snapshot) {
-	stats, at := &topicSample{Topic: Of(t), snapshot: t}, labelValues{namespace: t.Name.Namespace.String(), topic: t.Name.String()}
-	s.loadedAt = t.LoadedAt.UnixNano()
+func (s *scrape) topic(t *topic.Topic) {
+	stats, at := sampleOf(t), labelValues{namespace: t.Name().Namespace.String(), topic: t.Name().String()}
+	s.loadedAt = t.LoadedAt().UnixNano()
 	s.node.read(s, stats, labelValues{})
 	s.counts.read(s, stats, labelValues{namespace: at.namespace})
 	s.topics.read(s, stats, at)
@@ -197,11 +189,11 @@ func (s *scrape) topic(t *topic.Snapshot) {
 }
 
 func (f family[T]) read(s *scrape, from *T, at labelValues) {
-	for i, m := range f.metrics {
+	for i, m := range f {
 		if m.applies != nil && !m.applies(from) {
 			continue
 		}
-		own, value := series{f.descs[i], at}, m.value(from)
+		own, value := series{&f[i].description, at}, m.value(from)
 		if s.perTopic && at.topic != "" {
 			s.add(own.desc, &at, value)
 		} else if m.merge != nil {

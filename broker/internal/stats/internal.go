@@ -22,7 +22,6 @@ type Internal struct {
 	CompactedLedger      Ledger            `json:"compactedLedger"`
 }
 
-// Ledger describes one ledger.
 type Ledger struct {
 	ID        int64 `json:"ledgerId"`
 	Entries   int64 `json:"entries"`

@@ -6,16 +6,16 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/geminga-mq/geminga/broker/internal/compaction"
+	"github.com/geminga-mq/geminga/broker/internal/rules"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/storage"
 )
 
 // metric is one series, read from a T. A value of NaN has no sample. The help texts are the rows of docs/monitoring.md.
 type metric[T any] struct {
-	name, help string
-	kind       prometheus.ValueType
-	value      func(*T) float64
-	applies    func(*T) bool // nil for always
+	description
+	value   func(*T) float64
+	applies func(*T) bool // nil for always
 	// persistent says that a counter is stored with its topic. Others start again when the topic is loaded.
 	persistent bool
 	// merge makes a namespace's figure of those of its topics. Without it the namespace has none.
@@ -25,11 +25,11 @@ type metric[T any] struct {
 func add(a, b float64) float64 { return a + b }
 
 func gauge[T any, N int | int64 | float64](name, help string, value func(*T) N) metric[T] {
-	return metric[T]{name: name, help: help, kind: prometheus.GaugeValue, value: func(t *T) float64 { return float64(value(t)) }, merge: add}
+	return metric[T]{description: description{name, help, prometheus.GaugeValue, nil}, value: func(t *T) float64 { return float64(value(t)) }, merge: add}
 }
 
 func counter[T any, N int64 | uint64](name, help string, value func(*T) N) metric[T] {
-	return metric[T]{name: name, help: help, kind: prometheus.CounterValue, value: func(t *T) float64 { return float64(value(t)) }, merge: add}
+	return metric[T]{description: description{name, help, prometheus.CounterValue, nil}, value: func(t *T) float64 { return float64(value(t)) }, merge: add}
 }
 
 // optionalGauge makes a gauge of a figure that may be unknown.
@@ -70,16 +70,27 @@ func (m metric[T]) only(applies func(*T) bool) metric[T] {
 // topicSample is what a scrape reads of a topic.
 type topicSample struct {
 	Topic
-	snapshot *topic.Snapshot // for what the JSON lacks
+	// The JSON lacks the rest.
+	rules               *rules.Rules
+	compactions         compaction.Totals
+	compacted           storage.CompactedInfo
+	producerNames       storage.ProducerNames
+	unsplittableBatches int64
+}
+
+func sampleOf(t *topic.Topic) *topicSample {
+	s := &topicSample{Topic: Of(t), rules: t.Rules(), producerNames: t.Log().Producers.Names()}
+	s.unsplittableBatches = t.Producers().UnsplittableBatches()
+	_, s.compactions = t.Compaction().Stats()
+	s.compacted, _ = t.Log().Compactor.Info()
+	return s
 }
 
 func (s *topicSample) isCompacted() bool {
-	return s.snapshot.Compactions != compaction.Totals{} || s.snapshot.CompactedEntries > 0
+	return s.compactions != compaction.Totals{} || s.compacted.Entries > 0
 }
 
-func (s *topicSample) isDeduplicated() bool {
-	return s.snapshot.ProducerNames != storage.ProducerNames{}
-}
+func (s *topicSample) isDeduplicated() bool { return s.producerNames != storage.ProducerNames{} }
 
 func (s *topicSample) isReplicated() bool { return len(s.Replication) > 0 || s.ReplicationSkipped > 0 }
 
@@ -116,29 +127,29 @@ var topicMetrics = []metric[topicSample]{
 	gauge("pulsar_consumer_msg_ack_rate", "Acks per second.", overSubscriptions(func(s Subscription) float64 { return s.MessageAckRate })),
 	gauge("pulsar_storage_backlog_size", "Bytes from the oldest unacked entry on.", func(s *topicSample) int64 { return s.BacklogSize }),
 	gauge("pulsar_storage_backlog_quota_limit", "The backlog quota in bytes, if there is one.",
-		func(s *topicSample) int64 { return s.snapshot.Rules.SizeQuota.Limit }).only(func(s *topicSample) bool { return s.snapshot.Rules.SizeQuota.Limit > 0 }).mergedBy(nil),
+		func(s *topicSample) int64 { return s.rules.SizeQuota.Limit }).only(func(s *topicSample) bool { return s.rules.SizeQuota.Limit > 0 }).mergedBy(nil),
 	gauge("pulsar_storage_backlog_quota_limit_time", "The backlog quota in seconds, if there is one.",
-		func(s *topicSample) float64 { return s.snapshot.Rules.AgeQuota.Limit.Seconds() }).only(func(s *topicSample) bool { return s.snapshot.Rules.AgeQuota.Limit > 0 }).mergedBy(nil),
+		func(s *topicSample) float64 { return s.rules.AgeQuota.Limit.Seconds() }).only(func(s *topicSample) bool { return s.rules.AgeQuota.Limit > 0 }).mergedBy(nil),
 
 	counter("pulsar_compaction_succeed_count", "Compactions that have succeeded.",
-		func(s *topicSample) int64 { return s.snapshot.Compactions.Succeeded }).only((*topicSample).isCompacted),
+		func(s *topicSample) int64 { return s.compactions.Succeeded }).only((*topicSample).isCompacted),
 	counter("pulsar_compaction_failed_count", "Compactions that have failed.",
-		func(s *topicSample) int64 { return s.snapshot.Compactions.Failed }).only((*topicSample).isCompacted),
+		func(s *topicSample) int64 { return s.compactions.Failed }).only((*topicSample).isCompacted),
 	counter("pulsar_compaction_removed_event_count", "Messages that compactions have removed.",
-		func(s *topicSample) int64 { return s.snapshot.Compactions.Removed }).only((*topicSample).isCompacted),
+		func(s *topicSample) int64 { return s.compactions.Removed }).only((*topicSample).isCompacted),
 	counter("pulsar_compaction_duration_time_in_mills", "Milliseconds that compactions have taken.",
-		func(s *topicSample) int64 { return s.snapshot.Compactions.Took.Milliseconds() }).only((*topicSample).isCompacted),
+		func(s *topicSample) int64 { return s.compactions.Took.Milliseconds() }).only((*topicSample).isCompacted),
 	gauge("pulsar_compaction_compacted_entries_count", "Entries in the compacted ledger.",
-		func(s *topicSample) int64 { return s.snapshot.CompactedEntries }).only((*topicSample).isCompacted),
+		func(s *topicSample) int64 { return s.compacted.Entries }).only((*topicSample).isCompacted),
 	gauge("pulsar_compaction_compacted_entries_size", "Bytes in the compacted ledger.",
-		func(s *topicSample) int64 { return s.snapshot.CompactedBytes }).only((*topicSample).isCompacted),
+		func(s *topicSample) int64 { return s.compacted.Bytes }).only((*topicSample).isCompacted),
 
 	gauge("geminga_deduplication_producer_names", "Producer names that deduplication remembers.",
-		func(s *topicSample) int { return s.snapshot.ProducerNames.Count }).only((*topicSample).isDeduplicated),
+		func(s *topicSample) int { return s.producerNames.Count }).only((*topicSample).isDeduplicated),
 	counter("geminga_deduplication_names_forgotten_total", "Generated producer names that were forgotten before their time, to make room for others.",
-		func(s *topicSample) int64 { return s.snapshot.ProducerNames.ForgottenEarly }).only((*topicSample).isDeduplicated),
+		func(s *topicSample) int64 { return s.producerNames.ForgottenEarly }).only((*topicSample).isDeduplicated),
 	counter("geminga_deduplication_inseparable_batches_total", "Batches that were stored whole, though they may repeat messages, since they could not be taken apart.",
-		func(s *topicSample) int64 { return s.snapshot.UnsplittableBatches }).only((*topicSample).isDeduplicated),
+		func(s *topicSample) int64 { return s.unsplittableBatches }).only((*topicSample).isDeduplicated),
 
 	optionalGauge("geminga_topic_only_here_messages", "Messages of a replicated topic that no other region holds.", 1,
 		func(s *topicSample) *int64 { return s.OnlyHere.BacklogMessages }).only((*topicSample).isReplicated),

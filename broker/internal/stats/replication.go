@@ -53,7 +53,6 @@ func NoLag() Lag {
 	return Lag{Unsent: NothingUnsent(), AckLag: AckLag{AcksAgeMillis: new(int64)}, IncomingBacklog: new(int64)}
 }
 
-// Plus adds the lags of two topics.
 func (l Lag) Plus(more Lag) Lag {
 	l.Unsent, l.AckLag = l.Unsent.Plus(more.Unsent), l.AckLag.Plus(more.AckLag)
 	l.RelayBacklog, l.Relaying, l.Skipped = l.RelayBacklog+more.RelayBacklog, l.Relaying || more.Relaying, l.Skipped+more.Skipped
@@ -64,29 +63,6 @@ func (l Lag) Plus(more Lag) Lag {
 		l.IncomingBacklog = new(*l.IncomingBacklog + *more.IncomingBacklog)
 	}
 	return l
-}
-
-func lagOf(peer replicator.PeerStats) Lag {
-	l := Lag{
-		RelayBacklog: peer.RelayBacklog, Relaying: peer.Relaying, Skipped: peer.Skipped, Waiting: peer.Waiting,
-		Missing: peer.Missing,
-	}
-	l.AcksAgeMillis = new(int64)
-	if peer.Measured {
-		l.Unsent = Unsent{&peer.BacklogMessages, &peer.BacklogBytes, new(peer.Delay.Milliseconds())}
-	}
-	if peer.Incoming >= 0 {
-		l.IncomingBacklog = &peer.Incoming
-	}
-	return l
-}
-
-// delayInSeconds is Pulsar's field, which cannot be null.
-func delayInSeconds(peer replicator.PeerStats) int64 {
-	if !peer.Measured {
-		return -1
-	}
-	return int64(peer.Delay / time.Second)
 }
 
 // Exposure is what losing this region would lose of a topic, and what the topic has lost already.
@@ -103,7 +79,6 @@ type Exposure struct {
 	ReceiptsWaiting int64 `json:"receiptsWaiting"`
 }
 
-// Plus adds those of two topics.
 func (e Exposure) Plus(more Exposure) Exposure {
 	return Exposure{
 		e.OnlyHere.Plus(more.OnlyHere), e.SubscriptionsOnlyHere + more.SubscriptionsOnlyHere, e.BacklogOnlyHere + more.BacklogOnlyHere,
@@ -153,7 +128,6 @@ type AckLag struct {
 	AcksAgeMillis *int64 `json:"acksAgeMillis"`
 }
 
-// Plus adds two sums.
 func (l AckLag) Plus(more AckLag) AckLag {
 	sum := AckLag{
 		ReplicatedSubscriptions: l.ReplicatedSubscriptions + more.ReplicatedSubscriptions,
@@ -166,68 +140,95 @@ func (l AckLag) Plus(more AckLag) AckLag {
 	return sum
 }
 
-// ackSyncStats returns nil unless the subscription is replicated.
-func ackSyncStats(peers map[string]topic.AckSnapshot, now time.Time) map[string]AckSync {
-	if peers == nil {
-		return nil
+// acksOf says how far a region is with one subscription, by itself and as a term of a sum.
+func acksOf(status replicator.AckStatus, missing storage.MissingBacklog, now time.Time) (AckSync, AckLag) {
+	shortfall := BacklogShortfall{missing.Entries, missing.Lost}
+	s := AckSync{Synced: status.CaughtUp && missing == storage.MissingBacklog{}, Waiting: status.Waiting, BacklogShortfall: shortfall}
+	lag := AckLag{ReplicatedSubscriptions: 1, BacklogShortfall: shortfall}
+	if at := status.Synced; !at.IsZero() {
+		s.LastSyncTimestamp, s.SecondsSinceSync = new(at.UnixMilli()), new(max(now.Sub(at), 0).Round(time.Millisecond).Seconds())
+		lag.AcksAgeMillis = new(max(now.UnixMilli()-at.UnixMilli(), 0))
 	}
-	stats := make(map[string]AckSync, len(peers))
-	for region, peer := range peers {
-		s := AckSync{
-			Synced: peer.CaughtUp && peer.Missing == storage.MissingBacklog{}, Waiting: peer.Waiting,
-			BacklogShortfall: BacklogShortfall{peer.Missing.Entries, peer.Missing.Lost},
-		}
-		if at := peer.Synced; !at.IsZero() {
-			s.LastSyncTimestamp, s.SecondsSinceSync = new(at.UnixMilli()), new(max(now.Sub(at), 0).Round(time.Millisecond).Seconds())
-		}
-		stats[region] = s
+	if status.CaughtUp {
+		lag.AcksAgeMillis = new(int64)
 	}
-	return stats
-}
-
-func ackLagOf(peer topic.AckSnapshot, now time.Time) AckLag {
-	lag := AckLag{ReplicatedSubscriptions: 1, BacklogShortfall: BacklogShortfall{peer.Missing.Entries, peer.Missing.Lost}}
-	if !peer.CaughtUp || peer.Missing != (storage.MissingBacklog{}) {
+	if !s.Synced {
 		lag.UnsyncedSubscriptions = 1
 	}
-	if peer.CaughtUp {
-		lag.AcksAgeMillis = new(int64)
-	} else if !peer.Synced.IsZero() {
-		lag.AcksAgeMillis = new(max(now.UnixMilli()-peer.Synced.UnixMilli(), 0))
-	}
-	return lag
+	return s, lag
 }
 
-// ReplicationOf returns the parts of a Topic that concern other regions.
-func ReplicationOf(t topic.ReplicationSnapshot) (map[string]Replication, Exposure) {
-	peers, least, leastBehind := map[string]Replication{}, int64(math.MaxInt64), NothingUnsent()
-	for region, peer := range t.Peers {
-		lag := lagOf(peer.PeerStats)
-		for _, acks := range t.Acks {
-			if one, listed := acks[region]; listed {
-				lag.AckLag = lag.AckLag.Plus(ackLagOf(one, t.At))
+func peerStats(peer topic.Peer) Replication {
+	r := Replication{
+		Connected: peer.Connected, ReplicationBacklog: peer.Backlog, ReplicationDelayInSeconds: -1, // Pulsar's field cannot be null
+		MsgRateIn: peer.In.MessageRate, MsgThroughputIn: peer.In.ByteRate, MsgInCount: peer.In.Messages, BytesInCount: peer.In.Bytes,
+		MsgRateOut: peer.Out.MessageRate, MsgThroughputOut: peer.Out.ByteRate, MsgOutCount: peer.Out.Messages, BytesOutCount: peer.Out.Bytes,
+		Lag: Lag{RelayBacklog: peer.RelayBacklog, Relaying: peer.Relaying, Skipped: peer.Skipped, Waiting: peer.Waiting, Missing: peer.Missing},
+	}
+	r.AcksAgeMillis = new(int64)
+	if peer.Measured {
+		r.Unsent = Unsent{&peer.BacklogMessages, &peer.BacklogBytes, new(peer.Delay.Milliseconds())}
+		r.ReplicationDelayInSeconds = int64(peer.Delay / time.Second)
+	}
+	if peer.Incoming >= 0 {
+		r.IncomingBacklog = &peer.Incoming
+	}
+	return r
+}
+
+// ReplicationOf returns the parts of a Topic that concern other regions. Acks has the replicated subscriptions, by name
+// and then by peer.
+func ReplicationOf(t *topic.Topic, now time.Time) (peers map[string]Replication, e Exposure, acks map[string]map[string]AckSync) {
+	log, replicated := t.Log(), t.Replica().Subscriptions()
+	comparison := log.UnreplicatedCounter.CompareWithPeers()
+	peers, acks = map[string]Replication{}, map[string]map[string]AckSync{}
+	e = Exposure{OnlyHere: NothingUnsent(), ReceiptsWaiting: t.Producers().ReceiptsWaiting()}
+	least := int64(math.MaxInt64)
+	for region, peer := range t.Peers(now) {
+		peers[region] = peerStats(peer)
+		if peer.Backlog < least {
+			least, e.OnlyHere = peer.Backlog, peers[region].Unsent
+		}
+	}
+	for _, skipped := range log.Replication.Skipped() {
+		e.ReplicationSkipped += skipped
+	}
+	// What a region keeps to itself in the topic of its policies is no application's message.
+	exposed := len(peers) > 0 && !t.Rules().System
+	if exposed {
+		e.OnlyHere = e.OnlyHere.Plus(keptHere(log, comparison, now))
+	}
+	for _, sub := range t.Subscriptions().All() {
+		cursor, name := sub.Cursor(), sub.Cursor().Name()
+		statuses := replicated.AckStatuses(name)
+		if statuses != nil {
+			acks[name] = map[string]AckSync{}
+		}
+		for region, status := range statuses {
+			one, lag := acksOf(status, comparison.MissingBacklog(cursor, region), now)
+			acks[name][region] = one
+			if peer, listed := peers[region]; listed {
+				peer.AckLag = peer.AckLag.Plus(lag)
+				peers[region] = peer
 			}
 		}
-		peers[region] = Replication{
-			Connected: peer.Connected, ReplicationBacklog: peer.Backlog, ReplicationDelayInSeconds: delayInSeconds(peer.PeerStats),
-			MsgRateIn: peer.In.MessageRate, MsgThroughputIn: peer.In.ByteRate, MsgInCount: peer.In.Messages, BytesInCount: peer.In.Bytes,
-			MsgRateOut: peer.Out.MessageRate, MsgThroughputOut: peer.Out.ByteRate, MsgOutCount: peer.Out.Messages, BytesOutCount: peer.Out.Bytes,
-			Lag: lag,
-		}
-		if peer.Backlog < least {
-			least, leastBehind = peer.Backlog, lag.Unsent
+		if exposed && cursor.Durable() && !replicated.Confirmed(name) {
+			e.SubscriptionsOnlyHere++
+			e.BacklogOnlyHere += cursor.Backlog()
 		}
 	}
-	e := Exposure{
-		SubscriptionsOnlyHere: t.SubscriptionsOnlyHere, BacklogOnlyHere: t.BacklogOnlyHere,
-		ReplicationSkipped: t.Skipped, ReceiptsWaiting: t.ReceiptsWaiting,
+	return peers, e, acks
+}
+
+// keptHere measures the messages that are only here, apart from the backlog of the peer that is least behind.
+func keptHere(log *storage.Log, comparison storage.PeerComparison, now time.Time) Unsent {
+	count, oldest, known := log.UnreplicatedCounter.Count(comparison)
+	if !known {
+		return Unsent{}
 	}
-	if !t.OnlyHereUnknown {
-		var age int64
-		if t.OnlyHereSince > 0 {
-			age = max(t.At.UnixMilli()-t.OnlyHereSince, 0)
-		}
-		e.OnlyHere = leastBehind.Plus(Unsent{&t.OnlyHereMessages, &t.OnlyHereBytes, &age})
+	var age int64
+	if oldest > 0 {
+		age = max(now.UnixMilli()-oldest, 0)
 	}
-	return peers, e
+	return Unsent{&count.Messages, &count.Bytes, &age}
 }

@@ -1,5 +1,5 @@
 // Package stats describes topics to operators: as the JSON of Pulsar's admin API, and as Prometheus metrics. Both are
-// made from a topic.Snapshot, when somebody asks, so they cost nothing in between.
+// read from the topic when somebody asks, so they cost nothing in between.
 //
 // [Of] describes one topic, [Sum] the partitions of one, and [InternalOf] a topic's log. A [Collector] gives the metrics
 // of all loaded topics. To add a metric, add a row to a table in metrics.go.
@@ -9,6 +9,7 @@ import (
 	"cmp"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/compaction"
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
@@ -79,7 +80,6 @@ type Delivery struct {
 	LastFlowTimestamp     int64   `json:"lastConsumedFlowTimestamp"`
 }
 
-// Subscription describes a subscription.
 type Subscription struct {
 	Delivery
 	Type                string     `json:"type"`
@@ -117,7 +117,6 @@ type Subscription struct {
 	AllowOutOfOrderDelivery bool   `json:"allowOutOfOrderDelivery"`
 }
 
-// Consumer describes a consumer.
 type Consumer struct {
 	Client
 	Delivery
@@ -160,56 +159,67 @@ type Replication struct {
 	Lag
 }
 
-// Of describes a topic. What comes in counts copies from other regions too.
-func Of(t *topic.Snapshot) Topic {
+// Of describes a topic. What comes in counts copies from other regions too. Its parts are read one after another, not
+// at one instant.
+func Of(t *topic.Topic) Topic {
+	now, log := time.Now(), t.Log()
+	in, out := t.Traffic(now)
 	stats := Topic{
-		MsgRateIn: t.In.MessageRate, MsgThroughputIn: t.In.ByteRate, MsgInCounter: t.In.Messages, BytesInCounter: t.In.Bytes,
-		MsgRateOut: t.Out.MessageRate, MsgThroughputOut: t.Out.ByteRate, MsgOutCounter: t.Out.Messages, BytesOutCounter: t.Out.Bytes,
-		StorageSize: t.StorageSize, LastPublishTimestamp: t.In.LastMillis, CreationTimestamp: t.Created,
-		DeduplicationStatus: "Disabled", Compaction: t.Compaction, Evictions: t.Evictions, MemoryBytes: t.MemoryBytes,
+		MsgRateIn: in.MessageRate, MsgThroughputIn: in.ByteRate, MsgInCounter: in.Messages, BytesInCounter: in.Bytes,
+		MsgRateOut: out.MessageRate, MsgThroughputOut: out.ByteRate, MsgOutCounter: out.Messages, BytesOutCounter: out.Bytes,
+		StorageSize: log.Stats().Size, LastPublishTimestamp: in.LastMillis, CreationTimestamp: log.Created(),
+		DeduplicationStatus: "Disabled", Evictions: log.Trimmer.Evictions(), MemoryBytes: t.Footprint().Bytes(),
 		Publishers: []Publisher{}, Subscriptions: map[string]Subscription{},
 	}
-	if t.BlockedOnMemory != nil {
-		stats.BlockedOnMemory = t.BlockedOnMemory.Error()
+	stats.Compaction, _ = t.Compaction().Stats()
+	if err := t.Footprint().GrowthBlocked(); err != nil {
+		stats.BlockedOnMemory = err.Error()
 	}
-	if t.Rules.Deduplicate {
+	if t.Rules().Deduplicate {
 		stats.DeduplicationStatus = "Enabled"
 	}
-	for _, p := range t.Producers {
+	for _, p := range t.Producers().All() {
+		in := p.Traffic(now)
 		stats.Publishers = append(stats.Publishers, Publisher{
 			Client: clientStats(p.Client), ProducerName: p.Name, ProducerID: p.ID, AccessMode: p.Access.String(),
-			MsgRateIn: p.In.MessageRate, MsgThroughputIn: p.In.ByteRate, AverageMsgSize: ratio(p.In.ByteRate, p.In.MessageRate),
+			MsgRateIn: in.MessageRate, MsgThroughputIn: in.ByteRate, AverageMsgSize: ratio(in.ByteRate, in.MessageRate),
 		})
 	}
 	slices.SortFunc(stats.Publishers, func(a, b Publisher) int { return cmp.Compare(a.ProducerName, b.ProducerName) })
-	for name, sub := range t.Subscriptions {
-		stats.Subscriptions[name] = subscriptionStats(sub, ackSyncStats(t.Replication.Acks[name], t.Replication.At))
-		stats.MemoryBytes += sub.Acks.Bytes
-		if sub.Durable {
-			stats.BacklogSize = max(stats.BacklogSize, sub.BacklogBytes)
-		}
-	}
-	stats.Replication, stats.Exposure = ReplicationOf(t.Replication)
+	var acks map[string]map[string]AckSync
+	stats.Replication, stats.Exposure, acks = ReplicationOf(t, now)
 	for _, peer := range stats.Replication {
 		stats.MsgRateIn += peer.MsgRateIn
 		stats.MsgThroughputIn += peer.MsgThroughputIn
 		stats.MsgInCounter += peer.MsgInCount
 		stats.BytesInCounter += peer.BytesInCount
 	}
+	for _, sub := range t.Subscriptions().All() {
+		name := sub.Cursor().Name()
+		one := subscriptionStats(log, sub, acks[name], now)
+		stats.Subscriptions[name] = one
+		stats.MemoryBytes += one.AckStateBytes
+		if one.IsDurable {
+			stats.BacklogSize = max(stats.BacklogSize, one.BacklogSize)
+		}
+	}
 	stats.AverageMsgSize = ratio(stats.MsgThroughputIn, stats.MsgRateIn)
 	return stats
 }
 
-func subscriptionStats(sub topic.SubscriptionSnapshot, ackSync map[string]AckSync) Subscription {
+// subscriptionStats takes a nil ackSync for a subscription that is not replicated.
+func subscriptionStats(log *storage.Log, of *topic.Subscription, ackSync map[string]AckSync, now time.Time) Subscription {
+	sub, acks, cursor := of.Stats(now), of.AckState(), of.Cursor()
+	backlog := cursor.Backlog()
 	stats := Subscription{
-		Delivery: deliveryStats(sub.Traffic, 0), Type: sub.Mode.String(), IsDurable: sub.Durable,
-		MsgBacklog: sub.Backlog, MsgBacklogNoDelayed: max(0, sub.Backlog-sub.Delayed), MsgDelayed: sub.Delayed,
-		AckedAhead: sub.AckedAhead, BacklogSize: sub.BacklogBytes, Consumers: make([]Consumer, len(sub.Consumers)),
+		Delivery: deliveryStats(sub.Traffic, 0), Type: sub.Mode.String(), IsDurable: cursor.Durable(),
+		MsgBacklog: backlog, MsgBacklogNoDelayed: max(0, backlog-sub.Delayed), MsgDelayed: sub.Delayed,
+		AckedAhead: cursor.Holes(), BacklogSize: log.BytesFrom(cursor.Floor()), Consumers: make([]Consumer, len(sub.Consumers)),
 		MsgRateExpired: sub.Expired.MessageRate, TotalMsgExpired: sub.Expired.Messages, LastExpireTimestamp: sub.Expired.LastMillis,
-		TotalMsgEvicted: sub.Evicted.Messages, TotalMsgDropped: sub.Missed, BlockedSubscriptionOnUnackedMsgs: sub.Blocked,
-		AckStateBytes: sub.Acks.Bytes, BlockedOnAckState: sub.Acks.Paused, RefusedAcks: sub.Acks.Refused,
+		TotalMsgEvicted: sub.Evicted.Messages, TotalMsgDropped: cursor.Missed(), BlockedSubscriptionOnUnackedMsgs: sub.Blocked,
+		AckStateBytes: acks.Bytes, BlockedOnAckState: acks.Paused, RefusedAcks: acks.Refused,
 		AckSync: ackSync, IsReplicated: ackSync != nil, Replicated: ackSync != nil,
-		Properties: orEmpty(sub.Properties), KeySharedMode: keySharedMode(sub.Stats), AllowOutOfOrderDelivery: sub.Keys.OutOfOrder,
+		Properties: orEmpty(of.Properties()), KeySharedMode: keySharedMode(sub), AllowOutOfOrderDelivery: sub.Keys.OutOfOrder,
 	}
 	for i, c := range sub.Consumers {
 		stats.Consumers[i] = Consumer{

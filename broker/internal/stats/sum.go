@@ -4,7 +4,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/compaction"
 )
 
-// Sum describes partitions as one  A client is listed once for each partition that it uses.
+// Sum describes partitions as one topic. A client is listed once for each partition that it uses.
 func Sum(all []Topic) Topic {
 	sum := Topic{
 		Publishers:    []Publisher{},

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
@@ -150,7 +151,7 @@ func (r *Reporter) LocalTotals() Totals {
 	all := Totals{}
 	all.add(r.Node.Region(), replicationTotals{Lag: stats.NoLag(), Exposure: &stats.Exposure{OnlyHere: stats.NothingUnsent()}})
 	for _, t := range r.Topics.Loaded() {
-		peers, exposure := stats.ReplicationOf(t.Replication())
+		peers, exposure, _ := stats.ReplicationOf(t, time.Now())
 		all.add(r.Node.Region(), replicationTotals{Topics: 1, Lag: stats.NoLag(), Exposure: &exposure})
 		for region, peer := range peers {
 			rates := Rates{peer.MsgRateIn, peer.MsgThroughputIn, peer.MsgRateOut, peer.MsgThroughputOut}
@@ -210,7 +211,7 @@ func (r *Reporter) Lag(ctx context.Context, caller adminrpc.Caller, request stri
 		loaded := r.Topics.Loaded()
 		found := LagList{Loaded: len(loaded)}
 		for _, t := range loaded {
-			peers, _ := stats.ReplicationOf(t.Replication())
+			peers, _, _ := stats.ReplicationOf(t, time.Now())
 			for region, peer := range peers {
 				l := TopicLag{Topic: t.Name().String(), Region: region, Backlog: peer.ReplicationBacklog, Lag: peer.Lag, RemoteAcks: t.Rules().RemoteAcks, Peers: len(peers)}
 				if wanted(&l) {

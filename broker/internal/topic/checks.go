@@ -53,7 +53,7 @@ func (t *Topic) updateRelativeRates(now time.Time) {
 	}
 	r, own := t.rules.Load(), t.producers.in.Read(now)
 	in, limits := rules.InboundRate{Messages: own.MessageRate, Bytes: own.ByteRate}, r.Subscription
-	for _, peer := range t.peerRates.read(t.replica, t.loadedAt, now) {
+	for _, peer := range t.Peers(now) {
 		in.Messages += peer.In.MessageRate
 		in.Bytes += peer.In.ByteRate
 	}

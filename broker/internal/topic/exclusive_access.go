@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
 // Access says whether a producer shares its topic with others.
@@ -133,7 +134,7 @@ func (s *Producers) registerExclusive(p *Producer) (displaced []*Producer) {
 		return nil
 	}
 	for _, waiter := range a.waiting {
-		waiter.wake()
+		tasks.Signal(waiter.wakeup)
 	}
 	a.waiting = nil
 	displaced = slices.Collect(maps.Values(s.attached))
@@ -173,23 +174,13 @@ func (p *Producer) Waiting() bool { return p.wakeup != nil }
 // Await returns once a waiting producer has the topic. After an error it is closed.
 func (p *Producer) Await(ctx context.Context) error {
 	for {
-		select {
-		case <-p.wakeup:
-		case <-ctx.Done():
-		}
+		tasks.Await(ctx, p.wakeup) // if ctx has ended, promote takes it out of the line
 		switch granted, err := p.set.promote(ctx, p); {
 		case err != nil:
 			return err
 		case granted:
 			return p.activateExclusive(ctx)
 		}
-	}
-}
-
-func (p *Producer) wake() {
-	select {
-	case p.wakeup <- struct{}{}:
-	default:
 	}
 }
 
@@ -224,7 +215,7 @@ func (s *Producers) promote(ctx context.Context, p *Producer) (granted bool, err
 // wakeNextWaiter wakes the first in line, if the topic is free. s.mu is held.
 func (s *Producers) wakeNextWaiter() {
 	if len(s.attached) == 0 && len(s.access.waiting) > 0 {
-		s.access.waiting[0].wake()
+		tasks.Signal(s.access.waiting[0].wakeup)
 	}
 }
 
@@ -266,13 +257,8 @@ func (s *Producers) awaitDrained(ctx context.Context) error {
 	s.mu.Lock()
 	drained := s.access.drained
 	s.mu.Unlock()
-	if drained == nil {
-		return nil
-	}
-	select {
-	case <-drained:
-		return nil
-	case <-ctx.Done():
+	if drained != nil && !tasks.Await(ctx, drained) {
 		return errcode.Unavailable.Errorf("waiting for topic %s: %v", s.name, ctx.Err())
 	}
+	return nil
 }

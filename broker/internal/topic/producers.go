@@ -25,7 +25,7 @@ type Producers struct {
 	rate      throttle.Throttle
 	throttles throttle.Chain // rate and the tenant's bandwidth
 	receipts  receipts
-	// unsplittableBatches counts those that deduplication had to store whole.
+
 	unsplittableBatches atomic.Int64
 
 	mu       sync.Mutex

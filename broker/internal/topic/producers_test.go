@@ -140,7 +140,7 @@ func TestReceipts(t *testing.T) {
 		p := f.producer(ProducerOptions{})
 		f.apply(func(r *rules.Rules) { r.Peers, r.RemoteAcks, r.MaxMessageSize = []string{"far"}, 1, 1000 })
 		sendMixed(p, count)
-		regiontest.Eventually(t, "the receipts wait", func() bool { return f.Replication().ReceiptsWaiting == int64(count) })
+		regiontest.Eventually(t, "the receipts wait", func() bool { return f.Producers().ReceiptsWaiting() == int64(count) })
 		if len(p.outcomes) > 0 {
 			t.Fatalf("%+v came though no peer has any message", <-p.outcomes)
 		}
@@ -160,7 +160,7 @@ func TestReceipts(t *testing.T) {
 			p := holdReceipts(t, f, 30)
 			f.apply(func(r *rules.Rules) { r.Peers = []string{"far"} })
 			p.wantInOrder(t, 30, mixed)
-			if waiting := f.Replication().ReceiptsWaiting; waiting != 0 {
+			if waiting := f.Producers().ReceiptsWaiting(); waiting != 0 {
 				t.Fatalf("%d receipts are still counted", waiting)
 			}
 		},

@@ -66,7 +66,7 @@ func TestSubscriptions(t *testing.T) {
 			join := func() error { _, err := f.tryConsumer("s", dispatch.Shared, true); return err }
 			race(t, nil, slices.Repeat([]func() error{join}, 12)...)
 			f.wantSubscriptions("s")
-			if got := len(f.Snapshot().Subscriptions["s"].Consumers); got != 12 {
+			if got := f.subs.find("s").Consumers(); got != 12 {
 				t.Fatalf("it has %d consumers", got)
 			}
 		},
@@ -141,7 +141,7 @@ func TestSubscriptions(t *testing.T) {
 			f.apply(func(r *rules.Rules) { r.TTL, r.SubscriptionExpiry = time.Hour, 3*time.Hour })
 			for hours, backlog := range []int64{0: 4, 1: 0} {
 				wantCode(t, f.Check(t.Context(), time.Now().Add(time.Duration(2*hours)*time.Hour)), errcode.None)
-				if got := f.Snapshot().Subscriptions["s"].Backlog; got != backlog {
+				if got := f.subs.find("s").cursor.Backlog(); got != backlog {
 					t.Fatalf("after %d hours the backlog is %d", 2*hours, got)
 				}
 			}

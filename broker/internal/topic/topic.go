@@ -134,6 +134,7 @@ func (t *Topic) ServeReplicatedSubscriptions() {
 // The topic's name, parts and current rules, and what it is built on.
 
 func (t *Topic) Name() names.Topic                 { return t.name }
+func (t *Topic) LoadedAt() time.Time               { return t.loadedAt }
 func (t *Topic) Producers() *Producers             { return &t.producers }
 func (t *Topic) Subscriptions() *Subscriptions     { return &t.subs }
 func (t *Topic) Messages() Messages                { return t.subs.messages }

@@ -4,6 +4,8 @@ import (
 	"slices"
 	"testing"
 	"time"
+
+	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 )
 
 func TestReplicationListBecomesReplicateTo(t *testing.T) {
@@ -25,12 +27,12 @@ func TestReplicationListBecomesReplicateTo(t *testing.T) {
 }
 
 func TestFrequentLooksDoNotShortenAPeersRate(t *testing.T) {
-	at := func(second int64) rateSample {
-		return rateSample{at: time.Unix(second, 0), messagesIn: second}
+	at := func(second int64) peerSample {
+		return peerSample{at: time.Unix(second, 0), in: dispatch.Reading{Messages: second}}
 	}
-	s := rateSamples{at(0), at(0)}
+	s := peerSamples{at(0), at(0)}
 	for second := range int64(60) {
-		if span := second - s.advance(at(second)).messagesIn; span < min(second, 10) || span >= 20 {
+		if span := second - s.advance(at(second)).in.Messages; span < min(second, 10) || span >= 20 {
 			t.Fatalf("at second %d the rate covers %d seconds", second, span)
 		}
 	}
