@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/cluster/internal/balance"
+	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
 const (
@@ -19,25 +20,26 @@ const (
 
 // placement picks owners for bundles, from a snapshot of the serving brokers and their load.
 type placement struct {
-	host    Host
-	nodes   []nodeInfo
-	brokers []balance.Broker
+	host         Host
+	brokers      []balance.Broker
+	incarnations map[string]int64 // by broker
 }
 
 // newPlacement counts bundles from the records, which are fresher than gossip.
 func (o *Ownership) newPlacement() placement {
-	p := placement{host: o.host}
+	p := placement{host: o.host, incarnations: map[string]int64{}}
 	owned := map[string]int{}
 	o.mu.Lock()
 	for c := range o.allRecords {
 		owned[c.Node]++
 	}
 	o.mu.Unlock()
-	p.nodes = slices.DeleteFunc(o.node.liveNodes(), func(c nodeInfo) bool { return c.Phase != phaseServing })
-	for _, c := range p.nodes {
-		p.brokers = append(p.brokers, balance.Broker{
-			Name: c.Name, Weight: balance.Weigh(owned[c.Name], c.Load.Topics, c.Load.Rate), Overloaded: c.Load.Overloaded,
-		})
+	for _, c := range o.node.liveNodes() {
+		if c.Phase == phaseServing {
+			weight := balance.Weigh(owned[c.Name], c.Load.Topics, c.Load.Rate)
+			p.brokers = append(p.brokers, balance.Broker{Name: c.Name, Weight: weight, Overloaded: c.Load.Overloaded})
+			p.incarnations[c.Name] = c.Incarnation
+		}
 	}
 	return p
 }
@@ -47,34 +49,28 @@ func (o *Ownership) newPlacement() placement {
 func (o *Ownership) awaitStartingBrokers(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, 500*time.Millisecond)
 	defer cancel()
-	for ctx.Err() == nil {
-		membersChanged := o.node.membersChanged()
-		if !slices.ContainsFunc(o.node.liveNodes(), func(c nodeInfo) bool { return c.Broker && c.Phase == "" }) {
+	for {
+		changed := o.node.membersChanged.Next()
+		starting := slices.ContainsFunc(o.node.liveNodes(), func(c nodeInfo) bool { return c.Broker && c.Phase == "" })
+		if !starting || !tasks.Await(ctx, changed) {
 			return
-		}
-		select {
-		case <-membersChanged:
-		case <-ctx.Done():
 		}
 	}
 }
 
-// without leaves a broker out.
-func (p placement) without(name string) placement {
-	if i := slices.IndexFunc(p.nodes, func(c nodeInfo) bool { return c.Name == name }); i >= 0 {
-		p.nodes = slices.Delete(p.nodes, i, i+1)
-		p.brokers = slices.Delete(p.brokers, i, i+1)
-	}
+func (p placement) without(broker string) placement {
+	p.brokers = slices.DeleteFunc(p.brokers, func(b balance.Broker) bool { return b.Name == broker })
 	return p
 }
 
-// place picks the owner of one more bundle of a namespace.
-func (p placement) place(namespace string) (nodeInfo, error) {
-	i := balance.Place(p.brokers, p.bundle(namespace, Activity{}))
+// place picks the owner of one more bundle.
+func (p placement) place(bundle Bundle) (bundleRecord, error) {
+	i := balance.Place(p.brokers, p.bundle(bundle.Namespace, Activity{}))
 	if i < 0 {
-		return nodeInfo{}, fmt.Errorf("no broker that may serve namespace %s is up", namespace)
+		return bundleRecord{}, fmt.Errorf("no broker that may serve namespace %s is up", bundle.Namespace)
 	}
-	return p.nodes[i], nil
+	owner := p.brokers[i].Name
+	return bundleRecord{bundle: bundle, Node: owner, Incarnation: p.incarnations[owner]}, nil
 }
 
 func (p placement) bundle(namespace string, a Activity) balance.Bundle {
@@ -84,12 +80,6 @@ func (p placement) bundle(namespace string, a Activity) balance.Bundle {
 	}
 }
 
-// balancer is the state of Ownership.balance between rounds.
-type balancer struct {
-	meter            loadMeter
-	unbalancedRounds int // rounds in a row in which there was something to shed
-}
-
 // balance gossips this broker's load, and sheds bundles if it has too much.
 func (o *Ownership) balance(context.Context) {
 	now, activity := time.Now(), o.host.Activity()
@@ -97,7 +87,7 @@ func (o *Ownership) balance(context.Context) {
 	for _, a := range activity {
 		total.Topics, total.Rate = total.Topics+a.Topics, total.Rate+a.Rate
 	}
-	load := o.balancer.meter.read(now, total)
+	load := o.meter.read(now, total)
 	o.node.announce(func(c *nodeInfo) { c.Load = load })
 
 	p := o.newPlacement()
@@ -111,23 +101,22 @@ func (o *Ownership) balance(context.Context) {
 		case lease.Ended():
 		case !o.host.Eligible(namespace, o.node.self.Name):
 			// With nowhere else to go, it is served here meanwhile.
-			if newOwner, err := p.place(namespace); err == nil {
-				o.transfer(lease, bundleRecord{Node: newOwner.Name, Incarnation: newOwner.Incarnation})
+			if next, err := p.place(lease.Bundle); err == nil {
+				o.transfer(lease, next)
 			}
 		case !c.Shed || now.Sub(c.seenAt) > shedCooldown:
 			movable, bundles = append(movable, lease), append(bundles, p.bundle(namespace, a))
 		}
 	}
 	moves := balance.Shed(p.brokers, o.node.self.Name, bundles)
-	o.balancer.unbalancedRounds++
-	if len(moves) > 0 && o.balancer.unbalancedRounds < shedAfter {
+	o.unbalancedRounds++
+	if len(moves) > 0 && o.unbalancedRounds < shedAfter {
 		return
 	}
-	o.balancer.unbalancedRounds = 0
+	o.unbalancedRounds = 0
 	for _, move := range moves {
 		lease := movable[move.Bundle]
-		newOwner := p.nodes[slices.IndexFunc(p.nodes, func(c nodeInfo) bool { return c.Name == move.To })]
-		o.node.logger.Info("shedding a bundle", "namespace", lease.Bundle.Namespace, "bundle", lease.Bundle.String(), "to", newOwner.Name)
-		o.transfer(lease, bundleRecord{Node: newOwner.Name, Incarnation: newOwner.Incarnation, Shed: true})
+		o.node.logger.Info("shedding a bundle", "namespace", lease.Bundle.Namespace, "bundle", lease.Bundle.String(), "to", move.To)
+		o.transfer(lease, bundleRecord{bundle: lease.Bundle, Node: move.To, Incarnation: p.incarnations[move.To], Shed: true})
 	}
 }

@@ -34,9 +34,9 @@ func (b Bundle) Contains(topic string) bool {
 
 func (b Bundle) key() string { return fmt.Sprintf("%s%s/%08x", bundlesPrefix, b.Namespace, b.Low) }
 
-func (b Bundle) halves() [2]Bundle {
+func (b Bundle) halves() []Bundle {
 	middle := b.Low + (b.High-b.Low)/2
-	return [2]Bundle{{b.Namespace, b.Low, middle}, {b.Namespace, middle, b.High}}
+	return []Bundle{{b.Namespace, b.Low, middle}, {b.Namespace, middle, b.High}}
 }
 
 // initialBundles cuts a namespace into equal bundles.
@@ -63,20 +63,12 @@ type bundleRecord struct {
 
 	bundle   Bundle
 	revision int64
+	deleted  bool
 	// seenAt is when this node learnt of the revision; zero for what it found at start.
 	seenAt time.Time
 }
 
 func (c bundleRecord) guard() Guard { return Guard{Key: c.bundle.key(), Revision: c.revision} }
-
-func ownerRecord(bundle Bundle, owner nodeInfo) Record {
-	return bundleRecord{bundle: bundle, Node: owner.Name, Incarnation: owner.Incarnation}.encode()
-}
-
-func (c bundleRecord) encode() Record {
-	c.High = c.bundle.High
-	return Record{Key: c.bundle.key(), Value: bundleRecordFormat.Marshal(c)}
-}
 
 // parseBundleRecord reads a record. Of a deleted one, only the namespace and the lower end are known.
 func parseBundleRecord(record Record) (bundleRecord, error) {
@@ -86,8 +78,8 @@ func parseBundleRecord(record Record) (bundleRecord, error) {
 	if err != nil || slash < 0 {
 		return bundleRecord{}, fmt.Errorf("%q is not the key of a bundle", record.Key)
 	}
-	c := bundleRecord{revision: record.Revision}
-	if record.Value != nil {
+	c := bundleRecord{revision: record.Revision, deleted: record.Value == nil}
+	if !c.deleted {
 		err = bundleRecordFormat.Unmarshal(record.Value, &c)
 	}
 	c.bundle = Bundle{Namespace: path[:slash], Low: uint32(low), High: c.High}

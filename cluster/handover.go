@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -47,10 +48,7 @@ func (o *Ownership) requestRelease(ctx context.Context, r releaseRequest) error 
 	if lease != nil {
 		return o.releaseLocal(ctx, r)
 	}
-	request, err := json.Marshal(r)
-	if err != nil {
-		return err
-	}
+	request, _ := json.Marshal(r) // it has only strings and numbers
 	_, err = o.node.Call(ctx, owner.Name, releaseMethod, request)
 	return err
 }
@@ -74,7 +72,7 @@ func (o *Ownership) releaseLocal(ctx context.Context, r releaseRequest) error {
 	lease := o.leases[r.Bundle.key()]
 	held := lease != nil && lease.Bundle == r.Bundle && !lease.Ended()
 	if held && r.Split {
-		o.split(lease, p)
+		lease.end(func(ctx context.Context) error { return o.assign(ctx, p, lease.Guard, lease.Bundle.halves()...) })
 	} else if held {
 		o.handOver(lease, p.without(o.node.self.Name))
 	}
@@ -86,9 +84,7 @@ func (o *Ownership) releaseLocal(ctx context.Context, r releaseRequest) error {
 	if lease == nil {
 		return nil
 	}
-	select {
-	case <-lease.released:
-	case <-ctx.Done():
+	if !tasks.Await(ctx, lease.released) {
 		return ctx.Err()
 	}
 	if !r.Split && errors.Is(lease.err, ErrConflict) {
@@ -100,33 +96,16 @@ func (o *Ownership) releaseLocal(ctx context.Context, r releaseRequest) error {
 // handOver ends a lease gracefully, for one of the given brokers to take up.
 // With none, this node takes it again, unless it is closing. o.mu is held.
 func (o *Ownership) handOver(lease *BundleLease, p placement) {
-	newOwner, err := p.place(lease.Bundle.Namespace)
-	if err != nil {
+	if next, err := p.place(lease.Bundle); err == nil {
+		o.transfer(lease, next)
+	} else {
 		lease.end(nil)
-		return
 	}
-	o.transfer(lease, bundleRecord{Node: newOwner.Name, Incarnation: newOwner.Incarnation})
 }
 
 // transfer ends a lease, and records the next owner once its topics are closed. o.mu is held.
 func (o *Ownership) transfer(lease *BundleLease, next bundleRecord) {
-	next.bundle = lease.Bundle
-	lease.end(func(ctx context.Context) error { return o.commit(ctx, []Guard{lease.Guard}, next.encode()) })
-}
-
-// split ends a lease, and puts two bundles in its place. o.mu is held.
-func (o *Ownership) split(lease *BundleLease, p placement) {
-	lease.end(func(ctx context.Context) error {
-		var records []Record
-		for _, half := range lease.Bundle.halves() {
-			newOwner, err := p.place(lease.Bundle.Namespace)
-			if err != nil {
-				return err
-			}
-			records = append(records, ownerRecord(half, newOwner))
-		}
-		return o.commit(ctx, []Guard{lease.Guard}, records...)
-	})
+	lease.end(func(ctx context.Context) error { return o.commit(ctx, lease.Guard, next) })
 }
 
 // Close hands every bundle to another node, if there is one, and stops.
@@ -138,25 +117,23 @@ func (o *Ownership) Close(ctx context.Context) {
 	p := o.newPlacement()
 
 	o.mu.Lock()
-	var leases []*BundleLease
-	for _, lease := range o.leases {
+	leases := slices.Collect(maps.Values(o.leases))
+	for _, lease := range leases {
 		o.handOver(lease, p)
-		leases = append(leases, lease)
 	}
-	o.notifyChange()
+	o.changed.Notify()
 	o.mu.Unlock()
 
 	// When a whole region stops, the last node must not wait for a store that has gone.
-	for membersChanged := o.node.membersChanged(); len(leases) > 0 && ctx.Err() == nil && !o.node.majorityGone(); {
+	for membersChanged := o.node.membersChanged.Next(); len(leases) > 0 && ctx.Err() == nil && !o.node.majorityGone(); {
 		select {
 		case <-leases[0].released:
 			leases = leases[1:]
 		case <-membersChanged:
-			membersChanged = o.node.membersChanged()
+			membersChanged = o.node.membersChanged.Next()
 		case <-ctx.Done():
 		}
 	}
-	o.stopWatch()
 	o.tasks.Stop()
 }
 
@@ -183,19 +160,11 @@ func (o *Ownership) mayTakeOver(c bundleRecord) bool {
 		(time.Since(since) > minorityTakeoverDelay && (c.seenAt.Before(since) || time.Since(c.seenAt) > shedCooldown))
 }
 
-func (o *Ownership) reassign(ctx context.Context, c bundleRecord) error {
-	newOwner, err := o.newPlacement().place(c.bundle.Namespace)
-	if err != nil {
-		return err
-	}
-	return o.commit(ctx, []Guard{c.guard()}, ownerRecord(c.bundle, newOwner))
-}
-
 // watchOrphans finds owners for bundles that no client asks for, whose topics
 // may still have entries to replicate or trim. The first broker by name does it.
 func (o *Ownership) watchOrphans(ctx context.Context) {
-	for {
-		membersChanged := o.node.membersChanged()
+	for more := true; more; more = tasks.Sleep(ctx, 10*time.Millisecond) { // changes come in bursts
+		membersChanged := o.node.membersChanged.Next()
 		nodes := o.node.liveNodes()
 		first := slices.IndexFunc(nodes, func(c nodeInfo) bool { return c.Phase == phaseServing })
 		if first >= 0 && nodes[first].Name == o.node.self.Name {
@@ -205,10 +174,6 @@ func (o *Ownership) watchOrphans(ctx context.Context) {
 		case <-membersChanged:
 		case <-time.After(orphanCheckInterval):
 		case <-ctx.Done():
-			return
-		}
-		if !tasks.Sleep(ctx, 10*time.Millisecond) { // changes come in bursts
-			return
 		}
 	}
 }
@@ -222,11 +187,11 @@ func (o *Ownership) reassignOrphans(ctx context.Context) {
 		if _, owned := o.ownerOf(c); owned || !o.mayTakeOver(c) {
 			continue
 		}
-		newOwner, err := p.place(c.bundle.Namespace)
+		next, err := p.place(c.bundle)
 		if err != nil {
 			continue
 		}
-		if err := o.commit(ctx, []Guard{c.guard()}, ownerRecord(c.bundle, newOwner)); err != nil && !errors.Is(err, ErrConflict) {
+		if err := o.commit(ctx, c.guard(), next); err != nil && !errors.Is(err, ErrConflict) {
 			return
 		}
 	}

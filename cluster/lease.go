@@ -44,11 +44,9 @@ type BundleLease struct {
 }
 
 // Ended reports whether the lease is over. It is true before Host.Release is called.
-func (l *BundleLease) Ended() bool { return isClosed(l.ended) }
-
-func isClosed(c <-chan struct{}) bool {
+func (l *BundleLease) Ended() bool {
 	select {
-	case <-c:
+	case <-l.ended:
 		return true
 	default:
 		return false
@@ -103,7 +101,7 @@ func (o *Ownership) runLease(ctx context.Context, lease *BundleLease) {
 	key := lease.Guard.Key
 	delete(o.leases, key)
 	o.reconcile(key, o.records[lease.Bundle.Namespace][lease.Bundle.Low])
-	o.notifyChange()
+	o.changed.Notify()
 	close(lease.released)
 }
 
@@ -142,6 +140,6 @@ func (o *Ownership) checkStore(ctx context.Context) {
 		for c := range o.allRecords {
 			o.reconcile(c.bundle.key(), c)
 		}
-		o.notifyChange()
+		o.changed.Notify()
 	}
 }

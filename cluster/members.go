@@ -117,7 +117,6 @@ func (n *Node) seesMajority() bool {
 	return 2*len(n.alive) > len(n.registered)
 }
 
-// Self returns this node.
 func (n *Node) Self() Member { return n.self.Member }
 
 // Members returns the nodes that gossip holds to be alive, this one included, by name.
@@ -163,13 +162,6 @@ func (n *Node) liveNodes() []nodeInfo {
 	return slices.SortedFunc(maps.Values(n.alive), func(a, b nodeInfo) int { return cmp.Compare(a.Name, b.Name) })
 }
 
-// membersChanged returns a channel that is closed at the next change that gossip reports.
-func (n *Node) membersChanged() <-chan struct{} {
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	return n.changed
-}
-
 // register enters this node in the metadata, which is how the others find it to gossip with.
 func (n *Node) register(ctx context.Context) (err error) {
 	n.self.Incarnation, err = n.store.NextRevision(ctx)
@@ -211,7 +203,7 @@ func (n *Node) onGossip(name string, encoded []byte) {
 	}
 	delete(n.suspected, name)
 	n.storeNodeInfo(n.alive, name, encoded)
-	n.notifyMembersChanged()
+	n.membersChanged.Notify()
 }
 
 // confirmDeath keeps a node alive for as long as it answers. Gossip is tuned to
@@ -230,7 +222,7 @@ func (n *Node) confirmDeath(ctx context.Context, name string) {
 			delete(n.alive, name)
 			delete(n.silentSince, name)
 			n.downSince[name] = time.Now()
-			n.notifyMembersChanged()
+			n.membersChanged.Notify()
 		}
 		n.mu.Unlock()
 		if suspected && err != nil && ctx.Err() == nil {
@@ -245,11 +237,6 @@ func (n *Node) confirmDeath(ctx context.Context, name string) {
 			return
 		}
 	}
-}
-
-func (n *Node) notifyMembersChanged() {
-	close(n.changed)
-	n.changed = make(chan struct{})
 }
 
 func (n *Node) storeNodeInfo(nodes map[string]nodeInfo, name string, encoded []byte) {
@@ -310,10 +297,6 @@ const (
 	leaveMethod  = "farewell"
 	leaveTimeout = 300 * time.Millisecond
 )
-
-func (n *Node) announceLeave() {
-	n.tellOthers(context.Background(), leaveTimeout, leaveMethod, []byte(n.self.Name)) // one that misses it logs a warning
-}
 
 func (n *Node) serveLeave(name []byte, reply rpc.Reply) {
 	n.mu.Lock()

@@ -33,45 +33,45 @@ type Metadata struct {
 }
 
 func (n *Node) connectStore(ctx context.Context, opts Options) error {
+	m := opts.Metadata
 	self := etcd.Peer{Name: n.self.Name, Address: n.self.Address}
 	var peers []etcd.Peer
-	for name, address := range opts.Metadata.Members {
+	for name, address := range m.Members {
 		peers = append(peers, etcd.Peer{Name: name, Address: address})
 	}
 
-	_, embeds := opts.Metadata.Members[self.Name]
+	_, embeds := m.Members[self.Name]
 	dialled := len(peers) > 0 && !embeds
 
 	var client *clientv3.Client
 	var err error
 	switch {
-	case len(opts.Metadata.URLs) > 0:
-		m := opts.Metadata
-		client, err = etcd.Dial(ctx, etcd.External{URLs: m.URLs, TLS: m.TLS, User: m.User, Password: m.Password}, n.logger)
+	case len(m.URLs) > 0:
+		client, err = etcd.Dial(ctx, m.URLs, m.TLS, m.User, m.Password, n.logger)
 	case dialled:
-		client, err = etcd.DialMembers(n.port, peers, n.logger)
+		client, err = etcd.DialMembers(n.port, peers, etcd.ClientService, n.logger)
 	default:
 		if len(peers) == 0 {
 			peers = []etcd.Peer{self}
 		}
 		client, err = n.embed(ctx, etcd.Options{
 			Dir: opts.Dir, Region: n.region, Self: self, Peers: peers, Port: n.port, Identity: opts.Identity, Logger: n.logger,
-			Quota: opts.Metadata.quota(),
+			Quota: m.quota(),
 		})
 	}
 	if err != nil {
 		return err
 	}
 	n.closers = append(n.closers, func() { _ = client.Close() })
-	if len(opts.Metadata.URLs) == 0 {
-		n.followMetadataMembers(ctx, client, opts.Metadata.Members, dialled)
+	if len(m.URLs) == 0 {
+		n.followMetadataMembers(ctx, client, m.Members, dialled)
 	}
 	n.store = &Store{
 		client: client, root: rootOf(n.region), limiter: newCallLimiter(),
 		cutOff: func() bool { return n.majorityGone() || n.Detached() },
 	}
 	n.store.rollback.onFound = n.fail
-	return n.startSpaceManager(ctx, opts.Metadata, peers)
+	return n.startSpaceManager(ctx, m, peers)
 }
 
 func (n *Node) embed(ctx context.Context, opts etcd.Options) (*clientv3.Client, error) {

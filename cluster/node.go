@@ -6,7 +6,9 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/geminga-mq/geminga/cluster/internal/gossip"
@@ -45,9 +47,11 @@ type Options struct {
 type Node struct {
 	region   string
 	regionID string
-	version  regionVersion
 	self     nodeInfo // as it registered; alive has what it says now
 	logger   *slog.Logger
+
+	version        atomic.Int64 // as last read in the region's record
+	checkingRegion sync.Mutex   // one read at a time, so that a slow one is not taken for a step back
 
 	port      *port.Port
 	failed    chan error
@@ -67,16 +71,16 @@ type Node struct {
 	silentSince     map[string]time.Time // since when each has not answered pings
 	leftIncarnation map[string]int64     // the incarnation of each that announced a graceful stop
 	started         time.Time
-	changed         chan struct{}
+	metadataMembers MetadataMembers
 
-	metadataMembers MetadataMembers // guarded by mu
+	membersChanged tasks.Broadcast // at each change that gossip reports
 }
 
 // Join starts a node and returns once it knows who else is alive.
 func Join(ctx context.Context, opts Options) (*Node, error) {
 	n := &Node{
 		region: opts.Region, self: nodeInfo{Member: opts.Self}, logger: opts.Logger, tasks: tasks.NewGroup(),
-		alive: map[string]nodeInfo{}, registered: map[string]nodeInfo{}, changed: make(chan struct{}),
+		alive: map[string]nodeInfo{}, registered: map[string]nodeInfo{},
 		downSince: map[string]time.Time{}, silentSince: map[string]time.Time{}, suspected: map[string]bool{},
 		leftIncarnation: map[string]int64{}, failed: make(chan error, 1),
 	}
@@ -130,7 +134,9 @@ func (n *Node) start(ctx context.Context, opts Options) (err error) {
 	if err != nil {
 		return err
 	}
-	n.closers = append(n.closers, n.pool.Close, n.announceLeave)
+	n.closers = append(n.closers, n.pool.Close, func() {
+		n.tellOthers(context.Background(), leaveTimeout, leaveMethod, []byte(n.self.Name)) // one that misses it logs a warning
+	})
 	n.joinMissingNodes(ctx)
 	n.mu.Lock()
 	n.started = time.Now()
@@ -142,8 +148,8 @@ func (n *Node) start(ctx context.Context, opts Options) (err error) {
 // Close leaves the region.
 func (n *Node) Close() {
 	n.tasks.Stop()
-	for i := len(n.closers) - 1; i >= 0; i-- {
-		n.closers[i]()
+	for _, closer := range slices.Backward(n.closers) {
+		closer()
 	}
 }
 
@@ -157,10 +163,8 @@ func (n *Node) fail(err error) {
 	}
 }
 
-// Store returns the region's metadata.
 func (n *Node) Store() *Store { return n.store }
 
-// Region returns the region's name.
 func (n *Node) Region() string { return n.region }
 
 // RegionID tells this incarnation of the region from one rebuilt under the same name.

@@ -19,11 +19,14 @@ const (
 // Ownership decides which node serves each bundle. Gossip says when a bundle
 // needs a new owner; a compare-and-set on its record says who that is.
 type Ownership struct {
-	node      *Node
-	host      Host
-	tasks     *tasks.Group
-	stopWatch func()
-	balancer  balancer
+	node    *Node
+	host    Host
+	tasks   *tasks.Group
+	changed tasks.Broadcast // of records, leases and storeReachable
+
+	// Only balance uses these.
+	meter            loadMeter
+	unbalancedRounds int // rounds in a row in which there was something to shed
 
 	mu              sync.Mutex
 	records         map[string]map[uint32]bundleRecord // by namespace and lower end
@@ -33,7 +36,6 @@ type Ownership struct {
 	storeReachable  bool
 	storeReachedAt  time.Time
 	closing         bool
-	changed         chan struct{}
 }
 
 // StartOwnership lets this node own bundles, which host serves.
@@ -41,14 +43,20 @@ func (n *Node) StartOwnership(ctx context.Context, host Host) (*Ownership, error
 	o := &Ownership{
 		node: n, host: host, tasks: tasks.NewGroup(),
 		records: map[string]map[uint32]bundleRecord{}, leases: map[string]*BundleLease{},
-		storeReachable: true, storeReachedAt: time.Now(), changed: make(chan struct{}),
+		storeReachable: true, storeReachedAt: time.Now(),
 	}
-	var err error
-	o.stopWatch, err = n.store.Watch(ctx, bundlesPrefix, func(record Record) { o.observe(record, true) })
+	stopWatch, err := n.store.Watch(ctx, bundlesPrefix, func(record Record) {
+		if c, err := parseBundleRecord(record); err == nil {
+			o.observe(c, true)
+		} else {
+			n.logger.Error("ignoring a bundle", "error", err)
+		}
+	})
 	if err != nil {
 		o.tasks.Stop()
 		return nil, err
 	}
+	o.tasks.OnStop(stopWatch)
 	o.mu.Lock()
 	o.loaded = true
 	o.announcePhase()
@@ -74,10 +82,10 @@ func (o *Ownership) locate(ctx context.Context, namespace string, wanted func(Bu
 	ctx, cancel := context.WithTimeout(ctx, locateTimeout)
 	defer cancel()
 	for {
-		membersChanged := o.node.membersChanged()
+		membersChanged := o.node.membersChanged.Next()
 		o.mu.Lock()
 		c, found := o.find(namespace, wanted)
-		lease, changed, storeReachable, closing := o.leases[c.bundle.key()], o.changed, o.storeReachable, o.closing
+		lease, changed, storeReachable, closing := o.leases[c.bundle.key()], o.changed.Next(), o.storeReachable, o.closing
 		o.mu.Unlock()
 
 		var err error
@@ -91,10 +99,10 @@ func (o *Ownership) locate(ctx context.Context, namespace string, wanted func(Bu
 			<-lease.announced
 			return owner.Member, lease, nil
 		case !owned && o.mayTakeOver(c):
-			err = o.reassign(ctx, c)
+			err = o.assign(ctx, o.newPlacement(), c.guard(), c.bundle)
 		case !owned:
 		case owner.Name == o.node.self.Name && closing && lease == nil:
-			err = o.reassign(ctx, c) // it was given to this node too late
+			err = o.assign(ctx, o.newPlacement(), c.guard(), c.bundle) // it was given to this node too late
 		case owner.Name != o.node.self.Name && o.node.seemsAlive(ctx, owner.Name):
 			return owner.Member, nil, nil
 		}
@@ -112,31 +120,18 @@ func (o *Ownership) locate(ctx context.Context, namespace string, wanted func(Bu
 }
 
 // Bundles returns a namespace's bundles in order, making them on first use.
-func (o *Ownership) Bundles(ctx context.Context, namespace string) ([]Bundle, error) {
+func (o *Ownership) Bundles(ctx context.Context, namespace string) (bundles []Bundle, err error) {
 	bundleRecords, err := o.read(ctx, namespace)
-	if err != nil {
-		return nil, err
-	}
-	var bundles []Bundle
 	for _, c := range bundleRecords {
 		bundles = append(bundles, c.bundle)
 	}
-	if len(bundles) > 0 {
-		return bundles, nil
+	if err != nil || len(bundles) > 0 {
+		return bundles, err
 	}
 
 	bundles = initialBundles(namespace, o.host.Bundles(namespace))
 	o.awaitStartingBrokers(ctx)
-	p := o.newPlacement()
-	var records []Record
-	for _, bundle := range bundles {
-		owner, err := p.place(namespace)
-		if err != nil {
-			return nil, err
-		}
-		records = append(records, ownerRecord(bundle, owner))
-	}
-	if err = o.commit(ctx, []Guard{{Key: bundles[0].key()}}, records...); errors.Is(err, ErrConflict) {
+	if err = o.assign(ctx, o.newPlacement(), Guard{Key: bundles[0].key()}, bundles...); errors.Is(err, ErrConflict) {
 		return o.Bundles(ctx, namespace)
 	}
 	return bundles, err
@@ -170,8 +165,8 @@ func (o *Ownership) DeleteBundles(ctx context.Context, namespace string) error {
 		if err != nil {
 			return err
 		}
-		for _, key := range change.Deletes {
-			o.observe(Record{Key: key, Revision: revision}, false)
+		for _, c := range some {
+			o.observe(bundleRecord{bundle: c.bundle, revision: revision, deleted: true}, false)
 		}
 	}
 	return nil
@@ -179,44 +174,60 @@ func (o *Ownership) DeleteBundles(ctx context.Context, namespace string) error {
 
 // read returns a namespace's records as they are now, in order.
 func (o *Ownership) read(ctx context.Context, namespace string) ([]bundleRecord, error) {
-	records, err := o.node.store.List(ctx, bundlesPrefix+namespace+"/")
-	if err != nil {
-		return nil, err
+	records, err := o.list(ctx, namespace+"/")
+	// Another's name may begin with this one.
+	records = slices.DeleteFunc(records, func(c bundleRecord) bool { return c.bundle.Namespace != namespace })
+	for _, c := range records {
+		o.observe(c, false)
 	}
-	var bundleRecords []bundleRecord
+	return records, err
+}
+
+func (o *Ownership) list(ctx context.Context, prefix string) (parsed []bundleRecord, err error) {
+	records, err := o.node.store.List(ctx, bundlesPrefix+prefix)
 	for _, record := range records {
 		c, err := parseBundleRecord(record)
 		if err != nil {
 			return nil, err
 		}
-		if c.bundle.Namespace == namespace { // another's name may begin with this one
-			bundleRecords = append(bundleRecords, c)
-			o.observe(record, false)
-		}
+		parsed = append(parsed, c)
 	}
-	return bundleRecords, nil
+	return parsed, err
+}
+
+// assign finds owners for bundles, and records them all or none.
+func (o *Ownership) assign(ctx context.Context, p placement, guard Guard, bundles ...Bundle) error {
+	var records []bundleRecord
+	for _, bundle := range bundles {
+		c, err := p.place(bundle)
+		if err != nil {
+			return err
+		}
+		records = append(records, c)
+	}
+	return o.commit(ctx, guard, records...)
 }
 
 // commit writes records, and acts on them without waiting for the watch.
-func (o *Ownership) commit(ctx context.Context, guards []Guard, records ...Record) error {
-	revision, err := o.node.store.Commit(ctx, Change{Guards: guards, Puts: records})
+func (o *Ownership) commit(ctx context.Context, guard Guard, records ...bundleRecord) error {
+	change := Change{Guards: []Guard{guard}}
+	for _, c := range records {
+		c.High = c.bundle.High
+		change.Puts = append(change.Puts, Record{Key: c.bundle.key(), Value: bundleRecordFormat.Marshal(c)})
+	}
+	revision, err := o.node.store.Commit(ctx, change)
 	if err != nil {
 		return err
 	}
-	for _, record := range records {
-		record.Revision = revision
-		o.observe(record, false)
+	for _, c := range records {
+		c.revision = revision
+		o.observe(c, false)
 	}
 	return nil
 }
 
 // observe takes in a record from the watch, or one from elsewhere that may be ahead of the watch or behind it.
-func (o *Ownership) observe(record Record, fromWatch bool) {
-	c, err := parseBundleRecord(record)
-	if err != nil {
-		o.node.logger.Error("ignoring a bundle", "error", err)
-		return
-	}
+func (o *Ownership) observe(c bundleRecord, fromWatch bool) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if fromWatch {
@@ -235,19 +246,14 @@ func (o *Ownership) observe(record Record, fromWatch bool) {
 		c.seenAt = time.Now()
 	}
 	o.records[namespace][low] = c
-	if record.Value == nil {
+	if c.deleted {
 		delete(o.records[namespace], low)
 	}
 	if len(o.records[namespace]) == 0 {
 		delete(o.records, namespace)
 	}
-	o.reconcile(record.Key, c)
-	o.notifyChange()
-}
-
-func (o *Ownership) notifyChange() {
-	close(o.changed)
-	o.changed = make(chan struct{})
+	o.reconcile(c.bundle.key(), c)
+	o.changed.Notify()
 }
 
 func (o *Ownership) find(namespace string, wanted func(Bundle) bool) (bundleRecord, bool) {
@@ -270,21 +276,13 @@ func (o *Ownership) allRecords(yield func(bundleRecord) bool) {
 }
 
 // Namespaces returns those that have bundles on record, sorted.
-func (o *Ownership) Namespaces(ctx context.Context) ([]string, error) {
-	records, err := o.node.store.List(ctx, bundlesPrefix)
-	if err != nil {
-		return nil, err
-	}
-	var namespaces []string
-	for _, record := range records {
-		c, err := parseBundleRecord(record)
-		if err != nil {
-			return nil, err
-		}
+func (o *Ownership) Namespaces(ctx context.Context) (namespaces []string, err error) {
+	records, err := o.list(ctx, "")
+	for _, c := range records {
 		namespaces = append(namespaces, c.bundle.Namespace)
 	}
 	slices.Sort(namespaces)
-	return slices.Compact(namespaces), nil
+	return slices.Compact(namespaces), err
 }
 
 // LocalLease returns this node's lease of a topic's bundle, if it has that, and whether the namespace has bundles yet.

@@ -5,8 +5,6 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/stored"
@@ -23,21 +21,25 @@ const (
 var regionFormat = stored.Format{Name: "region's metadata", Version: version.Newest}
 
 type regionRecord struct {
-	ID      string `json:"id"`
-	version int
+	ID       string `json:"id"`
+	version  int
+	revision int64
 }
 
 func (r regionRecord) FormatVersion() int { return r.version }
 
-func decodeRegion(data []byte) (record regionRecord, err error) {
-	record.version, err = regionFormat.Decode(data, &record)
+func decodeRegion(found Record) (record regionRecord, err error) {
+	record.revision = found.Revision
+	record.version, err = regionFormat.Decode(found.Value, &record)
 	return record, err
 }
 
-// regionVersion is the version that a node last read in its region's record.
-type regionVersion struct {
-	reading sync.Mutex // one read at a time, so that a slow one is not taken for a step back
-	current atomic.Int64
+func (n *Node) readRegion(ctx context.Context) (regionRecord, error) {
+	found, err := n.store.Get(ctx, regionKey)
+	if err != nil {
+		return regionRecord{}, err
+	}
+	return decodeRegion(found)
 }
 
 // identifyRegion founds the region if it is new. Nodes start in any order, so it waits for the store.
@@ -46,26 +48,19 @@ func (n *Node) identifyRegion(ctx context.Context) error {
 		Guards: []Guard{{Key: regionKey}},
 		Puts:   []Record{{Key: regionKey, Value: regionFormat.Marshal(regionRecord{ID: rand.Text(), version: version.Newest})}},
 	}
-	for {
+	err := tasks.Until(ctx, retryPause, n.logger, "waiting for the metadata store", func() (bool, error) {
 		_, err := n.store.Commit(ctx, founding)
-		if err == nil || errors.Is(err, ErrConflict) {
-			break
-		}
-		if !tasks.Sleep(ctx, retryPause) {
-			return ctx.Err()
-		}
-		n.logger.Warn("waiting for the metadata store", "error", err)
-	}
-	found, err := n.store.Get(ctx, regionKey)
+		return err == nil || errors.Is(err, ErrConflict), err
+	})
 	if err != nil {
 		return err
 	}
-	record, err := decodeRegion(found.Value)
+	record, err := n.readRegion(ctx)
 	if err != nil {
 		return err
 	}
 	n.regionID = record.ID
-	n.version.current.Store(int64(record.version))
+	n.version.Store(int64(record.version))
 	n.tasks.Every(regionCheckInterval, func(ctx context.Context) {
 		_ = n.checkRegion(ctx) // Ownership.checkStore notices a silent store
 	})
@@ -74,19 +69,19 @@ func (n *Node) identifyRegion(ctx context.Context) error {
 
 // checkRegion reads the region's record again. It takes up a higher version, and stops the node on any other change.
 func (n *Node) checkRegion(ctx context.Context) error {
-	n.version.reading.Lock()
-	defer n.version.reading.Unlock()
+	n.checkingRegion.Lock()
+	defer n.checkingRegion.Unlock()
 	found, err := n.store.Get(ctx, regionKey)
 	if err != nil {
 		return err
 	}
-	record, err := decodeRegion(found.Value)
+	record, err := decodeRegion(found)
 	switch known := n.RegionVersion(); {
 	case found.Revision == 0, err == nil && (record.ID != n.regionID || record.version < known):
 		// In a store that was emptied under a running node, every ledger would look deleted.
 		err = fmt.Errorf("the metadata of region %s has been emptied or replaced", n.region)
 	case err == nil && record.version > known:
-		n.version.current.Store(int64(record.version))
+		n.version.Store(int64(record.version))
 		n.logger.Info("the region's upgrade is finalized", "version", record.version)
 	}
 	if err != nil {
@@ -96,4 +91,4 @@ func (n *Node) checkRegion(ctx context.Context) error {
 }
 
 // RegionVersion says which formats this node may write. It never falls, and costs no call.
-func (n *Node) RegionVersion() int { return int(n.version.current.Load()) }
+func (n *Node) RegionVersion() int { return int(n.version.Load()) }

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"io"
 	"net"
+	"slices"
 	"sync"
 	"time"
 
@@ -24,25 +25,18 @@ const (
 
 // serveHeartbeats sends each caller what this node's heartbeat file holds.
 func (n *Node) serveHeartbeats() {
-	listener := n.port.Listen(heartbeatService)
 	answering := tasks.NewGroup()
-	answering.Go(func(context.Context) {
-		for {
-			conn, err := listener.Accept()
-			if err != nil {
-				return
-			}
-			_ = conn.SetDeadline(time.Now().Add(askTimeout))
-			_, _ = conn.Write(heartbeatFileFormat.Marshal(n.heartbeat.current())) // if it does not hear, it asks again
-			_ = conn.Close()
-		}
+	answering.Accept(n.port.Listen(heartbeatService), func(_ context.Context, conn net.Conn) {
+		defer conn.Close()
+		_ = conn.SetDeadline(time.Now().Add(askTimeout))
+		_, _ = conn.Write(heartbeatFileFormat.Marshal(n.heartbeat.current())) // if it does not hear, it asks again
 	})
-	n.closers = append(n.closers, answering.Stop, func() { _ = listener.Close() })
+	n.closers = append(n.closers, answering.Stop)
 }
 
 // memberOutdated reports whether this node's folder is older than another member knows it to have been.
 // It waits to hear from as many as it would need for a majority.
-func (n *Node) memberOutdated(ctx context.Context, peers []etcd.Peer) (bool, error) {
+func (n *Node) memberOutdated(ctx context.Context, peers []etcd.Peer) (outdated bool, err error) {
 	h := n.heartbeat
 	own := h.current()
 	if own.LogLost && !h.accepting {
@@ -55,28 +49,18 @@ func (n *Node) memberOutdated(ctx context.Context, peers []etcd.Peer) (bool, err
 			members++
 		}
 	}
-	for lastWarning := time.Now(); ; {
+	err = tasks.Until(ctx, 2*retryPause, n.logger, "waiting for a majority of the region's metadata members", func() (bool, error) {
 		answers := n.askMembers(ctx, peers)
-		for _, other := range answers {
+		outdated = slices.ContainsFunc(answers, func(other heartbeatFile) bool {
 			sameRegion := own.RegionID == "" || other.RegionID == own.RegionID
 			// A value that another member has used already was meant for an earlier restore.
 			accepted := h.accepting && other.Accepted != h.accept
-			if sameRegion && !accepted && own.olderThan(other.Others[h.node]) {
-				return true, nil
-			}
-		}
+			return sameRegion && !accepted && own.olderThan(other.Others[h.node])
+		})
 		// A node that has turned TLS on or off can reach nobody. Its member refuses to start, and says why.
-		if 2*(len(answers)+1) > members || own.TLS != h.tls {
-			return false, nil
-		}
-		if time.Since(lastWarning) > 5*time.Second {
-			lastWarning = time.Now()
-			n.logger.Warn("waiting for a majority of the region's metadata members")
-		}
-		if !tasks.Sleep(ctx, 2*retryPause) {
-			return false, ctx.Err()
-		}
-	}
+		return outdated || 2*(len(answers)+1) > members || own.TLS != h.tls, nil
+	})
+	return outdated, err
 }
 
 // askMembers returns the answers of those that give one.
@@ -108,10 +92,6 @@ func (n *Node) askMember(ctx context.Context, peer etcd.Peer) (answer heartbeatF
 			return answer, ctx.Err()
 		}
 	}
-	return readAnswer(ctx, conn)
-}
-
-func readAnswer(ctx context.Context, conn net.Conn) (answer heartbeatFile, err error) {
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	err = json.NewDecoder(io.LimitReader(conn, maxAnswer)).Decode(&answer)

@@ -35,7 +35,7 @@ func (n *Node) startSpaceManager(ctx context.Context, m Metadata, peers []etcd.P
 	if opts.External {
 		opts.Remote = n.store.client
 	} else if len(others) > 0 {
-		opts.Remote, err = etcd.DialMaintenance(n.port, others, n.logger)
+		opts.Remote, err = etcd.DialMembers(n.port, others, etcd.MaintenanceService, n.logger)
 		if err != nil {
 			return err
 		}

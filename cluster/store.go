@@ -203,12 +203,9 @@ func (s *Store) Watch(ctx context.Context, prefix string, apply func(Record)) (s
 	}
 	group := tasks.NewGroup()
 	group.Go(func(ctx context.Context) {
-		for {
+		for more := true; more; more = tasks.Sleep(ctx, 4*retryPause) {
 			if compacted := w.watch(ctx); compacted {
 				_ = w.reload(ctx) // after a failure, the next watch asks for this again
-			}
-			if !tasks.Sleep(ctx, 4*retryPause) {
-				return
 			}
 		}
 	})
@@ -285,44 +282,41 @@ func retry[T any](ctx context.Context, s *Store, call func(context.Context) (T, 
 }
 
 // retryWithTimeout is retry with a time of its own for the first attempt.
-func retryWithTimeout[T any](ctx context.Context, s *Store, attemptTimeout time.Duration, call func(context.Context) (T, error)) (T, error) {
-	limit, isStarting := callTimeout, ctx.Value(startingKey{}) != nil
-	if isStarting {
-		limit = startTimeout
+func retryWithTimeout[T any](ctx context.Context, s *Store, attemptTimeout time.Duration, call func(context.Context) (T, error)) (reply T, err error) {
+	limit, cutOff := callTimeout, s.cutOff
+	if ctx.Value(startingKey{}) != nil {
+		limit, cutOff = startTimeout, func() bool { return false }
 	}
-	from, end, err := s.limiter.acquire(ctx, limit, func() bool { return !isStarting && s.cutOff() })
+	from, end, err := s.limiter.acquire(ctx, limit, cutOff)
 	if err != nil {
-		var none T
-		return none, notAnswering(err)
+		return reply, notAnswering(err)
 	}
 	defer end()
 	ctx, cancel := context.WithDeadline(ctx, from.Add(limit))
 	defer cancel()
-	var noSpace error
-	for attempts := 1; ; attempts++ {
+	attempts, noSpace := 0, false
+	temporary := func(err error) bool { return !isPermanent(err) && (attempts == 1 || !cutOff()) }
+	err = tasks.RetryIf(ctx, tasks.Backoff{Min: retryPause, Max: 2 * retryPause}, temporary, func() error {
+		attempts++
 		attempt, cancel := context.WithTimeout(ctx, attemptTimeout)
-		reply, err := call(attempt)
+		defer cancel()
+		reply, err = call(attempt)
 		if attempt.Err() != nil {
 			attemptTimeout += attemptTimeout / 2
 		}
-		cancel()
-		if err == nil {
-			s.limiter.recordAnswer()
-			return reply, nil
-		}
-		if errors.Is(err, rpctypes.ErrNoSpace) {
-			noSpace = err
-		}
-		if isPermanent(err) || (attempts > 1 && !isStarting && s.cutOff()) || !tasks.Sleep(ctx, retryPause) {
-			if errors.Is(err, ErrRolledBack) {
-				return reply, err
-			}
-			if noSpace != nil {
-				return reply, fmt.Errorf("%w: %w", ErrFull, noSpace)
-			}
-			return reply, notAnswering(err)
-		}
+		noSpace = noSpace || errors.Is(err, rpctypes.ErrNoSpace)
+		return err
+	})
+	switch {
+	case err == nil:
+		s.limiter.recordAnswer()
+	case errors.Is(err, ErrRolledBack):
+	case noSpace:
+		err = fmt.Errorf("%w: %w", ErrFull, rpctypes.ErrNoSpace)
+	default:
+		err = notAnswering(err)
 	}
+	return reply, err
 }
 
 func notAnswering(err error) error {

@@ -40,8 +40,7 @@ type Upgrade struct {
 	// Nodes are all that have joined the region, by name. One that is down counts, since it may return.
 	Nodes []NodeBuild
 
-	record   regionRecord
-	revision int64
+	record regionRecord
 }
 
 // OlderNodes names the nodes that lack a version.
@@ -56,11 +55,7 @@ func (u Upgrade) OlderNodes(than int) (names []string) {
 
 // Upgrade reads the region's version and its nodes' builds from the metadata.
 func (n *Node) Upgrade(ctx context.Context) (Upgrade, error) {
-	found, err := n.store.Get(ctx, regionKey)
-	if err != nil {
-		return Upgrade{}, err
-	}
-	record, err := decodeRegion(found.Value)
+	record, err := n.readRegion(ctx)
 	if err != nil {
 		return Upgrade{}, err
 	}
@@ -68,7 +63,7 @@ func (n *Node) Upgrade(ctx context.Context) (Upgrade, error) {
 	if err != nil {
 		return Upgrade{}, err
 	}
-	u := Upgrade{Version: record.version, record: record, revision: found.Revision}
+	u := Upgrade{Version: record.version, record: record}
 	for _, c := range nodes {
 		build := cmp.Or(c.Build, Build{Release: firstRelease, MaxVersion: version.V1})
 		u.Nodes = append(u.Nodes, NodeBuild{Name: c.Name, Alive: n.Alive(c.Name), Build: build})
@@ -92,7 +87,7 @@ func (n *Node) FinalizeUpgrade(ctx context.Context) error {
 		}
 		u.record.version = version.Newest
 		_, err := n.store.Commit(ctx, Change{
-			Guards: []Guard{{Key: regionKey, Revision: u.revision}},
+			Guards: []Guard{{Key: regionKey, Revision: u.record.revision}},
 			Puts:   []Record{{Key: regionKey, Value: regionFormat.Marshal(u.record)}},
 		})
 		if err != nil && !errors.Is(err, ErrConflict) { // a conflict is another call that did the same

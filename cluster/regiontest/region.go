@@ -1,7 +1,6 @@
 package regiontest
 
 import (
-	"errors"
 	"fmt"
 	"log/slog"
 	"os"
@@ -10,6 +9,7 @@ import (
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/certs"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/tier"
 )
 
@@ -50,13 +50,7 @@ func NewSecuredRegion(t testing.TB, identity *certs.Identity, racks ...string) *
 			Region: "test", Self: self, Identity: identity, Metadata: metadata, Dir: t.TempDir(), Logger: slog.New(slog.DiscardHandler),
 		})
 	}
-	t.Cleanup(func() {
-		var stopping sync.WaitGroup
-		for i := range r.Nodes {
-			stopping.Go(func() { r.Stop(i) })
-		}
-		stopping.Wait()
-	})
+	t.Cleanup(func() { tasks.Each(all, len(all), r.Stop) })
 	r.Start(all...)
 	return r
 }
@@ -64,17 +58,13 @@ func NewSecuredRegion(t testing.TB, identity *certs.Identity, racks ...string) *
 // Start starts nodes together, and waits until all that run know each other.
 func (r *Region) Start(nodes ...int) {
 	r.t.Helper()
-	errs := make([]error, len(r.Nodes))
-	var starting sync.WaitGroup
-	for _, i := range nodes {
-		starting.Go(func() {
-			opts := r.options[i]
-			opts.Listener = r.sockets[i].newListener()
-			r.Nodes[i], errs[i] = cluster.Join(r.t.Context(), opts)
-		})
-	}
-	starting.Wait()
-	if err := errors.Join(errs...); err != nil {
+	err := tasks.All(nodes, func(i int) (err error) {
+		opts := r.options[i]
+		opts.Listener = r.sockets[i].newListener()
+		r.Nodes[i], err = cluster.Join(r.t.Context(), opts)
+		return err
+	})
+	if err != nil {
 		r.t.Fatal(err)
 	}
 	for _, node := range r.Nodes {

@@ -1,24 +1,19 @@
 package regiontest
 
 import (
+	"context"
 	"net"
-	"sync"
 	"sync/atomic"
 	"testing"
+
+	"github.com/geminga-mq/geminga/cluster/internal/port"
+	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
 // socket keeps a node's port while the node is stopped, and hangs up on callers meanwhile.
 type socket struct {
 	net.Listener
-	current atomic.Pointer[socketListener]
-}
-
-// socketListener is a listener that can be closed without giving up the port.
-type socketListener struct {
-	net.Listener
-	conns  chan net.Conn
-	closed chan struct{}
-	once   sync.Once
+	current atomic.Pointer[port.Listener]
 }
 
 func openSocket(t testing.TB) *socket {
@@ -28,40 +23,18 @@ func openSocket(t testing.TB) *socket {
 	}
 	s := &socket{Listener: listener}
 	_ = s.newListener().Close()
-	var accepting sync.WaitGroup
-	accepting.Go(func() {
-		for conn, err := s.Accept(); err == nil; conn, err = s.Accept() {
-			l := s.current.Load()
-			select {
-			case l.conns <- conn:
-			case <-l.closed:
-				_ = conn.Close()
-			}
+	accepting := tasks.NewGroup()
+	accepting.Accept(s, func(ctx context.Context, conn net.Conn) {
+		if !s.current.Load().Offer(ctx, conn) {
+			_ = conn.Close()
 		}
 	})
-	t.Cleanup(func() {
-		_ = s.Close()
-		accepting.Wait()
-	})
+	t.Cleanup(accepting.Stop)
 	return s
 }
 
-func (s *socket) newListener() *socketListener {
-	l := &socketListener{Listener: s.Listener, conns: make(chan net.Conn), closed: make(chan struct{})}
+func (s *socket) newListener() net.Listener {
+	l := port.NewListener(s.Addr())
 	s.current.Store(l)
 	return l
-}
-
-func (l *socketListener) Accept() (net.Conn, error) {
-	select {
-	case conn := <-l.conns:
-		return conn, nil
-	case <-l.closed:
-		return nil, net.ErrClosed
-	}
-}
-
-func (l *socketListener) Close() error {
-	l.once.Do(func() { close(l.closed) })
-	return nil
 }

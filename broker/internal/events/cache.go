@@ -81,6 +81,13 @@ func (s *Service) Cached(topic names.Topic) TopicPolicies {
 	return sets.topicPolicies(s.catalog.Deletes.Generations(topic))
 }
 
+// Incomplete reports whether some events of a namespace have no sound copy, so that any of its topics may have a policy
+// which Cached lacks.
+func (s *Service) Incomplete(namespace names.Namespace) bool {
+	cache := s.cacheOf(namespace)
+	return cache != nil && cache.incomplete.Load()
+}
+
 // CatchUp returns once this node's topics have every change that was written in the region before the call.
 func (s *Service) CatchUp(ctx context.Context, namespace names.Namespace) error {
 	cache := s.cacheOf(namespace)

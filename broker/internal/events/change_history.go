@@ -54,7 +54,17 @@ func (pl *PolicyLog) readChangeHistory(ctx context.Context, q historyQuery) (p C
 	end = min(end, q.Before)
 	for stop := max(first, end-enoughEntries); end > stop && len(p.Changes) < enoughChanges; {
 		from := max(first, end-readEntries)
-		changes, err := pl.changesBetween(ctx, q.Topic, from, end)
+		var changes []ChangeRecord
+		_, err := scan(ctx, pl.log, indexRange{from, end}, true, func(entry *storage.Entry) error {
+			if entry.Kind != storage.Message {
+				return nil
+			}
+			// One that cannot be read was written by a newer binary, and has had no effect here.
+			if e, err := eventIn(entry); err == nil && e.Change.Topic == q.Topic {
+				changes = append(changes, e.asChange())
+			}
+			return nil
+		})
 		if err != nil {
 			return p, err
 		}
@@ -65,32 +75,6 @@ func (pl *PolicyLog) readChangeHistory(ctx context.Context, q historyQuery) (p C
 		p.Before = end
 	}
 	return p, nil
-}
-
-func (pl *PolicyLog) changesBetween(ctx context.Context, topic string, from, end int64) (changes []ChangeRecord, err error) {
-	for from < end {
-		entries, err := pl.log.Read(ctx, from, int(end-from), readBytes)
-		if err != nil {
-			if lostEnd, lost := pl.log.Losses.LostRun(ctx, from); lost {
-				from = lostEnd
-				continue
-			}
-		}
-		if err != nil || len(entries) == 0 {
-			return changes, err
-		}
-		for i := range entries {
-			if entries[i].Kind != storage.Message || entries[i].Index >= end {
-				continue
-			}
-			// One that cannot be read was written by a newer binary, and has had no effect here.
-			if e, err := eventIn(&entries[i]); err == nil && e.Change.Topic == topic {
-				changes = append(changes, e.asChange())
-			}
-		}
-		from = entries[len(entries)-1].Index + 1
-	}
-	return changes, nil
 }
 
 func (e event) asChange() ChangeRecord {

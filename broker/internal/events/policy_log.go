@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -61,7 +62,7 @@ type PolicyLog struct {
 	mu       sync.Mutex
 	topics   map[string]versioned
 	revision stateRevision
-	changed  chan struct{} // closed and replaced when the revision changes
+	changed  tasks.Broadcast // of the revision
 	peers    []string
 	// syncing says that syncLoop is running, and dirty that it must go round again.
 	syncing, dirty bool
@@ -94,7 +95,7 @@ func OpenPolicyLog(ctx context.Context, namespace names.Namespace, log *storage.
 	pl := &PolicyLog{
 		namespace: namespace, log: log, catalog: catalog, logger: logger, clock: hlc.New(log.Origin().Region, time.Now),
 		awaitOrigin: awaitOrigin, logLock: make(chan struct{}, 1), next: snapshot.From, snapshotPeers: snapshot.Peers,
-		topics: map[string]versioned{}, revision: stateRevision{Epoch: rand.Uint64() | 1}, changed: make(chan struct{}),
+		topics: map[string]versioned{}, revision: stateRevision{Epoch: rand.Uint64() | 1},
 	}
 	if err := pl.catchUp(ctx); err != nil {
 		return nil, err
@@ -106,7 +107,11 @@ func OpenPolicyLog(ctx context.Context, namespace names.Namespace, log *storage.
 // Close ends the calls under way. It leaves the log open.
 func (pl *PolicyLog) Close() { pl.tasks.Stop() }
 
-func (pl *PolicyLog) topic(key string) names.Topic { return topicOfKey(pl.namespace, key) }
+// topic is the inverse of Key.
+func (pl *PolicyLog) topic(key string) names.Topic {
+	local, nonPersistent := strings.CutPrefix(key, nonPersistentKey)
+	return names.Topic{Persistent: !nonPersistent, Namespace: pl.namespace, Local: local}
+}
 
 // SetPeers names the regions that the log is copied to, so that a new one is sent the merged state.
 func (pl *PolicyLog) SetPeers(peers []string) {
@@ -308,14 +313,12 @@ type update struct {
 // updatesSince waits up to wait for a change, and then returns an update, which may be empty.
 func (pl *PolicyLog) updatesSince(ctx context.Context, known stateRevision, wait time.Duration) (update, error) {
 	pl.mu.Lock()
-	quiet, changed := known == pl.revision, pl.changed
+	quiet, changed := known == pl.revision, pl.changed.Next()
 	pl.mu.Unlock()
 	if quiet && wait > 0 {
-		timer := time.NewTimer(wait)
-		defer timer.Stop()
 		select {
 		case <-changed:
-		case <-timer.C:
+		case <-time.After(wait):
 		case <-pl.tasks.Context().Done():
 			return update{}, errClosed
 		case <-ctx.Done():
@@ -346,8 +349,8 @@ type indexRange struct{ first, end int64 }
 func (pl *PolicyLog) catchUp(ctx context.Context) error {
 	_, end := pl.log.Bounds()
 	var missing []indexRange
-	for _, r := range append(pl.missing[:len(pl.missing):len(pl.missing)], indexRange{pl.next, end}) {
-		lost, err := pl.mergeRange(ctx, r)
+	for _, r := range append(slices.Clip(pl.missing), indexRange{pl.next, end}) {
+		lost, err := scan(ctx, pl.log, r, false, pl.applyEntry)
 		if err != nil {
 			return fmt.Errorf("reading %s: %w", TopicOf(pl.namespace), err)
 		}
@@ -364,26 +367,30 @@ func (pl *PolicyLog) catchUp(ctx context.Context) error {
 	return nil
 }
 
-func (pl *PolicyLog) mergeRange(ctx context.Context, r indexRange) (missing []indexRange, err error) {
+// scan visits the entries of a range in order, and returns the runs that it passed over for lack of a sound copy.
+func scan(ctx context.Context, log *storage.Log, r indexRange, mayBeTrimmed bool, visit func(*storage.Entry) error) (missing []indexRange, err error) {
 	for next := r.first; next < r.end; {
-		entries, err := pl.log.Read(ctx, next, int(min(r.end-next, readEntries)), readBytes)
+		entries, err := log.Read(ctx, next, int(min(r.end-next, readEntries)), readBytes)
 		if err != nil {
-			end, lost := pl.log.Losses.LostRun(ctx, next)
+			end, lost := log.Losses.LostRun(ctx, next)
 			if !lost {
 				return nil, err
 			}
 			missing, next = append(missing, indexRange{next, min(end, r.end)}), end
 			continue
 		}
-		if len(entries) == 0 || entries[0].Index != next {
+		if !mayBeTrimmed && (len(entries) == 0 || entries[0].Index != next) {
 			return nil, fmt.Errorf("entry %d is gone, and no snapshot covers it", next)
 		}
-		for i := range entries {
-			if err := pl.applyEntry(&entries[i]); err != nil {
+		if len(entries) == 0 {
+			break
+		}
+		for i := 0; i < len(entries) && entries[i].Index < r.end; i++ {
+			if err := visit(&entries[i]); err != nil {
 				return nil, err
 			}
 		}
-		next += int64(len(entries))
+		next = entries[len(entries)-1].Index + 1
 	}
 	return missing, nil
 }
@@ -391,13 +398,5 @@ func (pl *PolicyLog) mergeRange(ctx context.Context, r indexRange) (missing []in
 // bumpRevision tells the followers of a change. pl.mu is held.
 func (pl *PolicyLog) bumpRevision() {
 	pl.revision.Version++
-	close(pl.changed)
-	pl.changed = make(chan struct{})
-}
-
-// Incomplete reports whether some events of a namespace have no sound copy, so that any of its topics may have a policy
-// which Cached lacks.
-func (s *Service) Incomplete(namespace names.Namespace) bool {
-	cache := s.cacheOf(namespace)
-	return cache != nil && cache.incomplete.Load()
+	pl.changed.Notify()
 }

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/cluster"
-	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/stored"
@@ -44,13 +43,12 @@ type Host interface {
 
 // Service is one node's access to the topic policies of its region.
 type Service struct {
-	node      *cluster.Node
-	catalog   *policy.Catalog
-	host      Host
-	memory    *memory.Share // is charged for the caches
-	logger    *slog.Logger
-	tasks     *tasks.Group
-	stopWatch func()
+	node    *cluster.Node
+	catalog *policy.Catalog
+	host    Host
+	memory  *memory.Share // is charged for the caches
+	logger  *slog.Logger
+	tasks   *tasks.Group
 
 	mu     sync.Mutex
 	flags  map[names.Namespace]cluster.Record
@@ -63,12 +61,11 @@ func Start(ctx context.Context, node *cluster.Node, catalog *policy.Catalog, sha
 		node: node, catalog: catalog, memory: share, logger: logger, tasks: tasks.NewGroup(),
 		flags: map[names.Namespace]cluster.Record{}, caches: map[names.Namespace]*policyCache{},
 	}
-	var err error
-	s.stopWatch, err = node.Store().Watch(ctx, flagPrefix, s.observe)
+	stopWatch, err := node.Store().Watch(ctx, flagPrefix, s.observe)
 	if err != nil {
-		s.tasks.Stop()
 		return nil, err
 	}
+	s.tasks.OnStop(stopWatch)
 	return s, nil
 }
 
@@ -79,10 +76,7 @@ func (s *Service) Serve(host Host) {
 }
 
 // Close ends the calls under way.
-func (s *Service) Close() {
-	s.stopWatch()
-	s.tasks.Stop()
-}
+func (s *Service) Close() { s.tasks.Stop() }
 
 // Announce has the region's nodes follow a namespace's events. It comes before the first is written.
 func (s *Service) Announce(ctx context.Context, namespace names.Namespace, generation policy.Generation, owner cluster.Guard) error {
@@ -213,12 +207,8 @@ func (s *Service) syncOwners(ctx context.Context, topic names.Topic) error {
 }
 
 // retry takes every failure for temporary, refusals too: the node that has the policy log may be behind this one.
-func retry(ctx context.Context, attempt func() error) (err error) {
+func retry(ctx context.Context, attempt func() error) error {
 	ctx, cancel := context.WithTimeout(ctx, retryFor)
 	defer cancel()
-	_ = tasks.Retry(ctx, tasks.Backoff{Min: minRetryDelay, Max: maxRetryDelay / 4}, func() error {
-		err = attempt()
-		return errcode.Unavailable.Wrap(err)
-	})
-	return err // with its own code
+	return tasks.RetryIf(ctx, tasks.Backoff{Min: minRetryDelay, Max: maxRetryDelay / 4}, func(error) bool { return true }, attempt)
 }

@@ -2,10 +2,10 @@ package events
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/geminga-mq/geminga/internal/hlc"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -74,10 +74,7 @@ func merge(a, b policySet) (merged policySet, overrides []override) {
 
 // supersedes falls back on the value, since a region that was rebuilt could repeat a stamp.
 func (f policyField) supersedes(other policyField) bool {
-	if order := f.Stamp.Compare(other.Stamp); order != 0 {
-		return order > 0
-	}
-	return bytes.Compare(f.Value, other.Value) > 0
+	return cmp.Or(f.Stamp.Compare(other.Stamp), bytes.Compare(f.Value, other.Value)) > 0
 }
 
 func (f policyField) knows(change hlc.Stamp) bool {
@@ -177,9 +174,4 @@ func Key(topic names.Topic) string {
 		return topic.Local
 	}
 	return nonPersistentKey + topic.Local
-}
-
-func topicOfKey(namespace names.Namespace, key string) names.Topic {
-	local, nonPersistent := strings.CutPrefix(key, nonPersistentKey)
-	return names.Topic{Persistent: !nonPersistent, Namespace: namespace, Local: local}
 }

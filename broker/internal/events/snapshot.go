@@ -1,6 +1,7 @@
 package events
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -44,30 +45,21 @@ func lastSnapshot(ctx context.Context, log *storage.Log) (snapshotEnd, error) {
 	var earliest int64
 	for ; end > first; end -= readEntries {
 		var found *snapshotEnd
-		for next := max(first, end-readEntries); next < end; {
-			entries, err := log.Read(ctx, next, int(end-next), readBytes)
-			if err != nil {
-				lostEnd, lost := log.Losses.LostRun(ctx, next)
-				if !lost {
-					return snapshotEnd{}, err
-				}
-				next, earliest = lostEnd, first
-			}
-			for _, e := range entries {
-				if e.Kind == storage.Placeholder || e.Kind == storage.Gap {
-					earliest = first
-				}
+		missing, err := scan(ctx, log, indexRange{max(first, end-readEntries), end}, true, func(e *storage.Entry) (err error) {
+			if e.Kind == storage.Placeholder || e.Kind == storage.Gap {
+				earliest = first
+			} else if e.Kind == storage.ControlEntry && e.Local {
 				var part snapshotPart
-				if e.Kind == storage.ControlEntry && e.Local {
-					if err := snapshotFormat.Unmarshal(e.Data, &part); err != nil {
-						return snapshotEnd{}, err
-					}
-				}
-				next = e.Index + 1
-				if part.End != nil {
-					found = part.End
-				}
+				err = snapshotFormat.Unmarshal(e.Data, &part)
+				found = cmp.Or(part.End, found)
 			}
+			return err
+		})
+		if err != nil {
+			return snapshotEnd{}, err
+		}
+		if len(missing) > 0 {
+			earliest = first
 		}
 		if found != nil {
 			found.From = max(found.From, earliest)

@@ -11,9 +11,6 @@ import (
 	"github.com/geminga-mq/geminga/internal/avroschema"
 )
 
-// avroType is nil for a JSON schema in the form that predates Avro's, of which nothing is known.
-type avroType = avro.Schema
-
 func (p *parsed) parseAvro(canonical io.Writer) error {
 	var tree any
 	if err := json.Unmarshal(p.Data, &tree); err != nil {
@@ -30,7 +27,7 @@ func (p *parsed) parseAvro(canonical io.Writer) error {
 	return json.NewEncoder(canonical).Encode(describe(p.avro, map[string]bool{}))
 }
 
-func resolved(t avroType) avroType {
+func resolved(t avro.Schema) avro.Schema {
 	if ref, ok := t.(*avro.RefSchema); ok {
 		return ref.Schema()
 	}
@@ -39,7 +36,7 @@ func resolved(t avroType) avroType {
 
 // describe returns all that a type says but its documentation. Avro's canonical form would not do: it leaves
 // out defaults, aliases and logical types, which change what a reader gets.
-func describe(t avroType, seen map[string]bool) any {
+func describe(t avro.Schema, seen map[string]bool) any {
 	t = resolved(t)
 	d := map[string]any{}
 	if t, ok := t.(interface{ Props() map[string]any }); ok {

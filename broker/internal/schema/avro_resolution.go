@@ -33,7 +33,7 @@ type resolution struct {
 }
 
 // avroReads returns why some of the writer's data could not be read.
-func avroReads(reader, writer avroType) error {
+func avroReads(reader, writer avro.Schema) error {
 	if reader == nil || writer == nil {
 		return nil
 	}
@@ -48,7 +48,7 @@ func (r *resolution) spend(steps int) error {
 	return nil
 }
 
-func (r *resolution) reads(reader, writer avroType) error {
+func (r *resolution) reads(reader, writer avro.Schema) error {
 	reader, writer = resolved(reader), resolved(writer)
 	if err := r.spend(1); err != nil {
 		return err
@@ -88,7 +88,7 @@ func (r *resolution) reads(reader, writer avroType) error {
 }
 
 // matches looks no deeper than types and names.
-func (r *resolution) matches(reader, writer avroType) bool {
+func (r *resolution) matches(reader, writer avro.Schema) bool {
 	if reader.Type() != writer.Type() {
 		return slices.Contains(promotions[writer.Type()], reader.Type())
 	}
@@ -102,7 +102,7 @@ func (r *resolution) matches(reader, writer avroType) bool {
 }
 
 // branchFor returns the branch that reads a type, or nil. One of the same full name goes before any other.
-func (r *resolution) branchFor(union *avro.UnionSchema, writer avroType) (found avroType) {
+func (r *resolution) branchFor(union *avro.UnionSchema, writer avro.Schema) (found avro.Schema) {
 	for _, branch := range union.Types() {
 		branch = resolved(branch)
 		if r.steps > maxSteps || !r.matches(branch, writer) {
@@ -170,7 +170,7 @@ func (r *resolution) readsEnum(reader, writer *avro.EnumSchema) error {
 	return nil
 }
 
-func label(t avroType) string {
+func label(t avro.Schema) string {
 	switch t := t.(type) {
 	case nil:
 		return "any type of the union"

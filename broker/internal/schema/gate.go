@@ -77,7 +77,7 @@ func (g Gate) Incoming(from geo.Address, needs []byte) error {
 			return fmt.Errorf("the list of their schemas is damaged: %w", fields.Err())
 		}
 		if !slices.ContainsFunc(current, func(v version) bool { return v.id() == id && v.Revision >= revision }) {
-			g.registry.links.Send(from, syncRequestService, []byte(g.subject.String()))
+			g.registry.Links.Send(from, syncRequestService, []byte(g.subject.String()))
 			return fmt.Errorf("it is waiting for schema version %d", id)
 		}
 	}

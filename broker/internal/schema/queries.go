@@ -28,10 +28,8 @@ func (v version) described(number int64) Version {
 	return Version{Number: number, Time: v.Time, Ledger: v.Ledger, Size: v.Size}
 }
 
-func errNoSchema(topic names.Topic) error { return refuse(ErrNotFound, "topic %s has none", topic) }
-
 func (r *Registry) readLive(ctx context.Context, topic names.Topic) (history, Rules, error) {
-	rules, err := r.rulesOf(ctx, topic)
+	rules, err := r.Rules(ctx, topic)
 	if err != nil {
 		return nil, rules, err
 	}
@@ -39,9 +37,8 @@ func (r *Registry) readLive(ctx context.Context, topic names.Topic) (history, Ru
 	return v.current.live(), rules, err
 }
 
-func (r *Registry) loaded(ctx context.Context, v version, number int64) (Version, error) {
-	described := v.described(number)
-	var err error
+func (r *Registry) loaded(ctx context.Context, v version, number int64) (described Version, err error) {
+	described = v.described(number)
 	described.Schema, err = r.load(ctx, v)
 	return described, err
 }
@@ -77,7 +74,7 @@ func (r *Registry) Latest(ctx context.Context, topic names.Topic) (Version, erro
 		return Version{}, err
 	}
 	if len(live) == 0 {
-		return Version{}, errNoSchema(topic)
+		return Version{}, refuse(ErrNotFound, "topic %s has none", topic)
 	}
 	v := live[len(live)-1]
 	return r.loaded(ctx, v, v.clientVersion(rules.replicated()))
@@ -149,7 +146,7 @@ func (r *Registry) Upload(ctx context.Context, topic names.Topic, s Schema) (int
 	if err != nil {
 		return 0, err
 	}
-	rules, err := r.rulesOf(ctx, topic)
+	rules, err := r.Rules(ctx, topic)
 	if err != nil {
 		return 0, err
 	}
@@ -159,7 +156,7 @@ func (r *Registry) Upload(ctx context.Context, topic names.Topic, s Schema) (int
 // Delete deletes every version of a topic, here and in its peers, and returns the latest that it had, or -1.
 // With force the numbers start at 0 again, though stored messages may still name them.
 func (r *Registry) Delete(ctx context.Context, topic names.Topic, force bool) (latest int64, err error) {
-	rules, err := r.rulesOf(ctx, topic)
+	rules, err := r.Rules(ctx, topic)
 	if err != nil {
 		return 0, err
 	}

@@ -12,6 +12,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/memory"
@@ -46,20 +48,14 @@ type Options struct {
 
 // Registry is one node's access to the schemas of its region.
 type Registry struct {
-	node    *cluster.Node
-	storage *storage.Service
-	catalog *policy.Catalog
-	links   *geo.Links
-	memory  *memory.Share
-	rulesOf func(context.Context, names.Topic) (Rules, error)
-	logger  *slog.Logger
-	syncer  *syncer
-	stops   []func()
+	Options
+	syncer        *syncer
+	stopFollowing func()
 
 	seed        maphash.Seed
-	updateLocks [64]chan struct{}
+	updateLocks [64]*semaphore.Weighted
 	// parseSlots bounds the schemas being parsed, each of which takes many times its size.
-	parseSlots chan struct{}
+	parseSlots *semaphore.Weighted
 
 	mu    sync.RWMutex
 	cache map[names.Topic]record
@@ -68,23 +64,21 @@ type Registry struct {
 // Open reads the indexes of the region's schemas, and follows them.
 func Open(ctx context.Context, o Options) (*Registry, error) {
 	r := &Registry{
-		node: o.Node, storage: o.Storage, catalog: o.Catalog, links: o.Links, memory: o.Memory, rulesOf: o.Rules,
-		logger: o.Logger,
-		seed:   maphash.MakeSeed(), parseSlots: make(chan struct{}, max(runtime.GOMAXPROCS(0)/2, 1)),
-		cache: map[names.Topic]record{},
+		Options: o, seed: maphash.MakeSeed(), cache: map[names.Topic]record{},
+		parseSlots: semaphore.NewWeighted(int64(max(runtime.GOMAXPROCS(0)/2, 1))),
 	}
 	for i := range r.updateLocks {
-		r.updateLocks[i] = make(chan struct{}, 1)
+		r.updateLocks[i] = semaphore.NewWeighted(1)
 	}
 	r.syncer = newSyncer(r)
 	var unreadable atomic.Pointer[error]
-	stop, err := r.storage.FollowBlobSets(ctx, func(blobSet storage.BlobSet, err error) {
+	stop, err := r.Storage.FollowBlobSets(ctx, func(blobSet storage.BlobSet, err error) {
 		if err == nil && strings.HasPrefix(blobSet.Name, blobSetPrefix) {
 			_, err = r.updateCache(blobSet)
 		}
 		if err != nil {
 			unreadable.Store(&err)
-			r.logger.Error("a topic's schemas cannot be read", "error", err)
+			r.Logger.Error("a topic's schemas cannot be read", "error", err)
 		}
 	})
 	if err != nil {
@@ -94,31 +88,28 @@ func Open(ctx context.Context, o Options) (*Registry, error) {
 		stop()
 		return nil, *err
 	}
-	r.stops = []func(){stop}
+	r.stopFollowing = stop
 	return r, nil
 }
 
 // Serve starts the exchange with other regions. It is called once, when Options.Rules can answer.
 func (r *Registry) Serve() {
-	r.stops = append(r.stops, geo.HandleRPC(r.links, syncSubject, r.receive), r.syncer.start())
+	r.syncer.tasks.OnStop(geo.HandleRPC(r.Links, syncSubject, r.receive))
+	r.syncer.start()
 }
 
-// Close stops the registry.
 func (r *Registry) Close() {
-	for _, stop := range r.stops {
-		stop()
-	}
+	r.stopFollowing()
+	r.syncer.tasks.Stop()
 }
 
 // withParseSlot runs something that keeps a processor busy.
 func (r *Registry) withParseSlot(ctx context.Context, task func() error) error {
-	select {
-	case r.parseSlots <- struct{}{}:
-		defer func() { <-r.parseSlots }()
-		return task()
-	case <-ctx.Done():
-		return ctx.Err()
+	if err := r.parseSlots.Acquire(ctx, 1); err != nil {
+		return err
 	}
+	defer r.parseSlots.Release(1)
+	return task()
 }
 
 func (r *Registry) parse(ctx context.Context, s Schema) (p *parsed, err error) {
@@ -161,14 +152,14 @@ func (r *Registry) add(ctx context.Context, topic names.Topic, p *parsed, rules 
 			if found {
 				return nil
 			}
-			v = e.current.next(p.digest[:], time.Now().UnixMilli(), r.node.Region(), !rules.replicated())
+			v = e.current.next(p.digest[:], time.Now().UnixMilli(), r.Node.Region(), !rules.replicated())
 			if _, taken := live.byNumber(v.id()); taken {
 				return refuse(ErrIncompatible, "its content gives version %d, which another schema has: change it in any way", v.id())
 			}
 			if len(live) >= maxVersions {
 				return refuse(ErrIncompatible, "topic %s has %d versions, which is the limit", e.topic, len(live))
 			}
-			if err := r.memory.CheckRoom(topic.Namespace.Tenant); err != nil {
+			if err := r.Memory.CheckRoom(topic.Namespace.Tenant); err != nil {
 				return refuse(ErrIncompatible, "no version can be added: %v", err)
 			}
 			if err := mayAdd(live); err != nil {
@@ -177,7 +168,7 @@ func (r *Registry) add(ctx context.Context, topic names.Topic, p *parsed, rules 
 			if err := r.check(ctx, p, live, requirementOf(rules.Strategy), rules); err != nil {
 				return err
 			}
-			return r.put(ctx, e, v, p.Schema, rules)
+			return r.put(ctx, e, v, &p.Schema, rules)
 		})
 	}
 	if err != nil {

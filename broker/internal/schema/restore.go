@@ -22,7 +22,7 @@ type lostSchema struct {
 
 // AnswerLosses gives other regions the schemas that they have lost, until stop. Only one that had a schema knows its digest.
 func (r *Registry) AnswerLosses() (stop func()) {
-	return geo.HandleRPC(r.links, lostSubject, func(ctx context.Context, q lostSchema) (*Schema, error) {
+	return geo.HandleRPC(r.Links, lostSubject, func(ctx context.Context, q lostSchema) (*Schema, error) {
 		topic, err := names.ParseTopic(q.Topic)
 		if err != nil {
 			return nil, err
@@ -34,7 +34,7 @@ func (r *Registry) AnswerLosses() (stop func()) {
 		}
 		s, err := r.load(ctx, v)
 		if err != nil {
-			if losses, _ := r.storage.LossesIn(ctx, []int64{v.Ledger}); len(losses) > 0 && len(losses[0].UnreachableNodes) == 0 {
+			if losses, _ := r.Storage.LossesIn(ctx, []int64{v.Ledger}); len(losses) > 0 && len(losses[0].UnreachableNodes) == 0 {
 				return nil, nil
 			}
 		}
@@ -51,13 +51,13 @@ func (r *Registry) Restore(ctx context.Context, topic names.Topic, ledger int64,
 	}
 	for _, peer := range peers {
 		asking, cancel := context.WithTimeout(ctx, lostTimeout)
-		s, err := geo.Call[*Schema](asking, r.links, geo.Address{Region: peer}, lostSubject, lostSchema{seen.topic.String(), v.Digest})
+		s, err := geo.Call[*Schema](asking, r.Links, geo.Address{Region: peer}, lostSubject, lostSchema{seen.topic.String(), v.Digest})
 		cancel()
 		if err != nil {
 			unreachable = append(unreachable, peer+" ("+err.Error()+")")
 		} else if s != nil {
 			if p, err := r.parse(ctx, *s); err == nil && bytes.Equal(p.digest[:], v.Digest) {
-				return nil, r.storage.ReplaceBlob(ctx, ledger, schemaFormat.Marshal(*s))
+				return nil, r.Storage.ReplaceBlob(ctx, ledger, schemaFormat.Marshal(*s))
 			}
 		}
 	}

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/hamba/avro/v2"
+
 	"github.com/geminga-mq/geminga/internal/errcode"
 )
 
@@ -77,8 +79,8 @@ type parsed struct {
 	// derived from it, so the way it is made must never change.
 	digest [sha256.Size]byte
 
-	avro       avroType
-	root       string // the message of a ProtobufNative
+	avro       avro.Schema // nil for a JSON schema in the form that predates Avro's, of which nothing is known
+	root       string      // the message of a ProtobufNative
 	key, value *parsed
 }
 

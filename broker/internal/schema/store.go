@@ -67,7 +67,7 @@ type view struct {
 }
 
 func (r *Registry) viewOf(rec record) view {
-	generations := r.catalog.Deletes.Generations(rec.topic)
+	generations := r.Catalog.Deletes.Generations(rec.topic)
 	v := view{record: rec, generation: generations.Current, current: rec.all}
 	if ended := func(v version) bool { return generations.IsDeleted(v.Generation) }; slices.ContainsFunc(rec.all, ended) {
 		v.deletedTopic, v.current = rec.all.where(ended), rec.all.where(func(v version) bool { return !ended(v) })
@@ -98,7 +98,7 @@ func (r *Registry) updateCache(blobSet storage.BlobSet) (rec record, err error) 
 	default:
 		r.cache[rec.topic] = record{topic: rec.topic, blobSet: storage.BlobSet{Revision: blobSet.Revision}, all: rec.all}
 	}
-	r.memory.Add(rec.topic.Namespace.Tenant, r.cache[rec.topic].footprint()-before)
+	r.Memory.Add(rec.topic.Namespace.Tenant, r.cache[rec.topic].footprint()-before)
 	return rec, nil
 }
 
@@ -113,7 +113,7 @@ func (r *Registry) cached(subject names.Topic) (record, bool) {
 // CatchUp caches a namespace's schemas. Whoever takes over topics calls it, since their last owner may have stored
 // messages under a version that this node has yet to hear of.
 func (r *Registry) CatchUp(ctx context.Context, namespace names.Namespace) error {
-	blobSets, err := r.storage.BlobSets(ctx, blobSetPrefix+namespace.String()+"/")
+	blobSets, err := r.Storage.BlobSets(ctx, blobSetPrefix+namespace.String()+"/")
 	for i := 0; i < len(blobSets) && err == nil; i++ {
 		_, err = r.updateCache(blobSets[i])
 	}
@@ -124,7 +124,7 @@ func (r *Registry) CatchUp(ctx context.Context, namespace names.Namespace) error
 func (r *Registry) read(ctx context.Context, topic names.Topic) (view, error) {
 	subject := subjectOf(topic)
 	before, _ := r.cached(subject)
-	blobSet, err := r.storage.BlobSet(ctx, blobSetPrefix+subject.LogName())
+	blobSet, err := r.Storage.BlobSet(ctx, blobSetPrefix+subject.LogName())
 	if err != nil {
 		return view{}, fmt.Errorf("reading the schemas of %s: %w", subject, err)
 	}
@@ -134,7 +134,7 @@ func (r *Registry) read(ctx context.Context, topic names.Topic) (view, error) {
 		return r.viewOf(record{topic: subject, blobSet: blobSet}), err
 	}
 	// The topic may just have been deleted through another node.
-	if err := r.catalog.Refresh(ctx); err != nil {
+	if err := r.Catalog.Refresh(ctx); err != nil {
 		return view{}, err
 	}
 	rec, err := r.updateCache(blobSet)
@@ -153,15 +153,13 @@ type edit struct {
 func (r *Registry) update(ctx context.Context, topic names.Topic, change func(*edit) error) error {
 	// A client declares its schema to all partitions at once, and only one of them need write it.
 	lock := r.updateLocks[maphash.Comparable(r.seed, subjectOf(topic))%uint64(len(r.updateLocks))]
-	select {
-	case lock <- struct{}{}:
-		defer func() { <-lock }()
-	case <-ctx.Done():
-		return fmt.Errorf("waiting to change the schemas of %s: %w", topic, ctx.Err())
+	if err := lock.Acquire(ctx, 1); err != nil {
+		return fmt.Errorf("waiting to change the schemas of %s: %w", topic, err)
 	}
+	defer lock.Release(1)
 	for {
 		// What is added in a generation that is over would be taken for a deleted topic's.
-		if err := r.catalog.Refresh(ctx); err != nil {
+		if err := r.Catalog.Refresh(ctx); err != nil {
 			return err
 		}
 		v, err := r.read(ctx, topic)
@@ -176,7 +174,7 @@ func (r *Registry) update(ctx context.Context, topic names.Topic, change func(*e
 			return nil
 		}
 		for _, blob := range e.pendingBlobs {
-			r.storage.DiscardBlob(ctx, blob)
+			r.Storage.DiscardBlob(ctx, blob)
 		}
 		if !errors.Is(err, cluster.ErrConflict) {
 			return err
@@ -194,7 +192,7 @@ func (r *Registry) save(ctx context.Context, e *edit) error {
 	for _, v := range all.live() {
 		ledgers = append(ledgers, v.Ledger)
 	}
-	blobSet, err := r.storage.SaveBlobSet(ctx, e.blobSet, encoded, ledgers, e.pendingBlobs)
+	blobSet, err := r.Storage.SaveBlobSet(ctx, e.blobSet, encoded, ledgers, e.pendingBlobs)
 	if err != nil {
 		return fmt.Errorf("saving the schemas of %s: %w", e.topic, err)
 	}
@@ -204,9 +202,9 @@ func (r *Registry) save(ctx context.Context, e *edit) error {
 }
 
 // put adds a version to an edit, and writes its schema unless it has a ledger or needs none.
-func (r *Registry) put(ctx context.Context, e *edit, v version, s Schema, rules Rules) error {
+func (r *Registry) put(ctx context.Context, e *edit, v version, s *Schema, rules Rules) error {
 	if v.live() && v.Ledger == 0 {
-		blob, err := r.storage.WriteBlob(ctx, schemaFormat.Marshal(s), map[string]string{
+		blob, err := r.Storage.WriteBlob(ctx, schemaFormat.Marshal(s), map[string]string{
 			"application": "pulsar", "component": "schema", "pulsar/schemaId": e.topic.Namespace.String() + "/" + e.topic.Local,
 		}, rules.Placement)
 		if err != nil {
@@ -220,7 +218,7 @@ func (r *Registry) put(ctx context.Context, e *edit, v version, s Schema, rules 
 }
 
 func (r *Registry) load(ctx context.Context, v version) (s Schema, err error) {
-	document, err := r.storage.ReadBlob(ctx, v.Ledger)
+	document, err := r.Storage.ReadBlob(ctx, v.Ledger)
 	if err != nil {
 		return s, fmt.Errorf("reading a schema: %w", err)
 	}
@@ -230,11 +228,11 @@ func (r *Registry) load(ctx context.Context, v version) (s Schema, err error) {
 
 // hasRetainedLog reports whether this region has a log of a topic that has been deleted, whose messages need their schemas.
 func (r *Registry) hasRetainedLog(ctx context.Context, subject names.Topic) (bool, error) {
-	generations, err := r.storage.Generations(ctx, subject.LogName())
+	generations, err := r.Storage.Generations(ctx, subject.LogName())
 	for log, text := range generations {
 		name, notATopic := names.TopicOfLog(log)
 		generation, unreadable := policy.ParseGeneration(text)
-		if notATopic == nil && subjectOf(name) == subject && (unreadable != nil || r.catalog.Deletes.Generations(name).IsDeleted(generation)) {
+		if notATopic == nil && subjectOf(name) == subject && (unreadable != nil || r.Catalog.Deletes.Generations(name).IsDeleted(generation)) {
 			return true, nil
 		}
 	}

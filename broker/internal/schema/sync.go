@@ -62,7 +62,7 @@ func (r *Registry) send(ctx context.Context, peer string, v view) error {
 		}
 		asking, cancel := context.WithTimeout(ctx, syncTimeout)
 		var err error
-		lacking, err = geo.Call[syncResponse](asking, r.links, geo.Address{Region: peer}, syncSubject, o)
+		lacking, err = geo.Call[syncResponse](asking, r.Links, geo.Address{Region: peer}, syncSubject, o)
 		cancel()
 		if err != nil || len(lacking.Digests) == 0 {
 			return err
@@ -80,7 +80,7 @@ func (r *Registry) receive(ctx context.Context, o syncRequest) (lacking syncResp
 	if slices.ContainsFunc(o.Versions, func(v syncVersion) bool { return !v.valid() }) {
 		return lacking, errors.New("the offer is damaged")
 	}
-	rules, err := r.rulesOf(ctx, topic)
+	rules, err := r.Rules(ctx, topic)
 	if err != nil {
 		return lacking, err
 	}
@@ -96,12 +96,8 @@ func (r *Registry) receive(ctx context.Context, o syncRequest) (lacking syncResp
 			case !changed:
 			case needed && (item.Schema == nil || len(e.pendingBlobs) == maxSyncSchemas):
 				lacking.Digests = append(lacking.Digests, v.Digest)
-			case needed:
-				if err := r.put(ctx, e, v, *item.Schema, rules); err != nil {
-					return err
-				}
 			default:
-				if err := r.put(ctx, e, v, Schema{}, rules); err != nil {
+				if err := r.put(ctx, e, v, item.Schema, rules); err != nil {
 					return err
 				}
 			}
@@ -135,11 +131,11 @@ func (r *Registry) noteConflicts(ctx context.Context, e *edit, rules Rules) erro
 			err = r.check(ctx, p, earlier, d, rules)
 		}
 		if errors.Is(err, ErrIncompatible) || errors.Is(err, ErrInvalid) {
-			err = r.catalog.Conflicts.Record(ctx, policy.Conflict{
+			err = r.Catalog.Conflicts.Record(ctx, policy.Conflict{
 				Kind: policy.Impossible, Subject: e.topic.String(), Field: "schema",
 				Lost: policy.ConflictValue{Value: strconv.FormatInt(v.id(), 10), Region: v.Region, Time: time.UnixMilli(v.Time).UTC()},
 				Reason: fmt.Sprintf("version %d from %s is kept so that its messages decode, though %s would have refused it: %v",
-					v.id(), v.Region, r.node.Region(), err),
+					v.id(), v.Region, r.Node.Region(), err),
 			})
 		}
 		if err != nil {

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/geminga-mq/geminga/cluster"
@@ -35,6 +36,7 @@ type syncTask struct {
 type syncer struct {
 	registry *Registry
 	tasks    *tasks.Group
+	roundDue atomic.Bool
 
 	mu sync.Mutex
 	// Each of these holds a task at most once.
@@ -42,25 +44,24 @@ type syncer struct {
 	workers              int
 	// confirmed holds the revision that each peer has confirmed.
 	confirmed map[syncTask]int64
-	roundDue  bool
 }
 
 func newSyncer(r *Registry) *syncer {
 	return &syncer{
-		registry: r, tasks: tasks.NewGroup(), roundDue: true,
+		registry: r, tasks: tasks.NewGroup(),
 		due: map[syncTask]bool{}, running: map[syncTask]bool{}, failed: map[syncTask]bool{}, confirmed: map[syncTask]int64{},
 	}
 }
 
-func (s *syncer) start() (stop func()) {
+func (s *syncer) start() {
 	r := s.registry
-	stops := []func(){
-		r.links.Handle(syncRequestService, s.handleSyncRequest),
+	s.tasks.OnStop(
+		r.Links.Handle(syncRequestService, s.handleSyncRequest),
 		// The region may have been rebuilt while it was out of sight.
-		r.links.OnUp(func(region string) { s.forget(func(e syncTask) bool { return e.peer == region }) }),
-		r.catalog.Watch(func(policy.Change) { s.wantRound() }),
-		s.tasks.Stop,
-	}
+		r.Links.OnUp(func(region string) { s.forget(func(e syncTask) bool { return e.peer == region }) }),
+		r.Catalog.Watch(func(policy.Change) { s.roundDue.Store(true) }),
+	)
+	s.roundDue.Store(true)
 	ticks := 0
 	s.tasks.Every(tick, func(ctx context.Context) {
 		ticks++
@@ -69,24 +70,13 @@ func (s *syncer) start() (stop func()) {
 		}
 		s.onTick(ctx, ticks%roundEvery == 0)
 	})
-	return func() {
-		for _, stop := range stops {
-			stop()
-		}
-	}
-}
-
-func (s *syncer) wantRound() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.roundDue = true
 }
 
 func (s *syncer) forget(which func(syncTask) bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	maps.DeleteFunc(s.confirmed, func(e syncTask, _ int64) bool { return which(e) })
-	s.roundDue = true
+	s.roundDue.Store(true)
 }
 
 func (s *syncer) onTick(ctx context.Context, regular bool) {
@@ -96,9 +86,8 @@ func (s *syncer) onTick(ctx context.Context, regular bool) {
 		s.add(e)
 	}
 	clear(s.failed)
-	round := regular || s.roundDue
-	s.roundDue = false
 	s.mu.Unlock()
+	round := s.roundDue.Swap(false) || regular
 	if !round || !r.isFirstBroker() {
 		return
 	}
@@ -109,21 +98,21 @@ func (s *syncer) onTick(ctx context.Context, regular bool) {
 		s.schedule(rec)
 	}
 	if regular {
-		if err := r.storage.SweepBlobSets(ctx, time.Now()); err != nil && ctx.Err() == nil {
-			r.logger.Warn("unused schema ledgers cannot be deleted yet", "error", err)
+		if err := r.Storage.SweepBlobSets(ctx, time.Now()); err != nil && ctx.Err() == nil {
+			r.Logger.Warn("unused schema ledgers cannot be deleted yet", "error", err)
 		}
 	}
 }
 
 func (r *Registry) isFirstBroker() bool {
-	members := r.node.Members()
+	members := r.Node.Members()
 	i := slices.IndexFunc(members, func(m cluster.Member) bool { return m.Broker })
-	return i >= 0 && members[i].Name == r.node.Self().Name
+	return i >= 0 && members[i].Name == r.Node.Self().Name
 }
 
 // schedule starts whatever a topic's record calls for.
 func (s *syncer) schedule(rec record) {
-	v, regions := s.registry.viewOf(rec), s.registry.catalog.Namespaces.OtherServingRegions(rec.topic.Namespace)
+	v, regions := s.registry.viewOf(rec), s.registry.Catalog.Namespaces.OtherServingRegions(rec.topic.Namespace)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if len(v.deletedTopic) > 0 {
@@ -160,7 +149,7 @@ func (s *syncer) work(ctx context.Context) {
 		s.mu.Unlock()
 		revision, err := s.run(ctx, e)
 		if err != nil {
-			s.registry.logger.Debug("a topic's schemas have yet to be sent or swept", "topic", e.topic.String(), "peer", e.peer, "error", err)
+			s.registry.Logger.Debug("a topic's schemas have yet to be sent or swept", "topic", e.topic.String(), "peer", e.peer, "error", err)
 		}
 		s.mu.Lock()
 		delete(s.running, e)
@@ -193,10 +182,10 @@ func (s *syncer) run(ctx context.Context, e syncTask) (revision int64, err error
 		return 0, r.Sweep(ctx, e.topic)
 	}
 	// Either of these changing brings a round.
-	if namespace, _ := r.catalog.Namespaces.Get(e.topic.Namespace); !r.links.Up(e.peer) || !namespace.ServedIn(r.node.Region()) {
+	if namespace, _ := r.Catalog.Namespaces.Get(e.topic.Namespace); !r.Links.Up(e.peer) || !namespace.ServedIn(r.Node.Region()) {
 		return 0, nil
 	}
-	rules, err := r.rulesOf(ctx, e.topic)
+	rules, err := r.Rules(ctx, e.topic)
 	if err != nil || !slices.Contains(rules.Peers, e.peer) {
 		return 0, err
 	}

@@ -43,15 +43,19 @@ type brokerConn struct {
 	watcher *tasks.Group
 }
 
-// dial connects to a node with the session's credentials. The connection is aborted if ctx ends before established is
-// called.
-func (s *session) dial(ctx context.Context, node string) (bc *brokerConn, established func() bool, err error) {
+// dial connects to the node that locate names with the session's credentials, and has open attach something there.
+// ctx bounds only that.
+func (s *session) dial(ctx context.Context, locate func(context.Context) (string, error), open func(*brokerConn) error) (*brokerConn, error) {
+	node, err := locate(ctx)
+	if err != nil {
+		return nil, err
+	}
 	conn, err := s.Node.Dial(ctx, node, frontend.RelayService)
 	if err != nil {
-		return nil, nil, err
+		return nil, err
 	}
-	bc = &brokerConn{session: s, socket: conn, in: bufio.NewReader(conn), watcher: tasks.NewGroup()}
-	established = context.AfterFunc(ctx, bc.abort)
+	bc := &brokerConn{session: s, socket: conn, in: bufio.NewReader(conn), watcher: tasks.NewGroup()}
+	established := context.AfterFunc(ctx, bc.abort)
 	// A node that is paused or cut off never closes the connection.
 	bc.watcher.Every(livenessPause, func(context.Context) {
 		if !s.Node.Alive(node) {
@@ -63,15 +67,20 @@ func (s *session) dial(ctx context.Context, node string) (bc *brokerConn, establ
 		ClientVersion: new("Geminga-WebSocket-" + version.String()), Protocol: new(int32(protocolVersion)),
 		Method: &s.Credentials.Method, Secret: []byte(s.Credentials.Secret), OnBehalfOf: &s.Credentials.CertificateName,
 	}, pb.Kind_CONNECTED, &connected)
-	if err != nil {
-		established()
-		bc.close()
-		return nil, nil, err
+	if err == nil {
+		bc.limit = int(connected.GetMaxMessageSize())
+		// While the client is slow, the node's pings lie unread behind messages.
+		bc.watcher.Every(s.KeepAlive/2, func(context.Context) { bc.send(pb.Kind_PONG, nil, nil) })
+		err = open(bc)
 	}
-	bc.limit = int(connected.GetMaxMessageSize())
-	// While the client is slow, the node's pings lie unread behind messages.
-	bc.watcher.Every(s.KeepAlive/2, func(context.Context) { bc.send(pb.Kind_PONG, nil, nil) })
-	return bc, established, nil
+	if !established() && err == nil {
+		err = ctx.Err()
+	}
+	if err != nil {
+		bc.close()
+		return nil, err
+	}
+	return bc, nil
 }
 
 // abort fails every read and write. It does not block.

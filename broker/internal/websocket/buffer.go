@@ -3,8 +3,6 @@ package websocket
 import (
 	"context"
 	"errors"
-	"maps"
-	"slices"
 	"sync"
 	"time"
 
@@ -113,7 +111,7 @@ func (b *buffer) acquire(ctx context.Context, cost int64, wanted func() bool) er
 			}
 		})
 		if granted {
-			signal(b.released) // another partitionConsumer may wait too
+			tasks.Signal(b.released) // another partitionConsumer may wait too
 			return nil
 		}
 		select {
@@ -129,13 +127,13 @@ func (b *buffer) acquire(ctx context.Context, cost int64, wanted func() bool) er
 func (b *buffer) adjust(by int64) {
 	b.change(func() { b.messages += by })
 	if by < 0 {
-		signal(b.released)
+		tasks.Signal(b.released)
 	}
 }
 
 func (b *buffer) release(cost int64) {
 	b.change(func() { b.messages, b.lastProgress = b.messages-cost, time.Now() })
-	signal(b.released)
+	tasks.Signal(b.released)
 }
 
 // addConns charges for so many more, and with the first for the socket. Only a new socket is refused.
@@ -156,41 +154,11 @@ func (b *buffer) addConns(count int) error {
 // setStateBytes is called after any change to a consumer's window. It wakes acquire, since a message may now be wanted.
 func (b *buffer) setStateBytes(bytes int64) {
 	b.change(func() { b.stateBytes = bytes })
-	signal(b.released)
+	tasks.Signal(b.released)
 }
 
 func (b *buffer) stuck(now time.Time) bool {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.stateBytes+b.messages >= stuckBytes && now.Sub(b.lastProgress) >= stuckAfter && b.charge.Account.Full()
-}
-
-// sessions are a gateway's open sockets.
-type sessions struct {
-	mu   sync.Mutex
-	open map[*session]struct{}
-}
-
-func (all *sessions) add(s *session) (remove func()) {
-	all.mu.Lock()
-	defer all.mu.Unlock()
-	all.open[s] = struct{}{}
-	return func() {
-		all.mu.Lock()
-		defer all.mu.Unlock()
-		delete(all.open, s)
-	}
-}
-
-// closeStuck closes the sockets that keep their tenant's others waiting. What had no receipt or ack is sent again.
-func (all *sessions) closeStuck(context.Context) {
-	all.mu.Lock()
-	open := slices.Collect(maps.Keys(all.open))
-	all.mu.Unlock()
-	now := time.Now()
-	for _, s := range open {
-		if s.buffer.stuck(now) {
-			s.end(errStuck)
-		}
-	}
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
@@ -56,12 +57,12 @@ func newConsumer(s *session, q *query) *consumer {
 
 func (c *consumer) asReader(q *query) {
 	command := c.subscribe
-	command.Name, command.Durable, command.Subscription = new(cmp.Or(q.text("readerName"), randomName())), new(false), new("")
+	command.Name, command.Durable, command.Subscription = new(cmp.Or(q.Get("readerName"), randomName())), new(false), new("")
 	c.window.pull, c.window.permits = true, int64(c.window.size)
-	if prefix := q.text("subscriptionRolePrefix"); prefix != "" {
+	if prefix := q.Get("subscriptionRolePrefix"); prefix != "" {
 		command.Subscription = new(prefix + "-")
 	}
-	switch start := q.text("messageId"); start {
+	switch start := q.Get("messageId"); start {
 	case "", "latest":
 	case "earliest":
 		command.FromEarliest = new(true)
@@ -76,7 +77,7 @@ func (c *consumer) asReader(q *query) {
 
 func (c *consumer) asConsumer(q *query) {
 	command := c.subscribe
-	command.Subscription, command.Name = &c.Subscription, new(cmp.Or(q.text("consumerName"), randomName()))
+	command.Subscription, command.Name = &c.Subscription, new(cmp.Or(q.Get("consumerName"), randomName()))
 	command.Mode = pb.Subscribe_Mode(q.choice("subscriptionType", "Exclusive", "Shared", "Failover", "Key_Shared")).Enum()
 	command.Durable = new(q.choice("subscriptionMode", "Durable", "NonDurable") == 0)
 	command.FromEarliest = new(q.choice("subscriptionInitialPosition", "Latest", "Earliest") == 1)
@@ -103,7 +104,7 @@ func (c *consumer) attach() error {
 		return badInput(0, "%s is partitioned: read it from earliest or latest, or read the partition that the id is from", c.Topic)
 	}
 	c.permits = max(1, c.permits/uint32(max(count, 1)))
-	return c.partitions.attach(count)
+	return c.partitions.attachCounted(count)
 }
 
 // command is a frame from a consumer or a reader. With no type, it is an ack.
@@ -179,21 +180,15 @@ func (c *consumer) partitionAt(partition int32) *partitionConsumer {
 // redeliverInTime asks again for the messages that were nacked, or not acked in time.
 func (c *consumer) redeliverInTime() error {
 	w := c.window
-	tick := time.NewTicker(min(tickFor(max(w.nackDelay, 1)), tickFor(w.ackTimeout)))
-	defer tick.Stop()
-	for {
-		select {
-		case now := <-tick.C:
-			for partition, ids := range w.overdue(now) {
-				if f := c.partitionAt(partition); f != nil {
-					f.redeliver(ids)
-				}
+	for tasks.Sleep(c.ctx, min(tickFor(max(w.nackDelay, 1)), tickFor(w.ackTimeout))) {
+		for partition, ids := range w.overdue(time.Now()) {
+			if f := c.partitionAt(partition); f != nil {
+				f.redeliver(ids)
 			}
-			c.chargeState()
-		case <-c.ctx.Done():
-			return nil
 		}
+		c.chargeState()
 	}
+	return nil
 }
 
 // outcome returns what to tell the client of a session that has ended.

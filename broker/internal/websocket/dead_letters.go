@@ -22,7 +22,7 @@ func newDeadLetters(s *session, q *query) *deadLetters {
 	if most == 0 {
 		return nil
 	}
-	topic, err := names.ParseTopic(cmp.Or(q.text("deadLetterTopic"), s.Topic.String()+"-"+s.Subscription+"-DLQ"))
+	topic, err := names.ParseTopic(cmp.Or(q.Get("deadLetterTopic"), s.Topic.String()+"-"+s.Subscription+"-DLQ"))
 	if err != nil {
 		q.refuse("deadLetterTopic", "the name of a topic")
 	}
@@ -42,11 +42,7 @@ func (d *deadLetters) takes(m *message) bool {
 func (d *deadLetters) publish(from names.Topic, m *message) error {
 	s := d.partitions.session
 	if len(d.partitions.list()) == 0 {
-		count, err := d.partitions.count()
-		if err == nil {
-			err = d.partitions.attach(count)
-		}
-		if err != nil {
+		if err := d.partitions.attach(); err != nil {
 			return fmt.Errorf("dead letter topic: %w", err)
 		}
 	}
@@ -54,20 +50,10 @@ func (d *deadLetters) publish(from names.Topic, m *message) error {
 	m.Properties["ORIGIN_MESSAGE_ID"] = fmt.Sprintf("%d:%d:%d", m.id.ledger, m.id.entry, m.id.partition)
 	draft := batch.Draft{Key: m.Key, Properties: m.Properties, EventTime: m.eventTime, Payload: m.Payload}
 	if e := m.Encryption; e != nil {
-		draft.Compression, _ = batch.ParseCompression(e.Codec)
-		draft.Encrypted = &batch.EncryptedPayload{
-			PlainSize: int(e.PlainSize), Count: e.BatchSize,
-			Encryption: batch.Encryption{Algorithm: e.Algorithm, Param: e.Param},
-		}
-		for name, key := range e.Keys {
-			draft.Encrypted.Keys = append(draft.Encrypted.Keys, batch.EncryptionKey{
-				Name: name, Value: key.Value, Metadata: key.Metadata,
-			})
-		}
+		draft.Compression, draft.Encrypted = e.compression, e.asGiven(e.encryption)
 	}
 	if u := m.unopened; u != nil {
-		draft.Payload, draft.Compression = u.Stored, u.compression
-		draft.Encrypted = &batch.EncryptedPayload{PlainSize: int(u.PlainSize), Count: u.BatchSize}
+		draft.Payload, draft.Compression, draft.Encrypted = u.Stored, u.compression, u.asGiven(batch.Encryption{})
 	}
 	partitions, stored := d.partitions.list(), make(chan error, 1)
 	partitions[d.router.pick(m.Key, len(partitions))].publish(draft, nil, func(_ messageID, err error) { stored <- err })

@@ -42,9 +42,31 @@ type encryptionContext struct {
 	Keys      map[string]encryptionKey `json:"keys"`
 	Param     []byte                   `json:"param"`
 	Algorithm string                   `json:"algorithm,omitempty"`
-	Codec     string                   `json:"compressionType"`
-	PlainSize uint64                   `json:"uncompressedMessageSize"`
-	BatchSize int                      `json:"batchSize,omitempty"`
+	payloadFormat
+
+	encryption batch.Encryption
+}
+
+// payloadFormat describes a payload that is passed on as it is stored.
+type payloadFormat struct {
+	Codec     string `json:"compressionType"`
+	PlainSize uint64 `json:"uncompressedMessageSize"`
+	BatchSize int    `json:"batchSize,omitempty"`
+
+	compression batch.Compression
+}
+
+func formatOf(h *batch.Header) payloadFormat {
+	f := payloadFormat{Codec: h.Compression.String(), PlainSize: h.PlainSize, compression: h.Compression}
+	if h.Batched {
+		f.BatchSize = h.Count
+	}
+	return f
+}
+
+// asGiven has a draft stored with the payload as it is.
+func (f payloadFormat) asGiven(e batch.Encryption) *batch.EncryptedPayload {
+	return &batch.EncryptedPayload{Encryption: e, PlainSize: int(f.PlainSize), Count: f.BatchSize}
 }
 
 type encryptionKey struct {
@@ -207,10 +229,7 @@ func describeEncryption(h *batch.Header) *encryptionContext {
 	e := h.Encryption()
 	described := &encryptionContext{
 		Keys: map[string]encryptionKey{}, Param: bytes.Clone(e.Param), Algorithm: e.Algorithm,
-		Codec: h.Compression.String(), PlainSize: h.PlainSize,
-	}
-	if h.Batched {
-		described.BatchSize = h.Count
+		payloadFormat: formatOf(h), encryption: e,
 	}
 	for _, key := range e.Keys {
 		described.Keys[key.Name] = encryptionKey{key.Value, key.Metadata}
@@ -223,12 +242,8 @@ func describeEncryption(h *batch.Header) *encryptionContext {
 type unopened struct {
 	Error string `json:"error"`
 	// Stored is the payload as it was published, unless the entry is a chunk.
-	Stored    []byte `json:"storedPayload,omitzero"`
-	Codec     string `json:"compressionType"`
-	PlainSize uint64 `json:"uncompressedMessageSize"`
-	BatchSize int    `json:"batchSize,omitempty"`
-
-	compression batch.Compression
+	Stored []byte `json:"storedPayload,omitzero"`
+	payloadFormat
 }
 
 // describeUnopened returns the one message that stands for a whole entry, unless a reader started after it.
@@ -242,23 +257,10 @@ func (c *consumer) describeUnopened(a *receivedEntry, h *batch.Header, why error
 		h = &joined
 	}
 	m := a.describe(h, &h.Message, id)
-	m.unopened = &unopened{
-		Error: why.Error(), Codec: h.Compression.String(), PlainSize: h.PlainSize, compression: h.Compression,
-	}
-	if h.Batched {
-		m.BatchSize = h.Count
-	}
+	m.unopened = &unopened{Error: why.Error(), payloadFormat: formatOf(h)}
 	if a.stored != nil {
 		m.Stored = m.Payload
 	}
 	m.Payload = nil
 	return []message{m}
-}
-
-// isPassedWhole reports whether the partitionConsumer started after an entry, rather than before or inside it.
-func (pc *partitionConsumer) isPassedWhole(id messageID) bool {
-	pc.mu.Lock()
-	defer pc.mu.Unlock()
-	after := pc.after
-	return after != nil && after.ledger == id.ledger && after.entry == id.entry && (after.index < 0 || after.index >= after.count-1)
 }

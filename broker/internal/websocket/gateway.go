@@ -62,18 +62,28 @@ type Options struct {
 type Gateway struct {
 	Options
 	tasks    *tasks.Group
-	sessions sessions
+	sessions sync.Map // the keys are the open ones
 }
 
 // New returns a gateway with no sockets.
 func New(o Options) *Gateway {
-	g := &Gateway{Options: o, tasks: tasks.NewGroup(), sessions: sessions{open: map[*session]struct{}{}}}
-	g.tasks.Every(stuckCheckInterval, g.sessions.closeStuck)
+	g := &Gateway{Options: o, tasks: tasks.NewGroup()}
+	g.tasks.Every(stuckCheckInterval, g.closeStuck)
 	return g
 }
 
 // Close closes every socket, and waits for its goroutines.
 func (g *Gateway) Close() { g.tasks.Stop() }
+
+// closeStuck closes the sockets that keep their tenant's others waiting. What had no receipt or ack is sent again.
+func (g *Gateway) closeStuck(context.Context) {
+	now := time.Now()
+	for key := range g.sessions.Range {
+		if s := key.(*session); s.buffer.stuck(now) {
+			s.end(errStuck)
+		}
+	}
+}
 
 // Role is what a socket is for.
 type Role int
@@ -94,7 +104,7 @@ type Request struct {
 }
 
 // Serve attaches to the topic, upgrades the connection and serves it to its end.
-// It returns an error, which Status explains, only if it has not answered.
+// It returns an error, which [Kind] explains, only if it has not answered.
 func (g *Gateway) Serve(w http.ResponseWriter, r *http.Request, request Request) error {
 	if !strings.EqualFold(r.Header.Get("Upgrade"), "websocket") {
 		return &clientError{kind: errcode.NotWebSocket, reason: "this path takes only WebSocket connections"}
@@ -176,12 +186,13 @@ func (g *Gateway) serve(ctx context.Context, w http.ResponseWriter, r *http.Requ
 	}
 	defer s.buffer.close()
 	s.ctx, s.end = context.WithCancelCause(context.Background())
-	defer g.sessions.add(s)()
+	g.sessions.Store(s, nil)
+	defer g.sessions.Delete(s)
 	defer s.running.Wait()
 	defer s.end(nil)
 	defer context.AfterFunc(ctx, func() { s.end(errStopping) })()
 
-	q := &query{values: r.URL.Query()}
+	q := &query{Values: r.URL.Query()}
 	var e endpoint
 	readLimit := int64(maxCommand)
 	if s.Role == Producer {
@@ -288,25 +299,23 @@ func (s *session) keepAlive() error {
 
 // query reads the parameters of an upgrade, and keeps the first error.
 type query struct {
-	values url.Values
-	err    error
+	url.Values
+	err error
 }
 
 func (q *query) refuse(name, want string) {
 	if q.err == nil {
-		q.err = badInput(0, "the parameter %s is %.100q, and should be %s", name, q.values.Get(name), want)
+		q.err = badInput(0, "the parameter %s is %.100q, and should be %s", name, q.Get(name), want)
 	}
 }
 
-func (q *query) text(name string) string { return q.values.Get(name) }
-
 func (q *query) number(name string, unset, least, most int64) int64 {
-	if !q.values.Has(name) {
+	if !q.Has(name) {
 		return unset
 	}
-	n, err := strconv.ParseInt(q.text(name), 10, 64)
+	n, err := strconv.ParseInt(q.Get(name), 10, 64)
 	if err != nil || n < least || n > most {
-		q.refuse(name, "a number from "+strconv.FormatInt(least, 10)+" to "+strconv.FormatInt(most, 10))
+		q.refuse(name, fmt.Sprintf("a number from %d to %d", least, most))
 		return unset
 	}
 	return n
@@ -328,8 +337,8 @@ func (q *query) millis(name string, unset time.Duration) time.Duration {
 
 // choice returns the place of a parameter among the choices. The first is the default.
 func (q *query) choice(name string, choices ...string) int {
-	i := slices.IndexFunc(choices, func(choice string) bool { return strings.EqualFold(choice, q.text(name)) })
-	if i < 0 && q.values.Has(name) {
+	i := slices.IndexFunc(choices, func(choice string) bool { return strings.EqualFold(choice, q.Get(name)) })
+	if i < 0 && q.Has(name) {
 		q.refuse(name, "one of "+strings.Join(choices, ", "))
 	}
 	return max(i, 0)

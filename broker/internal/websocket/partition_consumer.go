@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
@@ -207,6 +208,14 @@ func (pc *partitionConsumer) isPassed(id messageID) bool {
 	return after != nil && after.ledger == id.ledger && after.entry == id.entry && (after.index < 0 || id.index <= after.index)
 }
 
+// isPassedWhole reports whether the partitionConsumer started after an entry, rather than before or inside it.
+func (pc *partitionConsumer) isPassedWhole(id messageID) bool {
+	pc.mu.Lock()
+	defer pc.mu.Unlock()
+	after := pc.after
+	return after != nil && after.ledger == id.ledger && after.entry == id.entry && (after.index < 0 || after.index >= after.count-1)
+}
+
 // ack waits until the partitionConsumer is attached.
 func (pc *partitionConsumer) ack(ids ...*pb.ID) {
 	for {
@@ -217,9 +226,7 @@ func (pc *partitionConsumer) ack(ids ...*pb.ID) {
 			bc.send(pb.Kind_ACK, &pb.Ack{Consumer: soleID, Ids: ids}, nil)
 			return
 		}
-		select {
-		case <-attached:
-		case <-pc.consumer.ctx.Done():
+		if !tasks.Await(pc.consumer.ctx, attached) {
 			return
 		}
 	}

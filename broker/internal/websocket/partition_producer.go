@@ -2,6 +2,7 @@ package websocket
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
@@ -9,6 +10,7 @@ import (
 
 	"github.com/geminga-mq/geminga/internal/batch"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
@@ -92,14 +94,7 @@ func (pp *partitionProducer) publish(d batch.Draft, sequence *int64, done func(m
 	pp.last = max(pp.last, next)
 	pp.queue = append(pp.queue, &pendingMessage{sequence: d.Sequence, stored: stored, since: now, done: done})
 	pp.mu.Unlock()
-	signal(pp.wake)
-}
-
-func signal(wake chan struct{}) {
-	select {
-	case wake <- struct{}{}:
-	default:
-	}
+	tasks.Signal(pp.wake)
 }
 
 func (pp *partitionProducer) serve(bc *brokerConn) error {
@@ -130,11 +125,7 @@ func (pp *partitionProducer) write(ctx context.Context, bc *brokerConn) {
 		pp.mu.Unlock()
 		if next.stored != nil {
 			bc.send(pb.Kind_SEND, &pb.Send{Producer: soleID, Sequence: &next.sequence}, next.stored)
-			continue
-		}
-		select {
-		case <-pp.wake:
-		case <-ctx.Done():
+		} else if !tasks.Await(ctx, pp.wake) {
 			return
 		}
 	}
@@ -156,7 +147,7 @@ func (pp *partitionProducer) readReceipts(bc *brokerConn) error {
 		case frame.Kind == pb.Kind_SEND_ERROR:
 			var failure pb.SendFailure
 			if err = frame.Decode(&failure); err == nil {
-				err = fmt.Errorf("%s", failure.GetReason())
+				err = errors.New(failure.GetReason())
 			}
 			// Anything else is not about this message, and passes or shows when attaching again.
 			if failure.GetCode() == pb.Code_NOT_ALLOWED {

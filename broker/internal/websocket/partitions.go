@@ -79,7 +79,15 @@ func (p *partitionSet[A]) count() (int, error) {
 }
 
 // attach returns once all are attached, and keeps them so.
-func (p *partitionSet[A]) attach(count int) error {
+func (p *partitionSet[A]) attach() error {
+	count, err := p.count()
+	if err != nil {
+		return err
+	}
+	return p.attachCounted(count)
+}
+
+func (p *partitionSet[A]) attachCounted(count int) error {
 	if count == 0 {
 		return p.add([]names.Topic{p.topic}, false)
 	}
@@ -161,40 +169,23 @@ func (s *session) keepAttached(name names.Topic, a attachment, patient bool, ope
 }
 
 // connect dials a node and opens something there, trying again while that may help.
-func (s *session) connect(patient bool, locate func(context.Context) (string, error), open func(*brokerConn) error) (*brokerConn, error) {
+func (s *session) connect(patient bool, locate func(context.Context) (string, error), open func(*brokerConn) error) (bc *brokerConn, err error) {
 	limit := attachTimeout
 	if patient {
 		limit = reattachTimeout
 	}
 	ctx, cancel := context.WithTimeout(s.ctx, limit)
 	defer cancel()
-	for pauses := (tasks.Backoff{Min: minRetryDelay, Max: maxRetryDelay}); ; {
-		bc, err := s.connectOnce(ctx, locate, open)
-		if p, told := errors.AsType[*clientError](err); err == nil || told && (!p.retryable || !patient) {
-			return bc, err
-		}
-		if !pauses.Wait(ctx) {
-			return nil, fmt.Errorf("cannot attach: %w", err)
-		}
+	temporary := func(err error) bool {
+		p, told := errors.AsType[*clientError](err)
+		return !told || p.retryable && patient
 	}
-}
-
-func (s *session) connectOnce(ctx context.Context, locate func(context.Context) (string, error), open func(*brokerConn) error) (*brokerConn, error) {
-	node, err := locate(ctx)
-	if err != nil {
-		return nil, err
+	err = tasks.RetryIf(ctx, tasks.Backoff{Min: minRetryDelay, Max: maxRetryDelay}, temporary, func() error {
+		bc, err = s.dial(ctx, locate, open)
+		return err
+	})
+	if err != nil && temporary(err) {
+		err = fmt.Errorf("cannot attach: %w", err)
 	}
-	bc, established, err := s.dial(ctx, node)
-	if err != nil {
-		return nil, err
-	}
-	err = open(bc)
-	if !established() && err == nil {
-		err = ctx.Err()
-	}
-	if err != nil {
-		bc.close()
-		return nil, err
-	}
-	return bc, nil
+	return bc, err
 }

@@ -46,10 +46,10 @@ type producerMessage struct {
 
 // receipt answers a producerMessage.
 type receipt struct {
-	Result    string `json:"result"`
-	MessageID string `json:"messageId,omitempty"`
-	ErrorMsg  string `json:"errorMsg,omitempty"`
-	Context   any    `json:"context,omitempty"`
+	Result    string          `json:"result"`
+	MessageID string          `json:"messageId,omitempty"`
+	ErrorMsg  string          `json:"errorMsg,omitempty"`
+	Context   json.RawMessage `json:"context,omitempty"`
 
 	cost int64
 }
@@ -78,13 +78,13 @@ func newProducer(s *session, q *query) *producer {
 		},
 		slots: make(chan struct{}, pending), receipts: make(chan receipt, pending),
 	}
-	if q.values.Has("encryptionKeys") {
+	if q.Has("encryptionKeys") {
 		q.refuse("encryptionKeys", "left out, since the broker encrypts nothing for a client")
 	}
-	name, last := cmp.Or(q.text("producerName"), randomName()), q.number("initialSequenceId", -1, -1, math.MaxInt64-1)
+	name, last := cmp.Or(q.Get("producerName"), randomName()), q.number("initialSequenceId", -1, -1, math.MaxInt64-1)
 	p.partitions = partitionSet[*partitionProducer]{session: s, topic: s.Topic, build: func(topic names.Topic, _ bool) *partitionProducer {
 		o := newPartitionProducer(s, topic, name)
-		o.numbered, o.last = q.values.Has("initialSequenceId"), last
+		o.numbered, o.last = q.Has("initialSequenceId"), last
 		return o
 	}}
 	return p
@@ -92,16 +92,9 @@ func newProducer(s *session, q *query) *producer {
 
 func randomName() string { return "websocket-" + rand.Text()[:16] }
 
-func (p *producer) attach() error {
-	count, err := p.partitions.count()
-	if err != nil {
-		return err
-	}
-	return p.partitions.attach(count)
-}
+func (p *producer) attach() error { return p.partitions.attach() }
 
 func (p *producer) handle(frame []byte) error {
-	cost := costOf(int64(len(frame)), 0)
 	select {
 	case p.slots <- struct{}{}:
 	case <-p.ctx.Done():
@@ -109,10 +102,7 @@ func (p *producer) handle(frame []byte) error {
 	}
 	var m producerMessage
 	draft, err := m.parse(frame)
-	r := receipt{Result: "ok", cost: cost}
-	if m.Context != nil {
-		r.Context = m.Context
-	}
+	r := receipt{Result: "ok", Context: m.Context, cost: costOf(int64(len(frame)), 0)}
 	answer := func(id messageID, err error) {
 		if err != nil {
 			r.Result, r.ErrorMsg = "send-error:"+strconv.Itoa(codeOf(err)), err.Error()

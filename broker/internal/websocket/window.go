@@ -6,6 +6,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
@@ -43,15 +44,13 @@ func (w *flowWindow) permit(count int64) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.permits += min(count, math.MaxInt32)
-	signal(w.wake)
+	tasks.Signal(w.wake)
 }
 
 // await returns true once there is room for a message. One that the client has already takes no more.
 func (w *flowWindow) await(ctx context.Context, id messageID) bool {
 	for !w.hasRoom(id) {
-		select {
-		case <-w.wake:
-		case <-ctx.Done():
+		if !tasks.Await(ctx, w.wake) {
 			return false
 		}
 	}
@@ -93,7 +92,7 @@ func (w *flowWindow) acked(id messageID) []*pb.ID {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	delete(w.unacked, id)
-	signal(w.wake)
+	tasks.Signal(w.wake)
 	return w.takeChunks(id.entryID)
 }
 
@@ -111,7 +110,7 @@ func (w *flowWindow) nacked(id messageID, now time.Time) {
 	if _, waiting := w.nacks[id.entryID]; !waiting && len(w.nacks) < 2*maxTracked {
 		w.nacks[id.entryID] = now
 	}
-	signal(w.wake)
+	tasks.Signal(w.wake)
 }
 
 // overdue forgets the entries that are to be sent again by now, and returns them by partition.
@@ -136,7 +135,7 @@ func (w *flowWindow) overdue(now time.Time) map[int32][]*pb.ID {
 	byPartition := map[int32][]*pb.ID{}
 	for id := range due {
 		byPartition[id.partition] = append(append(byPartition[id.partition], w.takeChunks(id)...), id.onWire())
-		signal(w.wake)
+		tasks.Signal(w.wake)
 	}
 	return byPartition
 }

@@ -19,12 +19,8 @@ import (
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
-// DialMembers returns a client of the members that other nodes embed. It connects in the background.
-func DialMembers(p *port.Port, peers []Peer, logger *slog.Logger) (*clientv3.Client, error) {
-	return dialService(p, peers, clientService, logger)
-}
-
-func dialService(p *port.Port, peers []Peer, service string, logger *slog.Logger) (*clientv3.Client, error) {
+// DialMembers returns a client of one service of the members that other nodes embed. It connects in the background.
+func DialMembers(p *port.Port, peers []Peer, service string, logger *slog.Logger) (*clientv3.Client, error) {
 	urls := make([]string, len(peers))
 	for i, peer := range peers {
 		urls[i] = "http://" + peer.Address // any TLS is the port's
@@ -34,18 +30,11 @@ func dialService(p *port.Port, peers []Peer, service string, logger *slog.Logger
 	})))
 }
 
-// External describes an etcd that somebody else runs.
-type External struct {
-	URLs           []string
-	TLS            *tls.Config
-	User, Password string
-}
-
 // Dial returns a client of an external etcd. It connects in the background, unless it has to log in.
-func Dial(ctx context.Context, e External, logger *slog.Logger) (*clientv3.Client, error) {
-	config := clientConfig(e.URLs, logger)
-	config.TLS, config.Username, config.Password = e.TLS, e.User, e.Password
-	if e.User == "" {
+func Dial(ctx context.Context, urls []string, secured *tls.Config, user, password string, logger *slog.Logger) (*clientv3.Client, error) {
+	config := clientConfig(urls, logger)
+	config.TLS, config.Username, config.Password = secured, user, password
+	if user == "" {
 		return clientv3.New(config)
 	}
 	config.DialTimeout = 3 * time.Second
@@ -55,7 +44,7 @@ func Dial(ctx context.Context, e External, logger *slog.Logger) (*clientv3.Clien
 			return client, nil
 		}
 		if errors.Is(rpctypes.Error(err), rpctypes.ErrAuthFailed) {
-			return nil, fmt.Errorf("the external etcd refused user %q: %w", e.User, err)
+			return nil, fmt.Errorf("the external etcd refused user %q: %w", user, err)
 		}
 		logger.Warn("waiting to log in to the external etcd", "error", err)
 		if !tasks.Sleep(ctx, time.Second) {

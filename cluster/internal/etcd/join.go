@@ -49,26 +49,36 @@ type joinResponse struct {
 	Error   string `json:"error,omitempty"`
 }
 
-// foundOrJoin waits until it knows how this node is to start, and says so in config.
-func (m *Member) foundOrJoin(ctx context.Context, config *embed.Config) error {
-	defer m.blank.Store(false)
-	for lastWarning := time.Now(); ; {
-		admittedBy, lastErr := m.askToJoin(ctx, config)
-		if admittedBy != "" {
-			m.opts.Logger.Info("joining the region's metadata as a new member", "through", admittedBy)
-			return nil
-		}
-		if lastErr == nil {
-			return nil // all say that it has never taken part
-		}
-		if time.Since(lastWarning) > warnInterval {
-			lastWarning = time.Now()
-			m.opts.Logger.Warn("this node has no data, and waits for all metadata members to found the region or a majority to admit it", "error", lastErr)
-		}
-		if !tasks.Sleep(ctx, joinRetryInterval) {
-			return ctx.Err()
-		}
+// join waits until it knows how this node is to start, and says so in config.
+//
+// An outdated member has a majority replace it with a new one, as if its disk had been emptied. Its data is set
+// aside only then: if most members are older copies there is no such majority, and they are all that the region has.
+func (m *Member) join(ctx context.Context, config *embed.Config) error {
+	if m.blank.Load() {
+		defer m.blank.Store(false)
+		const warning = "this node has no data, and waits for all metadata members to found the region or a majority to admit it"
+		return tasks.Until(ctx, joinRetryInterval, m.opts.Logger, warning, func() (bool, error) {
+			admittedBy, err := m.askToJoin(ctx, config)
+			if admittedBy != "" {
+				m.opts.Logger.Info("joining the region's metadata as a new member", "through", admittedBy)
+			}
+			return err == nil, err // it is admitted, or all say that it has never taken part
+		})
 	}
+	if !m.opts.Outdated {
+		return nil
+	}
+	m.opts.Logger.Warn("this node's metadata is an older copy, so it asks to join as a new member")
+	const warning = "this node's metadata is an older copy, so it has no vote until a majority of the others admits it; " +
+		"start them, or if theirs are older copies too, follow docs/operations.md and set metadata.acceptRestore"
+	err := tasks.Until(ctx, joinRetryInterval, m.opts.Logger, warning, func() (bool, error) {
+		admittedBy, err := m.askToJoin(ctx, config)
+		return admittedBy != "", err
+	})
+	if err != nil {
+		return err
+	}
+	return setAside(m.opts.Dir)
 }
 
 // askToJoin asks the other members in turn. If one admits this node, it sets config to start as a new member.
@@ -115,13 +125,9 @@ func (m *Member) requestJoin(ctx context.Context, peer Peer) (response joinRespo
 // serveJoins serves one at a time, since each may change the membership.
 func (m *Member) serveJoins() {
 	listener := m.opts.Port.Listen(joinService)
-	m.closers = append(m.closers, func() { _ = listener.Close() })
+	m.tasks.OnStop(func() { _ = listener.Close() })
 	m.tasks.Go(func(ctx context.Context) {
-		for {
-			conn, err := listener.Accept()
-			if err != nil {
-				return
-			}
+		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
 			m.serveJoin(ctx, conn)
 		}
 	})
@@ -209,31 +215,11 @@ var ErrLogLost = errors.New("this node's metadata member has lost part of its lo
 
 // IsServing reports whether another node's member is up.
 func IsServing(ctx context.Context, p *port.Port, peer Peer) bool {
-	conn, err := p.Dial(ctx, peer.Address, peer.Name, clientService)
+	conn, err := p.Dial(ctx, peer.Address, peer.Name, ClientService)
 	if err == nil {
 		_ = conn.Close()
 	}
 	return err == nil
-}
-
-// rejoin has a majority replace this member with a new one, as if its disk had been emptied. Its data is set
-// aside only then: if most members are older copies there is no such majority, and they are all that the region has.
-func (m *Member) rejoin(ctx context.Context, config *embed.Config) error {
-	m.opts.Logger.Warn("this node's metadata is an older copy, so it asks to join as a new member")
-	for lastWarning := time.Now(); ; {
-		admittedBy, lastErr := m.askToJoin(ctx, config)
-		if admittedBy != "" {
-			return setAside(m.opts.Dir)
-		}
-		if time.Since(lastWarning) > warnInterval {
-			lastWarning = time.Now()
-			m.opts.Logger.Warn("this node's metadata is an older copy, so it has no vote until a majority of the others admits it; "+
-				"start them, or if theirs are older copies too, follow docs/operations.md and set metadata.acceptRestore", "error", lastErr)
-		}
-		if !tasks.Sleep(ctx, joinRetryInterval) {
-			return ctx.Err()
-		}
-	}
 }
 
 // LogLost is closed if the member has found that it lacks entries which it has acknowledged.

@@ -4,10 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"log/slog"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
@@ -15,7 +13,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
 
-	"github.com/geminga-mq/geminga/cluster/internal/port"
+	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
 const (
@@ -31,8 +29,7 @@ const (
 
 // maintenance makes etcd's maintenance calls, each with a deadline.
 type maintenance struct {
-	opts    SpaceOptions
-	client  *clientv3.Client
+	SpaceOptions
 	members []clientv3.Maintenance // each reaches one, whatever endpoint it is given
 	conns   []*grpc.ClientConn
 }
@@ -47,7 +44,7 @@ func (m memberStatus) alarmed() bool {
 }
 
 func newMaintenance(opts SpaceOptions) (*maintenance, error) {
-	m := &maintenance{opts: opts, client: opts.Client}
+	m := &maintenance{SpaceOptions: opts}
 	if opts.Embedded {
 		m.members = append(m.members, opts.Client.Maintenance)
 	}
@@ -77,23 +74,20 @@ func (m *maintenance) close() {
 func (m *maintenance) statuses(ctx context.Context) []memberStatus {
 	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
 	defer cancel()
-	all := make([]memberStatus, len(m.members))
-	var asking sync.WaitGroup
-	for i, member := range m.members {
-		asking.Go(func() {
-			if status, err := member.Status(ctx, ""); err == nil && status.Leader != 0 && !status.IsLearner {
-				all[i] = memberStatus{status, member}
-			}
-		})
-	}
-	asking.Wait()
+	all, _ := tasks.Map(m.members, func(member clientv3.Maintenance) (memberStatus, error) {
+		status, err := member.Status(ctx, "")
+		if err != nil || status.Leader == 0 || status.IsLearner {
+			return memberStatus{}, err
+		}
+		return memberStatus{status, member}, nil
+	})
 	return slices.DeleteFunc(all, func(status memberStatus) bool { return status.member == nil })
 }
 
 func (m *maintenance) revision(ctx context.Context) (int64, error) {
 	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
 	defer cancel()
-	found, err := m.client.Get(ctx, m.opts.Root+fullKey)
+	found, err := m.Client.Get(ctx, m.Root+fullKey)
 	if err != nil {
 		return 0, err
 	}
@@ -102,13 +96,13 @@ func (m *maintenance) revision(ctx context.Context) (int64, error) {
 
 // hasOtherUsers reports whether the store has, or may have, keys that are no region's.
 func (m *maintenance) hasOtherUsers(ctx context.Context) bool {
-	if !m.opts.External {
+	if !m.External {
 		return false
 	}
 	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
 	defer cancel()
-	for _, outside := range [][2]string{{"\x00", m.opts.Regions}, {clientv3.GetPrefixRangeEnd(m.opts.Regions), "\x00"}} {
-		if found, err := m.client.Get(ctx, outside[0], clientv3.WithRange(outside[1]), clientv3.WithCountOnly()); err != nil || found.Count > 0 {
+	for _, outside := range [][2]string{{"\x00", m.Regions}, {clientv3.GetPrefixRangeEnd(m.Regions), "\x00"}} {
+		if found, err := m.Client.Get(ctx, outside[0], clientv3.WithRange(outside[1]), clientv3.WithCountOnly()); err != nil || found.Count > 0 {
 			return true
 		}
 	}
@@ -119,7 +113,7 @@ func (m *maintenance) hasOtherUsers(ctx context.Context) bool {
 func (m *maintenance) compact(ctx context.Context, revision int64) error {
 	ctx, cancel := context.WithTimeout(ctx, maintenanceTimeout)
 	defer cancel()
-	if _, err := m.client.Compact(ctx, revision, clientv3.WithCompactPhysical()); !errors.Is(err, rpctypes.ErrCompacted) {
+	if _, err := m.Client.Compact(ctx, revision, clientv3.WithCompactPhysical()); !errors.Is(err, rpctypes.ErrCompacted) {
 		return err
 	}
 	return nil
@@ -139,9 +133,9 @@ func (m *maintenance) compactAll(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
 	defer cancel()
 	for range 3 {
-		lease, err := m.client.Grant(ctx, int64(time.Minute.Seconds()))
+		lease, err := m.Client.Grant(ctx, int64(time.Minute.Seconds()))
 		if err == nil {
-			_, err = m.client.Revoke(ctx, lease.ID)
+			_, err = m.Client.Revoke(ctx, lease.ID)
 		}
 		if errors.Is(err, rpctypes.ErrNoSpace) {
 			break // defragmenting will count them
@@ -155,18 +149,18 @@ func (m *maintenance) compactAll(ctx context.Context) error {
 func (m *maintenance) markedFull(ctx context.Context) (bool, error) {
 	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
 	defer cancel()
-	found, err := m.client.Get(ctx, m.opts.Root+fullKey)
+	found, err := m.Client.Get(ctx, m.Root+fullKey)
 	return err == nil && len(found.Kvs) > 0, err
 }
 
 func (m *maintenance) markFull(ctx context.Context, full bool) error {
 	ctx, cancel := context.WithTimeout(ctx, changeTimeout)
 	defer cancel()
-	write := clientv3.OpDelete(m.opts.Root + fullKey)
+	write := clientv3.OpDelete(m.Root + fullKey)
 	if full {
-		write = clientv3.OpPut(m.opts.Root+fullKey, "")
+		write = clientv3.OpPut(m.Root+fullKey, "")
 	}
-	_, err := m.client.Txn(ctx).Then(write).Commit()
+	_, err := m.Client.Txn(ctx).Then(write).Commit()
 	return err
 }
 
@@ -177,17 +171,17 @@ func (m *maintenance) defragmentUnderLock(ctx context.Context, members []memberS
 	}
 	ctx, cancel := context.WithTimeout(ctx, maintenanceTimeout)
 	defer cancel()
-	lease, err := m.client.Grant(ctx, int64(maintenanceTimeout.Seconds()))
+	lease, err := m.Client.Grant(ctx, int64(maintenanceTimeout.Seconds()))
 	if err != nil {
 		return err
 	}
 	defer func() {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopTimeout)
 		defer cancel()
-		_, _ = m.client.Revoke(ctx, lease.ID) // or else it expires
+		_, _ = m.Client.Revoke(ctx, lease.ID) // or else it expires
 	}()
-	key := m.opts.Root + defragmentKey
-	taken, err := m.client.Txn(ctx).If(clientv3.Compare(clientv3.ModRevision(key), "=", 0)).
+	key := m.Root + defragmentKey
+	taken, err := m.Client.Txn(ctx).If(clientv3.Compare(clientv3.ModRevision(key), "=", 0)).
 		Then(clientv3.OpPut(key, "", clientv3.WithLease(lease.ID))).Commit()
 	if err != nil || !taken.Succeeded {
 		return err
@@ -207,7 +201,7 @@ func (m *maintenance) defragment(ctx context.Context, due func(memberStatus) boo
 		if _, err := member.Defragment(ctx, ""); err != nil {
 			return fmt.Errorf("defragmenting member %x: %w", status.Header.MemberId, err)
 		}
-		m.opts.Logger.Info("defragmented a metadata member", "member", fmt.Sprintf("%x", status.Header.MemberId), "size_before", status.DbSize)
+		m.Logger.Info("defragmented a metadata member", "member", fmt.Sprintf("%x", status.Header.MemberId), "size_before", status.DbSize)
 	}
 	return nil
 }
@@ -226,7 +220,7 @@ func (m *maintenance) disarm(ctx context.Context, limit int64) error {
 	}
 	ctx, cancel = context.WithTimeout(ctx, changeTimeout)
 	defer cancel()
-	raised, err := m.client.AlarmList(ctx)
+	raised, err := m.Client.AlarmList(ctx)
 	if err != nil {
 		return fmt.Errorf("listing the alarms: %w", err)
 	}
@@ -234,23 +228,18 @@ func (m *maintenance) disarm(ctx context.Context, limit int64) error {
 		if alarm.Alarm != etcdserverpb.AlarmType_NOSPACE {
 			continue
 		}
-		if _, err := m.client.AlarmDisarm(ctx, (*clientv3.AlarmMember)(alarm)); err != nil {
+		if _, err := m.Client.AlarmDisarm(ctx, (*clientv3.AlarmMember)(alarm)); err != nil {
 			return fmt.Errorf("disarming the alarm: %w", err)
 		}
 	}
 	return defragmenting
 }
 
-// etcd's maintenance calls panic on a member that has closed its database, which it does before its node stops
-// serving. So they have a service of their own, which only a node that guards against that offers.
-const maintenanceService = "metadata-maintenance"
+// MaintenanceService is for a SpaceManager. etcd's maintenance calls panic on a member that has closed its database,
+// which it does before its node stops serving. So only a node that guards against that offers this service.
+const MaintenanceService = "metadata-maintenance"
 
 var errStopping = errors.New("the metadata member is stopping")
-
-// DialMaintenance is DialMembers for a SpaceManager.
-func DialMaintenance(p *port.Port, peers []Peer, logger *slog.Logger) (*clientv3.Client, error) {
-	return dialService(p, peers, maintenanceService, logger)
-}
 
 // whileOpen makes a maintenance call, unless the member is stopping. One that was removed from the region stops unasked.
 func whileOpen[T any](m *Member, call func() (T, error)) (reply T, err error) {

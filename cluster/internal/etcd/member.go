@@ -37,7 +37,8 @@ import (
 )
 
 const (
-	clientService = "metadata"
+	// ClientService is etcd's API, for the nodes that embed no member.
+	ClientService = "metadata"
 	// A stopping etcd waits many seconds on a peer that is silent, or is stopping
 	// too. It is left to that after stopTimeout: what it has acknowledged is on disk.
 	stopTimeout = 2 * time.Second
@@ -78,7 +79,6 @@ type Member struct {
 	server  atomic.Pointer[embed.Etcd]
 	logLost chan struct{}
 	tasks   *tasks.Group
-	closers []func()
 
 	maintaining sync.RWMutex
 	closing     bool
@@ -101,9 +101,16 @@ func Start(ctx context.Context, opts Options) (*Member, error) {
 }
 
 func (m *Member) start(ctx context.Context) error {
-	server, err := m.launch(ctx)
-	if err != nil {
+	config := m.configure()
+	if err := m.secure(config); err != nil {
 		return err
+	}
+	if err := m.join(ctx, config); err != nil {
+		return err
+	}
+	server, err := embed.StartEtcd(config)
+	if err != nil {
+		return fmt.Errorf("opening the metadata in %s: %w", m.opts.Dir, err)
 	}
 	m.Client = v3client.New(server.Server)
 	m.Client.Maintenance = localMaintenance{m.Client.Maintenance, m}
@@ -132,27 +139,6 @@ func (m *Member) start(ctx context.Context) error {
 			return ctx.Err()
 		}
 	}
-}
-
-func (m *Member) launch(ctx context.Context) (*embed.Etcd, error) {
-	config := m.configure()
-	if err := m.secure(config); err != nil {
-		return nil, err
-	}
-	if m.blank.Load() {
-		if err := m.foundOrJoin(ctx, config); err != nil {
-			return nil, err
-		}
-	} else if m.opts.Outdated {
-		if err := m.rejoin(ctx, config); err != nil {
-			return nil, err
-		}
-	}
-	server, err := embed.StartEtcd(config)
-	if err != nil {
-		return nil, fmt.Errorf("opening the metadata in %s: %w", m.opts.Dir, err)
-	}
-	return server, nil
 }
 
 func (m *Member) configure() *embed.Config {
@@ -193,12 +179,12 @@ func (m *Member) serve(server *embed.Etcd) {
 	}
 	clients := v3rpc.Server(server.Server, nil, m.interceptMaintenance,
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Second, PermitWithoutStream: true}))
-	forMembers, forClients := m.opts.Port.Listen(port.Plain), m.opts.Port.Listen(clientService)
+	forMembers, forClients := m.opts.Port.Listen(port.Plain), m.opts.Port.Listen(ClientService)
 	m.tasks.Go(func(context.Context) { _ = members.Serve(forMembers) })
 	m.tasks.Go(func(context.Context) { _ = clients.Serve(forClients) })
-	forMaintenance := m.opts.Port.Listen(maintenanceService)
+	forMaintenance := m.opts.Port.Listen(MaintenanceService)
 	m.tasks.Go(func(context.Context) { _ = clients.Serve(forMaintenance) })
-	m.closers = append(m.closers, clients.Stop, func() { _ = members.Close() })
+	m.tasks.OnStop(clients.Stop, func() { _ = members.Close() })
 }
 
 // updateAddress tells the other members if this one has moved. Raft drops such a change in silence while an earlier
@@ -241,9 +227,6 @@ func (m *Member) Close() {
 		case <-closed:
 		case <-time.After(stopTimeout):
 		}
-	}
-	for _, closer := range m.closers {
-		closer()
 	}
 	m.tasks.Stop()
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -69,10 +68,8 @@ type SpaceManager struct {
 	tasks       *tasks.Group
 	wake        chan struct{}
 	written     atomic.Int64 // by this node, since the last measurement
-
-	mu       sync.Mutex
-	usage    Usage
-	measured chan struct{} // closed when usage is replaced
+	usage       atomic.Pointer[Usage]
+	measured    tasks.Broadcast // when usage is replaced
 
 	// The rest belongs to the goroutine that runs check.
 	lowest                         int64 // in use, since the last compaction
@@ -104,10 +101,9 @@ func StartSpaceManager(ctx context.Context, opts SpaceOptions) (*SpaceManager, e
 
 func newSpaceManager(opts SpaceOptions) (*SpaceManager, error) {
 	m, err := newMaintenance(opts)
-	return &SpaceManager{
-		opts: opts, maintenance: m, tasks: tasks.NewGroup(), historyRetention: historyRetention,
-		wake: make(chan struct{}, 1), measured: make(chan struct{}),
-	}, err
+	s := &SpaceManager{opts: opts, maintenance: m, tasks: tasks.NewGroup(), historyRetention: historyRetention, wake: make(chan struct{}, 1)}
+	s.usage.Store(&Usage{})
+	return s, err
 }
 
 // Close waits for a compaction or defragmentation of this node's member that is under way.
@@ -117,29 +113,19 @@ func (s *SpaceManager) Close() {
 }
 
 // Usage returns the last measurement.
-func (s *SpaceManager) Usage() Usage {
-	usage, _ := s.latest()
-	return usage
-}
-
-func (s *SpaceManager) latest() (Usage, <-chan struct{}) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.usage, s.measured
-}
+func (s *SpaceManager) Usage() Usage { return *s.usage.Load() }
 
 // UsageAfterCompaction is Usage for a write that can wait. If the store has reached its limit, it waits
 // for compaction to show whether that was only history.
 func (s *SpaceManager) UsageAfterCompaction(ctx context.Context) (Usage, error) {
 	for {
-		usage, measured := s.latest()
+		measured := s.measured.Next()
+		usage := s.Usage()
 		if usage.Full || (!usage.Alarm && (usage.Quota == 0 || usage.InUse+s.written.Load() < usage.Limit())) {
 			return usage, nil
 		}
 		s.Wake()
-		select {
-		case <-measured:
-		case <-ctx.Done():
+		if !tasks.Await(ctx, measured) {
 			return usage, ctx.Err()
 		}
 	}
@@ -153,12 +139,7 @@ func (s *SpaceManager) RecordWrite(bytes int) {
 }
 
 // Wake has the store measured at once.
-func (s *SpaceManager) Wake() {
-	select {
-	case s.wake <- struct{}{}:
-	default:
-	}
-}
+func (s *SpaceManager) Wake() { tasks.Signal(s.wake) }
 
 // check measures the store, and makes what room it should.
 func (s *SpaceManager) check(ctx context.Context) {
@@ -215,15 +196,13 @@ func (s *SpaceManager) measure(ctx context.Context) []memberStatus {
 }
 
 func (s *SpaceManager) publish(usage Usage) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if usage.Full && !s.usage.Full {
+	before := s.usage.Swap(&usage)
+	if usage.Full && !before.Full {
 		s.opts.Logger.Error("the metadata store is full", "in_use", usage.InUse, "quota", usage.Quota, "alarm", usage.Alarm)
-	} else if !usage.Full && s.usage.Full {
+	} else if !usage.Full && before.Full {
 		s.opts.Logger.Info("the metadata store has room again", "in_use", usage.InUse, "quota", usage.Quota)
 	}
-	close(s.measured)
-	s.usage, s.measured = usage, make(chan struct{})
+	s.measured.Notify()
 }
 
 // reclaim drops all history of a store that has reached its limit. If that is not enough, it is full.

@@ -146,7 +146,7 @@ func TestExternalStoreKeepsHistoryOnlyForOtherUsersAndWhileThereIsRoom(t *testin
 func TestStatusOfAMemberThatHasStoppedIsAnError(t *testing.T) {
 	m := startAlone(t, t.TempDir())
 	defer m.Close()
-	remote, err := DialMaintenance(m.opts.Port, m.opts.Peers, m.opts.Logger)
+	remote, err := DialMembers(m.opts.Port, m.opts.Peers, MaintenanceService, m.opts.Logger)
 	must(t, err)
 	defer remote.Close()
 	calls, err := newMaintenance(SpaceOptions{Client: m.Client, Embedded: true, Remote: remote})

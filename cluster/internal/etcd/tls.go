@@ -38,10 +38,8 @@ func (m *Member) secure(config *embed.Config) error {
 		return nil
 	}
 	pairFile, caFile := filepath.Join(m.opts.Dir, "tls", "node.pem"), filepath.Join(m.opts.Dir, "tls", "ca.pem")
-	var (
-		trusted []byte
-		first   error
-	)
+	var trusted []byte
+	var first error
 	stop := m.opts.Identity.Watch(func(keyPair, authorities []byte) {
 		err := replaceFile(pairFile, keyPair)
 		switch {
@@ -53,7 +51,7 @@ func (m *Member) secure(config *embed.Config) error {
 			m.opts.Logger.Warn("the trusted authorities have changed; restart this metadata member before another gets a certificate from a new one")
 		}
 	})
-	m.closers = append(m.closers, stop, func() { _ = os.Remove(pairFile) })
+	m.tasks.OnStop(stop, func() { _ = os.Remove(pairFile) })
 	if first != nil {
 		return fmt.Errorf("giving the metadata member its certificate: %w", first)
 	}

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/time/rate"
+
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
@@ -60,15 +62,15 @@ func (o Options) resolve(ctx context.Context, current netip.AddrPort) (netip.Add
 
 // awaitAddress waits for this node's name to have a record.
 func (o Options) awaitAddress(ctx context.Context) (netip.AddrPort, error) {
-	for lastWarning := (time.Time{}); ; {
+	warning := rate.Sometimes{Interval: warnInterval}
+	for {
 		address, err := o.resolve(ctx, netip.AddrPort{})
 		if err == nil {
 			return address, nil
 		}
-		if time.Since(lastWarning) > warnInterval {
-			lastWarning = time.Now()
+		warning.Do(func() {
 			o.Logger.Warn("waiting for this node's own name to resolve", "address", o.Address, "error", err)
-		}
+		})
 		if !tasks.Sleep(ctx, firstLookupPause) {
 			return address, fmt.Errorf("this node's address: %w", err)
 		}

@@ -68,13 +68,8 @@ func Start(ctx context.Context, opts Options) (*Pool, error) {
 		return nil, err
 	}
 	p.tasks.Go(func(ctx context.Context) {
-		for {
-			select {
-			case <-p.metaChanged:
-				_ = p.list.Load().UpdateNode(time.Millisecond) // it would wait to see it sent, and is sent regardless
-			case <-ctx.Done():
-				return
-			}
+		for tasks.Await(ctx, p.metaChanged) {
+			_ = p.list.Load().UpdateNode(time.Millisecond) // it would wait to see it sent, and is sent regardless
 		}
 	})
 	p.tasks.Every(lookupInterval, func(ctx context.Context) {
@@ -97,7 +92,7 @@ func (p *Pool) move(address netip.AddrPort) (moved bool) {
 	for _, member := range members {
 		p.opts.OnChange(member.Name, nil)
 	}
-	p.announce() // the meta may have changed meanwhile
+	tasks.Signal(p.metaChanged) // the meta may have changed meanwhile
 	return true
 }
 
@@ -130,14 +125,7 @@ func (p *Pool) listen(self netip.AddrPort) error {
 // SetMeta replaces what this node says of itself. It does not block.
 func (p *Pool) SetMeta(encoded []byte) {
 	p.meta.Store(new(compress(encoded)))
-	p.announce()
-}
-
-func (p *Pool) announce() {
-	select {
-	case p.metaChanged <- struct{}{}:
-	default:
-	}
+	tasks.Signal(p.metaChanged)
 }
 
 // compress makes a meta fit memberlist's limit: it names the same long host several times.

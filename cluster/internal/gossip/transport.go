@@ -30,12 +30,11 @@ const (
 // Packets travel as a u16 size and the bytes, after a first one that holds the
 // sender's address. Like UDP, it drops what it cannot send.
 type transport struct {
-	port      *port.Port
-	self      *net.TCPAddr
-	listeners []net.Listener
-	packets   chan *memberlist.Packet
-	streams   chan net.Conn
-	tasks     *tasks.Group
+	port    *port.Port
+	self    *net.TCPAddr
+	packets chan *memberlist.Packet
+	streams chan net.Conn
+	tasks   *tasks.Group
 
 	mu      sync.Mutex
 	senders map[string]*sender // by address
@@ -51,8 +50,8 @@ func newTransport(p *port.Port, self *net.TCPAddr) *transport {
 		port: p, self: self, tasks: tasks.NewGroup(), senders: map[string]*sender{},
 		packets: make(chan *memberlist.Packet), streams: make(chan net.Conn),
 	}
-	t.accept(packetService, t.receive)
-	t.accept(streamService, func(ctx context.Context, conn net.Conn) {
+	t.tasks.Accept(p.Listen(packetService), t.receive)
+	t.tasks.Accept(p.Listen(streamService), func(ctx context.Context, conn net.Conn) {
 		select {
 		case t.streams <- conn:
 		case <-ctx.Done():
@@ -60,22 +59,6 @@ func newTransport(p *port.Port, self *net.TCPAddr) *transport {
 		}
 	})
 	return t
-}
-
-func (t *transport) accept(service string, serve func(context.Context, net.Conn)) {
-	listener := t.port.Listen(service)
-	t.listeners = append(t.listeners, listener)
-	t.tasks.Go(func(context.Context) {
-		for {
-			conn, err := listener.Accept()
-			if err != nil {
-				return
-			}
-			if !t.tasks.Go(func(ctx context.Context) { serve(ctx, conn) }) {
-				_ = conn.Close()
-			}
-		}
-	})
 }
 
 func (t *transport) receive(ctx context.Context, conn net.Conn) {
@@ -180,9 +163,6 @@ func (t *transport) PacketCh() <-chan *memberlist.Packet { return t.packets }
 func (t *transport) StreamCh() <-chan net.Conn { return t.streams }
 
 func (t *transport) Shutdown() error {
-	for _, listener := range t.listeners {
-		_ = listener.Close()
-	}
 	t.tasks.Stop()
 	return nil
 }

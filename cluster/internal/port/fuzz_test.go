@@ -21,8 +21,8 @@ func FuzzGreeting(f *testing.F) {
 	f.Add([]byte(magic + version + " calls west two one\nbody"))
 	f.Add([]byte(magic + version + " calls east two *\n"))
 	f.Add([]byte("GET /raft HTTP/1.1\r\n"))
-	calls, plain := &service{}, &service{}
-	p := &Port{region: "west", node: "one", services: map[string]*service{"calls": calls, Plain: plain}}
+	calls, plain := &Listener{}, &Listener{}
+	p := &Port{region: "west", node: "one", services: map[string]*Listener{"calls": calls, Plain: plain}}
 	f.Fuzz(func(t *testing.T, stream []byte) {
 		socket := &scripted{in: bytes.NewReader(stream)}
 		s, conn := p.handshake(socket)

@@ -23,6 +23,8 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/time/rate"
+
 	"github.com/geminga-mq/geminga/internal/certs"
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
@@ -47,18 +49,18 @@ type Port struct {
 	region, node string
 	identity     *certs.Identity
 	logger       *slog.Logger
+	warning      rate.Sometimes
 	tasks        *tasks.Group
 
 	mu       sync.Mutex
-	services map[string]*service
-	warned   time.Time
+	services map[string]*Listener
 }
 
 // Open takes over listener. Without an identity, nothing is encrypted and anyone gets in.
 func Open(listener net.Listener, region, node string, identity *certs.Identity, logger *slog.Logger) *Port {
 	p := &Port{
 		listener: listener, region: region, node: node, identity: identity, logger: logger,
-		tasks: tasks.NewGroup(), services: map[string]*service{},
+		warning: rate.Sometimes{Interval: warnInterval}, tasks: tasks.NewGroup(), services: map[string]*Listener{},
 	}
 	p.tasks.Go(p.accept)
 	return p
@@ -72,7 +74,7 @@ func (p *Port) Close() {
 
 // Listen returns a listener for the connections that ask for the named service.
 func (p *Port) Listen(name string) net.Listener {
-	s := &service{addr: p.listener.Addr(), conns: make(chan net.Conn), closed: make(chan struct{})}
+	s := NewListener(p.listener.Addr())
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.services[name] = s
@@ -136,19 +138,10 @@ func (p *Port) dispatch(ctx context.Context, conn net.Conn) bool {
 	defer cancel()
 	keep := context.AfterFunc(ctx, func() { _ = conn.Close() })
 	s, greeted := p.handshake(conn)
-	if s == nil || !keep() {
-		return false
-	}
-	select {
-	case s.conns <- greeted:
-		return true
-	case <-s.closed:
-	case <-ctx.Done():
-	}
-	return false
+	return s != nil && keep() && s.Offer(ctx, greeted)
 }
 
-func (p *Port) handshake(socket net.Conn) (*service, net.Conn) {
+func (p *Port) handshake(socket net.Conn) (*Listener, net.Conn) {
 	conn := p.secureIncoming(socket)
 	if conn == nil {
 		return nil, nil
@@ -179,7 +172,7 @@ func (p *Port) handshake(socket net.Conn) (*service, net.Conn) {
 	return s, conn
 }
 
-func (p *Port) admit(words []string) (*service, error) {
+func (p *Port) admit(words []string) (*Listener, error) {
 	if len(words) < 5 || words[0] != version {
 		return nil, fmt.Errorf("node %s speaks version %s of the protocol between nodes", p.node, version)
 	}
@@ -194,7 +187,7 @@ func (p *Port) admit(words []string) (*service, error) {
 	return s, nil
 }
 
-func (p *Port) service(name string) *service {
+func (p *Port) service(name string) *Listener {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.services[name]
@@ -222,14 +215,31 @@ type prefixedConn struct {
 
 func (r prefixedConn) Read(p []byte) (int, error) { return r.reader.Read(p) }
 
-type service struct {
+// Listener hands out connections that were accepted elsewhere, so it can be closed without giving up a port.
+type Listener struct {
 	addr   net.Addr
 	conns  chan net.Conn
 	closed chan struct{}
 	once   sync.Once
 }
 
-func (s *service) Accept() (net.Conn, error) {
+// NewListener returns one that claims to listen at addr.
+func NewListener(addr net.Addr) *Listener {
+	return &Listener{addr: addr, conns: make(chan net.Conn), closed: make(chan struct{})}
+}
+
+// Offer reports whether Accept has taken a connection. Otherwise it stays the caller's to close.
+func (s *Listener) Offer(ctx context.Context, conn net.Conn) bool {
+	select {
+	case s.conns <- conn:
+		return true
+	case <-s.closed:
+	case <-ctx.Done():
+	}
+	return false
+}
+
+func (s *Listener) Accept() (net.Conn, error) {
 	select {
 	case conn := <-s.conns:
 		return conn, nil
@@ -238,9 +248,9 @@ func (s *service) Accept() (net.Conn, error) {
 	}
 }
 
-func (s *service) Close() error {
+func (s *Listener) Close() error {
 	s.once.Do(func() { close(s.closed) })
 	return nil
 }
 
-func (s *service) Addr() net.Addr { return s.addr }
+func (s *Listener) Addr() net.Addr { return s.addr }

@@ -43,7 +43,9 @@ func (p *Port) secureIncoming(socket net.Conn) net.Conn {
 		_, _ = fmt.Fprintln(socket, "NO this port requires TLS, with the certificate of one of the region's nodes")
 	}
 	if !hungUp(err) {
-		p.warn(socket.RemoteAddr(), err)
+		p.warning.Do(func() {
+			p.logger.Warn("a TLS handshake failed on the port between nodes", "caller", socket.RemoteAddr().String(), "error", err)
+		})
 	}
 	return nil
 }
@@ -53,13 +55,4 @@ func (p *Port) secureIncoming(socket net.Conn) net.Conn {
 func hungUp(err error) bool {
 	return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, net.ErrClosed) ||
 		errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE)
-}
-
-func (p *Port) warn(caller net.Addr, err error) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	if time.Since(p.warned) > warnInterval {
-		p.warned = time.Now()
-		p.logger.Warn("a TLS handshake failed on the port between nodes", "caller", caller.String(), "error", err)
-	}
 }

@@ -20,6 +20,8 @@ import (
 	"net"
 	"sync"
 	"time"
+
+	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
 const (
@@ -94,10 +96,7 @@ func (o *outbox) put(id uint64, label string, parts [][]byte) {
 		o.small = o.small[len(o.small):]
 	}
 	o.mu.Unlock()
-	select {
-	case o.filled <- struct{}{}:
-	default:
-	}
+	tasks.Signal(o.filled)
 }
 
 // drain writes frames to conn until ctx ends or a write fails.
@@ -109,12 +108,7 @@ func (o *outbox) drain(ctx context.Context, conn net.Conn) error {
 		records := bufio.NewWriterSize(conn, tlsRecordSize)
 		to, flush = records, records.Flush
 	}
-	for {
-		select {
-		case <-o.filled:
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
+	for tasks.Await(ctx, o.filled) {
 		o.mu.Lock()
 		o.buffers = append(o.buffers, o.small)
 		buffers := o.buffers
@@ -129,6 +123,7 @@ func (o *outbox) drain(ctx context.Context, conn net.Conn) error {
 			return err
 		}
 	}
+	return context.Cause(ctx)
 }
 
 // pools holds request buffers by the power of two that is their capacity.

@@ -130,7 +130,7 @@ func TestAnErrorKeepsItsCodeForCallersThatAsk(t *testing.T) {
 		t.Errorf("got %v, with code %q", err, errcode.Of(err))
 	}
 
-	older, err := net.Dial("tcp", server.listener.Addr().String())
+	older, err := client.dial(t.Context(), "peer")
 	if err != nil {
 		t.Fatal(err)
 	}

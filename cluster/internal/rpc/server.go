@@ -31,7 +31,6 @@ type Handler = func(request []byte, reply Reply)
 
 // Server answers calls from other nodes.
 type Server struct {
-	listener net.Listener
 	tasks    *tasks.Group
 	handlers sync.Map // method name to Handler
 	// room is for the bytes of all connections' unanswered requests.
@@ -41,29 +40,15 @@ type Server struct {
 
 // Serve takes over listener. It reads no further request while those that are unanswered take limit bytes.
 func Serve(listener net.Listener, limit int64) *Server {
-	s := &Server{listener: listener, tasks: tasks.NewGroup(), room: semaphore.NewWeighted(limit), limit: limit}
-	s.tasks.Go(func(context.Context) {
-		for {
-			conn, err := listener.Accept()
-			if err != nil {
-				return
-			}
-			if !s.tasks.Go(func(ctx context.Context) { s.serve(ctx, conn) }) {
-				_ = conn.Close()
-			}
-		}
-	})
+	s := &Server{tasks: tasks.NewGroup(), room: semaphore.NewWeighted(limit), limit: limit}
+	s.tasks.Accept(listener, s.serve)
 	return s
 }
 
-// Handle sets a method's handler.
 func (s *Server) Handle(method string, handler Handler) { s.handlers.Store(method, handler) }
 
 // Close closes every connection. Later replies are dropped.
-func (s *Server) Close() {
-	_ = s.listener.Close()
-	s.tasks.Stop()
-}
+func (s *Server) Close() { s.tasks.Stop() }
 
 func (s *Server) serve(ctx context.Context, conn net.Conn) {
 	ctx, cancel := context.WithCancel(ctx)

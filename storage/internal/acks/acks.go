@@ -157,7 +157,7 @@ func (s *Set) encode(above *roaring64.Bitmap, partial []int64) []byte {
 	data := AppendBitmap(stored.AppendInt(nil, s.floor), above)
 	data = stored.AppendInt(data, int64(len(partial)))
 	for _, index := range partial {
-		data = stored.AppendInt(stored.AppendInt(data, index), int64(len(s.partial[index])))
+		data = stored.AppendInts(data, index, int64(len(s.partial[index])))
 		for _, word := range s.partial[index] {
 			data = stored.AppendInt(data, int64(word))
 		}

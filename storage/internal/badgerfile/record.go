@@ -32,6 +32,24 @@ func LoggedSize(value int) int64 {
 // scanLog visits a log's records from an offset on, for as long as they are intact and visit takes
 // them. It returns where it stopped. A log that is missing is empty.
 func scanLog(path string, from int64, visit func(key, value []byte, offset, length int64) bool) (end int64, err error) {
+	return walkLog(path, from, func(key, value []byte, offset, length int64, sound bool) bool {
+		return sound && visit(key, value, offset, length)
+	})
+}
+
+// EachRecord visits the values of a log's records, sound or not.
+func EachRecord(path string, visit func(value []byte, sound bool) error) (err error) {
+	// What cannot be read has nothing to salvage.
+	_, _ = walkLog(path, LogHeaderSize, func(_, value []byte, _, _ int64, sound bool) bool {
+		err = visit(value, sound)
+		return err == nil
+	})
+	return err
+}
+
+// walkLog goes from one record to the next by their lengths, and never searches, since a message may hold bytes that
+// pass for a record.
+func walkLog(path string, from int64, visit func(key, value []byte, offset, length int64, sound bool) bool) (end int64, err error) {
 	file, err := os.Open(path)
 	if errors.Is(err, os.ErrNotExist) {
 		return from, nil
@@ -60,35 +78,9 @@ func scanLog(path string, from int64, visit func(key, value []byte, offset, leng
 			return end, err
 		}
 		record := buffer.Bytes()
-		if binary.BigEndian.Uint32(record[sumAt:]) != crc32.Checksum(record[:sumAt], castagnoli) ||
-			!visit(record[keyAt:valueAt], record[valueAt:sumAt], end, int64(len(record))) {
+		sound := binary.BigEndian.Uint32(record[sumAt:]) == crc32.Checksum(record[:sumAt], castagnoli)
+		if !visit(record[keyAt:valueAt], record[valueAt:sumAt], end, int64(len(record)), sound) {
 			return end, nil
-		}
-	}
-}
-
-// EachRecord visits the values of a log's records, sound or not. It goes from one record to the
-// next by their lengths, and never searches, since a message may hold bytes that pass for a record.
-func EachRecord(path string, visit func(value []byte, sound bool) error) error {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil // a log that cannot be read has nothing to salvage
-	}
-	defer func() { _ = file.Close() }()
-	reader := bufio.NewReaderSize(file, 256<<10)
-	_, _ = reader.Discard(LogHeaderSize) // if it is shorter, no record follows
-	for buffer := new(bytes.Buffer); ; buffer.Reset() {
-		header, _ := reader.Peek(maxRecordHeader)
-		_, valueAt, sumAt, ok := parseRecordHeader(header)
-		if !ok {
-			return nil
-		}
-		if _, err := io.CopyN(buffer, reader, int64(sumAt+checksumSize)); err != nil {
-			return nil
-		}
-		record := buffer.Bytes()
-		if err := visit(record[valueAt:sumAt], binary.BigEndian.Uint32(record[sumAt:]) == crc32.Checksum(record[:sumAt], castagnoli)); err != nil {
-			return err
 		}
 	}
 }

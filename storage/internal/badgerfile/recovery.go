@@ -51,10 +51,7 @@ func (r Recovery) Run() (synced, valueLogBytes int64, err error) {
 	if err != nil {
 		return 0, 0, err
 	}
-	if err := verifyTables(tables); err != nil {
-		return 0, 0, err
-	}
-	return synced, valueLogBytes, nil
+	return synced, valueLogBytes, verifyTables(tables)
 }
 
 // replayWAL turns what a crash left in the logs into a table. This is the only time that Badger

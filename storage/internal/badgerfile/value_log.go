@@ -1,9 +1,10 @@
 package badgerfile
 
 import (
-	"errors"
 	"fmt"
 	"os"
+
+	"github.com/geminga-mq/geminga/internal/stored"
 )
 
 const (
@@ -51,11 +52,7 @@ func (l *ValueLog) follow() error {
 	for _, m := range l.mappings {
 		m.forWriting()
 	}
-	folder, err := os.Open(dir)
-	if err != nil {
-		return err
-	}
-	return errors.Join(folder.Sync(), folder.Close())
+	return stored.Sync(dir)
 }
 
 // Prefill writes zeros where the next commit will go, which makes an error of a disk that another

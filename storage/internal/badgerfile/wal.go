@@ -19,9 +19,12 @@ type WAL struct {
 	zeroed int64
 }
 
-// OpenWAL follows the write-ahead log of a new instance.
+// OpenWAL follows the write-ahead log of a new instance, and tells the kernel that it is written in small pieces.
 func OpenWAL(dir string) (WAL, error) {
 	file, err := os.OpenFile(WALPath(dir), os.O_WRONLY, 0)
+	for _, m := range findMappings(WALPath(dir)) {
+		m.forWriting()
+	}
 	return WAL{File: file, zeroed: int64(os.Getpagesize())}, err // the header has taken the first page
 }
 
@@ -35,11 +38,4 @@ func (l *WAL) Prefill(size int64) error {
 		l.zeroed += walRunway
 	}
 	return nil
-}
-
-// AdviseWriting tells the kernel that the log is written in small pieces.
-func (l *WAL) AdviseWriting() {
-	for _, m := range findMappings(l.File.Name()) {
-		m.forWriting()
-	}
 }

@@ -10,63 +10,49 @@ import (
 
 func newRequest(id ID) []byte { return stored.AppendBytes(make([]byte, 0, 128), string(id)) }
 
-func appendInts(dst []byte, fields ...int64) []byte {
-	for _, field := range fields {
-		dst = stored.AppendInt(dst, field)
-	}
-	return dst
-}
-
-func appendFlag(dst []byte, flag bool) []byte {
-	if flag {
-		return append(dst, 1)
-	}
-	return append(dst, 0)
-}
-
 func appendBatchHeader(dst []byte, b volume.Batch) []byte {
-	return appendFlag(appendInts(dst, b.Ledger, b.First, b.Confirmed.Entries, b.Confirmed.Bytes), b.Urgent)
+	return stored.AppendBool(stored.AppendInts(dst, b.Ledger, b.First, b.Confirmed.Entries, b.Confirmed.Bytes), b.Urgent)
 }
 
 func readBatchHeader(f *stored.Fields) volume.Batch {
-	return volume.Batch{Ledger: f.Int(), First: f.Int(), Confirmed: readPoint(f), Urgent: f.Byte() == 1}
+	return volume.Batch{Ledger: f.Int(), First: f.Int(), Confirmed: readPoint(f), Urgent: f.Bool()}
 }
 
 func readPoint(f *stored.Fields) volume.Point { return volume.Point{Entries: f.Int(), Bytes: f.Int()} }
 
 func appendQuery(dst []byte, q Query) []byte {
-	return appendFlag(appendInts(dst, q.Ledger, q.First, q.End, int64(q.MaxBytes)), q.Fence)
+	return stored.AppendBool(stored.AppendInts(dst, q.Ledger, q.First, q.End, int64(q.MaxBytes)), q.Fence)
 }
 
 func readQuery(f *stored.Fields) Query {
-	return Query{Ledger: f.Int(), First: f.Int(), End: f.Int(), MaxBytes: int(f.Int()), Fence: f.Byte() == 1}
+	return Query{Ledger: f.Int(), First: f.Int(), End: f.Int(), MaxBytes: int(f.Int()), Fence: f.Bool()}
 }
 
 func appendContents(dst []byte, h volume.Contents) []byte {
-	dst = appendFlag(appendInts(dst, h.Confirmed.Entries, h.Confirmed.Bytes), h.Unchecked)
-	dst = appendInts(dst, int64(len(h.Ranges)))
+	dst = stored.AppendBool(stored.AppendInts(dst, h.Confirmed.Entries, h.Confirmed.Bytes), h.Unchecked)
+	dst = stored.AppendInt(dst, int64(len(h.Ranges)))
 	for _, r := range h.Ranges {
-		dst = appendInts(dst, r.First, r.End)
+		dst = stored.AppendInts(dst, r.First, r.End)
 	}
-	return appendFlag(dst, h.Doubtful)
+	return stored.AppendBool(dst, h.Doubtful)
 }
 
 func readContents(f *stored.Fields) volume.Contents {
-	h := volume.Contents{Confirmed: readPoint(f), Unchecked: f.Byte() == 1}
+	h := volume.Contents{Confirmed: readPoint(f), Unchecked: f.Bool()}
 	for range f.Count() {
 		h.Ranges = append(h.Ranges, volume.Range{First: f.Int(), End: f.Int()})
 	}
 	// A bookie that does not say vouches for no gap.
-	h.Doubtful = len(f.Rest()) == 0 || f.Byte() == 1
+	h.Doubtful = len(f.Rest()) == 0 || f.Bool()
 	return h
 }
 
 // withEntries returns the parts of a call that ends in entries: their number,
 // each one's size, then their bytes, which are not copied.
 func withEntries(head []byte, entries [][]byte) [][]byte {
-	head = appendInts(head, int64(len(entries)))
+	head = stored.AppendInt(head, int64(len(entries)))
 	for _, entry := range entries {
-		head = appendInts(head, int64(len(entry)))
+		head = stored.AppendInt(head, int64(len(entry)))
 	}
 	return append(append(make([][]byte, 0, 1+len(entries)), head), entries...)
 }

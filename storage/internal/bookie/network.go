@@ -52,7 +52,7 @@ func Connect(transport Transport, self ID, local *Bookie) *Network {
 	n.serve(restoreMethod, serveBatch(local.Restore))
 	n.serve(writableMethod, func(_ *stored.Fields, reply replyFunc) { reply(local.env.Disk.Writable()) })
 	n.serve(inspectMethod, func(request *stored.Fields, reply replyFunc) {
-		ledger, fence := request.Int(), request.Byte() == 1
+		ledger, fence := request.Int(), request.Bool()
 		if request.Err() != nil {
 			reply(request.Err())
 			return
@@ -99,7 +99,7 @@ func (n *Network) Inspect(id ID, ledger int64, fence bool, done func(volume.Cont
 		n.local.Inspect(ledger, fence, done)
 		return
 	}
-	request := appendFlag(stored.AppendInt(newRequest(id), ledger), fence)
+	request := stored.AppendBool(stored.AppendInt(newRequest(id), ledger), fence)
 	n.call(id, inspectMethod, [][]byte{request}, func(reply *stored.Fields, err error) {
 		contents := readContents(reply)
 		done(contents, cmp.Or(err, reply.Err()))

@@ -140,9 +140,9 @@ func (s *Schedule) Len() (entries int64) {
 //
 //	end | number of blocks | for each: start, number of slots, each slot less the one before it
 func (s *Schedule) Append(dst []byte) []byte {
-	dst = stored.AppendInt(stored.AppendInt(dst, s.end), int64(len(s.blocks)))
+	dst = stored.AppendInts(dst, s.end, int64(len(s.blocks)))
 	for _, b := range s.blocks {
-		dst = stored.AppendInt(stored.AppendInt(dst, b.start), int64(len(b.slots)))
+		dst = stored.AppendInts(dst, b.start, int64(len(b.slots)))
 		var before int64
 		for _, slot := range b.slots {
 			dst, before = stored.AppendInt(dst, slot-before), slot

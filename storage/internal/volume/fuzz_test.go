@@ -10,6 +10,7 @@ import (
 	"testing"
 
 	"github.com/geminga-mq/geminga/internal/fuzztest"
+	"github.com/geminga-mq/geminga/internal/stored"
 )
 
 // These give their inputs a right checksum, which the search would never find, to reach what lies behind it.
@@ -44,9 +45,8 @@ func FuzzRecord(f *testing.F) {
 	f.Add(sealed.encodeSeal(), []byte{})
 	f.Add([]byte{0, 2, 1, 9, 2, 9}, []byte{})                                                                            // an inventory
 	f.Add(make([]byte, 16), binary.BigEndian.AppendUint32(make([]byte, 8), crc32.Checksum(make([]byte, 8), castagnoli))) // a roster
-	var wrapping encoder
-	wrapping.put(0, 0, 1, 7, 0, 0, 0, 0, 2, 5, 1, -1<<63, 1, 0)
-	f.Add([]byte(wrapping), []byte{})
+	wrapping := stored.AppendInts(nil, 0, 0, 1, 7, 0, 0, 0, 0, 2, 5, 1, -1<<63, 1, 0)
+	f.Add(wrapping, []byte{})
 	dir := filepath.Join(f.TempDir(), "volume")
 	f.Fuzz(func(t *testing.T, body, tail []byte) {
 		path := (&volume{dir: dir}).sealPath()

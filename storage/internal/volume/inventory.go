@@ -67,12 +67,11 @@ func readInventory(path string) (*inventory, error) {
 
 // replace changes the inventory durably or not at all. inv.mu is held, or the store is not open yet.
 func (inv *inventory) replace(doubted int64, ceilings map[int64]int64) error {
-	var e encoder
-	e.put(doubted+1, int64(len(ceilings)))
+	body := stored.AppendInts(nil, doubted+1, int64(len(ceilings)))
 	for _, id := range slices.Sorted(maps.Keys(ceilings)) {
-		e.put(id, ceilings[id]+1)
+		body = stored.AppendInts(body, id, ceilings[id]+1)
 	}
-	if err := writeRecord(inv.path, frame(frame(nil, kindInventory, e), kindInventory, e)); err != nil {
+	if err := writeRecord(inv.path, frame(frame(nil, kindInventory, body), kindInventory, body)); err != nil {
 		return err
 	}
 	inv.doubted.Store(doubted)

@@ -137,12 +137,10 @@ func (s *Store) listFolder() (ids []int64, temporaries []string, err error) {
 
 func readRecords(v *volume) (volumeRecords, error) {
 	f := volumeRecords{volume: v, sealErr: v.readSeal()}
-	if isIncompatible(f.sealErr) {
+	if f.sealErr == nil || isIncompatible(f.sealErr) {
 		return f, f.sealErr
 	}
-	if f.sealErr != nil {
-		f.ledgers, f.logged, f.rosterErr = readRoster(v.rosterPath())
-	}
+	f.ledgers, f.logged, f.rosterErr = readRoster(v.rosterPath())
 	if isIncompatible(f.rosterErr) {
 		return f, f.rosterErr
 	}
@@ -195,13 +193,7 @@ func (s *Store) assessDamage(v *volume) {
 	}
 	v.mu.Lock()
 	defer v.mu.Unlock()
-	var files []fileInfo
-	for _, f := range v.files {
-		if !f.isValueLog() || sizesMatch(v.dir, []fileInfo{f}) {
-			files = append(files, f)
-		}
-	}
-	v.files = files
+	v.files = slices.DeleteFunc(v.files, func(f fileInfo) bool { return f.isValueLog() && !sizesMatch(v.dir, []fileInfo{f}) })
 	s.mu.Lock()
 	v.unsaved = true
 	s.mu.Unlock()

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
 
@@ -26,20 +28,13 @@ const (
 
 func (s *Store) maintenanceLoop(every time.Duration) {
 	const retryAfter = 10 * time.Second
-	timer := time.NewTimer(every)
-	defer timer.Stop()
-	for {
-		select {
-		case <-s.stop:
-			return
-		case <-timer.C:
-		}
+	for pause := every; tasks.Sleep(s.closing, pause); {
 		// A lack of space is reported once, and may end at any moment.
 		if err := s.maintain(time.Now()); err == nil || errors.Is(err, ErrFull) || errors.Is(err, ErrClosed) {
-			timer.Reset(every)
+			pause = every
 		} else {
 			s.logger.Warn("cannot tidy the volumes", "error", err)
-			timer.Reset(retryAfter)
+			pause = retryAfter
 		}
 	}
 }
@@ -75,7 +70,7 @@ func (s *Store) maintain(now time.Time) error {
 func (s *Store) checkpointLoop(every time.Duration) {
 	for tick, failing := time.Tick(every), false; ; {
 		select {
-		case <-s.stop:
+		case <-s.closing.Done():
 			return
 		case <-tick:
 		}
@@ -105,7 +100,7 @@ func (s *Store) checkpoint() error {
 	if v.writer == nil {
 		return nil // sealed meanwhile
 	}
-	return errors.Join(syncPath(badgerfile.WALPath(v.dir)), w.roster.file.Sync())
+	return errors.Join(stored.Sync(badgerfile.WALPath(v.dir)), w.roster.file.Sync())
 }
 
 func (s *Store) watchSpace() {

@@ -7,9 +7,7 @@ const metricPrefix = "geminga_volume_"
 type metrics struct {
 	commitSeconds                     prometheus.Histogram
 	writtenBytes, copiedBytes, damage prometheus.Counter
-
-	registerer prometheus.Registerer
-	registered []prometheus.Collector
+	unregister                        func()
 }
 
 func newMetrics() *metrics {
@@ -25,6 +23,7 @@ func newMetrics() *metrics {
 		writtenBytes: counter("written_bytes_total", "Bytes appended to volumes."),
 		copiedBytes:  counter("copied_bytes_total", "Bytes copied forward to reclaim space."),
 		damage:       counter("damage_total", "Times that stored entries were found damaged."),
+		unregister:   func() {},
 	}
 }
 
@@ -46,8 +45,8 @@ func (m *metrics) register(r prometheus.Registerer, s *Store) error {
 			return total
 		}
 	}
-	m.registerer = r
-	for _, c := range []prometheus.Collector{
+	all := prometheus.NewRegistry()
+	all.MustRegister(
 		m.commitSeconds, m.writtenBytes, m.copiedBytes, m.damage,
 		gauge("instances", "Volumes on disk.", sum(func(*volume) int64 { return 1 })),
 		gauge("stored_bytes", "Bytes in volumes, dropped ledgers included.", sum(func(v *volume) int64 { return v.bytes })),
@@ -60,17 +59,10 @@ func (m *metrics) register(r prometheus.Registerer, s *Store) error {
 			}
 			return 1
 		}),
-	} {
-		if err := r.Register(c); err != nil {
-			return err
-		}
-		m.registered = append(m.registered, c)
+	)
+	if err := r.Register(all); err != nil {
+		return err
 	}
+	m.unregister = func() { r.Unregister(all) }
 	return nil
-}
-
-func (m *metrics) unregister() {
-	for _, c := range m.registered {
-		m.registerer.Unregister(c)
-	}
 }

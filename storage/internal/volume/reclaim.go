@@ -126,16 +126,12 @@ func (c *copier) copyLedger(extents []*ledgerExtent) error {
 }
 
 func (c *copier) add(b Batch) error {
-	for {
-		var whole bool
-		b, whole = c.group.add(b)
-		if whole {
-			return nil
-		}
+	for rest, whole := c.group.add(b); !whole; rest, whole = c.group.add(rest) {
 		if err := c.flush(); err != nil {
 			return err
 		}
 	}
+	return nil
 }
 
 func (c *copier) flush() error {

@@ -70,7 +70,7 @@ func writeRecord(path string, data []byte) error {
 	if err := writeFile(path, bytes.NewReader(data)); err != nil {
 		return err
 	}
-	return syncPath(filepath.Dir(path))
+	return stored.Sync(filepath.Dir(path))
 }
 
 func writeFile(path string, data io.Reader) error {
@@ -85,33 +85,15 @@ func writeFile(path string, data io.Reader) error {
 	return os.Rename(f.Name(), path)
 }
 
-func syncPath(path string) error {
-	f, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(f.Sync(), f.Close())
-}
-
-// encoder builds a body out of unsigned varints.
-type encoder []byte
-
-func (e *encoder) put(numbers ...int64) {
-	for _, n := range numbers {
-		*e = binary.AppendUvarint(*e, uint64(n))
-	}
-}
-
-func (e *encoder) text(s string) { *e = stored.AppendBytes(*e, s) }
-
-func (e *encoder) ranges(rs ranges) {
-	e.put(int64(len(rs)))
+func appendRanges(dst []byte, rs ranges) []byte {
+	dst = stored.AppendInt(dst, int64(len(rs)))
 	for _, r := range rs {
-		e.put(r.First, r.End-r.First)
+		dst = stored.AppendInts(dst, r.First, r.End-r.First)
 	}
+	return dst
 }
 
-// decoder reads what encoder wrote. After a mistake it returns zeros, and finish reports it.
+// decoder reads a body, which is of unsigned varints. After a mistake it returns zeros, and finish reports it.
 type decoder struct {
 	stored.Fields
 	badRange bool

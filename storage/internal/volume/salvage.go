@@ -203,7 +203,7 @@ func (w *salvager) await() (failure error) {
 		select {
 		case err := <-done:
 			failure = cmp.Or(failure, err)
-		case <-w.store.stop:
+		case <-w.store.closing.Done():
 			return ErrClosed
 		}
 	}

@@ -25,7 +25,7 @@ func (s *Store) Scrub(ctx context.Context) error {
 			return nil
 		case <-ctx.Done():
 			return ctx.Err()
-		case <-s.stop:
+		case <-s.closing.Done():
 			return ErrClosed
 		}
 	}

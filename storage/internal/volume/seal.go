@@ -22,24 +22,18 @@ import (
 //	      | number of ledgers | for each: id, bytes, confirmed entries, confirmed bytes, unsure (0 or 1),
 //	                                      ranges written, ranges damaged
 func (v *volume) encodeSeal() []byte {
-	var e encoder
-	e.put(v.bytes, int64(len(v.files)))
+	body := stored.AppendInts(nil, v.bytes, int64(len(v.files)))
 	for _, f := range v.files {
-		e.text(f.name)
-		e.put(f.size, int64(f.checksum))
+		body = stored.AppendInts(stored.AppendBytes(body, f.name), f.size, int64(f.checksum))
 	}
-	e.put(int64(len(v.extents)))
+	body = stored.AppendInt(body, int64(len(v.extents)))
 	for _, ledger := range slices.Sorted(maps.Keys(v.extents)) {
 		ext := v.extents[ledger]
-		var unsure int64
-		if ext.unsure {
-			unsure = 1
-		}
-		e.put(ledger, ext.bytes, ext.confirmed.Entries, ext.confirmed.Bytes, unsure)
-		e.ranges(ext.written)
-		e.ranges(ext.damaged)
+		body = stored.AppendInts(body, ledger, ext.bytes, ext.confirmed.Entries, ext.confirmed.Bytes)
+		body = stored.AppendBool(body, ext.unsure)
+		body = appendRanges(appendRanges(body, ext.written), ext.damaged)
 	}
-	return e
+	return body
 }
 
 // readSeal loads the volume from its seal record, or leaves it as it was.
@@ -157,7 +151,7 @@ func describeFiles(dir string) ([]fileInfo, error) {
 	}
 	files := make([]fileInfo, len(paths))
 	for i, path := range paths {
-		if err := syncPath(path); err != nil {
+		if err := stored.Sync(path); err != nil {
 			return nil, err
 		}
 		files[i], err = describeFile(path)
@@ -165,7 +159,7 @@ func describeFiles(dir string) ([]fileInfo, error) {
 			return nil, err
 		}
 	}
-	return files, syncPath(dir)
+	return files, stored.Sync(dir)
 }
 
 // evictFiles has a closed volume read from the disk, and not from what a failed sync left in memory.

@@ -18,6 +18,7 @@ package volume
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -30,6 +31,8 @@ import (
 	"time"
 
 	"github.com/gofrs/flock"
+
+	"github.com/geminga-mq/geminga/internal/stored"
 )
 
 const defaultVolumeSize = 512 << 20
@@ -73,7 +76,8 @@ type Store struct {
 	wasFull       bool
 
 	closed                      atomic.Bool
-	stop                        chan struct{}
+	closing                     context.Context // ends when Close is called
+	stop                        context.CancelFunc
 	workers, sealers, completer sync.WaitGroup
 	closeOnce                   func() error
 }
@@ -105,8 +109,8 @@ func open(opts Options, probe func(dir string) (free, total int64, err error), m
 		ledgers:         map[int64][]*ledgerExtent{},
 		openVolumes:     map[*volume]struct{}{},
 		droppedDoubtful: map[int64]struct{}{},
-		stop:            make(chan struct{}),
 	}
+	s.closing, s.stop = context.WithCancel(context.Background())
 	s.unchecked.Store(opts.Newest)
 	s.closeOnce = sync.OnceValue(s.close)
 	s.space, err = newSpace(s.limited(probe, opts.Limit),
@@ -144,7 +148,7 @@ func makeFolder(dir string) (string, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return "", err
 	}
-	if err := syncPath(filepath.Dir(dir)); err != nil {
+	if err := stored.Sync(filepath.Dir(dir)); err != nil {
 		return "", err
 	}
 	return filepath.EvalSymlinks(dir)
@@ -155,7 +159,7 @@ func (s *Store) Close() error { return s.closeOnce() }
 
 func (s *Store) close() error {
 	s.closed.Store(true)
-	close(s.stop)
+	s.stop()
 	s.pending.close()
 	s.workers.Wait()
 	s.sealers.Wait()

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
 
@@ -142,7 +143,7 @@ func (v *volume) removeFiles() error {
 			return err
 		}
 	}
-	if err := syncPath(filepath.Dir(v.dir)); err != nil {
+	if err := stored.Sync(filepath.Dir(v.dir)); err != nil {
 		return err
 	}
 	return os.RemoveAll(v.dir)

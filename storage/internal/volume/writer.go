@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
 
@@ -123,10 +124,9 @@ func (s *Store) newWriter() (*writer, error) {
 	w.index, indexErr = badgerfile.OpenWAL(v.dir)
 	w.commitBase, err = badgerfile.CommitBase(v.dir)
 	w.valueLog, valueLogErr = badgerfile.OpenValueLog(w.db)
-	if err := errors.Join(err, indexErr, valueLogErr, syncPath(s.dir)); err != nil {
+	if err := errors.Join(err, indexErr, valueLogErr, stored.Sync(s.dir)); err != nil {
 		return nil, errors.Join(err, s.discard(v))
 	}
-	w.index.AdviseWriting()
 	return w, nil
 }
 
