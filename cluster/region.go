@@ -1,12 +1,15 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
+	"github.com/geminga-mq/geminga/cluster/internal/rpc"
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/version"
@@ -92,3 +95,97 @@ func (n *Node) checkRegion(ctx context.Context) error {
 
 // RegionVersion says which formats this node may write. It never falls, and costs no call.
 func (n *Node) RegionVersion() int { return int(n.version.Load()) }
+
+const (
+	checkRegionMethod = "region.check"
+	// firstRelease wrote no build into a node's record.
+	firstRelease = "0.1.0"
+)
+
+// ErrOlderNodes refuses to raise a region's version while one of its nodes lacks the new one.
+var ErrOlderNodes = errors.New("some nodes run an older release")
+
+// Build is the binary that a node last started with.
+type Build struct {
+	Release string `json:"release,omitempty"`
+	// MaxVersion is the highest region version that it has.
+	MaxVersion int `json:"maxVersion,omitempty"`
+}
+
+// NodeBuild is one node's part in an upgrade.
+type NodeBuild struct {
+	Name  string `json:"name"`
+	Alive bool   `json:"alive"`
+	Build
+}
+
+// Upgrade is how far a region's upgrade has come.
+type Upgrade struct {
+	Version int
+	// Nodes are all that have joined the region, by name. One that is down counts, since it may return.
+	Nodes []NodeBuild
+
+	record regionRecord
+}
+
+// OlderNodes names the nodes that lack a version.
+func (u Upgrade) OlderNodes(than int) (names []string) {
+	for _, node := range u.Nodes {
+		if node.MaxVersion < than {
+			names = append(names, node.Name)
+		}
+	}
+	return names
+}
+
+// Upgrade reads the region's version and its nodes' builds from the metadata.
+func (n *Node) Upgrade(ctx context.Context) (Upgrade, error) {
+	record, err := n.readRegion(ctx)
+	if err != nil {
+		return Upgrade{}, err
+	}
+	nodes, err := n.readNodes(ctx)
+	if err != nil {
+		return Upgrade{}, err
+	}
+	u := Upgrade{Version: record.version, record: record}
+	for _, c := range nodes {
+		build := cmp.Or(c.Build, Build{Release: firstRelease, MaxVersion: version.V1})
+		u.Nodes = append(u.Nodes, NodeBuild{Name: c.Name, Alive: n.Alive(c.Name), Build: build})
+	}
+	return u, nil
+}
+
+// FinalizeUpgrade raises the region's version to the newest that this build has, after which no node can go back.
+// It does nothing if the region has that version.
+//
+// A node that starts with an older build while this runs is not seen, and stops itself at its next check of the record.
+func (n *Node) FinalizeUpgrade(ctx context.Context) error {
+	u, err := n.Upgrade(ctx)
+	if err != nil {
+		return err
+	}
+	if u.Version < version.Newest {
+		if older := u.OlderNodes(version.Newest); len(older) > 0 {
+			return fmt.Errorf("%w, which lacks version %d: %s. Upgrade them, or remove any that is gone for good",
+				ErrOlderNodes, version.Newest, strings.Join(older, ", "))
+		}
+		u.record.version = version.Newest
+		_, err := n.store.Commit(ctx, Change{
+			Guards: []Guard{{Key: regionKey, Revision: u.record.revision}},
+			Puts:   []Record{{Key: regionKey, Value: regionFormat.Marshal(u.record)}},
+		})
+		if err != nil && !errors.Is(err, ErrConflict) { // a conflict is another call that did the same
+			return err
+		}
+	}
+	// The operator's next command may use a new feature through any node. One that misses this reads the record within seconds.
+	n.tellOthers(ctx, regionCheckInterval, checkRegionMethod, nil)
+	return n.checkRegion(ctx)
+}
+
+func (n *Node) serveCheckRegion(_ []byte, reply rpc.Reply) {
+	if !n.tasks.Go(func(ctx context.Context) { reply(n.checkRegion(ctx)) }) {
+		reply(errors.New("the node is stopping"))
+	}
+}

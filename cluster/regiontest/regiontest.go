@@ -2,8 +2,11 @@
 package regiontest
 
 import (
+	"bytes"
 	"log/slog"
 	"net"
+	"net/http"
+	"sync"
 	"testing"
 	"time"
 
@@ -45,4 +48,41 @@ func Eventually(t testing.TB, what string, holds func() bool) {
 			t.Fatalf("gave up waiting until %s", what)
 		}
 	}
+}
+
+// Metadata lets a test change a region's records behind the back of their owner.
+type Metadata struct {
+	t     testing.TB
+	store *cluster.Store
+}
+
+// MetadataOf returns that of a node's region.
+func MetadataOf(t testing.TB, node *cluster.Node) Metadata { return Metadata{t, node.Store()} }
+
+// Replace changes the first place where a record has some text.
+func (m Metadata) Replace(key, text, with string) {
+	m.t.Helper()
+	record, err := m.store.Get(m.t.Context(), key)
+	if err == nil {
+		record.Value = bytes.Replace(record.Value, []byte(text), []byte(with), 1)
+		_, err = m.store.Commit(m.t.Context(), cluster.Change{Puts: []cluster.Record{record}})
+	}
+	if err != nil {
+		m.t.Fatal(err)
+	}
+}
+
+var defaultTransport sync.Mutex
+
+func init() { http.DefaultClient.Transport = http.DefaultTransport }
+
+// NewStockClient calls a constructor of the stock Go clients. Those keep or copy the process's default transport and
+// write to it, which races with every parallel test, so each is shown one of its own.
+func NewStockClient[Options, Client any](build func(Options) (Client, error), options Options) (Client, error) {
+	defaultTransport.Lock()
+	defer defaultTransport.Unlock()
+	shared := http.DefaultTransport
+	defer func() { http.DefaultTransport = shared }()
+	http.DefaultTransport = shared.(*http.Transport).Clone()
+	return build(options)
 }

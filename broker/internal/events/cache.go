@@ -184,3 +184,44 @@ func (s *Service) applyUpdate(namespace names.Namespace, cache *policyCache, ask
 	s.host.Apply(namespace, func(topic string) bool { return concernsAll || n.Topics[topic] != nil })
 	return true
 }
+
+const (
+	// followingCost is about what a namespace's policy log and the goroutine that follows it take, in bytes.
+	followingCost = 24 << 10
+	// A set and a field take about so much besides their text.
+	setCost, fieldCost = 640, 192
+)
+
+func (sets topicSets) footprint() (bytes int64) {
+	for _, s := range sets {
+		bytes += int64(setCost + 2*len(s.Topic))
+		for name, f := range s.Fields {
+			bytes += int64(fieldCost + len(name) + len(f.Value))
+		}
+	}
+	return bytes
+}
+
+// charge counts more or fewer bytes for a cache that is in use. cache.mu is held.
+func (s *Service) charge(namespace names.Namespace, cache *policyCache, bytes int64) {
+	if !cache.released {
+		cache.charged += bytes
+		s.memory.Add(namespace.Tenant, bytes)
+	}
+}
+
+// checkMemory refuses a change that sets a policy while its tenant is full. It is for the node that has the policy log:
+// the one that took the admin call has checked before, but may not follow the namespace.
+func (s *Service) checkMemory(r *writeRequest) error {
+	if r == nil {
+		return nil
+	}
+	account := s.memory.Account(r.Topic.Namespace.Tenant)
+	defer account.Close()
+	for _, value := range r.Values {
+		if value != nil && string(value) != "null" && account.Full() {
+			return account.Refusal()
+		}
+	}
+	return nil
+}

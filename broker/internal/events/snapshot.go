@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"maps"
+	"math/rand/v2"
 	"slices"
 	"time"
 
@@ -137,3 +138,42 @@ func snapshotEntries(sets []policySet, local bool) (entries []storage.Entry) {
 
 // snapshotHold keeps the log from being trimmed past its latest snapshot.
 const snapshotHold = "policy snapshot"
+
+// pruneEvery spaces out the walks through all of a policy log's topics.
+const pruneEvery = 2 * time.Second
+
+// pruneUnderPressure has a policy log forget the policies of deleted topics, once its tenant has need of the memory.
+func (s *Service) pruneUnderPressure(ctx context.Context, pl *PolicyLog) error {
+	account := s.memory.Account(pl.namespace.Tenant)
+	defer account.Close()
+	if !account.HalfFull() {
+		return nil
+	}
+	return pl.withLogLock(ctx, func(context.Context) error {
+		if time.Since(pl.pruned) >= pruneEvery {
+			pl.pruned = time.Now()
+			pl.prune()
+		}
+		return nil
+	})
+}
+
+// prune drops the topics that a snapshot would leave out. It starts a new epoch, since an update cannot express a
+// removal. logLock is held.
+func (pl *PolicyLog) prune() {
+	// A lost event that comes back would be merged out of order, and needs the removals after it.
+	if len(pl.missing) > 0 {
+		return
+	}
+	global, local := pl.liveSets()
+	pl.mu.Lock()
+	defer pl.mu.Unlock()
+	kept := map[string]versioned{}
+	for _, s := range slices.Concat(global, local) {
+		kept[s.Topic] = pl.topics[s.Topic]
+	}
+	if len(kept) < len(pl.topics) {
+		pl.topics, pl.revision.Epoch = kept, rand.Uint64()|1
+		pl.bumpRevision()
+	}
+}

@@ -2,14 +2,18 @@ package websocket
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"math/bits"
+	"slices"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/batch"
+	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 )
 
@@ -263,4 +267,134 @@ func (c *consumer) describeUnopened(a *receivedEntry, h *batch.Header, why error
 	}
 	m.Payload = nil
 	return []message{m}
+}
+
+const (
+	// maxAssembling bounds the messages whose chunks a socket holds, and maxChunks those of one message.
+	maxAssembling = 100
+	maxChunks     = 10_000
+)
+
+var errChunksMissing = errors.New("the socket has not been sent all chunks of the message, or has had no room to keep them")
+
+// assembler joins the chunks of messages, in at most batch.MaxSize bytes.
+type assembler struct {
+	open []*assembly // oldest first
+}
+
+type assembly struct {
+	source  *partitionConsumer
+	of      string
+	payload []byte
+	next    int // the chunk that is due
+	ids     []*pb.ID
+}
+
+// add returns a message's entry, and the ids of its earlier chunks, once it is given the last.
+// If it lacks an earlier one by then, the error is errChunksMissing.
+func (s *assembler) add(a *receivedEntry, h *batch.Header) (stored []byte, earlier []*pb.ID, err error) {
+	of := string(h.Producer) + "/" + string(h.ChunkOf)
+	i := slices.IndexFunc(s.open, func(m *assembly) bool { return m.source == a.source && m.of == of })
+	if i < 0 {
+		i, s.open = len(s.open), append(s.open, &assembly{source: a.source, of: of})
+	}
+	m := s.open[i]
+	if h.Chunk == 0 {
+		// The owner or the producer has started again. What the producer repeats is acked with the rest.
+		m.payload, m.next = nil, 0
+	}
+	last := h.Chunk >= h.Chunks-1
+	if !last {
+		m.ids = append(m.ids, a.id.onWire())
+	}
+	if h.Chunk == m.next {
+		m.payload, m.next = append(m.payload, h.Payload...), m.next+1
+	}
+	if len(m.payload) > batch.MaxSize || len(m.ids) > maxChunks {
+		return nil, nil, fmt.Errorf("a chunked message is over %d bytes or %d chunks, which is the most for a WebSocket", batch.MaxSize, maxChunks)
+	}
+	if last {
+		s.open = slices.Delete(s.open, i, i+1)
+		if m.next != h.Chunks {
+			return nil, m.ids, errChunksMissing
+		}
+		return h.Unchunk(m.payload), m.ids, nil
+	}
+	// The oldest give up their bytes first, and keep the ids that an ack of theirs needs.
+	for _, oldest := range s.open {
+		if s.size() <= batch.MaxSize {
+			break
+		}
+		oldest.payload, oldest.next = nil, 0
+	}
+	for len(s.open) > maxAssembling || s.size() > batch.MaxSize {
+		s.open = slices.Delete(s.open, 0, 1)
+	}
+	return nil, nil, nil
+}
+
+func (s *assembler) size() (bytes int) {
+	for _, m := range s.open {
+		bytes += len(m.payload) + len(m.of)
+	}
+	return bytes
+}
+
+// deadLetters moves the messages that have been sent again too often to a topic of their own.
+type deadLetters struct {
+	maxRedeliveries uint32
+	partitions      partitionSet[*partitionProducer] // attached when first needed
+	router          router
+}
+
+// newDeadLetters returns nil unless the query asks for them.
+func newDeadLetters(s *session, q *query) *deadLetters {
+	most := q.number("maxRedeliverCount", 0, 0, math.MaxInt32)
+	if most == 0 {
+		return nil
+	}
+	topic, err := names.ParseTopic(cmp.Or(q.Get("deadLetterTopic"), s.Topic.String()+"-"+s.Subscription+"-DLQ"))
+	if err != nil {
+		q.refuse("deadLetterTopic", "the name of a topic")
+	}
+	name := randomName()
+	return &deadLetters{maxRedeliveries: uint32(most), partitions: partitionSet[*partitionProducer]{
+		session: s, topic: topic,
+		build: func(topic names.Topic, _ bool) *partitionProducer { return newPartitionProducer(s, topic, name) },
+	}}
+}
+
+func (d *deadLetters) takes(m *message) bool {
+	// The chunks of a message that could not be joined are not at hand.
+	return d != nil && m.RedeliveryCount > d.maxRedeliveries && (m.unopened == nil || m.Stored != nil)
+}
+
+// publish returns once the message is stored.
+func (d *deadLetters) publish(from names.Topic, m *message) error {
+	s := d.partitions.session
+	if len(d.partitions.list()) == 0 {
+		if err := d.partitions.attach(); err != nil {
+			return fmt.Errorf("dead letter topic: %w", err)
+		}
+	}
+	m.Properties["REAL_TOPIC"], m.Properties["REAL_SUBSCRIPTION"] = from.String(), s.Subscription
+	m.Properties["ORIGIN_MESSAGE_ID"] = fmt.Sprintf("%d:%d:%d", m.id.ledger, m.id.entry, m.id.partition)
+	draft := batch.Draft{Key: m.Key, Properties: m.Properties, EventTime: m.eventTime, Payload: m.Payload}
+	if e := m.Encryption; e != nil {
+		draft.Compression, draft.Encrypted = e.compression, e.asGiven(e.encryption)
+	}
+	if u := m.unopened; u != nil {
+		draft.Payload, draft.Compression, draft.Encrypted = u.Stored, u.compression, u.asGiven(batch.Encryption{})
+	}
+	partitions, stored := d.partitions.list(), make(chan error, 1)
+	partitions[d.router.pick(m.Key, len(partitions))].publish(draft, nil, func(_ messageID, err error) { stored <- err })
+	select {
+	case err := <-stored:
+		if err != nil {
+			return fmt.Errorf("dead letter topic: %w", err)
+		}
+		return nil
+	case <-s.ctx.Done():
+		return s.ctx.Err()
+	}
 }

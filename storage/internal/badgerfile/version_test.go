@@ -18,15 +18,15 @@ const checklist = `Read the changes between the two versions, and check that eac
 
  1. Names (files.go): value logs are 000001.vlog and up, the first write-ahead log is 00001.mem, and tables end
     in .sst. DISCARD and KEYREGISTRY can be deleted, and so can MANIFEST while 00001.mem has the whole index.
- 2. Log header (files.go, resync.go): 20 bytes, a key id of 8 that is zero and then random bytes that are unused.
- 3. Records (record.go): their layout and checksum in both logs. LoggedSize must be exact, so a value log must
+ 2. Log header (files.go, recovery.go): 20 bytes, a key id of 8 that is zero and then random bytes that are unused.
+ 3. Records (files.go): their layout and checksum in both logs. LoggedSize must be exact, so a value log must
     hold no transaction markers, and its records' flags must be zero.
- 4. Write-ahead log (wal_rebuild.go): the flag and layout of a value pointer, and that records are replayed without
+ 4. Write-ahead log (recovery.go): the flag and layout of a value pointer, and that records are replayed without
     transaction markers.
  5. Table footer (files.go): its layout, and that its checksum is a CRC32C.
- 6. Value log (value_log.go): a value of MinValueSize goes there. Badger writes nothing beyond its last record, and
+ 6. Value log (logs.go): a value of MinValueSize goes there. Badger writes nothing beyond its last record, and
     starts the next file at the end of the commit that passes valueLogSize, after truncating this one.
- 7. Space (wal.go): a key takes at most IndexBytesPerKey, the memtable holds MaxIndexBytes and one more commit, and
+ 7. Space (logs.go): a key takes at most IndexBytesPerKey, the memtable holds MaxIndexBytes and one more commit, and
     only one record's header is cleared beyond the end of the write-ahead log.
  8. Mappings (db.go, mapping_linux.go): both logs are written through shared mappings before a commit returns, with no
     buffer in between. A commit of MaxValueSize fits the mapping, and a finished value log stays mapped until Close.

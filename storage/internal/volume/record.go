@@ -7,8 +7,13 @@ import (
 	"fmt"
 	"hash/crc32"
 	"io"
+	"maps"
+	"math"
 	"os"
 	"path/filepath"
+	"slices"
+	"sync"
+	"sync/atomic"
 
 	"github.com/geminga-mq/geminga/internal/stored"
 )
@@ -118,4 +123,200 @@ func (d *decoder) finish(path string) error {
 		return fmt.Errorf("%w: %s is malformed", ErrDamaged, path)
 	}
 	return nil
+}
+
+const (
+	inventoryName = "inventory"
+
+	// ceilingStep is how far ahead of its ledgers an active volume's ceiling is set, so that few new
+	// ledgers have to wait for the inventory to be written. An id's low 13 bits are its region's
+	// tag, so this is 128 ledgers.
+	ceilingStep = 128 << 13
+
+	everyLedger = math.MaxInt64
+)
+
+// inventory lists the volumes that should exist, so that one is missed even if no file of it is
+// left. Ledger ids only grow, so the highest id that a volume may hold, its ceiling, is enough to
+// keep the doubt about such a loss from later ledgers. The file holds its frame twice.
+//
+//	doubted+1 | number of volumes | for each: id, ceiling+1
+type inventory struct {
+	path    string
+	doubted atomic.Int64 // any ledger up to this id may have lost entries; -1 for none
+
+	mu       sync.Mutex
+	ceilings map[int64]int64
+}
+
+// readInventory returns an empty inventory with any error.
+func readInventory(path string) (*inventory, error) {
+	inv := &inventory{path: path, ceilings: map[int64]int64{}}
+	inv.doubted.Store(-1)
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return inv, err
+	}
+	body, _, err := parseFrame(path, kindInventory, data)
+	if errors.Is(err, ErrDamaged) {
+		body, _, err = parseFrame(path, kindInventory, data[len(data)/2:])
+	}
+	if err != nil {
+		return inv, err
+	}
+	d := decoder{Fields: stored.Read(body)}
+	doubted, ceilings := d.Int()-1, map[int64]int64{}
+	for range d.Count() {
+		id := d.Int()
+		ceilings[id] = d.Int() - 1
+	}
+	if err := d.finish(path); err != nil {
+		return inv, err
+	}
+	inv.doubted.Store(doubted)
+	inv.ceilings = ceilings
+	return inv, nil
+}
+
+// replace changes the inventory durably or not at all. inv.mu is held, or the store is not open yet.
+func (inv *inventory) replace(doubted int64, ceilings map[int64]int64) error {
+	body := stored.AppendInts(nil, doubted+1, int64(len(ceilings)))
+	for _, id := range slices.Sorted(maps.Keys(ceilings)) {
+		body = stored.AppendInts(body, id, ceilings[id]+1)
+	}
+	if err := writeRecord(inv.path, frame(frame(nil, kindInventory, body), kindInventory, body)); err != nil {
+		return err
+	}
+	inv.doubted.Store(doubted)
+	inv.ceilings = ceilings
+	return nil
+}
+
+func (inv *inventory) list(id, ceiling int64) error {
+	inv.mu.Lock()
+	defer inv.mu.Unlock()
+	ceilings := maps.Clone(inv.ceilings)
+	ceilings[id] = ceiling
+	return inv.replace(inv.doubted.Load(), ceilings)
+}
+
+func (inv *inventory) unlist(id int64) error {
+	inv.mu.Lock()
+	defer inv.mu.Unlock()
+	if _, listed := inv.ceilings[id]; !listed {
+		return nil
+	}
+	ceilings := maps.Clone(inv.ceilings)
+	delete(ceilings, id)
+	return inv.replace(inv.doubted.Load(), ceilings)
+}
+
+func ceilingAbove(ledger int64) int64 {
+	return min(ledger, everyLedger-ceilingStep) + ceilingStep
+}
+
+// A roster is a small file beside a volume. It names the ledgers written to the volume and counts
+// the bytes that were synced, because the end of a damaged log looks just like that of a torn one.
+//
+//	frame of: bytes in the value logs (8) | ledgers named by then (8)
+//	then for each ledger: id (8) | CRC32C of the id (4)
+//
+// A ledger is synced here before its first entry is written. The counts are rewritten after each
+// commit, and synced at checkpoints: they are exact after a crash of the process, and a lower bound
+// after a loss of power.
+type roster struct {
+	file    *os.File
+	named   map[int64]struct{}
+	pending []byte // names not yet written
+	header  []byte
+}
+
+const (
+	rosterHeaderSize = frameOverhead + 16
+	rosterNameSize   = 12
+)
+
+func createRoster(path string) (*roster, error) {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	r := &roster{file: file, named: map[int64]struct{}{}}
+	// A listed volume without a roster would put every ledger in doubt.
+	if err := errors.Join(r.count(0), file.Sync()); err != nil {
+		_ = file.Close()
+		return nil, err
+	}
+	return r, nil
+}
+
+// name adds a ledger, which is durable after flush.
+func (r *roster) name(ledger int64) {
+	if _, ok := r.named[ledger]; ok {
+		return
+	}
+	r.named[ledger] = struct{}{}
+	r.pending = binary.BigEndian.AppendUint64(r.pending, uint64(ledger))
+	r.pending = binary.BigEndian.AppendUint32(r.pending, crc32.Checksum(r.pending[len(r.pending)-8:], castagnoli))
+}
+
+// written is how many names are in the file. A commit that was refused leaves others pending.
+func (r *roster) written() int { return len(r.named) - len(r.pending)/rosterNameSize }
+
+func (r *roster) flush() error {
+	if len(r.pending) == 0 {
+		return nil
+	}
+	at := rosterHeaderSize + rosterNameSize*r.written()
+	if _, err := r.file.WriteAt(r.pending, int64(at)); err != nil {
+		return asFull(err)
+	}
+	r.pending = r.pending[:0]
+	return r.file.Sync()
+}
+
+func (r *roster) count(logged int64) error {
+	var body [16]byte
+	binary.BigEndian.PutUint64(body[:], uint64(logged))
+	binary.BigEndian.PutUint64(body[8:], uint64(r.written()))
+	r.header = frame(r.header[:0], kindRoster, body[:])
+	_, err := r.file.WriteAt(r.header, 0)
+	return err
+}
+
+// raiseRoster records that more had been synced than a roster counts. One that cannot be read is doubt enough.
+func raiseRoster(path string, logged int64) error {
+	body, _, err := readFrame(path, kindRoster)
+	if errors.Is(err, ErrDamaged) || errors.Is(err, os.ErrNotExist) || err == nil && len(body) != 16 {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	file, err := os.OpenFile(path, os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	binary.BigEndian.PutUint64(body, uint64(logged))
+	_, err = file.WriteAt(frame(nil, kindRoster, body), 0)
+	return errors.Join(err, file.Sync(), file.Close())
+}
+
+func readRoster(path string) (ledgers []int64, logged int64, err error) {
+	body, names, err := readFrame(path, kindRoster)
+	if err != nil {
+		return nil, 0, err
+	}
+	if len(body) != 16 {
+		return nil, 0, fmt.Errorf("%w: %s is malformed", ErrDamaged, path)
+	}
+	for ; len(names) >= rosterNameSize; names = names[rosterNameSize:] {
+		if binary.BigEndian.Uint32(names[8:]) == crc32.Checksum(names[:8], castagnoli) {
+			ledgers = append(ledgers, int64(binary.BigEndian.Uint64(names)))
+		}
+	}
+	// A bad name beyond the count was torn before anything was written under it.
+	if uint64(len(ledgers)) < binary.BigEndian.Uint64(body[8:]) {
+		return nil, 0, fmt.Errorf("%w: %s has lost names", ErrDamaged, path)
+	}
+	return ledgers, int64(binary.BigEndian.Uint64(body)), nil
 }
