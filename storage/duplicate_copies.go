@@ -283,7 +283,7 @@ func (n *nameRuns) runOf(origin Origin) *producerRun {
 // messages. They are then two applications under one name, and comparing all that they send would slow both.
 func (n *nameRuns) conflicts(origin Origin, other *producerRun) bool {
 	against := func(r *producerRun, origin Origin) bool {
-		return r != nil && r.conflictingOrigin == origin && time.Since(r.conflictSeen) < indexIdle
+		return r != nil && r.conflictingOrigin == origin && r.conflictExplicit == n.explicit && time.Since(r.conflictSeen) < indexIdle
 	}
 	return other != nil && (against(other, origin) || against(n.runOf(origin), other.origin))
 }
@@ -307,7 +307,8 @@ func (dd *Duplicates) candidateRunsOf(e *Entry) (s candidateRuns) {
 	}
 	s.explicit = n.explicit || e.ExplicitIDs
 	reached := int64(-1)
-	if mine := n.latestOf(e.Origin); mine != nil && mine.lastID <= e.ProducerLast {
+	outOfOrder := s.explicit && e.ProducerFirst > e.ProducerLast
+	if mine := n.latestOf(e.Origin); mine != nil && mine.lastID <= e.ProducerLast && !outOfOrder {
 		reached = mine.lastID
 	}
 	if s.explicit {
@@ -360,6 +361,7 @@ func (dd *Duplicates) startDuplicateCheck(e Entry, suspected candidateRuns) *dup
 				}
 				if r.misses > maxMisses || slices.Contains(differing, r) {
 					r.conflictingOrigin, r.conflictSeen, r.misses = e.Origin, time.Now(), 0
+					r.conflictExplicit = s.explicit
 				}
 			}
 		})

@@ -279,6 +279,7 @@ func (dd *Duplicates) indexRun(ctx context.Context, s *duplicateSearch, r *produ
 	highest := last
 	dd.mu.Lock()
 	reader := runReader{log: dd.reader, messages: &dd.index, name: s.name, run: r, format: dd.producers.format, first: max(r.first, dd.chain.first), end: r.last + 1}
+	reader.lowest = r.lowest
 	during := r.earliest <= s.published && s.published <= r.latest
 	dd.mu.Unlock()
 	// The highest id need not be in the run's last entry, if it batches by key or ends within a message's chunks.
@@ -325,6 +326,7 @@ type runReader struct {
 	run        *producerRun
 	format     ProducerFormat
 	first, end int64
+	lowest     int64 // the run's
 }
 
 func (r *runReader) has(e *Entry) bool {
@@ -353,6 +355,9 @@ func (r *runReader) each(ctx context.Context, from, end int64, visit func(*Entry
 
 // startsAfter reports whether what is left of the run is well beyond an id, as when that has been trimmed.
 func (r *runReader) startsAfter(ctx context.Context, id int64) (after bool, err error) {
+	if r.lowest < 0 {
+		return false, nil
+	}
 	start, known := r.messages.starts[r.run]
 	if !known {
 		err = r.each(ctx, r.first, min(r.end, r.first+aheadEntries), func(e *Entry) bool {

@@ -44,6 +44,8 @@ type producerRun struct {
 	// that was last seen.
 	conflictingOrigin Origin
 	conflictSeen      time.Time
+	// conflictExplicit is whether the name was then known to choose its ids. Until it is, a resend looks like another message.
+	conflictExplicit bool
 	// misses counts the entries in a row that were searched for in it in vain.
 	misses int
 	// unreadable is when its entries could last not be read.
@@ -119,6 +121,9 @@ func (t *producerRuns) add(e *Entry, own bool, before *producerState) {
 		n.runs = append(slices.Delete(n.runs, 0, max(len(n.runs)+1-maxRuns, 0)), r)
 	}
 	r.last, r.lastID, r.time, r.stamp = e.Index, e.ProducerLast, e.Time, e.Stamp
+	if e.ProducerFirst > e.ProducerLast {
+		r.lowest = -1 // its ids may lie anywhere below the one that it shows
+	}
 	r.earliest, r.latest = min(r.earliest, published), max(r.latest, published)
 	r.highest, r.highestKnown = e.ProducerLast, e.Count == 1 && e.ProducerFirst == e.ProducerLast || e.ProducerFirst < e.ProducerLast
 	if e.Resent {
