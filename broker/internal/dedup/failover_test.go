@@ -180,3 +180,26 @@ func TestAResendIsStoredAgainIfItsProducersEarlierOneOutranksTheOriginal(t *test
 		s.close()
 	}
 }
+
+func TestAnApplicationThatReturnsAndBatchesByKeyHasTheRestOfItsResendStoredOnce(t *testing.T) {
+	t.Parallel()
+	newTopic := threeRegions(t)
+	for _, c := range []client{goByKey, javaByKey} {
+		sites := newTopic(t)
+		app := newNumberer(c, 1, sites)
+		app.sendRange(2, 8)
+		app.attach(sites[1], false)
+		app.sendRange(1, 4)
+		catchUp(sites)
+		app.attach(sites[0], false)
+		app.sendRange(3, 5)
+		app.sendRange(5, 12)
+		catchUp(sites)
+		for i, s := range sites {
+			if got := slices.Sorted(slices.Values(s.delivered())); !slices.Equal(got, upTo(12)) {
+				t.Errorf("%+v: region %d delivers %v", c, i, got)
+			}
+			s.close()
+		}
+	}
+}

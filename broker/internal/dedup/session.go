@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/sequence"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -58,6 +59,9 @@ type Session struct {
 	renumbered bool
 	// localIDsReset says that the region's own ids have been forgotten for it.
 	localIDsReset bool
+	// forgottenThrough is the id up to which its batches may have messages that the region holds and has forgotten the ids
+	// of. It is -1 once the producer has used a stored id for another message.
+	forgottenThrough int64
 }
 
 // Attach returns the state of a producer whose earlier appends have their outcomes.
@@ -68,7 +72,7 @@ func Attach(ctx context.Context, log *storage.Log, at ProducerInfo) (*Session, e
 	}
 	filter.javaClient = at.JavaClient
 	s := &Session{
-		ProducerInfo: at, log: log, filter: filter, attached: time.Now(), lastID: filter.LastID(),
+		ProducerInfo: at, log: log, filter: filter, attached: time.Now(), lastID: filter.LastID(), forgottenThrough: -1,
 		filterApplies: !at.MultiRegion, resending: at.MultiRegion && at.Reconnected,
 	}
 	if at.MultiRegion {
@@ -76,6 +80,9 @@ func Attach(ctx context.Context, log *storage.Log, at ProducerInfo) (*Session, e
 	}
 	if s.history.Resumes {
 		s.lastID = s.history.LastID
+	}
+	if s.history.Overruled {
+		s.forgottenThrough = s.lastID
 	}
 	return s, nil
 }
@@ -188,6 +195,8 @@ func (s *Session) compare(e *storage.Entry, m *wire.Metadata, id, highestID int6
 		return v, nil
 	}
 	if !continues && lowest <= s.filter.highest {
+		s.forgottenThrough = max(s.forgottenThrough, s.filter.highest, s.filter.highest+sequence.MaxRanges)
+		s.history.Elsewhere = s.history.Elsewhere && !s.history.Explicit
 		if err := s.resetLocalIDs(ctx); err != nil {
 			return v, err
 		}
@@ -210,6 +219,11 @@ func (s *Session) compare(e *storage.Entry, m *wire.Metadata, id, highestID int6
 	// A message's chunks share its id, so only the last shows where the producer is.
 	// And once the region's ids are forgotten, only a comparison finds what it had taken of later resends.
 	mayResendMore := (s.localIDsReset || s.history.Overruled) && s.Reconnected && m.PublishTime <= s.history.Published
+	// An application that batches by key may resend more after its first new message.
+	if held.Differs {
+		s.forgottenThrough = -1
+	}
+	mayResendMore = mayResendMore || s.history.Explicit && lowest <= s.forgottenThrough
 	s.filterApplies = !dropped && !m.Partial() && !mayResendMore
 	return v, err
 }
