@@ -104,7 +104,7 @@ func (s *Service) FollowBlobSets(ctx context.Context, apply func(BlobSet, error)
 
 // WriteBlob stores a blob, which is then to be passed to SaveBlobSet or DiscardBlob.
 func (s *Service) WriteBlob(ctx context.Context, blob []byte, metadata map[string]string, p Placement) (PendingBlob, error) {
-	l, err := s.ledgers.Prepare(ctx, metadata, ledger.Placement(p), false)
+	l, err := s.ledgers.Prepare(ctx, metadata, p, false)
 	if err != nil {
 		return PendingBlob{}, err
 	}
@@ -124,7 +124,7 @@ func (s *Service) WriteBlob(ctx context.Context, blob []byte, metadata map[strin
 		s.DiscardBlob(ctx, b)
 		return PendingBlob{}, err
 	}
-	b.closed = l.ClosedAt(w.Stop())
+	b.closed = w.Finish()
 	return b, nil
 }
 
@@ -149,7 +149,7 @@ func (s *Service) SaveBlobSet(ctx context.Context, before BlobSet, index json.Ra
 		change.Guards = append(append(change.Guards, closing.Guards...), cluster.Guard{Key: b.unreferenced.Key, Revision: b.unreferenced.Revision})
 		change.Puts, change.Deletes = append(change.Puts, closing.Puts...), append(change.Deletes, b.unreferenced.Key)
 	}
-	dropped := unreferencedLedgers{Ledgers: slices.DeleteFunc(slices.Clone(before.Ledgers), func(id int64) bool { return slices.Contains(ledgers, id) })}
+	dropped := unreferencedLedgers{Ledgers: without(before.Ledgers, ledgers)}
 	if len(dropped.Ledgers) > 0 {
 		change.Puts = append(change.Puts, dropped.record())
 	}
@@ -193,13 +193,13 @@ func (s *Service) SweepBlobSets(ctx context.Context, now time.Time) error {
 	records, err := s.store.List(ctx, unreferencedPrefix)
 	for _, record := range records {
 		var l unreferencedLedgers
-		if err = unreferencedFormat.Unmarshal(record.Value, &l); err == nil && l.Until <= now.UnixMilli() {
+		err := unreferencedFormat.Unmarshal(record.Value, &l)
+		if err == nil && l.Until <= now.UnixMilli() {
 			err = s.deleteUnreferenced(ctx, record)
 		}
 		if err != nil && !errors.Is(err, cluster.ErrConflict) {
 			return fmt.Errorf("%s: %w", record.Key, err)
 		}
-		err = nil
 	}
 	return err
 }

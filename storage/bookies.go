@@ -40,21 +40,10 @@ func (s *Service) Bookies(ctx context.Context) (map[string]BookieInfo, error) {
 }
 
 // Shortfall counts the ledgers that have fewer copies than they should.
-type Shortfall struct {
-	// Degraded ledgers have a member which is down, emptied or removed.
-	Degraded int
-	// TooFewMembers counts those that were made with fewer copies than are wanted now.
-	TooFewMembers int
-	// Incomplete has, by node, how many ledgers it is a member of and lacks entries of.
-	Incomplete map[string]int
-	// Silent are the nodes that count as up, and did not answer.
-	Silent []string
-}
+type Shortfall = ledger.Shortfall
 
 // Shortfall asks each bookie once, so it is cheap where Ledgers is not.
-func (s *Service) Shortfall(ctx context.Context) Shortfall {
-	return Shortfall(s.ledgers.Shortfall(ctx))
-}
+func (s *Service) Shortfall(ctx context.Context) Shortfall { return s.ledgers.Shortfall(ctx) }
 
 // Drain starts or stops moving a node's ledgers to other bookies. They move in the background.
 func (s *Service) Drain(ctx context.Context, node string, on bool) error {
@@ -85,9 +74,7 @@ func (s *Service) CaughtUp() <-chan struct{} {
 }
 
 // Writable returns why this node could not start a ledger now, such as too few bookies being up, or nil.
-func (s *Service) Writable() error { return s.bookieWatcher.Writable(ledger.Placement{}) }
+func (s *Service) Writable() error { return s.bookieWatcher.Writable(Placement{}) }
 
 // WritableUnder is Writable for a ledger that a policy places.
-func (s *Service) WritableUnder(p Placement) error {
-	return s.bookieWatcher.Writable(ledger.Placement(p))
-}
+func (s *Service) WritableUnder(p Placement) error { return s.bookieWatcher.Writable(p) }

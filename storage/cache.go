@@ -80,11 +80,7 @@ func (c *cache) charge(l *Log, end, size int64) {
 }
 
 func (c *cache) evict(now time.Time) {
-	for {
-		oldest, ok := c.takeOldest(now)
-		if !ok {
-			return
-		}
+	for oldest, due := c.takeOldest(now); due; oldest, due = c.takeOldest(now) {
 		oldest.log.mu.Lock()
 		oldest.log.uncache(oldest.end)
 		oldest.log.mu.Unlock()

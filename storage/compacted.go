@@ -60,13 +60,16 @@ type compactedLedger struct {
 // sourceLedger is a ledger that survivors came from, up to the last of them. It outlives that ledger.
 type sourceLedger struct{ ledger, start, end int64 }
 
-// before counts the survivors below an index.
-func (c *compactedLedger) before(index int64) int64 {
+// countBelow counts the members of a set that are below an index.
+func countBelow(set *roaring64.Bitmap, index int64) int64 {
 	if index <= 0 {
 		return 0
 	}
-	return int64(c.indexes.Rank(uint64(index - 1)))
+	return int64(set.Rank(uint64(index - 1)))
 }
+
+// before counts the survivors below an index.
+func (c *compactedLedger) before(index int64) int64 { return countBelow(&c.indexes, index) }
 
 // nth returns the index of a survivor, which must exist.
 func (c *compactedLedger) nth(n int64) int64 {
@@ -100,7 +103,7 @@ func (c *compactedLedger) indexOf(p Position) (index int64, exact bool) {
 func (c *compactedLedger) directory() []byte {
 	data := stored.AppendInt(acks.AppendBitmap(nil, &c.indexes), int64(len(c.sources)))
 	for _, s := range c.sources {
-		data = stored.AppendInt(stored.AppendInt(stored.AppendInt(data, s.ledger), s.start), s.end)
+		data = stored.AppendInts(data, s.ledger, s.start, s.end)
 	}
 	if !c.tombstones.IsEmpty() {
 		data = acks.AppendBitmap(data, &c.tombstones)

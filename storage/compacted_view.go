@@ -197,14 +197,11 @@ func (v CompactedView) nextTombstone(c *compactedLedger, from, boundary int64) i
 
 // lastTombstone returns the last such index below one, or -1.
 func (v CompactedView) lastTombstone(c *compactedLedger, below int64) int64 {
-	if v.resumed == nil || below <= 0 {
+	n := countBelow(&c.tombstones, below)
+	if v.resumed == nil || n == 0 {
 		return -1
 	}
-	n := c.tombstones.Rank(uint64(below - 1))
-	if n == 0 {
-		return -1
-	}
-	index, _ := c.tombstones.Select(n - 1)
+	index, _ := c.tombstones.Select(uint64(n - 1))
 	if first, _ := v.log.Bounds(); int64(index) < first {
 		return -1
 	}

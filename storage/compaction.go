@@ -22,15 +22,11 @@ var errCompacting = errors.New("the log is being compacted already")
 // entries that are yet to be compacted.
 type Compactor struct {
 	*logEnv
-	chain      *chain
-	summary    *summary
-	reader     entryReader
 	properties *Properties
-	producers  *Producers
 	trimmer    *Trimmer
 
-	// record is as the metadata has it. Guarded by housekeeping.
-	record compactedRecord
+	// record is as the metadata has it, and is replaced, never changed. Guarded by housekeeping.
+	record *compactedRecord
 	// Guarded by mu.
 	due, running bool
 }
@@ -49,7 +45,7 @@ func (cp *Compactor) uncompactedFrom() int64 {
 		return c.Horizon
 	}
 	if cp.due || cp.running || cp.requested() > 0 {
-		return max(cp.chain.first, cp.trimmer.truncated)
+		return cp.trimmer.firstUntruncated()
 	}
 	return math.MaxInt64
 }
@@ -77,7 +73,7 @@ func (cp *Compactor) Drop() error {
 		return err
 	}
 	defer c.Close()
-	return c.save(func(ctx context.Context) error {
+	return cp.whileOpen(context.Background(), func(ctx context.Context) error {
 		cp.chain.compacted.Store(nil)
 		_, err := cp.save(ctx, cluster.Change{}, compactedRecord{})
 		return err
@@ -90,7 +86,6 @@ func (cp *Compactor) Drop() error {
 type Compaction struct {
 	compactor *Compactor
 	next      *compactedLedger
-	open      ledger.Ledger
 	writer    *ledger.BlockingWriter // nil unless a new ledger is being written
 }
 
@@ -105,34 +100,35 @@ func (cp *Compactor) NewCompaction() (*Compaction, error) {
 	return &Compaction{compactor: cp}, nil
 }
 
-// save changes the metadata. It is not cut short, so what follows knows the outcome.
-func (c *Compaction) save(change func(context.Context) error) error {
-	return c.compactor.whileOpen(context.Background(), change)
+// setDraft names the ledger that is being written, or with zero deletes it. Like every change of the record it is not
+// cut short, so what follows knows the outcome.
+func (cp *Compactor) setDraft(change cluster.Change, draft int64) (revision int64, err error) {
+	err = cp.whileOpen(context.Background(), func(ctx context.Context) (err error) {
+		record := *cp.record
+		record.Draft = draft
+		revision, err = cp.save(ctx, change, record)
+		return err
+	})
+	return revision, err
 }
 
 // Begin makes the ledger that is to stand for the entries below a horizon.
-func (c *Compaction) Begin(ctx context.Context, horizon int64, metadata map[string]string) (err error) {
+func (c *Compaction) Begin(ctx context.Context, horizon int64, metadata map[string]string) error {
 	cp := c.compactor
-	c.open, err = cp.service.ledgers.Prepare(ctx, metadata, cp.placement(), false)
+	draft, err := cp.service.ledgers.Prepare(ctx, metadata, cp.placement(), false)
+	if err == nil {
+		draft.Revision, err = cp.setDraft(draft.Save(), draft.ID)
+	}
 	if err != nil {
 		return err
 	}
-	err = c.save(func(ctx context.Context) (err error) {
-		record := cp.record
-		record.Draft = c.open.ID
-		c.open.Revision, err = cp.save(ctx, c.open.Save(), record)
-		return err
-	})
-	if err != nil {
-		return err
-	}
-	c.next = &compactedLedger{compactedRecord: compactedRecord{Ledger: c.open.ID, Horizon: horizon, Covered: cp.spansOnceCompacted(horizon)}}
+	c.next = &compactedLedger{compactedRecord: compactedRecord{Ledger: draft.ID, Horizon: horizon, Covered: cp.spansOnceCompacted(horizon)}}
 	if former := cp.chain.compacted.Load(); former != nil {
 		first, _ := cp.reader.Bounds()
 		c.next.tombstones = *former.tombstones.Clone()
 		c.next.tombstones.RemoveRange(0, uint64(first))
 	}
-	c.writer = cp.service.ledgers.WriteBlocking(c.open, false)
+	c.writer = cp.service.ledgers.WriteBlocking(draft, false)
 	return nil
 }
 
@@ -152,7 +148,7 @@ func (c *Compaction) Add(ctx context.Context, e *Entry) error {
 	next.Entries++
 	next.noteSurvivor(e)
 	c.compactor.mu.Lock()
-	published := c.compactor.producers.publishTime(e)
+	published := c.compactor.publishTime(e)
 	c.compactor.mu.Unlock()
 	next.add(published, len(e.Data))
 	return c.write(ctx, encodeSurvivor(e))
@@ -179,10 +175,10 @@ func (c *Compaction) Commit(ctx context.Context) error {
 	if err := c.writer.Await(ctx, 0); err != nil {
 		return err
 	}
-	end := c.writer.Stop()
-	next.Bytes = end.Bytes
-	return c.save(func(ctx context.Context) error {
-		_, err := cp.save(ctx, c.open.ClosedAt(end).Save(), next.compactedRecord)
+	closed := c.writer.Finish()
+	next.Bytes = closed.Bytes
+	return cp.whileOpen(context.Background(), func(ctx context.Context) error {
+		_, err := cp.save(ctx, closed.Save(), next.compactedRecord)
 		if err == nil {
 			c.writer = nil
 			cp.chain.compacted.Store(next)
@@ -196,12 +192,7 @@ func (c *Compaction) Close() {
 	cp := c.compactor
 	if c.writer != nil {
 		c.writer.Stop()
-		_ = c.save(func(ctx context.Context) error { // a failure fails the log
-			record := cp.record
-			record.Draft = 0
-			_, err := cp.save(ctx, cluster.Change{}, record)
-			return err
-		})
+		_, _ = cp.setDraft(cluster.Change{}, 0) // a failure fails the log
 	}
 	cp.mu.Lock()
 	defer cp.mu.Unlock()
@@ -235,7 +226,7 @@ func (cp *Compactor) requested() int64 {
 	if below == 0 {
 		return 0
 	}
-	if info, _ := cp.Info(); below <= max(info.Horizon, cp.chain.first, cp.trimmer.truncated) {
+	if info, _ := cp.Info(); below <= max(info.Horizon, cp.trimmer.firstUntruncated()) {
 		return 0
 	}
 	return below
@@ -251,7 +242,7 @@ func (cp *Compactor) KeptForCompaction(now time.Time) (below int64) {
 	cp.mu.Lock()
 	defer cp.mu.Unlock()
 	for _, s := range cp.expiredOnceCompacted(now) {
-		if s.Sealed && s.end() > max(c.Horizon, cp.trimmer.truncated) {
+		if s.Sealed && s.end() > max(c.Horizon, cp.trimmer.firstUntruncated()) {
 			below = s.end()
 		}
 	}
@@ -272,7 +263,7 @@ func (cp *Compactor) load(ctx context.Context, record []byte) error {
 	if err := compactedFormat.Unmarshal(record, &c.compactedRecord); err != nil {
 		return err
 	}
-	cp.record = c.compactedRecord
+	cp.record = new(c.compactedRecord)
 	if c.Draft != 0 {
 		c.Draft = 0
 		if _, err := cp.save(ctx, cluster.Change{}, c.compactedRecord); err != nil {
@@ -313,12 +304,8 @@ func (cp *Compactor) save(ctx context.Context, change cluster.Change, record com
 	} else {
 		change.Deletes = append(change.Deletes, key)
 	}
-	for _, id := range cp.record.ledgers() {
-		if !slices.Contains(named, id) {
-			change.Deletes = append(change.Deletes, ledger.Key(id))
-		}
-	}
-	cp.record = record
+	change.Deletes = append(change.Deletes, ledgerKeys(without(cp.record.ledgers(), named))...)
+	cp.record = &record
 	return cp.records.commit(ctx, change)
 }
 
@@ -326,7 +313,7 @@ func (cp *Compactor) save(ctx context.Context, change cluster.Change, record com
 func (cp *Compactor) spansOnceCompacted(horizon int64) []Span {
 	cp.mu.Lock()
 	defer cp.mu.Unlock()
-	former, from := cp.chain.compacted.Load(), max(cp.chain.first, cp.trimmer.truncated)
+	former, from := cp.chain.compacted.Load(), cp.trimmer.firstUntruncated()
 	if former != nil {
 		from = max(from, former.Horizon)
 	}

@@ -1,6 +1,7 @@
 package storage
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -28,7 +29,6 @@ type Cursor struct {
 	// saving lets one write to the state log run at a time. stateLog is nil unless the cursor is durable.
 	saving   sync.Mutex
 	stateLog *stateLog
-	saveNow  chan struct{}
 
 	mu      sync.Mutex
 	acks    *acks.Set
@@ -37,10 +37,13 @@ type Cursor struct {
 	inFlight bool
 	// saveScheduled says that a task is saving acks, or waiting to.
 	saveScheduled bool
-	waiters       []func(error)
+	// saveNow hurries that task. It is made along with the first.
+	saveNow chan struct{}
+	waiters []func(error)
 	// writer is the state log's, while it has an open ledger; savedAt is when it was last written.
 	writer  *ledger.BlockingWriter
 	savedAt time.Time
+	// deleted changes under saving too.
 	deleted bool
 	// readCompacted says that its last consumer did, or that its first may. See SetReadCompacted.
 	// hadConsumer says that it is the former. It is not saved.
@@ -56,6 +59,22 @@ type cursorSet struct {
 	byName map[string]*Cursor
 	// hasEarlyAcks says that a cursor may hold acks for entries that have yet to arrive.
 	hasEarlyAcks bool
+}
+
+func (cs *cursorSet) add(c *Cursor) {
+	if cs.byName == nil {
+		cs.byName = map[string]*Cursor{}
+	}
+	cs.byName[c.name] = c
+}
+
+func (cs *cursorSet) named(name string) *Cursor { return cs.byName[name] }
+
+func (cs *cursorSet) expectEarlyAcks() { cs.hasEarlyAcks = true }
+
+// all returns them in the order of their names.
+func (cs *cursorSet) all() []*Cursor {
+	return slices.SortedFunc(maps.Values(cs.byName), func(a, b *Cursor) int { return cmp.Compare(a.name, b.name) })
 }
 
 // firstNeeded is the hold of the cursors.
@@ -86,7 +105,7 @@ func (cs *cursorSet) onEntryAppended(e *Entry) {
 }
 
 func (l *Log) newCursor(name string, durable bool) *Cursor {
-	c := &Cursor{log: l, name: name, saveNow: make(chan struct{}, 1), acks: acks.From(0)}
+	c := &Cursor{log: l, name: name, acks: acks.From(0)}
 	if durable {
 		c.stateLog = l.newStateLog(cursorPart+name, name)
 	}
@@ -95,7 +114,7 @@ func (l *Log) newCursor(name string, durable bool) *Cursor {
 
 func (l *Log) loadCursor(ctx context.Context, name string, record []byte) error {
 	c := l.newCursor(name, true)
-	l.cursors.byName[name] = c
+	l.cursors.add(c)
 	return l.loadStateLog(ctx, c.stateLog, record, c.replay,
 		fmt.Sprintf("some acks of subscription %q had no sound copy, so their messages are delivered again", name))
 }
@@ -109,12 +128,12 @@ func (l *Log) addCursor(ctx context.Context, c *Cursor, start int64, compacted b
 	name, durable := c.name, c.Durable()
 	l.mu.Lock()
 	err := l.err
-	if l.cursors.byName[name] != nil {
+	if l.cursors.named(name) != nil {
 		err = ErrCursorExists
 	}
 	if err == nil {
 		c.resetTo(start, compacted)
-		l.cursors.byName[name] = c
+		l.cursors.add(c)
 	}
 	l.mu.Unlock()
 	if err == nil && durable {
@@ -125,6 +144,14 @@ func (l *Log) addCursor(ctx context.Context, c *Cursor, start int64, compacted b
 		return nil, err
 	}
 	return c, nil
+}
+
+func (l *Log) removeCursor(c *Cursor) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.cursors.named(c.name) == c {
+		delete(l.cursors.byName, c.name)
+	}
 }
 
 // resetTo makes start the first unacked entry, or the nearest that the log has. The log's mu is held,
@@ -141,11 +168,7 @@ func (c *Cursor) resetTo(start int64, compacted bool) {
 func (l *Log) Cursors() []*Cursor {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	cursors := make([]*Cursor, 0, len(l.cursors.byName))
-	for _, name := range slices.Sorted(maps.Keys(l.cursors.byName)) {
-		cursors = append(cursors, l.cursors.byName[name])
-	}
-	return cursors
+	return l.cursors.all()
 }
 
 // Name returns the cursor's name.
@@ -297,13 +320,7 @@ func (c *Cursor) drop(below int64, pass func(end int64) (news bool)) {
 func (c *Cursor) Seek(ctx context.Context, index int64) error { return c.seek(ctx, index, false) }
 
 func (c *Cursor) seek(ctx context.Context, index int64, compacted bool) error {
-	// Were ctx to cut the wait short, the cursor would move later, under a consumer that had attached meanwhile.
-	return c.log.runTask(context.WithoutCancel(ctx), func(ctx context.Context) error {
-		c.saving.Lock()
-		defer c.saving.Unlock()
-		c.move(min(index, c.log.chain.readable.Load()), compacted)
-		return c.saveWhole(ctx, (*stateLog).checkpointAndClose)
-	})
+	return c.changeAndSave(ctx, func() { c.move(min(index, c.log.chain.readable.Load()), compacted) })
 }
 
 func (c *Cursor) move(index int64, compacted bool) {
@@ -327,15 +344,8 @@ func (c *Cursor) move(index int64, compacted bool) {
 
 // Delete removes the cursor, so that it holds no entries in the log.
 func (c *Cursor) Delete(ctx context.Context) error {
-	forget := func() {
-		c.log.mu.Lock()
-		defer c.log.mu.Unlock()
-		if c.log.cursors.byName[c.name] == c {
-			delete(c.log.cursors.byName, c.name)
-		}
-	}
 	if !c.Durable() {
-		forget()
+		c.log.removeCursor(c)
 		return nil
 	}
 	// Were ctx to cut the wait short, the caller would go on using a cursor that saves nothing and holds nothing.
@@ -343,7 +353,7 @@ func (c *Cursor) Delete(ctx context.Context) error {
 		if !c.markDeleted() {
 			return nil
 		}
-		defer forget()
+		defer c.log.removeCursor(c)
 		c.saving.Lock()
 		defer c.saving.Unlock()
 		return c.stateLog.remove(ctx)
@@ -400,8 +410,7 @@ func (c *Cursor) goneFromBacklog(first int64) int64 {
 	if compacted == nil || c.acks.Floor() >= first {
 		return 0
 	}
-	gone := roaring64.New()
-	gone.AddRange(uint64(c.acks.Floor()), uint64(first))
+	gone := indexRange(c.acks.Floor(), first)
 	gone.AndNot(&compacted.indexes)
 	c.acks.KeepUnacked(gone)
 	return int64(gone.GetCardinality())
@@ -415,14 +424,14 @@ func (c *Cursor) unacked(from, end int64) *roaring64.Bitmap {
 
 // lowestIndexFor returns the first index to which a cursor may be put. The log's mu is held, and the cursor's unless it is new.
 func (l *Log) lowestIndexFor(c *Cursor, compacted bool) int64 {
-	lowest, promised := l.chain.lowestIndex(compacted), l.Trimmer.unneeded
+	lowest, promised := l.chain.lowestIndex(compacted), l.Trimmer.unneededBelow()
 	if ledger := l.chain.compacted.Load(); compacted && ledger != nil && ledger.Entries > 0 {
 		promised = min(promised, ledger.nth(0)) // every region keeps its own survivors
 	}
 	switch {
 	case !c.Durable():
 		return lowest
-	case l.cursors.byName[c.name] == c:
+	case l.cursors.named(c.name) == c:
 		return max(lowest, min(promised, c.acks.Floor()))
 	case c.replicated != nil: // it comes from a peer, which has kept the entries too
 		return lowest

@@ -82,10 +82,9 @@ func (c *Cursor) AttachReplicatedState(state ReplicatedState) {
 // SetReplicated attaches a replicated state, runs change under the state's lock, and saves the cursor and the state
 // whole.
 func (c *Cursor) SetReplicated(ctx context.Context, state ReplicatedState, change func()) error {
-	return c.log.runTask(context.WithoutCancel(ctx), func(ctx context.Context) error {
-		c.saving.Lock()
-		defer c.saving.Unlock()
+	return c.changeAndSave(ctx, func() {
 		state.Lock()
+		defer state.Unlock()
 		c.mu.Lock()
 		c.replicated, c.savedState = state, nil
 		c.readCompacted = c.readCompacted && c.hadConsumer // one that comes later can have its acks taken back
@@ -94,20 +93,15 @@ func (c *Cursor) SetReplicated(ctx context.Context, state ReplicatedState, chang
 		c.mu.Lock()
 		c.unsaved = true // so that a Sync from now on waits
 		c.mu.Unlock()
-		state.Unlock()
-		return c.saveWhole(ctx, (*stateLog).checkpointAndClose)
 	})
 }
 
 // StopReplicating durably removes the cursor's replicated state.
 func (c *Cursor) StopReplicating(ctx context.Context) error {
-	return c.log.runTask(context.WithoutCancel(ctx), func(ctx context.Context) error {
-		c.saving.Lock()
-		defer c.saving.Unlock()
+	return c.changeAndSave(ctx, func() {
 		c.mu.Lock()
+		defer c.mu.Unlock()
 		c.cursorReplication = cursorReplication{skippedThrough: c.skippedThrough}
-		c.mu.Unlock()
-		return c.saveWhole(ctx, (*stateLog).checkpointAndClose)
 	})
 }
 
@@ -156,20 +150,14 @@ func (c *Cursor) Consumed() SequenceSet {
 	passed := c.log.Sequences.GlobalPositionOf(acked.Floor()).Seen.With(c.sequencesOf(acked))
 	for origin, mark := range skipped {
 		if set := passed.sets[origin]; set != nil {
-			before := roaring64.New()
-			before.AddRange(firstSequence, mark+1)
-			set.Unack(before)
+			set.Unack(indexRange(firstSequence, int64(mark)+1))
 		}
 	}
 	return SequenceSet{}.With(passed)
 }
 
 // ConsumedThrough returns, for each origin, the number up to which the cursor has nothing to deliver.
-func (c *Cursor) ConsumedThrough() Marks {
-	c.log.mu.Lock()
-	defer c.log.mu.Unlock()
-	return c.log.summary.sequenceIndex.through(max(c.Floor(), c.log.chain.first))
-}
+func (c *Cursor) ConsumedThrough() Marks { return c.log.Sequences.MarksBefore(c.Floor()) }
 
 // ApplyRemoteAcks acks what was acked in another region, and reports whether that changed the cursor. Entries that
 // have yet to arrive are acked as they do. The cursor does not save those acks, since the replicated state has them.
@@ -180,10 +168,9 @@ func (c *Cursor) ApplyRemoteAcks(numbers SequenceSet) bool {
 	first, marks := max(v.first, c.acks.Floor()), SequencesThrough(c.log.summary.marks)
 	c.earlyAcks.AddAll(numbers.Beyond(marks))
 	if !c.earlyAcks.Empty() {
-		c.earlyAcks, c.lastEarlyAcks, c.log.cursors.hasEarlyAcks = c.earlyAcks.Beyond(marks), Marks{}, true
-		for origin, set := range c.earlyAcks.sets {
-			c.lastEarlyAcks[origin] = uint64(set.Last())
-		}
+		c.earlyAcks = c.earlyAcks.Beyond(marks)
+		c.lastEarlyAcks = c.earlyAcks.Highest()
+		c.log.cursors.expectEarlyAcks()
 	}
 	var duplicates duplicateCopies
 	if !c.readCompacted {

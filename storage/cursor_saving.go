@@ -1,6 +1,7 @@
 package storage
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -30,10 +31,7 @@ func (c *Cursor) Sync(done func(error)) {
 	c.mu.Unlock()
 	switch {
 	case busy:
-		select {
-		case c.saveNow <- struct{}{}:
-		default:
-		}
+		tasks.Signal(c.saveNow)
 	case unsaved:
 		done(errClosed)
 	default:
@@ -52,6 +50,9 @@ func (c *Cursor) markDirty() {
 }
 
 func (c *Cursor) startSaving() {
+	if c.saveNow == nil {
+		c.saveNow = make(chan struct{}, 1)
+	}
 	if !c.saveScheduled {
 		c.saveScheduled = c.log.tasks.Go(c.saveLoop)
 	}
@@ -117,15 +118,22 @@ func (c *Cursor) checkpointAndClose(ctx context.Context) error {
 	return c.saveWhole(ctx, (*stateLog).checkpointAndClose)
 }
 
+// changeAndSave makes a change under c.saving, and saves the cursor whole. Were ctx to cut the wait short, the change
+// would come later, for instance under a consumer that had attached meanwhile.
+func (c *Cursor) changeAndSave(ctx context.Context, change func()) error {
+	return c.log.runTask(context.WithoutCancel(ctx), func(ctx context.Context) error {
+		c.saving.Lock()
+		defer c.saving.Unlock()
+		change()
+		return c.saveWhole(ctx, (*stateLog).checkpointAndClose)
+	})
+}
+
 // saveWhole writes all the acks in the given way. c.saving is held.
 func (c *Cursor) saveWhole(ctx context.Context, write func(*stateLog, context.Context, []byte) error) error {
-	c.mu.Lock()
 	if !c.Durable() || c.deleted {
-		c.mu.Unlock()
 		return nil
 	}
-	c.mu.Unlock()
-
 	whole, floor := c.encodeState(true)
 	err := write(c.stateLog, ctx, whole)
 
@@ -221,10 +229,7 @@ func (c *Cursor) replay(whole bool, data []byte) error {
 	}
 	c.redeliveries.replay(whole, &fields)
 	c.readCompacted = len(fields.Rest()) > 0 && fields.Byte() == 1
-	if err == nil {
-		err = fields.Err()
-	}
-	if err != nil {
+	if err := cmp.Or(err, fields.Err()); err != nil {
 		return fmt.Errorf("its acks are damaged: %w", err)
 	}
 	return nil
@@ -267,7 +272,7 @@ func (r *redeliveries) append(dst []byte, whole bool) []byte {
 	dst = stored.AppendInt(dst, int64(len(counts)))
 	var last int64
 	for _, index := range slices.Sorted(maps.Keys(counts)) {
-		dst, last = stored.AppendInt(stored.AppendInt(dst, index-last), int64(counts[index])), index
+		dst, last = stored.AppendInts(dst, index-last, int64(counts[index])), index
 	}
 	return dst
 }

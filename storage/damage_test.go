@@ -255,7 +255,7 @@ func TestLostAcksAreOnlyDeliveredAgain(t *testing.T) {
 		cursor.Ack(10*index + 1)
 		syncCursor(t, cursor)
 	}
-	written, err := c.ledgers.Read(t.Context(), cursor.stateLog.open.ID, 3, 4, 1)
+	written, err := c.ledgers.Read(t.Context(), cursor.stateLog.record.Ledgers[0], 3, 4, 1)
 	must(t, err)
 	crash(l)
 	c.restartAfter(func() { c.flip(string(written[0]), 4) })

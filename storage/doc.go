@@ -18,7 +18,10 @@
 //   - [Compactor] keeps the compacted ledger, and [Losses] deals with entries that have no sound copy.
 //   - [Properties] and [SubscriptionTombstones] are stored with the log for others.
 //
-// Each has its own state, but they share the log's mutex, so that an append changes all of them at once.
+// They share the log's mutex, so that an append changes all of them at once. Under it, any part may use what logEnv
+// holds: the chain of segments and the summary. A part's other fields are its own. Another part that needs something
+// of them calls a method, which says if the mutex is to be held. Only the [Log], which opens, tidies and closes the
+// parts, looks into them.
 //
 // # Three ways to name an entry
 //

@@ -37,10 +37,7 @@ type OriginalRef struct {
 func appendOriginalRefs(dst []byte, list []OriginalRef) []byte {
 	dst = stored.AppendInt(dst, int64(len(list)))
 	for _, r := range list {
-		dst = stored.AppendInt(dst, r.Index)
-		for _, field := range [...]int32{r.At, r.OriginalAt, r.Length, r.OriginalCount} {
-			dst = stored.AppendInt(dst, int64(field))
-		}
+		dst = stored.AppendInts(dst, r.Index, int64(r.At), int64(r.OriginalAt), int64(r.Length), int64(r.OriginalCount))
 	}
 	return dst
 }
@@ -149,13 +146,11 @@ func (ds duplicateCopies) from(index int64) duplicateCopies {
 	return ds
 }
 
-func (ds *duplicateCopies) forget(h horizon) { *ds = ds.from(h.first) }
-
 // encode returns a snapshot's section. Each item is: index | region | u64 incarnation | sequence | count | its originals.
 func (ds duplicateCopies) encode() (dst []byte) {
 	for _, d := range ds {
 		dst = d.origin.append(stored.AppendInt(dst, d.index))
-		dst = stored.AppendInt(stored.AppendInt(dst, int64(d.sequence)), int64(d.count))
+		dst = stored.AppendInts(dst, int64(d.sequence), int64(d.count))
 		dst = appendOriginalRefs(dst, d.originals)
 	}
 	return dst
@@ -174,13 +169,9 @@ func (ds *duplicateCopies) decode(section []byte) (err error) {
 // Duplicates finds the messages that a producer has sent to more than one region. mu guards it, but for its index.
 type Duplicates struct {
 	*logEnv
-	chain       *chain
-	summary     *summary
-	reader      entryReader
 	writer      *logWriter
 	snapshots   *snapshots
 	origins     *Origins
-	producers   *Producers
 	replication *Replication
 
 	index        messageIndex
@@ -217,7 +208,7 @@ func (w *recentWrites) add(e *Entry) {
 // If it cannot, the writer will get another event. mu is held.
 func (dd *Duplicates) readyToWrite(next *queuedAppend) bool {
 	p, e := &next.Value, &next.Value.entry
-	if p.duplicateCheck == nil && e.Producer != "" && e.Kind == Message && dd.producers.format != nil && dd.service.node.RegionVersion() >= version.V2 {
+	if p.duplicateCheck == nil && e.Producer != "" && e.Kind == Message && dd.format != nil && dd.service.node.RegionVersion() >= version.V2 {
 		if e.ExplicitIDs && !dd.summary.runs.off {
 			// The entries behind this one must know that before it is confirmed.
 			n := dd.summary.runs.name(e.Producer)
@@ -227,7 +218,7 @@ func (dd *Duplicates) readyToWrite(next *queuedAppend) bool {
 			return false
 		}
 		s := dd.candidateRunsOf(e)
-		if len(dd.writer.queue.InFlight()) > 0 && slices.ContainsFunc(s.takeovers, func(related takeover) bool { return related.later == nil }) {
+		if len(dd.writer.inFlight()) > 0 && slices.ContainsFunc(s.takeovers, func(related takeover) bool { return related.later == nil }) {
 			return false // its run may begin with an entry that is not yet confirmed
 		}
 		if len(s.runs) > 0 {
@@ -246,7 +237,7 @@ func (dd *Duplicates) readyToWrite(next *queuedAppend) bool {
 
 // originalInFlight reports whether an entry that the writer has yet to confirm may have the same messages.
 func (dd *Duplicates) originalInFlight(e *Entry) bool {
-	under := dd.writer.queue.InFlight()
+	under := dd.writer.inFlight()
 	w, unknown := &dd.recentWrites, len(under)
 	if e.Origin == w.origin {
 		unknown -= w.sameOrigin
@@ -332,7 +323,7 @@ func (dd *Duplicates) candidateRunsOf(e *Entry) (s candidateRuns) {
 }
 
 func (dd *Duplicates) startDuplicateCheck(e Entry, suspected candidateRuns) *duplicateCheck {
-	check, format, runs := &duplicateCheck{}, dd.producers.format, suspected.runs
+	check, format, runs := &duplicateCheck{}, dd.format, suspected.runs
 	check.done = !dd.tasks.Go(func(ctx context.Context) {
 		var c Comparison
 		var differing []*producerRun

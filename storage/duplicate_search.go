@@ -1,6 +1,7 @@
 package storage
 
 import (
+	"cmp"
 	"context"
 	"math"
 	"slices"
@@ -278,7 +279,7 @@ func (dd *Duplicates) indexRun(ctx context.Context, s *duplicateSearch, r *produ
 	last := dd.highestID(ctx, r)
 	highest := last
 	dd.mu.Lock()
-	reader := runReader{log: dd.reader, messages: &dd.index, name: s.name, run: r, format: dd.producers.format, first: max(r.first, dd.chain.first), end: r.last + 1}
+	reader := runReader{logEnv: dd.logEnv, messages: &dd.index, name: s.name, run: r, format: dd.format, first: max(r.first, dd.chain.first), end: r.last + 1}
 	reader.lowest = r.lowest
 	during := r.earliest <= s.published && s.published <= r.latest
 	dd.mu.Unlock()
@@ -320,7 +321,7 @@ func (dd *Duplicates) indexRun(ctx context.Context, s *duplicateSearch, r *produ
 
 // runReader reads the entries of one run, which lie among others from the index first up to end.
 type runReader struct {
-	log        entryReader
+	*logEnv
 	messages   *messageIndex
 	name       string
 	run        *producerRun
@@ -333,26 +334,6 @@ func (r *runReader) has(e *Entry) bool {
 	return e.Producer == r.name && e.Origin == r.run.origin && e.HasMessages()
 }
 
-// each visits the log's entries from one index up to another, until visit returns false.
-func (r *runReader) each(ctx context.Context, from, end int64, visit func(*Entry) bool) error {
-	for count := 4; from < end; count = min(4*count, disorderEntries) {
-		entries, err := r.log.Read(ctx, from, int(min(int64(count), end-from)), aheadBytes)
-		if len(entries) == 0 {
-			return err
-		}
-		for i := range entries {
-			if entries[i].Index >= end || !visit(&entries[i]) {
-				return nil
-			}
-		}
-		from = entries[len(entries)-1].Index + 1
-		if ctx.Err() != nil {
-			return ctx.Err()
-		}
-	}
-	return nil
-}
-
 // startsAfter reports whether what is left of the run is well beyond an id, as when that has been trimmed.
 func (r *runReader) startsAfter(ctx context.Context, id int64) (after bool, err error) {
 	if r.lowest < 0 {
@@ -360,7 +341,7 @@ func (r *runReader) startsAfter(ctx context.Context, id int64) (after bool, err 
 	}
 	start, known := r.messages.starts[r.run]
 	if !known {
-		err = r.each(ctx, r.first, min(r.end, r.first+aheadEntries), func(e *Entry) bool {
+		err = r.forEachEntry(ctx, r.first, min(r.end, r.first+aheadEntries), func(e *Entry) bool {
 			if !r.has(e) {
 				return true
 			}
@@ -380,7 +361,7 @@ func (r *runReader) seek(ctx context.Context, id int64) (int64, error) {
 	low, high := r.first, r.end
 	for step := int64(16); high-low > 1; step = min(4*step, high-low) {
 		middle, below := max(low+(high-low)/2, high-step), false
-		err := r.each(ctx, middle, high, func(e *Entry) bool {
+		err := r.forEachEntry(ctx, middle, high, func(e *Entry) bool {
 			below = r.has(e) && e.ProducerLast < id
 			if below {
 				low = e.Index
@@ -401,7 +382,7 @@ func (r *runReader) seek(ctx context.Context, id int64) (int64, error) {
 func (r *runReader) index(ctx context.Context, from, id int64, moreEntries, moreBytes int) error {
 	var failure error
 	beyond := false
-	err := r.each(ctx, from, r.end, func(e *Entry) bool {
+	err := r.forEachEntry(ctx, from, r.end, func(e *Entry) bool {
 		if r.has(e) {
 			failure, beyond = r.add(ctx, e), beyond || e.ProducerLast > id
 		}
@@ -410,10 +391,7 @@ func (r *runReader) index(ctx context.Context, from, id int64, moreEntries, more
 		}
 		return failure == nil && moreEntries > 0 && moreBytes > 0
 	})
-	if failure != nil {
-		return failure
-	}
-	return err
+	return cmp.Or(failure, err)
 }
 
 func (r *runReader) add(ctx context.Context, e *Entry) error {

@@ -3,6 +3,7 @@ package storage
 import (
 	"context"
 	"maps"
+	"math"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -13,20 +14,24 @@ import (
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
 )
 
-// logEnv is what the parts of one log share: the node's services, the log's metadata and tasks, and its locks. It
-// knows nothing of entries, or of those parts.
+// logEnv is what the parts of one log share: the node's services, the log's metadata, tasks and locks, and what it
+// knows of its entries. It knows nothing of those parts.
 type logEnv struct {
 	service         *Service
 	records         *logRecords
 	tasks           *tasks.Group
 	nonPersistent   bool
 	scanHandle      scanlist.Handle[*Log]
-	placementPolicy atomic.Pointer[ledger.Placement]
+	placementPolicy atomic.Pointer[Placement]
+	reader          entryReader
 
 	// housekeeping lets one snapshot, trim or close run at a time.
 	housekeeping sync.Mutex
 	// mu guards what the log and its parts have in memory, so that an append changes all of it at once.
-	mu sync.Mutex
+	mu      sync.Mutex
+	chain   chain
+	summary summary
+	format  ProducerFormat
 	// err is why the log takes no more appends.
 	err error
 }
@@ -68,11 +73,19 @@ func (env *logEnv) whileOpen(ctx context.Context, work func(context.Context) err
 	})
 }
 
-func (env *logEnv) placement() ledger.Placement {
+// editHead changes the log's head, durably.
+func (env *logEnv) editHead(ctx context.Context, edit func(*headRecord)) error {
+	return env.runTask(ctx, func(ctx context.Context) error {
+		_, err := env.records.commitHead(ctx, cluster.Change{}, edit)
+		return err
+	})
+}
+
+func (env *logEnv) placement() Placement {
 	if p := env.placementPolicy.Load(); p != nil {
 		return *p
 	}
-	return ledger.Placement{}
+	return Placement{}
 }
 
 // shouldLeave reports whether an open ledger is on bookies that the log should get away from.
@@ -89,22 +102,53 @@ func (env *logEnv) ledgerMetadata(cursor string) map[string]string {
 	return metadata
 }
 
-// Properties are named values that are stored with a log. Every write of the log's metadata repeats all of them, so
-// they are to be few and small.
-type Properties struct {
-	*logEnv
-	// stored is the head's, for those who cannot wait for a commit. setting keeps it in the order of the commits.
-	stored  atomic.Pointer[map[string]string]
-	setting sync.Mutex
+// publishTime returns the time by which an entry is searched for. mu is held.
+func (env *logEnv) publishTime(e *Entry) int64 {
+	switch {
+	case e.Kind != Message:
+		return math.MinInt64
+	case env.format == nil:
+		return e.Time
+	}
+	return env.format.PublishTime(e)
 }
 
-// Get returns a value, or "" if it is not set. It does not block.
-func (p *Properties) Get(name string) string {
-	if properties := p.stored.Load(); properties != nil {
-		return (*properties)[name]
+// entryAt returns nil if the entry has been trimmed, or cannot be read.
+func (env *logEnv) entryAt(ctx context.Context, index int64) (*Entry, error) {
+	entries, err := env.reader.Read(ctx, index, 1, 1)
+	if len(entries) == 0 || entries[0].Index != index {
+		return nil, err
 	}
-	return ""
+	return &entries[0], nil
 }
+
+// forEachEntry visits the entries from one index up to another, as far as they are not trimmed, until visit returns
+// false. Its first reads are short, since many a search ends at once.
+func (env *logEnv) forEachEntry(ctx context.Context, from, end int64, visit func(*Entry) bool) error {
+	for count := int64(4); from < end; count = min(4*count, searchEntries) {
+		entries, err := env.reader.Read(ctx, from, int(min(count, end-from)), searchBytes)
+		if len(entries) == 0 {
+			return err
+		}
+		for i := range entries {
+			if entries[i].Index >= end || !visit(&entries[i]) {
+				return nil
+			}
+		}
+		from = entries[len(entries)-1].Index + 1
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+// Properties are named values that are stored with a log. Every write of the log's metadata repeats all of them, so
+// they are to be few and small.
+type Properties struct{ *logEnv }
+
+// Get returns a value, or "" if it is not set. It does not block.
+func (p *Properties) Get(name string) string { return p.records.head.Load().Properties[name] }
 
 // index returns a value that is an index, or zero if it is not set or cannot be read.
 func (p *Properties) index(name string) (index int64) {
@@ -116,21 +160,13 @@ func (p *Properties) index(name string) (index int64) {
 
 // Set stores a value durably; "" removes it. If ctx ends first, it may yet be stored.
 func (p *Properties) Set(ctx context.Context, name, value string) error {
-	return p.runTask(ctx, func(ctx context.Context) error {
-		p.setting.Lock()
-		defer p.setting.Unlock()
+	return p.editHead(ctx, func(h *headRecord) {
 		properties := map[string]string{}
-		_, err := p.records.commitHead(ctx, cluster.Change{}, func(h *headRecord) {
-			maps.Copy(properties, h.Properties)
-			properties[name] = value
-			if value == "" {
-				delete(properties, name)
-			}
-			h.Properties = properties
-		})
-		if err == nil {
-			p.stored.Store(&properties)
+		maps.Copy(properties, h.Properties)
+		properties[name] = value
+		if value == "" {
+			delete(properties, name)
 		}
-		return err
+		h.Properties = properties
 	})
 }

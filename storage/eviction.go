@@ -24,8 +24,6 @@ const (
 	// spaceWaitTimeout is the longest that a writer waits for that space.
 	spaceWaitTimeout  = 20 * time.Second
 	spacePollInterval = 20 * time.Millisecond
-
-	evictionsAtOnce = 16
 )
 
 // Evictions counts what a log has lost to a lack of disk space since it was made.
@@ -58,7 +56,7 @@ type evictor struct {
 }
 
 func (e *evictor) Evictable(held func(ledger int64) bool) (ledgers []ledger.Evictable) {
-	for _, l := range e.service.openLogs() {
+	for _, l := range e.service.openLogs.All() {
 		for _, s := range l.Trimmer.evictable(held) {
 			ledgers = append(ledgers, ledger.Evictable{Written: s.Written, Bytes: s.Bytes})
 		}
@@ -66,30 +64,28 @@ func (e *evictor) Evictable(held func(ledger int64) bool) (ledgers []ledger.Evic
 	return ledgers
 }
 
-func (e *evictor) Evict(ctx context.Context, held func(ledger int64) bool, through int64) (ledgers []int64) {
+func (e *evictor) Evict(ctx context.Context, held func(ledger int64) bool, through int64) []int64 {
 	e.lastSpaceNotice.Store(new(time.Now()))
 	if through == 0 {
 		return nil
 	}
 	e.evicting.Lock()
 	defer e.evicting.Unlock()
-	var mu sync.Mutex
-	tasks.Each(e.service.openLogs(), evictionsAtOnce, func(l *Log) {
-		segments := l.Trimmer.evictable(held)
-		segments = slices.DeleteFunc(segments, func(s Segment) bool { return s.Written > through })
-		if len(segments) == 0 || ctx.Err() != nil || l.evict(ctx, segments[len(segments)-1].Ledger) != nil {
-			return
+	evicted, _ := tasks.Map(e.service.openLogs.All(), func(l *Log) (ledgers []int64, err error) {
+		segments := slices.DeleteFunc(l.Trimmer.evictable(held), func(s Segment) bool { return s.Written > through })
+		if len(segments) == 0 || ctx.Err() != nil {
+			return nil, nil
 		}
+		err = l.evict(ctx, segments[len(segments)-1].Ledger) // the next round tries again
 		first, _ := l.Bounds()
-		mu.Lock()
-		defer mu.Unlock()
 		for _, s := range segments {
-			if s.Start < first {
+			if err == nil && s.Start < first {
 				ledgers = append(ledgers, s.Ledger)
 			}
 		}
+		return ledgers, err
 	})
-	return ledgers
+	return slices.Concat(evicted...)
 }
 
 // freeingSpace reports whether an error is of a full disk, and space is coming back.

@@ -38,7 +38,7 @@ func (l *Log) checkHousekeeping(now time.Time) {
 			return
 		}
 		rules, expired := l.Trimmer.expired(now)
-		due := l.snapshots.due(now) || rules.ToDeclare(expired) > 0 || len(rules.Trimmable(expired[:min(len(expired), 1)])) > 0
+		due := l.snapshots.due(now, l.writer.open == nil) || rules.ToDeclare(expired) > 0 || len(rules.Trimmable(expired[:min(len(expired), 1)])) > 0
 		for _, c := range l.cursors.byName {
 			due = due || c.shouldCloseLedger(now)
 		}
@@ -90,7 +90,7 @@ func (l *Log) runHousekeeping(ctx context.Context) {
 func (l *Log) tidy(ctx context.Context, now time.Time) (err error) {
 	l.mu.Lock()
 	rules, expired := l.Trimmer.expired(now)
-	snapshot := l.snapshots.due(now) || endOf(rules.Trimmable(expired)) > l.snapshots.end
+	snapshot := l.snapshots.due(now, l.writer.open == nil) || !l.snapshots.covers(endOf(rules.Trimmable(expired)))
 	l.mu.Unlock()
 	if snapshot {
 		err = l.snapshots.save(ctx)
@@ -131,7 +131,7 @@ func (l *Log) evict(ctx context.Context, through int64) error {
 		l.Trimmer.allowEviction(through)
 		defer l.Trimmer.allowEviction(0)
 		// An open one goes in a later round. Waiting for it could mean waiting for the room that this is to make.
-		l.writer.rollOverIf(func(open *openLedger) bool { return open.record.ID <= through })
+		l.writer.rollOverIf(func(open *openLedger) bool { return open.segment.Ledger <= through })
 		l.runHousekeeping(ctx)
 		return nil
 	})
@@ -142,7 +142,7 @@ func (l *Log) Shrink(now time.Time) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.Producers.sweepNames(now, true)
-	l.summary.forget(l.snapshots.horizon(now))
+	l.snapshots.forget(now)
 }
 
 // About what a log spends on each of the things that it can have any number of, in bytes.

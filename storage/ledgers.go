@@ -12,7 +12,6 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
 	"github.com/geminga-mq/geminga/storage/internal/volume"
@@ -81,26 +80,17 @@ func describeLedger(record ledger.Ledger, size ledger.Point, complete bool) Ledg
 
 // openLedgers returns the sizes of the ledgers that this node's logs are writing.
 func (s *Service) openLedgers() map[int64]ledger.Point {
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	sizes := map[int64]ledger.Point{}
-	for l := range s.logs {
-		l.mu.Lock()
-		if l.writer.open != nil {
-			sizes[l.writer.open.record.ID], _ = l.writer.open.writer.Confirmed()
-		}
-		l.mu.Unlock()
+	for _, l := range s.openLogs.All() {
+		l.writer.addOpenLedger(sizes)
 	}
 	return sizes
 }
 
 // ExtendLedgers gives more members to the ledgers that have fewer copies than are now wanted, until stop.
 // placementOf says what a topic's policies ask, and whether this node is the one to see to its ledgers.
-func (s *Service) ExtendLedgers(placementOf func(context.Context, names.Topic) (p Placement, responsible bool, err error)) (stop func()) {
-	return s.ledgers.Extend(func(ctx context.Context, topic names.Topic) (ledger.Placement, bool, error) {
-		p, responsible, err := placementOf(ctx, topic)
-		return ledger.Placement(p), responsible, err
-	}, s.logger)
+func (s *Service) ExtendLedgers(placementOf ledger.Placements) (stop func()) {
+	return s.ledgers.Extend(placementOf, s.logger)
 }
 
 // setWantedCopies records how many copies the ledger should have.

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"math"
 	"sort"
-	"sync/atomic"
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -37,14 +36,7 @@ type LogOptions struct {
 }
 
 // Placement is what a policy asks of a log's ledgers. Its zero value leaves it to the region.
-type Placement struct {
-	// AckQuorum is how many bookies must sync an entry. There are then twice as
-	// many copies less one, as far as the region has the bookies.
-	AckQuorum int
-	// Bookies says which nodes may hold them, and Policy names the rule that it comes from.
-	Bookies func(node string) bool
-	Policy  string
-}
+type Placement = ledger.Placement
 
 // Log is a chain of ledgers with one writer, and the cursors that read it. An idle one has no goroutine, timer or
 // open ledger.
@@ -68,14 +60,9 @@ type Log struct {
 	Losses              Losses
 
 	logEnv
-	opts    LogOptions
-	created int64
-	// generation is the head's, for those who cannot wait for a commit.
-	generation atomic.Pointer[string]
+	opts LogOptions
 
 	// mu guards the rest.
-	chain               chain
-	summary             summary
 	tail                tailCache
 	cursors             cursorSet
 	writer              logWriter
@@ -92,47 +79,33 @@ type entryReader interface {
 }
 
 func (s *Service) newLog(name string, owner cluster.Guard) *Log {
-	l := &Log{summary: newSummary(), cursors: cursorSet{byName: map[string]*Cursor{}}}
-	l.service, l.tasks, l.records = s, tasks.NewGroup(), s.recordsOf(name, owner)
-	l.records.onFailure = l.fail
+	l := &Log{logEnv: logEnv{service: s, records: s.recordsOf(name, owner), tasks: tasks.NewGroup(), summary: newSummary()}}
+	l.reader, l.records.onFailure = l, l.fail
 
-	env, chain, summary := &l.logEnv, &l.chain, &l.summary
-	l.Properties = Properties{logEnv: env}
-	l.Sequences = Sequences{logEnv: env, chain: chain, summary: summary}
-	l.Origins = Origins{logEnv: env, reader: l, writer: &l.writer, sequences: &l.Sequences}
-	l.Replication = Replication{logEnv: env, chain: chain, summary: summary, reader: l, properties: &l.Properties, origins: &l.Origins}
+	env := &l.logEnv
+	l.Properties = Properties{env}
+	l.Sequences = Sequences{logEnv: env}
+	l.Origins = Origins{logEnv: env, writer: &l.writer, sequences: &l.Sequences}
+	l.Replication = Replication{logEnv: env, properties: &l.Properties, origins: &l.Origins}
 	l.Tombstones = SubscriptionTombstones{stateLog: env.newStateLog(subscriptionTombstonesPart, subscriptionTombstonesCursor)}
-	l.snapshots = snapshots{
-		logEnv: env, chain: chain, summary: summary, cursors: &l.cursors, writer: &l.writer, replication: &l.Replication,
-		stateLog: env.newStateLog(snapshotPart, snapshotCursor),
-	}
-	l.Producers = Producers{
-		logEnv: env, chain: chain, reader: l, table: &summary.producers, runs: &summary.runs,
-		writer: &l.writer, snapshots: &l.snapshots, origins: &l.Origins, replication: &l.Replication,
-	}
-	l.Duplicates = Duplicates{
-		logEnv: env, chain: chain, summary: summary, reader: l,
-		writer: &l.writer, snapshots: &l.snapshots, origins: &l.Origins, replication: &l.Replication, producers: &l.Producers,
-	}
+	l.snapshots = snapshots{logEnv: env, cursors: &l.cursors, replication: &l.Replication, stateLog: env.newStateLog(snapshotPart, snapshotCursor)}
+	l.Producers = Producers{logEnv: env, writer: &l.writer, snapshots: &l.snapshots, origins: &l.Origins, replication: &l.Replication}
+	l.Duplicates = Duplicates{logEnv: env, writer: &l.writer, snapshots: &l.snapshots, origins: &l.Origins, replication: &l.Replication}
 	l.writer = logWriter{
-		logEnv: env, chain: chain, summary: summary, tail: &l.tail, cursors: &l.cursors, snapshots: &l.snapshots,
-		origins: &l.Origins, sequences: &l.Sequences, producers: &l.Producers, duplicates: &l.Duplicates, onDelivered: l.onDelivered,
+		logEnv: env, tail: &l.tail, cursors: &l.cursors, origins: &l.Origins, sequences: &l.Sequences,
+		producers: &l.Producers, duplicates: &l.Duplicates, onDelivered: l.onDelivered,
 	}
 	l.Trimmer = Trimmer{
-		logEnv: env, chain: chain, summary: summary, cursors: &l.cursors, writer: &l.writer, snapshots: &l.snapshots,
+		logEnv: env, cursors: &l.cursors, writer: &l.writer, snapshots: &l.snapshots,
 		properties: &l.Properties, producers: &l.Producers, replication: &l.Replication,
 		holds: []hold{{cursorsHold, l.cursors.firstNeeded}, {compactionHold, l.Compactor.uncompactedFrom}},
 	}
-	l.Compactor = Compactor{
-		logEnv: env, chain: chain, summary: summary, reader: l, properties: &l.Properties, producers: &l.Producers, trimmer: &l.Trimmer,
-	}
+	l.Compactor = Compactor{logEnv: env, properties: &l.Properties, trimmer: &l.Trimmer, record: &noSurvivors.compactedRecord}
 	l.UnreplicatedCounter = UnreplicatedCounter{
-		logEnv: env, chain: chain, summary: summary, reader: l, cursors: &l.cursors, snapshots: &l.snapshots,
-		origins: &l.Origins, sequences: &l.Sequences, replication: &l.Replication, trimmer: &l.Trimmer,
+		logEnv: env, cursors: &l.cursors, origins: &l.Origins, sequences: &l.Sequences, replication: &l.Replication, trimmer: &l.Trimmer,
 	}
 	l.Losses = Losses{
-		logEnv: env, chain: chain, summary: summary, reader: l, cursors: &l.cursors, snapshots: &l.snapshots,
-		origins: &l.Origins, compactor: &l.Compactor, tombstones: &l.Tombstones,
+		logEnv: env, cursors: &l.cursors, snapshots: &l.snapshots, origins: &l.Origins, compactor: &l.Compactor, tombstones: &l.Tombstones,
 	}
 	return l
 }
@@ -160,7 +133,7 @@ func (l *Log) SetPlacement(p Placement) {
 	if before := l.placement(); before.AckQuorum != p.AckQuorum || before.Policy != p.Policy {
 		defer l.service.bookieWatcher.PlacementChanged()
 	}
-	l.placementPolicy.Store((*ledger.Placement)(&p))
+	l.placementPolicy.Store(&p)
 	l.writer.rollOverIf(func(open *openLedger) bool { return l.shouldLeave(open.writer) })
 }
 
@@ -168,7 +141,7 @@ func (l *Log) SetPlacement(p Placement) {
 // It is not durable until such a ledger has been made.
 func (l *Log) SkipLedgerNumbers(number int64) {
 	l.service.ledgers.SkipTo(number)
-	l.writer.rollOverIf(func(open *openLedger) bool { return ledger.NumberOf(open.record.ID) < number })
+	l.writer.rollOverIf(func(open *openLedger) bool { return ledger.NumberOf(open.segment.Ledger) < number })
 }
 
 // Match says how a position relates to a log.
@@ -184,23 +157,17 @@ const (
 )
 
 // Origin returns the origin of the entries that producers append to this log. It can be replaced.
-func (l *Log) Origin() Origin { return l.Origins.Own().Current() }
+func (l *Log) Origin() Origin { return l.Origins.current() }
 
 // Created returns when the log was made, in Unix milliseconds.
-func (l *Log) Created() int64 { return l.created }
+func (l *Log) Created() int64 { return l.records.head.Load().Created }
 
 // Generation returns the label that tells this log from earlier and later ones of its name.
-func (l *Log) Generation() string { return *l.generation.Load() }
+func (l *Log) Generation() string { return l.records.head.Load().Generation }
 
 // SetGeneration changes the label, durably.
 func (l *Log) SetGeneration(ctx context.Context, generation string) error {
-	return l.runTask(ctx, func(ctx context.Context) error {
-		_, err := l.records.commitHead(ctx, cluster.Change{}, func(h *headRecord) { h.Generation = generation })
-		if err == nil {
-			l.generation.Store(&generation)
-		}
-		return err
-	})
+	return l.editHead(ctx, func(h *headRecord) { h.Generation = generation })
 }
 
 // Bounds returns the range of indexes that can be read; end is exclusive.
@@ -330,12 +297,7 @@ func (l *Log) NthMessage(from, n int64) (index int64, found bool) {
 	defer l.mu.Unlock()
 	first, end := l.chain.first, l.chain.end
 	// before counts the messages below an index, from an arbitrary start.
-	before := func(index int64) int64 {
-		if index == 0 {
-			return 0
-		}
-		return index - int64(l.summary.hidden.Rank(uint64(index-1)))
-	}
+	before := func(index int64) int64 { return index - countBelow(l.summary.hidden, index) }
 	if n == 0 || n > end-first || n < first-end {
 		return 0, false
 	}

@@ -18,7 +18,6 @@ import (
 const (
 	lossesPrefix = "losses/"
 	maxNotices   = 32
-	lossesAtOnce = 16
 )
 
 var lossesFormat = stored.Format{Name: "record of a log's losses", Version: 1}
@@ -38,7 +37,8 @@ type Loss struct {
 func describeLoss(s ledger.Loss) (loss Loss, lacks bool) {
 	loss = Loss{Ledger: s.Ledger.ID, Metadata: s.Ledger.Metadata, Entries: []EntryRange{}, UnreachableNodes: []string{}, EndUnknown: s.Unrecoverable}
 	for _, r := range s.Entries {
-		loss.Entries, loss.Count = append(loss.Entries, EntryRange{r.First, r.End - 1}), loss.Count+r.End-r.First
+		loss.Entries = append(loss.Entries, EntryRange{r.First, r.End - 1})
+		loss.Count += r.End - r.First
 	}
 	for _, node := range slices.Sorted(maps.Keys(s.Unreachable)) {
 		loss.UnreachableNodes = append(loss.UnreachableNodes, node+" ("+s.Unreachable[node]+")")
@@ -52,23 +52,20 @@ func (s *Service) Losses(ctx context.Context) ([]Loss, error) {
 }
 
 // LossesIn asks the members of some ledgers.
-func (s *Service) LossesIn(ctx context.Context, ledgers []int64) (losses []Loss, failure error) {
-	var mu sync.Mutex
-	found := map[int64]Loss{}
-	tasks.Each(ledgers, lossesAtOnce, func(id int64) {
+func (s *Service) LossesIn(ctx context.Context, ledgers []int64) (losses []Loss, err error) {
+	answers, err := tasks.Map(slices.Compact(slices.Sorted(slices.Values(ledgers))), func(id int64) (ledger.Loss, error) {
 		answer, err := s.ledgers.Loss(ctx, id)
-		mu.Lock()
-		defer mu.Unlock()
 		if err != nil && !errors.Is(err, ErrNoLedger) {
-			failure = err
-		} else if loss, lacks := describeLoss(answer); lacks {
-			found[id] = loss
+			return ledger.Loss{}, err
 		}
+		return answer, nil
 	})
-	for _, id := range slices.Sorted(maps.Keys(found)) {
-		losses = append(losses, found[id])
+	for _, answer := range answers {
+		if loss, lacks := describeLoss(answer); lacks {
+			losses = append(losses, loss)
+		}
 	}
-	return losses, failure
+	return losses, err
 }
 
 // LedgersOf returns the ledgers of a log, whether or not it can be opened.
@@ -99,9 +96,6 @@ func (s *Service) ReplaceBlob(ctx context.Context, id int64, blob []byte) error 
 // Losses keeps the record of what a log has lost, and restores or gives up the entries that have no sound copy.
 type Losses struct {
 	*logEnv
-	chain      *chain
-	summary    *summary
-	reader     entryReader
 	cursors    *cursorSet
 	snapshots  *snapshots
 	origins    *Origins
@@ -141,11 +135,7 @@ type LossRecord struct {
 // LossRecord returns that of a log, or ErrNoLog.
 func (s *Service) LossRecord(ctx context.Context, name string) (LossRecord, error) {
 	r := s.recordsOf(name, cluster.Guard{})
-	found, err := r.load(ctx)
-	if err == nil && !found {
-		err = ErrNoLog
-	}
-	if err != nil {
+	if err := r.load(ctx); err != nil {
 		return LossRecord{}, err
 	}
 	record, err := r.store.Get(ctx, lossesPrefix+name)
@@ -153,8 +143,8 @@ func (s *Service) LossRecord(ctx context.Context, name string) (LossRecord, erro
 	if err == nil && record.Revision != 0 {
 		err = lossesFormat.Unmarshal(record.Value, &losses)
 	}
-	if losses.Created != r.head.Created {
-		losses = LossRecord{Created: r.head.Created}
+	if created := r.head.Load().Created; losses.Created != created {
+		losses = LossRecord{Created: created}
 	}
 	return losses, err
 }
@@ -197,7 +187,7 @@ func (ls *Losses) addNotice(ctx context.Context, notice string) error {
 func (ls *Losses) ClearNotices(ctx context.Context, seen []string) error {
 	return ls.whileOpen(ctx, func(ctx context.Context) error {
 		return ls.editLossRecord(ctx, func(r *LossRecord) {
-			r.Notices = slices.DeleteFunc(r.Notices, func(notice string) bool { return slices.Contains(seen, notice) })
+			r.Notices = without(r.Notices, seen)
 		})
 	})
 }

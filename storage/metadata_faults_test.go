@@ -85,7 +85,7 @@ func TestASeekThatIsBeingSavedOutlastsItsCaller(t *testing.T) {
 	cursor := newCursor(t, l, "sub")
 	fill(t, l, 10)
 
-	store.stallNext(func(r cluster.Record) bool { return r.Key == cursor.stateLog.key })
+	store.stallNext(func(r cluster.Record) bool { return r.Key == l.records.partKey(cursor.stateLog.part) })
 	ctx, hangUp := context.WithCancel(t.Context())
 	sought := make(chan error, 1)
 	go func() { sought <- cursor.Seek(ctx, 7) }()

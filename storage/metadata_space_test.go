@@ -20,7 +20,7 @@ func TestCursorWithNoLedgerDoesNotFloodTheMetadataStore(t *testing.T) {
 
 	var written, largest atomic.Int64
 	began := time.Now()
-	stop, err := s.node.Store().Watch(t.Context(), cursor.stateLog.key, func(record cluster.Record) {
+	stop, err := s.node.Store().Watch(t.Context(), l.records.partKey(cursor.stateLog.part), func(record cluster.Record) {
 		written.Add(int64(len(record.Value)))
 		largest.Store(max(largest.Load(), int64(len(record.Value))))
 	})

@@ -3,6 +3,7 @@ package storage
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"strings"
@@ -26,34 +27,27 @@ func (s *Service) OpenLog(ctx context.Context, name string, opts LogOptions) (*L
 		return nil, fmt.Errorf("opening log %s: %w", name, err)
 	}
 	l.opts = opts
-	s.track(l)
+	s.openLogs.Add(&l.scanHandle, l)
 	return l, nil
 }
 
 func (l *Log) start(ctx context.Context, opts LogOptions) error {
-	found, err := l.records.load(ctx)
-	if err == nil && l.records.head.Deleting {
-		found, err = false, l.records.deleteParts(ctx)
+	err := l.records.load(ctx)
+	if err == nil && l.records.head.Load().Deleting {
+		err = cmp.Or(l.records.deleteParts(ctx), ErrNoLog)
 	}
-	switch {
-	case err != nil:
-	case found:
+	if err == nil {
 		err = l.load(ctx)
-	case opts.Create:
+	} else if errors.Is(err, ErrNoLog) && opts.Create {
 		_, err = l.records.commitHead(ctx, cluster.Change{}, func(h *headRecord) {
-			h.Incarnation, h.Generation, h.Created = rand.Uint64(), opts.Generation, time.Now().UnixMilli()
+			*h = headRecord{Incarnation: rand.Uint64(), Generation: opts.Generation, Created: time.Now().UnixMilli()}
 			h.Confirmed = true
 		})
-		l.Origins.publish(&l.records.head)
-	default:
-		err = ErrNoLog
+		l.Origins.publish()
 	}
 	if err == nil && opts.NonPersistent {
 		err = l.startNonPersistent(ctx)
 	}
-	l.created = l.records.head.Created
-	l.generation.Store(new(l.records.head.Generation))
-	l.Properties.stored.Store(new(l.records.head.Properties))
 	l.Trimmer.load()
 	return cmp.Or(err, l.Replication.loadOriginLists())
 }
@@ -65,7 +59,8 @@ func (l *Log) load(ctx context.Context) error {
 		return err
 	}
 	l.Origins.load()
-	l.chain.first, l.chain.end = l.records.head.Start, l.records.head.Start
+	start := l.records.head.Load().Start
+	l.chain.first, l.chain.end = start, start
 	for _, record := range parts {
 		switch part := strings.TrimPrefix(record.Key, prefix); {
 		case strings.HasPrefix(part, segmentPart):
@@ -176,7 +171,7 @@ func (l *Log) shutDown(ctx context.Context, last func(context.Context) error) er
 		})
 	}
 	l.tasks.Stop()
-	l.service.untrack(l)
+	l.scanHandle.Remove()
 
 	l.writer.update(func() {
 		l.writer.abandon(errClosed)

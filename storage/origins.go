@@ -74,14 +74,12 @@ type earlierOrigin struct {
 // Origins keeps the origins under which a log numbers its own entries, in the log's head.
 type Origins struct {
 	*logEnv
-	reader    entryReader
 	writer    *logWriter
 	sequences *Sequences
 
-	// own and state are the head's, for those who cannot wait for a commit. current is the last of own, under mu.
-	own     atomic.Pointer[OwnOrigins]
-	state   atomic.Pointer[OriginState]
-	current Origin
+	// own and state are the head's. They change under mu, so that an append has one origin throughout.
+	own   atomic.Pointer[OwnOrigins]
+	state atomic.Pointer[OriginState]
 }
 
 // OriginState returns what is known of the log's present origin. It does not block.
@@ -89,30 +87,31 @@ func (og *Origins) OriginState() OriginState { return *og.state.Load() }
 
 // load takes up the origin of a head that has just been read.
 func (og *Origins) load() {
-	h := &og.records.head
-	h.Confirmed = h.Confirmed && og.records.revision > og.service.node.StartRevision()
-	og.publish(h)
+	og.amend(func(h *headRecord) {
+		h.Confirmed = h.Confirmed && og.records.revision > og.service.node.StartRevision()
+	})
 }
 
 // forgetTrimmed drops the earlier origins whose entries have all been trimmed. The log is being opened.
 func (og *Origins) forgetTrimmed() {
-	h, released := &og.records.head, og.sequences.TrimmedThrough()
-	for len(h.Earlier) > 0 && released[Origin{Region: og.current.Region, Incarnation: h.Earlier[0].Incarnation}] >= h.Earlier[0].Last {
-		h.Earlier = h.Earlier[1:]
-	}
-	og.publish(h)
+	region, released := og.current().Region, og.sequences.TrimmedThrough()
+	og.amend(func(h *headRecord) {
+		for len(h.Earlier) > 0 && released[Origin{Region: region, Incarnation: h.Earlier[0].Incarnation}] >= h.Earlier[0].Last {
+			h.Earlier = h.Earlier[1:]
+		}
+	})
 }
 
-func (og *Origins) publish(h *headRecord) {
-	region := og.service.node.Region()
+// publish takes up what the head says.
+func (og *Origins) publish() {
+	og.mu.Lock()
+	defer og.mu.Unlock()
+	h, region := og.records.head.Load(), og.service.node.Region()
 	var own OwnOrigins
 	for _, o := range h.Earlier {
 		own = append(own, OwnOrigin{Origin{Region: region, Incarnation: o.Incarnation}, o.Last})
 	}
 	own = append(own, FirstOrigin(Origin{Region: region, Incarnation: h.Incarnation})...)
-	og.mu.Lock()
-	defer og.mu.Unlock()
-	og.current = own.Current()
 	og.own.Store(&own)
 	og.state.Store(new(h.OriginState))
 }
@@ -120,27 +119,23 @@ func (og *Origins) publish(h *headRecord) {
 // change edits the head, durably.
 func (og *Origins) change(ctx context.Context, edit func(*headRecord)) error {
 	return og.runTask(ctx, func(ctx context.Context) error {
-		var edited headRecord
-		_, err := og.records.commitHead(ctx, cluster.Change{}, func(h *headRecord) { edit(h); edited = *h })
-		if err == nil {
-			og.publish(&edited)
-		}
+		_, err := og.records.commitHead(ctx, cluster.Change{}, edit)
+		og.publish()
 		return err
 	})
 }
 
-// confirmInMemory costs no write. Should the log not write its head again, its next owner only has to ask once more.
-func (og *Origins) confirmInMemory() {
-	og.records.mu.Lock()
-	defer og.records.mu.Unlock()
-	og.records.head.Confirmed = true
-	og.publish(&og.records.head)
+// amend is change at the cost of no write. Should the log not write its head again, its next owner only has to ask
+// its peers once more.
+func (og *Origins) amend(edit func(*headRecord)) {
+	og.records.amendHead(edit)
+	og.publish()
 }
 
 // Confirm records that no peer holds a number of the present origin that the log does not.
 func (og *Origins) Confirm(ctx context.Context) error {
 	if og.OriginState().Unchecked == nil {
-		og.confirmInMemory()
+		og.amend(func(h *headRecord) { h.Confirmed = true })
 		return nil
 	}
 	return og.change(ctx, func(h *headRecord) { h.Confirmed, h.Unchecked = true, nil })
@@ -149,10 +144,10 @@ func (og *Origins) Confirm(ctx context.Context) error {
 // ExtendUnchecked records that the log goes on under its present origin without an answer from its peers.
 func (og *Origins) ExtendUnchecked(ctx context.Context) error {
 	if og.OriginState().Unchecked != nil {
-		og.confirmInMemory()
+		og.amend(func(h *headRecord) { h.Confirmed = true })
 		return nil
 	}
-	mark := og.sequences.Mark(og.Own().Current())
+	mark := og.sequences.Mark(og.current())
 	return og.change(ctx, func(h *headRecord) { h.Confirmed, h.Unchecked = true, &mark })
 }
 
@@ -171,8 +166,8 @@ func (og *Origins) RecordReused(ctx context.Context, after, theirs uint64) error
 // Replace ends the present origin and starts a new one. No producer may be appending. Messages whose
 // numbers were reused are appended again, which is how they can reach other regions. If that fails, it can be repeated.
 func (og *Origins) Replace(ctx context.Context) error {
-	if reused := og.OriginState().Reused; !reused.Pending() || reused.Incarnation == og.Own().Current().Incarnation {
-		last := og.sequences.Mark(og.Own().Current())
+	if reused := og.OriginState().Reused; !reused.Pending() || reused.Incarnation == og.current().Incarnation {
+		last := og.sequences.Mark(og.current())
 		err := og.change(ctx, func(h *headRecord) {
 			if last > 0 {
 				h.Earlier = append(h.Earlier, earlierOrigin{Incarnation: h.Incarnation, Last: last})
@@ -199,13 +194,13 @@ func (og *Origins) Replace(ctx context.Context) error {
 // so the mark of the new origin says how many an earlier attempt has done.
 func (og *Origins) reappendReused(ctx context.Context, reused *Reused) error {
 	const entriesAtOnce = 1024
-	done, appender := og.sequences.PendingMark(og.Own().Current()), &Appender{writer: og.writer}
+	done, appender := og.sequences.PendingMark(og.current()), &Appender{writer: og.writer}
 	for next, end := og.reader.Bounds(); next < end; {
 		entries, err := og.reader.Read(ctx, next, entriesAtOnce, replayBytes)
 		if err != nil {
 			return err
 		}
-		outcomes, appended := make(chan error, len(entries)), 0
+		var again []Entry
 		for _, e := range entries {
 			e.ForPeers()
 			next = e.Index + 1
@@ -214,15 +209,13 @@ func (og *Origins) reappendReused(ctx context.Context, reused *Reused) error {
 			case done > 0:
 				done--
 			default:
-				appended++
-				appender.Append(Entry{Kind: e.Kind, Time: e.Time, Count: e.Count, Due: e.Due, ReplicateTo: e.ReplicateTo, Data: e.Data},
-					func(_ Position, err error) { outcomes <- err })
+				again = append(again, Entry{Kind: e.Kind, Time: e.Time, Count: e.Count, Due: e.Due, ReplicateTo: e.ReplicateTo, Data: e.Data})
 			}
 		}
-		for range appended {
-			if err := receive(ctx, outcomes); err != nil {
-				return err
-			}
+		outcome := make(chan error, 1)
+		appender.AppendAll(again, func(_ MessageCount, err error) { outcome <- err })
+		if err := receive(ctx, outcome); err != nil {
+			return err
 		}
 	}
 	return nil
@@ -312,6 +305,8 @@ func (own OwnOrigins) after(count uint64) (Origin, uint64) {
 // Own returns the origins under which the log has numbered entries.
 func (og *Origins) Own() OwnOrigins { return *og.own.Load() }
 
+func (og *Origins) current() Origin { return og.Own().Current() }
+
 // StartedHere reports whether an entry is local or was numbered by this log, and so is no copy.
 func (og *Origins) StartedHere(e *Entry) bool {
 	_, own := og.Own().Count(e.Origin, e.Sequence)
@@ -323,5 +318,5 @@ func (og *Origins) ownOriginOf(e *Entry) Origin {
 	if !e.Local && og.StartedHere(e) {
 		return e.Origin
 	}
-	return og.Own().Current()
+	return og.current()
 }

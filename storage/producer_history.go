@@ -96,11 +96,12 @@ func (dd *Duplicates) producerHistory(name string, now time.Time) (place Produce
 func (dd *Duplicates) retriedRun(name string) *producerRun {
 	place, own, latest := dd.producerHistory(name, time.Now())
 	if !place.Elsewhere {
-		if own == nil || len(dd.replication.regions) == 0 {
+		peers := dd.replication.view()
+		if own == nil || len(peers.Regions) == 0 {
 			return nil
 		}
 		written := dd.summary.sequenceIndex.through(max(own.last+1, dd.chain.first))[own.origin]
-		if slices.ContainsFunc(dd.replication.regions, func(peer string) bool { return dd.replication.reports[peer].Marks[own.origin] < written }) {
+		if slices.ContainsFunc(peers.Regions, func(peer string) bool { return peers.Reports[peer].Marks[own.origin] < written }) {
 			return nil
 		}
 		latest = own
@@ -114,14 +115,14 @@ func (dd *Duplicates) retriedRun(name string) *producerRun {
 // highestID returns the highest sequence id in a run's last entry, or the one that it showed if it cannot be opened.
 func (dd *Duplicates) highestID(ctx context.Context, r *producerRun) int64 {
 	dd.mu.Lock()
-	seen, format := *r, dd.producers.format
+	seen, format := *r, dd.format
 	dd.mu.Unlock()
 	if seen.highestKnown {
 		return seen.highest
 	}
 	highest := seen.lastID
-	if entries, _ := dd.reader.Read(ctx, seen.last, 1, 1); format != nil && len(entries) > 0 && entries[0].Index == seen.last {
-		if ids, err := format.SequenceIDs(ctx, &entries[0]); err == nil && !ids.Estimated {
+	if e, _ := dd.entryAt(ctx, seen.last); format != nil && e != nil {
+		if ids, err := format.SequenceIDs(ctx, e); err == nil && !ids.Estimated {
 			highest = max(highest, ids.Highest())
 		}
 	}
@@ -142,13 +143,9 @@ func (dd *Duplicates) RecordExplicitIDs(ctx context.Context, name string) error 
 		return nil
 	}
 	n := dd.summary.runs.name(name)
-	n.explicit, n.lastUnreplicated, dd.snapshots.stale = true, time.Now().UnixMilli(), true
+	n.explicit, n.lastUnreplicated, dd.summary.stale = true, time.Now().UnixMilli(), true
 	dd.mu.Unlock()
-	return dd.runTask(ctx, func(ctx context.Context) error {
-		dd.housekeeping.Lock()
-		defer dd.housekeeping.Unlock()
-		return dd.snapshots.save(ctx)
-	})
+	return dd.whileOpen(ctx, dd.snapshots.save)
 }
 
 // PublishTimes returns the Published of each name in LastSequenceIDs.

@@ -198,13 +198,11 @@ const (
 //	run:   region | u64 incarnation | u8 flags | first | last | first id | last id | lowest | time | earliest | latest | resent | stamp
 func (t *producerRuns) encode() (dst []byte) {
 	for name, n := range t.names {
-		dst = append(stored.AppendBytes(dst, name), flagIf(n.explicit, 1))
-		dst = stored.AppendInt(stored.AppendInt(stored.AppendInt(dst, n.resetTime), n.resetPublished), int64(len(n.runs)))
+		dst = stored.AppendBool(stored.AppendBytes(dst, name), n.explicit)
+		dst = stored.AppendInts(dst, n.resetTime, n.resetPublished, int64(len(n.runs)))
 		for _, r := range n.runs {
 			dst = append(r.origin.append(dst), flagIf(r.own, ownRunFlag)|flagIf(r.trailing, trailingRunFlag)|flagIf(r.followsUnknownRun, followsUnknownRunFlag))
-			for _, field := range [...]int64{r.first, r.last, r.firstID, r.lastID, r.lowest, r.time, r.earliest, r.latest, r.resent, r.stamp} {
-				dst = stored.AppendInt(dst, field)
-			}
+			dst = stored.AppendInts(dst, r.first, r.last, r.firstID, r.lastID, r.lowest, r.time, r.earliest, r.latest, r.resent, r.stamp)
 		}
 	}
 	return dst
@@ -233,9 +231,6 @@ func (t *producerRuns) decode(section []byte) error {
 	}
 	return fields.Err()
 }
-
-// forget keeps every run: sweep drops them by what the peers lack.
-func (*producerRuns) forget(horizon) {}
 
 // An application that starts again in another region may go on from the very id that it is told, and then looks like one whose
 // library numbers its messages. If the region that it left had stored more, the same ids and content arrive from both.
@@ -280,11 +275,11 @@ func (dd *Duplicates) takesOver(ctx context.Context, s takeover, format Producer
 		if lowest > s.earlierFirstID {
 			return true
 		}
-		entries, _ := dd.reader.Read(ctx, first, 1, 1)
-		if len(entries) == 0 || entries[0].Index != first {
+		e, _ := dd.entryAt(ctx, first)
+		if e == nil {
 			return false
 		}
-		digests, _ = format.Digests(ctx, &entries[0]) // none, if it fails
+		digests, _ = format.Digests(ctx, e) // none, if it fails
 	}
 	return len(digests) > 0 && lowestOf(digests) > s.earlierFirstID
 }

@@ -137,10 +137,6 @@ func (t *producerTable) remove(gone func(name string, p *producerState) bool) (c
 	return count
 }
 
-func (t *producerTable) forget(h horizon) {
-	t.remove(func(_ string, p *producerState) bool { return p.silentFor(h.now) > producerRetention })
-}
-
 // appendList encodes the producers that have an entry: a list of name | last | time.
 func (t *producerTable) appendList(dst []byte) []byte {
 	for name, p := range t.byName {
@@ -150,7 +146,7 @@ func (t *producerTable) appendList(dst []byte) []byte {
 	}
 	dst = stored.AppendInt(dst, int64(len(t.listed)))
 	for _, p := range t.listed {
-		dst = stored.AppendInt(stored.AppendInt(stored.AppendBytes(dst, p.name), p.last), p.time)
+		dst = stored.AppendInts(stored.AppendBytes(dst, p.name), p.last, p.time)
 	}
 	return dst
 }
@@ -165,9 +161,9 @@ func (t *producerTable) readList(fields *stored.Fields) {
 func (t *producerTable) encode() (details []byte) {
 	for _, listed := range t.listed {
 		p := t.byName[listed.name]
-		details = stored.AppendInt(p.ids.Append(append(details, flagIf(p.replayed, 1))), int64(len(p.unopened)))
+		details = stored.AppendInt(p.ids.Append(stored.AppendBool(details, p.replayed)), int64(len(p.unopened)))
 		for _, b := range p.unopened {
-			details = stored.AppendInt(stored.AppendInt(details, b.index), b.last)
+			details = stored.AppendInts(details, b.index, b.last)
 		}
 	}
 	t.listed = nil
@@ -231,7 +227,7 @@ type ProducerNames struct {
 func (ps *Producers) Names() ProducerNames {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
-	return ProducerNames{Count: len(ps.table.byName), Bytes: ps.table.bytes, ForgottenEarly: ps.forgottenEarly}
+	return ProducerNames{Count: len(ps.summary.producers.byName), Bytes: ps.summary.producers.bytes, ForgottenEarly: ps.forgottenEarly}
 }
 
 // Attach has the log remember a name until Detach at least. A name
@@ -239,19 +235,19 @@ func (ps *Producers) Names() ProducerNames {
 func (ps *Producers) Attach(name string, limit int, now time.Time) error {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
-	if ps.table.byName[name] == nil {
-		crowded := len(ps.table.byName) >= limit
-		if crowded && now.Sub(ps.swept) > crowdedSweep || len(ps.table.byName) >= 2*max(ps.namesAfterSweep, fewNames/2) {
+	if ps.summary.producers.byName[name] == nil {
+		crowded := len(ps.summary.producers.byName) >= limit
+		if crowded && now.Sub(ps.swept) > crowdedSweep || len(ps.summary.producers.byName) >= 2*max(ps.namesAfterSweep, fewNames/2) {
 			ps.sweepNames(now, crowded)
 		}
-		if len(ps.table.byName) >= limit && ps.finished > 0 {
+		if len(ps.summary.producers.byName) >= limit && ps.finished > 0 {
 			ps.sweepNames(now, false)
 		}
-		if len(ps.table.byName) >= limit {
+		if len(ps.summary.producers.byName) >= limit {
 			return ErrTooManyProducers
 		}
 	}
-	ps.table.change(name, func(p *producerState, _ int) { p.attached, p.finished = p.attached+1, false })
+	ps.summary.producers.change(name, func(p *producerState, _ int) { p.attached, p.finished = p.attached+1, false })
 	return nil
 }
 
@@ -260,36 +256,36 @@ func (ps *Producers) Attach(name string, limit int, now time.Time) error {
 func (ps *Producers) Detach(name string, finished bool) {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
-	p := ps.table.byName[name]
+	p := ps.summary.producers.byName[name]
 	p.attached--
 	p.finished = finished && ps.generated(name)
 	if p.finished {
 		ps.finished++
 	}
 	if p.attached == 0 && p.time == 0 {
-		ps.table.bytes -= p.size(name)
-		delete(ps.table.byName, name)
+		ps.summary.producers.bytes -= p.size(name)
+		delete(ps.summary.producers.byName, name)
 	}
 }
 
 // sweepNames forgets the names that nobody will use again, and if the log is
 // crowded the generated ones that probably nobody will. mu is held.
 func (ps *Producers) sweepNames(now time.Time, crowded bool) {
-	ps.table.remove(func(_ string, p *producerState) bool { return p.finished || p.silentFor(now) > producerRetention })
+	ps.summary.producers.remove(func(_ string, p *producerState) bool { return p.finished || p.silentFor(now) > producerRetention })
 	if crowded {
-		ps.forgottenEarly += int64(ps.table.remove(func(name string, p *producerState) bool {
+		ps.forgottenEarly += int64(ps.summary.producers.remove(func(name string, p *producerState) bool {
 			return p.silentFor(now) > generatedNameRetention && ps.generated(name)
 		}))
 	}
-	if len(ps.runs.names) > 0 {
-		ps.runs.sweep(now, ps.replication.firstUnreplicated())
+	if len(ps.summary.runs.names) > 0 {
+		ps.summary.runs.sweep(now, ps.replication.firstUnreplicated())
 	}
-	ps.swept, ps.namesAfterSweep, ps.finished = now, len(ps.table.byName), 0
+	ps.swept, ps.namesAfterSweep, ps.finished = now, len(ps.summary.producers.byName), 0
 }
 
 // checkNames frees the names of a log that is idle. mu is held.
 func (ps *Producers) checkNames(now time.Time) {
-	if len(ps.table.byName)+len(ps.runs.names) > 0 && now.Sub(ps.swept) > nameSweep {
+	if len(ps.summary.producers.byName)+len(ps.summary.runs.names) > 0 && now.Sub(ps.swept) > nameSweep {
 		ps.sweepNames(now, false)
 	}
 }
@@ -302,5 +298,5 @@ func (p *producerState) silentFor(now time.Time) time.Duration {
 func (ps *Producers) Knows(producer string) bool {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
-	return ps.table.byName[producer] != nil
+	return ps.summary.producers.byName[producer] != nil
 }

@@ -81,8 +81,6 @@ func (c *Clock) decode(section []byte) error {
 	return nil
 }
 
-func (*Clock) forget(horizon) {}
-
 // Stability tells which entries below a horizon are causally stable: no entry of a lower rank can be stored from the
 // horizon on. A peer ranks all that it writes above what it holds. So an entry is stable once every peer holds
 // it, and whatever they held by then lies below the horizon or is known to rank higher.
@@ -108,7 +106,7 @@ func (rp *Replication) Stability(horizon int64, highest map[Origin]Rank) *Stabil
 	s := &Stability{confirmed: Marks{}, highest: highest, before: before, seen: map[Origin]Marks{}}
 	await := func(marks Marks) {
 		for origin, mark := range marks {
-			if mark > before[origin] && origin != rp.origins.current && rp.shouldReplicate(rp.origins.current.Region, origin) && !slices.Contains(s.outstanding, origin) {
+			if mark > before[origin] && origin != rp.origins.current() && rp.shouldReplicate(rp.origins.current().Region, origin) && !slices.Contains(s.outstanding, origin) {
 				s.outstanding = append(s.outstanding, origin)
 			}
 		}

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/stored"
@@ -60,14 +61,18 @@ type logRecords struct {
 	owner     cluster.Guard
 	onFailure func(error)
 
+	// head is as it was last written, for those who cannot wait for a commit. It is replaced under mu, never changed.
+	head atomic.Pointer[headRecord]
+
 	mu       sync.Mutex
-	head     headRecord
 	revision int64
 	err      error
 }
 
 func (s *Service) recordsOf(name string, owner cluster.Guard) *logRecords {
-	return &logRecords{store: s.store, name: name, owner: owner, onFailure: func(error) {}}
+	r := &logRecords{store: s.store, name: name, owner: owner, onFailure: func(error) {}}
+	r.head.Store(&headRecord{})
+	return r
 }
 
 func (r *logRecords) key() string { return headPrefix + r.name }
@@ -76,14 +81,14 @@ func (r *logRecords) partKey(part string) string {
 	return partsPrefix + url.PathEscape(r.name) + "/" + part
 }
 
-// load reads the head, and reports whether there is one.
-func (r *logRecords) load(ctx context.Context) (found bool, err error) {
+// load reads the head, or returns ErrNoLog. Nothing else uses the records yet.
+func (r *logRecords) load(ctx context.Context) error {
 	record, err := r.store.Get(ctx, r.key())
 	if err != nil || record.Revision == 0 {
-		return false, err
+		return cmp.Or(err, ErrNoLog)
 	}
 	r.revision = record.Revision
-	return true, headFormat.Unmarshal(record.Value, &r.head)
+	return headFormat.Unmarshal(record.Value, r.head.Load())
 }
 
 // commit applies a change. If it fails, what the metadata holds is no longer
@@ -95,19 +100,29 @@ func (r *logRecords) commit(ctx context.Context, change cluster.Change) (revisio
 func (r *logRecords) commitHead(ctx context.Context, change cluster.Change, edit func(*headRecord)) (revision int64, err error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	edit(&r.head)
-	r.head.Stamp = rand.Uint64()
-	change.Puts = append([]cluster.Record{{Key: r.key(), Value: headFormat.Marshal(r.head)}}, change.Puts...)
-	r.revision, err = r.guarded(ctx, change)
+	err = r.write(ctx, change, edit)
 	return r.revision, err
 }
 
-// removeHead is the last step of deleting a log.
-func (r *logRecords) removeHead(ctx context.Context) error {
+// amendHead edits the head in memory. The next commit stores that.
+func (r *logRecords) amendHead(edit func(*headRecord)) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	_, err := r.guarded(ctx, cluster.Change{Deletes: []string{r.key(), lossesPrefix + r.name}})
-	r.head, r.revision = headRecord{}, 0
+	head := *r.head.Load()
+	edit(&head)
+	r.head.Store(&head)
+}
+
+// write is commitHead with mu held.
+func (r *logRecords) write(ctx context.Context, change cluster.Change, edit func(*headRecord)) (err error) {
+	head := *r.head.Load()
+	edit(&head)
+	head.Stamp = rand.Uint64()
+	change.Puts = append([]cluster.Record{{Key: r.key(), Value: headFormat.Marshal(head)}}, change.Puts...)
+	r.revision, err = r.guarded(ctx, change)
+	if err == nil {
+		r.head.Store(&head)
+	}
 	return err
 }
 
@@ -130,16 +145,22 @@ func (r *logRecords) guarded(ctx context.Context, change cluster.Change) (int64,
 	return revision, r.err
 }
 
-// delete marks the log as being deleted, and then removes it.
+// delete marks the log as being deleted, and then removes it. No commit can come in between or follow, since that
+// would leave a part behind or bring the head back.
 func (r *logRecords) delete(ctx context.Context) error {
-	if _, err := r.commitHead(ctx, cluster.Change{}, func(h *headRecord) { h.Deleting = true }); err != nil {
-		return err
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	err := r.write(ctx, cluster.Change{}, markDeleting)
+	if err == nil {
+		err = r.deleteParts(ctx)
 	}
-	return r.deleteParts(ctx)
+	return err
 }
 
+func markDeleting(h *headRecord) { h.Deleting = true }
+
 // deleteParts removes what is left of a log that is marked as being deleted. Each
-// part goes in one change with its ledgers, so a crash leaves no orphan.
+// part goes in one change with its ledgers, so a crash leaves no orphan. mu is held, or the log is being opened.
 func (r *logRecords) deleteParts(ctx context.Context) error {
 	parts, err := r.store.List(ctx, r.partKey(""))
 	if err != nil {
@@ -154,11 +175,18 @@ func (r *logRecords) deleteParts(ctx context.Context) error {
 			}
 			change.Deletes = append(append(change.Deletes, record.Key), ledgerKeys(ids)...)
 		}
-		if _, err := r.commit(ctx, change); err != nil {
+		if err := r.write(ctx, change, markDeleting); err != nil {
 			return err
 		}
 	}
-	return r.removeHead(ctx)
+	_, err = r.guarded(ctx, cluster.Change{Deletes: []string{r.key(), lossesPrefix + r.name}})
+	r.revision = 0
+	return err
+}
+
+// without returns the items of a list that another lacks.
+func without[T comparable](list, other []T) []T {
+	return slices.DeleteFunc(slices.Clone(list), func(item T) bool { return slices.Contains(other, item) })
 }
 
 func ledgerKeys(ids []int64) []string {
@@ -179,8 +207,9 @@ type LogMetadata struct {
 // LogMetadata returns ErrNoLog for a log that does not exist, or is being deleted.
 func (s *Service) LogMetadata(ctx context.Context, name string) (LogMetadata, error) {
 	r := s.recordsOf(name, cluster.Guard{})
-	found, err := r.load(ctx)
-	if err == nil && (!found || r.head.Deleting) {
+	err := r.load(ctx)
+	head := r.head.Load()
+	if err == nil && head.Deleting {
 		err = ErrNoLog
 	}
 	if err != nil {
@@ -191,7 +220,7 @@ func (s *Service) LogMetadata(ctx context.Context, name string) (LogMetadata, er
 	if err != nil {
 		return LogMetadata{}, fmt.Errorf("reading the cursors of log %s: %w", name, err)
 	}
-	o := LogMetadata{Generation: r.head.Generation, Properties: r.head.Properties}
+	o := LogMetadata{Generation: head.Generation, Properties: head.Properties}
 	for _, cursor := range cursors {
 		o.Cursors = append(o.Cursors, strings.TrimPrefix(cursor.Key, prefix))
 	}
@@ -247,10 +276,11 @@ type DeletedLogInfo struct {
 // knows of the log to before, which may refuse. A Log that is open under that name fails at its next change.
 func (s *Service) DeleteLog(ctx context.Context, name string, guard cluster.Guard, before func(DeletedLogInfo) error) error {
 	r := s.recordsOf(name, guard)
-	if found, err := r.load(ctx); err != nil || !found {
-		return cmp.Or(err, ErrNoLog)
+	if err := r.load(ctx); err != nil {
+		return err
 	}
-	remains := DeletedLogInfo{Generation: r.head.Generation, Origin: Origin{Region: s.node.Region(), Incarnation: r.head.Incarnation}}
+	head := r.head.Load()
+	remains := DeletedLogInfo{Generation: head.Generation, Origin: Origin{Region: s.node.Region(), Incarnation: head.Incarnation}}
 	var snapshot stateLogRecord
 	if record, err := r.store.Get(ctx, r.partKey(snapshotPart)); err == nil && stateLogFormat.Unmarshal(record.Value, &snapshot) == nil {
 		if summary, _, err := decodeSnapshot(snapshot.Inline); err == nil {

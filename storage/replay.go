@@ -45,7 +45,7 @@ func (l *Log) replay(ctx context.Context) error {
 		}
 	}
 	// An origin whose numbers are known to be reused is about to be replaced anyway.
-	if (r.renew || !r.marksKnown && l.summary.marks[l.Origins.current] == 0) && !l.Origins.OriginState().Reused.Pending() {
+	if (r.renew || !r.marksKnown && l.summary.marks[l.Origins.current()] == 0) && !l.Origins.OriginState().Reused.Pending() {
 		// Peers would drop new entries under those numbers as duplicates. They send back what they have of the old origin.
 		if err := l.Origins.Replace(ctx); err != nil {
 			return err
@@ -131,11 +131,11 @@ func (r *replay) segment(ctx context.Context, s *Segment) error {
 		after = s.marks()
 	}
 	if len(unknown) > 0 {
-		n := sequenceInference{run: run, unknown: unknown, before: l.summary.marks, after: after, own: l.Origins.current, marksKnown: r.marksKnown}
+		n := sequenceInference{run: run, unknown: unknown, before: l.summary.marks, after: after, own: l.Origins.current(), marksKnown: r.marksKnown}
 		exact, passed := n.number()
 		r.add(run)
 		for origin, number := range passed {
-			l.summary.recordGap(origin, number, l.Origins.current)
+			l.summary.recordGap(origin, number, l.Origins.current())
 		}
 		if !exact {
 			if err := r.forgetPartialAcks(ctx, run, unknown); err != nil {
@@ -145,7 +145,7 @@ func (r *replay) segment(ctx context.Context, s *Segment) error {
 	}
 	for origin, mark := range after {
 		if mark > l.summary.marks[origin] {
-			l.summary.recordGap(origin, mark, l.Origins.current)
+			l.summary.recordGap(origin, mark, l.Origins.current())
 		}
 	}
 	r.marksKnown = r.marksKnown || s.Sealed
@@ -156,7 +156,7 @@ func (r *replay) add(entries []Entry) {
 	l := r.log
 	for i := range entries {
 		l.summary.add(&entries[i], l.Origins.ownOriginOf(&entries[i]))
-		l.snapshots.behind += int64(len(entries[i].Data))
+		l.summary.unsavedBytes += int64(len(entries[i].Data))
 	}
 }
 

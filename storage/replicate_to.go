@@ -96,16 +96,16 @@ func (x *replicateToIndex) withheld(region string) *roaring64.Bitmap {
 	return roaring64.AndNot(x.restricted, x.listed[region])
 }
 
-func (x *replicateToIndex) forget(h horizon) {
+func (x *replicateToIndex) forget(first int64) {
 	if x.restricted == nil {
 		return
 	}
-	x.restricted.RemoveRange(0, uint64(h.first))
+	x.restricted.RemoveRange(0, uint64(first))
 	maps.DeleteFunc(x.listed, func(_ string, indexes *roaring64.Bitmap) bool {
-		indexes.RemoveRange(0, uint64(h.first))
+		indexes.RemoveRange(0, uint64(first))
 		return indexes.IsEmpty()
 	})
-	maps.DeleteFunc(x.blockStats, func(block int64, _ messageStats) bool { return block < h.first/blockSpan })
+	maps.DeleteFunc(x.blockStats, func(block int64, _ messageStats) bool { return block < first/blockSpan })
 }
 
 func (x *replicateToIndex) bytes() int64 {

@@ -85,9 +85,6 @@ func readPeers(fields *stored.Fields) Peers {
 // Replication keeps what a log knows of its peers, and so says what is still to be copied to each. mu guards it.
 type Replication struct {
 	*logEnv
-	chain      *chain
-	summary    *summary
-	reader     entryReader
 	properties *Properties
 	origins    *Origins
 
@@ -105,8 +102,8 @@ type Replication struct {
 // view is valid while mu is held.
 func (rp *Replication) view() PeerView {
 	return PeerView{
-		Self: rp.origins.current.Region, Regions: rp.regions, Reports: rp.reports, Lists: rp.OriginLists(), Marks: rp.summary.marks,
-		SkippedBelow: rp.skippedBelow, NumbersReused: rp.origins.OriginState().Reused.Pending(),
+		Self: rp.origins.current().Region, Regions: rp.regions, Reports: rp.reports, Lists: rp.OriginLists(), Marks: rp.summary.marks,
+		Known: rp.regionsSet, SkippedBelow: rp.skippedBelow, NumbersReused: rp.origins.OriginState().Reused.Pending(),
 	}
 }
 
@@ -194,7 +191,7 @@ func (rp *Replication) Skipped() map[string]uint64 {
 		counts[origin.Region] += skipped
 	}
 	if missing := rp.origins.OriginState().Reused.Missing(); missing > 0 {
-		counts[rp.origins.current.Region] += missing
+		counts[rp.origins.current().Region] += missing
 	}
 	return counts
 }

@@ -187,8 +187,8 @@ func (r *restorer) find(ctx context.Context, lost []lostEntry, fetch Fetch) (fou
 	wanted := map[Origin][]lostEntry{}
 	for _, e := range lost {
 		if r.compacted != nil {
-			if entries, _ := r.losses.reader.Read(ctx, e.Index, 1, 1); len(entries) > 0 && entries[0].Index == e.Index && entries[0].Kind == Message {
-				take(e, entries[0])
+			if original, _ := r.losses.entryAt(ctx, e.Index); original != nil && original.Kind == Message {
+				take(e, *original)
 				continue
 			}
 		}
@@ -252,7 +252,7 @@ func (r *restorer) replaceWithGaps(ctx context.Context, lost []lostEntry) {
 	if r.segment != nil {
 		time = r.segment.Written
 	}
-	if before, _ := ls.reader.Read(ctx, lost[0].Index-1, 1, 1); len(before) > 0 && (before[0].Local || before[0].Origin == ls.origins.Own().Current()) {
+	if before, _ := ls.reader.Read(ctx, lost[0].Index-1, 1, 1); len(before) > 0 && (before[0].Local || before[0].Origin == ls.origins.current()) {
 		time = before[0].Time
 	}
 	for i, e := range lost {
@@ -299,11 +299,9 @@ func (ls *Losses) hide(entries []lostEntry) {
 		}
 		ls.summary.hidden.Add(uint64(e.Index))
 		if e.Kind == Gap {
-			ls.summary.recordGap(e.Origin, e.Sequence, ls.origins.current)
+			ls.summary.recordGap(e.Origin, e.Sequence, ls.origins.current())
 		}
-		for _, c := range ls.cursors.byName {
-			c.onEntryAppended(e)
-		}
+		ls.cursors.onEntryAppended(e)
 	}
 }
 
@@ -326,12 +324,10 @@ func (ls *Losses) rewriteStateLog(ctx context.Context, name string) (err error) 
 		err = ls.tombstones.rewrite(ctx)
 	}
 	ls.mu.Lock()
-	c := ls.cursors.byName[name]
+	c := ls.cursors.named(name)
 	ls.mu.Unlock()
 	if err != nil || c == nil {
 		return err
 	}
-	c.saving.Lock()
-	defer c.saving.Unlock()
-	return c.saveWhole(ctx, (*stateLog).checkpointAndClose)
+	return c.changeAndSave(ctx, func() {})
 }

@@ -47,6 +47,8 @@ type TrimRules struct {
 
 // PeerView is what trimming needs to know of a log's peers.
 type PeerView struct {
+	// Known says that the log has been told its Regions.
+	Known   bool
 	Self    string
 	Regions []string
 	Reports Peers

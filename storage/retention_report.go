@@ -40,11 +40,7 @@ func (h *RetentionReport) Equal(other *RetentionReport) bool {
 // Append encodes the retention report: unneeded marks | u8 independent | missing | compacted. The last two
 // are lists of spans: region | u64 incarnation | first | last.
 func (h *RetentionReport) Append(dst []byte) []byte {
-	independent := byte(0)
-	if h.Independent {
-		independent = 1
-	}
-	dst = append(h.Unneeded.append(dst), independent)
+	dst = stored.AppendBool(h.Unneeded.append(dst), h.Independent)
 	for _, spans := range [][]Span{h.Missing, h.Compacted} {
 		dst = stored.AppendInt(dst, int64(len(spans)))
 		for _, s := range spans {
@@ -68,8 +64,6 @@ func readSpans(fields *stored.Fields) (spans []Span) {
 
 // peerRetentionReport is a snapshot's section: for each peer that has sent one, region | report.
 type peerRetentionReport Peers
-
-func (peerRetentionReport) forget(horizon) {}
 
 func (ps peerRetentionReport) encode() (dst []byte) {
 	for region, p := range ps {

@@ -83,7 +83,7 @@ func (l *Log) firstPublished(x *timeIndex, n int64, entries []Entry, millis int6
 	defer l.mu.Unlock()
 	for i := range entries {
 		e := &entries[i]
-		published := l.Producers.publishTime(e)
+		published := l.publishTime(e)
 		if n+int64(i) == x.covered() {
 			x.add(published, len(e.Data))
 		}
@@ -149,11 +149,10 @@ func (l *Log) IndexTimes() {
 
 // indexSegment leaves a ledger that has lost entries as it is, since they may come back.
 func (l *Log) indexSegment(ctx context.Context, s *Segment) error {
-	leave, err := l.service.ledgerReader.limiter.acquireBackground(ctx)
-	if err != nil {
+	if err := l.service.indexing.Acquire(ctx, 1); err != nil {
 		return err
 	}
-	defer leave()
+	defer l.service.indexing.Release(1)
 	began := time.Now()
 	if _, _, err := l.searchSegment(ctx, s, &timeSearch{millis: math.MaxInt64}); err != nil {
 		return err

@@ -211,12 +211,10 @@ func (r *ledgerReader) loss(ctx context.Context, s *Segment) ledger.Loss {
 type readLimiter struct {
 	limit int64
 	free  *semaphore.Weighted
-	// background lets one log at a time read what no client has asked for.
-	background *semaphore.Weighted
 }
 
 func newReadLimiter(limit int64) readLimiter {
-	return readLimiter{limit, semaphore.NewWeighted(limit), semaphore.NewWeighted(1)}
+	return readLimiter{limit, semaphore.NewWeighted(limit)}
 }
 
 // acquire waits for room to read from a ledger. A read returns its first entry whatever the size, and
@@ -227,8 +225,4 @@ func (r readLimiter) acquire(ctx context.Context, s *Segment, maxBytes int) (lea
 		return nil, err
 	}
 	return func() { r.free.Release(size) }, nil
-}
-
-func (r readLimiter) acquireBackground(ctx context.Context) (leave func(), err error) {
-	return func() { r.background.Release(1) }, r.background.Acquire(ctx, 1)
 }

@@ -41,18 +41,13 @@ type ProducerFormat interface {
 // Producers deduplicates what a log's own producers send, by their names and sequence ids. mu guards it.
 type Producers struct {
 	*logEnv
-	chain       *chain
-	reader      entryReader
 	writer      *logWriter
 	snapshots   *snapshots
 	origins     *Origins
 	replication *Replication
 
-	// table and runs are derived from the entries, and pending has the last ids of the appends under way.
-	table   *producerTable
-	runs    *producerRuns
+	// pending has the last ids of the appends under way.
 	pending map[string]int64
-	format  ProducerFormat
 
 	swept                     time.Time
 	namesAfterSweep, finished int
@@ -68,7 +63,7 @@ func (ps *Producers) admit(e *Entry) error {
 		return errStaleIDs
 	}
 	last, known := ps.pending[e.Producer]
-	if stored := ps.table.byName[e.Producer]; !known && stored != nil && stored.time != 0 {
+	if stored := ps.summary.producers.byName[e.Producer]; !known && stored != nil && stored.time != 0 {
 		last, known = stored.last, true
 	}
 	// A control entry sets the id, even to a lower one.
@@ -81,6 +76,10 @@ func (ps *Producers) admit(e *Entry) error {
 	ps.pending[e.Producer] = e.ProducerLast
 	return nil
 }
+
+// forgetPending follows the last append under way having its outcome, and shrink a log's having become idle.
+func (ps *Producers) forgetPending() { clear(ps.pending) }
+func (ps *Producers) shrink()        { ps.pending = nil }
 
 func (ps *Producers) generated(name string) bool {
 	return ps.format != nil && ps.format.Generated(name)
@@ -107,7 +106,7 @@ type StoredIDs struct {
 // StoredIDs returns a producer's sequence ids. It may have to read and open its latest batches.
 func (ps *Producers) StoredIDs(ctx context.Context, name string) (StoredIDs, error) {
 	ps.mu.Lock()
-	for p := ps.table.byName[name]; p != nil && len(p.unopened) > 0; p = ps.table.byName[name] {
+	for p := ps.summary.producers.byName[name]; p != nil && len(p.unopened) > 0; p = ps.summary.producers.byName[name] {
 		end := ps.chain.end
 		ps.mu.Unlock()
 		if err := ps.openBatches(ctx, name, end); err != nil {
@@ -116,11 +115,11 @@ func (ps *Producers) StoredIDs(ctx context.Context, name string) (StoredIDs, err
 		ps.mu.Lock()
 	}
 	ids, format := StoredIDs{Last: -1, Revision: ps.revisionOf(name)}, ps.format
-	if p := ps.table.byName[name]; p != nil {
+	if p := ps.summary.producers.byName[name]; p != nil {
 		ids.Set, ids.Last, ids.Replayed = p.ids.Clone(), p.last, p.replayed
 	}
 	var unopened []Entry
-	queue := ps.writer.queue.Pending()
+	queue := ps.writer.pending()
 	for i := range queue {
 		e := &queue[i].Value.entry
 		if e.Producer != name || !ps.origins.StartedHere(e) {
@@ -149,8 +148,8 @@ func (ps *Producers) StoredIDs(ctx context.Context, name string) (StoredIDs, err
 
 // revisionOf counts a producer's appends from one, those under way included. mu is held.
 func (ps *Producers) revisionOf(name string) int64 {
-	revision, queue := int64(1), ps.writer.queue.Pending()
-	if p := ps.table.byName[name]; p != nil {
+	revision, queue := int64(1), ps.writer.pending()
+	if p := ps.summary.producers.byName[name]; p != nil {
 		revision += p.appends
 	}
 	for i := range queue {
@@ -165,7 +164,7 @@ func (ps *Producers) revisionOf(name string) int64 {
 func (ps *Producers) Await(ctx context.Context, name string) error {
 	pending := func() bool {
 		_, ahead := ps.pending[name]
-		return ahead && len(ps.writer.queue.Pending()) > 0
+		return ahead && len(ps.writer.pending()) > 0
 	}
 	if ps.writer.awaitPending(ctx, pending) != nil {
 		return ctx.Err() // a failure is an outcome too
@@ -177,7 +176,7 @@ func (ps *Producers) Await(ctx context.Context, name string) error {
 func (ps *Producers) openBatches(ctx context.Context, name string, below int64) error {
 	for messages := 0; ; {
 		ps.mu.Lock()
-		p, format, count := ps.table.byName[name], ps.format, 0
+		p, format, count := ps.summary.producers.byName[name], ps.format, 0
 		for p != nil && count < len(p.unopened) && p.unopened[count].index < below {
 			count++
 		}
@@ -207,15 +206,15 @@ func (ps *Producers) openBatches(ctx context.Context, name string, below int64) 
 func (ps *Producers) recordBatchIDs(name string, batch unopenedBatch, ids *sequence.Set) {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
-	if ps.table.byName[name] == nil {
+	if ps.summary.producers.byName[name] == nil {
 		return
 	}
-	ps.table.change(name, func(p *producerState, keep int) {
+	ps.summary.producers.change(name, func(p *producerState, keep int) {
 		at := slices.Index(p.unopened, batch)
 		if at < 0 {
 			return
 		}
-		ps.snapshots.stale = true
+		ps.summary.stale = true
 		if ids == nil {
 			p.forgetUnopened(at + 1)
 			return
@@ -229,66 +228,59 @@ func (ps *Producers) recordBatchIDs(name string, batch unopenedBatch, ids *seque
 	})
 }
 
-// readIDs returns no ids for a batch that has been trimmed.
+// readIDs returns no ids for a batch that has been trimmed. One whose index is unknown is found by its time.
 func (ps *Producers) readIDs(ctx context.Context, format ProducerFormat, name string, index, lastTime int64) (ids *sequence.Set, messages int, err error) {
 	ctx, cancel := context.WithTimeout(ctx, batchReadTimeout)
 	defer cancel()
-	take := func(e *Entry) error {
-		if e.Producer != name || !e.HasMessages() || !ps.origins.StartedHere(e) {
-			return nil
+	from, end, earliest, latest := index, index+1, int64(math.MinInt64), int64(math.MaxInt64)
+	if index == unknownIndex {
+		earliest, latest = lastTime-flushMillis, lastTime
+		from, end, err = ps.indexesSince(ctx, earliest)
+		if err != nil {
+			return nil, 0, err
 		}
-		inside, err := format.SequenceIDs(ctx, e)
-		if err == nil {
+	}
+	var failure error
+	err = ps.forEachEntry(ctx, from, end, func(e *Entry) bool {
+		if ps.appendedHere(e) && e.Time > latest {
+			return false
+		}
+		if e.Producer != name || e.Time < earliest || !e.HasMessages() || !ps.origins.StartedHere(e) {
+			return true
+		}
+		var inside *sequence.Set
+		inside, failure = format.SequenceIDs(ctx, e)
+		if failure == nil {
 			ids, messages = cmp.Or(ids, &sequence.Set{}), messages+int(e.Count)
 			ids.Merge(inside)
 		}
-		return err
-	}
-	if index == unknownIndex {
-		err = ps.eachOwnBetween(ctx, lastTime-flushMillis, lastTime, take)
-	} else if entries, failure := ps.reader.Read(ctx, index, 1, 1); len(entries) > 0 && entries[0].Index == index {
-		err = take(&entries[0])
-	} else {
-		err = failure
-	}
-	return ids, messages, err
+		return failure == nil
+	})
+	return ids, messages, cmp.Or(failure, err)
 }
 
-// eachOwnBetween visits the entries that producers appended to this log from one time to another.
-func (ps *Producers) eachOwnBetween(ctx context.Context, from, through int64, visit func(*Entry) error) error {
-	own := func(e *Entry) bool { return e.Local || e.Origin.Region == ps.service.node.Region() }
-	low := ps.reader.indexSince(from)
-	_, end := ps.reader.Bounds()
+func (ps *Producers) appendedHere(e *Entry) bool {
+	return e.Local || e.Origin.Region == ps.service.node.Region()
+}
+
+// indexesSince returns a range that has all the entries which producers have appended to this log from a time on.
+func (ps *Producers) indexesSince(ctx context.Context, millis int64) (low, end int64, err error) {
+	low = ps.reader.indexSince(millis)
+	_, end = ps.reader.Bounds()
 	for high := end; low < high; {
 		middle := low + (high-low)/2
-		entries, err := ps.reader.Read(ctx, middle, 1, 1)
-		if len(entries) == 0 {
-			return err
+		e, err := ps.entryAt(ctx, middle)
+		if err != nil {
+			return 0, 0, err
 		}
 		// A copy keeps its origin's time, which says nothing of the entries before it.
-		if e := &entries[0]; e.Index > middle || own(e) && e.Time < from {
+		if e == nil || ps.appendedHere(e) && e.Time < millis {
 			low = middle + 1
 		} else {
 			high = middle
 		}
 	}
-	for count := 8; low < end; count = min(2*count, manyRanges) {
-		entries, err := ps.reader.Read(ctx, low, count, replayBytes)
-		if len(entries) == 0 {
-			return err
-		}
-		for i := range entries {
-			if e := &entries[i]; own(e) && e.Time > through {
-				return nil
-			} else if own(e) && e.Time >= from {
-				if err := visit(e); err != nil {
-					return err
-				}
-			}
-		}
-		low = entries[len(entries)-1].Index + 1
-	}
-	return nil
+	return low, end, nil
 }
 
 // saveIDsBelow puts in the snapshot the ids of the unopened batches below an index, which are about to be trimmed.
@@ -296,7 +288,7 @@ func (ps *Producers) eachOwnBetween(ctx context.Context, from, through int64, vi
 func (ps *Producers) saveIDsBelow(ctx context.Context, below int64) error {
 	var names []string
 	ps.mu.Lock()
-	for name, p := range ps.table.byName {
+	for name, p := range ps.summary.producers.byName {
 		if len(p.unopened) > 0 && p.unopened[0].index < below {
 			names = append(names, name)
 		}
@@ -308,7 +300,7 @@ func (ps *Producers) saveIDsBelow(ctx context.Context, below int64) error {
 		}
 	}
 	ps.mu.Lock()
-	stale := ps.snapshots.stale
+	stale := ps.summary.stale
 	ps.mu.Unlock()
 	if !stale {
 		return nil
@@ -320,8 +312,8 @@ func (ps *Producers) saveIDsBelow(ctx context.Context, below int64) error {
 // what LastSequenceIDs has. If ctx ends first, it leaves out those that have been silent for longest.
 func (ps *Producers) HighestSequenceIDs(ctx context.Context) map[string]int64 {
 	ps.mu.Lock()
-	times := make(map[string]int64, len(ps.table.byName))
-	for name, p := range ps.table.byName {
+	times := make(map[string]int64, len(ps.summary.producers.byName))
+	for name, p := range ps.summary.producers.byName {
 		times[name] = p.time
 	}
 	ps.mu.Unlock()
@@ -338,7 +330,7 @@ func (ps *Producers) HighestSequenceIDs(ctx context.Context) map[string]int64 {
 func (ps *Producers) LastSequenceID(producer string) int64 {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
-	if p, ok := ps.table.byName[producer]; ok {
+	if p, ok := ps.summary.producers.byName[producer]; ok {
 		return p.last
 	}
 	return -1
@@ -348,23 +340,11 @@ func (ps *Producers) LastSequenceID(producer string) int64 {
 func (ps *Producers) LastSequenceIDs() map[string]int64 {
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
-	last := make(map[string]int64, len(ps.table.byName))
-	for name, p := range ps.table.byName {
+	last := make(map[string]int64, len(ps.summary.producers.byName))
+	for name, p := range ps.summary.producers.byName {
 		if p.time != 0 {
 			last[name] = p.last
 		}
 	}
 	return last
-}
-
-// publishTime returns the time by which an entry is searched for. mu is held.
-func (ps *Producers) publishTime(e *Entry) int64 {
-	switch format := ps.format; {
-	case e.Kind != Message:
-		return math.MinInt64
-	case format == nil:
-		return e.Time
-	default:
-		return format.PublishTime(e)
-	}
 }

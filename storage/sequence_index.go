@@ -113,16 +113,10 @@ func (x *sequenceExtent) ack(set *acks.Set, from, to int64) {
 		set.AckRange(x.index+from, x.index+to)
 		return
 	}
-	seen := int64(0)
-	for i, word := range x.bitmap {
-		if count := int64(bits.OnesCount64(word)); seen+count <= from {
-			seen += count
-			continue
-		}
-		for ; word != 0 && seen < to; word, seen = word&(word-1), seen+1 {
-			if index := x.index + int64(64*i+bits.TrailingZeros64(word)); seen >= from {
-				set.AckRange(index, index+1)
-			}
+	for offset := x.nth(from) - x.index; from < to && offset < extentSpan; offset++ {
+		if x.bitmap[offset/64]>>(offset%64)&1 != 0 {
+			set.AckRange(x.index+offset, x.index+offset+1)
+			from++
 		}
 	}
 }
@@ -304,11 +298,8 @@ func readSequenceIndex(fields *stored.Fields) (n sequenceIndex) {
 
 // numberAt returns the number of the entry at an index, or 0 if it has none.
 func (n sequenceIndex) numberAt(index int64) (Origin, uint64) {
-	for i := range n {
-		_, next := n[i].around(index)
-		if last, _ := n[i].around(index + 1); last == next {
-			return n[i].origin, last
-		}
+	if last, found := n.at(index); found && last.Index == index {
+		return last.Origin, last.Number
 	}
 	return Origin{}, 0
 }

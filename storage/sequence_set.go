@@ -4,8 +4,6 @@ import (
 	"errors"
 	"maps"
 
-	"github.com/RoaringBitmap/roaring/v2/roaring64"
-
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/storage/internal/acks"
 )
@@ -146,8 +144,7 @@ func (n SequenceSet) Without(other SequenceSet, origin Origin, first, last uint6
 	if first > last {
 		return n
 	}
-	dropped := roaring64.New()
-	dropped.AddRange(first, last+1)
+	dropped := indexRange(int64(first), int64(last)+1)
 	dropped.AndNot(theirs.Unacked(int64(first), int64(last)+1))
 	for number := range theirs.Partial() {
 		if first <= uint64(number) && uint64(number) <= last {

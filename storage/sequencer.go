@@ -14,7 +14,10 @@ type Sequencer struct {
 	// Stored are the log's marks, which it only reads, and Pending those of the entries that it has admitted.
 	Stored, Pending Marks
 	Clock           Clock
-	seen            seenSoFar
+	// changed has the marks of other origins that have moved since the log's last own entry. It is all that the next
+	// one has to tell if continues says that this Sequencer has numbered that one.
+	changed   Marks
+	continues bool
 }
 
 func (s *Sequencer) mark(origin Origin) uint64 { return max(s.Pending[origin], s.Stored[origin]) }
@@ -38,7 +41,7 @@ func (s *Sequencer) Number(e *Entry, own Origin, stamp bool) {
 	}
 	if stamp {
 		s.Clock.Stamp(e, own)
-		e.Seen = s.seen.take(e, s.Stored, s.Pending)
+		e.Seen = s.takeSeen(e)
 	}
 }
 
@@ -57,7 +60,7 @@ func (s *Sequencer) AdmitCopy(e *Entry, own Origin, now time.Time) error {
 		return ErrOutOfOrder
 	}
 	s.Pending[e.Origin] = e.Sequence
-	s.seen.add(e)
+	s.noteChanged(e.Origin)
 	e.Late = s.Clock.Receive(e, now)
 	return nil
 }
@@ -65,30 +68,23 @@ func (s *Sequencer) AdmitCopy(e *Entry, own Origin, now time.Time) error {
 // seenInterval is how often an origin's entry lists all that its writer holds, and not only what has changed.
 const seenInterval = 64
 
-// seenSoFar follows what a log holds of other origins, between one of its own entries and the next.
-type seenSoFar struct {
-	// changed has the marks that have moved since the last, if that was written since the log was opened or failed.
-	changed   Marks
-	continues bool
-}
-
-func (s *seenSoFar) add(e *Entry) {
+func (s *Sequencer) noteChanged(origin Origin) {
 	if s.changed == nil {
 		s.changed = Marks{}
 	}
-	s.changed[e.Origin] = e.Sequence
+	s.changed[origin] = s.mark(origin)
 }
 
-// take returns the Seen of a log's next entry. Its marks are the later of two sets.
-func (s *seenSoFar) take(e *Entry, durable, ahead Marks) Marks {
+// takeSeen returns the Seen of the log's next entry.
+func (s *Sequencer) takeSeen(e *Entry) Marks {
 	if e.Local {
 		return nil
 	}
 	if !s.continues || e.Sequence%seenInterval == 0 {
-		for _, marks := range []Marks{durable, ahead} {
-			for origin, mark := range marks {
+		for _, marks := range []Marks{s.Stored, s.Pending} {
+			for origin := range marks {
 				if origin != e.Origin {
-					s.add(&Entry{Origin: origin, Sequence: mark})
+					s.noteChanged(origin)
 				}
 			}
 		}

@@ -12,8 +12,6 @@ import (
 // no entry. mu guards it.
 type Sequences struct {
 	*logEnv
-	chain   *chain
-	summary *summary
 	// pending is zero while no append is under way.
 	pending Sequencer
 }
@@ -65,11 +63,7 @@ func (sq *Sequences) MarksBefore(index int64) Marks {
 }
 
 // TrimmedThrough returns, for each origin, the highest number that the log no longer keeps.
-func (sq *Sequences) TrimmedThrough() Marks {
-	sq.mu.Lock()
-	defer sq.mu.Unlock()
-	return sq.summary.sequenceIndex.through(sq.chain.first)
-}
+func (sq *Sequences) TrimmedThrough() Marks { return sq.MarksBefore(0) }
 
 // IndexAfter returns the index of an origin's first entry above a number, gaps aside, or else the log's end.
 func (sq *Sequences) IndexAfter(origin Origin, number uint64) int64 {

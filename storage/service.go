@@ -4,14 +4,12 @@ import (
 	"cmp"
 	"context"
 	"log/slog"
-	"maps"
-	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/memory"
@@ -80,13 +78,12 @@ type Service struct {
 	ledgerReader  ledgerReader
 	tasks         *tasks.Group
 	evictor       evictor
+	// indexing lets one log at a time read what no client has asked for.
+	indexing *semaphore.Weighted
 	// measureBackoffUntil is the time, in Unix nanoseconds, until which nobody waits for a log to measure what is only in it.
 	measureBackoffUntil atomic.Int64
 
-	scanList scanlist.List[*Log]
-
-	mu   sync.Mutex
-	logs map[*Log]struct{} // the open ones
+	openLogs scanlist.List[*Log]
 }
 
 // Open starts a node's storage.
@@ -102,7 +99,7 @@ func open(ctx context.Context, opts Options, t timing) (*Service, error) {
 		store: cmp.Or[Metadata](opts.Metadata, opts.Node.Store()), ledgerReader: ledgerReader{limiter: newReadLimiter(budget.Reading())},
 		node: opts.Node, logger: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler)), timing: t,
 		ledgerSize: cmp.Or(opts.LedgerSize, 64<<20), cache: cache{budget: cmp.Or(opts.CacheSize, budget.Cache())},
-		tasks: tasks.NewGroup(), logs: map[*Log]struct{}{},
+		tasks: tasks.NewGroup(), indexing: semaphore.NewWeighted(1),
 	}
 	s.evictor.service = s
 	s.metrics = newMetrics(opts.Metrics, &s.cache)
@@ -164,29 +161,9 @@ func (s *Service) Close() (err error) {
 	return err
 }
 
-func (s *Service) openLogs() []*Log {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return slices.Collect(maps.Keys(s.logs))
-}
-
-func (s *Service) track(l *Log) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.logs[l] = struct{}{}
-	s.scanList.Add(&l.scanHandle, l)
-}
-
-func (s *Service) untrack(l *Log) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	delete(s.logs, l)
-	l.scanHandle.Remove()
-}
-
 // checkLogs is the one timer that all logs share.
 func (s *Service) checkLogs(context.Context) {
-	logs, now := s.scanList.Round(), time.Now()
+	logs, now := s.openLogs.Round(), time.Now()
 	s.cache.evict(now)
 	for _, l := range logs {
 		l.checkHousekeeping(now)

@@ -44,7 +44,7 @@ const (
 // not safe for concurrent use.
 type stateLog struct {
 	*logEnv
-	key    string
+	part   string
 	cursor string
 	record stateLogRecord
 	// lostEntries says that load had to do without some writes.
@@ -52,12 +52,11 @@ type stateLog struct {
 
 	// writer is nil unless the last ledger is open.
 	writer       *ledger.BlockingWriter
-	open         ledger.Ledger
-	changeBudget int // for changes
+	changeBudget int
 }
 
 func (env *logEnv) newStateLog(part, cursor string) *stateLog {
-	return &stateLog{logEnv: env, key: env.records.partKey(part), cursor: cursor}
+	return &stateLog{logEnv: env, part: part, cursor: cursor}
 }
 
 // load recovers the state log's ledgers, and passes each write to apply.
@@ -164,7 +163,7 @@ func (s *stateLog) checkpointToLedger(ctx context.Context, whole []byte) error {
 		return err
 	}
 
-	s.open, s.changeBudget = fresh, max(minChanges, len(whole))
+	s.changeBudget = max(minChanges, len(whole))
 	s.writer = s.service.ledgers.WriteBlocking(fresh, true)
 	if len(whole) <= smallState {
 		return nil
@@ -185,13 +184,13 @@ func (s *stateLog) checkpointAndClose(ctx context.Context, whole []byte) error {
 	if err := s.checkpoint(ctx, whole); err != nil || s.writer == nil {
 		return err
 	}
-	return s.save(ctx, s.open.ClosedAt(s.writer.Stop()).Save(), s.record)
+	return s.save(ctx, s.writer.Finish().Save(), s.record)
 }
 
 // remove deletes the state log and its ledgers.
 func (s *stateLog) remove(ctx context.Context) error {
 	s.stopWriting()
-	_, err := s.records.commit(ctx, cluster.Change{Deletes: append(ledgerKeys(s.record.Ledgers), s.key)})
+	_, err := s.records.commit(ctx, cluster.Change{Deletes: append(ledgerKeys(s.record.Ledgers), s.records.partKey(s.part))})
 	return err
 }
 
@@ -230,12 +229,8 @@ func (s *stateLog) save(ctx context.Context, change cluster.Change, record state
 // commit writes the record, and deletes the ledgers that it no longer names.
 // Their writer, which is this state log, has stopped, so they need no closing first.
 func (s *stateLog) commit(ctx context.Context, change cluster.Change, record stateLogRecord) (revision int64, err error) {
-	change.Puts = append(change.Puts, cluster.Record{Key: s.key, Value: stateLogFormat.Marshal(record)})
-	for _, id := range s.record.Ledgers {
-		if !slices.Contains(record.Ledgers, id) {
-			change.Deletes = append(change.Deletes, ledger.Key(id))
-		}
-	}
+	change.Puts = append(change.Puts, cluster.Record{Key: s.records.partKey(s.part), Value: stateLogFormat.Marshal(record)})
+	change.Deletes = append(change.Deletes, ledgerKeys(without(s.record.Ledgers, record.Ledgers))...)
 	s.record = record
 	return s.records.commit(ctx, change)
 }

@@ -17,7 +17,8 @@ import (
 // summary is the state that is derived from a log's entries up to end. It is saved now and then as a snapshot, and
 // brought up to date at open by replaying the entries after that, so it cannot disagree with the log.
 //
-// A new kind of derived state is a derivedState with a field here, a line in add and a line in sections.
+// A new kind of derived state is a derivedState with a field here, a line in add and in sections, and
+// one in forget if it grows.
 type summary struct {
 	// These are in the snapshot's positional part, which version 1 has fixed.
 	end           int64
@@ -34,6 +35,11 @@ type summary struct {
 	runs            producerRuns
 	duplicateCopies duplicateCopies
 	replicateTo     replicateToIndex
+
+	// unsavedBytes is the size of the entries after the saved snapshot. stale says that the summary has learnt
+	// something since then which no replay would tell again.
+	unsavedBytes int64
+	stale        bool
 }
 
 // derivedState is a part of a summary that is saved as a tagged section of the snapshot. A node of version 1 reads no
@@ -43,17 +49,6 @@ type derivedState interface {
 	encode() []byte
 	// decode reads the section, which is empty if the snapshot lacks it.
 	decode(section []byte) error
-	// forget drops what no longer matters.
-	forget(horizon)
-}
-
-// horizon says what a summary may forget.
-type horizon struct {
-	now time.Time
-	// first is the log's first index, and unacked the first that some cursor has not acked.
-	first, unacked int64
-	// compacted may be nil.
-	compacted *compactedLedger
 }
 
 type section struct {
@@ -114,14 +109,15 @@ func (s *summary) add(e *Entry, own Origin) {
 // deliveryTimeRetention is how long a retained entry's time is kept once it has passed and every cursor has acked it.
 const deliveryTimeRetention = 24 * time.Hour
 
-func (s *summary) forget(h horizon) {
-	s.hidden.RemoveRange(0, uint64(h.first))
-	s.sequenceIndex.forget(h.first, h.compacted)
-	s.schedule.Forget(h.first, math.MaxInt64)
-	s.schedule.Forget(h.unacked, h.now.Add(-deliveryTimeRetention).UnixMilli())
-	for _, section := range s.sections(nil) {
-		section.state.forget(h)
-	}
+// forget is given the log's first index, the first that some cursor has not acked, and the compacted ledger or nil.
+func (s *summary) forget(now time.Time, first, unacked int64, compacted *compactedLedger) {
+	s.hidden.RemoveRange(0, uint64(first))
+	s.sequenceIndex.forget(first, compacted)
+	s.schedule.Forget(first, math.MaxInt64)
+	s.schedule.Forget(unacked, now.Add(-deliveryTimeRetention).UnixMilli())
+	s.duplicateCopies = s.duplicateCopies.from(first)
+	s.replicateTo.forget(first)
+	s.producers.remove(func(_ string, p *producerState) bool { return p.silentFor(now) > producerRetention })
 }
 
 // encodeSnapshot writes a summary and what peers last reported. Lists have their length before them.
@@ -139,8 +135,7 @@ func encodeSnapshot(s *summary, peers Peers) []byte {
 	data = s.schedule.Append(data)
 	data = acks.AppendBitmap(data, s.hidden)
 	data = s.gapEnds.append(data)
-	data = stored.AppendInt(data, s.ownCount.Messages)
-	data = stored.AppendInt(data, s.ownCount.Bytes)
+	data = stored.AppendInts(data, s.ownCount.Messages, s.ownCount.Bytes)
 	data = peers.append(data)
 	for _, section := range s.sections(peers) {
 		data = appendSection(data, section.tag, section.state.encode())
@@ -193,57 +188,56 @@ const (
 // snapshots saves a log's summary, and knows how far the saved one reaches. mu guards it.
 type snapshots struct {
 	*logEnv
-	chain       *chain
-	summary     *summary
 	cursors     *cursorSet
-	writer      *logWriter
 	replication *Replication
 
 	stateLog *stateLog // guarded by housekeeping
-	// end is where the saved snapshot ends, and behind the size of the entries after it.
-	end, behind int64
-	// stale says that the summary has learnt something which no replay would tell again.
-	stale bool
+	// end is where the saved snapshot ends.
+	end int64
 }
 
-// due reports whether it is time for a snapshot. mu is held.
-func (sn *snapshots) due(now time.Time) bool {
+// covers reports whether the saved snapshot stands for all entries below an index. mu is held.
+func (sn *snapshots) covers(below int64) bool { return below <= sn.end }
+
+// due reports whether it is time for a snapshot. idle says that the log has no open ledger. mu is held.
+func (sn *snapshots) due(now time.Time, idle bool) bool {
 	// A large summary is saved less often, so that snapshots stay a small share of what is written.
-	s, idle := sn.summary, sn.writer.open == nil
+	s := &sn.summary
 	interval := max(snapshotBytes, replayPerDelayed*s.schedule.Len(), replayPerExtent*s.sequenceIndex.extentCount(), s.producers.bytes)
-	return sn.behind >= interval || idle && sn.end < sn.chain.end || sn.replication.wantsSaving(now, idle)
+	return sn.summary.unsavedBytes >= interval || idle && sn.end < sn.chain.end || sn.replication.wantsSaving(now, idle)
 }
 
-func (sn *snapshots) horizon(now time.Time) horizon {
+// forget drops from the summary what no longer matters. mu is held.
+func (sn *snapshots) forget(now time.Time) {
 	unacked := sn.chain.end
-	for _, c := range sn.cursors.byName {
+	for _, c := range sn.cursors.all() {
 		unacked = min(unacked, c.Floor())
 	}
-	return horizon{now: now, first: sn.chain.first, unacked: unacked, compacted: sn.chain.compacted.Load()}
+	sn.summary.forget(now, sn.chain.first, unacked, sn.chain.compacted.Load())
 }
 
 // save saves the summary and the peers' reports, if either has changed. housekeeping is held.
 func (sn *snapshots) save(ctx context.Context) error {
 	sn.mu.Lock()
-	end, size := sn.summary.end, sn.behind
+	end, size := sn.summary.end, sn.summary.unsavedBytes
 	reports, reportsChanged := sn.replication.takeUnsaved()
-	if end == sn.end && !reportsChanged && !sn.stale {
+	if end == sn.end && !reportsChanged && !sn.summary.stale {
 		sn.mu.Unlock()
 		return nil
 	}
-	sn.stale = false
-	sn.summary.forget(sn.horizon(time.Now()))
-	snapshot := encodeSnapshot(sn.summary, reports)
+	sn.summary.stale = false
+	sn.forget(time.Now())
+	snapshot := encodeSnapshot(&sn.summary, reports)
 	sn.mu.Unlock()
 
 	err := sn.stateLog.checkpointAndClose(ctx, snapshot)
 	sn.mu.Lock()
 	defer sn.mu.Unlock()
 	if err != nil {
-		sn.stale = true
+		sn.summary.stale = true
 		return err
 	}
-	sn.end, sn.behind = end, sn.behind-size
+	sn.end, sn.summary.unsavedBytes = end, sn.summary.unsavedBytes-size
 	return nil
 }
 

@@ -2,6 +2,7 @@ package storage
 
 import (
 	"context"
+	"math"
 	"slices"
 	"strconv"
 	"time"
@@ -25,8 +26,6 @@ const (
 // snapshot does not cover, and none until it has been told the retention and the peers. mu guards it.
 type Trimmer struct {
 	*logEnv
-	chain       *chain
-	summary     *summary
 	cursors     *cursorSet
 	snapshots   *snapshots
 	writer      *logWriter
@@ -55,7 +54,7 @@ type hold struct {
 func (tr *Trimmer) load() {
 	tr.truncated = tr.properties.index(truncatedProperty)
 	tr.declared = min(tr.properties.index(unneededProperty), tr.chain.end)
-	tr.unneeded, tr.evictions = tr.declared, tr.records.head.Evictions
+	tr.unneeded, tr.evictions = tr.declared, tr.records.head.Load().Evictions
 }
 
 // SetRetention sets what is kept beyond what holds and peers need.
@@ -101,7 +100,7 @@ func (tr *Trimmer) rules(now time.Time, except ...string) TrimRules {
 // expired returns the rules, and the segments that have expired by them. mu is held.
 func (tr *Trimmer) expired(now time.Time, except ...string) (TrimRules, []*Segment) {
 	rules := tr.rules(now, except...)
-	if !tr.retentionSet || !tr.replication.regionsSet {
+	if !tr.retentionSet || !rules.Peers.Known {
 		return rules, nil
 	}
 	return rules, rules.Expired(tr.chain.segments)
@@ -113,6 +112,20 @@ func (tr *Trimmer) Truncated() int64 {
 	defer tr.mu.Unlock()
 	return tr.truncated
 }
+
+// firstUntruncated returns the first index that does not only wait to be deleted. mu is held.
+func (tr *Trimmer) firstUntruncated() int64 { return max(tr.chain.first, tr.truncated) }
+
+// retentionFrom returns the index from which the log keeps entries that no cursor needs. mu is held.
+func (tr *Trimmer) retentionFrom() int64 {
+	if tr.retention.none() && !tr.unsubscribed() {
+		return math.MaxInt64
+	}
+	return tr.truncated
+}
+
+// unneededBelow returns the index below which no subscription may start. mu is held.
+func (tr *Trimmer) unneededBelow() int64 { return tr.unneeded }
 
 // truncate has retention keep nothing below an index, durably.
 func (tr *Trimmer) truncate(ctx context.Context, below int64) error {
@@ -186,7 +199,7 @@ func (tr *Trimmer) dropTrimmable(now time.Time, below int64) (change cluster.Cha
 	count := 0
 	for _, s := range rules.Trimmable(expired[:min(len(expired), partsPerChange)]) {
 		// While a ledger rolls, the last one's seal may not be on record yet.
-		if s.end() > min(tr.snapshots.end, below) || tr.writer.queue.Rolling() && s.end() == tr.chain.end {
+		if s.end() > below || !tr.snapshots.covers(s.end()) || tr.writer.rolling() && s.end() == tr.chain.end {
 			break
 		}
 		change.Deletes = append(change.Deletes, s.keys(tr.records)...)
@@ -213,17 +226,16 @@ func (tr *Trimmer) AwaitsSubscription(now time.Time) bool {
 func (tr *Trimmer) evictable(held func(ledger int64) bool) (segments []Segment) {
 	tr.mu.Lock()
 	defer tr.mu.Unlock()
-	if tr.err != nil || tr.nonPersistent || !tr.replication.regionsSet {
+	rules := tr.rules(time.Now())
+	if tr.err != nil || tr.nonPersistent || !rules.Peers.Known {
 		return nil
 	}
-	rules := tr.rules(time.Now())
 	if !rules.Unsubscribed {
 		rules.Needed = min(rules.Needed, tr.unneeded)
 	}
 	for _, s := range tr.chain.segments {
 		// A trickle of writes would otherwise start a ledger in every round.
-		open := tr.writer.open
-		young := open != nil && open.segment == s && s.Bytes < minEarlyCloseBytes && tr.writer.queue.LedgerAge(rules.Now) < tr.service.timing.trimDelay
+		young := s.Bytes < minEarlyCloseBytes && tr.writer.openedWithin(s, rules.Now, tr.service.timing.trimDelay)
 		if young || s.end() > rules.Needed || !rules.Peers.have(s) {
 			break
 		}

@@ -3,7 +3,6 @@ package storage
 import (
 	"context"
 	"maps"
-	"slices"
 	"sort"
 	"sync"
 	"time"
@@ -23,11 +22,7 @@ const (
 // that it has to read only the blocks that have changed.
 type UnreplicatedCounter struct {
 	*logEnv
-	chain       *chain
-	summary     *summary
-	reader      entryReader
 	cursors     *cursorSet
-	snapshots   *snapshots
 	origins     *Origins
 	sequences   *Sequences
 	replication *Replication
@@ -145,10 +140,11 @@ func (u *UnreplicatedCounter) measureBlock(ctx context.Context, members []int64,
 	if same {
 		return written, nil
 	}
-	err = forEachEntry(ctx, u.reader, members[0], members[len(members)-1]+1, func(e *Entry) {
+	err = u.forEachEntry(ctx, members[0], members[len(members)-1]+1, func(e *Entry) bool {
 		if set.Contains(uint64(e.Index)) {
 			m = m.plus(statsOf(e))
 		}
+		return true
 	})
 	return m, err
 }
@@ -164,36 +160,19 @@ func (u *UnreplicatedCounter) completeReplicateToIndex(ctx context.Context) erro
 		if from >= end {
 			return nil
 		}
-		err := forEachEntry(ctx, u.reader, from, end, func(e *Entry) {
+		err := u.forEachEntry(ctx, from, end, func(e *Entry) bool {
 			u.mu.Lock()
 			defer u.mu.Unlock()
 			u.summary.replicateTo.add(e)
+			return true
 		})
 		if err != nil {
 			return err
 		}
 		u.mu.Lock()
-		u.summary.replicateTo.knownFrom, u.snapshots.stale = from, true
+		u.summary.replicateTo.knownFrom, u.summary.stale = from, true
 		u.mu.Unlock()
 	}
-}
-
-// forEachEntry reads the entries from one index up to another, as far as they are not trimmed.
-func forEachEntry(ctx context.Context, l entryReader, from, end int64, each func(*Entry)) error {
-	const readBytes = 1 << 20
-	for from < end {
-		entries, err := l.Read(ctx, from, int(end-from), readBytes)
-		if len(entries) == 0 {
-			return err
-		}
-		for i := range entries {
-			from = entries[i].Index + 1
-			if from <= end {
-				each(&entries[i])
-			}
-		}
-	}
-	return nil
 }
 
 // PeerComparison says, for one moment, which of a log's messages each peer is not known to hold. It is worked out without I/O.
@@ -214,15 +193,16 @@ type missingOnPeer struct{ all, lost *roaring64.Bitmap }
 // CompareWithPeers compares the log with what its peers have last said.
 func (u *UnreplicatedCounter) CompareWithPeers() PeerComparison {
 	u.mu.Lock()
-	if len(u.replication.regions) == 0 {
+	peers := u.replication.view()
+	if len(peers.Regions) == 0 {
 		u.mu.Unlock()
 		return PeerComparison{}
 	}
-	v, reports, hidden, skippedBelow := u.sequences.view(), maps.Clone(u.replication.reports), u.summary.hidden.Clone(), u.replication.skippedBelow
+	v, reports, hidden := u.sequences.view(), maps.Clone(peers.Reports), u.summary.hidden.Clone()
 	v.first = u.trimmer.retained()
 	compacted := u.chain.compacted.Load()
-	withheld := make(map[string]*roaring64.Bitmap, len(u.replication.regions))
-	for _, region := range u.replication.regions {
+	withheld := make(map[string]*roaring64.Bitmap, len(peers.Regions))
+	for _, region := range peers.Regions {
 		withheld[region] = u.summary.replicateTo.withheld(region)
 	}
 	e := PeerComparison{peers: make(map[string]missingOnPeer, len(withheld)), unreplicated: indexRange(v.first, v.end)}
@@ -250,7 +230,7 @@ func (u *UnreplicatedCounter) CompareWithPeers() PeerComparison {
 		e.unreplicated.AndNot(v.toIndexes(own.beyond(reached, v.sequenceIndex), v.first).Bitmap(v.first))
 	}
 	if !e.unreplicated.IsEmpty() {
-		owed.RemoveRange(0, uint64(skippedBelow))
+		owed.RemoveRange(0, uint64(peers.SkippedBelow))
 		wanted := roaring64.Or(owed, u.wanted(v.first, v.end))
 		if compacted != nil {
 			wanted.Or(v.survivorsNotCompactedBy(compacted, reports, withheld))
@@ -348,13 +328,9 @@ func (own OwnOrigins) beyond(count uint64, n sequenceIndex) (numbers SequenceSet
 // wanted returns those of some indexes that retention keeps, or that a durable cursor has not acked.
 func (u *UnreplicatedCounter) wanted(from, end int64) *roaring64.Bitmap {
 	u.mu.Lock()
-	retains := !u.trimmer.retention.none() || u.trimmer.unsubscribed()
-	truncated, cursors := u.trimmer.truncated, slices.Collect(maps.Values(u.cursors.byName))
+	retainedFrom, cursors := u.trimmer.retentionFrom(), u.cursors.all()
 	u.mu.Unlock()
-	wanted := roaring64.New()
-	if retains {
-		wanted = indexRange(max(from, truncated), end)
-	}
+	wanted := indexRange(max(from, retainedFrom), end)
 	for _, c := range cursors {
 		if c.Durable() {
 			wanted.Or(c.unacked(from, end))

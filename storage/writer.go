@@ -100,11 +100,8 @@ func (a *Appender) AppendAll(entries []Entry, done func(stored MessageCount, err
 // entries to the log, and delivers the outcomes. Every event goes through update. mu guards it.
 type logWriter struct {
 	*logEnv
-	chain      *chain
-	summary    *summary
 	tail       *tailCache
 	cursors    *cursorSet
-	snapshots  *snapshots
 	origins    *Origins
 	sequences  *Sequences
 	producers  *Producers
@@ -123,7 +120,6 @@ type logWriter struct {
 }
 
 type openLedger struct {
-	record  ledger.Ledger
 	writer  *ledger.Writer
 	segment *Segment
 }
@@ -213,7 +209,7 @@ func (w *logWriter) push(a *Appender, e *Entry, done func(Position, error)) {
 
 // admit decides whether an entry is new. One that a producer has sent here gets the next sequence number.
 func (w *logWriter) admit(a *Appender, e *Entry) error {
-	sequencer, own := w.sequences.sequencer(), w.origins.current
+	sequencer, own := w.sequences.sequencer(), w.origins.current()
 	switch {
 	case a.err != nil:
 		return a.err
@@ -290,7 +286,7 @@ func (w *logWriter) advance() (written *ledger.Writer) {
 				w.scanHandle.MarkActive()
 				w.makeReadable()
 				if len(w.queue.Pending()) == 0 {
-					clear(w.producers.pending)
+					w.producers.forgetPending()
 				}
 			}
 			if w.rollover != nil && !w.queue.Rolling() {
@@ -300,6 +296,18 @@ func (w *logWriter) advance() (written *ledger.Writer) {
 			return written
 		}
 	}
+}
+
+// pending returns the appends that await their outcome, and inFlight those of them that the ledger's writer has.
+func (w *logWriter) pending() []queuedAppend  { return w.queue.Pending() }
+func (w *logWriter) inFlight() []queuedAppend { return w.queue.InFlight() }
+
+// rolling reports whether a ledger is being closed or made.
+func (w *logWriter) rolling() bool { return w.queue.Rolling() }
+
+// openedWithin reports whether a segment's ledger is the open one, and is younger than an age.
+func (w *logWriter) openedWithin(s *Segment, now time.Time, age time.Duration) bool {
+	return w.open != nil && w.open.segment == s && w.queue.LedgerAge(now) < age
 }
 
 func (w *logWriter) readProgress() {
@@ -318,9 +326,9 @@ func (w *logWriter) confirm(e *Entry, size int) {
 	s := w.chain.extend(e)
 	s.Newest = max(s.Newest, e.Time)
 	s.Bytes += int64(size)
-	s.add(w.producers.publishTime(e), size)
-	w.snapshots.behind += int64(size)
-	w.summary.add(e, w.origins.current)
+	s.add(w.publishTime(e), size)
+	w.summary.unsavedBytes += int64(size)
+	w.summary.add(e, w.origins.current())
 	e.SequenceIDs = nil
 	w.tail.add(e)
 	w.cursors.onEntryAppended(e)
@@ -352,7 +360,7 @@ func (w *logWriter) closeLedger() {
 	open := w.open
 	w.open = nil
 	_, broken := open.writer.Confirmed()
-	closed := open.record.ClosedAt(open.writer.Stop())
+	closed := open.writer.Finish()
 	change := w.chain.sealLast(w.summary.marks, w.records, closed.Save())
 	w.startStep(func(ctx context.Context) error {
 		if broken != nil {
@@ -366,18 +374,18 @@ func (w *logWriter) closeLedger() {
 func (w *logWriter) createLedger() {
 	s := &Segment{Start: w.chain.end, Before: w.summary.ownCount}
 	next := &openLedger{segment: s}
-	w.startStep(func(ctx context.Context) (err error) {
+	w.startStep(func(ctx context.Context) error {
 		w.awaitDiskSpace(ctx)
-		next.record, err = w.service.ledgers.Prepare(ctx, w.ledgerMetadata(""), w.placement(), false)
+		record, err := w.service.ledgers.Prepare(ctx, w.ledgerMetadata(""), w.placement(), false)
 		if err != nil {
 			return err
 		}
-		s.Ledger = next.record.ID
-		change := next.record.Save()
+		s.Ledger = record.ID
+		change := record.Save()
 		change.Puts = append(change.Puts, s.record(w.records))
-		next.record.Revision, err = w.records.commit(ctx, change)
+		record.Revision, err = w.records.commit(ctx, change)
 		if err == nil {
-			next.writer = w.service.ledgers.Write(next.record, false, func() { w.update(func() {}) })
+			next.writer = w.service.ledgers.Write(record, false, func() { w.update(func() {}) })
 		}
 		return err
 	}, func(err error) {
@@ -401,6 +409,15 @@ func (w *logWriter) awaitDiskSpace(ctx context.Context) {
 	}
 }
 
+// addOpenLedger puts the confirmed size of the open ledger, if there is one, under its id.
+func (w *logWriter) addOpenLedger(sizes map[int64]ledger.Point) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.open != nil {
+		sizes[w.open.segment.Ledger], _ = w.open.writer.Confirmed()
+	}
+}
+
 // rollOverIf has the open ledger take no more entries if due, which runs under mu, says so.
 func (w *logWriter) rollOverIf(due func(*openLedger) bool) {
 	w.update(func() {
@@ -416,15 +433,10 @@ func (w *logWriter) rollOver(ctx context.Context) error {
 	w.mu.Lock()
 	rollover := w.rollover
 	w.mu.Unlock()
-	if rollover == nil {
-		return nil
-	}
-	select {
-	case <-rollover:
-		return nil
-	case <-ctx.Done():
+	if rollover != nil && !tasks.Await(ctx, rollover) {
 		return ctx.Err()
 	}
+	return nil
 }
 
 // finish waits for the appends under way and closes the open ledger. No new ones are being admitted.
@@ -450,6 +462,6 @@ func (w *logWriter) shrink() {
 	w.queue.Shrink()
 	if len(w.queue.Pending()) == 0 {
 		w.sequences.forgetPending()
-		w.producers.pending = nil
+		w.producers.shrink()
 	}
 }

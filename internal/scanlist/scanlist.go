@@ -44,6 +44,17 @@ func (l *List[T]) Add(h *Handle[T], member T) {
 	h.MarkActive()
 }
 
+// All returns every member.
+func (l *List[T]) All() []T {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	members := make([]T, len(l.handles))
+	for i, h := range l.handles {
+		members[i] = h.member
+	}
+	return members
+}
+
 // Remove removes the member, if it is one.
 func (h *Handle[T]) Remove() {
 	l := h.list.Swap(nil)

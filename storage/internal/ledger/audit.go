@@ -46,18 +46,17 @@ type auditResponse struct {
 
 // ServeAudits tells the region's nodes what this bookie holds, until Close.
 func (l *Local) ServeAudits(c *Client) {
-	l.serveShortfall(c)
-	l.serveSuspects(c)
-	c.node.Handle(auditMethod, func(request []byte, reply func(error, ...[]byte)) {
-		var q auditRequest
-		if err := auditFormat.Unmarshal(request, &q); err != nil {
-			reply(err)
-			return
+	serve(c, auditMethod, auditFormat, l.startRead, func(_ context.Context, q auditRequest) (auditResponse, error) {
+		return l.handleAudit(c, q)
+	})
+	serve(c, suspectsMethod, auditFormat, l.startRead, func(context.Context, struct{}) (auditResponse, error) {
+		return auditResponse{Ledgers: l.suspects(c)}, nil
+	})
+	serve(c, shortfallMethod, auditFormat, l.tasks.Go, func(ctx context.Context, q shortfallQuery) (auditResponse, error) {
+		if err := c.known.awaitRevision(ctx, q.Revision); err != nil {
+			return auditResponse{}, err
 		}
-		l.runBlocking(func() {
-			s, err := l.handleAudit(c, q)
-			reply(err, auditFormat.Marshal(s))
-		})
+		return auditResponse{Ledgers: l.incomplete(ctx, c)}, nil
 	})
 }
 
@@ -129,12 +128,15 @@ func (l Ledger) Extent(copies []Copy) Point {
 
 // Lacking returns those of the first count entries that are in none of the ranges, which may be in any order.
 func Lacking(count int64, held ...[]volume.Range) (missing []volume.Range) {
-	all := slices.Concat(held...)
+	all, next := slices.Concat(held...), int64(0)
 	slices.SortFunc(all, func(a, b volume.Range) int { return cmp.Compare(a.First, b.First) })
-	for i := 1; i < len(all); i++ {
-		all[i].End = max(all[i].End, all[i-1].End)
+	for _, r := range append(all, volume.Range{First: count}) {
+		if end := min(r.First, count); next < end {
+			missing = append(missing, volume.Range{First: next, End: end})
+		}
+		next = max(next, r.End)
 	}
-	return lacking(all, count)
+	return missing
 }
 
 // ReadStopped returns the records in a stopped node's copy of the metadata, if it has one.
@@ -175,7 +177,7 @@ func (c *Client) CopyStatus(ctx context.Context, l Ledger) CopyStatus {
 		}
 	}
 	for _, contents := range answers {
-		status.Complete = status.Complete && len(answers) == len(l.Members) && !contents.Unchecked && len(lacking(contents.Ranges, due)) == 0
+		status.Complete = status.Complete && len(answers) == len(l.Members) && !contents.Unchecked && len(Lacking(due, contents.Ranges)) == 0
 	}
 	return status
 }
@@ -192,19 +194,4 @@ func (c *Client) inspectMembers(ctx context.Context, l Ledger) (answers []volume
 		}
 	}
 	return answers
-}
-
-// lacking returns the parts of the first count entries that are not in held.
-func lacking(held []volume.Range, count int64) (missing []volume.Range) {
-	next := int64(0)
-	for _, r := range held {
-		if end := min(r.First, count); next < end {
-			missing = append(missing, volume.Range{First: next, End: end})
-		}
-		next = r.End
-	}
-	if next < count {
-		missing = append(missing, volume.Range{First: next, End: count})
-	}
-	return missing
 }

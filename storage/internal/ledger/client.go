@@ -219,6 +219,26 @@ func (c *Client) call(ctx context.Context, node, method string, format stored.Fo
 	return format.Unmarshal(reply, response)
 }
 
+// serve answers such calls, each in a task that start starts. No bytes are the zero request.
+func serve[Request, Response any](c *Client, method string, format stored.Format, start func(func(context.Context)) bool, answer func(context.Context, Request) (Response, error)) {
+	c.node.Handle(method, func(data []byte, reply func(error, ...[]byte)) {
+		var request Request
+		if len(data) > 0 {
+			if err := format.Unmarshal(data, &request); err != nil {
+				reply(err)
+				return
+			}
+		}
+		started := start(func(ctx context.Context) {
+			response, err := answer(ctx, request)
+			reply(err, format.Marshal(response))
+		})
+		if !started {
+			reply(volume.ErrClosed)
+		}
+	})
+}
+
 // restore stores entries on a bookie, past any fence.
 func (c *Client) restore(ctx context.Context, member bookie.ID, id, first int64, entries [][]byte) error {
 	batch := volume.Batch{Ledger: id, First: first, Entries: entries, Urgent: true}

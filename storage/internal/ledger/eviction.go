@@ -11,7 +11,6 @@ import (
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
-	"github.com/geminga-mq/geminga/storage/internal/volume"
 )
 
 // A bookie whose disk is low asks every broker which of its ledgers may be evicted, picks the time
@@ -55,29 +54,19 @@ type Evictor interface {
 
 // ServeEvictions serves the calls of bookies that are low, as tasks of a group.
 func (c *Client) ServeEvictions(group *tasks.Group, evictor Evictor) {
-	serve := func(method string, answer func(ctx context.Context, request eviction, held func(int64) bool) eviction) {
-		c.node.Handle(method, func(data []byte, reply func(error, ...[]byte)) {
-			var request eviction
-			if err := evictionFormat.Unmarshal(data, &request); err != nil {
-				reply(err)
-				return
-			}
-			held := func(id int64) bool {
-				l, _ := c.known.get(id)
-				return slices.Contains(l.Members, request.Bookie)
-			}
-			if !group.Go(func(ctx context.Context) { reply(nil, evictionFormat.Marshal(answer(ctx, request, held))) }) {
-				reply(volume.ErrClosed)
-			}
-		})
+	heldBy := func(member bookie.ID) func(int64) bool {
+		return func(id int64) bool {
+			l, _ := c.known.get(id)
+			return slices.Contains(l.Members, member)
+		}
 	}
-	serve(evictableMethod, func(_ context.Context, request eviction, held func(int64) bool) eviction {
-		return eviction{Evictable: oldest(evictor.Evictable(held), request.Wanted)}
+	serve(c, evictableMethod, evictionFormat, group.Go, func(_ context.Context, request eviction) (eviction, error) {
+		return eviction{Evictable: oldest(evictor.Evictable(heldBy(request.Bookie)), request.Wanted)}, nil
 	})
-	serve(evictMethod, func(ctx context.Context, request eviction, held func(int64) bool) eviction {
+	serve(c, evictMethod, evictionFormat, group.Go, func(ctx context.Context, request eviction) (eviction, error) {
 		ctx, cancel := context.WithTimeout(ctx, evictTimeout)
 		defer cancel()
-		return eviction{Evicted: evictor.Evict(ctx, held, request.Through)}
+		return eviction{Evicted: evictor.Evict(ctx, heldBy(request.Bookie), request.Through)}, nil
 	})
 }
 

@@ -132,12 +132,17 @@ func (l *Local) isOpen(id int64, done func(bool, error)) {
 	}
 }
 
-func (l *Local) runBlocking(work func()) {
-	if !l.tasks.Go(func(context.Context) {
+// startRead runs work that reads the disk as a task, of which only so many run at a time.
+func (l *Local) startRead(work func(context.Context)) (started bool) {
+	return l.tasks.Go(func(ctx context.Context) {
 		l.reads <- struct{}{}
 		defer func() { <-l.reads }()
-		work()
-	}) {
+		work(ctx)
+	})
+}
+
+func (l *Local) runBlocking(work func()) {
+	if !l.startRead(func(context.Context) { work() }) {
 		work()
 	}
 }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
@@ -188,40 +187,29 @@ func (c *Client) AbandonCopies(ctx context.Context, id int64) error {
 
 // Suspects returns the ledgers that may have entries with no sound copy. It makes one call to each bookie.
 func (c *Client) Suspects(ctx context.Context) []int64 {
-	var mu sync.Mutex
-	suspects, listed := map[int64]bool{}, map[bookie.ID]bool{}
 	bookies := c.watcher.snapshot().bookies
-	tasks.Each(bookies, len(bookies), func(b bookieStatus) {
+	// One that does not answer shows in the shortfall.
+	reported, _ := tasks.Map(bookies, func(b bookieStatus) (ids []int64, err error) {
 		var answer auditResponse
 		if !b.down {
-			// One that does not answer shows in the shortfall.
-			_ = c.call(ctx, b.ID.Node(), suspectsMethod, auditFormat, nil, &answer)
+			err = c.call(ctx, b.ID.Node(), suspectsMethod, auditFormat, nil, &answer)
 		}
-		mu.Lock()
-		defer mu.Unlock()
-		listed[b.ID] = true
-		for _, id := range answer.Ledgers {
-			suspects[id] = true
-		}
+		return answer.Ledgers, err
 	})
+	suspects := slices.Concat(reported...)
 	for l := range c.known.all {
 		gone := 0
 		for _, member := range l.Members {
-			if !listed[member] {
+			if !slices.ContainsFunc(bookies, func(b bookieStatus) bool { return b.ID == member }) {
 				gone++
 			}
 		}
 		if gone >= l.AckQuorum || l.State == Recovering {
-			suspects[l.ID] = true
+			suspects = append(suspects, l.ID)
 		}
 	}
-	return slices.Sorted(maps.Keys(suspects))
-}
-
-func (l *Local) serveSuspects(c *Client) {
-	c.node.Handle(suspectsMethod, func(_ []byte, reply func(error, ...[]byte)) {
-		l.runBlocking(func() { reply(nil, auditFormat.Marshal(auditResponse{Ledgers: l.suspects(c)})) })
-	})
+	slices.Sort(suspects)
+	return slices.Compact(suspects)
 }
 
 // suspects leaves out the closed ledgers that this bookie has whole, whatever it may have lost beyond their ends.
@@ -235,7 +223,7 @@ func (l *Local) suspects(c *Client) (ids []int64) {
 		}
 	}
 	for _, record := range records {
-		if record.State != Closed || len(lacking(l.disk.Contents(record.ID).Ranges, record.Entries)) > 0 {
+		if record.State != Closed || len(Lacking(record.Entries, l.disk.Contents(record.ID).Ranges)) > 0 {
 			ids = append(ids, record.ID)
 		}
 	}

@@ -14,6 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
 )
@@ -58,10 +59,16 @@ func (l *Local) StartRepair(c *Client, logger *slog.Logger, metrics prometheus.R
 			Name: "geminga_repair_unfinished_ledgers", Help: "Ledgers that this bookie's last pass could not repair.",
 		}),
 	}
-	catchUp := l.startCatchUp(c)
+	r.startCatchUp()
+	started := time.Now()
 	l.tasks.Go(func(ctx context.Context) {
 		for more := true; more; more = tasks.Sleep(ctx, repairInterval) {
-			catchUp.during(ctx, r.pass)
+			// A pass is the last that CaughtUp waits for if no ledger is left to close.
+			last := l.caughtUp.Err() == nil && (time.Since(started) > closeWaitTimeout || !r.awaitsClosing())
+			r.pass(ctx)
+			if last && ctx.Err() == nil {
+				l.markCaughtUp()
+			}
 		}
 	})
 	l.tasks.Go(func(ctx context.Context) {
@@ -137,7 +144,7 @@ func (r *repairer) plan(l Ledger, view bookieSnapshot) func(context.Context) err
 func (r *repairer) fill(ctx context.Context, id, count int64) error {
 	disk := r.local.disk
 	var unreadable error
-	for _, hole := range lacking(disk.Contents(id).Ranges, count) {
+	for _, hole := range Lacking(count, disk.Contents(id).Ranges) {
 		for next := hole.First; next < hole.End; {
 			if err := disk.Writable(); err != nil {
 				return err
@@ -215,48 +222,27 @@ const (
 	closeWaitTimeout = 10 * time.Second
 )
 
-// catchUp tells when a bookie that has started has fetched what it missed, as far as that can be done.
-type catchUp struct {
-	local   *Local
-	client  *Client
-	started time.Time
-}
-
 // CaughtUp is closed once repair has been through all that this bookie may have missed, whatever the outcome.
 // It is closed earlier if all other bookies are catching up too, so that a region which starts has a node that is ready.
 func (l *Local) CaughtUp() <-chan struct{} { return l.caughtUp.Done() }
 
-func (l *Local) startCatchUp(c *Client) *catchUp {
-	u := &catchUp{local: l, client: c, started: time.Now()}
-	c.node.Handle(catchingUpMethod, func(_ []byte, reply func(error, ...[]byte)) {
-		if l.caughtUp.Err() == nil {
-			reply(nil, []byte{1})
-		} else {
-			reply(nil, []byte{0})
-		}
+func (r *repairer) startCatchUp() {
+	l := r.local
+	r.client.node.Handle(catchingUpMethod, func(_ []byte, reply func(error, ...[]byte)) {
+		reply(nil, stored.AppendBool(nil, l.caughtUp.Err() == nil))
 	})
 	l.tasks.Go(func(ctx context.Context) {
 		for l.caughtUp.Err() == nil && tasks.Sleep(ctx, pollInterval) {
-			if u.othersAreBehindToo(ctx) {
+			if r.othersAreBehindToo(ctx) {
 				l.markCaughtUp()
 			}
 		}
 	})
-	return u
-}
-
-// during runs a pass of repair, which is the last that is waited for if no ledger is left to close.
-func (u *catchUp) during(ctx context.Context, pass func(context.Context)) {
-	last := u.local.caughtUp.Err() == nil && (time.Since(u.started) > closeWaitTimeout || !u.awaitsClosing())
-	pass(ctx)
-	if last && ctx.Err() == nil {
-		u.local.markCaughtUp()
-	}
 }
 
 // awaitsClosing reports whether a ledger from before the start is still open. Only its close tells what this bookie lacks of it.
-func (u *catchUp) awaitsClosing() bool {
-	c, self := u.client, u.local.ID.Node()
+func (r *repairer) awaitsClosing() bool {
+	c, self := r.client, r.local.ID.Node()
 	c.watcher.mu.Lock()
 	started := c.watcher.registrations[self].revision
 	c.watcher.mu.Unlock()
@@ -271,12 +257,12 @@ func (u *catchUp) awaitsClosing() bool {
 	return false
 }
 
-func (u *catchUp) othersAreBehindToo(ctx context.Context) bool {
-	for id := range u.client.watcher.up() {
-		if id == u.local.ID {
+func (r *repairer) othersAreBehindToo(ctx context.Context) bool {
+	for id := range r.client.watcher.up() {
+		if id == r.local.ID {
 			continue
 		}
-		reply, err := await(ctx, func(done func([]byte, error)) { u.client.node.Send(id.Node(), catchingUpMethod, nil, done) })
+		reply, err := await(ctx, func(done func([]byte, error)) { r.client.node.Send(id.Node(), catchingUpMethod, nil, done) })
 		if err != nil || !slices.Equal(reply, []byte{1}) {
 			return false
 		}

@@ -11,7 +11,6 @@ import (
 
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
-	"github.com/geminga-mq/geminga/storage/internal/volume"
 )
 
 const (
@@ -77,27 +76,6 @@ func (c *Client) degraded(up map[bookie.ID]bool) int {
 	})
 }
 
-func (l *Local) serveShortfall(c *Client) {
-	c.node.Handle(shortfallMethod, func(request []byte, reply func(error, ...[]byte)) {
-		var q shortfallQuery
-		if len(request) > 0 {
-			if err := auditFormat.Unmarshal(request, &q); err != nil {
-				reply(err)
-				return
-			}
-		}
-		if !l.tasks.Go(func(ctx context.Context) {
-			if err := c.known.awaitRevision(ctx, q.Revision); err != nil {
-				reply(err)
-				return
-			}
-			reply(nil, auditFormat.Marshal(auditResponse{Ledgers: l.incomplete(ctx, c)}))
-		}) {
-			reply(volume.ErrClosed)
-		}
-	})
-}
-
 // incomplete returns the ledgers that this bookie has yet to fill.
 func (l *Local) incomplete(ctx context.Context, c *Client) []int64 {
 	due := map[int64]int64{}
@@ -112,7 +90,7 @@ func (l *Local) incomplete(ctx context.Context, c *Client) []int64 {
 	if len(due) > 0 && tasks.Sleep(ctx, catchUpTime) {
 		maps.DeleteFunc(due, func(id, final int64) bool {
 			_, known := c.known.get(id)
-			return !known || len(lacking(l.disk.Contents(id).Ranges, final)) == 0
+			return !known || len(Lacking(final, l.disk.Contents(id).Ranges)) == 0
 		})
 	}
 	return slices.Collect(maps.Keys(due))
@@ -126,7 +104,7 @@ func (l *Local) lacks(record Ledger) (final int64, short bool) {
 	if record.State == Closed {
 		final = record.Entries
 	}
-	return final, len(lacking(contents.Ranges, final)) > 0
+	return final, len(Lacking(final, contents.Ranges)) > 0
 }
 
 // RegisterMetrics reports the region's ledgers from what this node knows already, so a scrape asks no bookie.

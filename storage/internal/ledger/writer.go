@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
 	"github.com/geminga-mq/geminga/storage/internal/volume"
 )
@@ -160,6 +161,9 @@ func (w *Writer) Stop() Point {
 	return w.confirmed
 }
 
+// Finish stops the writer, and returns the ledger's record, closed at what it has confirmed. The caller saves that.
+func (w *Writer) Finish() Ledger { return w.ledger.ClosedAt(w.Stop()) }
+
 // degraded reports whether a member is missing entries.
 func (w *Writer) degraded() bool {
 	w.mu.Lock()
@@ -177,12 +181,7 @@ type BlockingWriter struct {
 // WriteBlocking is Write for a BlockingWriter.
 func (c *Client) WriteBlocking(l Ledger, urgent bool) *BlockingWriter {
 	progress := make(chan struct{}, 1)
-	return &BlockingWriter{progress: progress, Writer: c.Write(l, urgent, func() {
-		select {
-		case progress <- struct{}{}:
-		default:
-		}
-	})}
+	return &BlockingWriter{progress: progress, Writer: c.Write(l, urgent, func() { tasks.Signal(progress) })}
 }
 
 // Add is Writer.Add.
@@ -202,9 +201,7 @@ func (w *BlockingWriter) Await(ctx context.Context, unconfirmed int64) error {
 		if err != nil || unconfirmed > 0 && w.added.Bytes-confirmed.Bytes <= unconfirmed {
 			return err
 		}
-		select {
-		case <-w.progress:
-		case <-ctx.Done():
+		if !tasks.Await(ctx, w.progress) {
 			return ctx.Err()
 		}
 	}
