@@ -99,3 +99,17 @@ func TestASeekThatIsBeingSavedOutlastsItsCaller(t *testing.T) {
 		t.Errorf("the next owner finds the cursor at %d", floor)
 	}
 }
+
+func TestAWriteThatWaitedForADeletionDoesNotBringTheLogBack(t *testing.T) {
+	t.Parallel()
+	s := startService(t, Options{}, quickTiming)
+	l := openLog(t, s)
+	// Delete stops the log's tasks only after this, so one that waits for the metadata gets its turn in between.
+	must(t, l.records.delete(t.Context()))
+	if err := l.Properties.Set(t.Context(), "late", "write"); err == nil {
+		t.Error("a deleted log has taken a property")
+	}
+	if exists, err := s.HasLog(t.Context(), testLog); err != nil || exists {
+		t.Errorf("the log exists: %v, %v", exists, err)
+	}
+}

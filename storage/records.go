@@ -154,6 +154,7 @@ func (r *logRecords) delete(ctx context.Context) error {
 	if err == nil {
 		err = r.deleteParts(ctx)
 	}
+	r.err = cmp.Or(r.err, errClosed)
 	return err
 }
 
