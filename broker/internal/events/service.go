@@ -22,12 +22,15 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
 )
+
+
 
 // A namespace that has an events topic has a flag in the metadata, and each node watches them all at once.
 // So a namespace without one needs no goroutine, and its topics wait for no other node.
@@ -259,12 +262,13 @@ func (s *Service) ask(ctx context.Context, c rpcRequest) (update, error) {
 	return s.send(ctx, owner, c)
 }
 
+// send drops the code of a refusal: the other node may be behind this one, and a client that is given the code gives up.
 func (s *Service) send(ctx context.Context, node string, c rpcRequest) (n update, err error) {
 	reply, err := s.node.Call(ctx, node, method, callFormat.Marshal(c))
 	if err == nil {
 		err = callFormat.Unmarshal(reply, &n)
 	}
-	return n, err
+	return n, errcode.Unavailable.Wrap(err)
 }
 
 func (s *Service) handle(data []byte, reply func(error, ...[]byte)) {
