@@ -72,7 +72,6 @@ type Store struct {
 	rollback rollbackGuard
 }
 
-// Get reads one record.
 func (s *Store) Get(ctx context.Context, key string) (Record, error) {
 	reply, err := retry(ctx, s, func(ctx context.Context) (*clientv3.GetResponse, error) {
 		return s.get(ctx, s.root+key)

@@ -27,7 +27,6 @@ type Region struct {
 	sockets []*socket
 }
 
-// NodeName names a Region's nodes.
 func NodeName(i int) string { return fmt.Sprint("node-", i) }
 
 // NewRegion starts at least three nodes, each a broker and a bookie on the rack given for it.
@@ -80,7 +79,6 @@ func (r *Region) Start(nodes ...int) {
 	}
 }
 
-// Stop stops a node if it is running.
 func (r *Region) Stop(i int) {
 	if r.Nodes[i] != nil {
 		r.Nodes[i].Close()

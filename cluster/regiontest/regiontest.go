@@ -56,7 +56,6 @@ type Metadata struct {
 	store *cluster.Store
 }
 
-// MetadataOf returns that of a node's region.
 func MetadataOf(t testing.TB, node *cluster.Node) Metadata { return Metadata{t, node.Store()} }
 
 // Replace changes the first place where a record has some text.

@@ -41,7 +41,6 @@ func (s *Service) Follow(namespace names.Namespace) {
 	s.startFollowing(namespace)
 }
 
-// Unfollow undoes one Follow.
 func (s *Service) Unfollow(namespace names.Namespace) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -30,8 +30,6 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 )
 
-
-
 // A namespace that has an events topic has a flag in the metadata, and each node watches them all at once.
 // So a namespace without one needs no goroutine, and its topics wait for no other node.
 const flagPrefix = "events/"

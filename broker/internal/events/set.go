@@ -155,7 +155,6 @@ func (sets topicSets) topicPolicies(generations policy.Generations) TopicPolicie
 	return TopicPolicies{Local: local.values(hlc.Stamp{}), Global: sets.effective(true, generations).values(hidden)}
 }
 
-// Scope returns the global policies, or the local ones.
 func (o TopicPolicies) Scope(global bool) policy.Values {
 	if global {
 		return o.Global

@@ -17,7 +17,6 @@ import (
 // maxListed bounds the bytes of the schemas in one list.
 const maxListed = 64 << 20
 
-// Version describes one version of a topic's schema.
 type Version struct {
 	Number int64
 	// Time is when it was added, in Unix milliseconds.
@@ -56,12 +55,10 @@ func (r *Registry) Get(ctx context.Context, topic names.Topic, number int64) (Ve
 		return Version{}, err
 	}
 	v, found := seen.current.live().byNumber(number)
-	if !found {
-		v, found = seen.deletedTopic.live().byNumber(number)
-		if found {
-			if found, err = r.hasRetainedLog(ctx, seen.topic); err != nil {
-				return Version{}, err
-			}
+	if old, deleted := seen.deletedTopic.live().byNumber(number); deleted && !found {
+		v = old
+		if found, err = r.hasRetainedLog(ctx, seen.topic); err != nil {
+			return Version{}, err
 		}
 	}
 	if !found {

@@ -106,7 +106,6 @@ func (r *Registry) updateCache(blobSet storage.BlobSet) (rec record, err error) 
 	return rec, nil
 }
 
-// cached returns the cached record of a subject.
 func (r *Registry) cached(subject names.Topic) (record, bool) {
 	r.mu.RLock()
 	defer r.mu.RUnlock()

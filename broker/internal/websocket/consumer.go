@@ -116,7 +116,6 @@ type command struct {
 	PermitMessages *int64 `json:"permitMessages"`
 }
 
-// chargeState charges for what the socket remembers.
 func (c *consumer) chargeState() { c.buffer.setStateBytes(c.assembling.Load() + c.window.footprint()) }
 
 func (c *consumer) handle(frame []byte) error {

@@ -67,7 +67,6 @@ type Gateway struct {
 	sessions sync.Map // the keys are the open ones
 }
 
-// New returns a gateway with no sockets.
 func New(o Options) *Gateway {
 	g := &Gateway{Options: o, tasks: tasks.NewGroup()}
 	g.tasks.Every(stuckCheckInterval, g.closeStuck)
@@ -392,7 +391,6 @@ func badInput(code int, format string, args ...any) error {
 	return &clientError{kind: errcode.Malformed, code: code, reason: fmt.Sprintf(format, args...)}
 }
 
-// refused turns an owner's refusal into a clientError.
 func (s *session) refused(code pb.Code, reason string) error {
 	p := &clientError{kind: errcode.Unavailable, code: codeSubscribe, reason: reason}
 	if s.Role == Producer {

@@ -29,7 +29,6 @@ type receivedEntry struct {
 	cost   int64 // of the socket's buffer
 }
 
-// partitionConsumer is a consumer on one partition.
 type partitionConsumer struct {
 	consumer   *consumer
 	topic      names.Topic

@@ -50,7 +50,6 @@ type producerMessage struct {
 	DeliverAfterMs      int64             `json:"deliverAfterMs"`
 }
 
-// receipt answers a producerMessage.
 type receipt struct {
 	Result    string          `json:"result"`
 	MessageID string          `json:"messageId,omitempty"`

@@ -57,7 +57,6 @@ func init() {
 // Peer is a node that embeds a member.
 type Peer struct{ Name, Address string }
 
-// Options describes this node's member.
 type Options struct {
 	Dir    string
 	Region string

@@ -196,7 +196,6 @@ const (
 	warnInterval     = 5 * time.Second
 )
 
-// Lookup returns the addresses of a host.
 type Lookup func(ctx context.Context, host string) ([]netip.Addr, error)
 
 func lookUpInDNS(ctx context.Context, host string) ([]netip.Addr, error) {

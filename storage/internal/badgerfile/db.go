@@ -173,7 +173,6 @@ func recoverPanics(f func() error) (err error) {
 	return f()
 }
 
-// badgerLog is Badger's logger.
 type badgerLog struct{ logger *slog.Logger }
 
 // Errorf logs at debug level: the store reports what matters itself, once and not for every key.

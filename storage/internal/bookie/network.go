@@ -75,7 +75,6 @@ func (n *Network) Writable(id ID, done func(error)) {
 	n.call(id, writableMethod, [][]byte{newRequest(id)}, func(_ *stored.Fields, err error) { done(err) })
 }
 
-// Add is Bookie.Add.
 func (n *Network) Add(id ID, batch volume.Batch, done func(error)) {
 	if id == n.self {
 		n.local.Add(batch, done)
@@ -84,7 +83,6 @@ func (n *Network) Add(id ID, batch volume.Batch, done func(error)) {
 	n.sendBatch(id, addMethod, batch, done)
 }
 
-// Restore is Bookie.Restore.
 func (n *Network) Restore(id ID, batch volume.Batch, done func(error)) {
 	if id == n.self {
 		n.local.Restore(batch, done)
@@ -93,7 +91,6 @@ func (n *Network) Restore(id ID, batch volume.Batch, done func(error)) {
 	n.sendBatch(id, restoreMethod, batch, done)
 }
 
-// Inspect is Bookie.Inspect.
 func (n *Network) Inspect(id ID, ledger int64, fence bool, done func(volume.Contents, error)) {
 	if id == n.self {
 		n.local.Inspect(ledger, fence, done)
@@ -106,7 +103,6 @@ func (n *Network) Inspect(id ID, ledger int64, fence bool, done func(volume.Cont
 	})
 }
 
-// Read is Bookie.Read.
 func (n *Network) Read(id ID, q Query, done func([][]byte, error)) {
 	if id == n.self {
 		n.local.Read(q, done)

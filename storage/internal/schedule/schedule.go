@@ -128,7 +128,6 @@ func (s *Schedule) Forget(below, dueBy int64) {
 	})
 }
 
-// Len returns the number of entries.
 func (s *Schedule) Len() (entries int64) {
 	for _, b := range s.blocks {
 		entries += int64(len(b.slots))

@@ -70,7 +70,6 @@ type pack struct {
 	size    int // of the value
 }
 
-// appendTo appends the pack's value to dst.
 func (p *pack) appendTo(dst []byte) []byte {
 	start := len(dst)
 	dst = appendKey(append(dst, formatVersion, 0, 0, 0, 0), p.packKey)

@@ -131,7 +131,6 @@ func (s *Store) saveLocked(v *volume) error {
 	return err
 }
 
-// fileInfo describes a file of a sealed volume.
 type fileInfo struct {
 	name     string
 	size     int64

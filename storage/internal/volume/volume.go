@@ -159,7 +159,6 @@ func (rs ranges) from(entry int64) int {
 	return sort.Search(len(rs), func(i int) bool { return rs[i].End > entry })
 }
 
-// find returns the range that holds entry.
 func (rs ranges) find(entry int64) (Range, bool) {
 	if i := rs.from(entry); i < len(rs) && rs[i].First <= entry {
 		return rs[i], true
