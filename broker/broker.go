@@ -221,7 +221,7 @@ func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *sta
 		Secured: o.Auth != nil, Memory: o.Shares, Logger: logger,
 	})
 	s.above.add(sockets.Close) // before the topics close, so that their acks reach this node's
-	auditLog := &audit.Log{Node: o.Node, Logger: logger}
+	auditLog := &audit.Log{Node: o.Node}
 	moves := failover.Start(failover.Options{
 		Node: o.Node, Catalog: o.Catalog, Links: o.Links, Auth: o.Auth, Logger: logger, Second: o.moveSecond,
 		Topics: s.topics, Directory: p.Directory, Ownership: ownership, Leases: p.Leases, Schemas: p.Schemas,
@@ -249,9 +249,9 @@ func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *sta
 	s.http = admin.Serve(nonNilListeners(o.HTTP, o.HTTPS), admin.Options{
 		Options: ops.Options{
 			Node: o.Node, Catalog: o.Catalog, Links: o.Links, Storage: o.Storage, Ownership: ownership, Topics: s.topics,
-			Directory: p.Directory, Lookup: resolver, Deletions: p.Deletions, Losses: p.Losses, Schemas: p.Schemas, Audit: auditLog,
+			Directory: p.Directory, Lookup: resolver, Deletions: p.Deletions, Losses: p.Losses, Schemas: p.Schemas,
 		},
-		Events: p.Events, MetadataMemory: o.Shares.Metadata, TopicMetrics: topicMetrics.Metrics, Sockets: sockets, Failover: moves,
+		Audit: auditLog, Events: p.Events, MetadataMemory: o.Shares.Metadata, TopicMetrics: topicMetrics.Metrics, Sockets: sockets, Failover: moves,
 		Metrics: o.Metrics, Probes: o.Probes, Auth: o.Auth, Logger: logger, ConnLimiter: o.Limits.connLimiter("HTTP", httpFileShare, logger),
 	})
 }

@@ -129,6 +129,7 @@ func TestFullMetadataStoreRefusesWhatIsNewAndServesTheRest(t *testing.T) {
 		_, err := c[1].request(http.MethodDelete, "/admin/v2/persistent/"+doomed)
 		return err
 	})
+	check(t, equal("records of the delete", strings.Count(c[1].get("/geminga/v1/changes"), `"persistent/doomed"`), 1))
 	for _, namespace := range made[:len(made)/2] {
 		_, err := c[1].request(http.MethodDelete, "/admin/v2/namespaces/"+namespace)
 		check(t, err)

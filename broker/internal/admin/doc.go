@@ -15,8 +15,8 @@
 //
 //   - Any node answers any route. A node that is no broker relays the whole request to a broker.
 //   - A route that names no permission is refused to everybody.
-//   - A change is audited unless its route says otherwise. It runs to its end even if its caller hangs up, unless it
-//     times out or the server stops.
+//   - A change is audited once, by the broker that took it, unless its route says otherwise. It runs to its end even
+//     if its caller hangs up, unless it times out or the server stops.
 //   - An error's code decides its status (package errcode). What is not implemented answers 501, and so does a body with
 //     an unknown key that sets something.
 package admin

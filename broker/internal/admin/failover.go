@@ -21,7 +21,7 @@ func (h *failoverHandlers) routes() []route {
 	const path = gemingaV1 + "/failover/{tenant}/{namespace}"
 	return []route{
 		on(get+path, tenantAdmin, with(h.find.namespace, h.getFailover)),
-		on(post+path, tenantAdmin, with(h.find.namespace, h.stepFailover), auditedByOperation, allowedWhenFull),
+		on(post+path, tenantAdmin, with(h.find.namespace, h.stepFailover), notAudited, allowedWhenFull), // the move records its own stages
 		on(get+path+"/serviceUrl", mayList, with(h.find.namespace, h.getServiceURL)),
 	}
 }

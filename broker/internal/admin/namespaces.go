@@ -26,12 +26,12 @@ func (h *namespaceHandlers) routes() []route {
 	return []route{
 		on(get+v2+"/namespaces/{tenant}", tenantAdmin, with(h.find.tenant, h.listNamespaces)),
 		on(get+ops.NamespacePath, tenantAdmin, with(h.find.namespace, h.getNamespace)),
-		on(put+ops.NamespacePath, tenantAdmin, with((*request).namespace, h.createNamespace), auditedByOperation),
-		on(del+ops.NamespacePath, tenantAdmin, with((*request).namespace, h.deleteNamespace), auditedByOperation),
+		on(put+ops.NamespacePath, tenantAdmin, with((*request).namespace, h.createNamespace)),
+		on(del+ops.NamespacePath, tenantAdmin, with((*request).namespace, h.deleteNamespace)),
 		on(ops.BundlesRoute, tenantAdmin, with(h.find.namespace, h.getBundles)),
-		on(put+ops.NamespacePath+"/unload", superuser, with(scope, h.unload), auditedByOperation, allowedWhenFull),
-		on(put+ops.NamespacePath+"/{bundle}/unload", superuser, with(scope, h.unload), auditedByOperation, allowedWhenFull),
-		on(put+ops.NamespacePath+"/{bundle}/split", superuser, with(scope, h.split), auditedByOperation),
+		on(put+ops.NamespacePath+"/unload", superuser, with(scope, h.unload), allowedWhenFull),
+		on(put+ops.NamespacePath+"/{bundle}/unload", superuser, with(scope, h.unload), allowedWhenFull),
+		on(put+ops.NamespacePath+"/{bundle}/split", superuser, with(scope, h.split)),
 	}
 }
 
@@ -75,7 +75,7 @@ func (h *namespaceHandlers) createNamespace(r *request, name names.Namespace) (_
 	if err != nil {
 		return nil, err
 	}
-	return nil, h.namespaces.Create(r.ctx, r.caller, n, r.bodyText())
+	return nil, h.namespaces.Create(r.ctx, r.caller, n)
 }
 
 func (h *namespaceHandlers) deleteNamespace(r *request, name names.Namespace) (any, error) {

@@ -26,9 +26,9 @@ func (h *nodeHandlers) routes() []route {
 	named := h.find.registeredNode
 	return []route{
 		on(ops.NodesRoute, superuser, func(r *request) (any, error) { return h.reporter.Nodes(r.ctx) }),
-		on(del+path, superuser, perform(named, h.nodes.Remove), auditedByOperation),
-		on(post+path+"/drain", superuser, with(named, h.drain), auditedByOperation, allowedWhenFull),
-		on(del+path+"/drain", superuser, with(named, h.drain), auditedByOperation),
+		on(del+path, superuser, perform(named, h.nodes.Remove)),
+		on(post+path+"/drain", superuser, with(named, h.drain), allowedWhenFull),
+		on(del+path+"/drain", superuser, with(named, h.drain)),
 		on(get+gemingaV1+"/upgrade", superuser, h.getUpgrade),
 		on(post+gemingaV1+"/upgrade", superuser, h.finalizeUpgrade, allowedWhenFull),
 	}

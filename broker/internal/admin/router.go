@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -13,7 +14,6 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/audit"
 	"github.com/geminga-mq/geminga/broker/internal/console"
 	"github.com/geminga-mq/geminga/broker/internal/lookup"
-	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/errcode"
@@ -88,15 +88,15 @@ func (h *router) serve(w http.ResponseWriter, r *http.Request) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	if redirect, err := h.redirectToServingRegion(req); redirect != nil || err != nil {
+	if redirect, err := h.redirectToServingRegion(req, route); redirect != nil || err != nil {
 		return redirect, err
 	}
 	if err := h.checkMetadataSpace(req, route); err != nil {
 		return nil, err
 	}
 	result, err := route.handle(req)
-	if err == nil && route.audited() {
-		h.audit.Write(req.ctx, req.caller, auditRecord(req, route))
+	if err == nil && r.Method != http.MethodGet && !route.is(notAudited) && !req.caller.Forwarded {
+		h.writeAuditRecord(req, route)
 	}
 	return result, err
 }
@@ -107,8 +107,10 @@ func requestContext(server context.Context, w http.ResponseWriter, r *http.Reque
 	if r.Method == http.MethodGet {
 		return context.WithTimeout(r.Context(), readTimeout)
 	}
-	_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(ops.ChangeTimeout + writeTimeout)) // if not, only the answer is lost
-	return ops.Detach(r.Context(), server)
+	_ = http.NewResponseController(w).SetWriteDeadline(time.Now().Add(changeTimeout + writeTimeout)) // if not, only the answer is lost
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), changeTimeout)
+	stop := context.AfterFunc(server, cancel)
+	return ctx, func() { stop(); cancel() }
 }
 
 // decodePlusAsSpace takes a "+" in the path for a space, within the name of a topic or a subscription. That is how the Java
@@ -131,17 +133,14 @@ func (h *router) decodePlusAsSpace(r *request, matched route) {
 // redirectToServingRegion returns a redirect for a request about a topic that is pinned to another region, and
 // otherwise nil. A witness region, which only votes on a namespace's home, also redirects what clients ask before a
 // lookup.
-func (h *router) redirectToServingRegion(r *request) (http.Handler, error) {
-	if path := r.URL.Path; r.Method == http.MethodGet && (strings.HasPrefix(path, "/admin/v2/schemas/") || strings.HasSuffix(path, "/partitions") || strings.HasSuffix(path, "/topics")) {
-		if namespace, err := r.namespace(); err == nil && h.catalog.Terms.IsWitnessFor(namespace) {
-			return r.redirect(h.lookup.RegionToAsk(r.ctx, namespace), r.URL.RequestURI())
-		}
-	}
-	if r.pathValues["topic"] == "" {
-		return nil, nil
-	}
+func (h *router) redirectToServingRegion(r *request, matched route) (http.Handler, error) {
 	namespace, err := r.namespace()
-	if err != nil {
+	switch {
+	case err == nil && matched.is(askedBeforeLookup) && h.catalog.Terms.IsWitnessFor(namespace):
+		return r.redirect(h.lookup.RegionToAsk(r.ctx, namespace), r.URL.RequestURI())
+	case r.pathValues["topic"] == "":
+		return nil, nil
+	case err != nil:
 		return nil, err
 	}
 	region, elsewhere := h.lookup.PinnedElsewhere(namespace)
@@ -168,14 +167,9 @@ func (h *router) checkMetadataSpace(r *request, matched route) error {
 	return err
 }
 
-// audited reports whether the router records a call that has succeeded.
-func (r route) audited() bool {
-	return r.method != http.MethodGet && !r.is(notAudited) && !r.is(auditedByOperation)
-}
-
-// auditRecord describes a call by its path and its body.
-func auditRecord(r *request, matched route) audit.Record {
-	record := audit.Record{Tenant: r.pathValues["tenant"], Method: r.Method}
+// writeAuditRecord describes a call by its path and its body.
+func (h *router) writeAuditRecord(r *request, matched route) {
+	kind, record := audit.Catalog, audit.Record{ChangedBy: r.role(), Tenant: r.pathValues["tenant"], Method: r.Method}
 	if namespace, err := r.namespace(); err == nil {
 		record.Namespace = namespace.String()
 	}
@@ -189,15 +183,28 @@ func auditRecord(r *request, matched route) audit.Record {
 			path = append(path, part)
 		}
 	}
-	if matched.is(auditedWithSection) {
-		path = slices.Insert(path, 0, matched.pattern[2])
-	}
-	if quota := r.query.Get("backlogQuotaType"); quota != "" {
-		path = append(path, quota)
-	}
-	record.Policy = strings.Join(path, "/")
 	if !matched.is(secretBody) {
 		record.Value = r.bodyText()
 	}
-	return record
+	switch {
+	case matched.is(auditedForTopic):
+		kind = audit.Topics
+	case matched.is(auditedForSubscription):
+		kind = audit.Subscriptions
+	case matched.is(auditedWithSection):
+		path = slices.Insert(path, 0, matched.pattern[2])
+	}
+	if kind != audit.Catalog {
+		// Without its domain, the delete of a topic would read as the removal of a policy of that name.
+		path = slices.Insert(path, 0, cmp.Or(r.pathValues["domain"], "persistent"))
+		if r.boolQuery("force") {
+			record.Value = cmp.Or(record.Value, "force=true")
+		}
+	} else if quota := r.query.Get("backlogQuotaType"); quota != "" {
+		path = append(path, quota)
+	}
+	record.Policy = strings.Join(path, "/")
+	if err := h.audit.Write(r.ctx, kind, record); err != nil {
+		h.logger.Warn("an admin call took effect, but could not be recorded", "role", r.role(), "method", r.Method, "path", r.URL.EscapedPath(), "error", err)
+	}
 }

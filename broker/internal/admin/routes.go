@@ -31,8 +31,9 @@ type trait int
 const (
 	// notAudited leaves no audit record.
 	notAudited trait = iota
-	// auditedByOperation leaves the record to the operation that the handler calls.
-	auditedByOperation
+	// auditedForTopic and auditedForSubscription leave a record of that audit.Kind.
+	auditedForTopic
+	auditedForSubscription
 	// secretBody keeps the body out of the audit record, since it may hold keys or passwords.
 	secretBody
 	// auditedWithSection starts the audit record's policy with the path's section, as nothing after the namespace says
@@ -40,6 +41,8 @@ const (
 	auditedWithSection
 	// allowedWhenFull adds next to nothing to the metadata store, or is needed to mend a region.
 	allowedWhenFull
+	// askedBeforeLookup is a read that a witness region redirects, as it would the lookup that follows.
+	askedBeforeLookup
 )
 
 type route struct {

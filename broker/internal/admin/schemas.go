@@ -19,14 +19,14 @@ func (h *schemaHandlers) routes() []route {
 	const path = v2 + "/schemas/{tenant}/{namespace}/{topic}"
 	served := h.find.topic
 	return []route{
-		on(get+path+"/schema", mayLookUp, with(served, h.getLatestSchema)),
-		on(get+path+"/schema/{version}", mayLookUp, with(served, h.getSchemaVersion)),
-		on(get+path+"/schemas", mayLookUp, with(served, h.listSchemas)),
-		on(get+path+"/metadata", mayLookUp, with(served, h.getSchemaLedgers)),
+		on(get+path+"/schema", mayLookUp, with(served, h.getLatestSchema), askedBeforeLookup),
+		on(get+path+"/schema/{version}", mayLookUp, with(served, h.getSchemaVersion), askedBeforeLookup),
+		on(get+path+"/schemas", mayLookUp, with(served, h.listSchemas), askedBeforeLookup),
+		on(get+path+"/metadata", mayLookUp, with(served, h.getSchemaLedgers), askedBeforeLookup),
 		on(post+path+"/version", mayLookUp, h.withSchema(h.findSchema), notAudited, allowedWhenFull),
 		on(post+path+"/compatibility", mayLookUp, h.withSchema(h.testSchema), notAudited, allowedWhenFull),
 		on(post+path+"/schema", tenantAdmin, h.withSchema(h.uploadSchema), notAudited),
-		on(del+path+"/schema", tenantAdmin, with(served, h.deleteSchemas), notAudited),
+		on(del+path+"/schema", tenantAdmin, with(served, h.deleteSchemas), auditedForTopic),
 	}
 }
 

@@ -16,6 +16,7 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/admission"
+	"github.com/geminga-mq/geminga/broker/internal/audit"
 	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/failover"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
@@ -33,11 +34,14 @@ const (
 	shutdownGrace = time.Second
 	readTimeout   = time.Minute
 	writeTimeout  = 2 * time.Minute
+	// changeTimeout leaves time to delete or unload a namespace of many thousand topics.
+	changeTimeout = 10 * time.Minute
 )
 
 // Options are the parts of a node that the API works on. One that is no broker has only Node and the last five.
 type Options struct {
 	ops.Options
+	Audit          *audit.Log
 	Events         *events.Service
 	Failover       *failover.Service
 	Sockets        *websocket.Gateway
@@ -122,7 +126,7 @@ func Serve(listeners []net.Listener, o Options) *Server {
 
 // startBroker starts answering other regions, and returns a broker's routes.
 func (s *Server) startBroker(o Options) []route {
-	operations := ops.New(s.running.Context(), s.rpc, o.Options)
+	operations := ops.New(s.rpc, o.Options)
 	reporter := &status.Reporter{
 		Node: o.Node, Ownership: o.Ownership, Catalog: o.Catalog, Links: o.Links, Storage: o.Storage, Topics: o.Topics,
 		Losses: o.Losses, Failover: o.Failover, RPC: s.rpc,

@@ -23,26 +23,26 @@ func (h *subscriptionHandlers) routes() []route {
 	all := []route{
 		on(ops.SubscriptionsRoute, mayConsume, with(h.find.topic, h.list)),
 		on(ops.SubscribeRoute, mayConsume, with(named, h.create), notAudited),
-		on(ops.UnsubscribeRoute, mayConsume, with(named, h.delete), notAudited),
+		on(ops.UnsubscribeRoute, mayConsume, with(named, h.delete), auditedForSubscription),
 		on(ops.ReplicatedRoute, mayConsume, report(named, h.reader.Replicated)),
-		on(ops.SetReplicatedRoute, mayConsume, with(named, h.setReplicated), notAudited),
+		on(ops.SetReplicatedRoute, mayConsume, with(named, h.setReplicated), auditedForSubscription),
 
-		on(post+ops.SubscriptionPath+"/skip/{count}", mayConsume, byNumber(named, do.Skip, "count", "the number of messages", 1), notAudited, allowedWhenFull),
-		on(ops.SkipThroughRoute, mayConsume, with(named, h.skipAll), notAudited, allowedWhenFull),
-		on(ops.ExpireOlderRoute, mayConsume, byNumber(named, do.ExpireOlder, "seconds", "the age in seconds", 0), notAudited, allowedWhenFull),
-		on(ops.ExpireThroughRoute, mayConsume, h.byID(do.ExpireThrough), notAudited, allowedWhenFull),
-		on(ops.ResetToTimeRoute, mayConsume, byNumber(named, do.ResetToTime, "time", "the time in milliseconds", math.MinInt64), notAudited, allowedWhenFull),
-		on(ops.ResetToRoute, mayConsume, h.byID(do.ResetTo), notAudited, allowedWhenFull),
+		on(post+ops.SubscriptionPath+"/skip/{count}", mayConsume, byNumber(named, do.Skip, "count", "the number of messages", 1), auditedForSubscription, allowedWhenFull),
+		on(ops.SkipThroughRoute, mayConsume, with(named, h.skipAll), auditedForSubscription, allowedWhenFull),
+		on(ops.ExpireOlderRoute, mayConsume, byNumber(named, do.ExpireOlder, "seconds", "the age in seconds", 0), auditedForSubscription, allowedWhenFull),
+		on(ops.ExpireThroughRoute, mayConsume, h.byID(do.ExpireThrough), auditedForSubscription, allowedWhenFull),
+		on(ops.ResetToTimeRoute, mayConsume, byNumber(named, do.ResetToTime, "time", "the time in milliseconds", math.MinInt64), auditedForSubscription, allowedWhenFull),
+		on(ops.ResetToRoute, mayConsume, h.byID(do.ResetTo), auditedForSubscription, allowedWhenFull),
 
 		// The rest reach subscriptions that a consumer's role may be kept from.
 		on(post+ops.TopicPath+"/all_subscription/expireMessages/{seconds}", tenantAdmin,
-			byNumber(h.find.topic, do.ExpireOlderInAll, "seconds", "the age in seconds", 0), notAudited, allowedWhenFull),
+			byNumber(h.find.topic, do.ExpireOlderInAll, "seconds", "the age in seconds", 0), auditedForSubscription, allowedWhenFull),
 	}
 	for _, scope := range []string{ops.NamespacePath, ops.NamespacePath + "/{bundle}"} {
 		all = append(all,
-			on(post+scope+"/clearBacklog", tenantAdmin, h.inScope(do.ClearBacklog), auditedByOperation, allowedWhenFull),
-			on(post+scope+"/clearBacklog/{subscription}", tenantAdmin, h.inScope(do.ClearBacklog), auditedByOperation, allowedWhenFull),
-			on(post+scope+"/unsubscribe/{subscription}", tenantAdmin, h.inScope(do.Unsubscribe), auditedByOperation, allowedWhenFull))
+			on(post+scope+"/clearBacklog", tenantAdmin, h.inScope(do.ClearBacklog), allowedWhenFull),
+			on(post+scope+"/clearBacklog/{subscription}", tenantAdmin, h.inScope(do.ClearBacklog), allowedWhenFull),
+			on(post+scope+"/unsubscribe/{subscription}", tenantAdmin, h.inScope(do.Unsubscribe), allowedWhenFull))
 	}
 	return all
 }

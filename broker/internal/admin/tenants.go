@@ -26,7 +26,7 @@ func (h *tenantHandlers) routes() []route {
 			on(get+path, tenantAdmin, h.getTenant),
 			on(put+path, superuser, with((*request).tenant, h.createTenant)),
 			on(post+path, superuser, with((*request).tenant, h.updateTenant)),
-			on(del+path, superuser, with(h.find.tenant, h.deleteTenant), auditedByOperation),
+			on(del+path, superuser, with(h.find.tenant, h.deleteTenant)),
 			on(get+issuer, tenantAdmin, h.getIssuer),
 			on(put+issuer, tenantAdmin, with(h.find.tenant, h.setIssuer), secretBody, allowedWhenFull),
 			on(del+issuer, tenantAdmin, with(h.find.tenant, h.removeIssuer), secretBody),

@@ -34,26 +34,26 @@ func (h *topicHandlers) routes() []route {
 	const listing, partitions = v2 + "/persistent/{tenant}/{namespace}", ops.TopicPath + "/partitions"
 	served := h.find.topic
 	return []route{
-		on(get+ops.NamespacePath+"/topics", mayList, h.listTopicsByMode),
+		on(get+ops.NamespacePath+"/topics", mayList, h.listTopicsByMode, askedBeforeLookup),
 		on(get+listing, mayList, h.listTopics),
 		on(get+listing+"/partitioned", mayList, h.listPartitioned),
 
 		on(ops.CreateTopicRoute, tenantAdmin, with(served, h.create), notAudited),
-		on(ops.DeleteTopicRoute, tenantAdmin, with((*request).topic, h.delete), notAudited),
-		on(get+partitions, mayLookUp, with(served, h.getPartitions)),
+		on(ops.DeleteTopicRoute, tenantAdmin, with((*request).topic, h.delete), auditedForTopic),
+		on(get+partitions, mayLookUp, with(served, h.getPartitions), askedBeforeLookup),
 		on(put+partitions, tenantAdmin, with(served, h.createPartitioned), notAudited),
 		on(post+partitions, tenantAdmin, with(served, h.grow), notAudited),
-		on(del+partitions, tenantAdmin, with(served, h.deletePartitioned), notAudited),
+		on(del+partitions, tenantAdmin, with(served, h.deletePartitioned), auditedForTopic),
 
 		on(ops.UnloadTopicRoute, tenantAdmin, perform(served, h.topics.Unload), notAudited, allowedWhenFull),
-		on(ops.TruncateRoute, tenantAdmin, perform(served, h.topics.Truncate), notAudited),
-		on(ops.TerminateRoute, tenantAdmin, with(served, h.terminate), notAudited, allowedWhenFull),
-		on(ops.TerminateRoute+"/partitions", tenantAdmin, with(served, h.terminatePartitions), notAudited, allowedWhenFull),
+		on(ops.TruncateRoute, tenantAdmin, perform(served, h.topics.Truncate), auditedForTopic),
+		on(ops.TerminateRoute, tenantAdmin, with(served, h.terminate), auditedForTopic, allowedWhenFull),
+		on(ops.TerminateRoute+"/partitions", tenantAdmin, with(served, h.terminatePartitions), auditedForTopic, allowedWhenFull),
 		on(ops.CompactionRoute, mayLookUp, report(served, h.reader.Compaction)),
 		on(ops.CompactRoute, tenantAdmin, perform(served, h.topics.Compact), notAudited, allowedWhenFull),
-		on(ops.DropCompactedRoute, tenantAdmin, perform(served, h.topics.DropCompacted), notAudited),
+		on(ops.DropCompactedRoute, tenantAdmin, perform(served, h.topics.DropCompacted), auditedForTopic),
 		on(ops.LostEntriesRoute, tenantAdmin, report(served, h.reader.LostEntries)),
-		on(ops.GiveUpRoute, tenantAdmin, with(served, h.giveUpLostEntries), notAudited, allowedWhenFull),
+		on(ops.GiveUpRoute, tenantAdmin, with(served, h.giveUpLostEntries), auditedForTopic, allowedWhenFull),
 	}
 }
 

@@ -1,11 +1,10 @@
-// Package audit keeps the record of who changed what. The catalog keeps only its latest values, so the calls that
-// change it are recorded in the metadata of the region that took them. Changes to topic policies are in __change_events
-// instead. A record's key is:
+// Package audit keeps the record of who changed what, in the metadata of the region that took the call. Changes to
+// topic policies are in __change_events instead. A record's key is:
 //
-//	changes/<tenant, or ~ for none>/<Unix nanoseconds>-<random, or for a move its stage>
+//	<kind>/<tenant, or ~ for none>/<Unix nanoseconds>-<random, or for a move its stage>
 //
-// A call is recorded once, after it took effect, by the node that took it. Each tenant has its own allowance of records,
-// so that none can push out another's history.
+// A call is recorded once, after it took effect, by the node that took it. Each tenant has an allowance of records of
+// each [Kind], so that nobody can push out another tenant's history, or that of calls which need a higher permission.
 package audit
 
 import (
@@ -14,29 +13,38 @@ import (
 	"crypto/rand"
 	"encoding/json"
 	"fmt"
-	"log/slog"
 	"net/http"
 	"path"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/stored"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
 )
 
 const (
-	keyPrefix      = "changes/"
 	noTenant       = "~"
-	maxRecords     = 1000 // of a tenant
+	maxRecords     = 1000 // of a tenant, of each kind
 	maxValueBytes  = 2048
 	pruneBatchSize = 100
 )
 
 var format = stored.Format{Name: "record of an admin call", Version: 1}
+
+// Kind is what a call acts on, and the prefix of its record's key. A node of version 1 knows only Catalog.
+type Kind string
+
+const (
+	Catalog       Kind = "changes/" // tenants, namespaces, grants, regions and nodes
+	Topics        Kind = "topic-changes/"
+	Subscriptions Kind = "subscription-changes/"
+)
+
+var kinds = []Kind{Catalog, Topics, Subscriptions}
 
 // Record describes one call.
 type Record struct {
@@ -51,27 +59,28 @@ type Record struct {
 	Value  string `json:"value,omitempty"`
 }
 
-// Log is a region's audit records.
-type Log struct {
-	Node   *cluster.Node
-	Logger *slog.Logger
+func (r Record) deletesTenant() bool {
+	return r.Method == http.MethodDelete && r.Namespace == "" && r.Policy == ""
 }
 
-// Write records a call that has succeeded, even if ctx has ended. It fills in the time, the caller and the region.
-func (l *Log) Write(ctx context.Context, caller adminrpc.Caller, entry Record) {
-	if caller.Forwarded {
-		return
-	}
-	entry.Time, entry.ChangedBy, entry.Region = time.Now().UTC(), caller.NameIn(entry.Tenant), l.Node.Region()
+// Log is a region's audit records.
+type Log struct{ Node *cluster.Node }
+
+// Write records a call that has succeeded, even if ctx has ended. It fills in the time and the region.
+func (l *Log) Write(ctx context.Context, kind Kind, entry Record) (err error) {
+	entry.Time, entry.Region = time.Now().UTC(), l.Node.Region()
 	for _, text := range []*string{&entry.Policy, &entry.Value} {
 		if len(*text) > maxValueBytes {
 			*text = strings.ToValidUTF8((*text)[:maxValueBytes], "") + "…"
 		}
 	}
-	if err := l.put(context.WithoutCancel(ctx), rand.Text()[:6], entry); err != nil {
-		l.Logger.Warn("an admin call took effect, but could not be recorded",
-			"role", entry.ChangedBy, "method", entry.Method, "path", path.Join(cmp.Or(entry.Namespace, entry.Tenant), entry.Policy), "error", err)
+	for _, k := range kinds {
+		// A tenant's delete hides the records before it, so it must last as long as those of any kind do.
+		if k == kind || entry.deletesTenant() {
+			err = cmp.Or(err, l.put(context.WithoutCancel(ctx), k, rand.Text()[:6], entry))
+		}
 	}
+	return err
 }
 
 // RecordMove adds a stage of a move to the region's audit records. Every broker of every region that hears of it does
@@ -87,7 +96,7 @@ func (l *Log) RecordMove(ctx context.Context, name names.Namespace, report polic
 		return err
 	}
 	order := slices.Index([]policy.MoveStage{policy.CatchingUp, policy.HandingOver, policy.Done, policy.Cancelled}, report.Stage)
-	return l.put(ctx, fmt.Sprintf("move%d", order), Record{
+	return l.put(ctx, Catalog, fmt.Sprintf("move%d", order), Record{
 		Time: report.Time, ChangedBy: report.By, Region: report.Region, Tenant: name.Tenant, Namespace: name.String(),
 		Policy: "failover", Method: http.MethodPost, Value: string(value),
 	})
@@ -95,8 +104,12 @@ func (l *Log) RecordMove(ctx context.Context, name names.Namespace, report polic
 
 // put drops the tenant's oldest records to make room. Storing a record again with the same time and
 // suffix does nothing.
-func (l *Log) put(ctx context.Context, suffix string, entry Record) error {
-	prefix := keyPrefix + cmp.Or(entry.Tenant, noTenant) + "/"
+func (l *Log) put(ctx context.Context, kind Kind, suffix string, entry Record) error {
+	// A full store still takes records, whose number is bounded. One with an alarm would only keep the caller waiting.
+	if l.Node.Store().Usage().Alarm {
+		return cluster.ErrFull
+	}
+	prefix := string(kind) + cmp.Or(entry.Tenant, noTenant) + "/"
 	key := fmt.Sprintf("%s%019d-%s", prefix, entry.Time.UnixNano(), suffix)
 	earlier, err := l.Node.Store().List(ctx, prefix)
 	if err != nil || slices.ContainsFunc(earlier, func(record cluster.Record) bool { return record.Key == key }) {
@@ -111,22 +124,19 @@ func (l *Log) put(ctx context.Context, suffix string, entry Record) error {
 }
 
 // All returns every record, oldest first.
-func (l *Log) All(ctx context.Context) ([]Record, error) {
-	records, err := l.read(ctx, keyPrefix)
-	return oldestFirst(records), err
-}
+func (l *Log) All(ctx context.Context) ([]Record, error) { return l.read(ctx, "") }
 
 // OfTenants returns the records that the admins of some tenants may see, oldest first.
 func (l *Log) OfTenants(ctx context.Context, tenants []string) (visible []Record, _ error) {
 	for _, tenant := range tenants {
-		records, err := l.read(ctx, keyPrefix+tenant+"/")
+		records, err := l.read(ctx, tenant+"/")
 		if err != nil {
 			return nil, err
 		}
 		// A tenant that is created again may belong to someone else, so hide what came before its delete.
 		since := 0
 		for i, entry := range records {
-			if entry.Method == http.MethodDelete && entry.Namespace == "" && entry.Policy == "" {
+			if entry.deletesTenant() {
 				since = i + 1
 			}
 		}
@@ -135,13 +145,15 @@ func (l *Log) OfTenants(ctx context.Context, tenants []string) (visible []Record
 	return oldestFirst(visible), nil
 }
 
+// read returns the records of every kind whose keys go on with a prefix, oldest first.
 func (l *Log) read(ctx context.Context, prefix string) ([]Record, error) {
-	listed, err := l.Node.Store().List(ctx, prefix)
+	byKind, err := tasks.Map(kinds, func(kind Kind) ([]cluster.Record, error) { return l.Node.Store().List(ctx, string(kind)+prefix) })
+	listed := slices.Concat(byKind...)
 	records := make([]Record, len(listed))
 	for i, record := range listed {
 		err = cmp.Or(err, format.Unmarshal(record.Value, &records[i]))
 	}
-	return records, err
+	return slices.Compact(oldestFirst(records)), err // a tenant's delete is under every kind
 }
 
 func oldestFirst(records []Record) []Record {
@@ -152,6 +164,10 @@ func oldestFirst(records []Record) []Record {
 // Prune limits the audit records of all deleted tenants together to one tenant's allowance, by dropping
 // the oldest.
 func (l *Log) Prune(ctx context.Context, catalog *policy.Catalog) error {
+	return tasks.All(kinds, func(kind Kind) error { return l.prune(ctx, catalog, string(kind)) })
+}
+
+func (l *Log) prune(ctx context.Context, catalog *policy.Catalog, keyPrefix string) error {
 	records, err := l.Node.Store().List(ctx, keyPrefix)
 	if err == nil {
 		err = catalog.Refresh(ctx)

@@ -2,10 +2,8 @@ package ops
 
 import (
 	"context"
-	"net/http"
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
-	"github.com/geminga-mq/geminga/broker/internal/audit"
 	"github.com/geminga-mq/geminga/broker/internal/deletion"
 	"github.com/geminga-mq/geminga/broker/internal/directory"
 	"github.com/geminga-mq/geminga/broker/internal/events"
@@ -23,7 +21,6 @@ import (
 // Deletes deletes this region's logs, and writes to the catalog what other regions need to do the same. Each operation
 // returns the regions that have yet to hear of it, and will act on it later.
 type Deletes struct {
-	runner    *runner
 	owners    *owners
 	reader    *Reader
 	probe     *catalogProbe
@@ -39,8 +36,6 @@ type Deletes struct {
 // Topic deletes a topic that has no partitions. Its namespace need not be served here: a region keeps the topics of a
 // namespace that it no longer serves, and this is how an admin removes them.
 func (o *Deletes) Topic(ctx context.Context, caller adminrpc.Caller, name names.Topic, force bool) (pending []string, _ error) {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
 	switch exists, err := o.lookup.Exists(ctx, name); {
 	case err != nil:
 		return nil, err
@@ -81,8 +76,6 @@ func (o *Deletes) removeLogs(ctx context.Context, caller adminrpc.Caller, topics
 
 // PartitionedTopic deletes a topic and its partitions.
 func (o *Deletes) PartitionedTopic(ctx context.Context, caller adminrpc.Caller, t Topic, force bool) (pending []string, _ error) {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
 	err := t.RequirePartitions()
 	if err == nil && !force {
 		err = o.reader.checkStats(ctx, caller, t, checkUnused) // a refusal must not come after some partitions are gone
@@ -135,24 +128,20 @@ func checkUnused(name names.Topic, found stats.Topic) error {
 
 // Namespace deletes a namespace that has no topics, or with force, its topics too.
 func (o *Deletes) Namespace(ctx context.Context, caller adminrpc.Caller, name names.Namespace, force bool) (pending []string, err error) {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
 	regions := o.catalog.Namespaces.OtherServingRegions(name)
 	if force {
 		err = o.purgeNamespace(ctx, caller, name)
 	} else {
 		err = o.deleteEmptyNamespace(ctx, caller, name)
 	}
-	if err == nil {
-		pending = o.probe.await(ctx, caller, names.Topic{Persistent: true, Namespace: name}, regions)
+	if err != nil {
+		return nil, err
 	}
-	return pending, o.runner.audited(ctx, caller, Scope{Namespace: name}.record(http.MethodDelete, ""), err)
+	return o.probe.await(ctx, caller, names.Topic{Persistent: true, Namespace: name}, regions), nil
 }
 
 // Tenant deletes a tenant that has no namespaces, or with force, all that it has.
 func (o *Deletes) Tenant(ctx context.Context, caller adminrpc.Caller, t policy.Tenant, force bool) (pending []string, err error) {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
 	if force {
 		for _, namespace := range o.catalog.Namespaces.Names(t.Name) {
 			if err := errcode.Ignore(errcode.NotFound, o.purgeNamespace(ctx, caller, namespace)); err != nil {
@@ -160,10 +149,10 @@ func (o *Deletes) Tenant(ctx context.Context, caller adminrpc.Caller, t policy.T
 			}
 		}
 	}
-	if err = o.catalog.Tenants.Delete(ctx, t.Name); err == nil {
-		pending = o.probe.await(ctx, caller, names.Topic{Persistent: true, Namespace: names.Namespace{Tenant: t.Name}}, t.Regions)
+	if err := o.catalog.Tenants.Delete(ctx, t.Name); err != nil {
+		return nil, err
 	}
-	return pending, o.runner.audited(ctx, caller, audit.Record{Tenant: t.Name, Method: http.MethodDelete}, err)
+	return o.probe.await(ctx, caller, names.Topic{Persistent: true, Namespace: names.Namespace{Tenant: t.Name}}, t.Regions), nil
 }
 
 func (o *Deletes) deleteEmptyNamespace(ctx context.Context, caller adminrpc.Caller, name names.Namespace) error {

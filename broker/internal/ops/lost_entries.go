@@ -30,8 +30,6 @@ func (r *Reader) lostEntriesByLog(ctx context.Context, caller adminrpc.Caller, t
 
 // GiveUpLostEntries gives up a topic's lost entries, unless there are more than the caller was shown and agreed to.
 func (o *Topics) GiveUpLostEntries(ctx context.Context, caller adminrpc.Caller, t Topic, force bool, most int64) (none losses.Report, _ error) {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
 	targets, limits := t.Logs(), []int64{most}
 	if t.Partitions > 1 {
 		// A refusal must not come after some partitions have given theirs up.

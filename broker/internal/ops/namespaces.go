@@ -2,7 +2,6 @@ package ops
 
 import (
 	"context"
-	"net/http"
 	"slices"
 	"strings"
 
@@ -16,30 +15,25 @@ import (
 
 // Namespaces creates namespaces, and has their bundles placed afresh.
 type Namespaces struct {
-	runner    *runner
 	deletes   *Deletes
 	catalog   *policy.Catalog
 	ownership *cluster.Ownership
 	rpc       *adminrpc.Client
 }
 
-// Create makes a namespace. Its audit record has the description, which is how the caller gave its policies.
-func (o *Namespaces) Create(ctx context.Context, caller adminrpc.Caller, n policy.Namespace, description string) error {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
+// Create first clears what is left of an earlier namespace of the same name.
+func (o *Namespaces) Create(ctx context.Context, caller adminrpc.Caller, n policy.Namespace) error {
 	if _, exists := o.catalog.Namespaces.Get(n.Name); !exists {
 		if err := o.deletes.clearPreviousGeneration(ctx, caller, n.Name); err != nil {
 			return err
 		}
 	}
-	record := Scope{Namespace: n.Name}.record(http.MethodPut, "")
-	record.Value = description
-	return o.runner.audited(ctx, caller, record, o.catalog.Namespaces.Create(ctx, n))
+	return o.catalog.Namespaces.Create(ctx, n)
 }
 
 // Unload has the owners let the bundles of a scope go.
 func (o *Namespaces) Unload(ctx context.Context, caller adminrpc.Caller, scope Scope) error {
-	return o.release(ctx, caller, scope, "unload", o.ownership.Unload)
+	return o.release(ctx, caller, scope, o.ownership.Unload)
 }
 
 // Split halves a bundle's range. Both halves are placed afresh.
@@ -47,14 +41,12 @@ func (o *Namespaces) Split(ctx context.Context, caller adminrpc.Caller, namespac
 	if bundle.High-bundle.Low < 2 {
 		return errcode.Invalid.Errorf("bundle %s is too narrow to split", bundle)
 	}
-	return o.release(ctx, caller, Scope{namespace, &bundle}, "split", o.ownership.Split)
+	return o.release(ctx, caller, Scope{namespace, &bundle}, o.ownership.Split)
 }
 
-// release is a whole operation that asks each bundle's owner to let it go, and asks again if that owner dies or is
+// release asks each bundle's owner to let it go, and asks again if that owner dies or is
 // passing it on. A bundle that is no longer there has been split, which lets it go too.
-func (o *Namespaces) release(ctx context.Context, caller adminrpc.Caller, scope Scope, action string, ask func(context.Context, cluster.Bundle) error) error {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
+func (o *Namespaces) release(ctx context.Context, caller adminrpc.Caller, scope Scope, ask func(context.Context, cluster.Bundle) error) error {
 	bundles, err := o.ownership.Bundles(ctx, scope.Namespace.String())
 	if err != nil {
 		return err
@@ -76,5 +68,5 @@ func (o *Namespaces) release(ctx context.Context, caller adminrpc.Caller, scope 
 	// Reading the bundles brings a broker's view of their owners up to date.
 	read := strings.Replace(BundlesRoute, "{tenant}/{namespace}", scope.Namespace.Path(), 1)
 	adminrpc.AwaitVisible(ctx, o.rpc, caller, read, func(any) bool { return true })
-	return o.runner.audited(ctx, caller, scope.record(http.MethodPut, action), err)
+	return err
 }

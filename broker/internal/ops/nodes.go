@@ -3,11 +3,9 @@ package ops
 import (
 	"context"
 	"errors"
-	"net/http"
 	"slices"
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
-	"github.com/geminga-mq/geminga/broker/internal/audit"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/storage"
@@ -15,7 +13,6 @@ import (
 
 // Nodes takes nodes out of a region. Its operations return once every broker shows the change.
 type Nodes struct {
-	runner  *runner
 	node    *cluster.Node
 	storage *storage.Service
 	rpc     *adminrpc.Client
@@ -29,23 +26,15 @@ type listedNode struct {
 
 // Drain starts moving a node's ledgers to others, or calls that off.
 func (o *Nodes) Drain(ctx context.Context, caller adminrpc.Caller, node cluster.NodeStatus, on bool) error {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
 	if err := o.storage.Drain(ctx, node.Name, on); err != nil {
 		return bookieRefusal("drain", node.Name, err)
 	}
 	adminrpc.AwaitVisible(ctx, o.rpc, caller, NodesRoute, func(nodes []listedNode) bool { return slices.Contains(nodes, listedNode{node.Name, on}) })
-	record := audit.Record{Policy: "nodes/" + node.Name + "/drain", Method: http.MethodDelete}
-	if on {
-		record.Method = http.MethodPost
-	}
-	return o.runner.audited(ctx, caller, record, nil)
+	return nil
 }
 
 // Remove forgets a node that is down and in no ledger.
 func (o *Nodes) Remove(ctx context.Context, caller adminrpc.Caller, node cluster.NodeStatus) error {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
 	if node.Alive {
 		return errcode.Conflict.Errorf("node %s is running: drain it and stop it first", node.Name)
 	}
@@ -61,7 +50,7 @@ func (o *Nodes) Remove(ctx context.Context, caller adminrpc.Caller, node cluster
 	adminrpc.AwaitVisible(ctx, o.rpc, caller, NodesRoute, func(nodes []listedNode) bool {
 		return !slices.ContainsFunc(nodes, func(n listedNode) bool { return n.Name == node.Name })
 	})
-	return o.runner.audited(ctx, caller, audit.Record{Policy: "nodes/" + node.Name, Method: http.MethodDelete}, nil)
+	return nil
 }
 
 func bookieRefusal(verb, node string, err error) error {

@@ -10,17 +10,12 @@
 //
 //   - Any broker can run any operation. Its work on a topic is done at that topic's owner (atOwner), which is sent one
 //     of the routes in routes.go and so runs the same operation on that topic alone.
-//   - A change runs to its end once begun, unless it times out or the node stops, whatever becomes of the caller's
-//     context. One that fails half way can be repeated, and a refusal comes before anything is lost.
-//   - A change to a tenant, a namespace or a node writes its audit record when it has succeeded.
+//   - A change that fails half way can be repeated, and a refusal comes before anything is lost.
+//   - Operations call each other and themselves, so the audit record of a whole call is left to its route.
 package ops
 
 import (
-	"context"
-	"time"
-
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
-	"github.com/geminga-mq/geminga/broker/internal/audit"
 	"github.com/geminga-mq/geminga/broker/internal/deletion"
 	"github.com/geminga-mq/geminga/broker/internal/directory"
 	"github.com/geminga-mq/geminga/broker/internal/lookup"
@@ -32,9 +27,6 @@ import (
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
 )
-
-// ChangeTimeout leaves time to delete or unload a namespace of many thousand topics.
-const ChangeTimeout = 10 * time.Minute
 
 // Options are the parts of a broker that operations work on.
 type Options struct {
@@ -49,7 +41,6 @@ type Options struct {
 	Deletions *deletion.Recorder
 	Losses    *losses.Service
 	Schemas   *schema.Registry
-	Audit     *audit.Log
 }
 
 // Operations are all that a broker has.
@@ -62,51 +53,23 @@ type Operations struct {
 	Nodes         *Nodes
 }
 
-// New returns the operations. The changes under way end with running. Other regions are answered once
-// [Deletes.ServePeers] is called.
-func New(running context.Context, rpc *adminrpc.Client, o Options) Operations {
+// New returns the operations. Other regions are answered once [Deletes.ServePeers] is called.
+func New(rpc *adminrpc.Client, o Options) Operations {
 	at := &owners{ownership: o.Ownership, registry: o.Topics, rpc: rpc}
-	run := &runner{running: running, audit: o.Audit}
 	reader := &Reader{owners: at, catalog: o.Catalog, directory: o.Directory, schemas: o.Schemas, losses: o.Losses}
-	subscriptions := &Subscriptions{runner: run, owners: at, reader: reader, registry: o.Topics, directory: o.Directory}
+	subscriptions := &Subscriptions{owners: at, reader: reader, registry: o.Topics, directory: o.Directory}
 	deletes := &Deletes{
-		runner: run, owners: at, reader: reader, catalog: o.Catalog, ownership: o.Ownership, links: o.Links,
+		owners: at, reader: reader, catalog: o.Catalog, ownership: o.Ownership, links: o.Links,
 		registry: o.Topics, directory: o.Directory, lookup: o.Lookup, deletions: o.Deletions,
 		probe: &catalogProbe{links: o.Links, catalog: o.Catalog, open: map[*probeRound]struct{}{}},
 	}
 	return Operations{
 		Reader: reader, Subscriptions: subscriptions, Deletes: deletes,
 		Topics: &Topics{
-			runner: run, owners: at, reader: reader, subscriptions: subscriptions, node: o.Node, catalog: o.Catalog, storage: o.Storage,
+			owners: at, reader: reader, subscriptions: subscriptions, node: o.Node, catalog: o.Catalog, storage: o.Storage,
 			registry: o.Topics, directory: o.Directory, lookup: o.Lookup, losses: o.Losses,
 		},
-		Namespaces: &Namespaces{runner: run, deletes: deletes, catalog: o.Catalog, ownership: o.Ownership, rpc: rpc},
-		Nodes:      &Nodes{runner: run, node: o.Node, storage: o.Storage, rpc: rpc},
+		Namespaces: &Namespaces{deletes: deletes, catalog: o.Catalog, ownership: o.Ownership, rpc: rpc},
+		Nodes:      &Nodes{node: o.Node, storage: o.Storage, rpc: rpc},
 	}
-}
-
-// Detach returns a context for a change. It has ctx's values, and ends only with running or after ChangeTimeout.
-func Detach(ctx, running context.Context) (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), ChangeTimeout)
-	stop := context.AfterFunc(running, cancel)
-	return ctx, func() { stop(); cancel() }
-}
-
-// runner runs changes to their end, and audits them.
-type runner struct {
-	running context.Context
-	audit   *audit.Log
-}
-
-// begin starts a change, whose steps use the context that it returns.
-func (r *runner) begin(ctx context.Context) (_ context.Context, end context.CancelFunc) {
-	return Detach(ctx, r.running)
-}
-
-// audited passes on the outcome of a change, and writes the record if that is success.
-func (r *runner) audited(ctx context.Context, caller adminrpc.Caller, record audit.Record, err error) error {
-	if err == nil {
-		r.audit.Write(ctx, caller, record)
-	}
-	return err
 }

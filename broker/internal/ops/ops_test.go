@@ -1,7 +1,6 @@
 package ops
 
 import (
-	"context"
 	"testing"
 
 	"github.com/geminga-mq/geminga/internal/errcode"
@@ -15,18 +14,6 @@ func TestACallFillsInItsRoute(t *testing.T) {
 	if got != want {
 		t.Errorf("got %s, want %s", got, want)
 	}
-}
-
-func TestAChangeOutlivesItsCallerButNotTheNode(t *testing.T) {
-	caller, hangUp := context.WithCancel(t.Context())
-	running, stop := context.WithCancel(t.Context())
-	ctx, end := (&runner{running: running}).begin(caller)
-	defer end()
-	if hangUp(); ctx.Err() != nil {
-		t.Error("the change ended with its caller")
-	}
-	stop()
-	<-ctx.Done()
 }
 
 func TestWorkThatWasDoneOnSomePartitionsCanBeRepeated(t *testing.T) {

@@ -2,8 +2,6 @@ package ops
 
 import (
 	"context"
-	"net/http"
-	"strings"
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
@@ -19,7 +17,6 @@ import (
 
 // Subscriptions creates and deletes subscriptions, and moves their cursors.
 type Subscriptions struct {
-	runner    *runner
 	owners    *owners
 	reader    *Reader
 	registry  *registry.Registry
@@ -28,8 +25,6 @@ type Subscriptions struct {
 
 // Create makes the topic too, as subscribing would.
 func (o *Subscriptions) Create(ctx context.Context, caller adminrpc.Caller, s Subscription, start storage.Position, replicated bool) error {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
 	if s.Topic.Partitions > 1 && start != topic.Latest && start != topic.Earliest {
 		return errcode.Invalid.Errorf("a message id belongs to one partition: start at the earliest or the latest, or name the partition")
 	}
@@ -54,8 +49,6 @@ func positionBody(p storage.Position) map[string]any {
 
 // Delete refuses a subscription that has consumers, unless it is forced.
 func (o *Subscriptions) Delete(ctx context.Context, caller adminrpc.Caller, s Subscription, force bool) error {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
 	if s.Topic.Partitions > 1 && !force {
 		// A refusal must not come after some partitions have dropped their backlog.
 		err := o.reader.checkStats(ctx, caller, s.Topic, func(name names.Topic, found stats.Topic) error {
@@ -69,22 +62,18 @@ func (o *Subscriptions) Delete(ctx context.Context, caller adminrpc.Caller, s Su
 		}
 	}
 	c := call(UnsubscribeRoute, s.Name).withQuery("force=%t", force)
-	return o.changeEach(ctx, caller, s, c, func(ctx context.Context, t *topic.Topic) error { return t.Subscriptions().Delete(ctx, s.Name, force) })
+	return o.changeEach(ctx, caller, s, c, func(t *topic.Topic) error { return t.Subscriptions().Delete(ctx, s.Name, force) })
 }
 
-// changeEach is a whole operation that makes one change on each partition that has the subscription.
-func (o *Subscriptions) changeEach(ctx context.Context, caller adminrpc.Caller, s Subscription, c ownerCall, work func(context.Context, *topic.Topic) error) error {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
-	return s.Topic.onPartitions(errcode.NotFound, func(name names.Topic) error {
-		return o.owners.change(ctx, caller, name, c, func(t *topic.Topic) error { return work(ctx, t) })
-	})
+// changeEach makes one change on each partition that has the subscription.
+func (o *Subscriptions) changeEach(ctx context.Context, caller adminrpc.Caller, s Subscription, c ownerCall, work func(*topic.Topic) error) error {
+	return s.Topic.onPartitions(errcode.NotFound, func(name names.Topic) error { return o.owners.change(ctx, caller, name, c, work) })
 }
 
 // SetReplicated starts or stops keeping the subscription's acks in step with other regions.
 func (o *Subscriptions) SetReplicated(ctx context.Context, caller adminrpc.Caller, s Subscription, on bool) error {
 	c := call(SetReplicatedRoute, s.Name).withBody(on)
-	return o.changeEach(ctx, caller, s, c, func(ctx context.Context, t *topic.Topic) error {
+	return o.changeEach(ctx, caller, s, c, func(t *topic.Topic) error {
 		return t.Subscriptions().SetReplicated(ctx, s.Name, on)
 	})
 }
@@ -92,13 +81,11 @@ func (o *Subscriptions) SetReplicated(ctx context.Context, caller adminrpc.Calle
 // SkipThrough acks everything up to a position, which may be [topic.Latest].
 func (o *Subscriptions) SkipThrough(ctx context.Context, caller adminrpc.Caller, s Subscription, last storage.Position) error {
 	c := call(SkipThroughRoute, s.Name).withBody(positionBody(last))
-	return o.changeEach(ctx, caller, s, c, func(ctx context.Context, t *topic.Topic) error { return t.Subscriptions().Skip(ctx, s.Name, last) })
+	return o.changeEach(ctx, caller, s, c, func(t *topic.Topic) error { return t.Subscriptions().Skip(ctx, s.Name, last) })
 }
 
 // Skip acks the next unacked entries. It first finds where to stop, so that an attempt which is repeated skips no more.
 func (o *Subscriptions) Skip(ctx context.Context, caller adminrpc.Caller, s Subscription, count int64) error {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
 	newest, err := o.reader.LastMessageID(ctx, caller, s.Topic)
 	if err != nil {
 		return err
@@ -114,7 +101,7 @@ func (o *Subscriptions) Skip(ctx context.Context, caller adminrpc.Caller, s Subs
 
 // ExpireOlder expires the messages that are at least so many seconds old.
 func (o *Subscriptions) ExpireOlder(ctx context.Context, caller adminrpc.Caller, s Subscription, seconds int64) error {
-	return o.changeEach(ctx, caller, s, call(ExpireOlderRoute, s.Name, seconds), func(ctx context.Context, t *topic.Topic) error {
+	return o.changeEach(ctx, caller, s, call(ExpireOlderRoute, s.Name, seconds), func(t *topic.Topic) error {
 		now := time.Now()
 		return t.Subscriptions().ExpireOlder(ctx, s.Name, now.UnixMilli()-1000*min(seconds, now.Unix())+1)
 	})
@@ -122,8 +109,6 @@ func (o *Subscriptions) ExpireOlder(ctx context.Context, caller adminrpc.Caller,
 
 // ExpireOlderInAll is ExpireOlder for every subscription of a topic.
 func (o *Subscriptions) ExpireOlderInAll(ctx context.Context, caller adminrpc.Caller, t Topic, seconds int64) error {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
 	return tasks.All(t.Logs(), func(name names.Topic) error {
 		return o.onAll(ctx, caller, Topic{Name: name}, func(s Subscription) error { return o.ExpireOlder(ctx, caller, s, seconds) })
 	})
@@ -140,18 +125,18 @@ func (o *Subscriptions) onAll(ctx context.Context, caller adminrpc.Caller, t Top
 
 // ExpireThrough expires the messages up to an id.
 func (o *Subscriptions) ExpireThrough(ctx context.Context, caller adminrpc.Caller, s Subscription, to topic.Target) error {
-	return o.move(ctx, caller, s, ExpireThroughRoute, to, func(ctx context.Context, t *topic.Topic) error {
+	return o.move(ctx, caller, s, ExpireThroughRoute, to, func(t *topic.Topic) error {
 		return t.Subscriptions().ExpireThrough(ctx, s.Name, to)
 	})
 }
 
 // ResetTo moves the cursor to an id.
 func (o *Subscriptions) ResetTo(ctx context.Context, caller adminrpc.Caller, s Subscription, to topic.Target) error {
-	return o.move(ctx, caller, s, ResetToRoute, to, func(ctx context.Context, t *topic.Topic) error { return t.Subscriptions().ResetTo(ctx, s.Name, to) })
+	return o.move(ctx, caller, s, ResetToRoute, to, func(t *topic.Topic) error { return t.Subscriptions().ResetTo(ctx, s.Name, to) })
 }
 
 // move is changeEach for a message id. Earliest and latest apply to every partition; any other needs a single log.
-func (o *Subscriptions) move(ctx context.Context, caller adminrpc.Caller, s Subscription, route string, to topic.Target, work func(context.Context, *topic.Topic) error) error {
+func (o *Subscriptions) move(ctx context.Context, caller adminrpc.Caller, s Subscription, route string, to topic.Target, work func(*topic.Topic) error) error {
 	if err := s.Topic.RequireOneLog(); err != nil && to.Position != topic.Earliest && to.Position != topic.Latest {
 		return err
 	}
@@ -162,31 +147,25 @@ func (o *Subscriptions) move(ctx context.Context, caller adminrpc.Caller, s Subs
 
 // ResetToTime moves the cursor to a publish time.
 func (o *Subscriptions) ResetToTime(ctx context.Context, caller adminrpc.Caller, s Subscription, millis int64) error {
-	return o.changeEach(ctx, caller, s, call(ResetToTimeRoute, s.Name, millis), func(ctx context.Context, t *topic.Topic) error {
+	return o.changeEach(ctx, caller, s, call(ResetToTimeRoute, s.Name, millis), func(t *topic.Topic) error {
 		return t.Subscriptions().ResetToTime(ctx, s.Name, max(0, millis))
 	})
 }
 
 // ClearBacklog skips all messages in a scope, for the subscriptions of one name, or if that is empty, for all.
 func (o *Subscriptions) ClearBacklog(ctx context.Context, caller adminrpc.Caller, scope Scope, subscription string) error {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
 	skip := func(s Subscription) error { return o.SkipThrough(ctx, caller, s, topic.Latest) }
-	err := o.onTopics(ctx, scope, func(t Topic) error {
+	return o.onTopics(ctx, scope, func(t Topic) error {
 		if subscription == "" {
 			return o.onAll(ctx, caller, t, skip)
 		}
 		return skip(Subscription{t, subscription})
 	})
-	return o.runner.audited(ctx, caller, scope.record(http.MethodPost, strings.TrimSuffix("clearBacklog/"+names.Escape(subscription), "/")), err)
 }
 
 // Unsubscribe deletes the subscriptions of one name in a scope.
 func (o *Subscriptions) Unsubscribe(ctx context.Context, caller adminrpc.Caller, scope Scope, subscription string) error {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
-	err := o.onTopics(ctx, scope, func(t Topic) error { return o.Delete(ctx, caller, Subscription{t, subscription}, false) })
-	return o.runner.audited(ctx, caller, scope.record(http.MethodPost, "unsubscribe/"+names.Escape(subscription)), err)
+	return o.onTopics(ctx, scope, func(t Topic) error { return o.Delete(ctx, caller, Subscription{t, subscription}, false) })
 }
 
 // onTopics does some work for each persistent log in a scope, and passes over those where it finds nothing.

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"sync/atomic"
 
-	"github.com/geminga-mq/geminga/broker/internal/audit"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -71,14 +70,6 @@ func (t Topic) onPartitions(doneAlready errcode.Code, work func(names.Topic) err
 		}
 		return err
 	})
-}
-
-// record is the audit record of an action on the scope.
-func (s Scope) record(method, action string) audit.Record {
-	if s.Bundle != nil {
-		action = s.Bundle.String() + "/" + action
-	}
-	return audit.Record{Tenant: s.Namespace.Tenant, Namespace: s.Namespace.String(), Policy: action, Method: method}
 }
 
 // FindTenant returns a tenant that must exist.

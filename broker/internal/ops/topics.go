@@ -25,7 +25,6 @@ import (
 
 // Topics creates topics, adds partitions to them, and acts on all of a topic's logs.
 type Topics struct {
-	runner        *runner
 	owners        *owners
 	reader        *Reader
 	subscriptions *Subscriptions
@@ -40,8 +39,6 @@ type Topics struct {
 
 // Create makes a topic without partitions.
 func (o *Topics) Create(ctx context.Context, caller adminrpc.Caller, t Topic) error {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
 	if exists, err := o.lookup.Exists(ctx, t.Name); err != nil {
 		return err
 	} else if exists || t.Partitions > 0 {
@@ -57,8 +54,6 @@ func (o *Topics) Create(ctx context.Context, caller adminrpc.Caller, t Topic) er
 
 // CreatePartitioned records a topic's partition count. A partition gets its log when it is first used.
 func (o *Topics) CreatePartitioned(ctx context.Context, _ adminrpc.Caller, t Topic, count int) error {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
 	if events.IsTopic(t.Name) {
 		return errcode.NotAllowed.Errorf("%s holds the topic policies of its namespace, and cannot have partitions", t.Name)
 	}
@@ -76,8 +71,6 @@ func (o *Topics) CreatePartitioned(ctx context.Context, _ adminrpc.Caller, t Top
 // Grow raises the partition count. If the first partition has durable subscriptions, it loads the new partitions at
 // once, so that they inherit them, and waits until the replicated ones are replicated there too.
 func (o *Topics) Grow(ctx context.Context, caller adminrpc.Caller, t Topic, count int) error {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
 	if err := t.RequirePartitions(); err != nil {
 		return err
 	}
@@ -128,8 +121,6 @@ func (o *Topics) awaitReplicated(ctx context.Context, caller adminrpc.Caller, s 
 
 // Unload closes a topic, so that its clients attach again.
 func (o *Topics) Unload(ctx context.Context, caller adminrpc.Caller, t Topic) error {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
 	return tasks.All(t.Logs(), func(name names.Topic) error {
 		return o.owners.do(ctx, caller, name, call(UnloadTopicRoute), func() error { return o.registry.Unload(ctx, name) })
 	})
@@ -137,8 +128,6 @@ func (o *Topics) Unload(ctx context.Context, caller adminrpc.Caller, t Topic) er
 
 // Terminate makes a topic take no more messages, and returns the id of the last in each of its logs.
 func (o *Topics) Terminate(ctx context.Context, caller adminrpc.Caller, t Topic) ([]topic.MessageID, error) {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
 	return tasks.Map(t.Logs(), func(name names.Topic) (topic.MessageID, error) {
 		return withTopic(ctx, o.owners, caller, name, call(TerminateRoute), func(t *topic.Topic) (topic.MessageID, error) { return t.Terminate(ctx) })
 	})
@@ -146,24 +135,20 @@ func (o *Topics) Terminate(ctx context.Context, caller adminrpc.Caller, t Topic)
 
 // Truncate drops a topic's messages.
 func (o *Topics) Truncate(ctx context.Context, caller adminrpc.Caller, t Topic) error {
-	return o.changeEach(ctx, caller, t, TruncateRoute, func(ctx context.Context, t *topic.Topic) error { return t.Truncate(ctx) })
+	return o.changeEach(ctx, caller, t, TruncateRoute, func(t *topic.Topic) error { return t.Truncate(ctx) })
 }
 
 // Compact starts a compaction.
 func (o *Topics) Compact(ctx context.Context, caller adminrpc.Caller, t Topic) error {
-	return o.changeEach(ctx, caller, t, CompactRoute, func(_ context.Context, t *topic.Topic) error { return t.Compact() })
+	return o.changeEach(ctx, caller, t, CompactRoute, (*topic.Topic).Compact)
 }
 
 // DropCompacted drops what compaction has kept.
 func (o *Topics) DropCompacted(ctx context.Context, caller adminrpc.Caller, t Topic) error {
-	return o.changeEach(ctx, caller, t, DropCompactedRoute, func(_ context.Context, t *topic.Topic) error { return t.Compaction().Drop() })
+	return o.changeEach(ctx, caller, t, DropCompactedRoute, func(t *topic.Topic) error { return t.Compaction().Drop() })
 }
 
-// changeEach is a whole operation that makes one change to each of a topic's logs.
-func (o *Topics) changeEach(ctx context.Context, caller adminrpc.Caller, t Topic, route string, work func(context.Context, *topic.Topic) error) error {
-	ctx, end := o.runner.begin(ctx)
-	defer end()
-	return tasks.All(t.Logs(), func(name names.Topic) error {
-		return o.owners.change(ctx, caller, name, call(route), func(t *topic.Topic) error { return work(ctx, t) })
-	})
+// changeEach makes one change to each of a topic's logs.
+func (o *Topics) changeEach(ctx context.Context, caller adminrpc.Caller, t Topic, route string, work func(*topic.Topic) error) error {
+	return tasks.All(t.Logs(), func(name names.Topic) error { return o.owners.change(ctx, caller, name, call(route), work) })
 }
