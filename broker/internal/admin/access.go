@@ -4,12 +4,17 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
+	"maps"
+	"net/http"
 	"net/url"
+	"slices"
 	"strings"
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
+	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -37,10 +42,9 @@ func (r *request) role() string { return r.caller.NameIn(r.pathValues["tenant"])
 
 // authorizer decides who a caller is, and whether it has a permission.
 type authorizer struct {
+	finder
 	auth    *auth.Authenticator
-	issuers auth.Issuers    // nil on a node that is no broker
-	catalog *policy.Catalog // likewise
-	find    finder
+	issuers auth.Issuers // nil on a node that is no broker
 }
 
 // authorize authenticates the caller, and refuses one who lacks the permission. If fresh is set, it first refreshes
@@ -66,7 +70,7 @@ func (h *authorizer) authorize(r *request, needs permission, fresh bool) error {
 		return err
 	}
 	if needs == tenantAdmin && h.auth.RevealsMissingTenants() {
-		if _, err := h.find.tenant(r); err != nil {
+		if _, err := h.findTenant(r); err != nil {
 			return err
 		}
 	}
@@ -112,9 +116,9 @@ func (h *authorizer) allows(r *request, needs permission) (bool, error) {
 	case superuser:
 		return who.Superuser, nil
 	case anyAdmin:
-		return who.Superuser || len(h.find.tenantsOf(r)) > 0, nil
+		return who.Superuser || len(h.tenantsOf(r)) > 0, nil
 	case mayMonitor:
-		return who.ReadsMetrics || len(h.find.tenantsOf(r)) > 0, nil
+		return who.ReadsMetrics || len(h.tenantsOf(r)) > 0, nil
 	case tenantAdmin:
 		return h.catalog.Permissions.Administers(who, r.pathValues["tenant"]), nil
 	case mayList:
@@ -135,4 +139,114 @@ func (h *authorizer) allows(r *request, needs permission) (bool, error) {
 		return err == nil && h.catalog.Permissions.MaySubscribe(who, name, subscription), err
 	}
 	return false, nil
+}
+
+// permissionHandlers serve the grants on namespaces, topics and subscriptions.
+type permissionHandlers struct{ finder }
+
+func (h *permissionHandlers) routes() []route {
+	const ofNamespace, ofTopic = ops.NamespacePath + "/permissions", ops.TopicPath + "/permissions"
+	return []route{
+		on(get+ofNamespace, tenantAdmin, show(h.findNamespace, func(n policy.Namespace) any { return nonNilMap(n.Grants.Roles) })),
+		on(post+del+ofNamespace+"/{role}", tenantAdmin, with((*request).namespace, h.changeGrant)),
+		on(get+ofNamespace+"/subscription", tenantAdmin, show(h.findNamespace, func(n policy.Namespace) any { return nonNilMap(n.Grants.Subscriptions) })),
+		on(post+ofNamespace+"/subscription/{subscription}", tenantAdmin, with((*request).namespace, h.grantSubscription)),
+		on(del+ofNamespace+"/{subscription}/{role}", tenantAdmin, with((*request).namespace, h.revokeSubscription)),
+		on(get+ops.NamespacePath+"/subscriptionAuthMode", tenantAdmin, show(h.findNamespace, func(n policy.Namespace) any { return authMode(n.Grants.Prefixed) })),
+		on(post+ops.NamespacePath+"/subscriptionAuthMode", tenantAdmin, with((*request).namespace, h.setSubscriptionAuthMode)),
+		on(get+ofTopic, tenantAdmin, with((*request).topic, h.getTopicGrants)),
+		on(post+del+ofTopic+"/{role}", tenantAdmin, with((*request).topic, h.changeTopicGrant)),
+	}
+}
+
+// authMode is Pulsar's form of [policy.Grants.Prefixed].
+type authMode bool
+
+func (m authMode) MarshalText() ([]byte, error) {
+	if m {
+		return []byte("Prefix"), nil
+	}
+	return []byte("None"), nil
+}
+
+func (m *authMode) UnmarshalText(text []byte) error {
+	*m = string(text) == "Prefix"
+	if !*m && len(text) > 0 && string(text) != "None" {
+		return errcode.Invalid.Errorf(`the subscription auth mode is "None" or "Prefix", not %.50q`, text)
+	}
+	return nil
+}
+
+// grantee unescapes a second time, like [request.subscription].
+func (r *request) grantee() string {
+	if unescaped, err := url.PathUnescape(r.pathValues["role"]); err == nil {
+		return unescaped
+	}
+	return r.pathValues["role"]
+}
+
+// actions are those of the body, or none for a revocation.
+func (r *request) actions() (granted []policy.Action, err error) {
+	if r.Method == http.MethodPost {
+		err = r.decode(&granted, `["produce", "consume"]`)
+	}
+	return granted, err
+}
+
+func (h *permissionHandlers) changeGrant(r *request, namespace names.Namespace) (any, error) {
+	granted, err := r.actions()
+	if err != nil {
+		return nil, err
+	}
+	return nil, h.catalog.Permissions.Grant(r.ctx, namespace, r.grantee(), granted)
+}
+
+func (h *permissionHandlers) grantSubscription(r *request, namespace names.Namespace) (any, error) {
+	var roles []string
+	subscription, badName := r.subscription()
+	if err := cmp.Or(badName, r.decode(&roles, `["billing"]`)); err != nil {
+		return nil, err
+	}
+	return nil, h.catalog.Permissions.GrantSubscription(r.ctx, namespace, subscription, roles)
+}
+
+func (h *permissionHandlers) revokeSubscription(r *request, namespace names.Namespace) (any, error) {
+	subscription, err := r.subscription()
+	if err != nil {
+		return nil, err
+	}
+	return nil, h.catalog.Permissions.RevokeSubscription(r.ctx, namespace, subscription, r.grantee())
+}
+
+func (h *permissionHandlers) setSubscriptionAuthMode(r *request, namespace names.Namespace) (any, error) {
+	var name string
+	var mode authMode
+	badBody := r.decode(&name, `"Prefix"`)
+	if err := cmp.Or(badBody, mode.UnmarshalText([]byte(name))); err != nil {
+		return nil, err
+	}
+	return nil, h.catalog.Permissions.SetPrefixedSubscriptions(r.ctx, namespace, bool(mode))
+}
+
+// getTopicGrants includes the namespace's, as Pulsar does.
+func (h *permissionHandlers) getTopicGrants(r *request, name names.Topic) (any, error) {
+	n, err := h.findNamespace(r)
+	all := nonNilMap(maps.Clone(n.Grants.Roles))
+	for role, granted := range h.catalog.Permissions.TopicGrants(name) {
+		all[role] = slices.Compact(slices.Sorted(slices.Values(slices.Concat(all[role], granted))))
+	}
+	return all, err
+}
+
+func (h *permissionHandlers) changeTopicGrant(r *request, name names.Topic) (any, error) {
+	granted, badBody := r.actions()
+	n, err := h.findNamespace(r)
+	if err := cmp.Or(badBody, err); err != nil {
+		return nil, err
+	}
+	// Success would say that the role has lost the topic.
+	if role := r.grantee(); r.Method == http.MethodDelete && h.catalog.Permissions.TopicGrants(name)[role] == nil && n.Grants.Roles[role] != nil {
+		return nil, errcode.Invalid.Errorf("role %q has its permissions on the namespace, not on the topic: revoke them there", role)
+	}
+	return nil, h.catalog.Permissions.GrantTopic(r.ctx, name, r.grantee(), granted)
 }

@@ -2,32 +2,42 @@ package admin
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 	"time"
 
+	dto "github.com/prometheus/client_model/go"
+
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/registry"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
+	"github.com/geminga-mq/geminga/broker/internal/status"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/version"
-	"github.com/geminga-mq/geminga/policy"
 )
 
-// brokerHandlers serve Pulsar's view of a region's brokers, and their dynamic settings.
+// brokerHandlers serve Pulsar's view of a region's brokers, their dynamic settings, and the stats of the one that answers.
 type brokerHandlers struct {
-	find      finder
-	node      *cluster.Node
-	catalog   *policy.Catalog
-	ownership *cluster.Ownership
-	registry  *registry.Registry
-	rpc       *adminrpc.Client
+	finder
+	registry *registry.Registry
+	rpc      *adminrpc.Client
+	metrics  metricsSource
 }
 
 func (h *brokerHandlers) routes() []route {
 	const path, settings = v2 + "/brokers", v2 + "/brokers/configuration"
+	noJVM := notImplementedBecause("a node has no JVM: see /metrics")
 	return []route{
+		on(get+v2+"/broker-stats/metrics", superuser, h.getMetricsAsJSON),
+		on(get+v2+"/broker-stats/topics", superuser, h.getLocalTopicStats),
+		on(get+v2+"/broker-stats/load-report", superuser, h.getLoadReport),
+		on(get+v2+"/broker-stats/mbeans", superuser, noJVM),
+		on(get+v2+"/broker-stats/allocator-stats/{allocator}", superuser, noJVM),
 		on(get+path+"/version", authenticated, func(*request) (any, error) { return plainText(version.String()), nil }),
 		on(get+path+"/leaderBroker", superuser, h.getLeader),
 		on(get+path+"/backlog-quota-check", superuser, h.checkQuotas),
@@ -94,18 +104,14 @@ func (h *brokerHandlers) checkOwnRegion(r *request) error {
 	if !given || name == h.node.Region() {
 		return nil
 	}
-	if _, err := h.find.region(r); err != nil {
+	if _, err := h.findRegion(r); err != nil {
 		return err
 	}
 	return errcode.Unsupported.Errorf("region %s knows only its own brokers: ask region %s", h.node.Region(), name)
 }
 
 func (h *brokerHandlers) listBrokers(r *request) (any, error) {
-	ids := []string{}
-	for _, broker := range h.rpc.Brokers() {
-		ids = append(ids, brokerID(broker))
-	}
-	return ids, h.checkOwnRegion(r)
+	return listOf(h.rpc.Brokers(), brokerID), h.checkOwnRegion(r)
 }
 
 // listOwnedBundles takes a broker's id, or its node's name.
@@ -113,7 +119,11 @@ func (h *brokerHandlers) listOwnedBundles(r *request) (any, error) {
 	if err := h.checkOwnRegion(r); err != nil {
 		return nil, err
 	}
-	node, err := h.find.nodeCalled(r.pathValues["broker"], nodeName, brokerID)
+	name, registered := r.pathValues["broker"], h.node.RegisteredNodes()
+	if i := slices.IndexFunc(registered, func(n cluster.NodeStatus) bool { return brokerID(n.Member) == name }); i >= 0 {
+		name = registered[i].Name
+	}
+	node, err := h.nodeCalled(name)
 	if err != nil {
 		return nil, err
 	}
@@ -124,4 +134,114 @@ func (h *brokerHandlers) listOwnedBundles(r *request) (any, error) {
 		}
 	}
 	return owned, nil
+}
+
+type metricGroup struct {
+	Dimensions map[string]string  `json:"dimensions"`
+	Metrics    map[string]float64 `json:"metrics"`
+}
+
+// getMetricsAsJSON gives the counters and gauges of /metrics, grouped by their labels.
+func (h *brokerHandlers) getMetricsAsJSON(*request) (any, error) {
+	families, err := h.metrics.gather()
+	if err != nil {
+		return nil, err
+	}
+	groups := map[string]metricGroup{}
+	for family := range families {
+		for _, metric := range family.Metric {
+			value := metric.GetGauge().GetValue() + metric.GetCounter().GetValue()
+			if kind := family.GetType(); kind != dto.MetricType_GAUGE && kind != dto.MetricType_COUNTER || math.IsNaN(value) || math.IsInf(value, 0) {
+				continue
+			}
+			labels := map[string]string{}
+			for _, label := range metric.Label {
+				labels[label.GetName()] = label.GetValue()
+			}
+			key := fmt.Sprintf("%q", labels)
+			if _, seen := groups[key]; !seen {
+				groups[key] = metricGroup{labels, map[string]float64{}}
+			}
+			groups[key].Metrics[family.GetName()] = value
+		}
+	}
+	return listOf(slices.Sorted(maps.Keys(groups)), func(key string) metricGroup { return groups[key] }), nil
+}
+
+// localTopicStats returns the stats of this broker's topics, by bundle.
+func (h *brokerHandlers) localTopicStats() map[cluster.Bundle]map[names.Topic]stats.Topic {
+	all, bundles := map[cluster.Bundle]map[names.Topic]stats.Topic{}, map[string][]cluster.Bundle{}
+	for bundle, owner := range h.ownership.Owners() {
+		if owner == h.node.Self().Name {
+			all[bundle] = map[names.Topic]stats.Topic{}
+			bundles[bundle.Namespace] = append(bundles[bundle.Namespace], bundle)
+		}
+	}
+	for _, t := range h.registry.Loaded() {
+		for _, bundle := range bundles[t.Name().Namespace.String()] {
+			if bundle.Contains(t.Name().String()) {
+				all[bundle][t.Name()] = stats.Of(t)
+			}
+		}
+	}
+	return all
+}
+
+// getLocalTopicStats nests each topic under its namespace, bundle and domain.
+func (h *brokerHandlers) getLocalTopicStats(*request) (any, error) {
+	root := jsonObject{}
+	for bundle, topics := range h.localTopicStats() {
+		for name, state := range topics {
+			domain, _, _ := strings.Cut(name.String(), ":")
+			root.child(bundle.Namespace).child(bundle.String()).child(domain)[name.String()] = state
+		}
+	}
+	return root, nil
+}
+
+func (o jsonObject) child(key string) jsonObject {
+	if o[key] == nil {
+		o[key] = jsonObject{}
+	}
+	return o[key].(jsonObject)
+}
+
+type traffic struct {
+	status.Rates
+	Producers int `json:"producerCount"`
+	Consumers int `json:"consumerCount"`
+	Topics    int `json:"topics"`
+}
+
+func (t *traffic) add(s stats.Topic) {
+	t.Rates = t.Plus(status.Rates{MsgRateIn: s.MsgRateIn, MsgThroughputIn: s.MsgThroughputIn, MsgRateOut: s.MsgRateOut, MsgThroughputOut: s.MsgThroughputOut})
+	t.Topics++
+	t.Producers += len(s.Publishers)
+	for _, subscription := range s.Subscriptions {
+		t.Consumers += len(subscription.Consumers)
+	}
+}
+
+func (h *brokerHandlers) getLoadReport(*request) (any, error) {
+	self, err := h.nodeCalled(h.node.Self().Name)
+	var total traffic
+	byBundle := map[string]traffic{}
+	for bundle, topics := range h.localTopicStats() {
+		var own traffic
+		for _, state := range topics {
+			own.add(state)
+			total.add(state)
+		}
+		byBundle[bundle.Namespace+"/"+bundle.String()] = own
+	}
+	percent := func(share float64) jsonObject { return jsonObject{"usage": math.Round(100 * share), "limit": 100} }
+	return jsonObject{
+		"loadReportType": "LocalBrokerData", "brokerVersionString": version.String(), "lastUpdate": time.Now().UnixMilli(),
+		"webServiceUrl": self.HTTP, "webServiceUrlTls": self.HTTPS, "pulsarServiceUrl": self.Pulsar, "pulsarServiceUrlTls": self.PulsarTLS,
+		"persistentTopicsEnabled": true, "nonPersistentTopicsEnabled": true,
+		"cpu": percent(self.Load.CPU), "memory": percent(self.Load.Memory),
+		"msgRateIn": total.MsgRateIn, "msgThroughputIn": total.MsgThroughputIn, "msgRateOut": total.MsgRateOut, "msgThroughputOut": total.MsgThroughputOut,
+		"numTopics": total.Topics, "numProducers": total.Producers, "numConsumers": total.Consumers,
+		"numBundles": len(byBundle), "bundles": nonNilSlice(slices.Sorted(maps.Keys(byBundle))), "lastStats": byBundle,
+	}, err
 }

@@ -2,7 +2,10 @@ package admin
 
 import (
 	"cmp"
+	"encoding/json"
+	"maps"
 	"net/http"
+	"slices"
 	"strings"
 
 	"github.com/geminga-mq/geminga/internal/errcode"
@@ -12,25 +15,20 @@ import (
 const clusterPath = v2 + "/clusters/{cluster}"
 
 // clusterHandlers serve the catalog's regions, which Pulsar's API calls clusters.
-type clusterHandlers struct {
-	find    finder
-	catalog *policy.Catalog
-}
+type clusterHandlers struct{ finder }
 
 func (h *clusterHandlers) routes() []route {
 	return []route{
 		on(get+v2+"/clusters", authenticated, h.listClusters),
 		on(get+clusterPath, superuser, h.getCluster),
-		on(put+clusterPath, superuser, with((*request).region, h.createCluster), secretBody),
+		on(put+clusterPath, superuser, store((*request).region, h.catalog.Regions.Create), secretBody),
 		on(post+clusterPath, superuser, with((*request).region, h.updateCluster), secretBody),
-		on(del+clusterPath, superuser, h.deleteCluster, secretBody),
-		on(post+gemingaV1+"/regions/{cluster}/retirement", superuser, h.retireRegion, allowedWhenFull),
-		on(del+gemingaV1+"/regions/{cluster}/retirement", superuser, h.retireRegion),
+		on(del+clusterPath, superuser, with((*request).regionName, h.deleteCluster), secretBody),
+		on(post+del+gemingaV1+"/regions/{cluster}/retirement", superuser, with((*request).regionName, h.retireRegion), allowedWhenFull),
 	}
 }
 
-// The key geoAddresses is ours.
-
+// clusterObject has the keys of Pulsar's, and geoAddresses, which is ours.
 func clusterObject(region *policy.Region) jsonObject {
 	return jsonObject{
 		"serviceUrl": &region.HTTP, "serviceUrlTls": &region.HTTPS,
@@ -39,13 +37,12 @@ func clusterObject(region *policy.Region) jsonObject {
 	}
 }
 
+func (r *request) regionName() (string, error) { return r.name("cluster", "region") }
+
 func (r *request) region() (region policy.Region, err error) {
-	region.Name, err = r.name("cluster", "region")
-	if err != nil {
-		return region, err
-	}
-	err = r.decodeObject(clusterObject(&region))
-	return region, cmp.Or(err,
+	region.Name, err = r.regionName()
+	badBody := r.decodeObject(clusterObject(&region))
+	return region, cmp.Or(err, badBody,
 		checkClientURL("serviceUrl", region.HTTP, "http", "https"),
 		checkClientURL("serviceUrlTls", region.HTTPS, "https", "http"),
 		checkClientURL("brokerServiceUrl", region.Pulsar, "pulsar", "pulsar+ssl"),
@@ -71,17 +68,13 @@ func (h *clusterHandlers) listClusters(*request) (any, error) {
 }
 
 func (h *clusterHandlers) getCluster(r *request) (any, error) {
-	region, err := h.find.region(r)
+	region, err := h.findRegion(r)
 	region.Geo = nonNilSlice(region.Geo)
 	described := clusterObject(&region)
 	if len(region.PeerClusters) == 0 {
 		delete(described, "peerClusterNames")
 	}
 	return described, err
-}
-
-func (h *clusterHandlers) createCluster(r *request, region policy.Region) (any, error) {
-	return nil, h.catalog.Regions.Create(r.ctx, region)
 }
 
 func (h *clusterHandlers) updateCluster(r *request, region policy.Region) (any, error) {
@@ -91,22 +84,282 @@ func (h *clusterHandlers) updateCluster(r *request, region policy.Region) (any, 
 	return nil, h.catalog.Regions.Update(r.ctx, region)
 }
 
-func (h *clusterHandlers) deleteCluster(r *request) (any, error) {
-	name, err := r.name("cluster", "region")
-	if err != nil {
-		return nil, err
-	}
-	if err = h.catalog.Regions.Delete(r.ctx, name); errcode.Of(err) == errcode.Conflict {
+func (h *clusterHandlers) deleteCluster(r *request, name string) (any, error) {
+	err := h.catalog.Regions.Delete(r.ctx, name)
+	if errcode.Of(err) == errcode.Conflict {
 		return nil, errcode.Invalid.Wrap(err) // Pulsar's status here, unlike for tenants
 	}
 	return nil, err
 }
 
 // retireRegion gives a region up on POST, and takes it back on DELETE.
-func (h *clusterHandlers) retireRegion(r *request) (any, error) {
-	name, err := r.name("cluster", "region")
+func (h *clusterHandlers) retireRegion(r *request, name string) (any, error) {
+	return nil, h.catalog.Regions.SetRetired(r.ctx, name, r.Method == http.MethodPost)
+}
+
+const minAvailable = "min_available"
+
+// isolationHandlers serve a region's namespace isolation policies.
+type isolationHandlers struct{ finder }
+
+func (h *isolationHandlers) routes() []route {
+	const path = clusterPath + "/namespaceIsolationPolicies"
+	return []route{
+		on(get+path, superuser, h.listIsolationPolicies),
+		on(get+path+"/brokers", superuser, h.listIsolatedBrokers),
+		on(get+path+"/brokers/{broker}", superuser, h.getIsolatedBroker),
+		on(get+path+"/{policy}", superuser, h.getIsolationPolicy),
+		on(post+path+"/{policy}", superuser, h.setIsolationPolicy),
+		on(del+path+"/{policy}", superuser, h.removeIsolationPolicy),
+	}
+}
+
+func isolationObject(p *policy.IsolationPolicy, failoverType *string) jsonObject {
+	return jsonObject{
+		"namespaces": &p.Namespaces, "primary": &p.Primary, "secondary": &p.Secondary,
+		"auto_failover_policy": jsonObject{"policy_type": failoverType, "parameters": &p.MinAvailable},
+	}
+}
+
+func describeIsolation(p policy.IsolationPolicy) jsonObject {
+	p.Secondary = nonNilSlice(p.Secondary)
+	return isolationObject(&p, new(minAvailable))
+}
+
+func (h *isolationHandlers) listIsolationPolicies(r *request) (any, error) {
+	region, err := h.findRegion(r)
+	all := jsonObject{}
+	for name, p := range h.catalog.Isolation.List(region.Name) {
+		all[name] = describeIsolation(p)
+	}
+	return all, err
+}
+
+func (h *isolationHandlers) getIsolationPolicy(r *request) (any, error) {
+	region, err := h.findRegion(r)
+	p, ok := h.catalog.Isolation.List(region.Name)[r.pathValues["policy"]]
+	if err == nil && !ok {
+		err = errcode.NotFound.Errorf("region %s has no isolation policy %.200q", region.Name, r.pathValues["policy"])
+	}
+	return describeIsolation(p), err
+}
+
+func (h *isolationHandlers) setIsolationPolicy(r *request) (any, error) {
+	var p policy.IsolationPolicy
+	var failoverType string
+	known := isolationObject(&p, &failoverType)
+	known["unload_scope"] = new(string) // whatever is in the wrong place moves, and nothing else
+	switch err := r.decodeObject(known); {
+	case err != nil:
+		return nil, err
+	case cmp.Or(failoverType, minAvailable) != minAvailable:
+		return nil, errcode.Invalid.Errorf("the only policy_type is %s, not %.100q", minAvailable, failoverType)
+	case r.pathValues["policy"] == "brokers":
+		return nil, errcode.Invalid.Errorf("an isolation policy cannot be named brokers, which is the path of a list")
+	}
+	return nil, h.catalog.Isolation.Set(r.ctx, r.pathValues["cluster"], r.pathValues["policy"], &p)
+}
+
+func (h *isolationHandlers) removeIsolationPolicy(r *request) (any, error) {
+	return nil, h.catalog.Isolation.Set(r.ctx, r.pathValues["cluster"], r.pathValues["policy"], nil)
+}
+
+type isolatedBroker struct {
+	Name       string   `json:"brokerName"`
+	Policy     string   `json:"policyName"`
+	Primary    bool     `json:"isPrimary"`
+	Namespaces []string `json:"namespaceRegex"`
+}
+
+func (h *isolationHandlers) describeIsolatedBroker(region, node string) isolatedBroker {
+	broker := isolatedBroker{Name: node, Namespaces: []string{}}
+	policies := h.catalog.Isolation.List(region)
+	for _, name := range slices.Sorted(maps.Keys(policies)) {
+		if primary, secondary := policies[name].Matches(node); primary || secondary {
+			broker.Policy = cmp.Or(broker.Policy, name)
+			broker.Primary = broker.Primary || primary
+			broker.Namespaces = append(broker.Namespaces, policies[name].Namespaces...)
+		}
+	}
+	return broker
+}
+
+func (h *isolationHandlers) getIsolatedBroker(r *request) (any, error) {
+	region, err := h.findRegion(r)
+	return h.describeIsolatedBroker(region.Name, r.pathValues["broker"]), err
+}
+
+func (h *isolationHandlers) listIsolatedBrokers(r *request) (any, error) {
+	region, err := h.findRegion(r)
+	if err == nil && region.Name != h.node.Region() {
+		err = errcode.Invalid.Errorf("only region %s knows its brokers: ask there", region.Name)
+	}
+	brokers := []isolatedBroker{}
+	for _, member := range h.node.Members() {
+		if member.Pulsar != "" || member.PulsarTLS != "" {
+			brokers = append(brokers, h.describeIsolatedBroker(region.Name, member.Name))
+		}
+	}
+	return brokers, err
+}
+
+// hintHandlers serve the hints for Pulsar's load manager: peer clusters, failure domains, anti-affinity groups and
+// resource quotas. Bundles are placed by measured load and isolation policies here, so these are only stored, for the
+// tools that set them.
+type hintHandlers struct{ finder }
+
+func (h *hintHandlers) routes() []route {
+	const (
+		domains     = clusterPath + "/failureDomains"
+		quotas      = v2 + "/resource-quotas"
+		bundleQuota = quotas + "/{tenant}/{namespace}/{bundle}"
+	)
+	return []route{
+		on(get+clusterPath+"/peers", superuser, show(h.findRegion, func(r policy.Region) any { return nonNilSlice(r.PeerClusters) })),
+		on(post+clusterPath+"/peers", superuser, h.setPeers),
+		on(get+domains, superuser, h.listDomains),
+		on(get+domains+"/{domain}", superuser, h.getDomain),
+		on(post+domains+"/{domain}", superuser, h.setDomain),
+		on(del+domains+"/{domain}", superuser, h.deleteDomain),
+		on(get+quotas, superuser, h.getResourceQuota),
+		on(post+quotas, superuser, h.changeResourceQuota),
+		on(get+bundleQuota, superuser, h.getResourceQuota),
+		on(post+del+bundleQuota, superuser, h.changeResourceQuota, auditedWithSection),
+		on(get+v2+"/namespaces/{cluster}/antiAffinity/{group}", anyAdmin, h.listAntiAffinityGroup),
+	}
+}
+
+func (h *hintHandlers) setPeers(r *request) (any, error) {
+	region, err := h.findRegion(r)
+	region.PeerClusters = []string{}
+	if err == nil && !r.hasNoBody() {
+		err = r.decode(&region.PeerClusters, regionsExample)
+	}
 	if err != nil {
 		return nil, err
 	}
-	return nil, h.catalog.Regions.SetRetired(r.ctx, name, r.Method == http.MethodPost)
+	for _, peer := range region.PeerClusters {
+		if _, known := h.catalog.Regions.Get(peer); !known || peer == region.Name {
+			return nil, errcode.Invalid.Errorf("%.200q cannot be a peer of %s: it must be another region, which exists", peer, region.Name)
+		}
+	}
+	return nil, h.catalog.Regions.Update(r.ctx, region)
+}
+
+type failureDomain struct {
+	Brokers []string `json:"brokers"`
+}
+
+func (h *hintHandlers) failureDomains(r *request) policy.FieldSet {
+	return h.catalog.Regions.FieldSet(r.pathValues["cluster"], "failureDomain")
+}
+
+func (h *hintHandlers) listDomains(r *request) (any, error) { return h.failureDomains(r).Values() }
+
+func (h *hintHandlers) getDomain(r *request) (any, error) {
+	domains, err := h.failureDomains(r).Values()
+	domain, exists := domains[r.pathValues["domain"]]
+	if err == nil && !exists {
+		err = errcode.NotFound.Errorf("region %s has no failure domain %.200q", r.pathValues["cluster"], r.pathValues["domain"])
+	}
+	return domain, err
+}
+
+func (h *hintHandlers) setDomain(r *request) (any, error) {
+	var domain failureDomain
+	name, badName := r.name("domain", "failure domain")
+	domains, err := h.failureDomains(r).Values()
+	if err := cmp.Or(err, badName, r.decode(jsonObject{"brokers": &domain.Brokers}, `{"brokers": ["10.0.0.1:8080"]}`)); err != nil {
+		return nil, err
+	}
+	for otherName, stored := range domains {
+		var other failureDomain
+		if otherName == name || json.Unmarshal(stored, &other) != nil {
+			continue
+		}
+		if i := slices.IndexFunc(domain.Brokers, func(broker string) bool { return slices.Contains(other.Brokers, broker) }); i >= 0 {
+			return nil, errcode.Conflict.Errorf("broker %s is in failure domain %s already", domain.Brokers[i], otherName)
+		}
+	}
+	return nil, h.failureDomains(r).Set(r.ctx, name, failureDomain{nonNilSlice(domain.Brokers)})
+}
+
+func (h *hintHandlers) deleteDomain(r *request) (any, error) {
+	if _, err := h.getDomain(r); err != nil {
+		return nil, err
+	}
+	return nil, h.failureDomains(r).Set(r.ctx, r.pathValues["domain"], nil)
+}
+
+const (
+	resourceQuotaKind = "resourceQuota"
+	defaultQuota      = "default"
+)
+
+var pulsarDefaultQuota = json.RawMessage(`{"msgRateIn":40,"msgRateOut":120,"bandwidthIn":100000,"bandwidthOut":300000,"memory":80,"dynamic":true}`)
+
+// resourceQuota returns where the quota is kept that the path names: a bundle's, or this region's default.
+func (h *hintHandlers) resourceQuota(r *request) (quotas policy.FieldSet, name string, err error) {
+	if _, ofBundle := r.pathValues["bundle"]; !ofBundle {
+		return h.catalog.Regions.FieldSet(h.node.Region(), resourceQuotaKind), defaultQuota, nil
+	}
+	scope, err := h.findScope(r, errcode.Invalid)
+	if err != nil {
+		return quotas, "", err
+	}
+	return h.catalog.Namespaces.FieldSet(scope.Namespace, resourceQuotaKind), scope.Bundle.String(), nil
+}
+
+func (h *hintHandlers) getResourceQuota(r *request) (any, error) {
+	quotas, name, err := h.resourceQuota(r)
+	if err != nil {
+		return nil, err
+	}
+	own, err := quotas.Values()
+	if own[name] != nil || err != nil {
+		return own[name], err
+	}
+	regional, err := h.catalog.Regions.FieldSet(h.node.Region(), resourceQuotaKind).Values()
+	if regional[defaultQuota] != nil {
+		return regional[defaultQuota], err
+	}
+	return pulsarDefaultQuota, err
+}
+
+func (h *hintHandlers) changeResourceQuota(r *request) (any, error) {
+	quotas, name, err := h.resourceQuota(r)
+	if err != nil {
+		return nil, err
+	}
+	if r.Method == http.MethodDelete {
+		return nil, quotas.Set(r.ctx, name, nil)
+	}
+	// The Java client also sends whether it thinks the quota valid.
+	quota := jsonObject{"dynamic": new(true), "valid": new(bool)}
+	for _, key := range []string{"msgRateIn", "msgRateOut", "bandwidthIn", "bandwidthOut", "memory"} {
+		quota[key] = new(float64)
+	}
+	if err := r.decode(quota, string(pulsarDefaultQuota)); err != nil {
+		return nil, err
+	}
+	delete(quota, "valid")
+	for key, value := range quota {
+		if amount, ok := value.(*float64); ok && *amount < 0 {
+			return nil, errcode.Invalid.Errorf("%s cannot be negative", key)
+		}
+	}
+	return nil, quotas.Set(r.ctx, name, quota)
+}
+
+func (h *hintHandlers) listAntiAffinityGroup(r *request) (any, error) {
+	region, err := h.findRegion(r)
+	members := []string{}
+	for _, tenant := range h.tenantsOf(r) {
+		for _, name := range h.catalog.Namespaces.Names(tenant) {
+			if n, _ := h.catalog.Namespaces.Get(name); n.AntiAffinityGroup != nil && *n.AntiAffinityGroup == r.pathValues["group"] && n.ServedIn(region.Name) {
+				members = append(members, name.String())
+			}
+		}
+	}
+	return members, err
 }

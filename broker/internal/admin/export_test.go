@@ -5,13 +5,20 @@ import (
 	"strings"
 
 	"github.com/geminga-mq/geminga/broker/internal/ops"
+	"github.com/geminga-mq/geminga/policy"
 )
 
-func allRoutes() []route {
-	return slices.Concat(new(localHandlers).routes(), brokerRoutes(Options{}, ops.Operations{}, nil, nil))
+// allRoutes has a route for each method.
+func allRoutes() (all []route) {
+	for _, r := range slices.Concat(new(localHandlers).routes(), brokerRoutes(Options{}, finder{catalog: new(policy.Catalog)}, ops.Operations{}, nil)) {
+		for r.methods = range slices.Chunk(r.methods, 1) {
+			all = append(all, r)
+		}
+	}
+	return all
 }
 
-func (r route) String() string { return r.method + " /" + strings.Join(r.pattern, "/") }
+func (r route) String() string { return r.methods[0] + " /" + strings.Join(r.pattern, "/") }
 
 // Routes returns every route as "METHOD pattern".
 func Routes() (all []string) {

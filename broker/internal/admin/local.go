@@ -18,14 +18,12 @@ import (
 	"github.com/prometheus/common/expfmt"
 
 	"github.com/geminga-mq/geminga/broker/internal/status"
-	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/errcode"
 )
 
 // localHandlers answer for the node that is asked, be it a broker or not.
 type localHandlers struct {
-	find    finder
-	node    *cluster.Node
+	finder
 	metrics metricsSource
 }
 
@@ -96,7 +94,7 @@ func (h *localHandlers) getMetrics(r *request) (any, error) {
 	}
 	var tenants []string
 	if !r.caller.ReadsMetrics {
-		tenants = h.find.tenantsOf(r)
+		tenants = h.tenantsOf(r)
 	}
 	hidden := func(m *dto.Metric) bool {
 		return !r.caller.ReadsMetrics && !slices.ContainsFunc(m.Label, func(l *dto.LabelPair) bool {

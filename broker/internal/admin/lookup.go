@@ -11,24 +11,26 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/failover"
 	"github.com/geminga-mq/geminga/broker/internal/lookup"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
-	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/policy"
 )
 
-// lookupHandlers tell clients that have an HTTP service URL where a topic is.
+// lookupHandlers say where clients are to go, and move them between regions.
 type lookupHandlers struct {
-	find      finder
-	lookup    *lookup.Resolver
-	ownership *cluster.Ownership
-	failover  *failover.Service
+	finder
+	failover *failover.Service
 }
 
 func (h *lookupHandlers) routes() []route {
 	const path = "/lookup/v2/topic/persistent/{tenant}/{namespace}/{topic}"
+	const move = gemingaV1 + "/failover/{tenant}/{namespace}"
 	return []route{
 		on(get+path, mayLookUp, with((*request).topic, h.lookUp)),
-		on(get+path+"/bundle", mayLookUp, with(h.find.topic, h.lookUpBundle)),
+		on(get+path+"/bundle", mayLookUp, with(h.findTopic, h.lookUpBundle)),
+		on(get+move, tenantAdmin, show(h.findNamespace, func(n policy.Namespace) any { return h.catalog.Failovers.Get(n.Name) })),
+		on(post+move, tenantAdmin, with(h.findNamespace, h.stepFailover), notAudited, allowedWhenFull), // a move records its own stages
+		on(get+move+"/serviceUrl", mayList, with(h.findNamespace, h.getServiceURL)),
 	}
 }
 
@@ -83,14 +85,13 @@ func (h *lookupHandlers) lookUp(r *request, name names.Topic) (any, error) {
 }
 
 func (h *lookupHandlers) lookUpBundle(r *request, t ops.Topic) (any, error) {
-	name := t.Name
-	bundles, err := h.ownership.Bundles(r.ctx, name.Namespace.String())
+	bundles, err := h.ownership.Bundles(r.ctx, t.Name.Namespace.String())
 	for _, bundle := range bundles {
-		if bundle.Contains(name.String()) {
+		if bundle.Contains(t.Name.String()) {
 			return plainText(bundle.String()), nil
 		}
 	}
-	return nil, cmp.Or(err, fmt.Errorf("no bundle holds topic %s", name))
+	return nil, cmp.Or(err, fmt.Errorf("no bundle holds topic %s", t.Name))
 }
 
 // reconnectResponse answers a lookup on a connection that is older than the last move. It redirects to the lookup's own
@@ -98,4 +99,35 @@ func (h *lookupHandlers) lookUpBundle(r *request, t ops.Topic) (any, error) {
 // balancer or DNS leads to now.
 func (r *request) reconnectResponse() adminrpc.Response {
 	return adminrpc.Response{Status: http.StatusTemporaryRedirect, Header: http.Header{"Location": {r.URL.RequestURI()}, "Connection": {"close"}}}
+}
+
+func (h *lookupHandlers) stepFailover(r *request, namespace policy.Namespace) (any, error) {
+	q := failover.Request{By: r.role()}
+	err := r.decodeObject(jsonObject{
+		"from": &q.From, "to": &q.To, "undo": &q.Undo, "force": &q.Force, "dryRun": &q.DryRun, "skipChecks": &q.SkipChecks, "follow": &q.Follow,
+	})
+	if err != nil {
+		return nil, err
+	}
+	return h.failover.Step(r.ctx, namespace.Name, q)
+}
+
+// getServiceURL answers the polls of the Java client's ControlledClusterFailover with the address of the region that
+// serves the clients of this one, or of the one in the query. The client reconnects whenever the answer differs, so it
+// has every host. Without the keys for credentials and trusted certificates, the client keeps its own.
+func (h *lookupHandlers) getServiceURL(r *request, n policy.Namespace) (any, error) {
+	home := h.catalog.Failovers.Get(n.Name).Home(cmp.Or(r.query.Get("region"), h.node.Region()))
+	if !n.ServedIn(home) {
+		return nil, errcode.Invalid.Errorf("namespace %s is not served in region %.255q: name the clients' own region, as in ?region=us-west", n.Name, home)
+	}
+	region, _ := h.catalog.Regions.Get(home)
+	// A client that asked over TLS is never told to send its credentials without it.
+	url, key := region.PulsarTLS, "brokerServiceUrlTls"
+	if r.scheme() != "https" {
+		url, key = cmp.Or(region.Pulsar, region.PulsarTLS), "brokerServiceUrl"
+	}
+	if url == "" {
+		return nil, errcode.Invalid.Errorf("region %s serves namespace %s, and its cluster has no %s", home, n.Name, key)
+	}
+	return jsonObject{"serviceUrl": url}, nil
 }

@@ -1,34 +1,41 @@
 package admin
 
 import (
+	"cmp"
+	"context"
+	"encoding/json"
 	"fmt"
+	"maps"
 	"math"
+	"net/http"
+	"reflect"
+	"slices"
 	"strings"
 
+	"github.com/geminga-mq/geminga/broker/internal/failover"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
-	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/policy"
 )
 
 // namespaceHandlers serve namespaces as a whole, and their bundles.
 type namespaceHandlers struct {
-	find       finder
-	catalog    *policy.Catalog
-	ownership  *cluster.Ownership
+	finder
 	namespaces *ops.Namespaces
 	deletes    *ops.Deletes
 }
 
 func (h *namespaceHandlers) routes() []route {
-	scope := func(r *request) (ops.Scope, error) { return h.find.scope(r, errcode.Invalid) }
+	scope := func(r *request) (ops.Scope, error) { return h.findScope(r, errcode.Invalid) }
 	return []route{
-		on(get+v2+"/namespaces/{tenant}", tenantAdmin, with(h.find.tenant, h.listNamespaces)),
-		on(get+ops.NamespacePath, tenantAdmin, with(h.find.namespace, h.getNamespace)),
+		on(get+v2+"/namespaces/{tenant}", tenantAdmin, with(h.findTenant, h.listNamespaces)),
+		on(get+ops.NamespacePath, tenantAdmin, with(h.findNamespace, h.getNamespace)),
 		on(put+ops.NamespacePath, tenantAdmin, with((*request).namespace, h.createNamespace)),
-		on(del+ops.NamespacePath, tenantAdmin, with((*request).namespace, h.deleteNamespace)),
-		on(ops.BundlesRoute, tenantAdmin, with(h.find.namespace, h.getBundles)),
+		on(del+ops.NamespacePath, tenantAdmin, deleting((*request).namespace, h.deletes.Namespace)),
+		on(ops.BundlesRoute, tenantAdmin, with(h.findNamespace, h.getBundles)),
 		on(put+ops.NamespacePath+"/unload", superuser, with(scope, h.unload), allowedWhenFull),
 		on(put+ops.NamespacePath+"/{bundle}/unload", superuser, with(scope, h.unload), allowedWhenFull),
 		on(put+ops.NamespacePath+"/{bundle}/split", superuser, with(scope, h.split)),
@@ -36,30 +43,28 @@ func (h *namespaceHandlers) routes() []route {
 }
 
 func (h *namespaceHandlers) listNamespaces(r *request, t policy.Tenant) (any, error) {
-	full := []string{}
-	for _, name := range inRegion(h.catalog.Namespaces.Names(t.Name), r.query.Get("cluster")) {
-		full = append(full, name.String())
-	}
-	return full, nil
+	return listOf(inRegion(h.catalog.Namespaces.Names(t.Name), r.query.Get("cluster")), names.Namespace.String), nil
 }
 
 func (h *namespaceHandlers) getNamespace(r *request, n policy.Namespace) (any, error) {
-	bundles, err := h.describeBundles(r, n.Name)
+	bundles, err := h.getBundles(r, n)
+	grants := authPolicies{nonNilMap(n.Grants.Roles), nonNilMap(h.catalog.Permissions.GrantsByTopic(n.Name)), nonNilMap(n.Grants.Subscriptions)}
 	return withPolicies(jsonObject{
 		"replication_clusters":   nonNilSlice(n.Replication),
 		"allowed_clusters":       nonNilSlice(n.Regions),
 		"bundles":                bundles,
-		"auth_policies":          h.authPolicies(n),
+		"auth_policies":          grants,
 		"subscription_auth_mode": authMode(n.Grants.Prefixed),
 	}, n), err
 }
 
+// namespaceObject leaves out the grants on topics: those are made once the namespace exists.
 func namespaceObject(n *policy.Namespace, bundles *bundlesData) jsonObject {
 	return jsonObject{
 		"replication_clusters":   &n.Replication,
 		"allowed_clusters":       &n.Regions,
 		"bundles":                jsonObject{"numBundles": &bundles.Count, "boundaries": &bundles.Boundaries},
-		"auth_policies":          authObject(&n.Grants),
+		"auth_policies":          jsonObject{"namespace_auth": &n.Grants.Roles, "subscription_auth_roles": &n.Grants.Subscriptions},
 		"subscription_auth_mode": (*authMode)(&n.Grants.Prefixed),
 	}
 }
@@ -68,18 +73,13 @@ func (h *namespaceHandlers) createNamespace(r *request, name names.Namespace) (_
 	n := policy.Namespace{Name: name}
 	var bundles bundlesData
 	n.Policies, err = r.decodePolicies(namespaceObject(&n, &bundles))
-	if err != nil {
-		return nil, err
+	if err == nil {
+		n.Bundles, err = bundles.count()
 	}
-	n.Bundles, err = bundles.count()
 	if err != nil {
 		return nil, err
 	}
 	return nil, h.namespaces.Create(r.ctx, r.caller, n)
-}
-
-func (h *namespaceHandlers) deleteNamespace(r *request, name names.Namespace) (any, error) {
-	return pendingRegions(h.deletes.Namespace(r.ctx, r.caller, name, r.boolQuery("force")))
 }
 
 // authPolicies is auth_policies in a namespace's JSON.
@@ -87,10 +87,6 @@ type authPolicies struct {
 	Roles         map[string][]policy.Action            `json:"namespace_auth"`
 	Topics        map[string]map[string][]policy.Action `json:"destination_auth"`
 	Subscriptions map[string][]string                   `json:"subscription_auth_roles"`
-}
-
-func (h *namespaceHandlers) authPolicies(n policy.Namespace) authPolicies {
-	return authPolicies{nonNilMap(n.Grants.Roles), nonNilMap(h.catalog.Permissions.GrantsByTopic(n.Name)), nonNilMap(n.Grants.Subscriptions)}
 }
 
 type bundlesData struct {
@@ -119,11 +115,7 @@ func (b bundlesData) count() (int, error) {
 func boundary(hash uint32) string { return fmt.Sprintf("0x%08x", hash) }
 
 func (h *namespaceHandlers) getBundles(r *request, n policy.Namespace) (any, error) {
-	return h.describeBundles(r, n.Name)
-}
-
-func (h *namespaceHandlers) describeBundles(r *request, name names.Namespace) (bundlesData, error) {
-	bundles, err := h.ownership.Bundles(r.ctx, name.String())
+	bundles, err := h.ownership.Bundles(r.ctx, n.Name.String())
 	data := bundlesData{Count: len(bundles), Boundaries: []string{boundary(0)}}
 	for _, bundle := range bundles {
 		data.Boundaries = append(data.Boundaries, boundary(bundle.High))
@@ -141,13 +133,227 @@ func (h *namespaceHandlers) unload(r *request, scope ops.Scope) (any, error) {
 // split has both halves placed afresh, whatever the query's unload says.
 func (h *namespaceHandlers) split(r *request, scope ops.Scope) (any, error) {
 	var at []int64
-	if !r.hasNoBody() {
-		if err := r.decode(&at, "[]"); err != nil {
-			return nil, err
-		}
+	if err := r.decode(&at, "[]"); err != nil && !r.hasNoBody() {
+		return nil, err
 	}
 	if algorithm := r.query.Get("splitAlgorithmName"); len(at) > 0 || (algorithm != "" && algorithm != "range_equally_divide") {
 		return nil, errcode.Unsupported.Errorf("a bundle is split only in the middle, by range_equally_divide")
 	}
 	return nil, h.namespaces.Split(r.ctx, r.caller, scope.Namespace, *scope.Bundle)
+}
+
+// namespacePolicyHandlers serve a namespace's policies, and its lists of regions.
+type namespacePolicyHandlers struct {
+	finder
+	links    *geo.Links
+	failover *failover.Service
+}
+
+func (h *namespacePolicyHandlers) level() policyLevel {
+	return policyLevel{level: policy.NamespaceLevel, path: ops.NamespacePath, read: h.read, write: h.write, moveClients: h.changeAutoFailover}
+}
+
+func (h *namespacePolicyHandlers) routes() []route {
+	return append(h.level().routes(),
+		on(get+ops.NamespacePath+"/replication", tenantAdmin, show(h.findNamespace, func(n policy.Namespace) any { return nonNilSlice(n.Replication) })),
+		on(post+ops.NamespacePath+"/replication", tenantAdmin, h.setRegionList(h.catalog.Namespaces.SetReplication)),
+		on(get+ops.NamespacePath+"/allowedClusters", tenantAdmin, h.getAllowedClusters),
+		on(post+ops.NamespacePath+"/allowedClusters", tenantAdmin, h.setRegionList(h.catalog.Namespaces.SetRegions)),
+		on(get+ops.NamespacePath+"/property/{key}", tenantAdmin, h.getProperty),
+		on(put+ops.NamespacePath+"/property/{key}/{value}", tenantAdmin, h.setProperty),
+		on(del+ops.NamespacePath+"/property/{key}", tenantAdmin, h.removeProperty),
+	)
+}
+
+func (h *namespacePolicyHandlers) read(r *request) (policy.Policies, error) {
+	n, err := h.findNamespace(r)
+	if r.boolQuery("applied") {
+		return n.Or(h.catalog.Defaults.Inherited(n.Name)), err
+	}
+	return n.Policies, err
+}
+
+func (h *namespacePolicyHandlers) write(r *request, change policy.Values) error {
+	name, err := r.namespace()
+	if err != nil {
+		return err
+	}
+	return h.catalog.Namespaces.SetPolicies(r.ctx, name, change)
+}
+
+func (h *namespacePolicyHandlers) getAllowedClusters(r *request) (any, error) {
+	n, err := h.findNamespace(r)
+	if len(n.Regions) == 0 {
+		return nonNilSlice(n.Replication), err
+	}
+	return n.Regions, err
+}
+
+func (h *namespacePolicyHandlers) setRegionList(set func(context.Context, names.Namespace, []string) error) handler {
+	return with((*request).namespace, func(r *request, name names.Namespace) (any, error) {
+		var regions []string
+		err := r.decode(&regions, regionsExample)
+		if n, _ := h.catalog.Namespaces.Get(name); err == nil && n.AutoFailover != nil {
+			err = h.refuseVersion1Regions(regions)
+		}
+		if err != nil {
+			return nil, err
+		}
+		return nil, set(r.ctx, name, regions)
+	})
+}
+
+func (h *namespacePolicyHandlers) getProperty(r *request) (any, error) {
+	n, err := h.findNamespace(r)
+	if value, set := n.Properties[r.pathValues["key"]]; set {
+		return plainText(value), err
+	}
+	return nil, err
+}
+
+func (h *namespacePolicyHandlers) setProperty(r *request) (any, error) {
+	return nil, h.write(r, policy.Policies{Properties: map[string]string{r.pathValues["key"]: r.pathValues["value"]}}.Values())
+}
+
+// removeProperty answers with the value that it had.
+func (h *namespacePolicyHandlers) removeProperty(r *request) (any, error) {
+	former, err := h.getProperty(r)
+	if err != nil {
+		return nil, err
+	}
+	return former, h.write(r, policy.Values{policy.PropertyPrefix + r.pathValues["key"]: nil})
+}
+
+var namespaceSpecs = policy.Specs(policy.NamespaceLevel)
+
+// withPolicies adds a namespace's policies to the object that describes it.
+func withPolicies(whole jsonObject, n policy.Namespace) jsonObject {
+	values := n.Values()
+	whole["backlog_quota_map"] = quotasOf(values)
+	whole["properties"] = nonNilMap(n.Properties)
+	for _, spec := range namespaceSpecs {
+		value, set := values[spec.Name]
+		switch {
+		case spec.ObjectKey == "":
+		case spec.ByRegion:
+			rates := policy.Values{}
+			for _, region := range slices.Concat(n.Regions, n.Replication) {
+				if set {
+					rates[region] = value
+				}
+			}
+			whole[spec.ObjectKey] = rates
+		case spec.Unset != nil && !set:
+			whole[spec.ObjectKey] = spec.Unset[0]
+		default:
+			whole[spec.ObjectKey] = value
+		}
+	}
+	return whole
+}
+
+// decodePolicies reads the object that describes a namespace. The argument lists the object's keys that are not
+// policies.
+func (r *request) decodePolicies(known jsonObject) (policy.Policies, error) {
+	var quotas policy.Values
+	var p policy.Policies
+	known["backlog_quota_map"] = &quotas
+	known["properties"] = &p.Properties
+	given := make([]json.RawMessage, len(namespaceSpecs))
+	for i, spec := range namespaceSpecs {
+		if spec.ObjectKey != "" {
+			known[spec.ObjectKey] = &given[i]
+		}
+	}
+	if err := r.decodeObject(known); err != nil {
+		return p, err
+	}
+	values := p.Values()
+	for quotaType, quota := range quotas {
+		spec, err := quotaSpec(quotaType)
+		if err != nil {
+			return p, err
+		}
+		values[spec.Name] = quota
+	}
+	for i, spec := range namespaceSpecs {
+		var err error
+		switch {
+		case given[i] == nil, spec.Unset != nil && isEmptyOrOneOf(given[i], spec.Unset):
+		case spec.ByRegion:
+			values[spec.Name], err = commonRate(spec.ObjectKey, given[i])
+		default:
+			values[spec.Name] = given[i]
+		}
+		if err != nil {
+			return p, err
+		}
+	}
+	values, err := values.Checked(policy.NamespaceLevel, policy.Policies{})
+	return values.Policies(), err
+}
+
+func commonRate(key string, data json.RawMessage) (json.RawMessage, error) {
+	var byRegion map[string]any
+	if err := decodeValue(data, &byRegion, key); err != nil || len(byRegion) == 0 {
+		return nil, err
+	}
+	rates := slices.CompactFunc(slices.Collect(maps.Values(byRegion)), reflect.DeepEqual)
+	if len(rates) > 1 {
+		return nil, errcode.Unsupported.Errorf("%s differs between regions: a namespace has one rate, and a topic can have its own in each", key)
+	}
+	return json.Marshal(rates[0])
+}
+
+// changeAutoFailover answers 204 once every region acts on the change, and otherwise 202 with those that will later.
+func (h *namespacePolicyHandlers) changeAutoFailover(r *request, spec policy.Spec) (any, error) {
+	n, err := h.findNamespace(r)
+	if err == nil && r.Method == http.MethodPost {
+		err = cmp.Or(h.checkAutoFailoverVersions(n), h.checkNewHome(r, n))
+	}
+	if err == nil {
+		err = h.level().change(r, spec)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return pendingRegions(h.failover.AwaitRegions(r.ctx, n), nil)
+}
+
+// checkNewHome refuses a policy that would move the namespace to a region which is out of reach, and so leave it unserved.
+func (h *namespacePolicyHandlers) checkNewHome(r *request, n policy.Namespace) error {
+	var p policy.AutoFailover
+	_ = json.Unmarshal(r.body, &p) // the change itself says what is wrong with a body
+	term := h.catalog.Failovers.Get(n.Name).Term
+	if len(p.Regions) == 0 || term.Home == "" || term.KeepsHomeUnder(p.Regions) {
+		return nil
+	}
+	if home := p.Regions[0]; home != h.node.Region() && slices.Contains(h.catalog.Regions.Voters(), home) && !h.links.Up(home) {
+		return errcode.Invalid.Errorf("this policy would move namespace %s from %s to %s, and the link to that is down: put a region that answers first", n.Name, term.Home, home)
+	}
+	return nil
+}
+
+// checkAutoFailoverVersions refuses the policy while a region could ignore it, and serve the namespace beside its home.
+func (h *namespacePolicyHandlers) checkAutoFailoverVersions(n policy.Namespace) error {
+	if err := version.Require(h.node.RegionVersion(), version.V2, "policy autoFailover"); err != nil {
+		return errcode.Invalid.Wrap(err)
+	}
+	// A policy that is set can be changed while a region is away: that is when it needs changing.
+	for _, link := range h.links.Status() {
+		if !link.Up && n.AutoFailover == nil && !h.catalog.Regions.Retired(link.Region) {
+			return errcode.Invalid.Errorf("policy autoFailover needs version %d in every region, and %s cannot be asked for its own, since the link to it is down: "+
+				"mend the link, or retire the region", version.V2, link.Region)
+		}
+	}
+	return h.refuseVersion1Regions(h.catalog.Regions.Voters())
+}
+
+func (h *namespacePolicyHandlers) refuseVersion1Regions(regions []string) error {
+	for _, link := range h.links.Status() {
+		if link.Up && link.Version < version.V2 && slices.Contains(regions, link.Region) {
+			return errcode.Invalid.Errorf("policy autoFailover needs version %d in every region, and %s has version %d: there, %v", version.V2, link.Region, link.Version, version.ErrNotFinalized)
+		}
+	}
+	return nil
 }

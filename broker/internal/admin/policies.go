@@ -3,11 +3,16 @@ package admin
 import (
 	"cmp"
 	"encoding/json"
+	"maps"
+	"math"
 	"net/http"
 	"slices"
 	"strings"
 
+	"github.com/geminga-mq/geminga/broker/internal/events"
+	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -53,7 +58,7 @@ func (l policyLevel) routes() []route {
 		if spec.AllowedWhenFull {
 			traits = append(traits, allowedWhenFull)
 		}
-		all = append(all, read, on(spec.SetMethod+" "+path, needs, change, traits...), on(del+path, needs, change, traits...))
+		all = append(all, read, on(spec.SetMethod+" "+del+path, needs, change, traits...))
 		if spec.AlsoRemovedAt != "" {
 			all = append(all, on(del+l.path+"/"+spec.AlsoRemovedAt, needs, change, traits...))
 		}
@@ -161,16 +166,9 @@ func (l policyLevel) changeQuota(r *request) (any, error) {
 	return nil, l.change(r, spec)
 }
 
-func propertiesOf(p policy.Policies) map[string]string {
-	if p.Properties == nil {
-		return map[string]string{}
-	}
-	return p.Properties
-}
-
 func (l policyLevel) getProperties(r *request) (any, error) {
 	p, err := l.read(r)
-	return propertiesOf(p), err
+	return nonNilMap(p.Properties), err
 }
 
 // putProperties leaves alone those that the body does not name.
@@ -201,4 +199,135 @@ func (l policyLevel) removeProperties(r *request) (any, error) {
 		}
 	}
 	return nil, l.write(r, change)
+}
+
+// topicPolicyHandlers serve a topic's local policies, which hold in this region, and its global ones, which isGlobal
+// selects and which hold wherever the namespace is served. A partition has those of its topic.
+type topicPolicyHandlers struct {
+	finder
+	events *events.Service
+}
+
+// The changes are not audited, since __change_events has them.
+func (h *topicPolicyHandlers) routes() []route {
+	level := policyLevel{level: policy.TopicLevel, path: ops.TopicPath, read: h.read, write: h.write, traits: []trait{notAudited}}
+	return append(level.routes(),
+		on(get+consoleTopicPath+"/policies", tenantAdmin, h.explainPolicies),
+		on(get+consoleTopicPath+"/history", tenantAdmin, with(h.findTopic, h.getHistory)),
+	)
+}
+
+// ownPolicies returns the topic that the path names, and the policies that are set on it.
+func (h *topicPolicyHandlers) ownPolicies(r *request) (name names.Topic, own events.TopicPolicies, err error) {
+	t, err := h.findTopic(r)
+	name = t.Name
+	if err != nil {
+		return name, own, err
+	}
+	if events.IsTopic(name) {
+		return name, own, errcode.NotAllowed.Errorf("%s holds the policies of other topics, and has none of its own", name)
+	}
+	own, err = h.events.Read(r.ctx, name)
+	// A global policy may be here before any message of its topic is.
+	if err != nil || t.Partitions > 0 || len(own.Local)+len(own.Global) > 0 {
+		return name, own, err
+	}
+	return name, own, h.reader.Require(r.ctx, name)
+}
+
+func (h *topicPolicyHandlers) read(r *request) (policy.Policies, error) {
+	name, own, err := h.ownPolicies(r)
+	if err != nil {
+		return policy.Policies{}, err
+	}
+	global := r.boolQuery("isGlobal")
+	if !r.boolQuery("applied") {
+		return own.Scope(global).Policies(), nil
+	}
+	if global {
+		own.Local = nil
+	}
+	applied := own.Policies().Or(h.catalog.Defaults.Inherited(name.Namespace))
+	if applied.TopicReplication == nil {
+		namespace, _ := h.catalog.Namespaces.Get(name.Namespace)
+		applied.TopicReplication = nonNilSlice(namespace.Replication)
+	}
+	return applied, nil
+}
+
+func (h *topicPolicyHandlers) write(r *request, change policy.Values) error {
+	name, own, err := h.ownPolicies(r)
+	if err != nil {
+		return err
+	}
+	if parent, index := name.Partition(); index >= 0 {
+		return errcode.NotAllowed.Errorf("a partition has the policies of its topic: set them on %s", parent)
+	}
+	global := r.boolQuery("isGlobal")
+	if change, err = change.Checked(policy.TopicLevel, own.Scope(global).Policies()); err != nil || len(change) == 0 {
+		return err
+	}
+	namespace, _ := h.catalog.Namespaces.Get(name.Namespace)
+	for _, region := range change.Policies().TopicReplication {
+		if !namespace.ServedIn(region) {
+			return errcode.Forbidden.Errorf("namespace %s is not served in region %.255q: add that to its allowedClusters first", name.Namespace, region)
+		}
+	}
+	return h.events.Write(r.ctx, events.Change{Topic: name, Global: global, Values: change, By: r.role()})
+}
+
+type levelValue struct {
+	Level string          `json:"level"` // local, global, namespace, tenant or default
+	Value json.RawMessage `json:"value"`
+}
+
+type explainedPolicy struct {
+	Name string `json:"name"`
+	levelValue
+	// Overrides are the values of the weaker levels, the strongest first.
+	Overrides []levelValue `json:"overrides"`
+}
+
+// explainPolicies says why a topic's policies are what they are.
+func (h *topicPolicyHandlers) explainPolicies(r *request) (any, error) {
+	name, own, err := h.ownPolicies(r)
+	if err != nil {
+		return nil, err
+	}
+	namespace, _ := h.catalog.Namespaces.Get(name.Namespace)
+	ofNamespace := namespace.Policies
+	ofNamespace.Properties, ofNamespace.TopicReplication = nil, nonNilSlice(namespace.Replication)
+	if ofNamespace.LegacySchemaStrategy != nil {
+		ofNamespace.SchemaStrategy = new(ofNamespace.Strategy())
+	}
+	var ofTenant policy.Policies
+	if tenant, _ := h.catalog.Tenants.Get(name.Namespace.Tenant); tenant.MessageTTL > 0 {
+		ofTenant.MessageTTL = &tenant.MessageTTL
+	}
+	defaults := h.catalog.Defaults.Inherited(names.Namespace{}) // no namespace or tenant adds to them
+
+	values := map[string][]levelValue{}
+	add := func(level string, set policy.Values) {
+		for name, value := range set {
+			values[name] = append(values[name], levelValue{level, value})
+		}
+	}
+	add("local", own.Local)
+	add("global", own.Global)
+	add("namespace", ofNamespace.Values())
+	add("tenant", ofTenant.Values())
+	add("default", defaults.Values())
+
+	explain := func(name string) explainedPolicy { return explainedPolicy{name, values[name][0], values[name][1:]} }
+	return listOf(slices.Sorted(maps.Keys(values)), explain), nil
+}
+
+func (h *topicPolicyHandlers) getHistory(r *request, t ops.Topic) (any, error) {
+	before, err := r.intQueryOr("before", math.MaxInt64, 1)
+	if err != nil {
+		return nil, err
+	}
+	past, err := h.events.ChangeHistory(r.ctx, t.Name, before)
+	past.Changes = nonNilSlice(past.Changes)
+	return past, err
 }

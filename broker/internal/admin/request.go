@@ -2,6 +2,7 @@ package admin
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -14,9 +15,15 @@ import (
 	"strings"
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
+	"github.com/geminga-mq/geminga/broker/internal/lookup"
+	"github.com/geminga-mq/geminga/broker/internal/ops"
+	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/policy"
+	"github.com/geminga-mq/geminga/storage"
 )
 
 const maxBody = 1 << 20
@@ -215,4 +222,113 @@ func (r *request) intQueryOr(key string, absent, least int64) (int64, error) {
 		return absent, nil
 	}
 	return parseInt(r.query.Get(key), key, least)
+}
+
+// finder looks up what a request's path names, and refuses what does not exist. Every type of handlers has one, and
+// beside it only the services of its own resource. On a node that is no broker, only node is of use.
+type finder struct {
+	node      *cluster.Node
+	catalog   *policy.Catalog
+	ownership *cluster.Ownership
+	lookup    *lookup.Resolver
+	reader    *ops.Reader
+}
+
+func (f finder) findRegion(r *request) (policy.Region, error) {
+	region, ok := f.catalog.Regions.Get(r.pathValues["cluster"])
+	if !ok {
+		return region, errcode.NotFound.Errorf("region %.200q does not exist", r.pathValues["cluster"])
+	}
+	return region, nil
+}
+
+func (f finder) findTenant(r *request) (policy.Tenant, error) {
+	name, badName := r.name("tenant", "tenant")
+	t, err := ops.FindTenant(f.catalog, name)
+	return t, cmp.Or(badName, err)
+}
+
+// tenantsOf returns the tenants that the caller administers. A node that is no broker knows of none.
+func (f finder) tenantsOf(r *request) []string {
+	if f.catalog == nil {
+		return nil
+	}
+	return slices.DeleteFunc(f.catalog.Tenants.Names(), func(tenant string) bool { return !f.catalog.Permissions.Administers(r.caller.Identity, tenant) })
+}
+
+func (f finder) findNamespace(r *request) (policy.Namespace, error) {
+	name, err := r.namespace()
+	if err != nil {
+		return policy.Namespace{}, err
+	}
+	return ops.FindNamespace(f.catalog, name)
+}
+
+// findScope returns the namespace, or its bundle if the path names one. Routes differ in the code for a bundle that is missing.
+func (f finder) findScope(r *request, missing errcode.Code) (ops.Scope, error) {
+	n, err := f.findNamespace(r)
+	wanted, named := r.pathValues["bundle"]
+	if err != nil || !named {
+		return ops.Scope{Namespace: n.Name}, err
+	}
+	bundles, err := f.ownership.Bundles(r.ctx, n.Name.String())
+	for _, bundle := range bundles {
+		if strings.EqualFold(bundle.String(), wanted) {
+			return ops.Scope{Namespace: n.Name, Bundle: &bundle}, nil
+		}
+	}
+	return ops.Scope{}, cmp.Or(err, missing.Errorf("namespace %s has no bundle %.50q", n.Name, wanted))
+}
+
+// findTopic need not exist, but its namespace must be served in this region.
+func (f finder) findTopic(r *request) (ops.Topic, error) {
+	name, err := r.topic()
+	if err != nil {
+		return ops.Topic{}, err
+	}
+	return f.reader.Find(r.ctx, name)
+}
+
+func (f finder) findPartitionedTopic(r *request) (ops.Topic, error) {
+	t, err := f.findTopic(r)
+	return t, cmp.Or(err, t.RequirePartitions())
+}
+
+func (f finder) findSubscription(r *request) (ops.Subscription, error) {
+	t, err := f.findTopic(r)
+	name, badName := r.subscription()
+	return ops.Subscription{Topic: t, Name: name}, cmp.Or(err, badName)
+}
+
+func (f finder) findNode(r *request) (cluster.NodeStatus, error) {
+	return f.nodeCalled(r.pathValues["node"])
+}
+
+func (f finder) nodeCalled(name string) (cluster.NodeStatus, error) {
+	for _, node := range f.node.RegisteredNodes() {
+		if node.Name == name {
+			return node, nil
+		}
+	}
+	return cluster.NodeStatus{}, errcode.NotFound.Errorf("region %s has no node %.200q", f.node.Region(), name)
+}
+
+// clientPosition adds the namespace's failover epoch to an id, unless the id is portable. Another node gets the id as
+// it is stored.
+func (f finder) clientPosition(r *request, id storage.Position) (storage.Position, error) {
+	namespace, err := r.namespace()
+	if err != nil || r.caller.Forwarded || id.Portable() {
+		return id, err
+	}
+	epoch, err := f.lookup.FailoverEpoch(r.ctx, namespace)
+	return id.WithFailoverEpoch(epoch), err
+}
+
+func (f finder) clientMessageID(r *request, id topic.MessageID, err error) (topic.MessageID, error) {
+	if err != nil {
+		return id, err
+	}
+	shown, err := f.clientPosition(r, storage.Position{Ledger: id.Ledger, Entry: id.Entry})
+	id.Ledger = shown.Ledger
+	return id, err
 }

@@ -3,7 +3,9 @@ package admin
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"errors"
+	"io"
 	"log/slog"
 	"net/http"
 	"net/url"
@@ -13,26 +15,22 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/audit"
 	"github.com/geminga-mq/geminga/broker/internal/console"
-	"github.com/geminga-mq/geminga/broker/internal/lookup"
 	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/memory"
-	"github.com/geminga-mq/geminga/policy"
 )
 
 // router takes a request through the steps that all routes share.
 type router struct {
+	finder
 	local          []route // about the node that is asked, so even one that is no broker answers them itself
 	routes         []route // none if it is no broker
 	relay          *relay  // nil on a broker
 	access         authorizer
 	running        context.Context
 	origins        http.CrossOriginProtection
-	node           *cluster.Node
-	catalog        *policy.Catalog
 	metadataMemory *memory.Share
-	lookup         *lookup.Resolver
 	audit          *audit.Log
 	logger         *slog.Logger
 }
@@ -74,7 +72,7 @@ func (h *router) serve(w http.ResponseWriter, r *http.Request) (any, error) {
 		fresh = found && (path[0] == "admin" || path[0] == "lookup" || values["tenant"] != "")
 	}
 	if !found || isTransactionCoordinatorPath(path) {
-		route.needs, route.handle = authenticated, unknownRoute
+		route = on("", authenticated, unknownRoute, allowedWhenFull)
 	}
 	req.pathValues = values
 	h.decodePlusAsSpace(req, route)
@@ -152,7 +150,7 @@ func (h *router) redirectToServingRegion(r *request, matched route) (http.Handle
 
 // checkMetadataSpace refuses a call that adds to a metadata store which is full, or to a tenant's metadata that fills its memory.
 func (h *router) checkMetadataSpace(r *request, matched route) error {
-	if (matched.method != http.MethodPut && matched.method != http.MethodPost) || matched.is(allowedWhenFull) || r.caller.Forwarded {
+	if (r.Method != http.MethodPut && r.Method != http.MethodPost) || matched.is(allowedWhenFull) || r.caller.Forwarded {
 		return nil
 	}
 	if tenant := r.pathValues["tenant"]; tenant != "" {
@@ -207,4 +205,116 @@ func (h *router) writeAuditRecord(r *request, matched route) {
 	if err := h.audit.Write(r.ctx, kind, record); err != nil {
 		h.logger.Warn("an admin call took effect, but could not be recorded", "role", r.role(), "method", r.Method, "path", r.URL.EscapedPath(), "error", err)
 	}
+}
+
+func unknownRoute(r *request) (any, error) {
+	path := pathSegments(r.URL)
+	if feature := unsupportedFeature(path); feature != "" {
+		return nil, errcode.Unsupported.Errorf("%s not supported", feature)
+	}
+	if slices.Contains([]string{"admin", "lookup", "ws", "console", "geminga"}, path[0]) {
+		return nil, errcode.Unsupported.Errorf("%s %.200s is not implemented", r.Method, r.URL.EscapedPath())
+	}
+	return nil, errcode.NotFound.Errorf("there is nothing at %.200s: the admin API is under %s", r.URL.EscapedPath(), v2)
+}
+
+// notImplementedBecause answers a route that describes a part of Pulsar which has no counterpart here.
+func notImplementedBecause(reason string) handler {
+	return func(*request) (any, error) { return nil, errcode.Unsupported.Errorf("%s", reason) }
+}
+
+// isTransactionCoordinatorPath reports whether a path is what a client with transactions and an HTTP service URL asks for first.
+func isTransactionCoordinatorPath(path []string) bool {
+	return slices.Equal(path, []string{"admin", "v2", "persistent", "pulsar", "system", "transaction_coordinator_assign", "partitions"})
+}
+
+// unsupportedFeature names the part of Pulsar that a path with no route belongs to, with its verb, if it is one that Geminga lacks.
+func unsupportedFeature(path []string) string {
+	if len(path) < 3 || path[0] != "admin" {
+		return ""
+	}
+	switch section := path[2]; {
+	case section == "transactions", isTransactionCoordinatorPath(path):
+		return "transactions are"
+	case slices.Contains([]string{"functions", "worker", "worker-stats", "packages"}, section):
+		return "Pulsar Functions are"
+	case slices.Contains([]string{"sinks", "sources", "sink", "source"}, section):
+		return "connectors are"
+	case section == "persistent" && len(path) == 7 && path[6] == "offload":
+		return "tiered storage is"
+	}
+	return ""
+}
+
+// writeResponse sends what a handler has returned.
+func writeResponse(logger *slog.Logger, w http.ResponseWriter, r *http.Request, result any, err error) {
+	status := http.StatusOK
+	if err != nil {
+		status, result = errcode.Of(err).HTTPStatus(), map[string]string{"reason": err.Error()}
+		if status == http.StatusUnauthorized {
+			w.Header().Set("WWW-Authenticate", `Bearer realm="Geminga"`)
+		}
+		if status == http.StatusServiceUnavailable && r.Context().Err() == nil {
+			logger.Warn("an admin request failed", "method", r.Method, "path", r.URL.EscapedPath(), "error", err)
+		}
+	}
+	switch result := result.(type) {
+	case nil:
+		w.WriteHeader(http.StatusNoContent)
+	case http.Handler:
+		result.ServeHTTP(w, r)
+	default:
+		body, err := json.Marshal(result)
+		if err != nil {
+			http.Error(w, err.Error(), http.StatusInternalServerError)
+			return
+		}
+		w.Header().Set("Content-Type", "application/json")
+		w.WriteHeader(status)
+		_, _ = w.Write(body) // the client has gone
+	}
+}
+
+// plainText is a result that Pulsar sends without JSON's quotes.
+type plainText string
+
+func (t plainText) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
+	w.Header().Set("Content-Type", "text/plain; charset=utf-8")
+	_, _ = io.WriteString(w, string(t)) // the client has gone
+}
+
+// pendingRegions answers 204 to a change that every region has heard of, and otherwise 202 with those that will later.
+func pendingRegions(regions []string, err error) (any, error) {
+	if err != nil || len(regions) == 0 {
+		return nil, err
+	}
+	return http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		writeJSON(w, http.StatusAccepted, jsonObject{"pendingRegions": regions})
+	}), nil
+}
+
+func writeJSON(w http.ResponseWriter, status int, value any) {
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(status)
+	_ = json.NewEncoder(w).Encode(value) // the client has gone
+}
+
+// nonNilSlice returns a copy that is encoded as [] when it is empty, where a nil slice would be null.
+func nonNilSlice[T any](items []T) []T { return append([]T{}, items...) }
+
+// nonNilMap returns a map that is encoded as {} when it is empty, where a nil map would be null.
+func nonNilMap[V any](m map[string]V) map[string]V {
+	if m == nil {
+		return map[string]V{}
+	}
+	return m
+}
+
+// listOf describes each item. The list is encoded as [] when it is empty.
+func listOf[T, R any](items []T, describe func(T) R) []R {
+	list := make([]R, len(items))
+	for i, item := range items {
+		list[i] = describe(item)
+	}
+	return list
 }

@@ -1,7 +1,9 @@
 package admin
 
 import (
+	"cmp"
 	"context"
+	"net/http"
 	"net/url"
 	"slices"
 	"strings"
@@ -9,6 +11,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/broker/internal/status"
+	"github.com/geminga-mq/geminga/internal/names"
 )
 
 const (
@@ -46,54 +49,47 @@ const (
 )
 
 type route struct {
-	method  string
+	methods []string
 	pattern []string // the path's segments, with a name in braces for each that varies
 	needs   permission
 	handle  handler
 	traits  []trait
 }
 
-// on declares the route for a method and a path pattern, as in "GET /admin/v2/tenants/{tenant}".
+// on declares the route for some methods and a path pattern, as in "POST DELETE /geminga/v1/nodes/{node}/drain".
 func on(request string, needs permission, handle handler, traits ...trait) route {
-	method, pattern, _ := strings.Cut(request, " /")
-	return route{method, strings.Split(pattern, "/"), needs, handle, traits}
+	methods, pattern, _ := strings.Cut(request, " /")
+	return route{strings.Fields(methods), strings.Split(pattern, "/"), needs, handle, traits}
 }
 
 func (r route) is(t trait) bool { return slices.Contains(r.traits, t) }
 
 // brokerRoutes, with those of localHandlers, are the whole API. The first match wins.
-func brokerRoutes(o Options, operations ops.Operations, reporter *status.Reporter, rpc *adminrpc.Client) []route {
-	find := finder{node: o.Node, catalog: o.Catalog, ownership: o.Ownership, reader: operations.Reader}
-	ids := clientIDs{lookup: o.Lookup}
-	topicPolicies := &topicPolicyHandlers{find: find, catalog: o.Catalog, lookup: o.Lookup, events: o.Events}
+func brokerRoutes(o Options, f finder, do ops.Operations, reporter *status.Reporter) []route {
+	topicPolicies := &topicPolicyHandlers{f, o.Events}
 	return slices.Concat(
 		// A role may have a name that a later route takes for a word of its own.
-		(&permissionHandlers{find: find, catalog: o.Catalog}).routes(),
-		(&clusterHandlers{find: find, catalog: o.Catalog}).routes(),
-		(&isolationHandlers{find: find, node: o.Node, catalog: o.Catalog}).routes(),
-		(&tenantHandlers{find: find, catalog: o.Catalog, deletes: operations.Deletes}).routes(),
-		(&namespaceHandlers{find: find, catalog: o.Catalog, ownership: o.Ownership, namespaces: operations.Namespaces, deletes: operations.Deletes}).routes(),
-		(&namespacePolicyHandlers{find: find, node: o.Node, catalog: o.Catalog, links: o.Links, failover: o.Failover}).routes(),
-		(&topicHandlers{
-			find: find, ids: ids, catalog: o.Catalog, directory: o.Directory, lookup: o.Lookup, policies: topicPolicies,
-			reader: operations.Reader, topics: operations.Topics, deletes: operations.Deletes,
-		}).routes(),
+		(&permissionHandlers{f}).routes(),
+		(&clusterHandlers{f}).routes(),
+		(&isolationHandlers{f}).routes(),
+		(&tenantHandlers{f, do.Deletes}).routes(),
+		(&namespaceHandlers{f, do.Namespaces, do.Deletes}).routes(),
+		(&namespacePolicyHandlers{f, o.Links, o.Failover}).routes(),
+		(&topicHandlers{f, o.Directory, topicPolicies, do.Topics, do.Deletes}).routes(),
 		topicPolicies.routes(),
-		(&statsHandlers{find: find, reader: operations.Reader}).routes(),
-		(&subscriptionHandlers{find: find, reader: operations.Reader, subscriptions: operations.Subscriptions}).routes(),
-		(&messageHandlers{find: find, ids: ids, reader: operations.Reader}).routes(),
-		(&schemaHandlers{find: find, schemas: o.Schemas}).routes(),
+		(&statsHandlers{f}).routes(),
+		(&subscriptionHandlers{f, do.Subscriptions}).routes(),
+		(&messageHandlers{f}).routes(),
+		(&schemaHandlers{f, o.Schemas}).routes(),
 		// These go after a namespace's own, since a tenant may have a namespace named antiAffinity.
-		(&hintHandlers{find: find, node: o.Node, catalog: o.Catalog}).routes(),
-		(&lookupHandlers{find: find, lookup: o.Lookup, ownership: o.Ownership, failover: o.Failover}).routes(),
-		(&socketHandlers{sockets: o.Sockets, logger: o.Logger}).routes(),
-		(&brokerHandlers{find: find, node: o.Node, catalog: o.Catalog, ownership: o.Ownership, registry: o.Topics, rpc: rpc}).routes(),
-		(&brokerStatsHandlers{find: find, node: o.Node, ownership: o.Ownership, registry: o.Topics, metrics: metricsSource{o.Metrics, o.TopicMetrics, o.Logger}}).routes(),
-		(&nodeHandlers{find: find, node: o.Node, links: o.Links, reporter: reporter, nodes: operations.Nodes}).routes(),
-		(&ledgerHandlers{find: find, node: o.Node, storage: o.Storage}).routes(),
-		(&failoverHandlers{find: find, node: o.Node, catalog: o.Catalog, failover: o.Failover}).routes(),
-		(&statusHandlers{find: find, node: o.Node, catalog: o.Catalog, storage: o.Storage, reporter: reporter, audit: o.Audit}).routes(),
-		(&searchHandlers{node: o.Node, catalog: o.Catalog, storage: o.Storage, registry: o.Topics, reporter: reporter}).routes(),
+		(&hintHandlers{f}).routes(),
+		(&lookupHandlers{f, o.Failover}).routes(),
+		(&socketHandlers{o.Sockets, o.Logger}).routes(),
+		(&brokerHandlers{f, o.Topics, o.RPC, metricsSource{o.Metrics, o.TopicMetrics, o.Logger}}).routes(),
+		(&nodeHandlers{f, o.Links, reporter, do.Nodes}).routes(),
+		(&ledgerHandlers{f, o.Storage}).routes(),
+		(&statusHandlers{f, o.Storage, reporter, o.Audit}).routes(),
+		(&searchHandlers{f, o.Storage, o.Topics, reporter}).routes(),
 	)
 }
 
@@ -108,6 +104,11 @@ func with[T any](find func(*request) (T, error), handle func(*request, T) (any, 
 	}
 }
 
+// show returns the handler that answers with a part of what the path names.
+func show[T any](find func(*request) (T, error), part func(T) any) handler {
+	return with(find, func(_ *request, found T) (any, error) { return part(found), nil })
+}
+
 // perform returns the handler for an operation that needs nothing but its target.
 func perform[T any](find func(*request) (T, error), operation func(context.Context, adminrpc.Caller, T) error) handler {
 	return with(find, func(r *request, target T) (any, error) { return nil, operation(r.ctx, r.caller, target) })
@@ -116,6 +117,18 @@ func perform[T any](find func(*request) (T, error), operation func(context.Conte
 // report is perform for an operation that has a result.
 func report[T, R any](find func(*request) (T, error), operation func(context.Context, adminrpc.Caller, T) (R, error)) handler {
 	return with(find, func(r *request, target T) (any, error) { return operation(r.ctx, r.caller, target) })
+}
+
+// deleting is perform for a delete, which may be forced, and which other regions may have yet to hear of.
+func deleting[T any](find func(*request) (T, error), operation func(context.Context, adminrpc.Caller, T, bool) ([]string, error)) handler {
+	return with(find, func(r *request, target T) (any, error) {
+		return pendingRegions(operation(r.ctx, r.caller, target, r.boolQuery("force")))
+	})
+}
+
+// store returns the handler that gives the catalog what a request describes.
+func store[T any](decode func(*request) (T, error), write func(context.Context, T) error) handler {
+	return with(decode, func(r *request, value T) (any, error) { return nil, write(r.ctx, value) })
 }
 
 func findRoute(among []route, method string, path []string) (found route, values map[string]string, ok bool) {
@@ -139,7 +152,7 @@ func pathSegments(u *url.URL) []string {
 // match returns the path's values for the pattern's names in braces. Each route of persistent topics
 // is also one of non-persistent topics.
 func (r route) match(method string, path []string) (values map[string]string, ok bool) {
-	if method != r.method || len(r.pattern) != len(path) {
+	if len(r.pattern) != len(path) || !slices.Contains(r.methods, method) {
 		return nil, false
 	}
 	values = map[string]string{}
@@ -153,4 +166,100 @@ func (r route) match(method string, path []string) (values map[string]string, ok
 		}
 	}
 	return values, true
+}
+
+// Pulsar's first API has a region between a tenant and a namespace, and other words for a few things. Its paths
+// are translated to the v2 routes, which take "region/namespace" as one segment. So they have the same permissions.
+
+// v1Roots gives each root of the older API its v2 root, and says whether a namespace's name follows.
+var v1Roots = []struct {
+	older, newer string
+	namespaced   bool
+}{
+	{"admin/properties", "admin/v2/tenants", false},
+	{"admin/clusters", "admin/v2/clusters", false},
+	{"admin/brokers", "admin/v2/brokers", false},
+	{"admin/broker-stats", "admin/v2/broker-stats", false},
+	{"admin/resource-quotas", "admin/v2/resource-quotas", true},
+	{"admin/namespaces", "admin/v2/namespaces", true},
+	{"admin/persistent", "admin/v2/persistent", true},
+	{"admin/non-persistent", "admin/v2/non-persistent", true},
+	{"admin/schemas", "admin/v2/schemas", true},
+	{"ws/producer/persistent", "ws/v2/producer/persistent", true},
+	{"ws/producer/non-persistent", "ws/v2/producer/non-persistent", true},
+	{"ws/consumer/persistent", "ws/v2/consumer/persistent", true},
+	{"ws/consumer/non-persistent", "ws/v2/consumer/non-persistent", true},
+	{"ws/reader/persistent", "ws/v2/reader/persistent", true},
+	{"ws/reader/non-persistent", "ws/v2/reader/non-persistent", true},
+	{"lookup/v2/destination/persistent", "lookup/v2/topic/persistent", true},
+	{"lookup/v2/destination/non-persistent", "lookup/v2/topic/non-persistent", true},
+}
+
+// translateV1Path returns the v2 form of a request's path.
+func (h *router) translateV1Path(r *request, path []string) []string {
+	for _, root := range v1Roots {
+		rest, under := cutPathPrefix(path, root.older)
+		if !under {
+			continue
+		}
+		switch namespaces := root.older == "admin/namespaces"; {
+		case namespaces && len(rest) == 2:
+			r.query.Set("cluster", rest[1])
+			rest = rest[:1]
+		case namespaces && len(rest) == 3 && rest[1] == "antiAffinity": // a cluster's group, and no namespace
+		case namespaces && len(rest) == 4 && rest[3] == "destinations":
+			rest = append(joinRegion(rest[:3]), "topics")
+		case root.namespaced && len(rest) >= 3:
+			rest = joinRegion(rest)
+		case root.namespaced && len(rest) == 2:
+			return path // it would otherwise pass for an ordinary namespace
+		}
+		return append(strings.Split(root.newer, "/"), rest...)
+	}
+	if rest, under := cutPathPrefix(path, "admin/v2/schemas"); under && r.Method == http.MethodGet {
+		return append(path[:3:3], h.normalizeSchemaPath(rest)...)
+	}
+	return path
+}
+
+// normalizeSchemaPath reads how clients with an HTTP service URL ask for the schema of a topic with four parts.
+// The Go client puts the region in a v2 path, and the Java client leaves it out.
+func (h *router) normalizeSchemaPath(rest []string) []string {
+	if len(rest) >= 5 && rest[4] == "schema" {
+		return joinRegion(rest)
+	}
+	if len(rest) >= 4 && h.catalog != nil {
+		_, ordinary := h.catalog.Namespaces.Get(names.Namespace{Tenant: rest[0], Name: rest[1]})
+		if _, pinned := h.catalog.Namespaces.Get(names.Namespace{Tenant: rest[0], Region: h.node.Region(), Name: rest[1]}); pinned && !ordinary {
+			return joinRegion(slices.Insert(slices.Clone(rest), 1, h.node.Region()))
+		}
+	}
+	return rest
+}
+
+func cutPathPrefix(path []string, root string) (rest []string, under bool) {
+	words := strings.Split(root, "/")
+	if len(path) < len(words) || !slices.Equal(path[:len(words)], words) {
+		return nil, false
+	}
+	return path[len(words):], true
+}
+
+// joinRegion makes one segment of the region and the namespace that follow a tenant.
+func joinRegion(rest []string) []string {
+	return append([]string{rest[0], rest[1] + "/" + rest[2]}, rest[3:]...)
+}
+
+// inRegion narrows a tenant's namespaces to those pinned to a region, or for "global" to the ordinary ones.
+func inRegion(namespaces []names.Namespace, region string) []names.Namespace {
+	if region == "" {
+		return namespaces
+	}
+	return slices.DeleteFunc(namespaces, func(n names.Namespace) bool { return !strings.EqualFold(cmp.Or(n.Region, "global"), region) })
+}
+
+// topicNamesAsRequested returns the full names of the topics of a request's namespace, as the request wrote that.
+func (r *request) topicNamesAsRequested(topics []names.Topic) []string {
+	namespace := r.pathValues["tenant"] + "/" + r.pathValues["namespace"]
+	return listOf(topics, func(name names.Topic) string { return name.Under(namespace) })
 }

@@ -12,7 +12,7 @@ import (
 func TestNoRouteHidesALaterOne(t *testing.T) {
 	routes := allRoutes()
 	for _, r := range routes {
-		if first, _, _ := findRoute(routes, r.method, r.pattern); first.String() != r.String() {
+		if first, _, _ := findRoute(routes, r.methods[0], r.pattern); first.String() != r.String() {
 			t.Errorf("%s is hidden by %s", r, first)
 		}
 	}

@@ -1,7 +1,7 @@
 package admin
 
 import (
-	"errors"
+	"cmp"
 	"strconv"
 
 	"github.com/geminga-mq/geminga/broker/internal/ops"
@@ -11,13 +11,13 @@ import (
 
 // schemaHandlers serve a topic's schemas. As in Pulsar, a topic need not exist to have one.
 type schemaHandlers struct {
-	find    finder
+	finder
 	schemas *schema.Registry
 }
 
 func (h *schemaHandlers) routes() []route {
 	const path = v2 + "/schemas/{tenant}/{namespace}/{topic}"
-	served := h.find.topic
+	served := h.findTopic
 	return []route{
 		on(get+path+"/schema", mayLookUp, with(served, h.getLatestSchema), askedBeforeLookup),
 		on(get+path+"/schema/{version}", mayLookUp, with(served, h.getSchemaVersion), askedBeforeLookup),
@@ -32,7 +32,7 @@ func (h *schemaHandlers) routes() []route {
 
 // withSchema returns the handler for a request whose body is a schema.
 func (h *schemaHandlers) withSchema(handle func(*request, ops.Topic, schema.Schema) (any, error)) handler {
-	return with(h.find.topic, func(r *request, t ops.Topic) (any, error) {
+	return with(h.findTopic, func(r *request, t ops.Topic) (any, error) {
 		var body struct {
 			Type, Schema string
 			Properties   map[string]string
@@ -49,10 +49,7 @@ func (h *schemaHandlers) withSchema(handle func(*request, ops.Topic, schema.Sche
 }
 
 func schemaData(v schema.Version) jsonObject {
-	if v.Schema.Properties == nil {
-		v.Schema.Properties = map[string]string{}
-	}
-	return jsonObject{"version": v.Number, "type": v.Schema.Type.String(), "timestamp": v.Time, "data": v.Schema.Text(), "properties": v.Schema.Properties}
+	return jsonObject{"version": v.Number, "type": v.Schema.Type.String(), "timestamp": v.Time, "data": v.Schema.Text(), "properties": nonNilMap(v.Schema.Properties)}
 }
 
 func (h *schemaHandlers) getLatestSchema(r *request, t ops.Topic) (any, error) {
@@ -71,20 +68,13 @@ func (h *schemaHandlers) getSchemaVersion(r *request, t ops.Topic) (any, error) 
 
 func (h *schemaHandlers) listSchemas(r *request, t ops.Topic) (any, error) {
 	versions, err := h.schemas.All(r.ctx, t.Name)
-	all := []jsonObject{}
-	for _, v := range versions {
-		all = append(all, schemaData(v))
-	}
-	return jsonObject{"getSchemaResponses": all}, err
+	return jsonObject{"getSchemaResponses": listOf(versions, schemaData)}, err
 }
 
 func (h *schemaHandlers) getSchemaLedgers(r *request, t ops.Topic) (any, error) {
 	versions, err := h.schemas.Index(r.ctx, t.Name)
-	if err == nil && len(versions) == 0 {
-		err = errcode.NotFound.Errorf("topic %s has no schema", t.Name)
-	}
-	if err != nil {
-		return nil, err
+	if err != nil || len(versions) == 0 {
+		return nil, cmp.Or(err, errcode.NotFound.Errorf("topic %s has no schema", t.Name))
 	}
 	var index []jsonObject
 	for _, v := range versions {
@@ -100,11 +90,7 @@ func (h *schemaHandlers) findSchema(r *request, t ops.Topic, s schema.Schema) (a
 
 func (h *schemaHandlers) testSchema(r *request, t ops.Topic, s schema.Schema) (any, error) {
 	strategy, err := h.schemas.Test(r.ctx, t.Name, s)
-	verdict := jsonObject{"compatibility": err == nil, "schemaCompatibilityStrategy": strategy}
-	if errors.Is(err, schema.ErrIncompatible) {
-		err = nil
-	}
-	return verdict, err
+	return jsonObject{"compatibility": err == nil, "schemaCompatibilityStrategy": strategy}, errcode.Ignore(errcode.IncompatibleSchema, err)
 }
 
 func (h *schemaHandlers) uploadSchema(r *request, t ops.Topic, s schema.Schema) (any, error) {

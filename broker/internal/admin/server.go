@@ -38,7 +38,8 @@ const (
 	changeTimeout = 10 * time.Minute
 )
 
-// Options are the parts of a node that the API works on. One that is no broker has only Node and the last five.
+// Options are the parts of a node that the API works on. One that is no broker has only Node and the last five. Serve
+// fills in RPC.
 type Options struct {
 	ops.Options
 	Audit          *audit.Log
@@ -75,18 +76,22 @@ func Serve(listeners []net.Listener, o Options) *Server {
 	if o.Metrics == nil {
 		o.Metrics = prometheus.Gatherers{}
 	}
-	s := &Server{rpc: adminrpc.NewClient(o.Node), running: tasks.NewGroup()}
-	find := finder{node: o.Node, catalog: o.Catalog}
-	local := &localHandlers{find: find, node: o.Node, metrics: metricsSource{o.Metrics, o.TopicMetrics, o.Logger}}
+	o.RPC = adminrpc.NewClient(o.Node)
+	s, operations := &Server{rpc: o.RPC, running: tasks.NewGroup()}, ops.New(&o.Options)
+	find := finder{o.Node, o.Catalog, o.Ownership, o.Lookup, operations.Reader}
+	local := &localHandlers{find, metricsSource{o.Metrics, o.TopicMetrics, o.Logger}}
 	api := &router{
-		local: local.routes(), access: authorizer{auth: o.Auth, catalog: o.Catalog, find: find}, running: s.running.Context(),
-		node: o.Node, catalog: o.Catalog, metadataMemory: o.MetadataMemory, lookup: o.Lookup, audit: o.Audit, logger: o.Logger,
+		finder: find, local: local.routes(), access: authorizer{finder: find, auth: o.Auth}, running: s.running.Context(),
+		metadataMemory: o.MetadataMemory, audit: o.Audit, logger: o.Logger,
 	}
 	var nodes net.Listener
 	if o.Catalog == nil {
 		api.relay = &relay{name: o.Node.Self().Name, rpc: s.rpc, running: s.running, logger: o.Logger}
 	} else {
-		api.routes, api.access.issuers = s.startBroker(o), o.Catalog.Issuers
+		reporter := &status.Reporter{Options: &o.Options, Failover: o.Failover}
+		operations.Deletes.ServePeers()
+		reporter.ServePeers()
+		api.routes, api.access.issuers = brokerRoutes(o, find, operations, reporter), o.Catalog.Issuers
 		nodes = o.Node.Listen(adminrpc.Service)
 		listeners = append([]net.Listener{nodes}, listeners...)
 	}
@@ -100,10 +105,7 @@ func Serve(listeners []net.Listener, o Options) *Server {
 		}
 	})
 	s.http = &http.Server{
-		Handler: handler, ConnState: tracker.connState,
-		ConnContext: func(ctx context.Context, socket net.Conn) context.Context {
-			return tracker.connContext(withConnectedAt(ctx), socket)
-		},
+		Handler: handler, ConnState: tracker.connState, ConnContext: tracker.connContext,
 		BaseContext: func(l net.Listener) context.Context {
 			return context.WithValue(context.Background(), fromNodeKey{}, l == nodes)
 		},
@@ -124,18 +126,6 @@ func Serve(listeners []net.Listener, o Options) *Server {
 	return s
 }
 
-// startBroker starts answering other regions, and returns a broker's routes.
-func (s *Server) startBroker(o Options) []route {
-	operations := ops.New(s.rpc, o.Options)
-	reporter := &status.Reporter{
-		Node: o.Node, Ownership: o.Ownership, Catalog: o.Catalog, Links: o.Links, Storage: o.Storage, Topics: o.Topics,
-		Losses: o.Losses, Failover: o.Failover, RPC: s.rpc,
-	}
-	operations.Deletes.ServePeers()
-	reporter.ServePeers()
-	return brokerRoutes(o, operations, reporter, s.rpc)
-}
-
 // Close closes the listeners, and then the connections.
 func (s *Server) Close(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, shutdownGrace)
@@ -146,4 +136,84 @@ func (s *Server) Close(ctx context.Context) {
 	s.running.Stop()
 	s.serving.Wait()
 	s.rpc.Close()
+}
+
+// connTracker counts the HTTP server's connections against the node's limit. Those from other nodes were counted by
+// the node that accepted them.
+type connTracker struct {
+	limiter *admission.ConnLimiter
+	conns   sync.Map // of net.Conn to *trackedConn
+}
+
+type trackedConn struct {
+	admission.Ticket
+	upgraded bool
+}
+
+// These are the keys of a connection's *trackedConn, and of the time when it was opened.
+type (
+	trackedConnKey struct{}
+	connectedAtKey struct{}
+)
+
+func (t *connTracker) connContext(ctx context.Context, socket net.Conn) context.Context {
+	ctx = context.WithValue(ctx, connectedAtKey{}, time.Now())
+	if fromNode(ctx) || t.limiter == nil {
+		return ctx
+	}
+	tracked := &trackedConn{Ticket: t.limiter.Admit(socket, false)}
+	t.conns.Store(socket, tracked)
+	return context.WithValue(ctx, trackedConnKey{}, tracked)
+}
+
+func (t *connTracker) connState(socket net.Conn, state http.ConnState) {
+	if state != http.StateClosed && state != http.StateHijacked {
+		return
+	}
+	if tracked, ok := t.conns.LoadAndDelete(socket); ok && state == http.StateClosed {
+		tracked.(*trackedConn).Release()
+	} else if ok {
+		tracked.(*trackedConn).upgraded = true // the server reports no further state, so the handler returns the ticket when it ends
+	}
+}
+
+// middleware answers 503 on a connection that is over the limit, and closes it. The node's own routes, such as health,
+// are still served.
+func (t *connTracker) middleware(api *router) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		tracked, counted := r.Context().Value(trackedConnKey{}).(*trackedConn)
+		if !counted {
+			api.ServeHTTP(w, r)
+			return
+		}
+		defer func() {
+			if tracked.upgraded {
+				tracked.Release()
+			}
+		}()
+		if tracked.Refusal != nil {
+			w.Header().Set("Connection", "close")
+			if _, _, local := findRoute(api.local, r.Method, pathSegments(r.URL)); !local {
+				// This bypasses writeResponse, which would log every refusal.
+				writeJSON(w, http.StatusServiceUnavailable, jsonObject{"reason": tracked.Refusal.Error()})
+				return
+			}
+		}
+		api.ServeHTTP(w, r)
+	})
+}
+
+// connectionAgeHeader has the age of the client's connection to a node that only relays.
+const connectionAgeHeader = "X-Geminga-Connection-Age"
+
+// connectionAge is how long ago the client dialled.
+func (r *request) connectionAge() time.Duration {
+	if fromNode(r.Context()) {
+		age, _ := time.ParseDuration(r.Header.Get(connectionAgeHeader)) // a node of version 1 does not say
+		return age
+	}
+	if opened, ok := r.Context().Value(connectedAtKey{}).(time.Time); ok {
+		return time.Since(opened)
+	}
+	return 0
 }

@@ -1,23 +1,30 @@
 package admin
 
 import (
+	"cmp"
+	"context"
+	"errors"
 	"fmt"
+	"net/http"
+	"slices"
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/audit"
+	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/broker/internal/status"
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/ledgerlabel"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
 )
 
 // statusHandlers tell operators how a region is doing, and who changed what.
 type statusHandlers struct {
-	find     finder
-	node     *cluster.Node
-	catalog  *policy.Catalog
+	finder
 	storage  *storage.Service
 	reporter *status.Reporter
 	audit    *audit.Log
@@ -28,7 +35,7 @@ func (h *statusHandlers) routes() []route {
 		on(get+gemingaV1+"/caller", authenticated, h.getCaller),
 		on(get+gemingaV1+"/status", superuser, h.getStatus),
 		on(status.RegionsRoute, superuser, h.listRegions),
-		on(get+gemingaV1+"/regions/{cluster}/retirement", superuser, with(h.find.region, h.previewRetirement)),
+		on(get+gemingaV1+"/regions/{cluster}/retirement", superuser, with(h.findRegion, h.previewRetirement)),
 		on(get+gemingaV1+"/lag", superuser, h.listLag),
 		on(get+gemingaV1+"/conflicts", superuser, h.listConflicts),
 		on(get+gemingaV1+"/changes", anyAdmin, h.listAuditRecords),
@@ -39,7 +46,7 @@ func (h *statusHandlers) routes() []route {
 func (h *statusHandlers) getCaller(r *request) (any, error) {
 	return jsonObject{
 		"region": h.node.Region(), "role": r.role(), "anonymous": r.caller.Anonymous, "superuser": r.caller.Superuser,
-		"tenants": nonNilSlice(h.find.tenantsOf(r)),
+		"tenants": nonNilSlice(h.tenantsOf(r)),
 	}, nil
 }
 
@@ -71,17 +78,12 @@ func (h *statusHandlers) listLag(r *request) (any, error) {
 	return h.reporter.Lag(r.ctx, r.caller, r.line(), func(l *status.TopicLag) bool { return all || !l.CaughtUp() }), nil
 }
 
+// listConflicts adds to the catalog's the plain topics whose names another region has given to partitioned ones.
 func (h *statusHandlers) listConflicts(r *request) (any, error) {
 	conflicts, err := h.catalog.Conflicts.List(r.ctx)
 	if err != nil {
 		return nil, err
 	}
-	hidden, err := h.shadowedTopicConflicts(r)
-	return append(nonNilSlice(conflicts), hidden...), err
-}
-
-// shadowedTopicConflicts finds this region's plain topics whose names another region has given to partitioned ones.
-func (h *statusHandlers) shadowedTopicConflicts(r *request) (conflicts []policy.Conflict, err error) {
 	logs, err := h.storage.Logs(r.ctx, "")
 	for _, log := range logs {
 		name, notATopic := names.TopicOfLog(log)
@@ -93,13 +95,150 @@ func (h *statusHandlers) shadowedTopicConflicts(r *request) (conflicts []policy.
 			})
 		}
 	}
-	return conflicts, err
+	return nonNilSlice(conflicts), err
 }
 
 func (h *statusHandlers) listAuditRecords(r *request) (any, error) {
 	if r.caller.Superuser {
 		return h.audit.All(r.ctx)
 	}
-	records, err := h.audit.OfTenants(r.ctx, h.find.tenantsOf(r))
+	records, err := h.audit.OfTenants(r.ctx, h.tenantsOf(r))
 	return nonNilSlice(records), err
+}
+
+// nodeHandlers list a region's nodes, take them out of it, and finalize its upgrade.
+type nodeHandlers struct {
+	finder
+	links    *geo.Links
+	reporter *status.Reporter
+	nodes    *ops.Nodes
+}
+
+func (h *nodeHandlers) routes() []route {
+	const path = gemingaV1 + "/nodes/{node}"
+	named := h.findNode
+	return []route{
+		on(ops.NodesRoute, superuser, func(r *request) (any, error) { return h.reporter.Nodes(r.ctx) }),
+		on(del+path, superuser, perform(named, h.nodes.Remove)),
+		on(post+del+path+"/drain", superuser, with(named, h.drain), allowedWhenFull),
+		on(get+gemingaV1+"/upgrade", superuser, h.getUpgrade),
+		on(post+gemingaV1+"/upgrade", superuser, h.finalizeUpgrade, allowedWhenFull),
+	}
+}
+
+// drain starts a drain on POST, and calls it off on DELETE.
+func (h *nodeHandlers) drain(r *request, node cluster.NodeStatus) (any, error) {
+	return nil, h.nodes.Drain(r.ctx, r.caller, node, r.Method == http.MethodPost)
+}
+
+type upgradeStatus struct {
+	Region  string `json:"region"`
+	Version int    `json:"version"`
+	// NewestVersion is the highest that any node has, and OlderNodes are those that lack it.
+	NewestVersion int                 `json:"newestVersion"`
+	OlderNodes    []string            `json:"olderNodes"`
+	Nodes         []cluster.NodeBuild `json:"nodes"`
+	Links         []linkVersion       `json:"links"`
+}
+
+// linkVersion has no versions while the link is down.
+type linkVersion struct {
+	Region      string `json:"region"`
+	Up          bool   `json:"up"`
+	Version     int    `json:"version,omitempty"`
+	PeerVersion int    `json:"peerVersion,omitempty"`
+}
+
+func (h *nodeHandlers) getUpgrade(r *request) (any, error) {
+	u, err := h.node.Upgrade(r.ctx)
+	if err != nil {
+		return nil, err
+	}
+	s := upgradeStatus{Region: h.node.Region(), Version: u.Version, NewestVersion: version.Newest, Nodes: u.Nodes, Links: []linkVersion{}}
+	for _, node := range u.Nodes {
+		s.NewestVersion = max(s.NewestVersion, node.MaxVersion)
+	}
+	s.OlderNodes = nonNilSlice(u.OlderNodes(s.NewestVersion))
+	for _, l := range h.links.Status() {
+		s.Links = append(s.Links, linkVersion{Region: l.Region, Up: l.Up, Version: l.Version, PeerVersion: l.PeerVersion})
+	}
+	return s, nil
+}
+
+func (h *nodeHandlers) finalizeUpgrade(r *request) (any, error) {
+	if err := h.node.FinalizeUpgrade(r.ctx); errors.Is(err, cluster.ErrOlderNodes) {
+		return nil, errcode.Conflict.Wrap(err)
+	} else if err != nil {
+		return nil, err
+	}
+	return h.getUpgrade(r)
+}
+
+// ledgerHandlers show what is stored. A tenant's admin sees only what is known to be its own.
+type ledgerHandlers struct {
+	finder
+	storage *storage.Service
+}
+
+func (h *ledgerHandlers) routes() []route {
+	return []route{
+		on(get+gemingaV1+"/ledgers", anyAdmin, h.listLedgers),
+		on(get+gemingaV1+"/ledgers/{ledger}", anyAdmin, func(r *request) (any, error) { return h.withLedger(r, h.storage.Ledger) }),
+		on(get+gemingaV1+"/ledgers/{ledger}/verify", superuser, h.verifyLedger),
+		on(get+gemingaV1+"/orphans", superuser, func(r *request) (any, error) { return h.storage.Orphans(r.ctx) }),
+	}
+}
+
+type labelledLedger struct {
+	storage.LedgerInfo
+	ledgerlabel.Label
+}
+
+// ledgerVisibility returns a test of whether a ledger is the caller's. One that names no tenant is only a superuser's.
+func (h *ledgerHandlers) ledgerVisibility(r *request) func(ledgerlabel.Label) bool {
+	tenants := h.tenantsOf(r)
+	return func(l ledgerlabel.Label) bool {
+		return r.caller.Superuser || slices.Contains(tenants, l.Owner().Namespace.Tenant)
+	}
+}
+
+func (h *ledgerHandlers) listLedgers(r *request) (any, error) {
+	filter, err := ledgerlabel.ParseFilter(r.query)
+	if err != nil {
+		return nil, errcode.Invalid.Wrap(err)
+	}
+	sees := h.ledgerVisibility(r)
+	ledgers, err := h.storage.Ledgers(r.ctx, func(metadata map[string]string) bool {
+		label := ledgerlabel.Of(metadata)
+		return sees(label) && filter.Selects(label)
+	})
+	return listOf(ledgers, func(l storage.LedgerInfo) labelledLedger { return labelledLedger{l, ledgerlabel.Of(l.Metadata)} }), err
+}
+
+func (h *ledgerHandlers) verifyLedger(r *request) (any, error) {
+	from, err := parseInt(cmp.Or(r.query.Get("from"), "0"), "from", 0)
+	if err != nil {
+		return nil, err
+	}
+	return h.withLedger(r, func(ctx context.Context, id int64) (storage.LedgerDetail, error) {
+		return h.storage.VerifyLedger(ctx, id, from)
+	})
+}
+
+// withLedger takes an id as it is stored or as clients see it. Another tenant's ledger is as good as absent.
+func (h *ledgerHandlers) withLedger(r *request, describe func(context.Context, int64) (storage.LedgerDetail, error)) (any, error) {
+	id, err := parseInt(r.pathValues["ledger"], "the ledger", 0)
+	if err != nil {
+		return nil, err
+	}
+	stored, _ := storage.Position{Ledger: id}.SplitFailoverEpoch()
+	detail, err := describe(r.ctx, stored.Ledger)
+	label := ledgerlabel.Of(detail.Metadata)
+	if errors.Is(err, storage.ErrNoLedger) || err == nil && !h.ledgerVisibility(r)(label) {
+		return nil, errcode.NotFound.Errorf("region %s has no ledger %d", h.node.Region(), id)
+	}
+	return struct {
+		storage.LedgerDetail
+		ledgerlabel.Label
+	}{detail, label}, err
 }

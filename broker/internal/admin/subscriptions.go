@@ -13,15 +13,14 @@ import (
 
 // subscriptionHandlers create and delete subscriptions, and move their cursors.
 type subscriptionHandlers struct {
-	find          finder
-	reader        *ops.Reader
+	finder
 	subscriptions *ops.Subscriptions
 }
 
 func (h *subscriptionHandlers) routes() []route {
-	named, do := h.find.subscription, h.subscriptions
+	named, do := h.findSubscription, h.subscriptions
 	all := []route{
-		on(ops.SubscriptionsRoute, mayConsume, with(h.find.topic, h.list)),
+		on(ops.SubscriptionsRoute, mayConsume, with(h.findTopic, h.list)),
 		on(ops.SubscribeRoute, mayConsume, with(named, h.create), notAudited),
 		on(ops.UnsubscribeRoute, mayConsume, with(named, h.delete), auditedForSubscription),
 		on(ops.ReplicatedRoute, mayConsume, report(named, h.reader.Replicated)),
@@ -36,7 +35,7 @@ func (h *subscriptionHandlers) routes() []route {
 
 		// The rest reach subscriptions that a consumer's role may be kept from.
 		on(post+ops.TopicPath+"/all_subscription/expireMessages/{seconds}", tenantAdmin,
-			byNumber(h.find.topic, do.ExpireOlderInAll, "seconds", "the age in seconds", 0), auditedForSubscription, allowedWhenFull),
+			byNumber(h.findTopic, do.ExpireOlderInAll, "seconds", "the age in seconds", 0), auditedForSubscription, allowedWhenFull),
 	}
 	for _, scope := range []string{ops.NamespacePath, ops.NamespacePath + "/{bundle}"} {
 		all = append(all,
@@ -107,7 +106,7 @@ func byNumber[T any](find func(*request) (T, error), operation func(context.Cont
 
 // byID returns the handler for an operation that takes the message id in the body.
 func (h *subscriptionHandlers) byID(move func(context.Context, adminrpc.Caller, ops.Subscription, topic.Target) error) handler {
-	return with(h.find.subscription, func(r *request, s ops.Subscription) (any, error) {
+	return with(h.findSubscription, func(r *request, s ops.Subscription) (any, error) {
 		to := topic.Target{Position: storage.Position{Ledger: math.MinInt64, Entry: math.MinInt64}, BatchIndex: -1}
 		switch err := r.decodeObject(targetObject(&to)); {
 		case err != nil:
@@ -124,7 +123,7 @@ func (h *subscriptionHandlers) byID(move func(context.Context, adminrpc.Caller, 
 // inScope returns the handler for an operation on a namespace or a bundle. The subscription is empty if the path names none.
 func (h *subscriptionHandlers) inScope(operation func(context.Context, adminrpc.Caller, ops.Scope, string) error) handler {
 	return func(r *request) (any, error) {
-		scope, err := h.find.scope(r, errcode.NotFound)
+		scope, err := h.findScope(r, errcode.NotFound)
 		var subscription string
 		if _, named := r.pathValues["subscription"]; named && err == nil {
 			subscription, err = r.subscription()

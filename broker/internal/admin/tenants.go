@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"cmp"
 	"net/http"
 	"slices"
 	"time"
@@ -13,8 +14,7 @@ import (
 
 // tenantHandlers serve tenants, their limits and the issuers of their tokens.
 type tenantHandlers struct {
-	find    finder
-	catalog *policy.Catalog
+	finder
 	deletes *ops.Deletes
 }
 
@@ -24,12 +24,12 @@ func (h *tenantHandlers) routes() []route {
 		[]route{
 			on(get+v2+"/tenants", anyAdmin, h.listTenants),
 			on(get+path, tenantAdmin, h.getTenant),
-			on(put+path, superuser, with((*request).tenant, h.createTenant)),
-			on(post+path, superuser, with((*request).tenant, h.updateTenant)),
-			on(del+path, superuser, with(h.find.tenant, h.deleteTenant)),
+			on(put+path, superuser, store((*request).tenant, h.catalog.Tenants.Create)),
+			on(post+path, superuser, store((*request).tenant, h.catalog.Tenants.Update)),
+			on(del+path, superuser, deleting(h.findTenant, h.deletes.Tenant)),
 			on(get+issuer, tenantAdmin, h.getIssuer),
-			on(put+issuer, tenantAdmin, with(h.find.tenant, h.setIssuer), secretBody, allowedWhenFull),
-			on(del+issuer, tenantAdmin, with(h.find.tenant, h.removeIssuer), secretBody),
+			on(put+issuer, tenantAdmin, with(h.findTenant, h.setIssuer), secretBody, allowedWhenFull),
+			on(del+issuer, tenantAdmin, with(h.findTenant, h.removeIssuer), secretBody),
 		},
 		h.limitRoutes(policy.StorageQuota, "10737418240", func(t policy.Tenant) int64 { return t.StorageQuota }),
 		h.limitRoutes(policy.Bandwidth, "1048576", func(t policy.Tenant) int64 { return t.Bandwidth }),
@@ -43,37 +43,22 @@ func tenantObject(t *policy.Tenant) jsonObject {
 
 func (r *request) tenant() (t policy.Tenant, err error) {
 	t.Name, err = r.name("tenant", "tenant")
-	if err != nil {
-		return t, err
-	}
-	err = r.decodeObject(tenantObject(&t))
-	return t, err
+	badBody := r.decodeObject(tenantObject(&t))
+	return t, cmp.Or(err, badBody)
 }
 
 func (h *tenantHandlers) listTenants(r *request) (any, error) {
-	return nonNilSlice(h.find.tenantsOf(r)), nil
+	return nonNilSlice(h.tenantsOf(r)), nil
 }
 
 func (h *tenantHandlers) getTenant(r *request) (any, error) {
-	t, err := h.find.tenant(r)
+	t, err := h.findTenant(r)
 	t.Regions, t.AdminRoles = nonNilSlice(t.Regions), nonNilSlice(t.AdminRoles)
 	return tenantObject(&t), err
 }
 
-func (h *tenantHandlers) createTenant(r *request, t policy.Tenant) (any, error) {
-	return nil, h.catalog.Tenants.Create(r.ctx, t)
-}
-
-func (h *tenantHandlers) updateTenant(r *request, t policy.Tenant) (any, error) {
-	return nil, h.catalog.Tenants.Update(r.ctx, t)
-}
-
-func (h *tenantHandlers) deleteTenant(r *request, t policy.Tenant) (any, error) {
-	return pendingRegions(h.deletes.Tenant(r.ctx, r.caller, t, r.boolQuery("force")))
-}
-
 func (h *tenantHandlers) getIssuer(r *request) (any, error) {
-	t, err := h.find.tenant(r)
+	t, err := h.findTenant(r)
 	if t.Issuer == nil {
 		return nil, err
 	}
@@ -108,7 +93,7 @@ func (h *tenantHandlers) removeIssuer(r *request, t policy.Tenant) (any, error) 
 // limitRoutes are our own, since Pulsar has no limits for a tenant. Each takes a bare number.
 func (h *tenantHandlers) limitRoutes(limit policy.TenantLimit, example string, of func(policy.Tenant) int64) []route {
 	read := func(r *request) (any, error) {
-		t, err := h.find.tenant(r)
+		t, err := h.findTenant(r)
 		if of(t) == 0 {
 			return nil, err
 		}
@@ -126,5 +111,5 @@ func (h *tenantHandlers) limitRoutes(limit policy.TenantLimit, example string, o
 		return nil, h.catalog.Tenants.SetLimit(r.ctx, tenant, limit, value)
 	}
 	path := gemingaV1 + "/tenants/{tenant}/" + string(limit)
-	return []route{on(get+path, tenantAdmin, read), on(post+path, superuser, change, allowedWhenFull), on(del+path, superuser, change)}
+	return []route{on(get+path, tenantAdmin, read), on(post+del+path, superuser, change, allowedWhenFull)}
 }

@@ -13,7 +13,6 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/broker/internal/status"
-	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
@@ -23,8 +22,7 @@ import (
 // searchHandlers list topics and namespaces with their rates and backlogs, but only those whose stats the caller may
 // read. Each broker searches and sorts its own topics from memory, and sends on no more than could be on the page.
 type searchHandlers struct {
-	node     *cluster.Node
-	catalog  *policy.Catalog
+	finder
 	storage  *storage.Service
 	registry *registry.Registry
 	reporter *status.Reporter
@@ -33,7 +31,7 @@ type searchHandlers struct {
 func (h *searchHandlers) routes() []route {
 	return []route{
 		on(get+gemingaV1+"/namespaces", authenticated, h.listNamespaceLoads),
-		on(get+gemingaV1+"/topics", authenticated, h.searchTopics),
+		on(get+gemingaV1+"/topics", authenticated, with((*request).topicSearch, h.searchTopics)),
 	}
 }
 
@@ -113,16 +111,13 @@ func (r *request) topicSearch() (topicSearch, error) {
 	if s.sortKey == nil {
 		return s, errcode.Invalid.Errorf("sort is one of %s, not %.50q", strings.Join(slices.Sorted(maps.Keys(topicOrders)), ", "), order)
 	}
-	offset, err := r.intQueryOr("offset", 0, 0)
-	if err != nil {
-		return s, err
-	}
+	offset, badOffset := r.intQueryOr("offset", 0, 0)
 	limit, err := r.intQueryOr("limit", defaultPage, 0)
 	if limit > maxPage {
 		err = errcode.Invalid.Errorf("limit is at most %d, not %d", maxPage, limit)
 	}
 	s.offset, s.limit = int(min(offset, 1<<30)), int(limit)
-	return s, err
+	return s, cmp.Or(badOffset, err)
 }
 
 func (s *topicSearch) covers(n names.Namespace) bool {
@@ -260,11 +255,7 @@ func (h *searchHandlers) namespaces() (all []policy.Namespace) {
 	return all
 }
 
-func (h *searchHandlers) searchTopics(r *request) (any, error) {
-	s, err := r.topicSearch()
-	if err != nil {
-		return nil, err
-	}
+func (h *searchHandlers) searchTopics(r *request, s topicSearch) (any, error) {
 	found, complete := h.searchRegion(r, &s)
 	if r.caller.Forwarded {
 		return found, nil

@@ -6,44 +6,42 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/directory"
 	"github.com/geminga-mq/geminga/broker/internal/events"
-	"github.com/geminga-mq/geminga/broker/internal/lookup"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
+	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
 )
 
 // topicHandlers list, create and delete topics, and act on them as a whole.
 type topicHandlers struct {
-	find      finder
-	ids       clientIDs
-	catalog   *policy.Catalog
+	finder
 	directory *directory.Directory
-	lookup    *lookup.Resolver
 	policies  *topicPolicyHandlers
-	reader    *ops.Reader
 	topics    *ops.Topics
 	deletes   *ops.Deletes
 }
 
 func (h *topicHandlers) routes() []route {
 	const listing, partitions = v2 + "/persistent/{tenant}/{namespace}", ops.TopicPath + "/partitions"
-	served := h.find.topic
+	served := h.findTopic
 	return []route{
 		on(get+ops.NamespacePath+"/topics", mayList, h.listTopicsByMode, askedBeforeLookup),
 		on(get+listing, mayList, h.listTopics),
 		on(get+listing+"/partitioned", mayList, h.listPartitioned),
 
 		on(ops.CreateTopicRoute, tenantAdmin, with(served, h.create), notAudited),
-		on(ops.DeleteTopicRoute, tenantAdmin, with((*request).topic, h.delete), auditedForTopic),
+		on(ops.DeleteTopicRoute, tenantAdmin, deleting((*request).topic, h.deletes.Topic), auditedForTopic),
 		on(get+partitions, mayLookUp, with(served, h.getPartitions), askedBeforeLookup),
 		on(put+partitions, tenantAdmin, with(served, h.createPartitioned), notAudited),
 		on(post+partitions, tenantAdmin, with(served, h.grow), notAudited),
-		on(del+partitions, tenantAdmin, with(served, h.deletePartitioned), auditedForTopic),
+		on(del+partitions, tenantAdmin, deleting(served, h.deletes.PartitionedTopic), auditedForTopic),
 
 		on(ops.UnloadTopicRoute, tenantAdmin, perform(served, h.topics.Unload), notAudited, allowedWhenFull),
 		on(ops.TruncateRoute, tenantAdmin, perform(served, h.topics.Truncate), auditedForTopic),
@@ -62,7 +60,7 @@ func inDomain(topics []names.Topic, persistent bool) []names.Topic {
 }
 
 func (h *topicHandlers) topicsOf(r *request) ([]names.Topic, error) {
-	n, err := h.find.namespace(r)
+	n, err := h.findNamespace(r)
 	if err != nil {
 		return nil, err
 	}
@@ -97,16 +95,14 @@ func (h *topicHandlers) listTopicsByMode(r *request) (any, error) {
 }
 
 func (h *topicHandlers) listPartitioned(r *request) (any, error) {
-	n, err := h.find.namespace(r)
+	n, err := h.findNamespace(r)
 	return r.topicNamesAsRequested(inDomain(h.catalog.Partitions.Topics(n.Name), r.persistent())), err
 }
 
 func (h *topicHandlers) create(r *request, t ops.Topic) (any, error) {
 	var properties map[string]string
-	if !r.hasNoBody() {
-		if err := r.decode(&properties, `{"owner": "billing"}`); err != nil {
-			return nil, err
-		}
+	if err := r.decode(&properties, `{"owner": "billing"}`); err != nil && !r.hasNoBody() {
+		return nil, err
 	}
 	return nil, h.createWith(r, t, properties, func() error { return h.topics.Create(r.ctx, r.caller, t) })
 }
@@ -129,16 +125,12 @@ func (h *topicHandlers) createWith(r *request, t ops.Topic, given map[string]str
 	return nil
 }
 
-func (h *topicHandlers) delete(r *request, name names.Topic) (any, error) {
-	return pendingRegions(h.deletes.Topic(r.ctx, r.caller, name, r.boolQuery("force")))
-}
-
 type partitionsData struct {
 	Partitions int `json:"partitions"`
 }
 
 // partitionCount reads a bare number, or an object that holds one and may hold the other known keys.
-func (r *request) partitionCount(known jsonObject) (count int, err error) {
+func (r *request) partitionCount(known jsonObject, localOnly bool) (count int, err error) {
 	if bytes.HasPrefix(bytes.TrimSpace(r.body), []byte("{")) {
 		known["partitions"] = &count
 		err = r.decodeObject(known)
@@ -147,6 +139,8 @@ func (r *request) partitionCount(known jsonObject) (count int, err error) {
 	}
 	if err == nil && count < 1 {
 		err = errcode.NotAcceptable.Errorf("a partitioned topic needs at least 1 partition, not %d", count)
+	} else if err == nil && localOnly {
+		err = errcode.Unsupported.Errorf("a partition count is shared by all regions, so it cannot be set for this one only")
 	}
 	return count, err
 }
@@ -156,40 +150,24 @@ func (h *topicHandlers) getPartitions(r *request, t ops.Topic) (any, error) {
 	if t.Partitions > 0 || r.boolQuery("checkAllowAutoCreation") {
 		return partitionsData{t.Partitions}, nil
 	}
-	exists, err := h.lookup.Exists(r.ctx, t.Name)
-	if err == nil && !exists {
-		err = ops.NoSuchTopic(t.Name)
-	}
-	return partitionsData{}, err
+	return partitionsData{}, h.reader.Require(r.ctx, t.Name)
 }
-
-var errCountIsShared = errcode.Unsupported.Errorf("a partition count is shared by all regions, so it cannot be set for this one only")
 
 func (h *topicHandlers) createPartitioned(r *request, t ops.Topic) (any, error) {
 	var properties map[string]string
-	count, err := r.partitionCount(jsonObject{"properties": &properties})
+	count, err := r.partitionCount(jsonObject{"properties": &properties}, r.boolQuery("createLocalTopicOnly"))
 	if err != nil {
 		return nil, err
 	}
-	if r.boolQuery("createLocalTopicOnly") {
-		return nil, errCountIsShared
-	}
-	return nil, h.createWith(r, t, properties, func() error { return h.topics.CreatePartitioned(r.ctx, r.caller, t, count) })
+	return nil, h.createWith(r, t, properties, func() error { return h.topics.CreatePartitioned(r.ctx, t, count) })
 }
 
 func (h *topicHandlers) grow(r *request, t ops.Topic) (any, error) {
-	count, err := r.partitionCount(jsonObject{})
+	count, err := r.partitionCount(jsonObject{}, r.boolQuery("updateLocalTopicOnly") && t.Partitions > 0)
 	if err != nil {
 		return nil, err
 	}
-	if r.boolQuery("updateLocalTopicOnly") && t.Partitions > 0 {
-		return nil, errCountIsShared
-	}
 	return nil, h.topics.Grow(r.ctx, r.caller, t, count)
-}
-
-func (h *topicHandlers) deletePartitioned(r *request, t ops.Topic) (any, error) {
-	return pendingRegions(h.deletes.PartitionedTopic(r.ctx, r.caller, t, r.boolQuery("force")))
 }
 
 func (h *topicHandlers) terminate(r *request, t ops.Topic) (any, error) {
@@ -197,7 +175,7 @@ func (h *topicHandlers) terminate(r *request, t ops.Topic) (any, error) {
 		return nil, errcode.NotAllowed.Errorf("topic %s is partitioned: use terminate/partitions", t.Name)
 	}
 	last, err := h.topics.Terminate(r.ctx, r.caller, t)
-	return h.ids.messageID(r, last[0], err)
+	return h.clientMessageID(r, last[0], err)
 }
 
 func (h *topicHandlers) terminatePartitions(r *request, t ops.Topic) (any, error) {
@@ -207,7 +185,7 @@ func (h *topicHandlers) terminatePartitions(r *request, t ops.Topic) (any, error
 	last, err := h.topics.Terminate(r.ctx, r.caller, t)
 	byIndex := map[int]topic.MessageID{}
 	for i, id := range last {
-		byIndex[i], err = h.ids.messageID(r, id, err)
+		byIndex[i], err = h.clientMessageID(r, id, err)
 	}
 	return byIndex, err
 }
@@ -219,4 +197,105 @@ func (h *topicHandlers) giveUpLostEntries(r *request, t ops.Topic) (any, error) 
 		return nil, err
 	}
 	return h.topics.GiveUpLostEntries(r.ctx, r.caller, t, r.boolQuery("force"), most)
+}
+
+// statsHandlers describe a topic, or all of its partitions.
+type statsHandlers struct{ finder }
+
+func (h *statsHandlers) routes() []route {
+	return []route{
+		on(ops.StatsRoute, mayLookUp, with(h.findTopic, ofOneLog(h.filteredStats, "partitioned-stats"))),
+		on(ops.InternalStatsRoute, mayLookUp, with(h.findTopic, ofOneLog(h.internalStats, "partitioned-internalStats"))),
+		on(get+ops.TopicPath+"/partitioned-stats", mayLookUp, with(h.findPartitionedTopic, h.getPartitionedStats)),
+		on(get+ops.TopicPath+"/partitioned-internalStats", mayLookUp, with(h.findPartitionedTopic, h.getPartitionedInternalStats)),
+		on(get+ops.TopicPath+"/internal-info", tenantAdmin, with(h.findTopic, h.getInternalInfo)),
+	}
+}
+
+// ofOneLog describes a topic that has no partitions, and for one that has, names the route to use instead.
+func ofOneLog[T any](describe func(*request, names.Topic) (T, error), instead string) func(*request, ops.Topic) (any, error) {
+	return func(r *request, t ops.Topic) (any, error) {
+		described, err := describe(r, t.Name)
+		if t.Partitions > 0 && errcode.Of(err) == errcode.NotFound {
+			return nil, errcode.NotFound.Errorf("topic %s is partitioned: ask for its %s", t.Name, instead)
+		}
+		return described, err
+	}
+}
+
+// ofPartitions describes each partition, in order and by its full name.
+func ofPartitions[T any](r *request, t ops.Topic, describe func(*request, names.Topic) (T, error)) ([]T, map[string]T, error) {
+	all, err := tasks.Map(t.Logs(), func(partition names.Topic) (T, error) { return describe(r, partition) })
+	byName := map[string]T{}
+	for i, described := range all {
+		byName[t.Name.WithPartition(i).String()] = described
+	}
+	return all, byName, err
+}
+
+// filteredStats leaves out what the query excludes.
+func (h *statsHandlers) filteredStats(r *request, name names.Topic) (stats.Topic, error) {
+	found, err := h.reader.Stats(r.ctx, r.caller, name)
+	if r.boolQuery("excludePublishers") {
+		found.Publishers = []stats.Publisher{}
+	}
+	if r.boolQuery("excludeConsumers") {
+		for key, subscription := range found.Subscriptions {
+			subscription.Consumers = []stats.Consumer{}
+			found.Subscriptions[key] = subscription
+		}
+	}
+	return found, err
+}
+
+type partitionedStats struct {
+	stats.Topic
+	Metadata   partitionsData         `json:"metadata"`
+	Partitions map[string]stats.Topic `json:"partitions"`
+}
+
+func (h *statsHandlers) getPartitionedStats(r *request, t ops.Topic) (any, error) {
+	all, byName, err := ofPartitions(r, t, h.filteredStats)
+	if err != nil {
+		return nil, err
+	}
+	if r.query.Has("perPartition") && !r.boolQuery("perPartition") {
+		clear(byName)
+	}
+	return partitionedStats{stats.Sum(all), partitionsData{t.Partitions}, byName}, nil
+}
+
+func (h *statsHandlers) internalStats(r *request, name names.Topic) (stats.Internal, error) {
+	return h.reader.InternalStats(r.ctx, r.caller, name)
+}
+
+func (h *statsHandlers) getPartitionedInternalStats(r *request, t ops.Topic) (any, error) {
+	_, byName, err := ofPartitions(r, t, h.internalStats)
+	return jsonObject{"metadata": partitionsData{t.Partitions}, "partitions": byName}, err
+}
+
+// getInternalInfo gives what internalStats does, in the shape of Pulsar's record of a managed ledger.
+func (h *statsHandlers) getInternalInfo(r *request, t ops.Topic) (any, error) {
+	if t.Partitions == 0 {
+		return h.internalInfo(r, t.Name)
+	}
+	_, byName, err := ofPartitions(r, t, h.internalInfo)
+	return jsonObject{"partitionTopicMetaData": partitionsData{t.Partitions}, "partitions": byName}, err
+}
+
+func (h *statsHandlers) internalInfo(r *request, name names.Topic) (jsonObject, error) {
+	log, err := h.internalStats(r, name)
+	if err != nil {
+		return nil, err
+	}
+	cursors := jsonObject{}
+	for subscription, cursor := range log.Cursors {
+		var ledger, entry int64
+		_, unreadable := fmt.Sscanf(cursor.MarkDeletePosition, "%d:%d", &ledger, &entry)
+		cursors[subscription] = jsonObject{"markDelete": jsonObject{"ledgerId": ledger, "entryId": entry}}
+		err = cmp.Or(err, unreadable)
+	}
+	stats, unavailable := h.reader.Stats(r.ctx, r.caller, name)
+	created := time.UnixMilli(stats.CreationTimestamp).UTC().Format("2006-01-02T15:04:05.000Z")
+	return jsonObject{"creationDate": created, "ledgers": log.Ledgers, "cursors": cursors}, cmp.Or(err, unavailable)
 }

@@ -1,17 +1,20 @@
 package ops
 
 import (
+	"bytes"
+	"cmp"
 	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
-	"github.com/geminga-mq/geminga/broker/internal/deletion"
-	"github.com/geminga-mq/geminga/broker/internal/directory"
 	"github.com/geminga-mq/geminga/broker/internal/events"
-	"github.com/geminga-mq/geminga/broker/internal/lookup"
-	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
-	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -21,36 +24,26 @@ import (
 // Deletes deletes this region's logs, and writes to the catalog what other regions need to do the same. Each operation
 // returns the regions that have yet to hear of it, and will act on it later.
 type Deletes struct {
-	owners    *owners
-	reader    *Reader
-	probe     *catalogProbe
-	catalog   *policy.Catalog
-	ownership *cluster.Ownership
-	links     *geo.Links
-	registry  *registry.Registry
-	directory *directory.Directory
-	lookup    *lookup.Resolver
-	deletions *deletion.Recorder
+	*Options
+	reader *Reader
+	probe  *catalogProbe
 }
 
 // Topic deletes a topic that has no partitions. Its namespace need not be served here: a region keeps the topics of a
 // namespace that it no longer serves, and this is how an admin removes them.
 func (o *Deletes) Topic(ctx context.Context, caller adminrpc.Caller, name names.Topic, force bool) (pending []string, _ error) {
-	switch exists, err := o.lookup.Exists(ctx, name); {
-	case err != nil:
-		return nil, err
-	case !exists && o.catalog.Partitions.Count(name) > 0:
+	if err := o.reader.Require(ctx, name); errcode.Of(err) == errcode.NotFound && o.Catalog.Partitions.Count(name) > 0 {
 		return nil, errcode.Conflict.Errorf("topic %s is partitioned: delete it through its partitions route", name)
-	case !exists:
-		return nil, NoSuchTopic(name)
+	} else if err != nil {
+		return nil, err
 	}
-	peers, err := o.deletions.Peers(ctx, name, force)
+	peers, err := o.Deletions.Peers(ctx, name, force)
 	if err != nil {
 		return nil, err
 	}
 	if !force {
 		// A topic that this region kept after another deleted it can be removed without asking the peers.
-		living, err := o.directory.HasLiveLog(ctx, name)
+		living, err := o.Directory.HasLiveLog(ctx, name)
 		if living {
 			err = o.checkPeers(ctx, caller, peers, name, errcode.Busy)
 		}
@@ -67,8 +60,8 @@ func (o *Deletes) Topic(ctx context.Context, caller adminrpc.Caller, name names.
 // removeLogs passes over the topics that have none, such as a partition that was never used.
 func (o *Deletes) removeLogs(ctx context.Context, caller adminrpc.Caller, topics []names.Topic, force bool) error {
 	return tasks.All(topics, func(name names.Topic) error {
-		err := o.owners.do(ctx, caller, name, call(DeleteTopicRoute).withQuery("force=%t", force), func() error {
-			return o.registry.Delete(ctx, name, force, caller.NameIn(name.Namespace.Tenant))
+		err := doAtOwner(ctx, o.Options, caller, name, call(DeleteTopicRoute).withQuery("force=%t", force), func() error {
+			return o.Topics.Delete(ctx, name, force, caller.NameIn(name.Namespace.Tenant))
 		})
 		return errcode.Ignore(errcode.NotFound, err)
 	})
@@ -83,7 +76,7 @@ func (o *Deletes) PartitionedTopic(ctx context.Context, caller adminrpc.Caller, 
 	if err != nil {
 		return nil, err
 	}
-	peers, err := o.deletions.Peers(ctx, t.Name, force)
+	peers, err := o.Deletions.Peers(ctx, t.Name, force)
 	if err == nil && !force {
 		err = o.checkPeers(ctx, caller, peers, t.Name, errcode.Busy)
 	}
@@ -94,7 +87,7 @@ func (o *Deletes) PartitionedTopic(ctx context.Context, caller adminrpc.Caller, 
 	if err := o.removeLogs(ctx, caller, t.Logs(), force); err != nil {
 		return nil, err
 	}
-	if err := o.deletions.DeletePartitioned(ctx, t.Name, peers, force, caller.NameIn(t.Name.Namespace.Tenant)); err != nil {
+	if err := o.Deletions.DeletePartitioned(ctx, t.Name, peers, force, caller.NameIn(t.Name.Namespace.Tenant)); err != nil {
 		return nil, err
 	}
 	// Until the count was deleted, the disconnected clients could create partitions again.
@@ -128,7 +121,7 @@ func checkUnused(name names.Topic, found stats.Topic) error {
 
 // Namespace deletes a namespace that has no topics, or with force, its topics too.
 func (o *Deletes) Namespace(ctx context.Context, caller adminrpc.Caller, name names.Namespace, force bool) (pending []string, err error) {
-	regions := o.catalog.Namespaces.OtherServingRegions(name)
+	regions := o.Catalog.Namespaces.OtherServingRegions(name)
 	if force {
 		err = o.purgeNamespace(ctx, caller, name)
 	} else {
@@ -143,33 +136,31 @@ func (o *Deletes) Namespace(ctx context.Context, caller adminrpc.Caller, name na
 // Tenant deletes a tenant that has no namespaces, or with force, all that it has.
 func (o *Deletes) Tenant(ctx context.Context, caller adminrpc.Caller, t policy.Tenant, force bool) (pending []string, err error) {
 	if force {
-		for _, namespace := range o.catalog.Namespaces.Names(t.Name) {
+		for _, namespace := range o.Catalog.Namespaces.Names(t.Name) {
 			if err := errcode.Ignore(errcode.NotFound, o.purgeNamespace(ctx, caller, namespace)); err != nil {
 				return nil, err
 			}
 		}
 	}
-	if err := o.catalog.Tenants.Delete(ctx, t.Name); err != nil {
+	if err := o.Catalog.Tenants.Delete(ctx, t.Name); err != nil {
 		return nil, err
 	}
 	return o.probe.await(ctx, caller, names.Topic{Persistent: true, Namespace: names.Namespace{Tenant: t.Name}}, t.Regions), nil
 }
 
 func (o *Deletes) deleteEmptyNamespace(ctx context.Context, caller adminrpc.Caller, name names.Namespace) error {
-	if _, err := FindNamespace(o.catalog, name); err != nil {
-		return err
-	}
-	topics, err := o.directory.List(ctx, name)
-	if err != nil {
+	_, missing := FindNamespace(o.Catalog, name)
+	topics, err := o.Directory.List(ctx, name)
+	if err := cmp.Or(missing, err); err != nil {
 		return err
 	}
 	if len(topics) > 0 {
 		return errcode.Conflict.Errorf("namespace %s still has topics, such as %s: delete them first, or use force=true", name, topics[0])
 	}
-	if err := o.checkPeers(ctx, caller, o.catalog.Namespaces.OtherServingRegions(name), names.Topic{Persistent: true, Namespace: name}, errcode.Conflict); err != nil {
+	if err := o.checkPeers(ctx, caller, o.Catalog.Namespaces.OtherServingRegions(name), names.Topic{Persistent: true, Namespace: name}, errcode.Conflict); err != nil {
 		return err
 	}
-	if err := o.catalog.Namespaces.Delete(ctx, name); err != nil {
+	if err := o.Catalog.Namespaces.Delete(ctx, name); err != nil {
 		return err
 	}
 	return o.removeNamespaceState(ctx, caller, name)
@@ -183,7 +174,7 @@ func (o *Deletes) purgeNamespace(ctx context.Context, caller adminrpc.Caller, na
 	if err != nil {
 		return err
 	}
-	err = o.catalog.Namespaces.Delete(ctx, name)
+	err = o.Catalog.Namespaces.Delete(ctx, name)
 	if removed > 0 {
 		err = errcode.Ignore(errcode.NotFound, err)
 	}
@@ -198,7 +189,7 @@ func (o *Deletes) purgeNamespace(ctx context.Context, caller adminrpc.Caller, na
 }
 
 func (o *Deletes) removeAllLogs(ctx context.Context, caller adminrpc.Caller, namespace names.Namespace) (count int, err error) {
-	topics, err := o.directory.List(ctx, namespace)
+	topics, err := o.Directory.List(ctx, namespace)
 	if err != nil {
 		return 0, err
 	}
@@ -208,26 +199,171 @@ func (o *Deletes) removeAllLogs(ctx context.Context, caller adminrpc.Caller, nam
 // removeNamespaceState removes the events and the bundles of a namespace that has been deleted.
 func (o *Deletes) removeNamespaceState(ctx context.Context, caller adminrpc.Caller, name names.Namespace) error {
 	system := events.TopicOf(name)
-	exists, err := o.lookup.Exists(ctx, system)
+	exists, err := o.Lookup.Exists(ctx, system)
 	if exists {
 		err = o.removeLogs(ctx, caller, []names.Topic{system}, true)
 	}
 	if err != nil {
 		return err
 	}
-	return o.ownership.DeleteBundles(ctx, name.String())
+	return o.Ownership.DeleteBundles(ctx, name.String())
 }
 
 // clearPreviousGeneration prepares for creating a namespace that another region deleted. If topics remain here, they
 // hold messages which that region had not seen, so it refuses: they must be neither inherited nor dropped unasked.
 func (o *Deletes) clearPreviousGeneration(ctx context.Context, caller adminrpc.Caller, name names.Namespace) error {
-	left, err := o.directory.List(ctx, name)
+	left, err := o.Directory.List(ctx, name)
 	if err != nil {
 		return err
 	}
 	if len(left) > 0 {
 		return errcode.Conflict.Errorf("region %s still holds topics of a deleted namespace %s, such as %s: "+
-			"to drop them, delete it here with force=true first; to read them, create it through another region", o.links.Self().Region, name, left[0])
+			"to drop them, delete it here with force=true first; to read them, create it through another region", o.Links.Self().Region, name, left[0])
 	}
 	return o.removeNamespaceState(ctx, caller, name)
+}
+
+// Before a delete without force, the other affected regions are asked whether they still use the topic or namespace. A
+// region that is cut off does not block the delete: it later keeps whatever the deleting region had not seen.
+const (
+	deleteCheckSubject = "delete-objection"
+	deleteCheckTimeout = 15 * time.Second // outlasts a takeover there
+)
+
+// deleteCheck describes a delete that a region is about to make.
+type deleteCheck struct {
+	Namespace     names.Namespace `json:"namespace"`
+	Topic         string          `json:"topic,omitempty"` // within the namespace; if empty, the whole namespace is to be deleted
+	NonPersistent bool            `json:"nonPersistent,omitempty"`
+}
+
+// ServePeers answers what other regions ask before and after their own deletes, until the links close.
+func (o *Deletes) ServePeers() {
+	o.probe.listen()
+	geo.HandleRPC(o.Links, deleteCheckSubject, o.reasonToKeep)
+}
+
+// checkPeers returns an error with the code inUse if any of the regions still uses the topic, or if that has no local
+// name, its namespace.
+func (o *Deletes) checkPeers(ctx context.Context, caller adminrpc.Caller, regions []string, name names.Topic, inUse errcode.Code) error {
+	if caller.Forwarded {
+		return nil // the node that took the call has asked
+	}
+	ctx, cancel := context.WithTimeout(ctx, deleteCheckTimeout)
+	defer cancel()
+	return tasks.All(regions, func(region string) error {
+		reason, err := geo.Call[string](ctx, o.Links, geo.Address{Region: region}, deleteCheckSubject, deleteCheck{name.Namespace, name.Local, !name.Persistent})
+		switch {
+		case errors.Is(err, geo.ErrNoAnswer) && !o.Links.Up(region):
+		case err != nil:
+			return fmt.Errorf("region %s cannot tell whether it uses this: %v: try again, or use force=true", region, err)
+		case reason != "":
+			return inUse.Errorf("in region %s, %s, or use force=true", region, reason)
+		}
+		return nil
+	})
+}
+
+// reasonToKeep returns this region's reason to refuse a delete, or "" if it has none.
+func (o *Deletes) reasonToKeep(ctx context.Context, check deleteCheck) (string, error) {
+	if err := o.Catalog.Refresh(ctx); err != nil {
+		return "", err
+	}
+	if check.Topic == "" {
+		return o.reasonToKeepNamespace(ctx, check.Namespace)
+	}
+	name := names.Topic{Persistent: !check.NonPersistent, Namespace: check.Namespace, Local: check.Topic}
+	logs := slices.Compact(append(Topic{name, o.Catalog.Partitions.Count(name)}.Logs(), name))
+	reasons, err := tasks.Map(logs, func(name names.Topic) (string, error) {
+		// Asking for the stats of a partition would make its log.
+		if living, err := o.Directory.HasLiveLog(ctx, name); !living {
+			return "", err
+		}
+		found, err := o.reader.Stats(ctx, adminrpc.Caller{Identity: auth.Identity{Superuser: true}}, name)
+		if clients := clientsOf(found); clients > 0 {
+			return fmt.Sprintf("topic %s has %d producers and consumers: close them", name, clients), nil
+		}
+		// It has gone meanwhile, or is not served here.
+		return "", errcode.Ignore(errcode.NotFound, errcode.Ignore(errcode.NotAllowed, err))
+	})
+	if reason := cmp.Or(reasons...); reason != "" {
+		return reason, nil
+	}
+	return "", err
+}
+
+func (o *Deletes) reasonToKeepNamespace(ctx context.Context, namespace names.Namespace) (string, error) {
+	topics, err := o.Directory.List(ctx, namespace)
+	if err != nil {
+		return "", err
+	}
+	for _, name := range topics {
+		if living, err := o.Directory.HasLiveLog(ctx, name); err != nil {
+			return "", err
+		} else if living {
+			return fmt.Sprintf("namespace %s still has topics, such as %s: delete them there first", namespace, name), nil
+		}
+	}
+	return "", nil
+}
+
+const (
+	probeService = "catalog-ask"
+	heldService  = "catalog-held"
+
+	probeInterval = 50 * time.Millisecond
+	probeTimeout  = 2 * time.Second
+)
+
+// catalogProbe finds out whether other regions' catalogs have some records, by sending them those records. A region
+// sends them back if it has them all, and otherwise stays silent.
+type catalogProbe struct {
+	*Options
+	open sync.Map // of *probeRound
+}
+
+type probeRound struct {
+	records  []byte
+	answered sync.Map // of the regions' names
+}
+
+func (p *catalogProbe) listen() {
+	p.Links.Handle(probeService, func(from geo.Address, records []byte) {
+		if p.Catalog.HasRecords(records) {
+			p.Links.Send(from, heldService, records)
+		}
+	})
+	p.Links.Handle(heldService, func(from geo.Address, records []byte) {
+		for open := range p.open.Range {
+			if round := open.(*probeRound); bytes.Equal(round.records, records) {
+				round.answered.Store(from.Region, true)
+			}
+		}
+	})
+}
+
+// await probes other regions for the records of a topic, its namespace and its tenant, as far as the subject names
+// those. It ends when all have answered, time is up, or none of the rest is reachable, and returns the rest.
+func (p *catalogProbe) await(ctx context.Context, caller adminrpc.Caller, subject names.Topic, regions []string) []string {
+	pending := slices.DeleteFunc(slices.Compact(slices.Sorted(slices.Values(regions))), func(region string) bool { return region == p.Links.Self().Region })
+	if len(pending) == 0 || caller.Forwarded {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, probeTimeout)
+	defer cancel()
+	round := &probeRound{records: p.Catalog.ExportTopicRecords(subject)}
+	p.open.Store(round, true)
+	defer p.open.Delete(round)
+	for {
+		for answered := range round.answered.Range {
+			pending = slices.DeleteFunc(pending, func(region string) bool { return region == answered })
+		}
+		asked := false
+		for _, region := range pending {
+			asked = p.Links.Send(geo.Address{Region: region}, probeService, round.records) || asked
+		}
+		if !asked || !tasks.Sleep(ctx, probeInterval) {
+			return pending
+		}
+	}
 }

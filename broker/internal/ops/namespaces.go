@@ -15,25 +15,23 @@ import (
 
 // Namespaces creates namespaces, and has their bundles placed afresh.
 type Namespaces struct {
-	deletes   *Deletes
-	catalog   *policy.Catalog
-	ownership *cluster.Ownership
-	rpc       *adminrpc.Client
+	*Options
+	deletes *Deletes
 }
 
 // Create first clears what is left of an earlier namespace of the same name.
 func (o *Namespaces) Create(ctx context.Context, caller adminrpc.Caller, n policy.Namespace) error {
-	if _, exists := o.catalog.Namespaces.Get(n.Name); !exists {
+	if _, exists := o.Catalog.Namespaces.Get(n.Name); !exists {
 		if err := o.deletes.clearPreviousGeneration(ctx, caller, n.Name); err != nil {
 			return err
 		}
 	}
-	return o.catalog.Namespaces.Create(ctx, n)
+	return o.Catalog.Namespaces.Create(ctx, n)
 }
 
 // Unload has the owners let the bundles of a scope go.
 func (o *Namespaces) Unload(ctx context.Context, caller adminrpc.Caller, scope Scope) error {
-	return o.release(ctx, caller, scope, o.ownership.Unload)
+	return o.release(ctx, caller, scope, o.Ownership.Unload)
 }
 
 // Split halves a bundle's range. Both halves are placed afresh.
@@ -41,13 +39,13 @@ func (o *Namespaces) Split(ctx context.Context, caller adminrpc.Caller, namespac
 	if bundle.High-bundle.Low < 2 {
 		return errcode.Invalid.Errorf("bundle %s is too narrow to split", bundle)
 	}
-	return o.release(ctx, caller, Scope{namespace, &bundle}, o.ownership.Split)
+	return o.release(ctx, caller, Scope{namespace, &bundle}, o.Ownership.Split)
 }
 
 // release asks each bundle's owner to let it go, and asks again if that owner dies or is
 // passing it on. A bundle that is no longer there has been split, which lets it go too.
 func (o *Namespaces) release(ctx context.Context, caller adminrpc.Caller, scope Scope, ask func(context.Context, cluster.Bundle) error) error {
-	bundles, err := o.ownership.Bundles(ctx, scope.Namespace.String())
+	bundles, err := o.Ownership.Bundles(ctx, scope.Namespace.String())
 	if err != nil {
 		return err
 	}
@@ -58,7 +56,7 @@ func (o *Namespaces) release(ctx context.Context, caller adminrpc.Caller, scope 
 		return adminrpc.Retry(ctx, caller, func() error {
 			err := ask(ctx, bundle)
 			if err != nil {
-				if now, readErr := o.ownership.Bundles(ctx, bundle.Namespace); readErr == nil && !slices.Contains(now, bundle) {
+				if now, readErr := o.Ownership.Bundles(ctx, bundle.Namespace); readErr == nil && !slices.Contains(now, bundle) {
 					return nil
 				}
 			}
@@ -67,6 +65,6 @@ func (o *Namespaces) release(ctx context.Context, caller adminrpc.Caller, scope 
 	})
 	// Reading the bundles brings a broker's view of their owners up to date.
 	read := strings.Replace(BundlesRoute, "{tenant}/{namespace}", scope.Namespace.Path(), 1)
-	adminrpc.AwaitVisible(ctx, o.rpc, caller, read, func(any) bool { return true })
+	adminrpc.AwaitVisible(ctx, o.RPC, caller, read, func(any) bool { return true })
 	return err
 }

@@ -12,11 +12,7 @@ import (
 )
 
 // Nodes takes nodes out of a region. Its operations return once every broker shows the change.
-type Nodes struct {
-	node    *cluster.Node
-	storage *storage.Service
-	rpc     *adminrpc.Client
-}
+type Nodes struct{ *Options }
 
 // listedNode is what these operations read of the answer to NodesRoute.
 type listedNode struct {
@@ -26,10 +22,10 @@ type listedNode struct {
 
 // Drain starts moving a node's ledgers to others, or calls that off.
 func (o *Nodes) Drain(ctx context.Context, caller adminrpc.Caller, node cluster.NodeStatus, on bool) error {
-	if err := o.storage.Drain(ctx, node.Name, on); err != nil {
+	if err := o.Storage.Drain(ctx, node.Name, on); err != nil {
 		return bookieRefusal("drain", node.Name, err)
 	}
-	adminrpc.AwaitVisible(ctx, o.rpc, caller, NodesRoute, func(nodes []listedNode) bool { return slices.Contains(nodes, listedNode{node.Name, on}) })
+	adminrpc.AwaitVisible(ctx, o.RPC, caller, NodesRoute, func(nodes []listedNode) bool { return slices.Contains(nodes, listedNode{node.Name, on}) })
 	return nil
 }
 
@@ -39,15 +35,15 @@ func (o *Nodes) Remove(ctx context.Context, caller adminrpc.Caller, node cluster
 		return errcode.Conflict.Errorf("node %s is running: drain it and stop it first", node.Name)
 	}
 	// The bookie goes first, so that a request which failed half way can be repeated.
-	if err := o.storage.RemoveBookie(ctx, node.Name); err != nil {
+	if err := o.Storage.RemoveBookie(ctx, node.Name); err != nil {
 		return bookieRefusal("remove", node.Name, err)
 	}
-	if found, err := o.node.Remove(ctx, node.Name); err != nil {
+	if found, err := o.Node.Remove(ctx, node.Name); err != nil {
 		return err
 	} else if !found {
-		return errcode.NotFound.Errorf("region %s has no node %s", o.node.Region(), node.Name)
+		return errcode.NotFound.Errorf("region %s has no node %s", o.Node.Region(), node.Name)
 	}
-	adminrpc.AwaitVisible(ctx, o.rpc, caller, NodesRoute, func(nodes []listedNode) bool {
+	adminrpc.AwaitVisible(ctx, o.RPC, caller, NodesRoute, func(nodes []listedNode) bool {
 		return !slices.ContainsFunc(nodes, func(n listedNode) bool { return n.Name == node.Name })
 	})
 	return nil

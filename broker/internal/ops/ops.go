@@ -9,12 +9,15 @@
 // # Invariants
 //
 //   - Any broker can run any operation. Its work on a topic is done at that topic's owner (atOwner), which is sent one
-//     of the routes in routes.go and so runs the same operation on that topic alone.
+//     of the routes in owners.go and so runs the same operation on that topic alone.
 //   - A change that fails half way can be repeated, and a refusal comes before anything is lost.
 //   - Operations call each other and themselves, so the audit record of a whole call is left to its route.
 package ops
 
 import (
+	"cmp"
+	"sync/atomic"
+
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/deletion"
 	"github.com/geminga-mq/geminga/broker/internal/directory"
@@ -24,6 +27,9 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/schema"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
+	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -41,9 +47,10 @@ type Options struct {
 	Deletions *deletion.Recorder
 	Losses    *losses.Service
 	Schemas   *schema.Registry
+	RPC       *adminrpc.Client
 }
 
-// Operations are all that a broker has.
+// Operations are grouped by what they act on.
 type Operations struct {
 	Reader        *Reader
 	Topics        *Topics
@@ -54,22 +61,85 @@ type Operations struct {
 }
 
 // New returns the operations. Other regions are answered once [Deletes.ServePeers] is called.
-func New(rpc *adminrpc.Client, o Options) Operations {
-	at := &owners{ownership: o.Ownership, registry: o.Topics, rpc: rpc}
-	reader := &Reader{owners: at, catalog: o.Catalog, directory: o.Directory, schemas: o.Schemas, losses: o.Losses}
-	subscriptions := &Subscriptions{owners: at, reader: reader, registry: o.Topics, directory: o.Directory}
-	deletes := &Deletes{
-		owners: at, reader: reader, catalog: o.Catalog, ownership: o.Ownership, links: o.Links,
-		registry: o.Topics, directory: o.Directory, lookup: o.Lookup, deletions: o.Deletions,
-		probe: &catalogProbe{links: o.Links, catalog: o.Catalog, open: map[*probeRound]struct{}{}},
-	}
+func New(o *Options) Operations {
+	reader := &Reader{o}
+	subscriptions, deletes := &Subscriptions{o, reader}, &Deletes{o, reader, &catalogProbe{Options: o}}
 	return Operations{
-		Reader: reader, Subscriptions: subscriptions, Deletes: deletes,
-		Topics: &Topics{
-			owners: at, reader: reader, subscriptions: subscriptions, node: o.Node, catalog: o.Catalog, storage: o.Storage,
-			registry: o.Topics, directory: o.Directory, lookup: o.Lookup, losses: o.Losses,
-		},
-		Namespaces: &Namespaces{deletes: deletes, catalog: o.Catalog, ownership: o.Ownership, rpc: rpc},
-		Nodes:      &Nodes{node: o.Node, storage: o.Storage, rpc: rpc},
+		Reader: reader, Topics: &Topics{o, reader, subscriptions}, Subscriptions: subscriptions,
+		Namespaces: &Namespaces{o, deletes}, Deletes: deletes, Nodes: &Nodes{o},
 	}
+}
+
+// Topic is a name in a namespace that this region serves. The topic need not exist.
+type Topic struct {
+	Name       names.Topic
+	Partitions int // 0 if it is not partitioned
+}
+
+// Subscription is one of that name on a topic, or on each of its partitions.
+type Subscription struct {
+	Topic Topic
+	Name  string
+}
+
+// Scope is a whole namespace, or one of its bundles.
+type Scope struct {
+	Namespace names.Namespace
+	Bundle    *cluster.Bundle
+}
+
+// Logs returns the topic's partitions, or if it has none, the topic alone.
+func (t Topic) Logs() []names.Topic {
+	if t.Partitions == 0 {
+		return []names.Topic{t.Name}
+	}
+	partitions := make([]names.Topic, t.Partitions)
+	for i := range partitions {
+		partitions[i] = t.Name.WithPartition(i)
+	}
+	return partitions
+}
+
+func (t Topic) RequirePartitions() error {
+	if t.Partitions == 0 {
+		return errcode.NotFound.Errorf("there is no partitioned topic %s", t.Name)
+	}
+	return nil
+}
+
+// RequireOneLog refuses a partitioned topic, for a request that goes by the order or the ids of one log.
+func (t Topic) RequireOneLog() error {
+	if t.Partitions > 0 {
+		return errcode.NotAllowed.Errorf("topic %s has partitions, each with its own order and ids: name one, such as %s", t.Name, t.Name.WithPartition(0))
+	}
+	return nil
+}
+
+// onPartitions runs work on each log of a topic. It returns an error with the code doneAlready only if every partition
+// does, so that a request which failed half way can be repeated.
+func (t Topic) onPartitions(doneAlready errcode.Code, work func(names.Topic) error) error {
+	var refusals atomic.Int64
+	return tasks.All(t.Logs(), func(name names.Topic) error {
+		err := work(name)
+		if errcode.Of(err) == doneAlready && refusals.Add(1) < int64(t.Partitions) {
+			return nil
+		}
+		return err
+	})
+}
+
+func FindTenant(catalog *policy.Catalog, name string) (policy.Tenant, error) {
+	t, ok := catalog.Tenants.Get(name)
+	if !ok {
+		return t, errcode.NotFound.Errorf("Tenant does not exist") // programs compare this sentence
+	}
+	return t, nil
+}
+
+func FindNamespace(catalog *policy.Catalog, name names.Namespace) (policy.Namespace, error) {
+	if n, ok := catalog.Namespaces.Get(name); ok {
+		return n, nil
+	}
+	_, err := FindTenant(catalog, name.Tenant)
+	return policy.Namespace{}, cmp.Or(err, errcode.NotFound.Errorf("Namespace does not exist")) // programs compare this sentence
 }

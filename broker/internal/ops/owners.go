@@ -10,11 +10,55 @@ import (
 	"strings"
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
-	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
-	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
+)
+
+// Patterns of the admin API's paths.
+const (
+	NamespacePath    = "/admin/v2/namespaces/{tenant}/{namespace}"
+	TopicPath        = "/admin/v2/persistent/{tenant}/{namespace}/{topic}"
+	SubscriptionPath = TopicPath + "/subscription/{subscription}"
+)
+
+// The routes that operations call on other nodes. The admin API serves them from these same declarations. The nodes of
+// the last release send and answer them too, so a new one may be called only once the region's version has it.
+const (
+	CreateTopicRoute   = "PUT " + TopicPath
+	DeleteTopicRoute   = "DELETE " + TopicPath
+	UnloadTopicRoute   = "PUT " + TopicPath + "/unload"
+	TerminateRoute     = "POST " + TopicPath + "/terminate"
+	TruncateRoute      = "DELETE " + TopicPath + "/truncate"
+	CompactRoute       = "PUT " + TopicPath + "/compaction"
+	DropCompactedRoute = "DELETE " + TopicPath + "/compaction"
+	GiveUpRoute        = "POST " + TopicPath + "/lostEntries"
+
+	StatsRoute         = "GET " + TopicPath + "/stats"
+	InternalStatsRoute = "GET " + TopicPath + "/internalStats"
+	CompactionRoute    = "GET " + TopicPath + "/compaction"
+	LostEntriesRoute   = "GET " + TopicPath + "/lostEntries"
+	SubscriptionsRoute = "GET " + TopicPath + "/subscriptions"
+	ReplicatedRoute    = "GET " + SubscriptionPath + "/replicatedSubscriptionStatus"
+
+	PeekRoute          = "GET " + SubscriptionPath + "/position/{count}"
+	MessageAtRoute     = "GET " + TopicPath + "/ledger/{ledger}/entry/{entry}"
+	ExamineRoute       = "GET " + TopicPath + "/examinemessage"
+	MessageIDAtRoute   = "GET " + TopicPath + "/messageid/{time}"
+	LastMessageIDRoute = "GET " + TopicPath + "/lastMessageId"
+	ScanRoute          = "GET " + TopicPath + "/entries"
+
+	SubscribeRoute     = "PUT " + SubscriptionPath
+	UnsubscribeRoute   = "DELETE " + SubscriptionPath
+	SetReplicatedRoute = "POST " + SubscriptionPath + "/replicatedSubscriptionStatus"
+	SkipThroughRoute   = "POST " + SubscriptionPath + "/skip_all"
+	ExpireOlderRoute   = "POST " + SubscriptionPath + "/expireMessages/{seconds}"
+	ExpireThroughRoute = "POST " + SubscriptionPath + "/expireMessages"
+	ResetToTimeRoute   = "POST " + SubscriptionPath + "/resetcursor/{time}"
+	ResetToRoute       = "POST " + SubscriptionPath + "/resetcursor"
+
+	BundlesRoute = "GET " + NamespacePath + "/bundles"
+	NodesRoute   = "GET /geminga/v1/nodes"
 )
 
 // ownerCall is the request that asks a topic's owner for the same work.
@@ -55,19 +99,12 @@ func (c ownerCall) on(name names.Topic) string {
 	return strings.Replace(c.route, TopicPath, "/admin/v2/"+name.Domain()+"/"+name.Namespace.Path()+"/"+names.Escape(name.Local), 1)
 }
 
-// owners gets work on a topic done by the node that owns it.
-type owners struct {
-	ownership *cluster.Ownership
-	registry  *registry.Registry
-	rpc       *adminrpc.Client
-}
-
 // atOwner calls here if this node owns the topic, and otherwise forwards the call to the owner. If the topic moves
 // meanwhile, it retries at the new owner.
-func atOwner[T any](ctx context.Context, o *owners, caller adminrpc.Caller, name names.Topic, c ownerCall, here func() (T, error)) (result T, err error) {
+func atOwner[T any](ctx context.Context, o *Options, caller adminrpc.Caller, name names.Topic, c ownerCall, here func() (T, error)) (result T, err error) {
 	unanswered := false
 	err = adminrpc.Retry(ctx, caller, func() error {
-		owner, lease, err := o.ownership.Locate(ctx, name.Namespace.String(), name.String())
+		owner, lease, err := o.Ownership.Locate(ctx, name.Namespace.String(), name.String())
 		switch {
 		case err != nil:
 		case lease != nil:
@@ -75,7 +112,7 @@ func atOwner[T any](ctx context.Context, o *owners, caller adminrpc.Caller, name
 		case caller.Forwarded:
 			err = fmt.Errorf("topic %s is moving to node %s: try again", name, owner.Name)
 		default:
-			result, err = adminrpc.Call[T](ctx, o.rpc, caller, owner, c.on(name), c.body)
+			result, err = adminrpc.Call[T](ctx, o.RPC, caller, owner, c.on(name), c.body)
 			unanswered = unanswered || errors.Is(err, adminrpc.ErrNoAnswer)
 		}
 		return err
@@ -89,16 +126,16 @@ func atOwner[T any](ctx context.Context, o *owners, caller adminrpc.Caller, name
 	return result, err
 }
 
-// do is atOwner for work that has no result.
-func (o *owners) do(ctx context.Context, caller adminrpc.Caller, name names.Topic, c ownerCall, here func() error) error {
+// doAtOwner is atOwner for work that has no result.
+func doAtOwner(ctx context.Context, o *Options, caller adminrpc.Caller, name names.Topic, c ownerCall, here func() error) error {
 	_, err := atOwner(ctx, o, caller, name, c, func() (struct{}, error) { return struct{}{}, here() })
 	return err
 }
 
 // withTopic is atOwner for work on the open topic.
-func withTopic[T any](ctx context.Context, o *owners, caller adminrpc.Caller, name names.Topic, c ownerCall, work func(*topic.Topic) (T, error)) (T, error) {
+func withTopic[T any](ctx context.Context, o *Options, caller adminrpc.Caller, name names.Topic, c ownerCall, work func(*topic.Topic) (T, error)) (T, error) {
 	return atOwner(ctx, o, caller, name, c, func() (result T, err error) {
-		t, err := o.registry.Open(ctx, name, false)
+		t, err := o.Topics.Open(ctx, name, false)
 		if err != nil {
 			return result, err
 		}
@@ -106,8 +143,8 @@ func withTopic[T any](ctx context.Context, o *owners, caller adminrpc.Caller, na
 	})
 }
 
-// change is withTopic for work that has no result.
-func (o *owners) change(ctx context.Context, caller adminrpc.Caller, name names.Topic, c ownerCall, work func(*topic.Topic) error) error {
+// changeAtOwner is withTopic for work that has no result.
+func changeAtOwner(ctx context.Context, o *Options, caller adminrpc.Caller, name names.Topic, c ownerCall, work func(*topic.Topic) error) error {
 	_, err := withTopic(ctx, o, caller, name, c, func(t *topic.Topic) (struct{}, error) { return struct{}{}, work(t) })
 	return err
 }

@@ -9,41 +9,39 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/compaction"
-	"github.com/geminga-mq/geminga/broker/internal/directory"
 	"github.com/geminga-mq/geminga/broker/internal/events"
-	"github.com/geminga-mq/geminga/broker/internal/losses"
-	"github.com/geminga-mq/geminga/broker/internal/schema"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
-	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
 )
 
 // Reader asks a topic's owner about the topic and its messages, and changes nothing. Message ids are as they are
 // stored, without the namespace's failover epoch.
-type Reader struct {
-	owners    *owners
-	catalog   *policy.Catalog
-	directory *directory.Directory
-	schemas   *schema.Registry
-	losses    *losses.Service
-}
+type Reader struct{ *Options }
 
 // Find counts a topic's partitions. Its namespace must be served in this region.
 func (r *Reader) Find(ctx context.Context, name names.Topic) (Topic, error) {
-	if _, err := FindNamespace(r.catalog, name.Namespace); err != nil {
+	if _, err := FindNamespace(r.Catalog, name.Namespace); err != nil {
 		return Topic{}, err
 	}
-	partitions, err := r.directory.Partitions(ctx, name)
+	partitions, err := r.Directory.Partitions(ctx, name)
 	return Topic{Name: name, Partitions: partitions}, err
+}
+
+// Require refuses a topic that has no log here.
+func (r *Reader) Require(ctx context.Context, name names.Topic) error {
+	if exists, err := r.Lookup.Exists(ctx, name); exists || err != nil {
+		return err
+	}
+	return errcode.NotFound.Errorf("topic %s does not exist", name)
 }
 
 // Stats describes one log's producers, subscriptions and replication.
 func (r *Reader) Stats(ctx context.Context, caller adminrpc.Caller, name names.Topic) (stats.Topic, error) {
-	return withTopic(ctx, r.owners, caller, name, call(StatsRoute), func(t *topic.Topic) (stats.Topic, error) { return stats.Of(t), nil })
+	return withTopic(ctx, r.Options, caller, name, call(StatsRoute), func(t *topic.Topic) (stats.Topic, error) { return stats.Of(t), nil })
 }
 
 // checkStats puts the stats of each of a topic's logs to a test.
@@ -59,9 +57,9 @@ func (r *Reader) checkStats(ctx context.Context, caller adminrpc.Caller, t Topic
 
 // InternalStats describes one log's ledgers and cursors.
 func (r *Reader) InternalStats(ctx context.Context, caller adminrpc.Caller, name names.Topic) (stats.Internal, error) {
-	return withTopic(ctx, r.owners, caller, name, call(InternalStatsRoute), func(t *topic.Topic) (stats.Internal, error) {
+	return withTopic(ctx, r.Options, caller, name, call(InternalStatsRoute), func(t *topic.Topic) (stats.Internal, error) {
 		internal := stats.InternalOf(t.Log())
-		for _, v := range r.schemas.Ledgers(name) {
+		for _, v := range r.Schemas.Ledgers(name) {
 			internal.SchemaLedgers = append(internal.SchemaLedgers, stats.Ledger{ID: v.Ledger, Entries: 1, Size: v.Size})
 		}
 		return internal, nil
@@ -71,7 +69,7 @@ func (r *Reader) InternalStats(ctx context.Context, caller adminrpc.Caller, name
 // Subscriptions lists those of any partition, in order.
 func (r *Reader) Subscriptions(ctx context.Context, caller adminrpc.Caller, t Topic) ([]string, error) {
 	lists, err := tasks.Map(t.Logs(), func(name names.Topic) ([]string, error) {
-		return withTopic(ctx, r.owners, caller, name, call(SubscriptionsRoute), func(t *topic.Topic) ([]string, error) { return t.Subscriptions().Names(), nil })
+		return withTopic(ctx, r.Options, caller, name, call(SubscriptionsRoute), func(t *topic.Topic) ([]string, error) { return t.Subscriptions().Names(), nil })
 	})
 	return slices.Compact(slices.Sorted(slices.Values(slices.Concat(lists...)))), err
 }
@@ -81,7 +79,7 @@ func (r *Reader) Replicated(ctx context.Context, caller adminrpc.Caller, s Subsc
 	var mu sync.Mutex
 	all := map[string]bool{}
 	return all, s.Topic.onPartitions(errcode.NotFound, func(name names.Topic) error {
-		one, err := withTopic(ctx, r.owners, caller, name, call(ReplicatedRoute, s.Name), func(t *topic.Topic) (map[string]bool, error) {
+		one, err := withTopic(ctx, r.Options, caller, name, call(ReplicatedRoute, s.Name), func(t *topic.Topic) (map[string]bool, error) {
 			on, err := t.Subscriptions().Replicated(s.Name)
 			return map[string]bool{name.String(): on}, err
 		})
@@ -97,7 +95,7 @@ func (r *Reader) Replicated(ctx context.Context, caller adminrpc.Caller, s Subsc
 // Compaction returns the status of the partition that is furthest from success.
 func (r *Reader) Compaction(ctx context.Context, caller adminrpc.Caller, t Topic) (compaction.Status, error) {
 	all, err := tasks.Map(t.Logs(), func(name names.Topic) (compaction.Status, error) {
-		return withTopic(ctx, r.owners, caller, name, call(CompactionRoute), func(t *topic.Topic) (compaction.Status, error) {
+		return withTopic(ctx, r.Options, caller, name, call(CompactionRoute), func(t *topic.Topic) (compaction.Status, error) {
 			return t.Compaction().Status(), nil
 		})
 	})
@@ -108,7 +106,7 @@ func (r *Reader) Compaction(ctx context.Context, caller adminrpc.Caller, t Topic
 }
 
 // withOneLog is withTopic for a topic that may have no partitions.
-func withOneLog[T any](ctx context.Context, o *owners, caller adminrpc.Caller, t Topic, c ownerCall, work func(*topic.Topic) (T, error)) (none T, _ error) {
+func withOneLog[T any](ctx context.Context, o *Options, caller adminrpc.Caller, t Topic, c ownerCall, work func(*topic.Topic) (T, error)) (none T, _ error) {
 	if err := t.RequireOneLog(); err != nil {
 		return none, err
 	}
@@ -117,7 +115,7 @@ func withOneLog[T any](ctx context.Context, o *owners, caller adminrpc.Caller, t
 
 // Peek returns a subscription's nth unacked entry, counting from 1.
 func (r *Reader) Peek(ctx context.Context, caller adminrpc.Caller, s Subscription, n int64) (topic.Message, error) {
-	return withOneLog(ctx, r.owners, caller, s.Topic, call(PeekRoute, s.Name, n), func(t *topic.Topic) (topic.Message, error) {
+	return withOneLog(ctx, r.Options, caller, s.Topic, call(PeekRoute, s.Name, n), func(t *topic.Topic) (topic.Message, error) {
 		return t.Subscriptions().Peek(ctx, s.Name, n)
 	})
 }
@@ -125,13 +123,12 @@ func (r *Reader) Peek(ctx context.Context, caller adminrpc.Caller, s Subscriptio
 // LocateUnacked is like Peek, but returns only the id. So it works for an entry that cannot be read.
 func (r *Reader) LocateUnacked(ctx context.Context, caller adminrpc.Caller, s Subscription, n int64) (topic.Message, error) {
 	c := call(PeekRoute, s.Name, n).withQuery("idOnly=true")
-	return withOneLog(ctx, r.owners, caller, s.Topic, c, func(t *topic.Topic) (topic.Message, error) { return t.Subscriptions().LocateUnacked(s.Name, n) })
+	return withOneLog(ctx, r.Options, caller, s.Topic, c, func(t *topic.Topic) (topic.Message, error) { return t.Subscriptions().LocateUnacked(s.Name, n) })
 }
 
-// MessageAt returns the entry with an id.
 func (r *Reader) MessageAt(ctx context.Context, caller adminrpc.Caller, t Topic, at storage.Position) (topic.Message, error) {
 	c := call(MessageAtRoute, at.Ledger, at.Entry)
-	return withOneLog(ctx, r.owners, caller, t, c, func(t *topic.Topic) (topic.Message, error) { return t.Messages().MessageAt(ctx, at) })
+	return withOneLog(ctx, r.Options, caller, t, c, func(t *topic.Topic) (topic.Message, error) { return t.Messages().MessageAt(ctx, at) })
 }
 
 // Examine returns the nth entry from the start, or for a negative n, from the end.
@@ -141,24 +138,23 @@ func (r *Reader) Examine(ctx context.Context, caller adminrpc.Caller, t Topic, n
 		from = "latest"
 	}
 	c := call(ExamineRoute).withQuery("initialPosition=%s&messagePosition=%d", from, max(n, -n))
-	return withOneLog(ctx, r.owners, caller, t, c, func(t *topic.Topic) (topic.Message, error) { return t.Messages().Examine(ctx, n) })
+	return withOneLog(ctx, r.Options, caller, t, c, func(t *topic.Topic) (topic.Message, error) { return t.Messages().Examine(ctx, n) })
 }
 
 // MessageIDAt finds a message by its publish time.
 func (r *Reader) MessageIDAt(ctx context.Context, caller adminrpc.Caller, t Topic, millis int64) (topic.MessageID, error) {
 	c := call(MessageIDAtRoute, millis)
-	return withOneLog(ctx, r.owners, caller, t, c, func(t *topic.Topic) (topic.MessageID, error) { return t.Messages().MessageIDAt(ctx, millis) })
+	return withOneLog(ctx, r.Options, caller, t, c, func(t *topic.Topic) (topic.MessageID, error) { return t.Messages().MessageIDAt(ctx, millis) })
 }
 
-// LastMessageID returns the id of the newest message.
 func (r *Reader) LastMessageID(ctx context.Context, caller adminrpc.Caller, t Topic) (topic.MessageID, error) {
-	return withOneLog(ctx, r.owners, caller, t, call(LastMessageIDRoute), func(t *topic.Topic) (topic.MessageID, error) { return t.Messages().LastMessageID(ctx) })
+	return withOneLog(ctx, r.Options, caller, t, call(LastMessageIDRoute), func(t *topic.Topic) (topic.MessageID, error) { return t.Messages().LastMessageID(ctx) })
 }
 
 // Scan returns a page of entries, between the indexes from and end.
 func (r *Reader) Scan(ctx context.Context, caller adminrpc.Caller, t Topic, from, end int64) (topic.Page, error) {
 	c := call(ScanRoute).withQuery("from=%d&end=%d", from, end)
-	page, err := withOneLog(ctx, r.owners, caller, t, c, func(t *topic.Topic) (topic.Page, error) { return t.Messages().Scan(ctx, from, end) })
+	page, err := withOneLog(ctx, r.Options, caller, t, c, func(t *topic.Topic) (topic.Page, error) { return t.Messages().Scan(ctx, from, end) })
 	if events.IsTopic(t.Name) && errcode.Of(err) == errcode.NotFound {
 		return topic.Page{Entries: []topic.PageEntry{}}, nil // it is made at the first change
 	}

@@ -5,8 +5,6 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
-	"github.com/geminga-mq/geminga/broker/internal/directory"
-	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/errcode"
@@ -17,10 +15,8 @@ import (
 
 // Subscriptions creates and deletes subscriptions, and moves their cursors.
 type Subscriptions struct {
-	owners    *owners
-	reader    *Reader
-	registry  *registry.Registry
-	directory *directory.Directory
+	*Options
+	reader *Reader
 }
 
 // Create makes the topic too, as subscribing would.
@@ -29,8 +25,8 @@ func (o *Subscriptions) Create(ctx context.Context, caller adminrpc.Caller, s Su
 		return errcode.Invalid.Errorf("a message id belongs to one partition: start at the earliest or the latest, or name the partition")
 	}
 	return s.Topic.onPartitions(errcode.Exists, func(name names.Topic) error {
-		err := o.owners.do(ctx, caller, name, call(SubscribeRoute, s.Name).withBody(positionBody(start)), func() error {
-			t, err := o.registry.OpenForClient(ctx, name, true)
+		err := doAtOwner(ctx, o.Options, caller, name, call(SubscribeRoute, s.Name).withBody(positionBody(start)), func() error {
+			t, err := o.Topics.OpenForClient(ctx, name, true)
 			if err != nil {
 				return err
 			}
@@ -67,15 +63,13 @@ func (o *Subscriptions) Delete(ctx context.Context, caller adminrpc.Caller, s Su
 
 // changeEach makes one change on each partition that has the subscription.
 func (o *Subscriptions) changeEach(ctx context.Context, caller adminrpc.Caller, s Subscription, c ownerCall, work func(*topic.Topic) error) error {
-	return s.Topic.onPartitions(errcode.NotFound, func(name names.Topic) error { return o.owners.change(ctx, caller, name, c, work) })
+	return s.Topic.onPartitions(errcode.NotFound, func(name names.Topic) error { return changeAtOwner(ctx, o.Options, caller, name, c, work) })
 }
 
 // SetReplicated starts or stops keeping the subscription's acks in step with other regions.
 func (o *Subscriptions) SetReplicated(ctx context.Context, caller adminrpc.Caller, s Subscription, on bool) error {
 	c := call(SetReplicatedRoute, s.Name).withBody(on)
-	return o.changeEach(ctx, caller, s, c, func(t *topic.Topic) error {
-		return t.Subscriptions().SetReplicated(ctx, s.Name, on)
-	})
+	return o.changeEach(ctx, caller, s, c, func(t *topic.Topic) error { return t.Subscriptions().SetReplicated(ctx, s.Name, on) })
 }
 
 // SkipThrough acks everything up to a position, which may be [topic.Latest].
@@ -123,14 +117,10 @@ func (o *Subscriptions) onAll(ctx context.Context, caller adminrpc.Caller, t Top
 	return tasks.All(all, func(name string) error { return errcode.Ignore(errcode.NotFound, work(Subscription{t, name})) })
 }
 
-// ExpireThrough expires the messages up to an id.
 func (o *Subscriptions) ExpireThrough(ctx context.Context, caller adminrpc.Caller, s Subscription, to topic.Target) error {
-	return o.move(ctx, caller, s, ExpireThroughRoute, to, func(t *topic.Topic) error {
-		return t.Subscriptions().ExpireThrough(ctx, s.Name, to)
-	})
+	return o.move(ctx, caller, s, ExpireThroughRoute, to, func(t *topic.Topic) error { return t.Subscriptions().ExpireThrough(ctx, s.Name, to) })
 }
 
-// ResetTo moves the cursor to an id.
 func (o *Subscriptions) ResetTo(ctx context.Context, caller adminrpc.Caller, s Subscription, to topic.Target) error {
 	return o.move(ctx, caller, s, ResetToRoute, to, func(t *topic.Topic) error { return t.Subscriptions().ResetTo(ctx, s.Name, to) })
 }
@@ -145,7 +135,6 @@ func (o *Subscriptions) move(ctx context.Context, caller adminrpc.Caller, s Subs
 	return o.changeEach(ctx, caller, s, call(route, s.Name).withBody(body), work)
 }
 
-// ResetToTime moves the cursor to a publish time.
 func (o *Subscriptions) ResetToTime(ctx context.Context, caller adminrpc.Caller, s Subscription, millis int64) error {
 	return o.changeEach(ctx, caller, s, call(ResetToTimeRoute, s.Name, millis), func(t *topic.Topic) error {
 		return t.Subscriptions().ResetToTime(ctx, s.Name, max(0, millis))
@@ -170,7 +159,7 @@ func (o *Subscriptions) Unsubscribe(ctx context.Context, caller adminrpc.Caller,
 
 // onTopics does some work for each persistent log in a scope, and passes over those where it finds nothing.
 func (o *Subscriptions) onTopics(ctx context.Context, scope Scope, work func(Topic) error) error {
-	topics, err := o.directory.List(ctx, scope.Namespace)
+	topics, err := o.Directory.List(ctx, scope.Namespace)
 	if err != nil {
 		return err
 	}

@@ -7,65 +7,52 @@ import (
 	"slices"
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
-	"github.com/geminga-mq/geminga/broker/internal/directory"
 	"github.com/geminga-mq/geminga/broker/internal/events"
-	"github.com/geminga-mq/geminga/broker/internal/lookup"
 	"github.com/geminga-mq/geminga/broker/internal/losses"
-	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
-	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/version"
-	"github.com/geminga-mq/geminga/policy"
-	"github.com/geminga-mq/geminga/storage"
 )
 
 // Topics creates topics, adds partitions to them, and acts on all of a topic's logs.
 type Topics struct {
-	owners        *owners
+	*Options
 	reader        *Reader
 	subscriptions *Subscriptions
-	node          *cluster.Node
-	catalog       *policy.Catalog
-	storage       *storage.Service
-	registry      *registry.Registry
-	directory     *directory.Directory
-	lookup        *lookup.Resolver
-	losses        *losses.Service
 }
 
 // Create makes a topic without partitions.
 func (o *Topics) Create(ctx context.Context, caller adminrpc.Caller, t Topic) error {
-	if exists, err := o.lookup.Exists(ctx, t.Name); err != nil {
+	if exists, err := o.Lookup.Exists(ctx, t.Name); err != nil {
 		return err
 	} else if exists || t.Partitions > 0 {
 		return errcode.Exists.Errorf("topic %s exists already", t.Name)
 	}
-	return o.owners.do(ctx, caller, t.Name, call(CreateTopicRoute), func() error {
-		return o.registry.WithTopicLimit(ctx, t.Name.Namespace, 1, func() error {
-			_, err := o.registry.Open(ctx, t.Name, true)
+	return doAtOwner(ctx, o.Options, caller, t.Name, call(CreateTopicRoute), func() error {
+		return o.Topics.WithTopicLimit(ctx, t.Name.Namespace, 1, func() error {
+			_, err := o.Topics.Open(ctx, t.Name, true)
 			return err
 		})
 	})
 }
 
 // CreatePartitioned records a topic's partition count. A partition gets its log when it is first used.
-func (o *Topics) CreatePartitioned(ctx context.Context, _ adminrpc.Caller, t Topic, count int) error {
+func (o *Topics) CreatePartitioned(ctx context.Context, t Topic, count int) error {
 	if events.IsTopic(t.Name) {
 		return errcode.NotAllowed.Errorf("%s holds the topic policies of its namespace, and cannot have partitions", t.Name)
 	}
 	if t.Partitions > 0 {
 		return errcode.Exists.Errorf("the partitioned topic %s exists already", t.Name)
 	}
-	if exists, err := o.storage.HasLog(ctx, t.Name.LogName()); err != nil {
+	if exists, err := o.Storage.HasLog(ctx, t.Name.LogName()); err != nil {
 		return err
 	} else if exists {
 		return errcode.Exists.Errorf("topic %s exists already, without partitions", t.Name)
 	}
-	return o.registry.WithTopicLimit(ctx, t.Name.Namespace, count, func() error { return o.catalog.Partitions.Create(ctx, t.Name, count) })
+	return o.Topics.WithTopicLimit(ctx, t.Name.Namespace, count, func() error { return o.Catalog.Partitions.Create(ctx, t.Name, count) })
 }
 
 // Grow raises the partition count. If the first partition has durable subscriptions, it loads the new partitions at
@@ -79,15 +66,15 @@ func (o *Topics) Grow(ctx context.Context, caller adminrpc.Caller, t Topic, coun
 		return err
 	}
 	had := t.Partitions
-	grow := func() error { return o.catalog.Partitions.Grow(ctx, t.Name, count) }
-	if err := o.registry.WithTopicLimit(ctx, t.Name.Namespace, count-had, grow); err != nil {
+	grow := func() error { return o.Catalog.Partitions.Grow(ctx, t.Name, count) }
+	if err := o.Topics.WithTopicLimit(ctx, t.Name.Namespace, count-had, grow); err != nil {
 		return err
 	}
 	if !slices.ContainsFunc(slices.Collect(maps.Values(first.Subscriptions)), func(s stats.Subscription) bool { return s.IsDurable }) {
 		return nil
 	}
 	if had >= count { // the request is repeated, to finish one that failed
-		if had, err = o.directory.FirstAddedPartition(ctx, t.Name); err != nil {
+		if had, err = o.Directory.FirstAddedPartition(ctx, t.Name); err != nil {
 			return err
 		}
 	}
@@ -107,7 +94,7 @@ func (o *Topics) Grow(ctx context.Context, caller adminrpc.Caller, t Topic, coun
 // awaitReplicated waits for the first partition's owner to replicate a subscription on a new partition. Doing that
 // here would give it the current time, and so undo an unsubscribe that is still on its way from another region.
 func (o *Topics) awaitReplicated(ctx context.Context, caller adminrpc.Caller, s Subscription) error {
-	if o.node.RegionVersion() < version.V2 { // the first partition's owner may not do so
+	if o.Node.RegionVersion() < version.V2 { // the first partition's owner may not do so
 		return o.subscriptions.SetReplicated(ctx, caller, s, true)
 	}
 	return adminrpc.Retry(ctx, caller, func() error {
@@ -122,33 +109,100 @@ func (o *Topics) awaitReplicated(ctx context.Context, caller adminrpc.Caller, s 
 // Unload closes a topic, so that its clients attach again.
 func (o *Topics) Unload(ctx context.Context, caller adminrpc.Caller, t Topic) error {
 	return tasks.All(t.Logs(), func(name names.Topic) error {
-		return o.owners.do(ctx, caller, name, call(UnloadTopicRoute), func() error { return o.registry.Unload(ctx, name) })
+		return doAtOwner(ctx, o.Options, caller, name, call(UnloadTopicRoute), func() error { return o.Topics.Unload(ctx, name) })
 	})
 }
 
 // Terminate makes a topic take no more messages, and returns the id of the last in each of its logs.
 func (o *Topics) Terminate(ctx context.Context, caller adminrpc.Caller, t Topic) ([]topic.MessageID, error) {
 	return tasks.Map(t.Logs(), func(name names.Topic) (topic.MessageID, error) {
-		return withTopic(ctx, o.owners, caller, name, call(TerminateRoute), func(t *topic.Topic) (topic.MessageID, error) { return t.Terminate(ctx) })
+		return withTopic(ctx, o.Options, caller, name, call(TerminateRoute), func(t *topic.Topic) (topic.MessageID, error) { return t.Terminate(ctx) })
 	})
 }
 
-// Truncate drops a topic's messages.
 func (o *Topics) Truncate(ctx context.Context, caller adminrpc.Caller, t Topic) error {
 	return o.changeEach(ctx, caller, t, TruncateRoute, func(t *topic.Topic) error { return t.Truncate(ctx) })
 }
 
-// Compact starts a compaction.
 func (o *Topics) Compact(ctx context.Context, caller adminrpc.Caller, t Topic) error {
 	return o.changeEach(ctx, caller, t, CompactRoute, (*topic.Topic).Compact)
 }
 
-// DropCompacted drops what compaction has kept.
 func (o *Topics) DropCompacted(ctx context.Context, caller adminrpc.Caller, t Topic) error {
 	return o.changeEach(ctx, caller, t, DropCompactedRoute, func(t *topic.Topic) error { return t.Compaction().Drop() })
 }
 
 // changeEach makes one change to each of a topic's logs.
 func (o *Topics) changeEach(ctx context.Context, caller adminrpc.Caller, t Topic, route string, work func(*topic.Topic) error) error {
-	return tasks.All(t.Logs(), func(name names.Topic) error { return o.owners.change(ctx, caller, name, call(route), work) })
+	return tasks.All(t.Logs(), func(name names.Topic) error { return changeAtOwner(ctx, o.Options, caller, name, call(route), work) })
+}
+
+// LostEntries lists the entries of a topic that have no sound copy.
+func (r *Reader) LostEntries(ctx context.Context, caller adminrpc.Caller, t Topic) (losses.Report, error) {
+	reports, err := r.lostEntriesByLog(ctx, caller, t)
+	return mergeReports(reports), err
+}
+
+func (r *Reader) lostEntriesByLog(ctx context.Context, caller adminrpc.Caller, t Topic) ([]losses.Report, error) {
+	return tasks.Map(t.Logs(), func(name names.Topic) (losses.Report, error) {
+		report, err := atOwner(ctx, r.Options, caller, name, call(LostEntriesRoute), func() (losses.Report, error) { return r.Losses.List(ctx, name) })
+		if t.Partitions > 1 {
+			err = errcode.Ignore(errcode.NotFound, err) // it has never been used
+		}
+		return report, err
+	})
+}
+
+// GiveUpLostEntries gives up a topic's lost entries, unless there are more than the caller was shown and agreed to.
+func (o *Topics) GiveUpLostEntries(ctx context.Context, caller adminrpc.Caller, t Topic, force bool, most int64) (none losses.Report, _ error) {
+	targets, limits := t.Logs(), []int64{most}
+	if t.Partitions > 1 {
+		// A refusal must not come after some partitions have given theirs up.
+		reports, err := o.reader.lostEntriesByLog(ctx, caller, t)
+		all := mergeReports(reports)
+		if err == nil && !force {
+			err = all.Refusal()
+		}
+		if err == nil && all.Entries > most {
+			err = fmt.Errorf("%w, because %d entries have no sound copy by now: look again", losses.ErrNotGivenUp, all.Entries)
+		}
+		if err != nil {
+			return none, err
+		}
+		targets, limits = nil, nil
+		for i, report := range reports {
+			if len(report.Ledgers)+len(report.Notices) > 0 {
+				targets, limits = append(targets, t.Name.WithPartition(i)), append(limits, report.Entries)
+			}
+		}
+	}
+	// One at a time, since partitions share their schemas.
+	var reports []losses.Report
+	for i, name := range targets {
+		c := call(GiveUpRoute).withQuery("force=%t&maxEntries=%d", force, limits[i])
+		report, err := atOwner(ctx, o.Options, caller, name, c, func() (losses.Report, error) { return o.Losses.GiveUp(ctx, name, force, limits[i]) })
+		if t.Partitions > 1 {
+			err = errcode.Ignore(errcode.NotFound, err) // it has never been used, and had only a schema to lose
+		}
+		if err != nil {
+			return none, err
+		}
+		reports = append(reports, report)
+	}
+	return mergeReports(reports), nil
+}
+
+func mergeReports(reports []losses.Report) losses.Report {
+	all := losses.Report{Ledgers: []losses.Ledger{}, Notices: []string{}}
+	for _, report := range reports {
+		all.GivenUp += report.GivenUp
+		all.Notices = append(all.Notices, report.Notices...)
+		for _, l := range report.Ledgers {
+			if !slices.ContainsFunc(all.Ledgers, func(listed losses.Ledger) bool { return listed.Ledger == l.Ledger }) {
+				all.Entries += l.Count
+				all.Ledgers = append(all.Ledgers, l)
+			}
+		}
+	}
+	return all
 }

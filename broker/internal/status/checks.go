@@ -21,18 +21,19 @@ import (
 	"github.com/geminga-mq/geminga/storage"
 )
 
-// maxProblemsPerKind keeps the status short when one policy shuts out thousands of namespaces.
-const maxProblemsPerKind = 10
+// These keep the status short when one policy shuts out thousands of namespaces, or a disk takes as many ledgers with it.
+const maxProblemsPerKind, maxLosses = 10, 20
 
 func (s *Report) addProblem(format string, args ...any) {
 	s.Problems = append(s.Problems, fmt.Sprintf(format, args...))
 }
 
-func (s *Report) addProblemsUpToLimit(problems []string, rest string) {
-	s.Problems = append(s.Problems, problems[:min(len(problems), maxProblemsPerKind)]...)
-	if len(problems) > maxProblemsPerKind {
-		s.addProblem(rest, len(problems)-maxProblemsPerKind)
+// abridged keeps the first problems, and counts the others in a sentence of the format rest.
+func abridged(problems []string, limit int, rest string) []string {
+	if len(problems) <= limit {
+		return problems
 	}
+	return append(problems[:limit], fmt.Sprintf(rest, len(problems)-limit))
 }
 
 // evaluate adds the problems that the collected figures show, and sets Healthy.
@@ -50,7 +51,6 @@ func (s *Report) evaluate(maxLag time.Duration) {
 			s.checkLocalRegion(r)
 		case !r.Retired:
 			s.checkPeer(r, maxLag)
-			s.checkLostBacklog(r)
 			if r.State == "up" {
 				linked = append(linked, r.Name)
 			}
@@ -115,6 +115,10 @@ func (s *Report) checkPeer(r Region, maxLag time.Duration) {
 	if age, over := ageExceeds(r.AcksAgeMillis, maxLag); over {
 		s.addProblem("acks last synced to %s %s ago", r.Name, age)
 	}
+	// A consumer would not get these after a failover, and replication will not restore them.
+	if r.LostBacklog > 0 {
+		s.addProblem("%s has dropped %d entries that replicated subscriptions here have yet to ack: consume or skip them here before a failover", r.Name, r.LostBacklog)
+	}
 }
 
 // ageExceeds reports whether an age is known and over a limit, and rounds it for a sentence.
@@ -128,14 +132,6 @@ func ageExceeds(millis *int64, limit time.Duration) (age time.Duration, over boo
 		age = age.Round(time.Second)
 	}
 	return age, over
-}
-
-// checkLostBacklog reports backlog that a peer has dropped. A consumer would not get it after a failover, and
-// replication will not restore it.
-func (s *Report) checkLostBacklog(r Region) {
-	if r.LostBacklog > 0 {
-		s.addProblem("%s has dropped %d entries that replicated subscriptions here have yet to ack: consume or skip them here before a failover", r.Name, r.LostBacklog)
-	}
 }
 
 // checkMetadataMembers reports a region that has fewer copies of its metadata than it is meant to.
@@ -153,7 +149,7 @@ func (s *Report) checkMoves(summaries []failover.Summary) {
 	for _, summary := range summaries {
 		problems = append(problems, summary.Problems...)
 	}
-	s.addProblemsUpToLimit(problems, "%d more problems concern the failover of namespaces")
+	s.Problems = append(s.Problems, abridged(problems, maxProblemsPerKind, "%d more problems concern the failover of namespaces")...)
 }
 
 // addUpgradeNotice adds no problem: a region may stay unfinalized for as long as it wants a way back.
@@ -170,8 +166,8 @@ func (s *Report) checkPolicies(check isolation.Check) {
 	for _, shortfall := range check.Shortfalls() {
 		shortfalls = append(shortfalls, shortfall.Problem)
 	}
-	s.addProblemsUpToLimit(shortfalls, "%d more namespaces lack a broker or bookies")
-	s.addProblemsUpToLimit(unusableIssuers(check.Catalog), "the tokens of %d more tenants are refused")
+	s.Problems = append(s.Problems, abridged(shortfalls, maxProblemsPerKind, "%d more namespaces lack a broker or bookies")...)
+	s.Problems = append(s.Problems, abridged(unusableIssuers(check.Catalog), maxProblemsPerKind, "the tokens of %d more tenants are refused")...)
 }
 
 func unusableIssuers(catalog *policy.Catalog) (problems []string) {
@@ -190,13 +186,8 @@ func IssuerCollector(catalog *policy.Catalog) prometheus.Collector {
 	}, func() float64 { return float64(len(unusableIssuers(catalog))) })
 }
 
-// The status names this many ledgers that have lost entries.
-const maxLossesInStatus = 20
-
 // lossProblems describes the region's lost entries, for its status.
 func (r *Reporter) lossProblems(ctx context.Context) (problems []string) {
-	ctx, cancel := context.WithTimeout(ctx, MetadataTimeout)
-	defer cancel()
 	lost, notices, err := r.Losses.Survey(ctx)
 	for _, l := range lost {
 		problems = append(problems, describeLoss(l))
@@ -204,9 +195,7 @@ func (r *Reporter) lossProblems(ctx context.Context) (problems []string) {
 	for _, name := range slices.SortedFunc(maps.Keys(notices), func(a, b names.Topic) int { return cmp.Compare(a.String(), b.String()) }) {
 		problems = append(problems, fmt.Sprintf("topic %s: %s; %s clears this", name, strings.Join(notices[name], "; "), giveUpCommand(name.String())))
 	}
-	if more := len(problems) - maxLossesInStatus; more > 0 {
-		problems = append(problems[:maxLossesInStatus], fmt.Sprintf("%d more ledgers have entries with no sound copy; `geminga ledgers verify` lists them", more))
-	}
+	problems = abridged(problems, maxLosses, "%d more ledgers have entries with no sound copy; `geminga ledgers verify` lists them")
 	if err != nil {
 		problems = append(problems, fmt.Sprintf("some ledgers may have lost entries, and could not be looked into: %v", err))
 	}

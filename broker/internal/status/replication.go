@@ -50,7 +50,6 @@ type Rates struct {
 	MsgThroughputOut float64 `json:"msgThroughputOut"`
 }
 
-// Plus returns the sum.
 func (l Rates) Plus(m Rates) Rates {
 	return Rates{l.MsgRateIn + m.MsgRateIn, l.MsgThroughputIn + m.MsgThroughputIn, l.MsgRateOut + m.MsgRateOut, l.MsgThroughputOut + m.MsgThroughputOut}
 }

@@ -17,12 +17,10 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/failover"
 	"github.com/geminga-mq/geminga/broker/internal/isolation"
-	"github.com/geminga-mq/geminga/broker/internal/losses"
-	"github.com/geminga-mq/geminga/broker/internal/registry"
+	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/tasks"
-	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -38,15 +36,8 @@ const (
 
 // Reporter reads the parts of a broker that know how its region is doing.
 type Reporter struct {
-	Node      *cluster.Node
-	Ownership *cluster.Ownership
-	Catalog   *policy.Catalog
-	Links     *geo.Links
-	Storage   *storage.Service
-	Topics    *registry.Registry
-	Losses    *losses.Service
-	Failover  *failover.Service
-	RPC       *adminrpc.Client
+	*ops.Options
+	Failover *failover.Service
 }
 
 // ServePeers tells other regions about this one's links, until those close.
@@ -81,32 +72,25 @@ type remoteLink struct {
 
 // Status collects the figures, and puts them to every check.
 func (r *Reporter) Status(ctx context.Context, caller adminrpc.Caller, maxLag time.Duration) Report {
-	s := Report{Region: r.Node.Region()}
+	s := Report{Region: r.Node.Region(), Problems: []string{}}
+	var collecting sync.WaitGroup
+	collect := func(limit time.Duration, figures func(context.Context)) {
+		collecting.Go(func() {
+			ctx, cancel := context.WithTimeout(ctx, limit)
+			defer cancel()
+			figures(ctx)
+		})
+	}
 	var metadataErr error
-	var asking sync.WaitGroup
-	asking.Go(func() { s.RemoteLinks = r.remoteLinks(ctx) })
-	asking.Go(func() {
-		ctx, cancel := context.WithTimeout(ctx, MetadataTimeout)
-		defer cancel()
-		s.Nodes, metadataErr = r.Nodes(ctx)
-	})
-	asking.Go(func() {
-		ctx, cancel := context.WithTimeout(ctx, MetadataTimeout)
-		defer cancel()
-		s.copies = r.Storage.Shortfall(ctx)
-	})
-	var shortages []string
-	asking.Go(func() {
-		ctx, cancel := context.WithTimeout(ctx, adminrpc.QueryTimeout)
-		defer cancel()
-		shortages = r.Topics.Shortages(ctx)
-	})
-	var losses []string
-	asking.Go(func() { losses = r.lossProblems(ctx) })
+	var shortages, losses []string
+	collect(linksTimeout, func(ctx context.Context) { s.RemoteLinks = r.remoteLinks(ctx) })
+	collect(MetadataTimeout, func(ctx context.Context) { s.Nodes, metadataErr = r.Nodes(ctx) })
+	collect(MetadataTimeout, func(ctx context.Context) { s.copies = r.Storage.Shortfall(ctx) })
+	collect(MetadataTimeout, func(ctx context.Context) { losses = r.lossProblems(ctx) })
+	collect(adminrpc.QueryTimeout, func(ctx context.Context) { shortages = r.Topics.Shortages(ctx) })
 	s.Regions = r.Regions(ctx, caller)
-	asking.Wait()
+	collecting.Wait()
 
-	s.Problems = []string{}
 	s.LedgersUnknown = metadataErr != nil
 	if metadataErr != nil {
 		s.addProblem("node %s cannot read its region's metadata: %v", r.Node.Self().Name, metadataErr)
@@ -114,8 +98,7 @@ func (r *Reporter) Status(ctx context.Context, caller adminrpc.Caller, maxLag ti
 	if err := r.Storage.Writable(); err != nil {
 		s.addProblem("messages cannot be stored: %v", err)
 	}
-	s.Problems = append(s.Problems, losses...)
-	s.Problems = append(s.Problems, shortages...)
+	s.Problems = append(s.Problems, slices.Concat(losses, shortages)...)
 	if err := r.Node.Store().Full(); err != nil {
 		s.addProblem("new topics and admin writes are refused: %v", err)
 	}
@@ -162,8 +145,6 @@ func (r *Reporter) Nodes(ctx context.Context) ([]Node, error) {
 // remoteLinks asks the other regions for their own links. That tells a region that is down from one that only this
 // region cannot reach.
 func (r *Reporter) remoteLinks(ctx context.Context) []remoteLink {
-	ctx, cancel := context.WithTimeout(ctx, linksTimeout)
-	defer cancel()
 	linked := slices.DeleteFunc(r.Links.Status(), func(l geo.LinkStatus) bool { return !l.Up })
 	// The links of a region that does not answer are left out, as unknown.
 	told, _ := tasks.Map(linked, func(l geo.LinkStatus) ([]remoteLink, error) {
