@@ -35,11 +35,6 @@ const (
 	maxRewrittenSize = 1 << 20
 )
 
-// IDStore is what a Filter needs of a log's *storage.Producers.
-type IDStore interface {
-	StoredIDs(ctx context.Context, producer string) (storage.StoredIDs, error)
-}
-
 // Outcome says what became of an entry.
 type Outcome int
 
@@ -64,14 +59,8 @@ const (
 
 // Filter serves one attachment of a producer, and one goroutine.
 type Filter struct {
-	log  IDStore
-	name string
-	// goClient decides what to make of a batch that cannot be opened.
-	goClient bool
-	// javaClient says that a batch of one comes as a plain message.
-	javaClient bool
-	// keptCounting says that the client numbers its messages from what an earlier attachment was told.
-	keptCounting   bool
+	ProducerInfo
+	log            *storage.Producers
 	lastIDAtAttach int64
 
 	sendID sendIDKind
@@ -90,17 +79,17 @@ type Filter struct {
 }
 
 // New returns the filter of a producer whose earlier appends have their outcomes.
-func New(ctx context.Context, log IDStore, name string, goClient, reconnected bool) (*Filter, error) {
-	stored, err := log.StoredIDs(ctx, name)
+func New(ctx context.Context, log *storage.Producers, producer ProducerInfo) (*Filter, error) {
+	stored, err := log.StoredIDs(ctx, producer.Name)
 	if err != nil {
 		return nil, err
 	}
 	f := &Filter{
-		log: log, name: name, goClient: goClient, keptCounting: reconnected,
-		last: stored.Last, highest: max(stored.Last, stored.Highest()), skippedByKey: !goClient && len(stored.Ranges) > 1,
+		ProducerInfo: producer, log: log,
+		last: stored.Last, highest: max(stored.Last, stored.Highest()), skippedByKey: !producer.GoClient && len(stored.Ranges) > 1,
 	}
 	f.lastIDAtAttach = f.highest
-	if stored.Estimated && !f.goClient {
+	if stored.Estimated && !f.GoClient {
 		f.lastIDAtAttach = stored.Last
 	}
 	return f, nil
@@ -112,7 +101,7 @@ func (f *Filter) LastID() int64 { return f.lastIDAtAttach }
 // Apply readies an entry for its log, given the ids in its SEND. It may take messages out of it.
 // It blocks only if the entry may overlap what is stored.
 func (f *Filter) Apply(e *storage.Entry, m *wire.Metadata, id, highestID int64) (Outcome, error) {
-	e.Producer, e.ProducerFirst, e.ProducerLast = f.name, id, max(id, highestID)
+	e.Producer, e.ProducerFirst, e.ProducerLast = f.Name, id, max(id, highestID)
 	if m.Partial() {
 		// The chunks of a message share a sequence id, which only the last uses up.
 		e.ProducerLast, e.SequenceIDs = id-1, &sequence.Set{}
@@ -137,7 +126,7 @@ func (f *Filter) interleaves() bool { return f.sendID == sendIDLast && f.batches
 
 // mayBeBatchByKey reports whether a plain message may be a batch of one from a producer that batches by key.
 func (f *Filter) mayBeBatchByKey(e *storage.Entry, m *wire.Metadata) bool {
-	if !f.javaClient || m.Chunks > 1 {
+	if !f.JavaClient || m.Chunks > 1 {
 		return false
 	}
 	h, err := batch.ReadHeader(e.Data)
@@ -185,7 +174,7 @@ func (f *Filter) acceptIfNext(e *storage.Entry, m *wire.Metadata) bool {
 
 // estimate returns the ids of a batch that cannot be opened.
 func (f *Filter) estimate(e *storage.Entry) *sequence.Set {
-	if f.goClient {
+	if f.GoClient {
 		return estimate(e.ProducerFirst, e.Count)
 	}
 	return &sequence.Set{Ranges: []sequence.Range{{First: e.ProducerFirst, Last: e.ProducerLast}}}
@@ -193,7 +182,7 @@ func (f *Filter) estimate(e *storage.Entry) *sequence.Set {
 
 // lookUp asks the log, and has it refuse the entry if the answer no longer holds by then.
 func (f *Filter) lookUp(ctx context.Context, e *storage.Entry) (storage.StoredIDs, error) {
-	stored, err := f.log.StoredIDs(ctx, f.name)
+	stored, err := f.log.StoredIDs(ctx, f.Name)
 	if err == nil {
 		e.ProducerRevision, f.highest, f.highestEstimated = stored.Revision, max(stored.Last, stored.Highest()), false
 		if stored.Estimated {
@@ -205,7 +194,7 @@ func (f *Filter) lookUp(ctx context.Context, e *storage.Entry) (storage.StoredID
 
 // trusts reports whether the stored ids above the last one shown tell a duplicate from a new message.
 func (f *Filter) trusts(stored *storage.StoredIDs) bool {
-	return !stored.Estimated && (!stored.Replayed || !f.keptCounting)
+	return !stored.Estimated && (!stored.Replayed || !f.KeptCounting)
 }
 
 // markDuplicate has the log answer that an entry is a duplicate, once the original is safe.
@@ -231,9 +220,9 @@ func (f *Filter) applyToMessage(ctx context.Context, e *storage.Entry, m *wire.M
 	// that died in the middle of a flush may resend it in any form, before anything has shown that it batches by key.
 	horizon := stored.Horizon
 	switch {
-	case f.goClient && m.Batched:
+	case f.GoClient && m.Batched:
 		horizon = f.sentBelow(&stored, id)
-	case f.goClient || !m.Batched && !f.interleaves() && id >= f.lastIDAtAttach:
+	case f.GoClient || !m.Batched && !f.interleaves() && id >= f.lastIDAtAttach:
 		horizon = f.last + 1
 	}
 	if id <= f.last && id < horizon || stored.Contains(id) && (id <= stored.Last || f.trusts(&stored)) {
@@ -321,7 +310,7 @@ func (f *Filter) sentBelow(stored *storage.StoredIDs, id int64) int64 {
 	below := f.last + 1
 	// The last id of an earlier attachment may be that of a message which overtook this batch. Then only the ids up to
 	// the first that is remembered are certain.
-	if f.goClient && id < f.lastIDAtAttach {
+	if f.GoClient && id < f.lastIDAtAttach {
 		if stored.Horizon == 0 {
 			return 0
 		}
@@ -381,7 +370,7 @@ func (f *Filter) applyToOpaqueBatch(ctx context.Context, e *storage.Entry) (Outc
 	span := ids.Ranges[0]
 	if repeats := e.ProducerFirst <= f.last || e.ProducerFirst <= stored.Last && stored.Contains(e.ProducerFirst); repeats {
 		remembered := sequence.Range{First: max(span.First, stored.Horizon), Last: span.Last}
-		if span.Last < stored.Horizon || stored.Covers(remembered) || !f.goClient && span.Last <= stored.Last {
+		if span.Last < stored.Horizon || stored.Covers(remembered) || !f.GoClient && span.Last <= stored.Last {
 			f.markDuplicate(e, &stored)
 			return Unchanged, nil
 		}

@@ -121,11 +121,10 @@ func openLog(t *testing.T) (*storage.Log, *atomic.Int64) {
 }
 
 func attach(t failer, log *storage.Log, name string, c client) *run {
-	filter, err := New(context.Background(), &log.Producers, name, c.version == goDefault.version, false)
+	filter, err := New(context.Background(), &log.Producers, ProducerInfo{Name: name, GoClient: c.version == goDefault.version, JavaClient: c.version == java.version})
 	if err != nil {
 		t.Fatalf("attaching: %v", err)
 	}
-	filter.javaClient = c.version == java.version
 	return &run{t: t, client: c, filter: filter, appender: log.NewAppender(), outcomes: make(chan error, 1000)}
 }
 

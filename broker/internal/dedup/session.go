@@ -66,11 +66,10 @@ type Session struct {
 
 // Attach returns the state of a producer whose earlier appends have their outcomes.
 func Attach(ctx context.Context, log *storage.Log, at ProducerInfo) (*Session, error) {
-	filter, err := New(ctx, &log.Producers, at.Name, at.GoClient, at.KeptCounting)
+	filter, err := New(ctx, &log.Producers, at)
 	if err != nil {
 		return nil, err
 	}
-	filter.javaClient = at.JavaClient
 	s := &Session{
 		ProducerInfo: at, log: log, filter: filter, attached: time.Now(), lastID: filter.LastID(), forgottenThrough: -1,
 		filterApplies: !at.MultiRegion, resending: at.MultiRegion && at.Reconnected,
@@ -248,21 +247,29 @@ func (s *Session) continuesLocalSequence(m *wire.Metadata, held *storage.Compari
 }
 
 // resetLocalIDs makes the log forget the name's sequence ids, durably.
-func (s *Session) resetLocalIDs(ctx context.Context) (err error) {
-	outcome := make(chan error, 1)
-	s.log.NewAppender().Append(storage.SequenceResetEntry(s.Name, -1, -1, 0), func(_ storage.Position, err error) { outcome <- err })
-	select {
-	case err = <-outcome:
-	case <-ctx.Done():
-		err = ctx.Err()
-	}
-	if err != nil {
+func (s *Session) resetLocalIDs(ctx context.Context) error {
+	if err := StoreResets(ctx, s.log, storage.SequenceResetEntry(s.Name, -1, -1, 0)); err != nil {
 		return err
 	}
-	filter, err := New(ctx, &s.log.Producers, s.Name, s.GoClient, s.KeptCounting)
+	filter, err := New(ctx, &s.log.Producers, s.ProducerInfo)
 	if err == nil {
-		filter.javaClient = s.JavaClient
 		s.filter, s.localIDsReset = filter, true
+	}
+	return err
+}
+
+// StoreResets appends entries that [storage.SequenceResetEntry] has made, and waits until they are durable.
+func StoreResets(ctx context.Context, log *storage.Log, resets ...storage.Entry) (err error) {
+	outcomes, appender := make(chan error, len(resets)), log.NewAppender()
+	for _, reset := range resets {
+		appender.Append(reset, func(_ storage.Position, err error) { outcomes <- err })
+	}
+	for i := 0; i < len(resets) && err == nil; i++ {
+		select {
+		case err = <-outcomes:
+		case <-ctx.Done():
+			err = ctx.Err()
+		}
 	}
 	return err
 }

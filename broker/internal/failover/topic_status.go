@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/internal/dedup"
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/rules"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
@@ -16,8 +17,6 @@ import (
 	"github.com/geminga-mq/geminga/replicator"
 	"github.com/geminga-mq/geminga/storage"
 )
-
-// What a failover needs to know of a topic in each region, and what it hands from one to the other.
 
 // topicStatus describes a topic to the node that drives a move. Its maps of sequence numbers are keyed by origin.
 type topicStatus struct {
@@ -258,24 +257,16 @@ func adoptProducerState(ctx context.Context, t *topic.Topic, state producerState
 	}
 
 	// Sequence ids are derived from the log, so each becomes an entry that holds nothing else.
-	outcomes, appender := make(chan error, len(changed)), log.NewAppender()
+	var resets []storage.Entry
 	for name, last := range changed {
 		highest, hidden := state.Highest[name]
 		if !hidden {
 			highest = last
 		}
-		note := storage.SequenceResetEntry(name, last, highest, state.Published[name])
-		appender.Append(note, func(_ storage.Position, err error) { outcomes <- err })
+		resets = append(resets, storage.SequenceResetEntry(name, last, highest, state.Published[name]))
 	}
-	for range len(changed) {
-		select {
-		case err := <-outcomes:
-			if err != nil {
-				return errcode.Unavailable.Errorf("storing the sequence ids of the producers of %s: %v", t.Name(), err)
-			}
-		case <-ctx.Done():
-			return errcode.Unavailable.Errorf("storing the sequence ids of the producers of %s: %v", t.Name(), ctx.Err())
-		}
+	if err := dedup.StoreResets(ctx, log, resets...); err != nil {
+		return errcode.Unavailable.Errorf("storing the sequence ids of the producers of %s: %v", t.Name(), err)
 	}
 	return t.Producers().RaiseEpoch(ctx, state.Epoch)
 }
