@@ -54,7 +54,7 @@ func TestAMessageWinsItsKeyBackWhenOnlyItsLastChunkIsResent(t *testing.T) {
 		r.originals = map[string]int64{}
 	}
 	compact := func(r *replica) {
-		_, err := Run(t.Context(), "topic", r.log, r.end(), false)
+		_, err := run(t.Context(), "topic", r.log, r.end(), false, keysPerRound)
 		must(t, err)
 	}
 	for i, e := range append(slices.Clone(chunks), batchOf("x", 0, write{"k", "x"})) {
@@ -140,7 +140,7 @@ func TestChunksSurviveOrGoTogetherWhereverARoundEnds(t *testing.T) {
 				r.append(r.copyOf("z", int64(1+i), e))
 			}
 			for _, end := range []int{end, len(c.log)} {
-				_, err := Run(t.Context(), "topic", r.log, int64(end), false)
+				_, err := run(t.Context(), "topic", r.log, int64(end), false, keysPerRound)
 				must(t, err)
 			}
 			if got := r.shown(); got != c.want {

@@ -18,6 +18,7 @@ import (
 	"encoding/base64"
 	"errors"
 	"iter"
+	"unique"
 
 	"google.golang.org/protobuf/proto"
 
@@ -34,12 +35,8 @@ const (
 	readBytes   = 4 << 20
 )
 
-// Run compacts a topic's log up to an index, and returns how many messages it left out.
+// run compacts a topic's log up to an index, in rounds of so many keys, and returns how many messages it left out.
 // If the entries that are new to it have expired, it keeps none of their messages that has no key.
-func Run(ctx context.Context, topic string, log *storage.Log, end int64, expired bool) (removed int64, err error) {
-	return run(ctx, topic, log, end, expired, keysPerRound)
-}
-
 func run(ctx context.Context, topic string, log *storage.Log, end int64, expired bool, maxKeys int) (removed int64, err error) {
 	compaction, err := log.Compactor.NewCompaction()
 	if err != nil {
@@ -381,4 +378,26 @@ func (r *round) recordUnopened(data []byte) {
 	case h.Key != nil:
 		r.unopenedKeys[keyOf(&h.Message)] = struct{}{}
 	}
+}
+
+// version decides which of two messages of a key is the latest. It is their entry's rank, in half the space. The zero
+// value is that of an entry with no stamp.
+type version struct {
+	stamp  int64
+	origin unique.Handle[storage.Origin]
+}
+
+func versionOf(e *storage.Entry) version {
+	if e.Stamp == 0 {
+		return version{}
+	}
+	return version{e.Stamp, unique.Make(e.Origin)}
+}
+
+func (v version) rank() storage.Rank { return storage.Rank{Stamp: v.stamp, Origin: v.origin.Value()} }
+
+// supersedes reports whether a message wins against one that comes later in the log. If either has no stamp, the order
+// of the log decides. A local message always wins against those before it.
+func (v version) supersedes(later version) bool {
+	return v.stamp != 0 && later.stamp != 0 && later.origin.Value() != storage.Origin{} && v.rank().Compare(later.rank()) > 0
 }

@@ -228,7 +228,7 @@ func agreeOnRandomWrites(t *testing.T, seeds int, draw func(random *rand.Rand, s
 			incomplete := func(key, _ string) bool { return strings.HasPrefix(key, assembling) }
 			maps.DeleteFunc(want, incomplete)
 			for _, r := range replicas {
-				_, err := Run(t.Context(), "topic", r.log, r.end(), false)
+				_, err := run(t.Context(), "topic", r.log, r.end(), false, keysPerRound)
 				must(t, err)
 				for i, f := range append(followers[r], &follower{view: r.newView(100), table: map[string]string{}}) {
 					f.advance(r, r.end())
@@ -312,7 +312,7 @@ func TestRegionsAndTheirReadersAgreeOnEveryKey(t *testing.T) {
 				r.read(r.view, r.next, r.follow)
 				before, after := map[string]string{}, map[string]string{}
 				r.read(r.newView(100), 0, before)
-				_, err := Run(t.Context(), "topic", r.log, r.end(), false)
+				_, err := run(t.Context(), "topic", r.log, r.end(), false, keysPerRound)
 				must(t, err)
 				if tombstones := r.read(r.newView(100), 0, after); tombstones > 0 {
 					t.Errorf("%s keeps %d tombstones that are stable", r.name, tombstones)
@@ -345,7 +345,7 @@ func TestAResentMessageHasTheSameRankWhereverItsCopiesLie(t *testing.T) {
 	}
 	wantResent := func() {
 		t.Helper()
-		_, err := Run(t.Context(), "topic", log, r.end(), false)
+		_, err := run(t.Context(), "topic", log, r.end(), false, keysPerRound)
 		must(t, err)
 		table := map[string]string{}
 		r.read(r.newView(100), 0, table)
@@ -387,7 +387,7 @@ func TestAResendWinsThoughItsOriginalWasCompactedAway(t *testing.T) {
 	}
 	want := func(want map[string]string) {
 		t.Helper()
-		_, err := Run(t.Context(), "topic", log, r.end(), false)
+		_, err := run(t.Context(), "topic", log, r.end(), false, keysPerRound)
 		must(t, err)
 		got := map[string]string{}
 		r.read(r.newView(100), 0, got)

@@ -64,7 +64,7 @@ func TestTheDuplicatesInABatchAreWritesOfTheirKeysAndNothingElse(t *testing.T) {
 		if !slices.Equal(read[0].Surviving, []uint64{want}) {
 			t.Errorf("a consumer gets the messages %b, want %b", read[0].Surviving, want)
 		}
-		_, err = Run(t.Context(), "topic", r.log, r.end(), false)
+		_, err = run(t.Context(), "topic", r.log, r.end(), false, keysPerRound)
 		must(t, err)
 	}
 }

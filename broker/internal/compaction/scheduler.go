@@ -57,7 +57,6 @@ type Totals struct {
 // Slots limit how many of a node's topics compact at once.
 type Slots chan struct{}
 
-// NewSlots returns those of one node.
 func NewSlots() Slots { return make(Slots, maxConcurrent) }
 
 // Scheduler decides when one topic is compacted, and runs its compactions one at a time.
@@ -142,7 +141,7 @@ func (c *Scheduler) compact(ctx context.Context) {
 		done = c.wanted
 		c.mu.Unlock()
 		var n int64
-		n, err = Run(ctx, c.topic, c.log, done.below, done.expired)
+		n, err = run(ctx, c.topic, c.log, done.below, done.expired, keysPerRound)
 		removed += n
 		c.mu.Lock()
 	}
@@ -190,7 +189,6 @@ func (c *Scheduler) Interrupt() (resume func()) {
 	}
 }
 
-// Status returns how the topic's last compaction went.
 func (c *Scheduler) Status() Status {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -203,7 +201,6 @@ func (c *Scheduler) Status() Status {
 	return Status{Status: NotRun}
 }
 
-// Stats returns the figures of the last compaction, and of all.
 func (c *Scheduler) Stats() (Stats, Totals) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

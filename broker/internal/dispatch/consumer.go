@@ -100,7 +100,6 @@ func (c *Consumer) update(f func(*Subscription)) bool {
 // Alive asks the consumer's sink whether the client is still there.
 func (c *Consumer) Alive(ctx context.Context) bool { return c.sink.Alive(ctx) }
 
-// Closed reports whether the consumer has left its subscription.
 func (c *Consumer) Closed() bool {
 	c.sub.mu.Lock()
 	defer c.sub.mu.Unlock()
@@ -157,7 +156,6 @@ func (c *Consumer) Evict() {
 	}
 }
 
-// Name returns the name that the client gave the consumer.
 func (c *Consumer) Name() string { return c.member.name }
 
 // Since returns when the consumer joined.

@@ -6,7 +6,7 @@
 // Shared and Key_Shared are the "shared modes", in which several consumers receive at a time.
 //
 // The lock Subscription.mu guards the core, the consumers' state and all that is kept beside them: the memory that acks
-// take (acks.go), acks of large batches that wait for a read (masks.go), delays (delays.go) and expiry (expiry.go).
+// take and the acks of large batches that wait for a read (acks.go), and delays and expiry (delays.go).
 //
 // These hold throughout:
 //

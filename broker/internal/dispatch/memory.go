@@ -114,7 +114,6 @@ func (c Client) Footprint(name string) int64 {
 	return clientCost + int64(len(name)) + PropertiesFootprint(c.Properties)
 }
 
-// PropertiesFootprint returns about how many bytes of memory properties take.
 func PropertiesFootprint(properties map[string]string) (bytes int64) {
 	for key, value := range properties {
 		bytes += propertyCost + int64(len(key)+len(value))
@@ -127,7 +126,6 @@ func (o ConsumerOptions) Footprint() int64 {
 	return o.Client.Footprint(o.Name) + rangeCost*int64(len(o.Keys.Ranges))
 }
 
-// ConsumersFootprint returns about how many bytes of memory the present consumers take.
 func (s *Subscription) ConsumersFootprint() (bytes int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -29,7 +29,6 @@ func (c *Consumer) count(meter int, messages int64) {
 	c.sub.traffic[meter].Add(now, messages, 0)
 }
 
-// Stats describe a subscription.
 type Stats struct {
 	Traffic
 	Mode             Mode
@@ -40,7 +39,6 @@ type Stats struct {
 	Consumers        []ConsumerStats
 }
 
-// ConsumerStats describe a consumer.
 type ConsumerStats struct {
 	Traffic
 	Name    string
@@ -56,7 +54,6 @@ type ConsumerStats struct {
 	Drained  int64 // how many such slots it has finished with
 }
 
-// Stats returns the subscription's state.
 func (s *Subscription) Stats(now time.Time) Stats {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -125,7 +122,6 @@ type Reading struct {
 	LastMillis            int64   // when it last counted, or zero
 }
 
-// Add counts messages.
 func (m *Meter) Add(now time.Time, messages, bytes int64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -138,7 +134,6 @@ func (m *Meter) Add(now time.Time, messages, bytes int64) {
 	m.current = meterCounts{m.current.messages + messages, m.current.bytes + bytes}
 }
 
-// Read returns the totals and the rates.
 func (m *Meter) Read(now time.Time) Reading {
 	m.mu.Lock()
 	defer m.mu.Unlock()

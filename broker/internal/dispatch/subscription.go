@@ -59,7 +59,6 @@ func (e *BusyError) Error() string {
 	return fmt.Sprintf("it is in use as %s by consumer %q at %s", kind, e.Holder.member.name, e.Holder.client.Address)
 }
 
-// Options configure a Subscription.
 type Options struct {
 	Log       Log
 	Cursor    Cursor         // which may also implement RedeliveryCounts
@@ -175,7 +174,6 @@ func (s *Subscription) notifyActiveChange(before *member) bool {
 	return true
 }
 
-// Consumers returns how many consumers there are.
 func (s *Subscription) Consumers() int {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -58,7 +58,6 @@ func (f *findings) toCheck(name, format string, args ...any) Check {
 	return Check{name, result, strings.Join(found, "; ")}
 }
 
-// plural returns a count and its noun.
 func plural[N int | int64](count N, one, many string) string {
 	if count == 1 {
 		return "1 " + one
@@ -306,8 +305,4 @@ func forcedChecks(m policy.Move, target regionState, sourceUp bool) []Check {
 		quotas.toCheck("quotas", "no quota of %s stands in the way", m.To),
 		receipts.toCheck("receipts", "policy remoteAcks holds nothing up"),
 	}
-}
-
-func forcedHomeWarning(region string) Check {
-	return Check{"majority", Warning, region + " will serve without a majority: if the other regions are only cut off, one of them may serve as well"}
 }

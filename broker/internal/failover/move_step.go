@@ -302,7 +302,8 @@ func (m *moveStep) force(ctx context.Context) error {
 	}
 	m.progress.Checks = forcedChecks(m.Move, target, m.From != m.To && m.Links.Up(m.From))
 	if m.namespace.AutoFailover != nil {
-		m.progress.Checks = append(m.progress.Checks, forcedHomeWarning(m.To))
+		const warning = " will serve without a majority: if the other regions are only cut off, one of them may serve as well"
+		m.progress.Checks = append(m.progress.Checks, Check{"majority", Warning, m.To + warning})
 	}
 	if m.request.DryRun {
 		m.setStage(Ready, "%s can take the clients of %s without it. Nothing was changed.", m.To, m.From)

@@ -112,16 +112,12 @@ var (
 		"1 while a namespace with the policy autoFailover has no standby left, or fewer than three regions to vote.", []string{"namespace"}, nil)
 )
 
-// Describe implements [prometheus.Collector].
 func (*Service) Describe(out chan<- *prometheus.Desc) {
-	out <- lastMoveDesc
-	out <- waitingDesc
-	out <- majorityDesc
-	out <- homeDesc
-	out <- unprotectedDesc
+	for _, desc := range []*prometheus.Desc{lastMoveDesc, waitingDesc, majorityDesc, homeDesc, unprotectedDesc} {
+		out <- desc
+	}
 }
 
-// Collect implements [prometheus.Collector].
 func (s *Service) Collect(out chan<- prometheus.Metric) {
 	for _, summary := range s.Summaries() {
 		flag := func(desc *prometheus.Desc, set bool) {

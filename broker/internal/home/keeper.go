@@ -40,7 +40,6 @@ type Options struct {
 type Keeper struct {
 	Options
 	tasks   *tasks.Group
-	stops   []func()
 	startup startupCheck
 	inbox   chan inboundMessage
 	// Each holds a token when there is work for one goroutine.
@@ -67,11 +66,11 @@ func Start(o Options) *Keeper {
 		startup: startupCheck{catalog: o.Catalog, links: o.Links, started: time.Now(), asked: make(chan struct{})},
 		leases:  leaseTable{latest: map[string]*Lease{}, changed: map[string]bool{}},
 	}
-	k.stops = []func(){
-		o.Catalog.Watch(func(policy.Change) { wake(k.catalogChanged) }),
+	k.tasks.OnStop(
+		o.Catalog.Watch(func(policy.Change) { tasks.Signal(k.catalogChanged) }),
 		o.Links.Handle(geo.LeaseService, k.accept),
 		geo.HandleRPC(o.Links, policiesSubject, k.startup.answer),
-	}
+	)
 	k.tasks.Go(func(ctx context.Context) { k.startup.ask(ctx, o.Node) })
 	k.tasks.Go(k.run)
 	k.tasks.Go(k.readCatalog)
@@ -92,12 +91,7 @@ func (k *Keeper) Watch(f func(namespaces map[string]bool)) {
 }
 
 // Close stops asking for votes. The leases run out by themselves.
-func (k *Keeper) Close() {
-	for _, stop := range k.stops {
-		stop()
-	}
-	k.tasks.Stop()
-}
+func (k *Keeper) Close() { k.tasks.Stop() }
 
 func (k *Keeper) accept(from geo.Address, payload []byte) {
 	select {
@@ -106,22 +100,10 @@ func (k *Keeper) accept(from geo.Address, payload []byte) {
 	}
 }
 
-func wake(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
-}
-
 func (k *Keeper) runOnSignal(c chan struct{}, task func(context.Context)) {
 	k.tasks.Go(func(ctx context.Context) {
-		for {
-			select {
-			case <-c:
-				task(ctx)
-			case <-ctx.Done():
-				return
-			}
+		for tasks.Await(ctx, c) {
+			task(ctx)
 		}
 	})
 }
@@ -176,9 +158,9 @@ func (k *Keeper) step(messages []inboundMessage) (out []lease.Envelope, idle boo
 	out = append(out, k.machine.Tick(clock())...)
 	if begun, ended := k.leases.update(k.machine.Leases(clock())); begun+ended > 0 {
 		k.Logger.Info("this node's leases under policy autoFailover have changed", "begun", begun, "ended", ended, "held", len(k.leases.held))
-		wake(k.leasesChanged)
+		tasks.Signal(k.leasesChanged)
 	}
-	wake(k.decided)
+	tasks.Signal(k.decided)
 	return out, k.idle
 }
 
@@ -201,13 +183,13 @@ func (k *Keeper) readCatalog(ctx context.Context) {
 			if view != nil {
 				idle = len(view.Terms) == 0
 				if k.leases.dropAllBut(view.Terms) {
-					wake(k.leasesChanged)
+					tasks.Signal(k.leasesChanged)
 				}
 			}
 			k.machine.Read(began, clock(), view)
 			k.idle = idle
 			k.mu.Unlock()
-			wake(k.viewRead)
+			tasks.Signal(k.viewRead)
 		}
 		select {
 		case <-ctx.Done():
@@ -252,7 +234,7 @@ func (k *Keeper) Hurry() {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.machine.Hurry()
-	wake(k.viewRead)
+	tasks.Signal(k.viewRead)
 }
 
 // Lease returns the latest that this broker has held for a namespace, which may be over, or else nil.
@@ -276,20 +258,4 @@ func (k *Keeper) Status(name names.Namespace) (Status, bool) {
 	s, known := k.machine.Status(clock(), name.String())
 	l := k.leases.latest[name.String()]
 	return Status{s, l != nil && !l.Over()}, known
-}
-
-// AwaitPolicy returns once this region's catalog can be believed about whether a namespace has the policy. It takes
-// time only just after a start.
-func (k *Keeper) AwaitPolicy(ctx context.Context, name names.Namespace) {
-	lacksPolicy := func() bool {
-		return time.Since(k.startup.started) < policyWaitTimeout && k.Catalog.Failovers.Get(name).Term.Home == ""
-	}
-	if !lacksPolicy() || len(k.Catalog.Namespaces.OtherServingRegions(name)) == 0 {
-		return
-	}
-	for k.startup.expects(ctx, name) && lacksPolicy() {
-		if !tasks.Sleep(ctx, pollPause) {
-			return
-		}
-	}
 }

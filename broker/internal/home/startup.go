@@ -83,10 +83,23 @@ func (c *startupCheck) askRegion(ctx context.Context, region string) {
 
 // expects waits until the other regions have been asked, and reports whether one has the policy for a namespace.
 func (c *startupCheck) expects(ctx context.Context, name names.Namespace) bool {
-	select {
-	case <-c.asked:
-	case <-ctx.Done():
-	}
+	tasks.Await(ctx, c.asked)
 	_, expected := c.expected.Load(name.String())
 	return expected
+}
+
+// AwaitPolicy returns once this region's catalog can be believed about whether a namespace has the policy. It takes
+// time only just after a start.
+func (k *Keeper) AwaitPolicy(ctx context.Context, name names.Namespace) {
+	lacksPolicy := func() bool {
+		return time.Since(k.startup.started) < policyWaitTimeout && k.Catalog.Failovers.Get(name).Term.Home == ""
+	}
+	if !lacksPolicy() || len(k.Catalog.Namespaces.OtherServingRegions(name)) == 0 {
+		return
+	}
+	for k.startup.expects(ctx, name) && lacksPolicy() {
+		if !tasks.Sleep(ctx, pollPause) {
+			return
+		}
+	}
 }

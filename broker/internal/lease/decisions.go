@@ -50,7 +50,6 @@ func (m *Machine) reaches(now Time, name string) bool {
 	return r != nil && now-r.answered <= reachFor
 }
 
-// updateQuorumTimes updates reachSince and agreedSince.
 func (m *Machine) updateQuorumTimes(now Time) {
 	since := func(start *Time, holds bool) {
 		if !holds {

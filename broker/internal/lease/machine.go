@@ -132,7 +132,6 @@ func (m *Machine) Receive(now Time, from Address, message Message) []Envelope {
 	return nil
 }
 
-// dropExpired drops what can no longer count.
 func (m *Machine) dropExpired(now Time) {
 	maps.DeleteFunc(m.rounds, func(sent Time, _ *claims) bool { return now-sent > MaxLease })
 	maps.DeleteFunc(m.replies, func(_ Address, r *Reply) bool { return now-r.Sent > MaxLease })

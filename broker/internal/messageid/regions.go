@@ -69,7 +69,6 @@ type Regions struct {
 	logger *slog.Logger
 	clock  epochClock
 	tasks  *tasks.Group
-	stop   func()
 
 	mu    sync.Mutex
 	known regionsRecord
@@ -79,7 +78,7 @@ type Regions struct {
 
 // StartRegions reads what the node knew when it stopped, and starts exchanging clocks.
 func StartRegions(ctx context.Context, node *cluster.Node, links *geo.Links, logger *slog.Logger) (*Regions, error) {
-	r := &Regions{region: node.Region(), node: node, links: links, logger: logger, stop: func() {}}
+	r := &Regions{region: node.Region(), node: node, links: links, logger: logger, tasks: tasks.NewGroup()}
 	r.known = regionsRecord{HasVersion1: map[string]bool{}, IDs: map[string]string{}}
 	record, err := node.Store().Get(ctx, r.key())
 	if err == nil && record.Revision != 0 {
@@ -92,7 +91,6 @@ func StartRegions(ctx context.Context, node *cluster.Node, links *geo.Links, log
 	r.clock.started = time.Now()
 	r.clock.observe(storage.LedgerNumberAt(r.clock.started) + r.known.Lead)
 	r.noteVersions()
-	r.tasks = tasks.NewGroup()
 	r.tasks.Every(exchangeInterval, r.exchange)
 	return r, nil
 }
@@ -101,7 +99,7 @@ func (r *Regions) key() string { return keyPrefix + r.node.Self().Name }
 
 // Serve answers the other regions.
 func (r *Regions) Serve(find TopicFinder) {
-	r.stop = geo.HandleRPC(r.links, subject, func(ctx context.Context, question clockMessage) (answer clockMessage, err error) {
+	r.tasks.OnStop(geo.HandleRPC(r.links, subject, func(ctx context.Context, question clockMessage) (answer clockMessage, err error) {
 		r.observe(question)
 		var t *Topic
 		if question.Topic != "" {
@@ -111,14 +109,10 @@ func (r *Regions) Serve(find TopicFinder) {
 			answer.Highest = t.HighestOrder(question.Subscription)
 		}
 		return r.withSender(answer), err
-	})
+	}))
 }
 
-// Close stops asking and answering.
-func (r *Regions) Close() {
-	r.stop()
-	r.tasks.Stop()
-}
+func (r *Regions) Close() { r.tasks.Stop() }
 
 func (r *Regions) withSender(m clockMessage) clockMessage {
 	m.Region, m.RegionID, m.Clock = r.region, r.node.RegionID(), r.clock.now()
@@ -229,3 +223,45 @@ func (r *Regions) exchange(ctx context.Context) {
 		r.logger.Debug("saving the clock of message ids, which will be tried again", "error", err)
 	}
 }
+
+const (
+	// maxLead is how far ahead of this node's time an epoch is believed.
+	maxLead = 10 * 365 * 24 * time.Hour
+	// maxStep is how far a subscription's epoch can put the clock forward, since a client's seek can raise one.
+	maxStep = time.Hour
+	// maxLedgerLead is how far ahead of this node's time ledgers are numbered. A region that is put back from a copy goes by the time.
+	maxLedgerLead = time.Minute
+)
+
+func ticks(d time.Duration) int64 { return int64(d / storage.LedgerTick) }
+
+func maxEpoch() int64 { return storage.LedgerNumberAt(time.Now().Add(maxLead)) }
+
+// epochClock counts epochs. It never goes back, and once it has heard of a faster clock it keeps step with that. So regions
+// that are cut off from each other still agree on it, to within a message's way and their drift since.
+type epochClock struct {
+	started time.Time
+	atStart atomic.Int64
+}
+
+func (c *epochClock) now() int64 {
+	c.observe(storage.LedgerNumberAt(time.Now()))
+	return c.atStart.Load() + ticks(time.Since(c.started))
+}
+
+func (c *epochClock) observe(epoch int64) {
+	if epoch <= maxEpoch() {
+		raiseTo(&c.atStart, epoch-ticks(time.Since(c.started)))
+	}
+}
+
+// observeSubscription takes note of a subscription's epoch, and reports whether ledgers may be given that number.
+func (c *epochClock) observeSubscription(epoch int64) bool {
+	if epoch <= c.now()+ticks(maxStep) {
+		c.observe(epoch)
+	}
+	return epoch <= storage.LedgerNumberAt(time.Now().Add(maxLedgerLead))
+}
+
+// lead returns how far it is ahead of this node's time.
+func (c *epochClock) lead() int64 { return c.now() - storage.LedgerNumberAt(time.Now()) }

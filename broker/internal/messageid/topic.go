@@ -94,7 +94,6 @@ func (t *Topic) becomePortable() {
 	}
 }
 
-// NeedsSave reports whether Save has anything to write.
 func (t *Topic) NeedsSave() bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -111,13 +110,10 @@ func (t *Topic) Save(ctx context.Context) error {
 		t.mu.Unlock()
 		return nil
 	}
-	text, err := json.Marshal(t.record)
+	text, _ := json.Marshal(t.record) // numbers and strings always encode
 	t.unsaved = false
 	t.mu.Unlock()
-	if err == nil {
-		err = t.log.Properties.Set(context.WithoutCancel(ctx), property, string(text))
-	}
-	if err != nil {
+	if err := t.log.Properties.Set(context.WithoutCancel(ctx), property, string(text)); err != nil {
 		t.mu.Lock()
 		defer t.mu.Unlock()
 		t.unsaved = true
