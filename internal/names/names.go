@@ -200,6 +200,9 @@ func (t Topic) String() string {
 // pattern matches only the names that have it too.
 func (t Topic) Under(namespace string) string { return t.Domain() + "://" + namespace + "/" + t.Local }
 
+// Path returns the name as the admin API's v2 routes take it.
+func (t Topic) Path() string { return t.Domain() + "/" + t.Namespace.Path() + "/" + Escape(t.Local) }
+
 // LogName returns the name of the topic's log: tenant/namespace/persistent/topic, with any region after the tenant.
 func (t Topic) LogName() string {
 	return t.Namespace.String() + "/" + t.Domain() + "/" + t.Local

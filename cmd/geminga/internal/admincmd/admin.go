@@ -45,7 +45,6 @@ type adminRequest struct {
 
 // Command returns `geminga admin`.
 func Command() *cobra.Command {
-	s := new(nodeclient.Client)
 	admin := adminGroup("admin", "Manage regions, tenants, namespaces, topics and their policies")
 	admin.Long = `Manage regions, tenants, namespaces, topics and their policies, with the nouns, verbs and flags of pulsar-admin.
 A list of names is printed one a line, and anything else as JSON. A policy that is not set prints null.`
@@ -56,7 +55,7 @@ A list of names is printed one a line, and anything else as JSON. A policy that 
   geminga admin topics stats acme/shop/orders --admin-url http://localhost:8081`
 	// The flags are those of the other commands, but --url belongs to `clusters create`.
 	var common cobra.Command
-	s.Register(&common)
+	s := nodeclient.New(&common)
 	address := common.Flags().Lookup("url")
 	address.Name = "admin-url"
 	address.Usage = "a node's http:// `address` (default $GEMINGA_URL, or " + nodeclient.DefaultURL + ")"
@@ -131,7 +130,7 @@ func (v adminVerb) run(cmd *cobra.Command, s *nodeclient.Client, kinds, args []s
 	for i, kind := range kinds {
 		part, err := nodeclient.PathOf(kind, args[i])
 		if err != nil {
-			return cli.Usage(err)
+			return err
 		}
 		r.path = strings.Replace(r.path, "{"+kind+"}", part, 1)
 	}

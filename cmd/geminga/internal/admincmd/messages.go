@@ -59,10 +59,6 @@ func messageVerbs() []adminVerb {
 func namespaceBacklogVerbs() []adminVerb {
 	bundle := pathOption("bundle", "b", "bundle", textValue, "only in this bundle")
 	subscription := pathOption("sub", "s", "subscription", subscriptionValue, "the subscription")
-	whole := func(r *adminRequest) error {
-		r.path = strings.NewReplacer("/{bundle}", "", "/{subscription}", "").Replace(r.path)
-		return nil
-	}
 	return []adminVerb{
 		verb("clear-backlog NAMESPACE", "Acknowledge the backlog of one subscription, or of all, on every topic",
 			"POST "+namespaceRoute+"/{bundle}/clearBacklog/{subscription}", subscription.withExample("audit"), bundle,
@@ -70,10 +66,10 @@ func namespaceBacklogVerbs() []adminVerb {
 			if strings.HasSuffix(r.path, "{subscription}") && r.query.Get("force") != "true" {
 				return cli.Usagef("name a subscription with --sub, or give --force to clear them all")
 			}
-			return whole(r)
+			return withoutUnfilled(r)
 		}),
 		verb("unsubscribe NAMESPACE", "Delete a subscription on every topic",
-			"POST "+namespaceRoute+"/{bundle}/unsubscribe/{subscription}", subscription.required("audit"), bundle).withPrepare(whole),
+			"POST "+namespaceRoute+"/{bundle}/unsubscribe/{subscription}", subscription.required("audit"), bundle).withPrepare(withoutUnfilled),
 	}
 }
 
@@ -164,19 +160,12 @@ func (r *adminRequest) messages() (messages []peekedMessage, err error) {
 	return messages, nil
 }
 
-func printMessages(to io.Writer, messages []peekedMessage) error {
-	encoder := json.NewEncoder(to)
-	encoder.SetIndent("", "  ")
-	encoder.SetEscapeHTML(false)
-	return encoder.Encode(messages)
-}
-
 func showEntry(r *adminRequest, to io.Writer) error {
 	messages, err := r.messages()
 	if err != nil {
 		return err
 	}
-	return printMessages(to, messages)
+	return cli.EncodeJSON(to, messages, "  ")
 }
 
 func peekMessages(r *adminRequest, to io.Writer) error {
@@ -196,5 +185,5 @@ func peekMessages(r *adminRequest, to io.Writer) error {
 		}
 		all = append(all, messages...)
 	}
-	return printMessages(to, all[:min(count, len(all))])
+	return cli.EncodeJSON(to, all[:min(count, len(all))], "  ")
 }

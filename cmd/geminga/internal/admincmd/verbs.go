@@ -1,6 +1,8 @@
 package admincmd
 
 import (
+	"encoding/json"
+	"errors"
 	"maps"
 	"slices"
 	"strings"
@@ -26,17 +28,18 @@ type adminNoun struct {
 }
 
 func adminNouns() []adminNoun {
+	namespacePolicies := policyVerbs(policy.NamespaceLevel, policy.Specs(policy.NamespaceLevel))
 	return []adminNoun{
-		{"clusters", "Regions, and how to reach them", slices.Concat(clusterVerbs(), clusterHintVerbs())},
+		{"clusters", "Regions, and how to reach them", clusterVerbs()},
 		{"tenants", "Tenants and their limits", tenantVerbs()},
-		{"namespaces", "Namespaces, their policies and permissions", slices.Concat(namespaceVerbs(), antiAffinityVerbs(), namespaceBacklogVerbs(), policyVerbs(policy.NamespaceLevel))},
+		{"namespaces", "Namespaces, their policies and permissions", slices.Concat(namespaceVerbs(), antiAffinityVerbs(), namespaceBacklogVerbs(), namespacePolicies)},
 		{"topics", "Topics, partitions and subscriptions", topicVerbs()},
-		{"topicPolicies", "The policies of one topic", policyVerbs(policy.TopicLevel)},
+		{"topicPolicies", "The policies of one topic", policyVerbs(policy.TopicLevel, policy.Specs(policy.TopicLevel))},
 		{"schemas", "The schemas of a topic", schemaVerbs()},
-		{"brokers", "A region's brokers", slices.Concat(brokerVerbs(), brokerSettingVerbs())},
-		{"broker-stats", "The broker that answers", brokerStatsVerbs()},
+		{"brokers", "A region's brokers", brokerVerbs()},
+		{"broker-stats", "The broker that answers", brokerStatsVerbs},
 		{"resource-quotas", "Pulsar's quotas for bundles, which are only stored", resourceQuotaVerbs()},
-		{"ns-isolation-policy", "Pinning namespaces to brokers", isolationVerbs()},
+		{"ns-isolation-policy", "Pinning namespaces to brokers", isolationVerbs},
 	}
 }
 
@@ -54,6 +57,12 @@ func mergeWithCurrent(r *adminRequest) error {
 	return nil
 }
 
+// withoutUnfilled takes out of the path the parts that no flag has given.
+func withoutUnfilled(r *adminRequest) error {
+	r.path = strings.NewReplacer("/{bundle}", "", "/{subscription}", "").Replace(r.path)
+	return nil
+}
+
 func forceOption(usage string) adminOption {
 	return queryOption("force", "f", "force", boolValue, usage)
 }
@@ -66,12 +75,23 @@ func clusterVerbs() []adminVerb {
 		fieldOption("broker-url-secure", "", "brokerServiceUrlTls", textValue, "its pulsar+ssl:// address, for clients"),
 		fieldOption("geo-addresses", "", "geoAddresses", listValue, "the host:port addresses that other regions dial"),
 	}
+	const domain = clusterRoute + "/failureDomains/{domain}"
+	name := pathOption("domain-name", "", "domain", textValue, "the domain's name").required("east")
+	brokers := fieldOption("broker-list", "", "brokers", listValue, "its brokers").required("127.0.0.1:8080")
 	return []adminVerb{
 		verb("list", "List the regions", "GET admin/v2/clusters"),
 		verb("get CLUSTER", "Show a region's addresses", "GET "+clusterRoute),
 		verb("create CLUSTER", "Add a region", "PUT "+clusterRoute, addresses...),
 		verb("update CLUSTER", "Change a region's addresses", "POST "+clusterRoute, addresses...).withPrepare(mergeWithCurrent),
 		verb("delete CLUSTER", "Remove a region that no tenant allows", "DELETE "+clusterRoute),
+		verb("get-peer-clusters CLUSTER", "Show a region's peers", "GET "+clusterRoute+"/peers"),
+		verb("update-peer-clusters CLUSTER", "Set a region's peers, which are only stored", "POST "+clusterRoute+"/peers",
+			bodyOption("peer-clusters", "", listValue, "the other regions").withExample("eu-central")),
+		verb("list-failure-domains CLUSTER", "Show a region's failure domains", "GET "+clusterRoute+"/failureDomains"),
+		verb("get-failure-domain CLUSTER", "Show a failure domain", "GET "+domain, name),
+		verb("create-failure-domain CLUSTER", "Add a failure domain, which is only stored", "POST "+domain, name, brokers),
+		verb("update-failure-domain CLUSTER", "Change a failure domain", "POST "+domain, name, brokers),
+		verb("delete-failure-domain CLUSTER", "Remove a failure domain", "DELETE "+domain, name),
 	}
 }
 
@@ -82,13 +102,12 @@ func tenantVerbs() []adminVerb {
 		fieldOption("allowed-clusters", "c", "allowedClusters", listValue, "the regions that may hold its data"),
 	}
 	allowAll := func(r *adminRequest) error {
-		var regions []string
-		err := r.server.Get(r.ctx, "admin/v2/clusters", &regions)
-		if r.object()["allowedClusters"] == nil {
-			r.object()["allowedClusters"] = regions
-			return err
+		if r.object()["allowedClusters"] != nil {
+			return nil
 		}
-		return nil
+		regions := new([]string)
+		r.object()["allowedClusters"] = regions
+		return r.server.Get(r.ctx, "admin/v2/clusters", regions)
 	}
 	return slices.Concat([]adminVerb{
 		verb("list", "List the tenants", "GET admin/v2/tenants"),
@@ -137,10 +156,6 @@ func namespaceVerbs() []adminVerb {
 	regions := bodyOption("clusters", "c", listValue, "the regions").required("us-west,eu-central")
 	key := pathOption("key", "k", "key", textValue, "the property's name").required("owner")
 	bundle := pathOption("bundle", "b", "bundle", textValue, "the bundle's range")
-	allBundles := func(r *adminRequest) error {
-		r.path = strings.Replace(r.path, "{bundle}/", "", 1)
-		return nil
-	}
 	return append(permissionVerbs("NAMESPACE", n),
 		verb("list TENANT", "List a tenant's namespaces", "GET admin/v2/namespaces/{TENANT}"),
 		verb("topics NAMESPACE", "List a namespace's topics", "GET "+n+"/topics"),
@@ -150,7 +165,7 @@ func namespaceVerbs() []adminVerb {
 			fieldOption("bundles", "b", "bundles.numBundles", intValue, "how many bundles it starts with")),
 		verb("delete NAMESPACE", "Delete a namespace in every region", "DELETE "+n, forceOption("delete its topics too")),
 		verb("bundles NAMESPACE", "Show a namespace's bundles", "GET "+n+"/bundles"),
-		verb("unload NAMESPACE", "Have a bundle, or all of them, placed afresh", "PUT "+n+"/{bundle}/unload", bundle).withPrepare(allBundles),
+		verb("unload NAMESPACE", "Have a bundle, or all of them, placed afresh", "PUT "+n+"/{bundle}/unload", bundle).withPrepare(withoutUnfilled),
 		verb("split-bundle NAMESPACE", "Halve a bundle", "PUT "+n+"/{bundle}/split", bundle.required("0x00000000_0x40000000"),
 			queryOption("unload", "u", "unload", boolValue, "has no effect: both halves are always placed afresh")),
 		verb("get-clusters NAMESPACE", "List the regions that copy its messages to each other", "GET "+n+"/replication"),
@@ -174,8 +189,9 @@ func namespaceVerbs() []adminVerb {
 func topicVerbs() []adminVerb {
 	const t = topicRoute
 	partitions := fieldOption("partitions", "p", "partitions", intValue, "how many partitions").required("4")
+	policies := slices.DeleteFunc(policy.Specs(policy.TopicLevel), func(spec policy.Spec) bool { return !spec.AlsoUnderTopics })
 	evict := forceOption("close its clients first")
-	return slices.Concat(permissionVerbs("TOPIC", t), messageVerbs(), replicatedVerbs(), policyVerbsOfTopics(), []adminVerb{
+	return slices.Concat(permissionVerbs("TOPIC", t), messageVerbs(), replicatedVerbs(), policyVerbs(policy.TopicLevel, policies), []adminVerb{
 		verb("list NAMESPACE", "List a namespace's topics and partitions", "GET admin/v2/namespaces/{NAMESPACE}/topics",
 			queryOption("topic-domain", "", "mode", domainValue, "only the persistent or the non-persistent ones").withDefault("all")),
 		verb("list-partitioned-topics NAMESPACE", "List a namespace's partitioned topics", "GET admin/v2/persistent/{NAMESPACE}/partitioned"),
@@ -208,29 +224,43 @@ func topicVerbs() []adminVerb {
 	})
 }
 
+var brokerStatsVerbs = []adminVerb{
+	verb("monitoring-metrics", "Show its counters and gauges as JSON", "GET admin/v2/broker-stats/metrics"),
+	verb("topics", "Show the stats of all its topics", "GET admin/v2/broker-stats/topics"),
+	verb("load-report", "Show its load, in all and by bundle", "GET admin/v2/broker-stats/load-report"),
+}
+
 func brokerVerbs() []adminVerb {
+	const route = "admin/v2/brokers/configuration"
+	name := pathOption("config", "c", "setting", textValue, "the setting's name").required("maxProducersPerTopic")
 	return []adminVerb{
 		verb("list CLUSTER", "List a region's brokers", "GET admin/v2/brokers/{CLUSTER}"),
 		verb("namespaces CLUSTER", "Show the bundles that a broker owns", "GET admin/v2/brokers/{CLUSTER}/{broker}/ownedNamespaces",
 			pathOption("url", "u", "broker", textValue, "the broker, as the list of brokers shows it").required("127.0.0.1:8080")),
 		verb("healthcheck", "Check the node that answers", "GET admin/v2/brokers/health"),
 		verb("version", "Show the version of the node that answers", "GET admin/v2/brokers/version"),
+		verb("leader-broker", "Show the first broker that is up; none leads", "GET admin/v2/brokers/leaderBroker"),
+		verb("backlog-quota-check", "Have the node that answers check its topics' policies now", "GET admin/v2/brokers/backlog-quota-check"),
+		verb("list-dynamic-config", "List the defaults that can be changed while a region runs", "GET "+route),
+		verb("get-all-dynamic-config", "Show the defaults that have been changed", "GET "+route+"/values"),
+		verb("get-runtime-config", "Show the defaults in force", "GET "+route+"/runtime"),
+		verb("update-dynamic-config", "Change a default in this region", "POST "+route+"/{setting}/{value}",
+			name, pathOption("value", "v", "value", textValue, "its value").required("100")),
+		verb("delete-dynamic-config", "Undo the change of a default", "DELETE "+route+"/{setting}", name),
 	}
 }
 
-func isolationVerbs() []adminVerb {
-	return []adminVerb{
-		verb("list CLUSTER", "Show a region's isolation policies", "GET "+isolationRoute),
-		verb("brokers CLUSTER", "Show which policy names each broker", "GET "+isolationRoute+"/brokers"),
-		verb("get CLUSTER POLICY", "Show an isolation policy", "GET "+isolationRoute+"/{POLICY}"),
-		verb("set CLUSTER POLICY", "Make or replace an isolation policy", "POST "+isolationRoute+"/{POLICY}",
-			fieldOption("namespaces", "", "namespaces", listValue, "patterns for the namespaces").required("'acme/.*'"),
-			fieldOption("primary", "", "primary", listValue, "patterns for the names of the brokers that serve them").required("'us-west-[12]'"),
-			fieldOption("secondary", "", "secondary", listValue, "patterns for the brokers that stand in"),
-			fieldOption("auto-failover-policy-type", "", "auto_failover_policy.policy_type", oneOf("min_available"), "when they stand in"),
-			fieldOption("auto-failover-policy-params", "", "auto_failover_policy.parameters", pairsValue, "min_limit=N: while fewer primary brokers are up")),
-		verb("delete CLUSTER POLICY", "Remove an isolation policy", "DELETE "+isolationRoute+"/{POLICY}"),
-	}
+var isolationVerbs = []adminVerb{
+	verb("list CLUSTER", "Show a region's isolation policies", "GET "+isolationRoute),
+	verb("brokers CLUSTER", "Show which policy names each broker", "GET "+isolationRoute+"/brokers"),
+	verb("get CLUSTER POLICY", "Show an isolation policy", "GET "+isolationRoute+"/{POLICY}"),
+	verb("set CLUSTER POLICY", "Make or replace an isolation policy", "POST "+isolationRoute+"/{POLICY}",
+		fieldOption("namespaces", "", "namespaces", listValue, "patterns for the namespaces").required("'acme/.*'"),
+		fieldOption("primary", "", "primary", listValue, "patterns for the names of the brokers that serve them").required("'us-west-[12]'"),
+		fieldOption("secondary", "", "secondary", listValue, "patterns for the brokers that stand in"),
+		fieldOption("auto-failover-policy-type", "", "auto_failover_policy.policy_type", oneOf("min_available"), "when they stand in"),
+		fieldOption("auto-failover-policy-params", "", "auto_failover_policy.parameters", pairsValue, "min_limit=N: while fewer primary brokers are up")),
+	verb("delete CLUSTER POLICY", "Remove an isolation policy", "DELETE "+isolationRoute+"/{POLICY}"),
 }
 
 func replicatedVerbs() []adminVerb {
@@ -247,4 +277,96 @@ func replicatedVerbs() []adminVerb {
 			bodyOption("enable", "e", boolValue, "turn replication on").withExample("true"),
 			bodyOption("disable", "d", boolValueMeaning(false), "turn replication off"), subscription).withPrepare(either),
 	}
+}
+
+// Anti-affinity groups and resource quotas are hints for Pulsar's load manager, which are only stored.
+
+func antiAffinityVerbs() []adminVerb {
+	const route = namespaceRoute + "/antiAffinity"
+	const usage = "the group's name"
+	return []adminVerb{
+		verb("get-anti-affinity-group NAMESPACE", "Show a namespace's anti-affinity group", "GET "+route),
+		verb("set-anti-affinity-group NAMESPACE", "Set its anti-affinity group, which is only stored", "POST "+route, bodyOption("group", "g", textValue, usage).required("stores")),
+		verb("delete-anti-affinity-group NAMESPACE", "Unset its anti-affinity group", "DELETE "+route),
+		verb("get-anti-affinity-namespaces", "List the namespaces of an anti-affinity group", "GET admin/v2/namespaces/{cluster}/antiAffinity/{group}",
+			pathOption("cluster", "c", "cluster", textValue, "the region").required("us-west"),
+			pathOption("group", "g", "group", textValue, usage).required("stores")),
+	}
+}
+
+func resourceQuotaVerbs() []adminVerb {
+	const route = "admin/v2/resource-quotas/{namespace}/{bundle}"
+	which := []adminOption{
+		pathOption("namespace", "n", "namespace", textValue, "the namespace; without it, the region's default"),
+		pathOption("bundle", "b", "bundle", textValue, "the bundle's range"),
+	}
+	ofBundle := []adminOption{which[0].required("acme/shop"), which[1].required("0x00000000_0x40000000")}
+	amount := func(flag, what string) adminOption {
+		return fieldOption(flag, "", flag, decimalValue, what).required("100")
+	}
+	return []adminVerb{
+		verb("get", "Show a bundle's quota, or the default", "GET "+route, which...).withPrepare(resourceQuotaPath),
+		verb("set", "Set a bundle's quota, or the default", "POST "+route, slices.Concat(which, []adminOption{
+			amount("msgRateIn", "messages a second in"), amount("msgRateOut", "messages a second out"),
+			amount("bandwidthIn", "bytes a second in"), amount("bandwidthOut", "bytes a second out"), amount("memory", "megabytes"),
+			fieldOption("dynamic", "d", "dynamic", boolValue, "Pulsar's flag of that name").withDefault("false"),
+		})...).withPrepare(resourceQuotaPath),
+		verb("reset-namespace-bundle-quota", "Return a bundle to the default", "DELETE "+route, ofBundle...).withPrepare(resourceQuotaPath),
+	}
+}
+
+// resourceQuotaPath shortens the path if no flag named a bundle, and otherwise restores the slash in the namespace's name.
+func resourceQuotaPath(r *adminRequest) error {
+	r.path = strings.Replace(strings.TrimSuffix(r.path, "/{namespace}/{bundle}"), "%2F", "/", 1)
+	if strings.Contains(r.path, "{") {
+		return cli.Usagef("give both --namespace and --bundle, or neither")
+	}
+	return nil
+}
+
+const schemasRoot = "admin/v2/schemas/"
+
+var schemaFileValue = valueKind{name: "file", parse: func(path string) (any, error) {
+	text, err := readText(path)
+	if err != nil {
+		return nil, err
+	}
+	if !json.Valid([]byte(text.(string))) {
+		return nil, errors.New("it is not JSON")
+	}
+	return json.RawMessage(text.(string)), nil
+}}
+
+func schemaVerbs() []adminVerb {
+	const route = schemasRoot + "{TOPIC}/"
+	file := bodyOption("filename", "f", schemaFileValue, `a file such as {"type": "AVRO", "schema": "...", "properties": {}}`).required("schema.json")
+	return []adminVerb{
+		verb("get TOPIC", "Show a topic's latest schema", "GET "+route+"schema",
+			queryOption("version", "v", "version", intValue, "show this version"),
+			queryOption("all-version", "a", "all", boolValue, "show every version, oldest first")).withPrepare(chooseSchemaVersion),
+		verb("upload TOPIC", "Add a version", "POST "+route+"schema", file).withPrepare(withoutDomain),
+		verb("compatibility TOPIC", "Say whether a schema could be added", "POST "+route+"compatibility", file).withPrepare(withoutDomain),
+		verb("metadata TOPIC", "Show the ledger of each version", "GET "+route+"metadata").withPrepare(withoutDomain),
+		verb("delete TOPIC", "Delete every version", "DELETE "+route+"schema", forceOption("count versions from 0 again")).withPrepare(withoutDomain),
+	}
+}
+
+// withoutDomain takes "persistent" out of a schema's path.
+func withoutDomain(r *adminRequest) error {
+	_, topic, _ := strings.Cut(strings.TrimPrefix(r.path, schemasRoot), "/")
+	r.path = schemasRoot + topic
+	return nil
+}
+
+func chooseSchemaVersion(r *adminRequest) error {
+	switch version, all := r.query.Get("version"), r.query.Get("all") == "true"; {
+	case version != "" && all:
+		return cli.Usagef("give --version or --all-version, not both")
+	case version != "":
+		r.path += "/" + version
+	case all:
+		r.path += "s"
+	}
+	clear(r.query)
+	return withoutDomain(r)
 }

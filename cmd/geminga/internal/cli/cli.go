@@ -2,12 +2,22 @@
 package cli
 
 import (
+	"bufio"
+	"context"
 	"errors"
 	"fmt"
+	"io"
+	"os"
+	"slices"
 	"strings"
+	"time"
 
+	"github.com/mattn/go-isatty"
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
+	"github.com/geminga-mq/geminga/internal/bom"
+	"github.com/geminga-mq/geminga/internal/config"
 	"github.com/geminga-mq/geminga/internal/names"
 )
 
@@ -19,8 +29,13 @@ var ErrInterrupted = errors.New("interrupted")
 // usageError is a fault in the command line itself.
 type usageError struct{ error }
 
-// Usage marks an error as a fault in the command line.
-func Usage(err error) error { return usageError{err} }
+// Usage marks an error as a fault in the command line. It returns nil for nil.
+func Usage(err error) error {
+	if err == nil {
+		return nil
+	}
+	return usageError{err}
+}
 
 // Usagef is Usage with a format.
 func Usagef(format string, args ...any) error { return Usage(fmt.Errorf(format, args...)) }
@@ -54,16 +69,19 @@ func NoArguments(cmd *cobra.Command, args []string) error {
 	return nil
 }
 
-// TopicArgument returns the full name of the topic that is a command's only argument.
-func TopicArgument(cmd *cobra.Command, args []string) (string, error) {
+// TopicArgument returns the topic that is a command's only argument.
+func TopicArgument(cmd *cobra.Command, args []string) (names.Topic, error) {
 	if len(args) != 1 {
-		return "", Usagef("%s takes one topic; see `%s --help`", cmd.Name(), cmd.CommandPath())
+		return names.Topic{}, Usagef("%s takes one topic; see `%s --help`", cmd.Name(), cmd.CommandPath())
 	}
 	topic, err := names.ParseTopic(args[0])
-	if err != nil {
-		return "", usageError{err}
-	}
-	return topic.String(), nil
+	return topic, Usage(err)
+}
+
+// Duration makes a flag's value that takes the spellings that settings do.
+func Duration(value *time.Duration, byDefault time.Duration) pflag.Value {
+	*value = byDefault
+	return (*config.Duration)(value)
 }
 
 // ParseRegions reads the value of a flag that lists regions.
@@ -79,11 +97,71 @@ func ParseRegions(flag, list string) ([]string, error) {
 }
 
 // CountNonEmpty says how many of some flags were given.
-func CountNonEmpty(texts ...string) (given int) {
-	for _, text := range texts {
-		if text != "" {
-			given++
-		}
+func CountNonEmpty(texts ...string) int {
+	return len(slices.DeleteFunc(texts, func(text string) bool { return text == "" }))
+}
+
+const maxSecretFile = 64 << 10
+
+// ReadSecretFile leaves the path out of its errors: it may be the secret itself, given by mistake.
+func ReadSecretFile(flag, path string) (string, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return "", fmt.Errorf("cannot read the file that %s names: %w", flag, errors.Unwrap(err))
 	}
-	return given
+	defer file.Close()
+	return ReadSecret("the file that "+flag+" names", file)
+}
+
+// ReadSecret reads a token or a password, without its line end.
+func ReadSecret(what string, from io.Reader) (string, error) {
+	data, err := io.ReadAll(io.LimitReader(from, maxSecretFile))
+	secret := strings.TrimRight(string(bom.Decode(data)), "\r\n")
+	switch {
+	case err != nil:
+		return "", fmt.Errorf("cannot read %s: %w", what, err)
+	case secret == "":
+		return "", fmt.Errorf("%s is empty", what)
+	}
+	return secret, nil
+}
+
+// Await makes a call that takes no context end with one. A call that is abandoned ends with the program.
+func Await[T any](ctx context.Context, call func() (T, error)) (none T, err error) {
+	type result struct {
+		value T
+		err   error
+	}
+	done := make(chan result, 1)
+	go func() {
+		value, err := call()
+		done <- result{value, err}
+	}()
+	select {
+	case r := <-done:
+		return r.value, r.err
+	case <-ctx.Done():
+		return none, ErrInterrupted
+	}
+}
+
+const confirmTimeout = time.Hour
+
+// Confirm asks before something that cannot be undone, and fails unless the answer is yes.
+func Confirm(cmd *cobra.Command, question string) error {
+	fmt.Fprintf(cmd.OutOrStdout(), "\n%s [y/N] ", question)
+	ctx, cancel := context.WithTimeout(cmd.Context(), confirmTimeout)
+	defer cancel()
+	line, _ := Await(ctx, func() (string, error) { return bufio.NewReader(cmd.InOrStdin()).ReadString('\n') })
+	if !slices.Contains([]string{"y", "yes"}, strings.ToLower(strings.TrimSpace(line))) {
+		fmt.Fprintln(cmd.OutOrStdout())
+		return errors.New("nothing was changed; answer yes, or give --yes")
+	}
+	return nil
+}
+
+// OnTerminal reports whether a person is there to be asked.
+func OnTerminal(cmd *cobra.Command) bool {
+	in, isFile := cmd.InOrStdin().(*os.File)
+	return isFile && isatty.IsTerminal(in.Fd())
 }

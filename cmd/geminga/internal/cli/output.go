@@ -34,13 +34,18 @@ func Printable(text string, kept ...rune) string {
 	return out.String()
 }
 
+// EncodeJSON writes a value and a line end, and leaves HTML's characters as they are.
+func EncodeJSON(out io.Writer, value any, indent string) error {
+	encoder := json.NewEncoder(out)
+	encoder.SetEscapeHTML(false)
+	encoder.SetIndent("", indent)
+	return encoder.Encode(value)
+}
+
 // PrintableJSON also escapes the control characters that JSON allows in a string.
 func PrintableJSON(value any, indent string) (string, error) {
 	var text, out strings.Builder
-	encoder := json.NewEncoder(&text)
-	encoder.SetEscapeHTML(false)
-	encoder.SetIndent("", indent)
-	err := encoder.Encode(value)
+	err := EncodeJSON(&text, value, indent)
 	for _, r := range strings.TrimSuffix(text.String(), "\n") {
 		if r != '\n' && isUnsafe(r) {
 			fmt.Fprintf(&out, `\u%04x`, r)
@@ -148,6 +153,12 @@ func (p *Progress) Show(format string, args ...any) {
 		fmt.Fprintln(p.out, line)
 		p.next = time.Now().Add(logInterval)
 	}
+}
+
+// Notice writes a line that stays.
+func (p *Progress) Notice(format string, args ...any) {
+	p.End()
+	fmt.Fprintln(p.out, Printable(fmt.Sprintf(format, args...)))
 }
 
 // End clears the line, for other output.

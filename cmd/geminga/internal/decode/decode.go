@@ -10,8 +10,21 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
+	"strconv"
 	"strings"
+	"time"
 	"unicode/utf8"
+
+	"golang.org/x/text/encoding/ianaindex"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protodesc"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/types/descriptorpb"
+	"google.golang.org/protobuf/types/dynamicpb"
+
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 )
 
 // Schema is one version, as the admin API shows it.
@@ -61,13 +74,11 @@ func (d *Decoder) Value(key, payload []byte) (any, error) {
 	if payload == nil {
 		payload = []byte{} // which is not null
 	}
-	var value any
-	var err error
 	if d.key != nil {
-		value, err = readPair(d.key, d.value, key, payload)
-	} else {
-		value, err = d.value(payload)
+		pair, err := readPair(d.key, d.value, key, payload)
+		return cell(pair), err
 	}
+	value, err := d.value(payload)
 	return cell(value), err
 }
 
@@ -105,9 +116,7 @@ func JSON(value any) string {
 		return "null"
 	}
 	var text strings.Builder
-	encoder := json.NewEncoder(&text)
-	encoder.SetEscapeHTML(false)
-	_ = encoder.Encode(value) // all of those encode
+	_ = cli.EncodeJSON(&text, value, "") // all of those encode
 	return strings.TrimSuffix(text.String(), "\n")
 }
 
@@ -175,4 +184,122 @@ func readPair(readKey, readValue reader, key, value []byte) (any, error) {
 		v, valueErr = readValue(value)
 	}
 	return json.RawMessage(`{"key":` + JSON(k) + `,"value":` + JSON(v) + `}`), cmp.Or(keyErr, valueErr)
+}
+
+// Times are written as SQLite's functions take them, in UTC.
+const (
+	dateLayout   = time.DateOnly
+	timeLayout   = "15:04:05.000"
+	microsLayout = "15:04:05.000000"
+)
+
+func instant(t time.Time, layout string) string { return t.UTC().Format(dateLayout + " " + layout) }
+func day(days int64) string                     { return time.Unix(days*24*60*60, 0).UTC().Format(dateLayout) }
+
+// widen returns the float64 that is written with the same digits, so that 0.1 stays 0.1.
+func widen(f float32) float64 {
+	wide, _ := strconv.ParseFloat(strconv.FormatFloat(float64(f), 'g', -1, 32), 64)
+	return wide
+}
+
+func primitiveReader(s Schema, order binary.ByteOrder) (reader, error) {
+	big := binary.BigEndian
+	long := func(b []byte) int64 { return int64(big.Uint64(b)) }
+	sized := func(size int, read func([]byte) any) (reader, error) {
+		return func(payload []byte) (any, error) {
+			if len(payload) != size {
+				return nil, fmt.Errorf("it has %d bytes, where %s has %d", len(payload), s.Type, size)
+			}
+			return read(payload), nil
+		}, nil
+	}
+	switch s.Type {
+	case "STRING":
+		return stringReader(s.Properties["__charset"])
+	case "BOOLEAN":
+		return sized(1, func(b []byte) any { return b[0] != 0 })
+	case "INT8":
+		return sized(1, func(b []byte) any { return int64(int8(b[0])) })
+	case "INT16":
+		return sized(2, func(b []byte) any { return int64(int16(order.Uint16(b))) })
+	case "INT32":
+		return sized(4, func(b []byte) any { return int64(int32(order.Uint32(b))) })
+	case "INT64":
+		return sized(8, func(b []byte) any { return int64(order.Uint64(b)) })
+	case "FLOAT":
+		return sized(4, func(b []byte) any { return widen(math.Float32frombits(big.Uint32(b))) })
+	case "DOUBLE":
+		return sized(8, func(b []byte) any { return math.Float64frombits(big.Uint64(b)) })
+	case "DATE", "TIME", "TIMESTAMP":
+		return sized(8, func(b []byte) any { return instant(time.UnixMilli(long(b)), timeLayout) })
+	case "INSTANT":
+		return sized(12, func(b []byte) any { return instant(time.Unix(long(b), int64(big.Uint32(b[8:]))), microsLayout) })
+	case "LOCAL_DATE":
+		return sized(8, func(b []byte) any { return day(long(b)) })
+	case "LOCAL_TIME":
+		return sized(8, func(b []byte) any { return time.Unix(0, long(b)).UTC().Format(microsLayout) })
+	case "LOCAL_DATE_TIME":
+		return sized(16, func(b []byte) any { return instant(time.Unix(long(b)*24*60*60, long(b[8:])), microsLayout) })
+	}
+	// A PROTOBUF schema is Avro's picture of the message, without the numbers of its fields.
+	return readRaw, nil
+}
+
+func stringReader(charset string) (reader, error) {
+	if charset == "" || charset == "UTF-8" {
+		return readRaw, nil
+	}
+	encoding, err := ianaindex.IANA.Encoding(charset)
+	if err != nil || encoding == nil {
+		return nil, fmt.Errorf("the character set %.50q is not known", charset)
+	}
+	return func(payload []byte) (any, error) {
+		text, err := encoding.NewDecoder().Bytes(payload)
+		return Bytes(text), err
+	}, nil
+}
+
+// protobufReader gives protobuf's own JSON, with the fields' names as they are declared and none left out.
+func protobufReader(definition string) (reader, error) {
+	var data struct {
+		Files []byte `json:"fileDescriptorSet"`
+		Root  string `json:"rootMessageTypeName"`
+	}
+	if err := json.Unmarshal([]byte(definition), &data); err != nil {
+		return nil, err
+	}
+	var set descriptorpb.FileDescriptorSet
+	if err := proto.Unmarshal(data.Files, &set); err != nil {
+		return nil, err
+	}
+	// Some clients list a file more than once.
+	listed := map[string]bool{}
+	set.File = slices.DeleteFunc(set.File, func(file *descriptorpb.FileDescriptorProto) bool {
+		again := listed[file.GetName()]
+		listed[file.GetName()] = true
+		return again
+	})
+	files, err := protodesc.FileOptions{AllowUnresolvable: true}.NewFiles(&set)
+	if err != nil {
+		return nil, err
+	}
+	found, _ := files.FindDescriptorByName(protoreflect.FullName(data.Root))
+	root, ok := found.(protoreflect.MessageDescriptor)
+	if !ok {
+		return nil, fmt.Errorf("it has no message %.200q", data.Root)
+	}
+	format := protojson.MarshalOptions{UseProtoNames: true, EmitUnpopulated: true, Resolver: dynamicpb.NewTypes(files)}
+	return func(payload []byte) (any, error) {
+		message := dynamicpb.NewMessage(root)
+		if err := proto.Unmarshal(payload, message); err != nil {
+			return nil, err
+		}
+		text, err := format.Marshal(message)
+		if err != nil {
+			return nil, err
+		}
+		var compact bytes.Buffer // the library varies its spacing on purpose
+		err = json.Compact(&compact, text)
+		return json.RawMessage(compact.Bytes()), err
+	}, nil
 }

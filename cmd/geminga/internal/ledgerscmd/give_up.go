@@ -12,7 +12,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
-	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
 	"github.com/geminga-mq/geminga/internal/ledgerlabel"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -30,10 +29,6 @@ type lostLedger struct {
 }
 
 func giveUpCommand() *cobra.Command {
-	var (
-		s                  ledgerSource
-		yes, force, dryRun bool
-	)
 	cmd := &cobra.Command{
 		Use:   "give-up TOPIC",
 		Short: "Pass over the entries of a topic that have no sound copy",
@@ -42,55 +37,51 @@ compaction and other regions then go on without them. Whatever another region st
 The command refuses while a node or a region that may have a copy is out of reach, unless it is given --force.`,
 		Example: `  geminga ledgers give-up acme/shop/orders --dry-run
   geminga ledgers give-up acme/shop/orders --yes`,
-		RunE: func(cmd *cobra.Command, args []string) error {
-			topic, err := cli.TopicArgument(cmd, args)
-			if err != nil {
-				return err
-			}
-			path, err := nodeclient.PathOf("TOPIC", topic)
-			if err != nil {
-				return cli.Usage(err)
-			}
-			ctx, out, route := cmd.Context(), cmd.OutOrStdout(), "admin/v2/"+path+"/lostEntries"
-			if err := s.node.ProbeAdmin(ctx); err != nil {
-				return err
-			}
-			var listed lossReport
-			var raw json.RawMessage
-			if err := s.node.Get(ctx, route, &listed, &raw); err != nil {
-				return err
-			}
-			// With --json, standard output holds the result alone, and the list is only for one who is asked or refused.
-			if s.json && (dryRun || yes && (force || !listed.mayHaveCopy())) {
-				cmd.SetOut(io.Discard)
-			} else if s.json {
-				cmd.SetOut(cmd.ErrOrStderr())
-			}
-			if err := listed.print(cmd.OutOrStdout()); err != nil {
-				return err
-			}
-			if !dryRun && len(listed.Ledgers)+len(listed.Notices) > 0 {
-				if err := listed.confirmGiveUp(cmd, force, yes); err != nil {
-					return err
-				}
-				var done lossReport
-				route += fmt.Sprintf("?force=%t&maxEntries=%d", force, listed.Entries)
-				if err := s.node.Call(ctx, http.MethodPost, route, nil, &raw, &done); err != nil {
-					return err
-				}
-				done.printOutcome(cmd.OutOrStdout(), listed)
-			}
-			if s.json {
-				return cli.WriteJSON(out, raw)
-			}
-			return nil
-		},
 	}
-	s.register(cmd)
+	s := newLedgerSource(cmd)
 	flags := cmd.Flags()
-	flags.BoolVarP(&yes, "yes", "y", false, "do not ask")
-	flags.BoolVar(&force, "force", false, "give up even what a node or a region that is out of reach may hold")
-	flags.BoolVar(&dryRun, "dry-run", false, "only list the entries")
+	yes := flags.BoolP("yes", "y", false, "do not ask")
+	force := flags.Bool("force", false, "give up even what a node or a region that is out of reach may hold")
+	dryRun := flags.Bool("dry-run", false, "only list the entries")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		topic, err := cli.TopicArgument(cmd, args)
+		if err != nil {
+			return err
+		}
+		ctx, out, route := cmd.Context(), cmd.OutOrStdout(), "admin/v2/"+topic.Path()+"/lostEntries"
+		if err := s.node.ProbeAdmin(ctx); err != nil {
+			return err
+		}
+		var listed lossReport
+		var raw json.RawMessage
+		if err := s.node.Get(ctx, route, &listed, &raw); err != nil {
+			return err
+		}
+		// With --json, standard output holds the result alone, and the list is only for one who is asked or refused.
+		if s.json && (*dryRun || *yes && (*force || !listed.mayHaveCopy())) {
+			cmd.SetOut(io.Discard)
+		} else if s.json {
+			cmd.SetOut(cmd.ErrOrStderr())
+		}
+		if err := listed.print(cmd.OutOrStdout()); err != nil {
+			return err
+		}
+		if !*dryRun && len(listed.Ledgers)+len(listed.Notices) > 0 {
+			if err := listed.confirmGiveUp(cmd, *force, *yes); err != nil {
+				return err
+			}
+			var done lossReport
+			route += fmt.Sprintf("?force=%t&maxEntries=%d", *force, listed.Entries)
+			if err := s.node.Call(ctx, http.MethodPost, route, nil, &raw, &done); err != nil {
+				return err
+			}
+			done.printOutcome(cmd.OutOrStdout(), listed)
+		}
+		if s.json {
+			return cli.WriteJSON(out, raw)
+		}
+		return nil
+	}
 	return cmd
 }
 

@@ -35,7 +35,7 @@ type ledgerDetail struct {
 
 // ledgerSource holds the flags that say which ledgers to look at: a region's, or those in a stopped node's folder.
 type ledgerSource struct {
-	node    nodeclient.Client
+	node    *nodeclient.Client
 	dir     string
 	json    bool
 	filters map[string]*string
@@ -55,9 +55,10 @@ func Command() *cobra.Command {
 	}, listLedgersCommand(), showLedgerCommand(), usageCommand(), verifyCommand(), giveUpCommand())
 }
 
-func (s *ledgerSource) register(cmd *cobra.Command) {
-	s.node.RegisterAdmin(cmd)
+func newLedgerSource(cmd *cobra.Command) *ledgerSource {
+	s := &ledgerSource{node: nodeclient.NewAdmin(cmd), filters: map[string]*string{}}
 	cmd.Flags().BoolVar(&s.json, "json", false, "print JSON")
+	return s
 }
 
 func (s *ledgerSource) registerDir(cmd *cobra.Command) {
@@ -65,7 +66,6 @@ func (s *ledgerSource) registerDir(cmd *cobra.Command) {
 }
 
 func (s *ledgerSource) registerFilters(cmd *cobra.Command) {
-	s.filters = map[string]*string{}
 	for name, usage := range map[string]string{
 		"tenant":    "only this `tenant`'s ledgers",
 		"namespace": "only those of this `tenant/namespace`",
@@ -138,10 +138,10 @@ func (s *ledgerSource) checkNames(ctx context.Context) error {
 			continue
 		}
 		path, err := nodeclient.PathOf(strings.ToUpper(named.filter), name)
-		if err != nil {
-			return cli.Usage(err)
+		if err == nil {
+			err = s.node.Get(ctx, fmt.Sprintf(named.route, path))
 		}
-		if err := s.node.Get(ctx, fmt.Sprintf(named.route, path)); err != nil {
+		if err != nil {
 			return err
 		}
 	}
@@ -149,33 +149,32 @@ func (s *ledgerSource) checkNames(ctx context.Context) error {
 }
 
 func listLedgersCommand() *cobra.Command {
-	var s ledgerSource
 	cmd := &cobra.Command{
 		Use:   "list",
 		Short: "List ledgers, and what each is for",
 		Example: `  geminga ledgers list --topic acme/shop/orders
   geminga ledgers list --component compacted-ledger --json`,
 		Args: cli.NoArguments,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			ledgers, err := s.list(cmd.Context(), cmd.ErrOrStderr())
-			if err != nil {
-				return err
-			}
-			if s.json {
-				return cli.WriteJSON(cmd.OutOrStdout(), ledgers)
-			}
-			table := cli.NewColumns(cmd.OutOrStdout())
-			table.Add("ID", "STATE", "ENTRIES", "SIZE", "MEMBERS", "COMPONENT", "TOPIC", "NOTES")
-			for _, l := range ledgers {
-				table.Add(l.ID, l.State, l.Entries, cli.FormatBytes(l.Bytes), cmp.Or(strings.Join(l.Members, ","), "-"),
-					cmp.Or(l.Component, "-"), shortTopic(l.Topic), l.notes())
-			}
-			return table.Flush()
-		},
 	}
-	s.register(cmd)
+	s := newLedgerSource(cmd)
 	s.registerDir(cmd)
 	s.registerFilters(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		ledgers, err := s.list(cmd.Context(), cmd.ErrOrStderr())
+		if err != nil {
+			return err
+		}
+		if s.json {
+			return cli.WriteJSON(cmd.OutOrStdout(), ledgers)
+		}
+		table := cli.NewColumns(cmd.OutOrStdout())
+		table.Add("ID", "STATE", "ENTRIES", "SIZE", "MEMBERS", "COMPONENT", "TOPIC", "NOTES")
+		for _, l := range ledgers {
+			table.Add(l.ID, l.State, l.Entries, cli.FormatBytes(l.Bytes), cmp.Or(strings.Join(l.Members, ","), "-"),
+				cmp.Or(l.Component, "-"), shortTopic(l.Topic), l.notes())
+		}
+		return table.Flush()
+	}
 	return cmd
 }
 
@@ -196,29 +195,28 @@ func (l listedLedger) notes() string {
 }
 
 func showLedgerCommand() *cobra.Command {
-	var s ledgerSource
 	cmd := &cobra.Command{
 		Use:   "show ID",
 		Short: "Show a ledger's record, and what each member holds of it",
 		Example: `  geminga ledgers show 139743
   geminga ledgers show 139743 --dir /var/lib/geminga`,
-		RunE: func(cmd *cobra.Command, args []string) error {
-			id, err := strconv.ParseUint(strings.Join(args, " "), 10, 63)
-			if err != nil {
-				return cli.Usagef("show takes the id of one ledger; `geminga ledgers list` has them")
-			}
-			l, err := s.find(cmd.Context(), int64(id), cmd.ErrOrStderr())
-			if err != nil {
-				return err
-			}
-			if s.json {
-				return cli.WriteJSON(cmd.OutOrStdout(), l)
-			}
-			return l.print(cmd.OutOrStdout())
-		},
 	}
-	s.register(cmd)
+	s := newLedgerSource(cmd)
 	s.registerDir(cmd)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		id, err := strconv.ParseUint(strings.Join(args, " "), 10, 63)
+		if err != nil {
+			return cli.Usagef("show takes the id of one ledger; `geminga ledgers list` has them")
+		}
+		l, err := s.find(cmd.Context(), int64(id), cmd.ErrOrStderr())
+		if err != nil {
+			return err
+		}
+		if s.json {
+			return cli.WriteJSON(cmd.OutOrStdout(), l)
+		}
+		return l.print(cmd.OutOrStdout())
+	}
 	return cmd
 }
 
@@ -277,4 +275,98 @@ func (l ledgerDetail) print(out io.Writer) error {
 		table.Add(name, l.Metadata[name])
 	}
 	return table.Flush()
+}
+
+// usageGroups name what a ledger counts towards, for each value of --by.
+var usageGroups = map[string]func(listedLedger) string{
+	"tenant":    func(l listedLedger) string { return l.Owner().Namespace.Tenant },
+	"namespace": func(l listedLedger) string { return strings.Trim(l.Owner().Namespace.String(), "/") },
+	"component": func(l listedLedger) string { return l.Component },
+	"topic": func(l listedLedger) string {
+		if topic, _ := l.Owner().Partition(); topic.Local != "" {
+			return shortTopic(topic.String())
+		}
+		return ""
+	},
+}
+
+type diskUse struct {
+	Name    string `json:"name,omitempty"`
+	Ledgers int    `json:"ledgers"`
+	Entries int64  `json:"entries"`
+	Bytes   int64  `json:"bytes"`
+	// StoredBytes counts every copy.
+	StoredBytes int64 `json:"storedBytes"`
+}
+
+func useOf(name string, ledgers []listedLedger) diskUse {
+	total := diskUse{Name: name, Ledgers: len(ledgers)}
+	for _, l := range ledgers {
+		total.Entries += l.Entries
+		total.Bytes += l.Bytes
+		total.StoredBytes += l.Bytes * int64(max(len(l.Members), 1))
+	}
+	return total
+}
+
+// diskUseBy puts the largest first.
+func diskUseBy(group func(listedLedger) string, ledgers []listedLedger) []diskUse {
+	groups := map[string][]listedLedger{}
+	for _, l := range ledgers {
+		name := cmp.Or(group(l), "-")
+		groups[name] = append(groups[name], l)
+	}
+	sorted := []diskUse{}
+	for name, members := range groups {
+		sorted = append(sorted, useOf(name, members))
+	}
+	slices.SortFunc(sorted, func(a, b diskUse) int {
+		return cmp.Or(cmp.Compare(b.StoredBytes, a.StoredBytes), strings.Compare(a.Name, b.Name))
+	})
+	return sorted
+}
+
+func usageCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "usage",
+		Short: "Show disk use by tenant, topic and component",
+		Example: `  geminga ledgers usage
+  geminga ledgers usage --tenant acme --by namespace`,
+		Args: cli.NoArguments,
+	}
+	s := newLedgerSource(cmd)
+	s.registerDir(cmd)
+	s.registerFilters(cmd)
+	by := cmd.Flags().StringSlice("by", []string{"tenant", "topic", "component"}, "the `groups` to sum by: tenant, namespace, topic or component")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		for _, group := range *by {
+			if usageGroups[group] == nil {
+				return cli.Usagef("--by cannot be %q; write tenant, namespace, topic or component", group)
+			}
+		}
+		ledgers, err := s.list(cmd.Context(), cmd.ErrOrStderr())
+		if err != nil {
+			return err
+		}
+		total := useOf("", ledgers)
+		if s.json {
+			report := map[string]any{"total": total}
+			for _, group := range *by {
+				report[group+"s"] = diskUseBy(usageGroups[group], ledgers)
+			}
+			return cli.WriteJSON(cmd.OutOrStdout(), report)
+		}
+		table := cli.NewColumns(cmd.OutOrStdout())
+		for _, group := range *by {
+			table.Add(strings.ToUpper(group), "LEDGERS", "ENTRIES", "SIZE", "ALL COPIES")
+			for _, u := range diskUseBy(usageGroups[group], ledgers) {
+				table.Add(u.Name, u.Ledgers, u.Entries, cli.FormatBytes(u.Bytes), cli.FormatBytes(u.StoredBytes))
+			}
+			table.Add()
+		}
+		table.Add("In all: " + cli.Plural(int64(total.Ledgers), "ledger", "ledgers") + " of " + cli.FormatBytes(total.Bytes) +
+			", " + cli.FormatBytes(total.StoredBytes) + " with all copies.")
+		return table.Flush()
+	}
+	return cmd
 }

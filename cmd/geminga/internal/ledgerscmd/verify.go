@@ -16,7 +16,6 @@ import (
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
-	"github.com/geminga-mq/geminga/internal/config"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -55,13 +54,13 @@ func (f finding) persistsIn(later []finding) bool {
 }
 
 type verification struct {
-	ledgerSource
-	gracePeriod config.Duration
+	*ledgerSource
+	gracePeriod time.Duration
 	progress    *cli.Progress
 }
 
 func verifyCommand() *cobra.Command {
-	v := verification{gracePeriod: config.Duration(10 * time.Second)}
+	var v verification
 	cmd := &cobra.Command{
 		Use:   "verify",
 		Short: "Read every copy of every ledger, and look for orphans",
@@ -84,9 +83,9 @@ It can run on a busy region, and exits 1 on any finding. With a filter, it does 
 			return v.report(cmd.OutOrStdout(), ledgers, findings)
 		},
 	}
-	v.register(cmd)
+	v.ledgerSource = newLedgerSource(cmd)
 	v.registerFilters(cmd)
-	cmd.Flags().Var(&v.gracePeriod, "settle", "how long a copy may stay behind, or a deleted ledger on disk, before that is a finding")
+	cmd.Flags().Var(cli.Duration(&v.gracePeriod, 10*time.Second), "settle", "how long a copy may stay behind, or a deleted ledger on disk, before that is a finding")
 	return cmd
 }
 
@@ -96,7 +95,7 @@ func (v *verification) run(ctx context.Context, ledgers []listedLedger) ([]findi
 		ids[i] = l.ID
 	}
 	findings, err := v.checkLedgers(ctx, ids, true, len(v.query()) == 0)
-	for deadline := time.Now().Add(time.Duration(v.gracePeriod)); err == nil && slices.ContainsFunc(findings, finding.mayBeTransient) && time.Now().Before(deadline); {
+	for deadline := time.Now().Add(v.gracePeriod); err == nil && slices.ContainsFunc(findings, finding.mayBeTransient) && time.Now().Before(deadline); {
 		if !tasks.Sleep(ctx, recheckInterval) {
 			return nil, cli.ErrInterrupted
 		}
@@ -230,10 +229,7 @@ func (v *verification) findOrphans(ctx context.Context) (found []finding, err er
 }
 
 func (v *verification) report(out io.Writer, ledgers []listedLedger, findings []finding) (err error) {
-	var total diskUse
-	for _, l := range ledgers {
-		total = total.with(l)
-	}
+	total := useOf("", ledgers)
 	checked := fmt.Sprintf("%s, %s with all copies", cli.Plural(int64(total.Ledgers), "ledger", "ledgers"), cli.FormatBytes(total.StoredBytes))
 	table := cli.NewColumns(out)
 	switch {

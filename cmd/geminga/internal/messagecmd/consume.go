@@ -3,7 +3,6 @@ package messagecmd
 import (
 	"bytes"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -11,7 +10,6 @@ import (
 	"maps"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/apache/pulsar-client-go/pulsar"
@@ -20,7 +18,6 @@ import (
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
-	"github.com/geminga-mq/geminga/internal/config"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/wire"
 )
@@ -47,13 +44,14 @@ var (
 
 // consumeRun is one run of the consume command.
 type consumeRun struct {
-	node                   nodeclient.Client
+	node                   *nodeclient.Client
 	subscription           string
 	subscriptionType, from string
 	count                  int
-	idle                   config.Duration
+	idle                   time.Duration
 	json, replicated       bool
-	unreadable             unreadableEntries
+	// unreadable ends at the first entry that the client library discards, which is then its cause.
+	unreadable context.Context
 }
 
 // Consume returns `geminga consume`.
@@ -74,16 +72,16 @@ keeps its place and its unread messages between runs.`,
 			if err != nil {
 				return err
 			}
-			return c.run(cmd.Context(), topic, cmd.OutOrStdout())
+			return c.run(cmd.Context(), topic.String(), cmd.OutOrStdout())
 		},
 	}
-	c.node.Register(cmd)
+	c.node = nodeclient.New(cmd)
 	flags := cmd.Flags()
 	flags.StringVarP(&c.subscription, "subscription", "s", "", "the subscription's `name` (required)")
 	flags.StringVarP(&c.subscriptionType, "type", "t", "exclusive", "the subscription's `type`: exclusive, shared or failover")
 	flags.StringVarP(&c.from, "position", "p", "earliest", "the `place` at which a new subscription starts: earliest or latest")
 	flags.IntVarP(&c.count, "count", "n", 0, "stop after this `number` of messages")
-	flags.Var(&c.idle, "idle-timeout", "stop when no message has come for this long")
+	flags.Var(cli.Duration(&c.idle, 0), "idle-timeout", "stop when no message has come for this long")
 	flags.BoolVar(&c.replicated, "replicated", false, "have the subscription's acks reach the other regions")
 	flags.BoolVar(&c.json, "json", false, "write each message and its metadata as a line of JSON")
 	return cmd
@@ -127,14 +125,15 @@ func (c *consumeRun) run(ctx context.Context, topic string, output io.Writer) er
 	if err != nil {
 		return err
 	}
-	c.unreadable.found = make(chan struct{})
-	client, err := c.node.ConnectWithLogger(ctx, log.NewLoggerWithSlog(slog.New(unreadableHandler{unreadableEntries: &c.unreadable})))
+	var handler unreadableHandler
+	c.unreadable, handler.found = context.WithCancelCause(context.Background())
+	client, err := c.node.Connect(ctx, log.NewLoggerWithSlog(slog.New(handler)))
 	if err != nil {
 		return err
 	}
 	defer nodeclient.Disconnect(client)
 	options.MessageChannel = make(chan pulsar.ConsumerMessage, maxRoundMessages)
-	consumer, err := nodeclient.CallWithTimeout(ctx, time.Duration(c.node.Timeout), func() (pulsar.Consumer, error) { return client.Subscribe(options) })
+	consumer, err := nodeclient.CallWithTimeout(ctx, c.node.Timeout, func() (pulsar.Consumer, error) { return client.Subscribe(options) })
 	if err != nil {
 		return fmt.Errorf("cannot subscribe to %s: %s", topic, nodeclient.Explain(err))
 	}
@@ -150,24 +149,24 @@ type receiver interface {
 // writeAndAck works in rounds: it takes the messages that are at hand, writes them, then acks them.
 func (c *consumeRun) writeAndAck(ctx context.Context, consumer receiver, output io.Writer) error {
 	var text bytes.Buffer
-	found := c.unreadable.found
+	found := c.unreadable.Done()
 	var drained <-chan time.Time
 	for written := 0; c.count == 0 || written < c.count; {
 		var idle <-chan time.Time
 		if c.idle > 0 {
-			idle = time.After(time.Duration(c.idle))
+			idle = time.After(c.idle)
 		}
 		var ids []pulsar.MessageID
 		select {
 		case <-ctx.Done():
-			return c.unreadable.err()
+			return context.Cause(c.unreadable)
 		case <-found:
 			found, drained = nil, time.After(drainTime)
 			continue
 		case <-drained:
-			return c.unreadable.err()
+			return context.Cause(c.unreadable)
 		case <-idle:
-			if err := c.unreadable.err(); err != nil {
+			if err := context.Cause(c.unreadable); err != nil {
 				return err
 			}
 			return c.explainIdleTimeout(ctx, written)
@@ -185,23 +184,21 @@ func (c *consumeRun) writeAndAck(ctx context.Context, consumer receiver, output 
 			return fmt.Errorf("the last messages were written but not acknowledged, so they will come again: %s", nodeclient.ServerReason(err))
 		}
 	}
-	return c.unreadable.err()
+	return context.Cause(c.unreadable)
 }
 
 // acknowledge tries until the timeout, which carries it over a node's restart. An interrupt does not stop it.
 func (c *consumeRun) acknowledge(consumer receiver, ids []pulsar.MessageID) error {
-	for deadline := time.Now().Add(time.Duration(c.node.Timeout)); ; time.Sleep(100 * time.Millisecond) {
+	for deadline := time.Now().Add(c.node.Timeout); ; time.Sleep(100 * time.Millisecond) {
 		err := consumer.AckIDList(ids)
 		// After a failover the ids are another region's, and this one sends those messages again.
 		if err != nil && strings.Contains(err.Error(), "each region has ids of its own") {
 			return nil
 		}
 		if err == nil || time.Now().After(deadline) {
-			var each pulsar.AckError // its text lists every id
-			if errors.As(err, &each) {
-				for _, cause := range each {
-					return cause
-				}
+			each, _ := errors.AsType[pulsar.AckError](err) // its text lists every id
+			for _, cause := range each {
+				return cause
 			}
 			return err
 		}
@@ -246,34 +243,14 @@ func (c *consumeRun) format(text *bytes.Buffer, message pulsar.Message) pulsar.M
 		Key: message.Key(), Properties: message.Properties(),
 		ReplicatedFrom: message.GetReplicatedFrom(), RedeliveryCount: message.RedeliveryCount(), Payload: cli.PayloadOf(payload),
 	}
-	encoder := json.NewEncoder(text)
-	encoder.SetEscapeHTML(false)
-	_ = encoder.Encode(r) // every field can be encoded
+	_ = cli.EncodeJSON(text, r, "") // every field can be encoded
 	return id
 }
 
-// unreadableEntries records the first entry that the client library discards. The library reports those only in its
-// log.
-type unreadableEntries struct {
-	once  sync.Once
-	found chan struct{} // closed once first is set
-	first error
-}
-
-// err returns the first that was found, if any.
-func (u *unreadableEntries) err() error {
-	select {
-	case <-u.found:
-		return u.first
-	default:
-		return nil
-	}
-}
-
-// unreadableHandler is a slog.Handler for the library.
+// unreadableHandler is a slog.Handler for the library, which reports the entries that it discards only in its log.
 type unreadableHandler struct {
-	*unreadableEntries
-	id string // of the entry, if a record's attributes name it
+	found context.CancelCauseFunc
+	id    string // of the entry, if a record's attributes name it
 }
 
 func (unreadableHandler) Enabled(_ context.Context, level slog.Level) bool {
@@ -307,10 +284,7 @@ func (h unreadableHandler) Handle(_ context.Context, record slog.Record) error {
 	default:
 		return nil
 	}
-	h.once.Do(func() {
-		h.first = fmt.Errorf("%s, so it was not written, and stays in the backlog. "+
-			"Read it with another client, or pass over it with geminga admin topics skip", what)
-		close(h.found)
-	})
+	h.found(fmt.Errorf("%s, so it was not written, and stays in the backlog. "+
+		"Read it with another client, or pass over it with geminga admin topics skip", what))
 	return nil
 }

@@ -9,13 +9,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"iter"
 	"strings"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/apache/pulsar-client-go/pulsar"
+	"github.com/apache/pulsar-client-go/pulsar/log"
 	"github.com/spf13/cobra"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -29,12 +28,7 @@ const maxPending = 20_000
 
 // Produce returns `geminga produce`.
 func Produce() *cobra.Command {
-	var (
-		node       nodeclient.Client
-		template   pulsar.ProducerMessage
-		properties []string
-		regions    string
-	)
+	var template pulsar.ProducerMessage
 	cmd := &cobra.Command{
 		Use:   "produce TOPIC",
 		Short: "Publish each line of standard input as a message",
@@ -45,56 +39,56 @@ TOPIC is a name in public/default, tenant/namespace/name, or persistent://tenant
 		Example: `  echo hello | geminga produce public/global/hello
   geminga produce public/global/orders --key eu --property source=import < orders.jsonl
   echo secret | geminga produce public/global/hello --disable-replication`,
-		RunE: func(cmd *cobra.Command, args []string) error {
-			topic, err := cli.TopicArgument(cmd, args)
-			if err != nil {
-				return err
-			}
-			template.Properties, err = parseProperties(properties)
-			if err != nil {
-				return err
-			}
-			if cmd.Flags().Changed("replicate-to") {
-				if template.DisableReplication {
-					return cli.Usagef("--replicate-to and --disable-replication contradict each other")
-				}
-				template.ReplicationClusters, err = cli.ParseRegions("--replicate-to", regions)
-				if err != nil {
-					return err
-				}
-			}
-
-			client, err := node.Connect(cmd.Context())
-			if err != nil {
-				return err
-			}
-			defer nodeclient.Disconnect(client)
-			if err := node.CheckRegions(cmd.Context(), topic, template.ReplicationClusters); err != nil {
-				return err
-			}
-			create := func() (pulsar.Producer, error) {
-				return client.CreateProducer(pulsar.ProducerOptions{Topic: topic, SendTimeout: time.Duration(node.Timeout), MaxPendingMessages: maxPending})
-			}
-			producer, err := nodeclient.CallWithTimeout(cmd.Context(), time.Duration(node.Timeout), create)
-			if err != nil {
-				return fmt.Errorf("cannot publish to %s: %s", topic, nodeclient.Explain(err))
-			}
-			err = publishLines(cmd.Context(), producer, template, cmd.InOrStdin())
-			// The client keeps to itself why a producer is not taken back, but tells why a new one is refused.
-			if errors.Is(err, nodeclient.ErrNoReceipt) {
-				if _, refused := nodeclient.CallWithTimeout(cmd.Context(), nodeclient.ProbeTimeout, create); refused != nil && nodeclient.FromServer(refused) {
-					return fmt.Errorf("%w; it now refuses producers: %s", err, nodeclient.Explain(refused))
-				}
-			}
-			return err
-		},
 	}
-	node.Register(cmd)
+	node := nodeclient.New(cmd)
 	flags := cmd.Flags()
 	flags.StringVarP(&template.Key, "key", "k", "", "`key` for every message")
-	flags.StringArrayVarP(&properties, "property", "p", nil, "property for every message, as `name=value`; may be repeated")
-	flags.StringVar(&regions, "replicate-to", "", "copy the messages only to these `regions`, separated by commas")
+	properties := flags.StringArrayP("property", "p", nil, "property for every message, as `name=value`; may be repeated")
+	regions := flags.String("replicate-to", "", "copy the messages only to these `regions`, separated by commas")
 	flags.BoolVar(&template.DisableReplication, "disable-replication", false, "keep the messages in this region")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		topic, err := cli.TopicArgument(cmd, args)
+		if err != nil {
+			return err
+		}
+		template.Properties, err = parseProperties(*properties)
+		if err != nil {
+			return err
+		}
+		if cmd.Flags().Changed("replicate-to") {
+			if template.DisableReplication {
+				return cli.Usagef("--replicate-to and --disable-replication contradict each other")
+			}
+			template.ReplicationClusters, err = cli.ParseRegions("--replicate-to", *regions)
+			if err != nil {
+				return err
+			}
+		}
+
+		client, err := node.Connect(cmd.Context(), log.DefaultNopLogger())
+		if err != nil {
+			return err
+		}
+		defer nodeclient.Disconnect(client)
+		if err := node.CheckRegions(cmd.Context(), topic.Namespace, template.ReplicationClusters); err != nil {
+			return err
+		}
+		create := func() (pulsar.Producer, error) {
+			return client.CreateProducer(pulsar.ProducerOptions{Topic: topic.String(), SendTimeout: node.Timeout, MaxPendingMessages: maxPending})
+		}
+		producer, err := nodeclient.CallWithTimeout(cmd.Context(), node.Timeout, create)
+		if err != nil {
+			return fmt.Errorf("cannot publish to %s: %s", topic, nodeclient.Explain(err))
+		}
+		err = publishLines(cmd.Context(), producer, template, cmd.InOrStdin())
+		// The client keeps to itself why a producer is not taken back, but tells why a new one is refused.
+		if errors.Is(err, nodeclient.ErrNoReceipt) {
+			if _, refused := nodeclient.CallWithTimeout(cmd.Context(), nodeclient.ProbeTimeout, create); refused != nil && nodeclient.FromServer(refused) {
+				return fmt.Errorf("%w; it now refuses producers: %s", err, nodeclient.Explain(refused))
+			}
+		}
+		return err
+	}
 	return cmd
 }
 
@@ -177,42 +171,33 @@ type line struct {
 	err  error
 }
 
-// readAhead reads on a goroutine of its own, because a read of standard input cannot be interrupted.
-// It closes the channel only at the end of the input.
+// maxLine is above any message that a node can be set to take. It keeps input with no line ends from filling memory.
+const maxLine = 33 << 20
+
+// readAhead gives each line without its LF or CRLF. It reads on a goroutine of its own, because a read of standard input
+// cannot be interrupted, and closes the channel only at the end of the input.
 func readAhead(ctx context.Context, input io.Reader) <-chan line {
 	queue := make(chan line, 4)
 	go func() {
-		for text, err := range lines(input) {
+		scanner := bufio.NewScanner(withoutBOM(input))
+		scanner.Buffer(make([]byte, 64<<10), maxLine)
+		for scanner.Scan() || scanner.Err() != nil {
+			// After a failed read, the last line may be only a part, so its error counts.
+			next := line{bytes.Clone(scanner.Bytes()), scanner.Err()}
+			if errors.Is(next.err, bufio.ErrTooLong) {
+				next.err = fmt.Errorf("it is longer than %d MiB", maxLine>>20)
+			}
 			select {
-			case queue <- line{text, err}:
+			case queue <- next:
 			case <-ctx.Done():
+			}
+			if next.err != nil || ctx.Err() != nil {
 				return
 			}
 		}
 		close(queue)
 	}()
 	return queue
-}
-
-// maxLine is above any message that a node can be set to take. It keeps input with no line ends from filling memory.
-const maxLine = 33 << 20
-
-// lines yields each line of input without its LF or CRLF. The bytes are the caller's to keep.
-func lines(input io.Reader) iter.Seq2[[]byte, error] {
-	return func(yield func([]byte, error) bool) {
-		scanner := bufio.NewScanner(withoutBOM(input))
-		scanner.Buffer(make([]byte, 64<<10), maxLine)
-		for scanner.Scan() && scanner.Err() == nil { // after a failed read, the last line may be only a part
-			if !yield(bytes.Clone(scanner.Bytes()), nil) {
-				return
-			}
-		}
-		if err := scanner.Err(); errors.Is(err, bufio.ErrTooLong) {
-			yield(nil, fmt.Errorf("it is longer than %d MiB", maxLine>>20))
-		} else if err != nil {
-			yield(nil, err)
-		}
-	}
 }
 
 // withoutBOM drops a byte order mark, and turns the UTF-16 that one announces into UTF-8. Other input passes as it is.

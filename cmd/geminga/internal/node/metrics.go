@@ -2,13 +2,22 @@ package node
 
 import (
 	"context"
+	"log/slog"
 	"math"
+	"os"
+	"runtime/debug"
+	"runtime/metrics"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
 
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/batch"
 	"github.com/geminga-mq/geminga/internal/certs"
+	"github.com/geminga-mq/geminga/internal/config"
+	"github.com/geminga-mq/geminga/internal/memory"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/version"
 )
 
@@ -20,83 +29,108 @@ var (
 	regionVersionDesc = prometheus.NewDesc("geminga_region_version", "The region's version, which says what its nodes may write.", nil, nil)
 	maxVersionDesc    = prometheus.NewDesc("geminga_node_max_version", "The highest region version that this node's build has.", nil, nil)
 	expiryDesc        = prometheus.NewDesc("geminga_certificate_expiry_timestamp_seconds", "When the certificate that a setting names expires.", []string{"setting"}, nil)
+
+	keysDesc  = prometheus.NewDesc("geminga_metadata_keys", "Records in the region's metadata store; NaN if it does not answer.", nil, nil)
+	fileDesc  = prometheus.NewDesc("geminga_metadata_file_bytes", "The largest metadata member's database file; NaN if none answers.", nil, nil)
+	usedDesc  = prometheus.NewDesc("geminga_metadata_used_bytes", "What records and their history take of that file.", nil, nil)
+	quotaDesc = prometheus.NewDesc("geminga_metadata_quota_bytes", "The setting `metadata.quota`, or etcd's own quota if that is less.", nil, nil)
+	fullDesc  = prometheus.NewDesc("geminga_metadata_full", "1 while the metadata store is full, and new topics and admin writes are refused.", nil, nil)
 )
 
-// regionCollector reports the node's place in its region.
+// regionCollector reports the node's place in its region, and how full the region's metadata store is.
 type regionCollector struct {
 	member       *cluster.Node
 	certificates map[string]*certs.Store // by setting
 }
 
 func (regionCollector) Describe(out chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{infoDesc, regionVersionDesc, maxVersionDesc, peerDesc, detachedDesc, awaitedDesc, expiryDesc} {
+	for _, desc := range []*prometheus.Desc{
+		infoDesc, regionVersionDesc, maxVersionDesc, peerDesc, detachedDesc, awaitedDesc, expiryDesc, keysDesc, fileDesc, usedDesc, quotaDesc, fullDesc,
+	} {
 		out <- desc
 	}
 }
 
 func (s regionCollector) Collect(out chan<- prometheus.Metric) {
-	whether := func(desc *prometheus.Desc, holds bool, labels ...string) {
-		value := 0.0
-		if holds {
-			value = 1
-		}
+	gauge := func(desc *prometheus.Desc, value float64, labels ...string) {
 		out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, value, labels...)
 	}
-	self := s.member.Self()
-	whether(infoDesc, true, self.Name, self.Rack, version.String())
-	whether(detachedDesc, s.member.Detached())
-	out <- prometheus.MustNewConstMetric(awaitedDesc, prometheus.GaugeValue, float64(len(s.member.MetadataMembers().Awaited)))
-	out <- prometheus.MustNewConstMetric(regionVersionDesc, prometheus.GaugeValue, float64(s.member.RegionVersion()))
-	out <- prometheus.MustNewConstMetric(maxVersionDesc, prometheus.GaugeValue, version.Newest)
+	self, store := s.member.Self(), s.member.Store()
+	gauge(infoDesc, 1, self.Name, self.Rack, version.String())
+	gauge(detachedDesc, oneIf(s.member.Detached()))
+	gauge(awaitedDesc, float64(len(s.member.MetadataMembers().Awaited)))
+	gauge(regionVersionDesc, float64(s.member.RegionVersion()))
+	gauge(maxVersionDesc, version.Newest)
 	for _, peer := range s.member.RegisteredNodes() {
 		if peer.Name != self.Name {
-			whether(peerDesc, peer.Alive, peer.Name)
+			gauge(peerDesc, oneIf(peer.Alive), peer.Name)
 		}
 	}
-	for setting, store := range s.certificates {
-		out <- prometheus.MustNewConstMetric(expiryDesc, prometheus.GaugeValue, float64(store.Expiry().Unix()), setting)
+	for setting, certificate := range s.certificates {
+		gauge(expiryDesc, float64(certificate.Expiry().Unix()), setting)
 	}
+
+	usage := store.Usage()
+	gauge(fileDesc, valueIf(usage.Quota > 0, usage.Size))
+	gauge(usedDesc, valueIf(usage.Quota > 0, usage.InUse))
+	gauge(quotaDesc, valueIf(usage.Quota > 0, usage.Quota))
+	gauge(fullDesc, oneIf(store.Full() != nil))
+	ctx, cancel := context.WithTimeout(context.Background(), time.Second) // a silent store must not hold up a scrape for long
+	defer cancel()
+	keys, err := store.Count(ctx)
+	gauge(keysDesc, valueIf(err == nil, keys))
 }
 
-// metadataKeys counts at each scrape, which a silent store must not hold up for long.
-func metadataKeys(store *cluster.Store) prometheus.Collector {
-	return prometheus.NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "geminga_metadata_keys", Help: "Records in the region's metadata store; NaN if it does not answer.",
-	}, func() float64 {
-		ctx, cancel := context.WithTimeout(context.Background(), time.Second)
-		defer cancel()
-		count, err := store.Count(ctx)
-		if err != nil {
-			return math.NaN()
+func oneIf(holds bool) float64 {
+	if holds {
+		return 1
+	}
+	return 0
+}
+
+func valueIf(known bool, value int64) float64 {
+	if known {
+		return float64(value)
+	}
+	return math.NaN()
+}
+
+// enforceMemoryBudget has the garbage collector stay within the budget, and the buffers within what tenants leave of it.
+// When what is still in use leaves the collector too little room to work in, it warns, and the tenants that hold most are stopped.
+func (n *Node) enforceMemoryBudget(budget config.Size, logger *slog.Logger) {
+	if os.Getenv("GOMEMLIMIT") == "" {
+		debug.SetMemoryLimit(memory.Budget(budget).SoftLimit())
+	}
+	batch.SetBudget(memory.Budget(budget).Decompressing())
+	n.shares = memory.Budget(budget).Shares()
+	promauto.With(n.labelled).NewGauge(prometheus.GaugeOpts{
+		Name: "geminga_memory_budget_bytes", Help: "The setting memoryBudget.",
+	}).Set(float64(budget))
+
+	watcher := tasks.NewGroup()
+	n.onClose(watcher.Stop)
+	inUse := []metrics.Sample{{Name: "/gc/heap/live:bytes"}, {Name: "/memory/classes/heap/stacks:bytes"}}
+	growth := 100 // percent
+	var warned time.Time
+	watcher.Every(time.Second/4, func(context.Context) {
+		metrics.Read(inUse)
+		// A large heap may grow by only a half between collections. Setting that stops the world.
+		wanted := 100
+		if inUse[0].Value.Uint64() > largeHeap {
+			wanted = 50
 		}
-		return float64(count)
+		if wanted != growth && os.Getenv("GOGC") == "" {
+			growth = wanted
+			debug.SetGCPercent(growth)
+		}
+		used := config.Size(inUse[0].Value.Uint64() + inUse[1].Value.Uint64())
+		memory.Budget(budget).Balance(n.shares, int64(used))
+		if memory.Short() && time.Since(warned) >= time.Minute {
+			warned = time.Now()
+			logger.Warn("the node is short of memory and slows down: raise memoryBudget", "used", used/config.MiB*config.MiB, "budget", budget)
+		}
 	})
 }
 
-// metadataSpace reports how much of its quota the metadata store takes.
-func metadataSpace(store *cluster.Store) []prometheus.Collector {
-	size := func(name, help string, of func(cluster.Usage) int64) prometheus.Collector {
-		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 {
-			if usage := store.Usage(); usage.Quota > 0 {
-				return float64(of(usage))
-			}
-			return math.NaN()
-		})
-	}
-	return []prometheus.Collector{
-		size("geminga_metadata_file_bytes", "The largest metadata member's database file; NaN if none answers.",
-			func(u cluster.Usage) int64 { return u.Size }),
-		size("geminga_metadata_used_bytes", "What records and their history take of that file.",
-			func(u cluster.Usage) int64 { return u.InUse }),
-		size("geminga_metadata_quota_bytes", "The setting `metadata.quota`, or etcd's own quota if that is less.",
-			func(u cluster.Usage) int64 { return u.Quota }),
-		prometheus.NewGaugeFunc(prometheus.GaugeOpts{
-			Name: "geminga_metadata_full", Help: "1 while the metadata store is full, and new topics and admin writes are refused.",
-		}, func() float64 {
-			if store.Full() != nil {
-				return 1
-			}
-			return 0
-		}),
-	}
-}
+// largeHeap is where room for as much garbage as live data, Go's default, begins to cost more than it saves.
+const largeHeap = 64 << 20

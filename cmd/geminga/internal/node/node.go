@@ -5,11 +5,16 @@
 package node
 
 import (
+	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
+	"fmt"
 	"log/slog"
+	"net"
 	"path/filepath"
 	"slices"
+	"syscall"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -35,6 +40,7 @@ type Node struct {
 	caughtUp <-chan struct{} // nil if the node stores nothing
 	probes   *probes.Probes
 	metrics  *prometheus.Registry
+	labelled prometheus.Registerer // puts metrics under the region's name, as Pulsar has all of its own
 	shares   memory.Shares
 	closers  []func() error
 }
@@ -79,9 +85,10 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 		HTTPS:     advertisedAddress("https://", cfg.Advertise.HTTPS, cfg.Listen.HTTPS, ports.https),
 	}
 	n.metrics = prometheus.NewRegistry()
+	n.labelled = prometheus.WrapRegistererWith(prometheus.Labels{"cluster": cfg.Region}, n.metrics)
 	n.metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 
-	n.enforceMemoryBudget(cfg.MemoryBudget, n.labelled(cfg), logger)
+	n.enforceMemoryBudget(cfg.MemoryBudget, logger)
 
 	member, err := cluster.Join(ctx, cluster.Options{
 		MemoryBudget: int64(cfg.MemoryBudget), PublishBuffer: int64(cfg.Broker.PublishBuffer),
@@ -93,14 +100,13 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 	}
 	n.onClose(member.Close)
 	n.failed = member.Failed()
-	n.labelled(cfg).MustRegister(regionCollector{member, trust.certificates}, metadataKeys(member.Store()))
-	n.labelled(cfg).MustRegister(metadataSpace(member.Store())...)
+	n.labelled.MustRegister(regionCollector{member, trust.certificates})
 	ctx = cluster.Starting(ctx)
 
 	var logs *storage.Service
 	if n.self.Broker || n.self.Bookie {
 		logs, err = storage.Open(ctx, storage.Options{
-			Node: member, Dir: filepath.Join(cfg.DataDir, "ledgers"), Logger: logger, Metrics: n.labelled(cfg),
+			Node: member, Dir: filepath.Join(cfg.DataDir, "ledgers"), Logger: logger, Metrics: n.labelled,
 			Copies: cfg.Storage.Copies, RepairDelay: time.Duration(cfg.Storage.RepairDelay), UnsubscribedRetention: time.Duration(cfg.Storage.UnsubscribedRetention),
 			CacheSize: int64(cfg.Storage.CacheSize), LedgerSize: int64(cfg.Storage.LedgerSize), VolumeSize: int64(cfg.Storage.VolumeSize),
 			DiskReserve: int64(cfg.Storage.DiskReserve), DiskLimit: int64(cfg.Storage.DiskLimit),
@@ -113,17 +119,21 @@ func (n *Node) start(ctx context.Context, cfg config.Config, logger *slog.Logger
 		n.caughtUp = logs.CaughtUp()
 		n.probes.ReadyAfter(n.caughtUp)
 	}
-	if !n.self.Broker {
-		n.onClose(broker.Proxy(broker.Options{Limits: limits(cfg.Broker), Node: member, HTTP: ports.http, HTTPS: ports.https, Probes: n.probes, Auth: trust.auth, Logger: logger, Metrics: n.metrics}))
-		return nil
-	}
-	return n.startBroker(ctx, cfg, trust, broker.Options{
-		Limits: limits(cfg.Broker),
-		Node:   member, Storage: logs, Auth: trust.auth, Logger: logger, Metrics: n.metrics, SumTopics: !cfg.Metrics.PerTopic,
+	options := broker.Options{
+		Limits: broker.Limits{
+			Connections: cfg.Broker.MaxConnections, ConnectionsPerAddress: cfg.Broker.MaxConnectionsPerAddress,
+			ProducersAndConsumers: cfg.Broker.MaxProducersAndConsumers, Topics: cfg.Broker.MaxTopics, SubscriptionsPerTopic: cfg.Broker.MaxSubscriptionsPerTopic,
+		},
+		Node: member, Storage: logs, Auth: trust.auth, Logger: logger, Metrics: n.metrics, SumTopics: !cfg.Metrics.PerTopic,
 		Pulsar: ports.pulsar, PulsarTLS: ports.pulsarTLS, HTTP: ports.http, HTTPS: ports.https, Probes: n.probes,
 		MaxMessageSize: int(cfg.Broker.MaxMessageSize), KeepAlive: time.Duration(cfg.Broker.KeepAlive),
 		MemoryBudget: int64(cfg.MemoryBudget), Shares: n.shares, PublishBuffer: int64(cfg.Broker.PublishBuffer),
-	})
+	}
+	if n.self.Broker {
+		return n.startBroker(ctx, cfg, trust, options)
+	}
+	n.onClose(broker.Proxy(options))
+	return nil
 }
 
 // startBroker adds the parts that only a broker has, the catalog and the links, and starts it.
@@ -139,7 +149,7 @@ func (n *Node) startBroker(ctx context.Context, cfg config.Config, trust credent
 
 	o.Links, err = geo.Start(ctx, geo.Options{
 		Region: cfg.Region, Node: cfg.Node, Listen: cfg.Listen.Geo, Dial: dialAddresses(cfg),
-		Mesh: o.Node, URLs: cfg.External.NATS, Catalog: o.Catalog, Logger: o.Logger, Metrics: n.labelled(cfg),
+		Mesh: o.Node, URLs: cfg.External.NATS, Catalog: o.Catalog, Logger: o.Logger, Metrics: n.labelled,
 		Identity: trust.identity, ExternalTLS: trust.nats, CredentialsFile: cfg.External.NATSCredentialsFile,
 		MemoryBudget: int64(cfg.MemoryBudget), MaxBandwidth: int64(cfg.Broker.MaxLinkBandwidth),
 	})
@@ -158,11 +168,6 @@ func (n *Node) startBroker(ctx context.Context, cfg config.Config, trust credent
 		server.Close(ctx)
 	})
 	return nil
-}
-
-// labelled registers metrics under the region's name, as Pulsar has all of its own.
-func (n *Node) labelled(cfg config.Config) prometheus.Registerer {
-	return prometheus.WrapRegistererWith(prometheus.Labels{"cluster": cfg.Region}, n.metrics)
 }
 
 func (n *Node) onClose(closer func()) {
@@ -204,9 +209,59 @@ func (n *Node) Close() (err error) {
 	return err
 }
 
-func limits(b config.Broker) broker.Limits {
-	return broker.Limits{
-		Connections: b.MaxConnections, ConnectionsPerAddress: b.MaxConnectionsPerAddress,
-		ProducersAndConsumers: b.MaxProducersAndConsumers, Topics: b.MaxTopics, SubscriptionsPerTopic: b.MaxSubscriptionsPerTopic,
+// ports are opened before anything else starts, so that one in use is reported
+// at once, and clients that come early wait instead of being refused.
+// One that is switched off is nil.
+type ports struct{ pulsar, pulsarTLS, http, https, node net.Listener }
+
+func listen(addresses config.Addresses, clients *tls.Config) (*ports, error) {
+	p := &ports{}
+	for _, port := range []struct {
+		listener         *net.Listener
+		address, setting string
+		tls              *tls.Config
+	}{
+		{&p.pulsar, addresses.Pulsar, "listen.pulsar", nil},
+		{&p.pulsarTLS, addresses.PulsarTLS, "listen.pulsarTLS", clients},
+		{&p.http, addresses.HTTP, "listen.http", nil},
+		{&p.https, addresses.HTTPS, "listen.https", clients},
+		{&p.node, addresses.Node, "listen.node", nil},
+	} {
+		if port.address == "" {
+			continue
+		}
+		listener, err := net.Listen("tcp", port.address)
+		if err != nil {
+			p.close()
+			if errors.Is(err, syscall.EADDRINUSE) {
+				return nil, fmt.Errorf("the port %s (%s) is already in use; stop what is using it, or choose another", port.address, port.setting)
+			}
+			return nil, fmt.Errorf("%s: %w", port.setting, err)
+		}
+		if port.tls != nil {
+			listener = tls.NewListener(listener, port.tls)
+		}
+		*port.listener = listener
 	}
+	return p, nil
+}
+
+// close is harmless for a listener that its part has closed already.
+func (p *ports) close() {
+	for _, listener := range []net.Listener{p.pulsar, p.pulsarTLS, p.http, p.https, p.node} {
+		if listener != nil {
+			_ = listener.Close()
+		}
+	}
+}
+
+// advertisedAddress returns what others dial for a listener, if it is on: the advertised address, or else the
+// host as it was written and the port that it got.
+func advertisedAddress(scheme, advertised, address string, listener net.Listener) string {
+	if listener == nil {
+		return ""
+	}
+	host, _, _ := net.SplitHostPort(address)
+	_, port, _ := net.SplitHostPort(listener.Addr().String())
+	return scheme + cmp.Or(advertised, net.JoinHostPort(host, port))
 }

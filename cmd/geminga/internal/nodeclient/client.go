@@ -5,12 +5,18 @@
 package nodeclient
 
 import (
+	"bytes"
 	"cmp"
 	"context"
+	"encoding/json"
+	"errors"
 	"fmt"
+	"io"
 	"net"
+	"net/http"
 	"net/url"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -19,7 +25,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
-	"github.com/geminga-mq/geminga/internal/config"
+	"github.com/geminga-mq/geminga/internal/names"
 )
 
 const (
@@ -34,18 +40,18 @@ var defaultPorts = map[string]string{"http": "80", "https": "443", "pulsar": "66
 type Client struct {
 	credentials
 	URL     string
-	Timeout config.Duration
+	Timeout time.Duration
 	// httpOnly says that the command cannot use a client port.
 	httpOnly bool
 }
 
-// Register adds the flags that name the node and the caller to a command.
-func (c *Client) Register(cmd *cobra.Command) {
-	c.Timeout = config.Duration(30 * time.Second)
-	flags := cmd.Flags()
+// New adds the flags that name the node and the caller to a command.
+func New(cmd *cobra.Command) *Client {
+	c, flags := new(Client), cmd.Flags()
 	flags.StringVar(&c.URL, "url", "", "a node's http(s):// or pulsar(+ssl):// `address` (default $GEMINGA_URL, or "+DefaultURL+")")
-	c.credentials.register(cmd)
-	flags.Var(&c.Timeout, "timeout", "how long to wait for each answer from the server")
+	flags.Var(cli.Duration(&c.Timeout, 30*time.Second), "timeout", "how long to wait for each answer from the server")
+	c.register(flags)
+	return c
 }
 
 // Address is the node's, with its scheme and port.
@@ -63,26 +69,15 @@ func (c *Client) Address() (*url.URL, error) {
 }
 
 // Connect returns a client for a node that answers. Call Disconnect when done with it.
-func (c *Client) Connect(ctx context.Context) (pulsar.Client, error) {
-	return c.ConnectWithLogger(ctx, log.DefaultNopLogger())
-}
-
-// ConnectWithLogger is Connect for a command that reads the client's log.
-func (c *Client) ConnectWithLogger(ctx context.Context, logger log.Logger) (pulsar.Client, error) {
-	address, err := c.Address()
-	if err != nil {
-		return nil, err
-	}
-	if c.Timeout == 0 {
-		return nil, cli.Usagef("--timeout must be more than 0")
-	}
+func (c *Client) Connect(ctx context.Context, logger log.Logger) (pulsar.Client, error) {
 	if err := c.Probe(ctx); err != nil {
 		return nil, err
 	}
+	address, _ := c.Address() // the probe has checked it
 	options := pulsar.ClientOptions{
 		URL:               address.String(),
 		ConnectionTimeout: ProbeTimeout,
-		OperationTimeout:  time.Duration(c.Timeout),
+		OperationTimeout:  c.Timeout,
 		Logger:            logger,
 	}
 	if err := c.Apply(&options); err != nil {
@@ -107,4 +102,145 @@ func CallWithTimeout[T any](ctx context.Context, timeout time.Duration, call fun
 		err = fmt.Errorf("no answer came within %v", timeout)
 	}
 	return value, err
+}
+
+const maxResponseBytes = 256 << 20
+
+// NewAdmin is New for a command that needs the admin API.
+func NewAdmin(cmd *cobra.Command) *Client {
+	c := New(cmd)
+	c.httpOnly = true
+	cmd.Flags().Lookup("url").Usage = "a node's http(s):// `address` (default $GEMINGA_URL, or " + DefaultURL + ")"
+	return c
+}
+
+// ProbeAdmin is Probe for a command that needs the admin API.
+func (c *Client) ProbeAdmin(ctx context.Context) error {
+	if address, err := c.Address(); err == nil && !isHTTP(address) {
+		return cli.Usagef("this command needs a node's http:// address, not %s", address)
+	}
+	return c.Probe(ctx)
+}
+
+// ErrUnanswered marks a call that may or may not have been acted on.
+var ErrUnanswered = errors.New("did not answer")
+
+// Response is the answer of a route.
+type Response struct {
+	Status int
+	Header http.Header
+	Body   []byte
+}
+
+// Do calls a route, which may have a query. It sends a body that is not nil as JSON, and returns a refusal as an
+// error in the server's words.
+func (c *Client) Do(ctx context.Context, method, route string, body any) (response Response, err error) {
+	address, err := c.Address()
+	if err != nil {
+		return response, err
+	}
+	var text []byte
+	if body != nil {
+		if text, err = json.Marshal(body); err != nil {
+			return response, err
+		}
+	}
+	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
+	defer cancel()
+	response, err = c.roundTrip(ctx, method, address.String()+"/"+route, text, maxResponseBytes)
+	switch {
+	case errors.Is(ctx.Err(), context.Canceled):
+		err = cli.ErrInterrupted
+	case errors.Is(err, context.DeadlineExceeded):
+		err = fmt.Errorf("%s %w in time; check the node, or allow more with --timeout", address, ErrUnanswered)
+	case err != nil:
+		err = fmt.Errorf("%s %w (%w); check the node, or name another with --url", address, ErrUnanswered, err)
+	case response.Status >= http.StatusMultipleChoices:
+		err = refusalOf(response.Status, response.Body)
+	}
+	return response, err
+}
+
+// Call is Do, and decodes the answer into each of the results.
+func (c *Client) Call(ctx context.Context, method, route string, body any, results ...any) error {
+	response, err := c.Do(ctx, method, route, body)
+	for _, result := range results {
+		if err == nil && json.Unmarshal(response.Body, result) != nil {
+			address, _ := c.Address() // Do has checked it
+			err = fmt.Errorf("the answer of %s cannot be read; check that --url names a node of this version", address)
+		}
+	}
+	return err
+}
+
+// Get is Call for reading a route.
+func (c *Client) Get(ctx context.Context, route string, results ...any) error {
+	return c.Call(ctx, http.MethodGet, route, nil, results...)
+}
+
+// roundTrip makes a request with the user's credentials, and reads at most limit bytes of the answer.
+func (c *Client) roundTrip(ctx context.Context, method, target string, body []byte, limit int64) (Response, error) {
+	request, err := http.NewRequestWithContext(ctx, method, target, bytes.NewReader(body))
+	if err != nil {
+		return Response{}, err
+	}
+	if body != nil {
+		request.Header.Set("Content-Type", "application/json")
+	}
+	response, err := c.Send(request)
+	if err != nil {
+		return Response{}, errors.Unwrap(err) // without the URL
+	}
+	defer response.Body.Close()
+	body, err = io.ReadAll(io.LimitReader(response.Body, limit))
+	return Response{response.StatusCode, response.Header, body}, err
+}
+
+// Regions lists the regions that the node knows, and says which is its own.
+func (c *Client) Regions(ctx context.Context) (known []string, local string, err error) {
+	var regions []struct{ Name, State string }
+	err = c.Get(ctx, "geminga/v1/regions", &regions)
+	for _, region := range regions {
+		known = append(known, region.Name)
+		if region.State == "local" {
+			local = region.Name
+		}
+	}
+	return known, local, err
+}
+
+// CheckRegions refuses a region that the topic is not copied to, which the protocol would accept and
+// copy nothing to. It passes if the lists cannot be had: the binary protocol has no way to ask for them.
+func (c *Client) CheckRegions(ctx context.Context, namespace names.Namespace, regions []string) error {
+	address, err := c.Address()
+	if err != nil || len(regions) == 0 || !isHTTP(address) {
+		return err
+	}
+	known, home, err := c.Regions(ctx)
+	var replication []string
+	if err != nil || c.Get(ctx, "admin/v2/namespaces/"+namespace.Path()+"/replication", &replication) != nil {
+		return nil
+	}
+	for _, region := range regions {
+		if !slices.Contains(known, region) {
+			return cli.Usagef("there is no region %q; the regions are %s", region, strings.Join(known, ", "))
+		}
+		if region != home && (!slices.Contains(replication, region) || !slices.Contains(replication, home)) {
+			return fmt.Errorf("the namespace %s is not replicated from %s to %s", namespace, home, region)
+		}
+	}
+	return nil
+}
+
+// PathOf checks an argument, and returns it as part of a path.
+func PathOf(kind, argument string) (string, error) {
+	switch kind {
+	case "TOPIC":
+		topic, err := names.ParseTopic(argument)
+		return topic.Path(), cli.Usage(err)
+	case "NAMESPACE":
+		namespace, err := names.ParseNamespace(argument)
+		return namespace.Path(), cli.Usage(err)
+	}
+	return argument, cli.Usage(names.Check(strings.ToLower(kind), argument))
 }

@@ -11,7 +11,7 @@ import (
 	"strings"
 
 	"github.com/apache/pulsar-client-go/pulsar"
-	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 )
@@ -22,13 +22,11 @@ type credentials struct {
 	user, passwordFile string
 	ca, cert, key      string
 
-	loaded   bool
 	password string
-	tls      *tls.Config
+	tls      *tls.Config // nil until they are loaded
 }
 
-func (c *credentials) register(cmd *cobra.Command) {
-	flags := cmd.Flags()
+func (c *credentials) register(flags *pflag.FlagSet) {
 	flags.StringVar(&c.token, "token", "", "authentication `token` (default $GEMINGA_TOKEN)")
 	flags.StringVar(&c.tokenFile, "token-file", "", "`file` that holds the token (default $GEMINGA_TOKEN_FILE)")
 	flags.StringVar(&c.user, "user", "", "`name` to sign in with, in place of a token")
@@ -41,7 +39,7 @@ func (c *credentials) register(cmd *cobra.Command) {
 // load reads the files that the flags name, once.
 func (c *credentials) load() (err error) {
 	switch {
-	case c.loaded:
+	case c.tls != nil:
 		return nil
 	case (c.cert == "") != (c.key == ""):
 		return cli.Usagef("--tls-cert and --tls-key go together")
@@ -64,14 +62,14 @@ func (c *credentials) load() (err error) {
 		return err
 	}
 	c.token = strings.TrimSpace(c.token)
-	c.tls = new(tls.Config)
+	config := new(tls.Config)
 	if ca := cmp.Or(c.ca, os.Getenv("GEMINGA_CA_FILE")); ca != "" {
 		text, err := os.ReadFile(ca)
 		if err != nil {
 			return fmt.Errorf("--tls-ca: %w", err)
 		}
-		c.tls.RootCAs = x509.NewCertPool()
-		if !c.tls.RootCAs.AppendCertsFromPEM(text) {
+		config.RootCAs = x509.NewCertPool()
+		if !config.RootCAs.AppendCertsFromPEM(text) {
 			return fmt.Errorf("--tls-ca: %s holds no certificate in PEM form", ca)
 		}
 	}
@@ -80,9 +78,9 @@ func (c *credentials) load() (err error) {
 		if err != nil {
 			return fmt.Errorf("--tls-cert and --tls-key: %w", err)
 		}
-		c.tls.Certificates = []tls.Certificate{pair}
+		config.Certificates = []tls.Certificate{pair}
 	}
-	c.loaded = true
+	c.tls = config
 	return nil
 }
 

@@ -32,30 +32,31 @@ func (c *Client) Probe(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	if c.Timeout == 0 {
+		return cli.Usagef("--timeout must be more than 0")
+	}
 	if err := c.load(); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, min(ProbeTimeout, time.Duration(c.Timeout)))
+	ctx, cancel := context.WithTimeout(ctx, min(ProbeTimeout, c.Timeout))
 	defer cancel()
 	if isHTTP(address) {
 		err = c.probeHTTP(ctx, address)
 	} else {
 		err = c.probePulsar(ctx, address)
 	}
-	var (
-		network   *net.OpError
-		untrusted *tls.CertificateVerificationError
-	)
+	network, _ := errors.AsType[*net.OpError](err)
+	untrusted, _ := errors.AsType[*tls.CertificateVerificationError](err)
 	switch {
 	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, os.ErrDeadlineExceeded):
 		return fmt.Errorf("%s does not answer; check the node, or name another with --url", address)
 	case errors.Is(err, context.Canceled):
 		return cli.ErrInterrupted
-	case errors.As(err, &untrusted):
+	case untrusted != nil:
 		return fmt.Errorf("the certificate of %s is not trusted (%w); name its CA with --tls-ca, and its host as the certificate does", address, untrusted.Err)
-	case errors.As(err, &network) && network.Op == "remote error":
+	case network != nil && network.Op == "remote error":
 		return fmt.Errorf("%s refused the TLS connection (%w); check the port, and any --tls-cert", address, network.Err)
-	case errors.As(err, &network) && network.Op == "dial":
+	case network != nil && network.Op == "dial":
 		return fmt.Errorf("cannot reach %s (%w); start a node, or name another with --url", address, cmp.Or(errors.Unwrap(network.Err), network.Err))
 	}
 	return err

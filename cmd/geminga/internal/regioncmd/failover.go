@@ -37,11 +37,7 @@ type failoverProgress struct {
 
 // Failover returns `geminga failover`.
 func Failover() *cobra.Command {
-	var (
-		s       nodeclient.Client
-		request failoverRequest
-		asJSON  bool
-	)
+	var request failoverRequest
 	cmd := &cobra.Command{
 		Use:   "failover TENANT/NAMESPACE --from REGION --to REGION",
 		Short: "Move a namespace's clients to another region",
@@ -51,21 +47,8 @@ they can be served. A node of any region may be asked. The brokers end the move 
   geminga failover shop/orders --from us-west --to eu-central
   geminga failover shop/orders --from us-west --to eu-central --undo
   geminga failover shop/orders --from us-west --to eu-central --force --url http://eu-central:8080`,
-		RunE: func(cmd *cobra.Command, args []string) error {
-			if len(args) != 1 || !request.Undo && (request.From == "" || request.To == "") {
-				return cli.Usagef("failover takes one namespace, --from and --to; see `geminga failover --help`")
-			}
-			namespace, err := names.ParseNamespace(args[0])
-			if err != nil {
-				return cli.Usage(err)
-			}
-			if err := s.ProbeAdmin(cmd.Context()); err != nil {
-				return err
-			}
-			return failOver(cmd.Context(), &s, namespace, request, asJSON, cmd.OutOrStdout())
-		},
 	}
-	s.RegisterAdmin(cmd)
+	s := nodeclient.NewAdmin(cmd)
 	flags := cmd.Flags()
 	flags.StringVar(&request.From, "from", "", "the `region` that the clients leave")
 	flags.StringVar(&request.To, "to", "", "the `region` that takes them")
@@ -73,7 +56,20 @@ they can be served. A node of any region may be asked. The brokers end the move 
 	flags.BoolVar(&request.Undo, "undo", false, "bring the clients back to --from")
 	flags.BoolVar(&request.Force, "force", false, "move them without their region, which is lost")
 	flags.BoolVar(&request.SkipChecks, "skip-checks", false, "move them even if a check fails")
-	flags.BoolVar(&asJSON, "json", false, "print each step as a line of JSON")
+	asJSON := flags.Bool("json", false, "print each step as a line of JSON")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if len(args) != 1 || !request.Undo && (request.From == "" || request.To == "") {
+			return cli.Usagef("failover takes one namespace, --from and --to; see `geminga failover --help`")
+		}
+		namespace, err := names.ParseNamespace(args[0])
+		if err != nil {
+			return cli.Usage(err)
+		}
+		if err := s.ProbeAdmin(cmd.Context()); err != nil {
+			return err
+		}
+		return failOver(cmd.Context(), s, namespace, request, *asJSON, cmd.OutOrStdout())
+	}
 	return cmd
 }
 

@@ -9,14 +9,13 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
-	"github.com/geminga-mq/geminga/internal/config"
 	"github.com/geminga-mq/geminga/internal/names"
 )
 
 func TestAFailoverWhoseNodeDiesSaysHowToGoOn(t *testing.T) {
 	dying := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) }))
 	defer dying.Close()
-	s := nodeclient.Client{URL: dying.URL, Timeout: config.Duration(time.Minute)}
+	s := nodeclient.Client{URL: dying.URL, Timeout: time.Minute}
 	for words, request := range map[string]failoverRequest{
 		"with --undo to call it off": {From: "a", To: "b"},
 		"no --undo to call it off":   {Undo: true},

@@ -16,7 +16,6 @@ import (
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
-	"github.com/geminga-mq/geminga/internal/config"
 )
 
 const (
@@ -86,11 +85,7 @@ type status struct {
 
 // Status returns `geminga status`.
 func Status() *cobra.Command {
-	var (
-		s                   nodeclient.Client
-		asJSON, topics, all bool
-		maxLag              = config.Duration(time.Minute)
-	)
+	var maxLag time.Duration
 	cmd := &cobra.Command{
 		Use:   "status",
 		Short: "Show a region's nodes, links and replication lag",
@@ -99,41 +94,41 @@ The exit code is 1 if anything is. A figure that is not known is shown as "?".`,
 		Example: `  geminga status
   geminga status --topics --url http://localhost:8081`,
 		Args: cli.NoArguments,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			ctx, out := cmd.Context(), cmd.OutOrStdout()
-			if err := s.ProbeAdmin(ctx); err != nil {
-				return err
-			}
-			var st status
-			// The JSON is the server's own, so that it has every field that the routes have.
-			var whole map[string]json.RawMessage
-			if err := s.Get(ctx, statusRoute+"?maxLag="+url.QueryEscape(time.Duration(maxLag).String()), &st, &whole); err != nil {
-				return err
-			}
-			if topics || all {
-				var lag json.RawMessage
-				if err := s.Get(ctx, fmt.Sprint(lagRoute, "?all=", all), &st.topics, &lag); err != nil {
-					return err
-				}
-				whole["lag"] = lag
-			}
-			if !asJSON {
-				st.print(out)
-			} else if err := json.NewEncoder(out).Encode(whole); err != nil {
-				return err
-			}
-			if !st.Healthy {
-				return fmt.Errorf("%s is not healthy", st.localRegion().Name)
-			}
-			return nil
-		},
 	}
-	s.RegisterAdmin(cmd)
+	s := nodeclient.NewAdmin(cmd)
 	flags := cmd.Flags()
-	flags.BoolVar(&asJSON, "json", false, "print JSON")
-	flags.BoolVar(&topics, "topics", false, "also list each topic that is behind, waits or has skipped entries")
-	flags.BoolVar(&all, "all-topics", false, "also list every replicated topic")
-	flags.Var(&maxLag, "max-lag", "the age of an uncopied message or ack that counts as a problem")
+	asJSON := flags.Bool("json", false, "print JSON")
+	topics := flags.Bool("topics", false, "also list each topic that is behind, waits or has skipped entries")
+	all := flags.Bool("all-topics", false, "also list every replicated topic")
+	flags.Var(cli.Duration(&maxLag, time.Minute), "max-lag", "the age of an uncopied message or ack that counts as a problem")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		ctx, out := cmd.Context(), cmd.OutOrStdout()
+		if err := s.ProbeAdmin(ctx); err != nil {
+			return err
+		}
+		var st status
+		// The JSON is the server's own, so that it has every field that the routes have.
+		var whole map[string]json.RawMessage
+		if err := s.Get(ctx, statusRoute+"?maxLag="+url.QueryEscape(maxLag.String()), &st, &whole); err != nil {
+			return err
+		}
+		if *topics || *all {
+			var lag json.RawMessage
+			if err := s.Get(ctx, fmt.Sprint(lagRoute, "?all=", *all), &st.topics, &lag); err != nil {
+				return err
+			}
+			whole["lag"] = lag
+		}
+		if !*asJSON {
+			st.print(out)
+		} else if err := json.NewEncoder(out).Encode(whole); err != nil {
+			return err
+		}
+		if !st.Healthy {
+			return fmt.Errorf("%s is not healthy", st.localRegion().Name)
+		}
+		return nil
+	}
 	return cmd
 }
 

@@ -49,33 +49,25 @@ go back, until you finalize the upgrade. A link between two regions uses the new
 }
 
 func upgradeStatusCommand() *cobra.Command {
-	var (
-		s      nodeclient.Client
-		asJSON bool
-	)
 	cmd := &cobra.Command{
 		Use:     "status",
 		Short:   "Show the version of a region, and of its nodes and links",
 		Example: "  geminga upgrade status --url http://localhost:8081",
 		Args:    cli.NoArguments,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			u, err := callUpgrade(cmd.Context(), &s, http.MethodGet)
-			if err != nil {
-				return err
-			}
-			return u.print(cmd.OutOrStdout(), asJSON)
-		},
 	}
-	s.RegisterAdmin(cmd)
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	s := nodeclient.NewAdmin(cmd)
+	asJSON := cmd.Flags().Bool("json", false, "print JSON")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		u, err := callUpgrade(cmd.Context(), s, http.MethodGet)
+		if err != nil {
+			return err
+		}
+		return u.print(cmd.OutOrStdout(), *asJSON)
+	}
 	return cmd
 }
 
 func upgradeFinalizeCommand() *cobra.Command {
-	var (
-		s           nodeclient.Client
-		yes, asJSON bool
-	)
 	cmd := &cobra.Command{
 		Use:   "finalize",
 		Short: "Raise a region's version, after which its nodes cannot go back",
@@ -83,26 +75,27 @@ func upgradeFinalizeCommand() *cobra.Command {
 last ran an older release. Afterwards an older release refuses to start there. On a terminal the command asks first.`,
 		Example: "  geminga upgrade finalize --yes",
 		Args:    cli.NoArguments,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			u, err := callUpgrade(cmd.Context(), &s, http.MethodGet)
-			if err != nil {
-				return err
-			}
-			if u.ready() && !yes && cli.OnTerminal(cmd) {
-				question := fmt.Sprintf("Raise region %s from version %d to %d? Its nodes can then never go back.", u.Region, u.Version, u.NewestVersion)
-				if err := cli.Confirm(cmd, question); err != nil {
-					return err
-				}
-			}
-			if u, err = callUpgrade(cmd.Context(), &s, http.MethodPost); err != nil {
-				return err
-			}
-			return u.print(cmd.OutOrStdout(), asJSON)
-		},
 	}
-	s.RegisterAdmin(cmd)
-	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print JSON")
+	s := nodeclient.NewAdmin(cmd)
+	yes := cmd.Flags().BoolP("yes", "y", false, "do not ask")
+	asJSON := cmd.Flags().Bool("json", false, "print JSON")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		u, err := callUpgrade(cmd.Context(), s, http.MethodGet)
+		if err != nil {
+			return err
+		}
+		if u.ready() && !*yes && cli.OnTerminal(cmd) {
+			question := fmt.Sprintf("Raise region %s from version %d to %d? Its nodes can then never go back.", u.Region, u.Version, u.NewestVersion)
+			if err := cli.Confirm(cmd, question); err != nil {
+				return err
+			}
+		}
+		u, err = callUpgrade(cmd.Context(), s, http.MethodPost)
+		if err != nil {
+			return err
+		}
+		return u.print(cmd.OutOrStdout(), *asJSON)
+	}
 	return cmd
 }
 

@@ -1,6 +1,7 @@
 package securitycmd
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net"
@@ -13,7 +14,6 @@ import (
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/certs"
-	"github.com/geminga-mq/geminga/internal/config"
 	"github.com/geminga-mq/geminga/internal/names"
 )
 
@@ -32,10 +32,8 @@ func Certs() *cobra.Command {
 	)
 	node := issueCommand("node NAME --region REGION --hosts HOST,...", "Make the certificate of another node",
 		func(ca *certs.Authority, name string, validFor time.Duration) (certs.Pair, error) {
-			for _, err := range []error{names.Check("node", name), names.Check("region", region), checkHosts(hosts), checkNames("--front", fronts)} {
-				if err != nil {
-					return certs.Pair{}, cli.Usage(err)
-				}
+			if err := cmp.Or(names.Check("node", name), names.Check("region", region), checkHosts(hosts), checkNames("--front", fronts)); err != nil {
+				return certs.Pair{}, cli.Usage(err)
 			}
 			return ca.Node(region, name, append(hosts, fronts...), validFor)
 		})
@@ -62,13 +60,14 @@ func Certs() *cobra.Command {
 // signingFlags holds the flags of a command that uses the CA.
 type signingFlags struct {
 	dir      string
-	validFor config.Duration
+	validFor time.Duration
 }
 
-func (s *signingFlags) register(cmd *cobra.Command) {
-	s.validFor = config.Duration(year)
+func newSigningFlags(cmd *cobra.Command) *signingFlags {
+	s := new(signingFlags)
 	cmd.Flags().StringVar(&s.dir, "authority", filepath.Join(defaultInitDir, authorityFolder), "`folder` of "+caFile+" and "+caKeyFile)
-	cmd.Flags().Var(&s.validFor, "valid-for", "how long a certificate is valid")
+	cmd.Flags().Var(cli.Duration(&s.validFor, year), "valid-for", "how long a certificate is valid")
+	return s
 }
 
 func (s *signingFlags) open() (*certs.Authority, error) {
@@ -87,65 +86,58 @@ func pairFiles(dir string, pair certs.Pair) []newFile {
 }
 
 func issueCommand(use, short string, issue func(ca *certs.Authority, name string, validFor time.Duration) (certs.Pair, error)) *cobra.Command {
-	var (
-		s      signingFlags
-		output string
-	)
 	cmd := &cobra.Command{
 		Use:   use + " --output FOLDER",
 		Short: short,
-		RunE: func(cmd *cobra.Command, args []string) error {
-			if len(args) != 1 || output == "" {
-				return cli.Usagef("write geminga certs %s", cmd.Use)
-			}
-			ca, err := s.open()
-			if err != nil {
-				return err
-			}
-			pair, err := issue(ca, args[0], time.Duration(s.validFor))
-			if err != nil {
-				return err
-			}
-			return createFiles(pairFiles(output, pair)...)
-		},
 	}
-	s.register(cmd)
-	cmd.Flags().StringVarP(&output, "output", "o", "", "`folder` for the new "+certFile+" and "+keyFile)
+	s := newSigningFlags(cmd)
+	output := cmd.Flags().StringP("output", "o", "", "`folder` for the new "+certFile+" and "+keyFile)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if len(args) != 1 || *output == "" {
+			return cli.Usagef("write geminga certs %s", cmd.Use)
+		}
+		ca, err := s.open()
+		if err != nil {
+			return err
+		}
+		pair, err := issue(ca, args[0], s.validFor)
+		if err != nil {
+			return err
+		}
+		return createFiles(pairFiles(*output, pair)...)
+	}
 	return cmd
 }
 
 func renewCommand() *cobra.Command {
-	var (
-		s      signingFlags
-		fronts []string
-	)
+	var fronts []string
 	cmd := &cobra.Command{
 		Use:   "renew FOLDER...",
 		Short: "Replace the " + certFile + " and " + keyFile + " in folders, keeping their names",
-		RunE: func(_ *cobra.Command, folders []string) error {
-			if len(folders) == 0 {
-				return cli.Usagef("renew takes the folders of nodes or clients; see `geminga certs renew --help`")
-			}
-			if err := checkNames("--front", fronts); err != nil {
-				return cli.Usage(err)
-			}
-			ca, err := s.open()
+	}
+	s := newSigningFlags(cmd)
+	registerFrontFlag(cmd, &fronts)
+	cmd.RunE = func(_ *cobra.Command, folders []string) error {
+		if len(folders) == 0 {
+			return cli.Usagef("renew takes the folders of nodes or clients; see `geminga certs renew --help`")
+		}
+		if err := checkNames("--front", fronts); err != nil {
+			return cli.Usage(err)
+		}
+		ca, err := s.open()
+		if err != nil {
+			return err
+		}
+		var files []newFile
+		for _, folder := range folders {
+			pair, err := ca.Renew(filepath.Join(folder, certFile), s.validFor, fronts...)
 			if err != nil {
 				return err
 			}
-			var files []newFile
-			for _, folder := range folders {
-				pair, err := ca.Renew(filepath.Join(folder, certFile), time.Duration(s.validFor), fronts...)
-				if err != nil {
-					return err
-				}
-				files = append(files, pairFiles(folder, pair)...)
-			}
-			return replaceFiles(files...)
-		},
+			files = append(files, pairFiles(folder, pair)...)
+		}
+		return replaceFiles(files...)
 	}
-	s.register(cmd)
-	registerFrontFlag(cmd, &fronts)
 	return cmd
 }
 

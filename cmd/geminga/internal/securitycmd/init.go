@@ -8,7 +8,9 @@ import (
 	_ "embed"
 	"errors"
 	"fmt"
+	"io/fs"
 	"net"
+	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -43,7 +45,7 @@ var nodeConfig string
 // deploymentPlan is a deployment that is yet to be written.
 type deploymentPlan struct {
 	dir, dataDir  string
-	validFor      config.Duration
+	validFor      time.Duration
 	balancerHosts []string
 	regions       []plannedRegion
 }
@@ -55,13 +57,8 @@ type plannedRegion struct {
 
 // Init returns `geminga init`.
 func Init() *cobra.Command {
-	var (
-		deployment = deploymentPlan{validFor: config.Duration(year)}
-		regions    string
-		nodes      int
-		hosts      []string
-		ports      [4][]int
-	)
+	var deployment deploymentPlan
+	var ports [4][]int
 	cmd := &cobra.Command{
 		Use:   "init",
 		Short: "Write a secured deployment",
@@ -74,36 +71,36 @@ Nodes that share a host count up from a single port.`,
   geminga init --hosts us.example.org,eu.example.org,ap.example.org --front pulsar.example.org --data-dir /var/lib/geminga
   geminga init --regions east,west --nodes 3 --hosts 10.0.0.1,10.0.0.2,10.0.0.3,10.1.0.1,10.1.0.2,10.1.0.3`,
 		Args: cli.NoArguments,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			names, err := cli.ParseRegions("--regions", regions)
-			if err != nil {
-				return err
-			}
-			if err := deployment.plan(names, nodes, hosts, ports); err != nil {
-				return cli.Usage(err)
-			}
-			files, err := deployment.files()
-			if err != nil {
-				return err
-			}
-			if err := createFiles(files...); err != nil {
-				return err
-			}
-			_, err = fmt.Fprint(cmd.OutOrStdout(), deployment.nextSteps())
-			return err
-		},
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&deployment.dir, "dir", defaultInitDir, "`folder` to write to")
 	flags.StringVar(&deployment.dataDir, "data-dir", "", "`folder` in which each node makes its data folder (default DIR/data)")
-	flags.StringVar(&regions, "regions", "us-west,eu-central,ap-south", "the regions' `names`")
-	flags.IntVar(&nodes, "nodes", 1, "nodes in each region: 1, or 3 and more")
-	flags.StringSliceVar(&hosts, "hosts", []string{"127.0.0.1"}, "the nodes' `names` or IP addresses")
+	regions := flags.String("regions", "us-west,eu-central,ap-south", "the regions' `names`")
+	nodes := flags.Int("nodes", 1, "nodes in each region: 1, or 3 and more")
+	hosts := flags.StringSlice("hosts", []string{"127.0.0.1"}, "the nodes' `names` or IP addresses")
 	registerFrontFlag(cmd, &deployment.balancerHosts)
 	for i, listener := range initPortFlags {
 		flags.IntSliceVar(&ports[i], listener.flag, []int{listener.port}, "`ports` for "+listener.purpose)
 	}
-	flags.Var(&deployment.validFor, "valid-for", "how long the nodes' certificates and the admin's token are valid")
+	flags.Var(cli.Duration(&deployment.validFor, year), "valid-for", "how long the nodes' certificates and the admin's token are valid")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		names, err := cli.ParseRegions("--regions", *regions)
+		if err != nil {
+			return err
+		}
+		if err := deployment.plan(names, *nodes, *hosts, ports); err != nil {
+			return cli.Usage(err)
+		}
+		files, err := deployment.files()
+		if err != nil {
+			return err
+		}
+		if err := createFiles(files...); err != nil {
+			return err
+		}
+		_, err = fmt.Fprint(cmd.OutOrStdout(), deployment.nextSteps())
+		return err
+	}
 	return cmd
 }
 
@@ -181,11 +178,10 @@ func (r plannedRegion) URLs() config.Region {
 }
 
 func (p *deploymentPlan) files() ([]newFile, error) {
-	validFor := time.Duration(p.validFor)
-	ca, root, caErr := certs.NewAuthority("Geminga CA", max(10*year, validFor))
+	ca, root, caErr := certs.NewAuthority("Geminga CA", max(10*year, p.validFor))
 	signingKey, checkingKey, keyErr := auth.NewKeyPair("ES256")
 	signer, parseErr := auth.ParsePrivateKey(signingKey)
-	token, signErr := signer.Sign(auth.Claims{Role: adminRole, Expires: time.Now().Add(validFor)})
+	token, signErr := signer.Sign(auth.Claims{Role: adminRole, Expires: time.Now().Add(p.validFor)})
 	dataDir, pathErr := filepath.Abs(cmp.Or(p.dataDir, filepath.Join(p.dir, "data")))
 	if err := cmp.Or(caErr, keyErr, parseErr, signErr, pathErr); err != nil {
 		return nil, err
@@ -204,7 +200,7 @@ func (p *deploymentPlan) files() ([]newFile, error) {
 			if n.Host == "localhost" || net.ParseIP(n.Host).IsLoopback() {
 				hosts = append(hosts, "localhost", "127.0.0.1", "::1")
 			}
-			pair, err := ca.Node(region.Name, n.Name, hosts, validFor)
+			pair, err := ca.Node(region.Name, n.Name, hosts, p.validFor)
 			if err != nil {
 				return nil, err
 			}
@@ -244,4 +240,65 @@ Then, as the superuser:
 Keep %s off the nodes: its keys can make any certificate and any token.
 `, path(adminFolder, caFile), path(adminFolder, "token"), first.HTTPS, last.HTTPS, path(authorityFolder))
 	return text.String()
+}
+
+const (
+	privateFileMode fs.FileMode = 0o600
+	publicFileMode  fs.FileMode = 0o644
+)
+
+type newFile struct {
+	path string
+	data []byte
+	mode fs.FileMode
+}
+
+// createFiles writes all the files or none, and replaces nothing. It makes the folders that they need.
+func createFiles(files ...newFile) error {
+	for _, f := range files {
+		if _, err := os.Lstat(f.path); err == nil {
+			return fmt.Errorf("%s exists already, and is not overwritten", f.path)
+		}
+	}
+	for i, f := range files {
+		if err := f.create(); err != nil {
+			for _, made := range files[:i] {
+				_ = os.Remove(made.path)
+			}
+			return err
+		}
+	}
+	return nil
+}
+
+func (f newFile) create() error {
+	if err := os.MkdirAll(filepath.Dir(f.path), 0o700); err != nil {
+		return err
+	}
+	file, err := os.OpenFile(f.path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, f.mode)
+	if err != nil {
+		return err
+	}
+	_, err = file.Write(f.data)
+	if err = cmp.Or(err, file.Sync(), file.Close()); err != nil {
+		return errors.Join(err, os.Remove(f.path))
+	}
+	return nil
+}
+
+// replaceFiles writes every file in full before it puts any in the place of its former self.
+func replaceFiles(files ...newFile) error {
+	drafts := make([]newFile, len(files))
+	for i, f := range files {
+		drafts[i] = newFile{f.path + ".new", f.data, f.mode}
+	}
+	if err := createFiles(drafts...); err != nil {
+		return err
+	}
+	for i, f := range files {
+		if err := os.Rename(drafts[i].path, f.path); err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -11,7 +11,6 @@ import (
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/internal/auth"
-	"github.com/geminga-mq/geminga/internal/config"
 )
 
 func refuseUnknownVerb(cmd *cobra.Command, args []string) error {
@@ -33,92 +32,84 @@ func Tokens() *cobra.Command {
 }
 
 func createSecretCommand() *cobra.Command {
-	var (
-		output  string
-		encoded bool
-	)
 	cmd := &cobra.Command{
 		Use:   "create-secret-key",
 		Short: "Make a secret that both signs and checks tokens (HS256)",
 		Args:  cli.NoArguments,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			secret := auth.NewSecret()
-			if encoded {
-				secret = base64.StdEncoding.AppendEncode(nil, secret)
-			}
-			if output != "" {
-				return createFiles(newFile{output, secret, privateFileMode})
-			}
-			_, err := cmd.OutOrStdout().Write(secret)
-			return err
-		},
 	}
-	cmd.Flags().StringVarP(&output, "output", "o", "", "new `file` for the secret, in place of standard output")
-	cmd.Flags().BoolVarP(&encoded, "base64", "b", false, "write it in base64")
+	output := cmd.Flags().StringP("output", "o", "", "new `file` for the secret, in place of standard output")
+	encoded := cmd.Flags().BoolP("base64", "b", false, "write it in base64")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		secret := auth.NewSecret()
+		if *encoded {
+			secret = base64.StdEncoding.AppendEncode(nil, secret)
+		}
+		if *output != "" {
+			return createFiles(newFile{*output, secret, privateFileMode})
+		}
+		_, err := cmd.OutOrStdout().Write(secret)
+		return err
+	}
 	return cmd
 }
 
 func createKeyPairCommand() *cobra.Command {
-	var algorithm, privateFile, publicFile string
 	cmd := &cobra.Command{
 		Use:   "create-key-pair --output-private-key FILE --output-public-key FILE",
 		Short: "Make a private key that signs tokens, and the public key that checks them",
 		Args:  cli.NoArguments,
-		RunE: func(*cobra.Command, []string) error {
-			if privateFile == "" || publicFile == "" {
-				return cli.Usagef("create-key-pair needs --output-private-key and --output-public-key")
-			}
-			privateKey, publicKey, err := auth.NewKeyPair(algorithm)
-			if err != nil {
-				return cli.Usage(err)
-			}
-			return createFiles(newFile{privateFile, privateKey, privateFileMode}, newFile{publicFile, publicKey, publicFileMode})
-		},
 	}
-	cmd.Flags().StringVarP(&algorithm, "signature-algorithm", "a", "RS256", "`algorithm`: RS256, ES256, ES384, ES512 or EdDSA")
-	cmd.Flags().StringVar(&privateFile, "output-private-key", "", "new `file` for the private key")
-	cmd.Flags().StringVar(&publicFile, "output-public-key", "", "new `file` for the public key")
+	algorithm := cmd.Flags().StringP("signature-algorithm", "a", "RS256", "`algorithm`: RS256, ES256, ES384, ES512 or EdDSA")
+	privateFile := cmd.Flags().String("output-private-key", "", "new `file` for the private key")
+	publicFile := cmd.Flags().String("output-public-key", "", "new `file` for the public key")
+	cmd.RunE = func(*cobra.Command, []string) error {
+		if *privateFile == "" || *publicFile == "" {
+			return cli.Usagef("create-key-pair needs --output-private-key and --output-public-key")
+		}
+		privateKey, publicKey, err := auth.NewKeyPair(*algorithm)
+		if err != nil {
+			return cli.Usage(err)
+		}
+		return createFiles(newFile{*privateFile, privateKey, privateFileMode}, newFile{*publicFile, publicKey, publicFileMode})
+	}
 	return cmd
 }
 
 func createTokenCommand() *cobra.Command {
-	var (
-		claims             auth.Claims
-		secret, privateKey string
-		validFor           config.Duration
-	)
+	var claims auth.Claims
+	var validFor time.Duration
 	cmd := &cobra.Command{
 		Use:   "create --subject ROLE (--secret-key FILE | --private-key FILE)",
 		Short: "Make a token for a role",
 		Args:  cli.NoArguments,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			if err := auth.CheckRole(claims.Role); err != nil {
-				return cli.Usagef("--subject: %w", err)
-			}
-			if cmd.Flags().Changed("expiry-time") {
-				if validFor < config.Duration(time.Second) {
-					return cli.Usagef("--expiry-time must be at least 1s; leave it out for a token that never expires")
-				}
-				claims.Expires = time.Now().Add(time.Duration(validFor))
-			}
-			key, err := chooseKey(secret, "--private-key", privateKey, auth.ParsePrivateKey)
-			if err != nil {
-				return err
-			}
-			token, err := key.Sign(claims)
-			if err == nil {
-				_, err = fmt.Fprintln(cmd.OutOrStdout(), token)
-			}
-			return err
-		},
 	}
 	flags := cmd.Flags()
 	flags.StringVarP(&claims.Role, "subject", "s", "", "the `role`")
-	flags.VarP(&validFor, "expiry-time", "e", "how long it is valid, such as 12h, 30d or 1y (default for ever)")
+	flags.VarP(cli.Duration(&validFor, 0), "expiry-time", "e", "how long it is valid, such as 12h, 30d or 1y (default for ever)")
 	flags.StringVar(&claims.Issuer, "issuer", "", "its iss `claim`")
 	flags.StringVar(&claims.Audience, "audience", "", "its aud `claim`")
-	flags.StringVar(&secret, "secret-key", "", "`file` of the secret")
-	flags.StringVar(&privateKey, "private-key", "", "`file` of the private key")
+	secret := flags.String("secret-key", "", "`file` of the secret")
+	privateKey := flags.String("private-key", "", "`file` of the private key")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if err := auth.CheckRole(claims.Role); err != nil {
+			return cli.Usagef("--subject: %w", err)
+		}
+		if cmd.Flags().Changed("expiry-time") {
+			if validFor < time.Second {
+				return cli.Usagef("--expiry-time must be at least 1s; leave it out for a token that never expires")
+			}
+			claims.Expires = time.Now().Add(validFor)
+		}
+		key, err := chooseKey(*secret, "--private-key", *privateKey, auth.ParsePrivateKey)
+		if err != nil {
+			return err
+		}
+		token, err := key.Sign(claims)
+		if err == nil {
+			_, err = fmt.Fprintln(cmd.OutOrStdout(), token)
+		}
+		return err
+	}
 	return cmd
 }
 

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
-	"strconv"
+	"slices"
 	"strings"
 
 	"github.com/coreos/go-systemd/v22/daemon"
@@ -18,56 +18,47 @@ import (
 	"github.com/geminga-mq/geminga/internal/logs"
 )
 
-// settingFlags are the flags with which serve and standalone lay settings over a file.
-type settingFlags struct {
-	file string
-	sets []string
+// shortFlags are the flags that stand for one setting.
+var shortFlags = []config.Flag{
+	{Name: "--dir", Key: "dataDir"}, {Name: "--region", Key: "region"}, {Name: "--node", Key: "node"},
+	{Name: "--insecure", Key: "insecure"}, {Name: "--log-level", Key: "log.level"},
+	{Name: "--pulsar-port", Key: "listen.pulsar", Port: true}, {Name: "--http-port", Key: "listen.http", Port: true},
 }
 
-// shortFlags pairs each flag that stands for one setting with its key.
-var shortFlags = [][2]string{{"dir", "dataDir"}, {"region", "region"}, {"node", "node"}, {"insecure", "insecure"}, {"log-level", "log.level"}}
-
-func (f *settingFlags) register(cmd *cobra.Command, defaultDir string) {
+// nodeCommand has a command run a node, whose settings are laid over base.
+func nodeCommand(base config.Config, cmd *cobra.Command) *cobra.Command {
 	flags := cmd.Flags()
-	flags.StringVarP(&f.file, "config", "c", "", "YAML `file` of settings")
-	flags.StringArrayVar(&f.sets, "set", nil, "any setting, as `key=value`; may be repeated")
-	flags.String("dir", defaultDir, "data `folder`")
+	file := flags.StringP("config", "c", "", "YAML `file` of settings")
+	sets := flags.StringArray("set", nil, "any setting, as `key=value`; may be repeated")
+	flags.String("dir", base.DataDir, "data `folder`")
 	flags.Bool("insecure", false, "allow listeners off loopback, although they lack authentication or TLS")
 	flags.String("log-level", "info", "`level`: debug, info, warn or error")
-}
-
-func (f *settingFlags) sources(cmd *cobra.Command) (config.Sources, error) {
-	sources := config.Sources{File: f.file, Environment: os.Environ()}
-	for _, set := range f.sets {
-		key, value, ok := strings.Cut(set, "=")
-		if !ok {
-			return sources, cli.Usagef("--set takes key=value, not %q", set)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		sources := config.Sources{File: *file, Environment: os.Environ()}
+		for _, set := range *sets {
+			key, value, ok := strings.Cut(set, "=")
+			if !ok {
+				return cli.Usagef("--set takes key=value, not %q", set)
+			}
+			sources.Flags = append(sources.Flags, config.Flag{Name: "--set", Key: key, Value: value})
 		}
-		sources.Flags = append(sources.Flags, config.Flag{Name: "--set", Key: key, Value: value})
-	}
-	for _, pair := range shortFlags {
-		if flag := cmd.Flags().Lookup(pair[0]); flag != nil && flag.Changed {
-			sources.Flags = append(sources.Flags, config.Flag{Name: "--" + flag.Name, Key: pair[1], Value: flag.Value.String()})
+		for _, short := range shortFlags {
+			if flag := flags.Lookup(strings.TrimPrefix(short.Name, "--")); flag != nil && flag.Changed {
+				short.Value = flag.Value.String()
+				sources.Flags = append(sources.Flags, short)
+			}
 		}
-	}
-	return sources, nil
-}
-
-// loadConfig tells a wrong flag, which is wrong usage, from a wrong file or variable.
-func loadConfig(base config.Config, sources config.Sources) (config.Config, error) {
-	cfg, err := config.Load(base, sources)
-	for _, flag := range sources.Flags {
-		if err != nil && strings.HasPrefix(err.Error(), flag.Name+":") {
-			return cfg, cli.Usage(err)
+		if base.Region == "" && *file == "" && len(sources.Flags) == 0 && os.Getenv("GEMINGA_REGION") == "" {
+			return cli.Usagef("serve needs --config FILE; `geminga standalone` runs a node without one")
 		}
+		return runNode(cmd, base, sources)
 	}
-	return cfg, err
+	return cmd
 }
 
 // Serve returns `geminga serve`.
 func Serve() *cobra.Command {
-	var settings settingFlags
-	cmd := &cobra.Command{
+	cmd := nodeCommand(config.Default(), &cobra.Command{
 		Use:   "serve --config FILE",
 		Short: "Run one node of a deployment",
 		Long: `Run one node of a deployment, until interrupted.
@@ -77,22 +68,7 @@ Settings come from the file, then from GEMINGA_* variables, then from flags.`,
   geminga serve --config configs/three-nodes.yaml --node us-west-2 --dir /var/lib/geminga
   GEMINGA_LOG_FORMAT=json geminga serve --config node.yaml --set storage.cacheSize=1GiB`,
 		Args: cli.NoArguments,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			sources, err := settings.sources(cmd)
-			if err != nil {
-				return err
-			}
-			if sources.File == "" && len(sources.Flags) == 0 && os.Getenv("GEMINGA_REGION") == "" {
-				return cli.Usagef("serve needs --config FILE; `geminga standalone` runs a node without one")
-			}
-			cfg, err := loadConfig(config.Default(), sources)
-			if err != nil {
-				return err
-			}
-			return runNode(cmd, cfg)
-		},
-	}
-	settings.register(cmd, "")
+	})
 	cmd.Flags().String("region", "", "the region's `name`")
 	cmd.Flags().String("node", "", "the node's `name`")
 	return cmd
@@ -100,12 +76,7 @@ Settings come from the file, then from GEMINGA_* variables, then from flags.`,
 
 // Standalone returns `geminga standalone`.
 func Standalone() *cobra.Command {
-	var (
-		settings             settingFlags
-		pulsarPort, httpPort int
-	)
-	base := config.Standalone()
-	cmd := &cobra.Command{
+	cmd := nodeCommand(config.Standalone(), &cobra.Command{
 		Use:   "standalone",
 		Short: "Run a single node",
 		Long: `Run a single node, in the region "standalone" with the namespaces public/default and sample/standalone/ns1,
@@ -113,38 +84,26 @@ until interrupted.`,
 		Example: `  geminga standalone
   geminga standalone --dir /tmp/trial --pulsar-port 0 --http-port 0`,
 		Args: cli.NoArguments,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			sources, err := settings.sources(cmd)
-			if err != nil {
-				return err
-			}
-			for _, listener := range []struct {
-				name string
-				port int
-			}{{"pulsar", pulsarPort}, {"http", httpPort}} {
-				if flag := listener.name + "-port"; cmd.Flags().Changed(flag) {
-					sources.Flags = append(sources.Flags, config.Flag{Name: "--" + flag, Key: "listen." + listener.name, Value: strconv.Itoa(listener.port), Port: true})
-				}
-			}
-			cfg, err := loadConfig(base, sources)
-			if err != nil {
-				return err
-			}
-			return runNode(cmd, cfg)
-		},
-	}
-	settings.register(cmd, base.DataDir)
-	cmd.Flags().IntVar(&pulsarPort, "pulsar-port", 6650, "`port` for clients; 0 picks a free one")
-	cmd.Flags().IntVar(&httpPort, "http-port", 8080, "`port` for the admin API and metrics; 0 picks a free one")
+	})
+	cmd.Flags().Int("pulsar-port", 6650, "`port` for clients; 0 picks a free one")
+	cmd.Flags().Int("http-port", 8080, "`port` for the admin API and metrics; 0 picks a free one")
 	return cmd
 }
 
-func runNode(cmd *cobra.Command, cfg config.Config) error {
+func runNode(cmd *cobra.Command, base config.Config, sources config.Sources) error {
+	cfg, err := config.Load(base, sources)
+	if err != nil {
+		// A wrong flag is wrong usage, and a wrong file or variable is not.
+		if slices.ContainsFunc(sources.Flags, func(flag config.Flag) bool { return strings.HasPrefix(err.Error(), flag.Name+":") }) {
+			return cli.Usage(err)
+		}
+		return err
+	}
 	var level slog.Level
 	_ = level.UnmarshalText([]byte(cfg.Log.Level)) // checked when loaded
 	logger, flush := logs.New(cmd.ErrOrStderr(), level, cfg.Log.Format == "json")
 	logs.Capture(logger)
-	err := serveNode(cmd, cfg, logger)
+	err = serveNode(cmd, cfg, logger)
 	flush()
 	if err != nil && cfg.Log.Format == "json" {
 		logger.Error("the node has failed", "error", err)

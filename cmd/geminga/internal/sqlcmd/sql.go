@@ -6,6 +6,11 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode"
 
 	"github.com/spf13/cobra"
 
@@ -19,11 +24,6 @@ const maxQuery = 1 << 20
 
 // Command returns `geminga sql`.
 func Command() *cobra.Command {
-	var (
-		s             nodeclient.Client
-		asJSON, asCSV bool
-		littleEndian  bool
-	)
 	cmd := &cobra.Command{
 		Use:   "sql QUERY",
 		Short: "Query topics with SQL",
@@ -35,35 +35,35 @@ A QUERY of - is read from standard input. The tables are:
   __admin_changes                     time, changed_by, region, tenant, namespace, policy, action, value`,
 		Example: `  geminga sql 'SELECT origin, count(*) FROM "public/global/orders" GROUP BY origin'
   geminga sql --csv 'SELECT time, changed_by, region, topic, policy, value FROM "acme/shop/__change_events"'`,
-		RunE: func(cmd *cobra.Command, args []string) error {
-			text, err := queryArgument(cmd, args)
-			if err != nil {
-				return err
-			}
-			out := bufio.NewWriter(cmd.OutOrStdout())
-			var results resultWriter = &tableResults{table: cli.NewColumns(out)}
-			switch {
-			case asJSON && asCSV:
-				return cli.Usagef("give only one of --json and --csv")
-			case asJSON:
-				results = &jsonResults{out: out}
-			case asCSV:
-				results = csvResults{out}
-			}
-			// SQLite cannot be interrupted between two rows of a result. Its files have no names, so they end with the program.
-			_, err = cli.Await(cmd.Context(), func() (any, error) {
-				if err := runQuery(cmd.Context(), &s, text, littleEndian, results, cmd.ErrOrStderr()); err != nil {
-					return nil, err
-				}
-				return nil, out.Flush()
-			})
-			return err
-		},
 	}
-	s.RegisterAdmin(cmd)
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print a JSON array, with an object for each row")
-	cmd.Flags().BoolVar(&asCSV, "csv", false, "print CSV")
-	cmd.Flags().BoolVar(&littleEndian, "little-endian", false, "read INT16, INT32 and INT64 values as Pulsar's Go client writes them")
+	s := nodeclient.NewAdmin(cmd)
+	asJSON := cmd.Flags().Bool("json", false, "print a JSON array, with an object for each row")
+	asCSV := cmd.Flags().Bool("csv", false, "print CSV")
+	littleEndian := cmd.Flags().Bool("little-endian", false, "read INT16, INT32 and INT64 values as Pulsar's Go client writes them")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		text, err := queryArgument(cmd, args)
+		if err != nil {
+			return err
+		}
+		out := bufio.NewWriter(cmd.OutOrStdout())
+		var results resultWriter = &tableResults{table: cli.NewColumns(out)}
+		switch {
+		case *asJSON && *asCSV:
+			return cli.Usagef("give only one of --json and --csv")
+		case *asJSON:
+			results = &jsonResults{out: out}
+		case *asCSV:
+			results = csvResults{out}
+		}
+		// SQLite cannot be interrupted between two rows of a result. Its files have no names, so they end with the program.
+		_, err = cli.Await(cmd.Context(), func() (any, error) {
+			if err := runQuery(cmd.Context(), s, text, *littleEndian, results, cmd.ErrOrStderr()); err != nil {
+				return nil, err
+			}
+			return nil, out.Flush()
+		})
+		return err
+	}
 	return cmd
 }
 
@@ -95,15 +95,7 @@ func runQuery(ctx context.Context, s *nodeclient.Client, text string, littleEndi
 	}
 	progress := cli.NewProgress(notices)
 	defer progress.End()
-	region := tables.Region{
-		Node:         s,
-		LittleEndian: littleEndian,
-		Progress:     progress.Show,
-		Notice: func(text string) {
-			progress.End()
-			fmt.Fprintln(notices, cli.Printable(text))
-		},
-	}
+	region := tables.Region{Node: s, LittleEndian: littleEndian, Progress: progress}
 	// Every table's end is fixed before any is read.
 	readers := make([]tables.Reader, len(q.Tables()))
 	for i, name := range q.Tables() {
@@ -123,3 +115,161 @@ func runQuery(ctx context.Context, s *nodeclient.Client, text string, littleEndi
 	}
 	return results.end()
 }
+
+// resultWriter prints the result of a query. A cell is nil, an int64, a float64, a string or a []byte.
+type resultWriter interface {
+	begin(columns []string) error
+	row(cells []any) error
+	end() error
+}
+
+// cellText writes bytes as SQL does.
+func cellText(cell any) string {
+	switch cell := cell.(type) {
+	case nil:
+		return "NULL"
+	case []byte:
+		return fmt.Sprintf("x'%x'", cell)
+	case float64:
+		if size := math.Abs(cell); size >= 1e-6 && size < 1e21 {
+			return strconv.FormatFloat(cell, 'f', -1, 64)
+		}
+	}
+	return fmt.Sprint(cell)
+}
+
+func cellsOf(names []string) []any {
+	cells := make([]any, len(names))
+	for i, name := range names {
+		cells[i] = name
+	}
+	return cells
+}
+
+// Rows are lined up in blocks, so that a result need not fit in memory.
+const alignedRows, alignedBytes = 1000, 4 << 20
+
+type tableResults struct {
+	table       cli.Columns
+	rows, bytes int
+}
+
+func (t *tableResults) begin(names []string) error { return t.row(cellsOf(names)) }
+func (t *tableResults) end() error                 { return t.table.Flush() }
+
+func (t *tableResults) row(cells []any) error {
+	texts := make([]any, len(cells))
+	for i, cell := range cells {
+		text := cellText(cell)
+		texts[i] = text
+		t.bytes += len(text)
+	}
+	t.table.Add(texts...)
+	t.rows++
+	if t.rows <= alignedRows && t.bytes < alignedBytes {
+		return nil
+	}
+	t.rows, t.bytes = 0, 0
+	return t.table.Flush()
+}
+
+type jsonResults struct {
+	out  io.Writer
+	keys []string
+	rows int
+}
+
+// begin numbers the columns that share a name, as those of a join do, since a reader would keep only one.
+func (j *jsonResults) begin(names []string) error {
+	for _, name := range names {
+		key, _ := cli.PrintableJSON(name, "") // a string always encodes
+		for n := 2; slices.Contains(j.keys, key); n++ {
+			key, _ = cli.PrintableJSON(fmt.Sprint(name, ":", n), "")
+		}
+		j.keys = append(j.keys, key)
+	}
+	_, err := io.WriteString(j.out, "[")
+	return err
+}
+
+func (j *jsonResults) row(cells []any) error {
+	fields := make([]string, len(cells))
+	for i, cell := range cells {
+		if number, ok := cell.(float64); ok && math.IsInf(number, 0) {
+			cell = cellText(cell)
+		}
+		text, err := cli.PrintableJSON(cell, "")
+		if err != nil {
+			return err
+		}
+		fields[i] = j.keys[i] + ":" + text
+	}
+	separator := ",\n"
+	j.rows++
+	if j.rows == 1 {
+		separator = "\n"
+	}
+	_, err := io.WriteString(j.out, separator+"{"+strings.Join(fields, ",")+"}")
+	return err
+}
+
+func (j *jsonResults) end() error {
+	_, err := io.WriteString(j.out, "\n]\n")
+	return err
+}
+
+type csvResults struct{ out io.Writer }
+
+func (c csvResults) begin(names []string) error { return c.row(cellsOf(names)) }
+func (csvResults) end() error                   { return nil }
+
+// row quotes all text, which tells an empty one from NULL.
+func (c csvResults) row(cells []any) error {
+	fields := make([]string, len(cells))
+	for i, cell := range cells {
+		number, _ := cell.(float64)
+		if _, isText := cell.(string); isText || math.IsInf(number, 0) {
+			fields[i] = `"` + strings.ReplaceAll(escapeFormula(escapeFormulasAfterSeparators(cli.Printable(cellText(cell), '\n', '\t'))), `"`, `""`) + `"`
+		} else if cell != nil {
+			fields[i] = cellText(cell)
+		}
+	}
+	line := strings.Join(fields, ",")
+	if line == "" {
+		line = `""` // readers skip an empty line
+	}
+	_, err := io.WriteString(c.out, line+"\n")
+	return err
+}
+
+const formulaStarts = "=+-@＝＋－＠"
+
+// escapeFormula puts an apostrophe before text that a spreadsheet would take for a formula, perhaps after trimming it.
+func escapeFormula(text string) string {
+	for i, r := range text {
+		if strings.ContainsRune(formulaStarts, r) || i == 0 && (r == '\t' || r == '\n') {
+			return "'" + text
+		}
+		if !isBlank(r) {
+			break
+		}
+	}
+	return text
+}
+
+// escapeFormulasAfterSeparators does the same after each semicolon, tab and line end. A spreadsheet that is set to another separator,
+// as it is wherever the comma marks decimals, misses the quotes and starts a cell there.
+func escapeFormulasAfterSeparators(text string) string {
+	var out strings.Builder
+	starting := false
+	for _, r := range text {
+		if starting && strings.ContainsRune(formulaStarts, r) {
+			out.WriteByte('\'')
+		}
+		out.WriteRune(r)
+		starting = r == ';' || r == '\t' || r == '\n' || starting && (r == '"' || isBlank(r))
+	}
+	return out.String()
+}
+
+func isBlank(r rune) bool { return unicode.IsSpace(r) || unicode.Is(unicode.Cf, r) }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"golang.org/x/sync/errgroup"
 
@@ -48,7 +49,7 @@ type scan struct {
 }
 
 func entriesRoute(topic names.Topic, from, end int64) string {
-	return fmt.Sprintf("admin/v2/persistent/%s/%s/entries?from=%d&end=%d", topic.Namespace.Path(), names.Escape(topic.Local), from, end)
+	return fmt.Sprintf("admin/v2/%s/entries?from=%d&end=%d", topic.Path(), from, end)
 }
 
 func (r Region) openScan(ctx context.Context, topic names.Topic) (*scan, error) {
@@ -91,13 +92,13 @@ func (s *scan) each(ctx context.Context, visit func(*message) error) error {
 			}
 			trimmed = trimmed || p.First > next
 			passed, next = passed+min(p.Next, bounds.End)-next, p.Next
-			s.region.Progress("Reading %s: %d%%, %d messages", s.topic.Local, 100*passed/total, messages)
+			s.region.Progress.Show("Reading %s: %d%%, %d messages", s.topic.Local, 100*passed/total, messages)
 		}
 		if trimmed {
-			s.region.Notice(fmt.Sprintf("Some messages of %s were trimmed before they could be read.", log))
+			s.region.Progress.Notice("Some messages of %s were trimmed before they could be read.", log)
 		}
 		if unfinished := chunks.unfinished(); unfinished > 0 {
-			s.region.Notice(fmt.Sprintf("Chunked messages of %s that are left out, since not all their chunks are there: %d.", log, unfinished))
+			s.region.Progress.Notice("Chunked messages of %s that are left out, since not all their chunks are there: %d.", log, unfinished)
 		}
 	}
 	return nil
@@ -143,3 +144,62 @@ func visitEntry(ctx context.Context, log names.Topic, e entry, chunks *assembler
 	}
 	return nil
 }
+
+// The bounds on the messages whose chunks are held at one time.
+const (
+	maxAssembling      = 1000
+	maxAssemblingBytes = 256 << 20
+)
+
+// assembler joins the chunks of one log's messages.
+type assembler struct {
+	open      []*assembly // oldest first
+	bytes     int
+	abandoned int
+}
+
+type assembly struct {
+	key     string
+	payload []byte
+	next    int // the chunk that is due
+}
+
+// add returns a message's entry once it is given the last chunk. A chunk that was sent twice counts once.
+func (a *assembler) add(h *batch.Header) (stored []byte, err error) {
+	key := string(h.Producer) + "/" + string(h.ChunkOf)
+	i := slices.IndexFunc(a.open, func(m *assembly) bool { return m.key == key })
+	if i < 0 {
+		i = len(a.open)
+		a.open = append(a.open, &assembly{key: key})
+	}
+	m := a.open[i]
+	if h.Chunk == 0 { // perhaps once more, from a producer that has started again
+		a.bytes -= len(m.payload)
+		m.payload = nil
+		m.next = 0
+	}
+	if h.Chunk == m.next {
+		a.bytes += len(h.Payload)
+		m.payload = append(m.payload, h.Payload...)
+		m.next++
+	}
+	switch {
+	case m.next == h.Chunks:
+		a.remove(i)
+		return h.Unchunk(m.payload), nil
+	case len(m.payload) > maxAssemblingBytes:
+		a.remove(i)
+		return nil, fmt.Errorf("its chunks have more than %d bytes", maxAssemblingBytes)
+	}
+	for ; len(a.open) > maxAssembling || a.bytes > maxAssemblingBytes; a.abandoned++ {
+		a.remove(0)
+	}
+	return nil, nil
+}
+
+func (a *assembler) remove(i int) {
+	a.bytes -= len(a.open[i].payload)
+	a.open = slices.Delete(a.open, i, i+1)
+}
+
+func (a *assembler) unfinished() int { return a.abandoned + len(a.open) }

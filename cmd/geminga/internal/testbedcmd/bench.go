@@ -13,12 +13,12 @@ import (
 	"text/tabwriter"
 	"time"
 
+	"github.com/apache/pulsar-client-go/pulsar/log"
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
-	"github.com/geminga-mq/geminga/internal/config"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/testbed"
 )
@@ -32,17 +32,16 @@ var benchRuns = []string{"publish", "consume", "end-to-end", "cross-region"}
 
 // bench is one use of the command.
 type bench struct {
-	node, remote                 nodeclient.Client
-	run, namespace, toURL        string
-	topics                       int
-	duration, warmUp, batchDelay config.Duration
-	asJSON                       bool
-	workload                     testbed.Workload
+	node, remote          *nodeclient.Client
+	run, namespace, toURL string
+	topics                int
+	asJSON                bool
+	workload              testbed.Workload
 }
 
 // Bench returns `geminga bench`.
 func Bench() *cobra.Command {
-	b := &bench{duration: config.Duration(10 * time.Second), warmUp: config.Duration(time.Second)}
+	var b bench
 	cmd := &cobra.Command{
 		Use:   "bench " + strings.Join(benchRuns, "|"),
 		Short: "Measure throughput and latency with the stock client",
@@ -69,17 +68,17 @@ It makes topics of its own and deletes them afterwards, which needs an admin of 
 			return b.execute(cmd.Context(), namespace, cmd.OutOrStdout())
 		},
 	}
-	b.node.RegisterAdmin(cmd)
+	b.node = nodeclient.NewAdmin(cmd)
 	flags := cmd.Flags()
 	flags.StringVar(&b.namespace, "namespace", "", "the `TENANT/NAMESPACE` for its topics (default public/default, or public/global for cross-region)")
 	flags.StringVar(&b.toURL, "to-url", "", "for cross-region, the http(s):// `address` of a node in the consumer's region")
 	flags.IntVar(&b.topics, "topics", 1, "how many topics share the load")
 	flags.IntVar(&b.workload.Size, "size", 1024, "`bytes` in each message")
 	flags.Float64Var(&b.workload.Rate, "rate", 0, "`messages` a second, over all topics (default: as fast as possible)")
-	flags.Var(&b.duration, "duration", "how long to publish")
+	flags.Var(cli.Duration(&b.workload.Duration, 10*time.Second), "duration", "how long to publish")
 	flags.Int64VarP(&b.workload.Count, "count", "n", 0, "publish this many `messages`, in place of --duration")
-	flags.Var(&b.warmUp, "warm-up", "how long to publish before measuring")
-	flags.Var(&b.batchDelay, "batch-delay", "how long a batch may wait to fill; 0s turns batching off (default 10ms, or 1ms with --rate)")
+	flags.Var(cli.Duration(&b.workload.WarmUp, time.Second), "warm-up", "how long to publish before measuring")
+	flags.Var(cli.Duration(&b.workload.BatchDelay, 0), "batch-delay", "how long a batch may wait to fill; 0s turns batching off (default 10ms, or 1ms with --rate)")
 	flags.Lookup("batch-delay").DefValue = ""
 	flags.BoolVar(&b.workload.OneAtATime, "one-at-a-time", false, "wait for each receipt before the next message")
 	flags.BoolVar(&b.asJSON, "json", false, "print the result as JSON")
@@ -101,18 +100,15 @@ func (b *bench) parse(cmd *cobra.Command, args []string) (namespace names.Namesp
 		return namespace, cli.Usagef("--count and --duration contradict each other")
 	case given("count") && w.Count < 1:
 		return namespace, cli.Usagef("--count must be more than 0")
-	case w.OneAtATime && b.batchDelay > 0:
+	case w.OneAtATime && w.BatchDelay > 0:
 		return namespace, cli.Usagef("--one-at-a-time and --batch-delay contradict each other")
 	case b.run == "consume" && (given("rate") || given("warm-up") || w.OneAtATime):
 		return namespace, cli.Usagef("consume reads a backlog as fast as it can, so it takes no --rate, --warm-up or --one-at-a-time; try end-to-end")
 	case b.topics < 1 || b.topics > maxBenchTopics:
 		return namespace, cli.Usagef("--topics must be from 1 to %d", maxBenchTopics)
 	}
-	w.Duration = time.Duration(b.duration)
-	w.WarmUp = time.Duration(b.warmUp)
-	w.BatchDelay = time.Duration(b.batchDelay)
 	w.Backlog = b.run == "consume"
-	w.Timeout = time.Duration(b.node.Timeout)
+	w.Timeout = b.node.Timeout
 	w.Progress = cmd.ErrOrStderr()
 	if !given("batch-delay") && !w.OneAtATime {
 		w.BatchDelay = 10 * time.Millisecond
@@ -126,10 +122,11 @@ func (b *bench) parse(cmd *cobra.Command, args []string) (namespace names.Namesp
 	if remote {
 		usual = "public/global"
 	}
-	if namespace, err = names.ParseNamespace(cmp.Or(b.namespace, usual)); err != nil {
+	namespace, err = names.ParseNamespace(cmp.Or(b.namespace, usual))
+	if err != nil {
 		return namespace, cli.Usage(err)
 	}
-	b.remote = b.node
+	b.remote = new(*b.node)
 	b.remote.URL = b.toURL
 	return namespace, w.Check()
 }
@@ -146,15 +143,15 @@ func (b *bench) execute(ctx context.Context, namespace names.Namespace, out io.W
 		return err
 	}
 	if b.toURL != "" {
-		if err := b.checkRemoteRegion(ctx); err != nil {
+		if err := b.checkRemoteRegion(ctx, namespace); err != nil {
 			return err
 		}
 	}
 
-	made, err := callEach(ctx, &b.node, http.MethodPut, routes, "", nil)
+	made, err := callEach(ctx, b.node, http.MethodPut, routes, "", nil)
 	defer func() {
 		// This runs after an interrupt too. A delete reaches the other regions by itself.
-		if _, left := callEach(context.WithoutCancel(ctx), &b.node, http.MethodDelete, made, "?force=true", nil); left != nil {
+		if _, left := callEach(context.WithoutCancel(ctx), b.node, http.MethodDelete, made, "?force=true", nil); left != nil {
 			err = errors.Join(err, fmt.Errorf("the topics %s/%s-* may be left; delete them with --force: %w", namespace, prefix, left))
 		}
 	}()
@@ -173,7 +170,7 @@ func (b *bench) execute(ctx context.Context, namespace names.Namespace, out io.W
 }
 
 // checkRemoteRegion refuses a pair of addresses between which nothing would cross a link.
-func (b *bench) checkRemoteRegion(ctx context.Context) error {
+func (b *bench) checkRemoteRegion(ctx context.Context, namespace names.Namespace) error {
 	if err := b.remote.ProbeAdmin(ctx); err != nil {
 		return fmt.Errorf("--to-url: %w", err)
 	}
@@ -186,7 +183,7 @@ func (b *bench) checkRemoteRegion(ctx context.Context) error {
 	case near:
 		return cli.Usagef("--url and --to-url are both in %s; name a node of another region", far)
 	default:
-		return b.node.CheckRegions(ctx, b.workload.Topics[0], []string{far})
+		return b.node.CheckRegions(ctx, namespace, []string{far})
 	}
 }
 
@@ -211,7 +208,7 @@ func callEach(ctx context.Context, s *nodeclient.Client, method string, routes [
 
 func (b *bench) measure(ctx context.Context, routes []string) (result testbed.Measurement, err error) {
 	w := b.workload
-	w.From, err = b.node.Connect(ctx)
+	w.From, err = b.node.Connect(ctx, log.DefaultNopLogger())
 	if err != nil {
 		return result, err
 	}
@@ -219,17 +216,17 @@ func (b *bench) measure(ctx context.Context, routes []string) (result testbed.Me
 	if b.run == "publish" {
 		// With no subscription, a long run would fill the disks and have other topics' messages evicted.
 		nothing := map[string]int{"retentionTimeInMinutes": 0, "retentionSizeInMB": 0}
-		if _, err := callEach(ctx, &b.node, http.MethodPost, routes, "/retention?isGlobal=true", nothing); err != nil {
+		if _, err := callEach(ctx, b.node, http.MethodPost, routes, "/retention?isGlobal=true", nothing); err != nil {
 			return result, fmt.Errorf("cannot set the topics' retention: %w", err)
 		}
 	} else {
-		consumers := &b.node
+		consumers := b.node
 		if b.toURL != "" {
 			// The namespace may not let a consumer create its topic. If it is there already, so much the better.
-			consumers = &b.remote
+			consumers = b.remote
 			_, _ = callEach(ctx, consumers, http.MethodPut, routes, "", nil)
 		}
-		w.To, err = consumers.Connect(ctx)
+		w.To, err = consumers.Connect(ctx, log.DefaultNopLogger())
 		if err != nil {
 			return result, err
 		}
