@@ -20,7 +20,6 @@ const (
 	maxConflictBytes = 256 << 10
 )
 
-// ConflictKind says what became of a change.
 type ConflictKind string
 
 const (
@@ -45,7 +44,6 @@ type Conflict struct {
 	FoundAt time.Time `json:"foundAt,omitzero"`
 }
 
-// ConflictValue is one side of a conflict.
 type ConflictValue struct {
 	Value  string    `json:"value,omitempty"` // JSON, cut short if it is long
 	Region string    `json:"region,omitempty"`

@@ -85,7 +85,6 @@ func (f Failover) RegionsRedirectedTo(region string) []string {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(f.Redirects)), func(from string) bool { return f.Home(from) != region })
 }
 
-// requireNoOtherMove refuses a move while another is unfinished.
 func (f Failover) requireNoOtherMove(name names.Namespace, m Move) error {
 	other := cmp.Or(f.UnfinishedMove(), &m)
 	return require(*other == m, "namespace %s is being moved from %s to %s: finish or undo that first", name, other.From, other.To)
@@ -244,7 +243,6 @@ func (fs *Failovers) change(ctx context.Context, name names.Namespace, change fu
 	})
 }
 
-// MoveStage says how far a move has come.
 type MoveStage string
 
 // Clients wait only while they are being handed over. The last two stages are ends.

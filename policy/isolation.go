@@ -140,7 +140,6 @@ func (b BookieAffinity) check() error {
 		require(strings.Trim(b.Primary, ", ") != "", `bookkeeperAffinityGroupPrimary must name bookies, as in "ssd-.*" or "n1,n2,n3"`))
 }
 
-// List returns a region's isolation policies by name.
 func (ip *IsolationPolicies) List(region string) map[string]IsolationPolicy {
 	r, _ := ip.store.find(regionPath(region))
 	return fieldsUnder[IsolationPolicy](r, isolationPrefix)

@@ -73,7 +73,6 @@ func (ns *Namespaces) Names(tenant string) (found []names.Namespace) {
 	return found
 }
 
-// Get returns the namespace of that name.
 func (ns *Namespaces) Get(name names.Namespace) (Namespace, bool) {
 	r, err := ns.store.find(namespacePath(name))
 	if err != nil {
@@ -172,12 +171,10 @@ func (ns *Namespaces) Delete(ctx context.Context, name names.Namespace) error {
 	})
 }
 
-// SetReplication replaces a namespace's replication list.
 func (ns *Namespaces) SetReplication(ctx context.Context, name names.Namespace, regions []string) error {
 	return ns.setRegionList(ctx, name, "replication", regions)
 }
 
-// SetRegions replaces the list of regions that serve a namespace.
 func (ns *Namespaces) SetRegions(ctx context.Context, name names.Namespace, regions []string) error {
 	return ns.setRegionList(ctx, name, "regions", regions)
 }

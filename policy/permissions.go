@@ -193,7 +193,6 @@ func (ps *Permissions) RevokeSubscription(ctx context.Context, namespace names.N
 	return ps.changeGrants(ctx, namespacePath(namespace), g, func(record.Record) fields { return fields{subscriberField(subscription, role): nil} })
 }
 
-// SetPrefixedSubscriptions sets [Grants.Prefixed].
 func (ps *Permissions) SetPrefixedSubscriptions(ctx context.Context, namespace names.Namespace, on bool) error {
 	return ps.changeGrants(ctx, namespacePath(namespace), Grants{}, func(record.Record) fields { return fields{prefixedField: on} })
 }

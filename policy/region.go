@@ -49,7 +49,6 @@ type Regions struct{ store *store }
 // Names returns the names of all regions, this one included, sorted.
 func (rs *Regions) Names() []string { return rs.store.Children(nil, regionPrefix) }
 
-// Get returns the region of that name.
 func (rs *Regions) Get(name string) (Region, bool) {
 	r, err := rs.store.find(regionPath(name))
 	if err != nil {
@@ -66,7 +65,6 @@ func (rs *Regions) Get(name string) (Region, bool) {
 	}, true
 }
 
-// Create adds a region.
 func (rs *Regions) Create(ctx context.Context, region Region) error {
 	if err := region.check(); err != nil {
 		return err

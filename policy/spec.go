@@ -112,7 +112,6 @@ type Param struct {
 // Unit is the form in which the server takes a parameter. The command converts sizes and times to it.
 type Unit int
 
-// The units.
 const (
 	Count Unit = iota
 	Decimal

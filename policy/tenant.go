@@ -16,7 +16,6 @@ import (
 
 const issuerField = "issuer"
 
-// TenantLimit names one of a tenant's limits.
 type TenantLimit string
 
 // The limits, and the units that they are set in.
@@ -53,7 +52,6 @@ type Tenants struct {
 // Names returns the names of all tenants, sorted.
 func (ts *Tenants) Names() []string { return ts.store.Children(nil, tenantPrefix) }
 
-// Get returns the tenant of that name.
 func (ts *Tenants) Get(name string) (Tenant, bool) {
 	r, err := ts.store.find(tenantPath(name))
 	if err != nil {
@@ -80,7 +78,6 @@ func (ts *Tenants) check(t Tenant) error {
 	return cmp.Or(err, checkStringList("admin roles", t.AdminRoles))
 }
 
-// Create adds a tenant.
 func (ts *Tenants) Create(ctx context.Context, t Tenant) error {
 	return ts.store.create(ctx, tenantPath(t.Name), t.fields(), func() error { return ts.check(t) })
 }

@@ -228,7 +228,6 @@ type AutoFailover struct {
 	AfterSeconds int `json:"afterSeconds"`
 }
 
-// After returns how long the home may be silent.
 func (p AutoFailover) After() time.Duration { return time.Duration(p.AfterSeconds) * time.Second }
 
 // check validates the policy by itself, without reading the catalog.

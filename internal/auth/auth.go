@@ -25,7 +25,6 @@ import (
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
-// reloadEvery is how often files are looked at for changes.
 const reloadEvery = time.Second
 
 // The methods of authentication, as Pulsar's clients name them.
@@ -42,7 +41,6 @@ var (
 	ErrUnavailable = errors.New("credentials cannot be checked just now")
 )
 
-// Credentials are what a caller presents.
 type Credentials struct {
 	Method string // empty, or one that is not known, for none
 	Secret Secret // the token, or "user:password"
@@ -53,7 +51,6 @@ type Credentials struct {
 // Secret is text that stays out of whatever prints it.
 type Secret string
 
-// Format implements [fmt.Formatter].
 func (Secret) Format(f fmt.State, _ rune) { fmt.Fprint(f, "(hidden)") }
 
 // MarshalText covers JSON, and with it log/slog.
@@ -165,7 +162,6 @@ func (a *Authenticator) Close() {
 	}
 }
 
-// RevealsMissingTenants reports the setting of that name.
 func (a *Authenticator) RevealsMissingTenants() bool {
 	return a != nil && a.settings.RevealMissingTenants
 }

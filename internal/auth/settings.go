@@ -54,7 +54,6 @@ type Tokens struct {
 
 func (t Tokens) enabled() bool { return t.SecretFile != "" || t.PublicKeyFile != "" || t.JWKS != "" }
 
-// Enabled reports whether there is any way to authenticate.
 func (s Settings) Enabled() bool {
 	return s.Tokens.enabled() || s.PasswordFile != "" || s.ClientCertificates
 }

@@ -24,7 +24,6 @@ var (
 	errUnsigned  = errors.New("the token was not signed by a key that this server trusts")
 )
 
-// Claims are what a token says.
 type Claims struct {
 	Role     string
 	Issuer   string    // may be empty

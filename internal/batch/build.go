@@ -127,7 +127,6 @@ func (e encoder) pairs(field protowire.Number, values map[string]string) encoder
 	return e
 }
 
-// without returns a copy of metadata that lacks some fields.
 func without(metadata []byte, fields ...protowire.Number) (rest encoder) {
 	wire.EachField(metadata, func(f wire.Field) {
 		if !slices.Contains(fields, f.Number) {

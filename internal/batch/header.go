@@ -95,7 +95,6 @@ type Message struct {
 // Size returns the size of the message with its metadata.
 func (m *Message) Size() int { return len(m.metadata) + len(m.Payload) }
 
-// Properties yields the message's properties.
 func (m *Message) Properties() iter.Seq2[string, string] {
 	if m.single {
 		return pairs(m.metadata, singleProperty)
@@ -229,7 +228,6 @@ type EncryptionKey struct {
 	Metadata map[string]string
 }
 
-// Encryption returns how the entry was encrypted.
 func (h *Header) Encryption() (e Encryption) {
 	eachKnown(h.metadata, entryBytesFields, func(f wire.Field) {
 		switch f.Number {

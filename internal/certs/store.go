@@ -82,7 +82,6 @@ func open(files Files, region string, logger *slog.Logger) (*Store, error) {
 	return s, nil
 }
 
-// Close stops following the files.
 func (s *Store) Close() { s.tasks.Stop() }
 
 // Expiry returns when the certificate ends. The store must have one.

@@ -67,7 +67,6 @@ type Metadata struct {
 	AcceptRestore string `yaml:"acceptRestore"`
 }
 
-// Log says how much the node logs, and in which form.
 type Log struct {
 	// `debug`, `info`, `warn` or `error`. The log goes to standard error.
 	Level string `yaml:"level"`
@@ -75,7 +74,6 @@ type Log struct {
 	Format string `yaml:"format"`
 }
 
-// Metrics says how much detail /metrics has.
 type Metrics struct {
 	// Gives each topic and subscription [series of its own](monitoring.md#many-topics). Without it they are summed by namespace.
 	PerTopic bool `yaml:"perTopic"`
@@ -122,7 +120,6 @@ type External struct {
 	NATSCredentialsFile string `yaml:"natsCredentialsFile"`
 }
 
-// Region says how to reach a region.
 type Region struct {
 	Name   string   `yaml:"name"`
 	Geo    []string `yaml:"geo"`    // host:port, as this node dials it
@@ -136,13 +133,11 @@ type Bootstrap struct {
 	Namespaces []Namespace `yaml:"namespaces"`
 }
 
-// Tenant is a tenant to make, with the regions that it may use.
 type Tenant struct {
 	Name    string   `yaml:"name"`
 	Regions []string `yaml:"regions"`
 }
 
-// Namespace is a namespace to make.
 type Namespace struct {
 	Name        string   `yaml:"name"`        // tenant/namespace
 	Regions     []string `yaml:"regions"`     // where it is served
@@ -174,7 +169,6 @@ type Storage struct {
 	DiskLimit Size `yaml:"diskLimit"`
 }
 
-// Broker holds the limits on clients.
 type Broker struct {
 	// The largest message or batch. 1 KiB to 32 MiB.
 	MaxMessageSize Size `yaml:"maxMessageSize"`

@@ -12,7 +12,6 @@ import (
 	"github.com/geminga-mq/geminga/internal/names"
 )
 
-// The roles of a node.
 const (
 	RoleBroker   = "broker"
 	RoleBookie   = "bookie"
@@ -34,7 +33,6 @@ type Node struct {
 	Roles     []string `yaml:"roles"`
 }
 
-// Is reports whether the node has a role.
 func (n Node) Is(role string) bool { return slices.Contains(n.Roles, role) }
 
 // Self returns this node's entry. A node that is configured with no list has every role that its region needs.
@@ -49,7 +47,6 @@ func (c Config) Self() Node {
 	return self
 }
 
-// NodesWith returns the listed nodes that have a role.
 func (c Config) NodesWith(role string) []Node {
 	return slices.DeleteFunc(slices.Clone(c.Nodes), func(n Node) bool { return !n.Is(role) })
 }
@@ -234,7 +231,6 @@ func (c *Config) allListeners(n *Node) []listener {
 	}
 }
 
-// openListeners returns the listeners that a node opens.
 func (l *loader) openListeners(n *Node) []listener {
 	return slices.DeleteFunc(l.config.allListeners(n), func(ln listener) bool { return !l.opens(n, ln) })
 }

@@ -39,7 +39,6 @@ func Parse(text string) (Address, error) {
 	return Address{}, fmt.Errorf("%.200q is neither host:port nor a URL such as nats://host:4222", Public(text))
 }
 
-// ParseAll is Parse for a list.
 func ParseAll(texts []string) ([]Address, error) {
 	addresses := make([]Address, len(texts))
 	for i, text := range texts {
@@ -67,7 +66,6 @@ func Public(text string) string {
 // HostPort returns what to dial.
 func (a Address) HostPort() string { return a.hostPort }
 
-// Host returns the name or IP address alone.
 func (a Address) Host() string {
 	host, _, _ := net.SplitHostPort(a.hostPort)
 	return host
@@ -76,7 +74,6 @@ func (a Address) Host() string {
 // IsURL tells the address of an external NATS from the host:port of a broker.
 func (a Address) IsURL() bool { return strings.Contains(a.public, "://") }
 
-// IsTLS reports whether it is a tls:// URL.
 func (a Address) IsTLS() bool { return strings.HasPrefix(a.url, "tls://") }
 
 // URL returns the address for a NATS client, credentials included.

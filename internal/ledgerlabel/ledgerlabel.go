@@ -16,7 +16,6 @@ import (
 
 var components = []string{"managed-ledger", "compacted-ledger", "schema"}
 
-// Label is a ledger's metadata in plain form.
 type Label struct {
 	Component string `json:"component"`
 	// Topic is a full name.

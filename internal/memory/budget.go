@@ -83,7 +83,6 @@ func (s Shares) SetShort(short bool) {
 	}
 }
 
-// All lists the shares.
 func (s Shares) All() []*Share {
 	return []*Share{s.Topics, s.LogState, s.Acks, s.Tracking, s.WebSockets, s.Metadata}
 }

@@ -40,7 +40,6 @@ func NewShare(name string, limit int64) *Share {
 // Name returns what the share is for.
 func (s *Share) Name() string { return s.name }
 
-// Limit returns its size.
 func (s *Share) Limit() int64 { return s.limit }
 
 // Used returns what all tenants hold of it.
@@ -177,11 +176,9 @@ type Charge struct {
 	bytes   int64
 }
 
-// Set replaces the amount.
 func (c *Charge) Set(bytes int64) {
 	c.Account.Add(bytes - c.bytes)
 	c.bytes = bytes
 }
 
-// Bytes returns the amount.
 func (c *Charge) Bytes() int64 { return c.bytes }

@@ -40,7 +40,6 @@ func Check(kind, name string) error {
 	return nil
 }
 
-// CheckSubscription says why name cannot be that of a subscription.
 func CheckSubscription(name string) error {
 	return checkText("subscription", name, maxSubscription)
 }
@@ -225,7 +224,6 @@ func (t Topic) Partition() (parent Topic, index int) {
 	return t, int(n)
 }
 
-// WithPartition returns the name of partition i of t.
 func (t Topic) WithPartition(i int) Topic {
 	t.Local += partitionSuffix + strconv.Itoa(i)
 	return t

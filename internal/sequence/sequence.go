@@ -26,7 +26,6 @@ type Set struct {
 	Estimated bool
 }
 
-// Of returns the set of some ids.
 func Of(ids ...int64) *Set {
 	s := &Set{}
 	for _, id := range slices.Sorted(slices.Values(ids)) {
@@ -54,7 +53,6 @@ func (s *Set) Add(r Range) {
 	s.Ranges = slices.Replace(s.Ranges, start, end, r)
 }
 
-// Merge adds the ids of another set.
 func (s *Set) Merge(other *Set) {
 	for _, r := range other.Ranges {
 		s.Add(r)
@@ -68,7 +66,6 @@ func (s *Set) Covers(r Range) bool {
 	return i < len(s.Ranges) && s.Ranges[i].First <= r.First
 }
 
-// Contains reports whether the set has an id.
 func (s *Set) Contains(id int64) bool { return s.Covers(Range{id, id}) }
 
 // Highest returns the highest id that the set has or has forgotten, or -1.

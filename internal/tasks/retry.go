@@ -20,7 +20,6 @@ type Backoff struct {
 	pauses backoff.ExponentialBackOff
 }
 
-// Next returns the next pause.
 func (b *Backoff) Next() time.Duration {
 	if b.pauses.Multiplier == 0 {
 		b.pauses = backoff.ExponentialBackOff{InitialInterval: b.Min, MaxInterval: b.Max, Multiplier: 2}

@@ -25,7 +25,6 @@ type Send struct {
 	Transactional                       bool
 }
 
-// ParseSend parses the body of SEND.
 func ParseSend(body []byte) (Send, error) {
 	var s Send
 	f := fields{rest: body}
@@ -53,7 +52,6 @@ type Flow struct {
 	Permits  uint32
 }
 
-// ParseFlow parses the body of FLOW.
 func ParseFlow(body []byte) (Flow, error) {
 	var flow Flow
 	f := fields{rest: body}
@@ -71,7 +69,6 @@ func ParseFlow(body []byte) (Flow, error) {
 	return flow, nil
 }
 
-// Ack acknowledges messages.
 type Ack struct {
 	Consumer      uint64
 	Cumulative    bool

@@ -28,7 +28,6 @@ const (
 // pays permits for each, so an absurd claim would stall it for good.
 const MaxBatch = 1 << 20
 
-// ErrChecksum means that a message's bytes do not match its checksum.
 var ErrChecksum = errors.New("the message does not match its checksum")
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
@@ -39,7 +38,6 @@ func HasChecksum(message []byte) bool {
 	return len(message) >= checksumEnd && binary.BigEndian.Uint16(message) == checksumMagic
 }
 
-// Verify checks the checksum of a message.
 func Verify(message []byte) error {
 	if !HasChecksum(message) ||
 		binary.BigEndian.Uint32(message[2:]) != crc32.Checksum(message[checksumEnd:], castagnoli) {
@@ -189,7 +187,6 @@ func AppendReplicated(dst, data []byte, region string) ([]byte, error) {
 	return dst, nil
 }
 
-// appendUnreplicated appends metadata without its replicated_from.
 func appendUnreplicated(dst, metadata []byte) ([]byte, error) {
 	f := fields{rest: metadata}
 	for field := f.rest; f.next(); field = f.rest {

@@ -41,7 +41,6 @@ func NewReader(src io.Reader, limit int) *Reader {
 	return &Reader{src: src, limit: limit, own: own, buf: own}
 }
 
-// SetLimit changes the limit for the frames that follow.
 func (r *Reader) SetLimit(limit int) { r.limit = limit }
 
 // Next returns the next frame, which is valid until the following call of Next or Release.

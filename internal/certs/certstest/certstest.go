@@ -20,7 +20,6 @@ type CA struct {
 	pem       []byte
 }
 
-// NewCA makes an authority.
 func NewCA(t testing.TB) *CA {
 	t.Helper()
 	authority, pair, err := certs.NewAuthority("test CA", 24*time.Hour)

@@ -87,7 +87,6 @@ func union[V any](a, b map[string]V, compare func(V, V) int) map[string]V {
 	return out
 }
 
-// With returns r with one field set.
 func (r Record) With(name string, value any, stamp hlc.Stamp) Record {
 	f := Field{Value: Marshal(value), Stamp: stamp}
 	if stamp.Region != "" {

@@ -67,7 +67,6 @@ func Open(ctx context.Context, store *cluster.Store, region string, parents Pare
 	return r, nil
 }
 
-// Close stops following the store.
 func (r *Replica) Close() { r.stop() }
 
 func (r *Replica) apply(stored cluster.Record) {

@@ -33,7 +33,6 @@ type adminVerb struct {
 	perform func(*adminRequest, io.Writer) error
 }
 
-// adminRequest is a request in the making.
 type adminRequest struct {
 	ctx    context.Context
 	server *nodeclient.Client
@@ -43,7 +42,6 @@ type adminRequest struct {
 	body   any
 }
 
-// Command returns `geminga admin`.
 func Command() *cobra.Command {
 	admin := adminGroup("admin", "Manage regions, tenants, namespaces, topics and their policies")
 	admin.Long = `Manage regions, tenants, namespaces, topics and their policies, with the nouns, verbs and flags of pulsar-admin.

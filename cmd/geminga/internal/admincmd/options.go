@@ -46,12 +46,10 @@ func fieldOption(name, short, key string, value valueKind, usage string) adminOp
 	return adminOption{name: name, short: short, place: inBody, key: key, value: value, usage: usage}
 }
 
-// bodyOption gives the whole body.
 func bodyOption(name, short string, value valueKind, usage string) adminOption {
 	return fieldOption(name, short, "", value, usage)
 }
 
-// queryOption sets a parameter of the query.
 func queryOption(name, short, key string, value valueKind, usage string) adminOption {
 	return adminOption{name: name, short: short, place: inQuery, key: key, value: value, usage: usage}
 }

@@ -37,10 +37,8 @@ func Usage(err error) error {
 	return usageError{err}
 }
 
-// Usagef is Usage with a format.
 func Usagef(format string, args ...any) error { return Usage(fmt.Errorf(format, args...)) }
 
-// IsUsage reports whether Usage has marked an error.
 func IsUsage(err error) bool { return errors.As(err, new(usageError)) }
 
 // Group makes a command hold others, and show its help when it is given none of them.
@@ -84,7 +82,6 @@ func Duration(value *time.Duration, byDefault time.Duration) pflag.Value {
 	return (*config.Duration)(value)
 }
 
-// ParseRegions reads the value of a flag that lists regions.
 func ParseRegions(flag, list string) ([]string, error) {
 	regions := strings.Split(list, ",")
 	for i := range regions {

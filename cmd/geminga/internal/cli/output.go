@@ -86,7 +86,6 @@ type Payload struct {
 	Base64 []byte  `json:"payloadBase64,omitempty"`
 }
 
-// PayloadOf chooses the form.
 func PayloadOf(data []byte) Payload {
 	if utf8.Valid(data) {
 		return Payload{Text: new(string(data))}
@@ -106,7 +105,6 @@ func FormatBytes(bytes int64) string {
 	return fmt.Sprintf("%.1f %ciB", size, units[0])
 }
 
-// Plural gives a number with its noun.
 func Plural(n int64, one, many string) string {
 	if n == 1 {
 		return "1 " + one

@@ -64,7 +64,6 @@ func sameFile(a, b string) bool {
 
 var plainWord = regexp.MustCompile(`^[\w./+-]+$`)
 
-// ShellQuote quotes a word if a shell needs that.
 func ShellQuote(word string) string {
 	if plainWord.MatchString(word) {
 		return word

@@ -45,7 +45,6 @@ type Decoder struct {
 // Raw is the decoder of messages that have no schema.
 func Raw() *Decoder { return &Decoder{value: readRaw} }
 
-// Failing returns a decoder that reads no value.
 func Failing(why error) *Decoder {
 	return &Decoder{value: func([]byte) (any, error) { return nil, why }}
 }
@@ -69,7 +68,6 @@ func New(s Schema, littleEndian bool) *Decoder {
 	return d
 }
 
-// Value decodes a message's payload.
 func (d *Decoder) Value(key, payload []byte) (any, error) {
 	if payload == nil {
 		payload = []byte{} // which is not null
@@ -124,6 +122,8 @@ func readRaw(payload []byte) (any, error) { return Bytes(payload), nil }
 
 func readerOf(s Schema, order binary.ByteOrder) (reader, error) {
 	switch s.Type {
+	case "STRING":
+		return stringReader(s.Properties["__charset"])
 	case "AVRO":
 		return avroReader(s.Data)
 	case "PROTOBUF_NATIVE":
@@ -142,7 +142,6 @@ func readerOf(s Schema, order binary.ByteOrder) (reader, error) {
 	return primitiveReader(s, order)
 }
 
-// keyValueReaders returns the readers of a KeyValue's key and value.
 func keyValueReaders(s Schema, order binary.ByteOrder) (key, value reader, err error) {
 	var data map[string]json.RawMessage
 	if err := json.Unmarshal([]byte(s.Data), &data); err != nil {
@@ -205,44 +204,35 @@ func widen(f float32) float64 {
 func primitiveReader(s Schema, order binary.ByteOrder) (reader, error) {
 	big := binary.BigEndian
 	long := func(b []byte) int64 { return int64(big.Uint64(b)) }
-	sized := func(size int, read func([]byte) any) (reader, error) {
-		return func(payload []byte) (any, error) {
-			if len(payload) != size {
-				return nil, fmt.Errorf("it has %d bytes, where %s has %d", len(payload), s.Type, size)
-			}
-			return read(payload), nil
-		}, nil
+	millis := func(b []byte) any { return instant(time.UnixMilli(long(b)), timeLayout) }
+	primitive, fixed := map[string]struct {
+		size int
+		read func([]byte) any
+	}{
+		"BOOLEAN":         {1, func(b []byte) any { return b[0] != 0 }},
+		"INT8":            {1, func(b []byte) any { return int64(int8(b[0])) }},
+		"INT16":           {2, func(b []byte) any { return int64(int16(order.Uint16(b))) }},
+		"INT32":           {4, func(b []byte) any { return int64(int32(order.Uint32(b))) }},
+		"INT64":           {8, func(b []byte) any { return int64(order.Uint64(b)) }},
+		"FLOAT":           {4, func(b []byte) any { return widen(math.Float32frombits(big.Uint32(b))) }},
+		"DOUBLE":          {8, func(b []byte) any { return math.Float64frombits(big.Uint64(b)) }},
+		"DATE":            {8, millis},
+		"TIME":            {8, millis},
+		"TIMESTAMP":       {8, millis},
+		"INSTANT":         {12, func(b []byte) any { return instant(time.Unix(long(b), int64(big.Uint32(b[8:]))), microsLayout) }},
+		"LOCAL_DATE":      {8, func(b []byte) any { return day(long(b)) }},
+		"LOCAL_TIME":      {8, func(b []byte) any { return time.Unix(0, long(b)).UTC().Format(microsLayout) }},
+		"LOCAL_DATE_TIME": {16, func(b []byte) any { return instant(time.Unix(long(b)*24*60*60, long(b[8:])), microsLayout) }},
+	}[s.Type]
+	if !fixed { // a PROTOBUF schema is Avro's picture of the message, without the numbers of its fields
+		return readRaw, nil
 	}
-	switch s.Type {
-	case "STRING":
-		return stringReader(s.Properties["__charset"])
-	case "BOOLEAN":
-		return sized(1, func(b []byte) any { return b[0] != 0 })
-	case "INT8":
-		return sized(1, func(b []byte) any { return int64(int8(b[0])) })
-	case "INT16":
-		return sized(2, func(b []byte) any { return int64(int16(order.Uint16(b))) })
-	case "INT32":
-		return sized(4, func(b []byte) any { return int64(int32(order.Uint32(b))) })
-	case "INT64":
-		return sized(8, func(b []byte) any { return int64(order.Uint64(b)) })
-	case "FLOAT":
-		return sized(4, func(b []byte) any { return widen(math.Float32frombits(big.Uint32(b))) })
-	case "DOUBLE":
-		return sized(8, func(b []byte) any { return math.Float64frombits(big.Uint64(b)) })
-	case "DATE", "TIME", "TIMESTAMP":
-		return sized(8, func(b []byte) any { return instant(time.UnixMilli(long(b)), timeLayout) })
-	case "INSTANT":
-		return sized(12, func(b []byte) any { return instant(time.Unix(long(b), int64(big.Uint32(b[8:]))), microsLayout) })
-	case "LOCAL_DATE":
-		return sized(8, func(b []byte) any { return day(long(b)) })
-	case "LOCAL_TIME":
-		return sized(8, func(b []byte) any { return time.Unix(0, long(b)).UTC().Format(microsLayout) })
-	case "LOCAL_DATE_TIME":
-		return sized(16, func(b []byte) any { return instant(time.Unix(long(b)*24*60*60, long(b[8:])), microsLayout) })
-	}
-	// A PROTOBUF schema is Avro's picture of the message, without the numbers of its fields.
-	return readRaw, nil
+	return func(payload []byte) (any, error) {
+		if len(payload) != primitive.size {
+			return nil, fmt.Errorf("it has %d bytes, where %s has %d", len(payload), s.Type, primitive.size)
+		}
+		return primitive.read(payload), nil
+	}, nil
 }
 
 func stringReader(charset string) (reader, error) {

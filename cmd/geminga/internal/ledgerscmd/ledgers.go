@@ -41,7 +41,6 @@ type ledgerSource struct {
 	filters map[string]*string
 }
 
-// Command returns `geminga ledgers`.
 func Command() *cobra.Command {
 	return cli.Group(&cobra.Command{
 		Use:   "ledgers",

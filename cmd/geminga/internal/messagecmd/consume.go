@@ -42,7 +42,6 @@ var (
 	}
 )
 
-// consumeRun is one run of the consume command.
 type consumeRun struct {
 	node                   *nodeclient.Client
 	subscription           string
@@ -54,7 +53,6 @@ type consumeRun struct {
 	unreadable context.Context
 }
 
-// Consume returns `geminga consume`.
 func Consume() *cobra.Command {
 	var c consumeRun
 	cmd := &cobra.Command{

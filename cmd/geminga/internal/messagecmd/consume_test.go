@@ -7,6 +7,8 @@ import (
 	"testing"
 
 	"github.com/apache/pulsar-client-go/pulsar"
+
+	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
 )
 
 type fakeMessage struct {
@@ -40,7 +42,7 @@ func (r *fakeReceiver) AckIDList(ids []pulsar.MessageID) error {
 }
 
 func TestOnlyWhatWasWrittenIsAcknowledged(t *testing.T) {
-	c := consumeRun{count: 3, unreadable: t.Context()}
+	c := consumeRun{node: new(nodeclient.Client), count: 3, unreadable: t.Context()}
 	var output bytes.Buffer
 	consumer := newFakeReceiver(5)
 	if err := c.writeAndAck(t.Context(), consumer, &output); err != nil || output.String() != "a\nb\nc\n" || !slices.Equal(consumer.acked, []int64{0, 1, 2}) {

@@ -26,7 +26,6 @@ import (
 // maxPending lets several batches of short lines share a sync. The client bounds their bytes itself.
 const maxPending = 20_000
 
-// Produce returns `geminga produce`.
 func Produce() *cobra.Command {
 	var template pulsar.ProducerMessage
 	cmd := &cobra.Command{

@@ -33,7 +33,6 @@ import (
 // handOverTimeout bounds a graceful stop. What is not closed by then is recovered by its next owner.
 const handOverTimeout = 20 * time.Second
 
-// Node is a running node.
 type Node struct {
 	self     cluster.Member
 	failed   <-chan error

@@ -13,7 +13,6 @@ import (
 
 const maxServiceHosts = 5
 
-// seed returns what the configuration enters into the catalog.
 func seed(cfg config.Config, self cluster.Member) policy.Seed {
 	var s policy.Seed
 	for _, r := range cfg.Regions {

@@ -123,10 +123,8 @@ func allowReads(action sqlite.AuthorizerActionCode, _, _, _, _ string) sqlite.Au
 	}
 }
 
-// Tables returns the names of the tables that the query reads.
 func (q *Query) Tables() []string { return q.tables }
 
-// Fill inserts the rows that read adds.
 func (q *Query) Fill(ctx context.Context, table string, read func(ctx context.Context, add func(row ...any) error) error) error {
 	tx, err := q.conn.BeginTx(ctx, nil)
 	if err != nil {
@@ -149,7 +147,7 @@ func (q *Query) Fill(ctx context.Context, table string, read func(ctx context.Co
 }
 
 // Run passes the names of the result's columns to begin, and then each row, whose slice is used again.
-func (q *Query) Run(ctx context.Context, begin func(columns []string) error, row func(cells []any) error) error {
+func (q *Query) Run(ctx context.Context, begin, row func(cells []any) error) error {
 	return q.explain(q.readOnly(func() error {
 		rows, err := q.conn.QueryContext(ctx, q.text)
 		if err != nil {
@@ -157,13 +155,14 @@ func (q *Query) Run(ctx context.Context, begin func(columns []string) error, row
 		}
 		defer rows.Close()
 		names, err := rows.Columns()
-		if err == nil {
-			err = begin(names)
+		if err != nil {
+			return err
 		}
 		cells, targets := make([]any, len(names)), make([]any, len(names))
-		for i := range cells {
-			targets[i] = &cells[i]
+		for i, name := range names {
+			cells[i], targets[i] = name, &cells[i]
 		}
+		err = begin(cells)
 		for err == nil && rows.Next() {
 			if err = rows.Scan(targets...); err == nil {
 				err = row(cells)
@@ -173,7 +172,6 @@ func (q *Query) Run(ctx context.Context, begin func(columns []string) error, row
 	}))
 }
 
-// Close discards the tables.
 func (q *Query) Close() {
 	if q.conn != nil {
 		_ = q.conn.Close()

@@ -22,7 +22,6 @@ import (
 
 const maxTopicsShown = 15
 
-// Retire returns `geminga retire`.
 func Retire() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "retire REGION",
@@ -176,7 +175,6 @@ const (
 	drainInterval = 500 * time.Millisecond
 )
 
-// Drain returns `geminga drain`.
 func Drain() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "drain NODE",

@@ -35,7 +35,6 @@ type failoverProgress struct {
 	Checks                  []struct{ Name, Result, Detail string }
 }
 
-// Failover returns `geminga failover`.
 func Failover() *cobra.Command {
 	var request failoverRequest
 	cmd := &cobra.Command{

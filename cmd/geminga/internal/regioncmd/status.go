@@ -83,7 +83,6 @@ type status struct {
 	topics lagRows
 }
 
-// Status returns `geminga status`.
 func Status() *cobra.Command {
 	var maxLag time.Duration
 	cmd := &cobra.Command{

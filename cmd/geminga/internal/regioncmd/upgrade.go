@@ -16,7 +16,6 @@ import (
 
 const upgradeRoute = "geminga/v1/upgrade"
 
-// upgrade is the route's answer.
 type upgrade struct {
 	Region                 string
 	Version, NewestVersion int
@@ -35,7 +34,6 @@ type upgrade struct {
 	raw json.RawMessage
 }
 
-// Upgrade returns `geminga upgrade`.
 func Upgrade() *cobra.Command {
 	return cli.Group(&cobra.Command{
 		Use:   "upgrade",

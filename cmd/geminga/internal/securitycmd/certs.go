@@ -24,7 +24,6 @@ const (
 	certFile, keyFile = "cert.pem", "key.pem"
 )
 
-// Certs returns `geminga certs`.
 func Certs() *cobra.Command {
 	var (
 		region        string
@@ -57,7 +56,6 @@ func Certs() *cobra.Command {
 	}, node, client, renewCommand())
 }
 
-// signingFlags holds the flags of a command that uses the CA.
 type signingFlags struct {
 	dir      string
 	validFor time.Duration

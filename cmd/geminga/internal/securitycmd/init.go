@@ -42,7 +42,6 @@ const (
 //go:embed init.yaml.tmpl
 var nodeConfig string
 
-// deploymentPlan is a deployment that is yet to be written.
 type deploymentPlan struct {
 	dir, dataDir  string
 	validFor      time.Duration
@@ -55,7 +54,6 @@ type plannedRegion struct {
 	Nodes []config.Node
 }
 
-// Init returns `geminga init`.
 func Init() *cobra.Command {
 	var deployment deploymentPlan
 	var ports [4][]int
@@ -168,7 +166,6 @@ func (p *deploymentPlan) plan(regions []string, nodes int, hosts []string, ports
 // Listed returns the nodes that other regions and clients are told of.
 func (r plannedRegion) Listed() []config.Node { return r.Nodes[:min(len(r.Nodes), maxListedHosts)] }
 
-// URLs returns the region's addresses for clients.
 func (r plannedRegion) URLs() config.Region {
 	var pulsar, https []string
 	for _, n := range r.Listed() {

@@ -20,7 +20,6 @@ func refuseUnknownVerb(cmd *cobra.Command, args []string) error {
 	return cli.Usagef("%s has no verb %.20q; see `%s --help`", cmd.Name(), args[0], cmd.CommandPath())
 }
 
-// Tokens returns `geminga tokens`.
 func Tokens() *cobra.Command {
 	return cli.Group(&cobra.Command{
 		Use:   "tokens",

@@ -56,7 +56,6 @@ func nodeCommand(base config.Config, cmd *cobra.Command) *cobra.Command {
 	return cmd
 }
 
-// Serve returns `geminga serve`.
 func Serve() *cobra.Command {
 	cmd := nodeCommand(config.Default(), &cobra.Command{
 		Use:   "serve --config FILE",
@@ -74,7 +73,6 @@ Settings come from the file, then from GEMINGA_* variables, then from flags.`,
 	return cmd
 }
 
-// Standalone returns `geminga standalone`.
 func Standalone() *cobra.Command {
 	cmd := nodeCommand(config.Standalone(), &cobra.Command{
 		Use:   "standalone",

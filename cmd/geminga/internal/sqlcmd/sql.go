@@ -22,7 +22,6 @@ import (
 
 const maxQuery = 1 << 20
 
-// Command returns `geminga sql`.
 func Command() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "sql QUERY",
@@ -118,7 +117,7 @@ func runQuery(ctx context.Context, s *nodeclient.Client, text string, littleEndi
 
 // resultWriter prints the result of a query. A cell is nil, an int64, a float64, a string or a []byte.
 type resultWriter interface {
-	begin(columns []string) error
+	begin(names []any) error
 	row(cells []any) error
 	end() error
 }
@@ -138,14 +137,6 @@ func cellText(cell any) string {
 	return fmt.Sprint(cell)
 }
 
-func cellsOf(names []string) []any {
-	cells := make([]any, len(names))
-	for i, name := range names {
-		cells[i] = name
-	}
-	return cells
-}
-
 // Rows are lined up in blocks, so that a result need not fit in memory.
 const alignedRows, alignedBytes = 1000, 4 << 20
 
@@ -154,8 +145,8 @@ type tableResults struct {
 	rows, bytes int
 }
 
-func (t *tableResults) begin(names []string) error { return t.row(cellsOf(names)) }
-func (t *tableResults) end() error                 { return t.table.Flush() }
+func (t *tableResults) begin(names []any) error { return t.row(names) }
+func (t *tableResults) end() error              { return t.table.Flush() }
 
 func (t *tableResults) row(cells []any) error {
 	texts := make([]any, len(cells))
@@ -180,7 +171,7 @@ type jsonResults struct {
 }
 
 // begin numbers the columns that share a name, as those of a join do, since a reader would keep only one.
-func (j *jsonResults) begin(names []string) error {
+func (j *jsonResults) begin(names []any) error {
 	for _, name := range names {
 		key, _ := cli.PrintableJSON(name, "") // a string always encodes
 		for n := 2; slices.Contains(j.keys, key); n++ {
@@ -220,8 +211,8 @@ func (j *jsonResults) end() error {
 
 type csvResults struct{ out io.Writer }
 
-func (c csvResults) begin(names []string) error { return c.row(cellsOf(names)) }
-func (csvResults) end() error                   { return nil }
+func (c csvResults) begin(names []any) error { return c.row(names) }
+func (csvResults) end() error                { return nil }
 
 // row quotes all text, which tells an empty one from NULL.
 func (c csvResults) row(cells []any) error {

@@ -30,7 +30,6 @@ const (
 
 var benchRuns = []string{"publish", "consume", "end-to-end", "cross-region"}
 
-// bench is one use of the command.
 type bench struct {
 	node, remote          *nodeclient.Client
 	run, namespace, toURL string
@@ -39,7 +38,6 @@ type bench struct {
 	workload              testbed.Workload
 }
 
-// Bench returns `geminga bench`.
 func Bench() *cobra.Command {
 	var b bench
 	cmd := &cobra.Command{

@@ -22,7 +22,6 @@ import (
 
 const defaultTestbedDir = "geminga-data/up"
 
-// Up returns `geminga up`.
 func Up() *cobra.Command {
 	var options testbed.Options
 	cmd := &cobra.Command{
@@ -75,7 +74,6 @@ printed, and written to DIR/testbed.json.`,
 	return cmd
 }
 
-// Fault returns `geminga fault`.
 func Fault() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "fault VERB [TARGET...]",
@@ -119,7 +117,6 @@ A target is a node's name, or a region's for all its nodes.
 	return cmd
 }
 
-// Drill returns `geminga drill`.
 func Drill() *cobra.Command {
 	options := testbed.DrillOptions{Version: version.String()}
 	var rehearsal testbed.Rehearsal
