@@ -10,7 +10,7 @@ import (
 const (
 	// A packet holds packetTime of the link, but at least minPacketSize, at which envelopes and acks take a twentieth of it.
 	// Nothing overtakes a packet, so even that gives way to maxPacketTime.
-	minPacketSize, packetTime, maxPacketTime = 8 << 10, 30 * time.Millisecond, time.Second / 5
+	minPacketSize, packetTime, maxPacketTime = 8 << 10, 30 * time.Millisecond, time.Second / 2
 	// turnTime is how long a flow keeps the link.
 	turnTime = 100 * time.Millisecond
 	// After small datagrams, a sender waits for more to gather: for a small part of the round trip, up to maxLinger.
@@ -53,6 +53,8 @@ type connection struct {
 	// publish must not keep the message.
 	publish func(node string, message []byte) error
 	maxBody int
+	// roundTrip is that of its first ping.
+	roundTrip time.Duration
 	// inChunks says that the link does not use packets, and so has no window.
 	inChunks bool
 }
@@ -61,7 +63,7 @@ type connection struct {
 type stream struct {
 	node   string
 	bootID uint64 // of the node, when it last answered
-	base   oneWayBase
+	way    path
 
 	id    uint64
 	acked uint64 // packets
@@ -103,7 +105,7 @@ func (s *sender) connect(now time.Duration, c connection, contact string, bootID
 	}
 	s.connection = c
 	s.queue.setClosed(false)
-	s.window.restart(now)
+	s.window.restart(now, c.roundTrip)
 	for _, st := range s.streams {
 		if st.node == contact && st.bootID != bootID {
 			s.renew(st)
@@ -126,7 +128,7 @@ func (s *sender) renew(st *stream) {
 	for i := range st.unacked {
 		st.unacked[i].settle(true)
 	}
-	*st = stream{node: st.node, bootID: st.bootID, base: st.base, lastSentAt: st.lastSentAt, id: s.numbers.Add(1)}
+	*st = stream{node: st.node, bootID: st.bootID, way: st.way, lastSentAt: st.lastSentAt, id: s.numbers.Add(1)}
 }
 
 func (s *sender) handleAck(a ack) {
@@ -135,9 +137,9 @@ func (s *sender) handleAck(a ack) {
 			continue
 		}
 		if st.bootID != a.bootID {
-			st.bootID, st.base = a.bootID, oneWayBase{}
+			st.bootID, st.way = a.bootID, path{}
 		}
-		s.window.acked(a, &st.base)
+		s.window.acked(a, &st.way)
 		if a.taken < st.acked || a.taken > st.acked+uint64(len(st.unacked)) {
 			s.renew(st) // the node has restarted, or forgotten the stream
 			return
@@ -219,7 +221,7 @@ func (s *sender) step(now time.Duration) (pause time.Duration, err error) {
 	case filled == 0:
 		s.window.heldUp = false
 		return untilEvent, err
-	case filled < size && allWhole:
+	case filled < size && allWhole && !s.inChunks:
 		return min(s.window.baseRoundTrip/32, maxLinger), err
 	}
 	return 0, err

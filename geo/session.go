@@ -253,8 +253,9 @@ func (s *session) adopt() {
 			sent.Add(float64(len(message)))
 			return s.conn.PublishRequest(nodeSubject(Address{s.link.region, node}, l.self.Region), s.receipts, message)
 		},
-		maxBody:  min(chunkSize, int(s.conn.MaxPayload())-maxHeader-packetHeaders),
-		inChunks: !s.usesPackets(),
+		maxBody:   min(chunkSize, int(s.conn.MaxPayload())-maxHeader-packetHeaders),
+		inChunks:  !s.usesPackets(),
+		roundTrip: time.Duration(s.roundTrip.Load()),
 	}, contact.node, contact.bootID)
 	s.link.session.Store(s)
 }

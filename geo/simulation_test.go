@@ -2,6 +2,7 @@ package geo
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"math/rand/v2"
@@ -29,6 +30,10 @@ type wan struct {
 	// stalledUntil is when each region's processes get a processor again.
 	stalledUntil [2]time.Duration
 	stall        time.Duration // as each measures it
+	// hops are further goroutines on the way in each direction, and say until when each waits for a processor.
+	hops [2][]time.Duration
+	// burst is the bytes that a shaper lets through at once after idleness.
+	burst float64
 	// longestQueue is the longest that a message has waited for a bottleneck.
 	longestQueue time.Duration
 }
@@ -68,9 +73,33 @@ func (w *wan) run(span time.Duration) {
 func (w *wan) carry(direction, size int, arrive func()) {
 	const natsHeader = 130
 	w.longestQueue = max(w.longestQueue, w.busyUntil[direction]-w.now)
-	w.busyUntil[direction] = max(w.busyUntil[direction], w.now) + time.Duration(float64(size+natsHeader)/w.bytesPerSecond*1e9)
+	saved := time.Duration(w.burst / w.bytesPerSecond * 1e9)
+	w.busyUntil[direction] = max(w.busyUntil[direction], w.now-saved) + time.Duration(float64(size+natsHeader)/w.bytesPerSecond*1e9)
 	if w.random.Float64() >= w.loss {
-		w.after(w.busyUntil[direction]-w.now+w.roundTrip/2, func() { w.whenRunning(1-direction, arrive) })
+		w.after(max(w.busyUntil[direction]-w.now, 0)+w.roundTrip/2, func() {
+			w.pass(w.hops[direction], func() { w.whenRunning(1-direction, arrive) })
+		})
+	}
+}
+
+func (w *wan) pass(hops []time.Duration, arrive func()) {
+	if len(hops) == 0 {
+		arrive()
+		return
+	}
+	w.after(max(hops[0]-w.now, 0), func() { w.pass(hops[1:], arrive) })
+}
+
+// saturate has every message wait for a processor at six hops, for far longer than the nodes' timers show.
+func (w *wan) saturate(longest time.Duration) {
+	w.stall = longest / 8
+	for direction := range 2 {
+		w.hops[direction] = make([]time.Duration, 6)
+		for hop := range 6 {
+			w.every(longest+time.Duration(w.random.Int64N(int64(longest/4))), func() {
+				w.hops[direction][hop] = w.now + time.Duration(w.random.Int64N(int64(longest)))
+			})
+		}
 	}
 }
 
@@ -120,6 +149,8 @@ func (w *wan) broker(direction int) *broker {
 			}))
 		})
 	})
+	b.sender.roundTrip = w.roundTrip + time.Duration(400/w.bytesPerSecond*1e9) // of the first ping
+	b.sender.connect(w.now, b.sender.connection, "", 0)
 	w.every(pingInterval, func() {
 		sentAt := w.now
 		b.cross(direction, 60, func() {
@@ -264,7 +295,7 @@ func TestALinkIsFullAndItsQueueShort(t *testing.T) {
 		span  time.Duration
 	}{{1, time.Minute}, {10, 10 * time.Second}, {50, 3 * time.Second}} {
 		for _, roundTrip := range []time.Duration{time.Millisecond, 80 * time.Millisecond, 300 * time.Millisecond} {
-			for _, brokers := range []int{1, 3} {
+			for _, brokers := range []int{1, 3, 5} {
 				t.Run(fmt.Sprintf("%v Mbit/s, %v, %d brokers", c.mbits, roundTrip, brokers), func(t *testing.T) {
 					w := newWAN(t, 1, c.mbits*mbit, roundTrip)
 					var busy [2][]*topic
@@ -277,15 +308,14 @@ func TestALinkIsFullAndItsQueueShort(t *testing.T) {
 						})
 					}
 					w.run(7 * time.Second)
-					if c.mbits == 1 && roundTrip == time.Millisecond && brokers > 1 {
-						// Each broker's first packet has the link to itself, so all three start at its full rate.
-						for _, tp := range quiet {
-							tp.slowest -= 200 * time.Millisecond
-						}
-					}
 					shares := w.shares(c.span, busy[0], busy[1])
-					t.Logf("%.3f of the link each way, and a queue of up to %v", shares, w.longestQueue)
-					if slices.Min(shares) < 0.9 || w.longestQueue > time.Second {
+					slowest := slices.MaxFunc(quiet, func(a, b *topic) int { return cmp.Compare(a.slowest, b.slowest) }).slowest
+					t.Logf("%.3f of the link each way, a queue of up to %v, and quiet messages within %v", shares, w.longestQueue, slowest)
+					least := 0.9
+					if c.mbits == 1 && brokers == 5 {
+						least = 0.88 // the pings, acks and quiet messages of ten brokers take the rest
+					}
+					if slices.Min(shares) < least || w.longestQueue > time.Second {
 						t.Error("the link is idle, or its queue too long")
 					}
 					w.wantPrompt(quiet...)
@@ -298,10 +328,90 @@ func TestALinkIsFullAndItsQueueShort(t *testing.T) {
 func TestAFastLinkIsSoonFull(t *testing.T) {
 	t.Parallel()
 	w := newWAN(t, 1, 1000*mbit, 80*time.Millisecond)
-	busy := []*topic{w.broker(0).topic("a", "x").backlog()}
-	w.run(7 * w.roundTrip)
-	if share := w.shares(500*time.Millisecond, busy)[0]; share < 0.9 {
+	b := w.broker(0)
+	busy := []*topic{b.topic("a", "x").backlog()}
+	w.run(5 * w.roundTrip)
+	if share := w.shares(300*time.Millisecond, busy)[0]; share < 0.9 {
 		t.Errorf("%.2f of it is used", share)
+	}
+	b.reset()
+	w.run(9 * w.roundTrip) // of which four are to connect
+	if share := w.shares(300*time.Millisecond, busy)[0]; share < 0.9 {
+		t.Errorf("%.2f of it is used after a reset", share)
+	}
+}
+
+func TestABurstAfterIdlenessCrossesInOneTrip(t *testing.T) {
+	t.Parallel()
+	w := newWAN(t, 1, 1000*mbit, 80*time.Millisecond)
+	b := w.broker(0)
+	b.topic("a", "x").quiet()
+	for burst := range 4 {
+		tp := b.topic("a", "x")
+		tp.send(2e6)
+		w.run(time.Minute)
+		if burst > 0 && (tp.arrived != 1 || tp.slowest > w.roundTrip) {
+			t.Errorf("burst %d took %v", burst, tp.slowest)
+		}
+	}
+}
+
+func TestAShaperThatAllowsBurstsIsNotTakenForAFastLink(t *testing.T) {
+	t.Parallel()
+	for _, mbits := range []float64{1, 10} {
+		w := newWAN(t, 1, mbits*mbit, 80*time.Millisecond)
+		w.burst = w.bytesPerSecond / 10
+		b := w.broker(0)
+		busy, quiet := []*topic{b.topic("a", "x").backlog()}, b.topic("a", "x").quiet()
+		share := w.shares(20*time.Second, busy)[0]
+		t.Logf("at %v Mbit/s, %.2f is used, with a queue of up to %v", mbits, share, w.longestQueue)
+		if share < 0.9 || w.longestQueue > 2*time.Second {
+			t.Error("the link is idle, or its queue too long")
+		}
+		w.wantPrompt(quiet)
+	}
+}
+
+// The hops alone delay a message by up to six times the longest wait.
+func TestSaturatedMachinesAreNotThrottled(t *testing.T) {
+	t.Parallel()
+	for _, longest := range []time.Duration{100 * time.Millisecond, 300 * time.Millisecond, 600 * time.Millisecond} {
+		for seed := range uint64(3) {
+			w := newWAN(t, seed, 1000*mbit, 80*time.Millisecond)
+			tp, offered := w.broker(0).topic("a", "x"), 0
+			w.every(20*time.Millisecond, func() {
+				for offered += 20e3; offered > 0 && tp.Room() > 0; {
+					size := max(min(offered, 1<<20), 8)
+					tp.send(size)
+					offered -= size
+				}
+			})
+			w.run(time.Second)
+			w.saturate(longest)
+			backlog := 0
+			w.every(100*time.Millisecond, func() { backlog = max(backlog, offered+int(tp.queuedBytes.Load())) })
+			w.run(20 * time.Second)
+			t.Logf("with waits of up to %v, the backlog reached %d ms", longest, backlog/1000)
+			if backlog > 1e6 {
+				t.Error("that is over a second")
+			}
+		}
+	}
+}
+
+func TestSaturatedMachinesStillSeeASlowLink(t *testing.T) {
+	t.Parallel()
+	for seed := range uint64(6) {
+		longest := time.Duration(100+seed%2*200) * time.Millisecond
+		w := newWAN(t, seed, 2*mbit, 80*time.Millisecond)
+		w.saturate(longest)
+		busy := []*topic{w.broker(0).topic("a", "x").backlog()}
+		w.run(10 * time.Second)
+		share := w.shares(time.Minute, busy)[0]
+		t.Logf("with waits of up to %v, %.2f is used, with a queue of up to %v", longest, share, w.longestQueue)
+		if share < 0.8 || w.longestQueue > silenceLimit {
+			t.Error("the link is idle, or its queue too long")
+		}
 	}
 }
 

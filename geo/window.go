@@ -8,7 +8,7 @@ import (
 
 const (
 	// Rates are in bytes a second.
-	minRate, initialRate = 8 << 10, 32 << 10
+	minRate, initialRate = 8 << 10, 16 << 10
 	maxWindow            = 32 << 20
 
 	// targetDelay is how long bytes are meant to queue on their way to the other region, in all buffers together.
@@ -17,11 +17,14 @@ const (
 	// Each halving of a broker's rate below fastRate lets it queue for fairnessDelay longer. So the slowest of several
 	// gains on the others, until their parts of the link are about equal.
 	fairnessDelay, fastRate = 8 * time.Millisecond, 64 << 20
-	// A message waits for a processor several times at each end.
-	stallsOnTheWay, maxStalls = 2, 500 * time.Millisecond
+	// Until a link is found full, the rate grows by up to maxGain each round trip, or by maxLeap if packets cross it fast.
+	// A shaper lets a burst through at any speed, so that alone is not to be trusted further.
+	maxGain, maxLeap = 4.5, 16
+	// A message waits for a processor several times on its way, and only some of those waits can be seen.
+	stallsOnTheWay, maxStalls, stallDecay = 3, 1500 * time.Millisecond, 5 * time.Second
 	// burstTime is how much of its rate a sender may save up, since timers are coarse.
 	burstTime = 10 * time.Millisecond
-	// A rate that is not used falls to what is within about idleDecay, since others may take its part of the link.
+	// An estimate falls within about idleDecay to the rate that is used, since others may take its part of the link.
 	idleDecay = 10 * time.Second
 	// starvedAfter is how long a sender yields to a queue that will not shrink.
 	starvedAfter = 5 * time.Second
@@ -50,6 +53,8 @@ type window struct {
 	// These are as last measured. arrivedAt is when that transmission arrived, less the shortest time that the way takes.
 	roundTrip, queueing, arrivedAt, measuredAt time.Duration
 	baseRoundTrip                              time.Duration // the shortest seen, or zero
+	// capacity is a rate that the link has shown it can carry. It outlasts idleness, and applies while there is no queue.
+	capacity float64
 	// stalls is how much of a delay may be due to busy machines at the two ends, and not to the link.
 	stalls time.Duration
 	// fullAt is when the link was last seen to have a queue.
@@ -69,11 +74,13 @@ type transmission struct {
 	heldUp bool
 }
 
-// restart forgets what is in flight and the rate, as for a new connection. The shortest round trip stays, since other
+// restart forgets what is in flight and the rate, since a new connection may take another route.
+// The shortest round trip stays, since other
 // brokers may be keeping a queue.
-func (w *window) restart(now time.Duration) {
-	w.estimate, w.gain, w.flight, w.flightBytes = initialRate, 1, nil, 0
+func (w *window) restart(now, roundTrip time.Duration) {
+	w.estimate, w.capacity, w.gain, w.flight, w.flightBytes = initialRate, 0, 1, nil, 0
 	w.fullAt, w.starvedSince = 0, now
+	w.baseRoundTrip = min(cmp.Or(w.baseRoundTrip, roundTrip), roundTrip)
 }
 
 func (w *window) rate() float64 {
@@ -92,7 +99,7 @@ func (w *window) isOpen() bool {
 
 // size has room for a round trip, and for acks to be late by twice the target at the measured rate.
 func (w *window) size() int {
-	return min(max(w.bytesIn(w.roundTrip+w.stalls+time.Duration(float64(2*targetDelay)/max(w.gain, 1))), minPacketSize), maxWindow)
+	return min(max(w.bytesIn(w.roundTrip+w.stalls+time.Duration(float64(2*targetDelay)/min(max(w.gain, 1), maxGain))), minPacketSize), maxWindow)
 }
 
 // pace puts off the next transmission by the time that some bytes take at a rate.
@@ -126,64 +133,105 @@ func (w *window) crossed(sentAt time.Duration) (last transmission) {
 	return last
 }
 
-// oneWayBase is the shortest time that the way to one node takes, plus the difference between the two clocks.
-type oneWayBase struct {
+// path is what is known of the way to one node.
+type path struct {
 	known bool
-	delay time.Duration
+	// base is the shortest time that the way takes, plus the difference between the two clocks.
+	base time.Duration
+	// last is the latest ack, and clumpSentAt when the first of the packets that arrived together with its own was sent.
+	last        ack
+	clumpSentAt time.Duration
+}
+
+// stall returns how long packets were evidently held up by something other than a queue. A full link spaces them out,
+// whereas a process that has waited for a processor, or TCP for a lost segment, passes them on all at once.
+func (p *path) stall(a ack, spacing time.Duration) time.Duration {
+	if a.arrivedAt-p.last.arrivedAt >= min(a.sentAt-p.last.sentAt, spacing)/8 || p.clumpSentAt == 0 {
+		p.clumpSentAt = a.sentAt
+	}
+	p.last = a
+	return a.sentAt - p.clumpSentAt
 }
 
 // acked sets the rate by what an ack says of one transmission.
-func (w *window) acked(a ack, base *oneWayBase) {
+func (w *window) acked(a ack, way *path) {
 	t := w.crossed(a.sentAt)
 	if t.sentAt != a.sentAt {
 		return
 	}
-	now, oneWay, lastQueueing := a.heardAt, a.arrivedAt-a.sentAt, w.queueing
-	w.roundTrip = max(now-a.sentAt, 1)
-	w.baseRoundTrip = min(cmp.Or(w.baseRoundTrip, w.roundTrip), w.roundTrip)
-	if !base.known {
-		// The way to a new node has the link's queue. If that was not measured lately, only the round trip tells of it.
-		if now-w.measuredAt > time.Second {
-			w.queueing = w.roundTrip - w.baseRoundTrip
-		}
-		*base = oneWayBase{known: true, delay: oneWay - w.queueing}
-	}
-	// The queue is no shorter than nothing, and no longer than what the round trip has gained. That corrects for drift.
-	w.queueing = min(max(oneWay-base.delay, 0), w.roundTrip-w.baseRoundTrip)
-	base.delay, w.arrivedAt = oneWay-w.queueing, a.sentAt+w.queueing
-	w.standing = min(w.standing, w.queueing)
-	w.stalls = min(stallsOnTheWay*a.stall, maxStalls)
+	now, lastQueueing, before := a.heardAt, w.queueing, w.rate()
+	// What a packet adds to the round trip of a ping is at least the time that the link took to carry it.
+	carrying := max((now - a.sentAt - w.baseRoundTrip).Abs(), time.Microsecond)
+	w.measureDelays(a, way, t.bytes)
 	hasQueue := w.queueing > w.standing+w.stalls+noDelay
 	if hasQueue {
 		w.fullAt = now
 	}
 
-	measured := float64(t.ahead) / max(w.arrivedAt-t.since, w.baseRoundTrip/2, burstTime).Seconds()
+	// Over too short a time, a clump of packets would pass for a high rate.
+	measured := float64(t.ahead) / max(w.arrivedAt-t.since, w.baseRoundTrip/2, burstTime, min(w.stalls, w.roundTrip)).Seconds()
 	halvings := max(math.Log2(fastRate/max(w.estimate, minRate)), 0)
 	target := max(targetDelay, w.standing+targetDelay/2) + w.stalls + time.Duration(halvings*float64(fairnessDelay))
-	// The queue is brought to its target over two round trips. Any faster, and the rate would swing.
-	settling, before := 2*w.roundTrip+targetDelay, w.rate()
-	w.gain = 1 + float64(target-w.queueing)/float64(settling)
-	if w.fullAt == 0 || now-w.fullAt > 2*settling {
-		// The link's rate is far from found. To overshoot for a round trip queues three times the target.
-		w.gain = min(1+float64(3*targetDelay)/float64(w.roundTrip), 4.5)
-	}
-
 	// Samples are smoothed, since a stalled process at either end makes some far too low.
-	elapsed := float64(now - w.measuredAt)
-	switch {
+	switch elapsed := float64(now - w.measuredAt); {
 	case measured > w.estimate && w.queueing < target/2 && lastQueueing < target/2:
 		w.estimate = measured
 	case measured > w.estimate || w.queueing > target || t.heldUp && hasQueue:
 		w.estimate += (measured - w.estimate) * min(elapsed/float64(w.baseRoundTrip+targetDelay), 1)
+		if hasQueue {
+			w.capacity = w.estimate
+		}
 	case w.estimate > initialRate:
 		w.estimate -= (w.estimate - max(measured, initialRate)) * min(elapsed/float64(idleDecay), 1)
 	}
-	if ahead := w.sendAt - now; ahead > 0 {
+	w.capacity = max(w.capacity, w.estimate)
+	if w.fullAt == 0 {
+		leap := maxLeap * float64(t.ahead) / max(w.roundTrip, targetDelay).Seconds()
+		w.capacity = max(w.capacity, min(float64(t.bytes)/carrying.Seconds()/2, leap))
+	}
+
+	w.gain = w.gainAt(now, target)
+	if ahead := w.sendAt - now; ahead > 0 && w.rate() > before {
 		w.sendAt = now + time.Duration(float64(ahead)*before/w.rate())
 	}
 	w.measuredAt = now
 	w.checkStarved(now, t.heldUp && 0.6 < w.gain && w.gain < 1.02)
+}
+
+// gainAt returns how much faster than the estimate to send.
+func (w *window) gainAt(now, target time.Duration) float64 {
+	if w.fullAt == 0 || now-w.fullAt > 4*w.roundTrip+2*targetDelay {
+		// The link's rate is far from found. To overshoot for a round trip queues three times the target.
+		// Several brokers may return to their capacity at once, so each risks no more than the target for that.
+		probing := min(1+float64(3*targetDelay)/float64(w.roundTrip), maxGain)
+		return max(probing, w.capacity/w.estimate*min(float64(targetDelay)/float64(w.baseRoundTrip), 1))
+	}
+	// The queue is brought to its target over two round trips, in which it counts little itself and stalls count much.
+	// Any faster, and the rate would swing.
+	settling := 2*w.baseRoundTrip + (w.roundTrip-w.baseRoundTrip)/2 + targetDelay + 3*w.stalls
+	return 1 + float64(target-w.queueing)/float64(settling)
+}
+
+// measureDelays splits the time that some bytes took into distance, queueing and stalls.
+func (w *window) measureDelays(a ack, way *path, bytes int) {
+	oneWay, elapsed := a.arrivedAt-a.sentAt, a.heardAt-w.measuredAt
+	w.roundTrip = max(a.heardAt-a.sentAt, 1)
+	w.baseRoundTrip = min(cmp.Or(w.baseRoundTrip, w.roundTrip), w.roundTrip)
+	if !way.known {
+		// The way to a new node has the link's queue. If that was not measured lately, only the round trip tells of it.
+		if elapsed > time.Second {
+			w.queueing = w.roundTrip - w.baseRoundTrip
+		}
+		*way = path{known: true, base: oneWay - w.queueing}
+	}
+	// The queue is no shorter than nothing, and no longer than what the round trip has gained. That corrects for drift.
+	w.queueing = min(max(oneWay-way.base, 0), w.roundTrip-w.baseRoundTrip)
+	way.base, w.arrivedAt = oneWay-w.queueing, a.sentAt+w.queueing
+	w.standing = min(w.standing, w.queueing)
+
+	clump := way.stall(a, time.Duration(float64(bytes)/w.estimate*float64(time.Second)))
+	w.stalls -= time.Duration(float64(w.stalls) * min(float64(elapsed)/float64(stallDecay), 1))
+	w.stalls = min(max(w.stalls, stallsOnTheWay*max(a.stall, clump)), maxStalls)
 }
 
 // checkStarved accepts a delay that yielding does not shorten: other traffic keeps a queue, or the route has grown
