@@ -5,9 +5,15 @@ import (
 	"context"
 	"crypto/sha256"
 	"fmt"
+	"maps"
 	"math"
+	"slices"
+	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/time/rate"
 
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
@@ -70,7 +76,7 @@ func (cs *catalogSync) enqueue(from Address, payload []byte) {
 func (cs *catalogSync) run(ctx context.Context) {
 	check := time.NewTicker(checksumInterval)
 	defer check.Stop()
-	var warned time.Time
+	warnings := rate.Sometimes{Interval: warnInterval}
 	for {
 		select {
 		case <-ctx.Done():
@@ -80,9 +86,10 @@ func (cs *catalogSync) run(ctx context.Context) {
 		case in := <-cs.inbox:
 			cs.waiting.Add(-int64(len(in.payload)))
 			err := cs.handle(ctx, in.from, in.payload[0], in.payload[1:])
-			if err != nil && ctx.Err() == nil && time.Since(warned) > warnInterval {
-				warned = time.Now()
-				cs.links.logger.Error("could not take in another region's catalog", "peer", in.from.Region, "error", err)
+			if err != nil && ctx.Err() == nil {
+				warnings.Do(func() {
+					cs.links.logger.Error("could not take in another region's catalog", "peer", in.from.Region, "error", err)
+				})
 			}
 		}
 	}
@@ -137,7 +144,7 @@ func (cs *catalogSync) broadcast(msgType byte, bodies ...[]byte) {
 // send gives up at the first refusal; the next checksum finds what is left.
 func (cs *catalogSync) send(to Address, msgType byte, bodies ...[]byte) {
 	for _, body := range bodies {
-		if !cs.links.Send(to, catalogService, append([]byte{msgType}, body...)) {
+		if !cs.links.Send(to, catalogService, []byte{msgType}, body) {
 			return
 		}
 	}
@@ -146,4 +153,89 @@ func (cs *catalogSync) send(to Address, msgType byte, bodies ...[]byte) {
 func checksum(summary []byte) []byte {
 	sum := sha256.Sum256(summary)
 	return sum[:]
+}
+
+const (
+	electionService = "speaker"
+	claimInterval   = 250 * time.Millisecond
+	claimTTL        = 1500 * time.Millisecond
+)
+
+// senderElection picks, for each other region, the one node here that sends it the catalog. All nodes see every change
+// to the catalog, and would otherwise each send it.
+//
+// Each node sends the brokers after it by name a claim, which lists the regions that it has a link to. It is elected
+// for the regions that no node before it claims. If two are elected at once, they only repeat each other.
+type senderElection struct {
+	links     *Links
+	onElected func(*session)
+
+	mu      sync.Mutex
+	claimed map[string]time.Time // when a node before this one last claimed each region
+	elected map[string]*session  // by region: the session for which onElected was called
+}
+
+func newSenderElection(l *Links, onElected func(*session)) *senderElection {
+	s := &senderElection{links: l, onElected: onElected, claimed: map[string]time.Time{}}
+	l.Handle(electionService, s.receiveClaim)
+	return s
+}
+
+// receiveClaim takes a claim, which is the names of regions with a space between them.
+func (s *senderElection) receiveClaim(from Address, claim []byte) {
+	if from.Region != s.links.self.Region {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for region := range strings.FieldsSeq(string(claim)) {
+		if s.links.link(region) != nil {
+			s.claimed[region] = time.Now()
+		}
+	}
+}
+
+// runRound sends this node's claim, and calls onElected for each session that has newly fallen to it.
+func (s *senderElection) runRound(context.Context) {
+	l, first := s.links, true
+	var laterNodes, linked []string
+	if l.mesh != nil {
+		for _, node := range liveBrokers(l.mesh) {
+			first = first && node >= l.self.Node
+			if node > l.self.Node {
+				laterNodes = append(laterNodes, node)
+			}
+		}
+	}
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	elected := map[string]*session{}
+	for _, lnk := range l.remoteLinks() {
+		session := lnk.session.Load()
+		if session == nil || l.detached.Load() {
+			continue
+		}
+		linked = append(linked, lnk.region)
+		// A heal brings every node's link up at about the same time, so the claims need time to arrive.
+		if first || min(time.Since(session.started), time.Since(s.claimed[lnk.region])) > claimTTL {
+			elected[lnk.region] = session
+			if s.elected[lnk.region] != session {
+				s.onElected(session)
+			}
+		}
+	}
+	s.elected = elected
+	if len(linked) > 0 {
+		for _, node := range laterNodes {
+			l.Send(Address{l.self.Region, node}, electionService, []byte(strings.Join(linked, " ")))
+		}
+	}
+}
+
+// electedRegions returns the regions to which this node sends the catalog.
+func (s *senderElection) electedRegions() []string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Keys(s.elected))
 }

@@ -1,6 +1,7 @@
 package geo
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -83,12 +84,12 @@ func (lnk *link) run(ctx context.Context) {
 	for len(lnk.addresses) > 0 {
 		// A link drops whenever the node at its other end restarts, and then moves to another.
 		soon, cancel := context.WithTimeout(ctx, resumeWithin)
-		s := lnk.connect(soon)
+		s := lnk.connect(soon, nil)
 		cancel()
 		if s == nil && ctx.Err() == nil {
 			logger.Warn("the link to a region is down", "error", *lnk.problem.Load())
 			lnk.sender.giveUp()
-			s = lnk.connect(ctx)
+			s = lnk.connect(ctx, nil)
 		}
 		if s == nil {
 			return
@@ -120,7 +121,7 @@ func (lnk *link) runSession(ctx context.Context, s *session) (better *session, e
 	if lnk.region != lnk.owner.self.Region {
 		search.Go(func() {
 			defer cancel()
-			better = lnk.findBetterSession(ctx, s)
+			better = lnk.connect(ctx, s)
 		})
 	}
 	err = s.run(ctx)
@@ -129,103 +130,93 @@ func (lnk *link) runSession(ctx context.Context, s *session) (better *session, e
 	return better, err
 }
 
-// findBetterSession tries the addresses in turn whenever the node behind a session reaches only part of its region.
-// It returns a session to one that reaches more, or nil once ctx has ended.
-func (lnk *link) findBetterSession(ctx context.Context, current *session) *session {
-	ctx, cancel := context.WithCancel(ctx)
-	var attempts sync.WaitGroup
-	defer attempts.Wait()
-	defer cancel()
-
-	opened, failed := make(chan *session), make(chan error)
-	next := time.NewTicker(attemptInterval)
-	defer next.Stop()
-	for {
-		select {
-		case <-next.C:
-			if current.contact().partial() {
-				address := lnk.nextAddress()
-				attempts.Go(func() { lnk.attempt(ctx, address, opened, failed) })
-			}
-		case err := <-failed:
-			lnk.owner.logger.Debug("found no better way into a region", "peer", lnk.region, "error", err)
-		case s := <-opened:
-			if ours, theirs := current.contact(), s.contact(); theirs.node != ours.node && theirs.reachable > ours.reachable {
-				return s
-			}
-			s.close()
-		case <-ctx.Done():
-			return nil
-		}
-	}
-}
-
-func (lnk *link) nextAddress() geoaddr.Address {
-	lnk.addressIndex++
-	return lnk.addresses[lnk.addressIndex%len(lnk.addresses)]
-}
-
 // connect tries the addresses in turn until one answers. It returns nil once ctx has ended.
-func (lnk *link) connect(ctx context.Context) *session {
+//
+// Given a current session, it tries them only while the node behind that reaches just a part of its region, and until it
+// finds one that reaches more.
+func (lnk *link) connect(ctx context.Context, current *session) *session {
 	ctx, cancel := context.WithCancel(ctx)
 	var attempts sync.WaitGroup
 	defer attempts.Wait()
 	defer cancel()
 
-	opened, failed := make(chan *session), make(chan error)
+	outcomes := make(chan attemptOutcome)
 	next := time.NewTimer(0)
 	defer next.Stop()
 	retry := tasks.Backoff{Min: minRetryDelay, Max: maxRetryDelay}
+	if current != nil {
+		next.Reset(attemptInterval)
+	}
 	for {
 		select {
 		case <-next.C:
-			address := lnk.nextAddress()
-			attempts.Go(func() { lnk.attempt(ctx, address, opened, failed) })
+			if current == nil || current.contact().partial() {
+				lnk.addressIndex++
+				address := lnk.addresses[lnk.addressIndex%len(lnk.addresses)]
+				attempts.Go(func() { lnk.attempt(ctx, address, outcomes) })
+			}
 			next.Reset(attemptInterval)
-		case err := <-failed:
-			lnk.setProblem(err)
-			if lnk.region == lnk.owner.self.Region && lnk.owner.server == nil && !errors.Is(err, nats.ErrNoResponders) {
-				lnk.warn("cannot use this region's external NATS", err) // no status page shows this link
-			}
-			// Only a prompt failure may bring the next attempt forward, or a long cut would pile them up.
-			if errors.As(err, new(refusedError)) || errors.Is(err, nats.ErrAuthorization) {
-				lnk.warn("refused a link", err)
-			} else if !errors.Is(err, context.DeadlineExceeded) {
-				next.Reset(retry.Next())
-			}
 		case <-lnk.dialNow:
 			next.Reset(0)
-		case s := <-opened:
-			return s
+		case o := <-outcomes:
+			switch {
+			case o.err == nil && (current == nil || o.session.reachesMoreThan(current)):
+				return o.session
+			case o.err == nil:
+				o.session.close()
+			case current != nil:
+				lnk.owner.logger.Debug("found no better way into a region", "peer", lnk.region, "error", o.err)
+			case lnk.reportFailure(o.err):
+				next.Reset(retry.Next())
+			}
 		case <-ctx.Done():
 			return nil
 		}
 	}
 }
 
-func (lnk *link) attempt(ctx context.Context, address geoaddr.Address, opened chan<- *session, failed chan<- error) {
+func (s *session) reachesMoreThan(other *session) bool {
+	return s.contact().node != other.contact().node && s.contact().reachable > other.contact().reachable
+}
+
+// reportFailure tells the operator of a failed attempt, and reports whether to bring the next one forward. Only a prompt
+// failure may do that, or a long cut would pile them up.
+func (lnk *link) reportFailure(err error) (retrySoon bool) {
+	lnk.setProblem(err)
+	if lnk.region == lnk.owner.self.Region && lnk.owner.server == nil && !errors.Is(err, nats.ErrNoResponders) {
+		lnk.warn("cannot use this region's external NATS", err) // no status page shows this link
+	}
+	if errors.As(err, new(refusedError)) || errors.Is(err, nats.ErrAuthorization) {
+		lnk.warn("refused a link", err)
+		return false
+	}
+	return !errors.Is(err, context.DeadlineExceeded)
+}
+
+type attemptOutcome struct {
+	session *session
+	err     error
+}
+
+func (lnk *link) attempt(ctx context.Context, address geoaddr.Address, outcomes chan<- attemptOutcome) {
 	limited, cancel := context.WithTimeout(ctx, attemptTimeout)
 	defer cancel()
 	s, err := openSession(limited, lnk, address)
 	if err != nil {
-		if limited.Err() != nil {
-			err = limited.Err()
-		}
+		err = cmp.Or(limited.Err(), err)
 		if errors.Is(err, context.DeadlineExceeded) || errors.Is(err, os.ErrDeadlineExceeded) {
 			err = timeoutError{err}
 		} else if dial, ok := errors.AsType[*net.OpError](err); ok && dial.Op == "dial" {
 			err = dial.Err // the rest repeats the address
 		}
-		select {
-		case failed <- fmt.Errorf("%s: %w", address, err):
-		case <-ctx.Done():
-		}
-		return
+		err = fmt.Errorf("%s: %w", address, err)
 	}
 	select {
-	case opened <- s:
+	case outcomes <- attemptOutcome{s, err}:
 	case <-ctx.Done():
-		s.close()
+		if s != nil {
+			s.close()
+		}
 	}
 }
 
@@ -261,4 +252,55 @@ func (lnk *link) status() LinkStatus {
 		}
 	}
 	return LinkStatus{Region: lnk.region, Problem: *lnk.problem.Load()}
+}
+
+// LeaseService carries the votes of automatic failover. Its datagrams may overtake each other, and go only where the link has version 2.
+const LeaseService = "lease"
+
+const maxLeaseLinks = 3
+
+// leaseLinks are further connections to a region, each to one of its servers, which carry only LeaseService. So a vote
+// waits neither behind messages in a socket's buffer, nor for the link to give up on a server that has stalled.
+type leaseLinks struct {
+	open  sync.Once // at the first datagram
+	links []*link
+}
+
+// leaseSession returns the best way to a node, or nil: straight to it, or else by the server that was heard last.
+func (lnk *link) leaseSession(node string) *session {
+	if lnk.region == lnk.owner.self.Region {
+		return lnk.session.Load()
+	}
+	lnk.lease.open.Do(func() {
+		for i := range min(len(lnk.addresses), maxLeaseLinks) {
+			side := newLink(lnk.owner, lnk.region, lnk.addresses[i:i+1], lnk.dial, func() {})
+			side.isLeaseLink = true
+			lnk.lease.links = append(lnk.lease.links, side)
+			lnk.group.Go(side.runLeaseLink)
+		}
+	})
+	var best *session
+	for _, side := range lnk.lease.links {
+		switch s := side.session.Load(); {
+		case s == nil:
+		case s.contact().node == node && s.silence() < 2*pingInterval:
+			return s
+		case best == nil || s.silence() < best.silence():
+			best = s
+		}
+	}
+	if main := lnk.session.Load(); best == nil || main != nil && best.silence() > 2*pingInterval && main.silence() < best.silence() {
+		return main
+	}
+	return best
+}
+
+// runLeaseLink keeps a lease link connected. It logs nothing, since the main link reports on the region.
+func (lnk *link) runLeaseLink(ctx context.Context) {
+	for s := lnk.connect(ctx, nil); s != nil; s = lnk.connect(ctx, nil) {
+		s.adopt()
+		_ = s.run(ctx)
+		lnk.session.Store(nil)
+		tasks.Sleep(ctx, minRetryDelay)
+	}
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -93,7 +94,6 @@ type Links struct {
 	receiver    *receiver
 	catalogSync *catalogSync
 	rpc         *rpcEndpoint
-	stopWatch   func()
 
 	mu       sync.RWMutex
 	links    map[string]*link // by region, this one included
@@ -166,7 +166,7 @@ func Start(ctx context.Context, o Options) (*Links, error) {
 		l.reconcileLinks()
 		l.catalogSync.pushChanges()
 	}
-	l.stopWatch = l.catalog.Watch(func(policy.Change) { follow() })
+	l.catalogSync.group.OnStop(l.catalog.Watch(func(policy.Change) { follow() }))
 	follow()
 	return l, nil
 }
@@ -185,12 +185,10 @@ func (l *Links) linkOwnRegion(ctx context.Context, external []geoaddr.Address) e
 	defer cancel()
 	up := make(chan struct{})
 	l.add(newLink(l, l.self.Region, []geoaddr.Address{address}, l.server.dial, sync.OnceFunc(func() { close(up) })))
-	select {
-	case <-up:
-		return nil
-	case <-ctx.Done():
+	if !tasks.Await(ctx, up) {
 		return ctx.Err()
 	}
+	return nil
 }
 
 // reconcileLinks makes the links match the catalog's regions and their addresses.
@@ -261,9 +259,6 @@ func (l *Links) notifyUp(region string) {
 
 // Close drops the links, with whatever is queued on them, and stops the server.
 func (l *Links) Close() {
-	if l.stopWatch != nil {
-		l.stopWatch()
-	}
 	l.catalogSync.group.Stop()
 	for _, lnk := range append(l.remoteLinks(), l.link(l.self.Region)) {
 		if lnk != nil {
@@ -318,7 +313,7 @@ func (l *Links) SendOn(flow *Flow, to Address, service string, parts ...[]byte) 
 	if service == LeaseService {
 		s = lnk.leaseSession(to.Node)
 	}
-	if s == nil {
+	if s == nil || service == LeaseService && s.version() < version.V2 && to.Region != l.self.Region {
 		return false
 	}
 	d.node, d.inChunks = cmp.Or(to.Node, s.contact().node), service == LeaseService || !s.usesPackets()

@@ -44,9 +44,11 @@ type session struct {
 	started         time.Time
 	lastHeard       atomic.Int64 // on the clock of Links.now
 	roundTrip       atomic.Int64
-	failed          chan error
 	acks            chan ack
 	ponged          chan struct{}
+	// failed ends with the first error that fail is given.
+	failed context.Context
+	fail   context.CancelCauseFunc
 }
 
 // contactNode is the node that is pinged, and that takes what is for any node.
@@ -81,8 +83,9 @@ func openSession(ctx context.Context, lnk *link, address geoaddr.Address) (*sess
 	inbox := replyPrefix(lnk.region, lnk.owner.self.Region) + "." + rand.Text()
 	s := &session{
 		link: lnk, address: address, socket: socket, pongs: inbox + ".pong", receipts: inbox + ".receipt",
-		started: time.Now(), failed: make(chan error, 1), acks: make(chan ack, maxQueuedAcks), ponged: make(chan struct{}, 1),
+		started: time.Now(), acks: make(chan ack, maxQueuedAcks), ponged: make(chan struct{}, 1),
 	}
+	s.failed, s.fail = context.WithCancelCause(context.Background())
 	keep := context.AfterFunc(ctx, func() { socket.Close() })
 	err = s.handshake(ctx)
 	if !keep() && err == nil {
@@ -184,9 +187,8 @@ func (s *session) onPong(m *nats.Msg) {
 		s.current.Store(&responder)
 	}
 	now := s.now()
-	roundTrip := time.Duration(now - int64(pong.number))
 	s.lastHeard.Store(now)
-	s.roundTrip.Store(int64(roundTrip))
+	s.roundTrip.Store(now - responder.pingSentAt)
 	tasks.Signal(s.ponged)
 }
 
@@ -200,13 +202,6 @@ func (s *session) onReceipt(m *nats.Msg) {
 		case s.acks <- a:
 		default:
 		}
-	}
-}
-
-func (s *session) fail(err error) {
-	select {
-	case s.failed <- err:
-	default:
 	}
 }
 
@@ -236,8 +231,8 @@ func (s *session) run(ctx context.Context) error {
 			if s.silence() > silenceLimit {
 				return fmt.Errorf("nothing was heard from it for %v", silenceLimit)
 			}
-		case err := <-s.failed:
-			return err
+		case <-s.failed.Done():
+			return context.Cause(s.failed)
 		case <-ctx.Done():
 			return errors.New("the link was closed")
 		}
@@ -283,8 +278,9 @@ func (s *session) write(ctx context.Context) error {
 		var queued <-chan struct{}
 		var acked <-chan ack
 		switch pause {
-		case 0:
-			queued = alwaysReady
+		case 0: // it only looks for a ping that is due
+			queued = sender.queue.wake
+			tasks.Signal(sender.queue.wake)
 		case untilEvent:
 			queued, acked = sender.queue.wake, s.acks
 		default:
@@ -331,10 +327,3 @@ func (s *session) refresh() {
 		l.metrics.window.WithLabelValues(region).Set(float64(sender.window.size()))
 	}
 }
-
-// alwaysReady lets a busy writer look for a ping that is due, without waiting.
-var alwaysReady = func() chan struct{} {
-	c := make(chan struct{})
-	close(c)
-	return c
-}()

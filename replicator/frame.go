@@ -244,10 +244,7 @@ func readHeader(f *stored.Fields) (frameHeader, error) {
 	}}
 	h.unavailable = slices.DeleteFunc(h.unavailable, func(empty unavailableRange) bool {
 		if empty.after == empty.through {
-			if h.acked == nil {
-				h.acked = storage.Marks{}
-			}
-			h.acked[empty.origin] = empty.through
+			raiseMark(&h.acked, empty.origin, empty.through)
 		}
 		return empty.after == empty.through
 	})
@@ -296,7 +293,7 @@ func readDependency(f *stored.Fields) dependency {
 func (req *appendRequest) appendEntryHeader(dst []byte, e *storage.Entry) []byte {
 	kind := len(dst)
 	dst = binary.AppendUvarint(append(dst, byte(e.Kind)), e.Sequence)
-	dst = stored.AppendInt(stored.AppendInt(dst, e.Time), int64(e.Count))
+	dst = stored.AppendInts(dst, e.Time, int64(e.Count))
 	dst = appendList(dst, e.ReplicateTo, stored.AppendBytes)
 	if !req.isV2 {
 		return dst
@@ -314,7 +311,7 @@ func (req *appendRequest) appendEntryHeader(dst []byte, e *storage.Entry) []byte
 	}
 	if e.Producer != "" {
 		dst[kind] |= flagProducer
-		dst = stored.AppendInt(stored.AppendInt(stored.AppendBytes(dst, e.Producer), e.ProducerFirst), e.ProducerLast)
+		dst = stored.AppendInts(stored.AppendBytes(dst, e.Producer), e.ProducerFirst, e.ProducerLast)
 	}
 	if e.Resent {
 		dst[kind] |= flagResent

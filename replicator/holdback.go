@@ -224,10 +224,7 @@ func (pr *protocol) releasable(now time.Time, q *holdbackQueue) int {
 	for ; seen < len(q.dependencies) && limit == math.MaxUint64; seen++ {
 		d := q.dependencies[seen]
 		if pr.log.PendingMark(d.origin) >= d.mark {
-			if q.met == nil {
-				q.met = storage.Marks{}
-			}
-			q.met[d.origin] = max(q.met[d.origin], d.mark)
+			raiseMark(&q.met, d.origin, d.mark)
 			continue
 		}
 		unmet = append(unmet, d)
@@ -335,12 +332,9 @@ func (pr *protocol) receivedMarks(req *appendRequest, marks storage.Marks) (take
 		if s == nil || sent <= marks[origin] {
 			continue
 		}
-		if taken == nil {
-			taken = storage.Marks{}
-		}
-		taken[origin] = pr.log.PendingMark(origin)
-		if s.holdback(origin) != nil {
-			taken[origin] = max(taken[origin], s.holdback(origin).last())
+		raiseMark(&taken, origin, pr.log.PendingMark(origin))
+		if q := s.holdback(origin); q != nil {
+			raiseMark(&taken, origin, q.last())
 		}
 	}
 	return taken

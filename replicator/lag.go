@@ -127,11 +127,11 @@ func (s *sender) stats(now time.Time) PeerStats {
 		stats.KeptBytes = max(stats.KeptBytes, size)
 		lastOwn := max(min(ost.mark, pr.origin.own.Last(ost.origin)), ost.acked.sequence)
 		if lastOwn > ost.acked.sequence {
-			stats.Backlog = stats.Backlog + int64(lastOwn-ost.acked.sequence)
+			stats.Backlog += int64(lastOwn - ost.acked.sequence)
 			stats.BacklogBytes = max(stats.BacklogBytes, size)
 		}
 		if ost.mark > lastOwn {
-			stats.RelayBacklog = stats.RelayBacklog + int64(ost.mark-lastOwn)
+			stats.RelayBacklog += int64(ost.mark - lastOwn)
 			stats.Relaying = stats.Relaying || ost.open
 		}
 	}
@@ -157,9 +157,7 @@ func (s *sender) awaitingSubscriptionConfirm(now time.Time) bool {
 		s.confirmingSince = time.Time{}
 		return false
 	}
-	if s.confirmingSince.IsZero() {
-		s.confirmingSince = now
-	}
+	s.confirmingSince = cmp.Or(s.confirmingSince, now)
 	return now.Sub(s.confirmingSince) <= slowPeerAfter
 }
 

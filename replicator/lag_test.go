@@ -69,10 +69,7 @@ func TestPassiveRegionsReleaseTheirDisksAndFallSilent(t *testing.T) {
 	cursor.AckThrough(999)
 	regiontest.Eventually(t, "b trims", func() bool { first, _ := log.Bounds(); return first > 500 })
 	for _, r := range []*region{a, b, c} {
-		regiontest.Eventually(t, r.name+" has nothing due", func() bool {
-			_, watched := r.service.dueTopics(time.Now())
-			return watched == 0
-		})
+		regiontest.Eventually(t, r.name+" has nothing due", func() bool { return r.service.activeTopics.Load() == 0 })
 		for peer, stats := range r.load().Stats() {
 			if stats.Backlog+stats.RelayBacklog+stats.Incoming != 0 {
 				t.Errorf("the stats of %s for %s are %+v", r.name, peer, stats)

@@ -98,10 +98,7 @@ func (pr *protocol) knowsWriterOf(origin storage.Origin) bool {
 func (pr *protocol) earlierOrigins() (earlier storage.Marks) {
 	for _, o := range pr.origin.own {
 		if o.Origin != pr.self {
-			if earlier == nil {
-				earlier = storage.Marks{}
-			}
-			earlier[o.Origin] = o.Last
+			raiseMark(&earlier, o.Origin, o.Last)
 		}
 	}
 	return earlier

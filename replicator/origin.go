@@ -8,9 +8,11 @@ import (
 	"slices"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/replicator/internal/progress"
 	"github.com/geminga-mq/geminga/storage"
+	"golang.org/x/sync/errgroup"
 )
 
 // reusedWarningPeriod is the least time for which stats tell of numbers that were given out twice.
@@ -24,7 +26,7 @@ func (t *Topic) AwaitOrigin(ctx context.Context) error {
 		return nil
 	default:
 	}
-	t.update(func(pr *protocol, now time.Time) { pr.wantOrigin(now) })
+	t.update((*protocol).wantOrigin)
 	select {
 	case <-t.originReady:
 		return nil
@@ -193,4 +195,51 @@ func (subs *Subscriptions) highestAcked() storage.Marks {
 		return *acked
 	}
 	return nil
+}
+
+// OtherRegions are those that may hold a topic's entries without being its peers: a log that was restored from a backup
+// does not know what peers it has had since.
+type OtherRegions interface {
+	// Regions does not block.
+	Regions() []string
+	// Highest returns what Topic.Highest does in a region, or zero if that has no such topic.
+	Highest(ctx context.Context, region string, origin storage.Origin) (uint64, error)
+}
+
+// Highest returns the highest number of an origin that the log holds, or that another region's acks have named.
+func (t *Topic) Highest(origin storage.Origin) uint64 {
+	return max(t.log.Sequences.PendingMark(origin), t.subscriptions.highestAcked()[origin])
+}
+
+// decideWithoutPeers asks the other regions in the place of peers. The origin's numbers are the same everywhere up to safe.
+func (t *Topic) decideWithoutPeers(ctx context.Context, origin storage.Origin, safe uint64) originDecision {
+	regions := t.hooks.Others.Regions()
+	if len(regions) == 0 {
+		return extendUnchecked
+	}
+	ctx, cancel := context.WithTimeout(ctx, originWait)
+	defer cancel()
+	highest := make([]uint64, len(regions))
+	asking, ctx := errgroup.WithContext(ctx)
+	for i, region := range regions {
+		asking.Go(func() (err error) {
+			t.service.awaitLink(ctx, region)
+			highest[i], err = t.hooks.Others.Highest(ctx, region, origin)
+			return err
+		})
+	}
+	switch {
+	case asking.Wait() == nil && slices.Max(highest) <= safe:
+		return confirmOrigin
+	case t.log.Origins.OriginState().Unchecked != nil:
+		return extendUnchecked // a new origin would let the unchecked entries be sent
+	}
+	return replaceOrigin
+}
+
+// awaitLink gives a link that is down the time to come up after the node's start.
+func (s *Service) awaitLink(ctx context.Context, region string) {
+	for !s.links.Up(region) && time.Since(s.started) < linkWait && ctx.Err() == nil {
+		tasks.Sleep(ctx, timerInterval)
+	}
 }

@@ -1,6 +1,7 @@
 package replicator
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -97,11 +98,7 @@ func (pr *protocol) originStored(now time.Time, err error) {
 }
 
 // wantOrigin says that a producer waits.
-func (pr *protocol) wantOrigin(now time.Time) {
-	if pr.origin.wantedAt.IsZero() {
-		pr.origin.wantedAt = now
-	}
-}
+func (pr *protocol) wantOrigin(now time.Time) { pr.origin.wantedAt = cmp.Or(pr.origin.wantedAt, now) }
 
 // peerIsAhead reports whether a peer's state shows sequence numbers of the current origin that this log has not sent.
 func (pr *protocol) peerIsAhead(st *logState) bool {
@@ -123,7 +120,7 @@ func (pr *protocol) peerIsAhead(st *logState) bool {
 func (pr *protocol) ackedAhead(region string, marks storage.Marks) (ahead storage.Marks) {
 	for origin, number := range pr.origin.acked() {
 		if origin.Region == region && number > marks[origin] {
-			ahead = mergeMarks(ahead, storage.Marks{origin: number})
+			raiseMark(&ahead, origin, number)
 		}
 	}
 	return ahead
@@ -236,9 +233,7 @@ func (pr *protocol) probeAboutOrigin(now time.Time, up func(region string) bool)
 		case !s.isPeer:
 		case !s.answeredAt.IsZero() && latest.Sub(s.answeredAt) < originWait:
 			all.given++
-			if all.first.IsZero() || s.firstAnswerAt.Before(all.first) {
-				all.first = s.firstAnswerAt
-			}
+			all.first = earliest(all.first, s.firstAnswerAt)
 		default:
 			all.missing++
 			if up(s.region) || now.Before(pr.origin.linksDue) {

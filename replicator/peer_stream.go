@@ -1,6 +1,7 @@
 package replicator
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -67,6 +68,7 @@ type peerStream struct {
 	awaitingResponse bool
 	probed           bool
 	probeInterval    time.Duration // between the last two probes
+	probePauses      tasks.Backoff
 	pollInterval     time.Duration // unless it is below minPollInterval
 	retry            tasks.Backoff
 
@@ -116,9 +118,7 @@ func (s *peerStream) requestProbe(now time.Time) {
 		s.probeAt, s.probed, s.awaitingResponse = now, false, true
 	}
 	s.probeSerial = s.serial + 1
-	if s.silentSince.IsZero() {
-		s.silentSince = now
-	}
+	s.silentSince = cmp.Or(s.silentSince, now)
 }
 
 func (s *peerStream) probing() bool { return s.answeredSerial < s.probeSerial }
@@ -158,15 +158,13 @@ func (s *peerStream) shouldProbe(now time.Time) bool {
 	if s.probed && s.probeInterval >= responseTimeout/2 {
 		s.node = "" // it may have died
 	}
-	// Just after a link comes up, the way back often has not, and the first response is lost.
-	s.probeInterval = min(2*s.probeInterval, responseTimeout)
 	if !s.probed {
-		s.probeInterval = responseTimeout / 8
+		// Just after a link comes up, the way back often has not, and the first response is lost.
+		s.probePauses = tasks.Backoff{Min: responseTimeout / 8, Max: responseTimeout, Exact: true}
 	}
+	s.probeInterval = s.probePauses.Next()
 	s.probed, s.probeAt = true, now.Add(s.probeInterval)
-	if s.silentSince.IsZero() {
-		s.silentSince = now
-	}
+	s.silentSince = cmp.Or(s.silentSince, now)
 	return true
 }
 

@@ -1,6 +1,7 @@
 package replicator
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -79,10 +80,14 @@ type actions struct {
 	due time.Time
 }
 
-func (a *actions) wakeAt(at time.Time) {
-	if a.due.IsZero() || at.Before(a.due) {
-		a.due = at
+func (a *actions) wakeAt(at time.Time) { a.due = earliest(a.due, at) }
+
+// earliest returns the earlier of two times, the first of which may be unset.
+func earliest(soFar, at time.Time) time.Time {
+	if soFar.IsZero() || at.Before(soFar) {
+		return at
 	}
+	return soFar
 }
 
 func (pr *protocol) stream(region string) *peerStream {
@@ -319,6 +324,14 @@ func (pr *protocol) handleRequest(now time.Time, req *appendRequest) error {
 	return pr.admitList(req)
 }
 
+// raiseMark allocates the marks only when the first is set, since most stay empty.
+func raiseMark(marks *storage.Marks, origin storage.Origin, mark uint64) {
+	if *marks == nil {
+		*marks = storage.Marks{}
+	}
+	(*marks)[origin] = max((*marks)[origin], mark)
+}
+
 // mergeMarks changes neither, but may return the first.
 func mergeMarks(a, b storage.Marks) storage.Marks {
 	merged, copied := a, false
@@ -366,9 +379,7 @@ func (pr *protocol) handleResponse(now time.Time, region, node string, resp *app
 			s.originStreams, s.marksKnown, s.diverged = nil, false, false
 		}
 		s.answeredSerial, s.answeredAt, s.silentSince = resp.serial, now, time.Time{}
-		if s.firstAnswerAt.IsZero() {
-			s.firstAnswerAt = now
-		}
+		s.firstAnswerAt = cmp.Or(s.firstAnswerAt, now)
 		if s.probing() {
 			s.silentSince = now
 		}

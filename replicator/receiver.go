@@ -17,6 +17,8 @@ import (
 // rewriteBuffers hold messages while their replicated_from is set, on their way into the log.
 var rewriteBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
+var errOtherGeneration = errors.New("the topic has been deleted in one of the two regions, and the other has yet to act on it")
+
 // receiveAppendRequest must keep nothing of the payload, whose memory is used again.
 func (s *Service) receiveAppendRequest(from geo.Address, payload []byte) {
 	req, err := decodeAppendRequest(payload)
@@ -72,7 +74,7 @@ func (t *Topic) respond(req *appendRequest, redundant storage.Origin, refusal er
 func (t *Topic) receive(req *appendRequest) {
 	s := t.service
 	if req.generation != t.log.Generation() {
-		s.refuse(req, errors.New("the topic has been deleted in one of the two regions, and the other has yet to act on it"))
+		s.refuse(req, errOtherGeneration)
 		return
 	}
 	var err error

@@ -2,6 +2,8 @@ package replicator
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"log/slog"
 	"maps"
 	"math/rand/v2"
@@ -20,6 +22,7 @@ import (
 )
 
 const (
+	// timerInterval is the least time for which a topic sets its timer.
 	timerInterval = 50 * time.Millisecond
 	// pollsPerSecond is how often a node means to ask a peer about other origins, over all its topics.
 	pollsPerSecond   = 250
@@ -61,7 +64,7 @@ type Service struct {
 	maxReceiving   int64
 	// heldBackBytes counts the bytes of held-back entries, which may take half of maxReceiving besides.
 	heldBackBytes atomic.Int64
-	// activeTopics is how many had a timer when those were last looked at.
+	// activeTopics is how many have something due.
 	activeTopics atomic.Int64
 	errorLog     rate.Sometimes
 	retired      atomic.Pointer[func(region string) bool]
@@ -70,10 +73,6 @@ type Service struct {
 	loaded         map[string]*Topic
 	peers          map[string]*peerQueue
 	pendingLookups map[topicKey]*inboundFrame // the latest frame for each
-	// timers holds the topics that have something due, and when. The others cost nothing.
-	timers map[*Topic]time.Time
-	// timerAdded gets a token when timers stops being empty.
-	timerAdded chan struct{}
 }
 
 // New returns a service that can send over a [*geo.Links]. Serve lets it receive.
@@ -81,7 +80,7 @@ func New(links transport, regionVersion func() int, logger *slog.Logger) *Servic
 	s := &Service{
 		links: links, logger: logger, tasks: tasks.NewGroup(), regionVersion: regionVersion, started: time.Now(),
 		loaded: map[string]*Topic{}, peers: map[string]*peerQueue{},
-		pendingLookups: map[topicKey]*inboundFrame{}, timers: map[*Topic]time.Time{}, timerAdded: make(chan struct{}, 1),
+		pendingLookups: map[topicKey]*inboundFrame{},
 	}
 	s.SetBudget(memory.Default)
 	s.errorLog.Interval = errorLogInterval
@@ -90,7 +89,6 @@ func New(links transport, regionVersion func() int, logger *slog.Logger) *Servic
 		links.Handle(ackResponseService, s.receiveAckResponse),
 		links.OnUp(s.linkCameUp),
 	)
-	s.tasks.Go(s.runTimers)
 	return s
 }
 
@@ -162,44 +160,6 @@ func (s *Service) pollInterval() time.Duration {
 	return min(time.Duration(s.activeTopics.Load())*time.Second/pollsPerSecond, maxPollInterval)
 }
 
-func (s *Service) wakeAt(t *Topic, due time.Time) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if due.IsZero() {
-		delete(s.timers, t)
-		return
-	}
-	s.timers[t] = due
-	if len(s.timers) == 1 {
-		tasks.Signal(s.timerAdded)
-	}
-}
-
-// runTimers wakes the topics that are due. While none has anything ahead, it sleeps.
-func (s *Service) runTimers(ctx context.Context) {
-	for tasks.Sleep(ctx, timerInterval) {
-		due, pending := s.dueTopics(time.Now())
-		s.activeTopics.Store(int64(pending))
-		for _, t := range due {
-			t.Notify()
-		}
-		if pending == 0 {
-			tasks.Await(ctx, s.timerAdded)
-		}
-	}
-}
-
-func (s *Service) dueTopics(now time.Time) (topics []*Topic, pending int) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for t, due := range s.timers {
-		if !now.Before(due) {
-			topics = append(topics, t)
-		}
-	}
-	return topics, len(s.timers)
-}
-
 func (s *Service) linkCameUp(region string) {
 	s.mu.Lock()
 	topics := slices.Collect(maps.Values(s.loaded))
@@ -230,4 +190,74 @@ func (s *Service) receiveAppendResponse(from geo.Address, payload []byte) {
 // logBadFrame logs a frame that was refused, but not each of a flood of them.
 func (s *Service) logBadFrame(from geo.Address, err error) {
 	s.errorLog.Do(func() { s.logger.Error("refusing a frame from another region", "from", from.Region, "error", err) })
+}
+
+const (
+	// maxPendingLookups bounds the frames that wait for their topic to be looked up or loaded.
+	maxPendingLookups = 256
+	lookupTimeout     = 15 * time.Second
+)
+
+// topicKey identifies a frame that waits for its topic. A later frame with the same key replaces it.
+type topicKey struct{ topic, region, subscription string }
+
+// inboundFrame is a frame from another region on its way to its topic.
+type inboundFrame struct {
+	topicKey
+	generation string
+	// forwarded says that it has come through another node of this region.
+	forwarded bool
+	// hasLocalList says that its sender's region has a local replication list for the topic.
+	hasLocalList bool
+
+	// dropEntries, unless nil, is called if the frame has to wait. In the end at most one of the three below is called.
+	dropEntries func()
+	handle      func(*Topic)
+	refuse      func(why error)
+	forward     func(to geo.Address)
+}
+
+// route gets a frame to the topic's owner, which loads the topic. It does not block.
+func (s *Service) route(frame *inboundFrame) {
+	if retired := s.retired.Load(); retired != nil && (*retired)(frame.region) {
+		frame.refuse(fmt.Errorf("region %s has been retired", frame.region))
+		return
+	}
+	if t := s.attached(frame.topic); t != nil {
+		frame.handle(t)
+		return
+	}
+	if frame.dropEntries != nil {
+		frame.dropEntries()
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	_, started := s.pendingLookups[frame.topicKey]
+	if !started && len(s.pendingLookups) == maxPendingLookups {
+		return // the sender will ask again
+	}
+	s.pendingLookups[frame.topicKey] = frame
+	if !started {
+		s.tasks.Go(func(ctx context.Context) { s.lookUpTopic(ctx, frame.topicKey, frame.generation, frame.hasLocalList) })
+	}
+}
+
+func (s *Service) lookUpTopic(ctx context.Context, key topicKey, generation string, hasLocalList bool) {
+	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
+	defer cancel()
+	t, owner, err := s.topics.Replica(ctx, key.topic, generation, hasLocalList)
+	s.mu.Lock()
+	latest := s.pendingLookups[key]
+	delete(s.pendingLookups, key)
+	s.mu.Unlock()
+	switch {
+	case err != nil:
+		latest.refuse(err)
+	case t != nil:
+		latest.handle(t)
+	case latest.forwarded:
+		latest.refuse(errors.New("the topic is moving to another node"))
+	default:
+		latest.forward(geo.Address{Region: s.links.Self().Region, Node: owner})
+	}
 }

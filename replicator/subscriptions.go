@@ -96,6 +96,11 @@ func (sub *replicatedSubscription) Encode(whole bool) []byte {
 	return sub.progress.Encode(whole)
 }
 
+func (sub *replicatedSubscription) Acked() storage.SequenceSet {
+	sub.takeAcks()
+	return sub.progress.State().Done()
+}
+
 func (sub *replicatedSubscription) Seeking(to storage.GlobalPosition) {
 	sub.takeAcks()
 	if sub.progress.Live() {
@@ -226,6 +231,7 @@ func (subs *Subscriptions) resync(region string) {
 // updatePaused works out which peers have yet to learn of a subscription.
 func (subs *Subscriptions) updatePaused() {
 	subs.mu.Lock()
+	defer subs.mu.Unlock()
 	var next pausedPeers
 	for _, sub := range subs.byName {
 		sub.Lock()
@@ -242,7 +248,6 @@ func (subs *Subscriptions) updatePaused() {
 	} else {
 		subs.paused.Store(nil)
 	}
-	subs.mu.Unlock()
 }
 
 // confirmedBy reports whether a peer is known to have every replicated subscription. It does not block.
@@ -306,15 +311,15 @@ func (subs *Subscriptions) AckStatuses(name string) map[string]AckStatus {
 	if !sub.live() {
 		return nil
 	}
-	standings := make(map[string]AckStatus, len(peers))
+	statuses := make(map[string]AckStatus, len(peers))
 	for _, region := range peers {
 		s := sub.peerStatus(region)
 		if !subs.topic.service.links.Up(region) {
 			s.Waiting = "the link to " + region + " is down"
 		}
-		standings[region] = AckStatus{CaughtUp: s.CaughtUp, Synced: s.Synced, Waiting: s.Waiting}
+		statuses[region] = AckStatus{CaughtUp: s.CaughtUp, Synced: s.Synced, Waiting: s.Waiting}
 	}
-	return standings
+	return statuses
 }
 
 func (sub *replicatedSubscription) peerStatus(region string) progress.PeerStatus {

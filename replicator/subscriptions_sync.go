@@ -3,7 +3,6 @@ package replicator
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"sync"
 	"time"
@@ -11,6 +10,7 @@ import (
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/replicator/internal/progress"
+	"github.com/geminga-mq/geminga/storage"
 )
 
 const (
@@ -38,7 +38,7 @@ func (subs *Subscriptions) Serve(host Host) {
 	subs.host = host
 	waiting := len(subs.frames) > 0
 	subs.mailboxMu.Unlock()
-	if replicated, _ := subs.all(); waiting || len(replicated) > 0 {
+	if waiting || subs.Count() > 0 {
 		subs.wakeUp()
 	}
 }
@@ -85,11 +85,11 @@ func (subs *Subscriptions) enqueue(frame *ackFrame) {
 	subs.wakeUp()
 }
 
-func (subs *Subscriptions) takeFrames() (letters []*ackFrame) {
+func (subs *Subscriptions) takeFrames() (frames []*ackFrame) {
 	subs.mailboxMu.Lock()
 	defer subs.mailboxMu.Unlock()
-	letters, subs.frames = subs.frames, nil
-	return letters
+	frames, subs.frames = subs.frames, nil
+	return frames
 }
 
 func (subs *Subscriptions) run(ctx context.Context, wake chan struct{}) {
@@ -129,11 +129,6 @@ func (subs *Subscriptions) round(ctx context.Context) (next time.Time) {
 		}
 		subs.topic.service.receivingBytes.Add(-frame.size())
 	}
-	dueAt := func(at time.Time) {
-		if next.IsZero() || at.Before(next) {
-			next = at
-		}
-	}
 	replicated, peers := subs.all()
 	for _, sub := range replicated {
 		sub.Lock()
@@ -143,14 +138,14 @@ func (subs *Subscriptions) round(ctx context.Context) (next time.Time) {
 			if subs.topic.service.links.Up(region) {
 				subs.send(sub, region)
 				if at, due := sub.progress.NextUpdate(region); due {
-					dueAt(at)
+					next = earliest(next, at)
 				}
 			}
 		}
 		unfinished := sub.endPending()
 		sub.Unlock()
 		if unfinished && subs.withSubscriptionLock(ctx, func(ctx context.Context, _ Host) error { return subs.applyEnd(ctx, sub) }) != nil {
-			dueAt(time.Now().Add(endRetryDelay))
+			next = earliest(next, time.Now().Add(endRetryDelay))
 		}
 	}
 	subs.extendToNewPartitions(replicated)
@@ -223,7 +218,7 @@ func (subs *Subscriptions) handleResponse(frame *ackFrame) {
 // handleUpdate merges an update, and answers once that is durable.
 func (subs *Subscriptions) handleUpdate(ctx context.Context, frame *ackFrame) error {
 	if frame.generation != subs.topic.log.Generation() {
-		return errors.New("the topic has been deleted in one of the two regions, and the other has yet to act on it")
+		return errOtherGeneration
 	}
 	if subs.topic.unlisted.Load() && !frame.hasLocalList {
 		return ErrUnlisted
@@ -377,4 +372,37 @@ func (subs *Subscriptions) create(ctx context.Context, host Host, sub *replicate
 	sub.Unlock()
 	subs.install(sub)
 	return host.AddSubscription(cursor)
+}
+
+// ackAllowance is what a subscription's acks may take, however short memory is.
+const ackAllowance = 1 << 10
+
+// fitAcks returns nil if there is memory for an update's acks. Otherwise it cuts them down to those that leave no ack
+// hole, which can only free memory, and returns why. The sender keeps the rest, and sends them again.
+func (subs *Subscriptions) fitAcks(subscription string, theirs *progress.State) error {
+	admit := subs.topic.hooks.AdmitAcks
+	if admit == nil || admit(theirs.Acks.Footprint()) == nil {
+		return nil
+	}
+	// Most of a whole state is here already, and acks may fill more holes than they make.
+	held, passed := theirs.Start, storage.Marks{}
+	if sub := subs.lookup(subscription); sub != nil {
+		sub.Lock()
+		sub.takeAcks()
+		if sub.cursor != nil && sub.progress.State().Epoch == theirs.Epoch {
+			held, passed = sub.progress.State().Done(), sub.cursor.ConsumedThrough()
+		}
+		sub.Unlock()
+	}
+	merged := held.With(theirs.Acks)
+	growth := merged.Footprint() - held.Footprint()
+	if growth <= 0 || merged.Footprint() <= ackAllowance {
+		return nil
+	}
+	err := admit(growth)
+	if err != nil {
+		merged.AddAll(storage.SequencesThrough(passed))
+		theirs.Acks = theirs.Acks.Common(storage.SequencesThrough(merged.Floors()))
+	}
+	return err
 }

@@ -16,29 +16,27 @@ const tombstoneRetention = 24 * time.Hour
 // Unsubscribe tells other regions that a subscription is being deleted, if it is replicated. The caller holds the
 // subscription lock, and deletes the cursor afterwards.
 func (subs *Subscriptions) Unsubscribe(ctx context.Context, name string) error {
-	sub, log := subs.lookup(name), subs.topic.log
-	if !sub.live() {
-		return nil
-	}
+	log := subs.topic.log
 	_, end := log.Bounds()
-	sub.Lock()
-	sub.takeAcks()
-	sub.progress.Unsubscribe(time.Now(), log.Origin(), log.Sequences.GlobalPositionOf(end))
-	sub.cursor = nil
-	sub.Unlock()
-	defer subs.wakeUp()
-	return subs.applyEnd(ctx, sub)
+	return subs.end(ctx, name, func(sub *replicatedSubscription) {
+		sub.progress.Unsubscribe(time.Now(), log.Origin(), log.Sequences.GlobalPositionOf(end))
+		sub.cursor = nil
+	})
 }
 
 // Stop ends a subscription's replication, and leaves each region with its own. The caller holds the subscription lock.
 func (subs *Subscriptions) Stop(ctx context.Context, name string) error {
+	return subs.end(ctx, name, func(sub *replicatedSubscription) { sub.progress.Stop(time.Now()) })
+}
+
+func (subs *Subscriptions) end(ctx context.Context, name string, change func(*replicatedSubscription)) error {
 	sub := subs.lookup(name)
 	if !sub.live() {
 		return nil
 	}
 	sub.Lock()
 	sub.takeAcks()
-	sub.progress.Stop(time.Now())
+	change(sub)
 	sub.Unlock()
 	defer subs.wakeUp()
 	return subs.applyEnd(ctx, sub)

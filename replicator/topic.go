@@ -49,8 +49,9 @@ type Topic struct {
 	// heldBackBytes is this topic's part of the service's, and releasing says that a task is about to append some of it.
 	heldBackBytes int
 	releasing     bool
-	// due is when the service's timer is to wake the topic, or zero.
-	due time.Time
+	// due is when the timer is to wake the topic, or zero. The timer is nil until it is first needed.
+	due   time.Time
+	timer *time.Timer
 }
 
 // Hooks are what a topic asks of its owner. They are called from the moment that it is
@@ -210,12 +211,11 @@ func (t *Topic) update(change func(pr *protocol, now time.Time)) {
 	for _, s := range t.senders {
 		s.reconcile(now)
 	}
-	// To be woken early does no harm, and spares the service's lock.
-	if due := actions.due; due.IsZero() != t.due.IsZero() || due.Before(t.due) || (!due.IsZero() && !now.Before(t.due)) {
-		t.due = due
-		t.service.wakeAt(t, due)
+	t.wakeBy(now, actions.due)
+	marks := pr.peerMarks(make(PeerMarks, 0, 4)...)
+	for i := range marks {
+		marks[i].linkDown = !t.service.links.Up(marks[i].region)
 	}
-	marks := pr.peerMarks(make(PeerMarks, 0, 4)...).withLinkState(t.service.links.Up)
 	moved, closed := !marks.equal(t.PeerMarks()), t.closed
 	if moved {
 		t.peerMarks.Store(new(slices.Clone(marks)))
@@ -228,6 +228,27 @@ func (t *Topic) update(change func(pr *protocol, now time.Time)) {
 	if moved && !closed && t.hooks.OnPeerMarks != nil {
 		t.hooks.OnPeerMarks()
 	}
+}
+
+// wakeBy has the topic woken no later than a time, or never if that is zero. To be woken early does no harm, and spares
+// the timer. t.mu is held.
+func (t *Topic) wakeBy(now, due time.Time) {
+	wasSet := !t.due.IsZero()
+	switch {
+	case due.IsZero() && wasSet:
+		t.service.activeTopics.Add(-1)
+		t.timer.Stop()
+	case due.IsZero() || wasSet && now.Before(t.due) && !due.Before(t.due):
+		return
+	case t.timer == nil:
+		t.timer = time.AfterFunc(max(due.Sub(now), timerInterval), t.Notify)
+	default:
+		t.timer.Reset(max(due.Sub(now), timerInterval))
+	}
+	if !wasSet {
+		t.service.activeTopics.Add(1)
+	}
+	t.due = due
 }
 
 // observeLinks tells the streams how busy the links and this node are. t.mu is held.

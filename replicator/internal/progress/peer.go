@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -49,10 +50,10 @@ type peer struct {
 	// beforeBarrier says that some of those acks are before the barrier: see SetBarrier.
 	beforeBarrier bool
 
-	inflight    *inflightUpdate
-	sendAt      time.Time
-	resendDelay time.Duration
-	fullSentAt  time.Time
+	inflight     *inflightUpdate
+	sendAt       time.Time
+	resendPauses tasks.Backoff
+	fullSentAt   time.Time
 
 	// hasSubscription says that the peer is known to have the subscription.
 	hasSubscription bool
@@ -84,7 +85,7 @@ func (p *peer) queueFullState() { p.needsFull, p.acks = true, storage.SequenceSe
 // reset forgets the update in flight, since its response would confirm a state that has been replaced.
 func (p *peer) reset() {
 	p.queueFullState()
-	p.inflight, p.sendAt, p.resendDelay, p.passed = nil, time.Time{}, 0, nil
+	p.inflight, p.sendAt, p.passed = nil, time.Time{}, nil
 }
 
 func (p *peer) hasQueued() bool { return p.needsFull || !p.acks.Empty() }
@@ -150,9 +151,9 @@ func (s *Subscription) Update(now time.Time, region string) (id uint64, update *
 			beforeBarrier: p.needsFull || p.beforeBarrier,
 		}
 		p.needsFull, p.acks, p.wantsResponse, p.beforeBarrier = false, storage.SequenceSet{}, false, false
+		p.resendPauses = tasks.Backoff{Min: minResendDelay, Max: maxResendDelay, Exact: true}
 	}
-	p.resendDelay = min(max(2*p.resendDelay, minResendDelay), maxResendDelay)
-	p.sendAt = now.Add(p.resendDelay)
+	p.sendAt = now.Add(p.resendPauses.Next())
 	if p.inflight.full || p.needsFull {
 		p.fullSentAt = now
 		return p.inflight.id, &s.state
@@ -185,7 +186,7 @@ func (s *Subscription) Confirm(region string, r Response) {
 	}
 	// A peer that is ahead will send its state, unless replication goes one way only. Repeating would not help.
 	p.outdated, p.hasSubscription = r.Outcome == Outdated, true
-	p.inflight, p.sendAt, p.resendDelay = nil, time.Time{}, 0
+	p.inflight, p.sendAt = nil, time.Time{}
 	if s.Live() {
 		s.closeHoles()
 	}
