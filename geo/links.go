@@ -17,7 +17,6 @@ import (
 
 	"github.com/geminga-mq/geminga/internal/certs"
 	"github.com/geminga-mq/geminga/internal/geoaddr"
-	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/version"
@@ -70,21 +69,16 @@ type LinkStatus struct {
 
 // Links is one node's links to all regions.
 type Links struct {
-	self         Address
-	bootID       uint64
-	started      time.Time
-	maxBandwidth int64
-	memory       memory.Budget
-	numbers      atomic.Uint64
-	catalog      *policy.Catalog
-	mesh         membership
-	dial         map[string][]geoaddr.Address
-	logger       *slog.Logger
-	metrics      *metrics
-
-	identity    *certs.Identity
-	externalTLS *certs.Store
-	credentials string
+	self    Address
+	bootID  uint64
+	started time.Time
+	options Options
+	numbers atomic.Uint64
+	catalog *policy.Catalog
+	mesh    membership
+	dial    map[string][]geoaddr.Address
+	logger  *slog.Logger
+	metrics *metrics
 
 	server      *embeddedServer // nil with an external NATS
 	routes      *routes         // nil then too, and without a mesh
@@ -95,10 +89,11 @@ type Links struct {
 	catalogSync *catalogSync
 	rpc         *rpcEndpoint
 
-	mu       sync.RWMutex
-	links    map[string]*link // by region, this one included
-	handlers map[string]*handler
-	onUp     map[*func(string)]struct{}
+	handlers sync.Map // of *handler, by service
+	onUp     sync.Map // whose keys are *func(region string)
+
+	mu    sync.RWMutex
+	links map[string]*link // by region, this one included
 }
 
 type handler func(from Address, payload []byte)
@@ -110,22 +105,17 @@ func Start(ctx context.Context, o Options) (*Links, error) {
 		return nil, err
 	}
 	l := &Links{
-		self:         Address{o.Region, o.Node},
-		bootID:       rand.Uint64(),
-		started:      time.Now(),
-		maxBandwidth: o.MaxBandwidth,
-		memory:       memory.Budget(o.MemoryBudget),
-		catalog:      o.Catalog,
-		mesh:         o.Mesh,
-		dial:         map[string][]geoaddr.Address{},
-		group:        tasks.NewGroup(),
-		logger:       cmp.Or(o.Logger, slog.New(slog.DiscardHandler)),
-		metrics:      newMetrics(o.Metrics),
-		links:        map[string]*link{},
-		handlers:     map[string]*handler{},
-		onUp:         map[*func(string)]struct{}{},
-
-		identity: o.Identity, externalTLS: o.ExternalTLS, credentials: o.CredentialsFile,
+		self:    Address{o.Region, o.Node},
+		bootID:  rand.Uint64(),
+		started: time.Now(),
+		options: o,
+		catalog: o.Catalog,
+		mesh:    o.Mesh,
+		dial:    map[string][]geoaddr.Address{},
+		group:   tasks.NewGroup(),
+		logger:  cmp.Or(o.Logger, slog.New(slog.DiscardHandler)),
+		metrics: newMetrics(o.Metrics),
+		links:   map[string]*link{},
 	}
 	external, err := geoaddr.ParseAll(o.URLs)
 	if err != nil {
@@ -249,11 +239,8 @@ func (l *Links) remoteLinks() []*link {
 
 func (l *Links) notifyUp(region string) {
 	l.catalogSync.election.runRound(l.group.Context())
-	l.mu.RLock()
-	callbacks := slices.Collect(maps.Keys(l.onUp))
-	l.mu.RUnlock()
-	for _, callback := range callbacks {
-		(*callback)(region)
+	for callback := range l.onUp.Range {
+		(*callback.(*func(string)))(region)
 	}
 }
 
@@ -339,22 +326,8 @@ func (l *Links) Handle(service string, h func(from Address, payload []byte)) (st
 // may be called for several senders at once.
 func (l *Links) HandleBorrowed(service string, h func(from Address, payload []byte)) (stop func()) {
 	entry := new(handler(h))
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.handlers[service] = entry
-	return func() {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		if l.handlers[service] == entry {
-			delete(l.handlers, service)
-		}
-	}
-}
-
-func (l *Links) handler(service string) *handler {
-	l.mu.RLock()
-	defer l.mu.RUnlock()
-	return l.handlers[service]
+	l.handlers.Store(service, entry)
+	return func() { l.handlers.CompareAndDelete(service, entry) }
 }
 
 // Up reports whether a region has been heard on its link in the last three seconds or so.
@@ -375,14 +348,8 @@ func (l *Links) Version(region string) int {
 // OnUp calls up, which must not block, whenever the link to another region comes up, changes its version or moves to another
 // server. What was sent before then may have been lost. Stop does not wait for a call under way.
 func (l *Links) OnUp(up func(region string)) (stop func()) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.onUp[&up] = struct{}{}
-	return func() {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		delete(l.onUp, &up)
-	}
+	l.onUp.Store(&up, nil)
+	return func() { l.onUp.Delete(&up) }
 }
 
 // Status describes the links to the other regions, in order of name.

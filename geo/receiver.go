@@ -11,6 +11,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/geminga-mq/geminga/internal/geoaddr"
+	"github.com/geminga-mq/geminga/internal/memory"
 )
 
 const (
@@ -58,7 +59,8 @@ type arrival struct {
 
 // startReceiver connects to the embedded server, or keeps trying the external ones.
 func startReceiver(l *Links, external []geoaddr.Address) (*receiver, error) {
-	r := &receiver{links: l, memory: assemblyMemory{limit: l.memory.Replicating()}, senders: map[Address]*remoteSender{}}
+	budget := memory.Budget(l.options.MemoryBudget)
+	r := &receiver{links: l, memory: assemblyMemory{limit: budget.Replicating()}, senders: map[Address]*remoteSender{}}
 	r.warnings.Interval = warnInterval
 	o := nats.GetDefaultOptions()
 	// A server drops a client that falls behind, even in its own process.
@@ -101,7 +103,7 @@ func startReceiver(l *Links, external []geoaddr.Address) (*receiver, error) {
 		return r, err
 	}
 	_, err = r.conn.QueueSubscribe(hellos, "nodes", r.receive)
-	return r, errors.Join(err, own.SetPendingLimits(pendingMessages, int(l.memory.Links())))
+	return r, errors.Join(err, own.SetPendingLimits(pendingMessages, int(budget.Links())))
 }
 
 // socketDialer dials for nats.go, which uses one socket at a time but leaves it open if its handshake times out.
@@ -227,8 +229,8 @@ func (r *receiver) dispatch(in arrival, now time.Time) {
 func (r *receiver) serve(from Address, arrivals <-chan arrival) {
 	l := r.links
 	a := assembler{memory: &r.memory, deliver: func(service string, payload []byte) {
-		if h := l.handler(service); h != nil {
-			(*h)(from, payload)
+		if h, found := l.handlers.Load(service); found {
+			(*h.(*handler))(from, payload)
 		} else {
 			l.metrics.dropped.WithLabelValues("no_handler").Inc()
 		}

@@ -43,16 +43,12 @@ type routes struct {
 	server *embeddedServer
 	group  *tasks.Group
 
-	mu       sync.Mutex
-	dialling map[string]bool
-	tunnels  map[string]*deadlineConn // by node
+	// These are by node: those that are being dialled, and the *deadlineConn of each tunnel.
+	dialling, tunnels sync.Map
 }
 
 func startRoutes(self Address, mesh membership, server *embeddedServer) *routes {
-	r := &routes{
-		self: self, mesh: mesh, server: server, group: tasks.NewGroup(),
-		dialling: map[string]bool{}, tunnels: map[string]*deadlineConn{},
-	}
+	r := &routes{self: self, mesh: mesh, server: server, group: tasks.NewGroup()}
 	r.group.Accept(mesh.Listen(routeService), r.pipe)
 	r.reconcile(r.group.Context())
 	r.group.Every(reconcileInterval, r.reconcile)
@@ -62,37 +58,33 @@ func startRoutes(self Address, mesh membership, server *embeddedServer) *routes 
 func (r *routes) close() { r.group.Stop() }
 
 func (r *routes) has(node string) bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.tunnels[node] != nil
+	_, found := r.tunnels.Load(node)
+	return found
 }
 
 // reconcile makes the tunnels match the brokers that gossip holds to be alive.
 func (r *routes) reconcile(context.Context) {
 	brokers := liveBrokers(r.mesh)
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for node, tunnel := range r.tunnels {
-		if !slices.Contains(brokers, node) {
-			tunnel.conn.Close()
+	for node, tunnel := range r.tunnels.Range {
+		if !slices.Contains(brokers, node.(string)) {
+			tunnel.(*deadlineConn).conn.Close()
 		}
 	}
 	for _, node := range brokers {
-		if node > r.self.Node && !r.dialling[node] {
-			r.dialling[node] = r.group.Go(func(ctx context.Context) { r.dial(ctx, node) })
+		if _, busy := r.dialling.Load(node); node > r.self.Node && !busy {
+			r.dialling.Store(node, nil)
+			r.group.Go(func(ctx context.Context) { r.dial(ctx, node) })
 		}
 	}
 }
 
 func (r *routes) dial(ctx context.Context, node string) {
+	defer r.dialling.Delete(node)
 	limited, cancel := context.WithTimeout(ctx, routeTimeout)
 	defer cancel()
 	if tunnel, err := r.mesh.Dial(limited, node, routeService); err == nil {
 		r.pipe(ctx, tunnel)
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	delete(r.dialling, node)
 }
 
 // pipe passes bytes between a tunnel and the embedded server, until either ends.
@@ -118,7 +110,11 @@ func (r *routes) pipe(ctx context.Context, tunnel net.Conn) {
 	inward := bufio.NewReader(deadlineConn{tunnel})
 	node, opening, err := r.rewriteHandshake(inward)
 	if err == nil {
-		defer r.register(node, &deadlineConn{tunnel})()
+		entry := &deadlineConn{tunnel}
+		if former, found := r.tunnels.Swap(node, entry); found {
+			former.(*deadlineConn).conn.Close() // the node has evidently given it up
+		}
+		defer r.tunnels.CompareAndDelete(node, entry)
 		_, err = io.Copy(deadlineConn{local}, io.MultiReader(bytes.NewReader(opening), inward))
 	}
 	r.server.log.logger.Debug("a route has closed", "peer", node, "error", err)
@@ -145,24 +141,7 @@ func (r *routes) rewriteHandshake(from *bufio.Reader) (node string, opening []by
 	return strings.TrimPrefix(info.Name, r.self.Region+"/"), opening, errors.Join(infoErr, connectErr)
 }
 
-// register notes a node's tunnel, and closes the one that the node has evidently given up.
-func (r *routes) register(node string, tunnel *deadlineConn) (leave func()) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if former := r.tunnels[node]; former != nil {
-		former.conn.Close()
-	}
-	r.tunnels[node] = tunnel
-	return func() {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		if r.tunnels[node] == tunnel {
-			delete(r.tunnels, node)
-		}
-	}
-}
-
-// deadlineConn fails a read or a write that takes longer than routeSilence.
+// deadlineConn fails a read or a write that takes longer than routeTimeout.
 type deadlineConn struct{ conn net.Conn }
 
 func (c deadlineConn) Read(p []byte) (int, error) {

@@ -46,14 +46,15 @@ type rpcKey struct {
 type rpcEndpoint struct {
 	links *Links
 
-	mu       sync.Mutex
-	handlers map[string]rpcHandler
-	pending  map[rpcKey]chan rpcMessage
-	serving  map[rpcKey]bool
+	handlers sync.Map // of rpcHandler, by subject
+	pending  sync.Map // of chan rpcMessage, by rpcKey
+
+	mu      sync.Mutex
+	serving map[rpcKey]bool
 }
 
 func startRPC(l *Links) *rpcEndpoint {
-	c := &rpcEndpoint{links: l, handlers: map[string]rpcHandler{}, pending: map[rpcKey]chan rpcMessage{}, serving: map[rpcKey]bool{}}
+	c := &rpcEndpoint{links: l, serving: map[rpcKey]bool{}}
 	l.Handle(rpcRequestService, c.receiveRequest)
 	l.Handle(rpcResponseService, c.receiveResponse)
 	return c
@@ -62,21 +63,14 @@ func startRPC(l *Links) *rpcEndpoint {
 // HandleRPC has this node serve the calls on a subject, until stop. Requests and responses travel as JSON. The handler
 // must be safe to repeat, and stop does not wait for it.
 func HandleRPC[Q, A any](l *Links, subject string, answer func(context.Context, Q) (A, error)) (stop func()) {
-	c := l.rpc
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.handlers[subject] = func(ctx context.Context, body json.RawMessage) (any, error) {
+	l.rpc.handlers.Store(subject, rpcHandler(func(ctx context.Context, body json.RawMessage) (any, error) {
 		var request Q
 		if err := json.Unmarshal(body, &request); err != nil {
 			return nil, fmt.Errorf("the question cannot be read: %w", err)
 		}
 		return answer(ctx, request)
-	}
-	return func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		delete(c.handlers, subject)
-	}
+	}))
+	return func() { l.rpc.handlers.Delete(subject) }
 }
 
 // Call sends a request to a node of any region, and waits for the response until ctx ends, the link is down, or half a
@@ -101,14 +95,8 @@ func (c *rpcEndpoint) call(ctx context.Context, to Address, request rpcMessage) 
 	ctx, cancel := context.WithTimeout(ctx, rpcTimeout)
 	defer cancel()
 	key, replied := rpcKey{to.Region, request.ID}, make(chan rpcMessage, 1)
-	c.mu.Lock()
-	c.pending[key] = replied
-	c.mu.Unlock()
-	defer func() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		delete(c.pending, key)
-	}()
+	c.pending.Store(key, replied)
+	defer c.pending.Delete(key)
 	flow, pauses := new(Flow), tasks.Backoff{Min: minResendDelay, Max: maxResendDelay}
 	for {
 		// The link may be holding the request for a node that has died, so a small one is repeated anyway.
@@ -139,9 +127,9 @@ func (c *rpcEndpoint) receiveRequest(from Address, payload []byte) {
 	key := rpcKey{from.Region, request.ID}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	answer := c.handlers[request.Subject]
+	answer, found := c.handlers.Load(request.Subject)
 	// A node that is starting has no handler yet. The caller tries again in each of these cases.
-	if answer == nil || c.serving[key] || len(c.serving) >= maxConcurrentRPCs {
+	if !found || c.serving[key] || len(c.serving) >= maxConcurrentRPCs {
 		return
 	}
 	c.serving[key] = true
@@ -149,7 +137,7 @@ func (c *rpcEndpoint) receiveRequest(from Address, payload []byte) {
 		ctx, cancel := context.WithTimeout(ctx, rpcTimeout)
 		defer cancel()
 		reply := rpcMessage{ID: request.ID}
-		result, err := answer(ctx, request.Body)
+		result, err := answer.(rpcHandler)(ctx, request.Body)
 		if err == nil {
 			reply.Body, err = json.Marshal(result)
 		}
@@ -173,10 +161,7 @@ func (c *rpcEndpoint) receiveResponse(from Address, payload []byte) {
 	if json.Unmarshal(payload, &reply) != nil {
 		return
 	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	select {
-	case c.pending[rpcKey{from.Region, reply.ID}] <- reply:
-	default: // nobody waits for it any more
+	if replied, waits := c.pending.LoadAndDelete(rpcKey{from.Region, reply.ID}); waits {
+		replied.(chan rpcMessage) <- reply
 	}
 }

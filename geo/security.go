@@ -57,7 +57,7 @@ func (l *Links) inCatalog(region string) bool {
 
 // rejects reports whether a region is refused. Without TLS a name proves nothing, so an unknown region is let in, and
 // may add itself to the catalog.
-func (l *Links) rejects(region string) bool { return l.identity != nil && !l.inCatalog(region) }
+func (l *Links) rejects(region string) bool { return l.options.Identity != nil && !l.inCatalog(region) }
 
 // securityOption says how a link checks the server at an address, and proves itself to it.
 func (lnk *link) securityOption(address geoaddr.Address) nats.Option {
@@ -68,9 +68,9 @@ func (lnk *link) securityOption(address geoaddr.Address) nats.Option {
 		return nil
 	case own, address.IsURL() && slices.Contains(l.dial[lnk.region], address):
 		return l.externalSecurityOption(address)
-	case l.identity != nil:
+	case l.options.Identity != nil:
 		// This holds for a URL from the catalog too. Other regions write to that, so it cannot vouch for a server.
-		return nats.Secure(l.identity.ClientConfig(lnk.region))
+		return nats.Secure(l.options.Identity.ClientConfig(lnk.region))
 	}
 	return nil
 }
@@ -78,17 +78,17 @@ func (lnk *link) securityOption(address geoaddr.Address) nats.Option {
 // externalSecurityOption is for the servers that this node's own configuration names.
 func (l *Links) externalSecurityOption(servers ...geoaddr.Address) nats.Option {
 	return func(o *nats.Options) error {
-		if l.externalTLS != nil && slices.ContainsFunc(servers, geoaddr.Address.IsTLS) {
+		if l.options.ExternalTLS != nil && slices.ContainsFunc(servers, geoaddr.Address.IsTLS) {
 			var hosts []string
 			for _, address := range servers {
 				hosts = append(hosts, address.Host())
 			}
-			o.Secure, o.TLSConfig = true, l.externalTLS.Client(hosts...)
+			o.Secure, o.TLSConfig = true, l.options.ExternalTLS.Client(hosts...)
 		}
-		if l.credentials == "" {
+		if l.options.CredentialsFile == "" {
 			return nil
 		}
-		return nats.UserCredentials(l.credentials)(o)
+		return nats.UserCredentials(l.options.CredentialsFile)(o)
 	}
 }
 

@@ -46,8 +46,8 @@ func startServer(listen string, l *Links) (*embeddedServer, error) {
 		PingInterval:          10 * time.Second,
 		DisableShortFirstPing: true,
 	}
-	if l.identity != nil {
-		options.TLSConfig = l.identity.ServerConfig(certs.AnyRegion)
+	if l.options.Identity != nil {
+		options.TLSConfig = l.options.Identity.ServerConfig(certs.AnyRegion)
 		options.CustomClientAuthentication = authenticator{l}
 		options.TLSTimeout = attemptTimeout.Seconds()
 		options.AuthTimeout = attemptTimeout.Seconds()

@@ -314,7 +314,7 @@ func (s *session) refresh() {
 		return
 	}
 	sender.inChunks = !s.usesPackets()
-	if limit := l.maxBandwidth; limit > 0 && region != l.self.Region {
+	if limit := l.options.MaxBandwidth; limit > 0 && region != l.self.Region {
 		if l.mesh != nil {
 			limit /= int64(max(len(liveBrokers(l.mesh)), 1))
 		}

@@ -5,9 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"maps"
 	"math/rand/v2"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -69,8 +67,9 @@ type Service struct {
 	errorLog     rate.Sometimes
 	retired      atomic.Pointer[func(region string) bool]
 
+	loaded sync.Map // of *Topic, by name
+
 	mu             sync.Mutex
-	loaded         map[string]*Topic
 	peers          map[string]*peerQueue
 	pendingLookups map[topicKey]*inboundFrame // the latest frame for each
 }
@@ -79,8 +78,7 @@ type Service struct {
 func New(links transport, regionVersion func() int, logger *slog.Logger) *Service {
 	s := &Service{
 		links: links, logger: logger, tasks: tasks.NewGroup(), regionVersion: regionVersion, started: time.Now(),
-		loaded: map[string]*Topic{}, peers: map[string]*peerQueue{},
-		pendingLookups: map[topicKey]*inboundFrame{},
+		peers: map[string]*peerQueue{}, pendingLookups: map[topicKey]*inboundFrame{},
 	}
 	s.SetBudget(memory.Default)
 	s.errorLog.Interval = errorLogInterval
@@ -126,24 +124,15 @@ func (s *Service) Attach(topic string, log *storage.Log, hooks Hooks) *Topic {
 	t.protocol.paused = func(region string) bool { return !t.subscriptions.confirmedBy(region) }
 	t.peerMarks.Store(&PeerMarks{})
 	t.rateLimit.Store(&rateLimit{})
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.loaded[topic] = t
+	s.loaded.Store(topic, t)
 	return t
 }
 
-func (s *Service) detach(t *Topic) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.loaded[t.name] == t {
-		delete(s.loaded, t.name)
-	}
-}
-
+// attached returns nil for a topic that is not loaded.
 func (s *Service) attached(topic string) *Topic {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.loaded[topic]
+	loaded, _ := s.loaded.Load(topic)
+	t, _ := loaded.(*Topic)
+	return t
 }
 
 func (s *Service) peerQueue(region string) *peerQueue {
@@ -161,10 +150,8 @@ func (s *Service) pollInterval() time.Duration {
 }
 
 func (s *Service) linkCameUp(region string) {
-	s.mu.Lock()
-	topics := slices.Collect(maps.Values(s.loaded))
-	s.mu.Unlock()
-	for _, t := range topics {
+	for _, loaded := range s.loaded.Range {
+		t := loaded.(*Topic)
 		t.subscriptions.resync(region)
 		t.update(func(pr *protocol, now time.Time) { pr.linkUp(now, region) })
 	}

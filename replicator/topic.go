@@ -279,7 +279,7 @@ func (t *Topic) appendGap(gap storage.Entry) {
 func (t *Topic) Close() {
 	t.peersMu.Lock()
 	defer t.peersMu.Unlock()
-	t.service.detach(t)
+	t.service.loaded.CompareAndDelete(t.name, t)
 	t.subscriptions.close()
 	var gone []*sender
 	t.update(func(pr *protocol, _ time.Time) {
