@@ -147,8 +147,12 @@ func (c *rpcEndpoint) receiveRequest(from Address, payload []byte) {
 		// The caller goes on asking while a large reply crosses a slow link, and must not be sent another.
 		flow := new(Flow)
 		c.send(flow, from, rpcResponseService, reply)
-		for len(reply.Body) >= minPacketSize && flow.Pending() > 0 && ctx.Err() == nil {
-			tasks.Sleep(ctx, minResendDelay)
+		waits := 0
+		for len(reply.Body) >= minPacketSize && flow.Pending() > 0 && tasks.Sleep(ctx, minResendDelay) {
+			waits++
+		}
+		if waits > 1 {
+			tasks.Sleep(ctx, 2*maxResendDelay) // for what it asked before it had read the reply
 		}
 		c.mu.Lock()
 		defer c.mu.Unlock()
