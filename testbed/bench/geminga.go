@@ -47,7 +47,6 @@ func startGeminga(ctx context.Context, binary, dir string, s shape) (server, err
 	options := deployment.Options{
 		Binary: binary, Dir: dir, Regions: g.names, Nodes: &s.nodes, BasePort: new(0), RTT: s.rtt, Direct: true, Warnings: os.Stderr,
 	}
-	var secured string
 	if s.tls {
 		block, err := ports.ClaimAny()
 		if err != nil {
@@ -58,10 +57,10 @@ func startGeminga(ctx context.Context, binary, dir string, s shape) (server, err
 			return nil, err
 		}
 		file := func(name string) string { return filepath.Join(dir, "secrets", g.names[0]+"-1", name) }
-		secured, g.authority = ports.Address(block.First), file("ca.pem")
+		g.authority = file("ca.pem")
+		options.PulsarTLS, options.HTTPS = ports.Address(block.First), ports.Address(block.First+1)
 		options.Env = []string{
 			"GEMINGA_TLS_CERT=" + file("cert.pem"), "GEMINGA_TLS_KEY=" + file("key.pem"), "GEMINGA_TLS_CA=" + g.authority,
-			"GEMINGA_LISTEN_PULSAR_TLS=" + secured, "GEMINGA_LISTEN_HTTPS=off",
 		}
 	}
 	var err error
@@ -73,7 +72,7 @@ func startGeminga(ctx context.Context, binary, dir string, s shape) (server, err
 		g.regions = append(g.regions, pulsarRegion{brokerURL: nodes[0].Pulsar, adminURL: nodes[0].HTTP})
 	}
 	if s.tls {
-		g.regions[0].brokerURL = "pulsar+ssl://" + secured
+		g.regions[0].brokerURL = "pulsar+ssl://" + options.PulsarTLS
 	}
 	if err := g.connect(); err != nil {
 		g.close()

@@ -23,7 +23,11 @@ type settings struct {
 	Bootstrap struct{ Tenants, Namespaces []scopeSettings }
 }
 
-type nodeSettings struct{ Name, Pulsar, HTTP, Node, Geo, Rack string }
+type nodeSettings struct {
+	Name, Pulsar, HTTP, Node, Geo, Rack string
+	PulsarTLS                           string `yaml:"pulsarTLS,omitempty"`
+	HTTPS                               string `yaml:",omitempty"`
+}
 
 type regionSettings struct {
 	Name         string
@@ -44,6 +48,7 @@ func (d *Deployment) writeConfig(n *node) error {
 		s.Nodes = append(s.Nodes, nodeSettings{
 			Name: peer.name, Rack: fmt.Sprint("rack-", i+1), Node: peer.advertised(),
 			Pulsar: ports.Address(peer.ports.pulsar), HTTP: ports.Address(peer.ports.http), Geo: ports.Address(peer.ports.geo),
+			PulsarTLS: d.options.PulsarTLS, HTTPS: d.options.HTTPS,
 		})
 	}
 

@@ -41,6 +41,8 @@ type Options struct {
 	Env      []string  // more variables for every node
 	Small    []string  // regions that are their first node alone until Grow
 	Direct   bool      // the nodes of a region dial each other with no proxy between: faster, but no cut parts them
+	// PulsarTLS and HTTPS are further addresses for a deployment of one node, to which Env gives a certificate.
+	PulsarTLS, HTTPS string
 	// Bandwidth limits each direction between two regions.
 	Bandwidth proxy.Bandwidth
 }
