@@ -93,3 +93,19 @@ func TestABatchThatADelayedMessageOvertookIsStoredAfterAReconnect(t *testing.T) 
 		}
 	}
 }
+
+func TestABatchByKeyThatSeemedToFollowOnIsNotForgotten(t *testing.T) {
+	log, _ := openLog(t)
+	// With no wait between them, the batch with the gap is still being written when the gap is filled.
+	batches := [][]int64{{0, 1, 2}, {3, 4}, {5, 6}, {7}, {8, 10}, {9}, {11, 12}, {13}, {14, 15}, {16}}
+	for range 2 {
+		r := attach(t, log, "p", goByKey)
+		for _, ids := range batches {
+			r.send(ids...)
+		}
+		r.await()
+	}
+	if got := storedFrom(t, log, 0); !slices.Equal(got, slices.Concat(batches...)) {
+		t.Errorf("stored %v", got)
+	}
+}

@@ -161,7 +161,7 @@ func (f *Filter) acceptIfNext(e *storage.Entry, m *wire.Metadata) bool {
 		e.InOrder, f.highest, f.highestEstimated = true, e.ProducerLast, false
 	case m.Encrypted || f.sendID == sendIDNone:
 		e.SequenceIDs, f.highest, f.highestEstimated = f.estimate(e), id, false
-	case trusted && f.sendID == sendIDFirst && id == f.highest+1:
+	case trusted && f.sendID == sendIDFirst && id == f.highest+1 && !f.skippedByKey:
 		e.InOrder, f.highest, f.highestEstimated = true, consecutive(id, e.Count).Last, true
 	case trusted && f.sendID == sendIDLast && id-f.highest == count && f.beyondResends():
 		e.InOrder, f.highest = true, id
@@ -184,6 +184,8 @@ func (f *Filter) estimate(e *storage.Entry) *sequence.Set {
 func (f *Filter) lookUp(ctx context.Context, e *storage.Entry) (storage.StoredIDs, error) {
 	stored, err := f.log.StoredIDs(ctx, f.Name)
 	if err == nil {
+		// The last batch was guessed to have no gap, and this entry fills one. The log must not forget that batch unopened.
+		f.skippedByKey = f.skippedByKey || f.highestEstimated && e.ProducerFirst > f.last && e.ProducerFirst < stored.Highest()
 		e.ProducerRevision, f.highest, f.highestEstimated = stored.Revision, max(stored.Last, stored.Highest()), false
 		if stored.Estimated {
 			f.highest = stored.Last
