@@ -219,15 +219,42 @@ func (s *Subscription) toDeliver(entry *storage.Entry) []uint64 {
 	return remaining
 }
 
-// KeepBatchIndexes exempts one entry from renumbering, or with -1 none. A client that has sought a message drops those
-// of that entry whose batch index is lower. It holds for consumers that join later.
-func (s *Subscription) KeepBatchIndexes(index int64) {
+// NoteSeek prepares for a consumer that comes back from a seek, and then drops the messages of an entry whose batch index
+// is below its id's. Renumbering lowers indexes, so the entry keeps the producer's unless the id, which is of a batch of
+// batchSize, is known to count only the survivors. It returns the id's mask in the producer's indexes, if it can tell.
+func (c *Consumer) NoteSeek(e *storage.Entry, batchSize int32, mask []uint64) []uint64 {
+	s := c.sub
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if r := s.renumberedLog; r != nil && index != r.except {
-		s.renumberedLog = &renumbering{Log: s.log, except: index, sent: r.sent}
+	s.seeker, s.keptIndexesOf = c.Name(), -1
+	switch {
+	case e == nil:
+	case e.Surviving != nil && int64(batchSize) == countBits(e.Surviving):
+		if len(mask) > 0 {
+			mask, _ = ownMask(mask, e.Surviving)
+		}
+	case batchSize < e.Count && (e.Surviving != nil || s.cursor.SharesMessages(e.Index)):
+		s.keptIndexesOf, mask = e.Index, nil
+	default:
+		s.keptIndexesOf = e.Index
 	}
-	s.keptIndexesOf = index
+	s.acksBatchIndexes = s.acksBatchIndexes || len(mask) > 0
+	return mask
+}
+
+// renumberFor exempts the entry that was sought only for the consumer that sought it, so that the next can ack it. s.mu is
+// held.
+func (s *Subscription) renumberFor(c *Consumer, o *ConsumerOptions) {
+	except := int64(-1)
+	if o.Name == s.seeker {
+		except = s.keptIndexesOf
+	}
+	if o.Renumber && o.View != nil {
+		c.renumberedView = &renumbering{Log: o.View, except: except}
+	}
+	if r := s.renumberedLog; r != nil && except != r.except && (except >= 0 || len(s.core.members) == 0) {
+		s.renumberedLog = &renumbering{Log: s.log, except: except, sent: r.sent}
+	}
 }
 
 // LastBatchIndex returns the batch index of an entry's last message, as the consumer is sent it.

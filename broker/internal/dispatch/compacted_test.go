@@ -92,3 +92,30 @@ func TestEarlierChunksAreSentOnceThoughTheSinkFills(t *testing.T) {
 		}
 	})
 }
+
+func TestASeekIntoARenumberedBatchSkipsNoSurvivor(t *testing.T) {
+	for name, test := range map[string]struct {
+		batchSize  int32
+		mask, want []uint64
+		except     int64
+	}{
+		"by the producer's id":            {5, []uint64{0b11000}, []uint64{0b11000}, 7},
+		"by an id that counts survivors":  {3, []uint64{0b110}, []uint64{0b11000}, -1},
+		"by one that counts earlier ones": {4, []uint64{0b1100}, nil, 7},
+		"by an id with no batch size":     {0, nil, nil, 7},
+	} {
+		log := &resentLog{entry: storage.Entry{Index: 7, Count: 5, Surviving: []uint64{0b11100}}}
+		c := joinResent(t, log, &collector{})
+		s := c.sub
+		log.kept = c.NoteSeek(&log.entry, test.batchSize, test.mask)
+		if !slices.Equal(s.toDeliver(&log.entry), test.want) {
+			t.Errorf("%s: the mask is %b, want %b", name, s.toDeliver(&log.entry), test.want)
+		}
+		for consumer, want := range map[string]int64{c.Name(): test.except, "another": -1} {
+			s.Reset()
+			if _, err := s.Join(ConsumerOptions{Name: consumer, Sink: &collector{}}); err != nil || s.renumberedLog.except != want {
+				t.Errorf("%s: consumer %q has entry %d exempt, want %d (%v)", name, consumer, s.renumberedLog.except, want, err)
+			}
+		}
+	}
+}

@@ -101,14 +101,15 @@ type Subscription struct {
 	reading       Log     // what the pump last read; only the pump changes it
 	dirty         bool    // something has changed since the pump last looked
 	lastBatchSize int64   // messages in an entry, as last seen
-	keptIndexesOf int64   // see KeepBatchIndexes
+	keptIndexesOf int64   // see NoteSeek
+	seeker        string  // the name of the consumer that last sought
 	ackScratch    []int64 // scratch for acks
 
 	// announced is the view that the cursor was last told of, if any has been.
 	announced *View
 	// renumberedLog is nil for a reader, which has no backlog to be stuck with.
 	renumberedLog *renumbering
-	// acksBatchIndexes says that a consumer has acked a part of a batch.
+	// acksBatchIndexes says that a consumer has acked a part of a batch, or sought past one.
 	acksBatchIndexes bool
 }
 
@@ -149,9 +150,7 @@ func (s *Subscription) Join(o ConsumerOptions) (*Consumer, error) {
 		return nil, err
 	}
 	c := &Consumer{sub: s, sink: o.Sink, view: o.View, client: o.Client, epoch: o.Epoch}
-	if o.Renumber && o.View != nil {
-		c.renumberedView = &renumbering{Log: o.View, except: s.keptIndexesOf}
-	}
+	s.renumberFor(c, &o)
 	c.member = member{name: o.Name, priority: o.Priority, keys: o.Keys, consumer: c}
 	before := s.core.active
 	s.core.join(&c.member, o.Mode)

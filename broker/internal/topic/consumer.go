@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"strings"
 	"sync"
 	"time"
 
@@ -58,6 +59,8 @@ type Consumer struct {
 	reads readable
 	// goReader says that its client is the Go library, and its subscription not durable.
 	goReader bool
+	// hidesBatchIndex says that its client seeks by an entry's id alone, and then drops messages by batch index.
+	hidesBatchIndex bool
 }
 
 // Subscribe attaches a consumer, making its subscription if need be.
@@ -103,7 +106,9 @@ func (s *Subscriptions) subscribe(ctx context.Context, o SubscribeOptions) (*Con
 	defer s.unlockChanges()
 	if o.Compacted {
 		// A reader has no backlog to be stuck with, so it keeps the ids that the producer was given.
-		o.View, o.Renumber = compaction.NewView(s.log, s.log.Compacted()), o.Durable && o.Client.IsGo()
+		// So does Java, which after a reconnect would drop the survivors whose new indexes it had acked cumulatively.
+		o.View = compaction.NewView(s.log, s.log.Compacted())
+		o.Renumber = o.Durable && (o.Client.IsGo() || strings.HasPrefix(o.Client.Version, cppClient))
 	}
 	for fresh := false; ; fresh = o.Start.isFresh() {
 		consumer, err := s.join(o, fresh)
@@ -161,7 +166,10 @@ func (s *Subscriptions) join(o SubscribeOptions, fresh bool) (*Consumer, error) 
 	if len(o.Properties) > 0 {
 		sub.properties.CompareAndSwap(nil, new(o.Properties))
 	}
-	return &Consumer{Consumer: consumer, set: s, sub: sub, reads: s.messages.readable(o.View), goReader: !o.Durable && o.Client.IsGo()}, nil
+	return &Consumer{
+		Consumer: consumer, set: s, sub: sub, reads: s.messages.readable(o.View),
+		goReader: !o.Durable && o.Client.IsGo(), hidesBatchIndex: strings.HasPrefix(o.Client.Version, cppClient),
+	}, nil
 }
 
 // epochFor returns the epoch that keeps a consumer's message ids from going down. A reader that names its start needs

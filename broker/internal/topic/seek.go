@@ -26,12 +26,14 @@ func (c *Consumer) Seek(ctx context.Context, to StartPosition, remaining []uint6
 	if err != nil {
 		return err
 	}
-	if at, _ := s.ids.PositionOf(to.Position); c.reads.PositionOf(start.Index) != at {
+	at, _ := s.ids.PositionOf(to.Position)
+	exact := c.reads.PositionOf(start.Index) == at
+	if !exact {
 		remaining, to.BatchSize = nil, 0
 	}
 	remaining, err = dispatch.TrimMask(ctx, c.reads, start.Index, remaining)
 	if err == nil {
-		remaining, err = c.noteSought(ctx, start.Index, to.BatchSize, remaining)
+		remaining, err = c.noteSought(ctx, start.Index, to.BatchSize, remaining, exact && c.hidesBatchIndex)
 	}
 	if err != nil {
 		return err
@@ -45,27 +47,21 @@ func (c *Consumer) Seek(ctx context.Context, to StartPosition, remaining []uint6
 	return nil
 }
 
-// noteSought keeps a batch from being renumbered if the id that is sought counts its messages as the producer did.
-// Otherwise the id's mask would name other messages, so it returns none.
-func (c *Consumer) noteSought(ctx context.Context, index int64, batchSize int32, remaining []uint64) ([]uint64, error) {
+// noteSought returns the mask to apply for an id that is sought. mayBeInBatch holds even if the id does not show it.
+func (c *Consumer) noteSought(ctx context.Context, index int64, batchSize int32, remaining []uint64, mayBeInBatch bool) (_ []uint64, err error) {
 	if batchSize == 0 && len(remaining) > 0 {
 		batchSize = lastIndex(remaining, 0) + 1
 	}
-	sought := int64(-1)
+	var entry *storage.Entry
 	if batchSize > 1 || len(remaining) > 0 {
-		entry, err := c.set.messages.entryIn(ctx, c.reads, index)
-		switch {
-		case err != nil:
-			return nil, err
-		case entry == nil:
-		case batchSize >= entry.Count:
-			sought = index
-		case entry.Surviving != nil || c.sub.cursor.SharesMessages(index):
-			remaining = nil
-		}
+		entry, err = c.set.messages.entryIn(ctx, c.reads, index)
+	} else if mayBeInBatch {
+		entry = &storage.Entry{Index: index}
 	}
-	c.sub.KeepBatchIndexes(sought)
-	return remaining, nil
+	if err != nil {
+		return nil, err
+	}
+	return c.NoteSeek(entry, batchSize, remaining), nil
 }
 
 // resetCursor moves a subscription, for one of its consumers or else for an admin. changeLock is held.
