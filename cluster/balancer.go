@@ -130,7 +130,7 @@ func (o *Ownership) balance(context.Context) {
 }
 
 // A node that has used more than pressureLimit of its CPU or memory counts as
-// overloaded for overloadMemory, so that what it sheds is not handed straight back.
+// overloaded for overloadCooldown, so that what it sheds is not handed straight back.
 const (
 	pressureLimit    = 0.85
 	overloadCooldown = 5 * time.Minute

@@ -12,7 +12,7 @@ import (
 
 // PendingReceipt identifies a message of this region whose receipt waits until other regions hold it.
 type PendingReceipt struct {
-	// Counted among the log's own entries, as [storage.Log.End] does, the message is above After and at most Through.
+	// Counted among the log's own entries, as [storage.Replication.End] does, the message is above After and at most Through.
 	After, Through uint64
 	// ReplicateTo is its replication list, or nil.
 	ReplicateTo []string

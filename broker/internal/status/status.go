@@ -110,7 +110,7 @@ func (r *Reporter) Status(ctx context.Context, caller adminrpc.Caller, maxLag ti
 	return s
 }
 
-// Node has every key for every node, which cluster.Status would leave out when empty.
+// Node has every key for every node, which cluster.NodeStatus would leave out when empty.
 type Node struct {
 	Name    string       `json:"name"`
 	Address string       `json:"address"`

@@ -37,7 +37,7 @@
 //  7. Producers.mu, then Subscriptions.mu. Also Producer.mu, deduplicator.mu and peerRates.mu.
 //  8. dispatch: Subscription.mu.
 //  9. replicator: Topic.mu, or else Subscriptions.mu and then a replicatedSubscription's lock. messageid: Topic.mu.
-//  10. storage: Log.mu, then Cursor.mu. binary: the mu of producerTable, consumerTable, topicLister or session,
+//  10. storage: logEnv.mu, then Cursor.mu. binary: one idTable.mu (producers, consumers or watchers) or session.mu,
 //     then outbox.mu, then creditPool.mu.
 //  11. losses: Service.mu, then registry's Registry.mu. Also receipts.mu, subscribeAttempts.mu, binary's fairBudget.mu,
 //     the replicator's Service.mu and mailboxMu, messageid's Regions.mu, and each mu in packages rules, quota, directory,

@@ -13,7 +13,7 @@ import (
 	"github.com/geminga-mq/geminga/testbed/internal/review"
 )
 
-// faults are the verbs that a report counts.
+// faultVerbs are the verbs that a report counts.
 var faultVerbs = []string{
 	"kill", "stop", "pause", "cut", "cut-one-way", "isolate", "wipe", "corrupt", "truncate", "skew",
 	"power-off", "fill", "hoard", "failover", "force-failover", "upgrade", "downgrade",
