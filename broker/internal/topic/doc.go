@@ -24,7 +24,7 @@
 //
 //  1. registry: Registry.checking (a round of checks), or else Registry.creating (a namespace's topic limit) and then
 //     policySync.lock (a bundle's first load). stats: Collector.mu. binary: topicLister.listing. geo: the receiver's
-//     mu, under which handlers run.
+//     mu, which waits for the handlers once a sender's queue is full.
 //  2. events: policyCache.applying.
 //  3. registry: topicHandle.resolveMu.
 //  4. Topic.applyMu and Subscriptions.changeLock.
