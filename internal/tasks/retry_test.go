@@ -14,8 +14,8 @@ func TestBackoffDoublesWithJitter(t *testing.T) {
 	jittered, exact := Backoff{Min: time.Second, Max: 5 * time.Second}, Backoff{Min: time.Second, Max: 5 * time.Second, Exact: true}
 	seen := map[time.Duration]bool{}
 	for range 50 {
-		for _, seconds := range []time.Duration{1, 2, 4, 5, 5} {
-			want := seconds * time.Second
+		for _, seconds := range []int{1, 2, 4, 5, 5} {
+			want := time.Duration(seconds) * time.Second
 			pause := jittered.Next()
 			if pause < want/2 || pause > want {
 				t.Fatalf("paused for %v, want between half and all of %v", pause, want)

@@ -198,7 +198,7 @@ type subscriber struct {
 }
 
 func (s *subscriber) Deliver(d dispatch.Delivery) bool {
-	s.delivered <- d.Entry.Position
+	s.delivered <- d.Position
 	return true
 }
 
