@@ -175,12 +175,9 @@ func (h *heartbeat) save(change func(*heartbeatFile)) error {
 func (h *heartbeat) key() string { return heartbeatsPrefix + h.node }
 
 func (h *heartbeat) read(ctx context.Context) (count, revision int64, err error) {
-	found, err := h.store.Get(ctx, h.key())
 	var record heartbeatRecord
-	if err == nil && found.Revision != 0 {
-		err = heartbeatFormat.Unmarshal(found.Value, &record)
-	}
-	return record.Count, found.Revision, err
+	revision, err = h.store.Read(ctx, h.key(), heartbeatFormat, &record)
+	return record.Count, revision, err
 }
 
 // checkAgainstStore judges the folder and the store by each other, before the node writes to the store.
@@ -407,21 +404,12 @@ func (n *Node) memberOutdated(ctx context.Context, peers []etcd.Peer) (outdated 
 }
 
 // askMembers returns the answers of those that give one.
-func (n *Node) askMembers(ctx context.Context, peers []etcd.Peer) (answers []heartbeatFile) {
+func (n *Node) askMembers(ctx context.Context, peers []etcd.Peer) []heartbeatFile {
 	ctx, cancel := context.WithTimeout(ctx, askTimeout)
 	defer cancel()
-	var mu sync.Mutex
-	tasks.Each(peers, len(peers), func(peer etcd.Peer) {
-		if peer.Name == n.self.Name {
-			return
-		}
-		if answer, err := n.askMember(ctx, peer); err == nil {
-			mu.Lock()
-			defer mu.Unlock()
-			answers = append(answers, answer)
-		}
-	})
-	return answers
+	others := slices.DeleteFunc(slices.Clone(peers), func(peer etcd.Peer) bool { return peer.Name == n.self.Name })
+	answers, _ := tasks.Gather(others, len(others), func(peer etcd.Peer) (heartbeatFile, error) { return n.askMember(ctx, peer) })
+	return slices.Collect(maps.Values(answers))
 }
 
 func (n *Node) askMember(ctx context.Context, peer etcd.Peer) (answer heartbeatFile, err error) {

@@ -192,13 +192,12 @@ func (o *Ownership) requestRelease(ctx context.Context, r releaseRequest) error 
 	return err
 }
 
-func (o *Ownership) serveRelease(request []byte, reply func(error, ...[]byte)) {
+func (o *Ownership) serveRelease(ctx context.Context, request []byte) ([]byte, error) {
 	var r releaseRequest
 	if err := json.Unmarshal(request, &r); err != nil {
-		reply(err)
-	} else if !o.tasks.Go(func(ctx context.Context) { reply(o.releaseLocal(ctx, r)) }) {
-		reply(errors.New("it is shutting down"))
+		return nil, err
 	}
+	return nil, o.releaseLocal(ctx, r)
 }
 
 func (o *Ownership) releaseLocal(ctx context.Context, r releaseRequest) error {
@@ -300,21 +299,16 @@ func (o *Ownership) mayTakeOver(c bundleRecord) bool {
 }
 
 // watchOrphans finds owners for bundles that no client asks for, whose topics
-// may still have entries to replicate or trim. The first broker by name does it.
+// may still have entries to replicate or trim. The first broker by name does it. Each
+// round ends with the wait for a reason to have another.
 func (o *Ownership) watchOrphans(ctx context.Context) {
-	for more := true; more; more = tasks.Sleep(ctx, 10*time.Millisecond) { // changes come in bursts
-		membersChanged := o.node.membersChanged.Next()
-		nodes := o.node.liveNodes()
-		first := slices.IndexFunc(nodes, func(c nodeInfo) bool { return c.Phase == phaseServing })
-		if first >= 0 && nodes[first].Name == o.node.self.Name {
-			o.reassignOrphans(ctx)
-		}
-		select {
-		case <-membersChanged:
-		case <-time.After(orphanCheckInterval):
-		case <-ctx.Done():
-		}
+	membersChanged := o.node.membersChanged.Next()
+	nodes := o.node.liveNodes()
+	first := slices.IndexFunc(nodes, func(c nodeInfo) bool { return c.Phase == phaseServing })
+	if first >= 0 && nodes[first].Name == o.node.self.Name {
+		o.reassignOrphans(ctx)
 	}
+	tasks.AwaitAtMost(ctx, membersChanged, orphanCheckInterval)
 }
 
 func (o *Ownership) reassignOrphans(ctx context.Context) {

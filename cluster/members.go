@@ -128,6 +128,28 @@ func (n *Node) Members() []Member {
 	return members
 }
 
+// LiveBrokers returns the Members that are brokers.
+func (n *Node) LiveBrokers() []Member {
+	return slices.DeleteFunc(n.Members(), func(m Member) bool { return !m.Broker })
+}
+
+// LiveBrokerNames returns the names of the LiveBrokers.
+func (n *Node) LiveBrokerNames() (names []string) {
+	for _, broker := range n.LiveBrokers() {
+		names = append(names, broker.Name)
+	}
+	return names
+}
+
+// OtherBrokers returns the LiveBrokers but for this node.
+func (n *Node) OtherBrokers() []Member {
+	return slices.DeleteFunc(n.LiveBrokers(), func(m Member) bool { return m.Name == n.self.Name })
+}
+
+// IsFirstBroker reports whether this node is the first of the LiveBrokers, which does the work that a region needs only
+// once. Gossip is only a hint, so two nodes may both think so.
+func (n *Node) IsFirstBroker() bool { return slices.Index(n.LiveBrokerNames(), n.self.Name) == 0 }
+
 // Alive reports whether gossip holds a node to be alive.
 func (n *Node) Alive(name string) bool {
 	_, ok := n.liveNode(name)

@@ -122,7 +122,7 @@ func (n *Node) start(ctx context.Context, opts Options) (err error) {
 	// being taken over.
 	n.server.Handle(pingMethod, func(_ []byte, reply rpc.Reply) { reply(nil) })
 	n.server.Handle(leaveMethod, n.serveLeave)
-	n.server.Handle(checkRegionMethod, n.serveCheckRegion)
+	n.Serve(checkRegionMethod, n.tasks.Go, errors.New("the node is stopping"), n.serveCheckRegion)
 
 	n.mu.Lock()
 	n.alive[n.self.Name] = n.self
@@ -176,6 +176,20 @@ func (n *Node) Handle(method string, handler func(request []byte, reply func(err
 	n.server.Handle(method, handler)
 }
 
+// Serve is Handle for answers that may block. Each runs in a task that start starts. If that starts no more, the caller
+// gets the error stopping.
+func (n *Node) Serve(method string, start func(func(context.Context)) bool, stopping error, answer func(ctx context.Context, request []byte) ([]byte, error)) {
+	n.Handle(method, func(request []byte, reply rpc.Reply) {
+		started := start(func(ctx context.Context) {
+			response, err := answer(ctx, request)
+			reply(err, response)
+		})
+		if !started {
+			reply(stopping)
+		}
+	})
+}
+
 // Send starts a call to another node and never blocks. Calls to one node arrive
 // in order. done runs once, perhaps before Send returns, and must not block.
 // The parts of the request must never change afterwards.
@@ -185,18 +199,11 @@ func (n *Node) Send(node, method string, request [][]byte, done func(reply []byt
 
 // Call is Send for callers that can wait.
 func (n *Node) Call(ctx context.Context, node, method string, request []byte) ([]byte, error) {
-	var reply []byte
-	outcome := make(chan error, 1)
-	n.Send(node, method, [][]byte{request}, func(answer []byte, err error) {
-		reply = answer
-		outcome <- err
-	})
-	select {
-	case err := <-outcome:
-		return reply, err
-	case <-ctx.Done():
-		return nil, fmt.Errorf("node %s: %w", node, ctx.Err())
+	reply, err := tasks.AwaitCallback(ctx, func(done func([]byte, error)) { n.Send(node, method, [][]byte{request}, done) })
+	if err != nil && errors.Is(err, ctx.Err()) {
+		err = fmt.Errorf("node %s: %w", node, ctx.Err())
 	}
+	return reply, err
 }
 
 // tellOthers makes a call to every other node that is up, and waits so long for those that do not answer.

@@ -66,10 +66,10 @@ func (n *Node) StartOwnership(ctx context.Context, host Host) (*Ownership, error
 	o.loaded = true
 	o.announcePhase()
 	o.mu.Unlock()
-	n.Handle(releaseMethod, o.serveRelease)
+	n.Serve(releaseMethod, o.tasks.Go, errors.New("it is shutting down"), o.serveRelease)
 	o.tasks.Every(balanceInterval, o.balance)
 	o.tasks.Every(storeCheckInterval, o.checkStore)
-	o.tasks.Go(o.watchOrphans)
+	o.tasks.NowAndEvery(10*time.Millisecond, o.watchOrphans) // changes come in bursts
 	return o, nil
 }
 

@@ -9,7 +9,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/geminga-mq/geminga/cluster/internal/rpc"
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/version"
@@ -184,8 +183,6 @@ func (n *Node) FinalizeUpgrade(ctx context.Context) error {
 	return n.checkRegion(ctx)
 }
 
-func (n *Node) serveCheckRegion(_ []byte, reply rpc.Reply) {
-	if !n.tasks.Go(func(ctx context.Context) { reply(n.checkRegion(ctx)) }) {
-		reply(errors.New("the node is stopping"))
-	}
+func (n *Node) serveCheckRegion(ctx context.Context, _ []byte) ([]byte, error) {
+	return nil, n.checkRegion(ctx)
 }

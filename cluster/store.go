@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/geminga-mq/geminga/cluster/internal/etcd"
+	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
@@ -80,6 +81,15 @@ func (s *Store) Get(ctx context.Context, key string) (Record, error) {
 		return Record{Key: key}, err
 	}
 	return s.record(reply.Kvs[0]), nil
+}
+
+// Read decodes a key's value into a record, which stays as it is if the key is absent. The revision is then zero.
+func (s *Store) Read(ctx context.Context, key string, format stored.Format, record any) (revision int64, err error) {
+	found, err := s.Get(ctx, key)
+	if err == nil && found.Revision != 0 {
+		err = format.Unmarshal(found.Value, record)
+	}
+	return found.Revision, err
 }
 
 // List reads the records under a prefix as they were at one moment, in order of key.
@@ -201,11 +211,9 @@ func (s *Store) Watch(ctx context.Context, prefix string, apply func(Record)) (s
 		return nil, err
 	}
 	group := tasks.NewGroup()
-	group.Go(func(ctx context.Context) {
-		for more := true; more; more = tasks.Sleep(ctx, 4*retryPause) {
-			if compacted := w.watch(ctx); compacted {
-				_ = w.reload(ctx) // after a failure, the next watch asks for this again
-			}
+	group.NowAndEvery(4*retryPause, func(ctx context.Context) {
+		if compacted := w.watch(ctx); compacted {
+			_ = w.reload(ctx) // after a failure, the next watch asks for this again
 		}
 	})
 	return group.Stop, nil

@@ -136,10 +136,10 @@ func (c *Change) add(key string) {
 	switch kind, name, _ := strings.Cut(key, "/"); kind + "/" {
 	case conflictsPrefix:
 	case tenantPrefix:
-		c.Tenants = withEntry(c.Tenants, name, true)
+		c.Tenants = record.WithEntry(c.Tenants, name, true)
 	case namespacePrefix:
 		namespace, _ := names.ParseNamespace(name) // one that cannot be parsed has no topics
-		c.Namespaces = withEntry(c.Namespaces, namespace, true)
+		c.Namespaces = record.WithEntry(c.Namespaces, namespace, true)
 	case topicPrefix, deletionPrefix:
 		c.add(parentKey(key))
 	default:
@@ -151,11 +151,7 @@ func (c *Change) add(key string) {
 // ran. Stop waits for a call under way, so changed must not call it.
 func (c *Catalog) Watch(changed func(Change)) (stop func()) {
 	w := &watcher{wake: make(chan struct{}, 1), running: tasks.NewGroup()}
-	w.running.Go(func(ctx context.Context) {
-		for tasks.Await(ctx, w.wake) {
-			changed(w.takePending())
-		}
-	})
+	w.running.OnSignal(w.wake, func(context.Context) { changed(w.takePending()) })
 	w.running.OnStop(func() { c.watchers.Delete(w) })
 	c.watchers.Store(w, nil)
 	return w.running.Stop

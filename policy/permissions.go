@@ -71,13 +71,13 @@ func (g Grants) fields() fields {
 func grantsOf(r record.Record) (g Grants) {
 	for role, granted := range fieldsUnder[[]Action](r, rolePrefix) {
 		if len(granted) > 0 {
-			g.Roles = withEntry(g.Roles, role, granted)
+			g.Roles = record.WithEntry(g.Roles, role, granted)
 		}
 	}
 	for _, rest := range slices.Sorted(maps.Keys(fieldsUnder[bool](r, subscriberPrefix))) { // a revoked one is null
 		escaped, role, _ := strings.Cut(rest, "/")
 		subscription, _ := url.PathUnescape(escaped) // we escaped it
-		g.Subscriptions = withEntry(g.Subscriptions, subscription, append(g.Subscriptions[subscription], role))
+		g.Subscriptions = record.WithEntry(g.Subscriptions, subscription, append(g.Subscriptions[subscription], role))
 	}
 	g.Prefixed = record.Value[bool](r, prefixedField)
 	return g
@@ -228,7 +228,7 @@ func (ps *Permissions) TopicGrants(topic names.Topic) map[string][]Action {
 func (ps *Permissions) GrantsByTopic(namespace names.Namespace) (found map[string]map[string][]Action) {
 	for _, topic := range ps.store.topicsIn(namespace) {
 		if roles := grantsOf(ps.store.topicRecord(topic)).Roles; roles != nil {
-			found = withEntry(found, topic.String(), roles)
+			found = record.WithEntry(found, topic.String(), roles)
 		}
 	}
 	return found

@@ -266,7 +266,7 @@ func (p *Policies) read(name string, value json.RawMessage, strict bool) error {
 	if json.Unmarshal(value, &text) != nil {
 		return errcode.Malformed.Errorf("the value of property %.200q must be a JSON string", key)
 	}
-	p.Properties = withEntry(p.Properties, key, text)
+	p.Properties = record.WithEntry(p.Properties, key, text)
 	return nil
 }
 

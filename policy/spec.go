@@ -128,9 +128,9 @@ const (
 
 var specsByName, specsBySetting = func() (byName, bySetting map[string]*Spec) {
 	for i, s := range specs {
-		byName = withEntry(byName, s.Name, &specs[i])
+		byName = record.WithEntry(byName, s.Name, &specs[i])
 		for setting := range s.settings {
-			bySetting = withEntry(bySetting, setting, &specs[i])
+			bySetting = record.WithEntry(bySetting, setting, &specs[i])
 		}
 	}
 	return byName, bySetting

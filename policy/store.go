@@ -264,7 +264,7 @@ func fieldsUnder[T any](r record.Record, prefix string) map[string]T {
 func countsUnder(r record.Record, prefix string) (counts map[string]int) {
 	for name, count := range r.Counts {
 		if rest, ok := strings.CutPrefix(name, prefix); ok {
-			counts = withEntry(counts, rest, count)
+			counts = record.WithEntry(counts, rest, count)
 		}
 	}
 	return counts
@@ -312,14 +312,6 @@ func checkStringList(what string, texts []string) error {
 // sortedSet gives equal sets equal lists.
 func sortedSet[T cmp.Ordered](list []T) []T {
 	return slices.Compact(slices.Sorted(slices.Values(list)))
-}
-
-func withEntry[K comparable, V any](m map[K]V, key K, value V) map[K]V {
-	if m == nil {
-		m = map[K]V{}
-	}
-	m[key] = value
-	return m
 }
 
 // shorten cuts a text to the length that a record may hold.

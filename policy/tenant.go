@@ -176,7 +176,7 @@ func (x *Issuers) IssuersNamed(name string) map[string]auth.Issuer {
 		for _, tenant := range x.tenants.Names() {
 			r, _ := x.store.find(tenantPath(tenant))
 			if issuer := record.Value[*auth.Issuer](r, issuerField); issuer != nil {
-				x.byName = withEntry(x.byName, issuer.Name, withEntry(x.byName[issuer.Name], tenant, *issuer))
+				x.byName = record.WithEntry(x.byName, issuer.Name, record.WithEntry(x.byName[issuer.Name], tenant, *issuer))
 			}
 		}
 	}

@@ -146,7 +146,7 @@ func highest(counts map[string]int) (most int) {
 }
 
 func withCount(r record.Record, name string, count int) record.Record {
-	r.Counts = withEntry(maps.Clone(r.Counts), name, count)
+	r.Counts = record.WithEntry(maps.Clone(r.Counts), name, count)
 	return r
 }
 

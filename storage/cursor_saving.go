@@ -60,11 +60,7 @@ func (c *Cursor) startSaving() {
 
 func (c *Cursor) saveLoop(ctx context.Context) {
 	for more := true; more; {
-		select {
-		case <-c.saveNow:
-		case <-time.After(saveDelay):
-		case <-ctx.Done():
-		}
+		tasks.AwaitAtMost(ctx, c.saveNow, saveDelay)
 		c.mu.Lock()
 		waiters := c.waiters
 		c.waiters = nil

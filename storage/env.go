@@ -49,16 +49,7 @@ func (env *logEnv) runTask(ctx context.Context, work func(context.Context) error
 	if !env.tasks.Go(func(ctx context.Context) { outcome <- work(ctx) }) {
 		return errClosed
 	}
-	return receive(ctx, outcome)
-}
-
-func receive(ctx context.Context, outcome <-chan error) error {
-	select {
-	case err := <-outcome:
-		return err
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	return tasks.AwaitOutcome(ctx, outcome)
 }
 
 // whileOpen runs work under housekeeping, unless the log is being closed or deleted.

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
 // A log cannot tell a restart from its region's folders having been put back from a copy, after which other
@@ -214,7 +215,7 @@ func (og *Origins) reappendReused(ctx context.Context, reused *Reused) error {
 		}
 		outcome := make(chan error, 1)
 		appender.AppendAll(again, func(_ MessageCount, err error) { outcome <- err })
-		if err := receive(ctx, outcome); err != nil {
+		if err := tasks.AwaitOutcome(ctx, outcome); err != nil {
 			return err
 		}
 	}

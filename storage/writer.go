@@ -246,7 +246,7 @@ func (w *logWriter) awaitPending(ctx context.Context, first func() (wait bool)) 
 	if !wait {
 		return nil
 	}
-	return receive(ctx, outcome)
+	return tasks.AwaitOutcome(ctx, outcome)
 }
 
 // advance carries out the queue's actions. It returns the ledger's writer if that has entries to flush.

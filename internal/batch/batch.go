@@ -16,8 +16,6 @@ import (
 	"fmt"
 	"io"
 	"iter"
-	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 
@@ -223,12 +221,6 @@ func (c Compression) String() string {
 		return fmt.Sprintf("compression %d", uint64(c))
 	}
 	return compressionNames[c]
-}
-
-// ParseCompression returns the codec of a name, in any case.
-func ParseCompression(name string) (Compression, bool) {
-	i := slices.IndexFunc(compressionNames[:], func(known string) bool { return strings.EqualFold(name, known) })
-	return Compression(max(i, 0)), i >= 0
 }
 
 // With no stream to work on, these start no goroutine and fail only on a wrong option.

@@ -3,10 +3,12 @@
 package stored
 
 import (
+	"bytes"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 )
@@ -89,16 +91,23 @@ func (f Format) ReadFile(path string, record any) error {
 	return nil
 }
 
-// WriteFile replaces a file so that a crash leaves the old content or the new, whole.
+// WriteFile replaces a file with a record, as [ReplaceFile] does.
 func (f Format) WriteFile(path string, record any) error {
-	draft := path + ".new"
-	if err := os.WriteFile(draft, append(f.Marshal(record), '\n'), 0o600); err != nil {
+	return ReplaceFile(path, ".new", bytes.NewReader(append(f.Marshal(record), '\n')))
+}
+
+// ReplaceFile writes a file durably, so that a crash leaves the old content or the new, whole. A crash may also leave
+// a draft, whose name is the file's with a suffix.
+func ReplaceFile(path, draftSuffix string, content io.Reader) error {
+	draft, err := os.OpenFile(path+draftSuffix, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
 		return err
 	}
-	if err := Sync(draft); err != nil {
-		return err
+	_, err = io.Copy(draft, content)
+	if err = errors.Join(err, draft.Sync(), draft.Close()); err != nil {
+		return errors.Join(err, os.Remove(draft.Name()))
 	}
-	if err := os.Rename(draft, path); err != nil {
+	if err := os.Rename(draft.Name(), path); err != nil {
 		return err
 	}
 	return Sync(filepath.Dir(path))

@@ -3,6 +3,7 @@ package tasks
 import (
 	"context"
 	"sync"
+	"time"
 )
 
 // Signal wakes whoever receives from a channel that has room for one. It never blocks, and signals that have not been
@@ -21,6 +22,42 @@ func Await(ctx context.Context, c <-chan struct{}) bool {
 		return true
 	case <-ctx.Done():
 		return false
+	}
+}
+
+// AwaitAtMost is Await for a caller that goes on in any case, after a timeout at the latest.
+func AwaitAtMost(ctx context.Context, c <-chan struct{}, timeout time.Duration) {
+	select {
+	case <-c:
+	case <-time.After(timeout):
+	case <-ctx.Done():
+	}
+}
+
+// AwaitOutcome returns what a channel gives, or ctx's error if that ends first.
+func AwaitOutcome(ctx context.Context, outcome <-chan error) error {
+	select {
+	case err := <-outcome:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// AwaitCallback turns a call that answers by callback into one that blocks. It returns ctx's error if that ends first.
+func AwaitCallback[T any](ctx context.Context, call func(done func(T, error))) (T, error) {
+	type outcome struct {
+		value T
+		err   error
+	}
+	answered := make(chan outcome, 1)
+	call(func(value T, err error) { answered <- outcome{value, err} })
+	select {
+	case o := <-answered:
+		return o.value, o.err
+	case <-ctx.Done():
+		var none T
+		return none, ctx.Err()
 	}
 }
 

@@ -50,6 +50,24 @@ func (g *Group) Every(pause time.Duration, task func(context.Context)) {
 	})
 }
 
+// NowAndEvery is Every without the first pause.
+func (g *Group) NowAndEvery(pause time.Duration, task func(context.Context)) {
+	g.Go(func(ctx context.Context) {
+		for more := true; more; more = Sleep(ctx, pause) {
+			task(ctx)
+		}
+	})
+}
+
+// OnSignal runs task whenever a channel has been signalled, one run at a time.
+func (g *Group) OnSignal(c <-chan struct{}, task func(context.Context)) {
+	g.Go(func(ctx context.Context) {
+		for Await(ctx, c) {
+			task(ctx)
+		}
+	})
+}
+
 // Accept takes over a listener, and gives each connection to a task of its own, which is to close it.
 func (g *Group) Accept(listener net.Listener, serve func(context.Context, net.Conn)) {
 	context.AfterFunc(g.ctx, func() { _ = listener.Close() })
@@ -112,6 +130,23 @@ func Each[T any](items []T, limit int, task func(T)) {
 		})
 	}
 	running.Wait()
+}
+
+// Gather is Each for a question. It returns each key's answer, or else its failure.
+func Gather[K comparable, T any](keys []K, limit int, ask func(K) (T, error)) (answers map[K]T, failures map[K]error) {
+	answers, failures = map[K]T{}, map[K]error{}
+	var mu sync.Mutex
+	Each(keys, limit, func(key K) {
+		answer, err := ask(key)
+		mu.Lock()
+		defer mu.Unlock()
+		if err != nil {
+			failures[key] = err
+		} else {
+			answers[key] = answer
+		}
+	})
+	return answers, failures
 }
 
 // fanOut is how many topics, nodes or regions one request works on at a time.

@@ -56,7 +56,7 @@ func (h *brokerHandlers) routes() []route {
 
 // getLeader names the first broker that is up. None leads, but tools need every node to name the same one.
 func (h *brokerHandlers) getLeader(*request) (any, error) {
-	brokers := h.rpc.Brokers()
+	brokers := h.node.LiveBrokers()
 	if len(brokers) == 0 {
 		return nil, errcode.NotFound.Errorf("region %s has no broker up", h.node.Region())
 	}
@@ -111,7 +111,7 @@ func (h *brokerHandlers) checkOwnRegion(r *request) error {
 }
 
 func (h *brokerHandlers) listBrokers(r *request) (any, error) {
-	return listOf(h.rpc.Brokers(), brokerID), h.checkOwnRegion(r)
+	return listOf(h.node.LiveBrokers(), brokerID), h.checkOwnRegion(r)
 }
 
 // listOwnedBundles takes a broker's id, or its node's name.

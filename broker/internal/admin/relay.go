@@ -24,7 +24,7 @@ const commonNameHeader = "X-Geminga-Certified"
 
 // relay passes requests on to a broker, from a node that is none.
 type relay struct {
-	name    string // this node's
+	node    *cluster.Node
 	rpc     *adminrpc.Client
 	running *tasks.Group
 	logger  *slog.Logger
@@ -35,9 +35,9 @@ func (h *relay) pass(r *request) (answer any, _ error) {
 	turn := rand.IntN(1 << 16)
 	var unanswered error
 	err := adminrpc.Retry(r.ctx, r.caller, func() (err error) {
-		brokers := h.rpc.Brokers()
+		brokers := h.node.LiveBrokers()
 		if len(brokers) == 0 {
-			return fmt.Errorf("node %s is no broker, and is in touch with none", h.name)
+			return fmt.Errorf("node %s is no broker, and is in touch with none", h.node.Self().Name)
 		}
 		turn++
 		answer, err = h.passTo(r, brokers[turn%len(brokers)])
@@ -84,7 +84,7 @@ func (h *relay) socket() http.Handler {
 		},
 		Transport: &http.Transport{DisableKeepAlives: true, DialContext: h.rpc.DialAnyBroker, ResponseHeaderTimeout: readTimeout},
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
-			writeResponse(h.logger, w, r, nil, fmt.Errorf("node %s is no broker, and cannot reach one: %w", h.name, err))
+			writeResponse(h.logger, w, r, nil, fmt.Errorf("node %s is no broker, and cannot reach one: %w", h.node.Self().Name, err))
 		},
 		ErrorLog: logs.ForHTTP(h.logger),
 	}

@@ -86,7 +86,7 @@ func Serve(listeners []net.Listener, o Options) *Server {
 	}
 	var nodes net.Listener
 	if o.Catalog == nil {
-		api.relay = &relay{name: o.Node.Self().Name, rpc: s.rpc, running: s.running, logger: o.Logger}
+		api.relay = &relay{node: o.Node, rpc: s.rpc, running: s.running, logger: o.Logger}
 	} else {
 		reporter := &status.Reporter{Options: &o.Options, Failover: o.Failover}
 		operations.Deletes.ServePeers()

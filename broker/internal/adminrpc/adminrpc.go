@@ -24,7 +24,6 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptrace"
-	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -93,14 +92,9 @@ func (c *Client) Close() {
 	c.changes.CloseIdleConnections()
 }
 
-// Brokers returns those that are up, this node included.
-func (c *Client) Brokers() []cluster.Member {
-	return slices.DeleteFunc(c.node.Members(), func(m cluster.Member) bool { return !m.Broker })
-}
-
 // DialAnyBroker connects to the admin API of a broker chosen at random.
 func (c *Client) DialAnyBroker(ctx context.Context, _, _ string) (conn net.Conn, err error) {
-	brokers := c.Brokers()
+	brokers := c.node.LiveBrokers()
 	err = errors.New("none is up")
 	for _, i := range rand.Perm(len(brokers)) {
 		if conn, err = c.dial(ctx, brokers[i].Name, Service); err == nil {
@@ -204,7 +198,7 @@ func Retry(ctx context.Context, caller Caller, work func() error) error {
 func AwaitVisible[T any](ctx context.Context, c *Client, caller Caller, request string, shows func(T) bool) {
 	ctx, cancel := context.WithTimeout(ctx, QueryTimeout)
 	defer cancel()
-	_ = tasks.All(c.Brokers(), func(broker cluster.Member) error { // the change is made, whoever is slow to see it
+	_ = tasks.All(c.node.LiveBrokers(), func(broker cluster.Member) error { // the change is made, whoever is slow to see it
 		return Retry(ctx, caller, func() error {
 			if answer, err := Call[T](ctx, c, caller, broker, request, nil); err != nil || shows(answer) {
 				return nil

@@ -11,6 +11,7 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 	"github.com/geminga-mq/geminga/storage"
@@ -174,11 +175,7 @@ func (ks *consumerTable) resubscribe(command *pb.Subscribe) bool {
 	}, func(ctx context.Context) error {
 		// Wait for the FLOW that follows the first SUCCESS. If it were counted after the second, the client's queue
 		// would overflow.
-		select {
-		case <-r.flowed:
-		case <-time.After(flowTimeout):
-		case <-ks.conn.ctx.Done():
-		}
+		tasks.AwaitAtMost(ks.conn.ctx, r.flowed, flowTimeout)
 		successor, err := k.answerResubscribe(command)
 		if successor == nil {
 			return err

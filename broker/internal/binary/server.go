@@ -23,6 +23,7 @@ import (
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/prom"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
 )
@@ -240,14 +241,11 @@ func slowReaders(clients []*client, tolerated int) (excess []*conn) {
 
 // Collectors returns the metrics of the server's buffers.
 func (s *Server) Collectors() []prometheus.Collector {
-	gauge := func(name, help string, value func() int64) prometheus.Collector {
-		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 { return float64(value()) })
-	}
 	return []prometheus.Collector{
-		gauge("geminga_publish_buffer_bytes", "Size of the messages that were received and are not yet durable.", s.publishBudget.inUse),
-		gauge("geminga_delivery_buffer_bytes", "Memory set aside for what clients' sockets have yet to take.", func() int64 {
+		prom.Gauge("geminga_publish_buffer_bytes", "Size of the messages that were received and are not yet durable.", s.publishBudget.inUse),
+		prom.Gauge("geminga_delivery_buffer_bytes", "Memory set aside for what clients' sockets have yet to take.", func() int {
 			used, _ := s.deliveryCredit.state()
-			return int64(used)
+			return used
 		}),
 		prometheus.NewCounterFunc(prometheus.CounterOpts{
 			Name: "geminga_slow_connections_closed_total",

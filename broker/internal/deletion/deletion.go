@@ -301,13 +301,11 @@ func (r *Recorder) watchRemoteDeletes() {
 	changed := make(chan struct{}, 1)
 	r.tasks.OnStop(r.Catalog.Watch(func(policy.Change) { tasks.Signal(changed) }))
 	tasks.Signal(changed)
-	r.tasks.Go(func(ctx context.Context) {
-		for tasks.Await(ctx, changed) {
-			for _, name := range r.Catalog.Deletes.UnresolvedRemote() {
-				if err := r.ApplyRemote(ctx, name); err != nil && tasks.Sleep(ctx, retryPause) {
-					r.Logger.Warn("a delete in another region could not be applied, and will be tried again", "topic", name.String(), "error", err)
-					tasks.Signal(changed)
-				}
+	r.tasks.OnSignal(changed, func(ctx context.Context) {
+		for _, name := range r.Catalog.Deletes.UnresolvedRemote() {
+			if err := r.ApplyRemote(ctx, name); err != nil && tasks.Sleep(ctx, retryPause) {
+				r.Logger.Warn("a delete in another region could not be applied, and will be tried again", "topic", name.String(), "error", err)
+				tasks.Signal(changed)
 			}
 		}
 	})

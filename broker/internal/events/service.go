@@ -85,7 +85,7 @@ func Start(ctx context.Context, node *cluster.Node, catalog *policy.Catalog, sha
 // Serve starts answering the other nodes.
 func (s *Service) Serve(host Host) {
 	s.host = host
-	s.node.Handle(method, s.handle)
+	s.node.Serve(method, s.tasks.Go, errClosed, s.handle)
 }
 
 // Close ends the calls under way.
@@ -269,21 +269,15 @@ func (s *Service) send(ctx context.Context, node string, c rpcRequest) (n update
 	return n, errcode.Unavailable.Wrap(err)
 }
 
-func (s *Service) handle(data []byte, reply func(error, ...[]byte)) {
+func (s *Service) handle(ctx context.Context, data []byte) ([]byte, error) {
 	var c rpcRequest
 	if err := callFormat.Unmarshal(data, &c); err != nil {
-		reply(err)
-		return
+		return nil, err
 	}
-	started := s.tasks.Go(func(ctx context.Context) {
-		ctx, cancel := context.WithTimeout(ctx, answerTimeout)
-		defer cancel()
-		n, err := s.answer(ctx, c)
-		reply(err, callFormat.Marshal(n))
-	})
-	if !started {
-		reply(errClosed)
-	}
+	ctx, cancel := context.WithTimeout(ctx, answerTimeout)
+	defer cancel()
+	n, err := s.answer(ctx, c)
+	return callFormat.Marshal(n), err
 }
 
 func (s *Service) answer(ctx context.Context, c rpcRequest) (update, error) {

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/geminga-mq/geminga/internal/words"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -58,13 +59,6 @@ func (f *findings) toCheck(name, format string, args ...any) Check {
 	return Check{name, result, strings.Join(found, "; ")}
 }
 
-func plural[N int | int64](count N, one, many string) string {
-	if count == 1 {
-		return "1 " + one
-	}
-	return fmt.Sprint(count, " ", many)
-}
-
 // preflight is what the regions reported before a move. The checks are computed from it, with no further calls.
 type preflight struct {
 	policy.Move
@@ -114,7 +108,7 @@ func (p preflight) checkBacklog() Check {
 		}
 	}
 	return f.toCheck("backlog", "%s has yet to get %s of %s", p.To,
-		plural(p.source.backlog(), "entry", "entries"), plural(len(p.source.Topics), "topic", "topics"))
+		words.Plural(p.source.backlog(), "entry", "entries"), words.Plural(len(p.source.Topics), "topic", "topics"))
 }
 
 // checkHistory fails if the target has trimmed messages that a subscription has yet to ack. The target may do that
@@ -207,9 +201,9 @@ func (p preflight) checkClients() Check {
 		f.fail("message ids of version 1 have room for no further move, so consumers would drop messages: run `geminga upgrade finalize` in both regions")
 	}
 	if readers > 0 {
-		f.warn("%s will be closed, and must start again from a time or an end: message ids hold only in %s", plural(readers, "reader", "readers"), p.From)
+		f.warn("%s will be closed, and must start again from a time or an end: message ids hold only in %s", words.Plural(readers, "reader", "readers"), p.From)
 	}
-	attached := plural(producers, "producer", "producers") + " and " + plural(consumers, "consumer", "consumers")
+	attached := words.Plural(producers, "producer", "producers") + " and " + words.Plural(consumers, "consumer", "consumers")
 	if p.Back && !p.autoFailover {
 		return f.toCheck("clients", "%s will dial their service URL again: those that it leads to %s will move, and the others stay", attached, p.To)
 	}

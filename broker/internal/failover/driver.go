@@ -8,7 +8,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -152,8 +151,7 @@ func (d *driver) run(ctx context.Context) {
 		pause = sourceDriverDelay * d.Second
 	}
 	for ; tasks.Sleep(ctx, pause); pause = d.Second {
-		members := d.Node.Members()
-		if first := slices.IndexFunc(members, func(m cluster.Member) bool { return m.Broker }); first < 0 || members[first].Name != d.Node.Self().Name {
+		if !d.Node.IsFirstBroker() {
 			d.failingSince = time.Time{}
 		} else if err := d.step(ctx); err != nil && ctx.Err() == nil {
 			d.Logger.Warn("a move is held up", "namespace", d.name.String(), "from", d.move.From, "to", d.move.To, "error", err)

@@ -218,7 +218,7 @@ func (m *moveStep) gatherState(ctx context.Context) (v preflight, err error) {
 func (m *moveStep) queryRegions(ctx context.Context, regions []string) (answers map[string]regionState, silent []string) {
 	ctx, cancel := context.WithTimeout(ctx, queryRetryTimeout/2)
 	defer cancel()
-	answers, failures := gather(regions, func(region string) (regionState, error) { return m.queryRegion(ctx, region, regionQuery{}) })
+	answers, failures := tasks.Gather(regions, maxConcurrency, func(region string) (regionState, error) { return m.queryRegion(ctx, region, regionQuery{}) })
 	return answers, slices.Sorted(maps.Keys(failures))
 }
 

@@ -8,12 +8,12 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/words"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -75,23 +75,6 @@ func stateFingerprint(f policy.Failover) string {
 	return string(text)
 }
 
-// gather calls ask for all the keys, several at a time, and returns the answers and the failures by key.
-func gather[T any](keys []string, ask func(key string) (T, error)) (answers map[string]T, failures map[string]error) {
-	answers, failures = map[string]T{}, map[string]error{}
-	var mu sync.Mutex
-	tasks.Each(keys, maxConcurrency, func(key string) {
-		answer, err := ask(key)
-		mu.Lock()
-		defer mu.Unlock()
-		if err != nil {
-			failures[key] = err
-		} else {
-			answers[key] = answer
-		}
-	})
-	return answers, failures
-}
-
 func (a regionState) topicNames() []string { return slices.Sorted(maps.Keys(a.Topics)) }
 
 func (a regionState) replicatedTopics() []string {
@@ -123,7 +106,7 @@ func (a regionState) describeLag(peer string) string {
 		case t.Unconfirmed && t.Backlog == 0:
 			return fmt.Sprintf("%s has messages that fewer than the %d regions of policy remoteAcks hold", name, t.RemoteAcks)
 		default:
-			return fmt.Sprintf("%s has yet to get %s, and the last acks of %s", peer, plural(a.backlog(), "entry", "entries"), name)
+			return fmt.Sprintf("%s has yet to get %s, and the last acks of %s", peer, words.Plural(a.backlog(), "entry", "entries"), name)
 		}
 	}
 	return ""
@@ -204,7 +187,7 @@ func (r responder) answerForRegion(ctx context.Context, q regionQuery) (regionSt
 	lease, _ := r.Leases.Status(namespace)
 	whole.NoMajority = lease.CutOff
 	q.ClientsToAuthorize = nil
-	parts, failures := gather(slices.Collect(maps.Keys(byOwner)), func(broker string) (regionState, error) {
+	parts, failures := tasks.Gather(slices.Collect(maps.Keys(byOwner)), maxConcurrency, func(broker string) (regionState, error) {
 		own := q
 		own.Topics = byOwner[broker]
 		ctx, cancel := r.Node.WhileAlive(ctx, broker)
@@ -234,10 +217,8 @@ func (r responder) topicsByOwner(ctx context.Context, namespace names.Namespace,
 	}
 	slices.Sort(all)
 	byOwner := map[string][]string{}
-	for _, member := range r.Node.Members() {
-		if member.Broker {
-			byOwner[member.Name] = nil
-		}
+	for _, broker := range r.Node.LiveBrokerNames() {
+		byOwner[broker] = nil
 	}
 	for _, name := range slices.Compact(all) {
 		owner, _, err := r.Ownership.Locate(ctx, namespace.String(), name)
@@ -258,7 +239,7 @@ func (r responder) answerForBroker(ctx context.Context, q regionQuery) (regionSt
 		return regionState{}, errors.New("it is the home, and will serve once a majority of the regions has voted for it")
 	}
 	r.Topics.RefreshNamespace(namespace, q.DisconnectClients)
-	statuses, failures := gather(q.Topics, func(name string) (topicStatus, error) { return r.queryTopic(ctx, name, &q) })
+	statuses, failures := tasks.Gather(q.Topics, maxConcurrency, func(name string) (topicStatus, error) { return r.queryTopic(ctx, name, &q) })
 	for _, err := range failures {
 		if errcode.Of(err) != errcode.NotFound { // or it has just been deleted
 			return regionState{}, err

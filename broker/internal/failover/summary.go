@@ -9,6 +9,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/prom"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -99,29 +100,26 @@ func (s *Summary) addProblem(format string, args ...any) {
 }
 
 var (
-	lastMoveDesc = prometheus.NewDesc("geminga_failover_last_move_timestamp_seconds",
-		"When a namespace's latest move was asked for, decided or called off. Its cause is planned, forced or automatic.",
-		[]string{"namespace", "from", "to", "stage", "cause"}, nil)
-	waitingDesc = prometheus.NewDesc("geminga_failover_clients_waiting",
-		"1 while a namespace's clients wait to be handed over to another region.", []string{"namespace"}, nil)
-	majorityDesc = prometheus.NewDesc("geminga_failover_majority_lost",
-		"1 while this region reaches no majority of the regions, for a namespace with the policy autoFailover.", []string{"namespace"}, nil)
-	homeDesc = prometheus.NewDesc("geminga_failover_home_silent",
-		"1 while a majority of the regions is within reach, and none of them hears from a namespace's home.", []string{"namespace"}, nil)
-	unprotectedDesc = prometheus.NewDesc("geminga_failover_unprotected",
-		"1 while a namespace with the policy autoFailover has no standby left, or fewer than three regions to vote.", []string{"namespace"}, nil)
+	descs prom.Descs
+
+	lastMoveDesc = descs.New("geminga_failover_last_move_timestamp_seconds",
+		"When a namespace's latest move was asked for, decided or called off. Its cause is planned, forced or automatic.", "namespace", "from", "to", "stage", "cause")
+	waitingDesc = descs.New("geminga_failover_clients_waiting",
+		"1 while a namespace's clients wait to be handed over to another region.", "namespace")
+	majorityDesc = descs.New("geminga_failover_majority_lost",
+		"1 while this region reaches no majority of the regions, for a namespace with the policy autoFailover.", "namespace")
+	homeDesc = descs.New("geminga_failover_home_silent",
+		"1 while a majority of the regions is within reach, and none of them hears from a namespace's home.", "namespace")
+	unprotectedDesc = descs.New("geminga_failover_unprotected",
+		"1 while a namespace with the policy autoFailover has no standby left, or fewer than three regions to vote.", "namespace")
 )
 
-func (*Service) Describe(out chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{lastMoveDesc, waitingDesc, majorityDesc, homeDesc, unprotectedDesc} {
-		out <- desc
-	}
-}
+func (*Service) Describe(out chan<- *prometheus.Desc) { descs.Describe(out) }
 
 func (s *Service) Collect(out chan<- prometheus.Metric) {
 	for _, summary := range s.Summaries() {
 		flag := func(desc *prometheus.Desc, set bool) {
-			out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, map[bool]float64{true: 1}[set], summary.Namespace)
+			out <- prometheus.MustNewConstMetric(desc, prometheus.GaugeValue, prom.OneIf(set), summary.Namespace)
 		}
 		flag(waitingDesc, summary.Waiting)
 		if summary.Automatic {

@@ -74,14 +74,14 @@ func Start(o Options) *Keeper {
 	k.tasks.Go(func(ctx context.Context) { k.startup.ask(ctx, o.Node) })
 	k.tasks.Go(k.run)
 	k.tasks.Go(k.readCatalog)
-	k.runOnSignal(k.decided, k.writeDecisions)
+	k.tasks.OnSignal(k.decided, k.writeDecisions)
 	return k
 }
 
 // Watch has f told, from one goroutine, of the namespaces whose leases have begun or ended since the start. It is
 // called once.
 func (k *Keeper) Watch(f func(namespaces map[string]bool)) {
-	k.runOnSignal(k.leasesChanged, func(context.Context) {
+	k.tasks.OnSignal(k.leasesChanged, func(context.Context) {
 		k.mu.Lock()
 		changed := k.leases.changed
 		k.leases.changed = map[string]bool{}
@@ -98,14 +98,6 @@ func (k *Keeper) accept(from geo.Address, payload []byte) {
 	case k.inbox <- inboundMessage{from, payload}:
 	default: // the next round makes up for it
 	}
-}
-
-func (k *Keeper) runOnSignal(c chan struct{}, task func(context.Context)) {
-	k.tasks.Go(func(ctx context.Context) {
-		for tasks.Await(ctx, c) {
-			task(ctx)
-		}
-	})
 }
 
 // nextInterval never fires on a broker that has no namespace to look after.
@@ -139,12 +131,7 @@ func (k *Keeper) run(ctx context.Context) {
 }
 
 func (k *Keeper) step(messages []inboundMessage) (out []lease.Envelope, idle bool) {
-	var live []string
-	for _, member := range k.Node.Members() {
-		if member.Broker {
-			live = append(live, member.Name)
-		}
-	}
+	live := k.Node.LiveBrokerNames()
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.machine.SetLive(live)

@@ -39,12 +39,7 @@ type Shortfall struct {
 
 // Shortfalls leaves out what the whole region lacks, which is reported as such.
 func (c Check) Shortfalls() (found []Shortfall) {
-	var brokers []string
-	for _, member := range c.Node.Members() {
-		if member.Broker {
-			brokers = append(brokers, member.Name)
-		}
-	}
+	brokers := c.Node.LiveBrokerNames()
 	regionWritable := c.Storage.Writable() == nil
 	for _, name := range c.served() {
 		isolation := c.Catalog.Isolation.Of(name)

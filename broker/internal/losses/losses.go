@@ -21,6 +21,7 @@ import (
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/ledgerlabel"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/prom"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
@@ -213,20 +214,14 @@ func (s *Service) restore(ctx context.Context, l Ledger, t *topic.Topic) (unreac
 
 // These have series only for the topics that have lost something. Every broker reports the whole region's.
 var (
-	lostDesc    = topicDesc("geminga_ledger_lost_entries", "Entries of a topic that have no sound copy in the region. Every broker reports all topics.")
-	givenUpDesc = topicDesc("geminga_ledger_given_up_entries_total", "Entries of a topic that an operator has given up.")
-	noticesDesc = topicDesc("geminga_ledger_loss_notices", "Other losses of a topic, such as acks or the end of a ledger, until an operator gives them up.")
+	descs prom.Descs
+
+	lostDesc    = descs.New("geminga_ledger_lost_entries", "Entries of a topic that have no sound copy in the region. Every broker reports all topics.", "topic")
+	givenUpDesc = descs.New("geminga_ledger_given_up_entries_total", "Entries of a topic that an operator has given up.", "topic")
+	noticesDesc = descs.New("geminga_ledger_loss_notices", "Other losses of a topic, such as acks or the end of a ledger, until an operator gives them up.", "topic")
 )
 
-func topicDesc(name, help string) *prometheus.Desc {
-	return prometheus.NewDesc(name, help, []string{"topic"}, nil)
-}
-
-func (s *Service) Describe(out chan<- *prometheus.Desc) {
-	out <- lostDesc
-	out <- givenUpDesc
-	out <- noticesDesc
-}
+func (s *Service) Describe(out chan<- *prometheus.Desc) { descs.Describe(out) }
 
 func (s *Service) Collect(out chan<- prometheus.Metric) {
 	type counts struct{ lost, givenUp, notices int64 }

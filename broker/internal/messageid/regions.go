@@ -80,11 +80,7 @@ type Regions struct {
 func StartRegions(ctx context.Context, node *cluster.Node, links *geo.Links, logger *slog.Logger) (*Regions, error) {
 	r := &Regions{region: node.Region(), node: node, links: links, logger: logger, tasks: tasks.NewGroup()}
 	r.known = regionsRecord{HasVersion1: map[string]bool{}, IDs: map[string]string{}}
-	record, err := node.Store().Get(ctx, r.key())
-	if err == nil && record.Revision != 0 {
-		err = regionsRecordFormat.Unmarshal(record.Value, &r.known)
-	}
-	if err != nil {
+	if _, err := node.Store().Read(ctx, r.key(), regionsRecordFormat, &r.known); err != nil {
 		return nil, err
 	}
 	r.saved = regionsRecordFormat.Marshal(r.known)

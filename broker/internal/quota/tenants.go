@@ -127,7 +127,7 @@ func (all *Tenants) readLimits(a *Tenant) bool {
 	if limit != a.limit {
 		a.limit = limit
 		// Until the brokers have heard from each other, each takes an equal part.
-		a.Bandwidth.Set(throttle.Limit{Bytes: min(limit, max(1, limit/int64(len(OtherBrokers(all.node))+1)))})
+		a.Bandwidth.Set(throttle.Limit{Bytes: min(limit, max(1, limit/int64(len(all.node.OtherBrokers())+1)))})
 	}
 	return quota > 0 || limit > 0
 }
@@ -137,12 +137,6 @@ func (all *Tenants) Refresh(a *Tenant) {
 	all.mu.Lock()
 	defer all.mu.Unlock()
 	all.readLimits(a)
-}
-
-// OtherBrokers returns the region's live brokers, but for this node.
-func OtherBrokers(node *cluster.Node) []cluster.Member {
-	self := node.Self().Name
-	return slices.DeleteFunc(node.Members(), func(m cluster.Member) bool { return !m.Broker || m.Name == self })
 }
 
 // Rebalance is one round: it measures the limited tenants' topics, sets what is measured
@@ -210,7 +204,7 @@ func (all *Tenants) distribute(own map[*Tenant]*usage) (ask map[string]*brokerUs
 	if len(own) == 0 {
 		return nil
 	}
-	for _, m := range OtherBrokers(all.node) {
+	for _, m := range all.node.OtherBrokers() {
 		b := before[m.Name]
 		if b == nil {
 			b = &brokerUsage{}

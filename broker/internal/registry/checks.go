@@ -7,7 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/geminga-mq/geminga/broker/internal/quota"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -51,7 +50,7 @@ const (
 // Shortages says, for every broker that answers, what it has dropped or holds up for lack of disk or memory.
 func (r *Registry) Shortages(ctx context.Context) []string {
 	// A broker that is silent shows as such in other ways, and an older one has nothing to tell.
-	others, _ := tasks.Map(quota.OtherBrokers(r.Node), func(m cluster.Member) (theirs []string, err error) {
+	others, _ := tasks.Map(r.Node.OtherBrokers(), func(m cluster.Member) (theirs []string, err error) {
 		reply, err := r.Node.Call(ctx, m.Name, shortagesMethod, nil)
 		if err == nil {
 			err = json.Unmarshal(reply, &theirs)
@@ -63,14 +62,8 @@ func (r *Registry) Shortages(ctx context.Context) []string {
 	return all
 }
 
-func (r *Registry) answerShortages(_ []byte, reply func(error, ...[]byte)) {
-	started := r.tasks.Go(func(context.Context) {
-		encoded, err := json.Marshal(r.ownShortages())
-		reply(err, encoded)
-	})
-	if !started {
-		reply(context.Canceled)
-	}
+func (r *Registry) answerShortages(context.Context, []byte) ([]byte, error) {
+	return json.Marshal(r.ownShortages())
 }
 
 func (r *Registry) ownShortages() []string {

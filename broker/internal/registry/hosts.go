@@ -45,16 +45,7 @@ func (h bundleHost) Eligible(namespace, node string) bool {
 		return true
 	}
 	isolation := h.Catalog.Isolation.Of(name)
-	if isolation.Brokers == nil {
-		return true
-	}
-	var up []string
-	for _, member := range h.Node.Members() {
-		if member.Broker {
-			up = append(up, member.Name)
-		}
-	}
-	return isolation.MayOwn(node, up)
+	return isolation.Brokers == nil || isolation.MayOwn(node, h.Node.LiveBrokerNames())
 }
 
 func (h bundleHost) Activity() map[*cluster.BundleLease]cluster.Activity {

@@ -105,7 +105,7 @@ func Start(ctx context.Context, o Options) (*Registry, error) {
 	r.tasks.Every(interval, r.env.Tenants.Rebalance)
 	r.tasks.Every(interval, func(ctx context.Context) { r.checkTopics(ctx, r.env.ScanList.Round(), time.Now()) })
 
-	o.Node.Handle(shortagesMethod, r.answerShortages)
+	o.Node.Serve(shortagesMethod, r.tasks.Go, context.Canceled, r.answerShortages)
 	o.Events.Serve(eventsHost{r})
 	o.Leases.Watch(func(changed map[string]bool) {
 		r.resolveWhere(func(namespace names.Namespace) bool { return changed[namespace.String()] })

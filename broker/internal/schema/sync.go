@@ -13,7 +13,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/stored"
@@ -226,7 +225,7 @@ func (s *syncer) onTick(ctx context.Context, regular bool) {
 	clear(s.failed)
 	s.mu.Unlock()
 	round := s.roundDue.Swap(false) || regular
-	if !round || !r.isFirstBroker() {
+	if !round || !r.Node.IsFirstBroker() {
 		return
 	}
 	r.mu.RLock()
@@ -240,12 +239,6 @@ func (s *syncer) onTick(ctx context.Context, regular bool) {
 			r.Logger.Warn("unused schema ledgers cannot be deleted yet", "error", err)
 		}
 	}
-}
-
-func (r *Registry) isFirstBroker() bool {
-	members := r.Node.Members()
-	i := slices.IndexFunc(members, func(m cluster.Member) bool { return m.Broker })
-	return i >= 0 && members[i].Name == r.Node.Self().Name
 }
 
 // schedule starts whatever a topic's record calls for.

@@ -8,6 +8,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/compaction"
 	"github.com/geminga-mq/geminga/broker/internal/rules"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
+	"github.com/geminga-mq/geminga/internal/prom"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -43,12 +44,7 @@ func optionalGauge[T any](name, help string, unit float64, value func(*T) *int64
 }
 
 func boolGauge[T any](name, help string, value func(*T) bool) metric[T] {
-	return gauge(name, help, func(t *T) int {
-		if value(t) {
-			return 1
-		}
-		return 0
-	})
+	return gauge(name, help, func(t *T) float64 { return prom.OneIf(value(t)) })
 }
 
 func (m metric[T]) stored() metric[T] {

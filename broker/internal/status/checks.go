@@ -16,7 +16,9 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/losses"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/prom"
 	"github.com/geminga-mq/geminga/internal/version"
+	"github.com/geminga-mq/geminga/internal/words"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -66,12 +68,7 @@ func (s *Report) evaluate(maxLag time.Duration) {
 }
 
 func (s *Report) checkLedgerCopies() {
-	ledgers := func(count int) string {
-		if count == 1 {
-			return "1 ledger"
-		}
-		return fmt.Sprint(count, " ledgers")
-	}
+	ledgers := func(count int) string { return words.Plural(count, "ledger", "ledgers") }
 	if s.copies.Degraded > 0 {
 		s.addProblem("a copy of %s is on a node that is down or was emptied; stop no other node", ledgers(s.copies.Degraded))
 	}
@@ -101,19 +98,17 @@ func (s *Report) checkPeer(r Region, maxLag time.Duration) {
 	switch {
 	case r.State != "up":
 		s.addProblem("the link to %s is down: %s", r.Name, r.Problem)
-	case r.Waiting != "" && r.TopicsWaiting == 1:
-		s.addProblem("1 stream waits to %s: %s", r.Name, r.Waiting)
 	case r.Waiting != "":
-		s.addProblem("%d streams wait to %s: %s", r.TopicsWaiting, r.Name, r.Waiting)
+		s.addProblem("%s to %s: %s", words.Plural(r.TopicsWaiting, "stream waits", "streams wait"), r.Name, r.Waiting)
 	}
 	if r.Missing != "" {
 		s.addProblem("%s", r.Missing)
 	}
-	if age, over := ageExceeds(r.OldestAgeMillis, maxLag); over {
-		s.addProblem("%s is %s behind", r.Name, age)
+	if ageExceeds(r.OldestAgeMillis, maxLag) {
+		s.addProblem("%s is %s behind", r.Name, words.Age(*r.OldestAgeMillis))
 	}
-	if age, over := ageExceeds(r.AcksAgeMillis, maxLag); over {
-		s.addProblem("acks last synced to %s %s ago", r.Name, age)
+	if ageExceeds(r.AcksAgeMillis, maxLag) {
+		s.addProblem("acks last synced to %s %s ago", r.Name, words.Age(*r.AcksAgeMillis))
 	}
 	// A consumer would not get these after a failover, and replication will not restore them.
 	if r.LostBacklog > 0 {
@@ -121,17 +116,9 @@ func (s *Report) checkPeer(r Region, maxLag time.Duration) {
 	}
 }
 
-// ageExceeds reports whether an age is known and over a limit, and rounds it for a sentence.
-func ageExceeds(millis *int64, limit time.Duration) (age time.Duration, over bool) {
-	if millis == nil {
-		return 0, false
-	}
-	age = time.Duration(*millis) * time.Millisecond
-	over = age > limit
-	if age > 10*time.Second {
-		age = age.Round(time.Second)
-	}
-	return age, over
+// ageExceeds reports whether an age is known and over a limit.
+func ageExceeds(millis *int64, limit time.Duration) bool {
+	return millis != nil && time.Duration(*millis)*time.Millisecond > limit
 }
 
 // checkMetadataMembers reports a region that has fewer copies of its metadata than it is meant to.
@@ -181,9 +168,8 @@ func unusableIssuers(catalog *policy.Catalog) (problems []string) {
 
 // IssuerCollector counts the tenants whose tokens are refused because their issuer lacks an audience.
 func IssuerCollector(catalog *policy.Catalog) prometheus.Collector {
-	return prometheus.NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "geminga_tenant_issuers_without_audience", Help: "Tenants whose issuer has a jwksUrl and no audience, so that its tokens are refused.",
-	}, func() float64 { return float64(len(unusableIssuers(catalog))) })
+	return prom.Gauge("geminga_tenant_issuers_without_audience", "Tenants whose issuer has a jwksUrl and no audience, so that its tokens are refused.",
+		func() int { return len(unusableIssuers(catalog)) })
 }
 
 // lossProblems describes the region's lost entries, for its status.

@@ -127,9 +127,8 @@ func QueryBrokers[T any](ctx context.Context, r *Reporter, caller adminrpc.Calle
 		if err != nil {
 			return err
 		}
-		others := slices.DeleteFunc(r.RPC.Brokers(), func(m cluster.Member) bool { return m.Name == r.Node.Self().Name })
 		// A broker that does not answer matters only if its topics are then missing.
-		parts, _ = tasks.Map(others, func(m cluster.Member) (T, error) { return adminrpc.Call[T](ctx, r.RPC, caller, m, request, nil) })
+		parts, _ = tasks.Map(r.Node.OtherBrokers(), func(m cluster.Member) (T, error) { return adminrpc.Call[T](ctx, r.RPC, caller, m, request, nil) })
 		parts = append(parts, local())
 		for _, part := range parts {
 			uncounted -= topics(part)

@@ -71,8 +71,7 @@ func Start(o Options) (stop func()) {
 }
 
 func (c *collector) tick(ctx context.Context) {
-	self := c.Node.Self().Name
-	if slices.ContainsFunc(c.Node.Members(), func(m cluster.Member) bool { return m.Broker && m.Name < self }) {
+	if !c.Node.IsFirstBroker() {
 		return
 	}
 	if c.changed.Swap(false) || c.cleaner.overdue() {

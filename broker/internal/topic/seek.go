@@ -7,6 +7,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/messageid"
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -135,12 +136,7 @@ func (s *Subscriptions) moveCursor(ctx context.Context, name string, work func(*
 	}
 	saved := make(chan error, 1)
 	sub.cursor.Sync(func(err error) { saved <- err })
-	select {
-	case err = <-saved:
-	case <-ctx.Done():
-		err = ctx.Err()
-	}
-	if err != nil {
+	if err := tasks.AwaitOutcome(ctx, saved); err != nil {
 		return errcode.Unavailable.Errorf("saving subscription %q of %s: %v", name, s.name, err)
 	}
 	return nil

@@ -37,6 +37,7 @@ import (
 
 	"github.com/geminga-mq/geminga/cluster/internal/port"
 	"github.com/geminga-mq/geminga/internal/certs"
+	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
@@ -285,10 +286,7 @@ func replaceFile(path string, data []byte) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return err
 	}
-	if err := os.WriteFile(path+".new", data, 0o600); err != nil {
-		return err
-	}
-	return os.Rename(path+".new", path)
+	return stored.ReplaceFile(path, ".new", bytes.NewReader(data))
 }
 
 // checkScheme refuses to turn TLS on or off in a region of several members. Their URLs are in Raft's

@@ -86,15 +86,9 @@ func StartSpaceManager(ctx context.Context, opts SpaceOptions) (*SpaceManager, e
 		return nil, err
 	}
 	s.measure(ctx) // so that a node which starts on a full store knows it from its first request
-	s.tasks.Go(func(ctx context.Context) {
-		for more := true; more; more = tasks.Sleep(ctx, 10*time.Millisecond) {
-			s.check(ctx)
-			select {
-			case <-s.wake:
-			case <-time.After(measureInterval):
-			case <-ctx.Done():
-			}
-		}
+	s.tasks.NowAndEvery(10*time.Millisecond, func(ctx context.Context) {
+		s.check(ctx)
+		tasks.AwaitAtMost(ctx, s.wake, measureInterval)
 	})
 	return s, nil
 }

@@ -69,10 +69,8 @@ func Start(ctx context.Context, opts Options) (*Pool, error) {
 	if err := p.listen(self); err != nil {
 		return nil, err
 	}
-	p.tasks.Go(func(ctx context.Context) {
-		for tasks.Await(ctx, p.metaChanged) {
-			_ = p.list.Load().UpdateNode(time.Millisecond) // it would wait to see it sent, and is sent regardless
-		}
+	p.tasks.OnSignal(p.metaChanged, func(context.Context) {
+		_ = p.list.Load().UpdateNode(time.Millisecond) // it would wait to see it sent, and is sent regardless
 	})
 	p.tasks.Every(lookupInterval, func(ctx context.Context) {
 		if now, err := opts.resolve(ctx, self); err == nil && now != self && p.move(now) {

@@ -106,7 +106,7 @@ func (t *Table) Obsolete(r Record) bool {
 // indexPage indexes a page that has been put, and drops what it supersedes. t.mu is held.
 func (t *Table) indexPage(page Record) {
 	parent := t.parent(page.Key)
-	t.pages = withEntry(t.pages, parent, withEntry(t.pages[parent], page.Key, page))
+	t.pages = WithEntry(t.pages, parent, WithEntry(t.pages[parent], page.Key, page))
 
 	below := map[string]bool{} // by key of a parent: whether it is the page's, or under that
 	var superseded []string
@@ -147,7 +147,7 @@ func (t *Table) drop(key string) {
 			delete(t.pages, r.parent)
 		}
 	}
-	t.dropped = withEntry(t.dropped, key, struct{}{})
+	t.dropped = WithEntry(t.dropped, key, struct{}{})
 }
 
 // markRemoved says that the store no longer has some keys.

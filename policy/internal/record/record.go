@@ -92,7 +92,7 @@ func (r Record) With(name string, value any, stamp hlc.Stamp) Record {
 	if stamp.Region != "" {
 		f.Supersedes = r.Fields[name].versionVector()
 	}
-	r.Fields = withEntry(maps.Clone(r.Fields), name, f)
+	r.Fields = WithEntry(maps.Clone(r.Fields), name, f)
 	return r
 }
 

@@ -77,7 +77,7 @@ func (t *Table) put(r Record) {
 	t.notifyObserver(r, 1)
 	b.hash ^= b.rows[r.Key].hash ^ hash
 	b.sequence = t.sequence
-	b.rows = withEntry(b.rows, r.Key, row{r, t.parent(r.Key), hash, t.sequence})
+	b.rows = WithEntry(b.rows, r.Key, row{r, t.parent(r.Key), hash, t.sequence})
 	if isPage(r.Key) {
 		t.indexPage(r)
 	}
@@ -325,9 +325,10 @@ func (t *Table) notifyObserver(r Record, sign int64) {
 	t.observer(root, r, sign)
 }
 
-func withEntry[V any](m map[string]V, key string, value V) map[string]V {
+// WithEntry sets a key of a map, which it makes if that is nil.
+func WithEntry[K comparable, V any](m map[K]V, key K, value V) map[K]V {
 	if m == nil {
-		m = map[string]V{}
+		m = map[K]V{}
 	}
 	m[key] = value
 	return m

@@ -13,6 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/prom"
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
@@ -193,7 +194,7 @@ func (c *Client) inspectMembers(ctx context.Context, l Ledger) (answers []volume
 		if !c.bookies.Reachable(member) {
 			continue
 		}
-		contents, err := await(ctx, func(done func(volume.Contents, error)) { c.bookies.Inspect(member, l.ID, false, done) })
+		contents, err := tasks.AwaitCallback(ctx, func(done func(volume.Contents, error)) { c.bookies.Inspect(member, l.ID, false, done) })
 		if err == nil {
 			answers = append(answers, contents)
 		}
@@ -300,9 +301,6 @@ func (c *Client) RegisterMetrics(registerer prometheus.Registerer) {
 	if registerer == nil {
 		return
 	}
-	gauge := func(name, help string, value func() int) {
-		registerer.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 { return float64(value()) }))
-	}
 	byState := prometheus.NewDesc("geminga_ledgers", "The region's ledgers: OPEN, IN_RECOVERY or CLOSED.", []string{"state"}, nil)
 	registerer.MustRegister(prometheus.CollectorFunc(func(out chan<- prometheus.Metric) {
 		for _, state := range []State{Open, Recovering, Closed} {
@@ -310,16 +308,14 @@ func (c *Client) RegisterMetrics(registerer prometheus.Registerer) {
 			out <- prometheus.MustNewConstMetric(byState, prometheus.GaugeValue, float64(count), string(state))
 		}
 	}))
-	gauge("geminga_ledgers_degraded", "The region's ledgers that have a member which is down, emptied or removed.",
-		func() int { return c.degraded(c.watcher.up()) })
-	gauge("geminga_ledgers_under_replicated", "The region's ledgers that have fewer members than copies are wanted, or are closed and not whole on this node though it is a member.",
-		c.underReplicated)
-	gauge("geminga_ledgers_writable", "1 while enough bookies take writes for this node to start a ledger.", func() int {
-		if c.watcher.Writable(Placement{}) != nil {
-			return 0
-		}
-		return 1
-	})
+	registerer.MustRegister(
+		prom.Gauge("geminga_ledgers_degraded", "The region's ledgers that have a member which is down, emptied or removed.",
+			func() int { return c.degraded(c.watcher.up()) }),
+		prom.Gauge("geminga_ledgers_under_replicated", "The region's ledgers that have fewer members than copies are wanted, or are closed and not whole on this node though it is a member.",
+			c.underReplicated),
+		prom.Gauge("geminga_ledgers_writable", "1 while enough bookies take writes for this node to start a ledger.",
+			func() float64 { return prom.OneIf(c.watcher.Writable(Placement{}) == nil) }),
+	)
 }
 
 func (c *Client) underReplicated() (count int) {

@@ -199,7 +199,7 @@ func (c *Client) Read(ctx context.Context, id, first, end int64, maxBytes int) (
 func (c *Client) readFrom(ctx context.Context, members []bookie.ID, query bookie.Query) ([][]byte, error) {
 	var problem error
 	for _, member := range c.watcher.nearestFirst(members) {
-		entries, err := await(ctx, func(done func([][]byte, error)) { c.bookies.Read(member, query, done) })
+		entries, err := tasks.AwaitCallback(ctx, func(done func([][]byte, error)) { c.bookies.Read(member, query, done) })
 		if err == nil {
 			return entries, nil
 		}
@@ -216,7 +216,7 @@ func (c *Client) call(ctx context.Context, node, method string, format stored.Fo
 	if request != nil {
 		parts = [][]byte{format.Marshal(request)}
 	}
-	reply, err := await(ctx, func(done func([]byte, error)) { c.node.Send(node, method, parts, done) })
+	reply, err := tasks.AwaitCallback(ctx, func(done func([]byte, error)) { c.node.Send(node, method, parts, done) })
 	if err != nil {
 		return err
 	}
@@ -225,48 +225,24 @@ func (c *Client) call(ctx context.Context, node, method string, format stored.Fo
 
 // serve answers such calls, each in a task that start starts. No bytes are the zero request.
 func serve[Request, Response any](c *Client, method string, format stored.Format, start func(func(context.Context)) bool, answer func(context.Context, Request) (Response, error)) {
-	c.node.Handle(method, func(data []byte, reply func(error, ...[]byte)) {
+	c.node.Serve(method, start, volume.ErrClosed, func(ctx context.Context, data []byte) ([]byte, error) {
 		var request Request
 		if len(data) > 0 {
 			if err := format.Unmarshal(data, &request); err != nil {
-				reply(err)
-				return
+				return nil, err
 			}
 		}
-		started := start(func(ctx context.Context) {
-			response, err := answer(ctx, request)
-			reply(err, format.Marshal(response))
-		})
-		if !started {
-			reply(volume.ErrClosed)
-		}
+		response, err := answer(ctx, request)
+		return format.Marshal(response), err
 	})
 }
 
 // restore stores entries on a bookie, past any fence.
 func (c *Client) restore(ctx context.Context, member bookie.ID, id, first int64, entries [][]byte) error {
 	batch := volume.Batch{Ledger: id, First: first, Entries: entries, Urgent: true}
-	_, err := await(ctx, func(done func(struct{}, error)) {
-		c.bookies.Restore(member, batch, func(err error) { done(struct{}{}, err) })
-	})
-	return err
-}
-
-// await turns a call that answers by callback into one that blocks.
-func await[T any](ctx context.Context, call func(done func(T, error))) (T, error) {
-	type outcome struct {
-		value T
-		err   error
-	}
-	answered := make(chan outcome, 1)
-	call(func(value T, err error) { answered <- outcome{value, err} })
-	select {
-	case o := <-answered:
-		return o.value, o.err
-	case <-ctx.Done():
-		var none T
-		return none, ctx.Err()
-	}
+	outcome := make(chan error, 1)
+	c.bookies.Restore(member, batch, func(err error) { outcome <- err })
+	return tasks.AwaitOutcome(ctx, outcome)
 }
 
 const followTimeout = 2 * time.Second

@@ -4,10 +4,8 @@ import (
 	"cmp"
 	"context"
 	"slices"
-	"sync"
 	"time"
 
-	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage/internal/bookie"
@@ -119,16 +117,13 @@ func (l *Local) evictOnce(ctx context.Context, c *Client) bool {
 func (c *Client) askBrokers(ctx context.Context, method string, request eviction) (all eviction) {
 	ctx, cancel := context.WithTimeout(ctx, evictTimeout)
 	defer cancel()
-	brokers := slices.DeleteFunc(c.node.Members(), func(m cluster.Member) bool { return !m.Broker })
-	var mu sync.Mutex
-	tasks.Each(brokers, len(brokers), func(broker cluster.Member) {
-		var reply eviction
-		if c.call(ctx, broker.Name, method, evictionFormat, request, &reply) != nil {
-			return
-		}
-		mu.Lock()
-		defer mu.Unlock()
-		all.Evictable, all.Evicted = append(all.Evictable, reply.Evictable...), append(all.Evicted, reply.Evicted...)
+	brokers := c.node.LiveBrokerNames()
+	replies, _ := tasks.Gather(brokers, len(brokers), func(broker string) (reply eviction, err error) {
+		err = c.call(ctx, broker, method, evictionFormat, request, &reply)
+		return reply, err
 	})
+	for _, reply := range replies {
+		all.Evictable, all.Evicted = append(all.Evictable, reply.Evictable...), append(all.Evicted, reply.Evicted...)
+	}
 	return all
 }

@@ -104,15 +104,12 @@ func (s *idSequence) draw(ctx context.Context) (int64, error) {
 	return 0, cluster.ErrConflict
 }
 
-func (s *idSequence) offset(ctx context.Context) (*offset, error) {
+func (s *idSequence) offset(ctx context.Context) (o *offset, err error) {
 	if o := s.known.Load(); o != nil {
 		return o, nil
 	}
-	record, err := s.node.Store().Get(ctx, offsetKey)
-	o := &offset{revision: record.Revision}
-	if err == nil && record.Revision != 0 {
-		err = offsetFormat.Unmarshal(record.Value, o)
-	}
+	o = &offset{}
+	o.revision, err = s.node.Store().Read(ctx, offsetKey, offsetFormat, o)
 	if err != nil {
 		return nil, err
 	}

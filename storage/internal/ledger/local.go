@@ -191,11 +191,9 @@ type restoredDisk struct {
 // countStart has an identity doubt every ledger up to newest, if its disk has been put back from a copy. The node's
 // heartbeat tells that of the whole folder. The bookie's own count tells it of a disk that is mounted there.
 func (i *identity) countStart(ctx context.Context, node *cluster.Node, path string, newest int64) error {
-	record, err := node.Store().Get(ctx, startsPrefix+node.Self().Name)
 	var known starts
-	if err == nil && record.Revision != 0 {
-		err = startsFormat.Unmarshal(record.Value, &known)
-	}
+	key := startsPrefix + node.Self().Name
+	_, err := node.Store().Read(ctx, key, startsFormat, &known)
 	if err != nil {
 		return err
 	}
@@ -208,7 +206,7 @@ func (i *identity) countStart(ctx context.Context, node *cluster.Node, path stri
 	i.Starts++
 	// A bookie must start on a full disk. It is then judged in the same way at its next start.
 	if identityFormat.WriteFile(path, i) == nil {
-		record.Value = startsFormat.Marshal(starts{Bookie: i.Bookie, Count: i.Starts})
+		record := cluster.Record{Key: key, Value: startsFormat.Marshal(starts{Bookie: i.Bookie, Count: i.Starts})}
 		_, err = node.Store().Commit(ctx, cluster.Change{Puts: []cluster.Record{record}})
 	}
 	return err

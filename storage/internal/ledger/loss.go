@@ -116,7 +116,7 @@ func (c *Client) lossOf(ctx context.Context, l Ledger) Loss {
 // Those may have been confirmed, so they stay part of the ledger.
 func (c *Client) closePastDamage(ctx context.Context, l Ledger) (Ledger, error) {
 	for from := (Point{}); ; {
-		end, err := await(ctx, func(done func(Point, error)) { findEnd(c.bookies, l, from, done) })
+		end, err := tasks.AwaitCallback(ctx, func(done func(Point, error)) { findEnd(c.bookies, l, from, done) })
 		stuck, undecidable := errors.AsType[*undecidedEntryError](err)
 		if !undecidable {
 			return l.ClosedAt(end), err

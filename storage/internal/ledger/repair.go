@@ -63,22 +63,18 @@ func (l *Local) StartRepair(c *Client, logger *slog.Logger, metrics prometheus.R
 	}
 	r.startCatchUp()
 	started := time.Now()
-	l.tasks.Go(func(ctx context.Context) {
-		for more := true; more; more = tasks.Sleep(ctx, repairInterval) {
-			// A pass is the last that CaughtUp waits for if no ledger is left to close.
-			last := l.caughtUp.Err() == nil && (time.Since(started) > closeWaitTimeout || !r.awaitsClosing())
-			r.pass(ctx)
-			if last && ctx.Err() == nil {
-				l.markCaughtUp()
-			}
+	l.tasks.NowAndEvery(repairInterval, func(ctx context.Context) {
+		// A pass is the last that CaughtUp waits for if no ledger is left to close.
+		last := l.caughtUp.Err() == nil && (time.Since(started) > closeWaitTimeout || !r.awaitsClosing())
+		r.pass(ctx)
+		if last && ctx.Err() == nil {
+			l.markCaughtUp()
 		}
 	})
-	l.tasks.Go(func(ctx context.Context) {
-		// The first check comes at once, since much damage is done while a node is down.
-		for more := true; more; more = tasks.Sleep(ctx, scrubInterval) {
-			if err := l.disk.Scrub(ctx); err != nil && ctx.Err() == nil {
-				logger.Warn("the volumes could not all be checked", "error", err)
-			}
+	// The first check comes at once, since much damage is done while a node is down.
+	l.tasks.NowAndEvery(scrubInterval, func(ctx context.Context) {
+		if err := l.disk.Scrub(ctx); err != nil && ctx.Err() == nil {
+			logger.Warn("the volumes could not all be checked", "error", err)
 		}
 	})
 }
@@ -264,7 +260,7 @@ func (r *repairer) othersAreBehindToo(ctx context.Context) bool {
 		if id == r.local.ID {
 			continue
 		}
-		reply, err := await(ctx, func(done func([]byte, error)) { r.client.node.Send(id.Node(), catchingUpMethod, nil, done) })
+		reply, err := tasks.AwaitCallback(ctx, func(done func([]byte, error)) { r.client.node.Send(id.Node(), catchingUpMethod, nil, done) })
 		if err != nil || !slices.Equal(reply, []byte{1}) {
 			return false
 		}

@@ -2,6 +2,7 @@ package volume
 
 import (
 	"errors"
+	"io"
 	"maps"
 	"os"
 	"path/filepath"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/dgraph-io/badger/v4"
 
+	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
 
@@ -214,7 +216,7 @@ func (s *Store) recoverVolume(v *volume, synced int64) (whole, suspect bool, err
 		Synced:      synced,
 		RaiseSynced: func(logged int64) error { return raiseRoster(v.rosterPath(), logged) },
 		MakeRoom:    s.space.makeRoom,
-		WriteFile:   writeFile,
+		WriteFile:   func(path string, content io.Reader) error { return stored.ReplaceFile(path, tempSuffix, content) },
 	}.Run()
 	if err != nil {
 		return false, false, err

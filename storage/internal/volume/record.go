@@ -6,11 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"hash/crc32"
-	"io"
 	"maps"
 	"math"
 	"os"
-	"path/filepath"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -72,22 +70,7 @@ func parseFrame(path string, kind byte, data []byte) (body, rest []byte, err err
 
 // writeRecord replaces a file atomically and durably.
 func writeRecord(path string, data []byte) error {
-	if err := writeFile(path, bytes.NewReader(data)); err != nil {
-		return err
-	}
-	return stored.Sync(filepath.Dir(path))
-}
-
-func writeFile(path string, data io.Reader) error {
-	f, err := os.OpenFile(path+tempSuffix, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-	if err != nil {
-		return err
-	}
-	_, err = io.Copy(f, data)
-	if err = errors.Join(err, f.Sync(), f.Close()); err != nil {
-		return errors.Join(err, os.Remove(f.Name()))
-	}
-	return os.Rename(f.Name(), path)
+	return stored.ReplaceFile(path, tempSuffix, bytes.NewReader(data))
 }
 
 func appendRanges(dst []byte, rs ranges) []byte {

@@ -9,6 +9,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+
+	"github.com/geminga-mq/geminga/internal/stored"
 )
 
 const (
@@ -134,7 +136,7 @@ func (sp *space) keepBallast() error {
 	if sp.measure() < sp.reserve+2*sp.ballastSize {
 		return nil
 	}
-	return writeFile(sp.ballastPath, incompressible(sp.ballastSize))
+	return stored.ReplaceFile(sp.ballastPath, tempSuffix, incompressible(sp.ballastSize))
 }
 
 // incompressible bytes take their full size on any file system.

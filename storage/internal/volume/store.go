@@ -33,6 +33,7 @@ import (
 	"github.com/gofrs/flock"
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/geminga-mq/geminga/internal/prom"
 	"github.com/geminga-mq/geminga/internal/stored"
 	"github.com/geminga-mq/geminga/storage/internal/badgerfile"
 )
@@ -380,10 +381,6 @@ func (m *metrics) register(r prometheus.Registerer, s *Store) error {
 	if r == nil {
 		return nil
 	}
-	gauge := func(name, help string, value func() int64) prometheus.Collector {
-		return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: metricPrefix + name, Help: help},
-			func() float64 { return float64(value()) })
-	}
 	sum := func(of func(*volume) int64) func() int64 {
 		return func() (total int64) {
 			s.mu.RLock()
@@ -397,17 +394,12 @@ func (m *metrics) register(r prometheus.Registerer, s *Store) error {
 	all := prometheus.NewRegistry()
 	all.MustRegister(
 		m.commitSeconds, m.writtenBytes, m.copiedBytes, m.damage,
-		gauge("instances", "Volumes on disk.", sum(func(*volume) int64 { return 1 })),
-		gauge("stored_bytes", "Bytes in volumes, dropped ledgers included.", sum(func(v *volume) int64 { return v.bytes })),
-		gauge("live_bytes", "Bytes in volumes that belong to ledgers not dropped.", sum(func(v *volume) int64 { return v.live })),
-		gauge("queued_bytes", "Bytes waiting to be written.", s.queued.Load),
-		gauge("free_bytes", "Free space on the volumes' file system.", s.space.free.Load),
-		gauge("writable", "1 unless the disk is full or has failed.", func() int64 {
-			if s.Writable() != nil {
-				return 0
-			}
-			return 1
-		}),
+		prom.Gauge(metricPrefix+"instances", "Volumes on disk.", sum(func(*volume) int64 { return 1 })),
+		prom.Gauge(metricPrefix+"stored_bytes", "Bytes in volumes, dropped ledgers included.", sum(func(v *volume) int64 { return v.bytes })),
+		prom.Gauge(metricPrefix+"live_bytes", "Bytes in volumes that belong to ledgers not dropped.", sum(func(v *volume) int64 { return v.live })),
+		prom.Gauge(metricPrefix+"queued_bytes", "Bytes waiting to be written.", s.queued.Load),
+		prom.Gauge(metricPrefix+"free_bytes", "Free space on the volumes' file system.", s.space.free.Load),
+		prom.Gauge(metricPrefix+"writable", "1 unless the disk is full or has failed.", func() float64 { return prom.OneIf(s.Writable() == nil) }),
 	)
 	if err := r.Register(all); err != nil {
 		return err

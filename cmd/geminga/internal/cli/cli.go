@@ -19,6 +19,7 @@ import (
 	"github.com/geminga-mq/geminga/internal/bom"
 	"github.com/geminga-mq/geminga/internal/config"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
 // ErrLogged ends a command that has told of its failure in its own log.
@@ -124,22 +125,14 @@ func ReadSecret(what string, from io.Reader) (string, error) {
 }
 
 // Await makes a call that takes no context end with one. A call that is abandoned ends with the program.
-func Await[T any](ctx context.Context, call func() (T, error)) (none T, err error) {
-	type result struct {
-		value T
-		err   error
+func Await[T any](ctx context.Context, call func() (T, error)) (T, error) {
+	value, err := tasks.AwaitCallback(ctx, func(done func(T, error)) {
+		go func() { done(call()) }()
+	})
+	if err != nil && errors.Is(err, ctx.Err()) {
+		err = ErrInterrupted
 	}
-	done := make(chan result, 1)
-	go func() {
-		value, err := call()
-		done <- result{value, err}
-	}()
-	select {
-	case r := <-done:
-		return r.value, r.err
-	case <-ctx.Done():
-		return none, ErrInterrupted
-	}
+	return value, err
 }
 
 const confirmTimeout = time.Hour

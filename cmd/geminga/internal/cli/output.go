@@ -105,13 +105,6 @@ func FormatBytes(bytes int64) string {
 	return fmt.Sprintf("%.1f %ciB", size, units[0])
 }
 
-func Plural(n int64, one, many string) string {
-	if n == 1 {
-		return "1 " + one
-	}
-	return fmt.Sprintf("%d %s", n, many)
-}
-
 const (
 	// Work that ends within progressDelay shows no progress.
 	progressDelay = time.Second

@@ -13,6 +13,7 @@ import (
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/internal/ledgerlabel"
+	"github.com/geminga-mq/geminga/internal/words"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -136,5 +137,5 @@ func (r lossReport) printOutcome(out io.Writer, listed lossReport) {
 			fmt.Fprintf(out, "%s.\n", cli.Printable(notice))
 		}
 	}
-	fmt.Fprintf(out, "Gave up %s.\n", cli.Plural(r.Entries, "entry", "entries"))
+	fmt.Fprintf(out, "Gave up %s.\n", words.Plural(r.Entries, "entry", "entries"))
 }

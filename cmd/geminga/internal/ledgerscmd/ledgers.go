@@ -18,6 +18,7 @@ import (
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/node"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
 	"github.com/geminga-mq/geminga/internal/ledgerlabel"
+	"github.com/geminga-mq/geminga/internal/words"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -250,7 +251,7 @@ func (l ledgerDetail) print(out io.Writer) error {
 	field("Topic", l.Topic)
 	field("Cursor", l.Cursor)
 	field("Compacted to", l.CompactedTo)
-	table.Add("Size", cli.Plural(l.Entries, "entry", "entries")+", "+cli.FormatBytes(l.Bytes))
+	table.Add("Size", words.Plural(l.Entries, "entry", "entries")+", "+cli.FormatBytes(l.Bytes))
 	if len(l.Members) > 0 {
 		table.Add("Members", fmt.Sprintf("%s (ack quorum %d)", strings.Join(l.Members, ", "), l.AckQuorum))
 	}
@@ -363,7 +364,7 @@ func usageCommand() *cobra.Command {
 			}
 			table.Add()
 		}
-		table.Add("In all: " + cli.Plural(int64(total.Ledgers), "ledger", "ledgers") + " of " + cli.FormatBytes(total.Bytes) +
+		table.Add("In all: " + words.Plural(total.Ledgers, "ledger", "ledgers") + " of " + cli.FormatBytes(total.Bytes) +
 			", " + cli.FormatBytes(total.StoredBytes) + " with all copies.")
 		return table.Flush()
 	}

@@ -17,6 +17,7 @@ import (
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
 	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/words"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -230,7 +231,7 @@ func (v *verification) findOrphans(ctx context.Context) (found []finding, err er
 
 func (v *verification) report(out io.Writer, ledgers []listedLedger, findings []finding) (err error) {
 	total := useOf("", ledgers)
-	checked := fmt.Sprintf("%s, %s with all copies", cli.Plural(int64(total.Ledgers), "ledger", "ledgers"), cli.FormatBytes(total.StoredBytes))
+	checked := fmt.Sprintf("%s, %s with all copies", words.Plural(total.Ledgers, "ledger", "ledgers"), cli.FormatBytes(total.StoredBytes))
 	table := cli.NewColumns(out)
 	switch {
 	case v.json:
@@ -248,7 +249,7 @@ func (v *verification) report(out io.Writer, ledgers []listedLedger, findings []
 		}
 	}
 	if err = cmp.Or(err, table.Flush()); err == nil && len(findings) > 0 {
-		err = fmt.Errorf("%s in %s; %s", cli.Plural(int64(len(findings)), "finding", "findings"), checked, adviceOn(findings))
+		err = fmt.Errorf("%s in %s; %s", words.Plural(len(findings), "finding", "findings"), checked, adviceOn(findings))
 	}
 	return err
 }

@@ -17,24 +17,27 @@ import (
 	"github.com/geminga-mq/geminga/internal/certs"
 	"github.com/geminga-mq/geminga/internal/config"
 	"github.com/geminga-mq/geminga/internal/memory"
+	"github.com/geminga-mq/geminga/internal/prom"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/version"
 )
 
 var (
-	infoDesc          = prometheus.NewDesc("geminga_node_info", "Always 1.", []string{"node", "rack", "version"}, nil)
-	peerDesc          = prometheus.NewDesc("geminga_node_peer_up", "1 while this node holds another of its region to be alive.", []string{"peer"}, nil)
-	detachedDesc      = prometheus.NewDesc("geminga_node_detached", "1 while this broker has lost the metadata store, and so serves no topic.", nil, nil)
-	awaitedDesc       = prometheus.NewDesc("geminga_metadata_members_awaited", "Nodes that are to keep the region's metadata, and have not joined it.", nil, nil)
-	regionVersionDesc = prometheus.NewDesc("geminga_region_version", "The region's version, which says what its nodes may write.", nil, nil)
-	maxVersionDesc    = prometheus.NewDesc("geminga_node_max_version", "The highest region version that this node's build has.", nil, nil)
-	expiryDesc        = prometheus.NewDesc("geminga_certificate_expiry_timestamp_seconds", "When the certificate that a setting names expires.", []string{"setting"}, nil)
+	descs prom.Descs
 
-	keysDesc  = prometheus.NewDesc("geminga_metadata_keys", "Records in the region's metadata store; NaN if it does not answer.", nil, nil)
-	fileDesc  = prometheus.NewDesc("geminga_metadata_file_bytes", "The largest metadata member's database file; NaN if none answers.", nil, nil)
-	usedDesc  = prometheus.NewDesc("geminga_metadata_used_bytes", "What records and their history take of that file.", nil, nil)
-	quotaDesc = prometheus.NewDesc("geminga_metadata_quota_bytes", "The setting `metadata.quota`, or etcd's own quota if that is less.", nil, nil)
-	fullDesc  = prometheus.NewDesc("geminga_metadata_full", "1 while the metadata store is full, and new topics and admin writes are refused.", nil, nil)
+	infoDesc          = descs.New("geminga_node_info", "Always 1.", "node", "rack", "version")
+	peerDesc          = descs.New("geminga_node_peer_up", "1 while this node holds another of its region to be alive.", "peer")
+	detachedDesc      = descs.New("geminga_node_detached", "1 while this broker has lost the metadata store, and so serves no topic.")
+	awaitedDesc       = descs.New("geminga_metadata_members_awaited", "Nodes that are to keep the region's metadata, and have not joined it.")
+	regionVersionDesc = descs.New("geminga_region_version", "The region's version, which says what its nodes may write.")
+	maxVersionDesc    = descs.New("geminga_node_max_version", "The highest region version that this node's build has.")
+	expiryDesc        = descs.New("geminga_certificate_expiry_timestamp_seconds", "When the certificate that a setting names expires.", "setting")
+
+	keysDesc  = descs.New("geminga_metadata_keys", "Records in the region's metadata store; NaN if it does not answer.")
+	fileDesc  = descs.New("geminga_metadata_file_bytes", "The largest metadata member's database file; NaN if none answers.")
+	usedDesc  = descs.New("geminga_metadata_used_bytes", "What records and their history take of that file.")
+	quotaDesc = descs.New("geminga_metadata_quota_bytes", "The setting `metadata.quota`, or etcd's own quota if that is less.")
+	fullDesc  = descs.New("geminga_metadata_full", "1 while the metadata store is full, and new topics and admin writes are refused.")
 )
 
 // regionCollector reports the node's place in its region, and how full the region's metadata store is.
@@ -43,13 +46,7 @@ type regionCollector struct {
 	certificates map[string]*certs.Store // by setting
 }
 
-func (regionCollector) Describe(out chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{
-		infoDesc, regionVersionDesc, maxVersionDesc, peerDesc, detachedDesc, awaitedDesc, expiryDesc, keysDesc, fileDesc, usedDesc, quotaDesc, fullDesc,
-	} {
-		out <- desc
-	}
-}
+func (regionCollector) Describe(out chan<- *prometheus.Desc) { descs.Describe(out) }
 
 func (s regionCollector) Collect(out chan<- prometheus.Metric) {
 	gauge := func(desc *prometheus.Desc, value float64, labels ...string) {
@@ -57,13 +54,13 @@ func (s regionCollector) Collect(out chan<- prometheus.Metric) {
 	}
 	self, store := s.member.Self(), s.member.Store()
 	gauge(infoDesc, 1, self.Name, self.Rack, version.String())
-	gauge(detachedDesc, oneIf(s.member.Detached()))
+	gauge(detachedDesc, prom.OneIf(s.member.Detached()))
 	gauge(awaitedDesc, float64(len(s.member.MetadataMembers().Awaited)))
 	gauge(regionVersionDesc, float64(s.member.RegionVersion()))
 	gauge(maxVersionDesc, version.Newest)
 	for _, peer := range s.member.RegisteredNodes() {
 		if peer.Name != self.Name {
-			gauge(peerDesc, oneIf(peer.Alive), peer.Name)
+			gauge(peerDesc, prom.OneIf(peer.Alive), peer.Name)
 		}
 	}
 	for setting, certificate := range s.certificates {
@@ -74,18 +71,11 @@ func (s regionCollector) Collect(out chan<- prometheus.Metric) {
 	gauge(fileDesc, valueIf(usage.Quota > 0, usage.Size))
 	gauge(usedDesc, valueIf(usage.Quota > 0, usage.InUse))
 	gauge(quotaDesc, valueIf(usage.Quota > 0, usage.Quota))
-	gauge(fullDesc, oneIf(store.Full() != nil))
+	gauge(fullDesc, prom.OneIf(store.Full() != nil))
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second) // a silent store must not hold up a scrape for long
 	defer cancel()
 	keys, err := store.Count(ctx)
 	gauge(keysDesc, valueIf(err == nil, keys))
-}
-
-func oneIf(holds bool) float64 {
-	if holds {
-		return 1
-	}
-	return 0
 }
 
 func valueIf(known bool, value int64) float64 {

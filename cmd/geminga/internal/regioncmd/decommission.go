@@ -17,6 +17,7 @@ import (
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/words"
 	"github.com/geminga-mq/geminga/policy"
 )
 
@@ -129,7 +130,7 @@ func warnOfTooFewVoters(ctx context.Context, out io.Writer, node *nodeclient.Cli
 		outcome = "would have no majority, and would stop unless forced"
 	}
 	_, err := fmt.Fprintf(out, "\nWarning: only %s would be left to vote, and policy autoFailover needs %d regions.\n%s, such as %s, %s. Add a region, or remove the policy.\n",
-		strings.Join(voters, " and "), policy.MinVotingRegions, cli.Plural(int64(len(namespaces)), "namespace", "namespaces"), namespaces[0], outcome)
+		strings.Join(voters, " and "), policy.MinVotingRegions, words.Plural(len(namespaces), "namespace", "namespaces"), namespaces[0], outcome)
 	return err
 }
 
@@ -155,14 +156,14 @@ func (st *status) printLoss(out io.Writer, r regionRow) {
 		}
 	}
 	if incoming > 0 {
-		say("It last said that it had %s that %s lacks.", cli.Plural(incoming, "entry", "entries"), here)
+		say("It last said that it had %s that %s lacks.", words.Plural(incoming, "entry", "entries"), here)
 	}
 	if missing > 0 {
-		say("%s for entries that only it may have, and would pass over them.", cli.Plural(missing, "topic waits", "topics wait"))
+		say("%s for entries that only it may have, and would pass over them.", words.Plural(missing, "topic waits", "topics wait"))
 	}
 	say("What it took after it was last heard is not known. Whatever no other region holds is lost.")
 	if blocked > 0 {
-		say("%s too few peers for policy remoteAcks, and would refuse producers until that is lowered.", cli.Plural(blocked, "topic would have", "topics would have"))
+		say("%s too few peers for policy remoteAcks, and would refuse producers until that is lowered.", words.Plural(blocked, "topic would have", "topics would have"))
 	}
 	if st.topics.Partial {
 		say("Some topics are between owners, and are not counted.")

@@ -16,6 +16,7 @@ import (
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
+	"github.com/geminga-mq/geminga/internal/words"
 )
 
 const (
@@ -145,13 +146,13 @@ func (st *status) print(out io.Writer) {
 			alive++
 		}
 	}
-	fmt.Fprintf(out, "Region %s: %d of %d nodes up, %s\n", here.Name, alive, len(st.Nodes), cli.Plural(int64(here.Topics), "topic", "topics"))
+	fmt.Fprintf(out, "Region %s: %d of %d nodes up, %s\n", here.Name, alive, len(st.Nodes), words.Plural(here.Topics, "topic", "topics"))
 	if len(st.Regions) > 1 {
 		fmt.Fprintf(out, "In no other region yet: %s messages, %s. Receipts waiting: %d. Entries skipped: %d.\n",
 			orUnknown(here.OnlyHere.BacklogMessages, formatCount), orUnknown(here.OnlyHere.BacklogBytes, cli.FormatBytes), here.ReceiptsWaiting, here.ReplicationSkipped)
 		if here.SubscriptionsOnlyHere > 0 {
 			fmt.Fprintf(out, "Only in this region: %s of replicated topics, with a backlog of %s.\n",
-				cli.Plural(here.SubscriptionsOnlyHere, "subscription", "subscriptions"), cli.Plural(here.BacklogOnlyHere, "entry", "entries"))
+				words.Plural(here.SubscriptionsOnlyHere, "subscription", "subscriptions"), words.Plural(here.BacklogOnlyHere, "entry", "entries"))
 		}
 		fmt.Fprintln(out)
 		table := cli.NewColumns(out)
@@ -225,13 +226,13 @@ func (l lag) cells() string {
 	case l.AcksAgeMillis == nil:
 		acks = "?"
 	case l.UnsyncedSubscriptions > 0 && (*l.AcksAgeMillis > 0 || l.MissingBacklog == 0):
-		acks = orUnknown(l.AcksAgeMillis, formatAge) + " ago"
+		acks = orUnknown(l.AcksAgeMillis, words.Age) + " ago"
 	}
 	if l.MissingBacklog > 0 {
 		acks += fmt.Sprintf(" (lacks %d)", l.MissingBacklog)
 	}
 	return fmt.Sprintf("%s\t%s\t%s\t%s\t%s\t%d\t%s",
-		orUnknown(l.BacklogMessages, formatCount), orUnknown(l.BacklogBytes, cli.FormatBytes), orUnknown(l.OldestAgeMillis, formatAge), relay, orUnknown(l.IncomingBacklog, formatCount), l.Skipped, acks)
+		orUnknown(l.BacklogMessages, formatCount), orUnknown(l.BacklogBytes, cli.FormatBytes), orUnknown(l.OldestAgeMillis, words.Age), relay, orUnknown(l.IncomingBacklog, formatCount), l.Skipped, acks)
 }
 
 func (rows lagRows) print(out io.Writer, most int) {
@@ -258,14 +259,6 @@ func orUnknown(n *int64, format func(int64) string) string {
 }
 
 func formatCount(n int64) string { return fmt.Sprint(n) }
-
-func formatAge(millis int64) string {
-	d := time.Duration(millis) * time.Millisecond
-	if d > 10*time.Second {
-		d = d.Round(time.Second)
-	}
-	return d.String()
-}
 
 // failoverRow says where a namespace's clients are served, and what took them there.
 type failoverRow struct {
