@@ -9,7 +9,7 @@ import (
 
 	"github.com/apache/pulsar-client-go/pulsar"
 
-	"github.com/geminga-mq/geminga/broker/internal/failover"
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/policy"
@@ -26,7 +26,7 @@ func startFailoverRegions(t *testing.T, regions ...string) []policyBroker {
 }
 
 // step takes one step of a failover of public/default.
-func (g policyBroker) step(request failover.Request) (p failover.Progress) {
+func (g policyBroker) step(request adminapi.MoveRequest) (p adminapi.MoveProgress) {
 	g.t.Helper()
 	url := g.options.Node.Self().HTTP + "/geminga/v1/failover/public/default"
 	response, err := http.Post(url, "application/json", strings.NewReader(string(must(json.Marshal(request)))))
@@ -37,7 +37,7 @@ func (g policyBroker) step(request failover.Request) (p failover.Progress) {
 }
 
 // stepUntil takes steps until one's outcome has these words.
-func (g policyBroker) stepUntil(request failover.Request, words string) {
+func (g policyBroker) stepUntil(request adminapi.MoveRequest, words string) {
 	g.t.Helper()
 	last := ""
 	regiontest.Eventually(g.t, "the move says "+words, func() bool {
@@ -49,7 +49,7 @@ func (g policyBroker) stepUntil(request failover.Request, words string) {
 	})
 }
 
-func (g policyBroker) move(request failover.Request) {
+func (g policyBroker) move(request adminapi.MoveRequest) {
 	g.t.Helper()
 	g.stepUntil(request, "serves the clients")
 }
@@ -74,7 +74,7 @@ func TestAFailoverDropsNothingForASameNameProducersSequenceID(t *testing.T) {
 	a.sendAll(producers["moves"], []string{"before"})
 	b.sendAll(producers["stays"], []string{"before"})
 
-	a.move(failover.Request{From: "a", To: "b"})
+	a.move(adminapi.MoveRequest{From: "a", To: "b"})
 	for name, want := range map[string]string{"moves": "x y z before after", "silent": "x y z after", "stays": "x y z before after"} {
 		b.await("the producer is in b", name, func(s stats.Topic) bool { return len(s.Publishers) == 1 })
 		b.sendAll(producers[name], []string{"after"})
@@ -97,11 +97,11 @@ func TestAFailoverGivesNoReceiptThatTooFewRegionsBack(t *testing.T) {
 	a.awaitRefusalBy("c", "t")
 	a.awaitHeldBack("t", 1, send)
 
-	a.stepUntil(failover.Request{From: "a", To: "b", DryRun: true}, "receipts failed")
-	a.stepUntil(failover.Request{From: "a", To: "b", DryRun: true, Force: true}, "receipts warning")
+	a.stepUntil(adminapi.MoveRequest{From: "a", To: "b", DryRun: true}, "receipts failed")
+	a.stepUntil(adminapi.MoveRequest{From: "a", To: "b", DryRun: true, Force: true}, "receipts warning")
 	// The step returns once it has given up waiting, and says for what.
-	p := a.step(failover.Request{From: "a", To: "b", SkipChecks: true})
-	if p.Stage != failover.HandingOver || !strings.Contains(p.Detail, "fewer than the 2 regions of policy remoteAcks") {
+	p := a.step(adminapi.MoveRequest{From: "a", To: "b", SkipChecks: true})
+	if p.Stage != adminapi.HandingOver || !strings.Contains(p.Detail, "fewer than the 2 regions of policy remoteAcks") {
 		t.Fatalf("the move is at %+v, though c lacks a message that b will answer for", p)
 	}
 	a.await("the producer has been closed", "t", func(s stats.Topic) bool { return len(s.Publishers) == 0 && s.ReceiptsWaiting == 0 })
@@ -109,7 +109,7 @@ func TestAFailoverGivesNoReceiptThatTooFewRegionsBack(t *testing.T) {
 		t.Fatalf("the send ended with %v, though c lacks its message", <-send)
 	}
 	c.acceptCopies("t")
-	a.move(failover.Request{From: "a", To: "b"})
+	a.move(adminapi.MoveRequest{From: "a", To: "b"})
 	check(t, a.outcome(send))
 	same(t, c.stored("t"), []string{"local", "once"})
 }
@@ -121,11 +121,11 @@ func TestAMoveEndsAfterItsCallerHasGone(t *testing.T) {
 	producer := a.promptProducer("t")
 	a.sendAll(producer, []string{"before"})
 	a.awaitRefusalBy("b", "t")
-	if p := a.step(failover.Request{From: "a", To: "b", SkipChecks: true}); p.Stage != failover.HandingOver {
+	if p := a.step(adminapi.MoveRequest{From: "a", To: "b", SkipChecks: true}); p.Stage != adminapi.HandingOver {
 		t.Fatalf("the move is at %+v, though b lacks a message", p)
 	}
 	// This has nothing to undo, and is no reason to leave the move where it is.
-	if p := a.step(failover.Request{From: "b", Undo: true}); p.Stage != failover.Done {
+	if p := a.step(adminapi.MoveRequest{From: "b", Undo: true}); p.Stage != adminapi.Done {
 		t.Fatalf("an undo of no move is at %+v", p)
 	}
 	b.acceptCopies("t")

@@ -5,7 +5,7 @@ import (
 	"net/http"
 	"testing"
 
-	"github.com/geminga-mq/geminga/broker/internal/stats"
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -17,13 +17,13 @@ func TestLagIsUnknownWhileATopicHasNoOwner(t *testing.T) {
 	check(t, log.Close(t.Context()))
 
 	var regions []struct {
-		stats.Lag
-		stats.Exposure
+		adminapi.Lag
+		adminapi.Exposure
 		BacklogPartial bool
 	}
 	answer := a.http(http.MethodGet, "/geminga/v1/regions")
 	check(t, json.Unmarshal(answer, &regions))
-	if here, peer := regions[0], regions[1]; !here.BacklogPartial || here.OnlyHere != (stats.Unsent{}) || peer.Unsent != (stats.Unsent{}) || peer.IncomingBacklog != nil {
+	if here, peer := regions[0], regions[1]; !here.BacklogPartial || here.OnlyHere != (adminapi.Unsent{}) || peer.Unsent != (adminapi.Unsent{}) || peer.IncomingBacklog != nil {
 		t.Fatalf("got %s", answer)
 	}
 }

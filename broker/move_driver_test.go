@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/broker"
-	"github.com/geminga-mq/geminga/broker/internal/failover"
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/cluster/regiontest"
@@ -115,7 +115,7 @@ func TestAMoveIsCalledOffWhenItsTargetIsLost(t *testing.T) {
 	producerGoesOn()
 	c.awaitMove("called off (automatic: the hand-over was held up: region b")
 	// The command that is still running learns of it, and does not begin again.
-	if p := c.step(failover.Request{From: "a", To: "b", Follow: true}); p.Stage != failover.Refused || !strings.Contains(p.Detail, "stay in a") {
+	if p := c.step(adminapi.MoveRequest{From: "a", To: "b", Follow: true}); p.Stage != adminapi.Refused || !strings.Contains(p.Detail, "stay in a") {
 		t.Errorf("the caller is told %+v", p)
 	}
 }
@@ -151,7 +151,7 @@ func TestARefusalThatHasPassedFailsNoCheck(t *testing.T) {
 	a.sendAll(a.promptProducer("t"), []string{"before"})
 	a.awaitRefusalBy("b", "t")
 	b.acceptCopies("t")
-	if p := c.step(failover.Request{From: "a", To: "b", DryRun: true}); p.Stage != failover.Ready {
+	if p := c.step(adminapi.MoveRequest{From: "a", To: "b", DryRun: true}); p.Stage != adminapi.Ready {
 		t.Errorf("the caller is told %+v", p)
 	}
 }
@@ -184,12 +184,12 @@ func TestATopicStaysTerminatedForTheClientsThatMove(t *testing.T) {
 	a.sendAll(producer, []string{"last"})
 	producer.Close()
 	a.http(http.MethodPost, topics+"t/terminate")
-	c.move(failover.Request{From: "a", To: "b"})
+	c.move(adminapi.MoveRequest{From: "a", To: "b"})
 	if err := b.producerRefusal("t"); !strings.Contains(fmt.Sprint(err), "has been terminated") {
 		t.Errorf("after the move, a producer gets %v", err)
 	}
 	terminated(c, false)
-	c.move(failover.Request{From: "a", To: "b", Undo: true})
+	c.move(adminapi.MoveRequest{From: "a", To: "b", Undo: true})
 	terminated(b, false)
 
 	regiontest.Eventually(t, "a has told c", func() bool {
@@ -198,6 +198,6 @@ func TestATopicStaysTerminatedForTheClientsThatMove(t *testing.T) {
 		})
 	})
 	a.stopRegion()
-	c.move(failover.Request{From: "a", To: "c", Force: true})
+	c.move(adminapi.MoveRequest{From: "a", To: "c", Force: true})
 	terminated(c, true)
 }

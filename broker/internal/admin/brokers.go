@@ -11,10 +11,10 @@ import (
 
 	dto "github.com/prometheus/client_model/go"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/registry"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
-	"github.com/geminga-mq/geminga/broker/internal/status"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -207,14 +207,14 @@ func (o jsonObject) child(key string) jsonObject {
 }
 
 type traffic struct {
-	status.Rates
+	adminapi.Rates
 	Producers int `json:"producerCount"`
 	Consumers int `json:"consumerCount"`
 	Topics    int `json:"topics"`
 }
 
 func (t *traffic) add(s stats.Topic) {
-	t.Rates = t.Plus(status.Rates{MsgRateIn: s.MsgRateIn, MsgThroughputIn: s.MsgThroughputIn, MsgRateOut: s.MsgRateOut, MsgThroughputOut: s.MsgThroughputOut})
+	t.Rates = t.Plus(adminapi.Rates{MsgRateIn: s.MsgRateIn, MsgThroughputIn: s.MsgThroughputIn, MsgRateOut: s.MsgRateOut, MsgThroughputOut: s.MsgThroughputOut})
 	t.Topics++
 	t.Producers += len(s.Publishers)
 	for _, subscription := range s.Subscriptions {

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/failover"
 	"github.com/geminga-mq/geminga/broker/internal/lookup"
@@ -102,7 +103,7 @@ func (r *request) reconnectResponse() adminrpc.Response {
 }
 
 func (h *lookupHandlers) stepFailover(r *request, namespace policy.Namespace) (any, error) {
-	q := failover.Request{By: r.role()}
+	q := adminapi.MoveRequest{By: r.role()}
 	err := r.decodeObject(jsonObject{
 		"from": &q.From, "to": &q.To, "undo": &q.Undo, "force": &q.Force, "dryRun": &q.DryRun, "skipChecks": &q.SkipChecks, "follow": &q.Follow,
 	})

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/audit"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
 	"github.com/geminga-mq/geminga/broker/internal/status"
@@ -69,13 +70,13 @@ func (h *statusHandlers) listRegions(r *request) (any, error) {
 
 // previewRetirement lists the topics that retiring a region would cost entries, or their producers.
 func (h *statusHandlers) previewRetirement(r *request, region policy.Region) (any, error) {
-	return h.reporter.Lag(r.ctx, r.caller, r.line(), func(l *status.TopicLag) bool { return l.Region == region.Name && l.MattersToRetirement() }), nil
+	return h.reporter.Lag(r.ctx, r.caller, r.line(), func(l *adminapi.TopicLag) bool { return l.Region == region.Name && l.MattersToRetirement() }), nil
 }
 
 // listLag leaves out the topics that are caught up and have no problem, unless the query has all=true.
 func (h *statusHandlers) listLag(r *request) (any, error) {
 	all := r.boolQuery("all")
-	return h.reporter.Lag(r.ctx, r.caller, r.line(), func(l *status.TopicLag) bool { return all || !l.CaughtUp() }), nil
+	return h.reporter.Lag(r.ctx, r.caller, r.line(), func(l *adminapi.TopicLag) bool { return all || !l.CaughtUp() }), nil
 }
 
 // listConflicts adds to the catalog's the plain topics whose names another region has given to partitioned ones.
@@ -131,36 +132,18 @@ func (h *nodeHandlers) drain(r *request, node cluster.NodeStatus) (any, error) {
 	return nil, h.nodes.Drain(r.ctx, r.caller, node, r.Method == http.MethodPost)
 }
 
-type upgradeStatus struct {
-	Region  string `json:"region"`
-	Version int    `json:"version"`
-	// NewestVersion is the highest that any node has, and OlderNodes are those that lack it.
-	NewestVersion int                 `json:"newestVersion"`
-	OlderNodes    []string            `json:"olderNodes"`
-	Nodes         []cluster.NodeBuild `json:"nodes"`
-	Links         []linkVersion       `json:"links"`
-}
-
-// linkVersion has no versions while the link is down.
-type linkVersion struct {
-	Region      string `json:"region"`
-	Up          bool   `json:"up"`
-	Version     int    `json:"version,omitempty"`
-	PeerVersion int    `json:"peerVersion,omitempty"`
-}
-
 func (h *nodeHandlers) getUpgrade(r *request) (any, error) {
 	u, err := h.node.Upgrade(r.ctx)
 	if err != nil {
 		return nil, err
 	}
-	s := upgradeStatus{Region: h.node.Region(), Version: u.Version, NewestVersion: version.Newest, Nodes: u.Nodes, Links: []linkVersion{}}
+	s := adminapi.Upgrade{Region: h.node.Region(), Version: u.Version, NewestVersion: version.Newest, Nodes: u.Nodes, Links: []adminapi.LinkVersion{}}
 	for _, node := range u.Nodes {
 		s.NewestVersion = max(s.NewestVersion, node.MaxVersion)
 	}
 	s.OlderNodes = nonNilSlice(u.OlderNodes(s.NewestVersion))
 	for _, l := range h.links.Status() {
-		s.Links = append(s.Links, linkVersion{Region: l.Region, Up: l.Up, Version: l.Version, PeerVersion: l.PeerVersion})
+		s.Links = append(s.Links, adminapi.LinkVersion{Region: l.Region, Up: l.Up, Version: l.Version, PeerVersion: l.PeerVersion})
 	}
 	return s, nil
 }
@@ -189,11 +172,6 @@ func (h *ledgerHandlers) routes() []route {
 	}
 }
 
-type labelledLedger struct {
-	storage.LedgerInfo
-	ledgerlabel.Label
-}
-
 // ledgerVisibility returns a test of whether a ledger is the caller's. One that names no tenant is only a superuser's.
 func (h *ledgerHandlers) ledgerVisibility(r *request) func(ledgerlabel.Label) bool {
 	tenants := h.tenantsOf(r)
@@ -212,7 +190,9 @@ func (h *ledgerHandlers) listLedgers(r *request) (any, error) {
 		label := ledgerlabel.Of(metadata)
 		return sees(label) && filter.Selects(label)
 	})
-	return listOf(ledgers, func(l storage.LedgerInfo) labelledLedger { return labelledLedger{l, ledgerlabel.Of(l.Metadata)} }), err
+	return listOf(ledgers, func(l storage.LedgerInfo) adminapi.Ledger {
+		return adminapi.Ledger{LedgerInfo: l, Label: ledgerlabel.Of(l.Metadata)}
+	}), err
 }
 
 func (h *ledgerHandlers) verifyLedger(r *request) (any, error) {
@@ -237,8 +217,5 @@ func (h *ledgerHandlers) withLedger(r *request, describe func(context.Context, i
 	if errors.Is(err, storage.ErrNoLedger) || err == nil && !h.ledgerVisibility(r)(label) {
 		return nil, errcode.NotFound.Errorf("region %s has no ledger %d", h.node.Region(), id)
 	}
-	return struct {
-		storage.LedgerDetail
-		ledgerlabel.Label
-	}{detail, label}, err
+	return adminapi.LedgerDetail{LedgerDetail: detail, Label: label}, err
 }

@@ -6,29 +6,13 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/internal/words"
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// Result is the verdict of a check.
-type Result string
-
-// Only a check that has failed stops a move.
-const (
-	Passed  Result = "ok"
-	Warning Result = "warning"
-	Failed  Result = "failed"
-)
-
-// Check is one thing that is looked at before clients are moved.
-type Check struct {
-	Name   string `json:"name"`
-	Result Result `json:"result"`
-	Detail string `json:"detail"`
-}
-
-func anyFailed(checks []Check) bool {
-	return slices.ContainsFunc(checks, func(c Check) bool { return c.Result == Failed })
+func anyFailed(checks []adminapi.Check) bool {
+	return slices.ContainsFunc(checks, func(c adminapi.Check) bool { return c.Result == adminapi.Failed })
 }
 
 // findings are what one check has found wrong.
@@ -43,20 +27,20 @@ func (f *findings) warn(format string, args ...any) {
 }
 
 // toCheck returns the check, with the given detail if nothing was found.
-func (f *findings) toCheck(name, format string, args ...any) Check {
+func (f *findings) toCheck(name, format string, args ...any) adminapi.Check {
 	const shown = 3
-	result, found := Failed, f.failures
+	result, found := adminapi.Failed, f.failures
 	if len(found) == 0 {
-		result, found = Warning, f.warnings
+		result, found = adminapi.Warning, f.warnings
 	}
 	if len(found) == 0 {
-		return Check{name, Passed, fmt.Sprintf(format, args...)}
+		return adminapi.Check{Name: name, Result: adminapi.Passed, Detail: fmt.Sprintf(format, args...)}
 	}
 	found = slices.Compact(slices.Sorted(slices.Values(found)))
 	if len(found) > shown {
 		found = append(found[:shown], fmt.Sprintf("and %d more", len(found)-shown))
 	}
-	return Check{name, result, strings.Join(found, "; ")}
+	return adminapi.Check{Name: name, Result: result, Detail: strings.Join(found, "; ")}
 }
 
 // preflight is what the regions reported before a move. The checks are computed from it, with no further calls.
@@ -71,11 +55,14 @@ type preflight struct {
 	autoFailover   bool     // the namespace has the policy autoFailover
 }
 
-func (p preflight) checks() []Check {
-	return []Check{p.checkLink(), p.checkBacklog(), p.checkHistory(), p.checkSubscriptions(), p.checkClients(), p.checkPermissions(), p.checkSchemas(), p.checkQuotas(), p.checkReceipts()}
+func (p preflight) checks() []adminapi.Check {
+	return []adminapi.Check{
+		p.checkLink(), p.checkBacklog(), p.checkHistory(), p.checkSubscriptions(), p.checkClients(),
+		p.checkPermissions(), p.checkSchemas(), p.checkQuotas(), p.checkReceipts(),
+	}
 }
 
-func (p preflight) checkLink() Check {
+func (p preflight) checkLink() adminapi.Check {
 	var f findings
 	from, to := p.regions[0], p.regions[1]
 	for key, urls := range map[string][2]string{
@@ -95,7 +82,7 @@ func (p preflight) checkLink() Check {
 	return f.toCheck("link", "every broker of %s and %s answers", p.From, p.To)
 }
 
-func (p preflight) checkBacklog() Check {
+func (p preflight) checkBacklog() adminapi.Check {
 	var f findings
 	for name, t := range p.source.Topics {
 		switch {
@@ -113,7 +100,7 @@ func (p preflight) checkBacklog() Check {
 
 // checkHistory fails if the target has trimmed messages that a subscription has yet to ack. The target may do that
 // while it does not know of the subscription.
-func (p preflight) checkHistory() Check {
+func (p preflight) checkHistory() adminapi.Check {
 	var f findings
 	for name, t := range p.source.Topics {
 		there := p.target.Topics[name]
@@ -136,7 +123,7 @@ func (p preflight) checkHistory() Check {
 
 // checkSubscriptions fails if replicating a subscription would merge it with another region's subscription of the same
 // name, whose consumers would then miss messages.
-func (p preflight) checkSubscriptions() Check {
+func (p preflight) checkSubscriptions() adminapi.Check {
 	var f findings
 	regions := map[string]regionState{}
 	maps.Copy(regions, p.others)
@@ -165,7 +152,7 @@ func (p preflight) checkSubscriptions() Check {
 }
 
 // checkClients fails if the target would refuse an attached client, because some clients never try again.
-func (p preflight) checkClients() Check {
+func (p preflight) checkClients() adminapi.Check {
 	var f findings
 	producers, consumers, readers := 0, 0, 0
 	for name, t := range p.source.Topics {
@@ -210,7 +197,7 @@ func (p preflight) checkClients() Check {
 	return f.toCheck("clients", "%s will move", attached)
 }
 
-func (p preflight) checkPermissions() Check {
+func (p preflight) checkPermissions() adminapi.Check {
 	var f findings
 	for _, reason := range p.target.Unauthorized {
 		f.fail("%s would refuse some clients: %s", p.To, reason)
@@ -223,7 +210,7 @@ func (p preflight) checkPermissions() Check {
 	return f.toCheck("permissions", "%s lets in every client that is attached", p.To)
 }
 
-func (p preflight) checkSchemas() Check {
+func (p preflight) checkSchemas() adminapi.Check {
 	var f findings
 	for name, t := range p.source.Topics {
 		// With a backlog, a schema may be on its way ahead of its messages.
@@ -235,7 +222,7 @@ func (p preflight) checkSchemas() Check {
 	return f.toCheck("schemas", "%s has every schema, or is being sent it", p.To)
 }
 
-func (p preflight) checkQuotas() Check {
+func (p preflight) checkQuotas() adminapi.Check {
 	var f findings
 	for name, t := range p.source.Topics {
 		there := p.target.Topics[name]
@@ -250,7 +237,7 @@ func (p preflight) checkQuotas() Check {
 }
 
 // checkReceipts finds a topic whose policy remoteAcks would hold up the move, or its producers afterwards.
-func (p preflight) checkReceipts() Check {
+func (p preflight) checkReceipts() adminapi.Check {
 	var f findings
 	for name, t := range p.source.Topics {
 		there := p.target.Topics[name]
@@ -277,7 +264,7 @@ func needsRegionForReceipts(t topicStatus, region string) bool {
 }
 
 // forcedChecks only warn: the source is not asked, and the move goes ahead.
-func forcedChecks(m policy.Move, target regionState, sourceUp bool) []Check {
+func forcedChecks(m policy.Move, target regionState, sourceUp bool) []adminapi.Check {
 	var link, subscriptions, quotas, receipts findings
 	if sourceUp {
 		link.warn("%s still answers: a move without --force would hand everything over", m.From)
@@ -293,7 +280,7 @@ func forcedChecks(m policy.Move, target regionState, sourceUp bool) []Check {
 		}
 	}
 	subscriptions.warn("only replicated subscriptions resume, of which %s has %d; what %s had not copied waits for its return", m.To, replicated, m.From)
-	return []Check{
+	return []adminapi.Check{
 		link.toCheck("link", "every broker of %s answers", m.To),
 		subscriptions.toCheck("subscriptions", ""),
 		quotas.toCheck("quotas", "no quota of %s stands in the way", m.To),

@@ -12,7 +12,7 @@
 //
 // # Main types
 //
-//   - [Service] is a broker's part in all moves. [Service.Step] takes a [Request] and returns its [Progress].
+//   - [Service] is a broker's part in all moves. [Service.Step] takes an operator's request and returns its progress.
 //   - moveStep takes one step, by sending a regionQuery to each region and reading the regionState that comes back.
 //   - responder answers those queries, in whichever region they reach.
 //   - terminationAnnouncer tells the peers of a topic that is terminated here, so that it stays so after a move.

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/directory"
 	"github.com/geminga-mq/geminga/broker/internal/home"
 	"github.com/geminga-mq/geminga/broker/internal/registry"
@@ -69,66 +70,26 @@ func Start(o Options) *Service {
 // Close stops answering, and leaves the unfinished moves to other nodes.
 func (s *Service) Close() { s.watcher.running.Stop() }
 
-// Request is what an operator asks for.
-type Request struct {
-	From string `json:"from"`
-	To   string `json:"to"`
-	// Undo brings back the clients of From. It needs no regions if the namespace has one move to undo.
-	Undo bool `json:"undo"`
-	// Force moves the clients without the region that has them.
-	Force      bool `json:"force"`
-	DryRun     bool `json:"dryRun"`
-	SkipChecks bool `json:"skipChecks"`
-	// Follow asks for the progress of a move that an earlier step began, and never begins a new one. From and To are
-	// those of that step's Progress.
-	Follow bool `json:"follow,omitempty"`
-	// By is the caller's role.
-	By string `json:"-"`
-}
-
-// Stage says how far a move has come.
-type Stage string
-
-// A move in CatchingUp or HandingOver goes on when the caller asks again. The other stages are final.
-const (
-	Refused     Stage = "refused"
-	Ready       Stage = "ready" // in a dry run
-	CatchingUp  Stage = "catching up"
-	HandingOver Stage = "handing over"
-	Done        Stage = "done"
-)
-
-// Progress is the outcome of one step.
-type Progress struct {
-	// The clients go from one to the other, so an undo has them the other way round.
-	From   string  `json:"from,omitempty"`
-	To     string  `json:"to,omitempty"`
-	Stage  Stage   `json:"stage"`
-	Detail string  `json:"detail"`
-	Checks []Check `json:"checks,omitempty"`
-	// Unfinished says that the move goes on by itself, and that the next request should only follow it.
-	Unfinished bool `json:"unfinished,omitempty"`
-}
-
 // Step takes a move as far as it goes in a few seconds. A caller that gives up does not interrupt it.
-func (s *Service) Step(ctx context.Context, namespace names.Namespace, request Request) (Progress, error) {
+func (s *Service) Step(ctx context.Context, namespace names.Namespace, request adminapi.MoveRequest) (adminapi.MoveProgress, error) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stepTimeout)
 	defer cancel()
 	n, exists := s.Catalog.Namespaces.Get(namespace)
 	if !exists {
-		return Progress{}, errcode.NotFound.Errorf("namespace %s does not exist", namespace)
+		return adminapi.MoveProgress{}, errcode.NotFound.Errorf("namespace %s does not exist", namespace)
 	}
 	state := s.Catalog.Failovers.Get(namespace)
 	if request.Follow {
-		m := &moveStep{Options: &s.Options, namespace: n, Move: policy.Move{From: request.From, To: request.To}, progress: Progress{From: request.From, To: request.To}}
+		m := &moveStep{Options: &s.Options, namespace: n, Move: policy.Move{From: request.From, To: request.To}}
+		m.progress = adminapi.MoveProgress{From: m.From, To: m.To}
 		err := m.follow(ctx)
 		return m.progress, err
 	}
 	p, err := planFor(n, state, request)
 	if err != nil {
-		return Progress{}, err
+		return adminapi.MoveProgress{}, err
 	}
-	m := &moveStep{Options: &s.Options, namespace: n, Move: p.move, request: request, progress: Progress{From: p.move.From, To: p.move.To}}
+	m := &moveStep{Options: &s.Options, namespace: n, Move: p.move, request: request, progress: adminapi.MoveProgress{From: p.move.From, To: p.move.To}}
 	switch {
 	case p.action == actionConfirm:
 		err = m.awaitServing(ctx)
@@ -169,7 +130,7 @@ type plan struct {
 }
 
 // planFor works out which clients a request is about, from where they are now.
-func planFor(n policy.Namespace, state policy.Failover, r Request) (plan, error) {
+func planFor(n policy.Namespace, state policy.Failover, r adminapi.MoveRequest) (plan, error) {
 	if r.Undo {
 		r.From, r.To = moveToUndo(state, r.From, r.To)
 	}

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/cluster/regiontest"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/policy"
@@ -18,7 +19,7 @@ func TestAStepThatRunsOutOfTimeIsTakenAgain(t *testing.T) {
 		t.Errorf("in time, got %v", err)
 	}
 	cancel()
-	if p, err := new(moveStep).outcome(ctx, failure); err != nil || p.Stage != HandingOver {
+	if p, err := new(moveStep).outcome(ctx, failure); err != nil || p.Stage != adminapi.HandingOver {
 		t.Errorf("out of time, got %+v, %v", p, err)
 	}
 }
@@ -50,33 +51,33 @@ func TestARequestIsAboutTheClientsWhereverTheyAre(t *testing.T) {
 	)
 	for what, c := range map[string]struct {
 		state   policy.Failover
-		request Request
+		request adminapi.MoveRequest
 		want    plan
 		refusal string
 	}{
-		"a first move":              {request: Request{From: "a", To: "b"}, want: plan{actionMove, forth}},
-		"a move under way":          {state: policy.Failover{Handover: &forth}, request: Request{From: "a", To: "b"}, want: plan{actionMove, forth}},
-		"a move that has ended":     {state: moved, request: Request{From: "a", To: "b"}, want: plan{actionConfirm, forth}},
-		"a move to the region left": {state: moved, request: Request{From: "b", To: "a"}, want: plan{actionMove, policy.Move{From: "b", To: "a"}}},
-		"an undo":                   {state: moved, request: Request{From: "a", To: "b", Undo: true}, want: plan{actionMove, back}},
-		"an undo, turned round":     {state: moved, request: Request{From: "b", To: "a", Undo: true}, want: plan{actionMove, back}},
-		"an undo with no regions":   {state: moved, request: Request{Undo: true}, want: plan{actionMove, back}},
-		"an undo under way":         {state: returning, request: Request{Undo: true}, want: plan{actionMove, back}},
-		"an undo that has ended":    {request: Request{From: "a", To: "b", Undo: true}, want: plan{actionConfirm, policy.Move{From: "b", To: "a"}}},
-		"an undo of a move begun":   {state: policy.Failover{Handover: &forth}, request: Request{Undo: true}, want: plan{actionCancel, policy.Move{From: "b", To: "a"}}},
-		"a move of an undo begun":   {state: returning, request: Request{From: "a", To: "b"}, want: plan{actionCancel, forth}},
-		"an undo after two moves":   {state: twice, request: Request{From: "a", Undo: true}, want: plan{actionMove, policy.Move{From: "c", To: "a", Back: true}}},
-		"force during another move": {state: policy.Failover{Handover: &forth}, request: Request{From: "a", To: "c", Force: true}, want: plan{actionMove, policy.Move{From: "a", To: "c"}}},
+		"a first move":              {request: adminapi.MoveRequest{From: "a", To: "b"}, want: plan{actionMove, forth}},
+		"a move under way":          {state: policy.Failover{Handover: &forth}, request: adminapi.MoveRequest{From: "a", To: "b"}, want: plan{actionMove, forth}},
+		"a move that has ended":     {state: moved, request: adminapi.MoveRequest{From: "a", To: "b"}, want: plan{actionConfirm, forth}},
+		"a move to the region left": {state: moved, request: adminapi.MoveRequest{From: "b", To: "a"}, want: plan{actionMove, policy.Move{From: "b", To: "a"}}},
+		"an undo":                   {state: moved, request: adminapi.MoveRequest{From: "a", To: "b", Undo: true}, want: plan{actionMove, back}},
+		"an undo, turned round":     {state: moved, request: adminapi.MoveRequest{From: "b", To: "a", Undo: true}, want: plan{actionMove, back}},
+		"an undo with no regions":   {state: moved, request: adminapi.MoveRequest{Undo: true}, want: plan{actionMove, back}},
+		"an undo under way":         {state: returning, request: adminapi.MoveRequest{Undo: true}, want: plan{actionMove, back}},
+		"an undo that has ended":    {request: adminapi.MoveRequest{From: "a", To: "b", Undo: true}, want: plan{actionConfirm, policy.Move{From: "b", To: "a"}}},
+		"an undo of a move begun":   {state: policy.Failover{Handover: &forth}, request: adminapi.MoveRequest{Undo: true}, want: plan{actionCancel, policy.Move{From: "b", To: "a"}}},
+		"a move of an undo begun":   {state: returning, request: adminapi.MoveRequest{From: "a", To: "b"}, want: plan{actionCancel, forth}},
+		"an undo after two moves":   {state: twice, request: adminapi.MoveRequest{From: "a", Undo: true}, want: plan{actionMove, policy.Move{From: "c", To: "a", Back: true}}},
+		"force during another move": {state: policy.Failover{Handover: &forth}, request: adminapi.MoveRequest{From: "a", To: "c", Force: true}, want: plan{actionMove, policy.Move{From: "a", To: "c"}}},
 
-		"an undo to the first home": {state: homeIn("b"), request: Request{Undo: true}, want: plan{actionMove, back}},
-		"an undo in the first home": {state: homeIn("a"), request: Request{Undo: true}, want: plan{actionConfirm, policy.Move{To: "a"}}},
-		"force to the home":         {state: homeIn("b"), request: Request{From: "a", To: "b", Force: true}, want: plan{actionMove, policy.Move{From: "b", To: "b"}}},
+		"an undo to the first home": {state: homeIn("b"), request: adminapi.MoveRequest{Undo: true}, want: plan{actionMove, back}},
+		"an undo in the first home": {state: homeIn("a"), request: adminapi.MoveRequest{Undo: true}, want: plan{actionConfirm, policy.Move{To: "a"}}},
+		"force to the home":         {state: homeIn("b"), request: adminapi.MoveRequest{From: "a", To: "b", Force: true}, want: plan{actionMove, policy.Move{From: "b", To: "b"}}},
 
-		"a region that is no standby": {state: homeIn("a"), request: Request{From: "a", To: "c"}, refusal: "add c to it first"},
-		"two moves at once":           {state: policy.Failover{Handover: &forth}, request: Request{From: "a", To: "c"}, refusal: "finish or undo that first"},
-		"clients that left":           {state: moved, request: Request{From: "a", To: "c"}, refusal: "are in b now"},
-		"which undo":                  {state: twice, request: Request{Undo: true}, refusal: "has 2 moves to undo"},
-		"a region not served":         {request: Request{From: "a", To: "d"}, refusal: `not served in region "d"`},
+		"a region that is no standby": {state: homeIn("a"), request: adminapi.MoveRequest{From: "a", To: "c"}, refusal: "add c to it first"},
+		"two moves at once":           {state: policy.Failover{Handover: &forth}, request: adminapi.MoveRequest{From: "a", To: "c"}, refusal: "finish or undo that first"},
+		"clients that left":           {state: moved, request: adminapi.MoveRequest{From: "a", To: "c"}, refusal: "are in b now"},
+		"which undo":                  {state: twice, request: adminapi.MoveRequest{Undo: true}, refusal: "has 2 moves to undo"},
+		"a region not served":         {request: adminapi.MoveRequest{From: "a", To: "d"}, refusal: `not served in region "d"`},
 	} {
 		got, err := planFor(namespace, c.state, c.request)
 		if got != c.want || (err != nil) != (c.refusal != "") || err != nil && !strings.Contains(err.Error(), c.refusal) {

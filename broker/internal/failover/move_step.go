@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -36,8 +37,8 @@ type moveStep struct {
 	*Options
 	policy.Move
 	namespace policy.Namespace
-	request   Request
-	progress  Progress
+	request   adminapi.MoveRequest
+	progress  adminapi.MoveProgress
 	// resumed says that the move was requested earlier, and so may have been cancelled since.
 	resumed bool
 	// handoverErr is why the hand-over did not end in this step.
@@ -46,7 +47,7 @@ type moveStep struct {
 
 // resumeMove returns the next step of a namespace's unfinished move.
 func resumeMove(o *Options, n policy.Namespace, state policy.Failover) *moveStep {
-	request := Request{SkipChecks: state.LastMove != nil && state.LastMove.SkipChecks}
+	request := adminapi.MoveRequest{SkipChecks: state.LastMove != nil && state.LastMove.SkipChecks}
 	return &moveStep{Options: o, Move: *state.UnfinishedMove(), namespace: n, resumed: true, request: request}
 }
 
@@ -66,9 +67,9 @@ func (m *moveStep) advance(ctx context.Context, state policy.Failover) error {
 
 // outcome turns a timeout, as with very many topics, into progress, so that the caller asks again. The step's work is
 // kept, whereas an error would leave the clients waiting for the operator.
-func (m *moveStep) outcome(ctx context.Context, err error) (Progress, error) {
+func (m *moveStep) outcome(ctx context.Context, err error) (adminapi.MoveProgress, error) {
 	if err != nil && ctx.Err() != nil {
-		m.setStage(HandingOver, "the step took longer than %v: %v", stepTimeout, err)
+		m.setStage(adminapi.HandingOver, "the step took longer than %v: %v", stepTimeout, err)
 		return m.progress, nil
 	}
 	return m.progress, err
@@ -83,7 +84,7 @@ func (m *moveStep) follow(ctx context.Context) error {
 		next.progress = m.progress
 		progress, err := next.outcome(ctx, next.advance(ctx, state))
 		m.progress = progress
-		if progress.Stage == Refused || next.unfinished() {
+		if progress.Stage == adminapi.Refused || next.unfinished() {
 			m.progress.Unfinished = next.unfinished()
 			return err
 		}
@@ -96,26 +97,26 @@ func (m *moveStep) follow(ctx context.Context) error {
 		}
 		m.progress.Detail += fmt.Sprintf(" Nothing more was handed over (%s).", last.DescribeCause())
 	case last == nil:
-		m.setStage(Refused, "The move has been called off.")
+		m.setStage(adminapi.Refused, "The move has been called off.")
 	case last.To == m.To && last.Stage == policy.Cancelled:
-		m.setStage(Refused, "The move has been called off (%s). The clients stay in %s.", last.DescribeCause(), m.From)
+		m.setStage(adminapi.Refused, "The move has been called off (%s). The clients stay in %s.", last.DescribeCause(), m.From)
 	default:
-		m.setStage(Refused, "Another move has taken its place: %v.", last)
+		m.setStage(adminapi.Refused, "Another move has taken its place: %v.", last)
 	}
 	return nil
 }
 
 // refuse ends the step, and the move if it had been accepted.
 func (m *moveStep) refuse(ctx context.Context, format string, args ...any) error {
-	m.setStage(Refused, format, args...)
+	m.setStage(adminapi.Refused, format, args...)
 	if m.request.DryRun || !m.unfinished() {
 		return nil
 	}
-	check := m.progress.Checks[slices.IndexFunc(m.progress.Checks, func(c Check) bool { return c.Result == Failed })]
+	check := m.progress.Checks[slices.IndexFunc(m.progress.Checks, func(c adminapi.Check) bool { return c.Result == adminapi.Failed })]
 	return m.Catalog.Failovers.CancelMove(ctx, m.namespace.Name, policy.MoveCause{Automatic: true, Reason: fmt.Sprintf("check %s failed: %s", check.Name, check.Detail)})
 }
 
-func (m *moveStep) setStage(stage Stage, format string, args ...any) {
+func (m *moveStep) setStage(stage adminapi.MoveStage, format string, args ...any) {
 	m.progress.Stage = stage
 	m.progress.Detail = fmt.Sprintf(format, args...)
 }
@@ -155,11 +156,11 @@ func (m *moveStep) begin(ctx context.Context) error {
 	reported, err := m.gatherState(ctx)
 	// Another node has taken the move further meanwhile, so what the regions said no longer counts.
 	if m.resumed && (m.handingOver() || !m.unfinished()) {
-		m.setStage(HandingOver, "clients are waiting")
+		m.setStage(adminapi.HandingOver, "clients are waiting")
 		return nil
 	}
 	if err != nil {
-		m.progress.Checks = []Check{{Name: "link", Result: Failed, Detail: err.Error()}}
+		m.progress.Checks = []adminapi.Check{{Name: "link", Result: adminapi.Failed, Detail: err.Error()}}
 		return m.refuse(ctx, "Nothing was moved. If %s is lost, use --force.", m.From)
 	}
 	m.progress.Checks = reported.checks()
@@ -167,7 +168,7 @@ func (m *moveStep) begin(ctx context.Context) error {
 	case anyFailed(m.progress.Checks) && !m.request.SkipChecks:
 		return m.refuse(ctx, "Nothing was moved. Mend what failed, or use --skip-checks to move all the same.")
 	case m.request.DryRun:
-		m.setStage(Ready, "%s can take the clients of %s. Nothing was changed.", m.To, m.From)
+		m.setStage(adminapi.Ready, "%s can take the clients of %s. Nothing was changed.", m.To, m.From)
 		return nil
 	}
 	// Tell the target now which producers are running: once the source has closed them, it no longer knows.
@@ -179,7 +180,7 @@ func (m *moveStep) begin(ctx context.Context) error {
 		return err
 	}
 	if backlog := source.backlog(); backlog > maxHandoverBacklog || m.resumed && !m.unfinished() {
-		m.setStage(CatchingUp, "%s has yet to get %d entries; clients are still served in %s", m.To, backlog, m.From)
+		m.setStage(adminapi.CatchingUp, "%s has yet to get %d entries; clients are still served in %s", m.To, backlog, m.From)
 		if m.resumed {
 			return nil
 		}
@@ -235,12 +236,12 @@ func (m *moveStep) handOver(ctx context.Context) error {
 	v, err := m.catchUpTarget(ctx)
 	if err != nil {
 		m.handoverErr = err
-		m.setStage(HandingOver, "clients are waiting: %v", err)
+		m.setStage(adminapi.HandingOver, "clients are waiting: %v", err)
 		return nil
 	}
 	// Until it learnt of the subscriptions, the target was free to trim their messages.
-	if check := v.checkHistory(); check.Result == Failed && !m.request.SkipChecks {
-		m.progress.Checks = []Check{check}
+	if check := v.checkHistory(); check.Result == adminapi.Failed && !m.request.SkipChecks {
+		m.progress.Checks = []adminapi.Check{check}
 		return m.refuse(ctx, "The clients stay in %s.", m.From)
 	}
 	// Another node may have been taking the same step.
@@ -303,10 +304,10 @@ func (m *moveStep) force(ctx context.Context) error {
 	m.progress.Checks = forcedChecks(m.Move, target, m.From != m.To && m.Links.Up(m.From))
 	if m.namespace.AutoFailover != nil {
 		const warning = " will serve without a majority: if the other regions are only cut off, one of them may serve as well"
-		m.progress.Checks = append(m.progress.Checks, Check{"majority", Warning, m.To + warning})
+		m.progress.Checks = append(m.progress.Checks, adminapi.Check{Name: "majority", Result: adminapi.Warning, Detail: m.To + warning})
 	}
 	if m.request.DryRun {
-		m.setStage(Ready, "%s can take the clients of %s without it. Nothing was changed.", m.To, m.From)
+		m.setStage(adminapi.Ready, "%s can take the clients of %s without it. Nothing was changed.", m.To, m.From)
 		return nil
 	}
 	if err := m.Catalog.Failovers.ForceMove(ctx, m.namespace.Name, m.Move, m.cause()); err != nil {
@@ -317,7 +318,7 @@ func (m *moveStep) force(ctx context.Context) error {
 
 func (m *moveStep) cancel(ctx context.Context) error {
 	if m.request.DryRun {
-		m.setStage(Ready, "No client has left %s yet. Nothing was changed.", m.To)
+		m.setStage(adminapi.Ready, "No client has left %s yet. Nothing was changed.", m.To)
 		return nil
 	}
 	if err := m.Catalog.Failovers.CancelMove(ctx, m.namespace.Name, m.cause()); err != nil {
@@ -326,7 +327,7 @@ func (m *moveStep) cancel(ctx context.Context) error {
 	err := m.awaitServing(ctx)
 	// Another region may have ended the move before it heard of this, and its step may be the one that holds.
 	if last := m.state().LastMove; err == nil && last != nil && last.Stage == policy.Done {
-		m.setStage(HandingOver, "the clients had just gone to %s, and will be brought back", m.From)
+		m.setStage(adminapi.HandingOver, "the clients had just gone to %s, and will be brought back", m.From)
 	}
 	return err
 }
@@ -336,7 +337,7 @@ func (m *moveStep) awaitServing(ctx context.Context) error {
 	if _, err := m.queryRegion(ctx, m.To, regionQuery{RequireLease: true}); err != nil {
 		return err
 	}
-	m.setStage(Done, "%s serves the clients of %s.", m.To, m.namespace.Name)
+	m.setStage(adminapi.Done, "%s serves the clients of %s.", m.To, m.namespace.Name)
 	if m.From == "" || m.request.Force {
 		return nil
 	}

@@ -8,32 +8,14 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/prom"
 	"github.com/geminga-mq/geminga/policy"
 )
 
-// Summary tells an operator where a namespace's clients are, and why.
-type Summary struct {
-	Namespace string `json:"namespace"`
-	// Home is the region that serves the clients who ask this one.
-	Home string             `json:"home"`
-	Last *policy.MoveReport `json:"last,omitempty"`
-	// Why is the cause of the last move, in words.
-	Why     string `json:"why,omitempty"`
-	Waiting bool   `json:"waiting,omitempty"` // the clients are being handed over
-
-	// Automatic says that the namespace has the policy autoFailover, which the rest is about.
-	Automatic    bool `json:"automatic,omitempty"`
-	MajorityLost bool `json:"majorityLost,omitempty"`
-	HomeSilent   bool `json:"homeSilent,omitempty"`
-	Unprotected  bool `json:"unprotected,omitempty"` // no region could take over from the home
-
-	Problems []string `json:"-"`
-}
-
 // Summaries returns one for each namespace that has had a move or has a home, by name. It asks no other node.
-func (s *Service) Summaries() (all []Summary) {
+func (s *Service) Summaries() (all []adminapi.FailoverSummary) {
 	states, terms := s.Catalog.Failovers.All(), s.Catalog.Terms.All()
 	for name := range terms {
 		states[name] = s.Catalog.Failovers.Get(name)
@@ -41,12 +23,12 @@ func (s *Service) Summaries() (all []Summary) {
 	byName := func(a, b names.Namespace) int { return strings.Compare(a.String(), b.String()) }
 	for _, name := range slices.SortedFunc(maps.Keys(states), byName) {
 		state := states[name]
-		summary := Summary{Namespace: name.String(), Home: state.Home(s.Node.Region()), Last: state.LastMove, Waiting: state.Handover != nil}
+		summary := adminapi.FailoverSummary{Namespace: name.String(), Home: state.Home(s.Node.Region()), Last: state.LastMove, Waiting: state.Handover != nil}
 		if state.LastMove != nil {
 			summary.Why = state.LastMove.DescribeCause()
 		}
 		if state.Handover != nil {
-			summary.addProblem("the clients of namespace %s wait while it is moved from %s to %s", name, state.Handover.From, state.Handover.To)
+			summary.AddProblem("the clients of namespace %s wait while it is moved from %s to %s", name, state.Handover.From, state.Handover.To)
 		}
 		if term, automatic := terms[name]; automatic {
 			s.checkHome(&summary, name, term)
@@ -56,7 +38,7 @@ func (s *Service) Summaries() (all []Summary) {
 	return all
 }
 
-func (s *Service) checkHome(summary *Summary, name names.Namespace, term policy.Term) {
+func (s *Service) checkHome(summary *adminapi.FailoverSummary, name names.Namespace, term policy.Term) {
 	lease, _ := s.Leases.Status(name)
 	summary.Automatic = true
 	summary.MajorityLost = lease.CutOff
@@ -71,19 +53,19 @@ func (s *Service) checkHome(summary *Summary, name names.Namespace, term policy.
 	lost := fmt.Sprintf("%s reaches no majority of the regions (only %v of %v)", s.Node.Region(), lease.Reachable, lease.Voters)
 	switch {
 	case lease.CutOff && lease.Forced:
-		summary.addProblem("%s, so namespace %s cannot fail over: %s serves it on an operator's word", lost, name, term.Home)
+		summary.AddProblem("%s, so namespace %s cannot fail over: %s serves it on an operator's word", lost, name, term.Home)
 	case lease.CutOff:
-		summary.addProblem("%s, so namespace %s is not served here: if the others are gone, run `geminga failover %s --from %s --to %s --force`",
+		summary.AddProblem("%s, so namespace %s is not served here: if the others are gone, run `geminga failover %s --from %s --to %s --force`",
 			lost, name, name, term.Home, s.survivor(term))
 	case summary.HomeSilent:
-		summary.addProblem("%s, the home of namespace %s, does not answer, and no standby has taken over", term.Home, name)
+		summary.AddProblem("%s, the home of namespace %s, does not answer, and no standby has taken over", term.Home, name)
 	}
 	if voters := s.Catalog.Regions.Voters(); len(voters) < policy.MinVotingRegions {
 		summary.Unprotected = true
-		summary.addProblem("namespace %s cannot fail over, and losing any region stops it, since only %v are left to vote: add a region, or remove its policy autoFailover", name, voters)
+		summary.AddProblem("namespace %s cannot fail over, and losing any region stops it, since only %v are left to vote: add a region, or remove its policy autoFailover", name, voters)
 	} else if !slices.ContainsFunc(term.Regions, func(region string) bool { return region != term.Home && !s.Catalog.Regions.Retired(region) }) {
 		summary.Unprotected = true
-		summary.addProblem("namespace %s has no standby left: set its policy autoFailover again", name)
+		summary.AddProblem("namespace %s has no standby left: set its policy autoFailover again", name)
 	}
 }
 
@@ -93,10 +75,6 @@ func (s *Service) survivor(term policy.Term) string {
 		return s.Node.Region()
 	}
 	return "REGION"
-}
-
-func (s *Summary) addProblem(format string, args ...any) {
-	s.Problems = append(s.Problems, fmt.Sprintf(format, args...))
 }
 
 var (

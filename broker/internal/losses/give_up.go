@@ -6,9 +6,9 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -24,46 +24,15 @@ const (
 	abandonPause  = 50 * time.Millisecond
 )
 
-// ErrNotGivenUp is the cause of a refusal to give entries up.
-var ErrNotGivenUp = errcode.Conflict.Errorf("nothing was given up")
-
-// Report lists the entries of a topic that have no sound copy, or those that have just been given up.
-type Report struct {
-	Entries int64 `json:"entries"`
-	// GivenUp counts all that ever were.
-	GivenUp int64    `json:"givenUp"`
-	Ledgers []Ledger `json:"ledgers"`
-	// Notices tell of losses that the topic has gone on without.
-	Notices []string `json:"notices"`
-}
-
-// Refusal returns why the entries should not be given up unless an operator insists, or nil.
-func (r Report) Refusal() error {
-	var places []string
-	for _, l := range r.Ledgers {
-		for _, node := range l.UnreachableNodes {
-			places = append(places, "node "+node)
-		}
-		for _, region := range l.UnreachableRegions {
-			places = append(places, "region "+region)
-		}
-	}
-	if len(places) == 0 {
-		return nil
-	}
-	slices.Sort(places)
-	return fmt.Errorf("%w, because a sound copy may be in %s: bring that back, or insist with force", ErrNotGivenUp, strings.Join(slices.Compact(places), ", "))
-}
-
 // List reports on a topic that this node owns, whether or not it loads. It first fetches what other regions can give.
-func (s *Service) List(ctx context.Context, name names.Topic) (Report, error) {
+func (s *Service) List(ctx context.Context, name names.Topic) (adminapi.LossReport, error) {
 	e, err := s.inspect(ctx, name)
-	return e.Report, err
+	return e.LossReport, err
 }
 
 // inspection is a report, with the topic or else why it does not load.
 type inspection struct {
-	Report
+	adminapi.LossReport
 	topic   *topic.Topic
 	loadErr error
 	notices []string // as the log has them
@@ -104,7 +73,7 @@ func (s *Service) inspect(ctx context.Context, name names.Topic) (e inspection, 
 	if e.hasNoLog() {
 		err = nil
 	}
-	e.Report = Report{GivenUp: record.GivenUp, Ledgers: labelled(losses), Notices: []string{}}
+	e.LossReport = adminapi.LossReport{GivenUp: record.GivenUp, Ledgers: labelled(losses), Notices: []string{}}
 	e.notices = record.Notices
 	for i, l := range e.Ledgers {
 		e.Entries += l.Count
@@ -121,42 +90,42 @@ func (s *Service) inspect(ctx context.Context, name names.Topic) (e inspection, 
 
 // GiveUp passes over what List reports, unless that is more than most entries, and returns it. Without force it
 // refuses while a node or a region that may have a copy is out of reach.
-func (s *Service) GiveUp(ctx context.Context, name names.Topic, force bool, most int64) (Report, error) {
+func (s *Service) GiveUp(ctx context.Context, name names.Topic, force bool, most int64) (adminapi.LossReport, error) {
 	e, err := s.inspect(ctx, name)
 	switch {
 	case err != nil:
-		return Report{}, err
+		return adminapi.LossReport{}, err
 	case e.Entries > most:
-		return Report{}, fmt.Errorf("%w, because %d entries of %s have no sound copy by now: look again", ErrNotGivenUp, e.Entries, name)
+		return adminapi.LossReport{}, fmt.Errorf("%w, because %d entries of %s have no sound copy by now: look again", adminapi.ErrNotGivenUp, e.Entries, name)
 	case !force && e.Refusal() != nil:
-		return Report{}, e.Refusal()
+		return adminapi.LossReport{}, e.Refusal()
 	}
-	waitsForNode := func(l Ledger) bool { return len(l.UnreachableNodes) > 0 }
+	waitsForNode := func(l adminapi.LostLedger) bool { return len(l.UnreachableNodes) > 0 }
 	for round := 0; force && round < abandonRounds && (e.topic == nil && !e.hasNoLog() || slices.ContainsFunc(e.Ledgers, waitsForNode)); round++ {
 		// A writer that went on could get receipts from members that have left its ledger.
 		if e.topic != nil {
 			if err := s.topics.Reload(ctx, e.topic); err != nil {
-				return Report{}, err
+				return adminapi.LossReport{}, err
 			}
 		}
 		for _, l := range e.Ledgers {
 			if err := s.Storage.AbandonCopies(ctx, l.Ledger); errors.Is(err, storage.ErrOlderBookie) {
-				return Report{}, fmt.Errorf("%w, because %w: upgrade it first, which may bring the entries back", ErrNotGivenUp, err)
+				return adminapi.LossReport{}, fmt.Errorf("%w, because %w: upgrade it first, which may bring the entries back", adminapi.ErrNotGivenUp, err)
 			} else if err != nil && !errors.Is(err, storage.ErrNoLedger) {
-				return Report{}, err
+				return adminapi.LossReport{}, err
 			}
 		}
 		tasks.Sleep(ctx, abandonPause)
 		e, err = s.inspect(ctx, name)
 		if err != nil && e.loadErr == nil {
-			return Report{}, err
+			return adminapi.LossReport{}, err
 		}
 	}
 	if e.hasNoLog() && !slices.ContainsFunc(e.Ledgers, waitsForNode) {
-		return e.Report, s.giveUpSchemas(ctx, name, e.Ledgers)
+		return e.LossReport, s.giveUpSchemas(ctx, name, e.Ledgers)
 	}
 	if e.topic == nil {
-		return Report{}, e.loadErr
+		return adminapi.LossReport{}, e.loadErr
 	}
 
 	log := e.topic.Log()
@@ -164,25 +133,25 @@ func (s *Service) GiveUp(ctx context.Context, name names.Topic, force bool, most
 	e.Entries = 0
 	for i, l := range e.Ledgers {
 		e.Ledgers[i].Loss, err = log.Losses.GiveUp(ctx, l.Loss)
-		if err == nil && l.isSchema() && e.Ledgers[i].Count > 0 {
+		if err == nil && l.IsSchema() && e.Ledgers[i].Count > 0 {
 			err = s.Schemas.GiveUp(ctx, name, l.Ledger, len(l.UnreachableRegions) > 0)
 		}
 		if err != nil {
-			return Report{}, fmt.Errorf("giving up entries of ledger %d of %s: %w", l.Ledger, name, err)
+			return adminapi.LossReport{}, fmt.Errorf("giving up entries of ledger %d of %s: %w", l.Ledger, name, err)
 		}
 		e.Entries += e.Ledgers[i].Count
 	}
 	if len(e.notices) > 0 {
 		if err := log.Losses.ClearNotices(ctx, e.notices); err != nil {
-			return Report{}, err
+			return adminapi.LossReport{}, err
 		}
 	}
 	record, err := s.Storage.LossRecord(ctx, name.LogName())
 	e.GivenUp = record.GivenUp
-	return e.Report, err
+	return e.LossReport, err
 }
 
-func (s *Service) giveUpSchemas(ctx context.Context, name names.Topic, lost []Ledger) error {
+func (s *Service) giveUpSchemas(ctx context.Context, name names.Topic, lost []adminapi.LostLedger) error {
 	for _, l := range lost {
 		s.Logger.Warn("giving up a schema that has no sound copy", "topic", name.String(), "ledger", l.Ledger)
 		if err := s.Schemas.GiveUp(ctx, name, l.Ledger, len(l.UnreachableRegions) > 0); err != nil {

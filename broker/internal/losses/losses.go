@@ -15,6 +15,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/schema"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
@@ -65,7 +66,7 @@ type Service struct {
 
 	mu sync.Mutex
 	// lost is the region's, as of the last round.
-	lost    []Ledger
+	lost    []adminapi.LostLedger
 	records map[names.Topic]storage.LossRecord
 	retries map[int64]retry // by ledger
 }
@@ -76,23 +77,13 @@ type retry struct {
 	pauses tasks.Backoff
 }
 
-// Ledger is what one ledger has lost, and what it is for.
-type Ledger struct {
-	storage.Loss
-	ledgerlabel.Label
-	// UnreachableRegions says of each region that may hold the entries why it cannot be asked.
-	UnreachableRegions []string `json:"unreachableRegions"`
-}
-
-func labelled(losses []storage.Loss) []Ledger {
-	all := make([]Ledger, len(losses))
+func labelled(losses []storage.Loss) []adminapi.LostLedger {
+	all := make([]adminapi.LostLedger, len(losses))
 	for i, loss := range losses {
-		all[i] = Ledger{Loss: loss, Label: ledgerlabel.Of(loss.Metadata), UnreachableRegions: []string{}}
+		all[i] = adminapi.LostLedger{Loss: loss, Label: ledgerlabel.Of(loss.Metadata), UnreachableRegions: []string{}}
 	}
 	return all
 }
-
-func (l Ledger) isSchema() bool { return l.Component == "schema" }
 
 // Start returns a service that leaves the topics alone until Serve.
 func Start(ctx context.Context, o Options) (*Service, error) {
@@ -129,7 +120,7 @@ func (s *Service) observe(log string, record storage.LossRecord) {
 }
 
 // Survey asks the region's bookies what they have lost. Notices are by topic.
-func (s *Service) Survey(ctx context.Context) (lost []Ledger, notices map[names.Topic][]string, err error) {
+func (s *Service) Survey(ctx context.Context) (lost []adminapi.LostLedger, notices map[names.Topic][]string, err error) {
 	losses, err := s.Storage.Losses(ctx)
 	s.mu.Lock()
 	records := maps.Clone(s.records)
@@ -159,14 +150,14 @@ func (s *Service) round(ctx context.Context) {
 		return // the metadata store does not answer, which shows by itself
 	}
 	lost, retries, now := labelled(losses), map[int64]retry{}, time.Now()
-	var due []Ledger
+	var due []adminapi.LostLedger
 	s.mu.Lock()
 	for _, l := range lost {
 		next, known := s.retries[l.Ledger]
 		if !known {
 			next.pauses = tasks.Backoff{Min: lossInterval, Max: lastRestoreRetry}
 		}
-		if !now.Before(next.at) && (l.isSchema() || s.topics.Find(l.Owner()) != nil) {
+		if !now.Before(next.at) && (l.IsSchema() || s.topics.Find(l.Owner()) != nil) {
 			next.at = now.Add(next.pauses.Next())
 			due = append(due, l)
 		}
@@ -174,7 +165,7 @@ func (s *Service) round(ctx context.Context) {
 	}
 	s.lost, s.retries = lost, retries
 	s.mu.Unlock()
-	tasks.Each(due, maxConcurrentRestores, func(l Ledger) {
+	tasks.Each(due, maxConcurrentRestores, func(l adminapi.LostLedger) {
 		if _, err := s.restore(ctx, l, s.topics.Find(l.Owner())); err != nil && ctx.Err() == nil {
 			s.Logger.Warn("lost entries cannot be stored again yet", "topic", l.Topic, "ledger", l.Ledger, "error", err)
 		}
@@ -185,14 +176,14 @@ func (s *Service) round(ctx context.Context) {
 func (s *Service) BlocksLoading(name names.Topic) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return slices.ContainsFunc(s.lost, func(l Ledger) bool {
+	return slices.ContainsFunc(s.lost, func(l adminapi.LostLedger) bool {
 		return l.EndUnknown && (l.Owner() == name || l.Owner() == events.TopicOf(name.Namespace))
 	})
 }
 
 // restore stores again what can be had of a ledger's lost entries, and returns the regions that could not be asked.
-func (s *Service) restore(ctx context.Context, l Ledger, t *topic.Topic) (unreachable []string, err error) {
-	if l.isSchema() {
+func (s *Service) restore(ctx context.Context, l adminapi.LostLedger, t *topic.Topic) (unreachable []string, err error) {
+	if l.IsSchema() {
 		name := l.Owner()
 		peers := slices.DeleteFunc(slices.Clone(s.Catalog.Namespaces.OtherServingRegions(name.Namespace)), s.Catalog.Regions.Retired)
 		return s.Schemas.Restore(ctx, name, l.Ledger, peers)

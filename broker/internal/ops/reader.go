@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/compaction"
 	"github.com/geminga-mq/geminga/broker/internal/events"
@@ -152,11 +153,11 @@ func (r *Reader) LastMessageID(ctx context.Context, caller adminrpc.Caller, t To
 }
 
 // Scan returns a page of entries, between the indexes from and end.
-func (r *Reader) Scan(ctx context.Context, caller adminrpc.Caller, t Topic, from, end int64) (topic.Page, error) {
+func (r *Reader) Scan(ctx context.Context, caller adminrpc.Caller, t Topic, from, end int64) (adminapi.Page, error) {
 	c := call(ScanRoute).withQuery("from=%d&end=%d", from, end)
-	page, err := withOneLog(ctx, r.Options, caller, t, c, func(t *topic.Topic) (topic.Page, error) { return t.Messages().Scan(ctx, from, end) })
+	page, err := withOneLog(ctx, r.Options, caller, t, c, func(t *topic.Topic) (adminapi.Page, error) { return t.Messages().Scan(ctx, from, end) })
 	if events.IsTopic(t.Name) && errcode.Of(err) == errcode.NotFound {
-		return topic.Page{Entries: []topic.PageEntry{}}, nil // it is made at the first change
+		return adminapi.Page{Entries: []adminapi.PageEntry{}}, nil // it is made at the first change
 	}
 	return page, err
 }

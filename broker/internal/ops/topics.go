@@ -6,9 +6,9 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/events"
-	"github.com/geminga-mq/geminga/broker/internal/losses"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/errcode"
@@ -138,14 +138,14 @@ func (o *Topics) changeEach(ctx context.Context, caller adminrpc.Caller, t Topic
 }
 
 // LostEntries lists the entries of a topic that have no sound copy.
-func (r *Reader) LostEntries(ctx context.Context, caller adminrpc.Caller, t Topic) (losses.Report, error) {
+func (r *Reader) LostEntries(ctx context.Context, caller adminrpc.Caller, t Topic) (adminapi.LossReport, error) {
 	reports, err := r.lostEntriesByLog(ctx, caller, t)
 	return mergeReports(reports), err
 }
 
-func (r *Reader) lostEntriesByLog(ctx context.Context, caller adminrpc.Caller, t Topic) ([]losses.Report, error) {
-	return tasks.Map(t.Logs(), func(name names.Topic) (losses.Report, error) {
-		report, err := atOwner(ctx, r.Options, caller, name, call(LostEntriesRoute), func() (losses.Report, error) { return r.Losses.List(ctx, name) })
+func (r *Reader) lostEntriesByLog(ctx context.Context, caller adminrpc.Caller, t Topic) ([]adminapi.LossReport, error) {
+	return tasks.Map(t.Logs(), func(name names.Topic) (adminapi.LossReport, error) {
+		report, err := atOwner(ctx, r.Options, caller, name, call(LostEntriesRoute), func() (adminapi.LossReport, error) { return r.Losses.List(ctx, name) })
 		if t.Partitions > 1 {
 			err = errcode.Ignore(errcode.NotFound, err) // it has never been used
 		}
@@ -154,7 +154,7 @@ func (r *Reader) lostEntriesByLog(ctx context.Context, caller adminrpc.Caller, t
 }
 
 // GiveUpLostEntries gives up a topic's lost entries, unless there are more than the caller was shown and agreed to.
-func (o *Topics) GiveUpLostEntries(ctx context.Context, caller adminrpc.Caller, t Topic, force bool, most int64) (none losses.Report, _ error) {
+func (o *Topics) GiveUpLostEntries(ctx context.Context, caller adminrpc.Caller, t Topic, force bool, most int64) (none adminapi.LossReport, _ error) {
 	targets, limits := t.Logs(), []int64{most}
 	if t.Partitions > 1 {
 		// A refusal must not come after some partitions have given theirs up.
@@ -164,7 +164,7 @@ func (o *Topics) GiveUpLostEntries(ctx context.Context, caller adminrpc.Caller, 
 			err = all.Refusal()
 		}
 		if err == nil && all.Entries > most {
-			err = fmt.Errorf("%w, because %d entries have no sound copy by now: look again", losses.ErrNotGivenUp, all.Entries)
+			err = fmt.Errorf("%w, because %d entries have no sound copy by now: look again", adminapi.ErrNotGivenUp, all.Entries)
 		}
 		if err != nil {
 			return none, err
@@ -177,10 +177,10 @@ func (o *Topics) GiveUpLostEntries(ctx context.Context, caller adminrpc.Caller, 
 		}
 	}
 	// One at a time, since partitions share their schemas.
-	var reports []losses.Report
+	var reports []adminapi.LossReport
 	for i, name := range targets {
 		c := call(GiveUpRoute).withQuery("force=%t&maxEntries=%d", force, limits[i])
-		report, err := atOwner(ctx, o.Options, caller, name, c, func() (losses.Report, error) { return o.Losses.GiveUp(ctx, name, force, limits[i]) })
+		report, err := atOwner(ctx, o.Options, caller, name, c, func() (adminapi.LossReport, error) { return o.Losses.GiveUp(ctx, name, force, limits[i]) })
 		if t.Partitions > 1 {
 			err = errcode.Ignore(errcode.NotFound, err) // it has never been used, and had only a schema to lose
 		}
@@ -192,13 +192,13 @@ func (o *Topics) GiveUpLostEntries(ctx context.Context, caller adminrpc.Caller, 
 	return mergeReports(reports), nil
 }
 
-func mergeReports(reports []losses.Report) losses.Report {
-	all := losses.Report{Ledgers: []losses.Ledger{}, Notices: []string{}}
+func mergeReports(reports []adminapi.LossReport) adminapi.LossReport {
+	all := adminapi.LossReport{Ledgers: []adminapi.LostLedger{}, Notices: []string{}}
 	for _, report := range reports {
 		all.GivenUp += report.GivenUp
 		all.Notices = append(all.Notices, report.Notices...)
 		for _, l := range report.Ledgers {
-			if !slices.ContainsFunc(all.Ledgers, func(listed losses.Ledger) bool { return listed.Ledger == l.Ledger }) {
+			if !slices.ContainsFunc(all.Ledgers, func(listed adminapi.LostLedger) bool { return listed.Ledger == l.Ledger }) {
 				all.Entries += l.Count
 				all.Ledgers = append(all.Ledgers, l)
 			}

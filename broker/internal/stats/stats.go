@@ -11,6 +11,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/compaction"
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/topic"
@@ -38,7 +39,7 @@ type Topic struct {
 	Publishers           []Publisher             `json:"publishers"`
 	Subscriptions        map[string]Subscription `json:"subscriptions"`
 	Replication          map[string]Replication  `json:"replication"`
-	Exposure
+	adminapi.Exposure
 	Compaction compaction.Stats `json:"compaction"`
 	// Ours: what the topic lost to a nearly full disk while it had no subscription.
 	Evictions storage.Evictions `json:"evictedForDiskSpace"`
@@ -156,7 +157,7 @@ type Replication struct {
 	BytesInCount              int64   `json:"bytesInCount"`
 	MsgOutCount               int64   `json:"msgOutCount"`
 	BytesOutCount             int64   `json:"bytesOutCount"`
-	Lag
+	adminapi.Lag
 }
 
 // Of describes a topic. What comes in counts copies from other regions too. Its parts are read one after another, not

@@ -1,6 +1,7 @@
 package stats
 
 import (
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/compaction"
 )
 
@@ -10,7 +11,7 @@ func Sum(all []Topic) Topic {
 		Publishers:    []Publisher{},
 		Subscriptions: map[string]Subscription{},
 		Replication:   map[string]Replication{},
-		Exposure:      Exposure{OnlyHere: NothingUnsent()},
+		Exposure:      adminapi.Exposure{OnlyHere: adminapi.NothingUnsent()},
 	}
 	for _, s := range all {
 		sum.MsgRateIn += s.MsgRateIn

@@ -11,9 +11,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/geminga-mq/geminga/broker/internal/failover"
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/isolation"
-	"github.com/geminga-mq/geminga/broker/internal/losses"
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/prom"
@@ -85,7 +84,7 @@ func (s *Report) checkLedgerCopies() {
 	}
 }
 
-func (s *Report) checkLocalRegion(r Region) {
+func (s *Report) checkLocalRegion(r adminapi.Region) {
 	if r.Retired {
 		s.addProblem("%s has been retired: the other regions take nothing from it", r.Name)
 	}
@@ -94,7 +93,7 @@ func (s *Report) checkLocalRegion(r Region) {
 	}
 }
 
-func (s *Report) checkPeer(r Region, maxLag time.Duration) {
+func (s *Report) checkPeer(r adminapi.Region, maxLag time.Duration) {
 	switch {
 	case r.State != "up":
 		s.addProblem("the link to %s is down: %s", r.Name, r.Problem)
@@ -130,8 +129,8 @@ func (s *Report) checkMetadataMembers(members cluster.MetadataMembers) {
 }
 
 // checkMoves lists where the clients of moved namespaces are, and reports those that no region serves.
-func (s *Report) checkMoves(summaries []failover.Summary) {
-	s.Failovers = append([]failover.Summary{}, summaries...)
+func (s *Report) checkMoves(summaries []adminapi.FailoverSummary) {
+	s.Failovers = append([]adminapi.FailoverSummary{}, summaries...)
 	var problems []string
 	for _, summary := range summaries {
 		problems = append(problems, summary.Problems...)
@@ -192,7 +191,7 @@ func giveUpCommand(topic string) string {
 	return "`geminga ledgers give-up " + strings.TrimPrefix(topic, "persistent://") + "`"
 }
 
-func describeLoss(l losses.Ledger) string {
+func describeLoss(l adminapi.LostLedger) string {
 	what := fmt.Sprint("ledger ", l.Ledger)
 	switch {
 	case l.Cursor != "":

@@ -14,11 +14,11 @@ import (
 	"sync"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/failover"
 	"github.com/geminga-mq/geminga/broker/internal/isolation"
 	"github.com/geminga-mq/geminga/broker/internal/ops"
-	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/storage"
@@ -43,36 +43,15 @@ type Reporter struct {
 // ServePeers tells other regions about this one's links, until those close.
 func (r *Reporter) ServePeers() { geo.HandleRPC(r.Links, linksSubject, r.localLinks) }
 
-// Report is the health of a region.
+// Report is a region's status while it is being checked.
 type Report struct {
-	Region   string   `json:"region"`
-	Healthy  bool     `json:"healthy"`
-	Problems []string `json:"problems"`
-	// Notices are worth knowing, and no problem.
-	Notices []string `json:"notices,omitempty"`
-	Regions []Region `json:"regions"`
-	Nodes   []Node   `json:"nodes"`
-	// RemoteLinks are those between other regions, as told by the ones that answer.
-	RemoteLinks []remoteLink `json:"farLinks"`
-	// Failovers are the namespaces that have been moved, or have a home.
-	Failovers []failover.Summary `json:"failovers"`
-	// LedgersUnknown says that the nodes' counts of ledgers could not be read.
-	LedgersUnknown bool `json:"ledgersUnknown,omitempty"`
-
+	adminapi.Status
 	copies storage.Shortfall
 }
 
-type remoteLink struct {
-	From            string  `json:"from"`
-	To              string  `json:"to"`
-	Up              bool    `json:"up"`
-	RoundTripMillis float64 `json:"roundTripMillis"`
-	Problem         string  `json:"problem,omitempty"`
-}
-
 // Status collects the figures, and puts them to every check.
-func (r *Reporter) Status(ctx context.Context, caller adminrpc.Caller, maxLag time.Duration) Report {
-	s := Report{Region: r.Node.Region(), Problems: []string{}}
+func (r *Reporter) Status(ctx context.Context, caller adminrpc.Caller, maxLag time.Duration) adminapi.Status {
+	s := Report{Status: adminapi.Status{Region: r.Node.Region(), Problems: []string{}}}
 	var collecting sync.WaitGroup
 	collect := func(limit time.Duration, figures func(context.Context)) {
 		collecting.Go(func() {
@@ -107,34 +86,19 @@ func (r *Reporter) Status(ctx context.Context, caller adminrpc.Caller, maxLag ti
 	s.checkMoves(r.Failover.Summaries())
 	s.checkMetadataMembers(r.Node.MetadataMembers())
 	s.evaluate(maxLag)
-	return s
-}
-
-// Node has every key for every node, which cluster.NodeStatus would leave out when empty.
-type Node struct {
-	Name    string       `json:"name"`
-	Address string       `json:"address"`
-	Pulsar  string       `json:"pulsar"`
-	HTTP    string       `json:"http"`
-	Rack    string       `json:"rack"`
-	Broker  bool         `json:"broker"`
-	Bookie  bool         `json:"bookie"`
-	Alive   bool         `json:"alive"`
-	Load    cluster.Load `json:"load"`
-	Bundles int          `json:"bundles"`
-	storage.BookieInfo
+	return s.Status
 }
 
 // Nodes lists the nodes even with an error, which means that their ledgers could not be counted.
-func (r *Reporter) Nodes(ctx context.Context) ([]Node, error) {
+func (r *Reporter) Nodes(ctx context.Context) ([]adminapi.Node, error) {
 	bookies, err := r.Storage.Bookies(ctx)
 	bundles := map[string]int{}
 	for _, owner := range r.Ownership.Owners() {
 		bundles[owner]++
 	}
-	nodes := []Node{}
+	nodes := []adminapi.Node{}
 	for _, n := range r.Node.RegisteredNodes() {
-		nodes = append(nodes, Node{
+		nodes = append(nodes, adminapi.Node{
 			Name: n.Name, Address: n.Address, Pulsar: n.Pulsar, HTTP: n.HTTP, Rack: n.Rack, Broker: n.Broker, Bookie: n.Bookie,
 			Alive: n.Alive, Load: n.Load, Bundles: bundles[n.Name], BookieInfo: bookies[n.Name],
 		})
@@ -144,18 +108,18 @@ func (r *Reporter) Nodes(ctx context.Context) ([]Node, error) {
 
 // remoteLinks asks the other regions for their own links. That tells a region that is down from one that only this
 // region cannot reach.
-func (r *Reporter) remoteLinks(ctx context.Context) []remoteLink {
+func (r *Reporter) remoteLinks(ctx context.Context) []adminapi.RemoteLink {
 	linked := slices.DeleteFunc(r.Links.Status(), func(l geo.LinkStatus) bool { return !l.Up })
 	// The links of a region that does not answer are left out, as unknown.
-	told, _ := tasks.Map(linked, func(l geo.LinkStatus) ([]remoteLink, error) {
-		return geo.Call[[]remoteLink](ctx, r.Links, geo.Address{Region: l.Region}, linksSubject, struct{}{})
+	told, _ := tasks.Map(linked, func(l geo.LinkStatus) ([]adminapi.RemoteLink, error) {
+		return geo.Call[[]adminapi.RemoteLink](ctx, r.Links, geo.Address{Region: l.Region}, linksSubject, struct{}{})
 	})
-	return append([]remoteLink{}, slices.DeleteFunc(slices.Concat(told...), func(l remoteLink) bool { return l.To == r.Node.Region() })...)
+	return append([]adminapi.RemoteLink{}, slices.DeleteFunc(slices.Concat(told...), func(l adminapi.RemoteLink) bool { return l.To == r.Node.Region() })...)
 }
 
-func (r *Reporter) localLinks(context.Context, struct{}) (links []remoteLink, _ error) {
+func (r *Reporter) localLinks(context.Context, struct{}) (links []adminapi.RemoteLink, _ error) {
 	for _, l := range r.Links.Status() {
-		links = append(links, remoteLink{From: r.Node.Region(), To: l.Region, Up: l.Up, RoundTripMillis: inMillis(l.RoundTrip), Problem: l.Problem})
+		links = append(links, adminapi.RemoteLink{From: r.Node.Region(), To: l.Region, Up: l.Up, RoundTripMillis: inMillis(l.RoundTrip), Problem: l.Problem})
 	}
 	return links, nil
 }

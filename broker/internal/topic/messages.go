@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/broker/internal/compaction"
 	"github.com/geminga-mq/geminga/broker/internal/dispatch"
 	"github.com/geminga-mq/geminga/broker/internal/messageid"
@@ -129,34 +130,13 @@ func (m Messages) message(ctx context.Context, index int64, found bool) (Message
 	return Message{}, errcode.NotFound.Errorf("topic %s has no such message", m.name)
 }
 
-// Page is a run of a topic's entries, read without a subscription. Indexes count a log's entries across its ledgers.
-type Page struct {
-	// Incarnation tells the topic from an earlier or later one of its name, whose indexes mean something else.
-	Incarnation uint64 `json:"life,string"`
-	// First and End bound the indexes that the topic has now, and Next is where the following page starts.
-	First   int64       `json:"first"`
-	End     int64       `json:"end"`
-	Next    int64       `json:"next"`
-	Entries []PageEntry `json:"entries"`
-}
-
-// PageEntry is a message or a batch, as its producer sent it.
-type PageEntry struct {
-	Ledger int64  `json:"ledger"`
-	Entry  int64  `json:"entry"`
-	Origin string `json:"origin"`
-	// Surviving has a 1 for each message that compaction has left in a thinned batch.
-	Surviving []uint64 `json:"surviving,omitempty"`
-	Data      []byte   `json:"data"`
-}
-
 // Scan returns about a megabyte of the entries from an index up to another, which is exclusive. It holds nothing back from trimming.
-func (m Messages) Scan(ctx context.Context, from, end int64) (Page, error) {
+func (m Messages) Scan(ctx context.Context, from, end int64) (adminapi.Page, error) {
 	if err := m.requirePersistent("queried"); err != nil {
-		return Page{}, err
+		return adminapi.Page{}, err
 	}
 	held, origin := m.log.WithTrimmedSurvivors(), m.log.Origin()
-	page := Page{Incarnation: origin.Incarnation, Entries: []PageEntry{}}
+	page := adminapi.Page{Incarnation: origin.Incarnation, Entries: []adminapi.PageEntry{}}
 	page.First, page.End = held.Bounds()
 	page.Next = max(from, page.First)
 	if page.Next >= min(end, page.End) {
@@ -164,7 +144,7 @@ func (m Messages) Scan(ctx context.Context, from, end int64) (Page, error) {
 	}
 	entries, err := held.Read(ctx, page.Next, int(min(end-page.Next, scanEntries)), scanBytes)
 	if err != nil {
-		return Page{}, m.errReading(err)
+		return adminapi.Page{}, m.errReading(err)
 	}
 	page.First, _ = held.Bounds()
 	if len(entries) == 0 {
@@ -174,7 +154,7 @@ func (m Messages) Scan(ctx context.Context, from, end int64) (Page, error) {
 		page.Next = e.Index + 1
 		if e.Kind == storage.Message && e.Index < end {
 			id := m.ids.IDOf(e.Position)
-			page.Entries = append(page.Entries, PageEntry{
+			page.Entries = append(page.Entries, adminapi.PageEntry{
 				Ledger: id.Ledger, Entry: id.Entry, Origin: cmp.Or(e.Origin.Region, origin.Region),
 				Surviving: e.Surviving, Data: e.Data,
 			})

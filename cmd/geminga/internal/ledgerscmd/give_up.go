@@ -11,23 +11,13 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
-	"github.com/geminga-mq/geminga/internal/ledgerlabel"
 	"github.com/geminga-mq/geminga/internal/words"
 	"github.com/geminga-mq/geminga/storage"
 )
 
-type lossReport struct {
-	Entries int64
-	Ledgers []lostLedger
-	Notices []string
-}
-
-type lostLedger struct {
-	storage.Loss
-	ledgerlabel.Label
-	UnreachableRegions []string
-}
+type lossReport adminapi.LossReport
 
 func giveUpCommand() *cobra.Command {
 	cmd := &cobra.Command{
@@ -86,9 +76,7 @@ The command refuses while a node or a region that may have a copy is out of reac
 	return cmd
 }
 
-func (r lossReport) mayHaveCopy() bool {
-	return slices.ContainsFunc(r.Ledgers, func(l lostLedger) bool { return len(l.UnreachableNodes)+len(l.UnreachableRegions) > 0 })
-}
+func (r lossReport) mayHaveCopy() bool { return adminapi.LossReport(r).Refusal() != nil }
 
 func (r lossReport) confirmGiveUp(cmd *cobra.Command, force, yes bool) error {
 	if !force && r.mayHaveCopy() {

@@ -14,6 +14,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/node"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
@@ -24,15 +25,9 @@ import (
 
 const ledgersRoute = "geminga/v1/ledgers"
 
-type listedLedger struct {
-	storage.LedgerInfo
-	ledgerlabel.Label
-}
+type listedLedger adminapi.Ledger
 
-type ledgerDetail struct {
-	storage.LedgerDetail
-	ledgerlabel.Label
-}
+type ledgerDetail adminapi.LedgerDetail
 
 // ledgerSource holds the flags that say which ledgers to look at: a region's, or those in a stopped node's folder.
 type ledgerSource struct {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -74,7 +75,7 @@ A region that is only to be rebuilt need not be retired.`,
 		if err := s.Get(ctx, regionsRoute, &st.Regions); err != nil {
 			return err
 		}
-		i := slices.IndexFunc(st.Regions, func(r regionRow) bool { return r.Name == region })
+		i := slices.IndexFunc(st.Regions, func(r adminapi.Region) bool { return r.Name == region })
 		switch {
 		case i < 0 || st.Regions[i].State == "local":
 			return fmt.Errorf("region %s cannot retire itself: give the --url of a region that is to stay", region)
@@ -103,7 +104,7 @@ A region that is only to be rebuilt need not be retired.`,
 }
 
 // warnOfTooFewVoters says which namespaces could no longer fail over by themselves without a region.
-func warnOfTooFewVoters(ctx context.Context, out io.Writer, node *nodeclient.Client, regions []regionRow, retiring string) error {
+func warnOfTooFewVoters(ctx context.Context, out io.Writer, node *nodeclient.Client, regions []adminapi.Region, retiring string) error {
 	var voters, namespaces []string
 	for _, r := range regions {
 		if !r.Retired && r.Name != retiring {
@@ -134,7 +135,7 @@ func warnOfTooFewVoters(ctx context.Context, out io.Writer, node *nodeclient.Cli
 	return err
 }
 
-func (st *status) printLoss(out io.Writer, r regionRow) {
+func (st *status) printLoss(out io.Writer, r adminapi.Region) {
 	say := func(format string, args ...any) { fmt.Fprintf(out, "  "+format+"\n", args...) }
 	here := st.localRegion().Name
 	fmt.Fprintf(out, "Retiring %s, as %s sees it:\n", r.Name, here)
@@ -168,7 +169,7 @@ func (st *status) printLoss(out io.Writer, r regionRow) {
 	if st.topics.Partial {
 		say("Some topics are between owners, and are not counted.")
 	}
-	st.topics.print(out, maxTopicsShown)
+	printLags(out, st.topics, maxTopicsShown)
 }
 
 const (
@@ -216,17 +217,12 @@ The node gets no new ledgers until the drain is undone. Interrupting the command
 
 // awaitDrained prints the count of ledgers whenever it changes. It sits out failures that last less than the timeout.
 func awaitDrained(ctx context.Context, s *nodeclient.Client, node string, progress io.Writer) error {
-	type entry struct {
-		Name     string
-		Draining bool
-		Ledgers  int
-	}
 	// The node that answers may hear of the drain a moment after it was recorded.
 	begun := false
 	for shown, heard := -1, time.Now(); ; {
-		var nodes []entry
+		var nodes []adminapi.Node
 		err := s.Get(ctx, nodesRoute, &nodes)
-		i := slices.IndexFunc(nodes, func(e entry) bool { return e.Name == node })
+		i := slices.IndexFunc(nodes, func(n adminapi.Node) bool { return n.Name == node })
 		switch {
 		case err == nil && (i < 0 || !nodes[i].Draining):
 			if begun || time.Since(heard) > s.Timeout {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
 	"github.com/geminga-mq/geminga/internal/names"
@@ -19,24 +20,8 @@ import (
 
 const failoverInterval = 250 * time.Millisecond
 
-type failoverRequest struct {
-	From       string `json:"from"`
-	To         string `json:"to"`
-	Undo       bool   `json:"undo"`
-	Force      bool   `json:"force"`
-	DryRun     bool   `json:"dryRun"`
-	SkipChecks bool   `json:"skipChecks"`
-	Follow     bool   `json:"follow,omitempty"`
-}
-
-type failoverProgress struct {
-	From, To, Stage, Detail string
-	Unfinished              bool
-	Checks                  []struct{ Name, Result, Detail string }
-}
-
 func Failover() *cobra.Command {
-	var request failoverRequest
+	var request adminapi.MoveRequest
 	cmd := &cobra.Command{
 		Use:   "failover TENANT/NAMESPACE --from REGION --to REGION",
 		Short: "Move a namespace's clients to another region",
@@ -73,13 +58,13 @@ they can be served. A node of any region may be asked. The brokers end the move 
 }
 
 // failOver asks for one step after another, and prints what is new in each.
-func failOver(ctx context.Context, s *nodeclient.Client, namespace names.Namespace, request failoverRequest, asJSON bool, out io.Writer) error {
+func failOver(ctx context.Context, s *nodeclient.Client, namespace names.Namespace, request adminapi.MoveRequest, asJSON bool, out io.Writer) error {
 	again := "a move that has begun goes on by itself; run the command again to follow it, or with --undo to call it off"
 	if request.Undo {
 		again = "an undo that has begun goes on by itself; run the command again to follow it, or with --from, --to and no --undo to call it off"
 	}
-	for shown := (failoverProgress{}); ; {
-		var step failoverProgress
+	for shown := (adminapi.MoveProgress{}); ; {
+		var step adminapi.MoveProgress
 		var raw json.RawMessage
 		err := s.Call(ctx, http.MethodPost, "geminga/v1/failover/"+namespace.String(), request, &raw, &step)
 		switch {
@@ -93,18 +78,18 @@ func failOver(ctx context.Context, s *nodeclient.Client, namespace names.Namespa
 		case asJSON:
 			fmt.Fprintf(out, "%s\n", raw)
 		default:
-			step.print(out, shown)
+			printStep(out, step, shown)
 		}
 		shown = step
 		switch step.Stage {
-		case "refused":
+		case adminapi.Refused:
 			return errors.New(step.Detail)
-		case "ready", "done":
+		case adminapi.Ready, adminapi.Done:
 			return nil
 		}
 		// Asking as before would begin the move anew, if it had been called off meanwhile.
 		if step.Unfinished {
-			request = failoverRequest{From: step.From, To: step.To, Follow: true}
+			request = adminapi.MoveRequest{From: step.From, To: step.To, Follow: true}
 		}
 		if !tasks.Sleep(ctx, failoverInterval) {
 			return fmt.Errorf("interrupted; %s", again)
@@ -112,8 +97,9 @@ func failOver(ctx context.Context, s *nodeclient.Client, namespace names.Namespa
 	}
 }
 
-func (p failoverProgress) print(out io.Writer, before failoverProgress) {
-	if before.Stage == "" || p.Stage == "refused" {
+// printStep prints what is new since the step before.
+func printStep(out io.Writer, p, before adminapi.MoveProgress) {
+	if before.Stage == "" || p.Stage == adminapi.Refused {
 		table := cli.NewColumns(out)
 		for _, check := range p.Checks {
 			fmt.Fprintf(table, "%s\t%s\t%s\n", check.Result, check.Name, check.Detail)
@@ -121,9 +107,9 @@ func (p failoverProgress) print(out io.Writer, before failoverProgress) {
 		table.Flush()
 	}
 	switch {
-	case p.Stage == "ready", p.Stage == "done":
+	case p.Stage == adminapi.Ready, p.Stage == adminapi.Done:
 		fmt.Fprintln(out, p.Detail)
-	case p.Stage != "refused" && p.Detail != before.Detail:
+	case p.Stage != adminapi.Refused && p.Detail != before.Detail:
 		fmt.Fprintf(out, "%s: %s\n", p.Stage, p.Detail)
 	}
 }

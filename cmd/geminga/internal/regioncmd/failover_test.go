@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
 	"github.com/geminga-mq/geminga/internal/names"
 )
@@ -16,7 +17,7 @@ func TestAFailoverWhoseNodeDiesSaysHowToGoOn(t *testing.T) {
 	dying := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) }))
 	defer dying.Close()
 	s := nodeclient.Client{URL: dying.URL, Timeout: time.Minute}
-	for words, request := range map[string]failoverRequest{
+	for words, request := range map[string]adminapi.MoveRequest{
 		"with --undo to call it off": {From: "a", To: "b"},
 		"no --undo to call it off":   {Undo: true},
 	} {

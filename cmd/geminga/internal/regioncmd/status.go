@@ -14,9 +14,11 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
 	"github.com/geminga-mq/geminga/internal/words"
+	"github.com/geminga-mq/geminga/policy"
 )
 
 const (
@@ -25,63 +27,10 @@ const (
 	lagRoute     = "geminga/v1/lag"
 )
 
-// unsent measures messages that exist only in the region that answers. Nil is unknown.
-type unsent struct{ BacklogMessages, BacklogBytes, OldestAgeMillis *int64 }
-
-// lag is what the routes say of a topic, or all of them, and one other region.
-type lag struct {
-	unsent
-	Backlog, RelayBacklog int64
-	Relaying              bool
-	IncomingBacklog       *int64
-	Skipped               int64
-	Waiting, Missing      string
-
-	ReplicatedSubscriptions, UnsyncedSubscriptions int
-	MissingBacklog                                 int64
-	AcksAgeMillis                                  *int64
-}
-
-type regionRow struct {
-	Name, State, Problem string
-	Retired              bool
-	RoundTripMillis      float64
-	Topics               int
-	lag
-	OnlyHere                               unsent
-	ReplicationSkipped, ReceiptsWaiting    int64
-	SubscriptionsOnlyHere, BacklogOnlyHere int64
-}
-
-type nodeRow struct {
-	Name                            string
-	Alive, Draining, Broker, Bookie bool
-	Bundles, Ledgers                int
-	Load                            struct {
-		Topics            int
-		Rate, CPU, Memory float64
-		Overloaded        bool
-	}
-}
-
-type lagRows struct {
-	Topics []struct {
-		Topic, Region     string
-		RemoteAcks, Peers int
-		lag
-	}
-	Partial bool
-}
-
 // status is a region's view of itself and of the others. The server says what is wrong, as it does for the console.
 type status struct {
-	Healthy, LedgersUnknown bool
-	Problems, Notices       []string
-	Regions                 []regionRow
-	Nodes                   []nodeRow
-	Failovers               []failoverRow
-
-	topics lagRows
+	adminapi.Status
+	topics adminapi.LagList
 }
 
 func Status() *cobra.Command {
@@ -132,11 +81,11 @@ The exit code is 1 if anything is. A figure that is not known is shown as "?".`,
 	return cmd
 }
 
-func (st *status) localRegion() regionRow {
-	if i := slices.IndexFunc(st.Regions, func(r regionRow) bool { return r.State == "local" }); i >= 0 {
+func (st *status) localRegion() adminapi.Region {
+	if i := slices.IndexFunc(st.Regions, func(r adminapi.Region) bool { return r.State == "local" }); i >= 0 {
 		return st.Regions[i]
 	}
-	return regionRow{}
+	return adminapi.Region{}
 }
 
 func (st *status) print(out io.Writer) {
@@ -148,6 +97,7 @@ func (st *status) print(out io.Writer) {
 	}
 	fmt.Fprintf(out, "Region %s: %d of %d nodes up, %s\n", here.Name, alive, len(st.Nodes), words.Plural(here.Topics, "topic", "topics"))
 	if len(st.Regions) > 1 {
+		here.Exposure = cmp.Or(here.Exposure, new(adminapi.Exposure))
 		fmt.Fprintf(out, "In no other region yet: %s messages, %s. Receipts waiting: %d. Entries skipped: %d.\n",
 			orUnknown(here.OnlyHere.BacklogMessages, formatCount), orUnknown(here.OnlyHere.BacklogBytes, cli.FormatBytes), here.ReceiptsWaiting, here.ReplicationSkipped)
 		if here.SubscriptionsOnlyHere > 0 {
@@ -165,14 +115,14 @@ func (st *status) print(out io.Writer) {
 			if r.Retired && r.State != "local" {
 				fmt.Fprintf(table, "%s\tretired\t-\t-%s\n", r.Name, strings.Repeat("\t-", 1+strings.Count(lagHeadings, "\t")))
 			} else if r.State != "local" {
-				fmt.Fprintf(table, "%s\t%s\t%s\t%d\t%s\n", r.Name, r.State, trip, r.Topics, r.cells())
+				fmt.Fprintf(table, "%s\t%s\t%s\t%d\t%s\n", r.Name, r.State, trip, r.Topics, lagCells(r.Lag))
 			}
 		}
 		table.Flush()
 	}
 	st.printNodes(out)
 	printFailovers(out, st.Failovers)
-	st.topics.print(out, len(st.topics.Topics))
+	printLags(out, st.topics, len(st.topics.Topics))
 	for _, notice := range st.Notices {
 		fmt.Fprintf(out, "\nNote: %s.\n", notice)
 	}
@@ -214,7 +164,7 @@ func (st *status) printNodes(out io.Writer) {
 
 const lagHeadings = "UNSENT\tSIZE\tOLDEST\tTO RELAY\tTO COME\tSKIPPED\tACKS SYNCED"
 
-func (l lag) cells() string {
+func lagCells(l adminapi.Lag) string {
 	relay := fmt.Sprint(l.RelayBacklog)
 	if l.Relaying {
 		relay += " (relaying)"
@@ -235,14 +185,14 @@ func (l lag) cells() string {
 		orUnknown(l.BacklogMessages, formatCount), orUnknown(l.BacklogBytes, cli.FormatBytes), orUnknown(l.OldestAgeMillis, words.Age), relay, orUnknown(l.IncomingBacklog, formatCount), l.Skipped, acks)
 }
 
-func (rows lagRows) print(out io.Writer, most int) {
+func printLags(out io.Writer, rows adminapi.LagList, most int) {
 	if len(rows.Topics) == 0 {
 		return
 	}
 	table := cli.NewColumns(out)
 	fmt.Fprintln(table, "\nTOPIC\tREGION\t"+lagHeadings+"\tWAITS FOR")
 	for _, t := range rows.Topics[:min(most, len(rows.Topics))] {
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", strings.TrimPrefix(t.Topic, "persistent://"), t.Region, t.cells(), cmp.Or(t.Missing, t.Waiting, "-"))
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\n", strings.TrimPrefix(t.Topic, "persistent://"), t.Region, lagCells(t.Lag), cmp.Or(t.Missing, t.Waiting, "-"))
 	}
 	table.Flush()
 	if more := len(rows.Topics) - most; more > 0 {
@@ -260,28 +210,21 @@ func orUnknown(n *int64, format func(int64) string) string {
 
 func formatCount(n int64) string { return fmt.Sprint(n) }
 
-// failoverRow says where a namespace's clients are served, and what took them there.
-type failoverRow struct {
-	Namespace, Home, Why string
-	Automatic            bool
-	Last                 struct {
-		From, To, Stage string
-		Time            time.Time
-	}
-}
-
 // printFailovers has the latest moves first.
-func printFailovers(out io.Writer, rows []failoverRow) {
+func printFailovers(out io.Writer, rows []adminapi.FailoverSummary) {
 	const most = 20
 	if len(rows) == 0 {
 		return
 	}
-	slices.SortStableFunc(rows, func(a, b failoverRow) int { return b.Last.Time.Compare(a.Last.Time) })
+	none := new(policy.MoveReport)
+	slices.SortStableFunc(rows, func(a, b adminapi.FailoverSummary) int {
+		return cmp.Or(b.Last, none).Time.Compare(cmp.Or(a.Last, none).Time)
+	})
 	table := cli.NewColumns(out)
 	fmt.Fprintln(table, "\nNAMESPACE\tSERVED IN\tLAST MOVE\tSTAGE\tTIME\tCAUSE")
 	for _, r := range rows[:min(most, len(rows))] {
 		move := "-\t-\t-\t-"
-		if last := r.Last; last.Stage != "" {
+		if last := r.Last; last != nil {
 			move = fmt.Sprintf("%s to %s\t%s\t%s\t%s", last.From, last.To, last.Stage, last.Time.Format("2006-01-02 15:04:05 UTC"), r.Why)
 		}
 		fmt.Fprintf(table, "%s\t%s\t%s\n", r.Namespace, r.Home, move)

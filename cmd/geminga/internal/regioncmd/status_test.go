@@ -4,13 +4,18 @@ import (
 	"encoding/json"
 	"strings"
 	"testing"
+
+	"github.com/geminga-mq/geminga/broker/adminapi"
+	"github.com/geminga-mq/geminga/storage"
 )
 
 func TestStatusShowsWhatIsNotKnownAsSuch(t *testing.T) {
-	st := status{
-		Nodes: []nodeRow{{Name: "a-1", Alive: true, Broker: true, Bookie: true, Draining: true}, {Name: "a-2", Bookie: true}}, LedgersUnknown: true,
-		Problems: []string{"node a-2 is down", "c is 1m1s behind"},
-	}
+	st := status{Status: adminapi.Status{
+		Nodes: []adminapi.Node{
+			{Name: "a-1", Alive: true, Broker: true, Bookie: true, BookieInfo: storage.BookieInfo{Draining: true}}, {Name: "a-2", Bookie: true},
+		},
+		LedgersUnknown: true, Problems: []string{"node a-2 is down", "c is 1m1s behind"},
+	}}
 	if err := json.Unmarshal([]byte(`[
 		{"name": "a", "state": "local", "topics": 2, "onlyHere": {"backlogMessages": null}},
 		{"name": "b", "state": "down", "problem": "no answer", "topics": 2, "backlog": 7},

@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
 )
@@ -17,20 +18,7 @@ import (
 const upgradeRoute = "geminga/v1/upgrade"
 
 type upgrade struct {
-	Region                 string
-	Version, NewestVersion int
-	OlderNodes             []string
-	Nodes                  []struct {
-		Name, Release string
-		Alive         bool
-		MaxVersion    int
-	}
-	Links []struct {
-		Region               string
-		Up                   bool
-		Version, PeerVersion int
-	}
-
+	adminapi.Upgrade
 	raw json.RawMessage
 }
 

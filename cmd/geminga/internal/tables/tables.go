@@ -20,6 +20,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/geminga-mq/geminga/broker/adminapi"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/decode"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
@@ -231,17 +232,8 @@ const maxConcurrentOpens = 16
 
 // page is an answer of a topic's route "entries". A partitioned topic's has only the count.
 type page struct {
-	Partitions       int
-	Incarnation      string `json:"life"`
-	First, End, Next int64
-	Entries          []entry
-}
-
-type entry struct {
-	Ledger, Entry int64
-	Origin        string
-	Surviving     []uint64
-	Data          []byte
+	adminapi.Page
+	Partitions int
 }
 
 // message is valid only while it is visited.
@@ -320,7 +312,7 @@ func (s *scan) each(ctx context.Context, visit func(*message) error) error {
 }
 
 // visitEntry visits the messages of one entry, or a single one that says why it cannot be opened.
-func visitEntry(ctx context.Context, log names.Topic, e entry, chunks *assembler, visit func(*message) error) error {
+func visitEntry(ctx context.Context, log names.Topic, e adminapi.PageEntry, chunks *assembler, visit func(*message) error) error {
 	m := message{origin: e.Origin}
 	_, m.partition = log.Partition()
 	identify := func(index int) { m.id = fmt.Sprintf("%d:%d:%d:%d", e.Ledger, e.Entry, m.partition, index) }
