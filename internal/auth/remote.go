@@ -94,12 +94,8 @@ func (r *remoteKeys) verify(ctx context.Context, address string, t *token, d req
 	if claims, err := t.verify(keys, d); !errors.Is(err, errUnsigned) {
 		return claims, err
 	}
-	if _, fetching := r.get(address, true); fetching != nil {
-		select {
-		case <-fetching:
-		case <-ctx.Done():
-			return Claims{}, fmt.Errorf("%w: the issuer's keys are being fetched", ErrUnavailable)
-		}
+	if _, fetching := r.get(address, true); fetching != nil && !tasks.Await(ctx, fetching) {
+		return Claims{}, fmt.Errorf("%w: the issuer's keys are being fetched", ErrUnavailable)
 	}
 	keys, _ = r.get(address, false)
 	if keys == nil {

@@ -1,7 +1,11 @@
 package tasks
 
 import (
+	"context"
+	"errors"
+	"maps"
 	"slices"
+	"strconv"
 	"testing"
 )
 
@@ -20,4 +24,21 @@ func TestAGroupEndsItsHandlersOnceAndBeforeItsTasks(t *testing.T) {
 	if !slices.Equal(stopped, []string{"first", "second"}) {
 		t.Errorf("got %v", stopped)
 	}
+}
+
+func TestGatherKeepsAnswersApartFromFailures(t *testing.T) {
+	answers, failures := Gather([]string{"1", "two", "3"}, 2, strconv.Atoi)
+	if !maps.Equal(answers, map[string]int{"1": 1, "3": 3}) || len(failures) != 1 || failures["two"] == nil {
+		t.Errorf("got %v and %v", answers, failures)
+	}
+}
+
+func TestACallbackThatComesAfterItsCallerHasGoneDoesNotBlock(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	var late func(int, error)
+	if _, err := AwaitCallback(ctx, func(done func(int, error)) { late = done }); !errors.Is(err, context.Canceled) {
+		t.Errorf("got %v", err)
+	}
+	late(1, nil)
 }

@@ -252,8 +252,8 @@ type Listing struct {
 	namespace names.Namespace
 	users     int // guarded by Directory.mu
 
-	start func() error // does its work once
-	stops []func()
+	start   func() error // does its work once
+	watches *tasks.Group
 
 	mu      sync.Mutex
 	stored  map[names.Topic]bool
@@ -266,7 +266,7 @@ func (d *Directory) Watch(namespace names.Namespace) (*Listing, error) {
 	d.mu.Lock()
 	l := d.listings[namespace]
 	if l == nil {
-		l = &Listing{directory: d, namespace: namespace, stored: map[names.Topic]bool{}}
+		l = &Listing{directory: d, namespace: namespace, watches: tasks.NewGroup(), stored: map[names.Topic]bool{}}
 		l.start = sync.OnceValue(func() error { return l.follow(d.tasks.Context()) })
 		d.listings[namespace] = l
 	}
@@ -297,13 +297,13 @@ func (l *Listing) follow(ctx context.Context) error {
 		return err
 	}
 	// Partitions exist as soon as the catalog counts them.
-	l.stops = []func(){stop, l.directory.catalog.Watch(func(change policy.Change) {
+	l.watches.OnStop(stop, l.directory.catalog.Watch(func(change policy.Change) {
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		if change.Affects(l.namespace) {
 			l.outdate()
 		}
-	})}
+	}))
 	return nil
 }
 
@@ -335,8 +335,6 @@ func (l *Listing) Close() {
 	}
 	d.mu.Unlock()
 	if last {
-		for _, stop := range l.stops {
-			stop()
-		}
+		l.watches.Stop()
 	}
 }

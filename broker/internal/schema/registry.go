@@ -51,8 +51,7 @@ type Options struct {
 // Registry is one node's access to the schemas of its region.
 type Registry struct {
 	Options
-	syncer        *syncer
-	stopFollowing func()
+	syncer *syncer
 
 	seed        maphash.Seed
 	updateLocks [64]*semaphore.Weighted
@@ -90,7 +89,7 @@ func Open(ctx context.Context, o Options) (*Registry, error) {
 		stop()
 		return nil, *err
 	}
-	r.stopFollowing = stop
+	r.syncer.tasks.OnStop(stop)
 	return r, nil
 }
 
@@ -100,10 +99,7 @@ func (r *Registry) Serve() {
 	r.syncer.start()
 }
 
-func (r *Registry) Close() {
-	r.stopFollowing()
-	r.syncer.tasks.Stop()
-}
+func (r *Registry) Close() { r.syncer.tasks.Stop() }
 
 // withParseSlot runs something that keeps a processor busy.
 func (r *Registry) withParseSlot(ctx context.Context, task func() error) error {

@@ -61,7 +61,6 @@ type BookieWatcher struct {
 	// repairDelay is how long a bookie may be down before it is replaced in its ledgers.
 	repairDelay time.Duration
 	local       *Local // nil on a node that stores nothing
-	stop        func()
 	tasks       *tasks.Group
 
 	mu            sync.Mutex
@@ -75,19 +74,20 @@ func NewBookieWatcher(ctx context.Context, node *cluster.Node, network *bookie.N
 		node: node, configured: quorum, repairDelay: repairDelay, local: local,
 		registrations: map[string]registration{}, writeErrors: map[bookie.ID]error{}, tasks: tasks.NewGroup(),
 	}
-	var err error
 	if local != nil {
-		err = bw.edit(ctx, node.Self().Name, func(l *registration) error {
+		err := bw.edit(ctx, node.Self().Name, func(l *registration) error {
 			*l = registration{ID: local.ID, Rack: node.Self().Rack, Draining: l.Draining && l.ID == local.ID, Copies: quorum.Write}
 			return nil
 		})
+		if err != nil {
+			return nil, err
+		}
 	}
-	if err == nil {
-		bw.stop, err = node.Store().Watch(ctx, bookiesPrefix, bw.observe)
-	}
+	stop, err := node.Store().Watch(ctx, bookiesPrefix, bw.observe)
 	if err != nil {
 		return nil, err
 	}
+	bw.tasks.OnStop(stop)
 	bw.tasks.Every(pollInterval, func(context.Context) {
 		for _, c := range bw.snapshot().bookies {
 			if !c.down && !bw.isLocal(c.ID) {
@@ -118,10 +118,7 @@ func (bw *BookieWatcher) reachable(id bookie.ID) bool {
 }
 
 // Close stops following the bookies.
-func (bw *BookieWatcher) Close() {
-	bw.tasks.Stop()
-	bw.stop()
-}
+func (bw *BookieWatcher) Close() { bw.tasks.Stop() }
 
 func (bw *BookieWatcher) observe(record cluster.Record) {
 	name := strings.TrimPrefix(record.Key, bookiesPrefix)
