@@ -50,7 +50,7 @@ type inboundCounters struct{ messages, bytes atomic.Int64 }
 // only when there are none, as when the peer is unreachable.
 type lagTracker struct {
 	// point is where the entries above mark start.
-	point storage.OwnOffset
+	point storage.LocalOriginOffset
 	mark  uint64
 	valid bool
 	// caughtUp says that nothing followed the point. timeEstimated says that the point's time is that of the entry
@@ -63,7 +63,7 @@ type lagTracker struct {
 func (lag *lagTracker) onAcked(f inflightRequest) {
 	if lag.valid && lag.point.Sequence == f.after {
 		tally := storage.MessageCount{Messages: lag.point.Messages + f.tally.Messages, Bytes: lag.point.Bytes + f.tally.Bytes}
-		lag.point = storage.OwnOffset{Sequence: f.end.sequence, MessageCount: tally, Index: f.end.index, Time: f.newest}
+		lag.point = storage.LocalOriginOffset{Sequence: f.end.sequence, MessageCount: tally, Index: f.end.index, Time: f.newest}
 		lag.mark, lag.caughtUp, lag.timeEstimated = f.end.sequence, false, true
 	}
 }

@@ -335,7 +335,7 @@ func (cp *Compactor) spansOnceCompacted(horizon int64) []Span {
 // DroppedTombstone records that an entry, which need not survive, holds a tombstone that does not.
 func (c *Compaction) DroppedTombstone(index int64) { c.next.tombstones.Add(uint64(index)) }
 
-// KeptUnstable records that a tombstone survives because it is not stable. See Stability.
+// KeptUnstable records that a tombstone survives because it is not stable. See CausalStability.
 func (c *Compaction) KeptUnstable() { c.next.Unstable++ }
 
 // KeepsUnstable reports whether the compacted ledger has tombstones that another compaction may drop.

@@ -218,7 +218,7 @@ func (dd *Duplicates) readyToWrite(next *queuedAppend) bool {
 			return false
 		}
 		s := dd.candidateRunsOf(e)
-		if len(dd.writer.inFlight()) > 0 && slices.ContainsFunc(s.takeovers, func(related takeover) bool { return related.later == nil }) {
+		if len(dd.writer.inFlight()) > 0 && slices.ContainsFunc(s.takeovers, func(related runSuccession) bool { return related.later == nil }) {
 			return false // its run may begin with an entry that is not yet confirmed
 		}
 		if len(s.runs) > 0 {
@@ -285,7 +285,7 @@ type candidateRuns struct {
 	// explicit says that an original in any of the runs may have another publish time. Otherwise that holds only in
 	// the runs of takeovers.
 	explicit  bool
-	takeovers []takeover
+	takeovers []runSuccession
 }
 
 // candidateRunsOf returns the runs that may have some of an entry's messages. The ids in its header do not say: they

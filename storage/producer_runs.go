@@ -237,8 +237,8 @@ func (t *producerRuns) decode(section []byte) error {
 // They are taken for one message only where receipts wait for other regions, so that the first very likely had none, and
 // only if one run took over from the other: it began once that one had ended, and not from its start.
 
-// takeover is two runs of which one may have taken over from the other.
-type takeover struct {
+// runSuccession is two runs of which one may have taken over from the other.
+type runSuccession struct {
 	// other is the one that is not the new entry's.
 	other *producerRun
 	// earlierFirstID is the firstID of the earlier. later is nil if the later begins with the new entry.
@@ -254,20 +254,20 @@ func (dd *Duplicates) SetReceiptsWait(wait bool) {
 }
 
 // takeover relates a run to that of a new entry, by their times.
-func (n *nameRuns) takeover(e *Entry, other *producerRun) (s takeover, is bool) {
+func (n *nameRuns) takeover(e *Entry, other *producerRun) (s runSuccession, is bool) {
 	published := publishTimeOf(e)
 	mine, began := n.continuedBy(e, published), published
 	if mine != nil {
 		if max(published, mine.latest) < other.earliest {
-			return takeover{other, mine.firstID, other}, true
+			return runSuccession{other, mine.firstID, other}, true
 		}
 		began = mine.earliest
 	}
-	return takeover{other, other.firstID, mine}, other.latest < began
+	return runSuccession{other, other.firstID, mine}, other.latest < began
 }
 
 // takesOver reports whether the later run began beyond the earlier one's first id. digests are the new entry's.
-func (dd *Duplicates) takesOver(ctx context.Context, s takeover, format ProducerFormat, digests []Digest) bool {
+func (dd *Duplicates) takesOver(ctx context.Context, s runSuccession, format ProducerFormat, digests []Digest) bool {
 	if s.later != nil {
 		dd.mu.Lock()
 		first, lowest := s.later.first, s.later.lowest

@@ -81,10 +81,10 @@ func (c *Clock) decode(section []byte) error {
 	return nil
 }
 
-// Stability tells which entries below a horizon are causally stable: no entry of a lower rank can be stored from the
+// CausalStability tells which entries below a horizon are causally stable: no entry of a lower rank can be stored from the
 // horizon on. A peer ranks all that it writes above what it holds. So an entry is stable once every peer holds
 // it, and whatever they held by then lies below the horizon or is known to rank higher.
-type Stability struct {
+type CausalStability struct {
 	// confirmed is, for each origin, the lowest mark among the peers that it is replicated to. An origin that is
 	// replicated to none is left out.
 	confirmed Marks
@@ -99,11 +99,11 @@ type Stability struct {
 
 // Stability returns what is known now of the entries below a horizon. Highest has the rank
 // of the last of those entries, for any origins of which that is known.
-func (rp *Replication) Stability(horizon int64, highest map[Origin]Rank) *Stability {
+func (rp *Replication) Stability(horizon int64, highest map[Origin]Rank) *CausalStability {
 	rp.mu.Lock()
 	defer rp.mu.Unlock()
 	before := rp.summary.sequenceIndex.through(max(horizon, rp.chain.first))
-	s := &Stability{confirmed: Marks{}, highest: highest, before: before, seen: map[Origin]Marks{}}
+	s := &CausalStability{confirmed: Marks{}, highest: highest, before: before, seen: map[Origin]Marks{}}
 	await := func(marks Marks) {
 		for origin, mark := range marks {
 			if mark > before[origin] && origin != rp.origins.current() && rp.shouldReplicate(rp.origins.current().Region, origin) && !slices.Contains(s.outstanding, origin) {
@@ -125,7 +125,7 @@ func (rp *Replication) Stability(horizon int64, highest map[Origin]Rank) *Stabil
 }
 
 // Stable reports whether an entry is stable. One that has no stamp outranks nothing, and so is.
-func (s *Stability) Stable(e *Entry) bool {
+func (s *CausalStability) Stable(e *Entry) bool {
 	if e.Stamp == 0 {
 		return true
 	}
@@ -137,7 +137,7 @@ func (s *Stability) Stable(e *Entry) bool {
 
 // BeyondResend reports whether all that any peer wrote before it held an entry lies below the horizon. No region can
 // then bring a part of the entry's message as a resend.
-func (s *Stability) BeyondResend(ctx context.Context, log *Log, e *Entry) (bool, error) {
+func (s *CausalStability) BeyondResend(ctx context.Context, log *Log, e *Entry) (bool, error) {
 	if e.Producer == "" || e.Stamp == 0 || e.Local {
 		return true, nil // no resend of it is recognised
 	}

@@ -358,9 +358,9 @@ func (t MessageCount) plus(more MessageCount) MessageCount {
 	return MessageCount{t.Messages + more.Messages, t.Bytes + more.Bytes}
 }
 
-// OwnOffset is a place among the entries that a log has numbered itself. The difference
+// LocalOriginOffset is a place among the entries that a log has numbered itself. The difference
 // between two counts is exactly what lies between their offsets.
-type OwnOffset struct {
+type LocalOriginOffset struct {
 	// Sequence counts those entries before the offset, across its origins, and MessageCount their messages.
 	Sequence uint64
 	MessageCount
@@ -369,19 +369,19 @@ type OwnOffset struct {
 }
 
 // End returns the offset after the last entry.
-func (rp *Replication) End() OwnOffset {
+func (rp *Replication) End() LocalOriginOffset {
 	rp.mu.Lock()
 	defer rp.mu.Unlock()
 	return rp.endOffset()
 }
 
-func (rp *Replication) endOffset() OwnOffset {
-	return OwnOffset{Sequence: rp.origins.Own().Held(rp.summary.marks), MessageCount: rp.summary.ownCount, Index: rp.chain.end}
+func (rp *Replication) endOffset() LocalOriginOffset {
+	return LocalOriginOffset{Sequence: rp.origins.Own().Held(rp.summary.marks), MessageCount: rp.summary.ownCount, Index: rp.chain.end}
 }
 
 // Locate returns the offset before the first of the log's own entries above a count
 // that is still to be copied. It reads about a ledger at most, and less from an earlier offset nearby.
-func (rp *Replication) Locate(ctx context.Context, mark uint64, earlier OwnOffset) (OwnOffset, error) {
+func (rp *Replication) Locate(ctx context.Context, mark uint64, earlier LocalOriginOffset) (LocalOriginOffset, error) {
 	const scanBytes = 1 << 20
 	own := rp.origins.Own()
 	for at, count := earlier, 1; ; count = min(4*count, 4096) {
@@ -389,7 +389,7 @@ func (rp *Replication) Locate(ctx context.Context, mark uint64, earlier OwnOffse
 		from, end := rp.readStartAfter(own.after(mark)), rp.endOffset()
 		if from < end.Index {
 			if s := rp.chain.segmentOf(from); at.Index <= s.Start || at.Sequence > mark && at.Index > from {
-				at = OwnOffset{Index: s.Start, MessageCount: s.Before}
+				at = LocalOriginOffset{Index: s.Start, MessageCount: s.Before}
 			}
 		}
 		rp.mu.Unlock()
@@ -398,7 +398,7 @@ func (rp *Replication) Locate(ctx context.Context, mark uint64, earlier OwnOffse
 		}
 		entries, err := rp.reader.Read(ctx, at.Index, count, scanBytes)
 		if err != nil {
-			return OwnOffset{}, err
+			return LocalOriginOffset{}, err
 		}
 		for i := range entries {
 			e := &entries[i]

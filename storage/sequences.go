@@ -112,27 +112,27 @@ func (sq *Sequences) GlobalPositionOf(index int64) GlobalPosition {
 
 // What message ids need of a log: the way between an entry's index and its origin's number.
 
-// Numbered is an entry as every region knows it, and where this log has it.
-type Numbered struct {
+// NumberedEntry is an entry as every region knows it, and where this log has it.
+type NumberedEntry struct {
 	Origin Origin
 	Number uint64
 	Index  int64
 }
 
 // NumberedAt returns the last numbered entry at or before an index, as far as the log remembers. It reads no entry.
-func (sq *Sequences) NumberedAt(index int64) (last Numbered, found bool) {
+func (sq *Sequences) NumberedAt(index int64) (last NumberedEntry, found bool) {
 	sq.mu.Lock()
 	defer sq.mu.Unlock()
 	return sq.summary.sequenceIndex.at(index)
 }
 
-func (n sequenceIndex) at(index int64) (last Numbered, found bool) {
+func (n sequenceIndex) at(index int64) (last NumberedEntry, found bool) {
 	for i := range n {
 		o := &n[i]
 		x := o.extent(sort.Search(len(o.extents), func(i int) bool { return o.extent(i+1).index > index }))
 		if count := x.before(index + 1); count > 0 {
 			if at := x.nth(count - 1); !found || at > last.Index {
-				last, found = Numbered{o.origin, x.number + uint64(count) - 1, at}, true
+				last, found = NumberedEntry{o.origin, x.number + uint64(count) - 1, at}, true
 			}
 		}
 	}

@@ -16,12 +16,12 @@ func TestNumbersAndIndexesLeadToEachOtherWhileAnEntryIsHeld(t *testing.T) {
 			c.indexes.Add(uint64(rapid.Int64Range(0, first-1).Draw(t, "survivor")))
 		}
 		n.forget(first, c)
-		var last Numbered
+		var last NumberedEntry
 		previous := map[Origin]int64{}
 		for _, e := range entries {
 			numbered := !e.Local && e.Kind != Gap
 			if numbered {
-				last = Numbered{e.Origin, e.Sequence, e.Index}
+				last = NumberedEntry{e.Origin, e.Sequence, e.Index}
 			}
 			if got, _ := n.at(e.Index); got != last && (e.Index >= first || numbered && c.indexes.Contains(uint64(e.Index))) {
 				t.Fatalf("at index %d is %+v, want %+v", e.Index, got, last)

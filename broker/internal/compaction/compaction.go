@@ -133,7 +133,7 @@ type round struct {
 	truncated     int64
 	latest        map[keyHash]latestMessage
 	highest       map[storage.Origin]storage.Rank
-	stability     *storage.Stability
+	stability     *storage.CausalStability
 	removed       int64
 	// expiredFrom is the index from which a message is kept only for the sake of its key.
 	expiredFrom int64

@@ -255,8 +255,8 @@ var errRenumbered = fmt.Errorf("%w: its batch may have been compacted since it w
 
 var errTooManyMasks = errors.New("too many acks of large batches are waiting for a read: try again")
 
-// wideMasks is what a subscription keeps for such masks. s.mu guards it.
-type wideMasks struct {
+// largeBatchAcks holds the acks that wait until the size of their batch has been read. s.mu guards it.
+type largeBatchAcks struct {
 	widths map[int64]int // of the large batches that were sent
 	// waiting is served in order, by a task that runs while it is not empty.
 	waiting []deferredAck

@@ -94,7 +94,7 @@ type Subscription struct {
 	ackState      ackState
 	delayTimer    delayTimer
 	expiry        expiryProgress
-	masks         wideMasks
+	masks         largeBatchAcks
 	closed        bool
 	lastLeft      time.Time // when a consumer did, or else when the subscription was loaded
 	pumping       bool

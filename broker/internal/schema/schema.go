@@ -2,7 +2,7 @@
 //
 // Each node has a [Registry]. A topic's versions are the blobs of one storage.BlobSet, whose index any node changes by
 // compare-and-set. So any node serves them, and all partitions share them. The syncer sends them to peer regions, and
-// a topic's [Gate] keeps its entries from being stored there ahead of their schemas.
+// a topic's [ReplicationGate] keeps its entries from being stored there ahead of their schemas.
 //
 // These hold throughout:
 //

@@ -327,22 +327,24 @@ func (s *syncer) run(ctx context.Context, e syncTask) (revision int64, err error
 	return v.blobSet.Revision, r.send(ctx, e.peer, v)
 }
 
-// Gate keeps a topic's entries from reaching another region ahead of their schemas. Entries travel with a
+// ReplicationGate keeps a topic's entries from reaching another region ahead of their schemas. Entries travel with a
 // list of the versions that they need, and a region that lacks one refuses them and asks for it. The list
 // names only what the sender has, so the wait always ends. Neither side keeps any state, or blocks.
 //
 //	needs: for each version, varint id | varint turns
-type Gate struct {
+type ReplicationGate struct {
 	registry *Registry
 	subject  names.Topic
 }
 
 // Gate returns the gate of a topic or a partition.
-func (r *Registry) Gate(topic names.Topic) Gate { return Gate{r, subjectOf(topic)} }
+func (r *Registry) Gate(topic names.Topic) ReplicationGate {
+	return ReplicationGate{r, subjectOf(topic)}
+}
 
 // Outgoing replaces the numbers of this region with ids in entries that are about to leave it, and returns
 // what they need. It looks at no entry of a topic that has no schema.
-func (g Gate) Outgoing(entries []storage.Entry) (needs []byte) {
+func (g ReplicationGate) Outgoing(entries []storage.Entry) (needs []byte) {
 	rec, ok := g.registry.cached(g.subject)
 	if !ok {
 		return nil
@@ -380,7 +382,7 @@ func (g Gate) Outgoing(entries []storage.Entry) (needs []byte) {
 }
 
 // Incoming returns an error while this region lacks something that entries need, and reminds their sender of it.
-func (g Gate) Incoming(from geo.Address, needs []byte) error {
+func (g ReplicationGate) Incoming(from geo.Address, needs []byte) error {
 	rec, _ := g.registry.cached(g.subject)
 	rec.topic = g.subject
 	current := g.registry.viewOf(rec).current

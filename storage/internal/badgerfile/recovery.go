@@ -244,8 +244,8 @@ func CommitBase(dir string) (uint64, error) {
 	return binary.BigEndian.Uint64(nonce[:])>>2 + 1, errors.Join(err, file.Close())
 }
 
-// stray is an intact record beyond a bad record. at is the bytes logged before it, and committedAt those before its commit.
-type stray struct {
+// recordAfterDamage is an intact record beyond a bad record. at is the bytes logged before it, and committedAt those before its commit.
+type recordAfterDamage struct {
 	pointer
 	at, committedAt int64
 }
@@ -272,7 +272,7 @@ func recordsPastDamage(dir string, index []pointer) (records []pointer, logged i
 }
 
 // findStrays also returns the bytes logged up to the end of the index.
-func findStrays(dir string, index []pointer) (strays []stray, gap int64, err error) {
+func findStrays(dir string, index []pointer) (strays []recordAfterDamage, gap int64, err error) {
 	base, err := CommitBase(dir)
 	if errors.Is(err, os.ErrNotExist) || errors.Is(err, io.EOF) {
 		return nil, 0, nil
@@ -295,8 +295,8 @@ func findStrays(dir string, index []pointer) (strays []stray, gap int64, err err
 			from = int64(last.offset) + int64(last.length)
 			gap = before + from
 		}
-		asStray := func(key []byte, offset int64) (s stray, genuine bool) {
-			s = stray{pointer: pointer{key: [loggedKeySize]byte(key), file: file, offset: uint32(offset)}, at: before + offset}
+		asStray := func(key []byte, offset int64) (s recordAfterDamage, genuine bool) {
+			s = recordAfterDamage{pointer: pointer{key: [loggedKeySize]byte(key), file: file, offset: uint32(offset)}, at: before + offset}
 			s.committedAt = int64(s.commit() - base)
 			return s, s.committedAt >= 0 && s.committedAt <= s.at && s.at-s.committedAt < maxCommitLogged
 		}

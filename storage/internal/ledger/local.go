@@ -175,8 +175,8 @@ const (
 
 var startsFormat = stored.Format{Name: "count of a bookie's starts", Version: 1}
 
-// starts is written after the bookie's identity file, so it is ahead of that only if the file is an older copy.
-type starts struct {
+// startCount is written after the bookie's identity file, so it is ahead of that only if the file is an older copy.
+type startCount struct {
 	Bookie bookie.ID `json:"bookie"`
 	Count  int64     `json:"count"`
 }
@@ -191,7 +191,7 @@ type restoredDisk struct {
 // countStart has an identity doubt every ledger up to newest, if its disk has been put back from a copy. The node's
 // heartbeat tells that of the whole folder. The bookie's own count tells it of a disk that is mounted there.
 func (i *identity) countStart(ctx context.Context, node *cluster.Node, path string, newest int64) error {
-	var known starts
+	var known startCount
 	key := startsPrefix + node.Self().Name
 	_, err := node.Store().Read(ctx, key, startsFormat, &known)
 	if err != nil {
@@ -206,7 +206,7 @@ func (i *identity) countStart(ctx context.Context, node *cluster.Node, path stri
 	i.Starts++
 	// A bookie must start on a full disk. It is then judged in the same way at its next start.
 	if identityFormat.WriteFile(path, i) == nil {
-		record := cluster.Record{Key: key, Value: startsFormat.Marshal(starts{Bookie: i.Bookie, Count: i.Starts})}
+		record := cluster.Record{Key: key, Value: startsFormat.Marshal(startCount{Bookie: i.Bookie, Count: i.Starts})}
 		_, err = node.Store().Commit(ctx, cluster.Change{Puts: []cluster.Record{record}})
 	}
 	return err
