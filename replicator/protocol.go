@@ -46,6 +46,8 @@ type protocol struct {
 	// self is the log's current origin. readOrigin sets it.
 	self   storage.Origin
 	origin originCheck
+	// catchUp is nil unless this region has been the only writer.
+	catchUp *catchUp
 	// localList is the replication list that this region has set for itself alone, if any.
 	localList []string
 	streams   []*peerStream

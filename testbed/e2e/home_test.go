@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"crypto/rand"
 	"encoding/json"
 	"fmt"
 	"net/http"
@@ -194,4 +195,36 @@ func TestHomeOutlivesOneNodeButNotItsMetadata(t *testing.T) {
 	d.awaitHome(topic, eu, eu)
 	s.advance()
 	t.Log("longest wait for a receipt after the home lost its metadata:", time.Duration(s.longestPause.Load()))
+}
+
+// The third region's ack is enough for a receipt, so it may have messages that the new home lacks.
+func TestNewHomeStoresWhatTheThirdRegionHoldsBeforeNewMessages(t *testing.T) {
+	t.Parallel()
+	const topic = movedNamespace + "/orders"
+	d := up(t, "--bandwidth", "1Mbit")
+	d.in(west).adminCommand("namespaces set-remote-acks " + movedNamespace + " --regions 1")
+	d.in(west).adminCommand("namespaces set-auto-failover " + movedNamespace + " --regions us-west,eu-central --after 2s")
+	d.awaitHome(topic, west, regions...)
+	d.in(west).subscribe(topic).Close()
+	producer := d.everyRegion().producer(pulsar.ProducerOptions{Topic: topic, Name: "app", SendTimeout: -1, DisableBatching: true})
+	send := func(key string, size int) {
+		t.Helper()
+		payload := make([]byte, size)
+		rand.Read(payload) // so that the link cannot compress it
+		_, err := producer.Send(deadline(t), &pulsar.ProducerMessage{Key: key, Payload: payload})
+		check(t, err)
+	}
+	send("first", 1)
+	eventually(t, func() error { return equal("subscriptions in the standby", len(d.in(eu).stats(topic).Subscriptions), 1) })
+
+	d.fault("cut", west, eu)
+	send("slow to relay", 600_000)
+	d.fault("kill", west)
+	send("last", 1)
+	consumer := d.in(eu).subscribe(topic)
+	for _, key := range []string{"first", "slow to relay", "last"} {
+		message, err := consumer.Receive(deadline(t))
+		check(t, err)
+		check(t, equal("the next key", message.Key(), key))
+	}
 }

@@ -44,7 +44,7 @@ func (s *Producers) Add(ctx context.Context, o ProducerOptions) (*Producer, erro
 	if err := s.log.Writable(); err != nil {
 		return nil, errcode.Unavailable.Errorf("topic %s takes no messages for now: %v", s.name, err)
 	}
-	if err := s.replica.AwaitOrigin(ctx); err != nil {
+	if err := s.awaitPeers(ctx); err != nil {
 		return nil, errcode.Unavailable.Errorf("topic %s takes no messages yet: %v", s.name, err)
 	}
 	p := &Producer{ProducerOptions: o, set: s, appender: s.log.NewAppender()}
@@ -81,6 +81,16 @@ func (s *Producers) Add(ctx context.Context, o ProducerOptions) (*Producer, erro
 		}
 	}
 	return p, nil
+}
+
+// awaitPeers returns once a new message can overtake none that another region has for this one.
+func (s *Producers) awaitPeers(ctx context.Context) error {
+	if f := s.rules.Load().Failover; f.Automatic && f.Refusal(s.name) == nil {
+		if err := s.replica.AwaitCatchUp(ctx, f.Lease); err != nil {
+			return err
+		}
+	}
+	return s.replica.AwaitOrigin(ctx)
 }
 
 // register adds p, or returns the producer that is in its way.
