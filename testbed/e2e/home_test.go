@@ -215,7 +215,9 @@ func TestNewHomeStoresWhatTheThirdRegionHoldsBeforeNewMessages(t *testing.T) {
 		check(t, err)
 	}
 	send("first", 1)
-	eventually(t, func() error { return equal("subscriptions in the standby", len(d.in(eu).stats(topic).Subscriptions), 1) })
+	eventually(t, func() error {
+		return equal("subscriptions in the standby", len(d.in(eu).stats(topic).Subscriptions), 1)
+	})
 
 	d.fault("cut", west, eu)
 	send("slow to relay", 600_000)

@@ -144,7 +144,8 @@ func TestStalledLargeFrameMakesWayForAnother(t *testing.T) {
 		stream := wire.AppendFrame(nil, pb.Kind_SEND, &pb.Send{}, make([]byte, 3*mib))
 		upload := func(size int) (*conn, chan error) {
 			c, theirs := connect(t, s)
-			own := s.connected()[slices.IndexFunc(s.connected(), func(other *client) bool { return other.conn == c })]
+			clients := s.connected()
+			own := clients[slices.IndexFunc(clients, func(other *client) bool { return other.conn == c })]
 			frames, read := wire.NewReader(c, 4*mib), make(chan error, 1)
 			frames.Admit, c.connected = own.admitLargeFrame, true
 			go func() { _, _ = theirs.Write(stream[:size]) }()
