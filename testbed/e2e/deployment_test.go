@@ -8,7 +8,11 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
+	"slices"
+	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -17,6 +21,7 @@ import (
 	"github.com/apache/pulsar-client-go/pulsaradmin"
 	"github.com/apache/pulsar-client-go/pulsaradmin/pkg/utils"
 	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/geminga-mq/geminga/testbed"
 )
@@ -49,9 +54,38 @@ func up(t testing.TB, args ...string) *deployment {
 	return upWith(t, nil, args...)
 }
 
+// nodeSlots keeps the tests that run at once from starting so many nodes that they starve each other of their leases.
+var (
+	maxNodes  = int64(8 * runtime.GOMAXPROCS(0))
+	nodeSlots = semaphore.NewWeighted(maxNodes)
+	holders   sync.Map // the tests that hold slots, which would wait for themselves if they asked again
+)
+
+func reserveNodes(t testing.TB, args []string) {
+	test, _, _ := strings.Cut(t.Name(), "/")
+	if _, holds := holders.LoadOrStore(test, true); holds {
+		return
+	}
+	nodes := int64(len(regions))
+	if i := slices.Index(args, "--regions"); i >= 0 {
+		nodes = int64(strings.Count(args[i+1], ",") + 1)
+	}
+	if i := slices.Index(args, "--nodes"); i >= 0 {
+		each, _ := strconv.ParseInt(args[i+1], 10, 64) // up refuses what is no number
+		nodes = min(nodes*each, maxNodes)
+	}
+	check(t, nodeSlots.Acquire(t.Context(), nodes))
+	t.Cleanup(func() {
+		holders.Delete(test)
+		nodeSlots.Release(nodes)
+	})
+}
+
 // upWith is up with settings for the nodes, as variables.
 func upWith(t testing.TB, variables []string, args ...string) *deployment {
 	t.Helper()
+	skipIfShort(t)
+	reserveNodes(t, args)
 	dir := t.TempDir()
 	cmd := geminga(t, append([]string{"up", "--dir", dir, "--base-port", "0"}, args...)...)
 	cmd.Env = append(os.Environ(), variables...)

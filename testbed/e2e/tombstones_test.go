@@ -59,7 +59,7 @@ func TestTheRecordsOfDeletesGoOnceEveryRegionHasHeard(t *testing.T) {
 		check(t, cmp.Or(namespaces.CreateNamespace(name), namespaces.SetNamespaceReplicationClusters(name, regions)))
 		topics = append(topics, name+"/x")
 	}
-	before[west] += 9
+	before[west] += 9 + count // the audit has a record of each of these calls and of each delete, up to its own bound
 	for i := range count {
 		topics = append(topics, fmt.Sprint("public/global/deleted-", i))
 	}
