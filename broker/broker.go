@@ -44,6 +44,7 @@ import (
 	"github.com/geminga-mq/geminga/internal/memory"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/probes"
+	"github.com/geminga-mq/geminga/internal/prom"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/replicator"
 	"github.com/geminga-mq/geminga/storage"
@@ -242,7 +243,9 @@ func (s *Server) startFrontends(o Options, p registry.Options, topicMetrics *sta
 	})
 	labelled := prometheus.WrapRegistererWith(prometheus.Labels{"cluster": o.Node.Region()}, o.Metrics)
 	placement := isolation.Check{Node: o.Node, Storage: o.Storage, Catalog: o.Catalog}
-	for _, c := range append(s.pulsar.Collectors(), placement, status.IssuerCollector(o.Catalog), shareCollector(o.Shares), moves, p.Losses) {
+	refusals := prom.Gauge("geminga_refusing_producers", "Namespaces, and topics of this node, that refuse producers because remoteAcks exceeds their peers, or because they are kept after a delete.",
+		func() int { return len(s.topics.Refusals()) })
+	for _, c := range append(s.pulsar.Collectors(), placement, refusals, status.IssuerCollector(o.Catalog), shareCollector(o.Shares), moves, p.Losses) {
 		labelled.MustRegister(c)
 		s.above.add(func() { labelled.Unregister(c) })
 	}

@@ -86,7 +86,7 @@ func TestLimitsOfANodeHoldWithoutAPolicy(t *testing.T) {
 	_, err := r.client.CreateProducer(pulsar.ProducerOptions{Topic: "another"})
 	refused(t, err, "limit of 1 topics (broker.maxTopics)")
 	_, err = r.client.Subscribe(pulsar.ConsumerOptions{Topic: "t", SubscriptionName: "another"})
-	refused(t, err, "limit of 1 subscriptions (broker.maxSubscriptionsPerTopic)")
+	refused(t, err, "limit of 1 subscription (broker.maxSubscriptionsPerTopic)")
 
 	c.produce("t", "p")
 	watch := &pb.Watch{Namespace: new("public/default"), Pattern: new(".*"), Watcher: one, Request: one}

@@ -66,6 +66,13 @@ groups:
         annotations:
           summary: "The tokens of {{ $value }} tenants are refused in {{ $labels.cluster }}."
           action: "`geminga status` names them. Set each one's issuer again, with an audience beside jwksUrl."
+      - alert: GemingaProducersRefused
+        expr: max by (cluster) (geminga_refusing_producers) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "A namespace or topic of {{ $labels.cluster }} refuses every producer."
+          action: "`geminga status` names it. Lower remoteAcks or add a peer. If the topic is kept after a delete, consume it and delete it."
       - alert: GemingaUpgradeNotFinalized
         expr: max by (cluster) (geminga_node_max_version) > max by (cluster) (geminga_region_version)
         for: 7d

@@ -293,9 +293,5 @@ func (l *rateLimit) pauseAfter(entries []storage.Entry) ratePause {
 }
 
 func (p ratePause) wait(ctx context.Context) {
-	select {
-	case <-time.After(time.Until(p.until)):
-	case <-p.replaced:
-	case <-ctx.Done():
-	}
+	tasks.AwaitAtMost(ctx, p.replaced, time.Until(p.until))
 }

@@ -210,7 +210,8 @@ func (s *Service) route(frame *inboundFrame) {
 		frame.refuse(fmt.Errorf("region %s has been retired", frame.region))
 		return
 	}
-	if t := s.attached(frame.topic); t != nil {
+	// For another generation, the lookup says why: the topic may be kept here after a delete.
+	if t := s.attached(frame.topic); t != nil && t.log.Generation() == frame.generation {
 		frame.handle(t)
 		return
 	}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/words"
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
 	"github.com/geminga-mq/geminga/storage/internal/volume"
 )
@@ -300,7 +301,7 @@ func (s *Service) RemoveBookie(ctx context.Context, node string) error {
 		return err
 	}
 	if count := bookies[node].Ledgers; count > 0 {
-		return fmt.Errorf("%w: it is a member of %d ledgers; drain it first", ErrBookieNeeded, count)
+		return fmt.Errorf("%w: it is a member of %s; drain it first", ErrBookieNeeded, words.Plural(count, "ledger", "ledgers"))
 	}
 	return s.bookieWatcher.Remove(ctx, node)
 }

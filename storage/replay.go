@@ -9,6 +9,7 @@ import (
 
 	"github.com/RoaringBitmap/roaring/v2/roaring64"
 
+	"github.com/geminga-mq/geminga/internal/words"
 	"github.com/geminga-mq/geminga/storage/internal/ledger"
 )
 
@@ -88,7 +89,7 @@ func (r *replay) begin(ctx context.Context) error {
 			return err
 		}
 	}
-	return l.Losses.addNotice(ctx, fmt.Sprintf("the end of ledger %d is lost, so it may have had messages after its first %d entries", last.Ledger, last.Entries))
+	return l.Losses.addNotice(ctx, fmt.Sprintf("the end of ledger %d is lost, so it may have had messages after its first %s", last.Ledger, words.Plural(last.Entries, "entry", "entries")))
 }
 
 func (r *replay) segment(ctx context.Context, s *Segment) error {

@@ -14,6 +14,14 @@ func Plural[N int | int64](count N, one, many string) string {
 	return fmt.Sprint(count, " ", many)
 }
 
+// Abridged keeps the first sentences, and counts the others in one of the format rest.
+func Abridged(sentences []string, limit int, rest string) []string {
+	if len(sentences) <= limit {
+		return sentences
+	}
+	return append(sentences[:limit], fmt.Sprintf(rest, len(sentences)-limit))
+}
+
 // Age gives milliseconds as a duration, in whole seconds once it is long.
 func Age(millis int64) string {
 	age := time.Duration(millis) * time.Millisecond

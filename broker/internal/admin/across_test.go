@@ -103,7 +103,7 @@ func TestADeleteWithoutForceAsksTheOtherRegions(t *testing.T) {
 	b.awaitCopied("split-partition-1")
 	b.say("acme/spare/own", "only here")
 
-	a.expect("DELETE "+orders, "", http.StatusPreconditionFailed, "in region b, topic persistent://acme/shop/orders has 1 producers")
+	a.expect("DELETE "+orders, "", http.StatusPreconditionFailed, "in region b, topic persistent://acme/shop/orders has 1 producer and 0 consumers: close them, or use --force")
 	a.expect("DELETE "+split+"/partitions", "", http.StatusPreconditionFailed, "in region b, topic persistent://acme/shop/split-partition-1")
 	a.expect("DELETE "+spare, "", http.StatusConflict, "in region b, namespace acme/spare still has topics")
 	a.holds(ordersTopic, "hello")

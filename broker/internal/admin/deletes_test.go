@@ -99,7 +99,7 @@ func TestARegionKeepsWhatADeleteHadNotSeen(t *testing.T) {
 
 	// The topic's next generation waits until b lets the last one go, which deletes nothing else.
 	a.say(ordersTopic, "new")
-	a.await("GET "+orders+"/stats", http.StatusOK, "has been deleted in one of the two regions")
+	a.await("GET "+orders+"/stats", http.StatusOK, "b keeps it for reading only")
 	b.do("PUT "+orders+"/unload", "")
 	b.holds(ordersTopic, "seen", "unseen")
 	b.do("DELETE "+orders, "")

@@ -172,17 +172,17 @@ func (h *topicHandlers) grow(r *request, t ops.Topic) (any, error) {
 
 func (h *topicHandlers) terminate(r *request, t ops.Topic) (any, error) {
 	if t.Partitions > 0 {
-		return nil, errcode.NotAllowed.Errorf("topic %s is partitioned: use terminate/partitions", t.Name)
+		return nil, errcode.NotAllowed.Errorf("topic %s is partitioned: use partitioned-terminate (POST .../terminate/partitions)", t.Name)
 	}
-	last, err := h.topics.Terminate(r.ctx, r.caller, t)
+	last, err := h.topics.Terminate(r.ctx, r.caller, t, r.caller.Forwarded && r.boolQuery("allPartitions"))
 	return h.clientMessageID(r, last[0], err)
 }
 
 func (h *topicHandlers) terminatePartitions(r *request, t ops.Topic) (any, error) {
 	if t.Partitions == 0 {
-		return nil, errcode.NotAllowed.Errorf("topic %s has no partitions: use terminate", t.Name)
+		return nil, errcode.NotAllowed.Errorf("topic %s has no partitions: use terminate (POST .../terminate)", t.Name)
 	}
-	last, err := h.topics.Terminate(r.ctx, r.caller, t)
+	last, err := h.topics.Terminate(r.ctx, r.caller, t, true)
 	byIndex := map[int]topic.MessageID{}
 	for i, id := range last {
 		byIndex[i], err = h.clientMessageID(r, id, err)

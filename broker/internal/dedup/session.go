@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/sequence"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/wire"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -265,11 +266,7 @@ func StoreResets(ctx context.Context, log *storage.Log, resets ...storage.Entry)
 		appender.Append(reset, func(_ storage.Position, err error) { outcomes <- err })
 	}
 	for i := 0; i < len(resets) && err == nil; i++ {
-		select {
-		case err = <-outcomes:
-		case <-ctx.Done():
-			err = ctx.Err()
-		}
+		err = tasks.AwaitOutcome(ctx, outcomes)
 	}
 	return err
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/rules"
+	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
@@ -201,10 +202,10 @@ func (d *Directory) Stored(ctx context.Context, namespace string) ([]names.Topic
 // partitionsProperty is how many partitions the topic had when a partition's log was first served.
 const partitionsProperty = "partitions"
 
-// InheritSubscriptions gives a partition that was added to its topic the first one's subscriptions, before
-// it takes any message. They would otherwise miss what arrives before their consumers notice it. The
-// property is set last, so a load that stops half way is finished by the next.
-func (d *Directory) InheritSubscriptions(ctx context.Context, name names.Topic, log *storage.Log) error {
+// Inherit gives a partition that was added to its topic the first one's subscriptions, before it takes any message.
+// They would otherwise miss what arrives before their consumers notice it. It also passes on the topic's termination,
+// since another region may add partitions. The property is set last, so a load that stops half way is finished by the next.
+func (d *Directory) Inherit(ctx context.Context, name names.Topic, log *storage.Log) error {
 	parent, index := name.Partition()
 	if index < 0 || !name.Persistent || log.Properties.Get(partitionsProperty) != "" {
 		return nil
@@ -218,7 +219,30 @@ func (d *Directory) InheritSubscriptions(ctx context.Context, name names.Topic, 
 			return err
 		}
 	}
+	terminated, err := d.IsTerminated(ctx, parent)
+	if terminated {
+		err = log.Properties.Set(ctx, topic.TerminatedProperty, topic.WithAllPartitions)
+	}
+	if err != nil {
+		return err
+	}
 	return log.Properties.Set(ctx, partitionsProperty, strconv.Itoa(d.catalog.Partitions.Count(parent)))
+}
+
+// IsTerminated reports whether this region has terminated a partitioned topic as a whole.
+func (d *Directory) IsTerminated(ctx context.Context, name names.Topic) (bool, error) {
+	first, err := d.firstPartition(ctx, name)
+	return first.Properties[topic.TerminatedProperty] == topic.WithAllPartitions, err
+}
+
+// firstPartition is empty if that has no log, or only one that is kept after a delete.
+func (d *Directory) firstPartition(ctx context.Context, name names.Topic) (storage.LogMetadata, error) {
+	name = name.WithPartition(0)
+	first, err := d.storage.LogMetadata(ctx, name.LogName())
+	if errors.Is(err, storage.ErrNoLog) || err == nil && isDeletedLog(d.catalog.Deletes.Generations(name), first) {
+		return storage.LogMetadata{}, nil
+	}
+	return first, err
 }
 
 // InheritedSubscriptions returns the subscriptions that a topic would be given if it were made now.
@@ -227,14 +251,10 @@ func (d *Directory) InheritedSubscriptions(ctx context.Context, name names.Topic
 	if index <= 0 || !name.Persistent {
 		return nil, nil
 	}
-	first, err := d.storage.LogMetadata(ctx, parent.WithPartition(0).LogName())
-	if err != nil && !errors.Is(err, storage.ErrNoLog) {
-		return nil, err
-	}
+	first, err := d.firstPartition(ctx, parent)
 	// A subscription that is missing from a partition as old as the first was not meant for it.
-	had, _ := strconv.Atoi(first.Properties[partitionsProperty])
-	if index < had || isDeletedLog(d.catalog.Deletes.Generations(parent.WithPartition(0)), first) {
-		return nil, nil
+	if had, _ := strconv.Atoi(first.Properties[partitionsProperty]); err != nil || index < had {
+		return nil, err
 	}
 	return first.Cursors, nil
 }

@@ -244,9 +244,9 @@ func (p preflight) checkReceipts() adminapi.Check {
 		stalled := len(t.Reachable) < t.RemoteAcks
 		switch {
 		case stalled && t.Unconfirmed:
-			f.fail("%s has messages that wait for the %d regions of policy remoteAcks: mend a peer, or lower the policy", name, t.RemoteAcks)
+			f.fail("%s has messages that wait for the %s of policy remoteAcks: mend a peer, or lower the policy", name, words.Plural(t.RemoteAcks, "region", "regions"))
 		case !stalled && len(there.Reachable) < there.RemoteAcks:
-			f.fail("%s would get no receipts in %s, which reaches %d of the %d regions of policy remoteAcks", name, p.To, len(there.Reachable), there.RemoteAcks)
+			f.fail("%s would get no receipts in %s, which reaches %d of the %s of policy remoteAcks", name, p.To, len(there.Reachable), words.Plural(there.RemoteAcks, "region", "regions"))
 		case needsRegionForReceipts(there, p.From):
 			f.warn("under policy remoteAcks, %s gives receipts only while %s is up", p.To, p.From)
 		}

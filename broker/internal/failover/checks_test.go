@@ -46,7 +46,7 @@ func TestEachCheckFindsItsFault(t *testing.T) {
 		{"receipts", adminapi.Failed, "lower the policy", func(p pair) { p.here.RemoteAcks, p.here.Unconfirmed = 1, true }},
 		{"receipts", adminapi.Failed, "reaches 1 of the 2", func(p pair) { p.there.RemoteAcks, p.there.Reachable = 2, []string{"a"} }},
 		{"receipts", adminapi.Warning, "only while a is up", func(p pair) { p.there.RemoteAcks, p.there.Reachable = 1, []string{"a"} }},
-		{"quotas", adminapi.Failed, "takes 1 producers, and would have 2", func(p pair) {
+		{"quotas", adminapi.Failed, "takes 1 producer, and would have 2", func(p pair) {
 			p.there.Limits.Producers, p.there.Clients = 1, []attachedClient{{Producer: "native"}}
 		}},
 	} {

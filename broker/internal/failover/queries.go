@@ -104,7 +104,7 @@ func (a regionState) describeLag(peer string) string {
 		case t.Waiting != "":
 			return fmt.Sprintf("%s is not copied: %s", name, t.Waiting)
 		case t.Unconfirmed && t.Backlog == 0:
-			return fmt.Sprintf("%s has messages that fewer than the %d regions of policy remoteAcks hold", name, t.RemoteAcks)
+			return fmt.Sprintf("%s has messages that fewer than the %s of policy remoteAcks hold", name, words.Plural(t.RemoteAcks, "region", "regions"))
 		default:
 			return fmt.Sprintf("%s has yet to get %s, and the last acks of %s", peer, words.Plural(a.backlog(), "entry", "entries"), name)
 		}

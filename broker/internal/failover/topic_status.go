@@ -14,6 +14,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/words"
 	"github.com/geminga-mq/geminga/replicator"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -101,11 +102,11 @@ func (r clientLimits) Exceeded(clients []attachedClient) string {
 	}
 	switch producers := counts[""]; {
 	case rules.LimitReached(producers-1, r.Producers):
-		return fmt.Sprintf("takes %d producers, and would have %d", r.Producers, producers)
+		return fmt.Sprintf("takes %s, and would have %d", words.Plural(r.Producers, "producer", "producers"), producers)
 	case rules.LimitReached(len(clients)-producers-1, r.Consumers):
-		return fmt.Sprintf("takes %d consumers, and would have %d", r.Consumers, len(clients)-producers)
+		return fmt.Sprintf("takes %s, and would have %d", words.Plural(r.Consumers, "consumer", "consumers"), len(clients)-producers)
 	case rules.LimitReached(most-1, r.PerSubscription):
-		return fmt.Sprintf("takes %d consumers on a subscription, and would have %d", r.PerSubscription, most)
+		return fmt.Sprintf("takes %s on a subscription, and would have %d", words.Plural(r.PerSubscription, "consumer", "consumers"), most)
 	}
 	return ""
 }

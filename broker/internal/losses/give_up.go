@@ -13,6 +13,7 @@ import (
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/words"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -96,7 +97,7 @@ func (s *Service) GiveUp(ctx context.Context, name names.Topic, force bool, most
 	case err != nil:
 		return adminapi.LossReport{}, err
 	case e.Entries > most:
-		return adminapi.LossReport{}, fmt.Errorf("%w, because %d entries of %s have no sound copy by now: look again", adminapi.ErrNotGivenUp, e.Entries, name)
+		return adminapi.LossReport{}, fmt.Errorf("%w, because there is no sound copy of %s of %s by now: look again", adminapi.ErrNotGivenUp, words.Plural(e.Entries, "entry", "entries"), name)
 	case !force && e.Refusal() != nil:
 		return adminapi.LossReport{}, e.Refusal()
 	}

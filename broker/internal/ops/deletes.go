@@ -7,12 +7,14 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
 	"github.com/geminga-mq/geminga/broker/internal/adminrpc"
 	"github.com/geminga-mq/geminga/broker/internal/events"
 	"github.com/geminga-mq/geminga/broker/internal/stats"
+	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/geo"
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/errcode"
@@ -33,7 +35,7 @@ type Deletes struct {
 // namespace that it no longer serves, and this is how an admin removes them.
 func (o *Deletes) Topic(ctx context.Context, caller adminrpc.Caller, name names.Topic, force bool) (pending []string, _ error) {
 	if err := o.reader.Require(ctx, name); errcode.Of(err) == errcode.NotFound && o.Catalog.Partitions.Count(name) > 0 {
-		return nil, errcode.Conflict.Errorf("topic %s is partitioned: delete it through its partitions route", name)
+		return nil, errcode.Conflict.Errorf("topic %s is partitioned: use delete-partitioned-topic (DELETE .../partitions)", name)
 	} else if err != nil {
 		return nil, err
 	}
@@ -99,24 +101,20 @@ func (o *Deletes) PartitionedTopic(ctx context.Context, caller adminrpc.Caller, 
 	return o.probe.await(ctx, caller, t.Name, peers), nil
 }
 
-func clientsOf(found stats.Topic) int {
-	clients := len(found.Publishers)
+func checkNoClients(name names.Topic, found stats.Topic) error {
+	consumers := 0
 	for _, subscription := range found.Subscriptions {
-		clients += len(subscription.Consumers)
+		consumers += len(subscription.Consumers)
 	}
-	return clients
+	return topic.CheckNoClients(name, len(found.Publishers), consumers)
 }
 
 func checkUnused(name names.Topic, found stats.Topic) error {
-	if clients := clientsOf(found); clients > 0 {
-		return errcode.Busy.Errorf("topic %s has %d producers and consumers: close them, or use force=true", name, clients)
-	}
+	err := checkNoClients(name, found)
 	for region, peer := range found.Replication {
-		if peer.ReplicationBacklog > 0 {
-			return errcode.Busy.Errorf("topic %s has %d entries that region %s has yet to get: wait, or use force=true", name, peer.ReplicationBacklog, region)
-		}
+		err = cmp.Or(err, topic.CheckNoBacklog(name, region, peer.ReplicationBacklog))
 	}
-	return nil
+	return err
 }
 
 // Namespace deletes a namespace that has no topics, or with force, its topics too.
@@ -155,7 +153,7 @@ func (o *Deletes) deleteEmptyNamespace(ctx context.Context, caller adminrpc.Call
 		return err
 	}
 	if len(topics) > 0 {
-		return errcode.Conflict.Errorf("namespace %s still has topics, such as %s: delete them first, or use force=true", name, topics[0])
+		return errcode.Conflict.Errorf("namespace %s still has topics, such as %s: delete them first"+topic.OrForce, name, topics[0])
 	}
 	if err := o.checkPeers(ctx, caller, o.Catalog.Namespaces.OtherServingRegions(name), names.Topic{Persistent: true, Namespace: name}, errcode.Conflict); err != nil {
 		return err
@@ -218,7 +216,7 @@ func (o *Deletes) clearPreviousGeneration(ctx context.Context, caller adminrpc.C
 	}
 	if len(left) > 0 {
 		return errcode.Conflict.Errorf("region %s still holds topics of a deleted namespace %s, such as %s: "+
-			"to drop them, delete it here with force=true first; to read them, create it through another region", o.Links.Self().Region, name, left[0])
+			"to drop them, delete it here with --force (force=true) first; to read them, create it through another region", o.Links.Self().Region, name, left[0])
 	}
 	return o.removeNamespaceState(ctx, caller, name)
 }
@@ -256,9 +254,9 @@ func (o *Deletes) checkPeers(ctx context.Context, caller adminrpc.Caller, region
 		switch {
 		case errors.Is(err, geo.ErrNoAnswer) && !o.Links.Up(region):
 		case err != nil:
-			return fmt.Errorf("region %s cannot tell whether it uses this: %v: try again, or use force=true", region, err)
+			return fmt.Errorf("region %s cannot tell whether it uses this: %v: try again"+topic.OrForce, region, err)
 		case reason != "":
-			return inUse.Errorf("in region %s, %s, or use force=true", region, reason)
+			return inUse.Errorf("in region %s, %s"+topic.OrForce, region, reason)
 		}
 		return nil
 	})
@@ -280,8 +278,8 @@ func (o *Deletes) reasonToKeep(ctx context.Context, check deleteCheck) (string, 
 			return "", err
 		}
 		found, err := o.reader.Stats(ctx, adminrpc.Caller{Identity: auth.Identity{Superuser: true}}, name)
-		if clients := clientsOf(found); clients > 0 {
-			return fmt.Sprintf("topic %s has %d producers and consumers: close them", name, clients), nil
+		if busy := checkNoClients(name, found); busy != nil {
+			return strings.TrimSuffix(busy.Error(), topic.OrForce), nil // the region that asked adds that
 		}
 		// It has gone meanwhile, or is not served here.
 		return "", errcode.Ignore(errcode.NotFound, errcode.Ignore(errcode.NotAllowed, err))

@@ -49,7 +49,7 @@ func (o *Subscriptions) Delete(ctx context.Context, caller adminrpc.Caller, s Su
 		// A refusal must not come after some partitions have dropped their backlog.
 		err := o.reader.checkStats(ctx, caller, s.Topic, func(name names.Topic, found stats.Topic) error {
 			if len(found.Subscriptions[s.Name].Consumers) > 0 {
-				return errcode.Busy.Errorf("subscription %q of %s has consumers: close them, or use force=true", s.Name, name)
+				return errcode.Busy.Errorf("subscription %q of %s has consumers: close them"+topic.OrForce, s.Name, name)
 			}
 			return nil
 		})

@@ -15,6 +15,7 @@ import (
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/version"
+	"github.com/geminga-mq/geminga/internal/words"
 )
 
 // Topics creates topics, adds partitions to them, and acts on all of a topic's logs.
@@ -66,6 +67,11 @@ func (o *Topics) Grow(ctx context.Context, caller adminrpc.Caller, t Topic, coun
 		return err
 	}
 	had := t.Partitions
+	if terminated, err := o.Directory.IsTerminated(ctx, t.Name); err != nil {
+		return err
+	} else if terminated && count > had {
+		return errcode.NotAllowed.Errorf("topic %s has been terminated, so it takes no more partitions", t.Name)
+	}
 	grow := func() error { return o.Catalog.Partitions.Grow(ctx, t.Name, count) }
 	if err := o.Topics.WithTopicLimit(ctx, t.Name.Namespace, count-had, grow); err != nil {
 		return err
@@ -113,10 +119,12 @@ func (o *Topics) Unload(ctx context.Context, caller adminrpc.Caller, t Topic) er
 	})
 }
 
-// Terminate makes a topic take no more messages, and returns the id of the last in each of its logs.
-func (o *Topics) Terminate(ctx context.Context, caller adminrpc.Caller, t Topic) ([]topic.MessageID, error) {
+// Terminate makes a topic take no more messages, and returns the id of the last in each of its logs. AllPartitions
+// says that the call is for a whole partitioned topic, or is a part of one that is.
+func (o *Topics) Terminate(ctx context.Context, caller adminrpc.Caller, t Topic, allPartitions bool) ([]topic.MessageID, error) {
+	c := call(TerminateRoute).withQuery("allPartitions=%t", allPartitions)
 	return tasks.Map(t.Logs(), func(name names.Topic) (topic.MessageID, error) {
-		return withTopic(ctx, o.Options, caller, name, call(TerminateRoute), func(t *topic.Topic) (topic.MessageID, error) { return t.Terminate(ctx) })
+		return withTopic(ctx, o.Options, caller, name, c, func(t *topic.Topic) (topic.MessageID, error) { return t.Terminate(ctx, allPartitions) })
 	})
 }
 
@@ -164,7 +172,7 @@ func (o *Topics) GiveUpLostEntries(ctx context.Context, caller adminrpc.Caller, 
 			err = all.Refusal()
 		}
 		if err == nil && all.Entries > most {
-			err = fmt.Errorf("%w, because %d entries have no sound copy by now: look again", adminapi.ErrNotGivenUp, all.Entries)
+			err = fmt.Errorf("%w, because %s no sound copy by now: look again", adminapi.ErrNotGivenUp, words.Plural(all.Entries, "entry has", "entries have"))
 		}
 		if err != nil {
 			return none, err

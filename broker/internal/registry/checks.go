@@ -9,7 +9,9 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/topic"
 	"github.com/geminga-mq/geminga/cluster"
+	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/tasks"
+	"github.com/geminga-mq/geminga/internal/words"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -42,32 +44,55 @@ func (r *Registry) checkTopics(ctx context.Context, topics []*topic.Topic, now t
 }
 
 const (
-	shortagesMethod = "shortages"
+	problemsMethod = "shortages"
 	// evictionsShownFor is how long an eviction counts as a problem. A topic's stats keep it for good.
 	evictionsShownFor = time.Hour
+	maxRefusalsShown  = 10
 )
 
-// Shortages says, for every broker that answers, what it has dropped or holds up for lack of disk or memory.
-func (r *Registry) Shortages(ctx context.Context) []string {
+// Problems says, for every broker that answers, what it refuses, has dropped or holds up.
+func (r *Registry) Problems(ctx context.Context) []string {
 	// A broker that is silent shows as such in other ways, and an older one has nothing to tell.
 	others, _ := tasks.Map(r.Node.OtherBrokers(), func(m cluster.Member) (theirs []string, err error) {
-		reply, err := r.Node.Call(ctx, m.Name, shortagesMethod, nil)
+		reply, err := r.Node.Call(ctx, m.Name, problemsMethod, nil)
 		if err == nil {
 			err = json.Unmarshal(reply, &theirs)
 		}
 		return theirs, err
 	})
-	all := append(r.ownShortages(), slices.Concat(others...)...)
+	all := append(r.ownProblems(), slices.Concat(others...)...)
 	slices.Sort(all)
-	return all
+	return slices.Compact(all) // each broker names the same namespaces
 }
 
-func (r *Registry) answerShortages(context.Context, []byte) ([]byte, error) {
-	return json.Marshal(r.ownShortages())
+func (r *Registry) ownProblems() []string {
+	refusals := words.Abridged(r.Refusals(), maxRefusalsShown, "namespaces and topics that refuse producers: %d more")
+	return slices.Concat(refusals, r.diskShortages(time.Now()), r.memoryShortages())
 }
 
-func (r *Registry) ownShortages() []string {
-	return append(r.diskShortages(time.Now()), r.memoryShortages()...)
+// Refusals names the namespaces, and this node's topics, that take no producer until an operator acts.
+func (r *Registry) Refusals() (problems []string) {
+	const format = "%s %s refuses producers: policy remoteAcks is %d, and it has %s; lower the policy, or replicate it to more regions"
+	named := map[names.Namespace]bool{}
+	for _, tenant := range r.Catalog.Tenants.Names() {
+		for _, name := range r.Catalog.Namespaces.Names(tenant) {
+			n, _ := r.Catalog.Namespaces.Get(name)
+			needed, peers := r.Catalog.Defaults.Inherited(name).RemoteAcks, len(r.Catalog.Namespaces.PeersOf(name, nil, r.Node.Region()))
+			if needed != nil && *needed > peers && n.ServedIn(r.Node.Region()) {
+				named[name] = true
+				problems = append(problems, fmt.Sprintf(format, "namespace", name, *needed, words.Plural(peers, "peer", "peers")))
+			}
+		}
+	}
+	for _, handle := range r.openHandles(everyNamespace) {
+		if handle.deleteConflict != nil {
+			problems = append(problems, handle.deleteConflict.Reason)
+		} else if own := handle.topic.Load().Rules(); own.RemoteAcks > len(own.Peers) && !named[handle.name.Namespace] {
+			problems = append(problems, fmt.Sprintf(format, "topic", handle.name, own.RemoteAcks, words.Plural(len(own.Peers), "peer", "peers")))
+		}
+	}
+	slices.Sort(problems)
+	return problems
 }
 
 func (r *Registry) diskShortages(now time.Time) []string {
@@ -85,10 +110,10 @@ func (r *Registry) diskShortages(now time.Time) []string {
 	if count == 0 {
 		return nil
 	}
-	problem := fmt.Sprintf("a disk was nearly full %s ago, and topic %s, which had no subscription, has had its oldest %d entries evicted",
-		now.Sub(time.UnixMilli(evictions.Last)).Round(time.Second), latest.Name(), evictions.Entries)
+	problem := fmt.Sprintf("a disk was nearly full %s ago, and topic %s, which had no subscription, has had its oldest %s evicted",
+		now.Sub(time.UnixMilli(evictions.Last)).Round(time.Second), latest.Name(), words.Plural(evictions.Entries, "entry", "entries"))
 	if count > 1 {
-		problem += fmt.Sprintf("; so have %d more topics of node %s", count-1, r.Node.Self().Name)
+		problem += fmt.Sprintf("; the same holds for %s of node %s", words.Plural(count-1, "more topic", "more topics"), r.Node.Self().Name)
 	}
 	return []string{problem}
 }

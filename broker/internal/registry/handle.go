@@ -237,7 +237,7 @@ func (r *Registry) prepare(ctx context.Context, handle *topicHandle, logger *slo
 		if err != nil {
 			err = fmt.Errorf("its namespace's topic policies cannot be read yet: %w", err)
 		} else if handle.deleteConflict == nil {
-			err = r.Directory.InheritSubscriptions(ctx, handle.name, log)
+			err = r.Directory.Inherit(ctx, handle.name, log)
 		}
 	} else if err = r.Events.Announce(ctx, handle.name.Namespace, handle.generation, handle.lease.Guard); err == nil {
 		// Nothing is written to the policy log before the handle has its topic.

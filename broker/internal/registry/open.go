@@ -131,7 +131,7 @@ func (r *Registry) Replica(ctx context.Context, topicName, generation string, ow
 	// A region that has yet to hear of a delete must not make the topic again.
 	err = r.Directory.CheckWithRefresh(ctx, func() error {
 		if generation != r.Catalog.Deletes.Generations(name).Current.String() {
-			return errcode.Unavailable.Errorf("the topic has been deleted in one of the two regions, and the other has yet to act on it")
+			return errcode.Unavailable.Errorf("topic %s has been deleted in one of the two regions, and the other has yet to act on it", name)
 		}
 		return nil
 	})
@@ -149,6 +149,9 @@ func (r *Registry) Replica(ctx context.Context, topicName, generation string, ow
 	}
 	if err != nil {
 		return nil, "", err
+	}
+	if handle.deleteConflict != nil {
+		return nil, "", errcode.Unavailable.Errorf("%s", handle.deleteConflict.Reason)
 	}
 	return handle.topic.Load().Replica(), owner.Name, nil
 }

@@ -14,6 +14,7 @@ package registry
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"log/slog"
 	"slices"
 	"sync"
@@ -105,7 +106,9 @@ func Start(ctx context.Context, o Options) (*Registry, error) {
 	r.tasks.Every(interval, r.env.Tenants.Rebalance)
 	r.tasks.Every(interval, func(ctx context.Context) { r.checkTopics(ctx, r.env.ScanList.Round(), time.Now()) })
 
-	o.Node.Serve(shortagesMethod, r.tasks.Go, context.Canceled, r.answerShortages)
+	o.Node.Serve(problemsMethod, r.tasks.Go, context.Canceled, func(context.Context, []byte) ([]byte, error) {
+		return json.Marshal(r.ownProblems())
+	})
 	o.Events.Serve(eventsHost{r})
 	o.Leases.Watch(func(changed map[string]bool) {
 		r.resolveWhere(func(namespace names.Namespace) bool { return changed[namespace.String()] })

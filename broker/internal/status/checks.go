@@ -16,6 +16,7 @@ import (
 	"github.com/geminga-mq/geminga/cluster"
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/prom"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/version"
 	"github.com/geminga-mq/geminga/internal/words"
 	"github.com/geminga-mq/geminga/policy"
@@ -27,14 +28,6 @@ const maxProblemsPerKind, maxLosses = 10, 20
 
 func (s *Report) addProblem(format string, args ...any) {
 	s.Problems = append(s.Problems, fmt.Sprintf(format, args...))
-}
-
-// abridged keeps the first problems, and counts the others in a sentence of the format rest.
-func abridged(problems []string, limit int, rest string) []string {
-	if len(problems) <= limit {
-		return problems
-	}
-	return append(problems[:limit], fmt.Sprintf(rest, len(problems)-limit))
 }
 
 // evaluate adds the problems that the collected figures show, and sets Healthy.
@@ -111,7 +104,7 @@ func (s *Report) checkPeer(r adminapi.Region, maxLag time.Duration) {
 	}
 	// A consumer would not get these after a failover, and replication will not restore them.
 	if r.LostBacklog > 0 {
-		s.addProblem("%s has dropped %d entries that replicated subscriptions here have yet to ack: consume or skip them here before a failover", r.Name, r.LostBacklog)
+		s.addProblem("%s has dropped %s that replicated subscriptions here have yet to ack: consume or skip them here before a failover", r.Name, words.Plural(r.LostBacklog, "entry", "entries"))
 	}
 }
 
@@ -135,7 +128,7 @@ func (s *Report) checkMoves(summaries []adminapi.FailoverSummary) {
 	for _, summary := range summaries {
 		problems = append(problems, summary.Problems...)
 	}
-	s.Problems = append(s.Problems, abridged(problems, maxProblemsPerKind, "%d more problems concern the failover of namespaces")...)
+	s.Problems = append(s.Problems, words.Abridged(problems, maxProblemsPerKind, "problems with the failover of namespaces: %d more")...)
 }
 
 // addUpgradeNotice adds no problem: a region may stay unfinalized for as long as it wants a way back.
@@ -152,8 +145,8 @@ func (s *Report) checkPolicies(check isolation.Check) {
 	for _, shortfall := range check.Shortfalls() {
 		shortfalls = append(shortfalls, shortfall.Problem)
 	}
-	s.Problems = append(s.Problems, abridged(shortfalls, maxProblemsPerKind, "%d more namespaces lack a broker or bookies")...)
-	s.Problems = append(s.Problems, abridged(unusableIssuers(check.Catalog), maxProblemsPerKind, "the tokens of %d more tenants are refused")...)
+	s.Problems = append(s.Problems, words.Abridged(shortfalls, maxProblemsPerKind, "namespaces that lack a broker or bookies: %d more")...)
+	s.Problems = append(s.Problems, words.Abridged(unusableIssuers(check.Catalog), maxProblemsPerKind, "tenants whose tokens are refused: %d more")...)
 }
 
 func unusableIssuers(catalog *policy.Catalog) (problems []string) {
@@ -171,6 +164,15 @@ func IssuerCollector(catalog *policy.Catalog) prometheus.Collector {
 		func() int { return len(unusableIssuers(catalog)) })
 }
 
+// brokerProblems looks twice if it finds any. Policies and deletes arrive in steps, and a topic may refuse producers
+// between two of those.
+func (r *Reporter) brokerProblems(ctx context.Context) []string {
+	if found := r.Topics.Problems(ctx); len(found) == 0 || !tasks.Sleep(ctx, settleTime) {
+		return found
+	}
+	return r.Topics.Problems(ctx)
+}
+
 // lossProblems describes the region's lost entries, for its status.
 func (r *Reporter) lossProblems(ctx context.Context) (problems []string) {
 	lost, notices, err := r.Losses.Survey(ctx)
@@ -180,7 +182,7 @@ func (r *Reporter) lossProblems(ctx context.Context) (problems []string) {
 	for _, name := range slices.SortedFunc(maps.Keys(notices), func(a, b names.Topic) int { return cmp.Compare(a.String(), b.String()) }) {
 		problems = append(problems, fmt.Sprintf("topic %s: %s; %s clears this", name, strings.Join(notices[name], "; "), giveUpCommand(name.String())))
 	}
-	problems = abridged(problems, maxLosses, "%d more ledgers have entries with no sound copy; `geminga ledgers verify` lists them")
+	problems = words.Abridged(problems, maxLosses, "ledgers that have entries with no sound copy: %d more; `geminga ledgers verify` lists them")
 	if err != nil {
 		problems = append(problems, fmt.Sprintf("some ledgers may have lost entries, and could not be looked into: %v", err))
 	}

@@ -32,6 +32,7 @@ const (
 
 	linksSubject = "links"
 	linksTimeout = time.Second // a link that has just been cut still counts as up
+	settleTime   = time.Second
 )
 
 // Reporter reads the parts of a broker that know how its region is doing.
@@ -61,12 +62,12 @@ func (r *Reporter) Status(ctx context.Context, caller adminrpc.Caller, maxLag ti
 		})
 	}
 	var metadataErr error
-	var shortages, losses []string
+	var ofBrokers, losses []string
 	collect(linksTimeout, func(ctx context.Context) { s.RemoteLinks = r.remoteLinks(ctx) })
 	collect(MetadataTimeout, func(ctx context.Context) { s.Nodes, metadataErr = r.Nodes(ctx) })
 	collect(MetadataTimeout, func(ctx context.Context) { s.copies = r.Storage.Shortfall(ctx) })
 	collect(MetadataTimeout, func(ctx context.Context) { losses = r.lossProblems(ctx) })
-	collect(adminrpc.QueryTimeout, func(ctx context.Context) { shortages = r.Topics.Shortages(ctx) })
+	collect(adminrpc.QueryTimeout+settleTime, func(ctx context.Context) { ofBrokers = r.brokerProblems(ctx) })
 	s.Regions = r.Regions(ctx, caller)
 	collecting.Wait()
 
@@ -77,7 +78,7 @@ func (r *Reporter) Status(ctx context.Context, caller adminrpc.Caller, maxLag ti
 	if err := r.Storage.Writable(); err != nil {
 		s.addProblem("messages cannot be stored: %v", err)
 	}
-	s.Problems = append(s.Problems, slices.Concat(losses, shortages)...)
+	s.Problems = append(s.Problems, slices.Concat(losses, ofBrokers)...)
 	if err := r.Node.Store().Full(); err != nil {
 		s.addProblem("new topics and admin writes are refused: %v", err)
 	}

@@ -9,6 +9,7 @@ import (
 
 	"github.com/geminga-mq/geminga/broker/internal/rules"
 	"github.com/geminga-mq/geminga/internal/errcode"
+	"github.com/geminga-mq/geminga/internal/words"
 	"github.com/geminga-mq/geminga/replicator"
 	"github.com/geminga-mq/geminga/storage"
 )
@@ -76,7 +77,7 @@ func (s *Producers) checkRemoteAckPeers(r *rules.Rules) error {
 	}
 	if mark := s.receipts.shedAt.Load(); mark > 0 {
 		if held, _ := s.replica.PeerMarks().Confirm(replicator.PendingReceipt{Through: mark, Duplicate: true}, needed); !held {
-			return errcode.Unavailable.Errorf("topic %s has too many messages that wait for the %d regions of policy remoteAcks", s.name, needed)
+			return errcode.Unavailable.Errorf("topic %s has too many messages that wait for the %s of policy remoteAcks", s.name, words.Plural(needed, "region", "regions"))
 		}
 		s.receipts.shedAt.CompareAndSwap(mark, 0)
 	}

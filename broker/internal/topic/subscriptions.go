@@ -17,6 +17,7 @@ import (
 	"github.com/geminga-mq/geminga/broker/internal/throttle"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/words"
 	"github.com/geminga-mq/geminga/storage"
 )
 
@@ -223,10 +224,10 @@ func (s *Subscriptions) create(ctx context.Context, log readable, name string, s
 		return s.requirePersistent("given a subscription that has no consumer")
 	}
 	if limit := s.rules.Load().MaxSubscriptions; rules.LimitReached(len(s.All()), limit) {
-		return errcode.Exceeded.Errorf("topic %s has reached its limit of %d subscriptions (policy maxSubscriptionsPerTopic)", s.name, limit)
+		return errcode.Exceeded.Errorf("topic %s has reached its limit of %s (policy maxSubscriptionsPerTopic)", s.name, words.Plural(limit, "subscription", "subscriptions"))
 	}
 	if limit := s.env.MaxSubscriptions; rules.LimitReached(len(s.All()), limit) {
-		return errcode.Exceeded.Errorf("topic %s has reached its limit of %d subscriptions (broker.maxSubscriptionsPerTopic)", s.name, limit)
+		return errcode.Exceeded.Errorf("topic %s has reached its limit of %s (broker.maxSubscriptionsPerTopic)", s.name, words.Plural(limit, "subscription", "subscriptions"))
 	}
 	if err := s.charge(name, durable, false); err != nil {
 		return err
@@ -313,7 +314,7 @@ func (s *Subscriptions) detach(name string, by *dispatch.Consumer, force bool) (
 		return nil, err
 	}
 	if n := sub.Consumers(); !force && (n > 1 || n == 1 && by == nil) {
-		return nil, errcode.Busy.Errorf("subscription %q of %s has %d consumers", name, s.name, n)
+		return nil, errcode.Busy.Errorf("subscription %q of %s has %s", name, s.name, words.Plural(n, "consumer", "consumers"))
 	}
 	sub.stopSeekGrace()
 	s.put(name)

@@ -226,7 +226,7 @@ func TestOpeningAndClosing(t *testing.T) {
 		},
 		"a terminated topic stays so": func(t *testing.T, f *fixture) {
 			ids, p := f.publish(3), f.producer(ProducerOptions{})
-			last := must(f.Terminate(t.Context()))
+			last := must(f.Terminate(t.Context(), false))
 			wantPosition(t, storage.Position{Ledger: last.Ledger, Entry: last.Entry}, ids[2])
 			p.wantEvicted(t)
 			f.reload()

@@ -12,11 +12,12 @@ import (
 // treats a topic as terminated if that region has terminated it, and for no longer than it serves them.
 
 const (
-	terminatedProperty = "terminated"
-	terminatedInPrefix = "terminatedIn/" // and a peer's name
+	// TerminatedProperty is "true", or WithAllPartitions if the partitions that are added later are to be terminated too.
+	TerminatedProperty, WithAllPartitions = "terminated", "partitions"
+	terminatedInPrefix                    = "terminatedIn/" // and a peer's name
 )
 
-func (t *resources) terminatedHere() bool { return t.log.Properties.Get(terminatedProperty) != "" }
+func (t *resources) terminatedHere() bool { return t.log.Properties.Get(TerminatedProperty) != "" }
 
 // Terminated reports whether the topic takes no more messages from producers.
 func (t *resources) Terminated() bool {
@@ -56,7 +57,7 @@ func (t *Topic) NoteTermination(ctx context.Context, of Termination) error {
 }
 
 // Terminate closes the topic to producers for good, and returns its last message. It may be repeated.
-func (t *Topic) Terminate(ctx context.Context) (MessageID, error) {
+func (t *Topic) Terminate(ctx context.Context, allPartitions bool) (MessageID, error) {
 	if err := t.requirePersistent("terminated"); err != nil {
 		return MessageID{}, err
 	}
@@ -65,8 +66,12 @@ func (t *Topic) Terminate(ctx context.Context) (MessageID, error) {
 	}
 	// Clients give up for good once they hear of it, so it is stored first. The producers
 	// must then be closed, whether or not the caller is still there.
-	if !t.terminatedHere() {
-		if err := t.log.Properties.Set(context.WithoutCancel(ctx), terminatedProperty, "true"); err != nil {
+	if allPartitions || !t.terminatedHere() {
+		value := "true"
+		if allPartitions {
+			value = WithAllPartitions
+		}
+		if err := t.log.Properties.Set(context.WithoutCancel(ctx), TerminatedProperty, value); err != nil {
 			return MessageID{}, errcode.Unavailable.Errorf("terminating topic %s: %v", t.name, err)
 		}
 	}

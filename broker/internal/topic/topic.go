@@ -1,6 +1,7 @@
 package topic
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -20,6 +21,7 @@ import (
 	"github.com/geminga-mq/geminga/internal/names"
 	"github.com/geminga-mq/geminga/internal/scanlist"
 	"github.com/geminga-mq/geminga/internal/wire"
+	"github.com/geminga-mq/geminga/internal/words"
 	"github.com/geminga-mq/geminga/policy"
 	"github.com/geminga-mq/geminga/replicator"
 	"github.com/geminga-mq/geminga/storage"
@@ -361,16 +363,34 @@ func (t *Topic) Unused() bool {
 	return !hasMessages && len(t.producers.attached)+t.subs.consumers() == 0
 }
 
+// OrForce ends a refusal that force overrides, in the words of the command and of the route.
+const OrForce = ", or use --force (force=true)"
+
+// CheckNoClients refuses to delete a topic that has some.
+func CheckNoClients(name names.Topic, producers, consumers int) error {
+	if producers+consumers == 0 {
+		return nil
+	}
+	return errcode.Busy.Errorf("topic %s has %s and %s: close them"+OrForce, name, words.Plural(producers, "producer", "producers"), words.Plural(consumers, "consumer", "consumers"))
+}
+
+// CheckNoBacklog refuses to delete a topic whose peer is behind.
+func CheckNoBacklog(name names.Topic, peer string, backlog int64) error {
+	if backlog <= 0 {
+		return nil
+	}
+	return errcode.Busy.Errorf("topic %s has %s that region %s has yet to get: wait"+OrForce, name, words.Plural(backlog, "entry", "entries"), peer)
+}
+
 // CloseIfUnused stops admitting clients, unless there are some or a peer is behind.
 func (t *Topic) CloseIfUnused() error {
 	defer t.lockClients()()
-	if consumers := t.subs.consumers(); len(t.producers.attached)+consumers > 0 {
-		return errcode.Busy.Errorf("topic %s has %d producers and %d consumers", t.name, len(t.producers.attached), consumers)
-	}
+	err := CheckNoClients(t.name, len(t.producers.attached), t.subs.consumers())
 	for region, peer := range t.replica.Stats() {
-		if peer.Backlog > 0 {
-			return errcode.Busy.Errorf("topic %s has %d entries that region %s has yet to get", t.name, peer.Backlog, region)
-		}
+		err = cmp.Or(err, CheckNoBacklog(t.name, region, peer.Backlog))
+	}
+	if err != nil {
+		return err
 	}
 	t.closed.Store(true)
 	return nil

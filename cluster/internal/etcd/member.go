@@ -227,10 +227,7 @@ func (m *Member) Close() {
 			m.endMaintenance()
 			server.Close()
 		}()
-		select {
-		case <-closed:
-		case <-time.After(stopTimeout):
-		}
+		tasks.AwaitAtMost(context.Background(), closed, stopTimeout)
 	}
 	m.tasks.Stop()
 }
