@@ -2,6 +2,7 @@ package cluster
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -116,9 +117,7 @@ func (s *Store) listPages(ctx context.Context, prefix string) (records []Record,
 		if err != nil {
 			return nil, 0, err
 		}
-		if revision == 0 {
-			revision = page.Header.Revision
-		}
+		revision = cmp.Or(revision, page.Header.Revision)
 		size := 0
 		for _, kv := range page.Kvs {
 			records = append(records, s.record(kv))

@@ -211,12 +211,8 @@ func (lnk *link) attempt(ctx context.Context, address geoaddr.Address, outcomes 
 		}
 		err = fmt.Errorf("%s: %w", address, err)
 	}
-	select {
-	case outcomes <- attemptOutcome{s, err}:
-	case <-ctx.Done():
-		if s != nil {
-			s.close()
-		}
+	if !tasks.Send(ctx, outcomes, attemptOutcome{s, err}) && s != nil {
+		s.close()
 	}
 }
 

@@ -48,8 +48,7 @@ type nodeHealth struct {
 
 func (s nodeHealth) partial() bool { return s.reachable < s.registered }
 
-func (s nodeHealth) encode() []byte {
-	var body []byte
+func (s nodeHealth) encode() (body []byte) {
 	for _, number := range []int{s.reachable, s.registered, s.version} {
 		body = binary.BigEndian.AppendUint16(body, uint16(number))
 	}

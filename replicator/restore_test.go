@@ -59,7 +59,7 @@ func (w *world) store(s *site, v originDecision) {
 	w.within(s, w.upTo(20*time.Millisecond), func() {
 		switch l := s.log; v {
 		case replaceOrigin:
-			l.own = l.own.Replaced(l.marks[l.origin], w.random.Uint64()|1)
+			l.own = replaced(l.own, l.marks[l.origin], w.random.Uint64()|1)
 			l.origin = l.own.Current()
 			w.audit.earlier[l.origin] = l.own[:len(l.own)-1]
 		case recordReused:
@@ -154,4 +154,13 @@ func TestAnEntryThatIsFetchedAgainSaysWhatItsWriterHeld(t *testing.T) {
 	if got := a.load().PrepareRestored(held, second); err != nil || len(got) != 1 || got[0].Seen[first] != 1 {
 		t.Errorf("got %+v and %v", got, err)
 	}
+}
+
+// replaced returns the list after the present origin has ended at a number, and another incarnation has begun.
+func replaced(own storage.OwnOrigins, last, incarnation uint64) storage.OwnOrigins {
+	next, present := slices.Clone(own[:len(own)-1]), own.Current()
+	if last > 0 {
+		next = append(next, storage.OwnOrigin{Origin: present, Last: last})
+	}
+	return append(next, storage.FirstOrigin(storage.Origin{Region: present.Region, Incarnation: incarnation})...)
 }

@@ -213,9 +213,7 @@ func (og *Origins) reappendReused(ctx context.Context, reused *Reused) error {
 				again = append(again, Entry{Kind: e.Kind, Time: e.Time, Count: e.Count, Due: e.Due, ReplicateTo: e.ReplicateTo, Data: e.Data})
 			}
 		}
-		outcome := make(chan error, 1)
-		appender.AppendAll(again, func(_ MessageCount, err error) { outcome <- err })
-		if err := tasks.AwaitOutcome(ctx, outcome); err != nil {
+		if _, err := tasks.AwaitCallback(ctx, func(done func(MessageCount, error)) { appender.AppendAll(again, done) }); err != nil {
 			return err
 		}
 	}
@@ -239,15 +237,6 @@ func FirstOrigin(origin Origin) OwnOrigins { return OwnOrigins{{origin, math.Max
 
 // Current returns the origin of the entries that producers append.
 func (own OwnOrigins) Current() Origin { return own[len(own)-1].Origin }
-
-// Replaced returns the list after the present origin has ended at a number, and another incarnation has begun.
-func (own OwnOrigins) Replaced(last, incarnation uint64) OwnOrigins {
-	next, present := slices.Clone(own[:len(own)-1]), own.Current()
-	if last > 0 {
-		next = append(next, OwnOrigin{present, last})
-	}
-	return append(next, FirstOrigin(Origin{Region: present.Region, Incarnation: incarnation})...)
-}
 
 // Last returns the highest number of an origin that is the log's own, or zero.
 func (own OwnOrigins) Last(origin Origin) uint64 {

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/crypto/bcrypt"
 
 	"github.com/geminga-mq/geminga/internal/bom"
+	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
 const maxPassword = 1024
@@ -97,12 +98,10 @@ func (p *passwords) check(ctx context.Context, credentials string) (role string,
 	if u.accepts(digest) {
 		return name, nil
 	}
-	select {
-	case p.hashing <- struct{}{}:
-		defer func() { <-p.hashing }()
-	case <-ctx.Done():
+	if !tasks.Send(ctx, p.hashing, struct{}{}) {
 		return "", fmt.Errorf("%w: too many passwords are waiting", ErrUnavailable)
 	}
+	defer func() { <-p.hashing }()
 	// Clients that connect together have queued behind the first of them.
 	if u.hash == nil || (!u.accepts(digest) && !u.hash.MatchesPassword(password)) || !known {
 		return "", errPassword

@@ -25,6 +25,16 @@ func Await(ctx context.Context, c <-chan struct{}) bool {
 	}
 }
 
+// Send waits for a channel to take a value, and reports false if ctx ended first.
+func Send[T any](ctx context.Context, c chan<- T, value T) bool {
+	select {
+	case c <- value:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
 // AwaitAtMost is Await for a caller that goes on in any case, after a timeout at the latest.
 func AwaitAtMost(ctx context.Context, c <-chan struct{}, timeout time.Duration) {
 	select {

@@ -118,15 +118,9 @@ func unquoted(body []byte) (text string) {
 // setsNothing reports whether a body is an object with no field, or only null ones.
 func setsNothing(body json.RawMessage) bool {
 	var fields map[string]any
-	if json.Unmarshal(body, &fields) != nil || fields == nil {
-		return false
-	}
-	for _, value := range fields {
-		if value != nil {
-			return false
-		}
-	}
-	return true
+	err := json.Unmarshal(body, &fields)
+	maps.DeleteFunc(fields, func(_ string, value any) bool { return value == nil })
+	return err == nil && fields != nil && len(fields) == 0
 }
 
 // quotaSpecs are the backlog quotas, which have the same form at both levels.

@@ -126,12 +126,10 @@ func (c *Scheduler) start(wanted goal) error {
 }
 
 func (c *Scheduler) compact(ctx context.Context) {
-	select {
-	case c.slots <- struct{}{}:
-		defer func() { <-c.slots }()
-	case <-ctx.Done():
+	if !tasks.Send(ctx, c.slots, struct{}{}) {
 		return
 	}
+	defer func() { <-c.slots }()
 	started := time.Now()
 	var removed int64
 	var err error

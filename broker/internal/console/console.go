@@ -4,6 +4,7 @@ package console
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/sha256"
 	"embed"
 	"fmt"
@@ -46,9 +47,7 @@ func Serve(w http.ResponseWriter, r *http.Request) bool {
 }
 
 func serveFile(w http.ResponseWriter, r *http.Request, name string) {
-	if name == "" {
-		name = "index.html"
-	}
+	name = cmp.Or(name, "index.html")
 	content, err := files.ReadFile("static/" + name)
 	if err != nil {
 		http.Error(w, "The console has no such file. It starts at "+root, http.StatusNotFound)

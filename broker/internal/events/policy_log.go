@@ -169,9 +169,7 @@ func (pl *PolicyLog) syncOnce(ctx context.Context) error {
 // withLogLock runs work under logLock, on a goroutine of the policy log. A caller that gives up does not interrupt work
 // that has begun, so the next holder either finds its event in the log or knows that it never will.
 func (pl *PolicyLog) withLogLock(ctx context.Context, work func(context.Context) error) error {
-	select {
-	case pl.logLock <- struct{}{}:
-	case <-ctx.Done():
+	if !tasks.Send(ctx, pl.logLock, struct{}{}) {
 		return fmt.Errorf("waiting for other changes to topic policies: %w", ctx.Err())
 	}
 	outcome := make(chan error, 1)

@@ -119,13 +119,11 @@ func checkUnused(name names.Topic, found stats.Topic) error {
 
 // Namespace deletes a namespace that has no topics, or with force, its topics too.
 func (o *Deletes) Namespace(ctx context.Context, caller adminrpc.Caller, name names.Namespace, force bool) (pending []string, err error) {
-	regions := o.Catalog.Namespaces.OtherServingRegions(name)
+	regions, remove := o.Catalog.Namespaces.OtherServingRegions(name), o.deleteEmptyNamespace
 	if force {
-		err = o.purgeNamespace(ctx, caller, name)
-	} else {
-		err = o.deleteEmptyNamespace(ctx, caller, name)
+		remove = o.purgeNamespace
 	}
-	if err != nil {
+	if err := remove(ctx, caller, name); err != nil {
 		return nil, err
 	}
 	return o.probe.await(ctx, caller, names.Topic{Persistent: true, Namespace: name}, regions), nil

@@ -52,9 +52,7 @@ func newTransport(p *port.Port, self *net.TCPAddr) *transport {
 	}
 	t.tasks.Accept(p.Listen(packetService), t.receive)
 	t.tasks.Accept(p.Listen(streamService), func(ctx context.Context, conn net.Conn) {
-		select {
-		case t.streams <- conn:
-		case <-ctx.Done():
+		if !tasks.Send(ctx, t.streams, conn) {
 			_ = conn.Close()
 		}
 	})
@@ -84,9 +82,7 @@ func (t *transport) receive(ctx context.Context, conn net.Conn) {
 			}
 			continue
 		}
-		select {
-		case t.packets <- &memberlist.Packet{Buf: packet, From: from, Timestamp: time.Now()}:
-		case <-ctx.Done():
+		if !tasks.Send(ctx, t.packets, &memberlist.Packet{Buf: packet, From: from, Timestamp: time.Now()}) {
 			return
 		}
 	}

@@ -21,6 +21,7 @@ import (
 
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/cli"
 	"github.com/geminga-mq/geminga/cmd/geminga/internal/nodeclient"
+	"github.com/geminga-mq/geminga/internal/tasks"
 )
 
 // maxPending lets several batches of short lines share a sync. The client bounds their bytes itself.
@@ -186,11 +187,7 @@ func readAhead(ctx context.Context, input io.Reader) <-chan line {
 			if errors.Is(next.err, bufio.ErrTooLong) {
 				next.err = fmt.Errorf("it is longer than %d MiB", maxLine>>20)
 			}
-			select {
-			case queue <- next:
-			case <-ctx.Done():
-			}
-			if next.err != nil || ctx.Err() != nil {
+			if !tasks.Send(ctx, queue, next) || next.err != nil || ctx.Err() != nil {
 				return
 			}
 		}
