@@ -101,7 +101,9 @@ def _resend_in_part(c: Check) -> list[bytes]:
         producer.close()
 
     def await_entries(at: str, entries: int) -> None:
-        eventually("it is copied", lambda: find(c.topic + "/stats", at)["subscriptions"]["keeper"]["msgBacklog"] == entries)
+        eventually(
+            "it is copied", lambda: find(c.topic + "/stats", at)["subscriptions"]["keeper"]["msgBacklog"] == entries
+        )
 
     send_ids("WEST_HTTP", 1, 1)
     send_ids("WEST_HTTP", 1, 2)  # shows that the application chooses its ids
