@@ -118,12 +118,15 @@ def _resend_in_part(c: Check) -> list[bytes]:
 
 
 def _ack_in_every_way(c: Check, values: list[bytes], **options: Any) -> None:
+    def await_no_backlog(name: str) -> None:
+        eventually(f"{name} has no backlog", lambda: not find(c.topic + "/stats")["subscriptions"][name]["msgBacklog"])
+
     for ack, by_index in itertools.product(("acknowledge", "acknowledge_cumulative"), (False, True)):
         name = f"{ack}-{by_index}"
         consumer = c.consumer(subscription_name=name, batch_index_ack_enabled=by_index, **options)
         for message in expect(consumer, values):
             getattr(consumer, ack)(message)
-        eventually(f"{name} has no backlog", lambda: not find(c.topic + "/stats")["subscriptions"][name]["msgBacklog"])
+        await_no_backlog(name)
 
 
 def _seek_into_the_last_batch(c: Check, values: list[bytes], tombstones: list[bytes], **options: Any) -> None:
