@@ -122,15 +122,20 @@ func (g policyBroker) untilMetadataIsRefused(call func(i int) (status int, reaso
 	return 0
 }
 
-func TestNamespacesAndSchemasAreChargedToTheirTenant(t *testing.T) {
+func TestNamespacesAreChargedToTheirTenantUntilTheyAreDeleted(t *testing.T) {
 	g := startWithBudget(t, tinyBudget)
-	other := g.otherTenant()
 	namespace := func(i int) string { return fmt.Sprint("/admin/v2/namespaces/public/n", i) }
 	for i := range g.untilMetadataIsRefused(func(i int) (int, string) { return g.request(http.MethodPut, namespace(i), "") }) {
 		g.http(http.MethodDelete, namespace(i))
 	}
 	g.awaitProblem("memoryBudget", false)
+	g.publish("t", "m")
+}
 
+// Nothing is deleted first, since the records of deletes go at a moment of their own, and would make room.
+func TestSchemasAreChargedToTheirTenant(t *testing.T) {
+	g := startWithBudget(t, tinyBudget)
+	other := g.otherTenant()
 	g.publish("t", "m")
 	g.untilMetadataIsRefused(func(i int) (int, string) {
 		return g.request(http.MethodPost, fmt.Sprintf("/admin/v2/schemas/public/default/s%d/schema", i), `{"type": "STRING"}`)
