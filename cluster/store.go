@@ -131,6 +131,20 @@ func (s *Store) listPages(ctx context.Context, prefix string) (records []Record,
 	}
 }
 
+// First reads no more than limit records under a prefix, in order of key, and returns how many there are in all.
+func (s *Store) First(ctx context.Context, prefix string, limit int) (records []Record, total int, err error) {
+	page, err := retry(ctx, s, func(ctx context.Context) (*clientv3.GetResponse, error) {
+		return s.get(ctx, s.root+prefix, clientv3.WithPrefix(), clientv3.WithLimit(int64(limit)))
+	})
+	if err != nil {
+		return nil, 0, err
+	}
+	for _, kv := range page.Kvs {
+		records = append(records, s.record(kv))
+	}
+	return records, int(page.Count), nil
+}
+
 // Count returns how many records the region has, as the nearest member knows. It needs no majority.
 func (s *Store) Count(ctx context.Context) (int64, error) {
 	found, err := s.client.Get(ctx, s.root, clientv3.WithPrefix(), clientv3.WithCountOnly(), clientv3.WithSerializable())

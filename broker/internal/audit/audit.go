@@ -111,12 +111,15 @@ func (l *Log) put(ctx context.Context, kind Kind, suffix string, entry Record) e
 	}
 	prefix := string(kind) + cmp.Or(entry.Tenant, noTenant) + "/"
 	key := fmt.Sprintf("%s%019d-%s", prefix, entry.Time.UnixNano(), suffix)
-	earlier, err := l.Node.Store().List(ctx, prefix)
-	if err != nil || slices.ContainsFunc(earlier, func(record cluster.Record) bool { return record.Key == key }) {
+	if existing, err := l.Node.Store().Get(ctx, key); err != nil || existing.Revision != 0 {
+		return err
+	}
+	oldest, total, err := l.Node.Store().First(ctx, prefix, pruneBatchSize)
+	if err != nil {
 		return err
 	}
 	write := cluster.Change{Puts: []cluster.Record{{Key: key, Value: format.Marshal(entry)}}}
-	for _, record := range earlier[:min(max(len(earlier)+1-maxRecords, 0), pruneBatchSize)] {
+	for _, record := range oldest[:min(max(total+1-maxRecords, 0), len(oldest))] {
 		write.Deletes = append(write.Deletes, record.Key)
 	}
 	_, err = l.Node.Store().Commit(ctx, write)
