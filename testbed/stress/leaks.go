@@ -17,6 +17,8 @@ const (
 	// The first rounds take up the namespace's bundles and open the files that then stay.
 	warmUpRounds = 64
 	settleWithin = time.Minute
+	// The audit keeps the last 1,000 deletes. Those that run at once each make room only for themselves.
+	maxAudited = 1000 + roundsAtOnce
 )
 
 // A holding is something of which the node must not have more after the rounds than before.
@@ -124,13 +126,15 @@ func (n *node) round(ctx context.Context, i int) error {
 
 // count returns how much the node has of each holding, after a collection of its garbage.
 func (n *node) count(ctx context.Context) ([]int64, error) {
-	answer, err := n.call(ctx, http.MethodGet, "/geminga/v1/ledgers", "")
+	ledgers, err := n.countRows(ctx, "/geminga/v1/ledgers")
 	if err != nil {
 		return nil, err
 	}
-	var ledgers []json.RawMessage
-	if err := json.Unmarshal(answer, &ledgers); err != nil {
+	audited, err := n.countRows(ctx, "/geminga/v1/changes")
+	if err != nil {
 		return nil, err
+	} else if audited > maxAudited {
+		return nil, fmt.Errorf("the audit has %d records", audited)
 	}
 	for range 2 { // pools are emptied by the second
 		if _, err := n.call(ctx, http.MethodGet, "/debug/pprof/heap?gc=1", ""); err != nil {
@@ -142,5 +146,19 @@ func (n *node) count(ctx context.Context) ([]int64, error) {
 		names = append(names, h.metric)
 	}
 	values, err := n.metrics(ctx, names...)
-	return append([]int64{int64(len(ledgers))}, values...), err
+	if err != nil {
+		return nil, err
+	}
+	values[0] -= audited // the keys of the audit's records, which stay by design
+	return append([]int64{ledgers}, values...), nil
+}
+
+func (n *node) countRows(ctx context.Context, path string) (int64, error) {
+	answer, err := n.call(ctx, http.MethodGet, path, "")
+	if err != nil {
+		return 0, err
+	}
+	var rows []json.RawMessage
+	err = json.Unmarshal(answer, &rows)
+	return int64(len(rows)), err
 }
