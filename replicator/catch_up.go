@@ -31,7 +31,12 @@ type catchUp struct {
 func (t *Topic) AwaitCatchUp(ctx context.Context, lease any) error {
 	for {
 		var done bool
-		t.update(func(pr *protocol, now time.Time) { done = pr.caughtUp(now, lease, t.service.links.Up) })
+		var skipped []string
+		t.update(func(pr *protocol, now time.Time) { done, skipped = pr.caughtUp(now, lease, t.service.links.Up) })
+		if len(skipped) > 0 {
+			t.service.logger.Warn("the new home takes messages without what some regions may hold, which will be stored after them",
+				"topic", t.name, "peers", skipped)
+		}
 		if done {
 			return nil
 		}
@@ -41,7 +46,8 @@ func (t *Topic) AwaitCatchUp(ctx context.Context, lease any) error {
 	}
 }
 
-func (pr *protocol) caughtUp(now time.Time, lease any, up func(region string) bool) bool {
+// caughtUp reports whether the wait is over. As it ends, it also returns the peers within reach that were given up on.
+func (pr *protocol) caughtUp(now time.Time, lease any, up func(region string) bool) (done bool, skipped []string) {
 	if pr.catchUp == nil || pr.catchUp.lease != lease {
 		pr.catchUp = &catchUp{lease: lease, began: now, movedAt: now}
 		for _, s := range pr.streams {
@@ -52,7 +58,7 @@ func (pr *protocol) caughtUp(now time.Time, lease any, up func(region string) bo
 	}
 	c, marks := pr.catchUp, pr.log.Marks()
 	if c.done {
-		return true
+		return true, nil
 	}
 	var held uint64
 	for _, mark := range marks {
@@ -65,16 +71,17 @@ func (pr *protocol) caughtUp(now time.Time, lease any, up func(region string) bo
 		if !s.isPeer || !up(s.region) {
 			continue
 		}
-		if s.answeredAt.Before(c.began) && now.Sub(c.began) < catchUpAnswerWait {
-			return false
-		}
+		silent, ahead := s.answeredAt.Before(c.began), false
 		for origin, mark := range s.remote.marks {
-			owed := origin.Region != pr.self.Region && pr.log.ShouldReplicate(pr.self.Region, origin)
-			if owed && mark > marks[origin] && now.Sub(c.movedAt) < catchUpStallWait {
-				return false
-			}
+			ahead = ahead || mark > marks[origin] && origin.Region != pr.self.Region && pr.log.ShouldReplicate(pr.self.Region, origin)
+		}
+		if silent && now.Sub(c.began) < catchUpAnswerWait || ahead && now.Sub(c.movedAt) < catchUpStallWait {
+			return false, nil
+		}
+		if silent || ahead {
+			skipped = append(skipped, s.region)
 		}
 	}
 	c.done = true
-	return true
+	return true, skipped
 }
