@@ -11,12 +11,10 @@ package batch
 import (
 	"bytes"
 	"context"
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"io"
 	"iter"
-	"sync"
 	"sync/atomic"
 
 	"github.com/klauspost/compress/snappy"
@@ -138,45 +136,42 @@ func (b *Batch) walk(yield func(int, Message) bool) error {
 
 // readSingle reads the message that starts the rest of a batch.
 func readSingle(rest []byte) (m Message, ok bool) {
-	if len(rest) < 4 {
+	metadata, after, ok := wire.CutSized(rest)
+	if !ok {
 		return m, false
 	}
-	start := 4 + uint64(binary.BigEndian.Uint32(rest))
-	if start > uint64(len(rest)) {
-		return m, false
-	}
-	m.metadata, m.single = rest[4:start], true
+	m.metadata, m.single = metadata, true
 	var size uint64
 	var sized, nullKey bool
-	ok = eachKnown(m.metadata, singleBytesFields, func(f wire.Field) {
-		switch f.Number {
-		case singleKey:
+	ok = wire.EachField(m.metadata, func(f wire.Field) {
+		switch {
+		case f.IsBytes(singleKey):
 			m.Key = f.Bytes
-		case singleSize:
+		case f.IsVarint(singleSize):
 			size, sized = f.Value, true
-		case singleCompactedOut:
+		case f.IsVarint(singleCompactedOut):
 			m.CompactedOut = f.Value != 0
-		case singleEventTime:
+		case f.IsVarint(singleEventTime):
 			m.EventTime = int64(f.Value)
-		case singleKeyIsBase64:
+		case f.IsVarint(singleKeyIsBase64):
 			m.KeyIsBase64 = f.Value != 0
-		case singleOrderingKey:
+		case f.IsBytes(singleOrderingKey):
 			m.OrderingKey = f.Bytes
-		case singleSequence:
+		case f.IsVarint(singleSequence):
 			m.Sequence, m.sequenced = f.Value, true
-		case singleNull:
+		case f.IsVarint(singleNull):
 			m.Null = f.Value != 0
-		case singleNullKey:
+		case f.IsVarint(singleNullKey):
 			nullKey = f.Value != 0
 		}
 	})
-	if !ok || !sized || size > uint64(len(rest))-start {
+	if !ok || !sized || size > uint64(len(after)) {
 		return m, false
 	}
 	if nullKey {
 		m.Key = nil
 	}
-	m.Payload, m.framed = rest[start:start+size], rest[:start+size]
+	m.Payload, m.framed = after[:size], rest[:4+len(metadata)+int(size)]
 	return m, true
 }
 
@@ -225,12 +220,8 @@ func (c Compression) String() string {
 
 // With no stream to work on, these start no goroutine and fail only on a wrong option.
 var (
-	zstdDecoder = sync.OnceValues(func() (*zstd.Decoder, error) {
-		return zstd.NewReader(nil, zstd.WithDecodeAllCapLimit(true), zstd.WithDecoderLowmem(true))
-	})
-	zstdEncoder = sync.OnceValues(func() (*zstd.Encoder, error) {
-		return zstd.NewWriter(nil, zstd.WithEncoderConcurrency(2), zstd.WithWindowSize(1<<20))
-	})
+	zstdDecoder, _ = zstd.NewReader(nil, zstd.WithDecodeAllCapLimit(true), zstd.WithDecoderLowmem(true))
+	zstdEncoder, _ = zstd.NewWriter(nil, zstd.WithEncoderConcurrency(2), zstd.WithWindowSize(1<<20))
 )
 
 var errWrongSize = errors.New("it does not inflate to the size that it claims")
@@ -247,13 +238,10 @@ func (c Compression) decompress(plain, packed []byte) (err error) {
 	case Zlib:
 		return inflateZlib(plain, packed)
 	case Zstd:
-		var decoder *zstd.Decoder
-		if decoder, err = zstdDecoder(); err == nil {
-			var out []byte
-			out, err = decoder.DecodeAll(packed, plain[:0])
-			size = len(out)
-			copy(plain, out) // in case it has moved
-		}
+		var out []byte
+		out, err = zstdDecoder.DecodeAll(packed, plain[:0])
+		size = len(out)
+		copy(plain, out) // in case it has moved
 	case Snappy:
 		if size, err = snappy.DecodedLen(packed); err == nil && size == len(plain) {
 			_, err = snappy.Decode(plain, packed)
@@ -301,11 +289,7 @@ func (c Compression) compress(plain []byte) ([]byte, error) {
 		err = errors.Join(err, w.Close())
 		return packed.Bytes(), err
 	case Zstd:
-		encoder, err := zstdEncoder()
-		if err != nil {
-			return nil, err
-		}
-		return encoder.EncodeAll(plain, nil), nil
+		return zstdEncoder.EncodeAll(plain, nil), nil
 	case Snappy:
 		return snappy.Encode(nil, plain), nil
 	}

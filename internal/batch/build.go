@@ -15,9 +15,6 @@ var compactedOutMessage = append([]byte{0, 0, 0, 6}, encoder(nil).number(singleS
 // Retain returns a batch as it is stored, with placeholders for the messages that
 // keep turns down. The others keep their batch indexes, and the entry its metadata and codec.
 func (b *Batch) Retain(keep func(index int) bool) ([]byte, error) {
-	if !b.Batched {
-		return nil, unreadable("it is not a batch")
-	}
 	plain := make([]byte, 0, len(b.Plain))
 	for i, m := range b.Messages() {
 		if keep(i) {
@@ -26,11 +23,19 @@ func (b *Batch) Retain(keep func(index int) bool) ([]byte, error) {
 			plain = append(plain, compactedOutMessage...)
 		}
 	}
+	return b.repack(without(b.metadata, entryPlainSize), plain)
+}
+
+// repack returns an entry with the batch's codec, and other metadata and messages.
+func (b *Batch) repack(metadata encoder, plain []byte) ([]byte, error) {
+	if !b.Batched {
+		return nil, unreadable("it is not a batch")
+	}
 	payload, err := b.Compression.compress(plain)
 	if err != nil {
 		return nil, err
 	}
-	return wire.FromParts(without(b.metadata, entryPlainSize).number(entryPlainSize, uint64(len(plain))), payload), nil
+	return wire.FromParts(metadata.number(entryPlainSize, uint64(len(plain))), payload), nil
 }
 
 // Unchunk returns the entry that a message would have been, had it not been cut
@@ -127,21 +132,14 @@ func (e encoder) pairs(field protowire.Number, values map[string]string) encoder
 	return e
 }
 
-func without(metadata []byte, fields ...protowire.Number) (rest encoder) {
-	wire.EachField(metadata, func(f wire.Field) {
-		if !slices.Contains(fields, f.Number) {
-			rest = append(rest, f.Whole...)
-		}
-	})
+func without(metadata []byte, fields ...protowire.Number) encoder {
+	rest, _ := wire.AppendWithout(nil, metadata, fields...) // ReadHeader has checked it
 	return rest
 }
 
 // Select returns a batch of only the messages that keep chooses, which must be at least one. Unlike
 // Retain it leaves no placeholders, so the messages get new batch indexes. The entry keeps its codec.
 func (b *Batch) Select(keep func(index int) bool) ([]byte, error) {
-	if !b.Batched {
-		return nil, unreadable("it is not a batch")
-	}
 	var first Message
 	var count uint64
 	plain := make([]byte, 0, len(b.Plain))
@@ -158,12 +156,7 @@ func (b *Batch) Select(keep func(index int) bool) ([]byte, error) {
 	if count == 0 {
 		return nil, unreadable("none of its messages is left")
 	}
-	payload, err := b.Compression.compress(plain)
-	if err != nil {
-		return nil, err
-	}
-	metadata := without(b.metadata, entryPlainSize, entryCount, entryKey, entryKeyIsBase64, entryOrderingKey, entryNullKey).
-		number(entryPlainSize, uint64(len(plain))).number(entryCount, count)
+	metadata := without(b.metadata, entryPlainSize, entryCount, entryKey, entryKeyIsBase64, entryOrderingKey, entryNullKey).number(entryCount, count)
 	// Key_Shared routes a batch by these, which clients copy from its first message.
 	if first.Key != nil {
 		metadata = metadata.text(entryKey, string(first.Key))
@@ -174,7 +167,7 @@ func (b *Batch) Select(keep func(index int) bool) ([]byte, error) {
 	if first.OrderingKey != nil {
 		metadata = metadata.text(entryOrderingKey, string(first.OrderingKey))
 	}
-	return wire.FromParts(metadata, payload), nil
+	return b.repack(metadata, plain)
 }
 
 // SequenceIDs returns the sequence id of each message, or nil if the producer gave some of them none.

@@ -50,27 +50,6 @@ const (
 	singleNullKey      = 10
 )
 
-// These have a bit for each field that is of bytes. The others are varints.
-const (
-	entryBytesFields = 1<<entryProducer | 1<<entryProperty | 1<<entryReplicatedFrom | 1<<entryKey | 1<<entryReplicateTo | 1<<entryEncryptionKey |
-		1<<entryEncryptionAlgo | 1<<entryEncryptionParam | 1<<entrySchemaVersion | 1<<entryOrderingKey | 1<<entryChunkOf
-	singleBytesFields = 1<<singleProperty | 1<<singleKey | 1<<singleOrderingKey
-)
-
-// eachKnown visits the fields that are of the type which their number calls for. Clients pass over
-// any other, so a message would otherwise be one thing to them and another to compaction.
-func eachKnown(encoded []byte, texts uint64, visit func(wire.Field)) bool {
-	return wire.EachField(encoded, func(f wire.Field) {
-		want := protowire.VarintType
-		if texts>>f.Number&1 != 0 {
-			want = protowire.BytesType
-		}
-		if protowire.Type(f.Whole[0]&7) == want {
-			visit(f)
-		}
-	})
-}
-
 // Message is a single message. Its slices point into the entry that holds it.
 type Message struct {
 	// Key is nil if there is none. An empty key is a key.
@@ -104,26 +83,12 @@ func (m *Message) Properties() iter.Seq2[string, string] {
 
 func pairs(encoded []byte, number protowire.Number) iter.Seq2[string, string] {
 	return func(yield func(string, string) bool) {
-		more := true
-		wire.EachField(encoded, func(f wire.Field) {
-			if more && f.Number == number && f.Bytes != nil {
-				key, value := readPair(f.Bytes)
-				more = yield(string(key), string(value))
+		for pair := range wire.Repeated(encoded, number) {
+			if !yield(string(wire.Bytes(pair, 1)), string(wire.Bytes(pair, 2))) {
+				return
 			}
-		})
-	}
-}
-
-func readPair(encoded []byte) (key, value []byte) {
-	eachKnown(encoded, 1<<1|1<<2, func(f wire.Field) {
-		switch f.Number {
-		case 1:
-			key = f.Bytes
-		case 2:
-			value = f.Bytes
 		}
-	})
-	return key, value
+	}
 }
 
 // Header is what can be known of an entry without opening it.
@@ -161,45 +126,45 @@ func ReadHeader(stored []byte) (Header, error) {
 	}
 	h := Header{Message: Message{metadata: metadata, Payload: payload}, Count: 1}
 	var nullKey bool
-	ok := eachKnown(metadata, entryBytesFields, func(f wire.Field) {
-		switch f.Number {
-		case entryProducer:
+	ok := wire.EachField(metadata, func(f wire.Field) {
+		switch {
+		case f.IsBytes(entryProducer):
 			h.Producer = f.Bytes
-		case entrySequence:
+		case f.IsVarint(entrySequence):
 			h.Sequence = f.Value
-		case entryPublishTime:
+		case f.IsVarint(entryPublishTime):
 			h.PublishTime = int64(f.Value)
-		case entryReplicatedFrom:
+		case f.IsBytes(entryReplicatedFrom):
 			h.ReplicatedFrom = f.Bytes
-		case entryKey:
+		case f.IsBytes(entryKey):
 			h.Key = f.Bytes
-		case entryCompression:
+		case f.IsVarint(entryCompression):
 			h.Compression = Compression(f.Value)
-		case entryPlainSize:
+		case f.IsVarint(entryPlainSize):
 			h.PlainSize = uint64(uint32(f.Value))
-		case entryCount:
+		case f.IsVarint(entryCount):
 			h.Count, h.Batched = int(int32(f.Value)), true
-		case entryEventTime:
+		case f.IsVarint(entryEventTime):
 			h.EventTime = int64(f.Value)
-		case entryEncryptionKey:
+		case f.IsBytes(entryEncryptionKey):
 			h.Encrypted = true
-		case entrySchemaVersion:
+		case f.IsBytes(entrySchemaVersion):
 			h.SchemaVersion = f.Bytes
-		case entryKeyIsBase64:
+		case f.IsVarint(entryKeyIsBase64):
 			h.KeyIsBase64 = f.Value != 0
-		case entryOrderingKey:
+		case f.IsBytes(entryOrderingKey):
 			h.OrderingKey = f.Bytes
-		case entryDeliverAt:
+		case f.IsVarint(entryDeliverAt):
 			h.DeliverAt = int64(f.Value)
-		case entryNull:
+		case f.IsVarint(entryNull):
 			h.Null = f.Value != 0
-		case entryChunkOf:
+		case f.IsBytes(entryChunkOf):
 			h.ChunkOf = f.Bytes
-		case entryChunks:
+		case f.IsVarint(entryChunks):
 			h.Chunks = int(int32(f.Value))
-		case entryChunk:
+		case f.IsVarint(entryChunk):
 			h.Chunk = int(int32(f.Value))
-		case entryNullKey:
+		case f.IsVarint(entryNullKey):
 			nullKey = f.Value != 0
 		}
 	})
@@ -228,17 +193,10 @@ type EncryptionKey struct {
 	Metadata map[string]string
 }
 
-func (h *Header) Encryption() (e Encryption) {
-	eachKnown(h.metadata, entryBytesFields, func(f wire.Field) {
-		switch f.Number {
-		case entryEncryptionKey:
-			name, value := readPair(f.Bytes)
-			e.Keys = append(e.Keys, EncryptionKey{Name: string(name), Value: value, Metadata: maps.Collect(pairs(f.Bytes, 3))})
-		case entryEncryptionAlgo:
-			e.Algorithm = string(f.Bytes)
-		case entryEncryptionParam:
-			e.Param = f.Bytes
-		}
-	})
+func (h *Header) Encryption() Encryption {
+	e := Encryption{Algorithm: string(wire.Bytes(h.metadata, entryEncryptionAlgo)), Param: wire.Bytes(h.metadata, entryEncryptionParam)}
+	for key := range wire.Repeated(h.metadata, entryEncryptionKey) {
+		e.Keys = append(e.Keys, EncryptionKey{Name: string(wire.Bytes(key, 1)), Value: wire.Bytes(key, 2), Metadata: maps.Collect(pairs(key, 3))})
+	}
 	return e
 }

@@ -13,6 +13,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"iter"
 	"math"
 
 	"google.golang.org/protobuf/encoding/protowire"
@@ -41,15 +42,15 @@ type Frame struct {
 
 // ParseFrame splits a frame whose leading size has been taken off.
 func ParseFrame(b []byte) (Frame, error) {
-	command, message, ok := cutSized(b)
+	command, message, ok := CutSized(b)
 	if !ok {
 		return Frame{}, malformed("the command does not fit in its frame of %d bytes", len(b))
 	}
 	frame := Frame{Message: message}
 	f := fields{rest: command}
 	for f.next() {
-		if f.isVarint(1) && f.value <= math.MaxInt32 {
-			frame.Kind = pb.Kind(f.value)
+		if f.IsVarint(1) && f.Value <= math.MaxInt32 {
+			frame.Kind = pb.Kind(f.Value)
 		}
 	}
 	if f.broken || frame.Kind == 0 {
@@ -57,8 +58,8 @@ func ParseFrame(b []byte) (Frame, error) {
 	}
 	// Protobuf allows the body ahead of the kind, hence a second pass.
 	for f = (fields{rest: command}); f.next(); {
-		if f.isBytes(protowire.Number(frame.Kind)) {
-			frame.Body = f.bytes
+		if f.IsBytes(protowire.Number(frame.Kind)) {
+			frame.Body = f.Bytes
 		}
 	}
 	if frame.Body == nil && frame.Kind != pb.Kind_PING && frame.Kind != pb.Kind_PONG {
@@ -67,8 +68,8 @@ func ParseFrame(b []byte) (Frame, error) {
 	return frame, nil
 }
 
-// cutSized splits off a run of bytes that starts with its u32 size.
-func cutSized(b []byte) (run, rest []byte, ok bool) {
+// CutSized splits off a run of bytes that starts with its u32 size.
+func CutSized(b []byte) (run, rest []byte, ok bool) {
 	if len(b) < 4 || uint64(binary.BigEndian.Uint32(b)) > uint64(len(b)-4) {
 		return nil, nil, false
 	}
@@ -117,8 +118,8 @@ const maxNested = 1 << 17
 // countNested counts the messages within an encoded one. No command contains its own type, which bounds the depth.
 func countNested(encoded []byte, of protoreflect.MessageDescriptor) (count int) {
 	for f := (fields{rest: encoded}); f.next(); {
-		if field := of.Fields().ByNumber(f.number); field != nil && field.Message() != nil && f.isBytes(f.number) {
-			count += 1 + countNested(f.bytes, field.Message())
+		if field := of.Fields().ByNumber(f.Number); field != nil && field.Message() != nil && f.IsBytes(f.Number) {
+			count += 1 + countNested(f.Bytes, field.Message())
 		}
 	}
 	return count
@@ -139,15 +140,29 @@ func AppendRenamingSuccess(dst []byte, request uint64, name string) []byte {
 	return append(dst, command...)
 }
 
+// Field is one field of an encoded protobuf message.
+type Field struct {
+	Number protowire.Number
+	typ    protowire.Type
+	Value  uint64 // of a varint field
+	Bytes  []byte // of a length-delimited field, and then never nil; points into the message
+}
+
+// IsVarint and IsBytes check the type as well as the number. Clients pass over a field of another type, so a message
+// would otherwise be one thing to them and another to the broker.
+func (f *Field) IsVarint(n protowire.Number) bool {
+	return f.Number == n && f.typ == protowire.VarintType
+}
+
+func (f *Field) IsBytes(n protowire.Number) bool {
+	return f.Number == n && f.typ == protowire.BytesType
+}
+
 // fields walks the fields of an encoded protobuf message.
 type fields struct {
+	Field
 	rest   []byte
 	broken bool // the walk ended on bytes that are no field
-
-	number protowire.Number
-	typ    protowire.Type
-	value  uint64 // of a varint field
-	bytes  []byte // of a length-delimited field
 }
 
 func (f *fields) next() bool {
@@ -155,18 +170,18 @@ func (f *fields) next() bool {
 		return false
 	}
 	var tag, size int
-	f.number, f.typ, tag = protowire.ConsumeTag(f.rest)
-	if tag < 0 || f.number > protowire.MaxValidNumber {
+	f.Number, f.typ, tag = protowire.ConsumeTag(f.rest)
+	if tag < 0 || f.Number > protowire.MaxValidNumber {
 		f.broken = true
 		return false
 	}
 	switch b := f.rest[tag:]; f.typ {
 	case protowire.VarintType:
-		f.value, size = protowire.ConsumeVarint(b)
+		f.Value, size = protowire.ConsumeVarint(b)
 	case protowire.BytesType:
-		f.bytes, size = protowire.ConsumeBytes(b)
+		f.Bytes, size = protowire.ConsumeBytes(b)
 	default:
-		size = protowire.ConsumeFieldValue(f.number, f.typ, b)
+		size = protowire.ConsumeFieldValue(f.Number, f.typ, b)
 	}
 	if size < 0 {
 		f.broken = true
@@ -174,14 +189,6 @@ func (f *fields) next() bool {
 	}
 	f.rest = f.rest[tag+size:]
 	return true
-}
-
-func (f *fields) isVarint(n protowire.Number) bool {
-	return f.number == n && f.typ == protowire.VarintType
-}
-
-func (f *fields) isBytes(n protowire.Number) bool {
-	return f.number == n && f.typ == protowire.BytesType
 }
 
 // appendVarint appends a field whose number is below 16, so its tag is one byte.
@@ -192,26 +199,40 @@ func appendVarint(dst []byte, number byte, v uint64) []byte {
 // sizeVarint is the size of what appendVarint appends.
 func sizeVarint(v uint64) int { return 1 + protowire.SizeVarint(v) }
 
-// Field is one field of an encoded protobuf message. Its slices point into that message.
-type Field struct {
-	Number protowire.Number
-	Value  uint64 // of a varint field
-	Bytes  []byte // of a length-delimited field, and then never nil
-	Whole  []byte // the field as it is encoded, with its tag
-}
-
 // EachField visits the fields of an encoded protobuf message, and reports whether all of it could be read.
 func EachField(encoded []byte, visit func(Field)) bool {
 	f := fields{rest: encoded}
-	for before := f.rest; f.next(); before = f.rest {
-		field := Field{Number: f.number, Whole: before[:len(before)-len(f.rest)]}
-		switch f.typ {
-		case protowire.VarintType:
-			field.Value = f.value
-		case protowire.BytesType:
-			field.Bytes = f.bytes
-		}
-		visit(field)
+	for ; f.next(); f.Field = (Field{}) {
+		visit(f.Field)
 	}
 	return !f.broken
+}
+
+// Varint returns a field of an encoded message, or zero. Of a repeated field the last counts, as it does for clients.
+func Varint(encoded []byte, n protowire.Number) (value uint64) {
+	for f := (fields{rest: encoded}); f.next(); {
+		if f.IsVarint(n) {
+			value = f.Value
+		}
+	}
+	return value
+}
+
+// Bytes is Varint for a length-delimited field.
+func Bytes(encoded []byte, n protowire.Number) (value []byte) {
+	for each := range Repeated(encoded, n) {
+		value = each
+	}
+	return value
+}
+
+// Repeated yields each value of a length-delimited field.
+func Repeated(encoded []byte, n protowire.Number) iter.Seq[[]byte] {
+	return func(yield func([]byte) bool) {
+		for f := (fields{rest: encoded}); f.next(); {
+			if f.IsBytes(n) && !yield(f.Bytes) {
+				return
+			}
+		}
+	}
 }

@@ -30,14 +30,14 @@ func ParseSend(body []byte) (Send, error) {
 	f := fields{rest: body}
 	for f.next() {
 		switch {
-		case f.isVarint(1):
-			s.Producer = f.value
-		case f.isVarint(2):
-			s.Sequence = f.value
-		case f.isVarint(4), f.isVarint(5):
+		case f.IsVarint(1):
+			s.Producer = f.Value
+		case f.IsVarint(2):
+			s.Sequence = f.Value
+		case f.IsVarint(4), f.IsVarint(5):
 			s.Transactional = true
-		case f.isVarint(6):
-			s.HighestSequence = f.value
+		case f.IsVarint(6):
+			s.HighestSequence = f.Value
 		}
 	}
 	if f.broken {
@@ -57,10 +57,10 @@ func ParseFlow(body []byte) (Flow, error) {
 	f := fields{rest: body}
 	for f.next() {
 		switch {
-		case f.isVarint(1):
-			flow.Consumer = f.value
-		case f.isVarint(2):
-			flow.Permits = uint32(f.value)
+		case f.IsVarint(1):
+			flow.Consumer = f.Value
+		case f.IsVarint(2):
+			flow.Permits = uint32(f.Value)
 		}
 	}
 	if f.broken {
@@ -97,23 +97,23 @@ func (a *Ack) Parse(body []byte) error {
 	f := fields{rest: body}
 	for f.next() {
 		switch {
-		case f.isVarint(1):
-			a.Consumer = f.value
-		case f.isVarint(2):
-			a.Cumulative = f.value != 0
-		case f.isBytes(3):
-			if !a.parseID(f.bytes) {
+		case f.IsVarint(1):
+			a.Consumer = f.Value
+		case f.IsVarint(2):
+			a.Cumulative = f.Value != 0
+		case f.IsBytes(3):
+			if !a.parseID(f.Bytes) {
 				return malformed("ACK has a message id that cannot be read")
 			}
 			if bits := 64 * len(a.IDs[len(a.IDs)-1].Remaining); bits > MaxBatch {
 				return fmt.Errorf("%w: the ack of a batch has %d bits, and the limit is %d", ErrTooLarge, bits, MaxBatch)
 			}
-		case f.isVarint(4):
+		case f.IsVarint(4):
 			a.Unreadable = true
-		case f.isVarint(6), f.isVarint(7):
+		case f.IsVarint(6), f.IsVarint(7):
 			a.Transactional = true
-		case f.isVarint(8):
-			a.Request, a.WantsReceipt = f.value, true
+		case f.IsVarint(8):
+			a.Request, a.WantsReceipt = f.Value, true
 		}
 	}
 	if f.broken {
@@ -129,14 +129,14 @@ func (a *Ack) parseID(b []byte) bool {
 	f := fields{rest: b}
 	for f.next() {
 		switch {
-		case f.isVarint(1):
-			id.Ledger, hasLedger = int64(f.value), true
-		case f.isVarint(2):
-			id.Entry, hasEntry = int64(f.value), true
-		case f.isVarint(5):
-			a.words = append(a.words, f.value)
-		case f.isBytes(5): // the packed form
-			for packed := f.bytes; len(packed) > 0; {
+		case f.IsVarint(1):
+			id.Ledger, hasLedger = int64(f.Value), true
+		case f.IsVarint(2):
+			id.Entry, hasEntry = int64(f.Value), true
+		case f.IsVarint(5):
+			a.words = append(a.words, f.Value)
+		case f.IsBytes(5): // the packed form
+			for packed := f.Bytes; len(packed) > 0; {
 				word, n := protowire.ConsumeVarint(packed)
 				if n < 0 {
 					return false

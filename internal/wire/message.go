@@ -64,7 +64,7 @@ func Parts(message []byte) (metadata, payload []byte, err error) {
 	if !HasChecksum(message) {
 		return nil, nil, malformed("the message has no checksum")
 	}
-	metadata, payload, ok := cutSized(message[checksumEnd:])
+	metadata, payload, ok := CutSized(message[checksumEnd:])
 	if !ok {
 		return nil, nil, malformed("the metadata does not fit in its message of %d bytes", len(message))
 	}
@@ -102,35 +102,35 @@ func ScanMetadata(message []byte) (Metadata, error) {
 	f := fields{rest: encoded}
 	for f.next() {
 		switch {
-		case f.isBytes(1):
-			m.Producer = f.bytes
-		case f.isVarint(2):
+		case f.IsBytes(1):
+			m.Producer = f.Bytes
+		case f.IsVarint(2):
 			sequenced = true
-		case f.isVarint(3):
-			m.PublishTime, timed = int64(f.value), true
-		case f.isBytes(4), f.isBytes(13):
-			if !isPair(f.bytes, f.number == 13) {
+		case f.IsVarint(3):
+			m.PublishTime, timed = int64(f.Value), true
+		case f.IsBytes(4), f.IsBytes(13):
+			if !isPair(f.Bytes, f.Number == 13) {
 				return Metadata{}, malformed("a property or encryption key of the message cannot be read")
 			}
-			m.Encrypted = m.Encrypted || f.number == 13
-		case f.isVarint(8):
-			compressed = f.value != 0
-		case f.isVarint(9):
-			m.PlainSize = int64(uint32(f.value))
-		case f.isBytes(7):
-			m.ReplicateTo = append(m.ReplicateTo, string(f.bytes))
-		case f.isVarint(11):
-			m.Count, m.Batched = int32(f.value), true
-		case f.isVarint(19):
-			m.DeliverAt = int64(f.value)
-		case f.isVarint(20):
+			m.Encrypted = m.Encrypted || f.Number == 13
+		case f.IsVarint(8):
+			compressed = f.Value != 0
+		case f.IsVarint(9):
+			m.PlainSize = int64(uint32(f.Value))
+		case f.IsBytes(7):
+			m.ReplicateTo = append(m.ReplicateTo, string(f.Bytes))
+		case f.IsVarint(11):
+			m.Count, m.Batched = int32(f.Value), true
+		case f.IsVarint(19):
+			m.DeliverAt = int64(f.Value)
+		case f.IsVarint(20):
 			m.Marker = true
-		case f.isBytes(26):
-			m.ChunkOf = f.bytes
-		case f.isVarint(27):
-			m.Chunks = int32(f.value)
-		case f.isVarint(29):
-			m.Chunk = int32(f.value)
+		case f.IsBytes(26):
+			m.ChunkOf = f.Bytes
+		case f.IsVarint(27):
+			m.Chunks = int32(f.Value)
+		case f.IsVarint(29):
+			m.Chunk = int32(f.Value)
 		}
 	}
 	if !compressed {
@@ -155,8 +155,8 @@ func isPair(encoded []byte, nests bool) bool {
 	var key, value bool
 	f := fields{rest: encoded}
 	for f.next() {
-		key, value = key || f.isBytes(1), value || f.isBytes(2)
-		if nests && f.isBytes(3) && !isPair(f.bytes, false) {
+		key, value = key || f.IsBytes(1), value || f.IsBytes(2)
+		if nests && f.IsBytes(3) && !isPair(f.Bytes, false) {
 			return false
 		}
 	}
@@ -175,7 +175,7 @@ func AppendReplicated(dst, data []byte, region string) ([]byte, error) {
 	start := len(dst)
 	dst = slices.Grow(dst, len(data)+1+protowire.SizeBytes(len(region)))
 	dst = append(dst, data[:head]...)
-	dst, err = appendUnreplicated(dst, metadata)
+	dst, err = AppendWithout(dst, metadata, fieldReplicatedFrom)
 	if err != nil {
 		return dst[:start], err
 	}
@@ -187,10 +187,11 @@ func AppendReplicated(dst, data []byte, region string) ([]byte, error) {
 	return dst, nil
 }
 
-func appendUnreplicated(dst, metadata []byte) ([]byte, error) {
+// AppendWithout appends encoded metadata but for some of its fields.
+func AppendWithout(dst, metadata []byte, omitted ...protowire.Number) ([]byte, error) {
 	f := fields{rest: metadata}
 	for field := f.rest; f.next(); field = f.rest {
-		if f.number != fieldReplicatedFrom {
+		if !slices.Contains(omitted, f.Number) {
 			dst = append(dst, field[:len(field)-len(f.rest)]...)
 		}
 	}
@@ -203,11 +204,8 @@ func appendUnreplicated(dst, metadata []byte) ([]byte, error) {
 // WithoutReplicated returns a message as it was before AppendReplicated.
 func WithoutReplicated(data []byte) ([]byte, error) {
 	metadata, payload, err := Parts(data)
-	if err := cmp.Or(err, Verify(data)); err != nil {
-		return nil, err
-	}
-	kept, err := appendUnreplicated(nil, metadata)
-	if err != nil {
+	kept, unreadable := AppendWithout(nil, metadata, fieldReplicatedFrom)
+	if err := cmp.Or(err, Verify(data), unreadable); err != nil {
 		return nil, err
 	}
 	return FromParts(kept, payload), nil
@@ -232,12 +230,12 @@ func RoutingKey(message []byte) (key []byte) {
 	encoded := false
 	for f := (fields{rest: metadata}); f.next(); {
 		switch {
-		case f.isBytes(18):
-			return f.bytes
-		case f.isBytes(6):
-			key = f.bytes
-		case f.isVarint(17):
-			encoded = f.value != 0
+		case f.IsBytes(18):
+			return f.Bytes
+		case f.IsBytes(6):
+			key = f.Bytes
+		case f.IsVarint(17):
+			encoded = f.Value != 0
 		}
 	}
 	if encoded {
@@ -251,20 +249,15 @@ func RoutingKey(message []byte) (key []byte) {
 // DeliverAt returns the time until which a message is delayed, in Unix milliseconds, or zero.
 func DeliverAt(message []byte) (millis int64) {
 	metadata, _, _ := Parts(message) // a malformed message is not delayed
-	for f := (fields{rest: metadata}); f.next(); {
-		if f.isVarint(19) {
-			millis = int64(f.value)
-		}
-	}
-	return millis
+	return int64(Varint(metadata, 19))
 }
 
 // PublishTime returns when a message was published, in Unix milliseconds. It reads no further than that field, which comes third.
 func PublishTime(message []byte) (millis int64, ok bool) {
 	metadata, _, _ := Parts(message) // a malformed message has no time
 	for f := (fields{rest: metadata}); f.next(); {
-		if f.isVarint(3) {
-			return int64(f.value), true
+		if f.IsVarint(3) {
+			return int64(f.Value), true
 		}
 	}
 	return 0, false
@@ -297,18 +290,13 @@ func WithSchemaVersion(message []byte, version int64) []byte {
 	return changed
 }
 
-// schemaVersionField points into the message. Of a repeated field the last counts, as it does for clients.
-func schemaVersionField(message []byte) (field []byte) {
-	metadata, _, err := Parts(message)
-	for f := (fields{rest: metadata}); err == nil && f.next(); {
-		if f.isBytes(fieldSchemaVersion) {
-			field = f.bytes
-		}
+// schemaVersionField points into the message.
+func schemaVersionField(message []byte) []byte {
+	metadata, _, _ := Parts(message) // a malformed message names no version
+	if field := Bytes(metadata, fieldSchemaVersion); len(field) == schemaVersionSize {
+		return field
 	}
-	if len(field) != schemaVersionSize {
-		return nil
-	}
-	return field
+	return nil
 }
 
 const sourcePositionKey = "__MSG_PROP_REPL_SOURCE_POSITION"
@@ -318,20 +306,9 @@ const sourcePositionKey = "__MSG_PROP_REPL_SOURCE_POSITION"
 func SourcePosition(message []byte) (ledger, entry int64, ok bool) {
 	metadata, _, _ := Parts(message) // a malformed message has no position
 	var position []byte
-	for f := (fields{rest: metadata}); f.next(); {
-		if !f.isBytes(4) {
-			continue
-		}
-		var key, value []byte
-		for pair := (fields{rest: f.bytes}); pair.next(); {
-			if pair.isBytes(1) {
-				key = pair.bytes
-			} else if pair.isBytes(2) {
-				value = pair.bytes
-			}
-		}
-		if string(key) == sourcePositionKey {
-			position = value
+	for property := range Repeated(metadata, 4) {
+		if string(Bytes(property, 1)) == sourcePositionKey {
+			position = Bytes(property, 2)
 		}
 	}
 	before, after, _ := strings.Cut(string(position), ":")

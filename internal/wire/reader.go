@@ -75,7 +75,7 @@ func (r *Reader) Next() (Frame, error) {
 
 // HasFrame reports whether Next can return without reading.
 func (r *Reader) HasFrame() bool {
-	_, _, whole := cutSized(r.buf[r.start:r.end])
+	_, _, whole := CutSized(r.buf[r.start:r.end])
 	return whole
 }
 

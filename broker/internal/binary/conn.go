@@ -14,7 +14,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/wire"
@@ -54,7 +53,6 @@ type conn struct {
 	// Set by the handshake.
 	connected           bool
 	clientVersion       string
-	library             clientLibrary
 	needsResubscribe    bool // its consumers may need a resubscription
 	protocol            int32
 	supportsAuthRefresh bool // it answers AUTH_CHALLENGE
@@ -74,7 +72,6 @@ func newConn(socket net.Conn, keepAlive time.Duration, credit *creditPool, logge
 func (c *conn) describeClient(command *pb.Connect) {
 	c.clientVersion = command.GetClientVersion()
 	c.protocol = min(command.GetProtocol(), protocolVersion)
-	c.library = libraryOf(c.clientVersion)
 	c.needsResubscribe = listensWhileSubscribing(c.clientVersion)
 	c.supportsAuthRefresh = command.GetFeatures().GetRefreshesCredentials()
 }
@@ -185,27 +182,14 @@ func (c *conn) probeLiveness(ctx context.Context) bool {
 	}
 }
 
-// clientLibrary is the stock client that a connection comes from. They react differently to the same response.
-type clientLibrary uint8
-
+// How the stock clients' versions begin. They react differently to the same response.
 const (
-	otherLibrary clientLibrary = iota
-	goLibrary
-	javaLibrary
-	cppLibrary // which the Python and Node.js clients wrap
+	goLibrary   = "Pulsar-Go-"
+	javaLibrary = "Pulsar-Java"
+	cppLibrary  = "Pulsar-CPP-" // which the Python and Node.js clients wrap
 )
 
-func libraryOf(clientVersion string) clientLibrary {
-	switch {
-	case strings.HasPrefix(clientVersion, "Pulsar-Go-"):
-		return goLibrary
-	case strings.HasPrefix(clientVersion, "Pulsar-Java"):
-		return javaLibrary
-	case strings.HasPrefix(clientVersion, "Pulsar-CPP-"):
-		return cppLibrary
-	}
-	return otherLibrary
-}
+func (c *conn) uses(library string) bool { return strings.HasPrefix(c.clientVersion, library) }
 
 // listensWhileSubscribing reports whether a client is the Go client from 0.20 on, whose consumers hear of a close
 // before their SUBSCRIBE is answered. A build that does not know its version is taken for a new one.
@@ -214,7 +198,7 @@ func listensWhileSubscribing(clientVersion string) bool {
 	if _, err := fmt.Sscanf(clientVersion, "Pulsar-Go-v0.%d.", &minor); err == nil {
 		return minor >= 20
 	}
-	return libraryOf(clientVersion) == goLibrary
+	return strings.HasPrefix(clientVersion, goLibrary)
 }
 
 // RelayService is where the region's nodes attach on behalf of their WebSocket clients, on the port between nodes.
@@ -233,20 +217,9 @@ func (l RelayListener) Accept() (net.Conn, error) {
 	return &relayedConn{Conn: socket}, nil
 }
 
-type relayedConn struct {
-	net.Conn
-	commonName string // set by the handshake
-}
+type relayedConn struct{ net.Conn }
 
 func (c *conn) isRelayed() bool {
 	_, ok := c.socket.(*relayedConn)
 	return ok
-}
-
-// commonName returns the common name in the client's certificate.
-func (c *conn) commonName() string {
-	if r, ok := c.socket.(*relayedConn); ok {
-		return r.commonName
-	}
-	return auth.CommonName(c.tls())
 }

@@ -138,7 +138,7 @@ func (ks *consumerTable) redeliver(command *pb.Redeliver) {
 // has the command, and yet drop their connection when it comes.
 func (k *consumer) EndOfTopic() {
 	c := k.conn
-	if c.protocol >= endOfTopicSince && (c.isRelayed() || c.library == javaLibrary) && !k.endOfTopicSent.Swap(true) {
+	if c.protocol >= endOfTopicSince && (c.isRelayed() || c.uses(javaLibrary)) && !k.endOfTopicSent.Swap(true) {
 		c.out.send(pb.Kind_REACHED_END_OF_TOPIC, &pb.EndOfTopic{Consumer: &k.id})
 	}
 }
@@ -176,14 +176,9 @@ func (ks *consumerTable) seek(command *pb.Seek) {
 }
 
 // batchSizeOf reads a field that only a seek needs, so that every other id can do without it.
-func batchSizeOf(id *pb.ID) (size int32) {
+func batchSizeOf(id *pb.ID) int32 {
 	const batchSize = 6
-	wire.EachField(id.ProtoReflect().GetUnknown(), func(f wire.Field) {
-		if f.Number == batchSize {
-			size = int32(f.Value)
-		}
-	})
-	return size
+	return int32(wire.Varint(id.ProtoReflect().GetUnknown(), batchSize))
 }
 
 func (ks *consumerTable) lastMessageID(command *pb.ClientRequest) {

@@ -24,7 +24,7 @@ func (c *client) lookupErrorReplier(request uint64, reply func(code *pb.Code, re
 		code, detached := codeOf(err), c.server.options.Node.Detached()
 		switch {
 		case *code != pb.Code_SERVICE_NOT_READY:
-		case c.conn.library == goLibrary:
+		case c.conn.uses(goLibrary):
 			c.conn.fail(request, err)
 			if detached {
 				c.conn.out.finish() // behind a load balancer, only a new connection leads to another node

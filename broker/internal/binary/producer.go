@@ -59,7 +59,8 @@ type producer struct {
 
 	pendingSends                     atomic.Int64 // messages
 	dropping                         atomic.Bool  // its sends are discarded, from a refusal until it has opened again
-	suspension                       atomic.Pointer[suspension]
+	suspended                        atomic.Bool
+	suspendedFor                     error // the answer to its next PRODUCER, and nil once that is given; under producerTable.mu
 	warnedOfMarkers, warnedOfRefusal sync.Once
 
 	// The read loop's own.
@@ -201,7 +202,7 @@ func (ps *producerTable) remove(p *producer) bool {
 
 // Evicted makes the client look the topic up again, and resend what has no receipt.
 func (p *producer) Evicted() {
-	if p.table.remove(p) && p.suspension.Load() == nil {
+	if p.table.remove(p) && !p.suspended.Load() {
 		p.conn.out.send(pb.Kind_CLOSE_PRODUCER, &pb.ClientRequest{Client: &p.id, Request: new(noRequestID)})
 	}
 }

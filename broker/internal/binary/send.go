@@ -138,7 +138,7 @@ func (ps *producerTable) checkMessage(command wire.Send, metadata *wire.Metadata
 
 // OnSendComplete answers a SEND.
 func (p *producer) OnSendComplete(ticket topic.SendTicket, at storage.Position, err error) {
-	suspended := p.suspension.Load() != nil
+	suspended := p.suspended.Load()
 	p.pendingSends.Add(-1)
 	if errors.Is(err, errMarker) {
 		at, err = storage.Position{Ledger: -1, Entry: -1}, nil
@@ -205,11 +205,6 @@ func (p *producer) waitForPublishRate() error {
 // It crashes on a CHECKSUM_ERROR for one that has timed out, if it has sent another since.
 const cppErrorWindow = time.Second
 
-// suspension is a producer that has been sent CLOSE_PRODUCER, and stays attached so that it keeps its name and its access.
-type suspension struct {
-	reason error // the answer to its next PRODUCER, and nil once that is given; under producerTable.mu
-}
-
 // sendError tells the client that a message was not taken.
 func (p *producer) sendError(ticket topic.SendTicket, reason error) {
 	failure := &pb.SendFailure{
@@ -222,10 +217,10 @@ func (p *producer) sendError(ticket topic.SendTicket, reason error) {
 			p.conn.logger.Warn("replication from a Pulsar cluster waits at a message that is refused", "topic", p.permission.subject, "reason", reason)
 		})
 		p.suspend(errcode.Unavailable.Wrap(reason))
-	case p.conn.library == cppLibrary && time.Since(time.UnixMilli(ticket.PublishTime)) < cppErrorWindow:
+	case p.conn.uses(cppLibrary) && time.Since(time.UnixMilli(ticket.PublishTime)) < cppErrorWindow:
 		failure.Sequence, failure.Code = &ticket.Sequence, pb.Code_CHECKSUM_ERROR.Enum()
 		p.conn.out.send(pb.Kind_SEND_ERROR, failure)
-	case p.conn.library != cppLibrary && p.conn.library != goLibrary:
+	case !p.conn.uses(cppLibrary) && !p.conn.uses(goLibrary):
 		p.conn.out.send(pb.Kind_SEND_ERROR, failure)
 	case failure.GetCode() == pb.Code_CHECKSUM_ERROR: // it is to be sent again
 		p.suspend(errcode.Unavailable.Wrap(reason))
@@ -235,14 +230,16 @@ func (p *producer) sendError(ticket topic.SendTicket, reason error) {
 }
 
 // stopsAtRefusal reports whether a refusal goes for all that the client has sent since.
-func (p *producer) stopsAtRefusal() bool { return p.isReplicator || p.conn.library == goLibrary }
+func (p *producer) stopsAtRefusal() bool { return p.isReplicator || p.conn.uses(goLibrary) }
 
+// suspend sends CLOSE_PRODUCER. The producer stays attached, so that it keeps its name and its access.
 func (p *producer) suspend(reason error) {
 	ps := p.table
 	ps.mu.Lock()
 	defer ps.mu.Unlock()
 	p.dropping.Store(true)
-	p.suspension.Store(&suspension{reason})
+	p.suspended.Store(true)
+	p.suspendedFor = reason
 	if ps.entries[p.id] == p {
 		ps.conn.out.send(pb.Kind_CLOSE_PRODUCER, &pb.ClientRequest{Client: &p.id, Request: new(noRequestID)})
 	}
@@ -254,15 +251,14 @@ func (p *producer) resume() error {
 		return nil
 	}
 	// Until its earlier sends are answered, the client would take those answers for the ones to its next sends.
-	s := p.suspension.Load()
-	if s == nil || p.pendingSends.Load() > 0 {
+	if !p.suspended.Load() || p.pendingSends.Load() > 0 {
 		return errPending
 	}
-	if reason := s.reason; reason != nil {
-		s.reason = nil
+	if reason := p.suspendedFor; reason != nil {
+		p.suspendedFor = nil
 		return reason
 	}
-	p.suspension.Store(nil)
+	p.suspended.Store(false)
 	p.dropping.Store(false)
 	return nil
 }

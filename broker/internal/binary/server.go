@@ -197,9 +197,7 @@ func (s *Server) shedSlowClients(context.Context) {
 	}
 	clients := s.connected()
 	if readersWait {
-		for _, c := range slowReaders(clients, s.deliveryCredit.size()/4) {
-			s.shed(c, errSlowReader)
-		}
+		s.shedSlowReaders(clients)
 	}
 	for _, c := range clients {
 		if sendersWait && c.intake.sendsSlowly() {
@@ -216,9 +214,9 @@ func (s *Server) shed(c *conn, why error) {
 	}
 }
 
-// slowReaders returns the connections to close so that slow ones hold no more than tolerated.
+// shedSlowReaders closes connections until the slow ones hold no more than a quarter of the credit.
 // Those nearest to their end stay, so that some always finish.
-func slowReaders(clients []*client, tolerated int) (excess []*conn) {
+func (s *Server) shedSlowReaders(clients []*client) {
 	type reader struct {
 		*conn
 		held, ticks int
@@ -230,13 +228,13 @@ func slowReaders(clients []*client, tolerated int) (excess []*conn) {
 		}
 	}
 	slices.SortFunc(slow, func(a, b reader) int { return cmp.Compare(a.ticks, b.ticks) })
+	tolerated := s.deliveryCredit.size() / 4
 	for _, r := range slow {
 		tolerated -= r.held
 		if tolerated < 0 {
-			excess = append(excess, r.conn)
+			s.shed(r.conn, errSlowReader)
 		}
 	}
-	return excess
 }
 
 // Collectors returns the metrics of the server's buffers.

@@ -6,13 +6,13 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/geminga-mq/geminga/internal/auth"
 	"github.com/geminga-mq/geminga/internal/errcode"
 	"github.com/geminga-mq/geminga/internal/names"
+	"github.com/geminga-mq/geminga/internal/tasks"
 	"github.com/geminga-mq/geminga/internal/wire/pb"
 	"github.com/geminga-mq/geminga/policy"
 )
@@ -44,37 +44,34 @@ type session struct {
 	server *Server
 	conn   *conn
 	login  atomic.Pointer[login] // nil until the handshake
-
-	mu     sync.Mutex
-	expiry *time.Timer
+	expiry *time.Timer           // the read loop's own
 }
 
 func (s *session) identity() auth.Identity { return s.login.Load().currentIdentity() }
 
 // stop ends the wait for expiry.
 func (s *session) stop() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	if s.expiry != nil {
 		s.expiry.Stop()
 	}
 }
 
 func (s *session) authenticateConnect(command *pb.Connect) (*login, error) {
-	if r, ok := s.conn.socket.(*relayedConn); ok {
-		r.commonName, command.OnBehalfOf = command.GetOnBehalfOf(), nil
+	credentials := auth.Credentials{Method: command.GetMethod(), CertificateName: auth.CommonName(s.conn.tls())}
+	if s.conn.isRelayed() {
+		credentials.CertificateName, command.OnBehalfOf = command.GetOnBehalfOf(), nil
 	}
 	// Every client of the proxy would get the proxy's own permissions.
 	if command.GetOnBehalfOf() != "" && s.server.options.Auth != nil {
 		return nil, unauthenticated(errors.New("a proxy cannot act for another role here: let clients connect directly"))
 	}
-	return s.authenticate(command.GetMethod(), command.GetSecret())
+	return s.authenticate(credentials, command.GetSecret())
 }
 
-func (s *session) authenticate(method string, secret []byte) (*login, error) {
+func (s *session) authenticate(credentials auth.Credentials, secret []byte) (*login, error) {
 	ctx, cancel := context.WithTimeout(s.conn.ctx, handshakeTimeout)
 	defer cancel()
-	credentials := auth.Credentials{Method: method, Secret: auth.Secret(secret), CertificateName: s.conn.commonName()}
+	credentials.Secret = auth.Secret(secret)
 	who, err := s.server.options.Auth.Authenticate(ctx, credentials, s.server.options.Catalog.Issuers)
 	if err != nil {
 		return nil, unauthenticated(err)
@@ -86,12 +83,8 @@ func (s *session) authenticate(method string, secret []byte) (*login, error) {
 
 // start makes a login the connection's own, until it expires.
 func (s *session) start(l *login) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	s.stop()
 	s.login.Store(l)
-	if s.expiry != nil {
-		s.expiry.Stop()
-	}
 	if expires := l.currentIdentity().Expires; !expires.IsZero() {
 		s.expiry = time.AfterFunc(time.Until(expires), func() { s.challenge(l) })
 	}
@@ -99,20 +92,14 @@ func (s *session) start(l *login) {
 
 // challenge asks for new credentials, and closes the connection unless they come in time.
 func (s *session) challenge(expired *login) {
-	if !s.conn.supportsAuthRefresh {
-		s.closeUnauthenticated(expired, auth.ErrExpired)
-		return
+	if s.conn.supportsAuthRefresh && s.login.Load() == expired {
+		s.conn.out.send(pb.Kind_AUTH_CHALLENGE, &pb.Challenge{
+			Credentials: &pb.Challenge_Credentials{Method: &expired.credentials.Method, Secret: []byte(refreshRequest)},
+			Protocol:    &s.conn.protocol,
+		})
+		tasks.Sleep(s.conn.ctx, s.conn.authTimeout())
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.login.Load() != expired || s.conn.ctx.Err() != nil {
-		return
-	}
-	s.conn.out.send(pb.Kind_AUTH_CHALLENGE, &pb.Challenge{
-		Credentials: &pb.Challenge_Credentials{Method: &expired.credentials.Method, Secret: []byte(refreshRequest)},
-		Protocol:    &s.conn.protocol,
-	})
-	s.expiry = time.AfterFunc(s.conn.authTimeout(), func() { s.closeUnauthenticated(expired, auth.ErrExpired) })
+	s.closeUnauthenticated(expired, auth.ErrExpired)
 }
 
 // closeUnauthenticated closes the connection, unless the login has been replaced meanwhile.
@@ -126,7 +113,7 @@ func (s *session) closeUnauthenticated(l *login, why error) {
 // refresh takes the credentials of an AUTH_RESPONSE.
 func (s *session) refresh(command *pb.Challenge) error {
 	former := s.login.Load()
-	l, err := s.authenticate(former.credentials.Method, command.GetCredentials().GetSecret())
+	l, err := s.authenticate(former.credentials, command.GetCredentials().GetSecret())
 	if err != nil {
 		return fmt.Errorf("role %q could not refresh its credentials: %w", former.currentIdentity().Name(), err)
 	}
