@@ -14,10 +14,10 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"log/slog"
 	"maps"
 	"os"
+	"runtime"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -105,7 +105,7 @@ type Authenticator struct {
 	settings  Settings
 	logger    *slog.Logger
 	tasks     *tasks.Group
-	keyFiles  []*watchedFile[[]Key]
+	keyFiles  []*atomic.Pointer[[]Key]
 	remote    *remoteKeys
 	passwords *passwords
 }
@@ -150,7 +150,7 @@ func (a *Authenticator) watchFiles() error {
 		if err != nil {
 			return err
 		}
-		a.passwords = newPasswords(f)
+		a.passwords = &passwords{table: f, key: NewSecret(), hashing: make(chan struct{}, max(1, runtime.GOMAXPROCS(0)/2))}
 	}
 	return nil
 }
@@ -234,7 +234,7 @@ func (a *Authenticator) CheckLogin(p Login) (Identity, error) {
 		return Identity{}, errors.New("it checks credentials, which their present region does not")
 	case p.Method == Token && id.Within == nil && len(a.KeyFingerprints()) == 0:
 		return Identity{}, errors.New("it takes no tokens")
-	case p.Method == Password && (a.passwords == nil || a.passwords.file.get().users[id.Role] == nil):
+	case p.Method == Password && (a.passwords == nil || a.passwords.table.Load().users[id.Role] == nil):
 		return Identity{}, fmt.Errorf("it has no password for %q", id.Role)
 	case p.Method == Certificate && !a.settings.ClientCertificates:
 		return Identity{}, errors.New("it takes no client certificates")
@@ -274,66 +274,46 @@ func keyedDigest(key []byte, text string) []byte {
 
 const maxFile = 16 << 20
 
-// watchedFile is what a file held when it was last valid. Contents are compared, since a time stamp misses
-// two writes in one tick, and a mounted secret is replaced behind a link.
-type watchedFile[T any] struct {
-	setting, path string
-	value         atomic.Pointer[T]
-
-	sum     [sha256.Size]byte
-	problem string // the last that was logged
-}
-
-// watch reads a file with parse, and from then on with reparse.
-func watch[T any](a *Authenticator, setting, path string, parse, reparse func([]byte) (T, error)) (*watchedFile[T], error) {
-	w := &watchedFile[T]{setting: setting, path: path}
-	if _, err := w.read(parse); err != nil {
+// watch returns what a file held when it was last valid. It is read with parse, and from then on with reparse. Contents
+// are compared, since a time stamp misses two writes in one tick, and a mounted secret is replaced behind a link.
+func watch[T any](a *Authenticator, setting, path string, parse, reparse func([]byte) (T, error)) (*atomic.Pointer[T], error) {
+	var current atomic.Pointer[T]
+	var sum [sha256.Size]byte
+	load := func(parse func([]byte) (T, error)) error {
+		data, err := readFile(path)
+		if err != nil || sha256.Sum256(data) == sum {
+			return err
+		}
+		value, err := parse(data)
+		if err != nil {
+			return fmt.Errorf("%s: %w", path, err)
+		}
+		sum = sha256.Sum256(data)
+		if current.Swap(&value) != nil {
+			a.logger.Info("reloaded a file", "setting", setting, "file", path)
+		}
+		return nil
+	}
+	if err := load(parse); err != nil {
 		return nil, fmt.Errorf("%s: %w", setting, err)
 	}
-	a.tasks.Every(reloadEvery, func(context.Context) { w.reload(reparse, a.logger) })
-	return w, nil
-}
-
-func (w *watchedFile[T]) get() T { return *w.value.Load() }
-
-func (w *watchedFile[T]) read(parse func([]byte) (T, error)) (changed bool, err error) {
-	data, err := readFile(w.path)
-	if err != nil {
-		return false, err
-	}
-	sum := sha256.Sum256(data)
-	if sum == w.sum {
-		return false, nil
-	}
-	value, err := parse(data)
-	if err != nil {
-		return false, fmt.Errorf("%s: %w", w.path, err)
-	}
-	w.sum = sum
-	w.value.Store(&value)
-	return true, nil
-}
-
-func (w *watchedFile[T]) reload(parse func([]byte) (T, error), logger *slog.Logger) {
-	changed, err := w.read(parse)
-	if err == nil {
-		w.problem = ""
-		if changed {
-			logger.Info("reloaded a file", "setting", w.setting, "file", w.path)
+	var lastLogged string
+	a.tasks.Every(reloadEvery, func(context.Context) {
+		if err := load(reparse); err == nil {
+			lastLogged = ""
+		} else if err.Error() != lastLogged {
+			lastLogged = err.Error()
+			a.logger.Warn("a file cannot be reloaded, so what it held before still counts", "setting", setting, "error", err)
 		}
-	} else if err.Error() != w.problem {
-		w.problem = err.Error()
-		logger.Warn("a file cannot be reloaded, so what it held before still counts", "setting", w.setting, "error", err)
-	}
+	})
+	return &current, nil
 }
 
 func readFile(path string) ([]byte, error) {
 	f, err := os.Open(path)
-	if failed, ok := errors.AsType[*fs.PathError](err); ok {
+	if err != nil {
 		// What names no file may be the secret itself, put where its path belongs.
-		return nil, fmt.Errorf("the file cannot be opened: %w", failed.Err)
-	} else if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("the file cannot be opened: %w", errors.Unwrap(err))
 	}
 	defer f.Close()
 	data, err := io.ReadAll(io.LimitReader(f, maxFile+1))

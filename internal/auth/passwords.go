@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
-	"runtime"
 	"strings"
 	"sync/atomic"
 
@@ -75,13 +74,9 @@ func parseHash(text string) (hash htpasswd.EncodedPasswd) {
 }
 
 type passwords struct {
-	file    *watchedFile[passwordTable]
+	table   *atomic.Pointer[passwordTable]
 	key     []byte
 	hashing chan struct{} // leaves cores for messages, however many wrong passwords arrive
-}
-
-func newPasswords(file *watchedFile[passwordTable]) *passwords {
-	return &passwords{file: file, key: NewSecret(), hashing: make(chan struct{}, max(1, runtime.GOMAXPROCS(0)/2))}
 }
 
 func (p *passwords) check(ctx context.Context, credentials string) (role string, err error) {
@@ -89,7 +84,7 @@ func (p *passwords) check(ctx context.Context, credentials string) (role string,
 	if !ok || len(password) > maxPassword {
 		return "", errPassword
 	}
-	table := p.file.get()
+	table := p.table.Load()
 	u, known := table.users[name]
 	if !known {
 		u = &user{hash: table.decoy}

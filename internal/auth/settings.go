@@ -138,16 +138,13 @@ type Issuers interface {
 
 // Check says why an issuer cannot be used. It fetches nothing.
 func (i Issuer) Check() error {
-	sources := 0
-	for _, size := range []int{len(i.PublicKey), len(i.JWKS), len(i.JWKSURL)} {
-		sources += min(size, 1)
-	}
+	sources := slices.DeleteFunc([]string{i.PublicKey, string(i.JWKS), i.JWKSURL}, func(source string) bool { return source == "" })
 	switch {
 	case i.Name == "":
 		return errors.New(`issuer is empty: give the "iss" claim of its tokens`)
 	case max(len(i.Name), len(i.Audience), len(i.RoleClaim), len(i.JWKSURL)) > maxIssuerText:
 		return fmt.Errorf("issuer, audience, roleClaim and jwksUrl may each have at most %d bytes", maxIssuerText)
-	case sources != 1:
+	case len(sources) != 1:
 		return errors.New("give exactly one of publicKey, jwks and jwksUrl")
 	case i.LacksAudience():
 		return cmp.Or(checkURL(i.JWKSURL), fmt.Errorf("give an audience with jwksUrl: %w", errNoAudience))

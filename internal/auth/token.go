@@ -80,14 +80,10 @@ func parseToken(text string) (*token, error) {
 	if len(text) > maxToken {
 		return nil, fmt.Errorf("the token is longer than %d bytes", maxToken)
 	}
-	t, parser := &token{claims: jwt.MapClaims{}}, jwt.NewParser()
-	parsed, parts, err := parser.ParseUnverified(strings.TrimSpace(text), t.claims)
+	t := &token{claims: jwt.MapClaims{}}
+	parsed, parts, err := jwt.NewParser().ParseUnverified(strings.TrimSpace(text), t.claims)
 	if err != nil {
 		return nil, errMalformed // the library's error may quote the text
-	}
-	parsed.Signature, err = parser.DecodeSegment(parts[2])
-	if err != nil {
-		return nil, errMalformed
 	}
 	if _, critical := parsed.Header["crit"]; critical {
 		return nil, errors.New("the token's header has critical extensions, which are not supported")
@@ -203,7 +199,7 @@ func refusalRank(err error) int {
 
 func (a *Authenticator) fileKeys() (keys []Key) {
 	for _, f := range a.keyFiles {
-		keys = append(keys, f.get()...)
+		keys = append(keys, *f.Load()...)
 	}
 	return keys
 }
@@ -223,9 +219,6 @@ func (a *Authenticator) checkTenantToken(ctx context.Context, t *token, issuer I
 	if issuer.JWKSURL != "" {
 		return a.remote.verify(ctx, issuer.JWKSURL, t, d)
 	}
-	keys, err := issuer.keys()
-	if err != nil {
-		return Claims{}, errUnsigned
-	}
+	keys, _ := issuer.keys() // keys that cannot be read have signed nothing
 	return t.verify(keys, d)
 }

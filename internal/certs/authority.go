@@ -1,6 +1,7 @@
 package certs
 
 import (
+	"cmp"
 	"crypto"
 	"crypto/ecdsa"
 	"crypto/elliptic"
@@ -95,11 +96,8 @@ func (a *Authority) Client(role string, validity time.Duration) (Pair, error) {
 // A node's gains the hosts.
 func (a *Authority) Renew(certFile string, validity time.Duration, hosts ...string) (Pair, error) {
 	text, err := readFile(certFile)
-	if err != nil {
-		return Pair{}, err
-	}
-	chain, err := parseCertificates(certFile, text)
-	if err != nil {
+	chain, invalid := parseCertificates(certFile, text)
+	if err := cmp.Or(err, invalid); err != nil {
 		return Pair{}, err
 	}
 	old := chain[0]

@@ -70,11 +70,8 @@ func Open(files Files, logger *slog.Logger) (*Store, error) { return open(files,
 func open(files Files, region string, logger *slog.Logger) (*Store, error) {
 	s := &Store{files: files, region: region, logger: logger, tasks: tasks.NewGroup(), watchers: map[*func(_, _ []byte)]struct{}{}}
 	found, err := files.read()
-	if err != nil {
-		return nil, err
-	}
-	m, err := s.parse(found)
-	if err != nil {
+	m, invalid := s.parse(found)
+	if err := cmp.Or(err, invalid); err != nil {
 		return nil, err
 	}
 	s.current.Store(m)

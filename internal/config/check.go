@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"maps"
 	"net"
 	"net/netip"
 	"net/url"
@@ -130,14 +131,12 @@ func (l *loader) checkRegions() error {
 			l.checkItemName(key, region.Name, names.Check("region", region.Name), seen),
 			l.invalidValue(key+".pulsar", region.Pulsar, checkURL(region.Pulsar, "pulsar", "pulsar+ssl")),
 			l.invalidValue(key+".http", region.HTTP, checkURL(region.HTTP, "http", "https")),
+			l.checkGeo(key+".geo", region.Geo),
 		); err != nil {
 			return err
 		}
 		if len(region.Geo) == 0 && region.Name != l.config.Region {
 			return l.errorf(key, "region %s needs geo, the host:port at which this node dials it", region.Name)
-		}
-		if err := l.checkGeo(key+".geo", region.Geo); err != nil {
-			return err
 		}
 	}
 	return nil
@@ -297,11 +296,7 @@ func isContent(value string) bool {
 
 // resolvePaths makes the paths in a configuration file relative to its folder, so that the two move together.
 func (l *loader) resolvePaths() {
-	paths := l.config.Auth.Files()
-	for _, path := range l.config.files() {
-		paths = append(paths, path)
-	}
-	for _, path := range paths {
+	for _, path := range slices.AppendSeq(l.config.Auth.Files(), maps.Values(l.config.files())) {
 		if *path != "" && !filepath.IsAbs(*path) && !isContent(*path) {
 			*path = filepath.Join(filepath.Dir(l.file), *path)
 		}

@@ -317,17 +317,14 @@ func (s Size) String() string {
 // parseDuration is ours because time.ParseDuration knows no days, and no space or word as in "30 seconds".
 func parseDuration(text string) (Duration, error) {
 	var total float64
-	for rest := text; ; {
-		number, unit, after, ok := cutQuantity(rest)
+	for more := true; more; more = text != "" {
+		number, unit, rest, ok := cutQuantity(text)
 		multiple, known := durationUnits[unit]
 		if !ok || (!known && (number != 0 || unit != "")) {
 			return 0, errors.New("write a duration with its unit, such as 30s or 150ms")
 		}
 		total += number * float64(multiple)
-		rest = after
-		if rest == "" {
-			break
-		}
+		text = rest
 	}
 	if total >= math.MaxInt64 {
 		return 0, errors.New("that is too long")

@@ -108,8 +108,6 @@ func readText(path string) ([]byte, error) {
 	return bytes.ToValidUTF8(bom.Decode(raw), []byte("\uFFFD")), err
 }
 
-var yamlProblem = regexp.MustCompile(`^yaml: (?:line (\d+): )?(.*)`)
-
 // commonMistakes come with editors and pasted text. The parser's errors do not name them, and often point at another line.
 var commonMistakes = []struct {
 	pattern *regexp.Regexp
@@ -127,15 +125,11 @@ func syntaxError(file string, text []byte, err error) error {
 			return fmt.Errorf("%s, line %d: %s", file, 1+bytes.Count(text[:at[0]], []byte("\n")), mistake.cause)
 		}
 	}
-	match := yamlProblem.FindStringSubmatch(err.Error())
-	switch {
-	case match == nil:
-		return fmt.Errorf("%s is not valid YAML: %w", file, err)
-	case match[1] == "":
-		return fmt.Errorf("%s is not valid YAML: %s", file, match[2])
-	default:
-		return fmt.Errorf("%s, near line %s: this is not valid YAML: %s", file, match[1], match[2])
+	problem := strings.TrimPrefix(err.Error(), "yaml: ")
+	if line, cause, _ := strings.Cut(problem, ": "); strings.HasPrefix(line, "line ") {
+		return fmt.Errorf("%s, near %s: this is not valid YAML: %s", file, line, cause)
 	}
+	return fmt.Errorf("%s is not valid YAML: %s", file, problem)
 }
 
 // set gives one setting the value of a variable or flag. A list is written in YAML; any other value is taken as it stands.

@@ -58,12 +58,7 @@ func (l *loader) resolveNodes() error {
 		c.Node = cmp.Or(c.Node, c.Region+"-1")
 		return l.resolveCopies()
 	}
-	for _, step := range []func() error{l.resolveRoles, l.resolveAddresses, l.checkRoleCounts, l.resolveCopies, l.findSelf} {
-		if err := step(); err != nil {
-			return err
-		}
-	}
-	return nil
+	return cmp.Or(l.resolveRoles(), l.resolveAddresses(), l.checkRoleCounts(), l.resolveCopies(), l.findSelf())
 }
 
 func (l *loader) resolveRoles() error {
@@ -115,11 +110,9 @@ func (l *loader) resolveAddresses() error {
 		if _, err := netip.ParseAddr(host); n.Host != "" && (isWildcard(host) || (err != nil && strings.ContainsAny(host, ":/, "))) {
 			return l.invalidValue(item+".host", n.Host, errors.New("write one host's name or IP address; other ports go in pulsar, http, node and geo"))
 		}
-		for _, ln := range l.openListeners(n) {
+		for _, ln := range l.listedListeners(n) {
 			key := item + "." + ln.name
 			switch {
-			case l.unlisted(ln):
-				continue
 			case *ln.listed == "" && host == "":
 				return l.errorf(item, "node %s needs a host, or else a host:port in %s", n.Name, ln.name)
 			case *ln.listed == "":
@@ -189,10 +182,7 @@ func (l *loader) findSelf() error {
 	} else if i < 0 {
 		return l.invalidValue("node", c.Node, fmt.Errorf("it is not in nodes, which lists %s", strings.Join(listed, ", ")))
 	}
-	for _, ln := range l.openListeners(&c.Nodes[i]) {
-		if l.unlisted(ln) {
-			continue
-		}
+	for _, ln := range l.listedListeners(&c.Nodes[i]) {
 		if *ln.advertise != "" && *ln.advertise != *ln.listed {
 			return l.invalidValue("advertise."+ln.name, *ln.advertise, fmt.Errorf("nodes tells the others to dial %s", *ln.listed))
 		}
@@ -231,8 +221,12 @@ func (c *Config) allListeners(n *Node) []listener {
 	}
 }
 
-func (l *loader) openListeners(n *Node) []listener {
-	return slices.DeleteFunc(l.config.allListeners(n), func(ln listener) bool { return !l.opens(n, ln) })
+// listedListeners are the open ones that the list of nodes gives an address. It leaves out a plain one beside TLS that
+// is asked for by listen alone, as for a scraper on the same machine.
+func (l *loader) listedListeners(n *Node) []listener {
+	return slices.DeleteFunc(l.config.allListeners(n), func(ln listener) bool {
+		return !l.opens(n, ln) || ln.kind == plainClients && *ln.listed == "" && l.config.TLS.forClients().Cert != ""
+	})
 }
 
 func (l *loader) opens(n *Node, ln listener) bool {
@@ -250,12 +244,6 @@ func (l *loader) opens(n *Node, ln listener) bool {
 	}
 	// Beside TLS, a plain listener is opened only when it is asked for.
 	return !certified || *ln.listed != "" || l.setAt["listen."+ln.name] != ""
-}
-
-// unlisted reports whether an open listener is left out of the list of nodes: a plain one beside TLS, asked for by
-// listen alone, as for a scraper on the same machine.
-func (l *loader) unlisted(ln listener) bool {
-	return ln.kind == plainClients && *ln.listed == "" && l.config.TLS.forClients().Cert != ""
 }
 
 func isOff(address string) bool {
@@ -320,20 +308,17 @@ func (c *Config) missingSecurity(ln listener) string {
 // clearClosedListeners leaves no address for a client listener that is not opened.
 func (l *loader) clearClosedListeners(self Node) {
 	c := &l.config
-	var closed []*string
 	for i := range c.Nodes {
 		for _, ln := range c.allListeners(&c.Nodes[i]) {
 			if ln.kind != peers && !l.opens(&c.Nodes[i], ln) {
-				closed = append(closed, ln.listed)
+				*ln.listed = ""
 			}
 		}
 	}
+	// This comes last, since opens reads listen for every node.
 	for _, ln := range c.allListeners(&self) {
 		if ln.kind != peers && !l.opens(&self, ln) {
-			closed = append(closed, ln.listen, ln.advertise)
+			*ln.listen, *ln.advertise = "", ""
 		}
-	}
-	for _, address := range closed {
-		*address = ""
 	}
 }

@@ -4,9 +4,10 @@ package manualtest
 import (
 	"flag"
 	"os"
-	"slices"
 	"strings"
 	"testing"
+
+	"github.com/google/go-cmp/cmp"
 )
 
 var update = flag.Bool("update", false, "rewrite the generated parts of the manual")
@@ -34,18 +35,6 @@ func Keep(t *testing.T, page, command, text string) {
 			t.Fatal(err)
 		}
 	default:
-		t.Errorf("%s is stale. Edit the code, not the page, and then run: %s\n%s%s", page, command, only("-", old, text), only("+", text, old))
+		t.Errorf("%s is stale. Edit the code, not the page, and then run: %s\n%s", page, command, cmp.Diff(old, text))
 	}
-}
-
-// only returns, each behind a sign, the lines of a that b lacks.
-func only(sign, a, b string) string {
-	var lines strings.Builder
-	others := slices.Collect(strings.Lines(b))
-	for line := range strings.Lines(a) {
-		if !slices.Contains(others, line) {
-			lines.WriteString(sign + " " + line)
-		}
-	}
-	return lines.String()
 }

@@ -127,13 +127,13 @@ func (a *Account) Add(bytes int64) {
 }
 
 // HalfFull reports whether the tenant is to take nothing before it is needed.
-func (a *Account) HalfFull() bool { return a.reaches(halfFull) }
+func (a *Account) HalfFull() bool { return a.wouldReach(halfFull, 0) }
 
 // NearlyFull reports whether the tenant is to be refused what it can best do without.
-func (a *Account) NearlyFull() bool { return a.reaches(nearlyFull) }
+func (a *Account) NearlyFull() bool { return a.wouldReach(nearlyFull, 0) }
 
 // Full reports whether the tenant may hold no more.
-func (a *Account) Full() bool { return a.reaches(full) }
+func (a *Account) Full() bool { return a.wouldReach(full, 0) }
 
 // Overdrawn reports whether the tenant is full, and allowances have taken what that had left free as well.
 func (a *Account) Overdrawn() bool {
@@ -148,8 +148,6 @@ func (a *Account) Admits(bytes int64) bool { return !a.wouldReach(full, bytes) }
 func (a *Account) BlocksHolder(bytes, allowance int64) bool {
 	return bytes > allowance && a.NearlyFull() && (bytes >= a.share.limit/largeHolder || a.Full())
 }
-
-func (a *Account) reaches(multiple int64) bool { return a.wouldReach(multiple, 0) }
 
 func (a *Account) wouldReach(multiple, added int64) bool {
 	if a == nil {

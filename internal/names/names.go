@@ -191,9 +191,7 @@ func (t Topic) Domain() string {
 }
 
 // String returns the full name.
-func (t Topic) String() string {
-	return t.Domain() + "://" + t.Namespace.String() + "/" + t.Local
-}
+func (t Topic) String() string { return t.Under(t.Namespace.String()) }
 
 // Under returns the full name with its namespace written as given. A client that has "global" in its
 // pattern matches only the names that have it too.

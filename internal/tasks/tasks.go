@@ -108,10 +108,8 @@ func (g *Group) Stop() {
 
 // Sleep pauses, and reports false if ctx ended first.
 func Sleep(ctx context.Context, pause time.Duration) bool {
-	timer := time.NewTimer(pause)
-	defer timer.Stop()
 	select {
-	case <-timer.C:
+	case <-time.After(pause):
 		return true
 	case <-ctx.Done():
 		return false
